@@ -1,0 +1,37 @@
+# Each target first installs what it needs, or names what is missing.
+.PHONY: build demo test lint bench
+
+VENV := target/venv
+
+build:
+	@scripts/setup build
+	cargo build --release --locked
+
+demo: build
+	target/release/covey demo
+
+test:
+	@scripts/setup test
+	cargo test --locked --no-fail-fast
+
+lint:
+	@scripts/setup lint
+	@$(MAKE) --no-print-directory $(VENV)/ready
+	cargo fmt --check
+	cargo clippy --locked --all-targets -- -D warnings
+	cargo clippy --locked -p covey --no-default-features -- -D warnings
+	shellcheck .ci/run scripts/*
+	$(VENV)/bin/ruff format --check bench
+	$(VENV)/bin/ruff check bench
+	$(VENV)/bin/mypy --config-file bench/pyproject.toml bench
+
+# Needs root. `make bench CASES='shaped slow'` runs only some.
+bench: build
+	@scripts/setup bench
+	@$(MAKE) --no-print-directory $(VENV)/ready
+	$(VENV)/bin/python bench/run.py $(CASES)
+
+$(VENV)/ready: bench/requirements.txt
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet -r $<
+	@touch $@

@@ -1,0 +1,78 @@
+"""A Covey fleet in a lab."""
+
+import json
+import os
+import re
+import signal
+import tempfile
+import time
+from pathlib import Path
+
+from lab import Lab, Word, read_line, run, wait_for
+
+BINARIES = (
+    Path(os.environ.get("CARGO_TARGET_DIR", Path(__file__).parent.parent / "target")) / "release"
+)
+COVEY = BINARIES / "covey"
+
+
+class Fleet:
+    def __init__(self, lab: Lab) -> None:
+        self.lab = lab
+        # On a disk, so that the store's and the journals' syncs cost what they do in use.
+        data = Path(lab.stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
+        self.profile = data / "master" / "admin.toml"
+        lab.start("master", COVEY, "master", "--data", data / "master", stderr=lab.log)
+        wait_for("the master", self.profile.exists)
+        token = run(*self.command("token", "create", "--uses", str(len(lab.hosts)))).strip()
+        join = ["--join", lab.address("master"), "--token", token]
+        self.agents = [
+            lab.start(
+                host, COVEY, "agent", "--name", host, "--data", data / host, *join, stderr=lab.log
+            )
+            for host in lab.hosts
+        ]
+        wait_for("the agents", lambda: self.status("online") == len(lab.hosts))
+
+    def command(self, *words: Word) -> list[Word]:
+        return self.lab.on("source", COVEY, "--profile", self.profile, *words)
+
+    def status(self, field: str) -> int:
+        return int(json.loads(run(*self.command("status", "--json")))[field])
+
+    def push(self, awaited: list[str]) -> float:
+        """Pushes to every host, and times the whole command.
+
+        Where only some hosts are awaited, it times from the command's start to the last of their
+        results, and then cancels the rest.
+        """
+        lab, waiting = self.lab, set(awaited)
+        push = [
+            "push",
+            "--json",
+            "-w",
+            f"h[1-{len(lab.hosts)}]",
+            str(lab.payload),
+            f"{lab.inbox('{host}')}/",
+        ]
+        with lab.copies_to(awaited):
+            began = time.monotonic()
+            process = lab.start("source", COVEY, "--profile", self.profile, *push, stderr=lab.log)
+            while waiting:
+                event = json.loads(read_line(process))
+                if event["event"] == "result":
+                    if event["status"] != "ok":
+                        raise RuntimeError(f"the push failed: {event}")
+                    waiting.discard(event["host"])
+            if awaited == lab.hosts:
+                process.wait()
+            seconds = time.monotonic() - began
+            process.send_signal(signal.SIGTERM)
+            process.communicate()
+        return seconds
+
+    def memory_mb(self, field: str) -> float:
+        """The largest VmRSS (now) or VmHWM (ever) among the agents."""
+        statuses = (Path(f"/proc/{agent.pid}/status").read_text() for agent in self.agents)
+        kib = (int(re.findall(rf"{field}:\s+(\d+) kB", status)[0]) for status in statuses)
+        return max(kib) * 1024 / 1e6

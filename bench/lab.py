@@ -1,0 +1,131 @@
+"""Hosts in network namespaces, on a bridge in a namespace of its own, with no route out."""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO
+
+Word = str | Path
+Process = subprocess.Popen[str]
+
+# The bucket holds 5 ms at 50 Mbit/s, and the queue 50 ms at any rate.
+TBF = ["burst", "32kb", "latency", "50ms"]
+
+
+def run(*command: Word) -> str:
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def wait_for(what: str, is_ready: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + 60
+    while not is_ready():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"gave up waiting for {what}")
+        time.sleep(0.02)
+
+
+def stop(process: Process) -> None:
+    process.kill()
+    process.wait()
+
+
+class Lab:
+    """The machines `master`, `source` and `h1` to `hN`, and a folder for their files."""
+
+    def __init__(self, stack: ExitStack, host_count: int, under: Path) -> None:
+        self.stack = stack
+        self.hosts = [f"h{number}" for number in range(1, host_count + 1)]
+        self.machines = ["master", "source", *self.hosts]
+        self.folder = Path(
+            stack.enter_context(tempfile.TemporaryDirectory(prefix="covey-bench-", dir=under))
+        )
+        self.payload = self.folder / "payload"
+        self.log = stack.enter_context((self.folder / "log").open("a"))
+        self._add_namespace("switch")
+        self._ip("switch", "link add bridge0 up type bridge")
+        for machine in self.machines:
+            self._add_namespace(machine)
+            peer = f"peer name eth0 netns {self._namespace(machine)}"
+            self._ip("switch", f"link add {machine}-port master bridge0 up type veth {peer}")
+            self._ip(machine, f"address add {self.address(machine)}/16 dev eth0")
+            self._ip(machine, "link set eth0 up")
+            self._ip(machine, "link set lo up")
+
+    def address(self, machine: str) -> str:
+        return f"10.77.0.{self.machines.index(machine) + 1}"
+
+    def shape(self, machine: str, mbit: float) -> None:
+        """Limits a machine's link in both directions."""
+        for end, device in ((machine, "eth0"), ("switch", f"{machine}-port")):
+            qdisc = f"qdisc replace dev {device} root tbf rate {mbit}mbit".split()
+            run("tc", "-n", self._namespace(end), *qdisc, *TBF)
+
+    def sent_bytes(self, machine: str) -> int:
+        """What has left a shaped machine, with the headers of every packet."""
+        stats = run(
+            "tc", "-n", self._namespace(machine), "-s", "-j", "qdisc", "show", "dev", "eth0"
+        )
+        return int(json.loads(stats)[0]["bytes"])
+
+    def on(self, machine: str, *command: Word) -> list[Word]:
+        """The command that runs `command` in a machine's network."""
+        return ["nsenter", f"--net=/run/netns/{self._namespace(machine)}", *command]
+
+    def start(self, machine: str, *command: Word, stderr: IO[str] | None = None) -> Process:
+        """Starts a process, which ends with the lab at the latest."""
+        pipe = subprocess.PIPE
+        process = subprocess.Popen(
+            self.on(machine, *command), stdin=pipe, stdout=pipe, stderr=stderr, text=True
+        )
+        self.stack.callback(stop, process)
+        return process
+
+    def make_payload(self, size_bytes: int) -> None:
+        with self.payload.open("wb") as file:
+            for done in range(0, size_bytes, 16 << 20):
+                file.write(os.urandom(min(16 << 20, size_bytes - done)))
+
+    def inbox(self, host: str) -> Path:
+        return self.folder / "copies" / host
+
+    @contextmanager
+    def copies_to(self, hosts: list[str]) -> Iterator[None]:
+        """Gives every host an empty inbox, and then demands a true copy in those of `hosts`."""
+        for host in self.hosts:
+            self.inbox(host).mkdir(parents=True)
+        yield
+        files = [self.payload, *(self.inbox(host) / self.payload.name for host in hosts)]
+        if len(set(run("b3sum", "--no-names", *files).split())) != 1:
+            raise RuntimeError("a copy differs from the payload")
+        shutil.rmtree(self.folder / "copies")
+
+    def _namespace(self, machine: str) -> str:
+        return f"covey-{os.getpid()}-{machine}"
+
+    def _add_namespace(self, machine: str) -> None:
+        run("ip", "netns", "add", self._namespace(machine))
+        self.stack.callback(run, "ip", "netns", "delete", self._namespace(machine))
+
+    def _ip(self, machine: str, command: str) -> None:
+        run("ip", "-n", self._namespace(machine), *command.split())
+
+
+@contextmanager
+def open_lab(host_count: int, size_bytes: int, under: Path = Path("/dev/shm")) -> Iterator[Lab]:
+    with ExitStack() as stack:
+        lab = Lab(stack, host_count, under)
+        lab.make_payload(size_bytes)
+        yield lab
+
+
+def read_line(process: Process) -> str:
+    line = process.stdout.readline() if process.stdout else ""
+    if not line:
+        raise RuntimeError(f"{process.args!r} ended early")
+    return str(line)

@@ -1,0 +1,114 @@
+"""What Covey is compared with. Each moves the lab's payload and gives the seconds taken."""
+
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from fleet import BINARIES
+from lab import Lab, read_line, run, stop, wait_for
+
+BASELINE = BINARIES / "covey-baseline"
+TORRENT_PEER = Path(__file__).with_name("torrent_peer.py")
+
+
+def timed(commands: list[list[str | Path]]) -> float:
+    """Runs the commands all at once."""
+    began = time.monotonic()
+    processes = [subprocess.Popen(command, stdout=subprocess.DEVNULL) for command in commands]
+    if any([process.wait() for process in processes]):
+        raise RuntimeError(f"one of these failed: {commands}")
+    return time.monotonic() - began
+
+
+def bare_copy(lab: Lab) -> float:
+    host = lab.hosts[-1]
+    address = f"{lab.address(host)}:9000"
+    with lab.copies_to([host]):
+        receiver = lab.start(host, BASELINE, "receive", address, lab.inbox(host) / lab.payload.name)
+        read_line(receiver)
+        return timed([lab.on("source", BASELINE, "send", address, lab.payload)])
+
+
+def bare_loop(lab: Lab) -> float:
+    copies = [lab.inbox(host) / lab.payload.name for host in lab.hosts]
+    with lab.copies_to(lab.hosts):
+        return timed([lab.on("source", BASELINE, "loop", lab.payload, *copies)])
+
+
+def libtorrent(lab: Lab, tuning: str, awaited: list[str]) -> float:
+    """Making the torrent and starting the sessions are not timed."""
+    torrent, machines = lab.folder / "torrent", ["source", *lab.hosts]
+    run(sys.executable, TORRENT_PEER, "make", tuning, torrent, lab.payload)
+    # Each dials the five after it in a random ring, and so has ten neighbours.
+    ring = [lab.address(machine) for machine in random.sample(machines, len(machines))] * 2
+    with lab.copies_to(awaited):
+        peers = {}
+        for machine in machines:
+            role, folder = (
+                ("seed", lab.folder) if machine == "source" else ("fetch", lab.inbox(machine))
+            )
+            at = ring.index(lab.address(machine))
+            peers[machine] = lab.start(
+                machine,
+                sys.executable,
+                TORRENT_PEER,
+                role,
+                tuning,
+                torrent,
+                folder,
+                *ring[at : at + 6],
+            )
+        for peer in peers.values():
+            read_line(peer)
+        began = time.monotonic()
+        for peer in peers.values():
+            print("go", file=peer.stdin, flush=True)
+        for host in awaited:
+            read_line(peers[host])
+        seconds = time.monotonic() - began
+        for peer in peers.values():
+            stop(peer)
+    return seconds
+
+
+class Rsync:
+    """An sshd on every host, and one rsync to each at once."""
+
+    def __init__(self, lab: Lab) -> None:
+        self.lab = lab
+        key = lab.folder / "key"
+        run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)
+        Path("/run/sshd").mkdir(exist_ok=True)
+        options = [f"AuthorizedKeysFile={key}.pub", "StrictModes=no", "PidFile=none", "UsePAM=no"]
+        # A login shell's start-up files are no part of rsync's cost.
+        options += [f"SetEnv=HOME={lab.folder}"]
+        sshd = [
+            "/usr/sbin/sshd",
+            "-D",
+            "-f",
+            "/dev/null",
+            "-h",
+            str(key),
+            *(f"-o{o}" for o in options),
+        ]
+        for host in lab.hosts:
+            lab.start(host, *sshd)
+        # The fastest cipher that OpenSSH has on these processors, and the one that Covey uses.
+        self.ssh = f"ssh -F /dev/null -i {key} -c aes128-gcm@openssh.com -oLogLevel=quiet"
+        self.ssh += " -oKexAlgorithms=curve25519-sha256"
+        self.ssh += " -oBatchMode=yes -oStrictHostKeyChecking=no -oUserKnownHostsFile=/dev/null"
+        wait_for("the ssh servers", lambda: all(map(self._answers, lab.hosts)))
+
+    def push(self) -> float:
+        lab = self.lab
+        rsync = ["rsync", "--whole-file", "-e", self.ssh, str(lab.payload)]
+        with lab.copies_to(lab.hosts):
+            return timed(
+                [lab.on("source", *rsync, f"{lab.address(h)}:{lab.inbox(h)}/") for h in lab.hosts]
+            )
+
+    def _answers(self, host: str) -> bool:
+        command = self.lab.on("source", *self.ssh.split(), self.lab.address(host), "true")
+        return subprocess.run(command, check=False).returncode == 0

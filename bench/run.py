@@ -1,0 +1,156 @@
+"""Runs Covey beside its peers and checks its targets. It needs root, and an idle machine."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+import peers
+from fleet import BINARIES, Fleet
+from lab import open_lab, run
+
+MIB = 1 << 20
+
+
+@dataclass
+class Figure:
+    name: str
+    value: float
+    at_most: float | None = None
+    at_least: float | None = None
+
+    def is_missed(self) -> bool:
+        above = self.at_most is not None and self.value > self.at_most
+        return above or (self.at_least is not None and self.value < self.at_least)
+
+    def __str__(self) -> str:
+        bounds = (("at most", self.at_most), ("at least", self.at_least))
+        target = "".join(f"  ({words} {bound})" for words, bound in bounds if bound is not None)
+        return f"  {self.name:<44}{self.value:9.3f}{target}{'  MISSED' * self.is_missed()}"
+
+
+def medians(runs: int, contenders: dict[str, Callable[[], float]]) -> dict[str, float]:
+    """The contenders take turns, so that a change in the machine's speed touches them all."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(runs):
+        for name, contender in contenders.items():
+            times[name].append(contender())
+    for name, seconds in times.items():
+        print(f"  {name + ', s':<44}{median(seconds):9.3f}  of", *(f"{s:.2f}" for s in seconds))
+    return {name: median(seconds) for name, seconds in times.items()}
+
+
+def on_shaped_links(runs: int, slow_hosts: int, limit: float) -> list[Figure]:
+    with open_lab(32, 64 * MIB) as lab:
+        for machine in lab.machines:
+            lab.shape(machine, 5 if machine in lab.hosts[:slow_hosts] else 50)
+        fleet, awaited, sent = Fleet(lab), lab.hosts[slow_hosts:], []
+
+        def covey() -> float:
+            before = lab.sent_bytes("source")
+            seconds = fleet.push(awaited)
+            sent.append(lab.sent_bytes("source") - before)
+            return seconds
+
+        times = medians(
+            runs,
+            {
+                "bare TCP copy": lambda: peers.bare_copy(lab),
+                "covey": covey,
+                "libtorrent": lambda: peers.libtorrent(lab, "shaped", awaited),
+            },
+        )
+    return [
+        Figure("covey / bare copy", times["covey"] / times["bare TCP copy"], at_most=limit),
+        Figure("libtorrent / bare copy", times["libtorrent"] / times["bare TCP copy"]),
+        Figure("source's bytes / file", median(sent) / (64 * MIB), at_most=1.15),
+    ]
+
+
+def shaped(runs: int) -> list[Figure]:
+    """64 MiB to 32 hosts, links at 50 Mbit/s"""
+    return on_shaped_links(runs, slow_hosts=0, limit=1.15)
+
+
+def slow(runs: int) -> list[Figure]:
+    """The same with one host at 5 Mbit/s, timing the other 31"""
+    return on_shaped_links(runs, slow_hosts=1, limit=1.25)
+
+
+def unshaped(runs: int) -> list[Figure]:
+    """512 MiB to 8 hosts, unshaped"""
+    with open_lab(8, 512 * MIB) as lab:
+        fleet = Fleet(lab)
+        times = medians(
+            runs,
+            {
+                "bare loop": lambda: peers.bare_loop(lab),
+                "covey": lambda: fleet.push(lab.hosts),
+                "libtorrent": lambda: peers.libtorrent(lab, "unshaped", lab.hosts),
+                "rsync": peers.Rsync(lab).push,
+            },
+        )
+        peak = fleet.memory_mb("VmHWM")
+    return [
+        Figure("covey's MB/s, all hosts together", 8 * 512 * MIB / 1e6 / times["covey"]),
+        Figure("covey's speed / libtorrent's", times["libtorrent"] / times["covey"], at_least=1),
+        Figure("covey's speed / rsync's", times["rsync"] / times["covey"], at_least=1.6),
+        Figure("covey's speed / the bare loop's", times["bare loop"] / times["covey"]),
+        Figure("agent's peak memory, MB", peak, at_most=100),
+    ]
+
+
+def memory(_: int) -> list[Figure]:
+    """20 GB to 2 hosts on disk, once; it needs 60 GB free under /var/tmp"""
+    with open_lab(2, 20_000_000_000, under=Path("/var/tmp")) as lab:
+        fleet = Fleet(lab)
+        idle, seconds = fleet.memory_mb("VmRSS"), fleet.push(lab.hosts)
+        return [
+            Figure("covey, s", seconds),
+            Figure("agent's memory when idle, MB", idle, at_most=20),
+            Figure("agent's peak memory, MB", fleet.memory_mb("VmHWM"), at_most=100),
+            Figure("agent's memory when idle again, MB", fleet.memory_mb("VmRSS"), at_most=20),
+        ]
+
+
+def simulated(runs: int) -> list[Figure]:
+    """Simulated: 3 GB to 2,600 hosts at 300 MB/s"""
+    seeds = [json.loads(run(BINARIES / "covey-sim", "--seed", str(seed))) for seed in range(runs)]
+
+    def middle(field: str) -> float:
+        return float(median(seed[field] for seed in seeds))
+
+    return [
+        Figure("simulated p50, s", middle("p50_seconds")),
+        Figure("simulated p99, s", middle("p99_seconds"), at_most=12.5),
+        Figure("simulated GB/s, all hosts", middle("aggregate_bytes_per_second") / 1e9, at_least=6),
+    ]
+
+
+def main() -> int:
+    cases = {case.__name__: case for case in (shaped, slow, unshaped, memory, simulated)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(cases)}")
+    parser.add_argument("--runs", type=int, default=3, help="how many runs a median is of")
+    args = parser.parse_args()
+    chosen = args.cases or list(cases)
+    if unknown := set(chosen) - set(cases):
+        parser.error(f"there is no case named {', '.join(unknown)}")
+    if os.geteuid() != 0 and chosen != ["simulated"]:
+        parser.error("making network namespaces needs root")
+
+    missed = False
+    for name in chosen:
+        print(f"{name}: {cases[name].__doc__}", flush=True)
+        for figure in cases[name](args.runs):
+            print(figure, flush=True)
+            missed |= figure.is_missed()
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

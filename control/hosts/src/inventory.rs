@@ -1,0 +1,101 @@
+//! The hosts and groups that sets are resolved against.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+/// The zone of every host that no topology places elsewhere.
+pub const ROOT_ZONE: &str = "root";
+
+/// The limit that DNS sets.
+pub(crate) const MAX_NAME_BYTES: usize = 253;
+
+/// A host's number in its fleet. It is never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct HostId(pub u32);
+
+impl fmt::Display for HostId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Host {
+    pub name: String,
+    /// The first is the one that peers dial.
+    pub ips: Vec<IpAddr>,
+    pub zone: String,
+    /// Set by an admin.
+    pub labels: BTreeMap<String, String>,
+    /// What the host says of itself.
+    pub facts: BTreeMap<String, String>,
+}
+
+#[derive(Default)]
+pub struct Inventory {
+    hosts: BTreeMap<HostId, Host>,
+    /// Keyed by the name in lower case.
+    names: BTreeMap<String, HostId>,
+    ips: BTreeSet<(IpAddr, HostId)>,
+    /// Each group's set, as written: a group follows the hosts as they come and go.
+    pub groups: BTreeMap<String, String>,
+}
+
+impl Inventory {
+    /// Adds a host, or replaces what is known of it.
+    pub fn insert(&mut self, id: HostId, host: Host) {
+        if let Some(old) = self.hosts.get(&id) {
+            self.names.remove(&old.name.to_ascii_lowercase());
+            old.ips.iter().for_each(|&ip| _ = self.ips.remove(&(ip, id)));
+        }
+        self.names.insert(host.name.to_ascii_lowercase(), id);
+        self.ips.extend(host.ips.iter().map(|&ip| (ip, id)));
+        self.hosts.insert(id, host);
+    }
+
+    pub fn set_facts(&mut self, id: HostId, facts: BTreeMap<String, String>) {
+        self.hosts.entry(id).and_modify(|host| host.facts = facts);
+    }
+
+    pub fn get(&self, id: HostId) -> Option<&Host> {
+        self.hosts.get(&id)
+    }
+
+    /// Finds a host by its name, in any letter case.
+    pub fn named(&self, name: &str) -> Option<HostId> {
+        self.names.get(&name.to_ascii_lowercase()).copied()
+    }
+
+    pub(crate) fn with_ip_in(&self, first: IpAddr, last: IpAddr) -> BTreeSet<HostId> {
+        self.ips.range((first, HostId(0))..=(last, HostId(u32::MAX))).map(|&(_, id)| id).collect()
+    }
+
+    pub(crate) fn matching(&self, test: impl Fn(&Host) -> bool) -> BTreeSet<HostId> {
+        self.hosts.iter().filter(|(_, host)| test(host)).map(|(&id, _)| id).collect()
+    }
+
+    /// The names that start so, in lower case.
+    pub(crate) fn names_from<'a>(
+        &'a self,
+        prefix: &'a str,
+    ) -> impl Iterator<Item = (&'a str, HostId)> {
+        let names = self.names.range(prefix.to_owned()..).map(|(name, &id)| (name.as_str(), id));
+        names.take_while(move |(name, _)| name.starts_with(prefix))
+    }
+}
+
+/// Checks the name of a host, group or label. Such a name is safe in a set and in a path.
+pub fn check_name(what: &str, name: &str) -> Result<(), String> {
+    let valid = name.len() <= MAX_NAME_BYTES
+        && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    valid.then_some(()).ok_or_else(|| {
+        format!(
+            "{name:?} is not a valid {what}: use up to {MAX_NAME_BYTES} letters, digits, `-`, `_` \
+             and `.`, starting with a letter or digit"
+        )
+    })
+}

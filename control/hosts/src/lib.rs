@@ -1,0 +1,12 @@
+//! Host sets: ClusterShell's notation, with labels, zones, networks and past jobs added.
+
+mod fold;
+mod inventory;
+mod parse;
+mod pattern;
+mod select;
+
+pub use fold::{fold, natural_key};
+pub use inventory::{Host, HostId, Inventory, ROOT_ZONE, check_name};
+pub use parse::{HostSet, SetError};
+pub use select::{JobHistory, SelectError, Selection, pick};

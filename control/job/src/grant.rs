@@ -1,0 +1,153 @@
+//! What a master signs: grants, which let hosts start, and tickets, which let them take pieces.
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteArray;
+
+use crate::{HostId, JobId, JobSpec, Key, UnixMs};
+
+/// What each signature is for, so that neither can stand in for the other.
+pub const GRANT_PURPOSE: &str = "covey-grant-1";
+pub const TICKET_PURPOSE: &str = "covey-ticket-1";
+
+/// How far a host's clock may run ahead of the master's, plus the time to deliver.
+const VALID_MS: u64 = 5 * 60_000;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grant {
+    job_hash: ByteArray<32>,
+    epoch: u64,
+    start_by_ms: UnixMs,
+    hosts: Vec<HostId>,
+}
+
+/// A job that a grant lets this host start now. Only [`Grant::check`] makes one.
+#[derive(Debug)]
+pub struct CheckedJob(JobSpec);
+
+impl std::ops::Deref for CheckedJob {
+    type Target = JobSpec;
+
+    fn deref(&self) -> &JobSpec {
+        &self.0
+    }
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("the job is not the one that its grant was signed for")]
+    Altered,
+    #[error("the grant is for other hosts")]
+    OtherHosts,
+    #[error("the grant is from an earlier epoch of this fleet")]
+    OldEpoch,
+    #[error("it expired {0} s ago by this host's clock; check that clock against the master's")]
+    Expired(u64),
+    #[error("this version cannot read the job")]
+    Unreadable,
+    #[error("the ticket is for another job or another holder")]
+    NotTheHolder,
+}
+
+impl Grant {
+    /// One signature serves this many hosts.
+    pub const MAX_HOSTS: usize = 256;
+
+    pub fn new(now: UnixMs, epoch: u64, spec: &[u8], hosts: &[HostId]) -> Self {
+        Self { job_hash: hash(spec), epoch, start_by_ms: now + VALID_MS, hosts: hosts.to_vec() }
+    }
+
+    pub fn epoch(&self) -> u64 {
+        self.epoch
+    }
+
+    /// Checks a grant whose signature is already proved. `epoch` is the newest that `host` has seen.
+    pub fn check(
+        &self,
+        now: UnixMs,
+        epoch: u64,
+        host: HostId,
+        spec: &[u8],
+    ) -> Result<CheckedJob, Refusal> {
+        if hash(spec) != self.job_hash {
+            return Err(Refusal::Altered);
+        }
+        if !self.hosts.contains(&host) {
+            return Err(Refusal::OtherHosts);
+        }
+        if self.epoch < epoch {
+            return Err(Refusal::OldEpoch);
+        }
+        check_expiry(now, self.start_by_ms)?;
+        ciborium::from_reader(spec).map(CheckedJob).map_err(|_| Refusal::Unreadable)
+    }
+}
+
+/// Lets the holder of one key open links for one job. Each introduction brings a fresh one.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ticket {
+    job: JobId,
+    holder: Key,
+    expires_ms: UnixMs,
+}
+
+impl Ticket {
+    pub fn new(now: UnixMs, job: JobId, holder: Key) -> Self {
+        Self { job, holder, expires_ms: now + VALID_MS }
+    }
+
+    /// Checks a ticket whose signature is already proved, against the key of the link it came on.
+    pub fn check(&self, now: UnixMs, job: JobId, holder: Key) -> Result<(), Refusal> {
+        if (self.job, self.holder) != (job, holder) {
+            return Err(Refusal::NotTheHolder);
+        }
+        check_expiry(now, self.expires_ms)
+    }
+}
+
+fn hash(spec: &[u8]) -> ByteArray<32> {
+    ByteArray::new(blake3::hash(spec).into())
+}
+
+fn check_expiry(now: UnixMs, expires_ms: UnixMs) -> Result<(), Refusal> {
+    if now > expires_ms { Err(Refusal::Expired((now - expires_ms) / 1000)) } else { Ok(()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Task;
+
+    fn spec(run_as: &str) -> Vec<u8> {
+        let spec = JobSpec {
+            id: JobId(1),
+            created_ms: 0,
+            utc_offset_seconds: 0,
+            run_as: Some(run_as.into()),
+            limit_ms: None,
+            lost_after_ms: 1,
+            task: Task::Ping,
+        };
+        spec.encode()
+    }
+
+    #[test]
+    fn a_grant_holds_for_its_job_hosts_epoch_and_time_only() {
+        let (job, host) = (spec("deploy"), HostId(7));
+        let grant = Grant::new(0, 2, &job, &[host]);
+        assert_eq!(grant.check(VALID_MS, 2, host, &job).unwrap().id, JobId(1));
+        assert_eq!(grant.check(0, 2, host, &spec("root")).unwrap_err(), Refusal::Altered);
+        assert_eq!(grant.check(0, 2, HostId(8), &job).unwrap_err(), Refusal::OtherHosts);
+        assert_eq!(grant.check(0, 3, host, &job).unwrap_err(), Refusal::OldEpoch);
+        assert_eq!(grant.check(VALID_MS + 9000, 2, host, &job).unwrap_err(), Refusal::Expired(9));
+    }
+
+    #[test]
+    fn a_ticket_holds_for_its_job_holder_and_time_only() {
+        let (job, key) = (JobId(1), Key::new([1; 32]));
+        let ticket = Ticket::new(0, job, key);
+        assert_eq!(ticket.check(0, job, key), Ok(()));
+        assert_eq!(ticket.check(0, JobId(2), key), Err(Refusal::NotTheHolder));
+        assert_eq!(ticket.check(0, job, Key::new([2; 32])), Err(Refusal::NotTheHolder));
+        assert_eq!(ticket.check(VALID_MS + 1000, job, key), Err(Refusal::Expired(1)));
+    }
+}

@@ -1,0 +1,128 @@
+//! A job as its hosts see it.
+
+use std::fmt;
+use std::str::FromStr;
+
+use covey_chunking::Layout;
+use serde::{Deserialize, Serialize};
+
+use crate::UnixMs;
+
+/// An Ed25519 public key.
+pub type Key = serde_bytes::ByteArray<32>;
+
+/// A job's id: the time of submission, then random bits. Ids sort by age, and a master that is
+/// restored from a backup does not repeat one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct JobId(pub u64);
+
+impl JobId {
+    const RANDOM_BITS: u32 = 20;
+
+    /// An id above `last`, even if the clock has gone back.
+    pub fn next(last: Option<JobId>, now: UnixMs, random: u64) -> Self {
+        let id = (now << Self::RANDOM_BITS) | (random % (1 << Self::RANDOM_BITS));
+        Self(id.max(last.map_or(0, |last| last.0 + 1)))
+    }
+}
+
+impl fmt::Display for JobId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+impl FromStr for JobId {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let id = u64::from_str_radix(text, 16).ok().filter(|_| text.len() == 16);
+        id.map(Self).ok_or_else(|| format!("{text:?} is not a job id, which has 16 hex digits"))
+    }
+}
+
+impl TryFrom<String> for JobId {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<JobId> for String {
+    fn from(id: JobId) -> Self {
+        id.to_string()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct JobSpec {
+    pub id: JobId,
+    pub created_ms: UnixMs,
+    /// The submitter's time zone, for dates in paths.
+    pub utc_offset_seconds: i32,
+    pub run_as: Option<String>,
+    pub limit_ms: Option<u64>,
+    pub lost_after_ms: u64,
+    pub task: Task,
+}
+
+impl JobSpec {
+    /// The bytes that hosts receive, and that a grant names by their hash.
+    pub fn encode(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        ciborium::into_writer(self, &mut bytes).expect("writing to memory cannot fail");
+        bytes
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Task {
+    Ping,
+    Push(Push),
+    /// From a newer version. It fails on this host alone.
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Push {
+    pub file: SourceFile,
+    pub layout: Layout,
+    /// A [`crate::PathTemplate`].
+    pub dest: String,
+    /// The key that signs the piece hashes, and that the source's links present.
+    pub source_key: Key,
+}
+
+/// What a push keeps of its source, besides the bytes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SourceFile {
+    pub name: String,
+    pub size_bytes: u64,
+    /// Permission bits.
+    pub mode: u32,
+    pub modified_seconds: i64,
+    pub modified_nanos: u32,
+}
+
+impl SourceFile {
+    /// Checks that the name can only name an entry of the destination folder.
+    pub fn check(&self) -> Result<(), String> {
+        if matches!(self.name.as_str(), "" | "." | "..")
+            || self.name.contains(['/', '\0'])
+            || self.name.len() > 1024
+        {
+            return Err(format!("{:?} is not a file name", self.name));
+        }
+        if self.mode > 0o777 {
+            return Err(format!("mode {:o} has more than permission bits", self.mode));
+        }
+        if self.modified_nanos >= 1_000_000_000 {
+            return Err("a time's nanoseconds must be under one second".into());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,50 @@
+//! What this host says of itself.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+
+use anyhow::anyhow;
+use covey_job::wire::Contact;
+
+/// How peers can reach this agent.
+pub(crate) struct Reach {
+    listening: SocketAddr,
+    advertised: Option<String>,
+}
+
+impl Reach {
+    pub(crate) fn new(listening: SocketAddr, advertise: Option<&str>) -> anyhow::Result<Self> {
+        let advertised = advertise.map(|address| covey_link::with_port(address, listening.port()));
+        let advertised = advertised.transpose().map_err(|error| anyhow!("--advertise: {error}"))?;
+        Ok(Self { listening, advertised })
+    }
+
+    /// `outbound` is this end of the link to the master: the best guess at where peers are too.
+    pub(crate) fn contact(&self, outbound: IpAddr) -> Contact {
+        let everywhere = self.listening.ip().is_unspecified();
+        let others = if everywhere { covey_link::local_ips() } else { Vec::new() };
+        let own = match everywhere {
+            // A host that shares the master's machine may reach it by loopback, as no peer can.
+            true if outbound.is_loopback() => others.first().copied().unwrap_or(outbound),
+            true => outbound,
+            false => self.listening.ip(),
+        };
+        let address = self.advertised.clone();
+        let address =
+            address.unwrap_or_else(|| SocketAddr::new(own, self.listening.port()).to_string());
+        let dialled = address.parse().map_or(own, |address: SocketAddr| address.ip());
+        let mut ips = Vec::new();
+        for ip in [dialled, own].into_iter().chain(others).map(|ip| ip.to_string()) {
+            if !ips.contains(&ip) && ips.len() < Contact::MAX_IPS {
+                ips.push(ip);
+            }
+        }
+        Contact { version: env!("CARGO_PKG_VERSION").into(), address, ips }
+    }
+}
+
+pub(crate) fn facts() -> BTreeMap<String, String> {
+    let cpus = std::thread::available_parallelism().map_or(1, usize::from).to_string();
+    let facts = [("os", std::env::consts::OS), ("arch", std::env::consts::ARCH), ("cpus", &cpus)];
+    facts.map(|(key, value)| (key.into(), value.into())).into()
+}

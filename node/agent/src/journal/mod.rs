@@ -1,0 +1,205 @@
+//! The record of what this host has started, so that no job runs twice.
+
+mod file;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{bail, ensure};
+use covey_job::{JobId, Outcome, Status, UnixMs};
+use covey_transfer::Placement;
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::file::Written;
+use self::file::{Contents, Writer};
+
+const FORMAT: u32 = 1;
+const FILE: &str = "journal";
+/// How many jobs are remembered. Older ones fall behind the horizon, and are refused outright.
+const REMEMBERED: usize = 1000;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Stage {
+    Started(Box<Placement>),
+    /// The agent died before the commit, so the job may start over.
+    Abandoned,
+    Ended(Box<Outcome>),
+    /// The master has the result.
+    Recorded,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Record {
+    Header { format: u32, horizon: JobId, epoch: u64 },
+    Job(JobId, Stage),
+}
+
+pub(crate) struct Journal {
+    jobs: BTreeMap<JobId, Stage>,
+    /// Nothing is known of the jobs up to this one that are not in `jobs`.
+    horizon: JobId,
+    epoch: u64,
+    appended: usize,
+    writer: Writer,
+}
+
+impl Journal {
+    /// Writes the journal of a new identity, which cannot have run anything.
+    pub(crate) fn create(data: &Path) -> anyhow::Result<()> {
+        let header = Record::Header { format: FORMAT, horizon: JobId(0), epoch: 0 };
+        covey_link::disk::replace(&data.join(FILE), &file::encode(&header), 0o600).map(drop)
+    }
+
+    /// Reads the journal, and settles the jobs that the last agent left unfinished.
+    pub(crate) fn open(data: &Path, now: UnixMs) -> anyhow::Result<Self> {
+        let path = data.join(FILE);
+        let Contents { records, whole } = file::read(&path)?;
+        let (mut jobs, mut horizon, mut epoch) = (BTreeMap::new(), JobId(0), 0);
+        for record in &records {
+            match covey_link::frame::decode(record) {
+                Ok(Record::Job(job, stage)) => _ = jobs.insert(job, stage),
+                Ok(Record::Header { format, horizon: forgotten, epoch: seen }) => {
+                    ensure!(
+                        format == FORMAT,
+                        "{} has format {format}, from a newer covey",
+                        path.display()
+                    );
+                    (horizon, epoch) = (forgotten, seen);
+                }
+                Err(error) => bail!("{} has a record from a newer covey: {error}", path.display()),
+            }
+        }
+        if !whole {
+            tracing::warn!(
+                "{} is missing or cut short; earlier jobs will be refused",
+                path.display()
+            );
+            horizon = JobId::next(Some(horizon), now, 0);
+        }
+        for stage in jobs.values_mut() {
+            if let Stage::Started(placement) = stage {
+                let error = "the agent restarted, and the file may have been committed";
+                let lost = Stage::Ended(Outcome::not_ok(Status::Lost, error).into());
+                *stage = if placement.discard() { Stage::Abandoned } else { lost };
+            }
+        }
+        let mut journal = Self { jobs, horizon, epoch, appended: 0, writer: Writer::spawn(path)? };
+        // A full disk must not keep the agent down: jobs that need the journal will say so.
+        if let Err(error) = journal.compact().wait() {
+            tracing::warn!("{error:#}");
+        }
+        Ok(journal)
+    }
+
+    pub(crate) fn stage(&self, job: JobId) -> Option<&Stage> {
+        self.jobs.get(&job)
+    }
+
+    pub(crate) fn is_forgotten(&self, job: JobId) -> bool {
+        job <= self.horizon && !self.jobs.contains_key(&job)
+    }
+
+    /// The results that the master has not yet acknowledged.
+    pub(crate) fn unrecorded(&self) -> impl Iterator<Item = (JobId, &Outcome)> {
+        self.jobs.iter().filter_map(|(&job, stage)| match stage {
+            Stage::Ended(outcome) => Some((job, &**outcome)),
+            _ => None,
+        })
+    }
+
+    /// The newest epoch of the fleet that a grant has shown.
+    pub(crate) fn epoch(&self) -> u64 {
+        self.epoch
+    }
+
+    pub(crate) fn raise_epoch(&mut self, epoch: u64) {
+        if epoch > self.epoch {
+            self.epoch = epoch;
+            self.compact();
+        }
+    }
+
+    /// Takes effect here at once, and is durable when the answer says so.
+    pub(crate) fn set(&mut self, job: JobId, stage: Stage) -> Written {
+        let record = file::encode(&Record::Job(job, stage.clone()));
+        self.jobs.insert(job, stage);
+        self.appended += 1;
+        if self.appended > 3 * REMEMBERED || self.writer.needs_rewrite() {
+            return self.compact();
+        }
+        self.writer.append(record)
+    }
+
+    fn compact(&mut self) -> Written {
+        let excess = self.jobs.len().saturating_sub(REMEMBERED);
+        let settled =
+            |_: &JobId, stage: &mut Stage| matches!(stage, Stage::Recorded | Stage::Abandoned);
+        for (job, _) in self.jobs.extract_if(.., settled).take(excess) {
+            self.horizon = self.horizon.max(job);
+        }
+        self.appended = 0;
+        let header = Record::Header { format: FORMAT, horizon: self.horizon, epoch: self.epoch };
+        let jobs = self.jobs.iter().map(|(&job, stage)| Record::Job(job, stage.clone()));
+        self.writer
+            .rewrite([header].into_iter().chain(jobs).flat_map(|r| file::encode(&r)).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fresh() -> (tempfile::TempDir, Journal) {
+        let data = tempfile::tempdir().unwrap();
+        Journal::create(data.path()).unwrap();
+        let journal = Journal::open(data.path(), 1000).unwrap();
+        (data, journal)
+    }
+
+    #[test]
+    fn an_interrupted_push_may_start_over_only_if_its_staging_file_shows_no_commit() {
+        let (data, mut journal) = fresh();
+        for (job, tag) in [(JobId(1), "staged"), (JobId(2), "renamed")] {
+            let dest = data.path().display().to_string();
+            let placement =
+                Placement { run_as: None, workdir: None, dest, name: "f".into(), tag: tag.into() };
+            journal.set(job, Stage::Started(placement.into())).wait().unwrap();
+        }
+        let staged = data.path().join(".covey-staged.part");
+        std::fs::write(&staged, "half").unwrap();
+
+        let journal = Journal::open(data.path(), 2000).unwrap();
+        assert_eq!(journal.stage(JobId(1)), Some(&Stage::Abandoned));
+        assert!(!staged.exists());
+        let unrecorded: Vec<_> =
+            journal.unrecorded().map(|(job, outcome)| (job, outcome.status)).collect();
+        assert_eq!(unrecorded, [(JobId(2), Status::Lost)]);
+    }
+
+    #[test]
+    fn whatever_is_no_longer_remembered_is_behind_the_horizon() {
+        let (data, mut journal) = fresh();
+        journal.jobs.extend((1..=REMEMBERED as u64 + 5).map(|job| (JobId(job), Stage::Recorded)));
+        journal.compact().wait().unwrap();
+        let journal = Journal::open(data.path(), 1000).unwrap();
+        assert!(journal.is_forgotten(JobId(5)));
+        assert_eq!(journal.stage(JobId(6)), Some(&Stage::Recorded));
+        assert!(!journal.is_forgotten(JobId(9999)));
+    }
+
+    #[test]
+    fn a_damaged_or_missing_journal_refuses_every_earlier_job() {
+        let (earlier, later) = (JobId::next(None, 1999, 0), JobId::next(None, 2001, 0));
+        for damage in [
+            |path: &Path| std::fs::remove_file(path),
+            |path: &Path| std::fs::write(path, []),
+            |path: &Path| std::fs::write(path, std::fs::read(path)?.split_last().unwrap().1),
+        ] {
+            let (data, mut journal) = fresh();
+            journal.set(earlier, Stage::Recorded).wait().unwrap();
+            damage(&data.path().join(FILE)).unwrap();
+            let journal = Journal::open(data.path(), 2000).unwrap();
+            assert!(journal.is_forgotten(earlier) && !journal.is_forgotten(later));
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! The agent: keeps a link to its master, checks each job's grant, and runs the task.
+
+mod backoff;
+mod enrol;
+mod host;
+mod journal;
+mod os;
+mod peers;
+mod tasks;
+mod uplink;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Context;
+use covey_link::{Listener, PEER_PORT, disk};
+use tokio::sync::mpsc;
+
+use crate::journal::Journal;
+use crate::tasks::Tasks;
+
+pub struct Config {
+    pub data: PathBuf,
+    /// The master, as `HOST:PORT`. It is remembered after the first start.
+    pub join: Option<String>,
+    /// Used at the first start only.
+    pub token: Option<String>,
+    pub name: Option<String>,
+    pub listen: Option<SocketAddr>,
+    /// What peers should dial, as `HOST` or `HOST:PORT`.
+    pub advertise: Option<String>,
+    pub workdir: Option<PathBuf>,
+}
+
+/// Runs an agent until `stop` completes. It needs only a single-threaded runtime.
+pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+    let workdir = config.workdir.as_deref().map(std::path::absolute).transpose();
+    let workdir = workdir.context("--workdir is not a usable path")?;
+    let _lock = disk::lock_folder(&config.data)?;
+    let listener = Listener::bind(config.listen, PEER_PORT)?;
+    let reach = host::Reach::new(listener.address(), config.advertise.as_deref())?;
+
+    let mut stop = std::pin::pin!(stop);
+    let enrolment = tokio::select! {
+        enrolment = enrol::load_or_enrol(&config) => enrolment?,
+        () = &mut stop => return Ok(()),
+    };
+    let journal = Journal::open(&config.data, covey_link::unix_ms())?;
+    tracing::info!("agent {} is listening on {}", enrolment.name, listener.address());
+
+    let identity = Arc::new(enrolment.identity);
+    let (peer_links, peers) = mpsc::channel(64);
+    let (uplink_events, uplink) = mpsc::channel(64);
+    tokio::spawn(peers::serve(listener, identity.clone(), peer_links)?);
+    tokio::spawn(uplink::maintain(identity.clone(), enrolment.master, uplink_events));
+    Tasks::new(identity, enrolment.name, workdir, reach, journal)?.run(uplink, peers, stop).await;
+    Ok(())
+}

@@ -1,0 +1,203 @@
+//! Requests to a master, all over one HTTP/2 connection that is opened again when it breaks.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use covey_link::{DialError, Identity, Link, Protocol};
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use hyper::client::conn::http2::{Builder, SendRequest};
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::{Method, Request};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::Mutex;
+
+use crate::{JobRequest, Problem, Profile, Submitted};
+
+/// The head start that each address has over the next.
+const STAGGER: Duration = Duration::from_millis(250);
+const KEEPALIVE: Duration = Duration::from_secs(5);
+const MAX_BODY_BYTES: usize = 256 << 20;
+const MAX_LINE_BYTES: usize = 1 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ClientError {
+    /// The request was never sent.
+    #[error("no master can be reached: {0}")]
+    Unreachable(DialError),
+    /// The request may or may not have taken effect.
+    #[error("lost the master: {0}")]
+    Broken(String),
+    #[error(transparent)]
+    Refused(Problem),
+    #[error("{0}")]
+    Malformed(String),
+}
+
+impl ClientError {
+    /// Whether the same request might succeed later.
+    pub fn is_passing(&self) -> bool {
+        match self {
+            Self::Unreachable(_) | Self::Broken(_) => true,
+            Self::Refused(problem) => problem.status == 503,
+            Self::Malformed(_) => false,
+        }
+    }
+
+    fn broken(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        let error = error.into();
+        let causes = std::iter::successors(Some(&*error as &dyn std::error::Error), |e| e.source());
+        Self::Broken(causes.last().map(ToString::to_string).unwrap_or_default())
+    }
+}
+
+pub struct Client {
+    identity: Arc<Identity>,
+    masters: Vec<String>,
+    connection: Mutex<Option<SendRequest<Full<Bytes>>>>,
+}
+
+impl Client {
+    pub fn new(profile: &Profile) -> anyhow::Result<Self> {
+        let identity = Arc::new(profile.identity()?);
+        Ok(Self { identity, masters: profile.masters.clone(), connection: Mutex::new(None) })
+    }
+
+    pub fn identity(&self) -> Arc<Identity> {
+        self.identity.clone()
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, ClientError> {
+        parse(self.send(request(Method::GET, path, None::<&()>)?).await?).await
+    }
+
+    pub async fn post<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        body: &impl Serialize,
+    ) -> Result<T, ClientError> {
+        parse(self.send(request(Method::POST, path, Some(body))?).await?).await
+    }
+
+    pub async fn delete<T: DeserializeOwned>(&self, path: &str) -> Result<T, ClientError> {
+        parse(self.send(request(Method::DELETE, path, None::<&()>)?).await?).await
+    }
+
+    /// Submits a job. A repeat with the same `key` gives the same job.
+    pub async fn submit(&self, job: &JobRequest, key: &str) -> Result<Submitted, ClientError> {
+        let mut request = request(Method::POST, "/v1/jobs", Some(job))?;
+        let bad_key =
+            |_| ClientError::Malformed("an idempotency key cannot hold control characters".into());
+        request
+            .headers_mut()
+            .insert("idempotency-key", HeaderValue::from_str(key).map_err(bad_key)?);
+        parse(self.send(request).await?).await
+    }
+
+    /// Opens a response of JSON lines.
+    pub async fn lines(&self, path: &str) -> Result<Lines, ClientError> {
+        let body = self.send(request(Method::GET, path, None::<&()>)?).await?;
+        Ok(Lines { body, buffer: Vec::new(), start: 0 })
+    }
+
+    async fn send(&self, request: Request<Full<Bytes>>) -> Result<Incoming, ClientError> {
+        let mut sender = {
+            let mut connection = self.connection.lock().await;
+            let open = connection.take().filter(|sender| !sender.is_closed());
+            let sender = match open {
+                Some(sender) => sender,
+                None => self.connect().await?,
+            };
+            connection.insert(sender).clone()
+        };
+        let response = sender.send_request(request).await.map_err(ClientError::broken)?;
+        match response.status().is_success() {
+            true => Ok(response.into_body()),
+            false => Err(ClientError::Refused(parse(response.into_body()).await?)),
+        }
+    }
+
+    async fn connect(&self) -> Result<SendRequest<Full<Bytes>>, ClientError> {
+        let dial = async |(turn, address): (u32, &String)| {
+            if turn > 0 {
+                tokio::time::sleep(STAGGER * turn).await;
+            }
+            Link::dial_master(&self.identity, address, Protocol::Http2).await
+        };
+        let mut dials = FuturesUnordered::new();
+        for turn in (0..).zip(&self.masters) {
+            dials.push(dial(turn));
+        }
+        let mut failure = None;
+        let link = loop {
+            match dials.next().await {
+                Some(Ok(link)) => break link,
+                Some(Err(error @ DialError::OtherFleet(_))) => failure = Some(error),
+                Some(Err(error)) => _ = failure.get_or_insert(error),
+                None => {
+                    let nameless = || ClientError::Malformed("the profile names no master".into());
+                    return Err(failure.map_or_else(nameless, ClientError::Unreachable));
+                }
+            }
+        };
+        let (sender, connection) = Builder::new(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .keep_alive_interval(KEEPALIVE)
+            .keep_alive_timeout(KEEPALIVE * 2)
+            .handshake(TokioIo::new(link.stream))
+            .await
+            .map_err(ClientError::broken)?;
+        tokio::spawn(connection);
+        Ok(sender)
+    }
+}
+
+fn request(
+    method: Method,
+    path: &str,
+    body: Option<&impl Serialize>,
+) -> Result<Request<Full<Bytes>>, ClientError> {
+    let body = body.map(serde_json::to_vec).transpose().map_err(malformed)?.unwrap_or_default();
+    let builder = Request::builder().method(method).uri(format!("https://covey{path}"));
+    builder.header(CONTENT_TYPE, "application/json").body(body.into()).map_err(malformed)
+}
+
+async fn parse<T: DeserializeOwned>(body: Incoming) -> Result<T, ClientError> {
+    let body = Limited::new(body, MAX_BODY_BYTES).collect().await.map_err(ClientError::broken)?;
+    serde_json::from_slice(&body.to_bytes()).map_err(malformed)
+}
+
+fn malformed(error: impl std::fmt::Display) -> ClientError {
+    ClientError::Malformed(format!("malformed API message: {error}"))
+}
+
+/// A response that is read a line at a time, as it comes.
+pub struct Lines {
+    body: Incoming,
+    buffer: Vec<u8>,
+    start: usize,
+}
+
+impl Lines {
+    /// `None` at the end of the response. Cancel-safe.
+    pub async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>, ClientError> {
+        loop {
+            let unread = &self.buffer[self.start..];
+            if let Some(end) = unread.iter().position(|&byte| byte == b'\n') {
+                self.start += end + 1;
+                return serde_json::from_slice(&unread[..end]).map(Some).map_err(malformed);
+            }
+            if unread.len() > MAX_LINE_BYTES {
+                return Err(malformed("a line is too long"));
+            }
+            let Some(frame) = self.body.frame().await else { return Ok(None) };
+            self.buffer.drain(..std::mem::take(&mut self.start));
+            self.buffer
+                .extend(frame.map_err(ClientError::broken)?.data_ref().into_iter().flatten());
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! Finds the user's profile.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Context;
+use covey_api::{Client, Profile};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Reaching the fleet")]
+pub(crate) struct ClientFlags {
+    /// The user's profile [default: covey/profile.toml in the user's config folder]
+    #[arg(long, global = true, env = "COVEY_PROFILE", hide_env_values = true, value_name = "FILE")]
+    profile: Option<PathBuf>,
+    /// How long to look for a master that is lost during a job
+    #[arg(
+        long,
+        global = true,
+        env = "COVEY_RECONNECT_FOR",
+        hide_env_values = true,
+        value_name = "TIME"
+    )]
+    #[arg(default_value = "30s", value_parser = covey_job::parse_duration)]
+    pub(crate) reconnect_for: Duration,
+}
+
+impl ClientFlags {
+    pub(crate) fn client(&self) -> anyhow::Result<Client> {
+        let path = self.profile.clone().or_else(|| usual_profile().filter(|path| path.exists()));
+        let path = path.context(
+            "no profile: give --profile FILE, set COVEY_PROFILE, or copy one to \
+             ~/.config/covey/profile.toml. A master writes the first, admin.toml, in its data folder",
+        )?;
+        Client::new(&Profile::load(&path)?)
+    }
+}
+
+fn usual_profile() -> Option<PathBuf> {
+    let config =
+        std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    Some(config.or_else(|| Some(std::env::home_dir()?.join(".config")))?.join("covey/profile.toml"))
+}

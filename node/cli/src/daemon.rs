@@ -1,0 +1,126 @@
+//! `covey agent` and `covey master`. A flag beats its variable, which beats the config file.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::signals::Signals;
+
+const NO_DATA: &str = "a data folder is needed: give --data DIR";
+
+#[derive(clap::Args, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct AgentArgs {
+    /// Where this host keeps its key and journal
+    #[arg(long, env = "COVEY_DATA", value_name = "DIR")]
+    data: Option<PathBuf>,
+    /// The master; remembered after the first start [default port: 7440]
+    #[arg(long, env = "COVEY_JOIN", value_name = "HOST:PORT")]
+    join: Option<String>,
+    /// From `covey token create`; needed at the first start only
+    #[arg(long, env = "COVEY_TOKEN", hide_env_values = true)]
+    token: Option<String>,
+    /// The name to enrol under [default: the host name]
+    #[arg(long, env = "COVEY_NAME")]
+    name: Option<String>,
+    /// Where peers connect [default: port 7442 of all addresses]
+    #[arg(long, env = "COVEY_LISTEN", value_name = "IP:PORT")]
+    listen: Option<SocketAddr>,
+    /// The address that peers should dial, where it is not this host's own
+    #[arg(long, env = "COVEY_ADVERTISE", value_name = "HOST[:PORT]")]
+    advertise: Option<String>,
+    /// Where relative paths start [default: the run-as user's home]
+    #[arg(long, env = "COVEY_WORKDIR", value_name = "DIR")]
+    workdir: Option<PathBuf>,
+    /// error, warn, info or debug [default: info]
+    #[arg(long, env = "COVEY_LOG", value_name = "LEVEL")]
+    log: Option<String>,
+    /// A TOML file with any of these flags as keys
+    #[arg(long, env = "COVEY_CONFIG", value_name = "FILE")]
+    #[serde(skip)]
+    config: Option<PathBuf>,
+}
+
+pub(crate) async fn agent(args: AgentArgs) -> anyhow::Result<()> {
+    let file: AgentArgs = read_config(args.config.as_deref())?;
+    let config = covey_agent::Config {
+        data: args.data.or(file.data).context(NO_DATA)?,
+        join: args.join.or(file.join),
+        token: args.token.or(file.token),
+        name: args.name.or(file.name),
+        listen: args.listen.or(file.listen),
+        advertise: args.advertise.or(file.advertise),
+        workdir: args.workdir.or(file.workdir),
+    };
+    covey_agent::run(config, become_daemon(args.log.or(file.log))?).await
+}
+
+#[cfg(feature = "master")]
+#[derive(clap::Args, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct MasterArgs {
+    /// Where the fleet's store, ca.pem and admin.toml are kept
+    #[arg(long, env = "COVEY_DATA", value_name = "DIR")]
+    data: Option<PathBuf>,
+    /// Where agents connect [default: port 7440 of all addresses]
+    #[arg(long, env = "COVEY_LISTEN", value_name = "IP:PORT")]
+    listen: Option<SocketAddr>,
+    /// Where the HTTPS API is served [default: port 7441 of all addresses]
+    #[arg(long, env = "COVEY_API", value_name = "IP:PORT")]
+    api: Option<SocketAddr>,
+    /// This master's name [default: the host name]
+    #[arg(long, env = "COVEY_NAME")]
+    name: Option<String>,
+    /// The address that others should dial, where it is not this host's own
+    #[arg(long, env = "COVEY_ADVERTISE", value_name = "HOST[:PORT]")]
+    advertise: Option<String>,
+    /// error, warn, info or debug [default: info]
+    #[arg(long, env = "COVEY_LOG", value_name = "LEVEL")]
+    log: Option<String>,
+    /// A TOML file with any of these flags as keys
+    #[arg(long, env = "COVEY_CONFIG", value_name = "FILE")]
+    #[serde(skip)]
+    config: Option<PathBuf>,
+}
+
+#[cfg(feature = "master")]
+pub(crate) async fn master(args: MasterArgs) -> anyhow::Result<()> {
+    let file: MasterArgs = read_config(args.config.as_deref())?;
+    let config = covey_master::Config {
+        data: args.data.or(file.data).context(NO_DATA)?,
+        name: args.name.or(file.name),
+        listen: args.listen.or(file.listen),
+        api: args.api.or(file.api),
+        advertise: args.advertise.or(file.advertise),
+    };
+    covey_master::run(config, become_daemon(args.log.or(file.log))?).await
+}
+
+fn read_config<T: DeserializeOwned + Default>(path: Option<&Path>) -> anyhow::Result<T> {
+    let Some(path) = path else { return Ok(T::default()) };
+    let read = || anyhow::Ok(toml::from_str(&crate::selection::read_text(path)?)?);
+    read().with_context(|| format!("cannot use the config file {}", path.display()))
+}
+
+/// Starts the log, and gives what completes when the daemon is asked to stop.
+fn become_daemon(log: Option<String>) -> anyhow::Result<impl Future<Output = ()>> {
+    let level = log.map_or(Ok(LevelFilter::INFO), |level| level.parse()).context("bad --log")?;
+    let targets =
+        Targets::new().with_target("covey", level).with_default(level.min(LevelFilter::ERROR));
+    let layer = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    tracing_subscriber::registry().with(layer.log_internal_errors(false)).with(targets).init();
+    if let Err(error) = covey_link::raise_file_limit() {
+        tracing::warn!("cannot raise the limit on open files: {error}");
+    }
+    let mut signals = Signals::catch()?;
+    Ok(async move {
+        signals.next().await;
+        tracing::info!("stopping");
+    })
+}

@@ -1,0 +1,210 @@
+//! `covey demo`: a real fleet of processes on loopback, and a real push to it.
+
+use std::fs::File;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+use covey_api::{Client, FleetStatus, Profile, Token, TokenRequest};
+use indicatif::DecimalBytes;
+use tempfile::TempDir;
+
+use crate::Exit;
+use crate::output::{host_count, line};
+use crate::signals::Signals;
+
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+const ANY_PORT: &str = "127.0.0.1:0";
+
+#[derive(clap::Args)]
+pub(crate) struct DemoArgs {
+    /// How many agents to start
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u32).range(1..=256))]
+    hosts: u32,
+    /// Leave the fleet running, and say how to use it
+    #[arg(long)]
+    keep: bool,
+}
+
+pub(crate) async fn run(args: DemoArgs) -> anyhow::Result<Exit> {
+    let mut signals = Signals::catch()?;
+    let folder = tempfile::Builder::new()
+        .prefix("covey-demo-")
+        .tempdir()
+        .context("cannot make a temporary folder")?;
+    let mut fleet = Fleet { program: std::env::current_exe()?, daemons: Vec::new(), folder };
+    tokio::select! {
+        shown = fleet.show(args.hosts) => shown?,
+        _ = signals.next() => return Ok(Exit::Interrupted),
+    }
+    if args.keep {
+        fleet.keep()?;
+    } else {
+        drop(fleet);
+        line("\nStopped the fleet and removed its files. `covey demo --keep` leaves it up.")?;
+    }
+    Ok(Exit::Ok)
+}
+
+/// Dropping it ends its processes and removes its folder.
+struct Fleet {
+    program: PathBuf,
+    daemons: Vec<(String, Child)>,
+    folder: TempDir,
+}
+
+impl Fleet {
+    async fn show(&mut self, hosts: u32) -> anyhow::Result<()> {
+        line(format_args!(
+            "Starting a master and {} on loopback, in {}",
+            host_count(hosts as usize),
+            self.folder.path().display()
+        ))?;
+        let names = Vec::from_iter((1..=hosts).map(|number| format!("h{number}")));
+        self.start(&names).await?;
+        let (set, program) =
+            (covey_hosts::fold(names.iter().map(String::as_str)), self.program.clone());
+        self.run(&["hosts"]).await?;
+        self.run(&["ping", "-a"]).await?;
+
+        let began = Instant::now();
+        let source = program.to_str().context("this program's path is not valid UTF-8")?;
+        self.run(&["push", "--yes", "-w", &set, source, "bin/covey"]).await?;
+        let seconds = began.elapsed().as_secs_f64();
+
+        let (expected, size_bytes) = (hash(&program)?, program.metadata()?.len());
+        for name in &names {
+            let copy = self.folder.path().join(name).join("work/bin/covey");
+            ensure!(hash(&copy)? == expected, "{} differs from the source", copy.display());
+        }
+        let (size, rate) = (
+            DecimalBytes(size_bytes),
+            DecimalBytes((size_bytes as f64 * f64::from(hosts) / seconds) as u64),
+        );
+        line(format_args!(
+            "\nSent {size} to {} in {seconds:.2} s, {rate}/s in all.",
+            host_count(names.len())
+        ))?;
+        line(format_args!("Read back every copy: each has the source's BLAKE3 hash, {expected}"))
+    }
+
+    async fn start(&mut self, names: &[String]) -> anyhow::Result<()> {
+        let mut master =
+            self.command(&["master", "--name", "master", "--listen", ANY_PORT, "--api", ANY_PORT]);
+        self.spawn("master", master.arg("--data").arg(self.folder.path().join("master")))?;
+        let profile = self.profile();
+        self.wait_for("the master", async || Ok(profile.exists())).await?;
+
+        let client = Client::new(&Profile::load(&profile)?)?;
+        let status = async || client.get::<FleetStatus>("/v1/status").await;
+        let request = TokenRequest { uses: Some(names.len() as u32), ..TokenRequest::default() };
+        let (Token { token, .. }, join) =
+            (client.post("/v1/tokens", &request).await?, status().await?.join);
+        for name in names {
+            let home = self.folder.path().join(name);
+            let mut agent =
+                self.command(&["agent", "--name", name, "--join", &join, "--listen", ANY_PORT]);
+            agent.env("COVEY_TOKEN", &token).arg("--data").arg(home.join("data"));
+            self.spawn(name, agent.arg("--workdir").arg(home.join("work")))?;
+        }
+        self.wait_for("the agents", async || Ok(status().await?.online == names.len())).await
+    }
+
+    /// Shows a command as a user would type it, and runs it.
+    async fn run(&self, args: &[&str]) -> anyhow::Result<()> {
+        line(format_args!(
+            "\n$ covey {}",
+            Vec::from_iter(args.iter().map(|arg| quote(arg))).join(" ")
+        ))?;
+        let mut command = self.command(args);
+        command.env("COVEY_PROFILE", self.profile());
+        let status = tokio::task::spawn_blocking(move || command.status()).await??;
+        ensure!(status.success(), "`covey {}` failed ({status})", args[0]);
+        Ok(())
+    }
+
+    fn keep(mut self) -> anyhow::Result<()> {
+        let pids =
+            Vec::from_iter(self.daemons.iter().map(|(_, child)| child.id().to_string())).join(" ");
+        let [folder, profile, covey] = [self.folder.path(), &self.profile(), &self.program]
+            .map(|path| quote(&path.to_string_lossy()));
+        line(format_args!(
+            "\nThe fleet is still up. Use it with:\n\n    export COVEY_PROFILE={profile}\n    \
+             {covey} hosts\n    {covey} push -a /etc/hostname 'copies/{{host}}.txt'\n\n\
+             Each host's files and log are in its folder under {folder}. Stop it with:\n\n    \
+             kill -9 {pids}; rm -r {folder}"
+        ))?;
+        self.daemons.clear();
+        self.folder.disable_cleanup(true);
+        Ok(())
+    }
+
+    /// This program, without the variables that might point it at a real fleet.
+    fn command(&self, args: &[&str]) -> Command {
+        let mut command = Command::new(&self.program);
+        let inherited = std::env::vars_os().map(|(name, _)| name);
+        inherited
+            .filter(|name| name.as_encoded_bytes().starts_with(b"COVEY_"))
+            .for_each(|name| _ = command.env_remove(name));
+        command.args(args).stdin(Stdio::null());
+        command
+    }
+
+    fn spawn(&mut self, name: &str, command: &mut Command) -> anyhow::Result<()> {
+        std::fs::create_dir_all(self.folder.path().join(name))?;
+        // In a group of its own, a kept daemon is out of reach of this terminal's Ctrl-C.
+        command.stdout(Stdio::null()).stderr(File::create(self.log(name))?).process_group(0);
+        self.daemons
+            .push((name.into(), command.spawn().with_context(|| format!("cannot start {name}"))?));
+        Ok(())
+    }
+
+    async fn wait_for(
+        &mut self,
+        what: &str,
+        is_ready: impl AsyncFn() -> anyhow::Result<bool>,
+    ) -> anyhow::Result<()> {
+        let began = Instant::now();
+        while !is_ready().await? {
+            let mut daemons = self.daemons.iter_mut();
+            if let Some(name) =
+                daemons.find_map(|(name, child)| child.try_wait().ok()?.map(|_| name.clone()))
+            {
+                bail!("{name} stopped:\n{}", std::fs::read_to_string(self.log(&name))?.trim_end());
+            }
+            ensure!(began.elapsed() < START_TIMEOUT, "{what} did not start within a minute");
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        Ok(())
+    }
+
+    fn profile(&self) -> PathBuf {
+        self.folder.path().join("master/admin.toml")
+    }
+
+    fn log(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name).join("log")
+    }
+}
+
+impl Drop for Fleet {
+    fn drop(&mut self) {
+        for (_, child) in self.daemons.iter_mut().rev() {
+            _ = child.kill().and_then(|()| child.wait());
+        }
+    }
+}
+
+fn hash(path: &Path) -> anyhow::Result<blake3::Hash> {
+    let hash =
+        File::open(path).and_then(|file| Ok(blake3::Hasher::new().update_reader(file)?.finalize()));
+    hash.with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Quotes a word for a POSIX shell, if it needs it.
+fn quote(word: &str) -> String {
+    let bare = word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c));
+    if bare { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+}

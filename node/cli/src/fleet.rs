@@ -1,0 +1,55 @@
+//! `covey token` and `covey status`.
+
+use std::time::Duration;
+
+use covey_api::{FleetStatus, Token, TokenRequest};
+
+use crate::connect::ClientFlags;
+use crate::hosts::parse_label;
+use crate::output::Format;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum TokenCommand {
+    /// Print a token with which hosts can enrol
+    #[command(
+        after_help = "Example:\n  covey token create --uses 20 --names 'web[01-20]' --label role=web"
+    )]
+    Create {
+        /// What may enrol with it
+        #[arg(long, value_parser = ["agent"], default_value = "agent")]
+        role: String,
+        /// How many may enrol with it [default: 1]
+        #[arg(long, value_name = "N")]
+        uses: Option<u32>,
+        /// How long it is good for [default: 1h]
+        #[arg(long, value_name = "TIME", value_parser = covey_job::parse_duration)]
+        ttl: Option<Duration>,
+        /// Only hosts with these names may use it
+        #[arg(long, value_name = "SET")]
+        names: Option<String>,
+        /// A label for each host that enrols with it
+        #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
+        label: Vec<(String, String)>,
+        #[command(flatten)]
+        format: Format,
+    },
+}
+
+pub(crate) async fn token(flags: &ClientFlags, command: TokenCommand) -> anyhow::Result<()> {
+    let TokenCommand::Create { role: _, uses, ttl, names, label, format } = command;
+    let ttl_seconds = ttl.map(|ttl| ttl.as_secs_f64());
+    let request = TokenRequest { uses, ttl_seconds, names, labels: label.into_iter().collect() };
+    let token: Token = flags.client()?.post("/v1/tokens", &request).await?;
+    format.print(&token, &token.token)
+}
+
+pub(crate) async fn status(flags: &ClientFlags, format: Format) -> anyhow::Result<()> {
+    let status: FleetStatus = flags.client()?.get("/v1/status").await?;
+    let FleetStatus { leader, version, join, hosts, online, running_jobs } = &status;
+    let text = format!(
+        "master  {leader} (covey {version}); agents join at {join}\n\
+         hosts   {online} of {hosts} online\n\
+         jobs    {running_jobs} running"
+    );
+    format.print(&status, text)
+}

@@ -1,0 +1,150 @@
+//! `covey hosts` and `covey group`.
+
+use covey_api::{Affected, Client, Group, HostInfo, HostSearch, LabelRequest, Page};
+use covey_hosts::{HostSet, Selection, fold, natural_key};
+use covey_job::SelectionFlags;
+use serde_json::json;
+
+use crate::connect::ClientFlags;
+use crate::output::{Format, host_count};
+use crate::selection;
+
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub(crate) struct HostsArgs {
+    #[command(subcommand)]
+    command: Option<HostsCommand>,
+    /// Print a set's hosts, a name a line. Plain names need no fleet
+    #[arg(long, value_name = "SET", conflicts_with_all = ["fold", "SelectionFlags"])]
+    expand: Option<String>,
+    /// Print a set in its shortest form. Plain names need no fleet
+    #[arg(long, value_name = "SET", conflicts_with = "SelectionFlags")]
+    fold: Option<String>,
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten)]
+    selection: SelectionFlags,
+}
+
+#[derive(clap::Subcommand)]
+enum HostsCommand {
+    /// Set labels on hosts; KEY= removes one
+    #[command(after_help = "Example:\n  covey hosts label 'web[01-20]' role=web rack=a3")]
+    Label {
+        set: String,
+        #[arg(required = true, value_name = "KEY=VALUE", value_parser = parse_label)]
+        labels: Vec<(String, String)>,
+        #[command(flatten)]
+        format: Format,
+    },
+}
+
+#[derive(clap::Subcommand)]
+pub(crate) enum GroupCommand {
+    /// Define @NAME. The set is kept as written, so it follows the fleet
+    #[command(after_help = "Example:\n  covey group set web 'web*!web13'")]
+    Set {
+        name: String,
+        set: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List the groups
+    #[command(after_help = "Example:\n  covey group list")]
+    List(Format),
+    /// Forget a group
+    #[command(after_help = "Example:\n  covey group remove web")]
+    Remove {
+        name: String,
+        #[command(flatten)]
+        format: Format,
+    },
+}
+
+pub(crate) fn parse_label(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=')
+        .map(|(key, value)| (key.into(), value.into()))
+        .ok_or("write it as KEY=VALUE")
+}
+
+pub(crate) async fn hosts(flags: &ClientFlags, args: HostsArgs) -> anyhow::Result<()> {
+    let format = args.format;
+    if let Some(HostsCommand::Label { set, labels, format }) = args.command {
+        let request = LabelRequest { hosts: set, labels: labels.into_iter().collect() };
+        let labelled: Affected = flags.client()?.post("/v1/hosts/labels", &request).await?;
+        return format.print(&labelled, format_args!("labelled {}", host_count(labelled.hosts)));
+    }
+    if let Some(set) = args.expand {
+        let mut names = names(flags, set).await?;
+        names.sort_by_cached_key(|name| natural_key(name));
+        return names.iter().try_for_each(|name| format.print(&json!({ "host": name }), name));
+    }
+    if let Some(set) = args.fold {
+        let set = fold(names(flags, set).await?.iter().map(String::as_str));
+        return format.print(&json!({ "set": set }), &set);
+    }
+
+    let mut selection = selection::from_flags(args.selection)?;
+    let chosen = selection != Selection::default()
+        && selection != Selection { all: true, ..Selection::default() };
+    selection.all |= selection.hosts.is_empty();
+    let mut hosts = search(&flags.client()?, chosen.then_some(selection)).await?;
+    hosts.sort_by_cached_key(|host| natural_key(&host.host));
+    format.table(&hosts, ["HOST", "IP", "ZONE", "STATE", "VERSION", "LABELS"], |host| {
+        let or_dash = |text: &Option<String>| text.clone().unwrap_or_else(|| "-".into());
+        let labels =
+            Vec::from_iter(host.labels.iter().map(|(key, value)| format!("{key}={value}")));
+        let state = if host.online { "online" } else { "offline" };
+        [
+            host.host.clone(),
+            or_dash(&host.ip),
+            host.zone.clone(),
+            state.into(),
+            or_dash(&host.version),
+            labels.join(" "),
+        ]
+    })
+}
+
+pub(crate) async fn group(flags: &ClientFlags, command: GroupCommand) -> anyhow::Result<()> {
+    let client = flags.client()?;
+    match command {
+        GroupCommand::Set { name, set, format } => {
+            let group = Group { name, hosts: set };
+            let members: Affected = client.post("/v1/groups", &group).await?;
+            format
+                .print(&members, format_args!("@{} has {}", group.name, host_count(members.hosts)))
+        }
+        GroupCommand::List(format) => {
+            let groups: Page<Group> = client.get("/v1/groups").await?;
+            format.table(&groups.items, ["GROUP", "SET"], |group| {
+                [group.name.clone(), group.hosts.clone()]
+            })
+        }
+        GroupCommand::Remove { name, format } => {
+            covey_hosts::check_name("group name", &name).map_err(anyhow::Error::msg)?;
+            let group: Group = client.delete(&format!("/v1/groups/{name}")).await?;
+            format.print(&group, format_args!("removed @{name}, which was {}", group.hosts))
+        }
+    }
+}
+
+async fn names(flags: &ClientFlags, set: String) -> anyhow::Result<Vec<String>> {
+    if let Some(names) = set.parse::<HostSet>()?.plain_names() {
+        return Ok(names.into_iter().collect());
+    }
+    let selection = Selection { hosts: vec![set], ..Selection::default() };
+    Ok(search(&flags.client()?, Some(selection)).await?.into_iter().map(|host| host.host).collect())
+}
+
+async fn search(client: &Client, selection: Option<Selection>) -> anyhow::Result<Vec<HostInfo>> {
+    let (mut search, mut hosts) = (HostSearch { selection, ..HostSearch::default() }, Vec::new());
+    loop {
+        let page: Page<HostInfo> = client.post("/v1/hosts/search", &search).await?;
+        hosts.extend(page.items);
+        search.after = page.next;
+        if search.after.is_none() {
+            return Ok(hosts);
+        }
+    }
+}

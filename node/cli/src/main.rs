@@ -1,0 +1,143 @@
+//! The one binary, `covey`: its commands and its exit codes.
+
+mod connect;
+mod daemon;
+#[cfg(feature = "master")]
+mod demo;
+mod fleet;
+mod hosts;
+mod job;
+mod output;
+mod selection;
+mod signals;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::connect::ClientFlags;
+use crate::output::{StdoutClosed, note};
+
+/// Moves files to, and runs commands on, fleets of servers.
+#[derive(Parser)]
+#[command(version, after_help = "Example:\n  covey push -w 'web[1-32]' app.tar /srv/")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    client: ClientFlags,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Send a file to hosts, which pass it among themselves
+    #[command(after_help = "Example:\n  covey push -w 'web[1-32]' app.tar /srv/")]
+    Push(job::PushArgs),
+    /// Check that hosts can take a job
+    #[command(after_help = "Example:\n  covey ping -a -t 2")]
+    Ping(job::PingArgs),
+    /// List, show, follow or cancel jobs
+    #[command(subcommand, after_help = "Example:\n  covey job list")]
+    Job(job::JobCommand),
+    /// List or label hosts, or expand and fold a set
+    #[command(
+        after_help = "Examples:\n  covey hosts -w 'web*'\n  covey hosts --expand 'web[01-20]!web13'"
+    )]
+    Hosts(hosts::HostsArgs),
+    /// Name sets of hosts
+    #[command(subcommand, after_help = "Example:\n  covey group set web 'web[01-20]'")]
+    Group(hosts::GroupCommand),
+    /// Let new hosts join
+    #[command(subcommand, after_help = "Example:\n  covey token create --uses 20")]
+    Token(fleet::TokenCommand),
+    /// Show the fleet at a glance
+    #[command(after_help = "Example:\n  covey status --json")]
+    Status(output::Format),
+    /// Run the daemon of a host
+    #[command(
+        after_help = "Example:\n  covey agent --data /var/lib/covey --join master1 --token \"$TOKEN\""
+    )]
+    Agent(daemon::AgentArgs),
+    /// Run a master, creating its fleet at the first start
+    #[cfg(feature = "master")]
+    #[command(after_help = "Example:\n  covey master --data /var/lib/covey-master")]
+    Master(daemon::MasterArgs),
+    /// Start a small fleet on this machine, and push a file to it
+    #[cfg(feature = "master")]
+    #[command(after_help = "Example:\n  covey demo --hosts 16 --keep")]
+    Demo(demo::DemoArgs),
+}
+
+/// How a command ended. Scripts depend on these numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Exit {
+    Ok = 0,
+    SomeNotOk = 1,
+    NothingStarted = 2,
+    MasterLost = 3,
+    Interrupted = 130,
+}
+
+fn main() -> ExitCode {
+    let exit = run(Cli::parse()).unwrap_or_else(|error| {
+        if error.is::<StdoutClosed>() {
+            return Exit::Ok;
+        }
+        note(format_args!("covey: {error:#}"));
+        Exit::NothingStarted
+    });
+    ExitCode::from(exit as u8)
+}
+
+fn run(Cli { command, client }: Cli) -> anyhow::Result<Exit> {
+    let mut builder = match command {
+        // A push goes on serving its file while this thread is held up by a full stdout.
+        Command::Push(_) => {
+            let mut builder = tokio::runtime::Builder::new_multi_thread();
+            builder.worker_threads(1);
+            builder
+        }
+        #[cfg(feature = "master")]
+        Command::Master(_) => tokio::runtime::Builder::new_multi_thread(),
+        _ => tokio::runtime::Builder::new_current_thread(),
+    };
+    let runtime = builder.enable_all().build()?;
+    let done = |()| Exit::Ok;
+    let exit = runtime.block_on(async {
+        match command {
+            Command::Push(args) => job::push(&client, args).await,
+            Command::Ping(args) => job::ping(&client, args).await,
+            Command::Job(command) => job::manage(&client, command).await,
+            Command::Hosts(args) => hosts::hosts(&client, args).await.map(done),
+            Command::Group(command) => hosts::group(&client, command).await.map(done),
+            Command::Token(command) => fleet::token(&client, command).await.map(done),
+            Command::Status(format) => fleet::status(&client, format).await.map(done),
+            Command::Agent(args) => daemon::agent(args).await.map(done),
+            #[cfg(feature = "master")]
+            Command::Master(args) => daemon::master(args).await.map(done),
+            #[cfg(feature = "master")]
+            Command::Demo(args) => demo::run(args).await,
+        }
+    });
+    // A name lookup that is still out must not hold up the exit.
+    runtime.shutdown_timeout(std::time::Duration::from_millis(500));
+    exit
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn every_command_has_an_example() {
+        fn check(command: &clap::Command) {
+            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            assert!(help.contains("  covey "), "{} has no example", command.get_name());
+            command.get_subcommands().for_each(check);
+        }
+        check(&Cli::command());
+        Cli::command().debug_assert();
+    }
+}

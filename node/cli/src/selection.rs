@@ -1,0 +1,63 @@
+//! Turns the flags that choose hosts into a selection, reading any host files.
+
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use covey_hosts::{HostSet, Selection};
+use covey_job::SelectionFlags;
+
+pub(crate) fn from_flags(flags: SelectionFlags) -> anyhow::Result<Selection> {
+    let SelectionFlags { sets: mut hosts, all, groups, hostfile, filters, exclude, pick } = flags;
+    for group in groups {
+        hosts.extend(
+            group.split(',').map(|name| format!("@{}", name.trim().trim_start_matches('@'))),
+        );
+    }
+    // A slip is named here, at once, even where no master is in reach.
+    hosts.iter().chain(&exclude).try_for_each(|set| set.parse::<HostSet>().map(drop))?;
+    for path in hostfile {
+        let listed = read_text(&path).and_then(|text| parse_host_file(&text));
+        hosts.extend(
+            listed.with_context(|| format!("cannot use the host file {}", path.display()))?,
+        );
+    }
+    Ok(Selection { hosts, all, filters, exclude, pick })
+}
+
+/// Reads UTF-8, or whatever encoding a byte order mark names.
+pub(crate) fn read_text(path: &Path) -> anyhow::Result<String> {
+    Ok(encoding_rs::UTF_8.decode(&std::fs::read(path)?).0.into_owned())
+}
+
+/// Sets, apart by lines, commas or spaces. `#` starts a comment.
+fn parse_host_file(text: &str) -> anyhow::Result<Vec<String>> {
+    let mut sets = Vec::new();
+    for (number, line) in (1..).zip(text.lines().flat_map(|line| line.split('\r'))) {
+        let mut in_brackets = false;
+        let words = line.split('#').next().unwrap_or_default().split(|c: char| {
+            in_brackets = c == '[' || (in_brackets && c != ']');
+            !in_brackets && c.is_whitespace()
+        });
+        for word in words.map(|word| word.trim_matches(',')).filter(|word| !word.is_empty()) {
+            word.parse::<HostSet>().with_context(|| format!("line {number}"))?;
+            sets.push(word.to_owned());
+        }
+    }
+    ensure!(!sets.is_empty(), "it lists no hosts");
+    Ok(sets)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_file_may_be_untidy_but_not_wrong_or_empty() {
+        let sets =
+            parse_host_file("# web\r\n web1, web2,\r\n\r\ndb[1, 3]\tlb1 # spare\rlb2").unwrap();
+        assert_eq!(sets, ["web1", "web2", "db[1, 3]", "lb1", "lb2"]);
+        let error = |text| format!("{:#}", parse_host_file(text).unwrap_err());
+        assert_eq!(error("web1\nweb[2"), "line 2: bad host set `web[2`: a `[` is never closed");
+        assert_eq!(error("# none\n"), "it lists no hosts");
+    }
+}

@@ -1,0 +1,58 @@
+//! A daemon's data folder, and the small files in it.
+
+use std::fs::{File, TryLockError};
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Context, bail};
+
+use crate::os;
+
+/// Creates the folder if need be, and holds it against other daemons while the file stays open.
+pub fn lock_folder(folder: &Path) -> anyhow::Result<File> {
+    let open = || {
+        std::fs::create_dir_all(folder)?;
+        os::private_options().write(true).create(true).truncate(false).open(folder.join("lock"))
+    };
+    let lock =
+        open().with_context(|| format!("cannot use the data folder {}", folder.display()))?;
+    match lock.try_lock() {
+        Ok(()) => Ok(lock),
+        Err(TryLockError::WouldBlock) => {
+            bail!("another covey daemon is using the data folder {}", folder.display())
+        }
+        Err(error) => Err(error).with_context(|| format!("cannot lock {}", folder.display())),
+    }
+}
+
+/// Makes sure of a folder that only its owner can enter.
+pub fn create_private_folder(folder: &Path) -> anyhow::Result<()> {
+    let create = || {
+        std::fs::create_dir_all(folder)?;
+        os::set_mode(&File::open(folder)?, 0o700)
+    };
+    create().with_context(|| format!("cannot create {}", folder.display()))
+}
+
+/// Replaces a file, durably and all at once, and gives it back open.
+pub fn replace(path: &Path, contents: &[u8], mode: u32) -> anyhow::Result<File> {
+    let write = || {
+        let folder = path.parent().filter(|parent| *parent != "").unwrap_or(Path::new("."));
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        file.write_all(contents)?;
+        os::set_mode(file.as_file(), mode)?;
+        file.as_file().sync_all()?;
+        let file = file.persist(path)?;
+        File::open(folder)?.sync_all()?;
+        std::io::Result::Ok(file)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Reads a text file, or gives `None` if there is none.
+pub fn read_if_present(path: &Path) -> anyhow::Result<Option<String>> {
+    match std::fs::read_to_string(path) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
+        text => text.map(Some).with_context(|| format!("cannot read {}", path.display())),
+    }
+}

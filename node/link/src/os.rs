@@ -1,0 +1,92 @@
+//! The calls that differ between operating systems. This is Linux's.
+
+use std::fs::{File, OpenOptions, Permissions};
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::time::Duration;
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::net::TcpStream;
+
+pub fn host_name() -> String {
+    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// The addresses at which other machines may reach this one, IPv4 first.
+pub fn local_ips() -> Vec<IpAddr> {
+    let addresses = nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(|a| a.address);
+    let mut ips: Vec<IpAddr> = addresses
+        .filter_map(|address| {
+            let v6 = address.as_sockaddr_in6().map(|v6| v6.ip());
+            let v6 = v6.filter(|ip| !ip.is_unicast_link_local()).map(IpAddr::from);
+            address.as_sockaddr_in().map(|v4| v4.ip().into()).or(v6)
+        })
+        .filter(|ip| !ip.is_loopback())
+        .collect();
+    ips.sort_by_key(IpAddr::is_ipv6);
+    ips
+}
+
+/// Takes all the descriptors that the system allows: the usual 1,024 would cap a zone's size.
+pub fn raise_file_limit() -> io::Result<()> {
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?)
+}
+
+pub(crate) fn private_options() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.mode(0o600);
+    options
+}
+
+pub(crate) fn set_mode(file: &File, mode: u32) -> io::Result<()> {
+    file.set_permissions(Permissions::from_mode(mode))
+}
+
+pub(crate) fn limit_unacknowledged(socket: &TcpStream, limit: Duration) -> io::Result<()> {
+    socket2::SockRef::from(socket).set_tcp_user_timeout(Some(limit))
+}
+
+/// Swaps BBR for CUBIC, where that is allowed. BBR paces a link at the share that it last had, and
+/// a swarm's links must take up at once whatever the others leave. Any other choice is kept.
+pub(crate) fn avoid_pacing(socket: &TcpStream) {
+    let socket = socket2::SockRef::from(socket);
+    if socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr")) {
+        _ = socket.set_tcp_congestion(b"cubic");
+    }
+}
+
+/// Sends bytes that the kernel will not join to later ones.
+pub(crate) fn send_burst(socket: &TcpStream, slices: &[io::IoSlice]) -> io::Result<usize> {
+    socket2::SockRef::from(socket)
+        .send_vectored_with_flags(slices, libc::MSG_EOR | libc::MSG_NOSIGNAL)
+}
+
+/// The socket counts as readable only with this much waiting, or at its end, or when it is full.
+#[expect(unsafe_code, reason = "no safe wrapper sets SO_RCVLOWAT")]
+pub(crate) fn wake_reader_at(socket: &TcpStream, bytes: usize) -> io::Result<()> {
+    let value = libc::c_int::try_from(bytes).map_err(io::Error::other)?;
+    let (fd, length) = (socket.as_raw_fd(), size_of_val(&value) as libc::socklen_t);
+    // SAFETY: the kernel reads `length` bytes from the pointer, which is to a value of that size.
+    let status = unsafe {
+        libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT, (&raw const value).cast(), length)
+    };
+    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+#[expect(unsafe_code, reason = "no safe wrapper reads TCP_INFO")]
+pub(crate) fn min_round_trip(socket: &TcpStream) -> Option<Duration> {
+    let mut length = size_of::<libc::tcp_info>() as libc::socklen_t;
+    // SAFETY: `tcp_info` is plain integers, for which zero is valid, and the kernel writes at most
+    // `length` bytes to it.
+    let (status, info) = unsafe {
+        let mut info: libc::tcp_info = std::mem::zeroed();
+        let (fd, pointer) = (socket.as_raw_fd(), (&raw mut info).cast());
+        (libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, pointer, &mut length), info)
+    };
+    // An old kernel leaves the field at zero, and a new one has all ones before the first sample.
+    let micros = Some(info.tcpi_min_rtt).filter(|&us| status == 0 && us != 0 && us != u32::MAX)?;
+    Some(Duration::from_micros(micros.into()))
+}

@@ -1,0 +1,139 @@
+//! TLS 1.3 configurations. Each trusts the fleet's CA and nothing else.
+
+use std::sync::{Arc, LazyLock};
+
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{Resumption, WebPkiServerVerifier};
+use rustls::crypto::{CryptoProvider, ring};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::danger::ClientCertVerifier;
+use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
+use rustls::version::TLS13;
+use rustls::{
+    CertificateError, ClientConfig, ConfigBuilder, DigitallySignedStruct, Error, RootCertStore,
+    ServerConfig, SignatureScheme, WantsVerifier,
+};
+
+use crate::{Certificate, SecretKey};
+
+#[expect(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, but it builds for every host"
+)]
+static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+    use ring::cipher_suite::*;
+    // Fastest first, on processors with AES instructions.
+    let cipher_suites =
+        vec![TLS13_AES_128_GCM_SHA256, TLS13_AES_256_GCM_SHA384, TLS13_CHACHA20_POLY1305_SHA256];
+    Arc::new(CryptoProvider { cipher_suites, ..ring::default_provider() })
+});
+
+pub(crate) fn client(
+    ca: &Certificate,
+    certificate: &Certificate,
+    key: &SecretKey,
+) -> Result<ClientConfig, Error> {
+    let builder = client_builder()?.with_root_certificates(roots(ca)?);
+    let mut config = builder.with_client_auth_cert(vec![certificate.0.clone()], key.der())?;
+    // Every link proves its certificate afresh.
+    config.resumption = Resumption::disabled();
+    Ok(config)
+}
+
+/// For a host that has no certificate yet, and knows the CA only by its fingerprint.
+pub(crate) fn enrolling_client(fingerprint: [u8; 32]) -> Result<ClientConfig, Error> {
+    let verifier = Arc::new(PinnedCa(fingerprint));
+    Ok(client_builder()?
+        .dangerous()
+        .with_custom_certificate_verifier(verifier)
+        .with_no_client_auth())
+}
+
+/// `chain` starts with the server's own certificate.
+pub(crate) fn server(
+    verifier: Arc<dyn ClientCertVerifier>,
+    chain: &[&Certificate],
+    key: PrivateKeyDer<'static>,
+) -> Result<ServerConfig, Error> {
+    let mut config = ServerConfig::builder_with_provider(PROVIDER.clone())
+        .with_protocol_versions(&[&TLS13])?
+        .with_client_cert_verifier(verifier)
+        .with_single_cert(chain.iter().map(|certificate| certificate.0.clone()).collect(), key)?;
+    config.session_storage = Arc::new(NoServerSessionStorage {});
+    config.send_tls13_tickets = 0;
+    Ok(config)
+}
+
+pub(crate) fn client_verifier(
+    ca: &Certificate,
+    allow_anonymous: bool,
+) -> anyhow::Result<Arc<dyn ClientCertVerifier>> {
+    let builder = WebPkiClientVerifier::builder_with_provider(roots(ca)?, PROVIDER.clone());
+    Ok(if allow_anonymous { builder.allow_unauthenticated() } else { builder }.build()?)
+}
+
+fn client_builder() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, Error> {
+    ClientConfig::builder_with_provider(PROVIDER.clone()).with_protocol_versions(&[&TLS13])
+}
+
+fn roots(ca: &Certificate) -> Result<Arc<RootCertStore>, Error> {
+    let mut roots = RootCertStore::empty();
+    roots.add(ca.0.clone())?;
+    Ok(Arc::new(roots))
+}
+
+pub(crate) fn is_other_fleet(error: &Error) -> bool {
+    matches!(
+        error,
+        Error::InvalidCertificate(CertificateError::UnknownIssuer | CertificateError::BadSignature)
+    )
+}
+
+/// The certificate in `chain` that has this fingerprint.
+pub(crate) fn find_pinned(chain: &[CertificateDer], fingerprint: &[u8; 32]) -> Option<Certificate> {
+    let mut chain = chain.iter().map(|der| Certificate::from_der(der.to_vec()));
+    chain.find(|certificate| certificate.fingerprint() == *fingerprint)
+}
+
+/// Finds the pinned CA in the server's chain, then verifies as usual with it as the only root.
+#[derive(Debug)]
+struct PinnedCa([u8; 32]);
+
+impl ServerCertVerifier for PinnedCa {
+    fn verify_server_cert(
+        &self,
+        end_entity: &CertificateDer,
+        intermediates: &[CertificateDer],
+        name: &ServerName,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        let ca = find_pinned(intermediates, &self.0).ok_or(CertificateError::UnknownIssuer)?;
+        let verifier = WebPkiServerVerifier::builder_with_provider(roots(&ca)?, PROVIDER.clone());
+        let verifier = verifier.build().map_err(|error| Error::General(error.to_string()))?;
+        verifier.verify_server_cert(end_entity, &[], name, ocsp, now)
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        Err(rustls::PeerIncompatible::Tls12NotOffered.into())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        let algorithms = &PROVIDER.signature_verification_algorithms;
+        rustls::crypto::verify_tls13_signature(message, certificate, signature, algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        PROVIDER.signature_verification_algorithms.supported_schemes()
+    }
+}

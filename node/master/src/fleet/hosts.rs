@@ -1,0 +1,226 @@
+//! Hosts, their labels and their groups.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
+
+use covey_api::{Affected, Group, HostInfo, HostSearch, LabelRequest, Page};
+use covey_hosts::{Host, HostSet, ROOT_ZONE, SelectError, Selection, check_name};
+use covey_job::wire::{Contact, Hello, Peer};
+use covey_job::{HostId, JobId, Status};
+use covey_link::PublicKey;
+
+use super::{Failure, Fleet, random_u64};
+use crate::store::{GROUPS, HOSTS, HostRecord, JOBS, RESULTS, WAVES};
+
+/// The label by which swarms keep neighbours close.
+const RACK: &str = "rack";
+const MAX_PAGE: usize = 10_000;
+const MAX_FACTS: usize = 64;
+const MAX_TEXT_BYTES: usize = 256;
+
+impl Fleet {
+    pub(super) fn load_hosts(&mut self) -> anyhow::Result<()> {
+        let state = self.state.clone();
+        state.all(HOSTS).try_for_each(|host| host.map(|host| self.index_host(host)))?;
+        state.all(GROUPS).try_for_each(|group| {
+            group.map(|group| _ = self.inventory.groups.insert(group.name, group.hosts))
+        })
+    }
+
+    /// How many hosts there are, how many are online, and how many jobs are running.
+    pub(crate) fn counts(&self) -> (usize, usize, usize) {
+        (self.hosts.len(), self.zone.online_count(), self.jobs.len())
+    }
+
+    pub(crate) fn search_hosts(&self, search: &HostSearch) -> Result<Page<HostInfo>, Failure> {
+        let after = search.after.as_ref().map(|after| after.parse().map(HostId)).transpose();
+        let after =
+            after.map_err(|_| Failure::Invalid("after must be an earlier page's next".into()))?;
+        let limit = search.limit.unwrap_or(MAX_PAGE).clamp(1, MAX_PAGE);
+        let (mut ids, limit) = match &search.selection {
+            // Each request would pick anew, so a pick is never split into pages.
+            Some(selection) => (self.select(selection)?, selection.pick.unwrap_or(limit)),
+            None => {
+                let rest = self
+                    .hosts
+                    .range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
+                (rest.map(|(&id, _)| id).take(limit + 1).collect(), limit)
+            }
+        };
+        ids.retain(|&id| Some(id) > after);
+        let next = (ids.len() > limit).then(|| ids[limit - 1].to_string());
+        Ok(Page {
+            items: ids.into_iter().take(limit).filter_map(|id| self.describe_host(id)).collect(),
+            next,
+        })
+    }
+
+    pub(crate) fn label(&mut self, request: LabelRequest) -> Result<Affected, Failure> {
+        check_labels(&request.labels)?;
+        let ids = self.select(&Selection { hosts: vec![request.hosts], ..Selection::default() })?;
+        for id in &ids {
+            let mut host = self.hosts.remove(id).expect("the inventory lists only recorded hosts");
+            host.labels.extend(request.labels.clone());
+            host.labels.retain(|_, value| !value.is_empty());
+            self.save_host(host);
+        }
+        Ok(Affected { hosts: ids.len() })
+    }
+
+    pub(crate) fn groups(&self) -> Vec<Group> {
+        let groups = self.inventory.groups.clone().into_iter();
+        groups.map(|(name, hosts)| Group { name, hosts }).collect()
+    }
+
+    pub(crate) fn set_group(&mut self, group: Group) -> Result<Affected, Failure> {
+        check_name("group name", &group.name).map_err(Failure::Invalid)?;
+        group.hosts.parse::<HostSet>().map_err(|error| Failure::Invalid(error.to_string()))?;
+        // It is tried in place, which is what shows a group that contains itself.
+        let old = self.inventory.groups.insert(group.name.clone(), group.hosts.clone());
+        let selection =
+            Selection { hosts: vec![format!("@{}", group.name)], ..Selection::default() };
+        let hosts = match self.resolve(&selection) {
+            Ok(hosts) => hosts.len(),
+            Err(SelectError::Empty) => 0,
+            Err(error) => {
+                self.inventory.groups.remove(&group.name);
+                self.inventory.groups.extend(old.map(|old| (group.name, old)));
+                return Err(Failure::Invalid(error.to_string()));
+            }
+        };
+        self.staged.push(GROUPS.put(blake3::hash(group.name.as_bytes()), &group));
+        Ok(Affected { hosts })
+    }
+
+    pub(crate) fn remove_group(&mut self, name: String) -> Result<Group, Failure> {
+        let missing = || Failure::NotFound(format!("there is no group named {name}"));
+        let hosts = self.inventory.groups.remove(&name).ok_or_else(missing)?;
+        self.staged.push(GROUPS.delete(blake3::hash(name.as_bytes())));
+        Ok(Group { name, hosts })
+    }
+
+    pub(super) fn select(&self, selection: &Selection) -> Result<Vec<HostId>, Failure> {
+        self.resolve(selection).map_err(|error| Failure::Invalid(error.to_string()))
+    }
+
+    pub(super) fn host_name(&self, id: HostId) -> &str {
+        self.hosts.get(&id).map_or("an unknown host", |host| &host.name)
+    }
+
+    pub(super) fn handle_hello(&mut self, id: HostId, key: PublicKey, hello: Hello) {
+        let Some(host) = self.hosts.get(&id).filter(|host| *host.key == key.0) else {
+            return self.zone.refuse(
+                id,
+                "it is not enrolled here; enrol it again with an empty data folder".into(),
+            );
+        };
+        if let Err(reason) = check_hello(&hello) {
+            return self.zone.refuse(id, reason);
+        }
+        tracing::info!("{} is online", host.name);
+        self.zone.admit(
+            Peer { id, name: host.name.clone(), address: hello.contact.address.clone() },
+            ROOT_ZONE,
+        );
+
+        let mut host = self.hosts.remove(&id).expect("it was just found");
+        if host.contact.as_ref() != Some(&hello.contact) {
+            host.contact = Some(hello.contact);
+            self.staged.push(HOSTS.put(id, &host));
+        }
+        self.index_host(host);
+        self.inventory.set_facts(id, hello.facts);
+        self.handle_online(id, &hello.jobs);
+    }
+
+    pub(super) fn save_host(&mut self, host: HostRecord) {
+        self.staged.push(HOSTS.put(host.id, &host));
+        self.index_host(host);
+    }
+
+    fn index_host(&mut self, host: HostRecord) {
+        let ips =
+            host.contact.iter().flat_map(|contact| &contact.ips).filter_map(|ip| ip.parse().ok());
+        let facts =
+            self.inventory.get(host.id).map(|known| known.facts.clone()).unwrap_or_default();
+        let (name, labels) = (host.name.clone(), host.labels.clone());
+        self.inventory.insert(
+            host.id,
+            Host { name, ips: ips.collect(), zone: ROOT_ZONE.into(), labels, facts },
+        );
+        self.zone.set_rack(host.id, host.labels.get(RACK).map(String::as_str));
+        self.hosts.insert(host.id, host);
+    }
+
+    fn describe_host(&self, id: HostId) -> Option<HostInfo> {
+        let Host { name, ips, zone, labels, facts } = self.inventory.get(id)?.clone();
+        let version = self.hosts.get(&id)?.contact.as_ref().map(|contact| contact.version.clone());
+        let (ip, online) = (ips.first().map(ToString::to_string), self.zone.is_online(id));
+        Some(HostInfo { host: name, ip, zone, online, version, labels, facts })
+    }
+
+    fn resolve(&self, selection: &Selection) -> Result<Vec<HostId>, SelectError> {
+        let history = |job: &str, status: &str| {
+            self.hosts_of_job(job, status).map_err(|error| format!("{error:#}"))
+        };
+        self.inventory.select(selection, &history, random_u64())
+    }
+
+    fn hosts_of_job(&self, job: &str, status: &str) -> anyhow::Result<BTreeSet<HostId>> {
+        let job: JobId = job.parse().map_err(anyhow::Error::msg)?;
+        anyhow::ensure!(self.state.get(JOBS, job)?.is_some(), "there is no job {job}");
+        let mut hosts = BTreeSet::new();
+        if status == "started" {
+            for wave in self.state.rows_of(WAVES, job, HostId(0)) {
+                hosts.extend(wave?.hosts);
+            }
+            return Ok(hosts);
+        }
+        let statuses = Status::ALL.map(|status| status.to_string());
+        anyhow::ensure!(
+            statuses.iter().any(|known| known == status),
+            "`{status}` is not a status; there are {} and started",
+            statuses.join(", ")
+        );
+        for record in self.state.rows_of(RESULTS, job, 0) {
+            let record = record?;
+            hosts.extend((record.result.outcome.status.to_string() == status).then_some(record.id));
+        }
+        Ok(hosts)
+    }
+}
+
+pub(super) fn check_labels(labels: &BTreeMap<String, String>) -> Result<(), Failure> {
+    for (key, value) in labels {
+        check_name("label key", key).map_err(Failure::Invalid)?;
+        if matches!(key.as_str(), "zone" | "job") {
+            return Err(Failure::Invalid(format!(
+                "`{key}` cannot be a label: @{key}: has its own meaning in a set"
+            )));
+        }
+        if !is_plain(value) {
+            return Err(Failure::Invalid(format!(
+                "the label {key} must be at most {MAX_TEXT_BYTES} bytes, with no control characters"
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// What a host says of itself is kept and shown, so it must be small and be text.
+fn check_hello(Hello { contact, facts, .. }: &Hello) -> Result<(), String> {
+    covey_link::with_port(&contact.address, 0)?;
+    let mut texts = facts
+        .keys()
+        .chain(facts.values())
+        .chain(&contact.ips)
+        .chain([&contact.version, &contact.address]);
+    let small = facts.len() <= MAX_FACTS && contact.ips.len() <= Contact::MAX_IPS;
+    (small && texts.all(|text| is_plain(text)))
+        .then_some(())
+        .ok_or_else(|| "its facts are too large, or are not text".into())
+}
+
+fn is_plain(text: &str) -> bool {
+    text.len() <= MAX_TEXT_BYTES && !text.contains(char::is_control)
+}

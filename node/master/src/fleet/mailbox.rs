@@ -1,0 +1,59 @@
+//! How other tasks ask the fleet for things.
+
+use tokio::sync::{mpsc, oneshot};
+
+use super::{Call, Fleet};
+
+/// Why a request was not carried out.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Failure {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    NotFound(String),
+    #[error("{0}")]
+    Conflict(String),
+    #[error("{0}")]
+    Forbidden(String),
+    #[error("{0}")]
+    Busy(String),
+    #[error("the master is stopping")]
+    Stopping,
+    #[error("{0:#}")]
+    Internal(#[from] anyhow::Error),
+}
+
+#[derive(Clone)]
+pub(crate) struct Mailbox(pub(super) mpsc::Sender<Call>);
+
+impl Mailbox {
+    pub(crate) async fn read<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&mut Fleet) -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let (reply, answer) = oneshot::channel();
+        self.call(Box::new(|fleet| _ = reply.send(read(fleet))), answer).await
+    }
+
+    /// Answers only once all that has been decided so far is durable.
+    pub(crate) async fn write<T: Send + 'static>(
+        &self,
+        write: impl FnOnce(&mut Fleet) -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let (reply, answer) = oneshot::channel();
+        let call = |fleet: &mut Fleet| {
+            let result = write(fleet);
+            fleet.after_commit(|_| _ = reply.send(result));
+        };
+        self.call(Box::new(call), answer).await
+    }
+
+    async fn call<T>(
+        &self,
+        call: Call,
+        answer: oneshot::Receiver<Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        self.0.send(call).await.map_err(|_| Failure::Stopping)?;
+        answer.await.map_err(|_| Failure::Stopping)?
+    }
+}

@@ -1,0 +1,176 @@
+//! The one task that owns the fleet's live state and makes every decision.
+//!
+//! A decision changes memory at once and stages its writes. What depends on it being durable (a
+//! reply, a grant, an acknowledgement) waits for the commit. One commit is in flight at a time, and
+//! all that is staged meanwhile shares the next.
+
+mod hosts;
+mod jobs;
+mod mailbox;
+mod submit;
+mod tokens;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use covey_hosts::Inventory;
+use covey_job::{HostId, JobId};
+use covey_link::{Authority, Identity, unix_ms};
+use covey_relay::{LinkEvent, Notice, Zone};
+use futures_util::future::{Fuse, FusedFuture, FutureExt};
+use tokio::sync::mpsc;
+
+use self::jobs::Job;
+pub(crate) use self::jobs::Watch;
+pub(crate) use self::mailbox::{Failure, Mailbox};
+pub(crate) use self::submit::Caller;
+use crate::raft::Replica;
+use crate::store::{Change, Charter, HostRecord, State, Submission, TokenRecord};
+
+type Call = Box<dyn FnOnce(&mut Fleet) + Send>;
+
+/// Past this many staged changes, nothing more is taken in until the store catches up.
+const MAX_STAGED: usize = 50_000;
+const EVENTS_A_TURN: usize = 256;
+
+pub(crate) struct Fleet {
+    state: State,
+    identity: Arc<Identity>,
+    authority: Authority,
+    epoch: u64,
+    zone: Zone,
+    inventory: Inventory,
+    hosts: BTreeMap<HostId, HostRecord>,
+    tokens: HashMap<blake3::Hash, TokenRecord>,
+    /// The jobs whose end is not yet durable.
+    jobs: BTreeMap<JobId, Job>,
+    last_job: Option<JobId>,
+    /// Submissions that the store does not have yet.
+    submissions: HashMap<blake3::Hash, Submission>,
+    staged: Vec<Change>,
+    after_commit: Vec<Call>,
+    calls: mpsc::Receiver<Call>,
+}
+
+impl Fleet {
+    pub(crate) fn load(
+        state: State,
+        identity: Arc<Identity>,
+        charter: &Charter,
+    ) -> anyhow::Result<(Self, Mailbox)> {
+        let (sender, calls) = mpsc::channel(1024);
+        let mut fleet = Self {
+            state,
+            zone: Zone::new(identity.clone()),
+            identity,
+            authority: charter.authority.clone(),
+            epoch: charter.epoch,
+            inventory: Inventory::default(),
+            hosts: BTreeMap::new(),
+            tokens: HashMap::new(),
+            jobs: BTreeMap::new(),
+            last_job: None,
+            submissions: HashMap::new(),
+            staged: Vec::new(),
+            after_commit: Vec::new(),
+            calls,
+        };
+        fleet.load_hosts()?;
+        fleet.load_tokens()?;
+        fleet.load_jobs()?;
+        Ok((fleet, Mailbox(sender)))
+    }
+
+    /// Runs until the store fails.
+    pub(crate) async fn run(
+        mut self,
+        replica: Replica,
+        mut links: mpsc::Receiver<LinkEvent>,
+    ) -> anyhow::Error {
+        let mut commit = std::pin::pin!(Fuse::terminated());
+        let mut events = Vec::new();
+        loop {
+            if commit.is_terminated() && !(self.staged.is_empty() && self.after_commit.is_empty()) {
+                let (changes, then) =
+                    (std::mem::take(&mut self.staged), std::mem::take(&mut self.after_commit));
+                commit.set(commit_then(&replica, changes, then).fuse());
+            }
+            let has_room = self.staged.len() + self.after_commit.len() < MAX_STAGED;
+            let wait = self
+                .next_deadline()
+                .map(|due| Duration::from_millis(due.saturating_sub(steady_ms())));
+            tokio::select! {
+                committed = &mut commit => match committed {
+                    Ok(then) => then.into_iter().for_each(|call| call(&mut self)),
+                    Err(failure) => return failure,
+                },
+                Some(call) = self.calls.recv(), if has_room => call(&mut self),
+                1.. = links.recv_many(&mut events, EVENTS_A_TURN), if has_room => {
+                    for event in events.drain(..) {
+                        self.zone.handle(event);
+                        self.handle_notices();
+                    }
+                }
+                () = tokio::time::sleep(wait.unwrap_or_default()), if wait.is_some() => {}
+            }
+            self.handle_deadlines();
+            self.handle_notices();
+        }
+    }
+
+    fn handle_notices(&mut self) {
+        while let Some(notice) = self.zone.poll_notice() {
+            match notice {
+                Notice::Hello { host, key, hello } => self.handle_hello(host, key, hello),
+                Notice::Offline { host } => tracing::info!("{} is offline", self.host_name(host)),
+                Notice::Progress { host, job, done_bytes } => {
+                    self.handle_progress(job, host, done_bytes)
+                }
+                Notice::Result { host, job, outcome } => self.handle_result(job, host, outcome),
+                Notice::CutOff { host, job, error } => self.handle_cut_off(job, host, &error),
+            }
+        }
+    }
+
+    fn after_commit(&mut self, call: impl FnOnce(&mut Self) + Send + 'static) {
+        self.after_commit.push(Box::new(call));
+    }
+}
+
+async fn commit_then(
+    replica: &Replica,
+    changes: Vec<Change>,
+    then: Vec<Call>,
+) -> anyhow::Result<Vec<Call>> {
+    if !changes.is_empty() {
+        replica.commit(changes).await?;
+    }
+    Ok(then)
+}
+
+/// The time by which jobs wait. Unlike the system's, it does not jump when the clock is set.
+fn steady_ms() -> covey_job::UnixMs {
+    static START: LazyLock<(u64, Instant)> = LazyLock::new(|| (unix_ms(), Instant::now()));
+    START.0 + START.1.elapsed().as_millis() as u64
+}
+
+fn random_u64() -> u64 {
+    u64::from_ne_bytes(covey_link::random())
+}
+
+/// A time in a request, in milliseconds.
+fn to_ms(field: &str, seconds: Option<f64>, least: f64) -> Result<Option<u64>, Failure> {
+    const TEN_YEARS: f64 = 3650.0 * 86_400.0;
+    match seconds {
+        Some(seconds) if !(least..=TEN_YEARS).contains(&seconds) => {
+            Err(Failure::Invalid(format!("{field} must be from {least}s to ten years")))
+        }
+        _ => Ok(seconds.map(|seconds| (seconds * 1000.0).round() as u64)),
+    }
+}
+
+/// A time as RFC 3339, to the second.
+pub(crate) fn timestamp(ms: covey_job::UnixMs) -> String {
+    jiff::Timestamp::from_second((ms / 1000) as i64).unwrap_or(jiff::Timestamp::MAX).to_string()
+}

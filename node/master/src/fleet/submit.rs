@@ -1,0 +1,177 @@
+//! Turns a request into a job.
+
+use covey_api::{JobKind, JobRequest, Submitted};
+use covey_chunking::Layout;
+use covey_dispatch::Patience;
+use covey_job::{HostId, JobId, JobSpec, Key, PathTemplate, Push, Task};
+use covey_link::{PublicKey, frame, unix_ms};
+
+use super::{Failure, Fleet, random_u64, to_ms};
+use crate::store::{JOBS, JobRecord, SUBMISSIONS, Submission, Targets, UNFINISHED};
+
+const DEFAULT_WAIT_MS: u64 = 15_000;
+const DEFAULT_LOST_AFTER_MS: u64 = 60_000;
+const TRANSFER_LOST_AFTER_MS: u64 = 600_000;
+const MAX_NAME_BYTES: usize = 255;
+
+/// The user behind a request.
+#[derive(Clone)]
+pub(crate) struct Caller {
+    pub(crate) name: String,
+    pub(crate) key: PublicKey,
+}
+
+impl Fleet {
+    pub(crate) fn submit(
+        &mut self,
+        caller: &Caller,
+        request: &JobRequest,
+        key: Option<&[u8]>,
+    ) -> Result<Submitted, Failure> {
+        let key = key.map(|key| blake3::hash(&[caller.name.as_bytes(), b"\0", key].concat()));
+        // Daylight saving between two tries does not make it another request.
+        let essence = JobRequest { dry_run: false, utc_offset_seconds: 0, ..request.clone() };
+        let request_hash = (*blake3::hash(&frame::encode(&essence)).as_bytes()).into();
+        if let Some(first) = key.map(|key| self.submission(key)).transpose()?.flatten() {
+            if first.request_hash != request_hash {
+                return Err(Failure::Conflict(
+                    "that idempotency key was used for a different job".into(),
+                ));
+            }
+            if !request.dry_run {
+                return Ok(first.answer);
+            }
+        }
+
+        let now = unix_ms();
+        let id = JobId::next(self.last_job, now, random_u64());
+        let (spec, patience) = plan(caller, request, id, now)?;
+        let (hosts, offline) = self.targets(request)?;
+        let fold =
+            |hosts: &[HostId]| covey_hosts::fold(hosts.iter().map(|&host| self.host_name(host)));
+        let answer = Submitted {
+            id: (!request.dry_run).then_some(id),
+            hosts: hosts.len() as u32,
+            set: request.dry_run.then(|| fold(&hosts)),
+            offline: (!offline.is_empty()).then(|| fold(&offline)),
+            piece_bytes: if let Task::Push(push) = &spec.task {
+                Some(push.layout.piece_bytes())
+            } else {
+                None
+            },
+        };
+        if request.dry_run {
+            return Ok(answer);
+        }
+
+        if let Some(key) = key {
+            let submission = Submission { request_hash, answer: answer.clone() };
+            self.staged.push(SUBMISSIONS.put(key, &submission));
+            self.submissions.insert(key, submission);
+            self.after_commit(move |fleet| _ = fleet.submissions.remove(&key));
+        }
+        let record = JobRecord {
+            id,
+            kind: request.kind,
+            description: describe(&spec.task),
+            user: caller.name.clone(),
+            created_ms: now,
+            hosts: answer.hosts,
+            spec: spec.encode().into(),
+            patience,
+            halt: None,
+            summary: None,
+        };
+        tracing::info!(job = %id, "{} submitted {:?} on {} hosts", caller.name, record.description, hosts.len());
+        let targets = Targets { job: id, hosts };
+        self.staged.extend([JOBS.put(id, &record), UNFINISHED.put(id, &targets)]);
+        self.last_job = Some(id);
+        self.start_job(record, &spec.task, &targets.hosts);
+        Ok(answer)
+    }
+
+    fn submission(&self, key: blake3::Hash) -> anyhow::Result<Option<Submission>> {
+        self.submissions
+            .get(&key)
+            .map_or_else(|| self.state.get(SUBMISSIONS, key), |staged| Ok(Some(staged.clone())))
+    }
+
+    /// The hosts to run on, and those left out for being offline.
+    fn targets(&self, request: &JobRequest) -> Result<(Vec<HostId>, Vec<HostId>), Failure> {
+        let mut selection = request.selection();
+        let pick = selection.pick.take_if(|&mut count| request.skip_offline && count > 0);
+        let (mut hosts, offline): (Vec<_>, _) = self
+            .select(&selection)?
+            .into_iter()
+            .partition(|&host| !request.skip_offline || self.zone.is_online(host));
+        if let Some(count) = pick {
+            covey_hosts::pick(&mut hosts, count, random_u64());
+        }
+        match hosts.is_empty() {
+            true => Err(Failure::Invalid("every selected host is offline".into())),
+            false => Ok((hosts, offline)),
+        }
+    }
+}
+
+fn plan(
+    caller: &Caller,
+    request: &JobRequest,
+    id: JobId,
+    now: u64,
+) -> Result<(JobSpec, Patience), Failure> {
+    let task = task(caller, request).map_err(Failure::Invalid)?;
+    let is_name = |name: &String| {
+        (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control)
+    };
+    if let Some(name) = request.run_as.as_ref().filter(|name| !is_name(name)) {
+        return Err(Failure::Invalid(format!("{name:?} is not a user name")));
+    }
+    if jiff::tz::Offset::from_seconds(request.utc_offset_seconds).is_err() {
+        return Err(Failure::Invalid("utc_offset_seconds is out of range".into()));
+    }
+    let usual =
+        if request.kind == JobKind::Push { TRANSFER_LOST_AFTER_MS } else { DEFAULT_LOST_AFTER_MS };
+    // As in clush, a limit of zero is no limit.
+    let limit_ms = to_ms("the limit on a task", request.limit_seconds, 0.0)?.filter(|&ms| ms > 0);
+    let patience = Patience {
+        limit_ms,
+        wait_ms: to_ms("the wait for offline hosts", request.wait_seconds, 0.0)?
+            .unwrap_or(DEFAULT_WAIT_MS),
+        // A running host reports a few times a second.
+        lost_after_ms: to_ms("the time before a host is lost", request.lost_after_seconds, 1.0)?
+            .unwrap_or(usual),
+        harmless: request.kind == JobKind::Ping,
+    };
+    let spec = JobSpec {
+        id,
+        created_ms: now,
+        utc_offset_seconds: request.utc_offset_seconds,
+        run_as: request.run_as.clone(),
+        limit_ms,
+        lost_after_ms: patience.lost_after_ms,
+        task,
+    };
+    Ok((spec, patience))
+}
+
+fn task(caller: &Caller, request: &JobRequest) -> Result<Task, String> {
+    match (request.kind, request.file.clone(), request.dest.clone()) {
+        (JobKind::Ping, None, None) => Ok(Task::Ping),
+        (JobKind::Ping, ..) => Err("a ping takes no file or dest".into()),
+        (JobKind::Push, Some(file), Some(dest)) => {
+            file.check()?;
+            dest.parse::<PathTemplate>()?;
+            let layout = Layout::for_size(file.size_bytes).map_err(|error| error.to_string())?;
+            Ok(Task::Push(Push { file, layout, dest, source_key: Key::new(caller.key.0) }))
+        }
+        (JobKind::Push, ..) => Err("a push needs a file and a dest".into()),
+    }
+}
+
+fn describe(task: &Task) -> String {
+    match task {
+        Task::Push(push) => format!("push {} {}", push.file.name, push.dest),
+        Task::Ping | Task::Unknown => "ping".into(),
+    }
+}

@@ -1,0 +1,121 @@
+//! Join tokens, and the enrolments that they allow.
+
+use covey_api::{Token, TokenRequest};
+use covey_hosts::{HostSet, check_name};
+use covey_job::HostId;
+use covey_job::wire::EnrolRequest;
+use covey_link::{Certificate, JoinToken, Principal, PublicKey, unix_ms};
+
+use super::hosts::check_labels;
+use super::{Failure, Fleet, timestamp, to_ms};
+use crate::store::{HostRecord, TOKENS, TokenRecord};
+
+const DEFAULT_TTL_MS: u64 = 3_600_000;
+/// An expired token is remembered this long, so that its holder is told why it fails.
+const KEEP_EXPIRED_MS: u64 = 7 * 86_400_000;
+
+impl Fleet {
+    pub(super) fn load_tokens(&mut self) -> anyhow::Result<()> {
+        for token in self.state.all(TOKENS) {
+            let token = token?;
+            self.tokens.insert((*token.hash).into(), token);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn create_token(&mut self, request: TokenRequest) -> Result<Token, Failure> {
+        let uses = request.uses.unwrap_or(1);
+        if uses == 0 {
+            return Err(Failure::Invalid("a token needs at least one use".into()));
+        }
+        let now = unix_ms();
+        let expires_ms = now
+            + to_ms("a token's lifetime", request.ttl_seconds, 0.001)?.unwrap_or(DEFAULT_TTL_MS);
+        if let Some(names) = &request.names {
+            let set =
+                names.parse::<HostSet>().map_err(|error| Failure::Invalid(error.to_string()))?;
+            let needs_fleet = || {
+                Failure::Invalid(
+                    "a token's names can have ranges and wildcards, but no `@` or network".into(),
+                )
+            };
+            set.allows_name("").ok_or_else(needs_fleet)?;
+        }
+        check_labels(&request.labels)?;
+
+        let stale = self.tokens.extract_if(|_, token| token.expires_ms + KEEP_EXPIRED_MS < now);
+        self.staged.extend(stale.map(|(hash, _)| TOKENS.delete(hash)));
+        let token = JoinToken::generate(&self.authority.certificate());
+        let hash = blake3::hash(token.secret());
+        let TokenRequest { names, mut labels, .. } = request;
+        labels.retain(|_, value| !value.is_empty());
+        let record = TokenRecord {
+            hash: (*hash.as_bytes()).into(),
+            uses_left: uses,
+            expires_ms,
+            names,
+            labels,
+        };
+        self.staged.push(TOKENS.put(hash, &record));
+        self.tokens.insert(hash, record);
+        Ok(Token { token: token.to_string(), uses, expires: timestamp(expires_ms) })
+    }
+
+    /// Gives the host's name and certificate. The caller has seen proof that it holds its key.
+    pub(crate) fn enrol(
+        &mut self,
+        request: &EnrolRequest,
+    ) -> Result<(String, Certificate), Failure> {
+        let refuse = |reason: String| Err(Failure::Forbidden(reason));
+        let hash = blake3::hash(&request.secret);
+        let Some(token) = self.tokens.get_mut(&hash) else {
+            return refuse("the token is not one that this master knows".into());
+        };
+        check_name("host name", &request.name).map_err(Failure::Invalid)?;
+        let issue = |id: HostId, name: &str| {
+            let certificate =
+                self.authority.issue(Principal::Host(id.0), name, PublicKey(*request.key))?;
+            Ok((name.to_owned(), certificate))
+        };
+        let holder = self.inventory.named(&request.name).map(|id| &self.hosts[&id]);
+        // The same host again, which never got the first reply.
+        if let Some(holder) = holder.filter(|holder| holder.key == request.key) {
+            return issue(holder.id, &holder.name);
+        }
+        if token.expires_ms < unix_ms() {
+            return refuse(format!(
+                "the token expired at {}; create another",
+                timestamp(token.expires_ms)
+            ));
+        }
+        if token.uses_left == 0 {
+            return refuse("the token is spent: it has no uses left; create another".into());
+        }
+        let allows = |names: &str| {
+            names.parse::<HostSet>().is_ok_and(|set| set.allows_name(&request.name) == Some(true))
+        };
+        if let Some(names) = token.names.as_ref().filter(|names| !allows(names)) {
+            return refuse(format!("the token is only for {names}"));
+        }
+        if let Some(holder) = holder {
+            return refuse(format!(
+                "the name {} is taken by another host; choose one with --name",
+                holder.name
+            ));
+        }
+
+        let id = HostId(self.hosts.last_key_value().map_or(1, |(last, _)| last.0 + 1));
+        let enrolled = issue(id, &request.name)?;
+        token.uses_left -= 1;
+        self.staged.push(TOKENS.put(hash, token));
+        let labels = token.labels.clone();
+        self.save_host(HostRecord {
+            id,
+            name: request.name.clone(),
+            key: request.key,
+            labels,
+            contact: None,
+        });
+        Ok(enrolled)
+    }
+}

@@ -1,0 +1,92 @@
+//! Routes that submit, show and stop jobs.
+
+use axum::extract::{Path, Query};
+use axum::http::{HeaderMap, StatusCode};
+use axum::{Extension, Json};
+use covey_api::{Affected, JobInfo, JobRequest, Page, SourceNews, Submitted};
+use covey_dispatch::Halt;
+use covey_job::{HostId, JobId, Status};
+use serde::Deserialize;
+
+use super::{Answer, Shared};
+use crate::fleet::{Caller, Failure, timestamp};
+use crate::store::{JOBS, JobRecord, LOST, State};
+
+const DEFAULT_PAGE: usize = 100;
+const MAX_PAGE: usize = 1000;
+
+pub(super) async fn submit(
+    context: Shared,
+    Extension(caller): Extension<Caller>,
+    headers: HeaderMap,
+    Json(request): Json<JobRequest>,
+) -> Result<(StatusCode, Json<Submitted>), Failure> {
+    let key = headers.get("idempotency-key").map(|key| key.as_bytes().to_vec());
+    // Scripts send an empty key by way of an unset variable, and must not all share one job.
+    if key.as_ref().is_some_and(Vec::is_empty) {
+        return Err(Failure::Invalid("the idempotency key is empty".into()));
+    }
+    let answer =
+        context.mailbox.write(move |fleet| fleet.submit(&caller, &request, key.as_deref())).await?;
+    Ok((if answer.id.is_some() { StatusCode::CREATED } else { StatusCode::OK }, Json(answer)))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct ListQuery {
+    after: Option<JobId>,
+    limit: Option<usize>,
+}
+
+/// Newest first.
+pub(super) async fn list(context: Shared, Query(query): Query<ListQuery>) -> Answer<Page<JobInfo>> {
+    let limit = query.limit.unwrap_or(DEFAULT_PAGE).clamp(1, MAX_PAGE);
+    let from = JobId(query.after.map_or(u64::MAX, |after| after.0.saturating_sub(1)));
+    let jobs = context.state.down_from(JOBS, from).take(limit + 1).map(|job| job.map(describe));
+    let mut items = jobs.collect::<anyhow::Result<Vec<_>>>()?;
+    let next = (items.len() > limit).then(|| items[limit - 1].id.to_string());
+    items.truncate(limit);
+    Ok(Json(Page { items, next }))
+}
+
+pub(super) async fn show(context: Shared, Path(id): Path<JobId>) -> Answer<JobInfo> {
+    let mut job = describe(find(&context.state, id)?);
+    for lost in context.state.rows_of(LOST, id, HostId(0)) {
+        job.late_results.extend(lost?.late);
+    }
+    Ok(Json(job))
+}
+
+pub(super) async fn cancel(
+    context: Shared,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<JobId>,
+) -> Answer<Affected> {
+    find(&context.state, id)?;
+    let halt = Halt { status: Status::Cancelled, error: format!("cancelled by {}", caller.name) };
+    context.mailbox.write(move |fleet| Ok(Json(Affected { hosts: fleet.halt(id, halt) }))).await
+}
+
+pub(super) async fn hold(context: Shared, Path(id): Path<JobId>) -> Answer<Affected> {
+    find(&context.state, id)?;
+    context.mailbox.write(move |fleet| Ok(Json(Affected { hosts: fleet.hold(id) }))).await
+}
+
+pub(super) async fn hear_source(
+    context: Shared,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<JobId>,
+    Json(news): Json<SourceNews>,
+) -> Answer<()> {
+    context.mailbox.write(move |fleet| fleet.hear_source(id, &caller, news)).await.map(Json)
+}
+
+pub(super) fn find(state: &State, id: JobId) -> Result<JobRecord, Failure> {
+    state.get(JOBS, id)?.ok_or_else(|| Failure::NotFound(format!("there is no job {id}")))
+}
+
+fn describe(job: JobRecord) -> JobInfo {
+    let JobRecord { id, kind, description, user, hosts, summary, .. } = job;
+    let created = timestamp(job.created_ms);
+    JobInfo { id, kind, description, user, created, hosts, summary, late_results: Vec::new() }
+}

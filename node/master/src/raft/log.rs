@@ -1,0 +1,120 @@
+//! Raft's log and vote, in a RocksDB of their own whose every write is synced.
+
+use std::fmt::Debug;
+use std::ops::{Bound, RangeBounds};
+use std::path::Path;
+
+use openraft::storage::{LogFlushed, RaftLogStorage};
+use openraft::{Entry, LogId, LogState, RaftLogReader, StorageError, Vote};
+use rocksdb::{WriteBatch, WriteOptions};
+
+use super::{Types, blocking};
+use crate::store::{self, State, Table};
+
+/// Under an empty first key, so that they can be read from any index on.
+const ENTRIES: Table<((), u64), Entry<Types>> = Table::new(b'e');
+const VOTE: Table<(), Vote<u64>> = Table::new(b'v');
+const PURGED: Table<(), LogId<u64>> = Table::new(b'p');
+
+type Stored<T> = Result<T, StorageError<u64>>;
+
+#[derive(Clone)]
+pub(super) struct Log(State);
+
+impl Log {
+    pub(super) fn open(path: &Path) -> anyhow::Result<Self> {
+        Ok(Self(State(store::open(path)?)))
+    }
+
+    async fn read<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&State) -> anyhow::Result<T> + Send + 'static,
+    ) -> Stored<T> {
+        let state = self.0.clone();
+        blocking(move || read(&state)).await
+    }
+
+    async fn write(&self, batch: WriteBatch) -> Stored<()> {
+        let db = self.0.0.clone();
+        blocking(move || {
+            let mut options = WriteOptions::default();
+            options.set_sync(true);
+            Ok(db.write_opt(batch, &options)?)
+        })
+        .await
+    }
+}
+
+impl RaftLogReader<Types> for Log {
+    async fn try_get_log_entries<R: RangeBounds<u64> + Clone + Debug + Send>(
+        &mut self,
+        range: R,
+    ) -> Stored<Vec<Entry<Types>>> {
+        let range = (range.start_bound().cloned(), range.end_bound().cloned());
+        let first = match range.0 {
+            Bound::Included(first) => first,
+            Bound::Excluded(before) => before + 1,
+            Bound::Unbounded => 0,
+        };
+        let past = move |entry: &Entry<Types>| !range.contains(&entry.log_id.index);
+        self.read(move |state| {
+            state
+                .rows_of(ENTRIES, (), first)
+                .take_while(|row| !row.as_ref().is_ok_and(past))
+                .collect()
+        })
+        .await
+    }
+}
+
+impl RaftLogStorage<Types> for Log {
+    type LogReader = Self;
+
+    async fn get_log_state(&mut self) -> Stored<LogState<Types>> {
+        self.read(|state| {
+            let purged = state.get(PURGED, ())?;
+            let last = state.down_from(ENTRIES, ((), u64::MAX)).next().transpose()?;
+            Ok(LogState {
+                last_purged_log_id: purged,
+                last_log_id: last.map(|entry| entry.log_id).or(purged),
+            })
+        })
+        .await
+    }
+
+    async fn get_log_reader(&mut self) -> Self {
+        self.clone()
+    }
+
+    async fn save_vote(&mut self, vote: &Vote<u64>) -> Stored<()> {
+        self.write(store::batch([VOTE.put((), vote)])).await
+    }
+
+    async fn read_vote(&mut self) -> Stored<Option<Vote<u64>>> {
+        self.read(|state| state.get(VOTE, ())).await
+    }
+
+    async fn append<I>(&mut self, entries: I, callback: LogFlushed<Types>) -> Stored<()>
+    where
+        I: IntoIterator<Item = Entry<Types>> + Send,
+    {
+        let batch = store::batch(
+            entries.into_iter().map(|entry| ENTRIES.put(((), entry.log_id.index), &entry)),
+        );
+        self.write(batch).await?;
+        callback.log_io_completed(Ok(()));
+        Ok(())
+    }
+
+    async fn truncate(&mut self, since: LogId<u64>) -> Stored<()> {
+        let mut batch = WriteBatch::default();
+        batch.delete_range(ENTRIES.key(since.index), ENTRIES.key(u64::MAX));
+        self.write(batch).await
+    }
+
+    async fn purge(&mut self, through: LogId<u64>) -> Stored<()> {
+        let mut batch = store::batch([PURGED.put((), &through)]);
+        batch.delete_range(ENTRIES.key(0u64), ENTRIES.key(through.index + 1));
+        self.write(batch).await
+    }
+}

@@ -1,0 +1,110 @@
+//! The replicated state, as typed tables over one RocksDB.
+
+mod records;
+mod table;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Context;
+use covey_link::frame;
+use rocksdb::{
+    BlockBasedOptions, Cache, DB, DBCompressionType, Direction, IteratorMode, Options, WriteBatch,
+};
+use serde::de::DeserializeOwned;
+
+pub(crate) use self::records::*;
+pub(crate) use self::table::{Change, Key, Table};
+
+/// With two write buffers, each database stays under 64 MiB.
+const WRITE_BUFFER_BYTES: usize = 16 << 20;
+const CACHE_BYTES: usize = 32 << 20;
+
+pub(crate) fn options() -> Options {
+    let mut table = BlockBasedOptions::default();
+    table.set_block_cache(&Cache::new_lru_cache(CACHE_BYTES));
+    table.set_cache_index_and_filter_blocks(true);
+    let mut options = Options::default();
+    options.create_if_missing(true);
+    options.set_block_based_table_factory(&table);
+    options.set_write_buffer_size(WRITE_BUFFER_BYTES);
+    options.set_max_write_buffer_number(2);
+    options.set_max_open_files(256);
+    options.set_keep_log_file_num(3);
+    // Builds of RocksDB differ in their compressors, and any must open what another wrote.
+    options.set_compression_type(DBCompressionType::None);
+    options
+}
+
+pub(crate) fn open(path: &Path) -> anyhow::Result<Arc<DB>> {
+    DB::open(&options(), path)
+        .map(Arc::new)
+        .with_context(|| format!("cannot open the store {}", path.display()))
+}
+
+pub(crate) fn batch(changes: impl IntoIterator<Item = Change>) -> WriteBatch {
+    let mut batch = WriteBatch::default();
+    for change in changes {
+        match change {
+            Change::Put(key, value) => batch.put(key, value),
+            Change::Delete(key) => batch.delete(key),
+        }
+    }
+    batch
+}
+
+/// Reads what has been committed. Only Raft writes.
+#[derive(Clone)]
+pub(crate) struct State(pub(crate) Arc<DB>);
+
+impl State {
+    pub(crate) fn get<K: Key, V: DeserializeOwned>(
+        &self,
+        table: Table<K, V>,
+        key: K,
+    ) -> anyhow::Result<Option<V>> {
+        self.0.get_pinned(table.key(key))?.map(|bytes| decode(&bytes)).transpose()
+    }
+
+    pub(crate) fn all<K, V: DeserializeOwned>(
+        &self,
+        table: Table<K, V>,
+    ) -> impl Iterator<Item = anyhow::Result<V>> {
+        self.scan(table.key(()), table.key(()), Direction::Forward)
+    }
+
+    /// The rows whose keys start with `first`, from the one that continues with `from`.
+    pub(crate) fn rows_of<A: Key, B: Key, V: DeserializeOwned>(
+        &self,
+        table: Table<(A, B), V>,
+        first: A,
+        from: B,
+    ) -> impl Iterator<Item = anyhow::Result<V>> {
+        self.scan(table.key(first), table.key((first, from)), Direction::Forward)
+    }
+
+    /// The rows from `from` downwards.
+    pub(crate) fn down_from<K: Key, V: DeserializeOwned>(
+        &self,
+        table: Table<K, V>,
+        from: K,
+    ) -> impl Iterator<Item = anyhow::Result<V>> {
+        self.scan(table.key(()), table.key(from), Direction::Reverse)
+    }
+
+    fn scan<V: DeserializeOwned>(
+        &self,
+        prefix: Vec<u8>,
+        from: Vec<u8>,
+        direction: Direction,
+    ) -> impl Iterator<Item = anyhow::Result<V>> {
+        let rows = self.0.iterator(IteratorMode::From(&from, direction));
+        let within =
+            rows.take_while(move |row| !matches!(row, Ok((key, _)) if !key.starts_with(&prefix)));
+        within.map(|row| decode(&row?.1))
+    }
+}
+
+fn decode<V: DeserializeOwned>(bytes: &[u8]) -> anyhow::Result<V> {
+    frame::decode(bytes).context("a record in the store cannot be read")
+}

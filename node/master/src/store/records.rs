@@ -1,0 +1,103 @@
+//! What the store holds. Liveness, facts and progress are not here: hosts report them afresh.
+
+use std::collections::BTreeMap;
+
+use blake3::Hash;
+use covey_api::{Group, JobKind};
+use covey_dispatch::{Halt, Patience};
+use covey_job::wire::Contact;
+use covey_job::{HostId, HostResult, JobId, Key, Summary, UnixMs};
+use covey_link::Authority;
+use serde::{Deserialize, Serialize};
+use serde_bytes::{ByteArray, ByteBuf};
+
+use super::Table;
+
+pub(crate) const CHARTER: Table<(), Charter> = Table::new(b'c');
+pub(crate) const HOSTS: Table<HostId, HostRecord> = Table::new(b'h');
+/// By the hash of the name.
+pub(crate) const GROUPS: Table<Hash, Group> = Table::new(b'g');
+/// By the hash of the secret, which itself is kept nowhere.
+pub(crate) const TOKENS: Table<Hash, TokenRecord> = Table::new(b't');
+pub(crate) const JOBS: Table<JobId, JobRecord> = Table::new(b'j');
+/// By the hash of the user and the idempotency key.
+pub(crate) const SUBMISSIONS: Table<Hash, Submission> = Table::new(b'k');
+/// The targets of each job that has not ended.
+pub(crate) const UNFINISHED: Table<JobId, Targets> = Table::new(b'u');
+/// The hosts that were granted a job together, by the first of them.
+pub(crate) const WAVES: Table<(JobId, HostId), Wave> = Table::new(b'w');
+/// A job's results, numbered in the order they came.
+pub(crate) const RESULTS: Table<(JobId, u32), ResultRecord> = Table::new(b'r');
+/// A row for each lost host, filled in if its result comes after all.
+pub(crate) const LOST: Table<(JobId, HostId), Lost> = Table::new(b'l');
+// Raft keeps its own position under `#`.
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Charter {
+    pub(crate) authority: Authority,
+    pub(crate) epoch: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct HostRecord {
+    pub(crate) id: HostId,
+    pub(crate) name: String,
+    pub(crate) key: Key,
+    pub(crate) labels: BTreeMap<String, String>,
+    /// Absent until it first connects.
+    pub(crate) contact: Option<Contact>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct TokenRecord {
+    pub(crate) hash: ByteArray<32>,
+    pub(crate) uses_left: u32,
+    pub(crate) expires_ms: UnixMs,
+    pub(crate) names: Option<String>,
+    pub(crate) labels: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct JobRecord {
+    pub(crate) id: JobId,
+    pub(crate) kind: JobKind,
+    pub(crate) description: String,
+    pub(crate) user: String,
+    pub(crate) created_ms: UnixMs,
+    pub(crate) hosts: u32,
+    /// The very bytes that grants name by hash.
+    pub(crate) spec: ByteBuf,
+    pub(crate) patience: Patience,
+    pub(crate) halt: Option<Halt>,
+    pub(crate) summary: Option<Summary>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Submission {
+    pub(crate) request_hash: ByteArray<32>,
+    pub(crate) answer: covey_api::Submitted,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Targets {
+    pub(crate) job: JobId,
+    pub(crate) hosts: Vec<HostId>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Wave {
+    pub(crate) started_ms: UnixMs,
+    pub(crate) hosts: Vec<HostId>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ResultRecord {
+    pub(crate) id: HostId,
+    pub(crate) result: HostResult,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Lost {
+    pub(crate) started_ms: UnixMs,
+    pub(crate) late: Option<HostResult>,
+}

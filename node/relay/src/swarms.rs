@@ -1,0 +1,109 @@
+//! Carries each tracker's introductions to the hosts and the source.
+
+use std::collections::HashMap;
+
+use covey_job::wire::{Down, Peer};
+use covey_job::{HostId, JobId, Key, TICKET_PURPOSE, Ticket};
+use covey_swarm::{Introduction, Tracker};
+use tokio::sync::mpsc;
+
+use crate::{Notice, Zone};
+
+pub(crate) struct Swarm {
+    tracker: Tracker,
+    source: Option<mpsc::Sender<Peer>>,
+    /// The online hosts that have joined, each with the source's last failure to reach it.
+    members: HashMap<HostId, String>,
+}
+
+impl Zone {
+    pub fn open_swarm(&mut self, job: JobId) {
+        let swarm = Swarm { tracker: Tracker::new(job.0), source: None, members: HashMap::new() };
+        self.swarms.insert(job, swarm);
+    }
+
+    /// Tells the hosts that are still feeding to stop.
+    pub fn close_swarm(&mut self, job: JobId) {
+        for host in self.swarms.remove(&job).into_iter().flat_map(|swarm| swarm.members.into_keys())
+        {
+            self.send(host, Down::Release { job });
+        }
+    }
+
+    /// Adds those of `hosts` that are online. `complete` ones only feed others.
+    pub fn join_swarm(&mut self, job: JobId, hosts: &[HostId], complete: bool) {
+        let Some(swarm) = self.swarms.get_mut(&job) else { return };
+        let placed = |host: &HostId| Some((host.0, self.links.get(host)?.place.as_ref()?.1));
+        let members: Vec<_> = hosts.iter().filter_map(placed).collect();
+        members.iter().for_each(|&(host, _)| _ = swarm.members.entry(HostId(host)).or_default());
+        self.track(job, |tracker| {
+            tracker.handle_join(&members);
+            members
+                .iter()
+                .filter(|_| complete)
+                .for_each(|&(host, _)| tracker.handle_complete(host));
+        });
+    }
+
+    pub fn leave_swarm(&mut self, job: JobId, host: HostId) {
+        if self.swarms.get_mut(&job).is_some_and(|swarm| swarm.members.remove(&host).is_some()) {
+            self.track(job, |tracker| tracker.handle_leave(host.0));
+        }
+    }
+
+    /// From now on the hosts that the source should feed go to `takers`.
+    pub fn attach_source(&mut self, job: JobId, takers: mpsc::Sender<Peer>) {
+        self.swarms.entry(job).and_modify(|swarm| swarm.source = Some(takers));
+        self.track(job, Tracker::handle_source_attached);
+    }
+
+    pub fn has_source(&self, job: JobId) -> bool {
+        let source = self.swarms.get(&job).and_then(|swarm| swarm.source.as_ref());
+        source.is_some_and(|source| !source.is_closed())
+    }
+
+    pub fn taker_lost(&mut self, job: JobId, host: HostId, error: String) {
+        if let Some(last) = self.swarms.get_mut(&job).and_then(|swarm| swarm.members.get_mut(&host))
+        {
+            *last = error;
+            self.track(job, |tracker| tracker.handle_taker_lost(host.0));
+        }
+    }
+
+    /// Tells a job's tracker something, and passes on what it says.
+    pub(crate) fn track(&mut self, job: JobId, tell: impl FnOnce(&mut Tracker)) {
+        let Some(swarm) = self.swarms.get_mut(&job) else { return };
+        tell(&mut swarm.tracker);
+        let introductions =
+            Vec::from_iter(std::iter::from_fn(|| swarm.tracker.poll_introduction()));
+        for introduction in introductions {
+            self.introduce(job, introduction);
+        }
+    }
+
+    /// `None` if someone that it needs has gone meanwhile.
+    fn introduce(&mut self, job: JobId, introduction: Introduction) -> Option<()> {
+        let peer = |host| Some(self.links.get(&HostId(host))?.place.as_ref()?.0.clone());
+        let swarm = self.swarms.get(&job)?;
+        match introduction {
+            Introduction::Feeders { host, feeders } => {
+                let holder = Key::new(self.links.get(&HostId(host))?.key.0);
+                let ticket = Ticket::new(covey_link::unix_ms(), job, holder);
+                let ticket = self.identity.sign(TICKET_PURPOSE, &ticket).into();
+                let feeders = feeders.into_iter().filter_map(peer).collect();
+                self.send(HostId(host), Down::Feeders { job, ticket, feeders });
+            }
+            Introduction::Taker { host } => {
+                if swarm.source.as_ref()?.try_send(peer(host)?).is_err() {
+                    // Ending its stream makes the source attach again, and hear of all its takers.
+                    self.swarms.get_mut(&job)?.source = None;
+                }
+            }
+            Introduction::CutOff { host } => {
+                let error = swarm.members.get(&HostId(host))?.clone();
+                self.notices.push_back(Notice::CutOff { host: HostId(host), job, error });
+            }
+        }
+        Some(())
+    }
+}

@@ -1,0 +1,249 @@
+//! Connects a [`Download`] to a task for each of its feeders.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use anyhow::bail;
+use covey_chunking::PieceIndex;
+use covey_job::wire::{PayloadHello, Peer};
+use covey_job::{HostId, JobId};
+use covey_link::{Identity, Link, PublicKey, frame};
+use covey_swarm::{
+    Download, DownloadAction, FeederKind, HashBook, LinkId, MAX_WINDOW, Request, Time, ToFeeder,
+    Violation,
+};
+use tokio::sync::mpsc;
+use tokio::task::AbortHandle;
+
+use super::Report;
+use crate::link_end::LinkEnd;
+use crate::staging::Staging;
+use crate::take::{Intake, TakeEvent};
+
+/// Open links and dials together.
+const MAX_LINKS: usize = 32;
+/// A few feeders fill a link, and the rest are there for when one falters. Dialling those later
+/// gets the first pieces moving sooner, and spares a small file their handshakes.
+const FIRST_DIALS: u32 = 3;
+const STAGGER: Duration = Duration::from_millis(250);
+/// Each lost link makes later dials wait this much longer, so that a host whose dials all fail at
+/// once does not spin through the swarm.
+const DIAL_DELAY: Duration = Duration::from_millis(20);
+const MAX_DIAL_DELAY: Duration = Duration::from_secs(2);
+
+/// Something new that this host can pass on.
+pub(super) enum Gain {
+    Piece(PieceIndex),
+    Seal,
+}
+
+pub(super) struct Feeders {
+    pub(super) events: mpsc::Receiver<(LinkId, TakeEvent)>,
+    download: Download,
+    identity: Arc<Identity>,
+    job: JobId,
+    source_key: PublicKey,
+    intake: Arc<Intake>,
+    links: BTreeMap<LinkId, Feeder>,
+    next_link: u32,
+    losses: u32,
+    liars: BTreeSet<HostId>,
+    to_replace: Vec<HostId>,
+}
+
+struct Feeder {
+    /// `None` for the source.
+    peer: Option<Peer>,
+    outgoing: mpsc::Sender<ToFeeder>,
+    task: AbortHandle,
+    replaced: bool,
+}
+
+impl Feeders {
+    pub(super) fn new(
+        identity: Arc<Identity>,
+        job: JobId,
+        source_key: PublicKey,
+        book: Arc<HashBook>,
+        staging: Arc<Staging>,
+    ) -> Self {
+        let (sender, events) = mpsc::channel(256);
+        let seed = u64::from_ne_bytes(covey_link::random());
+        Self {
+            events,
+            download: Download::new(Time::ZERO, book.layout().piece_count(), seed),
+            identity,
+            job,
+            source_key,
+            intake: Arc::new(Intake { book, staging, events: sender, received_bytes: 0.into() }),
+            links: BTreeMap::new(),
+            next_link: 0,
+            losses: 0,
+            liars: BTreeSet::new(),
+            to_replace: Vec::new(),
+        }
+    }
+
+    pub(super) fn received_bytes(&self) -> u64 {
+        self.intake.received_bytes.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn dial(&mut self, ticket: &[u8], peers: Vec<Peer>) {
+        for (turn, peer) in (1u32..).zip(peers) {
+            let known = self.link_to(Some(peer.id)).is_some() || self.liars.contains(&peer.id);
+            if known || self.links.len() >= MAX_LINKS {
+                continue;
+            }
+            let hello = PayloadHello::Take { job: self.job, ticket: ticket.to_vec().into() };
+            let (identity, address, host) = (self.identity.clone(), peer.address.clone(), peer.id);
+            let stagger = STAGGER * turn.saturating_sub(FIRST_DIALS);
+            let delay = (stagger + DIAL_DELAY * self.losses).min(MAX_DIAL_DELAY);
+            self.add(Some(peer), async move {
+                if !delay.is_zero() {
+                    tokio::time::sleep(delay).await;
+                }
+                let mut link = Link::dial_host(&identity, &address, host.0).await?;
+                frame::write(&mut link.stream, &hello).await?;
+                Ok(link)
+            });
+        }
+    }
+
+    pub(super) fn accept_source(&mut self, link: Link) {
+        if link.peer().is_none_or(|peer| peer.key != self.source_key) {
+            return tracing::warn!(job = %self.job, "refused a link that claimed to be the source's");
+        }
+        if let Some(older) = self.link_to(None) {
+            self.close(older);
+        }
+        self.add(None, async { Ok(link) });
+    }
+
+    /// Fails if the transfer cannot go on.
+    pub(super) fn handle(
+        &mut self,
+        now: Time,
+        id: LinkId,
+        event: TakeEvent,
+    ) -> anyhow::Result<Option<Gain>> {
+        let checked = match event {
+            // These count even if their link has since been closed.
+            TakeEvent::Piece { piece, stored } => {
+                self.download.handle_piece(now, id, piece, stored);
+                return Ok(stored.then_some(Gain::Piece(piece)));
+            }
+            TakeEvent::Seal => {
+                self.download.handle_seal();
+                return Ok(Some(Gain::Seal));
+            }
+            TakeEvent::Ended(LinkEnd::File(error)) => return Err(error),
+            TakeEvent::Ended(end) => Err(end),
+            TakeEvent::Have(runs) => self.download.handle_have(id, &runs).map_err(Into::into),
+            TakeEvent::Offer(piece) => self.download.handle_offer(id, piece).map_err(Into::into),
+            TakeEvent::Opened { round_trip } => {
+                if let Some(Feeder { peer, .. }) = self.links.get(&id) {
+                    let kind = if peer.is_some() { FeederKind::Peer } else { FeederKind::Source };
+                    self.download.handle_feeder(id, kind, round_trip);
+                }
+                Ok(())
+            }
+        };
+        checked.or_else(|end| self.handle_end(id, end)).map(|()| None)
+    }
+
+    pub(super) fn handle_timeout(&mut self, now: Time) {
+        self.download.handle_timeout(now);
+    }
+
+    /// `None` once the download is complete.
+    pub(super) fn poll_timeout(&self) -> Option<Time> {
+        self.download.poll_timeout()
+    }
+
+    pub(super) fn flush(&mut self, now: Time, report: &dyn Fn(Report)) {
+        while let Some(action) = self.download.poll_action(now) {
+            match action {
+                DownloadAction::Request { link, piece, ahead } => {
+                    self.send(link, ToFeeder::Request(Request { piece, hashes: false, ahead }));
+                }
+                DownloadAction::Decline { link, piece } => {
+                    self.send(link, ToFeeder::Decline { piece })
+                }
+                DownloadAction::Replace { link } => self.replace(link),
+                DownloadAction::Close { link } => self.close(link),
+                DownloadAction::Starved => report(Report::Starved),
+            }
+        }
+        self.to_replace.drain(..).map(Report::Replace).for_each(report);
+    }
+
+    pub(super) fn close_all(&mut self) {
+        std::mem::take(&mut self.links).values().for_each(|feeder| feeder.task.abort());
+    }
+
+    fn add(
+        &mut self,
+        peer: Option<Peer>,
+        open: impl Future<Output = Result<Link, LinkEnd>> + Send + 'static,
+    ) {
+        self.next_link += 1;
+        let (id, intake) = (LinkId(self.next_link), self.intake.clone());
+        let (outgoing, queue) = mpsc::channel(2 * MAX_WINDOW);
+        let task = tokio::spawn(async move {
+            let Err(end) = async { intake.take(id, open.await?, queue).await }.await;
+            _ = intake.tell(id, TakeEvent::Ended(end)).await;
+        });
+        self.links
+            .insert(id, Feeder { peer, outgoing, task: task.abort_handle(), replaced: false });
+    }
+
+    fn handle_end(&mut self, id: LinkId, end: LinkEnd) -> anyhow::Result<()> {
+        let Some(feeder) = self.links.get(&id) else { return Ok(()) };
+        match (&feeder.peer, end) {
+            (None, LinkEnd::Violation(Violation::BadPiece(bad))) => {
+                bail!("the source changed during the push: {bad}")
+            }
+            (None, LinkEnd::Violation(violation)) => bail!("the source is at fault: {violation}"),
+            (Some(peer), LinkEnd::Violation(violation)) => {
+                tracing::warn!(job = %self.job, "dropped the feeder {}: {violation}", peer.name);
+                self.liars.insert(peer.id);
+            }
+            (peer, end) => {
+                let name = peer.as_ref().map_or("the source", |peer| &peer.name);
+                tracing::info!(job = %self.job, "lost the link to {name}: {end}");
+                self.losses += 1;
+            }
+        }
+        self.replace(id);
+        self.close(id);
+        Ok(())
+    }
+
+    fn send(&mut self, id: LinkId, message: ToFeeder) {
+        // A full queue means a feeder that makes offers and does not read the answers.
+        if let Err(mpsc::error::TrySendError::Full(_)) = self.links[&id].outgoing.try_send(message)
+        {
+            self.close(id);
+        }
+    }
+
+    fn replace(&mut self, id: LinkId) {
+        if let Some(Feeder { peer: Some(peer), replaced, .. }) = self.links.get_mut(&id)
+            && !std::mem::replace(replaced, true)
+        {
+            self.to_replace.push(peer.id);
+        }
+    }
+
+    fn close(&mut self, id: LinkId) {
+        self.links.remove(&id).inspect(|feeder| feeder.task.abort());
+        self.download.handle_closed(id);
+    }
+
+    fn link_to(&self, host: Option<HostId>) -> Option<LinkId> {
+        let leads_there = |feeder: &Feeder| feeder.peer.as_ref().map(|peer| peer.id) == host;
+        self.links.iter().find(|(_, feeder)| leads_there(feeder)).map(|(&id, _)| id)
+    }
+}

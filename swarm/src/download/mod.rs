@@ -1,0 +1,240 @@
+//! The taking half of a host: keeps every feeder busy, and leaves those that fall behind.
+
+mod feeder;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use covey_chunking::PieceIndex;
+use fixedbitset::FixedBitSet;
+
+use self::feeder::Feeder;
+use crate::picker::{Pick, Picker};
+use crate::service::{ServiceTime, rest_after};
+use crate::{LinkId, MAX_WINDOW, Time, Violation};
+
+/// Each feeder costs a piece of buffer: 12 × 4 MiB bounds a transfer's buffers at 48 MiB.
+const MAX_FEEDERS: usize = 12;
+/// With few feeders, their windows add up to this, so that none idles while a piece is checked.
+const MIN_IN_FLIGHT: usize = 4;
+/// How long nothing may arrive before the tracker is asked for help, and between such calls.
+const STARVED_AFTER: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FeederKind {
+    Source,
+    Peer,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum DownloadAction {
+    Request {
+        link: LinkId,
+        piece: PieceIndex,
+        ahead: u8,
+    },
+    Decline {
+        link: LinkId,
+        piece: PieceIndex,
+    },
+    /// Ask the tracker for a feeder to stand in for this slow one, which stays as a last resort.
+    Replace {
+        link: LinkId,
+    },
+    /// Close this link, which is already forgotten here.
+    Close {
+        link: LinkId,
+    },
+    /// Tell the tracker that nothing is arriving.
+    Starved,
+}
+
+pub struct Download {
+    picker: Picker,
+    arrived: FixedBitSet,
+    missing: u32,
+    sealed: bool,
+    feeders: Vec<Feeder>,
+    /// The pace of all peers together, against which each is judged.
+    peers: ServiceTime,
+    starved_at: Time,
+    actions: VecDeque<DownloadAction>,
+}
+
+impl Download {
+    pub fn new(now: Time, piece_count: u32, seed: u64) -> Self {
+        Self {
+            picker: Picker::new(piece_count, seed),
+            arrived: FixedBitSet::with_capacity(piece_count as usize),
+            missing: piece_count,
+            sealed: false,
+            feeders: Vec::new(),
+            peers: ServiceTime::default(),
+            starved_at: now + STARVED_AFTER,
+            actions: VecDeque::new(),
+        }
+    }
+
+    /// Every piece is stored and the seal has come.
+    pub fn is_complete(&self) -> bool {
+        self.missing == 0 && self.sealed
+    }
+
+    pub fn handle_feeder(&mut self, link: LinkId, kind: FeederKind, round_trip: Duration) {
+        if self.feeders.len() >= MAX_FEEDERS {
+            let peers = self.feeders.iter().filter(|feeder| feeder.kind == FeederKind::Peer);
+            let worst =
+                peers.max_by_key(|peer| (peer.rest_until, std::cmp::Reverse(peer.served_at)));
+            let link = worst.unwrap_or(&self.feeders[0]).link;
+            self.handle_closed(link);
+            self.actions.push_back(DownloadAction::Close { link });
+        }
+        self.feeders.push(Feeder::new(link, kind, round_trip, self.arrived.len()));
+    }
+
+    pub fn handle_closed(&mut self, link: LinkId) {
+        if let Some(at) = self.position(link) {
+            self.release(at);
+            self.picker.remove_holdings(&self.feeders.remove(at).has);
+        }
+    }
+
+    pub fn handle_have(&mut self, link: LinkId, runs: &[(u32, u32)]) -> Result<(), Violation> {
+        let Some(at) = self.position(link) else { return Ok(()) };
+        let feeder = &mut self.feeders[at];
+        for &(start, length) in runs {
+            // An honest feeder names each piece once, which bounds the work that one can cause.
+            feeder.announced += u64::from(length);
+            let end = u64::from(start) + u64::from(length);
+            if end.max(feeder.announced) > self.arrived.len() as u64 {
+                return Err(Violation::OutOfRange);
+            }
+            feeder.useful |=
+                self.picker.add_holdings(&mut feeder.has, start as usize..end as usize);
+        }
+        Ok(())
+    }
+
+    pub fn handle_offer(&mut self, link: LinkId, piece: PieceIndex) -> Result<(), Violation> {
+        let Some(at) = self.position(link) else { return Ok(()) };
+        let feeder = &mut self.feeders[at];
+        if piece as usize >= self.arrived.len() {
+            return Err(Violation::OutOfRange);
+        }
+        if feeder.offers.len() >= MAX_WINDOW {
+            return Err(Violation::Flood);
+        }
+        feeder.offers.push_back(piece);
+        Ok(())
+    }
+
+    /// A verified piece came over `link`. `stored` is false for a copy that lost a race.
+    pub fn handle_piece(&mut self, now: Time, link: LinkId, piece: PieceIndex, stored: bool) {
+        self.arrived.insert(piece as usize);
+        self.picker.set_wanted(piece, false);
+        self.missing -= u32::from(stored);
+
+        let patience = self.peers.patience();
+        let Some(at) = self.position(link) else { return };
+        let feeder = &mut self.feeders[at];
+        let Some(took) = feeder.finish_request(now) else { return };
+        self.starved_at = now + STARVED_AFTER.max(took * 2);
+        if feeder.kind == FeederKind::Peer {
+            feeder.rest_until = if took > patience { now + rest_after(took) } else { Time::ZERO };
+            // One straggler must not set the pace, but a slowing of every link soon does.
+            self.peers.record(took.min(patience));
+        }
+    }
+
+    pub fn handle_seal(&mut self) {
+        self.sealed = true;
+    }
+
+    pub fn handle_timeout(&mut self, now: Time) {
+        let patience = self.peers.patience();
+        for at in 0..self.feeders.len() {
+            if self.feeders[at].waiting_since().is_none_or(|since| now < since + patience) {
+                continue;
+            }
+            self.release(at);
+            let feeder = &mut self.feeders[at];
+            // The source stays in use however slow it is: no one else has what it offers.
+            if feeder.kind == FeederKind::Peer {
+                feeder.rest_until = Time::MAX;
+                if !std::mem::replace(&mut feeder.replaced, true) {
+                    self.actions.push_back(DownloadAction::Replace { link: feeder.link });
+                }
+            }
+        }
+        if now >= self.starved_at && !self.is_complete() {
+            self.starved_at = now + STARVED_AFTER;
+            self.actions.push_back(DownloadAction::Starved);
+        }
+    }
+
+    pub fn poll_timeout(&self) -> Option<Time> {
+        let oldest = self.feeders.iter().filter_map(Feeder::waiting_since).min();
+        let overdue_at = oldest.map_or(Time::MAX, |since| since + self.peers.patience());
+        (!self.is_complete()).then_some(overdue_at.min(self.starved_at))
+    }
+
+    pub fn poll_action(&mut self, now: Time) -> Option<DownloadAction> {
+        if let Some(action) = self.actions.pop_front() {
+            return Some(action);
+        }
+        let prompt = |feeder: &Feeder| feeder.rest_until <= now;
+        self.request_from(now, prompt).or_else(|| {
+            let idle = !self.feeders.iter().any(|feeder| prompt(feeder) && feeder.is_busy());
+            idle.then(|| self.request_from(now, |feeder| !prompt(feeder)))?
+        })
+    }
+
+    fn request_from(
+        &mut self,
+        now: Time,
+        eligible: impl Fn(&Feeder) -> bool,
+    ) -> Option<DownloadAction> {
+        let least_window = MIN_IN_FLIGHT.div_ceil(self.feeders.len().max(1));
+        for feeder in self.feeders.iter_mut().filter(|feeder| eligible(feeder)) {
+            let (link, window) = (feeder.link, feeder.window().max(least_window));
+            if feeder.requests.len() >= window {
+                continue;
+            }
+            let piece = match feeder.offers.pop_front() {
+                Some(piece) if self.picker.wants(piece) => piece,
+                Some(piece) => return Some(DownloadAction::Decline { link, piece }),
+                None if !feeder.useful => continue,
+                None => match self.picker.pick(&feeder.has, |piece| feeder.owes(piece)) {
+                    Some(Pick { piece, choices }) => {
+                        feeder.lead = choices;
+                        piece
+                    }
+                    None => {
+                        feeder.lead = 0;
+                        feeder.useful = false;
+                        continue;
+                    }
+                },
+            };
+            self.picker.set_wanted(piece, false);
+            feeder.start_request(now, piece);
+            let ahead = if feeder.kind == FeederKind::Source { window as u8 - 1 } else { 0 };
+            return Some(DownloadAction::Request { link, piece, ahead });
+        }
+        None
+    }
+
+    /// Lets other feeders be asked for what this one owes.
+    fn release(&mut self, at: usize) {
+        for piece in self.feeders[at].give_up_requests() {
+            self.picker.set_wanted(piece, !self.arrived.contains(piece as usize));
+        }
+        self.feeders.iter_mut().for_each(|feeder| feeder.useful = true);
+    }
+
+    fn position(&self, link: LinkId) -> Option<usize> {
+        self.feeders.iter().position(|feeder| feeder.link == link)
+    }
+}

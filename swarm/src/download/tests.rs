@@ -1,0 +1,97 @@
+use super::DownloadAction::*;
+use super::*;
+
+const A: LinkId = LinkId(0);
+const B: LinkId = LinkId(1);
+
+fn ms(ms: u64) -> Time {
+    Time::from_millis(ms)
+}
+
+/// A download with four peers, so that each has a window of one.
+fn download(piece_count: u32) -> Download {
+    let mut download = Download::new(ms(0), piece_count, 1);
+    (0..4).for_each(|link| download.handle_feeder(LinkId(link), FeederKind::Peer, ms(0)));
+    download
+}
+
+fn actions(download: &mut Download, now: Time) -> Vec<DownloadAction> {
+    std::iter::from_fn(|| download.poll_action(now)).collect()
+}
+
+fn request(link: LinkId, piece: PieceIndex) -> DownloadAction {
+    Request { link, piece, ahead: 0 }
+}
+
+#[test]
+fn each_feeder_is_asked_for_its_rarest_then_newest_piece() {
+    let mut download = download(10);
+    download.handle_have(A, &[(1, 2), (7, 2)]).unwrap();
+    download.handle_have(B, &[(7, 2)]).unwrap();
+    assert_eq!(actions(&mut download, ms(0)), [request(A, 2), request(B, 8)]);
+}
+
+#[test]
+fn a_stalled_feeder_is_left_for_another() {
+    let mut download = download(2);
+    download.handle_have(A, &[(0, 1)]).unwrap();
+    download.handle_have(B, &[(0, 2)]).unwrap();
+    assert_eq!(actions(&mut download, ms(0)), [request(A, 0), request(B, 1)]);
+    download.handle_piece(ms(10), B, 1, true);
+    assert_eq!(actions(&mut download, ms(10)), []);
+
+    assert_eq!(download.poll_timeout(), Some(ms(200)));
+    download.handle_timeout(ms(200));
+    assert_eq!(actions(&mut download, ms(200)), [Replace { link: A }, request(B, 0)]);
+
+    download.handle_piece(ms(210), B, 0, true);
+    download.handle_piece(ms(900), A, 0, false);
+    assert!(!download.is_complete());
+    download.handle_seal();
+    assert!(download.is_complete());
+    assert_eq!(download.poll_timeout(), None);
+}
+
+#[test]
+fn what_a_closed_link_owed_is_asked_of_another() {
+    let mut download = download(1);
+    download.handle_have(A, &[(0, 1)]).unwrap();
+    download.handle_have(B, &[(0, 1)]).unwrap();
+    assert_eq!(actions(&mut download, ms(0)), [request(A, 0)]);
+    download.handle_closed(A);
+    assert_eq!(actions(&mut download, ms(1)), [request(B, 0)]);
+}
+
+#[test]
+fn an_offer_is_taken_first_or_declined() {
+    let mut download = download(10);
+    download.handle_piece(ms(0), B, 3, true);
+    download.handle_have(A, &[(9, 1)]).unwrap();
+    download.handle_offer(A, 3).unwrap();
+    download.handle_offer(A, 4).unwrap();
+    assert_eq!(actions(&mut download, ms(0)), [Decline { link: A, piece: 3 }, request(A, 4)]);
+}
+
+#[test]
+fn a_host_that_gets_nothing_keeps_telling_the_tracker() {
+    let mut download = download(1);
+    for at in [ms(2000), ms(4000)] {
+        assert_eq!(download.poll_timeout(), Some(at));
+        download.handle_timeout(at);
+        assert_eq!(actions(&mut download, at), [Starved]);
+    }
+}
+
+#[test]
+fn feeders_and_what_they_claim_are_bounded() {
+    let mut download = download(10);
+    assert_eq!(download.handle_have(A, &[(9, 2)]), Err(Violation::OutOfRange));
+    assert_eq!(download.handle_have(A, &[(u32::MAX, u32::MAX)]), Err(Violation::OutOfRange));
+    assert_eq!(download.handle_have(B, &[(0, 10), (0, 10)]), Err(Violation::OutOfRange));
+    assert_eq!(download.handle_offer(A, 10), Err(Violation::OutOfRange));
+    (0..MAX_WINDOW).for_each(|_| download.handle_offer(A, 0).unwrap());
+    assert_eq!(download.handle_offer(A, 0), Err(Violation::Flood));
+
+    (4..100).for_each(|link| download.handle_feeder(LinkId(link), FeederKind::Peer, ms(0)));
+    assert_eq!(download.feeders.len(), MAX_FEEDERS);
+}

@@ -1,0 +1,31 @@
+//! The swarm's logic: who sends which piece to whom, and when.
+//!
+//! Payload runs one way on each link, from a *feeder* to a *taker*, so that a request never waits
+//! behind a piece. Each host has a few feeders and about as many takers, and tries to keep every
+//! one of those links busy. `docs/architecture.md` gives the reasons.
+
+mod download;
+mod hashbook;
+mod picker;
+mod protocol;
+mod rings;
+mod seed;
+mod service;
+mod tracker;
+mod upload;
+
+use std::time::Duration;
+
+pub use download::{Download, DownloadAction, FeederKind};
+pub use hashbook::{HashBook, Signed};
+pub use protocol::{MAX_MESSAGE_BYTES, MAX_WINDOW, Request, ToFeeder, ToTaker, Violation};
+pub use seed::Seed;
+pub use tracker::{Introduction, Member, Rack, Tracker};
+pub use upload::{Batch, Serve, Upload};
+
+/// Time since any fixed moment of the caller's choosing.
+pub type Time = Duration;
+
+/// The caller's name for one link. It is never reused within a swarm.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct LinkId(pub u32);

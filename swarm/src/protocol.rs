@@ -1,0 +1,111 @@
+//! The messages between a feeder and a taker.
+
+use covey_chunking::{BadPiece, PieceIndex};
+use serde::{Deserialize, Serialize};
+
+use crate::Signed;
+
+/// The largest message, not counting the bytes that follow a [`ToTaker::Piece`].
+pub const MAX_MESSAGE_BYTES: usize = 16 << 10;
+
+/// The most requests that a taker may have unanswered on one link.
+pub const MAX_WINDOW: usize = 64;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "t", rename_all = "snake_case")]
+pub enum ToTaker {
+    /// The feeder holds these runs of pieces, each a start and a length.
+    Have { runs: Vec<(PieceIndex, u32)> },
+    /// The source gives this piece to this taker alone, which must request or decline it.
+    Offer { piece: PieceIndex },
+    /// A page of piece hashes, ahead of a piece that was requested with `hashes`.
+    Hashes { page: Signed },
+    /// Answers the oldest request. The piece's bytes follow, outside the frame.
+    Piece { piece: PieceIndex },
+    /// The source's word that the file was whole and unchanged, which allows the commit.
+    Seal { seal: Signed },
+    /// From a newer version, and ignored.
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "t", rename_all = "snake_case")]
+pub enum ToFeeder {
+    #[serde(rename = "get")]
+    Request(Request),
+    /// The taker has no use for an offered piece.
+    Decline { piece: PieceIndex },
+    /// From a newer version, and ignored.
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Request {
+    pub piece: PieceIndex,
+    /// The taker lacks the page that holds this piece's hash.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub hashes: bool,
+    /// How many offers beyond one the taker needs in flight to keep this link full.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ahead: u8,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// Something that no honest peer sends. The link ends, and that peer is not used again.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Violation {
+    #[error(transparent)]
+    BadPiece(#[from] BadPiece),
+    #[error("it named a piece past the end of the file")]
+    OutOfRange,
+    #[error("it asked for piece {0}, which it was not told of")]
+    NotAnnounced(PieceIndex),
+    #[error("it sent piece {0}, which was not asked for")]
+    NotRequested(PieceIndex),
+    #[error("it sent piece {0} without its hash")]
+    NoHash(PieceIndex),
+    #[error("it has more than {MAX_WINDOW} requests or offers open")]
+    Flood,
+    #[error("it sent hashes that the source did not sign for this job")]
+    Forged,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cbor_hex(message: &impl Serialize) -> String {
+        let mut bytes = Vec::new();
+        ciborium::into_writer(message, &mut bytes).unwrap();
+        data_encoding::HEXLOWER.encode(&bytes)
+    }
+
+    #[test]
+    fn wire_bytes_are_pinned() {
+        let signed = Signed(vec![1, 2]);
+        let lines = [
+            cbor_hex(&ToTaker::Have { runs: vec![(3, 2)] }),
+            cbor_hex(&ToTaker::Offer { piece: 7 }),
+            cbor_hex(&ToTaker::Hashes { page: signed.clone() }),
+            cbor_hex(&ToTaker::Piece { piece: 7 }),
+            cbor_hex(&ToTaker::Seal { seal: signed }),
+            cbor_hex(&ToFeeder::Request(Request { piece: 7, hashes: false, ahead: 0 })),
+            cbor_hex(&ToFeeder::Request(Request { piece: 7, hashes: true, ahead: 2 })),
+            cbor_hex(&ToFeeder::Decline { piece: 7 }),
+        ];
+        insta::assert_snapshot!(lines.join("\n"));
+    }
+
+    #[test]
+    fn a_newer_versions_message_reads_as_unknown() {
+        let mut bytes = Vec::new();
+        let newer = std::collections::BTreeMap::from([("t", "withdraw"), ("why", "full")]);
+        ciborium::into_writer(&newer, &mut bytes).unwrap();
+        assert_eq!(ciborium::from_reader::<ToTaker, _>(&bytes[..]).unwrap(), ToTaker::Unknown);
+    }
+}

@@ -1,0 +1,228 @@
+//! The source's half: hands each piece to one taker, and only then serves like any other host.
+
+use std::collections::VecDeque;
+
+use covey_chunking::PieceIndex;
+
+use crate::service::{ServiceTime, rest_after};
+use crate::{Batch, LinkId, MAX_WINDOW, Serve, Time, ToFeeder, Upload, Violation};
+
+pub struct Seed {
+    upload: Upload,
+    piece_count: u32,
+    /// Pieces below this have signed hashes.
+    hashed: u32,
+    /// Pieces below this have been offered.
+    offered: u32,
+    /// Pieces to offer again, because their taker went away or is slow to pass them on.
+    returned: VecDeque<PieceIndex>,
+    takers: Vec<Taker>,
+    pace: ServiceTime,
+    open: bool,
+}
+
+#[derive(Default)]
+struct Taker {
+    link: LinkId,
+    offers: Vec<PieceIndex>,
+    ahead: usize,
+    /// The piece that it last took, and when.
+    last: Option<(PieceIndex, Time)>,
+    rest_until: Option<Time>,
+}
+
+impl Seed {
+    pub fn new(piece_count: u32) -> Self {
+        Self {
+            upload: Upload::new(piece_count),
+            piece_count,
+            hashed: 0,
+            offered: 0,
+            returned: VecDeque::new(),
+            takers: Vec::new(),
+            pace: ServiceTime::default(),
+            open: false,
+        }
+    }
+
+    /// The first `count` pieces now have signed hashes.
+    pub fn handle_hashed(&mut self, count: u32) {
+        self.hashed = count;
+        self.hand_out();
+    }
+
+    /// How many pieces are hashed and wait for their first offer.
+    pub fn unoffered(&self) -> u32 {
+        self.hashed - self.offered
+    }
+
+    /// Every piece has been offered once, so the time has come to check the file and seal it.
+    pub fn wants_seal(&self) -> bool {
+        !self.open && self.offered == self.piece_count && self.returned.is_empty()
+    }
+
+    /// Announces the seal and every piece. Takers then fetch whatever the swarm has lost.
+    pub fn handle_seal(&mut self) {
+        self.open = true;
+        (0..self.piece_count).for_each(|piece| self.upload.handle_stored(Time::ZERO, piece));
+        self.upload.handle_seal();
+    }
+
+    fn hand_out(&mut self) {
+        let all_resting = self.takers.iter().all(|taker| taker.rest_until.is_some());
+        while !self.open {
+            let eligible = self.takers.iter_mut().filter(|taker| {
+                (all_resting || taker.rest_until.is_none()) && taker.offers.len() <= taker.ahead
+            });
+            let Some(taker) = eligible.min_by_key(|taker| taker.offers.len()) else { return };
+            let piece = match self.returned.pop_front() {
+                Some(piece) => piece,
+                None if self.offered < self.hashed => {
+                    self.offered += 1;
+                    self.offered - 1
+                }
+                None => return,
+            };
+            taker.offers.push(piece);
+            self.upload.offer(taker.link, piece);
+        }
+    }
+
+    /// Rests a taker that is much slower than the others: whatever it alone held would lag.
+    fn time_taker(&mut self, now: Time, at: usize, piece: PieceIndex) {
+        let patience = self.pace.patience();
+        // When many seem slow at once, it was the source that paused.
+        let resting = self.takers.iter().filter(|taker| taker.rest_until.is_some()).count();
+        let may_rest = resting < self.takers.len() / 4;
+        let taker = &mut self.takers[at];
+        let Some((previous, since)) = taker.last.replace((piece, now)) else { return };
+        let took = now.saturating_sub(since);
+        self.pace.record(took.min(patience));
+        if took > patience && may_rest && taker.rest_until.is_none() {
+            taker.rest_until = Some(now + rest_after(took));
+            self.returned.extend([previous, piece]);
+        }
+    }
+}
+
+impl Serve for Seed {
+    fn handle_taker(&mut self, link: LinkId) {
+        self.upload.handle_taker(link);
+        self.takers.push(Taker { link, ..Taker::default() });
+        self.hand_out();
+    }
+
+    fn handle_message(
+        &mut self,
+        now: Time,
+        link: LinkId,
+        message: ToFeeder,
+    ) -> Result<(), Violation> {
+        let piece = match message {
+            ToFeeder::Request(request) => request.piece,
+            ToFeeder::Decline { piece } => piece,
+            ToFeeder::Unknown => return Ok(()),
+        };
+        let Some(at) = self.takers.iter().position(|taker| taker.link == link) else {
+            return Ok(());
+        };
+        let taker = &mut self.takers[at];
+        let Some(offer) = taker.offers.iter().position(|&offered| offered == piece) else {
+            return self.upload.handle_message(now, link, message);
+        };
+        taker.offers.remove(offer);
+        if let ToFeeder::Request(request) = message {
+            taker.ahead = usize::from(request.ahead).min(MAX_WINDOW - 1);
+            self.upload.enqueue(link, request)?;
+            self.time_taker(now, at, piece);
+        }
+        self.hand_out();
+        Ok(())
+    }
+
+    fn handle_sent(&mut self, link: LinkId) {
+        self.upload.handle_sent(link);
+    }
+
+    fn handle_closed(&mut self, link: LinkId) {
+        self.upload.handle_closed(link);
+        for taker in self.takers.extract_if(.., |taker| taker.link == link) {
+            self.returned.extend(taker.offers);
+        }
+        self.hand_out();
+    }
+
+    fn poll_timeout(&self) -> Option<Time> {
+        self.takers.iter().filter_map(|taker| taker.rest_until).min()
+    }
+
+    fn handle_timeout(&mut self, now: Time) {
+        for taker in &mut self.takers {
+            if taker.rest_until.take_if(|until| *until <= now).is_some() {
+                taker.last = None;
+            }
+        }
+        self.hand_out();
+    }
+
+    fn poll_batch(&mut self) -> Option<(LinkId, Batch)> {
+        self.upload.poll_batch()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Request;
+
+    const A: LinkId = LinkId(0);
+    const B: LinkId = LinkId(1);
+
+    fn seed(piece_count: u32) -> Seed {
+        let mut seed = Seed::new(piece_count);
+        seed.handle_taker(A);
+        seed.handle_taker(B);
+        seed
+    }
+
+    fn offers(seed: &mut Seed) -> Vec<(LinkId, PieceIndex)> {
+        let mut offers = Vec::new();
+        while let Some((link, batch)) = seed.poll_batch() {
+            offers.extend(batch.offers.iter().map(|&piece| (link, piece)));
+            seed.handle_sent(link);
+        }
+        offers
+    }
+
+    fn take(seed: &mut Seed, link: LinkId, piece: PieceIndex) -> Result<(), Violation> {
+        let request = Request { piece, hashes: false, ahead: 0 };
+        seed.handle_message(Time::ZERO, link, ToFeeder::Request(request))
+    }
+
+    #[test]
+    fn each_piece_is_offered_once_as_soon_as_it_is_hashed() {
+        let mut seed = seed(3);
+        assert_eq!(offers(&mut seed), []);
+        seed.handle_hashed(2);
+        assert_eq!(offers(&mut seed), [(A, 0), (B, 1)]);
+        assert_eq!(take(&mut seed, B, 0), Err(Violation::NotAnnounced(0)));
+        take(&mut seed, B, 1).unwrap();
+        assert!(!seed.wants_seal());
+
+        seed.handle_hashed(3);
+        assert_eq!(offers(&mut seed), [(B, 2)]);
+        assert!(seed.wants_seal());
+        seed.handle_seal();
+        assert_eq!(take(&mut seed, B, 0), Ok(()));
+    }
+
+    #[test]
+    fn a_lost_takers_offer_goes_to_another() {
+        let mut seed = seed(5);
+        seed.handle_hashed(5);
+        offers(&mut seed);
+        seed.handle_closed(A);
+        take(&mut seed, B, 1).unwrap();
+        assert_eq!(offers(&mut seed), [(B, 0)]);
+    }
+}

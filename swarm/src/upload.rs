@@ -1,0 +1,249 @@
+//! The feeding half of a host: announces what it holds, and serves requests in order.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use covey_chunking::PieceIndex;
+use fixedbitset::FixedBitSet;
+
+use crate::service::ServiceTime;
+use crate::{LinkId, MAX_WINDOW, Request, Time, ToFeeder, Violation};
+
+/// At 11 bytes a run, the worst case, this many pieces fit one message.
+const MAX_ANNOUNCED: usize = 1024;
+
+/// News waits for a later piece to carry it for this many of the usual gaps between pieces, at most.
+const QUIET_GAPS: u32 = 3;
+const MAX_NEWS_DELAY: Duration = Duration::from_millis(50);
+
+/// What to write to one link, in the order of the fields.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Batch {
+    pub have: Vec<(PieceIndex, u32)>,
+    pub offers: Vec<PieceIndex>,
+    pub seal: bool,
+    pub piece: Option<Request>,
+}
+
+/// The feeding side of links, as both a host and the source have it.
+///
+/// A link gets one [`Batch`] at a time. News gathers while it is being written, so a busy link
+/// spends no packets on it, and a taker that never reads grows no queue.
+pub trait Serve {
+    fn handle_taker(&mut self, link: LinkId);
+    fn handle_message(
+        &mut self,
+        now: Time,
+        link: LinkId,
+        message: ToFeeder,
+    ) -> Result<(), Violation>;
+    /// The link has written its batch.
+    fn handle_sent(&mut self, link: LinkId);
+    fn handle_closed(&mut self, link: LinkId);
+    fn handle_timeout(&mut self, now: Time);
+    fn poll_timeout(&self) -> Option<Time>;
+    fn poll_batch(&mut self) -> Option<(LinkId, Batch)>;
+}
+
+pub struct Upload {
+    held: FixedBitSet,
+    /// The held pieces in order of arrival. Each taker has been told of a prefix.
+    arrivals: Vec<PieceIndex>,
+    last_arrival: Option<Time>,
+    gap: ServiceTime,
+    /// When to tell every taker, should no further piece arrive.
+    quiet_at: Option<Time>,
+    sealed: bool,
+    takers: Vec<Taker>,
+}
+
+#[derive(Default)]
+struct Taker {
+    link: LinkId,
+    told: usize,
+    /// It is to be told this far, even if no piece goes its way.
+    owed: usize,
+    told_seal: bool,
+    offers: Vec<PieceIndex>,
+    requests: VecDeque<Request>,
+    writing: bool,
+}
+
+impl Upload {
+    pub fn new(piece_count: u32) -> Self {
+        let held = FixedBitSet::with_capacity(piece_count as usize);
+        Self {
+            held,
+            arrivals: Vec::new(),
+            last_arrival: None,
+            gap: ServiceTime::default(),
+            quiet_at: None,
+            sealed: false,
+            takers: Vec::new(),
+        }
+    }
+
+    /// A piece has been verified and written.
+    ///
+    /// Telling every taker of every piece would cost more packets and wake-ups than the pieces do.
+    /// Each piece is news at once to the taker that is furthest behind, and the rest hear in turn.
+    pub fn handle_stored(&mut self, now: Time, piece: PieceIndex) {
+        if self.held.put(piece as usize) {
+            return;
+        }
+        self.arrivals.push(piece);
+        if let Some(last) = self.last_arrival.replace(now) {
+            self.gap.record(now.saturating_sub(last));
+        }
+        match self.gap.average().filter(|_| self.arrivals.len() < self.held.len()) {
+            Some(gap) => self.quiet_at = Some(now + (gap * QUIET_GAPS).min(MAX_NEWS_DELAY)),
+            None => self.tell_all(),
+        }
+        let idle = self.takers.iter_mut().filter(|taker| !taker.writing);
+        if let Some(taker) = idle.min_by_key(|taker| taker.told.max(taker.owed)) {
+            taker.owed = self.arrivals.len();
+        }
+    }
+
+    pub fn handle_seal(&mut self) {
+        self.sealed = true;
+    }
+
+    fn tell_all(&mut self) {
+        self.quiet_at = None;
+        self.takers.iter_mut().for_each(|taker| taker.owed = self.arrivals.len());
+    }
+
+    pub(crate) fn offer(&mut self, link: LinkId, piece: PieceIndex) {
+        if let Some(taker) = self.taker(link) {
+            taker.offers.push(piece);
+        }
+    }
+
+    pub(crate) fn enqueue(&mut self, link: LinkId, request: Request) -> Result<(), Violation> {
+        let Some(taker) = self.taker(link) else { return Ok(()) };
+        if taker.requests.len() >= MAX_WINDOW {
+            return Err(Violation::Flood);
+        }
+        taker.requests.push_back(request);
+        Ok(())
+    }
+
+    fn taker(&mut self, link: LinkId) -> Option<&mut Taker> {
+        self.takers.iter_mut().find(|taker| taker.link == link)
+    }
+}
+
+impl Serve for Upload {
+    fn handle_taker(&mut self, link: LinkId) {
+        self.takers.push(Taker { link, owed: self.arrivals.len(), ..Taker::default() });
+    }
+
+    fn handle_message(
+        &mut self,
+        _: Time,
+        link: LinkId,
+        message: ToFeeder,
+    ) -> Result<(), Violation> {
+        match message {
+            ToFeeder::Request(request) if self.held.contains(request.piece as usize) => {
+                self.enqueue(link, request)
+            }
+            ToFeeder::Request(request) => Err(Violation::NotAnnounced(request.piece)),
+            ToFeeder::Decline { .. } | ToFeeder::Unknown => Ok(()),
+        }
+    }
+
+    fn handle_sent(&mut self, link: LinkId) {
+        if let Some(taker) = self.taker(link) {
+            taker.writing = false;
+        }
+    }
+
+    fn handle_closed(&mut self, link: LinkId) {
+        self.takers.retain(|taker| taker.link != link);
+    }
+
+    fn handle_timeout(&mut self, now: Time) {
+        if self.quiet_at.is_some_and(|at| at <= now) {
+            self.tell_all();
+        }
+    }
+
+    fn poll_timeout(&self) -> Option<Time> {
+        self.quiet_at
+    }
+
+    fn poll_batch(&mut self) -> Option<(LinkId, Batch)> {
+        let taker = self.takers.iter_mut().find(|taker| {
+            let news = taker.told < taker.owed || taker.told_seal != self.sealed;
+            !taker.writing && (news || !taker.offers.is_empty() || !taker.requests.is_empty())
+        })?;
+        let untold = &self.arrivals[taker.told..];
+        let untold = &untold[..untold.len().min(MAX_ANNOUNCED)];
+        taker.told += untold.len();
+        taker.writing = true;
+        let batch = Batch {
+            have: runs(untold),
+            offers: std::mem::take(&mut taker.offers),
+            seal: std::mem::replace(&mut taker.told_seal, self.sealed) != self.sealed,
+            piece: taker.requests.pop_front(),
+        };
+        Some((taker.link, batch))
+    }
+}
+
+fn runs(pieces: &[PieceIndex]) -> Vec<(PieceIndex, u32)> {
+    let mut pieces = pieces.to_vec();
+    pieces.sort_unstable();
+    pieces.chunk_by(|a, b| a + 1 == *b).map(|run| (run[0], run.len() as u32)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LINK: LinkId = LinkId(5);
+
+    fn request(piece: PieceIndex) -> ToFeeder {
+        ToFeeder::Request(Request { piece, hashes: false, ahead: 0 })
+    }
+
+    #[test]
+    fn news_gathers_while_a_link_is_writing() {
+        let mut upload = Upload::new(10);
+        upload.handle_taker(LINK);
+        upload.handle_stored(Time::ZERO, 4);
+        let first = Batch { have: vec![(4, 1)], ..Batch::default() };
+        assert_eq!(upload.poll_batch(), Some((LINK, first)));
+
+        [7, 1, 6].into_iter().for_each(|piece| upload.handle_stored(Time::ZERO, piece));
+        upload.handle_seal();
+        assert_eq!(upload.poll_batch(), None);
+        upload.handle_sent(LINK);
+        let second = Batch { have: vec![(1, 1), (6, 2)], seal: true, ..Batch::default() };
+        assert_eq!(upload.poll_batch(), Some((LINK, second)));
+        upload.handle_sent(LINK);
+        assert_eq!(upload.poll_batch(), None);
+    }
+
+    #[test]
+    fn only_held_pieces_are_served_and_only_a_window_of_them() {
+        let mut upload = Upload::new(10);
+        upload.handle_taker(LINK);
+        upload.handle_stored(Time::ZERO, 4);
+        let mut ask = |piece| upload.handle_message(Time::ZERO, LINK, request(piece));
+        assert_eq!(ask(5), Err(Violation::NotAnnounced(5)));
+        assert_eq!(ask(u32::MAX), Err(Violation::NotAnnounced(u32::MAX)));
+        (0..MAX_WINDOW).for_each(|_| ask(4).unwrap());
+        assert_eq!(ask(4), Err(Violation::Flood));
+    }
+
+    #[test]
+    fn the_largest_announcement_fits_a_message() {
+        let runs = vec![(u32::MAX, u32::MAX); MAX_ANNOUNCED];
+        let mut bytes = Vec::new();
+        ciborium::into_writer(&crate::ToTaker::Have { runs }, &mut bytes).unwrap();
+        assert!(bytes.len() <= crate::MAX_MESSAGE_BYTES);
+    }
+}

@@ -1,0 +1,99 @@
+//! The API as `curl` sees it, and the ports as a stranger does.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+/// Gives the status and the body. `admin` shows the profile's certificate.
+fn curl(fleet: &Fleet, admin: bool, path: &str, body: Option<&str>) -> (u16, String) {
+    let mut curl = Command::new("curl");
+    curl.args(["-sS", "--noproxy", "*", "-w", "%{http_code}", "--cacert"])
+        .arg(fleet.path("master/ca.pem"));
+    if admin {
+        // The profile holds its certificate and key as PEM, which needs only to be cut out.
+        let profile: toml::Table =
+            std::fs::read_to_string(fleet.path("master/admin.toml")).unwrap().parse().unwrap();
+        let pem = ["certificate", "key"].map(|field| profile[field].as_str().unwrap()).concat();
+        std::fs::write(fleet.path("admin.pem"), pem).unwrap();
+        curl.arg("--cert").arg(fleet.path("admin.pem"));
+    }
+    curl.args(body.into_iter().flat_map(|body| ["--json", body]))
+        .arg(format!("https://{}{path}", fleet.api_address()));
+    let output = Process::spawn(&mut curl).wait().exits(0).stdout;
+    let (body, status) = output.split_at(output.len() - 3);
+    (status.parse().unwrap(), body.into())
+}
+
+fn has_curl() -> bool {
+    needs("curl", Command::new("curl").arg("--version").output().is_ok())
+}
+
+#[test]
+fn curl_can_run_a_job_and_page_through_hosts() {
+    if !has_curl() {
+        return;
+    }
+    let fleet = Fleet::start(3);
+    let get = |path: &str| curl(&fleet, true, path, None).1;
+    let (status, body) =
+        curl(&fleet, true, "/v1/jobs", Some(r#"{"kind":"ping","hosts":"h[1-3]"}"#));
+    assert_eq!(status, 201);
+    let id = serde_json::from_str::<Value>(&body).unwrap()["id"].as_str().unwrap().to_owned();
+    assert_eq!(get(&format!("/v1/jobs/{id}/events")).lines().count(), 5);
+    assert_eq!(get(&format!("/v1/jobs/{id}/events?after=2")).lines().count(), 3);
+
+    let first: Value = serde_json::from_str(&get("/v1/hosts?limit=2")).unwrap();
+    let rest: Value =
+        serde_json::from_str(&get(&format!("/v1/hosts?after={}", first["next"].as_str().unwrap())))
+            .unwrap();
+    let count = |page: &Value| page["items"].as_array().unwrap().len();
+    assert_eq!((count(&first), count(&rest), &rest["next"]), (2, 1, &json!(null)));
+}
+
+#[test]
+fn every_refusal_is_a_problem_document() {
+    if !has_curl() {
+        return;
+    }
+    let fleet = Fleet::start(1);
+    assert_eq!(curl(&fleet, false, "/healthz", None), (200, "ok\n".into()));
+    let escape = r#"{"kind":"push","all":true,"dest":"d/","file":{"name":"../x","size_bytes":1,"mode":0,"modified_seconds":0,"modified_nanos":0}}"#;
+    for (admin, path, body, status, cause) in [
+        (false, "/v1/hosts", None, 401, "certificate"),
+        (false, "/v1/tokens", Some("{}"), 401, "certificate"),
+        (true, "/v1/nothing", None, 404, "Not Found"),
+        (true, "/v1/jobs/0000000000000001", None, 404, "there is no job"),
+        (true, "/v1/jobs/7", None, 400, "not a job id"),
+        (true, "/v1/jobs", Some(r#"{"kind":"ping","host":"h1"}"#), 422, "unknown field `host`"),
+        (true, "/v1/jobs", Some(escape), 400, "is not a file name"),
+    ] {
+        let (code, text) = curl(&fleet, admin, path, body);
+        let problem: Value = serde_json::from_str(&text).unwrap();
+        assert_eq!((code, &problem["status"]), (status, &status.into()), "{path}");
+        assert_says(problem["detail"].as_str().unwrap(), cause);
+    }
+}
+
+#[test]
+fn garbage_and_silence_are_hung_up_on_and_harm_nothing() {
+    let fleet = Fleet::start(1);
+    let ports = [fleet.join_address(), fleet.api_address(), fleet.address(1, 7442).to_string()];
+    let mut strangers = Vec::new();
+    for address in &ports {
+        for opening in [&random_bytes(4096)[..], &[]] {
+            strangers.push(TcpStream::connect(address).unwrap());
+            strangers.last().unwrap().write_all(opening).unwrap();
+        }
+    }
+    fleet.write_source(1);
+    fleet.push(&[]).wait().exits(0);
+    for mut stranger in strangers {
+        stranger.set_read_timeout(Some(std::time::Duration::from_secs(60))).unwrap();
+        let end = stranger.read_to_end(&mut Vec::new()).map_err(|error| error.kind());
+        assert_ne!(end, Err(std::io::ErrorKind::WouldBlock), "the connection was kept");
+    }
+}

@@ -1,0 +1,39 @@
+//! `covey demo`.
+
+use std::path::Path;
+use std::process::Command;
+
+use crate::support::*;
+
+fn demo(temp: &Path, flags: &[&str]) -> Ended {
+    Process::spawn(covey(&["demo", "--hosts", "2"]).args(flags).env("TMPDIR", temp)).wait().exits(0)
+}
+
+/// How many live processes have `text` in their command line.
+fn processes_naming(text: &Path) -> usize {
+    let commands = std::fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .flat_map(|process| std::fs::read(process.path().join("cmdline")));
+    commands
+        .filter(|command| String::from_utf8_lossy(command).contains(text.to_str().unwrap()))
+        .count()
+}
+
+#[test]
+fn the_demo_pushes_checks_and_leaves_nothing() {
+    let temp = tempfile::tempdir().unwrap();
+    let hash = blake3::hash(&std::fs::read(env!("CARGO_BIN_EXE_covey")).unwrap());
+    assert_says(&demo(temp.path(), &[]).stdout, &hash.to_string());
+    assert_eq!((names_in(temp.path()).len(), processes_naming(temp.path())), (0, 0));
+}
+
+#[test]
+fn a_kept_demo_can_be_used_and_stopped_as_it_says() {
+    let temp = tempfile::Builder::new().prefix("it's ").tempdir().unwrap();
+    let said = demo(temp.path(), &["--keep"]).stdout;
+    let steps = Vec::from_iter(said.lines().filter(|line| line.starts_with("    "))).join("\n");
+    let followed = Process::spawn(Command::new("sh").args(["-c", &steps])).wait().exits(0);
+    assert_says(&followed.stdout, "copies/h2.txt");
+    wait_for("the fleet to stop", || (processes_naming(temp.path()) == 0).then_some(()));
+}

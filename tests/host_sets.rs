@@ -1,0 +1,157 @@
+//! Host sets, against ClusterShell's `nodeset` and against a real fleet.
+
+use std::collections::BTreeSet;
+use std::process::Command;
+
+use fastrand::Rng;
+
+use crate::support::*;
+
+fn nodeset(verb: &str, set: &str) -> Option<String> {
+    let output = Command::new("nodeset").args([verb, set]).output().ok()?;
+    output.status.success().then(|| String::from_utf8(output.stdout).unwrap().trim().into())
+}
+
+fn ours(verb: &str, set: &str) -> Option<String> {
+    let output = covey(&["hosts", verb, set]).output().unwrap();
+    output
+        .status
+        .success()
+        .then(|| String::from_utf8(output.stdout).unwrap().trim().replace('\n', " "))
+}
+
+fn range(rng: &mut Rng) -> String {
+    let (first, width) =
+        (rng.u32(..14) + rng.choice([0, 0, 0, 90]).unwrap(), rng.choice([1, 1, 2, 3]).unwrap());
+    let last = first + rng.u32(..12);
+    match rng.u8(..4) {
+        0 => format!("{first:0width$}"),
+        1 => format!("{first:0width$}-{last:0width$}/{}", rng.u8(1..4)),
+        _ => format!("{first:0width$}-{last:0width$}"),
+    }
+}
+
+fn set(rng: &mut Rng, shapes: &[&str]) -> String {
+    let mut set = String::new();
+    for term in 0..rng.u8(1..5) {
+        set.extend(rng.choice([',', ',', ',', '!', '&', '^']).filter(|_| term > 0));
+        for c in rng.choice(shapes).unwrap().chars() {
+            match (c, rng.u8(..4)) {
+                ('#', 0) => set += &rng.u8(..12).to_string(),
+                ('#', count) => {
+                    set +=
+                        &format!("[{}]", Vec::from_iter((0..count).map(|_| range(rng))).join(","))
+                }
+                _ => set.push(c),
+            }
+        }
+    }
+    set
+}
+
+fn has_nodeset() -> bool {
+    needs("nodeset, from Debian's clustershell", nodeset("-e", "n1").is_some())
+}
+
+#[test]
+fn sets_of_one_dimension_expand_and_fold_as_nodeset_does() {
+    if !has_nodeset() {
+        return;
+    }
+    let mut rng = Rng::with_seed(1);
+    let fixed = [
+        "n1[0-2]5",
+        "n[1-2]0",
+        "n[3-1]",
+        "n[01-3]",
+        "n1,,n2",
+        "n[1-2][3-4]",
+        "n[ 1 - 3, 5]",
+        "n[1",
+        "n[]",
+    ];
+    let random = std::iter::repeat_with(|| set(&mut rng, &["n#", "n#", "n#", "web-#.dc", "lb"]));
+    for set in fixed.map(String::from).into_iter().chain(random.take(150)) {
+        assert_eq!(ours("--expand", &set), nodeset("-e", &set), "{set}");
+        let (folded, theirs) = (ours("--fold", &set), nodeset("-f", &set));
+        // After a padded number, `nodeset` may split a run at 100. Ours must then be the shorter.
+        if folded != theirs {
+            let (folded, theirs) = (folded.unwrap(), theirs.unwrap());
+            assert!(
+                theirs.contains("99,100") && folded.len() <= theirs.len(),
+                "{folded} is not {theirs}"
+            );
+            assert_eq!(nodeset("-e", &folded), nodeset("-e", &set), "{set}");
+        }
+    }
+}
+
+/// Such a set has many equally short foldings, so ours need only mean the same to `nodeset`.
+#[test]
+fn sets_of_several_dimensions_hold_the_same_hosts_as_nodesets() {
+    if !has_nodeset() {
+        return;
+    }
+    let hosts = |list: Option<String>| {
+        list.map(|list| BTreeSet::from_iter(list.split_whitespace().map(String::from)))
+    };
+    let mut rng = Rng::with_seed(2);
+    for set in std::iter::repeat_with(|| set(&mut rng, &["dc#n#", "dc#n#", "10.0.#.#"])).take(60) {
+        let expected = hosts(nodeset("-e", &set));
+        assert_eq!(hosts(ours("--expand", &set)), expected, "{set}");
+        if let Some(folded) = ours("--fold", &set).filter(|folded| !folded.is_empty()) {
+            assert_eq!(hosts(nodeset("-e", &folded)), expected, "{set} folded to {folded}");
+        }
+    }
+}
+
+#[test]
+fn a_set_too_large_to_be_meant_is_refused_without_a_fleet() {
+    for args in
+        [&["hosts", "--expand"][..], &["hosts", "--fold"], &["ping", "-w"], &["ping", "-a", "-x"]]
+    {
+        Process::spawn(covey(args).arg("n[1-99999999999]"))
+            .wait()
+            .refuses("more than 4000000 names");
+    }
+}
+
+#[test]
+fn every_way_of_choosing_hosts_reaches_the_fleet() {
+    let mut fleet = Fleet::start(4);
+    fleet.run(&["hosts", "label", "h[1-2]", "role=web", "gone=soon"]).exits(0);
+    fleet.run(&["hosts", "label", "h*", "gone="]).exits(0);
+    fleet.run(&["group", "set", "odd", "h[1-4/2]"]).exits(0);
+    let utf16 = "\u{feff}# two\r\nH1, h4\r\n".encode_utf16().flat_map(u16::to_le_bytes);
+    std::fs::write(fleet.path("hosts.txt"), Vec::from_iter(utf16)).unwrap();
+    fleet.kill_agent(4);
+    let job = fleet.run(&["ping", "-a", "-t", "0", "--detach"]).stdout.trim().to_owned();
+    fleet.run(&["job", "watch", &job]).exits(1);
+    let ip = |host| fleet.address(host, 0).ip().to_string();
+
+    for (flags, expected) in [
+        (&["-w", "H1", "-w", &ip(3)][..], "h[1,3]"),
+        (&["-w", &format!("{}/31", ip(2))], "h[2-3]"),
+        (&["-g", "odd", "-x", "@role:web"], "h3"),
+        (&["--hostfile", "hosts.txt"], "h[1,4]"),
+        (&["--where", "os=linux", "--where", "role=web"], "h[1-2]"),
+        (&["-w", "@zone:root!h?&h1"], ""),
+        (&["-w", &format!("@job:{job}:unreachable")], "h4"),
+        (&["-w", &format!("@job:{job}:started")], "h[1-3]"),
+    ] {
+        let plan = fleet.run(&[&["ping", "--dry-run", "--json"], flags].concat());
+        match expected {
+            "" => plan.refuses("matches no hosts"),
+            _ => assert_eq!(plan.exits(0).json()[0]["set"], expected, "{flags:?}"),
+        }
+    }
+    assert_eq!(fleet.run(&["hosts", "--pick", "3", "--json"]).json().len(), 3);
+    fleet.run(&["hosts", "-w", "@gone:soon"]).refuses("there is no label named gone");
+    fleet.run(&["group", "set", "odd", "@odd"]).refuses("contains itself");
+    assert_eq!(fleet.run(&["hosts", "--fold", "@odd"]).stdout, "h[1,3]\n");
+
+    let host = &fleet.run(&["hosts", "-w", "h4", "--json"]).json()[0];
+    let expected = serde_json::json!({"host": "h4", "ip": ip(4), "zone": "root", "online": false,
+        "version": env!("CARGO_PKG_VERSION"), "labels": {}, "facts": host["facts"]});
+    assert_eq!(*host, expected);
+}

@@ -1,0 +1,195 @@
+//! A master and its agents, on loopback addresses that no other test has.
+
+use std::collections::BTreeMap;
+use std::fs::{self, Permissions};
+use std::net::{SocketAddr, TcpListener};
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use super::gate::Gate;
+use super::{Ended, Process, covey, random_bytes, wait_for};
+
+const MASTER: u8 = 254;
+
+/// Agent `n` is named `hN`. Its payload links pass its gate, and its control link does not.
+pub(crate) struct Fleet {
+    master: Option<Process>,
+    agents: BTreeMap<u8, Process>,
+    gates: BTreeMap<u8, Gate>,
+    /// Being bound to this claims its /24, for as long as the gates' threads live: until the exit.
+    claim: &'static TcpListener,
+    folder: TempDir,
+}
+
+impl Fleet {
+    pub(crate) fn start(hosts: u8) -> Self {
+        let mut networks = (256..u16::MAX).map(u16::to_be_bytes);
+        let claim = networks.find_map(|[a, b]| {
+            TcpListener::bind(SocketAddr::from(([127, a, b, MASTER], 7439))).ok()
+        });
+        let folder = tempfile::tempdir().unwrap();
+        fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
+        let mut fleet = Self {
+            master: None,
+            agents: BTreeMap::new(),
+            gates: BTreeMap::new(),
+            claim: Box::leak(claim.unwrap().into()),
+            folder,
+        };
+        fleet.start_master();
+        let token = fleet.token(&["--uses", "100"]);
+        for host in 1..=hosts {
+            fleet
+                .gates
+                .insert(host, Gate::new(fleet.address(host, 7443), fleet.address(host, 7442)));
+            fleet.agents.insert(host, Process::spawn(fleet.agent(host).args(["--token", &token])));
+        }
+        fleet.wait_until_online(hosts);
+        fleet
+    }
+
+    pub(crate) fn address(&self, machine: u8, port: u16) -> SocketAddr {
+        let std::net::IpAddr::V4(ip) = self.claim.local_addr().unwrap().ip() else {
+            unreachable!()
+        };
+        ([127, ip.octets()[1], ip.octets()[2], machine], port).into()
+    }
+
+    pub(crate) fn join_address(&self) -> String {
+        self.address(MASTER, 7440).to_string()
+    }
+
+    pub(crate) fn api_address(&self) -> String {
+        self.address(MASTER, 7441).to_string()
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    /// Where a host's relative paths start.
+    pub(crate) fn workdir(&self, host: u8) -> PathBuf {
+        self.path(&format!("h{host}"))
+    }
+
+    pub(crate) fn gate(&self, host: u8) -> &Gate {
+        &self.gates[&host]
+    }
+
+    pub(crate) fn agent_process(&self, host: u8) -> &Process {
+        &self.agents[&host]
+    }
+
+    pub(crate) fn master(&self) -> Command {
+        covey(&[
+            "master",
+            "--data",
+            "master",
+            "--name",
+            "m1",
+            "--listen",
+            &self.join_address(),
+            "--api",
+            &self.api_address(),
+        ])
+    }
+
+    pub(crate) fn start_master(&mut self) {
+        let master = Process::spawn(self.master().current_dir(&self.folder));
+        master.wait_until_it_says("agents join at");
+        self.master = Some(master);
+    }
+
+    pub(crate) fn kill_master(&mut self) {
+        self.master = None;
+    }
+
+    /// The command for an agent, without a token. Its variables yield to any flag that a test adds.
+    pub(crate) fn agent(&self, host: u8) -> Command {
+        let mut agent = covey(&["agent", "--listen", &self.address(host, 7442).to_string()]);
+        agent
+            .arg("--data")
+            .arg(self.path(&format!("data{host}")))
+            .arg("--workdir")
+            .arg(self.workdir(host));
+        agent.env("COVEY_NAME", format!("h{host}")).env("COVEY_JOIN", self.join_address());
+        agent.env("COVEY_ADVERTISE", self.address(host, 7443).to_string());
+        agent
+    }
+
+    pub(crate) fn start_agent(&mut self, host: u8) {
+        self.agents.insert(host, Process::spawn(&mut self.agent(host)));
+    }
+
+    /// `kill -9`, and waits until the master knows.
+    pub(crate) fn kill_agent(&mut self, host: u8) {
+        self.agents.remove(&host);
+        self.wait_until_online(self.agents.len() as u8);
+    }
+
+    pub(crate) fn wait_until_online(&self, count: u8) {
+        let online = || self.run(&["status", "--json"]).exits(0).json()[0]["online"] == count;
+        wait_for("hosts to be online", || online().then_some(()));
+    }
+
+    pub(crate) fn token(&self, flags: &[&str]) -> String {
+        self.run(&[&["token", "create"], flags].concat()).exits(0).stdout.trim().into()
+    }
+
+    pub(crate) fn client(&self, args: &[&str]) -> Command {
+        let mut command = covey(args);
+        command.current_dir(&self.folder).env("COVEY_PROFILE", self.path("master/admin.toml"));
+        command
+    }
+
+    pub(crate) fn spawn(&self, args: &[&str]) -> Process {
+        Process::spawn(&mut self.client(args))
+    }
+
+    #[track_caller]
+    pub(crate) fn run(&self, args: &[&str]) -> Ended {
+        self.spawn(args).wait()
+    }
+
+    /// Writes the source that [`Self::push`] sends.
+    pub(crate) fn write_source(&self, size: usize) -> Vec<u8> {
+        let bytes = random_bytes(size);
+        fs::write(self.path("source"), &bytes).unwrap();
+        bytes
+    }
+
+    /// Starts pushing `source` to `copy` in every host's work folder.
+    pub(crate) fn push(&self, flags: &[&str]) -> Process {
+        self.spawn(&[&["push", "-a", "--json", "source", "copy"], flags].concat())
+    }
+
+    /// Starts a push over an old file on every host, and returns while the gates hold it part way.
+    pub(crate) fn push_and_hold(&self, flags: &[&str]) -> (Process, Vec<u8>) {
+        let bytes = self.write_source(8 * super::MIB);
+        for (&host, gate) in &self.gates {
+            fs::create_dir_all(self.workdir(host)).unwrap();
+            fs::write(self.workdir(host).join("copy"), "old").unwrap();
+            gate.allow(super::MIB / 2);
+        }
+        let push = self.push(flags);
+        self.agents.keys().for_each(|host| self.gates[host].wait_until_shut());
+        (push, bytes)
+    }
+
+    pub(crate) fn open_gates(&self) {
+        self.gates.values().for_each(Gate::open);
+    }
+
+    /// The host has `copy` with these bytes, and no staging file beside it.
+    #[track_caller]
+    pub(crate) fn assert_holds(&self, host: u8, bytes: &[u8]) {
+        assert!(
+            fs::read(self.workdir(host).join("copy")).unwrap() == bytes,
+            "h{host} holds other bytes"
+        );
+        assert_eq!(super::names_in(&self.workdir(host)), ["copy"], "h{host}");
+    }
+}

@@ -1,0 +1,63 @@
+//! What the tests share.
+
+mod fleet;
+mod gate;
+mod process;
+
+use std::io::Write;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+pub(crate) use self::fleet::Fleet;
+pub(crate) use self::process::{Ended, Process, covey};
+
+pub(crate) const MIB: usize = 1 << 20;
+
+/// Polls until `check` gives something. The limit only keeps a failure from hanging.
+#[track_caller]
+pub(crate) fn wait_for<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
+    let began = Instant::now();
+    loop {
+        if let Some(value) = check() {
+            return value;
+        }
+        assert!(began.elapsed() < Duration::from_secs(90), "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// Says that a test is skipped, unless `met`. In CI nothing may be skipped.
+#[must_use]
+pub(crate) fn needs(what: &str, met: bool) -> bool {
+    if !met {
+        assert!(std::env::var_os("CI").is_none(), "this test needs {what}");
+        // Past the harness's capture, which would hide it.
+        let test = std::thread::current();
+        writeln!(std::io::stderr(), "SKIPPED {}: it needs {what}", test.name().unwrap()).unwrap();
+    }
+    met
+}
+
+pub(crate) fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+pub(crate) fn random_bytes(size: usize) -> Vec<u8> {
+    let mut bytes = vec![0; size];
+    fastrand::Rng::with_seed(size as u64).fill(&mut bytes);
+    bytes
+}
+
+/// The names in a folder, sorted; none if there is no such folder.
+pub(crate) fn names_in(folder: &Path) -> Vec<String> {
+    let entries = std::fs::read_dir(folder).into_iter().flatten();
+    let mut names =
+        Vec::from_iter(entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()));
+    names.sort();
+    names
+}
+
+#[track_caller]
+pub(crate) fn assert_says(text: &str, part: &str) {
+    assert!(text.contains(part), "expected {part:?} in:\n{text}");
+}

@@ -1,0 +1,124 @@
+//! One `covey` process, and what it printed.
+
+use std::collections::BTreeMap;
+use std::process::{Child, Command, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tempfile::NamedTempFile;
+
+use super::{assert_says, wait_for};
+
+/// The binary under test, with nothing from this environment that could steer it.
+pub(crate) fn covey(args: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_covey"));
+    command.args(args).env_clear().env("XDG_CONFIG_HOME", "/nonexistent").stdin(Stdio::null());
+    command
+}
+
+/// Dropping it kills it.
+pub(crate) struct Process {
+    child: Child,
+    stdout: NamedTempFile,
+    stderr: NamedTempFile,
+}
+
+impl Process {
+    pub(crate) fn spawn(command: &mut Command) -> Self {
+        let (stdout, stderr) = (NamedTempFile::new().unwrap(), NamedTempFile::new().unwrap());
+        let child = command
+            .stdout(stdout.reopen().unwrap())
+            .stderr(stderr.reopen().unwrap())
+            .spawn()
+            .unwrap();
+        Self { child, stdout, stderr }
+    }
+
+    pub(crate) fn stdout(&self) -> String {
+        std::fs::read_to_string(&self.stdout).unwrap()
+    }
+
+    pub(crate) fn stderr(&self) -> String {
+        std::fs::read_to_string(&self.stderr).unwrap()
+    }
+
+    #[track_caller]
+    pub(crate) fn wait_until_it_says(&self, part: &str) {
+        wait_for(part, || (self.stdout() + &self.stderr()).contains(part).then_some(()));
+    }
+
+    /// The id in a `--json` job's first event.
+    pub(crate) fn job_id(&self) -> String {
+        let first =
+            wait_for("the job event", || Some(self.stdout().split_once('\n')?.0.to_owned()));
+        serde_json::from_str::<Value>(&first).unwrap()["id"].as_str().unwrap().into()
+    }
+
+    pub(crate) fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    #[track_caller]
+    pub(crate) fn wait(mut self) -> Ended {
+        let status = wait_for("the process to end", || self.child.try_wait().unwrap());
+        Ended { code: status.code(), stdout: self.stdout(), stderr: self.stderr() }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        _ = self.child.kill().and_then(|()| self.child.wait());
+        if std::thread::panicking() {
+            eprintln!("--- process {}:\n{}{}", self.child.id(), self.stdout(), self.stderr());
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Ended {
+    code: Option<i32>,
+    pub(crate) stdout: String,
+    pub(crate) stderr: String,
+}
+
+impl Ended {
+    #[track_caller]
+    pub(crate) fn exits(self, code: i32) -> Self {
+        assert_eq!(self.code, Some(code), "\n{}{}", self.stdout, self.stderr);
+        self
+    }
+
+    /// It started nothing, and named this cause.
+    #[track_caller]
+    pub(crate) fn refuses(self, cause: &str) {
+        let ended = self.exits(2);
+        assert_says(&ended.stderr, cause);
+        assert_eq!(ended.stdout, "");
+    }
+
+    pub(crate) fn json(&self) -> Vec<Value> {
+        self.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// Each host's one result event.
+    pub(crate) fn results(&self) -> BTreeMap<String, Value> {
+        let mut results = BTreeMap::new();
+        for event in self.json().into_iter().filter(|event| event["event"] == "result") {
+            let earlier = results.insert(event["host"].as_str().unwrap().to_owned(), event);
+            assert_eq!(earlier, None, "a host has two results");
+        }
+        results
+    }
+
+    /// Like `h1 ok, h2 lost`.
+    pub(crate) fn statuses(&self) -> String {
+        let status = |(host, result): (String, Value)| {
+            format!("{host} {}", result["status"].as_str().unwrap())
+        };
+        Vec::from_iter(self.results().into_iter().map(status)).join(", ")
+    }
+
+    pub(crate) fn error_of(&self, host: &str) -> String {
+        self.results()[host]["error"].as_str().unwrap().into()
+    }
+}
