@@ -33,7 +33,8 @@ pub(crate) fn needs(what: &str, met: bool) -> bool {
         assert!(std::env::var_os("CI").is_none(), "this test needs {what}");
         // Past the harness's capture, which would hide it.
         let test = std::thread::current();
-        writeln!(std::io::stderr(), "SKIPPED {}: it needs {what}", test.name().unwrap()).unwrap();
+        let line = format!("SKIPPED {}: it needs {what}\n", test.name().unwrap());
+        std::io::stderr().write_all(line.as_bytes()).unwrap();
     }
     met
 }
