@@ -24,7 +24,7 @@ pub struct Hints {
 
 impl Hints {
     /// Keeps the kernel from joining writes into bursts of 64 KiB. A shaper whose bucket is smaller
-    /// than a burst must cut it into packets and set a timer for each, which triples its cost.
+    /// than a burst must cut it into packets and set a timer for each, which doubles its cost.
     pub fn set_small_bursts(&self, small: bool) {
         self.small_bursts.store(small, Relaxed);
     }
