@@ -1,4 +1,4 @@
-//! Pushes that something goes wrong with. A destination is always the old file or the whole new one.
+//! Pushes that meet a fault. A destination is always the old file or the whole new one.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;

@@ -44,7 +44,8 @@ pub struct Outcome {
 }
 
 impl Scenario {
-    /// Runs until every host that is not slow, killed or stalled has finished, or for 100 times one copy and a minute.
+    /// Runs until every host that is not slow, killed or stalled has finished, or gives up
+    /// after 100 times one copy and a minute.
     pub fn run(&self) -> Outcome {
         World::new(self).run(self.one_copy() * 100 + Duration::from_secs(60))
     }

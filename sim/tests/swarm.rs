@@ -58,7 +58,7 @@ fn bad_hosts_do_not_hold_up_the_others() {
     for fault in [Fault::Slow(0.1), Fault::Killed(midway), Fault::Stalled(midway), Fault::Lying] {
         for seed in 0..4 {
             let ratio = ratio(&scenario(seed, &[fault; 2]));
-            // What the source gave to a liar must be sent again at the end: an eighth of the file each.
+            // What the source gave a liar, an eighth of the file, is sent again at the end.
             let limit = if fault == Fault::Lying { 1.4 } else { 1.15 };
             assert!(ratio < limit, "{fault:?}, seed {seed}: {ratio}");
         }

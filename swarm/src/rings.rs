@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 
 use crate::{Member, Rack};
 
-/// A fresh piece takes about `RINGS × log(hosts) / log(RINGS)` piece times to reach everyone, which
-/// favours few rings. With under five, one slow feeder takes too much of a host's supply.
+/// A fresh piece takes about `RINGS × log(hosts) / log(RINGS)` piece times to reach everyone,
+/// which favours few rings. With fewer, one slow feeder takes too much of a host's supply.
 pub(crate) const RINGS: usize = 6;
 /// How many places to weigh for a host, looking for one that repeats no link.
 const PLACES_TRIED: usize = 16;

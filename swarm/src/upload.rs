@@ -12,7 +12,7 @@ use crate::{LinkId, MAX_WINDOW, Request, Time, ToFeeder, Violation};
 /// At 11 bytes a run, the worst case, this many pieces fit one message.
 const MAX_ANNOUNCED: usize = 1024;
 
-/// News waits for a later piece to carry it for this many of the usual gaps between pieces, at most.
+/// News waits for a later piece to carry it, for at most this many of the usual gaps.
 const QUIET_GAPS: u32 = 3;
 const MAX_NEWS_DELAY: Duration = Duration::from_millis(50);
 

@@ -43,7 +43,7 @@ pub enum SelectError {
     AllAndSome,
     #[error("the selection matches no hosts")]
     Empty,
-    #[error("unknown host {names}{}", .nearest.as_ref().map_or(String::new(), |name| format!("; the nearest known name is {name}")))]
+    #[error("unknown host {names}{}", hint(.nearest))]
     UnknownHosts { names: String, nearest: Option<String> },
     #[error("{ip} belongs to more than one host ({hosts}); use a name")]
     SharedIp { ip: String, hosts: String },
@@ -57,6 +57,10 @@ pub enum SelectError {
     TooMuchWork,
     #[error("{0}")]
     Job(String),
+}
+
+fn hint(nearest: &Option<String>) -> String {
+    nearest.as_ref().map_or(String::new(), |name| format!("; the nearest known name is {name}"))
 }
 
 impl Inventory {

@@ -60,7 +60,7 @@ impl Grant {
         self.epoch
     }
 
-    /// Checks a grant whose signature is already proved. `epoch` is the newest that `host` has seen.
+    /// Checks a grant whose signature is already proved. `epoch` is the host's newest.
     pub fn check(
         &self,
         now: UnixMs,

@@ -103,7 +103,7 @@ impl Listener {
                 let (socket, from) = match self.0.accept().await {
                     Ok(accepted) => accepted,
                     Err(error) => {
-                        // Most likely no descriptors are left, which trying again at once won't mend.
+                        // Most likely no descriptors are left, which a quick retry won't mend.
                         tracing::warn!("cannot accept a connection: {error}");
                         tokio::time::sleep(Duration::from_millis(100)).await;
                         continue;

@@ -21,7 +21,7 @@ pub(crate) async fn load_or_found(replica: &Replica) -> anyhow::Result<Charter> 
     Ok(charter)
 }
 
-/// Writes `ca.pem` and `admin.toml`. A profile that is there keeps its key, and gets today's addresses.
+/// Writes `ca.pem` and `admin.toml`. An existing profile keeps its key, with fresh addresses.
 pub(crate) fn write_files(
     data: &Path,
     authority: &Authority,

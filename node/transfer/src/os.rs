@@ -83,7 +83,7 @@ impl Folder {
 
 /// Sets a new file's size, and claims its space at once, since pieces arrive out of order.
 pub(crate) fn reserve(file: &File, size_bytes: u64) -> io::Result<()> {
-    // On tmpfs that would fault in every page before the first piece, and there is no layout to gain.
+    // On tmpfs that would only fault in every page before the first piece.
     let in_memory = fs::fstatfs(file)?.f_type == nix::libc::TMPFS_MAGIC;
     if size_bytes > 0 && !in_memory {
         match fs::fallocate(file, FallocateFlags::empty(), 0, size_bytes) {

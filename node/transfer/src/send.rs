@@ -15,7 +15,7 @@ use crate::feed::{ReadAt, Takers};
 use crate::link_end::LinkEnd;
 use crate::{Source, runtime};
 
-/// How far hashing may run ahead of sending. Within this, the second read finds the page cache warm.
+/// How far hashing may run ahead of sending. Within this, the second read is from the cache.
 const HASH_AHEAD_BYTES: u64 = 32 << 20;
 
 #[derive(Debug, PartialEq, Eq)]

@@ -121,10 +121,14 @@ async fn run(
         ));
         Ok(exit)
     };
+    // A prompt answer wins, and the signal then waits to cancel the job that it names.
+    let interrupted = async {
+        tokio::time::sleep(SUBMIT_GRACE).await;
+        signals.next().await
+    };
     let submitted = tokio::select! {
         answer = submit(&client, &request, &key, flags.reconnect_for) => answer?,
-        // A prompt answer wins, and the signal then waits to cancel the job that it names.
-        _ = async { tokio::time::sleep(SUBMIT_GRACE).await; signals.next().await } => return unsure(Exit::Interrupted),
+        _ = interrupted => return unsure(Exit::Interrupted),
     };
     let Some(submitted) = submitted else { return unsure(Exit::MasterLost) };
     let id = submitted.id.context("the master gave the job no id")?;
