@@ -12,8 +12,8 @@ use tokio::net::TcpStream;
 
 use crate::os;
 
-/// One full TLS record, and any small one beside it.
-const SMALL_BURST_BYTES: usize = 17_000;
+/// Ten full packets at an MTU of 1,500, which with their headers fit a bucket of 16 kB.
+const SMALL_BURST_BYTES: usize = 10 * 1448;
 
 /// What the user of a link knows of its traffic. Hints change costs, and never what is delivered.
 #[derive(Default)]
@@ -83,15 +83,15 @@ impl AsyncWrite for Socket {
         if !self.hints.small_bursts.load(Relaxed) {
             return Pin::new(&mut self.tcp).poll_write_vectored(task, slices);
         }
-        let mut total = 0;
-        let fitting = slices.iter().take_while(|slice| {
-            total += slice.len();
-            total <= SMALL_BURST_BYTES
-        });
-        let burst = &slices[..fitting.count().max(1).min(slices.len())];
+        let mut room = SMALL_BURST_BYTES;
+        let burst = Vec::from_iter(slices.iter().map_while(|slice| {
+            let part = (room > 0).then(|| &slice[..slice.len().min(room)])?;
+            room -= part.len();
+            Some(IoSlice::new(part))
+        }));
         loop {
             ready!(self.tcp.poll_write_ready(task))?;
-            match self.tcp.try_io(Interest::WRITABLE, || os::send_burst(&self.tcp, burst)) {
+            match self.tcp.try_io(Interest::WRITABLE, || os::send_burst(&self.tcp, &burst)) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 sent => return Poll::Ready(sent),
             }
