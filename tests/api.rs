@@ -55,6 +55,32 @@ fn curl_can_run_a_job_and_page_through_hosts() {
 }
 
 #[test]
+fn curl_can_run_a_script_with_input_and_resume_its_output() {
+    if !has_curl() {
+        return;
+    }
+    let fleet = Fleet::start(1);
+    let post = |path: &str, body: &str| {
+        serde_json::from_str::<Value>(&curl(&fleet, true, path, Some(body)).1).unwrap()
+    };
+    let script = json!({"id": post("/v1/scripts", "tr a-z A-Z")["id"], "name": "up.sh"});
+    let job = json!({"kind": "exec", "hosts": "h1", "script": script, "stdin": true, "batch": [1, "10%"]});
+    let job = format!("/v1/jobs/{}", post("/v1/jobs", &job.to_string())["id"].as_str().unwrap());
+    assert_eq!(post(&format!("{job}/input"), "abc"), json!({"bytes": 3, "open": true}));
+    assert_eq!(
+        post(&format!("{job}/input?offset=2&end=true"), "cd"),
+        json!({"bytes": 4, "open": false})
+    );
+    assert_says(&curl(&fleet, true, &format!("{job}/events"), None).1, r#""stdout_bytes":4"#);
+    assert_says(
+        &curl(&fleet, true, &format!("{job}/events?seen=h1:1:0"), None).1,
+        r#"{"event":"output","host":"h1","stream":"stdout","text":"BCD","offset":1}"#,
+    );
+    let foreign = post("/v1/jobs", r#"{"kind":"ping","hosts":"h1","command":"true"}"#);
+    assert_eq!(foreign["detail"], "this kind of job takes no command");
+}
+
+#[test]
 fn every_refusal_is_a_problem_document() {
     if !has_curl() {
         return;

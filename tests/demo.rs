@@ -21,10 +21,12 @@ fn processes_naming(text: &Path) -> usize {
 }
 
 #[test]
-fn the_demo_pushes_checks_and_leaves_nothing() {
+fn the_demo_pushes_checks_runs_a_command_and_leaves_nothing() {
     let temp = tempfile::tempdir().unwrap();
     let hash = blake3::hash(&std::fs::read(env!("CARGO_BIN_EXE_covey")).unwrap());
-    assert_says(&demo(temp.path(), &[]).stdout, &hash.to_string());
+    let said = demo(temp.path(), &[]).stdout;
+    assert_says(&said, &hash.to_string());
+    assert_says(&said, "h2: I am h2");
     assert_eq!((names_in(temp.path()).len(), processes_naming(temp.path())), (0, 0));
 }
 

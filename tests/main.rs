@@ -2,9 +2,13 @@
 
 mod api;
 mod demo;
+mod durability;
 mod enrolment;
+mod exec;
 mod faults;
 mod host_sets;
 mod jobs;
+mod output;
 mod push;
+mod rollouts;
 mod support;

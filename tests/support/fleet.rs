@@ -124,6 +124,14 @@ impl Fleet {
         self.agents.insert(host, Process::spawn(&mut self.agent(host)));
     }
 
+    /// `kill -9`, and a start with these flags.
+    pub(crate) fn restart_agent(&mut self, host: u8, flags: &[&str]) {
+        self.agents.remove(&host);
+        let agent = Process::spawn(self.agent(host).args(flags));
+        agent.wait_until_it_says("connected to the master");
+        self.agents.insert(host, agent);
+    }
+
     /// `kill -9`, and waits until the master knows.
     pub(crate) fn kill_agent(&mut self, host: u8) {
         self.agents.remove(&host);

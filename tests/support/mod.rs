@@ -3,6 +3,7 @@
 mod fleet;
 mod gate;
 mod process;
+mod tasks;
 
 use std::io::Write;
 use std::path::Path;
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use self::fleet::Fleet;
 pub(crate) use self::process::{Ended, Process, covey};
+pub(crate) use self::tasks::{HOLD, is_alive, kill};
 
 pub(crate) const MIB: usize = 1 << 20;
 

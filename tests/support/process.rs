@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::process::{Child, Command, Stdio};
 
+use data_encoding::BASE64;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::NamedTempFile;
@@ -98,6 +99,23 @@ impl Ended {
 
     pub(crate) fn json(&self) -> Vec<Value> {
         self.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// The id in a `--json` job's first event.
+    pub(crate) fn id(&self) -> String {
+        self.json()[0]["id"].as_str().unwrap().into()
+    }
+
+    /// The bytes of one stream's output events.
+    pub(crate) fn output(&self, host: &str, stream: &str) -> Vec<u8> {
+        let ours = |event: &Value| {
+            event["event"] == "output" && event["host"] == host && event["stream"] == stream
+        };
+        let bytes = |event: Value| match event["text"].as_str() {
+            Some(text) => text.into(),
+            None => BASE64.decode(event["base64"].as_str().unwrap().as_bytes()).unwrap(),
+        };
+        self.json().into_iter().filter(ours).flat_map(bytes).collect()
     }
 
     /// Each host's one result event.

@@ -1,5 +1,6 @@
 //! Host sets: ClusterShell's notation, with labels, zones, networks and past jobs added.
 
+mod filter;
 mod fold;
 mod inventory;
 mod parse;

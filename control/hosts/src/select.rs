@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
+use crate::filter::Filter;
 use crate::parse::{MAX_NAMES, Term};
 use crate::pattern::Pattern;
 use crate::{HostId, HostSet, Inventory, ROOT_ZONE, SetError, fold};
@@ -21,7 +22,7 @@ const MAX_UNKNOWN: usize = 1000;
 pub struct Selection {
     pub hosts: Vec<String>,
     pub all: bool,
-    /// Each is `KEY=VALUE`, and is matched with a label or else a fact.
+    /// Each is like `KEY=VALUE` or `KEY<NUMBER`, and tests a label or else a fact.
     #[serde(rename = "where")]
     pub filters: Vec<String>,
     pub exclude: Vec<String>,
@@ -51,7 +52,7 @@ pub enum SelectError {
     Unknown(&'static str, String),
     #[error("group {0} contains itself, or groups nest more than {MAX_GROUP_DEPTH} deep")]
     GroupLoop(String),
-    #[error("`{0}` is not a filter like KEY=VALUE")]
+    #[error("`{0}` is not a filter like KEY=VALUE, KEY!=VALUE or KEY>=NUMBER")]
     BadFilter(String),
     #[error("the selection is too large to work out; use fewer wildcards or groups")]
     TooMuchWork,
@@ -81,14 +82,9 @@ impl Inventory {
             (false, false) => resolver.union(&selection.hosts)?,
         };
         for filter in &selection.filters {
-            let (key, value) =
-                filter.split_once('=').ok_or_else(|| SelectError::BadFilter(filter.clone()))?;
+            let filter = Filter::parse(filter)?;
             resolver.spend(hosts.len())?;
-            hosts.retain(|&id| {
-                let found =
-                    self.get(id).and_then(|host| host.labels.get(key).or(host.facts.get(key)));
-                found.is_some_and(|found| found == value)
-            });
+            hosts.retain(|&id| self.get(id).is_some_and(|host| filter.passes(host)));
         }
         let excluded = resolver.union(&selection.exclude)?;
         let mut hosts: Vec<_> = hosts.difference(&excluded).copied().collect();
@@ -304,7 +300,7 @@ mod tests {
             ("-w @nope", "there is no group named nope"),
             ("-w @zone:mars", "there is no zone named mars"),
             ("-w @loop", "group loop contains itself, or groups nest more than 16 deep"),
-            ("--where role", "`role` is not a filter like KEY=VALUE"),
+            ("--where role", "`role` is not a filter like KEY=VALUE, KEY!=VALUE or KEY>=NUMBER"),
         ] {
             assert_eq!(check(flags), expected, "{flags}");
         }

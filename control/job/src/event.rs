@@ -1,10 +1,9 @@
 //! What a job reports: the events that `--json` prints and the API streams.
 
-use std::fmt;
-
+use data_encoding::BASE64;
 use serde::{Deserialize, Serialize};
 
-use crate::JobId;
+use crate::{JobId, Outcome, Stream, Summary};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
@@ -18,7 +17,10 @@ pub enum Event {
         done_bytes: u64,
         total_bytes: u64,
     },
+    Output(Output),
+    Cut(Cut),
     Result(HostResult),
+    Paused(Paused),
     Summary {
         id: JobId,
         #[serde(flatten)]
@@ -38,142 +40,56 @@ pub struct HostResult {
     pub seconds: f64,
 }
 
-/// How a job ended on one host.
+/// Bytes that a task wrote. Exactly one of `text`, `base64` and `raw` is there.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Outcome {
-    pub status: Status,
+pub struct Output {
+    pub host: String,
+    pub stream: Stream,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub exit_code: Option<i32>,
-    /// The cause, whenever the status is not `ok`.
+    pub text: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub error: Option<String>,
-    /// Payload that came off the network, repeats included.
+    pub base64: Option<String>,
+    /// How many bytes follow this event's line, for a client that asked for them so.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub received_bytes: Option<u64>,
+    pub raw: Option<usize>,
+    pub offset: u64,
+}
+
+impl Output {
+    /// As text if the bytes are UTF-8, and else as base64.
+    pub fn encode(host: String, stream: Stream, offset: u64, bytes: Vec<u8>) -> Self {
+        let (text, base64) = match String::from_utf8(bytes) {
+            Ok(text) => (Some(text), None),
+            Err(error) => (None, Some(BASE64.encode(error.as_bytes()))),
+        };
+        Self { host, stream, text, base64, raw: None, offset }
+    }
+
+    /// The bytes that `text` or `base64` holds.
+    pub fn decode(&self) -> Option<Vec<u8>> {
+        let text = self.text.clone().map(String::into_bytes);
+        text.or_else(|| BASE64.decode(self.base64.as_ref()?.as_bytes()).ok())
+    }
+}
+
+/// Bytes that a task wrote, and that cannot be shown.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cut {
+    pub host: String,
+    pub stream: Stream,
+    pub offset: u64,
+    pub bytes: u64,
+    pub reason: String,
+}
+
+/// A wave has ended, and the next is being kept waiting.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Paused {
+    pub started: u32,
+    pub waiting: u32,
+    /// How long the pause is. Without it, the job waits to be continued.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub blake3: Option<String>,
-    /// Where a pushed file landed.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub path: Option<String>,
-}
-
-impl Outcome {
-    pub fn ok() -> Self {
-        let status = Status::Ok;
-        Self {
-            status,
-            exit_code: Some(0),
-            error: None,
-            received_bytes: None,
-            blake3: None,
-            path: None,
-        }
-    }
-
-    pub fn not_ok(status: Status, error: impl Into<String>) -> Self {
-        Self { status, exit_code: None, error: Some(error.into()), ..Self::ok() }
-    }
-
-    /// Makes what a host reported fit to be stored and shown.
-    pub fn made_plain(self) -> Self {
-        let plain = |text: Option<String>| text.as_deref().map(plain_text);
-        let unexplained = (self.status != Status::Ok).then(|| "the host gave no cause".into());
-        let error = plain(self.error).or(unexplained);
-        Self { error, blake3: plain(self.blake3), path: plain(self.path), ..self }
-    }
-}
-
-/// Bounds someone else's text, and escapes whatever a terminal would obey.
-pub fn plain_text(text: &str) -> String {
-    const MAX_CHARS: usize = 4096;
-    let mut plain = String::new();
-    for c in text.chars().take(MAX_CHARS) {
-        if c.is_control() { plain.extend(c.escape_default()) } else { plain.push(c) }
-    }
-    plain
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Status {
-    Ok,
-    Failed,
-    Timeout,
-    Cancelled,
-    Denied,
-    /// It never started, and never will.
-    Unreachable,
-    /// It may have run.
-    Lost,
-    /// It was held back.
-    Skipped,
-}
-
-impl Status {
-    pub const ALL: [Self; 8] = [
-        Self::Ok,
-        Self::Failed,
-        Self::Timeout,
-        Self::Cancelled,
-        Self::Denied,
-        Self::Unreachable,
-        Self::Lost,
-        Self::Skipped,
-    ];
-}
-
-impl fmt::Display for Status {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
-}
-
-/// How many hosts ended in each status.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Summary {
-    pub ok: u32,
-    pub failed: u32,
-    pub timeout: u32,
-    pub cancelled: u32,
-    pub denied: u32,
-    pub unreachable: u32,
-    pub lost: u32,
-    pub skipped: u32,
-}
-
-impl Summary {
-    pub fn add(&mut self, status: Status) {
-        *self.count_mut(status) += 1;
-    }
-
-    pub fn total(mut self) -> u32 {
-        Status::ALL.into_iter().map(|status| *self.count_mut(status)).sum()
-    }
-
-    fn count_mut(&mut self, status: Status) -> &mut u32 {
-        match status {
-            Status::Ok => &mut self.ok,
-            Status::Failed => &mut self.failed,
-            Status::Timeout => &mut self.timeout,
-            Status::Cancelled => &mut self.cancelled,
-            Status::Denied => &mut self.denied,
-            Status::Unreachable => &mut self.unreachable,
-            Status::Lost => &mut self.lost,
-            Status::Skipped => &mut self.skipped,
-        }
-    }
-}
-
-/// Like `31 ok, 1 lost`.
-impl fmt::Display for Summary {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut counts = *self;
-        write!(f, "{} ok", self.ok)?;
-        Status::ALL[1..].iter().try_for_each(|&status| match *counts.count_mut(status) {
-            0 => Ok(()),
-            count => write!(f, ", {count} {status}"),
-        })
-    }
+    pub seconds: Option<f64>,
 }
 
 #[cfg(test)]
@@ -181,15 +97,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_hosts_words_cannot_steer_a_terminal() {
-        let outcome = Outcome::not_ok(Status::Failed, "é\x1b[2J\nweb2: ok").made_plain();
-        assert_eq!(outcome.error.unwrap(), r"é\u{1b}[2J\nweb2: ok");
-    }
-
-    #[test]
     fn events_keep_their_published_form() {
         for line in [
             r#"{"event":"job","id":"00000000000000ff","hosts":32}"#,
+            r#"{"event":"output","host":"web1","stream":"stdout","text":"é","offset":0}"#,
+            r#"{"event":"output","host":"web1","stream":"stderr","base64":"6Q==","offset":2}"#,
+            r#"{"event":"cut","host":"web1","stream":"stdout","offset":2,"bytes":9,"reason":"why"}"#,
+            r#"{"event":"paused","started":1,"waiting":31,"seconds":5.0}"#,
             r#"{"event":"progress","host":"web1","done_bytes":1,"total_bytes":2}"#,
             r#"{"event":"result","host":"web1","status":"ok","exit_code":0,"seconds":0.01}"#,
             r#"{"event":"result","host":"web1","status":"lost","error":"why","seconds":1.0}"#,

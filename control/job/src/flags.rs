@@ -1,11 +1,11 @@
-//! The flags that every job takes.
+//! The flags that describe a job.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
 
-use crate::parse_duration;
+use crate::{Amount, Pause, Priority, parse_duration, parse_size};
 
 #[derive(Args, Clone, Debug, Default, PartialEq, Eq)]
 #[command(next_help_heading = "Choosing hosts")]
@@ -22,7 +22,7 @@ pub struct SelectionFlags {
     /// The hosts that a file lists
     #[arg(long, value_name = "FILE")]
     pub hostfile: Vec<PathBuf>,
-    /// Only hosts with this label or fact
+    /// Only hosts with this label or fact; also KEY!=VALUE, and < <= > >= for numbers
     #[arg(long = "where", value_name = "KEY=VALUE")]
     pub filters: Vec<String>,
     /// Not these hosts
@@ -48,6 +48,18 @@ pub struct JobFlags {
     /// Limit on each host's task
     #[arg(short = 'u', value_name = "TIME", value_parser = parse_duration)]
     pub limit: Option<Duration>,
+    /// At most this many hosts at once [default: all]
+    #[arg(short = 'f', value_name = "N")]
+    pub fanout: Option<u32>,
+    /// Sizes of successive waves, like 1,10%,100%. The last repeats
+    #[arg(long, value_name = "SIZES", value_delimiter = ',')]
+    pub batch: Vec<Amount>,
+    /// Wait between waves: for a time, or for `covey job continue`
+    #[arg(long, value_name = "TIME|confirm")]
+    pub pause: Option<Pause>,
+    /// Start no more hosts past this many that are not ok [default: 0 with --batch, else no limit]
+    #[arg(long, value_name = "N|N%")]
+    pub max_errors: Option<Amount>,
     /// Leave offline hosts out, and say which
     #[arg(long)]
     pub skip_offline: bool,
@@ -60,7 +72,7 @@ pub struct JobFlags {
     /// Make every check and show the hosts, but start nothing
     #[arg(long)]
     pub dry_run: bool,
-    /// Print only what went wrong
+    /// Say nothing of progress, or of hosts that are ok
     #[arg(long)]
     pub quiet: bool,
     /// Print events as JSON, one a line
@@ -69,4 +81,45 @@ pub struct JobFlags {
     /// Do not ask before changing more than 100 hosts
     #[arg(long)]
     pub yes: bool,
+}
+
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Running")]
+pub struct ExecFlags {
+    /// Words that are joined with spaces for the host's shell. Options end at the first of them
+    #[arg(value_name = "COMMAND", trailing_var_arg = true, required_unless_present = "script")]
+    #[arg(help_heading = "Arguments")]
+    pub words: Vec<String>,
+    /// Ship this local program and run it, with the words as its arguments
+    #[arg(long, value_name = "FILE", conflicts_with = "argv")]
+    pub script: Option<PathBuf>,
+    /// Pass the words as they are, with no shell
+    #[arg(long)]
+    pub argv: bool,
+    /// Start in this folder [default: the agent's --workdir, else the user's home]
+    #[arg(long, value_name = "DIR")]
+    pub cwd: Option<String>,
+    /// Set a variable
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_pair)]
+    pub env: Vec<(String, String)>,
+    /// The exit codes that count as ok [default: 0]
+    #[arg(long, value_name = "CODES", value_delimiter = ',')]
+    pub ok_codes: Vec<u8>,
+    /// Do not send piped stdin to the hosts
+    #[arg(short = 'n')]
+    pub no_stdin: bool,
+    /// At most this many CPUs' worth of time, like 0.5
+    #[arg(long, value_name = "N")]
+    pub cpus: Option<f64>,
+    /// At most this much memory, like 512MB
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub memory: Option<u64>,
+    /// How the task competes with the host's services [default: production]
+    #[arg(long, value_name = "CLASS")]
+    pub priority: Option<Priority>,
+}
+
+pub fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
+    Ok((key.into(), value.into()))
 }

@@ -1,17 +1,28 @@
 //! What a job is: its flags, its grants, its events, and the messages that carry it.
 
 mod event;
+mod exec;
 mod flags;
 mod grant;
+mod outcome;
+mod output;
+mod pace;
+mod script;
 mod spec;
 mod template;
 mod time;
 pub mod wire;
 
 pub use covey_hosts::HostId;
-pub use event::{Event, HostResult, Outcome, Status, Summary, plain_text};
-pub use flags::{JobFlags, SelectionFlags};
+pub use event::{Cut, Event, HostResult, Output, Paused};
+pub use exec::{Exec, Limits, Priority, Program, Script, Share, format_size, parse_size};
+pub use flags::{ExecFlags, JobFlags, SelectionFlags, parse_pair};
 pub use grant::{CheckedJob, GRANT_PURPOSE, Grant, Refusal, TICKET_PURPOSE, Ticket};
+pub use outcome::{Outcome, Status, Summary, plain_text};
+pub use output::{Piece, Stream, Tail};
+pub use pace::{Amount, Pace, Pause};
+pub use script::{Runner, clean_script, script_needs_cleaning};
+use spec::check_file_name;
 pub use spec::{JobId, JobSpec, Key, Push, SourceFile, Task};
 pub use template::{PathTemplate, PathVariables};
 pub use time::{UnixMs, format_duration, parse_duration};

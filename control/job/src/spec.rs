@@ -6,7 +6,7 @@ use std::str::FromStr;
 use covey_chunking::Layout;
 use serde::{Deserialize, Serialize};
 
-use crate::UnixMs;
+use crate::{Exec, UnixMs};
 
 /// An Ed25519 public key.
 pub type Key = serde_bytes::ByteArray<32>;
@@ -81,6 +81,7 @@ impl JobSpec {
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Task {
     Ping,
+    Exec(Exec),
     Push(Push),
     /// From a newer version. It fails on this host alone.
     #[serde(other)]
@@ -109,14 +110,8 @@ pub struct SourceFile {
 }
 
 impl SourceFile {
-    /// Checks that the name can only name an entry of the destination folder.
     pub fn check(&self) -> Result<(), String> {
-        if matches!(self.name.as_str(), "" | "." | "..")
-            || self.name.contains(['/', '\0'])
-            || self.name.len() > 1024
-        {
-            return Err(format!("{:?} is not a file name", self.name));
-        }
+        check_file_name(&self.name)?;
         if self.mode > 0o777 {
             return Err(format!("mode {:o} has more than permission bits", self.mode));
         }
@@ -125,4 +120,10 @@ impl SourceFile {
         }
         Ok(())
     }
+}
+
+/// Checks that a name can only name an entry of the folder that it is put in.
+pub(crate) fn check_file_name(name: &str) -> Result<(), String> {
+    let bad = matches!(name, "" | "." | "..") || name.contains(['/', '\0']) || name.len() > 1024;
+    if bad { Err(format!("{name:?} is not a file name")) } else { Ok(()) }
 }

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::{HostId, JobId, Key, Outcome};
+use crate::{HostId, JobId, Key, Outcome, Piece, Stream};
 
 /// The largest frame that a host may send.
 pub const MAX_UP_BYTES: usize = 64 << 10;
@@ -41,6 +42,17 @@ pub enum Down {
     Cancel {
         job: JobId,
     },
+    /// Asks for output from the spool. [`Up::Chunk`] answers, in the order of asking.
+    Read {
+        id: u64,
+        job: JobId,
+        read: Read,
+    },
+    /// Answers [`Up::Want`], as soon as there is anything to give.
+    Input {
+        job: JobId,
+        input: Input,
+    },
     /// The result is durable, and need not be sent again.
     Recorded {
         job: JobId,
@@ -66,6 +78,25 @@ pub enum Up {
         job: JobId,
         done_bytes: u64,
     },
+    /// Sent now and then, to keep what [`Up::Hello`] said fresh.
+    Facts {
+        contact: Contact,
+        facts: BTreeMap<String, String>,
+    },
+    /// A running task's newest output, or only word of it. The rest waits for [`Down::Read`].
+    Output {
+        job: JobId,
+        piece: Piece,
+    },
+    Chunk {
+        id: u64,
+        chunk: Chunk,
+    },
+    /// Sent again on each new link until it is answered.
+    Want {
+        job: JobId,
+        want: Want,
+    },
     /// This feeder is dead, slow or lying.
     Replace {
         job: JobId,
@@ -90,8 +121,74 @@ pub enum Up {
 pub struct Hello {
     pub contact: Contact,
     pub facts: BTreeMap<String, String>,
-    /// The jobs that this host is running or feeding.
+    /// The jobs that this host is running or feeding, or has a result for.
     pub jobs: Vec<JobId>,
+}
+
+impl Hello {
+    pub const MAX_TEXT_BYTES: usize = 256;
+
+    /// Whether a fact or a label is small enough to keep, and safe to show.
+    pub fn is_plain(text: &str) -> bool {
+        text.len() <= Self::MAX_TEXT_BYTES && !text.contains(char::is_control)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Read {
+    /// Tells one follower of the job from another. A full spool waits for the slowest.
+    pub reader: u64,
+    pub stream: Stream,
+    pub offset: u64,
+    pub length: u32,
+}
+
+impl Read {
+    /// Leaves room in a frame of [`MAX_UP_BYTES`].
+    pub const MAX_BYTES: u32 = 60 << 10;
+    /// How many reads of one stream a reader may have unanswered.
+    pub const MAX_AHEAD: u32 = 16;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Chunk {
+    /// At least one byte, and fewer than were asked for only where a gap follows.
+    Bytes(Bytes),
+    /// The spool has nothing from the offset that was asked for up to `until`.
+    Gone { until: u64, reason: String },
+    /// Ask again later.
+    Busy,
+}
+
+/// What a task takes from the master.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Supply {
+    Script,
+    Stdin,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Want {
+    pub supply: Supply,
+    pub offset: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Input {
+    pub want: Want,
+    pub bytes: Bytes,
+    /// Present if nothing follows these bytes.
+    pub end: Option<InputEnd>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum InputEnd {
+    Whole,
+    /// The rest will never come, for this reason.
+    Cut(String),
 }
 
 /// What the master remembers of a host while it is offline.
@@ -147,7 +244,10 @@ mod tests {
     use serde::de::DeserializeOwned;
 
     use super::*;
-    use crate::{Grant, JobSpec, Push, SourceFile, Task, Ticket};
+    use crate::{
+        Exec, Grant, JobSpec, Limits, Program, Push, Runner, Script, Share, SourceFile, Task,
+        Ticket,
+    };
 
     /// The value's bytes in hex, once they have been shown to read back the same.
     fn pinned<T: Serialize + DeserializeOwned + PartialEq + std::fmt::Debug>(value: T) -> String {
@@ -178,6 +278,20 @@ mod tests {
             task: Task::Push(Push { file, layout, dest: "/srv/".into(), source_key: key }),
         };
         let peer = Peer { id: HostId(2), name: "h".into(), address: "h:1".into() };
+        let runner = Runner::Interpreter { programs: vec!["sh".into()], argument: None };
+        let script = Script { name: "a".into(), size_bytes: 1, blake3: key, runner };
+        let exec = Task::Exec(Exec {
+            program: Program::Script(script, vec!["b".into()]),
+            cwd: Some("c".into()),
+            env: [("K".into(), "V".into())].into(),
+            ok_codes: vec![0],
+            stdin: true,
+            limits: Limits { millicpus: Some(500), ..Limits::default() },
+            share: Share::among(1),
+        });
+        let (stream, some) = (Stream::Stderr, || Bytes::from_static(&[1, 2]));
+        let want = Want { supply: Supply::Stdin, offset: 1 };
+        let input = Input { want, bytes: some(), end: Some(InputEnd::Cut("why".into())) };
         let lines = [
             pinned(Grant::new(1, 2, &spec.encode(), &[HostId(3)])),
             pinned(spec),
@@ -197,6 +311,18 @@ mod tests {
             pinned(EnrolReply::Enrolled { name: "h".into(), certificate: bytes() }),
             pinned(PayloadHello::Take { job, ticket: bytes() }),
             pinned(PayloadHello::Feed { job }),
+            pinned(exec),
+            pinned(Down::Read {
+                id: 1,
+                job,
+                read: Read { reader: 2, stream, offset: 3, length: 4 },
+            }),
+            pinned(Down::Input { job, input }),
+            pinned(Up::Facts { contact: Contact::default(), facts: BTreeMap::new() }),
+            pinned(Up::Output { job, piece: Piece { stream, offset: 1, bytes: some() } }),
+            pinned(Up::Chunk { id: 1, chunk: Chunk::Bytes(some()) }),
+            pinned(Up::Chunk { id: 1, chunk: Chunk::Gone { until: 2, reason: "why".into() } }),
+            pinned(Up::Want { job, want }),
         ];
         insta::assert_snapshot!(lines.join("\n"));
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::anyhow;
-use covey_job::wire::Contact;
+use covey_job::wire::{Contact, Hello};
 
 /// How peers can reach this agent.
 pub(crate) struct Reach {
@@ -43,8 +43,19 @@ impl Reach {
     }
 }
 
-pub(crate) fn facts() -> BTreeMap<String, String> {
-    let cpus = std::thread::available_parallelism().map_or(1, usize::from).to_string();
-    let facts = [("os", std::env::consts::OS), ("arch", std::env::consts::ARCH), ("cpus", &cpus)];
-    facts.map(|(key, value)| (key.into(), value.into())).into()
+pub(crate) fn facts(contact: &Contact) -> BTreeMap<String, String> {
+    let mut addresses = String::new();
+    for ip in &contact.ips {
+        if addresses.len() + ip.len() < Hello::MAX_TEXT_BYTES {
+            addresses += &format!("{ip} ");
+        }
+    }
+    let cpus = std::thread::available_parallelism().ok().map(|cpus| cpus.to_string());
+    let os = Some(std::env::consts::OS.into());
+    let own = [("os", os), ("cpus", cpus), ("addresses", Some(addresses.trim_end().into()))];
+    // The master would refuse a host for one fact that is not plain text.
+    let plain = |(key, value): (&str, Option<String>)| {
+        Some((key.into(), value.filter(|it| Hello::is_plain(it))?))
+    };
+    own.into_iter().chain(crate::os::facts()).filter_map(plain).collect()
 }

@@ -6,6 +6,9 @@ mod host;
 mod journal;
 mod os;
 mod peers;
+mod spool;
+mod supervisor;
+mod supervisors;
 mod tasks;
 mod uplink;
 
@@ -13,11 +16,13 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use covey_link::{Listener, PEER_PORT, disk};
 use tokio::sync::mpsc;
 
 use crate::journal::Journal;
+pub use crate::spool::SpoolLimits;
+pub use crate::supervisor::{SUPERVISE, supervise};
 use crate::tasks::Tasks;
 
 pub struct Config {
@@ -31,12 +36,16 @@ pub struct Config {
     /// What peers should dial, as `HOST` or `HOST:PORT`.
     pub advertise: Option<String>,
     pub workdir: Option<PathBuf>,
+    pub spool: SpoolLimits,
 }
 
 /// Runs an agent until `stop` completes. It needs only a single-threaded runtime.
-pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+///
+/// The program must call [`supervise`] when its first argument is [`SUPERVISE`].
+pub async fn run(mut config: Config, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
     let workdir = config.workdir.as_deref().map(std::path::absolute).transpose();
-    let workdir = workdir.context("--workdir is not a usable path")?;
+    config.workdir = workdir.context("--workdir is not a usable path")?;
+    ensure!(config.workdir.iter().all(|it| it.to_str().is_some()), "--workdir must be UTF-8");
     let _lock = disk::lock_folder(&config.data)?;
     let listener = Listener::bind(config.listen, PEER_PORT)?;
     let reach = host::Reach::new(listener.address(), config.advertise.as_deref())?;
@@ -54,6 +63,6 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     let (uplink_events, uplink) = mpsc::channel(64);
     tokio::spawn(peers::serve(listener, identity.clone(), peer_links)?);
     tokio::spawn(uplink::maintain(identity.clone(), enrolment.master, uplink_events));
-    Tasks::new(identity, enrolment.name, workdir, reach, journal)?.run(uplink, peers, stop).await;
+    Tasks::new(identity, enrolment.name, config, reach, journal)?.run(uplink, peers, stop).await;
     Ok(())
 }

@@ -5,17 +5,27 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use covey_job::wire::{Down, MAX_DOWN_BYTES, Up};
-use covey_link::{DialError, Identity, Link, Protocol};
+use covey_link::{DialError, Identity, Link, Outgoing, Protocol};
 use tokio::sync::mpsc;
 
 use crate::backoff::Backoff;
 
 const MAX_QUEUED: usize = 4096;
+const MAX_QUEUED_CHUNKS: usize = 16;
 /// A link that ends sooner counts as a failed try, so that a refused host does not hammer.
 const STEADY_AFTER: Duration = Duration::from_secs(1);
 
+/// Dropping it closes the link, and another is dialled.
+pub(crate) struct Uplink {
+    pub(crate) urgent: mpsc::Sender<Up>,
+    /// For chunks of output, which must delay nothing else.
+    pub(crate) bulk: mpsc::Sender<Up>,
+    /// This end's address.
+    pub(crate) outbound: IpAddr,
+}
+
 pub(crate) enum UplinkEvent {
-    Connected { sender: mpsc::Sender<Up>, outbound: IpAddr },
+    Connected(Uplink),
     Message(Down),
 }
 
@@ -54,8 +64,11 @@ async fn run(link: Link, events: &mpsc::Sender<UplinkEvent>) -> std::io::Error {
         Ok(address) => address.ip(),
         Err(error) => return error,
     };
-    let (sender, outgoing) = mpsc::channel(MAX_QUEUED);
-    _ = events.send(UplinkEvent::Connected { sender, outbound }).await;
+    let (urgent, bulk) = (mpsc::channel(MAX_QUEUED), mpsc::channel(MAX_QUEUED_CHUNKS));
+    let outgoing = Outgoing { urgent: urgent.1, bulk: Some(bulk.1) };
+    _ = events
+        .send(UplinkEvent::Connected(Uplink { urgent: urgent.0, bulk: bulk.0, outbound }))
+        .await;
     covey_link::pump(link, outgoing, Up::Heartbeat, MAX_DOWN_BYTES, events, UplinkEvent::Message)
         .await
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use covey_job::JobId;
 use covey_link::{DialError, Identity, Link, Protocol};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use http_body_util::{BodyExt, Full, Limited};
@@ -16,13 +17,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
 
-use crate::{JobRequest, Problem, Profile, Submitted};
+use crate::{Events, EventsRequest, JobRequest, Lines, Problem, Profile, Submitted};
 
 /// The head start that each address has over the next.
 const STAGGER: Duration = Duration::from_millis(250);
 const KEEPALIVE: Duration = Duration::from_secs(5);
 const MAX_BODY_BYTES: usize = 256 << 20;
-const MAX_LINE_BYTES: usize = 1 << 20;
+/// HTTP/2's default of 16 KiB would cut output into four times the frames.
+const MAX_FRAME_BYTES: u32 = 256 << 10;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -48,7 +50,7 @@ impl ClientError {
         }
     }
 
-    fn broken(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+    pub(crate) fn broken(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         let error = error.into();
         let causes = std::iter::successors(Some(&*error as &dyn std::error::Error), |e| e.source());
         Self::Broken(causes.last().map(ToString::to_string).unwrap_or_default())
@@ -89,7 +91,7 @@ impl Client {
 
     /// Submits a job. A repeat with the same `key` gives the same job.
     pub async fn submit(&self, job: &JobRequest, key: &str) -> Result<Submitted, ClientError> {
-        let mut request = request(Method::POST, "/v1/jobs", Some(job))?;
+        let mut request = request(Method::POST, "/v1/jobs", Some(&job.to_json()))?;
         let bad_key =
             |_| ClientError::Malformed("an idempotency key cannot hold control characters".into());
         request
@@ -101,7 +103,25 @@ impl Client {
     /// Opens a response of JSON lines.
     pub async fn lines(&self, path: &str) -> Result<Lines, ClientError> {
         let body = self.send(request(Method::GET, path, None::<&()>)?).await?;
-        Ok(Lines { body, buffer: Vec::new(), start: 0 })
+        Ok(Lines::new(body))
+    }
+
+    pub async fn events(&self, id: JobId, which: &EventsRequest) -> Result<Events, ClientError> {
+        let request = request(Method::POST, &format!("/v1/jobs/{id}/events"), Some(which))?;
+        Ok(Events::new(Lines::new(self.send(request).await?)))
+    }
+
+    /// Posts bytes as they are.
+    pub async fn upload<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        bytes: Bytes,
+    ) -> Result<T, ClientError> {
+        let mut request = request(Method::POST, path, None::<&()>)?.map(|_| Full::new(bytes));
+        request
+            .headers_mut()
+            .insert(CONTENT_TYPE, HeaderValue::from_static("application/octet-stream"));
+        parse(self.send(request).await?).await
     }
 
     async fn send(&self, request: Request<Full<Bytes>>) -> Result<Incoming, ClientError> {
@@ -146,6 +166,7 @@ impl Client {
         };
         let (sender, connection) = Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
+            .max_frame_size(MAX_FRAME_BYTES)
             .keep_alive_interval(KEEPALIVE)
             .keep_alive_timeout(KEEPALIVE * 2)
             .handshake(TokioIo::new(link.stream))
@@ -171,33 +192,6 @@ async fn parse<T: DeserializeOwned>(body: Incoming) -> Result<T, ClientError> {
     serde_json::from_slice(&body.to_bytes()).map_err(malformed)
 }
 
-fn malformed(error: impl std::fmt::Display) -> ClientError {
+pub(crate) fn malformed(error: impl std::fmt::Display) -> ClientError {
     ClientError::Malformed(format!("malformed API message: {error}"))
-}
-
-/// A response that is read a line at a time, as it comes.
-pub struct Lines {
-    body: Incoming,
-    buffer: Vec<u8>,
-    start: usize,
-}
-
-impl Lines {
-    /// `None` at the end of the response. Cancel-safe.
-    pub async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>, ClientError> {
-        loop {
-            let unread = &self.buffer[self.start..];
-            if let Some(end) = unread.iter().position(|&byte| byte == b'\n') {
-                self.start += end + 1;
-                return serde_json::from_slice(&unread[..end]).map(Some).map_err(malformed);
-            }
-            if unread.len() > MAX_LINE_BYTES {
-                return Err(malformed("a line is too long"));
-            }
-            let Some(frame) = self.body.frame().await else { return Ok(None) };
-            self.buffer.drain(..std::mem::take(&mut self.start));
-            self.buffer
-                .extend(frame.map_err(ClientError::broken)?.data_ref().into_iter().flatten());
-        }
-    }
 }

@@ -1,9 +1,13 @@
 //! The REST API's types, and its client.
 
 mod client;
+mod jobs;
+mod lines;
 mod profile;
 mod types;
 
-pub use client::{Client, ClientError, Lines};
+pub use client::{Client, ClientError};
+pub use jobs::*;
+pub use lines::{Events, Lines};
 pub use profile::Profile;
 pub use types::*;

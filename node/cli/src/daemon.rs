@@ -4,6 +4,8 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use covey_agent::SpoolLimits;
+use covey_job::{parse_duration, parse_size};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tracing::level_filters::LevelFilter;
@@ -17,7 +19,7 @@ const NO_DATA: &str = "a data folder is needed: give --data DIR";
 #[derive(clap::Args, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct AgentArgs {
-    /// Where this host keeps its key and journal
+    /// Where this host keeps its key, its journal and its commands' output
     #[arg(long, env = "COVEY_DATA", value_name = "DIR")]
     data: Option<PathBuf>,
     /// The master; remembered after the first start [default port: 7440]
@@ -38,6 +40,18 @@ pub(crate) struct AgentArgs {
     /// Where relative paths start [default: the run-as user's home]
     #[arg(long, env = "COVEY_WORKDIR", value_name = "DIR")]
     workdir: Option<PathBuf>,
+    /// How much of a command's stdout, and of its stderr, is kept [default: 256MiB]
+    #[arg(long, env = "COVEY_SPOOL_SIZE", value_name = "SIZE")]
+    #[serde(rename = "spool-size", alias = "spool_size")]
+    spool_size: Option<String>,
+    /// How much output is kept of all ended commands [default: 8 × --spool-size]
+    #[arg(long, env = "COVEY_SPOOL_TOTAL", value_name = "SIZE")]
+    #[serde(rename = "spool-total", alias = "spool_total")]
+    spool_total: Option<String>,
+    /// How long output is kept [default: 7d]
+    #[arg(long, env = "COVEY_SPOOL_KEEP", value_name = "TIME")]
+    #[serde(rename = "spool-keep", alias = "spool_keep")]
+    spool_keep: Option<String>,
     /// error, warn, info or debug [default: info]
     #[arg(long, env = "COVEY_LOG", value_name = "LEVEL")]
     log: Option<String>,
@@ -49,6 +63,18 @@ pub(crate) struct AgentArgs {
 
 pub(crate) async fn agent(args: AgentArgs) -> anyhow::Result<()> {
     let file: AgentArgs = read_config(args.config.as_deref())?;
+    let size = |text: Option<String>| {
+        text.map(|it| parse_size(&it).map_err(anyhow::Error::msg)).transpose()
+    };
+    let keep = args
+        .spool_keep
+        .or(file.spool_keep)
+        .map(|it| parse_duration(&it).map_err(anyhow::Error::msg));
+    let spool = SpoolLimits::new(
+        size(args.spool_size.or(file.spool_size)).context("bad --spool-size")?,
+        size(args.spool_total.or(file.spool_total)).context("bad --spool-total")?,
+        keep.transpose().context("bad --spool-keep")?,
+    )?;
     let config = covey_agent::Config {
         data: args.data.or(file.data).context(NO_DATA)?,
         join: args.join.or(file.join),
@@ -57,6 +83,7 @@ pub(crate) async fn agent(args: AgentArgs) -> anyhow::Result<()> {
         listen: args.listen.or(file.listen),
         advertise: args.advertise.or(file.advertise),
         workdir: args.workdir.or(file.workdir),
+        spool,
     };
     covey_agent::run(config, become_daemon(args.log.or(file.log))?).await
 }

@@ -1,4 +1,4 @@
-//! `covey demo`: a real fleet of processes on loopback, and a real push to it.
+//! `covey demo`: a real fleet of processes on loopback, with a real push to it and a real command.
 
 use std::fs::File;
 use std::os::unix::process::CommandExt;
@@ -87,7 +87,16 @@ impl Fleet {
             "\nSent {size} to {} in {seconds:.2} s, {rate}/s in all.",
             host_count(names.len())
         ))?;
-        line(format_args!("Read back every copy: each has the source's BLAKE3 hash, {expected}"))
+        line(format_args!("Read back every copy: each has the source's BLAKE3 hash, {expected}"))?;
+
+        self.run(&[
+            "exec",
+            "--yes",
+            "-a",
+            "echo \"I am $COVEY_HOST, with $(wc -c <bin/covey) bytes\"",
+        ])
+        .await?;
+        self.run(&["exec", "--yes", "-a", "-b", "uname", "-sr"]).await
     }
 
     async fn start(&mut self, names: &[String]) -> anyhow::Result<()> {
@@ -132,7 +141,7 @@ impl Fleet {
             .map(|path| quote(&path.to_string_lossy()));
         line(format_args!(
             "\nThe fleet is still up. Use it with:\n\n    export COVEY_PROFILE={profile}\n    \
-             {covey} hosts\n    {covey} push -a /etc/hostname 'copies/{{host}}.txt'\n\n\
+             {covey} exec -a -b uptime\n    {covey} push -a /etc/hostname 'copies/{{host}}.txt'\n\n\
              Each host's files and log are in its folder under {folder}. Stop it with:\n\n    \
              kill -9 {pids}; rm -r {folder}"
         ))?;
@@ -193,6 +202,10 @@ impl Drop for Fleet {
     fn drop(&mut self) {
         for (_, child) in self.daemons.iter_mut().rev() {
             _ = child.kill().and_then(|()| child.wait());
+        }
+        // A supervisor renames its socket as it leaves, which can upset one try at the removal.
+        if !self.daemons.is_empty() {
+            _ = std::fs::remove_dir_all(self.folder.path());
         }
     }
 }

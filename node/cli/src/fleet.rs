@@ -5,8 +5,8 @@ use std::time::Duration;
 use covey_api::{FleetStatus, Token, TokenRequest};
 
 use crate::connect::ClientFlags;
-use crate::hosts::parse_label;
 use crate::output::Format;
+use covey_job::parse_pair;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum TokenCommand {
@@ -28,7 +28,7 @@ pub(crate) enum TokenCommand {
         #[arg(long, value_name = "SET")]
         names: Option<String>,
         /// A label for each host that enrols with it
-        #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
+        #[arg(long, value_name = "KEY=VALUE", value_parser = parse_pair)]
         label: Vec<(String, String)>,
         #[command(flatten)]
         format: Format,

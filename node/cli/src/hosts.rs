@@ -1,8 +1,10 @@
 //! `covey hosts` and `covey group`.
 
+use std::collections::BTreeSet;
+
 use covey_api::{Affected, Client, Group, HostInfo, HostSearch, LabelRequest, Page};
 use covey_hosts::{HostSet, Selection, fold, natural_key};
-use covey_job::SelectionFlags;
+use covey_job::{SelectionFlags, parse_pair};
 use serde_json::json;
 
 use crate::connect::ClientFlags;
@@ -20,6 +22,9 @@ pub(crate) struct HostsArgs {
     /// Print a set in its shortest form. Plain names need no fleet
     #[arg(long, value_name = "SET", conflicts_with = "SelectionFlags")]
     fold: Option<String>,
+    /// List what each host says of itself, under the keys that --where takes
+    #[arg(long, conflicts_with_all = ["expand", "fold"])]
+    facts: bool,
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
@@ -32,7 +37,7 @@ enum HostsCommand {
     #[command(after_help = "Example:\n  covey hosts label 'web[01-20]' role=web rack=a3")]
     Label {
         set: String,
-        #[arg(required = true, value_name = "KEY=VALUE", value_parser = parse_label)]
+        #[arg(required = true, value_name = "KEY=VALUE", value_parser = parse_pair)]
         labels: Vec<(String, String)>,
         #[command(flatten)]
         format: Format,
@@ -61,12 +66,6 @@ pub(crate) enum GroupCommand {
     },
 }
 
-pub(crate) fn parse_label(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=')
-        .map(|(key, value)| (key.into(), value.into()))
-        .ok_or("write it as KEY=VALUE")
-}
-
 pub(crate) async fn hosts(flags: &ClientFlags, args: HostsArgs) -> anyhow::Result<()> {
     let format = args.format;
     if let Some(HostsCommand::Label { set, labels, format }) = args.command {
@@ -90,6 +89,26 @@ pub(crate) async fn hosts(flags: &ClientFlags, args: HostsArgs) -> anyhow::Resul
     selection.all |= selection.hosts.is_empty();
     let mut hosts = search(&flags.client()?, chosen.then_some(selection)).await?;
     hosts.sort_by_cached_key(|host| natural_key(&host.host));
+    if args.facts {
+        const KEYS: [&str; 12] = [
+            "HOST",
+            "os",
+            "distro",
+            "arch",
+            "kernel",
+            "cpus",
+            "load",
+            "memory_mb",
+            "memory_free_mb",
+            "disk_mb",
+            "disk_free_mb",
+            "addresses",
+        ];
+        return format.table(&hosts, KEYS, |host| {
+            let fact = |key| host.facts.get(key).map_or("-", String::as_str);
+            KEYS.map(|key| if key == KEYS[0] { &host.host } else { fact(key) }.into())
+        });
+    }
     format.table(&hosts, ["HOST", "IP", "ZONE", "STATE", "VERSION", "LABELS"], |host| {
         let or_dash = |text: &Option<String>| text.clone().unwrap_or_else(|| "-".into());
         let labels =
@@ -134,7 +153,14 @@ async fn names(flags: &ClientFlags, set: String) -> anyhow::Result<Vec<String>> 
         return Ok(names.into_iter().collect());
     }
     let selection = Selection { hosts: vec![set], ..Selection::default() };
-    Ok(search(&flags.client()?, Some(selection)).await?.into_iter().map(|host| host.host).collect())
+    Ok(names_of(&flags.client()?, selection).await?.into_iter().collect())
+}
+
+pub(crate) async fn names_of(
+    client: &Client,
+    selection: Selection,
+) -> anyhow::Result<BTreeSet<String>> {
+    Ok(search(client, Some(selection)).await?.into_iter().map(|host| host.host).collect())
 }
 
 async fn search(client: &Client, selection: Option<Selection>) -> anyhow::Result<Vec<HostInfo>> {

@@ -10,6 +10,7 @@ mod job;
 mod output;
 mod selection;
 mod signals;
+mod view;
 
 use std::process::ExitCode;
 
@@ -30,13 +31,18 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a command or a script on hosts, and show their output as it comes
+    #[command(
+        after_help = "Examples:\n  covey exec -w 'web[1-32]' -b uname -r\n  covey exec -g web --batch 1,25% -- 'systemctl restart app && ./check'\n  covey exec -a --script audit.py -- --verbose"
+    )]
+    Exec(job::ExecArgs),
     /// Send a file to hosts, which pass it among themselves
     #[command(after_help = "Example:\n  covey push -w 'web[1-32]' app.tar /srv/")]
     Push(job::PushArgs),
     /// Check that hosts can take a job
     #[command(after_help = "Example:\n  covey ping -a -t 2")]
     Ping(job::PingArgs),
-    /// List, show, follow or cancel jobs
+    /// List, show, follow, cancel or retry jobs
     #[command(subcommand, after_help = "Example:\n  covey job list")]
     Job(job::JobCommand),
     /// List or label hosts, or expand and fold a set
@@ -62,41 +68,55 @@ enum Command {
     #[cfg(feature = "master")]
     #[command(after_help = "Example:\n  covey master --data /var/lib/covey-master")]
     Master(daemon::MasterArgs),
-    /// Start a small fleet on this machine, and push a file to it
+    /// Start a small fleet on this machine, push a file to it, and run a command
     #[cfg(feature = "master")]
     #[command(after_help = "Example:\n  covey demo --hosts 16 --keep")]
     Demo(demo::DemoArgs),
 }
 
-/// How a command ended. Scripts depend on these numbers.
+/// How a command ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Exit {
-    Ok = 0,
-    SomeNotOk = 1,
-    NothingStarted = 2,
-    MasterLost = 3,
-    Interrupted = 130,
+    Ok,
+    SomeNotOk,
+    NothingStarted,
+    MasterLost,
+    Interrupted,
+    /// The largest of the hosts' own codes.
+    Remote(u8),
+}
+
+/// Scripts depend on these numbers.
+impl From<Exit> for ExitCode {
+    fn from(exit: Exit) -> Self {
+        Self::from(match exit {
+            Exit::Ok => 0,
+            Exit::SomeNotOk => 1,
+            Exit::NothingStarted => 2,
+            Exit::MasterLost => 3,
+            Exit::Interrupted => 130,
+            Exit::Remote(code) => code,
+        })
+    }
 }
 
 fn main() -> ExitCode {
-    let exit = run(Cli::parse()).unwrap_or_else(|error| {
+    let ended = match std::env::args_os().nth(1) {
+        Some(word) if word == covey_agent::SUPERVISE => covey_agent::supervise().map(|()| Exit::Ok),
+        _ => run(Cli::parse()),
+    };
+    let exit = ended.unwrap_or_else(|error| {
         if error.is::<StdoutClosed>() {
             return Exit::Ok;
         }
         note(format_args!("covey: {error:#}"));
         Exit::NothingStarted
     });
-    ExitCode::from(exit as u8)
+    exit.into()
 }
 
 fn run(Cli { command, client }: Cli) -> anyhow::Result<Exit> {
     let mut builder = match command {
-        // A push goes on serving its file while this thread is held up by a full stdout.
-        Command::Push(_) => {
-            let mut builder = tokio::runtime::Builder::new_multi_thread();
-            builder.worker_threads(1);
-            builder
-        }
         #[cfg(feature = "master")]
         Command::Master(_) => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
@@ -105,6 +125,7 @@ fn run(Cli { command, client }: Cli) -> anyhow::Result<Exit> {
     let done = |()| Exit::Ok;
     let exit = runtime.block_on(async {
         match command {
+            Command::Exec(args) => job::exec(&client, args).await,
             Command::Push(args) => job::push(&client, args).await,
             Command::Ping(args) => job::ping(&client, args).await,
             Command::Job(command) => job::manage(&client, command).await,

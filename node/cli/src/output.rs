@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::{ErrorKind, Write};
 
 use anyhow::Context;
+use rustix::event::{PollFd, PollFlags, Timespec};
 use serde::Serialize;
 
 #[derive(clap::Args, Clone, Copy)]
@@ -19,10 +20,23 @@ pub(crate) struct Format {
 pub(crate) struct StdoutClosed;
 
 pub(crate) fn line(text: impl Display) -> anyhow::Result<()> {
-    match writeln!(std::io::stdout(), "{text}") {
+    judge(writeln!(std::io::stdout(), "{text}"))
+}
+
+/// Names a failure to write to stdout.
+pub(crate) fn judge(written: std::io::Result<()>) -> anyhow::Result<()> {
+    match written {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(StdoutClosed.into()),
         written => written.context("cannot write to stdout"),
     }
+}
+
+/// Whether the reader of a pipe has gone, though nothing has been written since.
+pub(crate) fn is_stdout_closed() -> bool {
+    let stdout = std::io::stdout();
+    let mut polled = [PollFd::new(&stdout, PollFlags::empty())];
+    let answered = rustix::event::poll(&mut polled, Some(&Timespec::default())).is_ok();
+    answered && polled[0].revents().contains(PollFlags::ERR)
 }
 
 pub(crate) fn json(value: &impl Serialize) -> anyhow::Result<()> {

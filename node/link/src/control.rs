@@ -7,43 +7,59 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout_at};
 
-use crate::{Link, frame};
+use crate::{Link, frame, os};
 
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(5);
 /// Three heartbeats, and a second for the last to arrive.
 const SILENT_AFTER: Duration = Duration::from_secs(16);
 const MAX_WRITE_BYTES: usize = 64 << 10;
+/// What the kernel may hold unsent, and so the most bulk that an urgent message waits behind.
+const MAX_UNSENT_BYTES: u32 = 128 << 10;
+
+/// The messages to send on a link. Bulk goes only while nothing urgent waits.
+pub struct Outgoing<Out> {
+    pub urgent: mpsc::Receiver<Out>,
+    pub bulk: Option<mpsc::Receiver<Out>>,
+}
 
 /// Sends `outgoing` and hands what arrives to `incoming`, until the link or either channel ends.
 pub async fn pump<Out: Serialize, In: DeserializeOwned, Event>(
     link: Link,
-    mut outgoing: mpsc::Receiver<Out>,
+    Outgoing { mut urgent, mut bulk }: Outgoing<Out>,
     heartbeat: Out,
     max_incoming_bytes: usize,
     incoming: &mpsc::Sender<Event>,
     wrap: impl Fn(In) -> Event,
 ) -> io::Error {
+    if bulk.is_some() {
+        os::limit_unsent(link.socket(), MAX_UNSENT_BYTES);
+    }
     let (mut reader, mut writer) = tokio::io::split(link.stream);
     let closed = || io::Error::new(ErrorKind::ConnectionAborted, "closed by this end");
     let read = async {
         loop {
-            let message = timeout(SILENT_AFTER, frame::read(&mut reader, max_incoming_bytes)).await;
+            let due = Instant::now() + SILENT_AFTER;
+            let message = timeout_at(due, frame::read(&mut reader, max_incoming_bytes)).await;
+            // A process that was frozen finds old messages waiting, on a link that is long dead.
+            let message = message.ok().filter(|_| Instant::now() < due);
             let message =
-                message.map_err(|_| io::Error::new(ErrorKind::TimedOut, "no heartbeat"))?;
+                message.ok_or_else(|| io::Error::new(ErrorKind::TimedOut, "no heartbeat"))?;
             incoming.send(wrap(message?)).await.map_err(|_| closed())?;
         }
     };
     let write = async {
         loop {
             let mut buffer = Vec::new();
-            match timeout(HEARTBEAT_EVERY, outgoing.recv()).await {
-                Ok(message) => frame::append(&mut buffer, &message.ok_or_else(closed)?),
-                Err(_) => frame::append(&mut buffer, &heartbeat),
+            tokio::select! {
+                biased;
+                message = urgent.recv() => frame::append(&mut buffer, &message.ok_or_else(closed)?),
+                Some(message) = async { bulk.as_mut()?.recv().await } => frame::append(&mut buffer, &message),
+                () = tokio::time::sleep(HEARTBEAT_EVERY) => frame::append(&mut buffer, &heartbeat),
             }
             while buffer.len() < MAX_WRITE_BYTES
-                && let Ok(message) = outgoing.try_recv()
+                && let Ok(message) = urgent.try_recv()
             {
                 frame::append(&mut buffer, &message);
             }

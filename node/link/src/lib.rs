@@ -17,7 +17,7 @@ mod token;
 
 pub use address::{API_PORT, MASTER_PORT, PEER_PORT, with_port};
 pub use authority::Authority;
-pub use control::pump;
+pub use control::{Outgoing, pump};
 pub use identity::{Certificate, Identity};
 pub use key::{PublicKey, SecretKey, random};
 pub use link::{DialError, Link, Protocol, Stream};

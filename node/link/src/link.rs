@@ -173,7 +173,7 @@ impl Link {
         self.stream.get_ref().1
     }
 
-    fn socket(&self) -> &TcpStream {
+    pub(crate) fn socket(&self) -> &TcpStream {
         &self.stream.get_ref().0.get_ref().tcp
     }
 }

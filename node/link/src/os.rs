@@ -49,6 +49,10 @@ pub(crate) fn limit_unacknowledged(socket: &TcpStream, limit: Duration) -> io::R
     socket2::SockRef::from(socket).set_tcp_user_timeout(Some(limit))
 }
 
+pub(crate) fn limit_unsent(socket: &TcpStream, bytes: u32) {
+    _ = socket2::SockRef::from(socket).set_tcp_notsent_lowat(bytes);
+}
+
 /// Swaps BBR for CUBIC, where that is allowed. BBR paces a link at the share that it last had, and
 /// a swarm's links must take up at once whatever the others leave. Any other choice is kept.
 pub(crate) fn avoid_pacing(socket: &TcpStream) {

@@ -1,6 +1,7 @@
 //! The master: keeps the fleet's hosts and jobs, signs grants, and serves the API.
 
 mod enrol;
+mod files;
 mod fleet;
 mod founding;
 mod http;
@@ -15,8 +16,10 @@ use anyhow::anyhow;
 use covey_link::{API_PORT, Listener, MASTER_PORT, Principal, Protocol, disk};
 use tokio::sync::mpsc;
 
+use crate::files::Files;
 use crate::fleet::Fleet;
 use crate::raft::Replica;
+use crate::store::Tails;
 
 /// The number of a fleet's first master.
 const FIRST_MASTER: u32 = 1;
@@ -31,7 +34,7 @@ pub struct Config {
     pub advertise: Option<String>,
 }
 
-/// Runs a master until `stop` completes, or its store fails.
+/// Runs a master until `stop` completes, or its store fails. It needs a multi-threaded runtime.
 pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
     let name = config.name.clone().unwrap_or_else(covey_link::host_name);
     covey_hosts::check_name("master name", &name).map_err(anyhow::Error::msg)?;
@@ -47,7 +50,10 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     founding::write_files(&config.data, &charter.authority, &advertised)?;
     let identity =
         Arc::new(charter.authority.new_identity(Principal::Master(FIRST_MASTER), &name)?);
-    let (fleet, mailbox) = Fleet::load(replica.state(), identity.clone(), &charter)?;
+    let tails = Tails::open(&config.data.join("store/tails"))?;
+    let files = Files::open(config.data.join("files"))?;
+    let (fleet, mailbox) =
+        Fleet::load(replica.state(), tails.clone(), files.clone(), identity.clone(), &charter)?;
     tracing::info!(
         "master {name}: agents join at {}, the API is at https://{}",
         advertised.join,
@@ -69,6 +75,8 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     let router = http::router(http::Context {
         mailbox,
         state: replica.state(),
+        tails,
+        files,
         name,
         join: advertised.join,
     });

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use covey_job::HostId;
 use covey_job::wire::{Down, MAX_UP_BYTES, Up};
-use covey_link::{Link, Principal, PublicKey};
+use covey_link::{Link, Outgoing, Principal, PublicKey};
 use tokio::sync::mpsc;
 
 /// A host this far behind is cut off. It hears what it missed when it reconnects.
@@ -33,7 +33,8 @@ pub async fn serve_host(link: Link, events: mpsc::Sender<LinkEvent>) {
     };
     let (host, serial) = (HostId(number), SERIALS.fetch_add(1, Ordering::Relaxed));
     let event = |what| LinkEvent { host, serial, what };
-    let (sender, outgoing) = mpsc::channel(MAX_QUEUED);
+    let (sender, urgent) = mpsc::channel(MAX_QUEUED);
+    let outgoing = Outgoing { urgent, bulk: None };
     if events.send(event(Happened::Opened { key, sender })).await.is_ok() {
         let wrap = |message| event(Happened::Message(message));
         let end =

@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use covey_job::wire::{Down, Hello, Peer, Up};
-use covey_job::{HostId, JobId, Outcome};
+use covey_job::{HostId, JobId};
 use covey_link::{Identity, PublicKey};
 use covey_swarm::Rack;
 use tokio::sync::mpsc;
@@ -24,15 +24,10 @@ pub enum Notice {
     Offline {
         host: HostId,
     },
-    Progress {
+    /// From an admitted host, and none of the zone's own business.
+    Message {
         host: HostId,
-        job: JobId,
-        done_bytes: u64,
-    },
-    Result {
-        host: HostId,
-        job: JobId,
-        outcome: Outcome,
+        message: Up,
     },
     /// No pieces can reach this host. `error` is the source's last try.
     CutOff {
@@ -121,17 +116,12 @@ impl Zone {
 
     fn handle_message(&mut self, host: HostId, message: Up) {
         match message {
-            Up::Progress { job, done_bytes } => {
-                self.notices.push_back(Notice::Progress { host, job, done_bytes });
-            }
-            Up::Result { job, outcome } => {
-                self.notices.push_back(Notice::Result { host, job, outcome })
-            }
             Up::Replace { job, feeder } => self.track(job, |t| t.handle_replace(host.0, feeder.0)),
             Up::Starved { job, done_bytes } => {
                 self.track(job, |t| t.handle_starved(host.0, done_bytes))
             }
             Up::Hello(_) | Up::Heartbeat | Up::Unknown => {}
+            message => self.notices.push_back(Notice::Message { host, message }),
         }
     }
 

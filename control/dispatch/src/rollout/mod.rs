@@ -1,22 +1,24 @@
 //! One job's hosts, from waiting to exactly one final status each.
 
+mod queue;
+mod running;
 #[cfg(test)]
 mod tests;
+mod waves;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 
-use covey_job::{HostId, Outcome, Status, UnixMs, format_duration};
+use covey_job::{HostId, Outcome, Pace, Pause, Paused, Status, UnixMs, format_duration};
 use serde::{Deserialize, Serialize};
 
-/// How long a host has to stop, once cancelled or over its limit. One whose disk hangs never does.
-const CANCEL_PATIENCE_MS: u64 = 5000;
-/// Even with `-t 0`, a ping needs time to come back.
-const MIN_PING_PATIENCE_MS: u64 = 2000;
+use self::queue::{Presence, Queue};
+use self::running::Running;
+use self::waves::Waves;
 
 /// How long a job waits for its hosts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Patience {
-    /// For an offline host, from the job's submission.
+    /// For an offline host: from the submission or, if it has been online since, from its turn.
     pub wait_ms: u64,
     /// For word from a started host.
     pub lost_after_ms: u64,
@@ -39,6 +41,8 @@ pub enum Action {
     Start(Vec<HostId>),
     /// Send this host's grant again: it may have missed it, and never runs a job twice.
     Resend(HostId),
+    /// Record that this host, which was offline at the submission, came back in time for its turn.
+    Returned(HostId),
     Cancel(HostId),
     /// Record a host's one final status. `took_ms` counts from its start.
     End {
@@ -50,50 +54,67 @@ pub enum Action {
 
 pub struct Rollout {
     patience: Patience,
-    wait_until: UnixMs,
-    waiting: BTreeSet<HostId>,
+    waiting: Queue,
+    waves: Waves,
+    absent_until: UnixMs,
+    /// Set once it is the turn of the hosts that have gone away.
+    away_until: Option<UnixMs>,
+    /// Before this, hosts may still be finding a master that has restarted.
+    settled_at: UnixMs,
     running: BTreeMap<HostId, Running>,
     /// No running host is due before this, though none need be due then.
     check_at: UnixMs,
-    halt: Option<Halt>,
     actions: VecDeque<Action>,
 }
 
-struct Running {
-    started: UnixMs,
-    heard: UnixMs,
-    /// Set when this host alone was stopped.
-    halt: Option<Halt>,
-}
-
 impl Rollout {
+    /// `hosts` are in the order in which to start them, each with whether it has been online since
+    /// `created`. None starts before [`Self::handle_online`] names it.
     pub fn new(
         created: UnixMs,
         patience: Patience,
-        hosts: impl IntoIterator<Item = HostId>,
+        pace: Pace,
+        hosts: impl IntoIterator<Item = (HostId, bool)>,
     ) -> Self {
+        let presence = |seen| if seen { Presence::Away } else { Presence::Absent };
+        let waiting = Queue::new(hosts.into_iter().map(|(host, seen)| (host, presence(seen))));
         Self {
             patience,
-            wait_until: created + patience.wait_ms,
-            waiting: hosts.into_iter().collect(),
+            waves: Waves::new(pace, waiting.len() as u32),
+            waiting,
+            absent_until: created + patience.wait_ms,
+            away_until: None,
+            settled_at: 0,
             running: BTreeMap::new(),
             check_at: UnixMs::MAX,
-            halt: None,
             actions: VecDeque::new(),
         }
     }
 
-    /// Takes up a host that an earlier master started. Its silence counts from `now`.
-    pub fn restore_started(&mut self, now: UnixMs, host: HostId, started: UnixMs) {
-        if self.waiting.remove(&host) {
-            self.running.insert(host, Running { started, heard: now, halt: None });
-            let due = self.running[&host].deadline(self.patience, self.halt.is_some()).0;
-            self.check_at = self.check_at.min(due);
+    /// Takes up what an earlier master did: the hosts that it started, with when, and those that
+    /// ended. No host is given up for its silence before `settled_at`.
+    pub fn restore(
+        &mut self,
+        now: UnixMs,
+        settled_at: UnixMs,
+        started: impl IntoIterator<Item = (HostId, UnixMs)>,
+        ended: impl IntoIterator<Item = (HostId, Status)>,
+    ) {
+        (self.settled_at, self.check_at) = (settled_at, 0);
+        let grant_until = Some(settled_at.max(now + self.patience.wait_ms));
+        for (host, started) in started {
+            let running =
+                Running { started, heard: settled_at, grant_until, limit_at: None, halt: None };
+            self.running.extend(self.waiting.remove(host).then_some((host, running)));
         }
-    }
-
-    pub fn is_over(&self) -> bool {
-        self.waiting.is_empty() && self.running.is_empty()
+        self.waves.count_started(self.running.len() as u32);
+        for (host, status) in ended {
+            self.waiting.remove(host);
+            if self.running.remove(&host).is_some() && status != Status::Ok {
+                self.waves.count_not_ok();
+            }
+        }
+        self.start_more(now);
     }
 
     pub fn is_running(&self, host: HostId) -> bool {
@@ -102,135 +123,193 @@ impl Rollout {
 
     /// The host is running and has not been told to stop, so a grant may go to it.
     pub fn may_grant(&self, host: HostId) -> bool {
-        self.halt.is_none() && self.running.get(&host).is_some_and(|host| host.halt.is_none())
+        self.running.get(&host).is_some_and(|host| host.halt.is_none())
+    }
+
+    pub fn paused(&self) -> Option<Paused> {
+        let seconds = match self.waves.pause().filter(|_| self.waiting.len() > 0)? {
+            Pause::Ms(ms) => Some(ms as f64 / 1000.0),
+            Pause::Confirm => None,
+        };
+        Some(Paused { started: self.waves.started, waiting: self.waiting.len() as u32, seconds })
     }
 
     /// These hosts are online: at submission, or since they have just connected.
     pub fn handle_online(&mut self, now: UnixMs, hosts: impl IntoIterator<Item = HostId>) {
-        let mut starting = Vec::new();
+        self.end_overdue_waiting(now);
+        let mut returned = Vec::new();
         for host in hosts {
-            if self.is_running(host) {
-                self.handle_heard(now, host);
-                let resend = self.may_grant(host);
-                self.actions.push_back(if resend {
-                    Action::Resend(host)
-                } else {
-                    Action::Cancel(host)
-                });
-            } else if now <= self.wait_until && self.waiting.contains(&host) {
-                self.restore_started(now, host, now);
-                starting.push(host);
-            }
+            returned
+                .extend((self.waiting.presence(host) == Some(Presence::Absent)).then_some(host));
+            self.waiting.set(host, Presence::Online);
+            self.reconnect(now, host);
         }
-        if !starting.is_empty() {
-            self.actions.push_back(Action::Start(starting));
+        self.start_more(now);
+        returned.retain(|&host| self.waiting.presence(host).is_some());
+        self.actions.extend(returned.into_iter().map(Action::Returned));
+    }
+
+    pub fn handle_offline(&mut self, now: UnixMs, host: HostId) {
+        self.running.entry(host).and_modify(|running| running.limit_at = None);
+        if self.waiting.presence(host) == Some(Presence::Online) {
+            self.waiting.set(host, Presence::Away);
+            self.away_until = None;
+            self.start_more(now);
         }
     }
 
+    /// The host has shown that it has the job.
     pub fn handle_heard(&mut self, now: UnixMs, host: HostId) {
-        if self.may_grant(host) {
-            self.running.entry(host).and_modify(|host| host.heard = now);
-        }
+        self.running.entry(host).and_modify(|host| (host.heard, host.grant_until) = (now, None));
     }
 
     /// Takes a running host's result. Any other host's is ignored.
     pub fn handle_result(&mut self, now: UnixMs, host: HostId, mut outcome: Outcome) {
         let Some(running) = self.running.remove(&host) else { return };
-        if let Some(halt) = running.halt.as_ref().or(self.halt.as_ref())
-            && outcome.status == Status::Cancelled
-        {
-            (outcome.status, outcome.error) = (halt.status, Some(halt.error.clone()));
+        if let Some((halt, _)) = running.halt.filter(|_| outcome.status == Status::Cancelled) {
+            (outcome.status, outcome.error) = (halt.status, Some(halt.error));
         }
-        let took_ms = now.saturating_sub(running.started);
-        self.actions.push_back(Action::End { host, outcome, took_ms });
+        self.end_running(host, outcome, now.saturating_sub(running.started));
+        self.start_more(now);
+    }
+
+    /// Ends a pause, and says how many hosts were waiting for that.
+    pub fn handle_continue(&mut self, now: UnixMs) -> Option<usize> {
+        let waiting = self.paused()?.waiting;
+        self.waves.open_next();
+        self.start_more(now);
+        Some(waiting as usize)
     }
 
     /// Starts no more hosts, and says how many that holds back.
     pub fn handle_hold(&mut self) -> usize {
-        self.end_waiting(Status::Skipped, "held back before it started")
+        self.end_all_waiting(Status::Skipped, "held back before it started")
     }
 
-    pub fn handle_halt(&mut self, halt: Halt) {
-        if self.halt.is_none() {
-            let status =
-                if halt.status == Status::Cancelled { Status::Skipped } else { halt.status };
-            self.end_waiting(status, &halt.error);
-            self.actions.extend(self.running.keys().map(|&host| Action::Cancel(host)));
-            self.halt = Some(halt);
-            self.check_at = 0;
+    pub fn handle_halt(&mut self, now: UnixMs, halt: &Halt) {
+        let status = if halt.status == Status::Cancelled { Status::Skipped } else { halt.status };
+        self.end_all_waiting(status, &halt.error);
+        for host in Vec::from_iter(self.running.keys().copied()) {
+            self.handle_halt_host(now, host, halt.clone());
         }
     }
 
-    pub fn handle_halt_host(&mut self, host: HostId, halt: Halt) {
-        if let Some(running) = self.running.get_mut(&host) {
-            running.halt = Some(halt);
+    pub fn handle_halt_host(&mut self, now: UnixMs, host: HostId, halt: Halt) {
+        if let Some(running) = self.running.get_mut(&host).filter(|host| host.halt.is_none()) {
+            running.halt = Some((halt, now.max(self.settled_at)));
             self.check_at = 0;
             self.actions.push_back(Action::Cancel(host));
         }
     }
 
     pub fn handle_timeout(&mut self, now: UnixMs) {
-        if now > self.wait_until {
-            let waited = format_duration(self.patience.wait_ms);
-            self.end_waiting(
-                Status::Unreachable,
-                &format!("offline, and not back within {waited}"),
-            );
+        self.end_overdue_waiting(now);
+        if now >= self.check_at {
+            let patience = self.patience;
+            let due = |host: &Running| host.deadline(patience).0;
+            for (host, running) in
+                Vec::from_iter(self.running.extract_if(.., |_, it| now >= due(it)))
+            {
+                let took_ms = now.saturating_sub(running.started);
+                self.end_running(host, running.given_up(patience), took_ms);
+            }
+            // The floor keeps a large job from being scanned once for each of its hosts.
+            let next = self.running.values().map(due).min();
+            self.check_at = next.map_or(UnixMs::MAX, |next| next.max(now + 100));
         }
-        if now < self.check_at {
-            return;
-        }
-        let (patience, halted) = (self.patience, self.halt.is_some());
-        let due = |host: &Running| host.deadline(patience, halted);
-        for (host, running) in self.running.extract_if(.., |_, host| now >= due(host).0) {
-            let outcome = match due(&running).1 {
-                Some(ms) if patience.harmless => Outcome::not_ok(
-                    Status::Unreachable,
-                    format!("no answer within {}", format_duration(ms)),
-                ),
-                Some(ms) => Outcome::not_ok(
-                    Status::Lost,
-                    format!("started, then out of touch for {}", format_duration(ms)),
-                ),
-                None => {
-                    Outcome::not_ok(Status::Lost, "it should have stopped, and has not said so")
-                }
-            };
-            let took_ms = now.saturating_sub(running.started);
-            self.actions.push_back(Action::End { host, outcome, took_ms });
-        }
-        // The floor keeps a large job from being scanned once for each of its hosts.
-        let next = self.running.values().map(|host| due(host).0).min();
-        self.check_at = next.map_or(UnixMs::MAX, |next| next.max(now + 100));
+        self.start_more(now);
     }
 
+    /// `None` once the job is over, and while it waits for nothing but a person.
     pub fn poll_timeout(&self) -> Option<UnixMs> {
-        let waiting = (!self.waiting.is_empty()).then_some(self.wait_until + 1);
-        waiting.into_iter().chain((!self.running.is_empty()).then_some(self.check_at)).min()
+        let absent = self.waiting.has(Presence::Absent).then_some(self.absent_until);
+        let away = self.away_until.filter(|_| self.waiting.has(Presence::Away));
+        let pause =
+            self.waves.paused_until.filter(|&at| at < UnixMs::MAX && self.waiting.len() > 0);
+        let running = (!self.running.is_empty()).then_some(self.check_at);
+        absent.into_iter().chain(away).map(|until| until + 1).chain(pause).chain(running).min()
     }
 
     pub fn poll_action(&mut self) -> Option<Action> {
         self.actions.pop_front()
     }
 
-    fn end_waiting(&mut self, status: Status, error: &str) -> usize {
-        let waiting = std::mem::take(&mut self.waiting);
-        let end = |&host| Action::End { host, outcome: Outcome::not_ok(status, error), took_ms: 0 };
-        self.actions.extend(waiting.iter().map(end));
-        waiting.len()
+    fn start_more(&mut self, now: UnixMs) {
+        if self.waiting.len() == 0 {
+            return;
+        }
+        if let Some(verdict) = self.waves.verdict() {
+            self.end_all_waiting(Status::Skipped, &verdict);
+            return;
+        }
+        let room = self.waves.room(now, self.running.len());
+        let hosts = self.waiting.take(Presence::Online, room);
+        let wait_until = now + self.patience.wait_ms;
+        if hosts.len() < room && self.waiting.has(Presence::Away) {
+            self.away_until.get_or_insert(wait_until.max(self.settled_at));
+        }
+        for &host in &hosts {
+            let (grant_until, limit_at) =
+                (Some(wait_until), self.patience.limit_ms.map(|ms| now + ms));
+            let running = Running { started: now, heard: now, grant_until, limit_at, halt: None };
+            self.check_at = self.check_at.min(running.deadline(self.patience).0);
+            self.running.insert(host, running);
+        }
+        if !hosts.is_empty() {
+            self.waves.count_started(hosts.len() as u32);
+            self.actions.push_back(Action::Start(hosts));
+        }
     }
-}
 
-impl Running {
-    /// When to stop waiting for it and, if silence is what sets that time, how long a silence.
-    fn deadline(&self, patience: Patience, halted: bool) -> (UnixMs, Option<u64>) {
-        let Patience { wait_ms, lost_after_ms, limit_ms, harmless } = patience;
-        let ping_ms = if harmless { wait_ms.max(MIN_PING_PATIENCE_MS) } else { u64::MAX };
-        let silence_ms = lost_after_ms.min(ping_ms);
-        let cancelled = (halted || self.halt.is_some()).then_some(self.heard);
-        let over_limit = limit_ms.map(|limit_ms| self.started + limit_ms);
-        let stops =
-            cancelled.into_iter().chain(over_limit).map(|at| (at + CANCEL_PATIENCE_MS, None));
-        stops.fold((self.heard + silence_ms, Some(silence_ms)), Ord::min)
+    /// Tells a running host what it may have missed.
+    fn reconnect(&mut self, now: UnixMs, host: HostId) {
+        let (patience, too_late) = (self.patience, self.too_late());
+        let Some(running) = self.running.get_mut(&host) else { return };
+        if running.halt.is_none()
+            && !patience.harmless
+            && running.grant_until.is_some_and(|at| now > at)
+        {
+            running.halt = Some((Halt { status: Status::Unreachable, error: too_late }, now));
+        }
+        running.heard = now;
+        // The task may begin only now, and its limit with it.
+        running.limit_at = patience.limit_ms.map(|limit_ms| now + limit_ms);
+        self.check_at = self.check_at.min(running.deadline(patience).0);
+        let action = if running.halt.is_some() { Action::Cancel } else { Action::Resend };
+        self.actions.push_back(action(host));
+    }
+
+    fn end_running(&mut self, host: HostId, outcome: Outcome, took_ms: u64) {
+        if outcome.status != Status::Ok {
+            self.waves.count_not_ok();
+        }
+        self.actions.push_back(Action::End { host, outcome, took_ms });
+    }
+
+    fn end_overdue_waiting(&mut self, now: UnixMs) {
+        let limits =
+            [(Presence::Absent, Some(self.absent_until)), (Presence::Away, self.away_until)];
+        for (presence, until) in limits {
+            if until.is_some_and(|until| now > until) && self.waiting.has(presence) {
+                self.end_waiting(presence, Status::Unreachable, &self.too_late());
+            }
+        }
+    }
+
+    fn end_all_waiting(&mut self, status: Status, error: &str) -> usize {
+        let count = self.waiting.len();
+        for presence in [Presence::Online, Presence::Away, Presence::Absent] {
+            self.end_waiting(presence, status, error);
+        }
+        count
+    }
+
+    fn end_waiting(&mut self, presence: Presence, status: Status, error: &str) {
+        let end = |host| Action::End { host, outcome: Outcome::not_ok(status, error), took_ms: 0 };
+        self.actions.extend(self.waiting.take(presence, usize::MAX).into_iter().map(end));
+    }
+
+    fn too_late(&self) -> String {
+        format!("offline, and not back within {}", format_duration(self.patience.wait_ms))
     }
 }

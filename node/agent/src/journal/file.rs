@@ -1,7 +1,7 @@
 //! The journal's file: checksummed frames, written by a thread of their own so that a slow disk
 //! never delays a heartbeat.
 
-use std::fs::File;
+use std::fs::{File, OpenOptions};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,7 +11,11 @@ use anyhow::Context;
 use covey_link::{disk, frame};
 use serde::Serialize;
 
+use crate::os;
+
 const CHECKSUM_BYTES: usize = 8;
+/// Room for a few thousand jobs, so that a command can still be run to clear a full disk.
+const RESERVED_BYTES: u64 = 1 << 20;
 
 /// A record: a frame, then the start of that frame's BLAKE3 hash.
 pub(super) fn encode(record: &impl Serialize) -> Vec<u8> {
@@ -43,61 +47,46 @@ pub(super) fn read(path: &Path) -> anyhow::Result<Contents> {
     Ok(Contents { records, whole: rest.is_empty() && !bytes.is_empty() })
 }
 
-/// The answer to one write.
-pub(crate) struct Written(mpsc::Receiver<anyhow::Result<()>>);
+/// Told how a write went, on the journal's thread.
+pub(super) type Then = Box<dyn FnOnce(anyhow::Result<()>) + Send>;
 
-impl Written {
-    /// Blocks until the write is durable.
-    pub(crate) fn wait(self) -> anyhow::Result<()> {
-        self.0.recv().context("the journal is closed")?
-    }
-}
-
-enum Change {
-    Append(Vec<u8>),
+pub(super) enum Change {
+    /// Without `sync`, the record survives the agent's death but not the host's.
+    Append { record: Vec<u8>, sync: bool },
+    /// If it fails, the old file stays in use.
     Rewrite(Vec<u8>),
 }
 
 pub(super) struct Writer {
-    changes: Option<mpsc::Sender<(Change, mpsc::SyncSender<anyhow::Result<()>>)>>,
+    changes: Option<mpsc::Sender<(Change, Then)>>,
     thread: Option<std::thread::JoinHandle<()>>,
-    failed: Arc<AtomicBool>,
+    broken: Arc<AtomicBool>,
 }
 
 impl Writer {
-    /// The first change must be a rewrite.
-    pub(super) fn spawn(path: PathBuf) -> io::Result<Self> {
-        let (changes, queue) = mpsc::channel::<(_, mpsc::SyncSender<_>)>();
-        let failed = Arc::<AtomicBool>::default();
-        let flag = failed.clone();
+    /// Unless the file is `whole`, the first change must be a rewrite.
+    pub(super) fn spawn(path: PathBuf, whole: bool) -> io::Result<Self> {
+        let (changes, queue) = mpsc::channel::<(Change, Then)>();
+        let mut file = OpenOptions::new().append(true).open(&path).ok().filter(|_| whole);
+        let broken = Arc::new(AtomicBool::new(file.is_none()));
+        let flag = broken.clone();
         let thread = std::thread::Builder::new().name("journal".into()).spawn(move || {
-            let mut file = None;
-            for (change, answer) in queue {
-                let result = apply(&path, file.take(), change).map(|open| file = Some(open));
-                flag.store(result.is_err(), Ordering::Relaxed);
-                _ = answer.send(result);
+            for (change, then) in queue {
+                let result = apply(&path, &mut file, change);
+                flag.store(file.is_none(), Ordering::Relaxed);
+                then(result);
             }
         })?;
-        Ok(Self { changes: Some(changes), thread: Some(thread), failed })
+        Ok(Self { changes: Some(changes), thread: Some(thread), broken })
     }
 
-    /// The last write failed and may have left part of a record, after which nothing can follow.
+    /// The file may end in part of a record, after which nothing can follow.
     pub(super) fn needs_rewrite(&self) -> bool {
-        self.failed.load(Ordering::Relaxed)
+        self.broken.load(Ordering::Relaxed)
     }
 
-    pub(super) fn append(&self, record: Vec<u8>) -> Written {
-        self.send(Change::Append(record))
-    }
-
-    pub(super) fn rewrite(&self, records: Vec<u8>) -> Written {
-        self.send(Change::Rewrite(records))
-    }
-
-    fn send(&self, change: Change) -> Written {
-        let (answer, written) = mpsc::sync_channel(1);
-        self.changes.as_ref().map(|changes| changes.send((change, answer)));
-        Written(written)
+    pub(super) fn send(&self, change: Change, then: Then) {
+        self.changes.as_ref().map(|changes| changes.send((change, then)));
     }
 }
 
@@ -109,15 +98,28 @@ impl Drop for Writer {
     }
 }
 
-fn apply(path: &Path, file: Option<File>, change: Change) -> anyhow::Result<File> {
+fn apply(path: &Path, file: &mut Option<File>, change: Change) -> anyhow::Result<()> {
     match change {
-        Change::Rewrite(records) => disk::replace(path, &records, 0o600),
-        Change::Append(record) => {
-            let append = || {
-                let mut file = file.context("an earlier write failed")?;
-                file.write_all(&record)?;
-                file.sync_data()?;
-                anyhow::Ok(file)
+        Change::Rewrite(records) => match disk::replace(path, &records, 0o600) {
+            Ok(new) => {
+                _ = os::reserve_ahead(file.insert(new), RESERVED_BYTES);
+                Ok(())
+            }
+            Err(error) => {
+                // It may have failed after the rename, and left the old file without a name.
+                file.take_if(|old| !os::has_name(old));
+                Err(error)
+            }
+        },
+        Change::Append { record, sync } => {
+            let mut append = || {
+                let mut open = file.take().context("an earlier write failed")?;
+                open.write_all(&record)?;
+                if sync {
+                    open.sync_data()?;
+                }
+                *file = Some(open);
+                anyhow::Ok(())
             };
             append().with_context(|| format!("cannot write {}", path.display()))
         }

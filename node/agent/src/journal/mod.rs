@@ -4,14 +4,15 @@ mod file;
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::mpsc;
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, bail, ensure};
 use covey_job::{JobId, Outcome, Status, UnixMs};
 use covey_transfer::Placement;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::file::Written;
-use self::file::{Contents, Writer};
+use self::file::{Change, Contents, Then, Writer};
+use crate::supervisor::protocol::Turn;
 
 const FORMAT: u32 = 1;
 const FILE: &str = "journal";
@@ -21,11 +22,35 @@ const REMEMBERED: usize = 1000;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Stage {
     Started(Box<Placement>),
-    /// The agent died before the commit, so the job may start over.
+    Running(Box<Running>),
+    /// The agent died before the task had any effect, so it may start over.
     Abandoned,
     Ended(Box<Outcome>),
     /// The master has the result.
     Recorded,
+}
+
+/// A command that has been handed to a supervisor.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Running {
+    pub(crate) turn: Turn,
+    pub(crate) boot: String,
+    pub(crate) progress_every_ms: u64,
+}
+
+/// The answer to one write.
+pub(crate) struct Written(mpsc::Receiver<anyhow::Result<()>>);
+
+impl Written {
+    fn expect() -> (Then, Self) {
+        let (answer, written) = mpsc::sync_channel(1);
+        (Box::new(move |result| _ = answer.send(result)), Self(written))
+    }
+
+    /// Blocks until the write is done.
+    pub(crate) fn wait(self) -> anyhow::Result<()> {
+        self.0.recv().context("the journal is closed")?
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -76,14 +101,15 @@ impl Journal {
             );
             horizon = JobId::next(Some(horizon), now, 0);
         }
-        for stage in jobs.values_mut() {
+        let writer = Writer::spawn(path, whole)?;
+        let mut journal = Self { jobs: jobs.clone(), horizon, epoch, appended: 0, writer };
+        for (job, stage) in jobs {
             if let Stage::Started(placement) = stage {
                 let error = "the agent restarted, and the file may have been committed";
                 let lost = Stage::Ended(Outcome::not_ok(Status::Lost, error).into());
-                *stage = if placement.discard() { Stage::Abandoned } else { lost };
+                journal.set(job, if placement.discard() { Stage::Abandoned } else { lost });
             }
         }
-        let mut journal = Self { jobs, horizon, epoch, appended: 0, writer: Writer::spawn(path)? };
         // A full disk must not keep the agent down: jobs that need the journal will say so.
         if let Err(error) = journal.compact().wait() {
             tracing::warn!("{error:#}");
@@ -107,6 +133,13 @@ impl Journal {
         })
     }
 
+    pub(crate) fn running(&self) -> impl Iterator<Item = (JobId, &Running)> {
+        self.jobs.iter().filter_map(|(&job, stage)| match stage {
+            Stage::Running(running) => Some((job, &**running)),
+            _ => None,
+        })
+    }
+
     /// The newest epoch of the fleet that a grant has shown.
     pub(crate) fn epoch(&self) -> u64 {
         self.epoch
@@ -119,18 +152,47 @@ impl Journal {
         }
     }
 
-    /// Takes effect here at once, and is durable when the answer says so.
+    /// Takes effect here at once, and on disk when the answer says so.
     pub(crate) fn set(&mut self, job: JobId, stage: Stage) -> Written {
+        let (then, written) = Written::expect();
+        self.set_then(job, stage, then);
+        written
+    }
+
+    /// Like [`Self::set`], with the answer given on the journal's own thread.
+    pub(crate) fn set_then(
+        &mut self,
+        job: JobId,
+        stage: Stage,
+        then: impl FnOnce(anyhow::Result<()>) + Send + 'static,
+    ) {
         let record = file::encode(&Record::Job(job, stage.clone()));
+        // If the host's crash loses one of these, the stage before it still keeps the job from
+        // running twice.
+        let sync = !matches!(
+            (self.jobs.get(&job), &stage),
+            (_, Stage::Recorded) | (Some(Stage::Running(_)), Stage::Ended(_))
+        );
         self.jobs.insert(job, stage);
-        self.appended += 1;
-        if self.appended > 3 * REMEMBERED || self.writer.needs_rewrite() {
-            return self.compact();
+        if self.writer.needs_rewrite() {
+            let records = self.compacted();
+            return self.writer.send(Change::Rewrite(records), Box::new(then));
         }
-        self.writer.append(record)
+        self.writer.send(Change::Append { record, sync }, Box::new(then));
+        self.appended += 1;
+        if self.appended > 3 * REMEMBERED {
+            self.compact();
+        }
     }
 
     fn compact(&mut self) -> Written {
+        let ((then, written), records) = (Written::expect(), self.compacted());
+        self.writer.send(Change::Rewrite(records), then);
+        written
+    }
+
+    /// Forgets the oldest jobs, and gives the records of the rest.
+    fn compacted(&mut self) -> Vec<u8> {
         let excess = self.jobs.len().saturating_sub(REMEMBERED);
         let settled =
             |_: &JobId, stage: &mut Stage| matches!(stage, Stage::Recorded | Stage::Abandoned);
@@ -140,8 +202,7 @@ impl Journal {
         self.appended = 0;
         let header = Record::Header { format: FORMAT, horizon: self.horizon, epoch: self.epoch };
         let jobs = self.jobs.iter().map(|(&job, stage)| Record::Job(job, stage.clone()));
-        self.writer
-            .rewrite([header].into_iter().chain(jobs).flat_map(|r| file::encode(&r)).collect())
+        [header].into_iter().chain(jobs).flat_map(|record| file::encode(&record)).collect()
     }
 }
 

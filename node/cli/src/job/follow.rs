@@ -1,52 +1,91 @@
 //! Follows a job's events to its end, through lost connections and signals.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use covey_api::{Affected, Client, ClientError, Lines};
-use covey_job::{Event, JobId};
+use bytes::Bytes;
+use covey_api::{Affected, Client, ClientError, Events, EventsRequest};
+use covey_job::{Cut, Event, HostResult, JobId, Output, Paused, Status};
+use tokio::task::JoinHandle;
 
-use super::view::View;
 use crate::Exit;
 use crate::output::{StdoutClosed, host_count};
 use crate::signals::{Signals, Stop};
+use crate::view::View;
 
 pub(super) const RETRY_EVERY: Duration = Duration::from_millis(250);
 /// How long an interrupted command waits for the master to take its cancel.
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(5);
+/// Every host has a result well within this of a cancel. Past it, stdout is what is being waited for.
+const CANCELLED_TIMEOUT: Duration = Duration::from_secs(15);
+/// How long a command that is leaving early lets its view print.
+const LEAVE_TIMEOUT: Duration = Duration::from_millis(500);
 
-pub(super) struct Follower<'a> {
-    client: &'a Client,
+pub(super) struct Follower {
+    client: Arc<Client>,
     id: JobId,
     view: View,
     patience: Duration,
-    lines: Option<Lines>,
+    request: EventsRequest,
+    events: Option<Events>,
     lost_at: Option<Instant>,
     announced: bool,
-    results: u32,
+    /// How much of each running host's output has been shown.
+    seen: BTreeMap<String, [u64; 2]>,
+    /// Kept only for `-S`.
+    largest_code: Option<u8>,
+    /// A person is there to answer at a pause.
+    asks: bool,
+    question: Option<JoinHandle<()>>,
+    exit: Option<Exit>,
 }
 
-impl<'a> Follower<'a> {
+impl Follower {
     /// `patience` is how long the master may be out of reach.
-    pub(super) fn new(client: &'a Client, id: JobId, view: View, patience: Duration) -> Self {
+    pub(super) fn new(
+        client: Arc<Client>,
+        id: JobId,
+        view: View,
+        json: bool,
+        patience: Duration,
+    ) -> Self {
         Self {
             client,
             id,
             view,
             patience,
-            lines: None,
+            request: EventsRequest { raw: !json, ..EventsRequest::default() },
+            events: None,
             lost_at: None,
             announced: false,
-            results: 0,
+            seen: BTreeMap::new(),
+            largest_code: None,
+            asks: false,
+            question: None,
+            exit: None,
         }
     }
 
+    pub(super) fn with_largest_code(self, wanted: bool) -> Self {
+        Self { largest_code: wanted.then_some(0), ..self }
+    }
+
     /// Follows a job that this command started, and so stops it when interrupted.
-    pub(super) async fn own(mut self, mut signals: Signals) -> anyhow::Result<Exit> {
+    pub(super) async fn own(mut self, signals: Signals) -> anyhow::Result<Exit> {
+        self.asks = super::can_ask();
+        let exit = self.follow_or_stop(signals).await;
+        _ = tokio::time::timeout(LEAVE_TIMEOUT, self.view.finish()).await;
+        Ok(exit)
+    }
+
+    async fn follow_or_stop(&mut self, mut signals: Signals) -> Exit {
         let (mut interrupted, mut cancelled) = (false, false);
         loop {
             let stop = tokio::select! {
                 stop = signals.next() => stop,
-                exit = self.follow() => return Ok(match exit {
+                () = tokio::time::sleep(CANCELLED_TIMEOUT), if cancelled => return Exit::Interrupted,
+                exit = self.follow() => return match exit {
                     Ok(exit) if !interrupted || exit == Exit::MasterLost => exit,
                     Ok(_) => Exit::Interrupted,
                     Err(error) => {
@@ -56,10 +95,10 @@ impl<'a> Follower<'a> {
                         self.ask("cancel").await;
                         Exit::Interrupted
                     }
-                }),
+                },
             };
             if cancelled {
-                return Ok(Exit::Interrupted);
+                return Exit::Interrupted;
             }
             let first_ctrl_c = !std::mem::replace(&mut interrupted, true) && stop == Stop::CtrlC;
             let held = if first_ctrl_c { self.ask("hold").await } else { Some(0) };
@@ -72,7 +111,7 @@ impl<'a> Follower<'a> {
                 self.view.note(format_args!("covey: cancelling job {}", self.id));
                 cancelled = true;
             } else {
-                return Ok(Exit::Interrupted);
+                return Exit::Interrupted;
             }
         }
     }
@@ -80,43 +119,100 @@ impl<'a> Follower<'a> {
     /// Shows each event once, and ends with the job. Cancel-safe.
     pub(super) async fn follow(&mut self) -> anyhow::Result<Exit> {
         loop {
-            let event = match self.next_event().await {
-                Ok(event) => event,
-                Err(error) => {
-                    let id = self.id;
-                    let lost_for = self.lost_at.get_or_insert_with(Instant::now).elapsed();
-                    if !error.is_passing() || lost_for > self.patience {
-                        self.view.note(format_args!("covey: {error}\ncovey: job {id} was accepted; see `covey job watch {id}`"));
-                        return Ok(Exit::MasterLost);
-                    }
-                    tokio::time::sleep(RETRY_EVERY).await;
-                    continue;
-                }
-            };
-            self.lost_at = None;
-            match event {
-                Event::Job { .. } if std::mem::replace(&mut self.announced, true) => continue,
-                Event::Result(_) => self.results += 1,
-                _ => {}
+            if let Some(exit) = self.exit {
+                return self.view.finish().await.map(|()| exit);
             }
-            self.view.show(&event)?;
-            if let Event::Summary { counts, .. } = event {
-                return Ok(if counts.ok == counts.total() { Exit::Ok } else { Exit::SomeNotOk });
+            let room = self.view.room();
+            let next = async {
+                let room = room.await;
+                (
+                    room,
+                    next_event(
+                        &self.client,
+                        self.id,
+                        &mut self.events,
+                        &mut self.request,
+                        &self.seen,
+                    )
+                    .await,
+                )
+            };
+            let (room, next) = tokio::select! {
+                biased;
+                Err(error) = self.view.ended() => return Err(error),
+                next = next => next,
+            };
+            match next {
+                Ok((Event::Job { .. }, _)) if std::mem::replace(&mut self.announced, true) => {
+                    self.lost_at = None
+                }
+                Ok((event, bytes)) => {
+                    let confirm = matches!(event, Event::Paused(Paused { seconds: None, .. }));
+                    self.note_event(&event, bytes.len() as u64);
+                    self.view.show(room, event, bytes);
+                    if confirm && self.asks {
+                        self.ask_to_go_on();
+                    }
+                }
+                Err(error) => self.handle_loss(&error).await,
             }
         }
     }
 
-    async fn next_event(&mut self) -> Result<Event, ClientError> {
-        let lines = match &mut self.lines {
-            Some(lines) => lines,
-            empty => empty.insert(
-                self.client
-                    .lines(&format!("/v1/jobs/{}/events?after={}", self.id, self.results))
-                    .await?,
-            ),
-        };
-        let cut_short = || Err(ClientError::Broken("the events ended early".into()));
-        lines.next().await.transpose().unwrap_or_else(cut_short).inspect_err(|_| self.lines = None)
+    fn note_event(&mut self, event: &Event, length: u64) {
+        self.lost_at = None;
+        match event {
+            Event::Output(Output { host, stream, offset, .. }) => {
+                self.seen.entry(host.clone()).or_default()[*stream as usize] = offset + length;
+            }
+            Event::Cut(Cut { host, stream, offset, bytes, .. }) => {
+                self.seen.entry(host.clone()).or_default()[*stream as usize] = offset + bytes;
+            }
+            Event::Result(HostResult { host, outcome, .. }) => {
+                self.seen.remove(host);
+                self.request.after += 1;
+                let code =
+                    outcome.exit_code.and_then(|code| code.try_into().ok()).unwrap_or(u8::MAX);
+                let code = code.max((outcome.status != Status::Ok).into());
+                self.largest_code = self.largest_code.map(|largest| largest.max(code));
+            }
+            Event::Summary { counts, .. } => {
+                let usual = if counts.ok == counts.total() { Exit::Ok } else { Exit::SomeNotOk };
+                self.exit = Some(self.largest_code.map_or(usual, Exit::Remote));
+            }
+            _ => {}
+        }
+    }
+
+    async fn handle_loss(&mut self, error: &ClientError) {
+        let (id, lost_for) = (self.id, self.lost_at.get_or_insert_with(Instant::now).elapsed());
+        if error.is_passing() && lost_for <= self.patience {
+            return tokio::time::sleep(RETRY_EVERY).await;
+        }
+        self.view.note(format_args!(
+            "covey: {error}\ncovey: job {id} was accepted; see `covey job watch {id}`"
+        ));
+        self.exit = Some(Exit::MasterLost);
+    }
+
+    fn ask_to_go_on(&mut self) {
+        self.view.note("covey: or answer here: y goes on, and n holds the rest back");
+        if self.question.as_ref().is_none_or(JoinHandle::is_finished) {
+            let (client, id) = (self.client.clone(), self.id);
+            self.question = Some(tokio::spawn(async move {
+                // A stray key is no answer, and the end of input must not become a busy loop.
+                for _ in 0..100 {
+                    if let Some(yes) = super::read_answer().await {
+                        let path =
+                            format!("/v1/jobs/{id}/{}", if yes { "continue" } else { "hold" });
+                        if let Err(error) = client.post::<Affected>(&path, &()).await {
+                            crate::output::note(format_args!("covey: {error}"));
+                        }
+                        return;
+                    }
+                }
+            }));
+        }
     }
 
     /// Gives how many hosts the master acted on, or says that it could not be asked.
@@ -132,4 +228,23 @@ impl<'a> Follower<'a> {
         }
         hosts
     }
+}
+
+/// Opens the events again, from what has been seen, if they have broken off.
+async fn next_event(
+    client: &Client,
+    id: JobId,
+    open: &mut Option<Events>,
+    request: &mut EventsRequest,
+    seen: &BTreeMap<String, [u64; 2]>,
+) -> Result<(Event, Bytes), ClientError> {
+    let events = match open {
+        Some(events) => events,
+        None => {
+            request.set_seen(seen);
+            open.insert(client.events(id, request).await?)
+        }
+    };
+    let cut_short = || Err(ClientError::Broken("the events ended early".into()));
+    events.next().await.transpose().unwrap_or_else(cut_short).inspect_err(|_| *open = None)
 }

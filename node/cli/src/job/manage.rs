@@ -1,13 +1,16 @@
 //! `covey job`: what has run, and what is running.
 
-use covey_api::{Affected, Client, JobInfo, Page};
-use covey_job::{Event, JobId};
+use covey_api::{Affected, Client, EventsRequest, JobInfo, JobKind, Page};
+use covey_hosts::Selection;
+use covey_job::{Event, JobId, SelectionFlags};
 
+use super::ShowFlags;
 use super::follow::Follower;
-use super::view::{self, View};
-use crate::Exit;
+use super::retry::{RetryArgs, retry};
 use crate::connect::ClientFlags;
 use crate::output::{self, Format, host_count};
+use crate::view::{self, OutputFlags, Style, View};
+use crate::{Exit, hosts, selection};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum JobCommand {
@@ -25,7 +28,31 @@ pub(crate) enum JobCommand {
     Show(OneJob),
     /// Follow a job to its end, and exit as it would have. Leaving does not stop it
     #[command(after_help = "Example:\n  covey job watch 1a0c2f9e41b7d305")]
-    Watch(OneJob),
+    Watch {
+        #[command(flatten)]
+        job: OneJob,
+        /// Say nothing of progress, or of hosts that are ok
+        #[arg(long)]
+        quiet: bool,
+        #[command(flatten)]
+        show: ShowFlags,
+    },
+    /// Print a command's output so far
+    #[command(after_help = "Example:\n  covey job output 1a0c2f9e41b7d305 -w web3 -N")]
+    Output {
+        #[command(flatten)]
+        job: OneJob,
+        #[command(flatten)]
+        selection: SelectionFlags,
+        #[command(flatten)]
+        output: OutputFlags,
+    },
+    /// Run a job again, as a new one, on the hosts that are neither ok nor lost
+    #[command(after_help = "Example:\n  covey job retry 1a0c2f9e41b7d305 --max-errors 10%")]
+    Retry(RetryArgs),
+    /// Start the next wave of a job that has paused
+    #[command(after_help = "Example:\n  covey job continue 1a0c2f9e41b7d305")]
+    Continue(OneJob),
     /// Stop a job
     #[command(after_help = "Example:\n  covey job cancel 1a0c2f9e41b7d305")]
     Cancel(OneJob),
@@ -43,11 +70,23 @@ pub(crate) async fn manage(flags: &ClientFlags, command: JobCommand) -> anyhow::
     match command {
         JobCommand::List { limit, format } => list(&client, limit, format).await?,
         JobCommand::Show(job) => show(&client, job).await?,
-        JobCommand::Watch(OneJob { id, format }) => {
-            client.get::<JobInfo>(&format!("/v1/jobs/{id}")).await?;
-            return Follower::new(&client, id, View::new(format, false, None), flags.reconnect_for)
-                .follow()
-                .await;
+        JobCommand::Watch { job: OneJob { id, format: Format { json } }, quiet, show } => {
+            let results =
+                client.get::<JobInfo>(&format!("/v1/jobs/{id}")).await?.kind != JobKind::Exec;
+            let view =
+                View::open(Style { json, quiet, results, size_bytes: None, output: show.output })?;
+            let follower = Follower::new(client.into(), id, view, json, flags.reconnect_for);
+            return follower.with_largest_code(show.largest_code).follow().await;
+        }
+        JobCommand::Output { job, selection, output } => {
+            print_output(&client, job, selection, output).await?
+        }
+        JobCommand::Retry(args) => return retry(flags, args).await,
+        JobCommand::Continue(OneJob { id, format }) => {
+            let waiting: Affected = client.post(&format!("/v1/jobs/{id}/continue"), &()).await?;
+            let text =
+                format!("job {id} goes on, with {} left to start", host_count(waiting.hosts));
+            format.print(&waiting, text)?;
         }
         JobCommand::Cancel(OneJob { id, format }) => {
             let stopped: Affected = client.post(&format!("/v1/jobs/{id}/cancel"), &()).await?;
@@ -71,7 +110,7 @@ async fn list(client: &Client, limit: usize, format: Format) -> anyhow::Result<(
         after = format!("&after={next}");
     }
     format.table(&jobs, ["ID", "CREATED", "USER", "HOSTS", "RESULT", "JOB"], |job| {
-        let result = job.summary.map_or("running".into(), |summary| summary.to_string());
+        let result = job.summary.map_or(state(job).into(), |summary| summary.to_string());
         [
             job.id.to_string(),
             job.created.clone(),
@@ -88,19 +127,79 @@ async fn show(client: &Client, OneJob { id, format }: OneJob) -> anyhow::Result<
     if !format.json {
         let (what, hosts) =
             (covey_job::plain_text(&job.description), host_count(job.hosts as usize));
-        let state = if job.summary.is_some() { "ended" } else { "running" };
+        let state = state(&job);
         output::line(format_args!(
             "{what}, on {hosts}, by {} at {}: {state}",
             job.user, job.created
         ))?;
     }
-    let mut events = client.lines(&format!("/v1/jobs/{id}/events?follow=false")).await?;
-    let mut view = View::new(format, false, None);
-    while let Some(event) = events.next::<Event>().await? {
-        view.show(&event)?;
-    }
+    let mut view = View::open(Style { json: format.json, results: true, ..Style::default() })?;
+    let request = EventsRequest { follow: false, output: false, ..EventsRequest::default() };
+    replay(client, id, &request, &mut view, Some).await?;
     job.late_results
         .iter()
         .for_each(|late| view.note(format_args!("late result: {}", view::describe(late))));
     Ok(())
+}
+
+async fn print_output(
+    client: &Client,
+    OneJob { id, format: Format { json } }: OneJob,
+    selection: SelectionFlags,
+    output: OutputFlags,
+) -> anyhow::Result<()> {
+    let mut selection = selection::from_flags(selection)?;
+    let chosen = selection != Selection::default();
+    selection.all |= selection.hosts.is_empty();
+    let names = if chosen { Some(hosts::names_of(client, selection).await?) } else { None };
+    let set = names.as_ref().map(|names| covey_hosts::fold(names.iter().map(String::as_str)));
+    let request =
+        EventsRequest { follow: false, raw: !json, hosts: set, ..EventsRequest::default() };
+    let mut view = View::open(Style { json, quiet: true, output, ..Style::default() })?;
+    let names = names.as_ref();
+    replay(client, id, &request, &mut view, |event| match event {
+        Event::Output(_) | Event::Cut(_) => Some(event),
+        _ if json => None,
+        Event::Job { id, hosts } => {
+            Some(Event::Job { id, hosts: names.map_or(hosts, |it| hosts.min(it.len() as u32)) })
+        }
+        Event::Result(ref result) if names.is_none_or(|it| it.contains(&result.host)) => {
+            Some(event)
+        }
+        _ => None,
+    })
+    .await
+}
+
+/// Shows what has happened so far, as `keep` has it.
+async fn replay(
+    client: &Client,
+    id: JobId,
+    request: &EventsRequest,
+    view: &mut View,
+    keep: impl Fn(Event) -> Option<Event>,
+) -> anyhow::Result<()> {
+    let mut events = client.events(id, request).await?;
+    loop {
+        let room = view.room();
+        let (room, next) = tokio::select! {
+            Err(error) = view.ended() => return Err(error),
+            next = async { (room.await, events.next().await) } => next,
+        };
+        let Ok(Some((event, bytes))) = next else {
+            view.finish().await?;
+            return next.map(drop).map_err(Into::into);
+        };
+        if let Some(event) = keep(event) {
+            view.show(room, event, bytes);
+        }
+    }
+}
+
+fn state(job: &JobInfo) -> &'static str {
+    match job.summary {
+        Some(_) => "ended",
+        None if job.paused => "paused",
+        None => "running",
+    }
 }

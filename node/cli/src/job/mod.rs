@@ -1,10 +1,11 @@
 //! The commands that start jobs.
 
-mod bars;
+mod exec;
 mod follow;
 mod manage;
+mod retry;
 mod source;
-mod view;
+mod stdin;
 
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
@@ -17,12 +18,13 @@ use covey_chunking::Layout;
 use covey_job::{JobFlags, SelectionFlags};
 use covey_transfer::Source;
 
+pub(crate) use self::exec::{ExecArgs, exec};
 use self::follow::{Follower, RETRY_EVERY};
 pub(crate) use self::manage::{JobCommand, manage};
-use self::view::View;
 use crate::connect::ClientFlags;
 use crate::output::{Format, host_count, note};
 use crate::signals::Signals;
+use crate::view::{OutputFlags, Style, View};
 use crate::{Exit, selection};
 
 /// On a terminal, a change to more hosts than this asks first.
@@ -51,103 +53,146 @@ pub(crate) struct PushArgs {
     job: JobFlags,
 }
 
+/// How a command's job is shown.
+#[derive(clap::Args, Default)]
+pub(crate) struct ShowFlags {
+    #[command(flatten)]
+    output: OutputFlags,
+    /// Exit with the largest of the hosts' exit codes, and 255 for a host without one
+    #[arg(short = 'S', help_heading = "Showing output")]
+    largest_code: bool,
+}
+
+/// What this command has to give its job while it runs.
+enum Attachment {
+    None,
+    Source(Source),
+    Stdin,
+}
+
+struct Launch {
+    client: Client,
+    request: JobRequest,
+    attachment: Attachment,
+    show: ShowFlags,
+}
+
 pub(crate) async fn ping(flags: &ClientFlags, args: PingArgs) -> anyhow::Result<Exit> {
-    run(flags, &args.job, request(JobKind::Ping, args.selection, &args.job)?, None).await
+    let (request, attachment) = (request(JobKind::Ping, args.selection)?, Attachment::None);
+    Launch { client: flags.client()?, request, attachment, show: ShowFlags::default() }
+        .run(flags, &args.job)
+        .await
 }
 
 pub(crate) async fn push(flags: &ClientFlags, args: PushArgs) -> anyhow::Result<Exit> {
-    ensure!(
-        !args.job.detach,
-        "a push cannot be detached while this command is the one that serves the file"
-    );
     let source = Source::open(&args.source)?;
-    let request = request(JobKind::Push, args.selection, &args.job)?;
-    let request = JobRequest { file: Some(source.describe()), dest: Some(args.dest), ..request };
-    run(flags, &args.job, request, Some(source)).await
+    let request = JobRequest {
+        file: Some(source.describe()),
+        dest: Some(args.dest),
+        source_path: std::path::absolute(&args.source)?.to_str().map(String::from),
+        ..request(JobKind::Push, args.selection)?
+    };
+    let attachment = Attachment::Source(source);
+    Launch { client: flags.client()?, request, attachment, show: ShowFlags::default() }
+        .run(flags, &args.job)
+        .await
 }
 
-fn request(kind: JobKind, selection: SelectionFlags, job: &JobFlags) -> anyhow::Result<JobRequest> {
-    let covey_hosts::Selection { hosts, all, filters, exclude, pick } =
-        selection::from_flags(selection)?;
+fn request(kind: JobKind, selection: SelectionFlags) -> anyhow::Result<JobRequest> {
+    Ok(JobRequest { kind, ..JobRequest::default() }
+        .with_selection(selection::from_flags(selection)?))
+}
+
+/// The flags that were given take the place of what the request had.
+fn with_flags(old: JobRequest, job: &JobFlags) -> JobRequest {
     let seconds = |time: Option<Duration>| time.map(|time| time.as_secs_f64());
-    Ok(JobRequest {
-        kind,
-        hosts,
-        all,
-        filters,
-        exclude,
-        pick,
+    JobRequest {
         skip_offline: job.skip_offline,
         dry_run: job.dry_run,
-        run_as: job.run_as.clone(),
-        wait_seconds: seconds(job.wait),
-        lost_after_seconds: seconds(job.lost_after),
-        limit_seconds: seconds(job.limit),
+        run_as: job.run_as.clone().or(old.run_as),
+        wait_seconds: seconds(job.wait).or(old.wait_seconds),
+        lost_after_seconds: seconds(job.lost_after).or(old.lost_after_seconds),
+        limit_seconds: seconds(job.limit).or(old.limit_seconds),
+        fanout: job.fanout.or(old.fanout),
+        batch: if job.batch.is_empty() { old.batch } else { job.batch.clone() },
+        pause: job.pause.or(old.pause),
+        max_errors: job.max_errors.or(old.max_errors),
         utc_offset_seconds: jiff::ZonedDateTime::now().offset().seconds(),
-        file: None,
-        dest: None,
-    })
+        ..old
+    }
 }
 
-async fn run(
-    flags: &ClientFlags,
-    job: &JobFlags,
-    request: JobRequest,
-    source: Option<Source>,
-) -> anyhow::Result<Exit> {
-    let client = Arc::new(flags.client()?);
-    // With a key of its own, a submission whose answer was lost can safely be sent again.
-    let own_key = || format!("{:032x}", u128::from_ne_bytes(covey_link::random()));
-    let (key, format) =
-        (job.idempotency_key.clone().unwrap_or_else(own_key), Format { json: job.json });
-    if job.dry_run {
-        let plan = client.submit(&request, &key).await?;
-        report_offline(&plan);
-        let text = format!(
-            "would run on {}: {}",
-            host_count(plan.hosts as usize),
-            plan.set.as_deref().unwrap_or_default()
+impl Launch {
+    async fn run(self, flags: &ClientFlags, job: &JobFlags) -> anyhow::Result<Exit> {
+        let Self { client, request, attachment, show } = self;
+        let (client, request) = (Arc::new(client), with_flags(request, job));
+        ensure!(
+            !job.detach || !matches!(attachment, Attachment::Source(_)),
+            "a push cannot be detached while this command is the one that serves the file"
         );
-        return format.print(&plan, text).map(|()| Exit::Ok);
-    }
-    if request.kind != JobKind::Ping && !job.yes {
-        confirm(&client, &request, &key).await?;
-    }
+        ensure!(
+            !job.detach || show.output.outdir.is_none(),
+            "a detached job saves no output here; give --outdir to `covey job watch` instead"
+        );
+        // With a key of its own, a submission whose answer was lost can safely be sent again.
+        let own_key = || format!("{:032x}", u128::from_ne_bytes(covey_link::random()));
+        let (key, format) =
+            (job.idempotency_key.clone().unwrap_or_else(own_key), Format { json: job.json });
+        if job.dry_run {
+            let plan = client.submit(&request, &key).await?;
+            report_offline(&plan);
+            let (hosts, set) =
+                (host_count(plan.hosts as usize), plan.set.as_deref().unwrap_or_default());
+            return format
+                .print(&plan, format_args!("would run on {hosts}: {set}"))
+                .map(|()| Exit::Ok);
+        }
+        if request.kind != JobKind::Ping && !job.yes {
+            confirm(&client, &request, &key).await?;
+        }
+        let size_bytes = request.file.as_ref().map(|file| file.size_bytes);
+        let results = request.kind != JobKind::Exec;
+        let style =
+            Style { json: job.json, quiet: job.quiet, results, size_bytes, output: show.output };
+        let view = View::open(style)?;
 
-    let mut signals = Signals::catch()?;
-    let unsure = |exit| {
-        note(format_args!(
-            "covey: the job may have been accepted; to find out, repeat this with --idempotency-key {key:?}"
-        ));
-        Ok(exit)
-    };
-    // A prompt answer wins, and the signal then waits to cancel the job that it names.
-    let interrupted = async {
-        tokio::time::sleep(SUBMIT_GRACE).await;
-        signals.next().await
-    };
-    let submitted = tokio::select! {
-        answer = submit(&client, &request, &key, flags.reconnect_for) => answer?,
-        _ = interrupted => return unsure(Exit::Interrupted),
-    };
-    let Some(submitted) = submitted else { return unsure(Exit::MasterLost) };
-    let id = submitted.id.context("the master gave the job no id")?;
-    report_offline(&submitted);
-    if job.detach {
-        return format
-            .print(&covey_job::Event::Job { id, hosts: submitted.hosts }, id)
-            .map(|()| Exit::Ok);
+        let mut signals = Signals::catch()?;
+        let unsure = |exit| {
+            note(format_args!(
+                "covey: the job may have been accepted; to find out, repeat this with --idempotency-key {key:?}"
+            ));
+            Ok(exit)
+        };
+        // A prompt answer wins, and the signal then waits to cancel the job that it names.
+        let interrupted = async {
+            tokio::time::sleep(SUBMIT_GRACE).await;
+            signals.next().await
+        };
+        let submitted = tokio::select! {
+            answer = submit(&client, &request, &key, flags.reconnect_for) => answer?,
+            _ = interrupted => return unsure(Exit::Interrupted),
+        };
+        let Some(submitted) = submitted else { return unsure(Exit::MasterLost) };
+        let id = submitted.id.context("the master gave the job no id")?;
+        report_offline(&submitted);
+        if job.detach {
+            return format
+                .print(&covey_job::Event::Job { id, hosts: submitted.hosts }, id)
+                .map(|()| Exit::Ok);
+        }
+        match attachment {
+            Attachment::Source(source) => {
+                let piece_bytes =
+                    submitted.piece_bytes.context("the master chose no piece size")?;
+                let layout = Layout::new(size_bytes.unwrap_or_default(), piece_bytes)?;
+                tokio::spawn(source::serve(client.clone(), id, source, layout));
+            }
+            Attachment::Stdin => _ = tokio::spawn(stdin::send(client.clone(), id)),
+            Attachment::None => {}
+        }
+        let follower = Follower::new(client, id, view, job.json, flags.reconnect_for);
+        follower.with_largest_code(show.largest_code).own(signals).await
     }
-    let size_bytes = request.file.as_ref().map(|file| file.size_bytes);
-    if let Some((source, size_bytes)) = source.zip(size_bytes) {
-        let layout = Layout::new(
-            size_bytes,
-            submitted.piece_bytes.context("the master chose no piece size")?,
-        )?;
-        tokio::spawn(source::serve(client.clone(), id, source, layout));
-    }
-    let view = View::new(format, job.quiet, size_bytes);
-    Follower::new(&client, id, view, flags.reconnect_for).own(signals).await
 }
 
 /// `None` if the request may have arrived, and no master can say whether it did.
@@ -173,18 +218,30 @@ async fn submit(
 }
 
 async fn confirm(client: &Client, request: &JobRequest, key: &str) -> anyhow::Result<()> {
-    if !std::io::stdin().is_terminal() || !std::io::stderr().is_terminal() {
+    if !can_ask() {
         return Ok(());
     }
     let plan = client.submit(&JobRequest { dry_run: true, ..request.clone() }, key).await?;
     if plan.hosts > ASK_ABOVE_HOSTS {
         write!(std::io::stderr(), "This changes {} hosts. Go on? [y/N] ", plan.hosts)?;
-        // Off this thread, which must go on answering the master's keep-alives.
-        let answer = tokio::task::spawn_blocking(|| std::io::stdin().lines().next()).await?;
-        let answer = answer.transpose()?.unwrap_or_default().trim().to_lowercase();
-        ensure!(matches!(answer.as_str(), "y" | "yes"), "nothing was started");
+        ensure!(read_answer().await == Some(true), "nothing was started");
     }
     Ok(())
+}
+
+fn can_ask() -> bool {
+    std::io::stdin().is_terminal() && std::io::stderr().is_terminal()
+}
+
+/// Yes, no, or neither. It reads off this thread, which must go on answering the master.
+async fn read_answer() -> Option<bool> {
+    let (sender, line) = tokio::sync::oneshot::channel();
+    std::thread::spawn(|| sender.send(std::io::stdin().lines().next()));
+    match line.await.ok()??.ok()?.trim().to_lowercase().as_str() {
+        "y" | "yes" => Some(true),
+        "n" | "no" => Some(false),
+        _ => None,
+    }
 }
 
 fn report_offline(submitted: &Submitted) {

@@ -16,7 +16,6 @@ use crate::store::{GROUPS, HOSTS, HostRecord, JOBS, RESULTS, WAVES};
 const RACK: &str = "rack";
 const MAX_PAGE: usize = 10_000;
 const MAX_FACTS: usize = 64;
-const MAX_TEXT_BYTES: usize = 256;
 
 impl Fleet {
     pub(super) fn load_hosts(&mut self) -> anyhow::Result<()> {
@@ -99,7 +98,11 @@ impl Fleet {
         Ok(Group { name, hosts })
     }
 
-    pub(super) fn select(&self, selection: &Selection) -> Result<Vec<HostId>, Failure> {
+    pub(crate) fn host_named(&self, name: &str) -> Option<HostId> {
+        self.inventory.named(name)
+    }
+
+    pub(crate) fn select(&self, selection: &Selection) -> Result<Vec<HostId>, Failure> {
         self.resolve(selection).map_err(|error| Failure::Invalid(error.to_string()))
     }
 
@@ -114,7 +117,7 @@ impl Fleet {
                 "it is not enrolled here; enrol it again with an empty data folder".into(),
             );
         };
-        if let Err(reason) = check_hello(&hello) {
+        if let Err(reason) = check_claims(&hello.contact, &hello.facts) {
             return self.zone.refuse(id, reason);
         }
         tracing::info!("{} is online", host.name);
@@ -122,15 +125,26 @@ impl Fleet {
             Peer { id, name: host.name.clone(), address: hello.contact.address.clone() },
             ROOT_ZONE,
         );
-
-        let mut host = self.hosts.remove(&id).expect("it was just found");
-        if host.contact.as_ref() != Some(&hello.contact) {
-            host.contact = Some(hello.contact);
-            self.staged.push(HOSTS.put(id, &host));
-        }
-        self.index_host(host);
-        self.inventory.set_facts(id, hello.facts);
+        self.offline_since.remove(&id);
+        self.zone.set_rack(id, host.labels.get(RACK).map(String::as_str));
+        self.handle_facts(id, hello.contact, hello.facts);
         self.handle_online(id, &hello.jobs);
+    }
+
+    pub(super) fn handle_facts(
+        &mut self,
+        id: HostId,
+        contact: Contact,
+        facts: BTreeMap<String, String>,
+    ) {
+        if let Err(reason) = check_claims(&contact, &facts) {
+            return self.zone.refuse(id, reason);
+        }
+        if self.hosts.get(&id).is_some_and(|host| host.contact.as_ref() != Some(&contact)) {
+            let host = self.hosts.remove(&id).expect("it was just found");
+            self.save_host(HostRecord { contact: Some(contact), ..host });
+        }
+        self.inventory.set_facts(id, facts);
     }
 
     pub(super) fn save_host(&mut self, host: HostRecord) {
@@ -198,9 +212,10 @@ pub(super) fn check_labels(labels: &BTreeMap<String, String>) -> Result<(), Fail
                 "`{key}` cannot be a label: @{key}: has its own meaning in a set"
             )));
         }
-        if !is_plain(value) {
+        if !Hello::is_plain(value) {
             return Err(Failure::Invalid(format!(
-                "the label {key} must be at most {MAX_TEXT_BYTES} bytes, with no control characters"
+                "the label {key} must be at most {} bytes, with no control characters",
+                Hello::MAX_TEXT_BYTES
             )));
         }
     }
@@ -208,7 +223,7 @@ pub(super) fn check_labels(labels: &BTreeMap<String, String>) -> Result<(), Fail
 }
 
 /// What a host says of itself is kept and shown, so it must be small and be text.
-fn check_hello(Hello { contact, facts, .. }: &Hello) -> Result<(), String> {
+fn check_claims(contact: &Contact, facts: &BTreeMap<String, String>) -> Result<(), String> {
     covey_link::with_port(&contact.address, 0)?;
     let mut texts = facts
         .keys()
@@ -216,11 +231,7 @@ fn check_hello(Hello { contact, facts, .. }: &Hello) -> Result<(), String> {
         .chain(&contact.ips)
         .chain([&contact.version, &contact.address]);
     let small = facts.len() <= MAX_FACTS && contact.ips.len() <= Contact::MAX_IPS;
-    (small && texts.all(|text| is_plain(text)))
+    (small && texts.all(|text| Hello::is_plain(text)))
         .then_some(())
         .ok_or_else(|| "its facts are too large, or are not text".into())
-}
-
-fn is_plain(text: &str) -> bool {
-    text.len() <= MAX_TEXT_BYTES && !text.contains(char::is_control)
 }

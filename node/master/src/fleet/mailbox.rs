@@ -35,6 +35,14 @@ impl Mailbox {
         self.call(Box::new(|fleet| _ = reply.send(read(fleet))), answer).await
     }
 
+    /// Does not wait for the fleet to act.
+    pub(crate) async fn tell(
+        &self,
+        call: impl FnOnce(&mut Fleet) + Send + 'static,
+    ) -> Result<(), Failure> {
+        self.0.send(Box::new(call)).await.map_err(|_| Failure::Stopping)
+    }
+
     /// Answers only once all that has been decided so far is durable.
     pub(crate) async fn write<T: Send + 'static>(
         &self,

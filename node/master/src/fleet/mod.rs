@@ -5,8 +5,13 @@
 //! all that is staged meanwhile shares the next.
 
 mod hosts;
+mod input;
 mod jobs;
 mod mailbox;
+mod output;
+mod payload;
+mod plan;
+mod results;
 mod submit;
 mod tokens;
 
@@ -15,18 +20,22 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use covey_hosts::Inventory;
-use covey_job::{HostId, JobId};
+use covey_job::wire::Up;
+use covey_job::{HostId, JobId, UnixMs};
 use covey_link::{Authority, Identity, unix_ms};
 use covey_relay::{LinkEvent, Notice, Zone};
 use futures_util::future::{Fuse, FusedFuture, FutureExt};
 use tokio::sync::mpsc;
 
 use self::jobs::Job;
-pub(crate) use self::jobs::Watch;
+pub(crate) use self::jobs::{News, Watch};
 pub(crate) use self::mailbox::{Failure, Mailbox};
+pub(crate) use self::output::Answers;
+use self::output::Reads;
 pub(crate) use self::submit::Caller;
+use crate::files::Files;
 use crate::raft::Replica;
-use crate::store::{Change, Charter, HostRecord, State, Submission, TokenRecord};
+use crate::store::{Change, Charter, HostRecord, State, Submission, Tails, TokenRecord};
 
 type Call = Box<dyn FnOnce(&mut Fleet) + Send>;
 
@@ -36,12 +45,19 @@ const EVENTS_A_TURN: usize = 256;
 
 pub(crate) struct Fleet {
     state: State,
+    tails: Tails,
+    files: Files,
+    prune_at: UnixMs,
     identity: Arc<Identity>,
     authority: Authority,
     epoch: u64,
     zone: Zone,
     inventory: Inventory,
     hosts: BTreeMap<HostId, HostRecord>,
+    /// A host that is not here has been offline since `started_ms`, if it is offline at all.
+    offline_since: HashMap<HostId, UnixMs>,
+    started_ms: UnixMs,
+    reads: Reads,
     tokens: HashMap<blake3::Hash, TokenRecord>,
     /// The jobs whose end is not yet durable.
     jobs: BTreeMap<JobId, Job>,
@@ -56,12 +72,20 @@ pub(crate) struct Fleet {
 impl Fleet {
     pub(crate) fn load(
         state: State,
+        tails: Tails,
+        files: Files,
         identity: Arc<Identity>,
         charter: &Charter,
     ) -> anyhow::Result<(Self, Mailbox)> {
         let (sender, calls) = mpsc::channel(1024);
         let mut fleet = Self {
             state,
+            tails,
+            files,
+            prune_at: 0,
+            offline_since: HashMap::new(),
+            started_ms: steady_ms(),
+            reads: Reads::default(),
             zone: Zone::new(identity.clone()),
             identity,
             authority: charter.authority.clone(),
@@ -123,13 +147,22 @@ impl Fleet {
         while let Some(notice) = self.zone.poll_notice() {
             match notice {
                 Notice::Hello { host, key, hello } => self.handle_hello(host, key, hello),
-                Notice::Offline { host } => tracing::info!("{} is offline", self.host_name(host)),
-                Notice::Progress { host, job, done_bytes } => {
-                    self.handle_progress(job, host, done_bytes)
-                }
-                Notice::Result { host, job, outcome } => self.handle_result(job, host, outcome),
+                Notice::Offline { host } => self.handle_offline(host),
+                Notice::Message { host, message } => self.handle_message(host, message),
                 Notice::CutOff { host, job, error } => self.handle_cut_off(job, host, &error),
             }
+        }
+    }
+
+    fn handle_message(&mut self, host: HostId, message: Up) {
+        match message {
+            Up::Facts { contact, facts } => self.handle_facts(host, contact, facts),
+            Up::Progress { job, done_bytes } => self.handle_progress(job, host, done_bytes),
+            Up::Output { job, piece } => self.handle_output(job, host, piece),
+            Up::Chunk { id, chunk } => self.reads.handle_chunk(host, id, chunk),
+            Up::Want { job, want } => self.handle_want(job, host, want),
+            Up::Result { job, outcome } => self.handle_result(job, host, outcome),
+            _ => {}
         }
     }
 
@@ -150,7 +183,7 @@ async fn commit_then(
 }
 
 /// The time by which jobs wait. Unlike the system's, it does not jump when the clock is set.
-fn steady_ms() -> covey_job::UnixMs {
+pub(crate) fn steady_ms() -> UnixMs {
     static START: LazyLock<(u64, Instant)> = LazyLock::new(|| (unix_ms(), Instant::now()));
     START.0 + START.1.elapsed().as_millis() as u64
 }
@@ -171,6 +204,6 @@ fn to_ms(field: &str, seconds: Option<f64>, least: f64) -> Result<Option<u64>, F
 }
 
 /// A time as RFC 3339, to the second.
-pub(crate) fn timestamp(ms: covey_job::UnixMs) -> String {
+pub(crate) fn timestamp(ms: UnixMs) -> String {
     jiff::Timestamp::from_second((ms / 1000) as i64).unwrap_or(jiff::Timestamp::MAX).to_string()
 }

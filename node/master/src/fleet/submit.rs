@@ -1,13 +1,14 @@
 //! Turns a request into a job.
 
 use covey_api::{JobKind, JobRequest, Submitted};
-use covey_chunking::Layout;
 use covey_dispatch::Patience;
-use covey_job::{HostId, JobId, JobSpec, Key, PathTemplate, Push, Task};
+use covey_hosts::{Selection, natural_key};
+use covey_job::wire::InputEnd;
+use covey_job::{HostId, JobId, JobSpec, Task};
 use covey_link::{PublicKey, frame, unix_ms};
 
-use super::{Failure, Fleet, random_u64, to_ms};
-use crate::store::{JOBS, JobRecord, SUBMISSIONS, Submission, Targets, UNFINISHED};
+use super::{Failure, Fleet, plan, random_u64, to_ms};
+use crate::store::{JOBS, JobRecord, Plan, REQUESTS, SUBMISSIONS, Submission, UNFINISHED};
 
 const DEFAULT_WAIT_MS: u64 = 15_000;
 const DEFAULT_LOST_AFTER_MS: u64 = 60_000;
@@ -29,9 +30,15 @@ impl Fleet {
         key: Option<&[u8]>,
     ) -> Result<Submitted, Failure> {
         let key = key.map(|key| blake3::hash(&[caller.name.as_bytes(), b"\0", key].concat()));
-        // Daylight saving between two tries does not make it another request.
-        let essence = JobRequest { dry_run: false, utc_offset_seconds: 0, ..request.clone() };
-        let request_hash = (*blake3::hash(&frame::encode(&essence)).as_bytes()).into();
+        // Daylight saving between two tries, or another shell, does not make it another request.
+        let essence = JobRequest {
+            dry_run: false,
+            utc_offset_seconds: 0,
+            stdin: false,
+            source_path: None,
+            ..request.clone()
+        };
+        let request_hash = (*blake3::hash(&frame::encode(&essence.to_json())).as_bytes()).into();
         if let Some(first) = key.map(|key| self.submission(key)).transpose()?.flatten() {
             if first.request_hash != request_hash {
                 return Err(Failure::Conflict(
@@ -45,8 +52,15 @@ impl Fleet {
 
         let now = unix_ms();
         let id = JobId::next(self.last_job, now, random_u64());
-        let (spec, patience) = plan(caller, request, id, now)?;
-        let (hosts, offline) = self.targets(request)?;
+        let pace = request.pace().settled().map_err(Failure::Invalid)?;
+        let (mut hosts, offline) = self.targets(request)?;
+        let at_once = pace.fanout.unwrap_or(u32::MAX).min(hosts.len() as u32);
+        let task = plan::task(&self.files, caller, request, at_once).map_err(Failure::Invalid)?;
+        let (spec, patience) = specify(request, task, id, now)?;
+        let input_bytes = request
+            .stdin_of
+            .map(|old| self.reuse_input(old, (!request.dry_run).then_some(id)))
+            .transpose()?;
         let fold =
             |hosts: &[HostId]| covey_hosts::fold(hosts.iter().map(|&host| self.host_name(host)));
         let answer = Submitted {
@@ -73,21 +87,51 @@ impl Fleet {
         let record = JobRecord {
             id,
             kind: request.kind,
-            description: describe(&spec.task),
+            description: plan::describe(&spec.task),
             user: caller.name.clone(),
             created_ms: now,
             hosts: answer.hosts,
-            spec: spec.encode().into(),
             patience,
             halt: None,
+            input_bytes: input_bytes.unwrap_or(0),
+            input_end: input_bytes.map(|_| InputEnd::Whole),
             summary: None,
         };
         tracing::info!(job = %id, "{} submitted {:?} on {} hosts", caller.name, record.description, hosts.len());
-        let targets = Targets { job: id, hosts };
-        self.staged.extend([JOBS.put(id, &record), UNFINISHED.put(id, &targets)]);
+        if pace.takes_turns() {
+            hosts.sort_by_cached_key(|&host| natural_key(self.host_name(host)));
+        }
+        let absent = hosts.iter().copied().filter(|&host| !self.zone.is_online(host)).collect();
+        let plan = Plan { job: id, spec: spec.encode().into(), pace, hosts, absent };
+        let request = request.clone().with_selection(Selection::default());
+        self.staged.extend([
+            JOBS.put(id, &record),
+            UNFINISHED.put(id, &plan),
+            REQUESTS.put(id, &request),
+        ]);
         self.last_job = Some(id);
-        self.start_job(record, &spec.task, &targets.hosts);
+        self.start_job(record, &spec.task, plan);
         Ok(answer)
+    }
+
+    /// Gives a new job, unless it is a dry run, the input of an old one. Says how large it is.
+    fn reuse_input(&self, old: JobId, new: Option<JobId>) -> Result<u64, Failure> {
+        let record = self.state.get(JOBS, old)?;
+        let record = record.ok_or_else(|| Failure::Invalid(format!("there is no job {old}")))?;
+        let cannot =
+            |why: &str| Failure::Invalid(format!("cannot use the input of job {old} again: {why}"));
+        match (record.input_bytes, record.input_end) {
+            (0, _) => Ok(0),
+            (bytes, Some(InputEnd::Whole)) => {
+                let (path, link) = (self.files.stdin(old), new.map(|new| self.files.stdin(new)));
+                let kept = link.map_or_else(
+                    || path.metadata().map(drop),
+                    |link| std::fs::hard_link(&path, link),
+                );
+                kept.map(|()| bytes).map_err(|error| cannot(&error.to_string()))
+            }
+            _ => Err(cannot("the master never had all of it")),
+        }
     }
 
     fn submission(&self, key: blake3::Hash) -> anyhow::Result<Option<Submission>> {
@@ -114,13 +158,12 @@ impl Fleet {
     }
 }
 
-fn plan(
-    caller: &Caller,
+fn specify(
     request: &JobRequest,
+    task: Task,
     id: JobId,
     now: u64,
 ) -> Result<(JobSpec, Patience), Failure> {
-    let task = task(caller, request).map_err(Failure::Invalid)?;
     let is_name = |name: &String| {
         (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control)
     };
@@ -138,7 +181,7 @@ fn plan(
         limit_ms,
         wait_ms: to_ms("the wait for offline hosts", request.wait_seconds, 0.0)?
             .unwrap_or(DEFAULT_WAIT_MS),
-        // A running host reports a few times a second.
+        // A running host reports at most a few times a second.
         lost_after_ms: to_ms("the time before a host is lost", request.lost_after_seconds, 1.0)?
             .unwrap_or(usual),
         harmless: request.kind == JobKind::Ping,
@@ -153,25 +196,4 @@ fn plan(
         task,
     };
     Ok((spec, patience))
-}
-
-fn task(caller: &Caller, request: &JobRequest) -> Result<Task, String> {
-    match (request.kind, request.file.clone(), request.dest.clone()) {
-        (JobKind::Ping, None, None) => Ok(Task::Ping),
-        (JobKind::Ping, ..) => Err("a ping takes no file or dest".into()),
-        (JobKind::Push, Some(file), Some(dest)) => {
-            file.check()?;
-            dest.parse::<PathTemplate>()?;
-            let layout = Layout::for_size(file.size_bytes).map_err(|error| error.to_string())?;
-            Ok(Task::Push(Push { file, layout, dest, source_key: Key::new(caller.key.0) }))
-        }
-        (JobKind::Push, ..) => Err("a push needs a file and a dest".into()),
-    }
-}
-
-fn describe(task: &Task) -> String {
-    match task {
-        Task::Push(push) => format!("push {} {}", push.file.name, push.dest),
-        Task::Ping | Task::Unknown => "ping".into(),
-    }
 }

@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use super::{Answer, Shared};
 use crate::fleet::{Caller, Failure, timestamp};
-use crate::store::{JOBS, JobRecord, LOST, State};
+use crate::store::{JOBS, JobRecord, LOST, REQUESTS, State};
 
 const DEFAULT_PAGE: usize = 100;
 const MAX_PAGE: usize = 1000;
@@ -46,6 +46,7 @@ pub(super) async fn list(context: Shared, Query(query): Query<ListQuery>) -> Ans
     let mut items = jobs.collect::<anyhow::Result<Vec<_>>>()?;
     let next = (items.len() > limit).then(|| items[limit - 1].id.to_string());
     items.truncate(limit);
+    mark_paused(&context, &mut items).await?;
     Ok(Json(Page { items, next }))
 }
 
@@ -54,6 +55,8 @@ pub(super) async fn show(context: Shared, Path(id): Path<JobId>) -> Answer<JobIn
     for lost in context.state.rows_of(LOST, id, HostId(0)) {
         job.late_results.extend(lost?.late);
     }
+    job.request = context.state.get(REQUESTS, id)?.map(|request| request.to_json());
+    mark_paused(&context, std::slice::from_mut(&mut job)).await?;
     Ok(Json(job))
 }
 
@@ -64,12 +67,19 @@ pub(super) async fn cancel(
 ) -> Answer<Affected> {
     find(&context.state, id)?;
     let halt = Halt { status: Status::Cancelled, error: format!("cancelled by {}", caller.name) };
-    context.mailbox.write(move |fleet| Ok(Json(Affected { hosts: fleet.halt(id, halt) }))).await
+    context.mailbox.write(move |fleet| Ok(Json(Affected { hosts: fleet.cancel(id, halt)? }))).await
 }
 
 pub(super) async fn hold(context: Shared, Path(id): Path<JobId>) -> Answer<Affected> {
     find(&context.state, id)?;
     context.mailbox.write(move |fleet| Ok(Json(Affected { hosts: fleet.hold(id) }))).await
+}
+
+pub(super) async fn go_on(context: Shared, Path(id): Path<JobId>) -> Answer<Affected> {
+    find(&context.state, id)?;
+    let hosts = context.mailbox.write(move |fleet| Ok(fleet.go_on(id))).await?;
+    let hosts = hosts.ok_or_else(|| Failure::Conflict(format!("job {id} is not paused")))?;
+    Ok(Json(Affected { hosts }))
 }
 
 pub(super) async fn hear_source(
@@ -85,8 +95,25 @@ pub(super) fn find(state: &State, id: JobId) -> Result<JobRecord, Failure> {
     state.get(JOBS, id)?.ok_or_else(|| Failure::NotFound(format!("there is no job {id}")))
 }
 
+async fn mark_paused(context: &Shared, jobs: &mut [JobInfo]) -> Result<(), Failure> {
+    let paused = context.mailbox.read(|fleet| Ok(fleet.paused_jobs())).await?;
+    jobs.iter_mut().for_each(|job| job.paused = paused.contains(&job.id));
+    Ok(())
+}
+
 fn describe(job: JobRecord) -> JobInfo {
     let JobRecord { id, kind, description, user, hosts, summary, .. } = job;
     let created = timestamp(job.created_ms);
-    JobInfo { id, kind, description, user, created, hosts, summary, late_results: Vec::new() }
+    JobInfo {
+        id,
+        kind,
+        description,
+        user,
+        created,
+        hosts,
+        summary,
+        paused: false,
+        request: None,
+        late_results: Vec::new(),
+    }
 }

@@ -1,8 +1,11 @@
 //! The HTTPS API: its routes, who may use them, and its errors.
 
+mod encode;
 mod events;
+mod follower;
 mod hosts;
 mod jobs;
+mod uploads;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,9 +23,10 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use hyper_util::service::TowerToHyperService;
 
+use crate::files::Files;
 use crate::fleet::{Caller, Failure, Mailbox};
 use crate::founding::ADMIN;
-use crate::store::State;
+use crate::store::{State, Tails};
 
 /// Room for a host file of a million names.
 const MAX_BODY_BYTES: usize = 32 << 20;
@@ -34,6 +38,8 @@ const PROBLEM: &str = "application/problem+json";
 pub(crate) struct Context {
     pub(crate) mailbox: Mailbox,
     pub(crate) state: State,
+    pub(crate) tails: Tails,
+    pub(crate) files: Files,
     pub(crate) name: String,
     pub(crate) join: String,
 }
@@ -52,10 +58,13 @@ pub(crate) fn router(context: Context) -> Router {
         .route("/v1/groups/{name}", delete(hosts::remove_group))
         .route("/v1/jobs", get(jobs::list).post(jobs::submit))
         .route("/v1/jobs/{id}", get(jobs::show))
-        .route("/v1/jobs/{id}/events", get(events::job))
+        .route("/v1/jobs/{id}/events", get(events::get).post(events::post))
+        .route("/v1/jobs/{id}/input", post(uploads::input))
+        .route("/v1/jobs/{id}/continue", post(jobs::go_on))
         .route("/v1/jobs/{id}/cancel", post(jobs::cancel))
         .route("/v1/jobs/{id}/hold", post(jobs::hold))
         .route("/v1/jobs/{id}/source", get(events::takers).post(jobs::hear_source))
+        .route("/v1/scripts", post(uploads::script))
         .route_layer(middleware::from_fn(authenticate))
         .route("/healthz", get(async || "ok\n"))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))

@@ -2,6 +2,7 @@
 
 mod records;
 mod table;
+mod tails;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use serde::de::DeserializeOwned;
 
 pub(crate) use self::records::*;
 pub(crate) use self::table::{Change, Key, Table};
+pub(crate) use self::tails::Tails;
 
 /// With two write buffers, each database stays under 64 MiB.
 const WRITE_BUFFER_BYTES: usize = 16 << 20;

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use blake3::Hash;
-use covey_api::{Group, JobKind};
+use covey_api::{Group, JobKind, JobRequest};
 use covey_dispatch::{Halt, Patience};
-use covey_job::wire::Contact;
-use covey_job::{HostId, HostResult, JobId, Key, Summary, UnixMs};
+use covey_job::wire::{Contact, InputEnd};
+use covey_job::{HostId, HostResult, JobId, Key, Pace, Summary, UnixMs};
 use covey_link::Authority;
 use serde::{Deserialize, Serialize};
 use serde_bytes::{ByteArray, ByteBuf};
@@ -22,8 +22,12 @@ pub(crate) const TOKENS: Table<Hash, TokenRecord> = Table::new(b't');
 pub(crate) const JOBS: Table<JobId, JobRecord> = Table::new(b'j');
 /// By the hash of the user and the idempotency key.
 pub(crate) const SUBMISSIONS: Table<Hash, Submission> = Table::new(b'k');
-/// The targets of each job that has not ended.
-pub(crate) const UNFINISHED: Table<JobId, Targets> = Table::new(b'u');
+/// The plan of each job that has not ended.
+pub(crate) const UNFINISHED: Table<JobId, Plan> = Table::new(b'u');
+/// What each job was submitted as, without the choice of hosts.
+pub(crate) const REQUESTS: Table<JobId, JobRequest> = Table::new(b'q');
+/// The hosts that were offline at a job's submission, and came back to wait for their turn.
+pub(crate) const RETURNED: Table<(JobId, HostId), HostId> = Table::new(b'b');
 /// The hosts that were granted a job together, by the first of them.
 pub(crate) const WAVES: Table<(JobId, HostId), Wave> = Table::new(b'w');
 /// A job's results, numbered in the order they came.
@@ -65,10 +69,11 @@ pub(crate) struct JobRecord {
     pub(crate) user: String,
     pub(crate) created_ms: UnixMs,
     pub(crate) hosts: u32,
-    /// The very bytes that grants name by hash.
-    pub(crate) spec: ByteBuf,
     pub(crate) patience: Patience,
     pub(crate) halt: Option<Halt>,
+    /// How much input had come when this was written.
+    pub(crate) input_bytes: u64,
+    pub(crate) input_end: Option<InputEnd>,
     pub(crate) summary: Option<Summary>,
 }
 
@@ -79,9 +84,15 @@ pub(crate) struct Submission {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Targets {
+pub(crate) struct Plan {
     pub(crate) job: JobId,
+    /// The very bytes that grants name by hash.
+    pub(crate) spec: ByteBuf,
+    pub(crate) pace: Pace,
+    /// In the order in which they start.
     pub(crate) hosts: Vec<HostId>,
+    /// Those of them that were offline at the submission.
+    pub(crate) absent: Vec<HostId>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -98,6 +109,7 @@ pub(crate) struct ResultRecord {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Lost {
+    pub(crate) host: HostId,
     pub(crate) started_ms: UnixMs,
     pub(crate) late: Option<HostResult>,
 }

@@ -186,7 +186,7 @@ impl Transfer {
                         next = self.feeders.events.try_recv().ok();
                     }
                 }
-                () = &mut timer => self.handle_timeout(gained_at + idle_limit, idle_limit)?,
+                () = &mut timer => self.handle_timeout(gained_at + idle_limit, idle_limit).map_err(|outcome| *outcome)?,
                 Some((id, event)) = self.takers.events.recv() => {
                     log_taker_end(self.takers.handle(self.began.elapsed(), id, event));
                 }
@@ -201,18 +201,19 @@ impl Transfer {
         &mut self,
         give_up_at: Duration,
         idle_limit: Duration,
-    ) -> Result<(), Outcome> {
+    ) -> Result<(), Box<Outcome>> {
         let (now, text) =
             (self.began.elapsed(), |time: Duration| format_duration(time.as_millis() as u64));
         if let Some(limit) = self.job.limit.filter(|&limit| now >= limit) {
             return Err(Outcome::not_ok(
                 Status::Timeout,
                 format!("not done within {}", text(limit)),
-            ));
+            )
+            .into());
         }
         if now >= give_up_at {
             let error = format!("no piece has arrived for {}", text(idle_limit));
-            return Err(Outcome::not_ok(Status::Failed, error));
+            return Err(Outcome::not_ok(Status::Failed, error).into());
         }
         self.feeders.handle_timeout(now);
         self.takers.serve.handle_timeout(now);

@@ -1,4 +1,4 @@
-//! The calls that differ between operating systems. This is Linux's.
+//! Keeps an idle process small.
 
 /// Gives back what an idle agent has no use for: freed heap, and its mapping of the code that ran
 /// at start-up or in a transfer. Most of that code is the master's, whose C++ initialisers run in

@@ -1,31 +1,35 @@
 //! The agent's one loop: it owns the journal and the running tasks, and answers the master.
 
+mod exec;
+mod push;
+
 use std::collections::{BTreeMap, VecDeque};
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
-use covey_job::wire::{Down, Hello, Up};
+use anyhow::{bail, ensure};
+use covey_job::wire::{Contact, Down, Hello, Up};
 use covey_job::{
-    CheckedJob, GRANT_PURPOSE, Grant, HostId, JobId, Outcome, PathTemplate, PathVariables, Push,
-    Status, Task,
+    CheckedJob, GRANT_PURPOSE, Grant, HostId, JobId, Outcome, PathTemplate, PathVariables, Status,
+    Tail, Task,
 };
-use covey_link::{Identity, Principal};
-use covey_transfer::{Arrival, Placement, ReceiveJob, Receiver, Report};
+use covey_link::{Identity, Principal, disk};
+use covey_transfer::{Arrival, Receiver, Report};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, MissedTickBehavior};
 
+use self::exec::Command;
 use crate::host::{self, Reach};
-use crate::journal::{Journal, Stage};
-use crate::uplink::UplinkEvent;
+use crate::journal::{Journal, Running, Stage};
+use crate::spool::{self, Librarian, SpoolLimits, Sweeper};
+use crate::supervisors::{News, Supervisors};
+use crate::uplink::{Uplink, UplinkEvent};
+use crate::{Config, os};
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(400);
-/// A peer's link may come before this host's own grant does. It waits this long, among this many.
-const EARLY_FOR: Duration = Duration::from_secs(10);
-const MAX_EARLY: usize = 256;
-/// How long a finished transfer goes on feeding others when no master is there to release it.
-const FEED_WITHOUT_MASTER: Duration = Duration::from_secs(600);
+const FACTS_EVERY: Duration = Duration::from_secs(15);
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Tasks {
@@ -34,10 +38,12 @@ pub(crate) struct Tasks {
     name: String,
     ip: String,
     zone: String,
+    boot: String,
+    data: PathBuf,
     workdir: Option<PathBuf>,
     reach: Reach,
     journal: Journal,
-    uplink: Option<mpsc::Sender<Up>>,
+    uplink: Option<Uplink>,
     master_heard: Instant,
     has_worked: bool,
     transfers: BTreeMap<JobId, Receiver>,
@@ -45,13 +51,23 @@ pub(crate) struct Tasks {
     /// Each transfer's reports are paced by its own timers and links, which bounds this queue.
     reports: mpsc::UnboundedReceiver<(JobId, Report)>,
     reporter: mpsc::UnboundedSender<(JobId, Report)>,
+    commands: BTreeMap<JobId, Command>,
+    /// Kept until the master has the command's result.
+    tails: BTreeMap<JobId, [Tail; 2]>,
+    supervisors: Supervisors,
+    /// Supervisors pace their reports too.
+    news: mpsc::UnboundedReceiver<News>,
+    newsman: mpsc::UnboundedSender<News>,
+    spool_limits: SpoolLimits,
+    librarian: Librarian,
+    sweeper: Sweeper,
 }
 
 impl Tasks {
     pub(crate) fn new(
         identity: Arc<Identity>,
         name: String,
-        workdir: Option<PathBuf>,
+        Config { data, workdir, spool: spool_limits, .. }: Config,
         reach: Reach,
         journal: Journal,
     ) -> anyhow::Result<Self> {
@@ -59,7 +75,24 @@ impl Tasks {
             bail!("the certificate is not a host's")
         };
         let (reporter, reports) = mpsc::unbounded_channel();
+        let (newsman, news) = mpsc::unbounded_channel();
+        disk::create_private_folder(&data.join(spool::FOLDER))?;
+        let in_use = Vec::from_iter(journal.running().map(|(_, running)| running.turn));
+        let supervisors = Supervisors::open(&data, &in_use, newsman.clone())?;
+        let found = |(job, running): (_, &Running)| {
+            (job, Command::new(supervisors.find(running.turn), running))
+        };
         Ok(Self {
+            commands: journal.running().map(found).collect(),
+            tails: BTreeMap::new(),
+            supervisors,
+            news,
+            newsman,
+            spool_limits,
+            librarian: Librarian::default(),
+            sweeper: Sweeper::new(data.clone(), spool_limits),
+            boot: os::boot_id(),
+            data,
             identity,
             id: HostId(id),
             name,
@@ -87,50 +120,58 @@ impl Tasks {
         let mut stop = std::pin::pin!(stop);
         let mut ticks = tokio::time::interval(PROGRESS_EVERY);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut chores = tokio::time::interval_at(Instant::now() + FACTS_EVERY, FACTS_EVERY);
+        chores.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
-            let busy = !self.transfers.is_empty() || !self.early.is_empty();
+            let busy = self.is_busy() || !self.early.is_empty();
             tokio::select! {
                 Some(event) = uplink.recv() => self.handle_uplink(event),
                 Some((job, arrival)) = peers.recv() => self.handle_arrival(job, arrival),
                 Some((job, report)) = self.reports.recv() => self.handle_report(job, report),
-                _ = ticks.tick(), if busy => self.tick(),
+                Some(news) = self.news.recv() => self.handle_news(news),
+                _ = ticks.tick(), if busy => {
+                    self.tick_transfers();
+                    self.tick_commands();
+                }
+                _ = chores.tick() => self.do_chores(),
                 () = &mut stop => break,
             }
         }
-        _ = tokio::time::timeout(STOP_TIMEOUT, self.stop()).await;
-    }
-
-    /// Lets each transfer remove its staging file. One that did may start over after a restart.
-    async fn stop(&mut self) {
-        let mut running: Vec<_> =
-            self.transfers.keys().copied().filter(|&job| self.is_running(job)).collect();
-        self.transfers.clear();
-        while !running.is_empty()
-            && let Some((job, report)) = self.reports.recv().await
-        {
-            if let Report::Finished(outcome) = report {
-                running.retain(|&other| other != job);
-                let cancelled = outcome.status == Status::Cancelled;
-                self.journal.set(
-                    job,
-                    if cancelled { Stage::Abandoned } else { Stage::Ended(outcome.into()) },
-                );
-            }
-        }
+        _ = tokio::time::timeout(STOP_TIMEOUT, self.stop_transfers()).await;
     }
 
     fn handle_uplink(&mut self, event: UplinkEvent) {
         self.master_heard = Instant::now();
         match event {
             UplinkEvent::Message(message) => self.handle_message(message),
-            UplinkEvent::Connected { sender, outbound } => {
-                let contact = self.reach.contact(outbound);
-                self.ip.clone_from(&contact.ips[0]);
-                self.uplink = Some(sender);
-                let jobs = self.transfers.keys().copied().collect();
-                self.send(Up::Hello(Hello { contact, facts: host::facts(), jobs }));
+            UplinkEvent::Connected(uplink) => {
+                let (contact, facts) = self.describe(uplink.outbound);
+                self.uplink = Some(uplink);
+                let ended = self.journal.unrecorded().map(|(job, _)| job);
+                let running = self.journal.running().map(|(job, _)| job);
+                let jobs = self.transfers.keys().copied().chain(running).chain(ended).collect();
+                self.send(Up::Hello(Hello { contact, facts, jobs }));
             }
         }
+    }
+
+    fn describe(&mut self, outbound: IpAddr) -> (Contact, BTreeMap<String, String>) {
+        let contact = self.reach.contact(outbound);
+        self.ip.clone_from(&contact.ips[0]);
+        let facts = host::facts(&contact);
+        (contact, facts)
+    }
+
+    fn do_chores(&mut self) {
+        if let Some(outbound) = self.uplink.as_ref().map(|uplink| uplink.outbound) {
+            let (contact, facts) = self.describe(outbound);
+            self.send(Up::Facts { contact, facts });
+        }
+        self.sweeper.consider(0, self.commands.keys().copied());
+    }
+
+    fn is_busy(&self) -> bool {
+        !self.transfers.is_empty() || !self.commands.is_empty()
     }
 
     fn handle_message(&mut self, message: Down) {
@@ -138,12 +179,13 @@ impl Tasks {
             Down::Welcome { zone } => {
                 tracing::info!("connected to the master");
                 self.zone = zone;
+                self.repeat_commands();
                 let results =
                     self.journal.unrecorded().map(|(job, outcome)| (job, outcome.clone()));
                 for (job, outcome) in Vec::from_iter(results) {
                     self.send(Up::Result { job, outcome });
                 }
-                crate::os::shed_memory();
+                os::shed_memory();
             }
             Down::Refused { reason } => tracing::error!("the master refuses this host: {reason}"),
             Down::Start { job, spec, grant } => {
@@ -157,17 +199,20 @@ impl Tasks {
                 }
             }
             Down::Cancel { job } => self.cancel(job),
+            Down::Read { id, job, read } => self.handle_read(id, job, read),
+            Down::Input { job, input } => {
+                self.commands.entry(job).and_modify(|command| command.give(input));
+            }
             Down::Recorded { job } => {
                 if let Some(Stage::Ended(_)) = self.journal.stage(job) {
                     self.journal.set(job, Stage::Recorded);
+                    self.tails.remove(&job);
                 }
             }
             Down::Release { job } => _ = self.transfers.remove(&job),
             // A heartbeat shows that the master has had nothing to say for a while.
-            Down::Heartbeat
-                if self.transfers.is_empty() && std::mem::take(&mut self.has_worked) =>
-            {
-                crate::os::shed_memory()
+            Down::Heartbeat if !self.is_busy() && std::mem::take(&mut self.has_worked) => {
+                os::shed_memory()
             }
             Down::Heartbeat | Down::Unknown => {}
         }
@@ -177,7 +222,7 @@ impl Tasks {
     fn start(&mut self, id: JobId, spec: &[u8], grant: &[u8]) -> Option<Outcome> {
         match self.journal.stage(id) {
             // It is running, or its result is on its way.
-            Some(Stage::Started(_) | Stage::Ended(_)) => return None,
+            Some(Stage::Started(_) | Stage::Running(_) | Stage::Ended(_)) => return None,
             Some(Stage::Recorded) => {
                 return Some(Outcome::not_ok(Status::Lost, "this host has already run the job"));
             }
@@ -199,12 +244,16 @@ impl Tasks {
                 let error = "the job is older than this host's journal, so it may have run before";
                 return Some(Outcome::not_ok(Status::Lost, error));
             }
+            // Its last supervisor, which never started it, is still being let go.
+            Task::Exec(_) if self.commands.contains_key(&id) => return None,
+            Task::Exec(exec) => self.start_exec(&job, exec),
             Task::Push(push) => self.start_push(&job, push),
             Task::Unknown => Err(anyhow::anyhow!(
                 "covey {} on this host does not know this kind of job",
                 env!("CARGO_PKG_VERSION")
             )),
         };
+        self.has_worked = true;
         if let Err(error) = started {
             self.finish(id, Outcome::not_ok(Status::Failed, format!("{error:#}")));
         }
@@ -219,7 +268,8 @@ impl Tasks {
         Ok(job)
     }
 
-    fn start_push(&mut self, job: &CheckedJob, push: &Push) -> anyhow::Result<()> {
+    /// Puts this host's values in place of a path's macros.
+    fn expand(&self, job: &CheckedJob, path: &str) -> anyhow::Result<String> {
         let variables = PathVariables {
             host: &self.name,
             ip: &self.ip,
@@ -228,38 +278,9 @@ impl Tasks {
             created_ms: job.created_ms,
             utc_offset_seconds: job.utc_offset_seconds,
         };
-        let dest =
-            push.file.check().and_then(|()| push.dest.parse::<PathTemplate>()?.expand(variables));
-        let placement = Placement {
-            run_as: job.run_as.clone(),
-            workdir: self.workdir.clone(),
-            dest: dest.map_err(anyhow::Error::msg)?,
-            name: push.file.name.clone(),
-            tag: format!("{}-{}", job.id, self.id),
-        };
-        let (id, reports) = (job.id, self.reporter.clone());
-        let journalled = self.journal.set(id, Stage::Started(placement.clone().into()));
-        let receive = ReceiveJob {
-            id,
-            push: push.clone(),
-            placement,
-            limit: job.limit_ms.map(Duration::from_millis),
-            idle_limit: Duration::from_millis(job.lost_after_ms),
-        };
-        let report = move |report| _ = reports.send((id, report));
-        let transfer =
-            Receiver::spawn(self.identity.clone(), receive, || journalled.wait(), report)
-                .context("cannot start a thread")?;
-        tracing::info!(job = %id, "receiving {:?}", push.file.name);
-        self.transfers.insert(id, transfer);
-        self.has_worked = true;
-        for (at, job, arrival) in std::mem::take(&mut self.early) {
-            match job == id {
-                true => self.handle_arrival(job, arrival),
-                false => self.early.push_back((at, job, arrival)),
-            }
-        }
-        Ok(())
+        path.parse::<PathTemplate>()
+            .and_then(|path| path.expand(variables))
+            .map_err(anyhow::Error::msg)
     }
 
     fn cancel(&mut self, job: JobId) {
@@ -267,6 +288,7 @@ impl Tasks {
             Some(Stage::Started(_)) => {
                 self.transfers.get(&job).into_iter().for_each(Receiver::cancel)
             }
+            Some(Stage::Running(_)) => self.cancel_command(job),
             Some(Stage::Ended(_) | Stage::Recorded) => {}
             Some(Stage::Abandoned) | None => {
                 self.finish(job, Outcome::not_ok(Status::Cancelled, "cancelled"))
@@ -274,56 +296,24 @@ impl Tasks {
         }
     }
 
-    fn handle_arrival(&mut self, job: JobId, arrival: Arrival) {
-        if let Some(transfer) = self.transfers.get(&job) {
-            transfer.offer(arrival);
-        } else if matches!(self.journal.stage(job), None | Some(Stage::Abandoned))
-            && self.early.len() < MAX_EARLY
-        {
-            self.early.push_back((Instant::now(), job, arrival));
-        }
-    }
-
-    fn handle_report(&mut self, job: JobId, report: Report) {
-        match report {
-            Report::Replace(feeder) => self.send(Up::Replace { job, feeder }),
-            Report::Starved => {
-                let done_bytes = self.transfers.get(&job).map_or(0, Receiver::done_bytes);
-                self.send(Up::Starved { job, done_bytes });
-            }
-            Report::Finished(outcome) => self.finish(job, outcome),
-        }
-    }
-
     fn finish(&mut self, job: JobId, outcome: Outcome) {
-        match &outcome.error {
-            None => tracing::info!(%job, "ok"),
-            Some(error) => {
-                tracing::warn!(%job, "{}: {error}", outcome.status);
-                self.transfers.remove(&job);
-            }
+        if outcome.error.is_some() {
+            self.transfers.remove(&job);
         }
         self.journal.set(job, Stage::Ended(outcome.clone().into()));
-        self.send(Up::Result { job, outcome });
+        self.announce(job, outcome);
     }
 
-    fn tick(&mut self) {
-        self.early.retain(|(since, ..)| since.elapsed() < EARLY_FOR);
-        for job in Vec::from_iter(self.transfers.keys().copied()) {
-            if self.is_running(job) {
-                self.send(Up::Progress { job, done_bytes: self.transfers[&job].done_bytes() });
-            } else if self.master_heard.elapsed() > FEED_WITHOUT_MASTER {
-                self.transfers.remove(&job);
-            }
+    fn announce(&mut self, job: JobId, outcome: Outcome) {
+        match &outcome.error {
+            None => tracing::info!(%job, "ok"),
+            Some(error) => tracing::warn!(%job, "{}: {error}", outcome.status),
         }
-    }
-
-    fn is_running(&self, job: JobId) -> bool {
-        matches!(self.journal.stage(job), Some(Stage::Started(_)))
+        self.send(Up::Result { job, outcome });
     }
 
     /// A link that is full or gone is dropped, and the next one starts from the journal.
     fn send(&mut self, message: Up) {
-        self.uplink.take_if(|uplink| uplink.try_send(message).is_err());
+        self.uplink.take_if(|uplink| uplink.urgent.try_send(message).is_err());
     }
 }

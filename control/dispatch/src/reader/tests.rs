@@ -1,0 +1,111 @@
+use super::*;
+
+const A: HostId = HostId(1);
+const B: HostId = HostId(2);
+
+fn piece(offset: u64, bytes: &[u8]) -> Piece {
+    Piece { stream: Stream::Stdout, offset, bytes: Bytes::copy_from_slice(bytes) }
+}
+
+fn shown(reader: &mut Reader<()>) -> Vec<String> {
+    let describe = |shown| match shown {
+        Shown::Bytes { host, bytes, .. } => format!("{host} {}", bytes.escape_ascii()),
+        Shown::Cut { host, bytes, reason, .. } => format!("{host} lacks {bytes}: {reason}"),
+        Shown::Result(host, ()) => format!("{host} ended"),
+    };
+    std::iter::from_fn(|| reader.poll_shown()).map(describe).collect()
+}
+
+#[test]
+fn what_is_told_needs_no_read_and_is_shown_once() {
+    let mut reader = Reader::new(true);
+    reader.skip(A, Stream::Stdout, 1);
+    [piece(0, b"abc"), piece(0, b"abcd")].iter().for_each(|piece| reader.handle_piece(A, piece));
+    reader.handle_result(A, [4, 0], ());
+    assert_eq!(shown(&mut reader), ["1 bc", "1 d", "1 ended"]);
+    reader.handle_piece(A, &piece(0, b"abcd"));
+    assert!(reader.poll_ask(0).is_none() && reader.is_idle());
+}
+
+#[test]
+fn a_running_host_is_waited_for_and_an_ended_one_leaves_its_tail() {
+    let mut reader = Reader::new(true);
+    reader.handle_piece(A, &piece(10, b"end"));
+    let ask = reader.poll_ask(0).unwrap();
+    reader.handle_answer(0, ask, Answer::Offline { lasting: true });
+    reader.handle_result(A, [13, 0], ());
+    reader.handle_result(B, [0, 0], ());
+    assert_eq!((reader.poll_ask(0), reader.poll_timeout()), (None, Some(RETRY_MS)));
+    assert_eq!((reader.poll_shown(), reader.poll_ask(RETRY_MS)), (None, Some(ask)));
+    reader.handle_answer(RETRY_MS, ask, Answer::Offline { lasting: true });
+    assert_eq!(
+        shown(&mut reader),
+        ["1 lacks 10: the host cannot be reached", "1 end", "1 ended", "2 ended"]
+    );
+}
+
+#[test]
+fn a_stalled_follower_has_a_bounded_amount_on_its_way() {
+    let mut reader = Reader::<()>::new(true);
+    (0..200).for_each(|host| reader.handle_piece(HostId(host), &piece(u64::MAX, b"")));
+    let asks = Vec::from_iter(std::iter::from_fn(|| reader.poll_ask(0)));
+    assert_eq!(BTreeSet::from_iter(asks.iter().map(|ask| ask.host)).len(), MAX_FLYING as usize);
+    assert_eq!(asks.len(), MAX_FLYING as usize);
+}
+
+/// Links break, pieces are repeated or missed, and the spool has a gap.
+#[test]
+fn every_byte_is_shown_or_marked_as_cut_exactly_once() {
+    let written = Bytes::from_iter((0..400_000u32).map(|at| (at % 251) as u8));
+    for seed in 0..200 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let gap_start = random.usize(..500_000);
+        let gap = gap_start..gap_start + random.usize(..150_000);
+        let (mut reader, mut asks) = (Reader::new(true), VecDeque::new());
+        let (mut size, mut seen, mut ended) = (0, 0, false);
+        for now in (0..200_000).step_by(10) {
+            if size < written.len() && random.u8(..4) == 0 {
+                size = (size + random.usize(..40_000)).min(written.len());
+                let from = size.saturating_sub(random.usize(..3) * 8000);
+                reader.handle_piece(A, &piece(from as u64, &written[from..size]));
+                if size == written.len() {
+                    reader.handle_result(A, [size as u64, 0], ());
+                }
+            }
+            asks.extend(std::iter::from_fn(|| reader.poll_ask(now)));
+            if let Some(ask) = asks.pop_front_if(|_| random.u8(..3) == 0) {
+                let (start, end) = (ask.offset as usize, ask.offset as usize + ask.length as usize);
+                let answer = match random.u8(..10) {
+                    0 => Answer::Offline { lasting: false },
+                    1 => Answer::Chunk(Chunk::Busy),
+                    _ if gap.contains(&start) => {
+                        Answer::Chunk(Chunk::Gone { until: gap.end as u64, reason: String::new() })
+                    }
+                    _ => {
+                        let end = if start < gap.start { end.min(gap.start) } else { end };
+                        Answer::Chunk(Chunk::Bytes(written.slice(start..end)))
+                    }
+                };
+                reader.handle_answer(now, ask, answer);
+            }
+            while let Some(shown) = reader.poll_shown() {
+                match shown {
+                    Shown::Bytes { offset, bytes, .. } => {
+                        assert!(offset as usize == seen && written[seen..].starts_with(&bytes));
+                        seen += bytes.len();
+                    }
+                    Shown::Cut { offset, bytes, .. } => {
+                        assert!(offset as usize == seen && gap.contains(&seen), "seed {seed}");
+                        seen += bytes as usize;
+                        assert!(seen <= gap.end, "seed {seed}");
+                    }
+                    Shown::Result(..) => ended = seen == written.len(),
+                }
+            }
+            if ended && reader.is_idle() {
+                break;
+            }
+        }
+        assert!(ended && reader.is_idle(), "seed {seed}");
+    }
+}

@@ -1,0 +1,47 @@
+//! A started host, and when to stop waiting for it.
+
+use covey_job::{Outcome, Status, UnixMs, format_duration};
+
+use super::{Halt, Patience};
+
+/// How long a host has to stop, once cancelled or over its limit. It spends up to 3 s on TERM and
+/// 3 s on KILL. One whose disk hangs never stops.
+pub(super) const STOP_PATIENCE_MS: u64 = 8000;
+/// Even with `-t 0`, a ping needs time to come back.
+const MIN_PING_PATIENCE_MS: u64 = 2000;
+
+pub(super) struct Running {
+    pub(super) started: UnixMs,
+    pub(super) heard: UnixMs,
+    /// Until it shows that it has the job: the last moment at which the grant may be sent again.
+    pub(super) grant_until: Option<UnixMs>,
+    /// When its limit must have stopped it. An offline host has no way to say that it did.
+    pub(super) limit_at: Option<UnixMs>,
+    /// Why it was told to stop, and when.
+    pub(super) halt: Option<(Halt, UnixMs)>,
+}
+
+impl Running {
+    /// When to stop waiting for it and, if silence is what sets that time, how long a silence.
+    pub(super) fn deadline(&self, patience: Patience) -> (UnixMs, Option<u64>) {
+        let Patience { wait_ms, lost_after_ms, harmless, .. } = patience;
+        let ping_ms = if harmless { wait_ms.max(MIN_PING_PATIENCE_MS) } else { u64::MAX };
+        let silence_ms = lost_after_ms.min(ping_ms);
+        let stops = self.halt.iter().map(|&(_, at)| at).chain(self.limit_at);
+        let stops = stops.map(|at| (at + STOP_PATIENCE_MS, None));
+        stops.fold((self.heard + silence_ms, Some(silence_ms)), Ord::min)
+    }
+
+    /// Its result, once its deadline has passed.
+    pub(super) fn given_up(&self, patience: Patience) -> Outcome {
+        match self.deadline(patience).1.map(format_duration) {
+            Some(time) if patience.harmless => {
+                Outcome::not_ok(Status::Unreachable, format!("no answer within {time}"))
+            }
+            Some(time) => {
+                Outcome::not_ok(Status::Lost, format!("started, then out of touch for {time}"))
+            }
+            None => Outcome::not_ok(Status::Lost, "it should have stopped, and has not said so"),
+        }
+    }
+}

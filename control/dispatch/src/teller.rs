@@ -1,0 +1,124 @@
+//! What a host says unasked of a task's output.
+//!
+//! A little output is sent as it is written, and so costs no round trip. Of a lot, only the size is
+//! sent, and readers fetch the rest at their own pace. The loudest task thus costs the master no
+//! more than its [`Share`].
+
+use bytes::Bytes;
+use covey_job::{Piece, Share, Stream, Tail};
+
+/// The allowance of bytes is one tail's worth, and refills over this many reports.
+const REPORTS_A_REFILL: u64 = 50;
+
+pub struct Teller {
+    share: Share,
+    tails: [Tail; 2],
+    /// The size that the master knows, and the offset from which it has had every byte.
+    told: [(u64, u64); 2],
+    report_at: u64,
+    /// When the allowance will be full again.
+    refilled_at: u64,
+}
+
+impl Teller {
+    pub fn new(share: Share) -> Self {
+        Self { share, tails: Default::default(), told: [(0, 0); 2], report_at: 0, refilled_at: 0 }
+    }
+
+    pub fn handle_output(&mut self, stream: Stream, bytes: &[u8]) {
+        let tail = &mut self.tails[stream as usize];
+        tail.absorb(tail.size(), bytes, self.share.tail_bytes);
+    }
+
+    pub fn sizes(&self) -> [u64; 2] {
+        self.tails.each_ref().map(Tail::size)
+    }
+
+    /// When [`Self::poll_pieces`] will next have something.
+    pub fn poll_timeout(&self) -> Option<u64> {
+        (self.sizes() != self.told.map(|(size, _)| size)).then_some(self.report_at)
+    }
+
+    pub fn poll_pieces(&mut self, now_ms: u64) -> Vec<Piece> {
+        if self.poll_timeout().is_none_or(|due| now_ms < due) {
+            return Vec::new();
+        }
+        self.report_at = now_ms + self.share.report_every_ms;
+        Stream::BOTH.into_iter().filter_map(|stream| self.report(now_ms, stream)).collect()
+    }
+
+    /// What the master still lacks of the tails, for when the task has ended.
+    pub fn last_pieces(&self) -> Vec<Piece> {
+        let lacking = |stream: Stream| {
+            let (tail, (size, from)) = (&self.tails[stream as usize], self.told[stream as usize]);
+            let offset =
+                if from <= tail.offset() { size.max(tail.offset()) } else { tail.offset() };
+            let bytes = Bytes::copy_from_slice(tail.from(offset));
+            (!bytes.is_empty()).then_some(Piece { stream, offset, bytes })
+        };
+        Stream::BOTH.into_iter().filter_map(lacking).collect()
+    }
+
+    /// The whole tails, for a listener that is new.
+    pub fn all_pieces(&self) -> Vec<Piece> {
+        Stream::BOTH.into_iter().flat_map(|it| self.tails[it as usize].pieces(it)).collect()
+    }
+
+    fn report(&mut self, now_ms: u64, stream: Stream) -> Option<Piece> {
+        let (tail, (told, from)) = (&self.tails[stream as usize], &mut self.told[stream as usize]);
+        let offset = std::mem::replace(told, tail.size());
+        if offset == tail.size() {
+            return None;
+        }
+        let (bytes, refill_ms) = (tail.from(offset), self.share.report_every_ms * REPORTS_A_REFILL);
+        let cost_ms =
+            (bytes.len() as u64 * refill_ms).div_ceil(self.share.tail_bytes.max(1) as u64);
+        let refilled_at = self.refilled_at.max(now_ms) + cost_ms;
+        if bytes.is_empty() || refilled_at > now_ms + refill_ms {
+            *from = tail.size();
+            return Some(Piece { stream, offset: tail.size(), bytes: Bytes::new() });
+        }
+        self.refilled_at = refilled_at;
+        Some(Piece { stream, offset, bytes: Bytes::copy_from_slice(bytes) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn spans(pieces: Vec<Piece>) -> Vec<(u64, usize)> {
+        pieces.iter().map(|piece| (piece.offset, piece.bytes.len())).collect()
+    }
+
+    #[test]
+    fn a_first_line_goes_at_once_and_the_next_ones_together() {
+        let mut teller = Teller::new(Share::among(1));
+        teller.handle_output(Stream::Stdout, b"a\n");
+        assert_eq!(spans(teller.poll_pieces(0)), [(0, 2)]);
+        (0..3).for_each(|_| teller.handle_output(Stream::Stdout, b"b\n"));
+        assert_eq!((spans(teller.poll_pieces(9)), teller.poll_timeout()), (vec![], Some(10)));
+        assert_eq!(spans(teller.poll_pieces(10)), [(2, 6)]);
+        assert_eq!((teller.poll_timeout(), spans(teller.last_pieces())), (None, vec![]));
+    }
+
+    #[test]
+    fn a_loud_task_keeps_to_its_share_and_still_leaves_the_master_its_tail() {
+        let share = Share::among(1);
+        for bytes_a_ms in [100, 1000, 100_000] {
+            let (mut teller, mut kept, mut sent) = (Teller::new(share), Tail::default(), 0);
+            for now in 0..1000 {
+                teller.handle_output(Stream::Stdout, &vec![1; bytes_a_ms]);
+                for piece in teller.poll_pieces(now) {
+                    kept.absorb(piece.offset, &piece.bytes, share.tail_bytes);
+                    sent += piece.bytes.len();
+                }
+            }
+            assert!(sent <= 3 * share.tail_bytes, "{sent}");
+            for piece in teller.last_pieces() {
+                kept.absorb(piece.offset, &piece.bytes, share.tail_bytes);
+            }
+            assert_eq!(kept, teller.tails[0]);
+        }
+    }
+}

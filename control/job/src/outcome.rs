@@ -1,0 +1,174 @@
+//! How a job ends, on one host and on all of them.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// How a job ended on one host.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Outcome {
+    pub status: Status,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<i32>,
+    /// The signal that killed the task, which then has no exit code.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub signal: Option<i32>,
+    /// The cause, whenever the status is not `ok`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    /// Payload that came off the network, repeats included.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub received_bytes: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub blake3: Option<String>,
+    /// Where a pushed file landed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub path: Option<String>,
+    /// How much a command wrote, whether or not all of it was kept.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stdout_bytes: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stderr_bytes: Option<u64>,
+}
+
+impl Outcome {
+    pub fn ok() -> Self {
+        let status = Status::Ok;
+        Self {
+            status,
+            exit_code: Some(0),
+            signal: None,
+            error: None,
+            received_bytes: None,
+            blake3: None,
+            path: None,
+            stdout_bytes: None,
+            stderr_bytes: None,
+        }
+    }
+
+    pub fn not_ok(status: Status, error: impl Into<String>) -> Self {
+        Self { status, exit_code: None, error: Some(error.into()), ..Self::ok() }
+    }
+
+    /// The sizes of stdout and stderr.
+    pub fn output_bytes(&self) -> [u64; 2] {
+        [self.stdout_bytes, self.stderr_bytes].map(Option::unwrap_or_default)
+    }
+
+    pub fn with_output_bytes(self, [stdout, stderr]: [u64; 2]) -> Self {
+        Self { stdout_bytes: Some(stdout), stderr_bytes: Some(stderr), ..self }
+    }
+
+    /// Makes what a host reported fit to be stored and shown.
+    pub fn made_plain(self) -> Self {
+        let plain = |text: Option<String>| text.as_deref().map(plain_text);
+        let unexplained = (self.status != Status::Ok).then(|| "the host gave no cause".into());
+        let error = plain(self.error).or(unexplained);
+        Self { error, blake3: plain(self.blake3), path: plain(self.path), ..self }
+    }
+}
+
+/// Bounds someone else's text, and escapes whatever a terminal would obey.
+pub fn plain_text(text: &str) -> String {
+    const MAX_CHARS: usize = 4096;
+    let mut plain = String::new();
+    for c in text.chars().take(MAX_CHARS) {
+        if c.is_control() { plain.extend(c.escape_default()) } else { plain.push(c) }
+    }
+    plain
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    Ok,
+    Failed,
+    Timeout,
+    Cancelled,
+    Denied,
+    /// It never started, and never will.
+    Unreachable,
+    /// It may have run.
+    Lost,
+    /// It was held back.
+    Skipped,
+}
+
+impl Status {
+    pub const ALL: [Self; 8] = [
+        Self::Ok,
+        Self::Failed,
+        Self::Timeout,
+        Self::Cancelled,
+        Self::Denied,
+        Self::Unreachable,
+        Self::Lost,
+        Self::Skipped,
+    ];
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// How many hosts ended in each status.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Summary {
+    pub ok: u32,
+    pub failed: u32,
+    pub timeout: u32,
+    pub cancelled: u32,
+    pub denied: u32,
+    pub unreachable: u32,
+    pub lost: u32,
+    pub skipped: u32,
+}
+
+impl Summary {
+    pub fn add(&mut self, status: Status) {
+        *self.count_mut(status) += 1;
+    }
+
+    pub fn total(mut self) -> u32 {
+        Status::ALL.into_iter().map(|status| *self.count_mut(status)).sum()
+    }
+
+    fn count_mut(&mut self, status: Status) -> &mut u32 {
+        match status {
+            Status::Ok => &mut self.ok,
+            Status::Failed => &mut self.failed,
+            Status::Timeout => &mut self.timeout,
+            Status::Cancelled => &mut self.cancelled,
+            Status::Denied => &mut self.denied,
+            Status::Unreachable => &mut self.unreachable,
+            Status::Lost => &mut self.lost,
+            Status::Skipped => &mut self.skipped,
+        }
+    }
+}
+
+/// Like `31 ok, 1 lost`.
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut counts = *self;
+        write!(f, "{} ok", self.ok)?;
+        Status::ALL[1..].iter().try_for_each(|&status| match *counts.count_mut(status) {
+            0 => Ok(()),
+            count => write!(f, ", {count} {status}"),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hosts_words_cannot_steer_a_terminal() {
+        let outcome = Outcome::not_ok(Status::Failed, "é\x1b[2J\nweb2: ok").made_plain();
+        assert_eq!(outcome.error.unwrap(), r"é\u{1b}[2J\nweb2: ok");
+    }
+}

@@ -1,0 +1,255 @@
+//! Limits on a task, through cgroups v2 or, for a controller that is not there, v1.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, ensure};
+use covey_job::{Limits, Priority};
+
+const PREFIX: &str = "covey-task-";
+const PERIOD_US: u64 = 100_000;
+
+/// The cgroups of one task. Dropping it removes those that are empty.
+#[derive(Default)]
+pub(crate) struct Cgroups(Vec<PathBuf>);
+
+#[derive(Debug, PartialEq, Eq)]
+struct Hierarchy {
+    unified: bool,
+    mount: PathBuf,
+    /// The cgroup that this process is in.
+    own: PathBuf,
+}
+
+impl Cgroups {
+    /// Makes none if there is nothing to limit.
+    pub(crate) fn create(limits: Limits) -> anyhow::Result<Self> {
+        let cpu = limits.millicpus.is_some() || limits.priority == Priority::Batch;
+        let mut groups: Vec<(Hierarchy, Vec<&str>)> = Vec::new();
+        for (controller, wanted) in [("cpu", cpu), ("memory", limits.memory_bytes.is_some())] {
+            if wanted {
+                let hierarchy = Hierarchy::of(controller)?;
+                match groups.iter_mut().find(|(known, _)| *known == hierarchy) {
+                    Some((_, controllers)) => controllers.push(controller),
+                    None => groups.push((hierarchy, vec![controller])),
+                }
+            }
+        }
+        let mut made = Self::default();
+        for (hierarchy, controllers) in groups {
+            made.0.push(hierarchy.create(&controllers, limits)?);
+        }
+        Ok(made)
+    }
+
+    /// The files that a process writes `0` to, to join them.
+    pub(crate) fn doors(&self) -> anyhow::Result<Vec<File>> {
+        self.0.iter().map(|folder| open(&folder.join("cgroup.procs"))).collect()
+    }
+
+    /// Whether the kernel has killed any process of the task for want of memory.
+    pub(crate) fn saw_oom_kill(&self) -> bool {
+        let files = self
+            .0
+            .iter()
+            .flat_map(|it| ["memory.events", "memory.oom_control"].map(|name| it.join(name)));
+        files.filter_map(|file| fs::read_to_string(file).ok()).any(|text| {
+            text.lines()
+                .any(|line| line.strip_prefix("oom_kill ").is_some_and(|kills| kills != "0"))
+        })
+    }
+}
+
+impl Drop for Cgroups {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|folder| _ = fs::remove_dir(folder));
+    }
+}
+
+impl Hierarchy {
+    fn of(controller: &str) -> anyhow::Result<Self> {
+        let text =
+            |path: &Path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into();
+        Self::find(controller, text)
+            .with_context(|| format!("this host has no {controller} cgroup controller mounted"))
+    }
+
+    fn find(controller: &str, read: impl Fn(&Path) -> String) -> Option<Self> {
+        let (mounts, places) =
+            (read("/proc/self/mountinfo".as_ref()), read("/proc/self/cgroup".as_ref()));
+        let names = |list: &str| list.split([',', ' ', '\n']).any(|name| name == controller);
+        // A controller is in one hierarchy at most, so the order of the search does not matter.
+        mounts.lines().rev().find_map(|line| {
+            let (mount, system) = line.split_once(" - ")?;
+            let (mut fields, mut system) = (mount.split(' ').skip(3), system.split(' '));
+            let (root, mount) = (fields.next()?, Path::new(fields.next()?));
+            let unified = match (system.next()?, system.nth(1)?) {
+                ("cgroup2", _) if names(&read(&mount.join("cgroup.controllers"))) => true,
+                ("cgroup", options) if names(options) => false,
+                _ => return None,
+            };
+            let own = places.lines().find_map(|line| {
+                let (list, path) = line.split_once(':')?.1.split_once(':')?;
+                if unified { list.is_empty() } else { names(list) }.then_some(Path::new(path))
+            });
+            let inside = own?.strip_prefix(root).ok().filter(|path| !path.starts_with(".."));
+            let own = mount.components().chain(inside.into_iter().flat_map(Path::components));
+            Some(Self { unified, mount: mount.into(), own: own.collect() })
+        })
+    }
+
+    /// Makes a cgroup as near to the agent's own as it can be, so that any limit on the agent
+    /// holds too. A batch task's goes as high as it can, since a weight counts only among siblings.
+    fn create(&self, controllers: &[&str], limits: Limits) -> anyhow::Result<PathBuf> {
+        let mut parents =
+            Vec::from_iter(self.own.ancestors().filter(|it| it.starts_with(&self.mount)));
+        if limits.priority == Priority::Batch && controllers.contains(&"cpu") {
+            parents.reverse();
+        }
+        let mut failure = anyhow!("this process is in no cgroup");
+        for parent in parents {
+            match self.create_in(parent, controllers, limits) {
+                Ok(folder) => return Ok(folder),
+                Err(error) => failure = error,
+            }
+        }
+        Err(failure)
+    }
+
+    fn create_in(
+        &self,
+        parent: &Path,
+        controllers: &[&str],
+        limits: Limits,
+    ) -> anyhow::Result<PathBuf> {
+        if self.unified {
+            // Only the true root, which has no type, may have both processes and limited children.
+            let busy = fs::read(parent.join("cgroup.procs")).is_ok_and(|procs| !procs.is_empty());
+            let is_root = !parent.join("cgroup.type").exists();
+            ensure!(is_root || !busy, "{} has processes of its own", parent.display());
+            for controller in controllers {
+                write(&parent.join("cgroup.subtree_control"), &format!("+{controller}"))?;
+            }
+        }
+        remove_abandoned(parent);
+        let folder = parent.join(format!(
+            "{PREFIX}{}-{:08x}",
+            std::process::id(),
+            u32::from_ne_bytes(covey_link::random())
+        ));
+        fs::create_dir(&folder)
+            .with_context(|| format!("cannot make a cgroup in {}", parent.display()))?;
+        let mut made = Cgroups(vec![folder]);
+        for (file, value, need) in settings(self.unified, limits) {
+            let path = made.0[0].join(file);
+            let ours = controllers.iter().any(|it| file.split('.').next() == Some(it));
+            if ours && (need == Need::Always || path.exists()) {
+                write(&path, &value)?;
+            }
+        }
+        Ok(made.0.remove(0))
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+enum Need {
+    Always,
+    /// A kernel that does not account for swap lacks the file.
+    IfPresent,
+}
+
+fn settings(unified: bool, limits: Limits) -> Vec<(&'static str, String, Need)> {
+    let mut settings = Vec::new();
+    let mut set = |file, value: &dyn ToString, need| settings.push((file, value.to_string(), need));
+    match (limits.millicpus.map(|millicpus| millicpus * PERIOD_US / 1000), unified) {
+        (Some(quota), true) => set("cpu.max", &format!("{quota} {PERIOD_US}"), Need::Always),
+        (Some(quota), false) => {
+            set("cpu.cfs_period_us", &PERIOD_US, Need::Always);
+            set("cpu.cfs_quota_us", &quota, Need::Always);
+        }
+        (None, _) => {}
+    }
+    match (limits.priority, unified) {
+        (Priority::Batch, true) => set("cpu.weight", &1, Need::Always),
+        (Priority::Batch, false) => set("cpu.shares", &2, Need::Always),
+        (Priority::Production, _) => {}
+    }
+    match (limits.memory_bytes, unified) {
+        (Some(bytes), true) => {
+            set("memory.max", &bytes, Need::Always);
+            set("memory.swap.max", &0, Need::IfPresent);
+        }
+        (Some(bytes), false) => {
+            set("memory.limit_in_bytes", &bytes, Need::Always);
+            set("memory.memsw.limit_in_bytes", &bytes, Need::IfPresent);
+            set("memory.swappiness", &0, Need::IfPresent);
+            // A parent that has turned the killer off would leave the task hanging at its limit.
+            set("memory.oom_control", &0, Need::IfPresent);
+        }
+        (None, _) => {}
+    }
+    settings
+}
+
+/// A cgroup that held a task's daemons outlives its supervisor. The kernel keeps one in use.
+fn remove_abandoned(parent: &Path) {
+    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        let maker = name.to_str().and_then(|name| name.strip_prefix(PREFIX)?.split('-').next());
+        if maker.is_some_and(|pid| !Path::new("/proc").join(pid).exists()) {
+            _ = fs::remove_dir(entry.path());
+        }
+    }
+}
+
+fn open(path: &Path) -> anyhow::Result<File> {
+    OpenOptions::new()
+        .write(true)
+        .open(path)
+        .with_context(|| format!("cannot open {}", path.display()))
+}
+
+fn write(path: &Path, value: &str) -> anyhow::Result<()> {
+    let written = open(path)?.write_all(value.as_bytes());
+    written.with_context(|| format!("cannot write {value} to {}", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_controller_is_found_in_whichever_hierarchy_has_it() {
+        let read = |path: &Path| {
+            match path.to_str().unwrap() {
+                "/proc/self/mountinfo" => {
+                    "\
+                1 0 0:1 / /cg/unified rw shared:1 - cgroup2 cgroup2 rw\n\
+                2 0 0:2 / /cg/cpuset rw - cgroup cgroup rw,cpuset\n\
+                3 0 0:3 /box /cg/cpu rw - cgroup cgroup rw,cpu,cpuacct\n"
+                }
+                "/proc/self/cgroup" => "2:cpuset:/\n1:cpu,cpuacct:/box/a\n0::/system.slice/covey\n",
+                "/cg/unified/cgroup.controllers" => "io memory\n",
+                _ => "",
+            }
+            .to_owned()
+        };
+        let own = |name| Hierarchy::find(name, read).map(|it| (it.unified, it.own));
+        assert_eq!(own("cpu"), Some((false, "/cg/cpu/a".into())));
+        assert_eq!(own("memory"), Some((true, "/cg/unified/system.slice/covey".into())));
+        assert_eq!(own("pids"), None);
+    }
+
+    #[test]
+    fn limits_take_the_forms_of_cgroups_v2() {
+        let limits =
+            Limits { millicpus: Some(1500), memory_bytes: Some(9), priority: Priority::Batch };
+        let written =
+            settings(true, limits).into_iter().map(|(file, value, _)| format!("{file}={value}"));
+        assert_eq!(
+            Vec::from_iter(written),
+            ["cpu.max=150000 100000", "cpu.weight=1", "memory.max=9", "memory.swap.max=0"]
+        );
+    }
+}

@@ -1,0 +1,22 @@
+//! The calls that differ between operating systems. These are Linux's.
+
+mod account;
+mod cgroup;
+mod facts;
+mod files;
+mod memory;
+mod process;
+mod tree;
+
+pub(crate) use self::account::Account;
+pub(crate) use self::cgroup::Cgroups;
+pub(crate) use self::facts::{boot_id, facts};
+pub(crate) use self::files::{
+    allocated_bytes, allows_programs, has_name, read_at, reserve_ahead, short_path,
+};
+pub(crate) use self::memory::shed_memory;
+pub(crate) use self::process::{
+    Child, Launch, SpawnError, Step, become_supervisor, spawn, start_supervisor, unread_bytes,
+    widen,
+};
+pub(crate) use self::tree::{Exit, Stop, reap, signal_descendants, signal_name};

@@ -1,0 +1,91 @@
+//! Removes the spools of ended tasks, by age and then by total size.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant, SystemTime};
+
+use covey_job::JobId;
+
+use super::{FOLDER, SpoolLimits, job_folder};
+use crate::os;
+
+const SWEEP_EVERY: Duration = Duration::from_secs(600);
+
+pub(crate) struct Sweeper {
+    data: PathBuf,
+    limits: SpoolLimits,
+    last: Option<(Instant, JoinHandle<()>)>,
+    added_bytes: u64,
+}
+
+impl Sweeper {
+    pub(crate) fn new(data: PathBuf, limits: SpoolLimits) -> Self {
+        Self { data, limits, last: None, added_bytes: 0 }
+    }
+
+    /// Sweeps, on another thread, if enough time has passed or enough has been written.
+    pub(crate) fn consider(&mut self, added_bytes: u64, running: impl Iterator<Item = JobId>) {
+        let (limits, every) = (self.limits, SWEEP_EVERY.min(self.limits.keep));
+        self.added_bytes = self.added_bytes.saturating_add(added_bytes);
+        let grown = self.added_bytes > limits.total_bytes / 8;
+        let due = |(at, thread): &(Instant, JoinHandle<()>)| {
+            thread.is_finished() && (grown || at.elapsed() >= every)
+        };
+        if self.last.as_ref().is_none_or(due) {
+            let (data, running) = (self.data.clone(), Vec::from_iter(running));
+            let thread = std::thread::Builder::new().spawn(move || sweep(&data, limits, &running));
+            (self.last, self.added_bytes) = (thread.ok().map(|it| (Instant::now(), it)), 0);
+        }
+    }
+}
+
+fn sweep(data: &Path, limits: SpoolLimits, running: &[JobId]) {
+    let began = SystemTime::now();
+    let mut spools = Vec::new();
+    for entry in fs::read_dir(data.join(FOLDER)).into_iter().flatten().flatten() {
+        let job = entry.file_name().to_str().and_then(|name| name.parse().ok());
+        let Some(job) = job.filter(|job| !running.contains(job)) else { continue };
+        let files = fs::read_dir(entry.path()).into_iter().flatten().flatten().chain([entry]);
+        let files = Vec::from_iter(files.filter_map(|file| file.metadata().ok()));
+        let written = files.iter().filter_map(|file| file.modified().ok()).max();
+        // One that is newer than this sweep is of a task that has started since.
+        let Some(Ok(age)) = written.map(|written| began.duration_since(written)) else { continue };
+        spools.push((age, job, files.iter().map(os::allocated_bytes).sum::<u64>()));
+    }
+    spools.sort_unstable();
+    let mut total_bytes = 0;
+    for (age, job, bytes) in spools {
+        total_bytes += bytes;
+        if age > limits.keep || total_bytes > limits.total_bytes {
+            _ = fs::remove_dir_all(job_folder(data, job));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_old_and_then_the_oldest_go_and_a_running_task_stays() {
+        let hour = Duration::from_secs(3600);
+        for (total_bytes, kept) in [(u64::MAX, vec![1, 2, 4]), (150_000, vec![1, 4])] {
+            let data = tempfile::tempdir().unwrap();
+            let folder = |job: u32| job_folder(data.path(), JobId(job.into()));
+            for job in 1..=4 {
+                fs::create_dir_all(folder(job)).unwrap();
+                fs::write(folder(job).join("stdout.0"), vec![1; 100_000]).unwrap();
+                for path in [folder(job).join("stdout.0"), folder(job)] {
+                    fs::File::open(path)
+                        .unwrap()
+                        .set_modified(SystemTime::now() - hour * job)
+                        .unwrap();
+                }
+            }
+            let limits = SpoolLimits { total_bytes, keep: hour * 5 / 2, stream_bytes: 0 };
+            sweep(data.path(), limits, &[JobId(4)]);
+            assert_eq!(Vec::from_iter((1..=4).filter(|&job| folder(job).exists())), kept);
+        }
+    }
+}

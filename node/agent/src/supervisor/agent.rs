@@ -1,0 +1,58 @@
+//! A supervisor's link to its agent, which may die and come back.
+
+use std::io;
+use std::time::Duration;
+
+use tokio::net::UnixListener;
+
+use super::protocol::{Channel, Order, Report};
+
+pub(super) struct Agent {
+    listener: UnixListener,
+    channel: Option<Channel>,
+}
+
+pub(super) enum Heard {
+    /// It may be a new agent, which knows only that the task is running.
+    Connected,
+    Order(Order),
+    Gone,
+}
+
+impl Agent {
+    pub(super) fn new(listener: std::os::unix::net::UnixListener) -> io::Result<Self> {
+        listener.set_nonblocking(true)?;
+        Ok(Self { listener: UnixListener::from_std(listener)?, channel: None })
+    }
+
+    /// Cancel-safe.
+    pub(super) async fn next(&mut self) -> Heard {
+        loop {
+            if let Some(channel) = &mut self.channel {
+                let order = channel.receive().await;
+                self.channel.take_if(|_| order.is_none());
+                return order.map_or(Heard::Gone, Heard::Order);
+            }
+            match self.listener.accept().await {
+                Ok((socket, _)) => {
+                    self.channel = Some(Channel::new(socket));
+                    return Heard::Connected;
+                }
+                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+            }
+        }
+    }
+
+    /// Does nothing while there is no agent.
+    pub(super) fn send(&mut self, report: &Report) {
+        self.channel.iter_mut().for_each(|channel| channel.send(report));
+    }
+
+    pub(super) fn is_connected(&self) -> bool {
+        self.channel.is_some()
+    }
+
+    pub(super) fn is_backed_up(&self) -> bool {
+        self.channel.as_ref().is_some_and(Channel::is_backed_up)
+    }
+}

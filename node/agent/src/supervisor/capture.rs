@@ -1,0 +1,187 @@
+//! Takes a task's output from its pipes to the spool.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::io::{self, PipeReader};
+use std::path::Path;
+use std::task::Poll;
+use std::time::Duration;
+
+use covey_dispatch::Teller;
+use covey_job::wire::Read;
+use covey_job::{Piece, Stream};
+use tokio::net::unix::pipe;
+use tokio::time::Instant;
+
+use super::protocol::Assignment;
+use crate::os;
+use crate::spool::{self, SpoolWriter};
+
+/// A pipe's usual size. One that is found full is widened, as is the buffer.
+const NARROW_BYTES: usize = 64 << 10;
+const WIDE_BYTES: usize = 1 << 20;
+const WIDE_BUFFER_BYTES: usize = 256 << 10;
+/// How long a full spool waits for a reader that has stopped, and for the first one to come.
+const READER_PATIENCE: Duration = Duration::from_secs(15);
+const FIRST_READER_PATIENCE: Duration = Duration::from_secs(3);
+const MAX_READERS: usize = 64;
+
+pub(super) struct Capture {
+    pipes: [Option<pipe::Receiver>; 2],
+    spools: [SpoolWriter; 2],
+    buffer: Vec<u8>,
+    /// The stream that is tried first, so that neither can starve the other.
+    turn: usize,
+    teller: Teller,
+    began: Instant,
+    /// From which offset each reader may still need the spool, and until when that counts.
+    readers: BTreeMap<(Stream, Option<u64>), (u64, Instant)>,
+}
+
+pub(super) struct Ending {
+    pub(super) sizes: [u64; 2],
+    /// What the present agent has not had of `tails`.
+    pub(super) lacking: Vec<Piece>,
+    pub(super) tails: Vec<Piece>,
+}
+
+impl Capture {
+    pub(super) fn new(assignment: &Assignment) -> Self {
+        let folder = spool::job_folder(Path::new(""), assignment.job);
+        let spool = |stream| SpoolWriter::new(folder.clone(), stream, assignment.segment_bytes);
+        Self {
+            pipes: [None, None],
+            spools: Stream::BOTH.map(spool),
+            buffer: Vec::with_capacity(NARROW_BYTES),
+            turn: 0,
+            teller: Teller::new(assignment.exec.share),
+            began: Instant::now(),
+            readers: BTreeMap::new(),
+        }
+    }
+
+    pub(super) fn attach(&mut self, pipes: [PipeReader; 2]) -> io::Result<()> {
+        for (stream, pipe) in Stream::BOTH.into_iter().zip(pipes) {
+            self.pipes[stream as usize] = Some(pipe::Receiver::from_owned_fd(pipe.into())?);
+            self.readers.insert((stream, None), (0, Instant::now() + FIRST_READER_PATIENCE));
+        }
+        Ok(())
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        self.pipes.iter().any(Option::is_some)
+    }
+
+    pub(super) fn note_reader(&mut self, Read { reader, stream, offset, .. }: Read) {
+        let (key, now) = ((stream, Some(reader)), Instant::now());
+        self.readers.retain(|&(of, who), (_, until)| *until > now && (of, who) != (stream, None));
+        if self.readers.len() < MAX_READERS || self.readers.contains_key(&key) {
+            let needed = offset.saturating_sub((Read::MAX_AHEAD * Read::MAX_BYTES).into());
+            self.readers.insert(key, (needed, now + READER_PATIENCE));
+        }
+    }
+
+    /// A task that is being stopped is kept waiting by no one.
+    pub(super) fn forget_readers(&mut self) {
+        self.readers.clear();
+    }
+
+    /// Spools some output, or waits for a reader to make room. Cancel-safe.
+    pub(super) async fn take_some(&mut self) {
+        let held = Stream::BOTH.map(|stream| self.held_until(stream));
+        let until = held.into_iter().flatten().min();
+        tokio::select! {
+            stream = self.read(held.map(|until| until.is_none())) => self.keep(stream),
+            () = async { tokio::time::sleep_until(until.unwrap_or_else(Instant::now)).await }, if until.is_some() => {}
+        }
+    }
+
+    /// Spools what the pipes hold now, and no more: a daemon may go on writing for ever.
+    pub(super) fn take_rest(&mut self) {
+        for stream in Stream::BOTH {
+            let Some(pipe) = self.pipes[stream as usize].take() else { continue };
+            self.buffer.clear();
+            self.buffer.resize(os::unread_bytes(&pipe) + 1, 0);
+            let mut filled = 0;
+            let closed = loop {
+                match rustix::io::read(&pipe, &mut self.buffer[filled..]) {
+                    Ok(0) => break filled < self.buffer.len(),
+                    Ok(count) => filled += count,
+                    Err(_) => break false,
+                }
+            };
+            self.buffer.truncate(filled);
+            self.keep(stream);
+            self.pipes[stream as usize] = (!closed).then_some(pipe);
+        }
+    }
+
+    pub(super) async fn discard_some(&mut self) {
+        self.read([true; 2]).await;
+    }
+
+    pub(super) async fn discard(&mut self) -> Infallible {
+        loop {
+            self.discard_some().await;
+        }
+    }
+
+    pub(super) fn report_due(&self) -> Option<Instant> {
+        self.teller.poll_timeout().map(|ms| self.began + Duration::from_millis(ms))
+    }
+
+    pub(super) fn reports(&mut self) -> Vec<Piece> {
+        self.teller.poll_pieces(self.began.elapsed().as_millis() as u64)
+    }
+
+    pub(super) fn tails(&self) -> Vec<Piece> {
+        self.teller.all_pieces()
+    }
+
+    pub(super) fn ending(&self) -> Ending {
+        Ending {
+            sizes: self.teller.sizes(),
+            lacking: self.teller.last_pieces(),
+            tails: self.tails(),
+        }
+    }
+
+    /// Until when a stream must wait, because more of it would drop what a reader needs.
+    fn held_until(&self, stream: Stream) -> Option<Instant> {
+        // What is in the pipe when the task ends is taken at once, so there must be room for it.
+        let dropped = self.spools[stream as usize].would_drop(WIDE_BUFFER_BYTES + WIDE_BYTES)?;
+        let behind =
+            self.readers.iter().filter(|((of, _), (needed, _))| *of == stream && *needed < dropped);
+        behind.map(|(_, &(_, until))| until).max().filter(|&until| until > Instant::now())
+    }
+
+    /// Fills the buffer from one of the `wanted` pipes. It is left empty if that pipe has closed.
+    async fn read(&mut self, wanted: [bool; 2]) -> Stream {
+        std::future::poll_fn(|task| {
+            for at in [self.turn, 1 - self.turn].into_iter().filter(|&at| wanted[at]) {
+                let Some(pipe) = &self.pipes[at] else { continue };
+                self.buffer.clear();
+                while pipe.poll_read_ready(task).is_ready() {
+                    match pipe.try_read_buf(&mut self.buffer) {
+                        Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
+                        Ok(NARROW_BYTES) => {
+                            os::widen(pipe, WIDE_BYTES);
+                            self.buffer.reserve_exact(WIDE_BUFFER_BYTES - NARROW_BYTES);
+                        }
+                        Ok(1..) => {}
+                        Ok(0) | Err(_) => self.pipes[at] = None,
+                    }
+                    self.turn = 1 - at;
+                    return Poll::Ready(Stream::BOTH[at]);
+                }
+            }
+            Poll::Pending
+        })
+        .await
+    }
+
+    fn keep(&mut self, stream: Stream) {
+        self.spools[stream as usize].write(&self.buffer);
+        self.teller.handle_output(stream, &self.buffer);
+    }
+}

@@ -1,0 +1,117 @@
+//! The supervisor: a small process that owns one task at a time, so that the task outlives its agent.
+//!
+//! Starting one costs more than most commands do, so one that has nothing left below it takes the
+//! next task. It has a single thread, which lets it fork safely.
+
+mod agent;
+mod capture;
+mod launch;
+pub(crate) mod protocol;
+mod script;
+mod stdin;
+mod task;
+
+use std::time::Duration;
+
+use anyhow::Context;
+use covey_job::Outcome;
+use covey_link::{disk, frame};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use self::agent::{Agent, Heard};
+use self::capture::Capture;
+use self::protocol::{Assignment, Ending, Order, Report, Turn};
+use crate::os;
+
+/// The first argument with which an agent starts this program as a supervisor.
+pub const SUPERVISE: &str = "supervise";
+const SHED_AFTER: Duration = Duration::from_secs(10);
+
+/// Runs a supervisor. Call it before anything is opened, and before any thread is started.
+pub fn supervise() -> anyhow::Result<()> {
+    let listener = os::become_supervisor().context("only an agent starts a supervisor")?;
+    let mut turn = Turn::of(&listener).context("its socket has no supervisor's name")?;
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let (mut agent, mut children) = (Agent::new(listener)?, signal(SignalKind::child())?);
+        while let Some(assignment) = next_assignment(&mut agent).await {
+            let mut capture = Capture::new(&assignment);
+            let outcome = task::run(&mut agent, &mut children, &mut capture, &assignment).await;
+            let reusable = !os::reap(0).any_left && !capture.is_open();
+            let taken = tokio::select! {
+                taken = hand_over(&mut agent, turn, outcome, capture.ending(), reusable) => taken,
+                never = capture.discard() => match never {},
+            };
+            if !taken || !reusable {
+                drop(agent);
+                linger(capture, children).await;
+                return Ok(());
+            }
+            turn = turn.next();
+        }
+        // An agent that has dismissed it has removed the socket, and then nothing is left behind.
+        _ = std::fs::rename(turn.socket_path(), turn.unused_path());
+        Ok(())
+    })
+}
+
+async fn next_assignment(agent: &mut Agent) -> Option<Assignment> {
+    let mut shed = false;
+    loop {
+        tokio::select! {
+            heard = agent.next() => match heard {
+                Heard::Order(Order::Run(assignment)) => return Some(*assignment),
+                Heard::Gone => return None,
+                Heard::Order(_) | Heard::Connected => {}
+            },
+            () = tokio::time::sleep(SHED_AFTER), if !shed => {
+                shed = true;
+                os::shed_memory();
+            }
+        }
+    }
+}
+
+/// Gives the result to the agent, or else leaves it on disk. Says whether an agent took it.
+async fn hand_over(
+    agent: &mut Agent,
+    turn: Turn,
+    outcome: Outcome,
+    capture::Ending { sizes, lacking, tails }: capture::Ending,
+    reusable: bool,
+) -> bool {
+    let outcome = Box::new(outcome.with_output_bytes(sizes));
+    let mut pieces = lacking;
+    loop {
+        if agent.is_connected() {
+            pieces.into_iter().for_each(|piece| agent.send(&Report::Output(piece)));
+            agent.send(&Report::Ended { outcome: outcome.clone(), reusable });
+            loop {
+                match agent.next().await {
+                    Heard::Order(Order::Done) => return true,
+                    Heard::Gone => break,
+                    Heard::Order(_) | Heard::Connected => {}
+                }
+            }
+        }
+        pieces = tails.clone();
+        let ending = frame::encode(&Ending { outcome: outcome.clone(), tails: tails.clone() });
+        // With a full disk it waits for an agent. With its socket gone, none will come.
+        if !turn.socket_path().exists()
+            || disk::replace(&turn.ending_path(), &ending, 0o600).is_ok()
+        {
+            return false;
+        }
+        _ = tokio::time::timeout(Duration::from_secs(5), agent.next()).await;
+    }
+}
+
+/// Stays as long as the task's daemons hold its pipes: a write to a closed one would kill them.
+async fn linger(mut capture: Capture, mut children: Signal) {
+    os::shed_memory();
+    while capture.is_open() {
+        tokio::select! {
+            () = capture.discard_some() => {}
+            _ = children.recv() => drop(os::reap(0)),
+        }
+    }
+}

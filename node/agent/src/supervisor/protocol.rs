@@ -1,0 +1,162 @@
+//! What an agent and a supervisor say to each other. A supervisor may be older than its agent.
+
+use std::io::{self, ErrorKind};
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+
+use covey_job::wire::{Input, Read, Want};
+use covey_job::{Exec, JobId, Outcome, Piece};
+use covey_link::frame;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::Interest;
+use tokio::net::UnixStream;
+
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "t", rename_all = "snake_case")]
+pub(crate) enum Order {
+    /// Sent only once the journal has the job.
+    Run(Box<Assignment>),
+    Cancel,
+    Input(Input),
+    /// Someone is reading the spool here.
+    Reading(Read),
+    /// The journal has the result.
+    Done,
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "t", rename_all = "snake_case")]
+pub(crate) enum Report {
+    Output(Piece),
+    Want(Want),
+    /// A supervisor that is not `reusable` has the task's daemons below it.
+    Ended {
+        outcome: Box<Outcome>,
+        reusable: bool,
+    },
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Assignment {
+    pub(crate) job: JobId,
+    /// With its `cwd` expanded, and Covey's own variables added.
+    pub(crate) exec: Exec,
+    pub(crate) run_as: Option<String>,
+    pub(crate) workdir: Option<PathBuf>,
+    pub(crate) limit_ms: Option<u64>,
+    pub(crate) lost_after_ms: u64,
+    pub(crate) segment_bytes: u64,
+}
+
+/// What a supervisor leaves on disk when no agent is there to take the result.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Ending {
+    pub(crate) outcome: Box<Outcome>,
+    pub(crate) tails: Vec<Piece>,
+}
+
+/// One of the tasks that one supervisor takes. Both ends count them, and name files by them.
+/// The paths start at the agent's data folder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Turn {
+    pub(crate) supervisor: u64,
+    number: u64,
+}
+
+impl Turn {
+    pub(crate) const FOLDER: &str = "supervisors";
+
+    pub(crate) fn first(supervisor: u64) -> Self {
+        Self { supervisor, number: 0 }
+    }
+
+    pub(super) fn of(listener: &UnixListener) -> Option<Self> {
+        let address = listener.local_addr().ok()?;
+        u64::from_str_radix(address.as_pathname()?.file_name()?.to_str()?, 16).ok().map(Self::first)
+    }
+
+    pub(crate) fn next(self) -> Self {
+        Self { number: self.number + 1, ..self }
+    }
+
+    pub(crate) fn socket_name(self) -> String {
+        format!("{:016x}", self.supervisor)
+    }
+
+    pub(crate) fn socket_path(self) -> PathBuf {
+        Path::new(Self::FOLDER).join(self.socket_name())
+    }
+
+    /// Holds the [`Ending`].
+    pub(crate) fn ending_path(self) -> PathBuf {
+        self.socket_path().with_extension(format!("{}.ended", self.number))
+    }
+
+    /// Proves that the agent died before it gave this task, which may therefore start over.
+    pub(crate) fn unused_path(self) -> PathBuf {
+        self.socket_path().with_extension(format!("{}.unused", self.number))
+    }
+}
+
+/// Frames on a local socket. Sending never waits, so neither end can hold up the other.
+pub(crate) struct Channel {
+    socket: UnixStream,
+    arrived: Vec<u8>,
+    unsent: Vec<u8>,
+}
+
+impl Channel {
+    pub(crate) fn new(socket: UnixStream) -> Self {
+        Self { socket, arrived: Vec::new(), unsent: Vec::new() }
+    }
+
+    /// What the socket will not take now goes out during [`Self::receive`].
+    pub(crate) fn send(&mut self, message: &impl Serialize) {
+        frame::append(&mut self.unsent, message);
+        self.flush();
+    }
+
+    pub(crate) fn is_backed_up(&self) -> bool {
+        !self.unsent.is_empty()
+    }
+
+    /// `None` once the other end has gone. Cancel-safe.
+    pub(crate) async fn receive<T: DeserializeOwned>(&mut self) -> Option<T> {
+        loop {
+            if let Some((length, rest)) = self.arrived.split_first_chunk()
+                && let Some(body) = rest.get(..u32::from_be_bytes(*length) as usize)
+            {
+                let (message, used) = (frame::decode(body).ok(), length.len() + body.len());
+                self.arrived.drain(..used);
+                return message;
+            }
+            let both = Interest::READABLE | Interest::WRITABLE;
+            self.socket
+                .ready(if self.is_backed_up() { both } else { Interest::READABLE })
+                .await
+                .ok()?;
+            self.flush();
+            self.arrived.reserve(4096);
+            match self.socket.try_read_buf(&mut self.arrived) {
+                Ok(1..) => {}
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Ok(0) | Err(_) => return None,
+            }
+        }
+    }
+
+    fn flush(&mut self) {
+        if self.is_backed_up() {
+            match self.socket.try_write(&self.unsent).map_err(|error: io::Error| error.kind()) {
+                Ok(sent) => _ = self.unsent.drain(..sent),
+                Err(ErrorKind::WouldBlock) => {}
+                Err(_) => self.unsent.clear(),
+            }
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! One task, from its script to its outcome.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use covey_job::{Outcome, Program, Script, Status, format_duration, format_size};
+use tempfile::TempDir;
+use tokio::signal::unix::Signal;
+use tokio::time::Instant;
+
+use super::agent::{Agent, Heard};
+use super::capture::Capture;
+use super::launch;
+use super::protocol::{Assignment, Order, Report};
+use super::script::Fetch;
+use super::stdin::Stdin;
+use crate::os::{self, Account, Exit, Stop};
+
+/// How long processes have after TERM, and how long they then get KILL.
+const GRACE: Duration = Duration::from_secs(3);
+/// A process may have forked just as the last KILL went round.
+const KILL_EVERY: Duration = Duration::from_millis(50);
+const RETRY_REPORT_AFTER: Duration = Duration::from_millis(20);
+
+struct Task<'a> {
+    agent: &'a mut Agent,
+    children: &'a mut Signal,
+    capture: &'a mut Capture,
+    assignment: &'a Assignment,
+    limit_at: Option<Instant>,
+    stdin: Option<Stdin>,
+}
+
+enum Happened {
+    ChildEnded,
+    Cancelled,
+    TimeIsUp,
+}
+
+pub(super) async fn run(
+    agent: &mut Agent,
+    children: &mut Signal,
+    capture: &mut Capture,
+    assignment: &Assignment,
+) -> Outcome {
+    let limit_at = assignment.limit_ms.map(|ms| Instant::now() + Duration::from_millis(ms));
+    let mut task = Task { agent, children, capture, assignment, limit_at, stdin: None };
+    task.run().await.unwrap_or_else(|outcome| *outcome)
+}
+
+fn cancelled() -> Outcome {
+    Outcome::not_ok(Status::Cancelled, "cancelled")
+}
+
+fn failed(error: impl Into<anyhow::Error>) -> Box<Outcome> {
+    Outcome::not_ok(Status::Failed, format!("{:#}", error.into())).into()
+}
+
+impl Task<'_> {
+    async fn run(&mut self) -> Result<Outcome, Box<Outcome>> {
+        let assignment = self.assignment;
+        let account = Account::find(assignment.run_as.as_deref()).map_err(failed)?;
+        let (script, _folder) = match &assignment.exec.program {
+            Program::Script(script, _) => Some(self.fetch(script, &account).await?),
+            Program::Shell(_) | Program::Argv(_) => None,
+        }
+        .unzip();
+        let (child, cgroups) =
+            launch::start(assignment, account, &script.unwrap_or_default()).map_err(failed)?;
+        let attached = self.capture.attach(child.outputs);
+        match attached.and_then(|()| child.stdin.map(Stdin::new).transpose()) {
+            Ok(stdin) => self.stdin = stdin,
+            Err(error) => return Ok(self.stop(*failed(error)).await),
+        }
+        self.ask_for_input();
+
+        let outcome = loop {
+            let happened = self.next(self.limit_at).await;
+            match (os::reap(child.id).exit, happened) {
+                (Some(exit), _) => break self.judge(exit, cgroups.saw_oom_kill()),
+                (None, Happened::ChildEnded) => {}
+                (None, Happened::Cancelled) => break self.stop(cancelled()).await,
+                (None, Happened::TimeIsUp) => break self.stop(self.timed_out()).await,
+            }
+        };
+        self.capture.take_rest();
+        Ok(outcome)
+    }
+
+    async fn fetch(
+        &mut self,
+        script: &Script,
+        account: &Account,
+    ) -> Result<(PathBuf, TempDir), Box<Outcome>> {
+        let mut fetch = Fetch::begin(script).map_err(failed)?;
+        let patience_ms = self.assignment.lost_after_ms;
+        while let Some(want) = fetch.want() {
+            self.agent.send(&Report::Want(want));
+            let silent_at = Instant::now() + Duration::from_millis(patience_ms);
+            let due = self.limit_at.map_or(silent_at, |limit_at| limit_at.min(silent_at));
+            loop {
+                match tokio::time::timeout_at(due, self.agent.next()).await {
+                    Ok(Heard::Order(Order::Input(input))) => {
+                        if fetch.handle_input(&input).map_err(failed)? {
+                            break;
+                        }
+                    }
+                    Ok(Heard::Order(Order::Cancel)) => return Err(cancelled().into()),
+                    Ok(Heard::Connected) => self.agent.send(&Report::Want(want)),
+                    Ok(Heard::Order(_) | Heard::Gone) => {}
+                    Err(_) if due < silent_at => return Err(self.timed_out().into()),
+                    Err(_) => {
+                        let time = format_duration(patience_ms);
+                        return Err(failed(anyhow::anyhow!(
+                            "no more of the script came for {time}"
+                        )));
+                    }
+                }
+            }
+        }
+        fetch.finish(account).map_err(failed)
+    }
+
+    /// Ends every process of the task.
+    async fn stop(&mut self, mut outcome: Outcome) -> Outcome {
+        let kill_at = Instant::now() + GRACE;
+        os::signal_descendants(Stop::Politely);
+        while os::reap(0).any_left {
+            let now = Instant::now();
+            if now > kill_at + GRACE {
+                outcome
+                    .error
+                    .get_or_insert_default()
+                    .push_str(", but some of its processes would not die");
+                break;
+            }
+            if now >= kill_at {
+                os::signal_descendants(Stop::ByForce);
+            }
+            self.capture.forget_readers();
+            self.next(Some(kill_at.max(now + KILL_EVERY))).await;
+        }
+        outcome
+    }
+
+    /// Moves output and input until something calls for a decision.
+    async fn next(&mut self, deadline: Option<Instant>) -> Happened {
+        let mut time_is_up = std::pin::pin!(sleep_until(deadline));
+        loop {
+            let report_at = if self.agent.is_backed_up() {
+                Some(Instant::now() + RETRY_REPORT_AFTER)
+            } else {
+                let pieces = self.capture.reports().into_iter();
+                pieces.for_each(|piece| self.agent.send(&Report::Output(piece)));
+                self.capture.report_due()
+            };
+            tokio::select! {
+                heard = self.agent.next() => match heard {
+                    Heard::Order(Order::Cancel) => return Happened::Cancelled,
+                    heard => self.handle(heard),
+                },
+                _ = self.children.recv() => return Happened::ChildEnded,
+                () = &mut time_is_up => return Happened::TimeIsUp,
+                () = self.capture.take_some() => {}
+                Some(()) = async { self.stdin.as_mut()?.drain().await } => self.ask_for_input(),
+                () = sleep_until(report_at) => {}
+            }
+        }
+    }
+
+    fn handle(&mut self, heard: Heard) {
+        match (heard, &mut self.stdin) {
+            (Heard::Order(Order::Input(input)), Some(stdin)) => stdin.handle_input(input),
+            (Heard::Order(Order::Reading(read)), _) => self.capture.note_reader(read),
+            (Heard::Connected, _) => {
+                let pieces = self.capture.tails().into_iter();
+                pieces.for_each(|piece| self.agent.send(&Report::Output(piece)));
+                self.ask_for_input();
+            }
+            (Heard::Order(_) | Heard::Gone, _) => {}
+        }
+    }
+
+    fn ask_for_input(&mut self) {
+        if let Some(want) = self.stdin.as_ref().and_then(Stdin::want) {
+            self.agent.send(&Report::Want(want));
+        }
+    }
+
+    fn timed_out(&self) -> Outcome {
+        let limit = format_duration(self.assignment.limit_ms.unwrap_or_default());
+        Outcome::not_ok(Status::Timeout, format!("not done within {limit}"))
+    }
+
+    fn judge(&self, exit: Exit, out_of_memory: bool) -> Outcome {
+        let exec = &self.assignment.exec;
+        let error = match (exit, self.stdin.as_ref().and_then(Stdin::misled)) {
+            _ if out_of_memory => {
+                let limit = format_size(exec.limits.memory_bytes.unwrap_or_default());
+                Some(format!("out of memory: killed at the limit of {limit}"))
+            }
+            (_, Some(reason)) => Some(format!("its input was cut short: {reason}")),
+            (Exit::Code(code), _) if exec.ok_codes.iter().any(|&ok| i32::from(ok) == code) => None,
+            (Exit::Code(code), _) => Some(format!("exited with code {code}")),
+            (Exit::Signal(signal), _) => {
+                Some(format!("killed by signal {}", os::signal_name(signal)))
+            }
+        };
+        let outcome =
+            error.map_or_else(Outcome::ok, |error| Outcome::not_ok(Status::Failed, error));
+        match exit {
+            Exit::Code(code) => Outcome { exit_code: Some(code), ..outcome },
+            Exit::Signal(signal) => Outcome { signal: Some(signal), ..outcome },
+        }
+    }
+}
+
+async fn sleep_until(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => tokio::time::sleep_until(deadline).await,
+        None => std::future::pending().await,
+    }
+}

@@ -1,0 +1,134 @@
+//! The agent's side of its supervisors: it starts them, and finds them again after a restart.
+
+use std::fs::{self, File};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use covey_job::JobId;
+use covey_link::{disk, frame};
+use tokio::sync::mpsc;
+
+use crate::os;
+use crate::supervisor::SUPERVISE;
+use crate::supervisor::protocol::{Channel, Ending, Order, Report, Turn};
+
+pub(crate) enum News {
+    Report(u64, Report),
+    /// It has exited or died, or its result is on disk.
+    Gone(u64),
+    /// The journal has, or cannot take, this job's start.
+    MayStart(JobId, anyhow::Result<()>),
+    /// The journal has this job's result.
+    Journalled(JobId),
+}
+
+/// Dropping it lets an idle supervisor exit, and leaves a busy one to finish.
+pub(crate) struct Supervisor {
+    pub(crate) turn: Turn,
+    /// Orders answer the supervisor's own requests or are paced, which bounds this queue.
+    pub(crate) orders: mpsc::UnboundedSender<Order>,
+}
+
+pub(crate) struct Supervisors {
+    data: PathBuf,
+    folder: File,
+    idle: Option<Supervisor>,
+    news: mpsc::UnboundedSender<News>,
+}
+
+impl Supervisors {
+    /// Clears away what is not of the supervisors `in_use`.
+    pub(crate) fn open(
+        data: &Path,
+        in_use: &[Turn],
+        news: mpsc::UnboundedSender<News>,
+    ) -> anyhow::Result<Self> {
+        let path = data.join(Turn::FOLDER);
+        disk::create_private_folder(&path)?;
+        for entry in fs::read_dir(&path)?.flatten() {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            // A name with a leading dot may be an ending that is being written at this moment.
+            if !in_use
+                .iter()
+                .any(|turn| name.starts_with(&turn.socket_name()) || name.starts_with('.'))
+            {
+                _ = fs::remove_file(entry.path());
+            }
+        }
+        Ok(Self { data: data.into(), folder: File::open(path)?, idle: None, news })
+    }
+
+    /// The idle supervisor, or else a new one.
+    pub(crate) fn take(&mut self) -> anyhow::Result<Supervisor> {
+        if let Some(idle) = self.idle.take().filter(|idle| !idle.orders.is_closed()) {
+            return Ok(idle);
+        }
+        let turn = Turn::first(u64::from_ne_bytes(covey_link::random()));
+        let path = os::short_path(&self.folder, &turn.socket_name());
+        let start = || {
+            let listener = UnixListener::bind(&path)?;
+            // Connected first, so that the supervisor sees this agent's death however soon it is.
+            let socket = UnixStream::connect(&path)?;
+            let mut child = os::start_supervisor(SUPERVISE, &self.data, listener)?;
+            tokio::spawn(async move { child.wait().await });
+            std::io::Result::Ok(socket)
+        };
+        let socket = start().inspect_err(|_| _ = fs::remove_file(&path));
+        Ok(self.attend(turn, Some(socket.context("cannot start a supervisor")?)))
+    }
+
+    /// Takes up a supervisor that an earlier agent started.
+    pub(crate) fn find(&self, turn: Turn) -> Supervisor {
+        self.attend(
+            turn,
+            UnixStream::connect(os::short_path(&self.folder, &turn.socket_name())).ok(),
+        )
+    }
+
+    /// Takes back a supervisor whose result is in the journal.
+    pub(crate) fn release(&mut self, Supervisor { turn, orders }: Supervisor, reusable: bool) {
+        _ = orders.send(Order::Done);
+        if reusable && self.idle.as_ref().is_none_or(|idle| idle.orders.is_closed()) {
+            self.idle = Some(Supervisor { turn: turn.next(), orders });
+        } else {
+            for path in [turn.socket_path(), turn.ending_path(), turn.unused_path()] {
+                _ = fs::remove_file(self.data.join(path));
+            }
+        }
+    }
+
+    pub(crate) fn ending(&self, turn: Turn) -> Option<Ending> {
+        frame::decode(&fs::read(self.data.join(turn.ending_path())).ok()?).ok()
+    }
+
+    pub(crate) fn was_unused(&self, turn: Turn) -> bool {
+        self.data.join(turn.unused_path()).exists()
+    }
+
+    fn attend(&self, turn: Turn, socket: Option<UnixStream>) -> Supervisor {
+        let id = turn.supervisor;
+        let (orders, mut queue) = mpsc::unbounded_channel();
+        let news = self.news.clone();
+        tokio::spawn(async move {
+            let socket = socket.filter(|socket| socket.set_nonblocking(true).is_ok());
+            if let Some(Ok(socket)) = socket.map(tokio::net::UnixStream::from_std) {
+                let mut channel = Channel::new(socket);
+                loop {
+                    tokio::select! {
+                        order = queue.recv() => match order {
+                            Some(order) => channel.send(&order),
+                            None => return,
+                        },
+                        report = channel.receive() => match report {
+                            Some(report) => _ = news.send(News::Report(id, report)),
+                            None => break,
+                        },
+                    }
+                }
+            }
+            _ = news.send(News::Gone(id));
+        });
+        Supervisor { turn, orders }
+    }
+}

@@ -1,0 +1,69 @@
+//! `covey job retry`: the same request again, for the hosts on which it did not succeed.
+
+use std::path::Path;
+
+use anyhow::{Context, bail, ensure};
+use covey_api::{JobInfo, JobRequest};
+use covey_job::{JobFlags, JobId, Status};
+use covey_transfer::Source;
+
+use super::{Attachment, Launch, ShowFlags};
+use crate::Exit;
+use crate::connect::ClientFlags;
+use crate::output::{host_count, note};
+
+#[derive(clap::Args)]
+pub(crate) struct RetryArgs {
+    id: JobId,
+    /// Also the hosts that were lost, where it may already have run
+    #[arg(long)]
+    include_lost: bool,
+    #[command(flatten)]
+    show: ShowFlags,
+    #[command(flatten)]
+    job: JobFlags,
+}
+
+pub(super) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Result<Exit> {
+    let (RetryArgs { id, include_lost, show, job }, client) = (args, flags.client()?);
+    let old: JobInfo = client.get(&format!("/v1/jobs/{id}")).await?;
+    let running = || format!("job {id} is still running; let it end, or cancel it");
+    let counts = old.summary.with_context(running)?;
+    let left_out = if include_lost { 0 } else { counts.lost };
+    let hint = format!(
+        "{} lost, where it may have run; --include-lost runs it there too",
+        host_count(left_out as usize)
+    );
+    match (counts.total() - counts.ok - left_out, left_out) {
+        (0, 0) => bail!("job {id} was ok on every host, so there is nothing to retry"),
+        (0, _) => bail!("there is nothing to retry but {hint}"),
+        (_, 1..) => note(format_args!("covey: leaving out {hint}")),
+        _ => {}
+    }
+
+    let request = serde_json::from_value::<JobRequest>(old.request.unwrap_or_default());
+    let mut request =
+        request.with_context(|| format!("this covey is too old to retry job {id}"))?;
+    let retried =
+        |&status: &Status| status != Status::Ok && (include_lost || status != Status::Lost);
+    request.hosts =
+        Status::ALL.into_iter().filter(retried).map(|it| format!("@job:{id}:{it}")).collect();
+    request.skip_offline = false;
+    if std::mem::take(&mut request.stdin) || request.stdin_of.is_some() {
+        request.stdin_of = Some(id);
+    }
+    let attachment = match &request.file {
+        Some(file) => {
+            let unknown = || format!("job {id} does not say where its source is; push it again");
+            let path = request.source_path.as_ref().with_context(unknown)?;
+            let source = Source::open(Path::new(path))?;
+            ensure!(
+                source.describe() == *file,
+                "{path:?} has changed since job {id}; push it again"
+            );
+            Attachment::Source(source)
+        }
+        None => Attachment::None,
+    };
+    Launch { client, request, attachment, show }.run(flags, &job).await
+}

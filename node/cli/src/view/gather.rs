@@ -1,0 +1,56 @@
+//! `-b`: prints each different stdout once, under the hosts that gave it, as clush does.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+
+use covey_hosts::{fold, natural_key};
+use covey_job::Stream;
+
+use super::held::Held;
+use super::sink::Sink;
+use crate::output::judge;
+
+const RULE: &str = "---------------";
+
+#[derive(Default)]
+pub(super) struct Gather {
+    running: HashMap<String, Held>,
+    groups: HashMap<blake3::Hash, (Held, Vec<String>)>,
+}
+
+impl Gather {
+    pub(super) fn push(&mut self, host: &str, bytes: &[u8]) -> anyhow::Result<()> {
+        self.running.entry(host.into()).or_default().push(bytes)
+    }
+
+    pub(super) fn finish(&mut self, host: &str) -> anyhow::Result<()> {
+        if let Some((host, mut held)) = self.running.remove_entry(host) {
+            let mut hasher = blake3::Hasher::new();
+            held.replay(|bytes| hasher.update_reader(bytes).map(drop).map_err(Into::into))?;
+            self.groups.entry(hasher.finalize()).or_insert((held, Vec::new())).1.push(host);
+        }
+        Ok(())
+    }
+
+    /// The largest sets come first, so the odd hosts are what is left on the screen.
+    pub(super) fn print(mut self, sink: &mut Sink, headers: bool) -> anyhow::Result<()> {
+        Vec::from_iter(self.running.keys().cloned()).iter().try_for_each(|it| self.finish(it))?;
+        let mut groups = Vec::from_iter(self.groups.into_values());
+        groups.sort_by_cached_key(|(_, hosts)| {
+            (Reverse(hosts.len()), hosts.iter().map(|host| natural_key(host)).min())
+        });
+        for (mut held, hosts) in groups {
+            if headers {
+                let count =
+                    if hosts.len() > 1 { format!(" ({})", hosts.len()) } else { String::new() };
+                sink.line(&format!(
+                    "{RULE}\n{}{count}\n{RULE}",
+                    fold(hosts.iter().map(String::as_str))
+                ));
+            }
+            held.replay(|bytes| judge(sink.write("", Stream::Stdout, b"", bytes)))?;
+            sink.end_line();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,65 @@
+//! What went wrong in a job, by cause.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use covey_hosts::fold;
+use covey_job::{HostResult, Status};
+use indicatif::DecimalBytes;
+
+/// Past this many, the hosts of the rarest causes are listed by their status alone.
+pub(super) const MAX_CAUSES: usize = 20;
+
+#[derive(Default)]
+pub(super) struct Tally {
+    causes: BTreeMap<(Status, String), Vec<String>>,
+    cut: BTreeSet<String>,
+}
+
+impl Tally {
+    /// Says whether it is the first of a cause that the summary is likely to list.
+    pub(super) fn add(&mut self, HostResult { host, outcome, .. }: &HostResult) -> bool {
+        let Some(error) = outcome.error.clone() else { return false };
+        let hosts = self.causes.entry((outcome.status, error)).or_default();
+        hosts.push(host.clone());
+        hosts.len() == 1 && self.causes.len() <= MAX_CAUSES
+    }
+
+    pub(super) fn add_cut(&mut self, host: &str) {
+        self.cut.insert(host.into());
+    }
+
+    pub(super) fn lines(&self) -> Vec<String> {
+        let mut causes = Vec::from_iter(&self.causes);
+        causes.sort_by_key(|(_, hosts)| Reverse(hosts.len()));
+        let mut rest = BTreeMap::<_, Vec<&str>>::new();
+        for ((status, _), hosts) in causes.split_off(causes.len().min(MAX_CAUSES)) {
+            rest.entry(status).or_default().extend(hosts.iter().map(String::as_str));
+        }
+        causes.sort_by_key(|((status, _), _)| *status);
+        let listed = causes.into_iter().map(|((status, error), hosts)| {
+            format!("  {status}: {}: {error}", fold(hosts.iter().map(String::as_str)))
+        });
+        let rest = rest.into_iter().map(|(status, hosts)| {
+            format!("  {status}: {}: other causes, which `covey job show` lists", fold(hosts))
+        });
+        let cut = fold(self.cut.iter().map(String::as_str));
+        let cut = (!cut.is_empty()).then(|| format!("  some output was cut: {cut}"));
+        listed.chain(rest).chain(cut).collect()
+    }
+}
+
+pub(crate) fn describe(HostResult { host, outcome, seconds }: &HostResult) -> String {
+    let time = if *seconds < 1.0 {
+        format!("{:.0} ms", seconds * 1000.0)
+    } else {
+        format!("{seconds:.2} s")
+    };
+    match (&outcome.error, &outcome.path, outcome.received_bytes) {
+        (Some(error), ..) => format!("{host}: {}: {error}", outcome.status),
+        (None, Some(path), Some(bytes)) => {
+            format!("{host}: ok: {path} ({} in {time})", DecimalBytes(bytes))
+        }
+        (None, ..) => format!("{host}: ok ({time})"),
+    }
+}

@@ -1,0 +1,127 @@
+//! Commands' output: the tails that hosts send unasked, and the reads that followers make.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use covey_dispatch::{Answer, Ask};
+use covey_job::wire::{Chunk, Down, Read};
+use covey_job::{HostId, JobId, Outcome, Piece, Stream, Tail, UnixMs};
+use tokio::sync::mpsc;
+
+use super::jobs::{News, RECONNECT_MS};
+use super::{Fleet, steady_ms};
+
+/// How long a host that is online may take over a read.
+const READ_PATIENCE_MS: u64 = 30_000;
+
+/// Its length is bounded by the reads that one follower may have in flight.
+pub(crate) type Answers = mpsc::UnboundedSender<(Ask, Answer)>;
+
+/// The tails of a job's running hosts.
+pub(super) struct LiveTails {
+    pub(super) tail_bytes: usize,
+    pub(super) hosts: HashMap<HostId, [Tail; 2]>,
+}
+
+/// The reads that hosts have yet to answer, oldest first.
+#[derive(Default)]
+pub(super) struct Reads {
+    last_id: u64,
+    pending: BTreeMap<u64, (UnixMs, Ask, Answers)>,
+}
+
+impl Reads {
+    pub(super) fn deadline(&self) -> Option<UnixMs> {
+        self.pending.first_key_value().map(|(_, &(due, ..))| due)
+    }
+
+    pub(super) fn handle_chunk(&mut self, host: HostId, id: u64, chunk: Chunk) {
+        if self.pending.get(&id).is_some_and(|(_, ask, _)| ask.host == host) {
+            self.answer(id, Answer::Chunk(chunk));
+        }
+    }
+
+    pub(super) fn handle_offline(&mut self, host: HostId) {
+        for (_, (_, ask, answers)) in self.pending.extract_if(.., |_, (_, ask, _)| ask.host == host)
+        {
+            _ = answers.send((ask, Answer::Offline { lasting: false }));
+        }
+    }
+
+    pub(super) fn handle_timeout(&mut self, now: UnixMs) {
+        while let Some((&id, _)) =
+            self.pending.first_key_value().filter(|(_, (due, ..))| *due <= now)
+        {
+            self.answer(id, Answer::Offline { lasting: true });
+        }
+    }
+
+    fn answer(&mut self, id: u64, answer: Answer) {
+        if let Some((_, ask, answers)) = self.pending.remove(&id) {
+            _ = answers.send((ask, answer));
+        }
+    }
+}
+
+impl Fleet {
+    /// Asks hosts for a job's output, for the follower with the number `reader`.
+    pub(crate) fn read_output(
+        &mut self,
+        job: JobId,
+        reader: u64,
+        asks: Vec<Ask>,
+        answers: &Answers,
+    ) {
+        let now = steady_ms();
+        for ask @ Ask { host, stream, offset, length } in asks {
+            if self.zone.is_online(host) {
+                self.reads.last_id += 1;
+                let (id, read) = (self.reads.last_id, Read { reader, stream, offset, length });
+                self.reads.pending.insert(id, (now + READ_PATIENCE_MS, ask, answers.clone()));
+                self.zone.send(host, Down::Read { id, job, read });
+            } else {
+                let since = self.offline_since.get(&host).unwrap_or(&self.started_ms);
+                _ = answers.send((ask, Answer::Offline { lasting: now > since + RECONNECT_MS }));
+            }
+        }
+    }
+
+    /// All that is known of the running hosts' output, for a follower that is new or has lagged.
+    pub(crate) fn live_output(&self, id: JobId) -> Vec<News> {
+        let tails = self.jobs.get(&id).and_then(|job| job.tails.as_ref());
+        let news = |(&host, tails)| {
+            let name = Arc::<str>::from(self.host_name(host));
+            pieces(tails).map(move |piece| News::Output { host, name: name.clone(), piece })
+        };
+        tails.into_iter().flat_map(|tails| &tails.hosts).flat_map(news).collect()
+    }
+
+    pub(super) fn handle_output(&mut self, id: JobId, host: HostId, mut piece: Piece) {
+        let name = self.host_name(host).into();
+        let Some(job) = self.jobs.get_mut(&id).filter(|job| job.rollout.is_running(host)) else {
+            return;
+        };
+        let Some(LiveTails { tail_bytes, hosts }) = &mut job.tails else { return };
+        job.rollout.handle_heard(steady_ms(), host);
+        let tail = &mut hosts.entry(host).or_default()[piece.stream as usize];
+        tail.absorb(piece.offset, &piece.bytes, *tail_bytes);
+        // A host may send more than its share after a restart, or because it is hostile.
+        if piece.bytes.len() > *tail_bytes {
+            piece = tail.pieces(piece.stream).next().unwrap_or(piece);
+        }
+        _ = job.news.send(News::Output { host, name, piece });
+    }
+
+    /// Moves an ended host's tails to disk, and makes sure that its outcome has their sizes.
+    pub(super) fn keep_tails(&mut self, id: JobId, host: HostId, outcome: Outcome) -> Outcome {
+        let live = self.jobs.get_mut(&id).and_then(|job| job.tails.as_mut()?.hosts.remove(&host));
+        let Some(tails) = live else { return outcome };
+        self.tails.put(id, host, &Vec::from_iter(pieces(&tails)));
+        let said = outcome.output_bytes();
+        outcome.with_output_bytes([0, 1].map(|at| said[at].max(tails[at].size())))
+    }
+}
+
+fn pieces(tails: &[Tail; 2]) -> impl Iterator<Item = Piece> {
+    Stream::BOTH.into_iter().flat_map(|stream| tails[stream as usize].pieces(stream))
+}

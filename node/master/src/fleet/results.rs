@@ -1,0 +1,94 @@
+//! Records how each host ended, also when the word comes late.
+
+use covey_api::JobKind;
+use covey_dispatch::Halt;
+use covey_job::wire::Down;
+use covey_job::{HostId, HostResult, JobId, Outcome, Status};
+
+use super::{Fleet, steady_ms};
+use crate::store::{JOBS, LOST, Lost, RESULTS, ResultRecord, UNFINISHED};
+
+impl Fleet {
+    pub(super) fn handle_result(&mut self, job: JobId, host: HostId, outcome: Outcome) {
+        let outcome = outcome.made_plain();
+        if self.jobs.get(&job).is_some_and(|job| job.rollout.is_running(host)) {
+            self.drive(job, |rollout| rollout.handle_result(steady_ms(), host, outcome));
+            return self.acknowledge(job, host);
+        }
+        // The record that it was lost may itself still be on its way to the store.
+        self.after_commit(move |fleet| match fleet.state.get(LOST, (job, host)) {
+            Ok(Some(Lost { started_ms, late: None, .. })) => {
+                let late =
+                    Some(fleet.result_of(host, outcome, steady_ms().saturating_sub(started_ms)));
+                fleet.staged.push(LOST.put((job, host), &Lost { host, started_ms, late }));
+                fleet.acknowledge(job, host);
+            }
+            Ok(_) => fleet.acknowledge(job, host),
+            Err(error) => tracing::error!(%job, "cannot record a late result: {error:#}"),
+        });
+    }
+
+    pub(super) fn record_result(
+        &mut self,
+        id: JobId,
+        host: HostId,
+        outcome: Outcome,
+        took_ms: u64,
+    ) {
+        let outcome = self.keep_tails(id, host, outcome);
+        let (status, result) = (outcome.status, self.result_of(host, outcome, took_ms));
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        self.staged.push(RESULTS.put((id, job.counts.total()), &ResultRecord { id: host, result }));
+        job.count(host, status);
+        let over = job.counts.total() == job.record.hosts;
+        if over {
+            job.record.summary = Some(job.counts);
+            self.staged.extend([JOBS.put(id, &job.record), UNFINISHED.delete(id)]);
+            tracing::info!(job = %id, "ended: {}", job.counts);
+        }
+        match status {
+            Status::Ok => self.zone.join_swarm(id, &[host], true),
+            _ => self.zone.leave_swarm(id, host),
+        }
+        if status == Status::Lost {
+            let started_ms = steady_ms().saturating_sub(took_ms);
+            self.staged.push(LOST.put((id, host), &Lost { host, started_ms, late: None }));
+            self.zone.send(host, Down::Release { job: id });
+        }
+        self.after_commit(move |fleet| {
+            fleet.jobs.get(&id).inspect(|job| job.recorded.send_modify(|_| ()));
+            if over {
+                let supplies = fleet.jobs.remove(&id).and_then(|job| job.supplies);
+                supplies.into_iter().for_each(|supplies| fleet.close_input(id, supplies));
+                fleet.zone.close_swarm(id);
+            }
+        });
+    }
+
+    /// Stops a job, and the commands that its lost hosts may still be running. Says on how many hosts.
+    pub(crate) fn cancel(&mut self, id: JobId, halt: Halt) -> anyhow::Result<usize> {
+        let open = self.halt(id, halt.clone());
+        let known = self.jobs.get(&id).map(|job| Ok(Some(job.record.clone())));
+        let record = known.unwrap_or_else(|| self.state.get(JOBS, id))?;
+        let Some(mut record) = record.filter(|record| record.kind == JobKind::Exec) else {
+            return Ok(open);
+        };
+        let mut lost =
+            self.state.rows_of(LOST, id, HostId(0)).collect::<anyhow::Result<Vec<_>>>()?;
+        lost.retain(|lost| lost.late.is_none());
+        if record.halt.is_none() && !lost.is_empty() {
+            record.halt = Some(halt);
+            self.staged.push(JOBS.put(id, &record));
+        }
+        lost.iter().for_each(|lost| self.zone.send(lost.host, Down::Cancel { job: id }));
+        Ok(open + lost.len())
+    }
+
+    fn acknowledge(&mut self, job: JobId, host: HostId) {
+        self.after_commit(move |fleet| fleet.zone.send(host, Down::Recorded { job }));
+    }
+
+    fn result_of(&self, host: HostId, outcome: Outcome, took_ms: u64) -> HostResult {
+        HostResult { host: self.host_name(host).into(), outcome, seconds: took_ms as f64 / 1000.0 }
+    }
+}

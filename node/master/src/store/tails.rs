@@ -1,0 +1,44 @@
+//! The last bytes of each ended task's output. They are a copy of what the host's spool has, so
+//! they stay outside Raft, are never synced, and give way to newer ones.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Context;
+use covey_job::{HostId, JobId, Piece};
+use covey_link::frame;
+use rocksdb::{DB, DBCompactionStyle, FifoCompactOptions};
+
+use super::Table;
+
+const MAX_BYTES: u64 = 1 << 30;
+const TAILS: Table<(JobId, HostId), Vec<Piece>> = Table::new(b'o');
+
+#[derive(Clone)]
+pub(crate) struct Tails(Arc<DB>);
+
+impl Tails {
+    pub(crate) fn open(path: &Path) -> anyhow::Result<Self> {
+        let (mut options, mut fifo) = (super::options(), FifoCompactOptions::default());
+        fifo.set_max_table_files_size(MAX_BYTES);
+        options.set_compaction_style(DBCompactionStyle::Fifo);
+        options.set_fifo_compaction_options(&fifo);
+        options.set_max_open_files(-1);
+        let db = DB::open(&options, path).or_else(|error| {
+            tracing::warn!("starting {} afresh: {error}", path.display());
+            DB::destroy(&options, path).and_then(|()| DB::open(&options, path))
+        });
+        Ok(Self(db.with_context(|| format!("cannot open {}", path.display()))?.into()))
+    }
+
+    pub(crate) fn put(&self, job: JobId, host: HostId, pieces: &[Piece]) {
+        if let Err(error) = self.0.put(TAILS.key((job, host)), frame::encode(&pieces)) {
+            tracing::warn!(%job, "cannot keep a tail of output: {error}");
+        }
+    }
+
+    pub(crate) fn get(&self, job: JobId, host: HostId) -> Vec<Piece> {
+        let bytes = self.0.get_pinned(TAILS.key((job, host))).ok().flatten();
+        bytes.and_then(|bytes| frame::decode(&bytes).ok()).unwrap_or_default()
+    }
+}

@@ -1,0 +1,181 @@
+//! A command's output and input.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::process::Stdio;
+
+use rustix::pty::{self, OpenptFlags};
+
+use crate::support::*;
+
+#[test]
+fn bytes_arrive_exactly_by_every_route() {
+    let fleet = Fleet::start(2);
+    let bytes = fleet.write_source(3 * MIB);
+    let command = "cat ../source; printf 'é\\351' >&2";
+    let ended = fleet.run(&["exec", "-a", "--json", "--outdir", "out", command]).exits(0);
+    for host in ["h1", "h2"] {
+        assert!(
+            ended.output(host, "stdout") == bytes
+                && fs::read(fleet.path("out").join(host)).unwrap() == bytes
+        );
+        assert_eq!(ended.output(host, "stderr"), b"\xc3\xa9\xe9");
+    }
+    assert_eq!(fs::read(fleet.path("out/h2.stderr")).unwrap(), b"\xc3\xa9\xe9");
+    let id = ended.id();
+    for args in
+        [&["exec", "-w", "h1", "-N", command][..], &["job", "output", &id, "-w", "h2", "-N"]]
+    {
+        assert!(fleet.client(args).output().unwrap().stdout == bytes);
+    }
+    fleet.run(&["exec", "-a", "--outdir", "out", "true"]).exits(0);
+    assert_eq!(names_in(&fleet.path("out")), ["h1", "h2"]);
+    fleet.run(&["exec", "-a", "--outdir", "source", "true"]).refuses("cannot write in the folder");
+}
+
+#[test]
+fn hosts_never_share_a_line_however_long() {
+    let fleet = Fleet::start(3);
+    let command = "for i in 1 2; do head -c 2000000 /dev/zero | tr '\\0' ${COVEY_HOST#h}; echo; done; printf end >&2";
+    let ended = fleet.run(&["exec", "-a", command]).exits(0);
+    let mut lines = Vec::from_iter(ended.stdout.lines());
+    lines.sort_unstable();
+    assert!(
+        lines
+            == [1, 1, 2, 2, 3, 3].map(|it| format!("h{it}: {}", it.to_string().repeat(2_000_000)))
+    );
+    (1..=3).for_each(|host| assert_says(&ended.stderr, &format!("h{host}: end\n")));
+}
+
+#[test]
+fn a_line_and_a_prompt_arrive_while_the_task_runs() {
+    let fleet = Fleet::start(2);
+    let exec = fleet.spawn(&["exec", "-a", &format!("printf 'one\\nsure? '; {HOLD}")]);
+    ["h1: one\n", "h1: sure? ", "h2: sure? "]
+        .into_iter()
+        .for_each(|it| exec.wait_until_it_says(it));
+    fleet.release();
+    assert_eq!(exec.wait().exits(0).stdout.lines().count(), 4);
+}
+
+#[test]
+fn equal_outputs_are_folded_as_clush_folds_them() {
+    let fleet = Fleet::start(4);
+    let command = "case $COVEY_HOST in h1) printf odd;; h4) ;; *) seq 2;; esac";
+    let rule = "---------------";
+    assert_eq!(
+        fleet.run(&["exec", "-a", "-b", command]).exits(0).stdout,
+        format!("{rule}\nh[2-3] (2)\n{rule}\n1\n2\n{rule}\nh1\n{rule}\nodd\n")
+    );
+}
+
+#[test]
+fn a_host_cannot_steer_a_terminal() {
+    let fleet = Fleet::start(1);
+    let master =
+        pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
+    pty::unlockpt(&master).unwrap();
+    let terminal = pty::ioctl_tiocgptpeer(
+        &master,
+        OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC,
+    );
+    let command = r"printf '\033[1A\033[2K\033[31mred\rh2: ok\033]0;\nnext\n'";
+    fleet.client(&["exec", "-a", command]).stdout(terminal.unwrap()).output().unwrap();
+    let mut shown = Vec::new();
+    _ = File::from(master).read_to_end(&mut shown);
+    assert_eq!(
+        String::from_utf8(shown).unwrap(),
+        "h1: \x1b[31mred\r\x1b[0m\x1b[Kh1: h2: ok\x1b[0m\r\nh1: next\r\n"
+    );
+}
+
+#[test]
+fn a_reader_that_leaves_cancels_quietly_whether_or_not_more_is_printed() {
+    let fleet = Fleet::start(2);
+    for command in ["yes", "echo y; sleep 100"] {
+        let mut exec = fleet.client(&["exec", "-a", "-N", command]);
+        let mut exec = exec.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        assert_eq!(
+            BufReader::new(exec.stdout.take().unwrap()).lines().next().unwrap().unwrap(),
+            "y"
+        );
+        let ended = exec.wait_with_output().unwrap();
+        assert_eq!((ended.status.code(), ended.stderr), (Some(130), Vec::new()));
+        let summary = || Some(fleet.run(&["job", "list", "--json"]).json()[0]["summary"].clone());
+        assert_eq!(wait_for("the cancel", || summary().filter(|it| !it.is_null()))["cancelled"], 2);
+    }
+}
+
+#[test]
+fn a_full_spool_waits_for_its_reader_and_later_readers_see_the_cut() {
+    let mut fleet = Fleet::start(1);
+    fleet.restart_agent(1, &["--spool-size", "4MB"]);
+    let bytes = fleet.write_source(40 * MIB);
+    let mut exec = fleet.client(&["exec", "-a", "-N", "cat ../source"]);
+    let mut exec = exec.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    let (mut stdout, mut read) = (exec.stdout.take().unwrap(), vec![0]);
+    stdout.read_exact(&mut read).unwrap();
+    // While its reader has stopped, the job delays no other.
+    assert_eq!(fleet.run(&["exec", "-a", "echo other"]).exits(0).stdout, "h1: other\n");
+    stdout.read_to_end(&mut read).unwrap();
+    assert!(exec.wait().unwrap().success() && read == bytes);
+
+    let id = fleet.run(&["job", "list", "--json"]).json()[1]["id"].as_str().unwrap().to_owned();
+    let later = fleet.run(&["job", "output", &id, "--json", "--outdir", "out"]).exits(0);
+    let cuts = Vec::from_iter(later.json().into_iter().filter(|event| event["event"] == "cut"));
+    let [start, length] = ["offset", "bytes"].map(|key| cuts[0][key].as_u64().unwrap() as usize);
+    assert_eq!((cuts.len(), start), (1, 500_000));
+    assert!(bytes.len() - length <= 4_000_000);
+    assert!(later.output("h1", "stdout") == [&bytes[..start], &bytes[start + length..]].concat());
+    assert_says(
+        &fs::read_to_string(fleet.path("out/h1.cut")).unwrap(),
+        "the host's spool was full",
+    );
+}
+
+#[test]
+fn an_expired_spool_leaves_the_tail_that_the_master_kept() {
+    let mut fleet = Fleet::start(1);
+    fleet.restart_agent(1, &["--spool-keep", "2"]);
+    let id = fleet.run(&["exec", "-a", "--json", "seq 100000"]).exits(0).id();
+    let later = wait_for("the spool to expire", || {
+        fleet.run(&["exec", "-a", "true"]).exits(0);
+        Some(fleet.run(&["job", "watch", &id])).filter(|it| it.stderr.contains("spool has expired"))
+    });
+    assert!(later.stdout.ends_with("h1: 99999\nh1: 100000\n"));
+    assert_says(&later.exits(0).stderr, "some output was cut: h1");
+}
+
+#[test]
+fn piped_stdin_reaches_every_host_in_every_wave_and_in_a_retry() {
+    let fleet = Fleet::start(3);
+    let bytes = fleet.write_source(9 * MIB);
+    let piped = |args: &[&str]| {
+        let source = File::open(fleet.path("source")).unwrap();
+        Process::spawn(fleet.client(&[&["exec", "-a"], args].concat()).stdin(source)).wait()
+    };
+    let first =
+        piped(&["--json", "--batch", "1", "cat >copy; [ $COVEY_HOST = h1 -o -e ../go ]"]).exits(1);
+    assert_eq!(first.statuses(), "h1 ok, h2 failed, h3 skipped");
+    fleet.release();
+    fleet.run(&["job", "retry", &first.id()]).exits(0);
+    (1..=3).for_each(|host| fleet.assert_holds(host, &bytes));
+    assert_eq!(piped(&["-n", "-b", "-N", "wc -c"]).exits(0).stdout, "0\n");
+    piped(&["true"]).exits(0);
+}
+
+#[test]
+fn stdin_flows_as_it_is_written_and_is_never_cut_short_unnoticed() {
+    let fleet = Fleet::start(1);
+    let (reader, mut writer) = std::io::pipe().unwrap();
+    let exec = Process::spawn(
+        fleet.client(&["exec", "-a", "--json", "--lost-after", "5", "cat"]).stdin(reader),
+    );
+    writer.write_all(b"first half").unwrap();
+    exec.wait_until_it_says("first half");
+    let id = exec.job_id();
+    drop(exec);
+    let watched = fleet.run(&["job", "watch", &id, "--json"]).exits(1);
+    assert_says(&watched.error_of("h1"), "its input was cut short: the client was out of touch");
+    fleet.run(&["job", "retry", &id]).refuses("the master never had all of it");
+}
