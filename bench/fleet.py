@@ -22,7 +22,9 @@ class Fleet:
         # On a disk, so that the store's and the journals' syncs cost what they do in use.
         data = Path(lab.stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
         self.profile = data / "master" / "admin.toml"
-        lab.start("master", COVEY, "master", "--data", data / "master", stderr=lab.log)
+        self.master = lab.start(
+            "master", COVEY, "master", "--data", data / "master", stderr=lab.log
+        )
         wait_for("the master", self.profile.exists)
         token = run(*self.command("token", "create", "--uses", str(len(lab.hosts)))).strip()
         join = ["--join", lab.address("master"), "--token", token]
@@ -71,8 +73,18 @@ class Fleet:
             process.communicate()
         return seconds
 
+    def exec(self, *words: str) -> list[Word]:
+        return self.command("exec", "-n", "--quiet", *words)
+
     def memory_mb(self, field: str) -> float:
         """The largest VmRSS (now) or VmHWM (ever) among the agents."""
-        statuses = (Path(f"/proc/{agent.pid}/status").read_text() for agent in self.agents)
-        kib = (int(re.findall(rf"{field}:\s+(\d+) kB", status)[0]) for status in statuses)
-        return max(kib) * 1024 / 1e6
+        return max(memory_mb(agent.pid, field) for agent in self.agents)
+
+    def supervisors(self) -> list[int]:
+        lists = (Path(f"/proc/{it.pid}/task/{it.pid}/children").read_text() for it in self.agents)
+        return [int(pid) for children in lists for pid in children.split()]
+
+
+def memory_mb(pid: int, field: str) -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(re.findall(rf"{field}:\s+(\d+) kB", status)[0]) * 1024 / 1e6

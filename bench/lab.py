@@ -30,7 +30,7 @@ def wait_for(what: str, is_ready: Callable[[], bool]) -> None:
         time.sleep(0.02)
 
 
-def stop(process: Process) -> None:
+def stop(process: subprocess.Popen[str] | subprocess.Popen[bytes]) -> None:
     process.kill()
     process.wait()
 

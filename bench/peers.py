@@ -1,4 +1,4 @@
-"""What Covey is compared with. Each moves the lab's payload and gives the seconds taken."""
+"""What Covey is compared with. Each does the same work, and gives the seconds taken."""
 
 import random
 import subprocess
@@ -7,13 +7,13 @@ import time
 from pathlib import Path
 
 from fleet import BINARIES
-from lab import Lab, read_line, run, stop, wait_for
+from lab import Lab, Word, read_line, run, stop, wait_for
 
 BASELINE = BINARIES / "covey-baseline"
 TORRENT_PEER = Path(__file__).with_name("torrent_peer.py")
 
 
-def timed(commands: list[list[str | Path]]) -> float:
+def timed(commands: list[list[Word]]) -> float:
     """Runs the commands all at once."""
     began = time.monotonic()
     processes = [subprocess.Popen(command, stdout=subprocess.DEVNULL) for command in commands]
@@ -73,16 +73,17 @@ def libtorrent(lab: Lab, tuning: str, awaited: list[str]) -> float:
     return seconds
 
 
-class Rsync:
-    """An sshd on every host, and one rsync to each at once."""
+class Ssh:
+    """An sshd on every host, and the tools that go through it."""
 
     def __init__(self, lab: Lab) -> None:
-        self.lab = lab
+        self.lab, self.config = lab, lab.folder / "ssh-config"
+        self.config.touch()
         key = lab.folder / "key"
         run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)
         Path("/run/sshd").mkdir(exist_ok=True)
         options = [f"AuthorizedKeysFile={key}.pub", "StrictModes=no", "PidFile=none", "UsePAM=no"]
-        # A login shell's start-up files are no part of rsync's cost.
+        # A login shell's start-up files are no part of a peer's cost.
         options += [f"SetEnv=HOME={lab.folder}"]
         sshd = [
             "/usr/sbin/sshd",
@@ -96,18 +97,43 @@ class Rsync:
         for host in lab.hosts:
             lab.start(host, *sshd)
         # The fastest cipher that OpenSSH has on these processors, and the one that Covey uses.
-        self.ssh = f"ssh -F /dev/null -i {key} -c aes128-gcm@openssh.com -oLogLevel=quiet"
+        self.ssh = f"ssh -F {self.config} -i {key} -c aes128-gcm@openssh.com -oLogLevel=quiet"
         self.ssh += " -oKexAlgorithms=curve25519-sha256"
         self.ssh += " -oBatchMode=yes -oStrictHostKeyChecking=no -oUserKnownHostsFile=/dev/null"
         wait_for("the ssh servers", lambda: all(map(self._answers, lab.hosts)))
 
-    def push(self) -> float:
+    def rsync(self) -> float:
+        """One to each host at once."""
         lab = self.lab
         rsync = ["rsync", "--whole-file", "-e", self.ssh, str(lab.payload)]
         with lab.copies_to(lab.hosts):
             return timed(
                 [lab.on("source", *rsync, f"{lab.address(h)}:{lab.inbox(h)}/") for h in lab.hosts]
             )
+
+    def open_connections(self) -> None:
+        """From here on, each ssh uses a connection that is already open."""
+        # In a file, since clush and pdsh each have a meaning of their own for a `%`.
+        self.config.write_text(f"ControlPath {self.lab.folder}/ssh-%h\n")
+        for address in map(self.lab.address, self.lab.hosts):
+            self.lab.start("source", *self.ssh.split(), "-M", "-N", address)
+            wait_for("an ssh connection", (self.lab.folder / f"ssh-{address}").exists)
+
+    def clush(self, command: str) -> float:
+        options = self.ssh.removeprefix("ssh ")
+        return timed([self.lab.on("source", "clush", "-Sn", "-o", options, *self._all(), command)])
+
+    def pdsh(self, command: str) -> float:
+        options = f"PDSH_SSH_ARGS_APPEND={self.ssh.removeprefix('ssh ')}"
+        pdsh = ["env", options, "pdsh", "-S", "-R", "ssh", *self._all(), command]
+        return timed([self.lab.on("source", *pdsh)])
+
+    def one(self, command: str) -> list[Word]:
+        """The command that runs `command` on the first host."""
+        return self.lab.on("source", *self.ssh.split(), "-n", self.lab.address("h1"), command)
+
+    def _all(self) -> list[str]:
+        return ["-f", "64", "-w", ",".join(map(self.lab.address, self.lab.hosts))]
 
     def _answers(self, host: str) -> bool:
         command = self.lab.on("source", *self.ssh.split(), self.lab.address(host), "true")

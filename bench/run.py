@@ -4,44 +4,16 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
 import peers
+from commands import latency, loud, short, stream
+from figures import Figure, medians
 from fleet import BINARIES, Fleet
 from lab import open_lab, run
 
 MIB = 1 << 20
-
-
-@dataclass
-class Figure:
-    name: str
-    value: float
-    at_most: float | None = None
-    at_least: float | None = None
-
-    def is_missed(self) -> bool:
-        above = self.at_most is not None and self.value > self.at_most
-        return above or (self.at_least is not None and self.value < self.at_least)
-
-    def __str__(self) -> str:
-        bounds = (("at most", self.at_most), ("at least", self.at_least))
-        target = "".join(f"  ({words} {bound})" for words, bound in bounds if bound is not None)
-        return f"  {self.name:<44}{self.value:9.3f}{target}{'  MISSED' * self.is_missed()}"
-
-
-def medians(runs: int, contenders: dict[str, Callable[[], float]]) -> dict[str, float]:
-    """The contenders take turns, so that a change in the machine's speed touches them all."""
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(runs):
-        for name, contender in contenders.items():
-            times[name].append(contender())
-    for name, seconds in times.items():
-        print(f"  {name + ', s':<44}{median(seconds):9.3f}  of", *(f"{s:.2f}" for s in seconds))
-    return {name: median(seconds) for name, seconds in times.items()}
 
 
 def on_shaped_links(runs: int, slow_hosts: int, limit: float) -> list[Figure]:
@@ -91,7 +63,7 @@ def unshaped(runs: int) -> list[Figure]:
                 "bare loop": lambda: peers.bare_loop(lab),
                 "covey": lambda: fleet.push(lab.hosts),
                 "libtorrent": lambda: peers.libtorrent(lab, "unshaped", lab.hosts),
-                "rsync": peers.Rsync(lab).push,
+                "rsync": peers.Ssh(lab).rsync,
             },
         )
         peak = fleet.memory_mb("VmHWM")
@@ -132,7 +104,8 @@ def simulated(runs: int) -> list[Figure]:
 
 
 def main() -> int:
-    cases = {case.__name__: case for case in (shaped, slow, unshaped, memory, simulated)}
+    pushes, commands = (shaped, slow, unshaped, memory, simulated), (short, latency, stream, loud)
+    cases = {case.__name__: case for case in (*pushes, *commands)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(cases)}")
     parser.add_argument("--runs", type=int, default=3, help="how many runs a median is of")

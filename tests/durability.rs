@@ -47,9 +47,8 @@ fn a_task_that_ends_with_no_client_master_or_agent_is_reported_later() {
     fleet.start_master();
     fleet.start_agent(1);
     assert_whole(&fleet, &fleet.run(&["job", "watch", &id, "--json", "-S"]).exits(3));
-    wait_for("its files to go", || {
-        names_in(&fleet.path("data1/supervisors")).is_empty().then_some(())
-    });
+    let files = || names_in(&fleet.path("data1/supervisors"));
+    wait_for("all but the idle supervisor's socket to go", || (files().len() == 1).then_some(()));
 }
 
 #[test]

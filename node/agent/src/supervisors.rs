@@ -78,6 +78,11 @@ impl Supervisors {
         Ok(self.attend(turn, Some(socket.context("cannot start a supervisor")?)))
     }
 
+    /// Has one ready, so that the first command does not wait for it.
+    pub(crate) fn warm_up(&mut self) {
+        self.idle = self.take().ok();
+    }
+
     /// Takes up a supervisor that an earlier agent started.
     pub(crate) fn find(&self, turn: Turn) -> Supervisor {
         self.attend(

@@ -74,7 +74,7 @@ impl Account {
         unistd::setresuid(uid, uid, uid)
     }
 
-    fn is_another(&self) -> bool {
+    pub(super) fn is_another(&self) -> bool {
         self.uid != unistd::geteuid()
     }
 }

@@ -6,6 +6,7 @@ mod facts;
 mod files;
 mod memory;
 mod process;
+mod supervisor;
 mod tree;
 
 pub(crate) use self::account::Account;
@@ -15,8 +16,6 @@ pub(crate) use self::files::{
     allocated_bytes, allows_programs, has_name, read_at, reserve_ahead, short_path,
 };
 pub(crate) use self::memory::shed_memory;
-pub(crate) use self::process::{
-    Child, Launch, SpawnError, Step, become_supervisor, spawn, start_supervisor, unread_bytes,
-    widen,
-};
+pub(crate) use self::process::{Child, Launch, SpawnError, Step, spawn, unread_bytes, widen};
+pub(crate) use self::supervisor::{become_supervisor, start_supervisor};
 pub(crate) use self::tree::{Exit, Stop, reap, signal_descendants, signal_name};

@@ -1,69 +1,22 @@
-//! Starts supervisors, and their tasks.
+//! Starts a task's process.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::ffi::{CString, OsStr, OsString};
+use std::ffi::{CString, OsStr, OsString, c_char};
 use std::fs::File;
-use std::io::{self, PipeReader, PipeWriter, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::net::UnixListener;
-use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::path::PathBuf;
 
 use nix::errno::Errno;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nix::sys::signal::SigSet;
+use nix::sched::CloneFlags;
 use nix::unistd;
-use rustix::fs::Mode;
 
 use super::Account;
 
-/// What a login gets. Programs that use `select` break with more.
-const USUAL_OPEN_FILES: u64 = 1024;
-/// A failed step's number rides on the `errno` that the child sends back, in units of this.
-const STEP_UNIT: i32 = 1000;
-
-/// Starts this same program, even if its file has since been replaced, with `listener` as stdin.
-pub(crate) fn start_supervisor(
-    word: &str,
-    data: &Path,
-    listener: UnixListener,
-) -> io::Result<tokio::process::Child> {
-    let mut command = tokio::process::Command::new("/proc/self/exe");
-    command.arg0("covey").arg(word).env_clear().current_dir(data);
-    command.stdin(OwnedFd::from(listener)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()
-}
-
-/// Sheds all that this process has inherited from the agent, and gives its listener.
-///
-/// Call it before anything is opened.
-#[expect(unsafe_code, reason = "no safe wrapper closes a bare descriptor or resets a signal")]
-pub(crate) fn become_supervisor() -> io::Result<UnixListener> {
-    let open = std::fs::read_dir("/proc/self/fd")?.flatten();
-    let open = Vec::from_iter(open.filter_map(|fd| fd.file_name().to_str()?.parse::<i32>().ok()));
-    // SAFETY: nothing in this process owns a descriptor past stderr yet, and the default action
-    // runs none of its code. SIGPIPE stays ignored here, and `Command` resets it for a child.
-    unsafe {
-        open.into_iter().filter(|&fd| fd > 2).for_each(|fd| _ = libc::close(fd));
-        for signal in (1..32).filter(|&signal| signal != libc::SIGPIPE) {
-            libc::signal(signal, libc::SIG_DFL);
-        }
-    }
-    SigSet::empty().thread_set_mask()?;
-    unistd::setsid()?;
-    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
-    rustix::process::umask(Mode::from_raw_mode(0o022));
-    rustix::thread::set_name(c"covey-super")?;
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most.min(USUAL_OPEN_FILES as _), most)?;
-
-    let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
-    listener.local_addr()?;
-    rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
-    Ok(listener)
-}
+/// For the child, until it becomes the task.
+const STACK_BYTES: usize = 64 << 10;
 
 pub(crate) struct Launch {
     pub(crate) account: Account,
@@ -98,40 +51,62 @@ pub(crate) enum Step {
 pub(crate) struct SpawnError(pub(crate) Step, pub(crate) io::Error);
 
 /// Starts a task in a session of its own. The caller must have no other thread.
-#[expect(unsafe_code, reason = "the child must change between fork and exec")]
-pub(crate) fn spawn(launch: Launch) -> Result<Child, SpawnError> {
-    let start = || {
-        // The user owns each pipe, or it could not open /dev/stdout.
-        let pipe = || io::pipe().and_then(|ends| launch.account.give(&ends.0).map(|()| ends));
-        let ((stdout, to_stdout), (stderr, to_stderr)) = (pipe()?, pipe()?);
-        let stdin = launch.stdin.then(pipe).transpose()?;
-        let from_stdin = stdin.as_ref().map(|(reader, _)| reader.try_clone()).transpose()?;
-        let mut command = Command::new("/");
-        command.stdin(from_stdin.map_or_else(Stdio::null, Stdio::from));
-        command.stdout(to_stdout).stderr(to_stderr);
-        let become_task = move || {
-            let Err((step, errno)) = launch.enter();
-            Err(io::Error::from_raw_os_error(step as i32 * STEP_UNIT + errno as i32))
-        };
-        // SAFETY: with one thread in the parent, no lock is held at the fork, so the child may
-        // allocate and open files.
-        let id = unsafe { command.pre_exec(become_task) }.spawn()?.id();
-        Ok(Child { id, stdin, outputs: [stdout, stderr] })
+#[expect(unsafe_code, reason = "no safe wrapper lets a child change between clone and exec")]
+pub(crate) fn spawn(launch: &Launch) -> Result<Child, SpawnError> {
+    let unstarted = |error| SpawnError(Step::Fork, error);
+    // The user owns each pipe, or it could not open /dev/stdout.
+    let pipe = || io::pipe().and_then(|ends| launch.account.give(&ends.0).map(|()| ends));
+    let (stdout, stderr) = (pipe().map_err(unstarted)?, pipe().map_err(unstarted)?);
+    let stdin = launch.stdin.then(pipe).transpose().map_err(unstarted)?;
+    let (mut failures, mut failed) = io::pipe().map_err(unstarted)?;
+
+    let image = Image::of(launch).map_err(unstarted)?;
+    let become_task = || {
+        let stdin = stdin.as_ref().map(|(reader, _)| reader);
+        let Err((step, errno)) = launch.enter(&image, stdin, [&stdout.1, &stderr.1]);
+        _ = failed.write_all(&[step as u8, errno as u8]);
+        1
     };
-    start().map_err(|error: io::Error| {
-        let code = error.raw_os_error().unwrap_or(0);
-        let steps = [Step::Limits, Step::User, Step::Folder, Step::Program];
-        match steps.into_iter().find(|&step| step as i32 == code / STEP_UNIT) {
-            Some(step) => SpawnError(step, io::Error::from_raw_os_error(code % STEP_UNIT)),
-            None => SpawnError(Step::Fork, error),
-        }
-    })
+    // Copying this process's memory is a third of what a short command costs. But a child that
+    // becomes another user, or is given limits, must not have that memory in common with it.
+    let plain = !launch.account.is_another() && launch.cgroups.is_empty();
+    let flags =
+        if plain { CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK } else { CloneFlags::empty() };
+    let mut stack = vec![0; STACK_BYTES];
+    // SAFETY: the child needs a small part of its stack. This process has one thread, which holds no
+    // lock here and is suspended for as long as memory is shared.
+    let id =
+        unsafe { nix::sched::clone(Box::new(become_task), &mut stack, flags, Some(libc::SIGCHLD)) };
+    let id = id.map_err(|errno| unstarted(errno.into()))?;
+
+    drop(failed);
+    let mut failure = [0; 2];
+    if failures.read_exact(&mut failure).is_err() {
+        return Ok(Child { id: id.as_raw() as u32, stdin, outputs: [stdout.0, stderr.0] });
+    }
+    _ = nix::sys::wait::waitpid(id, None);
+    let steps = [Step::Limits, Step::User, Step::Folder, Step::Program];
+    let step = steps.into_iter().find(|&step| step as u8 == failure[0]).unwrap_or(Step::Fork);
+    Err(SpawnError(step, io::Error::from_raw_os_error(failure[1].into())))
 }
 
 impl Launch {
     /// Runs in the child. It calls `execve` itself, since `execvp` would hand a file that the
     /// kernel refuses to a shell.
-    fn enter(&self) -> Result<Infallible, (Step, Errno)> {
+    #[expect(unsafe_code, reason = "the safe wrapper of execve allocates")]
+    fn enter(
+        &self,
+        image: &Image,
+        stdin: Option<&PipeReader>,
+        [stdout, stderr]: [&PipeWriter; 2],
+    ) -> Result<Infallible, (Step, Errno)> {
+        // SAFETY: the default action runs none of this process's code.
+        unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+        stdin
+            .map_or(Ok(()), unistd::dup2_stdin)
+            .and_then(|()| unistd::dup2_stdout(stdout))
+            .and_then(|()| unistd::dup2_stderr(stderr))
+            .map_err(|errno| (Step::Fork, errno))?;
         unistd::setsid().map_err(|errno| (Step::Fork, errno))?;
         for mut procs in &self.cgroups {
             procs.write_all(b"0").map_err(|_| (Step::Limits, Errno::last()))?;
@@ -143,24 +118,52 @@ impl Launch {
         let entered = self.folders.iter().any(|folder| unistd::chdir(folder).is_ok());
         entered.then_some(()).ok_or_else(|| (Step::Folder, Errno::last()))?;
 
-        let text = |text: &OsStr| {
-            CString::new(text.as_bytes()).map_err(|_| (Step::Program, Errno::EINVAL))
-        };
-        let pair = |(key, value): (&String, &OsString)| {
-            text(&[key.as_ref(), value.as_os_str()].join(OsStr::new("=")))
-        };
-        let env = self.env.iter().map(pair).collect::<Result<Vec<_>, _>>()?;
         let mut failure = Errno::ENOENT;
-        for (program, name) in &self.programs {
-            let words = [name].into_iter().chain(&self.arguments).map(|word| text(word));
-            let words = words.collect::<Result<Vec<_>, _>>()?;
-            match unistd::execve(&text(program.as_os_str())?, &words, &env) {
-                Err(Errno::ENOENT | Errno::ENOTDIR) => {}
-                Err(Errno::EACCES) => failure = Errno::EACCES,
-                Err(errno) => return Err((Step::Program, errno)),
+        for (program, words) in &image.programs {
+            // SAFETY: each list ends in a null, and points to strings that `image` keeps.
+            unsafe { libc::execve(*program, words.as_ptr(), image.env.as_ptr()) };
+            match Errno::last() {
+                Errno::ENOENT | Errno::ENOTDIR => {}
+                Errno::EACCES => failure = Errno::EACCES,
+                errno => return Err((Step::Program, errno)),
             }
         }
         Err((Step::Program, failure))
+    }
+}
+
+/// The arguments of `execve`. What a child allocated in shared memory would never be freed.
+#[derive(Default)]
+struct Image {
+    texts: Vec<CString>,
+    programs: Vec<(*const c_char, Vec<*const c_char>)>,
+    env: Vec<*const c_char>,
+}
+
+impl Image {
+    fn of(launch: &Launch) -> io::Result<Self> {
+        let mut image = Self::default();
+        let pairs =
+            launch.env.iter().map(|(key, value)| [key.as_ref(), &**value].join(OsStr::new("=")));
+        image.env = image.list(pairs)?;
+        let arguments = image.list(&launch.arguments)?;
+        for (program, name) in &launch.programs {
+            let first = image.list([program.as_os_str(), name])?;
+            image.programs.push((first[0], [&first[1..2], &arguments].concat()));
+        }
+        Ok(image)
+    }
+
+    /// Pointers to the texts, and then a null.
+    fn list(
+        &mut self,
+        texts: impl IntoIterator<Item: AsRef<OsStr>>,
+    ) -> io::Result<Vec<*const c_char>> {
+        let first = self.texts.len();
+        for text in texts {
+            self.texts.push(CString::new(text.as_ref().as_bytes())?);
+        }
+        Ok(self.texts[first..].iter().map(|text| text.as_ptr()).chain([std::ptr::null()]).collect())
     }
 }
 

@@ -47,7 +47,7 @@ pub(super) fn start(
         batch: exec.limits.priority == Priority::Batch,
         stdin: exec.stdin,
     };
-    let child = os::spawn(launch).map_err(|SpawnError(step, error)| match step {
+    let child = os::spawn(&launch).map_err(|SpawnError(step, error)| match step {
         Step::Fork => anyhow!("cannot start a process: {error}"),
         Step::Limits => anyhow!("{NO_LIMITS}: cannot join the cgroup: {error}"),
         Step::User => anyhow!("cannot run as {user}: {error}"),

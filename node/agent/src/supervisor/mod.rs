@@ -25,7 +25,6 @@ use crate::os;
 
 /// The first argument with which an agent starts this program as a supervisor.
 pub const SUPERVISE: &str = "supervise";
-const SHED_AFTER: Duration = Duration::from_secs(10);
 
 /// Runs a supervisor. Call it before anything is opened, and before any thread is started.
 pub fn supervise() -> anyhow::Result<()> {
@@ -33,6 +32,7 @@ pub fn supervise() -> anyhow::Result<()> {
     let mut turn = Turn::of(&listener).context("its socket has no supervisor's name")?;
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let (mut agent, mut children) = (Agent::new(listener)?, signal(SignalKind::child())?);
+        os::shed_memory();
         while let Some(assignment) = next_assignment(&mut agent).await {
             let mut capture = Capture::new(&assignment);
             let outcome = task::run(&mut agent, &mut children, &mut capture, &assignment).await;
@@ -55,18 +55,11 @@ pub fn supervise() -> anyhow::Result<()> {
 }
 
 async fn next_assignment(agent: &mut Agent) -> Option<Assignment> {
-    let mut shed = false;
     loop {
-        tokio::select! {
-            heard = agent.next() => match heard {
-                Heard::Order(Order::Run(assignment)) => return Some(*assignment),
-                Heard::Gone => return None,
-                Heard::Order(_) | Heard::Connected => {}
-            },
-            () = tokio::time::sleep(SHED_AFTER), if !shed => {
-                shed = true;
-                os::shed_memory();
-            }
+        match agent.next().await {
+            Heard::Order(Order::Run(assignment)) => return Some(*assignment),
+            Heard::Gone => return None,
+            Heard::Order(_) | Heard::Connected => {}
         }
     }
 }

@@ -117,6 +117,7 @@ impl Tasks {
         mut peers: mpsc::Receiver<(JobId, Arrival)>,
         stop: impl Future<Output = ()>,
     ) {
+        self.supervisors.warm_up();
         let mut stop = std::pin::pin!(stop);
         let mut ticks = tokio::time::interval(PROGRESS_EVERY);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);

@@ -106,6 +106,8 @@ fn request(kind: JobKind, selection: SelectionFlags) -> anyhow::Result<JobReques
 /// The flags that were given take the place of what the request had.
 fn with_flags(old: JobRequest, job: &JobFlags) -> JobRequest {
     let seconds = |time: Option<Duration>| time.map(|time| time.as_secs_f64());
+    // Finding the time zone takes a millisecond, which only a path with a date is worth.
+    let dated = old.dest.iter().chain(&old.cwd).any(|path| path.contains("{date"));
     JobRequest {
         skip_offline: job.skip_offline,
         dry_run: job.dry_run,
@@ -117,7 +119,7 @@ fn with_flags(old: JobRequest, job: &JobFlags) -> JobRequest {
         batch: if job.batch.is_empty() { old.batch } else { job.batch.clone() },
         pause: job.pause.or(old.pause),
         max_errors: job.max_errors.or(old.max_errors),
-        utc_offset_seconds: jiff::ZonedDateTime::now().offset().seconds(),
+        utc_offset_seconds: if dated { jiff::ZonedDateTime::now().offset().seconds() } else { 0 },
         ..old
     }
 }

@@ -1,0 +1,56 @@
+//! Starts a supervisor, and cleans its process.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixListener;
+use std::path::Path;
+use std::process::Stdio;
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::SigSet;
+use nix::unistd;
+use rustix::fs::Mode;
+
+/// What a login gets. Programs that use `select` break with more.
+const USUAL_OPEN_FILES: u64 = 1024;
+
+/// Starts this same program, even if its file has since been replaced, with `listener` as stdin.
+pub(crate) fn start_supervisor(
+    word: &str,
+    data: &Path,
+    listener: UnixListener,
+) -> io::Result<tokio::process::Child> {
+    let mut command = tokio::process::Command::new("/proc/self/exe");
+    command.arg0("covey").arg(word).env_clear().current_dir(data);
+    command.stdin(OwnedFd::from(listener)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()
+}
+
+/// Sheds all that this process has inherited from the agent, and gives its listener.
+///
+/// Call it before anything is opened.
+#[expect(unsafe_code, reason = "no safe wrapper closes a bare descriptor or resets a signal")]
+pub(crate) fn become_supervisor() -> io::Result<UnixListener> {
+    let open = std::fs::read_dir("/proc/self/fd")?.flatten();
+    let open = Vec::from_iter(open.filter_map(|fd| fd.file_name().to_str()?.parse::<i32>().ok()));
+    // SAFETY: nothing in this process owns a descriptor past stderr yet, and the default action
+    // runs none of its code. SIGPIPE stays ignored here, and is reset in each child.
+    unsafe {
+        open.into_iter().filter(|&fd| fd > 2).for_each(|fd| _ = libc::close(fd));
+        for signal in (1..32).filter(|&signal| signal != libc::SIGPIPE) {
+            libc::signal(signal, libc::SIG_DFL);
+        }
+    }
+    SigSet::empty().thread_set_mask()?;
+    unistd::setsid()?;
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+    rustix::process::umask(Mode::from_raw_mode(0o022));
+    rustix::thread::set_name(c"covey-super")?;
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most.min(USUAL_OPEN_FILES as _), most)?;
+
+    let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
+    listener.local_addr()?;
+    rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
+    Ok(listener)
+}
