@@ -117,3 +117,19 @@ fn no_job_runs_twice_or_goes_missing_while_daemons_are_killed_at_random() {
         assert_eq!(runs, ids);
     }
 }
+
+#[test]
+fn a_command_can_clear_a_disk_that_is_too_full_for_its_output() {
+    let fleet = Fleet::start(0);
+    let Some(data) = Mount::tmpfs(fleet.path("data1"), "4m") else { return };
+    let first = Process::spawn(fleet.agent(1).args(["--token", &fleet.token(&[])]));
+    first.wait_until_it_says("connected to the master");
+    assert!(std::fs::write(data.0.join("filler"), vec![1; 4 * MIB]).is_err());
+    drop(first);
+    let _second = Process::spawn(&mut fleet.agent(1));
+
+    let cleared = fleet.run(&["exec", "-a", "seq 100000; sleep 0.2; rm ../data1/filler"]).exits(0);
+    assert!(cleared.stdout.ends_with("h1: 100000\n"));
+    assert_says(&cleared.stderr, "some output was cut: h1");
+    assert!(!fleet.run(&["exec", "-a", "seq 100000"]).exits(0).stderr.contains("cut"));
+}

@@ -2,8 +2,6 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
-use std::process::Command;
 
 use rustix::process::Signal;
 
@@ -161,28 +159,10 @@ fn a_file_too_large_for_the_disk_is_refused_with_both_sizes() {
     assert!(error.ends_with(" free") && names_in(&fleet.workdir(1)).is_empty());
 }
 
-struct Mount(PathBuf);
-
-impl Drop for Mount {
-    fn drop(&mut self) {
-        _ = Command::new("umount").arg("--lazy").arg(&self.0).status();
-    }
-}
-
 #[test]
 fn a_disk_that_fills_mid_push_fails_that_host_alone() {
     let fleet = Fleet::start(2);
-    let small = Mount(fleet.workdir(1));
-    fs::create_dir(&small.0).unwrap();
-    let mount = || {
-        Command::new("mount")
-            .args(["-t", "tmpfs", "-o", "size=10m", "tmpfs"])
-            .arg(&small.0)
-            .status()
-    };
-    if !needs("the right to mount a tmpfs", is_root() && mount().unwrap().success()) {
-        return;
-    }
+    let Some(small) = Mount::tmpfs(fleet.workdir(1), "10m") else { return };
     let (push, bytes) = fleet.push_and_hold(&[]);
     fs::write(small.0.join("filler"), vec![1; 5 * MIB]).unwrap();
     fleet.open_gates();

@@ -2,6 +2,7 @@
 
 mod fleet;
 mod gate;
+mod mount;
 mod process;
 mod tasks;
 
@@ -10,6 +11,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 pub(crate) use self::fleet::Fleet;
+pub(crate) use self::mount::Mount;
 pub(crate) use self::process::{Ended, Process, covey};
 pub(crate) use self::tasks::{HOLD, is_alive, kill};
 

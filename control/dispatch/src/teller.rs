@@ -36,7 +36,11 @@ impl Teller {
 
     /// When [`Self::poll_pieces`] will next have something.
     pub fn poll_timeout(&self) -> Option<u64> {
-        (self.sizes() != self.told.map(|(size, _)| size)).then_some(self.report_at)
+        if self.has_grown() {
+            return Some(self.report_at);
+        }
+        let lacks = Stream::BOTH.into_iter().any(|stream| !self.lacking(stream).1.is_empty());
+        lacks.then_some(self.refilled_at.max(self.report_at + self.refill_ms()))
     }
 
     pub fn poll_pieces(&mut self, now_ms: u64) -> Vec<Piece> {
@@ -44,19 +48,26 @@ impl Teller {
             return Vec::new();
         }
         self.report_at = now_ms + self.share.report_every_ms;
-        Stream::BOTH.into_iter().filter_map(|stream| self.report(now_ms, stream)).collect()
+        if self.has_grown() {
+            return Stream::BOTH.into_iter().filter_map(|it| self.report(now_ms, it)).collect();
+        }
+        // A task that has gone quiet leaves its last words with the master, in case of the worst.
+        let pieces = self.last_pieces();
+        self.told = self.tails.each_ref().map(|tail| (tail.size(), tail.offset()));
+        pieces
     }
 
     /// What the master still lacks of the tails, for when the task has ended.
     pub fn last_pieces(&self) -> Vec<Piece> {
-        let lacking = |stream: Stream| {
-            let (tail, (size, from)) = (&self.tails[stream as usize], self.told[stream as usize]);
-            let offset =
-                if from <= tail.offset() { size.max(tail.offset()) } else { tail.offset() };
-            let bytes = Bytes::copy_from_slice(tail.from(offset));
-            (!bytes.is_empty()).then_some(Piece { stream, offset, bytes })
+        let piece = |stream| {
+            let (offset, bytes) = self.lacking(stream);
+            (!bytes.is_empty()).then(|| Piece {
+                stream,
+                offset,
+                bytes: Bytes::copy_from_slice(bytes),
+            })
         };
-        Stream::BOTH.into_iter().filter_map(lacking).collect()
+        Stream::BOTH.into_iter().filter_map(piece).collect()
     }
 
     /// The whole tails, for a listener that is new.
@@ -64,13 +75,28 @@ impl Teller {
         Stream::BOTH.into_iter().flat_map(|it| self.tails[it as usize].pieces(it)).collect()
     }
 
+    fn has_grown(&self) -> bool {
+        self.sizes() != self.told.map(|(size, _)| size)
+    }
+
+    fn refill_ms(&self) -> u64 {
+        self.share.report_every_ms * REPORTS_A_REFILL
+    }
+
+    fn lacking(&self, stream: Stream) -> (u64, &[u8]) {
+        let (tail, (size, from)) = (&self.tails[stream as usize], self.told[stream as usize]);
+        let offset = if from <= tail.offset() { size.max(tail.offset()) } else { tail.offset() };
+        (offset, tail.from(offset))
+    }
+
     fn report(&mut self, now_ms: u64, stream: Stream) -> Option<Piece> {
+        let refill_ms = self.refill_ms();
         let (tail, (told, from)) = (&self.tails[stream as usize], &mut self.told[stream as usize]);
         let offset = std::mem::replace(told, tail.size());
         if offset == tail.size() {
             return None;
         }
-        let (bytes, refill_ms) = (tail.from(offset), self.share.report_every_ms * REPORTS_A_REFILL);
+        let bytes = tail.from(offset);
         let cost_ms =
             (bytes.len() as u64 * refill_ms).div_ceil(self.share.tail_bytes.max(1) as u64);
         let refilled_at = self.refilled_at.max(now_ms) + cost_ms;
@@ -115,10 +141,16 @@ mod tests {
                 }
             }
             assert!(sent <= 3 * share.tail_bytes, "{sent}");
+            let mut at_end = kept.clone();
             for piece in teller.last_pieces() {
-                kept.absorb(piece.offset, &piece.bytes, share.tail_bytes);
+                at_end.absorb(piece.offset, &piece.bytes, share.tail_bytes);
             }
-            assert_eq!(kept, teller.tails[0]);
+            while let Some(due) = teller.poll_timeout() {
+                for piece in teller.poll_pieces(due) {
+                    kept.absorb(piece.offset, &piece.bytes, share.tail_bytes);
+                }
+            }
+            assert!(at_end == teller.tails[0] && kept == teller.tails[0]);
         }
     }
 }

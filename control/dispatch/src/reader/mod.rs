@@ -128,6 +128,12 @@ impl<R> Reader<R> {
                 let seen = ((shown - ask.offset) as usize).min(bytes.len());
                 cursor.show(key, bytes.slice(seen..), &mut self.shown);
             }
+            // The host's disk is full. Its tail will come when the task ends or goes quiet.
+            Answer::Chunk(Chunk::Gone { until: u64::MAX, .. })
+                if patient && !self.ended.contains(&ask.host) && cursor.tail.offset() <= shown =>
+            {
+                cursor.broken = true
+            }
             Answer::Chunk(Chunk::Gone { until, reason }) if until > ask.offset => {
                 cursor.cut(key, until.min(size), reason, &mut self.shown);
             }
