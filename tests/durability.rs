@@ -1,5 +1,7 @@
 //! A command runs once, and keeps its output and exit code, whatever dies around it.
 
+use rustix::process::Signal;
+
 use crate::support::*;
 
 /// Notes each run, prints more than a tail before and after it is held, and exits with 3.
@@ -132,4 +134,24 @@ fn a_command_can_clear_a_disk_that_is_too_full_for_its_output() {
     assert!(cleared.stdout.ends_with("h1: 100000\n"));
     assert_says(&cleared.stderr, "some output was cut: h1");
     assert!(!fleet.run(&["exec", "-a", "seq 100000"]).exits(0).stderr.contains("cut"));
+}
+
+#[test]
+fn a_host_that_was_frozen_past_the_wait_does_not_start() {
+    let fleet = Fleet::start(1);
+    fleet.agent_process(1).signal(Signal::STOP);
+    let lost = fleet.run(&["exec", "-a", "--json", "-t", "0", "--lost-after", "4", "touch ran"]);
+    fleet.agent_process(1).signal(Signal::CONT);
+    let late =
+        || fleet.run(&["job", "show", &lost.id()]).stderr.contains("late result: h1: unreachable");
+    wait_for("the late result", || late().then_some(()));
+    assert!(!fleet.workdir(1).join("ran").exists());
+}
+
+#[test]
+fn a_supervisor_outlasts_sigterm_and_a_shutdown_makes_its_task_lost() {
+    let fleet = Fleet::start(1);
+    let run = |command| fleet.run(&["exec", "-a", "--json", "-u", "1", command]).statuses();
+    assert_eq!(run("kill $PPID; sleep 100"), "h1 timeout");
+    assert_eq!([run("kill $PPID $$"), run("kill $$")], ["h1 lost", "h1 failed"]);
 }

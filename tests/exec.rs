@@ -132,6 +132,7 @@ fn a_remote_file_runs_only_if_it_is_an_executable_program() {
         assert_eq!(failure(&fleet, &["--argv", program]), format!("cannot run {program}: {cause}"));
     }
     assert!(!fleet.workdir(1).join("ran").exists());
+    assert_says(&failure(&fleet, &["--argv", &"é".repeat(45_000)]), "é: File name too long");
 }
 
 #[test]
@@ -205,6 +206,13 @@ fn a_daemon_outlives_its_task_and_the_next_ones_timeout() {
 }
 
 #[test]
+fn output_that_passes_through_a_helper_is_not_lost_at_the_exit() {
+    let fleet = Fleet::start(1);
+    let script = "exec > >(sleep 0.02; cat); seq 2";
+    assert_eq!(printed(&fleet, &["--argv", "bash", "-c", script]), "1\n2\n");
+}
+
+#[test]
 fn limits_are_enforced_through_cgroups() {
     let fleet = Fleet::start(1);
     fleet.run(&["exec", "-a", "--memory", "512", "true"]).refuses("at least 1MB");
@@ -239,5 +247,9 @@ fn facts_are_listed_and_choose_hosts() {
     let chosen = fleet.run(&["exec", "--where", &address, "--where", "memory_mb>1", "echo"]);
     assert_eq!(chosen.exits(0).stdout, "h2: \n");
     fleet.run(&["ping", "--where", "cpus<1"]).refuses("matches no hosts");
+    fleet.run(&["ping", "--where", "cpu=1"]).refuses("there is no label or fact named cpu");
+    fleet
+        .run(&["ping", "-w", "h2x", "-w", "zzz"])
+        .refuses("host h2x,zzz; the nearest known name is h2");
     assert_says(&fleet.run(&["hosts", "--facts"]).exits(0).stdout, "disk_free_mb");
 }

@@ -179,3 +179,14 @@ fn stdin_flows_as_it_is_written_and_is_never_cut_short_unnoticed() {
     assert_says(&watched.error_of("h1"), "its input was cut short: the client was out of touch");
     fleet.run(&["job", "retry", &id]).refuses("the master never had all of it");
 }
+
+#[test]
+fn a_retry_does_not_take_input_that_never_came_for_an_empty_one() {
+    let fleet = Fleet::start(1);
+    let (silent, _writer) = std::io::pipe().unwrap();
+    let mut exec = fleet.client(&["exec", "-a", "--json", "[ -e ../go ] && wc -c"]);
+    let id = Process::spawn(exec.stdin(silent)).wait().exits(1).id();
+    fleet.release();
+    fleet.run(&["job", "retry", &id]).refuses("before any of its input came");
+    assert_eq!(fleet.run(&["job", "retry", &id, "-n"]).exits(0).stdout, "h1: 0\n");
+}

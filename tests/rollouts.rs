@@ -30,6 +30,10 @@ fn a_detached_rollout_keeps_to_its_fanout_through_a_master_restart() {
     let id = fleet.run(&["exec", "-a", "-f", "2", "--detach", &command]).exits(0).stdout;
     (1..=2).for_each(|host| _ = fleet.written(host, "started"));
     fleet.run(&["job", "retry", id.trim()]).refuses("is still running");
+    assert_says(
+        &fleet.run(&["job", "show", id.trim()]).stdout,
+        "h[1-2]: running\nh[3-4]: waiting\n",
+    );
     fleet.kill_master();
     fleet.start_master();
     fleet.wait_until_online(4);

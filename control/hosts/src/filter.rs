@@ -8,7 +8,7 @@ use crate::{Host, SelectError};
 const ADDRESSES: &str = "addresses";
 
 pub(crate) struct Filter<'a> {
-    key: &'a str,
+    pub(crate) key: &'a str,
     test: Test<'a>,
 }
 
@@ -25,8 +25,8 @@ impl<'a> Filter<'a> {
             rest.split_at(1 + usize::from(!rest.starts_with('=') && rest[1..].starts_with('=')));
         let number = || value.trim().parse().ok().filter(|it: &f64| it.is_finite()).ok_or_else(bad);
         let test = match operator {
-            "=" => Test::Equal(true, value),
-            "!=" => Test::Equal(false, value),
+            "=" => Test::Equal(true, value.trim()),
+            "!=" => Test::Equal(false, value.trim()),
             "<" => Test::Compares(number()?, Ordering::is_lt),
             "<=" => Test::Compares(number()?, Ordering::is_le),
             ">" => Test::Compares(number()?, Ordering::is_gt),
@@ -36,11 +36,14 @@ impl<'a> Filter<'a> {
         Ok(Self { key: key.trim(), test })
     }
 
+    pub(crate) fn value_of<'h>(&self, host: &'h Host) -> Option<&'h String> {
+        let zone = (self.key == "zone").then_some(&host.zone);
+        zone.or(host.labels.get(self.key)).or(host.facts.get(self.key))
+    }
+
     /// A host that lacks the key never passes, so a mistyped one cannot choose every host.
     pub(crate) fn passes(&self, host: &Host) -> bool {
-        let Some(found) = host.labels.get(self.key).or(host.facts.get(self.key)) else {
-            return false;
-        };
+        let Some(found) = self.value_of(host) else { return false };
         match self.test {
             Test::Equal(wanted, value) => {
                 let listed = self.key == ADDRESSES && found.split(' ').any(|it| it == value);

@@ -73,6 +73,10 @@ impl Inventory {
         self.ips.range((first, HostId(0))..=(last, HostId(u32::MAX))).map(|&(_, id)| id).collect()
     }
 
+    pub(crate) fn any(&self, test: impl Fn(&Host) -> bool) -> bool {
+        self.hosts.values().any(test)
+    }
+
     pub(crate) fn matching(&self, test: impl Fn(&Host) -> bool) -> BTreeSet<HostId> {
         self.hosts.iter().filter(|(_, host)| test(host)).map(|(&id, _)| id).collect()
     }

@@ -15,6 +15,7 @@ const MAX_GROUP_DEPTH: usize = 16;
 const MAX_WORK: u64 = 8 * MAX_NAMES;
 /// How many unknown names an error lists.
 const MAX_UNKNOWN: usize = 1000;
+const MAX_UNKNOWN_SETS: usize = 10;
 
 /// A choice of hosts. Sets are joined, then filtered; `exclude` is taken away; `pick` chooses.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -84,6 +85,9 @@ impl Inventory {
         for filter in &selection.filters {
             let filter = Filter::parse(filter)?;
             resolver.spend(hosts.len())?;
+            if !self.any(|host| filter.value_of(host).is_some()) {
+                return Err(SelectError::Unknown("label or fact", filter.key.into()));
+            }
             hosts.retain(|&id| self.get(id).is_some_and(|host| filter.passes(host)));
         }
         let excluded = resolver.union(&selection.exclude)?;
@@ -113,11 +117,22 @@ type Resolved = Result<BTreeSet<HostId>, SelectError>;
 
 impl Resolver<'_> {
     fn union(&mut self, sets: &[String]) -> Resolved {
-        let mut hosts = BTreeSet::new();
+        // A host file is a set for each line, and one error should name all its unknown hosts.
+        let (mut hosts, mut unknown, mut first_hint) = (BTreeSet::new(), Vec::new(), None);
         for set in sets {
-            hosts.extend(self.set(set)?);
+            match self.set(set) {
+                Err(SelectError::UnknownHosts { names, nearest }) => {
+                    unknown.push(names);
+                    first_hint.get_or_insert(nearest);
+                }
+                found => hosts.extend(found?),
+            }
+            if unknown.len() == MAX_UNKNOWN_SETS {
+                break;
+            }
         }
-        Ok(hosts)
+        let error = |nearest| Err(SelectError::UnknownHosts { names: unknown.join(","), nearest });
+        first_hint.map_or(Ok(hosts), error)
     }
 
     fn set(&mut self, text: &str) -> Resolved {

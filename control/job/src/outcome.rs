@@ -4,6 +4,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+/// An error may quote a user's text of any length, and must still fit a message.
+const MAX_ERROR_BYTES: usize = 2000;
+
 /// How a job ended on one host.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Outcome {
@@ -47,8 +50,15 @@ impl Outcome {
         }
     }
 
+    /// A long error loses its middle, since its cause comes last.
     pub fn not_ok(status: Status, error: impl Into<String>) -> Self {
-        Self { status, exit_code: None, error: Some(error.into()), ..Self::ok() }
+        let mut error: String = error.into();
+        if error.len() > MAX_ERROR_BYTES {
+            let ends = [MAX_ERROR_BYTES / 2, error.len() - MAX_ERROR_BYTES / 2];
+            let [start, end] = ends.map(|at| error.floor_char_boundary(at));
+            error.replace_range(start..end, "…");
+        }
+        Self { status, exit_code: None, error: Some(error), ..Self::ok() }
     }
 
     /// The sizes of stdout and stderr.

@@ -59,7 +59,9 @@ impl Runner {
 /// plain line ends is left alone, since it may carry an archive or mean its carriage returns.
 pub fn script_needs_cleaning(head: &[u8]) -> bool {
     !head.starts_with(ELF_MAGIC)
-        && (encoding_rs::Encoding::for_bom(head).is_some() || has_crlf_lines(head))
+        && (encoding_rs::Encoding::for_bom(head).is_some()
+            || has_crlf_lines(head)
+            || has_cr_lines(head))
 }
 
 /// Gives a script with no byte order mark, in UTF-8 if it was UTF-16, and with plain line ends.
@@ -74,8 +76,14 @@ pub fn clean_script(saved: &[u8]) -> Vec<u8> {
         let plain =
             lines.map(|line| line.strip_suffix(b"\r\n").map_or([line, b""], |s| [s, b"\n"]));
         text = plain.flatten().flatten().copied().collect();
+    } else if has_cr_lines(&text) {
+        text.iter_mut().filter(|byte| **byte == b'\r').for_each(|byte| *byte = b'\n');
     }
     text
+}
+
+fn has_cr_lines(head: &[u8]) -> bool {
+    head.contains(&b'\r') && !head.contains(&b'\n')
 }
 
 /// The first line has CRLF, or most do, as when a `#!` line was added on another system.
@@ -139,6 +147,7 @@ mod tests {
     fn only_what_an_editor_added_is_taken_away() {
         for (saved, meant) in [
             (&b"a\r\nb '\r'\r\n\xe9"[..], &b"a\nb '\r'\n\xe9"[..]),
+            (b"a\rb\r", b"a\nb\n"),
             (b"#!/bin/sh\na\r\n", b"#!/bin/sh\na\n"),
             (b"\xff\xfea\0\r\0\n\0\xe9\0", "a\né".as_bytes()),
             (b"a\nb\ncat <<E\nGET /\r\nE\n", b"a\nb\ncat <<E\nGET /\r\nE\n"),

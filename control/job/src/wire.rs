@@ -20,17 +20,23 @@ pub enum Down {
     /// Answers [`Up::Hello`].
     Welcome {
         zone: String,
+        /// The sender's own steady clock.
+        now_ms: u64,
     },
     /// Answers [`Up::Hello`], and ends the link.
     Refused {
         reason: String,
     },
-    Heartbeat,
+    Heartbeat {
+        now_ms: u64,
+    },
     /// An encoded [`crate::JobSpec`] and a signed [`crate::Grant`]. It may come more than once.
     Start {
         job: JobId,
         spec: ByteBuf,
         grant: ByteBuf,
+        /// By the sender's clock, when it becomes too late to start.
+        by_ms: Option<u64>,
     },
     /// More hosts to take pieces from, and the signed [`crate::Ticket`] to show them.
     Feeders {
@@ -127,6 +133,8 @@ pub struct Hello {
 
 impl Hello {
     pub const MAX_TEXT_BYTES: usize = 256;
+    /// With the facts, these fit a frame.
+    pub const MAX_JOBS: usize = 3000;
 
     /// Whether a fact or a label is small enough to keep, and safe to show.
     pub fn is_plain(text: &str) -> bool {
@@ -136,8 +144,8 @@ impl Hello {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Read {
-    /// Tells one follower of the job from another. A full spool waits for the slowest.
-    pub reader: u64,
+    /// The number of a follower that a full spool should wait for.
+    pub reader: Option<u64>,
     pub stream: Stream,
     pub offset: u64,
     pub length: u32,
@@ -296,8 +304,8 @@ mod tests {
             pinned(Grant::new(1, 2, &spec.encode(), &[HostId(3)])),
             pinned(spec),
             pinned(Ticket::new(1, job, key)),
-            pinned(Down::Welcome { zone: "root".into() }),
-            pinned(Down::Start { job, spec: bytes(), grant: bytes() }),
+            pinned(Down::Welcome { zone: "root".into(), now_ms: 1 }),
+            pinned(Down::Start { job, spec: bytes(), grant: bytes(), by_ms: Some(1) }),
             pinned(Down::Feeders { job, ticket: bytes(), feeders: vec![peer] }),
             pinned(Down::Cancel { job }),
             pinned(Down::Recorded { job }),
@@ -315,7 +323,7 @@ mod tests {
             pinned(Down::Read {
                 id: 1,
                 job,
-                read: Read { reader: 2, stream, offset: 3, length: 4 },
+                read: Read { reader: Some(2), stream, offset: 3, length: 4 },
             }),
             pinned(Down::Input { job, input }),
             pinned(Up::Facts { contact: Contact::default(), facts: BTreeMap::new() }),

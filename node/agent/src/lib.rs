@@ -1,6 +1,7 @@
 //! The agent: keeps a link to its master, checks each job's grant, and runs the task.
 
 mod backoff;
+mod clock;
 mod enrol;
 mod host;
 mod journal;

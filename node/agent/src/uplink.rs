@@ -69,6 +69,6 @@ async fn run(link: Link, events: &mpsc::Sender<UplinkEvent>) -> std::io::Error {
     _ = events
         .send(UplinkEvent::Connected(Uplink { urgent: urgent.0, bulk: bulk.0, outbound }))
         .await;
-    covey_link::pump(link, outgoing, Up::Heartbeat, MAX_DOWN_BYTES, events, UplinkEvent::Message)
+    covey_link::pump(link, outgoing, || Up::Heartbeat, MAX_DOWN_BYTES, events, UplinkEvent::Message)
         .await
 }

@@ -174,6 +174,12 @@ pub struct Submitted {
     /// The hosts that `skip_offline` left out, as one set.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub offline: Option<String>,
+    /// The hosts that are offline and will be waited for, as one set.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub absent: Option<String>,
+    /// The idempotency key had been used, and this is that job.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub repeat: bool,
     /// For a push: the size of the pieces that the source must serve.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub piece_bytes: Option<u32>,
@@ -193,6 +199,15 @@ pub struct JobInfo {
     /// The job is between two waves.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub paused: bool,
+    /// The hosts that are running, and those that have yet to start, each as one set. Lists leave
+    /// them out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub running: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub waiting: Option<String>,
+    /// How much of a command's input has come, and whether that is all of it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub input: Option<InputState>,
     /// What was asked for, without the choice of hosts. Lists leave it out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub request: Option<Value>,
@@ -216,11 +231,21 @@ pub struct EventsRequest {
     pub hosts: Option<String>,
     /// Output is not encoded, and follows its event's line.
     pub raw: bool,
+    /// A task whose spool is full waits for this client.
+    pub hold: bool,
 }
 
 impl Default for EventsRequest {
     fn default() -> Self {
-        Self { after: 0, seen: String::new(), follow: true, output: true, hosts: None, raw: false }
+        Self {
+            after: 0,
+            seen: String::new(),
+            follow: true,
+            output: true,
+            hosts: None,
+            raw: false,
+            hold: false,
+        }
     }
 }
 

@@ -36,7 +36,8 @@ fn parse_host_file(text: &str) -> anyhow::Result<Vec<String>> {
         let mut in_brackets = false;
         let words = line.split('#').next().unwrap_or_default().split(|c: char| {
             in_brackets = c == '[' || (in_brackets && c != ']');
-            !in_brackets && c.is_whitespace()
+            // Files that were joined have a byte order mark at each joint.
+            !in_brackets && (c.is_whitespace() || c == '\u{feff}')
         });
         for word in words.map(|word| word.trim_matches(',')).filter(|word| !word.is_empty()) {
             word.parse::<HostSet>().with_context(|| format!("line {number}"))?;
@@ -54,7 +55,8 @@ mod tests {
     #[test]
     fn a_host_file_may_be_untidy_but_not_wrong_or_empty() {
         let sets =
-            parse_host_file("# web\r\n web1, web2,\r\n\r\ndb[1, 3]\tlb1 # spare\rlb2").unwrap();
+            parse_host_file("# web\r\n web1, web2,\r\n\r\ndb[1, 3]\tlb1 # spare\r\u{feff}lb2")
+                .unwrap();
         assert_eq!(sets, ["web1", "web2", "db[1, 3]", "lb1", "lb2"]);
         let error = |text| format!("{:#}", parse_host_file(text).unwrap_err());
         assert_eq!(error("web1\nweb[2"), "line 2: bad host set `web[2`: a `[` is never closed");

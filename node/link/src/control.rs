@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::timeout;
 
 use crate::{Link, frame, os};
 
@@ -28,7 +28,7 @@ pub struct Outgoing<Out> {
 pub async fn pump<Out: Serialize, In: DeserializeOwned, Event>(
     link: Link,
     Outgoing { mut urgent, mut bulk }: Outgoing<Out>,
-    heartbeat: Out,
+    heartbeat: impl Fn() -> Out,
     max_incoming_bytes: usize,
     incoming: &mpsc::Sender<Event>,
     wrap: impl Fn(In) -> Event,
@@ -40,12 +40,9 @@ pub async fn pump<Out: Serialize, In: DeserializeOwned, Event>(
     let closed = || io::Error::new(ErrorKind::ConnectionAborted, "closed by this end");
     let read = async {
         loop {
-            let due = Instant::now() + SILENT_AFTER;
-            let message = timeout_at(due, frame::read(&mut reader, max_incoming_bytes)).await;
-            // A process that was frozen finds old messages waiting, on a link that is long dead.
-            let message = message.ok().filter(|_| Instant::now() < due);
+            let message = timeout(SILENT_AFTER, frame::read(&mut reader, max_incoming_bytes)).await;
             let message =
-                message.ok_or_else(|| io::Error::new(ErrorKind::TimedOut, "no heartbeat"))?;
+                message.map_err(|_| io::Error::new(ErrorKind::TimedOut, "no heartbeat"))?;
             incoming.send(wrap(message?)).await.map_err(|_| closed())?;
         }
     };
@@ -56,7 +53,7 @@ pub async fn pump<Out: Serialize, In: DeserializeOwned, Event>(
                 biased;
                 message = urgent.recv() => frame::append(&mut buffer, &message.ok_or_else(closed)?),
                 Some(message) = async { bulk.as_mut()?.recv().await } => frame::append(&mut buffer, &message),
-                () = tokio::time::sleep(HEARTBEAT_EVERY) => frame::append(&mut buffer, &heartbeat),
+                () = tokio::time::sleep(HEARTBEAT_EVERY) => frame::append(&mut buffer, &heartbeat()),
             }
             while buffer.len() < MAX_WRITE_BYTES
                 && let Ok(message) = urgent.try_recv()

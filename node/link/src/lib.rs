@@ -15,6 +15,9 @@ mod socket;
 mod tls;
 mod token;
 
+use std::sync::LazyLock;
+use std::time::Instant;
+
 pub use address::{API_PORT, MASTER_PORT, PEER_PORT, with_port};
 pub use authority::Authority;
 pub use control::{Outgoing, pump};
@@ -26,6 +29,12 @@ pub use os::{host_name, local_ips, raise_file_limit};
 pub use principal::{Peer, Principal};
 pub use socket::Hints;
 pub use token::JoinToken;
+
+/// Like [`unix_ms`], but it does not jump when the clock is set.
+pub fn steady_ms() -> u64 {
+    static START: LazyLock<(u64, Instant)> = LazyLock::new(|| (unix_ms(), Instant::now()));
+    START.0 + START.1.elapsed().as_millis() as u64
+}
 
 /// Milliseconds since 1970, by this machine's clock.
 pub fn unix_ms() -> u64 {

@@ -36,9 +36,9 @@ pub async fn serve_host(link: Link, events: mpsc::Sender<LinkEvent>) {
     let (sender, urgent) = mpsc::channel(MAX_QUEUED);
     let outgoing = Outgoing { urgent, bulk: None };
     if events.send(event(Happened::Opened { key, sender })).await.is_ok() {
+        let beat = || Down::Heartbeat { now_ms: covey_link::steady_ms() };
         let wrap = |message| event(Happened::Message(message));
-        let end =
-            covey_link::pump(link, outgoing, Down::Heartbeat, MAX_UP_BYTES, &events, wrap).await;
+        let end = covey_link::pump(link, outgoing, beat, MAX_UP_BYTES, &events, wrap).await;
         tracing::debug!(%host, "control link ended: {end}");
         _ = events.send(event(Happened::Closed)).await;
     }

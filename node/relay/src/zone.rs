@@ -83,7 +83,7 @@ impl Zone {
     pub fn admit(&mut self, peer: Peer, zone: &str) {
         let host = peer.id;
         self.links.entry(host).and_modify(|link| link.place = Some((peer, None)));
-        self.send(host, Down::Welcome { zone: zone.into() });
+        self.send(host, Down::Welcome { zone: zone.into(), now_ms: covey_link::steady_ms() });
     }
 
     pub fn refuse(&mut self, host: HostId, reason: String) {

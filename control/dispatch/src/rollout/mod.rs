@@ -101,8 +101,8 @@ impl Rollout {
         ended: impl IntoIterator<Item = (HostId, Status)>,
     ) {
         (self.settled_at, self.check_at) = (settled_at, 0);
-        let grant_until = Some(settled_at.max(now + self.patience.wait_ms));
         for (host, started) in started {
+            let grant_until = Some(started + self.patience.wait_ms);
             let running =
                 Running { started, heard: settled_at, grant_until, limit_at: None, halt: None };
             self.running.extend(self.waiting.remove(host).then_some((host, running)));
@@ -117,6 +117,14 @@ impl Rollout {
         self.start_more(now);
     }
 
+    pub fn running(&self) -> impl Iterator<Item = HostId> {
+        self.running.keys().copied()
+    }
+
+    pub fn waiting(&self) -> impl Iterator<Item = HostId> {
+        self.waiting.hosts()
+    }
+
     pub fn is_running(&self, host: HostId) -> bool {
         self.running.contains_key(&host)
     }
@@ -124,6 +132,11 @@ impl Rollout {
     /// The host is running and has not been told to stop, so a grant may go to it.
     pub fn may_grant(&self, host: HostId) -> bool {
         self.running.get(&host).is_some_and(|host| host.halt.is_none())
+    }
+
+    /// When it becomes too late for a host to start, unless it has shown that it has the job.
+    pub fn start_by(&self, host: HostId) -> Option<UnixMs> {
+        self.running.get(&host)?.grant_until
     }
 
     pub fn paused(&self) -> Option<Paused> {
@@ -245,9 +258,9 @@ impl Rollout {
         let room = self.waves.room(now, self.running.len());
         let hosts = self.waiting.take(Presence::Online, room);
         let wait_until = now + self.patience.wait_ms;
-        if hosts.len() < room && self.waiting.has(Presence::Away) {
-            self.away_until.get_or_insert(wait_until.max(self.settled_at));
-        }
+        let their_turn = hosts.len() < room && self.waiting.has(Presence::Away);
+        self.away_until =
+            their_turn.then(|| self.away_until.unwrap_or(wait_until.max(self.settled_at)));
         for &host in &hosts {
             let (grant_until, limit_at) =
                 (Some(wait_until), self.patience.limit_ms.map(|ms| now + ms));

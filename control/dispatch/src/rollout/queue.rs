@@ -34,6 +34,10 @@ impl Queue {
         self.hosts.len()
     }
 
+    pub(super) fn hosts(&self) -> impl Iterator<Item = HostId> {
+        self.hosts.keys().copied()
+    }
+
     pub(super) fn has(&self, presence: Presence) -> bool {
         !self.lines[presence as usize].is_empty()
     }

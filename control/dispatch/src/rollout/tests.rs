@@ -226,9 +226,22 @@ fn a_restored_rollout_goes_on_from_its_wave_and_remembers_its_errors() {
         let mut rollout = Rollout::new(0, PATIENCE, pace("1,2", None), hosts);
         let started = (1..=3).map(|host| (HostId(host), 0));
         rollout.restore(99_000, 109_000, started, [(A, Status::Ok), (B, second)]);
+        rollout.handle_heard(100_000, HostId(3));
         rollout.handle_online(100_000, (1..=6).map(HostId));
         play(&mut rollout, &[])
     };
     assert_eq!(restored(Status::Ok), ["Resend(HostId(3))", "start 4 5", "start 6"]);
     assert!(restored(Status::Failed)[0].starts_with("4 skipped"));
+}
+
+#[test]
+fn a_restart_neither_reopens_a_wait_nor_ends_one_before_its_turn() {
+    let hosts = (1..=3).map(|host| (HostId(host), true));
+    let two_at_once = Pace { fanout: Some(2), ..Pace::default() };
+    let mut rollout = Rollout::new(0, PATIENCE, two_at_once, hosts);
+    rollout.restore(20_000, 30_000, [(A, 0)], []);
+    rollout.handle_online(20_000, [B]);
+    rollout.handle_timeout(40_000);
+    rollout.handle_online(40_000, [A]);
+    assert_eq!(actions(&mut rollout), ["start 2", "Cancel(HostId(1))"]);
 }

@@ -78,7 +78,7 @@ mod tests {
 
         let read = |offset| match read::read(
             &folder,
-            Read { reader: 0, stream: Stream::Stderr, offset, length: 30 },
+            Read { reader: None, stream: Stream::Stderr, offset, length: 30 },
         ) {
             Chunk::Bytes(bytes) => Ok(bytes.to_vec()),
             Chunk::Gone { until, .. } => Err(until),

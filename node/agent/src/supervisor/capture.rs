@@ -24,6 +24,8 @@ const WIDE_BUFFER_BYTES: usize = 256 << 10;
 /// How long a full spool waits for a reader that has stopped, and for the first one to come.
 const READER_PATIENCE: Duration = Duration::from_secs(15);
 const FIRST_READER_PATIENCE: Duration = Duration::from_secs(3);
+const STRAGGLERS_QUIET: Duration = Duration::from_millis(200);
+const STRAGGLERS_FOR: Duration = Duration::from_millis(500);
 const MAX_READERS: usize = 64;
 
 pub(super) struct Capture {
@@ -73,7 +75,7 @@ impl Capture {
     }
 
     pub(super) fn note_reader(&mut self, Read { reader, stream, offset, .. }: Read) {
-        let (key, now) = ((stream, Some(reader)), Instant::now());
+        let (key, now) = ((stream, reader), Instant::now());
         self.readers.retain(|&(of, who), (_, until)| *until > now && (of, who) != (stream, None));
         if self.readers.len() < MAX_READERS || self.readers.contains_key(&key) {
             let needed = offset.saturating_sub((Read::MAX_AHEAD * Read::MAX_BYTES).into());
@@ -93,6 +95,16 @@ impl Capture {
         tokio::select! {
             stream = self.read(held.map(|until| until.is_none())) => self.keep(stream),
             () = async { tokio::time::sleep_until(until.unwrap_or_else(Instant::now)).await }, if until.is_some() => {}
+        }
+    }
+
+    /// Gives a helper that the task has left behind, as in `exec > >(tee log)`, a moment to finish.
+    pub(super) async fn take_stragglers(&mut self) {
+        let end = Instant::now() + STRAGGLERS_FOR;
+        while self.is_open() && Instant::now() < end {
+            if tokio::time::timeout(STRAGGLERS_QUIET, self.take_some()).await.is_err() {
+                break;
+            }
         }
     }
 

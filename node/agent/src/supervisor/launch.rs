@@ -31,7 +31,10 @@ pub(super) fn start(
         _ = std::fs::create_dir_all(base);
     }
     let folders = match (&exec.cwd, workdir) {
-        (Some(cwd), _) => vec![base.join(cwd)],
+        (Some(cwd), _) => match Path::new(cwd).strip_prefix("~") {
+            Ok(rest) => vec![account.home.join(rest)],
+            Err(_) => vec![base.join(cwd)],
+        },
         (None, Some(_)) => vec![base.clone()],
         // As at a login: a service's account often has no home.
         (None, None) => vec![base.clone(), "/".into()],

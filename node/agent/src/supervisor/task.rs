@@ -1,11 +1,12 @@
 //! One task, from its script to its outcome.
 
 use std::path::PathBuf;
+use std::task::{Context, Waker};
 use std::time::Duration;
 
 use covey_job::{Outcome, Program, Script, Status, format_duration, format_size};
 use tempfile::TempDir;
-use tokio::signal::unix::Signal;
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::Instant;
 
 use super::agent::{Agent, Heard};
@@ -45,7 +46,19 @@ pub(super) async fn run(
 ) -> Outcome {
     let limit_at = assignment.limit_ms.map(|ms| Instant::now() + Duration::from_millis(ms));
     let mut task = Task { agent, children, capture, assignment, limit_at, stdin: None };
-    task.run().await.unwrap_or_else(|outcome| *outcome)
+    // Dying of it would leave the task beyond its limit and beyond a cancel.
+    let term = signal(SignalKind::terminate());
+    let outcome = task.run().await.unwrap_or_else(|outcome| *outcome);
+    let told_to_stop = term
+        .is_ok_and(|mut term| term.poll_recv(&mut Context::from_waker(Waker::noop())).is_ready());
+    match outcome.status {
+        Status::Failed
+            if told_to_stop && (outcome.signal.is_some() || outcome.exit_code > Some(128)) =>
+        {
+            Outcome::not_ok(Status::Lost, "the host was shutting down, and ended the task")
+        }
+        _ => outcome,
+    }
 }
 
 fn cancelled() -> Outcome {
@@ -77,7 +90,11 @@ impl Task<'_> {
         let outcome = loop {
             let happened = self.next(self.limit_at).await;
             match (os::reap(child.id).exit, happened) {
-                (Some(exit), _) => break self.judge(exit, cgroups.saw_oom_kill()),
+                (Some(exit), _) => {
+                    let outcome = self.judge(exit, cgroups.saw_oom_kill());
+                    self.capture.take_stragglers().await;
+                    break outcome;
+                }
                 (None, Happened::ChildEnded) => {}
                 (None, Happened::Cancelled) => break self.stop(cancelled()).await,
                 (None, Happened::TimeIsUp) => break self.stop(self.timed_out()).await,

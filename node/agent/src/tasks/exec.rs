@@ -131,7 +131,7 @@ impl Tasks {
     }
 
     pub(super) fn handle_read(&mut self, id: u64, job: JobId, read: Read) {
-        if let Some(command) = self.commands.get_mut(&job) {
+        if let Some(command) = self.commands.get_mut(&job).filter(|_| read.reader.is_some()) {
             let place =
                 |read: Read| (read.reader, read.offset / (self.spool_limits.segment_bytes() / 2));
             let last = &mut command.reading[read.stream as usize];

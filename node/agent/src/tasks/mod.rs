@@ -15,12 +15,13 @@ use covey_job::{
     CheckedJob, GRANT_PURPOSE, Grant, HostId, JobId, Outcome, PathTemplate, PathVariables, Status,
     Tail, Task,
 };
-use covey_link::{Identity, Principal, disk};
+use covey_link::{Identity, Principal, disk, steady_ms};
 use covey_transfer::{Arrival, Receiver, Report};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, MissedTickBehavior};
 
 use self::exec::Command;
+use crate::clock::MasterClock;
 use crate::host::{self, Reach};
 use crate::journal::{Journal, Running, Stage};
 use crate::spool::{self, Librarian, SpoolLimits, Sweeper};
@@ -45,6 +46,7 @@ pub(crate) struct Tasks {
     journal: Journal,
     uplink: Option<Uplink>,
     master_heard: Instant,
+    master_clock: MasterClock,
     has_worked: bool,
     transfers: BTreeMap<JobId, Receiver>,
     early: VecDeque<(Instant, JobId, Arrival)>,
@@ -103,6 +105,7 @@ impl Tasks {
             journal,
             uplink: None,
             master_heard: Instant::now(),
+            master_clock: MasterClock::default(),
             has_worked: false,
             transfers: BTreeMap::new(),
             early: VecDeque::new(),
@@ -150,7 +153,14 @@ impl Tasks {
                 self.uplink = Some(uplink);
                 let ended = self.journal.unrecorded().map(|(job, _)| job);
                 let running = self.journal.running().map(|(job, _)| job);
-                let jobs = self.transfers.keys().copied().chain(running).chain(ended).collect();
+                let jobs = self
+                    .transfers
+                    .keys()
+                    .copied()
+                    .chain(running)
+                    .chain(ended)
+                    .take(Hello::MAX_JOBS)
+                    .collect();
                 self.send(Up::Hello(Hello { contact, facts, jobs }));
             }
         }
@@ -177,7 +187,9 @@ impl Tasks {
 
     fn handle_message(&mut self, message: Down) {
         match message {
-            Down::Welcome { zone } => {
+            Down::Welcome { zone, now_ms } => {
+                self.master_clock = MasterClock::default();
+                self.master_clock.note(steady_ms(), now_ms);
                 tracing::info!("connected to the master");
                 self.zone = zone;
                 self.repeat_commands();
@@ -189,8 +201,8 @@ impl Tasks {
                 os::shed_memory();
             }
             Down::Refused { reason } => tracing::error!("the master refuses this host: {reason}"),
-            Down::Start { job, spec, grant } => {
-                if let Some(outcome) = self.start(job, &spec, &grant) {
+            Down::Start { job, spec, grant, by_ms } => {
+                if let Some(outcome) = self.start(job, &spec, &grant, by_ms) {
                     self.send(Up::Result { job, outcome });
                 }
             }
@@ -211,16 +223,25 @@ impl Tasks {
                 }
             }
             Down::Release { job } => _ = self.transfers.remove(&job),
-            // A heartbeat shows that the master has had nothing to say for a while.
-            Down::Heartbeat if !self.is_busy() && std::mem::take(&mut self.has_worked) => {
-                os::shed_memory()
+            Down::Heartbeat { now_ms } => {
+                self.master_clock.note(steady_ms(), now_ms);
+                // A heartbeat shows that the master has had nothing to say for a while.
+                if !self.is_busy() && std::mem::take(&mut self.has_worked) {
+                    os::shed_memory();
+                }
             }
-            Down::Heartbeat | Down::Unknown => {}
+            Down::Unknown => {}
         }
     }
 
     /// Gives the result, if there is one at once.
-    fn start(&mut self, id: JobId, spec: &[u8], grant: &[u8]) -> Option<Outcome> {
+    fn start(
+        &mut self,
+        id: JobId,
+        spec: &[u8],
+        grant: &[u8],
+        by_ms: Option<u64>,
+    ) -> Option<Outcome> {
         match self.journal.stage(id) {
             // It is running, or its result is on its way.
             Some(Stage::Started(_) | Stage::Running(_) | Stage::Ended(_)) => return None,
@@ -247,6 +268,11 @@ impl Tasks {
             }
             // Its last supervisor, which never started it, is still being let go.
             Task::Exec(_) if self.commands.contains_key(&id) => return None,
+            _ if by_ms.is_some_and(|by_ms| self.master_clock.at_least(steady_ms()) > by_ms) => {
+                let error = "the host or its link stalled, and the job came too late to start";
+                self.finish(id, Outcome::not_ok(Status::Unreachable, error));
+                return None;
+            }
             Task::Exec(exec) => self.start_exec(&job, exec),
             Task::Push(push) => self.start_push(&job, push),
             Task::Unknown => Err(anyhow::anyhow!(

@@ -27,6 +27,11 @@ pub(crate) struct ExecArgs {
 
 pub(crate) async fn exec(flags: &ClientFlags, args: ExecArgs) -> anyhow::Result<Exit> {
     let ExecArgs { selection, exec, show, job } = args;
+    let misplaced = exec.words.iter().any(|word| ["-w", "-a", "-g"].contains(&word.as_str()));
+    ensure!(
+        !misplaced || selection != SelectionFlags::default(),
+        "no hosts were chosen; exec's options must come before the command"
+    );
     let piped = !exec.no_stdin && !job.detach && stdin::is_piped();
     let mut request = JobRequest {
         cwd: exec.cwd,

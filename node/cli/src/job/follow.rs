@@ -73,7 +73,7 @@ impl Follower {
 
     /// Follows a job that this command started, and so stops it when interrupted.
     pub(super) async fn own(mut self, signals: Signals) -> anyhow::Result<Exit> {
-        self.asks = super::can_ask();
+        (self.asks, self.request.hold) = (super::keyboard().is_some(), true);
         let exit = self.follow_or_stop(signals).await;
         _ = tokio::time::timeout(LEAVE_TIMEOUT, self.view.finish()).await;
         Ok(exit)
@@ -88,6 +88,12 @@ impl Follower {
                 exit = self.follow() => return match exit {
                     Ok(exit) if !interrupted || exit == Exit::MasterLost => exit,
                     Ok(_) => Exit::Interrupted,
+                    // Ctrl-C has also ended the program that stdout went to.
+                    Err(_) if interrupted && !cancelled => {
+                        let id = self.id;
+                        self.view.note(format_args!("covey: the running hosts go on; see `covey job watch {id}`"));
+                        Exit::Interrupted
+                    }
                     Err(error) => {
                         if !error.is::<StdoutClosed>() {
                             self.view.note(format_args!("covey: {error:#}; cancelling job {}", self.id));

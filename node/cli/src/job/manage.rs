@@ -136,6 +136,12 @@ async fn show(client: &Client, OneJob { id, format }: OneJob) -> anyhow::Result<
     let mut view = View::open(Style { json: format.json, results: true, ..Style::default() })?;
     let request = EventsRequest { follow: false, output: false, ..EventsRequest::default() };
     replay(client, id, &request, &mut view, Some).await?;
+    for (state, hosts) in [("running", &job.running), ("waiting", &job.waiting)] {
+        hosts
+            .iter()
+            .filter(|_| !format.json)
+            .try_for_each(|set| output::line(format_args!("{set}: {state}")))?;
+    }
     job.late_results
         .iter()
         .for_each(|late| view.note(format_args!("late result: {}", view::describe(late))));
@@ -148,6 +154,11 @@ async fn print_output(
     selection: SelectionFlags,
     output: OutputFlags,
 ) -> anyhow::Result<()> {
+    if client.get::<JobInfo>(&format!("/v1/jobs/{id}")).await?.summary.is_none() {
+        output::note(format_args!(
+            "covey: job {id} is still running; this is what has come so far"
+        ));
+    }
     let mut selection = selection::from_flags(selection)?;
     let chosen = selection != Selection::default();
     selection.all |= selection.hosts.is_empty();

@@ -7,7 +7,9 @@ mod retry;
 mod source;
 mod stdin;
 
-use std::io::{IsTerminal, Write};
+use std::fs::File;
+use std::io::{BufRead, BufReader, IsTerminal, Write};
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -142,7 +144,7 @@ impl Launch {
             (job.idempotency_key.clone().unwrap_or_else(own_key), Format { json: job.json });
         if job.dry_run {
             let plan = client.submit(&request, &key).await?;
-            report_offline(&plan);
+            report(&plan, job);
             let (hosts, set) =
                 (host_count(plan.hosts as usize), plan.set.as_deref().unwrap_or_default());
             return format
@@ -176,7 +178,7 @@ impl Launch {
         };
         let Some(submitted) = submitted else { return unsure(Exit::MasterLost) };
         let id = submitted.id.context("the master gave the job no id")?;
-        report_offline(&submitted);
+        report(&submitted, job);
         if job.detach {
             return format
                 .print(&covey_job::Event::Job { id, hosts: submitted.hosts }, id)
@@ -220,7 +222,7 @@ async fn submit(
 }
 
 async fn confirm(client: &Client, request: &JobRequest, key: &str) -> anyhow::Result<()> {
-    if !can_ask() {
+    if keyboard().is_none() {
         return Ok(());
     }
     let plan = client.submit(&JobRequest { dry_run: true, ..request.clone() }, key).await?;
@@ -231,14 +233,20 @@ async fn confirm(client: &Client, request: &JobRequest, key: &str) -> anyhow::Re
     Ok(())
 }
 
-fn can_ask() -> bool {
-    std::io::stdin().is_terminal() && std::io::stderr().is_terminal()
+/// Where a person can answer: stdin, or the terminal behind a pipe that is feeding the job.
+fn keyboard() -> Option<File> {
+    let stdin = std::io::stdin();
+    match (std::io::stderr().is_terminal(), stdin.is_terminal()) {
+        (true, true) => stdin.as_fd().try_clone_to_owned().ok().map(File::from),
+        (true, false) if stdin::is_piped() => File::open("/dev/tty").ok(),
+        _ => None,
+    }
 }
 
 /// Yes, no, or neither. It reads off this thread, which must go on answering the master.
 async fn read_answer() -> Option<bool> {
-    let (sender, line) = tokio::sync::oneshot::channel();
-    std::thread::spawn(|| sender.send(std::io::stdin().lines().next()));
+    let ((sender, line), keyboard) = (tokio::sync::oneshot::channel(), keyboard()?);
+    std::thread::spawn(|| sender.send(BufReader::new(keyboard).lines().next()));
     match line.await.ok()??.ok()?.trim().to_lowercase().as_str() {
         "y" | "yes" => Some(true),
         "n" | "no" => Some(false),
@@ -246,9 +254,14 @@ async fn read_answer() -> Option<bool> {
     }
 }
 
-fn report_offline(submitted: &Submitted) {
-    submitted
-        .offline
-        .iter()
-        .for_each(|set| note(format_args!("covey: leaving out offline hosts: {set}")));
+fn report(submitted: &Submitted, job: &JobFlags) {
+    if let Some(set) = &submitted.offline {
+        note(format_args!("covey: leaving out offline hosts: {set}"));
+    }
+    if let Some(set) = submitted.absent.as_ref().filter(|_| !job.quiet && !job.json) {
+        note(format_args!("covey: offline, and waited for as long as -t allows: {set}"));
+    }
+    if submitted.repeat && job.idempotency_key.is_some() && !job.quiet {
+        note("covey: that idempotency key has been used, so this is the first job, with its input");
+    }
 }

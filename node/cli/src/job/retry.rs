@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
-use covey_api::{JobInfo, JobRequest};
+use covey_api::{InputState, JobInfo, JobRequest};
 use covey_job::{JobFlags, JobId, Status};
 use covey_transfer::Source;
 
-use super::{Attachment, Launch, ShowFlags};
+use super::{Attachment, Launch, ShowFlags, stdin};
 use crate::Exit;
 use crate::connect::ClientFlags;
 use crate::output::{host_count, note};
@@ -18,6 +18,9 @@ pub(crate) struct RetryArgs {
     /// Also the hosts that were lost, where it may already have run
     #[arg(long)]
     include_lost: bool,
+    /// Give the command no input, whatever it had the first time
+    #[arg(short = 'n')]
+    no_stdin: bool,
     #[command(flatten)]
     show: ShowFlags,
     #[command(flatten)]
@@ -25,7 +28,7 @@ pub(crate) struct RetryArgs {
 }
 
 pub(super) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Result<Exit> {
-    let (RetryArgs { id, include_lost, show, job }, client) = (args, flags.client()?);
+    let (RetryArgs { id, include_lost, no_stdin, show, job }, client) = (args, flags.client()?);
     let old: JobInfo = client.get(&format!("/v1/jobs/{id}")).await?;
     let running = || format!("job {id} is still running; let it end, or cancel it");
     let counts = old.summary.with_context(running)?;
@@ -49,8 +52,18 @@ pub(super) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Resul
     request.hosts =
         Status::ALL.into_iter().filter(retried).map(|it| format!("@job:{id}:{it}")).collect();
     request.skip_offline = false;
-    if std::mem::take(&mut request.stdin) || request.stdin_of.is_some() {
-        request.stdin_of = Some(id);
+    (request.stdin, request.stdin_of) = (false, None);
+    match old.input.filter(|_| !no_stdin) {
+        // A pipe that never said anything, as ssh leaves one. It may also have been a slow program.
+        Some(InputState { bytes: 0, open: true }) => {
+            ensure!(
+                stdin::is_piped() && !job.detach,
+                "job {id} ended before any of its input came; pipe the input to this command, or give -n"
+            );
+            request.stdin = true;
+        }
+        Some(_) => request.stdin_of = Some(id),
+        None => {}
     }
     let attachment = match &request.file {
         Some(file) => {
@@ -63,6 +76,7 @@ pub(super) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Resul
             );
             Attachment::Source(source)
         }
+        None if request.stdin => Attachment::Stdin,
         None => Attachment::None,
     };
     Launch { client, request, attachment, show }.run(flags, &job).await

@@ -16,6 +16,7 @@ const RULE: &str = "---------------";
 pub(super) struct Gather {
     running: HashMap<String, Held>,
     groups: HashMap<blake3::Hash, (Held, Vec<String>)>,
+    silent: Vec<String>,
 }
 
 impl Gather {
@@ -23,18 +24,28 @@ impl Gather {
         self.running.entry(host.into()).or_default().push(bytes)
     }
 
-    pub(super) fn finish(&mut self, host: &str) -> anyhow::Result<()> {
+    pub(super) fn finish(&mut self, host: &str, ran: bool) -> anyhow::Result<()> {
         if let Some((host, mut held)) = self.running.remove_entry(host) {
             let mut hasher = blake3::Hasher::new();
             held.replay(|bytes| hasher.update_reader(bytes).map(drop).map_err(Into::into))?;
             self.groups.entry(hasher.finalize()).or_insert((held, Vec::new())).1.push(host);
+        } else if ran {
+            self.silent.push(host.into());
         }
         Ok(())
     }
 
+    /// The hosts that would go unnoticed, having printed nothing where others did.
+    pub(super) fn silent(&self) -> Option<String> {
+        let unnoticed = !self.silent.is_empty() && !self.groups.is_empty();
+        unnoticed.then(|| fold(self.silent.iter().map(String::as_str)))
+    }
+
     /// The largest sets come first, so the odd hosts are what is left on the screen.
     pub(super) fn print(mut self, sink: &mut Sink, headers: bool) -> anyhow::Result<()> {
-        Vec::from_iter(self.running.keys().cloned()).iter().try_for_each(|it| self.finish(it))?;
+        Vec::from_iter(self.running.keys().cloned())
+            .iter()
+            .try_for_each(|it| self.finish(it, true))?;
         let mut groups = Vec::from_iter(self.groups.into_values());
         groups.sort_by_cached_key(|(_, hosts)| {
             (Reverse(hosts.len()), hosts.iter().map(|host| natural_key(host)).min())

@@ -78,7 +78,10 @@ impl Screen {
                 self.note(&format!("covey: {}: {}", cut.host, describe_cut(cut)));
             }
             Event::Result(result) => self.show_result(result)?,
-            Event::Paused(paused) => self.show_pause(paused),
+            Event::Paused(paused) => {
+                self.print_gathered()?;
+                self.show_pause(paused);
+            }
             Event::Summary { id, counts } => {
                 self.untold.clear();
                 self.finish()?;
@@ -114,10 +117,16 @@ impl Screen {
         self.bars.clear();
         self.lines.finish_all()?;
         self.flush()?;
-        if let Some(gather) = self.gather.take() {
-            gather.print(self.lines.sink(Stream::Stdout), !self.style.output.no_labels)?;
-        }
+        self.print_gathered()?;
         self.tell(None);
+        self.flush()
+    }
+
+    fn print_gathered(&mut self) -> anyhow::Result<()> {
+        let Some(gather) = self.gather.as_mut().map(std::mem::take) else { return Ok(()) };
+        let silent = gather.silent();
+        gather.print(self.lines.sink(Stream::Stdout), !self.style.output.no_labels)?;
+        silent.iter().for_each(|set| self.note(&format!("covey: no stdout from {set}")));
         self.flush()
     }
 
@@ -136,7 +145,9 @@ impl Screen {
         let host = &result.host;
         self.bars.end(host);
         Stream::BOTH.into_iter().try_for_each(|stream| self.lines.finish(host, stream))?;
-        self.gather.iter_mut().try_for_each(|gather| gather.finish(host))?;
+        self.gather
+            .iter_mut()
+            .try_for_each(|gather| gather.finish(host, result.outcome.exit_code.is_some()))?;
         let (new_cause, Style { results, quiet, .. }) = (self.tally.add(result), &self.style);
         if *results && (result.outcome.status != Status::Ok || !quiet) {
             self.lines.sink(Stream::Stdout).line(&describe(result));

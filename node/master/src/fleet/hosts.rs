@@ -110,6 +110,12 @@ impl Fleet {
         self.hosts.get(&id).map_or("an unknown host", |host| &host.name)
     }
 
+    /// The hosts as one set, if there are any.
+    pub(super) fn fold(&self, hosts: impl IntoIterator<Item = HostId>) -> Option<String> {
+        let set = covey_hosts::fold(hosts.into_iter().map(|host| self.host_name(host)));
+        (!set.is_empty()).then_some(set)
+    }
+
     pub(super) fn handle_hello(&mut self, id: HostId, key: PublicKey, hello: Hello) {
         let Some(host) = self.hosts.get(&id).filter(|host| *host.key == key.0) else {
             return self.zone.refuse(

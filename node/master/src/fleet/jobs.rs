@@ -23,6 +23,9 @@ use crate::store::{JOBS, JobRecord, Plan, RESULTS, RETURNED, UNFINISHED, WAVES, 
 /// An agent that has lost its link may wait this long before it tries to connect.
 pub(super) const RECONNECT_MS: u64 = 10_000;
 
+/// However short the wait for offline hosts, a grant has this long to arrive.
+const DELIVERY_MS: u64 = 3000;
+
 pub(super) struct Job {
     pub(super) record: JobRecord,
     spec: ByteBuf,
@@ -103,6 +106,12 @@ impl Fleet {
     /// Ends a pause, and says how many hosts were waiting for that.
     pub(crate) fn go_on(&mut self, id: JobId) -> Option<usize> {
         self.drive(id, |rollout| rollout.handle_continue(steady_ms()))?
+    }
+
+    /// A job's running hosts and its waiting ones, as sets.
+    pub(crate) fn open_hosts(&self, id: JobId) -> [Option<String>; 2] {
+        let Some(Job { rollout, .. }) = self.jobs.get(&id) else { return [None, None] };
+        [self.fold(rollout.running()), self.fold(rollout.waiting())]
     }
 
     pub(crate) fn paused_jobs(&self) -> BTreeSet<JobId> {
@@ -252,10 +261,9 @@ impl Fleet {
             let grant =
                 self.identity.sign(GRANT_PURPOSE, &Grant::new(unix_ms(), self.epoch, spec, hosts));
             for &host in hosts {
-                self.zone.send(
-                    host,
-                    Down::Start { job: id, spec: spec.clone(), grant: grant.clone().into() },
-                );
+                let by_ms = job.rollout.start_by(host).map(|by| by.max(steady_ms() + DELIVERY_MS));
+                let (spec, grant) = (spec.clone(), grant.clone().into());
+                self.zone.send(host, Down::Start { job: id, spec, grant, by_ms });
             }
         }
         self.zone.join_swarm(id, &hosts, false);

@@ -16,13 +16,13 @@ mod submit;
 mod tokens;
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, LazyLock};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use covey_hosts::Inventory;
 use covey_job::wire::Up;
 use covey_job::{HostId, JobId, UnixMs};
-use covey_link::{Authority, Identity, unix_ms};
+use covey_link::{Authority, Identity, steady_ms};
 use covey_relay::{LinkEvent, Notice, Zone};
 use futures_util::future::{Fuse, FusedFuture, FutureExt};
 use tokio::sync::mpsc;
@@ -180,12 +180,6 @@ async fn commit_then(
         replica.commit(changes).await?;
     }
     Ok(then)
-}
-
-/// The time by which jobs wait. Unlike the system's, it does not jump when the clock is set.
-pub(crate) fn steady_ms() -> UnixMs {
-    static START: LazyLock<(u64, Instant)> = LazyLock::new(|| (unix_ms(), Instant::now()));
-    START.0 + START.1.elapsed().as_millis() as u64
 }
 
 fn random_u64() -> u64 {

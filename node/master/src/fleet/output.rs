@@ -64,11 +64,11 @@ impl Reads {
 }
 
 impl Fleet {
-    /// Asks hosts for a job's output, for the follower with the number `reader`.
+    /// Asks hosts for a job's output.
     pub(crate) fn read_output(
         &mut self,
         job: JobId,
-        reader: u64,
+        reader: Option<u64>,
         asks: Vec<Ask>,
         answers: &Answers,
     ) {

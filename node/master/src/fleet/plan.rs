@@ -43,6 +43,12 @@ fn exec(files: &Files, request: &JobRequest, at_once: u32) -> Result<Exec, Strin
     if request.cpus.is_some_and(|cpus| !(0.01..=MAX_CPUS).contains(&cpus)) {
         return Err("the limit on CPUs must be from 0.01 to a million".into());
     }
+    if let Some(name) = ["COVEY_HOST", "COVEY_IP", "COVEY_ZONE", "COVEY_JOB"]
+        .into_iter()
+        .find(|&name| request.env.contains_key(name))
+    {
+        return Err(format!("{name} is set by Covey, and cannot be given"));
+    }
     if request.stdin && request.stdin_of.is_some() {
         return Err("give stdin or stdin_of, not both".into());
     }

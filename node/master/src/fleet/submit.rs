@@ -46,7 +46,7 @@ impl Fleet {
                 ));
             }
             if !request.dry_run {
-                return Ok(first.answer);
+                return Ok(Submitted { repeat: true, absent: None, ..first.answer });
             }
         }
 
@@ -61,13 +61,15 @@ impl Fleet {
             .stdin_of
             .map(|old| self.reuse_input(old, (!request.dry_run).then_some(id)))
             .transpose()?;
-        let fold =
-            |hosts: &[HostId]| covey_hosts::fold(hosts.iter().map(|&host| self.host_name(host)));
+        let absent =
+            Vec::from_iter(hosts.iter().copied().filter(|&host| !self.zone.is_online(host)));
         let answer = Submitted {
+            absent: self.fold(absent.iter().copied()),
+            repeat: false,
             id: (!request.dry_run).then_some(id),
             hosts: hosts.len() as u32,
-            set: request.dry_run.then(|| fold(&hosts)),
-            offline: (!offline.is_empty()).then(|| fold(&offline)),
+            set: self.fold(hosts.iter().copied().take_while(|_| request.dry_run)),
+            offline: self.fold(offline),
             piece_bytes: if let Task::Push(push) = &spec.task {
                 Some(push.layout.piece_bytes())
             } else {
@@ -101,7 +103,6 @@ impl Fleet {
         if pace.takes_turns() {
             hosts.sort_by_cached_key(|&host| natural_key(self.host_name(host)));
         }
-        let absent = hosts.iter().copied().filter(|&host| !self.zone.is_online(host)).collect();
         let plan = Plan { job: id, spec: spec.encode().into(), pace, hosts, absent };
         let request = request.clone().with_selection(Selection::default());
         self.staged.extend([
@@ -121,7 +122,7 @@ impl Fleet {
         let cannot =
             |why: &str| Failure::Invalid(format!("cannot use the input of job {old} again: {why}"));
         match (record.input_bytes, record.input_end) {
-            (0, _) => Ok(0),
+            (0, Some(InputEnd::Whole)) => Ok(0),
             (bytes, Some(InputEnd::Whole)) => {
                 let (path, link) = (self.files.stdin(old), new.map(|new| self.files.stdin(new)));
                 let kept = link.map_or_else(

@@ -10,13 +10,14 @@ use covey_hosts::Selection;
 use covey_job::{
     Cut, Event, HostId, HostResult, JobId, Paused, Status, Stream, Summary, plain_text,
 };
+use covey_link::steady_ms;
 use tokio::sync::broadcast::error::{RecvError, TryRecvError};
 use tokio::sync::mpsc;
 
 use super::Context;
 use super::encode::Encoder;
 use super::jobs::find;
-use crate::fleet::{Answers, Failure, News, Watch, steady_ms};
+use crate::fleet::{Answers, Failure, News, Watch};
 use crate::store::{LOST, RESULTS, ResultRecord};
 
 /// The most results that wait for their hosts' output, and the most news that is taken in a turn.
@@ -25,8 +26,8 @@ const AT_ONCE: usize = 512;
 pub(super) struct Follower {
     context: Arc<Context>,
     id: JobId,
-    /// Tells this follower's reads from others'.
-    number: u64,
+    /// Present if tasks should wait for this follower.
+    number: Option<u64>,
     /// Whose output is wanted, if not everyone's.
     wanted: Option<BTreeSet<HostId>>,
     reader: Reader<HostResult>,
@@ -65,7 +66,7 @@ impl Follower {
         let mut follower = Self {
             context,
             id,
-            number: u64::from_ne_bytes(covey_link::random()),
+            number: request.hold.then(|| u64::from_ne_bytes(covey_link::random())),
             wanted: if output { wanted.map(BTreeSet::from_iter) } else { Some(BTreeSet::new()) },
             reader: Reader::new(follow),
             names: HashMap::new(),

@@ -3,8 +3,9 @@
 use axum::extract::{Path, Query};
 use axum::http::{HeaderMap, StatusCode};
 use axum::{Extension, Json};
-use covey_api::{Affected, JobInfo, JobRequest, Page, SourceNews, Submitted};
+use covey_api::{Affected, InputState, JobInfo, JobRequest, Page, SourceNews, Submitted};
 use covey_dispatch::Halt;
+use covey_job::wire::InputEnd;
 use covey_job::{HostId, JobId, Status};
 use serde::Deserialize;
 
@@ -51,11 +52,19 @@ pub(super) async fn list(context: Shared, Query(query): Query<ListQuery>) -> Ans
 }
 
 pub(super) async fn show(context: Shared, Path(id): Path<JobId>) -> Answer<JobInfo> {
-    let mut job = describe(find(&context.state, id)?);
+    let record = find(&context.state, id)?;
+    let input =
+        InputState { bytes: record.input_bytes, open: record.input_end != Some(InputEnd::Whole) };
+    let mut job = describe(record);
     for lost in context.state.rows_of(LOST, id, HostId(0)) {
         job.late_results.extend(lost?.late);
     }
-    job.request = context.state.get(REQUESTS, id)?.map(|request| request.to_json());
+    if let Some(request) = context.state.get(REQUESTS, id)? {
+        job.input = (request.stdin || request.stdin_of.is_some()).then_some(input);
+        job.request = Some(request.to_json());
+    }
+    [job.running, job.waiting] =
+        context.mailbox.read(move |fleet| Ok(fleet.open_hosts(id))).await?;
     mark_paused(&context, std::slice::from_mut(&mut job)).await?;
     Ok(Json(job))
 }
@@ -113,6 +122,9 @@ fn describe(job: JobRecord) -> JobInfo {
         hosts,
         summary,
         paused: false,
+        running: None,
+        waiting: None,
+        input: None,
         request: None,
         late_results: Vec::new(),
     }
