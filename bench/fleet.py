@@ -17,7 +17,7 @@ COVEY = BINARIES / "covey"
 
 
 class Fleet:
-    def __init__(self, lab: Lab) -> None:
+    def __init__(self, lab: Lab, flags: dict[str, list[str]] | None = None) -> None:
         self.lab = lab
         # On a disk, so that the store's and the journals' syncs cost what they do in use.
         data = Path(lab.stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
@@ -28,12 +28,12 @@ class Fleet:
         wait_for("the master", self.profile.exists)
         token = run(*self.command("token", "create", "--uses", str(len(lab.hosts)))).strip()
         join = ["--join", lab.address("master"), "--token", token]
-        self.agents = [
-            lab.start(
-                host, COVEY, "agent", "--name", host, "--data", data / host, *join, stderr=lab.log
+        self.agents = []
+        for host in lab.hosts:
+            agent = ["agent", "--name", host, *join, *(flags or {}).get(host, [])]
+            self.agents.append(
+                lab.start(host, COVEY, *agent, "--data", data / host, stderr=lab.log)
             )
-            for host in lab.hosts
-        ]
         wait_for("the agents", lambda: self.status("online") == len(lab.hosts))
 
     def command(self, *words: Word) -> list[Word]:
@@ -48,7 +48,7 @@ class Fleet:
         Where only some hosts are awaited, it times from the command's start to the last of their
         results, and then cancels the rest.
         """
-        lab, waiting = self.lab, set(awaited)
+        lab, waiting, hashes = self.lab, set(awaited), set()
         push = [
             "push",
             "--json",
@@ -66,11 +66,14 @@ class Fleet:
                     if event["status"] != "ok":
                         raise RuntimeError(f"the push failed: {event}")
                     waiting.discard(event["host"])
+                    hashes.add(event["blake3"])
             if awaited == lab.hosts:
                 process.wait()
             seconds = time.monotonic() - began
             process.send_signal(signal.SIGTERM)
             process.communicate()
+        if hashes != set(run("b3sum", "--no-names", lab.payload).split()):
+            raise RuntimeError("a reported hash is not b3sum's")
         return seconds
 
     def exec(self, *words: str) -> list[Word]:

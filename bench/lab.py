@@ -73,6 +73,10 @@ class Lab:
         )
         return int(json.loads(stats)[0]["bytes"])
 
+    def received_bytes(self, machine: str) -> int:
+        stats = run("ip", "-n", self._namespace(machine), "-s", "-j", "link", "show", "eth0")
+        return int(json.loads(stats)[0]["stats64"]["rx"]["bytes"])
+
     def on(self, machine: str, *command: Word) -> list[Word]:
         """The command that runs `command` in a machine's network."""
         return ["nsenter", f"--net=/run/netns/{self._namespace(machine)}", *command]

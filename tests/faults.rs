@@ -71,8 +71,8 @@ fn killed_and_frozen_agents_hold_up_no_one_and_keep_their_old_file() {
 
     // One that restarts clears its staging file, and one that wakes reports beside its `lost`.
     assert_eq!(names_in(&fleet.workdir(1)).len(), 2);
-    fleet.start_agent(1);
-    fleet.agent_process(1).wait_until_it_says("connected to the master");
+    fleet.restart_agent(1, &["--staging-keep", "0"]);
+    wait_for("the staging to go", || (names_in(&fleet.workdir(1)).len() == 1).then_some(()));
     fleet.assert_holds(1, b"old");
     fleet.agent_process(3).signal(Signal::CONT);
     let show =
@@ -149,8 +149,8 @@ fn a_host_that_nothing_can_reach_fails_and_names_its_address() {
 #[test]
 fn a_file_too_large_for_the_disk_is_refused_with_both_sizes() {
     let fleet = Fleet::start(1);
-    let disk = rustix::fs::statvfs(fleet.path("")).unwrap();
-    File::create(fleet.path("source")).unwrap().set_len(disk.f_blocks * disk.f_frsize + 1).unwrap();
+    let Some(_small) = Mount::tmpfs(fleet.workdir(1), "1m") else { return };
+    fleet.write_source(2 * MIB);
     let error = fleet.push(&[]).wait().exits(1).error_of("h1");
     assert_says(
         &error,

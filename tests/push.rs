@@ -130,7 +130,6 @@ fn what_cannot_start_says_why_and_makes_no_job() {
     assert!(Command::new("mkfifo").arg(fleet.path("fifo")).status().unwrap().success());
     for (args, cause) in [
         (&["-a", "absent", "x"][..], "cannot read absent: No such file or directory"),
-        (&["-a", "master", "x"], "master is a folder"),
         (&["-a", "fifo", "x"], "fifo is not a regular file"),
         (&["-a", "/proc/version", "x"], "holds more than its stated size"),
         (&["-a", "--detach", "source", "x"], "cannot be detached"),

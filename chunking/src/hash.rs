@@ -1,12 +1,19 @@
-//! Piece hashes. Each is a subtree of the file's BLAKE3 tree, so together they give `b3sum`'s root.
+//! Piece hashes. A large file's are subtrees of its BLAKE3 tree, so together they give `b3sum`'s root.
 
 use std::fmt;
+use std::iter::Peekable;
+use std::ops::Range;
 
-use blake3::hazmat::{HasherExt, Mode, merge_subtrees_non_root, merge_subtrees_root};
+use blake3::hazmat::{
+    HasherExt, Mode, left_subtree_len, merge_subtrees_non_root, merge_subtrees_root,
+};
 
-use crate::{Layout, PieceIndex};
+use crate::{Payload, PieceIndex};
 
-/// The hash of one piece. It depends on the piece's offset as well as its bytes.
+/// A hole is hashed in parts of at most this, which threads can share out.
+const MAX_HOLE_BYTES: u64 = 256 << 20;
+
+/// The hash of one piece. That of a large file's depends on its offset as well as its bytes.
 pub type PieceHash = [u8; 32];
 
 /// The BLAKE3 hash of a whole file.
@@ -19,14 +26,22 @@ impl fmt::Display for FileHash {
     }
 }
 
-/// Bytes that matched their piece's hash. Only [`Layout::verify`] makes one.
+/// Bytes that matched their piece's hash. Only a `verify` makes one.
 #[derive(Debug)]
 pub struct VerifiedPiece<'a> {
     index: PieceIndex,
     bytes: &'a [u8],
 }
 
-impl VerifiedPiece<'_> {
+impl<'a> VerifiedPiece<'a> {
+    pub(crate) fn if_true(
+        matches: bool,
+        index: PieceIndex,
+        bytes: &'a [u8],
+    ) -> Result<Self, BadPiece> {
+        matches.then_some(Self { index, bytes }).ok_or(BadPiece(index))
+    }
+
     pub fn index(&self) -> PieceIndex {
         self.index
     }
@@ -40,88 +55,136 @@ impl VerifiedPiece<'_> {
 #[error("piece {0} does not match its hash")]
 pub struct BadPiece(pub PieceIndex);
 
-impl Layout {
-    /// Hashes a piece. `bytes` must have the piece's length.
-    pub fn hash(&self, piece: PieceIndex, bytes: &[u8]) -> PieceHash {
-        // A root node hashes differently from any other, and a lone piece is its file's root.
-        if self.piece_count() == 1 {
-            return blake3::hash(bytes).into();
+pub(crate) fn of_piece(offset: Option<u64>, bytes: &[u8]) -> PieceHash {
+    match offset {
+        Some(offset) => {
+            blake3::Hasher::new().set_input_offset(offset).update(bytes).finalize_non_root()
         }
-        blake3::Hasher::new().set_input_offset(self.offset(piece)).update(bytes).finalize_non_root()
-    }
-
-    pub fn verify<'a>(
-        &self,
-        index: PieceIndex,
-        bytes: &'a [u8],
-        expected: &PieceHash,
-    ) -> Result<VerifiedPiece<'a>, BadPiece> {
-        let fits = index < self.piece_count() && bytes.len() == self.length(index);
-        if !fits || self.hash(index, bytes) != *expected {
-            return Err(BadPiece(index));
-        }
-        Ok(VerifiedPiece { index, bytes })
-    }
-
-    /// Folds the hashes of all pieces, in order, into the file's. `None` if there are too few.
-    pub fn fold(&self, mut hashes: impl Iterator<Item = PieceHash>) -> Option<FileHash> {
-        if self.piece_count() == 1 {
-            return hashes.next().map(FileHash);
-        }
-        let (left, right) = children(self.piece_count(), &mut hashes)?;
-        Some(FileHash(merge_subtrees_root(&left, &right, Mode::Hash).into()))
+        None => blake3::hash(bytes).into(),
     }
 }
 
-/// The two subtrees over the next `count` pieces. The left takes the largest power of two.
-fn children(
-    count: u32,
-    hashes: &mut impl Iterator<Item = PieceHash>,
-) -> Option<(PieceHash, PieceHash)> {
-    let mut subtree = |count| match count {
-        1 => hashes.next(),
-        _ => children(count, hashes).map(|(l, r)| merge_subtrees_non_root(&l, &r, Mode::Hash)),
-    };
-    let left = count.next_power_of_two() / 2;
-    Some((subtree(left)?, subtree(count - left)?))
+/// The BLAKE3 tree of a payload that is one file.
+pub struct FileTree<'a>(&'a Payload);
+
+enum Leaf {
+    Piece(PieceIndex),
+    Hole(Range<u64>),
+}
+
+impl<'a> FileTree<'a> {
+    pub fn of(payload: &'a Payload) -> Option<Self> {
+        payload.manifest().is_one_file().then_some(Self(payload))
+    }
+
+    /// The subtrees that no piece covers, in order.
+    pub fn holes(&self) -> Vec<Range<u64>> {
+        let mut holes = Vec::new();
+        self.walk(&mut |leaf| {
+            if let Leaf::Hole(hole) = leaf {
+                holes.push(hole);
+            }
+            Some([0; 32])
+        });
+        holes
+    }
+
+    /// BLAKE3 mixes each block's place into its hash, so every zero must be hashed.
+    pub fn hash_hole(hole: Range<u64>) -> PieceHash {
+        let (zeros, mut hasher) = (vec![0; 256 << 10], blake3::Hasher::new());
+        hasher.set_input_offset(hole.start);
+        for at in hole.clone().step_by(zeros.len()) {
+            hasher.update(&zeros[..(hole.end - at).min(zeros.len() as u64) as usize]);
+        }
+        hasher.finalize_non_root()
+    }
+
+    /// `holes` are the hashes of [`Self::holes`]. `None` if any hash is missing.
+    pub fn fold(
+        &self,
+        pieces: impl Fn(PieceIndex) -> Option<PieceHash>,
+        holes: &[PieceHash],
+    ) -> Option<FileHash> {
+        let mut holes = holes.iter().copied();
+        self.walk(&mut |leaf| match leaf {
+            Leaf::Piece(piece) => pieces(piece),
+            Leaf::Hole(_) => holes.next(),
+        })
+    }
+
+    fn walk(&self, leaf: &mut impl FnMut(Leaf) -> Option<PieceHash>) -> Option<FileHash> {
+        let mut pieces = self.0.data_pieces().peekable();
+        let hash = match self.0.manifest().size(0) {
+            0 => blake3::hash(&[]).into(),
+            _ if !self.0.is_large(0) => leaf(Leaf::Piece(pieces.next()?))?,
+            size => {
+                let (left, right) = self.children(0..size, &mut pieces, leaf)?;
+                merge_subtrees_root(&left, &right, Mode::Hash).into()
+            }
+        };
+        Some(FileHash(hash))
+    }
+
+    fn children(
+        &self,
+        node: Range<u64>,
+        pieces: &mut Peekable<Range<PieceIndex>>,
+        leaf: &mut impl FnMut(Leaf) -> Option<PieceHash>,
+    ) -> Option<(PieceHash, PieceHash)> {
+        let mut subtree = |node: Range<u64>| {
+            let next = pieces.peek().and_then(|&piece| self.0.range(piece));
+            match (next.filter(|next| next.offset < node.end), node.end - node.start) {
+                (None, ..=MAX_HOLE_BYTES) => leaf(Leaf::Hole(node)),
+                (Some(next), length)
+                    if next.length as u64 == length && next.offset == node.start =>
+                {
+                    leaf(Leaf::Piece(pieces.next()?))
+                }
+                _ => self
+                    .children(node, pieces, leaf)
+                    .map(|(l, r)| merge_subtrees_non_root(&l, &r, Mode::Hash)),
+            }
+        };
+        let middle = node.start + left_subtree_len(node.end - node.start);
+        Some((subtree(node.start..middle)?, subtree(middle..node.end)?))
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn random_bytes(len: usize) -> Vec<u8> {
-        let mut bytes = vec![0; len];
-        fastrand::Rng::with_seed(len as u64).fill(&mut bytes);
-        bytes
-    }
+    use crate::Item;
+    use crate::manifest::tests::build;
 
     #[test]
-    fn pieces_fold_to_the_plain_blake3_hash() {
-        for piece_bytes in [1024, 4096] {
-            for pieces in 0..20 {
-                for extra in [0, 1, piece_bytes - 1] {
-                    let file = random_bytes(pieces * piece_bytes + extra);
-                    let layout = Layout::new(file.len() as u64, piece_bytes as u32).unwrap();
-                    let hashes = (0..layout.piece_count()).map(|i| {
-                        layout.hash(i, &file[layout.offset(i) as usize..][..layout.length(i)])
-                    });
-                    assert_eq!(layout.fold(hashes), Some(FileHash(blake3::hash(&file).into())));
-                }
-            }
+    fn pieces_and_holes_fold_to_the_plain_blake3_hash() {
+        for seed in 0..300 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let size = random.u64(..12) * (32 << 10) + [0, 1, 1024, 32_767][random.usize(..4)];
+            let mut edges = Vec::from_iter((0..random.usize(..7)).map(|_| random.u64(..=size)));
+            edges.sort_unstable();
+            edges.dedup();
+            let extents =
+                Vec::from_iter(edges.as_chunks().0.iter().map(|&[start, end]| start..end));
+            let mut file = vec![0; size as usize];
+            extents
+                .iter()
+                .for_each(|it| random.fill(&mut file[it.start as usize..it.end as usize]));
+
+            let item =
+                Item::File { size_bytes: size, extents: Some(extents).filter(|_| seed % 3 > 0) };
+            let payload = Payload::of(build(vec![(0, "f", item)]).unwrap()).unwrap().0;
+            let tree = FileTree::of(&payload).unwrap();
+            let holes = Vec::from_iter(tree.holes().into_iter().map(FileTree::hash_hole));
+            let hash = |piece| {
+                let part = payload.segments(piece)[0];
+                Some(payload.hash(piece, &file[part.offset as usize..][..part.length]))
+            };
+            assert_eq!(
+                tree.fold(hash, &holes),
+                Some(FileHash(blake3::hash(&file).into())),
+                "seed {seed}"
+            );
         }
-    }
-
-    #[test]
-    fn only_the_right_bytes_in_the_right_place_verify() {
-        let layout = Layout::new(3072, 1024).unwrap();
-        let mut piece = random_bytes(1024);
-        let hash = layout.hash(1, &piece);
-        assert_eq!(layout.verify(1, &piece, &hash).unwrap().bytes(), piece);
-        assert_eq!(layout.verify(2, &piece, &hash).unwrap_err(), BadPiece(2));
-        assert_eq!(layout.verify(3, &[], &hash).unwrap_err(), BadPiece(3));
-        assert_eq!(layout.verify(1, &random_bytes(2048), &hash).unwrap_err(), BadPiece(1));
-        piece[1000] ^= 1;
-        assert_eq!(layout.verify(1, &piece, &hash).unwrap_err(), BadPiece(1));
     }
 }

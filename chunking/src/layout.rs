@@ -1,8 +1,8 @@
-//! The division of a file into aligned, power-of-two pieces.
+//! The division of a run of bytes into aligned, power-of-two pieces.
 
 use serde::{Deserialize, Serialize};
 
-/// A piece's place in its file, counted from zero.
+/// A piece's place in its payload, counted from zero.
 pub type PieceIndex = u32;
 
 const MIN_PIECE_BYTES: u32 = 32 << 10;
@@ -16,7 +16,7 @@ const WANTED_PIECES: u64 = 1024;
 /// Every host keeps 32 bytes of hash a piece, so pieces grow again to hold that to 4 MiB.
 const COMFORTABLE_PIECES: u64 = 1 << 17;
 /// Bounds the tables that a declared size makes a host allocate: 64 TiB in the largest pieces.
-const MAX_PIECES: u64 = 1 << 24;
+pub(crate) const MAX_PIECES: u64 = 1 << 24;
 
 /// A file's size and the size of its pieces. An empty file is one empty piece.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -89,7 +89,7 @@ impl TryFrom<Unchecked> for Layout {
 pub enum BadLayout {
     #[error("a piece size must be a power of two from 1 KiB to 4 MiB, and {0} is not")]
     PieceSize(u32),
-    #[error("a file of {0} bytes needs more than {MAX_PIECES} pieces; the limit is 64 TiB")]
+    #[error("{0} bytes of data need more than {MAX_PIECES} pieces; the limit is 64 TiB")]
     TooManyPieces(u64),
 }
 

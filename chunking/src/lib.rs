@@ -1,7 +1,17 @@
-//! How a file divides into pieces, and how the pieces' hashes fold into the file's.
+//! What a payload is: its manifest, its pieces and their hashes, and the ways to send less of it.
 
+mod delta;
+mod filter;
 mod hash;
 mod layout;
+mod manifest;
+mod payload;
+mod squeeze;
 
-pub use hash::{BadPiece, FileHash, PieceHash, VerifiedPiece};
+pub use delta::{Anchors, Chunker, Recipe};
+pub use filter::{Filter, FilterRules};
+pub use hash::{BadPiece, FileHash, FileTree, PieceHash, VerifiedPiece};
 pub use layout::{BadLayout, Layout, PieceIndex};
+pub use manifest::{BadManifest, Builder, Entry, EntryId, Item, Kind, Manifest, Meta, Skip};
+pub use payload::{Payload, Segment, Shape};
+pub use squeeze::{Squeezer, Thrift, expand};

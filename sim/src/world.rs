@@ -304,7 +304,7 @@ impl<'a> World<'a> {
         }
         while let Some((id, batch)) = self.serve(machine).poll_batch() {
             let (link, piece) =
-                (&mut self.links[id.0 as usize], batch.piece.map(|request| request.piece));
+                (&mut self.links[id.0 as usize], batch.piece.as_ref().map(|request| request.piece));
             if !batch.have.is_empty() || !batch.offers.is_empty() || batch.seal {
                 self.queue.push(self.network.signal(self.now, &link.flow), Event::News(id, batch));
             }
@@ -327,7 +327,7 @@ impl<'a> World<'a> {
             let event = match action {
                 DownloadAction::Request { link, piece, ahead } => Event::ToFeeder(
                     link,
-                    ToFeeder::Request(Request { piece, hashes: false, ahead }),
+                    ToFeeder::Request(Request { piece, ahead, ..Request::default() }),
                 ),
                 DownloadAction::Decline { link, piece } => {
                     Event::ToFeeder(link, ToFeeder::Decline { piece })

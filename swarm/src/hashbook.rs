@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use covey_chunking::{FileHash, Layout, PieceHash, PieceIndex, VerifiedPiece};
+use covey_chunking::{PieceHash, PieceIndex};
 use libp2p_core::SignedEnvelope;
 use libp2p_identity::{Keypair, PublicKey};
 use serde::{Deserialize, Serialize};
@@ -11,8 +11,9 @@ use serde::{Deserialize, Serialize};
 use crate::Violation;
 
 const DOMAIN: &str = "covey-payload-1";
-/// A page covers at most this much of the file, so that the first is ready within milliseconds.
-const PAGE_SPAN_BYTES: u32 = 16 << 20;
+/// A page covers about this much of the payload, so that the first is ready within milliseconds.
+const PAGE_SPAN_BYTES: u32 = 4 << 20;
+const MIN_PAGE_HASHES: u32 = 8;
 const MAX_PAGE_HASHES: u32 = 64;
 
 /// An envelope signed by the source, which any peer may pass on.
@@ -21,11 +22,12 @@ pub struct Signed(#[serde(with = "serde_bytes")] pub(crate) Vec<u8>);
 
 /// What one job's source has vouched for. Entries are written once, so links share it unlocked.
 pub struct HashBook {
-    layout: Layout,
+    piece_count: u32,
+    page_hashes: u32,
     job: Vec<u8>,
     source: PublicKey,
     pages: Box<[OnceLock<Page>]>,
-    seal: OnceLock<(FileHash, Signed)>,
+    seal: OnceLock<(Vec<u8>, Signed)>,
 }
 
 struct Page {
@@ -36,14 +38,10 @@ struct Page {
 
 impl HashBook {
     /// `job` is bound into every signature, so that nothing signed for one job serves another.
-    pub fn new(layout: Layout, job: &[u8], source: PublicKey) -> Self {
-        let page_count = layout.piece_count().div_ceil(page_hashes(layout));
-        let pages = (0..page_count).map(|_| OnceLock::new()).collect();
-        Self { layout, job: job.to_vec(), source, pages, seal: OnceLock::new() }
-    }
-
-    pub fn layout(&self) -> Layout {
-        self.layout
+    pub fn new(piece_count: u32, piece_bytes: u32, job: &[u8], source: PublicKey) -> Self {
+        let page_hashes = (PAGE_SPAN_BYTES / piece_bytes).clamp(MIN_PAGE_HASHES, MAX_PAGE_HASHES);
+        let pages = (0..piece_count.div_ceil(page_hashes)).map(|_| OnceLock::new()).collect();
+        Self { piece_count, page_hashes, job: job.to_vec(), source, pages, seal: OnceLock::new() }
     }
 
     /// The pieces that each page covers, in order.
@@ -59,11 +57,11 @@ impl HashBook {
         self.add_page(signed).expect("the source signs whole pages, with the job's key");
     }
 
-    /// Signs and keeps the seal. `None` while a page is missing.
-    pub fn sign_seal(&self, key: &Keypair) -> Option<FileHash> {
-        let hash = self.fold()?;
-        self.seal.get_or_init(|| (hash, self.sign(key, "seal", hash.0.to_vec())));
-        Some(hash)
+    /// Signs and keeps the seal, which has the source's last `word`. `None` while a page is missing.
+    pub fn sign_seal(&self, key: &Keypair, word: &[u8]) -> Option<()> {
+        let payload = [self.digest()?.as_bytes(), word].concat();
+        self.seal.get_or_init(|| (payload.clone(), self.sign(key, "seal", payload)));
+        Some(())
     }
 
     pub fn add_page(&self, signed: Signed) -> Result<(), Violation> {
@@ -82,57 +80,54 @@ impl HashBook {
 
     pub fn add_seal(&self, signed: Signed) -> Result<(), Violation> {
         if self.seal.get().is_none() {
-            let hash = self.open(&signed, "seal")?.try_into().map_err(|_| Violation::Forged)?;
-            self.seal.get_or_init(|| (FileHash(hash), signed));
+            let payload = self.open(&signed, "seal")?;
+            self.seal.get_or_init(|| (payload, signed));
         }
         Ok(())
     }
 
     pub fn page_number(&self, piece: PieceIndex) -> u32 {
-        piece / page_hashes(self.layout)
+        piece / self.page_hashes
     }
 
-    /// The page that holds a piece's hash.
-    pub fn page_of(&self, piece: PieceIndex) -> Option<&Signed> {
-        self.page(piece).map(|page| &page.signed)
+    pub fn page(&self, number: u32) -> Option<&Signed> {
+        self.pages.get(number as usize)?.get().map(|page| &page.signed)
+    }
+
+    /// The first page, from `number` on, that is not here.
+    pub fn next_missing_page(&self, number: u32) -> u32 {
+        (number..).find(|&number| self.page(number).is_none()).unwrap_or(number)
     }
 
     pub fn seal(&self) -> Option<&Signed> {
         self.seal.get().map(|(_, signed)| signed)
     }
 
-    pub fn verify<'a>(
-        &self,
-        piece: PieceIndex,
-        bytes: &'a [u8],
-    ) -> Result<VerifiedPiece<'a>, Violation> {
-        let expected = self.hash(piece).ok_or(Violation::NoHash(piece))?;
-        Ok(self.layout.verify(piece, bytes, &expected)?)
+    /// The seal's word, if every page is here and they are the pages that were sealed. A source that
+    /// has restarted may have signed a page twice.
+    pub fn sealed_word(&self) -> Option<&[u8]> {
+        self.seal.get()?.0.strip_prefix(self.digest()?.as_bytes())
     }
 
-    /// The file's hash, if every page is here and they fold to what the seal says.
-    pub fn sealed_hash(&self) -> Option<FileHash> {
-        let (sealed, _) = self.seal.get()?;
-        self.fold().filter(|folded| folded == sealed)
-    }
-
-    fn fold(&self) -> Option<FileHash> {
-        self.layout.fold((0..self.layout.piece_count()).map_while(|piece| self.hash(piece)))
-    }
-
-    fn hash(&self, piece: PieceIndex) -> Option<PieceHash> {
-        let page = self.page(piece)?;
+    pub fn hash(&self, piece: PieceIndex) -> Option<PieceHash> {
+        let page = self.pages.get(self.page_number(piece) as usize)?.get()?;
         let hashes = page.signed.0[page.hashes_at..].as_chunks().0;
-        hashes.get((piece % page_hashes(self.layout)) as usize).copied()
+        hashes
+            .get((piece % self.page_hashes) as usize)
+            .copied()
+            .filter(|_| piece < self.piece_count)
     }
 
-    fn page(&self, piece: PieceIndex) -> Option<&Page> {
-        self.pages.get(self.page_number(piece) as usize)?.get()
+    fn digest(&self) -> Option<blake3::Hash> {
+        let mut hasher = blake3::Hasher::new();
+        (0..self.piece_count)
+            .try_for_each(|piece| self.hash(piece).map(|it| _ = hasher.update(&it)))?;
+        Some(hasher.finalize())
     }
 
     fn span(&self, page: u32) -> Range<PieceIndex> {
-        let first = page * page_hashes(self.layout);
-        first..(first + page_hashes(self.layout)).min(self.layout.piece_count())
+        let first = page * self.page_hashes;
+        first..(first + self.page_hashes).min(self.piece_count)
     }
 
     fn sign(&self, key: &Keypair, kind: &str, payload: Vec<u8>) -> Signed {
@@ -160,56 +155,51 @@ impl HashBook {
     }
 }
 
-fn page_hashes(layout: Layout) -> u32 {
-    (PAGE_SPAN_BYTES / layout.piece_bytes()).min(MAX_PAGE_HASHES)
-}
-
 #[cfg(test)]
 mod tests {
-    use covey_chunking::BadPiece;
-
     use super::*;
-
-    const PIECE: [u8; 1024] = [7; 1024];
 
     fn key(seed: u8) -> Keypair {
         Keypair::ed25519_from_bytes([seed; 32]).unwrap()
     }
 
     fn empty(job: &[u8], source: &Keypair) -> HashBook {
-        HashBook::new(Layout::new(100 * 1024, 1024).unwrap(), job, source.public())
+        HashBook::new(100, 1024, job, source.public())
     }
 
     fn signed(job: &[u8], source: &Keypair) -> HashBook {
         let book = empty(job, source);
         for span in book.page_spans() {
-            let hashes: Vec<_> = span.clone().map(|i| book.layout.hash(i, &PIECE)).collect();
+            let hashes: Vec<_> = span.clone().map(|i| [i as u8; 32]).collect();
             book.sign_page(source, span.start, &hashes);
         }
-        book.sign_seal(source).unwrap();
+        book.sign_seal(source, b"word").unwrap();
         book
     }
 
     #[test]
-    fn pieces_verify_once_their_page_is_here_and_the_seal_needs_every_page() {
+    fn hashes_are_known_once_their_page_is_here_and_the_seal_needs_every_page() {
         let (source, host) = (signed(b"job", &key(1)), empty(b"job", &key(1)));
         host.add_seal(source.seal().unwrap().clone()).unwrap();
-        host.add_page(source.page_of(99).unwrap().clone()).unwrap();
-        assert!(host.verify(64, &PIECE).is_ok());
-        assert_eq!(host.verify(64, &[0; 1024]).unwrap_err(), BadPiece(64).into());
-        assert_eq!(host.verify(63, &PIECE).unwrap_err(), Violation::NoHash(63));
-        assert_eq!(host.sealed_hash(), None);
+        host.add_page(source.page(1).unwrap().clone()).unwrap();
+        assert_eq!([63, 64, 100].map(|piece| host.hash(piece)), [None, Some([64; 32]), None]);
+        assert_eq!((host.sealed_word(), host.next_missing_page(0)), (None, 0));
 
-        host.add_page(source.page_of(0).unwrap().clone()).unwrap();
-        assert!(host.sealed_hash().is_some());
-        assert_eq!(host.sealed_hash(), source.sealed_hash());
+        host.add_page(source.page(0).unwrap().clone()).unwrap();
+        assert_eq!((host.sealed_word(), host.next_missing_page(0)), (Some(&b"word"[..]), 2));
+
+        let mixed = empty(b"job", &key(1));
+        mixed.sign_page(&key(1), 0, &[[0; 32]; 64]);
+        mixed.add_page(source.page(1).unwrap().clone()).unwrap();
+        mixed.add_seal(source.seal().unwrap().clone()).unwrap();
+        assert_eq!(mixed.sealed_word(), None);
     }
 
     #[test]
     fn another_key_another_job_or_another_kind_is_refused() {
         let host = empty(b"job", &key(1));
         for other in [signed(b"job", &key(2)), signed(b"other job", &key(1))] {
-            assert_eq!(host.add_page(other.page_of(0).unwrap().clone()), Err(Violation::Forged));
+            assert_eq!(host.add_page(other.page(0).unwrap().clone()), Err(Violation::Forged));
             assert_eq!(host.add_seal(other.seal().unwrap().clone()), Err(Violation::Forged));
         }
         let source = signed(b"job", &key(1));
@@ -219,7 +209,7 @@ mod tests {
     #[test]
     fn a_page_with_any_byte_changed_or_added_is_refused() {
         let host = empty(b"job", &key(1));
-        let page = signed(b"job", &key(1)).page_of(99).unwrap().clone();
+        let page = signed(b"job", &key(1)).page(1).unwrap().clone();
         for at in (0..page.0.len()).step_by(13) {
             let mut altered = page.clone();
             altered.0[at] ^= 1;

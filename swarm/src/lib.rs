@@ -18,7 +18,7 @@ use std::time::Duration;
 
 pub use download::{Download, DownloadAction, FeederKind};
 pub use hashbook::{HashBook, Signed};
-pub use protocol::{MAX_MESSAGE_BYTES, MAX_WINDOW, Request, ToFeeder, ToTaker, Violation};
+pub use protocol::{Form, MAX_MESSAGE_BYTES, MAX_WINDOW, Request, ToFeeder, ToTaker, Violation};
 pub use seed::Seed;
 pub use tracker::{Introduction, Member, Rack, Tracker};
 pub use upload::{Batch, Serve, Upload};

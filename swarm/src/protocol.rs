@@ -1,6 +1,6 @@
 //! The messages between a feeder and a taker.
 
-use covey_chunking::{BadPiece, PieceIndex};
+use covey_chunking::{BadPiece, PieceIndex, Recipe};
 use serde::{Deserialize, Serialize};
 
 use crate::Signed;
@@ -18,11 +18,18 @@ pub enum ToTaker {
     Have { runs: Vec<(PieceIndex, u32)> },
     /// The source gives this piece to this taker alone, which must request or decline it.
     Offer { piece: PieceIndex },
-    /// A page of piece hashes, ahead of a piece that was requested with `hashes`.
-    Hashes { page: Signed },
-    /// Answers the oldest request. The piece's bytes follow, outside the frame.
-    Piece { piece: PieceIndex },
-    /// The source's word that the file was whole and unchanged, which allows the commit.
+    /// A page of piece hashes: ahead of a piece that was requested with `hashes`, or for a subscriber.
+    Hashes { number: u32, page: Signed },
+    /// Answers the oldest request. The bytes that it asked for follow, outside the frame.
+    Piece {
+        piece: PieceIndex,
+        /// Their length, if they are compressed.
+        #[serde(default, skip_serializing_if = "is_default")]
+        squeezed: Option<u32>,
+    },
+    /// Answers the oldest request, if that was for [`Form::Recipe`].
+    Recipe { piece: PieceIndex, recipe: Recipe },
+    /// The source's word that the payload was whole and unchanged, which allows the commit.
     Seal { seal: Signed },
     /// From a newer version, and ignored.
     #[serde(other)]
@@ -36,12 +43,14 @@ pub enum ToFeeder {
     Request(Request),
     /// The taker has no use for an offered piece.
     Decline { piece: PieceIndex },
+    /// The taker has older files to compare, and so wants every page of hashes as soon as may be.
+    Subscribe,
     /// From a newer version, and ignored.
     #[serde(other)]
     Unknown,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Request {
     pub piece: PieceIndex,
     /// The taker lacks the page that holds this piece's hash.
@@ -50,6 +59,21 @@ pub struct Request {
     /// How many offers beyond one the taker needs in flight to keep this link full.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ahead: u8,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub form: Form,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Form {
+    /// Whole, and compressed if the feeder sees fit.
+    #[default]
+    Any,
+    /// Whole and as it is, so that the taker knows how much to wait for.
+    Plain,
+    Recipe,
+    /// What a recipe left missing: starts and lengths, in order.
+    Ranges(Vec<(u32, u32)>),
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -61,7 +85,7 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 pub enum Violation {
     #[error(transparent)]
     BadPiece(#[from] BadPiece),
-    #[error("it named a piece past the end of the file")]
+    #[error("it named a piece or a range that is past the end")]
     OutOfRange,
     #[error("it asked for piece {0}, which it was not told of")]
     NotAnnounced(PieceIndex),
@@ -71,6 +95,8 @@ pub enum Violation {
     NoHash(PieceIndex),
     #[error("it has more than {MAX_WINDOW} requests or offers open")]
     Flood,
+    #[error("it sent piece {0} in a form that cannot be read")]
+    Garbled(PieceIndex),
     #[error("it sent hashes that the source did not sign for this job")]
     Forged,
 }
@@ -91,11 +117,17 @@ mod tests {
         let lines = [
             cbor_hex(&ToTaker::Have { runs: vec![(3, 2)] }),
             cbor_hex(&ToTaker::Offer { piece: 7 }),
-            cbor_hex(&ToTaker::Hashes { page: signed.clone() }),
-            cbor_hex(&ToTaker::Piece { piece: 7 }),
+            cbor_hex(&ToTaker::Hashes { number: 1, page: signed.clone() }),
+            cbor_hex(&ToTaker::Piece { piece: 7, squeezed: Some(9) }),
             cbor_hex(&ToTaker::Seal { seal: signed }),
-            cbor_hex(&ToFeeder::Request(Request { piece: 7, hashes: false, ahead: 0 })),
-            cbor_hex(&ToFeeder::Request(Request { piece: 7, hashes: true, ahead: 2 })),
+            cbor_hex(&ToFeeder::Request(Request { piece: 7, ..Request::default() })),
+            cbor_hex(&ToFeeder::Request(Request {
+                piece: 7,
+                hashes: true,
+                ahead: 2,
+                form: Form::Ranges(vec![(1, 2)]),
+            })),
+            cbor_hex(&ToFeeder::Subscribe),
             cbor_hex(&ToFeeder::Decline { piece: 7 }),
         ];
         insta::assert_snapshot!(lines.join("\n"));

@@ -5,11 +5,14 @@ use std::collections::VecDeque;
 use covey_chunking::PieceIndex;
 
 use crate::service::{ServiceTime, rest_after};
-use crate::{Batch, LinkId, MAX_WINDOW, Serve, Time, ToFeeder, Upload, Violation};
+use crate::{Batch, Form, LinkId, MAX_WINDOW, Request, Serve, Time, ToFeeder, Upload, Violation};
 
 pub struct Seed {
     upload: Upload,
     piece_count: u32,
+    /// The manifest's pieces. Every taker needs them before it can take any other, so they are
+    /// served to all at once.
+    listing: u32,
     /// Pieces below this have signed hashes.
     hashed: u32,
     /// Pieces below this have been offered.
@@ -36,6 +39,7 @@ impl Seed {
         Self {
             upload: Upload::new(piece_count),
             piece_count,
+            listing: 0,
             hashed: 0,
             offered: 0,
             returned: VecDeque::new(),
@@ -45,9 +49,22 @@ impl Seed {
         }
     }
 
+    pub fn with_listing(self, pieces: u32) -> Self {
+        Self { listing: pieces, ..self }
+    }
+
+    pub fn handle_pages(&mut self, count: u32) {
+        self.upload.handle_pages(count);
+    }
+
     /// The first `count` pieces now have signed hashes.
     pub fn handle_hashed(&mut self, count: u32) {
         self.hashed = count;
+        while self.offered < count.min(self.listing) {
+            self.upload.handle_stored(Time::ZERO, self.offered);
+            self.upload.tell_all();
+            self.offered += 1;
+        }
         self.hand_out();
     }
 
@@ -56,7 +73,7 @@ impl Seed {
         self.hashed - self.offered
     }
 
-    /// Every piece has been offered once, so the time has come to check the file and seal it.
+    /// Every piece has been offered once, so the time has come to check the files and seal them.
     pub fn wants_seal(&self) -> bool {
         !self.open && self.offered == self.piece_count && self.returned.is_empty()
     }
@@ -119,9 +136,16 @@ impl Serve for Seed {
         message: ToFeeder,
     ) -> Result<(), Violation> {
         let piece = match message {
-            ToFeeder::Request(request) => request.piece,
-            ToFeeder::Decline { piece } => piece,
-            ToFeeder::Unknown => return Ok(()),
+            // It follows a request for the recipe, which used up the offer.
+            ToFeeder::Request(request @ Request { form: Form::Ranges(_), piece, .. })
+                if piece < self.offered =>
+            {
+                return self.upload.enqueue(link, request);
+            }
+            ToFeeder::Request(Request { piece, .. }) | ToFeeder::Decline { piece } => piece,
+            ToFeeder::Subscribe | ToFeeder::Unknown => {
+                return self.upload.handle_message(now, link, message);
+            }
         };
         let Some(at) = self.takers.iter().position(|taker| taker.link == link) else {
             return Ok(());
@@ -135,6 +159,9 @@ impl Serve for Seed {
             taker.ahead = usize::from(request.ahead).min(MAX_WINDOW - 1);
             self.upload.enqueue(link, request)?;
             self.time_taker(now, at, piece);
+        } else {
+            // One that has the pieces should not need a round trip to say so of each.
+            (taker.ahead, taker.last) = ((taker.ahead + 1).min(MAX_WINDOW / 2), None);
         }
         self.hand_out();
         Ok(())
@@ -173,7 +200,6 @@ impl Serve for Seed {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Request;
 
     const A: LinkId = LinkId(0);
     const B: LinkId = LinkId(1);
@@ -195,7 +221,7 @@ mod tests {
     }
 
     fn take(seed: &mut Seed, link: LinkId, piece: PieceIndex) -> Result<(), Violation> {
-        let request = Request { piece, hashes: false, ahead: 0 };
+        let request = Request { piece, ..Request::default() };
         seed.handle_message(Time::ZERO, link, ToFeeder::Request(request))
     }
 

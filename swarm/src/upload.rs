@@ -1,6 +1,7 @@
 //! The feeding half of a host: announces what it holds, and serves requests in order.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::Duration;
 
 use covey_chunking::PieceIndex;
@@ -11,6 +12,7 @@ use crate::{LinkId, MAX_WINDOW, Request, Time, ToFeeder, Violation};
 
 /// At 11 bytes a run, the worst case, this many pieces fit one message.
 const MAX_ANNOUNCED: usize = 1024;
+const PAGES_A_BATCH: u32 = 32;
 
 /// News waits for a later piece to carry it, for at most this many of the usual gaps.
 const QUIET_GAPS: u32 = 3;
@@ -19,6 +21,8 @@ const MAX_NEWS_DELAY: Duration = Duration::from_millis(50);
 /// What to write to one link, in the order of the fields.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Batch {
+    /// Pages of hashes, for a subscriber.
+    pub pages: Range<u32>,
     pub have: Vec<(PieceIndex, u32)>,
     pub offers: Vec<PieceIndex>,
     pub seal: bool,
@@ -53,6 +57,8 @@ pub struct Upload {
     gap: ServiceTime,
     /// When to tell every taker, should no further piece arrive.
     quiet_at: Option<Time>,
+    /// The pages of hashes below this are all here.
+    pages: u32,
     sealed: bool,
     takers: Vec<Taker>,
 }
@@ -64,6 +70,8 @@ struct Taker {
     /// It is to be told this far, even if no piece goes its way.
     owed: usize,
     told_seal: bool,
+    /// How many pages it has been sent, once it has subscribed.
+    told_pages: Option<u32>,
     offers: Vec<PieceIndex>,
     requests: VecDeque<Request>,
     writing: bool,
@@ -78,6 +86,7 @@ impl Upload {
             last_arrival: None,
             gap: ServiceTime::default(),
             quiet_at: None,
+            pages: 0,
             sealed: false,
             takers: Vec::new(),
         }
@@ -105,11 +114,15 @@ impl Upload {
         }
     }
 
+    pub fn handle_pages(&mut self, count: u32) {
+        self.pages = count;
+    }
+
     pub fn handle_seal(&mut self) {
         self.sealed = true;
     }
 
-    fn tell_all(&mut self) {
+    pub(crate) fn tell_all(&mut self) {
         self.quiet_at = None;
         self.takers.iter_mut().for_each(|taker| taker.owed = self.arrivals.len());
     }
@@ -150,6 +163,12 @@ impl Serve for Upload {
                 self.enqueue(link, request)
             }
             ToFeeder::Request(request) => Err(Violation::NotAnnounced(request.piece)),
+            ToFeeder::Subscribe => {
+                self.taker(link)
+                    .into_iter()
+                    .for_each(|taker| _ = taker.told_pages.get_or_insert(0));
+                Ok(())
+            }
             ToFeeder::Decline { .. } | ToFeeder::Unknown => Ok(()),
         }
     }
@@ -176,14 +195,20 @@ impl Serve for Upload {
 
     fn poll_batch(&mut self) -> Option<(LinkId, Batch)> {
         let taker = self.takers.iter_mut().find(|taker| {
-            let news = taker.told < taker.owed || taker.told_seal != self.sealed;
+            let pages = taker.told_pages.is_some_and(|told| told < self.pages);
+            let news = pages || taker.told < taker.owed || taker.told_seal != self.sealed;
             !taker.writing && (news || !taker.offers.is_empty() || !taker.requests.is_empty())
         })?;
         let untold = &self.arrivals[taker.told..];
         let untold = &untold[..untold.len().min(MAX_ANNOUNCED)];
         taker.told += untold.len();
         taker.writing = true;
+        let pages = taker.told_pages.as_mut().map_or(0..0, |told| {
+            let first = std::mem::replace(told, self.pages.min(*told + PAGES_A_BATCH));
+            first..*told
+        });
         let batch = Batch {
+            pages,
             have: runs(untold),
             offers: std::mem::take(&mut taker.offers),
             seal: std::mem::replace(&mut taker.told_seal, self.sealed) != self.sealed,
@@ -206,7 +231,7 @@ mod tests {
     const LINK: LinkId = LinkId(5);
 
     fn request(piece: PieceIndex) -> ToFeeder {
-        ToFeeder::Request(Request { piece, hashes: false, ahead: 0 })
+        ToFeeder::Request(Request { piece, ..Request::default() })
     }
 
     #[test]

@@ -5,6 +5,7 @@ mod gate;
 mod mount;
 mod process;
 mod tasks;
+mod trees;
 
 use std::io::Write;
 use std::path::Path;
@@ -14,6 +15,7 @@ pub(crate) use self::fleet::Fleet;
 pub(crate) use self::mount::Mount;
 pub(crate) use self::process::{Ended, Process, covey};
 pub(crate) use self::tasks::{HOLD, is_alive, kill};
+pub(crate) use self::trees::{describe_tree, make_tree, paths_in};
 
 pub(crate) const MIB: usize = 1 << 20;
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::Args;
 
-use crate::{Amount, Pause, Priority, parse_duration, parse_size};
+use crate::{Amount, Pause, Priority, parse_duration, parse_mode, parse_rate, parse_size};
 
 #[derive(Args, Clone, Debug, Default, PartialEq, Eq)]
 #[command(next_help_heading = "Choosing hosts")]
@@ -117,6 +117,43 @@ pub struct ExecFlags {
     /// How the task competes with the host's services [default: production]
     #[arg(long, value_name = "CLASS")]
     pub priority: Option<Priority>,
+}
+
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Transferring")]
+pub struct TransferFlags {
+    /// Only files whose whole name matches, or whole relative path if it holds a /
+    #[arg(long = "match", value_name = "REGEX")]
+    pub matches: Vec<String>,
+    /// Leave out these files and folders
+    #[arg(id = "exclude_files", long = "exclude", value_name = "GLOB")]
+    pub exclude: Vec<String>,
+    /// At most this much for each host and direction, like 50MB/s
+    #[arg(long, value_name = "RATE", value_parser = parse_rate)]
+    pub limit_rate: Option<u64>,
+}
+
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Transferring")]
+pub struct PushFlags {
+    /// Remove what the source does not have, except what a filter leaves out
+    #[arg(long)]
+    pub delete: bool,
+    /// Switch the whole folder at once, for one that holds exactly the source
+    #[arg(long)]
+    pub atomic: bool,
+    /// Give everything this owner
+    #[arg(long, value_name = "USER:GROUP")]
+    pub owner: Option<String>,
+    /// Give files this octal mode, and folders the same with x wherever there is r
+    #[arg(long, value_parser = parse_mode)]
+    pub mode: Option<u16>,
+    /// Reuse bytes of the newest file or folder on each host that matches
+    #[arg(long, value_name = "GLOB")]
+    pub basis: Option<String>,
+    /// The OS user that reads a HOST:PATH source [default: that of -l]
+    #[arg(long, value_name = "USER")]
+    pub source_user: Option<String>,
 }
 
 pub fn parse_pair(text: &str) -> Result<(String, String), &'static str> {

@@ -19,14 +19,23 @@ pub struct Outcome {
     /// The cause, whenever the status is not `ok`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
-    /// Payload that came off the network, repeats included.
+    /// Files' bytes as they came off the network: compressed or not, and with any repeats.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub received_bytes: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub blake3: Option<String>,
-    /// Where a pushed file landed.
+    /// Where a file or folder landed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub path: Option<String>,
+    /// Whether a transfer altered anything but modification times.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub changed: Option<bool>,
+    /// A pulled file grew, and arrived as it was at the start.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub grew: bool,
+    /// What a transfer skipped or removed, or what a rehearsal would do.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notices: Vec<String>,
     /// How much a command wrote, whether or not all of it was kept.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stdout_bytes: Option<u64>,
@@ -35,6 +44,8 @@ pub struct Outcome {
 }
 
 impl Outcome {
+    pub const MAX_NOTICES: usize = 64;
+
     pub fn ok() -> Self {
         let status = Status::Ok;
         Self {
@@ -45,6 +56,9 @@ impl Outcome {
             received_bytes: None,
             blake3: None,
             path: None,
+            changed: None,
+            grew: false,
+            notices: Vec::new(),
             stdout_bytes: None,
             stderr_bytes: None,
         }
@@ -75,7 +89,9 @@ impl Outcome {
         let plain = |text: Option<String>| text.as_deref().map(plain_text);
         let unexplained = (self.status != Status::Ok).then(|| "the host gave no cause".into());
         let error = plain(self.error).or(unexplained);
-        Self { error, blake3: plain(self.blake3), path: plain(self.path), ..self }
+        let notices =
+            self.notices.iter().take(Self::MAX_NOTICES).map(|it| plain_text(it)).collect();
+        Self { error, notices, blake3: plain(self.blake3), path: plain(self.path), ..self }
     }
 }
 

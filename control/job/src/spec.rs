@@ -3,10 +3,9 @@
 use std::fmt;
 use std::str::FromStr;
 
-use covey_chunking::Layout;
 use serde::{Deserialize, Serialize};
 
-use crate::{Exec, UnixMs};
+use crate::{Exec, Pull, Push, UnixMs};
 
 /// An Ed25519 public key.
 pub type Key = serde_bytes::ByteArray<32>;
@@ -19,6 +18,10 @@ pub struct JobId(pub u64);
 
 impl JobId {
     const RANDOM_BITS: u32 = 20;
+
+    pub fn created_ms(self) -> UnixMs {
+        self.0 >> Self::RANDOM_BITS
+    }
 
     /// An id above `last`, even if the clock has gone back.
     pub fn next(last: Option<JobId>, now: UnixMs, random: u64) -> Self {
@@ -83,43 +86,10 @@ pub enum Task {
     Ping,
     Exec(Exec),
     Push(Push),
+    Pull(Pull),
     /// From a newer version. It fails on this host alone.
     #[serde(other)]
     Unknown,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Push {
-    pub file: SourceFile,
-    pub layout: Layout,
-    /// A [`crate::PathTemplate`].
-    pub dest: String,
-    /// The key that signs the piece hashes, and that the source's links present.
-    pub source_key: Key,
-}
-
-/// What a push keeps of its source, besides the bytes.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SourceFile {
-    pub name: String,
-    pub size_bytes: u64,
-    /// Permission bits.
-    pub mode: u32,
-    pub modified_seconds: i64,
-    pub modified_nanos: u32,
-}
-
-impl SourceFile {
-    pub fn check(&self) -> Result<(), String> {
-        check_file_name(&self.name)?;
-        if self.mode > 0o777 {
-            return Err(format!("mode {:o} has more than permission bits", self.mode));
-        }
-        if self.modified_nanos >= 1_000_000_000 {
-            return Err("a time's nanoseconds must be under one second".into());
-        }
-        Ok(())
-    }
 }
 
 /// Checks that a name can only name an entry of the folder that it is put in.

@@ -83,6 +83,10 @@ impl Part {
 }
 
 impl PathTemplate {
+    pub(crate) fn names_the_host(&self) -> bool {
+        self.0.iter().any(|part| matches!(part, Part::Host | Part::Ip))
+    }
+
     pub fn expand(&self, with: PathVariables) -> Result<String, String> {
         let text = |part: &Part| match part {
             Part::Text(text) => Ok(text.clone()),

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
+use covey_chunking::Shape;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -44,9 +45,21 @@ pub enum Down {
         ticket: ByteBuf,
         feeders: Vec<Peer>,
     },
+    /// Like [`Down::Start`], for the host that is a transfer's [`crate::End`]. It has no result.
+    Serve {
+        job: JobId,
+        spec: ByteBuf,
+        grant: ByteBuf,
+    },
+    End {
+        job: JobId,
+        order: ToEnd,
+    },
     /// End the task, and report a result even if it never began.
     Cancel {
         job: JobId,
+        /// A transfer's staged bytes are of no use to a later one.
+        discard: bool,
     },
     /// Asks for output from the spool. [`Up::Chunk`] answers, in the order of asking.
     Read {
@@ -83,6 +96,11 @@ pub enum Up {
     Progress {
         job: JobId,
         done_bytes: u64,
+        total_bytes: u64,
+    },
+    End {
+        job: JobId,
+        news: FromEnd,
     },
     /// Sent now and then, to keep what [`Up::Hello`] said fresh.
     Facts {
@@ -199,6 +217,44 @@ pub enum InputEnd {
     Cut(String),
 }
 
+/// From the master to a transfer's [`crate::End`], which hears each again if it reconnects.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum ToEnd {
+    /// Dial this host and feed it.
+    Feed(Peer),
+    /// Dial this host and take its files.
+    Collect { peer: Peer, ip: String, zone: String },
+    /// This host has its result.
+    Forget { host: HostId },
+    /// The job is over.
+    Stop,
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum FromEnd {
+    /// A source has listed its files.
+    Ready {
+        shape: Shape,
+    },
+    /// A taker could not be reached, or its link has ended, as it also does when it is complete.
+    TakerLost {
+        host: HostId,
+        error: String,
+    },
+    /// The job cannot succeed.
+    Failed {
+        error: String,
+    },
+    Collected {
+        host: HostId,
+        outcome: Box<Outcome>,
+    },
+}
+
 /// What the master remembers of a host while it is offline.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Contact {
@@ -244,17 +300,19 @@ pub enum PayloadHello {
     Take { job: JobId, ticket: ByteBuf },
     /// The dialler is the source that the job names.
     Feed { job: JobId },
+    /// The dialler is the sink that the job names. The answer is a [`Shape`], or else an error.
+    Collect { job: JobId },
 }
 
 #[cfg(test)]
 mod tests {
-    use covey_chunking::Layout;
+    use covey_chunking::{Builder, FilterRules, Item, Meta, Payload};
     use serde::de::DeserializeOwned;
 
     use super::*;
     use crate::{
-        Exec, Grant, JobSpec, Limits, Program, Push, Runner, Script, Share, SourceFile, Task,
-        Ticket,
+        End, Exec, Grant, JobSpec, Limits, Placing, Program, Pull, Push, Runner, Script, Share,
+        Task, Ticket,
     };
 
     /// The value's bytes in hex, once they have been shown to read back the same.
@@ -268,14 +326,13 @@ mod tests {
     #[test]
     fn wire_bytes_are_pinned() {
         let (job, key, bytes) = (JobId(1), Key::new([9; 32]), || ByteBuf::from([1, 2]));
-        let file = SourceFile {
-            name: "a".into(),
-            size_bytes: 5,
-            mode: 0o644,
-            modified_seconds: 6,
-            modified_nanos: 7,
-        };
-        let layout = Layout::new(5, 1024).unwrap();
+        let mut builder = Builder::default();
+        builder
+            .push(0, b"a", Meta::default(), Item::File { size_bytes: 5, extents: None })
+            .unwrap();
+        let shape = Payload::of(builder.finish().unwrap()).unwrap().0.shape().clone();
+        let filter = FilterRules { matches: vec!["a".into()], exclude: vec!["b".into()] };
+        let end = End { key, host: Some(HostId(1)), user: None };
         let spec = JobSpec {
             id: job,
             created_ms: 2,
@@ -283,7 +340,15 @@ mod tests {
             run_as: Some("u".into()),
             limit_ms: None,
             lost_after_ms: 4,
-            task: Task::Push(Push { file, layout, dest: "/srv/".into(), source_key: key }),
+            task: Task::Push(Push {
+                from: end.clone(),
+                source: "a".into(),
+                filter: filter.clone(),
+                shape: Some(shape.clone()),
+                dest: "/srv/".into(),
+                placing: Placing::default(),
+                bytes_per_second: Some(1000),
+            }),
         };
         let peer = Peer { id: HostId(2), name: "h".into(), address: "h:1".into() };
         let runner = Runner::Interpreter { programs: vec!["sh".into()], argument: None };
@@ -306,12 +371,12 @@ mod tests {
             pinned(Ticket::new(1, job, key)),
             pinned(Down::Welcome { zone: "root".into(), now_ms: 1 }),
             pinned(Down::Start { job, spec: bytes(), grant: bytes(), by_ms: Some(1) }),
-            pinned(Down::Feeders { job, ticket: bytes(), feeders: vec![peer] }),
-            pinned(Down::Cancel { job }),
+            pinned(Down::Feeders { job, ticket: bytes(), feeders: vec![peer.clone()] }),
+            pinned(Down::Cancel { job, discard: true }),
             pinned(Down::Recorded { job }),
             pinned(Down::Release { job }),
             pinned(Up::Hello(Hello::default())),
-            pinned(Up::Progress { job, done_bytes: 1 }),
+            pinned(Up::Progress { job, done_bytes: 1, total_bytes: 2 }),
             pinned(Up::Replace { job, feeder: HostId(2) }),
             pinned(Up::Starved { job, done_bytes: 1 }),
             pinned(Up::Result { job, outcome: Outcome::ok() }),
@@ -320,6 +385,24 @@ mod tests {
             pinned(PayloadHello::Take { job, ticket: bytes() }),
             pinned(PayloadHello::Feed { job }),
             pinned(exec),
+            pinned(Task::Pull(Pull {
+                source: "a".into(),
+                filter,
+                to: end,
+                dest: "b".into(),
+                bytes_per_second: None,
+            })),
+            pinned(Down::Serve { job, spec: bytes(), grant: bytes() }),
+            pinned(Down::End {
+                job,
+                order: ToEnd::Collect { peer, ip: "::1".into(), zone: "z".into() },
+            }),
+            pinned(Up::End { job, news: FromEnd::Ready { shape } }),
+            pinned(Up::End {
+                job,
+                news: FromEnd::Collected { host: HostId(2), outcome: Outcome::ok().into() },
+            }),
+            pinned(PayloadHello::Collect { job }),
             pinned(Down::Read {
                 id: 1,
                 job,

@@ -5,6 +5,7 @@ mod clock;
 mod enrol;
 mod host;
 mod journal;
+mod leftovers;
 mod os;
 mod peers;
 mod spool;
@@ -38,6 +39,10 @@ pub struct Config {
     pub advertise: Option<String>,
     pub workdir: Option<PathBuf>,
     pub spool: SpoolLimits,
+    /// For all transfers together, in each direction.
+    pub bytes_per_second: Option<u64>,
+    /// How long an interrupted transfer's staging waits to be resumed.
+    pub staging_keep: std::time::Duration,
 }
 
 /// Runs an agent until `stop` completes. It needs only a single-threaded runtime.

@@ -40,6 +40,7 @@ async fn greet(identity: &Identity, mut link: Link) -> anyhow::Result<(JobId, Ar
     match (hello, peer.principal) {
         // The transfer compares the link's key with the one that its job names.
         (PayloadHello::Feed { job }, _) => Ok((job, Arrival::Source { link: link.into() })),
+        (PayloadHello::Collect { job }, _) => Ok((job, Arrival::Sink { link: link.into() })),
         (PayloadHello::Take { job, ticket }, Principal::Host(host)) => {
             let ticket: Ticket = identity.open(TICKET_PURPOSE, &ticket).context("bad ticket")?;
             ticket.check(covey_link::unix_ms(), job, Key::new(peer.key.0)).context("bad ticket")?;

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
+use covey_chunking::{FilterRules, Shape};
 use covey_hosts::Selection;
-use covey_job::{Amount, HostId, HostResult, JobId, Pace, Pause, Priority, SourceFile, Summary};
+use covey_job::{Amount, HostResult, JobId, Pace, Pause, Placing, Priority, Summary, parse_mode};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, json};
 
@@ -15,6 +16,7 @@ pub enum JobKind {
     Ping,
     Exec,
     Push,
+    Pull,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -46,11 +48,27 @@ pub struct JobRequest {
     /// The submitter's time zone, for dates in paths.
     #[serde(default)]
     pub utc_offset_seconds: i32,
-    /// For a push: the file that the submitter will serve, with its certificate's key.
-    pub file: Option<SourceFile>,
+    /// For a push or a pull. A push's `source` and a pull's `dest` are `HOST:PATH`, or else are the
+    /// submitter's, who must then serve the job with its certificate's key.
+    pub source: Option<String>,
     pub dest: Option<String>,
-    /// For a push: where the submitter reads the file. It is kept only for a retry.
-    pub source_path: Option<String>,
+    #[serde(default)]
+    pub filter: FilterRules,
+    pub bytes_per_second: Option<u64>,
+    /// For a push from the submitter: what it will send.
+    pub shape: Option<Shape>,
+    #[serde(default)]
+    pub delete: bool,
+    #[serde(default)]
+    pub atomic: bool,
+    pub owner: Option<String>,
+    /// In octal.
+    pub mode: Option<String>,
+    pub basis: Option<String>,
+    pub source_user: Option<String>,
+    /// Each host only says what the push would do.
+    #[serde(default)]
+    pub rehearse: bool,
     /// For an exec: one of these three.
     pub command: Option<String>,
     pub argv: Option<Vec<String>>,
@@ -114,7 +132,8 @@ impl JobRequest {
     /// Without the fields that are unset, which an older version might not know.
     pub fn to_json(&self) -> Value {
         let mut json = json!(self);
-        let unset = [Value::Null, json!(false), json!([]), json!({})];
+        let unset =
+            [Value::Null, json!(false), json!([]), json!({}), json!(FilterRules::default())];
         json.as_object_mut()
             .into_iter()
             .for_each(|it| it.retain(|_, value| !unset.contains(value)));
@@ -126,26 +145,50 @@ impl JobRequest {
         Pace { fanout, batch: self.batch.clone(), pause, max_errors }
     }
 
+    pub fn placing(&self) -> Result<Placing, String> {
+        let Self { delete, atomic, rehearse, .. } = *self;
+        let mode = self.mode.as_deref().map(parse_mode).transpose()?;
+        let placing = Placing {
+            delete,
+            atomic,
+            owner: self.owner.clone(),
+            mode,
+            basis: self.basis.clone(),
+            rehearse,
+        };
+        placing.check().map(|()| placing)
+    }
+
     /// A field that is set, and belongs to another kind of job.
     pub fn foreign_field(&self) -> Option<&'static str> {
-        use JobKind::{Exec, Push};
+        let (exec, push) = (self.kind == JobKind::Exec, self.kind == JobKind::Push);
+        let transfer = push || self.kind == JobKind::Pull;
         let fields = [
-            (Push, "file", self.file.is_some()),
-            (Push, "dest", self.dest.is_some()),
-            (Push, "source_path", self.source_path.is_some()),
-            (Exec, "command", self.command.is_some()),
-            (Exec, "argv", self.argv.is_some()),
-            (Exec, "script", self.script.is_some()),
-            (Exec, "cwd", self.cwd.is_some()),
-            (Exec, "env", !self.env.is_empty()),
-            (Exec, "ok_codes", self.ok_codes.is_some()),
-            (Exec, "stdin", self.stdin),
-            (Exec, "stdin_of", self.stdin_of.is_some()),
-            (Exec, "cpus", self.cpus.is_some()),
-            (Exec, "memory_bytes", self.memory_bytes.is_some()),
-            (Exec, "priority", self.priority.is_some()),
+            (transfer, "source", self.source.is_some()),
+            (transfer, "dest", self.dest.is_some()),
+            (transfer, "filter", self.filter != FilterRules::default()),
+            (transfer, "bytes_per_second", self.bytes_per_second.is_some()),
+            (push, "shape", self.shape.is_some()),
+            (push, "delete", self.delete),
+            (push, "atomic", self.atomic),
+            (push, "owner", self.owner.is_some()),
+            (push, "mode", self.mode.is_some()),
+            (push, "basis", self.basis.is_some()),
+            (push, "source_user", self.source_user.is_some()),
+            (push, "rehearse", self.rehearse),
+            (exec, "command", self.command.is_some()),
+            (exec, "argv", self.argv.is_some()),
+            (exec, "script", self.script.is_some()),
+            (exec, "cwd", self.cwd.is_some()),
+            (exec, "env", !self.env.is_empty()),
+            (exec, "ok_codes", self.ok_codes.is_some()),
+            (exec, "stdin", self.stdin),
+            (exec, "stdin_of", self.stdin_of.is_some()),
+            (exec, "cpus", self.cpus.is_some()),
+            (exec, "memory_bytes", self.memory_bytes.is_some()),
+            (exec, "priority", self.priority.is_some()),
         ];
-        fields.into_iter().find(|&(kind, _, set)| set && kind != self.kind).map(|(_, name, _)| name)
+        fields.into_iter().find(|&(belongs, _, set)| set && !belongs).map(|(_, name, _)| name)
     }
 }
 
@@ -180,9 +223,6 @@ pub struct Submitted {
     /// The idempotency key had been used, and this is that job.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub repeat: bool,
-    /// For a push: the size of the pieces that the source must serve.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub piece_bytes: Option<u32>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -267,12 +307,4 @@ impl EventsRequest {
             _ = write!(self.seen, "{host}:{stdout}:{stderr},");
         }
     }
-}
-
-/// What a push's source tells the master.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(tag = "event", rename_all = "snake_case", deny_unknown_fields)]
-pub enum SourceNews {
-    TakerLost { host: HostId, error: String },
-    Failed { error: String },
 }

@@ -2,10 +2,11 @@
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::Context;
 use covey_agent::SpoolLimits;
-use covey_job::{parse_duration, parse_size};
+use covey_job::{parse_duration, parse_rate, parse_size};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tracing::level_filters::LevelFilter;
@@ -52,6 +53,14 @@ pub(crate) struct AgentArgs {
     #[arg(long, env = "COVEY_SPOOL_KEEP", value_name = "TIME")]
     #[serde(rename = "spool-keep", alias = "spool_keep")]
     spool_keep: Option<String>,
+    /// At most this much for all transfers together, in each direction, like 50MB/s
+    #[arg(long, env = "COVEY_LIMIT_RATE", value_name = "RATE")]
+    #[serde(rename = "limit-rate", alias = "limit_rate")]
+    limit_rate: Option<String>,
+    /// How long an interrupted transfer's staging waits to be resumed [default: 1d]
+    #[arg(long, env = "COVEY_STAGING_KEEP", value_name = "TIME")]
+    #[serde(rename = "staging-keep", alias = "staging_keep")]
+    staging_keep: Option<String>,
     /// error, warn, info or debug [default: info]
     #[arg(long, env = "COVEY_LOG", value_name = "LEVEL")]
     log: Option<String>,
@@ -63,17 +72,10 @@ pub(crate) struct AgentArgs {
 
 pub(crate) async fn agent(args: AgentArgs) -> anyhow::Result<()> {
     let file: AgentArgs = read_config(args.config.as_deref())?;
-    let size = |text: Option<String>| {
-        text.map(|it| parse_size(&it).map_err(anyhow::Error::msg)).transpose()
-    };
-    let keep = args
-        .spool_keep
-        .or(file.spool_keep)
-        .map(|it| parse_duration(&it).map_err(anyhow::Error::msg));
     let spool = SpoolLimits::new(
-        size(args.spool_size.or(file.spool_size)).context("bad --spool-size")?,
-        size(args.spool_total.or(file.spool_total)).context("bad --spool-total")?,
-        keep.transpose().context("bad --spool-keep")?,
+        read("--spool-size", args.spool_size.or(file.spool_size), parse_size)?,
+        read("--spool-total", args.spool_total.or(file.spool_total), parse_size)?,
+        read("--spool-keep", args.spool_keep.or(file.spool_keep), parse_duration)?,
     )?;
     let config = covey_agent::Config {
         data: args.data.or(file.data).context(NO_DATA)?,
@@ -84,6 +86,13 @@ pub(crate) async fn agent(args: AgentArgs) -> anyhow::Result<()> {
         advertise: args.advertise.or(file.advertise),
         workdir: args.workdir.or(file.workdir),
         spool,
+        bytes_per_second: read("--limit-rate", args.limit_rate.or(file.limit_rate), parse_rate)?,
+        staging_keep: read(
+            "--staging-keep",
+            args.staging_keep.or(file.staging_keep),
+            parse_duration,
+        )?
+        .unwrap_or(Duration::from_secs(86_400)),
     };
     covey_agent::run(config, become_daemon(args.log.or(file.log))?).await
 }
@@ -127,6 +136,16 @@ pub(crate) async fn master(args: MasterArgs) -> anyhow::Result<()> {
         advertise: args.advertise.or(file.advertise),
     };
     covey_master::run(config, become_daemon(args.log.or(file.log))?).await
+}
+
+fn read<T>(
+    flag: &str,
+    text: Option<String>,
+    parse: fn(&str) -> Result<T, String>,
+) -> anyhow::Result<Option<T>> {
+    text.map(|text| parse(&text))
+        .transpose()
+        .map_err(|error| anyhow::anyhow!("bad {flag}: {error}"))
 }
 
 fn read_config<T: DeserializeOwned + Default>(path: Option<&Path>) -> anyhow::Result<T> {

@@ -36,9 +36,16 @@ enum Command {
         after_help = "Examples:\n  covey exec -w 'web[1-32]' -b uname -r\n  covey exec -g web --batch 1,25% -- 'systemctl restart app && ./check'\n  covey exec -a --script audit.py -- --verbose"
     )]
     Exec(job::ExecArgs),
-    /// Send a file to hosts, which pass it among themselves
-    #[command(after_help = "Example:\n  covey push -w 'web[1-32]' app.tar /srv/")]
+    /// Send a file or a folder to hosts, which pass it among themselves
+    #[command(
+        after_help = "Examples:\n  covey push -w 'web[1-32]' app.tar /srv/\n  covey push -g web --atomic build1:/out/site/ /srv/site"
+    )]
     Push(job::PushArgs),
+    /// Collect a file or a folder from each host
+    #[command(
+        after_help = "Example:\n  covey pull -w @game /var/log/game/ 'logs/{date}/{ip}/' --match '.*\\.log'"
+    )]
+    Pull(job::PullArgs),
     /// Check that hosts can take a job
     #[command(after_help = "Example:\n  covey ping -a -t 2")]
     Ping(job::PingArgs),
@@ -127,6 +134,7 @@ fn run(Cli { command, client }: Cli) -> anyhow::Result<Exit> {
         match command {
             Command::Exec(args) => job::exec(&client, args).await,
             Command::Push(args) => job::push(&client, args).await,
+            Command::Pull(args) => job::pull(&client, args).await,
             Command::Ping(args) => job::ping(&client, args).await,
             Command::Job(command) => job::manage(&client, command).await,
             Command::Hosts(args) => hosts::hosts(&client, args).await.map(done),

@@ -2,23 +2,21 @@
 
 use std::collections::HashMap;
 
-use covey_job::wire::{Down, Peer};
+use covey_job::wire::Down;
 use covey_job::{HostId, JobId, Key, TICKET_PURPOSE, Ticket};
 use covey_swarm::{Introduction, Tracker};
-use tokio::sync::mpsc;
 
 use crate::{Notice, Zone};
 
 pub(crate) struct Swarm {
     tracker: Tracker,
-    source: Option<mpsc::Sender<Peer>>,
     /// The online hosts that have joined, each with the source's last failure to reach it.
     members: HashMap<HostId, String>,
 }
 
 impl Zone {
     pub fn open_swarm(&mut self, job: JobId) {
-        let swarm = Swarm { tracker: Tracker::new(job.0), source: None, members: HashMap::new() };
+        let swarm = Swarm { tracker: Tracker::new(job.0), members: HashMap::new() };
         self.swarms.insert(job, swarm);
     }
 
@@ -51,15 +49,9 @@ impl Zone {
         }
     }
 
-    /// From now on the hosts that the source should feed go to `takers`.
-    pub fn attach_source(&mut self, job: JobId, takers: mpsc::Sender<Peer>) {
-        self.swarms.entry(job).and_modify(|swarm| swarm.source = Some(takers));
+    /// The source has come, or come again, and needs to hear of all its takers.
+    pub fn attach_source(&mut self, job: JobId) {
         self.track(job, Tracker::handle_source_attached);
-    }
-
-    pub fn has_source(&self, job: JobId) -> bool {
-        let source = self.swarms.get(&job).and_then(|swarm| swarm.source.as_ref());
-        source.is_some_and(|source| !source.is_closed())
     }
 
     pub fn taker_lost(&mut self, job: JobId, host: HostId, error: String) {
@@ -94,10 +86,7 @@ impl Zone {
                 self.send(HostId(host), Down::Feeders { job, ticket, feeders });
             }
             Introduction::Taker { host } => {
-                if swarm.source.as_ref()?.try_send(peer(host)?).is_err() {
-                    // Ending its stream makes the source attach again, and hear of all its takers.
-                    self.swarms.get_mut(&job)?.source = None;
-                }
+                self.notices.push_back(Notice::Taker { job, peer: peer(host)? })
             }
             Introduction::CutOff { host } => {
                 let error = swarm.members.get(&HostId(host))?.clone();

@@ -29,6 +29,11 @@ pub enum Notice {
         host: HostId,
         message: Up,
     },
+    /// The job's source should dial this host and feed it.
+    Taker {
+        job: JobId,
+        peer: Peer,
+    },
     /// No pieces can reach this host. `error` is the source's last try.
     CutOff {
         host: HostId,

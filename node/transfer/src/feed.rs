@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Context;
+use covey_chunking::Squeezer;
 use covey_job::HostId;
 use covey_link::{Link, frame};
 use covey_swarm::{Batch, HashBook, LinkId, MAX_MESSAGE_BYTES, Serve, Time, ToFeeder, ToTaker};
@@ -14,18 +15,14 @@ use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 
 use crate::link_end::LinkEnd;
+use crate::pace::Pacer;
+use crate::shelf::{Served, Shelf};
 
 /// Five times what the tracker gives a host, and all that it gives the source.
 const MAX_TAKERS: usize = 32;
-/// A piece goes out in parts of this size, which stay in cache from the file to the socket.
-const PART_BYTES: usize = 128 << 10;
 
 /// A link this slow may be behind a shaper, and has processor time to spare for small writes.
 const SLOW_BYTES_PER_SECOND: f64 = 4e6;
-
-pub(crate) trait ReadAt: Send + Sync {
-    fn read_at(&self, bytes: &mut [u8], offset: u64) -> anyhow::Result<()>;
-}
 
 pub(crate) enum FeedEvent {
     Opened,
@@ -45,7 +42,8 @@ pub(crate) struct Takers<S> {
 
 struct Shared {
     book: Arc<HashBook>,
-    file: Arc<dyn ReadAt>,
+    shelf: Arc<Shelf>,
+    pacer: Pacer,
     events: mpsc::Sender<(LinkId, FeedEvent)>,
 }
 
@@ -56,9 +54,9 @@ struct Taker {
 }
 
 impl<S: Serve> Takers<S> {
-    pub(crate) fn new(serve: S, book: Arc<HashBook>, file: Arc<dyn ReadAt>) -> Self {
+    pub(crate) fn new(serve: S, book: Arc<HashBook>, shelf: Arc<Shelf>, pacer: Pacer) -> Self {
         let (sender, events) = mpsc::channel(256);
-        let shared = Arc::new(Shared { book, file, events: sender });
+        let shared = Arc::new(Shared { book, shelf, pacer, events: sender });
         Self { serve, events, shared, links: BTreeMap::new(), next_link: 0 }
     }
 
@@ -150,12 +148,12 @@ impl Shared {
         let write = async {
             let (mut buffer, began, mut sent_bytes) = (Buffer::default(), Instant::now(), 0.0);
             while let Some(batch) = batches.recv().await {
-                if let Some(request) = batch.piece {
-                    sent_bytes += self.book.layout().length(request.piece) as f64;
-                    let slow = sent_bytes < SLOW_BYTES_PER_SECOND * began.elapsed().as_secs_f64();
+                if let Some(request) = &batch.piece {
+                    let total = sent_bytes + self.shelf.store.length(request.piece) as f64;
+                    let slow = total < SLOW_BYTES_PER_SECOND * began.elapsed().as_secs_f64();
                     hints.set_small_bursts(slow);
                 }
-                self.write(&mut writer, &mut buffer, batch).await?;
+                sent_bytes += self.write(&mut writer, &mut buffer, batch).await? as f64;
                 self.tell(id, FeedEvent::Sent).await?;
             }
             Err(LinkEnd::Closed)
@@ -168,42 +166,51 @@ impl Shared {
         writer: &mut (impl AsyncWrite + Unpin),
         buffer: &mut Buffer,
         batch: Batch,
-    ) -> Result<(), LinkEnd> {
-        let piece = batch.piece.map(|request| request.piece);
-        self.encode(&mut buffer.frames, batch).map_err(LinkEnd::File)?;
-        let layout = self.book.layout();
-        let (mut offset, mut left) = piece.map_or((0, 0), |i| (layout.offset(i), layout.length(i)));
-        loop {
-            let length = left.min(PART_BYTES);
-            buffer.part.resize(buffer.part.len().max(length), 0);
-            let part = &mut buffer.part[..length];
-            if length > 0 {
-                self.file.read_at(part, offset).map_err(LinkEnd::File)?;
+    ) -> Result<usize, LinkEnd> {
+        let Buffer { frames, piece: plain, squeezer } = buffer;
+        frames.clear();
+        self.encode_news(frames, &batch).map_err(LinkEnd::File)?;
+        let served = batch.piece.map(|it| {
+            self.shelf.serve(it.piece, &it.form, plain, squeezer).map(|served| (it.piece, served))
+        });
+        let served = served.transpose()?;
+        let (message, bytes) = match &served {
+            Some((piece, Served::Plain)) => {
+                (Some(ToTaker::Piece { piece: *piece, squeezed: None }), &plain[..])
             }
-            frame::write_both(writer, &buffer.frames, part).await?;
-            buffer.frames.clear();
-            (offset, left) = (offset + length as u64, left - length);
-            if left == 0 {
-                return Ok(());
+            Some((piece, Served::Squeezed(bytes))) => (
+                Some(ToTaker::Piece { piece: *piece, squeezed: Some(bytes.len() as u32) }),
+                &bytes[..],
+            ),
+            Some((piece, Served::Recipe(recipe))) => {
+                (Some(ToTaker::Recipe { piece: *piece, recipe: recipe.clone() }), &[][..])
             }
+            None => (None, &[][..]),
+        };
+        message.iter().for_each(|message| frame::append(frames, message));
+        for part in bytes.chunks(self.pacer.part_bytes()).chain(bytes.is_empty().then_some(bytes)) {
+            self.pacer.admit(part.len()).await;
+            frame::write_both(writer, frames, part).await?;
+            frames.clear();
         }
+        Ok(bytes.len())
     }
 
-    fn encode(&self, frames: &mut Vec<u8>, batch: Batch) -> anyhow::Result<()> {
-        if !batch.have.is_empty() {
-            frame::append(frames, &ToTaker::Have { runs: batch.have });
+    fn encode_news(&self, frames: &mut Vec<u8>, batch: &Batch) -> anyhow::Result<()> {
+        let asked = batch.piece.iter().filter(|request| request.hashes);
+        for number in
+            batch.pages.clone().chain(asked.map(|request| self.book.page_number(request.piece)))
+        {
+            let page = self.book.page(number).context("a held piece has no hash")?.clone();
+            frame::append(frames, &ToTaker::Hashes { number, page });
         }
-        batch.offers.into_iter().for_each(|piece| frame::append(frames, &ToTaker::Offer { piece }));
+        if !batch.have.is_empty() {
+            frame::append(frames, &ToTaker::Have { runs: batch.have.clone() });
+        }
+        batch.offers.iter().for_each(|&piece| frame::append(frames, &ToTaker::Offer { piece }));
         if batch.seal {
             let seal = self.book.seal().context("a seal was announced before it came")?.clone();
             frame::append(frames, &ToTaker::Seal { seal });
-        }
-        if let Some(request) = batch.piece {
-            if request.hashes {
-                let page = self.book.page_of(request.piece).context("a held piece has no hash")?;
-                frame::append(frames, &ToTaker::Hashes { page: page.clone() });
-            }
-            frame::append(frames, &ToTaker::Piece { piece: request.piece });
         }
         Ok(())
     }
@@ -216,5 +223,6 @@ impl Shared {
 #[derive(Default)]
 struct Buffer {
     frames: Vec<u8>,
-    part: Vec<u8>,
+    piece: Vec<u8>,
+    squeezer: Squeezer,
 }

@@ -1,21 +1,52 @@
-//! Moves one file through a swarm: reads it at the source, stages and commits it on hosts, and
+//! Moves files: lists and reads them at the source, stages and commits them at the destination, and
 //! drives `covey-swarm` over real links.
 //!
-//! Each transfer has a small runtime of its own, whose threads read and write files directly. A
-//! piece thus stays in one core's cache from the socket to the file, and a slow disk holds up only
-//! its own transfer.
+//! Each transfer has a small runtime of its own, whose threads read and write files directly, as the
+//! run-as user. A piece thus stays in one core's cache from the socket to the file, and a slow disk
+//! holds up only its own transfer.
 
+mod actor;
+mod collect;
 mod feed;
+mod landing;
 mod link_end;
 mod os;
+mod pace;
 mod receive;
 mod runtime;
+mod seal;
 mod send;
+mod shelf;
 mod source;
-mod staging;
 mod take;
+mod tree;
 
+use covey_chunking::{Payload, Segment};
+
+pub use actor::Actor;
+pub use collect::{CollectJob, Collector};
+pub use landing::remove_abandoned;
+pub use pace::Cap;
 pub use receive::{Arrival, ReceiveJob, Receiver, Report};
-pub use send::{Sender, SourceReport};
+pub use send::{Origin, Provider, SendJob, Sender};
 pub use source::Source;
-pub use staging::Placement;
+
+/// A payload above this size keeps its large files out of the page cache.
+const HUGE_BYTES: u64 = 128 << 20;
+
+fn is_huge(payload: &Payload, entry: covey_chunking::EntryId) -> bool {
+    payload.shape().data_bytes > HUGE_BYTES && payload.is_large(entry)
+}
+
+/// Says whether the bytes came from the disk, and have been left out of the cache.
+fn read_segment(
+    payload: &Payload,
+    file: &std::fs::File,
+    segment: Segment,
+    bytes: &mut [u8],
+) -> std::io::Result<bool> {
+    match is_huge(payload, segment.entry) {
+        true => os::read_quietly(file, bytes, segment.offset),
+        false => os::read_at(file, bytes, segment.offset).map(|()| false),
+    }
+}

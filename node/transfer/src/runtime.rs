@@ -10,10 +10,10 @@ const MAX_WORKERS: usize = 4;
 const BYTES_PER_WORKER: u64 = 64 << 20;
 
 /// Runs `task` on a new runtime. Its threads start from this one, and so share its user.
-pub(crate) fn run(
+pub(crate) fn run<T: Send + 'static>(
     size_bytes: u64,
-    task: impl Future<Output = ()> + Send + 'static,
-) -> io::Result<()> {
+    task: impl Future<Output = T> + Send + 'static,
+) -> io::Result<T> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let useful = (size_bytes / BYTES_PER_WORKER).min(MAX_WORKERS as u64) as usize;
     let runtime = match cores.min(useful) {

@@ -2,23 +2,33 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use covey_chunking::PieceIndex;
+use bytes::Bytes;
+use covey_chunking::{PieceIndex, Recipe, expand};
 use covey_link::{Hints, Link, frame};
-use covey_swarm::{HashBook, LinkId, MAX_MESSAGE_BYTES, ToFeeder, ToTaker, Violation};
+use covey_swarm::{
+    FeederKind, Form, LinkId, MAX_MESSAGE_BYTES, Request, ToFeeder, ToTaker, Violation,
+};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::mpsc;
 
 use crate::link_end::LinkEnd;
-use crate::staging::Staging;
+use crate::pace::Pacer;
+use crate::receive::Stock;
+use crate::shelf::{Kept, Shelf, Store};
+
+/// After this many pieces in a row have come uncompressed, peers are asked to leave them so.
+const PLAIN_RUN: u32 = 8;
 
 pub(crate) enum TakeEvent {
     Opened { round_trip: Duration },
     Have(Vec<(PieceIndex, u32)>),
     Offer(PieceIndex),
+    Page,
     Piece { piece: PieceIndex, stored: bool },
     Seal,
     Ended(LinkEnd),
@@ -26,37 +36,47 @@ pub(crate) enum TakeEvent {
 
 /// What all of one transfer's taking links share.
 pub(crate) struct Intake {
-    pub(crate) book: Arc<HashBook>,
-    pub(crate) staging: Arc<Staging>,
+    pub(crate) stock: Arc<Stock>,
+    pub(crate) shelf: Arc<Shelf>,
+    pub(crate) pacer: Pacer,
     pub(crate) events: mpsc::Sender<(LinkId, TakeEvent)>,
     pub(crate) received_bytes: AtomicU64,
+    pub(crate) plain_run: AtomicU32,
 }
 
-/// The pieces that a link has asked for and not yet read, in the order in which they must come.
-#[derive(Default)]
-struct Owed(Mutex<VecDeque<PieceIndex>>);
+/// A request that has been sent. `rebuilt` is the piece without its `Form::Ranges`.
+struct Owed {
+    piece: PieceIndex,
+    form: Form,
+    rebuilt: Vec<u8>,
+}
 
-impl Owed {
-    fn lock(&self) -> MutexGuard<'_, VecDeque<PieceIndex>> {
-        self.0.lock().expect("only the link's own task takes it")
-    }
+struct Taking<'a> {
+    intake: &'a Intake,
+    id: LinkId,
+    /// In the order in which the answers must come.
+    owed: Mutex<VecDeque<Owed>>,
+    /// Each follows an answer to an earlier request, which bounds this queue.
+    again: mpsc::UnboundedSender<Owed>,
 }
 
 impl Intake {
     pub(crate) async fn take(
         &self,
         id: LinkId,
+        kind: FeederKind,
         link: Link,
         outgoing: mpsc::Receiver<ToFeeder>,
     ) -> Result<Infallible, LinkEnd> {
         self.tell(id, TakeEvent::Opened { round_trip: link.round_trip() }).await?;
         let (stream, hints) = link.into_bulk()?;
-        let (reader, writer) = tokio::io::split(stream);
-        let owed = Owed::default();
+        let ((reader, writer), (again, follow_ups)) =
+            (tokio::io::split(stream), mpsc::unbounded_channel());
+        let taking = Taking { intake: self, id, owed: Mutex::default(), again };
         tokio::select! {
             biased;
-            end = self.write(writer, outgoing, &owed, &hints) => end,
-            end = self.read(id, reader, &owed) => end,
+            end = taking.write(writer, kind, outgoing, follow_ups, &hints) => end,
+            end = taking.read(reader) => end,
         }
     }
 
@@ -64,68 +84,205 @@ impl Intake {
         self.events.send((id, event)).await.map_err(|_| LinkEnd::Closed)
     }
 
+    fn form_for(&self, piece: PieceIndex, kind: FeederKind) -> Form {
+        match self.stock.landing().filter(|_| self.stock.is_data(piece)) {
+            Some(landing) if landing.wants_recipe(piece) => Form::Recipe,
+            _ if kind == FeederKind::Peer
+                && self.plain_run.load(Relaxed) >= PLAIN_RUN
+                && !piece.is_multiple_of(PLAIN_RUN) =>
+            {
+                Form::Plain
+            }
+            _ => Form::Any,
+        }
+    }
+}
+
+impl Taking<'_> {
     async fn write(
         &self,
         mut writer: impl AsyncWrite + Unpin,
+        kind: FeederKind,
         mut outgoing: mpsc::Receiver<ToFeeder>,
-        owed: &Owed,
+        mut follow_ups: mpsc::UnboundedReceiver<Owed>,
         hints: &Hints,
     ) -> Result<Infallible, LinkEnd> {
-        let (mut messages, mut buffer) = (Vec::new(), Vec::new());
-        let mut page_asked_with = None;
-        while outgoing.recv_many(&mut messages, usize::MAX).await > 0 {
+        let (stock, book) = (&self.intake.stock, &self.intake.stock.book);
+        let (mut messages, mut buffer, mut page_asked_with) = (Vec::new(), Vec::new(), None);
+        loop {
+            tokio::select! {
+                count = outgoing.recv_many(&mut messages, usize::MAX) => (count > 0).then_some(()).ok_or(LinkEnd::Closed)?,
+                Some(owed) = follow_ups.recv() => {
+                    let request = Request { piece: owed.piece, form: owed.form.clone(), ..Request::default() };
+                    frame::append(&mut buffer, &ToFeeder::Request(request));
+                    self.owed().push_back(owed);
+                }
+            }
             for mut message in messages.drain(..) {
-                if let ToFeeder::Request(request) = &mut message {
-                    let page = Some(self.book.page_number(request.piece));
-                    request.hashes = self.book.page_of(request.piece).is_none()
+                if let ToFeeder::Request(Request { piece, hashes, form, .. }) = &mut message {
+                    let page = Some(book.page_number(*piece));
+                    *hashes = book.hash(*piece).is_none()
                         && std::mem::replace(&mut page_asked_with, page) != page;
-                    let mut owed = owed.lock();
+                    *form = self.intake.form_for(*piece, kind);
+                    let mut owed = self.owed();
                     // With an earlier piece half read, the mark would hold back the rest of it.
-                    if owed.is_empty() {
-                        hints.expect_reply(self.book.layout().length(request.piece));
+                    if owed.is_empty() && *form == Form::Plain {
+                        hints.expect_reply(stock.length(*piece));
                     }
-                    owed.push_back(request.piece);
+                    owed.push_back(Owed { piece: *piece, form: form.clone(), rebuilt: Vec::new() });
                 }
                 frame::append(&mut buffer, &message);
             }
             frame::write_bytes(&mut writer, &buffer).await?;
             buffer.clear();
         }
-        Err(LinkEnd::Closed)
     }
 
-    async fn read(
-        &self,
-        id: LinkId,
-        mut reader: impl AsyncRead + Unpin,
-        owed: &Owed,
-    ) -> Result<Infallible, LinkEnd> {
-        let mut buffer = Vec::new();
+    async fn read(&self, mut reader: impl AsyncRead + Unpin) -> Result<Infallible, LinkEnd> {
+        let (book, mut buffer) = (&self.intake.stock.book, Vec::new());
         loop {
             let event = match frame::read(&mut reader, MAX_MESSAGE_BYTES).await? {
                 ToTaker::Have { runs } => TakeEvent::Have(runs),
                 ToTaker::Offer { piece } => TakeEvent::Offer(piece),
-                ToTaker::Seal { seal } => self.book.add_seal(seal).map(|()| TakeEvent::Seal)?,
-                ToTaker::Piece { piece } if owed.lock().front() == Some(&piece) => {
-                    buffer.resize(self.book.layout().length(piece), 0);
-                    frame::read_bytes(&mut reader, &mut buffer).await?;
-                    owed.lock().pop_front();
-                    self.received_bytes.fetch_add(buffer.len() as u64, Ordering::Relaxed);
-                    let verified = self.book.verify(piece, &buffer)?;
-                    // The link may end at any wait, and a written piece must not go unreported.
-                    let slot = self.events.reserve().await.map_err(|_| LinkEnd::Closed)?;
-                    let stored = self.staging.write(&verified).map_err(LinkEnd::File)?;
-                    slot.send((id, TakeEvent::Piece { piece, stored }));
+                ToTaker::Seal { seal } => book.add_seal(seal).map(|()| TakeEvent::Seal)?,
+                ToTaker::Hashes { number, page } if book.page(number).is_none() => {
+                    book.add_page(page).map(|()| TakeEvent::Page)?
+                }
+                ToTaker::Hashes { .. } | ToTaker::Unknown => continue,
+                ToTaker::Piece { piece, squeezed } => {
+                    self.read_piece(&mut reader, piece, squeezed, &mut buffer).await?;
                     continue;
                 }
-                ToTaker::Piece { piece } => return Err(Violation::NotRequested(piece).into()),
-                ToTaker::Hashes { page } => {
-                    self.book.add_page(page)?;
+                ToTaker::Recipe { piece, recipe } => {
+                    self.handle_recipe(piece, &recipe).await?;
                     continue;
                 }
-                ToTaker::Unknown => continue,
             };
-            self.tell(id, event).await?;
+            self.intake.tell(self.id, event).await?;
         }
+    }
+
+    async fn read_piece(
+        &self,
+        reader: &mut (impl AsyncRead + Unpin),
+        piece: PieceIndex,
+        squeezed: Option<u32>,
+        buffer: &mut Vec<u8>,
+    ) -> Result<(), LinkEnd> {
+        let Intake { stock, shelf, plain_run, .. } = self.intake;
+        let length =
+            match self.owed().front().filter(|owed| owed.piece == piece).map(|owed| &owed.form) {
+                Some(Form::Any | Form::Plain) => stock.length(piece),
+                Some(Form::Ranges(ranges)) => {
+                    ranges.iter().map(|&(_, length)| length as usize).sum()
+                }
+                Some(Form::Recipe) | None => return Err(Violation::NotRequested(piece).into()),
+            };
+        buffer.resize(length, 0);
+        let mut wire = vec![0; squeezed.map_or(0, |bytes| length.min(bytes as usize))];
+        self.read_paced(reader, piece, if squeezed.is_some() { &mut wire } else { buffer }).await?;
+        if squeezed.is_some() && !expand(&wire, buffer) {
+            return Err(Violation::Garbled(piece).into());
+        }
+        let Some(Owed { form, mut rebuilt, .. }) = self.owed().pop_front() else { return Ok(()) };
+        if let Form::Ranges(ranges) = form {
+            let mut rest = &buffer[..];
+            for (start, length) in ranges {
+                let bytes = rest.split_off(..length as usize).unwrap_or_default();
+                rebuilt[start as usize..][..bytes.len()].copy_from_slice(bytes);
+            }
+            return self.finish_rebuilt(piece, rebuilt, length).await;
+        }
+        match (squeezed, form) {
+            (Some(_), _) => plain_run.store(0, Relaxed),
+            (None, Form::Any) => _ = plain_run.fetch_add(1, Relaxed),
+            (None, _) => {}
+        }
+        self.store(piece, buffer, || match squeezed {
+            Some(_) => shelf.keep(piece, Kept::Squeezed(wire.into())),
+            None => {
+                shelf.note_plain(piece);
+                if stock.segments(piece).len() > 1 {
+                    shelf.keep(piece, Kept::Plain(Bytes::copy_from_slice(buffer)));
+                }
+            }
+        })
+        .await
+    }
+
+    async fn handle_recipe(&self, piece: PieceIndex, recipe: &Recipe) -> Result<(), LinkEnd> {
+        let stock = &self.intake.stock;
+        let asked =
+            self.owed().pop_front_if(|owed| owed.piece == piece && owed.form == Form::Recipe);
+        let landing = asked.and(stock.landing()).ok_or(Violation::NotRequested(piece))?;
+        self.intake.received_bytes.fetch_add(recipe.wire_bytes() as u64, Relaxed);
+        let mut rebuilt = vec![0; stock.length(piece)];
+        match landing.rebuild(piece, recipe, &mut rebuilt) {
+            missing if missing.is_empty() => self.finish_rebuilt(piece, rebuilt, 0).await,
+            missing => self.ask_again(piece, missing, rebuilt),
+        }
+    }
+
+    /// If it fails its hash with any local bytes in it, those may be at fault, and not the feeder.
+    async fn finish_rebuilt(
+        &self,
+        piece: PieceIndex,
+        rebuilt: Vec<u8>,
+        fetched_bytes: usize,
+    ) -> Result<(), LinkEnd> {
+        match self.store(piece, &rebuilt, || ()).await {
+            Err(LinkEnd::Violation(Violation::BadPiece(_))) if fetched_bytes < rebuilt.len() => {
+                self.ask_again(piece, vec![(0, rebuilt.len() as u32)], rebuilt)
+            }
+            stored => stored,
+        }
+    }
+
+    fn ask_again(
+        &self,
+        piece: PieceIndex,
+        ranges: Vec<(u32, u32)>,
+        rebuilt: Vec<u8>,
+    ) -> Result<(), LinkEnd> {
+        self.again
+            .send(Owed { piece, form: Form::Ranges(ranges), rebuilt })
+            .map_err(|_| LinkEnd::Closed)
+    }
+
+    /// `shelve` is called once the piece is known to be good, and before it is announced.
+    async fn store(
+        &self,
+        piece: PieceIndex,
+        bytes: &[u8],
+        shelve: impl FnOnce(),
+    ) -> Result<(), LinkEnd> {
+        let verified = self.intake.stock.verify(piece, bytes)?;
+        // The link may end at any wait, and a written piece must not go unreported.
+        let slot = self.intake.events.reserve().await.map_err(|_| LinkEnd::Closed)?;
+        let stored = self.intake.stock.write(&verified).map_err(LinkEnd::File)?;
+        stored.then(shelve);
+        slot.send((self.id, TakeEvent::Piece { piece, stored }));
+        Ok(())
+    }
+
+    async fn read_paced(
+        &self,
+        reader: &mut (impl AsyncRead + Unpin),
+        piece: PieceIndex,
+        bytes: &mut [u8],
+    ) -> Result<(), LinkEnd> {
+        let Intake { pacer, stock, received_bytes, .. } = self.intake;
+        for part in bytes.chunks_mut(if pacer.is_free() { usize::MAX } else { pacer.part_bytes() })
+        {
+            frame::read_bytes(reader, part).await?;
+            received_bytes
+                .fetch_add(if stock.is_data(piece) { part.len() as u64 } else { 0 }, Relaxed);
+            pacer.admit(part.len()).await;
+        }
+        Ok(())
+    }
+
+    fn owed(&self) -> MutexGuard<'_, VecDeque<Owed>> {
+        self.owed.lock().expect("only the link's own task takes it")
     }
 }

@@ -93,9 +93,10 @@ impl Feeder {
         self.requests.push_back(OpenRequest { piece, given_up: false });
     }
 
-    /// Closes the oldest request, and says how long the link spent on it.
-    pub(super) fn finish_request(&mut self, now: Time) -> Option<Duration> {
-        self.requests.pop_front()?;
+    /// Closes a request, and says how long the link spent on it. It is the oldest, unless that one
+    /// has gone round again for what its recipe left missing.
+    pub(super) fn finish_request(&mut self, now: Time, piece: PieceIndex) -> Option<Duration> {
+        self.requests.remove(self.requests.iter().position(|request| request.piece == piece)?);
         let took = now.saturating_sub(std::mem::replace(&mut self.served_at, now));
         self.service.record(took);
         Some(took)

@@ -55,6 +55,8 @@ pub struct Download {
     picker: Picker,
     arrived: FixedBitSet,
     missing: u32,
+    /// Pieces from here on are not asked for yet: the host may turn out to have them.
+    gate: PieceIndex,
     sealed: bool,
     feeders: Vec<Feeder>,
     /// The pace of all peers together, against which each is judged.
@@ -69,12 +71,39 @@ impl Download {
             picker: Picker::new(piece_count, seed),
             arrived: FixedBitSet::with_capacity(piece_count as usize),
             missing: piece_count,
+            gate: piece_count,
             sealed: false,
             feeders: Vec::new(),
             peers: ServiceTime::default(),
             starved_at: now + STARVED_AFTER,
             actions: VecDeque::new(),
         }
+    }
+
+    /// Asks for no piece from `first` on, until [`Self::handle_surveyed`] has passed it.
+    pub fn gated_from(mut self, first: PieceIndex) -> Self {
+        (first..self.gate).for_each(|piece| self.picker.set_wanted(piece, false));
+        Self { gate: first, ..self }
+    }
+
+    /// The host has stored a piece, at or past the gate, from bytes of its own.
+    pub fn handle_reused(&mut self, piece: PieceIndex) {
+        self.missing -= u32::from(!self.arrived.put(piece as usize));
+    }
+
+    /// The host has looked among its own bytes for every piece below `gate`.
+    pub fn handle_surveyed(&mut self, now: Time, gate: PieceIndex) {
+        for piece in std::mem::replace(&mut self.gate, gate)..gate {
+            if !self.arrived.contains(piece as usize) {
+                self.picker.set_wanted(piece, true);
+                self.feeders.iter_mut().for_each(|feeder| feeder.useful = true);
+            }
+        }
+        self.starved_at = self.starved_at.max(now + STARVED_AFTER);
+    }
+
+    pub fn has_every_piece(&self) -> bool {
+        self.missing == 0
     }
 
     /// Every piece is stored and the seal has come.
@@ -139,7 +168,7 @@ impl Download {
         let patience = self.peers.patience();
         let Some(at) = self.position(link) else { return };
         let feeder = &mut self.feeders[at];
-        let Some(took) = feeder.finish_request(now) else { return };
+        let Some(took) = feeder.finish_request(now, piece) else { return };
         self.starved_at = now + STARVED_AFTER.max(took * 2);
         if feeder.kind == FeederKind::Peer {
             feeder.rest_until = if took > patience { now + rest_after(took) } else { Time::ZERO };
@@ -202,7 +231,8 @@ impl Download {
             if feeder.requests.len() >= window {
                 continue;
             }
-            let piece = match feeder.offers.pop_front() {
+            let answerable = feeder.offers.iter().position(|&piece| piece < self.gate);
+            let piece = match answerable.and_then(|at| feeder.offers.remove(at)) {
                 Some(piece) if self.picker.wants(piece) => piece,
                 Some(piece) => return Some(DownloadAction::Decline { link, piece }),
                 None if !feeder.useful => continue,

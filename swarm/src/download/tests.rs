@@ -95,3 +95,15 @@ fn feeders_and_what_they_claim_are_bounded() {
     (4..100).for_each(|link| download.handle_feeder(LinkId(link), FeederKind::Peer, ms(0)));
     assert_eq!(download.feeders.len(), MAX_FEEDERS);
 }
+
+#[test]
+fn nothing_past_the_gate_is_asked_for_or_declined() {
+    let mut download = Download::new(ms(0), 3, 1).gated_from(0);
+    download.handle_feeder(A, FeederKind::Source, ms(1));
+    (0..3).for_each(|piece| download.handle_offer(A, piece).unwrap());
+    assert_eq!(actions(&mut download, ms(0)), []);
+    download.handle_reused(0);
+    download.handle_surveyed(ms(0), 2);
+    let asked = actions(&mut download, ms(0));
+    assert!(matches!(asked[..], [Decline { piece: 0, .. }, Request { piece: 1, .. }]), "{asked:?}");
+}

@@ -33,6 +33,9 @@ pub struct Patience {
 pub struct Halt {
     pub status: Status,
     pub error: String,
+    /// What a transfer has staged is of no use to a later one.
+    #[serde(default)]
+    pub discard: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -56,6 +59,7 @@ pub struct Rollout {
     patience: Patience,
     waiting: Queue,
     waves: Waves,
+    ready: bool,
     absent_until: UnixMs,
     /// Set once it is the turn of the hosts that have gone away.
     away_until: Option<UnixMs>,
@@ -82,6 +86,7 @@ impl Rollout {
             patience,
             waves: Waves::new(pace, waiting.len() as u32),
             waiting,
+            ready: true,
             absent_until: created + patience.wait_ms,
             away_until: None,
             settled_at: 0,
@@ -89,6 +94,16 @@ impl Rollout {
             check_at: UnixMs::MAX,
             actions: VecDeque::new(),
         }
+    }
+
+    /// Starts no host until [`Self::handle_ready`].
+    pub fn await_ready(&mut self) {
+        self.ready = false;
+    }
+
+    pub fn handle_ready(&mut self, now: UnixMs) {
+        self.ready = true;
+        self.start_more(now);
     }
 
     /// Takes up what an earlier master did: the hosts that it started, with when, and those that
@@ -255,7 +270,7 @@ impl Rollout {
             self.end_all_waiting(Status::Skipped, &verdict);
             return;
         }
-        let room = self.waves.room(now, self.running.len());
+        let room = if self.ready { self.waves.room(now, self.running.len()) } else { 0 };
         let hosts = self.waiting.take(Presence::Online, room);
         let wait_until = now + self.patience.wait_ms;
         let their_turn = hosts.len() < room && self.waiting.has(Presence::Away);
@@ -282,7 +297,8 @@ impl Rollout {
             && !patience.harmless
             && running.grant_until.is_some_and(|at| now > at)
         {
-            running.halt = Some((Halt { status: Status::Unreachable, error: too_late }, now));
+            running.halt =
+                Some((Halt { status: Status::Unreachable, error: too_late, discard: false }, now));
         }
         running.heard = now;
         // The task may begin only now, and its limit with it.

@@ -41,7 +41,7 @@ fn play(rollout: &mut Rollout, failing: &[u32]) -> Vec<String> {
 }
 
 fn cancel() -> Halt {
-    Halt { status: Status::Cancelled, error: "cancelled".into() }
+    Halt { status: Status::Cancelled, error: "cancelled".into(), discard: false }
 }
 
 fn actions(rollout: &mut Rollout) -> Vec<String> {
@@ -100,7 +100,10 @@ fn a_host_that_reconnects_hears_again_what_it_may_have_missed() {
     rollout.handle_online(1, [A]);
     assert_eq!(actions(&mut rollout), ["Resend(HostId(1))"]);
 
-    rollout.handle_halt(1, &Halt { status: Status::Failed, error: "the source changed".into() });
+    rollout.handle_halt(
+        1,
+        &Halt { status: Status::Failed, error: "the source changed".into(), discard: true },
+    );
     assert_eq!(actions(&mut rollout), ["2 failed: the source changed", "Cancel(HostId(1))"]);
     rollout.handle_online(2, [A, B]);
     rollout.handle_result(3, A, Outcome::not_ok(Status::Cancelled, "cancelled"));

@@ -7,8 +7,7 @@ use std::path::Path;
 use std::sync::mpsc;
 
 use anyhow::{Context, bail, ensure};
-use covey_job::{JobId, Outcome, Status, UnixMs};
-use covey_transfer::Placement;
+use covey_job::{JobId, Outcome, UnixMs};
 use serde::{Deserialize, Serialize};
 
 use self::file::{Change, Contents, Then, Writer};
@@ -21,9 +20,9 @@ const REMEMBERED: usize = 1000;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Stage {
-    Started(Box<Placement>),
+    Receiving,
     Running(Box<Running>),
-    /// The agent died before the task had any effect, so it may start over.
+    /// The agent died before a command began, or during a push, which does no harm to repeat.
     Abandoned,
     Ended(Box<Outcome>),
     /// The master has the result.
@@ -101,15 +100,11 @@ impl Journal {
             );
             horizon = JobId::next(Some(horizon), now, 0);
         }
-        let writer = Writer::spawn(path, whole)?;
-        let mut journal = Self { jobs: jobs.clone(), horizon, epoch, appended: 0, writer };
-        for (job, stage) in jobs {
-            if let Stage::Started(placement) = stage {
-                let error = "the agent restarted, and the file may have been committed";
-                let lost = Stage::Ended(Outcome::not_ok(Status::Lost, error).into());
-                journal.set(job, if placement.discard() { Stage::Abandoned } else { lost });
-            }
+        for stage in jobs.values_mut().filter(|stage| **stage == Stage::Receiving) {
+            *stage = Stage::Abandoned;
         }
+        let mut journal =
+            Self { jobs, horizon, epoch, appended: 0, writer: Writer::spawn(path, whole)? };
         // A full disk must not keep the agent down: jobs that need the journal will say so.
         if let Err(error) = journal.compact().wait() {
             tracing::warn!("{error:#}");
@@ -218,23 +213,11 @@ mod tests {
     }
 
     #[test]
-    fn an_interrupted_push_may_start_over_only_if_its_staging_file_shows_no_commit() {
+    fn an_interrupted_push_may_start_over() {
         let (data, mut journal) = fresh();
-        for (job, tag) in [(JobId(1), "staged"), (JobId(2), "renamed")] {
-            let dest = data.path().display().to_string();
-            let placement =
-                Placement { run_as: None, workdir: None, dest, name: "f".into(), tag: tag.into() };
-            journal.set(job, Stage::Started(placement.into())).wait().unwrap();
-        }
-        let staged = data.path().join(".covey-staged.part");
-        std::fs::write(&staged, "half").unwrap();
-
+        journal.set(JobId(1), Stage::Receiving).wait().unwrap();
         let journal = Journal::open(data.path(), 2000).unwrap();
         assert_eq!(journal.stage(JobId(1)), Some(&Stage::Abandoned));
-        assert!(!staged.exists());
-        let unrecorded: Vec<_> =
-            journal.unrecorded().map(|(job, outcome)| (job, outcome.status)).collect();
-        assert_eq!(unrecorded, [(JobId(2), Status::Lost)]);
     }
 
     #[test]

@@ -165,7 +165,8 @@ impl Tasks {
             command.progress_at = now + command.progress_every;
             due.push(job);
         }
-        due.into_iter().for_each(|job| self.send(Up::Progress { job, done_bytes: 0 }));
+        due.into_iter()
+            .for_each(|job| self.send(Up::Progress { job, done_bytes: 0, total_bytes: 0 }));
     }
 
     /// The job that a supervisor is running.

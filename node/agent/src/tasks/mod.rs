@@ -1,5 +1,6 @@
 //! The agent's one loop: it owns the journal and the running tasks, and answers the master.
 
+mod ends;
 mod exec;
 mod push;
 
@@ -16,14 +17,17 @@ use covey_job::{
     Tail, Task,
 };
 use covey_link::{Identity, Principal, disk, steady_ms};
-use covey_transfer::{Arrival, Receiver, Report};
+use covey_transfer::{Arrival, Cap, Receiver};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, MissedTickBehavior};
 
+use self::ends::{Pulled, Role};
 use self::exec::Command;
+use self::push::TransferNews;
 use crate::clock::MasterClock;
 use crate::host::{self, Reach};
 use crate::journal::{Journal, Running, Stage};
+use crate::leftovers::Leftovers;
 use crate::spool::{self, Librarian, SpoolLimits, Sweeper};
 use crate::supervisors::{News, Supervisors};
 use crate::uplink::{Uplink, UplinkEvent};
@@ -49,10 +53,15 @@ pub(crate) struct Tasks {
     master_clock: MasterClock,
     has_worked: bool,
     transfers: BTreeMap<JobId, Receiver>,
+    ends: BTreeMap<JobId, Role>,
+    pulled: BTreeMap<JobId, Pulled>,
+    cap: Cap,
+    leftovers: Leftovers,
+    sweeping: Option<std::thread::JoinHandle<()>>,
     early: VecDeque<(Instant, JobId, Arrival)>,
     /// Each transfer's reports are paced by its own timers and links, which bounds this queue.
-    reports: mpsc::UnboundedReceiver<(JobId, Report)>,
-    reporter: mpsc::UnboundedSender<(JobId, Report)>,
+    reports: mpsc::UnboundedReceiver<TransferNews>,
+    reporter: mpsc::UnboundedSender<TransferNews>,
     commands: BTreeMap<JobId, Command>,
     /// Kept until the master has the command's result.
     tails: BTreeMap<JobId, [Tail; 2]>,
@@ -69,7 +78,7 @@ impl Tasks {
     pub(crate) fn new(
         identity: Arc<Identity>,
         name: String,
-        Config { data, workdir, spool: spool_limits, .. }: Config,
+        Config { data, workdir, spool: spool_limits, bytes_per_second, staging_keep, .. }: Config,
         reach: Reach,
         journal: Journal,
     ) -> anyhow::Result<Self> {
@@ -94,6 +103,11 @@ impl Tasks {
             librarian: Librarian::default(),
             sweeper: Sweeper::new(data.clone(), spool_limits),
             boot: os::boot_id(),
+            ends: BTreeMap::new(),
+            pulled: BTreeMap::new(),
+            cap: Cap::new(bytes_per_second),
+            leftovers: Leftovers::open(&data, staging_keep)?,
+            sweeping: None,
             data,
             identity,
             id: HostId(id),
@@ -121,6 +135,7 @@ impl Tasks {
         stop: impl Future<Output = ()>,
     ) {
         self.supervisors.warm_up();
+        self.sweeping = self.leftovers.sweep();
         let mut stop = std::pin::pin!(stop);
         let mut ticks = tokio::time::interval(PROGRESS_EVERY);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -131,10 +146,11 @@ impl Tasks {
             tokio::select! {
                 Some(event) = uplink.recv() => self.handle_uplink(event),
                 Some((job, arrival)) = peers.recv() => self.handle_arrival(job, arrival),
-                Some((job, report)) = self.reports.recv() => self.handle_report(job, report),
+                Some(news) = self.reports.recv() => self.handle_transfer_news(news),
                 Some(news) = self.news.recv() => self.handle_news(news),
                 _ = ticks.tick(), if busy => {
                     self.tick_transfers();
+                    self.tick_pulls();
                     self.tick_commands();
                 }
                 _ = chores.tick() => self.do_chores(),
@@ -156,6 +172,8 @@ impl Tasks {
                 let jobs = self
                     .transfers
                     .keys()
+                    .chain(self.ends.keys())
+                    .chain(self.pulled.keys())
                     .copied()
                     .chain(running)
                     .chain(ended)
@@ -179,10 +197,12 @@ impl Tasks {
             self.send(Up::Facts { contact, facts });
         }
         self.sweeper.consider(0, self.commands.keys().copied());
+        self.sweeping =
+            self.sweeping.take().filter(|it| !it.is_finished()).or_else(|| self.leftovers.sweep());
     }
 
     fn is_busy(&self) -> bool {
-        !self.transfers.is_empty() || !self.commands.is_empty()
+        self.transfers.len() + self.ends.len() + self.pulled.len() + self.commands.len() > 0
     }
 
     fn handle_message(&mut self, message: Down) {
@@ -211,7 +231,9 @@ impl Tasks {
                     transfer.offer(Arrival::Feeders { ticket: ticket.into_vec(), feeders });
                 }
             }
-            Down::Cancel { job } => self.cancel(job),
+            Down::Serve { job, spec, grant } => self.serve(job, &spec, &grant),
+            Down::End { job, order } => self.handle_order(job, order),
+            Down::Cancel { job, discard } => self.cancel(job, discard),
             Down::Read { id, job, read } => self.handle_read(id, job, read),
             Down::Input { job, input } => {
                 self.commands.entry(job).and_modify(|command| command.give(input));
@@ -222,7 +244,7 @@ impl Tasks {
                     self.tails.remove(&job);
                 }
             }
-            Down::Release { job } => _ = self.transfers.remove(&job),
+            Down::Release { job } => _ = (self.transfers.remove(&job), self.pulled.remove(&job)),
             Down::Heartbeat { now_ms } => {
                 self.master_clock.note(steady_ms(), now_ms);
                 // A heartbeat shows that the master has had nothing to say for a while.
@@ -244,7 +266,7 @@ impl Tasks {
     ) -> Option<Outcome> {
         match self.journal.stage(id) {
             // It is running, or its result is on its way.
-            Some(Stage::Started(_) | Stage::Running(_) | Stage::Ended(_)) => return None,
+            Some(Stage::Receiving | Stage::Running(_) | Stage::Ended(_)) => return None,
             Some(Stage::Recorded) => {
                 return Some(Outcome::not_ok(Status::Lost, "this host has already run the job"));
             }
@@ -262,6 +284,7 @@ impl Tasks {
         };
         let started = match &job.task {
             Task::Ping => return Some(Outcome::ok()),
+            Task::Pull(_) if self.pulled.contains_key(&id) => return None,
             _ if self.journal.is_forgotten(id) => {
                 let error = "the job is older than this host's journal, so it may have run before";
                 return Some(Outcome::not_ok(Status::Lost, error));
@@ -274,6 +297,7 @@ impl Tasks {
                 return None;
             }
             Task::Exec(exec) => self.start_exec(&job, exec),
+            Task::Pull(pull) => self.start_pull(&job, pull),
             Task::Push(push) => self.start_push(&job, push),
             Task::Unknown => Err(anyhow::anyhow!(
                 "covey {} on this host does not know this kind of job",
@@ -310,10 +334,10 @@ impl Tasks {
             .map_err(anyhow::Error::msg)
     }
 
-    fn cancel(&mut self, job: JobId) {
+    fn cancel(&mut self, job: JobId, discard: bool) {
         match self.journal.stage(job) {
-            Some(Stage::Started(_)) => {
-                self.transfers.get(&job).into_iter().for_each(Receiver::cancel)
+            Some(Stage::Receiving) => {
+                self.transfers.get(&job).into_iter().for_each(|transfer| transfer.cancel(discard))
             }
             Some(Stage::Running(_)) => self.cancel_command(job),
             Some(Stage::Ended(_) | Stage::Recorded) => {}
@@ -326,6 +350,7 @@ impl Tasks {
     fn finish(&mut self, job: JobId, outcome: Outcome) {
         if outcome.error.is_some() {
             self.transfers.remove(&job);
+            self.pulled.remove(&job);
         }
         self.journal.set(job, Stage::Ended(outcome.clone().into()));
         self.announce(job, outcome);

@@ -73,8 +73,13 @@ pub(crate) async fn manage(flags: &ClientFlags, command: JobCommand) -> anyhow::
         JobCommand::Watch { job: OneJob { id, format: Format { json } }, quiet, show } => {
             let results =
                 client.get::<JobInfo>(&format!("/v1/jobs/{id}")).await?.kind != JobKind::Exec;
-            let view =
-                View::open(Style { json, quiet, results, size_bytes: None, output: show.output })?;
+            let view = View::open(Style {
+                json,
+                quiet,
+                results,
+                output: show.output,
+                ..Style::default()
+            })?;
             let follower = Follower::new(client.into(), id, view, json, flags.reconnect_for);
             return follower.with_largest_code(show.largest_code).follow().await;
         }

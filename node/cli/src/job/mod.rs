@@ -1,28 +1,29 @@
 //! The commands that start jobs.
 
+mod end;
 mod exec;
 mod follow;
 mod manage;
 mod retry;
-mod source;
 mod stdin;
+mod transfer;
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, IsTerminal, Write};
 use std::os::fd::AsFd;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use covey_api::{Client, ClientError, JobKind, JobRequest, Submitted};
-use covey_chunking::Layout;
 use covey_job::{JobFlags, SelectionFlags};
 use covey_transfer::Source;
 
+use self::end::End;
 pub(crate) use self::exec::{ExecArgs, exec};
 use self::follow::{Follower, RETRY_EVERY};
 pub(crate) use self::manage::{JobCommand, manage};
+pub(crate) use self::transfer::{PullArgs, PushArgs, pull, push};
 use crate::connect::ClientFlags;
 use crate::output::{Format, host_count, note};
 use crate::signals::Signals;
@@ -42,19 +43,6 @@ pub(crate) struct PingArgs {
     job: JobFlags,
 }
 
-#[derive(clap::Args)]
-pub(crate) struct PushArgs {
-    /// The file to send
-    source: PathBuf,
-    /// A file, or a folder if it exists or ends with a slash. It may hold {host}, {ip}, {zone},
-    /// {job}, {random} and {date}
-    dest: String,
-    #[command(flatten)]
-    selection: SelectionFlags,
-    #[command(flatten)]
-    job: JobFlags,
-}
-
 /// How a command's job is shown.
 #[derive(clap::Args, Default)]
 pub(crate) struct ShowFlags {
@@ -68,7 +56,8 @@ pub(crate) struct ShowFlags {
 /// What this command has to give its job while it runs.
 enum Attachment {
     None,
-    Source(Source),
+    Source(Box<Source>),
+    Sink,
     Stdin,
 }
 
@@ -86,20 +75,6 @@ pub(crate) async fn ping(flags: &ClientFlags, args: PingArgs) -> anyhow::Result<
         .await
 }
 
-pub(crate) async fn push(flags: &ClientFlags, args: PushArgs) -> anyhow::Result<Exit> {
-    let source = Source::open(&args.source)?;
-    let request = JobRequest {
-        file: Some(source.describe()),
-        dest: Some(args.dest),
-        source_path: std::path::absolute(&args.source)?.to_str().map(String::from),
-        ..request(JobKind::Push, args.selection)?
-    };
-    let attachment = Attachment::Source(source);
-    Launch { client: flags.client()?, request, attachment, show: ShowFlags::default() }
-        .run(flags, &args.job)
-        .await
-}
-
 fn request(kind: JobKind, selection: SelectionFlags) -> anyhow::Result<JobRequest> {
     Ok(JobRequest { kind, ..JobRequest::default() }
         .with_selection(selection::from_flags(selection)?))
@@ -109,10 +84,13 @@ fn request(kind: JobKind, selection: SelectionFlags) -> anyhow::Result<JobReques
 fn with_flags(old: JobRequest, job: &JobFlags) -> JobRequest {
     let seconds = |time: Option<Duration>| time.map(|time| time.as_secs_f64());
     // Finding the time zone takes a millisecond, which only a path with a date is worth.
-    let dated = old.dest.iter().chain(&old.cwd).any(|path| path.contains("{date"));
+    let dated = [&old.source, &old.dest, &old.basis, &old.cwd]
+        .into_iter()
+        .flatten()
+        .any(|path| path.contains("{date"));
     JobRequest {
         skip_offline: job.skip_offline,
-        dry_run: job.dry_run,
+        dry_run: job.dry_run && !old.rehearse,
         run_as: job.run_as.clone().or(old.run_as),
         wait_seconds: seconds(job.wait).or(old.wait_seconds),
         lost_after_seconds: seconds(job.lost_after).or(old.lost_after_seconds),
@@ -129,10 +107,20 @@ fn with_flags(old: JobRequest, job: &JobFlags) -> JobRequest {
 impl Launch {
     async fn run(self, flags: &ClientFlags, job: &JobFlags) -> anyhow::Result<Exit> {
         let Self { client, request, attachment, show } = self;
-        let (client, request) = (Arc::new(client), with_flags(request, job));
+        let (client, mut request) = (Arc::new(client), with_flags(request, job));
+        if request.rehearse {
+            client.submit(&JobRequest { dry_run: true, ..request.clone() }, "dry run").await?;
+            request = JobRequest {
+                fanout: None,
+                batch: Vec::new(),
+                pause: None,
+                max_errors: None,
+                ..request
+            };
+        }
         ensure!(
-            !job.detach || !matches!(attachment, Attachment::Source(_)),
-            "a push cannot be detached while this command is the one that serves the file"
+            !job.detach || !matches!(attachment, Attachment::Source(_) | Attachment::Sink),
+            "a transfer cannot be detached while its files are at this end; use HOST:PATH"
         );
         ensure!(
             !job.detach || show.output.outdir.is_none(),
@@ -140,24 +128,34 @@ impl Launch {
         );
         // With a key of its own, a submission whose answer was lost can safely be sent again.
         let own_key = || format!("{:032x}", u128::from_ne_bytes(covey_link::random()));
-        let (key, format) =
-            (job.idempotency_key.clone().unwrap_or_else(own_key), Format { json: job.json });
-        if job.dry_run {
+        let (key, format) = (
+            job.idempotency_key.clone().filter(|_| !request.rehearse).unwrap_or_else(own_key),
+            Format { json: job.json },
+        );
+        if request.dry_run {
             let plan = client.submit(&request, &key).await?;
             report(&plan, job);
             let (hosts, set) =
                 (host_count(plan.hosts as usize), plan.set.as_deref().unwrap_or_default());
-            return format
-                .print(&plan, format_args!("would run on {hosts}: {set}"))
-                .map(|()| Exit::Ok);
+            format.print(&plan, format_args!("would run on {hosts}: {set}"))?;
+            if let (Attachment::Source(source), false) = (&attachment, job.json) {
+                transfer::list(source.manifest())?;
+            }
+            return Ok(Exit::Ok);
         }
-        if request.kind != JobKind::Ping && !job.yes {
+        if request.kind != JobKind::Ping && !request.rehearse && !job.yes {
             confirm(&client, &request, &key).await?;
         }
-        let size_bytes = request.file.as_ref().map(|file| file.size_bytes);
+        let size_bytes = request.shape.as_ref().map(|shape| shape.data_bytes);
         let results = request.kind != JobKind::Exec;
-        let style =
-            Style { json: job.json, quiet: job.quiet, results, size_bytes, output: show.output };
+        let style = Style {
+            json: job.json,
+            quiet: job.quiet,
+            results,
+            rehearsal: request.rehearse,
+            size_bytes,
+            output: show.output,
+        };
         let view = View::open(style)?;
 
         let mut signals = Signals::catch()?;
@@ -184,18 +182,30 @@ impl Launch {
                 .print(&covey_job::Event::Job { id, hosts: submitted.hosts }, id)
                 .map(|()| Exit::Ok);
         }
-        match attachment {
-            Attachment::Source(source) => {
-                let piece_bytes =
-                    submitted.piece_bytes.context("the master chose no piece size")?;
-                let layout = Layout::new(size_bytes.unwrap_or_default(), piece_bytes)?;
-                tokio::spawn(source::serve(client.clone(), id, source, layout));
+        let mut end = match attachment {
+            Attachment::Source(source) => Some(End::source(client.clone(), id, &request, *source)),
+            Attachment::Sink => Some(End::sink(client.clone(), id, &request)?),
+            Attachment::Stdin => {
+                tokio::spawn(stdin::send(client.clone(), id));
+                None
             }
-            Attachment::Stdin => _ = tokio::spawn(stdin::send(client.clone(), id)),
-            Attachment::None => {}
-        }
+            Attachment::None => None,
+        };
         let follower = Follower::new(client, id, view, job.json, flags.reconnect_for);
-        follower.with_largest_code(show.largest_code).own(signals).await
+        let serving = async {
+            if let Some(end) = &mut end {
+                end.serve().await;
+            }
+            std::future::pending().await
+        };
+        let exit = tokio::select! {
+            exit = follower.with_largest_code(show.largest_code).own(signals) => exit,
+            never = serving => never,
+        };
+        if let Some(end) = end {
+            end.stop().await;
+        }
+        exit
     }
 }
 

@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
-use covey_api::{InputState, JobInfo, JobRequest};
-use covey_job::{JobFlags, JobId, Status};
-use covey_transfer::Source;
+use covey_api::{InputState, JobInfo, JobKind, JobRequest};
+use covey_job::{JobFlags, JobId, Status, split_host};
 
+use super::transfer::attach_source;
 use super::{Attachment, Launch, ShowFlags, stdin};
 use crate::Exit;
 use crate::connect::ClientFlags;
@@ -65,19 +65,20 @@ pub(super) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Resul
         Some(_) => request.stdin_of = Some(id),
         None => {}
     }
-    let attachment = match &request.file {
-        Some(file) => {
-            let unknown = || format!("job {id} does not say where its source is; push it again");
-            let path = request.source_path.as_ref().with_context(unknown)?;
-            let source = Source::open(Path::new(path))?;
+    let attachment = match (request.shape.take(), request.source.clone(), &request.dest) {
+        (Some(shape), Some(path), _) => {
+            let source = attach_source(Path::new(&path), &mut request)?;
             ensure!(
-                source.describe() == *file,
+                request.shape == Some(shape),
                 "{path:?} has changed since job {id}; push it again"
             );
-            Attachment::Source(source)
+            source
         }
-        None if request.stdin => Attachment::Stdin,
-        None => Attachment::None,
+        (.., Some(dest)) if request.kind == JobKind::Pull && split_host(dest).0.is_none() => {
+            Attachment::Sink
+        }
+        _ if request.stdin => Attachment::Stdin,
+        _ => Attachment::None,
     };
     Launch { client, request, attachment, show }.run(flags, &job).await
 }

@@ -51,13 +51,15 @@ pub(crate) struct Style {
     pub(crate) quiet: bool,
     /// Each host's result is a line of stdout. A command's stdout is its own.
     pub(crate) results: bool,
+    /// What hosts would do is the job's data.
+    pub(crate) rehearsal: bool,
     /// A transfer's size on each host, where it is known before any progress.
     pub(crate) size_bytes: Option<u64>,
     pub(crate) output: OutputFlags,
 }
 
 enum Message {
-    Event(Event, Bytes, Room),
+    Event(Box<Event>, Bytes, Room),
     Note(String),
     Finish,
 }
@@ -94,7 +96,7 @@ impl View {
     }
 
     pub(crate) fn show(&self, room: Room, event: Event, bytes: Bytes) {
-        _ = self.messages.send(Message::Event(event, bytes, room));
+        _ = self.messages.send(Message::Event(event.into(), bytes, room));
     }
 
     pub(crate) fn note(&self, text: impl Display) {

@@ -84,6 +84,8 @@ impl Screen {
             }
             Event::Summary { id, counts } => {
                 self.untold.clear();
+                let to = if self.style.rehearsal { Stream::Stdout } else { Stream::Stderr };
+                self.tally.notices().iter().for_each(|notice| self.lines.sink(to).line(notice));
                 self.finish()?;
                 let wrongs = self.tally.lines();
                 if !self.style.quiet || !wrongs.is_empty() {
@@ -149,7 +151,8 @@ impl Screen {
             .iter_mut()
             .try_for_each(|gather| gather.finish(host, result.outcome.exit_code.is_some()))?;
         let (new_cause, Style { results, quiet, .. }) = (self.tally.add(result), &self.style);
-        if *results && (result.outcome.status != Status::Ok || !quiet) {
+        let is_news = result.outcome.notices.is_empty() || !self.style.rehearsal;
+        if *results && (result.outcome.status != Status::Ok || (!quiet && is_news)) {
             self.lines.sink(Stream::Stdout).line(&describe(result));
         } else if new_cause && !quiet {
             self.untold.push((Instant::now() + TELL_AFTER, format!("covey: {}", describe(result))));

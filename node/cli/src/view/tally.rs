@@ -14,11 +14,17 @@ pub(super) const MAX_CAUSES: usize = 20;
 pub(super) struct Tally {
     causes: BTreeMap<(Status, String), Vec<String>>,
     cut: BTreeSet<String>,
+    /// Each notice with its hosts, and its place in the order in which they came.
+    notices: BTreeMap<String, (usize, Vec<String>)>,
 }
 
 impl Tally {
     /// Says whether it is the first of a cause that the summary is likely to list.
     pub(super) fn add(&mut self, HostResult { host, outcome, .. }: &HostResult) -> bool {
+        for notice in &outcome.notices {
+            let place = self.notices.len();
+            self.notices.entry(notice.clone()).or_insert((place, Vec::new())).1.push(host.clone());
+        }
         let Some(error) = outcome.error.clone() else { return false };
         let hosts = self.causes.entry((outcome.status, error)).or_default();
         hosts.push(host.clone());
@@ -27,6 +33,16 @@ impl Tally {
 
     pub(super) fn add_cut(&mut self, host: &str) {
         self.cut.insert(host.into());
+    }
+
+    /// What transfers skipped or removed, each thing once with its hosts.
+    pub(super) fn notices(&self) -> Vec<String> {
+        let mut notices = Vec::from_iter(&self.notices);
+        notices.sort_by_key(|(_, (place, _))| *place);
+        let line = |(notice, (_, hosts)): (_, &(_, Vec<String>))| {
+            format!("{}: {notice}", fold(hosts.iter().map(String::as_str)))
+        };
+        notices.into_iter().map(line).collect()
     }
 
     pub(super) fn lines(&self) -> Vec<String> {
@@ -58,7 +74,10 @@ pub(crate) fn describe(HostResult { host, outcome, seconds }: &HostResult) -> St
     match (&outcome.error, &outcome.path, outcome.received_bytes) {
         (Some(error), ..) => format!("{host}: {}: {error}", outcome.status),
         (None, Some(path), Some(bytes)) => {
-            format!("{host}: ok: {path} ({} in {time})", DecimalBytes(bytes))
+            let unchanged = if outcome.changed == Some(false) { "unchanged; " } else { "" };
+            let grew =
+                if outcome.grew { "a file grew, and came as it was at the start; " } else { "" };
+            format!("{host}: ok: {path} ({unchanged}{grew}{} in {time})", DecimalBytes(bytes))
         }
         (None, ..) => format!("{host}: ok ({time})"),
     }

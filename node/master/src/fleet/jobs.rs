@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use covey_dispatch::{Action, Halt, Rollout};
-use covey_job::wire::Down;
+use covey_job::wire::{Down, ToEnd};
 use covey_job::{
     Event, GRANT_PURPOSE, Grant, HostId, JobId, JobSpec, Paused, Piece, Status, Summary, Task,
     UnixMs,
@@ -16,7 +16,7 @@ use tokio::sync::{broadcast, watch};
 
 use super::input::Supplies;
 use super::output::LiveTails;
-use super::payload::Payload;
+use super::transfer::Transfer;
 use super::{Fleet, steady_ms};
 use crate::store::{JOBS, JobRecord, Plan, RESULTS, RETURNED, UNFINISHED, WAVES, Wave};
 
@@ -28,14 +28,14 @@ const DELIVERY_MS: u64 = 3000;
 
 pub(super) struct Job {
     pub(super) record: JobRecord,
-    spec: ByteBuf,
+    pub(super) spec: ByteBuf,
     pub(super) rollout: Rollout,
     pub(super) counts: Summary,
     /// Changes when more results are durable or a pause begins, and closes when the summary is durable.
     pub(super) recorded: watch::Sender<Option<Paused>>,
     paused: Option<Paused>,
     pub(super) news: broadcast::Sender<News>,
-    pub(super) payload: Option<Payload>,
+    pub(super) transfer: Option<Transfer>,
     pub(super) tails: Option<LiveTails>,
     pub(super) supplies: Option<Supplies>,
 }
@@ -90,6 +90,7 @@ impl Fleet {
             Vec::from_iter(plan.hosts.iter().copied().filter(|&host| self.zone.is_online(host)));
         self.add_job(now, record, task, plan);
         self.drive(id, |rollout| rollout.handle_online(now, online));
+        self.after_commit(move |fleet| fleet.summon_end(id));
     }
 
     /// `None` for a job that has ended, or never was.
@@ -137,20 +138,28 @@ impl Fleet {
                 Some(known) if known.rollout.is_running(host) => {
                     known.rollout.handle_heard(steady_ms(), host)
                 }
-                Some(Job { payload: Some(payload), .. }) if payload.complete.contains(&host) => {
+                Some(Job { transfer: Some(transfer), .. }) if transfer.complete.contains(&host) => {
                     self.zone.join_swarm(job, &[host], true);
                 }
-                _ => {
-                    let record = self.state.get(JOBS, job).ok().flatten();
-                    if record.is_some_and(|record| record.halt.is_some()) {
-                        self.zone.send(host, Down::Cancel { job });
+                known => {
+                    let is_over = known.is_none();
+                    if let Some(halt) =
+                        self.state.get(JOBS, job).ok().flatten().and_then(|it| it.halt)
+                    {
+                        self.zone.send(host, Down::Cancel { job, discard: halt.discard });
                     }
                     self.zone.send(host, Down::Release { job });
+                    if is_over {
+                        self.zone.send(host, Down::End { job, order: ToEnd::Stop });
+                    }
                 }
             }
         }
         for job in Vec::from_iter(self.jobs.keys().copied()) {
             self.drive(job, |rollout| rollout.handle_online(steady_ms(), [host]));
+            if self.jobs[&job].transfer.as_ref().is_some_and(|it| it.has_end_at(host)) {
+                self.after_commit(move |fleet| fleet.summon_end(job));
+            }
         }
     }
 
@@ -172,7 +181,7 @@ impl Fleet {
         let due = self.jobs.iter().filter(|(_, job)| job.deadline().is_some_and(|due| due <= now));
         for id in Vec::from_iter(due.map(|(&id, _)| id)) {
             self.drive(id, |rollout| rollout.handle_timeout(now));
-            self.watch_source(now, id);
+            self.watch_end(now, id);
             self.check_input(now, id);
         }
         self.reads.handle_timeout(now);
@@ -194,16 +203,14 @@ impl Fleet {
             recorded: watch::Sender::new(None),
             paused: None,
             news: broadcast::Sender::new((2 * record.hosts as usize).clamp(64, 8192)),
-            payload: None,
+            // A job from before a restart gives its end the longer wait.
+            transfer: Transfer::of(task, created_ms < self.started_ms),
             tails: None,
             supplies: None,
             record,
         };
         match task {
-            Task::Push(push) => {
-                job.payload = Some(Payload::new(steady_ms(), push));
-                self.zone.open_swarm(id);
-            }
+            Task::Push(_) => self.zone.open_swarm(id),
             Task::Exec(exec) => {
                 let patience_ms =
                     job.record.input_end.is_none().then_some(job.record.patience.lost_after_ms);
@@ -211,7 +218,10 @@ impl Fleet {
                 job.tails =
                     Some(LiveTails { tail_bytes: exec.share.tail_bytes, hosts: HashMap::new() });
             }
-            Task::Ping | Task::Unknown => {}
+            Task::Ping | Task::Pull(_) | Task::Unknown => {}
+        }
+        if job.transfer.as_ref().is_some_and(Transfer::awaits_shape) {
+            job.rollout.await_ready();
         }
         self.jobs.entry(id).or_insert(job)
     }
@@ -236,7 +246,11 @@ impl Fleet {
                 }
                 Action::Returned(host) => self.staged.push(RETURNED.put((id, host), &host)),
                 Action::Cancel(host) => {
-                    self.after_commit(move |fleet| fleet.zone.send(host, Down::Cancel { job: id }))
+                    let discard =
+                        self.jobs[&id].record.halt.as_ref().is_some_and(|halt| halt.discard);
+                    self.after_commit(move |fleet| {
+                        fleet.zone.send(host, Down::Cancel { job: id, discard })
+                    })
                 }
                 Action::End { host, outcome, took_ms } => {
                     self.record_result(id, host, outcome, took_ms)
@@ -266,20 +280,24 @@ impl Fleet {
                 self.zone.send(host, Down::Start { job: id, spec, grant, by_ms });
             }
         }
-        self.zone.join_swarm(id, &hosts, false);
+        match job.transfer.as_ref().is_some_and(|transfer| transfer.is_pull) {
+            true => self.admit_to_pull(id, &hosts),
+            false => self.zone.join_swarm(id, &hosts, false),
+        }
     }
 }
 
 impl Job {
     pub(super) fn count(&mut self, host: HostId, status: Status) {
         self.counts.add(status);
-        if let Some(payload) = self.payload.as_mut().filter(|_| status == Status::Ok) {
-            payload.complete.insert(host);
+        if let Some(push) = self.transfer.as_mut().filter(|it| !it.is_pull && status == Status::Ok)
+        {
+            push.complete.insert(host);
         }
     }
 
     fn deadline(&self) -> Option<UnixMs> {
-        let source = self.payload.as_ref().map(|payload| payload.check_at);
+        let source = self.transfer.as_ref().map(|transfer| transfer.check_at);
         let input = self.supplies.as_ref().and_then(Supplies::deadline);
         self.rollout.poll_timeout().into_iter().chain(source).chain(input).min()
     }

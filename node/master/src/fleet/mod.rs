@@ -9,18 +9,18 @@ mod input;
 mod jobs;
 mod mailbox;
 mod output;
-mod payload;
 mod plan;
 mod results;
 mod submit;
 mod tokens;
+mod transfer;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use covey_hosts::Inventory;
-use covey_job::wire::Up;
+use covey_job::wire::{ToEnd, Up};
 use covey_job::{HostId, JobId, UnixMs};
 use covey_link::{Authority, Identity, steady_ms};
 use covey_relay::{LinkEvent, Notice, Zone};
@@ -149,6 +149,7 @@ impl Fleet {
                 Notice::Hello { host, key, hello } => self.handle_hello(host, key, hello),
                 Notice::Offline { host } => self.handle_offline(host),
                 Notice::Message { host, message } => self.handle_message(host, message),
+                Notice::Taker { job, peer } => self.order_end(job, ToEnd::Feed(peer)),
                 Notice::CutOff { host, job, error } => self.handle_cut_off(job, host, &error),
             }
         }
@@ -157,7 +158,10 @@ impl Fleet {
     fn handle_message(&mut self, host: HostId, message: Up) {
         match message {
             Up::Facts { contact, facts } => self.handle_facts(host, contact, facts),
-            Up::Progress { job, done_bytes } => self.handle_progress(job, host, done_bytes),
+            Up::Progress { job, done_bytes, total_bytes } => {
+                self.handle_progress(job, host, done_bytes, total_bytes)
+            }
+            Up::End { job, news } => self.hear_host(job, host, news),
             Up::Output { job, piece } => self.handle_output(job, host, piece),
             Up::Chunk { id, chunk } => self.reads.handle_chunk(host, id, chunk),
             Up::Want { job, want } => self.handle_want(job, host, want),

@@ -1,35 +1,98 @@
 //! Checks what a request asks hosts to do, and turns it into a task.
 
 use covey_api::{JobKind, JobRequest, ScriptName};
-use covey_chunking::Layout;
-use covey_job::{Exec, Key, Limits, PathTemplate, Program, Push, Runner, Script, Share, Task};
+use covey_chunking::Filter;
+use covey_hosts::Selection;
+use covey_job::{
+    End, Exec, Key, Limits, PathTemplate, Program, Pull, Push, Runner, Script, Share, Task,
+    split_host,
+};
 
-use super::Caller;
+use super::{Caller, Fleet};
 use crate::files::{self, Files};
 
 const MAX_CPUS: f64 = 1e6;
 const MAX_DESCRIPTION_CHARS: usize = 200;
 
-/// `at_once` is the most hosts that can be running together.
-pub(super) fn task(
-    files: &Files,
-    caller: &Caller,
-    request: &JobRequest,
-    at_once: u32,
-) -> Result<Task, String> {
-    if let Some(field) = request.foreign_field() {
-        return Err(format!("this kind of job takes no {field}"));
-    }
-    match (request.kind, request.file.clone(), request.dest.clone()) {
-        (JobKind::Ping, ..) => Ok(Task::Ping),
-        (JobKind::Exec, ..) => exec(files, request, at_once).map(Task::Exec),
-        (JobKind::Push, Some(file), Some(dest)) => {
-            file.check()?;
-            dest.parse::<PathTemplate>()?;
-            let layout = Layout::for_size(file.size_bytes).map_err(|error| error.to_string())?;
-            Ok(Task::Push(Push { file, layout, dest, source_key: Key::new(caller.key.0) }))
+impl Fleet {
+    /// `at_once` is the most hosts that can be running together.
+    pub(super) fn plan(
+        &self,
+        caller: &Caller,
+        request: &JobRequest,
+        at_once: u32,
+    ) -> Result<Task, String> {
+        if let Some(field) = request.foreign_field() {
+            return Err(format!("this kind of job takes no {field}"));
         }
-        (JobKind::Push, ..) => Err("a push needs a file and a dest".into()),
+        let (filter, bytes_per_second) = (request.filter.clone(), request.bytes_per_second);
+        Filter::new(&filter)?;
+        if bytes_per_second.is_some_and(|rate| rate < 1000) {
+            return Err("bytes_per_second must be at least 1000".into());
+        }
+        let template = |path: &str| path.parse::<PathTemplate>().map(|_| path.to_owned());
+        match (request.kind, request.source.as_deref().zip(request.dest.as_deref())) {
+            (JobKind::Ping, _) => Ok(Task::Ping),
+            (JobKind::Exec, _) => exec(&self.files, request, at_once).map(Task::Exec),
+            (JobKind::Push | JobKind::Pull, None) => {
+                Err("a push or a pull needs a source and a dest".into())
+            }
+            (JobKind::Push, Some((source, dest))) => {
+                let (from, source) = self.end(
+                    caller,
+                    source,
+                    request.source_user.as_ref().or(request.run_as.as_ref()),
+                )?;
+                let source = match (from.host, &request.shape, &request.source_user) {
+                    (Some(_), None, _) => template(source)?,
+                    (None, Some(shape), None) => shape
+                        .check()
+                        .map(|()| String::new())
+                        .map_err(|error| format!("cannot send it: {error}"))?,
+                    (None, _, Some(_)) => {
+                        return Err("a source user is for a source like HOST:PATH".into());
+                    }
+                    _ => {
+                        return Err(
+                            "a push needs either a source like HOST:PATH, or a shape".into()
+                        );
+                    }
+                };
+                let (shape, dest, placing) =
+                    (request.shape.clone(), template(dest)?, request.placing()?);
+                Ok(Task::Push(Push {
+                    from,
+                    source,
+                    filter,
+                    shape,
+                    dest,
+                    placing,
+                    bytes_per_second,
+                }))
+            }
+            (JobKind::Pull, Some((source, dest))) => {
+                let (to, dest) = self.end(caller, dest, request.run_as.as_ref())?;
+                let (source, dest) = (template(source)?, Pull::dest_for_each(dest)?);
+                Ok(Task::Pull(Pull { source, filter, to, dest, bytes_per_second }))
+            }
+        }
+    }
+
+    /// Who is at the other end of a transfer, and the path there.
+    fn end<'a>(
+        &self,
+        caller: &Caller,
+        place: &'a str,
+        user: Option<&String>,
+    ) -> Result<(End, &'a str), String> {
+        let (Some(name), path) = split_host(place) else {
+            return Ok((End { key: Key::new(caller.key.0), host: None, user: None }, place));
+        };
+        let hint = |error| format!("{error}; if {place:?} is a local path, write ./ before it");
+        let host = self
+            .select(&Selection { hosts: vec![name.into()], ..Selection::default() })
+            .map_err(hint)?[0];
+        Ok((End { key: self.hosts[&host].key, host: Some(host), user: user.cloned() }, path))
     }
 }
 
@@ -76,7 +139,9 @@ fn script(files: &Files, ScriptName { id, name, .. }: &ScriptName) -> Result<Scr
     Ok(Script { name: name.clone(), size_bytes, blake3: (*hash.as_bytes()).into(), runner })
 }
 
-pub(super) fn describe(task: &Task) -> String {
+pub(super) fn describe(task: &Task, request: &JobRequest) -> String {
+    let paths =
+        || [&request.source, &request.dest].map(|it| it.as_deref().unwrap_or_default()).join(" ");
     let text = match task {
         Task::Exec(Exec { program, .. }) => match program {
             Program::Shell(command) => format!("exec {command}"),
@@ -85,7 +150,9 @@ pub(super) fn describe(task: &Task) -> String {
                 format!("exec --script {} {}", script.name, words.join(" "))
             }
         },
-        Task::Push(push) => format!("push {} {}", push.file.name, push.dest),
+        Task::Push(push) if push.placing.rehearse => format!("push --dry-run {}", paths()),
+        Task::Push(_) => format!("push {}", paths()),
+        Task::Pull(_) => format!("pull {}", paths()),
         Task::Ping | Task::Unknown => "ping".into(),
     };
     match text.char_indices().nth(MAX_DESCRIPTION_CHARS) {

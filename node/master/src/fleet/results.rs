@@ -2,7 +2,7 @@
 
 use covey_api::JobKind;
 use covey_dispatch::Halt;
-use covey_job::wire::Down;
+use covey_job::wire::{Down, ToEnd};
 use covey_job::{HostId, HostResult, JobId, Outcome, Status};
 
 use super::{Fleet, steady_ms};
@@ -40,6 +40,7 @@ impl Fleet {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         self.staged.push(RESULTS.put((id, job.counts.total()), &ResultRecord { id: host, result }));
         job.count(host, status);
+        let is_pull = job.transfer.as_ref().is_some_and(|transfer| transfer.is_pull);
         let over = job.counts.total() == job.record.hosts;
         if over {
             job.record.summary = Some(job.counts);
@@ -57,7 +58,12 @@ impl Fleet {
         }
         self.after_commit(move |fleet| {
             fleet.jobs.get(&id).inspect(|job| job.recorded.send_modify(|_| ()));
+            if is_pull {
+                fleet.order_end(id, ToEnd::Forget { host });
+                fleet.zone.send(host, Down::Release { job: id });
+            }
             if over {
+                fleet.order_end(id, ToEnd::Stop);
                 let supplies = fleet.jobs.remove(&id).and_then(|job| job.supplies);
                 supplies.into_iter().for_each(|supplies| fleet.close_input(id, supplies));
                 fleet.zone.close_swarm(id);
@@ -80,7 +86,8 @@ impl Fleet {
             record.halt = Some(halt);
             self.staged.push(JOBS.put(id, &record));
         }
-        lost.iter().for_each(|lost| self.zone.send(lost.host, Down::Cancel { job: id }));
+        lost.iter()
+            .for_each(|lost| self.zone.send(lost.host, Down::Cancel { job: id, discard: false }));
         Ok(open + lost.len())
     }
 

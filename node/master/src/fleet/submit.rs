@@ -13,6 +13,9 @@ use crate::store::{JOBS, JobRecord, Plan, REQUESTS, SUBMISSIONS, Submission, UNF
 const DEFAULT_WAIT_MS: u64 = 15_000;
 const DEFAULT_LOST_AFTER_MS: u64 = 60_000;
 const TRANSFER_LOST_AFTER_MS: u64 = 600_000;
+/// How many hosts one sink takes from at once. Each costs it a few threads and buffers.
+const DEFAULT_PULLS: u32 = 32;
+const MAX_PULLS: u32 = 256;
 const MAX_NAME_BYTES: usize = 255;
 
 /// The user behind a request.
@@ -31,13 +34,8 @@ impl Fleet {
     ) -> Result<Submitted, Failure> {
         let key = key.map(|key| blake3::hash(&[caller.name.as_bytes(), b"\0", key].concat()));
         // Daylight saving between two tries, or another shell, does not make it another request.
-        let essence = JobRequest {
-            dry_run: false,
-            utc_offset_seconds: 0,
-            stdin: false,
-            source_path: None,
-            ..request.clone()
-        };
+        let essence =
+            JobRequest { dry_run: false, utc_offset_seconds: 0, stdin: false, ..request.clone() };
         let request_hash = (*blake3::hash(&frame::encode(&essence.to_json())).as_bytes()).into();
         if let Some(first) = key.map(|key| self.submission(key)).transpose()?.flatten() {
             if first.request_hash != request_hash {
@@ -52,10 +50,13 @@ impl Fleet {
 
         let now = unix_ms();
         let id = JobId::next(self.last_job, now, random_u64());
-        let pace = request.pace().settled().map_err(Failure::Invalid)?;
+        let mut pace = request.pace().settled().map_err(Failure::Invalid)?;
+        if request.kind == JobKind::Pull {
+            pace.fanout = Some(pace.fanout.map_or(DEFAULT_PULLS, |fanout| fanout.min(MAX_PULLS)));
+        }
         let (mut hosts, offline) = self.targets(request)?;
         let at_once = pace.fanout.unwrap_or(u32::MAX).min(hosts.len() as u32);
-        let task = plan::task(&self.files, caller, request, at_once).map_err(Failure::Invalid)?;
+        let task = self.plan(caller, request, at_once).map_err(Failure::Invalid)?;
         let (spec, patience) = specify(request, task, id, now)?;
         let input_bytes = request
             .stdin_of
@@ -70,11 +71,6 @@ impl Fleet {
             hosts: hosts.len() as u32,
             set: self.fold(hosts.iter().copied().take_while(|_| request.dry_run)),
             offline: self.fold(offline),
-            piece_bytes: if let Task::Push(push) = &spec.task {
-                Some(push.layout.piece_bytes())
-            } else {
-                None
-            },
         };
         if request.dry_run {
             return Ok(answer);
@@ -86,10 +82,16 @@ impl Fleet {
             self.submissions.insert(key, submission);
             self.after_commit(move |fleet| _ = fleet.submissions.remove(&key));
         }
+        let command = blake3::hash(&frame::encode(&(
+            &caller.name,
+            JobRequest { shape: None, ..essence }.to_json(),
+        )));
+        self.take_over(command, id);
         let record = JobRecord {
+            command: (*command.as_bytes()).into(),
             id,
             kind: request.kind,
-            description: plan::describe(&spec.task),
+            description: plan::describe(&spec.task, request),
             user: caller.name.clone(),
             created_ms: now,
             hosts: answer.hosts,
@@ -168,14 +170,19 @@ fn specify(
     let is_name = |name: &String| {
         (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control)
     };
-    if let Some(name) = request.run_as.as_ref().filter(|name| !is_name(name)) {
+    if let Some(name) =
+        request.run_as.iter().chain(&request.source_user).find(|name| !is_name(name))
+    {
         return Err(Failure::Invalid(format!("{name:?} is not a user name")));
     }
     if jiff::tz::Offset::from_seconds(request.utc_offset_seconds).is_err() {
         return Err(Failure::Invalid("utc_offset_seconds is out of range".into()));
     }
-    let usual =
-        if request.kind == JobKind::Push { TRANSFER_LOST_AFTER_MS } else { DEFAULT_LOST_AFTER_MS };
+    let usual = if matches!(request.kind, JobKind::Push | JobKind::Pull) {
+        TRANSFER_LOST_AFTER_MS
+    } else {
+        DEFAULT_LOST_AFTER_MS
+    };
     // As in clush, a limit of zero is no limit.
     let limit_ms = to_ms("the limit on a task", request.limit_seconds, 0.0)?.filter(|&ms| ms > 0);
     let patience = Patience {

@@ -40,16 +40,16 @@ pub(super) async fn post(
     Ok(([(CONTENT_TYPE, kind)], Body::from_stream(body)).into_response())
 }
 
-/// The hosts that a push's source should dial. The source counts as attached while it reads this.
-pub(super) async fn takers(
+/// What a client is to do as a push's source or a pull's sink.
+pub(super) async fn orders(
     context: Shared,
     Extension(caller): Extension<Caller>,
     Path(id): Path<JobId>,
 ) -> Result<Response, Failure> {
-    let mut takers = context.mailbox.read(move |fleet| fleet.attach_source(id, &caller)).await?;
-    let body = stream::poll_fn(move |task| takers.poll_recv(task)).map(|peer| {
+    let mut orders = context.mailbox.read(move |fleet| fleet.attach_client(id, &caller)).await?;
+    let body = stream::poll_fn(move |task| orders.poll_recv(task)).map(|order| {
         let mut line = Vec::new();
-        append_line(&mut line, &peer);
+        append_line(&mut line, &order);
         Ok::<_, Infallible>(line)
     });
     Ok(([(CONTENT_TYPE, JSON_LINES)], Body::from_stream(body)).into_response())

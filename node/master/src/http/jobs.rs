@@ -3,9 +3,9 @@
 use axum::extract::{Path, Query};
 use axum::http::{HeaderMap, StatusCode};
 use axum::{Extension, Json};
-use covey_api::{Affected, InputState, JobInfo, JobRequest, Page, SourceNews, Submitted};
+use covey_api::{Affected, InputState, JobInfo, JobRequest, Page, Submitted};
 use covey_dispatch::Halt;
-use covey_job::wire::InputEnd;
+use covey_job::wire::{FromEnd, InputEnd};
 use covey_job::{HostId, JobId, Status};
 use serde::Deserialize;
 
@@ -75,7 +75,11 @@ pub(super) async fn cancel(
     Path(id): Path<JobId>,
 ) -> Answer<Affected> {
     find(&context.state, id)?;
-    let halt = Halt { status: Status::Cancelled, error: format!("cancelled by {}", caller.name) };
+    let halt = Halt {
+        status: Status::Cancelled,
+        error: format!("cancelled by {}", caller.name),
+        discard: false,
+    };
     context.mailbox.write(move |fleet| Ok(Json(Affected { hosts: fleet.cancel(id, halt)? }))).await
 }
 
@@ -91,13 +95,13 @@ pub(super) async fn go_on(context: Shared, Path(id): Path<JobId>) -> Answer<Affe
     Ok(Json(Affected { hosts }))
 }
 
-pub(super) async fn hear_source(
+pub(super) async fn hear_end(
     context: Shared,
     Extension(caller): Extension<Caller>,
     Path(id): Path<JobId>,
-    Json(news): Json<SourceNews>,
+    Json(news): Json<FromEnd>,
 ) -> Answer<()> {
-    context.mailbox.write(move |fleet| fleet.hear_source(id, &caller, news)).await.map(Json)
+    context.mailbox.write(move |fleet| fleet.hear_client(id, &caller, news)).await.map(Json)
 }
 
 pub(super) fn find(state: &State, id: JobId) -> Result<JobRecord, Failure> {

@@ -63,7 +63,7 @@ pub(crate) fn router(context: Context) -> Router {
         .route("/v1/jobs/{id}/continue", post(jobs::go_on))
         .route("/v1/jobs/{id}/cancel", post(jobs::cancel))
         .route("/v1/jobs/{id}/hold", post(jobs::hold))
-        .route("/v1/jobs/{id}/source", get(events::takers).post(jobs::hear_source))
+        .route("/v1/jobs/{id}/end", get(events::orders).post(jobs::hear_end))
         .route("/v1/scripts", post(uploads::script))
         .route_layer(middleware::from_fn(authenticate))
         .route("/healthz", get(async || "ok\n"))

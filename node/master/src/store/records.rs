@@ -69,6 +69,8 @@ pub(crate) struct JobRecord {
     pub(crate) user: String,
     pub(crate) created_ms: UnixMs,
     pub(crate) hosts: u32,
+    /// The same for each run of one command, whatever its source then holds.
+    pub(crate) command: ByteArray<32>,
     pub(crate) patience: Patience,
     pub(crate) halt: Option<Halt>,
     /// How much input had come when this was written.

@@ -11,15 +11,15 @@ use covey_job::wire::{PayloadHello, Peer};
 use covey_job::{HostId, JobId};
 use covey_link::{Identity, Link, PublicKey, frame};
 use covey_swarm::{
-    Download, DownloadAction, FeederKind, HashBook, LinkId, MAX_WINDOW, Request, Time, ToFeeder,
-    Violation,
+    Download, DownloadAction, FeederKind, LinkId, MAX_WINDOW, Request, Time, ToFeeder, Violation,
 };
 use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 
-use super::Report;
+use super::{ReceiveJob, Report, Stock};
 use crate::link_end::LinkEnd;
-use crate::staging::Staging;
+use crate::pace::Pacer;
+use crate::shelf::Shelf;
 use crate::take::{Intake, TakeEvent};
 
 /// Open links and dials together.
@@ -35,13 +35,17 @@ const MAX_DIAL_DELAY: Duration = Duration::from_secs(2);
 
 /// Something new that this host can pass on.
 pub(super) enum Gain {
+    Page,
     Piece(PieceIndex),
     Seal,
 }
 
 pub(super) struct Feeders {
     pub(super) events: mpsc::Receiver<(LinkId, TakeEvent)>,
-    download: Download,
+    pub(super) download: Download,
+    subscribed: bool,
+    source_lost: bool,
+    seen_bytes: u64,
     identity: Arc<Identity>,
     job: JobId,
     source_key: PublicKey,
@@ -64,20 +68,31 @@ struct Feeder {
 impl Feeders {
     pub(super) fn new(
         identity: Arc<Identity>,
-        job: JobId,
-        source_key: PublicKey,
-        book: Arc<HashBook>,
-        staging: Arc<Staging>,
+        job: &ReceiveJob,
+        stock: Arc<Stock>,
+        shelf: Arc<Shelf>,
+        pacer: Pacer,
     ) -> Self {
         let (sender, events) = mpsc::channel(256);
-        let seed = u64::from_ne_bytes(covey_link::random());
+        let (seed, shape) = (u64::from_ne_bytes(covey_link::random()), &job.shape);
         Self {
             events,
-            download: Download::new(Time::ZERO, book.layout().piece_count(), seed),
+            download: Download::new(Time::ZERO, shape.piece_count, seed)
+                .gated_from(shape.listing_pieces()),
             identity,
-            job,
-            source_key,
-            intake: Arc::new(Intake { book, staging, events: sender, received_bytes: 0.into() }),
+            job: job.id,
+            source_key: job.source_key,
+            subscribed: false,
+            source_lost: false,
+            seen_bytes: 0,
+            intake: Arc::new(Intake {
+                stock,
+                shelf,
+                pacer,
+                events: sender,
+                received_bytes: 0.into(),
+                plain_run: 0.into(),
+            }),
             links: BTreeMap::new(),
             next_link: 0,
             losses: 0,
@@ -134,6 +149,7 @@ impl Feeders {
                 self.download.handle_piece(now, id, piece, stored);
                 return Ok(stored.then_some(Gain::Piece(piece)));
             }
+            TakeEvent::Page => return Ok(Some(Gain::Page)),
             TakeEvent::Seal => {
                 self.download.handle_seal();
                 return Ok(Some(Gain::Seal));
@@ -153,20 +169,28 @@ impl Feeders {
         checked.or_else(|end| self.handle_end(id, end)).map(|()| None)
     }
 
-    pub(super) fn handle_timeout(&mut self, now: Time) {
-        self.download.handle_timeout(now);
+    /// Asks every feeder, now and from now on, for all the pages of hashes.
+    pub(super) fn subscribe(&mut self) {
+        self.subscribed = true;
+        Vec::from_iter(self.links.keys().copied())
+            .into_iter()
+            .for_each(|id| self.send(id, ToFeeder::Subscribe));
     }
 
-    /// `None` once the download is complete.
-    pub(super) fn poll_timeout(&self) -> Option<Time> {
-        self.download.poll_timeout()
+    /// Since the last call. On a very slow link, that is all there is to show for minutes.
+    pub(super) fn has_received_more(&mut self) -> bool {
+        let received_bytes = self.received_bytes();
+        std::mem::replace(&mut self.seen_bytes, received_bytes) < received_bytes
     }
 
     pub(super) fn flush(&mut self, now: Time, report: &dyn Fn(Report)) {
         while let Some(action) = self.download.poll_action(now) {
             match action {
                 DownloadAction::Request { link, piece, ahead } => {
-                    self.send(link, ToFeeder::Request(Request { piece, hashes: false, ahead }));
+                    self.send(
+                        link,
+                        ToFeeder::Request(Request { piece, ahead, ..Request::default() }),
+                    );
                 }
                 DownloadAction::Decline { link, piece } => {
                     self.send(link, ToFeeder::Decline { piece })
@@ -176,7 +200,8 @@ impl Feeders {
                 DownloadAction::Starved => report(Report::Starved),
             }
         }
-        self.to_replace.drain(..).map(Report::Replace).for_each(report);
+        let lost = std::mem::take(&mut self.source_lost).then_some(Report::SourceLost);
+        self.to_replace.drain(..).map(Report::Replace).chain(lost).for_each(report);
     }
 
     pub(super) fn close_all(&mut self) {
@@ -191,8 +216,12 @@ impl Feeders {
         self.next_link += 1;
         let (id, intake) = (LinkId(self.next_link), self.intake.clone());
         let (outgoing, queue) = mpsc::channel(2 * MAX_WINDOW);
+        if self.subscribed {
+            _ = outgoing.try_send(ToFeeder::Subscribe);
+        }
+        let kind = if peer.is_some() { FeederKind::Peer } else { FeederKind::Source };
         let task = tokio::spawn(async move {
-            let Err(end) = async { intake.take(id, open.await?, queue).await }.await;
+            let Err(end) = async { intake.take(id, kind, open.await?, queue).await }.await;
             _ = intake.tell(id, TakeEvent::Ended(end)).await;
         });
         self.links
@@ -203,7 +232,7 @@ impl Feeders {
         let Some(feeder) = self.links.get(&id) else { return Ok(()) };
         match (&feeder.peer, end) {
             (None, LinkEnd::Violation(Violation::BadPiece(bad))) => {
-                bail!("the source changed during the push: {bad}")
+                bail!("the source changed during the transfer: {bad}")
             }
             (None, LinkEnd::Violation(violation)) => bail!("the source is at fault: {violation}"),
             (Some(peer), LinkEnd::Violation(violation)) => {
@@ -214,6 +243,7 @@ impl Feeders {
                 let name = peer.as_ref().map_or("the source", |peer| &peer.name);
                 tracing::info!(job = %self.job, "lost the link to {name}: {end}");
                 self.losses += 1;
+                self.source_lost |= peer.is_none();
             }
         }
         self.replace(id);

@@ -1,0 +1,300 @@
+//! The division of a manifest's files into pieces.
+//!
+//! The first pieces hold the manifest itself. Each of the rest is an aligned range of one large
+//! file, or a pack of whole small files. Holes take no pieces.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::{ByteArray, ByteBuf};
+
+use crate::layout::MAX_PIECES;
+use crate::{
+    BadLayout, BadManifest, BadPiece, EntryId, Layout, Manifest, PieceHash, PieceIndex,
+    VerifiedPiece,
+};
+
+/// A manifest this small travels in the job, and so costs no round trip.
+const MAX_INLINE_BYTES: usize = 2048;
+/// Bounds the time that one piece takes to write, and the size of its recipe.
+const MAX_PACKED_FILES: usize = 256;
+
+/// All that a host must know of a payload before any piece of it has come.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shape {
+    /// The manifest's size, and the size of every whole piece.
+    pub listing: Layout,
+    listing_hash: ByteArray<32>,
+    inline: Option<ByteBuf>,
+    pub piece_count: u32,
+    /// What the pieces of files come to.
+    pub data_bytes: u64,
+}
+
+impl Shape {
+    /// For one that someone else has described.
+    pub fn check(&self) -> Result<(), BadManifest> {
+        let inline_fits = self.inline.as_ref().is_none_or(|bytes| bytes.len() <= MAX_INLINE_BYTES);
+        let counts_fit =
+            (self.listing_pieces().into()..=MAX_PIECES).contains(&self.piece_count.into());
+        match self.listing.size_bytes() {
+            bytes if bytes > Manifest::MAX_BYTES => Err(BadManifest::TooLarge),
+            _ if inline_fits && counts_fit => Ok(()),
+            _ => Err(BadManifest::Malformed("its count of pieces")),
+        }
+    }
+
+    pub fn listing_pieces(&self) -> u32 {
+        if self.inline.is_some() { 0 } else { self.listing.piece_count() }
+    }
+
+    pub fn inline_listing(&self) -> Option<&[u8]> {
+        self.inline.as_deref().map(Vec::as_slice)
+    }
+
+    /// The same payload without its files' bytes, which is all that a rehearsal needs.
+    pub fn listing_only(&self) -> Self {
+        Self { piece_count: self.listing_pieces(), data_bytes: 0, ..self.clone() }
+    }
+}
+
+pub struct Payload {
+    manifest: Manifest,
+    shape: Shape,
+    slots: Vec<Slot>,
+}
+
+#[derive(Clone, Copy)]
+enum Slot {
+    Range {
+        entry: EntryId,
+        offset: u64,
+    },
+    /// The small files among these entries.
+    Pack {
+        first: EntryId,
+        last: EntryId,
+        length: u32,
+    },
+}
+
+/// The part of one file that is in a piece.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Segment {
+    pub entry: EntryId,
+    pub offset: u64,
+    /// Where it starts in the piece.
+    pub at: usize,
+    pub length: usize,
+}
+
+impl Segment {
+    pub fn within(&self) -> Range<usize> {
+        self.at..self.at + self.length
+    }
+}
+
+impl Payload {
+    /// At the source. Also gives the manifest's bytes.
+    pub fn of(manifest: Manifest) -> Result<(Self, Vec<u8>), BadLayout> {
+        let bytes = manifest.encode();
+        let total = manifest.ids().map(|id| manifest.data_bytes(id)).fold(0, u64::saturating_add);
+        let piece_bytes = Layout::for_size(total.max(bytes.len() as u64))?.piece_bytes();
+        Ok((
+            Self::divide(manifest, &bytes, piece_bytes, MAX_PIECES)
+                .ok_or(BadLayout::TooManyPieces(total))?,
+            bytes,
+        ))
+    }
+
+    /// At a host, from the manifest's bytes. `shape` may be [`Shape::listing_only`].
+    pub fn from_listing(shape: &Shape, bytes: &[u8]) -> Result<Self, BadManifest> {
+        let other = || BadManifest::Malformed("it is not the one that the job names");
+        if blake3::hash(bytes) != *shape.listing_hash {
+            return Err(other());
+        }
+        let rehearsal = *shape == shape.listing_only();
+        let most = if rehearsal { MAX_PIECES } else { shape.piece_count.into() };
+        let payload =
+            Self::divide(Manifest::decode(bytes)?, bytes, shape.listing.piece_bytes(), most);
+        payload
+            .filter(|it| it.shape == *shape || it.shape.listing_only() == *shape)
+            .ok_or_else(other)
+    }
+
+    /// `None` if that would take more than `most` pieces.
+    fn divide(manifest: Manifest, bytes: &[u8], piece_bytes: u32, most: u64) -> Option<Self> {
+        let mut shape = Shape {
+            listing: Layout::new(bytes.len() as u64, piece_bytes).ok()?,
+            listing_hash: ByteArray::new(blake3::hash(bytes).into()),
+            inline: (bytes.len() <= MAX_INLINE_BYTES).then(|| bytes.to_vec().into()),
+            piece_count: 0,
+            data_bytes: 0,
+        };
+        let room = most.checked_sub(shape.listing_pieces().into())? as usize;
+        let (mut slots, mut pack, mut packed, step) = (Vec::new(), None, 0, u64::from(piece_bytes));
+        for entry in manifest.ids() {
+            let size = manifest.size(entry);
+            if size > step {
+                let whole = 0..size;
+                let mut next = 0;
+                for extent in manifest.extents(entry).unwrap_or(std::slice::from_ref(&whole)) {
+                    for offset in
+                        ((extent.start / step * step).max(next)..extent.end).step_by(step as usize)
+                    {
+                        (slots.len() < room).then(|| slots.push(Slot::Range { entry, offset }))?;
+                        shape.data_bytes += step.min(size - offset);
+                        next = offset + step;
+                    }
+                }
+            } else if size > 0 {
+                shape.data_bytes += size;
+                match &mut pack {
+                    Some(Slot::Pack { last, length, .. })
+                        if u64::from(*length) + size <= step && packed < MAX_PACKED_FILES =>
+                    {
+                        (*last, *length, packed) = (entry, *length + size as u32, packed + 1);
+                    }
+                    _ => {
+                        slots.extend(pack.replace(Slot::Pack {
+                            first: entry,
+                            last: entry,
+                            length: size as u32,
+                        }));
+                        packed = 1;
+                    }
+                }
+            }
+        }
+        slots.extend(pack);
+        shape.piece_count = shape.listing_pieces() + slots.len() as u32;
+        (slots.len() <= room).then_some(Self { manifest, shape, slots })
+    }
+
+    pub fn manifest(&self) -> &Manifest {
+        &self.manifest
+    }
+
+    pub fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    /// The pieces that hold files' bytes. A large file's are all together, and in order.
+    pub fn data_pieces(&self) -> Range<PieceIndex> {
+        self.shape.listing_pieces()..self.shape.piece_count
+    }
+
+    /// A large file has pieces of its own.
+    pub fn is_large(&self, entry: EntryId) -> bool {
+        self.manifest.size(entry) > self.shape.listing.piece_bytes().into()
+    }
+
+    pub fn length(&self, piece: PieceIndex) -> usize {
+        match self.slot(piece) {
+            Some(Slot::Range { entry, offset }) => (self.manifest.size(entry) - offset)
+                .min(self.shape.listing.piece_bytes().into())
+                as usize,
+            Some(Slot::Pack { length, .. }) => length as usize,
+            None => self.shape.listing.length(piece),
+        }
+    }
+
+    /// None for a piece of the manifest.
+    pub fn segments(&self, piece: PieceIndex) -> Vec<Segment> {
+        match self.slot(piece) {
+            Some(Slot::Range { entry, offset }) => {
+                vec![Segment { entry, offset, at: 0, length: self.length(piece) }]
+            }
+            Some(Slot::Pack { first, last, .. }) => {
+                let small =
+                    (first..=last).filter(|&id| self.manifest.size(id) > 0 && !self.is_large(id));
+                let place = |at: &mut usize, entry| {
+                    let length = self.manifest.size(entry) as usize;
+                    Some(Segment {
+                        entry,
+                        offset: 0,
+                        at: std::mem::replace(at, *at + length),
+                        length,
+                    })
+                };
+                small.scan(0, place).collect()
+            }
+            None => Vec::new(),
+        }
+    }
+
+    /// The one segment of a piece of a large file.
+    pub fn range(&self, piece: PieceIndex) -> Option<Segment> {
+        let Slot::Range { entry, offset } = self.slot(piece)? else { return None };
+        Some(Segment { entry, offset, at: 0, length: self.length(piece) })
+    }
+
+    /// A large file's piece hashes as a subtree of that file's BLAKE3 tree.
+    pub fn hash(&self, piece: PieceIndex, bytes: &[u8]) -> PieceHash {
+        crate::hash::of_piece(self.range(piece).map(|range| range.offset), bytes)
+    }
+
+    pub fn verify<'a>(
+        &self,
+        piece: PieceIndex,
+        bytes: &'a [u8],
+        expected: &PieceHash,
+    ) -> Result<VerifiedPiece<'a>, BadPiece> {
+        let fits = piece < self.shape.piece_count && bytes.len() == self.length(piece);
+        VerifiedPiece::if_true(fits && self.hash(piece, bytes) == *expected, piece, bytes)
+    }
+
+    fn slot(&self, piece: PieceIndex) -> Option<Slot> {
+        self.slots.get(piece.checked_sub(self.shape.listing_pieces())? as usize).copied()
+    }
+}
+
+impl Shape {
+    /// Like [`Payload::verify`], for a piece of the manifest.
+    pub fn verify<'a>(
+        &self,
+        piece: PieceIndex,
+        bytes: &'a [u8],
+        expected: &PieceHash,
+    ) -> Result<VerifiedPiece<'a>, BadPiece> {
+        let fits = piece < self.listing_pieces() && bytes.len() == self.listing.length(piece);
+        VerifiedPiece::if_true(
+            fits && crate::hash::of_piece(None, bytes) == *expected,
+            piece,
+            bytes,
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::manifest::tests::sample;
+
+    #[test]
+    fn small_files_are_packed_and_holes_take_no_pieces() {
+        let (payload, bytes) = Payload::of(sample()).unwrap();
+        let describe = |piece| {
+            Vec::from_iter(payload.segments(piece).iter().map(|it| (it.entry, it.offset >> 15)))
+        };
+        let pieces = Vec::from_iter(payload.data_pieces().map(describe));
+        assert_eq!(pieces[..6].concat(), [(2, 0), (2, 1), (2, 2), (2, 3), (6, 0), (6, 6)]);
+        assert_eq!((pieces.len(), &pieces[9][..]), (10, &[(3, 0), (8, 0)][..]));
+        assert_eq!(payload.shape().data_bytes, 100_000 + (5 << 15) + 12);
+        assert!(Payload::from_listing(payload.shape(), &bytes).is_ok());
+        let understated = Shape { piece_count: 9, ..payload.shape().clone() };
+        assert!(Payload::from_listing(&understated, &bytes).is_err());
+    }
+
+    #[test]
+    fn only_the_right_bytes_in_the_right_place_verify() {
+        let (payload, mut piece) = (Payload::of(sample()).unwrap().0, vec![7; 32 << 10]);
+        let hash = payload.hash(1, &piece);
+        assert_eq!(payload.verify(1, &piece, &hash).unwrap().bytes(), piece);
+        assert_eq!(payload.verify(2, &piece, &hash).unwrap_err(), BadPiece(2));
+        assert_eq!(payload.verify(99, &[], &hash).unwrap_err(), BadPiece(99));
+        assert_eq!(payload.verify(1, &[7; 64 << 10], &hash).unwrap_err(), BadPiece(1));
+        piece[1000] ^= 1;
+        assert_eq!(payload.verify(1, &piece, &hash).unwrap_err(), BadPiece(1));
+    }
+}

@@ -1,0 +1,147 @@
+//! A push or a pull, as its hosts see it.
+
+use covey_chunking::{Filter, FilterRules, Shape};
+use serde::{Deserialize, Serialize};
+
+use crate::{HostId, Key, PathTemplate, parse_size};
+
+const MIN_RATE: u64 = 1000;
+
+/// The one end of a transfer that is not among its targets: a push's source, or a pull's sink.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct End {
+    /// The key that its links present, and that signs a source's piece hashes.
+    pub key: Key,
+    /// `None` for the client.
+    pub host: Option<HostId>,
+    pub user: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Push {
+    pub from: End,
+    /// A [`PathTemplate`], where the source is a host.
+    pub source: String,
+    pub filter: FilterRules,
+    /// No target is granted the job until the source has given this.
+    pub shape: Option<Shape>,
+    /// A [`PathTemplate`].
+    pub dest: String,
+    pub placing: Placing,
+    pub bytes_per_second: Option<u64>,
+}
+
+/// What a push does at its destination, besides writing files.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Placing {
+    pub delete: bool,
+    pub atomic: bool,
+    /// `USER`, `USER:GROUP` or `:GROUP`.
+    pub owner: Option<String>,
+    pub mode: Option<u16>,
+    /// A [`PathTemplate`] with wildcards.
+    pub basis: Option<String>,
+    /// Each host only says what it would do.
+    pub rehearse: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pull {
+    /// A [`PathTemplate`].
+    pub source: String,
+    pub filter: FilterRules,
+    pub to: End,
+    /// A [`PathTemplate`] that differs for each host.
+    pub dest: String,
+    pub bytes_per_second: Option<u64>,
+}
+
+impl Placing {
+    pub fn check(&self) -> Result<(), String> {
+        let is_owner = |text: &&String| {
+            text.len() < 512
+                && !text.contains(char::is_control)
+                && text.matches(':').count() < 2
+                && !matches!(text.as_str(), "" | ":")
+        };
+        if let Some(owner) = self.owner.as_ref().filter(|owner| !is_owner(owner)) {
+            return Err(format!("{owner:?} is not an owner like USER, USER:GROUP or :GROUP"));
+        }
+        if let Some(basis) = &self.basis {
+            basis.parse::<PathTemplate>()?;
+            Filter::glob(&basis.replace(['{', '}'], ""))
+                .map_err(|error| format!("bad --basis: {error}"))?;
+        }
+        Ok(())
+    }
+
+    /// It removes from the destination whatever the source does not have.
+    pub fn removes(&self) -> bool {
+        self.delete || self.atomic
+    }
+}
+
+impl Pull {
+    /// Gives each host a folder of its own, unless `dest` already tells hosts apart.
+    pub fn dest_for_each(dest: &str) -> Result<String, String> {
+        let apart = dest.parse::<PathTemplate>()?.names_the_host();
+        Ok(if apart { dest.into() } else { format!("{}/{{host}}/", dest.trim_end_matches('/')) })
+    }
+}
+
+/// Splits `HOST:PATH`. As in rsync, a local name with a colon needs a slash before it.
+pub fn split_host(text: &str) -> (Option<&str>, &str) {
+    let bracketed = text.strip_prefix('[').and_then(|rest| rest.split_once("]:"));
+    let bracketed = bracketed.filter(|(ip, _)| ip.parse::<std::net::IpAddr>().is_ok());
+    let named =
+        || text.split_once(':').filter(|(host, _)| covey_hosts::check_name("", host).is_ok());
+    match bracketed.or_else(named) {
+        Some((host, "")) => (Some(host), "."),
+        Some((host, path)) => (Some(host), path),
+        None => (None, text),
+    }
+}
+
+/// Reads a rate like `50MB/s` or `400Mbit/s`, as bytes a second.
+pub fn parse_rate(text: &str) -> Result<u64, String> {
+    let size = text.trim().strip_suffix("/s").unwrap_or(text.trim());
+    let bytes = size
+        .strip_suffix("bit")
+        .map_or_else(|| parse_size(size), |bits| parse_size(bits).map(|it| it / 8));
+    bytes
+        .ok()
+        .filter(|&bytes| bytes >= MIN_RATE)
+        .ok_or_else(|| format!("`{text}` is not a rate like 50MB/s, of at least 1kB/s"))
+}
+
+pub fn parse_mode(text: &str) -> Result<u16, String> {
+    let mode =
+        u16::from_str_radix(text, 8).ok().filter(|&mode| mode <= 0o7777 && !text.starts_with('+'));
+    mode.ok_or_else(|| format!("`{text}` is not an octal mode like 644"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_comes_before_the_first_colon_and_any_slash() {
+        assert_eq!(split_host("db1:/a:b"), (Some("db1"), "/a:b"));
+        assert_eq!(split_host("[fd00::1]:"), (Some("fd00::1"), "."));
+        for local in ["./a:b", "{date:%F}/x", "/a", ":a", "[a]:b"] {
+            assert_eq!(split_host(local), (None, local));
+        }
+    }
+
+    #[test]
+    fn rates_and_destinations_read_as_written() {
+        assert_eq!(
+            ["50MB/s", "1MiB", "80Mbit/s"].map(parse_rate),
+            [50_000_000, 1 << 20, 10_000_000].map(Ok)
+        );
+        assert!(["0", "50", "fast", "5MB/h"].iter().all(|bad| parse_rate(bad).is_err()));
+        let dests = ["a", "/", "{ip}.log", "{{host}}"].map(|it| Pull::dest_for_each(it).unwrap());
+        assert_eq!(dests, ["a/{host}/", "/{host}/", "{ip}.log", "{{host}}/{host}/"]);
+    }
+}

@@ -1,0 +1,63 @@
+//! Remembers where transfers have staging, so that what is never resumed is removed in the end.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use covey_link::{disk, frame};
+use covey_transfer::{Actor, remove_abandoned};
+use serde_bytes::ByteBuf;
+
+const FOLDER: &str = "staging";
+
+/// A file for each staging, which holds its user and its path.
+#[derive(Clone)]
+pub(crate) struct Leftovers {
+    folder: PathBuf,
+    keep: Duration,
+}
+
+impl Leftovers {
+    pub(crate) fn open(data: &Path, keep: Duration) -> anyhow::Result<Self> {
+        let folder = data.join(FOLDER);
+        disk::create_private_folder(&folder).map(|()| Self { folder, keep })
+    }
+
+    /// Only the agent's own user may call it.
+    pub(crate) fn note(&self, run_as: Option<&str>, staging: &Path, exists: bool) {
+        let record = frame::encode(&(run_as, ByteBuf::from(staging.as_os_str().as_bytes())));
+        let path = self.folder.join(blake3::hash(&record).to_hex());
+        _ = if exists { fs::write(path, record) } else { fs::remove_file(path) };
+    }
+
+    /// On another thread, since a destination's disk may hang.
+    pub(crate) fn sweep(&self) -> Option<JoinHandle<()>> {
+        let Self { folder, keep } = self.clone();
+        let is_due = move |entry: &fs::DirEntry| {
+            entry
+                .metadata()
+                .and_then(|it| it.modified())
+                .is_ok_and(|at| at.elapsed().is_ok_and(|age| age >= keep))
+        };
+        let due = Vec::from_iter(fs::read_dir(folder).ok()?.flatten().filter(is_due));
+        let is_gone = move |record: Vec<u8>| {
+            frame::decode(&record).map_or(true, |(run_as, path): (_, ByteBuf)| {
+                remove_abandoned(
+                    &Actor { run_as, workdir: None },
+                    OsStr::from_bytes(&path).as_ref(),
+                    keep,
+                )
+            })
+        };
+        let thread = (!due.is_empty()).then(std::thread::Builder::new)?;
+        let sweep = move || {
+            for entry in due.iter().filter(|entry| fs::read(entry.path()).is_ok_and(is_gone)) {
+                _ = fs::remove_file(entry.path());
+            }
+        };
+        thread.spawn(sweep).ok()
+    }
+}

@@ -1,0 +1,157 @@
+//! This host's part as a push's source, as a pull's sink, or as one that is pulled from.
+//!
+//! None of them is journalled. A source only reads, and a sink that starts over resumes.
+
+use std::time::Duration;
+
+use anyhow::{anyhow, bail};
+use covey_job::wire::{FromEnd, ToEnd, Up};
+use covey_job::{CheckedJob, End, JobId, Key, Outcome, Pull, Push, Status, Task, format_duration};
+use covey_link::Link;
+use covey_transfer::{CollectJob, Collector, Origin, Provider, SendJob, Sender};
+use tokio::time::Instant;
+
+use super::Tasks;
+use super::push::TransferNews;
+
+pub(super) enum Role {
+    /// With its last word on the payload, which a new link must hear again.
+    Source(Sender, Option<FromEnd>),
+    Sink(Collector),
+}
+
+pub(super) struct Pulled {
+    provider: Provider,
+    sink: Key,
+    limit: Option<(Instant, u64)>,
+}
+
+impl Tasks {
+    pub(super) fn serve(&mut self, job: JobId, spec: &[u8], grant: &[u8]) {
+        match self.ends.get(&job) {
+            Some(Role::Source(_, Some(news))) => self.send(Up::End { job, news: news.clone() }),
+            Some(_) => {}
+            None => match self.check(job, spec, grant).and_then(|checked| self.take_role(&checked))
+            {
+                Ok(role) => _ = self.ends.insert(job, role),
+                Err(error) => {
+                    let error = Outcome::not_ok(Status::Failed, format!("{error:#}"))
+                        .error
+                        .unwrap_or_default();
+                    self.send(Up::End { job, news: FromEnd::Failed { error } });
+                }
+            },
+        }
+    }
+
+    pub(super) fn handle_order(&mut self, job: JobId, order: ToEnd) {
+        match (self.ends.get_mut(&job), order) {
+            (_, ToEnd::Stop) => _ = self.ends.remove(&job),
+            (Some(Role::Source(sender, _)), ToEnd::Feed(peer)) => sender.feed(peer),
+            (Some(Role::Sink(collector)), order) => collector.handle(order),
+            _ => {}
+        }
+    }
+
+    pub(super) fn handle_end_news(&mut self, job: JobId, news: FromEnd) {
+        if let (Some(Role::Source(_, last)), FromEnd::Ready { .. } | FromEnd::Failed { .. }) =
+            (self.ends.get_mut(&job), &news)
+        {
+            *last = Some(news.clone());
+        }
+        self.send(Up::End { job, news });
+    }
+
+    pub(super) fn start_pull(&mut self, job: &CheckedJob, pull: &Pull) -> anyhow::Result<()> {
+        let origin = Origin {
+            actor: self.actor(&job.run_as),
+            path: self.expand(job, &pull.source)?,
+            filter: pull.filter.clone(),
+        };
+        tracing::info!(job = %job.id, "offering {:?}", origin.path);
+        let send =
+            SendJob { id: job.id, bytes_per_second: pull.bytes_per_second, cap: self.cap.clone() };
+        let limit = job.limit_ms.map(|ms| (Instant::now() + Duration::from_millis(ms), ms));
+        let provider = Provider::new(self.identity.clone(), send, origin);
+        self.pulled.insert(job.id, Pulled { provider, sink: pull.to.key, limit });
+        self.admit_early(job.id);
+        Ok(())
+    }
+
+    pub(super) fn handle_sink(&mut self, job: JobId, link: Box<Link>) {
+        let Some(Pulled { provider, sink, .. }) = self.pulled.get_mut(&job) else { return };
+        if link.peer().is_none_or(|peer| peer.key.0 != **sink) {
+            return tracing::warn!(%job, "refused a link that claimed to be the sink's");
+        }
+        if let Err(error) = provider.serve(link) {
+            self.finish(
+                job,
+                Outcome::not_ok(Status::Failed, format!("cannot start a thread: {error}")),
+            );
+        }
+    }
+
+    pub(super) fn tick_pulls(&mut self) {
+        for job in Vec::from_iter(self.pulled.keys().copied()) {
+            let Pulled { provider, limit, .. } = &self.pulled[&job];
+            let [done_bytes, total_bytes] = provider.progress();
+            match limit.filter(|&(at, _)| at <= Instant::now()) {
+                Some((_, ms)) => self.finish(
+                    job,
+                    Outcome::not_ok(
+                        Status::Timeout,
+                        format!("not done within {}", format_duration(ms)),
+                    ),
+                ),
+                None => self.send(Up::Progress { job, done_bytes, total_bytes }),
+            }
+        }
+    }
+
+    fn take_role(&mut self, job: &CheckedJob) -> anyhow::Result<Role> {
+        let (id, news, is_mine) =
+            (job.id, self.reporter.clone(), |end: &End| end.host == Some(self.id));
+        let (tell_news, cap) = (news.clone(), self.cap.clone());
+        let tell = move |word| _ = tell_news.send(TransferNews::End(id, word));
+        self.has_worked = true;
+        match &job.task {
+            Task::Push(Push { from, source, filter, placing, bytes_per_second, .. })
+                if is_mine(from) =>
+            {
+                let origin = Origin {
+                    actor: self.actor(&from.user),
+                    path: self.expand(job, source)?,
+                    filter: filter.clone(),
+                };
+                tracing::info!(job = %id, "sending {:?}", origin.path);
+                let send = SendJob { id, bytes_per_second: *bytes_per_second, cap };
+                Ok(Role::Source(
+                    Sender::spawn_on_host(
+                        self.identity.clone(),
+                        send,
+                        (origin, placing.clone()),
+                        tell,
+                    ),
+                    None,
+                ))
+            }
+            Task::Pull(Pull { to, dest, .. }) if is_mine(to) => {
+                tracing::info!(job = %id, "collecting into {dest:?}");
+                let collect = CollectJob {
+                    id,
+                    actor: self.actor(&to.user),
+                    dest: dest.parse().map_err(|error: String| anyhow!(error))?,
+                    utc_offset_seconds: job.utc_offset_seconds,
+                    lost_after: Duration::from_millis(job.lost_after_ms),
+                    cap,
+                };
+                let user = to.user.clone();
+                let staging = move |path, exists| {
+                    _ = news.send(TransferNews::Staging(user.clone(), path, exists))
+                };
+                Ok(Role::Sink(Collector::new(self.identity.clone(), collect, tell, staging)))
+            }
+            _ => bail!("the job gives this host no such part"),
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! Keeps this command, as a push's source or a pull's sink, in touch with the master, through any
+//! restart of that.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use covey_api::{Client, ClientError, JobRequest};
+use covey_job::wire::{FromEnd, ToEnd};
+use covey_job::{JobId, Pull};
+use covey_transfer::{
+    Actor, Cap, CollectJob, Collector, SendJob, Sender, Source, remove_abandoned,
+};
+use tokio::sync::mpsc;
+
+use super::follow::RETRY_EVERY;
+use crate::output::note;
+
+const KEEP_STAGING: Duration = Duration::from_secs(86_400);
+
+pub(super) struct End {
+    client: Arc<Client>,
+    id: JobId,
+    role: Role,
+    /// Each answers something that the master has said, which bounds this queue.
+    news: mpsc::UnboundedReceiver<FromEnd>,
+}
+
+enum Role {
+    Source(Sender),
+    Sink(Collector),
+}
+
+impl End {
+    pub(super) fn source(
+        client: Arc<Client>,
+        id: JobId,
+        request: &JobRequest,
+        source: Source,
+    ) -> Self {
+        let ((sender, news), job) = (
+            mpsc::unbounded_channel(),
+            SendJob { id, bytes_per_second: request.bytes_per_second, cap: Cap::default() },
+        );
+        let role = Role::Source(Sender::spawn(client.identity(), job, source, move |word| {
+            _ = sender.send(word)
+        }));
+        Self { client, id, role, news }
+    }
+
+    pub(super) fn sink(
+        client: Arc<Client>,
+        id: JobId,
+        request: &JobRequest,
+    ) -> anyhow::Result<Self> {
+        let dest = Pull::dest_for_each(request.dest.as_deref().context("a pull needs a dest")?);
+        let job = CollectJob {
+            id,
+            actor: Actor::default(),
+            dest: dest.and_then(|dest| dest.parse()).map_err(anyhow::Error::msg)?,
+            utc_offset_seconds: request.utc_offset_seconds,
+            lost_after: Duration::from_secs_f64(request.lost_after_seconds.unwrap_or(600.0)),
+            cap: Cap::default(),
+        };
+        let (sender, news) = mpsc::unbounded_channel();
+        let role = Role::Sink(Collector::new(
+            client.identity(),
+            job,
+            move |word| _ = sender.send(word),
+            sweep_beside,
+        ));
+        Ok(Self { client, id, role, news })
+    }
+
+    /// Plays its part for as long as the job has one for it.
+    pub(super) async fn serve(&mut self) {
+        let Self { client, id, role, news } = self;
+        let path = format!("/v1/jobs/{id}/end");
+        let listen = async {
+            loop {
+                match obey(client, &path, role).await {
+                    Err(ClientError::Refused(problem)) if problem.status == 404 => return,
+                    Err(error) if !error.is_passing() => {
+                        return note(format_args!("covey: cannot serve the job: {error}"));
+                    }
+                    _ => tokio::time::sleep(RETRY_EVERY).await,
+                }
+            }
+        };
+        let tell = async {
+            while let Some(word) = news.recv().await {
+                while client.post::<()>(&path, &word).await.is_err_and(|error| error.is_passing()) {
+                    tokio::time::sleep(RETRY_EVERY).await;
+                }
+            }
+        };
+        tokio::select! {
+            () = listen => {}
+            () = tell => {}
+        }
+    }
+
+    /// Gives a sink's transfers a moment to put their staging in order.
+    pub(super) async fn stop(self) {
+        let Self { role: Role::Sink(collector), mut news, .. } = self else { return };
+        drop(collector);
+        // The queue closes when the last of them has ended.
+        _ = tokio::time::timeout(Duration::from_secs(5), async {
+            while news.recv().await.is_some() {}
+        })
+        .await;
+    }
+}
+
+async fn obey(client: &Client, path: &str, role: &mut Role) -> Result<(), ClientError> {
+    let mut orders = client.lines(path).await?;
+    while let Some(order) = orders.next().await? {
+        match (&mut *role, order) {
+            (Role::Source(sender), ToEnd::Feed(taker)) => sender.feed(taker),
+            (Role::Sink(collector), order) => collector.handle(order),
+            (Role::Source(_), _) => {}
+        }
+    }
+    Ok(())
+}
+
+/// No daemon here cleans up after a pull that died, so the next pull into that folder does.
+fn sweep_beside(staging: PathBuf, exists: bool) {
+    let folder = staging.parent().filter(|_| exists).map(Path::read_dir);
+    for entry in folder.into_iter().flatten().flatten().flatten() {
+        if entry.file_name().as_encoded_bytes().starts_with(b".covey-") && entry.path() != staging {
+            remove_abandoned(&Actor::default(), &entry.path(), KEEP_STAGING);
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! `covey push` and `covey pull`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use covey_api::{JobKind, JobRequest};
+use covey_chunking::{FilterRules, Kind, Manifest};
+use covey_job::{JobFlags, PushFlags, SelectionFlags, TransferFlags, plain_text, split_host};
+use covey_transfer::Source;
+use indicatif::DecimalBytes;
+
+use super::{Attachment, Launch, ShowFlags, request};
+use crate::Exit;
+use crate::connect::ClientFlags;
+use crate::output::line;
+
+#[derive(clap::Args)]
+pub(crate) struct PushArgs {
+    /// A file or a folder, here or at HOST:PATH. With a slash at its end, only a folder's contents
+    source: PathBuf,
+    /// A folder, or a file's new name. It may hold {host}, {ip}, {zone}, {job}, {random} and {date}
+    dest: String,
+    #[command(flatten)]
+    selection: SelectionFlags,
+    #[command(flatten)]
+    transfer: TransferFlags,
+    #[command(flatten)]
+    push: PushFlags,
+    #[command(flatten)]
+    job: JobFlags,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct PullArgs {
+    /// A file or a folder on each host. With a slash at its end, only a folder's contents
+    source: String,
+    /// A folder, here or at HOST:PATH. Files land in DEST/{host}/ unless it holds {host} or {ip}
+    dest: String,
+    #[command(flatten)]
+    selection: SelectionFlags,
+    #[command(flatten)]
+    transfer: TransferFlags,
+    #[command(flatten)]
+    job: JobFlags,
+}
+
+pub(crate) async fn push(flags: &ClientFlags, args: PushArgs) -> anyhow::Result<Exit> {
+    let PushFlags { delete, atomic, owner, mode, basis, source_user } = args.push;
+    let is_remote = args.source.to_str().is_some_and(|source| split_host(source).0.is_some());
+    let source = if is_remote { args.source.clone() } else { absolute(&args.source)? };
+    let mut request = JobRequest {
+        source: Some(source.to_string_lossy().into()),
+        dest: Some(args.dest),
+        delete,
+        atomic,
+        owner,
+        mode: mode.map(|mode| format!("{mode:o}")),
+        basis,
+        source_user,
+        // Only the hosts know what they would delete.
+        rehearse: args.job.dry_run && (delete || atomic),
+        ..transfer_request(JobKind::Push, args.selection, args.transfer)?
+    };
+    let client = flags.client()?;
+    let attachment =
+        if is_remote { Attachment::None } else { attach_source(&args.source, &mut request)? };
+    Launch { client, request, attachment, show: ShowFlags::default() }.run(flags, &args.job).await
+}
+
+pub(crate) async fn pull(flags: &ClientFlags, args: PullArgs) -> anyhow::Result<Exit> {
+    let (dest, attachment) = match split_host(&args.dest) {
+        (Some(_), _) => (args.dest, Attachment::None),
+        _ if args.dest.starts_with('/') || args.dest.is_empty() => (args.dest, Attachment::Sink),
+        _ => {
+            let here = std::env::current_dir()?;
+            let here = here.to_str().context("the name of the current folder is not UTF-8")?;
+            (
+                format!("{}/{}", here.replace('{', "{{").replace('}', "}}"), args.dest),
+                Attachment::Sink,
+            )
+        }
+    };
+    let request = transfer_request(JobKind::Pull, args.selection, args.transfer)?;
+    let request = JobRequest { source: Some(args.source), dest: Some(dest), ..request };
+    Launch { client: flags.client()?, request, attachment, show: ShowFlags::default() }
+        .run(flags, &args.job)
+        .await
+}
+
+/// Lists a local source, and puts its shape in the request.
+pub(super) fn attach_source(path: &Path, request: &mut JobRequest) -> anyhow::Result<Attachment> {
+    // Each level of a deep tree takes a descriptor.
+    _ = covey_link::raise_file_limit();
+    let source =
+        Source::for_push(path, &request.filter, &request.placing().map_err(anyhow::Error::msg)?)?;
+    request.shape = Some(source.shape().clone());
+    Ok(Attachment::Source(source.into()))
+}
+
+/// What a dry run says of a folder.
+pub(super) fn list(manifest: &Manifest) -> anyhow::Result<()> {
+    for id in manifest.ids().skip(1) {
+        let path = plain_text(&String::from_utf8_lossy(&manifest.path(id)));
+        match manifest.entry(id).kind {
+            Kind::Folder { .. } => line(format_args!("would send {path}/")),
+            Kind::File { size_bytes } => {
+                line(format_args!("would send {path} ({})", DecimalBytes(size_bytes)))
+            }
+            Kind::Skipped(_) => {
+                line(format_args!("would skip {path}: it is a socket, device or FIFO"))
+            }
+            Kind::Symlink { .. } | Kind::HardLink { .. } => {
+                line(format_args!("would send {path} (a link)"))
+            }
+        }?;
+    }
+    Ok(())
+}
+
+fn transfer_request(
+    kind: JobKind,
+    selection: SelectionFlags,
+    flags: TransferFlags,
+) -> anyhow::Result<JobRequest> {
+    let filter = FilterRules { matches: flags.matches, exclude: flags.exclude };
+    Ok(JobRequest { filter, bytes_per_second: flags.limit_rate, ..request(kind, selection)? })
+}
+
+/// Unlike `std::path::absolute`, it keeps a last `.`, which stands for a folder's contents.
+fn absolute(path: &Path) -> anyhow::Result<PathBuf> {
+    Ok(if path.is_absolute() { path.into() } else { std::env::current_dir()?.join(path) })
+}

@@ -1,0 +1,297 @@
+//! What the master does for a push or a pull: it keeps in touch with the job's [`End`], which is the
+//! client or a host, and follows the targets' progress.
+
+use std::collections::{BTreeSet, HashMap};
+
+use covey_chunking::Shape;
+use covey_dispatch::Halt;
+use covey_job::wire::{Down, FromEnd, Peer, ToEnd};
+use covey_job::{
+    End, Event, GRANT_PURPOSE, Grant, HostId, JobId, JobSpec, Status, Task, UnixMs,
+    format_duration, plain_text,
+};
+use covey_link::{frame, unix_ms};
+use tokio::sync::mpsc;
+
+use super::jobs::{Job, News};
+use super::{Caller, Failure, Fleet, steady_ms};
+use crate::store::{Plan, UNFINISHED};
+
+const END_CHECK_MS: u64 = 500;
+/// A client this far behind is cut off, and hears it all again when it attaches.
+const MAX_QUEUED: usize = 2048;
+
+pub(super) struct Transfer {
+    end: End,
+    pub(super) is_pull: bool,
+    /// A push's, once its source has given it.
+    shape: Option<Shape>,
+    client: Option<mpsc::Sender<ToEnd>>,
+    /// Whether the end has ever been in touch.
+    met: bool,
+    /// When the end was last in touch or a host last gained, and when to look again.
+    seen: UnixMs,
+    pub(super) check_at: UnixMs,
+    pub(super) complete: BTreeSet<HostId>,
+    done_bytes: HashMap<HostId, u64>,
+}
+
+impl Transfer {
+    /// `None` for a job of another kind.
+    pub(super) fn of(task: &Task, met: bool) -> Option<Self> {
+        let (end, shape, is_pull) = match task {
+            Task::Push(push) => (push.from.clone(), push.shape.clone(), false),
+            Task::Pull(pull) => (pull.to.clone(), None, true),
+            _ => return None,
+        };
+        let (now, complete, done_bytes) = (steady_ms(), BTreeSet::new(), HashMap::new());
+        Some(Self {
+            end,
+            is_pull,
+            shape,
+            client: None,
+            met,
+            seen: now,
+            check_at: now,
+            complete,
+            done_bytes,
+        })
+    }
+
+    pub(super) fn awaits_shape(&self) -> bool {
+        !self.is_pull && self.shape.is_none()
+    }
+
+    pub(super) fn has_end_at(&self, host: HostId) -> bool {
+        self.end.host == Some(host)
+    }
+
+    fn has_client(&self) -> bool {
+        self.client.as_ref().is_some_and(|client| !client.is_closed())
+    }
+}
+
+impl Fleet {
+    /// What the client is to do as the job's end. It counts as in touch while it reads this.
+    pub(crate) fn attach_client(
+        &mut self,
+        id: JobId,
+        caller: &Caller,
+    ) -> Result<mpsc::Receiver<ToEnd>, Failure> {
+        let transfer = self.transfer_of(id, caller)?;
+        // A repeat of the command stands by. Two ends would keep closing each other's links.
+        if transfer.has_client() {
+            return Err(Failure::Busy(format!("job {id} already has its client")));
+        }
+        let (sender, orders) = mpsc::channel(MAX_QUEUED);
+        transfer.client = Some(sender);
+        self.brief_end(id);
+        Ok(orders)
+    }
+
+    pub(crate) fn hear_client(
+        &mut self,
+        id: JobId,
+        caller: &Caller,
+        news: FromEnd,
+    ) -> Result<(), Failure> {
+        self.transfer_of(id, caller).map(drop).map(|()| self.hear_end(id, news))
+    }
+
+    pub(super) fn hear_host(&mut self, id: JobId, host: HostId, news: FromEnd) {
+        if self.transfer(id).is_some_and(|transfer| transfer.has_end_at(host)) {
+            self.hear_end(id, news);
+        }
+    }
+
+    /// Grants the job to the host that is its end, if it has one and that is online.
+    pub(super) fn summon_end(&mut self, id: JobId) {
+        let Some(Job { transfer: Some(transfer), spec, .. }) = self.jobs.get(&id) else { return };
+        if let Some(host) = transfer.end.host.filter(|&host| self.zone.is_online(host)) {
+            let grant = self
+                .identity
+                .sign(GRANT_PURPOSE, &Grant::new(unix_ms(), self.epoch, spec, &[host]));
+            self.zone.send(host, Down::Serve { job: id, spec: spec.clone(), grant: grant.into() });
+            self.brief_end(id);
+        }
+    }
+
+    pub(super) fn order_end(&mut self, id: JobId, order: ToEnd) {
+        let Some(transfer) = self.transfer(id) else { return };
+        match transfer.end.host {
+            Some(host) => self.zone.send(host, Down::End { job: id, order }),
+            None => _ = transfer.client.take_if(|client| client.try_send(order).is_err()),
+        }
+    }
+
+    /// Tells a pull's sink of hosts that have been granted the job.
+    pub(super) fn admit_to_pull(&mut self, id: JobId, hosts: &[HostId]) {
+        for &host in hosts {
+            let (Some(known), Some(record)) = (self.inventory.get(host), self.hosts.get(&host))
+            else {
+                continue;
+            };
+            let (Some(contact), Some(ip)) = (&record.contact, known.ips.first()) else { continue };
+            let peer =
+                Peer { id: host, name: known.name.clone(), address: contact.address.clone() };
+            self.order_end(
+                id,
+                ToEnd::Collect { peer, ip: ip.to_string(), zone: known.zone.clone() },
+            );
+        }
+    }
+
+    /// Stops the earlier runs of this same command whose client has died, so that their staging is free.
+    pub(super) fn take_over(&mut self, command: blake3::Hash, new: JobId) {
+        let is_orphan = |it: &Transfer| it.end.host.is_none() && it.met && !it.has_client();
+        let same = |job: &Job| {
+            *job.record.command == *command.as_bytes()
+                && job.transfer.as_ref().is_some_and(is_orphan)
+        };
+        for id in Vec::from_iter(self.jobs.iter().filter(|(_, job)| same(job)).map(|(&id, _)| id)) {
+            self.halt(id, failure(format!("its client died, and job {new} has taken over"), false));
+        }
+    }
+
+    pub(super) fn handle_progress(
+        &mut self,
+        id: JobId,
+        host: HostId,
+        done_bytes: u64,
+        total_bytes: u64,
+    ) {
+        let name = self.host_name(host).to_owned();
+        let Some(job) = self.jobs.get_mut(&id).filter(|job| job.rollout.is_running(host)) else {
+            return;
+        };
+        job.rollout.handle_heard(steady_ms(), host);
+        if let Some(transfer) = &mut job.transfer {
+            // Hosts that are still gaining from each other have no need of the source.
+            if transfer.done_bytes.insert(host, done_bytes).unwrap_or(0) < done_bytes {
+                transfer.seen = steady_ms();
+            }
+            let total_bytes = transfer.shape.as_ref().map_or(total_bytes, |shape| shape.data_bytes);
+            let event = Event::Progress {
+                host: name,
+                done_bytes: done_bytes.min(total_bytes),
+                total_bytes,
+            };
+            _ = job.news.send(News::Progress { host, event });
+        }
+    }
+
+    pub(super) fn handle_cut_off(&mut self, job: JobId, host: HostId, error: &str) {
+        let halt = failure(
+            format!("no peer has the pieces, and the source cannot reach this host: {error}"),
+            false,
+        );
+        self.drive(job, |rollout| rollout.handle_halt_host(steady_ms(), host, halt));
+    }
+
+    pub(super) fn watch_end(&mut self, now: UnixMs, id: JobId) {
+        let Some(Job { transfer: Some(transfer), record, .. }) = self.jobs.get_mut(&id) else {
+            return;
+        };
+        transfer.check_at = now + END_CHECK_MS;
+        let (host, what) =
+            (transfer.end.host, if transfer.is_pull { "destination" } else { "source" });
+        let never_came = host.is_some() && !transfer.met;
+        let limit_ms =
+            if never_came { record.patience.wait_ms } else { record.patience.lost_after_ms };
+        if host.map_or(transfer.has_client(), |host| self.zone.is_online(host)) {
+            transfer.seen = now;
+        } else if now > transfer.seen + limit_ms {
+            let name = host.map_or(String::new(), |host| format!(" {}", self.host_name(host)));
+            let state = if never_came {
+                "is offline, and was not back within"
+            } else {
+                "has been out of touch for"
+            };
+            self.halt(
+                id,
+                failure(format!("the {what}{name} {state} {}", format_duration(limit_ms)), false),
+            );
+        }
+    }
+
+    /// Tells an end that has just come all that it should be doing.
+    fn brief_end(&mut self, id: JobId) {
+        let Some(Job { transfer: Some(transfer), rollout, .. }) = self.jobs.get_mut(&id) else {
+            return;
+        };
+        transfer.met = true;
+        if transfer.is_pull {
+            let hosts = Vec::from_iter(rollout.running().filter(|&host| rollout.may_grant(host)));
+            self.admit_to_pull(id, &hosts);
+        } else {
+            self.zone.attach_source(id);
+        }
+    }
+
+    fn hear_end(&mut self, id: JobId, news: FromEnd) {
+        let Some(&mut Transfer { is_pull, end: End { host: at, .. }, .. }) = self.transfer(id)
+        else {
+            return;
+        };
+        let name = at.map_or(String::new(), |host| format!("{}: ", self.host_name(host)));
+        let failed = match news {
+            FromEnd::Ready { shape } if !is_pull => {
+                self.handle_shape(id, shape).err().map(|error| format!("{error:#}"))
+            }
+            FromEnd::TakerLost { host, error } => {
+                return self.zone.taker_lost(id, host, plain_text(&error));
+            }
+            FromEnd::Failed { error } => Some(plain_text(&error)),
+            FromEnd::Collected { host, outcome } if is_pull => {
+                self.drive(id, |rollout| {
+                    rollout.handle_result(steady_ms(), host, outcome.made_plain())
+                });
+                None
+            }
+            FromEnd::Ready { .. } | FromEnd::Collected { .. } => None,
+        };
+        failed.map(|error| self.halt(id, failure(name + &error, true)));
+    }
+
+    /// The targets' grants will name the job with the shape in it.
+    fn handle_shape(&mut self, id: JobId, shape: Shape) -> anyhow::Result<()> {
+        let Some(Job { transfer: Some(transfer), spec, .. }) = self.jobs.get_mut(&id) else {
+            return Ok(());
+        };
+        if let Some(known) = &transfer.shape {
+            anyhow::ensure!(*known == shape, "the source changed during the push");
+            return Ok(());
+        }
+        shape.check()?;
+        let mut decoded: JobSpec = frame::decode(spec)?;
+        if let (Task::Push(push), Some(plan)) = (&mut decoded.task, self.state.get(UNFINISHED, id)?)
+        {
+            (push.shape, transfer.shape) = (Some(shape.clone()), Some(shape));
+            *spec = decoded.encode().into();
+            if self.jobs[&id].record.summary.is_none() {
+                self.staged
+                    .push(UNFINISHED.put(id, &Plan { spec: self.jobs[&id].spec.clone(), ..plan }));
+            }
+        }
+        self.drive(id, |rollout| rollout.handle_ready(steady_ms()));
+        Ok(())
+    }
+
+    fn transfer(&mut self, id: JobId) -> Option<&mut Transfer> {
+        self.jobs.get_mut(&id)?.transfer.as_mut()
+    }
+
+    fn transfer_of(&mut self, id: JobId, caller: &Caller) -> Result<&mut Transfer, Failure> {
+        match self.transfer(id) {
+            Some(transfer) if *transfer.end.key == caller.key.0 => Ok(transfer),
+            Some(_) => Err(Failure::Forbidden(format!(
+                "this profile is not the source or sink of job {id}"
+            ))),
+            None => Err(Failure::NotFound(format!("job {id} is not a running transfer"))),
+        }
+    }
+}
+
+fn failure(error: String, discard: bool) -> Halt {
+    Halt { status: Status::Failed, error, discard }
+}

@@ -1,0 +1,62 @@
+//! Who a transfer acts as, and where that user's paths start.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+
+use crate::os;
+
+#[derive(Clone, Debug, Default)]
+pub struct Actor {
+    pub run_as: Option<String>,
+    /// Where a relative path starts, in place of the user's home.
+    pub workdir: Option<PathBuf>,
+}
+
+/// Only a thread that has become the actor has one.
+#[derive(Clone)]
+pub(crate) struct Acting {
+    workdir: Option<PathBuf>,
+    home: Option<PathBuf>,
+}
+
+impl Actor {
+    /// Holds for this thread, and for those that it goes on to start.
+    pub(crate) fn assume(&self) -> anyhow::Result<Acting> {
+        Ok(Acting { home: os::become_user(self.run_as.as_deref())?, workdir: self.workdir.clone() })
+    }
+}
+
+impl Acting {
+    /// A slash at the end is kept.
+    pub(crate) fn resolve(&self, path: &str) -> anyhow::Result<PathBuf> {
+        let (base, path) = match path.strip_prefix('~') {
+            Some(rest) if rest.is_empty() || rest.starts_with('/') => {
+                (self.home.as_ref(), format!(".{rest}"))
+            }
+            _ => (self.workdir.as_ref().or(self.home.as_ref()), path.into()),
+        };
+        if Path::new(&path).is_absolute() {
+            return Ok(path.into());
+        }
+        Ok(base.context("the user has no home folder; give an absolute path")?.join(path))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_relative_path_starts_at_the_work_folder_or_else_at_home() {
+        let resolve = |path, workdir: Option<&str>| {
+            let acting = Acting { workdir: workdir.map(Into::into), home: Some("/home".into()) };
+            acting.resolve(path).unwrap().into_os_string()
+        };
+        assert_eq!([resolve("a/b/", None), resolve("/a/", None)], ["/home/a/b/", "/a/"]);
+        assert_eq!(
+            ["a", "~", "~/b", "~b"].map(|it| resolve(it, Some("/work"))),
+            ["/work/a", "/home/.", "/home/./b", "/work/~b"]
+        );
+    }
+}

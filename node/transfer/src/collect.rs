@@ -1,0 +1,212 @@
+//! A pull's sink: dials each host that the master admits, and takes its files as a transfer of its own.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, anyhow, bail};
+use covey_chunking::FilterRules;
+use covey_job::wire::{FromEnd, PayloadHello, Peer, ToEnd};
+use covey_job::{HostId, JobId, Outcome, PathTemplate, PathVariables, Placing, Status};
+use covey_link::{Identity, Link, frame};
+use tokio::sync::mpsc;
+use tokio::task::AbortHandle;
+
+use crate::receive::failed;
+use crate::send::Offer;
+use crate::{Actor, Arrival, Cap, ReceiveJob, Receiver, Report};
+
+const MAX_OFFER_BYTES: usize = 16 << 10;
+const REDIAL_EVERY: Duration = Duration::from_millis(500);
+/// How long a host that has never answered is dialled for.
+const FIRST_PATIENCE: Duration = Duration::from_secs(3);
+/// How many links may end without a gain before a host is given up.
+const MAX_FRUITLESS: u32 = 3;
+
+pub struct CollectJob {
+    pub id: JobId,
+    pub actor: Actor,
+    pub dest: PathTemplate,
+    pub utc_offset_seconds: i32,
+    pub lost_after: Duration,
+    pub cap: Cap,
+}
+
+/// Dropping it stops every transfer. It needs a runtime.
+pub struct Collector {
+    shared: Arc<Shared>,
+    hosts: HashMap<HostId, (AbortHandle, Arc<OnceLock<Outcome>>)>,
+}
+
+struct Shared {
+    identity: Arc<Identity>,
+    job: CollectJob,
+    tell: Box<dyn Fn(FromEnd) + Send + Sync>,
+    staging: Box<dyn Fn(PathBuf, bool) + Send + Sync>,
+}
+
+impl Collector {
+    /// `staging` hears when a path comes to need cleaning up after a crash, and when it no longer does.
+    pub fn new(
+        identity: Arc<Identity>,
+        job: CollectJob,
+        tell: impl Fn(FromEnd) + Send + Sync + 'static,
+        staging: impl Fn(PathBuf, bool) + Send + Sync + 'static,
+    ) -> Self {
+        let shared = Shared { identity, job, tell: Box::new(tell), staging: Box::new(staging) };
+        Self { shared: shared.into(), hosts: HashMap::new() }
+    }
+
+    pub fn handle(&mut self, order: ToEnd) {
+        match order {
+            ToEnd::Collect { peer, ip, zone } => match self.hosts.get(&peer.id) {
+                // The master has not heard, or has restarted.
+                Some((_, outcome)) => {
+                    outcome.get().into_iter().for_each(|it| self.shared.report(peer.id, it))
+                }
+                None => {
+                    let (host, shared, outcome) =
+                        (peer.id, self.shared.clone(), Arc::new(OnceLock::new()));
+                    let kept = outcome.clone();
+                    let task = tokio::spawn(async move {
+                        let collected =
+                            shared.collect(&peer, &ip, &zone).await.unwrap_or_else(failed);
+                        shared.report(host, outcome.get_or_init(|| collected));
+                    });
+                    self.hosts.insert(host, (task.abort_handle(), kept));
+                }
+            },
+            ToEnd::Forget { host } => {
+                self.hosts.remove(&host).into_iter().for_each(|(task, _)| task.abort())
+            }
+            ToEnd::Feed(_) | ToEnd::Stop | ToEnd::Unknown => {}
+        }
+    }
+}
+
+impl Drop for Collector {
+    fn drop(&mut self) {
+        self.hosts.values().for_each(|(task, _)| task.abort());
+    }
+}
+
+impl Shared {
+    fn report(&self, host: HostId, outcome: &Outcome) {
+        (self.tell)(FromEnd::Collected { host, outcome: outcome.clone().into() });
+    }
+
+    /// A link that breaks is dialled again, and the next transfer resumes from the staging.
+    async fn collect(
+        self: &Arc<Self>,
+        peer: &Peer,
+        ip: &str,
+        zone: &str,
+    ) -> anyhow::Result<Outcome> {
+        let dest = self.dest_for(&peer.name, ip, zone).map_err(|error| anyhow!(error))?;
+        let (mut give_up_at, mut received_bytes, mut fruitless) =
+            (Instant::now() + FIRST_PATIENCE, 0, 0);
+        loop {
+            match self.dial(peer).await {
+                Ok((_, Err(refusal))) => bail!(refusal),
+                Ok((link, Ok(shape))) => {
+                    let (outcome, broke) = self.receive(link, shape, dest.clone()).await?;
+                    let gained = outcome.received_bytes.unwrap_or(0);
+                    (received_bytes, fruitless) =
+                        (received_bytes + gained, fruitless + u32::from(gained == 0));
+                    if !broke {
+                        return Ok(Outcome { received_bytes: Some(received_bytes), ..outcome });
+                    }
+                    anyhow::ensure!(
+                        fruitless < MAX_FRUITLESS,
+                        "the link to the host keeps breaking"
+                    );
+                    give_up_at = Instant::now() + self.job.lost_after;
+                }
+                Err(error) if Instant::now() > give_up_at => return Err(error),
+                Err(_) => {}
+            }
+            tokio::time::sleep(REDIAL_EVERY).await;
+        }
+    }
+
+    /// These come from the master, and may only name a folder under the destination.
+    fn dest_for(&self, host: &str, ip: &str, zone: &str) -> Result<String, String> {
+        covey_hosts::check_name("host name", host)?;
+        covey_hosts::check_name("zone name", zone)?;
+        ip.parse::<std::net::IpAddr>().map_err(|_| format!("{ip:?} is not an IP"))?;
+        let CollectJob { id: job, utc_offset_seconds, .. } = self.job;
+        self.job.dest.expand(PathVariables {
+            host,
+            ip,
+            zone,
+            job,
+            created_ms: job.created_ms(),
+            utc_offset_seconds,
+        })
+    }
+
+    async fn dial(&self, peer: &Peer) -> anyhow::Result<(Link, Offer)> {
+        let mut link = Link::dial_host(&self.identity, &peer.address, peer.id.0).await?;
+        frame::write(&mut link.stream, &PayloadHello::Collect { job: self.job.id }).await?;
+        let offer = frame::read(&mut link.stream, MAX_OFFER_BYTES)
+            .await
+            .context("the host did not list its files")?;
+        Ok((link, offer))
+    }
+
+    /// Also says whether it ended because the link did.
+    async fn receive(
+        self: &Arc<Self>,
+        link: Link,
+        shape: covey_chunking::Shape,
+        dest: String,
+    ) -> anyhow::Result<(Outcome, bool)> {
+        let job = ReceiveJob {
+            id: self.job.id,
+            shape,
+            source_key: link.peer().context("the host's certificate names no one")?.key,
+            actor: self.job.actor.clone(),
+            dest,
+            placing: Placing::default(),
+            filter: FilterRules::default(),
+            limit: None,
+            idle_limit: self.job.lost_after,
+            bytes_per_second: None,
+            cap: self.job.cap.clone(),
+        };
+        let ((sender, mut reports), shared, staged_at) =
+            (mpsc::unbounded_channel(), self.clone(), OnceLock::new());
+        // On the transfer's thread, which outlives this task if that is aborted.
+        let report = move |report| {
+            match &report {
+                Report::Staging(path) => {
+                    (shared.staging)(staged_at.get_or_init(|| path.clone()).clone(), true)
+                }
+                Report::Finished(_, kept) => staged_at
+                    .get()
+                    .into_iter()
+                    .for_each(|path| (shared.staging)(path.clone(), *kept)),
+                _ => {}
+            }
+            _ = sender.send(report);
+        };
+        let receiver = Receiver::spawn(self.identity.clone(), job, || Ok(()), report)
+            .context("cannot start a thread")?;
+        receiver.offer(Arrival::Source { link: link.into() });
+        let mut broke = false;
+        loop {
+            match reports.recv().await.context("the transfer has crashed")? {
+                Report::Finished(outcome, _) => {
+                    let broke = broke && outcome.status == Status::Cancelled;
+                    return Ok((*outcome, broke));
+                }
+                Report::SourceLost => {
+                    broke = true;
+                    receiver.cancel(false);
+                }
+                _ => {}
+            }
+        }
+    }
+}

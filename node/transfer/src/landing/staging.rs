@@ -1,0 +1,194 @@
+//! The hidden file or folder that a transfer builds in.
+//!
+//! Its name follows from the destination's, so that a later transfer finds it and can resume. A lock
+//! shows that it is in use, and one that is in use or is another user's makes a transfer use another.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, OnceLock};
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use anyhow::Context;
+use covey_chunking::Manifest;
+
+use super::place::Place;
+use super::remove::remove_all;
+use crate::Actor;
+use crate::os::{self, Folder, Stat, Type};
+use crate::tree::{Site, is_staging};
+
+/// The transfer that a rerun takes over from is being stopped at the same moment.
+const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+
+pub(super) struct Staging {
+    home: Folder,
+    home_path: PathBuf,
+    usual_name: Vec<u8>,
+    kind: Type,
+    site: OnceLock<Site>,
+    /// Present while the staging is this transfer's. It is open only to read, so a program can run.
+    lock: Mutex<Option<File>>,
+    announce: Box<dyn Fn(PathBuf) + Send + Sync>,
+}
+
+impl Staging {
+    /// It goes inside a folder that is being merged into, which may be a file system of its own.
+    pub(super) fn for_place(
+        Place { path, site, .. }: &Place,
+        manifest: &Manifest,
+        atomic: bool,
+        announce: Box<dyn Fn(PathBuf) + Send + Sync>,
+    ) -> anyhow::Result<Self> {
+        let kind = if manifest.is_one_file() { Type::File } else { Type::Folder };
+        let inside = site.folder.enter(&site.name).ok().filter(|_| kind == Type::Folder && !atomic);
+        let beside = || {
+            let real =
+                if atomic { path.canonicalize().unwrap_or(path.clone()) } else { path.clone() };
+            io::Result::Ok((site.folder.enter(b".")?, real.parent().unwrap_or(&real).into()))
+        };
+        let name = if inside.is_some() { &b"."[..] } else { &site.name };
+        let usual_name =
+            name_for(blake3::hash(&[name, &os::own_uid().to_le_bytes()].concat()).as_bytes());
+        let (home, home_path) = inside
+            .map_or_else(beside, |inside| Ok((inside, path.clone())))
+            .with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(Self {
+            home,
+            home_path,
+            usual_name,
+            kind,
+            site: OnceLock::new(),
+            lock: Mutex::new(None),
+            announce,
+        })
+    }
+
+    /// Takes up what an earlier transfer left, and says whether there was any.
+    pub(super) fn adopt(&self) -> bool {
+        let began = Instant::now();
+        loop {
+            match lock(&self.home, &self.usual_name) {
+                Ok((lock, stat)) if stat.kind == self.kind && stat.meta.mode & 0o077 == 0 => {
+                    return self.own(&mut self.held(), lock, self.usual_name.clone()).is_ok();
+                }
+                Ok(_lock) => {
+                    _ = remove_all(&self.home, &self.usual_name);
+                    return false;
+                }
+                Err(error)
+                    if error.kind() == ErrorKind::WouldBlock && began.elapsed() < LOCK_PATIENCE =>
+                {
+                    std::thread::sleep(Duration::from_millis(10));
+                }
+                Err(_) => return false,
+            }
+        }
+    }
+
+    pub(super) fn made(&self) -> Option<&Site> {
+        self.site.get()
+    }
+
+    pub(super) fn make(&self) -> io::Result<&Site> {
+        let mut held = self.held();
+        let mut names = [self.usual_name.clone(), name_for(&covey_link::random())].into_iter();
+        while let (None, Some(name)) = (self.made(), names.next()) {
+            let created = match self.kind {
+                Type::Folder => self.home.create_folder(&name),
+                _ => self.home.create(&name).map(drop),
+            };
+            match created.and_then(|()| open_locked(&self.home, &name)) {
+                Ok((lock, _)) => self.own(&mut held, lock, name)?,
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::AlreadyExists | ErrorKind::WouldBlock) => {
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        self.made().ok_or(ErrorKind::AlreadyExists.into())
+    }
+
+    pub(super) fn free_bytes(&self) -> Option<u64> {
+        self.home.free_bytes()
+    }
+
+    pub(super) fn remove(&self) {
+        if let (Some(_lock), Some(Site { folder, name })) = (self.held().take(), self.made())
+            && let Err(error) = remove_all(folder, name)
+        {
+            tracing::warn!("cannot remove the staging in {}: {error}", self.home_path.display());
+        }
+    }
+
+    /// Whether a later transfer would find it.
+    pub(super) fn is_resumable(&self) -> bool {
+        self.made().is_some_and(|site| site.name == self.usual_name)
+    }
+
+    /// Leaves it as it is.
+    pub(super) fn let_go(&self) {
+        self.held().take();
+    }
+
+    fn own(&self, held: &mut Option<File>, lock: File, name: Vec<u8>) -> io::Result<()> {
+        (self.announce)(self.home_path.join(os::name_of(&name)));
+        _ = self.site.set(Site { folder: self.home.enter(b".")?, name });
+        *held = Some(lock);
+        Ok(())
+    }
+
+    fn held(&self) -> MutexGuard<'_, Option<File>> {
+        self.lock.lock().expect("no holder panics")
+    }
+}
+
+pub(super) fn name_for(bytes: &[u8; 32]) -> Vec<u8> {
+    format!(".covey-{}.part", &blake3::Hash::from_bytes(*bytes).to_hex()[..16]).into()
+}
+
+/// Locks a staging that is this user's alone. In a shared folder, anyone may have made one.
+fn lock(folder: &Folder, name: &[u8]) -> io::Result<(File, Stat)> {
+    let is_own = |stat: &Stat| {
+        stat.uid == os::own_uid()
+            && (stat.kind == Type::Folder || (stat.kind == Type::File && stat.links == 1))
+    };
+    folder.stat(name)?.filter(is_own).ok_or(ErrorKind::NotFound)?;
+    open_locked(folder, name)
+        .and_then(|locked| is_own(&locked.1).then_some(locked).ok_or(ErrorKind::NotFound.into()))
+}
+
+fn open_locked(folder: &Folder, name: &[u8]) -> io::Result<(File, Stat)> {
+    let file = folder.read(name)?;
+    // A file system that has no locks still gets its transfer.
+    if let Err(std::fs::TryLockError::WouldBlock) = file.try_lock() {
+        return Err(ErrorKind::WouldBlock.into());
+    }
+    // Its last holder may have committed it, under another name.
+    let stat = Stat::of(&file)?;
+    folder
+        .stat(name)?
+        .filter(|named| named.id == stat.id)
+        .map(|_| (file, stat))
+        .ok_or(ErrorKind::NotFound.into())
+}
+
+/// Removes a staging that is not in use and has not been written to for `keep`, as the user who made
+/// it. Says whether it is gone.
+pub fn remove_abandoned(actor: &Actor, path: &Path, keep: Duration) -> bool {
+    let remove = || {
+        actor.assume().ok()?;
+        let name = path.file_name()?.as_encoded_bytes();
+        let folder = Folder::open(path.parent()?).ok().filter(|_| is_staging(name))?;
+        let (_lock, stat) = match lock(&folder, name) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return Some(false),
+            locked => locked.ok()?,
+        };
+        let age = UNIX_EPOCH
+            .elapsed()
+            .ok()?
+            .saturating_sub(Duration::from_nanos(stat.changed_ns.max(0) as u64));
+        Some(age >= keep && remove_all(&folder, name).is_ok())
+    };
+    std::thread::scope(|scope| scope.spawn(remove).join().is_ok_and(|gone| gone != Some(false)))
+}

@@ -1,0 +1,105 @@
+//! What a host holds of a payload: first the manifest's bytes, and then its files.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock, RwLock};
+
+use anyhow::Context;
+use covey_chunking::{Payload, PieceIndex, Segment, Shape, VerifiedPiece};
+use covey_swarm::{HashBook, Violation};
+
+use crate::landing::{Landing, Request};
+use crate::shelf::Store;
+
+pub(crate) struct Stock {
+    pub(crate) book: Arc<HashBook>,
+    pub(crate) shape: Shape,
+    listing: RwLock<Vec<u8>>,
+    landing: OnceLock<Landing>,
+    claimed: Box<[AtomicBool]>,
+    /// Held for reading by each write, so that closing waits for those that are under way.
+    is_open: RwLock<bool>,
+}
+
+impl Stock {
+    pub(super) fn new(book: Arc<HashBook>, shape: Shape) -> Self {
+        let unfilled = || vec![0; shape.listing.size_bytes() as usize];
+        Self {
+            book,
+            listing: shape.inline_listing().map_or_else(unfilled, Vec::from).into(),
+            landing: OnceLock::new(),
+            claimed: (0..shape.piece_count).map(|_| AtomicBool::new(false)).collect(),
+            is_open: true.into(),
+            shape,
+        }
+    }
+
+    /// Call it once the whole manifest is here.
+    pub(super) fn open_landing(&self, request: Request) -> anyhow::Result<&Landing> {
+        let payload =
+            Payload::from_listing(&self.shape, &self.listing.read().expect("no holder panics"));
+        let landing = Landing::open(payload.context("the source is at fault")?, request)?;
+        Ok(self.landing.get_or_init(|| landing))
+    }
+
+    pub(crate) fn landing(&self) -> Option<&Landing> {
+        self.landing.get()
+    }
+
+    pub(crate) fn is_data(&self, piece: PieceIndex) -> bool {
+        piece >= self.shape.listing_pieces()
+    }
+
+    pub(crate) fn verify<'a>(
+        &self,
+        piece: PieceIndex,
+        bytes: &'a [u8],
+    ) -> Result<VerifiedPiece<'a>, Violation> {
+        let expected = self.book.hash(piece).ok_or(Violation::NoHash(piece))?;
+        Ok(match self.landing() {
+            Some(landing) => landing.payload.verify(piece, bytes, &expected),
+            None => self.shape.verify(piece, bytes, &expected),
+        }?)
+    }
+
+    /// Writes a piece, unless another link got there first. Says whether it did.
+    pub(crate) fn write(&self, piece: &VerifiedPiece) -> anyhow::Result<bool> {
+        let (index, is_open) = (piece.index(), self.is_open.read().expect("no holder panics"));
+        if !*is_open || self.claimed[index as usize].swap(true, Ordering::Relaxed) {
+            return Ok(false);
+        }
+        match self.landing().filter(|_| self.is_data(index)) {
+            Some(landing) => landing.write(piece)?,
+            None => {
+                let mut listing = self.listing.write().expect("no holder panics");
+                listing[self.shape.listing.offset(index) as usize..][..piece.bytes().len()]
+                    .copy_from_slice(piece.bytes());
+            }
+        }
+        Ok(true)
+    }
+
+    /// No piece is written after this.
+    pub(super) fn close(&self) {
+        *self.is_open.write().expect("no holder panics") = false;
+    }
+}
+
+impl Store for Stock {
+    fn length(&self, piece: PieceIndex) -> usize {
+        self.landing()
+            .map_or_else(|| self.shape.listing.length(piece), |it| it.payload.length(piece))
+    }
+
+    fn segments(&self, piece: PieceIndex) -> Vec<Segment> {
+        self.landing().map_or_else(Vec::new, |landing| landing.payload.segments(piece))
+    }
+
+    fn read(&self, piece: PieceIndex, bytes: &mut [u8]) -> anyhow::Result<()> {
+        if let Some(landing) = self.landing().filter(|_| self.is_data(piece)) {
+            return landing.read(piece, bytes);
+        }
+        let listing = self.listing.read().expect("no holder panics");
+        bytes.copy_from_slice(&listing[self.shape.listing.offset(piece) as usize..][..bytes.len()]);
+        Ok(())
+    }
+}

@@ -1,0 +1,309 @@
+//! One transfer's loop: take pieces, feed others, commit, and go on feeding until released.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use covey_chunking::{FileTree, Filter, PieceIndex};
+use covey_job::{HostId, Outcome, Status, format_duration};
+use covey_link::{Identity, frame};
+use covey_swarm::{HashBook, Serve, Upload};
+use tokio::time::{Instant, sleep_until};
+
+use super::feeders::{Feeders, Gain};
+use super::survey::{Finding, Survey};
+use super::{Arrival, Inbox, ReceiveJob, Report, Stock, failed};
+use crate::feed::Takers;
+use crate::landing::Request;
+use crate::link_end::LinkEnd;
+use crate::pace::Pacer;
+use crate::runtime;
+use crate::seal::Seal;
+use crate::shelf::{Shelf, Store};
+
+/// However short `--lost-after` is, finding new feeders may take this long.
+const MIN_IDLE_LIMIT: Duration = Duration::from_secs(60);
+/// Peers lag by some tens of pieces.
+const SHELF_BYTES: isize = 24 << 20;
+/// An interrupted transfer that has less than this leaves nothing behind.
+const WORTH_RESUMING_BYTES: u64 = 4 << 20;
+
+pub(super) fn receive(
+    identity: Arc<Identity>,
+    job: ReceiveJob,
+    inbox: Inbox,
+) -> anyhow::Result<()> {
+    let (shape, report) = (job.shape.clone(), inbox.report.clone());
+    shape.check().context("the source is at fault")?;
+    let verifier = job.source_key.verifier().context("the source's key is not valid")?;
+    let book = Arc::new(HashBook::new(
+        shape.piece_count,
+        shape.listing.piece_bytes(),
+        &job.id.0.to_be_bytes(),
+        verifier,
+    ));
+    let request = Request {
+        acting: job.actor.assume()?,
+        dest: job.dest.clone(),
+        placing: job.placing.clone(),
+        filter: Filter::new(&job.filter).map_err(anyhow::Error::msg)?,
+        staged_at: Box::new(move |path| report(Report::Staging(path))),
+    };
+    let stock = Arc::new(Stock::new(book.clone(), shape.clone()));
+    let shelf = Arc::new(Shelf::new(stock.clone(), &shape, SHELF_BYTES));
+    let pacer = |cap: &Option<_>| Pacer::new(job.bytes_per_second, cap.clone());
+    let transfer = Transfer {
+        takers: Takers::new(
+            Upload::new(shape.piece_count),
+            book,
+            shelf.clone(),
+            pacer(&job.cap.up),
+        ),
+        feeders: Feeders::new(identity, &job, stock.clone(), shelf, pacer(&job.cap.down)),
+        survey: Survey::new(request),
+        listing_missing: shape.listing_pieces(),
+        surveyed: false,
+        pages: 0,
+        began: Instant::now(),
+        gained_at: Duration::ZERO,
+        job,
+        inbox,
+        stock,
+    };
+    runtime::run(shape.data_bytes, transfer.run()).context("cannot run the transfer")
+}
+
+struct Transfer {
+    job: ReceiveJob,
+    inbox: Inbox,
+    stock: Arc<Stock>,
+    feeders: Feeders,
+    takers: Takers<Upload>,
+    survey: Survey,
+    listing_missing: u32,
+    surveyed: bool,
+    /// The pages of hashes below this are all here.
+    pages: u32,
+    began: Instant,
+    gained_at: Duration,
+}
+
+/// Why a transfer ended before its commit.
+enum Stop {
+    /// What is staged is still good.
+    Interrupted(Status, String),
+    Discarded,
+    Failed(anyhow::Error),
+}
+
+impl Transfer {
+    async fn run(mut self) {
+        let fetched = self.fetch().await;
+        self.feeders.close_all();
+        self.survey.stop().await;
+        self.stock.close();
+        let worth_it = self.inbox.done_bytes.load(Ordering::Relaxed) >= WORTH_RESUMING_BYTES;
+        let keep = worth_it && matches!(fetched, Err(Stop::Interrupted(..)));
+        let mut outcome = match fetched {
+            Ok(()) => self.commit().await.unwrap_or_else(failed),
+            Err(Stop::Interrupted(status, error)) => Outcome::not_ok(status, error),
+            Err(Stop::Discarded) => Outcome::not_ok(Status::Cancelled, "cancelled"),
+            Err(Stop::Failed(error)) => failed(error),
+        };
+        let kept = self.stock.landing().is_some_and(|landing| landing.close(keep));
+        outcome.received_bytes = Some(self.feeders.received_bytes());
+        let committed = outcome.status == Status::Ok;
+        (self.inbox.report)(Report::Finished(outcome.into(), kept));
+        if committed {
+            self.feed().await;
+        }
+    }
+
+    async fn fetch(&mut self) -> Result<(), Stop> {
+        let (mut timer, mut cancel) =
+            (std::pin::pin!(sleep_until(self.began)), self.inbox.cancel.clone());
+        let mut cancelled = std::pin::pin!(async {
+            cancel.wait_for(Option::is_some).await.is_ok_and(|it| *it == Some(true))
+        });
+        if self.listing_missing == 0 {
+            self.survey.start(self.stock.clone());
+        }
+        while self.feeders.download.poll_timeout().is_some() || !self.surveyed {
+            // Setting a timer is dear, so one that is early is left to fire and be set again.
+            let due = [
+                self.job.limit,
+                self.takers.serve.poll_timeout(),
+                self.feeders.download.poll_timeout(),
+            ];
+            let due = self.began
+                + due.into_iter().flatten().min().unwrap_or(self.began.elapsed() + MIN_IDLE_LIMIT);
+            if due < timer.deadline() || timer.is_elapsed() {
+                timer.as_mut().reset(due);
+            }
+            tokio::select! {
+                biased;
+                discard = &mut cancelled => {
+                    return Err(if discard { Stop::Discarded } else { Stop::Interrupted(Status::Cancelled, "cancelled".into()) });
+                }
+                Some(arrival) = self.inbox.arrivals.recv() => self.handle_arrival(arrival),
+                Some(first) = self.feeders.events.recv() => {
+                    let mut next = Some(first);
+                    // All the news first: a pick is only as good as what it knows.
+                    while let Some((id, event)) = next {
+                        let now = self.began.elapsed();
+                        if let Some(gain) = self.feeders.handle(now, id, event).map_err(Stop::Failed)? {
+                            self.handle_gain(now, gain);
+                        }
+                        next = self.feeders.events.try_recv().ok();
+                    }
+                }
+                () = &mut timer => self.handle_timeout()?,
+                Some((id, event)) = self.takers.events.recv() => {
+                    log_taker_end(self.takers.handle(self.began.elapsed(), id, event));
+                }
+                Some(finding) = self.survey.findings.recv() => self.handle_finding(finding).map_err(Stop::Failed)?,
+            }
+            let report = |report| match report {
+                Report::Starved if self.survey.is_busy() => {}
+                report => (self.inbox.report)(report),
+            };
+            self.feeders.flush(self.began.elapsed(), &report);
+            self.takers.flush();
+        }
+        Ok(())
+    }
+
+    fn handle_timeout(&mut self) -> Result<(), Stop> {
+        let (now, text) =
+            (self.began.elapsed(), |time: Duration| format_duration(time.as_millis() as u64));
+        if let Some(limit) = self.job.limit.filter(|&limit| now >= limit) {
+            return Err(Stop::Interrupted(
+                Status::Timeout,
+                format!("not done within {}", text(limit)),
+            ));
+        }
+        // The seal may be minutes in coming, while the source hashes a huge file's holes.
+        if self.survey.is_busy()
+            || self.feeders.download.has_every_piece()
+            || self.feeders.has_received_more()
+        {
+            self.gained_at = now;
+        }
+        let idle_limit = self.job.idle_limit.max(MIN_IDLE_LIMIT);
+        if now >= self.gained_at + idle_limit {
+            return Err(Stop::Interrupted(
+                Status::Failed,
+                format!("no piece has arrived for {}", text(idle_limit)),
+            ));
+        }
+        self.feeders.download.handle_timeout(now);
+        self.takers.serve.handle_timeout(now);
+        Ok(())
+    }
+
+    fn handle_arrival(&mut self, arrival: Arrival) {
+        match arrival {
+            Arrival::Feeders { ticket, feeders } => self.feeders.dial(&ticket, feeders),
+            Arrival::Sink { .. } => {}
+            Arrival::Source { link } => self.feeders.accept_source(*link),
+            Arrival::Taker { host, link } => _ = self.takers.add(host, async { Ok(*link) }),
+        }
+    }
+
+    fn handle_gain(&mut self, now: Duration, gain: Gain) {
+        self.gained_at = now;
+        match gain {
+            Gain::Seal => self.takers.serve.handle_seal(),
+            Gain::Piece(piece) => self.handle_stored(now, piece),
+            Gain::Page => {
+                self.pages = self.stock.book.next_missing_page(self.pages);
+                self.takers.serve.handle_pages(self.pages);
+                self.survey.wake();
+            }
+        }
+    }
+
+    fn handle_finding(&mut self, finding: Finding) -> anyhow::Result<()> {
+        let now = self.began.elapsed();
+        match finding {
+            Finding::NeedsHashes => self.feeders.subscribe(),
+            Finding::Passed { gate, reused } => {
+                if reused {
+                    self.feeders.download.handle_reused(gate - 1);
+                    self.handle_gain(now, Gain::Piece(gate - 1));
+                }
+                self.feeders.download.handle_surveyed(now, gate);
+            }
+            Finding::Ended(ended) => self.surveyed = ended.map(|()| true)?,
+        }
+        Ok(())
+    }
+
+    fn handle_stored(&mut self, now: Duration, piece: PieceIndex) {
+        self.takers.serve.handle_stored(now, piece);
+        if self.stock.is_data(piece) {
+            self.inbox.done_bytes.fetch_add(self.stock.length(piece) as u64, Ordering::Relaxed);
+        } else {
+            self.listing_missing -= 1;
+            if self.listing_missing == 0 {
+                self.survey.start(self.stock.clone());
+            }
+        }
+    }
+
+    async fn commit(&mut self) -> anyhow::Result<Outcome> {
+        let (stock, rehearse) = (self.stock.clone(), self.job.placing.rehearse);
+        let committing = tokio::task::spawn_blocking(move || commit(&stock, rehearse));
+        let feeding = async {
+            self.feed().await;
+            std::future::pending::<Infallible>().await
+        };
+        tokio::select! {
+            committed = committing => committed?,
+            never = feeding => match never {},
+        }
+    }
+
+    /// Feeds others until the handle is dropped.
+    async fn feed(&mut self) {
+        loop {
+            // A page may have come with no event left to say so.
+            self.takers.serve.handle_pages(self.stock.book.next_missing_page(self.pages));
+            self.takers.flush();
+            tokio::select! {
+                arrival = self.inbox.arrivals.recv() => match arrival {
+                    Some(arrival @ Arrival::Taker { .. }) => self.handle_arrival(arrival),
+                    Some(_) => {}
+                    None => return,
+                },
+                Some((id, event)) = self.takers.events.recv() => {
+                    log_taker_end(self.takers.handle(self.began.elapsed(), id, event));
+                }
+            }
+        }
+    }
+}
+
+fn commit(stock: &Stock, rehearse: bool) -> anyhow::Result<Outcome> {
+    const MISMATCH: &str =
+        "the source changed during the transfer: its seal does not match its hashes";
+    let landing = stock.landing().context("the destination was never opened")?;
+    let seal: Seal = frame::decode(stock.book.sealed_word().context(MISMATCH)?)?;
+    if rehearse {
+        return landing.rehearse();
+    }
+    ensure!(landing.payload.shape() == &stock.shape, "the source sent only its list of files");
+    // Only the source hashes holes, so for a sparse file its word must do.
+    let folded =
+        FileTree::of(&landing.payload).and_then(|tree| tree.fold(|it| stock.book.hash(it), &[]));
+    ensure!(folded.is_none_or(|hash| Some(hash.0) == seal.blake3.map(|it| *it)), MISMATCH);
+    landing.commit(&seal)
+}
+
+fn log_taker_end(end: Option<(HostId, LinkEnd)>) {
+    if let Some((host, end @ (LinkEnd::Violation(_) | LinkEnd::File(_)))) = end {
+        tracing::warn!("stopped feeding host {host}: {end}");
+    }
+}

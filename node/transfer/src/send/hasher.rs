@@ -1,0 +1,81 @@
+//! The source's hashing: of pieces just ahead of their sending, and of a lone file's holes.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+
+use anyhow::Context;
+use covey_chunking::{FileTree, PieceHash};
+use covey_link::{Identity, frame};
+use covey_swarm::HashBook;
+use tokio::sync::mpsc;
+
+use crate::Source;
+use crate::shelf::{Kept, Shelf, Store};
+
+const MAX_HOLE_THREADS: usize = 8;
+
+pub(super) struct Hasher {
+    pub(super) identity: Arc<Identity>,
+    pub(super) source: Arc<Source>,
+    pub(super) book: Arc<HashBook>,
+    pub(super) shelf: Arc<Shelf>,
+    pub(super) stopped: AtomicBool,
+}
+
+impl Hasher {
+    /// Signs a page at a time, and tells `progress` how many pieces are done.
+    pub(super) fn hash_pieces(&self, progress: &mpsc::Sender<anyhow::Result<u32>>) {
+        let (signer, mut buffer) = (self.identity.key().signer(), Vec::new());
+        for span in self.book.page_spans() {
+            let hashes = span.clone().map(|piece| {
+                buffer.resize(self.source.length(piece), 0);
+                if self.source.read_first(piece, &mut buffer)? {
+                    self.shelf.keep(piece, Kept::Plain(buffer.clone().into()));
+                }
+                Ok(self.source.payload().hash(piece, &buffer))
+            });
+            let signed = hashes.collect::<anyhow::Result<Vec<_>>>().map(|hashes| {
+                self.book.sign_page(&signer, span.start, &hashes);
+                span.end
+            });
+            let failed = signed.is_err();
+            if progress.blocking_send(signed).is_err() || failed {
+                return;
+            }
+        }
+    }
+
+    /// Checks that nothing has changed, and signs the seal. Call it once every piece is hashed.
+    pub(super) fn seal(&self) -> anyhow::Result<()> {
+        let is_whole = self.source.shape() == self.source.payload().shape();
+        let tree = FileTree::of(self.source.payload()).filter(|_| is_whole);
+        let hash =
+            tree.map(|tree| tree.fold(|piece| self.book.hash(piece), &self.hash_holes(&tree)));
+        let mut seal = self.source.last_look(&self.book)?;
+        seal.blake3 = hash
+            .map(|hash| hash.map(|it| it.0.into()).context("the source was stopped"))
+            .transpose()?;
+        self.book
+            .sign_seal(&self.identity.key().signer(), &frame::encode(&seal))
+            .context("a page is unsigned")
+    }
+
+    fn hash_holes(&self, tree: &FileTree) -> Vec<PieceHash> {
+        let (holes, next) = (tree.holes(), AtomicUsize::new(0));
+        let hashes = Vec::from_iter(holes.iter().map(|_| OnceLock::new()));
+        let work = || {
+            let turns = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
+            for at in turns.take_while(|&at| at < holes.len() && !self.stopped.load(Relaxed)) {
+                hashes[at].get_or_init(|| FileTree::hash_hole(holes[at].clone()));
+            }
+        };
+        let threads = std::thread::available_parallelism().map_or(1, usize::from);
+        std::thread::scope(|scope| {
+            for _ in 1..threads.min(MAX_HOLE_THREADS).min(holes.len()) {
+                _ = std::thread::Builder::new().spawn_scoped(scope, work);
+            }
+            work();
+        });
+        hashes.into_iter().map_while(OnceLock::into_inner).collect()
+    }
+}

@@ -1,0 +1,159 @@
+//! The sending ends: a push's source, and a host that is pulled from.
+
+mod hasher;
+mod seeder;
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use anyhow::Context;
+use covey_chunking::{FilterRules, Shape};
+use covey_job::wire::{FromEnd, Peer};
+use covey_job::{JobId, Placing};
+use covey_link::{Identity, Link, frame};
+use tokio::sync::mpsc;
+
+use self::seeder::{Seeder, Taker};
+use crate::receive::failed;
+use crate::source::Purpose;
+use crate::{Actor, Cap, Source, runtime};
+
+#[derive(Clone)]
+pub struct SendJob {
+    pub id: JobId,
+    pub bytes_per_second: Option<u64>,
+    pub cap: Cap,
+}
+
+/// Files on a host, which are listed and read as `actor`.
+#[derive(Clone)]
+pub struct Origin {
+    pub actor: Actor,
+    /// With its macros expanded.
+    pub path: String,
+    pub filter: FilterRules,
+}
+
+/// The handle of a push's source. Dropping it stops the source.
+pub struct Sender(mpsc::Sender<Taker>);
+
+impl Sender {
+    pub fn spawn(
+        identity: Arc<Identity>,
+        job: SendJob,
+        source: Source,
+        tell: impl Fn(FromEnd) + Send + Sync + 'static,
+    ) -> Self {
+        Self::start(identity, job, |_| Ok(source), tell)
+    }
+
+    /// It first lists its files, and says what it found.
+    pub fn spawn_on_host(
+        identity: Arc<Identity>,
+        job: SendJob,
+        (origin, placing): (Origin, Placing),
+        tell: impl Fn(FromEnd) + Send + Sync + 'static,
+    ) -> Self {
+        let open = move |tell: &dyn Fn(FromEnd)| {
+            let path = origin.actor.assume()?.resolve(&origin.path)?;
+            Source::for_push(&path, &origin.filter, &placing)
+                .inspect(|it| tell(FromEnd::Ready { shape: it.shape().clone() }))
+        };
+        Self::start(identity, job, open, tell)
+    }
+
+    /// The tracker names far fewer takers at once than the queue holds.
+    pub fn feed(&self, taker: Peer) {
+        _ = self.0.try_send(Taker::Dial(taker));
+    }
+
+    fn start(
+        identity: Arc<Identity>,
+        job: SendJob,
+        open: impl FnOnce(&dyn Fn(FromEnd)) -> anyhow::Result<Source> + Send + 'static,
+        tell: impl Fn(FromEnd) + Send + Sync + 'static,
+    ) -> Self {
+        let ((sender, takers), tell) = (mpsc::channel(256), Arc::new(tell));
+        let (on_loss, on_failure) = (tell.clone(), tell.clone());
+        let fail = move |error| {
+            on_failure(FromEnd::Failed { error: failed(error).error.unwrap_or_default() })
+        };
+        let run = move || {
+            let source = open(&*tell)?;
+            let lost = move |host, error| {
+                on_loss(FromEnd::TakerLost { host, error });
+                true
+            };
+            let size_bytes = source.shape().data_bytes;
+            runtime::run(
+                size_bytes,
+                Seeder::new(identity, job, source).run(takers, Arc::default(), lost),
+            )?
+        };
+        let (thread, fail_there) =
+            (std::thread::Builder::new().name("source".into()), fail.clone());
+        thread
+            .spawn(move || run().unwrap_or_else(fail_there))
+            .map(drop)
+            .context("cannot start the source")
+            .unwrap_or_else(fail);
+        Self(sender)
+    }
+}
+
+/// The first message on a pull's link: what will be sent, or why nothing will.
+pub(crate) type Offer = Result<Shape, String>;
+
+/// A host's part in a pull. Each link from the sink gets a fresh listing. Dropping it ends them.
+pub struct Provider {
+    identity: Arc<Identity>,
+    job: SendJob,
+    origin: Origin,
+    current: Option<mpsc::Sender<Taker>>,
+    /// How much has been offered, and how much there is.
+    progress: [Arc<AtomicU64>; 2],
+}
+
+impl Provider {
+    pub fn new(identity: Arc<Identity>, job: SendJob, origin: Origin) -> Self {
+        Self { identity, job, origin, current: None, progress: Default::default() }
+    }
+
+    pub fn progress(&self) -> [u64; 2] {
+        self.progress.each_ref().map(|bytes| bytes.load(Relaxed))
+    }
+
+    /// The caller has checked that the link is the sink's.
+    pub fn serve(&mut self, mut link: Box<Link>) -> io::Result<()> {
+        let (identity, job, origin) =
+            (self.identity.clone(), self.job.clone(), self.origin.clone());
+        let ((sender, takers), [offered_bytes, total_bytes]) =
+            (mpsc::channel(1), self.progress.clone());
+        let (sink, agent) = (sender.downgrade(), tokio::runtime::Handle::current());
+        self.current = Some(sender);
+        let run = move || {
+            let path = origin.actor.assume().and_then(|acting| acting.resolve(&origin.path));
+            let source = path.and_then(|path| Source::open(&path, &origin.filter, Purpose::Pull));
+            let offer: Offer =
+                source.as_ref().map(|it| it.shape().clone()).map_err(|error| format!("{error:#}"));
+            let offer =
+                offer.map_err(|error| failed(anyhow::Error::msg(error)).error.unwrap_or_default());
+            agent.block_on(frame::write(&mut link.stream, &offer))?;
+            let source = source?;
+            total_bytes.store(source.shape().data_bytes, Relaxed);
+            sink.upgrade().map(|sink| sink.try_send(Taker::Came(link)));
+            let size_bytes = source.shape().data_bytes;
+            runtime::run(
+                size_bytes,
+                Seeder::new(identity, job, source).run(takers, offered_bytes, |_, _| false),
+            )?
+        };
+        let logged = move || {
+            run().unwrap_or_else(|error: anyhow::Error| {
+                tracing::warn!("cannot serve a pull: {error:#}")
+            })
+        };
+        std::thread::Builder::new().name("source".into()).spawn(logged).map(drop)
+    }
+}

@@ -1,0 +1,188 @@
+//! Lists what a source holds.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+
+use anyhow::Context;
+use covey_chunking::{BadManifest, Builder, EntryId, Filter, Item, Manifest, Skip};
+
+use super::{Purpose, Stamp};
+use crate::os::{self, Folder, Stat, Type};
+use crate::tree::is_staging;
+
+/// A smaller hole is not worth an entry. It is kept all the same, as zeros that are not written.
+const MIN_HOLE_BYTES: u64 = 32 << 10;
+
+pub(super) struct Walk<'a> {
+    root: &'a Path,
+    filter: &'a Filter,
+    purpose: Purpose,
+    builder: Builder,
+    stamps: Vec<Stamp>,
+    /// The folders on the way here that are listed only if something in them is.
+    unlisted: Vec<(usize, Vec<u8>, Stat)>,
+    first_names: HashMap<(u64, u64), EntryId>,
+    /// From the root to the entry in hand.
+    path: Vec<u8>,
+}
+
+impl<'a> Walk<'a> {
+    pub(super) fn new(root: &'a Path, filter: &'a Filter, purpose: Purpose) -> Self {
+        Self {
+            root,
+            filter,
+            purpose,
+            builder: Builder::default(),
+            stamps: Vec::new(),
+            unlisted: Vec::new(),
+            first_names: HashMap::new(),
+            path: Vec::new(),
+        }
+    }
+
+    pub(super) fn file(
+        mut self,
+        name: &[u8],
+        file: &File,
+        stat: Stat,
+    ) -> anyhow::Result<(Manifest, Vec<Stamp>)> {
+        let extents = has_holes(stat).then(|| extents(file, stat));
+        self.list(0, name, stat, Item::File { size_bytes: stat.size_bytes, extents })?;
+        Ok((self.builder.finish()?, self.stamps))
+    }
+
+    pub(super) fn folder(
+        mut self,
+        name: &[u8],
+        folder: &Folder,
+        stat: Stat,
+    ) -> anyhow::Result<(Manifest, Vec<Stamp>)> {
+        self.list(0, name, stat, Item::Folder)?;
+        let names = names(folder).with_context(|| self.cannot_read())?;
+        self.contents(1, folder, names)?;
+        Ok((self.builder.finish()?, self.stamps))
+    }
+
+    fn contents(
+        &mut self,
+        depth: usize,
+        folder: &Folder,
+        names: Option<Vec<Vec<u8>>>,
+    ) -> anyhow::Result<()> {
+        let parent_bytes = self.path.len();
+        let too_deep = (depth > Manifest::MAX_DEPTH).then_some(BadManifest::TooDeep);
+        let names = too_deep.map_or(names.ok_or(BadManifest::TooManyEntries), Err);
+        for name in
+            names.with_context(|| self.cannot_send())?.iter().filter(|name| !is_staging(name))
+        {
+            self.path.extend(b"/".iter().filter(|_| parent_bytes > 0).chain(name));
+            self.entry(depth, folder, name)?;
+            self.path.truncate(parent_bytes);
+        }
+        Ok(())
+    }
+
+    fn entry(&mut self, depth: usize, folder: &Folder, name: &[u8]) -> anyhow::Result<()> {
+        // What has gone since the listing is left out. A push notices, by its folder's time.
+        let Some(stat) = folder.stat(name).with_context(|| self.cannot_read())? else {
+            return Ok(());
+        };
+        if !self.filter.takes(&self.path, stat.kind == Type::Folder) {
+            return Ok(());
+        }
+        let mut target = Vec::new();
+        let item = match stat.kind {
+            Type::Folder => {
+                match folder.enter(name).and_then(|inner| Ok((names(&inner)?, inner))) {
+                    Ok((names, inner)) => return self.descend(depth, name, stat, &inner, names),
+                    Err(error) => Err(error),
+                }
+            }
+            Type::File => self.file_item(folder, name, stat),
+            Type::Symlink => folder.read_link(name).map(|read| {
+                target = read;
+                Item::Symlink(&target)
+            }),
+            Type::Special => Ok(Item::Skipped(Skip::Special)),
+        };
+        let item = match item {
+            Err(_) if self.purpose == Purpose::Pull => Item::Skipped(Skip::Unreadable),
+            item => item.with_context(|| self.cannot_read())?,
+        };
+        let is_first_name = stat.links > 1 && matches!(item, Item::File { .. });
+        let id = self.list(depth, name, stat, item)?;
+        self.first_names.extend(is_first_name.then_some((stat.id, id)));
+        Ok(())
+    }
+
+    fn descend(
+        &mut self,
+        depth: usize,
+        name: &[u8],
+        stat: Stat,
+        folder: &Folder,
+        names: Option<Vec<Vec<u8>>>,
+    ) -> anyhow::Result<()> {
+        if self.filter.picks_files() {
+            self.unlisted.push((depth, name.into(), stat));
+        } else {
+            self.list(depth, name, stat, Item::Folder)?;
+        }
+        self.contents(depth + 1, folder, names)?;
+        self.unlisted.pop();
+        Ok(())
+    }
+
+    fn file_item(&self, folder: &Folder, name: &[u8], stat: Stat) -> io::Result<Item<'static>> {
+        if let Some(&first) = self.first_names.get(&stat.id) {
+            return Ok(Item::HardLink(first));
+        }
+        folder.check_readable(name)?;
+        let extents = has_holes(stat).then(|| folder.read(name).map(|file| extents(&file, stat)));
+        Ok(Item::File { size_bytes: stat.size_bytes, extents: extents.transpose()? })
+    }
+
+    fn list(
+        &mut self,
+        depth: usize,
+        name: &[u8],
+        stat: Stat,
+        item: Item,
+    ) -> anyhow::Result<EntryId> {
+        for (depth, name, stat) in std::mem::take(&mut self.unlisted) {
+            self.list(depth, &name, stat, Item::Folder)?;
+        }
+        self.stamps.push(stat.into());
+        self.builder.push(depth, name, stat.meta, item).with_context(|| self.cannot_send())
+    }
+
+    fn cannot_read(&self) -> String {
+        format!("cannot read {}", self.root.join(os::name_of(&self.path)).display())
+    }
+
+    fn cannot_send(&self) -> String {
+        format!("cannot send {}", self.root.display())
+    }
+}
+
+fn names(folder: &Folder) -> io::Result<Option<Vec<Vec<u8>>>> {
+    folder.names_up_to(Manifest::MAX_ENTRIES)
+}
+
+fn has_holes(stat: Stat) -> bool {
+    stat.allocated_bytes + 4096 <= stat.size_bytes
+}
+
+fn extents(file: &File, stat: Stat) -> Vec<Range<u64>> {
+    let mut extents = Vec::<Range<u64>>::new();
+    for data in os::data_in(file, 0..stat.size_bytes) {
+        match extents.last_mut() {
+            Some(last) if data.start - last.end < MIN_HOLE_BYTES => last.end = data.end,
+            _ => extents.push(data),
+        }
+    }
+    extents
+}
