@@ -13,7 +13,7 @@ from typing import Any
 from figures import Figure, medians
 from fleet import Fleet
 from lab import Lab, Word, open_lab, run
-from peers import Ssh, timed
+from peers import BASELINE, Ssh, timed
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -85,7 +85,9 @@ def large(runs: int) -> list[Figure]:
                 "rsync": partial(copying, lab.on("h1", *rsync, f"{lab.address('h2')}:{inbox}")),
             },
         )
+        probing = float(run(BASELINE, "probe", lab.payload))
     return [
+        Figure("trying to compress it, % of the time", 100 * probing / times["covey"], at_most=3),
         Figure("covey's MB/s", 4 * GIB / 1e6 / times["covey"]),
         Figure("covey's speed / rsync's", times["rsync"] / times["covey"], at_least=1.5),
     ]

@@ -87,7 +87,7 @@ fn every_refusal_is_a_problem_document() {
     }
     let fleet = Fleet::start(1);
     assert_eq!(curl(&fleet, false, "/healthz", None), (200, "ok\n".into()));
-    let escape = r#"{"kind":"push","all":true,"dest":"d/","file":{"name":"../x","size_bytes":1,"mode":0,"modified_seconds":0,"modified_nanos":0}}"#;
+    let bad_owner = r#"{"kind":"push","all":true,"source":"h1:a","dest":"d/","owner":"a:b:c"}"#;
     for (admin, path, body, status, cause) in [
         (false, "/v1/hosts", None, 401, "certificate"),
         (false, "/v1/tokens", Some("{}"), 401, "certificate"),
@@ -95,7 +95,7 @@ fn every_refusal_is_a_problem_document() {
         (true, "/v1/jobs/0000000000000001", None, 404, "there is no job"),
         (true, "/v1/jobs/7", None, 400, "not a job id"),
         (true, "/v1/jobs", Some(r#"{"kind":"ping","host":"h1"}"#), 422, "unknown field `host`"),
-        (true, "/v1/jobs", Some(escape), 400, "is not a file name"),
+        (true, "/v1/jobs", Some(bad_owner), 400, "is not an owner"),
     ] {
         let (code, text) = curl(&fleet, admin, path, body);
         let problem: Value = serde_json::from_str(&text).unwrap();

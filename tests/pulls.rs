@@ -134,3 +134,49 @@ fn a_pull_stops_at_its_limit_or_a_cancel_and_leaves_nothing() {
     assert_eq!(pull.wait().exits(130).statuses(), "h1 cancelled");
     assert_eq!(paths_in(&fleet.path("out/h1")), "");
 }
+
+/// Pulls `log/`, whose first file is large, and does something before the source has read the rest.
+fn pull_while(fleet: &Fleet, meanwhile: impl FnOnce()) -> Ended {
+    fs::write(fleet.workdir(1).join("log/0"), random_bytes(48 * MIB)).unwrap();
+    fleet.gate(1).allow(MIB);
+    let pull = fleet.spawn(&["pull", "-a", "--json", "log/", "out"]);
+    fleet.gate(1).wait_until_shut();
+    meanwhile();
+    fleet.open_gates();
+    pull.wait()
+}
+
+#[test]
+fn a_file_written_anew_and_longer_is_not_taken_for_one_that_grew() {
+    let fleet = Fleet::start(1);
+    let log = fleet.workdir(1).join("log");
+    make_tree(&log, &[("z", "old")]);
+    fs::write(log.join("y"), random_bytes(MIB)).unwrap();
+    let pull = pull_while(&fleet, || {
+        make_tree(&log, &[("z", "new and longer")]);
+        fs::write(log.join("y"), vec![7; 2 * MIB]).unwrap();
+    });
+    assert_eq!(
+        pull.exits(1).error_of("h1"),
+        ["y", "z"].map(|it| format!("left out {it}: it changed while it was read")).join("; ")
+    );
+    assert_eq!(names_in(&fleet.path("out/h1")), ["0"]);
+}
+
+#[test]
+fn a_pull_in_which_too_many_files_change_says_so() {
+    let fleet = Fleet::start(1);
+    let write = |text| {
+        (0..900).for_each(|at| make_tree(&fleet.workdir(1), &[(&format!("log/a{at}"), text)]))
+    };
+    write("old");
+    let error = pull_while(&fleet, || write("")).exits(1).error_of("h1");
+    assert_says(&error, "900 files changed or could not be read");
+}
+
+#[test]
+fn hosts_that_share_an_ip_may_not_share_a_destination() {
+    let mut fleet = Fleet::start(2);
+    fleet.restart_agent(2, &["--advertise", &fleet.address(1, 9).to_string()]);
+    fleet.run(&["pull", "-a", "log", "{ip}/"]).refuses("both have the IP");
+}

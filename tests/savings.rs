@@ -141,6 +141,14 @@ fn staging_that_is_never_resumed_is_removed_and_stale_bytes_in_it_are_not_truste
 
     fleet.restart_agent(1, &[]);
     interrupt(&fleet);
+    // A rerun that ends before it has looked through the staging must not take it away.
+    fleet.gate(1).allow(64 << 10);
+    let rerun = fleet.run(&["push", "-a", "-u", "0.5", "--limit-rate", "1kB/s", "source", "copy"]);
+    fleet.open_gates();
+    assert_eq!(
+        (rerun.exits(1).stdout.contains("not done"), names_in(&fleet.workdir(1)).len()),
+        (true, 1)
+    );
     bytes[5] ^= 1;
     fs::write(fleet.path("source"), &bytes).unwrap();
     fleet.push(&[]).wait().exits(0);
@@ -178,9 +186,12 @@ fn a_huge_file_leaves_the_page_cache_as_it_found_it() {
     let source = fs::File::open(fleet.path("source")).unwrap();
     source.sync_all().unwrap();
     rustix::fs::fadvise(&source, 40 << 20, None, rustix::fs::Advice::DontNeed).unwrap();
-    if !needs("a temporary folder on a disk", cached_mib(fleet.path("source")) == 40) {
+    // The kernel may reclaim a few pages of its own accord.
+    let is_as_loaded = |mib| (30..=40).contains(&mib);
+    if !needs("a temporary folder on a disk", is_as_loaded(cached_mib(fleet.path("source")))) {
         return;
     }
     fleet.push(&[]).wait().exits(0);
-    assert_eq!([fleet.path("source"), fleet.workdir(1).join("copy")].map(cached_mib), [40, 0]);
+    let [source, copy] = [fleet.path("source"), fleet.workdir(1).join("copy")].map(cached_mib);
+    assert!(is_as_loaded(source) && copy == 0, "{source} and {copy} MiB are cached");
 }

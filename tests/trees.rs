@@ -135,6 +135,8 @@ fn filters_choose_what_is_sent_and_spare_the_rest_from_delete() {
         (&["empty/", "copy", "--delete"], "is empty, and would empty the destination"),
         (&["empty/", "copy", "--atomic"], "is empty"),
         (&["tree/a.log", "copy/", "--delete"], "--delete needs a folder"),
+        (&["tree", "x", "--atomic", "--delete", "--exclude", "y"], "give one of them"),
+        (&["/proc/sys/kernel", "x"], "its files have no true size"),
         (&["tree", "x", "--mode", "999"], "is not an octal mode"),
         (&["tree", "x", "--owner", "a:b:c"], "is not an owner"),
     ] {
@@ -239,16 +241,56 @@ fn holes_are_kept_and_take_no_traffic() {
     );
 }
 
-#[test]
-fn a_push_fails_if_any_file_of_its_folder_changes() {
-    let fleet = Fleet::start(1);
-    make_tree(&fleet.path("tree"), &[("a", "sent first")]);
+/// Pushes `tree/` to `copy` with a new large file in it, and does something while that is under way.
+fn push_while(fleet: &Fleet, flags: &[&str], meanwhile: impl FnOnce()) -> Ended {
     fs::write(fleet.path("tree/big"), random_bytes(8 * MIB)).unwrap();
+    _ = fs::remove_file(fleet.workdir(1).join("copy/big"));
     fleet.gate(1).allow(MIB);
-    let push = fleet.spawn(&["push", "-a", "--json", "tree", "."]);
+    let push = fleet.spawn(&[&["push", "-a", "--json", "tree/", "copy"], flags].concat());
     fleet.gate(1).wait_until_shut();
-    fs::write(fleet.path("tree/a"), "then longer").unwrap();
+    meanwhile();
     fleet.open_gates();
-    assert_says(&push.wait().exits(1).error_of("h1"), "tree/a changed during the push");
-    assert_eq!(paths_in(&fleet.workdir(1)), "");
+    push.wait()
+}
+
+#[test]
+fn a_push_fails_if_anything_that_it_sends_changes_or_appears() {
+    let fleet = Fleet::start(1);
+    let write = |path| make_tree(&fleet.path("tree"), &[(path, "then longer")]);
+    make_tree(&fleet.path("tree"), &[("a", "sent first")]);
+    let filter = ["--match", "big|new"];
+    for (flags, path) in [(&[][..], "a"), (&filter, "deep/new")] {
+        let error = push_while(&fleet, flags, || write(path)).exits(1).error_of("h1");
+        assert_says(&error, "changed during the push");
+        assert_says(&error, &format!("tree/{}", path.split('/').next().unwrap()));
+        assert_eq!(paths_in(&fleet.workdir(1)), "");
+    }
+    push_while(&fleet, &filter, || write("deep/other")).exits(0);
+}
+
+#[test]
+fn a_file_that_was_right_is_checked_again_if_it_is_touched_before_the_commit() {
+    let fleet = Fleet::start(1);
+    make_tree(&fleet.path("tree"), &[("a", "right")]);
+    push(&fleet, &["tree/", "copy"]).exits(0);
+    let write = |text| fs::write(fleet.workdir(1).join("copy/a"), text).unwrap();
+    push_while(&fleet, &[], || write("right")).exits(0);
+    assert_eq!(describe_tree(&fleet.workdir(1).join("copy")), describe_tree(&fleet.path("tree")));
+    let error = push_while(&fleet, &[], || write("wrong")).exits(1).error_of("h1");
+    assert_says(&error, "copy/a was changed on the host during the transfer");
+}
+
+#[test]
+fn nothing_is_removed_from_a_file_system_mounted_inside_the_destination() {
+    let fleet = Fleet::start(1);
+    let Some(inner) = Mount::tmpfs(fleet.workdir(1).join("copy/old/mnt"), "1m") else { return };
+    make_tree(&inner.0, &[("data", "precious")]);
+    make_tree(&fleet.path(""), &[("without/a", ""), ("with/old/mnt/a", "")]);
+    for (source, flag) in
+        [("without/", "--atomic"), ("with/", "--atomic"), ("without/", "--delete")]
+    {
+        let error = push(&fleet, &[source, "copy", flag]).exits(1).error_of("h1");
+        assert_says(&error, "copy/old/mnt: it is a mount point");
+        assert_eq!(names_in(&inner.0), ["data"]);
+    }
 }

@@ -6,9 +6,11 @@ use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use clap::Parser;
+use covey_chunking::{Squeezer, Thrift};
 use rustls::crypto::{CryptoProvider, ring};
 use rustls::pki_types::PrivatePkcs8KeyDer;
 use rustls::{
@@ -26,6 +28,8 @@ enum Command {
     Send { to: SocketAddr, file: PathBuf },
     /// Makes each copy by read, TLS over loopback, BLAKE3 and write, on four streams
     Loop { file: PathBuf, copies: Vec<PathBuf> },
+    /// Prints the seconds that a source spends finding out that a file of noise will not compress
+    Probe { file: PathBuf },
 }
 
 fn main() -> anyhow::Result<()> {
@@ -42,8 +46,25 @@ fn main() -> anyhow::Result<()> {
             ensure!(socket.read(&mut [0])? == 0, "the receiver sent data");
         }
         Command::Loop { file, copies } => bare_loop(&file, &copies)?,
+        Command::Probe { file } => println!("{}", probe(&file)?.as_secs_f64()),
     }
     Ok(())
+}
+
+/// In the smallest pieces, which cost the most for each byte.
+fn probe(file: &Path) -> anyhow::Result<Duration> {
+    let (mut file, mut piece) = (File::open(file)?, vec![0; 32 << 10]);
+    let (mut thrift, mut squeezer) = (Thrift::default(), Squeezer::default());
+    let (began, mut spent) = (Instant::now(), Duration::ZERO);
+    while file.read_exact(&mut piece).is_ok() {
+        let start = began.elapsed();
+        if thrift.should_try(start, piece.len()) {
+            ensure!(squeezer.squeeze(&piece).is_none(), "the file is not noise");
+            thrift.handle_tried(began.elapsed() - start, false);
+        }
+        spent += began.elapsed() - start;
+    }
+    Ok(spent)
 }
 
 fn bare_loop(file: &Path, copies: &[PathBuf]) -> anyhow::Result<()> {

@@ -1,6 +1,9 @@
 //! A manifest as bytes: a version, and then each entry as a postcard record.
 
-use serde::{Deserialize, Serialize};
+use std::ops::Range;
+
+use serde::de::{Error, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{BadManifest, Builder, Item, Kind, Manifest, Meta};
 
@@ -55,6 +58,40 @@ impl Manifest {
     }
 }
 
+/// An extent takes up to eight times more memory than its record, so their number is checked first.
+pub(super) fn bounded_extents<'a, D: Deserializer<'a>>(
+    from: D,
+) -> Result<Option<Vec<Range<u64>>>, D::Error> {
+    Ok(Option::<Extents>::deserialize(from)?.map(|extents| extents.0))
+}
+
+struct Extents(Vec<Range<u64>>);
+
+impl<'a> Deserialize<'a> for Extents {
+    fn deserialize<D: Deserializer<'a>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_seq(Self(Vec::new()))
+    }
+}
+
+impl<'a> Visitor<'a> for Extents {
+    type Value = Self;
+
+    fn expecting(&self, to: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(to, "at most {} extents", Manifest::MAX_ENTRIES)
+    }
+
+    fn visit_seq<A: SeqAccess<'a>>(mut self, mut items: A) -> Result<Self, A::Error> {
+        let count = items.size_hint().unwrap_or(usize::MAX);
+        if count > Manifest::MAX_ENTRIES {
+            return Err(A::Error::invalid_length(count, &self));
+        }
+        while let Some(extent) = items.next_element()? {
+            self.0.push(extent);
+        }
+        Ok(self)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::super::tests::sample;
@@ -65,5 +102,13 @@ mod tests {
         let bytes = sample().encode();
         insta::assert_snapshot!(bytes.escape_ascii());
         assert_eq!(Manifest::decode(&bytes), Ok(sample()));
+    }
+
+    #[test]
+    fn too_many_extents_are_refused_before_they_are_read() {
+        let count = Manifest::MAX_ENTRIES + 1;
+        let mut bytes = postcard::to_extend(&(1u8, 0u8, 1u8, count), Vec::new()).unwrap();
+        bytes.resize(bytes.len() + 2 * count, 0);
+        assert_eq!(postcard::from_bytes::<Item>(&bytes), Err(postcard::Error::SerdeDeCustom));
     }
 }

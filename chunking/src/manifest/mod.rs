@@ -75,6 +75,7 @@ pub enum Item<'a> {
     /// With `extents`, all else of the file is holes.
     File {
         size_bytes: u64,
+        #[serde(deserialize_with = "codec::bounded_extents")]
         extents: Option<Vec<Range<u64>>>,
     },
     Symlink(#[serde(with = "serde_bytes")] &'a [u8]),

@@ -29,7 +29,7 @@ impl Leftovers {
     /// Only the agent's own user may call it.
     pub(crate) fn note(&self, run_as: Option<&str>, staging: &Path, exists: bool) {
         let record = frame::encode(&(run_as, ByteBuf::from(staging.as_os_str().as_bytes())));
-        let path = self.folder.join(blake3::hash(&record).to_hex());
+        let path = self.folder.join(blake3::hash(&record).to_hex().as_str());
         _ = if exists { fs::write(path, record) } else { fs::remove_file(path) };
     }
 

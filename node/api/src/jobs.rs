@@ -147,6 +147,12 @@ impl JobRequest {
 
     pub fn placing(&self) -> Result<Placing, String> {
         let Self { delete, atomic, rehearse, .. } = *self;
+        if delete && atomic && self.filter != FilterRules::default() {
+            return Err(
+                "--delete spares what a filter leaves out, and --atomic does not; give one of them"
+                    .into(),
+            );
+        }
         let mode = self.mode.as_deref().map(parse_mode).transpose()?;
         let placing = Placing {
             delete,

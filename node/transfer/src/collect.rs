@@ -104,22 +104,22 @@ impl Shared {
         zone: &str,
     ) -> anyhow::Result<Outcome> {
         let dest = self.dest_for(&peer.name, ip, zone).map_err(|error| anyhow!(error))?;
-        let (mut give_up_at, mut received_bytes, mut fruitless) =
-            (Instant::now() + FIRST_PATIENCE, 0, 0);
+        let mut give_up_at = Instant::now() + FIRST_PATIENCE;
+        let (mut received_bytes, mut most_done, mut fruitless) = (0, 0, 0);
         loop {
             match self.dial(peer).await {
                 Ok((_, Err(refusal))) => bail!(refusal),
                 Ok((link, Ok(shape))) => {
-                    let (outcome, broke) = self.receive(link, shape, dest.clone()).await?;
-                    let gained = outcome.received_bytes.unwrap_or(0);
-                    (received_bytes, fruitless) =
-                        (received_bytes + gained, fruitless + u32::from(gained == 0));
-                    if !broke {
+                    let (outcome, broke_at) = self.receive(link, shape, dest.clone()).await?;
+                    received_bytes += outcome.received_bytes.unwrap_or(0);
+                    let Some(done) = broke_at else {
                         return Ok(Outcome { received_bytes: Some(received_bytes), ..outcome });
-                    }
+                    };
+                    fruitless += u32::from(done <= most_done);
+                    most_done = most_done.max(done);
                     anyhow::ensure!(
                         fruitless < MAX_FRUITLESS,
-                        "the link to the host keeps breaking"
+                        "the link to the host keeps breaking, or its files keep changing"
                     );
                     give_up_at = Instant::now() + self.job.lost_after;
                 }
@@ -155,13 +155,13 @@ impl Shared {
         Ok((link, offer))
     }
 
-    /// Also says whether it ended because the link did.
+    /// If it ended because the link did, also says how many bytes were done.
     async fn receive(
         self: &Arc<Self>,
         link: Link,
         shape: covey_chunking::Shape,
         dest: String,
-    ) -> anyhow::Result<(Outcome, bool)> {
+    ) -> anyhow::Result<(Outcome, Option<u64>)> {
         let job = ReceiveJob {
             id: self.job.id,
             shape,
@@ -171,6 +171,7 @@ impl Shared {
             placing: Placing::default(),
             filter: FilterRules::default(),
             limit: None,
+            is_pull: true,
             idle_limit: self.job.lost_after,
             bytes_per_second: None,
             cap: self.job.cap.clone(),
@@ -199,7 +200,7 @@ impl Shared {
             match reports.recv().await.context("the transfer has crashed")? {
                 Report::Finished(outcome, _) => {
                     let broke = broke && outcome.status == Status::Cancelled;
-                    return Ok((*outcome, broke));
+                    return Ok((*outcome, broke.then(|| receiver.done_bytes())));
                 }
                 Report::SourceLost => {
                     broke = true;

@@ -40,6 +40,7 @@ impl Tasks {
             placing: Placing { basis, ..push.placing.clone() },
             filter: push.filter.clone(),
             limit: job.limit_ms.map(Duration::from_millis),
+            is_pull: false,
             idle_limit: Duration::from_millis(job.lost_after_ms),
             bytes_per_second: push.bytes_per_second,
             cap: self.cap.clone(),

@@ -1,11 +1,13 @@
 //! Checks what a request asks hosts to do, and turns it into a task.
 
+use std::collections::HashMap;
+
 use covey_api::{JobKind, JobRequest, ScriptName};
 use covey_chunking::Filter;
 use covey_hosts::Selection;
 use covey_job::{
-    End, Exec, Key, Limits, PathTemplate, Program, Pull, Push, Runner, Script, Share, Task,
-    split_host,
+    End, Exec, HostId, JobId, Key, Limits, PathTemplate, PathVariables, Program, Pull, Push,
+    Runner, Script, Share, Task, split_host,
 };
 
 use super::{Caller, Fleet};
@@ -76,6 +78,28 @@ impl Fleet {
                 Ok(Task::Pull(Pull { source, filter, to, dest, bytes_per_second }))
             }
         }
+    }
+
+    /// Hosts may share an IP, and would then overwrite each other's files.
+    pub(super) fn check_apart(
+        &self,
+        pull: &Pull,
+        hosts: &[HostId],
+        job: JobId,
+    ) -> Result<(), String> {
+        let (dest, mut taken) = (pull.dest.parse::<PathTemplate>()?, HashMap::new());
+        for known in hosts.iter().filter_map(|&host| self.inventory.get(host)) {
+            let Some(ip) = known.ips.first().map(ToString::to_string) else { continue };
+            let (host, zone) = (&*known.name, &*known.zone);
+            let with =
+                PathVariables { host, ip: &ip, zone, job, created_ms: 0, utc_offset_seconds: 0 };
+            if let Some(other) = taken.insert(dest.expand(with)?, host) {
+                return Err(format!(
+                    "{other} and {host} both have the IP {ip}; put {{host}} in the destination"
+                ));
+            }
+        }
+        Ok(())
     }
 
     /// Who is at the other end of a transfer, and the path there.

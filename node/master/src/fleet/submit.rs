@@ -57,6 +57,9 @@ impl Fleet {
         let (mut hosts, offline) = self.targets(request)?;
         let at_once = pace.fanout.unwrap_or(u32::MAX).min(hosts.len() as u32);
         let task = self.plan(caller, request, at_once).map_err(Failure::Invalid)?;
+        if let Task::Pull(pull) = &task {
+            self.check_apart(pull, &hosts, id).map_err(Failure::Invalid)?;
+        }
         let (spec, patience) = specify(request, task, id, now)?;
         let input_bytes = request
             .stdin_of

@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use covey_chunking::{EntryId, FileHash, Kind, Skip};
 use covey_job::{Outcome, Status};
 
@@ -53,6 +53,11 @@ impl Landing {
     ) -> anyhow::Result<()> {
         let manifest = self.manifest();
         let path = |id| if id == 0 { manifest.name(0).into() } else { manifest.path(id) };
+        ensure!(
+            seal.unnamed == 0,
+            "{} files changed or could not be read; try again when the folder is quieter",
+            seal.spoiled.len() as u64 + u64::from(seal.unnamed)
+        );
         for &(id, why) in seal.spoiled.iter().filter(|(id, _)| manifest.ids().contains(id)) {
             let remark = if matches!(why, Spoil::Changed) {
                 ": it changed while it was read"

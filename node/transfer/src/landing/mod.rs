@@ -5,6 +5,7 @@
 //! user, so the kernel decides access.
 
 mod commit;
+mod kept;
 mod notices;
 mod place;
 mod plan;
@@ -16,7 +17,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU16, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU16, AtomicU32, AtomicU64};
 use std::sync::{Arc, RwLock};
 
 use anyhow::anyhow;
@@ -69,6 +70,8 @@ pub(crate) struct Landing {
     place: Place,
     staging: Staging,
     states: Box<[AtomicU16]>,
+    /// Of each file that may stay, a digest of how it stood before its bytes were looked at.
+    marks: Box<[AtomicU64]>,
     changed: AtomicBool,
     behind: WriteBehind,
     anchors: RwLock<HashMap<EntryId, Arc<Anchors>>>,
@@ -88,6 +91,7 @@ impl Landing {
         let landing = Self {
             staging: Staging::for_place(&place, payload.manifest(), placing.atomic, staged_at)?,
             states: payload.manifest().ids().map(|_| AtomicU16::new(0)).collect(),
+            marks: payload.manifest().ids().map(|_| AtomicU64::new(0)).collect(),
             payload,
             placing,
             filter,
@@ -99,7 +103,7 @@ impl Landing {
             shift: 0.into(),
             fruitless: 0.into(),
         };
-        landing.plan().inspect_err(|_| landing.staging.remove()).map(|()| landing)
+        landing.plan().inspect_err(|_| _ = landing.close(landing.is_resumed())).map(|()| landing)
     }
 
     pub(crate) fn write(&self, piece: &VerifiedPiece) -> anyhow::Result<()> {
@@ -144,6 +148,11 @@ impl Landing {
             self.staging.remove()
         }
         keep
+    }
+
+    /// It has taken up an earlier transfer's staging, which may hold far more than it has yet found.
+    pub(crate) fn is_resumed(&self) -> bool {
+        self.staging.is_adopted()
     }
 
     fn write_range(&self, Segment { entry, offset, .. }: Segment, bytes: &[u8]) -> io::Result<()> {

@@ -105,11 +105,12 @@ impl Landing {
         file.set_len(size).map_err(cannot)
     }
 
-    fn compare(&self, id: EntryId, dest: &mut Cursor) -> io::Result<u16> {
+    pub(super) fn compare(&self, id: EntryId, dest: &mut Cursor) -> io::Result<u16> {
         let (manifest, Some(old)) = (self.manifest(), dest.stat(id)?) else { return Ok(0) };
         let Self { placing, owner, .. } = self;
         let (meta, kind) = (self.meta(id), manifest.entry(id).kind);
         let clears = id > 0 && (placing.atomic || (placing.delete && self.filter.is_empty()));
+        let is_mount = |(folder, name): (&Folder, &[u8])| folder.is_mount(name);
         let owned = owner.uid.is_none_or(|uid| uid == old.uid)
             && owner.gid.is_none_or(|gid| gid == old.gid);
         let state = match (kind, old.kind) {
@@ -119,6 +120,9 @@ impl Landing {
             }
             (Kind::Folder { .. }, Type::Folder) if id == 0 && self.place.is_given => {
                 return Ok(EXISTS);
+            }
+            (_, Type::Folder) if placing.atomic && dest.locate(id).and_then(is_mount)? => {
+                return Err(io::Error::other("it is a mount point, so --atomic cannot replace it"));
             }
             (Kind::Folder { .. }, Type::Folder) => EXISTS,
             (_, Type::Folder) if !clears => return Err(io::Error::other("a folder has that name")),
@@ -145,6 +149,7 @@ impl Landing {
                     && (manifest.extents(id).is_none()
                         || dest.read(id).is_ok_and(|it| self.has_holes_of(id, &it)));
                 self.changed.fetch_or(!same_size, Relaxed);
+                self.mark(id, old);
                 // Another name of the old file, or a reader of the old folder, must see no change.
                 let may_own = [0, old.uid].contains(&os::own_uid());
                 let stays = match owned && meta == old.meta {

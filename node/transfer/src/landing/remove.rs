@@ -12,7 +12,8 @@ use crate::tree::is_staging;
 /// Anyone may have made folders that nest deeper than a thread's stack allows.
 const MAX_DEPTH: usize = 2 * Manifest::MAX_DEPTH;
 
-/// Removes an entry and all that is in it. A symlink is removed, and never followed.
+/// Removes an entry and all that is in it. A symlink is removed, and never followed, and a mount
+/// point is an error.
 pub(super) fn remove_all(folder: &Folder, name: &[u8]) -> io::Result<()> {
     Remover { spares: &|_, _| false, spares_folders: false, notices: None, pretends: false }
         .remove(folder, name, &mut Vec::new(), 0)
@@ -58,6 +59,9 @@ impl Remover<'_> {
             (depth < MAX_DEPTH)
                 .then_some(())
                 .ok_or(io::Error::other("its folders nest too deep"))?;
+            if folder.is_mount(name)? {
+                return Err(io::Error::other("it is a mount point"));
+            }
             let inner = folder.enter(name)?;
             let mode = (!self.pretends).then(|| inner.unlock()).flatten();
             for name in inner.names()? {

@@ -6,6 +6,7 @@
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
@@ -27,6 +28,7 @@ pub(super) struct Staging {
     usual_name: Vec<u8>,
     kind: Type,
     site: OnceLock<Site>,
+    adopted: AtomicBool,
     /// Present while the staging is this transfer's. It is open only to read, so a program can run.
     lock: Mutex<Option<File>>,
     announce: Box<dyn Fn(PathBuf) + Send + Sync>,
@@ -59,6 +61,7 @@ impl Staging {
             usual_name,
             kind,
             site: OnceLock::new(),
+            adopted: false.into(),
             lock: Mutex::new(None),
             announce,
         })
@@ -70,7 +73,9 @@ impl Staging {
         loop {
             match lock(&self.home, &self.usual_name) {
                 Ok((lock, stat)) if stat.kind == self.kind && stat.meta.mode & 0o077 == 0 => {
-                    return self.own(&mut self.held(), lock, self.usual_name.clone()).is_ok();
+                    let owned = self.own(&mut self.held(), lock, self.usual_name.clone());
+                    self.adopted.store(owned.is_ok(), Relaxed);
+                    return owned.is_ok();
                 }
                 Ok(_lock) => {
                     _ = remove_all(&self.home, &self.usual_name);
@@ -84,6 +89,10 @@ impl Staging {
                 Err(_) => return false,
             }
         }
+    }
+
+    pub(super) fn is_adopted(&self) -> bool {
+        self.adopted.load(Relaxed)
     }
 
     pub(super) fn made(&self) -> Option<&Site> {

@@ -7,7 +7,8 @@ use std::path::Path;
 
 use covey_chunking::Meta;
 use rustix::fs::{
-    self, Access, AtFlags, Dir, Gid, Mode, OFlags, RenameFlags, Timespec, Timestamps, Uid,
+    self, Access, AtFlags, Dir, Gid, Mode, OFlags, RenameFlags, StatxAttributes, StatxFlags,
+    Timespec, Timestamps, Uid,
 };
 use rustix::io::Errno;
 
@@ -67,6 +68,30 @@ impl Folder {
             Err(Errno::NOENT) => Ok(None),
             stat => Ok(Some(stat?.into())),
         }
+    }
+
+    /// Before Linux 5.8, a folder bound from the same file system does not show.
+    pub(crate) fn is_mount(&self, name: &[u8]) -> io::Result<bool> {
+        match fs::statx(&self.0, name, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty()) {
+            Ok(it) if it.stx_attributes_mask.contains(StatxAttributes::MOUNT_ROOT) => {
+                Ok(it.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+            }
+            _ => {
+                let own_device = Stat::of(&self.0)?.id.0;
+                Ok(self.stat(name)?.is_some_and(|it| it.id.0 != own_device))
+            }
+        }
+    }
+
+    /// The kernel makes up its files as they are read, so their sizes say nothing.
+    pub(crate) fn is_made_up(&self) -> bool {
+        use libc::{CGROUP_SUPER_MAGIC, CGROUP2_SUPER_MAGIC, PROC_SUPER_MAGIC, SYSFS_MAGIC};
+        fs::fstatfs(&self.0).is_ok_and(|stats| {
+            matches!(
+                stats.f_type,
+                PROC_SUPER_MAGIC | SYSFS_MAGIC | CGROUP_SUPER_MAGIC | CGROUP2_SUPER_MAGIC
+            )
+        })
     }
 
     pub(crate) fn check_readable(&self, name: &[u8]) -> io::Result<()> {

@@ -44,6 +44,7 @@ pub(super) struct Feeders {
     pub(super) events: mpsc::Receiver<(LinkId, TakeEvent)>,
     pub(super) download: Download,
     subscribed: bool,
+    is_pull: bool,
     source_lost: bool,
     seen_bytes: u64,
     identity: Arc<Identity>,
@@ -83,6 +84,7 @@ impl Feeders {
             job: job.id,
             source_key: job.source_key,
             subscribed: false,
+            is_pull: job.is_pull,
             source_lost: false,
             seen_bytes: 0,
             intake: Arc::new(Intake {
@@ -231,6 +233,9 @@ impl Feeders {
     fn handle_end(&mut self, id: LinkId, end: LinkEnd) -> anyhow::Result<()> {
         let Some(feeder) = self.links.get(&id) else { return Ok(()) };
         match (&feeder.peer, end) {
+            (None, LinkEnd::Violation(Violation::BadPiece(_))) if self.is_pull => {
+                self.source_lost = true
+            }
             (None, LinkEnd::Violation(Violation::BadPiece(bad))) => {
                 bail!("the source changed during the transfer: {bad}")
             }

@@ -24,6 +24,8 @@ pub struct ReceiveJob {
     pub id: JobId,
     pub shape: Shape,
     pub source_key: PublicKey,
+    /// The source lists its files anew for each link, so a piece that has changed ends only the link.
+    pub is_pull: bool,
     pub actor: Actor,
     /// With its macros expanded, as is the basis in `placing`.
     pub dest: String,

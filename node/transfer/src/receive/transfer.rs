@@ -1,8 +1,9 @@
 //! One transfer's loop: take pieces, feed others, commit, and go on feeding until released.
 
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::path::PathBuf;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -16,7 +17,7 @@ use super::feeders::{Feeders, Gain};
 use super::survey::{Finding, Survey};
 use super::{Arrival, Inbox, ReceiveJob, Report, Stock, failed};
 use crate::feed::Takers;
-use crate::landing::Request;
+use crate::landing::{Landing, Request};
 use crate::link_end::LinkEnd;
 use crate::pace::Pacer;
 use crate::runtime;
@@ -44,12 +45,16 @@ pub(super) fn receive(
         &job.id.0.to_be_bytes(),
         verifier,
     ));
+    let staged_at = Arc::<OnceLock<PathBuf>>::default();
+    let noted = staged_at.clone();
     let request = Request {
         acting: job.actor.assume()?,
         dest: job.dest.clone(),
         placing: job.placing.clone(),
         filter: Filter::new(&job.filter).map_err(anyhow::Error::msg)?,
-        staged_at: Box::new(move |path| report(Report::Staging(path))),
+        staged_at: Box::new(move |path| {
+            report(Report::Staging(noted.get_or_init(|| path).clone()))
+        }),
     };
     let stock = Arc::new(Stock::new(book.clone(), shape.clone()));
     let shelf = Arc::new(Shelf::new(stock.clone(), &shape, SHELF_BYTES));
@@ -71,6 +76,7 @@ pub(super) fn receive(
         job,
         inbox,
         stock,
+        staged_at,
     };
     runtime::run(shape.data_bytes, transfer.run()).context("cannot run the transfer")
 }
@@ -82,6 +88,7 @@ struct Transfer {
     feeders: Feeders,
     takers: Takers<Upload>,
     survey: Survey,
+    staged_at: Arc<OnceLock<PathBuf>>,
     listing_missing: u32,
     surveyed: bool,
     /// The pages of hashes below this are all here.
@@ -104,7 +111,8 @@ impl Transfer {
         self.feeders.close_all();
         self.survey.stop().await;
         self.stock.close();
-        let worth_it = self.inbox.done_bytes.load(Ordering::Relaxed) >= WORTH_RESUMING_BYTES;
+        let worth_it = self.inbox.done_bytes.load(Ordering::Relaxed) >= WORTH_RESUMING_BYTES
+            || self.stock.landing().is_some_and(Landing::is_resumed);
         let keep = worth_it && matches!(fetched, Err(Stop::Interrupted(..)));
         let mut outcome = match fetched {
             Ok(()) => self.commit().await.unwrap_or_else(failed),
@@ -112,7 +120,8 @@ impl Transfer {
             Err(Stop::Discarded) => Outcome::not_ok(Status::Cancelled, "cancelled"),
             Err(Stop::Failed(error)) => failed(error),
         };
-        let kept = self.stock.landing().is_some_and(|landing| landing.close(keep));
+        let left_at_opening = || self.staged_at.get().is_some_and(|path| path.exists());
+        let kept = self.stock.landing().map_or_else(left_at_opening, |it| it.close(keep));
         outcome.received_bytes = Some(self.feeders.received_bytes());
         let committed = outcome.status == Status::Ok;
         (self.inbox.report)(Report::Finished(outcome.into(), kept));
@@ -184,14 +193,14 @@ impl Transfer {
                 format!("not done within {}", text(limit)),
             ));
         }
-        // The seal may be minutes in coming, while the source hashes a huge file's holes.
-        if self.survey.is_busy()
-            || self.feeders.download.has_every_piece()
-            || self.feeders.has_received_more()
-        {
+        // A page may have come on a link that ended before it could say so.
+        self.survey.wake();
+        if self.survey.is_busy() || self.feeders.has_received_more() {
             self.gained_at = now;
         }
-        let idle_limit = self.job.idle_limit.max(MIN_IDLE_LIMIT);
+        let sealing = self.stock.landing().filter(|_| self.feeders.download.has_every_piece());
+        let idle_limit = self.job.idle_limit.max(MIN_IDLE_LIMIT)
+            + sealing.map_or(Duration::ZERO, |it| Seal::longest_making(it.payload.manifest()));
         if now >= self.gained_at + idle_limit {
             return Err(Stop::Interrupted(
                 Status::Failed,
@@ -299,6 +308,7 @@ fn commit(stock: &Stock, rehearse: bool) -> anyhow::Result<Outcome> {
     let folded =
         FileTree::of(&landing.payload).and_then(|tree| tree.fold(|it| stock.book.hash(it), &[]));
     ensure!(folded.is_none_or(|hash| Some(hash.0) == seal.blake3.map(|it| *it)), MISMATCH);
+    landing.recheck_kept(&stock.book)?;
     landing.commit(&seal)
 }
 

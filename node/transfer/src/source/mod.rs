@@ -8,7 +8,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use covey_chunking::{
     EntryId, Filter, FilterRules, Kind, Manifest, Payload, PieceIndex, Segment, Shape,
 };
@@ -38,8 +38,7 @@ pub struct Source {
     shape: Shape,
     stamps: Vec<Stamp>,
     purpose: Purpose,
-    /// A folder's time moves with the files that a filter leaves out too.
-    watches_folders: bool,
+    filter: Filter,
     spoiled: Mutex<BTreeMap<EntryId, Spoil>>,
 }
 
@@ -55,11 +54,13 @@ struct Stamp {
     inode: u64,
     changed_ns: i64,
     links: u32,
+    /// In a pull, what [`ends`] gave.
+    ends: u32,
 }
 
 impl From<Stat> for Stamp {
     fn from(stat: Stat) -> Self {
-        Self { inode: stat.id.1, changed_ns: stat.changed_ns, links: stat.links as u32 }
+        Self { inode: stat.id.1, changed_ns: stat.changed_ns, links: stat.links as u32, ends: 0 }
     }
 }
 
@@ -128,7 +129,7 @@ impl Source {
             listing,
             stamps,
             purpose,
-            watches_folders: purpose == Purpose::Push && filter.is_empty(),
+            filter,
             spoiled: Mutex::default(),
         })
     }
@@ -183,7 +184,8 @@ impl Source {
         for id in self.manifest().ids() {
             let watched = match self.manifest().entry(id).kind {
                 Kind::File { .. } => true,
-                Kind::Folder { .. } => self.watches_folders,
+                // A folder's time also moves with the files that a filter leaves out.
+                Kind::Folder { .. } => self.purpose == Purpose::Push && self.filter.is_empty(),
                 Kind::Symlink { .. } | Kind::HardLink { .. } => self.purpose == Purpose::Push,
                 Kind::Skipped(_) => false,
             };
@@ -199,15 +201,21 @@ impl Source {
                 (_, Purpose::Pull) => self.spoil(id, Spoil::Changed),
             }
         }
-        let spoiled = Vec::from_iter(self.spoiled.lock().expect("no holder panics").clone());
-        if spoiled.len() > Seal::MAX_SPOILED {
-            bail!(
-                "{} files changed or could not be read, such as {}",
-                spoiled.len(),
-                self.shown(spoiled[0].0).display()
-            );
+        if self.purpose == Purpose::Push && !self.filter.is_empty() {
+            self.check_nothing_is_new()?;
         }
-        Ok(Seal { blake3: None, grew, spoiled })
+        let mut spoiled = Vec::from_iter(self.spoiled.lock().expect("no holder panics").clone());
+        let unnamed = spoiled.len().saturating_sub(Seal::MAX_SPOILED) as u32;
+        spoiled.truncate(Seal::MAX_SPOILED);
+        Ok(Seal { blake3: None, grew, spoiled, unnamed })
+    }
+
+    fn check_nothing_is_new(&self) -> anyhow::Result<()> {
+        let Root::Folder(Site { folder, .. }) = &self.root else { return Ok(()) };
+        let (then, walk) = (self.manifest(), Walk::new(&self.path, &self.filter, self.purpose));
+        let (now, _) = walk.folder(then.name(0), folder, Stat::of(folder.file())?)?;
+        let is_new = |id: &EntryId| !then.ids().contains(id) || then.name(*id) != now.name(*id);
+        now.ids().find(is_new).map_or(Ok(()), |id| Err(changed(&shown(&self.path, &now, id))))
     }
 
     /// Also says whether it came from the disk and not the cache.
@@ -228,9 +236,13 @@ impl Source {
             (None, Root::Folder(_)) => unreachable!("a folder has a cursor"),
         };
         let read = crate::read_segment(&self.payload, file, segment, bytes);
+        let size_bytes = self.manifest().size(segment.entry);
         // First, because a file that has shrunk also fails the read.
         match self.change(segment.entry, Stat::of(file)?) {
             Change::Other => Ok((Change::Other, false)),
+            Change::Grew if ends(file, size_bytes) != self.stamps[segment.entry as usize].ends => {
+                Ok((Change::Other, false))
+            }
             change => Ok((change, read?)),
         }
     }
@@ -273,7 +285,7 @@ impl Source {
     }
 
     fn changed(&self, id: EntryId) -> anyhow::Error {
-        anyhow::anyhow!("the source {} changed during the push", self.shown(id).display())
+        changed(&self.shown(id))
     }
 
     fn shown(&self, id: EntryId) -> PathBuf {
@@ -293,6 +305,22 @@ impl Store for Source {
     fn read(&self, piece: PieceIndex, bytes: &mut [u8]) -> anyhow::Result<()> {
         self.read_first(piece, bytes).map(drop)
     }
+}
+
+fn changed(path: &Path) -> anyhow::Error {
+    anyhow::anyhow!("the source {} changed during the push", path.display())
+}
+
+/// A digest of the first and last bytes of a file's first `size_bytes`. It tells a file that was added
+/// to from one that was written anew, and longer, before any of it had been hashed.
+fn ends(file: &File, size_bytes: u64) -> u32 {
+    const END_BYTES: u64 = 512;
+    let (mut bytes, length) = ([[0; END_BYTES as usize]; 2], size_bytes.min(END_BYTES));
+    for (bytes, at) in bytes.iter_mut().zip([0, size_bytes - length]) {
+        _ = os::read_at(file, &mut bytes[..length as usize], at);
+    }
+    let [a, b, c, d, ..] = *blake3::hash(bytes.as_flattened()).as_bytes();
+    u32::from_le_bytes([a, b, c, d])
 }
 
 /// Whether anything below the root is sent or could not be read; with `files`, other than folders.

@@ -9,7 +9,7 @@ use std::path::Path;
 use anyhow::Context;
 use covey_chunking::{BadManifest, Builder, EntryId, Filter, Item, Manifest, Skip};
 
-use super::{Purpose, Stamp};
+use super::{Purpose, Stamp, ends};
 use crate::os::{self, Folder, Stat, Type};
 use crate::tree::is_staging;
 
@@ -51,6 +51,9 @@ impl<'a> Walk<'a> {
     ) -> anyhow::Result<(Manifest, Vec<Stamp>)> {
         let extents = has_holes(stat).then(|| extents(file, stat));
         self.list(0, name, stat, Item::File { size_bytes: stat.size_bytes, extents })?;
+        if self.purpose == Purpose::Pull {
+            self.stamps[0].ends = ends(file, stat.size_bytes);
+        }
         Ok((self.builder.finish()?, self.stamps))
     }
 
@@ -112,9 +115,13 @@ impl<'a> Walk<'a> {
             Err(_) if self.purpose == Purpose::Pull => Item::Skipped(Skip::Unreadable),
             item => item.with_context(|| self.cannot_read())?,
         };
-        let is_first_name = stat.links > 1 && matches!(item, Item::File { .. });
+        let is_file = matches!(item, Item::File { .. });
         let id = self.list(depth, name, stat, item)?;
-        self.first_names.extend(is_first_name.then_some((stat.id, id)));
+        self.first_names.extend((is_file && stat.links > 1).then_some((stat.id, id)));
+        if is_file && self.purpose == Purpose::Pull {
+            self.stamps[id as usize].ends =
+                folder.read(name).map_or(0, |file| ends(&file, stat.size_bytes));
+        }
         Ok(())
     }
 
@@ -169,6 +176,9 @@ impl<'a> Walk<'a> {
 }
 
 fn names(folder: &Folder) -> io::Result<Option<Vec<Vec<u8>>>> {
+    if folder.is_made_up() {
+        return Err(io::Error::other("its files have no true size; send a copy of them"));
+    }
     folder.names_up_to(Manifest::MAX_ENTRIES)
 }
 
