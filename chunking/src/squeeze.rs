@@ -9,7 +9,7 @@ const SAMPLE_BYTES: usize = 8 << 10;
 /// Less saved than one part in this many is not worth each host's time to expand.
 const MIN_SAVING: usize = 10;
 /// The most pieces that are passed over after one that would not shrink.
-const MAX_SKIP: u32 = 8;
+const MAX_SKIP: u32 = 32;
 /// How long each way is tried, and how long a verdict for compressing stands.
 const TRIAL: Duration = Duration::from_millis(200);
 const VERDICT: Duration = Duration::from_secs(5);
@@ -121,7 +121,7 @@ mod tests {
     fn it_compresses_for_a_slow_link_but_not_for_a_fast_one_or_for_noise() {
         assert_eq!(tried(100_000, true), 1.0);
         assert!(
-            tried(8000, true) > 0.95 && tried(1000, true) < 0.02 && tried(100_000, false) < 0.12
+            tried(8000, true) > 0.95 && tried(1000, true) < 0.02 && tried(100_000, false) < 0.05
         );
     }
 }

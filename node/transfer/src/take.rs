@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -14,7 +14,8 @@ use covey_swarm::{
     FeederKind, Form, LinkId, MAX_MESSAGE_BYTES, Request, ToFeeder, ToTaker, Violation,
 };
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::sync::mpsc;
+use tokio::sync::mpsc::{self, OwnedPermit};
+use tokio::task::JoinHandle;
 
 use crate::link_end::LinkEnd;
 use crate::pace::Pacer;
@@ -23,6 +24,10 @@ use crate::shelf::{Kept, Shelf, Store};
 
 /// After this many pieces in a row have come uncompressed, peers are asked to leave them so.
 const PLAIN_RUN: u32 = 8;
+/// A lone link has pieces of this size stored on other threads, or one core would set its pace.
+const ASIDE_BYTES: usize = 256 << 10;
+/// One is hashed while the other is written.
+const MAX_ASIDE: usize = 2;
 
 pub(crate) enum TakeEvent {
     Opened { round_trip: Duration },
@@ -42,6 +47,17 @@ pub(crate) struct Intake {
     pub(crate) events: mpsc::Sender<(LinkId, TakeEvent)>,
     pub(crate) received_bytes: AtomicU64,
     pub(crate) plain_run: AtomicU32,
+    pub(crate) has_one_link: AtomicBool,
+}
+
+/// Room for a piece's report. The link may end at any wait, and a written piece must be reported.
+type Slot = OwnedPermit<(LinkId, TakeEvent)>;
+
+#[derive(Default)]
+struct Buffers {
+    next: Vec<u8>,
+    /// Each comes back once its piece has been stored.
+    aside: VecDeque<JoinHandle<Vec<u8>>>,
 }
 
 /// A request that has been sent. `rebuilt` is the piece without its `Form::Ranges`.
@@ -52,7 +68,7 @@ struct Owed {
 }
 
 struct Taking<'a> {
-    intake: &'a Intake,
+    intake: &'a Arc<Intake>,
     id: LinkId,
     /// In the order in which the answers must come.
     owed: Mutex<VecDeque<Owed>>,
@@ -62,7 +78,7 @@ struct Taking<'a> {
 
 impl Intake {
     pub(crate) async fn take(
-        &self,
+        self: &Arc<Self>,
         id: LinkId,
         kind: FeederKind,
         link: Link,
@@ -73,15 +89,47 @@ impl Intake {
         let ((reader, writer), (again, follow_ups)) =
             (tokio::io::split(stream), mpsc::unbounded_channel());
         let taking = Taking { intake: self, id, owed: Mutex::default(), again };
-        tokio::select! {
+        let mut buffers = Buffers::default();
+        let end = tokio::select! {
             biased;
             end = taking.write(writer, kind, outgoing, follow_ups, &hints) => end,
-            end = taking.read(reader) => end,
+            end = taking.read(reader, &mut buffers) => end,
+        };
+        // A liar must not be let off by hanging up first.
+        for storing in buffers.aside {
+            _ = storing.await;
         }
+        end
     }
 
     pub(crate) async fn tell(&self, id: LinkId, event: TakeEvent) -> Result<(), LinkEnd> {
         self.events.send((id, event)).await.map_err(|_| LinkEnd::Closed)
+    }
+
+    async fn slot(&self) -> Result<Slot, LinkEnd> {
+        self.events.clone().reserve_owned().await.map_err(|_| LinkEnd::Closed)
+    }
+
+    /// Verifies and writes a piece that came whole, and shelves it if it is dear to make again.
+    fn store(
+        &self,
+        piece: PieceIndex,
+        bytes: &[u8],
+        squeezed: Option<Vec<u8>>,
+    ) -> Result<TakeEvent, LinkEnd> {
+        let Self { stock, shelf, .. } = self;
+        let stored = stock.write(&stock.verify(piece, bytes)?).map_err(LinkEnd::File)?;
+        match squeezed {
+            _ if !stored => {}
+            Some(squeezed) => shelf.keep(piece, Kept::Squeezed(squeezed.into())),
+            None => {
+                shelf.note_plain(piece);
+                if stock.segments(piece).len() > 1 {
+                    shelf.keep(piece, Kept::Plain(Bytes::copy_from_slice(bytes)));
+                }
+            }
+        }
+        Ok(TakeEvent::Piece { piece, stored })
     }
 
     fn form_for(&self, piece: PieceIndex, kind: FeederKind) -> Form {
@@ -138,8 +186,12 @@ impl Taking<'_> {
         }
     }
 
-    async fn read(&self, mut reader: impl AsyncRead + Unpin) -> Result<Infallible, LinkEnd> {
-        let (book, mut buffer) = (&self.intake.stock.book, Vec::new());
+    async fn read(
+        &self,
+        mut reader: impl AsyncRead + Unpin,
+        buffers: &mut Buffers,
+    ) -> Result<Infallible, LinkEnd> {
+        let book = &self.intake.stock.book;
         loop {
             let event = match frame::read(&mut reader, MAX_MESSAGE_BYTES).await? {
                 ToTaker::Have { runs } => TakeEvent::Have(runs),
@@ -150,7 +202,7 @@ impl Taking<'_> {
                 }
                 ToTaker::Hashes { .. } | ToTaker::Unknown => continue,
                 ToTaker::Piece { piece, squeezed } => {
-                    self.read_piece(&mut reader, piece, squeezed, &mut buffer).await?;
+                    self.read_piece(&mut reader, piece, squeezed, buffers).await?;
                     continue;
                 }
                 ToTaker::Recipe { piece, recipe } => {
@@ -167,9 +219,9 @@ impl Taking<'_> {
         reader: &mut (impl AsyncRead + Unpin),
         piece: PieceIndex,
         squeezed: Option<u32>,
-        buffer: &mut Vec<u8>,
+        Buffers { next: buffer, aside }: &mut Buffers,
     ) -> Result<(), LinkEnd> {
-        let Intake { stock, shelf, plain_run, .. } = self.intake;
+        let Intake { stock, plain_run, has_one_link, .. } = &**self.intake;
         let length =
             match self.owed().front().filter(|owed| owed.piece == piece).map(|owed| &owed.form) {
                 Some(Form::Any | Form::Plain) => stock.length(piece),
@@ -198,16 +250,23 @@ impl Taking<'_> {
             (None, Form::Any) => _ = plain_run.fetch_add(1, Relaxed),
             (None, _) => {}
         }
-        self.store(piece, buffer, || match squeezed {
-            Some(_) => shelf.keep(piece, Kept::Squeezed(wire.into())),
-            None => {
-                shelf.note_plain(piece);
-                if stock.segments(piece).len() > 1 {
-                    shelf.keep(piece, Kept::Plain(Bytes::copy_from_slice(buffer)));
-                }
-            }
-        })
-        .await
+        let (id, slot, wire) = (self.id, self.intake.slot().await?, squeezed.map(|_| wire));
+        if length < ASIDE_BYTES || !has_one_link.load(Relaxed) {
+            slot.send((id, self.intake.store(piece, buffer, wire)?));
+            return Ok(());
+        }
+        let is_full = aside.len() == MAX_ASIDE;
+        let spare = match aside.front_mut().filter(|_| is_full) {
+            Some(oldest) => oldest.await.map_err(|_| LinkEnd::Closed),
+            None => Ok(Vec::new()),
+        };
+        aside.pop_front_if(|_| is_full);
+        let (intake, bytes) = (self.intake.clone(), std::mem::replace(buffer, spare?));
+        aside.push_back(tokio::task::spawn_blocking(move || {
+            slot.send((id, intake.store(piece, &bytes, wire).unwrap_or_else(TakeEvent::Ended)));
+            bytes
+        }));
+        Ok(())
     }
 
     async fn handle_recipe(&self, piece: PieceIndex, recipe: &Recipe) -> Result<(), LinkEnd> {
@@ -230,11 +289,16 @@ impl Taking<'_> {
         rebuilt: Vec<u8>,
         fetched_bytes: usize,
     ) -> Result<(), LinkEnd> {
-        match self.store(piece, &rebuilt, || ()).await {
-            Err(LinkEnd::Violation(Violation::BadPiece(_))) if fetched_bytes < rebuilt.len() => {
+        let (slot, stock) = (self.intake.slot().await?, &self.intake.stock);
+        match stock.verify(piece, &rebuilt) {
+            Err(Violation::BadPiece(_)) if fetched_bytes < rebuilt.len() => {
                 self.ask_again(piece, vec![(0, rebuilt.len() as u32)], rebuilt)
             }
-            stored => stored,
+            verified => {
+                let stored = stock.write(&verified?).map_err(LinkEnd::File)?;
+                slot.send((self.id, TakeEvent::Piece { piece, stored }));
+                Ok(())
+            }
         }
     }
 
@@ -249,29 +313,13 @@ impl Taking<'_> {
             .map_err(|_| LinkEnd::Closed)
     }
 
-    /// `shelve` is called once the piece is known to be good, and before it is announced.
-    async fn store(
-        &self,
-        piece: PieceIndex,
-        bytes: &[u8],
-        shelve: impl FnOnce(),
-    ) -> Result<(), LinkEnd> {
-        let verified = self.intake.stock.verify(piece, bytes)?;
-        // The link may end at any wait, and a written piece must not go unreported.
-        let slot = self.intake.events.reserve().await.map_err(|_| LinkEnd::Closed)?;
-        let stored = self.intake.stock.write(&verified).map_err(LinkEnd::File)?;
-        stored.then(shelve);
-        slot.send((self.id, TakeEvent::Piece { piece, stored }));
-        Ok(())
-    }
-
     async fn read_paced(
         &self,
         reader: &mut (impl AsyncRead + Unpin),
         piece: PieceIndex,
         bytes: &mut [u8],
     ) -> Result<(), LinkEnd> {
-        let Intake { pacer, stock, received_bytes, .. } = self.intake;
+        let Intake { pacer, stock, received_bytes, .. } = &**self.intake;
         for part in bytes.chunks_mut(if pacer.is_free() { usize::MAX } else { pacer.part_bytes() })
         {
             frame::read_bytes(reader, part).await?;

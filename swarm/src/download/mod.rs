@@ -18,7 +18,7 @@ use crate::{LinkId, MAX_WINDOW, Time, Violation};
 /// Each feeder costs a piece of buffer: 12 × 4 MiB bounds a transfer's buffers at 48 MiB.
 const MAX_FEEDERS: usize = 12;
 /// With few feeders, their windows add up to this, so that none idles while a piece is checked.
-const MIN_IN_FLIGHT: usize = 4;
+const MIN_IN_FLIGHT: usize = 6;
 /// How long nothing may arrive before the tracker is asked for help, and between such calls.
 const STARVED_AFTER: Duration = Duration::from_secs(2);
 

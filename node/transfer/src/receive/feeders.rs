@@ -94,6 +94,7 @@ impl Feeders {
                 events: sender,
                 received_bytes: 0.into(),
                 plain_run: 0.into(),
+                has_one_link: false.into(),
             }),
             links: BTreeMap::new(),
             next_link: 0,
@@ -186,6 +187,7 @@ impl Feeders {
     }
 
     pub(super) fn flush(&mut self, now: Time, report: &dyn Fn(Report)) {
+        self.intake.has_one_link.store(self.links.len() == 1, Ordering::Relaxed);
         while let Some(action) = self.download.poll_action(now) {
             match action {
                 DownloadAction::Request { link, piece, ahead } => {
