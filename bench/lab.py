@@ -90,6 +90,16 @@ class Lab:
         self.stack.callback(stop, process)
         return process
 
+    def mount(self, file_system: str, size_bytes: int) -> Path:
+        """A new file system, in a sparse file."""
+        image, point = self.folder / f"{file_system}.image", self.folder / file_system
+        point.mkdir()
+        run("truncate", "--size", str(size_bytes), image)
+        run(f"mkfs.{file_system}", "-q", image)
+        run("mount", "-o", "loop", image, point)
+        self.stack.callback(run, "umount", "--lazy", point)
+        return point
+
     def make_payload(self, size_bytes: int) -> None:
         with self.payload.open("wb") as file:
             for done in range(0, size_bytes, 16 << 20):

@@ -12,7 +12,7 @@ from commands import latency, loud, short, stream
 from figures import Figure, medians
 from fleet import BINARIES, Fleet
 from lab import open_lab, run
-from transfers import delta, guest, large, scale, sparse, tree
+from transfers import cloned, delta, guest, large, scale, sparse, tree
 
 MIB = 1 << 20
 
@@ -106,7 +106,7 @@ def simulated(runs: int) -> list[Figure]:
 
 def main() -> int:
     pushes, commands = (shaped, slow, unshaped, memory, simulated), (short, latency, stream, loud)
-    transfers = (tree, large, delta, scale, sparse, guest)
+    transfers = (tree, large, delta, cloned, scale, sparse, guest)
     cases = {case.__name__: case for case in (*pushes, *transfers, *commands)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(cases)}")

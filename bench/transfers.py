@@ -44,6 +44,14 @@ def pushing_tree(fleet: Fleet, tree: Path) -> float:
     return copying_tree(fleet.lab, tree, [push])
 
 
+def overwritten(old: bytes) -> bytes:
+    """1 GiB with 1% of it replaced, in runs of 1 MiB that are not aligned with pieces."""
+    new = bytearray(old)
+    for run_at in range(12_345, GIB - MIB, GIB // 11):
+        new[run_at : run_at + MIB] = os.urandom(MIB)
+    return bytes(new)
+
+
 def tree(runs: int) -> list[Figure]:
     """The Rust toolchain's HTML docs to 8 hosts, beside rsync"""
     docs = Path(run("rustc", "--print", "sysroot").strip()) / "share/doc/rust/html"
@@ -97,9 +105,6 @@ def delta(_: int) -> list[Figure]:
     """1 GiB over an older version, once each, beside rsync; bytes by the kernel's counters"""
     with open_lab(1, GIB) as lab:
         fleet, copy, old = Fleet(lab), lab.folder / "copy", lab.payload.read_bytes()
-        overwritten = bytearray(old)
-        for run_at in range(12_345, GIB - MIB, GIB // 11):
-            overwritten[run_at : run_at + MIB] = os.urandom(MIB)
         rsync = ["rsync", "-I", "-e", Ssh(lab).ssh, str(lab.payload), f"{lab.address('h1')}:{copy}"]
         commands = {
             "covey": fleet.command("push", "-a", "--quiet", lab.payload, copy),
@@ -108,7 +113,7 @@ def delta(_: int) -> list[Figure]:
         figures = []
         for change, new, limit in (
             ("unchanged", old, 0.1),
-            ("1% overwritten", overwritten, 3),
+            ("1% overwritten", overwritten(old), 3),
             ("100 bytes inserted", old[:5000] + os.urandom(100) + old[5000:], 2),
         ):
             lab.payload.write_bytes(new)
@@ -121,6 +126,28 @@ def delta(_: int) -> list[Figure]:
                 most = limit if name == "covey" else None
                 figures += [Figure(f"{change}: {name}, % received", share, at_most=most)]
                 figures += [Figure(f"{change}: {name}, s", seconds)]
+        return figures
+
+
+def cloned(_: int) -> list[Figure]:
+    """1 GiB with 1% overwritten, beside its --basis on a file system too small for two copies"""
+    with open_lab(1, GIB, under=Path("/var/tmp")) as lab:
+        fleet, old, figures = Fleet(lab), lab.payload.read_bytes(), []
+        lab.payload.write_bytes(overwritten(old))
+        for file_system in ("xfs", "btrfs"):
+            folder = lab.mount(file_system, 2 * GIB)
+            (folder / "old").write_bytes(old)
+            os.sync()
+            before = shutil.disk_usage(folder).used
+            run(*fleet.command("push", "-a", "--quiet", lab.payload, folder, "--basis", "old"))
+            os.sync()
+            share = 100 * (shutil.disk_usage(folder).used - before) / GIB
+            if (
+                b3sum(folder / "payload") != b3sum(lab.payload)
+                or old != (folder / "old").read_bytes()
+            ):
+                raise RuntimeError(f"the copy or its basis is wrong on {file_system}")
+            figures += [Figure(f"{file_system}: new space, % of the file", share, at_most=3)]
         return figures
 
 
