@@ -173,3 +173,18 @@ fn a_disk_that_fills_mid_push_fails_that_host_alone() {
     fleet.assert_holds(1, b"old");
     fleet.assert_holds(2, &bytes);
 }
+
+/// A lone link's large pieces are written on other threads, whose errors must also be heard.
+#[test]
+fn a_disk_that_fills_under_a_large_file_fails_its_only_host() {
+    let fleet = Fleet::start(1);
+    let Some(small) = Mount::tmpfs(fleet.workdir(1), "140m") else { return };
+    fleet.write_source(130 * MIB);
+    fleet.gate(1).allow(MIB);
+    let push = fleet.push(&[]);
+    fleet.gate(1).wait_until_shut();
+    fs::write(small.0.join("filler"), vec![1; 130 * MIB]).unwrap();
+    fleet.open_gates();
+    assert_says(&push.wait().exits(1).error_of("h1"), "copy: the disk filled up");
+    assert_eq!(names_in(&small.0), ["filler"]);
+}

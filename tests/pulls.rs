@@ -39,6 +39,9 @@ fn each_hosts_matching_files_land_in_a_place_of_its_own() {
         "the filter matches nothing",
     );
     fleet.run(&["pull", "-a", "--detach", "log", "x"]).refuses("cannot be detached");
+    fleet.run(&["pull", "-a", "h1:log", "x"]).refuses("choose hosts with -w");
+    let unwritable = fleet.run(&["pull", "-w", "h1", "log", "h2:log/svr1.log"]).exits(1);
+    assert_says(&unwritable.stdout, "h1: failed: h2: cannot write");
     fleet.run(&["pull", "-a", "log", "h9:x"]).refuses("unknown host h9");
 }
 

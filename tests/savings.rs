@@ -89,7 +89,7 @@ fn a_push_resumes_after_the_death_of_its_target_or_its_client() {
         } else {
             drop(push);
             fleet.open_gates();
-            push = fleet.spawn(&[&args[..], &["--json", "--lost-after", "5m"]].concat());
+            push = fleet.spawn(&[&args[..], &["--json", "--limit-rate", "1GB/s"]].concat());
         }
         assert!(received(&push.wait().exits(0), "h1") < SIZE * 2 / 3);
         fleet.assert_holds(1, &bytes);

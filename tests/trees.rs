@@ -7,6 +7,8 @@ use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
+use rustix::process::Signal;
+
 use crate::support::*;
 
 #[track_caller]
@@ -119,6 +121,8 @@ fn filters_choose_what_is_sent_and_spare_the_rest_from_delete() {
         &fleet.run(&["push", "-a", "--dry-run", "tree", "new"]).exits(0).stdout,
         "would send x/b.log (0 B)",
     );
+    let listed = push(&fleet, &["--dry-run", "tree", "new"]).exits(0).json();
+    assert_eq!(listed[1], serde_json::json!({"path": "a.log", "kind": "file", "size_bytes": 0}));
     assert_eq!(describe_tree(&fleet.workdir(1)), before);
 
     assert_says(
@@ -138,6 +142,10 @@ fn filters_choose_what_is_sent_and_spare_the_rest_from_delete() {
         (&["tree", "x", "--atomic", "--delete", "--exclude", "y"], "give one of them"),
         (&["/proc/sys/kernel", "x"], "its files have no true size"),
         (&["tree", "x", "--mode", "999"], "is not an octal mode"),
+        (&["tree", "x", "--mode", "64"], "is not an octal mode"),
+        (&["tree", "x", "--limit-rate", "16Mb/s"], "write 16MB/s or 16Mbit/s"),
+        (&["tree", "h1:/srv"], "choose hosts with -w"),
+        (&["tree/*.log", "x"], "name a folder and use --match"),
         (&["tree", "x", "--owner", "a:b:c"], "is not an owner"),
     ] {
         push(&fleet, args).refuses(cause);
@@ -293,4 +301,68 @@ fn nothing_is_removed_from_a_file_system_mounted_inside_the_destination() {
         assert_says(&error, "copy/old/mnt: it is a mount point");
         assert_eq!(names_in(&inner.0), ["data"]);
     }
+}
+
+#[test]
+fn every_deletion_is_named_in_a_dry_run_and_again_when_it_is_made() {
+    let fleet = Fleet::start(1);
+    make_tree(&fleet.path("tree"), &[("conf", "")]);
+    for flag in ["--delete", "--atomic"] {
+        _ = fs::remove_dir_all(fleet.workdir(1).join("copy"));
+        make_tree(&fleet.workdir(1).join("copy"), &[("conf/precious", ""), ("old/a/b", "")]);
+        for (more, verb) in [(&["--dry-run"][..], "would delete"), (&[], "deleted")] {
+            let ended = push(&fleet, &[&["tree/", "copy", flag], more].concat()).exits(0);
+            let notices = &ended.results()["h1"]["notices"];
+            assert_eq!(notices[0], format!("{verb} conf and the entry in it"));
+            assert_eq!(notices[1], format!("{verb} old and the 2 entries in it"));
+        }
+        assert_says(&fleet.run(&["job", "list", "--limit", "1"]).stdout, &format!("push {flag} /"));
+    }
+}
+
+#[test]
+fn a_slow_push_leaves_a_later_release_alone_but_may_add_to_its_folder() {
+    let fleet = Fleet::start(1);
+    make_tree(&fleet.path("tree"), &[("sub/early", "")]);
+    make_tree(&fleet.workdir(1), &[("next/sub/late", "")]);
+    let copy = fleet.workdir(1).join("copy");
+    fs::write(fleet.path("tree/big"), random_bytes(8 * MIB)).unwrap();
+    let overtaken = |flags: &[&str]| {
+        _ = fs::remove_dir_all(&copy);
+        fleet.gate(1).allow(MIB);
+        let slow = fleet.spawn(&[&["push", "-a", "--json", "tree/", "copy"], flags].concat());
+        fleet.gate(1).wait_until_shut();
+        slow.signal(Signal::STOP);
+        fleet.open_gates();
+        push(&fleet, &[&["h1:next/", "copy"], flags].concat()).exits(0);
+        slow.signal(Signal::CONT);
+        slow.wait()
+    };
+    assert_says(&overtaken(&["--atomic"]).exits(1).error_of("h1"), "has already written it");
+    assert_eq!(paths_in(&copy), "sub sub/late");
+    overtaken(&[]).exits(0);
+    assert_eq!(paths_in(&copy), "big sub sub/early sub/late");
+    assert_eq!(names_in(&fleet.workdir(1)), ["copy", "next"]);
+}
+
+#[test]
+fn a_user_updates_its_read_only_folder_and_hears_of_what_it_cannot_remove() {
+    if !needs("root", is_root()) {
+        return;
+    }
+    let fleet = Fleet::start(1);
+    let (tree, home) = (fleet.path("tree"), fleet.workdir(1).join("home"));
+    let set_mode =
+        |path: &Path, mode| fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
+    fs::create_dir_all(&home).unwrap();
+    set_mode(&home, 0o777);
+    for name in ["a", "b"] {
+        make_tree(&tree, &[(name, name)]);
+        set_mode(&tree, 0o555);
+        push(&fleet, &["-l", "nobody", "tree/", "home/copy"]).exits(0);
+        assert_eq!(describe_tree(&home.join("copy")), describe_tree(&tree));
+    }
+    make_tree(&home, &[("copy/roots/file", "")]);
+    let ended = push(&fleet, &["-l", "nobody", "tree/", "home/copy", "--atomic"]).exits(0);
+    assert_says(&ended.results()["h1"]["notices"].to_string(), "could not remove");
 }

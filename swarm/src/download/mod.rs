@@ -18,7 +18,9 @@ use crate::{LinkId, MAX_WINDOW, Time, Violation};
 /// Each feeder costs a piece of buffer: 12 × 4 MiB bounds a transfer's buffers at 48 MiB.
 const MAX_FEEDERS: usize = 12;
 /// With few feeders, their windows add up to this, so that none idles while a piece is checked.
-const MIN_IN_FLIGHT: usize = 6;
+const MIN_IN_FLIGHT: usize = 4;
+/// A lone feeder's pieces are checked beside its link, two at a time, and it owes those as well.
+const LONE_IN_FLIGHT: usize = MIN_IN_FLIGHT + 2;
 /// How long nothing may arrive before the tracker is asked for help, and between such calls.
 const STARVED_AFTER: Duration = Duration::from_secs(2);
 
@@ -225,7 +227,10 @@ impl Download {
         now: Time,
         eligible: impl Fn(&Feeder) -> bool,
     ) -> Option<DownloadAction> {
-        let least_window = MIN_IN_FLIGHT.div_ceil(self.feeders.len().max(1));
+        let least_window = match self.feeders.len() {
+            0 | 1 => LONE_IN_FLIGHT,
+            count => MIN_IN_FLIGHT.div_ceil(count),
+        };
         for feeder in self.feeders.iter_mut().filter(|feeder| eligible(feeder)) {
             let (link, window) = (feeder.link, feeder.window().max(least_window));
             if feeder.requests.len() >= window {

@@ -138,8 +138,8 @@ impl Launch {
             let (hosts, set) =
                 (host_count(plan.hosts as usize), plan.set.as_deref().unwrap_or_default());
             format.print(&plan, format_args!("would run on {hosts}: {set}"))?;
-            if let (Attachment::Source(source), false) = (&attachment, job.json) {
-                transfer::list(source.manifest())?;
+            if let Attachment::Source(source) = &attachment {
+                transfer::list(source.manifest(), format)?;
             }
             return Ok(Exit::Ok);
         }

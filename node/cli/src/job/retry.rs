@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
 use covey_api::{InputState, JobInfo, JobKind, JobRequest};
-use covey_job::{JobFlags, JobId, Status, split_host};
+use covey_job::{JobFlags, JobId, Status, parse_rate, split_host};
 
 use super::transfer::attach_source;
 use super::{Attachment, Launch, ShowFlags, stdin};
@@ -21,6 +21,9 @@ pub(crate) struct RetryArgs {
     /// Give the command no input, whatever it had the first time
     #[arg(short = 'n')]
     no_stdin: bool,
+    /// Give a transfer this limit for each host and direction, like 50MB/s
+    #[arg(long, value_name = "RATE", value_parser = parse_rate)]
+    limit_rate: Option<u64>,
     #[command(flatten)]
     show: ShowFlags,
     #[command(flatten)]
@@ -28,7 +31,8 @@ pub(crate) struct RetryArgs {
 }
 
 pub(super) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Result<Exit> {
-    let (RetryArgs { id, include_lost, no_stdin, show, job }, client) = (args, flags.client()?);
+    let (RetryArgs { id, include_lost, no_stdin, limit_rate, show, job }, client) =
+        (args, flags.client()?);
     let old: JobInfo = client.get(&format!("/v1/jobs/{id}")).await?;
     let running = || format!("job {id} is still running; let it end, or cancel it");
     let counts = old.summary.with_context(running)?;
@@ -52,6 +56,7 @@ pub(super) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Resul
     request.hosts =
         Status::ALL.into_iter().filter(retried).map(|it| format!("@job:{id}:{it}")).collect();
     request.skip_offline = false;
+    request.bytes_per_second = limit_rate.or(request.bytes_per_second);
     (request.stdin, request.stdin_of) = (false, None);
     match old.input.filter(|_| !no_stdin) {
         // A pipe that never said anything, as ssh leaves one. It may also have been a slow program.

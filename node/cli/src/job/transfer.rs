@@ -12,7 +12,7 @@ use indicatif::DecimalBytes;
 use super::{Attachment, Launch, ShowFlags, request};
 use crate::Exit;
 use crate::connect::ClientFlags;
-use crate::output::line;
+use crate::output::Format;
 
 #[derive(clap::Args)]
 pub(crate) struct PushArgs {
@@ -54,7 +54,7 @@ pub(crate) async fn push(flags: &ClientFlags, args: PushArgs) -> anyhow::Result<
         delete,
         atomic,
         owner,
-        mode: mode.map(|mode| format!("{mode:o}")),
+        mode: mode.map(|mode| format!("{mode:03o}")),
         basis,
         source_user,
         // Only the hosts know what they would delete.
@@ -98,21 +98,21 @@ pub(super) fn attach_source(path: &Path, request: &mut JobRequest) -> anyhow::Re
 }
 
 /// What a dry run says of a folder.
-pub(super) fn list(manifest: &Manifest) -> anyhow::Result<()> {
+pub(super) fn list(manifest: &Manifest, format: Format) -> anyhow::Result<()> {
     for id in manifest.ids().skip(1) {
-        let path = plain_text(&String::from_utf8_lossy(&manifest.path(id)));
-        match manifest.entry(id).kind {
-            Kind::Folder { .. } => line(format_args!("would send {path}/")),
+        let path = String::from_utf8_lossy(&manifest.path(id)).into_owned();
+        let (kind, verb, remark) = match manifest.entry(id).kind {
+            Kind::Folder { .. } => ("folder", "send", "/".into()),
             Kind::File { size_bytes } => {
-                line(format_args!("would send {path} ({})", DecimalBytes(size_bytes)))
+                ("file", "send", format!(" ({})", DecimalBytes(size_bytes)))
             }
-            Kind::Skipped(_) => {
-                line(format_args!("would skip {path}: it is a socket, device or FIFO"))
-            }
-            Kind::Symlink { .. } | Kind::HardLink { .. } => {
-                line(format_args!("would send {path} (a link)"))
-            }
-        }?;
+            Kind::Symlink { .. } => ("symlink", "send", " (a symlink)".into()),
+            Kind::HardLink { .. } => ("hard_link", "send", " (a hard link)".into()),
+            Kind::Skipped(_) => ("skipped", "skip", ": it is a socket, device or FIFO".into()),
+        };
+        let entry =
+            serde_json::json!({"path": path, "kind": kind, "size_bytes": manifest.size(id)});
+        format.print(&entry, format_args!("would {verb} {}{remark}", plain_text(&path)))?;
     }
     Ok(())
 }

@@ -33,6 +33,13 @@ impl Fleet {
             return Err("bytes_per_second must be at least 1000".into());
         }
         let template = |path: &str| path.parse::<PathTemplate>().map(|_| path.to_owned());
+        let on_targets = |path: &str| match split_host(path) {
+            (None, _) => template(path),
+            (Some(_), _) => Err(format!(
+                "{path:?} is a path on each chosen host, and cannot name one; choose hosts with -w, \
+                 or write ./ before a name with a colon"
+            )),
+        };
         match (request.kind, request.source.as_deref().zip(request.dest.as_deref())) {
             (JobKind::Ping, _) => Ok(Task::Ping),
             (JobKind::Exec, _) => exec(&self.files, request, at_once).map(Task::Exec),
@@ -61,7 +68,7 @@ impl Fleet {
                     }
                 };
                 let (shape, dest, placing) =
-                    (request.shape.clone(), template(dest)?, request.placing()?);
+                    (request.shape.clone(), on_targets(dest)?, request.placing()?);
                 Ok(Task::Push(Push {
                     from,
                     source,
@@ -74,7 +81,7 @@ impl Fleet {
             }
             (JobKind::Pull, Some((source, dest))) => {
                 let (to, dest) = self.end(caller, dest, request.run_as.as_ref())?;
-                let (source, dest) = (template(source)?, Pull::dest_for_each(dest)?);
+                let (source, dest) = (on_targets(source)?, Pull::dest_for_each(dest)?);
                 Ok(Task::Pull(Pull { source, filter, to, dest, bytes_per_second }))
             }
         }
@@ -164,8 +171,6 @@ fn script(files: &Files, ScriptName { id, name, .. }: &ScriptName) -> Result<Scr
 }
 
 pub(super) fn describe(task: &Task, request: &JobRequest) -> String {
-    let paths =
-        || [&request.source, &request.dest].map(|it| it.as_deref().unwrap_or_default()).join(" ");
     let text = match task {
         Task::Exec(Exec { program, .. }) => match program {
             Program::Shell(command) => format!("exec {command}"),
@@ -174,13 +179,23 @@ pub(super) fn describe(task: &Task, request: &JobRequest) -> String {
                 format!("exec --script {} {}", script.name, words.join(" "))
             }
         },
-        Task::Push(push) if push.placing.rehearse => format!("push --dry-run {}", paths()),
-        Task::Push(_) => format!("push {}", paths()),
-        Task::Pull(_) => format!("pull {}", paths()),
+        Task::Push(_) => format!("push {}", transfer_words(request)),
+        Task::Pull(_) => format!("pull {}", transfer_words(request)),
         Task::Ping | Task::Unknown => "ping".into(),
     };
     match text.char_indices().nth(MAX_DESCRIPTION_CHARS) {
         Some((end, _)) => format!("{}…", &text[..end]),
         None => text.trim_end().into(),
     }
+}
+
+/// The paths, and the flags that decide what is written or removed.
+fn transfer_words(request: &JobRequest) -> String {
+    let JobRequest { rehearse, delete, atomic, source, dest, filter, .. } = request;
+    let flags = [(rehearse, "--dry-run"), (delete, "--delete"), (atomic, "--atomic")];
+    let flags = flags.into_iter().filter_map(|(is_given, flag)| is_given.then_some(flag));
+    let matches = filter.matches.iter().flat_map(|rule| ["--match", rule]);
+    let excludes = filter.exclude.iter().flat_map(|rule| ["--exclude", rule]);
+    let paths = source.iter().chain(dest).map(String::as_str);
+    Vec::from_iter(flags.chain(paths).chain(matches).chain(excludes)).join(" ")
 }

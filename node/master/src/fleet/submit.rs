@@ -85,11 +85,10 @@ impl Fleet {
             self.submissions.insert(key, submission);
             self.after_commit(move |fleet| _ = fleet.submissions.remove(&key));
         }
-        let command = blake3::hash(&frame::encode(&(
-            &caller.name,
-            JobRequest { shape: None, ..essence }.to_json(),
-        )));
-        self.take_over(command, id);
+        let JobRequest { kind, source, dest, run_as, rehearse, .. } = request;
+        let command =
+            blake3::hash(&frame::encode(&(&caller.name, kind, source, dest, run_as, rehearse)));
+        self.take_over(command, id, &hosts);
         let record = JobRecord {
             command: (*command.as_bytes()).into(),
             id,

@@ -141,12 +141,13 @@ impl Fleet {
         }
     }
 
-    /// Stops the earlier runs of this same command whose client has died, so that their staging is free.
-    pub(super) fn take_over(&mut self, command: blake3::Hash, new: JobId) {
+    /// Stops the earlier runs of this command whose client has died, to free their staging on `hosts`.
+    pub(super) fn take_over(&mut self, command: blake3::Hash, new: JobId, hosts: &[HostId]) {
         let is_orphan = |it: &Transfer| it.end.host.is_none() && it.met && !it.has_client();
         let same = |job: &Job| {
             *job.record.command == *command.as_bytes()
                 && job.transfer.as_ref().is_some_and(is_orphan)
+                && hosts.iter().any(|&host| job.rollout.is_running(host))
         };
         for id in Vec::from_iter(self.jobs.iter().filter(|(_, job)| same(job)).map(|(&id, _)| id)) {
             self.halt(id, failure(format!("its client died, and job {new} has taken over"), false));
@@ -242,7 +243,13 @@ impl Fleet {
                 return self.zone.taker_lost(id, host, plain_text(&error));
             }
             FromEnd::Failed { error } => Some(plain_text(&error)),
-            FromEnd::Collected { host, outcome } if is_pull => {
+            FromEnd::Collected { host, mut outcome } if is_pull => {
+                // The result is under the source's name, but this fault is on the sink's disk.
+                if let Some(error) =
+                    outcome.error.as_mut().filter(|it| it.starts_with("cannot write"))
+                {
+                    error.insert_str(0, &name);
+                }
                 self.drive(id, |rollout| {
                     rollout.handle_result(steady_ms(), host, outcome.made_plain())
                 });

@@ -69,7 +69,7 @@ pub(crate) struct JobRecord {
     pub(crate) user: String,
     pub(crate) created_ms: UnixMs,
     pub(crate) hosts: u32,
-    /// The same for each run of one command, whatever its source then holds.
+    /// The same for each of a user's transfers between two paths, whatever their other flags.
     pub(crate) command: ByteArray<32>,
     pub(crate) patience: Patience,
     pub(crate) halt: Option<Halt>,

@@ -3,9 +3,10 @@
 use std::io::{self, ErrorKind};
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use covey_chunking::{EntryId, FileHash, Kind, Skip};
 use covey_job::{Outcome, Status};
+use covey_swarm::HashBook;
 
 use super::notices::Notices;
 use super::remove::remove_all;
@@ -18,13 +19,23 @@ use crate::tree::{Cursor, Site};
 const FEW_ENTRIES: usize = 16;
 
 impl Landing {
-    pub(crate) fn commit(&self, seal: &Seal) -> anyhow::Result<Outcome> {
+    pub(crate) fn commit(&self, seal: &Seal, book: &HashBook) -> anyhow::Result<Outcome> {
+        let commit = || self.recheck_kept(book).and_then(|()| self.put_in_place(seal));
+        self.turn.take(commit).map_err(|later| {
+            anyhow!("left {} as it is: the later job {later} has already written it", self.shown(0))
+        })?
+    }
+
+    fn put_in_place(&self, seal: &Seal) -> anyhow::Result<Outcome> {
         let (mut notices, mut failures) = (Notices::default(), Notices::default());
         self.behind.finish().map_err(|error| self.cannot_write(0, error))?;
         self.set_aside(seal, &mut notices, &mut failures)?;
+        self.name_blockers(&mut notices)?;
         if let Some(everything) = self.removal_filter() {
-            self.changed
-                .fetch_or(self.remove_extras(&everything, true, &mut Notices::default())?, Relaxed);
+            self.changed.fetch_or(self.remove_extras(&everything, true, &mut notices)?, Relaxed);
+        }
+        if let Some(glob) = self.placing.basis.as_ref().filter(|_| self.place.basis.is_none()) {
+            notices.add("found no basis like", glob.as_bytes(), "");
         }
         if self.placing.atomic && (self.changed.load(Relaxed) || self.staging.made().is_some()) {
             self.finish_staging(true)?;
@@ -145,28 +156,33 @@ impl Landing {
         let (staging, dest) =
             (self.staging.made().context("nothing was staged")?, &self.place.site);
         self.retouch(Cursor::new(staging, self.manifest()), notices)?;
-        let switched =
-            staging.folder.sync_everything().and_then(|()| match self.is(0, EXISTS | BLOCKED) {
-                true => {
-                    dest.folder.exchange(&staging.name, &dest.name).map_err(|error| {
-                        match error.kind() {
-                            ErrorKind::InvalidInput | ErrorKind::Unsupported => {
-                                io::Error::other("its file system cannot swap two folders")
-                            }
-                            ErrorKind::ResourceBusy | ErrorKind::CrossesDevices => {
-                                io::Error::other("it is a mount point, or cannot be moved")
-                            }
-                            _ => error,
-                        }
-                    })
+        let is_there = || dest.folder.stat(&dest.name).map(|it| it.is_some());
+        let switched = staging.folder.sync_everything().and_then(|()| match is_there()? {
+            true => dest.folder.exchange(&staging.name, &dest.name).map_err(|error| {
+                match error.kind() {
+                    ErrorKind::InvalidInput | ErrorKind::Unsupported => {
+                        io::Error::other("its file system cannot swap two folders")
+                    }
+                    ErrorKind::ResourceBusy | ErrorKind::CrossesDevices => {
+                        io::Error::other("it is a mount point, or cannot be moved")
+                    }
+                    _ => error,
                 }
-                false => staging.folder.rename(&staging.name, (&dest.folder, &dest.name)),
-            });
+            }),
+            false => staging.folder.rename(&staging.name, (&dest.folder, &dest.name)),
+        });
         switched.and_then(|()| dest.folder.sync()).map_err(|error| self.cannot_write(0, error))?;
         // From here on pieces are served from the destination: the staging's name is the old folder's.
         self.states.iter().for_each(|state| _ = state.fetch_and(!STAGED, Relaxed));
-        self.staging.remove();
+        self.remove_staging(notices);
         Ok(())
+    }
+
+    /// The new files are in place by now, so a failure is only a notice.
+    fn remove_staging(&self, notices: &mut Notices) {
+        if let Err(error) = self.staging.remove() {
+            notices.warn(format!("{error:#}"));
+        }
     }
 
     /// Moves each staged file, and each folder that is wholly new, into the destination.
@@ -184,10 +200,11 @@ impl Landing {
                     && self
                         .move_in(id, &mut staged, &mut dest)
                         .map_err(|error| self.cannot_write(id, error))?;
+                // Once the root has been renamed, the staging's name is free for another transfer.
+                (moved && id == 0).then(|| self.staging.let_go());
                 id = if moved { manifest.after(id) } else { id + 1 };
             }
-            // Once the root has been renamed, the staging's name is free for another transfer.
-            if moves(&0) { self.staging.let_go() } else { self.staging.remove() }
+            self.remove_staging(notices);
         }
         let deleted = self.placing.delete && self.remove_extras(&self.filter, false, notices)?;
         self.changed.fetch_or(deleted, Relaxed);
@@ -228,15 +245,12 @@ impl Landing {
                 Err(error) if error.kind() == ErrorKind::CrossesDevices => {
                     self.copy_in(id, from, (folder, name)).map(|()| false)
                 }
+                // Another transfer has made this folder meanwhile.
+                Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => Ok(false),
                 moved => moved.map(|()| true),
             }
         };
-        put().or_else(|error| {
-            let mode =
-                (id > 0 && error.kind() == ErrorKind::PermissionDenied).then(|| folder.unlock());
-            let mode = mode.flatten().ok_or(error)?;
-            put().and_then(|moved| folder.set_own_mode(mode).map(|()| moved))
-        })
+        if id == 0 { put() } else { folder.unlocked(put) }
     }
 
     /// For an entry whose folder is another file system than the staging's.

@@ -17,7 +17,7 @@ impl Landing {
     }
 
     /// A file that was touched is read again, since another push of the same bytes is no fault.
-    pub(crate) fn recheck_kept(&self, book: &HashBook) -> anyhow::Result<()> {
+    pub(super) fn recheck_kept(&self, book: &HashBook) -> anyhow::Result<()> {
         let (mut dest, mut touched, mut bytes) = (self.at_dest(), BTreeSet::new(), Vec::new());
         let changed =
             |id| format!("{} was changed on the host during the transfer", self.shown(id));

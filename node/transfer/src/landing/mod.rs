@@ -12,6 +12,7 @@ mod plan;
 mod remove;
 mod reuse;
 mod staging;
+mod turn;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -24,12 +25,13 @@ use anyhow::anyhow;
 use covey_chunking::{
     Anchors, EntryId, Filter, Kind, Manifest, Meta, Payload, PieceIndex, Segment, VerifiedPiece,
 };
-use covey_job::Placing;
+use covey_job::{JobId, Placing};
 use indicatif::DecimalBytes;
 
 use self::place::Place;
 use self::staging::Staging;
 pub use self::staging::remove_abandoned;
+use self::turn::Turn;
 use crate::actor::Acting;
 use crate::os::{self, Folder, Owner, WriteBehind};
 use crate::tree::{Cursor, shown};
@@ -54,6 +56,7 @@ const SPOILED: u16 = 1 << 8;
 const BLOCK_BYTES: usize = 4096;
 
 pub(crate) struct Request {
+    pub(crate) job: JobId,
     pub(crate) acting: Acting,
     pub(crate) dest: String,
     pub(crate) placing: Placing,
@@ -68,6 +71,7 @@ pub(crate) struct Landing {
     filter: Filter,
     owner: Owner,
     place: Place,
+    turn: Turn,
     staging: Staging,
     states: Box<[AtomicU16]>,
     /// Of each file that may stay, a digest of how it stood before its bytes were looked at.
@@ -84,11 +88,13 @@ pub(crate) struct Landing {
 impl Landing {
     /// Looks at the destination, takes up any earlier staging, and checks for space.
     pub(crate) fn open(payload: Payload, request: Request) -> anyhow::Result<Self> {
-        let Request { acting, dest, mut placing, filter, staged_at } = request;
+        let Request { job, acting, dest, mut placing, filter, staged_at } = request;
         placing.atomic &= !payload.manifest().is_one_file();
         let owner = placing.owner.as_deref().map(Owner::find).transpose()?.unwrap_or_default();
         let place = Place::find(&acting, &dest, payload.manifest(), &placing)?;
+        let is_whole = placing.removes() || payload.manifest().is_one_file();
         let landing = Self {
+            turn: Turn::new(place.real.clone(), job, is_whole),
             staging: Staging::for_place(&place, payload.manifest(), placing.atomic, staged_at)?,
             states: payload.manifest().ids().map(|_| AtomicU16::new(0)).collect(),
             marks: payload.manifest().ids().map(|_| AtomicU64::new(0)).collect(),
@@ -143,9 +149,9 @@ impl Landing {
     pub(crate) fn close(&self, keep: bool) -> bool {
         let keep = self.behind.finish().is_ok() && keep && self.staging.is_resumable();
         if keep {
-            self.staging.let_go()
-        } else {
-            self.staging.remove()
+            self.staging.let_go();
+        } else if let Err(error) = self.staging.remove() {
+            tracing::warn!("{error:#}");
         }
         keep
     }

@@ -12,6 +12,7 @@ const MAX_PATH_BYTES: usize = 200;
 pub(super) struct Notices {
     named: Vec<String>,
     unnamed: BTreeMap<&'static str, usize>,
+    warning: Option<String>,
 }
 
 impl Notices {
@@ -30,12 +31,17 @@ impl Notices {
         self.named.push(format!("{verb} {start}{}{remark}", String::from_utf8_lossy(end)));
     }
 
+    /// It is shown however many others there are.
+    pub(super) fn warn(&mut self, text: String) {
+        self.warning = Some(text);
+    }
+
     pub(super) fn count(&self) -> usize {
         self.named.len() + self.unnamed.values().sum::<usize>()
     }
 
     pub(super) fn into_lines(self) -> Vec<String> {
         let more = self.unnamed.iter().map(|(verb, count)| format!("{verb} {count} more"));
-        self.named.into_iter().chain(more).collect()
+        self.named.into_iter().chain(more).chain(self.warning).collect()
     }
 }

@@ -18,6 +18,8 @@ use crate::tree::{Site, is_staging};
 pub(super) struct Place {
     /// Where the manifest's root lands.
     pub(super) path: PathBuf,
+    /// The same, with no symlink in it.
+    pub(super) real: PathBuf,
     pub(super) site: Site,
     /// The root is a folder that the user named and that was there, so its mode and owner stay.
     pub(super) is_given: bool,
@@ -59,7 +61,8 @@ impl Place {
         let site = Site { folder: opened.with_context(cannot_write)?, name: name.into() };
         let basis =
             placing.basis.as_deref().and_then(|glob| find_basis(acting, glob, &real, manifest));
-        Ok(Self { path, site, is_given, is_missing, basis })
+        let real = folder.canonicalize().map_or(real.clone(), |it| it.join(os::name_of(name)));
+        Ok(Self { path, real, site, is_given, is_missing, basis })
     }
 }
 

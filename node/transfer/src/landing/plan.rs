@@ -58,6 +58,7 @@ impl Landing {
     /// What a commit would do, judging files by their size and time.
     pub(crate) fn rehearse(&self) -> anyhow::Result<Outcome> {
         let (manifest, mut notices) = (self.manifest(), Notices::default());
+        self.name_blockers(&mut notices)?;
         if self.placing.removes() {
             self.remove_extras(
                 self.removal_filter().as_ref().unwrap_or(&self.filter),

@@ -1,12 +1,14 @@
 //! Removes what a destination has and its source does not.
 
 use std::io::{self, ErrorKind};
+use std::path::Path;
 
+use anyhow::anyhow;
 use covey_chunking::{EntryId, Filter, Kind, Manifest};
 
 use super::notices::Notices;
-use super::{EXISTS, Landing};
-use crate::os::{Folder, Type};
+use super::{BLOCKED, EXISTS, Landing};
+use crate::os::{self, Folder, Type};
 use crate::tree::is_staging;
 
 /// Anyone may have made folders that nest deeper than a thread's stack allows.
@@ -38,23 +40,24 @@ struct Remover<'a> {
     /// Takes a path, and whether it is a folder's.
     spares: &'a dyn Fn(&[u8], bool) -> bool,
     spares_folders: bool,
-    notices: Option<&'a mut Notices>,
+    /// With the verb to use. A folder that goes whole gets one notice.
+    notices: Option<(&'a mut Notices, &'static str)>,
     pretends: bool,
 }
 
 impl Remover<'_> {
-    /// Says whether it is gone. `path` is its folder's.
+    /// If it is gone, says how many entries went, itself included. `path` is its folder's.
     fn remove(
         &mut self,
         folder: &Folder,
         name: &[u8],
         path: &mut Vec<u8>,
         depth: usize,
-    ) -> io::Result<bool> {
-        let Some(stat) = folder.stat(name)? else { return Ok(true) };
+    ) -> io::Result<Option<u64>> {
+        let Some(stat) = folder.stat(name)? else { return Ok(Some(0)) };
         let (is_folder, parent_bytes) = (stat.kind == Type::Folder, path.len());
         path.extend(b"/".iter().filter(|_| parent_bytes > 0).chain(name));
-        let mut gone = !(self.spares)(path, is_folder);
+        let (mut gone, mut inside) = (!(self.spares)(path, is_folder), Vec::new());
         if gone && is_folder {
             (depth < MAX_DEPTH)
                 .then_some(())
@@ -65,25 +68,69 @@ impl Remover<'_> {
             let inner = folder.enter(name)?;
             let mode = (!self.pretends).then(|| inner.unlock()).flatten();
             for name in inner.names()? {
-                gone &= self.remove(&inner, &name, path, depth + 1)?;
+                match self.remove(&inner, &name, path, depth + 1)? {
+                    Some(count) => inside.push((name, count)),
+                    None => gone = false,
+                }
             }
             gone &= !self.spares_folders;
             mode.filter(|_| !gone).map_or(Ok(()), |mode| inner.set_own_mode(mode))?;
         }
-        if gone && !self.pretends {
+        if !gone {
+            inside.iter().for_each(|(name, count)| self.tell(path, name, *count));
+        } else if !self.pretends {
             match if is_folder { folder.remove_folder(name) } else { folder.remove(name) } {
                 Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
                 _ => {}
             }
         }
-        let verb = if self.pretends { "would delete" } else { "deleted" };
-        self.notices.iter_mut().filter(|_| gone).for_each(|notices| notices.add(verb, path, ""));
         path.truncate(parent_bytes);
-        Ok(gone)
+        Ok(gone.then(|| 1 + inside.iter().map(|(_, count)| count).sum::<u64>()))
+    }
+
+    /// The same, with a notice, and an error that names the place. `path` is from `root`.
+    fn remove_and_tell(
+        &mut self,
+        folder: &Folder,
+        name: &[u8],
+        root: &Path,
+        mut path: Vec<u8>,
+    ) -> anyhow::Result<()> {
+        let count = self.remove(folder, name, &mut path, 0).map_err(|error| {
+            anyhow!("cannot delete {}: {error}", root.join(os::name_of(&path)).display())
+        })?;
+        self.tell(&path, name, count.unwrap_or(0));
+        Ok(())
+    }
+
+    fn tell(&mut self, folder: &[u8], name: &[u8], count: u64) {
+        let Some((notices, verb)) = &mut self.notices else { return };
+        let remark = match count {
+            0 => return,
+            1 => String::new(),
+            2 => " and the entry in it".into(),
+            _ => format!(" and the {} entries in it", count - 1),
+        };
+        let path = if folder.is_empty() { name.into() } else { [folder, b"/", name].concat() };
+        notices.add(verb, &path, &remark);
     }
 }
 
 impl Landing {
+    /// Names what must go because an entry of another kind takes its name.
+    pub(super) fn name_blockers(&self, notices: &mut Notices) -> anyhow::Result<()> {
+        let (manifest, mut dest) = (self.manifest(), self.at_dest());
+        let notices = Some((notices, self.delete_verb()));
+        let mut remover =
+            Remover { spares: &|_, _| false, spares_folders: false, notices, pretends: true };
+        for id in manifest.ids().filter(|&id| self.is(id, BLOCKED)) {
+            let (folder, name) = dest.locate(id).map_err(|error| self.cannot_write(id, error))?;
+            let parent = manifest.path(manifest.entry(id).parent);
+            remover.remove_and_tell(folder, name, &self.place.path, parent)?;
+        }
+        Ok(())
+    }
+
     /// For `--delete`, which spares what `filter` leaves out. Says whether there was anything.
     pub(super) fn remove_extras(
         &self,
@@ -95,33 +142,34 @@ impl Landing {
             !filter.takes(path, is_folder)
                 || path.rsplit(|&byte| byte == b'/').next().is_some_and(is_staging)
         };
+        let before = notices.count();
         let mut remover = Remover {
             spares: &spares,
             spares_folders: filter.picks_files(),
-            notices: Some(notices),
+            notices: Some((notices, self.delete_verb())),
             pretends,
         };
         let (manifest, mut dest) = (self.manifest(), self.at_dest());
         let is_old_folder = |&id: &EntryId| {
             self.is(id, EXISTS) && matches!(manifest.entry(id).kind, Kind::Folder { .. })
         };
-        let before = remover.notices.as_ref().map(|notices| notices.count());
         for id in manifest.ids().filter(is_old_folder) {
-            let mut path = manifest.path(id);
-            let removed = dest.enter(id).and_then(|folder| {
-                for (name, _) in
-                    pair_up(manifest, id, folder.names()?).filter(|(_, entry)| entry.is_none())
-                {
-                    let mode = (!pretends).then(|| folder.unlock()).flatten();
-                    remover.remove(folder, &name, &mut path, 0)?;
-                    mode.map_or(Ok(()), |mode| folder.set_own_mode(mode))?;
-                }
-                Ok(())
-            });
-            let shown = || self.place.path.join(crate::os::name_of(&path));
-            removed
-                .map_err(|error| anyhow::anyhow!("cannot delete {}: {error}", shown().display()))?;
+            let cannot = |error| anyhow!("cannot delete from {}: {error}", self.shown(id));
+            let folder = dest.enter(id).map_err(cannot)?;
+            let names = pair_up(manifest, id, folder.names().map_err(cannot)?);
+            for (name, _) in names.filter(|(_, entry)| entry.is_none()) {
+                let mode = (!pretends).then(|| folder.unlock()).flatten();
+                let removed =
+                    remover.remove_and_tell(folder, &name, &self.place.path, manifest.path(id));
+                mode.map_or(Ok(()), |mode| folder.set_own_mode(mode))
+                    .map_err(cannot)
+                    .and(removed)?;
+            }
         }
-        Ok(before != Some(notices.count()))
+        Ok(before != notices.count())
+    }
+
+    fn delete_verb(&self) -> &'static str {
+        if self.placing.rehearse { "would delete" } else { "deleted" }
     }
 }

@@ -25,6 +25,8 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 pub(super) struct Staging {
     home: Folder,
     home_path: PathBuf,
+    /// Its home is the destination itself, which may have been sent as a read-only folder.
+    is_inside: bool,
     usual_name: Vec<u8>,
     kind: Type,
     site: OnceLock<Site>,
@@ -49,7 +51,8 @@ impl Staging {
                 if atomic { path.canonicalize().unwrap_or(path.clone()) } else { path.clone() };
             io::Result::Ok((site.folder.enter(b".")?, real.parent().unwrap_or(&real).into()))
         };
-        let name = if inside.is_some() { &b"."[..] } else { &site.name };
+        let is_inside = inside.is_some();
+        let name = if is_inside { &b"."[..] } else { &site.name };
         let usual_name =
             name_for(blake3::hash(&[name, &os::own_uid().to_le_bytes()].concat()).as_bytes());
         let (home, home_path) = inside
@@ -58,6 +61,7 @@ impl Staging {
         Ok(Self {
             home,
             home_path,
+            is_inside,
             usual_name,
             kind,
             site: OnceLock::new(),
@@ -104,6 +108,9 @@ impl Staging {
         let mut names = [self.usual_name.clone(), name_for(&covey_link::random())].into_iter();
         while let (None, Some(name)) = (self.made(), names.next()) {
             let created = match self.kind {
+                Type::Folder if self.is_inside => {
+                    self.home.unlocked(|| self.home.create_folder(&name))
+                }
                 Type::Folder => self.home.create_folder(&name),
                 _ => self.home.create(&name).map(drop),
             };
@@ -122,12 +129,14 @@ impl Staging {
         self.home.free_bytes()
     }
 
-    pub(super) fn remove(&self) {
-        if let (Some(_lock), Some(Site { folder, name })) = (self.held().take(), self.made())
-            && let Err(error) = remove_all(folder, name)
-        {
-            tracing::warn!("cannot remove the staging in {}: {error}", self.home_path.display());
-        }
+    pub(super) fn remove(&self) -> anyhow::Result<()> {
+        let (Some(_lock), Some(Site { folder, name })) = (self.held().take(), self.made()) else {
+            return Ok(());
+        };
+        let path = || self.home_path.join(os::name_of(name));
+        folder
+            .unlocked(|| remove_all(folder, name))
+            .with_context(|| format!("could not remove {}", path().display()))
     }
 
     /// Whether a later transfer would find it.
@@ -197,7 +206,7 @@ pub fn remove_abandoned(actor: &Actor, path: &Path, keep: Duration) -> bool {
             .elapsed()
             .ok()?
             .saturating_sub(Duration::from_nanos(stat.changed_ns.max(0) as u64));
-        Some(age >= keep && remove_all(&folder, name).is_ok())
+        Some(age >= keep && folder.unlocked(|| remove_all(&folder, name)).is_ok())
     };
     std::thread::scope(|scope| scope.spawn(remove).join().is_ok_and(|gone| gone != Some(false)))
 }

@@ -189,6 +189,16 @@ impl Folder {
         (mode & 0o700 != 0o700 && self.set_own_mode(mode | 0o700).is_ok()).then_some(mode)
     }
 
+    /// Makes a change to its entries, and lifts its owner's lock for that if need be.
+    pub(crate) fn unlocked<T>(&self, mut change: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+        change().or_else(|error| {
+            let is_denied = error.kind() == io::ErrorKind::PermissionDenied;
+            let mode = is_denied.then(|| self.unlock()).flatten().ok_or(error)?;
+            let changed = change();
+            self.set_own_mode(mode).and(changed)
+        })
+    }
+
     /// Makes its entries durable, where the folder can be synced.
     pub(crate) fn sync(&self) -> io::Result<()> {
         match fs::fsync(&self.0) {

@@ -48,6 +48,7 @@ pub(super) fn receive(
     let staged_at = Arc::<OnceLock<PathBuf>>::default();
     let noted = staged_at.clone();
     let request = Request {
+        job: job.id,
         acting: job.actor.assume()?,
         dest: job.dest.clone(),
         placing: job.placing.clone(),
@@ -308,8 +309,7 @@ fn commit(stock: &Stock, rehearse: bool) -> anyhow::Result<Outcome> {
     let folded =
         FileTree::of(&landing.payload).and_then(|tree| tree.fold(|it| stock.book.hash(it), &[]));
     ensure!(folded.is_none_or(|hash| Some(hash.0) == seal.blake3.map(|it| *it)), MISMATCH);
-    landing.recheck_kept(&stock.book)?;
-    landing.commit(&seal)
+    landing.commit(&seal, &stock.book)
 }
 
 fn log_taker_end(end: Option<(HostId, LinkEnd)>) {

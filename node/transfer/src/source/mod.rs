@@ -94,7 +94,11 @@ impl Source {
         let (filter, shown) = (Filter::new(rules).map_err(anyhow::Error::msg)?, path.display());
         let cannot_read = || format!("cannot read {shown}");
         // Asked first, since even opening a device may do something.
-        let kind = path.metadata().with_context(cannot_read)?;
+        let is_glob = path.as_os_str().as_encoded_bytes().contains(&b'*');
+        let hint =
+            if is_glob { "; * is not expanded, so name a folder and use --match" } else { "" };
+        let kind =
+            path.metadata().map_err(|error| anyhow::anyhow!("{}: {error}{hint}", cannot_read()))?;
         ensure!(kind.is_file() || kind.is_dir(), "{shown} is not a regular file or a folder");
         let last = path.as_os_str().as_encoded_bytes().rsplit(|&byte| byte == b'/').next();
         let name = last.filter(|name| !matches!(*name, b"." | b"..")).unwrap_or_default();
@@ -118,7 +122,10 @@ impl Source {
         };
         let taken =
             if kind.is_dir() { has_contents(&manifest, true) } else { filter.takes(name, false) };
-        ensure!(filter.is_empty() || taken, "the filter matches nothing in {shown}");
+        let by_path = rules.matches.iter().any(|rule| rule.contains('/'));
+        let hint =
+            if by_path { "; a --match with a / must match the whole relative path" } else { "" };
+        ensure!(filter.is_empty() || taken, "the filter matches nothing in {shown}{hint}");
         let (payload, listing) =
             Payload::of(manifest).with_context(|| format!("cannot send {shown}"))?;
         Ok(Self {
