@@ -1,6 +1,7 @@
 //! End-to-end tests of real `covey` processes, on loopback.
 
 mod api;
+mod borders;
 mod demo;
 mod durability;
 mod enrolment;
@@ -15,3 +16,4 @@ mod rollouts;
 mod savings;
 mod support;
 mod trees;
+mod zones;

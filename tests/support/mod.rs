@@ -3,6 +3,7 @@
 mod fleet;
 mod gate;
 mod mount;
+mod network;
 mod process;
 mod tasks;
 mod trees;
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use self::fleet::Fleet;
 pub(crate) use self::mount::Mount;
+pub(crate) use self::network::Network;
 pub(crate) use self::process::{Ended, Process, covey};
 pub(crate) use self::tasks::{HOLD, is_alive, kill};
 pub(crate) use self::trees::{describe_tree, make_tree, paths_in};

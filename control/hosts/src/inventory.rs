@@ -42,6 +42,8 @@ pub struct Inventory {
     ips: BTreeSet<(IpAddr, HostId)>,
     /// Each group's set, as written: a group follows the hosts as they come and go.
     pub groups: BTreeMap<String, String>,
+    /// The declared zones, which may have no hosts yet.
+    pub zones: BTreeSet<String>,
 }
 
 impl Inventory {
@@ -58,6 +60,10 @@ impl Inventory {
 
     pub fn set_facts(&mut self, id: HostId, facts: BTreeMap<String, String>) {
         self.hosts.entry(id).and_modify(|host| host.facts = facts);
+    }
+
+    pub fn set_zone(&mut self, id: HostId, zone: &str) {
+        self.hosts.entry(id).and_modify(|host| zone.clone_into(&mut host.zone));
     }
 
     pub fn get(&self, id: HostId) -> Option<&Host> {

@@ -163,7 +163,9 @@ impl Resolver<'_> {
                 Ok(hosts)
             }
             Term::Zone(name) => match inventory.matching(|host| host.zone == *name) {
-                hosts if hosts.is_empty() && name != ROOT_ZONE => {
+                hosts
+                    if hosts.is_empty() && name != ROOT_ZONE && !inventory.zones.contains(name) =>
+                {
                     Err(SelectError::Unknown("zone", name.clone()))
                 }
                 hosts => Ok(hosts),

@@ -12,6 +12,7 @@ mod spec;
 mod template;
 mod time;
 mod transfer;
+pub mod tree;
 pub mod wire;
 
 pub use covey_hosts::HostId;

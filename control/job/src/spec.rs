@@ -74,9 +74,7 @@ pub struct JobSpec {
 impl JobSpec {
     /// The bytes that hosts receive, and that a grant names by their hash.
     pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = Vec::new();
-        ciborium::into_writer(self, &mut bytes).expect("writing to memory cannot fail");
-        bytes
+        crate::wire::encode(self).into()
     }
 }
 

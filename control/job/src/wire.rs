@@ -4,20 +4,40 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use covey_chunking::Shape;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use crate::tree::{Duty, Offer, Place};
 use crate::{HostId, JobId, Key, Outcome, Piece, Stream};
 
 /// The largest frame that a host may send.
 pub const MAX_UP_BYTES: usize = 64 << 10;
 /// The largest frame that a host accepts.
 pub const MAX_DOWN_BYTES: usize = 256 << 10;
+/// What relays may add to a frame, in either direction.
+pub const WRAPPING_BYTES: usize = 16 << 10;
+/// The most hosts that one [`Down::For`] or [`Up::From`] names.
+pub const MAX_FOLDED_HOSTS: usize = 1024;
+/// No message nests nearly this deep, since what a relay wraps is bytes.
+const MAX_DEPTH: usize = 32;
+
+pub fn encode(message: &impl Serialize) -> Bytes {
+    let mut bytes = Vec::new();
+    ciborium::into_writer(message, &mut bytes).expect("writing to memory cannot fail");
+    bytes.into()
+}
+
+pub fn decode<T: DeserializeOwned>(frame: &[u8]) -> Option<T> {
+    ciborium::de::from_reader_with_recursion_limit(frame, MAX_DEPTH).ok()
+}
 
 /// From a master or relay to a host.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "t", rename_all = "snake_case")]
 pub enum Down {
+    /// The first message on a link.
+    Offer(Offer),
     /// Answers [`Up::Hello`].
     Welcome {
         zone: String,
@@ -30,6 +50,24 @@ pub enum Down {
     },
     Heartbeat {
         now_ms: u64,
+    },
+    /// In place of a heartbeat, from a relay that has no way to the master.
+    Adrift,
+    /// The relay has found its way again, and the master needs another [`Up::Hello`].
+    Greet,
+    Place(Place),
+    Duty(Duty),
+    /// To a relay: an encoded [`Down`], to pass on to these hosts of its own.
+    For {
+        hosts: Vec<HostId>,
+        frame: Bytes,
+    },
+    /// To a relay: end this host's link.
+    Evict {
+        host: HostId,
+    },
+    Echo {
+        id: u64,
     },
     /// An encoded [`crate::JobSpec`] and a signed [`crate::Grant`]. It may come more than once.
     Start {
@@ -92,6 +130,22 @@ pub enum Up {
     /// The first message on a link.
     Hello(Hello),
     Heartbeat,
+    /// From a relay: an encoded [`Up`], which each of these hosts of its own has sent.
+    From {
+        hosts: Vec<HostId>,
+        /// With a hello, the key of the host's link.
+        key: Option<Key>,
+        frame: Bytes,
+        /// It can wait behind all other messages.
+        is_bulk: bool,
+    },
+    /// What a relay says for a host whose link has ended.
+    Left,
+    Echo {
+        id: u64,
+        /// This host's border has QUIC.
+        has_quic: bool,
+    },
     /// Sent while a task runs, also when nothing has changed: it shows that the task is alive.
     Progress {
         job: JobId,
@@ -147,6 +201,10 @@ pub struct Hello {
     pub facts: BTreeMap<String, String>,
     /// The jobs that this host is running or feeding, or has a result for.
     pub jobs: Vec<JobId>,
+    /// The digest of the [`Place`] that it knows, or zero.
+    pub place: u32,
+    /// The address at which it has reached its relay, unless that is over a border.
+    pub dialled: Option<String>,
 }
 
 impl Hello {
@@ -273,6 +331,29 @@ pub struct Peer {
     pub id: HostId,
     pub name: String,
     pub address: String,
+    /// For a host in another zone: a signed route, which starts at the dialler's own daemon.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub route: Option<ByteBuf>,
+}
+
+impl Peer {
+    /// `door` is where the dialler reaches its own agent or master.
+    pub fn starting_at(self, door: &str) -> Self {
+        if self.route.is_some() { Self { address: door.into(), ..self } } else { self }
+    }
+}
+
+impl ToEnd {
+    /// See [`Peer::starting_at`].
+    pub fn starting_at(self, door: &str) -> Self {
+        match self {
+            Self::Feed(peer) => Self::Feed(peer.starting_at(door)),
+            Self::Collect { peer, ip, zone } => {
+                Self::Collect { peer: peer.starting_at(door), ip, zone }
+            }
+            other => other,
+        }
+    }
 }
 
 /// A new host's one request, on a link where only the master has a certificate.
@@ -307,9 +388,9 @@ pub enum PayloadHello {
 #[cfg(test)]
 mod tests {
     use covey_chunking::{Builder, FilterRules, Item, Meta, Payload};
-    use serde::de::DeserializeOwned;
 
     use super::*;
+    use crate::tree::{Appointment, BorderRules, Child, Upstream};
     use crate::{
         End, Exec, Grant, JobSpec, Limits, Placing, Program, Pull, Push, Runner, Script, Share,
         Task, Ticket,
@@ -350,7 +431,7 @@ mod tests {
                 bytes_per_second: Some(1000),
             }),
         };
-        let peer = Peer { id: HostId(2), name: "h".into(), address: "h:1".into() };
+        let peer = Peer { id: HostId(2), name: "h".into(), address: "h:1".into(), route: None };
         let runner = Runner::Interpreter { programs: vec!["sh".into()], argument: None };
         let script = Script { name: "a".into(), size_bytes: 1, blake3: key, runner };
         let exec = Task::Exec(Exec {
@@ -365,6 +446,13 @@ mod tests {
         let (stream, some) = (Stream::Stderr, || Bytes::from_static(&[1, 2]));
         let want = Want { supply: Supply::Stdin, offset: 1 };
         let input = Input { want, bytes: some(), end: Some(InputEnd::Cut("why".into())) };
+        let (host, addresses) = (HostId(2), || vec!["r:1".to_owned()]);
+        let child = Child {
+            name: "r".into(),
+            host: Some(host),
+            addresses: addresses(),
+            border: BorderRules::default(),
+        };
         let lines = [
             pinned(Grant::new(1, 2, &spec.encode(), &[HostId(3)])),
             pinned(spec),
@@ -414,6 +502,27 @@ mod tests {
             pinned(Up::Chunk { id: 1, chunk: Chunk::Bytes(some()) }),
             pinned(Up::Chunk { id: 1, chunk: Chunk::Gone { until: 2, reason: "why".into() } }),
             pinned(Up::Want { job, want }),
+            pinned(Down::Offer(Offer { appointment: Some(bytes()), is_attached: true, load: 1 })),
+            pinned(Down::Place(Place {
+                upstreams: vec![Upstream {
+                    host,
+                    name: "r".into(),
+                    addresses: addresses(),
+                    weight: 1,
+                }],
+                border: Some(BorderRules::default()),
+                ..Place::default()
+            })),
+            pinned(Down::Duty(Duty {
+                appointment: bytes(),
+                has_siblings: true,
+                children: vec![child],
+            })),
+            pinned(Appointment { relay: host, edition: (1, 2) }),
+            pinned([Down::Adrift, Down::Greet, Down::Evict { host }, Down::Echo { id: 1 }]),
+            pinned(Down::For { hosts: vec![host], frame: some() }),
+            pinned(Up::From { hosts: vec![host], key: Some(key), frame: some(), is_bulk: false }),
+            pinned([Up::Left, Up::Echo { id: 1, has_quic: true }]),
         ];
         insta::assert_snapshot!(lines.join("\n"));
     }

@@ -7,13 +7,14 @@ use anyhow::{Context, anyhow, bail, ensure};
 use covey_job::Key;
 use covey_job::wire::{EnrolReply, EnrolRequest, MAX_DOWN_BYTES};
 use covey_link::{
-    Certificate, DialError, Identity, JoinToken, Link, MASTER_PORT, SecretKey, disk, frame,
+    Backoff, Certificate, DialError, Identity, JoinToken, Link, Listener, MASTER_PORT, PEER_PORT,
+    SecretKey, disk, first_to_answer, frame, with_port,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::Config;
-use crate::backoff::Backoff;
 use crate::journal::Journal;
+use crate::uplink::KeptPlace;
 
 const FORMAT: u32 = 1;
 const KEY_FILE: &str = "key.pem";
@@ -22,7 +23,7 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Enrolment {
     pub(crate) name: String,
-    pub(crate) master: String,
+    pub(crate) join: Vec<String>,
     pub(crate) identity: Identity,
 }
 
@@ -30,27 +31,32 @@ pub(crate) struct Enrolment {
 struct Stored {
     format: u32,
     name: String,
-    master: String,
+    /// As it was given. A relay that its parent dials may have none.
+    #[serde(alias = "master")]
+    join: Option<String>,
     certificate: String,
     ca: String,
 }
 
-pub(crate) async fn load_or_enrol(config: &Config) -> anyhow::Result<Enrolment> {
-    let join = config.join.as_deref().map(|join| covey_link::with_port(join, MASTER_PORT));
-    let join = join.transpose().map_err(|error| anyhow!("--join: {error}"))?;
+pub(crate) async fn load_or_enrol(
+    config: &Config,
+    listener: &Listener,
+) -> anyhow::Result<Enrolment> {
+    let given = addresses(&config.join)?;
     let path = config.data.join(ENROLMENT_FILE);
     let unusable = || format!("cannot use {}", path.display());
     let mut stored = match disk::read_if_present(&path)? {
         Some(text) => toml::from_str(&text).with_context(unusable)?,
-        None => enrol(config, join.clone()).await?,
+        None => enrol(config, &given, listener).await?,
     };
     let format = stored.format;
     ensure!(format == FORMAT, "{} has format {format}, from a newer covey", path.display());
     if config.name.as_ref().is_some_and(|name| !name.eq_ignore_ascii_case(&stored.name)) {
         tracing::warn!("--name is ignored: this host is enrolled as {}", stored.name);
     }
-    if let Some(join) = join.filter(|join| *join != stored.master) {
-        stored.master = join;
+    if config.join.is_some() && config.join != stored.join {
+        KeptPlace::forget(&config.data);
+        stored.join.clone_from(&config.join);
         stored.save(&config.data)?;
     }
     let key = read_key(&config.data)?.with_context(|| format!("{KEY_FILE} is missing"));
@@ -58,11 +64,21 @@ pub(crate) async fn load_or_enrol(config: &Config) -> anyhow::Result<Enrolment> 
         (Certificate::from_pem(&stored.certificate), Certificate::from_pem(&stored.ca));
     let identity =
         key.and_then(|key| Identity::new(key, certificate?, ca?)).with_context(unusable)?;
-    Ok(Enrolment { name: stored.name, master: stored.master, identity })
+    Ok(Enrolment { join: addresses(&stored.join)?, name: stored.name, identity })
 }
 
-async fn enrol(config: &Config, join: Option<String>) -> anyhow::Result<Stored> {
-    let (Some(master), Some(token)) = (join, &config.token) else {
+/// Without a port, it may be a master or a relay.
+fn addresses(join: &Option<String>) -> anyhow::Result<Vec<String>> {
+    let each =
+        join.iter().flat_map(|join| [MASTER_PORT, PEER_PORT].map(|port| with_port(join, port)));
+    let mut addresses =
+        each.collect::<Result<Vec<_>, _>>().map_err(|error| anyhow!("--join: {error}"))?;
+    addresses.dedup();
+    Ok(addresses)
+}
+
+async fn enrol(config: &Config, join: &[String], listener: &Listener) -> anyhow::Result<Stored> {
+    let Some(token) = &config.token else {
         bail!(
             "this host is not enrolled yet: start it with --join and --token (`covey token create`)"
         );
@@ -81,45 +97,63 @@ async fn enrol(config: &Config, join: Option<String>) -> anyhow::Result<Stored> 
         }
     };
 
-    let mut backoff = Backoff::new();
+    if join.is_empty() {
+        tracing::warn!("there is no --join, so this host waits for a parent relay to dial it");
+    }
+    let mut backoff = Backoff::new(Backoff::FOR_HOSTS);
     loop {
-        match ask(&master, &token, &name, &key).await {
-            Ok((EnrolReply::Enrolled { name, certificate }, ca)) => {
+        let (mut link, ca) = tokio::select! {
+            dialled = dial(join, config.proxy.as_deref(), &token, &mut backoff), if !join.is_empty() => dialled?,
+            called = listener.be_called(&token) => called,
+        };
+        match ask(&mut link, &token, &name, &key).await {
+            Ok(EnrolReply::Enrolled { name, certificate }) => {
                 let certificate = Certificate::from_der(certificate.into_vec()).to_pem();
-                let stored = Stored { format: FORMAT, name, master, certificate, ca: ca.to_pem() };
-                stored.save(&config.data)?;
-                return Ok(stored);
+                let join = config.join.clone();
+                let stored = Stored { format: FORMAT, name, join, certificate, ca: ca.to_pem() };
+                return stored.save(&config.data).map(|()| stored);
             }
-            Ok((EnrolReply::Refused { reason }, _)) => {
-                bail!("{master} refused to enrol {name}: {reason}")
+            Ok(EnrolReply::Refused { reason }) => {
+                bail!("the master refused to enrol {name}: {reason}")
             }
+            Err(error) => tracing::warn!("cannot enrol yet: {error}"),
+        }
+        tokio::time::sleep(backoff.wait()).await;
+    }
+}
+
+async fn dial(
+    join: &[String],
+    proxy: Option<&str>,
+    token: &JoinToken,
+    backoff: &mut Backoff,
+) -> anyhow::Result<(Link, Certificate)> {
+    loop {
+        match first_to_answer(join, |address| Link::dial_to_enrol(token, address, proxy)).await {
+            Ok(dialled) => return Ok(dialled),
             Err(error @ DialError::OtherFleet(_)) => {
                 bail!("{error} than the one that made this token")
             }
             Err(error) => tracing::warn!("cannot enrol yet: {error}"),
         }
-        tokio::time::sleep(backoff.next()).await;
+        tokio::time::sleep(backoff.wait()).await;
     }
 }
 
 async fn ask(
-    master: &str,
+    link: &mut Link,
     token: &JoinToken,
     name: &str,
     key: &SecretKey,
-) -> Result<(EnrolReply, Certificate), DialError> {
-    let (mut link, ca) = Link::dial_to_enrol(token, master).await?;
+) -> std::io::Result<EnrolReply> {
     let request = EnrolRequest {
         secret: token.secret().to_vec().into(),
         name: name.into(),
         key: Key::new(key.public().0),
         proof: link.prove_key(key).into(),
     };
-    let exchange = async {
-        frame::write(&mut link.stream, &request).await?;
-        tokio::time::timeout(REPLY_TIMEOUT, frame::read(&mut link.stream, MAX_DOWN_BYTES)).await?
-    };
-    Ok((exchange.await.map_err(|error| DialError::Failed(master.into(), error))?, ca))
+    frame::write(&mut link.stream, &request).await?;
+    tokio::time::timeout(REPLY_TIMEOUT, frame::read(&mut link.stream, MAX_DOWN_BYTES)).await?
 }
 
 fn read_key(data: &Path) -> anyhow::Result<Option<SecretKey>> {

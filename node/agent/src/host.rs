@@ -1,7 +1,7 @@
 //! What this host says of itself.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use anyhow::anyhow;
 use covey_job::wire::{Contact, Hello};
@@ -10,13 +10,17 @@ use covey_job::wire::{Contact, Hello};
 pub(crate) struct Reach {
     listening: SocketAddr,
     advertised: Option<String>,
+    /// Where the agent reaches its own port, at which its routes to other zones start.
+    pub(crate) door: String,
 }
 
 impl Reach {
     pub(crate) fn new(listening: SocketAddr, advertise: Option<&str>) -> anyhow::Result<Self> {
         let advertised = advertise.map(|address| covey_link::with_port(address, listening.port()));
         let advertised = advertised.transpose().map_err(|error| anyhow!("--advertise: {error}"))?;
-        Ok(Self { listening, advertised })
+        let own = Some(listening.ip()).filter(|ip| !ip.is_unspecified());
+        let door = SocketAddr::new(own.unwrap_or(Ipv4Addr::LOCALHOST.into()), listening.port());
+        Ok(Self { listening, advertised, door: door.to_string() })
     }
 
     /// `outbound` is this end of the link to the master: the best guess at where peers are too.

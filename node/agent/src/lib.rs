@@ -1,7 +1,5 @@
-//! The agent: keeps a link to its master, checks each job's grant, and runs the task.
+//! The agent: keeps a link to its master or relay, checks each job's grant, and runs the task.
 
-mod backoff;
-mod clock;
 mod enrol;
 mod host;
 mod journal;
@@ -19,18 +17,23 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use covey_link::{Listener, PEER_PORT, disk};
+use covey_link::{Junction, Listener, PEER_PORT, Protocol, disk};
+use covey_relay::Relay;
 use tokio::sync::mpsc;
 
 use crate::journal::Journal;
+use crate::peers::Porter;
 pub use crate::spool::SpoolLimits;
 pub use crate::supervisor::{SUPERVISE, supervise};
 use crate::tasks::Tasks;
+use crate::uplink::{Finder, Keeper, KeptPlace};
 
 pub struct Config {
     pub data: PathBuf,
-    /// The master, as `HOST:PORT`. It is remembered after the first start.
+    /// The master or a relay, as `HOST` or `HOST:PORT`. It is remembered after the first start.
     pub join: Option<String>,
+    /// A SOCKS5 server on the way there, as `HOST:PORT`.
+    pub proxy: Option<String>,
     /// Used at the first start only.
     pub token: Option<String>,
     pub name: Option<String>,
@@ -58,7 +61,7 @@ pub async fn run(mut config: Config, stop: impl Future<Output = ()>) -> anyhow::
 
     let mut stop = std::pin::pin!(stop);
     let enrolment = tokio::select! {
-        enrolment = enrol::load_or_enrol(&config) => enrolment?,
+        enrolment = enrol::load_or_enrol(&config, &listener) => enrolment?,
         () = &mut stop => return Ok(()),
     };
     let journal = Journal::open(&config.data, covey_link::unix_ms())?;
@@ -67,8 +70,20 @@ pub async fn run(mut config: Config, stop: impl Future<Output = ()>) -> anyhow::
     let identity = Arc::new(enrolment.identity);
     let (peer_links, peers) = mpsc::channel(64);
     let (uplink_events, uplink) = mpsc::channel(64);
-    tokio::spawn(peers::serve(listener, identity.clone(), peer_links)?);
-    tokio::spawn(uplink::maintain(identity.clone(), enrolment.master, uplink_events));
+    let (porter, (relay, doorway)) = (Porter::new(identity.clone(), peer_links), Relay::new());
+    let junction = Junction::open(listener, identity.clone(), move |link, origin| {
+        let (porter, doorway) = (porter.clone(), doorway.clone());
+        async move {
+            match link.protocol() {
+                Some(Protocol::Control) => doorway.serve(link).await,
+                _ => Box::pin(porter.serve(link, origin.address)).await,
+            }
+        }
+    })?;
+    let (join, proxy, relay) = (enrolment.join, config.proxy.clone(), relay.at(junction.clone()));
+    let finder = Arc::new(Finder { identity: identity.clone(), junction, join, proxy });
+    let place = KeptPlace::load(&config.data);
+    tokio::spawn(Keeper { finder, place, relay, events: uplink_events }.run());
     Tasks::new(identity, enrolment.name, config, reach, journal)?.run(uplink, peers, stop).await;
     Ok(())
 }

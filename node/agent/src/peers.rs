@@ -1,12 +1,13 @@
 //! The door for payload links: each must name a job, and show its right to it.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
 use covey_job::wire::PayloadHello;
 use covey_job::{HostId, JobId, Key, TICKET_PURPOSE, Ticket};
-use covey_link::{Identity, Link, Listener, Principal, frame};
+use covey_link::{Identity, Link, Principal, frame};
 use covey_transfer::Arrival;
 use tokio::sync::{Semaphore, mpsc};
 
@@ -14,23 +15,25 @@ const MAX_HELLO_BYTES: usize = 4096;
 const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_UNGREETED: usize = 256;
 
-pub(crate) fn serve(
-    listener: Listener,
+#[derive(Clone)]
+pub(crate) struct Porter {
     identity: Arc<Identity>,
     arrivals: mpsc::Sender<(JobId, Arrival)>,
-) -> anyhow::Result<impl Future<Output = ()>> {
-    let (checker, ungreeted) = (identity.clone(), Arc::new(Semaphore::new(MAX_UNGREETED)));
-    listener.serve(&identity, move |link, from| {
-        let (identity, arrivals, ungreeted) =
-            (checker.clone(), arrivals.clone(), ungreeted.clone());
-        async move {
-            let Ok(_permit) = ungreeted.try_acquire() else { return };
-            match greet(&identity, link).await {
-                Ok(arrival) => _ = arrivals.send(arrival).await,
-                Err(error) => tracing::info!(%from, "refused a payload link: {error:#}"),
-            }
+    ungreeted: Arc<Semaphore>,
+}
+
+impl Porter {
+    pub(crate) fn new(identity: Arc<Identity>, arrivals: mpsc::Sender<(JobId, Arrival)>) -> Self {
+        Self { identity, arrivals, ungreeted: Arc::new(Semaphore::new(MAX_UNGREETED)) }
+    }
+
+    pub(crate) async fn serve(self, link: Link, from: SocketAddr) {
+        let Ok(_permit) = self.ungreeted.try_acquire() else { return };
+        match greet(&self.identity, link).await {
+            Ok(arrival) => _ = self.arrivals.send(arrival).await,
+            Err(error) => tracing::info!(%from, "refused a payload link: {error:#}"),
         }
-    })
+    }
 }
 
 async fn greet(identity: &Identity, mut link: Link) -> anyhow::Result<(JobId, Arrival)> {
@@ -52,7 +55,7 @@ async fn greet(identity: &Identity, mut link: Link) -> anyhow::Result<(JobId, Ar
 
 #[cfg(test)]
 mod tests {
-    use covey_link::Authority;
+    use covey_link::{Authority, Junction, Listener};
 
     use super::*;
 
@@ -65,7 +68,11 @@ mod tests {
         let listener = Listener::bind(Some(([127, 0, 0, 1], 0).into()), 0).unwrap();
         let address = listener.address().to_string();
         let (sender, mut arrivals) = mpsc::channel(1);
-        tokio::spawn(serve(listener, feeder, sender).unwrap());
+        let porter = Porter::new(feeder.clone(), sender);
+        Junction::open(listener, feeder, move |link, from| {
+            porter.clone().serve(link, from.address)
+        })
+        .unwrap();
 
         let ticket =
             Ticket::new(covey_link::unix_ms(), JobId(1), Key::new(holder.key().public().0));
@@ -75,7 +82,7 @@ mod tests {
             (&holder, &holder, JobId(1), false),
             (&holder, &master, JobId(1), true),
         ] {
-            let mut link = Link::dial_host(dialler, &address, 1).await.unwrap();
+            let mut link = Link::dial_host(dialler, &address, None, 1).await.unwrap();
             let ticket = signer.sign(TICKET_PURPOSE, &ticket).into();
             frame::write(&mut link.stream, &PayloadHello::Take { job, ticket }).await.unwrap();
             let got_in = tokio::select! {

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use covey_job::JobId;
-use covey_link::{DialError, Identity, Link, Protocol};
-use futures_util::stream::{FuturesUnordered, StreamExt};
+use covey_link::{DialError, Identity, Link, first_to_answer};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use hyper::client::conn::http2::{Builder, SendRequest};
@@ -15,12 +14,10 @@ use hyper::{Method, Request};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, watch};
 
 use crate::{Events, EventsRequest, JobRequest, Lines, Problem, Profile, Submitted};
 
-/// The head start that each address has over the next.
-const STAGGER: Duration = Duration::from_millis(250);
 const KEEPALIVE: Duration = Duration::from_secs(5);
 const MAX_BODY_BYTES: usize = 256 << 20;
 /// HTTP/2's default of 16 KiB would cut output into four times the frames.
@@ -59,14 +56,24 @@ impl ClientError {
 
 pub struct Client {
     identity: Arc<Identity>,
-    masters: Vec<String>,
+    /// The masters, or else one agent.
+    doors: Vec<String>,
+    is_via: bool,
+    door: watch::Sender<String>,
     connection: Mutex<Option<SendRequest<Full<Bytes>>>>,
 }
 
 impl Client {
-    pub fn new(profile: &Profile) -> anyhow::Result<Self> {
-        let identity = Arc::new(profile.identity()?);
-        Ok(Self { identity, masters: profile.masters.clone(), connection: Mutex::new(None) })
+    /// With `via`, it goes through the agent at that address, and not to the profile's masters.
+    pub fn new(profile: &Profile, via: Option<String>) -> anyhow::Result<Self> {
+        let (identity, is_via) = (Arc::new(profile.identity()?), via.is_some());
+        let doors = via.map_or_else(|| profile.masters.clone(), |agent| vec![agent]);
+        Ok(Self { identity, doors, is_via, door: Default::default(), connection: Mutex::new(None) })
+    }
+
+    /// The address that last answered, at which routes to other zones start.
+    pub fn door(&self) -> String {
+        self.door.borrow().clone()
     }
 
     pub fn identity(&self) -> Arc<Identity> {
@@ -142,28 +149,14 @@ impl Client {
     }
 
     async fn connect(&self) -> Result<SendRequest<Full<Bytes>>, ClientError> {
-        let dial = async |(turn, address): (u32, &String)| {
-            if turn > 0 {
-                tokio::time::sleep(STAGGER * turn).await;
-            }
-            Link::dial_master(&self.identity, address, Protocol::Http2).await
-        };
-        let mut dials = FuturesUnordered::new();
-        for turn in (0..).zip(&self.masters) {
-            dials.push(dial(turn));
+        if self.doors.is_empty() {
+            return Err(ClientError::Malformed("the profile names no master".into()));
         }
-        let mut failure = None;
-        let link = loop {
-            match dials.next().await {
-                Some(Ok(link)) => break link,
-                Some(Err(error @ DialError::OtherFleet(_))) => failure = Some(error),
-                Some(Err(error)) => _ = failure.get_or_insert(error),
-                None => {
-                    let nameless = || ClientError::Malformed("the profile names no master".into());
-                    return Err(failure.map_or_else(nameless, ClientError::Unreachable));
-                }
-            }
-        };
+        let dial =
+            async |door| Ok((Link::dial_api(&self.identity, door, self.is_via).await?, door));
+        let (link, door) =
+            first_to_answer(&self.doors, dial).await.map_err(ClientError::Unreachable)?;
+        self.door.send_replace(door.into());
         let (sender, connection) = Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
             .max_frame_size(MAX_FRAME_BYTES)

@@ -12,6 +12,10 @@ pub(crate) struct ClientFlags {
     /// The user's profile [default: covey/profile.toml in the user's config folder]
     #[arg(long, global = true, env = "COVEY_PROFILE", hide_env_values = true, value_name = "FILE")]
     profile: Option<PathBuf>,
+    /// Reach the API through the agent at this address [default port: 7442]
+    #[arg(long, global = true, env = "COVEY_VIA", hide_env_values = true, value_name = "IP:PORT")]
+    #[arg(value_parser = |text: &str| covey_link::with_port(text, covey_link::PEER_PORT))]
+    via: Option<String>,
     /// How long to look for a master that is lost during a job
     #[arg(
         long,
@@ -31,7 +35,7 @@ impl ClientFlags {
             "no profile: give --profile FILE, set COVEY_PROFILE, or copy one to \
              ~/.config/covey/profile.toml. A master writes the first, admin.toml, in its data folder",
         )?;
-        Client::new(&Profile::load(&path)?)
+        Client::new(&Profile::load(&path)?, self.via.clone())
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use covey_agent::SpoolLimits;
+use covey_job::tree::parse_proxy;
 use covey_job::{parse_duration, parse_rate, parse_size};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -23,9 +24,12 @@ pub(crate) struct AgentArgs {
     /// Where this host keeps its key, its journal and its commands' output
     #[arg(long, env = "COVEY_DATA", value_name = "DIR")]
     data: Option<PathBuf>,
-    /// The master; remembered after the first start [default port: 7440]
+    /// The master, or a relay of this host's zone; remembered [default ports: 7440 and 7442]
     #[arg(long, env = "COVEY_JOIN", value_name = "HOST:PORT")]
     join: Option<String>,
+    /// A jump host on the way to --join, as `ssh -D` offers one
+    #[arg(long, env = "COVEY_PROXY", value_name = "socks5://HOST:PORT")]
+    proxy: Option<String>,
     /// From `covey token create`; needed at the first start only
     #[arg(long, env = "COVEY_TOKEN", hide_env_values = true)]
     token: Option<String>,
@@ -80,6 +84,7 @@ pub(crate) async fn agent(args: AgentArgs) -> anyhow::Result<()> {
     let config = covey_agent::Config {
         data: args.data.or(file.data).context(NO_DATA)?,
         join: args.join.or(file.join),
+        proxy: read("--proxy", args.proxy.or(file.proxy), parse_proxy)?,
         token: args.token.or(file.token),
         name: args.name.or(file.name),
         listen: args.listen.or(file.listen),

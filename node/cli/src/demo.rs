@@ -106,7 +106,7 @@ impl Fleet {
         let profile = self.profile();
         self.wait_for("the master", async || Ok(profile.exists())).await?;
 
-        let client = Client::new(&Profile::load(&profile)?)?;
+        let client = Client::new(&Profile::load(&profile)?, None)?;
         let status = async || client.get::<FleetStatus>("/v1/status").await;
         let request = TokenRequest { uses: Some(names.len() as u32), ..TokenRequest::default() };
         let (Token { token, .. }, join) =

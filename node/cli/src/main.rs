@@ -10,6 +10,7 @@ mod job;
 mod output;
 mod selection;
 mod signals;
+mod topology;
 mod view;
 
 use std::process::ExitCode;
@@ -60,6 +61,9 @@ enum Command {
     /// Name sets of hosts
     #[command(subcommand, after_help = "Example:\n  covey group set web 'web[01-20]'")]
     Group(hosts::GroupCommand),
+    /// Declare zones and their relays, and see how they stand
+    #[command(subcommand, after_help = "Example:\n  covey topology show")]
+    Topology(topology::TopologyCommand),
     /// Let new hosts join
     #[command(subcommand, after_help = "Example:\n  covey token create --uses 20")]
     Token(fleet::TokenCommand),
@@ -139,6 +143,7 @@ fn run(Cli { command, client }: Cli) -> anyhow::Result<Exit> {
             Command::Job(command) => job::manage(&client, command).await,
             Command::Hosts(args) => hosts::hosts(&client, args).await.map(done),
             Command::Group(command) => hosts::group(&client, command).await.map(done),
+            Command::Topology(command) => topology::topology(&client, command).await,
             Command::Token(command) => fleet::token(&client, command).await.map(done),
             Command::Status(format) => fleet::status(&client, format).await.map(done),
             Command::Agent(args) => daemon::agent(args).await.map(done),

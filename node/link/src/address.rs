@@ -1,10 +1,18 @@
-//! Addresses as users write them.
+//! Addresses as users write them, and the choice among them.
 
+use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use futures_util::stream::{FuturesUnordered, StreamExt};
+
+use crate::DialError;
 
 pub const MASTER_PORT: u16 = 7440;
 pub const API_PORT: u16 = 7441;
 pub const PEER_PORT: u16 = 7442;
+/// The head start that each address has over the next.
+const STAGGER: Duration = Duration::from_millis(250);
 
 /// Reads `HOST` or `HOST:PORT`, and gives the latter.
 pub fn with_port(address: &str, default_port: u16) -> Result<String, String> {
@@ -24,6 +32,32 @@ pub fn with_port(address: &str, default_port: u16) -> Result<String, String> {
         }
         _ => Err(format!("{address:?} is not an address like HOST:PORT")),
     }
+}
+
+/// Tries several addresses of one daemon, each a little after the last, and gives the first success.
+pub async fn first_to_answer<'a, T, F: Future<Output = Result<T, DialError>>>(
+    addresses: &'a [String],
+    dial: impl Fn(&'a str) -> F,
+) -> Result<T, DialError> {
+    let mut dials = FuturesUnordered::new();
+    for (turn, address) in (0..).zip(addresses) {
+        let dial = dial(address);
+        dials.push(async move {
+            if turn > 0 {
+                tokio::time::sleep(STAGGER * turn).await;
+            }
+            dial.await
+        });
+    }
+    let mut failure = None;
+    while let Some(dialled) = dials.next().await {
+        match dialled {
+            Err(error @ DialError::OtherFleet(_)) => failure = Some(error),
+            Err(error) => _ = failure.get_or_insert(error),
+            answered => return answered,
+        }
+    }
+    Err(failure.unwrap_or(DialError::Failed("it".into(), io::Error::other("it has no address"))))
 }
 
 #[cfg(test)]

@@ -4,61 +4,72 @@ use std::convert::Infallible;
 use std::io::{self, ErrorKind};
 use std::time::Duration;
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use bytes::Bytes;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use crate::{Link, frame, os};
 
-const HEARTBEAT_EVERY: Duration = Duration::from_secs(5);
+pub const HEARTBEAT_EVERY: Duration = Duration::from_secs(5);
 /// Three heartbeats, and a second for the last to arrive.
 const SILENT_AFTER: Duration = Duration::from_secs(16);
 const MAX_WRITE_BYTES: usize = 64 << 10;
 /// What the kernel may hold unsent, and so the most bulk that an urgent message waits behind.
 const MAX_UNSENT_BYTES: u32 = 128 << 10;
 
-/// The messages to send on a link. Bulk goes only while nothing urgent waits.
-pub struct Outgoing<Out> {
-    pub urgent: mpsc::Receiver<Out>,
-    pub bulk: Option<mpsc::Receiver<Out>>,
+/// The encoded messages to send on a link. Each queue waits for those above it to be empty.
+pub struct Outgoing {
+    /// Closing this ends the link.
+    pub urgent: mpsc::Receiver<Bytes>,
+    pub relayed: Option<mpsc::Receiver<Bytes>>,
+    pub bulk: Option<mpsc::Receiver<Bytes>>,
 }
 
-/// Sends `outgoing` and hands what arrives to `incoming`, until the link or either channel ends.
-pub async fn pump<Out: Serialize, In: DeserializeOwned, Event>(
+/// What is sent on a link that has been quiet.
+pub trait Heartbeat {
+    fn every(&self) -> Duration;
+    fn message(&self) -> Bytes;
+}
+
+/// Sends `outgoing`, and hands `incoming` what `wrap` makes of each message that arrives, until the
+/// link or either channel ends.
+pub async fn pump<Event>(
     link: Link,
-    Outgoing { mut urgent, mut bulk }: Outgoing<Out>,
-    heartbeat: impl Fn() -> Out,
+    Outgoing { mut urgent, mut relayed, mut bulk }: Outgoing,
+    heartbeat: impl Heartbeat,
     max_incoming_bytes: usize,
     incoming: &mpsc::Sender<Event>,
-    wrap: impl Fn(In) -> Event,
+    wrap: impl Fn(Bytes) -> io::Result<Option<Event>>,
 ) -> io::Error {
-    if bulk.is_some() {
-        os::limit_unsent(link.socket(), MAX_UNSENT_BYTES);
-    }
+    let tcp = link.socket().tcp().filter(|_| bulk.is_some());
+    tcp.inspect(|tcp| os::limit_unsent(tcp, MAX_UNSENT_BYTES));
     let (mut reader, mut writer) = tokio::io::split(link.stream);
     let closed = || io::Error::new(ErrorKind::ConnectionAborted, "closed by this end");
     let read = async {
         loop {
-            let message = timeout(SILENT_AFTER, frame::read(&mut reader, max_incoming_bytes)).await;
             let message =
-                message.map_err(|_| io::Error::new(ErrorKind::TimedOut, "no heartbeat"))?;
-            incoming.send(wrap(message?)).await.map_err(|_| closed())?;
+                timeout(SILENT_AFTER, frame::read_encoded(&mut reader, max_incoming_bytes));
+            let silent = |_| io::Error::new(ErrorKind::TimedOut, "no heartbeat");
+            let Some(event) = wrap(message.await.map_err(silent)??.into())? else { continue };
+            incoming.send(event).await.map_err(|_| closed())?;
         }
     };
     let write = async {
         loop {
-            let mut buffer = Vec::new();
-            tokio::select! {
+            let mut next = Some(tokio::select! {
                 biased;
-                message = urgent.recv() => frame::append(&mut buffer, &message.ok_or_else(closed)?),
-                Some(message) = async { bulk.as_mut()?.recv().await } => frame::append(&mut buffer, &message),
-                () = tokio::time::sleep(HEARTBEAT_EVERY) => frame::append(&mut buffer, &heartbeat()),
-            }
-            while buffer.len() < MAX_WRITE_BYTES
-                && let Ok(message) = urgent.try_recv()
-            {
-                frame::append(&mut buffer, &message);
+                message = urgent.recv() => message.ok_or_else(closed)?,
+                Some(message) = async { relayed.as_mut()?.recv().await } => message,
+                Some(message) = async { bulk.as_mut()?.recv().await } => message,
+                () = tokio::time::sleep(heartbeat.every()) => heartbeat.message(),
+            });
+            let mut buffer = Vec::new();
+            while let Some(message) = next.take() {
+                buffer.extend((message.len() as u32).to_be_bytes());
+                buffer.extend_from_slice(&message);
+                if buffer.len() < MAX_WRITE_BYTES {
+                    next = urgent.try_recv().ok().or_else(|| relayed.as_mut()?.try_recv().ok());
+                }
             }
             frame::write_bytes(&mut writer, &buffer).await?;
         }

@@ -66,14 +66,20 @@ pub async fn read<T: DeserializeOwned>(
     stream: &mut (impl AsyncRead + Unpin),
     max_bytes: usize,
 ) -> io::Result<T> {
+    decode(&read_encoded(stream, max_bytes).await?)
+}
+
+pub async fn read_encoded(
+    stream: &mut (impl AsyncRead + Unpin),
+    max_bytes: usize,
+) -> io::Result<Vec<u8>> {
     let length = stream.read_u32().await.map_err(name_the_end)? as usize;
     if length > max_bytes {
         let message = format!("a frame of {length} bytes is over the limit of {max_bytes}");
         return Err(io::Error::new(ErrorKind::InvalidData, message));
     }
     let mut bytes = vec![0; length];
-    read_bytes(stream, &mut bytes).await?;
-    decode(&bytes)
+    read_bytes(stream, &mut bytes).await.map(|()| bytes)
 }
 
 pub async fn read_bytes(stream: &mut (impl AsyncRead + Unpin), bytes: &mut [u8]) -> io::Result<()> {

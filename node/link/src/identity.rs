@@ -43,6 +43,7 @@ pub struct Identity {
     pub(crate) certificate: Certificate,
     pub(crate) ca: Certificate,
     pub(crate) client: Arc<rustls::ClientConfig>,
+    pub(crate) any_member: Arc<rustls::ClientConfig>,
     principal: Principal,
     verifier: Arc<dyn ClientCertVerifier>,
     /// The signer's certificate that was last verified, and in which minute. A push brings the same
@@ -62,6 +63,7 @@ impl Identity {
         let holder = Peer::of(&certificate.0).context("the certificate is not one of Covey's")?;
         ensure!(holder.key == key.public(), "the certificate is for another key");
         let client = Arc::new(tls::client(&ca, &certificate, &key)?);
+        let any_member = Arc::new(tls::for_any_member(&client, &ca));
         let verifier = tls::client_verifier(&ca, false)?;
         let issued = verifier.verify_client_cert(&certificate.0, &[], UnixTime::now());
         ensure!(
@@ -73,6 +75,7 @@ impl Identity {
             certificate,
             ca,
             client,
+            any_member,
             principal: holder.principal,
             verifier,
             last_signer: Mutex::default(),

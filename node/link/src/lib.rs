@@ -1,16 +1,21 @@
-//! Identity, certificates and mutual TLS links. Knows nothing of jobs.
+//! Identity, certificates mutual TLS links, borders and tunnels. Knows nothing of jobs.
 
 mod address;
 mod authority;
+mod backoff;
+mod border;
 mod control;
 pub mod disk;
 pub mod frame;
 mod identity;
+mod junction;
 mod key;
+mod knock;
 mod link;
 mod listen;
 mod os;
 mod principal;
+mod quic;
 mod socket;
 mod tls;
 mod token;
@@ -18,15 +23,19 @@ mod token;
 use std::sync::LazyLock;
 use std::time::Instant;
 
-pub use address::{API_PORT, MASTER_PORT, PEER_PORT, with_port};
+pub use address::{API_PORT, MASTER_PORT, PEER_PORT, first_to_answer, with_port};
 pub use authority::Authority;
-pub use control::{Outgoing, pump};
+pub use backoff::Backoff;
+pub use border::Border;
+pub use control::{HEARTBEAT_EVERY, Heartbeat, Outgoing, pump};
 pub use identity::{Certificate, Identity};
+pub use junction::{Crossing, Junction, Origin, Upward};
 pub use key::{PublicKey, SecretKey, random};
+pub use knock::{Hop, PERMIT_PURPOSE, Permit};
 pub use link::{DialError, Link, Protocol, Stream};
 pub use listen::Listener;
 pub use os::{host_name, local_ips, raise_file_limit};
-pub use principal::{Peer, Principal};
+pub use principal::{MASTER, Node, Peer, Principal};
 pub use socket::Hints;
 pub use token::JoinToken;
 

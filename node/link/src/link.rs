@@ -3,22 +3,21 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustls::pki_types::ServerName;
 use rustls::{AlertDescription, CertificateError, ClientConfig, CommonState};
-use socket2::{SockRef, TcpKeepalive};
 use tokio::io::BufReader;
-use tokio::net::TcpStream;
-use tokio_rustls::{TlsConnector, TlsStream};
+use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
+use crate::knock::{Knock, WRONG_PORT};
 use crate::principal::ANY_MASTER;
-use crate::socket::{Hints, Socket};
-use crate::{Certificate, Identity, JoinToken, Peer, Principal, PublicKey, SecretKey, os, tls};
+use crate::socket::{Hints, Socket, promptly};
+use crate::{
+    Certificate, Identity, JoinToken, Node, Peer, Principal, PublicKey, SecretKey, os, tls,
+};
 
-const DIAL_TIMEOUT: Duration = Duration::from_secs(5);
-/// When the kernel gives up on a peer that acknowledges nothing.
-const DEAD_AFTER: Duration = Duration::from_secs(30);
+const OTHER_MEMBER: &str = "another member of the fleet answers there";
 /// Spreads one system call over many TLS records, while still fitting a core's cache.
 const BULK_BUFFER_BYTES: usize = 128 << 10;
 
@@ -33,18 +32,21 @@ pub enum Protocol {
     Enrol,
     Control,
     Payload,
+    Border,
     Http2,
     Http1,
 }
 
 impl Protocol {
-    const ALL: [Self; 5] = [Self::Enrol, Self::Control, Self::Payload, Self::Http2, Self::Http1];
+    const ALL: [Self; 6] =
+        [Self::Enrol, Self::Control, Self::Payload, Self::Border, Self::Http2, Self::Http1];
 
     pub(crate) fn alpn(self) -> Vec<u8> {
         let name = match self {
             Self::Enrol => "covey-enrol/1",
             Self::Control => "covey-control/1",
             Self::Payload => "covey-payload/1",
+            Self::Border => "covey-border/1",
             Self::Http2 => "h2",
             Self::Http1 => "http/1.1",
         };
@@ -54,6 +56,7 @@ impl Protocol {
 
 pub struct Link {
     pub stream: Stream,
+    handshake: Duration,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -65,55 +68,95 @@ pub enum DialError {
 }
 
 impl Link {
-    pub async fn dial_master(
+    /// Opens a link to the API, at a master's own address or else `through_agent`.
+    pub async fn dial_api(
         identity: &Identity,
         address: &str,
-        protocol: Protocol,
+        through_agent: bool,
     ) -> Result<Self, DialError> {
-        Self::dial(identity.client.clone(), address, ANY_MASTER.into(), protocol).await
+        let socket = reach(address, through_agent.then_some(Knock::Api { via: None }));
+        Self::dial(identity.client.clone(), address, socket, ANY_MASTER.into(), Protocol::Http2)
+            .await
     }
 
-    /// Opens a payload link. It fails unless the other end is the host with this number.
+    /// Opens a payload link. It fails unless the other end is the host with this number. With a
+    /// signed [`crate::Permit`], `address` is that of its first hop.
     pub async fn dial_host(
         identity: &Identity,
         address: &str,
+        permit: Option<&[u8]>,
         host: u32,
     ) -> Result<Self, DialError> {
-        let name = Principal::Host(host).dns_name();
-        Self::dial(identity.client.clone(), address, name, Protocol::Payload).await
+        let knock =
+            permit.map(|permit| Knock::Tunnel { permit: permit.to_vec().into(), passed: 0 });
+        let label = if permit.is_some() { "a host in another zone" } else { address };
+        let (socket, name) = (reach(address, knock), Principal::Host(host).dns_name());
+        Self::dial(identity.client.clone(), label, socket, name, Protocol::Payload).await
     }
 
-    /// Dials the master that a token pins, and gives the fleet's CA certificate as well.
+    /// Opens a control link to whichever master or host answers.
+    pub async fn dial_upstream(
+        identity: &Identity,
+        address: &str,
+        proxy: Option<&str>,
+    ) -> Result<Self, DialError> {
+        Self::with_member(identity, address, Socket::connect(address, proxy), Protocol::Control)
+            .await
+    }
+
+    /// Dials the master that a token pins, or a relay that leads to it, and gives the fleet's CA too.
     pub async fn dial_to_enrol(
         token: &JoinToken,
         address: &str,
+        proxy: Option<&str>,
+    ) -> Result<(Self, Certificate), DialError> {
+        Self::to_enrol(token, address, Socket::open(address, proxy, &Knock::Enrol)).await
+    }
+
+    pub(crate) async fn to_enrol(
+        token: &JoinToken,
+        label: &str,
+        socket: impl Future<Output = io::Result<Socket>>,
     ) -> Result<(Self, Certificate), DialError> {
         let config = tls::enrolling_client(token.ca_fingerprint)
-            .map_err(|error| DialError::Failed(address.into(), io::Error::other(error)))?;
+            .map_err(|error| DialError::Failed(label.into(), io::Error::other(error)))?;
         let link =
-            Self::dial(Arc::new(config), address, ANY_MASTER.into(), Protocol::Enrol).await?;
+            Self::dial(Arc::new(config), label, socket, ANY_MASTER.into(), Protocol::Enrol).await?;
         let chain = link.session().peer_certificates().unwrap_or_default();
         let ca = tls::find_pinned(chain, &token.ca_fingerprint);
-        Ok((link, ca.ok_or_else(|| DialError::OtherFleet(address.into()))?))
+        Ok((link, ca.ok_or_else(|| DialError::OtherFleet(label.into()))?))
+    }
+
+    pub(crate) async fn with_member(
+        identity: &Identity,
+        label: &str,
+        socket: impl Future<Output = io::Result<Socket>>,
+        protocol: Protocol,
+    ) -> Result<Self, DialError> {
+        Self::dial(identity.any_member.clone(), label, socket, ANY_MASTER.into(), protocol).await
+    }
+
+    pub(crate) async fn accept(acceptor: &TlsAcceptor, socket: Socket) -> io::Result<Self> {
+        let began = Instant::now();
+        let stream = acceptor.accept(unbuffered(socket)).await?.into();
+        Ok(Self { stream, handshake: began.elapsed() })
     }
 
     async fn dial(
         config: Arc<ClientConfig>,
-        address: &str,
+        label: &str,
+        socket: impl Future<Output = io::Result<Socket>>,
         name: String,
         protocol: Protocol,
     ) -> Result<Self, DialError> {
         let connect = async {
-            let socket = prepare(TcpStream::connect(address).await?)?;
             let name = ServerName::try_from(name).map_err(io::Error::other)?;
-            let connector = TlsConnector::from(config);
-            let stream = connector.with_alpn(vec![protocol.alpn()]).connect(name, socket).await?;
-            Ok(Self { stream: stream.into() })
+            let (socket, connector) = (unbuffered(socket.await?), TlsConnector::from(config));
+            let (began, connector) = (Instant::now(), connector.with_alpn(vec![protocol.alpn()]));
+            let stream = promptly(connector.connect(name, socket)).await?.into();
+            Ok(Self { stream, handshake: began.elapsed() })
         };
-        let timed_out = || Err(io::Error::new(io::ErrorKind::TimedOut, "no answer within 5s"));
-        let result =
-            tokio::time::timeout(DIAL_TIMEOUT, connect).await.unwrap_or_else(|_| timed_out());
-        result.map_err(|error| explain(address, error))
+        connect.await.map_err(|error| explain(label, error))
     }
 
     /// Who the other end has proved to be. `None` if it showed no principal's certificate.
@@ -126,13 +169,32 @@ impl Link {
         Protocol::ALL.into_iter().find(|protocol| protocol.alpn() == chosen)
     }
 
-    pub fn local_address(&self) -> io::Result<SocketAddr> {
-        self.socket().local_addr()
+    /// The daemon at the other end.
+    pub fn node(&self) -> Option<Node> {
+        self.peer()?.principal.node()
     }
 
-    /// The shortest round trip that the kernel has seen on this link.
+    /// Fails if `node` is given, and is not the one that has answered.
+    pub fn expect(&self, address: &str, node: Option<Node>) -> Result<(), DialError> {
+        let other = || DialError::Failed(address.into(), io::Error::other(OTHER_MEMBER));
+        (node.is_none() || node == self.node()).then_some(()).ok_or_else(other)
+    }
+
+    pub fn local_address(&self) -> SocketAddr {
+        self.socket().local
+    }
+
+    /// The shortest that the kernel has seen or, through a tunnel, the time of the TLS handshake.
     pub fn round_trip(&self) -> Duration {
-        os::min_round_trip(self.socket()).unwrap_or(Duration::from_millis(1))
+        match self.socket().tcp().filter(|_| !self.socket().is_tunnel) {
+            Some(tcp) => os::min_round_trip(tcp).unwrap_or(Duration::from_millis(1)),
+            None => self.handshake,
+        }
+    }
+
+    /// The share of its packets that this end has had to send again.
+    pub fn loss(&self) -> f64 {
+        self.socket().tcp().and_then(os::resent_share).unwrap_or(0.0)
     }
 
     /// Signs this session with `key`, to show that its holder is at this end.
@@ -146,12 +208,11 @@ impl Link {
 
     /// Moves the link to the current runtime, and gives it buffers for payload. Call it once.
     pub fn into_bulk(mut self) -> io::Result<(Stream, Arc<Hints>)> {
-        let socket =
-            Socket::new(TcpStream::from_std(SockRef::from(self.socket()).try_clone()?.into())?);
+        self.socket().tcp().filter(|_| self.round_trip() < NEARBY).map(os::avoid_pacing);
+        let stand_in = unbuffered(Socket::pipe(tokio::io::empty(), self.local_address()));
+        let mut socket = std::mem::replace(self.stream.get_mut().0, stand_in).into_inner();
+        socket.move_here()?;
         let hints = socket.hints.clone();
-        if self.round_trip() < NEARBY {
-            os::avoid_pacing(&socket.tcp);
-        }
         *self.stream.get_mut().0 = BufReader::with_capacity(BULK_BUFFER_BYTES, socket);
         match &mut self.stream {
             TlsStream::Client(stream) => stream.get_mut().1.set_buffer_limit(None),
@@ -173,35 +234,32 @@ impl Link {
         self.stream.get_ref().1
     }
 
-    pub(crate) fn socket(&self) -> &TcpStream {
-        &self.stream.get_ref().0.get_ref().tcp
+    pub(crate) fn socket(&self) -> &Socket {
+        self.stream.get_ref().0.get_ref()
     }
 }
 
-/// Sets a new socket's options. It gets no read buffer, so an idle link costs little.
-pub(crate) fn prepare(socket: TcpStream) -> io::Result<BufReader<Socket>> {
-    socket.set_nodelay(true)?;
-    let keepalive = TcpKeepalive::new().with_time(DEAD_AFTER / 2).with_interval(DEAD_AFTER / 6);
-    SockRef::from(&socket).set_tcp_keepalive(&keepalive)?;
-    os::limit_unacknowledged(&socket, DEAD_AFTER)?;
-    // Every read is at least this long, and so passes the buffer by.
-    Ok(BufReader::with_capacity(1, Socket::new(socket)))
+/// Every read is at least a byte long, and so passes this buffer by. An idle link thus costs little.
+fn unbuffered(socket: Socket) -> BufReader<Socket> {
+    BufReader::with_capacity(1, socket)
+}
+
+async fn reach(address: &str, knock: Option<Knock>) -> io::Result<Socket> {
+    match knock {
+        Some(knock) => Socket::open(address, None, &knock).await,
+        None => Socket::connect(address, None).await,
+    }
 }
 
 fn explain(address: &str, error: io::Error) -> DialError {
     use {CertificateError as Certificate, rustls::Error as Tls};
     let cause = match error.get_ref().and_then(|inner| inner.downcast_ref()) {
         Some(error) if tls::is_other_fleet(error) => return DialError::OtherFleet(address.into()),
-        Some(Tls::InvalidCertificate(Certificate::NotValidForNameContext { .. })) => {
-            "another member of the fleet answers there"
-        }
+        Some(Tls::InvalidCertificate(Certificate::NotValidForNameContext { .. })) => OTHER_MEMBER,
         Some(Tls::InvalidCertificate(
             Certificate::NotValidYetContext { .. } | Certificate::ExpiredContext { .. },
         )) => "its certificate is not valid now; check this machine's clock",
-        Some(Tls::AlertReceived(AlertDescription::NoApplicationProtocol)) => {
-            "that port serves something else; agents join a master's --listen port, and clients \
-             use its --api port"
-        }
+        Some(Tls::AlertReceived(AlertDescription::NoApplicationProtocol)) => WRONG_PORT,
         _ => return DialError::Failed(address.into(), error),
     };
     DialError::Failed(address.into(), io::Error::other(cause))

@@ -80,17 +80,26 @@ pub(crate) fn wake_reader_at(socket: &TcpStream, bytes: usize) -> io::Result<()>
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-#[expect(unsafe_code, reason = "no safe wrapper reads TCP_INFO")]
 pub(crate) fn min_round_trip(socket: &TcpStream) -> Option<Duration> {
+    // An old kernel leaves the field at zero, and a new one has all ones before the first sample.
+    let micros = Some(tcp_info(socket)?.tcpi_min_rtt).filter(|&us| us != 0 && us != u32::MAX)?;
+    Some(Duration::from_micros(micros.into()))
+}
+
+pub(crate) fn resent_share(socket: &TcpStream) -> Option<f64> {
+    let info = tcp_info(socket).filter(|info| info.tcpi_segs_out > 0)?;
+    Some(f64::from(info.tcpi_total_retrans) / f64::from(info.tcpi_segs_out))
+}
+
+#[expect(unsafe_code, reason = "no safe wrapper reads TCP_INFO")]
+fn tcp_info(socket: &TcpStream) -> Option<libc::tcp_info> {
     let mut length = size_of::<libc::tcp_info>() as libc::socklen_t;
     // SAFETY: `tcp_info` is plain integers, for which zero is valid, and the kernel writes at most
     // `length` bytes to it.
-    let (status, info) = unsafe {
+    unsafe {
         let mut info: libc::tcp_info = std::mem::zeroed();
         let (fd, pointer) = (socket.as_raw_fd(), (&raw mut info).cast());
-        (libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, pointer, &mut length), info)
-    };
-    // An old kernel leaves the field at zero, and a new one has all ones before the first sample.
-    let micros = Some(info.tcpi_min_rtt).filter(|&us| status == 0 && us != 0 && us != u32::MAX)?;
-    Some(Duration::from_micros(micros.into()))
+        let status = libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, pointer, &mut length);
+        (status == 0).then_some(info)
+    }
 }

@@ -11,6 +11,10 @@ pub(crate) const SUFFIX: &str = ".covey.internal";
 /// The name that every master's certificates carry, and that those who dial one expect.
 pub(crate) const ANY_MASTER: &str = "masters.covey.internal";
 
+/// A daemon's place in the tree: a host's number, or [`MASTER`].
+pub type Node = u32;
+pub const MASTER: Node = 0;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Principal {
     Master(u32),
@@ -19,6 +23,14 @@ pub enum Principal {
 }
 
 impl Principal {
+    pub(crate) fn node(self) -> Option<Node> {
+        match self {
+            Self::Master(_) => Some(MASTER),
+            Self::Host(number) => Some(number),
+            Self::User(_) => None,
+        }
+    }
+
     pub(crate) fn dns_name(self) -> String {
         let (role, number) = self.parts();
         format!("{number}.{role}{SUFFIX}")

@@ -1,19 +1,26 @@
-//! The TCP socket under a link, and the hints by which a payload link saves packets and wake-ups.
+//! What carries a link, and the hints by which a payload link saves packets and wake-ups.
 
 use std::io::{self, IoSlice};
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
+use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
+use tokio_socks::tcp::Socks5Stream;
 
 use crate::os;
 
 /// Ten full packets at an MTU of 1,500, which with their headers fit a bucket of 16 kB.
 const SMALL_BURST_BYTES: usize = 10 * 1448;
+/// When the kernel gives up on a peer that acknowledges nothing.
+const DEAD_AFTER: Duration = Duration::from_secs(30);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What the user of a link knows of its traffic. Hints change costs, and never what is delivered.
 #[derive(Default)]
@@ -35,16 +42,80 @@ impl Hints {
     }
 }
 
+pub(crate) trait Duplex: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Duplex for T {}
+
+enum Carrier {
+    Tcp(TcpStream),
+    /// One of a border's streams.
+    Pipe(Box<dyn Duplex>),
+}
+
 pub struct Socket {
-    pub(crate) tcp: TcpStream,
+    carrier: Carrier,
+    pub(crate) local: SocketAddr,
     pub(crate) hints: Arc<Hints>,
+    /// The other end may be further off than the kernel knows.
+    pub(crate) is_tunnel: bool,
     awaits_reply: bool,
 }
 
 impl Socket {
-    pub(crate) fn new(tcp: TcpStream) -> Self {
-        Self { tcp, hints: Arc::default(), awaits_reply: false }
+    pub(crate) fn new(tcp: TcpStream) -> io::Result<Self> {
+        tcp.set_nodelay(true)?;
+        let keepalive = TcpKeepalive::new().with_time(DEAD_AFTER / 2).with_interval(DEAD_AFTER / 6);
+        SockRef::from(&tcp).set_tcp_keepalive(&keepalive)?;
+        os::limit_unacknowledged(&tcp, DEAD_AFTER)?;
+        Ok(Self::on(tcp.local_addr()?, Carrier::Tcp(tcp)))
     }
+
+    pub(crate) fn pipe(stream: impl Duplex + 'static, local: SocketAddr) -> Self {
+        Self { is_tunnel: true, ..Self::on(local, Carrier::Pipe(Box::new(stream))) }
+    }
+
+    /// `proxy` is a SOCKS5 server, which also looks up the name.
+    pub(crate) async fn connect(address: &str, proxy: Option<&str>) -> io::Result<Self> {
+        let Some(proxy) = proxy else {
+            return Self::new(promptly(TcpStream::connect(address)).await?);
+        };
+        let through = async {
+            let tcp = TcpStream::connect(proxy).await?;
+            Socks5Stream::connect_with_socket(tcp, address).await.map_err(io::Error::other)
+        };
+        let named = |error| io::Error::other(format!("through the proxy {proxy}: {error}"));
+        let socket = Self::new(promptly(through).await.map_err(named)?.into_inner())?;
+        Ok(Self { is_tunnel: true, ..socket })
+    }
+
+    pub(crate) fn tcp(&self) -> Option<&TcpStream> {
+        if let Carrier::Tcp(tcp) = &self.carrier { Some(tcp) } else { None }
+    }
+
+    /// Has the current runtime watch it, in place of the one that opened it.
+    pub(crate) fn move_here(&mut self) -> io::Result<()> {
+        if let Carrier::Tcp(tcp) = &mut self.carrier {
+            *tcp = TcpStream::from_std(SockRef::from(&*tcp).try_clone()?.into())?;
+        }
+        Ok(())
+    }
+
+    fn on(local: SocketAddr, carrier: Carrier) -> Self {
+        Self { carrier, local, hints: Arc::default(), is_tunnel: false, awaits_reply: false }
+    }
+
+    fn stream(&mut self) -> Pin<&mut dyn Duplex> {
+        match &mut self.carrier {
+            Carrier::Tcp(tcp) => Pin::new(tcp),
+            Carrier::Pipe(pipe) => Pin::new(&mut **pipe),
+        }
+    }
+}
+
+/// Gives one step of a dial its time.
+pub(crate) async fn promptly<T>(step: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    let timed_out = |_| io::Error::new(io::ErrorKind::TimedOut, "no answer within 5s");
+    tokio::time::timeout(DIAL_TIMEOUT, step).await.map_err(timed_out)?
 }
 
 impl AsyncRead for Socket {
@@ -53,10 +124,10 @@ impl AsyncRead for Socket {
         task: &mut Context,
         buffer: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
-        ready!(Pin::new(&mut self.tcp).poll_read(task, buffer))?;
+        ready!(self.stream().poll_read(task, buffer))?;
         // Part of the reply may now have been read, so the rest could fall short of the mark.
         if std::mem::take(&mut self.awaits_reply) {
-            os::wake_reader_at(&self.tcp, 1)?;
+            self.tcp().map_or(Ok(()), |tcp| os::wake_reader_at(tcp, 1))?;
         }
         Poll::Ready(Ok(()))
     }
@@ -72,16 +143,21 @@ impl AsyncWrite for Socket {
     }
 
     fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         task: &mut Context,
         slices: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
-        if let bytes @ 1.. = self.hints.reply_bytes.swap(0, Relaxed) {
-            os::wake_reader_at(&self.tcp, bytes)?;
-            self.awaits_reply = true;
+        let Self { carrier, hints, awaits_reply, .. } = self.get_mut();
+        let tcp = match carrier {
+            Carrier::Tcp(tcp) => tcp,
+            Carrier::Pipe(pipe) => return Pin::new(pipe).poll_write_vectored(task, slices),
+        };
+        if let bytes @ 1.. = hints.reply_bytes.swap(0, Relaxed) {
+            os::wake_reader_at(tcp, bytes)?;
+            *awaits_reply = true;
         }
-        if !self.hints.small_bursts.load(Relaxed) {
-            return Pin::new(&mut self.tcp).poll_write_vectored(task, slices);
+        if !hints.small_bursts.load(Relaxed) {
+            return Pin::new(tcp).poll_write_vectored(task, slices);
         }
         let mut room = SMALL_BURST_BYTES;
         let burst = Vec::from_iter(slices.iter().map_while(|slice| {
@@ -90,8 +166,8 @@ impl AsyncWrite for Socket {
             Some(IoSlice::new(part))
         }));
         loop {
-            ready!(self.tcp.poll_write_ready(task))?;
-            match self.tcp.try_io(Interest::WRITABLE, || os::send_burst(&self.tcp, &burst)) {
+            ready!(tcp.poll_write_ready(task))?;
+            match tcp.try_io(Interest::WRITABLE, || os::send_burst(tcp, &burst)) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 sent => return Poll::Ready(sent),
             }
@@ -103,10 +179,10 @@ impl AsyncWrite for Socket {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, task: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.tcp).poll_flush(task)
+        self.stream().poll_flush(task)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, task: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.tcp).poll_shutdown(task)
+        self.stream().poll_shutdown(task)
     }
 }

@@ -14,7 +14,7 @@ use rustls::{
     ServerConfig, SignatureScheme, WantsVerifier,
 };
 
-use crate::{Certificate, SecretKey};
+use crate::{Certificate, Peer, SecretKey};
 
 #[expect(
     deprecated,
@@ -40,9 +40,16 @@ pub(crate) fn client(
     Ok(config)
 }
 
+/// For a dialler that learns from the certificate who has answered.
+pub(crate) fn for_any_member(client: &ClientConfig, ca: &Certificate) -> ClientConfig {
+    let mut config = client.clone();
+    config.dangerous().set_certificate_verifier(Arc::new(Trust::AnyMember(ca.clone())));
+    config
+}
+
 /// For a host that has no certificate yet, and knows the CA only by its fingerprint.
 pub(crate) fn enrolling_client(fingerprint: [u8; 32]) -> Result<ClientConfig, Error> {
-    let verifier = Arc::new(PinnedCa(fingerprint));
+    let verifier = Arc::new(Trust::PinnedCa(fingerprint));
     Ok(client_builder()?
         .dangerous()
         .with_custom_certificate_verifier(verifier)
@@ -95,11 +102,16 @@ pub(crate) fn find_pinned(chain: &[CertificateDer], fingerprint: &[u8; 32]) -> O
     chain.find(|certificate| certificate.fingerprint() == *fingerprint)
 }
 
-/// Finds the pinned CA in the server's chain, then verifies as usual with it as the only root.
+/// Each verifies as usual, once it has found the root or the name.
 #[derive(Debug)]
-struct PinnedCa([u8; 32]);
+enum Trust {
+    /// The only root is the one in the server's chain with this fingerprint.
+    PinnedCa([u8; 32]),
+    /// The name is the principal's that the certificate itself gives.
+    AnyMember(Certificate),
+}
 
-impl ServerCertVerifier for PinnedCa {
+impl ServerCertVerifier for Trust {
     fn verify_server_cert(
         &self,
         end_entity: &CertificateDer,
@@ -108,10 +120,18 @@ impl ServerCertVerifier for PinnedCa {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        let ca = find_pinned(intermediates, &self.0).ok_or(CertificateError::UnknownIssuer)?;
+        let (ca, name) = match self {
+            Self::PinnedCa(pin) => (find_pinned(intermediates, pin), name.to_owned()),
+            Self::AnyMember(ca) => {
+                let own =
+                    Peer::of(end_entity).and_then(|it| it.principal.dns_name().try_into().ok());
+                (Some(ca.clone()), own.unwrap_or_else(|| name.to_owned()))
+            }
+        };
+        let ca = ca.ok_or(CertificateError::UnknownIssuer)?;
         let verifier = WebPkiServerVerifier::builder_with_provider(roots(&ca)?, PROVIDER.clone());
         let verifier = verifier.build().map_err(|error| Error::General(error.to_string()))?;
-        verifier.verify_server_cert(end_entity, &[], name, ocsp, now)
+        verifier.verify_server_cert(end_entity, &[], &name, ocsp, now)
     }
 
     fn verify_tls12_signature(

@@ -12,7 +12,7 @@ use crate::fleet::{Failure, Mailbox};
 const MAX_REQUEST_BYTES: usize = 2048;
 const PEER_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(crate) async fn serve(mut link: Link, from: SocketAddr, mailbox: &Mailbox) {
+pub(crate) async fn serve(mut link: Link, from: SocketAddr, mailbox: Mailbox) {
     let request = timeout(PEER_TIMEOUT, frame::read(&mut link.stream, MAX_REQUEST_BYTES)).await;
     let Ok(Ok::<EnrolRequest, _>(request)) = request else { return };
     let enrolled = match link.is_key_proved(PublicKey(*request.key), &request.proof) {

@@ -13,13 +13,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::anyhow;
-use covey_link::{API_PORT, Listener, MASTER_PORT, Principal, Protocol, disk};
-use tokio::sync::mpsc;
+use covey_link::{API_PORT, Junction, Listener, MASTER_PORT, Principal, Protocol, disk};
+use covey_relay::{Calls, Doorway};
+use futures_util::FutureExt;
 
 use crate::files::Files;
-use crate::fleet::Fleet;
+use crate::fleet::{Fleet, Mailbox, Zones};
 use crate::raft::Replica;
-use crate::store::Tails;
+use crate::store::{TOPOLOGY, Tails};
 
 /// The number of a fleet's first master.
 const FIRST_MASTER: u32 = 1;
@@ -52,37 +53,31 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         Arc::new(charter.authority.new_identity(Principal::Master(FIRST_MASTER), &name)?);
     let tails = Tails::open(&config.data.join("store/tails"))?;
     let files = Files::open(config.data.join("files"))?;
-    let (fleet, mailbox) =
-        Fleet::load(replica.state(), tails.clone(), files.clone(), identity.clone(), &charter)?;
+    let ((mailbox, calls), (doorway, links)) = (Mailbox::new(), Doorway::for_master());
+    let router = http::router(http::Context {
+        mailbox: mailbox.clone(),
+        state: replica.state(),
+        tails: tails.clone(),
+        files: files.clone(),
+        name: name.clone(),
+        join: advertised.join.clone(),
+    });
+    let junction =
+        Junction::open(agents, identity.clone(), move |link, origin| match link.protocol() {
+            Some(Protocol::Control) => doorway.clone().serve(link).boxed(),
+            Some(Protocol::Enrol) => enrol::serve(link, origin.address, mailbox.clone()).boxed(),
+            _ if origin.is_for_api => http::serve(link, origin.via, router.clone()).boxed(),
+            _ => async {}.boxed(),
+        })?;
+    junction.open_api(api, &charter.authority, &advertised.names)?;
+    let record = replica.state().get(TOPOLOGY, ())?.unwrap_or_default();
+    let zones = Zones::new(record, advertised.join.clone(), Calls::new(junction))?;
+    let fleet = Fleet::load(replica.state(), tails, files, identity, &charter, zones, calls)?;
     tracing::info!(
         "master {name}: agents join at {}, the API is at https://{}",
         advertised.join,
         advertised.api[0]
     );
-
-    let (link_events, links) = mpsc::channel(1024);
-    let enrolments = mailbox.clone();
-    tokio::spawn(agents.serve(&identity, move |link, from| {
-        let (mailbox, link_events) = (enrolments.clone(), link_events.clone());
-        async move {
-            match link.protocol() {
-                Some(Protocol::Control) => covey_relay::serve_host(link, link_events).await,
-                Some(Protocol::Enrol) => enrol::serve(link, from, &mailbox).await,
-                _ => {}
-            }
-        }
-    })?);
-    let router = http::router(http::Context {
-        mailbox,
-        state: replica.state(),
-        tails,
-        files,
-        name,
-        join: advertised.join,
-    });
-    tokio::spawn(api.serve_api(&charter.authority, &advertised.names, move |link, _| {
-        http::serve(link, router.clone())
-    })?);
 
     let ended = tokio::select! {
         failure = tokio::spawn(fleet.run(replica.clone(), links)) => Err(failure?),

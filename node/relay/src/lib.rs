@@ -1,8 +1,13 @@
-//! A zone's side of its hosts' control links, and the trackers of its swarms.
+//! The upper ends of control links: a relay's, which pass messages on, and the master's.
 
-mod host_link;
+mod calls;
+mod links;
+mod relay;
+mod routes;
 mod swarms;
-mod zone;
+mod tree;
 
-pub use host_link::{LinkEvent, serve_host};
-pub use zone::{Notice, Zone};
+pub use calls::Calls;
+pub use links::{Doorway, LinkEvent};
+pub use relay::{Relay, Trunk};
+pub use tree::{Member, Notice, Tree};

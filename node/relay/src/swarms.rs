@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 
 use covey_job::wire::Down;
-use covey_job::{HostId, JobId, Key, TICKET_PURPOSE, Ticket};
+use covey_job::{HostId, JobId, TICKET_PURPOSE, Ticket};
 use covey_swarm::{Introduction, Tracker};
 
-use crate::{Notice, Zone};
+use crate::{Member, Notice, Tree};
 
 pub(crate) struct Swarm {
     tracker: Tracker,
@@ -14,7 +14,7 @@ pub(crate) struct Swarm {
     members: HashMap<HostId, String>,
 }
 
-impl Zone {
+impl Tree {
     pub fn open_swarm(&mut self, job: JobId) {
         let swarm = Swarm { tracker: Tracker::new(job.0), members: HashMap::new() };
         self.swarms.insert(job, swarm);
@@ -22,16 +22,18 @@ impl Zone {
 
     /// Tells the hosts that are still feeding to stop.
     pub fn close_swarm(&mut self, job: JobId) {
-        for host in self.swarms.remove(&job).into_iter().flat_map(|swarm| swarm.members.into_keys())
-        {
-            self.send(host, Down::Release { job });
-        }
+        let hosts = self.swarms.remove(&job).into_iter().flat_map(|it| it.members.into_keys());
+        self.send_all(&Vec::from_iter(hosts), &Down::Release { job });
     }
 
     /// Adds those of `hosts` that are online. `complete` ones only feed others.
     pub fn join_swarm(&mut self, job: JobId, hosts: &[HostId], complete: bool) {
         let Some(swarm) = self.swarms.get_mut(&job) else { return };
-        let placed = |host: &HostId| Some((host.0, self.links.get(host)?.place.as_ref()?.1));
+        let placed = |host: &HostId| {
+            let &Member { zone, rack, .. } = self.members.get(host)?;
+            // A zone's hosts are kept close, as a rack's are.
+            Some((host.0, if zone == 0 { rack } else { Some(rack.unwrap_or(0) ^ zone as u64) }))
+        };
         let members: Vec<_> = hosts.iter().filter_map(placed).collect();
         members.iter().for_each(|&(host, _)| _ = swarm.members.entry(HostId(host)).or_default());
         self.track(job, |tracker| {
@@ -75,18 +77,18 @@ impl Zone {
 
     /// `None` if someone that it needs has gone meanwhile.
     fn introduce(&mut self, job: JobId, introduction: Introduction) -> Option<()> {
-        let peer = |host| Some(self.links.get(&HostId(host))?.place.as_ref()?.0.clone());
         let swarm = self.swarms.get(&job)?;
         match introduction {
             Introduction::Feeders { host, feeders } => {
-                let holder = Key::new(self.links.get(&HostId(host))?.key.0);
+                let holder = self.members.get(&HostId(host))?.key;
                 let ticket = Ticket::new(covey_link::unix_ms(), job, holder);
                 let ticket = self.identity.sign(TICKET_PURPOSE, &ticket).into();
+                let peer = |feeder| self.peer(HostId(host), HostId(feeder));
                 let feeders = feeders.into_iter().filter_map(peer).collect();
                 self.send(HostId(host), Down::Feeders { job, ticket, feeders });
             }
             Introduction::Taker { host } => {
-                self.notices.push_back(Notice::Taker { job, peer: peer(host)? })
+                self.notices.push_back(Notice::Taker { job, host: HostId(host) })
             }
             Introduction::CutOff { host } => {
                 let error = swarm.members.get(&HostId(host))?.clone();

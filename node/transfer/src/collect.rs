@@ -10,7 +10,7 @@ use covey_chunking::FilterRules;
 use covey_job::wire::{FromEnd, PayloadHello, Peer, ToEnd};
 use covey_job::{HostId, JobId, Outcome, PathTemplate, PathVariables, Placing, Status};
 use covey_link::{Identity, Link, frame};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::task::AbortHandle;
 
 use crate::receive::failed;
@@ -36,7 +36,14 @@ pub struct CollectJob {
 /// Dropping it stops every transfer. It needs a runtime.
 pub struct Collector {
     shared: Arc<Shared>,
-    hosts: HashMap<HostId, (AbortHandle, Arc<OnceLock<Outcome>>)>,
+    hosts: HashMap<HostId, Collecting>,
+}
+
+struct Collecting {
+    task: AbortHandle,
+    /// The way to it changes when it, or a relay, moves.
+    peer: watch::Sender<Peer>,
+    outcome: Arc<OnceLock<Outcome>>,
 }
 
 struct Shared {
@@ -62,23 +69,27 @@ impl Collector {
         match order {
             ToEnd::Collect { peer, ip, zone } => match self.hosts.get(&peer.id) {
                 // The master has not heard, or has restarted.
-                Some((_, outcome)) => {
-                    outcome.get().into_iter().for_each(|it| self.shared.report(peer.id, it))
+                Some(known) => {
+                    known.outcome.get().into_iter().for_each(|it| self.shared.report(peer.id, it));
+                    known.peer.send_replace(peer);
                 }
                 None => {
                     let (host, shared, outcome) =
                         (peer.id, self.shared.clone(), Arc::new(OnceLock::new()));
-                    let kept = outcome.clone();
+                    let (kept, (peer, latest)) = (outcome.clone(), watch::channel(peer));
                     let task = tokio::spawn(async move {
                         let collected =
-                            shared.collect(&peer, &ip, &zone).await.unwrap_or_else(failed);
+                            shared.collect(&latest, &ip, &zone).await.unwrap_or_else(failed);
                         shared.report(host, outcome.get_or_init(|| collected));
                     });
-                    self.hosts.insert(host, (task.abort_handle(), kept));
+                    self.hosts.insert(
+                        host,
+                        Collecting { task: task.abort_handle(), peer, outcome: kept },
+                    );
                 }
             },
             ToEnd::Forget { host } => {
-                self.hosts.remove(&host).into_iter().for_each(|(task, _)| task.abort())
+                self.hosts.remove(&host).into_iter().for_each(|it| it.task.abort())
             }
             ToEnd::Feed(_) | ToEnd::Stop | ToEnd::Unknown => {}
         }
@@ -87,7 +98,7 @@ impl Collector {
 
 impl Drop for Collector {
     fn drop(&mut self) {
-        self.hosts.values().for_each(|(task, _)| task.abort());
+        self.hosts.values().for_each(|it| it.task.abort());
     }
 }
 
@@ -99,15 +110,16 @@ impl Shared {
     /// A link that breaks is dialled again, and the next transfer resumes from the staging.
     async fn collect(
         self: &Arc<Self>,
-        peer: &Peer,
+        peer: &watch::Receiver<Peer>,
         ip: &str,
         zone: &str,
     ) -> anyhow::Result<Outcome> {
-        let dest = self.dest_for(&peer.name, ip, zone).map_err(|error| anyhow!(error))?;
+        let dest = self.dest_for(&peer.borrow().name, ip, zone).map_err(|error| anyhow!(error))?;
         let mut give_up_at = Instant::now() + FIRST_PATIENCE;
         let (mut received_bytes, mut most_done, mut fruitless) = (0, 0, 0);
         loop {
-            match self.dial(peer).await {
+            let latest = peer.borrow().clone();
+            match self.dial(&latest).await {
                 Ok((_, Err(refusal))) => bail!(refusal),
                 Ok((link, Ok(shape))) => {
                     let (outcome, broke_at) = self.receive(link, shape, dest.clone()).await?;
@@ -147,8 +159,9 @@ impl Shared {
     }
 
     async fn dial(&self, peer: &Peer) -> anyhow::Result<(Link, Offer)> {
-        let mut link = Link::dial_host(&self.identity, &peer.address, peer.id.0).await?;
-        frame::write(&mut link.stream, &PayloadHello::Collect { job: self.job.id }).await?;
+        let hello = PayloadHello::Collect { job: self.job.id };
+        let mut link =
+            crate::dial(&self.identity, peer, &hello).await.map_err(|end| anyhow!("{end}"))?;
         let offer = frame::read(&mut link.stream, MAX_OFFER_BYTES)
             .await
             .context("the host did not list its files")?;

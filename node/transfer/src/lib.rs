@@ -22,6 +22,8 @@ mod take;
 mod tree;
 
 use covey_chunking::{Payload, Segment};
+use covey_job::wire::{PayloadHello, Peer};
+use covey_link::{Identity, Link, frame};
 
 pub use actor::Actor;
 pub use collect::{CollectJob, Collector};
@@ -49,4 +51,15 @@ fn read_segment(
         true => os::read_quietly(file, bytes, segment.offset),
         false => os::read_at(file, bytes, segment.offset).map(|()| false),
     }
+}
+
+async fn dial(
+    identity: &Identity,
+    peer: &Peer,
+    hello: &PayloadHello,
+) -> Result<Link, link_end::LinkEnd> {
+    let route = peer.route.as_ref().map(|route| route.as_slice());
+    let mut link = Link::dial_host(identity, &peer.address, route, peer.id.0).await?;
+    frame::write(&mut link.stream, hello).await?;
+    Ok(link)
 }

@@ -5,15 +5,16 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, SyncSender};
 
+use bytes::Bytes;
 use covey_job::Stream;
-use covey_job::wire::{Chunk, Read, Up};
+use covey_job::wire::{Chunk, Read, Up, encode};
 
 use super::segment_path;
 use crate::os;
 
 const MAX_QUEUED: usize = 256;
 
-type Request = (u64, PathBuf, Read, tokio::sync::mpsc::Sender<Up>);
+type Request = (u64, PathBuf, Read, tokio::sync::mpsc::Sender<Bytes>);
 
 #[derive(Default)]
 pub(crate) struct Librarian(Option<SyncSender<Request>>);
@@ -25,13 +26,13 @@ impl Librarian {
         id: u64,
         folder: PathBuf,
         what: Read,
-        uplink: tokio::sync::mpsc::Sender<Up>,
+        uplink: tokio::sync::mpsc::Sender<Bytes>,
     ) -> bool {
         self.0 = self.0.take().or_else(|| {
             let (sender, requests) = mpsc::sync_channel::<Request>(MAX_QUEUED);
             let serve = move || {
                 for (id, folder, what, uplink) in requests {
-                    _ = uplink.blocking_send(Up::Chunk { id, chunk: read(&folder, what) });
+                    _ = uplink.blocking_send(encode(&Up::Chunk { id, chunk: read(&folder, what) }));
                 }
             };
             std::thread::Builder::new().name("spool".into()).spawn(serve).ok().map(|_| sender)

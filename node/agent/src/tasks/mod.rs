@@ -11,7 +11,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
-use covey_job::wire::{Contact, Down, Hello, Up};
+use covey_dispatch::MasterClock;
+use covey_job::wire::{Contact, Down, Hello, Up, encode};
 use covey_job::{
     CheckedJob, GRANT_PURPOSE, Grant, HostId, JobId, Outcome, PathTemplate, PathVariables, Status,
     Tail, Task,
@@ -24,7 +25,6 @@ use tokio::time::{Instant, MissedTickBehavior};
 use self::ends::{Pulled, Role};
 use self::exec::Command;
 use self::push::TransferNews;
-use crate::clock::MasterClock;
 use crate::host::{self, Reach};
 use crate::journal::{Journal, Running, Stage};
 use crate::leftovers::Leftovers;
@@ -165,23 +165,21 @@ impl Tasks {
         match event {
             UplinkEvent::Message(message) => self.handle_message(message),
             UplinkEvent::Connected(uplink) => {
-                let (contact, facts) = self.describe(uplink.outbound);
                 self.uplink = Some(uplink);
-                let ended = self.journal.unrecorded().map(|(job, _)| job);
-                let running = self.journal.running().map(|(job, _)| job);
-                let jobs = self
-                    .transfers
-                    .keys()
-                    .chain(self.ends.keys())
-                    .chain(self.pulled.keys())
-                    .copied()
-                    .chain(running)
-                    .chain(ended)
-                    .take(Hello::MAX_JOBS)
-                    .collect();
-                self.send(Up::Hello(Hello { contact, facts, jobs }));
+                self.say_hello();
             }
         }
+    }
+
+    fn say_hello(&mut self) {
+        let Some(Uplink { outbound, place, dialled, .. }) = &self.uplink else { return };
+        let (place, dialled) = (*place, dialled.clone());
+        let (contact, facts) = self.describe(*outbound);
+        let ended = self.journal.unrecorded().map(|(job, _)| job);
+        let running = self.journal.running().map(|(job, _)| job);
+        let open = self.transfers.keys().chain(self.ends.keys()).chain(self.pulled.keys());
+        let jobs = open.copied().chain(running).chain(ended).take(Hello::MAX_JOBS).collect();
+        self.send(Up::Hello(Hello { contact, facts, jobs, place, dialled }));
     }
 
     fn describe(&mut self, outbound: IpAddr) -> (Contact, BTreeMap<String, String>) {
@@ -210,7 +208,6 @@ impl Tasks {
             Down::Welcome { zone, now_ms } => {
                 self.master_clock = MasterClock::default();
                 self.master_clock.note(steady_ms(), now_ms);
-                tracing::info!("connected to the master");
                 self.zone = zone;
                 self.repeat_commands();
                 let results =
@@ -228,11 +225,13 @@ impl Tasks {
             }
             Down::Feeders { job, ticket, feeders } => {
                 if let Some(transfer) = self.transfers.get(&job) {
+                    let feeders =
+                        feeders.into_iter().map(|it| it.starting_at(&self.reach.door)).collect();
                     transfer.offer(Arrival::Feeders { ticket: ticket.into_vec(), feeders });
                 }
             }
             Down::Serve { job, spec, grant } => self.serve(job, &spec, &grant),
-            Down::End { job, order } => self.handle_order(job, order),
+            Down::End { job, order } => self.handle_order(job, order.starting_at(&self.reach.door)),
             Down::Cancel { job, discard } => self.cancel(job, discard),
             Down::Read { id, job, read } => self.handle_read(id, job, read),
             Down::Input { job, input } => {
@@ -252,7 +251,15 @@ impl Tasks {
                     os::shed_memory();
                 }
             }
-            Down::Unknown => {}
+            Down::Greet => self.say_hello(),
+            Down::Place(place) => {
+                if let Some(uplink) = self.uplink.as_mut() {
+                    uplink.place = place.digest;
+                }
+                self.zone = place.zone;
+            }
+            // The uplink has dealt with the rest.
+            _ => {}
         }
     }
 
@@ -366,6 +373,6 @@ impl Tasks {
 
     /// A link that is full or gone is dropped, and the next one starts from the journal.
     fn send(&mut self, message: Up) {
-        self.uplink.take_if(|uplink| uplink.urgent.try_send(message).is_err());
+        self.uplink.take_if(|uplink| uplink.urgent.try_send(encode(&message)).is_err());
     }
 }

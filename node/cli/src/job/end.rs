@@ -115,8 +115,8 @@ impl End {
 
 async fn obey(client: &Client, path: &str, role: &mut Role) -> Result<(), ClientError> {
     let mut orders = client.lines(path).await?;
-    while let Some(order) = orders.next().await? {
-        match (&mut *role, order) {
+    while let Some(order) = orders.next::<ToEnd>().await? {
+        match (&mut *role, order.starting_at(&client.door())) {
             (Role::Source(sender), ToEnd::Feed(taker)) => sender.feed(taker),
             (Role::Sink(collector), order) => collector.handle(order),
             (Role::Source(_), _) => {}

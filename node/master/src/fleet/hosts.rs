@@ -1,13 +1,17 @@
 //! Hosts, their labels and their groups.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::ops::Bound;
 
 use covey_api::{Affected, Group, HostInfo, HostSearch, LabelRequest, Page};
+use covey_dispatch::topology::Seat;
 use covey_hosts::{Host, HostSet, ROOT_ZONE, SelectError, Selection, check_name};
-use covey_job::wire::{Contact, Hello, Peer};
-use covey_job::{HostId, JobId, Status};
-use covey_link::PublicKey;
+use covey_job::tree::MASTER;
+use covey_job::wire::{Contact, Down, Hello};
+use covey_job::{HostId, JobId, Key, Status};
+use covey_link::steady_ms;
+use covey_relay::Member;
 
 use super::{Failure, Fleet, random_u64};
 use crate::store::{GROUPS, HOSTS, HostRecord, JOBS, RESULTS, WAVES};
@@ -28,7 +32,7 @@ impl Fleet {
 
     /// How many hosts there are, how many are online, and how many jobs are running.
     pub(crate) fn counts(&self) -> (usize, usize, usize) {
-        (self.hosts.len(), self.zone.online_count(), self.jobs.len())
+        (self.hosts.len(), self.tree.online_count(), self.jobs.len())
     }
 
     pub(crate) fn search_hosts(&self, search: &HostSearch) -> Result<Page<HostInfo>, Failure> {
@@ -116,25 +120,86 @@ impl Fleet {
         (!set.is_empty()).then_some(set)
     }
 
-    pub(super) fn handle_hello(&mut self, id: HostId, key: PublicKey, hello: Hello) {
-        let Some(host) = self.hosts.get(&id).filter(|host| *host.key == key.0) else {
-            return self.zone.refuse(
-                id,
-                "it is not enrolled here; enrol it again with an empty data folder".into(),
-            );
+    pub(super) fn handle_hello(&mut self, id: HostId, parent: HostId, key: Key, hello: Hello) {
+        let (name, seat) = match self.check_hello(id, parent, key, &hello) {
+            Ok(checked) => checked,
+            Err(words) => return self.tree.turn_away(id, parent, &words),
         };
-        if let Err(reason) = check_claims(&hello.contact, &hello.facts) {
-            return self.zone.refuse(id, reason);
+        let has_way = self.tree.admit(id, parent);
+        self.handle_notices();
+        if !has_way {
+            return;
         }
-        tracing::info!("{} is online", host.name);
-        self.zone.admit(
-            Peer { id, name: host.name.clone(), address: hello.contact.address.clone() },
-            ROOT_ZONE,
-        );
+        tracing::info!("{name} is online");
+        let Hello { contact, facts, jobs, place, dialled } = hello;
+        let mut member = Member {
+            name,
+            key,
+            address: contact.address.clone(),
+            zone: seat.zone,
+            rack: None,
+            place,
+        };
+        member.set_rack(self.hosts[&id].labels.get(RACK).map(String::as_str));
+        self.tree.seat(id, member);
         self.offline_since.remove(&id);
-        self.zone.set_rack(id, host.labels.get(RACK).map(String::as_str));
-        self.handle_facts(id, hello.contact, hello.facts);
-        self.handle_online(id, &hello.jobs);
+        let zone = self.zones.topology.zones()[seat.zone].name.clone();
+        // Rounded down, so that hosts which come together share one message.
+        self.tree.send(id, Down::Welcome { zone, now_ms: steady_ms() / 100 * 100 });
+        self.handle_facts(id, contact, facts);
+        self.brief_host(id, true);
+        self.note_way_in(parent, dialled);
+        self.handle_online(id, &jobs);
+    }
+
+    /// Gives the host's name and seat, or else what to tell it.
+    fn check_hello(
+        &mut self,
+        id: HostId,
+        parent: HostId,
+        key: Key,
+        hello: &Hello,
+    ) -> Result<(String, Seat), Vec<Down>> {
+        let refusal = |reason: String| vec![Down::Refused { reason }];
+        if parent != MASTER && !self.seat_of(parent).is_relay {
+            return Err(Vec::new());
+        }
+        let stranger =
+            || refusal("it is not enrolled here; enrol it again with an empty data folder".into());
+        let host = self.hosts.get(&id).filter(|host| host.key == key).ok_or_else(stranger)?;
+        check_claims(&hello.contact, &hello.facts).map_err(refusal)?;
+        let (name, seat) =
+            (host.name.clone(), self.zones.topology.seat(&host.name, &ips_of(&hello.contact)));
+        if self.may_hang_from(seat, parent) {
+            return Ok((name, seat));
+        }
+        // Its parent may have to dial it, and its zone may follow from its addresses.
+        if parent == MASTER && !self.tree.is_online(id) {
+            self.handle_facts(id, hello.contact.clone(), hello.facts.clone());
+        }
+        Err(match self.place_for(seat) {
+            Some(place) if place.digest != hello.place => vec![Down::Place(place.clone())],
+            place => refusal(format!(
+                "it is in the zone {}, and must come through its relays",
+                place.map_or(ROOT_ZONE, |place| &place.zone)
+            )),
+        })
+    }
+
+    /// A relay with a leg in two networks is dialled by its zone's swarms where its hosts reach it.
+    fn note_way_in(&mut self, relay: HostId, dialled: Option<String>) {
+        let Some(address) =
+            dialled.filter(|it| self.tree.member(relay).is_some_and(|known| known.address != *it))
+        else {
+            return;
+        };
+        let mut relays = self.zones.topology.zones()[self.seat_of(relay).zone].relays.iter();
+        let declared = relays.find(|it| it.name.eq_ignore_ascii_case(self.host_name(relay)));
+        if declared.is_some_and(|it| self.addresses_of(it).contains(&address))
+            && let Some(member) = self.tree.member(relay)
+        {
+            member.address = address;
+        }
     }
 
     pub(super) fn handle_facts(
@@ -144,11 +209,13 @@ impl Fleet {
         facts: BTreeMap<String, String>,
     ) {
         if let Err(reason) = check_claims(&contact, &facts) {
-            return self.zone.refuse(id, reason);
+            let parent = self.tree.roster().parent(id).unwrap_or(MASTER);
+            return self.tree.turn_away(id, parent, &[Down::Refused { reason }]);
         }
         if self.hosts.get(&id).is_some_and(|host| host.contact.as_ref() != Some(&contact)) {
             let host = self.hosts.remove(&id).expect("it was just found");
             self.save_host(HostRecord { contact: Some(contact), ..host });
+            self.brief_host(id, false);
         }
         self.inventory.set_facts(id, facts);
     }
@@ -159,23 +226,25 @@ impl Fleet {
     }
 
     fn index_host(&mut self, host: HostRecord) {
-        let ips =
-            host.contact.iter().flat_map(|contact| &contact.ips).filter_map(|ip| ip.parse().ok());
+        let ips = host.contact.as_ref().map(ips_of).unwrap_or_default();
         let facts =
             self.inventory.get(host.id).map(|known| known.facts.clone()).unwrap_or_default();
         let (name, labels) = (host.name.clone(), host.labels.clone());
-        self.inventory.insert(
-            host.id,
-            Host { name, ips: ips.collect(), zone: ROOT_ZONE.into(), labels, facts },
-        );
-        self.zone.set_rack(host.id, host.labels.get(RACK).map(String::as_str));
+        let seat = self.zones.topology.seat(&name, &ips);
+        let zone = self.zones.topology.zones()[seat.zone].name.clone();
+        self.zones.is_stale |= seat.is_relay;
+        self.inventory.insert(host.id, Host { name, ips, zone, labels, facts });
+        if let Some(member) = self.tree.member(host.id) {
+            member.zone = seat.zone;
+            member.set_rack(host.labels.get(RACK).map(String::as_str));
+        }
         self.hosts.insert(host.id, host);
     }
 
     fn describe_host(&self, id: HostId) -> Option<HostInfo> {
         let Host { name, ips, zone, labels, facts } = self.inventory.get(id)?.clone();
         let version = self.hosts.get(&id)?.contact.as_ref().map(|contact| contact.version.clone());
-        let (ip, online) = (ips.first().map(ToString::to_string), self.zone.is_online(id));
+        let (ip, online) = (ips.first().map(ToString::to_string), self.tree.is_online(id));
         Some(HostInfo { host: name, ip, zone, online, version, labels, facts })
     }
 
@@ -226,6 +295,10 @@ pub(super) fn check_labels(labels: &BTreeMap<String, String>) -> Result<(), Fail
         }
     }
     Ok(())
+}
+
+fn ips_of(contact: &Contact) -> Vec<IpAddr> {
+    contact.ips.iter().filter_map(|ip| ip.parse().ok()).collect()
 }
 
 /// What a host says of itself is kept and shown, so it must be small and be text.

@@ -76,7 +76,7 @@ impl Fleet {
             job.and_then(|job| Some((job.supplies.as_mut()?, &job.record)))
         else {
             let input = cut("the job had given up on this host".into());
-            return self.zone.send(host, Down::Input { job: id, input });
+            return self.tree.send(host, Down::Input { job: id, input });
         };
         let (path, size_bytes, end) = match (want.supply, &supplies.script, &mut supplies.stdin) {
             (Supply::Script, Some((path, size_bytes)), _) => {
@@ -108,7 +108,7 @@ impl Fleet {
             Ok(_) => cut("the master's copy is cut short".into()),
             Err(error) => cut(format!("the master cannot read its copy: {error}")),
         };
-        self.zone.send(host, Down::Input { job: id, input });
+        self.tree.send(host, Down::Input { job: id, input });
     }
 
     /// A client is there. Gives how much input there is, and how far hosts have asked, while it is open.

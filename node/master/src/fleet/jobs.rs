@@ -87,7 +87,7 @@ impl Fleet {
     pub(super) fn start_job(&mut self, record: JobRecord, task: &Task, plan: Plan) {
         let (id, now) = (record.id, steady_ms());
         let online =
-            Vec::from_iter(plan.hosts.iter().copied().filter(|&host| self.zone.is_online(host)));
+            Vec::from_iter(plan.hosts.iter().copied().filter(|&host| self.tree.is_online(host)));
         self.add_job(now, record, task, plan);
         self.drive(id, |rollout| rollout.handle_online(now, online));
         self.after_commit(move |fleet| fleet.summon_end(id));
@@ -139,18 +139,18 @@ impl Fleet {
                     known.rollout.handle_heard(steady_ms(), host)
                 }
                 Some(Job { transfer: Some(transfer), .. }) if transfer.complete.contains(&host) => {
-                    self.zone.join_swarm(job, &[host], true);
+                    self.tree.join_swarm(job, &[host], true);
                 }
                 known => {
                     let is_over = known.is_none();
                     if let Some(halt) =
                         self.state.get(JOBS, job).ok().flatten().and_then(|it| it.halt)
                     {
-                        self.zone.send(host, Down::Cancel { job, discard: halt.discard });
+                        self.tree.send(host, Down::Cancel { job, discard: halt.discard });
                     }
-                    self.zone.send(host, Down::Release { job });
+                    self.tree.send(host, Down::Release { job });
                     if is_over {
-                        self.zone.send(host, Down::End { job, order: ToEnd::Stop });
+                        self.tree.send(host, Down::End { job, order: ToEnd::Stop });
                     }
                 }
             }
@@ -173,7 +173,12 @@ impl Fleet {
     }
 
     pub(super) fn next_deadline(&self) -> Option<UnixMs> {
-        self.jobs.values().filter_map(Job::deadline).chain(self.reads.deadline()).min()
+        self.jobs
+            .values()
+            .filter_map(Job::deadline)
+            .chain(self.reads.deadline())
+            .chain(self.zones.settle_at)
+            .min()
     }
 
     pub(super) fn handle_deadlines(&mut self) {
@@ -210,7 +215,7 @@ impl Fleet {
             record,
         };
         match task {
-            Task::Push(_) => self.zone.open_swarm(id),
+            Task::Push(_) => self.tree.open_swarm(id),
             Task::Exec(exec) => {
                 let patience_ms =
                     job.record.input_end.is_none().then_some(job.record.patience.lost_after_ms);
@@ -249,7 +254,7 @@ impl Fleet {
                     let discard =
                         self.jobs[&id].record.halt.as_ref().is_some_and(|halt| halt.discard);
                     self.after_commit(move |fleet| {
-                        fleet.zone.send(host, Down::Cancel { job: id, discard })
+                        fleet.tree.send(host, Down::Cancel { job: id, discard })
                     })
                 }
                 Action::End { host, outcome, took_ms } => {
@@ -270,19 +275,22 @@ impl Fleet {
     fn send_grants(&mut self, id: JobId, mut hosts: Vec<HostId>) {
         let Some(job) = self.jobs.get(&id) else { return };
         hosts.retain(|&host| job.rollout.may_grant(host));
-        let spec = &job.spec;
+        // Hosts that hang from one relay share their grants, and so the messages that carry them.
+        hosts.sort_by_cached_key(|&host| self.tree.roster().parent(host));
+        let (spec, soonest) = (&job.spec, steady_ms() + DELIVERY_MS);
+        let by_ms = |host| job.rollout.start_by(host).map(|by| by.max(soonest));
         for hosts in hosts.chunks(Grant::MAX_HOSTS) {
             let grant =
                 self.identity.sign(GRANT_PURPOSE, &Grant::new(unix_ms(), self.epoch, spec, hosts));
-            for &host in hosts {
-                let by_ms = job.rollout.start_by(host).map(|by| by.max(steady_ms() + DELIVERY_MS));
+            for hosts in hosts.chunk_by(|&one, &other| by_ms(one) == by_ms(other)) {
                 let (spec, grant) = (spec.clone(), grant.clone().into());
-                self.zone.send(host, Down::Start { job: id, spec, grant, by_ms });
+                self.tree
+                    .send_all(hosts, &Down::Start { job: id, spec, grant, by_ms: by_ms(hosts[0]) });
             }
         }
         match job.transfer.as_ref().is_some_and(|transfer| transfer.is_pull) {
             true => self.admit_to_pull(id, &hosts),
-            false => self.zone.join_swarm(id, &hosts, false),
+            false => self.tree.join_swarm(id, &hosts, false),
         }
     }
 }

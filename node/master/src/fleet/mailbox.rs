@@ -24,9 +24,14 @@ pub(crate) enum Failure {
 }
 
 #[derive(Clone)]
-pub(crate) struct Mailbox(pub(super) mpsc::Sender<Call>);
+pub(crate) struct Mailbox(mpsc::Sender<Call>);
 
 impl Mailbox {
+    pub(crate) fn new() -> (Self, mpsc::Receiver<Call>) {
+        let (sender, calls) = mpsc::channel(1024);
+        (Self(sender), calls)
+    }
+
     pub(crate) async fn read<T: Send + 'static>(
         &self,
         read: impl FnOnce(&mut Fleet) -> Result<T, Failure> + Send + 'static,

@@ -4,6 +4,7 @@
 //! reply, a grant, an acknowledgement) waits for the commit. One commit is in flight at a time, and
 //! all that is staged meanwhile shares the next.
 
+mod health;
 mod hosts;
 mod input;
 mod jobs;
@@ -14,30 +15,34 @@ mod results;
 mod submit;
 mod tokens;
 mod transfer;
+mod zones;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
+use covey_dispatch::Heard;
 use covey_hosts::Inventory;
-use covey_job::wire::{ToEnd, Up};
+use covey_job::wire::Up;
 use covey_job::{HostId, JobId, UnixMs};
 use covey_link::{Authority, Identity, steady_ms};
-use covey_relay::{LinkEvent, Notice, Zone};
+use covey_relay::{LinkEvent, Notice, Tree};
 use futures_util::future::{Fuse, FusedFuture, FutureExt};
 use tokio::sync::mpsc;
 
+use self::health::Echoes;
 use self::jobs::Job;
 pub(crate) use self::jobs::{News, Watch};
 pub(crate) use self::mailbox::{Failure, Mailbox};
 pub(crate) use self::output::Answers;
 use self::output::Reads;
 pub(crate) use self::submit::Caller;
+pub(crate) use self::zones::Zones;
 use crate::files::Files;
 use crate::raft::Replica;
 use crate::store::{Change, Charter, HostRecord, State, Submission, Tails, TokenRecord};
 
-type Call = Box<dyn FnOnce(&mut Fleet) + Send>;
+pub(crate) type Call = Box<dyn FnOnce(&mut Fleet) + Send>;
 
 /// Past this many staged changes, nothing more is taken in until the store catches up.
 const MAX_STAGED: usize = 50_000;
@@ -51,7 +56,9 @@ pub(crate) struct Fleet {
     identity: Arc<Identity>,
     authority: Authority,
     epoch: u64,
-    zone: Zone,
+    tree: Tree,
+    zones: Zones,
+    echoes: Echoes,
     inventory: Inventory,
     hosts: BTreeMap<HostId, HostRecord>,
     /// A host that is not here has been offline since `started_ms`, if it is offline at all.
@@ -76,8 +83,9 @@ impl Fleet {
         files: Files,
         identity: Arc<Identity>,
         charter: &Charter,
-    ) -> anyhow::Result<(Self, Mailbox)> {
-        let (sender, calls) = mpsc::channel(1024);
+        zones: Zones,
+        calls: mpsc::Receiver<Call>,
+    ) -> anyhow::Result<Self> {
         let mut fleet = Self {
             state,
             tails,
@@ -86,7 +94,9 @@ impl Fleet {
             offline_since: HashMap::new(),
             started_ms: steady_ms(),
             reads: Reads::default(),
-            zone: Zone::new(identity.clone()),
+            tree: Tree::new(identity.clone()),
+            zones,
+            echoes: Echoes::new(),
             identity,
             authority: charter.authority.clone(),
             epoch: charter.epoch,
@@ -100,10 +110,11 @@ impl Fleet {
             after_commit: Vec::new(),
             calls,
         };
+        fleet.index_zones();
         fleet.load_hosts()?;
         fleet.load_tokens()?;
         fleet.load_jobs()?;
-        Ok((fleet, Mailbox(sender)))
+        Ok(fleet)
     }
 
     /// Runs until the store fails.
@@ -115,6 +126,7 @@ impl Fleet {
         let mut commit = std::pin::pin!(Fuse::terminated());
         let mut events = Vec::new();
         loop {
+            self.finish_turn();
             if commit.is_terminated() && !(self.staged.is_empty() && self.after_commit.is_empty()) {
                 let (changes, then) =
                     (std::mem::take(&mut self.staged), std::mem::take(&mut self.after_commit));
@@ -132,24 +144,36 @@ impl Fleet {
                 Some(call) = self.calls.recv(), if has_room => call(&mut self),
                 1.. = links.recv_many(&mut events, EVENTS_A_TURN), if has_room => {
                     for event in events.drain(..) {
-                        self.zone.handle(event);
+                        self.tree.handle(event);
                         self.handle_notices();
                     }
                 }
                 () = tokio::time::sleep(wait.unwrap_or_default()), if wait.is_some() => {}
             }
-            self.handle_deadlines();
+        }
+    }
+
+    fn finish_turn(&mut self) {
+        self.handle_deadlines();
+        self.tend_zones();
+        self.handle_notices();
+        // Sending may end a link, and that may cause more to be sent.
+        while self.tree.flush() {
             self.handle_notices();
         }
     }
 
     fn handle_notices(&mut self) {
-        while let Some(notice) = self.zone.poll_notice() {
+        while let Some(notice) = self.tree.poll_notice() {
             match notice {
-                Notice::Hello { host, key, hello } => self.handle_hello(host, key, hello),
-                Notice::Offline { host } => self.handle_offline(host),
-                Notice::Message { host, message } => self.handle_message(host, message),
-                Notice::Taker { job, peer } => self.order_end(job, ToEnd::Feed(peer)),
+                Notice::Heard(Heard::Hello { host, parent, key, hello }) => {
+                    self.handle_hello(host, parent, key, hello)
+                }
+                Notice::Heard(Heard::Offline { host }) => self.handle_offline(host),
+                Notice::Heard(Heard::Message { host, message }) => {
+                    self.handle_message(host, message)
+                }
+                Notice::Taker { job, host } => self.introduce_taker(job, host),
                 Notice::CutOff { host, job, error } => self.handle_cut_off(job, host, &error),
             }
         }
@@ -166,6 +190,7 @@ impl Fleet {
             Up::Chunk { id, chunk } => self.reads.handle_chunk(host, id, chunk),
             Up::Want { job, want } => self.handle_want(job, host, want),
             Up::Result { job, outcome } => self.handle_result(job, host, outcome),
+            Up::Echo { id, has_quic } => self.handle_echo(host, id, has_quic),
             _ => {}
         }
     }

@@ -74,11 +74,11 @@ impl Fleet {
     ) {
         let now = steady_ms();
         for ask @ Ask { host, stream, offset, length } in asks {
-            if self.zone.is_online(host) {
+            if self.tree.is_online(host) {
                 self.reads.last_id += 1;
                 let (id, read) = (self.reads.last_id, Read { reader, stream, offset, length });
                 self.reads.pending.insert(id, (now + READ_PATIENCE_MS, ask, answers.clone()));
-                self.zone.send(host, Down::Read { id, job, read });
+                self.tree.send(host, Down::Read { id, job, read });
             } else {
                 let since = self.offline_since.get(&host).unwrap_or(&self.started_ms);
                 _ = answers.send((ask, Answer::Offline { lasting: now > since + RECONNECT_MS }));

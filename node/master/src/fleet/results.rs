@@ -35,7 +35,12 @@ impl Fleet {
         outcome: Outcome,
         took_ms: u64,
     ) {
-        let outcome = self.keep_tails(id, host, outcome);
+        let mut outcome = self.keep_tails(id, host, outcome);
+        if matches!(outcome.status, Status::Unreachable | Status::Lost)
+            && let Some((error, hop)) = outcome.error.as_mut().zip(self.broken_hop(host))
+        {
+            *error = format!("{error}; {hop}");
+        }
         let (status, result) = (outcome.status, self.result_of(host, outcome, took_ms));
         let Some(job) = self.jobs.get_mut(&id) else { return };
         self.staged.push(RESULTS.put((id, job.counts.total()), &ResultRecord { id: host, result }));
@@ -48,25 +53,25 @@ impl Fleet {
             tracing::info!(job = %id, "ended: {}", job.counts);
         }
         match status {
-            Status::Ok => self.zone.join_swarm(id, &[host], true),
-            _ => self.zone.leave_swarm(id, host),
+            Status::Ok => self.tree.join_swarm(id, &[host], true),
+            _ => self.tree.leave_swarm(id, host),
         }
         if status == Status::Lost {
             let started_ms = steady_ms().saturating_sub(took_ms);
             self.staged.push(LOST.put((id, host), &Lost { host, started_ms, late: None }));
-            self.zone.send(host, Down::Release { job: id });
+            self.tree.send(host, Down::Release { job: id });
         }
         self.after_commit(move |fleet| {
             fleet.jobs.get(&id).inspect(|job| job.recorded.send_modify(|_| ()));
             if is_pull {
                 fleet.order_end(id, ToEnd::Forget { host });
-                fleet.zone.send(host, Down::Release { job: id });
+                fleet.tree.send(host, Down::Release { job: id });
             }
             if over {
                 fleet.order_end(id, ToEnd::Stop);
                 let supplies = fleet.jobs.remove(&id).and_then(|job| job.supplies);
                 supplies.into_iter().for_each(|supplies| fleet.close_input(id, supplies));
-                fleet.zone.close_swarm(id);
+                fleet.tree.close_swarm(id);
             }
         });
     }
@@ -87,12 +92,12 @@ impl Fleet {
             self.staged.push(JOBS.put(id, &record));
         }
         lost.iter()
-            .for_each(|lost| self.zone.send(lost.host, Down::Cancel { job: id, discard: false }));
+            .for_each(|lost| self.tree.send(lost.host, Down::Cancel { job: id, discard: false }));
         Ok(open + lost.len())
     }
 
     fn acknowledge(&mut self, job: JobId, host: HostId) {
-        self.after_commit(move |fleet| fleet.zone.send(host, Down::Recorded { job }));
+        self.after_commit(move |fleet| fleet.tree.send(host, Down::Recorded { job }));
     }
 
     fn result_of(&self, host: HostId, outcome: Outcome, took_ms: u64) -> HostResult {

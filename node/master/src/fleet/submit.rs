@@ -23,6 +23,8 @@ const MAX_NAME_BYTES: usize = 255;
 pub(crate) struct Caller {
     pub(crate) name: String,
     pub(crate) key: PublicKey,
+    /// The agent that it says it has come in by. Routes for its transfers start there.
+    pub(crate) via: Option<HostId>,
 }
 
 impl Fleet {
@@ -66,7 +68,7 @@ impl Fleet {
             .map(|old| self.reuse_input(old, (!request.dry_run).then_some(id)))
             .transpose()?;
         let absent =
-            Vec::from_iter(hosts.iter().copied().filter(|&host| !self.zone.is_online(host)));
+            Vec::from_iter(hosts.iter().copied().filter(|&host| !self.tree.is_online(host)));
         let answer = Submitted {
             absent: self.fold(absent.iter().copied()),
             repeat: false,
@@ -152,7 +154,7 @@ impl Fleet {
         let (mut hosts, offline): (Vec<_>, _) = self
             .select(&selection)?
             .into_iter()
-            .partition(|&host| !request.skip_offline || self.zone.is_online(host));
+            .partition(|&host| !request.skip_offline || self.tree.is_online(host));
         if let Some(count) = pick {
             covey_hosts::pick(&mut hosts, count, random_u64());
         }

@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use covey_chunking::Shape;
 use covey_dispatch::Halt;
+use covey_job::tree::MASTER;
 use covey_job::wire::{Down, FromEnd, Peer, ToEnd};
 use covey_job::{
     End, Event, GRANT_PURPOSE, Grant, HostId, JobId, JobSpec, Status, Task, UnixMs,
@@ -27,6 +28,8 @@ pub(super) struct Transfer {
     /// A push's, once its source has given it.
     shape: Option<Shape>,
     client: Option<mpsc::Sender<ToEnd>>,
+    /// The agent that the client has come in by.
+    via: Option<HostId>,
     /// Whether the end has ever been in touch.
     met: bool,
     /// When the end was last in touch or a host last gained, and when to look again.
@@ -50,6 +53,7 @@ impl Transfer {
             is_pull,
             shape,
             client: None,
+            via: None,
             met,
             seen: now,
             check_at: now,
@@ -84,7 +88,7 @@ impl Fleet {
             return Err(Failure::Busy(format!("job {id} already has its client")));
         }
         let (sender, orders) = mpsc::channel(MAX_QUEUED);
-        transfer.client = Some(sender);
+        (transfer.client, transfer.via) = (Some(sender), caller.via);
         self.brief_end(id);
         Ok(orders)
     }
@@ -107,11 +111,11 @@ impl Fleet {
     /// Grants the job to the host that is its end, if it has one and that is online.
     pub(super) fn summon_end(&mut self, id: JobId) {
         let Some(Job { transfer: Some(transfer), spec, .. }) = self.jobs.get(&id) else { return };
-        if let Some(host) = transfer.end.host.filter(|&host| self.zone.is_online(host)) {
+        if let Some(host) = transfer.end.host.filter(|&host| self.tree.is_online(host)) {
             let grant = self
                 .identity
                 .sign(GRANT_PURPOSE, &Grant::new(unix_ms(), self.epoch, spec, &[host]));
-            self.zone.send(host, Down::Serve { job: id, spec: spec.clone(), grant: grant.into() });
+            self.tree.send(host, Down::Serve { job: id, spec: spec.clone(), grant: grant.into() });
             self.brief_end(id);
         }
     }
@@ -119,7 +123,7 @@ impl Fleet {
     pub(super) fn order_end(&mut self, id: JobId, order: ToEnd) {
         let Some(transfer) = self.transfer(id) else { return };
         match transfer.end.host {
-            Some(host) => self.zone.send(host, Down::End { job: id, order }),
+            Some(host) => self.tree.send(host, Down::End { job: id, order }),
             None => _ = transfer.client.take_if(|client| client.try_send(order).is_err()),
         }
     }
@@ -127,18 +131,30 @@ impl Fleet {
     /// Tells a pull's sink of hosts that have been granted the job.
     pub(super) fn admit_to_pull(&mut self, id: JobId, hosts: &[HostId]) {
         for &host in hosts {
-            let (Some(known), Some(record)) = (self.inventory.get(host), self.hosts.get(&host))
+            let (Some(known), Some(peer)) = (self.inventory.get(host), self.peer_for_end(id, host))
             else {
                 continue;
             };
-            let (Some(contact), Some(ip)) = (&record.contact, known.ips.first()) else { continue };
-            let peer =
-                Peer { id: host, name: known.name.clone(), address: contact.address.clone() };
+            let Some(ip) = known.ips.first() else { continue };
             self.order_end(
                 id,
                 ToEnd::Collect { peer, ip: ip.to_string(), zone: known.zone.clone() },
             );
         }
+    }
+
+    pub(super) fn introduce_taker(&mut self, id: JobId, host: HostId) {
+        if let Some(peer) = self.peer_for_end(id, host) {
+            self.order_end(id, ToEnd::Feed(peer));
+        }
+    }
+
+    /// Without a live route, the host's own address is all there is to try.
+    fn peer_for_end(&self, job: JobId, id: HostId) -> Option<Peer> {
+        let (transfer, host) = (self.jobs.get(&job)?.transfer.as_ref()?, self.hosts.get(&id)?);
+        let (name, address) = (host.name.clone(), host.contact.as_ref()?.address.clone());
+        let routed = self.tree.peer(transfer.end.host.or(transfer.via).unwrap_or(MASTER), id);
+        routed.or(Some(Peer { id, name, address, route: None }))
     }
 
     /// Stops the earlier runs of this command whose client has died, to free their staging on `hosts`.
@@ -199,7 +215,7 @@ impl Fleet {
         let never_came = host.is_some() && !transfer.met;
         let limit_ms =
             if never_came { record.patience.wait_ms } else { record.patience.lost_after_ms };
-        if host.map_or(transfer.has_client(), |host| self.zone.is_online(host)) {
+        if host.map_or(transfer.has_client(), |host| self.tree.is_online(host)) {
             transfer.seen = now;
         } else if now > transfer.seen + limit_ms {
             let name = host.map_or(String::new(), |host| format!(" {}", self.host_name(host)));
@@ -225,7 +241,7 @@ impl Fleet {
             let hosts = Vec::from_iter(rollout.running().filter(|&host| rollout.may_grant(host)));
             self.admit_to_pull(id, &hosts);
         } else {
-            self.zone.attach_source(id);
+            self.tree.attach_source(id);
         }
     }
 
@@ -240,7 +256,7 @@ impl Fleet {
                 self.handle_shape(id, shape).err().map(|error| format!("{error:#}"))
             }
             FromEnd::TakerLost { host, error } => {
-                return self.zone.taker_lost(id, host, plain_text(&error));
+                return self.tree.taker_lost(id, host, plain_text(&error));
             }
             FromEnd::Failed { error } => Some(plain_text(&error)),
             FromEnd::Collected { host, mut outcome } if is_pull => {

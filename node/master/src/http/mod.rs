@@ -5,6 +5,7 @@ mod events;
 mod follower;
 mod hosts;
 mod jobs;
+mod topology;
 mod uploads;
 
 use std::sync::Arc;
@@ -18,7 +19,8 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, post};
 use axum::{Extension, Json, Router};
 use covey_api::Problem;
-use covey_link::{Link, Peer};
+use covey_job::HostId;
+use covey_link::{Link, Node, Peer};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use hyper_util::service::TowerToHyperService;
@@ -56,6 +58,8 @@ pub(crate) fn router(context: Context) -> Router {
         .route("/v1/hosts/labels", post(hosts::label))
         .route("/v1/groups", get(hosts::groups).post(hosts::set_group))
         .route("/v1/groups/{name}", delete(hosts::remove_group))
+        .route("/v1/topology", get(topology::show).post(topology::apply))
+        .route("/v1/topology/route/{host}", get(topology::route))
         .route("/v1/jobs", get(jobs::list).post(jobs::submit))
         .route("/v1/jobs/{id}", get(jobs::show))
         .route("/v1/jobs/{id}/events", get(events::get).post(events::post))
@@ -72,9 +76,9 @@ pub(crate) fn router(context: Context) -> Router {
         .with_state(Arc::new(context))
 }
 
-pub(crate) async fn serve(link: Link, router: Router) {
+pub(crate) async fn serve(link: Link, via: Option<Node>, router: Router) {
     let peer = link.peer();
-    let service = TowerToHyperService::new(router.layer(Extension(peer)));
+    let service = TowerToHyperService::new(router.layer(Extension((peer, via.map(HostId)))));
     let mut builder = Builder::new(TokioExecutor::new());
     builder.http1().timer(TokioTimer::new());
     builder
@@ -89,13 +93,13 @@ pub(crate) async fn serve(link: Link, router: Router) {
 }
 
 async fn authenticate(
-    Extension(peer): Extension<Option<Peer>>,
+    Extension((peer, via)): Extension<(Option<Peer>, Option<HostId>)>,
     mut request: Request,
     next: Next,
 ) -> Response {
     let refusal = match peer {
         Some(Peer { principal, key }) if principal == ADMIN.0 => {
-            request.extensions_mut().insert(Caller { name: ADMIN.1.into(), key });
+            request.extensions_mut().insert(Caller { name: ADMIN.1.into(), key, via });
             return next.run(request).await;
         }
         Some(peer) => {

@@ -14,6 +14,7 @@ use serde_bytes::{ByteArray, ByteBuf};
 use super::Table;
 
 pub(crate) const CHARTER: Table<(), Charter> = Table::new(b'c');
+pub(crate) const TOPOLOGY: Table<(), TopologyRecord> = Table::new(b'z');
 pub(crate) const HOSTS: Table<HostId, HostRecord> = Table::new(b'h');
 /// By the hash of the name.
 pub(crate) const GROUPS: Table<Hash, Group> = Table::new(b'g');
@@ -40,6 +41,13 @@ pub(crate) const LOST: Table<(JobId, HostId), Lost> = Table::new(b'l');
 pub(crate) struct Charter {
     pub(crate) authority: Authority,
     pub(crate) epoch: u64,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct TopologyRecord {
+    /// Zero until a topology is first applied.
+    pub(crate) version: u64,
+    pub(crate) text: String,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -9,7 +9,7 @@ use anyhow::bail;
 use covey_chunking::PieceIndex;
 use covey_job::wire::{PayloadHello, Peer};
 use covey_job::{HostId, JobId};
-use covey_link::{Identity, Link, PublicKey, frame};
+use covey_link::{Identity, Link, PublicKey};
 use covey_swarm::{
     Download, DownloadAction, FeederKind, LinkId, MAX_WINDOW, Request, Time, ToFeeder, Violation,
 };
@@ -115,16 +115,14 @@ impl Feeders {
                 continue;
             }
             let hello = PayloadHello::Take { job: self.job, ticket: ticket.to_vec().into() };
-            let (identity, address, host) = (self.identity.clone(), peer.address.clone(), peer.id);
+            let (identity, feeder) = (self.identity.clone(), peer.clone());
             let stagger = STAGGER * turn.saturating_sub(FIRST_DIALS);
             let delay = (stagger + DIAL_DELAY * self.losses).min(MAX_DIAL_DELAY);
             self.add(Some(peer), async move {
                 if !delay.is_zero() {
                     tokio::time::sleep(delay).await;
                 }
-                let mut link = Link::dial_host(&identity, &address, host.0).await?;
-                frame::write(&mut link.stream, &hello).await?;
-                Ok(link)
+                crate::dial(&identity, &feeder, &hello).await
             });
         }
     }

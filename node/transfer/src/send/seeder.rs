@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use covey_job::HostId;
 use covey_job::wire::{PayloadHello, Peer};
-use covey_link::{Identity, Link, frame};
+use covey_link::{Identity, Link};
 use covey_swarm::{HashBook, Seed, Serve};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
@@ -118,11 +118,7 @@ impl Seeder {
         };
         let (identity, hello, host) =
             (self.hasher.identity.clone(), PayloadHello::Feed { job: self.job.id }, peer.id);
-        let open = async move {
-            let mut link = Link::dial_host(&identity, &peer.address, host.0).await?;
-            frame::write(&mut link.stream, &hello).await?;
-            Ok(link)
-        };
+        let open = async move { crate::dial(&identity, &peer, &hello).await };
         (!self.takers.feeds(host) && !self.takers.add(host, open)).then_some(host)
     }
 }

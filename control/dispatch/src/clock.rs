@@ -7,18 +7,18 @@ use covey_job::UnixMs;
 const DRIFT: u64 = 1000;
 
 /// The best reading so far, and this host's steady time when it came.
-#[derive(Default)]
-pub(crate) struct MasterClock(UnixMs, u64);
+#[derive(Clone, Copy, Default)]
+pub struct MasterClock(UnixMs, u64);
 
 impl MasterClock {
     /// A reading that was itself held up changes nothing.
-    pub(crate) fn note(&mut self, now: u64, reading: UnixMs) {
+    pub fn note(&mut self, now: u64, reading: UnixMs) {
         if reading >= self.at_least(now) {
             *self = Self(reading, now);
         }
     }
 
-    pub(crate) fn at_least(&self, now: u64) -> UnixMs {
+    pub fn at_least(&self, now: u64) -> UnixMs {
         let elapsed = if self.0 == 0 { 0 } else { now - self.1 };
         self.0.saturating_add(elapsed - elapsed.div_ceil(DRIFT))
     }

@@ -1,0 +1,266 @@
+//! Keeps the control link up, to the master or a relay, and moves it when there is a better one.
+
+mod place;
+mod search;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use covey_job::wire::{Down, MAX_DOWN_BYTES, Up, WRAPPING_BYTES, encode};
+use covey_link::{Backoff, HEARTBEAT_EVERY, Heartbeat, Outgoing, Upward, frame};
+use covey_relay::{Relay, Trunk};
+use futures_util::future::{Fuse, FusedFuture, FutureExt};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until};
+
+pub(crate) use self::place::KeptPlace;
+pub(crate) use self::search::Finder;
+use self::search::{Found, Rank, Route, Wish};
+
+const MAX_QUEUED: usize = 4096;
+const MAX_QUEUED_RELAYED: usize = 64;
+const MAX_QUEUED_CHUNKS: usize = 16;
+/// A link that ends sooner counts as a failed try, so that a refused host does not hammer.
+const STEADY_AFTER: Duration = Duration::from_secs(1);
+/// A relay with siblings beats each second. After this much silence, they are tried.
+const SUSPECT_AFTER: Duration = Duration::from_millis(2500);
+/// How long a relay has to find its way to the master, before its siblings are tried.
+const ADRIFT_PATIENCE: Duration = Duration::from_secs(3);
+
+/// Dropping it closes the link, and another is dialled.
+pub(crate) struct Uplink {
+    pub(crate) urgent: mpsc::Sender<Bytes>,
+    /// For chunks of output, which must delay nothing else.
+    pub(crate) bulk: mpsc::Sender<Bytes>,
+    /// This end's address.
+    pub(crate) outbound: IpAddr,
+    /// These two go in a hello.
+    pub(crate) place: u32,
+    pub(crate) dialled: Option<String>,
+}
+
+pub(crate) enum UplinkEvent {
+    Connected(Uplink),
+    Message(Down),
+}
+
+pub(crate) struct Keeper {
+    pub(crate) finder: Arc<Finder>,
+    pub(crate) place: KeptPlace,
+    pub(crate) relay: Relay,
+    pub(crate) events: mpsc::Sender<UplinkEvent>,
+}
+
+/// One link's state.
+struct Session {
+    route: Route,
+    trunk: Trunk,
+    heard_at: Instant,
+    /// Since when the master has not known of this link.
+    adrift_since: Option<Instant>,
+    /// Its place has changed, so it chooses again even if this link will do.
+    is_unsettled: bool,
+    /// The earliest that it may search again.
+    search_at: Instant,
+    backoff: Backoff,
+}
+
+struct Beat;
+
+impl Keeper {
+    pub(crate) async fn run(mut self) {
+        let (mut backoff, mut last_error, mut next) = (self.backoff(), String::new(), None);
+        let mut calls = self.finder.junction.watch_borders();
+        while !self.events.is_closed() {
+            calls.mark_unchanged();
+            let (began, place) = (Instant::now(), self.place.get());
+            let found = match next.take() {
+                Some(found) => Ok(found),
+                None => self.finder.clone().search(place.clone(), Wish::Any).await,
+            };
+            let error = match found {
+                Ok(found) => {
+                    let name = found.route.name.clone();
+                    let ended = self.hold(found).await;
+                    self.relay.detach();
+                    self.finder.junction.set_upward(None);
+                    if began.elapsed() > STEADY_AFTER {
+                        (backoff, last_error) = (self.backoff(), String::new());
+                    }
+                    match ended {
+                        Ok(better) => next = Some(better),
+                        Err(_) if self.place.get() != place => {}
+                        Err(end) => {
+                            tracing::warn!("lost the link to {name}: {end}; will keep trying")
+                        }
+                    }
+                    if next.is_some() || self.place.get() != place {
+                        continue;
+                    }
+                    None
+                }
+                Err(error) => Some(error),
+            };
+            if let Some(error) = error.filter(|error| *error != last_error) {
+                tracing::warn!("{error}; will keep trying");
+                last_error = error;
+            }
+            _ = tokio::time::timeout(backoff.wait(), calls.changed()).await;
+        }
+    }
+
+    /// Runs a link until it ends, or a better one has been found.
+    async fn hold(&mut self, Found { link, route, .. }: Found) -> Result<Found, std::io::Error> {
+        let (urgent, relayed, bulk) = (
+            mpsc::channel(MAX_QUEUED),
+            mpsc::channel(MAX_QUEUED_RELAYED),
+            mpsc::channel(MAX_QUEUED_CHUNKS),
+        );
+        let uplink = Uplink {
+            urgent: urgent.0,
+            bulk: bulk.0.clone(),
+            outbound: link.local_address().ip().to_canonical(),
+            place: self.place.get().map_or(0, |place| place.digest),
+            dialled: route.address(),
+        };
+        _ = self.events.send(UplinkEvent::Connected(uplink)).await;
+        self.finder.junction.set_upward(Some(route.way.clone()));
+
+        let outgoing = Outgoing { urgent: urgent.1, relayed: Some(relayed.1), bulk: Some(bulk.1) };
+        let ((sender, mut messages), mut pump) = (mpsc::channel(64), JoinSet::new());
+        pump.spawn(async move {
+            let read = |bytes: Bytes| frame::decode::<Down>(&bytes).map(Some);
+            covey_link::pump(link, outgoing, Beat, MAX_DOWN_BYTES + WRAPPING_BYTES, &sender, read)
+                .await
+        });
+        let now = Instant::now();
+        let mut session = Session {
+            route,
+            trunk: Trunk { urgent: relayed.0, bulk: bulk.0 },
+            heard_at: now,
+            adrift_since: Some(now),
+            is_unsettled: false,
+            search_at: now + STEADY_AFTER,
+            backoff: self.backoff(),
+        };
+        let mut search = Fuse::terminated();
+        loop {
+            let due = self.search_due(&session).filter(|_| search.is_terminated());
+            tokio::select! {
+                biased;
+                message = messages.recv() => match message {
+                    Some(message) => self.handle(&mut session, message).await,
+                    None => return Err(pump.join_all().await.remove(0)),
+                },
+                found = &mut search => {
+                    session.search_at = Instant::now() + session.backoff.wait();
+                    if let Some(better) = self.judge(&mut session, found) {
+                        return Ok(better);
+                    }
+                }
+                () = sleep_until(due.unwrap_or(now)), if due.is_some() => {
+                    let wish = match std::mem::take(&mut session.is_unsettled) {
+                        true => Wish::Listed,
+                        false => Wish::Above { rank: self.rank(&session), but: session.route.way.node() },
+                    };
+                    search = self.finder.clone().search(self.place.get(), wish).boxed().fuse();
+                }
+                never = self.relay.pass_up() => match never {},
+            }
+        }
+    }
+
+    async fn handle(&mut self, session: &mut Session, message: Down) {
+        session.heard_at = Instant::now();
+        match message {
+            Down::For { hosts, frame } => return self.relay.pass_down(hosts, frame),
+            Down::Evict { host } => return self.relay.evict(host),
+            Down::Duty(duty) => return self.relay.set_duty(Some(duty)),
+            Down::Echo { id } => {
+                let has_quic = matches!(&session.route.way, Upward::Border(it) if it.has_quic());
+                let queue = session.trunk.urgent.clone();
+                tokio::spawn(async move { queue.send(encode(&Up::Echo { id, has_quic })).await });
+                return;
+            }
+            Down::Adrift | Down::Greet => {
+                session.adrift_since.get_or_insert(session.heard_at);
+                self.relay.detach();
+            }
+            Down::Welcome { now_ms, .. } => {
+                tracing::info!("connected to the master{}", session.route.through());
+                session.adrift_since = None;
+                self.relay.attach(session.trunk.clone());
+                self.relay.note_clock(now_ms);
+            }
+            Down::Heartbeat { now_ms } => self.relay.note_clock(now_ms),
+            Down::Place(ref place) => {
+                if place.border.is_none() {
+                    self.relay.set_duty(None);
+                }
+                session.is_unsettled = self.place.set(place.clone());
+                (session.search_at, session.backoff) = (session.heard_at, self.backoff());
+            }
+            _ => {}
+        }
+        if message != Down::Adrift {
+            _ = self.events.send(UplinkEvent::Message(message)).await;
+        }
+    }
+
+    /// When to look for another link, unless something is heard first.
+    fn search_due(&self, session: &Session) -> Option<Instant> {
+        let place = self.place.get()?;
+        let is_lowly = session.is_unsettled || session.route.rank(&place) < Rank::Good;
+        is_lowly
+            .then_some(session.search_at)
+            .or(session.trouble_at().filter(|_| place.upstreams.len() > 1))
+            .map(|due| due.max(session.search_at))
+    }
+
+    fn rank(&self, session: &Session) -> Rank {
+        let is_troubled = session.trouble_at().is_some_and(|at| at <= Instant::now());
+        self.place
+            .get()
+            .filter(|_| !is_troubled)
+            .map_or(Rank::Poor, |place| session.route.rank(&place))
+    }
+
+    fn judge(&self, session: &mut Session, found: Result<Found, String>) -> Option<Found> {
+        let (found, place) = (found.ok().filter(|it| it.offer.is_attached)?, self.place.get()?);
+        let (new, old) = (found.route.rank(&place), self.rank(session));
+        let is_drawn = found.is_drawn
+            && new == Rank::Good
+            && found.route.way.node() != session.route.way.node();
+        (new > old || is_drawn).then_some(found)
+    }
+
+    fn backoff(&self) -> Backoff {
+        let is_relay = self.place.get().is_some_and(|place| place.border.is_some());
+        Backoff::new(if is_relay { Backoff::FOR_RELAYS } else { Backoff::FOR_HOSTS })
+    }
+}
+
+impl Session {
+    /// When a link to a relay comes to count as broken. A master has no siblings that beat for it.
+    fn trouble_at(&self) -> Option<Instant> {
+        let adrift = self.adrift_since.map(|since| since + ADRIFT_PATIENCE);
+        adrift
+            .into_iter()
+            .chain([self.heard_at + SUSPECT_AFTER])
+            .min()
+            .filter(|_| !self.route.is_to_master())
+    }
+}
+
+impl Heartbeat for Beat {
+    fn every(&self) -> Duration {
+        HEARTBEAT_EVERY
+    }
+
+    fn message(&self) -> Bytes {
+        encode(&Up::Heartbeat)
+    }
+}

@@ -1,0 +1,43 @@
+//! The host's place in the tree, kept on disk so that it finds its relays after a restart.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use covey_job::tree::Place;
+use covey_link::disk;
+
+const FILE: &str = "place.toml";
+
+pub(crate) struct KeptPlace {
+    path: PathBuf,
+    place: Option<Arc<Place>>,
+}
+
+impl KeptPlace {
+    /// One that cannot be read is done without, since the master sends it again.
+    pub(crate) fn load(data: &Path) -> Self {
+        let path = data.join(FILE);
+        let text = disk::read_if_present(&path).ok().flatten();
+        Self { place: text.and_then(|text| toml::from_str(&text).ok()), path }
+    }
+
+    /// For a host that has been told to join somewhere else.
+    pub(crate) fn forget(data: &Path) {
+        _ = std::fs::remove_file(data.join(FILE));
+    }
+
+    pub(super) fn get(&self) -> Option<Arc<Place>> {
+        self.place.clone()
+    }
+
+    /// Says whether it is new.
+    pub(super) fn set(&mut self, place: Place) -> bool {
+        let save = || disk::replace(&self.path, toml::to_string(&place)?.as_bytes(), 0o644);
+        let is_new = self.place.as_deref() != Some(&place);
+        if is_new && let Err(error) = save() {
+            tracing::warn!("cannot keep this host's place in the tree: {error:#}");
+        }
+        self.place = Some(place.into());
+        is_new
+    }
+}

@@ -1,0 +1,260 @@
+//! Probes the relays that a host may link to, and chooses one.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use covey_dispatch::{Probe, choose};
+use covey_job::tree::{
+    self, APPOINTMENT_PURPOSE, Appointment, Dial, Offer, Place, Transport, Upstream,
+};
+use covey_job::wire::{Down, MAX_DOWN_BYTES};
+use covey_link::{
+    Border, Crossing, DialError, Identity, Junction, Link, MASTER, Node, Upward, first_to_answer,
+    frame,
+};
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use tokio::time::{Instant, timeout, timeout_at};
+
+/// More would cost every relay a handshake from every host.
+const PROBES_AT_ONCE: usize = 3;
+/// Once one has answered, the others have as long again, and this much more.
+const GRACE: Duration = Duration::from_millis(200);
+const OFFER_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub(crate) struct Finder {
+    pub(crate) identity: Arc<Identity>,
+    pub(crate) junction: Arc<Junction>,
+    /// Where the host was told to join, which may be the master or any relay.
+    pub(crate) join: Vec<String>,
+    pub(crate) proxy: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Wish {
+    /// The host has no link. One to the wrong place will at least tell it the right one.
+    Any,
+    /// A fresh draw among those that its place lists.
+    Listed,
+    Above {
+        rank: Rank,
+        but: Node,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Rank {
+    /// Not one that the place lists, or not reached as it says.
+    Poor,
+    Drained,
+    Good,
+}
+
+pub(super) struct Found {
+    pub(super) link: Link,
+    pub(super) offer: Offer,
+    pub(super) route: Route,
+    pub(super) is_drawn: bool,
+}
+
+pub(super) struct Route {
+    pub(super) way: Upward,
+    pub(super) name: String,
+}
+
+impl Finder {
+    pub(super) async fn search(
+        self: Arc<Self>,
+        place: Option<Arc<Place>>,
+        wish: Wish,
+    ) -> Result<Found, String> {
+        let (place, mut errors, mut adrift) = (place.unwrap_or_default(), Vec::new(), None);
+        let mut random = fastrand::Rng::with_seed(u64::from_ne_bytes(covey_link::random()));
+        let is_wished = |it: &&Upstream| match wish {
+            Wish::Above { rank, but } => {
+                rank_of(it) > rank && (it.host.0 != but || place.border.is_some())
+            }
+            _ => true,
+        };
+        let mut listed = Vec::from_iter(place.upstreams.iter().filter(is_wished));
+        random.shuffle(&mut listed);
+        listed.sort_by_key(|it| it.weight == 0);
+        for batch in listed
+            .chunk_by(|a, b| rank_of(a) == rank_of(b))
+            .flat_map(|it| it.chunks(PROBES_AT_ONCE))
+        {
+            let answers = self.probe(&place, batch, &mut errors).await;
+            let (mut ready, others): (Vec<_>, _) =
+                answers.into_iter().partition(|it| it.0.offer.is_attached);
+            if let Some(at) = choose(&Vec::from_iter(ready.iter().map(|it| it.1)), random.f64()) {
+                return Ok(Found { is_drawn: wish == Wish::Listed, ..ready.swap_remove(at).0 });
+            }
+            adrift = adrift.or(others.into_iter().next());
+        }
+        if let Some((found, _)) = adrift {
+            return Ok(found);
+        }
+        if wish == Wish::Any {
+            match self.find_any(&place).await {
+                Ok(found) => return Ok(found),
+                Err(error) if errors.is_empty() => errors.push(format!("{error:#}")),
+                Err(_) => {}
+            }
+        }
+        errors.sort();
+        Err(errors.join("; "))
+    }
+
+    async fn probe(
+        &self,
+        place: &Place,
+        batch: &[&Upstream],
+        errors: &mut Vec<String>,
+    ) -> Vec<(Found, Probe)> {
+        let mut probes = FuturesUnordered::new();
+        batch.iter().for_each(|&it| probes.push(async move { (it, self.reach(place, it).await) }));
+        let (began, mut until, mut answers) = (Instant::now(), None, Vec::new());
+        while let Some((upstream, reached)) = match until {
+            Some(until) => timeout_at(until, probes.next()).await.ok().flatten(),
+            None => probes.next().await,
+        } {
+            match reached {
+                Ok(found) => {
+                    until = until.or(found
+                        .offer
+                        .is_attached
+                        .then(|| Instant::now() + began.elapsed() + GRACE));
+                    let (round_trip, loss) = (found.link.round_trip(), found.link.loss());
+                    let probe =
+                        Probe { weight: upstream.weight, round_trip, loss, load: found.offer.load };
+                    answers.push((found, probe));
+                }
+                Err(error) => errors.push(format!("{}: {error:#}", upstream.name)),
+            }
+        }
+        answers
+    }
+
+    async fn reach(&self, place: &Place, upstream: &Upstream) -> anyhow::Result<Found> {
+        // The address that the host was given for the master may be the only one that works from here.
+        let given = self.join.iter().filter(|_| upstream.host == tree::MASTER);
+        let mut addresses = Vec::from_iter(given.chain(&upstream.addresses).cloned());
+        addresses.dedup();
+        let node = Some(upstream.host.0);
+        let found = match (&place.border, self.junction.border(upstream.host.0)) {
+            (None, _) => self.dial(place, &addresses, node, None).await,
+            (Some(_), Some(border)) => self.enter(place, border).await,
+            (Some(rules), None) if rules.dial == Dial::Down => bail!("it has not dialled in"),
+            (Some(rules), None) => {
+                let tcp_only = rules.transport == Transport::Tcp;
+                let proxy = rules.proxy.as_deref().or(self.proxy.as_deref());
+                let how = Crossing { as_parent: false, tcp_only, proxy, node };
+                let border =
+                    first_to_answer(&addresses, |address| self.junction.cross(address, how));
+                self.enter(place, border.await?).await
+            }
+        }?;
+        Ok(Found { route: Route { name: upstream.name.clone(), ..found.route }, ..found })
+    }
+
+    async fn find_any(&self, place: &Place) -> anyhow::Result<Found> {
+        for border in self.junction.borders().into_iter().rev().filter(Border::is_to_parent) {
+            if let Ok(found) = self.enter(place, border).await {
+                return Ok(found);
+            }
+        }
+        ensure!(!self.join.is_empty(), "no parent relay has dialled in, and there is no --join");
+        self.dial(place, &self.join, None, self.proxy.as_deref()).await
+    }
+
+    async fn dial(
+        &self,
+        place: &Place,
+        addresses: &[String],
+        node: Option<Node>,
+        proxy: Option<&str>,
+    ) -> anyhow::Result<Found> {
+        let proxy = proxy.or(self.proxy.as_deref().filter(|_| node == Some(MASTER)));
+        let dial = async |address| {
+            let link = Link::dial_upstream(&self.identity, address, proxy).await?;
+            link.expect(address, node).map(|()| (link, address))
+        };
+        let (link, address) =
+            first_to_answer(addresses, dial).await.map_err(|error| match error {
+                DialError::OtherFleet(_) => anyhow!(
+                    "{error} than the one this host is enrolled in; check --join, or start with an \
+                 empty data folder to enrol there"
+                ),
+                error => error.into(),
+            })?;
+        let node = link.node().context("its certificate is not a daemon's")?;
+        let way = Upward::Address { node, address: address.into(), proxy: proxy.map(Into::into) };
+        self.read_offer(place, link, Route { way, name: address.into() }).await
+    }
+
+    async fn enter(&self, place: &Place, border: Border) -> anyhow::Result<Found> {
+        // Its other end may have died without a word, and must then be dialled afresh.
+        let link =
+            border.dial(&self.identity, "its border").await.inspect_err(|_| border.close())?;
+        link.expect("its border", Some(border.node()))?;
+        self.read_offer(
+            place,
+            link,
+            Route { way: Upward::Border(border), name: "a parent relay".into() },
+        )
+        .await
+    }
+
+    async fn read_offer(
+        &self,
+        place: &Place,
+        mut link: Link,
+        route: Route,
+    ) -> anyhow::Result<Found> {
+        let first = timeout(OFFER_TIMEOUT, frame::read(&mut link.stream, MAX_DOWN_BYTES));
+        let offer = match first.await.context("it said nothing")?? {
+            Down::Offer(offer) => offer,
+            Down::Refused { reason } => {
+                bail!("cannot join {}: {}", route.name, covey_job::plain_text(&reason))
+            }
+            _ => bail!("it made no offer"),
+        };
+        if !route.is_to_master() {
+            let signed = offer.appointment.as_ref().context("it has no appointment as a relay")?;
+            let it: Appointment =
+                self.identity.open(APPOINTMENT_PURPOSE, signed).context("bad appointment")?;
+            ensure!(it.relay.0 == route.way.node(), "its appointment is another's");
+            // One that is listed now may only be late in hearing of the latest topology.
+            let is_listed = place.upstreams.iter().any(|upstream| upstream.host == it.relay);
+            ensure!(
+                is_listed || it.edition >= place.edition,
+                "its appointment as a relay is out of date"
+            );
+        }
+        Ok(Found { link, offer, route, is_drawn: false })
+    }
+}
+
+impl Route {
+    pub(super) fn rank(&self, place: &Place) -> Rank {
+        let fits = place.border.is_some() == matches!(self.way, Upward::Border(_));
+        let listed = place.upstreams.iter().find(|it| fits && it.host.0 == self.way.node());
+        listed.map_or(Rank::Poor, rank_of)
+    }
+
+    pub(super) fn is_to_master(&self) -> bool {
+        self.way.node() == MASTER
+    }
+
+    pub(super) fn address(&self) -> Option<String> {
+        if let Upward::Address { address, .. } = &self.way { Some(address.clone()) } else { None }
+    }
+
+    pub(super) fn through(&self) -> String {
+        if self.is_to_master() { String::new() } else { format!(", through {}", self.name) }
+    }
+}
+
+fn rank_of(upstream: &Upstream) -> Rank {
+    if upstream.weight == 0 { Rank::Drained } else { Rank::Good }
+}

@@ -1,0 +1,78 @@
+//! The bodies of requests and responses about the topology.
+
+use covey_job::tree::BorderRules;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TopologyRequest {
+    /// The whole file.
+    pub text: String,
+    #[serde(default)]
+    pub dry_run: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Applied {
+    /// The version that is now in force.
+    pub version: u64,
+    pub changes: Vec<String>,
+    /// The set of relays that no host has enrolled as.
+    pub not_enrolled: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TopologyInfo {
+    pub version: u64,
+    pub text: String,
+    /// The root first, and each zone just before those below it.
+    pub zones: Vec<ZoneInfo>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ZoneInfo {
+    pub zone: String,
+    pub parent: Option<String>,
+    #[serde(flatten)]
+    pub border: BorderRules,
+    pub bytes_per_second: Option<u64>,
+    /// Enrolled, its relays included.
+    pub hosts: usize,
+    pub online: usize,
+    pub relays: Vec<RelayInfo>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RelayInfo {
+    pub host: String,
+    pub state: RelayState,
+    pub weight: u32,
+    /// How many hosts and relays hang from it.
+    pub links: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RelayState {
+    Online,
+    Offline,
+    NotEnrolled,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RouteInfo {
+    pub master: String,
+    pub hops: Vec<Hop>,
+    /// Why the hops do not reach the host.
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Hop {
+    pub host: String,
+    pub zone: String,
+    /// What carries payload to it from the hop before: `tcp` or `quic`.
+    pub transport: String,
+    /// From the master, through every hop before it.
+    pub round_trip_ms: Option<f64>,
+}

@@ -1,0 +1,148 @@
+//! Opens borders, keeps the list of them, and adds QUIC where it gets through.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+
+use super::Junction;
+use crate::knock::{Answer, Knock};
+use crate::principal::ANY_MASTER;
+use crate::socket::Socket;
+use crate::{Border, DialError, Link, Node, Protocol, quic};
+
+/// An agent that is no relay is dialled only by those who are about to make it one.
+const MAX_BORDERS: usize = 4096;
+const MAX_EARLY_BORDERS: usize = 32;
+const QUIC_RETRY: Duration = Duration::from_secs(15);
+
+/// How a border is dialled.
+#[derive(Clone, Copy)]
+pub struct Crossing<'a> {
+    pub as_parent: bool,
+    pub tcp_only: bool,
+    pub proxy: Option<&'a str>,
+    /// Who must answer, if that is known.
+    pub node: Option<Node>,
+}
+
+impl Junction {
+    /// The newest border with that relay or master.
+    pub fn border(&self, node: Node) -> Option<Border> {
+        self.borders().into_iter().rfind(|border| border.node() == node)
+    }
+
+    pub fn borders(&self) -> Vec<Border> {
+        self.state().borders.iter().filter(|border| !border.is_closed()).cloned().collect()
+    }
+
+    /// Changes whenever a parent dials in.
+    pub fn watch_borders(&self) -> watch::Receiver<()> {
+        self.border_came.subscribe()
+    }
+
+    /// Dials a border. A child that has no certificate yet is first taken to a master to enrol.
+    pub async fn cross(
+        self: &Arc<Self>,
+        address: &str,
+        how: Crossing<'_>,
+    ) -> Result<Border, DialError> {
+        let failed = |error| DialError::Failed(address.into(), error);
+        let mut socket = Socket::connect(address, how.proxy).await.map_err(failed)?;
+        let from = socket.tcp().map_or(Ok(socket.local), |tcp| tcp.peer_addr()).map_err(failed)?;
+        let answer = socket.knock(&Knock::Border { is_parent: how.as_parent }).await;
+        if let Answer::Enrolling = answer.map_err(failed)? {
+            let enrolled = if how.as_parent { self.enrol_over(socket).await } else { Ok(()) };
+            let cause = enrolled.map_or_else(|error| format!(": {error:#}"), |()| String::new());
+            return Err(failed(io::Error::other(format!("it was not enrolled yet{cause}"))));
+        }
+        let link =
+            Link::with_member(&self.identity, address, async { Ok(socket) }, Protocol::Border)
+                .await?;
+        link.expect(address, how.node)?;
+        let border = self.add_border(link, from, false, yamux::Mode::Client).map_err(failed)?;
+        if !how.tcp_only && how.proxy.is_none() {
+            let (junction, border) = (self.clone(), border.clone());
+            tokio::spawn(async move {
+                tokio::select! { () = border.closed() => {}, _ = junction.keep_quic(&border, from) => {} }
+            });
+        }
+        Ok(border)
+    }
+
+    pub(super) fn add_border(
+        self: &Arc<Self>,
+        link: Link,
+        from: SocketAddr,
+        is_parent: bool,
+        mode: yamux::Mode,
+    ) -> io::Result<Border> {
+        let node = link.node().ok_or(io::Error::other("only a daemon may open a border"))?;
+        self.endpoint();
+        let (junction, mut state) = (self.clone(), self.state());
+        state.borders.retain(|border| !border.is_closed());
+        if state.borders.len() >= if state.is_relay { MAX_BORDERS } else { MAX_EARLY_BORDERS } {
+            return Err(io::Error::other("too many borders are open"));
+        }
+        let accept = move |socket| junction.accept(socket, from);
+        let (border, carrying) = Border::new(link, (node, is_parent), mode, accept)?;
+        tokio::spawn(carrying);
+        state.borders.push(border.clone());
+        is_parent.then(|| self.border_came.send_replace(()));
+        Ok(border)
+    }
+
+    async fn keep_quic(self: &Arc<Self>, border: &Border, address: SocketAddr) -> Option<()> {
+        loop {
+            let dial = self.endpoint()?.connect(address, ANY_MASTER).ok()?;
+            if let Ok(connection) = dial.await
+                && quic::node_of(&connection) == Some(border.node())
+            {
+                self.carry_quic(border, connection).await;
+            }
+            tokio::time::sleep(QUIC_RETRY).await;
+        }
+    }
+
+    async fn carry_quic(self: &Arc<Self>, border: &Border, connection: quinn::Connection) {
+        border.set_quic(Some(connection.clone()));
+        while let Ok((send, receive)) = connection.accept_bi().await {
+            let socket = Socket::pipe(tokio::io::join(receive, send), border.local());
+            self.accept(socket, connection.remote_address());
+        }
+    }
+
+    fn endpoint(self: &Arc<Self>) -> Option<&quinn::Endpoint> {
+        let bind = || {
+            let endpoint = quic::bind(self.listening, &self.identity).inspect_err(|error| {
+                tracing::warn!(
+                    "borders will use only TCP: cannot use UDP {}: {error}",
+                    self.listening
+                )
+            });
+            endpoint.inspect(|it| _ = tokio::spawn(self.clone().accept_quic(it.clone()))).ok()
+        };
+        self.quic.get_or_init(bind).as_ref()
+    }
+
+    async fn accept_quic(self: Arc<Self>, endpoint: quinn::Endpoint) {
+        while let Some(incoming) = endpoint.accept().await {
+            // Nothing is kept for, or sent to, an address that may be forged.
+            if !incoming.remote_address_validated() {
+                _ = incoming.retry();
+                continue;
+            }
+            let Ok(permit) = self.handshakes.clone().try_acquire_owned() else { continue };
+            let junction = self.clone();
+            tokio::spawn(async move {
+                let connection = incoming.await.ok()?;
+                drop(permit);
+                let border = junction.border(quic::node_of(&connection)?)?;
+                junction.carry_quic(&border, connection).await;
+                Some(())
+            });
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Passes a connection on to its next hop.
+
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+
+use super::{Door, Junction, Upward};
+use crate::knock::{Answer, Hop, Knock, PERMIT_PURPOSE, Permit};
+use crate::socket::{Socket, promptly};
+use crate::{MASTER, frame, unix_ms};
+
+const BUFFER_BYTES: usize = 64 << 10;
+/// Once one way has ended, the other has this long to.
+const LINGER: Duration = Duration::from_secs(5);
+
+impl Junction {
+    pub(super) async fn forward(&self, mut socket: Socket, knock: &Knock) -> io::Result<()> {
+        let slot = self.tunnels.try_acquire();
+        let next = match &slot {
+            Ok(_) => self.open_next(knock).await,
+            Err(_) => Err(anyhow!("a relay on the way carries too many connections")),
+        };
+        let answer = match &next {
+            Ok(_) => Answer::Open,
+            Err(error) => Answer::Refused { reason: format!("{error:#}") },
+        };
+        promptly(frame::write(&mut socket, &answer)).await?;
+        splice(socket, next.map_err(io::Error::other)?).await;
+        Ok(())
+    }
+
+    /// Takes a host that has no certificate, and that this end has dialled, to a master.
+    pub(super) async fn enrol_over(self: &Arc<Self>, socket: Socket) -> anyhow::Result<()> {
+        if self.node != MASTER {
+            splice(socket, self.open_next(&Knock::Enrol).await?).await;
+        } else {
+            let from = socket.tcp().context("it was not dialled")?.peer_addr()?;
+            let permit = self.handshakes.clone().acquire_owned().await?;
+            self.clone().receive(socket, from, Door::Members, permit).await;
+        }
+        Ok(())
+    }
+
+    async fn open_next(&self, knock: &Knock) -> anyhow::Result<Socket> {
+        let (is_relay, upward) = {
+            let state = self.state();
+            (state.is_relay, state.upward.clone())
+        };
+        let knock = match knock {
+            Knock::Enrol if !is_relay => bail!("that agent is not a relay"),
+            Knock::Enrol => Knock::Enrol,
+            Knock::Api { via } => Knock::Api { via: via.or(Some(self.node)) },
+            Knock::Tunnel { permit, passed } => return self.follow(permit, *passed, upward).await,
+            _ => bail!("covey {} does not know that request", env!("CARGO_PKG_VERSION")),
+        };
+        Ok(upward.context("an agent on the way is cut off from the master")?.open(&knock).await?)
+    }
+
+    async fn follow(
+        &self,
+        signed: &[u8],
+        passed: usize,
+        upward: Option<Upward>,
+    ) -> anyhow::Result<Socket> {
+        let permit: Permit = self.identity.open(PERMIT_PURPOSE, signed).context("bad route")?;
+        ensure!(unix_ms() < permit.expires_ms, "the route has expired, or a clock is wrong");
+        let Some([here, Hop { node, name, address }, rest @ ..]) = permit.hops.get(passed..) else {
+            bail!("the route ends here")
+        };
+        ensure!(here.node == self.node, "the route does not pass here");
+        let knock = match rest {
+            [] => Knock::Here,
+            _ => Knock::Tunnel { permit: signed.to_vec().into(), passed: passed + 1 },
+        };
+        let known =
+            upward.filter(|it| it.node() == *node).or(self.border(*node).map(Upward::Border));
+        let way =
+            known.unwrap_or(Upward::Address { node: *node, address: address.clone(), proxy: None });
+        way.open(&knock).await.map_err(|error| match error.kind() {
+            // A later hop has said what is wrong.
+            ErrorKind::ConnectionRefused if error.raw_os_error().is_none() => error.into(),
+            _ => anyhow!("{} cannot reach {name}: {error}", here.name),
+        })
+    }
+}
+
+impl Upward {
+    pub fn node(&self) -> crate::Node {
+        match self {
+            Self::Address { node, .. } => *node,
+            Self::Border(border) => border.node(),
+        }
+    }
+
+    async fn open(&self, knock: &Knock) -> io::Result<Socket> {
+        match self {
+            Self::Address { address, proxy, .. } => {
+                Socket::open(address, proxy.as_deref(), knock).await
+            }
+            Self::Border(border) => border.open(knock).await,
+        }
+    }
+}
+
+async fn splice(one: Socket, other: Socket) {
+    let ((one_in, one_out), (other_in, other_out)) =
+        (tokio::io::split(one), tokio::io::split(other));
+    let (mut there, mut back) =
+        (std::pin::pin!(copy(one_in, other_out)), std::pin::pin!(copy(other_in, one_out)));
+    tokio::select! {
+        () = &mut there => drop(tokio::time::timeout(LINGER, back).await),
+        () = &mut back => drop(tokio::time::timeout(LINGER, there).await),
+    }
+}
+
+async fn copy(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) {
+    _ = tokio::io::copy_buf(&mut BufReader::with_capacity(BUFFER_BYTES, from), &mut to).await;
+    _ = to.shutdown().await;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Authority, Link, Listener, Principal};
+
+    #[tokio::test]
+    async fn it_forwards_only_along_a_masters_route_and_only_to_a_member() {
+        let fleet = Authority::generate().unwrap();
+        let member = |principal| Arc::new(fleet.new_identity(principal, "test").unwrap());
+        let bind = || Listener::bind(Some(([127, 0, 0, 1], 0).into()), 0).unwrap();
+        let [relay, target] = [1, 2].map(|number| {
+            let listener = bind();
+            let address = listener.address().to_string();
+            Junction::open(listener, member(Principal::Host(number)), |_, _| async {}).unwrap();
+            address
+        });
+        let other = bind();
+        let service = other.address().to_string();
+        tokio::spawn(async move {
+            let (mut socket, _) = other.accept().await;
+            socket.write_all(b"SSH-2.0\r\n").await.unwrap();
+            std::future::pending::<()>().await
+        });
+
+        let (master, host) = (member(Principal::Master(1)), member(Principal::Host(3)));
+        let soon = unix_ms() + 60_000;
+        for (signer, first, address, expires_ms, refusal) in [
+            (&master, 1, &target, soon, ""),
+            (&host, 1, &target, soon, "its signer is not a master"),
+            (&master, 9, &target, soon, "the route does not pass here"),
+            (&master, 1, &target, 0, "the route has expired"),
+            (&master, 1, &service, soon, "h1 cannot reach h2: that port serves something else"),
+        ] {
+            let hop = |node| Hop { node, name: format!("h{node}"), address: address.clone() };
+            let permit =
+                signer.sign(PERMIT_PURPOSE, &Permit { hops: vec![hop(first), hop(2)], expires_ms });
+            let error = Link::dial_host(&host, &relay, Some(&permit), 2).await.err();
+            let error = error.map(|it| it.to_string()).unwrap_or_default();
+            assert!(error.contains(refusal) && error.is_empty() == refusal.is_empty(), "{error}");
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! A daemon's doors and borders: it takes the links that are for it, and passes on the others.
+//!
+//! It passes on only up the tree to a master, or along a route that a master has signed, and only to
+//! something that answers a knock. It is thus no proxy to anything but the fleet's own TLS.
+
+mod borders;
+mod forward;
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+
+use anyhow::Context;
+use futures_util::future::{BoxFuture, FutureExt};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio_rustls::TlsAcceptor;
+
+pub use self::borders::Crossing;
+use crate::knock::{Answer, Knock, MAX_KNOCK_BYTES, WRONG_PORT};
+use crate::socket::{Socket, promptly};
+use crate::{Authority, Border, Identity, Link, Listener, MASTER, Node, Protocol, frame, tls};
+
+const MAX_HANDSHAKES: usize = 1024;
+const MAX_TUNNELS: usize = 1024;
+/// The first byte of a TLS handshake, and never that of a frame.
+const TLS_HANDSHAKE: u8 = 0x16;
+
+/// Where a link has come from.
+#[derive(Clone, Copy)]
+pub struct Origin {
+    /// The last hop.
+    pub address: SocketAddr,
+    pub is_for_api: bool,
+    /// The agent that a client says it has come in by.
+    pub via: Option<Node>,
+}
+
+/// The way to the next relay up, or to the master.
+#[derive(Clone)]
+pub enum Upward {
+    Address { node: Node, address: String, proxy: Option<String> },
+    Border(Border),
+}
+
+pub struct Junction {
+    identity: Arc<Identity>,
+    node: Node,
+    listening: SocketAddr,
+    members: TlsAcceptor,
+    api: OnceLock<TlsAcceptor>,
+    handle: Box<dyn Fn(Link, Origin) -> BoxFuture<'static, ()> + Send + Sync>,
+    handshakes: Arc<Semaphore>,
+    tunnels: Semaphore,
+    /// Bound for the first border, so that an ordinary host has no UDP port.
+    quic: OnceLock<Option<quinn::Endpoint>>,
+    state: Mutex<State>,
+    border_came: watch::Sender<()>,
+}
+
+#[derive(Default)]
+struct State {
+    is_relay: bool,
+    upward: Option<Upward>,
+    /// The newest last.
+    borders: Vec<Border>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Door {
+    Members,
+    Api,
+}
+
+impl Junction {
+    /// Serves `listener`. Only a master lets a peer in without a certificate, to enrol.
+    pub fn open<F: Future<Output = ()> + Send + 'static>(
+        listener: Listener,
+        identity: Arc<Identity>,
+        handle: impl Fn(Link, Origin) -> F + Send + Sync + 'static,
+    ) -> anyhow::Result<Arc<Self>> {
+        let node = identity.principal().node().context("a user's certificate cannot serve")?;
+        let (chain, own): (&[_], _) = match node {
+            MASTER => (&[&identity.certificate, &identity.ca], Protocol::Enrol),
+            _ => (&[&identity.certificate], Protocol::Payload),
+        };
+        let verifier = tls::client_verifier(&identity.ca, node == MASTER)?;
+        let config = tls::server(verifier, chain, identity.key.der())?;
+        let junction = Arc::new(Self {
+            members: acceptor(config, &[own, Protocol::Control, Protocol::Border]),
+            api: OnceLock::new(),
+            identity,
+            node,
+            listening: listener.address(),
+            handle: Box::new(move |link, origin| handle(link, origin).boxed()),
+            handshakes: Arc::new(Semaphore::new(MAX_HANDSHAKES)),
+            tunnels: Semaphore::new(MAX_TUNNELS),
+            quic: OnceLock::new(),
+            state: Mutex::new(State { is_relay: node == MASTER, ..State::default() }),
+            border_came: watch::Sender::new(()),
+        });
+        tokio::spawn(junction.clone().listen(listener, Door::Members));
+        Ok(junction)
+    }
+
+    /// Also serves HTTPS, under these host names and IPs. A client's certificate is optional.
+    pub fn open_api(
+        self: &Arc<Self>,
+        listener: Listener,
+        authority: &Authority,
+        names: &[String],
+    ) -> anyhow::Result<()> {
+        let (ca, (certificate, key)) = (authority.certificate(), authority.issue_api(names)?);
+        let config = tls::server(tls::client_verifier(&ca, true)?, &[&certificate, &ca], key)?;
+        _ = self.api.set(acceptor(config, &[Protocol::Http2, Protocol::Http1]));
+        tokio::spawn(self.clone().listen(listener, Door::Api));
+        Ok(())
+    }
+
+    pub fn set_relay(&self, is_relay: bool) {
+        self.state().is_relay = is_relay;
+    }
+
+    pub fn set_upward(&self, upward: Option<Upward>) {
+        self.state().upward = upward;
+    }
+
+    async fn listen(self: Arc<Self>, listener: Listener, door: Door) {
+        while let Ok(permit) = self.handshakes.clone().acquire_owned().await {
+            let ((socket, from), junction) = (listener.accept().await, self.clone());
+            tokio::spawn(junction.receive(socket, from, door, permit));
+        }
+    }
+
+    /// Takes a stream that a border's other end has opened.
+    fn accept(self: &Arc<Self>, socket: Socket, from: SocketAddr) {
+        let junction = self.clone();
+        tokio::spawn(async move {
+            if let Ok(permit) = junction.handshakes.clone().acquire_owned().await {
+                junction.receive(socket, from, Door::Members, permit).await;
+            }
+        });
+    }
+
+    /// Boxed in two parts, so that an idle link keeps none of the memory of its opening.
+    fn receive(
+        self: Arc<Self>,
+        socket: Socket,
+        from: SocketAddr,
+        door: Door,
+        permit: OwnedSemaphorePermit,
+    ) -> BoxFuture<'static, ()> {
+        Box::pin(async move {
+            match Box::pin(self.greet(socket, from, door, permit))
+                .await
+                .map(|it| it.map(|(link, origin)| (self.handle)(link, origin)))
+            {
+                Ok(Some(serving)) => serving.await,
+                Ok(None) => {}
+                Err(error) => tracing::debug!(%from, "a connection came to nothing: {error}"),
+            }
+        })
+    }
+
+    /// Gives the link, if it is one for this daemon's owner.
+    async fn greet(
+        self: &Arc<Self>,
+        mut socket: Socket,
+        address: SocketAddr,
+        door: Door,
+        permit: OwnedSemaphorePermit,
+    ) -> io::Result<Option<(Link, Origin)>> {
+        let knock = promptly(read_knock(&mut socket)).await?;
+        let (mut origin, is_master) =
+            (Origin { address, is_for_api: door == Door::Api, via: None }, self.node == MASTER);
+        let acceptor = match (&knock, door) {
+            (None, Door::Api) => self.api.get(),
+            (Some(Knock::Api { via }), _) if is_master => {
+                (origin.is_for_api, origin.via) = (true, *via);
+                self.api.get()
+            }
+            (None | Some(Knock::Here | Knock::Border { .. }), Door::Members) => Some(&self.members),
+            (Some(Knock::Enrol), Door::Members) if is_master => Some(&self.members),
+            (Some(knock), _) if door == Door::Members || matches!(knock, Knock::Tunnel { .. }) => {
+                drop(permit);
+                return self.forward(socket, knock).await.map(|()| None);
+            }
+            _ => None,
+        };
+        let Some(acceptor) = acceptor else {
+            let refusal = Answer::Refused { reason: WRONG_PORT.into() };
+            return promptly(frame::write(&mut socket, &refusal)).await.map(|()| None);
+        };
+        if knock.is_some() {
+            socket.is_tunnel |= !matches!(knock, Some(Knock::Border { .. }));
+            promptly(frame::write(&mut socket, &Answer::Open)).await?;
+        }
+        let link = promptly(Link::accept(acceptor, socket)).await?;
+        if link.protocol() != Some(Protocol::Border) {
+            return Ok(Some((link, origin)));
+        }
+        let is_parent = matches!(knock, Some(Knock::Border { is_parent: true }));
+        self.add_border(link, address, is_parent, yamux::Mode::Server).map(|_| None)
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("no holder panics")
+    }
+}
+
+/// `None` if TLS begins at once, which on a border's stream it never does.
+pub(crate) async fn read_knock(socket: &mut Socket) -> io::Result<Option<Knock>> {
+    let mut first = [0];
+    if let Some(tcp) = socket.tcp() {
+        tcp.peek(&mut first).await?;
+    }
+    match first {
+        [TLS_HANDSHAKE] => Ok(None),
+        _ => frame::read(socket, MAX_KNOCK_BYTES).await.map(Some),
+    }
+}
+
+fn acceptor(mut config: rustls::ServerConfig, protocols: &[Protocol]) -> TlsAcceptor {
+    config.alpn_protocols = protocols.iter().map(|protocol| protocol.alpn()).collect();
+    Arc::new(config).into()
+}

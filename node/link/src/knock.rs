@@ -1,0 +1,100 @@
+//! What a dialler says before TLS, when it is not for the one that it has dialled, or may not be.
+//!
+//! A knock is plain text and proves nothing. All that it can lead to is a TLS handshake with a member
+//! of the fleet.
+
+use std::io::{self, ErrorKind};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+use tokio::time::timeout;
+
+use crate::socket::Socket;
+use crate::{Node, frame};
+
+pub const PERMIT_PURPOSE: &str = "covey route 1";
+/// Room for a permit across the deepest topology.
+pub(crate) const MAX_KNOCK_BYTES: usize = 48 << 10;
+/// Longer than any hop waits to connect, so that the one that fails is the one that is named.
+pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(12);
+pub(crate) const WRONG_PORT: &str = "that port serves something else; agents join a master's \
+    --listen port or a relay's, and clients use a master's --api port";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "t", rename_all = "snake_case")]
+pub(crate) enum Knock {
+    /// For the one that is dialled, after all.
+    Here,
+    Border {
+        is_parent: bool,
+    },
+    /// Up the tree, to a master.
+    Enrol,
+    /// The same, for the API. `via` is the agent that it came in by.
+    Api {
+        via: Option<Node>,
+    },
+    /// Along a signed [`Permit`], of whose hops the first `passed` are behind it.
+    Tunnel {
+        permit: ByteBuf,
+        passed: usize,
+    },
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "t", rename_all = "snake_case")]
+pub(crate) enum Answer {
+    /// TLS may begin.
+    Open,
+    /// To [`Knock::Border`]: this host has no certificate yet, and will now enrol over this socket.
+    Enrolling,
+    Refused {
+        reason: String,
+    },
+}
+
+/// A master's leave to be carried along these hops, the last of which is the destination.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Permit {
+    pub hops: Vec<Hop>,
+    pub expires_ms: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Hop {
+    pub node: Node,
+    pub name: String,
+    /// For a hop before it that has no way there already.
+    pub address: String,
+}
+
+impl Socket {
+    /// A refusal is an error of the kind `ConnectionRefused`.
+    pub(crate) async fn knock(&mut self, knock: &Knock) -> io::Result<Answer> {
+        self.is_tunnel |= !matches!(knock, Knock::Border { .. });
+        frame::write(self, knock).await?;
+        let silent = |_| io::Error::new(ErrorKind::TimedOut, "no answer within 12s");
+        match timeout(ANSWER_TIMEOUT, frame::read(self, MAX_KNOCK_BYTES)).await.map_err(silent)? {
+            Ok(Answer::Refused { reason }) => {
+                let plain = reason.replace(char::is_control, " ");
+                Err(io::Error::new(ErrorKind::ConnectionRefused, plain))
+            }
+            Err(error) if error.kind() == ErrorKind::InvalidData => {
+                Err(io::Error::other(WRONG_PORT))
+            }
+            answer => answer,
+        }
+    }
+
+    pub(crate) async fn open(
+        address: &str,
+        proxy: Option<&str>,
+        knock: &Knock,
+    ) -> io::Result<Self> {
+        let mut socket = Self::connect(address, proxy).await?;
+        socket.knock(knock).await.map(|_| socket)
+    }
+}

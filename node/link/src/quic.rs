@@ -1,0 +1,64 @@
+//! QUIC, set for long and lossy links.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use quinn::congestion::BbrConfig;
+use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use quinn::{ClientConfig, Connection, Endpoint, ServerConfig, TokioRuntime, TransportConfig};
+use rustls::pki_types::CertificateDer;
+use socket2::{Domain, Socket, Type};
+
+use crate::border::MAX_STREAMS;
+use crate::{Identity, Node, Peer, Protocol, tls};
+
+/// 1 Gbit/s at 100 ms is 12.5 MB in flight, and a lost packet holds a stream up for as long again.
+const STREAM_WINDOW_BYTES: u32 = 32 << 20;
+const WINDOW_BYTES: u32 = 2 * STREAM_WINDOW_BYTES;
+/// The kernel gives less, unless `net.core.rmem_max` and `wmem_max` allow it.
+const SOCKET_BUFFER_BYTES: usize = 8 << 20;
+/// Tunnels go back to TCP this long after UDP stops getting through.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(6);
+
+pub(crate) fn bind(address: SocketAddr, identity: &Identity) -> anyhow::Result<Endpoint> {
+    let mut transport = TransportConfig::default();
+    transport
+        .congestion_controller_factory(Arc::new(BbrConfig::default()))
+        .stream_receive_window(STREAM_WINDOW_BYTES.into())
+        .receive_window(WINDOW_BYTES.into())
+        .send_window(WINDOW_BYTES.into())
+        .max_concurrent_bidi_streams(MAX_STREAMS.into())
+        .max_concurrent_uni_streams(0u8.into())
+        .datagram_receive_buffer_size(None)
+        .keep_alive_interval(Some(IDLE_TIMEOUT / 4))
+        .max_idle_timeout(Some(IDLE_TIMEOUT.try_into()?));
+    let (transport, protocols) = (Arc::new(transport), vec![Protocol::Border.alpn()]);
+
+    let verifier = tls::client_verifier(&identity.ca, false)?;
+    let mut server = tls::server(verifier, &[&identity.certificate], identity.key.der())?;
+    let mut client = rustls::ClientConfig::clone(&identity.any_member);
+    (server.alpn_protocols, client.alpn_protocols) = (protocols.clone(), protocols);
+    let mut server = ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(server)?));
+    let mut client = ClientConfig::new(Arc::new(QuicClientConfig::try_from(client)?));
+    server.transport_config(transport.clone());
+    client.transport_config(transport);
+
+    let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    _ = socket.set_recv_buffer_size(SOCKET_BUFFER_BYTES);
+    _ = socket.set_send_buffer_size(SOCKET_BUFFER_BYTES);
+    socket.bind(&address.into())?;
+    let runtime = Arc::new(TokioRuntime);
+    let mut endpoint = Endpoint::new(Default::default(), Some(server), socket.into(), runtime)?;
+    endpoint.set_default_client_config(client);
+    Ok(endpoint)
+}
+
+/// Who the other end has proved to be.
+pub(crate) fn node_of(connection: &Connection) -> Option<Node> {
+    let chain = connection.peer_identity()?.downcast::<Vec<CertificateDer>>().ok()?;
+    Peer::of(chain.first()?)?.principal.node()
+}

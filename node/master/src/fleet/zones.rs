@@ -1,0 +1,229 @@
+//! The declared topology, and what each host must be told so that the live tree comes to match it.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+
+use anyhow::Context;
+use covey_api::{Applied, TopologyRequest};
+use covey_dispatch::topology::{Relay, Seat, Topology};
+use covey_job::tree::{
+    APPOINTMENT_PURPOSE, Appointment, Child, Dial, Duty, MASTER, Place, Upstream,
+};
+use covey_job::wire::{Down, encode};
+use covey_job::{HostId, UnixMs};
+use covey_link::{PEER_PORT, steady_ms, with_port};
+use covey_relay::Calls;
+
+use super::{Failure, Fleet};
+use crate::store::{TOPOLOGY, TopologyRecord};
+
+/// After a change, hosts have this long to leave a relay that is no longer theirs.
+const SETTLE_MS: u64 = 30_000;
+const MAX_ADDRESSES: usize = 8;
+const MAX_FILE_BYTES: usize = 16 << 20;
+
+pub(crate) struct Zones {
+    pub(super) topology: Topology,
+    pub(super) record: TopologyRecord,
+    /// Where hosts are told to find the master.
+    join: String,
+    calls: Calls,
+    places: BTreeMap<Seat, Place>,
+    /// What each online relay has been told.
+    duties: BTreeMap<HostId, Duty>,
+    /// A relay's addresses, or the topology, have changed since hosts were told.
+    pub(super) is_stale: bool,
+    pub(super) settle_at: Option<UnixMs>,
+}
+
+impl Zones {
+    pub(crate) fn new(record: TopologyRecord, join: String, calls: Calls) -> anyhow::Result<Self> {
+        let topology = record.text.parse().context("the stored topology cannot be read")?;
+        let (places, duties) = Default::default();
+        Ok(Self { topology, record, join, calls, places, duties, is_stale: true, settle_at: None })
+    }
+}
+
+impl Fleet {
+    pub(crate) fn apply_topology(&mut self, request: TopologyRequest) -> Result<Applied, Failure> {
+        let TopologyRequest { text, dry_run } = request;
+        if text.len() > MAX_FILE_BYTES {
+            return Err(Failure::Invalid("a topology can have at most 16 MiB".into()));
+        }
+        let topology = text.parse::<Topology>().map_err(|it| Failure::Invalid(it.to_string()))?;
+        let changes = topology.changes_from(&self.zones.topology);
+        let relays =
+            topology.zones().iter().flat_map(|zone| &zone.relays).map(|it| it.name.as_str());
+        let not_enrolled =
+            covey_hosts::fold(relays.filter(|name| self.inventory.named(name).is_none()));
+        if !dry_run && text != self.zones.record.text {
+            let version = self.zones.record.version + u64::from(!changes.is_empty());
+            (self.zones.topology, self.zones.record) = (topology, TopologyRecord { version, text });
+            self.staged.push(TOPOLOGY.put((), &self.zones.record));
+            self.index_zones();
+            self.zones.settle_at = Some(steady_ms() + SETTLE_MS);
+            self.after_commit(|fleet| fleet.zones.is_stale = true);
+        }
+        let not_enrolled = Some(not_enrolled).filter(|set| !set.is_empty());
+        Ok(Applied { version: self.zones.record.version, changes, not_enrolled })
+    }
+
+    pub(super) fn index_zones(&mut self) {
+        let zones = self.zones.topology.zones();
+        self.inventory.zones = zones.iter().map(|zone| zone.name.clone()).collect();
+        self.zones.places.clear();
+        for &host in self.hosts.keys() {
+            let zone = self.seat_of(host).zone;
+            self.inventory.set_zone(host, &zones[zone].name);
+            if let Some(member) = self.tree.member(host) {
+                member.zone = zone;
+            }
+        }
+    }
+
+    pub(super) fn seat_of(&self, host: HostId) -> Seat {
+        self.inventory
+            .get(host)
+            .map(|it| self.zones.topology.seat(&it.name, &it.ips))
+            .unwrap_or_default()
+    }
+
+    pub(super) fn may_hang_from(&self, seat: Seat, parent: HostId) -> bool {
+        self.zones.topology.allows(seat, (parent != MASTER).then(|| self.seat_of(parent)))
+    }
+
+    /// Tells a host that has just come, or whose addresses have changed, what it does not yet know.
+    pub(super) fn brief_host(&mut self, host: HostId, is_new: bool) {
+        if is_new {
+            self.zones.duties.remove(&host);
+        }
+        self.send_duty(host);
+        self.send_place(host);
+    }
+
+    pub(super) fn tend_zones(&mut self) {
+        if std::mem::take(&mut self.zones.is_stale) {
+            self.zones.places.clear();
+            let children = self.children_to_dial(None);
+            self.zones.calls.set(children);
+            let online = Vec::from_iter(self.tree.roster().online().map(|(host, _)| host));
+            // Relays first, so that each is ready for the hosts that will come to it.
+            online.iter().for_each(|&host| self.send_duty(host));
+            online.iter().for_each(|&host| self.send_place(host));
+        }
+        if self.zones.settle_at.take_if(|at| *at <= steady_ms()).is_some() {
+            let is_astray = |&(host, parent): &_| {
+                parent != MASTER && !self.may_hang_from(self.seat_of(host), parent)
+            };
+            for (host, parent) in Vec::from_iter(self.tree.roster().online().filter(is_astray)) {
+                self.tree.turn_away(host, parent, &[]);
+            }
+        }
+    }
+
+    /// `None` in a fleet that has never had a topology, whose hosts keep to their `--join`.
+    pub(super) fn place_for(&mut self, seat: Seat) -> Option<&Place> {
+        if self.zones.record.version > 0 && !self.zones.places.contains_key(&seat) {
+            self.zones.places.insert(seat, self.work_out_place(seat));
+        }
+        self.zones.places.get(&seat)
+    }
+
+    /// Where a relay may be dialled, as far as is known.
+    pub(super) fn addresses_of(&self, relay: &Relay) -> Vec<String> {
+        let contact =
+            self.inventory.named(&relay.name).and_then(|id| self.hosts[&id].contact.as_ref());
+        let port =
+            contact.and_then(|it| it.address.rsplit(':').next()?.parse().ok()).unwrap_or(PEER_PORT);
+        let ips = contact.iter().flat_map(|it| &it.ips).filter_map(|ip| ip.parse::<IpAddr>().ok());
+        // In an order that does not depend on which of them it last dialled from.
+        let mut own =
+            Vec::from_iter(ips.map(|ip| SocketAddr::new(ip, port).to_string()).take(MAX_ADDRESSES));
+        own.sort();
+        let advertised = contact.map(|it| it.address.clone()).filter(|it| !own.contains(it));
+        let declared = relay.address.as_ref().and_then(|it| with_port(it, port).ok());
+        own.retain(|it| Some(it) != declared.as_ref());
+        declared.into_iter().chain(advertised).chain(own).collect()
+    }
+
+    fn work_out_place(&self, seat: Seat) -> Place {
+        let (topology, edition) = (&self.zones.topology, (self.epoch, self.zones.record.version));
+        let (zone, above) = (&topology.zones()[seat.zone], topology.above(seat));
+        let relays = above.map_or(&[][..], |above| &topology.zones()[above].relays);
+        let upstream = |relay: &Relay| {
+            let (host, addresses) = (self.inventory.named(&relay.name)?, self.addresses_of(relay));
+            Some(Upstream { host, name: relay.name.clone(), addresses, weight: relay.weight })
+        };
+        let master = topology.allows(seat, None).then(|| Upstream {
+            host: MASTER,
+            name: "the master".into(),
+            addresses: vec![self.zones.join.clone()],
+            weight: relays.is_empty().into(),
+        });
+        let place = Place {
+            zone: zone.name.clone(),
+            upstreams: relays.iter().filter_map(upstream).chain(master).collect(),
+            border: seat.is_relay.then(|| zone.border.clone()),
+            ..Place::default()
+        };
+        let [a, b, c, d, ..] = *blake3::hash(&encode(&place)).as_bytes();
+        Place { digest: u32::from_le_bytes([a, b, c, d]).max(1), edition, ..place }
+    }
+
+    fn send_place(&mut self, host: HostId) {
+        let known = self.tree.member(host).map(|member| member.place);
+        let place = self
+            .place_for(self.seat_of(host))
+            .filter(|it| known.is_some_and(|known| known != it.digest));
+        if let Some(place) = place.cloned() {
+            if let Some(member) = self.tree.member(host) {
+                member.place = place.digest;
+            }
+            self.tree.send(host, Down::Place(place));
+        }
+    }
+
+    fn send_duty(&mut self, host: HostId) {
+        let seat = self.seat_of(host);
+        if !seat.is_relay {
+            self.zones.duties.remove(&host);
+            return;
+        }
+        let appointment =
+            Appointment { relay: host, edition: (self.epoch, self.zones.record.version) };
+        let duty = Duty {
+            appointment: self.identity.sign(APPOINTMENT_PURPOSE, &appointment).into(),
+            has_siblings: seat.zone == 0 || self.zones.topology.zones()[seat.zone].relays.len() > 1,
+            children: self.children_to_dial(Some(seat)),
+        };
+        if self.zones.duties.insert(host, duty.clone()).as_ref() != Some(&duty) {
+            self.tree.send(host, Down::Duty(duty));
+        }
+    }
+
+    /// For the relay in this seat, or with `None` for the master.
+    fn children_to_dial(&self, caller: Option<Seat>) -> Vec<Child> {
+        let (topology, mut children) = (&self.zones.topology, Vec::new());
+        for (at, zone) in topology.zones().iter().enumerate() {
+            let is_called = zone.border.dial == Dial::Down
+                && topology.allows(Seat { zone: at, is_relay: true }, caller);
+            for relay in zone.relays.iter().filter(|_| is_called) {
+                let mut addresses = self.addresses_of(relay);
+                if relay.address.is_some() {
+                    addresses.truncate(1);
+                }
+                addresses.extend(
+                    with_port(&relay.name, PEER_PORT).ok().filter(|_| addresses.is_empty()),
+                );
+                let host = self.inventory.named(&relay.name);
+                children.push(Child {
+                    name: relay.name.clone(),
+                    host,
+                    addresses,
+                    border: zone.border.clone(),
+                });
+            }
+        }
+        children
+    }
+}

@@ -1,0 +1,42 @@
+//! Routes for the topology.
+
+use std::time::Duration;
+
+use axum::Json;
+use axum::extract::Path;
+use covey_api::{Applied, Hop, RouteInfo, TopologyInfo, TopologyRequest};
+use tokio::time::{Instant, timeout_at};
+
+use super::{Answer, Shared};
+
+const ECHO_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub(super) async fn show(context: Shared) -> Answer<TopologyInfo> {
+    context.mailbox.read(|fleet| Ok(fleet.describe_topology())).await.map(Json)
+}
+
+pub(super) async fn apply(
+    context: Shared,
+    Json(request): Json<TopologyRequest>,
+) -> Answer<Applied> {
+    context.mailbox.write(|fleet| fleet.apply_topology(request)).await.map(Json)
+}
+
+pub(super) async fn route(context: Shared, Path(host): Path<String>) -> Answer<RouteInfo> {
+    let (traced, mut error) = context.mailbox.read(|fleet| fleet.trace(host)).await?;
+    let (until, mut hops) = (Instant::now() + ECHO_TIMEOUT, Vec::new());
+    for (hop, echo) in traced {
+        hops.push(match timeout_at(until, echo).await {
+            Ok(Ok((took, has_quic))) => Hop {
+                round_trip_ms: Some(took.as_micros() as f64 / 1000.0),
+                transport: if has_quic { "quic".into() } else { hop.transport },
+                ..hop
+            },
+            _ => {
+                error.get_or_insert(format!("{} did not answer within 5s", hop.host));
+                hop
+            }
+        });
+    }
+    Ok(Json(RouteInfo { master: context.name.clone(), hops, error }))
+}

@@ -1,0 +1,53 @@
+//! Keeps a border open to each relay below that cannot dial up.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use covey_job::tree::{Child, Transport};
+use covey_link::{Backoff, Crossing, Junction, first_to_answer};
+use tokio::task::AbortHandle;
+
+pub struct Calls {
+    junction: Arc<Junction>,
+    tasks: BTreeMap<Child, AbortHandle>,
+}
+
+impl Calls {
+    pub fn new(junction: Arc<Junction>) -> Self {
+        Self { junction, tasks: BTreeMap::new() }
+    }
+
+    /// A border that is no longer wanted stays open, for the tunnels that are on it.
+    pub fn set(&mut self, children: Vec<Child>) {
+        self.tasks
+            .extract_if(.., |child, _| !children.contains(child))
+            .for_each(|(_, it)| it.abort());
+        for child in children {
+            let start = |child: &Child| {
+                tokio::spawn(call(self.junction.clone(), child.clone())).abort_handle()
+            };
+            self.tasks.entry(child).or_insert_with_key(start);
+        }
+    }
+}
+
+async fn call(junction: Arc<Junction>, Child { name, host, addresses, border }: Child) {
+    let (node, tcp_only) = (host.map(|host| host.0), border.transport == Transport::Tcp);
+    let how = Crossing { as_parent: true, tcp_only, proxy: border.proxy.as_deref(), node };
+    let (mut backoff, mut last_error) = (Backoff::new(Backoff::FOR_RELAYS), String::new());
+    loop {
+        match first_to_answer(&addresses, |address| junction.cross(address, how)).await {
+            Ok(border) => {
+                tracing::info!("dialled down to {name}");
+                border.closed().await;
+                (backoff, last_error) = (Backoff::new(Backoff::FOR_RELAYS), String::new());
+            }
+            Err(error) if error.to_string() != last_error => {
+                tracing::warn!("cannot dial down to {name}: {error}; will keep trying");
+                last_error = error.to_string();
+            }
+            Err(_) => {}
+        }
+        tokio::time::sleep(backoff.wait()).await;
+    }
+}

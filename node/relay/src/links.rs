@@ -1,0 +1,156 @@
+//! The control links that hosts hold to this relay or master, each with a task of its own.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use bytes::Bytes;
+use covey_dispatch::MasterClock;
+use covey_job::tree::Offer;
+use covey_job::wire::{Down, MAX_UP_BYTES, Up, WRAPPING_BYTES, encode};
+use covey_job::{HostId, Key};
+use covey_link::{HEARTBEAT_EVERY, Heartbeat, Link, Outgoing, Principal, frame, steady_ms};
+use tokio::sync::{mpsc, watch};
+use tokio::time::timeout;
+
+/// A link this far behind is cut off, and hears what it missed when it comes again. A relay's link
+/// may take a few messages for each host below it at once.
+const MAX_QUEUED: usize = 1 << 18;
+/// A host that only probes this relay says nothing.
+const HELLO_TIMEOUT: Duration = Duration::from_secs(15);
+/// For hosts that could move to another relay, so that they soon miss a dead one.
+const QUICK_HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
+
+/// Takes in control links.
+#[derive(Clone)]
+pub struct Doorway {
+    pub(crate) stance: watch::Receiver<Stance>,
+    pub(crate) events: mpsc::Sender<LinkEvent>,
+}
+
+/// What links tell their hosts of their own accord.
+#[derive(Clone, Default)]
+pub(crate) struct Stance {
+    /// `None` on an agent that is not a relay.
+    pub(crate) offer: Option<Offer>,
+    pub(crate) has_siblings: bool,
+    /// `None` on the master itself.
+    pub(crate) clock: Option<MasterClock>,
+}
+
+pub struct LinkEvent {
+    host: HostId,
+    /// Tells a host's current link from one that it has replaced.
+    serial: u64,
+    what: Happened,
+}
+
+enum Happened {
+    Opened { key: Key, sender: mpsc::Sender<Bytes> },
+    Message(Up, Bytes),
+    Closed,
+}
+
+#[expect(clippy::large_enum_variant, reason = "nearly all news is a message")]
+pub(crate) enum LinkNews {
+    Message { key: Key, message: Up, frame: Bytes },
+    Closed,
+}
+
+#[derive(Default)]
+pub(crate) struct Links(HashMap<HostId, (u64, Key, mpsc::Sender<Bytes>)>);
+
+impl Doorway {
+    /// Runs a link until it ends. The host's identity is its certificate's, never a message's.
+    pub async fn serve(self, mut link: Link) {
+        static SERIALS: AtomicU64 = AtomicU64::new(0);
+        let Some((Principal::Host(number), key)) =
+            link.peer().map(|it| (it.principal, Key::new(it.key.0)))
+        else {
+            return tracing::warn!("refused a control link that showed no host's certificate");
+        };
+        let Ok(Some(hello)) = timeout(HELLO_TIMEOUT, Box::pin(self.greet(&mut link))).await else {
+            return;
+        };
+        let (host, serial) = (HostId(number), SERIALS.fetch_add(1, Ordering::Relaxed));
+        let event = |what| LinkEvent { host, serial, what };
+        let (sender, urgent) = mpsc::channel(MAX_QUEUED);
+        _ = self.events.send(event(Happened::Opened { key, sender })).await;
+        _ = self.events.send(event(hello)).await;
+        let wrap = |bytes: Bytes| match frame::decode(&bytes)? {
+            Up::Heartbeat => Ok(None),
+            message => Ok(Some(event(Happened::Message(message, bytes)))),
+        };
+        let (outgoing, most) =
+            (Outgoing { urgent, relayed: None, bulk: None }, MAX_UP_BYTES + WRAPPING_BYTES);
+        let end = covey_link::pump(link, outgoing, &self, most, &self.events, wrap).await;
+        tracing::debug!(%host, "control link ended: {end}");
+        _ = self.events.send(event(Happened::Closed)).await;
+    }
+
+    async fn greet(&self, link: &mut Link) -> Option<Happened> {
+        let offer = self.stance.borrow().offer.clone();
+        let (refusal, is_open) =
+            (Down::Refused { reason: "that agent is not a relay".into() }, offer.is_some());
+        frame::write(&mut link.stream, &offer.map_or(refusal, Down::Offer))
+            .await
+            .ok()
+            .filter(|()| is_open)?;
+        let bytes = frame::read_encoded(&mut link.stream, MAX_UP_BYTES).await.ok()?;
+        let hello = frame::decode(&bytes).ok().filter(|message| matches!(message, Up::Hello(_)))?;
+        Some(Happened::Message(hello, bytes.into()))
+    }
+}
+
+impl Heartbeat for &Doorway {
+    fn every(&self) -> Duration {
+        if self.stance.borrow().has_siblings { QUICK_HEARTBEAT_EVERY } else { HEARTBEAT_EVERY }
+    }
+
+    fn message(&self) -> Bytes {
+        let (stance, now) = (self.stance.borrow(), steady_ms());
+        encode(&match stance.offer {
+            Some(Offer { is_attached: false, .. }) => Down::Adrift,
+            _ => Down::Heartbeat { now_ms: stance.clock.map_or(now, |clock| clock.at_least(now)) },
+        })
+    }
+}
+
+impl Links {
+    /// A link that replaces another is no news: its hello follows.
+    pub(crate) fn handle(
+        &mut self,
+        LinkEvent { host, serial, what }: LinkEvent,
+    ) -> Option<(HostId, LinkNews)> {
+        let current = self.0.get(&host).filter(|link| link.0 == serial).map(|link| link.1);
+        let news = match what {
+            Happened::Opened { key, sender } => {
+                self.0.insert(host, (serial, key, sender));
+                return None;
+            }
+            Happened::Message(message, frame) => {
+                LinkNews::Message { key: current?, message, frame }
+            }
+            Happened::Closed => {
+                current.and(Some(LinkNews::Closed)).inspect(|_| self.close(host))?
+            }
+        };
+        Some((host, news))
+    }
+
+    /// Says false if the host has no link, or has lost it by being too far behind.
+    pub(crate) fn send(&mut self, host: HostId, frame: Bytes) -> bool {
+        let sent = self.0.get(&host).is_some_and(|link| link.2.try_send(frame).is_ok());
+        (!sent).then(|| self.close(host));
+        sent
+    }
+
+    /// What is queued is still sent.
+    pub(crate) fn close(&mut self, host: HostId) {
+        self.0.remove(&host);
+    }
+
+    pub(crate) fn hosts(&self) -> impl ExactSizeIterator<Item = HostId> {
+        self.0.keys().copied()
+    }
+}

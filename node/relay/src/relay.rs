@@ -1,0 +1,145 @@
+//! An agent's work as a relay: passes messages between its hosts' links and its own.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use covey_dispatch::{Hub, Lane, MasterClock};
+use covey_job::HostId;
+use covey_job::tree::{Duty, Offer};
+use covey_job::wire::{Down, encode};
+use covey_link::{Junction, steady_ms};
+use tokio::sync::{mpsc, watch};
+
+use crate::Calls;
+use crate::links::{Doorway, LinkEvent, LinkNews, Links, Stance};
+
+/// Past this, hosts are not listened to until the link up has caught up.
+const MAX_BACKLOG_BYTES: usize = 32 << 20;
+const EVENTS_A_TURN: usize = 1024;
+
+/// The queues of the agent's own link that its hosts' messages go on.
+#[derive(Clone)]
+pub struct Trunk {
+    pub urgent: mpsc::Sender<Bytes>,
+    pub bulk: mpsc::Sender<Bytes>,
+}
+
+/// Every agent has one, which refuses hosts until it is given a duty.
+pub struct Relay {
+    links: Links,
+    events: mpsc::Receiver<LinkEvent>,
+    stance: watch::Sender<Stance>,
+    hub: Hub,
+    trunk: Option<Trunk>,
+    /// Present once the agent has opened its port.
+    junction: Option<(Arc<Junction>, Calls)>,
+}
+
+impl Relay {
+    pub fn new() -> (Self, Doorway) {
+        let (sender, events) = mpsc::channel(EVENTS_A_TURN);
+        let stance =
+            watch::channel(Stance { clock: Some(MasterClock::default()), ..Stance::default() });
+        let (links, hub) = Default::default();
+        let relay = Self { links, events, stance: stance.0, hub, trunk: None, junction: None };
+        (relay, Doorway { stance: stance.1, events: sender })
+    }
+
+    pub fn at(self, junction: Arc<Junction>) -> Self {
+        Self { junction: Some((junction.clone(), Calls::new(junction))), ..self }
+    }
+
+    /// Links that it already holds go on after a duty has ended, until their hosts have moved.
+    pub fn set_duty(&mut self, duty: Option<Duty>) {
+        let (is_attached, load) = (self.trunk.is_some(), self.links.hosts().len() as u32);
+        self.stance.send_modify(|stance| {
+            stance.has_siblings |= duty.as_ref().is_some_and(|duty| duty.has_siblings);
+            let appointment = duty.as_ref().map(|duty| duty.appointment.clone());
+            stance.offer = appointment.map(|it| Offer { appointment: Some(it), is_attached, load });
+        });
+        if let Some((junction, calls)) = &mut self.junction {
+            junction.set_relay(duty.is_some());
+            calls.set(duty.map_or_else(Vec::new, |duty| duty.children));
+        }
+    }
+
+    /// The master has welcomed this relay, and knows none of its hosts.
+    pub fn attach(&mut self, trunk: Trunk) {
+        self.set_trunk(Some(trunk));
+        self.stance.send_modify(|stance| stance.clock = Some(MasterClock::default()));
+        self.pass_down(Vec::from_iter(self.links.hosts()), encode(&Down::Greet));
+    }
+
+    pub fn detach(&mut self) {
+        self.set_trunk(None);
+    }
+
+    pub fn note_clock(&mut self, now_ms: u64) {
+        self.stance
+            .send_modify(|it| it.clock.iter_mut().for_each(|it| it.note(steady_ms(), now_ms)));
+    }
+
+    pub fn pass_down(&mut self, hosts: Vec<HostId>, frame: Bytes) {
+        for host in hosts {
+            if !self.links.send(host, frame.clone()) {
+                self.hub.handle_closed(host);
+            }
+        }
+    }
+
+    pub fn evict(&mut self, host: HostId) {
+        self.links.close(host);
+        self.hub.handle_closed(host);
+    }
+
+    /// Passes its hosts' messages up, for as long as it is polled. It can be dropped at any time.
+    pub async fn pass_up(&mut self) -> std::convert::Infallible {
+        let mut events = Vec::new();
+        loop {
+            let room = async |lane| {
+                let trunk = self.trunk.as_ref().filter(|_| self.hub.has_waiting(lane))?;
+                let queue = if lane == Lane::Urgent { &trunk.urgent } else { &trunk.bulk };
+                Some((lane, queue.clone().reserve_owned().await.ok()?))
+            };
+            let (lane, slot) = tokio::select! {
+                1.. = self.events.recv_many(&mut events, EVENTS_A_TURN), if self.hub.backlog_bytes() < MAX_BACKLOG_BYTES => {
+                    self.handle_events(&mut events);
+                    continue;
+                }
+                Some(room) = room(Lane::Urgent) => room,
+                Some(room) = room(Lane::Bulk) => room,
+                else => std::future::pending().await,
+            };
+            let Some(queue) = self.hub.poll_frame(lane).map(|frame| slot.send(frame)) else {
+                continue;
+            };
+            while let Some((slot, frame)) =
+                queue.try_reserve().ok().and_then(|slot| Some((slot, self.hub.poll_frame(lane)?)))
+            {
+                slot.send(frame);
+            }
+        }
+    }
+
+    fn handle_events(&mut self, events: &mut Vec<LinkEvent>) {
+        let now = steady_ms();
+        for (host, news) in events.drain(..).filter_map(|event| self.links.handle(event)) {
+            match news {
+                LinkNews::Message { key, message, frame } => {
+                    self.hub.handle_message(now, (host, key), &message, frame)
+                }
+                LinkNews::Closed => self.hub.handle_closed(host),
+            }
+        }
+        let load = self.links.hosts().len() as u32;
+        self.stance.send_modify(|it| it.offer.iter_mut().for_each(|offer| offer.load = load));
+    }
+
+    fn set_trunk(&mut self, trunk: Option<Trunk>) {
+        let is_attached = trunk.is_some();
+        self.trunk = trunk;
+        self.hub.handle_attached(is_attached);
+        self.stance
+            .send_modify(|it| it.offer.iter_mut().for_each(|it| it.is_attached = is_attached));
+    }
+}

@@ -1,0 +1,174 @@
+//! The master's end of the tree: which hosts are online, and the way to each.
+
+use std::collections::{HashMap, VecDeque};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::Arc;
+
+use covey_dispatch::{Heard, Roster, RosterAction};
+use covey_job::tree::Offer;
+use covey_job::wire::{Down, Up};
+use covey_job::{HostId, JobId, Key};
+use covey_link::Identity;
+use covey_swarm::Rack;
+use tokio::sync::{mpsc, watch};
+
+use crate::links::{Doorway, LinkEvent, LinkNews, Links, Stance};
+use crate::swarms::Swarm;
+
+/// What the tree's owner needs to hear. Swarm traffic stays inside.
+#[derive(Debug)]
+pub enum Notice {
+    Heard(Heard),
+    /// The job's source should dial this host and feed it.
+    Taker {
+        job: JobId,
+        host: HostId,
+    },
+    /// No pieces can reach this host. `error` is the source's last try.
+    CutOff {
+        host: HostId,
+        job: JobId,
+        error: String,
+    },
+}
+
+/// An online host.
+pub struct Member {
+    pub name: String,
+    pub key: Key,
+    /// Where others in its zone dial it.
+    pub address: String,
+    /// Its zone's place in the topology. The root's is zero.
+    pub zone: usize,
+    pub rack: Option<Rack>,
+    /// The digest of the place that it knows.
+    pub place: u32,
+}
+
+pub struct Tree {
+    pub(crate) identity: Arc<Identity>,
+    pub(crate) roster: Roster,
+    pub(crate) members: HashMap<HostId, Member>,
+    pub(crate) swarms: HashMap<JobId, Swarm>,
+    pub(crate) notices: VecDeque<Notice>,
+    links: Links,
+}
+
+impl Member {
+    /// Hosts that name the same rack are kept close in swarms that they join from now on.
+    pub fn set_rack(&mut self, rack: Option<&str>) {
+        self.rack = rack.map(|name| BuildHasherDefault::<DefaultHasher>::new().hash_one(name));
+    }
+}
+
+impl Doorway {
+    pub fn for_master() -> (Self, mpsc::Receiver<LinkEvent>) {
+        let (events, receiver) = mpsc::channel(1024);
+        let offer = Some(Offer { is_attached: true, ..Offer::default() });
+        (Self { stance: watch::channel(Stance { offer, ..Stance::default() }).1, events }, receiver)
+    }
+}
+
+impl Tree {
+    /// `identity` signs tickets and routes.
+    pub fn new(identity: Arc<Identity>) -> Self {
+        let (roster, members, swarms, notices, links) = Default::default();
+        Self { identity, roster, members, swarms, notices, links }
+    }
+
+    pub fn handle(&mut self, event: LinkEvent) {
+        match self.links.handle(event) {
+            Some((host, LinkNews::Message { key, message, .. })) => {
+                self.roster.handle_message(host, key, message)
+            }
+            Some((host, LinkNews::Closed)) => self.roster.handle_closed(host),
+            None => {}
+        }
+    }
+
+    pub fn poll_notice(&mut self) -> Option<Notice> {
+        while self.notices.is_empty() {
+            let heard = self.roster.poll_heard()?;
+            self.hear(heard);
+        }
+        self.notices.pop_front()
+    }
+
+    /// Puts what has been sent on the links. Until then, hosts that are told alike share a message.
+    /// Says whether there was anything.
+    pub fn flush(&mut self) -> bool {
+        let mut was_any = false;
+        while let Some(action) = self.roster.poll_action() {
+            was_any = true;
+            match action {
+                RosterAction::Send(host, frame) => {
+                    (!self.links.send(host, frame)).then(|| self.roster.handle_closed(host));
+                }
+                RosterAction::Close(host) => {
+                    self.links.close(host);
+                    self.roster.handle_closed(host);
+                }
+            }
+        }
+        was_any
+    }
+
+    /// Ends a host's older session, whose notices must be handled before [`Self::seat`] is called.
+    /// Says whether there is still a way to `parent`.
+    pub fn admit(&mut self, host: HostId, parent: HostId) -> bool {
+        self.roster.admit(host, parent)
+    }
+
+    /// Brings an admitted host online.
+    pub fn seat(&mut self, host: HostId, member: Member) {
+        self.members.insert(host, member);
+    }
+
+    pub fn turn_away(&mut self, host: HostId, parent: HostId, words: &[Down]) {
+        self.roster.turn_away(host, parent, words);
+    }
+
+    pub fn roster(&self) -> &Roster {
+        &self.roster
+    }
+
+    pub fn member(&mut self, host: HostId) -> Option<&mut Member> {
+        self.members.get_mut(&host)
+    }
+
+    pub fn is_online(&self, host: HostId) -> bool {
+        self.members.contains_key(&host)
+    }
+
+    pub fn online_count(&self) -> usize {
+        self.members.len()
+    }
+
+    /// Does nothing for an offline host.
+    pub fn send(&mut self, host: HostId, message: Down) {
+        self.send_all(&[host], &message);
+    }
+
+    pub fn send_all(&mut self, hosts: &[HostId], message: &Down) {
+        self.roster.send(hosts, message);
+    }
+
+    fn hear(&mut self, heard: Heard) {
+        match heard {
+            Heard::Message { host, message: Up::Replace { job, feeder } } => {
+                self.track(job, |it| it.handle_replace(host.0, feeder.0))
+            }
+            Heard::Message { host, message: Up::Starved { job, done_bytes } } => {
+                self.track(job, |it| it.handle_starved(host.0, done_bytes))
+            }
+            Heard::Offline { host } => {
+                self.members.remove(&host);
+                self.notices.push_back(Notice::Heard(heard));
+                for job in Vec::from_iter(self.swarms.keys().copied()) {
+                    self.leave_swarm(job, host);
+                }
+            }
+            heard => self.notices.push_back(Notice::Heard(heard)),
+        }
+    }
+}

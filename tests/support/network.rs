@@ -1,0 +1,124 @@
+//! Machines in network namespaces. Each network is a bridge, and nothing routes between them.
+
+use std::collections::BTreeMap;
+use std::process::Command;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use tempfile::TempDir;
+
+use super::{Ended, Process, covey, is_root, needs, wait_for};
+
+const SWITCH: &str = "switch";
+
+pub(crate) struct Network {
+    prefix: String,
+    /// Each machine's number, which ends its address on every network that it is on.
+    machines: BTreeMap<String, usize>,
+    daemons: BTreeMap<String, Process>,
+    token: String,
+    pub(crate) folder: TempDir,
+}
+
+impl Network {
+    /// Takes each machine's name and networks, and starts the one named `master`. `None` if the test
+    /// must be skipped.
+    pub(crate) fn start(machines: &[(&str, &[u8])]) -> Option<Self> {
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        let prefix =
+            format!("covey-test-{}-{}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
+        let made =
+            Command::new("ip").args(["netns", "add", &format!("{prefix}-{SWITCH}")]).output();
+        needs("network namespaces", is_root() && made.is_ok_and(|it| it.status.success()))
+            .then_some(())?;
+        let (folder, (names, daemons, token)) = (tempfile::tempdir().unwrap(), Default::default());
+        let mut network = Self { prefix, machines: names, daemons, token, folder };
+        let bridges = std::collections::BTreeSet::from_iter(machines.iter().flat_map(|it| it.1));
+        bridges
+            .iter()
+            .for_each(|net| network.ip(SWITCH, &format!("link add net{net} up type bridge")));
+        for (number, &(name, nets)) in (1..).zip(machines) {
+            let space = format!("{}-{name}", network.prefix);
+            network.machines.insert(name.into(), number);
+            network.ip(SWITCH, &format!("netns add {space}"));
+            network.ip(name, "link set lo up");
+            for net in nets {
+                let peer = format!("peer name eth{net} netns {space}");
+                network.ip(
+                    SWITCH,
+                    &format!("link add m{number}n{net} master net{net} up type veth {peer}"),
+                );
+                network.ip(name, &format!("address add 10.{net}.0.{number}/24 dev eth{net}"));
+                network.ip(name, &format!("link set eth{net} up"));
+            }
+        }
+        let master =
+            Process::spawn(&mut network.command("master", &["master", "--data", "master"]));
+        master.wait_until_it_says("the API is at");
+        network.daemons.insert("master".into(), master);
+        network.token =
+            network.run(&["token", "create", "--uses", "100"]).exits(0).stdout.trim().into();
+        Some(network)
+    }
+
+    pub(crate) fn address(&self, machine: &str, net: u8) -> String {
+        format!("10.{net}.0.{}", self.machines[machine])
+    }
+
+    pub(crate) fn start_agent(&mut self, name: &str, flags: &[&str]) {
+        let own = [
+            "agent",
+            "--name",
+            name,
+            "--data",
+            &format!("data-{name}"),
+            "--workdir",
+            name,
+            "--token",
+            &self.token,
+        ];
+        let agent = Process::spawn(&mut self.command(name, &[&own, flags].concat()));
+        self.daemons.insert(name.into(), agent);
+    }
+
+    pub(crate) fn wait_until_online(&self) {
+        let online = || {
+            self.run(&["status", "--json"]).exits(0).json()[0]["online"] == self.daemons.len() - 1
+        };
+        wait_for("hosts to be online", || online().then_some(()));
+    }
+
+    /// A client on the master's machine.
+    #[track_caller]
+    pub(crate) fn run(&self, args: &[&str]) -> Ended {
+        Process::spawn(&mut self.command("master", args)).wait()
+    }
+
+    pub(crate) fn command(&self, machine: &str, args: &[&str]) -> Command {
+        let mut command = Command::new("/usr/bin/nsenter");
+        command
+            .arg(format!("--net=/run/netns/{}-{machine}", self.prefix))
+            .arg(covey(&[]).get_program());
+        command.args(args).env_clear().env("COVEY_PROFILE", "master/admin.toml");
+        command.current_dir(&self.folder).stdin(std::process::Stdio::null());
+        command
+    }
+
+    #[track_caller]
+    pub(crate) fn ip(&self, machine: &str, words: &str) {
+        let (space, adds) = (format!("{}-{machine}", self.prefix), words.starts_with("netns"));
+        let within = ["-n", &space].into_iter().filter(|_| !adds);
+        let status = Command::new("ip").args(within).args(words.split(' ')).status();
+        assert!(status.unwrap().success(), "ip {words}");
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        self.daemons.clear();
+        for name in self.machines.keys().map(String::as_str).chain([SWITCH]) {
+            _ = Command::new("ip")
+                .args(["netns", "delete", &format!("{}-{name}", self.prefix)])
+                .status();
+        }
+    }
+}
