@@ -168,16 +168,20 @@ fn a_border_goes_through_a_socks_proxy_whichever_end_dials() {
     for dial in ["up", "down"] {
         let fleet = Fleet::start(2);
         let (proxy, carried) = socks_server(&fleet);
+        apply(&fleet, "[zone.a]\nrelays = 'h1'").exits(0);
+        let route = || fleet.run(&["topology", "route", "h1"]).stdout;
+        wait_for("a direct border", || route().contains("quic").then_some(()));
         apply(
             &fleet,
             &format!("[zone.a]\nrelays = 'h1'\nhosts = 'h2'\ndial = '{dial}'\nproxy = '{proxy}'"),
         )
         .exits(0);
+        wait_for("the proxy to be used", || (carried.load(Ordering::Relaxed) > 0).then_some(()));
         wait_for_route(&fleet, "h1 h2");
         let bytes = fleet.write_source(MIB);
         fleet.push(&[]).wait().exits(0);
         fleet.assert_holds(2, &bytes);
-        assert!(carried.load(Ordering::Relaxed) > 0);
+        assert!(!route().contains("quic"));
     }
 }
 

@@ -11,7 +11,7 @@ use covey_job::{HostId, Key, UnixMs};
 /// Facts pass at this pace in all, so that an idle zone costs the master the same at any size.
 const MS_BETWEEN_FACTS: u64 = 200;
 /// Longer messages are seldom alike, and would leave no room for the hosts' numbers.
-const MAX_FOLDED_BYTES: usize = 1024;
+pub(crate) const MAX_FOLDED_BYTES: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
@@ -54,7 +54,7 @@ impl Hub {
             _ if !self.is_attached => return,
             Up::Hello(hello) => {
                 self.hosts.insert(host, (hello.contact.clone(), now));
-                return self.push(Lane::Urgent, host, Some(key), frame);
+                return self.push(Lane::Urgent, host, Some(key), frame, false);
             }
             Up::Facts { contact, .. } => match self.hosts.get_mut(&host) {
                 Some(last) if last.0 != *contact || now >= last.1 + facts_every => {
@@ -66,12 +66,15 @@ impl Hub {
             Up::Chunk { .. } | Up::From { is_bulk: true, .. } => Lane::Bulk,
             _ => Lane::Urgent,
         };
-        self.push(lane, host, None, frame);
+        let folds = frame.len() <= MAX_FOLDED_BYTES && !matches!(message, Up::From { .. });
+        self.push(lane, host, None, frame, folds);
     }
 
+    /// Also for a host that it does not know of, whose hello may have gone up before it was attached.
     pub fn handle_closed(&mut self, host: HostId) {
-        if self.hosts.remove(&host).is_some() {
-            self.push(Lane::Urgent, host, None, encode(&Up::Left));
+        self.hosts.remove(&host);
+        if self.is_attached {
+            self.push(Lane::Urgent, host, None, encode(&Up::Left), true);
         }
     }
 
@@ -95,9 +98,8 @@ impl Hub {
     }
 
     /// Only the last in the queue is joined, which keeps each host's messages in order.
-    fn push(&mut self, lane: Lane, host: HostId, key: Option<Key>, frame: Bytes) {
-        let (queue, folds) =
-            (&mut self.lanes[lane as usize], key.is_none() && frame.len() <= MAX_FOLDED_BYTES);
+    fn push(&mut self, lane: Lane, host: HostId, key: Option<Key>, frame: Bytes, folds: bool) {
+        let queue = &mut self.lanes[lane as usize];
         match queue.back_mut() {
             Some(last) if folds && last.frame == frame && last.hosts.len() < MAX_FOLDED_HOSTS => {
                 last.hosts.push(host)

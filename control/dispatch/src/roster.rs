@@ -8,6 +8,8 @@ use covey_job::tree::MASTER;
 use covey_job::wire::{Down, Hello, MAX_FOLDED_HOSTS, Up, decode, encode};
 use covey_job::{HostId, Key};
 
+use crate::hub::MAX_FOLDED_BYTES;
+
 #[derive(Debug, PartialEq, Eq)]
 pub enum RosterAction {
     /// On the master's own link to this host.
@@ -123,8 +125,13 @@ impl Roster {
             (Up::Left, _) => self.remove(host),
             (Up::From { hosts, key, frame, .. }, _) => {
                 let is_fold = hosts.len() > 1;
-                let Some(inner) = decode::<Up>(&frame).filter(|_| hosts.len() <= MAX_FOLDED_HOSTS)
-                else {
+                // A fold inside a fold would multiply one frame's cost without limit.
+                let may_fold = |inner: &Up| {
+                    hosts.len() <= MAX_FOLDED_HOSTS
+                        && frame.len() <= MAX_FOLDED_BYTES
+                        && !matches!(inner, Up::From { .. })
+                };
+                let Some(inner) = decode(&frame).filter(|it| !is_fold || may_fold(it)) else {
                     return;
                 };
                 for below in hosts {
@@ -267,6 +274,18 @@ mod tests {
         }
         chain.roster.handle_closed(TOP);
         assert_eq!(Vec::from_iter(chain.roster.online()), [(moved, MASTER)]);
+    }
+
+    #[test]
+    fn a_fold_of_folds_is_not_unwrapped() {
+        let mut chain = Chain::new();
+        let from =
+            |hosts, inner: &Up| Up::From { hosts, key: None, frame: encode(inner), is_bulk: false };
+        let inner = from(vec![HostId(10); 3], &Up::Echo { id: 1, has_quic: false });
+        for (copies, heard) in [(1, 3), (2, 0)] {
+            chain.roster.handle_message(TOP, KEY, from(vec![LOWER; copies], &inner));
+            assert_eq!(std::iter::from_fn(|| chain.roster.poll_heard()).count(), heard);
+        }
     }
 
     #[test]

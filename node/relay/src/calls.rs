@@ -36,9 +36,14 @@ async fn call(junction: Arc<Junction>, Child { name, host, addresses, border }: 
     let how = Crossing { as_parent: true, tcp_only, proxy: border.proxy.as_deref(), node };
     let (mut backoff, mut last_error) = (Backoff::new(Backoff::FOR_RELAYS), String::new());
     loop {
-        match first_to_answer(&addresses, |address| junction.cross(address, how)).await {
+        // The child closes a border whose rules have changed.
+        let dialled = match node.and_then(|node| junction.border(node)) {
+            Some(open) => Ok(open),
+            None => first_to_answer(&addresses, |address| junction.cross(address, how)).await,
+        };
+        match dialled {
             Ok(border) => {
-                tracing::info!("dialled down to {name}");
+                tracing::info!("the border to {name} is open");
                 border.closed().await;
                 (backoff, last_error) = (Backoff::new(Backoff::FOR_RELAYS), String::new());
             }

@@ -1,7 +1,8 @@
 //! The control links that hosts hold to this relay or master, each with a task of its own.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -13,9 +14,12 @@ use covey_link::{HEARTBEAT_EVERY, Heartbeat, Link, Outgoing, Principal, frame, s
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 
-/// A link this far behind is cut off, and hears what it missed when it comes again. A relay's link
-/// may take a few messages for each host below it at once.
-const MAX_QUEUED: usize = 1 << 18;
+/// A link this far behind is cut off, and hears what it missed when it comes again. A relay's may have
+/// to take a message for each host below it at once.
+const MAX_QUEUED_BYTES: usize = 16 << 20;
+const MAX_TRUNK_BYTES: usize = 512 << 20;
+/// What a queued message costs besides its bytes.
+const ENTRY_BYTES: usize = 128;
 /// A host that only probes this relay says nothing.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(15);
 /// For hosts that could move to another relay, so that they soon miss a dead one.
@@ -58,7 +62,30 @@ pub(crate) enum LinkNews {
 }
 
 #[derive(Default)]
-pub(crate) struct Links(HashMap<HostId, (u64, Key, mpsc::Sender<Bytes>)>);
+pub(crate) struct Links(HashMap<HostId, HostLink>);
+
+struct HostLink {
+    serial: u64,
+    key: Key,
+    sender: mpsc::Sender<Bytes>,
+    queued_bytes: Arc<AtomicUsize>,
+    has_relayed: bool,
+}
+
+/// A message that counts against its link until it has been written.
+struct Queued(Bytes, Arc<AtomicUsize>);
+
+impl AsRef<[u8]> for Queued {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for Queued {
+    fn drop(&mut self) {
+        self.1.fetch_sub(self.0.len() + ENTRY_BYTES, Ordering::Relaxed);
+    }
+}
 
 impl Doorway {
     /// Runs a link until it ends. The host's identity is its certificate's, never a message's.
@@ -74,7 +101,7 @@ impl Doorway {
         };
         let (host, serial) = (HostId(number), SERIALS.fetch_add(1, Ordering::Relaxed));
         let event = |what| LinkEvent { host, serial, what };
-        let (sender, urgent) = mpsc::channel(MAX_QUEUED);
+        let (sender, urgent) = mpsc::channel(MAX_TRUNK_BYTES / ENTRY_BYTES);
         _ = self.events.send(event(Happened::Opened { key, sender })).await;
         _ = self.events.send(event(hello)).await;
         let wrap = |bytes: Bytes| match frame::decode(&bytes)? {
@@ -122,14 +149,17 @@ impl Links {
         &mut self,
         LinkEvent { host, serial, what }: LinkEvent,
     ) -> Option<(HostId, LinkNews)> {
-        let current = self.0.get(&host).filter(|link| link.0 == serial).map(|link| link.1);
+        let current = self.0.get_mut(&host).filter(|link| link.serial == serial);
         let news = match what {
             Happened::Opened { key, sender } => {
-                self.0.insert(host, (serial, key, sender));
+                let (queued_bytes, has_relayed) = Default::default();
+                self.0.insert(host, HostLink { serial, key, sender, queued_bytes, has_relayed });
                 return None;
             }
             Happened::Message(message, frame) => {
-                LinkNews::Message { key: current?, message, frame }
+                let link = current?;
+                link.has_relayed |= matches!(message, Up::From { .. });
+                LinkNews::Message { key: link.key, message, frame }
             }
             Happened::Closed => {
                 current.and(Some(LinkNews::Closed)).inspect(|_| self.close(host))?
@@ -138,9 +168,16 @@ impl Links {
         Some((host, news))
     }
 
-    /// Says false if the host has no link, or has lost it by being too far behind.
-    pub(crate) fn send(&mut self, host: HostId, frame: Bytes) -> bool {
-        let sent = self.0.get(&host).is_some_and(|link| link.2.try_send(frame).is_ok());
+    /// Says false if the host has no link, or has lost it by being too far behind. Only one that
+    /// `may_relay`, and has done so, gets a relay's allowance.
+    pub(crate) fn send(&mut self, host: HostId, frame: Bytes, may_relay: bool) -> bool {
+        let sent = self.0.get(&host).is_some_and(|link| {
+            let most =
+                if may_relay && link.has_relayed { MAX_TRUNK_BYTES } else { MAX_QUEUED_BYTES };
+            let before = link.queued_bytes.fetch_add(frame.len() + ENTRY_BYTES, Ordering::Relaxed);
+            let frame = Bytes::from_owner(Queued(frame, link.queued_bytes.clone()));
+            before < most && link.sender.try_send(frame).is_ok()
+        });
         (!sent).then(|| self.close(host));
         sent
     }
@@ -152,5 +189,25 @@ impl Links {
 
     pub(crate) fn hosts(&self) -> impl ExactSizeIterator<Item = HostId> {
         self.0.keys().copied()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_is_cut_off_by_what_is_queued_and_not_by_what_has_been_written() {
+        let (mut links, (sender, mut queue)) = (Links::default(), mpsc::channel(1000));
+        let (host, frame) = (HostId(1), Bytes::from(vec![0; 1 << 20]));
+        links.handle(LinkEvent {
+            host,
+            serial: 0,
+            what: Happened::Opened { key: Key::new([0; 32]), sender },
+        });
+        assert!(
+            (0..100).all(|_| links.send(host, frame.clone(), true) && queue.try_recv().is_ok())
+        );
+        assert_eq!((0..100).take_while(|_| links.send(host, frame.clone(), true)).count(), 16);
     }
 }

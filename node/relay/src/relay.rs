@@ -81,7 +81,7 @@ impl Relay {
 
     pub fn pass_down(&mut self, hosts: Vec<HostId>, frame: Bytes) {
         for host in hosts {
-            if !self.links.send(host, frame.clone()) {
+            if !self.links.send(host, frame.clone(), true) {
                 self.hub.handle_closed(host);
             }
         }

@@ -102,7 +102,9 @@ impl Tree {
             was_any = true;
             match action {
                 RosterAction::Send(host, frame) => {
-                    (!self.links.send(host, frame)).then(|| self.roster.handle_closed(host));
+                    let has_hosts = self.roster.children(host).next().is_some();
+                    (!self.links.send(host, frame, has_hosts))
+                        .then(|| self.roster.handle_closed(host));
                 }
                 RosterAction::Close(host) => {
                     self.links.close(host);

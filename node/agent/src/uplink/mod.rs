@@ -8,8 +8,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use covey_job::tree::Place;
 use covey_job::wire::{Down, MAX_DOWN_BYTES, Up, WRAPPING_BYTES, encode};
-use covey_link::{Backoff, HEARTBEAT_EVERY, Heartbeat, Outgoing, Upward, frame};
+use covey_link::{Backoff, Border, HEARTBEAT_EVERY, Heartbeat, Outgoing, Upward, frame};
 use covey_relay::{Relay, Trunk};
 use futures_util::future::{Fuse, FusedFuture, FutureExt};
 use tokio::sync::mpsc;
@@ -29,6 +30,11 @@ const STEADY_AFTER: Duration = Duration::from_secs(1);
 const SUSPECT_AFTER: Duration = Duration::from_millis(2500);
 /// How long a relay has to find its way to the master, before its siblings are tried.
 const ADRIFT_PATIENCE: Duration = Duration::from_secs(3);
+
+/// After this the host starts over, since the topology may have changed without its hearing.
+const WELCOME_PATIENCE: Duration = Duration::from_secs(60);
+/// A host whose link will do waits up to this long to draw again, so that not all probe at once.
+const REDRAW_WITHIN_MS: u64 = 3000;
 
 /// Dropping it closes the link, and another is dialled.
 pub(crate) struct Uplink {
@@ -59,8 +65,10 @@ struct Session {
     route: Route,
     trunk: Trunk,
     heard_at: Instant,
-    /// Since when the master has not known of this link.
+    /// Since when the relay has had no way to the master.
     adrift_since: Option<Instant>,
+    /// Since when the master has not known of this link. A busy one may take a while.
+    unwelcomed_since: Option<Instant>,
     /// Its place has changed, so it chooses again even if this link will do.
     is_unsettled: bool,
     /// The earliest that it may search again.
@@ -79,7 +87,7 @@ impl Keeper {
             let (began, place) = (Instant::now(), self.place.get());
             let found = match next.take() {
                 Some(found) => Ok(found),
-                None => self.finder.clone().search(place.clone(), Wish::Any).await,
+                None => self.meanwhile(self.finder.clone().search(place.clone(), Wish::Any)).await,
             };
             let error = match found {
                 Ok(found) => {
@@ -108,12 +116,20 @@ impl Keeper {
                 tracing::warn!("{error}; will keep trying");
                 last_error = error;
             }
-            _ = tokio::time::timeout(backoff.wait(), calls.changed()).await;
+            _ = self.meanwhile(tokio::time::timeout(backoff.wait(), calls.changed())).await;
         }
     }
 
+    /// A relay with no link up must still hold its hosts' links.
+    async fn meanwhile<T>(&mut self, work: impl Future<Output = T>) -> T {
+        tokio::select! { done = work => done, never = self.relay.pass_up() => match never {} }
+    }
+
     /// Runs a link until it ends, or a better one has been found.
-    async fn hold(&mut self, Found { link, route, .. }: Found) -> Result<Found, std::io::Error> {
+    async fn hold(
+        &mut self,
+        Found { link, route, offer, .. }: Found,
+    ) -> Result<Found, std::io::Error> {
         let (urgent, relayed, bulk) = (
             mpsc::channel(MAX_QUEUED),
             mpsc::channel(MAX_QUEUED_RELAYED),
@@ -141,7 +157,8 @@ impl Keeper {
             route,
             trunk: Trunk { urgent: relayed.0, bulk: bulk.0 },
             heard_at: now,
-            adrift_since: Some(now),
+            adrift_since: (!offer.is_attached).then_some(now),
+            unwelcomed_since: Some(now),
             is_unsettled: false,
             search_at: now + STEADY_AFTER,
             backoff: self.backoff(),
@@ -149,6 +166,7 @@ impl Keeper {
         let mut search = Fuse::terminated();
         loop {
             let due = self.search_due(&session).filter(|_| search.is_terminated());
+            let give_up_at = session.unwelcomed_since.map(|since| since + WELCOME_PATIENCE);
             tokio::select! {
                 biased;
                 message = messages.recv() => match message {
@@ -168,6 +186,9 @@ impl Keeper {
                     };
                     search = self.finder.clone().search(self.place.get(), wish).boxed().fuse();
                 }
+                () = sleep_until(give_up_at.unwrap_or(now)), if give_up_at.is_some() => {
+                    return Err(std::io::Error::other("the master has not answered for a minute"));
+                }
                 never = self.relay.pass_up() => match never {},
             }
         }
@@ -186,28 +207,44 @@ impl Keeper {
                 return;
             }
             Down::Adrift | Down::Greet => {
-                session.adrift_since.get_or_insert(session.heard_at);
+                let since = session.adrift_since.unwrap_or(session.heard_at);
+                session.adrift_since = (message == Down::Adrift).then_some(since);
+                session.unwelcomed_since.get_or_insert(session.heard_at);
                 self.relay.detach();
             }
             Down::Welcome { now_ms, .. } => {
                 tracing::info!("connected to the master{}", session.route.through());
-                session.adrift_since = None;
+                (session.adrift_since, session.unwelcomed_since) = (None, None);
                 self.relay.attach(session.trunk.clone());
                 self.relay.note_clock(now_ms);
             }
             Down::Heartbeat { now_ms } => self.relay.note_clock(now_ms),
-            Down::Place(ref place) => {
-                if place.border.is_none() {
-                    self.relay.set_duty(None);
-                }
-                session.is_unsettled = self.place.set(place.clone());
-                (session.search_at, session.backoff) = (session.heard_at, self.backoff());
-            }
+            Down::Place(ref place) => self.handle_place(session, place),
             _ => {}
         }
         if message != Down::Adrift {
             _ = self.events.send(UplinkEvent::Message(message)).await;
         }
+    }
+
+    fn handle_place(&mut self, session: &mut Session, place: &Place) {
+        let old = self.place.get().unwrap_or_default();
+        self.place.set(place.clone());
+        if place.border.is_none() {
+            self.relay.set_duty(None);
+        } else if old.border.is_some() && old.border != place.border {
+            // They are opened again by the new rules.
+            let is_upward = |it: &Border| old.upstreams.iter().any(|up| up.host.0 == it.node());
+            self.finder.junction.borders().into_iter().filter(is_upward).for_each(|it| it.close());
+        }
+        let shares =
+            |of: &Place| Vec::from_iter(of.upstreams.iter().map(|it| (it.host, it.weight)));
+        session.is_unsettled |= place.upstreams.len() > 1 && shares(place) != shares(&old);
+        let will_do = session.route.rank(place) == Rank::Good;
+        let wait_ms =
+            if will_do { u64::from_ne_bytes(covey_link::random()) % REDRAW_WITHIN_MS } else { 0 };
+        session.search_at = session.heard_at + Duration::from_millis(wait_ms);
+        session.backoff = self.backoff();
     }
 
     /// When to look for another link, unless something is heard first.

@@ -30,14 +30,11 @@ impl KeptPlace {
         self.place.clone()
     }
 
-    /// Says whether it is new.
-    pub(super) fn set(&mut self, place: Place) -> bool {
+    pub(super) fn set(&mut self, place: Place) {
         let save = || disk::replace(&self.path, toml::to_string(&place)?.as_bytes(), 0o644);
-        let is_new = self.place.as_deref() != Some(&place);
-        if is_new && let Err(error) = save() {
+        if let Err(error) = save() {
             tracing::warn!("cannot keep this host's place in the tree: {error:#}");
         }
         self.place = Some(place.into());
-        is_new
     }
 }

@@ -91,18 +91,17 @@ impl Finder {
             }
             adrift = adrift.or(others.into_iter().next());
         }
-        if let Some((found, _)) = adrift {
-            return Ok(found);
-        }
+        let mut adrift = adrift.map(|(found, _)| found);
         if wish == Wish::Any {
             match self.find_any(&place).await {
-                Ok(found) => return Ok(found),
+                Ok(found) if found.offer.is_attached => return Ok(found),
+                Ok(found) => adrift = adrift.or(Some(found)),
                 Err(error) if errors.is_empty() => errors.push(format!("{error:#}")),
                 Err(_) => {}
             }
         }
         errors.sort();
-        Err(errors.join("; "))
+        adrift.ok_or(errors.join("; "))
     }
 
     async fn probe(
@@ -175,21 +174,25 @@ impl Finder {
         proxy: Option<&str>,
     ) -> anyhow::Result<Found> {
         let proxy = proxy.or(self.proxy.as_deref().filter(|_| node == Some(MASTER)));
-        let dial = async |address| {
+        // An address counts as answering only with its offer: the port beside a master's may be an agent's.
+        let dial = async |address: &str| {
+            let failed = |error| {
+                DialError::Failed(address.into(), std::io::Error::other(format!("{error:#}")))
+            };
             let link = Link::dial_upstream(&self.identity, address, proxy).await?;
-            link.expect(address, node).map(|()| (link, address))
+            link.expect(address, node)?;
+            let node = link.node().context("its certificate is not a daemon's").map_err(failed)?;
+            let way =
+                Upward::Address { node, address: address.into(), proxy: proxy.map(Into::into) };
+            self.read_offer(place, link, Route { way, name: address.into() }).await.map_err(failed)
         };
-        let (link, address) =
-            first_to_answer(addresses, dial).await.map_err(|error| match error {
-                DialError::OtherFleet(_) => anyhow!(
-                    "{error} than the one this host is enrolled in; check --join, or start with an \
+        first_to_answer(addresses, dial).await.map_err(|error| match error {
+            DialError::OtherFleet(_) => anyhow!(
+                "{error} than the one this host is enrolled in; check --join, or start with an \
                  empty data folder to enrol there"
-                ),
-                error => error.into(),
-            })?;
-        let node = link.node().context("its certificate is not a daemon's")?;
-        let way = Upward::Address { node, address: address.into(), proxy: proxy.map(Into::into) };
-        self.read_offer(place, link, Route { way, name: address.into() }).await
+            ),
+            error => error.into(),
+        })
     }
 
     async fn enter(&self, place: &Place, border: Border) -> anyhow::Result<Found> {
@@ -215,7 +218,7 @@ impl Finder {
         let offer = match first.await.context("it said nothing")?? {
             Down::Offer(offer) => offer,
             Down::Refused { reason } => {
-                bail!("cannot join {}: {}", route.name, covey_job::plain_text(&reason))
+                bail!(covey_job::plain_text(&reason))
             }
             _ => bail!("it made no offer"),
         };

@@ -16,6 +16,8 @@ use crate::{Border, DialError, Link, Node, Protocol, quic};
 /// An agent that is no relay is dialled only by those who are about to make it one.
 const MAX_BORDERS: usize = 4096;
 const MAX_EARLY_BORDERS: usize = 32;
+/// Several of its addresses may answer at once. Past this, its oldest is closed.
+const MAX_BORDERS_EACH: usize = 3;
 const QUIC_RETRY: Duration = Duration::from_secs(15);
 
 /// How a border is dialled.
@@ -83,6 +85,8 @@ impl Junction {
         self.endpoint();
         let (junction, mut state) = (self.clone(), self.state());
         state.borders.retain(|border| !border.is_closed());
+        let own = state.borders.iter().rev().filter(|border| border.node() == node);
+        own.skip(MAX_BORDERS_EACH - 1).for_each(Border::close);
         if state.borders.len() >= if state.is_relay { MAX_BORDERS } else { MAX_EARLY_BORDERS } {
             return Err(io::Error::other("too many borders are open"));
         }

@@ -18,7 +18,9 @@ const LINGER: Duration = Duration::from_secs(5);
 
 impl Junction {
     pub(super) async fn forward(&self, mut socket: Socket, knock: &Knock) -> io::Result<()> {
-        let slot = self.tunnels.try_acquire();
+        let places =
+            if matches!(knock, Knock::Tunnel { .. }) { &self.tunnels } else { &self.upward };
+        let slot = places.try_acquire();
         let next = match &slot {
             Ok(_) => self.open_next(knock).await,
             Err(_) => Err(anyhow!("a relay on the way carries too many connections")),

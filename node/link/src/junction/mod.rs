@@ -22,6 +22,8 @@ use crate::{Authority, Border, Identity, Link, Listener, MASTER, Node, Protocol,
 
 const MAX_HANDSHAKES: usize = 1024;
 const MAX_TUNNELS: usize = 1024;
+/// Anyone may ask to be taken up to a master, so those have places of their own.
+const MAX_UPWARD: usize = 512;
 /// The first byte of a TLS handshake, and never that of a frame.
 const TLS_HANDSHAKE: u8 = 0x16;
 
@@ -51,6 +53,7 @@ pub struct Junction {
     handle: Box<dyn Fn(Link, Origin) -> BoxFuture<'static, ()> + Send + Sync>,
     handshakes: Arc<Semaphore>,
     tunnels: Semaphore,
+    upward: Semaphore,
     /// Bound for the first border, so that an ordinary host has no UDP port.
     quic: OnceLock<Option<quinn::Endpoint>>,
     state: Mutex<State>,
@@ -94,6 +97,7 @@ impl Junction {
             handle: Box::new(move |link, origin| handle(link, origin).boxed()),
             handshakes: Arc::new(Semaphore::new(MAX_HANDSHAKES)),
             tunnels: Semaphore::new(MAX_TUNNELS),
+            upward: Semaphore::new(MAX_UPWARD),
             quic: OnceLock::new(),
             state: Mutex::new(State { is_relay: node == MASTER, ..State::default() }),
             border_came: watch::Sender::new(()),
@@ -133,12 +137,10 @@ impl Junction {
 
     /// Takes a stream that a border's other end has opened.
     fn accept(self: &Arc<Self>, socket: Socket, from: SocketAddr) {
-        let junction = self.clone();
-        tokio::spawn(async move {
-            if let Ok(permit) = junction.handshakes.clone().acquire_owned().await {
-                junction.receive(socket, from, Door::Members, permit).await;
-            }
-        });
+        // One that waited would hold whatever its sender had put in its window.
+        if let Ok(permit) = self.handshakes.clone().try_acquire_owned() {
+            tokio::spawn(self.clone().receive(socket, from, Door::Members, permit));
+        }
     }
 
     /// Boxed in two parts, so that an idle link keeps none of the memory of its opening.

@@ -161,7 +161,8 @@ impl Fleet {
         hello: &Hello,
     ) -> Result<(String, Seat), Vec<Down>> {
         let refusal = |reason: String| vec![Down::Refused { reason }];
-        if parent != MASTER && !self.seat_of(parent).is_relay {
+        // Just after a change it may be a former relay, whose hosts must still hear where to go.
+        if parent != MASTER && !self.seat_of(parent).is_relay && self.zones.settle_at.is_none() {
             return Err(Vec::new());
         }
         let stranger =

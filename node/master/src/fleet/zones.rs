@@ -209,12 +209,10 @@ impl Fleet {
                 && topology.allows(Seat { zone: at, is_relay: true }, caller);
             for relay in zone.relays.iter().filter(|_| is_called) {
                 let mut addresses = self.addresses_of(relay);
-                if relay.address.is_some() {
-                    addresses.truncate(1);
+                match relay.address {
+                    Some(_) => addresses.truncate(1),
+                    None => addresses.extend(with_port(&relay.name, PEER_PORT)),
                 }
-                addresses.extend(
-                    with_port(&relay.name, PEER_PORT).ok().filter(|_| addresses.is_empty()),
-                );
                 let host = self.inventory.named(&relay.name);
                 children.push(Child {
                     name: relay.name.clone(),
