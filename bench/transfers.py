@@ -168,10 +168,16 @@ def scale(runs: int) -> list[Figure]:
                 with path.open("wb") as file:
                     step = min(size_bytes, MIB)
                     file.writelines(os.urandom(step) for _ in range(size_bytes // step))
-        times = medians(runs, {it: partial(pushing_tree, fleet, trees[it]) for it in trees})
+        contenders = {it: partial(pushing_tree, fleet, trees[it]) for it in trees}
+        # A virtual machine may pay more for memory that it has not used lately, which this shows.
+        for name in ("400 MiB", "4,000 MiB"):
+            copy: list[Word] = ["cp", "-aT", trees[name], lab.inbox("h1")]
+            contenders[f"cp, {name}"] = partial(copying_tree, lab, trees[name], [copy])
+        times = medians(runs, contenders)
     return [
         Figure("10 x the files", times["200,000 files"] / times["20,000 files"], at_most=11),
         Figure("10 x the bytes", times["4,000 MiB"] / times["400 MiB"], at_most=11),
+        Figure("10 x the bytes, by cp", times["cp, 4,000 MiB"] / times["cp, 400 MiB"]),
     ]
 
 
