@@ -1,6 +1,6 @@
 """Figures, their targets, and how they are sampled."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from statistics import median
 
@@ -22,7 +22,7 @@ class Figure:
         return f"  {self.name:<44}{self.value:9.3f}{target}{'  MISSED' * self.is_missed()}"
 
 
-def medians(runs: int, contenders: dict[str, Callable[[], float]]) -> dict[str, float]:
+def medians(runs: int, contenders: Mapping[str, Callable[[], float]]) -> dict[str, float]:
     """The contenders take turns, so that a change in the machine's speed touches them all."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(runs):
