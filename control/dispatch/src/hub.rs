@@ -11,7 +11,7 @@ use covey_job::{HostId, Key, UnixMs};
 /// Facts pass at this pace in all, so that an idle zone costs the master the same at any size.
 const MS_BETWEEN_FACTS: u64 = 200;
 /// Longer messages are seldom alike, and would leave no room for the hosts' numbers.
-pub(crate) const MAX_FOLDED_BYTES: usize = 1024;
+const MAX_FOLDED_BYTES: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
@@ -66,7 +66,7 @@ impl Hub {
             Up::Chunk { .. } | Up::From { is_bulk: true, .. } => Lane::Bulk,
             _ => Lane::Urgent,
         };
-        let folds = frame.len() <= MAX_FOLDED_BYTES && !matches!(message, Up::From { .. });
+        let folds = may_fold(message, &frame);
         self.push(lane, host, None, frame, folds);
     }
 
@@ -110,4 +110,10 @@ impl Hub {
             }
         }
     }
+}
+
+/// Whether several hosts may share this message. A fold inside a fold would multiply one frame's cost
+/// without limit.
+pub(crate) fn may_fold(message: &Up, frame: &[u8]) -> bool {
+    frame.len() <= MAX_FOLDED_BYTES && !matches!(message, Up::From { .. })
 }

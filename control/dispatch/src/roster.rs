@@ -8,7 +8,7 @@ use covey_job::tree::MASTER;
 use covey_job::wire::{Down, Hello, MAX_FOLDED_HOSTS, Up, decode, encode};
 use covey_job::{HostId, Key};
 
-use crate::hub::MAX_FOLDED_BYTES;
+use crate::hub::may_fold;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum RosterAction {
@@ -125,19 +125,12 @@ impl Roster {
             (Up::Left, _) => self.remove(host),
             (Up::From { hosts, key, frame, .. }, _) => {
                 let is_fold = hosts.len() > 1;
-                // A fold inside a fold would multiply one frame's cost without limit.
-                let may_fold = |inner: &Up| {
-                    hosts.len() <= MAX_FOLDED_HOSTS
-                        && frame.len() <= MAX_FOLDED_BYTES
-                        && !matches!(inner, Up::From { .. })
-                };
-                let Some(inner) = decode(&frame).filter(|it| !is_fold || may_fold(it)) else {
+                let Some(inner) = decode(&frame) else { return };
+                if is_fold && (hosts.len() > MAX_FOLDED_HOSTS || !may_fold(&inner, &frame)) {
                     return;
-                };
+                }
                 for below in hosts {
-                    if self.parent(below) == Some(host) || !is_fold {
-                        self.unwrap(host, below, key.filter(|_| !is_fold), inner.clone());
-                    }
+                    self.unwrap(host, below, key.filter(|_| !is_fold), inner.clone());
                 }
             }
             (Up::Hello(_) | Up::Heartbeat | Up::Unknown, _) => {}

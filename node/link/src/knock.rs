@@ -17,7 +17,7 @@ pub const PERMIT_PURPOSE: &str = "covey route 1";
 /// Room for a permit across the deepest topology.
 pub(crate) const MAX_KNOCK_BYTES: usize = 48 << 10;
 /// Longer than any hop waits to connect, so that the one that fails is the one that is named.
-pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(12);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(12);
 pub(crate) const WRONG_PORT: &str = "that port serves something else; agents join a master's \
     --listen port or a relay's, and clients use a master's --api port";
 

@@ -1,4 +1,4 @@
-//! Identity, certificates mutual TLS links, borders and tunnels. Knows nothing of jobs.
+//! Identity, certificates, mutual TLS links, borders and tunnels. Knows nothing of jobs.
 
 mod address;
 mod authority;

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use covey_job::format_size;
 use covey_job::tree::{Dial, Transport};
 
-use super::Topology;
+use super::{Seat, Topology};
 
 /// Of one zone: its settings, and its relays, hosts and networks.
 #[derive(Default)]
@@ -69,7 +69,7 @@ impl Topology {
             let settings = settings.filter_map(|(key, value)| Some((key, value?))).collect();
             all.push((zone.name.as_str(), Facets { settings, ..Facets::default() }));
         }
-        for (name, &(zone, is_relay)) in &self.named {
+        for (name, &Seat { zone, is_relay }) in &self.named {
             all[zone].1.members[usize::from(!is_relay)].insert(name.into());
         }
         for &(network, zone) in self.networks.values() {

@@ -18,8 +18,8 @@ pub use self::parse::BadTopology;
 pub struct Topology {
     /// The root first, and each zone just before those below it.
     zones: Vec<Zone>,
-    /// By name in lower case, or by IP: the zone, and whether it is one of that zone's relays.
-    named: BTreeMap<String, (usize, bool)>,
+    /// By name in lower case, or by IP.
+    named: BTreeMap<String, Seat>,
     /// By first address. None overlaps another.
     networks: BTreeMap<IpAddr, (IpNet, usize)>,
 }
@@ -67,14 +67,14 @@ impl Topology {
         }
         let by_network = |ip: &IpAddr| {
             let (_, (network, zone)) = self.networks.range(..=ip).next_back()?;
-            network.contains(ip).then_some((*zone, false))
+            network.contains(ip).then_some(Seat { zone: *zone, is_relay: false })
         };
-        let (zone, is_relay) = (self.named.get(&name.to_ascii_lowercase()))
+        self.named
+            .get(&name.to_ascii_lowercase())
             .or_else(|| ips.iter().find_map(|ip| self.named.get(&ip.to_string())))
             .copied()
             .or_else(|| ips.iter().find_map(by_network))
-            .unwrap_or_default();
-        Seat { zone, is_relay }
+            .unwrap_or_default()
     }
 
     /// The zone whose relays a host in this seat links to. The root's relays have only the master.

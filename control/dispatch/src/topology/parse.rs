@@ -13,7 +13,7 @@ use ipnet::IpNet;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::{Relay, Topology, Zone};
+use super::{Relay, Seat, Topology, Zone};
 
 const MAX_ZONES: usize = 10_000;
 /// Each level wraps a message once more, and lengthens a route.
@@ -158,7 +158,7 @@ impl Reader<'_> {
         self.topology.zones[at].relays = self.read_relays(declared, at);
         if let Some(hosts) = &declared.hosts {
             let names = self.names(hosts);
-            self.seat_all(hosts.span().start, &names, (at, false));
+            self.seat_all(hosts.span().start, &names, Seat { zone: at, is_relay: false });
         }
         for (line, cidr) in declared.cidrs.iter().flat_map(each) {
             let added = self.add_network(cidr, at);
@@ -185,7 +185,7 @@ impl Reader<'_> {
                     format!("give the relay {ip} by name, since an IP is only a host's claim"),
                 );
             }
-            self.seat_all(line, &names, (zone, true));
+            self.seat_all(line, &names, Seat { zone, is_relay: true });
         }
         names.sort_by_cached_key(|name| natural_key(name));
         let mut relays =
@@ -237,17 +237,17 @@ impl Reader<'_> {
     }
 
     /// A zone's hosts may include its own relays.
-    fn seat_all(&mut self, line: usize, names: &[String], seat: (usize, bool)) {
+    fn seat_all(&mut self, line: usize, names: &[String], seat: Seat) {
         let mut taken = BTreeMap::<usize, Vec<&str>>::new();
         for name in names {
             match self.topology.named.entry(name.clone()) {
                 Entry::Vacant(free) => _ = free.insert(seat),
-                Entry::Occupied(other) if other.get().0 == seat.0 => {}
-                Entry::Occupied(other) => taken.entry(other.get().0).or_default().push(name),
+                Entry::Occupied(other) if other.get().zone == seat.zone => {}
+                Entry::Occupied(other) => taken.entry(other.get().zone).or_default().push(name),
             }
         }
         for (other, names) in taken {
-            let [one, other] = [seat.0, other].map(|zone| &self.topology.zones[zone].name);
+            let [one, other] = [seat.zone, other].map(|zone| &self.topology.zones[zone].name);
             let (verb, set) =
                 (if names.len() == 1 { "is" } else { "are" }, covey_hosts::fold(names));
             self.fault(line, format!("{set} {verb} in two zones, {other} and {one}"));

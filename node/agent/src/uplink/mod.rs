@@ -89,7 +89,7 @@ impl Keeper {
                 Some(found) => Ok(found),
                 None => self.meanwhile(self.finder.clone().search(place.clone(), Wish::Any)).await,
             };
-            let error = match found {
+            match found {
                 Ok(found) => {
                     let name = found.route.name.clone();
                     let ended = self.hold(found).await;
@@ -99,22 +99,21 @@ impl Keeper {
                         (backoff, last_error) = (self.backoff(), String::new());
                     }
                     match ended {
-                        Ok(better) => next = Some(better),
-                        Err(_) if self.place.get() != place => {}
+                        Ok(better) => {
+                            next = Some(better);
+                            continue;
+                        }
+                        Err(_) if self.place.get() != place => continue,
                         Err(end) => {
                             tracing::warn!("lost the link to {name}: {end}; will keep trying")
                         }
                     }
-                    if next.is_some() || self.place.get() != place {
-                        continue;
-                    }
-                    None
                 }
-                Err(error) => Some(error),
-            };
-            if let Some(error) = error.filter(|error| *error != last_error) {
-                tracing::warn!("{error}; will keep trying");
-                last_error = error;
+                Err(error) if error != last_error => {
+                    tracing::warn!("{error}; will keep trying");
+                    last_error = error;
+                }
+                Err(_) => {}
             }
             _ = self.meanwhile(tokio::time::timeout(backoff.wait(), calls.changed())).await;
         }
@@ -175,7 +174,7 @@ impl Keeper {
                 },
                 found = &mut search => {
                     session.search_at = Instant::now() + session.backoff.wait();
-                    if let Some(better) = self.judge(&mut session, found) {
+                    if let Some(better) = self.judge(&session, found) {
                         return Ok(better);
                     }
                 }
@@ -265,7 +264,7 @@ impl Keeper {
             .map_or(Rank::Poor, |place| session.route.rank(&place))
     }
 
-    fn judge(&self, session: &mut Session, found: Result<Found, String>) -> Option<Found> {
+    fn judge(&self, session: &Session, found: Result<Found, String>) -> Option<Found> {
         let (found, place) = (found.ok().filter(|it| it.offer.is_attached)?, self.place.get()?);
         let (new, old) = (found.route.rank(&place), self.rank(session));
         let is_drawn = found.is_drawn

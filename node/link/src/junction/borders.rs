@@ -13,8 +13,8 @@ use crate::principal::ANY_MASTER;
 use crate::socket::Socket;
 use crate::{Border, DialError, Link, Node, Protocol, quic};
 
-/// An agent that is no relay is dialled only by those who are about to make it one.
 const MAX_BORDERS: usize = 4096;
+/// An agent that is no relay is dialled only by those who are about to make it one.
 const MAX_EARLY_BORDERS: usize = 32;
 /// Several of its addresses may answer at once. Past this, its oldest is closed.
 const MAX_BORDERS_EACH: usize = 3;
@@ -33,7 +33,7 @@ pub struct Crossing<'a> {
 impl Junction {
     /// The newest border with that relay or master.
     pub fn border(&self, node: Node) -> Option<Border> {
-        self.borders().into_iter().rfind(|border| border.node() == node)
+        self.state().borders.iter().rfind(|it| it.node() == node && !it.is_closed()).cloned()
     }
 
     pub fn borders(&self) -> Vec<Border> {

@@ -77,8 +77,9 @@ impl Junction {
             [] => Knock::Here,
             _ => Knock::Tunnel { permit: signed.to_vec().into(), passed: passed + 1 },
         };
-        let known =
-            upward.filter(|it| it.node() == *node).or(self.border(*node).map(Upward::Border));
+        let known = upward
+            .filter(|it| it.node() == *node)
+            .or_else(|| self.border(*node).map(Upward::Border));
         let way =
             known.unwrap_or(Upward::Address { node: *node, address: address.clone(), proxy: None });
         way.open(&knock).await.map_err(|error| match error.kind() {

@@ -147,7 +147,7 @@ impl Fleet {
         // Rounded down, so that hosts which come together share one message.
         self.tree.send(id, Down::Welcome { zone, now_ms: steady_ms() / 100 * 100 });
         self.handle_facts(id, contact, facts);
-        self.brief_host(id, true);
+        self.brief_host(id);
         self.note_way_in(parent, dialled);
         self.handle_online(id, &jobs);
     }
@@ -216,7 +216,7 @@ impl Fleet {
         if self.hosts.get(&id).is_some_and(|host| host.contact.as_ref() != Some(&contact)) {
             let host = self.hosts.remove(&id).expect("it was just found");
             self.save_host(HostRecord { contact: Some(contact), ..host });
-            self.brief_host(id, false);
+            self.brief_host(id);
         }
         self.inventory.set_facts(id, facts);
     }
@@ -298,7 +298,7 @@ pub(super) fn check_labels(labels: &BTreeMap<String, String>) -> Result<(), Fail
     Ok(())
 }
 
-fn ips_of(contact: &Contact) -> Vec<IpAddr> {
+pub(super) fn ips_of(contact: &Contact) -> Vec<IpAddr> {
     contact.ips.iter().filter_map(|ip| ip.parse().ok()).collect()
 }
 

@@ -166,6 +166,7 @@ impl Fleet {
     pub(super) fn handle_offline(&mut self, host: HostId) {
         tracing::info!("{} is offline", self.host_name(host));
         self.offline_since.insert(host, steady_ms());
+        self.zones.duties.remove(&host);
         self.reads.handle_offline(host);
         for job in Vec::from_iter(self.jobs.keys().copied()) {
             self.drive(job, |rollout| rollout.handle_offline(steady_ms(), host));

@@ -1,7 +1,7 @@
 //! The declared topology, and what each host must be told so that the live tree comes to match it.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use anyhow::Context;
 use covey_api::{Applied, TopologyRequest};
@@ -14,6 +14,7 @@ use covey_job::{HostId, UnixMs};
 use covey_link::{PEER_PORT, steady_ms, with_port};
 use covey_relay::Calls;
 
+use super::hosts::ips_of;
 use super::{Failure, Fleet};
 use crate::store::{TOPOLOGY, TopologyRecord};
 
@@ -30,7 +31,7 @@ pub(crate) struct Zones {
     calls: Calls,
     places: BTreeMap<Seat, Place>,
     /// What each online relay has been told.
-    duties: BTreeMap<HostId, Duty>,
+    pub(super) duties: BTreeMap<HostId, Duty>,
     /// A relay's addresses, or the topology, have changed since hosts were told.
     pub(super) is_stale: bool,
     pub(super) settle_at: Option<UnixMs>,
@@ -93,10 +94,7 @@ impl Fleet {
     }
 
     /// Tells a host that has just come, or whose addresses have changed, what it does not yet know.
-    pub(super) fn brief_host(&mut self, host: HostId, is_new: bool) {
-        if is_new {
-            self.zones.duties.remove(&host);
-        }
+    pub(super) fn brief_host(&mut self, host: HostId) {
         self.send_duty(host);
         self.send_place(host);
     }
@@ -135,7 +133,7 @@ impl Fleet {
             self.inventory.named(&relay.name).and_then(|id| self.hosts[&id].contact.as_ref());
         let port =
             contact.and_then(|it| it.address.rsplit(':').next()?.parse().ok()).unwrap_or(PEER_PORT);
-        let ips = contact.iter().flat_map(|it| &it.ips).filter_map(|ip| ip.parse::<IpAddr>().ok());
+        let ips = contact.into_iter().flat_map(ips_of);
         // In an order that does not depend on which of them it last dialled from.
         let mut own =
             Vec::from_iter(ips.map(|ip| SocketAddr::new(ip, port).to_string()).take(MAX_ADDRESSES));
@@ -185,7 +183,7 @@ impl Fleet {
 
     fn send_duty(&mut self, host: HostId) {
         let seat = self.seat_of(host);
-        if !seat.is_relay {
+        if !seat.is_relay || !self.tree.is_online(host) {
             self.zones.duties.remove(&host);
             return;
         }

@@ -93,10 +93,10 @@ impl Source {
     pub(crate) fn open(path: &Path, rules: &FilterRules, purpose: Purpose) -> anyhow::Result<Self> {
         let (filter, shown) = (Filter::new(rules).map_err(anyhow::Error::msg)?, path.display());
         let cannot_read = || format!("cannot read {shown}");
-        // Asked first, since even opening a device may do something.
         let is_glob = path.as_os_str().as_encoded_bytes().contains(&b'*');
         let hint =
             if is_glob { "; * is not expanded, so name a folder and use --match" } else { "" };
+        // Asked first, since even opening a device may do something.
         let kind =
             path.metadata().map_err(|error| anyhow::anyhow!("{}: {error}{hint}", cannot_read()))?;
         ensure!(kind.is_file() || kind.is_dir(), "{shown} is not a regular file or a folder");
