@@ -2,6 +2,7 @@
 
 mod api;
 mod borders;
+mod bridges;
 mod demo;
 mod durability;
 mod enrolment;

@@ -14,4 +14,4 @@ pub use hash::{BadPiece, FileHash, FileTree, PieceHash, VerifiedPiece};
 pub use layout::{BadLayout, Layout, PieceIndex};
 pub use manifest::{BadManifest, Builder, Entry, EntryId, Item, Kind, Manifest, Meta, Skip};
 pub use payload::{Payload, Segment, Shape};
-pub use squeeze::{Squeezer, Thrift, expand};
+pub use squeeze::{Squeezer, Thrift, expand, expand_within};

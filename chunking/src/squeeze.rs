@@ -40,7 +40,12 @@ impl Squeezer {
 
 /// Says whether `squeezed` was exactly enough to fill `bytes`.
 pub fn expand(squeezed: &[u8], bytes: &mut [u8]) -> bool {
-    zstd::bulk::decompress_to_buffer(squeezed, bytes).is_ok_and(|length| length == bytes.len())
+    expand_within(squeezed, bytes) == Some(bytes.len())
+}
+
+/// Says how much of `bytes` it has filled.
+pub fn expand_within(squeezed: &[u8], bytes: &mut [u8]) -> Option<usize> {
+    zstd::bulk::decompress_to_buffer(squeezed, bytes).ok()
 }
 
 /// Decides whether one sender should compress. While that takes a small part of the time, the link

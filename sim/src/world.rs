@@ -5,7 +5,7 @@ use std::time::Duration;
 use covey_chunking::PieceIndex;
 use covey_swarm::{
     Batch, Download, DownloadAction, FeederKind, Introduction, LinkId, Member, Request, Seed,
-    Serve, Time, ToFeeder, Tracker, Upload,
+    Serve, TakerKind, Time, ToFeeder, Tracker, Upload,
 };
 
 use crate::network::{Flow, Network};
@@ -210,7 +210,8 @@ impl<'a> World<'a> {
         let Some((from, to)) = self.live(id) else { return self.lose(id) };
         let kind = if from < self.hosts.len() { FeederKind::Peer } else { FeederKind::Source };
         self.hosts[to].download.handle_feeder(id, kind, self.network.delay * 2);
-        self.serve(from).handle_taker(id);
+        let now = self.now;
+        self.serve(from).handle_taker(now, id, TakerKind::Host);
         self.flush(from);
     }
 
@@ -251,7 +252,8 @@ impl<'a> World<'a> {
             return self.write(id);
         }
         // News that gathered meanwhile shares the piece's last packet, and is read with it.
-        self.serve(from).handle_sent(id);
+        let now = self.now;
+        self.serve(from).handle_sent(now, id);
         self.flush(from);
         self.queue.push(arrival, Event::Piece(id, piece));
     }
@@ -311,7 +313,10 @@ impl<'a> World<'a> {
             link.writing = piece.map(|piece| (piece, self.scenario.layout.length(piece)));
             match piece {
                 Some(_) => self.write(id),
-                None => self.serve(machine).handle_sent(id),
+                None => {
+                    let now = self.now;
+                    self.serve(machine).handle_sent(now, id)
+                }
             }
         }
     }

@@ -90,6 +90,11 @@ impl HashBook {
         piece / self.page_hashes
     }
 
+    /// How many pieces the first `pages` pages cover.
+    pub fn pieces_in(&self, pages: u32) -> u32 {
+        self.span(pages).start.min(self.piece_count)
+    }
+
     pub fn page(&self, number: u32) -> Option<&Signed> {
         self.pages.get(number as usize)?.get().map(|page| &page.signed)
     }

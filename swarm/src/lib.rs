@@ -2,8 +2,10 @@
 //!
 //! Payload runs one way on each link, from a *feeder* to a *taker*, so that a request never waits
 //! behind a piece. Each host has a few feeders and about as many takers, and tries to keep every
-//! one of those links busy. `docs/architecture.md` gives the reasons.
+//! one of those links busy. A *bridge* stands in for the source in another zone.
+//! `docs/architecture.md` gives the reasons.
 
+mod bridge;
 mod download;
 mod hashbook;
 mod picker;
@@ -16,12 +18,15 @@ mod upload;
 
 use std::time::Duration;
 
+pub use bridge::{Bridge, Held, Span};
 pub use download::{Download, DownloadAction, FeederKind};
 pub use hashbook::{HashBook, Signed};
-pub use protocol::{Form, MAX_MESSAGE_BYTES, MAX_WINDOW, Request, ToFeeder, ToTaker, Violation};
+pub use protocol::{
+    Form, MAX_BRIDGE_WINDOW, MAX_MESSAGE_BYTES, MAX_WINDOW, Request, ToFeeder, ToTaker, Violation,
+};
 pub use seed::Seed;
 pub use tracker::{Introduction, Member, Rack, Tracker};
-pub use upload::{Batch, Serve, Upload};
+pub use upload::{Batch, Serve, TakerKind, Upload};
 
 /// Time since any fixed moment of the caller's choosing.
 pub type Time = Duration;

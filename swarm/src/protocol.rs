@@ -10,6 +10,8 @@ pub const MAX_MESSAGE_BYTES: usize = 16 << 10;
 
 /// The most requests that a taker may have unanswered on one link.
 pub const MAX_WINDOW: usize = 64;
+/// The same for a bridge, which asks for a whole zone.
+pub const MAX_BRIDGE_WINDOW: usize = 512;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "t", rename_all = "snake_case")]
@@ -23,14 +25,16 @@ pub enum ToTaker {
     /// Answers the oldest request. The bytes that it asked for follow, outside the frame.
     Piece {
         piece: PieceIndex,
-        /// Their length, if they are compressed.
+        length: u32,
         #[serde(default, skip_serializing_if = "is_default")]
-        squeezed: Option<u32>,
+        is_squeezed: bool,
     },
     /// Answers the oldest request, if that was for [`Form::Recipe`].
     Recipe { piece: PieceIndex, recipe: Recipe },
     /// The source's word that the payload was whole and unchanged, which allows the commit.
     Seal { seal: Signed },
+    /// From a bridge: an answer that it must fetch takes this much longer.
+    Distance { ms: u32 },
     /// From a newer version, and ignored.
     #[serde(other)]
     Unknown,
@@ -45,6 +49,8 @@ pub enum ToFeeder {
     Decline { piece: PieceIndex },
     /// The taker has older files to compare, and so wants every page of hashes as soon as may be.
     Subscribe,
+    /// From a bridge: it expects to ask for nothing before `from`, and needs hashes up to `until`.
+    Reach { from: PieceIndex, until: PieceIndex },
     /// From a newer version, and ignored.
     #[serde(other)]
     Unknown,
@@ -63,7 +69,7 @@ pub struct Request {
     pub form: Form,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Form {
     /// Whole, and compressed if the feeder sees fit.
@@ -93,7 +99,7 @@ pub enum Violation {
     NotRequested(PieceIndex),
     #[error("it sent piece {0} without its hash")]
     NoHash(PieceIndex),
-    #[error("it has more than {MAX_WINDOW} requests or offers open")]
+    #[error("it has too many requests or offers open")]
     Flood,
     #[error("it sent piece {0} in a form that cannot be read")]
     Garbled(PieceIndex),
@@ -118,7 +124,7 @@ mod tests {
             cbor_hex(&ToTaker::Have { runs: vec![(3, 2)] }),
             cbor_hex(&ToTaker::Offer { piece: 7 }),
             cbor_hex(&ToTaker::Hashes { number: 1, page: signed.clone() }),
-            cbor_hex(&ToTaker::Piece { piece: 7, squeezed: Some(9) }),
+            cbor_hex(&ToTaker::Piece { piece: 7, length: 9, is_squeezed: true }),
             cbor_hex(&ToTaker::Seal { seal: signed }),
             cbor_hex(&ToFeeder::Request(Request { piece: 7, ..Request::default() })),
             cbor_hex(&ToFeeder::Request(Request {
@@ -129,6 +135,8 @@ mod tests {
             })),
             cbor_hex(&ToFeeder::Subscribe),
             cbor_hex(&ToFeeder::Decline { piece: 7 }),
+            cbor_hex(&ToTaker::Distance { ms: 100 }),
+            cbor_hex(&ToFeeder::Reach { from: 1, until: 2 }),
         ];
         insta::assert_snapshot!(lines.join("\n"));
     }

@@ -1,14 +1,19 @@
 //! The source's half: hands each piece to one taker, and only then serves like any other host.
+//! A bridge gets no offers, and may ask for any piece.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+
+use std::ops::Range;
 
 use covey_chunking::PieceIndex;
 
 use crate::service::{ServiceTime, rest_after};
-use crate::{Batch, Form, LinkId, MAX_WINDOW, Request, Serve, Time, ToFeeder, Upload, Violation};
+use crate::{
+    Batch, Form, LinkId, MAX_WINDOW, Request, Serve, TakerKind, Time, ToFeeder, Upload, Violation,
+};
 
 pub struct Seed {
-    upload: Upload,
+    pub(crate) upload: Upload,
     piece_count: u32,
     /// The manifest's pieces. Every taker needs them before it can take any other, so they are
     /// served to all at once.
@@ -20,7 +25,11 @@ pub struct Seed {
     /// Pieces to offer again, because their taker went away or is slow to pass them on.
     returned: VecDeque<PieceIndex>,
     takers: Vec<Taker>,
+    /// Each bridge's last [`ToFeeder::Reach`].
+    pub(crate) bridges: BTreeMap<LinkId, Range<PieceIndex>>,
     pace: ServiceTime,
+    sealed: bool,
+    /// Every piece has been offered and sealed, and may now be asked for by anyone.
     open: bool,
 }
 
@@ -44,7 +53,9 @@ impl Seed {
             offered: 0,
             returned: VecDeque::new(),
             takers: Vec::new(),
+            bridges: BTreeMap::new(),
             pace: ServiceTime::default(),
+            sealed: false,
             open: false,
         }
     }
@@ -68,26 +79,72 @@ impl Seed {
         self.hand_out();
     }
 
-    /// How many pieces are hashed and wait for their first offer.
-    pub fn unoffered(&self) -> u32 {
-        self.hashed - self.offered
+    /// How many pieces have been offered to hosts.
+    pub fn offered(&self) -> u32 {
+        self.offered
     }
 
-    /// Every piece has been offered once, so the time has come to check the files and seal them.
+    /// How far hashes are needed, if hosts need them this many pieces `ahead` of the offers.
+    pub fn horizon(&self, ahead: u32) -> PieceIndex {
+        let untils = self.bridges.values().map(|reach| reach.end);
+        untils.fold(self.offered.saturating_add(ahead), u32::max).min(self.piece_count)
+    }
+
+    /// The time has come to check the files and seal them: every piece has been offered or, where no
+    /// one here can know that of another zone, hashed.
     pub fn wants_seal(&self) -> bool {
-        !self.open && self.offered == self.piece_count && self.returned.is_empty()
+        let is_bridged = !self.bridges.is_empty() && self.hashed == self.piece_count;
+        !self.sealed && (is_bridged || self.has_offered_all())
     }
 
-    /// Announces the seal and every piece. Takers then fetch whatever the swarm has lost.
     pub fn handle_seal(&mut self) {
-        self.open = true;
-        (0..self.piece_count).for_each(|piece| self.upload.handle_stored(Time::ZERO, piece));
+        self.sealed = true;
         self.upload.handle_seal();
+        self.hand_out();
+    }
+
+    /// The pieces that a host has been offered and has not answered, and the next that will be offered.
+    pub(crate) fn prospects(&self, link: LinkId) -> impl Iterator<Item = PieceIndex> {
+        let taker = self.takers.iter().find(|taker| taker.link == link);
+        taker.into_iter().flat_map(|taker| taker.offers.iter().copied().chain([self.offered]))
+    }
+
+    pub(crate) fn has_hosts(&self) -> bool {
+        !self.takers.is_empty()
+    }
+
+    pub(crate) fn poll_batch_if(
+        &mut self,
+        is_ready: impl Fn(&Request) -> bool,
+    ) -> Option<(LinkId, Batch)> {
+        self.upload.poll_batch_if(|request| request.piece < self.hashed && is_ready(request))
+    }
+
+    fn has_offered_all(&self) -> bool {
+        self.offered == self.piece_count && self.returned.is_empty()
+    }
+
+    fn hear_bridge(&mut self, link: LinkId, message: ToFeeder) -> Result<(), Violation> {
+        match message {
+            ToFeeder::Request(request) if request.piece < self.piece_count => {
+                self.upload.enqueue(link, request)?
+            }
+            ToFeeder::Request(_) => return Err(Violation::OutOfRange),
+            ToFeeder::Reach { from, until } => _ = self.bridges.insert(link, from..until),
+            _ => {}
+        }
+        Ok(())
     }
 
     fn hand_out(&mut self) {
         let all_resting = self.takers.iter().all(|taker| taker.rest_until.is_some());
         while !self.open {
+            if self.sealed && self.has_offered_all() {
+                // Takers now fetch whatever the swarm has lost.
+                self.open = true;
+                (0..self.piece_count).for_each(|it| self.upload.handle_stored(Time::ZERO, it));
+                return;
+            }
             let eligible = self.takers.iter_mut().filter(|taker| {
                 (all_resting || taker.rest_until.is_none()) && taker.offers.len() <= taker.ahead
             });
@@ -123,9 +180,12 @@ impl Seed {
 }
 
 impl Serve for Seed {
-    fn handle_taker(&mut self, link: LinkId) {
-        self.upload.handle_taker(link);
-        self.takers.push(Taker { link, ..Taker::default() });
+    fn handle_taker(&mut self, now: Time, link: LinkId, kind: TakerKind) {
+        self.upload.handle_taker(now, link, kind);
+        match kind {
+            TakerKind::Host => self.takers.push(Taker { link, ..Taker::default() }),
+            TakerKind::Bridge => _ = self.bridges.insert(link, 0..0),
+        }
         self.hand_out();
     }
 
@@ -136,6 +196,7 @@ impl Serve for Seed {
         message: ToFeeder,
     ) -> Result<(), Violation> {
         let piece = match message {
+            _ if self.bridges.contains_key(&link) => return self.hear_bridge(link, message),
             // It follows a request for the recipe, which used up the offer.
             ToFeeder::Request(request @ Request { form: Form::Ranges(_), piece, .. })
                 if piece < self.offered =>
@@ -143,7 +204,7 @@ impl Serve for Seed {
                 return self.upload.enqueue(link, request);
             }
             ToFeeder::Request(Request { piece, .. }) | ToFeeder::Decline { piece } => piece,
-            ToFeeder::Subscribe | ToFeeder::Unknown => {
+            ToFeeder::Subscribe | ToFeeder::Reach { .. } | ToFeeder::Unknown => {
                 return self.upload.handle_message(now, link, message);
             }
         };
@@ -167,12 +228,13 @@ impl Serve for Seed {
         Ok(())
     }
 
-    fn handle_sent(&mut self, link: LinkId) {
-        self.upload.handle_sent(link);
+    fn handle_sent(&mut self, now: Time, link: LinkId) {
+        self.upload.handle_sent(now, link);
     }
 
     fn handle_closed(&mut self, link: LinkId) {
         self.upload.handle_closed(link);
+        self.bridges.remove(&link);
         for taker in self.takers.extract_if(.., |taker| taker.link == link) {
             self.returned.extend(taker.offers);
         }
@@ -193,7 +255,7 @@ impl Serve for Seed {
     }
 
     fn poll_batch(&mut self) -> Option<(LinkId, Batch)> {
-        self.upload.poll_batch()
+        self.poll_batch_if(|_| true)
     }
 }
 
@@ -206,8 +268,8 @@ mod tests {
 
     fn seed(piece_count: u32) -> Seed {
         let mut seed = Seed::new(piece_count);
-        seed.handle_taker(A);
-        seed.handle_taker(B);
+        seed.handle_taker(Time::ZERO, A, TakerKind::Host);
+        seed.handle_taker(Time::ZERO, B, TakerKind::Host);
         seed
     }
 
@@ -215,7 +277,7 @@ mod tests {
         let mut offers = Vec::new();
         while let Some((link, batch)) = seed.poll_batch() {
             offers.extend(batch.offers.iter().map(|&piece| (link, piece)));
-            seed.handle_sent(link);
+            seed.handle_sent(Time::ZERO, link);
         }
         offers
     }

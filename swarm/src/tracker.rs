@@ -32,6 +32,8 @@ pub struct Tracker {
     rings: Rings,
     hosts: BTreeMap<Member, Host>,
     takers: BTreeSet<Member>,
+    complete: BTreeSet<Member>,
+    is_remote: bool,
     introductions: VecDeque<Introduction>,
 }
 
@@ -39,7 +41,6 @@ pub struct Tracker {
 struct Host {
     /// The feeders that it has been given, and the ring of each.
     given: VecDeque<(Member, usize)>,
-    complete: bool,
     strikes: u8,
     /// What it held when it was last starved.
     starved_with_bytes: u64,
@@ -51,8 +52,15 @@ impl Tracker {
             rings: Rings::new(seed),
             hosts: BTreeMap::new(),
             takers: BTreeSet::new(),
+            complete: BTreeSet::new(),
+            is_remote: false,
             introductions: VecDeque::new(),
         }
+    }
+
+    /// Where the source is across a border, it feeds only the starved once any host here is complete.
+    pub fn set_remote(&mut self, is_remote: bool) {
+        self.is_remote = is_remote;
     }
 
     /// Adds hosts. Joining many at once gives the most even swarm.
@@ -80,13 +88,14 @@ impl Tracker {
     pub fn handle_leave(&mut self, host: Member) {
         self.rings.remove(host);
         self.hosts.remove(&host);
+        self.complete.remove(&host);
         self.takers.remove(&host);
         self.add_takers();
     }
 
     /// A host holds the whole file. It goes on feeding others.
     pub fn handle_complete(&mut self, host: Member) {
-        self.hosts.entry(host).and_modify(|host| host.complete = true);
+        self.complete.extend(self.hosts.contains_key(&host).then_some(host));
         self.takers.remove(&host);
     }
 
@@ -103,7 +112,10 @@ impl Tracker {
     pub fn handle_starved(&mut self, host: Member, done_bytes: u64) {
         // While the source is feeding others, this may be a pause that peers will make good.
         let source_feeds = self.takers.iter().any(|taker| self.hosts[taker].strikes == 0);
-        let Some(state) = self.hosts.get_mut(&host).filter(|host| !host.complete) else { return };
+        let Some(state) = self.hosts.get_mut(&host).filter(|_| !self.complete.contains(&host))
+        else {
+            return;
+        };
         if std::mem::replace(&mut state.starved_with_bytes, done_bytes) != done_bytes {
             state.strikes = 0;
         }
@@ -138,7 +150,10 @@ impl Tracker {
     }
 
     fn give(&mut self, host: Member, candidates: Vec<(Member, usize)>) {
-        let Some(state) = self.hosts.get_mut(&host).filter(|host| !host.complete) else { return };
+        let Some(state) = self.hosts.get_mut(&host).filter(|_| !self.complete.contains(&host))
+        else {
+            return;
+        };
         let mut feeders = Vec::new();
         for (feeder, ring) in candidates {
             if state.given.iter().all(|&(member, _)| member != feeder) {
@@ -154,7 +169,8 @@ impl Tracker {
 
     /// Tops up the source's takers, from hosts that it has not failed to reach.
     fn add_takers(&mut self) {
-        let Some(start) = self.rings.random() else { return };
+        let is_needed = !self.is_remote || self.complete.is_empty();
+        let Some(start) = self.rings.random().filter(|_| is_needed) else { return };
         let wanted = SOURCE_TAKERS.saturating_sub(self.takers.len());
         // Random draws spread the takers out. The walk finds those that they miss in a small swarm.
         let mut candidates: Vec<_> =
@@ -162,8 +178,8 @@ impl Tracker {
         candidates.extend(self.rings.upstream(start, 0).take(MAX_SOURCE_TAKERS).chain([start]));
         let goal = self.takers.len() + wanted;
         for host in candidates {
-            let state = &self.hosts[&host];
-            if self.takers.len() < goal && !state.complete && state.strikes == 0 {
+            let is_fit = !self.complete.contains(&host) && self.hosts[&host].strikes == 0;
+            if self.takers.len() < goal && is_fit {
                 self.add_taker(host);
             }
         }

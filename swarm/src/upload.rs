@@ -8,7 +8,7 @@ use covey_chunking::PieceIndex;
 use fixedbitset::FixedBitSet;
 
 use crate::service::ServiceTime;
-use crate::{LinkId, MAX_WINDOW, Request, Time, ToFeeder, Violation};
+use crate::{LinkId, MAX_BRIDGE_WINDOW, MAX_WINDOW, Request, Time, ToFeeder, Violation};
 
 /// At 11 bytes a run, the worst case, this many pieces fit one message.
 const MAX_ANNOUNCED: usize = 1024;
@@ -21,6 +21,7 @@ const MAX_NEWS_DELAY: Duration = Duration::from_millis(50);
 /// What to write to one link, in the order of the fields.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Batch {
+    pub distance: Option<Duration>,
     /// Pages of hashes, for a subscriber.
     pub pages: Range<u32>,
     pub have: Vec<(PieceIndex, u32)>,
@@ -29,12 +30,20 @@ pub struct Batch {
     pub piece: Option<Request>,
 }
 
-/// The feeding side of links, as both a host and the source have it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum TakerKind {
+    #[default]
+    Host,
+    /// It gets every page of hashes, and asks for what it likes.
+    Bridge,
+}
+
+/// The feeding side of links, as a host, a bridge and the source have it.
 ///
 /// A link gets one [`Batch`] at a time. News gathers while it is being written, so a busy link
 /// spends no packets on it, and a taker that never reads grows no queue.
 pub trait Serve {
-    fn handle_taker(&mut self, link: LinkId);
+    fn handle_taker(&mut self, now: Time, link: LinkId, kind: TakerKind);
     fn handle_message(
         &mut self,
         now: Time,
@@ -42,7 +51,7 @@ pub trait Serve {
         message: ToFeeder,
     ) -> Result<(), Violation>;
     /// The link has written its batch.
-    fn handle_sent(&mut self, link: LinkId);
+    fn handle_sent(&mut self, now: Time, link: LinkId);
     fn handle_closed(&mut self, link: LinkId);
     fn handle_timeout(&mut self, now: Time);
     fn poll_timeout(&self) -> Option<Time>;
@@ -60,16 +69,19 @@ pub struct Upload {
     /// The pages of hashes below this are all here.
     pages: u32,
     sealed: bool,
+    distance: Duration,
     takers: Vec<Taker>,
 }
 
 #[derive(Default)]
 struct Taker {
     link: LinkId,
+    kind: TakerKind,
     told: usize,
     /// It is to be told this far, even if no piece goes its way.
     owed: usize,
     told_seal: bool,
+    told_distance: Duration,
     /// How many pages it has been sent, once it has subscribed.
     told_pages: Option<u32>,
     offers: Vec<PieceIndex>,
@@ -88,6 +100,7 @@ impl Upload {
             quiet_at: None,
             pages: 0,
             sealed: false,
+            distance: Duration::ZERO,
             takers: Vec::new(),
         }
     }
@@ -122,6 +135,15 @@ impl Upload {
         self.sealed = true;
     }
 
+    pub(crate) fn set_distance(&mut self, distance: Duration) {
+        self.distance = distance;
+    }
+
+    /// Each link's unanswered requests, and whether it is writing.
+    pub(crate) fn queues(&self) -> impl Iterator<Item = (LinkId, &VecDeque<Request>, bool)> {
+        self.takers.iter().map(|taker| (taker.link, &taker.requests, taker.writing))
+    }
+
     pub(crate) fn tell_all(&mut self) {
         self.quiet_at = None;
         self.takers.iter_mut().for_each(|taker| taker.owed = self.arrivals.len());
@@ -135,11 +157,43 @@ impl Upload {
 
     pub(crate) fn enqueue(&mut self, link: LinkId, request: Request) -> Result<(), Violation> {
         let Some(taker) = self.taker(link) else { return Ok(()) };
-        if taker.requests.len() >= MAX_WINDOW {
+        let window = if taker.kind == TakerKind::Bridge { MAX_BRIDGE_WINDOW } else { MAX_WINDOW };
+        if taker.requests.len() >= window {
             return Err(Violation::Flood);
         }
         taker.requests.push_back(request);
         Ok(())
+    }
+
+    /// A request waits, and those behind it too, until it `is_ready`.
+    pub(crate) fn poll_batch_if(
+        &mut self,
+        is_ready: impl Fn(&Request) -> bool,
+    ) -> Option<(LinkId, Batch)> {
+        let taker = self.takers.iter_mut().find(|taker| {
+            let pages = taker.told_pages.is_some_and(|told| told < self.pages);
+            let news = pages || taker.told < taker.owed || taker.told_seal != self.sealed;
+            let news = news || taker.told_distance != self.distance || !taker.offers.is_empty();
+            !taker.writing && (news || taker.requests.front().is_some_and(&is_ready))
+        })?;
+        let untold = &self.arrivals[taker.told..];
+        let untold = &untold[..untold.len().min(MAX_ANNOUNCED)];
+        taker.told += untold.len();
+        taker.writing = true;
+        let pages = taker.told_pages.as_mut().map_or(0..0, |told| {
+            let first = std::mem::replace(told, self.pages.min(*told + PAGES_A_BATCH));
+            first..*told
+        });
+        let told_distance = std::mem::replace(&mut taker.told_distance, self.distance);
+        let batch = Batch {
+            distance: Some(self.distance).filter(|&distance| distance != told_distance),
+            pages,
+            have: runs(untold),
+            offers: std::mem::take(&mut taker.offers),
+            seal: std::mem::replace(&mut taker.told_seal, self.sealed) != self.sealed,
+            piece: taker.requests.pop_front_if(|request| is_ready(request)),
+        };
+        Some((taker.link, batch))
     }
 
     fn taker(&mut self, link: LinkId) -> Option<&mut Taker> {
@@ -148,8 +202,9 @@ impl Upload {
 }
 
 impl Serve for Upload {
-    fn handle_taker(&mut self, link: LinkId) {
-        self.takers.push(Taker { link, owed: self.arrivals.len(), ..Taker::default() });
+    fn handle_taker(&mut self, _: Time, link: LinkId, kind: TakerKind) {
+        let (owed, told_pages) = (self.arrivals.len(), (kind == TakerKind::Bridge).then_some(0));
+        self.takers.push(Taker { link, kind, owed, told_pages, ..Taker::default() });
     }
 
     fn handle_message(
@@ -169,11 +224,11 @@ impl Serve for Upload {
                     .for_each(|taker| _ = taker.told_pages.get_or_insert(0));
                 Ok(())
             }
-            ToFeeder::Decline { .. } | ToFeeder::Unknown => Ok(()),
+            ToFeeder::Decline { .. } | ToFeeder::Reach { .. } | ToFeeder::Unknown => Ok(()),
         }
     }
 
-    fn handle_sent(&mut self, link: LinkId) {
+    fn handle_sent(&mut self, _: Time, link: LinkId) {
         if let Some(taker) = self.taker(link) {
             taker.writing = false;
         }
@@ -194,27 +249,7 @@ impl Serve for Upload {
     }
 
     fn poll_batch(&mut self) -> Option<(LinkId, Batch)> {
-        let taker = self.takers.iter_mut().find(|taker| {
-            let pages = taker.told_pages.is_some_and(|told| told < self.pages);
-            let news = pages || taker.told < taker.owed || taker.told_seal != self.sealed;
-            !taker.writing && (news || !taker.offers.is_empty() || !taker.requests.is_empty())
-        })?;
-        let untold = &self.arrivals[taker.told..];
-        let untold = &untold[..untold.len().min(MAX_ANNOUNCED)];
-        taker.told += untold.len();
-        taker.writing = true;
-        let pages = taker.told_pages.as_mut().map_or(0..0, |told| {
-            let first = std::mem::replace(told, self.pages.min(*told + PAGES_A_BATCH));
-            first..*told
-        });
-        let batch = Batch {
-            pages,
-            have: runs(untold),
-            offers: std::mem::take(&mut taker.offers),
-            seal: std::mem::replace(&mut taker.told_seal, self.sealed) != self.sealed,
-            piece: taker.requests.pop_front(),
-        };
-        Some((taker.link, batch))
+        self.poll_batch_if(|_| true)
     }
 }
 
@@ -237,7 +272,7 @@ mod tests {
     #[test]
     fn news_gathers_while_a_link_is_writing() {
         let mut upload = Upload::new(10);
-        upload.handle_taker(LINK);
+        upload.handle_taker(Time::ZERO, LINK, TakerKind::Host);
         upload.handle_stored(Time::ZERO, 4);
         let first = Batch { have: vec![(4, 1)], ..Batch::default() };
         assert_eq!(upload.poll_batch(), Some((LINK, first)));
@@ -245,17 +280,17 @@ mod tests {
         [7, 1, 6].into_iter().for_each(|piece| upload.handle_stored(Time::ZERO, piece));
         upload.handle_seal();
         assert_eq!(upload.poll_batch(), None);
-        upload.handle_sent(LINK);
+        upload.handle_sent(Time::ZERO, LINK);
         let second = Batch { have: vec![(1, 1), (6, 2)], seal: true, ..Batch::default() };
         assert_eq!(upload.poll_batch(), Some((LINK, second)));
-        upload.handle_sent(LINK);
+        upload.handle_sent(Time::ZERO, LINK);
         assert_eq!(upload.poll_batch(), None);
     }
 
     #[test]
     fn only_held_pieces_are_served_and_only_a_window_of_them() {
         let mut upload = Upload::new(10);
-        upload.handle_taker(LINK);
+        upload.handle_taker(Time::ZERO, LINK, TakerKind::Host);
         upload.handle_stored(Time::ZERO, 4);
         let mut ask = |piece| upload.handle_message(Time::ZERO, LINK, request(piece));
         assert_eq!(ask(5), Err(Violation::NotAnnounced(5)));

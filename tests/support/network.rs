@@ -80,6 +80,20 @@ impl Network {
         self.daemons.insert(name.into(), agent);
     }
 
+    /// `kill -9`.
+    pub(crate) fn kill_agent(&mut self, name: &str) {
+        self.daemons.remove(name);
+    }
+
+    /// What a machine has received and sent on one network, by the kernel's count.
+    pub(crate) fn traffic(&self, machine: &str, net: u8) -> u64 {
+        let (space, device) = (format!("{}-{machine}", self.prefix), format!("eth{net}"));
+        let shown =
+            Command::new("ip").args(["-n", &space, "-s", "-j", "link", "show", &device]).output();
+        let link: serde_json::Value = serde_json::from_slice(&shown.unwrap().stdout).unwrap();
+        ["rx", "tx"].iter().map(|way| link[0]["stats64"][way]["bytes"].as_u64().unwrap()).sum()
+    }
+
     pub(crate) fn wait_until_online(&self) {
         let online = || {
             self.run(&["status", "--json"]).exits(0).json()[0]["online"] == self.daemons.len() - 1

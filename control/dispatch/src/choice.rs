@@ -9,7 +9,7 @@ const MAX_LOAD_FACTOR: f64 = 16.0;
 /// With fewer links than this, a difference in load is mostly chance.
 const LOAD_FLOOR: f64 = 4.0;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Probe {
     pub weight: u32,
     pub round_trip: Duration,

@@ -1,13 +1,15 @@
-//! What a master signs: grants, which let hosts start, and tickets, which let them take pieces.
+//! What a master signs: grants, which let hosts start; tickets, which let them take pieces; and passes,
+//! which let relays stand in for a source.
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteArray;
 
 use crate::{HostId, JobId, JobSpec, Key, UnixMs};
 
-/// What each signature is for, so that neither can stand in for the other.
+/// What each signature is for, so that none can stand in for another.
 pub const GRANT_PURPOSE: &str = "covey-grant-1";
 pub const TICKET_PURPOSE: &str = "covey-ticket-1";
+pub const PASS_PURPOSE: &str = "covey-pass-1";
 
 /// How far a host's clock may run ahead of the master's, plus the time to deliver.
 const VALID_MS: u64 = 5 * 60_000;
@@ -102,6 +104,16 @@ impl Ticket {
         }
         check_expiry(now, self.expires_ms)
     }
+}
+
+/// Makes the holder of one key a bridge for one push, and tells it all that it needs of the payload.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pass {
+    pub ticket: Ticket,
+    pub source: Key,
+    pub piece_count: u32,
+    pub listing_pieces: u32,
+    pub piece_bytes: u32,
 }
 
 fn hash(spec: &[u8]) -> ByteArray<32> {

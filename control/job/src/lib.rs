@@ -19,7 +19,9 @@ pub use covey_hosts::HostId;
 pub use event::{Cut, Event, HostResult, Output, Paused};
 pub use exec::{Exec, Limits, Priority, Program, Script, Share, format_size, parse_size};
 pub use flags::{ExecFlags, JobFlags, PushFlags, SelectionFlags, TransferFlags, parse_pair};
-pub use grant::{CheckedJob, GRANT_PURPOSE, Grant, Refusal, TICKET_PURPOSE, Ticket};
+pub use grant::{
+    CheckedJob, GRANT_PURPOSE, Grant, PASS_PURPOSE, Pass, Refusal, TICKET_PURPOSE, Ticket,
+};
 pub use outcome::{Outcome, Status, Summary, plain_text};
 pub use output::{Piece, Stream, Tail};
 pub use pace::{Amount, Pace, Pause};

@@ -70,6 +70,8 @@ pub struct Duty {
     pub has_siblings: bool,
     /// The relays below it that wait to be dialled.
     pub children: Vec<Child>,
+    /// For each relay or master across a capped border: the bytes a second that may be sent there.
+    pub rates: Vec<(HostId, u64)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

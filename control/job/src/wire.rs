@@ -93,6 +93,12 @@ pub enum Down {
         job: JobId,
         order: ToEnd,
     },
+    /// To a relay: with this signed [`crate::Pass`], stand in for the job's source.
+    Bridge {
+        job: JobId,
+        pass: ByteBuf,
+        order: ToEnd,
+    },
     /// End the task, and report a result even if it never began.
     Cancel {
         job: JobId,
@@ -153,6 +159,10 @@ pub enum Up {
         total_bytes: u64,
     },
     End {
+        job: JobId,
+        news: FromEnd,
+    },
+    Bridge {
         job: JobId,
         news: FromEnd,
     },
@@ -275,12 +285,16 @@ pub enum InputEnd {
     Cut(String),
 }
 
-/// From the master to a transfer's [`crate::End`], which hears each again if it reconnects.
+/// From the master to a transfer's [`crate::End`] or bridge, which hears each again if it reconnects.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum ToEnd {
     /// Dial this host and feed it.
     Feed(Peer),
+    /// Dial this relay's bridge, and give it what it asks for.
+    Supply(Peer),
+    /// To a bridge: it is about to be supplied.
+    Open { crosses_border: bool },
     /// Dial this host and take its files.
     Collect { peer: Peer, ip: String, zone: String },
     /// This host has its result.
@@ -300,6 +314,11 @@ pub enum FromEnd {
     },
     /// A taker could not be reached, or its link has ended, as it also does when it is complete.
     TakerLost {
+        host: HostId,
+        error: String,
+    },
+    /// The same for a bridge.
+    BridgeLost {
         host: HostId,
         error: String,
     },
@@ -348,6 +367,7 @@ impl ToEnd {
     pub fn starting_at(self, door: &str) -> Self {
         match self {
             Self::Feed(peer) => Self::Feed(peer.starting_at(door)),
+            Self::Supply(peer) => Self::Supply(peer.starting_at(door)),
             Self::Collect { peer, ip, zone } => {
                 Self::Collect { peer: peer.starting_at(door), ip, zone }
             }
@@ -379,8 +399,10 @@ pub enum EnrolReply {
 pub enum PayloadHello {
     /// The dialler wants pieces, and shows its signed [`crate::Ticket`].
     Take { job: JobId, ticket: ByteBuf },
-    /// The dialler is the source that the job names.
-    Feed { job: JobId },
+    /// The dialler is the source that the job names, or else a bridge with a signed [`crate::Pass`].
+    Feed { job: JobId, pass: Option<ByteBuf> },
+    /// The same, but for the bridge that is dialled, and not for that host's own copy.
+    Supply { job: JobId, pass: Option<ByteBuf> },
     /// The dialler is the sink that the job names. The answer is a [`Shape`], or else an error.
     Collect { job: JobId },
 }
@@ -392,8 +414,8 @@ mod tests {
     use super::*;
     use crate::tree::{Appointment, BorderRules, Child, Upstream};
     use crate::{
-        End, Exec, Grant, JobSpec, Limits, Placing, Program, Pull, Push, Runner, Script, Share,
-        Task, Ticket,
+        End, Exec, Grant, JobSpec, Limits, Pass, Placing, Program, Pull, Push, Runner, Script,
+        Share, Task, Ticket,
     };
 
     /// The value's bytes in hex, once they have been shown to read back the same.
@@ -471,7 +493,7 @@ mod tests {
             pinned(EnrolRequest { secret: bytes(), name: "h".into(), key, proof: bytes() }),
             pinned(EnrolReply::Enrolled { name: "h".into(), certificate: bytes() }),
             pinned(PayloadHello::Take { job, ticket: bytes() }),
-            pinned(PayloadHello::Feed { job }),
+            pinned(PayloadHello::Feed { job, pass: None }),
             pinned(exec),
             pinned(Task::Pull(Pull {
                 source: "a".into(),
@@ -483,7 +505,7 @@ mod tests {
             pinned(Down::Serve { job, spec: bytes(), grant: bytes() }),
             pinned(Down::End {
                 job,
-                order: ToEnd::Collect { peer, ip: "::1".into(), zone: "z".into() },
+                order: ToEnd::Collect { peer: peer.clone(), ip: "::1".into(), zone: "z".into() },
             }),
             pinned(Up::End { job, news: FromEnd::Ready { shape } }),
             pinned(Up::End {
@@ -517,12 +539,28 @@ mod tests {
                 appointment: bytes(),
                 has_siblings: true,
                 children: vec![child],
+                rates: vec![(host, 1000)],
             })),
             pinned(Appointment { relay: host, edition: (1, 2) }),
             pinned([Down::Adrift, Down::Greet, Down::Evict { host }, Down::Echo { id: 1 }]),
             pinned(Down::For { hosts: vec![host], frame: some() }),
             pinned(Up::From { hosts: vec![host], key: Some(key), frame: some(), is_bulk: false }),
             pinned([Up::Left, Up::Echo { id: 1, has_quic: true }]),
+            pinned(Pass {
+                ticket: Ticket::new(1, job, key),
+                source: key,
+                piece_count: 3,
+                listing_pieces: 1,
+                piece_bytes: 1024,
+            }),
+            pinned(Down::Bridge {
+                job,
+                pass: bytes(),
+                order: ToEnd::Open { crosses_border: true },
+            }),
+            pinned(ToEnd::Supply(peer)),
+            pinned(Up::Bridge { job, news: FromEnd::BridgeLost { host, error: "why".into() } }),
+            pinned(PayloadHello::Supply { job, pass: Some(bytes()) }),
         ];
         insta::assert_snapshot!(lines.join("\n"));
     }

@@ -1,7 +1,7 @@
 //! What this host says of itself.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
 use anyhow::anyhow;
 use covey_job::wire::{Contact, Hello};
@@ -18,9 +18,7 @@ impl Reach {
     pub(crate) fn new(listening: SocketAddr, advertise: Option<&str>) -> anyhow::Result<Self> {
         let advertised = advertise.map(|address| covey_link::with_port(address, listening.port()));
         let advertised = advertised.transpose().map_err(|error| anyhow!("--advertise: {error}"))?;
-        let own = Some(listening.ip()).filter(|ip| !ip.is_unspecified());
-        let door = SocketAddr::new(own.unwrap_or(Ipv4Addr::LOCALHOST.into()), listening.port());
-        Ok(Self { listening, advertised, door: door.to_string() })
+        Ok(Self { listening, advertised, door: covey_link::own_door(listening) })
     }
 
     /// `outbound` is this end of the link to the master: the best guess at where peers are too.

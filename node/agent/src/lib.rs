@@ -5,7 +5,6 @@ mod host;
 mod journal;
 mod leftovers;
 mod os;
-mod peers;
 mod spool;
 mod supervisor;
 mod supervisors;
@@ -19,10 +18,10 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use covey_link::{Junction, Listener, PEER_PORT, Protocol, disk};
 use covey_relay::Relay;
+use covey_transfer::Porter;
 use tokio::sync::mpsc;
 
 use crate::journal::Journal;
-use crate::peers::Porter;
 pub use crate::spool::SpoolLimits;
 pub use crate::supervisor::{SUPERVISE, supervise};
 use crate::tasks::Tasks;
@@ -46,6 +45,8 @@ pub struct Config {
     pub bytes_per_second: Option<u64>,
     /// How long an interrupted transfer's staging waits to be resumed.
     pub staging_keep: std::time::Duration,
+    /// The disk that pushes may use on their way through this host, as a relay.
+    pub relay_cache_bytes: Option<u64>,
 }
 
 /// Runs an agent until `stop` completes. It needs only a single-threaded runtime.
@@ -70,7 +71,10 @@ pub async fn run(mut config: Config, stop: impl Future<Output = ()>) -> anyhow::
     let identity = Arc::new(enrolment.identity);
     let (peer_links, peers) = mpsc::channel(64);
     let (uplink_events, uplink) = mpsc::channel(64);
-    let (porter, (relay, doorway)) = (Porter::new(identity.clone(), peer_links), Relay::new());
+    let (place, proxy) = (KeptPlace::load(&config.data), config.proxy.clone());
+    let tasks = Tasks::new(identity.clone(), enrolment.name, config, reach, journal)?;
+    let porter = Porter::new(identity.clone(), tasks.bridges.clone(), Some(peer_links));
+    let (relay, doorway) = Relay::new();
     let junction = Junction::open(listener, identity.clone(), move |link, origin| {
         let (porter, doorway) = (porter.clone(), doorway.clone());
         async move {
@@ -80,10 +84,9 @@ pub async fn run(mut config: Config, stop: impl Future<Output = ()>) -> anyhow::
             }
         }
     })?;
-    let (join, proxy, relay) = (enrolment.join, config.proxy.clone(), relay.at(junction.clone()));
-    let finder = Arc::new(Finder { identity: identity.clone(), junction, join, proxy });
-    let place = KeptPlace::load(&config.data);
+    let relay = relay.at(junction.clone());
+    let finder = Arc::new(Finder { identity, junction, join: enrolment.join, proxy });
     tokio::spawn(Keeper { finder, place, relay, events: uplink_events }.run());
-    Tasks::new(identity, enrolment.name, config, reach, journal)?.run(uplink, peers, stop).await;
+    tasks.run(uplink, peers, stop).await;
     Ok(())
 }

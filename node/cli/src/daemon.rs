@@ -65,6 +65,10 @@ pub(crate) struct AgentArgs {
     #[arg(long, env = "COVEY_STAGING_KEEP", value_name = "TIME")]
     #[serde(rename = "staging-keep", alias = "staging_keep")]
     staging_keep: Option<String>,
+    /// The disk that pushes may use on their way between zones [default: 1GiB]
+    #[arg(long, env = "COVEY_RELAY_CACHE", value_name = "SIZE")]
+    #[serde(rename = "relay-cache", alias = "relay_cache")]
+    relay_cache: Option<String>,
     /// error, warn, info or debug [default: info]
     #[arg(long, env = "COVEY_LOG", value_name = "LEVEL")]
     log: Option<String>,
@@ -89,6 +93,11 @@ pub(crate) async fn agent(args: AgentArgs) -> anyhow::Result<()> {
         name: args.name.or(file.name),
         listen: args.listen.or(file.listen),
         advertise: args.advertise.or(file.advertise),
+        relay_cache_bytes: read(
+            "--relay-cache",
+            args.relay_cache.or(file.relay_cache),
+            parse_size,
+        )?,
         workdir: args.workdir.or(file.workdir),
         spool,
         bytes_per_second: read("--limit-rate", args.limit_rate.or(file.limit_rate), parse_rate)?,
@@ -121,6 +130,10 @@ pub(crate) struct MasterArgs {
     /// The address that others should dial, where it is not this host's own
     #[arg(long, env = "COVEY_ADVERTISE", value_name = "HOST[:PORT]")]
     advertise: Option<String>,
+    /// The disk that pushes may use on their way between zones [default: 1GiB]
+    #[arg(long, env = "COVEY_RELAY_CACHE", value_name = "SIZE")]
+    #[serde(rename = "relay-cache", alias = "relay_cache")]
+    relay_cache: Option<String>,
     /// error, warn, info or debug [default: info]
     #[arg(long, env = "COVEY_LOG", value_name = "LEVEL")]
     log: Option<String>,
@@ -139,6 +152,11 @@ pub(crate) async fn master(args: MasterArgs) -> anyhow::Result<()> {
         listen: args.listen.or(file.listen),
         api: args.api.or(file.api),
         advertise: args.advertise.or(file.advertise),
+        relay_cache_bytes: read(
+            "--relay-cache",
+            args.relay_cache.or(file.relay_cache),
+            parse_size,
+        )?,
     };
     covey_master::run(config, become_daemon(args.log.or(file.log))?).await
 }

@@ -60,6 +60,13 @@ pub async fn first_to_answer<'a, T, F: Future<Output = Result<T, DialError>>>(
     Err(failure.unwrap_or(DialError::Failed("it".into(), io::Error::other("it has no address"))))
 }
 
+/// Where a daemon that is `listening` there reaches its own port.
+pub fn own_door(listening: std::net::SocketAddr) -> String {
+    let own = Some(listening.ip()).filter(|ip| !ip.is_unspecified());
+    let ip = own.unwrap_or(std::net::Ipv4Addr::LOCALHOST.into());
+    std::net::SocketAddr::new(ip, listening.port()).to_string()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

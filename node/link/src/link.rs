@@ -14,7 +14,7 @@ use crate::knock::{Knock, WRONG_PORT};
 use crate::principal::ANY_MASTER;
 use crate::socket::{Hints, Socket, promptly};
 use crate::{
-    Certificate, Identity, JoinToken, Node, Peer, Principal, PublicKey, SecretKey, os, tls,
+    Certificate, Identity, JoinToken, MASTER, Node, Peer, Principal, PublicKey, SecretKey, os, tls,
 };
 
 const OTHER_MEMBER: &str = "another member of the fleet answers there";
@@ -79,19 +79,21 @@ impl Link {
             .await
     }
 
-    /// Opens a payload link. It fails unless the other end is the host with this number. With a
+    /// Opens a payload link. It fails unless the other end is the daemon with this number. With a
     /// signed [`crate::Permit`], `address` is that of its first hop.
     pub async fn dial_host(
         identity: &Identity,
         address: &str,
         permit: Option<&[u8]>,
-        host: u32,
+        node: Node,
     ) -> Result<Self, DialError> {
         let knock =
             permit.map(|permit| Knock::Tunnel { permit: permit.to_vec().into(), passed: 0 });
         let label = if permit.is_some() { "a host in another zone" } else { address };
-        let (socket, name) = (reach(address, knock), Principal::Host(host).dns_name());
-        Self::dial(identity.client.clone(), label, socket, name, Protocol::Payload).await
+        let name =
+            if node == MASTER { ANY_MASTER.into() } else { Principal::Host(node).dns_name() };
+        Self::dial(identity.client.clone(), label, reach(address, knock), name, Protocol::Payload)
+            .await
     }
 
     /// Opens a control link to whichever master or host answers.
@@ -139,7 +141,9 @@ impl Link {
     pub(crate) async fn accept(acceptor: &TlsAcceptor, socket: Socket) -> io::Result<Self> {
         let began = Instant::now();
         let stream = acceptor.accept(unbuffered(socket)).await?.into();
-        Ok(Self { stream, handshake: began.elapsed() })
+        let mut link = Self { stream, handshake: began.elapsed() };
+        link.stream.get_mut().0.get_mut().is_payload = link.protocol() == Some(Protocol::Payload);
+        Ok(link)
     }
 
     async fn dial(

@@ -12,9 +12,10 @@ use std::time::Duration;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::time::{Instant, Sleep, sleep_until};
 use tokio_socks::tcp::Socks5Stream;
 
-use crate::os;
+use crate::{Bucket, os};
 
 /// Ten full packets at an MTU of 1,500, which with their headers fit a bucket of 16 kB.
 const SMALL_BURST_BYTES: usize = 10 * 1448;
@@ -58,6 +59,11 @@ pub struct Socket {
     pub(crate) hints: Arc<Hints>,
     /// The other end may be further off than the kernel knows.
     pub(crate) is_tunnel: bool,
+    /// The limit of the border that it crosses, which holds once it `is_payload`.
+    pub(crate) bucket: Option<Arc<Bucket>>,
+    pub(crate) is_payload: bool,
+    /// Until then, the last write has not been paid for.
+    debt: Option<Pin<Box<Sleep>>>,
     awaits_reply: bool,
 }
 
@@ -101,7 +107,34 @@ impl Socket {
     }
 
     fn on(local: SocketAddr, carrier: Carrier) -> Self {
-        Self { carrier, local, hints: Arc::default(), is_tunnel: false, awaits_reply: false }
+        let (hints, bucket, debt) = Default::default();
+        Self {
+            carrier,
+            local,
+            hints,
+            is_tunnel: false,
+            bucket,
+            is_payload: false,
+            debt,
+            awaits_reply: false,
+        }
+    }
+
+    fn poll_write_capped(
+        &mut self,
+        task: &mut Context,
+        slices: &[IoSlice],
+        bucket: &Bucket,
+    ) -> Poll<io::Result<usize>> {
+        if let Some(debt) = &mut self.debt {
+            ready!(debt.as_mut().poll(task));
+        }
+        let part = first_bytes(slices, bucket.part_bytes());
+        let sent = ready!(self.stream().poll_write_vectored(task, &part))?;
+        let now = Instant::now();
+        let due = bucket.charge(now, sent);
+        self.debt = (due > now).then(|| Box::pin(sleep_until(due)));
+        Poll::Ready(Ok(sent))
     }
 
     fn stream(&mut self) -> Pin<&mut dyn Duplex> {
@@ -110,6 +143,14 @@ impl Socket {
             Carrier::Pipe(pipe) => Pin::new(&mut **pipe),
         }
     }
+}
+
+fn first_bytes<'a>(slices: &'a [IoSlice], mut room: usize) -> Vec<IoSlice<'a>> {
+    Vec::from_iter(slices.iter().map_while(|slice| {
+        let part = (room > 0).then(|| &slice[..slice.len().min(room)])?;
+        room -= part.len();
+        Some(IoSlice::new(part))
+    }))
 }
 
 /// Gives one step of a dial its time.
@@ -147,6 +188,10 @@ impl AsyncWrite for Socket {
         task: &mut Context,
         slices: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
+        let bucket = self.bucket.as_ref().filter(|it| self.is_payload && it.rate() != Bucket::FREE);
+        if let Some(bucket) = bucket.cloned() {
+            return self.get_mut().poll_write_capped(task, slices, &bucket);
+        }
         let Self { carrier, hints, awaits_reply, .. } = self.get_mut();
         let tcp = match carrier {
             Carrier::Tcp(tcp) => tcp,
@@ -159,12 +204,7 @@ impl AsyncWrite for Socket {
         if !hints.small_bursts.load(Relaxed) {
             return Pin::new(tcp).poll_write_vectored(task, slices);
         }
-        let mut room = SMALL_BURST_BYTES;
-        let burst = Vec::from_iter(slices.iter().map_while(|slice| {
-            let part = (room > 0).then(|| &slice[..slice.len().min(room)])?;
-            room -= part.len();
-            Some(IoSlice::new(part))
-        }));
+        let burst = first_bytes(slices, SMALL_BURST_BYTES);
         loop {
             ready!(tcp.poll_write_ready(task))?;
             match tcp.try_io(Interest::WRITABLE, || os::send_burst(tcp, &burst)) {

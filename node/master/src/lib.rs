@@ -13,8 +13,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::anyhow;
-use covey_link::{API_PORT, Junction, Listener, MASTER_PORT, Principal, Protocol, disk};
-use covey_relay::{Calls, Doorway};
+use covey_link::{API_PORT, Junction, Listener, MASTER_PORT, Principal, Protocol, disk, own_door};
+use covey_relay::Doorway;
+use covey_transfer::{Bridges, CacheLimits, Porter};
 use futures_util::FutureExt;
 
 use crate::files::Files;
@@ -33,6 +34,8 @@ pub struct Config {
     pub api: Option<SocketAddr>,
     /// The host name or IP that others should dial.
     pub advertise: Option<String>,
+    /// The disk that pushes may use on their way between zones.
+    pub relay_cache_bytes: Option<u64>,
 }
 
 /// Runs a master until `stop` completes, or its store fails. It needs a multi-threaded runtime.
@@ -62,16 +65,26 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         name: name.clone(),
         join: advertised.join.clone(),
     });
+    let (inbox, runtime) = (mailbox.clone(), tokio::runtime::Handle::current());
+    let tell = move |job, news| {
+        let inbox = inbox.clone();
+        runtime
+            .spawn(async move { inbox.tell(move |fleet| fleet.hear_own_bridge(job, news)).await });
+    };
+    let cache = CacheLimits::new(config.data.clone(), config.relay_cache_bytes);
+    let bridges = Bridges::new(identity.clone(), own_door(agents.address()), cache, tell);
+    let porter = Porter::new(identity.clone(), bridges.clone(), None);
     let junction =
         Junction::open(agents, identity.clone(), move |link, origin| match link.protocol() {
             Some(Protocol::Control) => doorway.clone().serve(link).boxed(),
             Some(Protocol::Enrol) => enrol::serve(link, origin.address, mailbox.clone()).boxed(),
+            Some(Protocol::Payload) => porter.clone().serve(link, origin.address).boxed(),
             _ if origin.is_for_api => http::serve(link, origin.via, router.clone()).boxed(),
             _ => async {}.boxed(),
         })?;
     junction.open_api(api, &charter.authority, &advertised.names)?;
     let record = replica.state().get(TOPOLOGY, ())?.unwrap_or_default();
-    let zones = Zones::new(record, advertised.join.clone(), Calls::new(junction))?;
+    let zones = Zones::new(record, advertised.join.clone(), junction, bridges)?;
     let fleet = Fleet::load(replica.state(), tails, files, identity, &charter, zones, calls)?;
     tracing::info!(
         "master {name}: agents join at {}, the API is at https://{}",

@@ -59,6 +59,8 @@ impl Relay {
         });
         if let Some((junction, calls)) = &mut self.junction {
             junction.set_relay(duty.is_some());
+            let rates = duty.iter().flat_map(|duty| &duty.rates);
+            junction.set_rates(rates.map(|&(host, rate)| (host.0, rate)));
             calls.set(duty.map_or_else(Vec::new, |duty| duty.children));
         }
     }

@@ -1,84 +1,162 @@
-//! Carries each tracker's introductions to the hosts and the source.
+//! Each push's trackers, one for each zone, and the carrying of their introductions.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
-use covey_job::wire::Down;
-use covey_job::{HostId, JobId, TICKET_PURPOSE, Ticket};
-use covey_swarm::{Introduction, Tracker};
+use covey_chunking::Shape;
+use covey_job::wire::{Down, FromEnd, ToEnd};
+use covey_job::{HostId, JobId, Key, TICKET_PURPOSE, Ticket, plain_text};
+use covey_swarm::{Introduction, Span, Tracker};
 
-use crate::{Member, Notice, Tree};
+use crate::bridges::{Bridge, Feeder};
+use crate::{Notice, Tree};
 
+#[derive(Default)]
 pub(crate) struct Swarm {
+    /// By zone, as are the bridges.
+    pub(crate) areas: BTreeMap<usize, Area>,
+    pub(crate) bridges: BTreeMap<usize, Bridge>,
+    /// The daemon at which the source's routes start.
+    pub(crate) source_at: Option<HostId>,
+    /// The source's key, and what it sends.
+    pub(crate) payload: Option<(Key, Span)>,
+    /// A lone target takes straight from the source, wherever it is.
+    pub(crate) is_shared: bool,
+    /// The online hosts that have joined.
+    members: HashMap<HostId, Joined>,
+}
+
+pub(crate) struct Area {
     tracker: Tracker,
-    /// The online hosts that have joined, each with the source's last failure to reach it.
-    members: HashMap<HostId, String>,
+    /// Who has been told of its takers.
+    pub(crate) feeder: Option<Feeder>,
+}
+
+struct Joined {
+    zone: usize,
+    is_complete: bool,
+    /// The feeder's last failure to reach it.
+    error: String,
 }
 
 impl Tree {
-    pub fn open_swarm(&mut self, job: JobId) {
-        let swarm = Swarm { tracker: Tracker::new(job.0), members: HashMap::new() };
-        self.swarms.insert(job, swarm);
+    pub fn open_swarm(&mut self, job: JobId, targets: u32) {
+        self.swarms.insert(job, Swarm { is_shared: targets > 1, ..Swarm::default() });
     }
 
-    /// Tells the hosts that are still feeding to stop.
+    /// Call it before any host joins.
+    pub fn describe_swarm(&mut self, job: JobId, source: Key, shape: &Shape) {
+        self.swarms.entry(job).and_modify(|swarm| swarm.payload = Some((source, shape.into())));
+    }
+
+    /// Tells the hosts that are still feeding, and the bridges, to stop.
     pub fn close_swarm(&mut self, job: JobId) {
-        let hosts = self.swarms.remove(&job).into_iter().flat_map(|it| it.members.into_keys());
-        self.send_all(&Vec::from_iter(hosts), &Down::Release { job });
+        let Some(Swarm { members, bridges, .. }) = self.swarms.get(&job) else { return };
+        let hosts = Vec::from_iter(members.keys().copied());
+        for relay in Vec::from_iter(bridges.values().map(|bridge| bridge.relay)) {
+            self.order(job, Feeder::Bridge(relay), ToEnd::Stop);
+        }
+        self.send_all(&hosts, &Down::Release { job });
+        self.swarms.remove(&job);
     }
 
-    /// Adds those of `hosts` that are online. `complete` ones only feed others.
-    pub fn join_swarm(&mut self, job: JobId, hosts: &[HostId], complete: bool) {
+    /// Adds those of `hosts` that are online. Those that are complete only feed others.
+    pub fn join_swarm(&mut self, job: JobId, hosts: &[HostId], is_complete: bool) {
         let Some(swarm) = self.swarms.get_mut(&job) else { return };
-        let placed = |host: &HostId| {
-            let &Member { zone, rack, .. } = self.members.get(host)?;
-            // A zone's hosts are kept close, as a rack's are.
-            Some((host.0, if zone == 0 { rack } else { Some(rack.unwrap_or(0) ^ zone as u64) }))
-        };
-        let members: Vec<_> = hosts.iter().filter_map(placed).collect();
-        members.iter().for_each(|&(host, _)| _ = swarm.members.entry(HostId(host)).or_default());
-        self.track(job, |tracker| {
-            tracker.handle_join(&members);
-            members
-                .iter()
-                .filter(|_| complete)
-                .for_each(|&(host, _)| tracker.handle_complete(host));
-        });
+        let (mut by_zone, known) = (BTreeMap::<_, Vec<_>>::new(), swarm.areas.len());
+        for (&host, member) in hosts.iter().filter_map(|it| self.members.get_key_value(it)) {
+            let fresh = Joined { zone: member.zone, is_complete, error: String::new() };
+            let joined = swarm.members.entry(host).or_insert(fresh);
+            joined.is_complete |= is_complete;
+            by_zone.entry(joined.zone).or_default().push((host.0, member.rack));
+            let area = || Area { tracker: Tracker::new(job.0), feeder: None };
+            swarm.areas.entry(joined.zone).or_insert_with(area);
+        }
+        if swarm.areas.len() > known {
+            self.tend_swarm(job);
+        }
+        for (zone, hosts) in by_zone {
+            self.track(job, zone, |tracker| {
+                tracker.handle_join(&hosts);
+                hosts.iter().filter(|_| is_complete).for_each(|it| tracker.handle_complete(it.0));
+            });
+        }
     }
 
     pub fn leave_swarm(&mut self, job: JobId, host: HostId) {
-        if self.swarms.get_mut(&job).is_some_and(|swarm| swarm.members.remove(&host).is_some()) {
-            self.track(job, |tracker| tracker.handle_leave(host.0));
+        if let Some(joined) = self.swarms.get_mut(&job).and_then(|it| it.members.remove(&host)) {
+            self.track(job, joined.zone, |tracker| tracker.handle_leave(host.0));
         }
     }
 
-    /// The source has come, or come again, and needs to hear of all its takers.
-    pub fn attach_source(&mut self, job: JobId) {
-        self.track(job, Tracker::handle_source_attached);
+    /// Word from the source or, with `bridge`, from that relay's. Only a taker's feeder is believed.
+    pub fn hear_feeder(&mut self, job: JobId, bridge: Option<HostId>, news: FromEnd) -> Option<()> {
+        let (swarm, from) =
+            (self.swarms.get_mut(&job)?, bridge.map_or(Feeder::Source, Feeder::Bridge));
+        match news {
+            FromEnd::TakerLost { host, error } => {
+                let joined = swarm.members.get_mut(&host)?;
+                let zone = Some(joined.zone).filter(|it| swarm.areas[it].feeder == Some(from))?;
+                joined.error = plain_text(&error);
+                self.track(job, zone, |tracker| tracker.handle_taker_lost(host.0));
+            }
+            FromEnd::BridgeLost { host, error } => {
+                let bridge = swarm.bridges.values_mut().find(|bridge| bridge.relay == host)?;
+                bridge.handle_lost(from, plain_text(&error));
+            }
+            _ => {}
+        }
+        Some(())
     }
 
-    pub fn taker_lost(&mut self, job: JobId, host: HostId, error: String) {
-        if let Some(last) = self.swarms.get_mut(&job).and_then(|swarm| swarm.members.get_mut(&host))
-        {
-            *last = error;
-            self.track(job, |tracker| tracker.handle_taker_lost(host.0));
+    pub(crate) fn handle_replace(&mut self, job: JobId, host: HostId, feeder: HostId) {
+        if let Some(zone) = self.zone_in_swarm(job, host) {
+            self.track(job, zone, |tracker| tracker.handle_replace(host.0, feeder.0));
         }
     }
 
-    /// Tells a job's tracker something, and passes on what it says.
-    pub(crate) fn track(&mut self, job: JobId, tell: impl FnOnce(&mut Tracker)) {
-        let Some(swarm) = self.swarms.get_mut(&job) else { return };
-        tell(&mut swarm.tracker);
-        let introductions =
-            Vec::from_iter(std::iter::from_fn(|| swarm.tracker.poll_introduction()));
-        for introduction in introductions {
-            self.introduce(job, introduction);
+    pub(crate) fn handle_starved(&mut self, job: JobId, host: HostId, done_bytes: u64) {
+        let Some(zone) = self.zone_in_swarm(job, host) else { return };
+        match self.broken_supply(job, zone) {
+            Some(error) => self.notices.push_back(Notice::CutOff { host, job, error }),
+            None => self.track(job, zone, |tracker| tracker.handle_starved(host.0, done_bytes)),
         }
+    }
+
+    /// After a change of the topology, which numbers the zones anew.
+    pub(crate) fn regroup_swarm(&mut self, job: JobId) {
+        let Some(mut swarm) = self.swarms.remove(&job) else { return };
+        let place = |bridge: Bridge| Some((self.zone_of(bridge.relay)?, bridge));
+        swarm.bridges =
+            std::mem::take(&mut swarm.bridges).into_values().filter_map(place).collect();
+        let is_moved = swarm.members.iter().any(|(&it, at)| self.zone_of(it) != Some(at.zone));
+        let moved = if is_moved { std::mem::take(&mut swarm.members) } else { HashMap::new() };
+        swarm.areas.retain(|&zone, _| !is_moved && zone < self.regions.len());
+        self.swarms.insert(job, swarm);
+        for is_complete in [true, false] {
+            let hosts = moved.iter().filter(|(_, joined)| joined.is_complete == is_complete);
+            self.join_swarm(job, &Vec::from_iter(hosts.map(|(&host, _)| host)), is_complete);
+        }
+    }
+
+    /// Tells a zone's tracker something, and passes on what it says.
+    pub(crate) fn track(&mut self, job: JobId, zone: usize, tell: impl FnOnce(&mut Tracker)) {
+        let area = self.swarms.get_mut(&job).and_then(|swarm| swarm.areas.get_mut(&zone));
+        let Some(&mut Area { ref mut tracker, feeder }) = area else { return };
+        tracker.set_remote(feeder != Some(Feeder::Source));
+        tell(tracker);
+        for introduction in Vec::from_iter(std::iter::from_fn(|| tracker.poll_introduction())) {
+            self.introduce(job, feeder, introduction);
+        }
+    }
+
+    fn zone_in_swarm(&self, job: JobId, host: HostId) -> Option<usize> {
+        Some(self.swarms.get(&job)?.members.get(&host)?.zone)
     }
 
     /// `None` if someone that it needs has gone meanwhile.
-    fn introduce(&mut self, job: JobId, introduction: Introduction) -> Option<()> {
+    fn introduce(&mut self, job: JobId, seed: Option<Feeder>, what: Introduction) -> Option<()> {
         let swarm = self.swarms.get(&job)?;
-        match introduction {
+        match what {
             Introduction::Feeders { host, feeders } => {
                 let holder = self.members.get(&HostId(host))?.key;
                 let ticket = Ticket::new(covey_link::unix_ms(), job, holder);
@@ -88,10 +166,11 @@ impl Tree {
                 self.send(HostId(host), Down::Feeders { job, ticket, feeders });
             }
             Introduction::Taker { host } => {
-                self.notices.push_back(Notice::Taker { job, host: HostId(host) })
+                let peer = self.peer(seed?.at(swarm)?, HostId(host))?;
+                self.order(job, seed?, ToEnd::Feed(peer));
             }
             Introduction::CutOff { host } => {
-                let error = swarm.members.get(&HostId(host))?.clone();
+                let error = swarm.members.get(&HostId(host))?.error.clone();
                 self.notices.push_back(Notice::CutOff { host: HostId(host), job, error });
             }
         }

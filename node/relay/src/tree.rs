@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use covey_dispatch::{Heard, Roster, RosterAction};
 use covey_job::tree::Offer;
-use covey_job::wire::{Down, Up};
-use covey_job::{HostId, JobId, Key};
+use covey_job::wire::{Down, ToEnd, Up};
+use covey_job::{HostId, JobId, Key, UnixMs};
 use covey_link::Identity;
 use covey_swarm::Rack;
 use tokio::sync::{mpsc, watch};
 
+use crate::Region;
 use crate::links::{Doorway, LinkEvent, LinkNews, Links, Stance};
 use crate::swarms::Swarm;
 
@@ -19,10 +20,15 @@ use crate::swarms::Swarm;
 #[derive(Debug)]
 pub enum Notice {
     Heard(Heard),
-    /// The job's source should dial this host and feed it.
-    Taker {
+    ForSource {
         job: JobId,
-        host: HostId,
+        order: ToEnd,
+    },
+    /// For the master's own bridge.
+    ForBridge {
+        job: JobId,
+        pass: Vec<u8>,
+        order: ToEnd,
     },
     /// No pieces can reach this host. `error` is the source's last try.
     CutOff {
@@ -43,12 +49,14 @@ pub struct Member {
     pub rack: Option<Rack>,
     /// The digest of the place that it knows.
     pub place: u32,
+    pub since_ms: UnixMs,
 }
 
 pub struct Tree {
     pub(crate) identity: Arc<Identity>,
     pub(crate) roster: Roster,
     pub(crate) members: HashMap<HostId, Member>,
+    pub(crate) regions: Vec<Region>,
     pub(crate) swarms: HashMap<JobId, Swarm>,
     pub(crate) notices: VecDeque<Notice>,
     links: Links,
@@ -72,8 +80,8 @@ impl Doorway {
 impl Tree {
     /// `identity` signs tickets and routes.
     pub fn new(identity: Arc<Identity>) -> Self {
-        let (roster, members, swarms, notices, links) = Default::default();
-        Self { identity, roster, members, swarms, notices, links }
+        let (roster, members, regions, swarms, notices, links) = Default::default();
+        Self { identity, roster, members, regions, swarms, notices, links }
     }
 
     pub fn handle(&mut self, event: LinkEvent) {
@@ -158,15 +166,19 @@ impl Tree {
     fn hear(&mut self, heard: Heard) {
         match heard {
             Heard::Message { host, message: Up::Replace { job, feeder } } => {
-                self.track(job, |it| it.handle_replace(host.0, feeder.0))
+                self.handle_replace(job, host, feeder)
             }
             Heard::Message { host, message: Up::Starved { job, done_bytes } } => {
-                self.track(job, |it| it.handle_starved(host.0, done_bytes))
+                self.handle_starved(job, host, done_bytes)
+            }
+            Heard::Message { host, message: Up::Bridge { job, news } } => {
+                _ = self.hear_feeder(job, Some(host), news)
             }
             Heard::Offline { host } => {
                 self.members.remove(&host);
                 self.notices.push_back(Notice::Heard(heard));
                 for job in Vec::from_iter(self.swarms.keys().copied()) {
+                    self.lose_bridge(job, host);
                     self.leave_swarm(job, host);
                 }
             }

@@ -91,7 +91,7 @@ impl Collector {
             ToEnd::Forget { host } => {
                 self.hosts.remove(&host).into_iter().for_each(|it| it.task.abort())
             }
-            ToEnd::Feed(_) | ToEnd::Stop | ToEnd::Unknown => {}
+            _ => {}
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The feeding ends of links, on a host or at the source.
+//! The feeding ends of links, on a host, at a bridge or at the source.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -6,17 +6,21 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Context;
+use bytes::Bytes;
 use covey_chunking::Squeezer;
 use covey_job::HostId;
-use covey_link::{Link, frame};
-use covey_swarm::{Batch, HashBook, LinkId, MAX_MESSAGE_BYTES, Serve, Time, ToFeeder, ToTaker};
+use covey_job::wire::{FromEnd, PayloadHello, Peer};
+use covey_link::{Identity, Link, frame};
+use covey_swarm::{
+    Batch, HashBook, LinkId, MAX_MESSAGE_BYTES, Request, Serve, TakerKind, Time, ToFeeder, ToTaker,
+};
 use tokio::io::AsyncWrite;
 use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 
 use crate::link_end::LinkEnd;
 use crate::pace::Pacer;
-use crate::shelf::{Served, Shelf};
+use crate::shelf::Shelf;
 
 /// Five times what the tracker gives a host, and all that it gives the source.
 const MAX_TAKERS: usize = 32;
@@ -42,39 +46,68 @@ pub(crate) struct Takers<S> {
 
 struct Shared {
     book: Arc<HashBook>,
-    shelf: Arc<Shelf>,
+    /// A bridge has none, and gives each answer with its batch.
+    shelf: Option<Arc<Shelf>>,
     pacer: Pacer,
     events: mpsc::Sender<(LinkId, FeedEvent)>,
 }
 
+/// A relay may be fed twice: as a host, and as a bridge.
+pub(crate) type TakerId = (HostId, TakerKind);
+
+/// With the answer to its request, as it goes on the wire, if that is not to come from the shelf.
+type Parcel = (Batch, Option<Bytes>);
+
 struct Taker {
-    host: HostId,
-    batches: mpsc::Sender<Batch>,
+    who: TakerId,
+    batches: mpsc::Sender<Parcel>,
     task: AbortHandle,
 }
 
 impl<S: Serve> Takers<S> {
-    pub(crate) fn new(serve: S, book: Arc<HashBook>, shelf: Arc<Shelf>, pacer: Pacer) -> Self {
+    pub(crate) fn new(
+        serve: S,
+        book: Arc<HashBook>,
+        shelf: Option<Arc<Shelf>>,
+        pacer: Pacer,
+    ) -> Self {
         let (sender, events) = mpsc::channel(256);
         let shared = Arc::new(Shared { book, shelf, pacer, events: sender });
         Self { serve, events, shared, links: BTreeMap::new(), next_link: 0 }
     }
 
-    pub(crate) fn feeds(&self, host: HostId) -> bool {
-        self.links.values().any(|taker| taker.host == host)
+    fn feeds(&self, host: HostId) -> bool {
+        self.links.values().any(|taker| taker.who == (host, TakerKind::Host))
     }
 
-    /// Feeds `host` over the link that `open` gives, in place of any older one. Says whether there
+    /// Dials and feeds a host, unless it is being fed, or else a bridge, whose older link may be dead.
+    pub(crate) fn dial(
+        &mut self,
+        identity: &Arc<Identity>,
+        peer: Peer,
+        hello: PayloadHello,
+    ) -> Result<(), FromEnd> {
+        let is_bridge = matches!(hello, PayloadHello::Supply { .. });
+        let who = (peer.id, if is_bridge { TakerKind::Bridge } else { TakerKind::Host });
+        let (identity, is_fed) = (identity.clone(), !is_bridge && self.feeds(peer.id));
+        let open = async move { crate::dial(&identity, &peer, &hello).await };
+        (is_fed || self.add(who, open))
+            .then_some(())
+            .ok_or_else(|| loss(who, "it is feeding too many hosts"))
+    }
+
+    /// Feeds a taker over the link that `open` gives, in place of any older one. Says whether there
     /// was room.
     pub(crate) fn add(
         &mut self,
-        host: HostId,
+        who: TakerId,
         open: impl Future<Output = Result<Link, LinkEnd>> + Send + 'static,
     ) -> bool {
-        if let Some((&older, _)) = self.links.iter().find(|(_, taker)| taker.host == host) {
+        if let Some((&older, _)) = self.links.iter().find(|(_, taker)| taker.who == who) {
             self.close(older);
         }
-        if self.links.len() >= MAX_TAKERS {
+        let hosts = self.links.values().filter(|taker| taker.who.1 == TakerKind::Host);
+        if who.1 == TakerKind::Host && hosts.count() >= MAX_TAKERS {
             return false;
         }
         self.next_link += 1;
@@ -84,7 +117,7 @@ impl<S: Serve> Takers<S> {
             let Err(end) = async { shared.feed(id, open.await?, queue).await }.await;
             _ = shared.tell(id, FeedEvent::Ended(end)).await;
         });
-        self.links.insert(id, Taker { host, batches, task: task.abort_handle() });
+        self.links.insert(id, Taker { who, batches, task: task.abort_handle() });
         true
     }
 
@@ -94,32 +127,38 @@ impl<S: Serve> Takers<S> {
         now: Time,
         id: LinkId,
         event: FeedEvent,
-    ) -> Option<(HostId, LinkEnd)> {
-        let host = self.links.get(&id)?.host;
+    ) -> Option<(TakerId, LinkEnd)> {
+        let who = self.links.get(&id)?.who;
         let result = match event {
             FeedEvent::Opened => {
-                self.serve.handle_taker(id);
+                self.serve.handle_taker(now, id, who.1);
                 Ok(())
             }
             FeedEvent::Message(message) => {
                 self.serve.handle_message(now, id, message).map_err(Into::into)
             }
             FeedEvent::Sent => {
-                self.serve.handle_sent(id);
+                self.serve.handle_sent(now, id);
                 Ok(())
             }
             FeedEvent::Ended(end) => Err(end),
         };
         let end = result.err()?;
         self.close(id);
-        Some((host, end))
+        Some((who, end))
     }
 
     /// Gives each idle link what it should write next.
     pub(crate) fn flush(&mut self) {
+        self.flush_with(|_, _| None);
+    }
+
+    /// A link whose request neither `answer` nor the shelf can meet is ended.
+    pub(crate) fn flush_with(&mut self, mut answer: impl FnMut(&mut S, &Request) -> Option<Bytes>) {
         while let Some((id, batch)) = self.serve.poll_batch() {
+            let answer = batch.piece.as_ref().and_then(|request| answer(&mut self.serve, request));
             // This fails only for a link that has ended, whose event is on its way.
-            _ = self.links[&id].batches.try_send(batch);
+            _ = self.links[&id].batches.try_send((batch, answer));
         }
     }
 
@@ -129,12 +168,20 @@ impl<S: Serve> Takers<S> {
     }
 }
 
+/// What the master is told of a link that has ended.
+pub(crate) fn loss((host, kind): TakerId, error: impl ToString) -> FromEnd {
+    match kind {
+        TakerKind::Host => FromEnd::TakerLost { host, error: error.to_string() },
+        TakerKind::Bridge => FromEnd::BridgeLost { host, error: error.to_string() },
+    }
+}
+
 impl Shared {
     async fn feed(
         &self,
         id: LinkId,
         link: Link,
-        mut batches: mpsc::Receiver<Batch>,
+        mut batches: mpsc::Receiver<Parcel>,
     ) -> Result<Infallible, LinkEnd> {
         let (stream, hints) = link.into_bulk()?;
         let (mut reader, mut writer) = tokio::io::split(stream);
@@ -147,13 +194,13 @@ impl Shared {
         };
         let write = async {
             let (mut buffer, began, mut sent_bytes) = (Buffer::default(), Instant::now(), 0.0);
-            while let Some(batch) = batches.recv().await {
-                if let Some(request) = &batch.piece {
-                    let total = sent_bytes + self.shelf.store.length(request.piece) as f64;
+            while let Some((batch, answer)) = batches.recv().await {
+                if let Some((request, shelf)) = batch.piece.as_ref().zip(self.shelf.as_ref()) {
+                    let total = sent_bytes + shelf.store.length(request.piece) as f64;
                     let slow = total < SLOW_BYTES_PER_SECOND * began.elapsed().as_secs_f64();
                     hints.set_small_bursts(slow);
                 }
-                sent_bytes += self.write(&mut writer, &mut buffer, batch).await? as f64;
+                sent_bytes += self.write(&mut writer, &mut buffer, (batch, answer)).await? as f64;
                 self.tell(id, FeedEvent::Sent).await?;
             }
             Err(LinkEnd::Closed)
@@ -165,29 +212,20 @@ impl Shared {
         &self,
         writer: &mut (impl AsyncWrite + Unpin),
         buffer: &mut Buffer,
-        batch: Batch,
+        (batch, answer): Parcel,
     ) -> Result<usize, LinkEnd> {
         let Buffer { frames, piece: plain, squeezer } = buffer;
         frames.clear();
         self.encode_news(frames, &batch).map_err(LinkEnd::File)?;
-        let served = batch.piece.map(|it| {
-            self.shelf.serve(it.piece, &it.form, plain, squeezer).map(|served| (it.piece, served))
-        });
-        let served = served.transpose()?;
-        let (message, bytes) = match &served {
-            Some((piece, Served::Plain)) => {
-                (Some(ToTaker::Piece { piece: *piece, squeezed: None }), &plain[..])
-            }
-            Some((piece, Served::Squeezed(bytes))) => (
-                Some(ToTaker::Piece { piece: *piece, squeezed: Some(bytes.len() as u32) }),
-                &bytes[..],
-            ),
-            Some((piece, Served::Recipe(recipe))) => {
-                (Some(ToTaker::Recipe { piece: *piece, recipe: recipe.clone() }), &[][..])
-            }
-            None => (None, &[][..]),
-        };
-        message.iter().for_each(|message| frame::append(frames, message));
+        let mut bytes = answer.as_deref().unwrap_or_default();
+        let served;
+        if let Some(Request { piece, form, .. }) = batch.piece.filter(|_| answer.is_none()) {
+            let shelf = self.shelf.as_ref().context("the cache has lost a piece");
+            served = shelf.map_err(LinkEnd::File)?.serve(piece, &form, plain, squeezer)?;
+            let head;
+            (head, bytes) = served.on_the_wire(piece, plain);
+            frame::append(frames, &head);
+        }
         for part in bytes.chunks(self.pacer.part_bytes()).chain(bytes.is_empty().then_some(bytes)) {
             self.pacer.admit(part.len()).await;
             frame::write_both(writer, frames, part).await?;
@@ -203,6 +241,9 @@ impl Shared {
         {
             let page = self.book.page(number).context("a held piece has no hash")?.clone();
             frame::append(frames, &ToTaker::Hashes { number, page });
+        }
+        if let Some(distance) = batch.distance {
+            frame::append(frames, &ToTaker::Distance { ms: distance.as_millis() as u32 });
         }
         if !batch.have.is_empty() {
             frame::append(frames, &ToTaker::Have { runs: batch.have.clone() });

@@ -6,12 +6,14 @@
 //! holds up only its own transfer.
 
 mod actor;
+mod bridge;
 mod collect;
 mod feed;
 mod landing;
 mod link_end;
 mod os;
 mod pace;
+mod porter;
 mod receive;
 mod runtime;
 mod seal;
@@ -26,9 +28,11 @@ use covey_job::wire::{PayloadHello, Peer};
 use covey_link::{Identity, Link, frame};
 
 pub use actor::Actor;
+pub use bridge::{Bridges, CacheLimits};
 pub use collect::{CollectJob, Collector};
 pub use landing::remove_abandoned;
 pub use pace::Cap;
+pub use porter::Porter;
 pub use receive::{Arrival, ReceiveJob, Receiver, Report};
 pub use send::{Origin, Provider, SendJob, Sender};
 pub use source::Source;

@@ -9,7 +9,7 @@ use std::time::Instant;
 use anyhow::ensure;
 use bytes::Bytes;
 use covey_chunking::{Chunker, PieceIndex, Recipe, Segment, Shape, Squeezer, Thrift, expand};
-use covey_swarm::{Form, Violation};
+use covey_swarm::{Form, ToTaker};
 
 use crate::link_end::LinkEnd;
 
@@ -47,6 +47,24 @@ struct Stack {
     pieces: HashMap<PieceIndex, Kept>,
     order: VecDeque<PieceIndex>,
     room_bytes: isize,
+}
+
+impl Served {
+    /// The message that answers, and the bytes that follow it. `plain` is the caller's buffer.
+    pub(crate) fn on_the_wire<'a>(
+        &'a self,
+        piece: PieceIndex,
+        plain: &'a [u8],
+    ) -> (ToTaker, &'a [u8]) {
+        let (bytes, is_squeezed) = match self {
+            Self::Plain => (plain, false),
+            Self::Squeezed(bytes) => (&bytes[..], true),
+            Self::Recipe(recipe) => {
+                return (ToTaker::Recipe { piece, recipe: recipe.clone() }, &[]);
+            }
+        };
+        (ToTaker::Piece { piece, length: bytes.len() as u32, is_squeezed }, bytes)
+    }
 }
 
 impl Kept {
@@ -116,7 +134,7 @@ impl Shelf {
                 ));
             }
             Form::Ranges(ranges) => {
-                gather(buffer, ranges).ok_or(Violation::OutOfRange)?;
+                cut(buffer, ranges);
                 self.squeeze(buffer, squeezer)
             }
         };
@@ -150,7 +168,13 @@ impl Shelf {
     }
 }
 
-/// Leaves only these ranges in the buffer. `None` unless they are in order and inside it.
+/// Leaves only these ranges in the buffer. Bad ones leave nothing, and end no link: a bridge may have
+/// passed them on.
+pub(crate) fn cut(buffer: &mut Vec<u8>, ranges: &[(u32, u32)]) {
+    gather(buffer, ranges).unwrap_or_else(|| buffer.clear());
+}
+
+/// `None` unless they are in order and inside it.
 fn gather(buffer: &mut Vec<u8>, ranges: &[(u32, u32)]) -> Option<()> {
     let (mut filled, mut passed) = (0, 0);
     for &(start, length) in ranges {

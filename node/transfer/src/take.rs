@@ -33,6 +33,7 @@ pub(crate) enum TakeEvent {
     Opened { round_trip: Duration },
     Have(Vec<(PieceIndex, u32)>),
     Offer(PieceIndex),
+    Distance(Duration),
     Page,
     Piece { piece: PieceIndex, stored: bool },
     Seal,
@@ -196,13 +197,15 @@ impl Taking<'_> {
             let event = match frame::read(&mut reader, MAX_MESSAGE_BYTES).await? {
                 ToTaker::Have { runs } => TakeEvent::Have(runs),
                 ToTaker::Offer { piece } => TakeEvent::Offer(piece),
+                ToTaker::Distance { ms } => TakeEvent::Distance(Duration::from_millis(ms.into())),
                 ToTaker::Seal { seal } => book.add_seal(seal).map(|()| TakeEvent::Seal)?,
                 ToTaker::Hashes { number, page } if book.page(number).is_none() => {
                     book.add_page(page).map(|()| TakeEvent::Page)?
                 }
                 ToTaker::Hashes { .. } | ToTaker::Unknown => continue,
-                ToTaker::Piece { piece, squeezed } => {
-                    self.read_piece(&mut reader, piece, squeezed, buffers).await?;
+                ToTaker::Piece { piece, length, is_squeezed } => {
+                    self.read_piece(&mut reader, piece, (length as usize, is_squeezed), buffers)
+                        .await?;
                     continue;
                 }
                 ToTaker::Recipe { piece, recipe } => {
@@ -218,7 +221,7 @@ impl Taking<'_> {
         &self,
         reader: &mut (impl AsyncRead + Unpin),
         piece: PieceIndex,
-        squeezed: Option<u32>,
+        (wire_bytes, is_squeezed): (usize, bool),
         Buffers { next: buffer, aside }: &mut Buffers,
     ) -> Result<(), LinkEnd> {
         let Intake { stock, plain_run, has_one_link, .. } = &**self.intake;
@@ -230,10 +233,13 @@ impl Taking<'_> {
                 }
                 Some(Form::Recipe) | None => return Err(Violation::NotRequested(piece).into()),
             };
+        if wire_bytes > length || (wire_bytes < length && !is_squeezed) {
+            return Err(Violation::Garbled(piece).into());
+        }
         buffer.resize(length, 0);
-        let mut wire = vec![0; squeezed.map_or(0, |bytes| length.min(bytes as usize))];
-        self.read_paced(reader, piece, if squeezed.is_some() { &mut wire } else { buffer }).await?;
-        if squeezed.is_some() && !expand(&wire, buffer) {
+        let mut wire = vec![0; if is_squeezed { wire_bytes } else { 0 }];
+        self.read_paced(reader, piece, if is_squeezed { &mut wire } else { buffer }).await?;
+        if is_squeezed && !expand(&wire, buffer) {
             return Err(Violation::Garbled(piece).into());
         }
         let Some(Owed { form, mut rebuilt, .. }) = self.owed().pop_front() else { return Ok(()) };
@@ -245,12 +251,12 @@ impl Taking<'_> {
             }
             return self.finish_rebuilt(piece, rebuilt, length).await;
         }
-        match (squeezed, form) {
-            (Some(_), _) => plain_run.store(0, Relaxed),
-            (None, Form::Any) => _ = plain_run.fetch_add(1, Relaxed),
-            (None, _) => {}
+        match (is_squeezed, form) {
+            (true, _) => plain_run.store(0, Relaxed),
+            (false, Form::Any) => _ = plain_run.fetch_add(1, Relaxed),
+            (false, _) => {}
         }
-        let (id, slot, wire) = (self.id, self.intake.slot().await?, squeezed.map(|_| wire));
+        let (id, slot, wire) = (self.id, self.intake.slot().await?, is_squeezed.then_some(wire));
         if length < ASIDE_BYTES || !has_one_link.load(Relaxed) {
             slot.send((id, self.intake.store(piece, buffer, wire)?));
             return Ok(());

@@ -132,6 +132,12 @@ impl Download {
         }
     }
 
+    pub fn handle_distance(&mut self, link: LinkId, distance: Duration) {
+        if let Some(at) = self.position(link) {
+            self.feeders[at].distance = distance;
+        }
+    }
+
     pub fn handle_have(&mut self, link: LinkId, runs: &[(u32, u32)]) -> Result<(), Violation> {
         let Some(at) = self.position(link) else { return Ok(()) };
         let feeder = &mut self.feeders[at];

@@ -47,7 +47,7 @@ impl Tasks {
     pub(super) fn handle_order(&mut self, job: JobId, order: ToEnd) {
         match (self.ends.get_mut(&job), order) {
             (_, ToEnd::Stop) => _ = self.ends.remove(&job),
-            (Some(Role::Source(sender, _)), ToEnd::Feed(peer)) => sender.feed(peer),
+            (Some(Role::Source(sender, _)), order) => sender.handle(order),
             (Some(Role::Sink(collector)), order) => collector.handle(order),
             _ => {}
         }

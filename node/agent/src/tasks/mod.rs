@@ -18,7 +18,7 @@ use covey_job::{
     Tail, Task,
 };
 use covey_link::{Identity, Principal, disk, steady_ms};
-use covey_transfer::{Arrival, Cap, Receiver};
+use covey_transfer::{Arrival, Bridges, CacheLimits, Cap, Receiver};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, MissedTickBehavior};
 
@@ -55,6 +55,7 @@ pub(crate) struct Tasks {
     transfers: BTreeMap<JobId, Receiver>,
     ends: BTreeMap<JobId, Role>,
     pulled: BTreeMap<JobId, Pulled>,
+    pub(crate) bridges: Bridges,
     cap: Cap,
     leftovers: Leftovers,
     sweeping: Option<std::thread::JoinHandle<()>>,
@@ -78,7 +79,15 @@ impl Tasks {
     pub(crate) fn new(
         identity: Arc<Identity>,
         name: String,
-        Config { data, workdir, spool: spool_limits, bytes_per_second, staging_keep, .. }: Config,
+        Config {
+            data,
+            workdir,
+            spool: spool_limits,
+            bytes_per_second,
+            staging_keep,
+            relay_cache_bytes,
+            ..
+        }: Config,
         reach: Reach,
         journal: Journal,
     ) -> anyhow::Result<Self> {
@@ -93,7 +102,11 @@ impl Tasks {
         let found = |(job, running): (_, &Running)| {
             (job, Command::new(supervisors.find(running.turn), running))
         };
+        let (from_bridges, cache) =
+            (reporter.clone(), CacheLimits::new(data.clone(), relay_cache_bytes));
+        let tell = move |job, news| _ = from_bridges.send(TransferNews::Bridge(job, news));
         Ok(Self {
+            bridges: Bridges::new(identity.clone(), reach.door.clone(), cache, tell),
             commands: journal.running().map(found).collect(),
             tails: BTreeMap::new(),
             supervisors,
@@ -232,6 +245,10 @@ impl Tasks {
             }
             Down::Serve { job, spec, grant } => self.serve(job, &spec, &grant),
             Down::End { job, order } => self.handle_order(job, order.starting_at(&self.reach.door)),
+            Down::Bridge { job, pass, order } => {
+                self.has_worked = true;
+                self.bridges.handle(job, pass.into_vec(), order);
+            }
             Down::Cancel { job, discard } => self.cancel(job, discard),
             Down::Read { id, job, read } => self.handle_read(id, job, read),
             Down::Input { job, input } => {

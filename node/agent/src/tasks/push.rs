@@ -24,6 +24,7 @@ const FEED_WITHOUT_MASTER: Duration = Duration::from_secs(600);
 pub(super) enum TransferNews {
     Receiver(JobId, Report),
     End(JobId, FromEnd),
+    Bridge(JobId, FromEnd),
     /// This user's staging at this path is there, or no longer is.
     Staging(Option<String>, PathBuf, bool),
 }
@@ -109,6 +110,7 @@ impl Tasks {
             TransferNews::Receiver(job, Report::Finished(outcome, _)) => self.finish(job, *outcome),
             TransferNews::Receiver(_, Report::SourceLost | Report::Staging(_)) => {}
             TransferNews::End(job, news) => self.handle_end_news(job, news),
+            TransferNews::Bridge(job, news) => self.send(Up::Bridge { job, news }),
             TransferNews::Staging(user, path, exists) => {
                 self.leftovers.note(user.as_deref(), &path, exists)
             }

@@ -117,9 +117,8 @@ async fn obey(client: &Client, path: &str, role: &mut Role) -> Result<(), Client
     let mut orders = client.lines(path).await?;
     while let Some(order) = orders.next::<ToEnd>().await? {
         match (&mut *role, order.starting_at(&client.door())) {
-            (Role::Source(sender), ToEnd::Feed(taker)) => sender.feed(taker),
+            (Role::Source(sender), order) => sender.handle(order),
             (Role::Sink(collector), order) => collector.handle(order),
-            (Role::Source(_), _) => {}
         }
     }
     Ok(())

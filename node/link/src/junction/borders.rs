@@ -90,7 +90,7 @@ impl Junction {
         if state.borders.len() >= if state.is_relay { MAX_BORDERS } else { MAX_EARLY_BORDERS } {
             return Err(io::Error::other("too many borders are open"));
         }
-        let accept = move |socket| junction.accept(socket, from);
+        let accept = move |socket| junction.accept(socket, from, node);
         let (border, carrying) = Border::new(link, (node, is_parent), mode, accept)?;
         tokio::spawn(carrying);
         state.borders.push(border.clone());
@@ -114,7 +114,7 @@ impl Junction {
         border.set_quic(Some(connection.clone()));
         while let Ok((send, receive)) = connection.accept_bi().await {
             let socket = Socket::pipe(tokio::io::join(receive, send), border.local());
-            self.accept(socket, connection.remote_address());
+            self.accept(socket, connection.remote_address(), border.node());
         }
     }
 

@@ -30,8 +30,15 @@ impl Junction {
             Err(error) => Answer::Refused { reason: format!("{error:#}") },
         };
         promptly(frame::write(&mut socket, &answer)).await?;
+        socket.is_payload = matches!(knock, Knock::Tunnel { .. });
         splice(socket, next.map_err(io::Error::other)?).await;
         Ok(())
+    }
+
+    /// A client beside the master comes by such a route to the master's own bridge.
+    pub(super) fn is_whole_route(&self, signed: &[u8]) -> bool {
+        let hops = self.open_permit(signed).map(|permit| permit.hops);
+        hops.is_ok_and(|hops| matches!(&hops[..], [only] if only.node == self.node))
     }
 
     /// Takes a host that has no certificate, and that this end has dialled, to a master.
@@ -67,8 +74,7 @@ impl Junction {
         passed: usize,
         upward: Option<Upward>,
     ) -> anyhow::Result<Socket> {
-        let permit: Permit = self.identity.open(PERMIT_PURPOSE, signed).context("bad route")?;
-        ensure!(unix_ms() < permit.expires_ms, "the route has expired, or a clock is wrong");
+        let permit = self.open_permit(signed)?;
         let Some([here, Hop { node, name, address }, rest @ ..]) = permit.hops.get(passed..) else {
             bail!("the route ends here")
         };
@@ -82,11 +88,20 @@ impl Junction {
             .or_else(|| self.border(*node).map(Upward::Border));
         let way =
             known.unwrap_or(Upward::Address { node: *node, address: address.clone(), proxy: None });
-        way.open(&knock).await.map_err(|error| match error.kind() {
+        let mut socket = way.open(&knock).await.map_err(|error| match error.kind() {
             // A later hop has said what is wrong.
             ErrorKind::ConnectionRefused if error.raw_os_error().is_none() => error.into(),
             _ => anyhow!("{} cannot reach {name}: {error}", here.name),
-        })
+        })?;
+        socket.bucket = matches!(way, Upward::Border(_)).then(|| self.bucket(*node));
+        socket.is_payload = true;
+        Ok(socket)
+    }
+
+    fn open_permit(&self, signed: &[u8]) -> anyhow::Result<Permit> {
+        let permit: Permit = self.identity.open(PERMIT_PURPOSE, signed).context("bad route")?;
+        ensure!(unix_ms() < permit.expires_ms, "the route has expired, or a clock is wrong");
+        Ok(permit)
     }
 }
 

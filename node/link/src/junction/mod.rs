@@ -6,6 +6,7 @@
 mod borders;
 mod forward;
 
+use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
@@ -18,7 +19,9 @@ use tokio_rustls::TlsAcceptor;
 pub use self::borders::Crossing;
 use crate::knock::{Answer, Knock, MAX_KNOCK_BYTES, WRONG_PORT};
 use crate::socket::{Socket, promptly};
-use crate::{Authority, Border, Identity, Link, Listener, MASTER, Node, Protocol, frame, tls};
+use crate::{
+    Authority, Border, Bucket, Identity, Link, Listener, MASTER, Node, Protocol, frame, tls,
+};
 
 const MAX_HANDSHAKES: usize = 1024;
 const MAX_TUNNELS: usize = 1024;
@@ -66,6 +69,8 @@ struct State {
     upward: Option<Upward>,
     /// The newest last.
     borders: Vec<Border>,
+    /// For each daemon across a border. Streams keep theirs, and so follow a change of its rate.
+    buckets: BTreeMap<Node, Arc<Bucket>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -82,14 +87,15 @@ impl Junction {
         handle: impl Fn(Link, Origin) -> F + Send + Sync + 'static,
     ) -> anyhow::Result<Arc<Self>> {
         let node = identity.principal().node().context("a user's certificate cannot serve")?;
-        let (chain, own): (&[_], _) = match node {
-            MASTER => (&[&identity.certificate, &identity.ca], Protocol::Enrol),
-            _ => (&[&identity.certificate], Protocol::Payload),
+        let (chain, own): (&[_], &[_]) = match node {
+            MASTER => (&[&identity.certificate, &identity.ca], &[Protocol::Enrol]),
+            _ => (&[&identity.certificate], &[]),
         };
+        let protocols = [own, &[Protocol::Payload, Protocol::Control, Protocol::Border]].concat();
         let verifier = tls::client_verifier(&identity.ca, node == MASTER)?;
         let config = tls::server(verifier, chain, identity.key.der())?;
         let junction = Arc::new(Self {
-            members: acceptor(config, &[own, Protocol::Control, Protocol::Border]),
+            members: acceptor(config, &protocols),
             api: OnceLock::new(),
             identity,
             node,
@@ -124,6 +130,15 @@ impl Junction {
         self.state().is_relay = is_relay;
     }
 
+    /// Caps the payload that is sent to each of these daemons, and lifts every other cap.
+    pub fn set_rates(&self, rates: impl IntoIterator<Item = (Node, u64)>) {
+        let rates = BTreeMap::from_iter(rates);
+        rates.keys().for_each(|&node| _ = self.bucket(node));
+        for (node, bucket) in &self.state().buckets {
+            bucket.set_rate(rates.get(node).copied().unwrap_or(Bucket::FREE));
+        }
+    }
+
     pub fn set_upward(&self, upward: Option<Upward>) {
         self.state().upward = upward;
     }
@@ -136,7 +151,8 @@ impl Junction {
     }
 
     /// Takes a stream that a border's other end has opened.
-    fn accept(self: &Arc<Self>, socket: Socket, from: SocketAddr) {
+    fn accept(self: &Arc<Self>, mut socket: Socket, from: SocketAddr, node: Node) {
+        socket.bucket = Some(self.bucket(node));
         // One that waited would hold whatever its sender had put in its window.
         if let Ok(permit) = self.handshakes.clone().try_acquire_owned() {
             tokio::spawn(self.clone().receive(socket, from, Door::Members, permit));
@@ -182,6 +198,10 @@ impl Junction {
             }
             (None | Some(Knock::Here | Knock::Border { .. }), Door::Members) => Some(&self.members),
             (Some(Knock::Enrol), Door::Members) if is_master => Some(&self.members),
+            (Some(Knock::Tunnel { permit, .. }), Door::Api) if self.is_whole_route(permit) => {
+                origin.is_for_api = false;
+                Some(&self.members)
+            }
             (Some(knock), _) if door == Door::Members || matches!(knock, Knock::Tunnel { .. }) => {
                 drop(permit);
                 return self.forward(socket, knock).await.map(|()| None);
@@ -202,6 +222,10 @@ impl Junction {
         }
         let is_parent = matches!(knock, Some(Knock::Border { is_parent: true }));
         self.add_border(link, address, is_parent, yamux::Mode::Server).map(|_| None)
+    }
+
+    fn bucket(&self, node: Node) -> Arc<Bucket> {
+        self.state().buckets.entry(node).or_insert_with(|| Bucket::new(Bucket::FREE)).clone()
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

@@ -139,6 +139,7 @@ impl Fleet {
             zone: seat.zone,
             rack: None,
             place,
+            since_ms: steady_ms(),
         };
         member.set_rack(self.hosts[&id].labels.get(RACK).map(String::as_str));
         self.tree.seat(id, member);

@@ -188,6 +188,7 @@ impl Fleet {
         for id in Vec::from_iter(due.map(|(&id, _)| id)) {
             self.drive(id, |rollout| rollout.handle_timeout(now));
             self.watch_end(now, id);
+            self.tree.tend_swarm(id);
             self.check_input(now, id);
         }
         self.reads.handle_timeout(now);
@@ -216,7 +217,10 @@ impl Fleet {
             record,
         };
         match task {
-            Task::Push(_) => self.tree.open_swarm(id),
+            Task::Push(push) => {
+                self.tree.open_swarm(id, job.record.hosts);
+                push.shape.iter().for_each(|it| self.tree.describe_swarm(id, push.from.key, it));
+            }
             Task::Exec(exec) => {
                 let patience_ms =
                     job.record.input_end.is_none().then_some(job.record.patience.lost_after_ms);

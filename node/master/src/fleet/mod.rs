@@ -173,7 +173,10 @@ impl Fleet {
                 Notice::Heard(Heard::Message { host, message }) => {
                     self.handle_message(host, message)
                 }
-                Notice::Taker { job, host } => self.introduce_taker(job, host),
+                Notice::ForSource { job, order } => self.order_end(job, order),
+                Notice::ForBridge { job, pass, order } => {
+                    self.zones.bridges.handle(job, pass, order)
+                }
                 Notice::CutOff { host, job, error } => self.handle_cut_off(job, host, &error),
             }
         }

@@ -70,6 +70,10 @@ impl Transfer {
         self.end.host == Some(host)
     }
 
+    fn routes_start_at(&self) -> HostId {
+        self.end.host.or(self.via).unwrap_or(MASTER)
+    }
+
     fn has_client(&self) -> bool {
         self.client.as_ref().is_some_and(|client| !client.is_closed())
     }
@@ -143,17 +147,15 @@ impl Fleet {
         }
     }
 
-    pub(super) fn introduce_taker(&mut self, id: JobId, host: HostId) {
-        if let Some(peer) = self.peer_for_end(id, host) {
-            self.order_end(id, ToEnd::Feed(peer));
-        }
+    pub(crate) fn hear_own_bridge(&mut self, id: JobId, news: FromEnd) {
+        self.tree.hear_feeder(id, Some(MASTER), news);
     }
 
     /// Without a live route, the host's own address is all there is to try.
     fn peer_for_end(&self, job: JobId, id: HostId) -> Option<Peer> {
         let (transfer, host) = (self.jobs.get(&job)?.transfer.as_ref()?, self.hosts.get(&id)?);
         let (name, address) = (host.name.clone(), host.contact.as_ref()?.address.clone());
-        let routed = self.tree.peer(transfer.end.host.or(transfer.via).unwrap_or(MASTER), id);
+        let routed = self.tree.peer(transfer.routes_start_at(), id);
         routed.or(Some(Peer { id, name, address, route: None }))
     }
 
@@ -241,7 +243,7 @@ impl Fleet {
             let hosts = Vec::from_iter(rollout.running().filter(|&host| rollout.may_grant(host)));
             self.admit_to_pull(id, &hosts);
         } else {
-            self.tree.attach_source(id);
+            self.tree.attach_source(id, transfer.routes_start_at());
         }
     }
 
@@ -255,8 +257,9 @@ impl Fleet {
             FromEnd::Ready { shape } if !is_pull => {
                 self.handle_shape(id, shape).err().map(|error| format!("{error:#}"))
             }
-            FromEnd::TakerLost { host, error } => {
-                return self.tree.taker_lost(id, host, plain_text(&error));
+            FromEnd::TakerLost { .. } | FromEnd::BridgeLost { .. } => {
+                self.tree.hear_feeder(id, None, news);
+                None
             }
             FromEnd::Failed { error } => Some(plain_text(&error)),
             FromEnd::Collected { host, mut outcome } if is_pull => {
@@ -286,6 +289,7 @@ impl Fleet {
             return Ok(());
         }
         shape.check()?;
+        self.tree.describe_swarm(id, transfer.end.key, &shape);
         let mut decoded: JobSpec = frame::decode(spec)?;
         if let (Task::Push(push), Some(plan)) = (&mut decoded.task, self.state.get(UNFINISHED, id)?)
         {

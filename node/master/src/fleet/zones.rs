@@ -2,17 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use anyhow::Context;
 use covey_api::{Applied, TopologyRequest};
-use covey_dispatch::topology::{Relay, Seat, Topology};
+use covey_dispatch::topology::{Relay, Seat, Topology, Zone};
 use covey_job::tree::{
     APPOINTMENT_PURPOSE, Appointment, Child, Dial, Duty, MASTER, Place, Upstream,
 };
 use covey_job::wire::{Down, encode};
 use covey_job::{HostId, UnixMs};
-use covey_link::{PEER_PORT, steady_ms, with_port};
-use covey_relay::Calls;
+use covey_link::{Junction, PEER_PORT, steady_ms, with_port};
+use covey_relay::{Calls, Region};
+use covey_transfer::Bridges;
 
 use super::hosts::ips_of;
 use super::{Failure, Fleet};
@@ -28,7 +30,9 @@ pub(crate) struct Zones {
     pub(super) record: TopologyRecord,
     /// Where hosts are told to find the master.
     join: String,
+    junction: Arc<Junction>,
     calls: Calls,
+    pub(super) bridges: Bridges,
     places: BTreeMap<Seat, Place>,
     /// What each online relay has been told.
     pub(super) duties: BTreeMap<HostId, Duty>,
@@ -38,10 +42,27 @@ pub(crate) struct Zones {
 }
 
 impl Zones {
-    pub(crate) fn new(record: TopologyRecord, join: String, calls: Calls) -> anyhow::Result<Self> {
+    pub(crate) fn new(
+        record: TopologyRecord,
+        join: String,
+        junction: Arc<Junction>,
+        bridges: Bridges,
+    ) -> anyhow::Result<Self> {
         let topology = record.text.parse().context("the stored topology cannot be read")?;
         let (places, duties) = Default::default();
-        Ok(Self { topology, record, join, calls, places, duties, is_stale: true, settle_at: None })
+        let calls = Calls::new(junction.clone());
+        Ok(Self {
+            topology,
+            record,
+            join,
+            junction,
+            calls,
+            bridges,
+            places,
+            duties,
+            is_stale: true,
+            settle_at: None,
+        })
     }
 }
 
@@ -80,6 +101,7 @@ impl Fleet {
                 member.zone = zone;
             }
         }
+        self.index_regions();
     }
 
     pub(super) fn seat_of(&self, host: HostId) -> Seat {
@@ -104,6 +126,8 @@ impl Fleet {
             self.zones.places.clear();
             let children = self.children_to_dial(None);
             self.zones.calls.set(children);
+            self.zones.junction.set_rates(self.rates_at(None).iter().map(|&(to, it)| (to.0, it)));
+            self.index_regions();
             let online = Vec::from_iter(self.tree.roster().online().map(|(host, _)| host));
             // Relays first, so that each is ready for the hosts that will come to it.
             online.iter().for_each(|&host| self.send_duty(host));
@@ -193,10 +217,41 @@ impl Fleet {
             appointment: self.identity.sign(APPOINTMENT_PURPOSE, &appointment).into(),
             has_siblings: seat.zone == 0 || self.zones.topology.zones()[seat.zone].relays.len() > 1,
             children: self.children_to_dial(Some(seat)),
+            rates: self.rates_at(Some(seat)),
         };
         if self.zones.duties.insert(host, duty.clone()).as_ref() != Some(&duty) {
             self.tree.send(host, Down::Duty(duty));
         }
+    }
+
+    fn index_regions(&mut self) {
+        let region = |zone: &Zone| Region {
+            parent: zone.parent,
+            relays: self.enrolled_relays(zone).collect(),
+            is_capped: zone.bytes_per_second.is_some(),
+        };
+        self.tree.set_regions(self.zones.topology.zones().iter().map(region).collect());
+    }
+
+    /// With their weights.
+    fn enrolled_relays(&self, zone: &Zone) -> impl Iterator<Item = (HostId, u32)> {
+        zone.relays.iter().filter_map(|it| Some((self.inventory.named(&it.name)?, it.weight)))
+    }
+
+    /// The caps on the borders of the relay in this seat, or with `None` of the master.
+    fn rates_at(&self, seat: Option<Seat>) -> Vec<(HostId, u64)> {
+        let (zones, own, mut rates) =
+            (self.zones.topology.zones(), seat.map_or(0, |it| it.zone), Vec::new());
+        for (at, zone) in zones.iter().enumerate() {
+            let Some((parent, rate)) = zone.parent.zip(zone.bytes_per_second) else { continue };
+            let Some(across) = (own == at).then_some(parent).or((own == parent).then_some(at))
+            else {
+                continue;
+            };
+            let relays = self.enrolled_relays(&zones[across]).map(|(relay, _)| relay);
+            rates.extend(relays.chain((across == 0).then_some(MASTER)).map(|relay| (relay, rate)));
+        }
+        rates
     }
 
     /// For the relay in this seat, or with `None` for the master.

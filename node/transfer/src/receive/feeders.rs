@@ -46,6 +46,7 @@ pub(super) struct Feeders {
     subscribed: bool,
     is_pull: bool,
     source_lost: bool,
+    is_bridged: bool,
     seen_bytes: u64,
     identity: Arc<Identity>,
     job: JobId,
@@ -59,7 +60,7 @@ pub(super) struct Feeders {
 }
 
 struct Feeder {
-    /// `None` for the source.
+    /// `None` for the source, or its bridge.
     peer: Option<Peer>,
     outgoing: mpsc::Sender<ToFeeder>,
     task: AbortHandle,
@@ -86,6 +87,7 @@ impl Feeders {
             subscribed: false,
             is_pull: job.is_pull,
             source_lost: false,
+            is_bridged: false,
             seen_bytes: 0,
             intake: Arc::new(Intake {
                 stock,
@@ -127,13 +129,14 @@ impl Feeders {
         }
     }
 
-    pub(super) fn accept_source(&mut self, link: Link) {
-        if link.peer().is_none_or(|peer| peer.key != self.source_key) {
+    pub(super) fn accept_source(&mut self, link: Link, is_bridge: bool) {
+        if !is_bridge && link.peer().is_none_or(|peer| peer.key != self.source_key) {
             return tracing::warn!(job = %self.job, "refused a link that claimed to be the source's");
         }
         if let Some(older) = self.link_to(None) {
             self.close(older);
         }
+        self.is_bridged = is_bridge;
         self.add(None, async { Ok(link) });
     }
 
@@ -159,6 +162,10 @@ impl Feeders {
             TakeEvent::Ended(end) => Err(end),
             TakeEvent::Have(runs) => self.download.handle_have(id, &runs).map_err(Into::into),
             TakeEvent::Offer(piece) => self.download.handle_offer(id, piece).map_err(Into::into),
+            TakeEvent::Distance(distance) => {
+                self.download.handle_distance(id, distance);
+                Ok(())
+            }
             TakeEvent::Opened { round_trip } => {
                 if let Some(Feeder { peer, .. }) = self.links.get(&id) {
                     let kind = if peer.is_some() { FeederKind::Peer } else { FeederKind::Source };
@@ -232,14 +239,17 @@ impl Feeders {
 
     fn handle_end(&mut self, id: LinkId, end: LinkEnd) -> anyhow::Result<()> {
         let Some(feeder) = self.links.get(&id) else { return Ok(()) };
+        let or_relay = if self.is_bridged { ", or a relay on the way is at fault" } else { "" };
         match (&feeder.peer, end) {
             (None, LinkEnd::Violation(Violation::BadPiece(_))) if self.is_pull => {
                 self.source_lost = true
             }
             (None, LinkEnd::Violation(Violation::BadPiece(bad))) => {
-                bail!("the source changed during the transfer: {bad}")
+                bail!("the source changed during the transfer{or_relay}: {bad}")
             }
-            (None, LinkEnd::Violation(violation)) => bail!("the source is at fault: {violation}"),
+            (None, LinkEnd::Violation(violation)) => {
+                bail!("the source is at fault{or_relay}: {violation}")
+            }
             (Some(peer), LinkEnd::Violation(violation)) => {
                 tracing::warn!(job = %self.job, "dropped the feeder {}: {violation}", peer.name);
                 self.liars.insert(peer.id);

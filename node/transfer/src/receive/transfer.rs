@@ -8,15 +8,15 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use covey_chunking::{FileTree, Filter, PieceIndex};
-use covey_job::{HostId, Outcome, Status, format_duration};
+use covey_job::{Outcome, Status, format_duration};
 use covey_link::{Identity, frame};
-use covey_swarm::{HashBook, Serve, Upload};
+use covey_swarm::{HashBook, Serve, TakerKind, Upload};
 use tokio::time::{Instant, sleep_until};
 
 use super::feeders::{Feeders, Gain};
 use super::survey::{Finding, Survey};
 use super::{Arrival, Inbox, ReceiveJob, Report, Stock, failed};
-use crate::feed::Takers;
+use crate::feed::{TakerId, Takers};
 use crate::landing::{Landing, Request};
 use crate::link_end::LinkEnd;
 use crate::pace::Pacer;
@@ -64,7 +64,7 @@ pub(super) fn receive(
         takers: Takers::new(
             Upload::new(shape.piece_count),
             book,
-            shelf.clone(),
+            Some(shelf.clone()),
             pacer(&job.cap.up),
         ),
         feeders: Feeders::new(identity, &job, stock.clone(), shelf, pacer(&job.cap.down)),
@@ -217,8 +217,11 @@ impl Transfer {
         match arrival {
             Arrival::Feeders { ticket, feeders } => self.feeders.dial(&ticket, feeders),
             Arrival::Sink { .. } => {}
-            Arrival::Source { link } => self.feeders.accept_source(*link),
-            Arrival::Taker { host, link } => _ = self.takers.add(host, async { Ok(*link) }),
+            Arrival::Source { link } => self.feeders.accept_source(*link, false),
+            Arrival::Bridge { link } => self.feeders.accept_source(*link, true),
+            Arrival::Taker { host, link } => {
+                _ = self.takers.add((host, TakerKind::Host), async { Ok(*link) })
+            }
         }
     }
 
@@ -312,8 +315,8 @@ fn commit(stock: &Stock, rehearse: bool) -> anyhow::Result<Outcome> {
     landing.commit(&seal, &stock.book)
 }
 
-fn log_taker_end(end: Option<(HostId, LinkEnd)>) {
-    if let Some((host, end @ (LinkEnd::Violation(_) | LinkEnd::File(_)))) = end {
+fn log_taker_end(end: Option<(TakerId, LinkEnd)>) {
+    if let Some(((host, _), end @ (LinkEnd::Violation(_) | LinkEnd::File(_)))) = end {
         tracing::warn!("stopped feeding host {host}: {end}");
     }
 }

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use anyhow::Context;
 use covey_chunking::{FilterRules, Shape};
-use covey_job::wire::{FromEnd, Peer};
+use covey_job::wire::{FromEnd, ToEnd};
 use covey_job::{JobId, Placing};
 use covey_link::{Identity, Link, frame};
 use tokio::sync::mpsc;
@@ -64,8 +64,8 @@ impl Sender {
     }
 
     /// The tracker names far fewer takers at once than the queue holds.
-    pub fn feed(&self, taker: Peer) {
-        _ = self.0.try_send(Taker::Dial(taker));
+    pub fn handle(&self, order: ToEnd) {
+        _ = self.0.try_send(Taker::Named(order));
     }
 
     fn start(
@@ -81,8 +81,8 @@ impl Sender {
         };
         let run = move || {
             let source = open(&*tell)?;
-            let lost = move |host, error| {
-                on_loss(FromEnd::TakerLost { host, error });
+            let lost = move |news| {
+                on_loss(news);
                 true
             };
             let size_bytes = source.shape().data_bytes;
@@ -146,7 +146,7 @@ impl Provider {
             let size_bytes = source.shape().data_bytes;
             runtime::run(
                 size_bytes,
-                Seeder::new(identity, job, source).run(takers, offered_bytes, |_, _| false),
+                Seeder::new(identity, job, source).run(takers, offered_bytes, |_| false),
             )?
         };
         let logged = move || {

@@ -4,26 +4,27 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use covey_job::HostId;
-use covey_job::wire::{PayloadHello, Peer};
+use covey_job::wire::{FromEnd, PayloadHello, ToEnd};
 use covey_link::{Identity, Link};
-use covey_swarm::{HashBook, Seed, Serve};
+use covey_swarm::{HashBook, Seed, Serve, TakerKind};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
 use super::SendJob;
 use super::hasher::Hasher;
 use crate::Source;
-use crate::feed::Takers;
+use crate::feed::{Takers, loss};
 use crate::link_end::LinkEnd;
 use crate::pace::Pacer;
 use crate::shelf::Shelf;
 
 /// How far hashing may run ahead of sending. Within this, a piece is still cached or on the shelf.
-const HASH_AHEAD_BYTES: u64 = 16 << 20;
+const HASH_AHEAD_BYTES: u32 = 16 << 20;
 const SHELF_BYTES: isize = 40 << 20;
 
 pub(super) enum Taker {
-    Dial(Peer),
+    /// One that the master has ordered.
+    Named(ToEnd),
     /// A pull's sink.
     Came(Box<Link>),
 }
@@ -50,7 +51,7 @@ impl Seeder {
             takers: Takers::new(
                 seed,
                 book.clone(),
-                shelf.clone(),
+                Some(shelf.clone()),
                 Pacer::new(job.bytes_per_second, job.cap.up.clone()),
             ),
             hasher: Arc::new(Hasher { identity, source, book, shelf, stopped: false.into() }),
@@ -63,10 +64,10 @@ impl Seeder {
         mut self,
         mut takers: mpsc::Receiver<Taker>,
         offered_bytes: Arc<AtomicU64>,
-        lost: impl Fn(HostId, String) -> bool,
+        lost: impl Fn(FromEnd) -> bool,
     ) -> anyhow::Result<()> {
         let (began, shape) = (Instant::now(), self.hasher.source.shape().clone());
-        // The hasher waits for room in this queue, which is emptied as pieces are offered.
+        // The hasher waits for room in this queue, which is emptied as pieces are needed.
         let ((progress, mut hashed), hasher) = (mpsc::channel(1), self.hasher.clone());
         tokio::task::spawn_blocking(move || hasher.hash_pieces(&progress));
         let (mut sealing, mut hashed_count) = (None, 0);
@@ -75,17 +76,19 @@ impl Seeder {
                 let hasher = self.hasher.clone();
                 sealing = Some(tokio::task::spawn_blocking(move || hasher.seal()));
             }
-            let (due, ahead) = (self.takers.serve.poll_timeout(), self.takers.serve.unoffered());
+            let (seed, ahead) =
+                (&self.takers.serve, HASH_AHEAD_BYTES / shape.listing.piece_bytes());
+            let (due, horizon) = (seed.poll_timeout(), seed.horizon(ahead));
             offered_bytes.store(
-                shape.listing.offset(hashed_count - ahead).min(shape.data_bytes),
+                shape.listing.offset(seed.offered()).min(shape.data_bytes),
                 Ordering::Relaxed,
             );
             tokio::select! {
                 taker = takers.recv() => match taker {
-                    Some(taker) => self.add(taker).into_iter().for_each(|host| _ = lost(host, "the source is feeding too many hosts".into())),
+                    Some(taker) => _ = self.add(taker).map_err(&lost),
                     None => return Ok(()),
                 },
-                Some(count) = hashed.recv(), if shape.listing.offset(ahead) < HASH_AHEAD_BYTES => {
+                Some(count) = hashed.recv(), if hashed_count < horizon => {
                     hashed_count = count?;
                     self.takers.serve.handle_pages(self.hasher.book.page_number(hashed_count - 1) + 1);
                     self.takers.serve.handle_hashed(hashed_count);
@@ -97,7 +100,7 @@ impl Seeder {
                 }
                 Some((id, event)) = self.takers.events.recv() => match self.takers.handle(began.elapsed(), id, event) {
                     Some((_, LinkEnd::File(error))) => return Err(error),
-                    Some((host, end)) if !lost(host, end.to_string()) => return Ok(()),
+                    Some((who, end)) if !lost(loss(who, &end)) => return Ok(()),
                     _ => {}
                 },
                 () = sleep_until(began + due.unwrap_or_default()), if due.is_some() => {
@@ -108,18 +111,21 @@ impl Seeder {
         }
     }
 
-    /// Gives the host, if there is no room for it.
-    fn add(&mut self, taker: Taker) -> Option<HostId> {
-        let peer = match taker {
-            Taker::Dial(peer) => peer,
-            Taker::Came(link) => {
-                return Some(HostId(0)).filter(|&sink| !self.takers.add(sink, async { Ok(*link) }));
+    fn add(&mut self, taker: Taker) -> Result<(), FromEnd> {
+        let (identity, job) = (&self.hasher.identity, self.job.id);
+        match taker {
+            Taker::Named(ToEnd::Feed(peer)) => {
+                self.takers.dial(identity, peer, PayloadHello::Feed { job, pass: None })?
             }
-        };
-        let (identity, hello, host) =
-            (self.hasher.identity.clone(), PayloadHello::Feed { job: self.job.id }, peer.id);
-        let open = async move { crate::dial(&identity, &peer, &hello).await };
-        (!self.takers.feeds(host) && !self.takers.add(host, open)).then_some(host)
+            Taker::Named(ToEnd::Supply(peer)) => {
+                self.takers.dial(identity, peer, PayloadHello::Supply { job, pass: None })?
+            }
+            Taker::Named(_) => {}
+            Taker::Came(link) => {
+                _ = self.takers.add((HostId(0), TakerKind::Host), async { Ok(*link) })
+            }
+        }
+        Ok(())
     }
 }
 

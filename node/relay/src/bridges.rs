@@ -1,0 +1,174 @@
+//! Gives a push one bridge in each zone on its way, each supplied by the one before it.
+
+use std::collections::BTreeSet;
+
+use covey_dispatch::{Probe, choose};
+use covey_job::tree::MASTER;
+use covey_job::wire::{Down, ToEnd};
+use covey_job::{HostId, JobId, Key, PASS_PURPOSE, Pass, Ticket, UnixMs};
+use covey_link::{steady_ms, unix_ms};
+use covey_swarm::{Span, Tracker};
+
+use crate::swarms::Swarm;
+use crate::{Notice, Tree};
+
+/// The hosts beyond a bridge are given up once its supply has failed this often, with no such rest.
+const MAX_STRIKES: u32 = 10;
+const STRIKES_LAPSE_MS: u64 = 20_000;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Feeder {
+    Source,
+    Bridge(HostId),
+}
+
+pub(crate) struct Bridge {
+    pub(crate) relay: HostId,
+    /// Who has been told to supply it, and by which hops.
+    supply: Option<(Feeder, Vec<HostId>)>,
+    strikes: u32,
+    last_loss: (UnixMs, String),
+}
+
+impl Feeder {
+    /// The daemon at which its routes start.
+    pub(crate) fn at(self, swarm: &Swarm) -> Option<HostId> {
+        if let Self::Bridge(relay) = self { Some(relay) } else { swarm.source_at }
+    }
+}
+
+impl Bridge {
+    pub(crate) fn handle_lost(&mut self, from: Feeder, error: String) {
+        if self.supply.take_if(|(feeder, _)| *feeder == from).is_some() {
+            self.strikes = self.recent_strikes() + 1;
+            self.last_loss = (steady_ms(), error);
+        }
+    }
+
+    fn recent_strikes(&self) -> u32 {
+        if steady_ms() < self.last_loss.0 + STRIKES_LAPSE_MS { self.strikes } else { 0 }
+    }
+}
+
+impl Swarm {
+    /// It has started anew, or may have, and must hear again whom to feed.
+    fn forget_orders(&mut self, feeder: Feeder) {
+        self.areas.values_mut().for_each(|area| _ = area.feeder.take_if(|it| *it == feeder));
+        self.bridges.values_mut().for_each(|it| _ = it.supply.take_if(|it| it.0 == feeder));
+    }
+
+    /// The first bridge in these zones, or else the source.
+    fn feeder_among(&self, zones: &[usize]) -> Feeder {
+        let bridge = zones.iter().find_map(|zone| self.bridges.get(zone));
+        bridge.map_or(Feeder::Source, |bridge| Feeder::Bridge(bridge.relay))
+    }
+}
+
+impl Tree {
+    /// The source has come, or come again. Its routes start `at` this daemon.
+    pub fn attach_source(&mut self, job: JobId, at: HostId) {
+        if let Some(swarm) = self.swarms.get_mut(&job) {
+            swarm.source_at = Some(at);
+            swarm.forget_orders(Feeder::Source);
+            self.tend_swarm(job);
+        }
+    }
+
+    /// Opens the bridges that are missing, and mends their supplies. Call it about twice a second.
+    pub fn tend_swarm(&mut self, job: JobId) -> Option<()> {
+        let swarm = self.swarms.get(&job)?;
+        let (source, home) = swarm.source_at.and_then(|at| Some((at, self.zone_of(at)?)))?;
+        let ways = Vec::from_iter(swarm.areas.keys().map(|&zone| self.zones_between(zone, home)));
+        let tails = ways.iter().flat_map(|way| (0..way.len()).map(|at| &way[at..]));
+        let nearest_first = BTreeSet::from_iter(tails.map(|way| (way.len(), way)));
+        // The source can itself supply one neighbour.
+        let forks = nearest_first.iter().filter(|(length, _)| *length == 2).count() > 1;
+        let (is_shared, forks) = (swarm.is_shared, forks || swarm.bridges.contains_key(&home));
+        for (_, way) in nearest_first.into_iter().filter(|it| is_shared && (it.0 > 1 || forks)) {
+            self.tend_bridge(job, source, way);
+        }
+        for way in &ways {
+            let swarm = self.swarms.get_mut(&job)?;
+            let feeder = Some(swarm.feeder_among(if way.len() > 1 { way } else { &[] }));
+            if std::mem::replace(&mut swarm.areas.get_mut(&way[0])?.feeder, feeder) != feeder {
+                self.track(job, way[0], Tracker::handle_source_attached);
+            }
+        }
+        Some(())
+    }
+
+    pub(crate) fn lose_bridge(&mut self, job: JobId, relay: HostId) {
+        if let Some(swarm) = self.swarms.get_mut(&job)
+            && swarm.bridges.extract_if(.., |_, bridge| bridge.relay == relay).count() > 0
+        {
+            swarm.forget_orders(Feeder::Bridge(relay));
+        }
+    }
+
+    /// Why nothing can reach this zone, if a bridge on the way keeps failing.
+    pub(crate) fn broken_supply(&self, job: JobId, zone: usize) -> Option<String> {
+        let swarm = self.swarms.get(&job)?;
+        let way = self.zones_between(zone, self.zone_of(swarm.source_at?)?);
+        let mut bridges = way.iter().filter_map(|zone| swarm.bridges.get(zone));
+        let bridge = bridges.find(|it| way.len() > 1 && it.recent_strikes() >= MAX_STRIKES)?;
+        let name = self.name_of(bridge.relay);
+        Some(format!("the payload does not get to {name}: {}", bridge.last_loss.1))
+    }
+
+    pub(crate) fn order(&mut self, job: JobId, feeder: Feeder, order: ToEnd) -> Option<()> {
+        let Feeder::Bridge(relay) = feeder else {
+            self.notices.push_back(Notice::ForSource { job, order });
+            return Some(());
+        };
+        let (source, Span { piece_count, listing_pieces, piece_bytes }) =
+            self.swarms.get(&job)?.payload?;
+        let holder = match relay {
+            MASTER => Key::new(self.identity.key().public().0),
+            _ => self.members.get(&relay)?.key,
+        };
+        let ticket = Ticket::new(unix_ms(), job, holder);
+        let pass = Pass { ticket, source, piece_count, listing_pieces, piece_bytes };
+        let pass = self.identity.sign(PASS_PURPOSE, &pass);
+        match relay {
+            MASTER => self.notices.push_back(Notice::ForBridge { job, pass, order }),
+            _ => self.send(relay, Down::Bridge { job, pass: pass.into(), order }),
+        }
+        Some(())
+    }
+
+    /// `way` is the bridge's zone, and those on to the source's. A zone with no live relay has no
+    /// bridge, and is fed from the one before.
+    fn tend_bridge(&mut self, job: JobId, source: HostId, way: &[usize]) -> Option<()> {
+        let (swarm, (&zone, before)) = (self.swarms.get(&job)?, way.split_first()?);
+        let known = swarm.bridges.get(&zone).map(|bridge| bridge.relay);
+        let relay = known.or_else(|| self.choose_bridge(job, source, zone))?;
+        let feeder = swarm.feeder_among(before);
+        let (from, supply) =
+            feeder.at(swarm).and_then(|at| Some((at, (feeder, self.way(at, relay)?))))?;
+        let swarm = self.swarms.get_mut(&job)?;
+        let fresh = Bridge { relay, supply: None, strikes: 0, last_loss: Default::default() };
+        let bridge = swarm.bridges.entry(zone).or_insert(fresh);
+        if bridge.supply.replace(supply.clone()) != Some(supply) {
+            swarm.forget_orders(Feeder::Bridge(relay));
+            self.order(
+                job,
+                Feeder::Bridge(relay),
+                ToEnd::Open { crosses_border: !before.is_empty() },
+            );
+            self.order(job, feeder, ToEnd::Supply(self.peer(from, relay)?));
+        }
+        Some(())
+    }
+
+    /// One that the payload must pass anyway, or else one drawn by weight. The master is the last resort.
+    fn choose_bridge(&self, job: JobId, source: HostId, zone: usize) -> Option<HostId> {
+        let relays = self.live_relays(zone);
+        let passed = self.payload_chain(source).find(|host| relays.iter().any(|it| it.0 == *host));
+        let probe = |&(_, weight): &_| Probe { weight, ..Probe::default() };
+        // The same again after a restart of the master.
+        let draw = job.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) as f64 / u64::MAX as f64;
+        let drawn =
+            || choose(&Vec::from_iter(relays.iter().map(probe)), draw).map(|it| relays[it].0);
+        passed.or(self.lead(zone)).or_else(drawn).or((zone == 0).then_some(MASTER))
+    }
+}

@@ -1,0 +1,107 @@
+//! A relay's or a master's bridges: for each push that passes, one stand-in for its source.
+
+mod crossing;
+mod ring;
+mod supply;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use covey_job::wire::{FromEnd, ToEnd};
+use covey_job::{JobId, Key, PASS_PURPOSE, Pass};
+use covey_link::{Identity, Link};
+use tokio::sync::{mpsc, watch};
+
+use self::crossing::{Crossing, Input};
+pub use self::ring::CacheLimits;
+use crate::runtime;
+
+/// A link may come before the order that opens its bridge.
+const EARLY_FOR: Duration = Duration::from_secs(10);
+/// Room for an order for every zone below at once.
+const MAX_QUEUED: usize = 4096;
+
+/// Dropping the last of its clones stops them all.
+#[derive(Clone)]
+pub struct Bridges(Arc<Shared>);
+
+struct Shared {
+    identity: Arc<Identity>,
+    /// Where this daemon's routes start.
+    door: String,
+    cache: Arc<CacheLimits>,
+    tell: Arc<dyn Fn(JobId, FromEnd) + Send + Sync>,
+    running: watch::Sender<BTreeMap<JobId, mpsc::Sender<Input>>>,
+}
+
+impl Bridges {
+    pub fn new(
+        identity: Arc<Identity>,
+        door: String,
+        cache: CacheLimits,
+        tell: impl Fn(JobId, FromEnd) + Send + Sync + 'static,
+    ) -> Self {
+        let (cache, tell, running) = (cache.into(), Arc::new(tell), watch::Sender::default());
+        Self(Arc::new(Shared { identity, door, cache, tell, running }))
+    }
+
+    /// Any order but [`ToEnd::Stop`] needs a signed pass, and starts the job's bridge if it has none.
+    pub fn handle(&self, job: JobId, pass: Vec<u8>, order: ToEnd) {
+        self.0.running.send_modify(|running| {
+            running.retain(|&id, it| !it.is_closed() && (id != job || order != ToEnd::Stop));
+            if order != ToEnd::Stop && !running.contains_key(&job) {
+                match self.start(job, &pass) {
+                    Ok(inputs) => _ = running.insert(job, inputs),
+                    Err(error) => tracing::warn!(%job, "cannot be a bridge: {error:#}"),
+                }
+            }
+            let order = Input::Order { pass, order: order.starting_at(&self.0.door) };
+            running.get(&job).map(|inputs| inputs.try_send(order));
+        });
+    }
+
+    /// Takes a link from one who claims to be the job's source or, with a `pass`, another bridge.
+    pub(crate) async fn supply(
+        &self,
+        job: JobId,
+        pass: Option<&[u8]>,
+        link: Link,
+    ) -> anyhow::Result<()> {
+        pass.map(|pass| self.check(job, pass, &link)).transpose()?;
+        let mut running = self.0.running.subscribe();
+        let opened = running.wait_for(|it| it.get(&job).is_some_and(|inputs| !inputs.is_closed()));
+        let opened = tokio::time::timeout(EARLY_FOR, opened).await;
+        let input = Input::Supply { link: link.into(), is_bridge: pass.is_some() };
+        ensure!(opened.context("there is no bridge for its job")??[&job].try_send(input).is_ok());
+        Ok(())
+    }
+
+    /// Fails unless the link is from the holder of this signed pass.
+    pub(crate) fn check(&self, job: JobId, pass: &[u8], link: &Link) -> anyhow::Result<()> {
+        let holder = link.peer().context("its certificate names no one")?.key;
+        self.open(job, pass, Key::new(holder.0)).map(drop)
+    }
+
+    fn open(&self, job: JobId, pass: &[u8], holder: Key) -> anyhow::Result<Pass> {
+        let pass: Pass = self.0.identity.open(PASS_PURPOSE, pass).context("bad pass")?;
+        pass.ticket.check(covey_link::unix_ms(), job, holder).context("bad pass")?;
+        Ok(pass)
+    }
+
+    fn start(&self, job: JobId, pass: &[u8]) -> anyhow::Result<mpsc::Sender<Input>> {
+        let Shared { identity, cache, tell, .. } = &*self.0;
+        let pass = self.open(job, pass, Key::new(identity.key().public().0))?;
+        let size_bytes = u64::from(pass.piece_count) * u64::from(pass.piece_bytes);
+        let crossing = Crossing::new(identity.clone(), job, &pass, cache.clone())?;
+        let ((sender, inputs), tell) = (mpsc::channel(MAX_QUEUED), tell.clone());
+        let run = move || {
+            let ran = runtime::run(size_bytes, crossing.run(inputs, move |news| tell(job, news)));
+            ran.unwrap_or_else(|error| tracing::warn!(%job, "the bridge has failed: {error}"));
+        };
+        std::thread::Builder::new().name("bridge".into()).spawn(run)?;
+        tracing::info!(%job, "bridging");
+        Ok(sender)
+    }
+}

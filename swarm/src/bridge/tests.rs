@@ -1,0 +1,108 @@
+use super::*;
+
+const SPAN: Span = Span { piece_count: 100, listing_pieces: 0, piece_bytes: 1 << 20 };
+const QUICK: LinkId = LinkId(1);
+const SLOW: LinkId = LinkId(2);
+
+/// A bridge with two bridges beyond it, and a feeder that answers at once.
+struct Rig {
+    bridge: Bridge,
+    now: Time,
+    fetched: Vec<Ask>,
+    served: Vec<(LinkId, PieceIndex, bool)>,
+}
+
+impl Rig {
+    fn new(slots: usize, crosses_border: bool) -> Self {
+        let mut bridge = Bridge::new(SPAN, slots);
+        bridge.handle_supply(Duration::ZERO, crosses_border);
+        bridge.handle_hashed(0, SPAN.piece_count);
+        [QUICK, SLOW].map(|link| bridge.handle_taker(Time::ZERO, link, TakerKind::Bridge));
+        Self { bridge, now: Time::ZERO, fetched: Vec::new(), served: Vec::new() }
+    }
+
+    fn ask(&mut self, link: LinkId, piece: PieceIndex, form: Form) {
+        let reach = ToFeeder::Reach { from: piece + 1, until: SPAN.piece_count };
+        for message in [ToFeeder::Request(Request { piece, form, ..Request::default() }), reach] {
+            self.bridge.handle_message(self.now, link, message).unwrap();
+        }
+        self.settle();
+    }
+
+    fn settle(&mut self) {
+        loop {
+            while let Some((link, batch)) = self.bridge.poll_batch() {
+                let find =
+                    |it: Request| (link, it.piece, self.bridge.find(&it).unwrap().needs_cutting);
+                self.served.extend(batch.piece.map(find));
+                self.bridge.handle_sent(self.now, link);
+            }
+            match self.bridge.poll_message(self.now) {
+                Some(ToFeeder::Request(Request { piece, form, .. })) => {
+                    self.bridge.handle_answer(piece, form == Form::Recipe).unwrap();
+                    self.fetched.push((piece, form));
+                }
+                Some(_) => {}
+                None => return,
+            }
+        }
+    }
+
+    fn ask_in_order(&mut self, link: LinkId, count: u32) -> (usize, usize) {
+        (0..count).for_each(|piece| self.ask(link, piece, Form::Any));
+        (self.fetched.len(), self.served.len())
+    }
+}
+
+#[test]
+fn the_quick_wait_for_the_slow_so_that_nothing_crosses_twice() {
+    let mut rig = Rig::new(4, true);
+    assert_eq!(rig.ask_in_order(QUICK, 10), (4, 4));
+    assert_eq!(rig.ask_in_order(SLOW, 10), (10, 20));
+}
+
+#[test]
+fn no_one_waits_where_the_source_is_near() {
+    let mut rig = Rig::new(4, false);
+    assert_eq!(rig.ask_in_order(QUICK, 10), (10, 10));
+    assert_eq!(rig.ask_in_order(SLOW, 10), (20, 20));
+}
+
+#[test]
+fn a_silent_taker_is_waited_for_only_so_long() {
+    let mut rig = Rig::new(4, true);
+    rig.ask_in_order(QUICK, 10);
+    while let Some(due) = rig.bridge.poll_timeout() {
+        rig.now = due;
+        rig.bridge.handle_timeout(due);
+        rig.settle();
+    }
+    assert_eq!((rig.now, rig.served.len()), (BRIDGE_PATIENCE, 10));
+}
+
+#[test]
+fn small_ranges_cross_as_they_are_and_large_ones_are_cut_from_the_piece() {
+    let (mut rig, ranges) = (Rig::new(9, true), |length| Form::Ranges(vec![(7, length)]));
+    for link in [QUICK, SLOW] {
+        rig.ask(link, 0, Form::Recipe);
+        rig.ask(link, 0, ranges(100));
+    }
+    rig.ask(QUICK, 1, ranges(500_000));
+    rig.ask(SLOW, 1, Form::Any);
+    assert_eq!(rig.fetched, [(0, Form::Recipe), (0, ranges(100)), (1, Form::Any)]);
+    assert_eq!(rig.served[4..], [(QUICK, 1, true), (SLOW, 1, false)]);
+}
+
+#[test]
+fn a_new_feeder_is_asked_for_what_the_old_one_owed_and_may_send_nothing_else() {
+    let Rig { mut bridge, now, .. } = Rig::new(4, true);
+    let request = ToFeeder::Request(Request { piece: 5, ..Request::default() });
+    bridge.handle_message(now, QUICK, request.clone()).unwrap();
+    for _ in 0..2 {
+        bridge.handle_supply(Duration::ZERO, true);
+        assert_eq!(bridge.poll_message(now), Some(request.clone()));
+    }
+    assert_eq!(bridge.handle_answer(6, false), Err(Violation::NotRequested(6)));
+    assert_eq!(bridge.handle_answer(5, true), Err(Violation::NotRequested(5)));
+    assert_eq!(bridge.handle_answer(5, false), Ok(0));
+}
