@@ -4,11 +4,12 @@ import json
 import os
 import re
 import signal
+import subprocess
 import tempfile
 import time
 from pathlib import Path
 
-from lab import Lab, Word, read_line, run, wait_for
+from lab import Lab, Process, Word, read_line, run, wait_for
 
 BINARIES = (
     Path(os.environ.get("CARGO_TARGET_DIR", Path(__file__).parent.parent / "target")) / "release"
@@ -17,7 +18,10 @@ COVEY = BINARIES / "covey"
 
 
 class Fleet:
-    def __init__(self, lab: Lab, flags: dict[str, list[str]] | None = None) -> None:
+    def __init__(
+        self, lab: Lab, flags: dict[str, list[str]] | None = None, zones: str = ""
+    ) -> None:
+        """Each host joins at the master, unless its `flags` say otherwise."""
         self.lab = lab
         # On a disk, so that the store's and the journals' syncs cost what they do in use.
         data = Path(lab.stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
@@ -26,15 +30,25 @@ class Fleet:
             "master", COVEY, "master", "--data", data / "master", stderr=lab.log
         )
         wait_for("the master", self.profile.exists)
-        token = run(*self.command("token", "create", "--uses", str(len(lab.hosts)))).strip()
-        join = ["--join", lab.address("master"), "--token", token]
-        self.agents = []
-        for host in lab.hosts:
-            agent = ["agent", "--name", host, *join, *(flags or {}).get(host, [])]
-            self.agents.append(
-                lab.start(host, COVEY, *agent, "--data", data / host, stderr=lab.log)
-            )
+        self.token = run(*self.command("token", "create", "--uses", "100000")).strip()
+        self.data, self.flags = data, flags or {}
+        if zones:
+            self.apply(zones)
+        self.agents = [self.start_agent(host) for host in lab.hosts]
         wait_for("the agents", lambda: self.status("online") == len(lab.hosts))
+
+    def start_agent(self, host: str) -> Process:
+        defaults = [f"COVEY_JOIN={self.lab.address('master')}", f"COVEY_DATA={self.data / host}"]
+        agent = ["agent", "--name", host, "--token", self.token, *self.flags.get(host, [])]
+        return self.lab.start(host, "env", *defaults, COVEY, *agent, stderr=self.lab.log)
+
+    def apply(self, zones: str) -> None:
+        (self.data / "zones.toml").write_text(zones)
+        subprocess.run(
+            self.command("topology", "apply", self.data / "zones.toml"),
+            check=True,
+            capture_output=True,
+        )
 
     def command(self, *words: Word) -> list[Word]:
         return self.lab.on("source", COVEY, "--profile", self.profile, *words)
@@ -42,8 +56,8 @@ class Fleet:
     def status(self, field: str) -> int:
         return int(json.loads(run(*self.command("status", "--json")))[field])
 
-    def push(self, awaited: list[str]) -> float:
-        """Pushes to every host, and times the whole command.
+    def push(self, awaited: list[str], only_those: bool = False) -> float:
+        """Pushes to every host, or `only_those`, and times the whole command.
 
         Where only some hosts are awaited, it times from the command's start to the last of their
         results, and then cancels the rest.
@@ -53,7 +67,7 @@ class Fleet:
             "push",
             "--json",
             "-w",
-            f"h[1-{len(lab.hosts)}]",
+            ",".join(awaited if only_those else lab.hosts),
             str(lab.payload),
             f"{lab.inbox('{host}')}/",
         ]
@@ -67,7 +81,7 @@ class Fleet:
                         raise RuntimeError(f"the push failed: {event}")
                     waiting.discard(event["host"])
                     hashes.add(event["blake3"])
-            if awaited == lab.hosts:
+            if only_those or awaited == lab.hosts:
                 process.wait()
             seconds = time.monotonic() - began
             process.send_signal(signal.SIGTERM)

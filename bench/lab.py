@@ -1,4 +1,4 @@
-"""Hosts in network namespaces, on a bridge in a namespace of its own, with no route out."""
+"""Hosts in network namespaces, on bridges in a namespace of their own, with no route out."""
 
 import json
 import os
@@ -6,13 +6,14 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
 Word = str | Path
 Process = subprocess.Popen[str]
+Networks = Mapping[str, list[int]]
 
 # The bucket holds 5 ms at 50 Mbit/s, and the queue 50 ms at any rate.
 TBF = ["burst", "32kb", "latency", "50ms"]
@@ -22,8 +23,8 @@ def run(*command: Word) -> str:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def wait_for(what: str, is_ready: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + 60
+def wait_for(what: str, is_ready: Callable[[], bool], seconds: float = 60) -> None:
+    deadline = time.monotonic() + seconds
     while not is_ready():
         if time.monotonic() > deadline:
             raise TimeoutError(f"gave up waiting for {what}")
@@ -36,9 +37,12 @@ def stop(process: subprocess.Popen[str] | subprocess.Popen[bytes]) -> None:
 
 
 class Lab:
-    """The machines `master`, `source` and `h1` to `hN`, and a folder for their files."""
+    """The machines `master`, `source` and `h1` to `hN`, and a folder for their files.
 
-    def __init__(self, stack: ExitStack, host_count: int, under: Path) -> None:
+    Each is on network 0, unless `networks` says otherwise. Nothing routes between networks.
+    """
+
+    def __init__(self, stack: ExitStack, host_count: int, under: Path, networks: Networks) -> None:
         self.stack = stack
         self.hosts = [f"h{number}" for number in range(1, host_count + 1)]
         self.machines = ["master", "source", *self.hosts]
@@ -48,34 +52,53 @@ class Lab:
         self.payload = self.folder / "payload"
         self.log = stack.enter_context((self.folder / "log").open("a"))
         self._add_namespace("switch")
-        self._ip("switch", "link add bridge0 up type bridge")
-        for machine in self.machines:
+        self.networks = {machine: networks.get(machine, [0]) for machine in self.machines}
+        for net in {net for nets in self.networks.values() for net in nets}:
+            self.ip("switch", f"link add bridge{net} up type bridge")
+        for machine, nets in self.networks.items():
             self._add_namespace(machine)
-            peer = f"peer name eth0 netns {self._namespace(machine)}"
-            self._ip("switch", f"link add {machine}-port master bridge0 up type veth {peer}")
-            self._ip(machine, f"address add {self.address(machine)}/16 dev eth0")
-            self._ip(machine, "link set eth0 up")
-            self._ip(machine, "link set lo up")
+            self.ip(machine, "link set lo up")
+            for net in nets:
+                peer = f"type veth peer name eth{net} netns {self._namespace(machine)}"
+                self.ip("switch", f"link add {machine}-port{net} master bridge{net} up {peer}")
+                self.ip(machine, f"address add {self.address(machine, net)}/24 dev eth{net}")
+                self.ip(machine, f"link set eth{net} up")
 
-    def address(self, machine: str) -> str:
-        return f"10.77.0.{self.machines.index(machine) + 1}"
+    def address(self, machine: str, net: int = 0) -> str:
+        return f"10.77.{net}.{self.machines.index(machine) + 1}"
 
-    def shape(self, machine: str, mbit: float) -> None:
+    def shape(self, machine: str, mbit: float, net: int = 0) -> None:
         """Limits a machine's link in both directions."""
-        for end, device in ((machine, "eth0"), ("switch", f"{machine}-port")):
+        for end, device in ((machine, f"eth{net}"), ("switch", f"{machine}-port{net}")):
             qdisc = f"qdisc replace dev {device} root tbf rate {mbit}mbit".split()
             run("tc", "-n", self._namespace(end), *qdisc, *TBF)
 
-    def sent_bytes(self, machine: str) -> int:
-        """What has left a shaped machine, with the headers of every packet."""
+    def lengthen(self, machine: str, one_way_ms: int, loss_percent: float) -> None:
+        """Puts a delay and a loss, in each direction, between a machine and network 0."""
+        hub = self.folder / "hub"
+        self.ip("switch", "link add detour up type bridge")
+        self.ip("switch", f"link set {machine}-port0 master detour")
+        for tap, bridge in (("near", "detour"), ("far", "bridge0")):
+            self.ip("switch", f"tuntap add {tap} mode tap")
+            self.ip("switch", f"link set {tap} master {bridge} txqueuelen 10000 up")
+        self.start("switch", "vde_switch", "--hub", "--tap", "near", "--sock", hub, stderr=self.log)
+        wait_for("the hub", (hub / "ctl").exists)
+        faults = ["-d", str(one_way_ms), "-l", str(loss_percent)]
+        self.start("switch", "wirefilter", "-v", f"{hub}:tap://far", *faults, stderr=self.log)
+
+    def sent_bytes(self, machine: str, device: str = "eth0") -> int:
+        """What has left by a shaped link, with the headers of every packet."""
         stats = run(
-            "tc", "-n", self._namespace(machine), "-s", "-j", "qdisc", "show", "dev", "eth0"
+            "tc", "-n", self._namespace(machine), "-s", "-j", "qdisc", "show", "dev", device
         )
         return int(json.loads(stats)[0]["bytes"])
 
     def received_bytes(self, machine: str) -> int:
         stats = run("ip", "-n", self._namespace(machine), "-s", "-j", "link", "show", "eth0")
         return int(json.loads(stats)[0]["stats64"]["rx"]["bytes"])
+
+    def ip(self, machine: str, command: str) -> None:
+        run("ip", "-n", self._namespace(machine), *command.split())
 
     def on(self, machine: str, *command: Word) -> list[Word]:
         """The command that runs `command` in a machine's network."""
@@ -126,14 +149,16 @@ class Lab:
         run("ip", "netns", "add", self._namespace(machine))
         self.stack.callback(run, "ip", "netns", "delete", self._namespace(machine))
 
-    def _ip(self, machine: str, command: str) -> None:
-        run("ip", "-n", self._namespace(machine), *command.split())
-
 
 @contextmanager
-def open_lab(host_count: int, size_bytes: int, under: Path = Path("/dev/shm")) -> Iterator[Lab]:
+def open_lab(
+    host_count: int,
+    size_bytes: int,
+    under: Path = Path("/dev/shm"),
+    networks: Networks | None = None,
+) -> Iterator[Lab]:
     with ExitStack() as stack:
-        lab = Lab(stack, host_count, under)
+        lab = Lab(stack, host_count, under, networks or {})
         lab.make_payload(size_bytes)
         yield lab
 

@@ -22,13 +22,13 @@ def timed(commands: list[list[Word]]) -> float:
     return time.monotonic() - began
 
 
-def bare_copy(lab: Lab) -> float:
-    host = lab.hosts[-1]
-    address = f"{lab.address(host)}:9000"
+def bare_copy(lab: Lab, sender: str = "source", host: str = "", net: int = 0) -> float:
+    host = host or lab.hosts[-1]
+    address = f"{lab.address(host, net)}:9000"
     with lab.copies_to([host]):
         receiver = lab.start(host, BASELINE, "receive", address, lab.inbox(host) / lab.payload.name)
         read_line(receiver)
-        return timed([lab.on("source", BASELINE, "send", address, lab.payload)])
+        return timed([lab.on(sender, BASELINE, "send", address, lab.payload)])
 
 
 def bare_loop(lab: Lab) -> float:
@@ -76,8 +76,8 @@ def libtorrent(lab: Lab, tuning: str, awaited: list[str]) -> float:
 class Ssh:
     """An sshd on every host, and the tools that go through it."""
 
-    def __init__(self, lab: Lab) -> None:
-        self.lab, self.config = lab, lab.folder / "ssh-config"
+    def __init__(self, lab: Lab, hosts: list[str] | None = None) -> None:
+        self.lab, self.config, self.hosts = lab, lab.folder / "ssh-config", hosts or lab.hosts
         self.config.touch()
         key = lab.folder / "key"
         run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)
@@ -94,21 +94,21 @@ class Ssh:
             str(key),
             *(f"-o{o}" for o in options),
         ]
-        for host in lab.hosts:
+        for host in self.hosts:
             lab.start(host, *sshd)
         # The fastest cipher that OpenSSH has on these processors, and the one that Covey uses.
         self.ssh = f"ssh -F {self.config} -i {key} -c aes128-gcm@openssh.com -oLogLevel=quiet"
         self.ssh += " -oKexAlgorithms=curve25519-sha256"
         self.ssh += " -oBatchMode=yes -oStrictHostKeyChecking=no -oUserKnownHostsFile=/dev/null"
-        wait_for("the ssh servers", lambda: all(map(self._answers, lab.hosts)))
+        wait_for("the ssh servers", lambda: all(map(self._answers, self.hosts)))
 
     def rsync(self) -> float:
         """One to each host at once."""
         lab = self.lab
         rsync = ["rsync", "--whole-file", "-e", self.ssh, str(lab.payload)]
-        with lab.copies_to(lab.hosts):
+        with lab.copies_to(self.hosts):
             return timed(
-                [lab.on("source", *rsync, f"{lab.address(h)}:{lab.inbox(h)}/") for h in lab.hosts]
+                [lab.on("source", *rsync, f"{lab.address(h)}:{lab.inbox(h)}/") for h in self.hosts]
             )
 
     def open_connections(self) -> None:

@@ -9,10 +9,12 @@ from statistics import median
 
 import peers
 from commands import latency, loud, short, stream
+from crowds import crowd, failover, recording
 from figures import Figure, medians
 from fleet import BINARIES, Fleet
 from lab import open_lab, run
 from transfers import cloned, delta, guest, large, scale, sparse, tree
+from zones import borders, capped, lossy, through
 
 MIB = 1 << 20
 
@@ -107,7 +109,8 @@ def simulated(runs: int) -> list[Figure]:
 def main() -> int:
     pushes, commands = (shaped, slow, unshaped, memory, simulated), (short, latency, stream, loud)
     transfers = (tree, large, delta, cloned, scale, sparse, guest)
-    cases = {case.__name__: case for case in (*pushes, *transfers, *commands)}
+    zones = (borders, through, capped, lossy, crowd, failover, recording)
+    cases = {case.__name__: case for case in (*pushes, *transfers, *commands, *zones)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(cases)}")
     parser.add_argument("--runs", type=int, default=3, help="how many runs a median is of")

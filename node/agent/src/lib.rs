@@ -6,6 +6,8 @@ mod journal;
 mod leftovers;
 mod os;
 mod spool;
+#[cfg(feature = "stand-in")]
+mod stand_in;
 mod supervisor;
 mod supervisors;
 mod tasks;
@@ -16,16 +18,17 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use covey_link::{Junction, Listener, PEER_PORT, Protocol, disk};
-use covey_relay::Relay;
+use covey_link::{Listener, PEER_PORT, disk};
 use covey_transfer::Porter;
 use tokio::sync::mpsc;
 
 use crate::journal::Journal;
 pub use crate::spool::SpoolLimits;
+#[cfg(feature = "stand-in")]
+pub use crate::stand_in::stand_in;
 pub use crate::supervisor::{SUPERVISE, supervise};
 use crate::tasks::Tasks;
-use crate::uplink::{Finder, Keeper, KeptPlace};
+use crate::uplink::KeptPlace;
 
 pub struct Config {
     pub data: PathBuf,
@@ -70,23 +73,10 @@ pub async fn run(mut config: Config, stop: impl Future<Output = ()>) -> anyhow::
 
     let identity = Arc::new(enrolment.identity);
     let (peer_links, peers) = mpsc::channel(64);
-    let (uplink_events, uplink) = mpsc::channel(64);
-    let (place, proxy) = (KeptPlace::load(&config.data), config.proxy.clone());
+    let (place, way_in) = (KeptPlace::load(&config.data), (enrolment.join, config.proxy.clone()));
     let tasks = Tasks::new(identity.clone(), enrolment.name, config, reach, journal)?;
     let porter = Porter::new(identity.clone(), tasks.bridges.clone(), Some(peer_links));
-    let (relay, doorway) = Relay::new();
-    let junction = Junction::open(listener, identity.clone(), move |link, origin| {
-        let (porter, doorway) = (porter.clone(), doorway.clone());
-        async move {
-            match link.protocol() {
-                Some(Protocol::Control) => doorway.serve(link).await,
-                _ => Box::pin(porter.serve(link, origin.address)).await,
-            }
-        }
-    })?;
-    let relay = relay.at(junction.clone());
-    let finder = Arc::new(Finder { identity, junction, join: enrolment.join, proxy });
-    tokio::spawn(Keeper { finder, place, relay, events: uplink_events }.run());
+    let uplink = uplink::start(listener, identity, way_in, place, Some(porter))?;
     tasks.run(uplink, peers, stop).await;
     Ok(())
 }

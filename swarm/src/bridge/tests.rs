@@ -17,7 +17,9 @@ impl Rig {
         let mut bridge = Bridge::new(SPAN, slots);
         bridge.handle_supply(Duration::ZERO, crosses_border);
         bridge.handle_hashed(0, SPAN.piece_count);
-        [QUICK, SLOW].map(|link| bridge.handle_taker(Time::ZERO, link, TakerKind::Bridge));
+        for link in [QUICK, SLOW] {
+            bridge.handle_taker(Time::ZERO, link, TakerKind::Bridge);
+        }
         Self { bridge, now: Time::ZERO, fetched: Vec::new(), served: Vec::new() }
     }
 

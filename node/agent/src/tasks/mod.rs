@@ -34,7 +34,7 @@ use crate::uplink::{Uplink, UplinkEvent};
 use crate::{Config, os};
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(400);
-const FACTS_EVERY: Duration = Duration::from_secs(15);
+pub(crate) const FACTS_EVERY: Duration = Duration::from_secs(15);
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Tasks {
@@ -336,10 +336,9 @@ impl Tasks {
     }
 
     fn check(&mut self, id: JobId, spec: &[u8], grant: &[u8]) -> anyhow::Result<CheckedJob> {
-        let grant: Grant = self.identity.open(GRANT_PURPOSE, grant)?;
-        let job = grant.check(covey_link::unix_ms(), self.journal.epoch(), self.id, spec)?;
-        ensure!(job.id == id, "it is for another job");
-        self.journal.raise_epoch(grant.epoch());
+        let (job, epoch) =
+            check_grant(&self.identity, (self.id, self.journal.epoch()), id, spec, grant)?;
+        self.journal.raise_epoch(epoch);
         Ok(job)
     }
 
@@ -392,4 +391,18 @@ impl Tasks {
     fn send(&mut self, message: Up) {
         self.uplink.take_if(|uplink| uplink.urgent.try_send(encode(&message)).is_err());
     }
+}
+
+/// `epoch` is the host's newest. Also gives the grant's.
+pub(crate) fn check_grant(
+    identity: &Identity,
+    (host, epoch): (HostId, u64),
+    id: JobId,
+    spec: &[u8],
+    grant: &[u8],
+) -> anyhow::Result<(CheckedJob, u64)> {
+    let grant: Grant = identity.open(GRANT_PURPOSE, grant)?;
+    let job = grant.check(covey_link::unix_ms(), epoch, host, spec)?;
+    ensure!(job.id == id, "it is for another job");
+    Ok((job, grant.epoch()))
 }

@@ -10,16 +10,19 @@ use std::time::Duration;
 use bytes::Bytes;
 use covey_job::tree::Place;
 use covey_job::wire::{Down, MAX_DOWN_BYTES, Up, WRAPPING_BYTES, encode};
-use covey_link::{Backoff, Border, HEARTBEAT_EVERY, Heartbeat, Outgoing, Upward, frame};
+use covey_link::{
+    Backoff, Border, HEARTBEAT_EVERY, Heartbeat, Identity, Junction, Listener, Outgoing, Protocol,
+    Upward, frame,
+};
 use covey_relay::{Relay, Trunk};
+use covey_transfer::Porter;
 use futures_util::future::{Fuse, FusedFuture, FutureExt};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
 pub(crate) use self::place::KeptPlace;
-pub(crate) use self::search::Finder;
-use self::search::{Found, Rank, Route, Wish};
+use self::search::{Finder, Found, Rank, Route, Wish};
 
 const MAX_QUEUED: usize = 4096;
 const MAX_QUEUED_RELAYED: usize = 64;
@@ -53,11 +56,11 @@ pub(crate) enum UplinkEvent {
     Message(Down),
 }
 
-pub(crate) struct Keeper {
-    pub(crate) finder: Arc<Finder>,
-    pub(crate) place: KeptPlace,
-    pub(crate) relay: Relay,
-    pub(crate) events: mpsc::Sender<UplinkEvent>,
+struct Keeper {
+    finder: Arc<Finder>,
+    place: KeptPlace,
+    relay: Relay,
+    events: mpsc::Sender<UplinkEvent>,
 }
 
 /// One link's state.
@@ -78,8 +81,33 @@ struct Session {
 
 struct Beat;
 
+/// Opens the agent's port, and keeps a link up for as long as its events are read.
+pub(crate) fn start(
+    listener: Listener,
+    identity: Arc<Identity>,
+    (join, proxy): (Vec<String>, Option<String>),
+    place: KeptPlace,
+    porter: Option<Porter>,
+) -> anyhow::Result<mpsc::Receiver<UplinkEvent>> {
+    let ((relay, doorway), (events, receiver)) = (Relay::new(), mpsc::channel(64));
+    let junction = Junction::open(listener, identity.clone(), move |link, origin| {
+        let (porter, doorway) = (porter.clone(), doorway.clone());
+        async move {
+            match (link.protocol(), porter) {
+                (Some(Protocol::Control), _) => doorway.serve(link).await,
+                (_, Some(porter)) => Box::pin(porter.serve(link, origin.address)).await,
+                (_, None) => {}
+            }
+        }
+    })?;
+    let relay = relay.at(junction.clone());
+    let finder = Arc::new(Finder { identity, junction, join, proxy });
+    tokio::spawn(Keeper { finder, place, relay, events }.run());
+    Ok(receiver)
+}
+
 impl Keeper {
-    pub(crate) async fn run(mut self) {
+    async fn run(mut self) {
         let (mut backoff, mut last_error, mut next) = (self.backoff(), String::new(), None);
         let mut calls = self.finder.junction.watch_borders();
         while !self.events.is_closed() {

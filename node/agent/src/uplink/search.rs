@@ -22,12 +22,12 @@ const PROBES_AT_ONCE: usize = 3;
 const GRACE: Duration = Duration::from_millis(200);
 const OFFER_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(crate) struct Finder {
-    pub(crate) identity: Arc<Identity>,
-    pub(crate) junction: Arc<Junction>,
+pub(super) struct Finder {
+    pub(super) identity: Arc<Identity>,
+    pub(super) junction: Arc<Junction>,
     /// Where the host was told to join, which may be the master or any relay.
-    pub(crate) join: Vec<String>,
-    pub(crate) proxy: Option<String>,
+    pub(super) join: Vec<String>,
+    pub(super) proxy: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq)]

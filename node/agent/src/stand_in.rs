@@ -1,0 +1,47 @@
+//! For benchmarks: an agent that runs only pings, and so is light enough for thousands to share a
+//! process. It enrols, links, moves between relays and checks its grants as any agent does.
+
+use anyhow::{Context, bail};
+use covey_job::wire::{Down, Hello, Up, encode};
+use covey_job::{HostId, Outcome, Status, Task};
+use covey_link::{Listener, PEER_PORT, Principal, disk};
+use tokio::time::{Instant, interval_at};
+
+use crate::tasks::{FACTS_EVERY, check_grant};
+use crate::uplink::{self, KeptPlace, Uplink, UplinkEvent};
+use crate::{Config, enrol, host};
+
+pub async fn stand_in(config: Config) -> anyhow::Result<()> {
+    disk::create_private_folder(&config.data)?;
+    let listener = Listener::bind(config.listen, PEER_PORT)?;
+    let (reach, ip) = (host::Reach::new(listener.address(), None)?, listener.address().ip());
+    let enrolment = enrol::load_or_enrol(&config, &listener).await?;
+    let (identity, contact) = (std::sync::Arc::new(enrolment.identity), reach.contact(ip));
+    let Principal::Host(id) = identity.principal() else { bail!("it is not a host") };
+    let (facts, place) = (host::facts(&contact), KeptPlace::load(&config.data));
+    let mut events =
+        uplink::start(listener, identity.clone(), (enrolment.join, None), place, None)?;
+    let (mut uplink, mut chores) = (None, interval_at(Instant::now() + FACTS_EVERY, FACTS_EVERY));
+    let hello = |Uplink { place, dialled, .. }: &Uplink| {
+        let (contact, facts, dialled) = (contact.clone(), facts.clone(), dialled.clone());
+        Up::Hello(Hello { contact, facts, jobs: Vec::new(), place: *place, dialled })
+    };
+    loop {
+        let answer = tokio::select! {
+            event = events.recv() => match event.context("its uplink has crashed")? {
+                UplinkEvent::Connected(new) => Some(hello(uplink.insert(new))),
+                UplinkEvent::Message(Down::Greet) => uplink.as_ref().map(hello),
+                UplinkEvent::Message(Down::Start { job, spec, grant, .. }) => {
+                    let outcome = match check_grant(&identity, (HostId(id), 0), job, &spec, &grant) {
+                        Ok((checked, _)) if checked.task == Task::Ping => Outcome::ok(),
+                        _ => Outcome::not_ok(Status::Denied, "a stand-in takes only a good ping"),
+                    };
+                    Some(Up::Result { job, outcome })
+                }
+                UplinkEvent::Message(_) => None,
+            },
+            _ = chores.tick() => Some(Up::Facts { contact: contact.clone(), facts: facts.clone() }),
+        };
+        answer.map(|it| uplink.take_if(|uplink| uplink.urgent.try_send(encode(&it)).is_err()));
+    }
+}
