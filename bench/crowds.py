@@ -35,6 +35,8 @@ class Crowd:
     def wait_until_online(self, relays: int) -> None:
         def are_online() -> bool:
             time.sleep(0.1)
+            if any(process.poll() is not None for process in self.processes):
+                raise RuntimeError("the crowd has died")
             return self.fleet.status("online") == self.count + relays
 
         wait_for("the crowd", are_online, seconds=300)
@@ -46,9 +48,9 @@ class Crowd:
         parts = {"master": [self.fleet.master], "relay": self.fleet.agents, "agent": self.processes}
         return {name: sum(cpu_seconds(it.pid) for it in part) for name, part in parts.items()}
 
-    def start_clients(self, seconds: int, sets: list[str]) -> Process:
-        fleet = self.fleet
-        return fleet.lab.start("source", CROWD, "clients", fleet.profile, str(seconds), *sets)
+
+def start_clients(fleet: Fleet, seconds: int, sets: list[str]) -> Process:
+    return fleet.lab.start("source", CROWD, "clients", fleet.profile, str(seconds), *sets)
 
 
 def cpu_seconds(pid: int) -> float:
@@ -101,23 +103,29 @@ def failover(runs: int) -> list[Figure]:
     ]
 
 
+def start_chorus(lab: Lab, count: int) -> Fleet:
+    fleet = Fleet(lab, zones=f"[zone.a]\nrelays = 'chorus'\nhosts = 's[1-{count}]'")
+    lab.start("source", CROWD, "chorus", str(count), f"{lab.address('master')}:7440", fleet.token)
+    wait_for("the chorus", lambda: fleet.status("online") == count + 1, seconds=300)
+    return fleet
+
+
 def recording(_: int) -> list[Figure]:
-    """Pings of 10,000 agents for 10 minutes, and then 32 clients that each ping one host"""
-    with open_lab(1, 0) as lab:
-        agents = Crowd(lab, 10_000)
-        clients, memory = agents.start_clients(SECONDS, ["s[1-10000]"] * 4), []
+    """10 minutes of pings of 10,000 hosts, for which a relay answers; then 32 clients of one host"""
+    with open_lab(0, 0) as lab:
+        fleet, memory = start_chorus(lab, 10_000), []
+        clients = start_clients(fleet, SECONDS, ["s[1-10000]"] * 4)
         for _minute in range(10):
             time.sleep(SECONDS / 10)
-            memory.append(memory_mb(agents.fleet.master.pid, "VmRSS"))
+            memory.append(memory_mb(fleet.master.pid, "VmRSS"))
         print(f"  {'master, each minute, MB':<44}", *(f"{mb:.0f}" for mb in memory))
         large = json.loads(read_line(clients))
-        small = json.loads(read_line(agents.start_clients(20, [f"s{n + 1}" for n in range(32)])))
-        stored = int(run("du", "-sb", agents.fleet.data / "master").split()[0])
+        stored = int(run("du", "-sb", fleet.data / "master").split()[0])
+        small = json.loads(read_line(start_clients(fleet, 20, [f"s{n + 1}" for n in range(32)])))
+    growth = max(memory[-3:]) / max(memory[1:4])
     return [
         Figure("results a second", large["results"] / large["seconds"], at_least=12_000),
-        Figure(
-            "master's memory, last 3 min / minutes 2-4", max(memory[-3:]) / max(memory[1:4]), 1.1
-        ),
+        Figure("master's memory, minutes 8-10 / 2-4", growth, at_most=1.1),
         Figure("master's disk a result, bytes", stored / large["results"]),
         Figure("small jobs a second", small["jobs"] / small["seconds"], at_least=200),
     ]

@@ -1,5 +1,7 @@
 //! Load for the benchmarks of scale: thousands of agents, or many clients, in one process.
 
+mod chorus;
+
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -15,11 +17,15 @@ use tokio::task::JoinSet;
 const START_EVERY: Duration = Duration::from_millis(4);
 /// Agent `n` listens this far into 127.0.0.0/8.
 const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 1, 0, 0);
+/// The relay beside them has the usual one, on every address.
+const PORT: u16 = 7443;
 
 #[derive(Parser)]
 enum Command {
     /// Runs the agents named `s<FIRST>` to `s<LAST>`, until it is killed.
     Agents { first: u32, last: u32, join: String, token: String, data: PathBuf },
+    /// Runs the relay `chorus`, which answers for `s1` to `s<COUNT>`, until it is killed.
+    Chorus { count: u32, master: String, token: String },
     /// Gives each set of hosts a client, which pings it over and over. Prints what was done, as JSON.
     Clients { profile: PathBuf, seconds: u64, sets: Vec<String> },
 }
@@ -38,7 +44,7 @@ async fn main() -> anyhow::Result<()> {
                     proxy: None,
                     token: Some(token.clone()),
                     name: Some(format!("s{number}")),
-                    listen: Some(SocketAddr::from((ip, covey_link::PEER_PORT))),
+                    listen: Some(SocketAddr::from((ip, PORT))),
                     advertise: None,
                     workdir: None,
                     spool: SpoolLimits::new(None, None, None)?,
@@ -49,6 +55,9 @@ async fn main() -> anyhow::Result<()> {
                 turns.tick().await;
             }
             agents.join_next().await.context("there are no agents")??
+        }
+        Command::Chorus { count, master, token } => {
+            chorus::run(count, &master, &token.parse().map_err(anyhow::Error::msg)?).await
         }
         Command::Clients { profile, seconds, sets } => {
             let (profile, began) = (Profile::load(&profile)?, Instant::now());

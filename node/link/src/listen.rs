@@ -11,7 +11,7 @@ use tokio::net::TcpListener;
 use crate::junction::read_knock;
 use crate::knock::{Answer, Knock};
 use crate::socket::{Socket, promptly};
-use crate::{Certificate, JoinToken, Link, frame};
+use crate::{Certificate, JoinToken, Link, frame, os};
 
 const MAX_CALLS: usize = 64;
 /// A whole zone reconnects at once when its master restarts.
@@ -69,11 +69,16 @@ impl Listener {
         }
     }
 
+    /// When thousands dial at once, handshakes that are under way must finish before more begin, and
+    /// none be spent on a dialler that has given up. Otherwise all of them time out, again and again.
     pub(crate) async fn accept(&self) -> (Socket, SocketAddr) {
+        tokio::task::yield_now().await;
         loop {
             match self.0.accept().await.map(|(tcp, from)| (Socket::new(tcp), from)) {
-                Ok((Ok(socket), from)) => return (socket, from),
-                Ok((Err(_), _)) => {}
+                Ok((Ok(socket), from)) if !socket.tcp().is_some_and(os::is_hung_up) => {
+                    return (socket, from);
+                }
+                Ok(_) => {}
                 Err(error) => {
                     // Most likely no descriptors are left, which a quick retry won't mend.
                     tracing::warn!("cannot accept a connection: {error}");
@@ -81,5 +86,21 @@ impl Listener {
                 }
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::net::TcpStream;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_dialler_that_has_given_up_is_passed_over() {
+        let listener = Listener::bind(Some(([127, 0, 0, 1], 0).into()), 0).unwrap();
+        TcpStream::connect(listener.address()).unwrap().write_all(b"hello").unwrap();
+        let waiting = TcpStream::connect(listener.address()).unwrap();
+        assert_eq!(listener.accept().await.1, waiting.local_addr().unwrap());
     }
 }

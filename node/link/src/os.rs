@@ -86,6 +86,11 @@ pub(crate) fn min_round_trip(socket: &TcpStream) -> Option<Duration> {
     Some(Duration::from_micros(micros.into()))
 }
 
+pub(crate) fn is_hung_up(socket: &TcpStream) -> bool {
+    const CLOSE_WAIT: u8 = 8;
+    tcp_info(socket).is_some_and(|info| info.tcpi_state == CLOSE_WAIT)
+}
+
 pub(crate) fn resent_share(socket: &TcpStream) -> Option<f64> {
     let info = tcp_info(socket).filter(|info| info.tcpi_segs_out > 0)?;
     Some(f64::from(info.tcpi_total_retrans) / f64::from(info.tcpi_segs_out))

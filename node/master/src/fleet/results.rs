@@ -11,9 +11,12 @@ use crate::store::{JOBS, LOST, Lost, RESULTS, ResultRecord, UNFINISHED};
 impl Fleet {
     pub(super) fn handle_result(&mut self, job: JobId, host: HostId, outcome: Outcome) {
         let outcome = outcome.made_plain();
-        if self.jobs.get(&job).is_some_and(|job| job.rollout.is_running(host)) {
+        if let Some(known) = self.jobs.get(&job).filter(|job| job.rollout.is_running(host)) {
+            // A host keeps no record of a ping that it has answered.
+            let is_kept = known.record.kind != JobKind::Ping || outcome.status != Status::Ok;
             self.drive(job, |rollout| rollout.handle_result(steady_ms(), host, outcome));
-            return self.acknowledge(job, host);
+            is_kept.then(|| self.acknowledge(job, host));
+            return;
         }
         // The record that it was lost may itself still be on its way to the store.
         self.after_commit(move |fleet| match fleet.state.get(LOST, (job, host)) {

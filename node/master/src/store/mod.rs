@@ -10,7 +10,8 @@ use std::sync::Arc;
 use anyhow::Context;
 use covey_link::frame;
 use rocksdb::{
-    BlockBasedOptions, Cache, DB, DBCompressionType, Direction, IteratorMode, Options, WriteBatch,
+    BlockBasedOptions, Cache, DB, DBCompressionType, Direction, IteratorMode, Options, PrefixRange,
+    ReadOptions, WriteBatch,
 };
 use serde::de::DeserializeOwned;
 
@@ -100,10 +101,11 @@ impl State {
         from: Vec<u8>,
         direction: Direction,
     ) -> impl Iterator<Item = anyhow::Result<V>> {
-        let rows = self.0.iterator(IteratorMode::From(&from, direction));
-        let within =
-            rows.take_while(move |row| !matches!(row, Ok((key, _)) if !key.starts_with(&prefix)));
-        within.map(|row| decode(&row?.1))
+        // Without bounds, the step past the last row would walk every deleted row that follows it.
+        let mut options = ReadOptions::default();
+        options.set_iterate_range(PrefixRange(prefix));
+        let rows = self.0.iterator_opt(IteratorMode::From(&from, direction), options);
+        rows.map(|row| decode(&row?.1))
     }
 }
 
