@@ -92,7 +92,8 @@ def failover(runs: int) -> list[Figure]:
         with open_lab(2, 0) as lab:
             agents = Crowd(lab, 500, "weights = { h2 = 0 }")
             agents.ping()
-            time.sleep(2)
+            # Hosts that have just learnt of a sibling draw again, within 3 s.
+            time.sleep(5)
             agents.fleet.agents[0].send_signal(fault)
             return agents.ping()
 

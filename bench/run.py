@@ -1,7 +1,6 @@
 """Runs Covey beside its peers and checks its targets. It needs root, and an idle machine."""
 
 import argparse
-import json
 import os
 import sys
 from pathlib import Path
@@ -11,8 +10,9 @@ import peers
 from commands import latency, loud, short, stream
 from crowds import crowd, failover, recording
 from figures import Figure, medians
-from fleet import BINARIES, Fleet
-from lab import open_lab, run
+from fleet import Fleet
+from lab import open_lab
+from simulations import faults, million, simulated, zoned
 from transfers import cloned, delta, guest, large, scale, sparse, tree
 from zones import borders, capped, lossy, through
 
@@ -92,25 +92,12 @@ def memory(_: int) -> list[Figure]:
         ]
 
 
-def simulated(runs: int) -> list[Figure]:
-    """Simulated: 3 GB to 2,600 hosts at 300 MB/s"""
-    seeds = [json.loads(run(BINARIES / "covey-sim", "--seed", str(seed))) for seed in range(runs)]
-
-    def middle(field: str) -> float:
-        return float(median(seed[field] for seed in seeds))
-
-    return [
-        Figure("simulated p50, s", middle("p50_seconds")),
-        Figure("simulated p99, s", middle("p99_seconds"), at_most=12.5),
-        Figure("simulated GB/s, all hosts", middle("aggregate_bytes_per_second") / 1e9, at_least=6),
-    ]
-
-
 def main() -> int:
-    pushes, commands = (shaped, slow, unshaped, memory, simulated), (short, latency, stream, loud)
+    pushes, commands = (shaped, slow, unshaped, memory), (short, latency, stream, loud)
     transfers = (tree, large, delta, cloned, scale, sparse, guest)
     zones = (borders, through, capped, lossy, crowd, failover, recording)
-    cases = {case.__name__: case for case in (*pushes, *transfers, *commands, *zones)}
+    simulations = (simulated, zoned, million, faults)
+    cases = {case.__name__: case for case in (*pushes, *transfers, *commands, *zones, *simulations)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(cases)}")
     parser.add_argument("--runs", type=int, default=3, help="how many runs a median is of")
@@ -118,7 +105,7 @@ def main() -> int:
     chosen = args.cases or list(cases)
     if unknown := set(chosen) - set(cases):
         parser.error(f"there is no case named {', '.join(unknown)}")
-    if os.geteuid() != 0 and chosen != ["simulated"]:
+    if os.geteuid() != 0 and not set(chosen) <= {"simulated", "zoned", "faults"}:
         parser.error("making network namespaces needs root")
 
     missed = False

@@ -1,24 +1,51 @@
-//! Runs one simulated push, and prints its figures as JSON.
+//! Runs one simulation, and prints its figures as JSON.
 
+use std::error::Error;
 use std::time::Duration;
 
 use clap::Parser;
 use covey_chunking::Layout;
-use covey_sim::{Fault, Scenario};
+use covey_sim::fleet::{self, Costs};
+use covey_sim::push::{self, Border, Fault};
+use serde_json::{Value, json};
 
-/// Simulates one push through the real swarm code.
 #[derive(Parser)]
-struct Args {
+enum Command {
+    /// One push, through the real swarm code.
+    Push(PushArgs),
+    /// One ping, through the real tree and rollout.
+    Job(JobArgs),
+    /// Small pushes and commands, with faults that each seed decides, against the invariants.
+    Faults {
+        /// The first seed
+        #[arg(long, default_value_t = 0)]
+        seed: u64,
+        #[arg(long, default_value_t = 10_000)]
+        seeds: u64,
+    },
+}
+
+#[derive(clap::Args)]
+struct PushArgs {
     #[arg(long, default_value_t = 2600)]
     hosts: u32,
     #[arg(long, default_value_t = 3_000_000_000)]
     size_bytes: u64,
-    /// Each link's rate, in each direction
+    /// Each host's link, in each direction
     #[arg(long, default_value_t = 300e6)]
     bytes_per_second: f64,
-    /// One-way delay, in microseconds
+    /// The same for the source and the relays [default: a host's]
+    #[arg(long)]
+    source_bytes_per_second: Option<f64>,
+    /// One-way delay inside a zone, in microseconds
     #[arg(long, default_value_t = 250)]
     delay_us: u64,
+    /// How many zones share the hosts. The first has the slowest border and a round trip of 100 ms
+    #[arg(long, default_value_t = 0)]
+    zones: u32,
+    /// The slowest border's rate. The others have up to twice this
+    #[arg(long, default_value_t = 50e6)]
+    border_bytes_per_second: f64,
     /// [default: what a real push would choose]
     #[arg(long)]
     piece_bytes: Option<u32>,
@@ -35,35 +62,107 @@ struct Args {
     seed: u64,
 }
 
-fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let args = Args::parse();
+#[derive(clap::Args)]
+struct JobArgs {
+    #[arg(long, default_value_t = 1_000_000)]
+    hosts: u32,
+    /// [default: every host]
+    #[arg(long)]
+    targets: Option<u32>,
+    #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(u16).range(1..))]
+    zones: u16,
+    /// In each zone
+    #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..=64))]
+    relays: u32,
+    /// The processor time that a host costs the master, in microseconds
+    #[arg(long)]
+    master_us: f64,
+    /// The same for its relay
+    #[arg(long)]
+    relay_us: f64,
+    /// The same for its agent
+    #[arg(long)]
+    agent_us: f64,
+    /// How long to measure the idle fleet for
+    #[arg(long, default_value_t = 0)]
+    idle_seconds: u64,
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+}
+
+fn main() -> Result<(), String> {
+    let figures = match Command::parse() {
+        Command::Push(args) => push(args),
+        Command::Job(args) => job(args),
+        Command::Faults { seed, seeds } => faults(seed, seeds),
+    };
+    let mut figures = figures.map_err(|error| error.to_string())?;
+    figures["simulated"] = true.into();
+    println!("{figures}");
+    Ok(())
+}
+
+fn push(args: PushArgs) -> Result<Value, Box<dyn Error>> {
     let layout = match args.piece_bytes {
         Some(piece_bytes) => Layout::new(args.size_bytes, piece_bytes)?,
         None => Layout::for_size(args.size_bytes)?,
     };
-    let mut scenario = Scenario {
-        seed: args.seed,
-        layout,
-        hosts: args.hosts,
-        bytes_per_second: args.bytes_per_second,
+    let border = |zone| {
+        let share = f64::from(zone) / f64::from(args.zones);
+        let delay = Duration::from_millis(50).mul_f64(1.0 - share);
+        Border { parent: 0, bytes_per_second: args.border_bytes_per_second * (1.0 + share), delay }
+    };
+    let mut scenario = push::Scenario {
+        source_bytes_per_second: args.source_bytes_per_second.unwrap_or(args.bytes_per_second),
         delay: Duration::from_micros(args.delay_us),
         rack_size: args.rack_size,
+        borders: (0..args.zones).map(border).collect(),
         faults: vec![Fault::Slow(0.1); args.slow],
+        ..push::Scenario::flat(args.seed, layout, args.hosts, args.bytes_per_second)
     };
     scenario.faults.extend(vec![Fault::Killed(scenario.one_copy() / 2); args.killed]);
 
-    let outcome = scenario.run();
+    let outcome = scenario.run()?;
     let seconds = |share| scenario.percentile(&outcome, share).map(|time| time.as_secs_f64());
-    let last = seconds(1.0).ok_or("some hosts never finished")?;
-    let figures = serde_json::json!({
-        "simulated": true,
+    let (last, copies) =
+        (seconds(1.0).ok_or("no host is healthy")?, |it| it as f64 / args.size_bytes as f64);
+    Ok(json!({
         "p50_seconds": seconds(0.5),
         "p99_seconds": seconds(0.99),
         "last_seconds": last,
         "last_over_one_copy": last / scenario.one_copy().as_secs_f64(),
-        "source_copies": outcome.source_sent_bytes as f64 / args.size_bytes as f64,
+        "source_copies": copies(outcome.source_sent_bytes),
+        "border_copies": outcome.crossed_bytes.iter().copied().max().map(copies),
         "aggregate_bytes_per_second": outcome.received_bytes as f64 / last,
-    });
-    println!("{figures}");
-    Ok(())
+    }))
+}
+
+fn job(args: JobArgs) -> Result<Value, Box<dyn Error>> {
+    let cost = |us: f64| Duration::try_from_secs_f64(us / 1e6);
+    let scenario = fleet::Scenario {
+        relays_each: args.relays,
+        targets: args.targets.unwrap_or(args.hosts).min(args.hosts),
+        costs: Costs {
+            master: cost(args.master_us)?,
+            relay: cost(args.relay_us)?,
+            agent: cost(args.agent_us)?,
+        },
+        idle: Duration::from_secs(args.idle_seconds),
+        ..fleet::Scenario::flat(args.seed, args.zones.into(), args.hosts)
+    };
+    let outcome = scenario.run()?;
+    Ok(json!({
+        "job_seconds": outcome.job_time.as_secs_f64(),
+        "idle_bytes_per_second": outcome.idle_bytes_per_second,
+        "busiest_relay_links": outcome.busiest_relay_links,
+    }))
+}
+
+fn faults(first: u64, seeds: u64) -> Result<Value, Box<dyn Error>> {
+    for seed in (first..).take(seeds as usize) {
+        let (push, job) = (push::Scenario::random(seed), fleet::Scenario::random(seed));
+        push.run().map_err(|broken| format!("seed {seed} breaks {broken}, in {push:?}"))?;
+        job.run().map_err(|broken| format!("seed {seed} breaks {broken}, in {job:?}"))?;
+    }
+    Ok(json!({ "seeds": seeds }))
 }

@@ -28,7 +28,8 @@ impl<E> Queue<E> {
         self.order.push(Reverse((at.as_nanos() as u64, self.serial, place)));
     }
 
-    pub(crate) fn pop(&mut self) -> Option<(Time, E)> {
+    pub(crate) fn pop_until(&mut self, limit: Time) -> Option<(Time, E)> {
+        self.order.peek().filter(|Reverse((nanos, ..))| Time::from_nanos(*nanos) <= limit)?;
         let Reverse((nanos, _, place)) = self.order.pop()?;
         self.vacant.push(place);
         Some((Time::from_nanos(nanos), self.events[place].take()?))

@@ -3,26 +3,30 @@
 use std::time::Duration;
 
 use covey_chunking::Layout;
-use covey_sim::{Fault, Scenario};
+use covey_sim::Broken;
+use covey_sim::push::{Border, Defect, Fault, Scenario};
 
 /// 64 MiB to 32 hosts at 50 Mbit/s.
 fn scenario(seed: u64, faults: &[Fault]) -> Scenario {
-    Scenario {
-        seed,
-        layout: Layout::for_size(64 << 20).unwrap(),
-        hosts: 32,
-        bytes_per_second: 6.25e6,
-        delay: Duration::from_micros(100),
-        rack_size: None,
-        faults: faults.to_vec(),
-    }
+    let layout = Layout::for_size(64 << 20).unwrap();
+    Scenario { faults: faults.to_vec(), ..Scenario::flat(seed, layout, 32, 6.25e6) }
+}
+
+/// A chain of three zones whose middle border is the slowest, and a quick zone beside them.
+fn zoned(cache_slots: usize) -> Scenario {
+    let border = |(parent, bytes_per_second)| Border {
+        parent,
+        bytes_per_second,
+        delay: Duration::from_millis(20),
+    };
+    let borders = [(0, 5e6), (1, 2e6), (2, 4e6), (1, 6e6)].map(border).into();
+    Scenario { borders, cache_slots, source_bytes_per_second: 25e6, ..scenario(1, &[]) }
 }
 
 /// The last healthy host's time over that of one copy.
 fn ratio(scenario: &Scenario) -> f64 {
-    let last = scenario.percentile(&scenario.run(), 1.0);
-    last.unwrap_or_else(|| panic!("never finished: {scenario:?}"))
-        .div_duration_f64(scenario.one_copy())
+    let last = scenario.percentile(&scenario.run().unwrap(), 1.0);
+    last.unwrap().div_duration_f64(scenario.one_copy())
 }
 
 #[test]
@@ -38,7 +42,7 @@ fn any_number_of_hosts_takes_about_as_long_as_one() {
         let scenario = Scenario { hosts, ..scenario(1, &[]) };
         let (ratio, size) = (ratio(&scenario), scenario.layout.size_bytes());
         assert!((1.0..1.06).contains(&ratio), "{hosts} hosts: {ratio}");
-        assert!(scenario.run().source_sent_bytes < size + size / 20, "{hosts} hosts");
+        assert!(scenario.run().unwrap().source_sent_bytes < size + size / 20, "{hosts} hosts");
     }
 }
 
@@ -46,8 +50,8 @@ fn any_number_of_hosts_takes_about_as_long_as_one() {
 fn a_long_link_is_kept_full() {
     for hosts in [1, 16] {
         let layout = Layout::for_size(2 << 30).unwrap();
-        let (bytes_per_second, delay) = (100e6, Duration::from_millis(25));
-        let ratio = ratio(&Scenario { hosts, layout, bytes_per_second, delay, ..scenario(1, &[]) });
+        let delay = Duration::from_millis(25);
+        let ratio = ratio(&Scenario { delay, ..Scenario::flat(1, layout, hosts, 100e6) });
         assert!(ratio < 1.15, "{hosts} hosts: {ratio}");
     }
 }
@@ -66,28 +70,38 @@ fn bad_hosts_do_not_hold_up_the_others() {
 }
 
 #[test]
-fn every_mix_of_faults_ends_with_the_file_on_every_host_that_stays_up() {
-    for seed in 0..400 {
-        let mut rng = fastrand::Rng::with_seed(seed);
-        let hosts = rng.u32(1..40);
-        let fault = |rng: &mut fastrand::Rng| {
-            let at = Duration::from_millis(rng.u64(..1500));
-            let all = [
-                Fault::Slow(0.05),
-                Fault::Killed(at),
-                Fault::Stalled(at),
-                Fault::Lying,
-                Fault::Late(at),
-            ];
-            all[rng.usize(..all.len())]
-        };
-        let faults: Vec<_> = (0..rng.u32(..hosts)).map(|_| fault(&mut rng)).collect();
-        let size_bytes = [0, 1, 100_000, 4 << 20, 6 << 20][rng.usize(..5)];
-        let layout = Layout::for_size(size_bytes).unwrap();
-        let finished = Scenario { hosts, layout, ..scenario(seed, &faults) }.run().finished;
-        for (host, time) in finished.iter().enumerate() {
-            let stays_up = matches!(faults.get(host), None | Some(Fault::Lying | Fault::Late(_)));
-            assert!(time.is_some() || !stays_up, "seed {seed}: host {host} never finished");
+fn a_payload_crosses_each_border_once_whatever_the_cache_and_flows_on_at_once() {
+    for cache_slots in [64, 2048] {
+        let scenario = zoned(cache_slots);
+        let (ratio, size) = (ratio(&scenario), scenario.layout.size_bytes());
+        assert!(ratio < 1.05, "{cache_slots} slots: {ratio}");
+        for bytes in scenario.run().unwrap().crossed_bytes {
+            assert!((size..size + size / 50).contains(&bytes), "{cache_slots} slots: {bytes}");
         }
     }
+}
+
+#[test]
+fn no_mix_of_faults_breaks_an_invariant() {
+    for seed in 0..400 {
+        if let Err(broken) = Scenario::random(seed).run() {
+            panic!("{broken}; `covey-sim faults --seed {seed} --seeds 1` replays it");
+        }
+    }
+}
+
+#[test]
+fn hosts_that_do_not_verify_are_caught() {
+    let defect = Some(Defect::HostsDoNotVerify);
+    let run = Scenario { defect, ..scenario(1, &[Fault::Lying]) }.run();
+    assert!(matches!(run, Err(Broken::NoUnverifiedByte(_))), "{run:?}");
+}
+
+#[test]
+fn a_bridge_that_is_never_replaced_is_caught() {
+    let outages = vec![(2, Duration::from_secs(1)..Duration::from_secs(2))];
+    let mended = Scenario { outages, ..zoned(64) };
+    assert!(mended.run().is_ok());
+    let run = Scenario { defect: Some(Defect::BridgesAreNotReplaced), ..mended }.run();
+    assert_eq!(run, Err(Broken::Completion(1)));
 }

@@ -10,6 +10,8 @@ use covey_job::{HostId, Key, UnixMs};
 
 /// Facts pass at this pace in all, so that an idle zone costs the master the same at any size.
 const MS_BETWEEN_FACTS: u64 = 200;
+/// Hosts that came together send theirs together, and may run this far ahead of that pace.
+const FACTS_AHEAD_MS: u64 = 15_000;
 /// Longer messages are seldom alike, and would leave no room for the hosts' numbers.
 const MAX_FOLDED_BYTES: usize = 1024;
 
@@ -24,6 +26,8 @@ pub struct Hub {
     is_attached: bool,
     /// Each host's contact as the master has it, and when its facts last went up.
     hosts: BTreeMap<HostId, (Contact, UnixMs)>,
+    /// When the facts that have gone up will have been paid for.
+    facts_paid_at: UnixMs,
     lanes: [VecDeque<Waiting>; 2],
     backlog_bytes: usize,
 }
@@ -50,6 +54,7 @@ impl Hub {
         frame: Bytes,
     ) {
         let facts_every = self.hosts.len() as u64 * MS_BETWEEN_FACTS;
+        let has_room = self.facts_paid_at < now + FACTS_AHEAD_MS;
         let lane = match message {
             _ if !self.is_attached => return,
             Up::Hello(hello) => {
@@ -57,7 +62,8 @@ impl Hub {
                 return self.push(Lane::Urgent, host, Some(key), frame, false);
             }
             Up::Facts { contact, .. } => match self.hosts.get_mut(&host) {
-                Some(last) if last.0 != *contact || now >= last.1 + facts_every => {
+                Some(last) if last.0 != *contact || (has_room && now >= last.1 + facts_every) => {
+                    self.facts_paid_at = self.facts_paid_at.max(now) + MS_BETWEEN_FACTS;
                     *last = (contact.clone(), now);
                     Lane::Urgent
                 }

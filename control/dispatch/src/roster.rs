@@ -297,6 +297,6 @@ mod tests {
             contact: Default::default(),
             facts: [("a".repeat(90_000), String::new())].into(),
         };
-        assert_eq!((passed, chain.say(900_000, &[HostId(10)], &huge).0), ([0, 2000], 0));
+        assert_eq!((passed, chain.say(900_000, &[HostId(10)], &huge).0), ([0, 75], 0));
     }
 }

@@ -172,7 +172,8 @@ impl Bridge {
     fn next_reach(&mut self) -> Option<ToFeeder> {
         let until = self.seed.horizon(HASH_AHEAD_BYTES / self.span.piece_bytes);
         self.supply.as_ref().filter(|supply| supply.is_stale || supply.told_until != until)?;
-        let unfetched = self.prospects().filter(|&piece| !self.cache.covers(&(piece, Form::Any)));
+        let prospects = self.active().flat_map(|(link, _)| self.prospects(link));
+        let unfetched = prospects.filter(|&piece| !self.cache.covers(&(piece, Form::Any)));
         let from = unfetched.chain(self.wanted.first().map(|ask| ask.0)).min();
         let (reach, supply) =
             (ToFeeder::Reach { from: from.unwrap_or(self.frontier), until }, self.supply.as_mut()?);
@@ -184,15 +185,19 @@ impl Bridge {
     fn is_awaited(&self, piece: PieceIndex) -> bool {
         let is_dear = self.supply.as_ref().is_some_and(|supply| supply.is_dear);
         let is_near = |at| piece.checked_sub(at).is_some_and(|by| (by as usize) < self.cache.slots);
-        self.active().any(|(_, queue)| queue.iter().any(|request| request.piece == piece))
-            || (is_dear && self.prospects().any(is_near))
+        // One that itself waits for room would never get there.
+        let mut moving = self
+            .active()
+            .filter(|(_, queue)| queue.front().is_none_or(|it| self.ask_for(it).is_none()));
+        moving.any(|(link, queue)| {
+            queue.iter().any(|it| it.piece == piece)
+                || (is_dear && self.prospects(link).any(is_near))
+        })
     }
 
-    /// The pieces from which the takers will go on.
-    fn prospects(&self) -> impl Iterator<Item = PieceIndex> {
-        self.active().flat_map(|(link, _)| {
-            self.seed.prospects(link).chain(self.seed.bridges.get(&link).map(|reach| reach.start))
-        })
+    /// The pieces from which a taker will go on.
+    fn prospects(&self, link: LinkId) -> impl Iterator<Item = PieceIndex> {
+        self.seed.prospects(link).chain(self.seed.bridges.get(&link).map(|reach| reach.start))
     }
 
     /// The takers that are at work, or that wait for this bridge.

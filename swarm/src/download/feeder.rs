@@ -32,8 +32,8 @@ pub(super) struct Feeder {
     /// Until then it counts as slow, and is asked only when no other feeder is at work.
     pub(super) rest_until: Time,
     pub(super) replaced: bool,
-    /// What a bridge has said that it adds to the round trip.
-    pub(super) distance: Duration,
+    /// Present for a bridge: what it adds to the round trip.
+    pub(super) distance: Option<Duration>,
     round_trip: Duration,
     service: ServiceTime,
 }
@@ -58,7 +58,7 @@ impl Feeder {
             served_at: Time::ZERO,
             rest_until: Time::ZERO,
             replaced: false,
-            distance: Duration::ZERO,
+            distance: None,
             round_trip,
             service: ServiceTime::default(),
         }
@@ -70,7 +70,7 @@ impl Feeder {
     /// A host that has fallen behind asks for one more, which wins it a larger share of the feeder.
     pub(super) fn window(&self) -> usize {
         let Some(service) = self.service.average() else { return 1 };
-        let horizon = (self.round_trip + self.distance) * 2 + TURNAROUND;
+        let horizon = (self.round_trip + self.distance.unwrap_or_default()) * 2 + TURNAROUND;
         let ahead = horizon.as_nanos() / service.as_nanos().max(1);
         let catching_up = usize::from(self.lead > BEHIND);
         (1 + catching_up + ahead.min(MAX_WINDOW as u128) as usize).min(MAX_WINDOW)

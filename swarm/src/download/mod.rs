@@ -134,7 +134,7 @@ impl Download {
 
     pub fn handle_distance(&mut self, link: LinkId, distance: Duration) {
         if let Some(at) = self.position(link) {
-            self.feeders[at].distance = distance;
+            self.feeders[at].distance = Some(distance);
         }
     }
 
@@ -237,27 +237,38 @@ impl Download {
             0 | 1 => LONE_IN_FLIGHT,
             count => MIN_IN_FLIGHT.div_ceil(count),
         };
-        for feeder in self.feeders.iter_mut().filter(|feeder| eligible(feeder)) {
+        for at in 0..self.feeders.len() {
+            let (before, rest) = self.feeders.split_at_mut(at);
+            let (feeder, after) = rest.split_first_mut().expect("it is within the list");
             let (link, window) = (feeder.link, feeder.window().max(least_window));
-            if feeder.requests.len() >= window {
+            if !eligible(feeder) || feeder.requests.len() >= window {
                 continue;
             }
             let answerable = feeder.offers.iter().position(|&piece| piece < self.gate);
-            let piece = match answerable.and_then(|at| feeder.offers.remove(at)) {
+            let offer = answerable.and_then(|at| feeder.offers.remove(at));
+            // A bridge may have to fetch it again, across a border.
+            let is_nearer = |piece: PieceIndex| {
+                let mut others = before.iter().chain(&*after);
+                feeder.distance.is_some()
+                    && others.any(|it| it.rest_until <= now && it.has.contains(piece as usize))
+            };
+            let piece = match offer {
                 Some(piece) if self.picker.wants(piece) => piece,
                 Some(piece) => return Some(DownloadAction::Decline { link, piece }),
                 None if !feeder.useful => continue,
-                None => match self.picker.pick(&feeder.has, |piece| feeder.owes(piece)) {
-                    Some(Pick { piece, choices }) => {
-                        feeder.lead = choices;
-                        piece
+                None => {
+                    match self.picker.pick(&feeder.has, |it| feeder.owes(it) || is_nearer(it)) {
+                        Some(Pick { piece, choices }) => {
+                            feeder.lead = choices;
+                            piece
+                        }
+                        None => {
+                            feeder.lead = 0;
+                            feeder.useful = false;
+                            continue;
+                        }
                     }
-                    None => {
-                        feeder.lead = 0;
-                        feeder.useful = false;
-                        continue;
-                    }
-                },
+                }
             };
             self.picker.set_wanted(piece, false);
             feeder.start_request(now, piece);

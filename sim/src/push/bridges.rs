@@ -1,0 +1,73 @@
+//! Each zone's bridge, supplied by its parent's. The source supplies that of zone 0.
+
+use covey_chunking::PieceIndex;
+use covey_swarm::{Batch, Bridge, LinkId, Span, Tracker};
+
+use super::world::World;
+use super::{Defect, Scenario};
+
+pub(super) struct Relay {
+    pub(super) bridge: Bridge,
+    pub(super) up: bool,
+    supply: Option<LinkId>,
+    hashed: u32,
+}
+
+impl Relay {
+    pub(super) fn new(Scenario { layout, cache_slots, .. }: &Scenario) -> Self {
+        let (piece_count, piece_bytes) = (layout.piece_count(), layout.piece_bytes());
+        let bridge =
+            Bridge::new(Span { piece_count, listing_pieces: 0, piece_bytes }, *cache_slots);
+        Self { bridge, up: false, supply: None, hashed: 0 }
+    }
+
+    pub(super) fn hear(&mut self, batch: Batch) {
+        batch.distance.into_iter().for_each(|it| self.bridge.handle_distance(it));
+        self.hashed = self.hashed.max(batch.pages.end);
+        self.bridge.handle_hashed(self.hashed, self.hashed);
+        batch.seal.then(|| self.bridge.handle_seal());
+    }
+}
+
+impl World<'_> {
+    /// A bridge that comes back holds nothing, as one on a sibling relay would.
+    pub(super) fn set_outage(&mut self, zone: usize, is_down: bool) {
+        let (scenario, machine) = (self.scenario, self.source() + 1 + zone);
+        if is_down {
+            self.relays[zone].up = false;
+            return self.reset_links(machine);
+        }
+        let is_abandoned =
+            scenario.defect == Some(Defect::BridgesAreNotReplaced) && !self.now.is_zero();
+        if self.relays[zone].up || is_abandoned {
+            return;
+        }
+        self.relays[zone] = Relay { up: true, ..Relay::new(scenario) };
+        let children = (1..).zip(&scenario.borders).filter(|(_, border)| border.parent == zone);
+        children.map(|(child, _)| child).chain([zone]).for_each(|zone| self.supply(zone));
+        self.track_zone(zone, Tracker::handle_source_attached);
+    }
+
+    fn supply(&mut self, zone: usize) {
+        let parent = zone.checked_sub(1).map(|at| 1 + self.scenario.borders[at].parent);
+        let (feeder, taker) = (self.source() + parent.unwrap_or(0), self.source() + 1 + zone);
+        if self.is_up(feeder) && self.is_up(taker) {
+            self.relays[zone].supply = Some(self.dial(feeder, taker));
+        }
+    }
+
+    pub(super) fn relay_receives(&mut self, zone: usize, piece: PieceIndex) {
+        self.relays[zone].bridge.handle_answer(piece, false).expect("feeders answer in order");
+        if let Some(border) = zone.checked_sub(1) {
+            self.outcome.crossed_bytes[border] += self.scenario.layout.length(piece) as u64;
+        }
+    }
+
+    pub(super) fn flush_relay(&mut self, zone: usize) {
+        while let Some(id) = self.relays[zone].supply
+            && let Some(message) = self.relays[zone].bridge.poll_message(self.now)
+        {
+            self.tell_feeder(id, message);
+        }
+    }
+}
