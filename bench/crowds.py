@@ -112,7 +112,7 @@ def start_chorus(lab: Lab, count: int) -> Fleet:
 
 
 def recording(_: int) -> list[Figure]:
-    """10 minutes of pings of 10,000 hosts, for which a relay answers; then 32 clients of one host"""
+    """10 minutes of pings of 10,000 hosts, for which a relay answers; then 32 small clients"""
     with open_lab(0, 0) as lab:
         fleet, memory = start_chorus(lab, 10_000), []
         clients = start_clients(fleet, SECONDS, ["s[1-10000]"] * 4)

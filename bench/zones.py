@@ -66,7 +66,7 @@ def three_borders(runs: int, transport: str) -> list[Figure]:
 
 
 def borders(runs: int) -> list[Figure]:
-    """128 MiB to 8 hosts, over borders of 200, 100 and 200 Mbit/s, beside a copy over the slowest"""
+    """128 MiB to 8 hosts, over borders of 200, 100 and 200 Mbit/s, beside one copy at 100"""
     return three_borders(runs, "quic") + three_borders(runs, "tcp")
 
 

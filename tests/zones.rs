@@ -54,7 +54,9 @@ fn a_topology_is_checked_versioned_drawn_and_kept() {
     assert_says(&applied.stdout, "+ b: add hosts h[3-9]\n+ b: parent a\nversion 1 is in force\n");
     assert_says(&applied.stderr, "these relays have not enrolled yet: spare");
     assert_eq!(apply(&fleet, zones).exits(0).stdout, "no change from version 1\n");
-    fs::write(fleet.path("none.toml"), "").unwrap();
+    apply(&fleet, "")
+        .refuses("the file is empty; to remove every zone, apply one that has only [zone.root]");
+    fs::write(fleet.path("none.toml"), "[zone.root]").unwrap();
     assert_eq!(
         fleet.run(&["topology", "apply", "--dry-run", "none.toml"]).exits(0).stdout,
         "- a\n- b\nversion 1 stays in force\n"
@@ -197,4 +199,31 @@ fn only_a_relay_takes_hosts_and_only_those_of_its_own_zone() {
     let _agents = [join(3, 1), join(4, 1)];
     wait_for_route(&fleet, "h1 h3");
     wait_for_route(&fleet, "h4");
+}
+
+#[test]
+fn bridges_carry_any_payload_and_outlive_a_restart_of_the_master() {
+    let mut fleet = Fleet::start(5);
+    apply(&fleet, "[zone.a]\nrelays = 'h1'\nhosts = 'h2'\n[zone.b]\nrelays = 'h3'\nhosts = 'h4'")
+        .exits(0);
+    ["h1 h2", "h3 h4"].iter().for_each(|route| wait_for_route(&fleet, route));
+    // Enough names for the manifest to be pieces of its own.
+    fs::create_dir(fleet.path("tree")).unwrap();
+    (0..3000).for_each(|it| {
+        fs::write(fleet.path(&format!("tree/file-{it}")), "a".repeat(it % 3)).unwrap()
+    });
+    for flags in [&["--dry-run", "--delete", "tree/"][..], &["tree/"], &["tree/file-0"]] {
+        fleet.run(&[&["push", "-a"], flags, &["got/"]].concat()).exits(0);
+    }
+    for host in 1..=5 {
+        assert_eq!(names_in(&fleet.workdir(host).join("got")).len(), 3000);
+        fs::remove_dir_all(fleet.workdir(host).join("got")).unwrap();
+    }
+
+    let (push, bytes) = fleet.push_and_hold(&[]);
+    fleet.kill_master();
+    fleet.start_master();
+    fleet.open_gates();
+    push.wait().exits(0);
+    (1..=5).for_each(|host| fleet.assert_holds(host, &bytes));
 }

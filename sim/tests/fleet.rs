@@ -38,7 +38,8 @@ fn a_grant_that_is_taken_late_is_caught() {
 
 #[test]
 fn no_mix_of_faults_breaks_an_invariant() {
-    for seed in 0..2000 {
+    // In the last, a grant is repeated to a host that denied it, once that host's clock is right.
+    for seed in (0..2000).chain([12_729]) {
         if let Err(broken) = Scenario::random(seed).run() {
             panic!("{broken}; `covey-sim faults --seed {seed} --seeds 1` replays it");
         }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use clap::Parser;
-use covey_agent::{Config, SpoolLimits};
+use covey_agent::Config;
 use covey_api::{Client, EventsRequest, JobRequest, Profile};
 use covey_job::Event;
 use tokio::task::JoinSet;
@@ -41,16 +41,10 @@ async fn main() -> anyhow::Result<()> {
                 agents.spawn(covey_agent::stand_in(Config {
                     data: data.join(number.to_string()),
                     join: Some(join.clone()),
-                    proxy: None,
                     token: Some(token.clone()),
                     name: Some(format!("s{number}")),
                     listen: Some(SocketAddr::from((ip, PORT))),
-                    advertise: None,
-                    workdir: None,
-                    spool: SpoolLimits::new(None, None, None)?,
-                    bytes_per_second: None,
-                    staging_keep: Duration::ZERO,
-                    relay_cache_bytes: None,
+                    ..Config::default()
                 }));
                 turns.tick().await;
             }

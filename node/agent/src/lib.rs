@@ -30,6 +30,7 @@ pub use crate::supervisor::{SUPERVISE, supervise};
 use crate::tasks::Tasks;
 use crate::uplink::KeptPlace;
 
+#[derive(Default)]
 pub struct Config {
     pub data: PathBuf,
     /// The master or a relay, as `HOST` or `HOST:PORT`. It is remembered after the first start.

@@ -127,7 +127,7 @@ impl World<'_> {
         match (agent.stage(job), self.scenario.task) {
             (Some(Stage::Recorded), _) => self.report(host, job, Status::Lost),
             (Some(_), _) => {}
-            (None, _) if checked.is_err() => self.report(host, job, Status::Denied),
+            (None, _) if checked.is_err() => self.finish(host, job, Status::Denied),
             (None, None) => {
                 agent.started.push(job);
                 self.report(host, job, Status::Ok);

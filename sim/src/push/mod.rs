@@ -102,7 +102,7 @@ impl Scenario {
         let size_bytes = [0, 1, 100_000, 4 << 20, 6 << 20][rng.usize(..5)];
         let layout = Layout::for_size(size_bytes).expect("the sizes are small");
         let mut it = Self::flat(seed, layout, rng.u32(1..40), 6.25e6);
-        let moment = |rng: &mut fastrand::Rng| Duration::from_millis(rng.u64(..1500));
+        let moment = |rng: &mut fastrand::Rng| Duration::from_millis(rng.u64(1..1500));
         for _ in 0..rng.u32(..it.hosts) {
             use Fault::*;
             let at = moment(&mut rng);

@@ -216,7 +216,8 @@ impl<'a> World<'a> {
     fn open(&mut self, id: LinkId) {
         let Link { open, flow: Flow { delay, .. }, .. } = self.links[id.0 as usize];
         let Some((from, to)) = self.live(id) else {
-            return open.then(|| self.lose(id)).unwrap_or(());
+            open.then(|| self.lose(id));
+            return;
         };
         let (now, zone) = (self.now, self.relay_zone(to));
         match zone {

@@ -28,6 +28,12 @@ pub struct SpoolLimits {
     keep: Duration,
 }
 
+impl Default for SpoolLimits {
+    fn default() -> Self {
+        Self::new(None, None, None).expect("the defaults fit each other")
+    }
+}
+
 impl SpoolLimits {
     /// Each has a default.
     pub fn new(

@@ -14,8 +14,8 @@ use anyhow::{bail, ensure};
 use covey_dispatch::MasterClock;
 use covey_job::wire::{Contact, Down, Hello, Up, encode};
 use covey_job::{
-    CheckedJob, GRANT_PURPOSE, Grant, HostId, JobId, Outcome, PathTemplate, PathVariables, Status,
-    Tail, Task,
+    CheckedJob, GRANT_PURPOSE, Grant, HostId, JobId, Outcome, PathTemplate, PathVariables, Refusal,
+    Status, Tail, Task,
 };
 use covey_link::{Identity, Principal, disk, steady_ms};
 use covey_transfer::{Arrival, Bridges, CacheLimits, Cap, Receiver};
@@ -300,10 +300,14 @@ impl Tasks {
             Ok(job) => job,
             Err(error) => {
                 tracing::warn!(job = %id, "refused the grant: {error:#}");
-                return Some(Outcome::not_ok(
-                    Status::Denied,
-                    format!("refused the grant: {error:#}"),
-                ));
+                let outcome =
+                    Outcome::not_ok(Status::Denied, format!("refused the grant: {error:#}"));
+                if !matches!(error.downcast_ref(), Some(Refusal::Expired(_))) {
+                    return Some(outcome);
+                }
+                // Once the clock had been put right, a repeat of the grant would run what was denied.
+                self.finish(id, outcome);
+                return None;
             }
         };
         let started = match &job.task {
@@ -405,4 +409,44 @@ pub(crate) fn check_grant(
     let job = grant.check(covey_link::unix_ms(), epoch, host, spec)?;
     ensure!(job.id == id, "it is for another job");
     Ok((job, grant.epoch()))
+}
+
+#[cfg(test)]
+mod tests {
+    use covey_job::JobSpec;
+    use covey_link::{Authority, unix_ms};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_job_that_was_denied_as_expired_stays_denied() {
+        let (fleet, data) = (Authority::generate().unwrap(), tempfile::tempdir().unwrap());
+        let [master, host] = [Principal::Master(1), Principal::Host(1)]
+            .map(|it| fleet.new_identity(it, "test").unwrap());
+        Journal::create(data.path()).unwrap();
+        let config = Config { data: data.path().into(), ..Config::default() };
+        let (reach, journal) =
+            (Reach::new(([127, 0, 0, 1], 1).into(), None), Journal::open(data.path(), 0));
+        let mut tasks =
+            Tasks::new(host.into(), "test".into(), config, reach.unwrap(), journal.unwrap())
+                .unwrap();
+        let mut start = |id, signed_ms| {
+            let spec = JobSpec {
+                id,
+                created_ms: 0,
+                utc_offset_seconds: 0,
+                run_as: None,
+                limit_ms: None,
+                lost_after_ms: 0,
+                task: Task::Ping,
+            }
+            .encode();
+            let grant = master.sign(GRANT_PURPOSE, &Grant::new(signed_ms, 0, &spec, &[HostId(1)]));
+            tasks.start(id, &spec, &grant, None)
+        };
+        assert_eq!([start(JobId(1), 0), start(JobId(1), unix_ms())], [None, None]);
+        assert_eq!(start(JobId(2), unix_ms()), Some(Outcome::ok()));
+        let ended = Vec::from_iter(tasks.journal.unrecorded().map(|(job, it)| (job, it.status)));
+        assert_eq!(ended, [(JobId(1), Status::Denied)]);
+    }
 }

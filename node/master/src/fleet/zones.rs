@@ -72,6 +72,10 @@ impl Fleet {
         if text.len() > MAX_FILE_BYTES {
             return Err(Failure::Invalid("a topology can have at most 16 MiB".into()));
         }
+        if text.trim().is_empty() && self.zones.topology != Topology::default() {
+            let hint = "to remove every zone, apply one that has only [zone.root]";
+            return Err(Failure::Invalid(format!("the file is empty; {hint}")));
+        }
         let topology = text.parse::<Topology>().map_err(|it| Failure::Invalid(it.to_string()))?;
         let changes = topology.changes_from(&self.zones.topology);
         let relays =

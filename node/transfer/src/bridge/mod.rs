@@ -58,7 +58,7 @@ impl Bridges {
                 }
             }
             let order = Input::Order { pass, order: order.starting_at(&self.0.door) };
-            running.get(&job).map(|inputs| inputs.try_send(order));
+            running.get(&job).map(|inputs| inputs.try_send(order).is_ok());
         });
     }
 

@@ -142,7 +142,7 @@ impl Provider {
             agent.block_on(frame::write(&mut link.stream, &offer))?;
             let source = source?;
             total_bytes.store(source.shape().data_bytes, Relaxed);
-            sink.upgrade().map(|sink| sink.try_send(Taker::Came(link)));
+            sink.upgrade().map(|sink| sink.try_send(Taker::Came(link)).is_ok());
             let size_bytes = source.shape().data_bytes;
             runtime::run(
                 size_bytes,
