@@ -28,10 +28,6 @@ fn curl(fleet: &Fleet, admin: bool, path: &str, body: Option<&str>) -> (u16, Str
     (status.parse().unwrap(), body.into())
 }
 
-fn has_curl() -> bool {
-    needs("curl", Command::new("curl").arg("--version").output().is_ok())
-}
-
 #[test]
 fn curl_can_run_a_job_and_page_through_hosts() {
     if !has_curl() {

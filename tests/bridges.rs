@@ -116,6 +116,12 @@ fn a_payload_crosses_each_border_once_and_a_change_costs_only_its_size() {
     assert_within(1.0..1.1, &sites.cost(size, &["push", "-a", "d1:other", "copy"]));
     sites.assert_all_hold(&[&all[..], &["ra", "rb", "rd1", "rd2"]].concat(), "copy", &bytes);
 
+    // From a zone with two neighbours, to a relay that no host may hang from.
+    assert_within(
+        1.0..1.1,
+        &sites.cost(size, &["push", "-w", "b1,d1,rd1,rd2", "a1:copy", "forked"]),
+    );
+
     let one_by_one = ["push", "-w", "a1,d[2-3]", "-f", "1", "b1:copy", "later"];
     assert_within(1.0..1.1, &sites.cost(size, &one_by_one));
     sites.assert_all_hold(&["a1", "d2", "d3"], "later", &bytes);

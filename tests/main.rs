@@ -1,6 +1,8 @@
 //! End-to-end tests of real `covey` processes, on loopback.
 
+mod access;
 mod api;
+mod audit;
 mod borders;
 mod bridges;
 mod demo;
@@ -8,6 +10,7 @@ mod durability;
 mod enrolment;
 mod exec;
 mod faults;
+mod guards;
 mod host_sets;
 mod jobs;
 mod output;

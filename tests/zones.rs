@@ -93,7 +93,7 @@ fn jobs_go_on_while_relays_are_added_drained_nested_and_removed() {
         (zone("relays = 'h2'\nparent = 'b'\n[zone.b]\nrelays = 'h1'"), "h1 h2 h4"),
         (zone("relays = 'h1'\nparent = 'b'\n[zone.b]\nrelays = 'h2'"), "h2 h1 h4"),
         ("[zone.root]\nrelays = 'h3'".into(), "h3 h4"),
-        (String::new(), "h4"),
+        ("[zone.root]".into(), "h4"),
     ] {
         apply(&fleet, &text).exits(0);
         wait_for_route(&fleet, route);
@@ -130,7 +130,7 @@ fn a_zone_with_no_live_relay_is_unreachable_by_name_and_reports_later() {
     fleet.agent_process(1).signal(Signal::KILL);
     fleet.wait_until_online(0);
     fleet.release();
-    let broken = "the hop from root to a is broken: no relay of h1 is online";
+    let broken = "the hop from root to a is broken: none of its relays (h1) is online";
     let ping = fleet.run(&["ping", "-w", "h3", "-t", "0.1", "--json"]).exits(1);
     assert_eq!(ping.statuses(), "h3 unreachable");
     assert_says(&ping.error_of("h3"), broken);
@@ -226,4 +226,29 @@ fn bridges_carry_any_payload_and_outlive_a_restart_of_the_master() {
     fleet.open_gates();
     push.wait().exits(0);
     (1..=5).for_each(|host| fleet.assert_holds(host, &bytes));
+}
+
+#[test]
+fn a_push_outlives_a_frozen_bridge_and_the_removal_of_a_zone() {
+    let fleet = Fleet::start(5);
+    let (kept, removed) = (
+        "[zone.a]\nrelays = 'h[1-2]'\nhosts = 'h3'\n",
+        "[zone.b]\nparent = 'a'\nrelays = 'h4'\nhosts = 'h5'",
+    );
+    apply(&fleet, &format!("{kept}weights = {{ h2 = 0 }}\n{removed}")).exits(0);
+    ["h1 h3", "h1 h4 h5"].iter().for_each(|route| wait_for_route(&fleet, route));
+    apply(&fleet, &format!("{kept}{removed}")).exits(0);
+    let bytes = fleet.write_source(8 * MIB);
+    [3, 5].iter().for_each(|&host| fleet.gate(host).allow(MIB));
+    let push = fleet.spawn(&["push", "-w", "h3,h5", "source", "copy"]);
+    [3, 5].iter().for_each(|&host| fleet.gate(host).wait_until_shut());
+    let bridge = (1..=2)
+        .map(|it| fleet.agent_process(it))
+        .find(|it| it.stderr().contains("bridging"))
+        .unwrap();
+    bridge.signal(Signal::STOP);
+    assert_says(&apply(&fleet, kept).exits(0).stderr, "these hosts change zone");
+    fleet.open_gates();
+    push.wait().exits(0);
+    [3, 5].iter().for_each(|&host| fleet.assert_holds(host, &bytes));
 }

@@ -30,16 +30,17 @@ fn each_invariant_catches_the_flaw_that_breaks_it() {
 }
 
 #[test]
-fn a_grant_that_is_taken_late_is_caught() {
-    let flawed =
-        |seed| Scenario { defect: Some(Defect::LateGrantsAreTaken), ..Scenario::random(seed) };
-    assert!((0..2000).any(|seed| matches!(flawed(seed).run(), Err(Broken::TrueStatus(_)))));
+fn a_host_that_runs_what_it_has_denied_is_caught() {
+    // A grant is repeated to a host that denied it, once that host's clock is right.
+    let sound = Scenario::random(12_729);
+    assert_eq!(sound.run().err(), None);
+    let flawed = Scenario { defect: Some(Defect::DenialsAreForgotten), ..sound };
+    assert_eq!(flawed.run(), Err(Broken::TrueStatus(3)));
 }
 
 #[test]
 fn no_mix_of_faults_breaks_an_invariant() {
-    // In the last, a grant is repeated to a host that denied it, once that host's clock is right.
-    for seed in (0..2000).chain([12_729]) {
+    for seed in 0..2000 {
         if let Err(broken) = Scenario::random(seed).run() {
             panic!("{broken}; `covey-sim faults --seed {seed} --seeds 1` replays it");
         }

@@ -162,6 +162,32 @@ impl Fleet {
         self.spawn(args).wait()
     }
 
+    /// Adds a user, whose profile is `NAME.toml`.
+    #[track_caller]
+    pub(crate) fn add_user(&self, name: &str, flags: &[&str]) {
+        self.run(&[&["user", "add", name, "--out", &format!("{name}.toml")], flags].concat())
+            .exits(0);
+    }
+
+    pub(crate) fn spawn_as(&self, user: &str, args: &[&str]) -> Process {
+        Process::spawn(self.client(args).env("COVEY_PROFILE", self.path(&format!("{user}.toml"))))
+    }
+
+    #[track_caller]
+    pub(crate) fn run_as(&self, user: &str, args: &[&str]) -> Ended {
+        self.spawn_as(user, args).wait()
+    }
+
+    /// The audit log's records of one action, each as `ACTOR: DETAIL` on a line.
+    pub(crate) fn audited(&self, action: &str) -> String {
+        let records = self.run(&["audit", "list", "--json", "--action", action]).exits(0).json();
+        let text = |it: &serde_json::Value| it.as_str().unwrap().to_owned();
+        records
+            .iter()
+            .map(|it| format!("{}: {}\n", text(&it["actor"]), text(&it["detail"])))
+            .collect()
+    }
+
     /// Writes the source that [`Self::push`] sends.
     pub(crate) fn write_source(&self, size: usize) -> Vec<u8> {
         let bytes = random_bytes(size);

@@ -47,6 +47,10 @@ pub(crate) fn needs(what: &str, met: bool) -> bool {
     met
 }
 
+pub(crate) fn has_curl() -> bool {
+    needs("curl", std::process::Command::new("curl").arg("--version").output().is_ok())
+}
+
 pub(crate) fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }

@@ -1,19 +1,25 @@
-//! Decides when each host of a job starts, when to stop waiting for it, and how messages and output
+//! Decides who may have a job, when each of its hosts starts, when to stop waiting for it, and how messages and output
 //! travel through the tree.
 
+mod allowance;
 mod choice;
 mod clock;
 mod hub;
+mod policy;
 mod reader;
 mod rollout;
 mod roster;
+mod scope;
 mod teller;
 pub mod topology;
 
+pub use allowance::Allowance;
 pub use choice::{Probe, choose};
 pub use clock::MasterClock;
 pub use hub::{Hub, Lane};
+pub use policy::Policy;
 pub use reader::{Answer, Ask, Reader, Shown};
 pub use rollout::{Action, Halt, Patience, Rollout};
 pub use roster::{Heard, Roster, RosterAction};
+pub use scope::Scope;
 pub use teller::Teller;

@@ -79,8 +79,8 @@ impl Inventory {
         self.ips.range((first, HostId(0))..=(last, HostId(u32::MAX))).map(|&(_, id)| id).collect()
     }
 
-    pub(crate) fn any(&self, test: impl Fn(&Host) -> bool) -> bool {
-        self.hosts.values().any(test)
+    pub(crate) fn any(&self, test: impl Fn(HostId, &Host) -> bool) -> bool {
+        self.hosts.iter().any(|(&id, host)| test(id, host))
     }
 
     pub(crate) fn matching(&self, test: impl Fn(&Host) -> bool) -> BTreeSet<HostId> {

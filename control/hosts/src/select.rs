@@ -57,6 +57,10 @@ pub enum SelectError {
     BadFilter(String),
     #[error("the selection is too large to work out; use fewer wildcards or groups")]
     TooMuchWork,
+    #[error(
+        "a right's hosts must be names, wildcards, groups or labels: a host can claim any IP, and so any zone"
+    )]
+    Claimed,
     #[error("{0}")]
     Job(String),
 }
@@ -73,19 +77,36 @@ impl Inventory {
         history: JobHistory,
         seed: u64,
     ) -> Result<Vec<HostId>, SelectError> {
-        let mut resolver = Resolver { inventory: self, history, work: 0, depth: 0 };
+        self.select_among(None, selection, history, seed)
+    }
+
+    /// The hosts of a right's set. Names and labels that no host has yet are no error.
+    pub fn granted(&self, set: &str) -> Resolved {
+        Resolver { inventory: self, visible: None, history: None, work: 0, depth: 0 }.set(set)
+    }
+
+    /// Like [`Self::select`], in a fleet that seems to have only the `visible` hosts.
+    pub fn select_among(
+        &self,
+        visible: Option<&BTreeSet<HostId>>,
+        selection: &Selection,
+        history: JobHistory,
+        seed: u64,
+    ) -> Result<Vec<HostId>, SelectError> {
+        let mut resolver =
+            Resolver { inventory: self, visible, history: Some(history), work: 0, depth: 0 };
         let mut hosts = match (selection.all, selection.hosts.is_empty()) {
             (true, false) => return Err(SelectError::AllAndSome),
             (false, true) if selection.filters.is_empty() => {
                 return Err(SelectError::NothingChosen);
             }
-            (_, true) => self.matching(|_| true),
+            (_, true) => resolver.seen(self.matching(|_| true)),
             (false, false) => resolver.union(&selection.hosts)?,
         };
         for filter in &selection.filters {
             let filter = Filter::parse(filter)?;
             resolver.spend(hosts.len())?;
-            if !self.any(|host| filter.value_of(host).is_some()) {
+            if !self.any(|id, host| resolver.sees(id) && filter.value_of(host).is_some()) {
                 return Err(SelectError::Unknown("label or fact", filter.key.into()));
             }
             hosts.retain(|&id| self.get(id).is_some_and(|host| filter.passes(host)));
@@ -108,7 +129,9 @@ pub fn pick(hosts: &mut Vec<HostId>, count: usize, seed: u64) {
 
 struct Resolver<'a> {
     inventory: &'a Inventory,
-    history: JobHistory<'a>,
+    visible: Option<&'a BTreeSet<HostId>>,
+    /// `None` for a right's set.
+    history: Option<JobHistory<'a>>,
     work: u64,
     depth: usize,
 }
@@ -141,8 +164,17 @@ impl Resolver<'_> {
         set.evaluate(|term| {
             let hosts = self.term(term)?;
             self.spend(hosts.len())?;
-            Ok(hosts)
+            Ok(self.seen(hosts))
         })
+    }
+
+    fn sees(&self, host: HostId) -> bool {
+        self.visible.is_none_or(|visible| visible.contains(&host))
+    }
+
+    fn seen(&self, mut hosts: BTreeSet<HostId>) -> BTreeSet<HostId> {
+        self.visible.inspect(|visible| hosts.retain(|host| visible.contains(host)));
+        hosts
     }
 
     fn term(&mut self, term: &Term) -> Resolved {
@@ -151,11 +183,12 @@ impl Resolver<'_> {
             Term::Names(pattern) => self.names(pattern),
             Term::Wildcard(pattern) => self.each(pattern, Self::wildcard),
             Term::Group(pattern) => self.each(pattern, Self::group),
+            Term::Network(_) | Term::Zone(_) if self.history.is_none() => Err(SelectError::Claimed),
             Term::Network(net) => Ok(inventory.with_ip_in(net.network(), net.broadcast())),
             Term::Label { key, value } => {
                 // A mistyped key in an exclusion would otherwise spare nothing, silently.
-                let mut hosts = inventory.matching(|host| host.labels.contains_key(key));
-                if hosts.is_empty() {
+                let mut hosts = self.seen(inventory.matching(|host| host.labels.contains_key(key)));
+                if hosts.is_empty() && self.history.is_some() {
                     return Err(SelectError::Unknown("label", key.clone()));
                 }
                 self.spend(hosts.len())?;
@@ -170,18 +203,22 @@ impl Resolver<'_> {
                 }
                 hosts => Ok(hosts),
             },
-            Term::Job { id, status } => (self.history)(id, status).map_err(SelectError::Job),
+            Term::Job { id, status } => {
+                self.history.ok_or(SelectError::Claimed)?(id, status).map_err(SelectError::Job)
+            }
         }
     }
 
     fn names(&self, pattern: &Pattern) -> Resolved {
         let (mut hosts, mut unknown, mut shared) = (BTreeSet::new(), Vec::new(), None);
+        let mut has_ip = false;
         pattern.for_each(|name| {
-            if let Some(id) = self.inventory.named(name) {
+            if let Some(id) = self.inventory.named(name).filter(|&id| self.sees(id)) {
                 hosts.insert(id);
                 return;
             }
-            let holders = name.parse().map(|ip| self.inventory.with_ip_in(ip, ip));
+            let holders = name.parse().map(|ip| self.seen(self.inventory.with_ip_in(ip, ip)));
+            has_ip |= holders.is_ok();
             match holders.unwrap_or_default() {
                 holders if holders.len() == 1 => hosts.extend(holders),
                 holders if holders.len() > 1 => shared = Some((name.to_owned(), holders)),
@@ -189,6 +226,9 @@ impl Resolver<'_> {
                 _ => {}
             }
         });
+        if self.history.is_none() {
+            return if has_ip { Err(SelectError::Claimed) } else { Ok(hosts) };
+        }
         if let Some((ip, holders)) = shared {
             let names = holders.iter().filter_map(|&id| self.inventory.get(id));
             return Err(SelectError::SharedIp { ip, hosts: fold(names.map(|h| h.name.as_str())) });
@@ -201,7 +241,10 @@ impl Resolver<'_> {
 
     fn nearest(&self, name: &str) -> Option<String> {
         let name = name.to_ascii_lowercase();
-        let known = self.inventory.names_from("").filter(|(k, _)| k.len().abs_diff(name.len()) < 3);
+        let known = self
+            .inventory
+            .names_from("")
+            .filter(|&(k, id)| k.len().abs_diff(name.len()) < 3 && self.sees(id));
         let (distance, id) = known.map(|(k, id)| (strsim::osa_distance(k, &name), id)).min()?;
         Some(self.inventory.get(id).filter(|_| distance <= 2)?.name.clone())
     }

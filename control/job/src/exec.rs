@@ -26,6 +26,11 @@ pub struct Exec {
     pub stdin: bool,
     pub limits: Limits,
     pub share: Share,
+    /// The fleet's own rules for dangerous commands, which each host checks again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rules: Vec<crate::danger::Rule>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub allow_dangerous: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

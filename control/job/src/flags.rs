@@ -117,6 +117,9 @@ pub struct ExecFlags {
     /// How the task competes with the host's services [default: production]
     #[arg(long, value_name = "CLASS")]
     pub priority: Option<Priority>,
+    /// Run it even if a rule for dangerous commands blocks it. It needs a right of its own
+    #[arg(long)]
+    pub allow_dangerous: bool,
 }
 
 #[derive(Args, Clone, Debug)]

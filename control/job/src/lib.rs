@@ -1,5 +1,6 @@
 //! What a job is: its flags, its grants, its events, and the messages that carry it.
 
+pub mod danger;
 mod event;
 mod exec;
 mod flags;
@@ -7,6 +8,7 @@ mod grant;
 mod outcome;
 mod output;
 mod pace;
+mod rights;
 mod script;
 mod spec;
 mod template;
@@ -25,6 +27,7 @@ pub use grant::{
 pub use outcome::{Outcome, Status, Summary, plain_text};
 pub use output::{Piece, Stream, Tail};
 pub use pace::{Amount, Pace, Pause};
+pub use rights::{ANY_USER, Ability, Right, is_user_name};
 pub use script::{Runner, clean_script, script_needs_cleaning};
 use spec::check_file_name;
 pub use spec::{JobId, JobSpec, Key, Task};

@@ -185,6 +185,11 @@ pub enum Up {
         job: JobId,
         want: Want,
     },
+    /// The host has refused a job that was altered, expired, replayed or not for it.
+    Alarm {
+        job: JobId,
+        reason: String,
+    },
     /// This feeder is dead, slow or lying.
     Replace {
         job: JobId,
@@ -322,6 +327,8 @@ pub enum FromEnd {
         host: HostId,
         error: String,
     },
+    /// A bridge says this each second.
+    Alive,
     /// The job cannot succeed.
     Failed {
         error: String,
@@ -412,6 +419,7 @@ mod tests {
     use covey_chunking::{Builder, FilterRules, Item, Meta, Payload};
 
     use super::*;
+    use crate::danger::{Action, Rule};
     use crate::tree::{Appointment, BorderRules, Child, Upstream};
     use crate::{
         End, Exec, Grant, JobSpec, Limits, Pass, Placing, Program, Pull, Push, Runner, Script,
@@ -464,6 +472,8 @@ mod tests {
             stdin: true,
             limits: Limits { millicpus: Some(500), ..Limits::default() },
             share: Share::among(1),
+            rules: vec![Rule { name: "a".into(), pattern: Some("b".into()), action: Action::Warn }],
+            allow_dangerous: true,
         });
         let (stream, some) = (Stream::Stderr, || Bytes::from_static(&[1, 2]));
         let want = Want { supply: Supply::Stdin, offset: 1 };
@@ -524,6 +534,7 @@ mod tests {
             pinned(Up::Chunk { id: 1, chunk: Chunk::Bytes(some()) }),
             pinned(Up::Chunk { id: 1, chunk: Chunk::Gone { until: 2, reason: "why".into() } }),
             pinned(Up::Want { job, want }),
+            pinned(Up::Alarm { job, reason: "why".into() }),
             pinned(Down::Offer(Offer { appointment: Some(bytes()), is_attached: true, load: 1 })),
             pinned(Down::Place(Place {
                 upstreams: vec![Upstream {
@@ -558,7 +569,7 @@ mod tests {
                 pass: bytes(),
                 order: ToEnd::Open { crosses_border: true },
             }),
-            pinned(ToEnd::Supply(peer)),
+            pinned((ToEnd::Supply(peer), FromEnd::Alive)),
             pinned(Up::Bridge { job, news: FromEnd::BridgeLost { host, error: "why".into() } }),
             pinned(PayloadHello::Supply { job, pass: Some(bytes()) }),
         ];

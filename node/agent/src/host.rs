@@ -54,7 +54,9 @@ pub(crate) fn facts(contact: &Contact) -> BTreeMap<String, String> {
     }
     let cpus = std::thread::available_parallelism().ok().map(|cpus| cpus.to_string());
     let os = Some(std::env::consts::OS.into());
-    let own = [("os", os), ("cpus", cpus), ("addresses", Some(addresses.trim_end().into()))];
+    // The master turns this into the clock's skew.
+    let clock = ("clock_ms", Some(covey_link::unix_ms().to_string()));
+    let own = [clock, ("os", os), ("cpus", cpus), ("addresses", Some(addresses.trim_end().into()))];
     // The master would refuse a host for one fact that is not plain text.
     let plain = |(key, value): (&str, Option<String>)| {
         Some((key.into(), value.filter(|it| Hello::is_plain(it))?))

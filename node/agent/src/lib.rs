@@ -18,6 +18,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
+pub use covey_dispatch::Policy;
 use covey_link::{Listener, PEER_PORT, disk};
 use covey_transfer::Porter;
 use tokio::sync::mpsc;
@@ -44,6 +45,7 @@ pub struct Config {
     /// What peers should dial, as `HOST` or `HOST:PORT`.
     pub advertise: Option<String>,
     pub workdir: Option<PathBuf>,
+    pub policy: Policy,
     pub spool: SpoolLimits,
     /// For all transfers together, in each direction.
     pub bytes_per_second: Option<u64>,

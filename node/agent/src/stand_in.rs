@@ -18,7 +18,9 @@ pub async fn stand_in(config: Config) -> anyhow::Result<()> {
     let enrolment = enrol::load_or_enrol(&config, &listener).await?;
     let (identity, contact) = (std::sync::Arc::new(enrolment.identity), reach.contact(ip));
     let Principal::Host(id) = identity.principal() else { bail!("it is not a host") };
-    let (facts, place) = (host::facts(&contact), KeptPlace::load(&config.data));
+    let (mut facts, place) = (host::facts(&contact), KeptPlace::load(&config.data));
+    // The facts are read only once, so this one would go stale.
+    facts.remove("clock_ms");
     let mut events =
         uplink::start(listener, identity.clone(), (enrolment.join, None), place, None)?;
     let (mut uplink, mut chores) = (None, interval_at(Instant::now() + FACTS_EVERY, FACTS_EVERY));

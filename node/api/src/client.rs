@@ -19,6 +19,8 @@ use tokio::sync::{Mutex, watch};
 use crate::{Events, EventsRequest, JobRequest, Lines, Problem, Profile, Submitted};
 
 const KEEPALIVE: Duration = Duration::from_secs(5);
+/// Of a request that is over its user's rate.
+const MAX_TRIES: u32 = 30;
 const MAX_BODY_BYTES: usize = 256 << 20;
 /// HTTP/2's default of 16 KiB would cut output into four times the frames.
 const MAX_FRAME_BYTES: u32 = 256 << 10;
@@ -141,10 +143,18 @@ impl Client {
             };
             connection.insert(sender).clone()
         };
-        let response = sender.send_request(request).await.map_err(ClientError::broken)?;
-        match response.status().is_success() {
-            true => Ok(response.into_body()),
-            false => Err(ClientError::Refused(parse(response.into_body()).await?)),
+        let mut tries = 1;
+        loop {
+            let response =
+                sender.send_request(request.clone()).await.map_err(ClientError::broken)?;
+            match response.status().as_u16() {
+                429 if response.headers().contains_key("retry-after") && tries < MAX_TRIES => {
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                    tries += 1;
+                }
+                200 | 201 => return Ok(response.into_body()),
+                _ => return Err(ClientError::Refused(parse(response.into_body()).await?)),
+            }
         }
     }
 
@@ -152,8 +162,12 @@ impl Client {
         if self.doors.is_empty() {
             return Err(ClientError::Malformed("the profile names no master".into()));
         }
-        let dial =
-            async |door| Ok((Link::dial_api(&self.identity, door, self.is_via).await?, door));
+        let dial = async |door| match Link::dial_api(&self.identity, door, self.is_via).await {
+            Err(DialError::Failed(_, error)) if self.is_via => {
+                Err(DialError::Failed(format!("the agent at {door}"), error))
+            }
+            dialled => Ok((dialled?, door)),
+        };
         let (link, door) =
             first_to_answer(&self.doors, dial).await.map_err(ClientError::Unreachable)?;
         self.door.send_replace(door.into());

@@ -85,6 +85,8 @@ pub struct JobRequest {
     pub cpus: Option<f64>,
     pub memory_bytes: Option<u64>,
     pub priority: Option<Priority>,
+    #[serde(default)]
+    pub allow_dangerous: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -193,6 +195,7 @@ impl JobRequest {
             (exec, "cpus", self.cpus.is_some()),
             (exec, "memory_bytes", self.memory_bytes.is_some()),
             (exec, "priority", self.priority.is_some()),
+            (exec, "allow_dangerous", self.allow_dangerous),
         ];
         fields.into_iter().find(|&(belongs, _, set)| set && !belongs).map(|(_, name, _)| name)
     }
@@ -229,6 +232,12 @@ pub struct Submitted {
     /// The idempotency key had been used, and this is that job.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub repeat: bool,
+    /// Nothing starts until a second person has approved it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub awaits_approval: bool,
+    /// The rules for dangerous commands that it matches.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -245,6 +254,10 @@ pub struct JobInfo {
     /// The job is between two waves.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub paused: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub awaits_approval: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub approved_by: Option<String>,
     /// The hosts that are running, and those that have yet to start, each as one set. Lists leave
     /// them out.
     #[serde(default, skip_serializing_if = "Option::is_none")]

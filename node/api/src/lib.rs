@@ -1,5 +1,7 @@
 //! The REST API's types, and its client.
 
+mod access;
+mod audit;
 mod client;
 mod jobs;
 mod lines;
@@ -7,6 +9,8 @@ mod profile;
 mod topology;
 mod types;
 
+pub use access::*;
+pub use audit::*;
 pub use client::{Client, ClientError};
 pub use jobs::*;
 pub use lines::{Events, Lines};

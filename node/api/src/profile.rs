@@ -31,6 +31,11 @@ impl Profile {
         }
     }
 
+    /// For another user of the same fleet.
+    pub fn of_another(self, user: &str, key: &SecretKey, certificate: &Certificate) -> Self {
+        Self { user: user.into(), certificate: certificate.to_pem(), key: key.to_pem(), ..self }
+    }
+
     pub fn load(path: &Path) -> anyhow::Result<Self> {
         let load = || {
             // The parser's own message quotes the line, which may be part of the key.

@@ -17,6 +17,9 @@ pub struct Applied {
     /// The version that is now in force.
     pub version: u64,
     pub changes: Vec<String>,
+    /// The online hosts that it puts in another zone, as one set.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub moved: Option<String>,
     /// The set of relays that no host has enrolled as.
     pub not_enrolled: Option<String>,
 }

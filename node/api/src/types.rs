@@ -12,6 +12,9 @@ pub struct Problem {
     pub status: u16,
     pub title: String,
     pub detail: String,
+    /// With the status 202: the id under which the change waits for approval.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pending: Option<covey_job::JobId>,
 }
 
 /// One page of a list. `next`, if present, is the `after` that gives the following page.

@@ -30,12 +30,16 @@ pub(crate) struct ClientFlags {
 
 impl ClientFlags {
     pub(crate) fn client(&self) -> anyhow::Result<Client> {
+        Client::new(&self.profile()?, self.via.clone())
+    }
+
+    pub(crate) fn profile(&self) -> anyhow::Result<Profile> {
         let path = self.profile.clone().or_else(|| usual_profile().filter(|path| path.exists()));
         let path = path.context(
             "no profile: give --profile FILE, set COVEY_PROFILE, or copy one to \
              ~/.config/covey/profile.toml. A master writes the first, admin.toml, in its data folder",
         )?;
-        Client::new(&Profile::load(&path)?, self.via.clone())
+        Profile::load(&path)
     }
 }
 

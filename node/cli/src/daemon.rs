@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Context;
-use covey_agent::SpoolLimits;
+use covey_agent::{Policy, SpoolLimits};
 use covey_job::tree::parse_proxy;
 use covey_job::{parse_duration, parse_rate, parse_size};
 use serde::Deserialize;
@@ -45,6 +45,9 @@ pub(crate) struct AgentArgs {
     /// Where relative paths start [default: the run-as user's home]
     #[arg(long, env = "COVEY_WORKDIR", value_name = "DIR")]
     workdir: Option<PathBuf>,
+    /// A TOML file that limits what any job may do on this host
+    #[arg(long, env = "COVEY_POLICY", value_name = "FILE")]
+    policy: Option<PathBuf>,
     /// How much of a command's stdout, and of its stderr, is kept [default: 256MiB]
     #[arg(long, env = "COVEY_SPOOL_SIZE", value_name = "SIZE")]
     #[serde(rename = "spool-size", alias = "spool_size")]
@@ -99,6 +102,13 @@ pub(crate) async fn agent(args: AgentArgs) -> anyhow::Result<()> {
             parse_size,
         )?,
         workdir: args.workdir.or(file.workdir),
+        policy: args
+            .policy
+            .or(file.policy)
+            .as_deref()
+            .map(read_policy)
+            .transpose()?
+            .unwrap_or_default(),
         spool,
         bytes_per_second: read("--limit-rate", args.limit_rate.or(file.limit_rate), parse_rate)?,
         staging_keep: read(
@@ -169,6 +179,11 @@ fn read<T>(
     text.map(|text| parse(&text))
         .transpose()
         .map_err(|error| anyhow::anyhow!("bad {flag}: {error}"))
+}
+
+fn read_policy(path: &Path) -> anyhow::Result<Policy> {
+    let read = || crate::selection::read_text(path)?.parse().map_err(anyhow::Error::msg::<String>);
+    read().with_context(|| format!("cannot use the policy {}", path.display()))
 }
 
 fn read_config<T: DeserializeOwned + Default>(path: Option<&Path>) -> anyhow::Result<T> {

@@ -11,6 +11,9 @@ use crate::connect::ClientFlags;
 use crate::output::{Format, host_count};
 use crate::selection;
 
+/// Less may be a busy relay. A host that is 300 s ahead refuses every job.
+const NOTABLE_SKEW_SECONDS: u64 = 30;
+
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
 pub(crate) struct HostsArgs {
@@ -113,12 +116,17 @@ pub(crate) async fn hosts(flags: &ClientFlags, args: HostsArgs) -> anyhow::Resul
         let or_dash = |text: &Option<String>| text.clone().unwrap_or_else(|| "-".into());
         let labels =
             Vec::from_iter(host.labels.iter().map(|(key, value)| format!("{key}={value}")));
-        let state = if host.online { "online" } else { "offline" };
+        let skew = host.facts.get("clock_skew_seconds").and_then(|it| it.parse::<i64>().ok());
+        let state = match skew.filter(|skew| skew.unsigned_abs() >= NOTABLE_SKEW_SECONDS) {
+            _ if !host.online => "offline".into(),
+            Some(skew) => format!("online, clock {skew:+}s"),
+            None => "online".into(),
+        };
         [
             host.host.clone(),
             or_dash(&host.ip),
             host.zone.clone(),
-            state.into(),
+            state,
             or_dash(&host.version),
             labels.join(" "),
         ]

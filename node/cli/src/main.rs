@@ -1,5 +1,6 @@
 //! The one binary, `covey`: its commands and its exit codes.
 
+mod audit;
 mod connect;
 mod daemon;
 #[cfg(feature = "master")]
@@ -11,6 +12,7 @@ mod output;
 mod selection;
 mod signals;
 mod topology;
+mod users;
 mod view;
 
 use std::process::ExitCode;
@@ -50,7 +52,7 @@ enum Command {
     /// Check that hosts can take a job
     #[command(after_help = "Example:\n  covey ping -a -t 2")]
     Ping(job::PingArgs),
-    /// List, show, follow, cancel or retry jobs
+    /// List, show, follow, approve, cancel or retry jobs
     #[command(subcommand, after_help = "Example:\n  covey job list")]
     Job(job::JobCommand),
     /// List or label hosts, or expand and fold a set
@@ -67,6 +69,15 @@ enum Command {
     /// Let new hosts join
     #[command(subcommand, after_help = "Example:\n  covey token create --uses 20")]
     Token(fleet::TokenCommand),
+    /// Add users, and give or take their rights
+    #[command(subcommand, after_help = "Example:\n  covey user list")]
+    User(users::UserCommand),
+    /// Set what needs a second person, and which commands are dangerous
+    #[command(subcommand, after_help = "Example:\n  covey rules show")]
+    Rules(users::RulesCommand),
+    /// Read and check the log of who did what
+    #[command(subcommand, after_help = "Example:\n  covey audit verify")]
+    Audit(audit::AuditCommand),
     /// Show the fleet at a glance
     #[command(after_help = "Example:\n  covey status --json")]
     Status(output::Format),
@@ -145,6 +156,9 @@ fn run(Cli { command, client }: Cli) -> anyhow::Result<Exit> {
             Command::Group(command) => hosts::group(&client, command).await.map(done),
             Command::Topology(command) => topology::topology(&client, command).await,
             Command::Token(command) => fleet::token(&client, command).await.map(done),
+            Command::User(command) => users::user(&client, command).await.map(done),
+            Command::Rules(command) => users::rules(&client, command).await.map(done),
+            Command::Audit(command) => audit::audit(&client, command).await,
             Command::Status(format) => fleet::status(&client, format).await.map(done),
             Command::Agent(args) => daemon::agent(args).await.map(done),
             #[cfg(feature = "master")]

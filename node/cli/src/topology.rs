@@ -85,6 +85,11 @@ async fn apply(
             }
             answer => answer?,
         };
+    if let Some(set) = &applied.moved {
+        note(format_args!(
+            "covey: these hosts change zone, and must be able to reach the new one: {set}"
+        ));
+    }
     if let Some(set) = &applied.not_enrolled {
         note(format_args!("covey: these relays have not enrolled yet: {set}"));
     }

@@ -30,6 +30,10 @@ pub(crate) async fn serve(mut link: Link, from: SocketAddr, mailbox: Mailbox) {
         }
         Err(failure) => {
             tracing::warn!(%from, "refused to enrol a host: {failure}");
+            let detail = format!("an enrolment from {}: {failure}", from.ip().to_canonical());
+            _ = mailbox
+                .tell(move |fleet| fleet.audit_noise("a stranger", "refusal", None, &detail))
+                .await;
             EnrolReply::Refused { reason: failure.to_string() }
         }
     };

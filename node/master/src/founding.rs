@@ -4,12 +4,13 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
 
 use covey_api::Profile;
-use covey_link::{Authority, Principal, SecretKey, disk};
+use covey_link::{Authority, Principal, PublicKey, SecretKey, disk};
 
 use crate::raft::Replica;
 use crate::store::{CHARTER, Charter};
 
-pub(crate) const ADMIN: (Principal, &str) = (Principal::User(1), "admin");
+/// The first user's number and name.
+pub(crate) const ADMIN: (u32, &str) = (1, "admin");
 
 pub(crate) async fn load_or_found(replica: &Replica) -> anyhow::Result<Charter> {
     if let Some(charter) = replica.state().get(CHARTER, ())? {
@@ -21,18 +22,18 @@ pub(crate) async fn load_or_found(replica: &Replica) -> anyhow::Result<Charter> 
     Ok(charter)
 }
 
-/// Writes `ca.pem` and `admin.toml`. An existing profile keeps its key, with fresh addresses.
+/// Writes `ca.pem` and `admin.toml`, and gives the latter's key. An existing profile keeps it, with fresh addresses.
 pub(crate) fn write_files(
     data: &Path,
     authority: &Authority,
     advertised: &Advertised,
-) -> anyhow::Result<()> {
+) -> anyhow::Result<PublicKey> {
     let (ca, path) = (authority.certificate(), data.join("admin.toml"));
     disk::replace(&data.join("ca.pem"), ca.to_pem().as_bytes(), 0o644)?;
     let mut profile = match path.exists() {
         true => Profile::load(&path)?,
         false => {
-            let (key, (principal, name)) = (SecretKey::generate(), ADMIN);
+            let (key, principal, name) = (SecretKey::generate(), Principal::User(ADMIN.0), ADMIN.1);
             Profile::new(name, &key, &authority.issue(principal, name, key.public())?, &ca)
         }
     };
@@ -43,7 +44,8 @@ pub(crate) fn write_files(
         path.display()
     );
     profile.masters.clone_from(&advertised.api);
-    profile.save(&path)
+    profile.save(&path)?;
+    Ok(profile.identity()?.key().public())
 }
 
 /// The addresses at which others can reach this master.

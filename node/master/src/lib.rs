@@ -20,6 +20,7 @@ use futures_util::FutureExt;
 
 use crate::files::Files;
 use crate::fleet::{Fleet, Mailbox, Zones};
+pub use crate::http::routes;
 use crate::raft::Replica;
 use crate::store::{TOPOLOGY, Tails};
 
@@ -51,18 +52,21 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
 
     let replica = Replica::open(&config.data.join("store"), FIRST_MASTER.into()).await?;
     let charter = founding::load_or_found(&replica).await?;
-    founding::write_files(&config.data, &charter.authority, &advertised)?;
+    let admin = founding::write_files(&config.data, &charter.authority, &advertised)?;
     let identity =
         Arc::new(charter.authority.new_identity(Principal::Master(FIRST_MASTER), &name)?);
     let tails = Tails::open(&config.data.join("store/tails"))?;
     let files = Files::open(config.data.join("files"))?;
     let ((mailbox, calls), (doorway, links)) = (Mailbox::new(), Doorway::for_master());
+    let directory = tokio::sync::watch::Sender::default();
     let router = http::router(http::Context {
         mailbox: mailbox.clone(),
         state: replica.state(),
         tails: tails.clone(),
         files: files.clone(),
         name: name.clone(),
+        directory: directory.subscribe(),
+        allowances: Default::default(),
         join: advertised.join.clone(),
     });
     let (inbox, runtime) = (mailbox.clone(), tokio::runtime::Handle::current());
@@ -79,13 +83,14 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
             Some(Protocol::Control) => doorway.clone().serve(link).boxed(),
             Some(Protocol::Enrol) => enrol::serve(link, origin.address, mailbox.clone()).boxed(),
             Some(Protocol::Payload) => porter.clone().serve(link, origin.address).boxed(),
-            _ if origin.is_for_api => http::serve(link, origin.via, router.clone()).boxed(),
+            _ if origin.is_for_api => http::serve(link, origin, router.clone()).boxed(),
             _ => async {}.boxed(),
         })?;
     junction.open_api(api, &charter.authority, &advertised.names)?;
     let record = replica.state().get(TOPOLOGY, ())?.unwrap_or_default();
     let zones = Zones::new(record, advertised.join.clone(), junction, bridges)?;
-    let fleet = Fleet::load(replica.state(), tails, files, identity, &charter, zones, calls)?;
+    let mut fleet = Fleet::load(replica.state(), tails, files, identity, &charter, zones, calls)?;
+    fleet.load_users(directory, admin)?;
     tracing::info!(
         "master {name}: agents join at {}, the API is at https://{}",
         advertised.join,

@@ -12,9 +12,12 @@ use covey_swarm::{Span, Tracker};
 use crate::swarms::Swarm;
 use crate::{Notice, Tree};
 
-/// The hosts beyond a bridge are given up once its supply has failed this often, with no such rest.
-const MAX_STRIKES: u32 = 10;
+/// A relay is passed over once its bridge's supply has failed this often, with no such rest between.
+const MAX_STRIKES: u32 = 4;
 const STRIKES_LAPSE_MS: u64 = 20_000;
+/// So is one whose bridge has missed three of its beats, if it has a sibling.
+const SILENT_AFTER_MS: u64 = 3500;
+const PASSED_OVER_MS: u64 = 60_000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Feeder {
@@ -27,7 +30,8 @@ pub(crate) struct Bridge {
     /// Who has been told to supply it, and by which hops.
     supply: Option<(Feeder, Vec<HostId>)>,
     strikes: u32,
-    last_loss: (UnixMs, String),
+    lost_at: UnixMs,
+    pub(crate) heard_at: UnixMs,
 }
 
 impl Feeder {
@@ -38,15 +42,15 @@ impl Feeder {
 }
 
 impl Bridge {
-    pub(crate) fn handle_lost(&mut self, from: Feeder, error: String) {
+    pub(crate) fn handle_lost(&mut self, from: Feeder) {
         if self.supply.take_if(|(feeder, _)| *feeder == from).is_some() {
             self.strikes = self.recent_strikes() + 1;
-            self.last_loss = (steady_ms(), error);
+            self.lost_at = steady_ms();
         }
     }
 
     fn recent_strikes(&self) -> u32 {
-        if steady_ms() < self.last_loss.0 + STRIKES_LAPSE_MS { self.strikes } else { 0 }
+        if steady_ms() < self.lost_at + STRIKES_LAPSE_MS { self.strikes } else { 0 }
     }
 }
 
@@ -55,6 +59,10 @@ impl Swarm {
     fn forget_orders(&mut self, feeder: Feeder) {
         self.areas.values_mut().for_each(|area| _ = area.feeder.take_if(|it| *it == feeder));
         self.bridges.values_mut().for_each(|it| _ = it.supply.take_if(|it| it.0 == feeder));
+    }
+
+    fn may_use(&self, relay: HostId) -> bool {
+        self.passed_over.get(&relay).is_none_or(|&until| until <= steady_ms())
     }
 
     /// The first bridge in these zones, or else the source.
@@ -76,6 +84,7 @@ impl Tree {
 
     /// Opens the bridges that are missing, and mends their supplies. Call it about twice a second.
     pub fn tend_swarm(&mut self, job: JobId) -> Option<()> {
+        self.drop_failing_bridges(job);
         let swarm = self.swarms.get(&job)?;
         let (source, home) = swarm.source_at.and_then(|at| Some((at, self.zone_of(at)?)))?;
         let ways = Vec::from_iter(swarm.areas.keys().map(|&zone| self.zones_between(zone, home)));
@@ -105,14 +114,26 @@ impl Tree {
         }
     }
 
-    /// Why nothing can reach this zone, if a bridge on the way keeps failing.
-    pub(crate) fn broken_supply(&self, job: JobId, zone: usize) -> Option<String> {
-        let swarm = self.swarms.get(&job)?;
-        let way = self.zones_between(zone, self.zone_of(swarm.source_at?)?);
-        let mut bridges = way.iter().filter_map(|zone| swarm.bridges.get(zone));
-        let bridge = bridges.find(|it| way.len() > 1 && it.recent_strikes() >= MAX_STRIKES)?;
-        let name = self.name_of(bridge.relay);
-        Some(format!("the payload does not get to {name}: {}", bridge.last_loss.1))
+    pub(crate) fn stop_bridge(&mut self, job: JobId, relay: HostId) {
+        self.order(job, Feeder::Bridge(relay), ToEnd::Stop);
+        self.lose_bridge(job, relay);
+    }
+
+    fn drop_failing_bridges(&mut self, job: JobId) -> Option<()> {
+        let (swarm, now) = (self.swarms.get(&job)?, steady_ms());
+        let is_failing = |&(&zone, bridge): &(_, &Bridge)| {
+            let has_sibling = || {
+                self.live_relays(zone).iter().any(|it| it.0 != bridge.relay && swarm.may_use(it.0))
+            };
+            bridge.recent_strikes() >= MAX_STRIKES
+                || (now > bridge.heard_at + SILENT_AFTER_MS && has_sibling())
+        };
+        for relay in Vec::from_iter(swarm.bridges.iter().filter(is_failing).map(|it| it.1.relay)) {
+            tracing::warn!(%job, "the bridge at {} has failed", self.name_of(relay));
+            self.stop_bridge(job, relay);
+            self.swarms.get_mut(&job)?.passed_over.insert(relay, now + PASSED_OVER_MS);
+        }
+        Some(())
     }
 
     pub(crate) fn order(&mut self, job: JobId, feeder: Feeder, order: ToEnd) -> Option<()> {
@@ -136,7 +157,7 @@ impl Tree {
         Some(())
     }
 
-    /// `way` is the bridge's zone, and those on to the source's. A zone with no live relay has no
+    /// `way` is the bridge's zone, and those on to the source's. A zone with no usable relay has no
     /// bridge, and is fed from the one before.
     fn tend_bridge(&mut self, job: JobId, source: HostId, way: &[usize]) -> Option<()> {
         let (swarm, (&zone, before)) = (self.swarms.get(&job)?, way.split_first()?);
@@ -145,8 +166,13 @@ impl Tree {
         let feeder = swarm.feeder_among(before);
         let (from, supply) =
             feeder.at(swarm).and_then(|at| Some((at, (feeder, self.way(at, relay)?))))?;
+        if known.is_none() {
+            // One may be left from before a restart of the master, or a break in its link.
+            let others = self.live_relays(zone).into_iter().filter(|it| it.0 != relay);
+            others.for_each(|(other, _)| _ = self.order(job, Feeder::Bridge(other), ToEnd::Stop));
+        }
         let swarm = self.swarms.get_mut(&job)?;
-        let fresh = Bridge { relay, supply: None, strikes: 0, last_loss: Default::default() };
+        let fresh = Bridge { relay, supply: None, strikes: 0, lost_at: 0, heard_at: steady_ms() };
         let bridge = swarm.bridges.entry(zone).or_insert(fresh);
         if bridge.supply.replace(supply.clone()) != Some(supply) {
             swarm.forget_orders(Feeder::Bridge(relay));
@@ -155,20 +181,23 @@ impl Tree {
                 Feeder::Bridge(relay),
                 ToEnd::Open { crosses_border: !before.is_empty() },
             );
-            self.order(job, feeder, ToEnd::Supply(self.peer(from, relay)?));
+            self.order(job, feeder, ToEnd::Supply(self.peer_along_links(from, relay)?));
         }
         Some(())
     }
 
     /// One that the payload must pass anyway, or else one drawn by weight. The master is the last resort.
     fn choose_bridge(&self, job: JobId, source: HostId, zone: usize) -> Option<HostId> {
-        let relays = self.live_relays(zone);
+        let swarm = self.swarms.get(&job)?;
+        let relays =
+            Vec::from_iter(self.live_relays(zone).into_iter().filter(|it| swarm.may_use(it.0)));
         let passed = self.payload_chain(source).find(|host| relays.iter().any(|it| it.0 == *host));
         let probe = |&(_, weight): &_| Probe { weight, ..Probe::default() };
-        // The same again after a restart of the master.
         let draw = job.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) as f64 / u64::MAX as f64;
         let drawn =
             || choose(&Vec::from_iter(relays.iter().map(probe)), draw).map(|it| relays[it].0);
-        passed.or(self.lead(zone)).or_else(drawn).or((zone == 0).then_some(MASTER))
+        let master = (zone == 0).then_some(MASTER);
+        let usable = |relay: Option<HostId>| relay.filter(|&it| swarm.may_use(it));
+        passed.or(usable(self.lead(zone))).or_else(drawn).or(usable(master))
     }
 }

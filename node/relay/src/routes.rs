@@ -35,9 +35,19 @@ impl Tree {
     /// What `from`, which is the master for a client beside it, needs to dial `to`. `None` if either
     /// is offline.
     pub fn peer(&self, from: HostId, to: HostId) -> Option<Peer> {
-        let (Hop { name, address, .. }, zone) = (self.hop(to), self.zone_of(to)?);
-        let peer = Peer { id: to, name, address, route: None };
-        if to != MASTER && self.zone_of(from)? == zone {
+        // A relay may have two networks. Only hosts that hang from it show which one is theirs.
+        let is_at_its_address =
+            to != MASTER && (!self.is_relay(to) || self.roster.children(to).next().is_some());
+        match self.zone_of(from)? == self.zone_of(to)? && is_at_its_address {
+            true => Some(self.direct(to)),
+            false => self.peer_along_links(from, to),
+        }
+    }
+
+    /// Likewise, by way of the addresses that are in use, also inside a zone.
+    pub(crate) fn peer_along_links(&self, from: HostId, to: HostId) -> Option<Peer> {
+        let peer = self.direct(to);
+        if from == to && to != MASTER {
             return Some(peer);
         }
         let hops = self.way(from, to)?.into_iter().map(|host| self.hop(host)).collect();
@@ -51,8 +61,10 @@ impl Tree {
         for host in self.payload_chain(from) {
             // The master has no address of its own here, and is reached only along links.
             let is_beside = |&other: &HostId| {
+                let is_own_relay = host == from && !self.is_relay(host) && self.is_relay(other);
                 other == host
                     || (host != MASTER
+                        && !is_own_relay
                         && other != MASTER
                         && self.zone_of(other) == self.zone_of(host))
             };
@@ -102,6 +114,16 @@ impl Tree {
         up.truncate(up.len() + 1 - shared);
         down.truncate(down.len() - shared);
         up.into_iter().chain(down.into_iter().rev()).collect()
+    }
+
+    pub(crate) fn is_relay(&self, host: HostId) -> bool {
+        let region = self.zone_of(host).and_then(|zone| self.regions.get(zone));
+        region.is_some_and(|region| region.relays.iter().any(|it| it.0 == host))
+    }
+
+    fn direct(&self, id: HostId) -> Peer {
+        let Hop { name, address, .. } = self.hop(id);
+        Peer { id, name, address, route: None }
     }
 
     pub(crate) fn name_of(&self, host: HostId) -> &str {

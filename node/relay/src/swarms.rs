@@ -1,10 +1,11 @@
 //! Each push's trackers, one for each zone, and the carrying of their introductions.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use covey_chunking::Shape;
+use covey_job::tree::MASTER;
 use covey_job::wire::{Down, FromEnd, ToEnd};
-use covey_job::{HostId, JobId, Key, TICKET_PURPOSE, Ticket, plain_text};
+use covey_job::{HostId, JobId, Key, TICKET_PURPOSE, Ticket, UnixMs, plain_text};
 use covey_swarm::{Introduction, Span, Tracker};
 
 use crate::bridges::{Bridge, Feeder};
@@ -15,6 +16,8 @@ pub(crate) struct Swarm {
     /// By zone, as are the bridges.
     pub(crate) areas: BTreeMap<usize, Area>,
     pub(crate) bridges: BTreeMap<usize, Bridge>,
+    /// Relays whose bridges have failed, each with when it may be tried again.
+    pub(crate) passed_over: BTreeMap<HostId, UnixMs>,
     /// The daemon at which the source's routes start.
     pub(crate) source_at: Option<HostId>,
     /// The source's key, and what it sends.
@@ -101,7 +104,12 @@ impl Tree {
             }
             FromEnd::BridgeLost { host, error } => {
                 let bridge = swarm.bridges.values_mut().find(|bridge| bridge.relay == host)?;
-                bridge.handle_lost(from, plain_text(&error));
+                tracing::debug!(%job, "lost a bridge's supply: {}", plain_text(&error));
+                bridge.handle_lost(from);
+            }
+            FromEnd::Alive => {
+                let own = swarm.bridges.values_mut().find(|it| Some(it.relay) == bridge)?;
+                own.heard_at = covey_link::steady_ms();
             }
             _ => {}
         }
@@ -115,15 +123,21 @@ impl Tree {
     }
 
     pub(crate) fn handle_starved(&mut self, job: JobId, host: HostId, done_bytes: u64) {
-        let Some(zone) = self.zone_in_swarm(job, host) else { return };
-        match self.broken_supply(job, zone) {
-            Some(error) => self.notices.push_back(Notice::CutOff { host, job, error }),
-            None => self.track(job, zone, |tracker| tracker.handle_starved(host.0, done_bytes)),
+        if let Some(zone) = self.zone_in_swarm(job, host) {
+            self.track(job, zone, |tracker| tracker.handle_starved(host.0, done_bytes));
         }
     }
 
     /// After a change of the topology, which numbers the zones anew.
     pub(crate) fn regroup_swarm(&mut self, job: JobId) {
+        let bridges = self.swarms.get(&job).into_iter().flat_map(|swarm| swarm.bridges.values());
+        let mut taken = BTreeSet::new();
+        let is_unfit = |&relay: &HostId| {
+            !(relay == MASTER || self.is_relay(relay)) || !taken.insert(self.zone_of(relay))
+        };
+        for relay in Vec::from_iter(bridges.map(|bridge| bridge.relay).filter(is_unfit)) {
+            self.stop_bridge(job, relay);
+        }
         let Some(mut swarm) = self.swarms.remove(&job) else { return };
         let place = |bridge: Bridge| Some((self.zone_of(bridge.relay)?, bridge));
         swarm.bridges =

@@ -122,11 +122,12 @@ impl World<'_> {
             HostId(host),
             spec,
         );
-        let is_late = by_ms.is_some_and(|by_ms| agent.clock.at_least(now_ms) > by_ms)
-            && self.scenario.defect != Some(Defect::LateGrantsAreTaken);
+        let is_late = by_ms.is_some_and(|by_ms| agent.clock.at_least(now_ms) > by_ms);
+        let forgets = self.scenario.defect == Some(Defect::DenialsAreForgotten);
         match (agent.stage(job), self.scenario.task) {
             (Some(Stage::Recorded), _) => self.report(host, job, Status::Lost),
             (Some(_), _) => {}
+            (None, _) if checked.is_err() && forgets => self.report(host, job, Status::Denied),
             (None, _) if checked.is_err() => self.finish(host, job, Status::Denied),
             (None, None) => {
                 agent.started.push(job);

@@ -63,7 +63,7 @@ pub enum Fault {
 pub enum Defect {
     JournalIsLost,
     MasterRecordsRepeats,
-    LateGrantsAreTaken,
+    DenialsAreForgotten,
     HostsDoNotRedial,
 }
 

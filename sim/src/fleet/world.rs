@@ -145,13 +145,10 @@ impl<'a> World<'a> {
         self.pass(faults.iter().map(|it| it.2.end).max().unwrap_or_default() + SETTLES_IN);
         self.check(first, &targets)?;
         outcome.job_time = self.master.last_result_at - began;
-        if !faults.is_empty() {
-            let second = self.submit(&targets);
-            self.pass(SETTLES_IN);
-            let failed =
-                targets.iter().find(|&&it| self.master.statuses(second, it) != [Status::Ok]);
-            failed.map_or(Ok(()), |&host| Err(Broken::Completion(host)))?;
-        }
+        let last = if faults.is_empty() { first } else { self.submit(&targets) };
+        self.pass(SETTLES_IN);
+        let failed = targets.iter().find(|&&it| self.master.statuses(last, it) != [Status::Ok]);
+        failed.map_or(Ok(()), |&host| Err(Broken::Completion(host)))?;
         Ok(outcome)
     }
 

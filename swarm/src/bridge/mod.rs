@@ -64,6 +64,10 @@ pub struct Bridge {
     supply: Option<Supply>,
     /// When each taker last showed that it is at work.
     heard_at: BTreeMap<LinkId, Time>,
+    /// The links that are writing an answer. News that a taker has not asked for shows nothing.
+    answering: BTreeSet<LinkId>,
+    /// It has had takers, and has none now.
+    is_deserted: bool,
     now: Time,
     look_again_at: Option<Time>,
 }
@@ -90,6 +94,8 @@ impl Bridge {
             frontier: 0,
             supply: None,
             heard_at: BTreeMap::new(),
+            answering: BTreeSet::new(),
+            is_deserted: false,
             now: Time::ZERO,
             look_again_at: None,
         }
@@ -175,8 +181,9 @@ impl Bridge {
         let prospects = self.active().flat_map(|(link, _)| self.prospects(link));
         let unfetched = prospects.filter(|&piece| !self.cache.covers(&(piece, Form::Any)));
         let from = unfetched.chain(self.wanted.first().map(|ask| ask.0)).min();
+        let next = if self.is_deserted { self.span.piece_count } else { self.frontier };
         let (reach, supply) =
-            (ToFeeder::Reach { from: from.unwrap_or(self.frontier), until }, self.supply.as_mut()?);
+            (ToFeeder::Reach { from: from.unwrap_or(next), until }, self.supply.as_mut()?);
         (supply.is_stale, supply.told_until) = (false, until);
         (supply.told.replace(reach.clone()).as_ref() != Some(&reach)).then_some(reach)
     }
@@ -244,6 +251,7 @@ impl Bridge {
 impl Serve for Bridge {
     fn handle_taker(&mut self, now: Time, link: LinkId, kind: TakerKind) {
         self.heard_at.insert(link, now);
+        self.is_deserted = false;
         self.seed.handle_taker(now, link, kind);
     }
 
@@ -263,12 +271,16 @@ impl Serve for Bridge {
     }
 
     fn handle_sent(&mut self, now: Time, link: LinkId) {
-        self.heard_at.entry(link).and_modify(|at| *at = now);
+        if self.answering.remove(&link) {
+            self.heard_at.insert(link, now);
+        }
         self.seed.handle_sent(now, link);
     }
 
     fn handle_closed(&mut self, link: LinkId) {
-        self.heard_at.remove(&link);
+        self.is_deserted |= self.heard_at.remove(&link).is_some() && self.heard_at.is_empty();
+        self.answering.remove(&link);
+        self.supply.iter_mut().for_each(|supply| supply.is_stale = true);
         self.seed.handle_closed(link);
         self.want_all();
     }
@@ -284,7 +296,10 @@ impl Serve for Bridge {
 
     fn poll_batch(&mut self) -> Option<(LinkId, Batch)> {
         let (link, batch) = self.seed.poll_batch_if(|it| self.cache.find(it).is_some())?;
-        self.heard_at.entry(link).and_modify(|at| *at = self.now.max(*at));
+        if batch.piece.is_some() {
+            self.answering.insert(link);
+            self.heard_at.entry(link).and_modify(|at| *at = self.now.max(*at));
+        }
         Some((link, batch))
     }
 }

@@ -77,6 +77,8 @@ fn a_silent_taker_is_waited_for_only_so_long() {
     while let Some(due) = rig.bridge.poll_timeout() {
         rig.now = due;
         rig.bridge.handle_timeout(due);
+        // Hashes that it is sent are no sign of life.
+        rig.bridge.handle_hashed(due.as_secs().min(60) as u32, SPAN.piece_count);
         rig.settle();
     }
     assert_eq!((rig.now, rig.served.len()), (BRIDGE_PATIENCE, 10));

@@ -40,7 +40,7 @@ impl Topology {
                 match (then.settings.get(key), now.settings.get(key)) {
                     (Some(then), Some(now)) if then != now => say(format!("{key} {then} → {now}")),
                     (None, Some(now)) => say(format!("{key} {now}")),
-                    (Some(then), None) => say(format!("{key} {then} → the default")),
+                    (Some(then), None) => say(format!("{key} {then} → unset")),
                     _ => {}
                 }
             }

@@ -48,6 +48,7 @@ pub(crate) struct Assignment {
     pub(crate) exec: Exec,
     pub(crate) run_as: Option<String>,
     pub(crate) workdir: Option<PathBuf>,
+    pub(crate) policy: covey_dispatch::Policy,
     pub(crate) limit_ms: Option<u64>,
     pub(crate) lost_after_ms: u64,
     pub(crate) segment_bytes: u64,

@@ -1,12 +1,13 @@
 //! Fetches a job's script from the master, into a folder that lasts as long as the task.
 
 use std::fs::{File, Permissions};
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use covey_job::Script;
+use covey_job::danger::MAX_SCRIPT_BYTES;
 use covey_job::wire::{Input, InputEnd, Supply, Want};
 use tempfile::TempDir;
 
@@ -14,6 +15,14 @@ use crate::os::{self, Account};
 
 /// Every user can reach these, as the data folder need not let them. The last is that folder.
 const PLACES: [&str; 5] = ["/tmp", "/var/tmp", "/dev/shm", "/run", "."];
+
+/// As much as rules are checked against.
+pub(super) fn head(path: &Path) -> anyhow::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let read =
+        File::open(path).and_then(|it| it.take(MAX_SCRIPT_BYTES as u64).read_to_end(&mut bytes));
+    read.map(|_| bytes).context("cannot check the script")
+}
 
 pub(super) struct Fetch<'a> {
     script: &'a Script,

@@ -13,7 +13,7 @@ use super::agent::{Agent, Heard};
 use super::capture::Capture;
 use super::launch;
 use super::protocol::{Assignment, Order, Report};
-use super::script::Fetch;
+use super::script::{self, Fetch};
 use super::stdin::Stdin;
 use crate::os::{self, Account, Exit, Stop};
 
@@ -78,6 +78,9 @@ impl Task<'_> {
             Program::Shell(_) | Program::Argv(_) => None,
         }
         .unzip();
+        let text = script.as_deref().map(script::head).transpose().map_err(failed)?;
+        let checked = assignment.policy.check_command(&assignment.exec, &text.unwrap_or_default());
+        checked.map_err(|denial| Outcome::not_ok(Status::Denied, denial))?;
         let (child, cgroups) =
             launch::start(assignment, account, &script.unwrap_or_default()).map_err(failed)?;
         let attached = self.capture.attach(child.outputs);

@@ -118,6 +118,7 @@ impl Tasks {
             Task::Push(Push { from, source, filter, placing, bytes_per_second, .. })
                 if is_mine(from) =>
             {
+                self.check_user(&from.user)?;
                 let origin = Origin {
                     actor: self.actor(&from.user),
                     path: self.expand(job, source)?,
@@ -136,6 +137,7 @@ impl Tasks {
                 ))
             }
             Task::Pull(Pull { to, dest, .. }) if is_mine(to) => {
+                self.check_user(&to.user)?;
                 tracing::info!(job = %id, "collecting into {dest:?}");
                 let collect = CollectJob {
                     id,

@@ -80,6 +80,7 @@ impl Tasks {
             exec,
             run_as: job.run_as.clone(),
             workdir: self.workdir.clone(),
+            policy: self.policy.clone(),
             limit_ms: job.limit_ms,
             lost_after_ms: job.lost_after_ms,
             segment_bytes: self.spool_limits.segment_bytes(),

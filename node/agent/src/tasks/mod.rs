@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
-use covey_dispatch::MasterClock;
+use covey_dispatch::{MasterClock, Policy};
 use covey_job::wire::{Contact, Down, Hello, Up, encode};
 use covey_job::{
     CheckedJob, GRANT_PURPOSE, Grant, HostId, JobId, Outcome, PathTemplate, PathVariables, Refusal,
@@ -46,6 +46,7 @@ pub(crate) struct Tasks {
     boot: String,
     data: PathBuf,
     workdir: Option<PathBuf>,
+    policy: Policy,
     reach: Reach,
     journal: Journal,
     uplink: Option<Uplink>,
@@ -82,6 +83,7 @@ impl Tasks {
         Config {
             data,
             workdir,
+            policy,
             spool: spool_limits,
             bytes_per_second,
             staging_keep,
@@ -128,6 +130,7 @@ impl Tasks {
             ip: String::new(),
             zone: String::new(),
             workdir,
+            policy,
             reach,
             journal,
             uplink: None,
@@ -292,6 +295,7 @@ impl Tasks {
             // It is running, or its result is on its way.
             Some(Stage::Receiving | Stage::Running(_) | Stage::Ended(_)) => return None,
             Some(Stage::Recorded) => {
+                self.raise_alarm(id, "refused a job that this host has already run".into());
                 return Some(Outcome::not_ok(Status::Lost, "this host has already run the job"));
             }
             Some(Stage::Abandoned) | None => {}
@@ -299,7 +303,6 @@ impl Tasks {
         let job = match self.check(id, spec, grant) {
             Ok(job) => job,
             Err(error) => {
-                tracing::warn!(job = %id, "refused the grant: {error:#}");
                 let outcome =
                     Outcome::not_ok(Status::Denied, format!("refused the grant: {error:#}"));
                 if !matches!(error.downcast_ref(), Some(Refusal::Expired(_))) {
@@ -313,8 +316,13 @@ impl Tasks {
         let started = match &job.task {
             Task::Ping => return Some(Outcome::ok()),
             Task::Pull(_) if self.pulled.contains_key(&id) => return None,
+            _ if let Err(denial) = self.check_user(&job.run_as) => {
+                self.finish(id, Outcome::not_ok(Status::Denied, denial.to_string()));
+                return None;
+            }
             _ if self.journal.is_forgotten(id) => {
                 let error = "the job is older than this host's journal, so it may have run before";
+                self.raise_alarm(id, error.into());
                 return Some(Outcome::not_ok(Status::Lost, error));
             }
             // Its last supervisor, which never started it, is still being let go.
@@ -341,9 +349,27 @@ impl Tasks {
 
     fn check(&mut self, id: JobId, spec: &[u8], grant: &[u8]) -> anyhow::Result<CheckedJob> {
         let (job, epoch) =
-            check_grant(&self.identity, (self.id, self.journal.epoch()), id, spec, grant)?;
+            check_grant(&self.identity, (self.id, self.journal.epoch()), id, spec, grant)
+                .inspect_err(|error| {
+                    self.raise_alarm(id, format!("refused the grant: {error:#}"))
+                })?;
         self.journal.raise_epoch(epoch);
         Ok(job)
+    }
+
+    /// With no name, it is the agent's own user.
+    fn check_user(&self, name: &Option<String>) -> anyhow::Result<()> {
+        let name = match name {
+            _ if !self.policy.limits_users() => return Ok(()),
+            Some(name) => name.clone(),
+            None => os::Account::find(None)?.name,
+        };
+        self.policy.check_user(&name).map_err(anyhow::Error::msg)
+    }
+
+    fn raise_alarm(&mut self, job: JobId, reason: String) {
+        tracing::warn!(%job, "{reason}");
+        self.send(Up::Alarm { job, reason: covey_job::plain_text(&reason) });
     }
 
     /// Puts this host's values in place of a path's macros.

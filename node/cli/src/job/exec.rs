@@ -41,6 +41,7 @@ pub(crate) async fn exec(flags: &ClientFlags, args: ExecArgs) -> anyhow::Result<
         cpus: exec.cpus,
         memory_bytes: exec.memory,
         priority: exec.priority,
+        allow_dangerous: exec.allow_dangerous,
         ..request(JobKind::Exec, selection)?
     };
     // JSON has no way to carry these.

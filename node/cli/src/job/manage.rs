@@ -1,6 +1,6 @@
 //! `covey job`: what has run, and what is running.
 
-use covey_api::{Affected, Client, EventsRequest, JobInfo, JobKind, Page};
+use covey_api::{Affected, Client, EventsRequest, JobInfo, JobKind, Page, Pending};
 use covey_hosts::Selection;
 use covey_job::{Event, JobId, SelectionFlags};
 
@@ -53,6 +53,12 @@ pub(crate) enum JobCommand {
     /// Start the next wave of a job that has paused
     #[command(after_help = "Example:\n  covey job continue 1a0c2f9e41b7d305")]
     Continue(OneJob),
+    /// List the jobs and changes that wait for a second person
+    #[command(after_help = "Example:\n  covey job pending")]
+    Pending(Format),
+    /// Let another user's job start, or their change take effect
+    #[command(after_help = "Example:\n  covey job approve 1a0c2f9e41b7d305")]
+    Approve(OneJob),
     /// Stop a job
     #[command(after_help = "Example:\n  covey job cancel 1a0c2f9e41b7d305")]
     Cancel(OneJob),
@@ -92,6 +98,14 @@ pub(crate) async fn manage(flags: &ClientFlags, command: JobCommand) -> anyhow::
             let text =
                 format!("job {id} goes on, with {} left to start", host_count(waiting.hosts));
             format.print(&waiting, text)?;
+        }
+        JobCommand::Pending(format) => {
+            let page: Page<Pending> = client.get("/v1/approvals").await?;
+            page.items.iter().try_for_each(|it| format.print(it, describe_pending(it)))?;
+        }
+        JobCommand::Approve(OneJob { id, format }) => {
+            let approved: Pending = client.post(&format!("/v1/jobs/{id}/approve"), &()).await?;
+            format.print(&approved, format_args!("approved {}", describe_pending(&approved)))?;
         }
         JobCommand::Cancel(OneJob { id, format }) => {
             let stopped: Affected = client.post(&format!("/v1/jobs/{id}/cancel"), &()).await?;
@@ -212,9 +226,20 @@ async fn replay(
     }
 }
 
+/// Nothing is cut short or left out: an approver must see all that would happen.
+fn describe_pending(Pending { id, user, created, hosts, request }: &Pending) -> String {
+    let hosts = hosts.as_ref().map_or(String::new(), |set| format!(", on {set}"));
+    let show = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+    format!(
+        "{id}, by {user} at {created}{hosts}: {}",
+        String::from_iter(request.to_string().chars().map(show))
+    )
+}
+
 fn state(job: &JobInfo) -> &'static str {
     match job.summary {
         Some(_) => "ended",
+        None if job.awaits_approval => "awaits approval",
         None if job.paused => "paused",
         None => "running",
     }

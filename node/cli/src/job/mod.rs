@@ -265,6 +265,14 @@ async fn read_answer() -> Option<bool> {
 }
 
 fn report(submitted: &Submitted, job: &JobFlags) {
+    submitted.warnings.iter().for_each(|warning| note(format_args!("covey: warning: {warning}")));
+    match (submitted.awaits_approval, submitted.id) {
+        (true, Some(id)) => {
+            note(format_args!("covey: waiting for a second person: covey job approve {id}"))
+        }
+        (true, None) => note("covey: it would wait for a second person's approval"),
+        (false, _) => {}
+    }
     if let Some(set) = &submitted.offline {
         note(format_args!("covey: leaving out offline hosts: {set}"));
     }

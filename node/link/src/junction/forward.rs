@@ -10,7 +10,7 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use super::{Door, Junction, Upward};
 use crate::knock::{Answer, Hop, Knock, PERMIT_PURPOSE, Permit};
 use crate::socket::{Socket, promptly};
-use crate::{MASTER, frame, unix_ms};
+use crate::{Bucket, MASTER, frame, unix_ms};
 
 const BUFFER_BYTES: usize = 64 << 10;
 /// Once one way has ended, the other has this long to.
@@ -86,6 +86,8 @@ impl Junction {
         let known = upward
             .filter(|it| it.node() == *node)
             .or_else(|| self.border(*node).map(Upward::Border));
+        let is_capped = self.state().buckets.get(node).is_some_and(|it| it.rate() != Bucket::FREE);
+        ensure!(known.is_some() || !is_capped, "the border from {} to {name} is closed", here.name);
         let way =
             known.unwrap_or(Upward::Address { node: *node, address: address.clone(), proxy: None });
         let mut socket = way.open(&knock).await.map_err(|error| match error.kind() {

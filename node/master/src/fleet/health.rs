@@ -85,7 +85,7 @@ impl Fleet {
         let relays = covey_hosts::fold(zone.relays.iter().map(|relay| relay.name.as_str()));
         let parent = &topology.zones()[zone.parent?].name;
         Some(format!(
-            "the hop from {parent} to {} is broken: no relay of {relays} is online",
+            "the hop from {parent} to {} is broken: none of its relays ({relays}) is online",
             zone.name
         ))
     }

@@ -5,21 +5,25 @@ use std::net::IpAddr;
 use std::ops::Bound;
 
 use covey_api::{Affected, Group, HostInfo, HostSearch, LabelRequest, Page};
+use covey_dispatch::Scope;
 use covey_dispatch::topology::Seat;
 use covey_hosts::{Host, HostSet, ROOT_ZONE, SelectError, Selection, check_name};
 use covey_job::tree::MASTER;
 use covey_job::wire::{Contact, Down, Hello};
 use covey_job::{HostId, JobId, Key, Status};
-use covey_link::steady_ms;
+use covey_link::{steady_ms, unix_ms};
 use covey_relay::Member;
 
-use super::{Failure, Fleet, random_u64};
-use crate::store::{GROUPS, HOSTS, HostRecord, JOBS, RESULTS, WAVES};
+use super::{Caller, Failure, Fleet, random_u64};
+use crate::store::{GROUPS, HOSTS, HostRecord, JOBS, JobRecord, RESULTS, WAVES};
 
 /// The label by which swarms keep neighbours close.
 const RACK: &str = "rack";
 const MAX_PAGE: usize = 10_000;
 const MAX_FACTS: usize = 64;
+
+/// Someone who sees only what their rights show.
+pub(super) type Viewer<'a> = (&'a Caller, &'a Scope<'a>);
 
 impl Fleet {
     pub(super) fn load_hosts(&mut self) -> anyhow::Result<()> {
@@ -31,23 +35,38 @@ impl Fleet {
     }
 
     /// How many hosts there are, how many are online, and how many jobs are running.
-    pub(crate) fn counts(&self) -> (usize, usize, usize) {
-        (self.hosts.len(), self.tree.online_count(), self.jobs.len())
+    pub(crate) fn counts(&self, caller: &Caller) -> (usize, usize, usize) {
+        let jobs = self.jobs.values().filter(|job| caller.owns(&job.record.user)).count();
+        match self.scope(caller).visible() {
+            Some(seen) => {
+                (seen.len(), seen.iter().filter(|&&it| self.tree.is_online(it)).count(), jobs)
+            }
+            None => (self.hosts.len(), self.tree.online_count(), jobs),
+        }
     }
 
-    pub(crate) fn search_hosts(&self, search: &HostSearch) -> Result<Page<HostInfo>, Failure> {
+    pub(crate) fn search_hosts(
+        &self,
+        caller: &Caller,
+        search: &HostSearch,
+    ) -> Result<Page<HostInfo>, Failure> {
         let after = search.after.as_ref().map(|after| after.parse().map(HostId)).transpose();
         let after =
             after.map_err(|_| Failure::Invalid("after must be an earlier page's next".into()))?;
         let limit = search.limit.unwrap_or(MAX_PAGE).clamp(1, MAX_PAGE);
+        let scope = self.scope(caller);
         let (mut ids, limit) = match &search.selection {
             // Each request would pick anew, so a pick is never split into pages.
-            Some(selection) => (self.select(selection)?, selection.pick.unwrap_or(limit)),
+            Some(selection) => {
+                (self.select_for((caller, &scope), selection)?, selection.pick.unwrap_or(limit))
+            }
             None => {
                 let rest = self
                     .hosts
                     .range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
-                (rest.map(|(&id, _)| id).take(limit + 1).collect(), limit)
+                let is_seen =
+                    |id: &HostId| scope.visible().is_none_or(|visible| visible.contains(id));
+                (rest.map(|(&id, _)| id).filter(is_seen).take(limit + 1).collect(), limit)
             }
         };
         ids.retain(|&id| Some(id) > after);
@@ -58,7 +77,7 @@ impl Fleet {
         })
     }
 
-    pub(crate) fn label(&mut self, request: LabelRequest) -> Result<Affected, Failure> {
+    pub(super) fn label(&mut self, request: LabelRequest) -> Result<Affected, Failure> {
         check_labels(&request.labels)?;
         let ids = self.select(&Selection { hosts: vec![request.hosts], ..Selection::default() })?;
         for id in &ids {
@@ -70,19 +89,30 @@ impl Fleet {
         Ok(Affected { hosts: ids.len() })
     }
 
-    pub(crate) fn groups(&self) -> Vec<Group> {
-        let groups = self.inventory.groups.clone().into_iter();
-        groups.map(|(name, hosts)| Group { name, hosts }).collect()
+    /// Any but an admin gets the hosts that they can see, and not the set as it was written.
+    pub(crate) fn groups(&self, caller: &Caller) -> Vec<Group> {
+        let (groups, scope) = (self.inventory.groups.clone().into_iter(), self.scope(caller));
+        let show = |(name, hosts): (String, String)| {
+            if scope.visible().is_none() {
+                return Some(Group { name, hosts });
+            }
+            let selection = Selection { hosts: vec![hosts], ..Selection::default() };
+            Some(Group {
+                name,
+                hosts: self.fold(self.select_for((caller, &scope), &selection).ok()?)?,
+            })
+        };
+        groups.filter_map(show).collect()
     }
 
-    pub(crate) fn set_group(&mut self, group: Group) -> Result<Affected, Failure> {
+    pub(super) fn set_group(&mut self, group: Group) -> Result<Affected, Failure> {
         check_name("group name", &group.name).map_err(Failure::Invalid)?;
         group.hosts.parse::<HostSet>().map_err(|error| Failure::Invalid(error.to_string()))?;
         // It is tried in place, which is what shows a group that contains itself.
         let old = self.inventory.groups.insert(group.name.clone(), group.hosts.clone());
         let selection =
             Selection { hosts: vec![format!("@{}", group.name)], ..Selection::default() };
-        let hosts = match self.resolve(&selection) {
+        let hosts = match self.resolve(None, &selection) {
             Ok(hosts) => hosts.len(),
             Err(SelectError::Empty) => 0,
             Err(error) => {
@@ -95,7 +125,7 @@ impl Fleet {
         Ok(Affected { hosts })
     }
 
-    pub(crate) fn remove_group(&mut self, name: String) -> Result<Group, Failure> {
+    pub(super) fn remove_group(&mut self, name: String) -> Result<Group, Failure> {
         let missing = || Failure::NotFound(format!("there is no group named {name}"));
         let hosts = self.inventory.groups.remove(&name).ok_or_else(missing)?;
         self.staged.push(GROUPS.delete(blake3::hash(name.as_bytes())));
@@ -106,8 +136,23 @@ impl Fleet {
         self.inventory.named(name)
     }
 
-    pub(crate) fn select(&self, selection: &Selection) -> Result<Vec<HostId>, Failure> {
-        self.resolve(selection).map_err(|error| Failure::Invalid(error.to_string()))
+    /// For what only an admin can ask.
+    pub(super) fn select(&self, selection: &Selection) -> Result<Vec<HostId>, Failure> {
+        self.resolve(None, selection).map_err(|error| Failure::Invalid(error.to_string()))
+    }
+
+    pub(crate) fn select_for(
+        &self,
+        viewer: Viewer,
+        selection: &Selection,
+    ) -> Result<Vec<HostId>, Failure> {
+        if viewer.1.visible().is_some_and(BTreeSet::is_empty) {
+            return Err(Failure::Forbidden(format!(
+                "{} has no rights on any host",
+                viewer.0.name()
+            )));
+        }
+        self.resolve(Some(viewer), selection).map_err(|error| Failure::Invalid(error.to_string()))
     }
 
     pub(super) fn host_name(&self, id: HostId) -> &str {
@@ -208,7 +253,7 @@ impl Fleet {
         &mut self,
         id: HostId,
         contact: Contact,
-        facts: BTreeMap<String, String>,
+        mut facts: BTreeMap<String, String>,
     ) {
         if let Err(reason) = check_claims(&contact, &facts) {
             let parent = self.tree.roster().parent(id).unwrap_or(MASTER);
@@ -218,6 +263,10 @@ impl Fleet {
             let host = self.hosts.remove(&id).expect("it was just found");
             self.save_host(HostRecord { contact: Some(contact), ..host });
             self.brief_host(id);
+        }
+        if let Some(Ok(clock_ms)) = facts.remove("clock_ms").map(|text| text.parse::<i64>()) {
+            let skew = clock_ms.saturating_sub(unix_ms() as i64) / 1000;
+            facts.insert("clock_skew_seconds".into(), skew.to_string());
         }
         self.inventory.set_facts(id, facts);
     }
@@ -250,16 +299,32 @@ impl Fleet {
         Some(HostInfo { host: name, ip, zone, online, version, labels, facts })
     }
 
-    fn resolve(&self, selection: &Selection) -> Result<Vec<HostId>, SelectError> {
+    fn resolve(
+        &self,
+        viewer: Option<Viewer>,
+        selection: &Selection,
+    ) -> Result<Vec<HostId>, SelectError> {
         let history = |job: &str, status: &str| {
-            self.hosts_of_job(job, status).map_err(|error| format!("{error:#}"))
+            self.hosts_of_job(viewer.map(|it| it.0), job, status)
+                .map_err(|error| format!("{error:#}"))
         };
-        self.inventory.select(selection, &history, random_u64())
+        self.inventory.select_among(
+            viewer.and_then(|it| it.1.visible()),
+            selection,
+            &history,
+            random_u64(),
+        )
     }
 
-    fn hosts_of_job(&self, job: &str, status: &str) -> anyhow::Result<BTreeSet<HostId>> {
+    fn hosts_of_job(
+        &self,
+        caller: Option<&Caller>,
+        job: &str,
+        status: &str,
+    ) -> anyhow::Result<BTreeSet<HostId>> {
         let job: JobId = job.parse().map_err(anyhow::Error::msg)?;
-        anyhow::ensure!(self.state.get(JOBS, job)?.is_some(), "there is no job {job}");
+        let is_seen = |record: JobRecord| caller.is_none_or(|caller| caller.owns(&record.user));
+        anyhow::ensure!(self.state.get(JOBS, job)?.is_some_and(is_seen), "there is no job {job}");
         let mut hosts = BTreeSet::new();
         if status == "started" {
             for wave in self.state.rows_of(WAVES, job, HostId(0)) {

@@ -117,7 +117,7 @@ impl Fleet {
         id: JobId,
         caller: &Caller,
     ) -> Result<Option<(u64, watch::Receiver<u64>)>, Failure> {
-        if self.jobs.get(&id).is_some_and(|job| job.record.user != caller.name) {
+        if self.jobs.get(&id).is_some_and(|job| job.record.user != caller.name()) {
             return Err(Failure::Forbidden(format!("another user gives job {id} its input")));
         }
         Ok(self.open_stdin(id).map(|stdin| {

@@ -18,7 +18,7 @@ use super::input::Supplies;
 use super::output::LiveTails;
 use super::transfer::Transfer;
 use super::{Fleet, steady_ms};
-use crate::store::{JOBS, JobRecord, Plan, RESULTS, RETURNED, UNFINISHED, WAVES, Wave};
+use crate::store::{Approval, JOBS, JobRecord, Plan, RESULTS, RETURNED, UNFINISHED, WAVES, Wave};
 
 /// An agent that has lost its link may wait this long before it tries to connect.
 pub(super) const RECONNECT_MS: u64 = 10_000;
@@ -31,6 +31,8 @@ pub(super) struct Job {
     pub(super) spec: ByteBuf,
     pub(super) rollout: Rollout,
     pub(super) counts: Summary,
+    /// The most hosts that can be running together.
+    pub(super) at_once: u32,
     /// Changes when more results are durable or a pause begins, and closes when the summary is durable.
     pub(super) recorded: watch::Sender<Option<Paused>>,
     paused: Option<Paused>,
@@ -204,6 +206,7 @@ impl Fleet {
         let (id, absent) = (record.id, BTreeSet::from_iter(plan.absent));
         let hosts = plan.hosts.into_iter().map(|host| (host, !absent.contains(&host)));
         let mut job = Job {
+            at_once: plan.pace.fanout.unwrap_or(u32::MAX),
             rollout: Rollout::new(created_ms, record.patience, plan.pace, hosts),
             spec: plan.spec,
             counts: Summary::default(),
@@ -230,7 +233,7 @@ impl Fleet {
             }
             Task::Ping | Task::Pull(_) | Task::Unknown => {}
         }
-        if job.transfer.as_ref().is_some_and(Transfer::awaits_shape) {
+        if !job.is_ready() {
             job.rollout.await_ready();
         }
         self.jobs.entry(id).or_insert(job)
@@ -301,6 +304,14 @@ impl Fleet {
 }
 
 impl Job {
+    pub(super) fn awaits_approval(&self) -> bool {
+        self.record.approval == Some(Approval::Awaited)
+    }
+
+    pub(super) fn is_ready(&self) -> bool {
+        !self.awaits_approval() && !self.transfer.as_ref().is_some_and(Transfer::awaits_shape)
+    }
+
     pub(super) fn count(&mut self, host: HostId, status: Status) {
         self.counts.add(status);
         if let Some(push) = self.transfer.as_mut().filter(|it| !it.is_pull && status == Status::Ok)

@@ -1,5 +1,6 @@
 //! How other tasks ask the fleet for things.
 
+use covey_job::JobId;
 use tokio::sync::{mpsc, oneshot};
 
 use super::{Call, Fleet};
@@ -15,6 +16,18 @@ pub(crate) enum Failure {
     Conflict(String),
     #[error("{0}")]
     Forbidden(String),
+    /// No one that the fleet knows has asked.
+    #[error("{0}")]
+    Stranger(String),
+    /// It is another user's, and must look like one that does not exist.
+    #[error("there is no job {0}")]
+    Hidden(JobId),
+    #[error("{0}")]
+    OverQuota(String),
+    #[error("{0}")]
+    TooFast(String),
+    #[error("the change waits for a second person: covey job approve {0}")]
+    Pending(JobId),
     #[error("{0}")]
     Busy(String),
     #[error("the master is stopping")]

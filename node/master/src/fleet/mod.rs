@@ -4,43 +4,52 @@
 //! reply, a grant, an acknowledgement) waits for the commit. One commit is in flight at a time, and
 //! all that is staged meanwhile shares the next.
 
+mod approvals;
+mod audit;
 mod health;
 mod hosts;
 mod input;
 mod jobs;
 mod mailbox;
 mod output;
+mod permit;
 mod plan;
 mod results;
 mod submit;
 mod tokens;
 mod transfer;
+mod users;
 mod zones;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
+use covey_api::Rules;
 use covey_dispatch::Heard;
 use covey_hosts::Inventory;
+use covey_job::danger::Guard;
 use covey_job::wire::Up;
 use covey_job::{HostId, JobId, UnixMs};
 use covey_link::{Authority, Identity, steady_ms};
 use covey_relay::{LinkEvent, Notice, Tree};
 use futures_util::future::{Fuse, FusedFuture, FutureExt};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
+use self::audit::Audit;
 use self::health::Echoes;
 use self::jobs::Job;
 pub(crate) use self::jobs::{News, Watch};
 pub(crate) use self::mailbox::{Failure, Mailbox};
 pub(crate) use self::output::Answers;
 use self::output::Reads;
-pub(crate) use self::submit::Caller;
+pub(crate) use self::users::{Caller, Directory};
 pub(crate) use self::zones::Zones;
 use crate::files::Files;
 use crate::raft::Replica;
-use crate::store::{Change, Charter, HostRecord, State, Submission, Tails, TokenRecord};
+use crate::store::{
+    Change, Charter, HostRecord, ProposalRecord, State, Submission, Tails, TokenRecord,
+};
 
 pub(crate) type Call = Box<dyn FnOnce(&mut Fleet) + Send>;
 
@@ -66,6 +75,12 @@ pub(crate) struct Fleet {
     started_ms: UnixMs,
     reads: Reads,
     tokens: HashMap<blake3::Hash, TokenRecord>,
+    directory: watch::Sender<Directory>,
+    rules: Rules,
+    /// The rules for dangerous commands, ready for use.
+    guard: Guard,
+    proposals: BTreeMap<JobId, ProposalRecord>,
+    audit: Audit,
     /// The jobs whose end is not yet durable.
     jobs: BTreeMap<JobId, Job>,
     last_job: Option<JobId>,
@@ -103,6 +118,11 @@ impl Fleet {
             inventory: Inventory::default(),
             hosts: BTreeMap::new(),
             tokens: HashMap::new(),
+            directory: watch::Sender::default(),
+            rules: Rules::default(),
+            guard: Guard::default(),
+            proposals: BTreeMap::new(),
+            audit: Audit::default(),
             jobs: BTreeMap::new(),
             last_job: None,
             submissions: HashMap::new(),
@@ -113,6 +133,8 @@ impl Fleet {
         fleet.index_zones();
         fleet.load_hosts()?;
         fleet.load_tokens()?;
+        fleet.load_audit()?;
+        fleet.load_rules()?;
         fleet.load_jobs()?;
         Ok(fleet)
     }
@@ -193,6 +215,7 @@ impl Fleet {
             Up::Chunk { id, chunk } => self.reads.handle_chunk(host, id, chunk),
             Up::Want { job, want } => self.handle_want(job, host, want),
             Up::Result { job, outcome } => self.handle_result(job, host, outcome),
+            Up::Alarm { job, reason } => self.raise_alarm(host, Some(job), &reason),
             Up::Echo { id, has_quic } => self.handle_echo(host, id, has_quic),
             _ => {}
         }

@@ -10,7 +10,8 @@ use covey_job::{
     Runner, Script, Share, Task, split_host,
 };
 
-use super::{Caller, Fleet};
+use super::Fleet;
+use super::hosts::Viewer;
 use crate::files::{self, Files};
 
 const MAX_CPUS: f64 = 1e6;
@@ -20,7 +21,7 @@ impl Fleet {
     /// `at_once` is the most hosts that can be running together.
     pub(super) fn plan(
         &self,
-        caller: &Caller,
+        viewer: Viewer,
         request: &JobRequest,
         at_once: u32,
     ) -> Result<Task, String> {
@@ -42,13 +43,14 @@ impl Fleet {
         };
         match (request.kind, request.source.as_deref().zip(request.dest.as_deref())) {
             (JobKind::Ping, _) => Ok(Task::Ping),
-            (JobKind::Exec, _) => exec(&self.files, request, at_once).map(Task::Exec),
+            (JobKind::Exec, _) => exec(&self.files, request, at_once)
+                .map(|exec| Task::Exec(Exec { rules: self.guard.rules(), ..exec })),
             (JobKind::Push | JobKind::Pull, None) => {
                 Err("a push or a pull needs a source and a dest".into())
             }
             (JobKind::Push, Some((source, dest))) => {
                 let (from, source) = self.end(
-                    caller,
+                    viewer,
                     source,
                     request.source_user.as_ref().or(request.run_as.as_ref()),
                 )?;
@@ -80,7 +82,7 @@ impl Fleet {
                 }))
             }
             (JobKind::Pull, Some((source, dest))) => {
-                let (to, dest) = self.end(caller, dest, request.run_as.as_ref())?;
+                let (to, dest) = self.end(viewer, dest, request.run_as.as_ref())?;
                 let (source, dest) = (on_targets(source)?, Pull::dest_for_each(dest)?);
                 Ok(Task::Pull(Pull { source, filter, to, dest, bytes_per_second }))
             }
@@ -112,16 +114,18 @@ impl Fleet {
     /// Who is at the other end of a transfer, and the path there.
     fn end<'a>(
         &self,
-        caller: &Caller,
+        viewer: Viewer,
         place: &'a str,
         user: Option<&String>,
     ) -> Result<(End, &'a str), String> {
         let (Some(name), path) = split_host(place) else {
-            return Ok((End { key: Key::new(caller.key.0), host: None, user: None }, place));
+            let key =
+                viewer.0.key.ok_or("with a bearer token, both ends of a transfer must be hosts")?;
+            return Ok((End { key: Key::new(key.0), host: None, user: None }, place));
         };
         let hint = |error| format!("{error}; if {place:?} is a local path, write ./ before it");
         let host = self
-            .select(&Selection { hosts: vec![name.into()], ..Selection::default() })
+            .select_for(viewer, &Selection { hosts: vec![name.into()], ..Selection::default() })
             .map_err(hint)?[0];
         Ok((End { key: self.hosts[&host].key, host: Some(host), user: user.cloned() }, path))
     }
@@ -158,6 +162,8 @@ fn exec(files: &Files, request: &JobRequest, at_once: u32) -> Result<Exec, Strin
             priority: request.priority.unwrap_or_default(),
         },
         share: Share::among(at_once),
+        rules: Vec::new(),
+        allow_dangerous: request.allow_dangerous,
     };
     exec.check().map(|()| exec)
 }
@@ -171,7 +177,7 @@ fn script(files: &Files, ScriptName { id, name, .. }: &ScriptName) -> Result<Scr
 }
 
 pub(super) fn describe(task: &Task, request: &JobRequest) -> String {
-    let text = match task {
+    match task {
         Task::Exec(Exec { program, .. }) => match program {
             Program::Shell(command) => format!("exec {command}"),
             Program::Argv(words) => format!("exec --argv {}", words.join(" ")),
@@ -182,7 +188,10 @@ pub(super) fn describe(task: &Task, request: &JobRequest) -> String {
         Task::Push(_) => format!("push {}", transfer_words(request)),
         Task::Pull(_) => format!("pull {}", transfer_words(request)),
         Task::Ping | Task::Unknown => "ping".into(),
-    };
+    }
+}
+
+pub(super) fn shorten(text: &str) -> String {
     match text.char_indices().nth(MAX_DESCRIPTION_CHARS) {
         Some((end, _)) => format!("{}…", &text[..end]),
         None => text.trim_end().into(),

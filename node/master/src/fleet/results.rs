@@ -44,6 +44,15 @@ impl Fleet {
         {
             *error = format!("{error}; {hop}");
         }
+        if outcome.status == Status::Denied {
+            let actor = format!("host {}", self.host_name(host));
+            self.audit_noise(
+                &actor,
+                "refusal",
+                Some(id),
+                outcome.error.as_deref().unwrap_or_default(),
+            );
+        }
         let (status, result) = (outcome.status, self.result_of(host, outcome, took_ms));
         let Some(job) = self.jobs.get_mut(&id) else { return };
         self.staged.push(RESULTS.put((id, job.counts.total()), &ResultRecord { id: host, result }));

@@ -4,11 +4,15 @@ use covey_api::{JobKind, JobRequest, Submitted};
 use covey_dispatch::Patience;
 use covey_hosts::{Selection, natural_key};
 use covey_job::wire::InputEnd;
-use covey_job::{HostId, JobId, JobSpec, Task};
-use covey_link::{PublicKey, frame, unix_ms};
+use covey_job::{HostId, JobId, JobSpec, Program, Task, is_user_name};
+use covey_link::{frame, unix_ms};
 
-use super::{Failure, Fleet, plan, random_u64, to_ms};
-use crate::store::{JOBS, JobRecord, Plan, REQUESTS, SUBMISSIONS, Submission, UNFINISHED};
+use super::hosts::Viewer;
+use super::permit::ability_for;
+use super::{Caller, Failure, Fleet, plan, random_u64, to_ms};
+use crate::store::{
+    Approval, JOBS, JobRecord, Plan, REQUESTS, SUBMISSIONS, Submission, UNFINISHED,
+};
 
 const DEFAULT_WAIT_MS: u64 = 15_000;
 const DEFAULT_LOST_AFTER_MS: u64 = 60_000;
@@ -16,16 +20,6 @@ const TRANSFER_LOST_AFTER_MS: u64 = 600_000;
 /// How many hosts one sink takes from at once. Each costs it a few threads and buffers.
 const DEFAULT_PULLS: u32 = 32;
 const MAX_PULLS: u32 = 256;
-const MAX_NAME_BYTES: usize = 255;
-
-/// The user behind a request.
-#[derive(Clone)]
-pub(crate) struct Caller {
-    pub(crate) name: String,
-    pub(crate) key: PublicKey,
-    /// The agent that it says it has come in by. Routes for its transfers start there.
-    pub(crate) via: Option<HostId>,
-}
 
 impl Fleet {
     pub(crate) fn submit(
@@ -34,7 +28,7 @@ impl Fleet {
         request: &JobRequest,
         key: Option<&[u8]>,
     ) -> Result<Submitted, Failure> {
-        let key = key.map(|key| blake3::hash(&[caller.name.as_bytes(), b"\0", key].concat()));
+        let key = key.map(|key| blake3::hash(&[caller.name().as_bytes(), b"\0", key].concat()));
         // Daylight saving between two tries, or another shell, does not make it another request.
         let essence =
             JobRequest { dry_run: false, utc_offset_seconds: 0, stdin: false, ..request.clone() };
@@ -56,22 +50,38 @@ impl Fleet {
         if request.kind == JobKind::Pull {
             pace.fanout = Some(pace.fanout.map_or(DEFAULT_PULLS, |fanout| fanout.min(MAX_PULLS)));
         }
-        let (mut hosts, offline) = self.targets(request)?;
+        // A revocation may have overtaken the request.
+        let (user, scope) = (self.live_user(caller.name())?, self.scope(caller));
+        let usual = ability_for(request.kind).and_then(|ability| scope.usual_user(ability));
+        let request = &JobRequest {
+            run_as: request.run_as.clone().or(usual.map(Into::into)),
+            ..request.clone()
+        };
+        let (mut hosts, offline) = self.targets((caller, &scope), request)?;
         let at_once = pace.fanout.unwrap_or(u32::MAX).min(hosts.len() as u32);
-        let task = self.plan(caller, request, at_once).map_err(Failure::Invalid)?;
+        let task = self.plan((caller, &scope), request, at_once).map_err(Failure::Invalid)?;
         if let Task::Pull(pull) = &task {
             self.check_apart(pull, &hosts, id).map_err(Failure::Invalid)?;
         }
         let (spec, patience) = specify(request, task, id, now)?;
+        self.check_rights(caller.name(), &scope, &spec, &hosts)?;
+        let warnings =
+            if let Task::Exec(exec) = &spec.task { self.check_dangers(exec)? } else { Vec::new() };
+        self.check_quota(&user, at_once)?;
+        let is_large = self.rules.approve_above.is_some_and(|most| hosts.len() > most as usize);
+        let awaits_approval =
+            request.kind != JobKind::Ping && (is_large || user.limits.needs_approval);
         let input_bytes = request
             .stdin_of
-            .map(|old| self.reuse_input(old, (!request.dry_run).then_some(id)))
+            .map(|old| self.reuse_input(caller, old, (!request.dry_run).then_some(id)))
             .transpose()?;
-        let absent =
+        let mut absent =
             Vec::from_iter(hosts.iter().copied().filter(|&host| !self.tree.is_online(host)));
         let answer = Submitted {
             absent: self.fold(absent.iter().copied()),
             repeat: false,
+            awaits_approval,
+            warnings,
             id: (!request.dry_run).then_some(id),
             hosts: hosts.len() as u32,
             set: self.fold(hosts.iter().copied().take_while(|_| request.dry_run)),
@@ -89,14 +99,24 @@ impl Fleet {
         }
         let JobRequest { kind, source, dest, run_as, rehearse, .. } = request;
         let command =
-            blake3::hash(&frame::encode(&(&caller.name, kind, source, dest, run_as, rehearse)));
+            blake3::hash(&frame::encode(&(caller.name(), kind, source, dest, run_as, rehearse)));
         self.take_over(command, id, &hosts);
+        let description = plan::describe(&spec.task, request);
+        self.audit(
+            caller.name(),
+            "submit",
+            Some(id),
+            for_audit(request, &spec, &answer, &description),
+        );
+        // The wait for offline hosts begins with their turn, and so with the approval.
+        absent.retain(|_| !awaits_approval);
         let record = JobRecord {
+            approval: awaits_approval.then_some(Approval::Awaited),
             command: (*command.as_bytes()).into(),
             id,
             kind: request.kind,
-            description: plan::describe(&spec.task, request),
-            user: caller.name.clone(),
+            description: plan::shorten(&description),
+            user: user.name,
             created_ms: now,
             hosts: answer.hosts,
             patience,
@@ -105,7 +125,7 @@ impl Fleet {
             input_end: input_bytes.map(|_| InputEnd::Whole),
             summary: None,
         };
-        tracing::info!(job = %id, "{} submitted {:?} on {} hosts", caller.name, record.description, hosts.len());
+        tracing::info!(job = %id, "{} submitted {:?} on {} hosts", caller.name(), record.description, hosts.len());
         if pace.takes_turns() {
             hosts.sort_by_cached_key(|&host| natural_key(self.host_name(host)));
         }
@@ -122,8 +142,8 @@ impl Fleet {
     }
 
     /// Gives a new job, unless it is a dry run, the input of an old one. Says how large it is.
-    fn reuse_input(&self, old: JobId, new: Option<JobId>) -> Result<u64, Failure> {
-        let record = self.state.get(JOBS, old)?;
+    fn reuse_input(&self, caller: &Caller, old: JobId, new: Option<JobId>) -> Result<u64, Failure> {
+        let record = self.state.get(JOBS, old)?.filter(|record| caller.owns(&record.user));
         let record = record.ok_or_else(|| Failure::Invalid(format!("there is no job {old}")))?;
         let cannot =
             |why: &str| Failure::Invalid(format!("cannot use the input of job {old} again: {why}"));
@@ -148,11 +168,15 @@ impl Fleet {
     }
 
     /// The hosts to run on, and those left out for being offline.
-    fn targets(&self, request: &JobRequest) -> Result<(Vec<HostId>, Vec<HostId>), Failure> {
+    fn targets(
+        &self,
+        viewer: Viewer,
+        request: &JobRequest,
+    ) -> Result<(Vec<HostId>, Vec<HostId>), Failure> {
         let mut selection = request.selection();
         let pick = selection.pick.take_if(|&mut count| request.skip_offline && count > 0);
         let (mut hosts, offline): (Vec<_>, _) = self
-            .select(&selection)?
+            .select_for(viewer, &selection)?
             .into_iter()
             .partition(|&host| !request.skip_offline || self.tree.is_online(host));
         if let Some(count) = pick {
@@ -165,17 +189,32 @@ impl Fleet {
     }
 }
 
+/// The command comes last, since a long record is cut short.
+fn for_audit(
+    request: &JobRequest,
+    spec: &JobSpec,
+    answer: &Submitted,
+    description: &str,
+) -> String {
+    let selection = if request.all { "-a".into() } else { plan::shorten(&request.hosts.join(",")) };
+    let mut parts = vec![format!("on {} hosts ({selection})", answer.hosts)];
+    parts.extend(spec.run_as.iter().map(|user| format!("as {user}")));
+    parts.extend(request.allow_dangerous.then(|| "with --allow-dangerous".into()));
+    parts.extend(answer.warnings.iter().cloned());
+    if let Task::Exec(covey_job::Exec { program: Program::Script(script, _), .. }) = &spec.task {
+        parts.push(format!("script {}", blake3::Hash::from(*script.blake3)));
+    }
+    format!("{}: {description}", parts.join(", "))
+}
+
 fn specify(
     request: &JobRequest,
     task: Task,
     id: JobId,
     now: u64,
 ) -> Result<(JobSpec, Patience), Failure> {
-    let is_name = |name: &String| {
-        (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control)
-    };
     if let Some(name) =
-        request.run_as.iter().chain(&request.source_user).find(|name| !is_name(name))
+        request.run_as.iter().chain(&request.source_user).find(|name| !is_user_name(name))
     {
         return Err(Failure::Invalid(format!("{name:?} is not a user name")));
     }

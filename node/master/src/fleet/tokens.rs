@@ -7,7 +7,7 @@ use covey_job::wire::EnrolRequest;
 use covey_link::{Certificate, JoinToken, Principal, PublicKey, unix_ms};
 
 use super::hosts::check_labels;
-use super::{Failure, Fleet, timestamp, to_ms};
+use super::{Caller, Failure, Fleet, timestamp, to_ms};
 use crate::store::{HostRecord, TOKENS, TokenRecord};
 
 const DEFAULT_TTL_MS: u64 = 3_600_000;
@@ -23,7 +23,11 @@ impl Fleet {
         Ok(())
     }
 
-    pub(crate) fn create_token(&mut self, request: TokenRequest) -> Result<Token, Failure> {
+    pub(crate) fn create_token(
+        &mut self,
+        caller: &Caller,
+        request: TokenRequest,
+    ) -> Result<Token, Failure> {
         let uses = request.uses.unwrap_or(1);
         if uses == 0 {
             return Err(Failure::Invalid("a token needs at least one use".into()));
@@ -43,6 +47,12 @@ impl Fleet {
         }
         check_labels(&request.labels)?;
 
+        self.audit(
+            caller.name(),
+            "change",
+            None,
+            format!("made a join token: {}", serde_json::json!(request)),
+        );
         let stale = self.tokens.extract_if(|_, token| token.expires_ms + KEEP_EXPIRED_MS < now);
         self.staged.extend(stale.map(|(hash, _)| TOKENS.delete(hash)));
         let token = JoinToken::generate(&self.authority.certificate());
@@ -116,6 +126,7 @@ impl Fleet {
             labels,
             contact: None,
         });
+        self.audit(&format!("host {}", request.name), "enrol", None, format!("as host {id}"));
         Ok(enrolled)
     }
 }

@@ -16,7 +16,7 @@ use tokio::sync::mpsc;
 
 use super::jobs::{Job, News};
 use super::{Caller, Failure, Fleet, steady_ms};
-use crate::store::{Plan, UNFINISHED};
+use crate::store::{Approval, Plan, UNFINISHED};
 
 const END_CHECK_MS: u64 = 500;
 /// A client this far behind is cut off, and hears it all again when it attaches.
@@ -70,6 +70,15 @@ impl Transfer {
         self.end.host == Some(host)
     }
 
+    pub(super) fn end_host(&self) -> Option<HostId> {
+        self.end.host
+    }
+
+    /// The job has been approved, so its end is due from now.
+    pub(super) fn start_waiting(&mut self) {
+        self.seen = steady_ms();
+    }
+
     fn routes_start_at(&self) -> HostId {
         self.end.host.or(self.via).unwrap_or(MASTER)
     }
@@ -107,14 +116,17 @@ impl Fleet {
     }
 
     pub(super) fn hear_host(&mut self, id: JobId, host: HostId, news: FromEnd) {
-        if self.transfer(id).is_some_and(|transfer| transfer.has_end_at(host)) {
+        // Its word that it is ready would otherwise start a job that has not been approved.
+        let is_asked = self.jobs.get(&id).is_some_and(|job| !job.awaits_approval());
+        if is_asked && self.transfer(id).is_some_and(|transfer| transfer.has_end_at(host)) {
             self.hear_end(id, news);
         }
     }
 
     /// Grants the job to the host that is its end, if it has one and that is online.
     pub(super) fn summon_end(&mut self, id: JobId) {
-        let Some(Job { transfer: Some(transfer), spec, .. }) = self.jobs.get(&id) else { return };
+        let job = self.jobs.get(&id).filter(|job| !job.awaits_approval());
+        let Some(Job { transfer: Some(transfer), spec, .. }) = job else { return };
         if let Some(host) = transfer.end.host.filter(|&host| self.tree.is_online(host)) {
             let grant = self
                 .identity
@@ -217,7 +229,8 @@ impl Fleet {
         let never_came = host.is_some() && !transfer.met;
         let limit_ms =
             if never_came { record.patience.wait_ms } else { record.patience.lost_after_ms };
-        if host.map_or(transfer.has_client(), |host| self.tree.is_online(host)) {
+        let is_unasked = record.approval == Some(Approval::Awaited);
+        if host.map_or(transfer.has_client(), |host| is_unasked || self.tree.is_online(host)) {
             transfer.seen = now;
         } else if now > transfer.seen + limit_ms {
             let name = host.map_or(String::new(), |host| format!(" {}", self.host_name(host)));
@@ -274,7 +287,7 @@ impl Fleet {
                 });
                 None
             }
-            FromEnd::Ready { .. } | FromEnd::Collected { .. } => None,
+            FromEnd::Ready { .. } | FromEnd::Collected { .. } | FromEnd::Alive => None,
         };
         failed.map(|error| self.halt(id, failure(name + &error, true)));
     }
@@ -310,7 +323,9 @@ impl Fleet {
 
     fn transfer_of(&mut self, id: JobId, caller: &Caller) -> Result<&mut Transfer, Failure> {
         match self.transfer(id) {
-            Some(transfer) if *transfer.end.key == caller.key.0 => Ok(transfer),
+            Some(transfer) if caller.key.is_some_and(|key| key.0 == *transfer.end.key) => {
+                Ok(transfer)
+            }
             Some(_) => Err(Failure::Forbidden(format!(
                 "this profile is not the source or sink of job {id}"
             ))),

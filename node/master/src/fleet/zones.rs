@@ -67,7 +67,11 @@ impl Zones {
 }
 
 impl Fleet {
-    pub(crate) fn apply_topology(&mut self, request: TopologyRequest) -> Result<Applied, Failure> {
+    pub(super) fn apply_topology(
+        &mut self,
+        actor: &str,
+        request: TopologyRequest,
+    ) -> Result<Applied, Failure> {
         let TopologyRequest { text, dry_run } = request;
         if text.len() > MAX_FILE_BYTES {
             return Err(Failure::Invalid("a topology can have at most 16 MiB".into()));
@@ -82,16 +86,28 @@ impl Fleet {
             topology.zones().iter().flat_map(|zone| &zone.relays).map(|it| it.name.as_str());
         let not_enrolled =
             covey_hosts::fold(relays.filter(|name| self.inventory.named(name).is_none()));
+        let is_moved = |&host: &HostId| {
+            self.inventory.get(host).is_some_and(|it| {
+                topology.zones()[topology.seat(&it.name, &it.ips).zone].name != it.zone
+            })
+        };
+        let moved = self.fold(self.tree.roster().online().map(|(host, _)| host).filter(is_moved));
         if !dry_run && text != self.zones.record.text {
             let version = self.zones.record.version + u64::from(!changes.is_empty());
             (self.zones.topology, self.zones.record) = (topology, TopologyRecord { version, text });
             self.staged.push(TOPOLOGY.put((), &self.zones.record));
+            self.audit(
+                actor,
+                "change",
+                None,
+                format!("topology {version}: {}", changes.join("; ")),
+            );
             self.index_zones();
             self.zones.settle_at = Some(steady_ms() + SETTLE_MS);
             self.after_commit(|fleet| fleet.zones.is_stale = true);
         }
         let not_enrolled = Some(not_enrolled).filter(|set| !set.is_empty());
-        Ok(Applied { version: self.zones.record.version, changes, not_enrolled })
+        Ok(Applied { version: self.zones.record.version, changes, moved, not_enrolled })
     }
 
     pub(super) fn index_zones(&mut self) {

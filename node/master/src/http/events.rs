@@ -11,29 +11,31 @@ use covey_api::EventsRequest;
 use covey_job::JobId;
 use futures_util::{StreamExt, stream};
 
-use super::Shared;
 use super::encode::append_line;
 use super::follower::Follower;
+use super::{Shared, Who};
 use crate::fleet::{Caller, Failure};
 
 const JSON_LINES: &str = "application/x-ndjson";
 
 pub(super) async fn get(
     context: Shared,
+    caller: Who,
     id: Path<JobId>,
     Query(request): Query<EventsRequest>,
 ) -> Result<Response, Failure> {
-    post(context, id, Json(request)).await
+    post(context, caller, id, Json(request)).await
 }
 
 /// For a request that is too long for a URL.
 pub(super) async fn post(
     context: Shared,
+    Extension(caller): Who,
     Path(id): Path<JobId>,
     Json(request): Json<EventsRequest>,
 ) -> Result<Response, Failure> {
     let kind = if request.raw { "application/octet-stream" } else { JSON_LINES };
-    let follower = Follower::new(context.0, id, request).await?;
+    let follower = Follower::new(context.0, caller, id, request).await?;
     let body = stream::try_unfold(follower, async |mut follower| {
         Ok::<_, Failure>(follower.next().await?.map(|bytes| (bytes, follower)))
     });

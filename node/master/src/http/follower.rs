@@ -17,7 +17,7 @@ use tokio::sync::mpsc;
 use super::Context;
 use super::encode::Encoder;
 use super::jobs::find;
-use crate::fleet::{Answers, Failure, News, Watch};
+use crate::fleet::{Answers, Caller, Failure, News, Watch};
 use crate::store::{LOST, RESULTS, ResultRecord};
 
 /// The most results that wait for their hosts' output, and the most news that is taken in a turn.
@@ -49,6 +49,7 @@ pub(super) struct Follower {
 impl Follower {
     pub(super) async fn new(
         context: Arc<Context>,
+        caller: Caller,
         id: JobId,
         request: EventsRequest,
     ) -> Result<Self, Failure> {
@@ -57,7 +58,9 @@ impl Follower {
             (find(&context.state, id)?.hosts, request.seen().map_err(Failure::Invalid)?);
         let selection = hosts.map(|set| Selection { hosts: vec![set], ..Selection::default() });
         let attach = context.mailbox.read(move |fleet| {
-            let wanted = selection.map(|selection| fleet.select(&selection)).transpose()?;
+            let wanted = selection
+                .map(|it| fleet.select_for((&caller, &fleet.scope(&caller)), &it))
+                .transpose()?;
             let known = |(name, sizes): (String, _)| Some((fleet.host_named(&name)?, sizes));
             let live = if output { fleet.live_output(id) } else { Vec::new() };
             Ok((wanted, Vec::from_iter(seen.into_iter().filter_map(known)), live, fleet.watch(id)))

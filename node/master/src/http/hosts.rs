@@ -1,19 +1,23 @@
 //! Routes for the fleet's hosts, groups and tokens.
 
-use axum::Json;
 use axum::extract::{Path, Query};
 use axum::http::StatusCode;
+use axum::{Extension, Json};
 use covey_api::{
-    Affected, FleetStatus, Group, HostInfo, HostSearch, LabelRequest, Page, Token, TokenRequest,
+    FleetStatus, Group, HostInfo, HostSearch, LabelRequest, Page, Token, TokenRequest,
 };
 use covey_hosts::Selection;
 use serde::Deserialize;
 
-use super::{Answer, Shared};
-use crate::fleet::Failure;
+use serde_json::Value;
 
-pub(super) async fn status(context: Shared) -> Answer<FleetStatus> {
-    let (hosts, online, running_jobs) = context.mailbox.read(|fleet| Ok(fleet.counts())).await?;
+use super::{Answer, Shared, Who, propose};
+use crate::fleet::Failure;
+use crate::store::Proposal;
+
+pub(super) async fn status(context: Shared, Extension(caller): Who) -> Answer<FleetStatus> {
+    let (hosts, online, running_jobs) =
+        context.mailbox.read(move |fleet| Ok(fleet.counts(&caller))).await?;
     let (leader, join, version) =
         (context.name.clone(), context.join.clone(), env!("CARGO_PKG_VERSION").into());
     Ok(Json(FleetStatus { leader, version, join, hosts, online, running_jobs }))
@@ -21,11 +25,12 @@ pub(super) async fn status(context: Shared) -> Answer<FleetStatus> {
 
 pub(super) async fn create_token(
     context: Shared,
+    Extension(caller): Who,
     Json(request): Json<TokenRequest>,
 ) -> Result<(StatusCode, Json<Token>), Failure> {
     Ok((
         StatusCode::CREATED,
-        Json(context.mailbox.write(|fleet| fleet.create_token(request)).await?),
+        Json(context.mailbox.write(move |fleet| fleet.create_token(&caller, request)).await?),
     ))
 }
 
@@ -39,31 +44,47 @@ pub(super) struct ListQuery {
 
 pub(super) async fn list(
     context: Shared,
+    caller: Who,
     Query(query): Query<ListQuery>,
 ) -> Answer<Page<HostInfo>> {
     let selection = query.hosts.map(|set| Selection { hosts: vec![set], ..Selection::default() });
-    search(context, Json(HostSearch { selection, after: query.after, limit: query.limit })).await
+    search(context, caller, Json(HostSearch { selection, after: query.after, limit: query.limit }))
+        .await
 }
 
 pub(super) async fn search(
     context: Shared,
+    Extension(caller): Who,
     Json(search): Json<HostSearch>,
 ) -> Answer<Page<HostInfo>> {
-    context.mailbox.read(move |fleet| fleet.search_hosts(&search)).await.map(Json)
+    context.mailbox.read(move |fleet| fleet.search_hosts(&caller, &search)).await.map(Json)
 }
 
-pub(super) async fn label(context: Shared, Json(request): Json<LabelRequest>) -> Answer<Affected> {
-    context.mailbox.write(|fleet| fleet.label(request)).await.map(Json)
+pub(super) async fn label(
+    context: Shared,
+    caller: Who,
+    Json(request): Json<LabelRequest>,
+) -> Answer<Value> {
+    propose(context, caller, Proposal::Labels(request)).await
 }
 
-pub(super) async fn groups(context: Shared) -> Answer<Page<Group>> {
-    context.mailbox.read(|fleet| Ok(Page { items: fleet.groups(), next: None })).await.map(Json)
+pub(super) async fn groups(context: Shared, Extension(caller): Who) -> Answer<Page<Group>> {
+    let items = context.mailbox.read(move |fleet| Ok(fleet.groups(&caller))).await?;
+    Ok(Json(Page { items, next: None }))
 }
 
-pub(super) async fn set_group(context: Shared, Json(group): Json<Group>) -> Answer<Affected> {
-    context.mailbox.write(|fleet| fleet.set_group(group)).await.map(Json)
+pub(super) async fn set_group(
+    context: Shared,
+    caller: Who,
+    Json(group): Json<Group>,
+) -> Answer<Value> {
+    propose(context, caller, Proposal::Group(group)).await
 }
 
-pub(super) async fn remove_group(context: Shared, Path(name): Path<String>) -> Answer<Group> {
-    context.mailbox.write(|fleet| fleet.remove_group(name)).await.map(Json)
+pub(super) async fn remove_group(
+    context: Shared,
+    caller: Who,
+    Path(name): Path<String>,
+) -> Answer<Value> {
+    propose(context, caller, Proposal::RemoveGroup(name)).await
 }

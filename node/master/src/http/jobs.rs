@@ -9,12 +9,14 @@ use covey_job::wire::{FromEnd, InputEnd};
 use covey_job::{HostId, JobId, Status};
 use serde::Deserialize;
 
-use super::{Answer, Shared};
-use crate::fleet::{Caller, Failure, timestamp};
-use crate::store::{JOBS, JobRecord, LOST, REQUESTS, State};
+use super::{Answer, Shared, Who};
+use crate::fleet::{Caller, Failure, Fleet, timestamp};
+use crate::store::{Approval, JOBS, JobRecord, LOST, REQUESTS, State};
 
 const DEFAULT_PAGE: usize = 100;
 const MAX_PAGE: usize = 1000;
+/// A page ends after this many jobs, however few of them are the caller's.
+const MAX_LOOKED_AT: usize = 20_000;
 
 pub(super) async fn submit(
     context: Shared,
@@ -40,13 +42,23 @@ pub(super) struct ListQuery {
 }
 
 /// Newest first.
-pub(super) async fn list(context: Shared, Query(query): Query<ListQuery>) -> Answer<Page<JobInfo>> {
+pub(super) async fn list(
+    context: Shared,
+    Extension(caller): Who,
+    Query(query): Query<ListQuery>,
+) -> Answer<Page<JobInfo>> {
     let limit = query.limit.unwrap_or(DEFAULT_PAGE).clamp(1, MAX_PAGE);
     let from = JobId(query.after.map_or(u64::MAX, |after| after.0.saturating_sub(1)));
-    let jobs = context.state.down_from(JOBS, from).take(limit + 1).map(|job| job.map(describe));
-    let mut items = jobs.collect::<anyhow::Result<Vec<_>>>()?;
-    let next = (items.len() > limit).then(|| items[limit - 1].id.to_string());
-    items.truncate(limit);
+    let (mut items, mut next, mut last) = (Vec::new(), None, None::<JobId>);
+    for (looked_at, job) in context.state.down_from(JOBS, from).enumerate() {
+        if items.len() == limit || looked_at == MAX_LOOKED_AT {
+            next = last.map(String::from);
+            break;
+        }
+        let job = job?;
+        last = Some(job.id);
+        items.extend(caller.owns(&job.user).then(|| describe(job)));
+    }
     mark_paused(&context, &mut items).await?;
     Ok(Json(Page { items, next }))
 }
@@ -71,28 +83,48 @@ pub(super) async fn show(context: Shared, Path(id): Path<JobId>) -> Answer<JobIn
 
 pub(super) async fn cancel(
     context: Shared,
-    Extension(caller): Extension<Caller>,
+    Extension(caller): Who,
     Path(id): Path<JobId>,
 ) -> Answer<Affected> {
-    find(&context.state, id)?;
-    let halt = Halt {
-        status: Status::Cancelled,
-        error: format!("cancelled by {}", caller.name),
-        discard: false,
+    let error = format!("cancelled by {}", caller.name());
+    let halt = Halt { status: Status::Cancelled, error, discard: false };
+    steer(context, caller, id, "cancelled it", move |fleet| Ok(fleet.cancel(id, halt)?)).await
+}
+
+pub(super) async fn hold(
+    context: Shared,
+    Extension(caller): Who,
+    Path(id): Path<JobId>,
+) -> Answer<Affected> {
+    steer(context, caller, id, "held it back", move |fleet| Ok(fleet.hold(id))).await
+}
+
+pub(super) async fn go_on(
+    context: Shared,
+    Extension(caller): Who,
+    Path(id): Path<JobId>,
+) -> Answer<Affected> {
+    let not_paused = move || Failure::Conflict(format!("job {id} is not paused"));
+    steer(context, caller, id, "let it go on", move |fleet| fleet.go_on(id).ok_or_else(not_paused))
+        .await
+}
+
+/// `act` says on how many hosts it has acted.
+async fn steer(
+    context: Shared,
+    caller: Caller,
+    id: JobId,
+    what: &'static str,
+    act: impl FnOnce(&mut Fleet) -> Result<usize, Failure> + Send + 'static,
+) -> Answer<Affected> {
+    let write = move |fleet: &mut Fleet| {
+        let hosts = act(fleet)?;
+        (hosts > 0).then(|| {
+            fleet.audit(caller.name(), "steer", Some(id), format!("{what}, on {hosts} hosts"))
+        });
+        Ok(Json(Affected { hosts }))
     };
-    context.mailbox.write(move |fleet| Ok(Json(Affected { hosts: fleet.cancel(id, halt)? }))).await
-}
-
-pub(super) async fn hold(context: Shared, Path(id): Path<JobId>) -> Answer<Affected> {
-    find(&context.state, id)?;
-    context.mailbox.write(move |fleet| Ok(Json(Affected { hosts: fleet.hold(id) }))).await
-}
-
-pub(super) async fn go_on(context: Shared, Path(id): Path<JobId>) -> Answer<Affected> {
-    find(&context.state, id)?;
-    let hosts = context.mailbox.write(move |fleet| Ok(fleet.go_on(id))).await?;
-    let hosts = hosts.ok_or_else(|| Failure::Conflict(format!("job {id} is not paused")))?;
-    Ok(Json(Affected { hosts }))
+    context.mailbox.write(write).await
 }
 
 pub(super) async fn hear_end(
@@ -115,7 +147,7 @@ async fn mark_paused(context: &Shared, jobs: &mut [JobInfo]) -> Result<(), Failu
 }
 
 fn describe(job: JobRecord) -> JobInfo {
-    let JobRecord { id, kind, description, user, hosts, summary, .. } = job;
+    let JobRecord { id, kind, description, user, hosts, summary, approval, .. } = job;
     let created = timestamp(job.created_ms);
     JobInfo {
         id,
@@ -126,6 +158,8 @@ fn describe(job: JobRecord) -> JobInfo {
         hosts,
         summary,
         paused: false,
+        awaits_approval: summary.is_none() && approval == Some(Approval::Awaited),
+        approved_by: if let Some(Approval::By(name)) = approval { Some(name) } else { None },
         running: None,
         waiting: None,
         input: None,

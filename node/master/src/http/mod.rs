@@ -1,39 +1,46 @@
 //! The HTTPS API: its routes, who may use them, and its errors.
 
+mod access;
 mod encode;
 mod events;
 mod follower;
+mod gate;
 mod hosts;
 mod jobs;
+mod routes;
 mod topology;
 mod uploads;
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use axum::extract::{DefaultBodyLimit, Request};
-use axum::http::StatusCode;
-use axum::http::header::CONTENT_TYPE;
-use axum::middleware::{self, Next};
+use axum::extract::DefaultBodyLimit;
+use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::{HeaderValue, StatusCode};
+use axum::middleware;
 use axum::response::{IntoResponse, Response};
-use axum::routing::{delete, get, post};
+use axum::routing::get;
 use axum::{Extension, Json, Router};
 use covey_api::Problem;
-use covey_job::HostId;
-use covey_link::{Link, Node, Peer};
+use covey_dispatch::Allowance;
+use covey_job::{HostId, JobId};
+use covey_link::{Link, Origin};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use hyper_util::service::TowerToHyperService;
+use tokio::sync::watch;
 
+use self::gate::Connection;
 use crate::files::Files;
-use crate::fleet::{Caller, Failure, Mailbox};
-use crate::founding::ADMIN;
-use crate::store::{State, Tails};
+use crate::fleet::{Caller, Directory, Failure, Mailbox};
+use crate::store::{Proposal, State, Tails};
 
 /// Room for a host file of a million names.
 const MAX_BODY_BYTES: usize = 32 << 20;
 const KEEPALIVE: Duration = Duration::from_secs(10);
-/// How long a client without a certificate, which can ask only for `/healthz`, may stay.
+/// How long a client may stay without showing that it is a user.
 const ANONYMOUS_FOR: Duration = Duration::from_secs(30);
 const PROBLEM: &str = "application/problem+json";
 
@@ -44,41 +51,47 @@ pub(crate) struct Context {
     pub(crate) files: Files,
     pub(crate) name: String,
     pub(crate) join: String,
+    pub(crate) directory: watch::Receiver<Directory>,
+    /// By user, for those who have a rate.
+    pub(crate) allowances: Mutex<HashMap<u32, Allowance>>,
 }
+
+/// Marks a response as one for the audit log, and gives the reason.
+#[derive(Clone)]
+struct Refusal(String);
 
 type Shared = axum::extract::State<Arc<Context>>;
+type Who = Extension<Caller>;
 type Answer<T> = Result<Json<T>, Failure>;
 
-pub(crate) fn router(context: Context) -> Router {
-    Router::new()
-        .route("/v1/status", get(hosts::status))
-        .route("/v1/tokens", post(hosts::create_token))
-        .route("/v1/hosts", get(hosts::list))
-        .route("/v1/hosts/search", post(hosts::search))
-        .route("/v1/hosts/labels", post(hosts::label))
-        .route("/v1/groups", get(hosts::groups).post(hosts::set_group))
-        .route("/v1/groups/{name}", delete(hosts::remove_group))
-        .route("/v1/topology", get(topology::show).post(topology::apply))
-        .route("/v1/topology/route/{host}", get(topology::route))
-        .route("/v1/jobs", get(jobs::list).post(jobs::submit))
-        .route("/v1/jobs/{id}", get(jobs::show))
-        .route("/v1/jobs/{id}/events", get(events::get).post(events::post))
-        .route("/v1/jobs/{id}/input", post(uploads::input))
-        .route("/v1/jobs/{id}/continue", post(jobs::go_on))
-        .route("/v1/jobs/{id}/cancel", post(jobs::cancel))
-        .route("/v1/jobs/{id}/hold", post(jobs::hold))
-        .route("/v1/jobs/{id}/end", get(events::orders).post(jobs::hear_end))
-        .route("/v1/scripts", post(uploads::script))
-        .route_layer(middleware::from_fn(authenticate))
-        .route("/healthz", get(async || "ok\n"))
-        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-        .layer(middleware::map_response(as_problem))
-        .with_state(Arc::new(context))
+/// The method and path of every route that needs credentials.
+pub fn routes() -> Vec<(String, &'static str)> {
+    routes::all().iter().map(|route| (route.method.to_string(), route.path)).collect()
 }
 
-pub(crate) async fn serve(link: Link, via: Option<Node>, router: Router) {
-    let peer = link.peer();
-    let service = TowerToHyperService::new(router.layer(Extension((peer, via.map(HostId)))));
+pub(crate) fn router(context: Context) -> Router {
+    let (context, open) =
+        (Arc::new(context), Router::new().route("/healthz", get(async || "ok\n")));
+    let add = |router: Router<_>, route: routes::Route| {
+        let guard = middleware::from_fn_with_state((context.clone(), route.needs), gate::guard);
+        router.route(route.path, route.handler.route_layer(guard))
+    };
+    routes::all()
+        .into_iter()
+        .fold(open, add)
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .layer(middleware::map_response(as_problem))
+        .with_state(context)
+}
+
+pub(crate) async fn serve(link: Link, origin: Origin, router: Router) {
+    let (from, via) = (origin.address, origin.via.map(HostId));
+    let connection = Arc::new(Connection { peer: link.peer(), from, via, user: 0.into() });
+    let service = TowerToHyperService::new(router.layer(Extension(connection.clone())));
+    let overstayed = async {
+        tokio::time::sleep(ANONYMOUS_FOR).await;
+        (connection.user.load(Relaxed) == 0).then_some(())
+    };
     let mut builder = Builder::new(TokioExecutor::new());
     builder.http1().timer(TokioTimer::new());
     builder
@@ -88,30 +101,16 @@ pub(crate) async fn serve(link: Link, via: Option<Node>, router: Router) {
         .keep_alive_timeout(KEEPALIVE * 2);
     tokio::select! {
         _ = builder.serve_connection(TokioIo::new(link.stream), service) => {}
-        () = tokio::time::sleep(ANONYMOUS_FOR), if peer.is_none() => {}
+        Some(()) = overstayed => {}
     }
 }
 
-async fn authenticate(
-    Extension((peer, via)): Extension<(Option<Peer>, Option<HostId>)>,
-    mut request: Request,
-    next: Next,
-) -> Response {
-    let refusal = match peer {
-        Some(Peer { principal, key }) if principal == ADMIN.0 => {
-            request.extensions_mut().insert(Caller { name: ADMIN.1.into(), key, via });
-            return next.run(request).await;
-        }
-        Some(peer) => {
-            problem(StatusCode::FORBIDDEN, format!("{} may not use the API", peer.principal))
-        }
-        None => {
-            problem(StatusCode::UNAUTHORIZED, "this route needs a profile's certificate".into())
-        }
-    };
-    // curl reports a stream error, and not the refusal, if its upload is cut short.
-    _ = axum::body::to_bytes(request.into_body(), 64 << 10).await;
-    refusal
+async fn propose(
+    context: Shared,
+    Extension(caller): Who,
+    proposal: Proposal,
+) -> Answer<serde_json::Value> {
+    context.mailbox.write(move |fleet| fleet.propose(&caller, proposal)).await.map(Json)
 }
 
 /// Rewrites the framework's own refusals, which are plain text, as problem documents.
@@ -126,12 +125,17 @@ async fn as_problem(response: Response) -> Response {
     problem(
         status,
         if text.is_empty() { status.to_string() } else { String::from_utf8_lossy(&text).into() },
+        None,
     )
 }
 
-fn problem(status: StatusCode, detail: String) -> Response {
+fn problem(status: StatusCode, detail: String, pending: Option<JobId>) -> Response {
     let title = status.canonical_reason().unwrap_or_default().into();
-    (status, [(CONTENT_TYPE, PROBLEM)], Json(Problem { status: status.as_u16(), title, detail }))
+    (
+        status,
+        [(CONTENT_TYPE, PROBLEM)],
+        Json(Problem { status: status.as_u16(), title, detail, pending }),
+    )
         .into_response()
 }
 
@@ -139,12 +143,30 @@ impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let status = match self {
             Self::Invalid(_) => StatusCode::BAD_REQUEST,
-            Self::NotFound(_) => StatusCode::NOT_FOUND,
+            Self::NotFound(_) | Self::Hidden(_) => StatusCode::NOT_FOUND,
             Self::Conflict(_) => StatusCode::CONFLICT,
             Self::Forbidden(_) => StatusCode::FORBIDDEN,
+            Self::Stranger(_) => StatusCode::UNAUTHORIZED,
+            Self::OverQuota(_) | Self::TooFast(_) => StatusCode::TOO_MANY_REQUESTS,
+            Self::Pending(_) => StatusCode::ACCEPTED,
             Self::Busy(_) | Self::Stopping => StatusCode::SERVICE_UNAVAILABLE,
             Self::Internal(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        problem(status, self.to_string())
+        let pending = if let Self::Pending(id) = self { Some(id) } else { None };
+        let mut response = problem(status, self.to_string(), pending);
+        response.headers_mut().extend(match self {
+            Self::Stranger(_) => Some((WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
+            Self::TooFast(_) => Some((RETRY_AFTER, HeaderValue::from_static("1"))),
+            _ => None,
+        });
+        let reason = match self {
+            Self::Hidden(_) => "it is another user's".into(),
+            Self::Forbidden(it) | Self::Stranger(it) | Self::OverQuota(it) | Self::TooFast(it) => {
+                it
+            }
+            _ => return response,
+        };
+        response.extensions_mut().insert(Refusal(reason));
+        response
     }
 }

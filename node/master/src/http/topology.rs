@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::extract::Path;
-use covey_api::{Applied, Hop, RouteInfo, TopologyInfo, TopologyRequest};
+use covey_api::{Hop, RouteInfo, TopologyInfo, TopologyRequest};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Answer, Shared};
+use super::{Answer, Shared, Who, propose};
+use crate::store::Proposal;
 
 const ECHO_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -17,9 +18,10 @@ pub(super) async fn show(context: Shared) -> Answer<TopologyInfo> {
 
 pub(super) async fn apply(
     context: Shared,
+    caller: Who,
     Json(request): Json<TopologyRequest>,
-) -> Answer<Applied> {
-    context.mailbox.write(|fleet| fleet.apply_topology(request)).await.map(Json)
+) -> Answer<serde_json::Value> {
+    propose(context, caller, Proposal::Topology(request)).await
 }
 
 pub(super) async fn route(context: Shared, Path(host): Path<String>) -> Answer<RouteInfo> {

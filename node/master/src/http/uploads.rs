@@ -15,7 +15,6 @@ use futures_util::StreamExt;
 use serde::Deserialize;
 use tokio::task::block_in_place;
 
-use super::jobs::find;
 use super::{Answer, Shared};
 use crate::fleet::{Caller, Failure};
 
@@ -67,7 +66,6 @@ pub(super) async fn input(
     Query(InputQuery { offset, end }): Query<InputQuery>,
     bytes: Bytes,
 ) -> Answer<InputState> {
-    find(&context.state, id)?;
     let open = context.mailbox.read(move |fleet| fleet.hear_input(id, &caller)).await?;
     let Some((held, mut asked)) = open else {
         return Ok(Json(InputState { bytes: offset, open: false }));

@@ -86,6 +86,14 @@ impl State {
         self.scan(table.key(first), table.key((first, from)), Direction::Forward)
     }
 
+    pub(crate) fn up_from<K: Key, V: DeserializeOwned>(
+        &self,
+        table: Table<K, V>,
+        from: K,
+    ) -> impl Iterator<Item = anyhow::Result<V>> {
+        self.scan(table.key(()), table.key(from), Direction::Forward)
+    }
+
     /// The rows from `from` downwards.
     pub(crate) fn down_from<K: Key, V: DeserializeOwned>(
         &self,

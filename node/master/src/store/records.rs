@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 
 use blake3::Hash;
-use covey_api::{Group, JobKind, JobRequest};
+use covey_api::{
+    AuditHead, AuditRecord, GrantRequest, Group, JobKind, JobRequest, LabelRequest, Rules,
+    TopologyRequest, UserLimits,
+};
 use covey_dispatch::{Halt, Patience};
 use covey_job::wire::{Contact, InputEnd};
-use covey_job::{HostId, HostResult, JobId, Key, Pace, Summary, UnixMs};
+use covey_job::{HostId, HostResult, JobId, Key, Pace, Right, Summary, UnixMs};
 use covey_link::Authority;
 use serde::{Deserialize, Serialize};
 use serde_bytes::{ByteArray, ByteBuf};
@@ -35,6 +38,15 @@ pub(crate) const WAVES: Table<(JobId, HostId), Wave> = Table::new(b'w');
 pub(crate) const RESULTS: Table<(JobId, u32), ResultRecord> = Table::new(b'r');
 /// A row for each lost host, filled in if its result comes after all.
 pub(crate) const LOST: Table<(JobId, HostId), Lost> = Table::new(b'l');
+pub(crate) const USERS: Table<u32, UserRecord> = Table::new(b'U');
+/// By the hash of the token, which itself is kept nowhere.
+pub(crate) const BEARERS: Table<Hash, BearerRecord> = Table::new(b'B');
+pub(crate) const RULES: Table<(), Rules> = Table::new(b'R');
+/// The changes that wait for a second person.
+pub(crate) const PROPOSALS: Table<JobId, ProposalRecord> = Table::new(b'P');
+pub(crate) const AUDIT: Table<u64, AuditRecord> = Table::new(b'a');
+/// It shows records that are missing from the log's end.
+pub(crate) const AUDIT_HEAD: Table<(), AuditHead> = Table::new(b'A');
 // Raft keeps its own position under `#`.
 
 #[derive(Serialize, Deserialize)]
@@ -85,6 +97,53 @@ pub(crate) struct JobRecord {
     pub(crate) input_bytes: u64,
     pub(crate) input_end: Option<InputEnd>,
     pub(crate) summary: Option<Summary>,
+    /// Absent if it needs none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) approval: Option<Approval>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Approval {
+    Awaited,
+    By(String),
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct UserRecord {
+    pub(crate) id: u32,
+    pub(crate) name: String,
+    /// That of the one profile that counts.
+    pub(crate) key: Option<Key>,
+    pub(crate) rights: Vec<Right>,
+    pub(crate) limits: UserLimits,
+    pub(crate) revoked: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct BearerRecord {
+    pub(crate) hash: ByteArray<32>,
+    pub(crate) user: u32,
+    pub(crate) expires_ms: UnixMs,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ProposalRecord {
+    pub(crate) id: JobId,
+    pub(crate) user: String,
+    pub(crate) proposal: Proposal,
+}
+
+/// A change that can alter who may do what, or how jobs travel.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Proposal {
+    Grant { user: String, request: GrantRequest },
+    Labels(LabelRequest),
+    Group(Group),
+    RemoveGroup(String),
+    Topology(TopologyRequest),
+    Rules(Rules),
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -21,7 +21,8 @@ use crate::pace::Pacer;
 use crate::shelf::{Served, cut};
 
 /// With no supply and nothing to do for this long, it takes the master to have forgotten it.
-const LINGER: Duration = Duration::from_secs(120);
+const MAX_IDLE_BEATS: u32 = 120;
+const BEAT_EVERY: Duration = Duration::from_secs(1);
 
 pub(super) enum Input {
     Order { pass: Vec<u8>, order: ToEnd },
@@ -81,6 +82,8 @@ impl Crossing {
 
     /// Runs until `inputs` is closed.
     pub(super) async fn run(mut self, mut inputs: mpsc::Receiver<Input>, tell: impl Fn(FromEnd)) {
+        let (mut beats, mut idle_beats) = (tokio::time::interval(BEAT_EVERY), 0);
+        beats.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
             let due = self.takers.serve.poll_timeout();
             tokio::select! {
@@ -90,7 +93,15 @@ impl Crossing {
                     Some(Input::Supply { link, is_bridge }) => self.accept(*link, is_bridge),
                     None => return,
                 },
+                _ = beats.tick() => {
+                    idle_beats = if self.supply.is_some() { 0 } else { idle_beats + 1 };
+                    if idle_beats > MAX_IDLE_BEATS {
+                        return;
+                    }
+                    tell(FromEnd::Alive);
+                }
                 Some((id, event)) = self.takers.events.recv() => {
+                    idle_beats = 0;
                     if let Some((who, end)) = self.takers.handle(self.began.elapsed(), id, event) {
                         tell(loss(who, end));
                     }
@@ -108,7 +119,6 @@ impl Crossing {
                 () = sleep_until(self.began + due.unwrap_or_default()), if due.is_some() => {
                     self.takers.serve.handle_timeout(self.began.elapsed());
                 }
-                () = tokio::time::sleep(LINGER), if self.supply.is_none() => return,
             }
             self.flush();
         }

@@ -1,0 +1,121 @@
+//! A host's own policy, which has the last word on every job.
+
+use std::str::FromStr;
+
+use covey_job::danger::{self, Action, Guard, MAX_SCRIPT_BYTES, Suspect};
+use covey_job::{Exec, Program, Runner};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Policy {
+    /// Any, if absent.
+    run_as: Option<Vec<String>>,
+    auth: Auth,
+    deny: Vec<String>,
+    upgrade: Option<bool>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Auth {
+    /// The master's grant is enough.
+    #[default]
+    Fleet,
+}
+
+impl FromStr for Policy {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let policy: Self = toml::from_str(text).map_err(|error| error.to_string())?;
+        // A file that a failed copy has left empty must not open the host to everything.
+        if text.trim().is_empty() {
+            return Err("it is empty; for no limits, write auth = \"fleet\" in it".into());
+        }
+        policy.deny.iter().try_for_each(|pattern| danger::compile(pattern).map(drop))?;
+        Ok(policy)
+    }
+}
+
+impl Policy {
+    pub fn check_user(&self, name: &str) -> Result<(), String> {
+        match &self.run_as {
+            Some(allowed) if !allowed.iter().any(|it| it == name) => {
+                let others = if allowed.is_empty() { "no one".into() } else { allowed.join(", ") };
+                Err(format!("this host's policy allows jobs as {others}, and not as {name}"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn limits_users(&self) -> bool {
+        self.run_as.is_some()
+    }
+
+    /// Also checks the fleet's rules again. `script` is the start of the job's, if it has one.
+    pub fn check_command(&self, exec: &Exec, script: &[u8]) -> Result<(), String> {
+        let suspect = Suspect::of(&exec.program, script);
+        for pattern in &self.deny {
+            if let Some(command) = suspect.find(&danger::compile(pattern)?) {
+                return Err(format!("this host's policy denies `{command}`, by {pattern:?}"));
+            }
+        }
+        if let Program::Script(script, _) = &exec.program
+            && matches!(script.runner, Runner::Interpreter { .. })
+            && script.size_bytes > MAX_SCRIPT_BYTES as u64
+            && !self.deny.is_empty()
+        {
+            return Err("the script is over 1 MiB, too long for this host's policy to check".into());
+        }
+        let mut findings = Guard::new(&exec.rules)?.check(&suspect).into_iter();
+        let blocked = findings.find(|it| it.action == Action::Block && !exec.allow_dangerous);
+        blocked.map_or(Ok(()), |finding| Err(finding.to_string()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use covey_job::Share;
+
+    use super::*;
+
+    fn check(policy: &str, command: &str, allow_dangerous: bool) -> Option<String> {
+        let exec = Exec {
+            program: Program::Shell(command.into()),
+            cwd: None,
+            env: Default::default(),
+            ok_codes: vec![0],
+            stdin: false,
+            limits: Default::default(),
+            share: Share::among(1),
+            rules: Vec::new(),
+            allow_dangerous,
+        };
+        policy.parse::<Policy>().unwrap().check_command(&exec, &[]).err()
+    }
+
+    #[test]
+    fn a_host_checks_the_rules_again_and_its_own_denial_cannot_be_waived() {
+        let (open, strict) = ("auth = 'fleet'", "deny = ['^reboot']");
+        assert_eq!(
+            check(open, "reboot", false).unwrap(),
+            "`reboot` matches the rule reboot for dangerous commands"
+        );
+        assert_eq!(
+            [check(open, "reboot", true), check(strict, "last reboot", false)],
+            [None, None]
+        );
+        assert_eq!(
+            check(strict, "sudo /sbin/reboot", true).unwrap(),
+            "this host's policy denies `reboot`, by \"^reboot\""
+        );
+    }
+
+    #[test]
+    fn a_policy_that_cannot_be_kept_is_refused() {
+        for text in ["", "runas = ['a']", "run_as = 'a'", "deny = ['(']", "auth = 'none'"] {
+            assert!(text.parse::<Policy>().is_err(), "{text}");
+        }
+    }
+}

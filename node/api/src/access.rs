@@ -1,0 +1,89 @@
+//! The bodies about users, the fleet's rules, and what waits for approval.
+
+use covey_job::danger::Rule;
+use covey_job::{JobId, Right};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// A user with no rights.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NewUser {
+    pub name: String,
+    /// An Ed25519 public key, in hex. Without one, the user can have only bearer tokens.
+    pub key: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct UserInfo {
+    pub name: String,
+    pub rights: Vec<Right>,
+    #[serde(flatten)]
+    pub limits: UserLimits,
+    pub revoked: bool,
+    /// In PEM, for a user who has just been added with a key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub certificate: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct UserLimits {
+    /// How many hosts may be running this user's jobs at once.
+    pub max_tasks: Option<u32>,
+    /// Requests a second.
+    pub max_rate: Option<u32>,
+    /// Every job but a ping waits for a second person.
+    pub needs_approval: bool,
+}
+
+/// What is absent stays as it is. A limit of zero is no limit.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct GrantRequest {
+    pub right: Option<Right>,
+    /// The user's earlier rights are taken away.
+    pub replace: bool,
+    pub max_tasks: Option<u32>,
+    pub max_rate: Option<u32>,
+    pub needs_approval: Option<bool>,
+    /// Only checks it. The user need not exist.
+    pub dry_run: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct BearerRequest {
+    pub ttl_seconds: Option<f64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Bearer {
+    pub token: String,
+    pub user: String,
+    pub expires: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Rules {
+    /// A job on more hosts than this waits for a second person.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub approve_above: Option<u32>,
+    /// So does a change of rights, labels, groups, the topology or these rules.
+    pub approve_changes: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub dangerous: Vec<Rule>,
+}
+
+/// A job or a change that waits for a second person.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Pending {
+    pub id: JobId,
+    pub user: String,
+    pub created: String,
+    /// A job's hosts, as one set.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hosts: Option<String>,
+    /// All that was asked for.
+    pub request: Value,
+}

@@ -1,0 +1,81 @@
+//! The audit log's records, and the check of their chain.
+
+use covey_job::JobId;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AuditRecord {
+    /// From 1 on, with no gaps.
+    pub number: u64,
+    pub time: String,
+    pub actor: String,
+    pub action: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub job: Option<JobId>,
+    pub detail: String,
+    /// Covers the fields above, and the hash of the record before.
+    pub hash: String,
+}
+
+/// How far a log has come. It starts empty.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AuditHead {
+    pub records: u64,
+    pub hash: String,
+}
+
+impl AuditHead {
+    /// Numbers a new record, and chains it on.
+    pub fn append(&mut self, mut record: AuditRecord) -> AuditRecord {
+        record.number = self.records + 1;
+        let AuditRecord { number, time, actor, action, job, detail, .. } = &record;
+        let (number, job) = (number.to_string(), job.map_or(String::new(), String::from));
+        let mut hasher = blake3::Hasher::new();
+        for field in [&self.hash, &number, time, actor, action, &job, detail] {
+            hasher.update(&(field.len() as u64).to_be_bytes()).update(field.as_bytes());
+        }
+        record.hash = hasher.finalize().to_string();
+        *self = Self { records: record.number, hash: record.hash.clone() };
+        record
+    }
+
+    /// Takes the next record of a log that is being checked.
+    pub fn follow(&mut self, record: &AuditRecord) -> Result<(), String> {
+        match (self.records + 1, record.number) {
+            (next, found) if next < found => Err(format!("record {next} is missing")),
+            (next, found) if next > found => Err(format!("record {found} is out of its place")),
+            (next, _) if self.append(record.clone()) != *record => {
+                Err(format!("record {next} has been edited"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_records_hash_is_pinned_and_covers_every_field() {
+        let text = |text: &str| text.to_owned();
+        let record = AuditRecord {
+            time: text("t"),
+            actor: text("a"),
+            action: text("b"),
+            detail: text("c"),
+            ..AuditRecord::default()
+        };
+        let record = AuditHead::default().append(record);
+        assert_eq!(record.hash, "7df7c3a1f09a6ca1c745b1b9c3c21b37fd9c7ed5e093ceb4dc19c561e156cdd5");
+        for edited in [
+            AuditRecord { time: text("u"), ..record.clone() },
+            AuditRecord { actor: text("ab"), action: text(""), ..record.clone() },
+            AuditRecord { job: Some(JobId(0)), ..record.clone() },
+            AuditRecord { detail: text(""), ..record.clone() },
+        ] {
+            assert_eq!(AuditHead::default().follow(&edited), Err(text("record 1 has been edited")));
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! `covey audit`.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use covey_api::{AuditHead, AuditRecord, Client, Page};
+use covey_job::plain_text;
+
+use crate::Exit;
+use crate::connect::ClientFlags;
+use crate::output::Format;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum AuditCommand {
+    /// Print the log, oldest first. With --json, that is its export
+    #[command(
+        after_help = "Examples:\n  covey audit list --action refusal\n  covey audit list --json > audit.jsonl"
+    )]
+    List {
+        /// Only the records after the one with this number
+        #[arg(long, value_name = "N", default_value_t = 0)]
+        after: u64,
+        /// Only this user's, or those of 'host NAME'
+        #[arg(long, value_name = "NAME")]
+        actor: Option<String>,
+        #[arg(long, value_parser = ["login", "submit", "steer", "approve", "propose", "change", "user", "enrol", "refusal", "security"])]
+        action: Option<String>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Look for an edited or missing record, and exit with 1 if there is one
+    #[command(after_help = "Example:\n  covey audit verify audit.jsonl")]
+    Verify {
+        /// An earlier export of the whole log. The master's must still begin with it
+        file: Option<PathBuf>,
+        #[command(flatten)]
+        format: Format,
+    },
+}
+
+pub(crate) async fn audit(flags: &ClientFlags, command: AuditCommand) -> anyhow::Result<Exit> {
+    let client = flags.client()?;
+    match command {
+        AuditCommand::List { after, actor, action, format } => {
+            let fits = |wanted: &Option<String>, it: &str| {
+                wanted.as_ref().is_none_or(|wanted| wanted == it)
+            };
+            each(&client, after, |record| {
+                let AuditRecord { number, time, job, detail, .. } = &record;
+                let job = job.map_or(String::new(), |job| format!("job {job}: "));
+                let text = plain_text(&format!(
+                    "{number:>6}  {time}  {:<8}  {}: {job}{detail}",
+                    record.action, record.actor
+                ));
+                let is_wanted = fits(&actor, &record.actor) && fits(&action, &record.action);
+                if is_wanted { format.print(&record, text) } else { Ok(()) }
+            })
+            .await?;
+            Ok(Exit::Ok)
+        }
+        AuditCommand::Verify { file, format } => {
+            let exported =
+                file.as_deref().map(read_export).transpose()?.unwrap_or(Ok(AuditHead::default()));
+            let verdict = match exported {
+                Ok(exported) => verify(&client, &exported).await?,
+                Err(fault) => Err(format!("in the file, {fault}")),
+            };
+            match verdict {
+                Ok(head) => format
+                    .print(
+                        &head,
+                        format_args!("{} records are whole, up to {}", head.records, head.hash),
+                    )
+                    .map(|()| Exit::Ok),
+                Err(fault) => format
+                    .print(&serde_json::json!({ "error": fault }), &fault)
+                    .map(|()| Exit::SomeNotOk),
+            }
+        }
+    }
+}
+
+async fn each(
+    client: &Client,
+    after: u64,
+    mut take: impl FnMut(AuditRecord) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    let mut next = Some(after.to_string());
+    while let Some(after) = next {
+        let page: Page<AuditRecord> = client.get(&format!("/v1/audit?after={after}")).await?;
+        page.items.into_iter().try_for_each(&mut take)?;
+        next = page.next;
+    }
+    Ok(())
+}
+
+/// The inner error is a fault in the log.
+async fn verify(
+    client: &Client,
+    exported: &AuditHead,
+) -> anyhow::Result<Result<AuditHead, String>> {
+    let stored: AuditHead = client.get("/v1/audit/head").await?;
+    let (mut head, mut fault) = (AuditHead::default(), None);
+    each(client, 0, |record| {
+        if fault.is_none() {
+            let differs =
+                |known: &AuditHead| known.records == record.number && known.hash != record.hash;
+            let rewritten = (differs(exported) || differs(&stored))
+                .then(|| format!("the log up to record {} has been rewritten", record.number));
+            fault = head.follow(&record).err().or(rewritten);
+        }
+        Ok(())
+    })
+    .await?;
+    let is_short = head.records < stored.records.max(exported.records);
+    let fault = fault.or(is_short.then(|| format!("record {} is missing", head.records + 1)));
+    Ok(fault.map_or(Ok(head), |fault| Err(format!("at the master, {fault}"))))
+}
+
+fn read_export(path: &Path) -> anyhow::Result<Result<AuditHead, String>> {
+    let (mut head, cannot) = (AuditHead::default(), || format!("cannot read {}", path.display()));
+    for (number, line) in (1..).zip(BufReader::new(File::open(path).with_context(cannot)?).lines())
+    {
+        let line = line.with_context(cannot)?;
+        let record = serde_json::from_str(&line)
+            .map_err(|error| format!("line {number} is not a record: {error}"));
+        if !line.trim().is_empty()
+            && let Err(fault) = record.and_then(|record| head.follow(&record))
+        {
+            return Ok(Err(fault));
+        }
+    }
+    Ok(if head.records == 0 { Err("there are no records".into()) } else { Ok(head) })
+}

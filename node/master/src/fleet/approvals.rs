@@ -1,0 +1,176 @@
+//! The fleet's rules, and the jobs and changes that wait for a second person.
+
+use covey_api::{GrantRequest, Pending, Rules, TopologyRequest};
+use covey_job::danger::Guard;
+use covey_job::{Ability, JobId};
+use covey_link::{steady_ms, unix_ms};
+use serde_json::{Value, json};
+
+use super::jobs::Job;
+use super::{Caller, Failure, Fleet, random_u64, timestamp};
+use crate::store::{Approval, JOBS, PROPOSALS, Proposal, ProposalRecord, REQUESTS, RULES};
+
+const PROPOSAL_LAPSES_MS: u64 = 86_400_000;
+const MAX_PROPOSALS: usize = 100;
+
+impl Fleet {
+    pub(super) fn load_rules(&mut self) -> anyhow::Result<()> {
+        self.rules = self.state.get(RULES, ())?.unwrap_or_default();
+        self.guard = Guard::new(&self.rules.dangerous).map_err(anyhow::Error::msg)?;
+        let proposals = self.state.all(PROPOSALS).map(|it| it.map(|it| (it.id, it)));
+        self.proposals = proposals.collect::<Result<_, _>>()?;
+        Ok(())
+    }
+
+    pub(crate) fn rules(&self) -> Rules {
+        self.rules.clone()
+    }
+
+    /// Makes a change now or, in a fleet that wants a second person, keeps it for their approval.
+    pub(crate) fn propose(
+        &mut self,
+        caller: &Caller,
+        proposal: Proposal,
+    ) -> Result<Value, Failure> {
+        let rehearsal = match proposal.clone() {
+            _ if !self.rules.approve_changes => None,
+            Proposal::Grant { request, .. } if request.dry_run => None,
+            Proposal::Topology(request) if request.dry_run => None,
+            Proposal::Grant { user, request } => {
+                self.live_user(&user)?;
+                Some(self.grant("", &user, GrantRequest { dry_run: true, ..request }).map(drop))
+            }
+            Proposal::Topology(it) => {
+                Some(self.apply_topology("", TopologyRequest { dry_run: true, ..it }).map(drop))
+            }
+            Proposal::Rules(rules) => Some(self.check_rules(&rules).map(drop)),
+            Proposal::Labels(_) | Proposal::Group(_) | Proposal::RemoveGroup(_) => Some(Ok(())),
+        };
+        let Some(()) = rehearsal.transpose()? else {
+            return self.carry_out(caller.name(), proposal);
+        };
+        self.forget_lapsed();
+        if self.proposals.len() >= MAX_PROPOSALS {
+            return Err(Failure::OverQuota(format!(
+                "{MAX_PROPOSALS} changes already wait for approval"
+            )));
+        }
+        let id = *self.last_job.insert(JobId::next(self.last_job, unix_ms(), random_u64()));
+        self.audit(caller.name(), "propose", Some(id), json!(proposal).to_string());
+        let record = ProposalRecord { id, user: caller.name().into(), proposal };
+        self.staged.push(PROPOSALS.put(id, &record));
+        self.proposals.insert(id, record);
+        Err(Failure::Pending(id))
+    }
+
+    /// What the caller has asked for, or could approve.
+    pub(crate) fn pending(&mut self, caller: &Caller) -> Result<Vec<Pending>, Failure> {
+        self.forget_lapsed();
+        let ids = self.jobs.keys().chain(self.proposals.keys());
+        let described = ids.map(|&id| self.describe_pending(caller, id).transpose());
+        described.flatten().collect()
+    }
+
+    pub(crate) fn approve(&mut self, caller: &Caller, id: JobId) -> Result<Pending, Failure> {
+        self.forget_lapsed();
+        let missing =
+            || Failure::NotFound(format!("nothing with the id {id} waits for your approval"));
+        let pending = self.describe_pending(caller, id)?.ok_or_else(missing)?;
+        if pending.user == caller.name() {
+            return Err(Failure::Forbidden(format!("{id} is your own, and needs a second person")));
+        }
+        let Some(ProposalRecord { user, proposal, .. }) = self.proposals.remove(&id) else {
+            self.recheck(id)?;
+            self.audit(caller.name(), "approve", Some(id), format!("a job of {}", pending.user));
+            self.release(id, caller.name());
+            return Ok(pending);
+        };
+        self.staged.push(PROPOSALS.delete(id));
+        if !self.live_user(&user)?.can(Ability::Admin) {
+            return Err(Failure::Conflict(format!("{user} is no longer an admin")));
+        }
+        self.audit(caller.name(), "approve", Some(id), format!("a change by {user}"));
+        self.carry_out(&user, proposal).map(|_| pending)
+    }
+
+    fn release(&mut self, id: JobId, approver: &str) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        job.record.approval = Some(Approval::By(approver.into()));
+        self.staged.push(JOBS.put(id, &job.record));
+        job.transfer.iter_mut().for_each(|transfer| transfer.start_waiting());
+        if job.is_ready() {
+            self.drive(id, |rollout| rollout.handle_ready(steady_ms()));
+        }
+        self.after_commit(move |fleet| fleet.summon_end(id));
+    }
+
+    fn describe_pending(&self, caller: &Caller, id: JobId) -> Result<Option<Pending>, Failure> {
+        let created = timestamp(id.created_ms());
+        let may_see = |user: &str, hosts: &[_]| {
+            user == caller.name()
+                || (caller.user.can(Ability::Approve)
+                    && self.scope(caller).lacking(Ability::Approve, None, hosts).is_empty())
+        };
+        if let Some(ProposalRecord { user, proposal, .. }) = self.proposals.get(&id) {
+            let is_seen = may_see(user, &Vec::from_iter(self.hosts.keys().copied()));
+            return Ok(is_seen.then(|| Pending {
+                id,
+                user: user.clone(),
+                created,
+                hosts: None,
+                request: json!(proposal),
+            }));
+        }
+        let is_waiting = |job: &&Job| job.awaits_approval() && job.record.summary.is_none();
+        let Some(job) = self.jobs.get(&id).filter(is_waiting) else { return Ok(None) };
+        let (user, hosts) = (job.record.user.clone(), Vec::from_iter(job.rollout.waiting()));
+        let end = job.transfer.as_ref().and_then(|transfer| transfer.end_host());
+        let is_seen = may_see(&user, &[&hosts, end.as_slice()].concat());
+        let request = self.state.get(REQUESTS, id)?.filter(|_| is_seen);
+        Ok(request.map(|it| Pending {
+            id,
+            user,
+            created,
+            hosts: self.fold(hosts),
+            request: it.to_json(),
+        }))
+    }
+
+    fn carry_out(&mut self, actor: &str, proposal: Proposal) -> Result<Value, Failure> {
+        let detail = json!(proposal).to_string();
+        let answer = match proposal {
+            // These two tell the audit log what came of them.
+            Proposal::Grant { user, request } => {
+                return Ok(json!(self.grant(actor, &user, request)?));
+            }
+            Proposal::Topology(request) => return Ok(json!(self.apply_topology(actor, request)?)),
+            Proposal::Labels(request) => json!(self.label(request)?),
+            Proposal::Group(group) => json!(self.set_group(group)?),
+            Proposal::RemoveGroup(name) => json!(self.remove_group(name)?),
+            Proposal::Rules(rules) => {
+                (self.guard, self.rules) = (self.check_rules(&rules)?, rules);
+                self.staged.push(RULES.put((), &self.rules));
+                json!(self.rules)
+            }
+        };
+        self.audit(actor, "change", None, detail);
+        Ok(answer)
+    }
+
+    fn check_rules(&self, rules: &Rules) -> Result<Guard, Failure> {
+        let approvers =
+            self.directory.borrow().users.values().filter(|it| it.can(Ability::Approve)).count();
+        if rules.approve_changes && approvers < 2 {
+            return Err(Failure::Conflict(
+                "approve_changes needs a second user who can approve; add one first".into(),
+            ));
+        }
+        Guard::new(&rules.dangerous).map_err(Failure::Invalid)
+    }
+
+    fn forget_lapsed(&mut self) {
+        let lapsed =
+            self.proposals.extract_if(.., |id, _| id.created_ms() + PROPOSAL_LAPSES_MS < unix_ms());
+        self.staged.extend(lapsed.map(|(id, _)| PROPOSALS.delete(id)));
+    }
+}

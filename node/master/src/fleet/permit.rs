@@ -1,0 +1,103 @@
+//! Whether a user may have a job: rights at both ends, quotas, and the rules for dangerous commands.
+
+use covey_api::JobKind;
+use covey_dispatch::Scope;
+use covey_job::danger::{Action, MAX_SCRIPT_BYTES, Suspect};
+use covey_job::{Ability, End, Exec, HostId, JobId, JobSpec, Program, Task};
+use covey_link::frame;
+
+use super::{Failure, Fleet};
+use crate::files;
+use crate::store::UserRecord;
+
+/// What the job's targets need. A ping needs only that they can be seen.
+pub(super) fn ability_for(kind: JobKind) -> Option<Ability> {
+    match kind {
+        JobKind::Ping => None,
+        JobKind::Exec => Some(Ability::Exec),
+        JobKind::Push => Some(Ability::Push),
+        JobKind::Pull => Some(Ability::Pull),
+    }
+}
+
+impl Fleet {
+    pub(super) fn check_rights(
+        &self,
+        name: &str,
+        scope: &Scope,
+        spec: &JobSpec,
+        hosts: &[HostId],
+    ) -> Result<(), Failure> {
+        let require = |ability, user: &Option<String>, hosts: &[HostId]| {
+            let Some(set) = self.fold(scope.lacking(ability, user.as_deref(), hosts)) else {
+                return Ok(());
+            };
+            let user = user.as_deref().unwrap_or("the agent's own user");
+            Err(Failure::Forbidden(format!(
+                "{name} lacks the right `{ability}` as {user} on {set}"
+            )))
+        };
+        let at_end = |ability, end: &End| require(ability, &end.user, end.host.as_slice());
+        match &spec.task {
+            Task::Exec(exec) => {
+                require(Ability::Exec, &spec.run_as, hosts)?;
+                require(
+                    Ability::Dangerous,
+                    &spec.run_as,
+                    if exec.allow_dangerous { hosts } else { &[] },
+                )
+            }
+            Task::Push(push) => require(Ability::Push, &spec.run_as, hosts)
+                .and_then(|()| at_end(Ability::Pull, &push.from)),
+            Task::Pull(pull) => require(Ability::Pull, &spec.run_as, hosts)
+                .and_then(|()| at_end(Ability::Push, &pull.to)),
+            Task::Ping | Task::Unknown => Ok(()),
+        }
+    }
+
+    /// A job that has waited for approval may have outlived its submitter's rights.
+    pub(super) fn recheck(&self, id: JobId) -> Result<(), Failure> {
+        let job = &self.jobs[&id];
+        let (user, spec) = (
+            self.live_user(&job.record.user)?,
+            frame::decode(&job.spec).map_err(anyhow::Error::from)?,
+        );
+        let hosts = Vec::from_iter(job.rollout.waiting());
+        self.check_rights(&user.name, &Scope::new(&user.rights, &self.inventory), &spec, &hosts)
+    }
+
+    /// Each job that has not ended counts as many tasks as it could run at once.
+    pub(super) fn check_quota(&self, user: &UserRecord, at_once: u32) -> Result<(), Failure> {
+        let Some(most) = user.limits.max_tasks else { return Ok(()) };
+        let own = self.jobs.values().filter(|job| job.record.user == user.name);
+        let taken: u32 =
+            own.map(|job| job.at_once.min(job.record.hosts - job.counts.total())).sum();
+        let advice = match most.saturating_sub(taken) {
+            room if at_once <= room => return Ok(()),
+            0 => "wait for a job to end".into(),
+            room => format!("give -f {room}"),
+        };
+        Err(Failure::OverQuota(format!(
+            "{} may run {most} tasks at once, and has {taken}; {advice}",
+            user.name
+        )))
+    }
+
+    /// Gives the warnings.
+    pub(super) fn check_dangers(&self, exec: &Exec) -> Result<Vec<String>, Failure> {
+        let script = match &exec.program {
+            Program::Script(script, _) => {
+                files::read(&self.files.script((*script.blake3).into()), 0, MAX_SCRIPT_BYTES)
+            }
+            Program::Shell(_) | Program::Argv(_) => Ok(Vec::new()),
+        };
+        let findings =
+            self.guard.check(&Suspect::of(&exec.program, &script.map_err(anyhow::Error::from)?));
+        match findings.iter().find(|it| it.action == Action::Block && !exec.allow_dangerous) {
+            Some(blocked) => Err(Failure::Forbidden(format!(
+                "{blocked}; if it is meant, give --allow-dangerous"
+            ))),
+            None => Ok(findings.iter().map(ToString::to_string).collect()),
+        }
+    }
+}

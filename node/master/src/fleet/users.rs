@@ -1,0 +1,283 @@
+//! Users, their rights and their bearer tokens.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use covey_api::{Bearer, BearerRequest, GrantRequest, NewUser, UserInfo};
+use covey_dispatch::{Halt, Scope};
+use covey_hosts::check_name;
+use covey_job::{Ability, HostId, Key, Right, Status};
+use covey_link::{Principal, PublicKey, unix_ms};
+use data_encoding::{BASE64URL_NOPAD, HEXLOWER_PERMISSIVE};
+use tokio::sync::watch;
+
+use super::{Failure, Fleet, timestamp, to_ms};
+use crate::founding::ADMIN;
+use crate::store::{BEARERS, BearerRecord, RULES, USERS, UserRecord};
+
+const BEARER_PREFIX: &str = "coveyapi1_";
+const DEFAULT_BEARER_MS: u64 = 30 * 86_400_000;
+const MAX_BEARER_MS: u64 = 366 * 86_400_000;
+const MAX_BEARERS_EACH: usize = 100;
+/// Each is worked out for every request.
+const MAX_RIGHTS: usize = 100;
+
+/// Who may use the API. The server reads it without asking the fleet.
+#[derive(Default)]
+pub(crate) struct Directory {
+    pub(crate) users: BTreeMap<u32, Arc<UserRecord>>,
+    /// By the token's hash.
+    pub(crate) bearers: HashMap<blake3::Hash, BearerRecord>,
+}
+
+/// The user behind a request.
+#[derive(Clone)]
+pub(crate) struct Caller {
+    pub(crate) user: Arc<UserRecord>,
+    /// `None` with a bearer token.
+    pub(crate) key: Option<PublicKey>,
+    /// The agent that it says it has come in by. Routes for its transfers start there.
+    pub(crate) via: Option<HostId>,
+}
+
+impl UserRecord {
+    /// Anywhere at all.
+    pub(crate) fn can(&self, ability: Ability) -> bool {
+        let allows =
+            |right: &Right| right.can.contains(&ability) || right.can.contains(&Ability::Admin);
+        !self.revoked && self.rights.iter().any(allows)
+    }
+
+    pub(crate) fn describe(&self) -> UserInfo {
+        let Self { name, rights, limits, revoked, .. } = self.clone();
+        UserInfo { name, rights, limits, revoked, certificate: None }
+    }
+}
+
+impl Caller {
+    pub(crate) fn name(&self) -> &str {
+        &self.user.name
+    }
+
+    /// Whether this one may see and steer a job that `owner` submitted.
+    pub(crate) fn owns(&self, owner: &str) -> bool {
+        self.name() == owner || self.user.can(Ability::Admin)
+    }
+}
+
+impl Fleet {
+    /// Whoever holds the master's disk can always get back in, by deleting `admin.toml`.
+    pub(crate) fn load_users(
+        &mut self,
+        directory: watch::Sender<Directory>,
+        admin: PublicKey,
+    ) -> anyhow::Result<()> {
+        self.directory = directory;
+        let users = self.state.all(USERS).map(|user| user.map(|user| (user.id, Arc::new(user))));
+        let bearers = self.state.all(BEARERS).map(|it| it.map(|it| ((*it.hash).into(), it)));
+        let (users, bearers) =
+            (users.collect::<Result<_, _>>()?, bearers.collect::<Result<_, _>>()?);
+        self.directory.send_replace(Directory { users, bearers });
+        let known = self.directory.borrow().users.get(&ADMIN.0).map(|user| user.key);
+        if known != Some(Some(Key::new(admin.0))) {
+            self.forget_bearers(|bearer| bearer.user == ADMIN.0);
+            let rights = vec![Right { can: [Ability::Admin].into(), ..Right::default() }];
+            let (name, key) = (ADMIN.1.into(), Some(Key::new(admin.0)));
+            self.save_user(UserRecord { id: ADMIN.0, name, key, rights, ..UserRecord::default() });
+            self.rules.approve_changes = false;
+            self.staged.push(RULES.put((), &self.rules));
+            self.audit(
+                "the master",
+                "user",
+                None,
+                "wrote a new admin.toml, and no change needs approval",
+            );
+        }
+        Ok(())
+    }
+
+    pub(crate) fn add_user(
+        &mut self,
+        caller: &Caller,
+        NewUser { name, key }: NewUser,
+    ) -> Result<UserInfo, Failure> {
+        check_name("user name", &name).map_err(Failure::Invalid)?;
+        // The audit log and past jobs know users by name.
+        if let Ok(known) = self.user_named(&name) {
+            let was = if known.revoked {
+                "was revoked, and a name is never used again"
+            } else {
+                "already exists"
+            };
+            return Err(Failure::Conflict(format!("the user {} {was}", known.name)));
+        }
+        let key = key.map(|hex| read_key(&hex)).transpose()?;
+        let id = self.directory.borrow().users.last_key_value().map_or(1, |(last, _)| last + 1);
+        let certificate =
+            key.map(|key| self.authority.issue(Principal::User(id), &name, key)).transpose()?;
+        self.audit(caller.name(), "user", None, format!("added {name}"));
+        let user =
+            UserRecord { id, name, key: key.map(|key| Key::new(key.0)), ..UserRecord::default() };
+        Ok(UserInfo { certificate: certificate.map(|it| it.to_pem()), ..self.save_user(user) })
+    }
+
+    pub(crate) fn grant(
+        &mut self,
+        actor: &str,
+        name: &str,
+        request: GrantRequest,
+    ) -> Result<UserInfo, Failure> {
+        let GrantRequest { right, replace, max_tasks, max_rate, needs_approval, dry_run } = request;
+        right.iter().try_for_each(Right::check).map_err(Failure::Invalid)?;
+        let hosts = right.iter().filter_map(|right| right.hosts.as_ref());
+        hosts
+            .map(|set| self.inventory.granted(set))
+            .try_for_each(|it| it.map(drop))
+            .map_err(|error| Failure::Invalid(error.to_string()))?;
+        let mut user = match self.live_user(name) {
+            Err(Failure::NotFound(_)) if dry_run => {
+                UserRecord { name: name.into(), ..UserRecord::default() }
+            }
+            user => user?,
+        };
+        user.rights.retain(|old| !replace && Some(old) != right.as_ref());
+        user.rights.extend(right);
+        if user.rights.len() > MAX_RIGHTS {
+            return Err(Failure::Invalid(format!("a user can have at most {MAX_RIGHTS} rights")));
+        }
+        let limits = &mut user.limits;
+        limits.max_tasks = max_tasks.or(limits.max_tasks).filter(|&most| most > 0);
+        limits.max_rate = max_rate.or(limits.max_rate).filter(|&most| most > 0);
+        limits.needs_approval = needs_approval.unwrap_or(limits.needs_approval);
+        self.keep_an_admin(&user)?;
+        if dry_run {
+            return Ok(user.describe());
+        }
+        self.audit(actor, "user", None, format!("granted {}", serde_json::json!(user.describe())));
+        Ok(self.save_user(user))
+    }
+
+    /// It never waits for approval, and cancels the user's jobs.
+    pub(crate) fn revoke_user(&mut self, caller: &Caller, name: &str) -> Result<UserInfo, Failure> {
+        let user = UserRecord { revoked: true, ..UserRecord::clone(&*self.user_named(name)?) };
+        self.keep_an_admin(&user)?;
+        self.forget_bearers(|bearer| bearer.user == user.id);
+        let error = format!("{} was revoked by {}", user.name, caller.name());
+        let jobs = self.jobs.iter().filter(|(_, job)| job.record.user == user.name);
+        for id in Vec::from_iter(jobs.map(|(&id, _)| id)) {
+            self.halt(id, Halt { status: Status::Cancelled, error: error.clone(), discard: false });
+        }
+        self.audit(caller.name(), "user", None, format!("revoked {}", user.name));
+        Ok(self.save_user(user))
+    }
+
+    pub(crate) fn create_bearer(
+        &mut self,
+        caller: &Caller,
+        name: &str,
+        request: BearerRequest,
+    ) -> Result<Bearer, Failure> {
+        let refusal = match (caller.name().eq_ignore_ascii_case(name), caller.key) {
+            // Or one that had leaked could be renewed for ever.
+            (_, None) => Some("a bearer token cannot make another; use a profile"),
+            (true, _) => None,
+            _ if !caller.user.can(Ability::Admin) => {
+                Some("only an admin can make another user's token")
+            }
+            _ if self.rules.approve_changes || self.rules.approve_above.is_some() => {
+                let could_approve = self.live_user(name)?.can(Ability::Approve);
+                (could_approve || self.rules.approve_changes).then_some(
+                    "this fleet needs a second person, so that user must make their own token",
+                )
+            }
+            _ => None,
+        };
+        refusal.map_or(Ok(()), |reason| Err(Failure::Forbidden(reason.into())))?;
+        let (user, now) = (self.live_user(name)?, unix_ms());
+        let lifetime_ms =
+            to_ms("a token's lifetime", request.ttl_seconds, 0.001)?.unwrap_or(DEFAULT_BEARER_MS);
+        self.forget_bearers(|bearer| bearer.expires_ms < now);
+        let count =
+            self.directory.borrow().bearers.values().filter(|it| it.user == user.id).count();
+        if lifetime_ms > MAX_BEARER_MS || count >= MAX_BEARERS_EACH {
+            return Err(Failure::Invalid(format!(
+                "a user can have {MAX_BEARERS_EACH} tokens, of up to a year each"
+            )));
+        }
+        let token = BEARER_PREFIX.to_owned() + &BASE64URL_NOPAD.encode(&covey_link::random::<24>());
+        let (hash, expires_ms) = (blake3::hash(token.as_bytes()), now + lifetime_ms);
+        let record = BearerRecord { hash: (*hash.as_bytes()).into(), user: user.id, expires_ms };
+        self.staged.push(BEARERS.put(hash, &record));
+        self.directory.send_modify(|directory| _ = directory.bearers.insert(hash, record));
+        let expires = timestamp(expires_ms);
+        self.audit(
+            caller.name(),
+            "user",
+            None,
+            format!("made a token for {}, until {expires}", user.name),
+        );
+        Ok(Bearer { token, user: user.name, expires })
+    }
+
+    pub(crate) fn scope<'a>(&self, caller: &'a Caller) -> Scope<'a> {
+        Scope::new(&caller.user.rights, &self.inventory)
+    }
+
+    pub(super) fn live_user(&self, name: &str) -> Result<UserRecord, Failure> {
+        match self.user_named(name)? {
+            user if user.revoked => {
+                Err(Failure::Conflict(format!("the user {name} has been revoked")))
+            }
+            user => Ok(UserRecord::clone(&user)),
+        }
+    }
+
+    fn user_named(&self, name: &str) -> Result<Arc<UserRecord>, Failure> {
+        let found = self
+            .directory
+            .borrow()
+            .users
+            .values()
+            .find(|it| it.name.eq_ignore_ascii_case(name))
+            .cloned();
+        found.ok_or_else(|| Failure::NotFound(format!("there is no user named {name}")))
+    }
+
+    fn keep_an_admin(&self, changed: &UserRecord) -> Result<(), Failure> {
+        let directory = self.directory.borrow();
+        let others =
+            directory.users.values().map(|user| &**user).filter(|user| user.id != changed.id);
+        match others.chain([changed]).any(|user| user.can(Ability::Admin)) {
+            true => Ok(()),
+            false => Err(Failure::Conflict(format!(
+                "{} is the last admin; make another first",
+                changed.name
+            ))),
+        }
+    }
+
+    fn forget_bearers(&mut self, is_gone: impl Fn(&BearerRecord) -> bool) {
+        self.directory.send_modify(|directory| {
+            let gone = directory.bearers.extract_if(|_, bearer| is_gone(bearer));
+            self.staged.extend(gone.map(|(hash, _)| BEARERS.delete(hash)));
+        });
+    }
+
+    fn save_user(&mut self, user: UserRecord) -> UserInfo {
+        let info = user.describe();
+        self.staged.push(USERS.put(user.id, &user));
+        self.directory.send_modify(|directory| _ = directory.users.insert(user.id, user.into()));
+        info
+    }
+}
+
+fn read_key(hex: &str) -> Result<PublicKey, Failure> {
+    let bytes = HEXLOWER_PERMISSIVE.decode(hex.as_bytes()).ok();
+    let key = bytes
+        .and_then(|bytes| bytes.try_into().ok())
+        .map(PublicKey)
+        .filter(|key| key.verifier().is_some());
+    key.ok_or_else(|| {
+        Failure::Invalid("key must be an Ed25519 public key, in 64 hex digits".into())
+    })
+}

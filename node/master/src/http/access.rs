@@ -1,0 +1,116 @@
+//! Routes for users, rules, approvals and the audit log.
+
+use axum::extract::{Path, Query};
+use axum::http::StatusCode;
+use axum::{Extension, Json};
+use covey_api::{
+    AuditHead, AuditRecord, Bearer, BearerRequest, GrantRequest, NewUser, Page, Pending, Rules,
+    UserInfo,
+};
+use covey_job::{Ability, JobId};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{Answer, Shared, Who, propose};
+use crate::fleet::Failure;
+use crate::store::{AUDIT, AUDIT_HEAD, Proposal};
+
+const MAX_PAGE: usize = 1000;
+
+pub(super) async fn users(context: Shared, Extension(caller): Who) -> Json<Page<UserInfo>> {
+    let directory = context.directory.borrow();
+    let seen = directory
+        .users
+        .values()
+        .filter(|it| it.id == caller.user.id || caller.user.can(Ability::Audit));
+    Json(Page { items: seen.map(|user| user.describe()).collect(), next: None })
+}
+
+pub(super) async fn add_user(
+    context: Shared,
+    Extension(caller): Who,
+    Json(user): Json<NewUser>,
+) -> Result<(StatusCode, Json<UserInfo>), Failure> {
+    let user = context.mailbox.write(move |fleet| fleet.add_user(&caller, user)).await?;
+    Ok((StatusCode::CREATED, Json(user)))
+}
+
+pub(super) async fn grant(
+    context: Shared,
+    caller: Who,
+    Path(user): Path<String>,
+    Json(request): Json<GrantRequest>,
+) -> Answer<Value> {
+    propose(context, caller, Proposal::Grant { user, request }).await
+}
+
+pub(super) async fn revoke(
+    context: Shared,
+    Extension(caller): Who,
+    Path(name): Path<String>,
+) -> Answer<UserInfo> {
+    context.mailbox.write(move |fleet| fleet.revoke_user(&caller, &name)).await.map(Json)
+}
+
+pub(super) async fn create_bearer(
+    context: Shared,
+    Extension(caller): Who,
+    Path(name): Path<String>,
+    Json(request): Json<BearerRequest>,
+) -> Result<(StatusCode, Json<Bearer>), Failure> {
+    let bearer =
+        context.mailbox.write(move |fleet| fleet.create_bearer(&caller, &name, request)).await?;
+    Ok((StatusCode::CREATED, Json(bearer)))
+}
+
+pub(super) async fn rules(context: Shared) -> Answer<Rules> {
+    context.mailbox.read(|fleet| Ok(fleet.rules())).await.map(Json)
+}
+
+pub(super) async fn set_rules(
+    context: Shared,
+    caller: Who,
+    Json(rules): Json<Rules>,
+) -> Answer<Value> {
+    propose(context, caller, Proposal::Rules(rules)).await
+}
+
+pub(super) async fn pending(context: Shared, Extension(caller): Who) -> Answer<Page<Pending>> {
+    let items = context.mailbox.read(move |fleet| fleet.pending(&caller)).await?;
+    Ok(Json(Page { items, next: None }))
+}
+
+pub(super) async fn approve(
+    context: Shared,
+    Extension(caller): Who,
+    Path(id): Path<JobId>,
+) -> Answer<Pending> {
+    context.mailbox.write(move |fleet| fleet.approve(&caller, id)).await.map(Json)
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct AuditQuery {
+    #[serde(default)]
+    after: u64,
+    limit: Option<usize>,
+}
+
+/// Oldest first.
+pub(super) async fn audit(
+    context: Shared,
+    Query(query): Query<AuditQuery>,
+) -> Answer<Page<AuditRecord>> {
+    let limit = query.limit.unwrap_or(MAX_PAGE).clamp(1, MAX_PAGE);
+    // Waits for the records of all that was asked before this.
+    context.mailbox.write(|_| Ok(())).await?;
+    let records = context.state.up_from(AUDIT, query.after.saturating_add(1)).take(limit);
+    let items = records.collect::<anyhow::Result<Vec<_>>>()?;
+    let next = items.get(limit - 1).map(|last| last.number.to_string());
+    Ok(Json(Page { items, next }))
+}
+
+pub(super) async fn audit_head(context: Shared) -> Answer<AuditHead> {
+    context.mailbox.write(|_| Ok(())).await?;
+    Ok(Json(context.state.get(AUDIT_HEAD, ())?.unwrap_or_default()))
+}

@@ -1,0 +1,183 @@
+//! Finds who is behind a request, and checks that they may make it.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
+
+use axum::body::{Body, HttpBody};
+use axum::extract::{FromRequestParts, Path, Request, State};
+use axum::http::header::AUTHORIZATION;
+use axum::http::request::Parts;
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use covey_job::{Ability, HostId, JobId, UnixMs};
+use covey_link::{Peer, Principal, steady_ms, unix_ms};
+use futures_util::StreamExt;
+
+use super::{Context, Refusal};
+use crate::fleet::{Caller, Directory, Failure};
+use crate::store::{JOBS, UserRecord};
+
+/// How many seconds' worth of a user's requests may come at once.
+const BURST_SECONDS: u32 = 5;
+
+#[derive(Clone, Copy)]
+pub(super) enum Needs {
+    User,
+    /// On any host, or as an admin.
+    Right(Ability),
+    /// The job's submitter, or an admin. To others it does not exist.
+    TheJob,
+}
+
+/// What all the requests on one connection share.
+pub(super) struct Connection {
+    pub(super) peer: Option<Peer>,
+    pub(super) from: SocketAddr,
+    pub(super) via: Option<HostId>,
+    /// The last user to have been let in, or zero.
+    pub(super) user: AtomicU32,
+}
+
+/// `needs` is a route's.
+pub(super) async fn guard(
+    State((context, needs)): State<(Arc<Context>, Needs)>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let (mut parts, body) = request.into_parts();
+    let connection = parts.extensions.get::<Arc<Connection>>().cloned().expect("`serve` adds it");
+    let what = format!(
+        "{} {} from {}",
+        parts.method,
+        parts.uri.path(),
+        connection.from.ip().to_canonical()
+    );
+    let known = identify(&context.directory.borrow(), &connection, &parts);
+    let actor = known.as_ref().map_or("a stranger", |(caller, _)| caller.name()).to_owned();
+    let admitted = match known {
+        Ok((caller, until)) => {
+            admit(&context, &connection, &caller, needs, &mut parts).await.map(|()| (caller, until))
+        }
+        Err(failure) => Err(failure),
+    };
+    let response = match admitted {
+        Ok((caller, until)) => {
+            parts.extensions.insert(caller.clone());
+            let response = next.run(Request::from_parts(parts, body)).await;
+            response.map(|body| until_shut_out(&context, body, caller.user, until))
+        }
+        Err(failure) => {
+            // curl reports a stream error, and not the refusal, if its upload is cut short.
+            _ = axum::body::to_bytes(body, 64 << 10).await;
+            failure.into_response()
+        }
+    };
+    if let Some(Refusal(reason)) = response.extensions().get().cloned() {
+        let detail = format!("{what}: {reason}");
+        _ = context
+            .mailbox
+            .tell(move |fleet| fleet.audit_noise(&actor, "refusal", None, &detail))
+            .await;
+    }
+    response
+}
+
+/// Also says when a bearer token expires.
+fn identify(
+    directory: &Directory,
+    connection: &Connection,
+    parts: &Parts,
+) -> Result<(Caller, Option<UnixMs>), Failure> {
+    let stranger = |reason: &str| Failure::Stranger(reason.into());
+    let (id, key, until) = match (parts.headers.get(AUTHORIZATION), connection.peer) {
+        (Some(header), _) => {
+            let words = header.to_str().ok().and_then(|text| text.split_once(' '));
+            let token =
+                words.filter(|it| it.0.eq_ignore_ascii_case("bearer")).map(|it| it.1.trim());
+            let bearer =
+                token.and_then(|token| directory.bearers.get(&blake3::hash(token.as_bytes())));
+            let bearer = bearer.filter(|bearer| unix_ms() < bearer.expires_ms);
+            let bearer = bearer
+                .ok_or_else(|| stranger("the bearer token is unknown, expired or revoked"))?;
+            (bearer.user, None, Some(bearer.expires_ms))
+        }
+        (None, Some(Peer { principal: Principal::User(id), key })) => (id, Some(key), None),
+        (None, Some(peer)) => {
+            return Err(Failure::Forbidden(format!("{} may not use the API", peer.principal)));
+        }
+        (None, None) => {
+            return Err(stranger("this route needs a profile's certificate, or a bearer token"));
+        }
+    };
+    let user = directory
+        .users
+        .get(&id)
+        .filter(|user| key.is_none_or(|key| user.key == Some(key.0.into())));
+    match user.cloned().ok_or_else(|| stranger("this profile has been replaced by a newer one"))? {
+        user if user.revoked => Err(stranger(&format!("the user {} has been revoked", user.name))),
+        user => Ok((Caller { user, key, via: connection.via }, until)),
+    }
+}
+
+async fn admit(
+    context: &Context,
+    connection: &Connection,
+    caller: &Caller,
+    needs: Needs,
+    parts: &mut Parts,
+) -> Result<(), Failure> {
+    let UserRecord { id, name, limits, .. } = &*caller.user;
+    if let Some(rate) = limits.max_rate {
+        let mut allowances = context.allowances.lock().expect("no holder panics");
+        if !allowances.entry(*id).or_default().take(
+            steady_ms(),
+            rate,
+            rate.saturating_mul(BURST_SECONDS),
+        ) {
+            return Err(Failure::TooFast(format!("{name} may make only {rate} requests a second")));
+        }
+    }
+    if connection.user.swap(*id, Relaxed) != *id {
+        let how = if caller.key.is_some() { "a profile" } else { "a bearer token" };
+        let (name, detail) =
+            (name.clone(), format!("from {}, with {how}", connection.from.ip().to_canonical()));
+        context.mailbox.tell(move |fleet| fleet.audit(&name, "login", None, detail)).await?;
+    }
+    match needs {
+        Needs::Right(ability) if !caller.user.can(ability) => {
+            Err(Failure::Forbidden(format!("{name} lacks the right `{ability}`")))
+        }
+        Needs::Right(_) | Needs::User => Ok(()),
+        Needs::TheJob => {
+            let path = Path::<JobId>::from_request_parts(parts, &()).await;
+            let Path(job) = path.map_err(|rejection| Failure::Invalid(rejection.body_text()))?;
+            match context.state.get(JOBS, job)? {
+                Some(record) if caller.owns(&record.user) => Ok(()),
+                Some(_) => Err(Failure::Hidden(job)),
+                None => Err(Failure::NotFound(format!("there is no job {job}"))),
+            }
+        }
+    }
+}
+
+/// Ends a stream once its token has expired, or its user has changed. The client then asks again.
+fn until_shut_out(
+    context: &Context,
+    body: Body,
+    user: Arc<UserRecord>,
+    until: Option<UnixMs>,
+) -> Body {
+    if body.size_hint().exact().is_some() {
+        return body;
+    }
+    let mut directory = context.directory.clone();
+    let shut_out = async move {
+        let changed = directory
+            .wait_for(|it| !it.users.get(&user.id).is_some_and(|it| Arc::ptr_eq(it, &user)));
+        let left_ms = until.map_or(u64::MAX, |until| until.saturating_sub(unix_ms()));
+        _ = tokio::time::timeout(Duration::from_millis(left_ms), changed).await;
+    };
+    Body::from_stream(body.into_data_stream().take_until(shut_out))
+}
