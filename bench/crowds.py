@@ -116,9 +116,13 @@ def recording(_: int) -> list[Figure]:
     with open_lab(0, 0) as lab:
         fleet, memory = start_chorus(lab, 10_000), []
         clients = start_clients(fleet, SECONDS, ["s[1-10000]"] * 4)
+
+        def sample() -> float:
+            time.sleep(1)
+            return memory_mb(fleet.master.pid, "VmRSS")
+
         for _minute in range(10):
-            time.sleep(SECONDS / 10)
-            memory.append(memory_mb(fleet.master.pid, "VmRSS"))
+            memory.append(median(sample() for _ in range(SECONDS // 10)))
         print(f"  {'master, each minute, MB':<44}", *(f"{mb:.0f}" for mb in memory))
         large = json.loads(read_line(clients))
         stored = int(run("du", "-sb", fleet.data / "master").split()[0])

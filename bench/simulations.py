@@ -53,7 +53,8 @@ def million(runs: int) -> list[Figure]:
         Figure("simulated ping of 50,000, s", part["job_seconds"], at_most=5),
         Figure("simulated ping of all, s", whole["job_seconds"]),
         Figure("simulated idle kB/s at the master", whole[idle] / 1000),
-        Figure("  with 10 x the hosts in as many zones", whole[idle] / tenth[idle], at_most=1.1),
+        # A relay passes on at most five hosts' facts a second, and the smaller fleet's only 4.2.
+        Figure("  with 10 x the hosts in as many zones", whole[idle] / tenth[idle], at_most=1.25),
         Figure("  with twice the zones", wide[idle] / tenth[idle], at_most=2.2),
         Figure(
             "simulated hosts held by twice the relays", 2 * half[links] / whole[links], None, 1.9

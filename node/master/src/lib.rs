@@ -5,6 +5,7 @@ mod files;
 mod fleet;
 mod founding;
 mod http;
+mod os;
 mod raft;
 mod store;
 
@@ -43,6 +44,7 @@ pub struct Config {
 pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
     let name = config.name.clone().unwrap_or_else(covey_link::host_name);
     covey_hosts::check_name("master name", &name).map_err(anyhow::Error::msg)?;
+    os::keep_heap_small();
     let _lock = disk::lock_folder(&config.data)?;
     let agents = Listener::bind(config.listen, MASTER_PORT)?;
     let api = Listener::bind(config.api, API_PORT)?;
