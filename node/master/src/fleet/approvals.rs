@@ -32,23 +32,15 @@ impl Fleet {
         caller: &Caller,
         proposal: Proposal,
     ) -> Result<Value, Failure> {
-        let rehearsal = match proposal.clone() {
-            _ if !self.rules.approve_changes => None,
-            Proposal::Grant { request, .. } if request.dry_run => None,
-            Proposal::Topology(request) if request.dry_run => None,
-            Proposal::Grant { user, request } => {
-                self.live_user(&user)?;
-                Some(self.grant("", &user, GrantRequest { dry_run: true, ..request }).map(drop))
-            }
-            Proposal::Topology(it) => {
-                Some(self.apply_topology("", TopologyRequest { dry_run: true, ..it }).map(drop))
-            }
-            Proposal::Rules(rules) => Some(self.check_rules(&rules).map(drop)),
-            Proposal::Labels(_) | Proposal::Group(_) | Proposal::RemoveGroup(_) => Some(Ok(())),
-        };
-        let Some(()) = rehearsal.transpose()? else {
+        let is_dry_run = matches!(
+            proposal,
+            Proposal::Grant { request: GrantRequest { dry_run: true, .. }, .. }
+                | Proposal::Topology(TopologyRequest { dry_run: true, .. })
+        );
+        if is_dry_run || !self.rules.approve_changes {
             return self.carry_out(caller.name(), proposal);
-        };
+        }
+        self.rehearse(proposal.clone())?;
         self.forget_lapsed();
         if self.proposals.len() >= MAX_PROPOSALS {
             return Err(Failure::OverQuota(format!(
@@ -134,6 +126,21 @@ impl Fleet {
             hosts: self.fold(hosts),
             request: it.to_json(),
         }))
+    }
+
+    /// Finds what faults it can in a change, before anyone is asked to approve it.
+    fn rehearse(&mut self, proposal: Proposal) -> Result<(), Failure> {
+        match proposal {
+            Proposal::Grant { user, request } => {
+                self.live_user(&user)?;
+                self.grant("", &user, GrantRequest { dry_run: true, ..request }).map(drop)
+            }
+            Proposal::Topology(it) => {
+                self.apply_topology("", TopologyRequest { dry_run: true, ..it }).map(drop)
+            }
+            Proposal::Rules(rules) => self.check_rules(&rules).map(drop),
+            Proposal::Labels(_) | Proposal::Group(_) | Proposal::RemoveGroup(_) => Ok(()),
+        }
     }
 
     fn carry_out(&mut self, actor: &str, proposal: Proposal) -> Result<Value, Failure> {
