@@ -12,6 +12,7 @@ mod exec;
 mod faults;
 mod guards;
 mod host_sets;
+mod hostile;
 mod jobs;
 mod output;
 mod pulls;

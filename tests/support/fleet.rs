@@ -132,6 +132,16 @@ impl Fleet {
         self.agents.insert(host, agent);
     }
 
+    /// The same, where it may not get through to the master.
+    pub(crate) fn restart_agent_alone(&mut self, host: u8) {
+        self.stop_agent(host);
+        self.start_agent(host);
+    }
+
+    pub(crate) fn stop_agent(&mut self, host: u8) {
+        self.agents.remove(&host);
+    }
+
     /// `kill -9`, and waits until the master knows.
     pub(crate) fn kill_agent(&mut self, host: u8) {
         self.agents.remove(&host);

@@ -5,6 +5,7 @@ mod gate;
 mod mount;
 mod network;
 mod process;
+pub(crate) mod rogue;
 mod tasks;
 mod trees;
 

@@ -6,7 +6,7 @@ use covey_job::wire::{
     Contact, Down, EnrolReply, EnrolRequest, Hello, MAX_DOWN_BYTES, Up, WRAPPING_BYTES, decode,
     encode,
 };
-use covey_job::{HostId, Key, Outcome};
+use covey_job::{HostId, HostSecret, Key, Outcome};
 use covey_link::{Certificate, Identity, JoinToken, Link, Principal, SecretKey, frame};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
@@ -15,33 +15,41 @@ const ENROLMENTS_AT_ONCE: usize = 32;
 pub(crate) async fn run(count: u32, master: &str, token: &JoinToken) -> anyhow::Result<()> {
     let hosts = stream::iter(1..=count).map(|number| enrol(format!("s{number}"), master, token));
     let hosts: Vec<_> = hosts.buffered(ENROLMENTS_AT_ONCE).try_collect().await?;
-    let relay = enrol("chorus".into(), master, token).await?;
+    let (relay, secret) = enrol("chorus".into(), master, token).await?;
     let mut link = Link::dial_upstream(&relay, master, None).await?;
     let contact = Contact { address: "127.0.0.1:1".into(), ..Contact::default() };
-    let hello = Up::Hello(Hello { contact, ..Hello::default() });
+    let (hello, own) = (Hello { contact, ..Hello::default() }, id_of(&relay)?);
+    let secrets = hosts.iter().map(|(host, secret)| Ok((id_of(host)?, *secret)));
+    let secrets = secrets.collect::<anyhow::Result<std::collections::HashMap<_, _>>>()?;
     let from = |host, key, message: &Up| Up::From {
         hosts: vec![host],
         key,
         frame: encode(message),
         is_bulk: false,
     };
-    frame::write(&mut link.stream, &hello).await?;
+    frame::write(&mut link.stream, &secret.vouch_hello(covey_job::tree::MASTER, hello.clone()))
+        .await?;
     loop {
         let mut answers = Vec::new();
         match frame::read(&mut link.stream, MAX_DOWN_BYTES + WRAPPING_BYTES).await? {
             Down::Welcome { .. } => {
-                for host in &hosts {
-                    let Principal::Host(id) = host.principal() else { bail!("it is not a host") };
+                for (host, secret) in &hosts {
                     let key = Some(Key::new(host.key().public().0));
-                    frame::append(&mut answers, &from(HostId(id), key, &hello));
+                    frame::append(
+                        &mut answers,
+                        &from(id_of(host)?, key, &secret.vouch_hello(own, hello.clone())),
+                    );
                 }
             }
             Down::For { hosts, frame } => {
                 let Some(Down::Start { job, .. }) = decode(&frame) else { continue };
                 let result = Up::Result { job, outcome: Outcome::ok() };
-                hosts
-                    .into_iter()
-                    .for_each(|it| frame::append(&mut answers, &from(it, None, &result)));
+                hosts.into_iter().for_each(|it| {
+                    frame::append(
+                        &mut answers,
+                        &from(it, None, &secrets[&it].vouch_up(result.clone())),
+                    )
+                });
             }
             Down::Heartbeat { .. } => frame::append(&mut answers, &Up::Heartbeat),
             _ => {}
@@ -50,15 +58,24 @@ pub(crate) async fn run(count: u32, master: &str, token: &JoinToken) -> anyhow::
     }
 }
 
-async fn enrol(name: String, master: &str, token: &JoinToken) -> anyhow::Result<Identity> {
+fn id_of(host: &Identity) -> anyhow::Result<HostId> {
+    let Principal::Host(id) = host.principal() else { bail!("it is not a host") };
+    Ok(HostId(id))
+}
+
+async fn enrol(
+    name: String,
+    master: &str,
+    token: &JoinToken,
+) -> anyhow::Result<(Identity, HostSecret)> {
     let (key, (mut link, ca)) =
         (SecretKey::generate(), Link::dial_to_enrol(token, master, None).await?);
     let (secret, proof) = (token.secret().to_vec().into(), link.prove_key(&key).into());
     let request = EnrolRequest { secret, name, key: Key::new(key.public().0), proof };
     frame::write(&mut link.stream, &request).await?;
     match frame::read(&mut link.stream, MAX_DOWN_BYTES).await.context("cannot enrol")? {
-        EnrolReply::Enrolled { certificate, .. } => {
-            Identity::new(key, Certificate::from_der(certificate.into_vec()), ca)
+        EnrolReply::Enrolled { certificate, secret, .. } => {
+            Ok((Identity::new(key, Certificate::from_der(certificate.into_vec()), ca)?, secret))
         }
         EnrolReply::Refused { reason } => bail!(reason),
     }

@@ -4,6 +4,7 @@
 mod allowance;
 mod choice;
 mod clock;
+mod holder;
 mod hub;
 mod policy;
 mod reader;
@@ -16,6 +17,7 @@ pub mod topology;
 pub use allowance::Allowance;
 pub use choice::{Probe, choose};
 pub use clock::MasterClock;
+pub use holder::{Holder, Verdict};
 pub use hub::{Hub, Lane};
 pub use policy::Policy;
 pub use reader::{Answer, Ask, Reader, Shown};

@@ -291,9 +291,14 @@ mod tests {
     #[test]
     fn a_large_zones_facts_go_up_seldom_and_an_oversized_message_never() {
         let mut chain = Chain::new();
-        let facts = Up::Facts { contact: Default::default(), facts: BTreeMap::new() };
+        let facts = Up::Facts {
+            contact: Default::default(),
+            facts: BTreeMap::new(),
+            mac: Default::default(),
+        };
         let passed = [399_999, 400_000].map(|now| chain.say(now, &leaves(), &facts).1.len());
         let huge = Up::Facts {
+            mac: Default::default(),
             contact: Default::default(),
             facts: [("a".repeat(90_000), String::new())].into(),
         };

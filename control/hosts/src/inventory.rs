@@ -49,13 +49,17 @@ pub struct Inventory {
 impl Inventory {
     /// Adds a host, or replaces what is known of it.
     pub fn insert(&mut self, id: HostId, host: Host) {
-        if let Some(old) = self.hosts.get(&id) {
-            self.names.remove(&old.name.to_ascii_lowercase());
-            old.ips.iter().for_each(|&ip| _ = self.ips.remove(&(ip, id)));
-        }
+        self.remove(id);
         self.names.insert(host.name.to_ascii_lowercase(), id);
         self.ips.extend(host.ips.iter().map(|&ip| (ip, id)));
         self.hosts.insert(id, host);
+    }
+
+    pub fn remove(&mut self, id: HostId) {
+        if let Some(old) = self.hosts.remove(&id) {
+            self.names.remove(&old.name.to_ascii_lowercase());
+            old.ips.iter().for_each(|&ip| _ = self.ips.remove(&(ip, id)));
+        }
     }
 
     pub fn set_facts(&mut self, id: HostId, facts: BTreeMap<String, String>) {

@@ -15,6 +15,7 @@ mod template;
 mod time;
 mod transfer;
 pub mod tree;
+mod vouch;
 pub mod wire;
 
 pub use covey_hosts::HostId;
@@ -34,3 +35,4 @@ pub use spec::{JobId, JobSpec, Key, Task};
 pub use template::{PathTemplate, PathVariables};
 pub use time::{UnixMs, format_duration, parse_duration};
 pub use transfer::{End, Placing, Pull, Push, parse_mode, parse_rate, split_host};
+pub use vouch::{HostSecret, Mac};

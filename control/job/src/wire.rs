@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::tree::{Duty, Offer, Place};
-use crate::{HostId, JobId, Key, Outcome, Piece, Stream};
+use crate::{HostId, HostSecret, JobId, Key, Mac, Outcome, Piece, Stream};
 
 /// The largest frame that a host may send.
 pub const MAX_UP_BYTES: usize = 64 << 10;
@@ -61,6 +61,20 @@ pub enum Down {
     For {
         hosts: Vec<HostId>,
         frame: Bytes,
+    },
+    /// An encoded [`Down`], which no relay could have made.
+    Vouched {
+        frame: Bytes,
+        mac: Mac,
+    },
+    /// The one that sent this hello is a copy of another host.
+    StandDown {
+        life: Life,
+    },
+    /// This host has been revoked: neither feed it, nor take from it.
+    Shun {
+        job: JobId,
+        host: HostId,
     },
     /// To a relay: end this host's link.
     Evict {
@@ -145,6 +159,11 @@ pub enum Up {
         /// It can wait behind all other messages.
         is_bulk: bool,
     },
+    /// An encoded [`Up`], which no relay could have made.
+    Vouched {
+        frame: Bytes,
+        mac: Mac,
+    },
     /// What a relay says for a host whose link has ended.
     Left,
     Echo {
@@ -170,6 +189,7 @@ pub enum Up {
     Facts {
         contact: Contact,
         facts: BTreeMap<String, String>,
+        mac: Mac,
     },
     /// A running task's newest output, or only word of it. The rest waits for [`Down::Read`].
     Output {
@@ -185,7 +205,8 @@ pub enum Up {
         job: JobId,
         want: Want,
     },
-    /// The host has refused a job that was altered, expired, replayed or not for it.
+    /// The host has refused a job that was altered, expired, replayed or not for it. The id is zero
+    /// for a forged order.
     Alarm {
         job: JobId,
         reason: String,
@@ -210,6 +231,29 @@ pub enum Up {
     Unknown,
 }
 
+impl Down {
+    /// It counts only inside [`Down::Vouched`].
+    pub fn needs_vouching(&self) -> bool {
+        matches!(self, Self::Input { .. } | Self::End { .. } | Self::StandDown { .. })
+    }
+}
+
+impl Up {
+    /// It counts only inside [`Up::Vouched`].
+    pub fn needs_vouching(&self) -> bool {
+        matches!(self, Self::Result { .. } | Self::End { .. } | Self::Alarm { .. })
+    }
+}
+
+/// One run of an agent, as of one of its hellos.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Life {
+    /// Drawn when it starts.
+    pub id: u64,
+    pub hellos: u32,
+    pub clock_ms: u64,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hello {
     pub contact: Contact,
@@ -220,6 +264,8 @@ pub struct Hello {
     pub place: u32,
     /// The address at which it has reached its relay, unless that is over a border.
     pub dialled: Option<String>,
+    pub life: Life,
+    pub mac: Mac,
 }
 
 impl Hello {
@@ -302,7 +348,7 @@ pub enum ToEnd {
     Open { crosses_border: bool },
     /// Dial this host and take its files.
     Collect { peer: Peer, ip: String, zone: String },
-    /// This host has its result.
+    /// This host has its result, or has been revoked.
     Forget { host: HostId },
     /// The job is over.
     Stop,
@@ -396,7 +442,7 @@ pub struct EnrolRequest {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "t", rename_all = "snake_case")]
 pub enum EnrolReply {
-    Enrolled { name: String, certificate: ByteBuf },
+    Enrolled { name: String, certificate: ByteBuf, secret: HostSecret },
     Refused { reason: String },
 }
 
@@ -501,7 +547,11 @@ mod tests {
             pinned(Up::Starved { job, done_bytes: 1 }),
             pinned(Up::Result { job, outcome: Outcome::ok() }),
             pinned(EnrolRequest { secret: bytes(), name: "h".into(), key, proof: bytes() }),
-            pinned(EnrolReply::Enrolled { name: "h".into(), certificate: bytes() }),
+            pinned(EnrolReply::Enrolled {
+                name: "h".into(),
+                certificate: bytes(),
+                secret: HostSecret(key),
+            }),
             pinned(PayloadHello::Take { job, ticket: bytes() }),
             pinned(PayloadHello::Feed { job, pass: None }),
             pinned(exec),
@@ -529,11 +579,15 @@ mod tests {
                 read: Read { reader: Some(2), stream, offset: 3, length: 4 },
             }),
             pinned(Down::Input { job, input }),
-            pinned(Up::Facts { contact: Contact::default(), facts: BTreeMap::new() }),
+            pinned(Up::Facts { contact: Contact::default(), facts: BTreeMap::new(), mac: key }),
             pinned(Up::Output { job, piece: Piece { stream, offset: 1, bytes: some() } }),
             pinned(Up::Chunk { id: 1, chunk: Chunk::Bytes(some()) }),
             pinned(Up::Chunk { id: 1, chunk: Chunk::Gone { until: 2, reason: "why".into() } }),
             pinned(Up::Want { job, want }),
+            pinned(HostSecret(key).vouch_hello(host, Hello::default())),
+            pinned(HostSecret(key).vouch_up(Up::Result { job, outcome: Outcome::ok() })),
+            pinned(HostSecret(key).vouch_down(&Down::StandDown { life: Life::default() })),
+            pinned(Down::Shun { job, host }),
             pinned(Up::Alarm { job, reason: "why".into() }),
             pinned(Down::Offer(Offer { appointment: Some(bytes()), is_attached: true, load: 1 })),
             pinned(Down::Place(Place {

@@ -4,8 +4,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use covey_job::Key;
 use covey_job::wire::{EnrolReply, EnrolRequest, MAX_DOWN_BYTES};
+use covey_job::{HostSecret, Key};
 use covey_link::{
     Backoff, Certificate, DialError, Identity, JoinToken, Link, Listener, MASTER_PORT, PEER_PORT,
     SecretKey, disk, first_to_answer, frame, with_port,
@@ -25,6 +25,7 @@ pub(crate) struct Enrolment {
     pub(crate) name: String,
     pub(crate) join: Vec<String>,
     pub(crate) identity: Identity,
+    pub(crate) secret: HostSecret,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -36,6 +37,8 @@ struct Stored {
     join: Option<String>,
     certificate: String,
     ca: String,
+    /// In hex.
+    secret: String,
 }
 
 pub(crate) async fn load_or_enrol(
@@ -46,7 +49,10 @@ pub(crate) async fn load_or_enrol(
     let path = config.data.join(ENROLMENT_FILE);
     let unusable = || format!("cannot use {}", path.display());
     let mut stored = match disk::read_if_present(&path)? {
-        Some(text) => toml::from_str(&text).with_context(unusable)?,
+        // The parser's own message quotes the line, which may be the secret's.
+        Some(text) => toml::from_str(&text)
+            .map_err(|it| anyhow!("{}", it.message()))
+            .with_context(unusable)?,
         None => enrol(config, &given, listener).await?,
     };
     let format = stored.format;
@@ -64,7 +70,9 @@ pub(crate) async fn load_or_enrol(
         (Certificate::from_pem(&stored.certificate), Certificate::from_pem(&stored.ca));
     let identity =
         key.and_then(|key| Identity::new(key, certificate?, ca?)).with_context(unusable)?;
-    Ok(Enrolment { join: addresses(&stored.join)?, name: stored.name, identity })
+    let secret =
+        HostSecret(Key::new(blake3::Hash::from_hex(&stored.secret).with_context(unusable)?.into()));
+    Ok(Enrolment { join: addresses(&stored.join)?, name: stored.name, identity, secret })
 }
 
 /// Without a port, it may be a master or a relay.
@@ -107,10 +115,12 @@ async fn enrol(config: &Config, join: &[String], listener: &Listener) -> anyhow:
             called = listener.be_called(&token) => called,
         };
         match ask(&mut link, &token, &name, &key).await {
-            Ok(EnrolReply::Enrolled { name, certificate }) => {
+            Ok(EnrolReply::Enrolled { name, certificate, secret }) => {
                 let certificate = Certificate::from_der(certificate.into_vec()).to_pem();
-                let join = config.join.clone();
-                let stored = Stored { format: FORMAT, name, join, certificate, ca: ca.to_pem() };
+                let (join, secret) =
+                    (config.join.clone(), blake3::Hash::from(*secret.0).to_string());
+                let stored =
+                    Stored { format: FORMAT, name, join, certificate, ca: ca.to_pem(), secret };
                 return stored.save(&config.data).map(|()| stored);
             }
             Ok(EnrolReply::Refused { reason }) => {
@@ -164,7 +174,7 @@ fn read_key(data: &Path) -> anyhow::Result<Option<SecretKey>> {
 
 impl Stored {
     fn save(&self, data: &Path) -> anyhow::Result<()> {
-        disk::replace(&data.join(ENROLMENT_FILE), toml::to_string(self)?.as_bytes(), 0o644)
+        disk::replace(&data.join(ENROLMENT_FILE), toml::to_string(self)?.as_bytes(), 0o600)
             .map(drop)
     }
 }

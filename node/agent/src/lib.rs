@@ -12,6 +12,7 @@ mod supervisor;
 mod supervisors;
 mod tasks;
 mod uplink;
+mod voice;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -77,7 +78,8 @@ pub async fn run(mut config: Config, stop: impl Future<Output = ()>) -> anyhow::
     let identity = Arc::new(enrolment.identity);
     let (peer_links, peers) = mpsc::channel(64);
     let (place, way_in) = (KeptPlace::load(&config.data), (enrolment.join, config.proxy.clone()));
-    let tasks = Tasks::new(identity.clone(), enrolment.name, config, reach, journal)?;
+    let tasks =
+        Tasks::new(identity.clone(), (enrolment.name, enrolment.secret), config, reach, journal)?;
     let porter = Porter::new(identity.clone(), tasks.bridges.clone(), Some(peer_links));
     let uplink = uplink::start(listener, identity, way_in, place, Some(porter))?;
     tasks.run(uplink, peers, stop).await;

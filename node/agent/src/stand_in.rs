@@ -2,13 +2,14 @@
 //! process. It enrols, links, moves between relays and checks its grants as any agent does.
 
 use anyhow::{Context, bail};
-use covey_job::wire::{Down, Hello, Up, encode};
+use covey_job::wire::{Down, Up, encode};
 use covey_job::{HostId, Outcome, Status, Task};
 use covey_link::{Listener, PEER_PORT, Principal, disk};
 use tokio::time::{Instant, interval_at};
 
 use crate::tasks::{FACTS_EVERY, check_grant};
-use crate::uplink::{self, KeptPlace, Uplink, UplinkEvent};
+use crate::uplink::{self, KeptPlace, UplinkEvent};
+use crate::voice::Voice;
 use crate::{Config, enrol, host};
 
 pub async fn stand_in(config: Config) -> anyhow::Result<()> {
@@ -24,15 +25,13 @@ pub async fn stand_in(config: Config) -> anyhow::Result<()> {
     let mut events =
         uplink::start(listener, identity.clone(), (enrolment.join, None), place, None)?;
     let (mut uplink, mut chores) = (None, interval_at(Instant::now() + FACTS_EVERY, FACTS_EVERY));
-    let hello = |Uplink { place, dialled, .. }: &Uplink| {
-        let (contact, facts, dialled) = (contact.clone(), facts.clone(), dialled.clone());
-        Up::Hello(Hello { contact, facts, jobs: Vec::new(), place: *place, dialled })
-    };
+    let (mut voice, described) =
+        (Voice::new(enrolment.secret), || (contact.clone(), facts.clone()));
     loop {
         let answer = tokio::select! {
             event = events.recv() => match event.context("its uplink has crashed")? {
-                UplinkEvent::Connected(new) => Some(hello(uplink.insert(new))),
-                UplinkEvent::Message(Down::Greet) => uplink.as_ref().map(hello),
+                UplinkEvent::Connected(new) => Some(voice.hello(uplink.insert(new), described(), Vec::new())),
+                UplinkEvent::Message(Down::Greet) => uplink.as_ref().map(|it| voice.hello(it, described(), Vec::new())),
                 UplinkEvent::Message(Down::Start { job, spec, grant, .. }) => {
                     let outcome = match check_grant(&identity, (HostId(id), 0), job, &spec, &grant) {
                         Ok((checked, _)) if checked.task == Task::Ping => Outcome::ok(),
@@ -42,8 +41,12 @@ pub async fn stand_in(config: Config) -> anyhow::Result<()> {
                 }
                 UplinkEvent::Message(_) => None,
             },
-            _ = chores.tick() => Some(Up::Facts { contact: contact.clone(), facts: facts.clone() }),
+            _ = chores.tick() => Some(Up::Facts { contact: contact.clone(), facts: facts.clone(), mac: Default::default() }),
         };
-        answer.map(|it| uplink.take_if(|uplink| uplink.urgent.try_send(encode(&it)).is_err()));
+        answer.map(|it| {
+            uplink.take_if(|uplink| {
+                uplink.urgent.try_send(encode(&voice.secret.vouch_up(it))).is_err()
+            })
+        });
     }
 }

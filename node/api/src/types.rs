@@ -89,6 +89,12 @@ pub struct Group {
     pub hosts: String,
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RevokeRequest {
+    pub hosts: String,
+}
+
 /// How many hosts a request acted on.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Affected {

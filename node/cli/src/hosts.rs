@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use covey_api::{Affected, Client, Group, HostInfo, HostSearch, LabelRequest, Page};
+use covey_api::{Affected, Client, Group, HostInfo, HostSearch, LabelRequest, Page, RevokeRequest};
 use covey_hosts::{HostSet, Selection, fold, natural_key};
 use covey_job::{SelectionFlags, parse_pair};
 use serde_json::json;
@@ -45,6 +45,13 @@ enum HostsCommand {
         #[command(flatten)]
         format: Format,
     },
+    /// Shut hosts out of the fleet for good, and free their names
+    #[command(after_help = "Example:\n  covey hosts revoke web13")]
+    Revoke {
+        set: String,
+        #[command(flatten)]
+        format: Format,
+    },
 }
 
 #[derive(clap::Subcommand)]
@@ -71,6 +78,11 @@ pub(crate) enum GroupCommand {
 
 pub(crate) async fn hosts(flags: &ClientFlags, args: HostsArgs) -> anyhow::Result<()> {
     let format = args.format;
+    if let Some(HostsCommand::Revoke { set, format }) = args.command {
+        let revoked: Affected =
+            flags.client()?.post("/v1/hosts/revoke", &RevokeRequest { hosts: set }).await?;
+        return format.print(&revoked, format_args!("revoked {}", host_count(revoked.hosts)));
+    }
     if let Some(HostsCommand::Label { set, labels, format }) = args.command {
         let request = LabelRequest { hosts: set, labels: labels.into_iter().collect() };
         let labelled: Affected = flags.client()?.post("/v1/hosts/labels", &request).await?;

@@ -15,14 +15,15 @@ const PEER_TIMEOUT: Duration = Duration::from_secs(5);
 pub(crate) async fn serve(mut link: Link, from: SocketAddr, mailbox: Mailbox) {
     let request = timeout(PEER_TIMEOUT, frame::read(&mut link.stream, MAX_REQUEST_BYTES)).await;
     let Ok(Ok::<EnrolRequest, _>(request)) = request else { return };
+    let name = request.name.clone();
     let enrolled = match link.is_key_proved(PublicKey(*request.key), &request.proof) {
         true => mailbox.write(move |fleet| fleet.enrol(&request)).await,
         false => Err(Failure::Invalid("it did not prove that it holds its key".into())),
     };
     let reply = match enrolled {
-        Ok((name, certificate)) => {
+        Ok(reply) => {
             tracing::info!(%from, "enrolled {name}");
-            EnrolReply::Enrolled { name, certificate: certificate.der().to_vec().into() }
+            reply
         }
         // With no reply, the host tries again.
         Err(failure @ (Failure::Internal(_) | Failure::Stopping)) => {

@@ -16,7 +16,11 @@ pub(crate) async fn load_or_found(replica: &Replica) -> anyhow::Result<Charter> 
     if let Some(charter) = replica.state().get(CHARTER, ())? {
         return Ok(charter);
     }
-    let charter = Charter { authority: Authority::generate()?, epoch: 1 };
+    let charter = Charter {
+        authority: Authority::generate()?,
+        epoch: 1,
+        secret: covey_link::random().into(),
+    };
     replica.commit(vec![CHARTER.put((), &charter)]).await?;
     tracing::info!("created a new fleet");
     Ok(charter)

@@ -80,12 +80,15 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     let cache = CacheLimits::new(config.data.clone(), config.relay_cache_bytes);
     let bridges = Bridges::new(identity.clone(), own_door(agents.address()), cache, tell);
     let porter = Porter::new(identity.clone(), bridges.clone(), None);
+    let lobby = covey_link::Lobby::new(http::MAX_ANONYMOUS);
     let junction =
         Junction::open(agents, identity.clone(), move |link, origin| match link.protocol() {
             Some(Protocol::Control) => doorway.clone().serve(link).boxed(),
             Some(Protocol::Enrol) => enrol::serve(link, origin.address, mailbox.clone()).boxed(),
             Some(Protocol::Payload) => porter.clone().serve(link, origin.address).boxed(),
-            _ if origin.is_for_api => http::serve(link, origin, router.clone()).boxed(),
+            _ if origin.is_for_api => {
+                http::serve(link, origin, router.clone(), lobby.clone()).boxed()
+            }
             _ => async {}.boxed(),
         })?;
     junction.open_api(api, &charter.authority, &advertised.names)?;

@@ -91,6 +91,20 @@ impl Tree {
         }
     }
 
+    /// Has everyone who may feed a revoked host, or take from it, drop it.
+    pub fn shun(&mut self, host: HostId) {
+        for job in Vec::from_iter(self.swarms.keys().copied()) {
+            let swarm = &self.swarms[&job];
+            let bridges = swarm.bridges.values().map(|bridge| Feeder::Bridge(bridge.relay));
+            let (members, feeders) = (
+                Vec::from_iter(swarm.members.keys().copied()),
+                Vec::from_iter(bridges.chain([Feeder::Source])),
+            );
+            self.send_all(&members, &Down::Shun { job, host });
+            feeders.into_iter().for_each(|it| _ = self.order(job, it, ToEnd::Forget { host }));
+        }
+    }
+
     /// Word from the source or, with `bridge`, from that relay's. Only a taker's feeder is believed.
     pub fn hear_feeder(&mut self, job: JobId, bridge: Option<HostId>, news: FromEnd) -> Option<()> {
         let (swarm, from) =

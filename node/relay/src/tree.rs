@@ -7,7 +7,7 @@ use std::sync::Arc;
 use covey_dispatch::{Heard, Roster, RosterAction};
 use covey_job::tree::Offer;
 use covey_job::wire::{Down, ToEnd, Up};
-use covey_job::{HostId, JobId, Key, UnixMs};
+use covey_job::{HostId, HostSecret, JobId, Key, UnixMs};
 use covey_link::Identity;
 use covey_swarm::Rack;
 use tokio::sync::{mpsc, watch};
@@ -20,6 +20,11 @@ use crate::swarms::Swarm;
 #[derive(Debug)]
 pub enum Notice {
     Heard(Heard),
+    /// A message in this host's name was not its own.
+    Forged {
+        host: HostId,
+        parent: HostId,
+    },
     ForSource {
         job: JobId,
         order: ToEnd,
@@ -50,6 +55,7 @@ pub struct Member {
     /// The digest of the place that it knows.
     pub place: u32,
     pub since_ms: UnixMs,
+    pub secret: HostSecret,
 }
 
 pub struct Tree {
@@ -160,10 +166,27 @@ impl Tree {
     }
 
     pub fn send_all(&mut self, hosts: &[HostId], message: &Down) {
-        self.roster.send(hosts, message);
+        if !message.needs_vouching() {
+            return self.roster.send(hosts, message);
+        }
+        for (host, member) in hosts.iter().filter_map(|it| self.members.get_key_value(it)) {
+            self.roster.send(&[*host], &member.secret.vouch_down(message));
+        }
     }
 
     fn hear(&mut self, heard: Heard) {
+        let Heard::Message { host, message } = heard else { return self.hear_true(heard) };
+        match self.members.get(&host).map(|member| member.secret.open_up(message)) {
+            Some(Some(message)) => self.hear_true(Heard::Message { host, message }),
+            Some(None) => {
+                let parent = self.roster.parent(host).unwrap_or(covey_job::tree::MASTER);
+                self.notices.push_back(Notice::Forged { host, parent });
+            }
+            None => {}
+        }
+    }
+
+    fn hear_true(&mut self, heard: Heard) {
         match heard {
             Heard::Message { host, message: Up::Replace { job, feeder } } => {
                 self.handle_replace(job, host, feeder)

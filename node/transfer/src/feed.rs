@@ -41,6 +41,7 @@ pub(crate) struct Takers<S> {
     pub(crate) events: mpsc::Receiver<(LinkId, FeedEvent)>,
     shared: Arc<Shared>,
     links: BTreeMap<LinkId, Taker>,
+    shunned: Vec<HostId>,
     next_link: u32,
 }
 
@@ -73,7 +74,7 @@ impl<S: Serve> Takers<S> {
     ) -> Self {
         let (sender, events) = mpsc::channel(256);
         let shared = Arc::new(Shared { book, shelf, pacer, events: sender });
-        Self { serve, events, shared, links: BTreeMap::new(), next_link: 0 }
+        Self { serve, events, shared, links: BTreeMap::new(), shunned: Vec::new(), next_link: 0 }
     }
 
     fn feeds(&self, host: HostId) -> bool {
@@ -107,7 +108,9 @@ impl<S: Serve> Takers<S> {
             self.close(older);
         }
         let hosts = self.links.values().filter(|taker| taker.who.1 == TakerKind::Host);
-        if who.1 == TakerKind::Host && hosts.count() >= MAX_TAKERS {
+        if self.shunned.contains(&who.0)
+            || (who.1 == TakerKind::Host && hosts.count() >= MAX_TAKERS)
+        {
             return false;
         }
         self.next_link += 1;
@@ -119,6 +122,13 @@ impl<S: Serve> Takers<S> {
         });
         self.links.insert(id, Taker { who, batches, task: task.abort_handle() });
         true
+    }
+
+    /// Its ticket may still be good for minutes.
+    pub(crate) fn shun(&mut self, host: HostId) {
+        self.shunned.extend(Some(host).filter(|it| !self.shunned.contains(it)));
+        let links = self.links.iter().filter(|(_, taker)| taker.who.0 == host);
+        Vec::from_iter(links.map(|(&id, _)| id)).into_iter().for_each(|id| self.close(id));
     }
 
     /// Gives the taker and the cause, if the event ends its link.

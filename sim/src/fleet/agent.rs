@@ -232,7 +232,7 @@ impl World<'_> {
     pub(super) fn do_chores(&mut self, relay: u32) {
         let facts =
             BTreeMap::from_iter((0..FACTS).map(|it| (format!("fact_{it:04}"), "a fact".into())));
-        let message = Up::Facts { contact: Contact::default(), facts };
+        let message = Up::Facts { contact: Contact::default(), facts, mac: Default::default() };
         let (now_ms, frame, hub) =
             (self.now_ms(), encode(&message), &mut self.relays[relay as usize].hub);
         for &host in self.doors[relay as usize].keys() {

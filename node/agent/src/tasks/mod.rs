@@ -14,8 +14,8 @@ use anyhow::{bail, ensure};
 use covey_dispatch::{MasterClock, Policy};
 use covey_job::wire::{Contact, Down, Hello, Up, encode};
 use covey_job::{
-    CheckedJob, GRANT_PURPOSE, Grant, HostId, JobId, Outcome, PathTemplate, PathVariables, Refusal,
-    Status, Tail, Task,
+    CheckedJob, GRANT_PURPOSE, Grant, HostId, HostSecret, JobId, Outcome, PathTemplate,
+    PathVariables, Status, Tail, Task,
 };
 use covey_link::{Identity, Principal, disk, steady_ms};
 use covey_transfer::{Arrival, Bridges, CacheLimits, Cap, Receiver};
@@ -31,14 +31,22 @@ use crate::leftovers::Leftovers;
 use crate::spool::{self, Librarian, SpoolLimits, Sweeper};
 use crate::supervisors::{News, Supervisors};
 use crate::uplink::{Uplink, UplinkEvent};
+use crate::voice::Voice;
 use crate::{Config, os};
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(400);
 pub(crate) const FACTS_EVERY: Duration = Duration::from_secs(15);
+const STAND_DOWN_FOR: Duration = Duration::from_secs(3600);
+/// No one vouches for the id of a refused or cancelled job. Many from far ahead would push the
+/// journal's horizon past every true one.
+const MAX_AHEAD_MS: u64 = 600_000;
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Tasks {
     identity: Arc<Identity>,
+    voice: Voice,
+    /// Until then it says nothing, since another machine has its key.
+    silent_until: Instant,
     id: HostId,
     name: String,
     ip: String,
@@ -79,7 +87,7 @@ pub(crate) struct Tasks {
 impl Tasks {
     pub(crate) fn new(
         identity: Arc<Identity>,
-        name: String,
+        (name, secret): (String, HostSecret),
         Config {
             data,
             workdir,
@@ -125,6 +133,8 @@ impl Tasks {
             sweeping: None,
             data,
             identity,
+            voice: Voice::new(secret),
+            silent_until: Instant::now(),
             id: HostId(id),
             name,
             ip: String::new(),
@@ -179,7 +189,13 @@ impl Tasks {
     fn handle_uplink(&mut self, event: UplinkEvent) {
         self.master_heard = Instant::now();
         match event {
-            UplinkEvent::Message(message) => self.handle_message(message),
+            UplinkEvent::Message(message) => match self.voice.secret.open_down(message) {
+                Some(message) => self.handle_message(message),
+                None => self.raise_alarm(
+                    JobId(0),
+                    "got an order that the master has not vouched for".into(),
+                ),
+            },
             UplinkEvent::Connected(uplink) => {
                 self.uplink = Some(uplink);
                 self.say_hello();
@@ -188,14 +204,14 @@ impl Tasks {
     }
 
     fn say_hello(&mut self) {
-        let Some(Uplink { outbound, place, dialled, .. }) = &self.uplink else { return };
-        let (place, dialled) = (*place, dialled.clone());
-        let (contact, facts) = self.describe(*outbound);
+        let Some(&Uplink { outbound, .. }) = self.uplink.as_ref() else { return };
+        let described = self.describe(outbound);
         let ended = self.journal.unrecorded().map(|(job, _)| job);
         let running = self.journal.running().map(|(job, _)| job);
         let open = self.transfers.keys().chain(self.ends.keys()).chain(self.pulled.keys());
         let jobs = open.copied().chain(running).chain(ended).take(Hello::MAX_JOBS).collect();
-        self.send(Up::Hello(Hello { contact, facts, jobs, place, dialled }));
+        let hello = self.uplink.as_ref().map(|uplink| self.voice.hello(uplink, described, jobs));
+        hello.into_iter().for_each(|hello| self.send(hello));
     }
 
     fn describe(&mut self, outbound: IpAddr) -> (Contact, BTreeMap<String, String>) {
@@ -208,7 +224,7 @@ impl Tasks {
     fn do_chores(&mut self) {
         if let Some(outbound) = self.uplink.as_ref().map(|uplink| uplink.outbound) {
             let (contact, facts) = self.describe(outbound);
-            self.send(Up::Facts { contact, facts });
+            self.send(Up::Facts { contact, facts, mac: Default::default() });
         }
         self.sweeper.consider(0, self.commands.keys().copied());
         self.sweeping =
@@ -271,6 +287,15 @@ impl Tasks {
                     os::shed_memory();
                 }
             }
+            Down::StandDown { life } if life == self.voice.life => {
+                tracing::error!(
+                    "another machine holds this host's key, so this one will keep quiet for an hour; if it is a copy, enrol it afresh with an empty data folder"
+                );
+                self.silent_until = Instant::now() + STAND_DOWN_FOR;
+            }
+            Down::Shun { job, host } => {
+                self.transfers.get(&job).into_iter().for_each(|it| it.offer(Arrival::Shun { host }))
+            }
             Down::Greet => self.say_hello(),
             Down::Place(place) => {
                 if let Some(uplink) = self.uplink.as_mut() {
@@ -305,11 +330,7 @@ impl Tasks {
             Err(error) => {
                 let outcome =
                     Outcome::not_ok(Status::Denied, format!("refused the grant: {error:#}"));
-                if !matches!(error.downcast_ref(), Some(Refusal::Expired(_))) {
-                    return Some(outcome);
-                }
-                // Once the clock had been put right, a repeat of the grant would run what was denied.
-                self.finish(id, outcome);
+                self.forestall(id, outcome);
                 return None;
             }
         };
@@ -395,8 +416,15 @@ impl Tasks {
             Some(Stage::Running(_)) => self.cancel_command(job),
             Some(Stage::Ended(_) | Stage::Recorded) => {}
             Some(Stage::Abandoned) | None => {
-                self.finish(job, Outcome::not_ok(Status::Cancelled, "cancelled"))
+                self.forestall(job, Outcome::not_ok(Status::Cancelled, "cancelled"))
             }
+        }
+    }
+
+    /// Ends a job that has not started, so that no later grant can make the result untrue.
+    fn forestall(&mut self, job: JobId, outcome: Outcome) {
+        if job.created_ms() <= covey_link::unix_ms() + MAX_AHEAD_MS {
+            self.finish(job, outcome);
         }
     }
 
@@ -419,7 +447,10 @@ impl Tasks {
 
     /// A link that is full or gone is dropped, and the next one starts from the journal.
     fn send(&mut self, message: Up) {
-        self.uplink.take_if(|uplink| uplink.urgent.try_send(encode(&message)).is_err());
+        if self.silent_until <= Instant::now() {
+            let frame = encode(&self.voice.secret.vouch_up(message));
+            self.uplink.take_if(|uplink| uplink.urgent.try_send(frame).is_err());
+        }
     }
 }
 
@@ -453,9 +484,14 @@ mod tests {
         let config = Config { data: data.path().into(), ..Config::default() };
         let (reach, journal) =
             (Reach::new(([127, 0, 0, 1], 1).into(), None), Journal::open(data.path(), 0));
-        let mut tasks =
-            Tasks::new(host.into(), "test".into(), config, reach.unwrap(), journal.unwrap())
-                .unwrap();
+        let mut tasks = Tasks::new(
+            host.into(),
+            ("test".into(), HostSecret(Default::default())),
+            config,
+            reach.unwrap(),
+            journal.unwrap(),
+        )
+        .unwrap();
         let mut start = |id, signed_ms| {
             let spec = JobSpec {
                 id,

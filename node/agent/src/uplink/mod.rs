@@ -46,7 +46,8 @@ pub(crate) struct Uplink {
     pub(crate) bulk: mpsc::Sender<Bytes>,
     /// This end's address.
     pub(crate) outbound: IpAddr,
-    /// These two go in a hello.
+    /// These go in a hello.
+    pub(crate) parent: covey_job::HostId,
     pub(crate) place: u32,
     pub(crate) dialled: Option<String>,
 }
@@ -168,6 +169,7 @@ impl Keeper {
             outbound: link.local_address().ip().to_canonical(),
             place: self.place.get().map_or(0, |place| place.digest),
             dialled: route.address(),
+            parent: covey_job::HostId(route.way.node()),
         };
         _ = self.events.send(UplinkEvent::Connected(uplink)).await;
         self.finder.junction.set_upward(Some(route.way.clone()));

@@ -138,11 +138,13 @@ impl Junction {
                 _ = incoming.retry();
                 continue;
             }
-            let Ok(permit) = self.handshakes.clone().try_acquire_owned() else { continue };
+            let Some(seat) = self.handshakes.enter(incoming.remote_address().ip()) else {
+                continue;
+            };
             let junction = self.clone();
             tokio::spawn(async move {
-                let connection = incoming.await.ok()?;
-                drop(permit);
+                let connection = seat.hold(async { Ok(incoming.await?) }).await.ok()?;
+                drop(seat);
                 let border = junction.border(quic::node_of(&connection)?)?;
                 junction.carry_quic(&border, connection).await;
                 Some(())

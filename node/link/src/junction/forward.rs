@@ -47,8 +47,9 @@ impl Junction {
             splice(socket, self.open_next(&Knock::Enrol).await?).await;
         } else {
             let from = socket.tcp().context("it was not dialled")?.peer_addr()?;
-            let permit = self.handshakes.clone().acquire_owned().await?;
-            self.clone().receive(socket, from, Door::Members, permit).await;
+            let seat =
+                self.handshakes.enter(from.ip()).context("too many connections are opening")?;
+            self.clone().receive(socket, from, Door::Members, seat).await;
         }
         Ok(())
     }

@@ -13,14 +13,15 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use anyhow::Context;
 use futures_util::future::{BoxFuture, FutureExt};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::{Semaphore, watch};
 use tokio_rustls::TlsAcceptor;
 
 pub use self::borders::Crossing;
 use crate::knock::{Answer, Knock, MAX_KNOCK_BYTES, WRONG_PORT};
 use crate::socket::{Socket, promptly};
 use crate::{
-    Authority, Border, Bucket, Identity, Link, Listener, MASTER, Node, Protocol, frame, tls,
+    Authority, Border, Bucket, Identity, Link, Listener, Lobby, MASTER, Node, Protocol, Seat,
+    frame, tls,
 };
 
 const MAX_HANDSHAKES: usize = 1024;
@@ -54,7 +55,7 @@ pub struct Junction {
     members: TlsAcceptor,
     api: OnceLock<TlsAcceptor>,
     handle: Box<dyn Fn(Link, Origin) -> BoxFuture<'static, ()> + Send + Sync>,
-    handshakes: Arc<Semaphore>,
+    handshakes: Lobby,
     tunnels: Semaphore,
     upward: Semaphore,
     /// Bound for the first border, so that an ordinary host has no UDP port.
@@ -101,7 +102,7 @@ impl Junction {
             node,
             listening: listener.address(),
             handle: Box::new(move |link, origin| handle(link, origin).boxed()),
-            handshakes: Arc::new(Semaphore::new(MAX_HANDSHAKES)),
+            handshakes: Lobby::new(MAX_HANDSHAKES),
             tunnels: Semaphore::new(MAX_TUNNELS),
             upward: Semaphore::new(MAX_UPWARD),
             quic: OnceLock::new(),
@@ -144,9 +145,11 @@ impl Junction {
     }
 
     async fn listen(self: Arc<Self>, listener: Listener, door: Door) {
-        while let Ok(permit) = self.handshakes.clone().acquire_owned().await {
-            let ((socket, from), junction) = (listener.accept().await, self.clone());
-            tokio::spawn(junction.receive(socket, from, door, permit));
+        loop {
+            let (socket, from) = listener.accept().await;
+            if let Some(seat) = self.handshakes.enter(from.ip()) {
+                tokio::spawn(self.clone().receive(socket, from, door, seat));
+            }
         }
     }
 
@@ -154,8 +157,8 @@ impl Junction {
     fn accept(self: &Arc<Self>, mut socket: Socket, from: SocketAddr, node: Node) {
         socket.bucket = Some(self.bucket(node));
         // One that waited would hold whatever its sender had put in its window.
-        if let Ok(permit) = self.handshakes.clone().try_acquire_owned() {
-            tokio::spawn(self.clone().receive(socket, from, Door::Members, permit));
+        if let Some(seat) = self.handshakes.enter(from.ip()) {
+            tokio::spawn(self.clone().receive(socket, from, Door::Members, seat));
         }
     }
 
@@ -165,10 +168,10 @@ impl Junction {
         socket: Socket,
         from: SocketAddr,
         door: Door,
-        permit: OwnedSemaphorePermit,
+        seat: Seat,
     ) -> BoxFuture<'static, ()> {
         Box::pin(async move {
-            match Box::pin(self.greet(socket, from, door, permit))
+            match Box::pin(self.greet(socket, from, door, seat))
                 .await
                 .map(|it| it.map(|(link, origin)| (self.handle)(link, origin)))
             {
@@ -185,9 +188,10 @@ impl Junction {
         mut socket: Socket,
         address: SocketAddr,
         door: Door,
-        permit: OwnedSemaphorePermit,
+        seat: Seat,
     ) -> io::Result<Option<(Link, Origin)>> {
-        let knock = promptly(read_knock(&mut socket)).await?;
+        let knock = seat.hold(promptly(read_knock(&mut socket))).await?;
+        seat.note_spoken();
         let (mut origin, is_master) =
             (Origin { address, is_for_api: door == Door::Api, via: None }, self.node == MASTER);
         let acceptor = match (&knock, door) {
@@ -203,7 +207,7 @@ impl Junction {
                 Some(&self.members)
             }
             (Some(knock), _) if door == Door::Members || matches!(knock, Knock::Tunnel { .. }) => {
-                drop(permit);
+                drop(seat);
                 return self.forward(socket, knock).await.map(|()| None);
             }
             _ => None,
@@ -216,7 +220,7 @@ impl Junction {
             socket.is_tunnel |= !matches!(knock, Some(Knock::Border { .. }));
             promptly(frame::write(&mut socket, &Answer::Open)).await?;
         }
-        let link = promptly(Link::accept(acceptor, socket)).await?;
+        let link = seat.hold(promptly(Link::accept(acceptor, socket))).await?;
         if link.protocol() != Some(Protocol::Border) {
             return Ok(Some((link, origin)));
         }

@@ -15,7 +15,7 @@ use covey_link::{steady_ms, unix_ms};
 use covey_relay::Member;
 
 use super::{Caller, Failure, Fleet, random_u64};
-use crate::store::{GROUPS, HOSTS, HostRecord, JOBS, JobRecord, RESULTS, WAVES};
+use crate::store::{GROUPS, HOSTS, HostRecord, JOBS, JobRecord, RESULTS, REVOKED, WAVES};
 
 /// The label by which swarms keep neighbours close.
 const RACK: &str = "rack";
@@ -29,6 +29,7 @@ impl Fleet {
     pub(super) fn load_hosts(&mut self) -> anyhow::Result<()> {
         let state = self.state.clone();
         state.all(HOSTS).try_for_each(|host| host.map(|host| self.index_host(host)))?;
+        self.revoked = state.all(REVOKED).collect::<Result<_, _>>()?;
         state.all(GROUPS).try_for_each(|group| {
             group.map(|group| _ = self.inventory.groups.insert(group.name, group.hosts))
         })
@@ -156,7 +157,8 @@ impl Fleet {
     }
 
     pub(super) fn host_name(&self, id: HostId) -> &str {
-        self.hosts.get(&id).map_or("an unknown host", |host| &host.name)
+        let name = self.hosts.get(&id).map(|host| &host.name).or_else(|| self.revoked.get(&id));
+        name.map_or("an unknown host", String::as_str)
     }
 
     /// The hosts as one set, if there are any.
@@ -176,7 +178,7 @@ impl Fleet {
             return;
         }
         tracing::info!("{name} is online");
-        let Hello { contact, facts, jobs, place, dialled } = hello;
+        let Hello { contact, facts, jobs, place, dialled, .. } = hello;
         let mut member = Member {
             name,
             key,
@@ -185,6 +187,7 @@ impl Fleet {
             rack: None,
             place,
             since_ms: steady_ms(),
+            secret: self.secret_of(id),
         };
         member.set_rack(self.hosts[&id].labels.get(RACK).map(String::as_str));
         self.tree.seat(id, member);
@@ -211,9 +214,14 @@ impl Fleet {
         if parent != MASTER && !self.seat_of(parent).is_relay && self.zones.settle_at.is_none() {
             return Err(Vec::new());
         }
+        if self.revoked.contains_key(&id) {
+            return Err(vec![super::identities::revoked()]);
+        }
         let stranger =
             || refusal("it is not enrolled here; enrol it again with an empty data folder".into());
-        let host = self.hosts.get(&id).filter(|host| host.key == key).ok_or_else(stranger)?;
+        self.hosts.get(&id).filter(|host| host.key == key).ok_or_else(stranger)?;
+        self.check_holder(id, parent, hello)?;
+        let host = &self.hosts[&id];
         check_claims(&hello.contact, &hello.facts).map_err(refusal)?;
         let (name, seat) =
             (host.name.clone(), self.zones.topology.seat(&host.name, &ips_of(&hello.contact)));
@@ -328,7 +336,7 @@ impl Fleet {
         let mut hosts = BTreeSet::new();
         if status == "started" {
             for wave in self.state.rows_of(WAVES, job, HostId(0)) {
-                hosts.extend(wave?.hosts);
+                hosts.extend(wave?.hosts.into_iter().filter(|it| self.hosts.contains_key(it)));
             }
             return Ok(hosts);
         }
@@ -340,7 +348,8 @@ impl Fleet {
         );
         for record in self.state.rows_of(RESULTS, job, 0) {
             let record = record?;
-            hosts.extend((record.result.outcome.status.to_string() == status).then_some(record.id));
+            let fits = record.result.outcome.status.to_string() == status;
+            hosts.extend(Some(record.id).filter(|it| fits && self.hosts.contains_key(it)));
         }
         Ok(hosts)
     }

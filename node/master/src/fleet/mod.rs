@@ -8,6 +8,7 @@ mod approvals;
 mod audit;
 mod health;
 mod hosts;
+mod identities;
 mod input;
 mod jobs;
 mod mailbox;
@@ -26,7 +27,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use covey_api::Rules;
-use covey_dispatch::Heard;
+use covey_dispatch::{Heard, Holder};
 use covey_hosts::Inventory;
 use covey_job::danger::Guard;
 use covey_job::wire::Up;
@@ -65,11 +66,14 @@ pub(crate) struct Fleet {
     identity: Arc<Identity>,
     authority: Authority,
     epoch: u64,
+    secret: [u8; 32],
     tree: Tree,
     zones: Zones,
     echoes: Echoes,
     inventory: Inventory,
     hosts: BTreeMap<HostId, HostRecord>,
+    revoked: BTreeMap<HostId, String>,
+    holders: HashMap<HostId, Holder>,
     /// A host that is not here has been offline since `started_ms`, if it is offline at all.
     offline_since: HashMap<HostId, UnixMs>,
     started_ms: UnixMs,
@@ -115,6 +119,9 @@ impl Fleet {
             identity,
             authority: charter.authority.clone(),
             epoch: charter.epoch,
+            secret: *charter.secret,
+            revoked: BTreeMap::new(),
+            holders: HashMap::new(),
             inventory: Inventory::default(),
             hosts: BTreeMap::new(),
             tokens: HashMap::new(),
@@ -195,6 +202,7 @@ impl Fleet {
                 Notice::Heard(Heard::Message { host, message }) => {
                     self.handle_message(host, message)
                 }
+                Notice::Forged { host, parent } => self.handle_forgery(host, parent),
                 Notice::ForSource { job, order } => self.order_end(job, order),
                 Notice::ForBridge { job, pass, order } => {
                     self.zones.bridges.handle(job, pass, order)
@@ -206,7 +214,7 @@ impl Fleet {
 
     fn handle_message(&mut self, host: HostId, message: Up) {
         match message {
-            Up::Facts { contact, facts } => self.handle_facts(host, contact, facts),
+            Up::Facts { contact, facts, .. } => self.handle_facts(host, contact, facts),
             Up::Progress { job, done_bytes, total_bytes } => {
                 self.handle_progress(job, host, done_bytes, total_bytes)
             }
@@ -215,7 +223,9 @@ impl Fleet {
             Up::Chunk { id, chunk } => self.reads.handle_chunk(host, id, chunk),
             Up::Want { job, want } => self.handle_want(job, host, want),
             Up::Result { job, outcome } => self.handle_result(job, host, outcome),
-            Up::Alarm { job, reason } => self.raise_alarm(host, Some(job), &reason),
+            Up::Alarm { job, reason } => {
+                self.raise_alarm(host, Some(job).filter(|it| it.0 != 0), &reason)
+            }
             Up::Echo { id, has_quic } => self.handle_echo(host, id, has_quic),
             _ => {}
         }

@@ -2,9 +2,9 @@
 
 use covey_api::{Token, TokenRequest};
 use covey_hosts::{HostSet, check_name};
-use covey_job::HostId;
-use covey_job::wire::EnrolRequest;
-use covey_link::{Certificate, JoinToken, Principal, PublicKey, unix_ms};
+use covey_job::wire::{EnrolReply, EnrolRequest};
+use covey_job::{HostId, HostSecret};
+use covey_link::{JoinToken, Principal, PublicKey, unix_ms};
 
 use super::hosts::check_labels;
 use super::{Caller, Failure, Fleet, timestamp, to_ms};
@@ -71,11 +71,8 @@ impl Fleet {
         Ok(Token { token: token.to_string(), uses, expires: timestamp(expires_ms) })
     }
 
-    /// Gives the host's name and certificate. The caller has seen proof that it holds its key.
-    pub(crate) fn enrol(
-        &mut self,
-        request: &EnrolRequest,
-    ) -> Result<(String, Certificate), Failure> {
+    /// The caller has seen proof that it holds its key.
+    pub(crate) fn enrol(&mut self, request: &EnrolRequest) -> Result<EnrolReply, Failure> {
         let refuse = |reason: String| Err(Failure::Forbidden(reason));
         let hash = blake3::hash(&request.secret);
         let Some(token) = self.tokens.get_mut(&hash) else {
@@ -85,7 +82,9 @@ impl Fleet {
         let issue = |id: HostId, name: &str| {
             let certificate =
                 self.authority.issue(Principal::Host(id.0), name, PublicKey(*request.key))?;
-            Ok((name.to_owned(), certificate))
+            let (certificate, secret) =
+                (certificate.der().to_vec().into(), HostSecret::derive(&self.secret, id));
+            Ok(EnrolReply::Enrolled { name: name.into(), certificate, secret })
         };
         let holder = self.inventory.named(&request.name).map(|id| &self.hosts[&id]);
         // The same host again, which never got the first reply.
@@ -114,7 +113,8 @@ impl Fleet {
             ));
         }
 
-        let id = HostId(self.hosts.last_key_value().map_or(1, |(last, _)| last.0 + 1));
+        let last = self.hosts.keys().next_back().max(self.revoked.keys().next_back());
+        let id = HostId(last.map_or(1, |last| last.0 + 1));
         let enrolled = issue(id, &request.name)?;
         token.uses_left -= 1;
         self.staged.push(TOKENS.put(hash, token));

@@ -2,7 +2,6 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
@@ -37,7 +36,7 @@ pub(super) struct Connection {
     pub(super) from: SocketAddr,
     pub(super) via: Option<HostId>,
     /// The last user to have been let in, or zero.
-    pub(super) user: AtomicU32,
+    pub(super) user: tokio::sync::watch::Sender<u32>,
 }
 
 /// `needs` is a route's.
@@ -139,7 +138,7 @@ async fn admit(
             return Err(Failure::TooFast(format!("{name} may make only {rate} requests a second")));
         }
     }
-    if connection.user.swap(*id, Relaxed) != *id {
+    if connection.user.send_replace(*id) != *id {
         let how = if caller.key.is_some() { "a profile" } else { "a bearer token" };
         let (name, detail) =
             (name.clone(), format!("from {}, with {how}", connection.from.ip().to_canonical()));

@@ -4,7 +4,8 @@ use axum::extract::{Path, Query};
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use covey_api::{
-    FleetStatus, Group, HostInfo, HostSearch, LabelRequest, Page, Token, TokenRequest,
+    Affected, FleetStatus, Group, HostInfo, HostSearch, LabelRequest, Page, RevokeRequest, Token,
+    TokenRequest,
 };
 use covey_hosts::Selection;
 use serde::Deserialize;
@@ -66,6 +67,14 @@ pub(super) async fn label(
     Json(request): Json<LabelRequest>,
 ) -> Answer<Value> {
     propose(context, caller, Proposal::Labels(request)).await
+}
+
+pub(super) async fn revoke(
+    context: Shared,
+    Extension(caller): Who,
+    Json(request): Json<RevokeRequest>,
+) -> Answer<Affected> {
+    context.mailbox.write(move |fleet| fleet.revoke_hosts(&caller, request)).await.map(Json)
 }
 
 pub(super) async fn groups(context: Shared, Extension(caller): Who) -> Answer<Page<Group>> {

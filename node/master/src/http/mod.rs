@@ -12,7 +12,6 @@ mod topology;
 mod uploads;
 
 use std::collections::HashMap;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -26,7 +25,7 @@ use axum::{Extension, Json, Router};
 use covey_api::Problem;
 use covey_dispatch::Allowance;
 use covey_job::{HostId, JobId};
-use covey_link::{Link, Origin};
+use covey_link::{Link, Lobby, Origin};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use hyper_util::service::TowerToHyperService;
@@ -40,7 +39,8 @@ use crate::store::{Proposal, State, Tails};
 /// Room for a host file of a million names.
 const MAX_BODY_BYTES: usize = 32 << 20;
 const KEEPALIVE: Duration = Duration::from_secs(10);
-/// How long a client may stay without showing that it is a user.
+/// How many clients may stay, and how long, without showing that it is a user.
+pub(crate) const MAX_ANONYMOUS: usize = 1024;
 const ANONYMOUS_FOR: Duration = Duration::from_secs(30);
 const PROBLEM: &str = "application/problem+json";
 
@@ -84,13 +84,17 @@ pub(crate) fn router(context: Context) -> Router {
         .with_state(context)
 }
 
-pub(crate) async fn serve(link: Link, origin: Origin, router: Router) {
+pub(crate) async fn serve(link: Link, origin: Origin, router: Router, lobby: Lobby) {
+    let Some(seat) = lobby.enter(origin.address.ip()) else { return };
     let (from, via) = (origin.address, origin.via.map(HostId));
-    let connection = Arc::new(Connection { peer: link.peer(), from, via, user: 0.into() });
+    let connection =
+        Arc::new(Connection { peer: link.peer(), from, via, user: watch::Sender::new(0) });
     let service = TowerToHyperService::new(router.layer(Extension(connection.clone())));
-    let overstayed = async {
-        tokio::time::sleep(ANONYMOUS_FOR).await;
-        (connection.user.load(Relaxed) == 0).then_some(())
+    let mut user = connection.user.subscribe();
+    let overstayed = async move {
+        let shown = async { Ok(user.wait_for(|&id| id != 0).await.is_ok()) };
+        let stayed = tokio::time::timeout(ANONYMOUS_FOR, seat.hold(shown)).await;
+        (!matches!(stayed, Ok(Ok(_)))).then_some(())
     };
     let mut builder = Builder::new(TokioExecutor::new());
     builder.http1().timer(TokioTimer::new());

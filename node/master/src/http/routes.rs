@@ -26,6 +26,7 @@ pub(super) fn all() -> Vec<Route> {
         route(get, "/v1/hosts", User, hosts::list),
         route(post, "/v1/hosts/search", User, hosts::search),
         route(post, "/v1/hosts/labels", Right(Admin), hosts::label),
+        route(post, "/v1/hosts/revoke", Right(Admin), hosts::revoke),
         route(get, "/v1/groups", User, hosts::groups),
         route(post, "/v1/groups", Right(Admin), hosts::set_group),
         route(delete, "/v1/groups/{name}", Right(Admin), hosts::remove_group),

@@ -19,6 +19,8 @@ use super::Table;
 pub(crate) const CHARTER: Table<(), Charter> = Table::new(b'c');
 pub(crate) const TOPOLOGY: Table<(), TopologyRecord> = Table::new(b'z');
 pub(crate) const HOSTS: Table<HostId, HostRecord> = Table::new(b'h');
+/// Their numbers and names. A number is never used again.
+pub(crate) const REVOKED: Table<HostId, (HostId, String)> = Table::new(b'x');
 /// By the hash of the name.
 pub(crate) const GROUPS: Table<Hash, Group> = Table::new(b'g');
 /// By the hash of the secret, which itself is kept nowhere.
@@ -53,6 +55,8 @@ pub(crate) const AUDIT_HEAD: Table<(), AuditHead> = Table::new(b'A');
 pub(crate) struct Charter {
     pub(crate) authority: Authority,
     pub(crate) epoch: u64,
+    /// Each host's own is derived from it.
+    pub(crate) secret: ByteArray<32>,
 }
 
 #[derive(Default, Serialize, Deserialize)]

@@ -133,6 +133,7 @@ impl Crossing {
             ToEnd::Supply(peer) => {
                 self.takers.dial(&self.identity, peer, PayloadHello::Supply { job, pass })?
             }
+            ToEnd::Forget { host } => self.takers.shun(host),
             ToEnd::Open { crosses_border } => self.crosses_border = crosses_border,
             _ => {}
         }

@@ -140,6 +140,14 @@ impl Feeders {
         self.add(None, async { Ok(link) });
     }
 
+    pub(super) fn shun(&mut self, host: HostId) {
+        self.liars.insert(host);
+        if let Some(id) = self.link_to(Some(host)) {
+            self.replace(id);
+            self.close(id);
+        }
+    }
+
     /// Fails if the transfer cannot go on.
     pub(super) fn handle(
         &mut self,

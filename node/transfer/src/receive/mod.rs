@@ -47,6 +47,8 @@ pub enum Arrival {
     Taker { host: HostId, link: Box<Link> },
     /// A link from one who claims to be the source.
     Source { link: Box<Link> },
+    /// A host that has been revoked.
+    Shun { host: HostId },
     /// A link from a bridge whose pass has been checked.
     Bridge { link: Box<Link> },
     /// A link from one who claims to be a pull's sink. It is for a [`crate::Provider`].

@@ -217,6 +217,10 @@ impl Transfer {
         match arrival {
             Arrival::Feeders { ticket, feeders } => self.feeders.dial(&ticket, feeders),
             Arrival::Sink { .. } => {}
+            Arrival::Shun { host } => {
+                self.takers.shun(host);
+                self.feeders.shun(host);
+            }
             Arrival::Source { link } => self.feeders.accept_source(*link, false),
             Arrival::Bridge { link } => self.feeders.accept_source(*link, true),
             Arrival::Taker { host, link } => {
@@ -287,7 +291,7 @@ impl Transfer {
             self.takers.flush();
             tokio::select! {
                 arrival = self.inbox.arrivals.recv() => match arrival {
-                    Some(arrival @ Arrival::Taker { .. }) => self.handle_arrival(arrival),
+                    Some(arrival @ (Arrival::Taker { .. } | Arrival::Shun { .. })) => self.handle_arrival(arrival),
                     Some(_) => {}
                     None => return,
                 },

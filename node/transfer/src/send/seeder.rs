@@ -120,6 +120,7 @@ impl Seeder {
             Taker::Named(ToEnd::Supply(peer)) => {
                 self.takers.dial(identity, peer, PayloadHello::Supply { job, pass: None })?
             }
+            Taker::Named(ToEnd::Forget { host }) => self.takers.shun(host),
             Taker::Named(_) => {}
             Taker::Came(link) => {
                 _ = self.takers.add((HostId(0), TakerKind::Host), async { Ok(*link) })

@@ -1,0 +1,116 @@
+//! Room for connections that have not yet shown who they are. A stranger can fill it, but cannot keep
+//! others out: whoever holds the most of it makes way.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::Notify;
+
+#[derive(Clone)]
+pub struct Lobby(Arc<Mutex<Seats>>);
+
+struct Seats {
+    free: usize,
+    serial: u64,
+    /// For each address, oldest first.
+    taken: BTreeMap<IpAddr, BTreeMap<u64, Guest>>,
+}
+
+struct Guest {
+    has_spoken: bool,
+    evicted: Arc<Notify>,
+}
+
+/// Dropping it leaves the lobby.
+pub struct Seat {
+    lobby: Lobby,
+    from: IpAddr,
+    serial: u64,
+    evicted: Arc<Notify>,
+}
+
+impl Lobby {
+    pub fn new(seats: usize) -> Self {
+        Self(Arc::new(Mutex::new(Seats { free: seats, serial: 0, taken: BTreeMap::new() })))
+    }
+
+    /// `None` if this address already has the most seats, and all of them are at work.
+    pub fn enter(&self, from: IpAddr) -> Option<Seat> {
+        let seats = &mut *self.0.lock().expect("no holder panics");
+        if seats.free == 0 {
+            let (&crowd, guests) =
+                seats.taken.iter().max_by_key(|(ip, guests)| (guests.len(), **ip == from))?;
+            let silent = guests.iter().find(|(_, guest)| !guest.has_spoken);
+            let serial = *silent.or(guests.first_key_value().filter(|_| crowd != from))?.0;
+            seats.remove(crowd, serial)?.evicted.notify_one();
+        }
+        let evicted = Arc::new(Notify::new());
+        (seats.free, seats.serial) = (seats.free - 1, seats.serial + 1);
+        let guest = Guest { has_spoken: false, evicted: evicted.clone() };
+        seats.taken.entry(from).or_default().insert(seats.serial, guest);
+        Some(Seat { lobby: self.clone(), from, serial: seats.serial, evicted })
+    }
+}
+
+impl Seats {
+    fn remove(&mut self, from: IpAddr, serial: u64) -> Option<Guest> {
+        let guests = self.taken.get_mut(&from)?;
+        let guest = guests.remove(&serial)?;
+        if guests.is_empty() {
+            self.taken.remove(&from);
+        }
+        self.free += 1;
+        Some(guest)
+    }
+}
+
+impl Seat {
+    /// Takes a step, unless the seat is given to another first.
+    pub async fn hold<T>(&self, step: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+        tokio::select! {
+            biased;
+            done = step => done,
+            () = self.evicted.notified() => Err(io::Error::other("too many connections are opening")),
+        }
+    }
+
+    pub(crate) fn note_spoken(&self) {
+        let seats = &mut *self.lobby.0.lock().expect("no holder panics");
+        let guest = seats.taken.get_mut(&self.from).and_then(|guests| guests.get_mut(&self.serial));
+        guest.into_iter().for_each(|guest| guest.has_spoken = true);
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.lobby.0.lock().expect("no holder panics").remove(self.from, self.serial);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    fn is_evicted(seat: &Seat) -> bool {
+        seat.hold(std::future::pending::<io::Result<()>>()).now_or_never().is_some()
+    }
+
+    #[test]
+    fn the_silent_and_the_many_make_way() {
+        let (lobby, [many, one]) = (Lobby::new(3), [1, 2].map(|it| IpAddr::from([10, 0, 0, it])));
+        let seats = [(); 3].map(|()| lobby.enter(many).unwrap());
+        [0, 2].into_iter().for_each(|at| seats[at].note_spoken());
+        let fourth = lobby.enter(many).unwrap();
+        assert_eq!(seats.each_ref().map(is_evicted), [false, true, false]);
+        fourth.note_spoken();
+        assert!(lobby.enter(many).is_none());
+        let other = lobby.enter(one).unwrap();
+        assert!(is_evicted(&seats[0]) && lobby.enter(many).is_none() && !is_evicted(&other));
+        drop(fourth);
+        assert!(lobby.enter(many).is_some());
+    }
+}

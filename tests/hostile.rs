@@ -1,0 +1,171 @@
+//! What a relay that has been taken over, a copied host, a revoked one and a stranger cannot do.
+
+use std::fs;
+use std::net::TcpStream;
+use std::process::Command;
+
+use covey_job::wire::{Down, Hello, Input, InputEnd, Supply, Up, Want};
+use covey_job::{GRANT_PURPOSE, Grant, JobId, Outcome};
+
+use crate::support::rogue::{Rogue, Stolen};
+use crate::support::*;
+
+/// h1 is the rogue, h2 hangs from it, and h3 from the master.
+fn start() -> (Fleet, Rogue) {
+    let mut fleet = Fleet::start(3);
+    fs::write(fleet.path("zones.toml"), "[zone.a]\nrelays = 'h1'\nhosts = 'h2'").unwrap();
+    fleet.run(&["topology", "apply", "zones.toml"]).exits(0);
+    wait_for("h2 to move", || fleet.agent_process(2).stderr().contains("through").then_some(()));
+    fleet.stop_agent(1);
+    let rogue = Rogue::start(&fleet, 1, 2);
+    fleet.wait_until_online(3);
+    (fleet, rogue)
+}
+
+fn submit(fleet: &Fleet, hosts: &str, command: &str) -> (JobId, Process) {
+    let exec = fleet.spawn(&["exec", "-w", hosts, "--json", command]);
+    (exec.job_id().parse().unwrap(), exec)
+}
+
+#[track_caller]
+fn wait_for_alarm(fleet: &Fleet, part: &str) {
+    wait_for(part, || fleet.audited("security").contains(part).then_some(()));
+}
+
+#[test]
+fn a_relay_cannot_alter_mint_misdeliver_or_replay_a_job() {
+    let (mut fleet, rogue) = start();
+    let (_, exec) = submit(&fleet, "h2", "echo AAAA >>altered");
+    let true_start = rogue.intercept();
+    let Down::Start { job, spec, grant, by_ms } = true_start.clone() else { panic!() };
+    let altered = Vec::from_iter(spec.iter().map(|&byte| if byte == b'A' { b'B' } else { byte }));
+    rogue.tell_host(Down::Start { job, spec: altered.clone().into(), grant: grant.clone(), by_ms });
+    assert_eq!(exec.wait().exits(1).statuses(), "h2 denied");
+    wait_for_alarm(
+        &fleet,
+        "host h2: refused the grant: the job is not the one that its grant was signed for",
+    );
+    // What has been recorded as denied stays so.
+    rogue.tell_host(true_start);
+
+    let minted = Grant::new(covey_link::unix_ms(), 1, &altered, &[Stolen::from(&fleet, 2).id]);
+    let minted = rogue.own.identity.sign(GRANT_PURPOSE, &minted).into();
+    rogue.tell_host(Down::Start {
+        job: JobId(job.0 + 1),
+        spec: altered.into(),
+        grant: minted,
+        by_ms,
+    });
+    wait_for_alarm(&fleet, "its signer is not a master");
+    rogue.tell_host(Down::Start { job: JobId(job.0 + 2), spec, grant, by_ms });
+    wait_for_alarm(&fleet, "it is for another job");
+
+    let (job, exec) = submit(&fleet, "h2", "echo ran >>runs");
+    let start = rogue.intercept();
+    rogue.tell_host(start.clone());
+    exec.wait().exits(0);
+    drop(rogue);
+    fleet.restart_agent_alone(2);
+    let rogue = Rogue::start(&fleet, 1, 2);
+    let is_refused = || {
+        rogue.tell_host(start.clone());
+        let alarms = fleet.run(&["audit", "list", "--action", "security"]).exits(0).stdout;
+        alarms
+            .contains(&format!("job {job}: refused a job that this host has already run"))
+            .then_some(())
+    };
+    wait_for("the replay's alarm", is_refused);
+    assert_eq!(
+        (names_in(&fleet.workdir(2)), fleet.written(2, "runs").lines().count()),
+        (vec!["runs".into()], 1)
+    );
+}
+
+#[test]
+fn a_relay_cannot_forge_a_result_or_input_or_draw_a_host_to_itself() {
+    let (fleet, rogue) = start();
+    let [below, outside] = [2, 3].map(|host| Stolen::from(&fleet, host));
+    let (job, exec) = submit(&fleet, "h[2-3]", &format!("{HOLD}; exit 7"));
+    let (start, lie) = (rogue.intercept(), Up::Result { job, outcome: Outcome::ok() });
+    for victim in [&below, &outside] {
+        rogue.speak_for(victim, &lie);
+        rogue.speak_for(victim, &rogue.own.secret.vouch_up(lie.clone()));
+    }
+    rogue.speak_for(&outside, &rogue.own.secret.vouch_hello(rogue.own.id, Hello::default()));
+    for name in ["h2", "h3"] {
+        wait_for_alarm(
+            &fleet,
+            &format!("host h1: passed on a message that {name} has not vouched for"),
+        );
+    }
+    rogue.tell_host(start);
+    fleet.release();
+    assert_eq!(exec.wait().exits(1).statuses(), "h2 failed, h3 failed");
+
+    fs::write(fleet.path("input"), "true input").unwrap();
+    let mut client = fleet.client(&["exec", "-w", "h2", "--json", "cat"]);
+    let exec = Process::spawn(client.stdin(fs::File::open(fleet.path("input")).unwrap()));
+    let job = exec.job_id().parse().unwrap();
+    rogue.tell_host(rogue.intercept());
+    let (true_input, want) = (rogue.intercept(), Want { supply: Supply::Stdin, offset: 0 });
+    let lie =
+        Down::Input { job, input: Input { want, bytes: "lie".into(), end: Some(InputEnd::Whole) } };
+    [rogue.own.secret.vouch_down(&lie), lie].into_iter().for_each(|it| rogue.tell_host(it));
+    wait_for_alarm(&fleet, "host h2: got an order that the master has not vouched for");
+    rogue.tell_host(true_input);
+    exec.wait_until_it_says("true input");
+}
+
+#[test]
+fn a_copy_of_a_host_is_refused_and_reported() {
+    let fleet = Fleet::start(1);
+    fs::create_dir(fleet.path("data2")).unwrap();
+    let files = ["key.pem", "enrolment.toml", "journal"].map(|it| fleet.path("data1").join(it));
+    assert!(Command::new("cp").args(files).arg(fleet.path("data2")).status().unwrap().success());
+    let copy = Process::spawn(&mut fleet.agent(2));
+    copy.wait_until_it_says("another machine holds this host's key");
+    wait_for_alarm(&fleet, "host h1: a second machine holds this host's key");
+    fleet.run(&["exec", "-a", "touch here"]).exits(0);
+    assert_eq!([1, 2].map(|host| names_in(&fleet.workdir(host)).len()), [1, 0]);
+}
+
+#[test]
+fn a_revoked_host_is_cut_off_at_once_and_its_name_is_free() {
+    let mut fleet = Fleet::start(3);
+    let (push, bytes) = fleet.push_and_hold(&[]);
+    fleet.run(&["hosts", "revoke", "h3"]).exits(0);
+    fleet.agent_process(3).wait_until_it_says("it has been revoked");
+    fleet.open_gates();
+    let ended = push.wait().exits(1);
+    assert_eq!(
+        (ended.statuses(), ended.error_of("h3")),
+        ("h1 ok, h2 ok, h3 lost".into(), "h3 was revoked by admin".into())
+    );
+    fleet.assert_holds(2, &bytes);
+
+    fleet.kill_master();
+    fleet.start_master();
+    fleet.restart_agent_alone(3);
+    fleet.agent_process(3).wait_until_it_says("it has been revoked");
+    fleet.run(&["ping", "-w", "h3"]).refuses("unknown host h3");
+    let _new = Process::spawn(fleet.agent(4).args(["--name", "h3", "--token", &fleet.token(&[])]));
+    fleet.wait_until_online(3);
+    assert_says(&fleet.audited("enrol"), "host h3: as host 4");
+}
+
+#[test]
+fn idle_connections_keep_no_one_out() {
+    covey_link::raise_file_limit().unwrap();
+    let mut fleet = Fleet::start(1);
+    let ports = [fleet.join_address(), fleet.api_address()];
+    // The master takes 1,024 at once, and waits 5 s for each. A dialler waits no longer.
+    let mut idle =
+        Vec::from_iter(ports.iter().cycle().take(3000).map(|it| TcpStream::connect(it).unwrap()));
+    idle.iter().for_each(|it| it.set_nonblocking(true).unwrap());
+    fleet.restart_agent(1, &[]);
+    fleet.run(&["ping", "-a"]).exits(0);
+    idle.retain(|it| {
+        it.peek(&mut [0]).is_err_and(|it| it.kind() == std::io::ErrorKind::WouldBlock)
+    });
+    assert!(idle.len() <= 1024, "{}", idle.len());
+}

@@ -1,0 +1,164 @@
+//! A relay that has been taken over. It has a dead agent's key, and one host below it. It passes on all
+//! but grants and input, which it hands to the test.
+
+use std::fs;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use bytes::Bytes;
+use covey_job::tree::{MASTER, Offer};
+use covey_job::wire::{Contact, Down, Hello, Life, Up, decode, encode};
+use covey_job::{HostId, HostSecret, Key};
+use covey_link::{Certificate, Identity, Junction, Link, Listener, Principal, SecretKey, frame};
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+
+use super::Fleet;
+
+const MAX_BYTES: usize = 1 << 20;
+
+/// All that a host's data folder gives to whoever takes it.
+pub(crate) struct Stolen {
+    pub(crate) identity: Arc<Identity>,
+    pub(crate) secret: HostSecret,
+    pub(crate) id: HostId,
+}
+
+pub(crate) struct Rogue {
+    pub(crate) own: Stolen,
+    held: mpsc::Receiver<Down>,
+    to_master: UnboundedSender<Up>,
+    to_host: UnboundedSender<Down>,
+    _runtime: tokio::runtime::Runtime,
+}
+
+impl Stolen {
+    pub(crate) fn from(fleet: &Fleet, host: u8) -> Self {
+        let read = |name| fs::read_to_string(fleet.path(&format!("data{host}/{name}"))).unwrap();
+        let stored: toml::Table = read("enrolment.toml").parse().unwrap();
+        let field = |name: &str| stored[name].as_str().unwrap();
+        let [certificate, ca] =
+            ["certificate", "ca"].map(|it| Certificate::from_pem(field(it)).unwrap());
+        let identity =
+            Identity::new(SecretKey::from_pem(&read("key.pem")).unwrap(), certificate, ca).unwrap();
+        let Principal::Host(id) = identity.principal() else { panic!() };
+        let secret = HostSecret(Key::new(blake3::Hash::from_hex(field("secret")).unwrap().into()));
+        Self { identity: identity.into(), secret, id: HostId(id) }
+    }
+}
+
+impl Rogue {
+    pub(crate) fn start(fleet: &Fleet, relay: u8, host: u8) -> Self {
+        let (own, below) = (Stolen::from(fleet, relay), Stolen::from(fleet, host));
+        let (runtime, address) =
+            (tokio::runtime::Runtime::new().unwrap(), fleet.address(relay, 7442));
+        let ((to_master, mut upward), (to_host, mut downward)) =
+            (unbounded_channel(), unbounded_channel());
+        let ((hold, held), (up, down)) = (mpsc::channel(), (to_master.clone(), to_host.clone()));
+        let (host, key) = (below.id, Key::new(below.identity.key().public().0));
+        runtime.block_on(async {
+            let mut link =
+                Link::dial_upstream(&own.identity, &fleet.join_address(), None).await.unwrap();
+            let contact = Contact {
+                address: address.to_string(),
+                ips: vec![address.ip().to_string()],
+                ..Contact::default()
+            };
+            frame::write(
+                &mut link.stream,
+                &own.secret.vouch_hello(
+                    MASTER,
+                    Hello {
+                        contact,
+                        life: Life { id: fastrand::u64(..), ..Life::default() },
+                        ..Hello::default()
+                    },
+                ),
+            )
+            .await
+            .unwrap();
+            let offer = loop {
+                if let Down::Duty(duty) = frame::read(&mut link.stream, MAX_BYTES).await.unwrap() {
+                    break Offer {
+                        appointment: Some(duty.appointment),
+                        is_attached: true,
+                        load: 0,
+                    };
+                }
+            };
+            let (greeted, mut links) = unbounded_channel();
+            Junction::open(
+                Listener::bind(Some(address), 0).unwrap(),
+                own.identity.clone(),
+                move |mut link, _| {
+                    let (offer, greeted) = (Down::Offer(offer.clone()), greeted.clone());
+                    async move {
+                        _ = frame::write(&mut link.stream, &offer).await;
+                        if let Ok(hello) = frame::read_encoded(&mut link.stream, MAX_BYTES).await {
+                            _ = greeted.send((link, hello));
+                        }
+                    }
+                },
+            )
+            .unwrap();
+            let (host_link, hello) = links.recv().await.unwrap();
+            let wrap = move |frame: Vec<u8>| Up::From {
+                hosts: vec![host],
+                key: Some(key),
+                frame: frame.into(),
+                is_bulk: false,
+            };
+            up.send(wrap(hello)).unwrap();
+            let (mut from_master, mut master) = tokio::io::split(link.stream);
+            let (mut from_host, mut host) = tokio::io::split(host_link.stream);
+            let beat = up.clone();
+            tokio::spawn(async move {
+                while let Some(it) = upward.recv().await
+                    && frame::write(&mut master, &it).await.is_ok()
+                {}
+            });
+            tokio::spawn(async move {
+                while let Some(it) = downward.recv().await
+                    && frame::write(&mut host, &it).await.is_ok()
+                {}
+            });
+            tokio::spawn(async move {
+                while let Ok(it) = frame::read_encoded(&mut from_host, MAX_BYTES).await
+                    && up.send(wrap(it)).is_ok()
+                {}
+            });
+            tokio::spawn(async move {
+                while let Ok(message) = frame::read(&mut from_master, MAX_BYTES).await {
+                    match if let Down::For { frame, .. } = &message {
+                        decode(frame).unwrap()
+                    } else {
+                        Down::Heartbeat { now_ms: 0 }
+                    } {
+                        message @ (Down::Start { .. } | Down::Vouched { .. }) => {
+                            _ = hold.send(message)
+                        }
+                        message => _ = (down.send(message), beat.send(Up::Heartbeat)),
+                    }
+                }
+            });
+        });
+        Self { own, held, to_master, to_host, _runtime: runtime }
+    }
+
+    /// The next message that it has kept from its host.
+    #[track_caller]
+    pub(crate) fn intercept(&self) -> Down {
+        self.held.recv_timeout(Duration::from_secs(60)).unwrap()
+    }
+
+    pub(crate) fn tell_host(&self, message: Down) {
+        self.to_host.send(message).unwrap();
+    }
+
+    pub(crate) fn speak_for(&self, victim: &Stolen, message: &Up) {
+        let (key, frame): (_, Bytes) =
+            (Some(Key::new(victim.identity.key().public().0)), encode(message));
+        self.to_master
+            .send(Up::From { hosts: vec![victim.id], key, frame, is_bulk: false })
+            .unwrap();
+    }
+}
