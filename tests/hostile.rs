@@ -1,11 +1,15 @@
 //! What a relay that has been taken over, a copied host, a revoked one and a stranger cannot do.
 
 use std::fs;
-use std::net::TcpStream;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 
-use covey_job::wire::{Down, Hello, Input, InputEnd, Supply, Up, Want};
-use covey_job::{GRANT_PURPOSE, Grant, JobId, Outcome};
+use covey_job::wire::{Down, Hello, Input, InputEnd, PayloadHello, Supply, Up, Want, encode};
+use covey_job::{GRANT_PURPOSE, Grant, JobId, Key, Outcome, Piece, Stream, TICKET_PURPOSE, Ticket};
+use covey_link::{Authority, Link, Principal, frame};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use crate::support::rogue::{Rogue, Stolen};
 use crate::support::*;
@@ -57,6 +61,18 @@ fn a_relay_cannot_alter_mint_misdeliver_or_replay_a_job() {
         by_ms,
     });
     wait_for_alarm(&fleet, "its signer is not a master");
+    let other = Authority::generate().unwrap().new_identity(Principal::Master(1), "m").unwrap();
+    let foreign = other.sign(
+        GRANT_PURPOSE,
+        &Grant::new(covey_link::unix_ms(), 1, &spec, &[Stolen::from(&fleet, 2).id]),
+    );
+    rogue.tell_host(Down::Start {
+        job: JobId(job.0 + 3),
+        spec: spec.clone(),
+        grant: foreign.into(),
+        by_ms,
+    });
+    wait_for_alarm(&fleet, "its signer's certificate is not this fleet's");
     rogue.tell_host(Down::Start { job: JobId(job.0 + 2), spec, grant, by_ms });
     wait_for_alarm(&fleet, "it is for another job");
 
@@ -82,13 +98,15 @@ fn a_relay_cannot_alter_mint_misdeliver_or_replay_a_job() {
 }
 
 #[test]
-fn a_relay_cannot_forge_a_result_or_input_or_draw_a_host_to_itself() {
+fn a_relay_cannot_forge_a_result_output_or_input_or_draw_a_host_to_itself() {
     let (fleet, rogue) = start();
     let [below, outside] = [2, 3].map(|host| Stolen::from(&fleet, host));
     let (job, exec) = submit(&fleet, "h[2-3]", &format!("{HOLD}; exit 7"));
     let (start, lie) = (rogue.intercept(), Up::Result { job, outcome: Outcome::ok() });
-    for victim in [&below, &outside] {
-        rogue.speak_for(victim, &lie);
+    let output =
+        Up::Output { job, piece: Piece { stream: Stream::Stdout, offset: 0, bytes: "lie".into() } };
+    for (victim, lie) in [&below, &outside].into_iter().flat_map(|it| [(it, &lie), (it, &output)]) {
+        rogue.speak_for(victim, lie);
         rogue.speak_for(victim, &rogue.own.secret.vouch_up(lie.clone()));
     }
     rogue.speak_for(&outside, &rogue.own.secret.vouch_hello(rogue.own.id, Hello::default()));
@@ -100,7 +118,11 @@ fn a_relay_cannot_forge_a_result_or_input_or_draw_a_host_to_itself() {
     }
     rogue.tell_host(start);
     fleet.release();
-    assert_eq!(exec.wait().exits(1).statuses(), "h2 failed, h3 failed");
+    let ended = exec.wait().exits(1);
+    assert_eq!(
+        (ended.statuses(), ended.output("h2", "stdout")),
+        ("h2 failed, h3 failed".into(), vec![])
+    );
 
     fs::write(fleet.path("input"), "true input").unwrap();
     let mut client = fleet.client(&["exec", "-w", "h2", "--json", "cat"]);
@@ -111,9 +133,104 @@ fn a_relay_cannot_forge_a_result_or_input_or_draw_a_host_to_itself() {
     let lie =
         Down::Input { job, input: Input { want, bytes: "lie".into(), end: Some(InputEnd::Whole) } };
     [rogue.own.secret.vouch_down(&lie), lie].into_iter().for_each(|it| rogue.tell_host(it));
+    rogue.tell_host(Down::Cancel { job, discard: true });
     wait_for_alarm(&fleet, "host h2: got an order that the master has not vouched for");
     rogue.tell_host(true_input);
     exec.wait_until_it_says("true input");
+}
+
+#[test]
+fn a_relay_cannot_start_a_wave_early() {
+    let (fleet, rogue) = start();
+    let exec = fleet.spawn(&["exec", "-w", "h[1-2]", "--json", "--batch", "1", "touch early"]);
+    rogue.tell_host(rogue.intercept());
+    wait_for_alarm(&fleet, "host h2: refused the grant: the grant is for other hosts");
+    assert_says(&fleet.run(&["job", "show", &exec.job_id()]).exits(0).stdout, "waiting");
+    assert_eq!(names_in(&fleet.workdir(2)), [""; 0]);
+}
+
+#[test]
+fn a_relay_cannot_read_a_secret_or_move_it_to_another_job() {
+    let (fleet, rogue) = start();
+    let submit = |value: &str| {
+        fs::write(fleet.path("secret"), value).unwrap();
+        let exec =
+            fleet.spawn(&["exec", "-w", "h2", "--json", "--secret", "KEY=@secret", "echo ${#KEY}"]);
+        let passing = [(); 3].map(|()| rogue.intercept());
+        assert!(memchr::memmem::find(&encode(&passing), value.as_bytes()).is_none());
+        (exec, passing)
+    };
+    let (first, [seal, body, start]) = submit("the first secret");
+    let Down::Sealed { body: first_body, .. } = body.clone() else { panic!() };
+    [seal, body, start].into_iter().for_each(|it| rogue.tell_host(it));
+    assert_eq!(first.wait().exits(0).output("h2", "stdout"), b"16\n");
+
+    let (second, [seal, _, start]) = submit("the second");
+    let swapped = Down::Sealed { job: second.job_id().parse().unwrap(), body: first_body };
+    [seal, swapped, start].into_iter().for_each(|it| rogue.tell_host(it));
+    assert_eq!(second.wait().exits(1).statuses(), "h2 denied");
+    wait_for_alarm(&fleet, "its secrets were not sealed for this job and host");
+}
+
+#[test]
+fn a_relay_that_poses_as_the_master_is_shown_no_join_token() {
+    let fleet = Fleet::start(1);
+    let own = Stolen::from(&fleet, 1).identity;
+    let chain = own.credentials().certificate().to_owned()
+        + &fs::read_to_string(fleet.path("master/ca.pem")).unwrap();
+    let chain = CertificateDer::pem_slice_iter(chain.as_bytes()).map(Result::unwrap).collect();
+    let key = PrivateKeyDer::from_pem_slice(own.key().to_pem().as_bytes()).unwrap();
+    let builder = rustls::ServerConfig::builder_with_provider(covey_link::crypto_provider());
+    let builder = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+    let mut config = builder.with_single_cert(chain, key).unwrap();
+    config.alpn_protocols = vec!["covey-enrol/1".into()];
+
+    let listener = TcpListener::bind(fleet.address(1, 7444)).unwrap();
+    let flags = ["--join", &fleet.address(1, 7444).to_string(), "--token", &fleet.token(&[])];
+    let newcomer = Process::spawn(fleet.agent(2).args(flags));
+    let ((mut socket, _), mut knock, mut open) =
+        (listener.accept().unwrap(), Vec::new(), Vec::new());
+    frame::append(&mut knock, &serde_json::json!({"t": "enrol"}));
+    frame::append(&mut open, &serde_json::json!({"t": "open"}));
+    socket.read_exact(&mut knock).and_then(|()| socket.write_all(&open)).unwrap();
+    let mut tls =
+        rustls::StreamOwned::new(rustls::ServerConnection::new(config.into()).unwrap(), socket);
+    assert_says(&tls.read(&mut [0]).unwrap_err().to_string(), "BadCertificate");
+    newcomer.wait_until_it_says("another member of the fleet answers there");
+}
+
+#[test]
+fn an_agent_gets_no_piece_of_a_job_that_it_is_not_in() {
+    let fleet = Fleet::start(2);
+    let thief = Stolen::from(&fleet, 2).identity;
+    let bytes = fleet.write_source(8 * MIB);
+    let ask = |hello: PayloadHello| {
+        tokio::runtime::Runtime::new().unwrap().block_on(async {
+            let (address, node) =
+                (fleet.address(1, 7442).to_string(), Stolen::from(&fleet, 1).id.0);
+            let mut link = Link::dial_host(&thief, &address, None, node).await.unwrap();
+            frame::write(&mut link.stream, &hello).await.unwrap();
+            assert!(frame::read_bytes(&mut link.stream, &mut [0]).await.is_err(), "{hello:?}");
+        });
+    };
+    let hold = |args: [&str; 3]| {
+        fleet.gate(1).allow(MIB);
+        let transfer = fleet.spawn(&[&args[..], &["-w", "h1", "--json"]].concat());
+        fleet.gate(1).wait_until_shut();
+        (transfer.job_id().parse().unwrap(), transfer)
+    };
+    let (job, push) = hold(["push", "source", "copy"]);
+    let ticket = Ticket::new(covey_link::unix_ms(), job, Key::new(thief.key().public().0));
+    ask(PayloadHello::Take { job, ticket: thief.sign(TICKET_PURPOSE, &ticket).into() });
+    ask(PayloadHello::Feed { job, pass: None });
+    fleet.open_gates();
+    push.wait().exits(0);
+    fleet.assert_holds(1, &bytes);
+
+    let (job, pull) = hold(["pull", "copy", "got"]);
+    ask(PayloadHello::Collect { job });
+    fleet.open_gates();
+    pull.wait().exits(0);
 }
 
 #[test]

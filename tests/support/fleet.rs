@@ -17,6 +17,7 @@ const MASTER: u8 = 254;
 /// Agent `n` is named `hN`. Its payload links pass its gate, and its control link does not.
 pub(crate) struct Fleet {
     master: Option<Process>,
+    master_flags: &'static [&'static str],
     agents: BTreeMap<u8, Process>,
     gates: BTreeMap<u8, Gate>,
     /// Being bound to this claims its /24, for as long as the gates' threads live: until the exit.
@@ -26,6 +27,10 @@ pub(crate) struct Fleet {
 
 impl Fleet {
     pub(crate) fn start(hosts: u8) -> Self {
+        Self::start_with(hosts, &[])
+    }
+
+    pub(crate) fn start_with(hosts: u8, master_flags: &'static [&'static str]) -> Self {
         let mut networks = (256..u16::MAX).map(u16::to_be_bytes);
         let claim = networks.find_map(|[a, b]| {
             TcpListener::bind(SocketAddr::from(([127, a, b, MASTER], 7439))).ok()
@@ -34,6 +39,7 @@ impl Fleet {
         fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
         let mut fleet = Self {
             master: None,
+            master_flags,
             agents: BTreeMap::new(),
             gates: BTreeMap::new(),
             claim: Box::leak(claim.unwrap().into()),
@@ -98,7 +104,8 @@ impl Fleet {
     }
 
     pub(crate) fn start_master(&mut self) {
-        let master = Process::spawn(self.master().current_dir(&self.folder));
+        let master =
+            Process::spawn(self.master().args(self.master_flags).current_dir(&self.folder));
         master.wait_until_it_says("agents join at");
         self.master = Some(master);
     }
@@ -126,8 +133,12 @@ impl Fleet {
 
     /// `kill -9`, and a start with these flags.
     pub(crate) fn restart_agent(&mut self, host: u8, flags: &[&str]) {
+        self.replace_agent(host, self.agent(host).args(flags));
+    }
+
+    pub(crate) fn replace_agent(&mut self, host: u8, command: &mut Command) {
         self.agents.remove(&host);
-        let agent = Process::spawn(self.agent(host).args(flags));
+        let agent = Process::spawn(command);
         agent.wait_until_it_says("connected to the master");
         self.agents.insert(host, agent);
     }
@@ -140,6 +151,17 @@ impl Fleet {
 
     pub(crate) fn stop_agent(&mut self, host: u8) {
         self.agents.remove(&host);
+    }
+
+    pub(crate) fn stop_agent_gently(&mut self, host: u8) {
+        let agent = self.agents.remove(&host).unwrap();
+        agent.signal(rustix::process::Signal::TERM);
+        agent.wait().exits(0);
+    }
+
+    /// Those of the daemons that are running.
+    pub(crate) fn logs(&self) -> String {
+        self.master.iter().chain(self.agents.values()).map(Process::stderr).collect()
     }
 
     /// `kill -9`, and waits until the master knows.

@@ -1,5 +1,6 @@
 //! What the tests share.
 
+mod accounts;
 mod fleet;
 mod gate;
 mod mount;
@@ -13,6 +14,7 @@ use std::io::Write;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+pub(crate) use self::accounts::PASSWORD;
 pub(crate) use self::fleet::Fleet;
 pub(crate) use self::mount::Mount;
 pub(crate) use self::network::Network;
@@ -74,4 +76,24 @@ pub(crate) fn names_in(folder: &Path) -> Vec<String> {
 #[track_caller]
 pub(crate) fn assert_says(text: &str, part: &str) {
     assert!(text.contains(part), "expected {part:?} in:\n{text}");
+}
+
+/// No log of the fleet's has this text, nor any file of its folder outside those `allowed`.
+#[track_caller]
+pub(crate) fn assert_nowhere(fleet: &Fleet, text: &str, allowed: &[&str]) {
+    let audit = fleet.run(&["audit", "list"]).exits(0).stdout;
+    assert!(!(fleet.logs() + &audit).contains(text));
+    let mut folders = vec![fleet.path("")];
+    while let Some(folder) = folders.pop() {
+        for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
+            let (path, kind) = (entry.path(), entry.file_type().unwrap());
+            if allowed.iter().any(|it| fleet.path(it) == path) {
+            } else if kind.is_dir() {
+                folders.push(path);
+            } else if kind.is_file() {
+                let bytes = std::fs::read(&path).unwrap_or_default();
+                assert!(memchr::memmem::find(&bytes, text.as_bytes()).is_none(), "{path:?}");
+            }
+        }
+    }
 }

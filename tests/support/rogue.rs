@@ -1,5 +1,5 @@
 //! A relay that has been taken over. It has a dead agent's key, and one host below it. It passes on all
-//! but grants and input, which it hands to the test.
+//! but grants, seals and input, which it hands to the test.
 
 use std::fs;
 use std::sync::{Arc, mpsc};
@@ -9,7 +9,7 @@ use bytes::Bytes;
 use covey_job::tree::{MASTER, Offer};
 use covey_job::wire::{Contact, Down, Hello, Life, Up, decode, encode};
 use covey_job::{HostId, HostSecret, Key};
-use covey_link::{Certificate, Identity, Junction, Link, Listener, Principal, SecretKey, frame};
+use covey_link::{Identity, Junction, Link, Listener, Principal, SecretKey, frame};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use super::Fleet;
@@ -36,10 +36,8 @@ impl Stolen {
         let read = |name| fs::read_to_string(fleet.path(&format!("data{host}/{name}"))).unwrap();
         let stored: toml::Table = read("enrolment.toml").parse().unwrap();
         let field = |name: &str| stored[name].as_str().unwrap();
-        let [certificate, ca] =
-            ["certificate", "ca"].map(|it| Certificate::from_pem(field(it)).unwrap());
-        let identity =
-            Identity::new(SecretKey::from_pem(&read("key.pem")).unwrap(), certificate, ca).unwrap();
+        let key = SecretKey::from_pem(&read("key.pem")).unwrap();
+        let identity = Identity::new(key, stored.clone().try_into().unwrap()).unwrap();
         let Principal::Host(id) = identity.principal() else { panic!() };
         let secret = HostSecret(Key::new(blake3::Hash::from_hex(field("secret")).unwrap().into()));
         Self { identity: identity.into(), secret, id: HostId(id) }
@@ -77,7 +75,9 @@ impl Rogue {
             .await
             .unwrap();
             let offer = loop {
-                if let Down::Duty(duty) = frame::read(&mut link.stream, MAX_BYTES).await.unwrap() {
+                if let Down::Duty(duty) =
+                    inside(&frame::read(&mut link.stream, MAX_BYTES).await.unwrap())
+                {
                     break Offer {
                         appointment: Some(duty.appointment),
                         is_attached: true,
@@ -128,12 +128,21 @@ impl Rogue {
             });
             tokio::spawn(async move {
                 while let Ok(message) = frame::read(&mut from_master, MAX_BYTES).await {
-                    match if let Down::For { frame, .. } = &message {
-                        decode(frame).unwrap()
-                    } else {
-                        Down::Heartbeat { now_ms: 0 }
-                    } {
-                        message @ (Down::Start { .. } | Down::Vouched { .. }) => {
+                    let message = match message {
+                        Down::For { frame, .. } => decode(&frame).unwrap(),
+                        own @ Down::Start { .. } => own,
+                        _ => Down::Heartbeat { now_ms: 0 },
+                    };
+                    match message {
+                        message
+                            if matches!(
+                                inside(&message),
+                                Down::Start { .. }
+                                    | Down::Input { .. }
+                                    | Down::Seal { .. }
+                                    | Down::Sealed { .. }
+                            ) =>
+                        {
                             _ = hold.send(message)
                         }
                         message => _ = (down.send(message), beat.send(Up::Heartbeat)),
@@ -161,4 +170,9 @@ impl Rogue {
             .send(Up::From { hosts: vec![victim.id], key, frame, is_bulk: false })
             .unwrap();
     }
+}
+
+/// What is vouched for is not hidden.
+fn inside(message: &Down) -> Down {
+    if let Down::Vouched { frame, .. } = message { decode(frame).unwrap() } else { message.clone() }
 }

@@ -2,12 +2,9 @@
 //! than they would, and so leaves the machine to the master.
 
 use anyhow::{Context, bail};
-use covey_job::wire::{
-    Contact, Down, EnrolReply, EnrolRequest, Hello, MAX_DOWN_BYTES, Up, WRAPPING_BYTES, decode,
-    encode,
-};
+use covey_job::wire::{Contact, Down, Hello, MAX_DOWN_BYTES, Up, WRAPPING_BYTES, decode, encode};
 use covey_job::{HostId, HostSecret, Key, Outcome};
-use covey_link::{Certificate, Identity, JoinToken, Link, Principal, SecretKey, frame};
+use covey_link::{Identity, JoinToken, Link, Principal, SecretKey, frame};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 const ENROLMENTS_AT_ONCE: usize = 32;
@@ -68,15 +65,8 @@ async fn enrol(
     master: &str,
     token: &JoinToken,
 ) -> anyhow::Result<(Identity, HostSecret)> {
-    let (key, (mut link, ca)) =
-        (SecretKey::generate(), Link::dial_to_enrol(token, master, None).await?);
-    let (secret, proof) = (token.secret().to_vec().into(), link.prove_key(&key).into());
-    let request = EnrolRequest { secret, name, key: Key::new(key.public().0), proof };
-    frame::write(&mut link.stream, &request).await?;
-    match frame::read(&mut link.stream, MAX_DOWN_BYTES).await.context("cannot enrol")? {
-        EnrolReply::Enrolled { certificate, secret, .. } => {
-            Ok((Identity::new(key, Certificate::from_der(certificate.into_vec()), ca)?, secret))
-        }
-        EnrolReply::Refused { reason } => bail!(reason),
-    }
+    let (key, link) = (SecretKey::generate(), Link::dial_to_enrol(token, master, None).await?);
+    let enrolled = link.enrol(token, &name, &key).await?.map_err(anyhow::Error::msg)?;
+    let secret = HostSecret(enrolled.secret.context("the master gave no secret")?);
+    Ok((Identity::new(key, enrolled.credentials)?, secret))
 }

@@ -1,4 +1,4 @@
-//! A limit on how often something may happen.
+//! Limits on how often something may happen.
 
 use covey_job::UnixMs;
 
@@ -19,9 +19,40 @@ impl Allowance {
     }
 }
 
+/// One account's wrong passwords: five at once, and then one a minute. A right one forgives none, or
+/// its owner's own jobs would keep making room for a guesser.
+#[derive(Default)]
+pub struct Guesses {
+    forgiven_at: UnixMs,
+}
+
+impl Guesses {
+    const COST_MS: u64 = 60_000;
+    const AT_ONCE: u64 = 5;
+
+    /// How long until another password may be tried, if that is not now.
+    pub fn wait_ms(&self, now: UnixMs) -> Option<u64> {
+        self.forgiven_at.checked_sub(now + (Self::AT_ONCE - 1) * Self::COST_MS).filter(|&ms| ms > 0)
+    }
+
+    pub fn note_wrong(&mut self, now: UnixMs) {
+        self.forgiven_at = self.forgiven_at.max(now) + Self::COST_MS;
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn five_guesses_are_free_and_then_one_a_minute() {
+        let mut guesses = Guesses::default();
+        let mut made = |now| {
+            std::iter::from_fn(|| guesses.wait_ms(now).is_none().then(|| guesses.note_wrong(now)))
+                .count()
+        };
+        assert_eq!([0, 59_999, 60_000, 9_000_000].map(&mut made), [5, 0, 1, 5]);
+    }
 
     #[test]
     fn a_burst_is_allowed_and_then_only_the_rate() {

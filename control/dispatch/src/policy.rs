@@ -3,6 +3,7 @@
 use std::str::FromStr;
 
 use covey_job::danger::{self, Action, Guard, MAX_SCRIPT_BYTES, Suspect};
+use covey_job::tree::check_address;
 use covey_job::{Exec, Program, Runner};
 use serde::{Deserialize, Serialize};
 
@@ -12,6 +13,8 @@ pub struct Policy {
     /// Any, if absent.
     run_as: Option<Vec<String>>,
     auth: Auth,
+    pam: Option<Pam>,
+    ldap: Option<Ldap>,
     deny: Vec<String>,
     upgrade: Option<bool>,
 }
@@ -22,6 +25,30 @@ enum Auth {
     /// The master's grant is enough.
     #[default]
     Fleet,
+    Pam,
+    Ldap,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum PasswordCheck {
+    Pam(Pam),
+    Ldap(Ldap),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Pam {
+    pub service: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Ldap {
+    pub url: String,
+    /// With `{user}` in it.
+    pub bind_dn: String,
+    /// A file of the CAs to trust, in place of the system's.
+    pub ca: Option<String>,
 }
 
 impl FromStr for Policy {
@@ -34,11 +61,46 @@ impl FromStr for Policy {
             return Err("it is empty; for no limits, write auth = \"fleet\" in it".into());
         }
         policy.deny.iter().try_for_each(|pattern| danger::compile(pattern).map(drop))?;
+        match (policy.auth, &policy.pam, &policy.ldap) {
+            (Auth::Ldap, None, Some(ldap)) => ldap.check()?,
+            (Auth::Ldap, _, None) => {
+                return Err("auth = \"ldap\" needs an [ldap] table, with url and bind_dn".into());
+            }
+            (Auth::Pam, _, None) | (Auth::Fleet, None, None) => {}
+            _ => return Err("it has a [pam] or [ldap] table that its auth does not use".into()),
+        }
         Ok(policy)
     }
 }
 
+impl Ldap {
+    fn check(&self) -> Result<(), String> {
+        let server = self.url.strip_prefix("ldaps://").or(self.url.strip_prefix("ldap://"));
+        if server.is_none_or(|it| check_address(it.trim_end_matches('/'), false).is_err()) {
+            return Err(
+                "ldap.url must be like ldaps://HOST:PORT, or ldap://HOST:PORT for StartTLS".into(),
+            );
+        }
+        // Without it, one password would open every account.
+        let names_user = self.bind_dn.contains("{user}");
+        names_user
+            .then_some(())
+            .ok_or("ldap.bind_dn must hold {user}, as in uid={user},dc=example,dc=com".into())
+    }
+}
+
 impl Policy {
+    /// `None` if jobs need no password.
+    pub fn password_check(&self) -> Option<PasswordCheck> {
+        match self.auth {
+            Auth::Fleet => None,
+            Auth::Pam => Some(PasswordCheck::Pam(
+                self.pam.clone().unwrap_or(Pam { service: "covey".into() }),
+            )),
+            Auth::Ldap => self.ldap.clone().map(PasswordCheck::Ldap),
+        }
+    }
+
     pub fn check_user(&self, name: &str) -> Result<(), String> {
         match &self.run_as {
             Some(allowed) if !allowed.iter().any(|it| it == name) => {
@@ -114,7 +176,31 @@ mod tests {
 
     #[test]
     fn a_policy_that_cannot_be_kept_is_refused() {
-        for text in ["", "runas = ['a']", "run_as = 'a'", "deny = ['(']", "auth = 'none'"] {
+        let ldap =
+            |auth, url, dn| format!("auth = '{auth}'\n[ldap]\nurl = '{url}'\nbind_dn = '{dn}'");
+        assert!(
+            ldap("ldap", "ldaps://a", "uid={user}")
+                .parse::<Policy>()
+                .unwrap()
+                .password_check()
+                .is_some()
+        );
+        let [unused, hostless, shared] = [
+            ldap("fleet", "ldaps://a", "uid={user}"),
+            ldap("ldap", "ldaps://", "uid={user}"),
+            ldap("ldap", "ldaps://a", "uid=a"),
+        ];
+        for text in [
+            "",
+            "auth = 'ldap'",
+            &unused,
+            &hostless,
+            &shared,
+            "runas = ['a']",
+            "run_as = 'a'",
+            "deny = ['(']",
+            "auth = 'none'",
+        ] {
             assert!(text.parse::<Policy>().is_err(), "{text}");
         }
     }

@@ -63,6 +63,15 @@ pub struct JobFlags {
     /// Leave offline hosts out, and say which
     #[arg(long)]
     pub skip_offline: bool,
+    /// Ask for the OS user's password, for hosts whose policy needs it
+    #[arg(long, conflicts_with = "password_file")]
+    pub ask_password: bool,
+    /// Read that password from a file
+    #[arg(long, value_name = "FILE")]
+    pub password_file: Option<PathBuf>,
+    /// Set a command's variable from a file. It travels sealed, and is masked in output
+    #[arg(long, value_name = "NAME=@FILE")]
+    pub secret: Vec<String>,
     /// A repeat with the same key attaches to the first job
     #[arg(long, value_name = "KEY")]
     pub idempotency_key: Option<String>,

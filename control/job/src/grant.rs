@@ -137,6 +137,7 @@ mod tests {
             run_as: Some(run_as.into()),
             limit_ms: None,
             lost_after_ms: 1,
+            sealed: None,
             task: Task::Ping,
         };
         spec.encode()

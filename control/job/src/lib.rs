@@ -1,8 +1,10 @@
 //! What a job is: its flags, its grants, its events, and the messages that carry it.
 
+mod confided;
 pub mod danger;
 mod event;
 mod exec;
+mod extract;
 mod flags;
 mod grant;
 mod outcome;
@@ -18,9 +20,11 @@ pub mod tree;
 mod vouch;
 pub mod wire;
 
+pub use confided::{Confided, Hidden, Sealed, binding_of};
 pub use covey_hosts::HostId;
 pub use event::{Cut, Event, HostResult, Output, Paused};
 pub use exec::{Exec, Limits, Priority, Program, Script, Share, format_size, parse_size};
+pub use extract::{Brief, EXTRACT_PURPOSE, Entry, Extract};
 pub use flags::{ExecFlags, JobFlags, PushFlags, SelectionFlags, TransferFlags, parse_pair};
 pub use grant::{
     CheckedJob, GRANT_PURPOSE, Grant, PASS_PURPOSE, Pass, Refusal, TICKET_PURPOSE, Ticket,
@@ -35,4 +39,4 @@ pub use spec::{JobId, JobSpec, Key, Task};
 pub use template::{PathTemplate, PathVariables};
 pub use time::{UnixMs, format_duration, parse_duration};
 pub use transfer::{End, Placing, Pull, Push, parse_mode, parse_rate, split_host};
-pub use vouch::{HostSecret, Mac};
+pub use vouch::{HostSecret, Mac, Secrets};

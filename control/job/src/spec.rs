@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Exec, Pull, Push, UnixMs};
+use crate::{Exec, Pull, Push, Sealed, UnixMs};
 
 /// An Ed25519 public key.
 pub type Key = serde_bytes::ByteArray<32>;
@@ -68,6 +68,8 @@ pub struct JobSpec {
     pub run_as: Option<String>,
     pub limit_ms: Option<u64>,
     pub lost_after_ms: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sealed: Option<Sealed>,
     pub task: Task,
 }
 

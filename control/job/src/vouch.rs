@@ -1,16 +1,25 @@
 //! The secret that one host shares with the masters, by which each knows the other's word from a relay's.
 
+use std::collections::BTreeMap;
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteArray;
 
 use crate::HostId;
-use crate::wire::{Contact, Down, Hello, Up, decode, encode};
+use crate::wire::{Chunk, Contact, Down, Hello, Up, decode, encode};
 
 pub type Mac = ByteArray<32>;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HostSecret(pub ByteArray<32>);
+
+/// A new CA brings a new secret. Messages under the one before may still be on their way.
+#[derive(Clone, Copy)]
+pub struct Secrets {
+    pub own: HostSecret,
+    earlier: Option<HostSecret>,
+}
 
 /// What a message is, so that none can stand in for another.
 #[derive(Clone, Copy)]
@@ -19,6 +28,7 @@ enum Purpose {
     Down = 2,
     Hello = 3,
     Facts = 4,
+    Chunk = 5,
 }
 
 impl std::fmt::Debug for HostSecret {
@@ -37,8 +47,10 @@ impl HostSecret {
     pub fn vouch_up(&self, message: Up) -> Up {
         match message {
             Up::Facts { contact, facts, .. } => {
-                let mac = self.mac(Purpose::Facts, &encode(&(fields_of(&contact), &facts)));
-                Up::Facts { contact, facts, mac }
+                Up::Facts { mac: self.mac_of_facts(&contact, &facts), contact, facts }
+            }
+            Up::Chunk { id, chunk, .. } => {
+                Up::Chunk { mac: self.mac_of_chunk(id, &chunk), id, chunk }
             }
             message if message.needs_vouching() => {
                 let (frame, mac) = self.wrap(Purpose::Up, &message);
@@ -48,32 +60,9 @@ impl HostSecret {
         }
     }
 
-    /// `None` for a forgery.
-    pub fn open_up(&self, message: Up) -> Option<Up> {
-        match &message {
-            Up::Facts { contact, facts, mac } => self
-                .fits(Purpose::Facts, &encode(&(fields_of(contact), facts)), mac)
-                .then_some(message),
-            Up::Vouched { frame, mac } => {
-                self.fits(Purpose::Up, frame, mac).then(|| decode(frame).unwrap_or(Up::Unknown))
-            }
-            _ => (!message.needs_vouching()).then_some(message),
-        }
-    }
-
     pub fn vouch_down(&self, message: &Down) -> Down {
         let (frame, mac) = self.wrap(Purpose::Down, message);
         Down::Vouched { frame, mac }
-    }
-
-    /// `None` for a forgery.
-    pub fn open_down(&self, message: Down) -> Option<Down> {
-        match &message {
-            Down::Vouched { frame, mac } => {
-                self.fits(Purpose::Down, frame, mac).then(|| decode(frame).unwrap_or(Down::Unknown))
-            }
-            _ => (!message.needs_vouching()).then_some(message),
-        }
     }
 
     /// It holds only through `parent`, so no other relay can draw the host to itself.
@@ -82,7 +71,7 @@ impl HostSecret {
     }
 
     pub fn is_its_hello(&self, parent: HostId, hello: &Hello) -> bool {
-        self.fits(Purpose::Hello, &essence(parent, hello), &hello.mac)
+        are_equal(&self.mac(Purpose::Hello, &essence(parent, hello)), &hello.mac)
     }
 
     fn wrap(&self, purpose: Purpose, message: &impl Serialize) -> (Bytes, Mac) {
@@ -91,26 +80,75 @@ impl HostSecret {
         (frame, mac)
     }
 
-    fn mac(&self, purpose: Purpose, bytes: &[u8]) -> Mac {
-        Mac::new(
-            blake3::Hasher::new_keyed(&self.0)
-                .update(&[purpose as u8])
-                .update(bytes)
-                .finalize()
-                .into(),
+    fn mac_of_facts(&self, contact: &Contact, facts: &BTreeMap<String, String>) -> Mac {
+        self.mac(Purpose::Facts, &encode(&(fields_of(contact), facts)))
+    }
+
+    /// The bytes are hashed apart: BLAKE3 is fastest from the start of its input.
+    fn mac_of_chunk(&self, id: u64, chunk: &Chunk) -> Mac {
+        self.mac(
+            Purpose::Chunk,
+            &match chunk {
+                Chunk::Bytes(bytes) => encode(&(id, Mac::new(blake3::hash(bytes).into()))),
+                other => encode(&(id, other)),
+            },
         )
     }
 
-    /// Hashes compare in constant time.
-    fn fits(&self, purpose: Purpose, bytes: &[u8], mac: &Mac) -> bool {
-        blake3::Hash::from(*self.mac(purpose, bytes)) == blake3::Hash::from(**mac)
+    fn mac(&self, purpose: Purpose, bytes: &[u8]) -> Mac {
+        let mut hasher = blake3::Hasher::new_keyed(&self.0);
+        Mac::new(hasher.update(bytes).update(&[purpose as u8]).finalize().into())
     }
 }
 
-/// Relays read hellos and facts, so those are not wrapped. Their fields are listed here, since a field
+impl Secrets {
+    pub fn new(own: HostSecret) -> Self {
+        Self { own, earlier: None }
+    }
+
+    pub fn renew(&mut self, secret: HostSecret) {
+        self.earlier = Some(std::mem::replace(&mut self.own, secret)).filter(|old| *old != secret);
+    }
+
+    /// `None` for a forgery.
+    pub fn open_up(&self, message: Up) -> Option<Up> {
+        let is_true = match &message {
+            Up::Facts { contact, facts, mac } => {
+                self.fits(mac, |it| it.mac_of_facts(contact, facts))
+            }
+            Up::Chunk { id, chunk, mac } => self.fits(mac, |it| it.mac_of_chunk(*id, chunk)),
+            Up::Vouched { frame, mac } => {
+                let fits = self.fits(mac, |it| it.mac(Purpose::Up, frame));
+                return fits.then(|| decode(frame).unwrap_or(Up::Unknown));
+            }
+            _ => !message.needs_vouching(),
+        };
+        is_true.then_some(message)
+    }
+
+    /// `None` for a forgery.
+    pub fn open_down(&self, message: Down) -> Option<Down> {
+        let Down::Vouched { frame, mac } = &message else {
+            return (!message.needs_vouching()).then_some(message);
+        };
+        let fits = self.fits(mac, |it| it.mac(Purpose::Down, frame));
+        fits.then(|| decode(frame).unwrap_or(Down::Unknown))
+    }
+
+    fn fits(&self, mac: &Mac, compute: impl Fn(&HostSecret) -> Mac) -> bool {
+        [&self.own].into_iter().chain(&self.earlier).any(|it| are_equal(&compute(it), mac))
+    }
+}
+
+/// Hashes compare in constant time.
+fn are_equal(one: &Mac, other: &Mac) -> bool {
+    blake3::Hash::from(**one) == blake3::Hash::from(**other)
+}
+
+/// Relays read hellos, facts and chunks, so those are not wrapped. Their fields are listed here, since a field
 /// that one version adds must not change what another computes.
 fn essence(parent: HostId, hello: &Hello) -> Bytes {
-    let Hello { contact, facts, jobs, place, dialled, life, .. } = hello;
+    let Hello { contact, facts, jobs, place, dialled, edition, life, .. } = hello;
     encode(&(
         parent,
         fields_of(contact),
@@ -118,6 +156,7 @@ fn essence(parent: HostId, hello: &Hello) -> Bytes {
         jobs,
         place,
         dialled,
+        edition,
         (life.id, life.hellos, life.clock_ms),
     ))
 }
@@ -140,16 +179,27 @@ mod tests {
             mac: Mac::default(),
         };
         let result = Up::Result { job: JobId(1), outcome: Outcome::ok() };
-        assert_eq!(own.open_up(own.vouch_up(result.clone())), Some(result.clone()));
-        assert!(own.open_up(own.vouch_up(facts.clone())).is_some());
-        for message in [facts, result] {
-            assert_eq!(
-                [own.open_up(other.vouch_up(message.clone())), own.open_up(message)],
-                [None, None]
-            );
+        let chunk = Up::Chunk { id: 1, chunk: Chunk::Bytes("true".into()), mac: Mac::default() };
+        let mut secrets = Secrets::new(own);
+        assert_eq!(secrets.open_up(own.vouch_up(result.clone())), Some(result.clone()));
+        for message in [&facts, &result, &chunk] {
+            let forms =
+                [own.vouch_up(message.clone()), other.vouch_up(message.clone()), message.clone()];
+            assert_eq!(forms.map(|it| secrets.open_up(it).is_some()), [true, false, false]);
         }
+        let Up::Chunk { chunk, mac, .. } = own.vouch_up(chunk) else { panic!() };
+        assert_eq!(secrets.open_up(Up::Chunk { id: 2, chunk, mac }), None);
+        assert_eq!(
+            secrets.open_up(Up::Chunk { id: 1, chunk: Chunk::Bytes("lies".into()), mac }),
+            None
+        );
         let Down::Vouched { frame, mac } = own.vouch_down(&Down::Greet) else { panic!() };
-        assert_eq!(own.open_up(Up::Vouched { frame, mac }), None);
+        assert_eq!(secrets.open_up(Up::Vouched { frame, mac }), None);
+        // A rotation, and then the old CA's retirement.
+        for is_still_good in [true, false] {
+            secrets.renew(other);
+            assert_eq!(secrets.open_up(own.vouch_up(result.clone())).is_some(), is_still_good);
+        }
 
         let Up::Hello(hello) = own.vouch_hello(HostId(3), Hello::default()) else { panic!() };
         assert!(own.is_its_hello(HostId(3), &hello) && !own.is_its_hello(HostId(4), &hello));

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::tree::{Duty, Offer, Place};
-use crate::{HostId, HostSecret, JobId, Key, Mac, Outcome, Piece, Stream};
+use crate::{HostId, JobId, Key, Mac, Outcome, Piece, Stream};
 
 /// The largest frame that a host may send.
 pub const MAX_UP_BYTES: usize = 64 << 10;
@@ -71,6 +71,10 @@ pub enum Down {
     StandDown {
         life: Life,
     },
+    /// The CA has changed. Get new credentials, at some moment within this time.
+    Renew {
+        within_ms: u64,
+    },
     /// This host has been revoked: neither feed it, nor take from it.
     Shun {
         job: JobId,
@@ -90,6 +94,20 @@ pub enum Down {
         grant: ByteBuf,
         /// By the sender's clock, when it becomes too late to start.
         by_ms: Option<u64>,
+    },
+    /// Comes before the grant of a job that has secrets, and opens the [`Down::Sealed`] after it.
+    Seal {
+        job: JobId,
+        seal: ByteBuf,
+    },
+    Sealed {
+        job: JobId,
+        body: ByteBuf,
+    },
+    /// Asks for a page of the journal.
+    Journal {
+        id: u64,
+        after: JobId,
     },
     /// More hosts to take pieces from, and the signed [`crate::Ticket`] to show them.
     Feeders {
@@ -164,6 +182,10 @@ pub enum Up {
         frame: Bytes,
         mac: Mac,
     },
+    /// The last message under the old secret.
+    Renewed {
+        edition: u32,
+    },
     /// What a relay says for a host whose link has ended.
     Left,
     Echo {
@@ -199,6 +221,7 @@ pub enum Up {
     Chunk {
         id: u64,
         chunk: Chunk,
+        mac: Mac,
     },
     /// Sent again on each new link until it is answered.
     Want {
@@ -210,6 +233,12 @@ pub enum Up {
     Alarm {
         job: JobId,
         reason: String,
+    },
+    /// An encoded [`crate::Extract`], signed with the host's key.
+    Journal {
+        id: u64,
+        extract: ByteBuf,
+        signature: ByteBuf,
     },
     /// This feeder is dead, slow or lying.
     Replace {
@@ -232,16 +261,37 @@ pub enum Up {
 }
 
 impl Down {
-    /// It counts only inside [`Down::Vouched`].
+    /// It counts only inside [`Down::Vouched`]. Of the others, each is the relay's own, or is signed, or
+    /// can do no more harm than its loss could; and many hosts can share one.
     pub fn needs_vouching(&self) -> bool {
-        matches!(self, Self::Input { .. } | Self::End { .. } | Self::StandDown { .. })
+        matches!(
+            self,
+            Self::Place(_)
+                | Self::Duty(_)
+                | Self::StandDown { .. }
+                | Self::Seal { .. }
+                | Self::Journal { .. }
+                | Self::Feeders { .. }
+                | Self::End { .. }
+                | Self::Bridge { .. }
+                | Self::Cancel { .. }
+                | Self::Read { .. }
+                | Self::Input { .. }
+        )
     }
 }
 
 impl Up {
     /// It counts only inside [`Up::Vouched`].
     pub fn needs_vouching(&self) -> bool {
-        matches!(self, Self::Result { .. } | Self::End { .. } | Self::Alarm { .. })
+        matches!(
+            self,
+            Self::Result { .. }
+                | Self::Output { .. }
+                | Self::End { .. }
+                | Self::Alarm { .. }
+                | Self::Renewed { .. }
+        )
     }
 }
 
@@ -264,6 +314,8 @@ pub struct Hello {
     pub place: u32,
     /// The address at which it has reached its relay, unless that is over a border.
     pub dialled: Option<String>,
+    /// That of its credentials, and so of its secret.
+    pub edition: u32,
     pub life: Life,
     pub mac: Mac,
 }
@@ -378,6 +430,9 @@ pub enum FromEnd {
     /// The job cannot succeed.
     Failed {
         error: String,
+        /// It is the host that will not have it.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_denial: bool,
     },
     Collected {
         host: HostId,
@@ -429,23 +484,6 @@ impl ToEnd {
     }
 }
 
-/// A new host's one request, on a link where only the master has a certificate.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct EnrolRequest {
-    pub secret: ByteBuf,
-    pub name: String,
-    pub key: Key,
-    /// The key's signature over this TLS session, which shows that the host holds it.
-    pub proof: ByteBuf,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "t", rename_all = "snake_case")]
-pub enum EnrolReply {
-    Enrolled { name: String, certificate: ByteBuf, secret: HostSecret },
-    Refused { reason: String },
-}
-
 /// The first message on a payload link, from whichever end dialled.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "t", rename_all = "snake_case")]
@@ -468,8 +506,8 @@ mod tests {
     use crate::danger::{Action, Rule};
     use crate::tree::{Appointment, BorderRules, Child, Upstream};
     use crate::{
-        End, Exec, Grant, JobSpec, Limits, Pass, Placing, Program, Pull, Push, Runner, Script,
-        Share, Task, Ticket,
+        Brief, Confided, End, Entry, Exec, Extract, Grant, Hidden, HostSecret, JobSpec, Limits,
+        Pass, Placing, Program, Pull, Push, Runner, Script, Sealed, Share, Task, Ticket,
     };
 
     /// The value's bytes in hex, once they have been shown to read back the same.
@@ -497,6 +535,7 @@ mod tests {
             run_as: Some("u".into()),
             limit_ms: None,
             lost_after_ms: 4,
+            sealed: Some(Sealed { password: true, secrets: ["A".into()].into() }),
             task: Task::Push(Push {
                 from: end.clone(),
                 source: "a".into(),
@@ -546,12 +585,7 @@ mod tests {
             pinned(Up::Replace { job, feeder: HostId(2) }),
             pinned(Up::Starved { job, done_bytes: 1 }),
             pinned(Up::Result { job, outcome: Outcome::ok() }),
-            pinned(EnrolRequest { secret: bytes(), name: "h".into(), key, proof: bytes() }),
-            pinned(EnrolReply::Enrolled {
-                name: "h".into(),
-                certificate: bytes(),
-                secret: HostSecret(key),
-            }),
+            pinned((Down::Renew { within_ms: 1 }, Up::Renewed { edition: 2 })),
             pinned(PayloadHello::Take { job, ticket: bytes() }),
             pinned(PayloadHello::Feed { job, pass: None }),
             pinned(exec),
@@ -581,13 +615,32 @@ mod tests {
             pinned(Down::Input { job, input }),
             pinned(Up::Facts { contact: Contact::default(), facts: BTreeMap::new(), mac: key }),
             pinned(Up::Output { job, piece: Piece { stream, offset: 1, bytes: some() } }),
-            pinned(Up::Chunk { id: 1, chunk: Chunk::Bytes(some()) }),
-            pinned(Up::Chunk { id: 1, chunk: Chunk::Gone { until: 2, reason: "why".into() } }),
+            pinned(Up::Chunk { id: 1, chunk: Chunk::Bytes(some()), mac: key }),
+            pinned(Up::Chunk {
+                id: 1,
+                chunk: Chunk::Gone { until: 2, reason: "why".into() },
+                mac: key,
+            }),
             pinned(Up::Want { job, want }),
             pinned(HostSecret(key).vouch_hello(host, Hello::default())),
             pinned(HostSecret(key).vouch_up(Up::Result { job, outcome: Outcome::ok() })),
             pinned(HostSecret(key).vouch_down(&Down::StandDown { life: Life::default() })),
             pinned(Down::Shun { job, host }),
+            pinned([Down::Seal { job, seal: bytes() }, Down::Sealed { job, body: bytes() }]),
+            pinned(Confided {
+                password: Some(Hidden("p".into())),
+                secrets: [("A".into(), Hidden("s".into()))].into(),
+            }),
+            pinned((
+                Down::Journal { id: 1, after: job },
+                Up::Journal { id: 1, extract: bytes(), signature: bytes() },
+            )),
+            pinned(Extract {
+                id: 1,
+                host,
+                horizon: job,
+                entries: vec![Entry(job, true, Some(Brief::of(&Outcome::ok())))],
+            }),
             pinned(Up::Alarm { job, reason: "why".into() }),
             pinned(Down::Offer(Offer { appointment: Some(bytes()), is_attached: true, load: 1 })),
             pinned(Down::Place(Place {

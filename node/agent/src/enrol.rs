@@ -1,14 +1,13 @@
 //! How a host gets its certificate, and keeps it.
 
-use std::path::Path;
-use std::time::Duration;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use covey_job::wire::{EnrolReply, EnrolRequest, MAX_DOWN_BYTES};
-use covey_job::{HostSecret, Key};
+use covey_job::HostSecret;
 use covey_link::{
-    Backoff, Certificate, DialError, Identity, JoinToken, Link, Listener, MASTER_PORT, PEER_PORT,
-    SecretKey, disk, first_to_answer, frame, with_port,
+    Backoff, Credentials, DialError, Enrolled, Identity, JoinToken, Link, Listener, MASTER_PORT,
+    PEER_PORT, SecretKey, disk, first_to_answer, with_port,
 };
 use serde::{Deserialize, Serialize};
 
@@ -19,13 +18,14 @@ use crate::uplink::KeptPlace;
 const FORMAT: u32 = 1;
 const KEY_FILE: &str = "key.pem";
 const ENROLMENT_FILE: &str = "enrolment.toml";
-const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Enrolment {
     pub(crate) name: String,
     pub(crate) join: Vec<String>,
-    pub(crate) identity: Identity,
+    pub(crate) identity: Arc<Identity>,
     pub(crate) secret: HostSecret,
+    data: PathBuf,
+    given_join: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -33,12 +33,17 @@ struct Stored {
     format: u32,
     name: String,
     /// As it was given. A relay that its parent dials may have none.
-    #[serde(alias = "master")]
     join: Option<String>,
-    certificate: String,
-    ca: String,
+    #[serde(flatten)]
+    credentials: Credentials,
     /// In hex.
     secret: String,
+}
+
+impl Enrolment {
+    pub(crate) fn keep(&self, renewed: Enrolled) -> anyhow::Result<()> {
+        Stored::new(renewed, self.given_join.clone())?.save(&self.data)
+    }
 }
 
 pub(crate) async fn load_or_enrol(
@@ -66,13 +71,19 @@ pub(crate) async fn load_or_enrol(
         stored.save(&config.data)?;
     }
     let key = read_key(&config.data)?.with_context(|| format!("{KEY_FILE} is missing"));
-    let (certificate, ca) =
-        (Certificate::from_pem(&stored.certificate), Certificate::from_pem(&stored.ca));
+    let Stored { name, join, credentials, secret, .. } = stored;
     let identity =
-        key.and_then(|key| Identity::new(key, certificate?, ca?)).with_context(unusable)?;
+        key.and_then(|key| Identity::new(key, credentials)).with_context(unusable)?.into();
     let secret =
-        HostSecret(Key::new(blake3::Hash::from_hex(&stored.secret).with_context(unusable)?.into()));
-    Ok(Enrolment { join: addresses(&stored.join)?, name: stored.name, identity, secret })
+        HostSecret((*blake3::Hash::from_hex(secret).with_context(unusable)?.as_bytes()).into());
+    Ok(Enrolment {
+        join: addresses(&join)?,
+        name,
+        identity,
+        secret,
+        data: config.data.clone(),
+        given_join: join,
+    })
 }
 
 /// Without a port, it may be a master or a relay.
@@ -110,22 +121,16 @@ async fn enrol(config: &Config, join: &[String], listener: &Listener) -> anyhow:
     }
     let mut backoff = Backoff::new(Backoff::FOR_HOSTS);
     loop {
-        let (mut link, ca) = tokio::select! {
+        let link = tokio::select! {
             dialled = dial(join, config.proxy.as_deref(), &token, &mut backoff), if !join.is_empty() => dialled?,
             called = listener.be_called(&token) => called,
         };
-        match ask(&mut link, &token, &name, &key).await {
-            Ok(EnrolReply::Enrolled { name, certificate, secret }) => {
-                let certificate = Certificate::from_der(certificate.into_vec()).to_pem();
-                let (join, secret) =
-                    (config.join.clone(), blake3::Hash::from(*secret.0).to_string());
-                let stored =
-                    Stored { format: FORMAT, name, join, certificate, ca: ca.to_pem(), secret };
+        match link.enrol(&token, &name, &key).await {
+            Ok(Ok(enrolled)) => {
+                let stored = Stored::new(enrolled, config.join.clone())?;
                 return stored.save(&config.data).map(|()| stored);
             }
-            Ok(EnrolReply::Refused { reason }) => {
-                bail!("the master refused to enrol {name}: {reason}")
-            }
+            Ok(Err(reason)) => bail!("the master refused to enrol {name}: {reason}"),
             Err(error) => tracing::warn!("cannot enrol yet: {error}"),
         }
         tokio::time::sleep(backoff.wait()).await;
@@ -137,7 +142,7 @@ async fn dial(
     proxy: Option<&str>,
     token: &JoinToken,
     backoff: &mut Backoff,
-) -> anyhow::Result<(Link, Certificate)> {
+) -> anyhow::Result<Link> {
     loop {
         match first_to_answer(join, |address| Link::dial_to_enrol(token, address, proxy)).await {
             Ok(dialled) => return Ok(dialled),
@@ -150,22 +155,6 @@ async fn dial(
     }
 }
 
-async fn ask(
-    link: &mut Link,
-    token: &JoinToken,
-    name: &str,
-    key: &SecretKey,
-) -> std::io::Result<EnrolReply> {
-    let request = EnrolRequest {
-        secret: token.secret().to_vec().into(),
-        name: name.into(),
-        key: Key::new(key.public().0),
-        proof: link.prove_key(key).into(),
-    };
-    frame::write(&mut link.stream, &request).await?;
-    tokio::time::timeout(REPLY_TIMEOUT, frame::read(&mut link.stream, MAX_DOWN_BYTES)).await?
-}
-
 fn read_key(data: &Path) -> anyhow::Result<Option<SecretKey>> {
     let path = data.join(KEY_FILE);
     let key = disk::read_if_present(&path)?.map(|pem| SecretKey::from_pem(&pem)).transpose();
@@ -173,6 +162,14 @@ fn read_key(data: &Path) -> anyhow::Result<Option<SecretKey>> {
 }
 
 impl Stored {
+    fn new(
+        Enrolled { name, credentials, secret }: Enrolled,
+        join: Option<String>,
+    ) -> anyhow::Result<Self> {
+        let secret = blake3::Hash::from(*secret.context("the master gave no secret")?).to_string();
+        Ok(Self { format: FORMAT, name, join, credentials, secret })
+    }
+
     fn save(&self, data: &Path) -> anyhow::Result<()> {
         disk::replace(&data.join(ENROLMENT_FILE), toml::to_string(self)?.as_bytes(), 0o600)
             .map(drop)

@@ -5,6 +5,7 @@ mod host;
 mod journal;
 mod leftovers;
 mod os;
+mod password;
 mod spool;
 #[cfg(feature = "stand-in")]
 mod stand_in;
@@ -16,7 +17,6 @@ mod voice;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 pub use covey_dispatch::Policy;
@@ -25,6 +25,7 @@ use covey_transfer::Porter;
 use tokio::sync::mpsc;
 
 use crate::journal::Journal;
+pub use crate::password::{CHECK_PASSWORD, check_password};
 pub use crate::spool::SpoolLimits;
 #[cfg(feature = "stand-in")]
 pub use crate::stand_in::stand_in;
@@ -58,7 +59,8 @@ pub struct Config {
 
 /// Runs an agent until `stop` completes. It needs only a single-threaded runtime.
 ///
-/// The program must call [`supervise`] when its first argument is [`SUPERVISE`].
+/// The program must call [`supervise`] when its first argument is [`SUPERVISE`], and
+/// [`check_password`] when that is [`CHECK_PASSWORD`].
 pub async fn run(mut config: Config, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
     let workdir = config.workdir.as_deref().map(std::path::absolute).transpose();
     config.workdir = workdir.context("--workdir is not a usable path")?;
@@ -75,13 +77,12 @@ pub async fn run(mut config: Config, stop: impl Future<Output = ()>) -> anyhow::
     let journal = Journal::open(&config.data, covey_link::unix_ms())?;
     tracing::info!("agent {} is listening on {}", enrolment.name, listener.address());
 
-    let identity = Arc::new(enrolment.identity);
-    let (peer_links, peers) = mpsc::channel(64);
-    let (place, way_in) = (KeptPlace::load(&config.data), (enrolment.join, config.proxy.clone()));
-    let tasks =
-        Tasks::new(identity.clone(), (enrolment.name, enrolment.secret), config, reach, journal)?;
-    let porter = Porter::new(identity.clone(), tasks.bridges.clone(), Some(peer_links));
-    let uplink = uplink::start(listener, identity, way_in, place, Some(porter))?;
+    let (identity, (peer_links, peers)) = (enrolment.identity.clone(), mpsc::channel(64));
+    let (place, proxy) = (KeptPlace::load(&config.data), config.proxy.clone());
+    let known_as = (enrolment.name.clone(), enrolment.secret);
+    let tasks = Tasks::new(identity.clone(), known_as, config, reach, journal)?;
+    let porter = Porter::new(identity, tasks.bridges.clone(), Some(peer_links));
+    let uplink = uplink::start(listener, enrolment, proxy, place, Some(porter))?;
     tasks.run(uplink, peers, stop).await;
     Ok(())
 }

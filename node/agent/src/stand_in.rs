@@ -17,16 +17,15 @@ pub async fn stand_in(config: Config) -> anyhow::Result<()> {
     let listener = Listener::bind(config.listen, PEER_PORT)?;
     let (reach, ip) = (host::Reach::new(listener.address(), None)?, listener.address().ip());
     let enrolment = enrol::load_or_enrol(&config, &listener).await?;
-    let (identity, contact) = (std::sync::Arc::new(enrolment.identity), reach.contact(ip));
+    let (identity, contact) = (enrolment.identity.clone(), reach.contact(ip));
     let Principal::Host(id) = identity.principal() else { bail!("it is not a host") };
     let (mut facts, place) = (host::facts(&contact), KeptPlace::load(&config.data));
     // The facts are read only once, so this one would go stale.
     facts.remove("clock_ms");
-    let mut events =
-        uplink::start(listener, identity.clone(), (enrolment.join, None), place, None)?;
+    let mut voice = Voice::new(enrolment.secret, identity.credentials().edition);
+    let mut events = uplink::start(listener, enrolment, None, place, None)?;
     let (mut uplink, mut chores) = (None, interval_at(Instant::now() + FACTS_EVERY, FACTS_EVERY));
-    let (mut voice, described) =
-        (Voice::new(enrolment.secret), || (contact.clone(), facts.clone()));
+    let described = || (contact.clone(), facts.clone());
     loop {
         let answer = tokio::select! {
             event = events.recv() => match event.context("its uplink has crashed")? {
@@ -39,7 +38,8 @@ pub async fn stand_in(config: Config) -> anyhow::Result<()> {
                     };
                     Some(Up::Result { job, outcome })
                 }
-                UplinkEvent::Message(_) => None,
+                UplinkEvent::Renewed(renewal) => voice.renew(renewal),
+                UplinkEvent::Message(_) | UplinkEvent::Forgery => None,
             },
             _ = chores.tick() => Some(Up::Facts { contact: contact.clone(), facts: facts.clone(), mac: Default::default() }),
         };

@@ -21,6 +21,8 @@ pub(crate) enum News {
     MayStart(JobId, anyhow::Result<()>),
     /// The journal has this job's result.
     Journalled(JobId),
+    /// A check of the job's password has ended.
+    Password(JobId, crate::tasks::Part, Result<(), String>),
 }
 
 /// Dropping it lets an idle supervisor exit, and leaves a busy one to finish.

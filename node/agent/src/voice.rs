@@ -5,20 +5,29 @@ use std::collections::BTreeMap;
 use covey_job::wire::{Contact, Hello, Life, Up};
 use covey_job::{HostSecret, JobId};
 
-use crate::uplink::Uplink;
+use crate::uplink::{Renewal, Uplink};
 
 pub(crate) struct Voice {
     pub(crate) secret: HostSecret,
+    edition: u32,
     /// As of the last hello.
     pub(crate) life: Life,
 }
 
 impl Voice {
-    pub(crate) fn new(secret: HostSecret) -> Self {
+    pub(crate) fn new(secret: HostSecret, edition: u32) -> Self {
         Self {
             secret,
+            edition,
             life: Life { id: u64::from_ne_bytes(covey_link::random()), ..Life::default() },
         }
+    }
+
+    /// Gives the word of it, if the master needs that, already vouched for.
+    pub(crate) fn renew(&mut self, Renewal { edition, secret }: Renewal) -> Option<Up> {
+        let is_news = std::mem::replace(&mut self.edition, edition) != edition;
+        let old = std::mem::replace(&mut self.secret, secret);
+        is_news.then(|| old.vouch_up(Up::Renewed { edition }))
     }
 
     pub(crate) fn hello(
@@ -32,7 +41,16 @@ impl Voice {
         let (place, dialled, life) = (uplink.place, uplink.dialled.clone(), self.life);
         self.secret.vouch_hello(
             uplink.parent,
-            Hello { contact, facts, jobs, place, dialled, life, mac: Default::default() },
+            Hello {
+                contact,
+                facts,
+                jobs,
+                place,
+                dialled,
+                edition: self.edition,
+                life,
+                mac: Default::default(),
+            },
         )
     }
 }

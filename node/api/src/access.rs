@@ -87,3 +87,24 @@ pub struct Pending {
     /// All that was asked for.
     pub request: Value,
 }
+
+/// The fleet's certificate authority.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CaState {
+    /// The BLAKE3 of its certificate.
+    pub fingerprint: String,
+    /// The CA before it is trusted too.
+    pub rotating: bool,
+    /// The online hosts that have yet to hear of the last change, as one set.
+    pub behind: Option<String>,
+    pub certificate_lifetime_seconds: u64,
+    /// What `ca.pem` should hold.
+    pub pem: String,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RetireRequest {
+    /// Even if that cuts some hosts off for a moment, or breaks a transfer.
+    pub force: bool,
+}

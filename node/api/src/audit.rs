@@ -1,4 +1,4 @@
-//! The audit log's records, and the check of their chain.
+//! The audit log's records, the check of their chain, and reconciliations.
 
 use covey_job::JobId;
 use serde::{Deserialize, Serialize};
@@ -23,6 +23,34 @@ pub struct AuditRecord {
 pub struct AuditHead {
     pub records: u64,
     pub hash: String,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ReconcileRequest {
+    /// All hosts, if absent.
+    pub hosts: Option<String>,
+}
+
+/// How one host's journal compares with the master's record.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Reconciled {
+    pub host: String,
+    /// How many its journal has.
+    pub jobs: usize,
+    /// It has forgotten jobs from before this time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub since: Option<String>,
+    pub mismatches: Vec<Mismatch>,
+    /// Why it could not be checked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Mismatch {
+    pub job: JobId,
+    pub problem: String,
 }
 
 impl AuditHead {

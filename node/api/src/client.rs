@@ -57,6 +57,7 @@ impl ClientError {
 }
 
 pub struct Client {
+    profile: Profile,
     identity: Arc<Identity>,
     /// The masters, or else one agent.
     doors: Vec<String>,
@@ -70,7 +71,14 @@ impl Client {
     pub fn new(profile: &Profile, via: Option<String>) -> anyhow::Result<Self> {
         let (identity, is_via) = (Arc::new(profile.identity()?), via.is_some());
         let doors = via.map_or_else(|| profile.masters.clone(), |agent| vec![agent]);
-        Ok(Self { identity, doors, is_via, door: Default::default(), connection: Mutex::new(None) })
+        Ok(Self {
+            profile: profile.clone(),
+            identity,
+            doors,
+            is_via,
+            door: Default::default(),
+            connection: Mutex::new(None),
+        })
     }
 
     /// The address that last answered, at which routes to other zones start.
@@ -115,9 +123,16 @@ impl Client {
         Ok(Lines::new(body))
     }
 
+    pub async fn post_for_lines(
+        &self,
+        path: &str,
+        body: &impl Serialize,
+    ) -> Result<Lines, ClientError> {
+        self.send(request(Method::POST, path, Some(body))?).await.map(Lines::new)
+    }
+
     pub async fn events(&self, id: JobId, which: &EventsRequest) -> Result<Events, ClientError> {
-        let request = request(Method::POST, &format!("/v1/jobs/{id}/events"), Some(which))?;
-        Ok(Events::new(Lines::new(self.send(request).await?)))
+        self.post_for_lines(&format!("/v1/jobs/{id}/events"), which).await.map(Events::new)
     }
 
     /// Posts bytes as they are.
@@ -168,8 +183,12 @@ impl Client {
             }
             dialled => Ok((dialled?, door)),
         };
-        let (link, door) =
+        let (mut link, door) =
             first_to_answer(&self.doors, dial).await.map_err(ClientError::Unreachable)?;
+        if link.is_ahead_of(&self.identity) || self.identity.credentials().are_provisional() {
+            self.renew(door).await?;
+            link = dial(door).await.map_err(ClientError::Unreachable)?.0;
+        }
         self.door.send_replace(door.into());
         let (sender, connection) = Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
@@ -181,6 +200,23 @@ impl Client {
             .map_err(ClientError::broken)?;
         tokio::spawn(connection);
         Ok(sender)
+    }
+
+    /// Follows a change of the fleet's CA.
+    async fn renew(&self, door: &str) -> Result<(), ClientError> {
+        let link = Link::dial_api_to_renew(&self.identity, door, self.is_via).await;
+        let reply = link.map_err(ClientError::Unreachable)?.renew(&self.identity).await;
+        let failed = |error| ClientError::Unreachable(DialError::Failed(door.into(), error));
+        let refused = |detail| {
+            ClientError::Refused(Problem {
+                status: 401,
+                title: "Unauthorized".into(),
+                detail,
+                pending: None,
+            })
+        };
+        self.profile.keep(reply.map_err(failed)?.map_err(refused)?.credentials);
+        Ok(())
     }
 }
 

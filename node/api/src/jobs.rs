@@ -5,7 +5,10 @@ use std::fmt::Write;
 
 use covey_chunking::{FilterRules, Shape};
 use covey_hosts::Selection;
-use covey_job::{Amount, HostResult, JobId, Pace, Pause, Placing, Priority, Summary, parse_mode};
+use covey_job::{
+    Amount, Confided, Hidden, HostResult, JobId, Pace, Pause, Placing, Priority, Sealed, Summary,
+    parse_mode,
+};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, json};
 
@@ -87,6 +90,13 @@ pub struct JobRequest {
     pub priority: Option<Priority>,
     #[serde(default)]
     pub allow_dangerous: bool,
+    /// The master seals these two at once, and keeps neither.
+    #[serde(default, skip_serializing)]
+    pub password: Option<Hidden>,
+    #[serde(default, skip_serializing)]
+    pub secrets: BTreeMap<String, Hidden>,
+    /// In their place: what the submitter will seal for each host. The job waits for that.
+    pub sealed: Option<Sealed>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -142,6 +152,17 @@ impl JobRequest {
         json
     }
 
+    /// Takes out a plain password and secrets, and leaves only their names.
+    pub fn take_confided(&mut self) -> Result<Option<Confided>, String> {
+        let confided =
+            Confided { password: self.password.take(), secrets: std::mem::take(&mut self.secrets) };
+        let Some(outline) = confided.outline() else { return Ok(None) };
+        match self.sealed.replace(outline) {
+            Some(_) => Err("give sealed, or else password and secrets".into()),
+            None => confided.check().map(|()| Some(confided)),
+        }
+    }
+
     pub fn pace(&self) -> Pace {
         let Self { fanout, pause, max_errors, .. } = *self;
         Pace { fanout, batch: self.batch.clone(), pause, max_errors }
@@ -187,6 +208,8 @@ impl JobRequest {
             (exec, "command", self.command.is_some()),
             (exec, "argv", self.argv.is_some()),
             (exec, "script", self.script.is_some()),
+            (exec, "secret", self.sealed.as_ref().is_some_and(|it| !it.secrets.is_empty())),
+            (exec || transfer, "password", self.sealed.is_some()),
             (exec, "cwd", self.cwd.is_some()),
             (exec, "env", !self.env.is_empty()),
             (exec, "ok_codes", self.ok_codes.is_some()),

@@ -6,6 +6,7 @@ mod client;
 mod jobs;
 mod lines;
 mod profile;
+mod seals;
 mod topology;
 mod types;
 
@@ -15,5 +16,6 @@ pub use client::{Client, ClientError};
 pub use jobs::*;
 pub use lines::{Events, Lines};
 pub use profile::Profile;
+pub use seals::*;
 pub use topology::*;
 pub use types::*;

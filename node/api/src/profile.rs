@@ -1,39 +1,31 @@
 //! A user's profile: all that a client needs to reach a fleet, in one file.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use covey_link::{Certificate, Identity, SecretKey, disk};
+use covey_link::{Credentials, Identity, SecretKey, disk};
 use serde::{Deserialize, Serialize};
 
 const FORMAT: u32 = 1;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Profile {
     format: u32,
     pub user: String,
     /// The API's addresses, as `HOST:PORT`. The first that answers is used.
     pub masters: Vec<String>,
-    ca: String,
-    certificate: String,
+    #[serde(flatten)]
+    pub credentials: Credentials,
     key: String,
+    /// Where it was loaded from.
+    #[serde(skip)]
+    path: Option<PathBuf>,
 }
 
 impl Profile {
-    pub fn new(user: &str, key: &SecretKey, certificate: &Certificate, ca: &Certificate) -> Self {
-        Self {
-            format: FORMAT,
-            user: user.into(),
-            masters: Vec::new(),
-            ca: ca.to_pem(),
-            certificate: certificate.to_pem(),
-            key: key.to_pem(),
-        }
-    }
-
-    /// For another user of the same fleet.
-    pub fn of_another(self, user: &str, key: &SecretKey, certificate: &Certificate) -> Self {
-        Self { user: user.into(), certificate: certificate.to_pem(), key: key.to_pem(), ..self }
+    pub fn new(user: &str, key: &SecretKey, credentials: Credentials) -> Self {
+        let (user, key) = (user.into(), key.to_pem());
+        Self { format: FORMAT, user, masters: Vec::new(), credentials, key, path: None }
     }
 
     pub fn load(path: &Path) -> anyhow::Result<Self> {
@@ -47,7 +39,7 @@ impl Profile {
                 profile.format
             );
             ensure!(!profile.masters.is_empty(), "it names no master");
-            Ok(profile)
+            Ok(Self { path: Some(path.into()), ..profile })
         };
         load().with_context(|| format!("cannot use the profile {}", path.display()))
     }
@@ -56,16 +48,20 @@ impl Profile {
         disk::replace(path, toml::to_string(self)?.as_bytes(), 0o600).map(drop)
     }
 
-    pub fn is_of(&self, ca: &Certificate) -> bool {
-        Certificate::from_pem(&self.ca).is_ok_and(|own| own == *ca)
+    pub fn identity(&self) -> anyhow::Result<Identity> {
+        let key = SecretKey::from_pem(&self.key);
+        key.and_then(|key| Identity::new(key, self.credentials.clone()))
+            .context("the profile is damaged")
     }
 
-    pub fn identity(&self) -> anyhow::Result<Identity> {
-        let identity = || {
-            let (certificate, ca) =
-                (Certificate::from_pem(&self.certificate)?, Certificate::from_pem(&self.ca)?);
-            Identity::new(SecretKey::from_pem(&self.key)?, certificate, ca)
-        };
-        identity().context("the profile is damaged")
+    /// Writes new credentials to the file, if they are news and it is this user's to change.
+    /// One that stays as it is will be renewed again at each use.
+    pub(crate) fn keep(&self, credentials: Credentials) {
+        if let Some(path) =
+            self.path.as_ref().filter(|_| credentials.edition != self.credentials.edition)
+            && let Ok(text) = toml::to_string(&Self { credentials, ..self.clone() })
+        {
+            _ = disk::update_own(path, text.as_bytes());
+        }
     }
 }

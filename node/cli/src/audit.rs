@@ -5,12 +5,12 @@ use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use covey_api::{AuditHead, AuditRecord, Client, Page};
+use covey_api::{AuditHead, AuditRecord, Client, Page, ReconcileRequest, Reconciled};
 use covey_job::plain_text;
 
 use crate::Exit;
 use crate::connect::ClientFlags;
-use crate::output::Format;
+use crate::output::{self, Format};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum AuditCommand {
@@ -25,7 +25,7 @@ pub(crate) enum AuditCommand {
         /// Only this user's, or those of 'host NAME'
         #[arg(long, value_name = "NAME")]
         actor: Option<String>,
-        #[arg(long, value_parser = ["login", "submit", "steer", "approve", "propose", "change", "user", "enrol", "refusal", "security"])]
+        #[arg(long, value_parser = ["login", "submit", "steer", "approve", "propose", "change", "user", "enrol", "refusal", "security", "mismatch"])]
         action: Option<String>,
         #[command(flatten)]
         format: Format,
@@ -35,6 +35,15 @@ pub(crate) enum AuditCommand {
     Verify {
         /// An earlier export of the whole log. The master's must still begin with it
         file: Option<PathBuf>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Compare each host's journal with the master's record. Exits with 1 unless all agree
+    #[command(after_help = "Example:\n  covey audit reconcile -w @web")]
+    Reconcile {
+        /// Only these hosts
+        #[arg(short = 'w', value_name = "SET")]
+        hosts: Option<String>,
         #[command(flatten)]
         format: Format,
     },
@@ -60,6 +69,7 @@ pub(crate) async fn audit(flags: &ClientFlags, command: AuditCommand) -> anyhow:
             .await?;
             Ok(Exit::Ok)
         }
+        AuditCommand::Reconcile { hosts, format } => reconcile(&client, hosts, format).await,
         AuditCommand::Verify { file, format } => {
             let exported =
                 file.as_deref().map(read_export).transpose()?.unwrap_or(Ok(AuditHead::default()));
@@ -80,6 +90,33 @@ pub(crate) async fn audit(flags: &ClientFlags, command: AuditCommand) -> anyhow:
             }
         }
     }
+}
+
+async fn reconcile(client: &Client, hosts: Option<String>, format: Format) -> anyhow::Result<Exit> {
+    let mut lines =
+        client.post_for_lines("/v1/audit/reconcile", &ReconcileRequest { hosts }).await?;
+    let (mut agree, mut differ, mut unchecked, mut jobs) = (0, 0, 0, 0);
+    while let Some(it) = lines.next::<Reconciled>().await? {
+        *match (&it.error, it.mismatches.len()) {
+            (Some(_), _) => &mut unchecked,
+            (None, 0) => &mut agree,
+            (None, _) => &mut differ,
+        } += 1;
+        jobs += it.jobs;
+        let mismatches = it.mismatches.iter().map(|it| format!("job {}: {}", it.job, it.problem));
+        let mut faults =
+            mismatches.chain(it.error.iter().map(|error| format!("not checked: {error}")));
+        match format.json {
+            true => output::json(&it)?,
+            false => {
+                faults.try_for_each(|fault| output::line(format_args!("{}: {fault}", it.host)))?
+            }
+        }
+    }
+    output::note(format_args!(
+        "{agree} agree, {differ} differ, {unchecked} not checked; their journals have {jobs} jobs"
+    ));
+    Ok(if differ + unchecked == 0 { Exit::Ok } else { Exit::SomeNotOk })
 }
 
 async fn each(

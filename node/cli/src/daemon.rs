@@ -144,6 +144,14 @@ pub(crate) struct MasterArgs {
     #[arg(long, env = "COVEY_RELAY_CACHE", value_name = "SIZE")]
     #[serde(rename = "relay-cache", alias = "relay_cache")]
     relay_cache: Option<String>,
+    /// How long the certificates of hosts and masters last [default: 7d]
+    #[arg(long, env = "COVEY_CERTIFICATE_LIFETIME", value_name = "TIME")]
+    #[serde(rename = "certificate-lifetime", alias = "certificate_lifetime")]
+    certificate_lifetime: Option<String>,
+    /// How often each host's journal is compared with the store; 0 is never [default: 1h]
+    #[arg(long, env = "COVEY_RECONCILE_EVERY", value_name = "TIME")]
+    #[serde(rename = "reconcile-every", alias = "reconcile_every")]
+    reconcile_every: Option<String>,
     /// error, warn, info or debug [default: info]
     #[arg(long, env = "COVEY_LOG", value_name = "LEVEL")]
     log: Option<String>,
@@ -161,6 +169,16 @@ pub(crate) async fn master(args: MasterArgs) -> anyhow::Result<()> {
         name: args.name.or(file.name),
         listen: args.listen.or(file.listen),
         api: args.api.or(file.api),
+        certificate_lifetime: read(
+            "--certificate-lifetime",
+            args.certificate_lifetime.or(file.certificate_lifetime),
+            parse_duration,
+        )?,
+        reconcile_every: read(
+            "--reconcile-every",
+            args.reconcile_every.or(file.reconcile_every),
+            parse_duration,
+        )?,
         advertise: args.advertise.or(file.advertise),
         relay_cache_bytes: read(
             "--relay-cache",

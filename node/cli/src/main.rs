@@ -1,6 +1,7 @@
 //! The one binary, `covey`: its commands and its exit codes.
 
 mod audit;
+mod ca;
 mod connect;
 mod daemon;
 #[cfg(feature = "master")]
@@ -9,6 +10,7 @@ mod fleet;
 mod hosts;
 mod job;
 mod output;
+mod prompt;
 mod selection;
 mod signals;
 mod topology;
@@ -78,6 +80,9 @@ enum Command {
     /// Read and check the log of who did what
     #[command(subcommand, after_help = "Example:\n  covey audit verify")]
     Audit(audit::AuditCommand),
+    /// Show or replace the fleet's certificate authority
+    #[command(subcommand, after_help = "Example:\n  covey ca show")]
+    Ca(ca::CaCommand),
     /// Show the fleet at a glance
     #[command(after_help = "Example:\n  covey status --json")]
     Status(output::Format),
@@ -125,11 +130,17 @@ impl From<Exit> for ExitCode {
 fn main() -> ExitCode {
     let ended = match std::env::args_os().nth(1) {
         Some(word) if word == covey_agent::SUPERVISE => covey_agent::supervise().map(|()| Exit::Ok),
+        Some(word) if word == covey_agent::CHECK_PASSWORD => {
+            covey_agent::check_password().map(|()| Exit::Ok)
+        }
         _ => run(Cli::parse()),
     };
     let exit = ended.unwrap_or_else(|error| {
         if error.is::<StdoutClosed>() {
             return Exit::Ok;
+        }
+        if error.is::<prompt::Interrupted>() {
+            return Exit::Interrupted;
         }
         note(format_args!("covey: {error:#}"));
         Exit::NothingStarted
@@ -159,6 +170,7 @@ fn run(Cli { command, client }: Cli) -> anyhow::Result<Exit> {
             Command::User(command) => users::user(&client, command).await.map(done),
             Command::Rules(command) => users::rules(&client, command).await.map(done),
             Command::Audit(command) => audit::audit(&client, command).await,
+            Command::Ca(command) => ca::ca(&client, command).await.map(done),
             Command::Status(format) => fleet::status(&client, format).await.map(done),
             Command::Agent(args) => daemon::agent(args).await.map(done),
             #[cfg(feature = "master")]

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use covey_api::{
-    Bearer, BearerRequest, Client, GrantRequest, NewUser, Page, Rules, UserInfo, UserLimits,
+    Bearer, BearerRequest, Client, GrantRequest, NewUser, Page, Profile, Rules, UserInfo,
+    UserLimits,
 };
 use covey_job::{Ability, Right, parse_duration};
-use covey_link::{Certificate, SecretKey};
+use covey_link::SecretKey;
 
 use crate::connect::ClientFlags;
 use crate::output::{Format, note};
@@ -173,10 +174,12 @@ async fn add(
     let public = out.is_some().then(|| data_encoding::HEXLOWER.encode(&key.public().0));
     let user: UserInfo = client.post("/v1/users", &NewUser { name, key: public }).await?;
     match out.zip(user.certificate.as_ref()) {
-        Some((out, pem)) => flags
-            .profile()?
-            .of_another(&user.name, &key, &Certificate::from_pem(pem)?)
-            .save(&out)?,
+        Some((out, pem)) => {
+            let credentials = client.identity().credentials().with_certificate(pem.clone());
+            let mut profile = Profile::new(&user.name, &key, credentials);
+            profile.masters = flags.profile()?.masters;
+            profile.save(&out)?;
+        }
         None => note(format_args!(
             "covey: with no --out, {0} has no profile; `covey user token {0}` gives a token",
             user.name

@@ -49,6 +49,13 @@ pub fn replace(path: &Path, contents: &[u8], mode: u32) -> anyhow::Result<File> 
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
+/// Replaces a file that this user owns and has not made read-only, and keeps its mode and any symlink to it.
+pub fn update_own(path: &Path, contents: &[u8]) -> anyhow::Result<()> {
+    let path = path.canonicalize()?;
+    let mode = os::mode_if_own(&path.metadata()?).filter(|mode| mode & 0o200 != 0);
+    replace(&path, contents, mode.context("it is not this user's to change")?).map(drop)
+}
+
 /// Reads a text file, or gives `None` if there is none.
 pub fn read_if_present(path: &Path) -> anyhow::Result<Option<String>> {
     match std::fs::read_to_string(path) {

@@ -1,51 +1,38 @@
-//! A principal's key and certificate, and the statements that masters sign with theirs.
+//! A principal's key and present credentials, and the statements that masters sign with theirs.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
 use anyhow::{Context, anyhow, ensure};
 use libp2p_core::SignedEnvelope;
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::ClientCertVerifier;
+use rustls::{CertificateError, ClientConfig, RootCertStore};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+use tokio::sync::Notify;
+use tokio_rustls::TlsAcceptor;
 
-use crate::{Peer, Principal, SecretKey, frame, tls};
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Certificate(pub(crate) CertificateDer<'static>);
-
-impl Certificate {
-    pub fn from_der(der: Vec<u8>) -> Self {
-        Self(der.into())
-    }
-
-    pub fn from_pem(text: &str) -> anyhow::Result<Self> {
-        let pem = pem::parse(text).context("the certificate is not in PEM form")?;
-        Ok(Self::from_der(pem.into_contents()))
-    }
-
-    pub fn der(&self) -> &[u8] {
-        &self.0
-    }
-
-    pub fn to_pem(&self) -> String {
-        crate::key::to_pem("CERTIFICATE", self.der())
-    }
-
-    pub(crate) fn fingerprint(&self) -> [u8; 32] {
-        blake3::hash(self.der()).into()
-    }
-}
+use crate::credentials::from_pem;
+use crate::{Credentials, Peer, Principal, SecretKey, frame, tls};
 
 pub struct Identity {
     pub(crate) key: SecretKey,
-    pub(crate) certificate: Certificate,
-    pub(crate) ca: Certificate,
-    pub(crate) client: Arc<rustls::ClientConfig>,
-    pub(crate) any_member: Arc<rustls::ClientConfig>,
     principal: Principal,
-    verifier: Arc<dyn ClientCertVerifier>,
+    current: RwLock<Arc<Certified>>,
+    pub(crate) doubts: Notify,
+}
+
+/// One set of credentials, ready for use.
+pub(crate) struct Certified {
+    credentials: Credentials,
+    pub(crate) chain: Vec<CertificateDer<'static>>,
+    pub(crate) roots: Arc<RootCertStore>,
+    pub(crate) client: Arc<ClientConfig>,
+    pub(crate) any_member: Arc<ClientConfig>,
+    pub(crate) verifier: Arc<dyn ClientCertVerifier>,
+    /// A daemon's, from its first use.
+    pub(crate) acceptor: OnceLock<TlsAcceptor>,
     /// The signer's certificate that was last verified, and in which minute. A push brings the same
     /// one with its grant and with every ticket, and its check is the dearest part of each.
     last_signer: Mutex<(Vec<u8>, u64)>,
@@ -56,30 +43,33 @@ pub struct Identity {
 struct Statement {
     envelope: ByteBuf,
     signer: ByteBuf,
+    /// During a rotation: the old CA's certificate for the new.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    handover: Option<ByteBuf>,
 }
 
 impl Identity {
-    pub fn new(key: SecretKey, certificate: Certificate, ca: Certificate) -> anyhow::Result<Self> {
-        let holder = Peer::of(&certificate.0).context("the certificate is not one of Covey's")?;
-        ensure!(holder.key == key.public(), "the certificate is for another key");
-        let client = Arc::new(tls::client(&ca, &certificate, &key)?);
-        let any_member = Arc::new(tls::for_any_member(&client, &ca));
-        let verifier = tls::client_verifier(&ca, false)?;
-        let issued = verifier.verify_client_cert(&certificate.0, &[], UnixTime::now());
-        ensure!(
-            !issued.is_err_and(|error| tls::is_other_fleet(&error)),
-            "the certificate is from another fleet than the CA beside it"
-        );
-        Ok(Self {
-            key,
-            certificate,
-            ca,
-            client,
-            any_member,
-            principal: holder.principal,
-            verifier,
-            last_signer: Mutex::default(),
-        })
+    /// The credentials may have expired.
+    pub fn new(key: SecretKey, credentials: Credentials) -> anyhow::Result<Self> {
+        let (principal, certified) = Certified::new(&key, credentials)?;
+        Ok(Self { key, principal, current: Arc::new(certified).into(), doubts: Notify::new() })
+    }
+
+    /// New links use these. Open ones go on.
+    pub fn renew(&self, credentials: Credentials) -> anyhow::Result<()> {
+        let (principal, certified) = Certified::new(&self.key, credentials)?;
+        ensure!(principal == self.principal, "the certificate is for {principal}");
+        *self.current.write().expect("no holder panics") = certified.into();
+        Ok(())
+    }
+
+    /// Completes when a handshake has suggested that the credentials are out of date.
+    pub async fn doubted(&self) {
+        self.doubts.notified().await;
+    }
+
+    pub fn credentials(&self) -> Credentials {
+        self.certified().credentials.clone()
     }
 
     pub fn principal(&self) -> Principal {
@@ -100,14 +90,18 @@ impl Identity {
         );
         let envelope =
             envelope.expect("Ed25519 signing cannot fail").into_protobuf_encoding().into();
-        frame::encode(&Statement { envelope, signer: self.certificate.der().to_vec().into() })
+        let Certified { chain, credentials, .. } = &*self.certified();
+        let handover = chain.get(1).filter(|_| credentials.are_provisional());
+        let (signer, handover) = (chain[0].to_vec().into(), handover.map(|it| it.to_vec().into()));
+        frame::encode(&Statement { envelope, signer, handover })
     }
 
     /// Opens what a master of this fleet has signed for `purpose`.
     pub fn open<T: DeserializeOwned>(&self, purpose: &str, signed: &[u8]) -> anyhow::Result<T> {
         let statement: Statement = frame::decode(signed)?;
         let certificate = CertificateDer::from(statement.signer.as_slice());
-        self.verify_signer(&certificate)?;
+        let handover = statement.handover.as_ref().map(|it| CertificateDer::from(it.as_slice()));
+        self.certified().verify_signer(&certificate, handover.as_slice())?;
         let signer = Peer::of(&certificate).filter(|p| matches!(p.principal, Principal::Master(_)));
         let signer = signer.context("its signer is not a master")?;
 
@@ -120,26 +114,52 @@ impl Identity {
         Ok(frame::decode(payload)?)
     }
 
-    fn verify_signer(&self, certificate: &CertificateDer) -> anyhow::Result<()> {
+    pub(crate) fn certified(&self) -> Arc<Certified> {
+        self.current.read().expect("no holder panics").clone()
+    }
+}
+
+impl Certified {
+    fn new(key: &SecretKey, credentials: Credentials) -> anyhow::Result<(Principal, Self)> {
+        let chain = from_pem(&credentials.certificate)?;
+        let holder = Peer::of(&chain[0]).context("the certificate is not one of Covey's")?;
+        ensure!(holder.key == key.public(), "the certificate is for another key");
+        let roots = tls::roots(from_pem(&credentials.ca)?)?;
+        let client = Arc::new(tls::client(&roots, &chain, key)?);
+        let any_member = Arc::new(tls::for_any_member(&client, &roots));
+        let verifier = tls::client_verifier(&roots, false)?;
+        let issued = verifier.verify_client_cert(&chain[0], &chain[1..], UnixTime::now());
+        ensure!(
+            !issued.is_err_and(|error| tls::is_other_fleet(&error)),
+            "the certificate is from another fleet than the CA beside it"
+        );
+        let (acceptor, last_signer) = Default::default();
+        let certified =
+            Self { credentials, chain, roots, client, any_member, verifier, acceptor, last_signer };
+        Ok((holder.principal, certified))
+    }
+
+    /// A certificate that has been verified, and is not directly from one of the roots, is from a newer CA.
+    pub(crate) fn knows_issuer_of(&self, certificate: &CertificateDer) -> bool {
+        let certificate = webpki::EndEntityCert::try_from(certificate);
+        certificate
+            .is_ok_and(|it| self.roots.roots.iter().any(|root| *root.subject == *it.issuer()))
+    }
+
+    fn verify_signer(&self, own: &CertificateDer, rest: &[CertificateDer]) -> anyhow::Result<()> {
         let (now, mut last) = (UnixTime::now(), self.last_signer.lock().expect("no holder panics"));
-        let this = (certificate.to_vec(), now.as_secs() / 60);
+        let this = (own.to_vec(), now.as_secs() / 60);
         if *last != this {
-            let verified = self.verifier.verify_client_cert(certificate, &[], now);
-            verified.map_err(|error| {
-                anyhow!("its signer's certificate is not this fleet's: {error}")
+            self.verifier.verify_client_cert(own, rest, now).map_err(|error| match error {
+                rustls::Error::InvalidCertificate(
+                    CertificateError::ExpiredContext { .. }
+                    | CertificateError::NotValidYetContext { .. },
+                ) => anyhow!("its signer's certificate is not valid now; check this host's clock"),
+                error => anyhow!("its signer's certificate is not this fleet's: {error}"),
             })?;
             *last = this;
         }
         Ok(())
-    }
-}
-
-impl crate::Authority {
-    /// Makes a key and certifies it, for a principal on the master's own machine.
-    pub fn new_identity(&self, principal: Principal, name: &str) -> anyhow::Result<Identity> {
-        let key = SecretKey::generate();
-        let certificate = self.issue(principal, name, key.public())?;
-        Identity::new(key, certificate, self.certificate())
     }
 }
 
@@ -160,10 +180,33 @@ mod tests {
         assert!(open(master.sign("ticket", &7)).is_err());
         assert!(open(stranger.sign("grant", &7)).unwrap_err().contains("not this fleet's"));
         assert_eq!(open(host.sign("grant", &7)), Err("its signer is not a master".into()));
-        host.certificate = master.certificate.clone();
+        host.current = master.certified().into();
         assert_eq!(
             open(host.sign("grant", &7)),
             Err("its signer's certificate is another's".into())
+        );
+    }
+
+    #[test]
+    fn neighbouring_editions_trust_each_other_and_a_retired_ca_is_trusted_no_more() {
+        let mut fleet = Authority::generate().unwrap();
+        let steps = [
+            |_: &mut Authority| {},
+            |it: &mut _| Authority::rotate(it).unwrap(),
+            Authority::retire,
+        ];
+        let masters = steps.map(|step| {
+            step(&mut fleet);
+            fleet.new_identity(Principal::Master(1), "m").unwrap()
+        });
+        let opened = masters.each_ref().map(|reader| {
+            masters.each_ref().map(|signer| reader.open::<u8>("a", &signer.sign("a", &7)).is_ok())
+        });
+        assert_eq!(opened, [[true, true, false], [true; 3], [false, true, true]]);
+        assert!(fleet.has_issued(&masters[0].credentials()));
+        assert_eq!(
+            [0, 1, 2, 3].map(|edition| fleet.age_of(edition)),
+            [Some(1), Some(0), Some(0), None]
         );
     }
 }

@@ -25,6 +25,10 @@ impl PublicKey {
         ed25519::PublicKey::try_from_bytes(&self.0).ok().map(Into::into)
     }
 
+    pub fn has_signed(&self, purpose: &str, bytes: &[u8], signature: &[u8]) -> bool {
+        self.verifier().is_some_and(|key| key.verify(&for_purpose(purpose, bytes), signature))
+    }
+
     pub(crate) fn from_spki(der: &[u8]) -> Option<Self> {
         der.strip_prefix(SPKI_PREFIX)?.try_into().ok().map(Self)
     }
@@ -66,8 +70,13 @@ impl SecretKey {
         self.0.clone().into()
     }
 
-    pub(crate) fn sign(&self, message: &[u8]) -> Vec<u8> {
-        self.0.sign(message)
+    pub fn sign(&self, purpose: &str, bytes: &[u8]) -> Vec<u8> {
+        self.0.sign(&for_purpose(purpose, bytes))
+    }
+
+    /// A secret that gives away nothing of this key, or of those for other purposes.
+    pub(crate) fn derive(&self, purpose: &str) -> [u8; 32] {
+        blake3::derive_key(purpose, self.0.secret().as_ref())
     }
 
     pub(crate) fn der(&self) -> PrivateKeyDer<'static> {
@@ -77,6 +86,10 @@ impl SecretKey {
     fn from_seed(seed: [u8; 32]) -> Self {
         Self(ed25519::SecretKey::try_from_bytes(seed).expect("any 32 bytes are a key").into())
     }
+}
+
+fn for_purpose(purpose: &str, bytes: &[u8]) -> Vec<u8> {
+    [purpose.as_bytes(), b"\0", bytes].concat()
 }
 
 pub(crate) fn to_pem(tag: &str, der: &[u8]) -> String {

@@ -49,7 +49,7 @@ pub(crate) enum Knock {
 pub(crate) enum Answer {
     /// TLS may begin.
     Open,
-    /// To [`Knock::Border`]: this host has no certificate yet, and will now enrol over this socket.
+    /// To [`Knock::Border`]: this host needs a certificate, and will now ask for it over this socket.
     Enrolling,
     Refused {
         reason: String,

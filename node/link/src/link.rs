@@ -13,9 +13,7 @@ use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 use crate::knock::{Knock, WRONG_PORT};
 use crate::principal::ANY_MASTER;
 use crate::socket::{Hints, Socket, promptly};
-use crate::{
-    Certificate, Identity, JoinToken, MASTER, Node, Peer, Principal, PublicKey, SecretKey, os, tls,
-};
+use crate::{Identity, JoinToken, MASTER, Node, Peer, Principal, os, tls};
 
 const OTHER_MEMBER: &str = "another member of the fleet answers there";
 /// Spreads one system call over many TLS records, while still fitting a core's cache.
@@ -75,8 +73,14 @@ impl Link {
         through_agent: bool,
     ) -> Result<Self, DialError> {
         let socket = reach(address, through_agent.then_some(Knock::Api { via: None }));
-        Self::dial(identity.client.clone(), address, socket, ANY_MASTER.into(), Protocol::Http2)
-            .await
+        Self::dial(
+            identity.certified().client.clone(),
+            address,
+            socket,
+            ANY_MASTER.into(),
+            Protocol::Http2,
+        )
+        .await
     }
 
     /// Opens a payload link. It fails unless the other end is the daemon with this number. With a
@@ -92,8 +96,8 @@ impl Link {
         let label = if permit.is_some() { "a host in another zone" } else { address };
         let name =
             if node == MASTER { ANY_MASTER.into() } else { Principal::Host(node).dns_name() };
-        Self::dial(identity.client.clone(), label, reach(address, knock), name, Protocol::Payload)
-            .await
+        let (config, socket) = (identity.certified().client.clone(), reach(address, knock));
+        Self::dial(config, label, socket, name, Protocol::Payload).await
     }
 
     /// Opens a control link to whichever master or host answers.
@@ -106,12 +110,12 @@ impl Link {
             .await
     }
 
-    /// Dials the master that a token pins, or a relay that leads to it, and gives the fleet's CA too.
+    /// Dials the master that a token pins, or a relay that leads to it.
     pub async fn dial_to_enrol(
         token: &JoinToken,
         address: &str,
         proxy: Option<&str>,
-    ) -> Result<(Self, Certificate), DialError> {
+    ) -> Result<Self, DialError> {
         Self::to_enrol(token, address, Socket::open(address, proxy, &Knock::Enrol)).await
     }
 
@@ -119,14 +123,49 @@ impl Link {
         token: &JoinToken,
         label: &str,
         socket: impl Future<Output = io::Result<Socket>>,
-    ) -> Result<(Self, Certificate), DialError> {
-        let config = tls::enrolling_client(token.ca_fingerprint)
-            .map_err(|error| DialError::Failed(label.into(), io::Error::other(error)))?;
-        let link =
-            Self::dial(Arc::new(config), label, socket, ANY_MASTER.into(), Protocol::Enrol).await?;
-        let chain = link.session().peer_certificates().unwrap_or_default();
-        let ca = tls::find_pinned(chain, &token.ca_fingerprint);
-        Ok((link, ca.ok_or_else(|| DialError::OtherFleet(label.into()))?))
+    ) -> Result<Self, DialError> {
+        Self::anonymously(tls::enrolling_client(token.ca_fingerprint), label, socket).await
+    }
+
+    /// A host dials the master or a relay.
+    pub async fn dial_to_renew(
+        identity: &Identity,
+        address: &str,
+        proxy: Option<&str>,
+    ) -> Result<Self, DialError> {
+        Self::to_renew(identity, address, Socket::open(address, proxy, &Knock::Enrol)).await
+    }
+
+    /// A user dials as for [`Self::dial_api`].
+    pub async fn dial_api_to_renew(
+        identity: &Identity,
+        address: &str,
+        through_agent: bool,
+    ) -> Result<Self, DialError> {
+        Self::to_renew(
+            identity,
+            address,
+            reach(address, through_agent.then_some(Knock::Api { via: None })),
+        )
+        .await
+    }
+
+    pub(crate) async fn to_renew(
+        identity: &Identity,
+        label: &str,
+        socket: impl Future<Output = io::Result<Socket>>,
+    ) -> Result<Self, DialError> {
+        Self::anonymously(tls::renewing_client(&identity.certified().roots), label, socket).await
+    }
+
+    async fn anonymously(
+        config: Result<ClientConfig, rustls::Error>,
+        label: &str,
+        socket: impl Future<Output = io::Result<Socket>>,
+    ) -> Result<Self, DialError> {
+        let config =
+            config.map_err(|error| DialError::Failed(label.into(), io::Error::other(error)))?;
+        Self::dial(Arc::new(config), label, socket, ANY_MASTER.into(), Protocol::Enrol).await
     }
 
     pub(crate) async fn with_member(
@@ -135,7 +174,13 @@ impl Link {
         socket: impl Future<Output = io::Result<Socket>>,
         protocol: Protocol,
     ) -> Result<Self, DialError> {
-        Self::dial(identity.any_member.clone(), label, socket, ANY_MASTER.into(), protocol).await
+        let config = identity.certified().any_member.clone();
+        let dialled = Self::dial(config, label, socket, ANY_MASTER.into(), protocol).await;
+        let is_odd = |link: &Self| link.is_ahead_of(identity);
+        if dialled.as_ref().map_or_else(|error| matches!(error, DialError::OtherFleet(_)), is_odd) {
+            identity.doubts.notify_one();
+        }
+        dialled
     }
 
     pub(crate) async fn accept(acceptor: &TlsAcceptor, socket: Socket) -> io::Result<Self> {
@@ -166,6 +211,12 @@ impl Link {
     /// Who the other end has proved to be. `None` if it showed no principal's certificate.
     pub fn peer(&self) -> Option<Peer> {
         Peer::of(self.session().peer_certificates()?.first()?)
+    }
+
+    /// The other end's certificate is from a newer CA than `identity` knows.
+    pub fn is_ahead_of(&self, identity: &Identity) -> bool {
+        let own = self.session().peer_certificates().and_then(<[_]>::first);
+        own.is_some_and(|certificate| !identity.certified().knows_issuer_of(certificate))
     }
 
     pub fn protocol(&self) -> Option<Protocol> {
@@ -201,15 +252,6 @@ impl Link {
         self.socket().tcp().and_then(os::resent_share).unwrap_or(0.0)
     }
 
-    /// Signs this session with `key`, to show that its holder is at this end.
-    pub fn prove_key(&self, key: &SecretKey) -> Vec<u8> {
-        key.sign(&self.binding())
-    }
-
-    pub fn is_key_proved(&self, key: PublicKey, proof: &[u8]) -> bool {
-        key.verifier().is_some_and(|key| key.verify(&self.binding(), proof))
-    }
-
     /// Moves the link to the current runtime, and gives it buffers for payload. Call it once.
     pub fn into_bulk(mut self) -> io::Result<(Stream, Arc<Hints>)> {
         self.socket().tcp().filter(|_| self.round_trip() < NEARBY).map(os::avoid_pacing);
@@ -225,7 +267,7 @@ impl Link {
         Ok((self.stream, hints))
     }
 
-    fn binding(&self) -> [u8; 32] {
+    pub(crate) fn binding(&self) -> [u8; 32] {
         let label = b"EXPERIMENTAL covey key proof";
         let material = match &self.stream {
             TlsStream::Client(tls) => tls.get_ref().1.export_keying_material([0; 32], label, None),

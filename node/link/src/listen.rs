@@ -11,7 +11,7 @@ use tokio::net::TcpListener;
 use crate::junction::read_knock;
 use crate::knock::{Answer, Knock};
 use crate::socket::{Socket, promptly};
-use crate::{Certificate, JoinToken, Link, frame, os};
+use crate::{JoinToken, Link, frame, os};
 
 const MAX_CALLS: usize = 64;
 /// A whole zone reconnects at once when its master restarts.
@@ -48,7 +48,7 @@ impl Listener {
     }
 
     /// Waits for a parent relay to dial this host, which is not enrolled, and to take it to a master.
-    pub async fn be_called(&self, token: &JoinToken) -> (Link, Certificate) {
+    pub async fn be_called(&self, token: &JoinToken) -> Link {
         let answer = async |mut socket: Socket, from: SocketAddr| {
             let knock = promptly(read_knock(&mut socket)).await.ok()?;
             matches!(knock, Some(Knock::Border { is_parent: true })).then_some(())?;

@@ -108,3 +108,9 @@ fn tcp_info(socket: &TcpStream) -> Option<libc::tcp_info> {
         (status == 0).then_some(info)
     }
 }
+
+/// A regular file's permissions, if this user owns it.
+pub(crate) fn mode_if_own(file: &std::fs::Metadata) -> Option<u32> {
+    use std::os::unix::fs::MetadataExt;
+    (file.is_file() && file.uid() == nix::unistd::geteuid().as_raw()).then_some(file.mode() & 0o777)
+}

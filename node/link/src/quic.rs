@@ -21,7 +21,8 @@ const SOCKET_BUFFER_BYTES: usize = 8 << 20;
 /// Tunnels go back to TCP this long after UDP stops getting through.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(6);
 
-pub(crate) fn bind(address: SocketAddr, identity: &Identity) -> anyhow::Result<Endpoint> {
+/// For the identity's present certificate.
+pub(crate) fn configure(identity: &Identity) -> anyhow::Result<(ServerConfig, ClientConfig)> {
     let mut transport = TransportConfig::default();
     transport
         .congestion_controller_factory(Arc::new(BbrConfig::default()))
@@ -35,15 +36,18 @@ pub(crate) fn bind(address: SocketAddr, identity: &Identity) -> anyhow::Result<E
         .max_idle_timeout(Some(IDLE_TIMEOUT.try_into()?));
     let (transport, protocols) = (Arc::new(transport), vec![Protocol::Border.alpn()]);
 
-    let verifier = tls::client_verifier(&identity.ca, false)?;
-    let mut server = tls::server(verifier, &[&identity.certificate], identity.key.der())?;
-    let mut client = rustls::ClientConfig::clone(&identity.any_member);
+    let own = identity.certified();
+    let mut server = tls::server(own.verifier.clone(), own.chain.clone(), identity.key.der())?;
+    let mut client = rustls::ClientConfig::clone(&own.any_member);
     (server.alpn_protocols, client.alpn_protocols) = (protocols.clone(), protocols);
     let mut server = ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(server)?));
     let mut client = ClientConfig::new(Arc::new(QuicClientConfig::try_from(client)?));
     server.transport_config(transport.clone());
     client.transport_config(transport);
+    Ok((server, client))
+}
 
+pub(crate) fn bind(address: SocketAddr, identity: &Identity) -> anyhow::Result<Endpoint> {
     let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
@@ -51,10 +55,8 @@ pub(crate) fn bind(address: SocketAddr, identity: &Identity) -> anyhow::Result<E
     _ = socket.set_recv_buffer_size(SOCKET_BUFFER_BYTES);
     _ = socket.set_send_buffer_size(SOCKET_BUFFER_BYTES);
     socket.bind(&address.into())?;
-    let runtime = Arc::new(TokioRuntime);
-    let mut endpoint = Endpoint::new(Default::default(), Some(server), socket.into(), runtime)?;
-    endpoint.set_default_client_config(client);
-    Ok(endpoint)
+    let (server, runtime) = (configure(identity)?.0, Arc::new(TokioRuntime));
+    Ok(Endpoint::new(Default::default(), Some(server), socket.into(), runtime)?)
 }
 
 /// Who the other end has proved to be.

@@ -1,4 +1,4 @@
-//! TLS 1.3 configurations. Each trusts the fleet's CA and nothing else.
+//! TLS 1.3 configurations. Each trusts the fleet's CAs and nothing else.
 
 use std::sync::{Arc, LazyLock};
 
@@ -14,7 +14,7 @@ use rustls::{
     ServerConfig, SignatureScheme, WantsVerifier,
 };
 
-use crate::{Certificate, Peer, SecretKey};
+use crate::{Peer, SecretKey};
 
 #[expect(
     deprecated,
@@ -28,22 +28,28 @@ static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
     Arc::new(CryptoProvider { cipher_suites, ..ring::default_provider() })
 });
 
+/// For TLS with something outside the fleet, which may need TLS 1.2.
+#[expect(deprecated, reason = "as above")]
+pub fn crypto_provider() -> Arc<CryptoProvider> {
+    ring::default_provider().into()
+}
+
 pub(crate) fn client(
-    ca: &Certificate,
-    certificate: &Certificate,
+    roots: &Arc<RootCertStore>,
+    chain: &[CertificateDer<'static>],
     key: &SecretKey,
 ) -> Result<ClientConfig, Error> {
-    let builder = client_builder()?.with_root_certificates(roots(ca)?);
-    let mut config = builder.with_client_auth_cert(vec![certificate.0.clone()], key.der())?;
+    let builder = client_builder()?.with_root_certificates(roots.clone());
+    let mut config = builder.with_client_auth_cert(chain.to_vec(), key.der())?;
     // Every link proves its certificate afresh.
     config.resumption = Resumption::disabled();
     Ok(config)
 }
 
 /// For a dialler that learns from the certificate who has answered.
-pub(crate) fn for_any_member(client: &ClientConfig, ca: &Certificate) -> ClientConfig {
+pub(crate) fn for_any_member(client: &ClientConfig, roots: &Arc<RootCertStore>) -> ClientConfig {
     let mut config = client.clone();
-    config.dangerous().set_certificate_verifier(Arc::new(Trust::AnyMember(ca.clone())));
+    config.dangerous().set_certificate_verifier(Arc::new(Trust::AnyMember(roots.clone())));
     config
 }
 
@@ -56,26 +62,31 @@ pub(crate) fn enrolling_client(fingerprint: [u8; 32]) -> Result<ClientConfig, Er
         .with_no_client_auth())
 }
 
+/// For a member whose certificate may be refused.
+pub(crate) fn renewing_client(roots: &Arc<RootCertStore>) -> Result<ClientConfig, Error> {
+    Ok(client_builder()?.with_root_certificates(roots.clone()).with_no_client_auth())
+}
+
 /// `chain` starts with the server's own certificate.
 pub(crate) fn server(
     verifier: Arc<dyn ClientCertVerifier>,
-    chain: &[&Certificate],
+    chain: Vec<CertificateDer<'static>>,
     key: PrivateKeyDer<'static>,
 ) -> Result<ServerConfig, Error> {
     let mut config = ServerConfig::builder_with_provider(PROVIDER.clone())
         .with_protocol_versions(&[&TLS13])?
         .with_client_cert_verifier(verifier)
-        .with_single_cert(chain.iter().map(|certificate| certificate.0.clone()).collect(), key)?;
+        .with_single_cert(chain, key)?;
     config.session_storage = Arc::new(NoServerSessionStorage {});
     config.send_tls13_tickets = 0;
     Ok(config)
 }
 
 pub(crate) fn client_verifier(
-    ca: &Certificate,
+    roots: &Arc<RootCertStore>,
     allow_anonymous: bool,
 ) -> anyhow::Result<Arc<dyn ClientCertVerifier>> {
-    let builder = WebPkiClientVerifier::builder_with_provider(roots(ca)?, PROVIDER.clone());
+    let builder = WebPkiClientVerifier::builder_with_provider(roots.clone(), PROVIDER.clone());
     Ok(if allow_anonymous { builder.allow_unauthenticated() } else { builder }.build()?)
 }
 
@@ -83,9 +94,11 @@ fn client_builder() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, Error>
     ClientConfig::builder_with_provider(PROVIDER.clone()).with_protocol_versions(&[&TLS13])
 }
 
-fn roots(ca: &Certificate) -> Result<Arc<RootCertStore>, Error> {
+pub(crate) fn roots<'a>(
+    all: impl IntoIterator<Item = CertificateDer<'a>>,
+) -> Result<Arc<RootCertStore>, Error> {
     let mut roots = RootCertStore::empty();
-    roots.add(ca.0.clone())?;
+    all.into_iter().try_for_each(|root| roots.add(root))?;
     Ok(Arc::new(roots))
 }
 
@@ -96,10 +109,12 @@ pub(crate) fn is_other_fleet(error: &Error) -> bool {
     )
 }
 
-/// The certificate in `chain` that has this fingerprint.
-pub(crate) fn find_pinned(chain: &[CertificateDer], fingerprint: &[u8; 32]) -> Option<Certificate> {
-    let mut chain = chain.iter().map(|der| Certificate::from_der(der.to_vec()));
-    chain.find(|certificate| certificate.fingerprint() == *fingerprint)
+/// One end or the other would not take a certificate.
+pub(crate) fn is_distrust(error: &std::io::Error) -> bool {
+    use rustls::AlertDescription::{CertificateExpired, UnknownCA};
+    let cause = error.get_ref().and_then(|inner| inner.downcast_ref());
+    matches!(cause, Some(Error::AlertReceived(CertificateExpired | UnknownCA)))
+        || cause.is_some_and(is_other_fleet)
 }
 
 /// Each verifies as usual, once it has found the root or the name.
@@ -108,7 +123,7 @@ enum Trust {
     /// The only root is the one in the server's chain with this fingerprint.
     PinnedCa([u8; 32]),
     /// The name is the principal's that the certificate itself gives.
-    AnyMember(Certificate),
+    AnyMember(Arc<RootCertStore>),
 }
 
 impl ServerCertVerifier for Trust {
@@ -120,18 +135,20 @@ impl ServerCertVerifier for Trust {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        let (ca, name) = match self {
-            Self::PinnedCa(pin) => (find_pinned(intermediates, pin), name.to_owned()),
-            Self::AnyMember(ca) => {
+        let (roots, name) = match self {
+            Self::PinnedCa(pin) => {
+                let ca = intermediates.iter().find(|der| blake3::hash(der) == *pin);
+                (roots([ca.ok_or(CertificateError::UnknownIssuer)?.clone()])?, name.to_owned())
+            }
+            Self::AnyMember(roots) => {
                 let own =
                     Peer::of(end_entity).and_then(|it| it.principal.dns_name().try_into().ok());
-                (Some(ca.clone()), own.unwrap_or_else(|| name.to_owned()))
+                (roots.clone(), own.unwrap_or_else(|| name.to_owned()))
             }
         };
-        let ca = ca.ok_or(CertificateError::UnknownIssuer)?;
-        let verifier = WebPkiServerVerifier::builder_with_provider(roots(&ca)?, PROVIDER.clone());
+        let verifier = WebPkiServerVerifier::builder_with_provider(roots, PROVIDER.clone());
         let verifier = verifier.build().map_err(|error| Error::General(error.to_string()))?;
-        verifier.verify_server_cert(end_entity, &[], &name, ocsp, now)
+        verifier.verify_server_cert(end_entity, intermediates, &name, ocsp, now)
     }
 
     fn verify_tls12_signature(

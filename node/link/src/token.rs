@@ -17,7 +17,7 @@ pub struct JoinToken {
 
 impl JoinToken {
     pub fn generate(ca: &Certificate) -> Self {
-        Self { ca_fingerprint: ca.fingerprint(), secret: random() }
+        Self { ca_fingerprint: ca.fingerprint().into(), secret: random() }
     }
 
     pub fn secret(&self) -> &[u8] {

@@ -1,10 +1,9 @@
-//! The master's end of an enrolment link.
+//! The master's end of a link on which a member asks for its credentials.
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use covey_job::wire::{EnrolReply, EnrolRequest};
-use covey_link::{Link, PublicKey, frame};
+use covey_link::{EnrolReply, EnrolRequest, Link, Lobby, frame};
 use tokio::time::timeout;
 
 use crate::fleet::{Failure, Mailbox};
@@ -12,30 +11,29 @@ use crate::fleet::{Failure, Mailbox};
 const MAX_REQUEST_BYTES: usize = 2048;
 const PEER_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(crate) async fn serve(mut link: Link, from: SocketAddr, mailbox: Mailbox) {
-    let request = timeout(PEER_TIMEOUT, frame::read(&mut link.stream, MAX_REQUEST_BYTES)).await;
-    let Ok(Ok::<EnrolRequest, _>(request)) = request else { return };
-    let name = request.name.clone();
-    let enrolled = match link.is_key_proved(PublicKey(*request.key), &request.proof) {
-        true => mailbox.write(move |fleet| fleet.enrol(&request)).await,
+pub(crate) async fn serve(mut link: Link, from: SocketAddr, mailbox: Mailbox, lobby: Lobby) {
+    let Some(seat) = lobby.enter(from.ip()) else { return };
+    let request = seat.hold(frame::read(&mut link.stream, MAX_REQUEST_BYTES));
+    let Ok(Ok::<EnrolRequest, _>(request)) = timeout(PEER_TIMEOUT, request).await else { return };
+    drop(seat);
+    let certified = match request.is_proved_on(&link) {
+        true => mailbox.write(move |fleet| fleet.certify(request)).await,
         false => Err(Failure::Invalid("it did not prove that it holds its key".into())),
     };
-    let reply = match enrolled {
-        Ok(reply) => {
-            tracing::info!(%from, "enrolled {name}");
-            reply
-        }
+    let reply: EnrolReply = match certified {
+        Ok(enrolled) => Ok(enrolled),
         // With no reply, the host tries again.
         Err(failure @ (Failure::Internal(_) | Failure::Stopping)) => {
-            return tracing::error!(%from, "cannot enrol a host: {failure}");
+            return tracing::error!(%from, "cannot issue a certificate: {failure}");
         }
         Err(failure) => {
-            tracing::warn!(%from, "refused to enrol a host: {failure}");
-            let detail = format!("an enrolment from {}: {failure}", from.ip().to_canonical());
-            _ = mailbox
-                .tell(move |fleet| fleet.audit_noise("a stranger", "refusal", None, &detail))
-                .await;
-            EnrolReply::Refused { reason: failure.to_string() }
+            tracing::warn!(%from, "refused a certificate: {failure}");
+            let detail = format!("a certificate for {}: {failure}", from.ip().to_canonical());
+            let record = move |fleet: &mut crate::Fleet| {
+                fleet.audit_noise("a stranger", "refusal", None, &detail)
+            };
+            _ = mailbox.tell(record).await;
+            Err(failure.to_string())
         }
     };
     _ = timeout(PEER_TIMEOUT, frame::write(&mut link.stream, &reply)).await;

@@ -20,6 +20,8 @@ pub(crate) async fn load_or_found(replica: &Replica) -> anyhow::Result<Charter> 
         authority: Authority::generate()?,
         epoch: 1,
         secret: covey_link::random().into(),
+        earlier_secret: None,
+        rotated_ms: 0,
     };
     replica.commit(vec![CHARTER.put((), &charter)]).await?;
     tracing::info!("created a new fleet");
@@ -32,27 +34,32 @@ pub(crate) fn write_files(
     authority: &Authority,
     advertised: &Advertised,
 ) -> anyhow::Result<PublicKey> {
-    let (ca, path) = (authority.certificate(), data.join("admin.toml"));
-    disk::replace(&data.join("ca.pem"), ca.to_pem().as_bytes(), 0o644)?;
+    let path = data.join("admin.toml");
+    disk::replace(&data.join("ca.pem"), authority.trusted().as_bytes(), 0o644)?;
+    let certify = |key| authority.issue(Principal::User(ADMIN.0), ADMIN.1, key, Authority::LONG);
     let mut profile = match path.exists() {
         true => Profile::load(&path)?,
         false => {
-            let (key, principal, name) = (SecretKey::generate(), Principal::User(ADMIN.0), ADMIN.1);
-            Profile::new(name, &key, &authority.issue(principal, name, key.public())?, &ca)
+            let key = SecretKey::generate();
+            Profile::new(ADMIN.1, &key, certify(key.public())?)
         }
     };
     anyhow::ensure!(
-        profile.is_of(&ca),
+        authority.has_issued(&profile.credentials),
         "{} belongs to another fleet than the store beside it; restore that store, or move the \
          profile away to go on with a new fleet",
         path.display()
     );
     profile.masters.clone_from(&advertised.api);
-    profile.save(&path)?;
-    Ok(profile.identity()?.key().public())
+    let key = profile.identity()?.key().public();
+    if profile.credentials.edition != authority.edition() {
+        profile.credentials = certify(key)?;
+    }
+    profile.save(&path).map(|()| key)
 }
 
 /// The addresses at which others can reach this master.
+#[derive(Clone)]
 pub(crate) struct Advertised {
     pub(crate) join: String,
     /// Best first, and never empty.

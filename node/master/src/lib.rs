@@ -1,5 +1,6 @@
 //! The master: keeps the fleet's hosts and jobs, signs grants, and serves the API.
 
+mod certifier;
 mod enrol;
 mod files;
 mod fleet;
@@ -7,22 +8,25 @@ mod founding;
 mod http;
 mod os;
 mod raft;
+mod reconcile;
 mod store;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::anyhow;
-use covey_link::{API_PORT, Junction, Listener, MASTER_PORT, Principal, Protocol, disk, own_door};
+use covey_link::{API_PORT, Junction, Listener, MASTER_PORT, Protocol, disk, own_door};
 use covey_relay::Doorway;
 use covey_transfer::{Bridges, CacheLimits, Porter};
 use futures_util::FutureExt;
 
+use crate::certifier::Certifier;
 use crate::files::Files;
 use crate::fleet::{Fleet, Mailbox, Zones};
 pub use crate::http::routes;
 use crate::raft::Replica;
+use crate::reconcile::Reconciler;
 use crate::store::{TOPOLOGY, Tails};
 
 /// The number of a fleet's first master.
@@ -38,6 +42,9 @@ pub struct Config {
     pub advertise: Option<String>,
     /// The disk that pushes may use on their way between zones.
     pub relay_cache_bytes: Option<u64>,
+    pub certificate_lifetime: Option<Duration>,
+    /// Zero is never.
+    pub reconcile_every: Option<Duration>,
 }
 
 /// Runs a master until `stop` completes, or its store fails. It needs a multi-threaded runtime.
@@ -55,11 +62,13 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     let replica = Replica::open(&config.data.join("store"), FIRST_MASTER.into()).await?;
     let charter = founding::load_or_found(&replica).await?;
     let admin = founding::write_files(&config.data, &charter.authority, &advertised)?;
-    let identity =
-        Arc::new(charter.authority.new_identity(Principal::Master(FIRST_MASTER), &name)?);
+    let mut certifier =
+        Certifier::new(&charter.authority, (FIRST_MASTER, &name), &config, advertised.clone())?;
+    let identity = certifier.identity.clone();
     let tails = Tails::open(&config.data.join("store/tails"))?;
     let files = Files::open(config.data.join("files"))?;
     let ((mailbox, calls), (doorway, links)) = (Mailbox::new(), Doorway::for_master());
+    let reconciler = Reconciler { mailbox: mailbox.clone(), state: replica.state() };
     let directory = tokio::sync::watch::Sender::default();
     let router = http::router(http::Context {
         mailbox: mailbox.clone(),
@@ -84,17 +93,20 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     let junction =
         Junction::open(agents, identity.clone(), move |link, origin| match link.protocol() {
             Some(Protocol::Control) => doorway.clone().serve(link).boxed(),
-            Some(Protocol::Enrol) => enrol::serve(link, origin.address, mailbox.clone()).boxed(),
+            Some(Protocol::Enrol) => {
+                enrol::serve(link, origin.address, mailbox.clone(), lobby.clone()).boxed()
+            }
             Some(Protocol::Payload) => porter.clone().serve(link, origin.address).boxed(),
             _ if origin.is_for_api => {
                 http::serve(link, origin, router.clone(), lobby.clone()).boxed()
             }
             _ => async {}.boxed(),
         })?;
-    junction.open_api(api, &charter.authority, &advertised.names)?;
+    certifier.renew(&charter.authority, &junction)?;
+    junction.open_api(api);
     let record = replica.state().get(TOPOLOGY, ())?.unwrap_or_default();
     let zones = Zones::new(record, advertised.join.clone(), junction, bridges)?;
-    let mut fleet = Fleet::load(replica.state(), tails, files, identity, &charter, zones, calls)?;
+    let mut fleet = Fleet::load(replica.state(), tails, files, certifier, charter, zones, calls)?;
     fleet.load_users(directory, admin)?;
     tracing::info!(
         "master {name}: agents join at {}, the API is at https://{}",
@@ -102,6 +114,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         advertised.api[0]
     );
 
+    tokio::spawn(reconciler.patrol(config.reconcile_every));
     let ended = tokio::select! {
         failure = tokio::spawn(fleet.run(replica.clone(), links)) => Err(failure?),
         () = stop => Ok(()),

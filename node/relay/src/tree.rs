@@ -7,7 +7,7 @@ use std::sync::Arc;
 use covey_dispatch::{Heard, Roster, RosterAction};
 use covey_job::tree::Offer;
 use covey_job::wire::{Down, ToEnd, Up};
-use covey_job::{HostId, HostSecret, JobId, Key, UnixMs};
+use covey_job::{HostId, JobId, Key, Secrets, UnixMs};
 use covey_link::Identity;
 use covey_swarm::Rack;
 use tokio::sync::{mpsc, watch};
@@ -55,7 +55,9 @@ pub struct Member {
     /// The digest of the place that it knows.
     pub place: u32,
     pub since_ms: UnixMs,
-    pub secret: HostSecret,
+    /// That of its credentials.
+    pub edition: u32,
+    pub secrets: Secrets,
 }
 
 pub struct Tree {
@@ -152,6 +154,10 @@ impl Tree {
         self.members.get_mut(&host)
     }
 
+    pub fn members(&self) -> impl Iterator<Item = (HostId, &Member)> {
+        self.members.iter().map(|(&host, member)| (host, member))
+    }
+
     pub fn is_online(&self, host: HostId) -> bool {
         self.members.contains_key(&host)
     }
@@ -170,13 +176,13 @@ impl Tree {
             return self.roster.send(hosts, message);
         }
         for (host, member) in hosts.iter().filter_map(|it| self.members.get_key_value(it)) {
-            self.roster.send(&[*host], &member.secret.vouch_down(message));
+            self.roster.send(&[*host], &member.secrets.own.vouch_down(message));
         }
     }
 
     fn hear(&mut self, heard: Heard) {
         let Heard::Message { host, message } = heard else { return self.hear_true(heard) };
-        match self.members.get(&host).map(|member| member.secret.open_up(message)) {
+        match self.members.get(&host).map(|member| member.secrets.open_up(message)) {
             Some(Some(message)) => self.hear_true(Heard::Message { host, message }),
             Some(None) => {
                 let parent = self.roster.parent(host).unwrap_or(covey_job::tree::MASTER);

@@ -58,6 +58,7 @@ impl World<'_> {
     pub(super) fn submit(&mut self, targets: &[u32]) -> JobId {
         let (now, targets) = (self.now_ms(), Vec::from_iter(targets.iter().copied().map(HostId)));
         let spec = JobSpec {
+            sealed: None,
             id: JobId::next(None, now, 0),
             created_ms: now,
             utc_offset_seconds: 0,

@@ -2,12 +2,12 @@
 
 mod file;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::mpsc;
 
 use anyhow::{Context, bail, ensure};
-use covey_job::{JobId, Outcome, UnixMs};
+use covey_job::{Brief, Entry, JobId, Outcome, UnixMs};
 use serde::{Deserialize, Serialize};
 
 use self::file::{Change, Contents, Then, Writer};
@@ -22,11 +22,12 @@ const REMEMBERED: usize = 1000;
 pub(crate) enum Stage {
     Receiving,
     Running(Box<Running>),
-    /// The agent died before a command began, or during a push, which does no harm to repeat.
-    Abandoned,
+    /// No harm can come of starting it again: the agent died before a command began or during a push,
+    /// or its part is only to be a transfer's end or to be pulled from.
+    Repeatable,
     Ended(Box<Outcome>),
-    /// The master has the result.
-    Recorded,
+    /// The master has the result. A host that was pulled from never hears it.
+    Recorded(Option<Brief>),
 }
 
 /// A command that has been handed to a supervisor.
@@ -35,6 +36,16 @@ pub(crate) struct Running {
     pub(crate) turn: Turn,
     pub(crate) boot: String,
     pub(crate) progress_every_ms: u64,
+}
+
+impl Stage {
+    pub(crate) fn brief(&self) -> Option<Brief> {
+        match self {
+            Self::Ended(outcome) => Some(Brief::of(&outcome.clone().made_plain())),
+            Self::Recorded(brief) => *brief,
+            Self::Receiving | Self::Running(_) | Self::Repeatable => None,
+        }
+    }
 }
 
 /// The answer to one write.
@@ -54,12 +65,19 @@ impl Written {
 
 #[derive(Serialize, Deserialize)]
 enum Record {
-    Header { format: u32, horizon: JobId, epoch: u64 },
-    Job(JobId, Stage),
+    Header {
+        format: u32,
+        horizon: JobId,
+        epoch: u64,
+    },
+    /// And whether the host has begun it.
+    Job(JobId, Stage, bool),
 }
 
 pub(crate) struct Journal {
     jobs: BTreeMap<JobId, Stage>,
+    /// Those of them that the host has not merely refused.
+    begun: BTreeSet<JobId>,
     /// Nothing is known of the jobs up to this one that are not in `jobs`.
     horizon: JobId,
     epoch: u64,
@@ -79,9 +97,13 @@ impl Journal {
         let path = data.join(FILE);
         let Contents { records, whole } = file::read(&path)?;
         let (mut jobs, mut horizon, mut epoch) = (BTreeMap::new(), JobId(0), 0);
+        let mut begun = BTreeSet::new();
         for record in &records {
             match covey_link::frame::decode(record) {
-                Ok(Record::Job(job, stage)) => _ = jobs.insert(job, stage),
+                Ok(Record::Job(job, stage, has_begun)) => {
+                    jobs.insert(job, stage);
+                    begun.extend(has_begun.then_some(job));
+                }
                 Ok(Record::Header { format, horizon: forgotten, epoch: seen }) => {
                     ensure!(
                         format == FORMAT,
@@ -101,10 +123,10 @@ impl Journal {
             horizon = JobId::next(Some(horizon), now, 0);
         }
         for stage in jobs.values_mut().filter(|stage| **stage == Stage::Receiving) {
-            *stage = Stage::Abandoned;
+            *stage = Stage::Repeatable;
         }
         let mut journal =
-            Self { jobs, horizon, epoch, appended: 0, writer: Writer::spawn(path, whole)? };
+            Self { jobs, begun, horizon, epoch, appended: 0, writer: Writer::spawn(path, whole)? };
         // A full disk must not keep the agent down: jobs that need the journal will say so.
         if let Err(error) = journal.compact().wait() {
             tracing::warn!("{error:#}");
@@ -135,6 +157,22 @@ impl Journal {
         })
     }
 
+    /// The horizon, and what is known of each job after `after`.
+    pub(crate) fn entries(&self, after: JobId) -> (JobId, impl Iterator<Item = Entry>) {
+        let entries = self.jobs.range(after..).filter(move |(job, _)| **job > after);
+        (
+            self.horizon,
+            entries.map(|(&job, stage)| Entry(job, self.begun.contains(&job), stage.brief())),
+        )
+    }
+
+    /// Leaves a trace of a part that needs no record to be safe.
+    pub(crate) fn note_part(&mut self, job: JobId) {
+        if self.stage(job).is_none() && !self.is_forgotten(job) {
+            self.set(job, Stage::Repeatable);
+        }
+    }
+
     /// The newest epoch of the fleet that a grant has shown.
     pub(crate) fn epoch(&self) -> u64 {
         self.epoch
@@ -161,12 +199,15 @@ impl Journal {
         stage: Stage,
         then: impl FnOnce(anyhow::Result<()>) + Send + 'static,
     ) {
-        let record = file::encode(&Record::Job(job, stage.clone()));
+        if !matches!(stage, Stage::Ended(_) | Stage::Recorded(_)) {
+            self.begun.insert(job);
+        }
+        let record = file::encode(&Record::Job(job, stage.clone(), self.begun.contains(&job)));
         // If the host's crash loses one of these, the stage before it still keeps the job from
         // running twice.
         let sync = !matches!(
             (self.jobs.get(&job), &stage),
-            (_, Stage::Recorded) | (Some(Stage::Running(_)), Stage::Ended(_))
+            (_, Stage::Recorded(_)) | (Some(Stage::Running(_)), Stage::Ended(_))
         );
         self.jobs.insert(job, stage);
         if self.writer.needs_rewrite() {
@@ -190,13 +231,17 @@ impl Journal {
     fn compacted(&mut self) -> Vec<u8> {
         let excess = self.jobs.len().saturating_sub(REMEMBERED);
         let settled =
-            |_: &JobId, stage: &mut Stage| matches!(stage, Stage::Recorded | Stage::Abandoned);
+            |_: &JobId, stage: &mut Stage| matches!(stage, Stage::Recorded(_) | Stage::Repeatable);
         for (job, _) in self.jobs.extract_if(.., settled).take(excess) {
             self.horizon = self.horizon.max(job);
+            self.begun.remove(&job);
         }
         self.appended = 0;
         let header = Record::Header { format: FORMAT, horizon: self.horizon, epoch: self.epoch };
-        let jobs = self.jobs.iter().map(|(&job, stage)| Record::Job(job, stage.clone()));
+        let jobs = self
+            .jobs
+            .iter()
+            .map(|(&job, stage)| Record::Job(job, stage.clone(), self.begun.contains(&job)));
         [header].into_iter().chain(jobs).flat_map(|record| file::encode(&record)).collect()
     }
 }
@@ -217,17 +262,19 @@ mod tests {
         let (data, mut journal) = fresh();
         journal.set(JobId(1), Stage::Receiving).wait().unwrap();
         let journal = Journal::open(data.path(), 2000).unwrap();
-        assert_eq!(journal.stage(JobId(1)), Some(&Stage::Abandoned));
+        assert_eq!(journal.stage(JobId(1)), Some(&Stage::Repeatable));
     }
 
     #[test]
     fn whatever_is_no_longer_remembered_is_behind_the_horizon() {
         let (data, mut journal) = fresh();
-        journal.jobs.extend((1..=REMEMBERED as u64 + 5).map(|job| (JobId(job), Stage::Recorded)));
+        journal
+            .jobs
+            .extend((1..=REMEMBERED as u64 + 5).map(|job| (JobId(job), Stage::Recorded(None))));
         journal.compact().wait().unwrap();
         let journal = Journal::open(data.path(), 1000).unwrap();
         assert!(journal.is_forgotten(JobId(5)));
-        assert_eq!(journal.stage(JobId(6)), Some(&Stage::Recorded));
+        assert_eq!(journal.stage(JobId(6)), Some(&Stage::Recorded(None)));
         assert!(!journal.is_forgotten(JobId(9999)));
     }
 
@@ -240,7 +287,7 @@ mod tests {
             |path: &Path| std::fs::write(path, std::fs::read(path)?.split_last().unwrap().1),
         ] {
             let (data, mut journal) = fresh();
-            journal.set(earlier, Stage::Recorded).wait().unwrap();
+            journal.set(earlier, Stage::Recorded(None)).wait().unwrap();
             damage(&data.path().join(FILE)).unwrap();
             let journal = Journal::open(data.path(), 2000).unwrap();
             assert!(journal.is_forgotten(earlier) && !journal.is_forgotten(later));

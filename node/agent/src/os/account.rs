@@ -54,6 +54,10 @@ impl Account {
         Self { name, home: "/".into(), shell: PLAIN_SHELL.into(), uid, gid, groups: None }
     }
 
+    pub(crate) fn number(&self) -> u32 {
+        self.uid.as_raw()
+    }
+
     /// Makes this user the owner of a file or pipe.
     pub(crate) fn give(&self, file: impl AsFd) -> io::Result<()> {
         match self.is_another() {

@@ -5,6 +5,7 @@ mod cgroup;
 mod facts;
 mod files;
 mod memory;
+mod pam;
 mod process;
 mod supervisor;
 mod tree;
@@ -16,6 +17,7 @@ pub(crate) use self::files::{
     allocated_bytes, allows_programs, has_name, read_at, reserve_ahead, short_path,
 };
 pub(crate) use self::memory::shed_memory;
+pub(crate) use self::pam::PamLogin;
 pub(crate) use self::process::{Child, Launch, SpawnError, Step, spawn, unread_bytes, widen};
-pub(crate) use self::supervisor::{become_supervisor, start_supervisor};
+pub(crate) use self::supervisor::{become_supervisor, start_helper, start_supervisor, take_stdout};
 pub(crate) use self::tree::{Exit, Stop, reap, signal_descendants, signal_name};

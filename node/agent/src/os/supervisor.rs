@@ -1,4 +1,4 @@
-//! Starts a supervisor, and cleans its process.
+//! Starts this program again, as a supervisor or a helper, and cleans that process.
 
 use std::fs::File;
 use std::io;
@@ -21,9 +21,25 @@ pub(crate) fn start_supervisor(
     data: &Path,
     listener: UnixListener,
 ) -> io::Result<tokio::process::Child> {
+    own_program(word).current_dir(data).stdin(OwnedFd::from(listener)).stdout(Stdio::null()).spawn()
+}
+
+/// The same, with pipes for a question and its answer. Dropping it kills it.
+pub(crate) fn start_helper(word: &str) -> io::Result<tokio::process::Child> {
+    own_program(word).stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true).spawn()
+}
+
+/// Gives stdout, and leaves none for a library to print to.
+pub(crate) fn take_stdout() -> io::Result<File> {
+    let stdout = io::stdout().as_fd().try_clone_to_owned()?;
+    rustix::stdio::dup2_stdout(File::options().write(true).open("/dev/null")?)?;
+    Ok(stdout.into())
+}
+
+fn own_program(word: &str) -> tokio::process::Command {
     let mut command = tokio::process::Command::new("/proc/self/exe");
-    command.arg0("covey").arg(word).env_clear().current_dir(data);
-    command.stdin(OwnedFd::from(listener)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()
+    command.arg0("covey").arg(word).env_clear().stderr(Stdio::null());
+    command
 }
 
 /// Sheds all that this process has inherited from the agent, and gives its listener.

@@ -6,33 +6,30 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, SyncSender};
 
 use bytes::Bytes;
-use covey_job::Stream;
 use covey_job::wire::{Chunk, Read, Up, encode};
+use covey_job::{HostSecret, Stream};
 
 use super::segment_path;
 use crate::os;
 
 const MAX_QUEUED: usize = 256;
 
-type Request = (u64, PathBuf, Read, tokio::sync::mpsc::Sender<Bytes>);
+type Uplink = (tokio::sync::mpsc::Sender<Bytes>, HostSecret);
+type Request = (u64, PathBuf, Read, Uplink);
 
 #[derive(Default)]
 pub(crate) struct Librarian(Option<SyncSender<Request>>);
 
 impl Librarian {
     /// Sends the answer to `uplink`, in its turn. False if it has too much to do.
-    pub(crate) fn ask(
-        &mut self,
-        id: u64,
-        folder: PathBuf,
-        what: Read,
-        uplink: tokio::sync::mpsc::Sender<Bytes>,
-    ) -> bool {
+    pub(crate) fn ask(&mut self, id: u64, folder: PathBuf, what: Read, uplink: Uplink) -> bool {
         self.0 = self.0.take().or_else(|| {
             let (sender, requests) = mpsc::sync_channel::<Request>(MAX_QUEUED);
             let serve = move || {
-                for (id, folder, what, uplink) in requests {
-                    _ = uplink.blocking_send(encode(&Up::Chunk { id, chunk: read(&folder, what) }));
+                for (id, folder, what, (uplink, secret)) in requests {
+                    let answer =
+                        Up::Chunk { id, chunk: read(&folder, what), mac: Default::default() };
+                    _ = uplink.blocking_send(encode(&secret.vouch_up(answer)));
                 }
             };
             std::thread::Builder::new().name("spool".into()).spawn(serve).ok().map(|_| sender)

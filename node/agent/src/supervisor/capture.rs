@@ -7,7 +7,7 @@ use std::path::Path;
 use std::task::Poll;
 use std::time::Duration;
 
-use covey_dispatch::Teller;
+use covey_dispatch::{Mask, Teller};
 use covey_job::wire::Read;
 use covey_job::{Piece, Stream};
 use tokio::net::unix::pipe;
@@ -31,6 +31,7 @@ const MAX_READERS: usize = 64;
 pub(super) struct Capture {
     pipes: [Option<pipe::Receiver>; 2],
     spools: [SpoolWriter; 2],
+    masks: Option<[Mask; 2]>,
     buffer: Vec<u8>,
     /// The stream that is tried first, so that neither can starve the other.
     turn: usize,
@@ -54,6 +55,8 @@ impl Capture {
         Self {
             pipes: [None, None],
             spools: Stream::BOTH.map(spool),
+            masks: Mask::new(assignment.masked.iter().map(|it| it.0.as_str()))
+                .map(|it| [it.clone(), it]),
             buffer: Vec::with_capacity(NARROW_BYTES),
             turn: 0,
             teller: Teller::new(assignment.exec.share),
@@ -192,8 +195,12 @@ impl Capture {
         .await
     }
 
+    /// With no pipe left, the buffer has the last of the stream.
     fn keep(&mut self, stream: Stream) {
-        self.spools[stream as usize].write(&self.buffer);
-        self.teller.handle_output(stream, &self.buffer);
+        let (at, is_end) = (stream as usize, self.pipes[stream as usize].is_none());
+        let masked = self.masks.as_mut().map(|masks| masks[at].pass(&self.buffer, is_end));
+        let bytes = masked.as_ref().unwrap_or(&self.buffer);
+        self.spools[at].write(bytes);
+        self.teller.handle_output(stream, bytes);
     }
 }

@@ -20,9 +20,10 @@ pub(super) fn start(
     account: Account,
     script: &Path,
 ) -> anyhow::Result<(Child, Cgroups)> {
-    let Assignment { exec, workdir, .. } = assignment;
+    let Assignment { exec, secrets, workdir, .. } = assignment;
     let cgroups = Cgroups::create(exec.limits).map_err(|error| error.context(NO_LIMITS))?;
-    let env = environment(&account, &exec.env);
+    let mut env = environment(&account, &exec.env);
+    env.extend(secrets.iter().map(|(name, value)| (name.clone(), value.0.clone().into())));
     let (names, arguments) = words(&exec.program, &account, script);
     let programs = names.iter().flat_map(|name| places(name, &env["PATH"])).collect();
 

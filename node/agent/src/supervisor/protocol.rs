@@ -1,11 +1,12 @@
 //! What an agent and a supervisor say to each other. A supervisor may be older than its agent.
 
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
 use covey_job::wire::{Input, Read, Want};
-use covey_job::{Exec, JobId, Outcome, Piece};
+use covey_job::{Exec, Hidden, JobId, Outcome, Piece};
 use covey_link::frame;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -46,6 +47,10 @@ pub(crate) struct Assignment {
     pub(crate) job: JobId,
     /// With its `cwd` expanded, and Covey's own variables added.
     pub(crate) exec: Exec,
+    /// More variables.
+    pub(crate) secrets: BTreeMap<String, Hidden>,
+    /// What the output must not show.
+    pub(crate) masked: Vec<Hidden>,
     pub(crate) run_as: Option<String>,
     pub(crate) workdir: Option<PathBuf>,
     pub(crate) policy: covey_dispatch::Policy,

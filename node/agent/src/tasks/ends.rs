@@ -1,18 +1,20 @@
 //! This host's part as a push's source, as a pull's sink, or as one that is pulled from.
 //!
-//! None of them is journalled. A source only reads, and a sink that starts over resumes.
+//! Each may be repeated: a source only reads, and a sink that starts over resumes.
 
 use std::time::Duration;
 
 use anyhow::{anyhow, bail};
 use covey_job::wire::{FromEnd, ToEnd, Up};
-use covey_job::{CheckedJob, End, JobId, Key, Outcome, Pull, Push, Status, Task, format_duration};
+use covey_job::{CheckedJob, JobId, Key, Outcome, Pull, Push, Status, Task, format_duration};
 use covey_link::Link;
 use covey_transfer::{CollectJob, Collector, Origin, Provider, SendJob, Sender};
 use tokio::time::Instant;
 
-use super::Tasks;
 use super::push::TransferNews;
+use super::{Part, Tasks};
+
+const NO_PART: &str = "the job gives this host no such part";
 
 pub(super) enum Role {
     /// With its last word on the payload, which a new link must hear again.
@@ -31,17 +33,26 @@ impl Tasks {
         match self.ends.get(&job) {
             Some(Role::Source(_, Some(news))) => self.send(Up::End { job, news: news.clone() }),
             Some(_) => {}
-            None => match self.check(job, spec, grant).and_then(|checked| self.take_role(&checked))
-            {
-                Ok(role) => _ = self.ends.insert(job, role),
-                Err(error) => {
-                    let error = Outcome::not_ok(Status::Failed, format!("{error:#}"))
-                        .error
-                        .unwrap_or_default();
-                    self.send(Up::End { job, news: FromEnd::Failed { error } });
+            None if self.applicants.contains_key(&(job, Part::End)) => {}
+            None => {
+                if let Err(denial) = self.apply_as_end(job, spec, grant) {
+                    self.fail_as_end(job, format!("{denial:#}"), true);
                 }
-            },
+            }
         }
+    }
+
+    pub(super) fn start_as_end(&mut self, job: &CheckedJob) {
+        self.journal.note_part(job.id);
+        match self.take_role(job) {
+            Ok(role) => _ = self.ends.insert(job.id, role),
+            Err(error) => self.fail_as_end(job.id, format!("{error:#}"), false),
+        }
+    }
+
+    pub(super) fn fail_as_end(&mut self, job: JobId, error: String, is_denial: bool) {
+        let error = Outcome::not_ok(Status::Failed, error).error.unwrap_or_default();
+        self.send(Up::End { job, news: FromEnd::Failed { error, is_denial } });
     }
 
     pub(super) fn handle_order(&mut self, job: JobId, order: ToEnd) {
@@ -74,6 +85,7 @@ impl Tasks {
         let limit = job.limit_ms.map(|ms| (Instant::now() + Duration::from_millis(ms), ms));
         let provider = Provider::new(self.identity.clone(), send, origin);
         self.pulled.insert(job.id, Pulled { provider, sink: pull.to.key, limit });
+        self.journal.note_part(job.id);
         self.admit_early(job.id);
         Ok(())
     }
@@ -108,17 +120,25 @@ impl Tasks {
         }
     }
 
+    fn apply_as_end(&mut self, id: JobId, spec: &[u8], grant: &[u8]) -> anyhow::Result<()> {
+        let Some((job, confided)) = self.check(id, spec, grant)? else { return Ok(()) };
+        let user = match &job.task {
+            Task::Push(Push { from: end, .. }) | Task::Pull(Pull { to: end, .. })
+                if end.host == Some(self.id) =>
+            {
+                end.user.clone()
+            }
+            _ => bail!(NO_PART),
+        };
+        self.check_user(&user).map(|()| self.apply(Part::End, user, job, confided))
+    }
+
     fn take_role(&mut self, job: &CheckedJob) -> anyhow::Result<Role> {
-        let (id, news, is_mine) =
-            (job.id, self.reporter.clone(), |end: &End| end.host == Some(self.id));
+        let (id, news) = (job.id, self.reporter.clone());
         let (tell_news, cap) = (news.clone(), self.cap.clone());
         let tell = move |word| _ = tell_news.send(TransferNews::End(id, word));
-        self.has_worked = true;
         match &job.task {
-            Task::Push(Push { from, source, filter, placing, bytes_per_second, .. })
-                if is_mine(from) =>
-            {
-                self.check_user(&from.user)?;
+            Task::Push(Push { from, source, filter, placing, bytes_per_second, .. }) => {
                 let origin = Origin {
                     actor: self.actor(&from.user),
                     path: self.expand(job, source)?,
@@ -136,8 +156,7 @@ impl Tasks {
                     None,
                 ))
             }
-            Task::Pull(Pull { to, dest, .. }) if is_mine(to) => {
-                self.check_user(&to.user)?;
+            Task::Pull(Pull { to, dest, .. }) => {
                 tracing::info!(job = %id, "collecting into {dest:?}");
                 let collect = CollectJob {
                     id,
@@ -153,7 +172,7 @@ impl Tasks {
                 };
                 Ok(Role::Sink(Collector::new(self.identity.clone(), collect, tell, staging)))
             }
-            _ => bail!("the job gives this host no such part"),
+            _ => bail!(NO_PART),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use covey_job::wire::{Chunk, Input, Read, Up, Want};
-use covey_job::{CheckedJob, Exec, JobId, Outcome, Piece, Share, Status, Stream};
+use covey_job::{CheckedJob, Confided, Exec, JobId, Outcome, Piece, Share, Status, Stream};
 use tokio::time::Instant;
 
 use super::Tasks;
@@ -57,7 +57,12 @@ impl Command {
 }
 
 impl Tasks {
-    pub(super) fn start_exec(&mut self, job: &CheckedJob, exec: &Exec) -> anyhow::Result<()> {
+    pub(super) fn start_exec(
+        &mut self,
+        job: &CheckedJob,
+        exec: &Exec,
+        confided: Confided,
+    ) -> anyhow::Result<()> {
         let mut exec = exec.check().map(|()| exec.clone()).map_err(|error| anyhow!(error))?;
         exec.cwd = exec.cwd.map(|cwd| self.expand(job, &cwd)).transpose()?;
         let own = [
@@ -78,6 +83,8 @@ impl Tasks {
         command.assignment = Some(Box::new(Assignment {
             job: job.id,
             exec,
+            masked: confided.values().cloned().collect(),
+            secrets: confided.secrets,
             run_as: job.run_as.clone(),
             workdir: self.workdir.clone(),
             policy: self.policy.clone(),
@@ -113,12 +120,13 @@ impl Tasks {
             News::MayStart(job, Err(error)) => {
                 self.withdraw(job, Outcome::not_ok(Status::Failed, format!("{error:#}")));
             }
+            News::Password(job, part, verdict) => self.handle_password(job, part, verdict),
             News::Journalled(job) => {
                 if let Some(Command { supervisor, reusable, .. }) = self.commands.remove(&job) {
                     self.supervisors.release(supervisor, reusable == Some(true));
                 }
                 // Saying hello again is how a host asks for the grants that it may still use.
-                if self.journal.stage(job) == Some(&Stage::Abandoned) {
+                if self.journal.stage(job) == Some(&Stage::Repeatable) {
                     self.uplink = None;
                 }
             }
@@ -144,8 +152,9 @@ impl Tasks {
             }
         }
         let Some(uplink) = &self.uplink else { return };
-        if !self.librarian.ask(id, spool::job_folder(&self.data, job), read, uplink.bulk.clone()) {
-            self.send(Up::Chunk { id, chunk: Chunk::Busy });
+        let answer_to = (uplink.bulk.clone(), self.voice.secret);
+        if !self.librarian.ask(id, spool::job_folder(&self.data, job), read, answer_to) {
+            self.send(Up::Chunk { id, chunk: Chunk::Busy, mac: Default::default() });
         }
     }
 
@@ -212,7 +221,7 @@ impl Tasks {
                 tails.into_iter().for_each(|piece| self.pass_on(job, piece));
                 Stage::Ended(outcome)
             }
-            None if self.supervisors.was_unused(turn) => Stage::Abandoned,
+            None if self.supervisors.was_unused(turn) => Stage::Repeatable,
             None => {
                 let error = match self.journal.stage(job) {
                     Some(Stage::Running(running)) if running.boot != self.boot => {

@@ -1,5 +1,6 @@
 //! The agent's one loop: it owns the journal and the running tasks, and answers the master.
 
+mod admission;
 mod ends;
 mod exec;
 mod push;
@@ -10,24 +11,29 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{bail, ensure};
+use anyhow::bail;
 use covey_dispatch::{MasterClock, Policy};
 use covey_job::wire::{Contact, Down, Hello, Up, encode};
 use covey_job::{
-    CheckedJob, GRANT_PURPOSE, Grant, HostId, HostSecret, JobId, Outcome, PathTemplate,
-    PathVariables, Status, Tail, Task,
+    CheckedJob, EXTRACT_PURPOSE, Extract, HostId, HostSecret, JobId, Outcome, PathTemplate,
+    PathVariables, Status, Tail,
 };
 use covey_link::{Identity, Principal, disk, steady_ms};
 use covey_transfer::{Arrival, Bridges, CacheLimits, Cap, Receiver};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, MissedTickBehavior};
 
+pub(crate) use self::admission::Part;
+#[cfg(feature = "stand-in")]
+pub(crate) use self::admission::check_grant;
+use self::admission::{Applicant, Parcel};
 use self::ends::{Pulled, Role};
 use self::exec::Command;
 use self::push::TransferNews;
 use crate::host::{self, Reach};
 use crate::journal::{Journal, Running, Stage};
 use crate::leftovers::Leftovers;
+use crate::password::Passwords;
 use crate::spool::{self, Librarian, SpoolLimits, Sweeper};
 use crate::supervisors::{News, Supervisors};
 use crate::uplink::{Uplink, UplinkEvent};
@@ -37,9 +43,6 @@ use crate::{Config, os};
 const PROGRESS_EVERY: Duration = Duration::from_millis(400);
 pub(crate) const FACTS_EVERY: Duration = Duration::from_secs(15);
 const STAND_DOWN_FOR: Duration = Duration::from_secs(3600);
-/// No one vouches for the id of a refused or cancelled job. Many from far ahead would push the
-/// journal's horizon past every true one.
-const MAX_AHEAD_MS: u64 = 600_000;
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Tasks {
@@ -55,6 +58,10 @@ pub(crate) struct Tasks {
     data: PathBuf,
     workdir: Option<PathBuf>,
     policy: Policy,
+    /// Present if the policy asks for them.
+    passwords: Option<Passwords>,
+    parcel: Parcel,
+    applicants: BTreeMap<(JobId, Part), Applicant>,
     reach: Reach,
     journal: Journal,
     uplink: Option<Uplink>,
@@ -132,14 +139,17 @@ impl Tasks {
             leftovers: Leftovers::open(&data, staging_keep)?,
             sweeping: None,
             data,
+            voice: Voice::new(secret, identity.credentials().edition),
             identity,
-            voice: Voice::new(secret),
             silent_until: Instant::now(),
             id: HostId(id),
             name,
             ip: String::new(),
             zone: String::new(),
             workdir,
+            passwords: policy.password_check().map(Passwords::new).transpose()?,
+            parcel: Parcel::default(),
+            applicants: BTreeMap::new(),
             policy,
             reach,
             journal,
@@ -189,13 +199,12 @@ impl Tasks {
     fn handle_uplink(&mut self, event: UplinkEvent) {
         self.master_heard = Instant::now();
         match event {
-            UplinkEvent::Message(message) => match self.voice.secret.open_down(message) {
-                Some(message) => self.handle_message(message),
-                None => self.raise_alarm(
-                    JobId(0),
-                    "got an order that the master has not vouched for".into(),
-                ),
-            },
+            UplinkEvent::Message(message) => self.handle_message(message),
+            UplinkEvent::Forgery => self
+                .raise_alarm(JobId(0), "got an order that the master has not vouched for".into()),
+            UplinkEvent::Renewed(renewal) => {
+                self.voice.renew(renewal).into_iter().for_each(|it| self.send(it))
+            }
             UplinkEvent::Connected(uplink) => {
                 self.uplink = Some(uplink);
                 self.say_hello();
@@ -209,6 +218,7 @@ impl Tasks {
         let ended = self.journal.unrecorded().map(|(job, _)| job);
         let running = self.journal.running().map(|(job, _)| job);
         let open = self.transfers.keys().chain(self.ends.keys()).chain(self.pulled.keys());
+        let open = open.chain(self.applicants.keys().map(|(job, _)| job));
         let jobs = open.copied().chain(running).chain(ended).take(Hello::MAX_JOBS).collect();
         let hello = self.uplink.as_ref().map(|uplink| self.voice.hello(uplink, described, jobs));
         hello.into_iter().for_each(|hello| self.send(hello));
@@ -236,6 +246,7 @@ impl Tasks {
     }
 
     fn handle_message(&mut self, message: Down) {
+        let Some(message) = self.hold_for_applicant(message) else { return };
         match message {
             Down::Welcome { zone, now_ms } => {
                 self.master_clock = MasterClock::default();
@@ -255,6 +266,9 @@ impl Tasks {
                     self.send(Up::Result { job, outcome });
                 }
             }
+            Down::Seal { job, seal } => self.parcel.seal = Some((job, seal)),
+            Down::Sealed { job, body } => self.parcel.body = Some((job, body)),
+            Down::Journal { id, after } => self.send_journal(id, after),
             Down::Feeders { job, ticket, feeders } => {
                 if let Some(transfer) = self.transfers.get(&job) {
                     let feeders =
@@ -274,12 +288,17 @@ impl Tasks {
                 self.commands.entry(job).and_modify(|command| command.give(input));
             }
             Down::Recorded { job } => {
-                if let Some(Stage::Ended(_)) = self.journal.stage(job) {
-                    self.journal.set(job, Stage::Recorded);
+                if let Some(stage @ Stage::Ended(_)) = self.journal.stage(job) {
+                    self.journal.set(job, Stage::Recorded(stage.brief()));
                     self.tails.remove(&job);
                 }
             }
-            Down::Release { job } => _ = (self.transfers.remove(&job), self.pulled.remove(&job)),
+            Down::Release { job } => {
+                self.transfers.remove(&job);
+                if self.pulled.remove(&job).is_some() {
+                    self.journal.set(job, Stage::Recorded(None));
+                }
+            }
             Down::Heartbeat { now_ms } => {
                 self.master_clock.note(steady_ms(), now_ms);
                 // A heartbeat shows that the master has had nothing to say for a while.
@@ -308,89 +327,13 @@ impl Tasks {
         }
     }
 
-    /// Gives the result, if there is one at once.
-    fn start(
-        &mut self,
-        id: JobId,
-        spec: &[u8],
-        grant: &[u8],
-        by_ms: Option<u64>,
-    ) -> Option<Outcome> {
-        match self.journal.stage(id) {
-            // It is running, or its result is on its way.
-            Some(Stage::Receiving | Stage::Running(_) | Stage::Ended(_)) => return None,
-            Some(Stage::Recorded) => {
-                self.raise_alarm(id, "refused a job that this host has already run".into());
-                return Some(Outcome::not_ok(Status::Lost, "this host has already run the job"));
-            }
-            Some(Stage::Abandoned) | None => {}
-        }
-        let job = match self.check(id, spec, grant) {
-            Ok(job) => job,
-            Err(error) => {
-                let outcome =
-                    Outcome::not_ok(Status::Denied, format!("refused the grant: {error:#}"));
-                self.forestall(id, outcome);
-                return None;
-            }
-        };
-        let started = match &job.task {
-            Task::Ping => return Some(Outcome::ok()),
-            Task::Pull(_) if self.pulled.contains_key(&id) => return None,
-            _ if let Err(denial) = self.check_user(&job.run_as) => {
-                self.finish(id, Outcome::not_ok(Status::Denied, denial.to_string()));
-                return None;
-            }
-            _ if self.journal.is_forgotten(id) => {
-                let error = "the job is older than this host's journal, so it may have run before";
-                self.raise_alarm(id, error.into());
-                return Some(Outcome::not_ok(Status::Lost, error));
-            }
-            // Its last supervisor, which never started it, is still being let go.
-            Task::Exec(_) if self.commands.contains_key(&id) => return None,
-            _ if by_ms.is_some_and(|by_ms| self.master_clock.at_least(steady_ms()) > by_ms) => {
-                let error = "the host or its link stalled, and the job came too late to start";
-                self.finish(id, Outcome::not_ok(Status::Unreachable, error));
-                return None;
-            }
-            Task::Exec(exec) => self.start_exec(&job, exec),
-            Task::Pull(pull) => self.start_pull(&job, pull),
-            Task::Push(push) => self.start_push(&job, push),
-            Task::Unknown => Err(anyhow::anyhow!(
-                "covey {} on this host does not know this kind of job",
-                env!("CARGO_PKG_VERSION")
-            )),
-        };
+    fn send_journal(&mut self, id: u64, after: JobId) {
+        let (horizon, entries) = self.journal.entries(after);
+        let entries = entries.take(Extract::MAX_ENTRIES).collect();
+        let extract = encode(&Extract { id, host: self.id, horizon, entries }).to_vec();
+        let signature = self.identity.key().sign(EXTRACT_PURPOSE, &extract).into();
         self.has_worked = true;
-        if let Err(error) = started {
-            self.finish(id, Outcome::not_ok(Status::Failed, format!("{error:#}")));
-        }
-        None
-    }
-
-    fn check(&mut self, id: JobId, spec: &[u8], grant: &[u8]) -> anyhow::Result<CheckedJob> {
-        let (job, epoch) =
-            check_grant(&self.identity, (self.id, self.journal.epoch()), id, spec, grant)
-                .inspect_err(|error| {
-                    self.raise_alarm(id, format!("refused the grant: {error:#}"))
-                })?;
-        self.journal.raise_epoch(epoch);
-        Ok(job)
-    }
-
-    /// With no name, it is the agent's own user.
-    fn check_user(&self, name: &Option<String>) -> anyhow::Result<()> {
-        let name = match name {
-            _ if !self.policy.limits_users() => return Ok(()),
-            Some(name) => name.clone(),
-            None => os::Account::find(None)?.name,
-        };
-        self.policy.check_user(&name).map_err(anyhow::Error::msg)
-    }
-
-    fn raise_alarm(&mut self, job: JobId, reason: String) {
-        tracing::warn!(%job, "{reason}");
-        self.send(Up::Alarm { job, reason: covey_job::plain_text(&reason) });
+        self.send(Up::Journal { id, extract: extract.into(), signature });
     }
 
     /// Puts this host's values in place of a path's macros.
@@ -414,17 +357,10 @@ impl Tasks {
                 self.transfers.get(&job).into_iter().for_each(|transfer| transfer.cancel(discard))
             }
             Some(Stage::Running(_)) => self.cancel_command(job),
-            Some(Stage::Ended(_) | Stage::Recorded) => {}
-            Some(Stage::Abandoned) | None => {
+            Some(Stage::Ended(_) | Stage::Recorded(_)) => {}
+            Some(Stage::Repeatable) | None => {
                 self.forestall(job, Outcome::not_ok(Status::Cancelled, "cancelled"))
             }
-        }
-    }
-
-    /// Ends a job that has not started, so that no later grant can make the result untrue.
-    fn forestall(&mut self, job: JobId, outcome: Outcome) {
-        if job.created_ms() <= covey_link::unix_ms() + MAX_AHEAD_MS {
-            self.finish(job, outcome);
         }
     }
 
@@ -451,64 +387,5 @@ impl Tasks {
             let frame = encode(&self.voice.secret.vouch_up(message));
             self.uplink.take_if(|uplink| uplink.urgent.try_send(frame).is_err());
         }
-    }
-}
-
-/// `epoch` is the host's newest. Also gives the grant's.
-pub(crate) fn check_grant(
-    identity: &Identity,
-    (host, epoch): (HostId, u64),
-    id: JobId,
-    spec: &[u8],
-    grant: &[u8],
-) -> anyhow::Result<(CheckedJob, u64)> {
-    let grant: Grant = identity.open(GRANT_PURPOSE, grant)?;
-    let job = grant.check(covey_link::unix_ms(), epoch, host, spec)?;
-    ensure!(job.id == id, "it is for another job");
-    Ok((job, grant.epoch()))
-}
-
-#[cfg(test)]
-mod tests {
-    use covey_job::JobSpec;
-    use covey_link::{Authority, unix_ms};
-
-    use super::*;
-
-    #[tokio::test]
-    async fn a_job_that_was_denied_as_expired_stays_denied() {
-        let (fleet, data) = (Authority::generate().unwrap(), tempfile::tempdir().unwrap());
-        let [master, host] = [Principal::Master(1), Principal::Host(1)]
-            .map(|it| fleet.new_identity(it, "test").unwrap());
-        Journal::create(data.path()).unwrap();
-        let config = Config { data: data.path().into(), ..Config::default() };
-        let (reach, journal) =
-            (Reach::new(([127, 0, 0, 1], 1).into(), None), Journal::open(data.path(), 0));
-        let mut tasks = Tasks::new(
-            host.into(),
-            ("test".into(), HostSecret(Default::default())),
-            config,
-            reach.unwrap(),
-            journal.unwrap(),
-        )
-        .unwrap();
-        let mut start = |id, signed_ms| {
-            let spec = JobSpec {
-                id,
-                created_ms: 0,
-                utc_offset_seconds: 0,
-                run_as: None,
-                limit_ms: None,
-                lost_after_ms: 0,
-                task: Task::Ping,
-            }
-            .encode();
-            let grant = master.sign(GRANT_PURPOSE, &Grant::new(signed_ms, 0, &spec, &[HostId(1)]));
-            tasks.start(id, &spec, &grant, None)
-        };
-        assert_eq!([start(JobId(1), 0), start(JobId(1), unix_ms())], [None, None]);
-        assert_eq!(start(JobId(2), unix_ms()), Some(Outcome::ok()));
-        let ended = Vec::from_iter(tasks.journal.unrecorded().map(|(job, it)| (job, it.status)));
-        assert_eq!(ended, [(JobId(1), Status::Denied)]);
     }
 }

@@ -89,7 +89,7 @@ impl Tasks {
             }
             (arrival, Some(transfer)) => transfer.offer(arrival),
             (arrival, None) => {
-                if matches!(self.journal.stage(job), None | Some(Stage::Abandoned))
+                if matches!(self.journal.stage(job), None | Some(Stage::Repeatable))
                     && self.early.len() < MAX_EARLY
                 {
                     self.early.push_back((Instant::now(), job, arrival));

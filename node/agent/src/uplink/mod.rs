@@ -1,6 +1,7 @@
 //! Keeps the control link up, to the master or a relay, and moves it when there is a better one.
 
 mod place;
+mod renewal;
 mod search;
 
 use std::net::IpAddr;
@@ -8,21 +9,25 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use covey_job::Secrets;
 use covey_job::tree::Place;
 use covey_job::wire::{Down, MAX_DOWN_BYTES, Up, WRAPPING_BYTES, encode};
 use covey_link::{
-    Backoff, Border, HEARTBEAT_EVERY, Heartbeat, Identity, Junction, Listener, Outgoing, Protocol,
-    Upward, frame,
+    Backoff, Border, HEARTBEAT_EVERY, Heartbeat, Junction, Listener, Outgoing, Protocol, Upward,
+    frame,
 };
 use covey_relay::{Relay, Trunk};
 use covey_transfer::Porter;
 use futures_util::future::{Fuse, FusedFuture, FutureExt};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
 pub(crate) use self::place::KeptPlace;
+pub(crate) use self::renewal::Renewal;
+use self::renewal::Renewer;
 use self::search::{Finder, Found, Rank, Route, Wish};
+use crate::enrol::Enrolment;
 
 const MAX_QUEUED: usize = 4096;
 const MAX_QUEUED_RELAYED: usize = 64;
@@ -54,7 +59,10 @@ pub(crate) struct Uplink {
 
 pub(crate) enum UplinkEvent {
     Connected(Uplink),
+    /// One that needs vouching has had it.
     Message(Down),
+    Forgery,
+    Renewed(Renewal),
 }
 
 struct Keeper {
@@ -62,6 +70,9 @@ struct Keeper {
     place: KeptPlace,
     relay: Relay,
     events: mpsc::Sender<UplinkEvent>,
+    secrets: Secrets,
+    renew: watch::Sender<u64>,
+    renewals: mpsc::Receiver<Renewal>,
 }
 
 /// One link's state.
@@ -85,12 +96,13 @@ struct Beat;
 /// Opens the agent's port, and keeps a link up for as long as its events are read.
 pub(crate) fn start(
     listener: Listener,
-    identity: Arc<Identity>,
-    (join, proxy): (Vec<String>, Option<String>),
+    enrolment: Enrolment,
+    proxy: Option<String>,
     place: KeptPlace,
     porter: Option<Porter>,
 ) -> anyhow::Result<mpsc::Receiver<UplinkEvent>> {
     let ((relay, doorway), (events, receiver)) = (Relay::new(), mpsc::channel(64));
+    let (identity, join) = (enrolment.identity.clone(), enrolment.join.clone());
     let junction = Junction::open(listener, identity.clone(), move |link, origin| {
         let (porter, doorway) = (porter.clone(), doorway.clone());
         async move {
@@ -103,7 +115,17 @@ pub(crate) fn start(
     })?;
     let relay = relay.at(junction.clone());
     let finder = Arc::new(Finder { identity, junction, join, proxy });
-    tokio::spawn(Keeper { finder, place, relay, events }.run());
+    let ((renew, asked), (renewed, renewals)) = (watch::channel(0), mpsc::channel(1));
+    let secrets = Secrets::new(enrolment.secret);
+    let renewer = Renewer {
+        finder: finder.clone(),
+        enrolment,
+        place: place.watch(),
+        asked,
+        renewals: renewed,
+    };
+    tokio::spawn(renewer.run());
+    tokio::spawn(Keeper { finder, place, relay, events, secrets, renew, renewals }.run());
     Ok(receiver)
 }
 
@@ -158,6 +180,9 @@ impl Keeper {
         &mut self,
         Found { link, route, offer, .. }: Found,
     ) -> Result<Found, std::io::Error> {
+        if let Ok(renewal) = self.renewals.try_recv() {
+            self.handle_renewal(renewal).await;
+        }
         let (urgent, relayed, bulk) = (
             mpsc::channel(MAX_QUEUED),
             mpsc::channel(MAX_QUEUED_RELAYED),
@@ -198,6 +223,7 @@ impl Keeper {
             let give_up_at = session.unwelcomed_since.map(|since| since + WELCOME_PATIENCE);
             tokio::select! {
                 biased;
+                Some(renewal) = self.renewals.recv() => self.handle_renewal(renewal).await,
                 message = messages.recv() => match message {
                     Some(message) => self.handle(&mut session, message).await,
                     None => return Err(pump.join_all().await.remove(0)),
@@ -223,9 +249,19 @@ impl Keeper {
         }
     }
 
+    async fn handle_renewal(&mut self, renewal: Renewal) {
+        self.secrets.renew(renewal.secret);
+        _ = self.events.send(UplinkEvent::Renewed(renewal)).await;
+    }
+
     async fn handle(&mut self, session: &mut Session, message: Down) {
         session.heard_at = Instant::now();
+        let Some(message) = self.secrets.open_down(message) else {
+            _ = self.events.send(UplinkEvent::Forgery).await;
+            return;
+        };
         match message {
+            Down::Renew { within_ms } => _ = self.renew.send(within_ms),
             Down::For { hosts, frame } => return self.relay.pass_down(hosts, frame),
             Down::Evict { host } => return self.relay.evict(host),
             Down::Duty(duty) => return self.relay.set_duty(Some(duty)),

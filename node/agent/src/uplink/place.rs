@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use covey_job::tree::Place;
 use covey_link::disk;
+use tokio::sync::watch;
 
 const FILE: &str = "place.toml";
 
 pub(crate) struct KeptPlace {
     path: PathBuf,
-    place: Option<Arc<Place>>,
+    place: watch::Sender<Option<Arc<Place>>>,
 }
 
 impl KeptPlace {
@@ -18,7 +19,7 @@ impl KeptPlace {
     pub(crate) fn load(data: &Path) -> Self {
         let path = data.join(FILE);
         let text = disk::read_if_present(&path).ok().flatten();
-        Self { place: text.and_then(|text| toml::from_str(&text).ok()), path }
+        Self { place: watch::Sender::new(text.and_then(|text| toml::from_str(&text).ok())), path }
     }
 
     /// For a host that has been told to join somewhere else.
@@ -27,7 +28,11 @@ impl KeptPlace {
     }
 
     pub(super) fn get(&self) -> Option<Arc<Place>> {
-        self.place.clone()
+        self.place.borrow().clone()
+    }
+
+    pub(super) fn watch(&self) -> watch::Receiver<Option<Arc<Place>>> {
+        self.place.subscribe()
     }
 
     pub(super) fn set(&mut self, place: Place) {
@@ -35,6 +40,6 @@ impl KeptPlace {
         if let Err(error) = save() {
             tracing::warn!("cannot keep this host's place in the tree: {error:#}");
         }
-        self.place = Some(place.into());
+        self.place.send_replace(Some(place.into()));
     }
 }

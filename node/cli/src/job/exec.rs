@@ -8,7 +8,7 @@ use anyhow::{Context, ensure};
 use covey_api::{Client, JobKind, JobRequest, ScriptName, StoredScript};
 use covey_job::{ExecFlags, JobFlags, SelectionFlags};
 
-use super::{Attachment, Launch, ShowFlags, request, stdin};
+use super::{Attachment, Launch, ShowFlags, confide, request, stdin};
 use crate::Exit;
 use crate::connect::ClientFlags;
 use crate::output::note;
@@ -32,7 +32,7 @@ pub(crate) async fn exec(flags: &ClientFlags, args: ExecArgs) -> anyhow::Result<
         !misplaced || selection != SelectionFlags::default(),
         "no hosts were chosen; exec's options must come before the command"
     );
-    let piped = !exec.no_stdin && !job.detach && stdin::is_piped();
+    let piped = !exec.no_stdin && !job.detach && stdin::is_piped() && !confide::uses_stdin(&job);
     let mut request = JobRequest {
         cwd: exec.cwd,
         env: exec.env.into_iter().collect(),

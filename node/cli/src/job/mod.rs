@@ -1,5 +1,6 @@
 //! The commands that start jobs.
 
+mod confide;
 mod end;
 mod exec;
 mod follow;
@@ -108,6 +109,7 @@ impl Launch {
     async fn run(self, flags: &ClientFlags, job: &JobFlags) -> anyhow::Result<Exit> {
         let Self { client, request, attachment, show } = self;
         let (client, mut request) = (Arc::new(client), with_flags(request, job));
+        let confided = confide::gather(job, &mut request).await?;
         if request.rehearse {
             client.submit(&JobRequest { dry_run: true, ..request.clone() }, "dry run").await?;
             request = JobRequest {
@@ -176,6 +178,22 @@ impl Launch {
         };
         let Some(submitted) = submitted else { return unsure(Exit::MasterLost) };
         let id = submitted.id.context("the master gave the job no id")?;
+        if request.sealed.is_some() {
+            let delivered = tokio::select! {
+                delivered = confide::deliver(&client, id, &confided, flags.reconnect_for) => delivered,
+                _ = signals.next() => {
+                    let cancel = format!("/v1/jobs/{id}/cancel");
+                    _ = tokio::time::timeout(SUBMIT_GRACE, client.post::<serde_json::Value>(&cancel, &())).await;
+                    return Ok(Exit::Interrupted);
+                }
+            };
+            if let Err(error) = delivered {
+                note(format_args!(
+                    "covey: job {id} was accepted, but may lack its secrets: {error}"
+                ));
+                return Ok(Exit::MasterLost);
+            }
+        }
         report(&submitted, job);
         if job.detach {
             return format
@@ -238,7 +256,11 @@ async fn confirm(client: &Client, request: &JobRequest, key: &str) -> anyhow::Re
     let plan = client.submit(&JobRequest { dry_run: true, ..request.clone() }, key).await?;
     if plan.hosts > ASK_ABOVE_HOSTS {
         write!(std::io::stderr(), "This changes {} hosts. Go on? [y/N] ", plan.hosts)?;
-        ensure!(read_answer().await == Some(true), "nothing was started");
+        let mut signals = Signals::catch()?;
+        tokio::select! {
+            answer = read_answer() => ensure!(answer == Some(true), "nothing was started"),
+            _ = signals.next() => return Err(crate::prompt::Interrupted.into()),
+        }
     }
     Ok(())
 }

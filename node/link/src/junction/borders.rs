@@ -45,7 +45,7 @@ impl Junction {
         self.border_came.subscribe()
     }
 
-    /// Dials a border. A child that has no certificate yet is first taken to a master to enrol.
+    /// Dials a border. A child that needs a certificate is first taken to a master.
     pub async fn cross(
         self: &Arc<Self>,
         address: &str,
@@ -58,7 +58,7 @@ impl Junction {
         if let Answer::Enrolling = answer.map_err(failed)? {
             let enrolled = if how.as_parent { self.enrol_over(socket).await } else { Ok(()) };
             let cause = enrolled.map_or_else(|error| format!(": {error:#}"), |()| String::new());
-            return Err(failed(io::Error::other(format!("it was not enrolled yet{cause}"))));
+            return Err(failed(io::Error::other(format!("it needed a certificate first{cause}"))));
         }
         let link =
             Link::with_member(&self.identity, address, async { Ok(socket) }, Protocol::Border)
@@ -100,7 +100,8 @@ impl Junction {
 
     async fn keep_quic(self: &Arc<Self>, border: &Border, address: SocketAddr) -> Option<()> {
         loop {
-            let dial = self.endpoint()?.connect(address, ANY_MASTER).ok()?;
+            let config = quic::configure(&self.identity).ok()?.1;
+            let dial = self.endpoint()?.connect_with(config, address, ANY_MASTER).ok()?;
             if let Ok(connection) = dial.await
                 && quic::node_of(&connection) == Some(border.node())
             {
@@ -143,7 +144,9 @@ impl Junction {
             };
             let junction = self.clone();
             tokio::spawn(async move {
-                let connection = seat.hold(async { Ok(incoming.await?) }).await.ok()?;
+                let config = quic::configure(&junction.identity).ok()?.0.into();
+                let connection =
+                    seat.hold(async { Ok(incoming.accept_with(config)?.await?) }).await.ok()?;
                 drop(seat);
                 let border = junction.border(quic::node_of(&connection)?)?;
                 junction.carry_quic(&border, connection).await;

@@ -1,6 +1,7 @@
 //! Passes a connection on to its next hop.
 
 use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,20 +11,33 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use super::{Door, Junction, Upward};
 use crate::knock::{Answer, Hop, Knock, PERMIT_PURPOSE, Permit};
 use crate::socket::{Socket, promptly};
-use crate::{Bucket, MASTER, frame, unix_ms};
+use crate::{Bucket, MASTER, Seat, frame, unix_ms};
 
 const BUFFER_BYTES: usize = 64 << 10;
 /// Once one way has ended, the other has this long to.
 const LINGER: Duration = Duration::from_secs(5);
 
 impl Junction {
-    pub(super) async fn forward(&self, mut socket: Socket, knock: &Knock) -> io::Result<()> {
-        let places =
-            if matches!(knock, Knock::Tunnel { .. }) { &self.tunnels } else { &self.upward };
-        let slot = places.try_acquire();
-        let next = match &slot {
-            Ok(_) => self.open_next(knock).await,
-            Err(_) => Err(anyhow!("a relay on the way carries too many connections")),
+    pub(super) async fn forward(
+        &self,
+        socket: Socket,
+        from: SocketAddr,
+        knock: &Knock,
+    ) -> io::Result<()> {
+        if let Knock::Tunnel { .. } = knock {
+            let slot = self.tunnels.try_acquire();
+            return self.pass_on(socket, knock, slot.is_ok()).await;
+        }
+        match self.upward.enter(from.ip()).inspect(Seat::note_spoken) {
+            Some(seat) => seat.hold(self.pass_on(socket, knock, true)).await,
+            None => self.pass_on(socket, knock, false).await,
+        }
+    }
+
+    async fn pass_on(&self, mut socket: Socket, knock: &Knock, has_room: bool) -> io::Result<()> {
+        let next = match has_room {
+            true => self.open_next(knock).await,
+            false => Err(anyhow!("a relay on the way carries too many connections")),
         };
         let answer = match &next {
             Ok(_) => Answer::Open,
@@ -41,7 +55,7 @@ impl Junction {
         hops.is_ok_and(|hops| matches!(&hops[..], [only] if only.node == self.node))
     }
 
-    /// Takes a host that has no certificate, and that this end has dialled, to a master.
+    /// Takes a host that needs a certificate, and that this end has dialled, to a master.
     pub(super) async fn enrol_over(self: &Arc<Self>, socket: Socket) -> anyhow::Result<()> {
         if self.node != MASTER {
             splice(socket, self.open_next(&Knock::Enrol).await?).await;
@@ -116,7 +130,7 @@ impl Upward {
         }
     }
 
-    async fn open(&self, knock: &Knock) -> io::Result<Socket> {
+    pub(super) async fn open(&self, knock: &Knock) -> io::Result<Socket> {
         match self {
             Self::Address { address, proxy, .. } => {
                 Socket::open(address, proxy.as_deref(), knock).await

@@ -4,6 +4,7 @@
 //! something that answers a knock. It is thus no proxy to anything but the fleet's own TLS.
 
 mod borders;
+mod certificates;
 mod forward;
 
 use std::collections::BTreeMap;
@@ -13,15 +14,14 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use anyhow::Context;
 use futures_util::future::{BoxFuture, FutureExt};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Semaphore, oneshot, watch};
 use tokio_rustls::TlsAcceptor;
 
 pub use self::borders::Crossing;
 use crate::knock::{Answer, Knock, MAX_KNOCK_BYTES, WRONG_PORT};
 use crate::socket::{Socket, promptly};
 use crate::{
-    Authority, Border, Bucket, Identity, Link, Listener, Lobby, MASTER, Node, Protocol, Seat,
-    frame, tls,
+    Border, Bucket, Identity, Link, Listener, Lobby, MASTER, Node, Protocol, Seat, frame, tls,
 };
 
 const MAX_HANDSHAKES: usize = 1024;
@@ -52,12 +52,10 @@ pub struct Junction {
     identity: Arc<Identity>,
     node: Node,
     listening: SocketAddr,
-    members: TlsAcceptor,
-    api: OnceLock<TlsAcceptor>,
     handle: Box<dyn Fn(Link, Origin) -> BoxFuture<'static, ()> + Send + Sync>,
     handshakes: Lobby,
     tunnels: Semaphore,
-    upward: Semaphore,
+    upward: Lobby,
     /// Bound for the first border, so that an ordinary host has no UDP port.
     quic: OnceLock<Option<quinn::Endpoint>>,
     state: Mutex<State>,
@@ -68,6 +66,9 @@ pub struct Junction {
 struct State {
     is_relay: bool,
     upward: Option<Upward>,
+    api: Option<TlsAcceptor>,
+    /// Who waits for the parent's next call, to renew over it.
+    renewer: Option<oneshot::Sender<Socket>>,
     /// The newest last.
     borders: Vec<Border>,
     /// For each daemon across a border. Streams keep theirs, and so follow a change of its rate.
@@ -81,30 +82,21 @@ enum Door {
 }
 
 impl Junction {
-    /// Serves `listener`. Only a master lets a peer in without a certificate, to enrol.
+    /// Serves `listener`.
     pub fn open<F: Future<Output = ()> + Send + 'static>(
         listener: Listener,
         identity: Arc<Identity>,
         handle: impl Fn(Link, Origin) -> F + Send + Sync + 'static,
     ) -> anyhow::Result<Arc<Self>> {
         let node = identity.principal().node().context("a user's certificate cannot serve")?;
-        let (chain, own): (&[_], &[_]) = match node {
-            MASTER => (&[&identity.certificate, &identity.ca], &[Protocol::Enrol]),
-            _ => (&[&identity.certificate], &[]),
-        };
-        let protocols = [own, &[Protocol::Payload, Protocol::Control, Protocol::Border]].concat();
-        let verifier = tls::client_verifier(&identity.ca, node == MASTER)?;
-        let config = tls::server(verifier, chain, identity.key.der())?;
         let junction = Arc::new(Self {
-            members: acceptor(config, &protocols),
-            api: OnceLock::new(),
             identity,
             node,
             listening: listener.address(),
             handle: Box::new(move |link, origin| handle(link, origin).boxed()),
             handshakes: Lobby::new(MAX_HANDSHAKES),
             tunnels: Semaphore::new(MAX_TUNNELS),
-            upward: Semaphore::new(MAX_UPWARD),
+            upward: Lobby::new(MAX_UPWARD),
             quic: OnceLock::new(),
             state: Mutex::new(State { is_relay: node == MASTER, ..State::default() }),
             border_came: watch::Sender::new(()),
@@ -113,18 +105,9 @@ impl Junction {
         Ok(junction)
     }
 
-    /// Also serves HTTPS, under these host names and IPs. A client's certificate is optional.
-    pub fn open_api(
-        self: &Arc<Self>,
-        listener: Listener,
-        authority: &Authority,
-        names: &[String],
-    ) -> anyhow::Result<()> {
-        let (ca, (certificate, key)) = (authority.certificate(), authority.issue_api(names)?);
-        let config = tls::server(tls::client_verifier(&ca, true)?, &[&certificate, &ca], key)?;
-        _ = self.api.set(acceptor(config, &[Protocol::Http2, Protocol::Http1]));
+    /// Also serves HTTPS, once [`Self::certify_api`] has been called.
+    pub fn open_api(self: &Arc<Self>, listener: Listener) {
         tokio::spawn(self.clone().listen(listener, Door::Api));
-        Ok(())
     }
 
     pub fn set_relay(&self, is_relay: bool) {
@@ -138,6 +121,10 @@ impl Junction {
         for (node, bucket) in &self.state().buckets {
             bucket.set_rate(rates.get(node).copied().unwrap_or(Bucket::FREE));
         }
+    }
+
+    pub fn upward(&self) -> Option<Upward> {
+        self.state().upward.clone()
     }
 
     pub fn set_upward(&self, upward: Option<Upward>) {
@@ -194,21 +181,27 @@ impl Junction {
         seat.note_spoken();
         let (mut origin, is_master) =
             (Origin { address, is_for_api: door == Door::Api, via: None }, self.node == MASTER);
+        let is_parent = matches!(knock, Some(Knock::Border { is_parent: true }));
+        let renewer = is_parent.then(|| self.state().renewer.take()).flatten();
+        if let Some(renewer) = renewer.filter(|it| !it.is_closed()) {
+            promptly(frame::write(&mut socket, &Answer::Enrolling)).await?;
+            return Ok(renewer.send(socket).ok().and(None));
+        }
         let acceptor = match (&knock, door) {
-            (None, Door::Api) => self.api.get(),
+            (None, Door::Api) => self.state().api.clone(),
             (Some(Knock::Api { via }), _) if is_master => {
                 (origin.is_for_api, origin.via) = (true, *via);
-                self.api.get()
+                self.state().api.clone()
             }
-            (None | Some(Knock::Here | Knock::Border { .. }), Door::Members) => Some(&self.members),
-            (Some(Knock::Enrol), Door::Members) if is_master => Some(&self.members),
+            (None | Some(Knock::Here | Knock::Border { .. }), Door::Members) => self.members(),
+            (Some(Knock::Enrol), Door::Members) if is_master => self.members(),
             (Some(Knock::Tunnel { permit, .. }), Door::Api) if self.is_whole_route(permit) => {
                 origin.is_for_api = false;
-                Some(&self.members)
+                self.members()
             }
             (Some(knock), _) if door == Door::Members || matches!(knock, Knock::Tunnel { .. }) => {
                 drop(seat);
-                return self.forward(socket, knock).await.map(|()| None);
+                return self.forward(socket, address, knock).await.map(|()| None);
             }
             _ => None,
         };
@@ -220,11 +213,14 @@ impl Junction {
             socket.is_tunnel |= !matches!(knock, Some(Knock::Border { .. }));
             promptly(frame::write(&mut socket, &Answer::Open)).await?;
         }
-        let link = seat.hold(promptly(Link::accept(acceptor, socket))).await?;
+        let link = seat.hold(promptly(Link::accept(&acceptor, socket))).await;
+        if is_parent && link.as_ref().is_err_and(tls::is_distrust) {
+            self.identity.doubts.notify_one();
+        }
+        let link = link?;
         if link.protocol() != Some(Protocol::Border) {
             return Ok(Some((link, origin)));
         }
-        let is_parent = matches!(knock, Some(Knock::Border { is_parent: true }));
         self.add_border(link, address, is_parent, yamux::Mode::Server).map(|_| None)
     }
 
@@ -247,9 +243,4 @@ pub(crate) async fn read_knock(socket: &mut Socket) -> io::Result<Option<Knock>>
         [TLS_HANDSHAKE] => Ok(None),
         _ => frame::read(socket, MAX_KNOCK_BYTES).await.map(Some),
     }
-}
-
-fn acceptor(mut config: rustls::ServerConfig, protocols: &[Protocol]) -> TlsAcceptor {
-    config.alpn_protocols = protocols.iter().map(|protocol| protocol.alpn()).collect();
-    Arc::new(config).into()
 }

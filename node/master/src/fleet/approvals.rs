@@ -3,7 +3,7 @@
 use covey_api::{GrantRequest, Pending, Rules, TopologyRequest};
 use covey_job::danger::Guard;
 use covey_job::{Ability, JobId};
-use covey_link::{steady_ms, unix_ms};
+use covey_link::unix_ms;
 use serde_json::{Value, json};
 
 use super::jobs::Job;
@@ -89,11 +89,7 @@ impl Fleet {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         job.record.approval = Some(Approval::By(approver.into()));
         self.staged.push(JOBS.put(id, &job.record));
-        job.transfer.iter_mut().for_each(|transfer| transfer.start_waiting());
-        if job.is_ready() {
-            self.drive(id, |rollout| rollout.handle_ready(steady_ms()));
-        }
-        self.after_commit(move |fleet| fleet.summon_end(id));
+        self.let_go(id);
     }
 
     fn describe_pending(&self, caller: &Caller, id: JobId) -> Result<Option<Pending>, Failure> {

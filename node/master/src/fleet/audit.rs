@@ -73,6 +73,10 @@ impl Fleet {
         }
     }
 
+    pub(super) fn note_denial(&mut self, host: HostId, job: JobId, reason: &str) {
+        self.audit_noise(&format!("host {}", self.host_name(host)), "refusal", Some(job), reason);
+    }
+
     /// A host has been sent, or has done, what only an attack or a grave fault explains.
     pub(super) fn raise_alarm(&mut self, host: HostId, job: Option<JobId>, reason: &str) {
         let actor = format!("host {}", self.host_name(host));

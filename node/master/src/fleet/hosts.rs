@@ -10,7 +10,7 @@ use covey_dispatch::topology::Seat;
 use covey_hosts::{Host, HostSet, ROOT_ZONE, SelectError, Selection, check_name};
 use covey_job::tree::MASTER;
 use covey_job::wire::{Contact, Down, Hello};
-use covey_job::{HostId, JobId, Key, Status};
+use covey_job::{HostId, HostSecret, JobId, Key, Secrets, Status};
 use covey_link::{steady_ms, unix_ms};
 use covey_relay::Member;
 
@@ -168,7 +168,7 @@ impl Fleet {
     }
 
     pub(super) fn handle_hello(&mut self, id: HostId, parent: HostId, key: Key, hello: Hello) {
-        let (name, seat) = match self.check_hello(id, parent, key, &hello) {
+        let (name, seat, secret) = match self.check_hello(id, parent, key, &hello) {
             Ok(checked) => checked,
             Err(words) => return self.tree.turn_away(id, parent, &words),
         };
@@ -178,7 +178,7 @@ impl Fleet {
             return;
         }
         tracing::info!("{name} is online");
-        let Hello { contact, facts, jobs, place, dialled, .. } = hello;
+        let Hello { contact, facts, jobs, place, dialled, edition, .. } = hello;
         let mut member = Member {
             name,
             key,
@@ -187,7 +187,8 @@ impl Fleet {
             rack: None,
             place,
             since_ms: steady_ms(),
-            secret: self.secret_of(id),
+            edition,
+            secrets: Secrets::new(secret),
         };
         member.set_rack(self.hosts[&id].labels.get(RACK).map(String::as_str));
         self.tree.seat(id, member);
@@ -197,18 +198,19 @@ impl Fleet {
         self.tree.send(id, Down::Welcome { zone, now_ms: steady_ms() / 100 * 100 });
         self.handle_facts(id, contact, facts);
         self.brief_host(id);
+        self.prompt_renewal(&[id], self.hosts.len());
         self.note_way_in(parent, dialled);
         self.handle_online(id, &jobs);
     }
 
-    /// Gives the host's name and seat, or else what to tell it.
+    /// Gives the host's name, seat and secret, or else what to tell it.
     fn check_hello(
         &mut self,
         id: HostId,
         parent: HostId,
         key: Key,
         hello: &Hello,
-    ) -> Result<(String, Seat), Vec<Down>> {
+    ) -> Result<(String, Seat, HostSecret), Vec<Down>> {
         let refusal = |reason: String| vec![Down::Refused { reason }];
         // Just after a change it may be a former relay, whose hosts must still hear where to go.
         if parent != MASTER && !self.seat_of(parent).is_relay && self.zones.settle_at.is_none() {
@@ -220,20 +222,22 @@ impl Fleet {
         let stranger =
             || refusal("it is not enrolled here; enrol it again with an empty data folder".into());
         self.hosts.get(&id).filter(|host| host.key == key).ok_or_else(stranger)?;
-        self.check_holder(id, parent, hello)?;
+        let secret = self.check_holder(id, parent, hello)?;
         let host = &self.hosts[&id];
         check_claims(&hello.contact, &hello.facts).map_err(refusal)?;
         let (name, seat) =
             (host.name.clone(), self.zones.topology.seat(&host.name, &ips_of(&hello.contact)));
         if self.may_hang_from(seat, parent) {
-            return Ok((name, seat));
+            return Ok((name, seat, secret));
         }
         // Its parent may have to dial it, and its zone may follow from its addresses.
         if parent == MASTER && !self.tree.is_online(id) {
             self.handle_facts(id, hello.contact.clone(), hello.facts.clone());
         }
         Err(match self.place_for(seat) {
-            Some(place) if place.digest != hello.place => vec![Down::Place(place.clone())],
+            Some(place) if place.digest != hello.place => {
+                vec![secret.vouch_down(&Down::Place(place.clone()))]
+            }
             place => refusal(format!(
                 "it is in the zone {}, and must come through its relays",
                 place.map_or(ROOT_ZONE, |place| &place.zone)

@@ -11,21 +11,20 @@ use covey_link::steady_ms;
 use super::{Caller, Failure, Fleet};
 use crate::store::{HOSTS, REVOKED};
 
+pub(super) const REVOKED_HOST: &str =
+    "it has been revoked; enrol it again with an empty data folder";
 const COPY: &str = "a second machine holds this host's key, and has been refused; enrol it afresh";
 
 impl Fleet {
-    pub(super) fn secret_of(&self, host: HostId) -> HostSecret {
-        HostSecret::derive(&self.secret, host)
-    }
-
     /// The error is what to tell it.
     pub(super) fn check_holder(
         &mut self,
         host: HostId,
         parent: HostId,
         hello: &Hello,
-    ) -> Result<(), Vec<Down>> {
-        let secret = self.secret_of(host);
+    ) -> Result<HostSecret, Vec<Down>> {
+        let secret =
+            self.secret_of(host, hello.edition).ok_or(vec![Down::Renew { within_ms: 0 }])?;
         if !secret.is_its_hello(parent, hello) {
             self.handle_forgery(host, parent);
             return Err(Vec::new());
@@ -43,7 +42,7 @@ impl Fleet {
                 return Err(vec![secret.vouch_down(&Down::StandDown { life: hello.life })]);
             }
         }
-        Ok(())
+        Ok(secret)
     }
 
     /// Any relay on the way may be the one, so it is told of the nearest.
@@ -69,10 +68,7 @@ impl Fleet {
                 &format!("{} was revoked by {}", self.host_name(host), caller.name()),
             );
             self.tree.shun(host);
-            if let Some(parent) = self.tree.roster().parent(host) {
-                self.tree.turn_away(host, parent, &[revoked()]);
-            }
-            self.handle_notices();
+            self.cut_off(host, &[revoked()]);
             let Some(record) = self.hosts.remove(&host) else { continue };
             self.zones.is_stale |= self.seat_of(host).is_relay;
             self.inventory.remove(host);
@@ -82,6 +78,14 @@ impl Fleet {
             self.revoked.insert(host, record.name);
         }
         Ok(Affected { hosts: hosts.len() })
+    }
+
+    /// Ends a host's control link, with these last words.
+    pub(super) fn cut_off(&mut self, host: HostId, words: &[Down]) {
+        if let Some(parent) = self.tree.roster().parent(host) {
+            self.tree.turn_away(host, parent, words);
+        }
+        self.handle_notices();
     }
 
     /// It is asked to stop, but nothing that it says from now on is believed.
@@ -101,5 +105,5 @@ impl Fleet {
 }
 
 pub(super) fn revoked() -> Down {
-    Down::Refused { reason: "it has been revoked; enrol it again with an empty data folder".into() }
+    Down::Refused { reason: REVOKED_HOST.into() }
 }

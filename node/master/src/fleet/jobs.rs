@@ -16,9 +16,12 @@ use tokio::sync::{broadcast, watch};
 
 use super::input::Supplies;
 use super::output::LiveTails;
+use super::seals::Seals;
 use super::transfer::Transfer;
 use super::{Fleet, steady_ms};
-use crate::store::{Approval, JOBS, JobRecord, Plan, RESULTS, RETURNED, UNFINISHED, WAVES, Wave};
+use crate::store::{
+    Approval, JOBS, JobRecord, Plan, RESULTS, RETURNED, SEALS, UNFINISHED, WAVES, WORK, Wave, Work,
+};
 
 /// An agent that has lost its link may wait this long before it tries to connect.
 pub(super) const RECONNECT_MS: u64 = 10_000;
@@ -40,6 +43,7 @@ pub(super) struct Job {
     pub(super) transfer: Option<Transfer>,
     pub(super) tails: Option<LiveTails>,
     pub(super) supplies: Option<Supplies>,
+    pub(super) seals: Option<Seals>,
 }
 
 #[derive(Clone)]
@@ -77,7 +81,15 @@ impl Fleet {
                 .map(|row| row.map(|row| (row.id, row.result.outcome.status)));
             let ended = ended.collect::<anyhow::Result<Vec<_>>>()?;
 
-            let job = self.add_job(record.created_ms, record, &spec.task, plan);
+            let job = self.add_job(record.created_ms, record, &spec, plan);
+            if let Some(seals) = &mut job.seals {
+                state
+                    .rows_of(SEALS, id, HostId(0))
+                    .try_for_each(|row| row.map(|it| seals.add(it)))?;
+            }
+            if !job.is_ready() {
+                job.rollout.await_ready();
+            }
             ended.iter().for_each(|&(host, status)| job.count(host, status));
             job.rollout.restore(now, now + RECONNECT_MS, started, ended);
             job.record.halt.iter().for_each(|halt| job.rollout.handle_halt(now, halt));
@@ -86,11 +98,17 @@ impl Fleet {
         Ok(())
     }
 
-    pub(super) fn start_job(&mut self, record: JobRecord, task: &Task, plan: Plan) {
+    pub(super) fn start_job(&mut self, record: JobRecord, spec: &JobSpec, plan: Plan) {
         let (id, now) = (record.id, steady_ms());
         let online =
             Vec::from_iter(plan.hosts.iter().copied().filter(|&host| self.tree.is_online(host)));
-        self.add_job(now, record, task, plan);
+        let job = self.add_job(now, record, spec, plan);
+        if !job.is_ready() {
+            job.rollout.await_ready();
+        }
+        if let Some(host) = job.transfer.as_ref().and_then(Transfer::end_host) {
+            self.staged.push(WORK.put((host, id), &Work { job: id, result: None, is_pull: false }));
+        }
         self.drive(id, |rollout| rollout.handle_online(now, online));
         self.after_commit(move |fleet| fleet.summon_end(id));
     }
@@ -99,6 +117,16 @@ impl Fleet {
     pub(crate) fn watch(&self, id: JobId) -> Option<Watch> {
         let job = self.jobs.get(&id)?;
         Some(Watch { recorded: job.recorded.subscribe(), news: job.news.subscribe() })
+    }
+
+    /// Call it when something that held the job has come.
+    pub(super) fn let_go(&mut self, id: JobId) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        job.transfer.iter_mut().for_each(|transfer| transfer.start_waiting());
+        if job.is_ready() {
+            self.drive(id, |rollout| rollout.handle_ready(steady_ms()));
+        }
+        self.after_commit(move |fleet| fleet.summon_end(id));
     }
 
     /// Says how many hosts it held back.
@@ -192,6 +220,7 @@ impl Fleet {
             self.watch_end(now, id);
             self.tree.tend_swarm(id);
             self.check_input(now, id);
+            self.check_seals(now, id);
         }
         self.reads.handle_timeout(now);
     }
@@ -200,9 +229,13 @@ impl Fleet {
         &mut self,
         created_ms: UnixMs,
         record: JobRecord,
-        task: &Task,
+        JobSpec { task, sealed, .. }: &JobSpec,
         plan: Plan,
     ) -> &mut Job {
+        // A job from before a restart gives its end the longer wait.
+        let transfer = Transfer::of(task, created_ms < self.started_ms);
+        let end = transfer.as_ref().and_then(Transfer::end_host);
+        let seals = sealed.as_ref().map(|_| Seals::new(plan.hosts.iter().copied().chain(end)));
         let (id, absent) = (record.id, BTreeSet::from_iter(plan.absent));
         let hosts = plan.hosts.into_iter().map(|host| (host, !absent.contains(&host)));
         let mut job = Job {
@@ -213,8 +246,8 @@ impl Fleet {
             recorded: watch::Sender::new(None),
             paused: None,
             news: broadcast::Sender::new((2 * record.hosts as usize).clamp(64, 8192)),
-            // A job from before a restart gives its end the longer wait.
-            transfer: Transfer::of(task, created_ms < self.started_ms),
+            transfer,
+            seals,
             tails: None,
             supplies: None,
             record,
@@ -232,9 +265,6 @@ impl Fleet {
                     Some(LiveTails { tail_bytes: exec.share.tail_bytes, hosts: HashMap::new() });
             }
             Task::Ping | Task::Pull(_) | Task::Unknown => {}
-        }
-        if !job.is_ready() {
-            job.rollout.await_ready();
         }
         self.jobs.entry(id).or_insert(job)
     }
@@ -285,11 +315,14 @@ impl Fleet {
         hosts.retain(|&host| job.rollout.may_grant(host));
         // Hosts that hang from one relay share their grants, and so the messages that carry them.
         hosts.sort_by_cached_key(|&host| self.tree.roster().parent(host));
+        self.send_seals(id, &hosts);
+        let job = &self.jobs[&id];
         let (spec, soonest) = (&job.spec, steady_ms() + DELIVERY_MS);
         let by_ms = |host| job.rollout.start_by(host).map(|by| by.max(soonest));
         for hosts in hosts.chunks(Grant::MAX_HOSTS) {
-            let grant =
-                self.identity.sign(GRANT_PURPOSE, &Grant::new(unix_ms(), self.epoch, spec, hosts));
+            let grant = self
+                .identity
+                .sign(GRANT_PURPOSE, &Grant::new(unix_ms(), self.charter.epoch, spec, hosts));
             for hosts in hosts.chunk_by(|&one, &other| by_ms(one) == by_ms(other)) {
                 let (spec, grant) = (spec.clone(), grant.clone().into());
                 self.tree
@@ -308,8 +341,13 @@ impl Job {
         self.record.approval == Some(Approval::Awaited)
     }
 
-    pub(super) fn is_ready(&self) -> bool {
-        !self.awaits_approval() && !self.transfer.as_ref().is_some_and(Transfer::awaits_shape)
+    /// No host may hear of it yet.
+    pub(super) fn is_held(&self) -> bool {
+        self.awaits_approval() || self.seals.as_ref().is_some_and(Seals::are_awaited)
+    }
+
+    fn is_ready(&self) -> bool {
+        !self.is_held() && !self.transfer.as_ref().is_some_and(Transfer::awaits_shape)
     }
 
     pub(super) fn count(&mut self, host: HostId, status: Status) {
@@ -323,6 +361,12 @@ impl Job {
     fn deadline(&self) -> Option<UnixMs> {
         let source = self.transfer.as_ref().map(|transfer| transfer.check_at);
         let input = self.supplies.as_ref().and_then(Supplies::deadline);
-        self.rollout.poll_timeout().into_iter().chain(source).chain(input).min()
+        self.rollout
+            .poll_timeout()
+            .into_iter()
+            .chain(source)
+            .chain(input)
+            .chain(self.seals.as_ref().and_then(|it| it.due))
+            .min()
     }
 }

@@ -6,16 +6,19 @@
 
 mod approvals;
 mod audit;
+mod certificates;
 mod health;
 mod hosts;
 mod identities;
 mod input;
 mod jobs;
+mod journals;
 mod mailbox;
 mod output;
 mod permit;
 mod plan;
 mod results;
+mod seals;
 mod submit;
 mod tokens;
 mod transfer;
@@ -32,7 +35,7 @@ use covey_hosts::Inventory;
 use covey_job::danger::Guard;
 use covey_job::wire::Up;
 use covey_job::{HostId, JobId, UnixMs};
-use covey_link::{Authority, Identity, steady_ms};
+use covey_link::{Identity, steady_ms, unix_ms};
 use covey_relay::{LinkEvent, Notice, Tree};
 use futures_util::future::{Fuse, FusedFuture, FutureExt};
 use tokio::sync::{mpsc, watch};
@@ -46,6 +49,7 @@ pub(crate) use self::output::Answers;
 use self::output::Reads;
 pub(crate) use self::users::{Caller, Directory};
 pub(crate) use self::zones::Zones;
+use crate::certifier::Certifier;
 use crate::files::Files;
 use crate::raft::Replica;
 use crate::store::{
@@ -64,12 +68,12 @@ pub(crate) struct Fleet {
     files: Files,
     prune_at: UnixMs,
     identity: Arc<Identity>,
-    authority: Authority,
-    epoch: u64,
-    secret: [u8; 32],
+    certifier: Certifier,
+    charter: Charter,
     tree: Tree,
     zones: Zones,
     echoes: Echoes,
+    journal_requests: journals::Requests,
     inventory: Inventory,
     hosts: BTreeMap<HostId, HostRecord>,
     revoked: BTreeMap<HostId, String>,
@@ -100,8 +104,8 @@ impl Fleet {
         state: State,
         tails: Tails,
         files: Files,
-        identity: Arc<Identity>,
-        charter: &Charter,
+        certifier: Certifier,
+        charter: Charter,
         zones: Zones,
         calls: mpsc::Receiver<Call>,
     ) -> anyhow::Result<Self> {
@@ -112,14 +116,14 @@ impl Fleet {
             prune_at: 0,
             offline_since: HashMap::new(),
             started_ms: steady_ms(),
-            reads: Reads::default(),
-            tree: Tree::new(identity.clone()),
+            reads: Reads::new(),
+            tree: Tree::new(certifier.identity.clone()),
             zones,
             echoes: Echoes::new(),
-            identity,
-            authority: charter.authority.clone(),
-            epoch: charter.epoch,
-            secret: *charter.secret,
+            journal_requests: HashMap::new(),
+            identity: certifier.identity.clone(),
+            certifier,
+            charter,
             revoked: BTreeMap::new(),
             holders: HashMap::new(),
             inventory: Inventory::default(),
@@ -162,9 +166,8 @@ impl Fleet {
                 commit.set(commit_then(&replica, changes, then).fuse());
             }
             let has_room = self.staged.len() + self.after_commit.len() < MAX_STAGED;
-            let wait = self
-                .next_deadline()
-                .map(|due| Duration::from_millis(due.saturating_sub(steady_ms())));
+            let due = self.next_deadline().unwrap_or(UnixMs::MAX).min(self.own_renewal_due());
+            let wait = Duration::from_millis(due.saturating_sub(steady_ms()));
             tokio::select! {
                 committed = &mut commit => match committed {
                     Ok(then) => then.into_iter().for_each(|call| call(&mut self)),
@@ -177,13 +180,16 @@ impl Fleet {
                         self.handle_notices();
                     }
                 }
-                () = tokio::time::sleep(wait.unwrap_or_default()), if wait.is_some() => {}
+                () = tokio::time::sleep(wait) => {}
             }
         }
     }
 
     fn finish_turn(&mut self) {
         self.handle_deadlines();
+        if self.certifier.renew_ms <= unix_ms() {
+            self.renew_own();
+        }
         self.tend_zones();
         self.handle_notices();
         // Sending may end a link, and that may cause more to be sent.
@@ -220,11 +226,15 @@ impl Fleet {
             }
             Up::End { job, news } => self.hear_host(job, host, news),
             Up::Output { job, piece } => self.handle_output(job, host, piece),
-            Up::Chunk { id, chunk } => self.reads.handle_chunk(host, id, chunk),
+            Up::Chunk { id, chunk, .. } => self.reads.handle_chunk(host, id, chunk),
             Up::Want { job, want } => self.handle_want(job, host, want),
             Up::Result { job, outcome } => self.handle_result(job, host, outcome),
             Up::Alarm { job, reason } => {
                 self.raise_alarm(host, Some(job).filter(|it| it.0 != 0), &reason)
+            }
+            Up::Renewed { edition } => self.handle_renewed(host, edition),
+            Up::Journal { id, extract, signature } => {
+                self.handle_journal(host, id, (extract, signature))
             }
             Up::Echo { id, has_quic } => self.handle_echo(host, id, has_quic),
             _ => {}

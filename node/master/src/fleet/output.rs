@@ -24,13 +24,17 @@ pub(super) struct LiveTails {
 }
 
 /// The reads that hosts have yet to answer, oldest first.
-#[derive(Default)]
 pub(super) struct Reads {
     last_id: u64,
     pending: BTreeMap<u64, (UnixMs, Ask, Answers)>,
 }
 
 impl Reads {
+    /// Ids start at random, so that a chunk which a relay has kept answers no later master's read.
+    pub(super) fn new() -> Self {
+        Self { last_id: super::random_u64() >> 1, pending: BTreeMap::new() }
+    }
+
     pub(super) fn deadline(&self) -> Option<UnixMs> {
         self.pending.first_key_value().map(|(_, &(due, ..))| due)
     }

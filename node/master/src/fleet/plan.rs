@@ -141,9 +141,14 @@ fn exec(files: &Files, request: &JobRequest, at_once: u32) -> Result<Exec, Strin
     if request.cpus.is_some_and(|cpus| !(0.01..=MAX_CPUS).contains(&cpus)) {
         return Err("the limit on CPUs must be from 0.01 to a million".into());
     }
+    let sealed = request.sealed.clone().unwrap_or_default();
+    sealed.check()?;
+    if let Some(name) = sealed.secrets.iter().find(|&name| request.env.contains_key(name)) {
+        return Err(format!("{name} is given both as a variable and as a secret"));
+    }
     if let Some(name) = ["COVEY_HOST", "COVEY_IP", "COVEY_ZONE", "COVEY_JOB"]
         .into_iter()
-        .find(|&name| request.env.contains_key(name))
+        .find(|&name| request.env.contains_key(name) || sealed.secrets.contains(name))
     {
         return Err(format!("{name} is set by Covey, and cannot be given"));
     }

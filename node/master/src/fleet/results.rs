@@ -6,7 +6,7 @@ use covey_job::wire::{Down, ToEnd};
 use covey_job::{HostId, HostResult, JobId, Outcome, Status};
 
 use super::{Fleet, steady_ms};
-use crate::store::{JOBS, LOST, Lost, RESULTS, ResultRecord, UNFINISHED};
+use crate::store::{JOBS, LOST, Lost, RESULTS, ResultRecord, SEALS, UNFINISHED, WORK, Work};
 
 impl Fleet {
     pub(super) fn handle_result(&mut self, job: JobId, host: HostId, outcome: Outcome) {
@@ -45,23 +45,23 @@ impl Fleet {
             *error = format!("{error}; {hop}");
         }
         if outcome.status == Status::Denied {
-            let actor = format!("host {}", self.host_name(host));
-            self.audit_noise(
-                &actor,
-                "refusal",
-                Some(id),
-                outcome.error.as_deref().unwrap_or_default(),
-            );
+            self.note_denial(host, id, outcome.error.as_deref().unwrap_or_default());
         }
         let (status, result) = (outcome.status, self.result_of(host, outcome, took_ms));
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        self.staged.push(RESULTS.put((id, job.counts.total()), &ResultRecord { id: host, result }));
+        let (number, is_pull) = (job.counts.total(), job.record.kind == JobKind::Pull);
+        self.staged.push(RESULTS.put((id, number), &ResultRecord { id: host, result }));
+        if job.record.kind != JobKind::Ping {
+            self.staged
+                .push(WORK.put((host, id), &Work { job: id, result: Some(number), is_pull }));
+        }
         job.count(host, status);
-        let is_pull = job.transfer.as_ref().is_some_and(|transfer| transfer.is_pull);
         let over = job.counts.total() == job.record.hosts;
         if over {
             job.record.summary = Some(job.counts);
             self.staged.extend([JOBS.put(id, &job.record), UNFINISHED.delete(id)]);
+            let batches = job.seals.iter().flat_map(|seals| seals.batches());
+            self.staged.extend(batches.map(|first| SEALS.delete((id, first))));
             tracing::info!(job = %id, "ended: {}", job.counts);
         }
         match status {

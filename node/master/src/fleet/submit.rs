@@ -4,7 +4,7 @@ use covey_api::{JobKind, JobRequest, Submitted};
 use covey_dispatch::Patience;
 use covey_hosts::{Selection, natural_key};
 use covey_job::wire::InputEnd;
-use covey_job::{HostId, JobId, JobSpec, Program, Task, is_user_name};
+use covey_job::{HostId, JobId, JobSpec, Program, Sealed, Task, is_user_name};
 use covey_link::{frame, unix_ms};
 
 use super::hosts::Viewer;
@@ -137,7 +137,7 @@ impl Fleet {
             REQUESTS.put(id, &request),
         ]);
         self.last_job = Some(id);
-        self.start_job(record, &spec.task, plan);
+        self.start_job(record, &spec, plan);
         Ok(answer)
     }
 
@@ -200,6 +200,10 @@ fn for_audit(
     let mut parts = vec![format!("on {} hosts ({selection})", answer.hosts)];
     parts.extend(spec.run_as.iter().map(|user| format!("as {user}")));
     parts.extend(request.allow_dangerous.then(|| "with --allow-dangerous".into()));
+    for Sealed { password, secrets } in spec.sealed.iter() {
+        parts.extend(password.then(|| "with a password".into()));
+        parts.extend(secrets.iter().map(|name| format!("with the secret {name}")));
+    }
     parts.extend(answer.warnings.iter().cloned());
     if let Task::Exec(covey_job::Exec { program: Program::Script(script, _), .. }) = &spec.task {
         parts.push(format!("script {}", blake3::Hash::from(*script.blake3)));
@@ -244,6 +248,7 @@ fn specify(
         run_as: request.run_as.clone(),
         limit_ms,
         lost_after_ms: patience.lost_after_ms,
+        sealed: request.sealed.clone().filter(|it| *it != Sealed::default()),
         task,
     };
     Ok((spec, patience))

@@ -2,9 +2,8 @@
 
 use covey_api::{Token, TokenRequest};
 use covey_hosts::{HostSet, check_name};
-use covey_job::wire::{EnrolReply, EnrolRequest};
-use covey_job::{HostId, HostSecret};
-use covey_link::{JoinToken, Principal, PublicKey, unix_ms};
+use covey_job::{HostId, Key};
+use covey_link::{JoinToken, unix_ms};
 
 use super::hosts::check_labels;
 use super::{Caller, Failure, Fleet, timestamp, to_ms};
@@ -55,7 +54,7 @@ impl Fleet {
         );
         let stale = self.tokens.extract_if(|_, token| token.expires_ms + KEEP_EXPIRED_MS < now);
         self.staged.extend(stale.map(|(hash, _)| TOKENS.delete(hash)));
-        let token = JoinToken::generate(&self.authority.certificate());
+        let token = JoinToken::generate(&self.charter.authority.certificate());
         let hash = blake3::hash(token.secret());
         let TokenRequest { names, mut labels, .. } = request;
         labels.retain(|_, value| !value.is_empty());
@@ -71,25 +70,23 @@ impl Fleet {
         Ok(Token { token: token.to_string(), uses, expires: timestamp(expires_ms) })
     }
 
-    /// The caller has seen proof that it holds its key.
-    pub(crate) fn enrol(&mut self, request: &EnrolRequest) -> Result<EnrolReply, Failure> {
+    pub(super) fn enrol(
+        &mut self,
+        secret: &[u8],
+        name: String,
+        key: Key,
+        sealing_key: Key,
+    ) -> Result<HostId, Failure> {
         let refuse = |reason: String| Err(Failure::Forbidden(reason));
-        let hash = blake3::hash(&request.secret);
+        let hash = blake3::hash(secret);
         let Some(token) = self.tokens.get_mut(&hash) else {
             return refuse("the token is not one that this master knows".into());
         };
-        check_name("host name", &request.name).map_err(Failure::Invalid)?;
-        let issue = |id: HostId, name: &str| {
-            let certificate =
-                self.authority.issue(Principal::Host(id.0), name, PublicKey(*request.key))?;
-            let (certificate, secret) =
-                (certificate.der().to_vec().into(), HostSecret::derive(&self.secret, id));
-            Ok(EnrolReply::Enrolled { name: name.into(), certificate, secret })
-        };
-        let holder = self.inventory.named(&request.name).map(|id| &self.hosts[&id]);
+        check_name("host name", &name).map_err(Failure::Invalid)?;
+        let holder = self.inventory.named(&name).map(|id| &self.hosts[&id]);
         // The same host again, which never got the first reply.
-        if let Some(holder) = holder.filter(|holder| holder.key == request.key) {
-            return issue(holder.id, &holder.name);
+        if let Some(holder) = holder.filter(|holder| holder.key == key) {
+            return Ok(holder.id);
         }
         if token.expires_ms < unix_ms() {
             return refuse(format!(
@@ -101,7 +98,7 @@ impl Fleet {
             return refuse("the token is spent: it has no uses left; create another".into());
         }
         let allows = |names: &str| {
-            names.parse::<HostSet>().is_ok_and(|set| set.allows_name(&request.name) == Some(true))
+            names.parse::<HostSet>().is_ok_and(|set| set.allows_name(&name) == Some(true))
         };
         if let Some(names) = token.names.as_ref().filter(|names| !allows(names)) {
             return refuse(format!("the token is only for {names}"));
@@ -115,18 +112,20 @@ impl Fleet {
 
         let last = self.hosts.keys().next_back().max(self.revoked.keys().next_back());
         let id = HostId(last.map_or(1, |last| last.0 + 1));
-        let enrolled = issue(id, &request.name)?;
         token.uses_left -= 1;
         self.staged.push(TOKENS.put(hash, token));
         let labels = token.labels.clone();
+        tracing::info!("enrolled {name}");
+        self.audit(&format!("host {name}"), "enrol", None, format!("as host {id}"));
         self.save_host(HostRecord {
             id,
-            name: request.name.clone(),
-            key: request.key,
+            name,
+            key,
+            sealing_key,
+            certified_ms: 0,
             labels,
             contact: None,
         });
-        self.audit(&format!("host {}", request.name), "enrol", None, format!("as host {id}"));
-        Ok(enrolled)
+        Ok(id)
     }
 }

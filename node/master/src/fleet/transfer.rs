@@ -16,7 +16,7 @@ use tokio::sync::mpsc;
 
 use super::jobs::{Job, News};
 use super::{Caller, Failure, Fleet, steady_ms};
-use crate::store::{Approval, Plan, UNFINISHED};
+use crate::store::{Plan, UNFINISHED};
 
 const END_CHECK_MS: u64 = 500;
 /// A client this far behind is cut off, and hears it all again when it attaches.
@@ -74,7 +74,7 @@ impl Transfer {
         self.end.host
     }
 
-    /// The job has been approved, so its end is due from now.
+    /// The job has been let go, so its end is due from now.
     pub(super) fn start_waiting(&mut self) {
         self.seen = steady_ms();
     }
@@ -117,7 +117,7 @@ impl Fleet {
 
     pub(super) fn hear_host(&mut self, id: JobId, host: HostId, news: FromEnd) {
         // Its word that it is ready would otherwise start a job that has not been approved.
-        let is_asked = self.jobs.get(&id).is_some_and(|job| !job.awaits_approval());
+        let is_asked = self.jobs.get(&id).is_some_and(|job| !job.is_held());
         if is_asked && self.transfer(id).is_some_and(|transfer| transfer.has_end_at(host)) {
             self.hear_end(id, news);
         }
@@ -125,13 +125,15 @@ impl Fleet {
 
     /// Grants the job to the host that is its end, if it has one and that is online.
     pub(super) fn summon_end(&mut self, id: JobId) {
-        let job = self.jobs.get(&id).filter(|job| !job.awaits_approval());
+        let job = self.jobs.get(&id).filter(|job| !job.is_held());
         let Some(Job { transfer: Some(transfer), spec, .. }) = job else { return };
         if let Some(host) = transfer.end.host.filter(|&host| self.tree.is_online(host)) {
             let grant = self
                 .identity
-                .sign(GRANT_PURPOSE, &Grant::new(unix_ms(), self.epoch, spec, &[host]));
-            self.tree.send(host, Down::Serve { job: id, spec: spec.clone(), grant: grant.into() });
+                .sign(GRANT_PURPOSE, &Grant::new(unix_ms(), self.charter.epoch, spec, &[host]));
+            let serve = Down::Serve { job: id, spec: spec.clone(), grant: grant.into() };
+            self.send_seals(id, &[host]);
+            self.tree.send(host, serve);
             self.brief_end(id);
         }
     }
@@ -220,6 +222,7 @@ impl Fleet {
     }
 
     pub(super) fn watch_end(&mut self, now: UnixMs, id: JobId) {
+        let is_unasked = self.jobs.get(&id).is_some_and(Job::is_held);
         let Some(Job { transfer: Some(transfer), record, .. }) = self.jobs.get_mut(&id) else {
             return;
         };
@@ -229,7 +232,6 @@ impl Fleet {
         let never_came = host.is_some() && !transfer.met;
         let limit_ms =
             if never_came { record.patience.wait_ms } else { record.patience.lost_after_ms };
-        let is_unasked = record.approval == Some(Approval::Awaited);
         if host.map_or(transfer.has_client(), |host| is_unasked || self.tree.is_online(host)) {
             transfer.seen = now;
         } else if now > transfer.seen + limit_ms {
@@ -274,7 +276,12 @@ impl Fleet {
                 self.tree.hear_feeder(id, None, news);
                 None
             }
-            FromEnd::Failed { error } => Some(plain_text(&error)),
+            FromEnd::Failed { error, is_denial } => {
+                if let Some(host) = at.filter(|_| is_denial) {
+                    self.note_denial(host, id, &error);
+                }
+                Some(plain_text(&error))
+            }
             FromEnd::Collected { host, mut outcome } if is_pull => {
                 // The result is under the source's name, but this fault is on the sink's disk.
                 if let Some(error) =

@@ -7,7 +7,7 @@ use covey_api::{Bearer, BearerRequest, GrantRequest, NewUser, UserInfo};
 use covey_dispatch::{Halt, Scope};
 use covey_hosts::check_name;
 use covey_job::{Ability, HostId, Key, Right, Status};
-use covey_link::{Principal, PublicKey, unix_ms};
+use covey_link::{Authority, Principal, PublicKey, unix_ms};
 use data_encoding::{BASE64URL_NOPAD, HEXLOWER_PERMISSIVE};
 use tokio::sync::watch;
 
@@ -38,6 +38,19 @@ pub(crate) struct Caller {
     pub(crate) key: Option<PublicKey>,
     /// The agent that it says it has come in by. Routes for its transfers start there.
     pub(crate) via: Option<HostId>,
+}
+
+impl Directory {
+    /// A user who may come in: with this key, or else with a bearer token.
+    pub(crate) fn find(&self, id: u32, key: Option<PublicKey>) -> Result<Arc<UserRecord>, Failure> {
+        let holds = |user: &&Arc<UserRecord>| key.is_none_or(|key| user.key == Some(key.0.into()));
+        match self.users.get(&id).filter(holds) {
+            None => Err("this profile has been replaced by a newer one".into()),
+            Some(user) if user.revoked => Err(format!("the user {} has been revoked", user.name)),
+            Some(user) => Ok(user.clone()),
+        }
+        .map_err(Failure::Stranger)
+    }
 }
 
 impl UserRecord {
@@ -113,12 +126,13 @@ impl Fleet {
         }
         let key = key.map(|hex| read_key(&hex)).transpose()?;
         let id = self.directory.borrow().users.last_key_value().map_or(1, |(last, _)| last + 1);
-        let certificate =
-            key.map(|key| self.authority.issue(Principal::User(id), &name, key)).transpose()?;
+        let issue =
+            |key| self.charter.authority.issue(Principal::User(id), &name, key, Authority::LONG);
+        let certificate = key.map(issue).transpose()?.map(|it| it.certificate().into());
         self.audit(caller.name(), "user", None, format!("added {name}"));
         let user =
             UserRecord { id, name, key: key.map(|key| Key::new(key.0)), ..UserRecord::default() };
-        Ok(UserInfo { certificate: certificate.map(|it| it.to_pem()), ..self.save_user(user) })
+        Ok(UserInfo { certificate, ..self.save_user(user) })
     }
 
     pub(crate) fn grant(

@@ -30,7 +30,7 @@ pub(crate) struct Zones {
     pub(super) record: TopologyRecord,
     /// Where hosts are told to find the master.
     join: String,
-    junction: Arc<Junction>,
+    pub(super) junction: Arc<Junction>,
     calls: Calls,
     pub(super) bridges: Bridges,
     places: BTreeMap<Seat, Place>,
@@ -189,7 +189,8 @@ impl Fleet {
     }
 
     fn work_out_place(&self, seat: Seat) -> Place {
-        let (topology, edition) = (&self.zones.topology, (self.epoch, self.zones.record.version));
+        let (topology, edition) =
+            (&self.zones.topology, (self.charter.epoch, self.zones.record.version));
         let (zone, above) = (&topology.zones()[seat.zone], topology.above(seat));
         let relays = above.map_or(&[][..], |above| &topology.zones()[above].relays);
         let upstream = |relay: &Relay| {
@@ -232,7 +233,7 @@ impl Fleet {
             return;
         }
         let appointment =
-            Appointment { relay: host, edition: (self.epoch, self.zones.record.version) };
+            Appointment { relay: host, edition: (self.charter.epoch, self.zones.record.version) };
         let duty = Duty {
             appointment: self.identity.sign(APPOINTMENT_PURPOSE, &appointment).into(),
             has_siblings: seat.zone == 0 || self.zones.topology.zones()[seat.zone].relays.len() > 1,

@@ -1,11 +1,11 @@
-//! Routes for users, rules, approvals and the audit log.
+//! Routes for users, rules, approvals, the CA and the audit log.
 
 use axum::extract::{Path, Query};
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use covey_api::{
-    AuditHead, AuditRecord, Bearer, BearerRequest, GrantRequest, NewUser, Page, Pending, Rules,
-    UserInfo,
+    AuditHead, AuditRecord, Bearer, BearerRequest, CaState, GrantRequest, NewUser, Page, Pending,
+    RetireRequest, Rules, UserInfo,
 };
 use covey_job::{Ability, JobId};
 use serde::Deserialize;
@@ -86,6 +86,22 @@ pub(super) async fn approve(
     Path(id): Path<JobId>,
 ) -> Answer<Pending> {
     context.mailbox.write(move |fleet| fleet.approve(&caller, id)).await.map(Json)
+}
+
+pub(super) async fn ca(context: Shared) -> Answer<CaState> {
+    context.mailbox.read(|fleet| Ok(fleet.describe_ca())).await.map(Json)
+}
+
+pub(super) async fn rotate_ca(context: Shared, Extension(caller): Who) -> Answer<CaState> {
+    context.mailbox.write(move |fleet| fleet.rotate_ca(&caller)).await.map(Json)
+}
+
+pub(super) async fn retire_ca(
+    context: Shared,
+    Extension(caller): Who,
+    Json(request): Json<RetireRequest>,
+) -> Answer<CaState> {
+    context.mailbox.write(move |fleet| fleet.retire_ca(&caller, request)).await.map(Json)
 }
 
 #[derive(Deserialize)]

@@ -7,14 +7,16 @@ use axum::extract::{Path, Query};
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use covey_api::EventsRequest;
+use covey_api::{EventsRequest, ReconcileRequest};
 use covey_job::JobId;
-use futures_util::{StreamExt, stream};
+use futures_util::{Stream, StreamExt, stream};
+use serde::Serialize;
 
 use super::encode::append_line;
 use super::follower::Follower;
 use super::{Shared, Who};
 use crate::fleet::{Caller, Failure};
+use crate::reconcile::{HOSTS_AT_ONCE, Reconciler};
 
 const JSON_LINES: &str = "application/x-ndjson";
 
@@ -49,10 +51,25 @@ pub(super) async fn orders(
     Path(id): Path<JobId>,
 ) -> Result<Response, Failure> {
     let mut orders = context.mailbox.read(move |fleet| fleet.attach_client(id, &caller)).await?;
-    let body = stream::poll_fn(move |task| orders.poll_recv(task)).map(|order| {
+    Ok(json_lines(stream::poll_fn(move |task| orders.poll_recv(task))))
+}
+
+/// A line for each host.
+pub(super) async fn reconcile(
+    context: Shared,
+    Json(request): Json<ReconcileRequest>,
+) -> Result<Response, Failure> {
+    let hosts = context.mailbox.read(|fleet| fleet.hosts_to_reconcile(request.hosts)).await?;
+    let reconciler = Reconciler { mailbox: context.mailbox.clone(), state: context.state.clone() };
+    let checks = stream::iter(hosts).map(move |host| reconciler.clone().check(host));
+    Ok(json_lines(checks.buffered(HOSTS_AT_ONCE)))
+}
+
+fn json_lines(values: impl Stream<Item: Serialize> + Send + 'static) -> Response {
+    let body = values.map(|value| {
         let mut line = Vec::new();
-        append_line(&mut line, &order);
+        append_line(&mut line, &value);
         Ok::<_, Infallible>(line)
     });
-    Ok(([(CONTENT_TYPE, JSON_LINES)], Body::from_stream(body)).into_response())
+    ([(CONTENT_TYPE, JSON_LINES)], Body::from_stream(body)).into_response()
 }

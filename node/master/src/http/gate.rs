@@ -110,14 +110,7 @@ fn identify(
             return Err(stranger("this route needs a profile's certificate, or a bearer token"));
         }
     };
-    let user = directory
-        .users
-        .get(&id)
-        .filter(|user| key.is_none_or(|key| user.key == Some(key.0.into())));
-    match user.cloned().ok_or_else(|| stranger("this profile has been replaced by a newer one"))? {
-        user if user.revoked => Err(stranger(&format!("the user {} has been revoked", user.name))),
-        user => Ok((Caller { user, key, via: connection.via }, until)),
-    }
+    Ok((Caller { user: directory.find(id, key)?, key, via: connection.via }, until))
 }
 
 async fn admit(

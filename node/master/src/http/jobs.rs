@@ -22,15 +22,22 @@ pub(super) async fn submit(
     context: Shared,
     Extension(caller): Extension<Caller>,
     headers: HeaderMap,
-    Json(request): Json<JobRequest>,
+    Json(mut request): Json<JobRequest>,
 ) -> Result<(StatusCode, Json<Submitted>), Failure> {
     let key = headers.get("idempotency-key").map(|key| key.as_bytes().to_vec());
     // Scripts send an empty key by way of an unset variable, and must not all share one job.
     if key.as_ref().is_some_and(Vec::is_empty) {
         return Err(Failure::Invalid("the idempotency key is empty".into()));
     }
-    let answer =
-        context.mailbox.write(move |fleet| fleet.submit(&caller, &request, key.as_deref())).await?;
+    let (confided, submitter) =
+        (request.take_confided().map_err(Failure::Invalid)?, caller.clone());
+    let answer = context
+        .mailbox
+        .write(move |fleet| fleet.submit(&submitter, &request, key.as_deref()))
+        .await?;
+    if let Some((id, confided)) = answer.id.zip(confided) {
+        super::seals::seal_for(&context.mailbox, &caller, id, &confided).await?;
+    }
     Ok((if answer.id.is_some() { StatusCode::CREATED } else { StatusCode::OK }, Json(answer)))
 }
 

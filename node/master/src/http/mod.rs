@@ -8,6 +8,7 @@ mod gate;
 mod hosts;
 mod jobs;
 mod routes;
+mod seals;
 mod topology;
 mod uploads;
 

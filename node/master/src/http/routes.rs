@@ -8,7 +8,7 @@ use axum::routing::{MethodFilter, MethodRouter, on};
 use covey_job::Ability::{Admin, Audit, Exec};
 
 use super::gate::Needs::{self, Right, TheJob, User};
-use super::{Context, access, events, hosts, jobs, topology, uploads};
+use super::{Context, access, events, hosts, jobs, seals, topology, uploads};
 
 pub(super) struct Route {
     pub(super) method: Method,
@@ -39,6 +39,8 @@ pub(super) fn all() -> Vec<Route> {
         route(get, "/v1/jobs/{id}/events", TheJob, events::get),
         route(post, "/v1/jobs/{id}/events", TheJob, events::post),
         route(post, "/v1/jobs/{id}/input", TheJob, uploads::input),
+        route(get, "/v1/jobs/{id}/seals", TheJob, seals::recipients),
+        route(post, "/v1/jobs/{id}/seals", TheJob, seals::deliver),
         route(post, "/v1/jobs/{id}/continue", TheJob, jobs::go_on),
         route(post, "/v1/jobs/{id}/cancel", TheJob, jobs::cancel),
         route(post, "/v1/jobs/{id}/hold", TheJob, jobs::hold),
@@ -54,8 +56,12 @@ pub(super) fn all() -> Vec<Route> {
         route(post, "/v1/users/{name}/tokens", User, access::create_bearer),
         route(get, "/v1/rules", User, access::rules),
         route(post, "/v1/rules", Right(Admin), access::set_rules),
+        route(get, "/v1/ca", Right(Admin), access::ca),
+        route(post, "/v1/ca/rotate", Right(Admin), access::rotate_ca),
+        route(post, "/v1/ca/retire", Right(Admin), access::retire_ca),
         route(get, "/v1/audit", Right(Audit), access::audit),
         route(get, "/v1/audit/head", Right(Audit), access::audit_head),
+        route(post, "/v1/audit/reconcile", Right(Audit), events::reconcile),
     ]
 }
 

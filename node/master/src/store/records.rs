@@ -40,6 +40,12 @@ pub(crate) const WAVES: Table<(JobId, HostId), Wave> = Table::new(b'w');
 pub(crate) const RESULTS: Table<(JobId, u32), ResultRecord> = Table::new(b'r');
 /// A row for each lost host, filled in if its result comes after all.
 pub(crate) const LOST: Table<(JobId, HostId), Lost> = Table::new(b'l');
+/// A job's sealed secrets, by the first host of each batch. They go when it ends.
+pub(crate) const SEALS: Table<(JobId, HostId), SealRecord> = Table::new(b's');
+/// Each host's part in each job but pings, to compare with its journal.
+pub(crate) const WORK: Table<(HostId, JobId), Work> = Table::new(b'W');
+/// The mismatches that the audit log has.
+pub(crate) const MISMATCHES: Table<(HostId, JobId), ()> = Table::new(b'M');
 pub(crate) const USERS: Table<u32, UserRecord> = Table::new(b'U');
 /// By the hash of the token, which itself is kept nowhere.
 pub(crate) const BEARERS: Table<Hash, BearerRecord> = Table::new(b'B');
@@ -57,6 +63,10 @@ pub(crate) struct Charter {
     pub(crate) epoch: u64,
     /// Each host's own is derived from it.
     pub(crate) secret: ByteArray<32>,
+    /// The one that went with the old CA, until that is retired.
+    pub(crate) earlier_secret: Option<ByteArray<32>>,
+    /// When the CA was last replaced.
+    pub(crate) rotated_ms: UnixMs,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -71,6 +81,9 @@ pub(crate) struct HostRecord {
     pub(crate) id: HostId,
     pub(crate) name: String,
     pub(crate) key: Key,
+    pub(crate) sealing_key: ByteArray<32>,
+    /// When its newest certificate expires.
+    pub(crate) certified_ms: UnixMs,
     pub(crate) labels: BTreeMap<String, String>,
     /// Absent until it first connects.
     pub(crate) contact: Option<Contact>,
@@ -185,4 +198,19 @@ pub(crate) struct Lost {
     pub(crate) host: HostId,
     pub(crate) started_ms: UnixMs,
     pub(crate) late: Option<HostResult>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SealRecord {
+    pub(crate) body: ByteBuf,
+    pub(crate) seals: Vec<(HostId, ByteBuf)>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Work {
+    pub(crate) job: JobId,
+    /// Its number among the job's results. A transfer's end has none.
+    pub(crate) result: Option<u32>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_pull: bool,
 }

@@ -77,7 +77,10 @@ impl Sender {
         let ((sender, takers), tell) = (mpsc::channel(256), Arc::new(tell));
         let (on_loss, on_failure) = (tell.clone(), tell.clone());
         let fail = move |error| {
-            on_failure(FromEnd::Failed { error: failed(error).error.unwrap_or_default() })
+            on_failure(FromEnd::Failed {
+                error: failed(error).error.unwrap_or_default(),
+                is_denial: false,
+            })
         };
         let run = move || {
             let source = open(&*tell)?;

@@ -1,0 +1,278 @@
+//! All that a job must pass before this host takes part: its grant, the journal, the policy, its seal
+//! and a password.
+
+use anyhow::{Context, ensure};
+use covey_job::wire::{Down, Up};
+use covey_job::{
+    CheckedJob, Confided, GRANT_PURPOSE, Grant, HostId, JobId, Outcome, Status, Task, binding_of,
+};
+use covey_link::{Identity, frame, steady_ms};
+use serde_bytes::ByteBuf;
+
+use super::Tasks;
+use crate::journal::Stage;
+use crate::os;
+use crate::supervisors::News;
+
+/// No one vouches for the id of a refused job. Many from far ahead would push the journal's horizon
+/// past every true one.
+const MAX_AHEAD_MS: u64 = 600_000;
+const MAX_HELD_ORDERS: usize = 4096;
+
+/// A host may play both in one job.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Part {
+    Target,
+    /// A transfer's source or sink.
+    End,
+}
+
+/// A job's seal and its sealed body, which come just before its grant.
+#[derive(Default)]
+pub(super) struct Parcel {
+    pub(super) seal: Option<(JobId, ByteBuf)>,
+    pub(super) body: Option<(JobId, ByteBuf)>,
+}
+
+/// A job whose password is being checked.
+pub(super) struct Applicant {
+    job: CheckedJob,
+    confided: Confided,
+    /// What the master has said since, taking it to have started.
+    orders: Vec<Down>,
+}
+
+impl Tasks {
+    /// Gives the result, if there is one that needs no record.
+    pub(super) fn start(
+        &mut self,
+        id: JobId,
+        spec: &[u8],
+        grant: &[u8],
+        by_ms: Option<u64>,
+    ) -> Option<Outcome> {
+        match self.journal.stage(id) {
+            // It is running, or its result is on its way.
+            Some(Stage::Receiving | Stage::Running(_) | Stage::Ended(_)) => return None,
+            Some(Stage::Recorded(_)) => {
+                self.raise_alarm(id, "refused a job that this host has already run".into());
+                return Some(Outcome::not_ok(Status::Lost, "this host has already run the job"));
+            }
+            Some(Stage::Repeatable) | None => {}
+        }
+        // The last supervisor of a command that never began may still be being let go.
+        if self.pulled.contains_key(&id)
+            || self.commands.contains_key(&id)
+            || self.applicants.contains_key(&(id, Part::Target))
+        {
+            return None;
+        }
+        let (status, error) = match self.check(id, spec, grant) {
+            Err(error) => (Status::Denied, format!("{error:#}")),
+            Ok(None) => return None,
+            Ok(Some((job, _))) if job.task == Task::Ping => return Some(Outcome::ok()),
+            Ok(Some((job, _))) if let Err(denial) = self.check_user(&job.run_as) => {
+                (Status::Denied, denial.to_string())
+            }
+            Ok(_) if self.journal.is_forgotten(id) => {
+                let error = "the job is older than this host's journal, so it may have run before";
+                self.raise_alarm(id, error.into());
+                return Some(Outcome::not_ok(Status::Lost, error));
+            }
+            Ok(_) if by_ms.is_some_and(|by_ms| self.master_clock.at_least(steady_ms()) > by_ms) => {
+                (
+                    Status::Unreachable,
+                    "the host or its link stalled, and the job came too late to start".into(),
+                )
+            }
+            Ok(Some((job, confided))) => {
+                self.apply(Part::Target, job.run_as.clone(), job, confided);
+                return None;
+            }
+        };
+        self.forestall(id, Outcome::not_ok(status, error));
+        None
+    }
+
+    /// `None` if its seal was lost with an earlier link. The master will then send it all again.
+    pub(super) fn check(
+        &mut self,
+        id: JobId,
+        spec: &[u8],
+        grant: &[u8],
+    ) -> anyhow::Result<Option<(CheckedJob, Confided)>> {
+        let (known, parcel) = ((self.id, self.journal.epoch()), std::mem::take(&mut self.parcel));
+        let checked =
+            check_grant(&self.identity, known, id, spec, grant).and_then(|(job, epoch)| {
+                self.journal.raise_epoch(epoch);
+                let confided = match (&job.sealed, parcel.seal, parcel.body) {
+                    (None, ..) => Confided::default(),
+                    (_, Some((one, seal)), Some((other, body))) if [one, other] == [id; 2] => {
+                        let text = self.identity.key().unseal(&seal, &binding_of(spec), &body);
+                        let confided = text.and_then(|text| frame::decode::<Confided>(&text).ok());
+                        let fits = |it: &Confided| it.outline() == job.sealed && it.check().is_ok();
+                        confided
+                            .filter(fits)
+                            .context("its secrets were not sealed for this job and host")?
+                    }
+                    _ => return Ok(None),
+                };
+                Ok(Some((job, confided)))
+            });
+        checked
+            .context("refused the grant")
+            .inspect_err(|error| self.raise_alarm(id, format!("{error:#}")))
+    }
+
+    /// With no name, it is the agent's own user.
+    pub(super) fn check_user(&self, name: &Option<String>) -> anyhow::Result<()> {
+        let name = match name {
+            _ if !self.policy.limits_users() => return Ok(()),
+            Some(name) => name.clone(),
+            None => os::Account::find(None)?.name,
+        };
+        self.policy.check_user(&name).map_err(anyhow::Error::msg)
+    }
+
+    /// Takes up the part at once, or else when `user`'s password has passed.
+    pub(super) fn apply(
+        &mut self,
+        part: Part,
+        user: Option<String>,
+        job: CheckedJob,
+        confided: Confided,
+    ) {
+        let Some(passwords) = self.passwords.clone() else {
+            return self.take_part(part, &job, confided);
+        };
+        let (id, check, news) =
+            (job.id, passwords.check(user, confided.password.clone()), self.newsman.clone());
+        tokio::spawn(async move { _ = news.send(News::Password(id, part, check.await)) });
+        self.applicants.insert((id, part), Applicant { job, confided, orders: Vec::new() });
+    }
+
+    pub(super) fn handle_password(&mut self, id: JobId, part: Part, verdict: Result<(), String>) {
+        let Some(Applicant { job, confided, orders }) = self.applicants.remove(&(id, part)) else {
+            return;
+        };
+        match (verdict, part) {
+            (Ok(()), _) => {
+                self.take_part(part, &job, confided);
+                orders.into_iter().for_each(|order| self.handle_message(order));
+            }
+            (Err(denial), Part::Target) => self.finish(id, Outcome::not_ok(Status::Denied, denial)),
+            (Err(denial), Part::End) => self.fail_as_end(id, denial, true),
+        }
+    }
+
+    /// Gives the message back, unless it is for a part that has yet to be taken up.
+    pub(super) fn hold_for_applicant(&mut self, message: Down) -> Option<Down> {
+        let key = match message {
+            Down::Feeders { job, .. } | Down::Shun { job, .. } => (job, Part::Target),
+            Down::End { job, order: covey_job::wire::ToEnd::Stop } => {
+                self.applicants.remove(&(job, Part::End));
+                return Some(message);
+            }
+            Down::End { job, .. } => (job, Part::End),
+            _ => return Some(message),
+        };
+        let Some(Applicant { orders, .. }) = self.applicants.get_mut(&key) else {
+            return Some(message);
+        };
+        orders.extend(Some(message).filter(|_| orders.len() < MAX_HELD_ORDERS));
+        None
+    }
+
+    /// Ends a job that has not started, so that no later grant can make the result untrue.
+    pub(super) fn forestall(&mut self, job: JobId, outcome: Outcome) {
+        self.applicants.remove(&(job, Part::Target));
+        if job.created_ms() <= covey_link::unix_ms() + MAX_AHEAD_MS {
+            self.finish(job, outcome);
+        } else {
+            self.announce(job, outcome);
+        }
+    }
+
+    pub(super) fn raise_alarm(&mut self, job: JobId, reason: String) {
+        tracing::warn!(%job, "{reason}");
+        self.send(Up::Alarm { job, reason: covey_job::plain_text(&reason) });
+    }
+
+    fn take_part(&mut self, part: Part, job: &CheckedJob, confided: Confided) {
+        self.has_worked = true;
+        let started = match &job.task {
+            _ if part == Part::End => return self.start_as_end(job),
+            Task::Exec(exec) => self.start_exec(job, exec, confided),
+            Task::Pull(pull) => self.start_pull(job, pull),
+            Task::Push(push) => self.start_push(job, push),
+            Task::Ping | Task::Unknown => Err(anyhow::anyhow!(
+                "covey {} on this host does not know this kind of job",
+                env!("CARGO_PKG_VERSION")
+            )),
+        };
+        if let Err(error) = started {
+            self.finish(job.id, Outcome::not_ok(Status::Failed, format!("{error:#}")));
+        }
+    }
+}
+
+/// `epoch` is the host's newest. Also gives the grant's.
+pub(crate) fn check_grant(
+    identity: &Identity,
+    (host, epoch): (HostId, u64),
+    id: JobId,
+    spec: &[u8],
+    grant: &[u8],
+) -> anyhow::Result<(CheckedJob, u64)> {
+    let grant: Grant = identity.open(GRANT_PURPOSE, grant)?;
+    let job = grant.check(covey_link::unix_ms(), epoch, host, spec)?;
+    ensure!(job.id == id, "it is for another job");
+    Ok((job, grant.epoch()))
+}
+
+#[cfg(test)]
+mod tests {
+    use covey_job::{HostSecret, JobSpec};
+    use covey_link::{Authority, Principal, unix_ms};
+
+    use super::*;
+    use crate::{Config, host::Reach, journal::Journal};
+
+    #[tokio::test]
+    async fn a_job_that_was_denied_as_expired_stays_denied() {
+        let (fleet, data) = (Authority::generate().unwrap(), tempfile::tempdir().unwrap());
+        let [master, host] = [Principal::Master(1), Principal::Host(1)]
+            .map(|it| fleet.new_identity(it, "test").unwrap());
+        Journal::create(data.path()).unwrap();
+        let config = Config { data: data.path().into(), ..Config::default() };
+        let (reach, journal) =
+            (Reach::new(([127, 0, 0, 1], 1).into(), None), Journal::open(data.path(), 0));
+        let mut tasks = Tasks::new(
+            host.into(),
+            ("test".into(), HostSecret(Default::default())),
+            config,
+            reach.unwrap(),
+            journal.unwrap(),
+        )
+        .unwrap();
+        let mut start = |id, signed_ms| {
+            let spec = JobSpec {
+                id,
+                created_ms: 0,
+                utc_offset_seconds: 0,
+                run_as: None,
+                limit_ms: None,
+                lost_after_ms: 0,
+                sealed: None,
+                task: Task::Ping,
+            }
+            .encode();
+            let grant = master.sign(GRANT_PURPOSE, &Grant::new(signed_ms, 0, &spec, &[HostId(1)]));
+            tasks.start(id, &spec, &grant, None)
+        };
+        assert_eq!([start(JobId(1), 0), start(JobId(1), unix_ms())], [None, None]);
+        assert_eq!(start(JobId(2), unix_ms()), Some(Outcome::ok()));
+        let ended = Vec::from_iter(tasks.journal.unrecorded().map(|(job, it)| (job, it.status)));
+        assert_eq!(ended, [(JobId(1), Status::Denied)]);
+    }
+}

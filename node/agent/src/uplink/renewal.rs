@@ -1,0 +1,147 @@
+//! Renews the host's certificate: when it is due, when the master asks, or when it seems to be why the
+//! host has no link. Only the key is needed, so one that has expired is renewed in the same way.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use covey_job::tree::{Dial, MASTER, Place};
+use covey_job::{HostSecret, plain_text};
+use covey_link::{Backoff, EnrolReply, Link, first_to_answer, unix_ms};
+use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::search::Finder;
+use crate::enrol::Enrolment;
+
+/// The wall clock may jump, as after a suspension, so it is looked at this often.
+const LOOK_EVERY: Duration = Duration::from_secs(60);
+const AFTER_REFUSAL: Duration = Duration::from_secs(600);
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_SPREAD_MS: u64 = 3_600_000;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Renewal {
+    pub(crate) edition: u32,
+    pub(crate) secret: HostSecret,
+}
+
+pub(super) struct Renewer {
+    pub(super) finder: Arc<Finder>,
+    pub(super) enrolment: Enrolment,
+    pub(super) place: watch::Receiver<Option<Arc<Place>>>,
+    /// The master's requests, each with the time that it allows.
+    pub(super) asked: watch::Receiver<u64>,
+    pub(super) renewals: mpsc::Sender<Renewal>,
+}
+
+impl Renewer {
+    pub(super) async fn run(mut self) {
+        let (mut backoff, mut not_before) = (Backoff::new(Backoff::FOR_HOSTS), Instant::now());
+        while self.wait_for_cause(not_before).await.is_some() {
+            let mut last_error = String::new();
+            let reply = loop {
+                self.asked.mark_unchanged();
+                // Boxed, so that an idle host keeps none of a handshake's memory.
+                match Box::pin(self.ask()).await.map_err(|error| format!("{error:#}")) {
+                    Ok(reply) => break reply,
+                    Err(error) if error == last_error => {}
+                    Err(error) => {
+                        tracing::warn!("cannot renew the certificate yet: {error}");
+                        last_error = error;
+                    }
+                }
+                sleep(backoff.wait()).await;
+            };
+            let renewed = match reply {
+                Ok(renewed) => renewed,
+                Err(reason) => {
+                    tracing::error!("the master refuses this host: {}", plain_text(&reason));
+                    sleep(AFTER_REFUSAL).await;
+                    continue;
+                }
+            };
+            // A clock that is days ahead finds every certificate due.
+            let left_ms =
+                renewed.credentials.expires_ms.saturating_sub(renewed.credentials.renew_ms);
+            not_before = Instant::now() + Duration::from_millis(left_ms / 4);
+            let edition = renewed.credentials.edition;
+            let renewal =
+                renewed.secret.map(|secret| Renewal { edition, secret: HostSecret(secret) });
+            match self.enrolment.keep(renewed) {
+                Ok(()) => tracing::info!("renewed the certificate"),
+                Err(error) => {
+                    tracing::warn!("renewed the certificate, but only in memory: {error:#}")
+                }
+            }
+            if let Some(renewal) = renewal {
+                _ = self.renewals.send(renewal).await;
+            }
+            // One that is still cut off may doubt its certificate again at once.
+            if self.finder.junction.upward().is_some() {
+                backoff = Backoff::new(Backoff::FOR_HOSTS);
+            }
+            sleep(backoff.wait()).await;
+        }
+    }
+
+    /// `None` when the agent is stopping.
+    async fn wait_for_cause(&mut self, not_before: Instant) -> Option<()> {
+        let Finder { identity, junction, .. } = &*self.finder;
+        loop {
+            let left =
+                Duration::from_millis(identity.credentials().renew_ms.saturating_sub(unix_ms()));
+            let left = left.max(not_before.saturating_duration_since(Instant::now()));
+            tokio::select! {
+                () = sleep(left.min(LOOK_EVERY)) => if left <= LOOK_EVERY {
+                    return Some(());
+                },
+                () = identity.doubted() => if junction.upward().is_none() {
+                    return Some(());
+                },
+                asked = self.asked.changed() => break asked.ok()?,
+            }
+        }
+        let within_ms = (*self.asked.borrow()).clamp(1, MAX_SPREAD_MS);
+        sleep(Duration::from_millis(u64::from_ne_bytes(covey_link::random()) % within_ms)).await;
+        Some(())
+    }
+
+    async fn ask(&self) -> anyhow::Result<EnrolReply> {
+        let Finder { identity, junction, join, .. } = &*self.finder;
+        let place = self.place.borrow().clone().unwrap_or_default();
+        let is_called = place.border.as_ref().map_or(join.is_empty(), |it| it.dial == Dial::Down);
+        let link = match junction.upward() {
+            Some(way) => junction.dial_to_renew(&way).await?,
+            None if is_called => {
+                let called = timeout(CALL_TIMEOUT, junction.be_called_to_renew());
+                tokio::select! {
+                    called = called => called.context("no parent relay has dialled in")??,
+                    Ok(link) = self.dial(&place) => link,
+                }
+            }
+            None => self.dial(&place).await?,
+        };
+        Ok(link.renew(identity).await?)
+    }
+
+    /// Tries each relay, and then where the host was told to join.
+    async fn dial(&self, place: &Place) -> anyhow::Result<Link> {
+        let Finder { identity, join, proxy, .. } = &*self.finder;
+        let mut ways = Vec::from_iter(place.upstreams.iter().map(|it| {
+            let crosses = place.border.is_some() || it.host == MASTER;
+            let declared = place.border.as_ref().and_then(|rules| rules.proxy.as_deref());
+            (&it.addresses, declared.or(proxy.as_deref().filter(|_| crosses)))
+        }));
+        fastrand::Rng::with_seed(u64::from_ne_bytes(covey_link::random())).shuffle(&mut ways);
+        ways.push((join, proxy.as_deref()));
+        let mut failure = anyhow!("it knows no way to the master");
+        for (addresses, proxy) in ways.into_iter().filter(|(addresses, _)| !addresses.is_empty()) {
+            match first_to_answer(addresses, |it| Link::dial_to_renew(identity, it, proxy)).await {
+                Ok(link) => return Ok(link),
+                Err(error) => failure = error.into(),
+            }
+        }
+        Err(failure)
+    }
+}

@@ -1,0 +1,192 @@
+//! Renews members' certificates, and replaces the CA.
+
+use covey_api::{CaState, RetireRequest};
+use covey_job::wire::Down;
+use covey_job::{HostId, HostSecret, Key, UnixMs};
+use covey_link::{
+    Authority, Claim, EnrolRequest, Enrolled, Principal, PublicKey, steady_ms, unix_ms,
+};
+
+use super::identities::REVOKED_HOST;
+use super::{Caller, Failure, Fleet, timestamp};
+use crate::store::{CHARTER, HOSTS};
+
+/// A fleet that is asked to renew does so at 500 hosts a second.
+const RENEWAL_MS: u64 = 2;
+/// The wall clock may jump, so it is looked at this often.
+const LOOK_EVERY_MS: u64 = 60_000;
+
+impl Fleet {
+    /// The caller has seen proof that the asker holds the key.
+    pub(crate) fn certify(
+        &mut self,
+        EnrolRequest { claim, key, .. }: EnrolRequest,
+    ) -> Result<Enrolled, Failure> {
+        let refuse = |reason: &str| Err(Failure::Forbidden(reason.into()));
+        match claim {
+            Claim::Token { secret, name, sealing_key } => {
+                let host = self.enrol(&secret, name, key, sealing_key)?;
+                self.certify_host(host)
+            }
+            Claim::Host { number } => match self.hosts.get(&HostId(number)) {
+                Some(host) if host.key == key => self.certify_host(host.id),
+                None if self.revoked.contains_key(&HostId(number)) => refuse(REVOKED_HOST),
+                _ => refuse("it is not enrolled here"),
+            },
+            Claim::User { number } => self.certify_user(number, key),
+        }
+    }
+
+    /// `None` if that edition's CA has been retired.
+    pub(super) fn secret_of(&self, host: HostId, edition: u32) -> Option<HostSecret> {
+        let fleet = match self.charter.authority.age_of(edition)? {
+            0 => self.charter.secret,
+            1 => self.charter.earlier_secret?,
+            _ => return None,
+        };
+        Some(HostSecret::derive(&fleet, host))
+    }
+
+    pub(super) fn handle_renewed(&mut self, host: HostId, edition: u32) {
+        let secret = self.secret_of(host, edition);
+        if let Some((member, secret)) =
+            self.tree.member(host).filter(|it| it.edition < edition).zip(secret)
+        {
+            member.edition = edition;
+            member.secrets.renew(secret);
+        }
+        self.prompt_renewal(&[host], 0);
+    }
+
+    /// Those of them that are behind, among this many hosts in all.
+    pub(super) fn prompt_renewal(&mut self, hosts: &[HostId], among: usize) {
+        let edition = self.charter.authority.edition();
+        let is_behind =
+            |&host: &HostId| self.tree.member(host).is_some_and(|it| it.edition < edition);
+        let behind = Vec::from_iter(hosts.iter().copied().filter(is_behind));
+        if !behind.is_empty() {
+            self.tree.send_all(&behind, &Down::Renew { within_ms: among as u64 * RENEWAL_MS });
+        }
+    }
+
+    pub(crate) fn describe_ca(&self) -> CaState {
+        let authority = &self.charter.authority;
+        let behind = self.tree.members().filter(|(_, it)| it.edition < authority.edition());
+        CaState {
+            fingerprint: authority.certificate().fingerprint().to_string(),
+            rotating: authority.is_rotating(),
+            behind: self.fold(behind.map(|(host, _)| host)),
+            certificate_lifetime_seconds: self.certifier.lifetime.as_secs(),
+            pem: authority.trusted(),
+        }
+    }
+
+    /// The hosts' secrets go with it, since whoever had the one had the others.
+    pub(crate) fn rotate_ca(&mut self, caller: &Caller) -> Result<CaState, Failure> {
+        if self.charter.authority.is_rotating() {
+            return Err(Failure::Conflict(
+                "a rotation is under way; end it with `covey ca retire`".into(),
+            ));
+        }
+        self.charter.authority.rotate()?;
+        self.charter.earlier_secret =
+            Some(std::mem::replace(&mut self.charter.secret, covey_link::random().into()));
+        self.charter.rotated_ms = unix_ms();
+        Ok(self.publish_ca(caller, "rotated the CA, to"))
+    }
+
+    pub(crate) fn retire_ca(
+        &mut self,
+        caller: &Caller,
+        request: RetireRequest,
+    ) -> Result<CaState, Failure> {
+        let authority = &self.charter.authority;
+        if !authority.is_rotating() {
+            return Err(Failure::Conflict(
+                "there is no old CA; `covey ca rotate` comes first".into(),
+            ));
+        }
+        let behind = self.tree.members().filter(|(_, it)| it.edition < authority.edition());
+        let behind = Vec::from_iter(behind.map(|(host, _)| host));
+        // A client learns of the new CA only when it connects.
+        let transfer = self.jobs.values().find(|job| {
+            job.record.created_ms <= self.charter.rotated_ms
+                && job.transfer.as_ref().is_some_and(|it| it.end_host().is_none())
+        });
+        let obstacle =
+            self.fold(behind.iter().copied()).map(|set| format!("{set} must renew first"));
+        let obstacle =
+            obstacle.or(transfer.map(|job| format!("job {} must end first", job.record.id)));
+        if let Some(obstacle) = obstacle.filter(|_| !request.force) {
+            return Err(Failure::Conflict(format!("{obstacle}; wait, or give --force")));
+        }
+        self.charter.authority.retire();
+        self.charter.earlier_secret = None;
+        for host in behind {
+            self.cut_off(host, &[Down::Renew { within_ms: 0 }]);
+        }
+        Ok(self.publish_ca(caller, "retired the CA before"))
+    }
+
+    /// By the steady clock.
+    pub(super) fn own_renewal_due(&self) -> UnixMs {
+        steady_ms() + self.certifier.renew_ms.saturating_sub(unix_ms()).min(LOOK_EVERY_MS)
+    }
+
+    pub(super) fn renew_own(&mut self) {
+        if let Err(error) = self.certifier.renew(&self.charter.authority, &self.zones.junction) {
+            tracing::error!("cannot renew this master's certificates: {error:#}");
+        }
+        // Relays' appointments last only as long as the certificate that signed them.
+        for relay in Vec::from_iter(self.zones.duties.keys().copied()) {
+            self.brief_host(relay);
+        }
+    }
+
+    fn publish_ca(&mut self, caller: &Caller, what: &str) -> CaState {
+        let state = self.describe_ca();
+        self.audit(caller.name(), "change", None, format!("{what} {}", state.fingerprint));
+        self.staged.push(CHARTER.put((), &self.charter));
+        self.certifier.renew_ms = UnixMs::MAX;
+        self.after_commit(|fleet| {
+            fleet.renew_own();
+            let online = Vec::from_iter(fleet.tree.roster().online().map(|(host, _)| host));
+            fleet.prompt_renewal(&online, online.len());
+        });
+        state
+    }
+
+    fn certify_host(&mut self, id: HostId) -> Result<Enrolled, Failure> {
+        let host = self.hosts.get_mut(&id).expect("the caller has found it");
+        let (name, key) = (host.name.clone(), PublicKey(*host.key));
+        let credentials = self.charter.authority.issue(
+            Principal::Host(id.0),
+            &name,
+            key,
+            self.certifier.lifetime,
+        )?;
+        let last_ms = std::mem::replace(&mut host.certified_ms, credentials.expires_ms);
+        self.staged.push(HOSTS.put(id, host));
+        if (1..unix_ms()).contains(&last_ms) {
+            let detail =
+                format!("came back, with a certificate that expired at {}", timestamp(last_ms));
+            self.audit(&format!("host {name}"), "enrol", None, detail);
+        }
+        Ok(Enrolled {
+            name,
+            secret: self.secret_of(id, credentials.edition).map(|it| it.0),
+            credentials,
+        })
+    }
+
+    fn certify_user(&self, id: u32, key: Key) -> Result<Enrolled, Failure> {
+        let user = self.directory.borrow().find(id, Some(PublicKey(*key)))?;
+        let credentials = self.charter.authority.issue(
+            Principal::User(id),
+            &user.name,
+            PublicKey(*key),
+            Authority::LONG,
+        )?;
+        Ok(Enrolled { name: user.name.clone(), credentials, secret: None })
+    }
+}

@@ -1,0 +1,51 @@
+//! Routes by which a submitter seals a job's secrets; and the sealing for one who has sent them plain.
+
+use axum::extract::Path;
+use axum::{Extension, Json};
+use covey_api::{Recipients, SealBatch};
+use covey_job::{Confided, JobId};
+
+use super::{Answer, Shared, Who};
+use crate::fleet::{Caller, Failure, Mailbox};
+
+pub(super) async fn recipients(
+    context: Shared,
+    Extension(caller): Who,
+    Path(id): Path<JobId>,
+) -> Answer<Recipients> {
+    exchange(&context.mailbox, caller, id, None).await.map(Json)
+}
+
+pub(super) async fn deliver(
+    context: Shared,
+    Extension(caller): Who,
+    Path(id): Path<JobId>,
+    Json(batch): Json<SealBatch>,
+) -> Answer<Recipients> {
+    exchange(&context.mailbox, caller, id, Some(batch)).await.map(Json)
+}
+
+pub(super) async fn seal_for(
+    mailbox: &Mailbox,
+    caller: &Caller,
+    id: JobId,
+    confided: &Confided,
+) -> Result<(), Failure> {
+    let mut batch = None;
+    loop {
+        let recipients = exchange(mailbox, caller.clone(), id, batch).await?;
+        batch = tokio::task::block_in_place(|| recipients.seal(confided));
+        if batch.is_none() {
+            return Ok(());
+        }
+    }
+}
+
+async fn exchange(
+    mailbox: &Mailbox,
+    caller: Caller,
+    id: JobId,
+    batch: Option<SealBatch>,
+) -> Result<Recipients, Failure> {
+    mailbox.write(move |fleet| fleet.exchange_seals(&caller, id, batch)).await
+}
