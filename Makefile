@@ -1,5 +1,5 @@
 # Each target first installs what it needs, or names what is missing.
-.PHONY: build demo test lint bench
+.PHONY: build demo test lint fuzz bench
 
 VENV := target/venv
 
@@ -20,10 +20,16 @@ lint:
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
 	cargo clippy --locked -p covey --no-default-features -- -D warnings
+	cargo clippy --locked -p covey-fuzz --features libfuzzer -- -D warnings
 	shellcheck .ci/run scripts/*
 	$(VENV)/bin/ruff format --check bench
 	$(VENV)/bin/ruff check bench
 	$(VENV)/bin/mypy --config-file bench/pyproject.toml bench
+
+# `make fuzz SECONDS=600 TARGETS='door api'` runs only some, for longer.
+fuzz:
+	@scripts/setup build
+	scripts/fuzz $(or $(SECONDS),60) $(TARGETS)
 
 # Needs root. `make bench CASES='shaped slow'` runs only some.
 bench: build

@@ -60,3 +60,16 @@ pub fn steady_ms() -> u64 {
 pub fn unix_ms() -> u64 {
     std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64)
 }
+
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing {
+    use crate::knock::{Answer, Knock};
+    use crate::{Peer, frame::decode};
+
+    /// Says whether the bytes are a knock, its answer, or a member's certificate.
+    pub fn read(bytes: &[u8]) -> bool {
+        decode::<Knock>(bytes).is_ok()
+            | decode::<Answer>(bytes).is_ok()
+            | Peer::of(&bytes.into()).is_some()
+    }
+}

@@ -67,3 +67,11 @@ async fn dial(
     frame::write(&mut link.stream, hello).await?;
     Ok(link)
 }
+
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing {
+    /// Says whether the bytes are a source's last word.
+    pub fn read(bytes: &[u8]) -> bool {
+        covey_link::frame::decode::<crate::seal::Seal>(bytes).is_ok()
+    }
+}

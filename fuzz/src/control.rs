@@ -1,0 +1,162 @@
+//! Control links, and what comes before them.
+
+use std::sync::LazyLock;
+
+use covey_chunking::{Filter, Shape};
+use covey_dispatch::{Heard, Holder, Hub, Lane, MasterClock, Policy, Roster, mismatch};
+use covey_job::tree::{Appointment, MASTER};
+use covey_job::wire::{Down, MAX_UP_BYTES, PayloadHello, Up, WRAPPING_BYTES, decode, encode};
+use covey_job::{
+    Confided, Extract, GRANT_PURPOSE, Grant, HostId, HostSecret, JobId, JobSpec, Key, Pass,
+    PathTemplate, Secrets, Tail, Task, Ticket, binding_of,
+};
+use covey_link::{Authority, EnrolReply, EnrolRequest, Identity, Permit, Principal, frame};
+use serde_json::json;
+
+const KEY: Key = Key::new([1; 32]);
+const SECRET: HostSecret = HostSecret(KEY);
+const NOW: u64 = 1 << 40;
+
+static SIGNER: LazyLock<Identity> = LazyLock::new(|| {
+    Authority::generate().unwrap().new_identity(Principal::Master(1), "m").unwrap()
+});
+
+/// A stream from a host, by way of a relay.
+pub fn control_up(bytes: &[u8]) -> bool {
+    let (relay, host, messages) = (HostId(1), HostId(2), crate::frames::<Up>(bytes));
+    let (mut hub, mut roster, mut holder, mut tail) =
+        (Hub::default(), Roster::default(), Holder::default(), Tail::default());
+    hub.handle_attached(true);
+    assert!(roster.admit(relay, MASTER) && roster.admit(host, relay));
+    for (message, frame) in &messages {
+        hub.handle_message(NOW, (host, KEY), message, frame.clone().into());
+        for frame in [Lane::Urgent, Lane::Bulk].into_iter().filter_map(|it| hub.poll_frame(it)) {
+            assert!(frame.len() <= MAX_UP_BYTES + WRAPPING_BYTES);
+            roster.handle_message(relay, KEY, decode(&frame).unwrap());
+        }
+        while let Some(heard) = roster.poll_heard() {
+            match heard {
+                Heard::Hello { host, parent, hello, .. } => {
+                    _ = (SECRET.is_its_hello(parent, &hello), holder.judge(hello.life));
+                    (host != MASTER).then(|| roster.admit(host, parent));
+                }
+                // A hostile host can vouch for anything.
+                Heard::Message { message, .. } => match Secrets::new(SECRET)
+                    .open_up(SECRET.vouch_up(message))
+                {
+                    Some(Up::Output { piece, .. }) => tail.absorb(piece.offset, &piece.bytes, 64),
+                    Some(Up::Result { outcome, .. }) => {
+                        assert!(
+                            !outcome
+                                .made_plain()
+                                .error
+                                .unwrap_or_default()
+                                .contains(char::is_control)
+                        );
+                    }
+                    _ => {}
+                },
+                Heard::Offline { .. } => {}
+            }
+        }
+        // A loop in the tree would hang the master.
+        assert!(
+            roster.online().all(|(host, _)| roster.chain(host).take(10_000).last() == Some(MASTER))
+        );
+    }
+    !messages.is_empty()
+}
+
+pub fn control_down(bytes: &[u8]) -> bool {
+    let Ok(message) = frame::decode::<Down>(bytes) else { return false };
+    assert_eq!(decode(&encode(&message)).as_ref(), Some(&message));
+    if let Some(Down::Heartbeat { now_ms } | Down::Welcome { now_ms, .. }) =
+        Secrets::new(SECRET).open_down(message)
+    {
+        let mut clock = MasterClock::default();
+        clock.note(NOW, now_ms);
+        clock.at_least(NOW + 1000);
+    }
+    true
+}
+
+/// A connection's first words, and the others that stand alone.
+pub fn door(bytes: &[u8]) -> bool {
+    let shape = frame::decode::<Result<Shape, String>>(bytes);
+    let extract = frame::decode::<Extract>(bytes);
+    let taken = [
+        covey_link::fuzzing::read(bytes),
+        covey_transfer::fuzzing::read(bytes),
+        frame::decode::<EnrolRequest>(bytes).is_ok(),
+        frame::decode::<EnrolReply>(bytes).is_ok_and(|it| {
+            it.is_ok_and(|it| Identity::new(SIGNER.key().clone(), it.credentials).is_ok())
+        }),
+        frame::decode::<PayloadHello>(bytes).is_ok(),
+        shape.is_ok_and(|it| it.is_ok_and(|shape| shape.check().is_ok())),
+        extract.is_ok_and(|it| {
+            it.entries.into_iter().all(|entry| mismatch(Some(entry), None).is_some())
+        }),
+    ];
+    taken.contains(&true)
+}
+
+pub(crate) fn door_seeds() -> Vec<Vec<u8>> {
+    let credentials = SIGNER.credentials();
+    let key = [7u8; 32];
+    [
+        json!({"t": "border", "is_parent": true}),
+        json!({"t": "tunnel", "permit": [1, 2], "passed": 0}),
+        json!({"t": "refused", "reason": "why"}),
+        json!({"claim": {"t": "host", "number": 1}, "key": key, "proof": [1]}),
+        json!({"Ok": {"name": "a", "credentials": credentials, "secret": null}}),
+        json!({"blake3": null, "grew": true, "spoiled": [[1, "Changed"]], "unnamed": 0}),
+    ]
+    .map(|it| frame::encode(&it))
+    .into()
+}
+
+/// A master's statement, with its certificate; and a seal, with its body.
+pub fn signed(bytes: &[u8]) -> bool {
+    let (seal, body) = bytes.split_at(bytes.len().min(covey_link::Sealer::SEAL_BYTES));
+    assert_eq!(SIGNER.key().unseal(seal, b"a job that nothing was sealed for", body), None);
+    // Whatever opens is what was signed.
+    SIGNER.open::<Grant>(GRANT_PURPOSE, bytes).inspect(|it| assert_eq!(*it, grant())).is_ok()
+}
+
+pub(crate) fn signed_seeds() -> Vec<Vec<u8>> {
+    vec![SIGNER.sign(GRANT_PURPOSE, &grant())]
+}
+
+fn grant() -> Grant {
+    Grant::new(NOW, 1, b"spec", &[HostId(1)])
+}
+
+/// What a host reads once it has checked a signature or a seal.
+pub fn job(bytes: &[u8]) -> bool {
+    _ = binding_of(bytes);
+    let spec = decode::<JobSpec>(bytes).map(|spec| spec.task).or_else(|| decode::<Task>(bytes));
+    let taken = [
+        decode::<Grant>(bytes).is_some_and(|it| it.check(NOW, 1, HostId(1), bytes).is_err()),
+        decode::<Ticket>(bytes).is_some_and(|it| it.check(NOW, JobId(1), KEY).is_err()),
+        decode::<Pass>(bytes).is_some(),
+        decode::<Permit>(bytes).is_some(),
+        decode::<Appointment>(bytes).is_some(),
+        decode::<Confided>(bytes).is_some_and(|it| it.check().is_ok() && it.outline().is_some()),
+        match spec {
+            Some(Task::Exec(exec)) => {
+                exec.check().is_ok() && Policy::default().check_command(&exec, b"").is_ok()
+            }
+            Some(Task::Push(push)) => {
+                _ = (
+                    push.placing.check(),
+                    push.dest.parse::<PathTemplate>(),
+                    Filter::new(&push.filter),
+                );
+                push.shape.is_some_and(|shape| shape.check().is_ok())
+            }
+            Some(Task::Pull(pull)) => Filter::new(&pull.filter).is_ok(),
+            _ => false,
+        },
+    ];
+    taken.contains(&true)
+}

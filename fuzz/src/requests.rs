@@ -1,0 +1,123 @@
+//! The API's bodies, and the small languages inside them.
+
+use covey_api::*;
+use covey_chunking::Filter;
+use covey_dispatch::Policy;
+use covey_dispatch::topology::Topology;
+use covey_hosts::{Host, HostId, Inventory, Selection};
+use covey_job::danger::{Guard, Suspect};
+use covey_job::wire::{FromEnd, ToEnd};
+use covey_job::{Event, JobId, PathTemplate, PathVariables, Program, Runner, clean_script};
+use serde::de::DeserializeOwned;
+
+fn json<T: DeserializeOwned>(bytes: &[u8], then: impl FnOnce(T)) -> bool {
+    serde_json::from_slice(bytes).map(then).is_ok()
+}
+
+pub fn api(bytes: &[u8]) -> bool {
+    let taken = [
+        json(bytes, |mut it: JobRequest| {
+            _ = (it.pace().settled(), it.placing(), it.foreign_field(), Filter::new(&it.filter));
+            _ = (it.shape.as_ref().map(|shape| shape.check()), it.take_confided());
+            assert!(["password", "secrets"].iter().all(|field| it.to_json().get(field).is_none()));
+            select(&it.selection());
+        }),
+        json(bytes, |it: HostSearch| it.selection.iter().for_each(select)),
+        json(bytes, |it: EventsRequest| _ = it.seen()),
+        json(bytes, |it: GrantRequest| _ = it.right.map(|right| right.check())),
+        json(bytes, |it: Rules| _ = Guard::new(&it.dangerous)),
+        json(bytes, |it: AuditRecord| _ = AuditHead::default().follow(&it)),
+        json(bytes, |it: Event| {
+            if let Event::Output(output) = it {
+                _ = output.decode()
+            }
+        }),
+        json(bytes, drop::<FromEnd>) | json(bytes, drop::<ToEnd>),
+        json(bytes, drop::<SealBatch>) | json(bytes, drop::<Recipients>),
+        json(bytes, drop::<TokenRequest>)
+            | json(bytes, drop::<BearerRequest>)
+            | json(bytes, drop::<NewUser>),
+        json(bytes, drop::<LabelRequest>)
+            | json(bytes, drop::<Group>)
+            | json(bytes, drop::<RevokeRequest>),
+        json(bytes, drop::<TopologyRequest>)
+            | json(bytes, drop::<RetireRequest>)
+            | json(bytes, drop::<ReconcileRequest>),
+    ];
+    taken.contains(&true)
+}
+
+pub(crate) fn api_seeds() -> Vec<Vec<u8>> {
+    [
+        r#"{"kind":"exec","hosts":"web[1-3]","where":["cpus>1"],"command":"a","batch":[1,"10%"],"pause":"5s","max_errors":"1%","password":"a","secrets":{"A":"b"}}"#,
+        r#"{"kind":"push","all":true,"pick":1,"source":"a:b","dest":"c","mode":"644","owner":"a:b","filter":{"matches":["a.*"],"exclude":["*.b"]}}"#,
+        r#"{"after":1,"seen":"web1:12:0,web2:7:3"}"#,
+        r#"{"right":{"hosts":"web*","as":["a"],"can":["exec"]},"max_rate":1}"#,
+        r#"{"approve_above":1,"dangerous":[{"name":"a","pattern":"(?i)b+","action":"warn"}]}"#,
+        r#"{"number":1,"time":"a","actor":"b","action":"c","detail":"d","hash":"e"}"#,
+        r#"{"event":"output","host":"a","stream":"stderr","base64":"6Q==","offset":2}"#,
+        r#"{"event":"collected","host":1,"outcome":{"status":"ok"}}"#,
+        r#"{"body":"6Q==","seals":[{"host":1,"seal":"6Q=="}]}"#,
+    ]
+    .map(Vec::from)
+    .into()
+}
+
+/// Host sets, paths, topologies, policies, scripts, commands, tokens and addresses.
+pub fn texts(bytes: &[u8]) -> bool {
+    _ = (Runner::recognise("a", bytes), clean_script(bytes));
+    let Ok(text) = str::from_utf8(bytes) else { return false };
+    select(&Selection { hosts: vec![text.into()], ..Selection::default() });
+    select(&Selection { all: true, filters: vec![text.into()], ..Selection::default() });
+    let with = PathVariables {
+        host: "a",
+        ip: "::1",
+        zone: "z",
+        job: JobId(1),
+        created_ms: 0,
+        utc_offset_seconds: 0,
+    };
+    _ = text.parse::<PathTemplate>().and_then(|path| path.expand(with));
+    _ = text.parse::<Topology>().map(|it| it.seat("web1", &[[10, 0, 0, 1].into()]));
+    _ = (
+        text.parse::<Policy>(),
+        text.parse::<covey_link::JoinToken>(),
+        covey_link::with_port(text, 1),
+    );
+    Guard::default().check(&Suspect::of(&Program::Shell(text.into()), b""));
+    true
+}
+
+pub(crate) fn text_seeds() -> Vec<Vec<u8>> {
+    [
+        "web[01-20/2,5]!db*&@web^10.0.0.0/8,@role:a,@zone:root",
+        "cpus>=2",
+        "a/{host}/{{{date:%Y-%m}/{random}",
+        "[zone.a]\nrelays = 'r[1-2]'\ncidrs = ['10.0.0.0/8']\nrate = '1MB/s'\nweights = { r1 = 3 }\n[zone.b]\nparent = 'a'\nrelays = 'b'\ndial = 'down'",
+        "auth = 'ldap'\ndeny = ['^a']\n[ldap]\nurl = 'ldaps://a:1'\nbind_dn = 'uid={user}'",
+        "#!/usr/bin/env -S sh -e\r\nsudo env A=1 sh -c \"echo $(ls `pwd`) >a\" | cat <<END\n'b'\nEND\n",
+        "[::1]:7440",
+    ]
+    .map(Vec::from)
+    .into()
+}
+
+fn select(selection: &Selection) {
+    let mut inventory = Inventory::default();
+    let (labels, facts) =
+        ([("role".into(), "a".into())].into(), [("cpus".into(), "2".into())].into());
+    inventory.insert(
+        HostId(1),
+        Host {
+            name: "web1".into(),
+            ips: vec![[10, 0, 0, 1].into()],
+            zone: "root".into(),
+            labels,
+            facts,
+        },
+    );
+    inventory.groups.insert("web".into(), "web*".into());
+    if let Ok(hosts) = inventory.select(selection, &|_, _| Ok(Default::default()), 0) {
+        assert_eq!(hosts, [HostId(1)]);
+    }
+}
