@@ -159,15 +159,14 @@ impl World<'_> {
     }
 
     fn report(&mut self, host: u32, job: JobId, status: Status) {
-        self.say(host, &result(job, status));
+        self.say(host, &secret_of(host).vouch_up(result(job, status)));
     }
 
-    /// Speaks for every machine that does not hang from it. For those that do, a relay is believed.
+    /// Speaks for every other machine.
     fn forge(&mut self, liar: u32, job: JobId) {
         let others = (1..self.machines.len() as u32).map(HostId);
-        let hosts =
-            others.filter(|it| self.master.roster.parent(*it) != Some(HostId(liar))).collect();
-        let frame = encode(&result(job, Status::Failed));
+        let hosts = others.filter(|it| it.0 != liar).collect();
+        let frame = encode(&secret_of(liar).vouch_up(result(job, Status::Failed)));
         self.say(liar, &Up::From { hosts, key: None, frame, is_bulk: false });
     }
 
@@ -243,6 +242,10 @@ impl World<'_> {
         (0..HEARTBEATS_A_CHORE).for_each(|_| self.say(relay, &Up::Heartbeat));
         self.queue.push(self.now + CHORES_EVERY, Event::Chores(relay));
     }
+}
+
+pub(super) fn secret_of(host: u32) -> covey_job::HostSecret {
+    covey_job::HostSecret::derive(&[0; 32], HostId(host))
 }
 
 fn result(job: JobId, status: Status) -> Up {

@@ -206,7 +206,10 @@ impl World<'_> {
                 }
             }
             Heard::Offline { host } => self.drive_all(|rollout| rollout.handle_offline(now, host)),
-            Heard::Message { host, message: Up::Result { job, outcome } } => {
+            Heard::Message { host, message: message @ Up::Vouched { .. } } => {
+                let opened =
+                    covey_job::Secrets::new(super::agent::secret_of(host.0)).open_up(message);
+                let Some(Up::Result { job, outcome }) = opened else { return };
                 self.spend(MASTER, self.scenario.costs.master / 2);
                 let is_repeat = !self.master.rollouts[&job].is_running(host);
                 if is_repeat && self.scenario.defect == Some(Defect::MasterRecordsRepeats) {
