@@ -131,7 +131,7 @@ fn rights_name_hosts_users_and_actions_at_both_ends() {
         ])
         .exits(0);
     let id = ada(&["exec", "-a", "--detach", "true"]).exits(0).stdout;
-    assert_says(&fleet.audited("submit"), "ada: on 1 hosts (-a), as deploy: exec true");
+    assert_says(&fleet.audited("submit"), "ada: on h3, as deploy: exec true");
     assert_says(&ada(&["job", "list"]).exits(0).stdout, id.trim());
     fleet
         .run(&["user", "add", "eve", "--hosts", "127.0.0.0/8", "--as", "*", "--can", "exec"])
@@ -155,7 +155,7 @@ fn revoking_ends_open_streams_and_jobs_and_tokens_expire_and_are_not_stored() {
     let (id, token, brief) =
         (exec.job_id(), token_of(&fleet, "ada", &[]), token_of(&fleet, "ada", &["--ttl", "1"]));
     let events = format!("/v1/jobs/{id}/events");
-    assert!(!curl(&fleet, &brief, "GET", &events).1.contains("summary"));
+    assert!(!start_curl(&fleet, &brief, "GET", &events).wait().stdout.contains("summary"));
     assert_eq!(curl(&fleet, &brief, "GET", "/v1/status").0, 401);
     assert_eq!(curl(&fleet, &token, "POST", "/v1/users/ada/tokens").0, 403);
     let found = Command::new("grep").args(["-rqF", &token]).arg(fleet.path("master")).status();
@@ -164,7 +164,7 @@ fn revoking_ends_open_streams_and_jobs_and_tokens_expire_and_are_not_stored() {
     let stream = start_curl(&fleet, &token, "GET", &events);
     stream.wait_until_it_says("begun");
     fleet.run(&["user", "revoke", "ada"]).exits(0);
-    stream.wait().exits(0);
+    assert_says(&stream.wait().stderr, "curl: (");
     assert_says(&exec.wait().stderr, "the user ada has been revoked");
     assert_eq!(
         fleet.run(&["job", "watch", &id, "--json"]).exits(1).error_of("h1"),
@@ -222,7 +222,8 @@ fn a_large_job_or_a_marked_user_waits_for_a_second_person() {
 
     let stale = fleet.run_as("bob", &["exec", "-a", "--detach", "true"]).exits(0).stdout;
     fleet.run(&["user", "grant", "bob", "--replace"]).exits(0);
-    fleet.run(&["job", "approve", stale.trim()]).refuses("bob lacks the right `exec`");
+    fleet.run(&["job", "approve", stale.trim()]).refuses("nothing with the id");
+    assert_says(&fleet.audited("steer"), "held it back: bob lacks the right `exec`");
 }
 
 #[test]
@@ -260,7 +261,7 @@ fn quotas_cap_running_tasks_and_requests() {
     fleet.add_user("ada", &["--hosts", "h*", "--as", "*", "--can", "exec", "--max-tasks", "2"]);
     fleet
         .run_as("ada", &["exec", "-a", "true"])
-        .refuses("ada may run 2 tasks at once, and has 0; give -f 2");
+        .refuses("ada may run on 2 hosts at once, and this would make 3; give -f 2");
     let id = fleet.run_as("ada", &["exec", "-a", "-f", "2", "--detach", HOLD]).exits(0).stdout;
     fleet.run_as("ada", &["ping", "-w", "h1"]).refuses("wait for a job to end");
     fleet.run_as("ada", &["job", "cancel", id.trim()]).exits(0);
@@ -271,4 +272,62 @@ fn quotas_cap_running_tasks_and_requests() {
     wait_for("a refusal", || (curl(&fleet, &token, "GET", "/v1/status").0 == 429).then_some(()));
     // The command waits its turn.
     fleet.run_as("ada", &["ping", "-w", "h1"]).exits(0);
+}
+
+#[test]
+fn a_request_that_was_opened_before_its_user_was_revoked_does_nothing() {
+    if !has_curl() {
+        return;
+    }
+    let fleet = Fleet::start(0);
+    fleet.add_user("eve", &["--can", "admin"]);
+    let (token, (body, mut rest)) = (token_of(&fleet, "eve", &[]), std::io::pipe().unwrap());
+    let mut curl = Command::new("curl");
+    curl.args([
+        "-sS",
+        "--noproxy",
+        "*",
+        "-X",
+        "POST",
+        "-T",
+        "-",
+        "-H",
+        "Content-Type: application/json",
+    ]);
+    curl.args(["--oauth2-bearer", &token, "--cacert"]).arg(fleet.path("master/ca.pem"));
+    let request =
+        Process::spawn(curl.arg(format!("https://{}/v1/tokens", fleet.api_address())).stdin(body));
+    wait_for("its headers", || fleet.audited("login").contains("eve").then_some(()));
+    let changes = fleet.audited("change");
+    fleet.run(&["user", "revoke", "eve"]).exits(0);
+    _ = std::io::Write::write_all(&mut rest, b"{}");
+    drop(rest);
+    assert!(!request.wait().stdout.contains("covey1_"));
+    assert_eq!(fleet.audited("change"), changes);
+}
+
+#[test]
+fn what_waits_can_be_rejected_and_ends_with_its_submitters_rights() {
+    let fleet = Fleet::start(2);
+    fleet.add_user("ada", &["--hosts", "h*", "--as", "*", "--can", "exec"]);
+    let paused = fleet
+        .spawn_as("ada", &["exec", "-a", "--json", "--batch", "1", "--pause", "confirm", "true"]);
+    paused.wait_until_it_says("paused");
+    fleet
+        .run(
+            &[&["user", "grant", "ada", "--replace", "--needs-approval"], &ON_H1[..], &["exec"]]
+                .concat(),
+        )
+        .exits(0);
+    assert_eq!(
+        fleet.run(&["job", "watch", "--json", &paused.job_id()]).exits(1).statuses(),
+        "h1 ok, h2 skipped"
+    );
+    fleet.run_as("ada", &["ping", "-w", "h2"]).refuses("unknown host h2");
+    assert_says(&fleet.audited("refusal"), "no rights on h2");
+
+    let waiting = fleet.spawn_as("ada", &["exec", "-a", "--json", "--env", "A=b", "touch ran"]);
+    fleet.run(&["job", "reject", &waiting.job_id()]).exits(0);
+    assert_eq!(waiting.wait().exits(1).error_of("h1"), "rejected by admin");
+    assert_says(&fleet.audited("submit"), "ada: on h1, with A=b: exec touch ran");
 }

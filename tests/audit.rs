@@ -89,6 +89,15 @@ fn reconciling_finds_work_that_one_side_lacks_or_has_otherwise_and_also_runs_by_
         assert_says(&found, &line);
     }
     assert_eq!(fleet.audited("mismatch").lines().count(), found.lines().count());
+    fleet.run(&["audit", "reconcile", "--since", "0"]).exits(0);
+
+    fleet.kill_agent(1);
+    fs::remove_file(fleet.path("data1/journal")).unwrap();
+    fleet.restart_agent(1, &[]);
+    assert_says(
+        &fleet.run(&["audit", "reconcile", "-w", "h1"]).exits(1).stdout,
+        "has lost its journal",
+    );
 }
 
 #[test]
@@ -103,7 +112,7 @@ fn the_log_tells_who_did_what_and_shows_when_it_has_been_tampered_with() {
         ("enrol", "host h1: as host 1"),
         ("user", "admin: added ada"),
         ("refusal", "ada: POST /v1/tokens from 127."),
-        ("submit", "admin: on 1 hosts (-a): exec echo \\u{1b}[2J"),
+        ("submit", "admin: on h1: exec echo \\u{1b}[2J"),
         ("change", r#"admin: {"labels":{"hosts":"h1","labels":{"role":"db"}}}"#),
     ] {
         assert_says(&fleet.audited(action), record);

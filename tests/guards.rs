@@ -28,10 +28,7 @@ fn a_dangerous_command_is_blocked_unless_it_is_allowed_with_the_right_to() {
         .run(&["user", "grant", "ada", "--hosts", "h1", "--as", "*", "--can", "dangerous"])
         .exits(0);
     assert_eq!(fleet.run_as("ada", &allowed).exits(0).stdout, "h1: formatted\n");
-    assert_says(
-        &fleet.audited("submit"),
-        "ada: on 1 hosts (-a), with --allow-dangerous, `mkfs.stand-in`",
-    );
+    assert_says(&fleet.audited("submit"), "ada: on h1, with --allow-dangerous, `mkfs.stand-in`");
     assert_says(&fleet.audited("refusal"), blocked);
 
     let rules = "[[dangerous]]\nname = 'format'\naction = 'warn'\n[[dangerous]]\nname = 'drop'\npattern = '(?i)drop table'";
@@ -75,6 +72,8 @@ fn a_hosts_policy_has_the_last_word_on_every_kind_of_job() {
     fleet.run(&["exec", "-a", "echo touch >file"]).exits(0);
 
     restart(&mut fleet, "run_as = ['deploy']");
+    // It is remembered.
+    fleet.restart_agent(1, &[]);
     let cause = "this host's policy allows jobs as deploy, and not as";
     for args in [&["exec", "touch c"][..], &["push", "run.sh", "./"], &["pull", "file", "got"]] {
         only_h1_denies(&fleet, args, cause);

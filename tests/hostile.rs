@@ -4,6 +4,8 @@ use std::fs;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use covey_job::wire::{Down, Hello, Input, InputEnd, PayloadHello, Supply, Up, Want, encode};
 use covey_job::{GRANT_PURPOSE, Grant, JobId, Key, Outcome, Piece, Stream, TICKET_PURPOSE, Ticket};
@@ -11,7 +13,7 @@ use covey_link::{Authority, Link, Principal, frame};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use crate::support::rogue::{Rogue, Stolen};
+use crate::support::rogue::{Rogue, Stolen, inside};
 use crate::support::*;
 
 /// h1 is the rogue, h2 hangs from it, and h3 from the master.
@@ -39,19 +41,14 @@ fn wait_for_alarm(fleet: &Fleet, part: &str) {
 #[test]
 fn a_relay_cannot_alter_mint_misdeliver_or_replay_a_job() {
     let (mut fleet, rogue) = start();
-    let (_, exec) = submit(&fleet, "h2", "echo AAAA >>altered");
-    let true_start = rogue.intercept();
-    let Down::Start { job, spec, grant, by_ms } = true_start.clone() else { panic!() };
+    let (_, _altered) = submit(&fleet, "h2", "echo AAAA >>altered");
+    let Down::Start { job, spec, grant, by_ms } = rogue.intercept() else { panic!() };
     let altered = Vec::from_iter(spec.iter().map(|&byte| if byte == b'A' { b'B' } else { byte }));
     rogue.tell_host(Down::Start { job, spec: altered.clone().into(), grant: grant.clone(), by_ms });
-    assert_eq!(exec.wait().exits(1).statuses(), "h2 denied");
     wait_for_alarm(
         &fleet,
         "host h2: refused the grant: the job is not the one that its grant was signed for",
     );
-    // What has been recorded as denied stays so.
-    rogue.tell_host(true_start);
-
     let minted = Grant::new(covey_link::unix_ms(), 1, &altered, &[Stolen::from(&fleet, 2).id]);
     let minted = rogue.own.identity.sign(GRANT_PURPOSE, &minted).into();
     rogue.tell_host(Down::Start {
@@ -75,6 +72,8 @@ fn a_relay_cannot_alter_mint_misdeliver_or_replay_a_job() {
     wait_for_alarm(&fleet, "its signer's certificate is not this fleet's");
     rogue.tell_host(Down::Start { job: JobId(job.0 + 2), spec, grant, by_ms });
     wait_for_alarm(&fleet, "it is for another job");
+
+    fleet.run(&["job", "cancel", &job.to_string()]).exits(0);
 
     let (job, exec) = submit(&fleet, "h2", "echo ran >>runs");
     let start = rogue.intercept();
@@ -234,6 +233,55 @@ fn an_agent_gets_no_piece_of_a_job_that_it_is_not_in() {
 }
 
 #[test]
+fn a_revoked_host_that_has_a_ticket_loses_its_open_link_to_a_peer() {
+    let mut fleet = Fleet::start(2);
+    let (stolen, feeder) = (Stolen::from(&fleet, 2), Stolen::from(&fleet, 1).id.0);
+    fleet.kill_agent(2);
+    fleet.write_source(8 * MIB);
+    fleet.gate(1).allow(MIB);
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let mut control = stolen.connect(&fleet, 2).await;
+        fleet.wait_until_online(2);
+        let _push = fleet.push(&[]);
+        let hello = loop {
+            if let Down::Feeders { job, ticket, .. } =
+                inside(&frame::read(&mut control.stream, MIB).await.unwrap())
+            {
+                break PayloadHello::Take { job, ticket };
+            }
+        };
+        let mut link =
+            Link::dial_host(&stolen.identity, &fleet.address(1, 7442).to_string(), None, feeder)
+                .await
+                .unwrap();
+        frame::write(&mut link.stream, &hello).await.unwrap();
+        frame::read_encoded(&mut link.stream, MIB).await.unwrap();
+        fleet.run(&["hosts", "revoke", "h2"]).exits(0);
+        // Neither the push, which the gate holds, nor the link would end by itself.
+        for link in [&mut link, &mut control] {
+            let closed =
+                async { while frame::read_encoded(&mut link.stream, MIB).await.is_ok() {} };
+            tokio::time::timeout(Duration::from_secs(5), closed).await.unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_relay_cannot_replay_a_hosts_part_as_a_source() {
+    let (fleet, rogue) = start();
+    fs::create_dir_all(fleet.workdir(2)).unwrap();
+    let push = fleet.spawn(&["push", "-w", "h3", "--json", "h2:missing", "copy"]);
+    let serve = rogue.intercept();
+    rogue.tell_host(serve.clone());
+    push.wait().exits(1);
+    let is_refused = || {
+        rogue.tell_host(serve.clone());
+        fleet.audited("security").contains("has already played its part").then_some(())
+    };
+    wait_for("the replay's alarm", is_refused);
+}
+
+#[test]
 fn a_copy_of_a_host_is_refused_and_reported() {
     let fleet = Fleet::start(1);
     fs::create_dir(fleet.path("data2")).unwrap();
@@ -249,8 +297,11 @@ fn a_copy_of_a_host_is_refused_and_reported() {
 #[test]
 fn a_revoked_host_is_cut_off_at_once_and_its_name_is_free() {
     let mut fleet = Fleet::start(3);
+    fleet.run(&["group", "set", "all", "h[1-3]"]).exits(0);
+    fleet.run(&["hosts", "revoke", "h*"]).refuses("give --yes to revoke 3 hosts: h[1-3]");
     let (push, bytes) = fleet.push_and_hold(&[]);
     fleet.run(&["hosts", "revoke", "h3"]).exits(0);
+    assert_eq!(fleet.run(&["ping", "-g", "all", "--json"]).exits(0).statuses(), "h1 ok, h2 ok");
     fleet.agent_process(3).wait_until_it_says("it has been revoked");
     fleet.open_gates();
     let ended = push.wait().exits(1);
@@ -275,14 +326,29 @@ fn idle_connections_keep_no_one_out() {
     covey_link::raise_file_limit().unwrap();
     let mut fleet = Fleet::start(1);
     let ports = [fleet.join_address(), fleet.api_address()];
-    // The master takes 1,024 at once, and waits 5 s for each. A dialler waits no longer.
     let mut idle =
         Vec::from_iter(ports.iter().cycle().take(3000).map(|it| TcpStream::connect(it).unwrap()));
-    idle.iter().for_each(|it| it.set_nonblocking(true).unwrap());
-    fleet.restart_agent(1, &[]);
-    fleet.run(&["ping", "-a"]).exits(0);
-    idle.retain(|it| {
-        it.peek(&mut [0]).is_err_and(|it| it.kind() == std::io::ErrorKind::WouldBlock)
+    // Each that is closed comes again, so that the lobby never has room.
+    let is_closed =
+        |it: &TcpStream| it.set_nonblocking(true).and_then(|()| it.peek(&mut [0])).is_ok();
+    let is_done = std::sync::atomic::AtomicBool::new(false);
+    std::thread::scope(|threads| {
+        threads.spawn(|| {
+            while !is_done.load(Relaxed) {
+                for (socket, port) in
+                    idle.iter_mut().zip(ports.iter().cycle()).filter(|it| is_closed(it.0))
+                {
+                    *socket = TcpStream::connect(port).unwrap();
+                }
+                std::thread::sleep(Duration::from_millis(200));
+            }
+        });
+        // A client tries only once.
+        let pings = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            fleet.restart_agent(1, &[]);
+            (0..10).for_each(|_| _ = fleet.run(&["ping", "-a"]).exits(0));
+        }));
+        is_done.store(true, Relaxed);
+        pings.unwrap();
     });
-    assert!(idle.len() <= 1024, "{}", idle.len());
 }

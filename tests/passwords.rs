@@ -7,6 +7,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
+use covey_api::{Client, Profile, Recipients, Submitted};
+use covey_job::{Confided, Hidden};
 use rustix::pty::{self, OpenptFlags};
 
 use crate::support::*;
@@ -116,6 +118,21 @@ fn a_password_that_is_asked_for_is_not_shown() {
     assert_eq!(&shown[..2], b"\r\n");
 }
 
+/// As a client would that made no check of its own. Gives the host's denial.
+fn send_empty_password(fleet: &Fleet) -> String {
+    let client =
+        Client::new(&Profile::load(&fleet.path("master/admin.toml")).unwrap(), None).unwrap();
+    let job = serde_json::json!({"kind": "exec", "all": true, "run_as": "user00", "command": "true", "sealed": {"password": true}});
+    let empty = Confided { password: Some(Hidden(String::new())), ..Confided::default() };
+    let id = tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let id = client.post::<Submitted>("/v1/jobs", &job).await.unwrap().id.unwrap();
+        let path = format!("/v1/jobs/{id}/seals");
+        let seals = client.get::<Recipients>(&path).await.unwrap().seal(&empty);
+        client.post::<Recipients>(&path, &seals).await.map(|_| id).unwrap()
+    });
+    fleet.run(&["job", "watch", "--json", &id.to_string()]).exits(1).error_of("h1")
+}
+
 /// It serves `ldaps` on port 7636, and StartTLS on 7389. Like many, it lets an empty password bind.
 fn start_directory(fleet: &Fleet) -> Option<Process> {
     needs("Debian's slapd", Path::new("/usr/sbin/slapd").exists()).then_some(())?;
@@ -181,6 +198,7 @@ fn a_directory_checks_the_password_and_only_over_tls_that_is_trusted() {
         assert_denied(&fleet, "user00", None, "needs the password of user00");
         attempt(&fleet, "user00", Some(""), &["exec", "true"]).refuses("the password is empty");
     }
+    assert_says(&send_empty_password(&fleet), "its secrets were not sealed for this job and host");
     drop(slapd);
     // A directory that is down counts against no one.
     (0..6).for_each(|_| {

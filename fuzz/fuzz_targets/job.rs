@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = covey_fuzz::job(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    covey_fuzz::job(bytes);
+});

@@ -37,7 +37,7 @@ pub fn control_up(bytes: &[u8]) -> bool {
         while let Some(heard) = roster.poll_heard() {
             match heard {
                 Heard::Hello { host, parent, hello, .. } => {
-                    _ = (SECRET.is_its_hello(parent, &hello), holder.judge(hello.life));
+                    _ = (SECRET.is_its_hello(parent, &hello), holder.judge(hello.life, || 1));
                     (host != MASTER).then(|| roster.admit(host, parent));
                 }
                 // A hostile host can vouch for anything.

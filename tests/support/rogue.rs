@@ -42,6 +42,30 @@ impl Stolen {
         let secret = HostSecret(Key::new(blake3::Hash::from_hex(field("secret")).unwrap().into()));
         Self { identity: identity.into(), secret, id: HostId(id) }
     }
+
+    /// A control link that the master has welcomed.
+    pub(crate) async fn connect(&self, fleet: &Fleet, machine: u8) -> Link {
+        let mut link =
+            Link::dial_upstream(&self.identity, &fleet.join_address(), None).await.unwrap();
+        let (address, id, mut nonce) = (fleet.address(machine, 7442), fastrand::u64(..), None);
+        loop {
+            let contact = Contact {
+                address: address.to_string(),
+                ips: vec![address.ip().to_string()],
+                ..Contact::default()
+            };
+            let hello =
+                Hello { contact, life: Life { id, nonce, ..Life::default() }, ..Hello::default() };
+            frame::write(&mut link.stream, &self.secret.vouch_hello(MASTER, hello)).await.unwrap();
+            nonce = loop {
+                match inside(&frame::read(&mut link.stream, MAX_BYTES).await.unwrap()) {
+                    Down::Welcome { .. } => return link,
+                    Down::Prove { nonce } => break Some(nonce),
+                    _ => {}
+                }
+            };
+        }
+    }
 }
 
 impl Rogue {
@@ -54,26 +78,7 @@ impl Rogue {
         let ((hold, held), (up, down)) = (mpsc::channel(), (to_master.clone(), to_host.clone()));
         let (host, key) = (below.id, Key::new(below.identity.key().public().0));
         runtime.block_on(async {
-            let mut link =
-                Link::dial_upstream(&own.identity, &fleet.join_address(), None).await.unwrap();
-            let contact = Contact {
-                address: address.to_string(),
-                ips: vec![address.ip().to_string()],
-                ..Contact::default()
-            };
-            frame::write(
-                &mut link.stream,
-                &own.secret.vouch_hello(
-                    MASTER,
-                    Hello {
-                        contact,
-                        life: Life { id: fastrand::u64(..), ..Life::default() },
-                        ..Hello::default()
-                    },
-                ),
-            )
-            .await
-            .unwrap();
+            let mut link = own.connect(fleet, relay).await;
             let offer = loop {
                 if let Down::Duty(duty) =
                     inside(&frame::read(&mut link.stream, MAX_BYTES).await.unwrap())
@@ -138,6 +143,7 @@ impl Rogue {
                             if matches!(
                                 inside(&message),
                                 Down::Start { .. }
+                                    | Down::Serve { .. }
                                     | Down::Input { .. }
                                     | Down::Seal { .. }
                                     | Down::Sealed { .. }
@@ -173,6 +179,6 @@ impl Rogue {
 }
 
 /// What is vouched for is not hidden.
-fn inside(message: &Down) -> Down {
+pub(crate) fn inside(message: &Down) -> Down {
     if let Down::Vouched { frame, .. } = message { decode(frame).unwrap() } else { message.clone() }
 }

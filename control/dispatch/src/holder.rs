@@ -1,16 +1,20 @@
-//! Tells a host that has restarted from a second machine with its key.
+//! Tells a host that has restarted from a second machine with its key, and either from a recording.
 //!
-//! A newcomer looks like a restart, and is let in. It is shown to be a copy when the one that it has
-//! replaced speaks again, which no process does after its successor has started.
+//! A newcomer that shows it is alive looks like a restart, and is let in. It is shown to be a copy when
+//! one that came before it is alive too, which no process is after its successor has started.
 
 use covey_job::wire::Life;
+
+const REMEMBERED: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Admit,
-    /// The first holder is back, so the one that is online is a copy.
+    /// An earlier holder is back, so the one that is online is a copy.
     AdmitOverCopy,
     Copy,
+    /// It must say it again, with this nonce.
+    Prove(u64),
     /// It was held up, and a later one has overtaken it.
     Stale,
 }
@@ -19,34 +23,39 @@ pub enum Verdict {
 pub struct Holder {
     /// As of its last hello.
     current: Option<Life>,
-    /// Its clock at its first hello.
-    since_ms: u64,
-    replaced: Option<u64>,
-    copy: Option<u64>,
+    /// Those that were admitted before it, oldest first.
+    earlier: Vec<u64>,
+    copies: Vec<u64>,
+    /// It stays until it is used, so that two who are asked at once cannot keep each other out.
+    nonce: Option<u64>,
 }
 
 impl Holder {
-    pub fn judge(&mut self, life: Life) -> Verdict {
+    pub fn judge(&mut self, life: Life, random: impl FnOnce() -> u64) -> Verdict {
         let verdict = match self.current {
-            _ if self.copy == Some(life.id) => return Verdict::Copy,
+            None => Verdict::Admit,
             // A copy of a running machine has its memory too.
             Some(it) if (it.id, it.hellos) == (life.id, life.hellos) && it != life => {
                 return Verdict::Copy;
             }
             Some(it) if it.id == life.id && life.hellos <= it.hellos => return Verdict::Stale,
             Some(it) if it.id == life.id => Verdict::Admit,
-            Some(_) if self.replaced == Some(life.id) && life.clock_ms <= self.since_ms => {
-                return Verdict::Stale;
+            Some(_) if self.nonce.take_if(|nonce| Some(*nonce) == life.nonce).is_none() => {
+                return Verdict::Prove(*self.nonce.get_or_insert_with(random));
             }
-            Some(it) if self.replaced == Some(life.id) => {
-                (self.copy, self.replaced) = (Some(it.id), None);
+            Some(_) if self.copies.contains(&life.id) => return Verdict::Copy,
+            Some(it) if let Some(at) = self.earlier.iter().position(|&id| id == life.id) => {
+                self.copies.extend(self.earlier.drain(at..).skip(1).chain([it.id]));
                 Verdict::AdmitOverCopy
             }
-            last => {
-                (self.replaced, self.since_ms) = (last.map(|it| it.id), life.clock_ms);
+            Some(it) => {
+                self.earlier.push(it.id);
                 Verdict::Admit
             }
         };
+        for ids in [&mut self.earlier, &mut self.copies] {
+            ids.drain(..ids.len().saturating_sub(REMEMBERED));
+        }
         self.current = Some(life);
         verdict
     }
@@ -57,30 +66,44 @@ mod tests {
     use super::Verdict::*;
     use super::*;
 
-    /// Each is a process, the count of its hellos, and its clock.
+    /// Each is a process, the count of its hellos, and whether it is there to answer for itself.
     #[track_caller]
-    fn check<const N: usize>(hellos: [(u64, u32, u64); N], expected: [Verdict; N]) {
-        let mut holder = Holder::default();
-        assert_eq!(
-            hellos.map(|(id, hellos, clock_ms)| holder.judge(Life { id, hellos, clock_ms })),
-            expected
-        );
+    fn check<const N: usize>(hellos: [(u64, u32, bool); N], expected: [Verdict; N]) {
+        let (mut holder, mut clock_ms) = (Holder::default(), 0);
+        let judge = |(id, hellos, is_alive)| {
+            clock_ms += 1;
+            let life = Life { id, hellos, clock_ms, nonce: None };
+            match holder.judge(life, || 7) {
+                Prove(nonce) if is_alive => holder.judge(Life { nonce: Some(nonce), ..life }, || 7),
+                verdict => verdict,
+            }
+        };
+        assert_eq!(hellos.map(judge), expected);
     }
 
     #[test]
-    fn restarts_and_late_hellos_are_no_copies() {
+    fn restarts_and_recordings_are_no_copies() {
         check(
-            [(1, 2, 20), (1, 1, 10), (1, 2, 20), (2, 1, 40), (1, 3, 30), (3, 1, 5)],
-            [Admit, Stale, Stale, Admit, Stale, Admit],
+            [
+                (1, 2, true),
+                (1, 1, false),
+                (2, 1, true),
+                (1, 3, false),
+                (9, 1, false),
+                (3, 1, true),
+                (3, 2, true),
+            ],
+            [Admit, Stale, Admit, Prove(7), Prove(7), Admit, Admit],
         );
     }
 
     #[test]
     fn the_first_holder_keeps_its_place() {
+        let alive = |(id, hellos)| (id, hellos, true);
         check(
-            [(1, 1, 10), (2, 1, 20), (1, 2, 30), (2, 2, 40), (1, 3, 50)],
-            [Admit, Admit, AdmitOverCopy, Copy, Admit],
+            [(1, 1), (2, 1), (3, 1), (2, 2), (1, 2), (2, 3), (3, 2), (1, 3)].map(alive),
+            [Admit, Admit, Admit, AdmitOverCopy, AdmitOverCopy, Copy, Copy, Admit],
         );
-        check([(1, 5, 10), (1, 5, 11), (1, 6, 12)], [Admit, Copy, Admit]);
+        check([(1, 5), (1, 5), (1, 6)].map(alive), [Admit, Copy, Admit]);
     }
 }

@@ -23,6 +23,9 @@ pub fn mismatch(journal: Option<Entry>, master: Option<Recorded>) -> Option<Stri
             Some(format!("the host has run it{ending}, and the master has no record of that"))
         }
         (None, Some(Recorded::Pulled(Status::Ok))) => only_master("ok".into()),
+        (Some(Entry(_, false, _)), Some(Recorded::Pulled(Status::Ok))) => {
+            Some("the master has it as ok, and the host never began it".into())
+        }
         // The master makes up no exit code.
         (None, Some(Recorded::Result(brief))) if brief.1.is_some() => {
             only_master(brief.to_string())
@@ -72,6 +75,11 @@ mod tests {
             (None, has(&failed), "the master has it as failed with code 3, and the host has no"),
             (None, Some(Recorded::Pulled(Status::Ok)), "the master has it as ok"),
             (ran(&failed), has(&ok), "the host has it as failed with code 3, and the master as ok"),
+            (
+                refused,
+                Some(Recorded::Pulled(Status::Ok)),
+                "the master has it as ok, and the host never",
+            ),
             (refused, has(&ok), "the host has it as denied, and the master as ok"),
             (
                 ran(&ok),

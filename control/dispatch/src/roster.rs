@@ -79,6 +79,11 @@ impl Roster {
         }
     }
 
+    /// To whoever has just said hello as the host at `parent`.
+    pub fn answer(&mut self, host: HostId, parent: HostId, message: &Down) {
+        self.pass(parent, host, encode(message));
+    }
+
     /// Does nothing for an offline host.
     pub fn send(&mut self, hosts: &[HostId], message: &Down) {
         let frame = encode(message);

@@ -40,6 +40,8 @@ pub struct Inventory {
     /// Keyed by the name in lower case.
     names: BTreeMap<String, HostId>,
     ips: BTreeSet<(IpAddr, HostId)>,
+    /// In lower case.
+    pub(crate) revoked: BTreeSet<String>,
     /// Each group's set, as written: a group follows the hosts as they come and go.
     pub groups: BTreeMap<String, String>,
     /// The declared zones, which may have no hosts yet.
@@ -60,6 +62,11 @@ impl Inventory {
             self.names.remove(&old.name.to_ascii_lowercase());
             old.ips.iter().for_each(|&ip| _ = self.ips.remove(&(ip, id)));
         }
+    }
+
+    /// A group that has this name goes on without it.
+    pub fn note_revoked(&mut self, name: &str) {
+        self.revoked.insert(name.to_ascii_lowercase());
     }
 
     pub fn set_facts(&mut self, id: HostId, facts: BTreeMap<String, String>) {

@@ -222,6 +222,8 @@ impl Resolver<'_> {
             match holders.unwrap_or_default() {
                 holders if holders.len() == 1 => hosts.extend(holders),
                 holders if holders.len() > 1 => shared = Some((name.to_owned(), holders)),
+                _ if self.depth > 0
+                    && self.inventory.revoked.contains(&name.to_ascii_lowercase()) => {}
                 _ if unknown.len() < MAX_UNKNOWN => unknown.push(name.to_owned()),
                 _ => {}
             }

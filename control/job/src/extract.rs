@@ -27,6 +27,8 @@ pub struct Entry(pub JobId, pub bool, pub Option<Brief>);
 pub struct Brief(pub Status, pub Option<i32>, u64);
 
 impl Extract {
+    /// How many jobs a journal keeps at least. Older ones fall behind its horizon.
+    pub const REMEMBERED: usize = 1000;
     /// They fit a frame.
     pub const MAX_ENTRIES: usize = 1000;
 }

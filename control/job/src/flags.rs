@@ -78,7 +78,7 @@ pub struct JobFlags {
     /// Print the job's id and leave it running
     #[arg(long)]
     pub detach: bool,
-    /// Make every check and show the hosts, but start nothing
+    /// Make the master's checks and show the hosts, but start nothing
     #[arg(long)]
     pub dry_run: bool,
     /// Say nothing of progress, or of hosts that are ok

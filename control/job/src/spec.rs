@@ -74,6 +74,15 @@ pub struct JobSpec {
 }
 
 impl JobSpec {
+    /// Of an encoded one, even from a version whose other fields this one cannot read.
+    pub fn id_of(spec: &[u8]) -> Option<JobId> {
+        #[derive(Deserialize)]
+        struct Start {
+            id: JobId,
+        }
+        crate::wire::decode::<Start>(spec).map(|it| it.id)
+    }
+
     /// The bytes that hosts receive, and that a grant names by their hash.
     pub fn encode(&self) -> Vec<u8> {
         crate::wire::encode(self).into()

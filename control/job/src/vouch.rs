@@ -157,7 +157,7 @@ fn essence(parent: HostId, hello: &Hello) -> Bytes {
         place,
         dialled,
         edition,
-        (life.id, life.hellos, life.clock_ms),
+        (life.id, life.hellos, life.clock_ms, life.nonce),
     ))
 }
 

@@ -40,7 +40,6 @@ pub enum Down {
     Offer(Offer),
     /// Answers [`Up::Hello`].
     Welcome {
-        zone: String,
         /// The sender's own steady clock.
         now_ms: u64,
     },
@@ -66,6 +65,10 @@ pub enum Down {
     Vouched {
         frame: Bytes,
         mac: Mac,
+    },
+    /// Answers [`Up::Hello`]: say it again with this, to show that it is no recording.
+    Prove {
+        nonce: u64,
     },
     /// The one that sent this hello is a copy of another host.
     StandDown {
@@ -268,6 +271,10 @@ impl Down {
             self,
             Self::Place(_)
                 | Self::Duty(_)
+                | Self::Prove { .. }
+                | Self::Recorded { .. }
+                | Self::Release { .. }
+                | Self::Shun { .. }
                 | Self::StandDown { .. }
                 | Self::Seal { .. }
                 | Self::Journal { .. }
@@ -287,6 +294,7 @@ impl Up {
         matches!(
             self,
             Self::Result { .. }
+                | Self::Want { .. }
                 | Self::Output { .. }
                 | Self::End { .. }
                 | Self::Alarm { .. }
@@ -302,6 +310,8 @@ pub struct Life {
     pub id: u64,
     pub hellos: u32,
     pub clock_ms: u64,
+    /// From the last [`Down::Prove`].
+    pub nonce: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -574,7 +584,7 @@ mod tests {
             pinned(Grant::new(1, 2, &spec.encode(), &[HostId(3)])),
             pinned(spec),
             pinned(Ticket::new(1, job, key)),
-            pinned(Down::Welcome { zone: "root".into(), now_ms: 1 }),
+            pinned(Down::Welcome { now_ms: 1 }),
             pinned(Down::Start { job, spec: bytes(), grant: bytes(), by_ms: Some(1) }),
             pinned(Down::Feeders { job, ticket: bytes(), feeders: vec![peer.clone()] }),
             pinned(Down::Cancel { job, discard: true }),
@@ -625,7 +635,7 @@ mod tests {
             pinned(HostSecret(key).vouch_hello(host, Hello::default())),
             pinned(HostSecret(key).vouch_up(Up::Result { job, outcome: Outcome::ok() })),
             pinned(HostSecret(key).vouch_down(&Down::StandDown { life: Life::default() })),
-            pinned(Down::Shun { job, host }),
+            pinned([Down::Shun { job, host }, Down::Prove { nonce: 1 }]),
             pinned([Down::Seal { job, seal: bytes() }, Down::Sealed { job, body: bytes() }]),
             pinned(Confided {
                 password: Some(Hidden("p".into())),

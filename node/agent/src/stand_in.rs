@@ -31,6 +31,10 @@ pub async fn stand_in(config: Config) -> anyhow::Result<()> {
             event = events.recv() => match event.context("its uplink has crashed")? {
                 UplinkEvent::Connected(new) => Some(voice.hello(uplink.insert(new), described(), Vec::new())),
                 UplinkEvent::Message(Down::Greet) => uplink.as_ref().map(|it| voice.hello(it, described(), Vec::new())),
+                UplinkEvent::Message(Down::Prove { nonce }) => {
+                    voice.life.nonce = Some(nonce);
+                    uplink.as_ref().map(|it| voice.hello(it, described(), Vec::new()))
+                }
                 UplinkEvent::Message(Down::Start { job, spec, grant, .. }) => {
                     let outcome = match check_grant(&identity, (HostId(id), 0), job, &spec, &grant) {
                         Ok((checked, _)) if checked.task == Task::Ping => Outcome::ok(),

@@ -30,6 +30,8 @@ pub struct AuditHead {
 pub struct ReconcileRequest {
     /// All hosts, if absent.
     pub hosts: Option<String>,
+    /// Only mismatches of jobs that are no older than this.
+    pub since_seconds: Option<u64>,
 }
 
 /// How one host's journal compares with the master's record.

@@ -93,6 +93,14 @@ pub struct Group {
 #[serde(deny_unknown_fields)]
 pub struct RevokeRequest {
     pub hosts: String,
+    #[serde(default)]
+    pub dry_run: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Revoked {
+    pub hosts: usize,
+    pub set: String,
 }
 
 /// How many hosts a request acted on.

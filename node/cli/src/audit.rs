@@ -22,10 +22,10 @@ pub(crate) enum AuditCommand {
         /// Only the records after the one with this number
         #[arg(long, value_name = "N", default_value_t = 0)]
         after: u64,
-        /// Only this user's, or those of 'host NAME'
+        /// Only this user's or host's
         #[arg(long, value_name = "NAME")]
         actor: Option<String>,
-        #[arg(long, value_parser = ["login", "submit", "steer", "approve", "propose", "change", "user", "enrol", "refusal", "security", "mismatch"])]
+        #[arg(long, value_parser = ["login", "submit", "steer", "approve", "reject", "propose", "change", "user", "enrol", "refusal", "security", "mismatch"])]
         action: Option<String>,
         #[command(flatten)]
         format: Format,
@@ -44,6 +44,9 @@ pub(crate) enum AuditCommand {
         /// Only these hosts
         #[arg(short = 'w', value_name = "SET")]
         hosts: Option<String>,
+        /// Only jobs that are no older than this, like 1d
+        #[arg(long, value_name = "TIME", value_parser = covey_job::parse_duration)]
+        since: Option<std::time::Duration>,
         #[command(flatten)]
         format: Format,
     },
@@ -63,16 +66,28 @@ pub(crate) async fn audit(flags: &ClientFlags, command: AuditCommand) -> anyhow:
                     "{number:>6}  {time}  {:<8}  {}: {job}{detail}",
                     record.action, record.actor
                 ));
-                let is_wanted = fits(&actor, &record.actor) && fits(&action, &record.action);
+                let name = record.actor.strip_prefix("host ").unwrap_or(&record.actor);
+                let is_wanted = (fits(&actor, &record.actor) || fits(&actor, name))
+                    && fits(&action, &record.action);
                 if is_wanted { format.print(&record, text) } else { Ok(()) }
             })
             .await?;
             Ok(Exit::Ok)
         }
-        AuditCommand::Reconcile { hosts, format } => reconcile(&client, hosts, format).await,
+        AuditCommand::Reconcile { hosts, since, format } => {
+            reconcile(
+                &client,
+                &ReconcileRequest { hosts, since_seconds: since.map(|it| it.as_secs()) },
+                format,
+            )
+            .await
+        }
         AuditCommand::Verify { file, format } => {
             let exported =
                 file.as_deref().map(read_export).transpose()?.unwrap_or(Ok(AuditHead::default()));
+            let of_file = exported.as_ref().ok().filter(|_| file.is_some());
+            let of_file = of_file
+                .map_or(String::new(), |it| format!("; the file has the first {}", it.records));
             let verdict = match exported {
                 Ok(exported) => verify(&client, &exported).await?,
                 Err(fault) => Err(format!("in the file, {fault}")),
@@ -81,7 +96,10 @@ pub(crate) async fn audit(flags: &ClientFlags, command: AuditCommand) -> anyhow:
                 Ok(head) => format
                     .print(
                         &head,
-                        format_args!("{} records are whole, up to {}", head.records, head.hash),
+                        format_args!(
+                            "{} records are whole, up to {}{of_file}",
+                            head.records, head.hash
+                        ),
                     )
                     .map(|()| Exit::Ok),
                 Err(fault) => format
@@ -92,9 +110,12 @@ pub(crate) async fn audit(flags: &ClientFlags, command: AuditCommand) -> anyhow:
     }
 }
 
-async fn reconcile(client: &Client, hosts: Option<String>, format: Format) -> anyhow::Result<Exit> {
-    let mut lines =
-        client.post_for_lines("/v1/audit/reconcile", &ReconcileRequest { hosts }).await?;
+async fn reconcile(
+    client: &Client,
+    request: &ReconcileRequest,
+    format: Format,
+) -> anyhow::Result<Exit> {
+    let mut lines = client.post_for_lines("/v1/audit/reconcile", request).await?;
     let (mut agree, mut differ, mut unchecked, mut jobs) = (0, 0, 0, 0);
     while let Some(it) = lines.next::<Reconciled>().await? {
         *match (&it.error, it.mismatches.len()) {
@@ -161,8 +182,13 @@ fn read_export(path: &Path) -> anyhow::Result<Result<AuditHead, String>> {
     for (number, line) in (1..).zip(BufReader::new(File::open(path).with_context(cannot)?).lines())
     {
         let line = line.with_context(cannot)?;
-        let record = serde_json::from_str(&line)
+        let record = serde_json::from_str(line.trim_start_matches('\u{feff}'))
             .map_err(|error| format!("line {number} is not a record: {error}"));
+        anyhow::ensure!(
+            number > 1 || record.is_ok(),
+            "{} is not from `covey audit list --json`",
+            path.display()
+        );
         if !line.trim().is_empty()
             && let Err(fault) = record.and_then(|record| head.follow(&record))
         {

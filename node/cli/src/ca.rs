@@ -47,7 +47,10 @@ pub(crate) async fn ca(flags: &ClientFlags, command: CaCommand) -> anyhow::Resul
     let mut text = format!("CA            {}\ncertificates  last {lifetime}", state.fingerprint);
     if state.rotating {
         text += "\nold CA        is trusted too, until `covey ca retire`";
+    } else if state.behind.is_some() {
+        text += "\nold CA        is retired";
     }
-    text.extend(state.behind.iter().map(|set| format!("\nyet to renew  {set}")));
+    let what = if state.rotating { "yet to renew " } else { "being told   " };
+    text.extend(state.behind.iter().map(|set| format!("\n{what} {set}")));
     format.print(&state, text)
 }

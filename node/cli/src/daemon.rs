@@ -45,7 +45,7 @@ pub(crate) struct AgentArgs {
     /// Where relative paths start [default: the run-as user's home]
     #[arg(long, env = "COVEY_WORKDIR", value_name = "DIR")]
     workdir: Option<PathBuf>,
-    /// A TOML file that limits what any job may do on this host
+    /// A TOML file that limits what any job may do on this host; remembered
     #[arg(long, env = "COVEY_POLICY", value_name = "FILE")]
     policy: Option<PathBuf>,
     /// How much of a command's stdout, and of its stderr, is kept [default: 256MiB]
@@ -88,8 +88,9 @@ pub(crate) async fn agent(args: AgentArgs) -> anyhow::Result<()> {
         read("--spool-total", args.spool_total.or(file.spool_total), parse_size)?,
         read("--spool-keep", args.spool_keep.or(file.spool_keep), parse_duration)?,
     )?;
+    let (data, stop) =
+        (args.data.or(file.data).context(NO_DATA)?, become_daemon(args.log.or(file.log))?);
     let config = covey_agent::Config {
-        data: args.data.or(file.data).context(NO_DATA)?,
         join: args.join.or(file.join),
         proxy: read("--proxy", args.proxy.or(file.proxy), parse_proxy)?,
         token: args.token.or(file.token),
@@ -102,13 +103,8 @@ pub(crate) async fn agent(args: AgentArgs) -> anyhow::Result<()> {
             parse_size,
         )?,
         workdir: args.workdir.or(file.workdir),
-        policy: args
-            .policy
-            .or(file.policy)
-            .as_deref()
-            .map(read_policy)
-            .transpose()?
-            .unwrap_or_default(),
+        policy: find_policy(&data, args.policy.or(file.policy))?,
+        data,
         spool,
         bytes_per_second: read("--limit-rate", args.limit_rate.or(file.limit_rate), parse_rate)?,
         staging_keep: read(
@@ -118,7 +114,7 @@ pub(crate) async fn agent(args: AgentArgs) -> anyhow::Result<()> {
         )?
         .unwrap_or(Duration::from_secs(86_400)),
     };
-    covey_agent::run(config, become_daemon(args.log.or(file.log))?).await
+    covey_agent::run(config, stop).await
 }
 
 #[cfg(feature = "master")]
@@ -199,9 +195,20 @@ fn read<T>(
         .map_err(|error| anyhow::anyhow!("bad {flag}: {error}"))
 }
 
-fn read_policy(path: &Path) -> anyhow::Result<Policy> {
-    let read = || crate::selection::read_text(path)?.parse().map_err(anyhow::Error::msg::<String>);
-    read().with_context(|| format!("cannot use the policy {}", path.display()))
+/// Its path is remembered, so that a start without the flag does not open the host.
+fn find_policy(data: &Path, given: Option<PathBuf>) -> anyhow::Result<Policy> {
+    let link = data.join("policy.link");
+    let Some(path) = given.map(std::path::absolute).transpose()?.or_else(|| link.read_link().ok())
+    else {
+        return Ok(Policy::default());
+    };
+    let read = || crate::selection::read_text(&path)?.parse().map_err(anyhow::Error::msg::<String>);
+    let policy = read().with_context(|| format!("cannot use the policy {}", path.display()))?;
+    if path != std::path::absolute(&link)? && link.read_link().ok().as_ref() != Some(&path) {
+        covey_link::disk::relink(&link, &path)?;
+    }
+    tracing::info!("the policy is {}", path.display());
+    Ok(policy)
 }
 
 fn read_config<T: DeserializeOwned + Default>(path: Option<&Path>) -> anyhow::Result<T> {

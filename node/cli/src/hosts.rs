@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use covey_api::{Affected, Client, Group, HostInfo, HostSearch, LabelRequest, Page, RevokeRequest};
+use covey_api::{
+    Affected, Client, Group, HostInfo, HostSearch, LabelRequest, Page, RevokeRequest, Revoked,
+};
 use covey_hosts::{HostSet, Selection, fold, natural_key};
 use covey_job::{SelectionFlags, parse_pair};
 use serde_json::json;
@@ -49,6 +51,12 @@ enum HostsCommand {
     #[command(after_help = "Example:\n  covey hosts revoke web13")]
     Revoke {
         set: String,
+        /// Only show which hosts
+        #[arg(long)]
+        dry_run: bool,
+        /// Needed for more than one host
+        #[arg(long)]
+        yes: bool,
         #[command(flatten)]
         format: Format,
     },
@@ -78,10 +86,25 @@ pub(crate) enum GroupCommand {
 
 pub(crate) async fn hosts(flags: &ClientFlags, args: HostsArgs) -> anyhow::Result<()> {
     let format = args.format;
-    if let Some(HostsCommand::Revoke { set, format }) = args.command {
-        let revoked: Affected =
-            flags.client()?.post("/v1/hosts/revoke", &RevokeRequest { hosts: set }).await?;
-        return format.print(&revoked, format_args!("revoked {}", host_count(revoked.hosts)));
+    if let Some(HostsCommand::Revoke { set, dry_run, yes, format }) = args.command {
+        let client = flags.client()?;
+        let ask = async |dry_run| {
+            client
+                .post::<Revoked>("/v1/hosts/revoke", &RevokeRequest { hosts: set.clone(), dry_run })
+                .await
+        };
+        let plan = ask(true).await?;
+        let what = |it: &Revoked| format!("{}: {}", host_count(it.hosts), it.set);
+        if dry_run {
+            return format.print(&plan, format_args!("would revoke {}", what(&plan)));
+        }
+        anyhow::ensure!(
+            plan.hosts == 1 || yes,
+            "this cannot be undone, so give --yes to revoke {}",
+            what(&plan)
+        );
+        let revoked = ask(false).await?;
+        return format.print(&revoked, format_args!("revoked {}", what(&revoked)));
     }
     if let Some(HostsCommand::Label { set, labels, format }) = args.command {
         let request = LabelRequest { hosts: set, labels: labels.into_iter().collect() };

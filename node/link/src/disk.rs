@@ -56,6 +56,17 @@ pub fn update_own(path: &Path, contents: &[u8]) -> anyhow::Result<()> {
     replace(&path, contents, mode.context("it is not this user's to change")?).map(drop)
 }
 
+/// Makes or replaces a symlink, all at once.
+pub fn relink(link: &Path, target: &Path) -> anyhow::Result<()> {
+    let make = || {
+        let folder = link.parent().unwrap_or(Path::new("."));
+        std::fs::create_dir_all(folder)?;
+        tempfile::Builder::new().make_in(folder, |new| os::symlink(target, new))?.persist(link)?;
+        File::open(folder)?.sync_all()
+    };
+    make().with_context(|| format!("cannot write {}", link.display()))
+}
+
 /// Reads a text file, or gives `None` if there is none.
 pub fn read_if_present(path: &Path) -> anyhow::Result<Option<String>> {
     match std::fs::read_to_string(path) {

@@ -68,6 +68,11 @@ impl Identity {
         self.doubts.notified().await;
     }
 
+    /// A link has failed so. In TLS 1.3 a dialler hears that its certificate is refused only when it reads.
+    pub fn note_failure(&self, error: &std::io::Error) {
+        tls::is_distrust(error).then(|| self.doubts.notify_one());
+    }
+
     pub fn credentials(&self) -> Credentials {
         self.certified().credentials.clone()
     }

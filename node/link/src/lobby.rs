@@ -38,6 +38,11 @@ impl Lobby {
 
     /// `None` if this address already has the most seats, and all of them are at work.
     pub fn enter(&self, from: IpAddr) -> Option<Seat> {
+        // One machine may have all the addresses of an IPv6 network.
+        let from = match from.to_canonical() {
+            IpAddr::V6(ip) => IpAddr::V6((u128::from(ip) >> 64 << 64).into()),
+            ip => ip,
+        };
         let seats = &mut *self.0.lock().expect("no holder panics");
         if seats.free == 0 {
             let (&crowd, guests) =

@@ -114,3 +114,5 @@ pub(crate) fn mode_if_own(file: &std::fs::Metadata) -> Option<u32> {
     use std::os::unix::fs::MetadataExt;
     (file.is_file() && file.uid() == nix::unistd::geteuid().as_raw()).then_some(file.mode() & 0o777)
 }
+
+pub(crate) use std::os::unix::fs::symlink;

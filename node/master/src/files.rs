@@ -28,6 +28,11 @@ impl Files {
         self.0.join(format!("script.{hash}"))
     }
 
+    /// It exists once this user has sent the script. Its hash alone, which others may see, gives no right to it.
+    pub(crate) fn receipt(&self, hash: blake3::Hash, user: u32) -> PathBuf {
+        self.0.join(format!("receipt.{hash}.{user}"))
+    }
+
     pub(crate) fn stdin(&self, job: JobId) -> PathBuf {
         self.0.join(format!("stdin.{job}"))
     }

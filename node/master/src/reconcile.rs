@@ -11,7 +11,7 @@ use covey_link::{PublicKey, frame};
 use futures_util::{StreamExt, stream};
 use tokio::time::{sleep, timeout};
 
-use crate::fleet::{Mailbox, timestamp};
+use crate::fleet::{Mailbox, OFFLINE, timestamp};
 use crate::store::{JOBS, LOST, RESULTS, State, WORK, Work};
 
 pub(crate) const HOSTS_AT_ONCE: usize = 16;
@@ -24,7 +24,8 @@ const HOST_COST: usize = 100;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 /// An honest journal has a few.
 const MAX_PAGES: usize = 20;
-const MAX_MISMATCHES: usize = 100;
+/// Of the newest jobs.
+const MAX_MISMATCHES: usize = 1000;
 
 #[derive(Clone)]
 pub(crate) struct Reconciler {
@@ -50,25 +51,30 @@ impl Reconciler {
             let Ok(hosts) = self.mailbox.read(|fleet| fleet.hosts_to_reconcile(None)).await else {
                 return;
             };
-            let paced = |host| {
-                let checked = self.clone().check(host);
-                async {
-                    sleep(ENTRY_COST * (checked.await.jobs.max(HOST_COST) * HOSTS_AT_ONCE) as u32)
-                        .await
+            let paced = |(id, name)| {
+                let (checked, mailbox) = (self.clone().check((id, name), 0), self.mailbox.clone());
+                async move {
+                    let Reconciled { jobs, error, .. } = checked.await;
+                    if let Some(error) = error {
+                        _ = mailbox.tell(move |fleet| fleet.note_unchecked(id, &error)).await;
+                    }
+                    sleep(ENTRY_COST * (jobs.max(HOST_COST) * HOSTS_AT_ONCE) as u32).await;
                 }
             };
             stream::iter(hosts).for_each_concurrent(HOSTS_AT_ONCE, paced).await;
         }
     }
 
-    pub(crate) async fn check(self, (id, host): (HostId, String)) -> Reconciled {
+    /// It leaves out the jobs from before `since_ms`.
+    pub(crate) async fn check(self, (id, host): (HostId, String), since_ms: u64) -> Reconciled {
         let check = async {
             let journal = self.fetch(id).await?;
-            let mismatches = tokio::task::block_in_place(|| self.compare(id, &journal))?;
+            let mut mismatches = tokio::task::block_in_place(|| self.compare(id, &journal))?;
             if !mismatches.is_empty() {
                 let found = mismatches.clone();
                 self.mailbox.write(move |fleet| fleet.note_mismatches(id, &found)).await?;
             }
+            mismatches.retain(|it| it.job.created_ms() >= since_ms);
             let since =
                 (journal.horizon > 0).then(|| timestamp(JobId(journal.horizon).created_ms()));
             anyhow::Ok(Reconciled {
@@ -88,7 +94,7 @@ impl Reconciler {
         for page in 0..MAX_PAGES {
             let after = journal.entries.keys().next_back().copied().unwrap_or(JobId(0));
             let asked = self.mailbox.read(move |fleet| Ok(fleet.ask_for_journal(host, after)));
-            let asked = asked.await?.context("it is offline")?;
+            let asked = asked.await?.context(OFFLINE)?;
             if page == 0 {
                 (journal.open, journal.last_job) = (asked.open, asked.last_job);
             }
@@ -111,13 +117,23 @@ impl Reconciler {
     }
 
     fn compare(&self, host: HostId, journal: &Journal) -> anyhow::Result<Vec<Mismatch>> {
-        let remembered = self.state.rows_of(WORK, host, JobId(journal.horizon.saturating_add(1)));
-        let unlisted = remembered.map(|work| work.map(|it| it.job));
-        let unlisted =
-            unlisted.filter(|job| !job.as_ref().is_ok_and(|job| journal.entries.contains_key(job)));
-        let mut found = Vec::new();
-        for job in journal.entries.keys().copied().map(Ok).chain(unlisted) {
-            let job = job?;
+        let mut jobs = BTreeSet::from_iter(journal.entries.keys().copied());
+        let (mut found, newest) =
+            (Vec::new(), self.state.rows_down_of(WORK, host, JobId(u64::MAX)));
+        for work in newest.take(MAX_PAGES * Extract::MAX_ENTRIES) {
+            let Work { job, .. } = work?;
+            if job.0 > journal.horizon {
+                jobs.insert(job);
+                continue;
+            }
+            // A journal forgets nothing until it is full.
+            if journal.entries.len() < Extract::REMEMBERED {
+                let problem = "the host has lost its journal, so this job and those before it cannot be checked".into();
+                found.push(Mismatch { job, problem });
+            }
+            break;
+        }
+        for job in jobs.into_iter().rev() {
             // The two sides may have seen such a job at different moments.
             if journal.open.contains(&job)
                 || (Some(job) > journal.last_job && self.state.get(JOBS, job)?.is_some())
@@ -130,6 +146,7 @@ impl Reconciler {
                 break;
             }
         }
+        found.sort_by_key(|it| it.job);
         Ok(found)
     }
 
@@ -138,6 +155,9 @@ impl Reconciler {
         let Some(Work { result, is_pull, .. }) = self.state.get(WORK, (host, job))? else {
             return Ok(None);
         };
+        if self.state.get(JOBS, job)?.is_none() {
+            return Ok(None);
+        }
         let Some(number) = result else { return Ok(Some(Recorded::End)) };
         let Some(row) = self.state.get(RESULTS, (job, number))?.filter(|row| row.id == host) else {
             return Ok(None);

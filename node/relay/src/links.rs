@@ -49,6 +49,7 @@ pub struct LinkEvent {
     what: Happened,
 }
 
+#[expect(clippy::large_enum_variant, reason = "nearly all that happens is a message")]
 enum Happened {
     Opened { key: Key, sender: mpsc::Sender<Bytes> },
     Message(Up, Bytes),

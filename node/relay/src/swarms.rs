@@ -26,6 +26,8 @@ pub(crate) struct Swarm {
     pub(crate) is_shared: bool,
     /// The online hosts that have joined.
     members: HashMap<HostId, Joined>,
+    /// Those that were revoked as members, and so may have a ticket.
+    shunned: Vec<HostId>,
 }
 
 pub(crate) struct Area {
@@ -74,9 +76,11 @@ impl Tree {
             let area = || Area { tracker: Tracker::new(job.0), feeder: None };
             swarm.areas.entry(joined.zone).or_insert_with(area);
         }
-        if swarm.areas.len() > known {
+        let (has_grown, shunned) = (swarm.areas.len() > known, swarm.shunned.clone());
+        if has_grown {
             self.tend_swarm(job);
         }
+        shunned.into_iter().for_each(|host| self.send_all(hosts, &Down::Shun { job, host }));
         for (zone, hosts) in by_zone {
             self.track(job, zone, |tracker| {
                 tracker.handle_join(&hosts);
@@ -94,7 +98,8 @@ impl Tree {
     /// Has everyone who may feed a revoked host, or take from it, drop it.
     pub fn shun(&mut self, host: HostId) {
         for job in Vec::from_iter(self.swarms.keys().copied()) {
-            let swarm = &self.swarms[&job];
+            let swarm = self.swarms.get_mut(&job).expect("it was just listed");
+            swarm.shunned.extend(swarm.members.contains_key(&host).then_some(host));
             let bridges = swarm.bridges.values().map(|bridge| Feeder::Bridge(bridge.relay));
             let (members, feeders) = (
                 Vec::from_iter(swarm.members.keys().copied()),

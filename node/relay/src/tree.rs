@@ -146,6 +146,10 @@ impl Tree {
         self.roster.turn_away(host, parent, words);
     }
 
+    pub fn answer(&mut self, host: HostId, parent: HostId, message: &Down) {
+        self.roster.answer(host, parent, message);
+    }
+
     pub fn roster(&self) -> &Roster {
         &self.roster
     }

@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use covey_job::wire::PayloadHello;
 use covey_job::{HostId, JobId, Key, TICKET_PURPOSE, Ticket};
-use covey_link::{Identity, Link, Principal, frame};
-use tokio::sync::{Semaphore, mpsc};
+use covey_link::{Identity, Link, Lobby, Principal, Seat, frame};
+use tokio::sync::mpsc;
 
 use crate::{Arrival, Bridges};
 
@@ -24,25 +24,27 @@ pub struct Porter {
     bridges: Bridges,
     /// A master has no transfers of its own.
     arrivals: Option<Arrivals>,
-    ungreeted: Arc<Semaphore>,
+    ungreeted: Lobby,
 }
 
 impl Porter {
     pub fn new(identity: Arc<Identity>, bridges: Bridges, arrivals: Option<Arrivals>) -> Self {
-        Self { identity, bridges, arrivals, ungreeted: Arc::new(Semaphore::new(MAX_UNGREETED)) }
+        Self { identity, bridges, arrivals, ungreeted: Lobby::new(MAX_UNGREETED) }
     }
 
     pub async fn serve(self, link: Link, from: SocketAddr) {
-        let Ok(_permit) = self.ungreeted.try_acquire() else { return };
-        if let Err(error) = self.greet(link).await {
+        let Some(seat) = self.ungreeted.enter(from.ip()) else { return };
+        if let Err(error) = self.greet(link, seat).await {
             tracing::info!(%from, "refused a payload link: {error:#}");
         }
     }
 
-    async fn greet(&self, mut link: Link) -> anyhow::Result<()> {
+    async fn greet(&self, mut link: Link, seat: Seat) -> anyhow::Result<()> {
         let peer = link.peer().context("its certificate names no one")?;
-        let hello =
-            tokio::time::timeout(HELLO_TIMEOUT, frame::read(&mut link.stream, MAX_HELLO_BYTES));
+        let hello = tokio::time::timeout(
+            HELLO_TIMEOUT,
+            seat.hold(frame::read(&mut link.stream, MAX_HELLO_BYTES)),
+        );
         let hello = hello.await.context("it said nothing")??;
         let arrival = match (hello, peer.principal) {
             (PayloadHello::Supply { job, pass }, _) => {

@@ -195,9 +195,7 @@ impl World<'_> {
                     self.hear(heard);
                 }
                 if has_way {
-                    self.master
-                        .roster
-                        .send(&[host], &Down::Welcome { zone: String::new(), now_ms: now });
+                    self.master.roster.send(&[host], &Down::Welcome { now_ms: now });
                     hello
                         .jobs
                         .iter()

@@ -86,7 +86,10 @@ fn reboots(program: &str, rest: &[&str]) -> bool {
 
 fn changes_the_systems_modes(program: &str, rest: &[&str]) -> bool {
     let is_deep = rest.iter().any(|it| *it == "--recursive" || has_flag(it, &['R']));
-    let is_ones_own = |path: &str| path.starts_with(['~', '$']);
+    let is_ones_own = |path: &str| {
+        path.starts_with(['~', '$'])
+            || path.strip_prefix("/home/").is_some_and(|it| it.starts_with(char::is_alphabetic))
+    };
     matches!(program, "chmod" | "chown" | "chgrp")
         && is_deep
         && rest.iter().any(|it| is_system(it) && !is_ones_own(it))
@@ -116,7 +119,9 @@ fn is_system(path: &str) -> bool {
         }
     }
     match (top, &names[..]) {
-        ("~" | "$HOME" | "${HOME}", []) => true,
+        ("$HOME" | "${HOME}", []) => true,
+        (_, []) if top.starts_with('~') => true,
+        ("", ["home", _] | ["usr", "bin" | "sbin" | "lib"] | ["var", "lib"]) => true,
         ("", []) => !path.is_empty(),
         ("", [name]) => SYSTEM.contains(name),
         _ => false,

@@ -142,6 +142,9 @@ pub fn compile(pattern: &str) -> Result<Regex, String> {
     if pattern.len() > MAX_PATTERN_BYTES {
         return Err(format!("a pattern can have at most {MAX_PATTERN_BYTES} bytes"));
     }
+    if pattern.is_empty() {
+        return Err("an empty pattern would match every command".into());
+    }
     let built = RegexBuilder::new(pattern).size_limit(MAX_COMPILED_BYTES).build();
     built.map_err(|error| format!("{pattern:?} is not a regular expression: {error}"))
 }

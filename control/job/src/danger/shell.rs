@@ -110,6 +110,8 @@ struct Scanner<'a, 'b> {
     found: &'a mut Vec<Command>,
     depth: usize,
     command: Command,
+    /// One of its words names a shell.
+    has_shell: bool,
     word: Option<String>,
     role: Role,
     /// Those of this line, each with whether a shell reads it.
@@ -119,7 +121,16 @@ struct Scanner<'a, 'b> {
 impl<'a, 'b> Scanner<'a, 'b> {
     fn new(text: &'a mut Peekable<Chars<'b>>, depth: usize, found: &'a mut Vec<Command>) -> Self {
         let (command, word, documents) = Default::default();
-        Self { text, found, depth, command, word, role: Role::Argument, documents }
+        Self {
+            text,
+            found,
+            depth,
+            command,
+            has_shell: false,
+            word,
+            role: Role::Argument,
+            documents,
+        }
     }
 
     fn run(mut self, until: Option<char>) {
@@ -132,9 +143,9 @@ impl<'a, 'b> Scanner<'a, 'b> {
                 }
                 // What stands before it is a function's name, or a pattern of `case`.
                 '(' if self.text.next_if_eq(&')').is_some() => {
-                    (self.word, self.command) = Default::default()
+                    (self.word, self.command, self.has_shell) = Default::default()
                 }
-                ')' => (self.word, self.command) = Default::default(),
+                ')' => (self.word, self.command, self.has_shell) = Default::default(),
                 '(' => {
                     let is_array = self.word.take_if(|word| word.ends_with('=')).is_some();
                     let before = self.found.len();
@@ -194,11 +205,14 @@ impl<'a, 'b> Scanner<'a, 'b> {
     fn end_word(&mut self) {
         let Some(word) = self.word.take() else { return };
         match std::mem::replace(&mut self.role, Role::Argument) {
-            Role::Argument => self.command.words.push(word),
+            Role::Argument => {
+                self.has_shell |= is_shell(&word);
+                self.command.words.push(word);
+            }
             Role::Written => self.command.writes.push(word),
             // In `$((1 << 4))` it is a shift.
             Role::Delimiter if word.starts_with(|c: char| c.is_alphabetic() || c == '_') => {
-                self.documents.push((word, self.command.words.iter().any(|it| is_shell(it))))
+                self.documents.push((word, self.has_shell))
             }
             Role::Delimiter | Role::Read => {}
         }
@@ -206,6 +220,7 @@ impl<'a, 'b> Scanner<'a, 'b> {
 
     fn end_command(&mut self) {
         self.end_word();
+        self.has_shell = false;
         unwrap(std::mem::take(&mut self.command), self.depth, self.found);
     }
 

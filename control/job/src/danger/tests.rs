@@ -153,4 +153,17 @@ fn any_text_is_scanned_to_its_end() {
         assert_eq!(found, "reboot Block", "{noise}");
     }
     check("", &[&"$(".repeat(100_000), &"eval ".repeat(10_000)]);
+    check("", &[&("a ".repeat(260_000) + &"<<a".repeat(170_000))]);
+}
+
+#[test]
+fn a_named_home_and_the_larger_system_folders_count() {
+    check(
+        "remove-system Block",
+        &["rm -rf /home/ada/", "rm -rf ~ada", "rm -rf /usr/bin", "rm -r /var/lib/*"],
+    );
+    check(
+        "",
+        &["rm -rf /home/ada/build", "rm -rf ~ada/tmp /var/lib/app", "chown -R ada /home/ada"],
+    );
 }

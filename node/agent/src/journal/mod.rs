@@ -15,8 +15,7 @@ use crate::supervisor::protocol::Turn;
 
 const FORMAT: u32 = 1;
 const FILE: &str = "journal";
-/// How many jobs are remembered. Older ones fall behind the horizon, and are refused outright.
-const REMEMBERED: usize = 1000;
+const REMEMBERED: usize = covey_job::Extract::REMEMBERED;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Stage {
@@ -72,12 +71,15 @@ enum Record {
     },
     /// And whether the host has begun it.
     Job(JobId, Stage, bool),
+    EndClosed(JobId),
 }
 
 pub(crate) struct Journal {
     jobs: BTreeMap<JobId, Stage>,
     /// Those of them that the host has not merely refused.
     begun: BTreeSet<JobId>,
+    /// The transfers in which its part as the source or sink is over.
+    closed_ends: BTreeSet<JobId>,
     /// Nothing is known of the jobs up to this one that are not in `jobs`.
     horizon: JobId,
     epoch: u64,
@@ -97,13 +99,14 @@ impl Journal {
         let path = data.join(FILE);
         let Contents { records, whole } = file::read(&path)?;
         let (mut jobs, mut horizon, mut epoch) = (BTreeMap::new(), JobId(0), 0);
-        let mut begun = BTreeSet::new();
+        let (mut begun, mut closed_ends) = (BTreeSet::new(), BTreeSet::new());
         for record in &records {
             match covey_link::frame::decode(record) {
                 Ok(Record::Job(job, stage, has_begun)) => {
                     jobs.insert(job, stage);
                     begun.extend(has_begun.then_some(job));
                 }
+                Ok(Record::EndClosed(job)) => _ = closed_ends.insert(job),
                 Ok(Record::Header { format, horizon: forgotten, epoch: seen }) => {
                     ensure!(
                         format == FORMAT,
@@ -125,8 +128,15 @@ impl Journal {
         for stage in jobs.values_mut().filter(|stage| **stage == Stage::Receiving) {
             *stage = Stage::Repeatable;
         }
-        let mut journal =
-            Self { jobs, begun, horizon, epoch, appended: 0, writer: Writer::spawn(path, whole)? };
+        let mut journal = Self {
+            jobs,
+            begun,
+            closed_ends,
+            horizon,
+            epoch,
+            appended: 0,
+            writer: Writer::spawn(path, whole)?,
+        };
         // A full disk must not keep the agent down: jobs that need the journal will say so.
         if let Err(error) = journal.compact().wait() {
             tracing::warn!("{error:#}");
@@ -173,6 +183,16 @@ impl Journal {
         }
     }
 
+    pub(crate) fn is_end_closed(&self, job: JobId) -> bool {
+        self.closed_ends.contains(&job)
+    }
+
+    pub(crate) fn close_end(&mut self, job: JobId) {
+        if self.closed_ends.insert(job) {
+            self.append(file::encode(&Record::EndClosed(job)), false, Box::new(drop));
+        }
+    }
+
     /// The newest epoch of the fleet that a grant has shown.
     pub(crate) fn epoch(&self) -> u64 {
         self.epoch
@@ -210,11 +230,15 @@ impl Journal {
             (_, Stage::Recorded(_)) | (Some(Stage::Running(_)), Stage::Ended(_))
         );
         self.jobs.insert(job, stage);
+        self.append(record, sync, Box::new(then));
+    }
+
+    fn append(&mut self, record: Vec<u8>, sync: bool, then: Then) {
         if self.writer.needs_rewrite() {
             let records = self.compacted();
-            return self.writer.send(Change::Rewrite(records), Box::new(then));
+            return self.writer.send(Change::Rewrite(records), then);
         }
-        self.writer.send(Change::Append { record, sync }, Box::new(then));
+        self.writer.send(Change::Append { record, sync }, then);
         self.appended += 1;
         if self.appended > 3 * REMEMBERED {
             self.compact();
@@ -236,13 +260,22 @@ impl Journal {
             self.horizon = self.horizon.max(job);
             self.begun.remove(&job);
         }
+        while self.closed_ends.len() > REMEMBERED {
+            self.closed_ends.pop_first();
+        }
         self.appended = 0;
+        let ends = self.closed_ends.iter().copied().map(Record::EndClosed);
         let header = Record::Header { format: FORMAT, horizon: self.horizon, epoch: self.epoch };
         let jobs = self
             .jobs
             .iter()
             .map(|(&job, stage)| Record::Job(job, stage.clone(), self.begun.contains(&job)));
-        [header].into_iter().chain(jobs).flat_map(|record| file::encode(&record)).collect()
+        [header]
+            .into_iter()
+            .chain(jobs)
+            .chain(ends)
+            .flat_map(|record| file::encode(&record))
+            .collect()
     }
 }
 

@@ -15,6 +15,7 @@ use super::{Rejection, Verifier};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// RFC 4511, appendix A.
 const INVALID_CREDENTIALS: u32 = 49;
+const BUSY_OR_UNAVAILABLE: [u32; 2] = [51, 52];
 
 impl Verifier for Ldap {
     fn verify(&self, user: &str, password: &str) -> Result<(), Rejection> {
@@ -25,6 +26,9 @@ impl Verifier for Ldap {
         let cause = match bound {
             Ok(result) if result.rc == 0 => return Ok(()),
             Ok(result) if result.rc == INVALID_CREDENTIALS => "invalid credentials".into(),
+            Ok(result) if BUSY_OR_UNAVAILABLE.contains(&result.rc) => {
+                return Err(unavailable(anyhow::anyhow!("{result}")));
+            }
             Ok(result) => result.to_string(),
             Err(error) => error.to_string(),
         };

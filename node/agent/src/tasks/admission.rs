@@ -1,10 +1,11 @@
 //! All that a job must pass before this host takes part: its grant, the journal, the policy, its seal
 //! and a password.
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use covey_job::wire::{Down, Up};
 use covey_job::{
-    CheckedJob, Confided, GRANT_PURPOSE, Grant, HostId, JobId, Outcome, Status, Task, binding_of,
+    CheckedJob, Confided, GRANT_PURPOSE, Grant, HostId, JobId, JobSpec, Outcome, Refusal, Status,
+    Task, binding_of,
 };
 use covey_link::{Identity, frame, steady_ms};
 use serde_bytes::ByteBuf;
@@ -14,9 +15,8 @@ use crate::journal::Stage;
 use crate::os;
 use crate::supervisors::News;
 
-/// No one vouches for the id of a refused job. Many from far ahead would push the journal's horizon
-/// past every true one.
-const MAX_AHEAD_MS: u64 = 600_000;
+pub(super) const FORGOTTEN: &str =
+    "the job is older than this host's journal, so it may have run before";
 const MAX_HELD_ORDERS: usize = 4096;
 
 /// A host may play both in one job.
@@ -33,6 +33,10 @@ pub(super) struct Parcel {
     pub(super) seal: Option<(JobId, ByteBuf)>,
     pub(super) body: Option<(JobId, ByteBuf)>,
 }
+
+#[derive(Debug, thiserror::Error)]
+#[error("its secrets were not sealed for this job and host")]
+struct BadSeal;
 
 /// A job whose password is being checked.
 pub(super) struct Applicant {
@@ -75,9 +79,8 @@ impl Tasks {
                 (Status::Denied, denial.to_string())
             }
             Ok(_) if self.journal.is_forgotten(id) => {
-                let error = "the job is older than this host's journal, so it may have run before";
-                self.raise_alarm(id, error.into());
-                return Some(Outcome::not_ok(Status::Lost, error));
+                self.raise_alarm(id, FORGOTTEN.into());
+                return Some(Outcome::not_ok(Status::Lost, FORGOTTEN));
             }
             Ok(_) if by_ms.is_some_and(|by_ms| self.master_clock.at_least(steady_ms()) > by_ms) => {
                 (
@@ -94,7 +97,7 @@ impl Tasks {
         None
     }
 
-    /// `None` if its seal was lost with an earlier link. The master will then send it all again.
+    /// `None` if the grant is not the master's for this job and host, or its seal was lost with an earlier link.
     pub(super) fn check(
         &mut self,
         id: JobId,
@@ -111,17 +114,22 @@ impl Tasks {
                         let text = self.identity.key().unseal(&seal, &binding_of(spec), &body);
                         let confided = text.and_then(|text| frame::decode::<Confided>(&text).ok());
                         let fits = |it: &Confided| it.outline() == job.sealed && it.check().is_ok();
-                        confided
-                            .filter(fits)
-                            .context("its secrets were not sealed for this job and host")?
+                        confided.filter(fits).ok_or(BadSeal)?
                     }
                     _ => return Ok(None),
                 };
                 Ok(Some((job, confided)))
             });
-        checked
-            .context("refused the grant")
-            .inspect_err(|error| self.raise_alarm(id, format!("{error:#}")))
+        let Err(error) = checked else { return checked };
+        // Anyone on the way can make up the others, for any id, and the true grant may yet come.
+        let is_final = error.is::<BadSeal>()
+            || matches!(
+                error.downcast_ref(),
+                Some(Refusal::Expired(_) | Refusal::OldEpoch | Refusal::Unreadable)
+            );
+        let error = error.context("refused the grant");
+        self.raise_alarm(id, format!("{error:#}"));
+        if is_final { Err(error) } else { Ok(None) }
     }
 
     /// With no name, it is the agent's own user.
@@ -161,7 +169,10 @@ impl Tasks {
                 orders.into_iter().for_each(|order| self.handle_message(order));
             }
             (Err(denial), Part::Target) => self.finish(id, Outcome::not_ok(Status::Denied, denial)),
-            (Err(denial), Part::End) => self.fail_as_end(id, denial, true),
+            (Err(denial), Part::End) => {
+                self.journal.close_end(id);
+                self.fail_as_end(id, denial, true);
+            }
         }
     }
 
@@ -170,7 +181,11 @@ impl Tasks {
         let key = match message {
             Down::Feeders { job, .. } | Down::Shun { job, .. } => (job, Part::Target),
             Down::End { job, order: covey_job::wire::ToEnd::Stop } => {
-                self.applicants.remove(&(job, Part::End));
+                if self.applicants.remove(&(job, Part::End)).is_some()
+                    || self.ends.contains_key(&job)
+                {
+                    self.journal.close_end(job);
+                }
                 return Some(message);
             }
             Down::End { job, .. } => (job, Part::End),
@@ -186,10 +201,9 @@ impl Tasks {
     /// Ends a job that has not started, so that no later grant can make the result untrue.
     pub(super) fn forestall(&mut self, job: JobId, outcome: Outcome) {
         self.applicants.remove(&(job, Part::Target));
-        if job.created_ms() <= covey_link::unix_ms() + MAX_AHEAD_MS {
-            self.finish(job, outcome);
-        } else {
-            self.announce(job, outcome);
+        match self.journal.is_forgotten(job) {
+            true => self.announce(job, Outcome::not_ok(Status::Lost, FORGOTTEN)),
+            false => self.finish(job, outcome),
         }
     }
 
@@ -225,14 +239,14 @@ pub(crate) fn check_grant(
     grant: &[u8],
 ) -> anyhow::Result<(CheckedJob, u64)> {
     let grant: Grant = identity.open(GRANT_PURPOSE, grant)?;
+    ensure!(JobSpec::id_of(spec) == Some(id), "it is for another job");
     let job = grant.check(covey_link::unix_ms(), epoch, host, spec)?;
-    ensure!(job.id == id, "it is for another job");
     Ok((job, grant.epoch()))
 }
 
 #[cfg(test)]
 mod tests {
-    use covey_job::{HostSecret, JobSpec};
+    use covey_job::HostSecret;
     use covey_link::{Authority, Principal, unix_ms};
 
     use super::*;

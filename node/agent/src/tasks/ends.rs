@@ -34,6 +34,11 @@ impl Tasks {
             Some(Role::Source(_, Some(news))) => self.send(Up::End { job, news: news.clone() }),
             Some(_) => {}
             None if self.applicants.contains_key(&(job, Part::End)) => {}
+            None if self.journal.is_end_closed(job) => {
+                let error = "refused a transfer in which this host has already played its part";
+                self.raise_alarm(job, error.into());
+                self.fail_as_end(job, error.into(), false);
+            }
             None => {
                 if let Err(denial) = self.apply_as_end(job, spec, grant) {
                     self.fail_as_end(job, format!("{denial:#}"), true);

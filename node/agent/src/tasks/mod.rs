@@ -206,6 +206,7 @@ impl Tasks {
                 self.voice.renew(renewal).into_iter().for_each(|it| self.send(it))
             }
             UplinkEvent::Connected(uplink) => {
+                self.zone.clone_from(&uplink.zone);
                 self.uplink = Some(uplink);
                 self.say_hello();
             }
@@ -248,10 +249,9 @@ impl Tasks {
     fn handle_message(&mut self, message: Down) {
         let Some(message) = self.hold_for_applicant(message) else { return };
         match message {
-            Down::Welcome { zone, now_ms } => {
+            Down::Welcome { now_ms } => {
                 self.master_clock = MasterClock::default();
                 self.master_clock.note(steady_ms(), now_ms);
-                self.zone = zone;
                 self.repeat_commands();
                 let results =
                     self.journal.unrecorded().map(|(job, outcome)| (job, outcome.clone()));
@@ -314,6 +314,10 @@ impl Tasks {
             }
             Down::Shun { job, host } => {
                 self.transfers.get(&job).into_iter().for_each(|it| it.offer(Arrival::Shun { host }))
+            }
+            Down::Prove { nonce } => {
+                self.voice.life.nonce = Some(nonce);
+                self.say_hello();
             }
             Down::Greet => self.say_hello(),
             Down::Place(place) => {

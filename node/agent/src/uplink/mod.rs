@@ -51,6 +51,7 @@ pub(crate) struct Uplink {
     pub(crate) bulk: mpsc::Sender<Bytes>,
     /// This end's address.
     pub(crate) outbound: IpAddr,
+    pub(crate) zone: String,
     /// These go in a hello.
     pub(crate) parent: covey_job::HostId,
     pub(crate) place: u32,
@@ -193,6 +194,10 @@ impl Keeper {
             bulk: bulk.0.clone(),
             outbound: link.local_address().ip().to_canonical(),
             place: self.place.get().map_or(0, |place| place.digest),
+            zone: self
+                .place
+                .get()
+                .map_or(covey_hosts::ROOT_ZONE.into(), |place| place.zone.clone()),
             dialled: route.address(),
             parent: covey_job::HostId(route.way.node()),
         };
@@ -284,6 +289,12 @@ impl Keeper {
                 self.relay.note_clock(now_ms);
             }
             Down::Heartbeat { now_ms } => self.relay.note_clock(now_ms),
+            // A relay may have kept it.
+            Down::Place(place)
+                if self.place.get().is_some_and(|own| place.edition < own.edition) =>
+            {
+                return;
+            }
             Down::Place(ref place) => self.handle_place(session, place),
             _ => {}
         }

@@ -7,7 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use covey_job::tree::{Dial, MASTER, Place};
 use covey_job::{HostSecret, plain_text};
-use covey_link::{Backoff, EnrolReply, Link, first_to_answer, unix_ms};
+use covey_link::{
+    Backoff, Border, Credentials, EnrolReply, Link, Upward, first_to_answer, unix_ms,
+};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -88,9 +90,12 @@ impl Renewer {
     /// `None` when the agent is stopping.
     async fn wait_for_cause(&mut self, not_before: Instant) -> Option<()> {
         let Finder { identity, junction, .. } = &*self.finder;
+        let Credentials { renew_ms, expires_ms, .. } = identity.credentials();
+        // A clock that is behind would find it due too late.
+        let latest = Instant::now() + Duration::from_millis(expires_ms.saturating_sub(renew_ms));
         loop {
-            let left =
-                Duration::from_millis(identity.credentials().renew_ms.saturating_sub(unix_ms()));
+            let left = Duration::from_millis(renew_ms.saturating_sub(unix_ms()))
+                .min(latest.saturating_duration_since(Instant::now()));
             let left = left.max(not_before.saturating_duration_since(Instant::now()));
             tokio::select! {
                 () = sleep(left.min(LOOK_EVERY)) => if left <= LOOK_EVERY {
@@ -111,7 +116,16 @@ impl Renewer {
         let Finder { identity, junction, join, .. } = &*self.finder;
         let place = self.place.borrow().clone().unwrap_or_default();
         let is_called = place.border.as_ref().map_or(join.is_empty(), |it| it.dial == Dial::Down);
-        let link = match junction.upward() {
+        // A parent does not call again while its border is open, whatever the certificates on it.
+        let border = || {
+            junction
+                .borders()
+                .into_iter()
+                .rfind(Border::is_to_parent)
+                .filter(|_| is_called)
+                .map(Upward::Border)
+        };
+        let link = match junction.upward().or_else(border) {
             Some(way) => junction.dial_to_renew(&way).await?,
             None if is_called => {
                 let called = timeout(CALL_TIMEOUT, junction.be_called_to_renew());

@@ -215,7 +215,11 @@ impl Finder {
         route: Route,
     ) -> anyhow::Result<Found> {
         let first = timeout(OFFER_TIMEOUT, frame::read(&mut link.stream, MAX_DOWN_BYTES));
-        let offer = match first.await.context("it said nothing")?? {
+        let offer = match first
+            .await
+            .context("it said nothing")?
+            .inspect_err(|it| self.identity.note_failure(it))?
+        {
             Down::Offer(offer) => offer,
             Down::Refused { reason } => {
                 bail!(covey_job::plain_text(&reason))

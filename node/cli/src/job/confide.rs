@@ -94,6 +94,7 @@ fn split(word: &str) -> Option<(&str, &Path)> {
 /// Without a byte order mark, or the line ending that an editor or `echo` adds.
 fn read(path: &Path) -> anyhow::Result<Hidden> {
     let (mut bytes, most) = (Vec::new(), 4 * Confided::MAX_BYTES);
+    ensure!(path != "-", "for stdin, write /dev/stdin");
     File::open(path)?.take(most as u64).read_to_end(&mut bytes)?;
     ensure!(bytes.len() < most, "it is over 32 KiB; push it as a file");
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);

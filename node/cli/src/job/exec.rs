@@ -32,6 +32,26 @@ pub(crate) async fn exec(flags: &ClientFlags, args: ExecArgs) -> anyhow::Result<
         !misplaced || selection != SelectionFlags::default(),
         "no hosts were chosen; exec's options must come before the command"
     );
+    let is_own = |word: &&String| {
+        let flags = [
+            "--dry-run",
+            "--profile",
+            "--secret",
+            "--password-file",
+            "--ask-password",
+            "--allow-dangerous",
+        ];
+        flags.contains(&word.split('=').next().unwrap_or_default())
+    };
+    if let Some(flag) =
+        exec.words.iter().find(is_own).filter(|_| !std::env::args_os().any(|it| it == "--"))
+    {
+        note(format_args!(
+            "covey: warning: {} comes after the command's first word, and so goes to the hosts; put covey's own \
+             options first, and -- before the command",
+            flag.split('=').next().unwrap_or_default()
+        ));
+    }
     let piped = !exec.no_stdin && !job.detach && stdin::is_piped() && !confide::uses_stdin(&job);
     let mut request = JobRequest {
         cwd: exec.cwd,

@@ -59,6 +59,9 @@ pub(crate) enum JobCommand {
     /// Let another user's job start, or their change take effect
     #[command(after_help = "Example:\n  covey job approve 1a0c2f9e41b7d305")]
     Approve(OneJob),
+    /// Turn down a job or a change that waits, or withdraw your own
+    #[command(after_help = "Example:\n  covey job reject 1a0c2f9e41b7d305")]
+    Reject(OneJob),
     /// Stop a job
     #[command(after_help = "Example:\n  covey job cancel 1a0c2f9e41b7d305")]
     Cancel(OneJob),
@@ -106,6 +109,10 @@ pub(crate) async fn manage(flags: &ClientFlags, command: JobCommand) -> anyhow::
         JobCommand::Approve(OneJob { id, format }) => {
             let approved: Pending = client.post(&format!("/v1/jobs/{id}/approve"), &()).await?;
             format.print(&approved, format_args!("approved {}", describe_pending(&approved)))?;
+        }
+        JobCommand::Reject(OneJob { id, format }) => {
+            let rejected: Pending = client.post(&format!("/v1/jobs/{id}/reject"), &()).await?;
+            format.print(&rejected, format_args!("rejected {}", describe_pending(&rejected)))?;
         }
         JobCommand::Cancel(OneJob { id, format }) => {
             let stopped: Affected = client.post(&format!("/v1/jobs/{id}/cancel"), &()).await?;

@@ -24,11 +24,8 @@ impl Junction {
         from: SocketAddr,
         knock: &Knock,
     ) -> io::Result<()> {
-        if let Knock::Tunnel { .. } = knock {
-            let slot = self.tunnels.try_acquire();
-            return self.pass_on(socket, knock, slot.is_ok()).await;
-        }
-        match self.upward.enter(from.ip()).inspect(Seat::note_spoken) {
+        let lobby = if let Knock::Tunnel { .. } = knock { &self.tunnels } else { &self.upward };
+        match lobby.enter(from.ip()).inspect(Seat::note_spoken) {
             Some(seat) => seat.hold(self.pass_on(socket, knock, true)).await,
             None => self.pass_on(socket, knock, false).await,
         }

@@ -14,15 +14,13 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use anyhow::Context;
 use futures_util::future::{BoxFuture, FutureExt};
-use tokio::sync::{Semaphore, oneshot, watch};
+use tokio::sync::{oneshot, watch};
 use tokio_rustls::TlsAcceptor;
 
 pub use self::borders::Crossing;
 use crate::knock::{Answer, Knock, MAX_KNOCK_BYTES, WRONG_PORT};
 use crate::socket::{Socket, promptly};
-use crate::{
-    Border, Bucket, Identity, Link, Listener, Lobby, MASTER, Node, Protocol, Seat, frame, tls,
-};
+use crate::{Border, Bucket, Identity, Link, Listener, Lobby, MASTER, Node, Protocol, Seat, frame};
 
 const MAX_HANDSHAKES: usize = 1024;
 const MAX_TUNNELS: usize = 1024;
@@ -54,7 +52,7 @@ pub struct Junction {
     listening: SocketAddr,
     handle: Box<dyn Fn(Link, Origin) -> BoxFuture<'static, ()> + Send + Sync>,
     handshakes: Lobby,
-    tunnels: Semaphore,
+    tunnels: Lobby,
     upward: Lobby,
     /// Bound for the first border, so that an ordinary host has no UDP port.
     quic: OnceLock<Option<quinn::Endpoint>>,
@@ -95,7 +93,7 @@ impl Junction {
             listening: listener.address(),
             handle: Box::new(move |link, origin| handle(link, origin).boxed()),
             handshakes: Lobby::new(MAX_HANDSHAKES),
-            tunnels: Semaphore::new(MAX_TUNNELS),
+            tunnels: Lobby::new(MAX_TUNNELS),
             upward: Lobby::new(MAX_UPWARD),
             quic: OnceLock::new(),
             state: Mutex::new(State { is_relay: node == MASTER, ..State::default() }),
@@ -214,10 +212,8 @@ impl Junction {
             promptly(frame::write(&mut socket, &Answer::Open)).await?;
         }
         let link = seat.hold(promptly(Link::accept(&acceptor, socket))).await;
-        if is_parent && link.as_ref().is_err_and(tls::is_distrust) {
-            self.identity.doubts.notify_one();
-        }
-        let link = link?;
+        let link =
+            link.inspect_err(|error| _ = is_parent.then(|| self.identity.note_failure(error)))?;
         if link.protocol() != Some(Protocol::Border) {
             return Ok(Some((link, origin)));
         }

@@ -1,8 +1,9 @@
 //! The fleet's rules, and the jobs and changes that wait for a second person.
 
 use covey_api::{GrantRequest, Pending, Rules, TopologyRequest};
+use covey_dispatch::Halt;
 use covey_job::danger::Guard;
-use covey_job::{Ability, JobId};
+use covey_job::{Ability, JobId, Status};
 use covey_link::unix_ms;
 use serde_json::{Value, json};
 
@@ -48,7 +49,7 @@ impl Fleet {
             )));
         }
         let id = *self.last_job.insert(JobId::next(self.last_job, unix_ms(), random_u64()));
-        self.audit(caller.name(), "propose", Some(id), json!(proposal).to_string());
+        self.audit(caller.name(), "propose", Some(id), &json!(proposal).to_string());
         let record = ProposalRecord { id, user: caller.name().into(), proposal };
         self.staged.push(PROPOSALS.put(id, &record));
         self.proposals.insert(id, record);
@@ -64,16 +65,13 @@ impl Fleet {
     }
 
     pub(crate) fn approve(&mut self, caller: &Caller, id: JobId) -> Result<Pending, Failure> {
-        self.forget_lapsed();
-        let missing =
-            || Failure::NotFound(format!("nothing with the id {id} waits for your approval"));
-        let pending = self.describe_pending(caller, id)?.ok_or_else(missing)?;
+        let pending = self.find_pending(caller, id)?;
         if pending.user == caller.name() {
             return Err(Failure::Forbidden(format!("{id} is your own, and needs a second person")));
         }
         let Some(ProposalRecord { user, proposal, .. }) = self.proposals.remove(&id) else {
             self.recheck(id)?;
-            self.audit(caller.name(), "approve", Some(id), format!("a job of {}", pending.user));
+            self.audit(caller.name(), "approve", Some(id), &format!("a job of {}", pending.user));
             self.release(id, caller.name());
             return Ok(pending);
         };
@@ -81,8 +79,36 @@ impl Fleet {
         if !self.live_user(&user)?.can(Ability::Admin) {
             return Err(Failure::Conflict(format!("{user} is no longer an admin")));
         }
-        self.audit(caller.name(), "approve", Some(id), format!("a change by {user}"));
+        self.audit(caller.name(), "approve", Some(id), &format!("a change by {user}"));
         self.carry_out(&user, proposal).map(|_| pending)
+    }
+
+    /// Its author may withdraw it, and whoever could approve it may turn it down.
+    pub(crate) fn reject(&mut self, caller: &Caller, id: JobId) -> Result<Pending, Failure> {
+        let pending = self.find_pending(caller, id)?;
+        self.audit(caller.name(), "reject", Some(id), &format!("what {} asked for", pending.user));
+        self.staged.extend(self.proposals.remove(&id).map(|_| PROPOSALS.delete(id)));
+        let error = format!("rejected by {}", caller.name());
+        self.halt(id, Halt { status: Status::Cancelled, error, discard: true });
+        Ok(pending)
+    }
+
+    pub(super) fn drop_proposals_of(&mut self, user: &str) {
+        let dropped = self.proposals.extract_if(.., |_, it| it.user == user);
+        self.staged.extend(dropped.map(|(id, _)| PROPOSALS.delete(id)));
+    }
+
+    fn find_pending(&mut self, caller: &Caller, id: JobId) -> Result<Pending, Failure> {
+        self.forget_lapsed();
+        let missing =
+            Failure::NotFound(format!("nothing with the id {id} waits for your approval"));
+        let waits = self.proposals.contains_key(&id)
+            || self.jobs.get(&id).is_some_and(Job::awaits_approval);
+        self.describe_pending(caller, id)?.ok_or(if waits {
+            missing.veiling("no right to approve it")
+        } else {
+            missing
+        })
     }
 
     fn release(&mut self, id: JobId, approver: &str) {
@@ -144,7 +170,9 @@ impl Fleet {
         let answer = match proposal {
             // These two tell the audit log what came of them.
             Proposal::Grant { user, request } => {
-                return Ok(json!(self.grant(actor, &user, request)?));
+                let granted = self.grant(actor, &user, request)?;
+                self.hold_unpermitted();
+                return Ok(json!(granted));
             }
             Proposal::Topology(request) => return Ok(json!(self.apply_topology(actor, request)?)),
             Proposal::Labels(request) => json!(self.label(request)?),
@@ -156,7 +184,8 @@ impl Fleet {
                 json!(self.rules)
             }
         };
-        self.audit(actor, "change", None, detail);
+        self.audit(actor, "change", None, &detail);
+        self.hold_unpermitted();
         Ok(answer)
     }
 

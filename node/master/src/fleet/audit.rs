@@ -27,15 +27,9 @@ impl Fleet {
         Ok(())
     }
 
-    pub(crate) fn audit(
-        &mut self,
-        actor: &str,
-        action: &str,
-        job: Option<JobId>,
-        detail: impl AsRef<str>,
-    ) {
+    pub(crate) fn audit(&mut self, actor: &str, action: &str, job: Option<JobId>, detail: &str) {
         let (time, actor, action) = (timestamp(unix_ms()), actor.into(), action.into());
-        let detail = plain_text(detail.as_ref());
+        let detail = plain_text(detail);
         let record = self.audit.head.append(AuditRecord {
             time,
             actor,
@@ -68,7 +62,7 @@ impl Fleet {
                 actor,
                 action,
                 job,
-                format!("(after {count} more that were left out) {detail}"),
+                &format!("(after {count} more that were left out) {detail}"),
             ),
         }
     }

@@ -108,11 +108,11 @@ impl Fleet {
         }
         let behind = self.tree.members().filter(|(_, it)| it.edition < authority.edition());
         let behind = Vec::from_iter(behind.map(|(host, _)| host));
-        // A client learns of the new CA only when it connects.
-        let transfer = self.jobs.values().find(|job| {
-            job.record.created_ms <= self.charter.rotated_ms
-                && job.transfer.as_ref().is_some_and(|it| it.end_host().is_none())
-        });
+        // Its routes were signed under the old CA, and a client at its end may not know the new.
+        let transfer = self
+            .jobs
+            .values()
+            .find(|job| job.record.created_ms <= self.charter.rotated_ms && job.transfer.is_some());
         let obstacle =
             self.fold(behind.iter().copied()).map(|set| format!("{set} must renew first"));
         let obstacle =
@@ -145,7 +145,7 @@ impl Fleet {
 
     fn publish_ca(&mut self, caller: &Caller, what: &str) -> CaState {
         let state = self.describe_ca();
-        self.audit(caller.name(), "change", None, format!("{what} {}", state.fingerprint));
+        self.audit(caller.name(), "change", None, &format!("{what} {}", state.fingerprint));
         self.staged.push(CHARTER.put((), &self.charter));
         self.certifier.renew_ms = UnixMs::MAX;
         self.after_commit(|fleet| {
@@ -170,7 +170,7 @@ impl Fleet {
         if (1..unix_ms()).contains(&last_ms) {
             let detail =
                 format!("came back, with a certificate that expired at {}", timestamp(last_ms));
-            self.audit(&format!("host {name}"), "enrol", None, detail);
+            self.audit(&format!("host {name}"), "enrol", None, &detail);
         }
         Ok(Enrolled {
             name,

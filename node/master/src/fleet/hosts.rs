@@ -30,6 +30,7 @@ impl Fleet {
         let state = self.state.clone();
         state.all(HOSTS).try_for_each(|host| host.map(|host| self.index_host(host)))?;
         self.revoked = state.all(REVOKED).collect::<Result<_, _>>()?;
+        self.revoked.values().for_each(|name| self.inventory.note_revoked(name));
         state.all(GROUPS).try_for_each(|group| {
             group.map(|group| _ = self.inventory.groups.insert(group.name, group.hosts))
         })
@@ -153,7 +154,14 @@ impl Fleet {
                 viewer.0.name()
             )));
         }
-        self.resolve(Some(viewer), selection).map_err(|error| Failure::Invalid(error.to_string()))
+        self.resolve(Some(viewer), selection).map_err(|error| match error {
+            SelectError::UnknownHosts { ref names, .. }
+                if self.resolve(None, selection).is_ok() =>
+            {
+                Failure::Invalid(error.to_string()).veiling(format!("no rights on {names}"))
+            }
+            error => Failure::Invalid(error.to_string()),
+        })
     }
 
     pub(super) fn host_name(&self, id: HostId) -> &str {
@@ -169,7 +177,8 @@ impl Fleet {
 
     pub(super) fn handle_hello(&mut self, id: HostId, parent: HostId, key: Key, hello: Hello) {
         let (name, seat, secret) = match self.check_hello(id, parent, key, &hello) {
-            Ok(checked) => checked,
+            Ok(Some(checked)) => checked,
+            Ok(None) => return,
             Err(words) => return self.tree.turn_away(id, parent, &words),
         };
         let has_way = self.tree.admit(id, parent);
@@ -193,9 +202,8 @@ impl Fleet {
         member.set_rack(self.hosts[&id].labels.get(RACK).map(String::as_str));
         self.tree.seat(id, member);
         self.offline_since.remove(&id);
-        let zone = self.zones.topology.zones()[seat.zone].name.clone();
         // Rounded down, so that hosts which come together share one message.
-        self.tree.send(id, Down::Welcome { zone, now_ms: steady_ms() / 100 * 100 });
+        self.tree.send(id, Down::Welcome { now_ms: steady_ms() / 100 * 100 });
         self.handle_facts(id, contact, facts);
         self.brief_host(id);
         self.prompt_renewal(&[id], self.hosts.len());
@@ -210,7 +218,7 @@ impl Fleet {
         parent: HostId,
         key: Key,
         hello: &Hello,
-    ) -> Result<(String, Seat, HostSecret), Vec<Down>> {
+    ) -> Result<Option<(String, Seat, HostSecret)>, Vec<Down>> {
         let refusal = |reason: String| vec![Down::Refused { reason }];
         // Just after a change it may be a former relay, whose hosts must still hear where to go.
         if parent != MASTER && !self.seat_of(parent).is_relay && self.zones.settle_at.is_none() {
@@ -222,13 +230,13 @@ impl Fleet {
         let stranger =
             || refusal("it is not enrolled here; enrol it again with an empty data folder".into());
         self.hosts.get(&id).filter(|host| host.key == key).ok_or_else(stranger)?;
-        let secret = self.check_holder(id, parent, hello)?;
+        let Some(secret) = self.check_holder(id, parent, hello)? else { return Ok(None) };
         let host = &self.hosts[&id];
         check_claims(&hello.contact, &hello.facts).map_err(refusal)?;
         let (name, seat) =
             (host.name.clone(), self.zones.topology.seat(&host.name, &ips_of(&hello.contact)));
         if self.may_hang_from(seat, parent) {
-            return Ok((name, seat, secret));
+            return Ok(Some((name, seat, secret)));
         }
         // Its parent may have to dial it, and its zone may follow from its addresses.
         if parent == MASTER && !self.tree.is_online(id) {

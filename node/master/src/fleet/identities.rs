@@ -1,6 +1,6 @@
 //! Whether a hello is really a host's own; and the revoking of hosts.
 
-use covey_api::{Affected, RevokeRequest};
+use covey_api::{RevokeRequest, Revoked};
 use covey_dispatch::{Halt, Verdict};
 use covey_hosts::Selection;
 use covey_job::tree::MASTER;
@@ -16,20 +16,24 @@ pub(super) const REVOKED_HOST: &str =
 const COPY: &str = "a second machine holds this host's key, and has been refused; enrol it afresh";
 
 impl Fleet {
-    /// The error is what to tell it.
+    /// The error is what to tell it before its link is ended. Without a secret, it has been asked for more.
     pub(super) fn check_holder(
         &mut self,
         host: HostId,
         parent: HostId,
         hello: &Hello,
-    ) -> Result<HostSecret, Vec<Down>> {
+    ) -> Result<Option<HostSecret>, Vec<Down>> {
         let secret =
             self.secret_of(host, hello.edition).ok_or(vec![Down::Renew { within_ms: 0 }])?;
         if !secret.is_its_hello(parent, hello) {
             self.handle_forgery(host, parent);
             return Err(Vec::new());
         }
-        match self.holders.entry(host).or_default().judge(hello.life) {
+        match self.holders.entry(host).or_default().judge(hello.life, super::random_u64) {
+            Verdict::Prove(nonce) => {
+                self.tree.answer(host, parent, &secret.vouch_down(&Down::Prove { nonce }));
+                return Ok(None);
+            }
             Verdict::Admit => {}
             Verdict::AdmitOverCopy => self.raise_alarm(host, None, COPY),
             Verdict::Stale => return Err(Vec::new()),
@@ -42,7 +46,7 @@ impl Fleet {
                 return Err(vec![secret.vouch_down(&Down::StandDown { life: hello.life })]);
             }
         }
-        Ok(secret)
+        Ok(Some(secret))
     }
 
     /// Any relay on the way may be the one, so it is told of the nearest.
@@ -57,17 +61,20 @@ impl Fleet {
         &mut self,
         caller: &Caller,
         request: RevokeRequest,
-    ) -> Result<Affected, Failure> {
+    ) -> Result<Revoked, Failure> {
         let hosts =
             self.select(&Selection { hosts: vec![request.hosts], ..Selection::default() })?;
         let set = self.fold(hosts.iter().copied()).unwrap_or_default();
-        self.audit(caller.name(), "change", None, format!("revoked {set}"));
+        if request.dry_run {
+            return Ok(Revoked { hosts: hosts.len(), set });
+        }
+        self.audit(caller.name(), "change", None, &format!("revoked {set}"));
         for &host in &hosts {
+            self.tree.shun(host);
             self.stop_work_of(
                 host,
                 &format!("{} was revoked by {}", self.host_name(host), caller.name()),
             );
-            self.tree.shun(host);
             self.cut_off(host, &[revoked()]);
             let Some(record) = self.hosts.remove(&host) else { continue };
             self.zones.is_stale |= self.seat_of(host).is_relay;
@@ -75,9 +82,10 @@ impl Fleet {
             self.holders.remove(&host);
             self.staged
                 .extend([HOSTS.delete(host), REVOKED.put(host, &(host, record.name.clone()))]);
+            self.inventory.note_revoked(&record.name);
             self.revoked.insert(host, record.name);
         }
-        Ok(Affected { hosts: hosts.len() })
+        Ok(Revoked { hosts: hosts.len(), set })
     }
 
     /// Ends a host's control link, with these last words.

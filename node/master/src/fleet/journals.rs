@@ -12,6 +12,10 @@ use tokio::sync::oneshot;
 use super::{Failure, Fleet, random_u64};
 use crate::store::MISMATCHES;
 
+pub(crate) const OFFLINE: &str = "it is offline";
+/// For one host in one pass. The rest wait for the next.
+const MAX_NEW_MISMATCHES: usize = 100;
+
 /// An encoded extract, and the host's signature.
 type Signed = (ByteBuf, ByteBuf);
 pub(super) type Requests = HashMap<(HostId, u64), oneshot::Sender<Signed>>;
@@ -66,12 +70,26 @@ impl Fleet {
         found: &[Mismatch],
     ) -> Result<(), Failure> {
         let actor = format!("host {}", self.host_name(host));
+        let mut room = MAX_NEW_MISMATCHES;
         for Mismatch { job, problem } in found {
-            if self.state.get(MISMATCHES, (host, *job))?.is_none() {
-                self.staged.push(MISMATCHES.put((host, *job), &()));
-                self.audit_noise(&actor, "mismatch", Some(*job), problem);
+            if room > 0 && self.state.get(MISMATCHES, (*job, host))?.is_none() {
+                self.staged.push(MISMATCHES.put((*job, host), &()));
+                self.audit(&actor, "mismatch", Some(*job), problem);
+                room -= 1;
             }
         }
         Ok(())
+    }
+
+    /// One that is offline is no news.
+    pub(crate) fn note_unchecked(&mut self, host: HostId, error: &str) {
+        if self.tree.is_online(host) && error != OFFLINE {
+            self.audit_noise(
+                &format!("host {}", self.host_name(host)),
+                "mismatch",
+                None,
+                &format!("not checked: {error}"),
+            );
+        }
     }
 }

@@ -19,9 +19,9 @@ pub(crate) enum Failure {
     /// No one that the fleet knows has asked.
     #[error("{0}")]
     Stranger(String),
-    /// It is another user's, and must look like one that does not exist.
-    #[error("there is no job {0}")]
-    Hidden(JobId),
+    /// A refusal that must look like another failure, with its true reason for the audit log.
+    #[error("{0}")]
+    Veiled(Box<Failure>, String),
     #[error("{0}")]
     OverQuota(String),
     #[error("{0}")]
@@ -34,6 +34,12 @@ pub(crate) enum Failure {
     Stopping,
     #[error("{0:#}")]
     Internal(#[from] anyhow::Error),
+}
+
+impl Failure {
+    pub(crate) fn veiling(self, reason: impl Into<String>) -> Self {
+        Self::Veiled(self.into(), reason.into())
+    }
 }
 
 #[derive(Clone)]

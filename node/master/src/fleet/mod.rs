@@ -44,6 +44,7 @@ use self::audit::Audit;
 use self::health::Echoes;
 use self::jobs::Job;
 pub(crate) use self::jobs::{News, Watch};
+pub(crate) use self::journals::OFFLINE;
 pub(crate) use self::mailbox::{Failure, Mailbox};
 pub(crate) use self::output::Answers;
 use self::output::Reads;

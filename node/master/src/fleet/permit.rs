@@ -55,14 +55,25 @@ impl Fleet {
         }
     }
 
-    /// A job that has waited for approval may have outlived its submitter's rights.
+    /// Starts no more hosts of a job whose submitter has lost the right to them.
+    pub(super) fn hold_unpermitted(&mut self) {
+        let waiting = self.jobs.iter().filter(|(_, job)| job.rollout.waiting().next().is_some());
+        for id in Vec::from_iter(waiting.map(|(&id, _)| id)) {
+            if let Err(Failure::Forbidden(reason)) = self.recheck(id) {
+                self.hold(id);
+                self.audit("the master", "steer", Some(id), &format!("held it back: {reason}"));
+            }
+        }
+    }
+
+    /// A job that has waited may have outlived its submitter's rights.
     pub(super) fn recheck(&self, id: JobId) -> Result<(), Failure> {
         let job = &self.jobs[&id];
         let (user, spec) = (
             self.live_user(&job.record.user)?,
             frame::decode(&job.spec).map_err(anyhow::Error::from)?,
         );
-        let hosts = Vec::from_iter(job.rollout.waiting());
+        let hosts = Vec::from_iter(job.rollout.waiting().filter(|it| self.hosts.contains_key(it)));
         self.check_rights(&user.name, &Scope::new(&user.rights, &self.inventory), &spec, &hosts)
     }
 
@@ -78,8 +89,10 @@ impl Fleet {
             room => format!("give -f {room}"),
         };
         Err(Failure::OverQuota(format!(
-            "{} may run {most} tasks at once, and has {taken}; {advice}",
-            user.name
+            "{} may run on {most} host{} at once, and this would make {}; {advice}",
+            user.name,
+            if most == 1 { "" } else { "s" },
+            taken + at_once
         )))
     }
 

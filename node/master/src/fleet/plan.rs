@@ -6,12 +6,12 @@ use covey_api::{JobKind, JobRequest, ScriptName};
 use covey_chunking::Filter;
 use covey_hosts::Selection;
 use covey_job::{
-    End, Exec, HostId, JobId, Key, Limits, PathTemplate, PathVariables, Program, Pull, Push,
-    Runner, Script, Share, Task, split_host,
+    Ability, End, Exec, HostId, JobId, Key, Limits, PathTemplate, PathVariables, Program, Pull,
+    Push, Runner, Script, Share, Task, split_host,
 };
 
-use super::Fleet;
 use super::hosts::Viewer;
+use super::{Caller, Fleet};
 use crate::files::{self, Files};
 
 const MAX_CPUS: f64 = 1e6;
@@ -43,7 +43,7 @@ impl Fleet {
         };
         match (request.kind, request.source.as_deref().zip(request.dest.as_deref())) {
             (JobKind::Ping, _) => Ok(Task::Ping),
-            (JobKind::Exec, _) => exec(&self.files, request, at_once)
+            (JobKind::Exec, _) => exec(&self.files, viewer.0, request, at_once)
                 .map(|exec| Task::Exec(Exec { rules: self.guard.rules(), ..exec })),
             (JobKind::Push | JobKind::Pull, None) => {
                 Err("a push or a pull needs a source and a dest".into())
@@ -131,11 +131,18 @@ impl Fleet {
     }
 }
 
-fn exec(files: &Files, request: &JobRequest, at_once: u32) -> Result<Exec, String> {
+fn exec(
+    files: &Files,
+    caller: &Caller,
+    request: &JobRequest,
+    at_once: u32,
+) -> Result<Exec, String> {
     let program = match (&request.command, &request.argv, &request.script) {
         (Some(command), None, None) => Program::Shell(command.clone()),
         (None, Some(argv), None) => Program::Argv(argv.clone()),
-        (None, None, Some(name)) => Program::Script(script(files, name)?, name.args.clone()),
+        (None, None, Some(name)) => {
+            Program::Script(script(files, caller, name)?, name.args.clone())
+        }
         _ => return Err("an exec needs exactly one of command, argv and script".into()),
     };
     if request.cpus.is_some_and(|cpus| !(0.01..=MAX_CPUS).contains(&cpus)) {
@@ -173,10 +180,16 @@ fn exec(files: &Files, request: &JobRequest, at_once: u32) -> Result<Exec, Strin
     exec.check().map(|()| exec)
 }
 
-fn script(files: &Files, ScriptName { id, name, .. }: &ScriptName) -> Result<Script, String> {
+fn script(
+    files: &Files,
+    caller: &Caller,
+    ScriptName { id, name, .. }: &ScriptName,
+) -> Result<Script, String> {
     let hash = blake3::Hash::from_hex(id).map_err(|_| format!("{id:?} is not a script's id"))?;
     let (head, size_bytes) = files::head(&files.script(hash))
-        .map_err(|_| format!("the master no longer has the script {name:?}; send it again"))?;
+        .ok()
+        .filter(|_| caller.user.can(Ability::Admin) || files.receipt(hash, caller.user.id).exists())
+        .ok_or_else(|| format!("the master no longer has the script {name:?}; send it again"))?;
     let runner = Runner::recognise(&covey_job::plain_text(name), &head)?;
     Ok(Script { name: name.clone(), size_bytes, blake3: (*hash.as_bytes()).into(), runner })
 }

@@ -51,7 +51,8 @@ impl Fleet {
             pace.fanout = Some(pace.fanout.map_or(DEFAULT_PULLS, |fanout| fanout.min(MAX_PULLS)));
         }
         // A revocation may have overtaken the request.
-        let (user, scope) = (self.live_user(caller.name())?, self.scope(caller));
+        let user = self.live_user(caller.name())?;
+        let scope = covey_dispatch::Scope::new(&user.rights, &self.inventory);
         let usual = ability_for(request.kind).and_then(|ability| scope.usual_user(ability));
         let request = &JobRequest {
             run_as: request.run_as.clone().or(usual.map(Into::into)),
@@ -106,7 +107,7 @@ impl Fleet {
             caller.name(),
             "submit",
             Some(id),
-            for_audit(request, &spec, &answer, &description),
+            &for_audit(request, &spec, (&answer, self.fold(hosts.iter().copied())), &description),
         );
         // The wait for offline hosts begins with their turn, and so with the approval.
         absent.retain(|_| !awaits_approval);
@@ -193,12 +194,21 @@ impl Fleet {
 fn for_audit(
     request: &JobRequest,
     spec: &JobSpec,
-    answer: &Submitted,
+    (answer, set): (&Submitted, Option<String>),
     description: &str,
 ) -> String {
-    let selection = if request.all { "-a".into() } else { plan::shorten(&request.hosts.join(",")) };
-    let mut parts = vec![format!("on {} hosts ({selection})", answer.hosts)];
+    let set = plan::shorten(&set.unwrap_or_default());
+    let mut parts = vec![if answer.hosts == 1 {
+        format!("on {set}")
+    } else {
+        format!("on {} hosts ({set})", answer.hosts)
+    }];
     parts.extend(spec.run_as.iter().map(|user| format!("as {user}")));
+    let JobRequest { source_user, owner, mode, cwd, env, .. } = request;
+    for (what, value) in [("read as", source_user), ("owner", owner), ("mode", mode), ("in", cwd)] {
+        parts.extend(value.iter().map(|value| format!("{what} {}", plan::shorten(value))));
+    }
+    parts.extend((request.stdin || request.stdin_of.is_some()).then(|| "with input".into()));
     parts.extend(request.allow_dangerous.then(|| "with --allow-dangerous".into()));
     for Sealed { password, secrets } in spec.sealed.iter() {
         parts.extend(password.then(|| "with a password".into()));
@@ -208,6 +218,11 @@ fn for_audit(
     if let Task::Exec(covey_job::Exec { program: Program::Script(script, _), .. }) = &spec.task {
         parts.push(format!("script {}", blake3::Hash::from(*script.blake3)));
     }
+    let variables = env.iter().map(|(name, value)| format!("{name}={value}"));
+    parts.extend(
+        (!env.is_empty())
+            .then(|| format!("with {}", plan::shorten(&Vec::from_iter(variables).join(" ")))),
+    );
     format!("{}: {description}", parts.join(", "))
 }
 

@@ -50,7 +50,7 @@ impl Fleet {
             caller.name(),
             "change",
             None,
-            format!("made a join token: {}", serde_json::json!(request)),
+            &format!("made a join token: {}", serde_json::json!(request)),
         );
         let stale = self.tokens.extract_if(|_, token| token.expires_ms + KEEP_EXPIRED_MS < now);
         self.staged.extend(stale.map(|(hash, _)| TOKENS.delete(hash)));
@@ -116,7 +116,7 @@ impl Fleet {
         self.staged.push(TOKENS.put(hash, token));
         let labels = token.labels.clone();
         tracing::info!("enrolled {name}");
-        self.audit(&format!("host {name}"), "enrol", None, format!("as host {id}"));
+        self.audit(&format!("host {name}"), "enrol", None, &format!("as host {id}"));
         self.save_host(HostRecord {
             id,
             name,

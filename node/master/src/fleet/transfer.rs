@@ -283,6 +283,11 @@ impl Fleet {
                 Some(plain_text(&error))
             }
             FromEnd::Collected { host, mut outcome } if is_pull => {
+                // Only the host itself can say that it never began.
+                if matches!(outcome.status, Status::Denied | Status::Unreachable | Status::Skipped)
+                {
+                    outcome.status = Status::Failed;
+                }
                 // The result is under the source's name, but this fault is on the sink's disk.
                 if let Some(error) =
                     outcome.error.as_mut().filter(|it| it.starts_with("cannot write"))

@@ -97,6 +97,7 @@ impl Fleet {
             let rights = vec![Right { can: [Ability::Admin].into(), ..Right::default() }];
             let (name, key) = (ADMIN.1.into(), Some(Key::new(admin.0)));
             self.save_user(UserRecord { id: ADMIN.0, name, key, rights, ..UserRecord::default() });
+            self.drop_proposals_of(ADMIN.1);
             self.rules.approve_changes = false;
             self.staged.push(RULES.put((), &self.rules));
             self.audit(
@@ -129,7 +130,7 @@ impl Fleet {
         let issue =
             |key| self.charter.authority.issue(Principal::User(id), &name, key, Authority::LONG);
         let certificate = key.map(issue).transpose()?.map(|it| it.certificate().into());
-        self.audit(caller.name(), "user", None, format!("added {name}"));
+        self.audit(caller.name(), "user", None, &format!("added {name}"));
         let user =
             UserRecord { id, name, key: key.map(|key| Key::new(key.0)), ..UserRecord::default() };
         Ok(UserInfo { certificate, ..self.save_user(user) })
@@ -167,7 +168,7 @@ impl Fleet {
         if dry_run {
             return Ok(user.describe());
         }
-        self.audit(actor, "user", None, format!("granted {}", serde_json::json!(user.describe())));
+        self.audit(actor, "user", None, &format!("granted {}", serde_json::json!(user.describe())));
         Ok(self.save_user(user))
     }
 
@@ -176,12 +177,13 @@ impl Fleet {
         let user = UserRecord { revoked: true, ..UserRecord::clone(&*self.user_named(name)?) };
         self.keep_an_admin(&user)?;
         self.forget_bearers(|bearer| bearer.user == user.id);
+        self.drop_proposals_of(&user.name);
         let error = format!("{} was revoked by {}", user.name, caller.name());
         let jobs = self.jobs.iter().filter(|(_, job)| job.record.user == user.name);
         for id in Vec::from_iter(jobs.map(|(&id, _)| id)) {
             self.halt(id, Halt { status: Status::Cancelled, error: error.clone(), discard: false });
         }
-        self.audit(caller.name(), "user", None, format!("revoked {}", user.name));
+        self.audit(caller.name(), "user", None, &format!("revoked {}", user.name));
         Ok(self.save_user(user))
     }
 
@@ -200,7 +202,7 @@ impl Fleet {
             }
             _ if self.rules.approve_changes || self.rules.approve_above.is_some() => {
                 let could_approve = self.live_user(name)?.can(Ability::Approve);
-                (could_approve || self.rules.approve_changes).then_some(
+                could_approve.then_some(
                     "this fleet needs a second person, so that user must make their own token",
                 )
             }
@@ -213,9 +215,12 @@ impl Fleet {
         self.forget_bearers(|bearer| bearer.expires_ms < now);
         let count =
             self.directory.borrow().bearers.values().filter(|it| it.user == user.id).count();
-        if lifetime_ms > MAX_BEARER_MS || count >= MAX_BEARERS_EACH {
-            return Err(Failure::Invalid(format!(
-                "a user can have {MAX_BEARERS_EACH} tokens, of up to a year each"
+        if lifetime_ms > MAX_BEARER_MS {
+            return Err(Failure::Invalid("a token can last at most a year".into()));
+        }
+        if count >= MAX_BEARERS_EACH {
+            return Err(Failure::OverQuota(format!(
+                "a user can have {MAX_BEARERS_EACH} tokens at once"
             )));
         }
         let token = BEARER_PREFIX.to_owned() + &BASE64URL_NOPAD.encode(&covey_link::random::<24>());
@@ -228,7 +233,7 @@ impl Fleet {
             caller.name(),
             "user",
             None,
-            format!("made a token for {}, until {expires}", user.name),
+            &format!("made a token for {}, until {expires}", user.name),
         );
         Ok(Bearer { token, user: user.name, expires })
     }

@@ -100,7 +100,7 @@ impl Fleet {
                 actor,
                 "change",
                 None,
-                format!("topology {version}: {}", changes.join("; ")),
+                &format!("topology {version}: {}", changes.join("; ")),
             );
             self.index_zones();
             self.zones.settle_at = Some(steady_ms() + SETTLE_MS);

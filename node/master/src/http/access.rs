@@ -88,6 +88,14 @@ pub(super) async fn approve(
     context.mailbox.write(move |fleet| fleet.approve(&caller, id)).await.map(Json)
 }
 
+pub(super) async fn reject(
+    context: Shared,
+    Extension(caller): Who,
+    Path(id): Path<JobId>,
+) -> Answer<Pending> {
+    context.mailbox.write(move |fleet| fleet.reject(&caller, id)).await.map(Json)
+}
+
 pub(super) async fn ca(context: Shared) -> Answer<CaState> {
     context.mailbox.read(|fleet| Ok(fleet.describe_ca())).await.map(Json)
 }

@@ -59,9 +59,12 @@ pub(super) async fn reconcile(
     context: Shared,
     Json(request): Json<ReconcileRequest>,
 ) -> Result<Response, Failure> {
+    let since_ms = request
+        .since_seconds
+        .map_or(0, |it| covey_link::unix_ms().saturating_sub(it.saturating_mul(1000)));
     let hosts = context.mailbox.read(|fleet| fleet.hosts_to_reconcile(request.hosts)).await?;
     let reconciler = Reconciler { mailbox: context.mailbox.clone(), state: context.state.clone() };
-    let checks = stream::iter(hosts).map(move |host| reconciler.clone().check(host));
+    let checks = stream::iter(hosts).map(move |host| reconciler.clone().check(host, since_ms));
     Ok(json_lines(checks.buffered(HOSTS_AT_ONCE)))
 }
 

@@ -6,20 +6,23 @@ use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
 use axum::extract::{FromRequestParts, Path, Request, State};
+use axum::http::StatusCode;
 use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use covey_job::{Ability, HostId, JobId, UnixMs};
 use covey_link::{Peer, Principal, steady_ms, unix_ms};
-use futures_util::StreamExt;
+use futures_util::{StreamExt, stream};
+use tokio::sync::watch;
 
 use super::{Context, Refusal};
-use crate::fleet::{Caller, Directory, Failure};
+use crate::fleet::{Caller, Directory, Failure, Fleet};
 use crate::store::{JOBS, UserRecord};
 
 /// How many seconds' worth of a user's requests may come at once.
 const BURST_SECONDS: u32 = 5;
+const LAPSED: &str = "the user has changed, or the token expired, during the request";
 
 #[derive(Clone, Copy)]
 pub(super) enum Needs {
@@ -36,7 +39,7 @@ pub(super) struct Connection {
     pub(super) from: SocketAddr,
     pub(super) via: Option<HostId>,
     /// The last user to have been let in, or zero.
-    pub(super) user: tokio::sync::watch::Sender<u32>,
+    pub(super) user: watch::Sender<u32>,
 }
 
 /// `needs` is a route's.
@@ -63,9 +66,19 @@ pub(super) async fn guard(
     };
     let response = match admitted {
         Ok((caller, until)) => {
-            parts.extensions.insert(caller.clone());
-            let response = next.run(Request::from_parts(parts, body)).await;
-            response.map(|body| until_shut_out(&context, body, caller.user, until))
+            let admission = Admission {
+                directory: context.directory.clone(),
+                user: caller.user.clone(),
+                until,
+            };
+            parts.extensions.insert(caller);
+            match next.run(Request::from_parts(parts, admission.clone().limit(body))).await {
+                it if it.status() == StatusCode::BAD_REQUEST && admission.has_lapsed() => {
+                    Failure::Busy(LAPSED.into()).into_response()
+                }
+                it if it.body().size_hint().exact().is_some() => it,
+                it => it.map(|body| admission.limit(body)),
+            }
         }
         Err(failure) => {
             // curl reports a stream error, and not the refusal, if its upload is cut short.
@@ -135,7 +148,9 @@ async fn admit(
         let how = if caller.key.is_some() { "a profile" } else { "a bearer token" };
         let (name, detail) =
             (name.clone(), format!("from {}, with {how}", connection.from.ip().to_canonical()));
-        context.mailbox.tell(move |fleet| fleet.audit(&name, "login", None, detail)).await?;
+        // One with no rights has no other way to fill the log.
+        let record = if caller.user.rights.is_empty() { Fleet::audit_noise } else { Fleet::audit };
+        context.mailbox.tell(move |fleet| record(fleet, &name, "login", None, &detail)).await?;
     }
     match needs {
         Needs::Right(ability) if !caller.user.can(ability) => {
@@ -145,31 +160,49 @@ async fn admit(
         Needs::TheJob => {
             let path = Path::<JobId>::from_request_parts(parts, &()).await;
             let Path(job) = path.map_err(|rejection| Failure::Invalid(rejection.body_text()))?;
+            let missing = Failure::NotFound(format!("there is no job {job}"));
             match context.state.get(JOBS, job)? {
                 Some(record) if caller.owns(&record.user) => Ok(()),
-                Some(_) => Err(Failure::Hidden(job)),
-                None => Err(Failure::NotFound(format!("there is no job {job}"))),
+                Some(_) => Err(missing.veiling("it is another user's")),
+                None => Err(missing),
             }
         }
     }
 }
 
-/// Ends a stream once its token has expired, or its user has changed. The client then asks again.
-fn until_shut_out(
-    context: &Context,
-    body: Body,
+/// A request is good only while its token lasts and its user is unchanged. The client then asks again.
+#[derive(Clone)]
+struct Admission {
+    directory: watch::Receiver<Directory>,
     user: Arc<UserRecord>,
     until: Option<UnixMs>,
-) -> Body {
-    if body.size_hint().exact().is_some() {
-        return body;
+}
+
+impl Admission {
+    fn holds_in(&self, directory: &Directory) -> bool {
+        directory.users.get(&self.user.id).is_some_and(|it| Arc::ptr_eq(it, &self.user))
+            && self.until.is_none_or(|until| unix_ms() < until)
     }
-    let mut directory = context.directory.clone();
-    let shut_out = async move {
-        let changed = directory
-            .wait_for(|it| !it.users.get(&user.id).is_some_and(|it| Arc::ptr_eq(it, &user)));
-        let left_ms = until.map_or(u64::MAX, |until| until.saturating_sub(unix_ms()));
-        _ = tokio::time::timeout(Duration::from_millis(left_ms), changed).await;
-    };
-    Body::from_stream(body.into_data_stream().take_until(shut_out))
+
+    fn has_lapsed(&self) -> bool {
+        !self.holds_in(&self.directory.borrow())
+    }
+
+    /// Breaks the body off when it lapses, so that no part passes for the whole.
+    fn limit(self, body: Body) -> Body {
+        let (mut directory, at_end) = (self.directory.clone(), self.clone());
+        let lapse = async move {
+            let left_ms = self.until.map_or(u64::MAX, |until| until.saturating_sub(unix_ms()) + 1);
+            _ = tokio::time::timeout(
+                Duration::from_millis(left_ms),
+                directory.wait_for(|it| !self.holds_in(it)),
+            )
+            .await;
+        };
+        let verdict =
+            stream::once(async move { at_end.has_lapsed().then(|| Err(axum::Error::new(LAPSED))) });
+        Body::from_stream(
+            body.into_data_stream().take_until(lapse).chain(verdict.filter_map(std::future::ready)),
+        )
+    }
 }

@@ -4,7 +4,7 @@ use axum::extract::{Path, Query};
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use covey_api::{
-    Affected, FleetStatus, Group, HostInfo, HostSearch, LabelRequest, Page, RevokeRequest, Token,
+    FleetStatus, Group, HostInfo, HostSearch, LabelRequest, Page, RevokeRequest, Revoked, Token,
     TokenRequest,
 };
 use covey_hosts::Selection;
@@ -73,7 +73,7 @@ pub(super) async fn revoke(
     context: Shared,
     Extension(caller): Who,
     Json(request): Json<RevokeRequest>,
-) -> Answer<Affected> {
+) -> Answer<Revoked> {
     context.mailbox.write(move |fleet| fleet.revoke_hosts(&caller, request)).await.map(Json)
 }
 

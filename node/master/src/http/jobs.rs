@@ -127,7 +127,7 @@ async fn steer(
     let write = move |fleet: &mut Fleet| {
         let hosts = act(fleet)?;
         (hosts > 0).then(|| {
-            fleet.audit(caller.name(), "steer", Some(id), format!("{what}, on {hosts} hosts"))
+            fleet.audit(caller.name(), "steer", Some(id), &format!("{what}, on {hosts} hosts"))
         });
         Ok(Json(Affected { hosts }))
     };

@@ -147,8 +147,11 @@ fn problem(status: StatusCode, detail: String, pending: Option<JobId>) -> Respon
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let status = match self {
+            Self::Veiled(shown, reason) => {
+                return (Extension(Refusal(reason)), *shown).into_response();
+            }
             Self::Invalid(_) => StatusCode::BAD_REQUEST,
-            Self::NotFound(_) | Self::Hidden(_) => StatusCode::NOT_FOUND,
+            Self::NotFound(_) => StatusCode::NOT_FOUND,
             Self::Conflict(_) => StatusCode::CONFLICT,
             Self::Forbidden(_) => StatusCode::FORBIDDEN,
             Self::Stranger(_) => StatusCode::UNAUTHORIZED,
@@ -165,7 +168,6 @@ impl IntoResponse for Failure {
             _ => None,
         });
         let reason = match self {
-            Self::Hidden(_) => "it is another user's".into(),
             Self::Forbidden(it) | Self::Stranger(it) | Self::OverQuota(it) | Self::TooFast(it) => {
                 it
             }

@@ -47,6 +47,7 @@ pub(super) fn all() -> Vec<Route> {
         route(get, "/v1/jobs/{id}/end", TheJob, events::orders),
         route(post, "/v1/jobs/{id}/end", TheJob, jobs::hear_end),
         route(post, "/v1/jobs/{id}/approve", User, access::approve),
+        route(post, "/v1/jobs/{id}/reject", User, access::reject),
         route(get, "/v1/approvals", User, access::pending),
         route(post, "/v1/scripts", Right(Exec), uploads::script),
         route(get, "/v1/users", User, access::users),

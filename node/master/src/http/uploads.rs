@@ -25,6 +25,7 @@ const INPUT_WAIT: Duration = Duration::from_secs(2);
 
 pub(super) async fn script(
     context: Shared,
+    Extension(caller): Extension<Caller>,
     body: Body,
 ) -> Result<(StatusCode, Json<StoredScript>), Failure> {
     const CANNOT: &str = "the master cannot store the script";
@@ -45,6 +46,7 @@ pub(super) async fn script(
         }
         kept => kept.context(CANNOT)?,
     };
+    std::fs::write(context.files.receipt(hash, caller.user.id), "").context(CANNOT)?;
     context.mailbox.tell(|fleet| fleet.prune_files()).await?;
     Ok((StatusCode::CREATED, Json(StoredScript { id: hash.to_string(), size_bytes })))
 }

@@ -86,6 +86,16 @@ impl State {
         self.scan(table.key(first), table.key((first, from)), Direction::Forward)
     }
 
+    /// The same, downwards.
+    pub(crate) fn rows_down_of<A: Key, B: Key, V: DeserializeOwned>(
+        &self,
+        table: Table<(A, B), V>,
+        first: A,
+        from: B,
+    ) -> impl Iterator<Item = anyhow::Result<V>> {
+        self.scan(table.key(first), table.key((first, from)), Direction::Reverse)
+    }
+
     pub(crate) fn up_from<K: Key, V: DeserializeOwned>(
         &self,
         table: Table<K, V>,

@@ -45,7 +45,7 @@ pub(crate) const SEALS: Table<(JobId, HostId), SealRecord> = Table::new(b's');
 /// Each host's part in each job but pings, to compare with its journal.
 pub(crate) const WORK: Table<(HostId, JobId), Work> = Table::new(b'W');
 /// The mismatches that the audit log has.
-pub(crate) const MISMATCHES: Table<(HostId, JobId), ()> = Table::new(b'M');
+pub(crate) const MISMATCHES: Table<(JobId, HostId), ()> = Table::new(b'M');
 pub(crate) const USERS: Table<u32, UserRecord> = Table::new(b'U');
 /// By the hash of the token, which itself is kept nowhere.
 pub(crate) const BEARERS: Table<Hash, BearerRecord> = Table::new(b'B');

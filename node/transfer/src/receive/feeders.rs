@@ -130,6 +130,9 @@ impl Feeders {
     }
 
     pub(super) fn accept_source(&mut self, link: Link, is_bridge: bool) {
+        if link.node().is_some_and(|node| is_bridge && self.liars.contains(&HostId(node))) {
+            return;
+        }
         if !is_bridge && link.peer().is_none_or(|peer| peer.key != self.source_key) {
             return tracing::warn!(job = %self.job, "refused a link that claimed to be the source's");
         }
