@@ -160,7 +160,7 @@ fn a_rate_holds_for_all_jobs_together_and_a_push_outlives_its_bridge() {
             .zip(before)
             .find(|(it, was)| sites.0.traffic(it, 3) > was + 60_000)
     });
-    sites.0.kill_agent(&lead.0);
+    sites.0.kill(&lead.0);
     sites.apply(&capped("1GB/s"));
     push.wait().exits(0);
     sites.assert_all_hold(&["d1", "d2", "d3"], "large", &bytes);

@@ -93,7 +93,7 @@ fn a_data_folder_serves_one_daemon_and_one_format() {
     master(&fleet).refuses("another covey daemon is using");
     Process::spawn(&mut fleet.agent(1)).wait().refuses("another covey daemon is using");
     fleet.kill_master();
-    fs::write(fleet.path("master/store/FORMAT"), "2\n").unwrap();
+    fs::write(fleet.path("master/store/member.toml"), "format = 2").unwrap();
     master(&fleet).refuses("has format 2, from a newer covey");
 }
 

@@ -12,12 +12,12 @@ use tempfile::TempDir;
 use super::gate::Gate;
 use super::{Ended, Process, covey, random_bytes, wait_for};
 
-const MASTER: u8 = 254;
+pub(super) const MASTER: u8 = 254;
 
 /// Agent `n` is named `hN`. Its payload links pass its gate, and its control link does not.
 pub(crate) struct Fleet {
-    master: Option<Process>,
-    master_flags: &'static [&'static str],
+    pub(super) masters: BTreeMap<u8, Process>,
+    pub(super) master_flags: &'static [&'static str],
     agents: BTreeMap<u8, Process>,
     gates: BTreeMap<u8, Gate>,
     /// Being bound to this claims its /24, for as long as the gates' threads live: until the exit.
@@ -30,21 +30,26 @@ impl Fleet {
         Self::start_with(hosts, &[])
     }
 
-    pub(crate) fn start_with(hosts: u8, master_flags: &'static [&'static str]) -> Self {
+    /// Nothing runs in it yet.
+    pub(crate) fn empty(master_flags: &'static [&'static str]) -> Self {
         let mut networks = (256..u16::MAX).map(u16::to_be_bytes);
         let claim = networks.find_map(|[a, b]| {
             TcpListener::bind(SocketAddr::from(([127, a, b, MASTER], 7439))).ok()
         });
         let folder = tempfile::tempdir().unwrap();
         fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
-        let mut fleet = Self {
-            master: None,
+        Self {
+            masters: BTreeMap::new(),
             master_flags,
             agents: BTreeMap::new(),
             gates: BTreeMap::new(),
             claim: Box::leak(claim.unwrap().into()),
             folder,
-        };
+        }
+    }
+
+    pub(crate) fn start_with(hosts: u8, master_flags: &'static [&'static str]) -> Self {
+        let mut fleet = Self::empty(master_flags);
         fleet.start_master();
         let token = fleet.token(&["--uses", "100"]);
         for host in 1..=hosts {
@@ -90,28 +95,15 @@ impl Fleet {
     }
 
     pub(crate) fn master(&self) -> Command {
-        covey(&[
-            "master",
-            "--data",
-            "master",
-            "--name",
-            "m1",
-            "--listen",
-            &self.join_address(),
-            "--api",
-            &self.api_address(),
-        ])
+        self.nth_master(1)
     }
 
     pub(crate) fn start_master(&mut self) {
-        let master =
-            Process::spawn(self.master().args(self.master_flags).current_dir(&self.folder));
-        master.wait_until_it_says("agents join at");
-        self.master = Some(master);
+        self.start_nth_master(1, &[]).wait_until_it_says("agents join at");
     }
 
     pub(crate) fn kill_master(&mut self) {
-        self.master = None;
+        self.masters.remove(&1);
     }
 
     /// The command for an agent, without a token. Its variables yield to any flag that a test adds.
@@ -161,7 +153,7 @@ impl Fleet {
 
     /// Those of the daemons that are running.
     pub(crate) fn logs(&self) -> String {
-        self.master.iter().chain(self.agents.values()).map(Process::stderr).collect()
+        self.masters.values().chain(self.agents.values()).map(Process::stderr).collect()
     }
 
     /// `kill -9`, and waits until the master knows.

@@ -3,6 +3,7 @@
 mod accounts;
 mod fleet;
 mod gate;
+mod masters;
 mod mount;
 mod network;
 mod process;

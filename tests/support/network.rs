@@ -51,10 +51,8 @@ impl Network {
                 network.ip(name, &format!("link set eth{net} up"));
             }
         }
-        let master =
-            Process::spawn(&mut network.command("master", &["master", "--data", "master"]));
-        master.wait_until_it_says("the API is at");
-        network.daemons.insert("master".into(), master);
+        network.start_master("master", &[]);
+        network.daemons["master"].wait_until_it_says("the API is at");
         network.token =
             network.run(&["token", "create", "--uses", "100"]).exits(0).stdout.trim().into();
         Some(network)
@@ -80,8 +78,22 @@ impl Network {
         self.daemons.insert(name.into(), agent);
     }
 
+    /// Its data folder has its machine's name.
+    pub(crate) fn start_master(&mut self, name: &str, flags: &[&str]) {
+        self.daemons.remove(name);
+        let own = ["master", "--data", name, "--name", name];
+        let master = Process::spawn(&mut self.command(name, &[&own, flags].concat()));
+        self.daemons.insert(name.into(), master);
+    }
+
+    /// Unplugs a machine at the switch, so that neither it nor any other is told.
+    pub(crate) fn set_plugged(&self, machine: &str, net: u8, is_plugged: bool) {
+        let bridge = if is_plugged { format!("master net{net}") } else { "nomaster".into() };
+        self.ip(SWITCH, &format!("link set m{}n{net} {bridge}", self.machines[machine]));
+    }
+
     /// `kill -9`.
-    pub(crate) fn kill_agent(&mut self, name: &str) {
+    pub(crate) fn kill(&mut self, name: &str) {
         self.daemons.remove(name);
     }
 

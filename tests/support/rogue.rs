@@ -86,7 +86,7 @@ impl Rogue {
                     break Offer {
                         appointment: Some(duty.appointment),
                         is_attached: true,
-                        load: 0,
+                        ..Offer::default()
                     };
                 }
             };

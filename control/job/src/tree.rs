@@ -19,7 +19,7 @@ pub type Edition = (u64, u64);
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Place {
     pub zone: String,
-    /// Names all the rest but the edition, so that a host hears only of a change. Never zero.
+    /// Names all the rest but the topology's version, so that a host hears only of a change. Never zero.
     pub digest: u32,
     /// No appointment that is older than this counts.
     pub edition: Edition,
@@ -98,6 +98,8 @@ pub struct Offer {
     pub is_attached: bool,
     /// How many links it holds.
     pub load: u32,
+    /// A master's. A relay's is in its appointment.
+    pub epoch: Option<u64>,
 }
 
 /// Gives the server's `HOST:PORT`.

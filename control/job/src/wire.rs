@@ -47,6 +47,10 @@ pub enum Down {
     Refused {
         reason: String,
     },
+    /// In place of an offer, from a master that does not lead.
+    Elsewhere {
+        address: String,
+    },
     Heartbeat {
         now_ms: u64,
     },
@@ -652,7 +656,13 @@ mod tests {
                 entries: vec![Entry(job, true, Some(Brief::of(&Outcome::ok())))],
             }),
             pinned(Up::Alarm { job, reason: "why".into() }),
-            pinned(Down::Offer(Offer { appointment: Some(bytes()), is_attached: true, load: 1 })),
+            pinned(Down::Offer(Offer {
+                appointment: Some(bytes()),
+                is_attached: true,
+                load: 1,
+                epoch: Some(1),
+            })),
+            pinned(Down::Elsewhere { address: "m:1".into() }),
             pinned(Down::Place(Place {
                 upstreams: vec![Upstream {
                     host,

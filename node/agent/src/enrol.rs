@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, anyhow, bail};
 use covey_job::HostSecret;
 use covey_link::{
     Backoff, Credentials, DialError, Enrolled, Identity, JoinToken, Link, Listener, MASTER_PORT,
@@ -54,14 +54,9 @@ pub(crate) async fn load_or_enrol(
     let path = config.data.join(ENROLMENT_FILE);
     let unusable = || format!("cannot use {}", path.display());
     let mut stored = match disk::read_if_present(&path)? {
-        // The parser's own message quotes the line, which may be the secret's.
-        Some(text) => toml::from_str(&text)
-            .map_err(|it| anyhow!("{}", it.message()))
-            .with_context(unusable)?,
+        Some(text) => disk::parse_toml(&text, FORMAT).with_context(unusable)?,
         None => enrol(config, &given, listener).await?,
     };
-    let format = stored.format;
-    ensure!(format == FORMAT, "{} has format {format}, from a newer covey", path.display());
     if config.name.as_ref().is_some_and(|name| !name.eq_ignore_ascii_case(&stored.name)) {
         tracing::warn!("--name is ignored: this host is enrolled as {}", stored.name);
     }

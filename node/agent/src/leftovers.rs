@@ -11,9 +11,10 @@ use covey_link::{disk, frame};
 use covey_transfer::{Actor, remove_abandoned};
 use serde_bytes::ByteBuf;
 
+const FORMAT: u32 = 1;
 const FOLDER: &str = "staging";
 
-/// A file for each staging, which holds its user and its path.
+/// A file for each staging, which holds a format, its user and its path. One of another format is left alone.
 #[derive(Clone)]
 pub(crate) struct Leftovers {
     folder: PathBuf,
@@ -28,7 +29,8 @@ impl Leftovers {
 
     /// Only the agent's own user may call it.
     pub(crate) fn note(&self, run_as: Option<&str>, staging: &Path, exists: bool) {
-        let record = frame::encode(&(run_as, ByteBuf::from(staging.as_os_str().as_bytes())));
+        let record =
+            frame::encode(&(FORMAT, run_as, ByteBuf::from(staging.as_os_str().as_bytes())));
         let path = self.folder.join(blake3::hash(&record).to_hex().as_str());
         _ = if exists { fs::write(path, record) } else { fs::remove_file(path) };
     }
@@ -43,14 +45,18 @@ impl Leftovers {
                 .is_ok_and(|at| at.elapsed().is_ok_and(|age| age >= keep))
         };
         let due = Vec::from_iter(fs::read_dir(folder).ok()?.flatten().filter(is_due));
+        // In CBOR, a small number at an array's start is its second byte.
+        let is_own =
+            |record: &[u8]| record.get(1).is_none_or(|&format| u32::from(format) <= FORMAT);
         let is_gone = move |record: Vec<u8>| {
-            frame::decode(&record).map_or(true, |(run_as, path): (_, ByteBuf)| {
-                remove_abandoned(
-                    &Actor { run_as, workdir: None },
-                    OsStr::from_bytes(&path).as_ref(),
-                    keep,
-                )
-            })
+            is_own(&record)
+                && frame::decode(&record).map_or(true, |(_, run_as, path): (u32, _, ByteBuf)| {
+                    remove_abandoned(
+                        &Actor { run_as, workdir: None },
+                        OsStr::from_bytes(&path).as_ref(),
+                        keep,
+                    )
+                })
         };
         let thread = (!due.is_empty()).then(std::thread::Builder::new)?;
         let sweep = move || {

@@ -14,7 +14,10 @@ pub struct AuditRecord {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub job: Option<JobId>,
     pub detail: String,
-    /// Covers the fields above, and the hash of the record before.
+    /// The hash of the record before, on the first of a log whose start has been forgotten.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub previous: Option<String>,
+    /// Covers the other fields, and the hash of the record before.
     pub hash: String,
 }
 
@@ -72,6 +75,9 @@ impl AuditHead {
 
     /// Takes the next record of a log that is being checked.
     pub fn follow(&mut self, record: &AuditRecord) -> Result<(), String> {
+        if let Some(hash) = record.previous.clone().filter(|_| self.records == 0) {
+            *self = Self { records: record.number.saturating_sub(1), hash };
+        }
         match (self.records + 1, record.number) {
             (next, found) if next < found => Err(format!("record {next} is missing")),
             (next, found) if next > found => Err(format!("record {found} is out of its place")),

@@ -1,7 +1,7 @@
 //! Requests to a master, all over one HTTP/2 connection that is opened again when it breaks.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use covey_job::JobId;
@@ -16,11 +16,15 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::{Mutex, watch};
 
-use crate::{Events, EventsRequest, JobRequest, Lines, Problem, Profile, Submitted};
+use crate::{
+    Events, EventsRequest, JobRequest, Lines, MASTERS_HEADER, Problem, Profile, Submitted,
+};
 
 const KEEPALIVE: Duration = Duration::from_secs(5);
 /// Of a request that is over its user's rate.
 const MAX_TRIES: u32 = 30;
+/// Two elections' time.
+const LEADER_PATIENCE: Duration = Duration::from_secs(6);
 const MAX_BODY_BYTES: usize = 256 << 20;
 /// HTTP/2's default of 16 KiB would cut output into four times the frames.
 const MAX_FRAME_BYTES: u32 = 256 << 10;
@@ -30,6 +34,9 @@ pub enum ClientError {
     /// The request was never sent.
     #[error("no master can be reached: {0}")]
     Unreachable(DialError),
+    /// The request was not carried out.
+    #[error("{0}")]
+    Leaderless(String),
     /// The request may or may not have taken effect.
     #[error("lost the master: {0}")]
     Broken(String),
@@ -43,7 +50,7 @@ impl ClientError {
     /// Whether the same request might succeed later.
     pub fn is_passing(&self) -> bool {
         match self {
-            Self::Unreachable(_) | Self::Broken(_) => true,
+            Self::Unreachable(_) | Self::Leaderless(_) | Self::Broken(_) => true,
             Self::Refused(problem) => problem.status == 503,
             Self::Malformed(_) => false,
         }
@@ -57,11 +64,9 @@ impl ClientError {
 }
 
 pub struct Client {
-    profile: Profile,
+    profile: std::sync::Mutex<Profile>,
     identity: Arc<Identity>,
-    /// The masters, or else one agent.
-    doors: Vec<String>,
-    is_via: bool,
+    via: Option<String>,
     door: watch::Sender<String>,
     connection: Mutex<Option<SendRequest<Full<Bytes>>>>,
 }
@@ -69,16 +74,8 @@ pub struct Client {
 impl Client {
     /// With `via`, it goes through the agent at that address, and not to the profile's masters.
     pub fn new(profile: &Profile, via: Option<String>) -> anyhow::Result<Self> {
-        let (identity, is_via) = (Arc::new(profile.identity()?), via.is_some());
-        let doors = via.map_or_else(|| profile.masters.clone(), |agent| vec![agent]);
-        Ok(Self {
-            profile: profile.clone(),
-            identity,
-            doors,
-            is_via,
-            door: Default::default(),
-            connection: Mutex::new(None),
-        })
+        let (identity, profile) = (Arc::new(profile.identity()?), profile.clone().into());
+        Ok(Self { profile, identity, via, door: Default::default(), connection: Mutex::new(None) })
     }
 
     /// The address that last answered, at which routes to other zones start.
@@ -149,42 +146,61 @@ impl Client {
     }
 
     async fn send(&self, request: Request<Full<Bytes>>) -> Result<Incoming, ClientError> {
-        let mut sender = {
-            let mut connection = self.connection.lock().await;
-            let open = connection.take().filter(|sender| !sender.is_closed());
-            let sender = match open {
-                Some(sender) => sender,
-                None => self.connect().await?,
-            };
-            connection.insert(sender).clone()
-        };
-        let mut tries = 1;
+        let (began, mut tries) = (Instant::now(), 1);
         loop {
+            let mut sender = {
+                let mut connection = self.connection.lock().await;
+                let sender = match connection.take().filter(|sender| !sender.is_closed()) {
+                    Some(sender) => sender,
+                    None => self.connect().await?,
+                };
+                connection.insert(sender).clone()
+            };
             let response =
                 sender.send_request(request.clone()).await.map_err(ClientError::broken)?;
-            match response.status().as_u16() {
-                429 if response.headers().contains_key("retry-after") && tries < MAX_TRIES => {
+            if let Some(Ok(masters)) =
+                response.headers().get(MASTERS_HEADER).map(HeaderValue::to_str)
+            {
+                let mut profile = self.profile();
+                profile.learn(masters.split(',').map(String::from)).then(|| profile.keep());
+            }
+            match (response.status().as_u16(), response.headers().contains_key("retry-after")) {
+                (429, true) if tries < MAX_TRIES => {
                     tokio::time::sleep(Duration::from_secs(1)).await;
                     tries += 1;
                 }
-                200 | 201 => return Ok(response.into_body()),
+                (503, true) => {
+                    *self.connection.lock().await = None;
+                    let Problem { detail, .. } = parse(response.into_body()).await?;
+                    if began.elapsed() > LEADER_PATIENCE {
+                        return Err(ClientError::Leaderless(detail));
+                    }
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
+                (200 | 201, _) => return Ok(response.into_body()),
                 _ => return Err(ClientError::Refused(parse(response.into_body()).await?)),
             }
         }
     }
 
+    fn profile(&self) -> std::sync::MutexGuard<'_, Profile> {
+        self.profile.lock().expect("no holder panics")
+    }
+
     async fn connect(&self) -> Result<SendRequest<Full<Bytes>>, ClientError> {
-        if self.doors.is_empty() {
+        let doors = self.via.clone().map_or_else(|| self.profile().doors(), |agent| vec![agent]);
+        if doors.is_empty() {
             return Err(ClientError::Malformed("the profile names no master".into()));
         }
-        let dial = async |door| match Link::dial_api(&self.identity, door, self.is_via).await {
-            Err(DialError::Failed(_, error)) if self.is_via => {
+        let dial = async |door| match Link::dial_api(&self.identity, door, self.via.is_some()).await
+        {
+            Err(DialError::Failed(_, error)) if self.via.is_some() => {
                 Err(DialError::Failed(format!("the agent at {door}"), error))
             }
             dialled => Ok((dialled?, door)),
         };
         let (mut link, door) =
-            first_to_answer(&self.doors, dial).await.map_err(ClientError::Unreachable)?;
+            first_to_answer(&doors, dial).await.map_err(ClientError::Unreachable)?;
         if link.is_ahead_of(&self.identity) || self.identity.credentials().are_provisional() {
             self.renew(door).await?;
             link = dial(door).await.map_err(ClientError::Unreachable)?.0;
@@ -204,7 +220,7 @@ impl Client {
 
     /// Follows a change of the fleet's CA.
     async fn renew(&self, door: &str) -> Result<(), ClientError> {
-        let link = Link::dial_api_to_renew(&self.identity, door, self.is_via).await;
+        let link = Link::dial_api_to_renew(&self.identity, door, self.via.is_some()).await;
         let reply = link.map_err(ClientError::Unreachable)?.renew(&self.identity).await;
         let failed = |error| ClientError::Unreachable(DialError::Failed(door.into(), error));
         let refused = |detail| {
@@ -215,7 +231,12 @@ impl Client {
                 pending: None,
             })
         };
-        self.profile.keep(reply.map_err(failed)?.map_err(refused)?.credentials);
+        let (credentials, mut profile) =
+            (reply.map_err(failed)?.map_err(refused)?.credentials, self.profile());
+        if credentials.edition != profile.credentials.edition {
+            profile.credentials = credentials;
+            profile.keep();
+        }
         Ok(())
     }
 }

@@ -3,6 +3,7 @@
 mod access;
 mod audit;
 mod client;
+mod cluster;
 mod jobs;
 mod lines;
 mod profile;
@@ -13,6 +14,7 @@ mod types;
 pub use access::*;
 pub use audit::*;
 pub use client::{Client, ClientError};
+pub use cluster::*;
 pub use jobs::*;
 pub use lines::{Events, Lines};
 pub use profile::Profile;

@@ -36,6 +36,11 @@ impl Lines {
         }
     }
 
+    /// For a response that is plain bytes.
+    pub async fn next_bytes(&mut self) -> Result<Option<Bytes>, ClientError> {
+        Ok(self.fill().await?.then(|| self.unread.split().freeze()))
+    }
+
     async fn fill(&mut self) -> Result<bool, ClientError> {
         if self.unread.len() > MAX_LINE_BYTES {
             return Err(malformed("a line is too long"));

@@ -14,6 +14,9 @@ pub struct Profile {
     pub user: String,
     /// The API's addresses, as `HOST:PORT`. The first that answers is used.
     pub masters: Vec<String>,
+    /// Those of the other masters, as the fleet last gave them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    learned: Vec<String>,
     #[serde(flatten)]
     pub credentials: Credentials,
     key: String,
@@ -25,19 +28,20 @@ pub struct Profile {
 impl Profile {
     pub fn new(user: &str, key: &SecretKey, credentials: Credentials) -> Self {
         let (user, key) = (user.into(), key.to_pem());
-        Self { format: FORMAT, user, masters: Vec::new(), credentials, key, path: None }
+        Self {
+            format: FORMAT,
+            user,
+            masters: Vec::new(),
+            learned: Vec::new(),
+            credentials,
+            key,
+            path: None,
+        }
     }
 
     pub fn load(path: &Path) -> anyhow::Result<Self> {
         let load = || {
-            // The parser's own message quotes the line, which may be part of the key.
-            let profile: Self = toml::from_str(&std::fs::read_to_string(path)?)
-                .map_err(|error| anyhow::anyhow!("it is not a profile: {}", error.message()))?;
-            ensure!(
-                profile.format == FORMAT,
-                "it has format {}, from a newer covey",
-                profile.format
-            );
+            let profile: Self = disk::parse_toml(&std::fs::read_to_string(path)?, FORMAT)?;
             ensure!(!profile.masters.is_empty(), "it names no master");
             Ok(Self { path: Some(path.into()), ..profile })
         };
@@ -54,13 +58,19 @@ impl Profile {
             .context("the profile is damaged")
     }
 
-    /// Writes new credentials to the file, if they are news and it is this user's to change.
-    /// One that stays as it is will be renewed again at each use.
-    pub(crate) fn keep(&self, credentials: Credentials) {
-        if let Some(path) =
-            self.path.as_ref().filter(|_| credentials.edition != self.credentials.edition)
-            && let Ok(text) = toml::to_string(&Self { credentials, ..self.clone() })
-        {
+    /// Takes the fleet's word for where its masters are, and says whether that was news.
+    pub fn learn(&mut self, addresses: impl IntoIterator<Item = String>) -> bool {
+        let learned = Vec::from_iter(addresses.into_iter().filter(|it| !self.masters.contains(it)));
+        std::mem::replace(&mut self.learned, learned) != self.learned
+    }
+
+    pub(crate) fn doors(&self) -> Vec<String> {
+        [&self.masters[..], &self.learned].concat()
+    }
+
+    /// Writes it back, if the file is this user's to change. One that stays as it is learns again at each use.
+    pub(crate) fn keep(&self) {
+        if let Some((path, text)) = self.path.as_ref().zip(toml::to_string(self).ok()) {
             _ = disk::update_own(path, text.as_bytes());
         }
     }

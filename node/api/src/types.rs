@@ -39,12 +39,21 @@ pub struct FleetStatus {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct TokenRequest {
+    pub role: TokenRole,
     pub uses: Option<u32>,
     pub ttl_seconds: Option<f64>,
     /// The set of names that may enrol with it.
     pub names: Option<String>,
     /// Given to each host that enrols with it.
     pub labels: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TokenRole {
+    #[default]
+    Agent,
+    Master,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -86,8 +86,9 @@ pub(crate) async fn audit(flags: &ClientFlags, command: AuditCommand) -> anyhow:
             let exported =
                 file.as_deref().map(read_export).transpose()?.unwrap_or(Ok(AuditHead::default()));
             let of_file = exported.as_ref().ok().filter(|_| file.is_some());
-            let of_file = of_file
-                .map_or(String::new(), |it| format!("; the file has the first {}", it.records));
+            let of_file = of_file.map_or(String::new(), |it| {
+                format!("; so is the file, up to record {}", it.records)
+            });
             let verdict = match exported {
                 Ok(exported) => verify(&client, &exported).await?,
                 Err(fault) => Err(format!("in the file, {fault}")),
@@ -97,7 +98,7 @@ pub(crate) async fn audit(flags: &ClientFlags, command: AuditCommand) -> anyhow:
                     .print(
                         &head,
                         format_args!(
-                            "{} records are whole, up to {}{of_file}",
+                            "the records are whole, up to record {} with the hash {}{of_file}",
                             head.records, head.hash
                         ),
                     )

@@ -140,6 +140,35 @@ pub(crate) struct MasterArgs {
     #[arg(long, env = "COVEY_RELAY_CACHE", value_name = "SIZE")]
     #[serde(rename = "relay-cache", alias = "relay_cache")]
     relay_cache: Option<String>,
+    /// A master of the fleet to join; needed at the first start only [default port: 7440]
+    #[arg(long, env = "COVEY_JOIN", value_name = "HOST:PORT")]
+    join: Option<String>,
+    /// From `covey token create --role master`
+    #[arg(long, env = "COVEY_TOKEN", hide_env_values = true)]
+    token: Option<String>,
+    /// Join as a copy that has no vote, for when the other masters' site is lost
+    #[arg(long, env = "COVEY_STANDBY")]
+    standby: bool,
+    /// Make this standby the only master, and shut the others out for good
+    #[arg(long, conflicts_with = "restore")]
+    #[serde(skip)]
+    promote: bool,
+    /// Bring the fleet back from what `covey backup` wrote, into an empty data folder
+    #[arg(long, value_name = "FILE")]
+    #[serde(skip)]
+    restore: Option<PathBuf>,
+    /// How long ended jobs are kept [default: 90d]
+    #[arg(long, env = "COVEY_KEEP_JOBS", value_name = "TIME")]
+    #[serde(rename = "keep-jobs", alias = "keep_jobs")]
+    keep_jobs: Option<String>,
+    /// How long audit records are kept [default: 400d]
+    #[arg(long, env = "COVEY_KEEP_AUDIT", value_name = "TIME")]
+    #[serde(rename = "keep-audit", alias = "keep_audit")]
+    keep_audit: Option<String>,
+    /// How much is kept of ended jobs, and again of audit records [default: 10GB]
+    #[arg(long, env = "COVEY_KEEP_SIZE", value_name = "SIZE")]
+    #[serde(rename = "keep-size", alias = "keep_size")]
+    keep_size: Option<String>,
     /// How long the certificates of hosts and masters last [default: 7d]
     #[arg(long, env = "COVEY_CERTIFICATE_LIFETIME", value_name = "TIME")]
     #[serde(rename = "certificate-lifetime", alias = "certificate_lifetime")]
@@ -160,7 +189,21 @@ pub(crate) struct MasterArgs {
 #[cfg(feature = "master")]
 pub(crate) async fn master(args: MasterArgs) -> anyhow::Result<()> {
     let file: MasterArgs = read_config(args.config.as_deref())?;
+    let usual = covey_master::Retention::default();
     let config = covey_master::Config {
+        join: args.join.or(file.join),
+        token: args.token.or(file.token),
+        standby: args.standby || file.standby,
+        promote: args.promote,
+        restore: args.restore,
+        retention: covey_master::Retention {
+            jobs: read("--keep-jobs", args.keep_jobs.or(file.keep_jobs), parse_duration)?
+                .unwrap_or(usual.jobs),
+            audit: read("--keep-audit", args.keep_audit.or(file.keep_audit), parse_duration)?
+                .unwrap_or(usual.audit),
+            bytes: read("--keep-size", args.keep_size.or(file.keep_size), parse_size)?
+                .unwrap_or(usual.bytes),
+        },
         data: args.data.or(file.data).context(NO_DATA)?,
         name: args.name.or(file.name),
         listen: args.listen.or(file.listen),

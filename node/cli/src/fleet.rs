@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use covey_api::{FleetStatus, Token, TokenRequest};
+use covey_api::{FleetStatus, Token, TokenRequest, TokenRole};
 
 use crate::connect::ClientFlags;
 use crate::output::Format;
@@ -10,13 +10,13 @@ use covey_job::parse_pair;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum TokenCommand {
-    /// Print a token with which hosts can enrol
+    /// Print a token with which hosts, or masters, can enrol
     #[command(
         after_help = "Example:\n  covey token create --uses 20 --names 'web[01-20]' --label role=web"
     )]
     Create {
         /// What may enrol with it
-        #[arg(long, value_parser = ["agent"], default_value = "agent")]
+        #[arg(long, value_parser = ["agent", "master"], default_value = "agent")]
         role: String,
         /// How many may enrol with it [default: 1]
         #[arg(long, value_name = "N")]
@@ -36,9 +36,11 @@ pub(crate) enum TokenCommand {
 }
 
 pub(crate) async fn token(flags: &ClientFlags, command: TokenCommand) -> anyhow::Result<()> {
-    let TokenCommand::Create { role: _, uses, ttl, names, label, format } = command;
+    let TokenCommand::Create { role, uses, ttl, names, label, format } = command;
     let ttl_seconds = ttl.map(|ttl| ttl.as_secs_f64());
-    let request = TokenRequest { uses, ttl_seconds, names, labels: label.into_iter().collect() };
+    let role = if role == "master" { TokenRole::Master } else { TokenRole::Agent };
+    let request =
+        TokenRequest { role, uses, ttl_seconds, names, labels: label.into_iter().collect() };
     let token: Token = flags.client()?.post("/v1/tokens", &request).await?;
     format.print(&token, &token.token)
 }

@@ -2,6 +2,7 @@
 
 mod audit;
 mod ca;
+mod cluster;
 mod connect;
 mod daemon;
 #[cfg(feature = "master")]
@@ -68,7 +69,7 @@ enum Command {
     /// Declare zones and their relays, and see how they stand
     #[command(subcommand, after_help = "Example:\n  covey topology show")]
     Topology(topology::TopologyCommand),
-    /// Let new hosts join
+    /// Let new hosts or masters join
     #[command(subcommand, after_help = "Example:\n  covey token create --uses 20")]
     Token(fleet::TokenCommand),
     /// Add users, and give or take their rights
@@ -80,6 +81,12 @@ enum Command {
     /// Read and check the log of who did what
     #[command(subcommand, after_help = "Example:\n  covey audit verify")]
     Audit(audit::AuditCommand),
+    /// List the masters, or take one out
+    #[command(subcommand, after_help = "Example:\n  covey cluster list")]
+    Cluster(cluster::ClusterCommand),
+    /// Save all that the masters hold, the fleet's keys included
+    #[command(after_help = "Example:\n  covey backup /backups/covey.backup")]
+    Backup(cluster::BackupArgs),
     /// Show or replace the fleet's certificate authority
     #[command(subcommand, after_help = "Example:\n  covey ca show")]
     Ca(ca::CaCommand),
@@ -93,7 +100,9 @@ enum Command {
     Agent(daemon::AgentArgs),
     /// Run a master, creating its fleet at the first start
     #[cfg(feature = "master")]
-    #[command(after_help = "Example:\n  covey master --data /var/lib/covey-master")]
+    #[command(
+        after_help = "Examples:\n  covey master --data /var/lib/covey-master\n  covey master --data /var/lib/covey-master --join master1 --token \"$TOKEN\""
+    )]
     Master(daemon::MasterArgs),
     /// Start a small fleet on this machine, push a file to it, and run a command
     #[cfg(feature = "master")]
@@ -170,6 +179,8 @@ fn run(Cli { command, client }: Cli) -> anyhow::Result<Exit> {
             Command::User(command) => users::user(&client, command).await.map(done),
             Command::Rules(command) => users::rules(&client, command).await.map(done),
             Command::Audit(command) => audit::audit(&client, command).await,
+            Command::Cluster(command) => cluster::cluster(&client, command).await.map(done),
+            Command::Backup(args) => cluster::backup(&client, args).await.map(done),
             Command::Ca(command) => ca::ca(&client, command).await.map(done),
             Command::Status(format) => fleet::status(&client, format).await.map(done),
             Command::Agent(args) => daemon::agent(args).await.map(done),

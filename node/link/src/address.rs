@@ -34,27 +34,23 @@ pub fn with_port(address: &str, default_port: u16) -> Result<String, String> {
     }
 }
 
-/// Tries several addresses of one daemon, each a little after the last, and gives the first success.
+/// Tries several addresses, each when the last has failed or has had its head start, and gives the first success.
 pub async fn first_to_answer<'a, T, F: Future<Output = Result<T, DialError>>>(
     addresses: &'a [String],
     dial: impl Fn(&'a str) -> F,
 ) -> Result<T, DialError> {
-    let mut dials = FuturesUnordered::new();
-    for (turn, address) in (0..).zip(addresses) {
-        let dial = dial(address);
-        dials.push(async move {
-            if turn > 0 {
-                tokio::time::sleep(STAGGER * turn).await;
-            }
-            dial.await
-        });
-    }
-    let mut failure = None;
-    while let Some(dialled) = dials.next().await {
-        match dialled {
-            Err(error @ DialError::OtherFleet(_)) => failure = Some(error),
-            Err(error) => _ = failure.get_or_insert(error),
-            answered => return answered,
+    let (mut dials, mut untried, mut failure) = (FuturesUnordered::new(), addresses.iter(), None);
+    while {
+        dials.extend(untried.next().map(|address| dial(address)));
+        !dials.is_empty()
+    } {
+        tokio::select! {
+            Some(dialled) = dials.next() => match dialled {
+                Err(error @ DialError::OtherFleet(_)) => failure = Some(error),
+                Err(error) => _ = failure.get_or_insert(error),
+                answered => return answered,
+            },
+            () = tokio::time::sleep(STAGGER), if untried.len() > 0 => {}
         }
     }
     Err(failure.unwrap_or(DialError::Failed("it".into(), io::Error::other("it has no address"))))

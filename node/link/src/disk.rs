@@ -74,3 +74,21 @@ pub fn read_if_present(path: &Path) -> anyhow::Result<Option<String>> {
         text => text.map(Some).with_context(|| format!("cannot read {}", path.display())),
     }
 }
+
+/// Reads a file of Covey's own. One from a newer version is named as that, whatever else it holds.
+pub fn parse_toml<T: serde::de::DeserializeOwned>(
+    text: &str,
+    known_format: u32,
+) -> anyhow::Result<T> {
+    #[derive(serde::Deserialize)]
+    struct Versioned {
+        format: u32,
+    }
+    // The parser's own message quotes the line, which may be part of a key.
+    let malformed = |error: toml::de::Error| {
+        anyhow::anyhow!("it is damaged, or is another kind of file: {}", error.message())
+    };
+    let Versioned { format } = toml::from_str(text).map_err(malformed)?;
+    anyhow::ensure!(format == known_format, "it has format {format}, from a newer covey");
+    toml::from_str(text).map_err(malformed)
+}

@@ -30,6 +30,13 @@ pub enum Claim {
         name: String,
         sealing_key: ByteArray<32>,
     },
+    /// To be a new master.
+    Master {
+        secret: ByteBuf,
+        name: String,
+        is_standby: bool,
+        contact: MasterContact,
+    },
     /// To be this one already.
     Host {
         number: u32,
@@ -37,6 +44,17 @@ pub enum Claim {
     User {
         number: u32,
     },
+}
+
+/// The addresses at which others can reach a master.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MasterContact {
+    /// For agents, and for other masters.
+    pub join: String,
+    /// Best first, and never empty.
+    pub api: Vec<String>,
+    /// What the API's certificate must be good for.
+    pub names: Vec<String>,
 }
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,6 +67,13 @@ pub struct Enrolled {
 
 /// The error is the master's reason to refuse.
 pub type EnrolReply = Result<Enrolled, String>;
+
+impl MasterContact {
+    pub fn check(&self) -> Result<(), String> {
+        self.api.first().ok_or("it has no address for its API")?;
+        self.api.iter().chain([&self.join]).try_for_each(|it| crate::with_port(it, 0).map(drop))
+    }
+}
 
 impl EnrolRequest {
     pub fn is_proved_on(&self, link: &Link) -> bool {
@@ -66,6 +91,18 @@ impl Link {
     ) -> io::Result<EnrolReply> {
         let (secret, sealing_key) = (token.secret().to_vec().into(), key.sealing_key().0.into());
         self.ask(Claim::Token { secret, name: name.into(), sealing_key }, key).await
+    }
+
+    /// The same for a master, which may be a standby.
+    pub async fn enrol_master(
+        self,
+        token: &JoinToken,
+        (name, is_standby): (&str, bool),
+        contact: &MasterContact,
+        key: &SecretKey,
+    ) -> io::Result<EnrolReply> {
+        let (secret, contact) = (token.secret().to_vec().into(), contact.clone());
+        self.ask(Claim::Master { secret, name: name.into(), is_standby, contact }, key).await
     }
 
     /// On a link from [`Self::dial_to_renew`]. The identity has the new credentials on success.

@@ -18,7 +18,7 @@ pub const PERMIT_PURPOSE: &str = "covey route 1";
 pub(crate) const MAX_KNOCK_BYTES: usize = 48 << 10;
 /// Longer than any hop waits to connect, so that the one that fails is the one that is named.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(12);
-pub(crate) const WRONG_PORT: &str = "that port serves something else; agents join a master's \
+pub(crate) const WRONG_PORT: &str = "that port serves something else, or a version that shares no protocol with this one; agents join a master's \
     --listen port or a relay's, and clients use a master's --api port";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -31,13 +31,24 @@ pub enum Protocol {
     Control,
     Payload,
     Border,
+    /// Between masters: for Raft, and for a client that one passes to the leader.
+    Peer,
+    Handover,
     Http2,
     Http1,
 }
 
 impl Protocol {
-    const ALL: [Self; 6] =
-        [Self::Enrol, Self::Control, Self::Payload, Self::Border, Self::Http2, Self::Http1];
+    const ALL: [Self; 8] = [
+        Self::Enrol,
+        Self::Control,
+        Self::Payload,
+        Self::Border,
+        Self::Peer,
+        Self::Handover,
+        Self::Http2,
+        Self::Http1,
+    ];
 
     pub(crate) fn alpn(self) -> Vec<u8> {
         let name = match self {
@@ -45,6 +56,8 @@ impl Protocol {
             Self::Control => "covey-control/1",
             Self::Payload => "covey-payload/1",
             Self::Border => "covey-border/1",
+            Self::Peer => "covey-peer/1",
+            Self::Handover => "covey-handover/1",
             Self::Http2 => "h2",
             Self::Http1 => "http/1.1",
         };
@@ -79,6 +92,22 @@ impl Link {
             socket,
             ANY_MASTER.into(),
             Protocol::Http2,
+        )
+        .await
+    }
+
+    /// From one master to another.
+    pub async fn dial_master(
+        identity: &Identity,
+        address: &str,
+        protocol: Protocol,
+    ) -> Result<Self, DialError> {
+        Self::dial(
+            identity.certified().client.clone(),
+            address,
+            reach(address, None),
+            ANY_MASTER.into(),
+            protocol,
         )
         .await
     }

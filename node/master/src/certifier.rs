@@ -1,14 +1,19 @@
-//! Keeps this master's own certificates, and the files that name its CA, up to date.
+//! This master's own certificates, and the files by which an admin reaches it.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::ensure;
-use covey_job::UnixMs;
-use covey_link::{Authority, Identity, Junction, Principal, SecretKey, unix_ms};
+use anyhow::{Context, ensure};
+use covey_api::Profile;
+use covey_link::{
+    Authority, Identity, Junction, MasterContact, Principal, SecretKey, disk, unix_ms,
+};
 
-use crate::founding::{self, Advertised};
+use crate::Config;
+use crate::cluster::member::Member;
+use crate::founding::ADMIN;
+use crate::store::{CHARTER, Charter, MASTERS, State};
 
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(7 * 86_400);
 const MIN_LIFETIME: Duration = Duration::from_secs(10);
@@ -17,56 +22,120 @@ pub(crate) struct Certifier {
     pub(crate) identity: Arc<Identity>,
     /// That of every daemon's certificate.
     pub(crate) lifetime: Duration,
-    /// By the wall clock, which certificates go by.
-    pub(crate) renew_ms: UnixMs,
     name: String,
     data: PathBuf,
-    advertised: Advertised,
+    contact: MasterContact,
+    /// What the certificates, and the files, were last made from.
+    made: Mutex<[Option<Basis>; 2]>,
 }
 
+/// The CA's edition, the admin's key, and the other masters.
+type Basis = (u32, String, Vec<MasterContact>);
+
 impl Certifier {
-    /// A master's key is made at each start, and is never stored.
+    /// Only a master that has just joined has no charter.
     pub(crate) fn new(
-        authority: &Authority,
-        (number, name): (u32, &str),
-        config: &crate::Config,
-        advertised: Advertised,
+        config: &Config,
+        member: &Member,
+        charter: Option<&Charter>,
+        contact: &MasterContact,
     ) -> anyhow::Result<Self> {
         let (key, lifetime) =
-            (SecretKey::generate(), config.certificate_lifetime.unwrap_or(DEFAULT_LIFETIME));
+            (member.key()?, config.certificate_lifetime.unwrap_or(DEFAULT_LIFETIME));
         ensure!(
             (MIN_LIFETIME..=Authority::LONG).contains(&lifetime),
             "--certificate-lifetime must be from 10s to ten years"
         );
-        let credentials =
-            authority.issue(Principal::Master(number), name, key.public(), lifetime)?;
-        let (renew_ms, identity) = (credentials.renew_ms, Identity::new(key, credentials)?.into());
+        let credentials = match charter.zip(member.number) {
+            Some((charter, number)) => charter.authority.issue(
+                Principal::Master(number),
+                &member.name,
+                key.public(),
+                lifetime,
+            )?,
+            None => member.credentials.clone().context("the store has lost the fleet's keys")?,
+        };
+        let (identity, name, data) =
+            (Identity::new(key, credentials)?.into(), member.name.clone(), config.data.clone());
         Ok(Self {
             identity,
             lifetime,
-            renew_ms,
-            name: name.into(),
-            data: config.data.clone(),
-            advertised,
+            name,
+            data,
+            contact: contact.clone(),
+            made: Mutex::default(),
         })
     }
 
-    /// After a failure it is due again in a minute.
-    pub(crate) fn renew(
-        &mut self,
-        authority: &Authority,
-        junction: &Junction,
-    ) -> anyhow::Result<()> {
-        self.renew_ms = unix_ms() + 60_000;
-        let (principal, key) = (self.identity.principal(), self.identity.key().public());
-        let credentials = authority.issue(principal, &self.name, key, self.lifetime)?;
-        let is_new_edition = credentials.edition != self.identity.credentials().edition;
-        self.identity.renew(credentials)?;
-        junction.certify_api(authority, &self.advertised.names, self.lifetime)?;
-        self.renew_ms = self.identity.credentials().renew_ms;
-        if is_new_edition {
-            founding::write_files(&self.data, authority, &self.advertised)?;
+    pub(crate) fn profile_path(&self) -> PathBuf {
+        self.data.join("admin.toml")
+    }
+
+    pub(crate) fn has_written_files(&self) -> bool {
+        self.made.lock().expect("no holder panics")[1].is_some()
+    }
+
+    /// Does whatever is due, and says whether there are new certificates.
+    pub(crate) fn tend(&self, state: &State, junction: &Junction) -> anyhow::Result<bool> {
+        let (is_renewed, made) =
+            (self.certify(state, junction)?, &mut self.made.lock().expect("no holder panics")[1]);
+        if let Some((charter, basis)) = self.read(state)?.filter(|it| Some(&it.1) != made.as_ref())
+        {
+            self.write_files(&charter, &basis.2)?;
+            *made = Some(basis);
         }
-        Ok(())
+        Ok(is_renewed)
+    }
+
+    /// The same for the certificates alone. The API's names every master, since any may hand a client over.
+    pub(crate) fn certify(&self, state: &State, junction: &Junction) -> anyhow::Result<bool> {
+        let made = &mut self.made.lock().expect("no holder panics")[0];
+        let is_due = unix_ms() >= self.identity.credentials().renew_ms;
+        let Some((Charter { authority, .. }, basis)) =
+            self.read(state)?.filter(|it| is_due || Some(&it.1) != made.as_ref())
+        else {
+            return Ok(false);
+        };
+        let (principal, key) = (self.identity.principal(), self.identity.key().public());
+        self.identity.renew(authority.issue(principal, &self.name, key, self.lifetime)?)?;
+        let names = Vec::from_iter(
+            [&self.contact].into_iter().chain(&basis.2).flat_map(|it| it.names.clone()),
+        );
+        junction.certify_api(&authority, &names, self.lifetime)?;
+        *made = Some(basis);
+        Ok(true)
+    }
+
+    fn read(&self, state: &State) -> anyhow::Result<Option<(Charter, Basis)>> {
+        let Some(charter) = state.get(CHARTER, ())? else { return Ok(None) };
+        let mut masters = state.all(MASTERS).collect::<anyhow::Result<Vec<_>>>()?;
+        masters.retain(|it| Principal::Master(it.number) != self.identity.principal());
+        let basis = (
+            charter.authority.edition(),
+            charter.admin_key.clone(),
+            masters.into_iter().map(|it| it.contact).collect(),
+        );
+        Ok(Some((charter, basis)))
+    }
+
+    fn write_files(
+        &self,
+        Charter { authority, admin_key, .. }: &Charter,
+        others: &[MasterContact],
+    ) -> anyhow::Result<()> {
+        let (path, key) = (self.profile_path(), SecretKey::from_pem(admin_key)?);
+        ensure!(
+            !path.exists() || authority.has_issued(&Profile::load(&path)?.credentials),
+            "{} belongs to another fleet than the store beside it; restore that store, or move the \
+             profile away to go on with a new fleet",
+            path.display()
+        );
+        disk::replace(&self.data.join("ca.pem"), authority.trusted().as_bytes(), 0o644)?;
+        let credentials =
+            authority.issue(Principal::User(ADMIN.0), ADMIN.1, key.public(), Authority::LONG)?;
+        let mut profile = Profile::new(ADMIN.1, &key, credentials);
+        profile.masters.clone_from(&self.contact.api);
+        profile.learn(others.iter().flat_map(|it| it.api.first()).cloned());
+        profile.save(&path)
     }
 }

@@ -8,7 +8,7 @@ use tokio::time::timeout;
 
 use crate::fleet::{Failure, Mailbox};
 
-const MAX_REQUEST_BYTES: usize = 2048;
+const MAX_REQUEST_BYTES: usize = 8192;
 const PEER_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) async fn serve(mut link: Link, from: SocketAddr, mailbox: Mailbox, lobby: Lobby) {
@@ -29,7 +29,7 @@ pub(crate) async fn serve(mut link: Link, from: SocketAddr, mailbox: Mailbox, lo
         Err(failure) => {
             tracing::warn!(%from, "refused a certificate: {failure}");
             let detail = format!("a certificate for {}: {failure}", from.ip().to_canonical());
-            let record = move |fleet: &mut crate::Fleet| {
+            let record = move |fleet: &mut crate::fleet::Fleet| {
                 fleet.audit_noise("a stranger", "refusal", None, &detail)
             };
             _ = mailbox.tell(record).await;

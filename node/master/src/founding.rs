@@ -1,96 +1,132 @@
-//! A fleet's first start, and the files by which its admin reaches it.
+//! A master's start: it founds a fleet, joins one, recovers one, or opens the store that it has.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::path::Path;
 
-use covey_api::Profile;
-use covey_link::{Authority, Principal, PublicKey, SecretKey, disk};
+use anyhow::{Context, ensure};
+use covey_link::{Authority, MasterContact, SecretKey, disk};
 
-use crate::raft::Replica;
-use crate::store::{CHARTER, Charter};
+use crate::Config;
+use crate::cluster::member::Member;
+use crate::cluster::recovery::{self, STORE};
+use crate::raft::Storage;
+use crate::store::{CHARTER, Charter, MASTERS, MasterRecord};
 
 /// The first user's number and name.
 pub(crate) const ADMIN: (u32, &str) = (1, "admin");
+const FIRST_MASTER: u32 = 1;
 
-pub(crate) async fn load_or_found(replica: &Replica) -> anyhow::Result<Charter> {
-    if let Some(charter) = replica.state().get(CHARTER, ())? {
-        return Ok(charter);
+/// Also gives the master's number.
+pub(crate) async fn open(
+    config: &Config,
+    contact: &MasterContact,
+) -> anyhow::Result<(Member, u32, Storage)> {
+    let (store, name) =
+        (config.data.join(STORE), config.name.clone().unwrap_or_else(covey_link::host_name));
+    let failed = |error| recovery::store_failed(&config.data, error);
+    let load = || {
+        let member = Member::load(&store)?;
+        member
+            .as_ref()
+            .and_then(|it| it.dismissal.as_deref())
+            .map(recovery::dismissed)
+            .map_or(Ok(member), Err)
+    };
+    recovery::tidy(&config.data)?;
+    if let Some(file) = &config.restore {
+        recovery::restore(config, file, name.clone(), contact)?;
+    } else if config.promote {
+        let member = load()?.with_context(|| {
+            format!("there is no standby in {} to promote", config.data.display())
+        })?;
+        recovery::promote(config, member, contact).await.context("cannot promote this master")?;
     }
+    let mut member = load()?.map_or_else(|| Member::new(&store, name.clone()), Ok)?;
+    if let Some(number) = member.number {
+        if config.name.is_some() && !name.eq_ignore_ascii_case(&member.name) {
+            tracing::warn!("--name is ignored: this master is {}", member.name);
+        }
+        if config.join.is_some() && number == FIRST_MASTER {
+            tracing::warn!(
+                "--join is ignored: this master has founded a fleet of its own; to join another, use an empty data folder"
+            );
+        }
+        return Ok((member, number, Storage::open(&store, false).map_err(failed)?));
+    }
+
+    let joins = config.standby || config.token.is_some();
+    ensure!(
+        config.join.is_some() || !joins,
+        "--standby and --token need --join, with the address of a master"
+    );
+    ensure!(
+        config.join.is_some() || !config.data.join("admin.toml").exists(),
+        "{} has an admin.toml and no store; use --restore, or move the profile away to found a new fleet",
+        config.data.display()
+    );
+    member.name = Member::new(&store, name)?.name;
+    disk::create_private_folder(&store)?;
+    member.save()?;
+    let storage = Storage::open(&store, true).map_err(failed)?;
+    match &config.join {
+        Some(address) => member.join(config, address, contact).await?,
+        None => found(&mut member, &storage, contact)?,
+    }
+    let number = member.number.context("it has no number")?;
+    Ok((member, number, storage))
+}
+
+fn found(member: &mut Member, storage: &Storage, contact: &MasterContact) -> anyhow::Result<()> {
     let charter = Charter {
         authority: Authority::generate()?,
         epoch: 1,
         secret: covey_link::random().into(),
         earlier_secret: None,
         rotated_ms: 0,
+        admin_key: SecretKey::generate().to_pem(),
+        last_master: FIRST_MASTER,
+        removed: Vec::new(),
+        deposed: Vec::new(),
+        first_free_host: 1,
     };
-    replica.commit(vec![CHARTER.put((), &charter)]).await?;
+    let (name, key) = (member.name.clone(), member.key()?.public().0.into());
+    let own = MasterRecord {
+        number: FIRST_MASTER,
+        name,
+        key,
+        contact: contact.clone(),
+        is_standby: false,
+        is_leaving: false,
+    };
+    storage.start_afresh(
+        FIRST_MASTER,
+        &contact.join,
+        vec![CHARTER.put((), &charter), MASTERS.put(FIRST_MASTER, &own)],
+    )?;
+    member.number = Some(FIRST_MASTER);
     tracing::info!("created a new fleet");
-    Ok(charter)
+    member.save()
 }
 
-/// Writes `ca.pem` and `admin.toml`, and gives the latter's key. An existing profile keeps it, with fresh addresses.
-pub(crate) fn write_files(
-    data: &Path,
-    authority: &Authority,
-    advertised: &Advertised,
-) -> anyhow::Result<PublicKey> {
-    let path = data.join("admin.toml");
-    disk::replace(&data.join("ca.pem"), authority.trusted().as_bytes(), 0o644)?;
-    let certify = |key| authority.issue(Principal::User(ADMIN.0), ADMIN.1, key, Authority::LONG);
-    let mut profile = match path.exists() {
-        true => Profile::load(&path)?,
-        false => {
-            let key = SecretKey::generate();
-            Profile::new(ADMIN.1, &key, certify(key.public())?)
-        }
+/// A port in `given` is the one for agents.
+pub(crate) fn advertise(
+    given: Option<&str>,
+    agents: SocketAddr,
+    api: SocketAddr,
+) -> Result<MasterContact, String> {
+    let join = match given {
+        Some(address) => covey_link::with_port(address, agents.port())?,
+        None => SocketAddr::new(reachable_ips(agents)[0], agents.port()).to_string(),
     };
-    anyhow::ensure!(
-        authority.has_issued(&profile.credentials),
-        "{} belongs to another fleet than the store beside it; restore that store, or move the \
-         profile away to go on with a new fleet",
-        path.display()
-    );
-    profile.masters.clone_from(&advertised.api);
-    let key = profile.identity()?.key().public();
-    if profile.credentials.edition != authority.edition() {
-        profile.credentials = certify(key)?;
-    }
-    profile.save(&path).map(|()| key)
-}
-
-/// The addresses at which others can reach this master.
-#[derive(Clone)]
-pub(crate) struct Advertised {
-    pub(crate) join: String,
-    /// Best first, and never empty.
-    pub(crate) api: Vec<String>,
-    /// What the API's certificate must be good for.
-    pub(crate) names: Vec<String>,
-}
-
-impl Advertised {
-    /// A port in `advertise` is the one for agents.
-    pub(crate) fn new(
-        advertise: Option<&str>,
-        agents: SocketAddr,
-        api: SocketAddr,
-    ) -> Result<Self, String> {
-        let join = match advertise {
-            Some(address) => covey_link::with_port(address, agents.port())?,
-            None => SocketAddr::new(reachable_ips(agents)[0], agents.port()).to_string(),
-        };
-        let host =
-            advertise.and(join.rsplit_once(':')).map(|(host, _)| host.trim_matches(['[', ']']));
-        let mut names: Vec<_> = host.into_iter().map(String::from).collect();
-        names.extend(reachable_ips(api).iter().map(IpAddr::to_string));
-        names.dedup();
-        let api = names
-            .iter()
-            .map(|name| covey_link::with_port(name, api.port()))
-            .collect::<Result<_, _>>()?;
-        names.extend([covey_link::host_name(), "localhost".into()]);
-        Ok(Self { join, api, names })
-    }
+    let host = given.and(join.rsplit_once(':')).map(|(host, _)| host.trim_matches(['[', ']']));
+    let mut names: Vec<_> = host.into_iter().map(String::from).collect();
+    names.extend(reachable_ips(api).iter().map(IpAddr::to_string));
+    names.dedup();
+    let api = names
+        .iter()
+        .map(|name| covey_link::with_port(name, api.port()))
+        .collect::<Result<_, _>>()?;
+    names.extend([covey_link::host_name(), "localhost".into()]);
+    Ok(MasterContact { join, api, names })
 }
 
 fn reachable_ips(listening: SocketAddr) -> Vec<IpAddr> {

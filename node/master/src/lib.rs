@@ -1,10 +1,11 @@
 //! The master: keeps the fleet's hosts and jobs, signs grants, and serves the API.
 
 mod certifier;
+mod cluster;
 mod enrol;
-mod files;
 mod fleet;
 mod founding;
+mod history;
 mod http;
 mod os;
 mod raft;
@@ -13,25 +14,23 @@ mod store;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use anyhow::anyhow;
-use covey_link::{API_PORT, Junction, Listener, MASTER_PORT, Protocol, disk, own_door};
-use covey_relay::Doorway;
-use covey_transfer::{Bridges, CacheLimits, Porter};
-use futures_util::FutureExt;
+use covey_link::{API_PORT, Junction, Listener, Lobby, MASTER_PORT, disk, own_door};
+use tokio::sync::watch;
 
 use crate::certifier::Certifier;
-use crate::files::Files;
-use crate::fleet::{Fleet, Mailbox, Zones};
+use crate::cluster::Master;
+use crate::cluster::peers::Peers;
+use crate::cluster::recovery::{STORE, store_failed};
+pub use crate::history::Retention;
 pub use crate::http::routes;
 use crate::raft::Replica;
-use crate::reconcile::Reconciler;
-use crate::store::{TOPOLOGY, Tails};
+use crate::store::{CHARTER, Tails};
 
-/// The number of a fleet's first master.
-const FIRST_MASTER: u32 = 1;
-
+#[derive(Default)]
 pub struct Config {
     pub data: PathBuf,
     pub name: Option<String>,
@@ -45,80 +44,71 @@ pub struct Config {
     pub certificate_lifetime: Option<Duration>,
     /// Zero is never.
     pub reconcile_every: Option<Duration>,
+    pub retention: Retention,
+    /// These three count at the first start only.
+    pub join: Option<String>,
+    pub token: Option<String>,
+    pub standby: bool,
+    pub promote: bool,
+    pub restore: Option<PathBuf>,
 }
 
 /// Runs a master until `stop` completes, or its store fails. It needs a multi-threaded runtime.
 pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
-    let name = config.name.clone().unwrap_or_else(covey_link::host_name);
-    covey_hosts::check_name("master name", &name).map_err(anyhow::Error::msg)?;
+    config.retention.check()?;
     os::keep_heap_small();
     let _lock = disk::lock_folder(&config.data)?;
     let agents = Listener::bind(config.listen, MASTER_PORT)?;
     let api = Listener::bind(config.api, API_PORT)?;
-    let advertised =
-        founding::Advertised::new(config.advertise.as_deref(), agents.address(), api.address())
-            .map_err(|error| anyhow!("--advertise: {error}"))?;
-
-    let replica = Replica::open(&config.data.join("store"), FIRST_MASTER.into()).await?;
-    let charter = founding::load_or_found(&replica).await?;
-    let admin = founding::write_files(&config.data, &charter.authority, &advertised)?;
-    let mut certifier =
-        Certifier::new(&charter.authority, (FIRST_MASTER, &name), &config, advertised.clone())?;
-    let identity = certifier.identity.clone();
-    let tails = Tails::open(&config.data.join("store/tails"))?;
-    let files = Files::open(config.data.join("files"))?;
-    let ((mailbox, calls), (doorway, links)) = (Mailbox::new(), Doorway::for_master());
-    let reconciler = Reconciler { mailbox: mailbox.clone(), state: replica.state() };
-    let directory = tokio::sync::watch::Sender::default();
-    let router = http::router(http::Context {
-        mailbox: mailbox.clone(),
-        state: replica.state(),
-        tails: tails.clone(),
-        files: files.clone(),
-        name: name.clone(),
-        directory: directory.subscribe(),
-        allowances: Default::default(),
-        join: advertised.join.clone(),
-    });
-    let (inbox, runtime) = (mailbox.clone(), tokio::runtime::Handle::current());
-    let tell = move |job, news| {
-        let inbox = inbox.clone();
-        runtime
-            .spawn(async move { inbox.tell(move |fleet| fleet.hear_own_bridge(job, news)).await });
+    let contact = founding::advertise(config.advertise.as_deref(), agents.address(), api.address());
+    let contact = contact.map_err(|error| anyhow!("--advertise: {error}"))?;
+    let mut stop = std::pin::pin!(stop);
+    let (member, number, storage) = tokio::select! {
+        opened = founding::open(&config, &contact) => opened?,
+        () = &mut stop => return Ok(()),
     };
-    let cache = CacheLimits::new(config.data.clone(), config.relay_cache_bytes);
-    let bridges = Bridges::new(identity.clone(), own_door(agents.address()), cache, tell);
-    let porter = Porter::new(identity.clone(), bridges.clone(), None);
-    let lobby = covey_link::Lobby::new(http::MAX_ANONYMOUS);
-    let junction =
-        Junction::open(agents, identity.clone(), move |link, origin| match link.protocol() {
-            Some(Protocol::Control) => doorway.clone().serve(link).boxed(),
-            Some(Protocol::Enrol) => {
-                enrol::serve(link, origin.address, mailbox.clone(), lobby.clone()).boxed()
-            }
-            Some(Protocol::Payload) => porter.clone().serve(link, origin.address).boxed(),
-            _ if origin.is_for_api => {
-                http::serve(link, origin, router.clone(), lobby.clone()).boxed()
-            }
-            _ => async {}.boxed(),
-        })?;
-    certifier.renew(&charter.authority, &junction)?;
+
+    let (state, failed) = (storage.state(), |error| store_failed(&config.data, error));
+    let certifier = Certifier::new(
+        &config,
+        &member,
+        state.get(CHARTER, ()).map_err(failed)?.as_ref(),
+        &contact,
+    )?;
+    let peers = Arc::new(Peers::new(
+        number,
+        member.name.clone(),
+        certifier.identity.clone(),
+        state.clone(),
+    ));
+    let replica = Replica::start(storage, peers.clone()).await.map_err(failed)?;
+    let (door, host) = (own_door(agents.address()), Arc::new(OnceLock::<Weak<Master>>::new()));
+    let served_by = host.clone();
+    let junction = Junction::open(agents, certifier.identity.clone(), move |link, origin| {
+        let serving =
+            served_by.get().and_then(Weak::upgrade).map(|master| master.serve(link, origin));
+        async { futures_util::future::OptionFuture::from(serving).await.unwrap_or_default() }
+    })?;
+    certifier.certify(&state, &junction)?;
     junction.open_api(api);
-    let record = replica.state().get(TOPOLOGY, ())?.unwrap_or_default();
-    let zones = Zones::new(record, advertised.join.clone(), junction, bridges)?;
-    let mut fleet = Fleet::load(replica.state(), tails, files, certifier, charter, zones, calls)?;
-    fleet.load_users(directory, admin)?;
-    tracing::info!(
-        "master {name}: agents join at {}, the API is at https://{}",
-        advertised.join,
-        advertised.api[0]
-    );
-
-    tokio::spawn(reconciler.patrol(config.reconcile_every));
-    let ended = tokio::select! {
-        failure = tokio::spawn(fleet.run(replica.clone(), links)) => Err(failure?),
-        () = stop => Ok(()),
-    };
-    replica.shut_down().await;
+    let master = Arc::new(Master {
+        tails: Tails::open(&config.data.join(STORE).join("tails"))?,
+        name: member.name.clone(),
+        member: member.into(),
+        lobby: Lobby::new(http::MAX_ANONYMOUS),
+        office: watch::Sender::default(),
+        heard: watch::Sender::default(),
+        trouble: watch::Sender::new("it has just started".into()),
+        config,
+        contact,
+        door,
+        certifier,
+        junction,
+        replica,
+        peers,
+    });
+    _ = host.set(Arc::downgrade(&master));
+    let ended = tokio::select! { failure = master.run() => Err(failure), () = stop => Ok(()) };
+    _ = master.replica.raft.shutdown().await;
     ended
 }

@@ -12,7 +12,7 @@ use futures_util::{StreamExt, stream};
 use tokio::time::{sleep, timeout};
 
 use crate::fleet::{Mailbox, OFFLINE, timestamp};
-use crate::store::{JOBS, LOST, RESULTS, State, WORK, Work};
+use crate::store::{HISTORY, JOBS, LOST, RESULTS, State, WORK, Work};
 
 pub(crate) const HOSTS_AT_ONCE: usize = 16;
 const DEFAULT_EVERY: Duration = Duration::from_secs(3600);
@@ -141,6 +141,12 @@ impl Reconciler {
                 continue;
             }
             let problem = mismatch(journal.entries.get(&job).copied(), self.recorded(host, job)?);
+            // Read afterwards, since it moves before the rows behind it go.
+            if problem.is_some()
+                && job.0 <= self.state.get(HISTORY, ())?.unwrap_or_default().horizon
+            {
+                continue;
+            }
             found.extend(problem.map(|problem| Mismatch { job, problem }));
             if found.len() == MAX_MISMATCHES {
                 break;

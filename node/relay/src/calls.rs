@@ -31,6 +31,12 @@ impl Calls {
     }
 }
 
+impl Drop for Calls {
+    fn drop(&mut self) {
+        self.set(Vec::new());
+    }
+}
+
 async fn call(junction: Arc<Junction>, Child { name, host, addresses, border }: Child) {
     let (node, tcp_only) = (host.map(|host| host.0), border.transport == Transport::Tcp);
     let how = Crossing { as_parent: true, tcp_only, proxy: border.proxy.as_deref(), node };

@@ -22,7 +22,7 @@ const MAX_TRUNK_BYTES: usize = 512 << 20;
 const ENTRY_BYTES: usize = 128;
 /// A host that only probes this relay says nothing.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(15);
-/// For hosts that could move to another relay, so that they soon miss a dead one.
+/// For hosts that could move to another relay or master, so that they soon miss a dead one.
 const QUICK_HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
 
 /// Takes in control links.

@@ -55,7 +55,12 @@ impl Relay {
         self.stance.send_modify(|stance| {
             stance.has_siblings |= duty.as_ref().is_some_and(|duty| duty.has_siblings);
             let appointment = duty.as_ref().map(|duty| duty.appointment.clone());
-            stance.offer = appointment.map(|it| Offer { appointment: Some(it), is_attached, load });
+            stance.offer = appointment.map(|it| Offer {
+                appointment: Some(it),
+                is_attached,
+                load,
+                epoch: None,
+            });
         });
         if let Some((junction, calls)) = &mut self.junction {
             junction.set_relay(duty.is_some());

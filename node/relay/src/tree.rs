@@ -68,6 +68,7 @@ pub struct Tree {
     pub(crate) swarms: HashMap<JobId, Swarm>,
     pub(crate) notices: VecDeque<Notice>,
     links: Links,
+    stance: watch::Sender<Stance>,
 }
 
 impl Member {
@@ -77,19 +78,24 @@ impl Member {
     }
 }
 
-impl Doorway {
-    pub fn for_master() -> (Self, mpsc::Receiver<LinkEvent>) {
-        let (events, receiver) = mpsc::channel(1024);
-        let offer = Some(Offer { is_attached: true, ..Offer::default() });
-        (Self { stance: watch::channel(Stance { offer, ..Stance::default() }).1, events }, receiver)
-    }
-}
-
 impl Tree {
     /// `identity` signs tickets and routes.
     pub fn new(identity: Arc<Identity>) -> Self {
-        let (roster, members, regions, swarms, notices, links) = Default::default();
-        Self { identity, roster, members, regions, swarms, notices, links }
+        let (roster, members, regions, swarms, notices, links, stance) = Default::default();
+        Self { identity, roster, members, regions, swarms, notices, links, stance }
+    }
+
+    /// The way in for hosts' links, and their events for [`Self::handle`].
+    pub fn open(&self, epoch: u64) -> (Doorway, mpsc::Receiver<LinkEvent>) {
+        let (events, receiver) = mpsc::channel(1024);
+        let offer = Offer { is_attached: true, epoch: Some(epoch), ..Offer::default() };
+        self.stance.send_modify(|stance| stance.offer = Some(offer));
+        (Doorway { stance: self.stance.subscribe(), events }, receiver)
+    }
+
+    /// Whether there are other masters, to which hosts turn as soon as this one falls silent.
+    pub fn set_has_siblings(&self, has_siblings: bool) {
+        self.stance.send_modify(|stance| stance.has_siblings = has_siblings);
     }
 
     pub fn handle(&mut self, event: LinkEvent) {

@@ -60,6 +60,7 @@ pub struct Rollout {
     waiting: Queue,
     waves: Waves,
     ready: bool,
+    is_suspended: bool,
     absent_until: UnixMs,
     /// Set once it is the turn of the hosts that have gone away.
     away_until: Option<UnixMs>,
@@ -87,6 +88,7 @@ impl Rollout {
             waves: Waves::new(pace, waiting.len() as u32),
             waiting,
             ready: true,
+            is_suspended: false,
             absent_until: created + patience.wait_ms,
             away_until: None,
             settled_at: 0,
@@ -99,6 +101,11 @@ impl Rollout {
     /// Starts no host until [`Self::handle_ready`].
     pub fn await_ready(&mut self) {
         self.ready = false;
+    }
+
+    /// For a master whose record may be out of date. It starts no host, and repeats no grant, until it is continued.
+    pub fn suspend(&mut self) {
+        self.is_suspended = true;
     }
 
     pub fn handle_ready(&mut self, now: UnixMs) {
@@ -155,7 +162,12 @@ impl Rollout {
     }
 
     pub fn paused(&self) -> Option<Paused> {
-        let seconds = match self.waves.pause().filter(|_| self.waiting.len() > 0)? {
+        let seconds = match self
+            .is_suspended
+            .then_some(Pause::Confirm)
+            .or(self.waves.pause())
+            .filter(|_| self.waiting.len() > 0)?
+        {
             Pause::Ms(ms) => Some(ms as f64 / 1000.0),
             Pause::Confirm => None,
         };
@@ -204,7 +216,9 @@ impl Rollout {
     /// Ends a pause, and says how many hosts were waiting for that.
     pub fn handle_continue(&mut self, now: UnixMs) -> Option<usize> {
         let waiting = self.paused()?.waiting;
-        self.waves.open_next();
+        if !std::mem::take(&mut self.is_suspended) || self.waves.pause().is_some() {
+            self.waves.open_next();
+        }
         self.start_more(now);
         Some(waiting as usize)
     }
@@ -270,7 +284,11 @@ impl Rollout {
             self.end_all_waiting(Status::Skipped, &verdict);
             return;
         }
-        let room = if self.ready { self.waves.room(now, self.running.len()) } else { 0 };
+        let room = if self.ready && !self.is_suspended {
+            self.waves.room(now, self.running.len())
+        } else {
+            0
+        };
         let hosts = self.waiting.take(Presence::Online, room);
         let wait_until = now + self.patience.wait_ms;
         let their_turn = hosts.len() < room && self.waiting.has(Presence::Away);
@@ -299,6 +317,11 @@ impl Rollout {
         {
             running.halt =
                 Some((Halt { status: Status::Unreachable, error: too_late, discard: false }, now));
+        }
+        // The cancel draws out the result of a host that has already run it.
+        if self.is_suspended && running.grant_until.is_some() {
+            let error = "the master was restored or promoted before it started".into();
+            running.halt = Some((Halt { status: Status::Skipped, error, discard: false }, now));
         }
         running.heard = now;
         // The task may begin only now, and its limit with it.

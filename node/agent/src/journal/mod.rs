@@ -25,8 +25,8 @@ pub(crate) enum Stage {
     /// or its part is only to be a transfer's end or to be pulled from.
     Repeatable,
     Ended(Box<Outcome>),
-    /// The master has the result. A host that was pulled from never hears it.
-    Recorded(Option<Brief>),
+    /// The master has the result, though one that is restored may ask again. A host that was pulled from never hears it.
+    Recorded(Option<Box<Outcome>>),
 }
 
 /// A command that has been handed to a supervisor.
@@ -38,11 +38,12 @@ pub(crate) struct Running {
 }
 
 impl Stage {
-    pub(crate) fn brief(&self) -> Option<Brief> {
+    fn brief(&self) -> Option<Brief> {
         match self {
-            Self::Ended(outcome) => Some(Brief::of(&outcome.clone().made_plain())),
-            Self::Recorded(brief) => *brief,
-            Self::Receiving | Self::Running(_) | Self::Repeatable => None,
+            Self::Ended(outcome) | Self::Recorded(Some(outcome)) => {
+                Some(Brief::of(&outcome.clone().made_plain()))
+            }
+            Self::Recorded(None) | Self::Receiving | Self::Running(_) | Self::Repeatable => None,
         }
     }
 }

@@ -58,9 +58,10 @@ impl Tasks {
         match self.journal.stage(id) {
             // It is running, or its result is on its way.
             Some(Stage::Receiving | Stage::Running(_) | Stage::Ended(_)) => return None,
-            Some(Stage::Recorded(_)) => {
+            Some(Stage::Recorded(outcome)) => {
+                let outcome = recall(outcome);
                 self.raise_alarm(id, "refused a job that this host has already run".into());
-                return Some(Outcome::not_ok(Status::Lost, "this host has already run the job"));
+                return Some(outcome);
             }
             Some(Stage::Repeatable) | None => {}
         }
@@ -228,6 +229,14 @@ impl Tasks {
             self.finish(job.id, Outcome::not_ok(Status::Failed, format!("{error:#}")));
         }
     }
+}
+
+/// What to tell a master that has lost a result which it once had.
+pub(super) fn recall(recorded: &Option<Box<Outcome>>) -> Outcome {
+    recorded
+        .as_deref()
+        .cloned()
+        .unwrap_or_else(|| Outcome::not_ok(Status::Lost, "this host has already run the job"))
 }
 
 /// `epoch` is the host's newest. Also gives the grant's.

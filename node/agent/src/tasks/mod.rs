@@ -288,8 +288,9 @@ impl Tasks {
                 self.commands.entry(job).and_modify(|command| command.give(input));
             }
             Down::Recorded { job } => {
-                if let Some(stage @ Stage::Ended(_)) = self.journal.stage(job) {
-                    self.journal.set(job, Stage::Recorded(stage.brief()));
+                if let Some(Stage::Ended(outcome)) = self.journal.stage(job) {
+                    let kept = Outcome { notices: Vec::new(), ..Outcome::clone(outcome) };
+                    self.journal.set(job, Stage::Recorded(Some(kept.into())));
                     self.tails.remove(&job);
                 }
             }
@@ -324,6 +325,7 @@ impl Tasks {
                 if let Some(uplink) = self.uplink.as_mut() {
                     uplink.place = place.digest;
                 }
+                self.journal.raise_epoch(place.edition.0);
                 self.zone = place.zone;
             }
             // The uplink has dealt with the rest.
@@ -361,7 +363,10 @@ impl Tasks {
                 self.transfers.get(&job).into_iter().for_each(|transfer| transfer.cancel(discard))
             }
             Some(Stage::Running(_)) => self.cancel_command(job),
-            Some(Stage::Ended(_) | Stage::Recorded(_)) => {}
+            Some(Stage::Ended(_)) => {}
+            Some(Stage::Recorded(outcome)) => {
+                self.send(Up::Result { job, outcome: admission::recall(outcome) })
+            }
             Some(Stage::Repeatable) | None => {
                 self.forestall(job, Outcome::not_ok(Status::Cancelled, "cancelled"))
             }

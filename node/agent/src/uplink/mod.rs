@@ -26,7 +26,7 @@ use tokio::time::{Instant, sleep_until};
 pub(crate) use self::place::KeptPlace;
 pub(crate) use self::renewal::Renewal;
 use self::renewal::Renewer;
-use self::search::{Finder, Found, Rank, Route, Wish};
+use self::search::{Finder, Found, Rank, Route, Wish, is_several_masters};
 use crate::enrol::Enrolment;
 
 const MAX_QUEUED: usize = 4096;
@@ -34,7 +34,7 @@ const MAX_QUEUED_RELAYED: usize = 64;
 const MAX_QUEUED_CHUNKS: usize = 16;
 /// A link that ends sooner counts as a failed try, so that a refused host does not hammer.
 const STEADY_AFTER: Duration = Duration::from_secs(1);
-/// A relay with siblings beats each second. After this much silence, they are tried.
+/// A relay or master with siblings beats each second. After this much silence, they are tried.
 const SUSPECT_AFTER: Duration = Duration::from_millis(2500);
 /// How long a relay has to find its way to the master, before its siblings are tried.
 const ADRIFT_PATIENCE: Duration = Duration::from_secs(3);
@@ -329,15 +329,14 @@ impl Keeper {
         let is_lowly = session.is_unsettled || session.route.rank(&place) < Rank::Good;
         is_lowly
             .then_some(session.search_at)
-            .or(session.trouble_at().filter(|_| place.upstreams.len() > 1))
+            .or(session.trouble_at(&place))
             .map(|due| due.max(session.search_at))
     }
 
     fn rank(&self, session: &Session) -> Rank {
-        let is_troubled = session.trouble_at().is_some_and(|at| at <= Instant::now());
         self.place
             .get()
-            .filter(|_| !is_troubled)
+            .filter(|place| session.trouble_at(place).is_none_or(|at| at > Instant::now()))
             .map_or(Rank::Poor, |place| session.route.rank(&place))
     }
 
@@ -357,14 +356,14 @@ impl Keeper {
 }
 
 impl Session {
-    /// When a link to a relay comes to count as broken. A master has no siblings that beat for it.
-    fn trouble_at(&self) -> Option<Instant> {
+    /// When the link comes to count as broken, if there is another to turn to.
+    fn trouble_at(&self, place: &Place) -> Option<Instant> {
+        let has_siblings = match self.route.is_to_master() {
+            true => place.upstreams.iter().any(is_several_masters),
+            false => place.upstreams.len() > 1,
+        };
         let adrift = self.adrift_since.map(|since| since + ADRIFT_PATIENCE);
-        adrift
-            .into_iter()
-            .chain([self.heard_at + SUSPECT_AFTER])
-            .min()
-            .filter(|_| !self.route.is_to_master())
+        adrift.into_iter().chain([self.heard_at + SUSPECT_AFTER]).min().filter(|_| has_siblings)
     }
 }
 

@@ -22,6 +22,12 @@ const PROBES_AT_ONCE: usize = 3;
 const GRACE: Duration = Duration::from_millis(200);
 const OFFER_TIMEOUT: Duration = Duration::from_secs(5);
 
+const REPLACED: &str = "it serves a master that has since been replaced";
+
+#[derive(Debug, thiserror::Error)]
+#[error("it does not lead, and names {0}")]
+struct Elsewhere(String);
+
 pub(super) struct Finder {
     pub(super) identity: Arc<Identity>,
     pub(super) junction: Arc<Junction>,
@@ -72,7 +78,8 @@ impl Finder {
         let mut random = fastrand::Rng::with_seed(u64::from_ne_bytes(covey_link::random()));
         let is_wished = |it: &&Upstream| match wish {
             Wish::Above { rank, but } => {
-                rank_of(it) > rank && (it.host.0 != but || place.border.is_some())
+                rank_of(it) > rank
+                    && (it.host.0 != but || place.border.is_some() || is_several_masters(it))
             }
             _ => true,
         };
@@ -137,8 +144,9 @@ impl Finder {
     async fn reach(&self, place: &Place, upstream: &Upstream) -> anyhow::Result<Found> {
         // The address that the host was given for the master may be the only one that works from here.
         let given = self.join.iter().filter(|_| upstream.host == tree::MASTER);
-        let mut addresses = Vec::from_iter(given.chain(&upstream.addresses).cloned());
-        addresses.dedup();
+        let others =
+            upstream.addresses.iter().filter(|it| !given.clone().any(|given| given == *it));
+        let addresses = Vec::from_iter(given.clone().chain(others).cloned());
         let node = Some(upstream.host.0);
         let found = match (&place.border, self.junction.border(upstream.host.0)) {
             (None, _) => self.dial(place, &addresses, node, None).await,
@@ -148,9 +156,11 @@ impl Finder {
                 let tcp_only = rules.transport == Transport::Tcp;
                 let proxy = rules.proxy.as_deref().or(self.proxy.as_deref());
                 let how = Crossing { as_parent: false, tcp_only, proxy, node };
-                let border =
-                    first_to_answer(&addresses, |address| self.junction.cross(address, how));
-                self.enter(place, border.await?).await
+                let cross = async |address: &str| {
+                    let entered = self.enter(place, self.junction.cross(address, how).await?).await;
+                    entered.map_err(|error| failed(address, &error))
+                };
+                Ok(first_to_answer(&addresses, cross).await?)
             }
         }?;
         Ok(Found { route: Route { name: upstream.name.clone(), ..found.route }, ..found })
@@ -176,15 +186,23 @@ impl Finder {
         let proxy = proxy.or(self.proxy.as_deref().filter(|_| node == Some(MASTER)));
         // An address counts as answering only with its offer: the port beside a master's may be an agent's.
         let dial = async |address: &str| {
-            let failed = |error| {
-                DialError::Failed(address.into(), std::io::Error::other(format!("{error:#}")))
-            };
             let link = Link::dial_upstream(&self.identity, address, proxy).await?;
             link.expect(address, node)?;
-            let node = link.node().context("its certificate is not a daemon's").map_err(failed)?;
+            let node = link
+                .node()
+                .context("its certificate is not a daemon's")
+                .map_err(|it| failed(address, &it))?;
             let way =
                 Upward::Address { node, address: address.into(), proxy: proxy.map(Into::into) };
-            self.read_offer(place, link, Route { way, name: address.into() }).await.map_err(failed)
+            Ok(self.read_offer(place, link, Route { way, name: address.into() }).await)
+        };
+        let dial = async |address: &str| {
+            let found = match dial(address).await?.map_err(anyhow::Error::downcast) {
+                Err(Ok(Elsewhere(leader))) => dial(&leader).await?,
+                Err(Err(error)) => Err(error),
+                Ok(found) => Ok(found),
+            };
+            found.map_err(|error| failed(address, &error))
         };
         first_to_answer(addresses, dial).await.map_err(|error| match error {
             DialError::OtherFleet(_) => anyhow!(
@@ -200,12 +218,11 @@ impl Finder {
         let link =
             border.dial(&self.identity, "its border").await.inspect_err(|_| border.close())?;
         link.expect("its border", Some(border.node()))?;
-        self.read_offer(
-            place,
-            link,
-            Route { way: Upward::Border(border), name: "a parent relay".into() },
-        )
-        .await
+        let route = Route { way: Upward::Border(border.clone()), name: "a parent relay".into() };
+        // Another master may be the one to have a border with.
+        self.read_offer(place, link, route)
+            .await
+            .inspect_err(|_| _ = (border.node() == MASTER).then(|| border.close()))
     }
 
     async fn read_offer(
@@ -224,13 +241,16 @@ impl Finder {
             Down::Refused { reason } => {
                 bail!(covey_job::plain_text(&reason))
             }
+            Down::Elsewhere { address } if route.is_to_master() => bail!(Elsewhere(address)),
             _ => bail!("it made no offer"),
         };
+        ensure!(offer.epoch.is_none_or(|epoch| epoch >= place.edition.0), REPLACED);
         if !route.is_to_master() {
             let signed = offer.appointment.as_ref().context("it has no appointment as a relay")?;
             let it: Appointment =
                 self.identity.open(APPOINTMENT_PURPOSE, signed).context("bad appointment")?;
             ensure!(it.relay.0 == route.way.node(), "its appointment is another's");
+            ensure!(it.edition.0 >= place.edition.0, REPLACED);
             // One that is listed now may only be late in hearing of the latest topology.
             let is_listed = place.upstreams.iter().any(|upstream| upstream.host == it.relay);
             ensure!(
@@ -260,6 +280,15 @@ impl Route {
     pub(super) fn through(&self) -> String {
         if self.is_to_master() { String::new() } else { format!(", through {}", self.name) }
     }
+}
+
+/// All the masters go by one name, since only the leader takes links.
+pub(super) fn is_several_masters(upstream: &Upstream) -> bool {
+    upstream.host == tree::MASTER && upstream.addresses.len() > 1
+}
+
+fn failed(address: &str, error: &anyhow::Error) -> DialError {
+    DialError::Failed(address.into(), std::io::Error::other(format!("{error:#}")))
 }
 
 fn rank_of(upstream: &Upstream) -> Rank {

@@ -237,7 +237,11 @@ async fn submit(
     let mut lost_at = None;
     loop {
         match client.submit(request, key).await {
-            Err(error @ ClientError::Unreachable(_)) if lost_at.is_none() => return Err(error),
+            Err(error @ (ClientError::Unreachable(_) | ClientError::Leaderless(_)))
+                if lost_at.is_none() =>
+            {
+                return Err(error);
+            }
             Err(error) if error.is_passing() => {
                 if lost_at.get_or_insert_with(Instant::now).elapsed() > patience {
                     return Ok(None);

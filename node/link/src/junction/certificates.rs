@@ -45,7 +45,11 @@ impl Junction {
         let (own, is_master) = (self.identity.certified(), self.node == MASTER);
         if own.acceptor.get().is_none() {
             let mut protocols = vec![Protocol::Payload, Protocol::Control, Protocol::Border];
-            protocols.extend(is_master.then_some(Protocol::Enrol));
+            protocols.extend(
+                [Protocol::Enrol, Protocol::Peer, Protocol::Handover]
+                    .into_iter()
+                    .filter(|_| is_master),
+            );
             let verifier = tls::client_verifier(&own.roots, is_master).ok()?;
             let config = tls::server(verifier, own.chain.clone(), self.identity.key.der()).ok()?;
             _ = own.acceptor.set(acceptor(config, &protocols));

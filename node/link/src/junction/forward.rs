@@ -137,7 +137,7 @@ impl Upward {
     }
 }
 
-async fn splice(one: Socket, other: Socket) {
+pub(super) async fn splice(one: Socket, other: Socket) {
     let ((one_in, one_out), (other_in, other_out)) =
         (tokio::io::split(one), tokio::io::split(other));
     let (mut there, mut back) =

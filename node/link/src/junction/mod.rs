@@ -6,6 +6,7 @@
 mod borders;
 mod certificates;
 mod forward;
+mod handover;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -18,6 +19,8 @@ use tokio::sync::{oneshot, watch};
 use tokio_rustls::TlsAcceptor;
 
 pub use self::borders::Crossing;
+use self::handover::Handed;
+pub use self::handover::{ELECTION_PATIENCE, Lead};
 use crate::knock::{Answer, Knock, MAX_KNOCK_BYTES, WRONG_PORT};
 use crate::socket::{Socket, promptly};
 use crate::{Border, Bucket, Identity, Link, Listener, Lobby, MASTER, Node, Protocol, Seat, frame};
@@ -58,6 +61,8 @@ pub struct Junction {
     quic: OnceLock<Option<quinn::Endpoint>>,
     state: Mutex<State>,
     border_came: watch::Sender<()>,
+    /// A relay always has its own.
+    lead: watch::Sender<Lead>,
 }
 
 #[derive(Default)]
@@ -73,7 +78,7 @@ struct State {
     buckets: BTreeMap<Node, Arc<Bucket>>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
 enum Door {
     Members,
     Api,
@@ -98,6 +103,7 @@ impl Junction {
             quic: OnceLock::new(),
             state: Mutex::new(State { is_relay: node == MASTER, ..State::default() }),
             border_came: watch::Sender::new(()),
+            lead: watch::Sender::new(if node == MASTER { Lead::Unknown } else { Lead::Own }),
         });
         tokio::spawn(junction.clone().listen(listener, Door::Members));
         Ok(junction)
@@ -171,12 +177,40 @@ impl Junction {
     async fn greet(
         self: &Arc<Self>,
         mut socket: Socket,
-        address: SocketAddr,
+        from: SocketAddr,
         door: Door,
         seat: Seat,
     ) -> io::Result<Option<(Link, Origin)>> {
         let knock = seat.hold(promptly(read_knock(&mut socket))).await?;
         seat.note_spoken();
+        let is_for_leader = door == Door::Api
+            || matches!(knock, Some(Knock::Api { .. } | Knock::Enrol | Knock::Tunnel { .. }));
+        let caller = Handed { from, door, knock };
+        if is_for_leader && let Some(leader) = seat.hold(self.find_leader(&caller).map(Ok)).await? {
+            drop(seat);
+            self.hand_over(socket, leader).await;
+            return Ok(None);
+        }
+        match self.admit(socket, caller, seat).await? {
+            Some((link, _)) if link.protocol() == Some(Protocol::Handover) => {
+                let (socket, caller) = self.take_over(link).await?;
+                let Some(seat) = self.handshakes.enter(caller.from.ip()) else { return Ok(None) };
+                Box::pin(self.admit(socket, caller, seat)).await
+            }
+            admitted => Ok(admitted),
+        }
+    }
+
+    async fn admit(
+        self: &Arc<Self>,
+        mut socket: Socket,
+        Handed { from: address, door, knock }: Handed,
+        seat: Seat,
+    ) -> io::Result<Option<(Link, Origin)>> {
+        if matches!(knock, Some(Knock::Border { .. })) && *self.lead.borrow() != Lead::Own {
+            let refusal = Answer::Refused { reason: "that master does not lead".into() };
+            return promptly(frame::write(&mut socket, &refusal)).await.map(|()| None);
+        }
         let (mut origin, is_master) =
             (Origin { address, is_for_api: door == Door::Api, via: None }, self.node == MASTER);
         let is_parent = matches!(knock, Some(Knock::Border { is_parent: true }));

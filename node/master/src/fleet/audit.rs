@@ -38,8 +38,9 @@ impl Fleet {
             detail,
             ..AuditRecord::default()
         });
-        self.staged
-            .extend([AUDIT.put(record.number, &record), AUDIT_HEAD.put((), &self.audit.head)]);
+        let row = AUDIT.put(record.number, &record);
+        self.history().audit_bytes += row.size_bytes() as u64;
+        self.staged.extend([row, AUDIT_HEAD.put((), &self.audit.head)]);
     }
 
     /// For what anyone can cause as often as they like. `actor` is a user, a host, or a word for a stranger.

@@ -2,19 +2,16 @@
 
 use covey_api::{CaState, RetireRequest};
 use covey_job::wire::Down;
-use covey_job::{HostId, HostSecret, Key, UnixMs};
-use covey_link::{
-    Authority, Claim, EnrolRequest, Enrolled, Principal, PublicKey, steady_ms, unix_ms,
-};
+use covey_job::{HostId, HostSecret, Key};
+use covey_link::{Authority, Claim, EnrolRequest, Enrolled, Principal, PublicKey, unix_ms};
 
 use super::identities::REVOKED_HOST;
 use super::{Caller, Failure, Fleet, timestamp};
+use crate::cluster::steward::CAUGHT_UP;
 use crate::store::{CHARTER, HOSTS};
 
 /// A fleet that is asked to renew does so at 500 hosts a second.
 const RENEWAL_MS: u64 = 2;
-/// The wall clock may jump, so it is looked at this often.
-const LOOK_EVERY_MS: u64 = 60_000;
 
 impl Fleet {
     /// The caller has seen proof that the asker holds the key.
@@ -27,6 +24,9 @@ impl Fleet {
             Claim::Token { secret, name, sealing_key } => {
                 let host = self.enrol(&secret, name, key, sealing_key)?;
                 self.certify_host(host)
+            }
+            Claim::Master { secret, name, is_standby, contact } => {
+                self.enrol_master(&secret, (name, is_standby), key, contact)
             }
             Claim::Host { number } => match self.hosts.get(&HostId(number)) {
                 Some(host) if host.key == key => self.certify_host(host.id),
@@ -76,7 +76,7 @@ impl Fleet {
             fingerprint: authority.certificate().fingerprint().to_string(),
             rotating: authority.is_rotating(),
             behind: self.fold(behind.map(|(host, _)| host)),
-            certificate_lifetime_seconds: self.certifier.lifetime.as_secs(),
+            certificate_lifetime_seconds: self.master.certifier.lifetime.as_secs(),
             pem: authority.trusted(),
         }
     }
@@ -117,6 +117,13 @@ impl Fleet {
             self.fold(behind.iter().copied()).map(|set| format!("{set} must renew first"));
         let obstacle =
             obstacle.or(transfer.map(|job| format!("job {} must end first", job.record.id)));
+        let lagging = self
+            .master
+            .describe_masters()?
+            .into_iter()
+            .find(|it| !it.online || it.behind > CAUGHT_UP);
+        let obstacle =
+            obstacle.or(lagging.map(|it| format!("the master {} must catch up first", it.name)));
         if let Some(obstacle) = obstacle.filter(|_| !request.force) {
             return Err(Failure::Conflict(format!("{obstacle}; wait, or give --force")));
         }
@@ -128,16 +135,16 @@ impl Fleet {
         Ok(self.publish_ca(caller, "retired the CA before"))
     }
 
-    /// By the steady clock.
-    pub(super) fn own_renewal_due(&self) -> UnixMs {
-        steady_ms() + self.certifier.renew_ms.saturating_sub(unix_ms()).min(LOOK_EVERY_MS)
-    }
-
+    /// Follows what has just been committed, without waiting for the housekeeping to.
     pub(super) fn renew_own(&mut self) {
-        if let Err(error) = self.certifier.renew(&self.charter.authority, &self.zones.junction) {
+        if let Err(error) = self.master.certifier.tend(&self.state, &self.zones.junction) {
             tracing::error!("cannot renew this master's certificates: {error:#}");
         }
-        // Relays' appointments last only as long as the certificate that signed them.
+        self.reappoint_relays();
+    }
+
+    /// An appointment lasts only as long as the certificate that signed it.
+    pub(crate) fn reappoint_relays(&mut self) {
         for relay in Vec::from_iter(self.zones.duties.keys().copied()) {
             self.brief_host(relay);
         }
@@ -147,7 +154,6 @@ impl Fleet {
         let state = self.describe_ca();
         self.audit(caller.name(), "change", None, &format!("{what} {}", state.fingerprint));
         self.staged.push(CHARTER.put((), &self.charter));
-        self.certifier.renew_ms = UnixMs::MAX;
         self.after_commit(|fleet| {
             fleet.renew_own();
             let online = Vec::from_iter(fleet.tree.roster().online().map(|(host, _)| host));
@@ -163,7 +169,7 @@ impl Fleet {
             Principal::Host(id.0),
             &name,
             key,
-            self.certifier.lifetime,
+            self.master.certifier.lifetime,
         )?;
         let last_ms = std::mem::replace(&mut host.certified_ms, credentials.expires_ms);
         self.staged.push(HOSTS.put(id, host));

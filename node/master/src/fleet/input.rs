@@ -1,7 +1,6 @@
 //! Hands a command's script and input to its hosts, each at its own pace.
 
 use std::collections::{HashMap, HashSet};
-use std::path::PathBuf;
 
 use bytes::Bytes;
 use covey_api::InputState;
@@ -11,22 +10,25 @@ use tokio::sync::watch;
 
 use super::jobs::Job;
 use super::{Caller, Failure, Fleet, steady_ms};
-use crate::files::{self, Files};
-use crate::store::{JOBS, LOST};
+use crate::store::{
+    FILES, FileId, FileRecord, JOBS, JobRecord, LOST, State, input_of, note_file, remove_file,
+    write_file,
+};
 
 /// A client with nothing to send says so every two seconds.
 const MIN_PATIENCE_MS: u64 = 6000;
-const PRUNE_EVERY_MS: u64 = 60_000;
 
 pub(super) struct Supplies {
     chunk_bytes: usize,
-    script: Option<(PathBuf, u64)>,
+    script: Option<(FileId, u64)>,
     stdin: Option<Stdin>,
 }
 
 struct Stdin {
-    path: PathBuf,
+    file: FileId,
+    /// What is durable, and what has been taken in.
     size_bytes: u64,
+    staged_bytes: u64,
     /// The furthest that any host has asked for. The client may not run far ahead of it.
     asked: watch::Sender<u64>,
     /// The hosts that have had all there is.
@@ -38,17 +40,26 @@ struct Stdin {
 
 impl Supplies {
     /// `patience_ms` is `None` for an input that has ended.
-    pub(super) fn new(files: &Files, job: JobId, exec: &Exec, patience_ms: Option<u64>) -> Self {
+    pub(super) fn new(
+        state: &State,
+        job: &JobRecord,
+        exec: &Exec,
+        patience_ms: Option<u64>,
+    ) -> Self {
         let script = match &exec.program {
-            Program::Script(script, _) => {
-                Some((files.script((*script.blake3).into()), script.size_bytes))
-            }
+            Program::Script(script, _) => Some(((*script.blake3).into(), script.size_bytes)),
             Program::Shell(_) | Program::Argv(_) => None,
         };
-        let (path, patience_ms) = (files.stdin(job), patience_ms.map(|ms| ms.max(MIN_PATIENCE_MS)));
-        let stdin = exec.stdin.then(|| Stdin {
-            size_bytes: std::fs::metadata(&path).map_or(0, |file| file.len()),
-            path,
+        let (file, patience_ms) = (
+            input_of(job.input_of.unwrap_or(job.id)),
+            patience_ms.map(|ms| ms.max(MIN_PATIENCE_MS)),
+        );
+        let stored =
+            || state.get(FILES, file).ok().flatten().map_or(job.input_bytes, |it| it.size_bytes);
+        let stdin = exec.stdin.then(stored).map(|size_bytes| Stdin {
+            file,
+            size_bytes,
+            staged_bytes: size_bytes,
             asked: watch::Sender::new(0),
             waiting: HashMap::new(),
             patience_ms: patience_ms.unwrap_or_default(),
@@ -61,8 +72,8 @@ impl Supplies {
         self.stdin.as_ref()?.due
     }
 
-    pub(super) fn paths(&self) -> impl Iterator<Item = &PathBuf> {
-        self.script.iter().map(|(path, _)| path).chain(self.stdin.iter().map(|stdin| &stdin.path))
+    fn files(&self) -> impl Iterator<Item = FileId> {
+        self.script.iter().map(|it| it.0).chain(self.stdin.iter().map(|stdin| stdin.file))
     }
 }
 
@@ -78,25 +89,27 @@ impl Fleet {
             let input = cut("the job had given up on this host".into());
             return self.tree.send(host, Down::Input { job: id, input });
         };
-        let (path, size_bytes, end) = match (want.supply, &supplies.script, &mut supplies.stdin) {
-            (Supply::Script, Some((path, size_bytes)), _) => {
-                (path, *size_bytes, Some(InputEnd::Whole))
+        let (file, size_bytes, end) = match (want.supply, &supplies.script, &mut supplies.stdin) {
+            (Supply::Script, Some((file, size_bytes)), _) => {
+                (*file, *size_bytes, Some(InputEnd::Whole))
             }
             (Supply::Stdin, _, Some(stdin)) => {
                 stdin.asked.send_if_modified(|asked| {
                     std::mem::replace(asked, want.offset.max(*asked)) < want.offset
                 });
-                if want.offset >= stdin.size_bytes && record.input_end.is_none() {
+                let end =
+                    record.input_end.clone().filter(|_| stdin.size_bytes == stdin.staged_bytes);
+                if want.offset >= stdin.size_bytes && end.is_none() {
                     stdin.waiting.insert(host, want);
                     return;
                 }
-                (&stdin.path, stdin.size_bytes, record.input_end.clone())
+                (stdin.file, stdin.size_bytes, end)
             }
             _ => return,
         };
         let length = size_bytes.saturating_sub(want.offset).min(supplies.chunk_bytes as u64);
         let read = if length > 0 {
-            files::read(path, want.offset, length as usize)
+            self.state.read_file(file, want.offset, length as usize)
         } else {
             Ok(Vec::new())
         };
@@ -111,40 +124,67 @@ impl Fleet {
         self.tree.send(host, Down::Input { job: id, input });
     }
 
-    /// A client is there. Gives how much input there is, and how far hosts have asked, while it is open.
+    /// A client is there. Gives how far hosts have asked, while the input is open.
     pub(crate) fn hear_input(
         &mut self,
         id: JobId,
         caller: &Caller,
-    ) -> Result<Option<(u64, watch::Receiver<u64>)>, Failure> {
+    ) -> Result<Option<watch::Receiver<u64>>, Failure> {
         if self.jobs.get(&id).is_some_and(|job| job.record.user != caller.name()) {
             return Err(Failure::Forbidden(format!("another user gives job {id} its input")));
         }
         Ok(self.open_stdin(id).map(|stdin| {
             stdin.due = Some(steady_ms() + stdin.patience_ms);
-            (stdin.size_bytes, stdin.asked.subscribe())
+            stdin.asked.subscribe()
         }))
     }
 
-    /// The input's file now has this many bytes, and with `end` will have no more.
+    /// Takes what is new of these bytes. Hosts get it once it is durable.
     pub(crate) fn grow_input(
         &mut self,
         id: JobId,
-        size_bytes: u64,
+        offset: u64,
+        bytes: &[u8],
         end: Option<InputEnd>,
     ) -> InputState {
         let Some(stdin) = self.open_stdin(id) else {
-            return InputState { bytes: size_bytes, open: false };
+            return InputState { bytes: offset, open: false };
         };
-        stdin.size_bytes = stdin.size_bytes.max(size_bytes);
+        let (file, held) = (stdin.file, stdin.staged_bytes);
+        let (new, end) = match held.checked_sub(offset).map(|known| bytes.get(known as usize..)) {
+            None => (
+                &[][..],
+                Some(InputEnd::Cut(format!("the master lacks the bytes from {held} to {offset}"))),
+            ),
+            Some(Some(new)) => (new, end),
+            Some(None) => (&[][..], end.filter(|it| *it != InputEnd::Whole)),
+        };
+        stdin.staged_bytes += new.len() as u64;
         stdin.due.take_if(|_| end.is_some());
-        let state = InputState { bytes: stdin.size_bytes, open: end.is_none() };
-        let waiting = std::mem::take(&mut stdin.waiting);
+        let state = InputState { bytes: stdin.staged_bytes, open: end.is_none() };
+        if !new.is_empty() {
+            self.staged.extend(write_file(file, held, new).chain([note_file(
+                file,
+                state.bytes,
+                true,
+            )]));
+        }
         if let Some(Job { record, .. }) = self.jobs.get_mut(&id) {
             (record.input_bytes, record.input_end) = (state.bytes, end);
             self.staged.extend((!state.open).then(|| JOBS.put(id, record)));
         }
-        waiting.into_iter().for_each(|(host, want)| self.handle_want(id, host, want));
+        self.after_commit(move |fleet| {
+            let stdin =
+                fleet.jobs.get_mut(&id).and_then(|job| job.supplies.as_mut()?.stdin.as_mut());
+            let waiting = stdin.map(|stdin| {
+                stdin.size_bytes = state.bytes;
+                std::mem::take(&mut stdin.waiting)
+            });
+            waiting
+                .into_iter()
+                .flatten()
+                .for_each(|(host, want)| fleet.handle_want(id, host, want));
+        });
         state
     }
 
@@ -154,6 +194,7 @@ impl Fleet {
             self.grow_input(
                 id,
                 0,
+                &[],
                 Some(InputEnd::Cut(format!("the client was out of touch for {time}"))),
             );
         }
@@ -161,9 +202,6 @@ impl Fleet {
 
     /// Tells the hosts that wait for more input, when their job is over, that none will come.
     pub(super) fn close_input(&mut self, id: JobId, supplies: Supplies) {
-        if supplies.paths().next().is_some() {
-            self.prune_files();
-        }
         let waiting = supplies.stdin.into_iter().flat_map(|stdin| stdin.waiting);
         let lost =
             |&(host, _): &(HostId, Want)| matches!(self.state.get(LOST, (id, host)), Ok(Some(_)));
@@ -172,14 +210,20 @@ impl Fleet {
         }
     }
 
-    pub(crate) fn prune_files(&mut self) {
-        if steady_ms() >= self.prune_at {
-            self.prune_at = steady_ms() + PRUNE_EVERY_MS;
-            let supplies = self.jobs.values().filter_map(|job| job.supplies.as_ref());
-            let in_use = HashSet::from_iter(supplies.flat_map(Supplies::paths).cloned());
-            let files = self.files.clone();
-            tokio::task::spawn_blocking(move || files.prune(&in_use));
+    /// But for those that a job needs, or that have been used again meanwhile.
+    pub(crate) fn forget_files(&mut self, files: Vec<FileRecord>) -> Result<(), Failure> {
+        let in_use = HashSet::<_>::from_iter(
+            self.jobs.values().filter_map(|job| job.supplies.as_ref()).flat_map(Supplies::files),
+        );
+        for FileRecord { id, size_bytes, used_ms, .. } in files {
+            let id = (*id).into();
+            if !in_use.contains(&id)
+                && self.state.get(FILES, id)?.is_some_and(|it| it.used_ms == used_ms)
+            {
+                self.staged.extend(remove_file(id, size_bytes));
+            }
         }
+        Ok(())
     }
 
     fn open_stdin(&mut self, id: JobId) -> Option<&mut Stdin> {

@@ -34,6 +34,8 @@ pub(super) struct Job {
     pub(super) spec: ByteBuf,
     pub(super) rollout: Rollout,
     pub(super) counts: Summary,
+    /// What its results take in the store.
+    pub(super) result_bytes: u64,
     /// The most hosts that can be running together.
     pub(super) at_once: u32,
     /// Changes when more results are durable or a pause begins, and closes when the summary is durable.
@@ -61,8 +63,12 @@ pub(crate) struct Watch {
 impl Fleet {
     pub(super) fn load_jobs(&mut self) -> anyhow::Result<()> {
         let (state, now) = (self.state.clone(), steady_ms());
-        self.last_job =
-            state.down_from(JOBS, JobId(u64::MAX)).next().transpose()?.map(|job| job.id);
+        self.last_job = state
+            .down_from(JOBS, JobId(u64::MAX))
+            .next()
+            .transpose()?
+            .map(|job| job.id)
+            .max(Some(JobId(self.history.horizon)));
         for plan in state.all(UNFINISHED) {
             let mut plan = plan?;
             let id = plan.job;
@@ -76,12 +82,16 @@ impl Fleet {
             let started = waves
                 .iter()
                 .flat_map(|wave| wave.hosts.iter().map(|&host| (host, wave.started_ms)));
-            let ended = state
-                .rows_of(RESULTS, id, 0)
-                .map(|row| row.map(|row| (row.id, row.result.outcome.status)));
-            let ended = ended.collect::<anyhow::Result<Vec<_>>>()?;
+            let (mut ended, mut result_bytes) = (Vec::new(), 0);
+            for row in state.rows_of(RESULTS, id, 0) {
+                let row = row?;
+                result_bytes += RESULTS.put((id, 0), &row).size_bytes() as u64;
+                ended.push((row.id, row.result.outcome.status));
+            }
 
             let job = self.add_job(record.created_ms, record, &spec, plan);
+            job.result_bytes = result_bytes;
+            job.record.is_suspended.then(|| job.rollout.suspend());
             if let Some(seals) = &mut job.seals {
                 state
                     .rows_of(SEALS, id, HostId(0))
@@ -106,7 +116,7 @@ impl Fleet {
         if !job.is_ready() {
             job.rollout.await_ready();
         }
-        if let Some(host) = job.transfer.as_ref().and_then(Transfer::end_host) {
+        if let Some(host) = job.record.end {
             self.staged.push(WORK.put((host, id), &Work { job: id, result: None, is_pull: false }));
         }
         self.drive(id, |rollout| rollout.handle_online(now, online));
@@ -136,7 +146,10 @@ impl Fleet {
 
     /// Ends a pause, and says how many hosts were waiting for that.
     pub(crate) fn go_on(&mut self, id: JobId) -> Option<usize> {
-        self.drive(id, |rollout| rollout.handle_continue(steady_ms()))?
+        let waiting = self.drive(id, |rollout| rollout.handle_continue(steady_ms()))??;
+        let record = &mut self.jobs.get_mut(&id)?.record;
+        self.staged.extend(std::mem::take(&mut record.is_suspended).then(|| JOBS.put(id, record)));
+        Some(waiting)
     }
 
     /// A job's running hosts and its waiting ones, as sets.
@@ -243,6 +256,7 @@ impl Fleet {
             rollout: Rollout::new(created_ms, record.patience, plan.pace, hosts),
             spec: plan.spec,
             counts: Summary::default(),
+            result_bytes: 0,
             recorded: watch::Sender::new(None),
             paused: None,
             news: broadcast::Sender::new((2 * record.hosts as usize).clamp(64, 8192)),
@@ -260,7 +274,7 @@ impl Fleet {
             Task::Exec(exec) => {
                 let patience_ms =
                     job.record.input_end.is_none().then_some(job.record.patience.lost_after_ms);
-                job.supplies = Some(Supplies::new(&self.files, id, exec, patience_ms));
+                job.supplies = Some(Supplies::new(&self.state, &job.record, exec, patience_ms));
                 job.tails =
                     Some(LiveTails { tail_bytes: exec.share.tail_bytes, hosts: HashMap::new() });
             }

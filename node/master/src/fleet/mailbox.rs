@@ -30,7 +30,7 @@ pub(crate) enum Failure {
     Pending(JobId),
     #[error("{0}")]
     Busy(String),
-    #[error("the master is stopping")]
+    #[error("the master is stopping, or has lost the lead")]
     Stopping,
     #[error("{0:#}")]
     Internal(#[from] anyhow::Error),
@@ -46,6 +46,18 @@ impl Failure {
 pub(crate) struct Mailbox(mpsc::Sender<Call>);
 
 impl Mailbox {
+    /// A write that cannot be refused.
+    pub(crate) async fn change(
+        &self,
+        call: impl FnOnce(&mut Fleet) + Send + 'static,
+    ) -> Result<(), Failure> {
+        self.write(|fleet| {
+            call(fleet);
+            Ok(())
+        })
+        .await
+    }
+
     pub(crate) fn new() -> (Self, mpsc::Receiver<Call>) {
         let (sender, calls) = mpsc::channel(1024);
         (Self(sender), calls)

@@ -14,6 +14,7 @@ mod input;
 mod jobs;
 mod journals;
 mod mailbox;
+mod masters;
 mod output;
 mod permit;
 mod plan;
@@ -29,14 +30,15 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context;
 use covey_api::Rules;
 use covey_dispatch::{Heard, Holder};
 use covey_hosts::Inventory;
 use covey_job::danger::Guard;
 use covey_job::wire::Up;
 use covey_job::{HostId, JobId, UnixMs};
-use covey_link::{Identity, steady_ms, unix_ms};
-use covey_relay::{LinkEvent, Notice, Tree};
+use covey_link::{Identity, steady_ms};
+use covey_relay::{Doorway, LinkEvent, Notice, Tree};
 use futures_util::future::{Fuse, FusedFuture, FutureExt};
 use tokio::sync::{mpsc, watch};
 
@@ -50,11 +52,11 @@ pub(crate) use self::output::Answers;
 use self::output::Reads;
 pub(crate) use self::users::{Caller, Directory};
 pub(crate) use self::zones::Zones;
-use crate::certifier::Certifier;
-use crate::files::Files;
+use crate::cluster::Master;
 use crate::raft::Replica;
 use crate::store::{
-    Change, Charter, HostRecord, ProposalRecord, State, Submission, Tails, TokenRecord,
+    CHARTER, Change, Charter, HISTORY, HOSTS, History, HostRecord, MasterRecord, ProposalRecord,
+    REVOKED, State, Submission, TokenRecord,
 };
 
 pub(crate) type Call = Box<dyn FnOnce(&mut Fleet) + Send>;
@@ -65,11 +67,11 @@ const EVENTS_A_TURN: usize = 256;
 
 pub(crate) struct Fleet {
     state: State,
-    tails: Tails,
-    files: Files,
-    prune_at: UnixMs,
+    master: Arc<Master>,
+    masters: BTreeMap<u32, MasterRecord>,
+    history: History,
+    has_history_changed: bool,
     identity: Arc<Identity>,
-    certifier: Certifier,
     charter: Charter,
     tree: Tree,
     zones: Zones,
@@ -102,35 +104,33 @@ pub(crate) struct Fleet {
 
 impl Fleet {
     pub(crate) fn load(
-        state: State,
-        tails: Tails,
-        files: Files,
-        certifier: Certifier,
-        charter: Charter,
+        master: Arc<Master>,
         zones: Zones,
+        directory: watch::Sender<Directory>,
         calls: mpsc::Receiver<Call>,
     ) -> anyhow::Result<Self> {
+        let (state, identity) = (master.replica.state(), master.certifier.identity.clone());
         let mut fleet = Self {
+            charter: state.get(CHARTER, ())?.context("it holds no fleet")?,
+            history: state.get(HISTORY, ())?.unwrap_or_default(),
+            has_history_changed: false,
+            masters: BTreeMap::new(),
             state,
-            tails,
-            files,
-            prune_at: 0,
+            master,
             offline_since: HashMap::new(),
             started_ms: steady_ms(),
             reads: Reads::new(),
-            tree: Tree::new(certifier.identity.clone()),
+            tree: Tree::new(identity.clone()),
             zones,
             echoes: Echoes::new(),
             journal_requests: HashMap::new(),
-            identity: certifier.identity.clone(),
-            certifier,
-            charter,
+            identity,
             revoked: BTreeMap::new(),
             holders: HashMap::new(),
             inventory: Inventory::default(),
             hosts: BTreeMap::new(),
             tokens: HashMap::new(),
-            directory: watch::Sender::default(),
+            directory,
             rules: Rules::default(),
             guard: Guard::default(),
             proposals: BTreeMap::new(),
@@ -147,28 +147,51 @@ impl Fleet {
         fleet.load_tokens()?;
         fleet.load_audit()?;
         fleet.load_rules()?;
+        fleet.load_users()?;
+        fleet.load_masters()?;
         fleet.load_jobs()?;
+        // Hosts have their time to come back from now, however long that took.
+        fleet.started_ms = steady_ms();
         Ok(fleet)
     }
 
-    /// Runs until the store fails.
+    pub(crate) fn open(&self) -> (Doorway, mpsc::Receiver<LinkEvent>) {
+        self.tree.open(self.charter.epoch)
+    }
+
+    /// It is stored with the next commit.
+    pub(crate) fn history(&mut self) -> &mut History {
+        self.has_history_changed = true;
+        &mut self.history
+    }
+
+    pub(crate) fn stage(&mut self, changes: impl IntoIterator<Item = Change>) {
+        self.staged.extend(changes);
+    }
+
+    /// Runs until a commit fails.
     pub(crate) async fn run(
         mut self,
-        replica: Replica,
+        term: u64,
         mut links: mpsc::Receiver<LinkEvent>,
     ) -> anyhow::Error {
+        let replica = self.master.replica.clone();
         let mut commit = std::pin::pin!(Fuse::terminated());
         let mut events = Vec::new();
         loop {
             self.finish_turn();
+            if commit.is_terminated() && std::mem::take(&mut self.has_history_changed) {
+                self.staged.push(HISTORY.put((), &self.history));
+            }
             if commit.is_terminated() && !(self.staged.is_empty() && self.after_commit.is_empty()) {
                 let (changes, then) =
                     (std::mem::take(&mut self.staged), std::mem::take(&mut self.after_commit));
-                commit.set(commit_then(&replica, changes, then).fuse());
+                commit.set(commit_then(&replica, term, changes, then).fuse());
             }
             let has_room = self.staged.len() + self.after_commit.len() < MAX_STAGED;
-            let due = self.next_deadline().unwrap_or(UnixMs::MAX).min(self.own_renewal_due());
-            let wait = Duration::from_millis(due.saturating_sub(steady_ms()));
+            let wait = self
+                .next_deadline()
+                .map(|due| Duration::from_millis(due.saturating_sub(steady_ms())));
             tokio::select! {
                 committed = &mut commit => match committed {
                     Ok(then) => then.into_iter().for_each(|call| call(&mut self)),
@@ -181,16 +204,13 @@ impl Fleet {
                         self.handle_notices();
                     }
                 }
-                () = tokio::time::sleep(wait) => {}
+                () = tokio::time::sleep(wait.unwrap_or_default()), if wait.is_some() => {}
             }
         }
     }
 
     fn finish_turn(&mut self) {
         self.handle_deadlines();
-        if self.certifier.renew_ms <= unix_ms() {
-            self.renew_own();
-        }
         self.tend_zones();
         self.handle_notices();
         // Sending may end a link, and that may cause more to be sent.
@@ -230,6 +250,9 @@ impl Fleet {
             Up::Chunk { id, chunk, .. } => self.reads.handle_chunk(host, id, chunk),
             Up::Want { job, want } => self.handle_want(job, host, want),
             Up::Result { job, outcome } => self.handle_result(job, host, outcome),
+            // This master may well send it a job that it has run.
+            Up::Alarm { job, .. }
+                if self.jobs.get(&job).is_some_and(|it| it.record.is_inherited) => {}
             Up::Alarm { job, reason } => {
                 self.raise_alarm(host, Some(job).filter(|it| it.0 != 0), &reason)
             }
@@ -249,13 +272,21 @@ impl Fleet {
 
 async fn commit_then(
     replica: &Replica,
+    term: u64,
     changes: Vec<Change>,
     then: Vec<Call>,
 ) -> anyhow::Result<Vec<Call>> {
     if !changes.is_empty() {
-        replica.commit(changes).await?;
+        replica.commit(term, changes).await?;
     }
     Ok(then)
+}
+
+/// The highest number that the fleet has given to a host, or has passed over.
+pub(crate) fn last_host(state: &State, charter: &Charter) -> anyhow::Result<u32> {
+    let enrolled = state.down_from(HOSTS, HostId(u32::MAX)).next().transpose()?.map(|it| it.id);
+    let revoked = state.down_from(REVOKED, HostId(u32::MAX)).next().transpose()?.map(|it| it.0);
+    Ok(enrolled.max(revoked).map_or(0, |it| it.0).max(charter.first_free_host))
 }
 
 fn random_u64() -> u64 {

@@ -120,7 +120,7 @@ impl Fleet {
     pub(super) fn keep_tails(&mut self, id: JobId, host: HostId, outcome: Outcome) -> Outcome {
         let live = self.jobs.get_mut(&id).and_then(|job| job.tails.as_mut()?.hosts.remove(&host));
         let Some(tails) = live else { return outcome };
-        self.tails.put(id, host, &Vec::from_iter(pieces(&tails)));
+        self.master.tails.put(id, host, &Vec::from_iter(pieces(&tails)));
         let said = outcome.output_bytes();
         outcome.with_output_bytes([0, 1].map(|at| said[at].max(tails[at].size())))
     }

@@ -7,7 +7,6 @@ use covey_job::{Ability, End, Exec, HostId, JobId, JobSpec, Program, Task};
 use covey_link::frame;
 
 use super::{Failure, Fleet};
-use crate::files;
 use crate::store::UserRecord;
 
 /// What the job's targets need. A ping needs only that they can be seen.
@@ -100,12 +99,11 @@ impl Fleet {
     pub(super) fn check_dangers(&self, exec: &Exec) -> Result<Vec<String>, Failure> {
         let script = match &exec.program {
             Program::Script(script, _) => {
-                files::read(&self.files.script((*script.blake3).into()), 0, MAX_SCRIPT_BYTES)
+                self.state.read_file((*script.blake3).into(), 0, MAX_SCRIPT_BYTES)
             }
             Program::Shell(_) | Program::Argv(_) => Ok(Vec::new()),
         };
-        let findings =
-            self.guard.check(&Suspect::of(&exec.program, &script.map_err(anyhow::Error::from)?));
+        let findings = self.guard.check(&Suspect::of(&exec.program, &script?));
         match findings.iter().find(|it| it.action == Action::Block && !exec.allow_dangerous) {
             Some(blocked) => Err(Failure::Forbidden(format!(
                 "{blocked}; if it is meant, give --allow-dangerous"

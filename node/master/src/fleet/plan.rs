@@ -12,7 +12,7 @@ use covey_job::{
 
 use super::hosts::Viewer;
 use super::{Caller, Fleet};
-use crate::files::{self, Files};
+use crate::store::{State, receipt_of};
 
 const MAX_CPUS: f64 = 1e6;
 const MAX_DESCRIPTION_CHARS: usize = 200;
@@ -43,7 +43,7 @@ impl Fleet {
         };
         match (request.kind, request.source.as_deref().zip(request.dest.as_deref())) {
             (JobKind::Ping, _) => Ok(Task::Ping),
-            (JobKind::Exec, _) => exec(&self.files, viewer.0, request, at_once)
+            (JobKind::Exec, _) => exec(&self.state, viewer.0, request, at_once)
                 .map(|exec| Task::Exec(Exec { rules: self.guard.rules(), ..exec })),
             (JobKind::Push | JobKind::Pull, None) => {
                 Err("a push or a pull needs a source and a dest".into())
@@ -132,7 +132,7 @@ impl Fleet {
 }
 
 fn exec(
-    files: &Files,
+    state: &State,
     caller: &Caller,
     request: &JobRequest,
     at_once: u32,
@@ -141,7 +141,7 @@ fn exec(
         (Some(command), None, None) => Program::Shell(command.clone()),
         (None, Some(argv), None) => Program::Argv(argv.clone()),
         (None, None, Some(name)) => {
-            Program::Script(script(files, caller, name)?, name.args.clone())
+            Program::Script(script(state, caller, name)?, name.args.clone())
         }
         _ => return Err("an exec needs exactly one of command, argv and script".into()),
     };
@@ -181,14 +181,20 @@ fn exec(
 }
 
 fn script(
-    files: &Files,
+    state: &State,
     caller: &Caller,
     ScriptName { id, name, .. }: &ScriptName,
 ) -> Result<Script, String> {
     let hash = blake3::Hash::from_hex(id).map_err(|_| format!("{id:?} is not a script's id"))?;
-    let (head, size_bytes) = files::head(&files.script(hash))
-        .ok()
-        .filter(|_| caller.user.can(Ability::Admin) || files.receipt(hash, caller.user.id).exists())
+    let read = || {
+        let is_own = caller.user.can(Ability::Admin)
+            || state.usable_file(receipt_of(hash, caller.user.id))?.is_some();
+        let file = state.usable_file(hash)?.filter(|_| is_own);
+        file.map(|it| anyhow::Ok((state.read_file(hash, 0, Runner::HEAD_BYTES)?, it.size_bytes)))
+            .transpose()
+    };
+    let found = read().map_err(|error| format!("cannot read the script {name:?}: {error:#}"))?;
+    let (head, size_bytes) = found
         .ok_or_else(|| format!("the master no longer has the script {name:?}; send it again"))?;
     let runner = Runner::recognise(&covey_job::plain_text(name), &head)?;
     Ok(Script { name: name.clone(), size_bytes, blake3: (*hash.as_bytes()).into(), runner })

@@ -8,6 +8,9 @@ use covey_job::{HostId, HostResult, JobId, Outcome, Status};
 use super::{Fleet, steady_ms};
 use crate::store::{JOBS, LOST, Lost, RESULTS, ResultRecord, SEALS, UNFINISHED, WORK, Work};
 
+/// About what a host takes in its wave, and in the index of its work.
+const OTHER_BYTES_A_HOST: u64 = 50;
+
 impl Fleet {
     pub(super) fn handle_result(&mut self, job: JobId, host: HostId, outcome: Outcome) {
         let outcome = outcome.made_plain();
@@ -50,7 +53,9 @@ impl Fleet {
         let (status, result) = (outcome.status, self.result_of(host, outcome, took_ms));
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let (number, is_pull) = (job.counts.total(), job.record.kind == JobKind::Pull);
-        self.staged.push(RESULTS.put((id, number), &ResultRecord { id: host, result }));
+        let row = RESULTS.put((id, number), &ResultRecord { id: host, result });
+        job.result_bytes += row.size_bytes() as u64;
+        self.staged.push(row);
         if job.record.kind != JobKind::Ping {
             self.staged
                 .push(WORK.put((host, id), &Work { job: id, result: Some(number), is_pull }));
@@ -59,6 +64,10 @@ impl Fleet {
         let over = job.counts.total() == job.record.hosts;
         if over {
             job.record.summary = Some(job.counts);
+            job.record.size_bytes +=
+                job.result_bytes + u64::from(job.record.hosts) * OTHER_BYTES_A_HOST;
+            (self.history.job_bytes, self.has_history_changed) =
+                (self.history.job_bytes + job.record.size_bytes, true);
             self.staged.extend([JOBS.put(id, &job.record), UNFINISHED.delete(id)]);
             let batches = job.seals.iter().flat_map(|seals| seals.batches());
             self.staged.extend(batches.map(|first| SEALS.delete((id, first))));

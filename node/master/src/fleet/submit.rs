@@ -11,9 +11,11 @@ use super::hosts::Viewer;
 use super::permit::ability_for;
 use super::{Caller, Failure, Fleet, plan, random_u64, to_ms};
 use crate::store::{
-    Approval, JOBS, JobRecord, Plan, REQUESTS, SUBMISSIONS, Submission, UNFINISHED,
+    Approval, JOBS, JobRecord, Plan, REQUESTS, SUBMISSIONS, Submission, UNFINISHED, input_of,
 };
 
+/// About what the rest of a job's record, and its submission, take in the store.
+const OTHER_BYTES_A_JOB: u64 = 500;
 const DEFAULT_WAIT_MS: u64 = 15_000;
 const DEFAULT_LOST_AFTER_MS: u64 = 60_000;
 const TRANSFER_LOST_AFTER_MS: u64 = 600_000;
@@ -72,10 +74,8 @@ impl Fleet {
         let is_large = self.rules.approve_above.is_some_and(|most| hosts.len() > most as usize);
         let awaits_approval =
             request.kind != JobKind::Ping && (is_large || user.limits.needs_approval);
-        let input_bytes = request
-            .stdin_of
-            .map(|old| self.reuse_input(caller, old, (!request.dry_run).then_some(id)))
-            .transpose()?;
+        let (input_of, input_bytes) =
+            request.stdin_of.map(|old| self.find_input(caller, old)).transpose()?.unzip();
         let mut absent =
             Vec::from_iter(hosts.iter().copied().filter(|&host| !self.tree.is_online(host)));
         let answer = Submitted {
@@ -111,7 +111,17 @@ impl Fleet {
         );
         // The wait for offline hosts begins with their turn, and so with the approval.
         absent.retain(|_| !awaits_approval);
-        let record = JobRecord {
+        let mut record = JobRecord {
+            size_bytes: 0,
+            submission: key.map(|key| (*key.as_bytes()).into()),
+            end: match &spec.task {
+                Task::Push(covey_job::Push { from: end, .. })
+                | Task::Pull(covey_job::Pull { to: end, .. }) => end.host,
+                _ => None,
+            },
+            input_of,
+            is_inherited: false,
+            is_suspended: false,
             approval: awaits_approval.then_some(Approval::Awaited),
             command: (*command.as_bytes()).into(),
             id,
@@ -132,34 +142,30 @@ impl Fleet {
         }
         let plan = Plan { job: id, spec: spec.encode().into(), pace, hosts, absent };
         let request = request.clone().with_selection(Selection::default());
-        self.staged.extend([
-            JOBS.put(id, &record),
-            UNFINISHED.put(id, &plan),
-            REQUESTS.put(id, &request),
-        ]);
+        let request = REQUESTS.put(id, &request);
+        record.size_bytes =
+            (request.size_bytes() + record.description.len()) as u64 + OTHER_BYTES_A_JOB;
+        self.staged.extend([JOBS.put(id, &record), UNFINISHED.put(id, &plan), request]);
         self.last_job = Some(id);
         self.start_job(record, &spec, plan);
         Ok(answer)
     }
 
-    /// Gives a new job, unless it is a dry run, the input of an old one. Says how large it is.
-    fn reuse_input(&self, caller: &Caller, old: JobId, new: Option<JobId>) -> Result<u64, Failure> {
+    /// The job that first had an old job's input, and how large that is.
+    fn find_input(&self, caller: &Caller, old: JobId) -> Result<(JobId, u64), Failure> {
         let record = self.state.get(JOBS, old)?.filter(|record| caller.owns(&record.user));
         let record = record.ok_or_else(|| Failure::Invalid(format!("there is no job {old}")))?;
-        let cannot =
-            |why: &str| Failure::Invalid(format!("cannot use the input of job {old} again: {why}"));
-        match (record.input_bytes, record.input_end) {
-            (0, Some(InputEnd::Whole)) => Ok(0),
-            (bytes, Some(InputEnd::Whole)) => {
-                let (path, link) = (self.files.stdin(old), new.map(|new| self.files.stdin(new)));
-                let kept = link.map_or_else(
-                    || path.metadata().map(drop),
-                    |link| std::fs::hard_link(&path, link),
-                );
-                kept.map(|()| bytes).map_err(|error| cannot(&error.to_string()))
+        let first = record.input_of.unwrap_or(old);
+        let why = match (record.input_bytes, record.input_end) {
+            (bytes, Some(InputEnd::Whole))
+                if bytes == 0 || self.state.usable_file(input_of(first))?.is_some() =>
+            {
+                return Ok((first, bytes));
             }
-            _ => Err(cannot("the master never had all of it")),
-        }
+            (_, Some(InputEnd::Whole)) => "the master no longer has it",
+            _ => "the master never had all of it",
+        };
+        Err(Failure::Invalid(format!("cannot use the input of job {old} again: {why}")))
     }
 
     fn submission(&self, key: blake3::Hash) -> anyhow::Result<Option<Submission>> {

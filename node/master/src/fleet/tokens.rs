@@ -1,6 +1,6 @@
 //! Join tokens, and the enrolments that they allow.
 
-use covey_api::{Token, TokenRequest};
+use covey_api::{Token, TokenRequest, TokenRole};
 use covey_hosts::{HostSet, check_name};
 use covey_job::{HostId, Key};
 use covey_link::{JoinToken, unix_ms};
@@ -45,6 +45,15 @@ impl Fleet {
             set.allows_name("").ok_or_else(needs_fleet)?;
         }
         check_labels(&request.labels)?;
+        let is_for_master = request.role == TokenRole::Master;
+        if is_for_master {
+            self.check_disclosure(caller)?;
+            request
+                .labels
+                .is_empty()
+                .then_some(())
+                .ok_or(Failure::Invalid("a master has no labels".into()))?;
+        }
 
         self.audit(
             caller.name(),
@@ -60,6 +69,7 @@ impl Fleet {
         labels.retain(|_, value| !value.is_empty());
         let record = TokenRecord {
             hash: (*hash.as_bytes()).into(),
+            is_for_master,
             uses_left: uses,
             expires_ms,
             names,
@@ -77,44 +87,24 @@ impl Fleet {
         key: Key,
         sealing_key: Key,
     ) -> Result<HostId, Failure> {
-        let refuse = |reason: String| Err(Failure::Forbidden(reason));
-        let hash = blake3::hash(secret);
-        let Some(token) = self.tokens.get_mut(&hash) else {
-            return refuse("the token is not one that this master knows".into());
-        };
+        let token = self.find_token(secret, false)?;
         check_name("host name", &name).map_err(Failure::Invalid)?;
         let holder = self.inventory.named(&name).map(|id| &self.hosts[&id]);
         // The same host again, which never got the first reply.
         if let Some(holder) = holder.filter(|holder| holder.key == key) {
             return Ok(holder.id);
         }
-        if token.expires_ms < unix_ms() {
-            return refuse(format!(
-                "the token expired at {}; create another",
-                timestamp(token.expires_ms)
-            ));
-        }
-        if token.uses_left == 0 {
-            return refuse("the token is spent: it has no uses left; create another".into());
-        }
-        let allows = |names: &str| {
-            names.parse::<HostSet>().is_ok_and(|set| set.allows_name(&name) == Some(true))
-        };
-        if let Some(names) = token.names.as_ref().filter(|names| !allows(names)) {
-            return refuse(format!("the token is only for {names}"));
-        }
-        if let Some(holder) = holder {
-            return refuse(format!(
-                "the name {} is taken by another host; choose one with --name",
-                holder.name
-            ));
+        self.check_token(token, &name)?;
+        if let Some(HostRecord { name, .. }) = holder {
+            return Err(Failure::Forbidden(format!(
+                "the name {name} is taken by another host; choose one with --name"
+            )));
         }
 
         let last = self.hosts.keys().next_back().max(self.revoked.keys().next_back());
-        let id = HostId(last.map_or(1, |last| last.0 + 1));
-        token.uses_left -= 1;
-        self.staged.push(TOKENS.put(hash, token));
-        let labels = token.labels.clone();
+        let id = HostId(last.map_or(0, |last| last.0 + 1).max(self.charter.first_free_host));
+        self.spend_token(token);
+        let labels = self.tokens[&token].labels.clone();
         tracing::info!("enrolled {name}");
         self.audit(&format!("host {name}"), "enrol", None, &format!("as host {id}"));
         self.save_host(HostRecord {
@@ -127,5 +117,48 @@ impl Fleet {
             contact: None,
         });
         Ok(id)
+    }
+
+    pub(super) fn find_token(
+        &self,
+        secret: &[u8],
+        for_master: bool,
+    ) -> Result<blake3::Hash, Failure> {
+        let hash = blake3::hash(secret);
+        Err(Failure::Forbidden(
+            match self.tokens.get(&hash).map(|it| it.is_for_master) {
+                None => "the token is not one that this master knows",
+                Some(true) if !for_master => "the token is for a master; create one for agents",
+                Some(false) if for_master => {
+                    "the token is for agents; create one with --role master"
+                }
+                Some(_) => return Ok(hash),
+            }
+            .into(),
+        ))
+    }
+
+    pub(super) fn check_token(&self, token: blake3::Hash, name: &str) -> Result<(), Failure> {
+        let TokenRecord { expires_ms, uses_left, names, .. } = &self.tokens[&token];
+        let allows = |names: &str| {
+            names.parse::<HostSet>().is_ok_and(|set| set.allows_name(name) == Some(true))
+        };
+        Err(Failure::Forbidden(match names {
+            _ if *expires_ms < unix_ms() => {
+                format!("the token expired at {}; create another", timestamp(*expires_ms))
+            }
+            _ if *uses_left == 0 => {
+                "the token is spent: it has no uses left; create another".into()
+            }
+            Some(names) if !allows(names) => format!("the token is only for {names}"),
+            _ => return Ok(()),
+        }))
+    }
+
+    pub(super) fn spend_token(&mut self, hash: blake3::Hash) {
+        if let Some(token) = self.tokens.get_mut(&hash) {
+            token.uses_left -= 1;
+            self.staged.push(TOKENS.put(hash, token));
+        }
     }
 }

@@ -7,13 +7,12 @@ use covey_api::{Bearer, BearerRequest, GrantRequest, NewUser, UserInfo};
 use covey_dispatch::{Halt, Scope};
 use covey_hosts::check_name;
 use covey_job::{Ability, HostId, Key, Right, Status};
-use covey_link::{Authority, Principal, PublicKey, unix_ms};
+use covey_link::{Authority, Principal, PublicKey, SecretKey, unix_ms};
 use data_encoding::{BASE64URL_NOPAD, HEXLOWER_PERMISSIVE};
-use tokio::sync::watch;
 
 use super::{Failure, Fleet, timestamp, to_ms};
 use crate::founding::ADMIN;
-use crate::store::{BEARERS, BearerRecord, RULES, USERS, UserRecord};
+use crate::store::{BEARERS, BearerRecord, CHARTER, RULES, USERS, UserRecord};
 
 const BEARER_PREFIX: &str = "coveyapi1_";
 const DEFAULT_BEARER_MS: u64 = 30 * 86_400_000;
@@ -28,6 +27,8 @@ pub(crate) struct Directory {
     pub(crate) users: BTreeMap<u32, Arc<UserRecord>>,
     /// By the token's hash.
     pub(crate) bearers: HashMap<blake3::Hash, BearerRecord>,
+    /// What clients are told of the masters, in a fleet that has had more than one.
+    pub(crate) masters: Option<axum::http::HeaderValue>,
 }
 
 /// The user behind a request.
@@ -79,35 +80,36 @@ impl Caller {
 }
 
 impl Fleet {
-    /// Whoever holds the master's disk can always get back in, by deleting `admin.toml`.
-    pub(crate) fn load_users(
-        &mut self,
-        directory: watch::Sender<Directory>,
-        admin: PublicKey,
-    ) -> anyhow::Result<()> {
-        self.directory = directory;
+    pub(super) fn load_users(&mut self) -> anyhow::Result<()> {
         let users = self.state.all(USERS).map(|user| user.map(|user| (user.id, Arc::new(user))));
         let bearers = self.state.all(BEARERS).map(|it| it.map(|it| ((*it.hash).into(), it)));
         let (users, bearers) =
             (users.collect::<Result<_, _>>()?, bearers.collect::<Result<_, _>>()?);
-        self.directory.send_replace(Directory { users, bearers });
-        let known = self.directory.borrow().users.get(&ADMIN.0).map(|user| user.key);
-        if known != Some(Some(Key::new(admin.0))) {
-            self.forget_bearers(|bearer| bearer.user == ADMIN.0);
-            let rights = vec![Right { can: [Ability::Admin].into(), ..Right::default() }];
-            let (name, key) = (ADMIN.1.into(), Some(Key::new(admin.0)));
-            self.save_user(UserRecord { id: ADMIN.0, name, key, rights, ..UserRecord::default() });
-            self.drop_proposals_of(ADMIN.1);
-            self.rules.approve_changes = false;
-            self.staged.push(RULES.put((), &self.rules));
-            self.audit(
-                "the master",
-                "user",
-                None,
-                "wrote a new admin.toml, and no change needs approval",
-            );
+        self.directory.send_replace(Directory { users, bearers, masters: None });
+        if self.directory.borrow().users.is_empty() {
+            self.appoint_admin(&SecretKey::from_pem(&self.charter.admin_key)?);
         }
         Ok(())
+    }
+
+    /// Shuts out every copy of `admin.toml`, and lets the new one act alone.
+    pub(crate) fn reset_admin(&mut self) {
+        const DONE: &str =
+            "made a new admin.toml, shut out the old, and turned approve_changes off";
+        let key = SecretKey::generate();
+        (self.charter.admin_key, self.rules.approve_changes) = (key.to_pem(), false);
+        self.staged.extend([CHARTER.put((), &self.charter), RULES.put((), &self.rules)]);
+        self.forget_bearers(|bearer| bearer.user == ADMIN.0);
+        self.drop_proposals_of(ADMIN.1);
+        self.appoint_admin(&key);
+        self.audit("the master", "user", None, DONE);
+        tracing::warn!("{DONE}");
+    }
+
+    fn appoint_admin(&mut self, key: &SecretKey) {
+        let rights = vec![Right { can: [Ability::Admin].into(), ..Right::default() }];
+        let (name, key) = (ADMIN.1.into(), Some(Key::new(key.public().0)));
+        self.save_user(UserRecord { id: ADMIN.0, name, key, rights, ..UserRecord::default() });
     }
 
     pub(crate) fn add_user(

@@ -18,7 +18,7 @@ use covey_transfer::Bridges;
 
 use super::hosts::ips_of;
 use super::{Failure, Fleet};
-use crate::store::{TOPOLOGY, TopologyRecord};
+use crate::store::{State, TOPOLOGY, TopologyRecord};
 
 /// After a change, hosts have this long to leave a relay that is no longer theirs.
 const SETTLE_MS: u64 = 30_000;
@@ -28,8 +28,6 @@ const MAX_FILE_BYTES: usize = 16 << 20;
 pub(crate) struct Zones {
     pub(super) topology: Topology,
     pub(super) record: TopologyRecord,
-    /// Where hosts are told to find the master.
-    join: String,
     pub(super) junction: Arc<Junction>,
     calls: Calls,
     pub(super) bridges: Bridges,
@@ -42,19 +40,18 @@ pub(crate) struct Zones {
 }
 
 impl Zones {
-    pub(crate) fn new(
-        record: TopologyRecord,
-        join: String,
+    pub(crate) fn load(
+        state: &State,
         junction: Arc<Junction>,
         bridges: Bridges,
     ) -> anyhow::Result<Self> {
+        let record = state.get(TOPOLOGY, ())?.unwrap_or_default();
         let topology = record.text.parse().context("the stored topology cannot be read")?;
         let (places, duties) = Default::default();
         let calls = Calls::new(junction.clone());
         Ok(Self {
             topology,
             record,
-            join,
             junction,
             calls,
             bridges,
@@ -163,9 +160,11 @@ impl Fleet {
         }
     }
 
-    /// `None` in a fleet that has never had a topology, whose hosts keep to their `--join`.
+    /// `None` in a fleet that has never had a topology or a second master, whose hosts keep to their `--join`.
     pub(super) fn place_for(&mut self, seat: Seat) -> Option<&Place> {
-        if self.zones.record.version > 0 && !self.zones.places.contains_key(&seat) {
+        if (self.zones.record.version > 0 || self.charter.last_master > 1)
+            && !self.zones.places.contains_key(&seat)
+        {
             self.zones.places.insert(seat, self.work_out_place(seat));
         }
         self.zones.places.get(&seat)
@@ -200,7 +199,7 @@ impl Fleet {
         let master = topology.allows(seat, None).then(|| Upstream {
             host: MASTER,
             name: "the master".into(),
-            addresses: vec![self.zones.join.clone()],
+            addresses: self.master_addresses(),
             weight: relays.is_empty().into(),
         });
         let place = Place {
@@ -209,7 +208,7 @@ impl Fleet {
             border: seat.is_relay.then(|| zone.border.clone()),
             ..Place::default()
         };
-        let [a, b, c, d, ..] = *blake3::hash(&encode(&place)).as_bytes();
+        let [a, b, c, d, ..] = *blake3::hash(&encode(&(&place, edition.0))).as_bytes();
         Place { digest: u32::from_le_bytes([a, b, c, d]).max(1), edition, ..place }
     }
 

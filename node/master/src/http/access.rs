@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use super::{Answer, Shared, Who, propose};
 use crate::fleet::Failure;
-use crate::store::{AUDIT, AUDIT_HEAD, Proposal};
+use crate::store::{AUDIT, AUDIT_HEAD, HISTORY, Proposal};
 
 const MAX_PAGE: usize = 1000;
 
@@ -128,8 +128,16 @@ pub(super) async fn audit(
     let limit = query.limit.unwrap_or(MAX_PAGE).clamp(1, MAX_PAGE);
     // Waits for the records of all that was asked before this.
     context.mailbox.write(|_| Ok(())).await?;
-    let records = context.state.up_from(AUDIT, query.after.saturating_add(1)).take(limit);
-    let items = records.collect::<anyhow::Result<Vec<_>>>()?;
+    // Past the forgotten rows, whose tombstones a scan would walk.
+    let base = context.state.get(HISTORY, ())?.unwrap_or_default().audit_base;
+    let records =
+        context.state.up_from(AUDIT, query.after.max(base.records).saturating_add(1)).take(limit);
+    let mut items = records.collect::<anyhow::Result<Vec<_>>>()?;
+    if let Some(first) =
+        items.first_mut().filter(|it| base.records > 0 && it.number == base.records + 1)
+    {
+        first.previous = Some(base.hash);
+    }
     let next = items.get(limit - 1).map(|last| last.number.to_string());
     Ok(Json(Page { items, next }))
 }

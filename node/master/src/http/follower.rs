@@ -225,7 +225,7 @@ impl Follower {
             let sizes = if self.wants(host) { self.sizes(host, &result)? } else { [0; 2] };
             if self.reader.lacks(host, sizes) {
                 self.names.entry(host).or_insert_with(|| result.host.as_str().into());
-                let tails = context.tails.get(self.id, host);
+                let tails = context.master.tails.get(self.id, host);
                 tails.iter().for_each(|piece| self.reader.handle_piece(host, piece));
             }
             self.reader.handle_result(host, sizes, result);

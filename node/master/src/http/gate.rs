@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
 use axum::extract::{FromRequestParts, Path, Request, State};
-use axum::http::StatusCode;
 use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
+use axum::http::{HeaderName, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use covey_job::{Ability, HostId, JobId, UnixMs};
@@ -64,7 +64,8 @@ pub(super) async fn guard(
         }
         Err(failure) => Err(failure),
     };
-    let response = match admitted {
+    let masters = admitted.as_ref().ok().and_then(|_| context.directory.borrow().masters.clone());
+    let mut response = match admitted {
         Ok((caller, until)) => {
             let admission = Admission {
                 directory: context.directory.clone(),
@@ -86,6 +87,9 @@ pub(super) async fn guard(
             failure.into_response()
         }
     };
+    response
+        .headers_mut()
+        .extend(masters.map(|it| (HeaderName::from_static(covey_api::MASTERS_HEADER), it)));
     if let Some(Refusal(reason)) = response.extensions().get().cloned() {
         let detail = format!("{what}: {reason}");
         _ = context

@@ -19,8 +19,11 @@ use crate::store::Proposal;
 pub(super) async fn status(context: Shared, Extension(caller): Who) -> Answer<FleetStatus> {
     let (hosts, online, running_jobs) =
         context.mailbox.read(move |fleet| Ok(fleet.counts(&caller))).await?;
-    let (leader, join, version) =
-        (context.name.clone(), context.join.clone(), env!("CARGO_PKG_VERSION").into());
+    let (leader, join, version) = (
+        context.master.name.clone(),
+        context.master.contact.join.clone(),
+        env!("CARGO_PKG_VERSION").into(),
+    );
     Ok(Json(FleetStatus { leader, version, join, hosts, online, running_jobs }))
 }
 

@@ -1,6 +1,7 @@
 //! The HTTPS API: its routes, who may use them, and its errors.
 
 mod access;
+mod cluster;
 mod encode;
 mod events;
 mod follower;
@@ -17,7 +18,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::extract::DefaultBodyLimit;
-use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::header::{CONNECTION, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::middleware;
 use axum::response::{IntoResponse, Response};
@@ -33,9 +34,9 @@ use hyper_util::service::TowerToHyperService;
 use tokio::sync::watch;
 
 use self::gate::Connection;
-use crate::files::Files;
+use crate::cluster::Master;
 use crate::fleet::{Caller, Directory, Failure, Mailbox};
-use crate::store::{Proposal, State, Tails};
+use crate::store::{Proposal, State};
 
 /// Room for a host file of a million names.
 const MAX_BODY_BYTES: usize = 32 << 20;
@@ -45,16 +46,13 @@ pub(crate) const MAX_ANONYMOUS: usize = 1024;
 const ANONYMOUS_FOR: Duration = Duration::from_secs(30);
 const PROBLEM: &str = "application/problem+json";
 
-pub(crate) struct Context {
-    pub(crate) mailbox: Mailbox,
-    pub(crate) state: State,
-    pub(crate) tails: Tails,
-    pub(crate) files: Files,
-    pub(crate) name: String,
-    pub(crate) join: String,
-    pub(crate) directory: watch::Receiver<Directory>,
+struct Context {
+    master: Arc<Master>,
+    mailbox: Mailbox,
+    state: State,
+    directory: watch::Receiver<Directory>,
     /// By user, for those who have a rate.
-    pub(crate) allowances: Mutex<HashMap<u32, Allowance>>,
+    allowances: Mutex<HashMap<u32, Allowance>>,
 }
 
 /// Marks a response as one for the audit log, and gives the reason.
@@ -70,7 +68,29 @@ pub fn routes() -> Vec<(String, &'static str)> {
     routes::all().iter().map(|route| (route.method.to_string(), route.path)).collect()
 }
 
-pub(crate) fn router(context: Context) -> Router {
+/// For a master that has no leader. `Retry-After` tells a client that nothing was done.
+pub(crate) fn leaderless(reason: String) -> Router {
+    Router::new().fallback(async |body: axum::body::Body| {
+        _ = axum::body::to_bytes(body, 64 << 10).await;
+        (
+            [(RETRY_AFTER, "1"), (CONNECTION, "close")],
+            problem(StatusCode::SERVICE_UNAVAILABLE, reason, None),
+        )
+    })
+}
+
+pub(crate) fn router(
+    master: Arc<Master>,
+    mailbox: Mailbox,
+    directory: watch::Receiver<Directory>,
+) -> Router {
+    let context = Context {
+        state: master.replica.state(),
+        master,
+        mailbox,
+        directory,
+        allowances: Mutex::default(),
+    };
     let (context, open) =
         (Arc::new(context), Router::new().route("/healthz", get(async || "ok\n")));
     let add = |router: Router<_>, route: routes::Route| {

@@ -8,7 +8,7 @@ use axum::routing::{MethodFilter, MethodRouter, on};
 use covey_job::Ability::{Admin, Audit, Exec};
 
 use super::gate::Needs::{self, Right, TheJob, User};
-use super::{Context, access, events, hosts, jobs, seals, topology, uploads};
+use super::{Context, access, cluster, events, hosts, jobs, seals, topology, uploads};
 
 pub(super) struct Route {
     pub(super) method: Method,
@@ -57,6 +57,9 @@ pub(super) fn all() -> Vec<Route> {
         route(post, "/v1/users/{name}/tokens", User, access::create_bearer),
         route(get, "/v1/rules", User, access::rules),
         route(post, "/v1/rules", Right(Admin), access::set_rules),
+        route(get, "/v1/cluster", Right(Admin), cluster::list),
+        route(delete, "/v1/cluster/{name}", Right(Admin), cluster::remove),
+        route(get, "/v1/backup", Right(Admin), cluster::backup),
         route(get, "/v1/ca", Right(Admin), access::ca),
         route(post, "/v1/ca/rotate", Right(Admin), access::rotate_ca),
         route(post, "/v1/ca/retire", Right(Admin), access::retire_ca),

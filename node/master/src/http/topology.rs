@@ -40,5 +40,5 @@ pub(super) async fn route(context: Shared, Path(host): Path<String>) -> Answer<R
             }
         });
     }
-    Ok(Json(RouteInfo { master: context.name.clone(), hops, error }))
+    Ok(Json(RouteInfo { master: context.master.name.clone(), hops, error }))
 }

@@ -1,6 +1,7 @@
 //! Routes that take bytes: scripts, and the input of a command.
 
-use std::io::{ErrorKind, Write};
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -9,15 +10,23 @@ use axum::extract::{Path, Query};
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use covey_api::{InputState, StoredScript};
-use covey_job::JobId;
 use covey_job::wire::InputEnd;
+use covey_job::{JobId, Runner, clean_script, script_needs_cleaning};
+use covey_link::unix_ms;
 use futures_util::StreamExt;
 use serde::Deserialize;
 use tokio::task::block_in_place;
 
 use super::{Answer, Shared};
 use crate::fleet::{Caller, Failure};
+use crate::store::{FileId, note_file, receipt_of, write_file};
 
+const CANNOT: &str = "the master cannot store the script";
+/// Cleaning is done in memory.
+const MAX_CLEANED_BYTES: u64 = 16 << 20;
+const BYTES_A_COMMIT: usize = 1 << 20;
+/// A script that was stored this recently cannot be about to be forgotten.
+const FRESH_MS: u64 = 300_000;
 const MAX_INPUT_BYTES: u64 = 4 << 30;
 /// How far input may run ahead of the fastest host, and how long a request waits for that.
 const INPUT_AHEAD_BYTES: u64 = 4 << 20;
@@ -28,8 +37,7 @@ pub(super) async fn script(
     Extension(caller): Extension<Caller>,
     body: Body,
 ) -> Result<(StatusCode, Json<StoredScript>), Failure> {
-    const CANNOT: &str = "the master cannot store the script";
-    let mut upload = context.files.begin_upload().context(CANNOT)?;
+    let mut upload = tempfile::tempfile_in(&context.master.config.data).context(CANNOT)?;
     let (mut body, mut size_bytes) = (body.into_data_stream(), 0);
     while let Some(bytes) = body.next().await {
         let bytes =
@@ -40,15 +48,55 @@ pub(super) async fn script(
         }
         block_in_place(|| upload.write_all(&bytes)).context(CANNOT)?;
     }
-    let (hash, size_bytes) = match block_in_place(|| context.files.keep_script(upload)) {
-        Err(error) if error.kind() == ErrorKind::InvalidInput => {
-            return Err(Failure::Invalid(error.to_string()));
+    let (id, size_bytes) = block_in_place(|| clean(&mut upload, size_bytes))?;
+    let commit = async |changes: Vec<_>| context.mailbox.change(|fleet| fleet.stage(changes)).await;
+    let (receipt, known) = (receipt_of(id, caller.user.id), |id| context.state.usable_file(id));
+    let is_fresh = |id| anyhow::Ok(known(id)?.is_some_and(|it| it.used_ms + FRESH_MS > unix_ms()));
+    if !is_fresh(id)? || !is_fresh(receipt)? {
+        // All of it is written again, in case an old copy is being forgotten at this moment.
+        let mut changes = vec![note_file(id, size_bytes, known(id)?.is_some())];
+        for offset in (0..size_bytes).step_by(BYTES_A_COMMIT) {
+            if offset > 0 {
+                commit(std::mem::take(&mut changes)).await?;
+            }
+            let part = block_in_place(|| read(&mut upload, offset, BYTES_A_COMMIT as u64))
+                .context(CANNOT)?;
+            changes.extend(write_file(id, offset, &part));
         }
-        kept => kept.context(CANNOT)?,
+        changes.extend([note_file(id, size_bytes, true), note_file(receipt, 0, true)]);
+        commit(changes).await?;
+    }
+    Ok((StatusCode::CREATED, Json(StoredScript { id: id.to_string(), size_bytes })))
+}
+
+/// Gives its hash and size afterwards.
+fn clean(upload: &mut File, size_bytes: u64) -> Result<(FileId, u64), Failure> {
+    let is_untidy =
+        script_needs_cleaning(&read(upload, 0, Runner::HEAD_BYTES as u64).context(CANNOT)?);
+    if is_untidy && size_bytes > MAX_CLEANED_BYTES {
+        return Err(Failure::Invalid(
+            "a script saved with CRLF or a byte order mark can have at most 16 MiB".into(),
+        ));
+    }
+    let mut settle = || {
+        if is_untidy {
+            let clean = clean_script(&read(upload, 0, size_bytes)?);
+            upload
+                .set_len(0)
+                .and_then(|()| upload.rewind())
+                .and_then(|()| upload.write_all(&clean))?;
+        }
+        let mut hasher = blake3::Hasher::new();
+        upload.rewind()?;
+        io::Result::Ok((hasher.update_reader(&*upload)?.finalize(), hasher.count()))
     };
-    std::fs::write(context.files.receipt(hash, caller.user.id), "").context(CANNOT)?;
-    context.mailbox.tell(|fleet| fleet.prune_files()).await?;
-    Ok((StatusCode::CREATED, Json(StoredScript { id: hash.to_string(), size_bytes })))
+    Ok(settle().context(CANNOT)?)
+}
+
+fn read(file: &mut File, offset: u64, length: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    file.seek(SeekFrom::Start(offset))?;
+    file.take(length).read_to_end(&mut bytes).map(|_| bytes)
 }
 
 #[derive(Deserialize)]
@@ -69,27 +117,22 @@ pub(super) async fn input(
     bytes: Bytes,
 ) -> Answer<InputState> {
     let open = context.mailbox.read(move |fleet| fleet.hear_input(id, &caller)).await?;
-    let Some((held, mut asked)) = open else {
+    let Some(mut asked) = open else {
         return Ok(Json(InputState { bytes: offset, open: false }));
     };
-    let size_bytes = offset.saturating_add(bytes.len() as u64);
-    let cut = |reason: String| (held, Some(InputEnd::Cut(reason)));
     let room = asked
         .wait_for(|asked| bytes.is_empty() || offset <= asked.saturating_add(INPUT_AHEAD_BYTES));
-    let (size_bytes, end) = if offset > held {
-        cut(format!("the master lacks the bytes from {held} to {offset}"))
-    } else if size_bytes > MAX_INPUT_BYTES {
-        cut("it is over the limit of 4 GiB; push a file instead".into())
-    } else if !tokio::time::timeout(INPUT_WAIT, room).await.is_ok_and(|room| room.is_ok()) {
-        (held, None)
+    let (bytes, end) = if offset.saturating_add(bytes.len() as u64) > MAX_INPUT_BYTES {
+        (
+            Bytes::new(),
+            Some(InputEnd::Cut("it is over the limit of 4 GiB; push a file instead".into())),
+        )
+    } else if tokio::time::timeout(INPUT_WAIT, room).await.is_ok_and(|room| room.is_ok()) {
+        let part = bytes.slice(..bytes.len().min(INPUT_AHEAD_BYTES as usize));
+        let is_all = part.len() == bytes.len();
+        (part, (end && is_all).then_some(InputEnd::Whole))
     } else {
-        let (new, end) =
-            (bytes.get((held - offset) as usize..).unwrap_or_default(), end && size_bytes >= held);
-        let write = || context.files.write_stdin(id, held, new, end);
-        match if !new.is_empty() || (end && held > 0) { block_in_place(write) } else { Ok(()) } {
-            Ok(()) => (size_bytes, end.then_some(InputEnd::Whole)),
-            Err(error) => cut(format!("the master cannot store it: {error}")),
-        }
+        (Bytes::new(), None)
     };
-    context.mailbox.read(move |fleet| Ok(Json(fleet.grow_input(id, size_bytes, end)))).await
+    context.mailbox.write(move |fleet| Ok(Json(fleet.grow_input(id, offset, &bytes, end)))).await
 }

@@ -16,14 +16,34 @@ const ENTRIES: Table<((), u64), Entry<Types>> = Table::new(b'e');
 const VOTE: Table<(), Vote<u64>> = Table::new(b'v');
 const PURGED: Table<(), LogId<u64>> = Table::new(b'p');
 
+/// One request to another master has no more, but for its last entry.
+const MAX_SENT_BYTES: usize = 1 << 20;
+
 type Stored<T> = Result<T, StorageError<u64>>;
 
 #[derive(Clone)]
 pub(super) struct Log(State);
 
 impl Log {
-    pub(super) fn open(path: &Path) -> anyhow::Result<Self> {
-        Ok(Self(State(store::open(path)?)))
+    pub(super) fn open(path: &Path, may_create: bool) -> anyhow::Result<Self> {
+        State::open(path, may_create).map(Self)
+    }
+
+    pub(super) fn purged(&self) -> anyhow::Result<Option<LogId<u64>>> {
+        self.0.get(PURGED, ())
+    }
+
+    pub(super) fn entries_from(
+        &self,
+        index: u64,
+    ) -> impl Iterator<Item = anyhow::Result<Entry<Types>>> {
+        self.0.rows_of(ENTRIES, (), index)
+    }
+
+    /// For an empty log.
+    pub(super) fn start_after(&self, start: LogId<u64>, vote: Vote<u64>) -> anyhow::Result<()> {
+        self.0.write(store::batch([PURGED.put((), &start), VOTE.put((), &vote)]))?;
+        self.0.flush()
     }
 
     async fn read<T: Send + 'static>(
@@ -35,7 +55,7 @@ impl Log {
     }
 
     async fn write(&self, batch: WriteBatch) -> Stored<()> {
-        let db = self.0.0.clone();
+        let db = self.0.db.clone();
         blocking(move || {
             let mut options = WriteOptions::default();
             options.set_sync(true);
@@ -62,6 +82,21 @@ impl RaftLogReader<Types> for Log {
                 .rows_of(ENTRIES, (), first)
                 .take_while(|row| !row.as_ref().is_ok_and(past))
                 .collect()
+        })
+        .await
+    }
+
+    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> Stored<Vec<Entry<Types>>> {
+        let (log, mut bytes) = (self.clone(), 0);
+        let fits = move |entry: &Entry<Types>| {
+            let has_room = bytes < MAX_SENT_BYTES;
+            bytes += super::size_of_entry(entry);
+            has_room
+        };
+        blocking(move || {
+            let mut fits = fits;
+            let wanted = log.entries_from(start).take((end - start) as usize);
+            wanted.take_while(|row| row.as_ref().map_or(true, &mut fits)).collect()
         })
         .await
     }
@@ -114,7 +149,13 @@ impl RaftLogStorage<Types> for Log {
 
     async fn purge(&mut self, through: LogId<u64>) -> Stored<()> {
         let mut batch = store::batch([PURGED.put((), &through)]);
-        batch.delete_range(ENTRIES.key(0u64), ENTRIES.key(through.index + 1));
-        self.write(batch).await
+        let (from, until) = (ENTRIES.key(0u64), ENTRIES.key(through.index + 1));
+        batch.delete_range(&from, &until);
+        self.write(batch).await?;
+        // Files that lie wholly in the range need not wait for a compaction.
+        self.read(move |state| {
+            Ok(state.db.delete_file_in_range(from, ENTRIES.key(through.index))?)
+        })
+        .await
     }
 }

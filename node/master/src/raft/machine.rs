@@ -3,101 +3,168 @@
 //! The state has no write-ahead log of its own. Its position is written with each change, so after
 //! a crash Raft replays what was not flushed, and the log is cut only behind a checkpoint.
 
+use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use openraft::storage::RaftStateMachine;
 use openraft::{
     BasicNode, Entry, EntryPayload, LogId, RaftSnapshotBuilder, Snapshot, SnapshotMeta,
     StorageError, StoredMembership,
 };
-use rocksdb::checkpoint::Checkpoint;
-use rocksdb::{DB, IteratorMode, WriteBatch, WriteOptions};
+use rocksdb::{IteratorMode, WriteBatch};
 
 use super::{Types, blocking};
-use crate::store::{self, State, Table};
+use crate::store::{self, CHARTER, Change, MASTERS, State, Table};
 
-type Membership = StoredMembership<u64, BasicNode>;
-type Position = (Option<LogId<u64>>, Membership);
+pub(super) type Membership = StoredMembership<u64, BasicNode>;
+pub(super) type Position = (Option<LogId<u64>>, Membership);
 type Stored<T> = Result<T, StorageError<u64>>;
 
-const POSITION: Table<(), Position> = Table::new(b'#');
+pub(super) const POSITION: Table<(), Position> = Table::new(b'#');
+/// A whole snapshot from another master, until it has been installed.
+const RECEIVED: &str = "received";
+const BATCH_BYTES: usize = 4 << 20;
 
 #[derive(Clone)]
 pub(super) struct Machine {
-    state: State,
+    pub(super) state: State,
     /// Holds a checkpoint under each applied index, padded so that names sort.
     snapshots: PathBuf,
+    /// A checkpoint of a state that is being replaced would be of neither.
+    turn: Arc<Mutex<()>>,
+    pub(super) bytes_since_snapshot: Arc<AtomicUsize>,
 }
 
 impl Machine {
-    pub(super) fn open(folder: &Path) -> anyhow::Result<Self> {
-        let snapshots = folder.join("snapshots");
-        std::fs::create_dir_all(&snapshots)?;
-        Ok(Self { state: State(store::open(&folder.join("state"))?), snapshots })
+    /// Finishes an installation that was cut short.
+    pub(super) fn open(folder: &Path, may_create: bool) -> anyhow::Result<Self> {
+        let (state, snapshots) =
+            (State::open(&folder.join("state"), may_create)?, folder.join("snapshots"));
+        fs::create_dir_all(&snapshots)?;
+        let machine =
+            Self { state, snapshots, turn: Arc::default(), bytes_since_snapshot: Arc::default() };
+        let received = machine.snapshots.join(RECEIVED);
+        if received.exists()
+            && position(&State::open_checkpoint(&received)?)?.0 > position(&machine.state)?.0
+        {
+            machine.install(&received)?;
+        }
+        machine.remove_snapshots(|name| !is_checkpoint(name))?;
+        Ok(machine)
     }
 
-    pub(super) fn state(&self) -> State {
-        self.state.clone()
+    /// Stores another master's dump, and gives it as a snapshot to install.
+    pub(super) fn receive(&self, dump: impl std::io::Read) -> anyhow::Result<Snapshot<Types>> {
+        let (incoming, received) =
+            (tempfile::tempdir_in(&self.snapshots)?, self.snapshots.join(RECEIVED));
+        State::open(incoming.path(), true)?.load(dump)?;
+        let _turn = self.turn.lock().expect("no holder panics");
+        self.remove_snapshots(|name| name == RECEIVED)?;
+        fs::rename(incoming.path(), &received)?;
+        fs::File::open(&self.snapshots)?.sync_all()?;
+        read_snapshot(received)
     }
 
-    fn write(&self, batch: WriteBatch) -> anyhow::Result<()> {
-        let mut options = WriteOptions::default();
-        options.disable_wal(true);
-        Ok(self.state.0.write_opt(batch, &options)?)
+    /// Says of each whether it took effect.
+    pub(super) fn apply_now(&self, entries: Vec<Entry<Types>>) -> anyhow::Result<Vec<bool>> {
+        let (mut position, mut changes, mut effects) =
+            (position(&self.state)?, Vec::new(), Vec::new());
+        for Entry { log_id, payload } in entries {
+            position.0 = Some(log_id);
+            effects.push(match payload {
+                // Its master has lost the lead and won it again, and decided it on what it knew before.
+                EntryPayload::Normal(commit) if commit.term != log_id.leader_id.term => false,
+                EntryPayload::Normal(commit) => {
+                    changes.extend(commit.changes);
+                    true
+                }
+                EntryPayload::Membership(members) => {
+                    position.1 = Membership::new(position.0, members);
+                    true
+                }
+                EntryPayload::Blank => true,
+            });
+        }
+        // A master that has restarted needs these to reach the others, and so before any replay.
+        let is_vital = changes.iter().any(|it: &Change| CHARTER.has(it) || MASTERS.has(it));
+        let batch = store::batch(changes.into_iter().chain([POSITION.put((), &position)]));
+        self.bytes_since_snapshot.fetch_add(batch.size_in_bytes(), Relaxed);
+        self.state.write(batch)?;
+        is_vital.then(|| self.state.flush()).transpose()?;
+        Ok(effects)
     }
 
     fn checkpoint(&self) -> anyhow::Result<Snapshot<Types>> {
-        let fresh =
-            self.snapshots.join(format!("new-{:x}", u64::from_ne_bytes(covey_link::random())));
-        self.state.0.flush()?;
-        Checkpoint::new(&self.state.0)?.create_checkpoint(&fresh)?;
-        let mut snapshot = read_snapshot(fresh)?;
+        let _turn = self.turn.lock().expect("no holder panics");
+        let fresh = tempfile::tempdir_in(&self.snapshots)?;
+        self.bytes_since_snapshot.store(0, Relaxed);
+        self.state.checkpoint(&fresh.path().join("new"))?;
+        let mut snapshot = read_snapshot(fresh.path().join("new"))?;
         let path = self.snapshots.join(&snapshot.meta.snapshot_id);
         if !path.exists() {
-            std::fs::rename(&*snapshot.snapshot, &path)?;
+            fs::rename(&*snapshot.snapshot, &path)?;
         }
-        for entry in std::fs::read_dir(&self.snapshots)? {
-            Some(entry?.path())
-                .filter(|old| *old != path)
-                .map(std::fs::remove_dir_all)
-                .transpose()?;
-        }
+        self.remove_snapshots(|name| is_checkpoint(name) && name != snapshot.meta.snapshot_id)?;
         *snapshot.snapshot = path;
         Ok(snapshot)
     }
 
     fn newest_snapshot(&self) -> anyhow::Result<Option<Snapshot<Types>>> {
-        let names = std::fs::read_dir(&self.snapshots)?.map(|entry| Ok(entry?.file_name()));
-        let names = names.collect::<std::io::Result<Vec<_>>>()?;
-        let newest = names
-            .iter()
-            .filter(|name| name.as_encoded_bytes().iter().all(u8::is_ascii_digit))
-            .max();
+        let _turn = self.turn.lock().expect("no holder panics");
+        let newest = self.snapshot_names()?.into_iter().filter(|name| is_checkpoint(name)).max();
         newest.map(|name| read_snapshot(self.snapshots.join(name))).transpose()
     }
 
+    /// The position goes first and comes last, so that a state which is half replaced has none.
     fn install(&self, checkpoint: &Path) -> anyhow::Result<()> {
-        let mut batch = WriteBatch::default();
+        let turn = self.turn.lock().expect("no holder panics");
+        let (source, mut batch) = (State::open_checkpoint(checkpoint)?, WriteBatch::default());
         batch.delete_range([u8::MIN], [u8::MAX]);
-        for row in open_checkpoint(checkpoint)?.0.iterator(IteratorMode::Start) {
+        for row in source.db.iterator(IteratorMode::Start) {
             let (key, value) = row?;
-            batch.put(key, value);
+            if *key != *POSITION.key(()) {
+                batch.put(key, value);
+            }
+            if batch.size_in_bytes() > BATCH_BYTES {
+                self.state.write(std::mem::take(&mut batch))?;
+            }
         }
-        self.write(batch)?;
+        self.state.write(batch)?;
+        self.state.write(store::batch([POSITION.put((), &position(&source)?)]))?;
+        self.state.flush()?;
+        self.remove_snapshots(|name| name == RECEIVED)?;
+        drop(turn);
         self.checkpoint().map(drop)
+    }
+
+    fn snapshot_names(&self) -> std::io::Result<Vec<String>> {
+        fs::read_dir(&self.snapshots)?
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into()))
+            .collect()
+    }
+
+    fn remove_snapshots(&self, is_unwanted: impl Fn(&str) -> bool) -> std::io::Result<()> {
+        let mut unwanted = self.snapshot_names()?.into_iter().filter(|name| is_unwanted(name));
+        unwanted.try_for_each(|name| {
+            // Renamed first, so that no crash leaves half of one under its name.
+            let bin = tempfile::tempdir_in(&self.snapshots)?;
+            fs::rename(self.snapshots.join(name), bin.path().join("old"))
+        })
     }
 }
 
-fn open_checkpoint(path: &Path) -> anyhow::Result<State> {
-    Ok(State(DB::open_for_read_only(&store::options(), path, false)?.into()))
-}
-
-fn position(state: &State) -> anyhow::Result<Position> {
+pub(super) fn position(state: &State) -> anyhow::Result<Position> {
     Ok(state.get(POSITION, ())?.unwrap_or_default())
 }
 
+fn is_checkpoint(name: &str) -> bool {
+    name.bytes().all(|byte| byte.is_ascii_digit())
+}
+
 fn read_snapshot(path: PathBuf) -> anyhow::Result<Snapshot<Types>> {
-    let (last_log_id, last_membership) = position(&open_checkpoint(&path)?)?;
+    let (last_log_id, last_membership) = position(&State::open_checkpoint(&path)?)?;
     let snapshot_id = format!("{:020}", last_log_id.map_or(0, |id| id.index + 1));
     Ok(Snapshot {
         meta: SnapshotMeta { last_log_id, last_membership, snapshot_id },
@@ -116,32 +183,16 @@ impl RaftStateMachine<Types> for Machine {
     type SnapshotBuilder = Self;
 
     async fn applied_state(&mut self) -> Stored<Position> {
-        let state = self.state();
+        let state = self.state.clone();
         blocking(move || position(&state)).await
     }
 
-    async fn apply<I>(&mut self, entries: I) -> Stored<Vec<()>>
+    async fn apply<I>(&mut self, entries: I) -> Stored<Vec<bool>>
     where
         I: IntoIterator<Item = Entry<Types>> + Send,
     {
         let (machine, entries) = (self.clone(), Vec::from_iter(entries));
-        blocking(move || {
-            let (mut position, mut changes, count) =
-                (position(&machine.state)?, Vec::new(), entries.len());
-            for entry in entries {
-                position.0 = Some(entry.log_id);
-                match entry.payload {
-                    EntryPayload::Blank => {}
-                    EntryPayload::Normal(more) => changes.extend(more),
-                    EntryPayload::Membership(members) => {
-                        position.1 = Membership::new(position.0, members)
-                    }
-                }
-            }
-            changes.push(POSITION.put((), &position));
-            machine.write(store::batch(changes)).map(|()| vec![(); count])
-        })
-        .await
+        blocking(move || machine.apply_now(entries)).await
     }
 
     async fn get_snapshot_builder(&mut self) -> Self {
@@ -149,7 +200,7 @@ impl RaftStateMachine<Types> for Machine {
     }
 
     async fn begin_receiving_snapshot(&mut self) -> Stored<Box<PathBuf>> {
-        Ok(self.snapshots.join("incoming").into())
+        Ok(self.snapshots.join(RECEIVED).into())
     }
 
     async fn install_snapshot(

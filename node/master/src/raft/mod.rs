@@ -1,78 +1,188 @@
-//! openraft over RocksDB, with this master as the only voter.
+//! openraft over RocksDB.
 
 mod log;
 mod machine;
 mod network;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
-use covey_link::disk;
-use openraft::{AnyError, BasicNode, Raft, StorageError, StorageIOError};
+use anyhow::{Context, anyhow, ensure};
+use openraft::error::Fatal;
+use openraft::{
+    AnyError, BasicNode, CommittedLeaderId, Entry, EntryPayload, LogId, Raft, RaftMetrics,
+    Snapshot, SnapshotPolicy, StorageError, StorageIOError, Vote,
+};
+use serde::{Deserialize, Serialize};
 
 use self::log::Log;
-use self::machine::Machine;
-use self::network::NoPeers;
-use crate::store::{Change, State};
+use self::machine::{Machine, Membership, POSITION, position};
+use self::network::Network;
+use crate::cluster::peers::Peers;
+use crate::store::{self, Change, State};
 
-const FORMAT: &str = "1\n";
+/// A snapshot is taken after this much log. The log is kept back to the snapshot before, so that a master
+/// which is only a little behind needs no snapshot.
+const SNAPSHOT_ENTRIES: u64 = 5000;
+const SNAPSHOT_BYTES: usize = 64 << 20;
 
 openraft::declare_raft_types!(
-    pub(crate) Types: D = Vec<Change>, R = (), NodeId = u64, Node = BasicNode, SnapshotData = PathBuf,
+    pub(crate) Types: D = Commit, R = bool, NodeId = u64, Node = BasicNode, SnapshotData = PathBuf,
         Entry = openraft::Entry<Types>, AsyncRuntime = openraft::TokioRuntime,
 );
 
-#[derive(Clone)]
-pub(crate) struct Replica {
-    raft: Raft<Types>,
-    state: State,
+pub(crate) type Metrics = RaftMetrics<u64, BasicNode>;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Commit {
+    /// That in which it was decided. In any other it has no effect.
+    term: u64,
+    changes: Vec<Change>,
 }
 
-impl Replica {
-    /// Opens or creates the store, and returns once all that was ever committed can be read.
-    pub(crate) async fn open(folder: &Path, id: u64) -> anyhow::Result<Self> {
-        disk::create_private_folder(folder)?;
-        match disk::read_if_present(&folder.join("FORMAT"))? {
-            Some(format) => ensure!(
-                format == FORMAT,
-                "{} has format {}, from a newer covey",
-                folder.display(),
-                format.trim()
-            ),
-            None => _ = disk::replace(&folder.join("FORMAT"), FORMAT.as_bytes(), 0o600)?,
-        }
-        let (log, machine) = (Log::open(&folder.join("log"))?, Machine::open(folder)?);
-        let state = machine.state();
-        let config = openraft::Config {
-            heartbeat_interval: 250,
-            election_timeout_min: 1000,
-            election_timeout_max: 2000,
-            ..Default::default()
-        };
-        let raft = Raft::new(id, Arc::new(config.validate()?), NoPeers, log, machine).await?;
-        if !raft.is_initialized().await? {
-            raft.initialize(BTreeSet::from([id])).await?;
-        }
-        raft.wait(Some(Duration::from_secs(60))).current_leader(id, "start").await?;
-        let replica = Self { raft, state };
-        replica.commit(Vec::new()).await?;
-        Ok(replica)
+/// A master's log and state, while Raft is not running.
+pub(crate) struct Storage {
+    log: Log,
+    machine: Machine,
+}
+
+#[derive(Clone)]
+pub(crate) struct Replica {
+    pub(crate) raft: Raft<Types>,
+    machine: Machine,
+}
+
+impl Storage {
+    /// Only a new master `may_create` them: one that had lost its log would break its word to the others.
+    pub(crate) fn open(folder: &Path, may_create: bool) -> anyhow::Result<Self> {
+        let (log, machine) =
+            (Log::open(&folder.join("log"), may_create)?, Machine::open(folder, may_create)?);
+        ensure!(
+            log.purged()? <= position(&machine.state)?.0,
+            "its state is older than its log goes back"
+        );
+        Ok(Self { log, machine })
     }
 
     pub(crate) fn state(&self) -> State {
-        self.state.clone()
+        self.machine.state.clone()
     }
 
-    /// Returns once the changes are durable, and readable, all together.
-    pub(crate) async fn commit(&self, changes: Vec<Change>) -> anyhow::Result<()> {
-        self.raft.client_write(changes).await.map(drop).context("cannot write to the store")
+    /// Applies all of the log, whether or not it is known to be committed, and gives its last index.
+    pub(crate) fn apply_all(&self) -> anyhow::Result<u64> {
+        let applied = || anyhow::Ok(position(&self.machine.state)?.0.map(|id| id.index));
+        for entry in self.log.entries_from(applied()?.map_or(0, |index| index + 1)) {
+            self.machine.apply_now(vec![entry?])?;
+        }
+        Ok(applied()?.unwrap_or(0))
     }
 
-    pub(crate) async fn shut_down(&self) {
-        _ = self.raft.shutdown().await;
+    /// Makes a state, which has come from elsewhere, that of a cluster with this one voter. The log starts
+    /// as if it had been cut, so that a master which joins is sent the state.
+    pub(crate) fn start_afresh(
+        &self,
+        number: u32,
+        address: &str,
+        changes: Vec<Change>,
+    ) -> anyhow::Result<()> {
+        let (id, node) = (u64::from(number), BasicNode::new(address));
+        let start = LogId::new(CommittedLeaderId::new(1, id), 1);
+        let members =
+            openraft::Membership::new(vec![BTreeSet::from([id])], BTreeMap::from([(id, node)]));
+        let position = POSITION.put((), &(Some(start), Membership::new(Some(start), members)));
+        self.machine.state.write(store::batch(changes.into_iter().chain([position])))?;
+        self.machine.state.flush()?;
+        self.log.start_after(start, Vote::new(1, id))
+    }
+}
+
+impl Replica {
+    /// It calls no election until it is told that it may.
+    pub(crate) async fn start(
+        Storage { log, machine }: Storage,
+        peers: Arc<Peers>,
+    ) -> anyhow::Result<Self> {
+        // A follower waits for the longest of these times, and then for its own: 2.25 to 3 s in all.
+        let config = openraft::Config {
+            heartbeat_interval: 250,
+            election_timeout_min: 750,
+            election_timeout_max: 1500,
+            enable_elect: false,
+            snapshot_policy: SnapshotPolicy::Never,
+            max_in_snapshot_log_to_keep: u64::MAX,
+            ..Default::default()
+        };
+        let raft = Raft::new(
+            peers.number.into(),
+            Arc::new(config.validate()?),
+            Network(peers),
+            log,
+            machine.clone(),
+        );
+        Ok(Self { raft: raft.await.map_err(cause_of)?, machine })
+    }
+
+    pub(crate) fn state(&self) -> State {
+        self.machine.state.clone()
+    }
+
+    pub(crate) fn metrics(&self) -> Metrics {
+        self.raft.metrics().borrow().clone()
+    }
+
+    /// Returns once the changes are durable on a majority, and readable here, all together. After an error
+    /// they may or may not take effect.
+    pub(crate) async fn commit(&self, term: u64, changes: Vec<Change>) -> anyhow::Result<()> {
+        let written =
+            self.raft.client_write(Commit { term, changes }).await.context("cannot commit")?;
+        written.data.then_some(()).context("another master has led meanwhile")
+    }
+
+    pub(crate) fn receive_snapshot(
+        &self,
+        dump: impl std::io::Read,
+    ) -> anyhow::Result<Snapshot<Types>> {
+        self.machine.receive(dump)
+    }
+
+    /// Keeps the log short, until the store fails.
+    pub(crate) async fn compact(&self) -> anyhow::Error {
+        let mut last = self.metrics().snapshot;
+        loop {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            let Metrics { running_state, last_applied, snapshot, .. } = self.metrics();
+            if let Some(fault) =
+                running_state.err().map(cause_of).or_else(|| self.machine.state.fault())
+            {
+                return fault;
+            }
+            let index = |id: Option<LogId<u64>>| id.map_or(0, |id| id.index);
+            if let Some(before) =
+                std::mem::replace(&mut last, snapshot).filter(|&it| Some(it) != snapshot)
+            {
+                _ = self.raft.trigger().purge_log(before.index).await;
+            } else if index(last_applied) >= index(snapshot) + SNAPSHOT_ENTRIES
+                || self.machine.bytes_since_snapshot.load(Relaxed) >= SNAPSHOT_BYTES
+            {
+                _ = self.raft.trigger().snapshot().await;
+            }
+        }
+    }
+}
+
+/// Without openraft's own wrapping, which would hide the disk's word from an operator.
+fn cause_of(fatal: Fatal<u64>) -> anyhow::Error {
+    let text = fatal.to_string();
+    anyhow!("{}", text.split_once("when Write Store: ").map_or(&*text, |it| it.1))
+}
+
+fn size_of_entry(entry: &Entry<Types>) -> usize {
+    match &entry.payload {
+        EntryPayload::Normal(commit) => commit.changes.iter().map(Change::size_bytes).sum(),
+        EntryPayload::Blank | EntryPayload::Membership(_) => 0,
     }
 }
 
@@ -92,15 +202,28 @@ mod tests {
     use super::*;
     use crate::store::Table;
 
+    const NUMBERS: Table<u32, u32> = Table::new(b'n');
+
     struct Builder;
 
     impl StoreBuilder<Types, Log, Machine, TempDir> for Builder {
         async fn build(&self) -> Result<(TempDir, Log, Machine), StorageError<u64>> {
             let folder = tempfile::tempdir().unwrap();
-            let (log, machine) =
-                (Log::open(&folder.path().join("log")), Machine::open(folder.path()));
-            Ok((folder, log.unwrap(), machine.unwrap()))
+            let Storage { log, machine } = Storage::open(folder.path(), true).unwrap();
+            Ok((folder, log, machine))
         }
+    }
+
+    fn entry(index: u64, (decided, logged): (u64, u64), number: u32) -> Entry<Types> {
+        let payload = EntryPayload::Normal(Commit {
+            term: decided,
+            changes: vec![NUMBERS.put(number, &number)],
+        });
+        Entry { log_id: LogId::new(CommittedLeaderId::new(logged, 1), index), payload }
+    }
+
+    fn numbers(storage: &Storage) -> Vec<u32> {
+        storage.state().all(NUMBERS).map(Result::unwrap).collect()
     }
 
     #[test]
@@ -108,26 +231,25 @@ mod tests {
         Suite::test_all(Builder).unwrap();
     }
 
-    #[tokio::test]
-    async fn commits_on_both_sides_of_a_snapshot_outlive_the_log_before_it() {
-        const NUMBERS: Table<u32, u32> = Table::new(b'n');
+    #[test]
+    fn a_decision_from_an_earlier_term_has_no_effect() {
         let folder = tempfile::tempdir().unwrap();
-        let replica = Replica::open(folder.path(), 1).await.unwrap();
-        replica.commit(vec![NUMBERS.put(1, &10)]).await.unwrap();
-        let (raft, wait) = (&replica.raft, replica.raft.wait(None));
-        raft.trigger().snapshot().await.unwrap();
-        let snapshot =
-            wait.metrics(|metrics| metrics.snapshot.is_some(), "").await.unwrap().snapshot;
-        raft.trigger().purge_log(snapshot.unwrap().index).await.unwrap();
-        wait.purged(snapshot, "").await.unwrap();
-        replica.commit(vec![NUMBERS.put(2, &20)]).await.unwrap();
+        let storage = Storage::open(folder.path(), true).unwrap();
+        let effects = storage.machine.apply_now(vec![entry(1, (1, 1), 10), entry(2, (1, 3), 20)]);
+        assert_eq!((effects.unwrap(), numbers(&storage)), (vec![true, false], vec![10]));
+    }
 
-        // A copy of the open store is what a killed master leaves.
-        let copy = tempfile::tempdir().unwrap();
-        let copied =
-            std::process::Command::new("cp").arg("-rT").args([folder.path(), copy.path()]).status();
-        assert!(copied.unwrap().success());
-        let state = Replica::open(copy.path(), 1).await.unwrap().state();
-        assert_eq!(state.all(NUMBERS).map(Result::unwrap).collect::<Vec<_>>(), [10, 20]);
+    #[test]
+    fn a_snapshot_that_was_received_before_a_crash_is_installed_after_it() {
+        let folders = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let [leader, follower] =
+            folders.each_ref().map(|it| Storage::open(it.path(), true).unwrap());
+        follower.machine.apply_now(vec![entry(1, (1, 1), 10)]).unwrap();
+        leader.machine.apply_now(vec![entry(9, (1, 1), 20)]).unwrap();
+        let mut dump = Vec::new();
+        leader.state().dump(&mut dump).unwrap();
+        follower.machine.receive(&dump[..]).unwrap();
+        drop(follower);
+        assert_eq!(numbers(&Storage::open(folders[1].path(), false).unwrap()), [20]);
     }
 }

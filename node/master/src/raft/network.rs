@@ -1,51 +1,146 @@
-//! The network of a cluster that has one member.
+//! Raft's messages, on links between masters.
 
+use std::sync::Arc;
+use std::time::Duration;
+
+use covey_link::{Link, frame};
 use openraft::error::{Fatal, RPCError, RaftError, ReplicationClosed, StreamingError, Unreachable};
-use openraft::network::RPCOption;
+use openraft::network::{Backoff, RPCOption};
 use openraft::raft::{
     AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, VoteRequest, VoteResponse,
 };
-use openraft::{AnyError, BasicNode, RaftNetwork, RaftNetworkFactory, Snapshot, Vote};
+use openraft::{AnyError, BasicNode, LogId, RaftNetwork, RaftNetworkFactory, Snapshot, Vote};
+use tokio::task::JoinSet;
+use tokio::time::timeout;
 
 use super::Types;
+use crate::cluster::peers::{Peers, Request, ask};
+use crate::store::{State, stream_of};
 
-/// A lone voter sends nothing. Should a store name other members, they are unreachable.
-pub(super) struct NoPeers;
+const RETRY_EVERY: Duration = Duration::from_millis(250);
+/// A link that has silently died is given up after this, and a second more for each 100 kB.
+const APPEND_TIMEOUT: Duration = Duration::from_secs(2);
+/// For each block of a snapshot, and for its installation, which copies it.
+const BLOCK_TIMEOUT: Duration = Duration::from_secs(30);
+const INSTALL_TIMEOUT: Duration = Duration::from_secs(3600);
 
 type Reply<T> = Result<T, RPCError<u64, BasicNode, RaftError<u64>>>;
+type Appended = anyhow::Result<(Link, AppendEntriesResponse<u64>)>;
 
-fn unreachable() -> Unreachable {
-    Unreachable::new(&AnyError::error("this master has no links to other masters"))
+/// The vote of a request, the entry that it follows, and its last.
+type Sent = (Vote<u64>, Option<LogId<u64>>, Option<LogId<u64>>);
+
+pub(super) struct Network(pub(super) Arc<Peers>);
+
+pub(super) struct Connection {
+    peers: Arc<Peers>,
+    target: (u32, String),
+    link: Option<Link>,
+    /// openraft waits only one heartbeat for an answer, and then asks again. A large entry, or a distant
+    /// standby, takes longer, so the first request goes on, and the repeat waits for it.
+    flying: JoinSet<Appended>,
+    sent: Option<Sent>,
 }
 
-impl RaftNetworkFactory<Types> for NoPeers {
-    type Network = Self;
+impl RaftNetworkFactory<Types> for Network {
+    type Network = Connection;
 
-    async fn new_client(&mut self, _: u64, _: &BasicNode) -> Self {
-        Self
+    async fn new_client(&mut self, target: u64, node: &BasicNode) -> Connection {
+        let (peers, target) = (self.0.clone(), (target as u32, node.addr.clone()));
+        Connection { peers, target, link: None, flying: JoinSet::new(), sent: None }
     }
 }
 
-impl RaftNetwork<Types> for NoPeers {
+impl Connection {
+    fn link(&mut self) -> impl Future<Output = anyhow::Result<Link>> + use<> {
+        let (link, peers, (number, address)) =
+            (self.link.take(), self.peers.clone(), self.target.clone());
+        async move {
+            match link {
+                Some(link) => Ok(link),
+                None => peers.dial(number, &address).await,
+            }
+        }
+    }
+
+    async fn send_snapshot(
+        &mut self,
+        vote: Vote<u64>,
+        snapshot: Snapshot<Types>,
+    ) -> anyhow::Result<SnapshotResponse<u64>> {
+        let mut link = self.link().await?;
+        let mut blocks = stream_of(State::open_checkpoint(&snapshot.snapshot)?);
+        frame::write(&mut link.stream, &Request::Snapshot(vote)).await?;
+        loop {
+            let block = blocks.recv().await.unwrap_or_default();
+            let length = (block.len() as u32).to_be_bytes();
+            timeout(BLOCK_TIMEOUT, frame::write_both(&mut link.stream, &length, &block)).await??;
+            self.peers.note_answer(self.target.0);
+            if block.is_empty() {
+                return Ok(timeout(INSTALL_TIMEOUT, frame::read(&mut link.stream, 1024)).await??);
+            }
+        }
+    }
+}
+
+fn unreachable(error: anyhow::Error) -> Unreachable {
+    Unreachable::new(&AnyError::error(format!("{error:#}")))
+}
+
+impl RaftNetwork<Types> for Connection {
     async fn append_entries(
         &mut self,
-        _: AppendEntriesRequest<Types>,
+        request: AppendEntriesRequest<Types>,
         _: RPCOption,
     ) -> Reply<AppendEntriesResponse<u64>> {
-        Err(unreachable().into())
+        let (vote, after) = (request.vote, request.prev_log_id);
+        let last = request.entries.last().map(|entry| entry.log_id).or(after);
+        if self.sent.is_none_or(|sent| (sent.0, sent.1) != (vote, after) || sent.2 > last) {
+            let link = self.link();
+            (self.flying, self.sent) = (JoinSet::new(), Some((vote, after, last)));
+            self.flying.spawn(async move {
+                let patience = APPEND_TIMEOUT
+                    + Duration::from_micros(10)
+                        * request.entries.iter().map(super::size_of_entry).sum::<usize>() as u32;
+                let mut link = link.await?;
+                let response =
+                    timeout(patience, ask(&mut link, &Request::Append(request))).await??;
+                Ok((link, response))
+            });
+        }
+        let answer = self.flying.join_next().await.expect("a request has been sent");
+        let matched = self.sent.take().and_then(|sent| sent.2);
+        let (link, response) =
+            answer.unwrap_or_else(|panic| Err(panic.into())).map_err(unreachable)?;
+        self.link = Some(link);
+        self.peers.note_answer(self.target.0);
+        Ok(match response {
+            AppendEntriesResponse::Success if matched != last => {
+                AppendEntriesResponse::PartialSuccess(matched)
+            }
+            response => response,
+        })
     }
 
-    async fn vote(&mut self, _: VoteRequest<u64>, _: RPCOption) -> Reply<VoteResponse<u64>> {
-        Err(unreachable().into())
+    async fn vote(&mut self, request: VoteRequest<u64>, _: RPCOption) -> Reply<VoteResponse<u64>> {
+        let mut link = self.link().await.map_err(unreachable)?;
+        Ok(ask(&mut link, &Request::Vote(request)).await.map_err(unreachable)?)
     }
 
     async fn full_snapshot(
         &mut self,
-        _: Vote<u64>,
-        _: Snapshot<Types>,
-        _: impl Future<Output = ReplicationClosed> + Send + 'static,
+        vote: Vote<u64>,
+        snapshot: Snapshot<Types>,
+        cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
         _: RPCOption,
     ) -> Result<SnapshotResponse<u64>, StreamingError<Types, Fatal<u64>>> {
-        Err(unreachable().into())
+        tokio::select! {
+            sent = self.send_snapshot(vote, snapshot) => Ok(sent.map_err(unreachable)?),
+            closed = cancel => Err(closed.into()),
+        }
+    }
+
+    fn backoff(&self) -> Backoff {
+        Backoff::new(std::iter::repeat(RETRY_EVERY))
     }
 }

@@ -1,24 +1,31 @@
 //! The replicated state, as typed tables over one RocksDB.
 
+mod dump;
+mod files;
 mod records;
 mod table;
 mod tails;
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::Context;
 use covey_link::frame;
+use rocksdb::checkpoint::Checkpoint;
 use rocksdb::{
-    BlockBasedOptions, Cache, DB, DBCompressionType, Direction, IteratorMode, Options, PrefixRange,
-    ReadOptions, WriteBatch,
+    BlockBasedOptions, Cache, DB, DBCompressionType, DBRecoveryMode, Direction, IteratorMode,
+    Options, PrefixRange, ReadOptions, WriteBatch, WriteOptions,
 };
 use serde::de::DeserializeOwned;
 
+pub(crate) use self::dump::stream_of;
+pub(crate) use self::files::*;
 pub(crate) use self::records::*;
 pub(crate) use self::table::{Change, Key, Table};
 pub(crate) use self::tails::Tails;
 
+/// That of a store, of a backup, and of what masters send each other.
+pub(crate) const FORMAT: u32 = 1;
 /// With two write buffers, each database stays under 64 MiB.
 const WRITE_BUFFER_BYTES: usize = 16 << 20;
 const CACHE_BYTES: usize = 32 << 20;
@@ -39,18 +46,13 @@ pub(crate) fn options() -> Options {
     options
 }
 
-pub(crate) fn open(path: &Path) -> anyhow::Result<Arc<DB>> {
-    DB::open(&options(), path)
-        .map(Arc::new)
-        .with_context(|| format!("cannot open the store {}", path.display()))
-}
-
 pub(crate) fn batch(changes: impl IntoIterator<Item = Change>) -> WriteBatch {
     let mut batch = WriteBatch::default();
     for change in changes {
         match change {
             Change::Put(key, value) => batch.put(key, value),
             Change::Delete(key) => batch.delete(key),
+            Change::Clear(from, until) => batch.delete_range(from, until),
         }
     }
     batch
@@ -58,15 +60,58 @@ pub(crate) fn batch(changes: impl IntoIterator<Item = Change>) -> WriteBatch {
 
 /// Reads what has been committed. Only Raft writes.
 #[derive(Clone)]
-pub(crate) struct State(pub(crate) Arc<DB>);
+pub(crate) struct State {
+    pub(crate) db: Arc<DB>,
+    /// The first read that has failed. The master then stops, since it could give wrong answers.
+    fault: Arc<OnceLock<String>>,
+}
 
 impl State {
+    pub(crate) fn open(path: &Path, may_create: bool) -> anyhow::Result<Self> {
+        let mut options = options();
+        options.create_if_missing(may_create);
+        // The default would silently drop all that follows a damaged record, acknowledged or not.
+        options.set_wal_recovery_mode(DBRecoveryMode::TolerateCorruptedTailRecords);
+        Ok(Self { db: DB::open(&options, path)?.into(), fault: Arc::default() })
+    }
+
+    /// It holds all its files open, and so outlives their removal.
+    pub(crate) fn open_checkpoint(path: &Path) -> anyhow::Result<Self> {
+        let mut options = options();
+        options.set_max_open_files(-1);
+        Ok(Self {
+            db: DB::open_for_read_only(&options, path, false)?.into(),
+            fault: Arc::default(),
+        })
+    }
+
+    pub(crate) fn fault(&self) -> Option<anyhow::Error> {
+        self.fault.get().cloned().map(anyhow::Error::msg)
+    }
+
+    /// It is durable only after a flush.
+    pub(crate) fn write(&self, batch: WriteBatch) -> anyhow::Result<()> {
+        let mut options = WriteOptions::default();
+        options.disable_wal(true);
+        Ok(self.db.write_opt(batch, &options)?)
+    }
+
+    pub(crate) fn flush(&self) -> anyhow::Result<()> {
+        Ok(self.db.flush()?)
+    }
+
+    pub(crate) fn checkpoint(&self, path: &Path) -> anyhow::Result<()> {
+        self.flush()?;
+        Ok(Checkpoint::new(&self.db)?.create_checkpoint(path)?)
+    }
+
     pub(crate) fn get<K: Key, V: DeserializeOwned>(
         &self,
         table: Table<K, V>,
         key: K,
     ) -> anyhow::Result<Option<V>> {
-        self.0.get_pinned(table.key(key))?.map(|bytes| decode(&bytes)).transpose()
+        let row = self.db.get_pinned(table.key(key)).map_err(Into::into);
+        self.checked(row.and_then(|row| row.map(|bytes| decode(&bytes)).transpose()))
     }
 
     pub(crate) fn all<K, V: DeserializeOwned>(
@@ -122,8 +167,12 @@ impl State {
         // Without bounds, the step past the last row would walk every deleted row that follows it.
         let mut options = ReadOptions::default();
         options.set_iterate_range(PrefixRange(prefix));
-        let rows = self.0.iterator_opt(IteratorMode::From(&from, direction), options);
-        rows.map(|row| decode(&row?.1))
+        let rows = self.db.iterator_opt(IteratorMode::From(&from, direction), options);
+        rows.map(|row| self.checked(row.map_err(Into::into).and_then(|row| decode(&row.1))))
+    }
+
+    fn checked<T>(&self, read: anyhow::Result<T>) -> anyhow::Result<T> {
+        read.inspect_err(|error| _ = self.fault.set(format!("{error:#}")))
     }
 }
 

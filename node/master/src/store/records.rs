@@ -10,13 +10,15 @@ use covey_api::{
 use covey_dispatch::{Halt, Patience};
 use covey_job::wire::{Contact, InputEnd};
 use covey_job::{HostId, HostResult, JobId, Key, Pace, Right, Summary, UnixMs};
-use covey_link::Authority;
+use covey_link::{Authority, MasterContact};
 use serde::{Deserialize, Serialize};
 use serde_bytes::{ByteArray, ByteBuf};
 
 use super::Table;
 
 pub(crate) const CHARTER: Table<(), Charter> = Table::new(b'c');
+pub(crate) const MASTERS: Table<u32, MasterRecord> = Table::new(b'm');
+pub(crate) const HISTORY: Table<(), History> = Table::new(b'H');
 pub(crate) const TOPOLOGY: Table<(), TopologyRecord> = Table::new(b'z');
 pub(crate) const HOSTS: Table<HostId, HostRecord> = Table::new(b'h');
 /// Their numbers and names. A number is never used again.
@@ -67,6 +69,38 @@ pub(crate) struct Charter {
     pub(crate) earlier_secret: Option<ByteArray<32>>,
     /// When the CA was last replaced.
     pub(crate) rotated_ms: UnixMs,
+    /// In PEM. Every master writes it to its `admin.toml`.
+    pub(crate) admin_key: String,
+    pub(crate) last_master: u32,
+    pub(crate) removed: Vec<u32>,
+    /// The masters that the last promotion replaced, with their addresses.
+    pub(crate) deposed: Vec<(u32, String)>,
+    /// No new host gets a lower number.
+    pub(crate) first_free_host: u32,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct MasterRecord {
+    pub(crate) number: u32,
+    pub(crate) name: String,
+    pub(crate) key: Key,
+    pub(crate) contact: MasterContact,
+    pub(crate) is_standby: bool,
+    pub(crate) is_leaving: bool,
+}
+
+/// How much history there is, and how much has been forgotten.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct History {
+    pub(crate) job_bytes: u64,
+    pub(crate) audit_bytes: u64,
+    /// A job with an id up to this may have been forgotten, in whole or in part.
+    pub(crate) horizon: u64,
+    /// Every job up to this one has been, but for the stragglers, which had not ended.
+    pub(crate) swept: u64,
+    pub(crate) stragglers: Vec<JobId>,
+    /// The last audit record that has been forgotten.
+    pub(crate) audit_base: AuditHead,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -92,6 +126,7 @@ pub(crate) struct HostRecord {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct TokenRecord {
     pub(crate) hash: ByteArray<32>,
+    pub(crate) is_for_master: bool,
     pub(crate) uses_left: u32,
     pub(crate) expires_ms: UnixMs,
     pub(crate) names: Option<String>,
@@ -117,6 +152,23 @@ pub(crate) struct JobRecord {
     /// Absent if it needs none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) approval: Option<Approval>,
+    /// About what all its rows come to, once it has ended.
+    pub(crate) size_bytes: u64,
+    /// Its key among the submissions.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) submission: Option<ByteArray<32>>,
+    /// The host that is its source or sink.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) end: Option<HostId>,
+    /// The earlier job whose input it has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) input_of: Option<JobId>,
+    /// It was unfinished in a copy that was restored or promoted, so hosts may have done more than this says.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_inherited: bool,
+    /// And it has not been continued since.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_suspended: bool,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

@@ -13,6 +13,17 @@ use serde_bytes::ByteBuf;
 pub(crate) enum Change {
     Put(ByteBuf, ByteBuf),
     Delete(ByteBuf),
+    /// The keys from the first up to, and without, the second.
+    Clear(ByteBuf, ByteBuf),
+}
+
+impl Change {
+    pub(crate) fn size_bytes(&self) -> usize {
+        match self {
+            Self::Put(one, other) | Self::Clear(one, other) => one.len() + other.len(),
+            Self::Delete(key) => key.len(),
+        }
+    }
 }
 
 /// The rows whose keys start with one byte. Values are CBOR.
@@ -35,6 +46,16 @@ impl<K, V> Table<K, V> {
         let mut bytes = vec![self.0];
         key.write(&mut bytes);
         bytes
+    }
+
+    /// Each may be only the start of a key.
+    pub(crate) fn clear<B: Key>(self, from: B, until: B) -> Change {
+        Change::Clear(self.key(from).into(), self.key(until).into())
+    }
+
+    pub(crate) fn has(self, change: &Change) -> bool {
+        let (Change::Put(key, _) | Change::Delete(key) | Change::Clear(key, _)) = change;
+        key.first() == Some(&self.0)
     }
 }
 

@@ -19,6 +19,8 @@ use crate::Actor;
 use crate::os::{self, Folder, Stat, Type};
 use crate::tree::{Site, is_staging};
 
+/// It goes into the name, so that no version takes up a staging which it would misread.
+const FORMAT: &str = "covey staging 1";
 /// The transfer that a rerun takes over from is being stopped at the same moment.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -54,7 +56,7 @@ impl Staging {
         let is_inside = inside.is_some();
         let name = if is_inside { &b"."[..] } else { &site.name };
         let usual_name =
-            name_for(blake3::hash(&[name, &os::own_uid().to_le_bytes()].concat()).as_bytes());
+            name_for(&blake3::derive_key(FORMAT, &[name, &os::own_uid().to_le_bytes()].concat()));
         let (home, home_path) = inside
             .map_or_else(beside, |inside| Ok((inside, path.clone())))
             .with_context(|| format!("cannot write {}", path.display()))?;

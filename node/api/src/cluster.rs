@@ -1,0 +1,56 @@
+//! The bodies about the masters, and the check of a backup.
+
+use serde::{Deserialize, Serialize};
+
+/// On every answer to a user of a fleet with several masters: their APIs' addresses, apart by commas.
+pub const MASTERS_HEADER: &str = "covey-masters";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MasterInfo {
+    pub name: String,
+    /// Its Raft id, which is never used again.
+    pub id: u32,
+    pub role: MasterRole,
+    pub online: bool,
+    /// How many of the leader's commits it lacks.
+    pub behind: u64,
+    pub join: String,
+    pub api: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MasterRole {
+    Leader,
+    Follower,
+    Standby,
+    /// It gets its vote once it has caught up.
+    Joining,
+    Leaving,
+}
+
+impl std::fmt::Display for MasterRole {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// A backup ends in the BLAKE3 of all that comes before.
+#[derive(Default)]
+pub struct BackupCheck {
+    hasher: blake3::Hasher,
+    last: Vec<u8>,
+}
+
+impl BackupCheck {
+    pub fn update(&mut self, bytes: &[u8]) {
+        self.last.extend_from_slice(bytes);
+        let settled = self.last.len().saturating_sub(blake3::OUT_LEN);
+        self.hasher.update(&self.last[..settled]);
+        self.last.drain(..settled);
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.hasher.finalize().as_bytes()[..] == self.last
+    }
+}

@@ -1,0 +1,164 @@
+//! Decides when this master may stand for election, and when it leads.
+//!
+//! openraft has no pre-vote, so a master that had been cut off would come back with a higher term, and
+//! unseat a healthy leader with all its hosts' links. This one first asks whether a majority has lost
+//! the leader too.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use covey_link::MasterContact;
+use futures_util::future::join_all;
+use openraft::ServerState;
+use tokio::time::{sleep, timeout};
+
+use super::peers::{Peers, Request, ask};
+use super::{Master, Office};
+use crate::raft::Metrics;
+use crate::store::{CHARTER, MASTERS};
+
+const LOOK_EVERY: Duration = Duration::from_millis(50);
+const PROBE_EVERY: Duration = Duration::from_millis(250);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
+/// Four heartbeats.
+const SUSPECT_AFTER: Duration = Duration::from_secs(1);
+/// By then the others have elected another, if they can. Less would drop every link for one slow disk.
+const GIVE_UP_AFTER: Duration = Duration::from_secs(3);
+const ELECTING: &str = "an election is under way";
+
+impl Master {
+    /// Leads whenever Raft has made it the leader. It fails only if the store does.
+    pub(super) async fn govern(self: &Arc<Self>) -> anyhow::Result<Infallible> {
+        loop {
+            let metrics = self.replica.metrics();
+            if leads(&metrics) {
+                self.set_office(Office::Vacant);
+                let term = metrics.current_term;
+                let deposed = async {
+                    while {
+                        let now = self.replica.metrics();
+                        now.current_term == term && leads(&now)
+                    } {
+                        sleep(LOOK_EVERY).await;
+                    }
+                };
+                tokio::select! { led = self.lead(term) => led?, () = deposed => {} }
+                self.reign().inspect(|_| tracing::warn!("this master no longer leads"));
+                self.set_office(Office::Vacant);
+            } else {
+                let is_recent =
+                    self.heard.borrow().is_some_and(|(at, _)| at.elapsed() < GIVE_UP_AFTER);
+                let leader = metrics.current_leader.filter(|&id| id != metrics.id && is_recent);
+                let record = leader
+                    .map(|id| self.replica.state().get(MASTERS, id as u32))
+                    .transpose()?
+                    .flatten();
+                self.set_office(
+                    record.map_or(Office::Vacant, |it| Office::Follows(it.number, it.contact.join)),
+                );
+            }
+            sleep(LOOK_EVERY).await;
+        }
+    }
+
+    pub(super) async fn watch_leader(&self) -> anyhow::Result<Infallible> {
+        loop {
+            let (members, state) = (self.replica.metrics().membership_config, self.replica.state());
+            let name = |id: u64| {
+                state
+                    .get(MASTERS, id as u32)
+                    .ok()
+                    .flatten()
+                    .map_or(format!("master {id}"), |it| it.name)
+            };
+            let (own, voters) = (u64::from(self.peers.number), Vec::from_iter(members.voter_ids()));
+            let has_moved =
+                state.get(MASTERS, own as u32)?.is_some_and(|it| it.contact != self.contact);
+            let is_lost = !self.has_live_leader();
+            let others = members.nodes().filter(|(id, _)| **id != own && (is_lost || has_moved));
+            let probes = others.map(async |(&id, node)| {
+                (id, self.peers.probe(id as u32, &node.addr, &self.contact).await)
+            });
+            let mut answers = join_all(probes).await;
+            answers.push((own, Some(self.has_live_leader())));
+            answers.retain(|(id, _)| voters.contains(id));
+
+            let count = |answer| answers.iter().filter(|it| it.1 == answer).count();
+            let may_stand = is_lost && 2 * count(Some(false)) > voters.len();
+            self.replica.raft.runtime_config().elect(may_stand);
+            if may_stand && voters == [own] && self.replica.metrics().state == ServerState::Follower
+            {
+                _ = self.replica.raft.trigger().elect().await;
+            }
+            let missing =
+                Vec::from_iter(answers.iter().filter(|it| it.1.is_none()).map(|it| name(it.0)));
+            let trouble = match voters.len() - missing.len() {
+                _ if voters.is_empty() => "it has not heard from the leader since it joined".into(),
+                reached if 2 * reached <= voters.len() => format!(
+                    "it is in a minority, with {reached} of {} voting masters; it cannot reach {}",
+                    voters.len(),
+                    missing.join(", ")
+                ),
+                _ if count(Some(true)) > 0 && is_lost => {
+                    "it cannot reach the leader that others follow".into()
+                }
+                _ => ELECTING.into(),
+            };
+            if self.trouble.send_replace(trouble.clone()) != trouble && trouble != ELECTING {
+                tracing::warn!("{}", self.vacancy());
+            }
+            sleep(PROBE_EVERY).await;
+        }
+    }
+
+    /// One that has fallen silent does not count: a host that was sent there would wait in vain.
+    pub(super) async fn await_leader(&self) {
+        while !self.has_live_leader() || matches!(*self.office.borrow(), Office::Vacant) {
+            sleep(LOOK_EVERY).await;
+        }
+    }
+
+    pub(super) fn has_live_leader(&self) -> bool {
+        leads(&self.replica.metrics())
+            || self.heard.borrow().is_some_and(|(at, _)| at.elapsed() < SUSPECT_AFTER)
+    }
+
+    /// Greets the masters that a promotion has replaced, which tells each that returns to stop.
+    pub(super) async fn fence(self: Arc<Self>) {
+        let charter = self.replica.state().get(CHARTER, ()).ok().flatten();
+        let deposed = charter.map(|it| it.deposed).unwrap_or_default();
+        while !deposed.is_empty() {
+            join_all(
+                deposed
+                    .iter()
+                    .map(|(number, address)| self.peers.probe(*number, address, &self.contact)),
+            )
+            .await;
+            sleep(GIVE_UP_AFTER).await;
+        }
+    }
+}
+
+impl Peers {
+    /// Whether that master has a live leader. `None` if it cannot be asked.
+    pub(super) async fn probe(
+        &self,
+        number: u32,
+        address: &str,
+        own: &MasterContact,
+    ) -> Option<bool> {
+        let probe = async {
+            ask(&mut self.dial(number, address).await?, &Request::Probe(own.clone())).await
+        };
+        timeout(PROBE_TIMEOUT, probe).await.ok()?.ok()
+    }
+}
+
+/// openraft's leader stays one when it is cut off, so the last word from a majority counts too.
+fn leads(metrics: &Metrics) -> bool {
+    let is_alone = metrics.membership_config.voter_ids().eq([metrics.id]);
+    let is_followed =
+        metrics.millis_since_quorum_ack.is_some_and(|ms| Duration::from_millis(ms) < GIVE_UP_AFTER);
+    metrics.state == ServerState::Leader && (is_alone || is_followed)
+}

@@ -1,0 +1,124 @@
+//! Which master this is: its key and its number, which it gets by founding a fleet or by joining one.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use covey_link::{
+    Backoff, Credentials, DialError, Identity, JoinToken, Link, MASTER_PORT, MasterContact,
+    Principal, SecretKey, disk, with_port,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::Config;
+use crate::store::FORMAT;
+
+const FILE: &str = "member.toml";
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Member {
+    /// That of the whole store.
+    format: u32,
+    pub(crate) name: String,
+    key: String,
+    /// Its Raft id. Absent until the store has been made, and the fleet has taken it in.
+    pub(crate) number: Option<u32>,
+    /// It has written `admin.toml`, so one that is missing has been deleted.
+    #[serde(default)]
+    pub(crate) has_profile: bool,
+    #[serde(default)]
+    pub(crate) was_promoted: bool,
+    /// Why it may never serve again.
+    pub(crate) dismissal: Option<String>,
+    /// Those of its joining, which last until it has the CA's key.
+    pub(crate) credentials: Option<Credentials>,
+    #[serde(skip)]
+    path: PathBuf,
+}
+
+impl Member {
+    pub(crate) fn new(store: &Path, name: String) -> anyhow::Result<Self> {
+        covey_hosts::check_name("master name", &name).map_err(anyhow::Error::msg)?;
+        let (key, path) = (SecretKey::generate().to_pem(), store.join(FILE));
+        let (number, has_profile, was_promoted, dismissal, credentials) = Default::default();
+        Ok(Self {
+            format: FORMAT,
+            name,
+            key,
+            number,
+            has_profile,
+            was_promoted,
+            dismissal,
+            credentials,
+            path,
+        })
+    }
+
+    /// `None` if there is no store.
+    pub(crate) fn load(store: &Path) -> anyhow::Result<Option<Self>> {
+        let path = store.join(FILE);
+        let Some(text) = disk::read_if_present(&path)? else {
+            ensure!(
+                !store.join("state").exists(),
+                "{} is missing, so the store is damaged",
+                path.display()
+            );
+            return Ok(None);
+        };
+        let member = disk::parse_toml::<Self>(&text, FORMAT)
+            .with_context(|| format!("cannot use {}", path.display()))?;
+        Ok(Some(Self { path, ..member }))
+    }
+
+    pub(crate) fn save(&self) -> anyhow::Result<()> {
+        disk::replace(&self.path, toml::to_string(self)?.as_bytes(), 0o600).map(drop)
+    }
+
+    pub(crate) fn moved_to(self, store: &Path) -> Self {
+        Self { path: store.join(FILE), ..self }
+    }
+
+    pub(crate) fn key(&self) -> anyhow::Result<SecretKey> {
+        SecretKey::from_pem(&self.key)
+            .with_context(|| format!("cannot use {}", self.path.display()))
+    }
+
+    /// Asks until a master answers. The key has been kept, so asking again gives the same number.
+    pub(crate) async fn join(
+        &mut self,
+        config: &Config,
+        address: &str,
+        contact: &MasterContact,
+    ) -> anyhow::Result<()> {
+        let address =
+            with_port(address, MASTER_PORT).map_err(|error| anyhow!("--join: {error}"))?;
+        let token = config
+            .token
+            .as_ref()
+            .context("--join needs --token, from `covey token create --role master`")?;
+        let (token, key) = (token.parse::<JoinToken>().map_err(anyhow::Error::msg)?, self.key()?);
+        let mut backoff = Backoff::new(Backoff::FOR_RELAYS);
+        let credentials = loop {
+            let asked = match Link::dial_to_enrol(&token, &address, None).await {
+                Ok(link) => link
+                    .enrol_master(&token, (&self.name, config.standby), contact, &key)
+                    .await
+                    .map_err(Into::into),
+                Err(error @ DialError::OtherFleet(_)) => {
+                    bail!("{error} than the one that made this token")
+                }
+                Err(error) => Err(anyhow!(error)),
+            };
+            match asked {
+                Ok(Ok(enrolled)) => break enrolled.credentials,
+                Ok(Err(reason)) => bail!("the fleet refused to take in {}: {reason}", self.name),
+                Err(error) => tracing::warn!("cannot join yet: {error}"),
+            }
+            tokio::time::sleep(backoff.wait()).await;
+        };
+        let Principal::Master(number) = Identity::new(key, credentials.clone())?.principal() else {
+            bail!("the certificate that it was given is not a master's")
+        };
+        (self.number, self.credentials) = (Some(number), Some(credentials));
+        self.save()
+    }
+}

@@ -1,0 +1,141 @@
+//! What every master does, whether or not it leads: it votes, keeps a copy of the state, and sends
+//! whoever comes to the leader.
+
+mod answer;
+mod election;
+mod housekeeping;
+pub(crate) mod member;
+pub(crate) mod peers;
+pub(crate) mod recovery;
+mod reign;
+pub(crate) mod steward;
+
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use covey_job::wire::Down;
+use covey_link::{
+    ELECTION_PATIENCE, Junction, Lead, Link, Lobby, MasterContact, Origin, Protocol, frame,
+};
+use futures_util::FutureExt;
+use tokio::sync::watch;
+
+use self::member::Member;
+use self::peers::Peers;
+use self::reign::Reign;
+use crate::certifier::Certifier;
+use crate::raft::Replica;
+use crate::store::Tails;
+use crate::{Config, enrol, http};
+
+pub(crate) struct Master {
+    pub(crate) config: Config,
+    pub(crate) name: String,
+    pub(crate) contact: MasterContact,
+    /// Where it reaches its own port for agents.
+    pub(crate) door: String,
+    pub(crate) member: Mutex<Member>,
+    pub(crate) certifier: Certifier,
+    pub(crate) junction: Arc<Junction>,
+    pub(crate) replica: Replica,
+    pub(crate) peers: Arc<Peers>,
+    pub(crate) tails: Tails,
+    pub(crate) lobby: Lobby,
+    pub(crate) office: watch::Sender<Office>,
+    /// When a leader last spoke to it, and how far that one had committed.
+    pub(crate) heard: watch::Sender<Option<(Instant, u64)>>,
+    /// Why it knows of no leader, for when it does not.
+    pub(crate) trouble: watch::Sender<String>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) enum Office {
+    #[default]
+    Vacant,
+    /// The leader's number and address.
+    Follows(u32, String),
+    Leads(Arc<Reign>),
+}
+
+impl Master {
+    /// Runs until it can go on no longer.
+    pub(crate) async fn run(self: &Arc<Self>) -> anyhow::Error {
+        let mut dismissal = self.peers.dismissal.subscribe();
+        tokio::select! {
+            biased;
+            Ok(reason) = dismissal.wait_for(Option::is_some) => {
+                let mut member = self.member.lock().expect("no holder panics");
+                member.dismissal.clone_from(&reason);
+                member.save().err().unwrap_or_else(|| recovery::dismissed(reason.as_deref().unwrap_or_default()))
+            }
+            fault = self.replica.compact() => recovery::store_failed(&self.config.data, fault),
+            Err(error) = self.govern() => recovery::store_failed(&self.config.data, error),
+            Err(error) = self.watch_leader() => recovery::store_failed(&self.config.data, error),
+            Err(error) = self.keep_house() => error,
+        }
+    }
+
+    pub(crate) async fn serve(self: Arc<Self>, mut link: Link, origin: Origin) {
+        if link.protocol() == Some(Protocol::Peer) {
+            let Err(error) = Box::pin(self.answer_peer(link)).await else { return };
+            return tracing::debug!("a link from another master has ended: {error:#}");
+        }
+        let mut offices = self.office.subscribe();
+        if link.protocol() == Some(Protocol::Control) {
+            _ = tokio::time::timeout(ELECTION_PATIENCE, self.await_leader()).await;
+        }
+        let (office, lobby) = (offices.borrow_and_update().clone(), self.lobby.clone());
+        let serving = match (office, link.protocol()) {
+            (Office::Leads(reign), Some(Protocol::Control)) => {
+                reign.doorway.clone().serve(link).boxed()
+            }
+            (Office::Leads(reign), Some(Protocol::Payload)) => {
+                reign.porter.clone().serve(link, origin.address).boxed()
+            }
+            (Office::Leads(reign), Some(Protocol::Enrol)) => {
+                enrol::serve(link, origin.address, reign.mailbox.clone(), lobby).boxed()
+            }
+            (Office::Leads(reign), _) if origin.is_for_api => {
+                http::serve(link, origin, reign.router.clone(), lobby).boxed()
+            }
+            (office, Some(Protocol::Control)) => {
+                let word = match office {
+                    Office::Follows(_, address) => Down::Elsewhere { address },
+                    _ => Down::Refused { reason: self.vacancy() },
+                };
+                async move { _ = frame::write(&mut link.stream, &word).await }.boxed()
+            }
+            (_, Some(Protocol::Http1 | Protocol::Http2) | None) if origin.is_for_api => {
+                return http::serve(link, origin, http::leaderless(self.vacancy()), lobby).await;
+            }
+            _ => return,
+        };
+        tokio::select! { () = serving => {}, _ = offices.changed() => {} }
+    }
+
+    pub(crate) fn reign(&self) -> Option<Arc<Reign>> {
+        if let Office::Leads(reign) = &*self.office.borrow() { Some(reign.clone()) } else { None }
+    }
+
+    fn set_office(&self, office: Office) {
+        let lead = |office: &Office| match office {
+            Office::Vacant => Lead::Unknown,
+            Office::Follows(_, address) => Lead::Other(address.clone()),
+            Office::Leads(_) => Lead::Own,
+        };
+        if lead(&self.office.borrow()) != lead(&office) {
+            // In this order, so that whatever the junction lets in finds the office.
+            self.junction.set_lead(Lead::Unknown);
+            self.office.send_replace(office.clone());
+            self.junction.set_lead(lead(&office));
+        }
+    }
+
+    fn vacancy(&self) -> String {
+        format!(
+            "the master {} has no leader, and takes nothing: {}",
+            self.name,
+            *self.trouble.borrow()
+        )
+    }
+}

@@ -1,0 +1,134 @@
+//! Links between masters: who may have one, and what is said on it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail};
+use covey_link::{Identity, Link, MasterContact, Principal, Protocol, frame};
+use openraft::Vote;
+use openraft::raft::{AppendEntriesRequest, VoteRequest};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use crate::raft::Types;
+use crate::store::{CHARTER, FORMAT, MASTERS, State};
+
+const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_SMALL_BYTES: usize = 64 << 10;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Request {
+    Append(AppendEntriesRequest<Types>),
+    Vote(VoteRequest<u64>),
+    /// A dump follows, in frames of plain bytes up to an empty one.
+    Snapshot(Vote<u64>),
+    /// Asks whether it has a live leader. A leader also notes where the asker now is.
+    Probe(MasterContact),
+    /// To the leader: make a new key for `admin`.
+    ResetAdmin,
+}
+
+/// What each end says first.
+#[derive(Serialize, Deserialize)]
+struct Greeting {
+    format: u32,
+    name: String,
+    /// Absent until it has the fleet's state.
+    epoch: Option<u64>,
+    /// It knows that the other end has been taken out.
+    dismisses: bool,
+}
+
+pub(crate) struct Peers {
+    pub(crate) number: u32,
+    name: String,
+    identity: Arc<Identity>,
+    state: State,
+    /// When each has last answered this one, as its leader.
+    answers: Mutex<HashMap<u32, Instant>>,
+    /// Set when another master has shown that this one is out for good.
+    pub(crate) dismissal: watch::Sender<Option<String>>,
+}
+
+impl Peers {
+    pub(crate) fn new(number: u32, name: String, identity: Arc<Identity>, state: State) -> Self {
+        Self {
+            number,
+            name,
+            identity,
+            state,
+            answers: Mutex::default(),
+            dismissal: watch::Sender::new(None),
+        }
+    }
+
+    /// `address` is for a master of which this one has no record.
+    pub(crate) async fn dial(&self, number: u32, address: &str) -> anyhow::Result<Link> {
+        let address = self.state.get(MASTERS, number)?.map_or(address.into(), |it| it.contact.join);
+        let mut link = Link::dial_master(&self.identity, &address, Protocol::Peer).await?;
+        // A master that has joined again may have its old address, and must not be taken for its old self.
+        match self.greet(&mut link).await? {
+            found if found == number => Ok(link),
+            found => bail!("master {found} answers at {address}, and not master {number}"),
+        }
+    }
+
+    /// Gives the number of the other end, if the two may work together.
+    pub(crate) async fn greet(&self, link: &mut Link) -> anyhow::Result<u32> {
+        let peer = link.peer().context("it has no certificate")?;
+        let Principal::Master(number) = peer.principal else { bail!("it is not a master") };
+        let (charter, record) = (self.state.get(CHARTER, ())?, self.state.get(MASTERS, number)?);
+        let dismisses = charter.as_ref().is_some_and(|it| it.removed.contains(&number))
+            || record.is_some_and(|it| *it.key != peer.key.0);
+        let own = Greeting {
+            format: FORMAT,
+            name: self.name.clone(),
+            epoch: charter.map(|it| it.epoch),
+            dismisses,
+        };
+        let other: Greeting = timeout(GREETING_TIMEOUT, ask(link, &own)).await??;
+        let name = covey_job::plain_text(&other.name);
+        match own.epoch.zip(other.epoch) {
+            Some((own, other)) if own > other => {
+                bail!("{name} is from an earlier epoch of the fleet")
+            }
+            Some((own, other)) if own < other => {
+                self.dismiss(format!("{name} has been promoted or restored in its place"))
+            }
+            _ if other.format != FORMAT => {
+                bail!("{name} has a store of format {}, and this master of {FORMAT}", other.format)
+            }
+            _ if dismisses => bail!("{name} has been removed"),
+            _ if other.dismisses => self.dismiss("it has been removed from the cluster".into()),
+            _ => Ok(number),
+        }
+    }
+
+    pub(crate) fn note_answer(&self, number: u32) {
+        self.answers.lock().expect("no holder panics").insert(number, Instant::now());
+    }
+
+    pub(crate) fn has_answered(&self, number: u32, within: Duration) -> bool {
+        self.answers
+            .lock()
+            .expect("no holder panics")
+            .get(&number)
+            .is_some_and(|at| at.elapsed() < within)
+    }
+
+    fn dismiss(&self, reason: String) -> anyhow::Result<u32> {
+        self.dismissal.send_replace(Some(reason.clone()));
+        bail!(reason)
+    }
+}
+
+pub(crate) async fn ask<T: DeserializeOwned>(
+    link: &mut Link,
+    request: &impl Serialize,
+) -> anyhow::Result<T> {
+    frame::write(&mut link.stream, request).await?;
+    Ok(frame::read(&mut link.stream, MAX_SMALL_BYTES).await?)
+}

@@ -1,0 +1,75 @@
+//! One spell as the leader. All that it builds is dropped at its end, and the next starts from the store.
+
+use std::sync::Arc;
+
+use axum::Router;
+use covey_link::steady_ms;
+use covey_relay::Doorway;
+use covey_transfer::{Bridges, CacheLimits, Porter};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use super::{Master, Office};
+use crate::fleet::{Fleet, Mailbox, Zones};
+use crate::reconcile::Reconciler;
+use crate::{history, http};
+
+/// What links are served by.
+pub(crate) struct Reign {
+    pub(crate) mailbox: Mailbox,
+    pub(super) doorway: Doorway,
+    pub(super) porter: Porter,
+    pub(super) router: Router,
+}
+
+impl Master {
+    /// Ends when a commit fails. The error is the store's.
+    pub(super) async fn lead(self: &Arc<Self>, term: u64) -> anyhow::Result<()> {
+        // After this, all that any leader has committed can be read.
+        if self.replica.commit(term, Vec::new()).await.is_err() {
+            return Ok(());
+        }
+        let ((mailbox, calls), directory, began_ms) =
+            (Mailbox::new(), watch::Sender::default(), steady_ms());
+        let (inbox, runtime) = (mailbox.clone(), tokio::runtime::Handle::current());
+        let tell = move |job, news| {
+            let inbox = inbox.clone();
+            runtime.spawn(async move {
+                inbox.tell(move |fleet| fleet.hear_own_bridge(job, news)).await
+            });
+        };
+        let (identity, cache) = (
+            self.certifier.identity.clone(),
+            CacheLimits::new(self.config.data.clone(), self.config.relay_cache_bytes),
+        );
+        let bridges = Bridges::new(identity.clone(), self.door.clone(), cache, tell);
+        let porter = Porter::new(identity, bridges.clone(), None);
+        let (master, users) = (self.clone(), directory.subscribe());
+        let load = move || {
+            let zones = Zones::load(&master.replica.state(), master.junction.clone(), bridges)?;
+            Fleet::load(master, zones, directory, calls)
+        };
+        let fleet = tokio::task::spawn_blocking(load).await??;
+        let (doorway, links) = fleet.open();
+        let router = http::router(self.clone(), mailbox.clone(), users);
+
+        let (state, mut chores, mut deciding) =
+            (self.replica.state(), JoinSet::new(), JoinSet::new());
+        deciding.spawn(fleet.run(term, links));
+        chores.spawn(
+            Reconciler { mailbox: mailbox.clone(), state: state.clone() }
+                .patrol(self.config.reconcile_every),
+        );
+        chores.spawn(history::keep(self.config.retention, mailbox.clone(), state));
+        chores.spawn(self.clone().steward(mailbox.clone()));
+        chores.spawn(self.clone().fence());
+        self.set_office(Office::Leads(Reign { mailbox, doorway, porter, router }.into()));
+        tracing::info!(
+            "this master leads, in term {term}, after {} ms of loading",
+            steady_ms() - began_ms
+        );
+        let cause = deciding.join_next().await.expect("it was spawned")?;
+        tracing::warn!("{cause:#}");
+        Ok(())
+    }
+}

@@ -1,0 +1,240 @@
+//! Forgets the oldest jobs, audit records, scripts and inputs, so that the store levels off.
+
+use std::time::Duration;
+
+use covey_api::{AuditHead, JobKind};
+use covey_job::{HostId, JobId, UnixMs};
+use covey_link::unix_ms;
+use tokio::task::block_in_place;
+use tokio::time::{Instant, sleep};
+
+use crate::fleet::{Fleet, Mailbox, timestamp};
+use crate::store::{
+    AUDIT, Change, FILES, HISTORY, History, JOBS, JobRecord, LOST, MISMATCHES, REQUESTS, RESULTS,
+    RETURNED, SUBMISSIONS, State, WAVES, WORK,
+};
+
+const DAY: Duration = Duration::from_secs(86_400);
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// Each pass leaves a few range tombstones, which RocksDB wants to be rare.
+const MAX_REST: Duration = Duration::from_secs(600);
+const RECORDS_A_COMMIT: usize = 5000;
+/// Scripts and inputs outlive their jobs for this long, for `job retry`.
+const FILES_KEEP_MS: u64 = 7 * 86_400_000;
+const FILES_BYTES: u64 = 8 << 30;
+/// A file this new may be an upload, or be about to be named by a job.
+const FILES_KEEP_AT_LEAST_MS: u64 = 600_000;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Retention {
+    pub jobs: Duration,
+    pub audit: Duration,
+    /// For the jobs, and again for the audit log.
+    pub bytes: u64,
+}
+
+impl Default for Retention {
+    fn default() -> Self {
+        Self { jobs: 90 * DAY, audit: 400 * DAY, bytes: 10_000_000_000 }
+    }
+}
+
+impl Retention {
+    /// Less would take a job away while its client is still reading it.
+    pub(crate) fn check(&self) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            self.jobs.min(self.audit) >= Duration::from_secs(10),
+            "--keep-jobs and --keep-audit must be at least 10s; write days like 30d"
+        );
+        anyhow::ensure!(
+            self.bytes >= 10_000,
+            "--keep-size must be at least 10kB; write it like 10GB"
+        );
+        Ok(())
+    }
+}
+
+struct Keeper {
+    limits: Retention,
+    mailbox: Mailbox,
+    state: State,
+}
+
+/// Runs until the leader's lead ends.
+pub(crate) async fn keep(limits: Retention, mailbox: Mailbox, state: State) {
+    let (keeper, rest) =
+        (Keeper { limits, mailbox, state }, (limits.jobs.min(limits.audit) / 10).min(MAX_REST));
+    let mut due = Instant::now() + rest.min(60 * LOOK_EVERY);
+    loop {
+        sleep(LOOK_EVERY).await;
+        let is_full =
+            keeper.history().is_ok_and(|it| it.job_bytes.max(it.audit_bytes) > limits.bytes);
+        if is_full || Instant::now() >= due {
+            due = Instant::now() + rest;
+            if let Err(error) = keeper.pass().await {
+                return tracing::warn!("cannot forget old history: {error:#}");
+            }
+        }
+    }
+}
+
+impl Keeper {
+    fn history(&self) -> anyhow::Result<History> {
+        Ok(self.state.get(HISTORY, ())?.unwrap_or_default())
+    }
+
+    /// How much of this must go. Once there is too much, a tenth goes, so that the next pass is not at once.
+    fn excess(&self, bytes: u64) -> u64 {
+        if bytes > self.limits.bytes { bytes - self.limits.bytes / 10 * 9 } else { 0 }
+    }
+
+    async fn pass(&self) -> anyhow::Result<()> {
+        let history = self.history()?;
+        let before = |keep: Duration| unix_ms().saturating_sub(keep.as_millis() as u64);
+        for &id in &history.stragglers {
+            if let Some(job) = self.state.get(JOBS, id)?.filter(|job| job.summary.is_some()) {
+                self.forget_jobs(vec![job]).await?;
+            }
+        }
+        let mut excess = self.excess(self.history()?.job_bytes);
+        while self.forget_oldest_jobs(before(self.limits.jobs), &mut excess).await? {}
+        let mut excess = self.excess(history.audit_bytes);
+        while self.forget_oldest_records(before(self.limits.audit), &mut excess).await? {}
+        self.forget_files().await
+    }
+
+    /// Says whether there may be more to forget.
+    async fn forget_oldest_jobs(&self, before: UnixMs, excess: &mut u64) -> anyhow::Result<bool> {
+        let (after, mut run, mut straggler) = (self.history()?.swept, Vec::new(), None);
+        for job in self.state.up_from(JOBS, JobId(after + 1)).take(RECORDS_A_COMMIT) {
+            let job = job?;
+            if job.created_ms >= before && *excess == 0 {
+                break;
+            }
+            if job.summary.is_none() {
+                straggler = Some(job.id);
+                break;
+            }
+            *excess = excess.saturating_sub(job.size_bytes);
+            run.push(job);
+        }
+        let is_more = !run.is_empty() || straggler.is_some();
+        self.forget_jobs(run).await?;
+        if let Some(id) = straggler {
+            self.change(Vec::new(), move |history| {
+                history.stragglers.push(id);
+                history.swept = id.0;
+            })
+            .await?;
+        }
+        Ok(is_more)
+    }
+
+    /// They have ended, and no other job lies between them. Each goes whole, with the last commit.
+    async fn forget_jobs(&self, jobs: Vec<JobRecord>) -> anyhow::Result<()> {
+        let Some((first, last)) =
+            jobs.first().zip(jobs.last()).map(|(first, last)| (first.id, last.id))
+        else {
+            return Ok(());
+        };
+        // First, so that no reconciling takes the rows that go next for a mismatch.
+        self.change(Vec::new(), move |history| history.horizon = history.horizon.max(last.0))
+            .await?;
+        let mut changes = Vec::new();
+        for job in jobs.iter().filter(|job| job.kind != JobKind::Ping) {
+            let targets = self.state.rows_of(RESULTS, job.id, 0).map(|row| row.map(|it| it.id));
+            let hosts: Vec<HostId> =
+                block_in_place(|| targets.chain(job.end.map(Ok)).collect::<anyhow::Result<_>>())?;
+            for host in hosts {
+                changes.push(WORK.delete((host, job.id)));
+                if changes.len() >= RECORDS_A_COMMIT {
+                    self.change(std::mem::take(&mut changes), |_| ()).await?;
+                }
+            }
+        }
+        changes.extend(
+            jobs.iter().filter_map(|job| Some(SUBMISSIONS.delete((*job.submission?).into()))),
+        );
+        let past = JobId(last.0 + 1);
+        changes.extend([
+            JOBS.clear(first, past),
+            REQUESTS.clear(first, past),
+            RESULTS.clear(first, past),
+            WAVES.clear(first, past),
+        ]);
+        changes.extend([
+            LOST.clear(first, past),
+            RETURNED.clear(first, past),
+            MISMATCHES.clear(first, past),
+        ]);
+        let bytes = jobs.iter().map(|job| job.size_bytes).sum();
+        self.change(changes, move |history| {
+            (history.job_bytes, history.swept) =
+                (history.job_bytes.saturating_sub(bytes), history.swept.max(last.0));
+            history.stragglers.retain(|&id| id != first);
+        })
+        .await
+    }
+
+    /// The newest record always stays, as the end of the chain.
+    async fn forget_oldest_records(
+        &self,
+        before: UnixMs,
+        excess: &mut u64,
+    ) -> anyhow::Result<bool> {
+        let (first, before) = (self.history()?.audit_base.records + 1, timestamp(before));
+        let mut records = self
+            .state
+            .up_from(AUDIT, first)
+            .take(RECORDS_A_COMMIT)
+            .collect::<anyhow::Result<Vec<_>>>()?;
+        records.pop();
+        let (mut base, mut bytes) = (None, 0);
+        for record in records {
+            if record.time >= before && *excess == 0 {
+                break;
+            }
+            let size_bytes = AUDIT.put(record.number, &record).size_bytes() as u64;
+            (*excess, bytes) = (excess.saturating_sub(size_bytes), bytes + size_bytes);
+            base = Some(AuditHead { records: record.number, hash: record.hash });
+        }
+        let Some(base) = base else { return Ok(false) };
+        let gone = vec![AUDIT.clear(first, base.records + 1)];
+        self.change(gone, move |it| {
+            (it.audit_base, it.audit_bytes) = (base, it.audit_bytes.saturating_sub(bytes))
+        })
+        .await?;
+        Ok(true)
+    }
+
+    /// What is old, and then the oldest of what is too much.
+    async fn forget_files(&self) -> anyhow::Result<()> {
+        let mut files =
+            block_in_place(|| self.state.all(FILES).collect::<anyhow::Result<Vec<_>>>())?;
+        files.sort_by_key(|file| std::cmp::Reverse(file.used_ms));
+        let (now, mut total_bytes) = (unix_ms(), 0);
+        let keep_ms = FILES_KEEP_MS.min(self.limits.jobs.as_millis() as u64);
+        files.retain(|file| {
+            let age_ms = now.saturating_sub(file.used_ms);
+            total_bytes += file.size_bytes;
+            age_ms > FILES_KEEP_AT_LEAST_MS
+                && (age_ms > keep_ms || total_bytes > FILES_BYTES.min(self.limits.bytes))
+        });
+        if !files.is_empty() {
+            self.mailbox.write(move |fleet| fleet.forget_files(files)).await?;
+        }
+        Ok(())
+    }
+
+    async fn change(
+        &self,
+        changes: Vec<Change>,
+        update: impl FnOnce(&mut History) + Send + 'static,
+    ) -> anyhow::Result<()> {
+        let change = move |fleet: &mut Fleet| {
+            update(fleet.history());
+            fleet.stage(changes);
+        };
+        Ok(self.mailbox.change(change).await?)
+    }
+}

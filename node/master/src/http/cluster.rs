@@ -1,0 +1,40 @@
+//! Routes for the masters themselves.
+
+use std::convert::Infallible;
+
+use axum::body::Body;
+use axum::extract::Path;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use covey_api::{MasterInfo, Page};
+use futures_util::{StreamExt, stream};
+
+use super::{Answer, Shared, Who};
+use crate::fleet::{Failure, Fleet};
+use crate::store::stream_of;
+
+pub(super) async fn list(context: Shared) -> Answer<Page<MasterInfo>> {
+    Ok(Json(Page { items: context.master.describe_masters()?, next: None }))
+}
+
+pub(super) async fn remove(
+    context: Shared,
+    Extension(caller): Who,
+    Path(name): Path<String>,
+) -> Answer<MasterInfo> {
+    context.mailbox.write(move |fleet| fleet.remove_master(&caller, &name)).await.map(Json)
+}
+
+/// It has all that was acknowledged before it was asked for.
+pub(super) async fn backup(context: Shared, Extension(caller): Who) -> Result<Response, Failure> {
+    let record = move |fleet: &mut Fleet| {
+        fleet
+            .check_disclosure(&caller)
+            .map(|()| fleet.audit(caller.name(), "change", None, "took a backup"))
+    };
+    context.mailbox.write(record).await?;
+    let mut blocks = stream_of(context.state.clone());
+    let body = stream::poll_fn(move |task| blocks.poll_recv(task)).map(Ok::<_, Infallible>);
+    Ok(([(CONTENT_TYPE, "application/octet-stream")], Body::from_stream(body)).into_response())
+}

@@ -1,0 +1,141 @@
+//! The whole state as one stream: a backup, or a snapshot on its way to another master.
+//!
+//! It is a line with the store's format; each row's key and value, after their lengths in four big-endian
+//! bytes each; an empty row; and the BLAKE3 of all that. It owes nothing to RocksDB's own formats.
+
+use std::io::{self, BufRead, BufWriter, Read, Write};
+
+use anyhow::{Context, ensure};
+use rocksdb::{IteratorMode, ReadOptions, WriteBatch};
+
+use super::{FORMAT, State};
+
+const HEADING: &str = "covey backup ";
+const BATCH_BYTES: usize = 4 << 20;
+const BLOCK_BYTES: usize = 256 << 10;
+
+/// Hashes what passes.
+struct Hashed<T>(T, blake3::Hasher);
+
+impl State {
+    /// As of one moment, whatever is committed meanwhile.
+    pub(crate) fn dump(&self, to: impl Write) -> anyhow::Result<()> {
+        let mut to = BufWriter::with_capacity(BLOCK_BYTES, Hashed(to, blake3::Hasher::new()));
+        writeln!(to, "{HEADING}{FORMAT}")?;
+        let mut options = ReadOptions::default();
+        options.fill_cache(false);
+        for row in
+            self.db.iterator_opt(IteratorMode::Start, options).chain([Ok(Default::default())])
+        {
+            let (key, value) = self.checked(row.map_err(Into::into))?;
+            for part in [key, value] {
+                to.write_all(&(part.len() as u32).to_be_bytes())?;
+                to.write_all(&part)?;
+            }
+        }
+        let Hashed(mut to, hasher) = to.into_inner().map_err(|it| it.into_error())?;
+        Ok(to.write_all(hasher.finalize().as_bytes())?)
+    }
+
+    /// Into an empty state, which is of no use if this fails.
+    pub(crate) fn load(&self, from: impl Read) -> anyhow::Result<()> {
+        let (mut from, mut line) = (io::BufReader::with_capacity(BLOCK_BYTES, from), Vec::new());
+        (&mut from).take(64).read_until(b'\n', &mut line)?;
+        let format = str::from_utf8(&line)
+            .ok()
+            .and_then(|it| it.strip_prefix(HEADING)?.trim_end().parse::<u32>().ok());
+        let format = format.context("it is not a backup")?;
+        ensure!(format == FORMAT, "it has format {format}, from a newer covey");
+        let (mut from, mut batch) = (Hashed(from, blake3::Hasher::new()), WriteBatch::default());
+        from.1.update(&line);
+        loop {
+            let (key, value) = (read_part(&mut from)?, read_part(&mut from)?);
+            if key.is_empty() {
+                break;
+            }
+            batch.put(key, value);
+            if batch.size_in_bytes() > BATCH_BYTES {
+                self.write(std::mem::take(&mut batch))?;
+            }
+        }
+        let (Hashed(from, hasher), mut hash) = (from, Vec::new());
+        from.take(blake3::OUT_LEN as u64 + 1).read_to_end(&mut hash)?;
+        ensure!(hasher.finalize().as_bytes()[..] == hash, "it is damaged");
+        self.write(batch).and_then(|()| self.flush())
+    }
+}
+
+fn read_part(from: &mut impl Read) -> anyhow::Result<Vec<u8>> {
+    let mut take = |length: u64| {
+        let mut bytes = Vec::with_capacity(length.min(1 << 16) as usize);
+        from.take(length).read_to_end(&mut bytes)?;
+        ensure!(bytes.len() as u64 == length, "it is cut short, or damaged");
+        Ok(bytes)
+    };
+    let length = take(4)?.iter().fold(0, |length, &byte| length << 8 | u64::from(byte));
+    take(length)
+}
+
+impl<T: Write> Write for Hashed<T> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes).inspect(|&count| _ = self.1.update(&bytes[..count]))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
+impl<T: Read> Read for Hashed<T> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        self.0.read(bytes).inspect(|&count| _ = self.1.update(&bytes[..count]))
+    }
+}
+
+/// Dumps on a thread, as fast as the stream is read. A dump that fails only ends early.
+pub(crate) fn stream_of(state: State) -> tokio::sync::mpsc::Receiver<Vec<u8>> {
+    struct Blocks(tokio::sync::mpsc::Sender<Vec<u8>>);
+
+    impl Write for Blocks {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            let block = &bytes[..bytes.len().min(BLOCK_BYTES)];
+            self.0.blocking_send(block.to_vec()).map(|()| block.len()).map_err(io::Error::other)
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    let (sender, blocks) = tokio::sync::mpsc::channel(4);
+    tokio::task::spawn_blocking(move || state.dump(Blocks(sender)));
+    blocks
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::{Table, batch};
+
+    #[test]
+    fn only_a_whole_dump_of_this_format_loads() {
+        const NUMBERS: Table<u32, u32> = Table::new(b'n');
+        let folder = tempfile::tempdir().unwrap();
+        let [from, to] =
+            ["from", "to"].map(|name| State::open(&folder.path().join(name), true).unwrap());
+        from.write(batch([NUMBERS.put(1, &10), NUMBERS.put(2, &20)])).unwrap();
+        let mut dump = Vec::new();
+        from.dump(&mut dump).unwrap();
+        for at in 0..dump.len() {
+            let mut damaged = dump.clone();
+            damaged[at] ^= 1;
+            assert!(to.load(&damaged[..]).is_err() && to.load(&dump[..at]).is_err(), "{at}");
+        }
+        assert_eq!(
+            to.load(&b"covey backup 2\n"[..]).unwrap_err().to_string(),
+            "it has format 2, from a newer covey"
+        );
+        to.load(&dump[..]).unwrap();
+        assert_eq!(Vec::from_iter(to.all(NUMBERS).map(Result::unwrap)), [10, 20]);
+    }
+}
