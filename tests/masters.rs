@@ -167,13 +167,13 @@ fn a_master_with_a_full_disk_stops_and_goes_on_once_there_is_room() {
     let mut fleet = Fleet::empty(&[]);
     let Some(disk) = Mount::tmpfs(fleet.master_folder(1), "256m") else { return };
     fleet.start_master();
-    fleet.run(&["group", "set", "kept", "h1"]).exits(0);
+    fleet.run(&["group", "set", "kept", "h*"]).exits(0);
     assert!(fs::write(disk.0.join("filler"), vec![1; 256 * MIB]).is_err());
     // The log has room set aside, which these use up.
     let mut count = 0;
     let set = || {
         count += 1;
-        let ended = fleet.run(&["group", "set", &format!("g{count}"), &["h1"; 20_000].join(",")]);
+        let ended = fleet.run(&["group", "set", &format!("g{count}"), &["h*"; 20_000].join(",")]);
         (!ended.stderr.is_empty()).then_some(())
     };
     wait_for("a refusal", set);

@@ -133,8 +133,7 @@ fn history_is_forgotten_by_size_and_by_age_but_not_a_running_job() {
     wait_for("the oldest to go", || (!has(&fleet, &ids[0])).then_some(()));
     fleet.run(&["job", "show", &ids[0]]).refuses("there is no job");
     assert!(has(&fleet, &ids[19]) && has(&fleet, &held));
-    let first =
-        || fleet.run(&["audit", "list", "--json", "--limit", "1000"]).exits(0).json().remove(0);
+    let first = || fleet.run(&["audit", "list", "--json"]).exits(0).json().remove(0);
     wait_for("the oldest records to go", || (first()["number"] != 1).then_some(()));
     fs::write(fleet.path("export"), fleet.run(&["audit", "list", "--json"]).stdout).unwrap();
     fleet.run(&["audit", "verify", "export"]).exits(0);

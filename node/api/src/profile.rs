@@ -64,7 +64,13 @@ impl Profile {
         std::mem::replace(&mut self.learned, learned) != self.learned
     }
 
-    pub(crate) fn doors(&self) -> Vec<String> {
+    /// A client that has waited long may have missed what others have since learned, and written to the file.
+    pub(crate) fn doors(&mut self) -> Vec<String> {
+        let kept = self.path.as_deref().and_then(|path| Self::load(path).ok());
+        let mut news =
+            kept.filter(|it| it.key == self.key).map(|it| it.learned).unwrap_or_default();
+        news.retain(|it| !self.learned.contains(it));
+        self.learned.extend(news);
         [&self.masters[..], &self.learned].concat()
     }
 

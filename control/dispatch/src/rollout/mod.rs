@@ -216,7 +216,8 @@ impl Rollout {
     /// Ends a pause, and says how many hosts were waiting for that.
     pub fn handle_continue(&mut self, now: UnixMs) -> Option<usize> {
         let waiting = self.paused()?.waiting;
-        if !std::mem::take(&mut self.is_suspended) || self.waves.pause().is_some() {
+        self.is_suspended = false;
+        if self.waves.has_ended(self.running.len()) {
             self.waves.open_next();
         }
         self.start_more(now);

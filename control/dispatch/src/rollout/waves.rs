@@ -48,9 +48,14 @@ impl Waves {
         ))
     }
 
+    /// Whether the last wave that was opened has.
+    pub(super) fn has_ended(&self, running: usize) -> bool {
+        running == 0 && self.started == self.allowed
+    }
+
     /// How many hosts may start now. It opens the next wave if that is due.
     pub(super) fn room(&mut self, now: UnixMs, running: usize) -> usize {
-        if running == 0 && self.started == self.allowed {
+        if self.has_ended(running) {
             let until = self.paused_until.get_or_insert(match self.pace.pause {
                 Some(Pause::Ms(ms)) => now + ms,
                 Some(Pause::Confirm) => UnixMs::MAX,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use covey_api::{MasterInfo, MasterRole};
+use futures_util::future::join_all;
 use openraft::{BasicNode, ChangeMembers};
 
 use super::Master;
@@ -28,12 +29,12 @@ impl Master {
 
     /// As the leader sees them.
     pub(crate) fn describe_masters(&self) -> anyhow::Result<Vec<MasterInfo>> {
-        let metrics = self.replica.metrics();
+        let (metrics, voters) = (self.replica.metrics(), self.replica.settled_voters()?);
         let describe = |MasterRecord { number, name, contact, is_standby, is_leaving, .. }| {
             let (id, is_own) = (u64::from(number), number == self.peers.number);
             let matched =
                 metrics.replication.as_ref().and_then(|all| *all.get(&id)?).map(|it| it.index);
-            let role = match metrics.membership_config.voter_ids().any(|voter| voter == id) {
+            let role = match voters.contains(&id) {
                 _ if is_leaving => MasterRole::Leaving,
                 _ if is_own => MasterRole::Leader,
                 _ if is_standby => MasterRole::Standby,
@@ -57,6 +58,16 @@ impl Master {
             }
         };
         self.replica.state().all(MASTERS).map(|record| record.map(describe)).collect()
+    }
+
+    /// The same, but each has been asked just now whether it is there.
+    pub(crate) async fn probe_masters(&self) -> anyhow::Result<Vec<MasterInfo>> {
+        let probe = async |it: MasterInfo| {
+            let is_own = it.id == self.peers.number;
+            let online = is_own || self.peers.probe(it.id, &it.join, &self.contact).await.is_some();
+            MasterInfo { online, ..it }
+        };
+        Ok(join_all(self.describe_masters()?.into_iter().map(probe)).await)
     }
 
     async fn take_step(&self, mailbox: &Mailbox) -> anyhow::Result<()> {

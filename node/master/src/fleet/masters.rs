@@ -94,8 +94,8 @@ impl Fleet {
         &mut self,
         caller: &Caller,
         name: &str,
+        mut all: Vec<MasterInfo>,
     ) -> Result<MasterInfo, Failure> {
-        let mut all = self.master.describe_masters()?;
         let at = all
             .iter()
             .position(|it| it.name.eq_ignore_ascii_case(name) && self.masters.contains_key(&it.id));

@@ -23,7 +23,8 @@ pub(super) async fn remove(
     Extension(caller): Who,
     Path(name): Path<String>,
 ) -> Answer<MasterInfo> {
-    context.mailbox.write(move |fleet| fleet.remove_master(&caller, &name)).await.map(Json)
+    let all = context.master.probe_masters().await?;
+    context.mailbox.write(move |fleet| fleet.remove_master(&caller, &name, all)).await.map(Json)
 }
 
 /// It has all that was acknowledged before it was asked for.

@@ -133,6 +133,13 @@ impl Replica {
         self.raft.metrics().borrow().clone()
     }
 
+    /// Those whose vote no change that is under way could still take back.
+    pub(crate) fn settled_voters(&self) -> anyhow::Result<BTreeSet<u64>> {
+        let members = position(&self.machine.state)?.1;
+        let configs = members.membership().get_joint_config().iter().cloned();
+        Ok(configs.reduce(|one, other| &one & &other).unwrap_or_default())
+    }
+
     /// Returns once the changes are durable on a majority, and readable here, all together. After an error
     /// they may or may not take effect.
     pub(crate) async fn commit(&self, term: u64, changes: Vec<Change>) -> anyhow::Result<()> {
