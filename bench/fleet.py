@@ -26,16 +26,19 @@ class Fleet:
         # On a disk, so that the store's and the journals' syncs cost what they do in use.
         data = Path(lab.stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
         self.profile = data / "master" / "admin.toml"
-        self.master = lab.start(
-            "master", COVEY, "master", "--data", data / "master", stderr=lab.log
-        )
+        self.data, self.flags = data, flags or {}
+        self.master = self.start_master("master")
         wait_for("the master", self.profile.exists)
         self.token = run(*self.command("token", "create", "--uses", "100000")).strip()
-        self.data, self.flags = data, flags or {}
         if zones:
             self.apply(zones)
         self.agents = [self.start_agent(host) for host in lab.hosts]
         wait_for("the agents", lambda: self.status("online") == len(lab.hosts))
+
+    def start_master(self, machine: str, *flags: str) -> Process:
+        master: list[Word] = ["master", "--data", self.data / machine, "--name", machine, *flags]
+        own = self.flags.get(machine, [])
+        return self.lab.start(machine, COVEY, *master, *own, stderr=self.lab.log)
 
     def start_agent(self, host: str) -> Process:
         defaults = [f"COVEY_JOIN={self.lab.address('master')}", f"COVEY_DATA={self.data / host}"]

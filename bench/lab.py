@@ -39,13 +39,14 @@ def stop(process: subprocess.Popen[str] | subprocess.Popen[bytes]) -> None:
 class Lab:
     """The machines `master`, `source` and `h1` to `hN`, and a folder for their files.
 
-    Each is on network 0, unless `networks` says otherwise. Nothing routes between networks.
+    Each is on network 0, unless `networks` says otherwise, which can also add machines. Nothing
+    routes between networks.
     """
 
     def __init__(self, stack: ExitStack, host_count: int, under: Path, networks: Networks) -> None:
         self.stack = stack
         self.hosts = [f"h{number}" for number in range(1, host_count + 1)]
-        self.machines = ["master", "source", *self.hosts]
+        self.machines = list(dict.fromkeys(["master", "source", *self.hosts, *networks]))
         self.folder = Path(
             stack.enter_context(tempfile.TemporaryDirectory(prefix="covey-bench-", dir=under))
         )
@@ -72,6 +73,10 @@ class Lab:
         for end, device in ((machine, f"eth{net}"), ("switch", f"{machine}-port{net}")):
             qdisc = f"qdisc replace dev {device} root tbf rate {mbit}mbit".split()
             run("tc", "-n", self._namespace(end), *qdisc, *TBF)
+
+    def unplug(self, machine: str) -> None:
+        """At the switch, so that no one is told."""
+        self.ip("switch", f"link set {machine}-port0 nomaster")
 
     def lengthen(self, machine: str, one_way_ms: int, loss_percent: float) -> None:
         """Puts a delay and a loss, in each direction, between a machine and network 0."""

@@ -12,6 +12,7 @@ from crowds import crowd, failover, recording
 from figures import Figure, medians
 from fleet import Fleet
 from lab import open_lab
+from masters import election, restart, soak
 from simulations import faults, million, simulated, zoned
 from transfers import cloned, delta, guest, large, scale, sparse, tree
 from zones import borders, capped, lossy, through
@@ -97,7 +98,8 @@ def main() -> int:
     transfers = (tree, large, delta, cloned, scale, sparse, guest)
     zones = (borders, through, capped, lossy, crowd, failover, recording)
     simulations = (simulated, zoned, million, faults)
-    cases = {case.__name__: case for case in (*pushes, *transfers, *commands, *zones, *simulations)}
+    groups = (pushes, transfers, commands, zones, (election, restart, soak), simulations)
+    cases = {case.__name__: case for group in groups for case in group}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(cases)}")
     parser.add_argument("--runs", type=int, default=3, help="how many runs a median is of")

@@ -87,14 +87,11 @@ fn a_hosts_certificate_cannot_use_the_api() {
 }
 
 #[test]
-fn a_data_folder_serves_one_daemon_and_one_format() {
-    let mut fleet = Fleet::start(1);
+fn a_data_folder_serves_one_daemon() {
+    let fleet = Fleet::start(1);
     let master = |fleet: &Fleet| Process::spawn(fleet.master().current_dir(fleet.path(""))).wait();
     master(&fleet).refuses("another covey daemon is using");
     Process::spawn(&mut fleet.agent(1)).wait().refuses("another covey daemon is using");
-    fleet.kill_master();
-    fs::write(fleet.path("master/store/member.toml"), "format = 2").unwrap();
-    master(&fleet).refuses("has format 2, from a newer covey");
 }
 
 #[test]

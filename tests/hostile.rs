@@ -16,15 +16,9 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use crate::support::rogue::{Rogue, Stolen, inside};
 use crate::support::*;
 
-/// h1 is the rogue, h2 hangs from it, and h3 from the master.
 fn start() -> (Fleet, Rogue) {
     let mut fleet = Fleet::start(3);
-    fs::write(fleet.path("zones.toml"), "[zone.a]\nrelays = 'h1'\nhosts = 'h2'").unwrap();
-    fleet.run(&["topology", "apply", "zones.toml"]).exits(0);
-    wait_for("h2 to move", || fleet.agent_process(2).stderr().contains("through").then_some(()));
-    fleet.stop_agent(1);
-    let rogue = Rogue::start(&fleet, 1, 2);
-    fleet.wait_until_online(3);
+    let rogue = Rogue::take_over(&mut fleet);
     (fleet, rogue)
 }
 

@@ -12,6 +12,7 @@ mod durability;
 mod enrolment;
 mod exec;
 mod faults;
+mod formats;
 mod guards;
 mod host_sets;
 mod hostile;

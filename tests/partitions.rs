@@ -103,7 +103,6 @@ fn no_acknowledged_job_is_lost_in_a_hundred_kills_and_partitions() {
         assert!(runs.iter().eq(&known), "{host}");
     }
     run(&network, &["audit", "verify"]).exits(0);
-    eprintln!("ACK {} KNOWN {}", acknowledged.lines().count(), known.len());
 }
 
 /// Some outlast an election. One in four strikes two masters, and so leaves no majority.

@@ -69,6 +69,17 @@ impl Stolen {
 }
 
 impl Rogue {
+    /// In a fleet of three: h1 is the rogue, h2 hangs from it, and h3 from the master.
+    pub(crate) fn take_over(fleet: &mut Fleet) -> Self {
+        fs::write(fleet.path("zones.toml"), "[zone.a]\nrelays = 'h1'\nhosts = 'h2'").unwrap();
+        fleet.run(&["topology", "apply", "zones.toml"]).exits(0);
+        fleet.agent_process(2).wait_until_it_says("through");
+        fleet.stop_agent(1);
+        let rogue = Self::start(fleet, 1, 2);
+        fleet.wait_until_online(3);
+        rogue
+    }
+
     pub(crate) fn start(fleet: &Fleet, relay: u8, host: u8) -> Self {
         let (own, below) = (Stolen::from(fleet, relay), Stolen::from(fleet, host));
         let (runtime, address) =

@@ -26,6 +26,8 @@ enum Command {
     Agents { first: u32, last: u32, join: String, token: String, data: PathBuf },
     /// Runs the relay `chorus`, which answers for `s1` to `s<COUNT>`, until it is killed.
     Chorus { count: u32, master: String, token: String },
+    /// Adds hosts, and as many past jobs, to the store of a master that has been stopped.
+    Fill { data: PathBuf, count: u32 },
     /// Gives each set of hosts a client, which pings it over and over. Prints what was done, as JSON.
     Clients { profile: PathBuf, seconds: u64, sets: Vec<String> },
 }
@@ -53,6 +55,7 @@ async fn main() -> anyhow::Result<()> {
         Command::Chorus { count, master, token } => {
             chorus::run(count, &master, &token.parse().map_err(anyhow::Error::msg)?).await
         }
+        Command::Fill { data, count } => covey_master::fill(&data, count),
         Command::Clients { profile, seconds, sets } => {
             let (profile, began) = (Profile::load(&profile)?, Instant::now());
             let (mut clients, until) = (JoinSet::new(), began + Duration::from_secs(seconds));

@@ -3,6 +3,8 @@
 mod certifier;
 mod cluster;
 mod enrol;
+#[cfg(feature = "fill")]
+mod fill;
 mod fleet;
 mod founding;
 mod history;
@@ -25,6 +27,8 @@ use crate::certifier::Certifier;
 use crate::cluster::Master;
 use crate::cluster::peers::Peers;
 use crate::cluster::recovery::{STORE, store_failed};
+#[cfg(feature = "fill")]
+pub use crate::fill::fill;
 pub use crate::history::Retention;
 pub use crate::http::routes;
 use crate::raft::Replica;

@@ -200,6 +200,20 @@ fn a_pause_waits_for_its_time_or_for_a_person() {
 }
 
 #[test]
+fn a_suspended_rollout_goes_on_only_when_continued_and_by_one_wave() {
+    for (ended, expected) in [(vec![], vec![]), (vec![(A, Status::Ok)], vec!["start 2"])] {
+        let pace = Pace { pause: Some(Pause::Confirm), ..pace("1", None) };
+        let mut rollout = Rollout::new(0, PATIENCE, pace, (1..=3).map(|it| (HostId(it), true)));
+        rollout.suspend();
+        rollout.restore(0, 0, [(A, 0)], ended);
+        rollout.handle_online(0, [B, HostId(3)]);
+        assert!(actions(&mut rollout).is_empty());
+        assert_eq!(rollout.handle_continue(0), Some(2));
+        assert_eq!(actions(&mut rollout), expected);
+    }
+}
+
+#[test]
 fn online_hosts_go_first_and_one_that_drops_out_is_waited_for_from_its_turn() {
     let hosts = [(A, false), (B, true), (HostId(3), true)];
     let mut rollout = Rollout::new(0, PATIENCE, pace("1", None), hosts);

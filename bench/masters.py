@@ -1,0 +1,156 @@
+"""Masters that are lost, restarted, and kept at work."""
+
+import json
+import os
+import subprocess
+import time
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
+
+from crowds import CROWD, start_clients
+from figures import Figure
+from fleet import Fleet, memory_mb
+from lab import Lab, Process, Word, open_lab, read_line, run, stop, wait_for
+from peers import timed
+
+FOLLOWERS = {"second": [0], "third": [0]}
+MILLION = 1_000_000
+SOAK_MINUTES = 30
+# So that history reaches its limit early in the soak.
+SOAK_FLAGS = ["--keep-jobs", "2m", "--keep-audit", "2m"]
+
+
+def grow(fleet: Fleet) -> list[Process]:
+    """Makes three masters of one."""
+    token = run(*fleet.command("token", "create", "--role", "master", "--uses", "2")).strip()
+    join = ["--join", fleet.lab.address("master"), "--token", token]
+    followers = [fleet.start_master(machine, *join) for machine in FOLLOWERS]
+    roles = fleet.command("cluster", "list", "--json")
+    wait_for("the followers", lambda: run(*roles).count('"follower"') == len(followers), 600)
+    return [fleet.master, *followers]
+
+
+def succeeds(command: list[Word]) -> bool:
+    return subprocess.run(command, check=False, capture_output=True).returncode == 0
+
+
+def election(runs: int) -> list[Figure]:
+    """The leader of three masters is killed, or unplugged, in a rollout to 8 hosts"""
+
+    def after(fault: str) -> tuple[float, float]:
+        with open_lab(8, 0, networks=FOLLOWERS) as lab:
+            fleet = Fleet(lab)
+            leader = grow(fleet)[0]
+            words = fleet.exec("-a", "--batch", "2", "echo a; sleep 1; echo b")
+            rollout = subprocess.Popen(words, stdout=subprocess.PIPE, text=True)
+            lab.stack.callback(stop, rollout)
+            first, began = read_line(rollout), time.monotonic()
+            stop(leader) if fault == "killed" else lab.unplug("master")
+            job = run(*fleet.exec("-a", "--detach", "true")).strip()
+            accepted = time.monotonic() - began
+            run(*fleet.command("job", "watch", "--quiet", job))
+            ran = time.monotonic() - began
+            lines = sorted([first, *(rollout.stdout or [])])
+            if rollout.wait() or lines != sorted(f"{h}: {x}\n" for h in lab.hosts for x in "ab"):
+                raise RuntimeError(f"the rollout went wrong: {lines}")
+            return accepted, ran
+
+    figures = []
+    for fault in ("killed", "unplugged"):
+        accepted, ran = zip(*(after(fault) for _ in range(3 * runs)), strict=True)
+        figures += [
+            Figure(f"{fault}: a job is accepted, median, s", median(accepted)),
+            Figure(f"{fault}: the same, slowest, s", max(accepted), at_most=5),
+            Figure(f"{fault}: all have run it, slowest, s", max(ran)),
+        ]
+    return figures
+
+
+def restart(runs: int) -> list[Figure]:
+    """A master with a million hosts and a million past jobs is killed and started again"""
+    with open_lab(1, 0, networks=FOLLOWERS) as lab:
+        fleet = Fleet(lab)
+        run(*fleet.exec("-a", "true"))
+        stop(fleet.master)
+        run(CROWD, "fill", fleet.data / "master", str(MILLION))
+        times = []
+        for _ in range(runs):
+            stop(fleet.master)
+            os.sync()
+            began, fleet.master = time.monotonic(), fleet.start_master("master")
+            wait_for("a job", lambda: succeeds(fleet.exec("-w", "h1", "--detach", "true")))
+            times.append(time.monotonic() - began)
+        last = run(*fleet.command("job", "list", "--json", "--limit", "100")).splitlines()
+        if fleet.status("hosts") != MILLION + 1 or len(last) != 100:
+            raise RuntimeError("the store was not filled")
+        memory, stored = memory_mb(fleet.master.pid, "VmRSS"), disk_mb(fleet.data / "master")
+        began = time.monotonic()
+        grow(fleet)
+        grown, began = time.monotonic() - began, time.monotonic()
+        stop(fleet.master)
+        wait_for("a job", lambda: succeeds(fleet.exec("-w", "h1", "--detach", "true")))
+        return [
+            Figure("until a job is accepted, slowest, s", max(times), at_most=10),
+            Figure("master's memory, MB", memory),
+            Figure("master's disk, MB", stored),
+            Figure("two more masters have caught up, s", grown),
+            Figure("then from the leader's death to a job, s", time.monotonic() - began),
+        ]
+
+
+def disk_mb(folder: Path) -> float:
+    """Files come and go while they are counted, which `du` takes for a failure."""
+    counted = subprocess.run(["du", "-sb", folder], check=False, capture_output=True, text=True)
+    return int(counted.stdout.split()[0]) / 1e6
+
+
+def mixed_jobs(lab: Lab, fleet: Fleet) -> dict[str, list[Word]]:
+    script = lab.folder / "script"
+    script.write_text("#!/bin/sh\nseq 20000\n")
+    copy = f"{lab.inbox('{host}')}/payload"
+    return {
+        "ping": fleet.command("ping", "--quiet", "-a"),
+        "exec": fleet.exec("-a", "true"),
+        "script": fleet.exec("-a", "--batch", "1,50%", "--script", str(script)),
+        "push": fleet.command("push", "--quiet", "-a", lab.payload, copy),
+        "pull": fleet.command("pull", "--quiet", "-a", copy, lab.folder / "pulled"),
+    }
+
+
+def soak(_: int) -> list[Figure]:
+    """30 minutes of mixed jobs, on three masters and 8 hosts, half of them behind a relay"""
+    with open_lab(8, 4 << 20, networks=FOLLOWERS) as lab:
+        flags = dict.fromkeys(("master", *FOLLOWERS), SOAK_FLAGS)
+        fleet = Fleet(lab, flags, zones="[zone.a]\nrelays = 'h5'\nhosts = 'h[6-8]'")
+        leader, *followers = grow(fleet)
+        parts = {"leader": [leader], "followers": followers, "agents": fleet.agents}
+        jobs, rounds = mixed_jobs(lab, fleet), 0
+        clients = start_clients(fleet, 60 * SOAK_MINUTES, ["h1"])
+        samples: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+        began = time.monotonic()
+        while (minute := int(time.monotonic() - began) // 60) < SOAK_MINUTES:
+            lab.make_payload(4 << 20)
+            for kind, command in jobs.items():
+                samples[f"{kind}, ms"][minute].append(1000 * timed([command]))
+            for part, daemons in parts.items():
+                memory = max(memory_mb(it.pid, "VmRSS") for it in daemons)
+                descriptors = max(len(os.listdir(f"/proc/{it.pid}/fd")) for it in daemons)
+                samples[f"{part}, MB"][minute].append(memory)
+                samples[f"{part}, descriptors"][minute].append(descriptors)
+            samples["leader's disk, MB"][minute].append(disk_mb(fleet.data / "master"))
+            rounds += 1
+        total = rounds * len(jobs) + json.loads(read_line(clients))["jobs"]
+
+    figures = [Figure("jobs", total)]
+    for name, minutes in samples.items():
+        fives = [
+            median(it for m in range(at, at + 5) for it in minutes[m])
+            for at in range(0, SOAK_MINUTES, 5)
+        ]
+        print(f"  {name + ', each 5 minutes':<44}", *(f"{it:.0f}" for it in fives))
+        limit = 1.1 if name.split(",")[0] in parts else 1.25
+        figures.append(
+            Figure(f"{name}: minutes 26-30 / 11-15", fives[-1] / fives[2], at_most=limit)
+        )
+    return figures
