@@ -83,16 +83,10 @@ fn only_a_masters_token_makes_a_master_and_no_removal_breaks_the_majority() {
     fleet.wait_for_voters(2);
     fleet.run(&["cluster", "remove", "m2"]).refuses("that would leave no majority");
 
-    // Private keys are kept in PEM. The one in each of these is the folder's own.
-    for folder in ["data1", "master4/store"] {
-        let read = |name: &String| fs::read(fleet.path(folder).join(name)).unwrap_or_default();
-        let bytes = Vec::from_iter(names_in(&fleet.path(folder)).iter().flat_map(read));
-        assert_eq!(
-            String::from_utf8_lossy(&bytes).matches("BEGIN PRIVATE KEY").count(),
-            1,
-            "{folder}"
-        );
-    }
+    // So begins any P-256 key in PKCS #8, and only the CA's is ever stored.
+    let key = b"\x02\x01\x00\x30\x13\x06\x07\x2a\x86\x48\xce\x3d\x02\x01";
+    assert!(holder_of(&fleet.master_folder(2), key, &[]).is_some());
+    assert_eq!(holder_of(&fleet.path(""), key, &[1, 2, 3].map(|it| fleet.master_folder(it))), None);
 }
 
 #[test]
@@ -124,7 +118,7 @@ fn a_rollout_goes_on_through_the_death_of_its_leader() {
 }
 
 #[test]
-fn a_frozen_leader_is_left_and_takes_nothing_when_it_wakes() {
+fn a_frozen_leader_is_left_and_steps_down_when_it_wakes() {
     let mut fleet = Fleet::start_cluster(1);
     let frozen = fleet.take_master(1);
     frozen.signal(Signal::STOP);
@@ -213,4 +207,35 @@ fn a_master_with_a_damaged_store_stops_and_joins_again_under_a_new_id() {
     }
     assert_eq!(fleet.leader(), 1);
     assert_eq!(fleet.run(&["job", "show", &id, "--json"]).exits(0).statuses(), "h1 ok");
+}
+
+#[test]
+fn a_master_that_has_lost_its_newest_commits_does_not_start() {
+    let mut fleet = Fleet::start(1);
+    fleet.kill_master();
+    let log = fleet.path("master/store/log");
+    names_in(&log)
+        .iter()
+        .filter(|it| it.ends_with(".log"))
+        .for_each(|it| fs::remove_file(log.join(it)).unwrap());
+    Process::spawn(&mut fleet.master()).wait().refuses("a .log file is missing");
+}
+
+#[test]
+fn the_ca_is_retired_only_once_every_master_has_the_new_one_and_then_another_can_join() {
+    let mut fleet = Fleet::start_cluster(1);
+    fleet.take_master(3);
+    fleet.run(&["ca", "rotate"]).exits(0);
+    let retire = |fleet: &Fleet| fleet.run(&["ca", "retire"]).stderr;
+    wait_for("a refusal", || {
+        retire(&fleet).contains("the master m3 must catch up first").then_some(())
+    });
+    assert_says(&fleet.run(&["cluster", "list"]).stderr, "m3: cannot connect to");
+    fleet.start_nth_master(3, &[]);
+    wait_for("the retirement", || retire(&fleet).is_empty().then_some(()));
+
+    fleet.add_master(4, &[]);
+    fleet.wait_for_voters(4);
+    fleet.take_master(1);
+    fleet.run(&["ping", "-a", "--profile", "master4/admin.toml"]).exits(0);
 }

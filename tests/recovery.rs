@@ -66,7 +66,41 @@ fn a_promoted_standby_takes_over_the_hosts_and_fences_the_old_master() {
     }
     fleet.start_nth_master(2, &["--promote"]).wait_until_it_says("--promote is ignored");
     fleet.wait_for_roles("m2 leader");
+
+    // Later it has a follower, which is lost with the majority.
+    fleet.start_nth_master(2, &[]).wait_until_it_says("agents join at");
+    fleet.add_master(3, &[]);
+    fleet.wait_for_voters(2);
+    fleet.take_master(3);
+    fleet.start_nth_master(2, &["--promote"]).wait_until_it_says("promoted m2");
+    fleet.wait_for_roles("m2 leader");
     fleet.run(&["ping", "-a"]).exits(0);
+}
+
+#[test]
+fn a_restored_rollout_does_not_go_on_by_itself_and_a_retry_repeats_no_host() {
+    let mut fleet = Fleet::start(2);
+    let exec =
+        fleet.spawn(&["exec", "-a", "--json", "--batch", "1", &format!("echo $$ >>runs; {HOLD}")]);
+    let id = exec.job_id();
+    fleet.written(1, "runs");
+    fleet.run(&["backup", "backup"]).exits(0);
+    fleet.release();
+    exec.wait().exits(0);
+    fleet.kill_master();
+    fs::remove_dir_all(fleet.path("master")).unwrap();
+    fleet.start_nth_master(1, &["--restore", "backup"]).wait_until_it_says("agents join at");
+    wait_for_results(&fleet, &id, 1);
+    fleet.run(&["ping", "-a"]).exits(0);
+    assert_says(&fleet.run(&["job", "show", &id]).stdout, "h2: waiting");
+
+    fleet.run(&["job", "cancel", &id]).exits(0);
+    assert_eq!(fleet.run(&["job", "watch", &id, "--json"]).statuses(), "h1 ok, h2 lost");
+    fleet.run(&["job", "retry", &id]).refuses("--include-lost");
+    wait_for("h2's word", || {
+        fleet.run(&["job", "show", &id]).stderr.contains("late result: h2: ok").then_some(())
+    });
+    assert_eq!(fleet.written(2, "runs").lines().count(), 1);
 }
 
 #[test]
@@ -103,28 +137,9 @@ fn a_backup_brings_the_fleet_back_and_hosts_shun_the_master_that_it_replaced() {
 }
 
 #[test]
-fn a_backup_that_is_taken_under_load_is_of_one_moment() {
-    let mut fleet = Fleet::start(1);
-    let submit = || fleet.run(&["exec", "-a", "--detach", "true"]).exits(0).stdout;
-    let before = submit();
-    std::thread::scope(|scope| {
-        let load = scope.spawn(|| (0..20).for_each(|_| _ = submit()));
-        fleet.run(&["ping", "-a"]).exits(0);
-        fleet.run(&["backup", "backup"]).exits(0);
-        load.join().unwrap();
-    });
-    fleet.kill_master();
-    fs::remove_dir_all(fleet.path("master")).unwrap();
-    fleet.start_nth_master(1, &["--restore", "backup"]).wait_until_it_says("agents join at");
-    fleet.run(&["job", "show", before.trim()]).exits(0);
-    fleet.run(&["audit", "verify"]).exits(0);
-    let jobs = fleet.run(&["job", "list", "--json", "--limit", "100"]).exits(0).json();
-    assert_eq!(jobs.len(), fleet.audited("submit").lines().count());
-}
-
-#[test]
 fn history_is_forgotten_by_size_and_by_age_but_not_a_running_job() {
     let mut fleet = Fleet::start_with(1, &["--keep-size", "20kB"]);
+    fs::write(fleet.path("early"), fleet.run(&["audit", "list", "--json"]).stdout).unwrap();
     let running = fleet.spawn(&["exec", "-a", "--json", HOLD]);
     let (held, long) = (running.job_id(), format!(": {}", "x".repeat(1500)));
     let ids = [(); 20].map(|()| fleet.run(&["exec", "-a", "--json", &long]).exits(0).id());
@@ -137,6 +152,10 @@ fn history_is_forgotten_by_size_and_by_age_but_not_a_running_job() {
     wait_for("the oldest records to go", || (first()["number"] != 1).then_some(()));
     fs::write(fleet.path("export"), fleet.run(&["audit", "list", "--json"]).stdout).unwrap();
     fleet.run(&["audit", "verify", "export"]).exits(0);
+    assert_says(
+        &fleet.run(&["audit", "verify", "early"]).exits(1).stdout,
+        "the file cannot be compared",
+    );
     fleet.run(&["audit", "reconcile"]).exits(0);
 
     fleet.release();

@@ -12,7 +12,7 @@ mod tasks;
 mod trees;
 
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub(crate) use self::accounts::PASSWORD;
@@ -84,17 +84,18 @@ pub(crate) fn assert_says(text: &str, part: &str) {
 pub(crate) fn assert_nowhere(fleet: &Fleet, text: &str, allowed: &[&str]) {
     let audit = fleet.run(&["audit", "list"]).exits(0).stdout;
     assert!(!(fleet.logs() + &audit).contains(text));
-    let mut folders = vec![fleet.path("")];
-    while let Some(folder) = folders.pop() {
-        for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
-            let (path, kind) = (entry.path(), entry.file_type().unwrap());
-            if allowed.iter().any(|it| fleet.path(it) == path) {
-            } else if kind.is_dir() {
-                folders.push(path);
-            } else if kind.is_file() {
-                let bytes = std::fs::read(&path).unwrap_or_default();
-                assert!(memchr::memmem::find(&bytes, text.as_bytes()).is_none(), "{path:?}");
-            }
+    let allowed = Vec::from_iter(allowed.iter().map(|it| fleet.path(it)));
+    assert_eq!(holder_of(&fleet.path(""), text.as_bytes(), &allowed), None);
+}
+
+/// A file at or below `path`, and outside those `allowed`, that has these bytes.
+pub(crate) fn holder_of(path: &Path, bytes: &[u8], allowed: &[PathBuf]) -> Option<PathBuf> {
+    let kind = path.symlink_metadata().ok().filter(|_| !allowed.iter().any(|it| it == path))?;
+    match kind.is_dir() {
+        true => {
+            path.read_dir().ok()?.flatten().find_map(|it| holder_of(&it.path(), bytes, allowed))
         }
+        false => memchr::memmem::find(&kind.is_file().then(|| std::fs::read(path))?.ok()?, bytes)
+            .map(|_| path.into()),
     }
 }

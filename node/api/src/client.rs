@@ -199,8 +199,19 @@ impl Client {
             }
             dialled => Ok((dialled?, door)),
         };
-        let (mut link, door) =
-            first_to_answer(&doors, dial).await.map_err(ClientError::Unreachable)?;
+        let (mut link, door) = first_to_answer(&doors, dial).await.map_err(|error| {
+            ClientError::Unreachable(match error {
+                DialError::Failed(first, error) if doors.len() > 1 => {
+                    let others =
+                        Vec::from_iter(doors.iter().filter(|it| **it != first).map(String::as_str));
+                    DialError::Failed(
+                        first,
+                        std::io::Error::other(format!("{error}; nor to {}", others.join(", "))),
+                    )
+                }
+                error => error,
+            })
+        })?;
         if link.is_ahead_of(&self.identity) || self.identity.credentials().are_provisional() {
             self.renew(door).await?;
             link = dial(door).await.map_err(ClientError::Unreachable)?.0;

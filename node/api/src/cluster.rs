@@ -12,6 +12,9 @@ pub struct MasterInfo {
     pub id: u32,
     pub role: MasterRole,
     pub online: bool,
+    /// Why it is not.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
     /// How many of the leader's commits it lacks.
     pub behind: u64,
     pub join: String,

@@ -34,6 +34,9 @@ pub struct FleetStatus {
     pub hosts: usize,
     pub online: usize,
     pub running_jobs: usize,
+    /// Standbys included.
+    pub masters: usize,
+    pub masters_online: usize,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -164,11 +164,21 @@ async fn verify(
     let (mut head, mut fault) = (AuditHead::default(), None);
     each(client, 0, |record| {
         if fault.is_none() {
-            let differs =
-                |known: &AuditHead| known.records == record.number && known.hash != record.hash;
+            let differs = |known: &AuditHead| match &record.previous {
+                Some(hash) if known.records + 1 == record.number => known.hash != *hash,
+                _ => known.records == record.number && known.hash != record.hash,
+            };
+            let is_apart =
+                head.records == 0 && exported.records > 0 && exported.records + 1 < record.number;
+            let apart = is_apart.then(|| {
+                format!(
+                    "the log now begins at record {}, so the file cannot be compared with it",
+                    record.number
+                )
+            });
             let rewritten = (differs(exported) || differs(&stored))
                 .then(|| format!("the log up to record {} has been rewritten", record.number));
-            fault = head.follow(&record).err().or(rewritten);
+            fault = head.follow(&record).err().or(rewritten).or(apart);
         }
         Ok(())
     })

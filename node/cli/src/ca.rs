@@ -23,7 +23,7 @@ pub(crate) enum CaCommand {
     /// Stop trusting the CA that `rotate` has replaced
     #[command(after_help = "Example:\n  covey ca retire")]
     Retire {
-        /// Even if an online host or a running transfer still depends on it
+        /// Even if an online host, a running transfer or a master still depends on it
         #[arg(long)]
         force: bool,
         #[command(flatten)]

@@ -43,7 +43,15 @@ pub(crate) async fn cluster(flags: &ClientFlags, command: ClusterCommand) -> any
     let list = async || client.get::<Page<MasterInfo>>("/v1/cluster").await.map(|page| page.items);
     match command {
         ClusterCommand::List(format) => {
-            format.table(&list().await?, ["MASTER", "ID", "ROLE", "STATE", "JOIN", "API"], |it| {
+            let masters = list().await?;
+            let errors = masters
+                .iter()
+                .filter(|_| !format.json)
+                .filter_map(|it| Some((&it.name, it.error.as_ref()?)));
+            errors.for_each(|(name, error)| {
+                crate::output::note(covey_job::plain_text(&format!("covey: {name}: {error}")))
+            });
+            format.table(&masters, ["MASTER", "ID", "ROLE", "STATE", "JOIN", "API"], |it| {
                 let state = match (it.online, it.behind) {
                     (true, 0) => "online".into(),
                     (true, behind) => format!("online, {behind} behind"),

@@ -197,9 +197,9 @@ pub(crate) async fn master(args: MasterArgs) -> anyhow::Result<()> {
         promote: args.promote,
         restore: args.restore,
         retention: covey_master::Retention {
-            jobs: read("--keep-jobs", args.keep_jobs.or(file.keep_jobs), parse_duration)?
+            jobs: read("--keep-jobs", args.keep_jobs.or(file.keep_jobs), parse_age)?
                 .unwrap_or(usual.jobs),
-            audit: read("--keep-audit", args.keep_audit.or(file.keep_audit), parse_duration)?
+            audit: read("--keep-audit", args.keep_audit.or(file.keep_audit), parse_age)?
                 .unwrap_or(usual.audit),
             bytes: read("--keep-size", args.keep_size.or(file.keep_size), parse_size)?
                 .unwrap_or(usual.bytes),
@@ -226,6 +226,16 @@ pub(crate) async fn master(args: MasterArgs) -> anyhow::Result<()> {
         )?,
     };
     covey_master::run(config, become_daemon(args.log.or(file.log))?).await
+}
+
+/// A bare number would be seconds, and a forgotten `d` would then erase the history.
+#[cfg(feature = "master")]
+fn parse_age(text: &str) -> Result<std::time::Duration, String> {
+    if text.trim().parse::<f64>().is_ok() {
+        Err(format!("give a unit, like {text}d"))
+    } else {
+        parse_duration(text)
+    }
 }
 
 fn read<T>(
@@ -265,6 +275,11 @@ fn become_daemon(log: Option<String>) -> anyhow::Result<impl Future<Output = ()>
     let level = log.map_or(Ok(LevelFilter::INFO), |level| level.parse()).context("bad --log")?;
     let targets =
         Targets::new().with_target("covey", level).with_default(level.min(LevelFilter::ERROR));
+    // It tells of every failed try. The master tells of the first, and of all that stops it.
+    let targets = targets.with_target(
+        "openraft",
+        if level >= LevelFilter::DEBUG { LevelFilter::WARN } else { LevelFilter::OFF },
+    );
     let layer = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
     tracing_subscriber::registry().with(layer.log_internal_errors(false)).with(targets).init();
     if let Err(error) = covey_link::raise_file_limit() {

@@ -47,9 +47,15 @@ pub(crate) async fn token(flags: &ClientFlags, command: TokenCommand) -> anyhow:
 
 pub(crate) async fn status(flags: &ClientFlags, format: Format) -> anyhow::Result<()> {
     let status: FleetStatus = flags.client()?.get("/v1/status").await?;
-    let FleetStatus { leader, version, join, hosts, online, running_jobs } = &status;
+    let FleetStatus { leader, version, join, hosts, online, running_jobs, masters, masters_online } =
+        &status;
+    let others = if *masters > 1 {
+        format!("\n        {masters_online} of {masters} masters online")
+    } else {
+        String::new()
+    };
     let text = format!(
-        "master  {leader} (covey {version}); agents join at {join}\n\
+        "master  {leader} (covey {version}); agents join at {join}{others}\n\
          hosts   {online} of {hosts} online\n\
          jobs    {running_jobs} running"
     );

@@ -46,7 +46,11 @@ impl Certifier {
             (MIN_LIFETIME..=Authority::LONG).contains(&lifetime),
             "--certificate-lifetime must be from 10s to ten years"
         );
-        let credentials = match charter.zip(member.number) {
+        let joined = member.credentials.as_ref().map_or(0, |it| it.edition);
+        let credentials = match charter
+            .filter(|it| it.authority.edition() >= joined)
+            .zip(member.number)
+        {
             Some((charter, number)) => charter.authority.issue(
                 Principal::Master(number),
                 &member.name,
@@ -107,7 +111,10 @@ impl Certifier {
     }
 
     fn read(&self, state: &State) -> anyhow::Result<Option<(Charter, Basis)>> {
-        let Some(charter) = state.get(CHARTER, ())? else { return Ok(None) };
+        // One that has just joined goes through the fleet's past, with its retired CAs.
+        let is_current =
+            |it: &Charter| it.authority.edition() >= self.identity.credentials().edition;
+        let Some(charter) = state.get(CHARTER, ())?.filter(is_current) else { return Ok(None) };
         let mut masters = state.all(MASTERS).collect::<anyhow::Result<Vec<_>>>()?;
         masters.retain(|it| Principal::Master(it.number) != self.identity.principal());
         let basis = (
@@ -120,16 +127,21 @@ impl Certifier {
 
     fn write_files(
         &self,
-        Charter { authority, admin_key, .. }: &Charter,
+        Charter { authority, admin_key, last_master, .. }: &Charter,
         others: &[MasterContact],
     ) -> anyhow::Result<()> {
         let (path, key) = (self.profile_path(), SecretKey::from_pem(admin_key)?);
-        ensure!(
-            !path.exists() || authority.has_issued(&Profile::load(&path)?.credentials),
-            "{} belongs to another fleet than the store beside it; restore that store, or move the \
-             profile away to go on with a new fleet",
-            path.display()
-        );
+        if path.exists() && !authority.has_issued(&Profile::load(&path)?.credentials) {
+            // Only one of several masters can have missed a whole change of the CA.
+            ensure!(
+                *last_master > 1,
+                "{} belongs to another fleet than the store beside it; restore that store, or move the \
+                 profile away to go on with a new fleet",
+                path.display()
+            );
+            std::fs::rename(&path, path.with_extension("toml.old"))?;
+            tracing::warn!("admin.toml was not from this fleet's CA, and is now admin.toml.old");
+        }
         disk::replace(&self.data.join("ca.pem"), authority.trusted().as_bytes(), 0o644)?;
         let credentials =
             authority.issue(Principal::User(ADMIN.0), ADMIN.1, key.public(), Authority::LONG)?;

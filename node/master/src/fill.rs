@@ -18,7 +18,7 @@ const ROWS_A_WRITE: usize = 50_000;
 /// Adds copies of a stopped master's last host, and for each a copy of its last job, with all its rows.
 pub fn fill(data: &Path, count: u32) -> anyhow::Result<()> {
     let storage = Storage::open(&data.join(STORE), false)?;
-    storage.apply_all()?;
+    storage.apply_log_of(&storage)?;
     let (state, lacks) = (storage.state(), "the store lacks a host that has ended a job");
     let mut host = state.down_from(HOSTS, HostId(u32::MAX)).next().context(lacks)??;
     let mut job = state.down_from(JOBS, JobId(u64::MAX)).next().context(lacks)??;

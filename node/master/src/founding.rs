@@ -50,7 +50,20 @@ pub(crate) async fn open(
                 "--join is ignored: this master has founded a fleet of its own; to join another, use an empty data folder"
             );
         }
-        return Ok((member, number, Storage::open(&store, false).map_err(failed)?));
+        if !config.promote && std::mem::take(&mut member.was_promoted) {
+            member.save()?;
+        }
+        let storage = Storage::open(&store, false).map_err(failed)?;
+        if config.standby
+            && storage
+                .state()
+                .get(MASTERS, number)
+                .map_err(failed)?
+                .is_some_and(|it| !it.is_standby)
+        {
+            tracing::warn!("--standby is ignored: this master has a vote");
+        }
+        return Ok((member, number, storage));
     }
 
     let joins = config.standby || config.token.is_some();

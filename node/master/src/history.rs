@@ -18,6 +18,10 @@ const DAY: Duration = Duration::from_secs(86_400);
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// Each pass leaves a few range tombstones, which RocksDB wants to be rare.
 const MAX_REST: Duration = Duration::from_secs(600);
+/// Whatever the limits. Less would take a job away while its client is still reading it.
+const MIN_KEEP: Duration = Duration::from_secs(10);
+/// For one that was passed over while it ran, and would else be the first to go for want of room.
+const LONG_JOB_STAYS: Duration = Duration::from_secs(3600);
 const RECORDS_A_COMMIT: usize = 5000;
 /// Scripts and inputs outlive their jobs for this long, for `job retry`.
 const FILES_KEEP_MS: u64 = 7 * 86_400_000;
@@ -40,10 +44,9 @@ impl Default for Retention {
 }
 
 impl Retention {
-    /// Less would take a job away while its client is still reading it.
     pub(crate) fn check(&self) -> anyhow::Result<()> {
         anyhow::ensure!(
-            self.jobs.min(self.audit) >= Duration::from_secs(10),
+            self.jobs.min(self.audit) >= MIN_KEEP,
             "--keep-jobs and --keep-audit must be at least 10s; write days like 30d"
         );
         anyhow::ensure!(
@@ -91,8 +94,14 @@ impl Keeper {
     async fn pass(&self) -> anyhow::Result<()> {
         let history = self.history()?;
         let before = |keep: Duration| unix_ms().saturating_sub(keep.as_millis() as u64);
+        let rested = if self.excess(history.job_bytes) > 0 {
+            self.limits.jobs.min(LONG_JOB_STAYS)
+        } else {
+            self.limits.jobs
+        };
         for &id in &history.stragglers {
-            if let Some(job) = self.state.get(JOBS, id)?.filter(|job| job.summary.is_some()) {
+            let is_due = |job: &JobRecord| job.ended_ms.is_some_and(|at| at < before(rested));
+            if let Some(job) = self.state.get(JOBS, id)?.filter(is_due) {
                 self.forget_jobs(vec![job]).await?;
             }
         }
@@ -111,8 +120,9 @@ impl Keeper {
             if job.created_ms >= before && *excess == 0 {
                 break;
             }
-            if job.summary.is_none() {
-                straggler = Some(job.id);
+            let keep = if *excess > 0 { unix_ms() - MIN_KEEP.as_millis() as u64 } else { before };
+            if job.ended_ms.is_none_or(|at| at >= keep) {
+                straggler = Some(job.id).filter(|_| job.created_ms < keep);
                 break;
             }
             *excess = excess.saturating_sub(job.size_bytes);

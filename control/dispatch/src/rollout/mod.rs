@@ -60,6 +60,8 @@ pub struct Rollout {
     waiting: Queue,
     waves: Waves,
     ready: bool,
+    /// Hosts may have done more than it knows of.
+    is_inherited: bool,
     is_suspended: bool,
     absent_until: UnixMs,
     /// Set once it is the turn of the hosts that have gone away.
@@ -88,6 +90,7 @@ impl Rollout {
             waves: Waves::new(pace, waiting.len() as u32),
             waiting,
             ready: true,
+            is_inherited: false,
             is_suspended: false,
             absent_until: created + patience.wait_ms,
             away_until: None,
@@ -103,9 +106,10 @@ impl Rollout {
         self.ready = false;
     }
 
-    /// For a master whose record may be out of date. It starts no host, and repeats no grant, until it is continued.
-    pub fn suspend(&mut self) {
-        self.is_suspended = true;
+    /// For a master whose record may be out of date. While it is suspended, which lasts until it is continued, it
+    /// starts no host, repeats no grant, and gives no host up for its silence.
+    pub fn inherit(&mut self, is_suspended: bool) {
+        (self.is_inherited, self.is_suspended) = (true, is_suspended);
     }
 
     pub fn handle_ready(&mut self, now: UnixMs) {
@@ -166,7 +170,7 @@ impl Rollout {
             .is_suspended
             .then_some(Pause::Confirm)
             .or(self.waves.pause())
-            .filter(|_| self.waiting.len() > 0)?
+            .filter(|_| self.is_suspended || self.waiting.len() > 0)?
         {
             Pause::Ms(ms) => Some(ms as f64 / 1000.0),
             Pause::Confirm => None,
@@ -216,7 +220,10 @@ impl Rollout {
     /// Ends a pause, and says how many hosts were waiting for that.
     pub fn handle_continue(&mut self, now: UnixMs) -> Option<usize> {
         let waiting = self.paused()?.waiting;
-        self.is_suspended = false;
+        if std::mem::take(&mut self.is_suspended) {
+            self.running.values_mut().for_each(|host| host.heard = now);
+            self.check_at = 0;
+        }
         if self.waves.has_ended(self.running.len()) {
             self.waves.open_next();
         }
@@ -248,8 +255,14 @@ impl Rollout {
     pub fn handle_timeout(&mut self, now: UnixMs) {
         self.end_overdue_waiting(now);
         if now >= self.check_at {
-            let patience = self.patience;
-            let due = |host: &Running| host.deadline(patience).0;
+            let (patience, is_suspended) = (self.patience, self.is_suspended);
+            let due = |host: &Running| {
+                if is_suspended && host.halt.is_none() {
+                    UnixMs::MAX
+                } else {
+                    host.deadline(patience).0
+                }
+            };
             for (host, running) in
                 Vec::from_iter(self.running.extract_if(.., |_, it| now >= due(it)))
             {
@@ -269,7 +282,8 @@ impl Rollout {
         let away = self.away_until.filter(|_| self.waiting.has(Presence::Away));
         let pause =
             self.waves.paused_until.filter(|&at| at < UnixMs::MAX && self.waiting.len() > 0);
-        let running = (!self.running.is_empty()).then_some(self.check_at);
+        let running =
+            Some(self.check_at).filter(|&at| at < UnixMs::MAX && !self.running.is_empty());
         absent.into_iter().chain(away).map(|until| until + 1).chain(pause).chain(running).min()
     }
 
@@ -358,7 +372,14 @@ impl Rollout {
     }
 
     fn end_waiting(&mut self, presence: Presence, status: Status, error: &str) {
-        let end = |host| Action::End { host, outcome: Outcome::not_ok(status, error), took_ms: 0 };
+        let outcome = match self.is_inherited && !self.patience.harmless {
+            true => Outcome::not_ok(
+                Status::Lost,
+                format!("{error}, but it may have run before the master was restored or promoted"),
+            ),
+            false => Outcome::not_ok(status, error),
+        };
+        let end = |host| Action::End { host, outcome: outcome.clone(), took_ms: 0 };
         self.actions.extend(self.waiting.take(presence, usize::MAX).into_iter().map(end));
     }
 

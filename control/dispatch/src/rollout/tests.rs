@@ -199,18 +199,41 @@ fn a_pause_waits_for_its_time_or_for_a_person() {
     }
 }
 
+/// Of three hosts that go one at a time, the first had started.
+fn inherited(pause: Option<Pause>) -> Rollout {
+    let mut rollout = Rollout::new(
+        0,
+        PATIENCE,
+        Pace { pause, ..pace("1", None) },
+        (1..=3).map(|it| (HostId(it), true)),
+    );
+    rollout.inherit(true);
+    rollout.restore(0, 0, [(A, 0)], []);
+    rollout.handle_online(0, [B, HostId(3)]);
+    rollout
+}
+
 #[test]
-fn a_suspended_rollout_goes_on_only_when_continued_and_by_one_wave() {
-    for (ended, expected) in [(vec![], vec![]), (vec![(A, Status::Ok)], vec!["start 2"])] {
-        let pace = Pace { pause: Some(Pause::Confirm), ..pace("1", None) };
-        let mut rollout = Rollout::new(0, PATIENCE, pace, (1..=3).map(|it| (HostId(it), true)));
-        rollout.suspend();
-        rollout.restore(0, 0, [(A, 0)], ended);
-        rollout.handle_online(0, [B, HostId(3)]);
-        assert!(actions(&mut rollout).is_empty());
-        assert_eq!(rollout.handle_continue(0), Some(2));
-        assert_eq!(actions(&mut rollout), expected);
+fn an_inherited_rollout_starts_no_host_and_gives_none_up_until_it_is_continued() {
+    for mut rollout in [None, Some(Pause::Confirm)].map(inherited) {
+        rollout.handle_timeout(1_000_000);
+        assert_eq!(rollout.poll_timeout(), None);
+        rollout.handle_online(1_000_000, [A]);
+        assert_eq!(play(&mut rollout, &[]), ["Cancel(HostId(1))"]);
+        assert_eq!(rollout.handle_continue(1_000_000), Some(2));
+        assert_eq!(actions(&mut rollout), ["start 2"]);
     }
+}
+
+#[test]
+fn a_host_that_an_inherited_rollout_never_asks_may_have_run_it() {
+    let mut rollout = inherited(None);
+    rollout.handle_hold();
+    let statuses = std::iter::from_fn(|| rollout.poll_action()).map(|action| match action {
+        Action::End { outcome, .. } => outcome.status,
+        _ => panic!(),
+    });
+    assert_eq!(Vec::from_iter(statuses), [Status::Lost; 2]);
 }
 
 #[test]

@@ -19,7 +19,12 @@ const BLOCK_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Master {
     pub(super) async fn answer_peer(&self, mut link: Link) -> anyhow::Result<()> {
-        let (number, raft) = (self.peers.greet(&mut link).await?, &self.replica.raft);
+        let number = self.peers.greet(&mut link).await?;
+        tokio::select! { ended = self.answer(number, link) => ended, () = self.peers.lapse(number) => Ok(()) }
+    }
+
+    async fn answer(&self, number: u32, mut link: Link) -> anyhow::Result<()> {
+        let raft = &self.replica.raft;
         loop {
             let answer = match frame::read(&mut link.stream, MAX_REQUEST_BYTES).await? {
                 Request::Append(request) => {
@@ -46,7 +51,10 @@ impl Master {
                     {}
                     drop(sender);
                     let snapshot = stored.await?.inspect_err(|error| {
-                        tracing::warn!("cannot take in a snapshot: {error:#}")
+                        tracing::warn!("cannot take in a snapshot: {error:#}");
+                        if error.is::<rocksdb::Error>() || error.is::<io::Error>() {
+                            self.replica.state().note_fault(error);
+                        }
                     })?;
                     frame::encode(&raft.install_full_snapshot(vote, snapshot).await?)
                 }

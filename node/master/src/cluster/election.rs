@@ -11,6 +11,7 @@ use std::time::Duration;
 use covey_link::MasterContact;
 use futures_util::future::join_all;
 use openraft::ServerState;
+use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::peers::{Peers, Request, ask};
@@ -21,6 +22,8 @@ use crate::store::{CHARTER, MASTERS};
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 const PROBE_EVERY: Duration = Duration::from_millis(250);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
+/// The old site may be far off.
+const FENCE_TIMEOUT: Duration = Duration::from_secs(5);
 /// Four heartbeats.
 const SUSPECT_AFTER: Duration = Duration::from_secs(1);
 /// By then the others have elected another, if they can. Less would drop every link for one slow disk.
@@ -43,9 +46,12 @@ impl Master {
                         sleep(LOOK_EVERY).await;
                     }
                 };
-                tokio::select! { led = self.lead(term) => led?, () = deposed => {} }
+                let mut tasks = JoinSet::new();
+                tokio::select! { led = self.lead(term, &mut tasks) => led?, () = deposed => {} }
                 self.reign().inspect(|_| tracing::warn!("this master no longer leads"));
                 self.set_office(Office::Vacant);
+                // The next lead may be in the same term, and must see this one's last commit.
+                tasks.shutdown().await;
             } else {
                 let is_recent =
                     self.heard.borrow().is_some_and(|(at, _)| at.elapsed() < GIVE_UP_AFTER);
@@ -63,15 +69,9 @@ impl Master {
     }
 
     pub(super) async fn watch_leader(&self) -> anyhow::Result<Infallible> {
+        let mut told = String::new();
         loop {
             let (members, state) = (self.replica.metrics().membership_config, self.replica.state());
-            let name = |id: u64| {
-                state
-                    .get(MASTERS, id as u32)
-                    .ok()
-                    .flatten()
-                    .map_or(format!("master {id}"), |it| it.name)
-            };
             let (own, voters) = (u64::from(self.peers.number), Vec::from_iter(members.voter_ids()));
             let has_moved =
                 state.get(MASTERS, own as u32)?.is_some_and(|it| it.contact != self.contact);
@@ -91,10 +91,17 @@ impl Master {
             {
                 _ = self.replica.raft.trigger().elect().await;
             }
-            let missing =
-                Vec::from_iter(answers.iter().filter(|it| it.1.is_none()).map(|it| name(it.0)));
+            let missing = Vec::from_iter(
+                answers
+                    .iter()
+                    .filter(|it| it.1.is_none())
+                    .map(|it| self.peers.name_of(it.0 as u32)),
+            );
             let trouble = match voters.len() - missing.len() {
-                _ if voters.is_empty() => "it has not heard from the leader since it joined".into(),
+                _ if voters.is_empty() => format!(
+                    "it has not heard from the leader since it joined; can the others reach it at {}?",
+                    self.contact.join
+                ),
                 reached if 2 * reached <= voters.len() => format!(
                     "it is in a minority, with {reached} of {} voting masters; it cannot reach {}",
                     voters.len(),
@@ -105,7 +112,12 @@ impl Master {
                 }
                 _ => ELECTING.into(),
             };
-            if self.trouble.send_replace(trouble.clone()) != trouble && trouble != ELECTING {
+            // One that passes at once, as at a start, is not worth a line.
+            let is_lasting = self.trouble.send_replace(trouble.clone()) == trouble;
+            if is_lasting
+                && std::mem::replace(&mut told, trouble.clone()) != trouble
+                && trouble != ELECTING
+            {
                 tracing::warn!("{}", self.vacancy());
             }
             sleep(PROBE_EVERY).await;
@@ -129,12 +141,11 @@ impl Master {
         let charter = self.replica.state().get(CHARTER, ()).ok().flatten();
         let deposed = charter.map(|it| it.deposed).unwrap_or_default();
         while !deposed.is_empty() {
-            join_all(
-                deposed
-                    .iter()
-                    .map(|(number, address)| self.peers.probe(*number, address, &self.contact)),
-            )
-            .await;
+            let greet = |(number, address): &(u32, String)| {
+                let (master, number, address) = (self.clone(), *number, address.clone());
+                async move { timeout(FENCE_TIMEOUT, master.peers.dial(number, &address)).await.is_ok() }
+            };
+            join_all(deposed.iter().map(greet)).await;
             sleep(GIVE_UP_AFTER).await;
         }
     }
@@ -148,10 +159,16 @@ impl Peers {
         address: &str,
         own: &MasterContact,
     ) -> Option<bool> {
-        let probe = async {
-            ask(&mut self.dial(number, address).await?, &Request::Probe(own.clone())).await
-        };
-        timeout(PROBE_TIMEOUT, probe).await.ok()?.ok()
+        timeout(PROBE_TIMEOUT, self.ask_for_leader(number, address, own)).await.ok()?.ok()
+    }
+
+    pub(super) async fn ask_for_leader(
+        &self,
+        number: u32,
+        address: &str,
+        own: &MasterContact,
+    ) -> anyhow::Result<bool> {
+        ask(&mut self.dial(number, address).await?, &Request::Probe(own.clone())).await
     }
 }
 

@@ -25,6 +25,7 @@ pub(crate) struct Member {
     /// It has written `admin.toml`, so one that is missing has been deleted.
     #[serde(default)]
     pub(crate) has_profile: bool,
+    /// And every start since has had `--promote`.
     #[serde(default)]
     pub(crate) was_promoted: bool,
     /// Why it may never serve again.

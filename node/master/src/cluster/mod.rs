@@ -68,7 +68,7 @@ impl Master {
                 member.dismissal.clone_from(&reason);
                 member.save().err().unwrap_or_else(|| recovery::dismissed(reason.as_deref().unwrap_or_default()))
             }
-            fault = self.replica.compact() => recovery::store_failed(&self.config.data, fault),
+            fault = self.replica.compact(&self.peers) => recovery::store_failed(&self.config.data, fault),
             Err(error) = self.govern() => recovery::store_failed(&self.config.data, error),
             Err(error) = self.watch_leader() => recovery::store_failed(&self.config.data, error),
             Err(error) = self.keep_house() => error,

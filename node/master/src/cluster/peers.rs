@@ -17,6 +17,7 @@ use crate::raft::Types;
 use crate::store::{CHARTER, FORMAT, MASTERS, State};
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
+const RECHECK_EVERY: Duration = Duration::from_secs(1);
 const MAX_SMALL_BYTES: usize = 64 << 10;
 
 #[derive(Serialize, Deserialize)]
@@ -46,11 +47,17 @@ pub(crate) struct Peers {
     pub(crate) number: u32,
     name: String,
     identity: Arc<Identity>,
-    state: State,
-    /// When each has last answered this one, as its leader.
-    answers: Mutex<HashMap<u32, Instant>>,
+    pub(crate) state: State,
+    /// When each has last answered this one, as its leader, and what has gone wrong since.
+    answers: Mutex<HashMap<u32, Answers>>,
     /// Set when another master has shown that this one is out for good.
     pub(crate) dismissal: watch::Sender<Option<String>>,
+}
+
+#[derive(Default)]
+struct Answers {
+    last: Option<Instant>,
+    error: Option<String>,
 }
 
 impl Peers {
@@ -95,28 +102,71 @@ impl Peers {
             Some((own, other)) if own > other => {
                 bail!("{name} is from an earlier epoch of the fleet")
             }
+            _ if dismisses => bail!("{name} has been removed"),
             Some((own, other)) if own < other => {
                 self.dismiss(format!("{name} has been promoted or restored in its place"))
             }
             _ if other.format != FORMAT => {
                 bail!("{name} has a store of format {}, and this master of {FORMAT}", other.format)
             }
-            _ if dismisses => bail!("{name} has been removed"),
             _ if other.dismisses => self.dismiss("it has been removed from the cluster".into()),
             _ => Ok(number),
         }
     }
 
     pub(crate) fn note_answer(&self, number: u32) {
-        self.answers.lock().expect("no holder panics").insert(number, Instant::now());
+        if self
+            .answers(number, |it| {
+                std::mem::replace(it, Answers { last: Some(Instant::now()), error: None })
+            })
+            .error
+            .is_some()
+        {
+            tracing::info!("{} answers again", self.name_of(number));
+        }
+    }
+
+    /// Only the first in a row is logged.
+    pub(crate) fn note_failure(&self, number: u32, error: String) {
+        if self.answers(number, |it| it.error.replace(error.clone())).is_none() {
+            tracing::warn!("cannot reach {}: {error}", self.name_of(number));
+        }
     }
 
     pub(crate) fn has_answered(&self, number: u32, within: Duration) -> bool {
-        self.answers
-            .lock()
-            .expect("no holder panics")
-            .get(&number)
-            .is_some_and(|at| at.elapsed() < within)
+        self.answers(number, |it| it.last).is_some_and(|at| at.elapsed() < within)
+    }
+
+    pub(crate) fn last_failure(&self, number: u32) -> Option<String> {
+        self.answers(number, |it| it.error.clone())
+    }
+
+    pub(crate) fn name_of(&self, number: u32) -> String {
+        self.state
+            .get(MASTERS, number)
+            .ok()
+            .flatten()
+            .map_or(format!("master {number}"), |it| it.name)
+    }
+
+    /// Completes when a link that is open now must be made afresh: its other end has been removed, or the CA replaced.
+    pub(crate) async fn lapse(&self, number: u32) {
+        let standing = || {
+            Some(self.state.get(CHARTER, ()).ok()??)
+                .map(|it| (it.authority.edition(), it.removed.contains(&number)))
+        };
+        let mut first = standing();
+        loop {
+            tokio::time::sleep(RECHECK_EVERY).await;
+            match standing() {
+                Some(now) if *first.get_or_insert(now) != now => return,
+                _ => {}
+            }
+        }
+    }
+
+    fn answers<T>(&self, number: u32, act: impl FnOnce(&mut Answers) -> T) -> T {
+        act(self.answers.lock().expect("no holder panics").entry(number).or_default())
     }
 
     fn dismiss(&self, reason: String) -> anyhow::Result<u32> {

@@ -4,6 +4,7 @@
 
 use std::fs::{self, File};
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use covey_api::AuditRecord;
@@ -25,6 +26,7 @@ use crate::store::{
 pub(crate) const STORE: &str = "store";
 const NEXT: &str = "store.next";
 const FORMER: &str = "store.former";
+const LOOK_FOR: Duration = Duration::from_secs(8);
 /// Hosts that enrolled after the copy was made hold numbers which it does not know of.
 const HOST_NUMBER_GAP: u32 = 1_000_000;
 
@@ -94,26 +96,24 @@ pub(crate) async fn promote(
     others.retain(|it| it.number != number);
     // The flag may have been left in a unit file.
     if !is_standby && (member.was_promoted || others.is_empty()) {
-        tracing::warn!("--promote is ignored: this master has no need of it");
+        let why = if others.is_empty() {
+            "this is the only master"
+        } else {
+            "it was given at the last start too; to promote again, first start once without it"
+        };
+        tracing::warn!("--promote is ignored: {why}");
         return Ok(());
     }
     let identity = Certifier::new(config, &member, Some(&charter), contact)?.identity;
     let peers = Peers::new(number, member.name.clone(), identity, state.clone());
-    let answers =
-        join_all(others.iter().map(|it| peers.probe(it.number, &it.contact.join, contact))).await;
-    if let Some(reason) = &*peers.dismissal.borrow() {
-        return Err(dismissed(reason));
-    }
-    if let Some((live, _)) = others.iter().zip(answers).find(|(_, answer)| *answer == Some(true)) {
-        anyhow::bail!(
-            "{} is still at work under a leader; stop the other masters first",
-            live.name
-        );
-    }
+    let voters = Vec::from_iter(others.iter().filter(|it| !it.is_standby));
+    ensure_gone(&peers, &voters, voters.len() + usize::from(!is_standby), contact).await?;
 
+    // The old store stays as it is, in case this fails.
     disk::create_private_folder(&next)?;
-    let last = storage.apply_all()?;
     state.checkpoint(&next.join("state"))?;
+    let new = Storage::open(&next, true)?;
+    let last = new.apply_log_of(&storage)?;
     let heard = fs::read(config.data.join(Contact::FILE))
         .ok()
         .and_then(|it| frame::decode::<Contact>(&it).ok());
@@ -128,12 +128,44 @@ pub(crate) async fn promote(
             )
         },
     );
-    let how = format!("promoted {}{}; {behind}", member.name, last_record(&state)?);
+    let how = format!("promoted {}{}; {behind}", member.name, last_record(&new.state())?);
     drop((storage, state, peers));
     let mut member = member.moved_to(&next);
     member.was_promoted = true;
-    refound(Storage::open(&next, true)?, member, contact, &how)?;
+    refound(new, member, contact, &how)?;
     swap_in(&config.data).and_then(|()| tidy(&config.data))
+}
+
+/// A promotion stops the others for good, so a slow link or an election must not pass for their loss.
+async fn ensure_gone(
+    peers: &Peers,
+    others: &[&MasterRecord],
+    voters: usize,
+    own: &MasterContact,
+) -> anyhow::Result<()> {
+    tracing::info!("looking for the other masters, for {}s", LOOK_FOR.as_secs());
+    let look = async |it: &&MasterRecord| {
+        let insist = async {
+            loop {
+                match peers.ask_for_leader(it.number, &it.contact.join, own).await {
+                    Ok(has_leader) => return has_leader,
+                    Err(_) => tokio::time::sleep(LOOK_FOR / 20).await,
+                }
+            }
+        };
+        Some((it.name.clone(), tokio::time::timeout(LOOK_FOR, insist).await.ok()?))
+    };
+    let found = Vec::from_iter(join_all(others.iter().map(look)).await.into_iter().flatten());
+    if let Some(reason) = &*peers.dismissal.borrow() {
+        return Err(dismissed(reason));
+    }
+    let has_majority = 2 * (found.len() + voters - others.len()) > voters;
+    match found.iter().find(|(_, has_leader)| *has_leader || has_majority) {
+        Some((name, _)) => {
+            Err(anyhow!("{name} is still at work, in a majority; stop the other masters first"))
+        }
+        None => Ok(()),
+    }
 }
 
 /// A member that has a number keeps it, and will tell the masters that it replaces to stop.

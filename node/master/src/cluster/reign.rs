@@ -6,6 +6,7 @@ use axum::Router;
 use covey_link::steady_ms;
 use covey_relay::Doorway;
 use covey_transfer::{Bridges, CacheLimits, Porter};
+use futures_util::FutureExt;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
@@ -23,8 +24,12 @@ pub(crate) struct Reign {
 }
 
 impl Master {
-    /// Ends when a commit fails. The error is the store's.
-    pub(super) async fn lead(self: &Arc<Self>, term: u64) -> anyhow::Result<()> {
+    /// Ends when a commit fails. The error is the store's. All its `tasks` must end before another begins.
+    pub(super) async fn lead(
+        self: &Arc<Self>,
+        term: u64,
+        tasks: &mut JoinSet<Option<anyhow::Error>>,
+    ) -> anyhow::Result<()> {
         // After this, all that any leader has committed can be read.
         if self.replica.commit(term, Vec::new()).await.is_err() {
             return Ok(());
@@ -53,23 +58,24 @@ impl Master {
         let (doorway, links) = fleet.open();
         let router = http::router(self.clone(), mailbox.clone(), users);
 
-        let (state, mut chores, mut deciding) =
-            (self.replica.state(), JoinSet::new(), JoinSet::new());
-        deciding.spawn(fleet.run(term, links));
-        chores.spawn(
-            Reconciler { mailbox: mailbox.clone(), state: state.clone() }
-                .patrol(self.config.reconcile_every),
-        );
-        chores.spawn(history::keep(self.config.retention, mailbox.clone(), state));
-        chores.spawn(self.clone().steward(mailbox.clone()));
-        chores.spawn(self.clone().fence());
+        let state = self.replica.state();
+        let reconciler = Reconciler { mailbox: mailbox.clone(), state: state.clone() };
+        tasks.spawn(fleet.run(term, links).map(Some));
+        tasks.spawn(reconciler.patrol(self.config.reconcile_every).map(|_| None));
+        tasks.spawn(history::keep(self.config.retention, mailbox.clone(), state).map(|()| None));
+        tasks.spawn(self.clone().steward(mailbox.clone()).map(|()| None));
+        tasks.spawn(self.clone().fence().map(|()| None));
         self.set_office(Office::Leads(Reign { mailbox, doorway, porter, router }.into()));
         tracing::info!(
             "this master leads, in term {term}, after {} ms of loading",
             steady_ms() - began_ms
         );
-        let cause = deciding.join_next().await.expect("it was spawned")?;
-        tracing::warn!("{cause:#}");
+        while let Some(ended) = tasks.join_next().await {
+            if let Some(cause) = ended? {
+                tracing::warn!("{cause:#}");
+                break;
+            }
+        }
         Ok(())
     }
 }

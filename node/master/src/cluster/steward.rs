@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use covey_api::{MasterInfo, MasterRole};
 use futures_util::future::join_all;
@@ -15,7 +15,7 @@ use crate::store::{MASTERS, MasterRecord};
 const LOOK_EVERY: Duration = Duration::from_millis(200);
 const ONLINE_WITHIN: Duration = Duration::from_secs(2);
 /// A busy leader is always a few commits ahead.
-pub(crate) const CAUGHT_UP: u64 = 100;
+const CAUGHT_UP: u64 = 100;
 
 impl Master {
     pub(super) async fn steward(self: Arc<Self>, mailbox: Mailbox) {
@@ -52,6 +52,7 @@ impl Master {
                 id: number,
                 role,
                 online,
+                error: self.peers.last_failure(number).filter(|_| !online),
                 behind,
                 join: contact.join,
                 api: contact.api.into_iter().next().unwrap_or_default(),
@@ -68,6 +69,30 @@ impl Master {
             MasterInfo { online, ..it }
         };
         Ok(join_all(self.describe_masters()?.into_iter().map(probe)).await)
+    }
+
+    /// A master that may not have applied all that had been committed when this was called.
+    pub(crate) async fn find_laggard(&self) -> anyhow::Result<Option<String>> {
+        let (wanted, until) = (self.replica.metrics().last_applied, Instant::now() + ONLINE_WITHIN);
+        let lacks = |number: u32| {
+            let matched =
+                self.replica.metrics().replication.and_then(|all| *all.get(&number.into())?);
+            number != self.peers.number && matched < wanted
+        };
+        let masters = self.describe_masters()?;
+        while masters.iter().any(|it| lacks(it.id)) && Instant::now() < until {
+            tokio::time::sleep(LOOK_EVERY).await;
+        }
+        // A follower applies a commit only once it has heard that it is one.
+        if masters.len() > 1 {
+            tokio::time::sleep(2 * LOOK_EVERY).await;
+        }
+        Ok(self
+            .probe_masters()
+            .await?
+            .into_iter()
+            .find(|it| !it.online || lacks(it.id))
+            .map(|it| it.name))
     }
 
     async fn take_step(&self, mailbox: &Mailbox) -> anyhow::Result<()> {

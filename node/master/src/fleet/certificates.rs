@@ -7,7 +7,6 @@ use covey_link::{Authority, Claim, EnrolRequest, Enrolled, Principal, PublicKey,
 
 use super::identities::REVOKED_HOST;
 use super::{Caller, Failure, Fleet, timestamp};
-use crate::cluster::steward::CAUGHT_UP;
 use crate::store::{CHARTER, HOSTS};
 
 /// A fleet that is asked to renew does so at 500 hosts a second.
@@ -99,6 +98,7 @@ impl Fleet {
         &mut self,
         caller: &Caller,
         request: RetireRequest,
+        laggard: Option<String>,
     ) -> Result<CaState, Failure> {
         let authority = &self.charter.authority;
         if !authority.is_rotating() {
@@ -117,13 +117,7 @@ impl Fleet {
             self.fold(behind.iter().copied()).map(|set| format!("{set} must renew first"));
         let obstacle =
             obstacle.or(transfer.map(|job| format!("job {} must end first", job.record.id)));
-        let lagging = self
-            .master
-            .describe_masters()?
-            .into_iter()
-            .find(|it| !it.online || it.behind > CAUGHT_UP);
-        let obstacle =
-            obstacle.or(lagging.map(|it| format!("the master {} must catch up first", it.name)));
+        let obstacle = obstacle.or(laggard.map(|name| format!("the master {name} must catch up first, or it will have to be removed and added again")));
         if let Some(obstacle) = obstacle.filter(|_| !request.force) {
             return Err(Failure::Conflict(format!("{obstacle}; wait, or give --force")));
         }

@@ -91,7 +91,7 @@ impl Fleet {
 
             let job = self.add_job(record.created_ms, record, &spec, plan);
             job.result_bytes = result_bytes;
-            job.record.is_suspended.then(|| job.rollout.suspend());
+            job.record.is_inherited.then(|| job.rollout.inherit(job.record.is_suspended));
             if let Some(seals) = &mut job.seals {
                 state
                     .rows_of(SEALS, id, HostId(0))
@@ -148,7 +148,10 @@ impl Fleet {
     pub(crate) fn go_on(&mut self, id: JobId) -> Option<usize> {
         let waiting = self.drive(id, |rollout| rollout.handle_continue(steady_ms()))??;
         let record = &mut self.jobs.get_mut(&id)?.record;
-        self.staged.extend(std::mem::take(&mut record.is_suspended).then(|| JOBS.put(id, record)));
+        if std::mem::take(&mut record.is_suspended) {
+            self.staged.push(JOBS.put(id, record));
+            self.let_go(id);
+        }
         Some(waiting)
     }
 
@@ -184,6 +187,8 @@ impl Fleet {
                 Some(Job { transfer: Some(transfer), .. }) if transfer.complete.contains(&host) => {
                     self.tree.join_swarm(job, &[host], true);
                 }
+                // It may have been started since the copy was made.
+                Some(known) if known.record.is_suspended && known.record.halt.is_none() => {}
                 known => {
                     let is_over = known.is_none();
                     if let Some(halt) =
@@ -357,7 +362,9 @@ impl Job {
 
     /// No host may hear of it yet.
     pub(super) fn is_held(&self) -> bool {
-        self.awaits_approval() || self.seals.as_ref().is_some_and(Seals::are_awaited)
+        self.awaits_approval()
+            || self.record.is_suspended
+            || self.seals.as_ref().is_some_and(Seals::are_awaited)
     }
 
     fn is_ready(&self) -> bool {

@@ -30,7 +30,9 @@ pub(crate) enum Failure {
     Pending(JobId),
     #[error("{0}")]
     Busy(String),
-    #[error("the master is stopping, or has lost the lead")]
+    #[error(
+        "the master is stopping, or has lost the lead; if this was a change, look whether it was made"
+    )]
     Stopping,
     #[error("{0:#}")]
     Internal(#[from] anyhow::Error),

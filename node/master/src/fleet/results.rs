@@ -61,9 +61,11 @@ impl Fleet {
                 .push(WORK.put((host, id), &Work { job: id, result: Some(number), is_pull }));
         }
         job.count(host, status);
+        let is_unasked = job.record.is_inherited && job.record.halt.is_some();
         let over = job.counts.total() == job.record.hosts;
         if over {
-            job.record.summary = Some(job.counts);
+            (job.record.summary, job.record.ended_ms) =
+                (Some(job.counts), Some(covey_link::unix_ms()));
             job.record.size_bytes +=
                 job.result_bytes + u64::from(job.record.hosts) * OTHER_BYTES_A_HOST;
             (self.history.job_bytes, self.has_history_changed) =
@@ -81,6 +83,12 @@ impl Fleet {
             let started_ms = steady_ms().saturating_sub(took_ms);
             self.staged.push(LOST.put((id, host), &Lost { host, started_ms, late: None }));
             self.tree.send(host, Down::Release { job: id });
+            // It stops the job if it has it, and says what it has done.
+            is_unasked.then(|| {
+                self.after_commit(move |fleet| {
+                    fleet.tree.send(host, Down::Cancel { job: id, discard: false })
+                })
+            });
         }
         self.after_commit(move |fleet| {
             fleet.jobs.get(&id).inspect(|job| job.recorded.send_modify(|_| ()));

@@ -135,6 +135,7 @@ impl Fleet {
             input_bytes: input_bytes.unwrap_or(0),
             input_end: input_bytes.map(|_| InputEnd::Whole),
             summary: None,
+            ended_ms: None,
         };
         tracing::info!(job = %id, "{} submitted {:?} on {} hosts", caller.name(), record.description, hosts.len());
         if pace.takes_turns() {

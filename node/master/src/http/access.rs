@@ -109,7 +109,8 @@ pub(super) async fn retire_ca(
     Extension(caller): Who,
     Json(request): Json<RetireRequest>,
 ) -> Answer<CaState> {
-    context.mailbox.write(move |fleet| fleet.retire_ca(&caller, request)).await.map(Json)
+    let laggard = context.master.find_laggard().await?;
+    context.mailbox.write(move |fleet| fleet.retire_ca(&caller, request, laggard)).await.map(Json)
 }
 
 #[derive(Deserialize)]

@@ -24,7 +24,18 @@ pub(super) async fn status(context: Shared, Extension(caller): Who) -> Answer<Fl
         context.master.contact.join.clone(),
         env!("CARGO_PKG_VERSION").into(),
     );
-    Ok(Json(FleetStatus { leader, version, join, hosts, online, running_jobs }))
+    let all = context.master.describe_masters()?;
+    let (masters, masters_online) = (all.len(), all.iter().filter(|it| it.online).count());
+    Ok(Json(FleetStatus {
+        leader,
+        version,
+        join,
+        hosts,
+        online,
+        running_jobs,
+        masters,
+        masters_online,
+    }))
 }
 
 pub(super) async fn create_token(

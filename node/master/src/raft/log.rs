@@ -26,6 +26,11 @@ pub(super) struct Log(State);
 
 impl Log {
     pub(super) fn open(path: &Path, may_create: bool) -> anyhow::Result<Self> {
+        // RocksDB would open without it, and the newest commits would be gone without a word.
+        let is_wal =
+            |file: std::fs::DirEntry| file.path().extension().is_some_and(|it| it == "log");
+        let has_wal = path.read_dir().into_iter().flatten().flatten().any(is_wal);
+        anyhow::ensure!(may_create || has_wal, "a .log file is missing from {}", path.display());
         State::open(path, may_create).map(Self)
     }
 

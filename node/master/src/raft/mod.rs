@@ -28,6 +28,9 @@ use crate::store::{self, Change, State};
 /// which is only a little behind needs no snapshot.
 const SNAPSHOT_ENTRIES: u64 = 5000;
 const SNAPSHOT_BYTES: usize = 64 << 20;
+/// For a master that is catching up, it is kept this much further. That one would else need snapshot after snapshot.
+const MAX_HELD_SNAPSHOTS: u32 = 50;
+const CATCHING_UP_WITHIN: Duration = Duration::from_secs(30);
 
 openraft::declare_raft_types!(
     pub(crate) Types: D = Commit, R = bool, NodeId = u64, Node = BasicNode, SnapshotData = PathBuf,
@@ -71,10 +74,10 @@ impl Storage {
         self.machine.state.clone()
     }
 
-    /// Applies all of the log, whether or not it is known to be committed, and gives its last index.
-    pub(crate) fn apply_all(&self) -> anyhow::Result<u64> {
+    /// Applies the rest of a log, whether or not it is known to be committed, and gives its last index.
+    pub(crate) fn apply_log_of(&self, other: &Self) -> anyhow::Result<u64> {
         let applied = || anyhow::Ok(position(&self.machine.state)?.0.map(|id| id.index));
-        for entry in self.log.entries_from(applied()?.map_or(0, |index| index + 1)) {
+        for entry in other.log.entries_from(applied()?.map_or(0, |index| index + 1)) {
             self.machine.apply_now(vec![entry?])?;
         }
         Ok(applied()?.unwrap_or(0))
@@ -156,11 +159,11 @@ impl Replica {
     }
 
     /// Keeps the log short, until the store fails.
-    pub(crate) async fn compact(&self) -> anyhow::Error {
-        let mut last = self.metrics().snapshot;
+    pub(crate) async fn compact(&self, peers: &Peers) -> anyhow::Error {
+        let (mut last, mut held) = (self.metrics().snapshot, 0);
         loop {
             tokio::time::sleep(Duration::from_millis(100)).await;
-            let Metrics { running_state, last_applied, snapshot, .. } = self.metrics();
+            let Metrics { running_state, last_applied, snapshot, replication, .. } = self.metrics();
             if let Some(fault) =
                 running_state.err().map(cause_of).or_else(|| self.machine.state.fault())
             {
@@ -170,7 +173,19 @@ impl Replica {
             if let Some(before) =
                 std::mem::replace(&mut last, snapshot).filter(|&it| Some(it) != snapshot)
             {
-                _ = self.raft.trigger().purge_log(before.index).await;
+                let needs_it = |(id, matched): (u64, _)| {
+                    matched < Some(before) && peers.has_answered(id as u32, CATCHING_UP_WITHIN)
+                };
+                held = if held < MAX_HELD_SNAPSHOTS
+                    && replication.into_iter().flatten().any(needs_it)
+                {
+                    held + 1
+                } else {
+                    0
+                };
+                if held == 0 {
+                    _ = self.raft.trigger().purge_log(before.index).await;
+                }
             } else if index(last_applied) >= index(snapshot) + SNAPSHOT_ENTRIES
                 || self.machine.bytes_since_snapshot.load(Relaxed) >= SNAPSHOT_BYTES
             {

@@ -117,9 +117,29 @@ mod tests {
     use super::*;
     use crate::store::{Table, batch};
 
+    const NUMBERS: Table<u32, u32> = Table::new(b'n');
+
+    #[test]
+    fn a_dump_is_of_one_moment() {
+        let folder = tempfile::tempdir().unwrap();
+        let [from, to] =
+            ["from", "to"].map(|name| State::open(&folder.path().join(name), true).unwrap());
+        let fill =
+            |value| from.write(batch((0..200_000).map(|key| NUMBERS.put(key, &value)))).unwrap();
+        fill(1);
+        // It has more blocks than can wait to be read.
+        let runtime = tokio::runtime::Runtime::new().unwrap();
+        let mut blocks = runtime.block_on(async { stream_of(from.clone()) });
+        let first = blocks.blocking_recv();
+        fill(2);
+        let dump =
+            Vec::from_iter(first.into_iter().chain(std::iter::from_fn(|| blocks.blocking_recv())));
+        to.load(&dump.concat()[..]).unwrap();
+        assert_eq!(to.all(NUMBERS).map(Result::unwrap).sum::<u32>(), 200_000);
+    }
+
     #[test]
     fn only_a_whole_dump_of_this_format_loads() {
-        const NUMBERS: Table<u32, u32> = Table::new(b'n');
         let folder = tempfile::tempdir().unwrap();
         let [from, to] =
             ["from", "to"].map(|name| State::open(&folder.path().join(name), true).unwrap());

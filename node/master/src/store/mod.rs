@@ -85,6 +85,15 @@ impl State {
         })
     }
 
+    /// A copy of this state's, so that damage to it is damage to this one's files.
+    pub(crate) fn open_own_checkpoint(&self, path: &Path) -> anyhow::Result<Self> {
+        Ok(Self { fault: self.fault.clone(), ..Self::open_checkpoint(path)? })
+    }
+
+    pub(crate) fn note_fault(&self, error: &anyhow::Error) {
+        _ = self.fault.set(format!("{error:#}"));
+    }
+
     pub(crate) fn fault(&self) -> Option<anyhow::Error> {
         self.fault.get().cloned().map(anyhow::Error::msg)
     }
@@ -172,7 +181,7 @@ impl State {
     }
 
     fn checked<T>(&self, read: anyhow::Result<T>) -> anyhow::Result<T> {
-        read.inspect_err(|error| _ = self.fault.set(format!("{error:#}")))
+        read.inspect_err(|error| self.note_fault(error))
     }
 }
 

@@ -96,7 +96,7 @@ pub(crate) struct History {
     pub(crate) audit_bytes: u64,
     /// A job with an id up to this may have been forgotten, in whole or in part.
     pub(crate) horizon: u64,
-    /// Every job up to this one has been, but for the stragglers, which had not ended.
+    /// Every job up to this one has been, but for the stragglers, which ended later.
     pub(crate) swept: u64,
     pub(crate) stragglers: Vec<JobId>,
     /// The last audit record that has been forgotten.
@@ -149,6 +149,7 @@ pub(crate) struct JobRecord {
     pub(crate) input_bytes: u64,
     pub(crate) input_end: Option<InputEnd>,
     pub(crate) summary: Option<Summary>,
+    pub(crate) ended_ms: Option<UnixMs>,
     /// Absent if it needs none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) approval: Option<Approval>,
