@@ -81,22 +81,28 @@ def restart(runs: int) -> list[Figure]:
             began, fleet.master = time.monotonic(), fleet.start_master("master")
             wait_for("a job", lambda: succeeds(fleet.exec("-w", "h1", "--detach", "true")))
             times.append(time.monotonic() - began)
-        last = run(*fleet.command("job", "list", "--json", "--limit", "100")).splitlines()
-        if fleet.status("hosts") != MILLION + 1 or len(last) != 100:
-            raise RuntimeError("the store was not filled")
+        check_filled(fleet)
         memory, stored = memory_mb(fleet.master.pid, "VmRSS"), disk_mb(fleet.data / "master")
         began = time.monotonic()
         grow(fleet)
         grown, began = time.monotonic() - began, time.monotonic()
         stop(fleet.master)
         wait_for("a job", lambda: succeeds(fleet.exec("-w", "h1", "--detach", "true")))
+        elected = time.monotonic() - began
+        check_filled(fleet)
         return [
             Figure("until a job is accepted, slowest, s", max(times), at_most=10),
             Figure("master's memory, MB", memory),
             Figure("master's disk, MB", stored),
             Figure("two more masters have caught up, s", grown),
-            Figure("then from the leader's death to a job, s", time.monotonic() - began),
+            Figure("then from the leader's death to a job, s", elected),
         ]
+
+
+def check_filled(fleet: Fleet) -> None:
+    last = run(*fleet.command("job", "list", "--json", "--limit", "100")).splitlines()
+    if fleet.status("hosts") != MILLION + 1 or len(last) != 100:
+        raise RuntimeError("the leader lacks the hosts or the jobs")
 
 
 def disk_mb(folder: Path) -> float:

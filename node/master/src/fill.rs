@@ -54,5 +54,7 @@ pub fn fill(data: &Path, count: u32) -> anyhow::Result<()> {
         }
     }
     state.write(store::batch(rows.into_iter().chain([AUDIT_HEAD.put((), &head)])))?;
-    state.flush()
+    state.flush()?;
+    // The next start makes another, so that a master which joins gets all this too.
+    Ok(std::fs::remove_dir_all(data.join(STORE).join("snapshots"))?)
 }

@@ -126,7 +126,14 @@ impl Master {
 
     /// One that has fallen silent does not count: a host that was sent there would wait in vain.
     pub(super) async fn await_leader(&self) {
-        while !self.has_live_leader() || matches!(*self.office.borrow(), Office::Vacant) {
+        let is_current = || match *self.office.borrow() {
+            Office::Vacant => false,
+            Office::Follows(number, _) => {
+                self.replica.metrics().current_leader == Some(number.into())
+            }
+            Office::Leads(_) => true,
+        };
+        while !self.has_live_leader() || !is_current() {
             sleep(LOOK_EVERY).await;
         }
     }

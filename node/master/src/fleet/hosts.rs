@@ -20,6 +20,7 @@ use crate::store::{GROUPS, HOSTS, HostRecord, JOBS, JobRecord, RESULTS, REVOKED,
 /// The label by which swarms keep neighbours close.
 const RACK: &str = "rack";
 const MAX_PAGE: usize = 10_000;
+const LOAD_BATCH: usize = 1024;
 const MAX_FACTS: usize = 64;
 
 /// Someone who sees only what their rights show.
@@ -28,7 +29,21 @@ pub(super) type Viewer<'a> = (&'a Caller, &'a Scope<'a>);
 impl Fleet {
     pub(super) fn load_hosts(&mut self) -> anyhow::Result<()> {
         let state = self.state.clone();
-        state.all(HOSTS).try_for_each(|host| host.map(|host| self.index_host(host)))?;
+        // Decoding takes about as long as indexing, and no job starts until both are done.
+        std::thread::scope(|scope| {
+            let ((sender, batches), state) = (std::sync::mpsc::sync_channel(16), &state);
+            scope.spawn(move || {
+                let mut hosts = state.all(HOSTS);
+                while let batch = Vec::from_iter(hosts.by_ref().take(LOAD_BATCH))
+                    && !batch.is_empty()
+                    && sender.send(batch).is_ok()
+                {}
+            });
+            batches
+                .into_iter()
+                .flatten()
+                .try_for_each(|host| host.map(|host| self.index_host(host)))
+        })?;
         self.revoked = state.all(REVOKED).collect::<Result<_, _>>()?;
         self.revoked.values().for_each(|name| self.inventory.note_revoked(name));
         state.all(GROUPS).try_for_each(|group| {
