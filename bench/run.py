@@ -11,6 +11,7 @@ from commands import latency, loud, short, stream
 from crowds import crowd, failover, recording
 from figures import Figure, medians
 from fleet import Fleet
+from flows import flow
 from lab import open_lab
 from masters import election, restart, soak
 from simulations import faults, million, simulated, zoned
@@ -94,7 +95,7 @@ def memory(_: int) -> list[Figure]:
 
 
 def main() -> int:
-    pushes, commands = (shaped, slow, unshaped, memory), (short, latency, stream, loud)
+    pushes, commands = (shaped, slow, unshaped, memory), (short, latency, stream, loud, flow)
     transfers = (tree, large, delta, cloned, scale, sparse, guest)
     zones = (borders, through, capped, lossy, crowd, failover, recording)
     simulations = (simulated, zoned, million, faults)

@@ -18,6 +18,7 @@ fn start_curl(fleet: &Fleet, token: &str, method: &str, path: &str) -> Process {
     curl.args((!token.is_empty()).then_some(["--oauth2-bearer", token]).into_iter().flatten());
     let body = match path {
         "/v1/jobs" => r#"{"kind":"ping","all":true}"#,
+        "/v1/schedules" => r#"{"name":"s","cron":"@daily","job":{"kind":"flow","flow":"ping -a"}}"#,
         _ => "{}",
     };
     curl.args((method == "POST").then_some(["--json", body]).into_iter().flatten());
@@ -44,6 +45,9 @@ fn no_route_shows_or_does_anything_for_a_stranger_or_a_new_user() {
     fleet.run(&["user", "add", "boss", "--can", "admin"]).exits(0);
     fleet.run(&["user", "grant", "admin", "--needs-approval"]).exits(0);
     let id = fleet.run(&["exec", "-a", "--detach", "echo secret"]).exits(0).stdout;
+    fs::write(fleet.path("flow"), "abort secret").unwrap();
+    fleet.run(&["schedule", "add", "admin", "--cron", "@yearly", "flow"]).exits(0);
+    fleet.run(&["schedule", "run", "admin"]).exits(1);
     fleet.add_user("new", &[]);
     let (token, changes) =
         (token_of(&fleet, "new", &[]), fleet.audited("change") + &fleet.audited("user"));
@@ -56,6 +60,8 @@ fn no_route_shows_or_does_anything_for_a_stranger_or_a_new_user() {
         "/v1/approvals",
         "/v1/users",
         "/v1/rules",
+        "/v1/schedules",
+        "/v1/alerts",
     ];
     for (method, route) in covey_master::routes() {
         let path = route.replace("{id}", id.trim()).replace("{host}", "h1");
@@ -65,15 +71,29 @@ fn no_route_shows_or_does_anything_for_a_stranger_or_a_new_user() {
         }
         let (status, body) = curl(&fleet, &token, &method, &path);
         let expected = match route {
-            "/v1/jobs" | "/v1/groups" | "/v1/users" | "/v1/rules" if method == "POST" => 403,
+            "/v1/jobs" | "/v1/schedules" | "/v1/groups" | "/v1/users" | "/v1/rules"
+                if method == "POST" =>
+            {
+                403
+            }
             _ if lists.contains(&route) => 200,
-            _ if route.contains("{id}") => 404,
+            _ if route.contains("{id}") || route.contains("schedules/") => 404,
             _ => 403,
         };
         assert_eq!(status, expected, "{method} {path}: {body}");
         assert!(
             status != 200
-                || !["h1", "secret", "admin", id.trim(), ":1"].iter().any(|it| body.contains(it)),
+                || ![
+                    "h1",
+                    "secret",
+                    "admin",
+                    id.trim(),
+                    r#"hosts":1"#,
+                    r#""online":1"#,
+                    r#"jobs":1"#
+                ]
+                .iter()
+                .any(|it| body.contains(it)),
             "{path}: {body}"
         );
     }

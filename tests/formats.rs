@@ -43,7 +43,8 @@ fn assert_whole(mut fleet: Fleet) {
     text(&["audit", "verify"]);
 
     let jobs = fleet.run(&["job", "list", "--json"]).exits(0).json();
-    let [paused, failed, pull, push] = [0, 1, 2, 3].map(|at| jobs[at]["id"].as_str().unwrap());
+    let [flow, paused, failed, pull, push] =
+        [0, 1, 2, 3, 4].map(|at| jobs[at]["id"].as_str().unwrap());
     for (id, statuses) in
         [(failed, "h1 failed, h2 failed"), (pull, "h1 ok, h2 ok"), (push, "h1 ok, h2 ok")]
     {
@@ -54,8 +55,18 @@ fn assert_whole(mut fleet: Fleet) {
     assert_eq!(text(&["job", "watch", paused, "-b", "-N"]), "script\n");
     assert!(!fleet.workdir(1).join("runs").exists() && fleet.workdir(2).join("runs").exists());
 
+    // After a restore it has two pauses to get past.
+    wait_for("the flow", || {
+        fleet.run(&["job", "continue", flow]).stderr.contains("not paused").then_some(())
+    });
+    assert_eq!(text(&["job", "watch", flow]), "h1: kept\nh2: kept\n");
+    assert_eq!(
+        fleet.run(&["schedule", "show", "yearly", "--json"]).exits(0).json()[0]["tz"],
+        "Asia/Shanghai"
+    );
+
     let journals = fleet.run(&["audit", "reconcile", "--json", "--since", "3650d"]).exits(0).json();
-    assert_eq!(Vec::from_iter(journals.iter().map(|it| &it["jobs"])), [4, 4]);
+    assert_eq!(Vec::from_iter(journals.iter().map(|it| &it["jobs"])), [5, 5]);
     // Her profile names an address of the past.
     let via = fleet.address(1, 7442).to_string();
     fleet.run_as("ada", &["--via", &via, "exec", "-a", "true"]).exits(0);

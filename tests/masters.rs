@@ -164,10 +164,10 @@ fn a_master_with_a_full_disk_stops_and_goes_on_once_there_is_room() {
     fleet.run(&["group", "set", "kept", "h*"]).exits(0);
     assert!(fs::write(disk.0.join("filler"), vec![1; 256 * MIB]).is_err());
     // The log has room set aside, which these use up.
-    let mut count = 0;
+    let (mut count, wide) = (0, vec!["h".repeat(200) + "*"; 600].join(","));
     let set = || {
         count += 1;
-        let ended = fleet.run(&["group", "set", &format!("g{count}"), &["h*"; 20_000].join(",")]);
+        let ended = fleet.run(&["group", "set", &format!("g{count}"), &wide]);
         (!ended.stderr.is_empty()).then_some(())
     };
     wait_for("a refusal", set);

@@ -2,11 +2,13 @@
 //! It panics on a fault, and otherwise says whether the bytes got past the decoder.
 
 mod control;
+mod flows;
 mod payload;
 mod requests;
 mod swarm;
 
 pub use control::{control_down, control_up, door, job, signed};
+pub use flows::flow;
 pub use payload::{manifest, recipe, squeezed};
 pub use requests::{api, texts};
 pub use swarm::{to_feeder, to_taker};
@@ -33,6 +35,7 @@ pub fn targets() -> Vec<Target> {
         ("job", job, control),
         ("api", api, requests::api_seeds()),
         ("texts", texts, requests::text_seeds()),
+        ("flow", flow, flows::seeds()),
         ("to_feeder", to_feeder, framed(&swarm)),
         ("to_taker", to_taker, framed(&swarm)),
         ("manifest", manifest, vec![payload::manifest_seed()]),

@@ -7,7 +7,7 @@ use covey_dispatch::topology::Topology;
 use covey_hosts::{Host, HostId, Inventory, Selection};
 use covey_job::danger::{Guard, Suspect};
 use covey_job::wire::{FromEnd, ToEnd};
-use covey_job::{Event, JobId, PathTemplate, PathVariables, Program, Runner, clean_script};
+use covey_job::{Event, JobId, PathTemplate, PathVariables, Program, Runner, Tagged, clean_script};
 use serde::de::DeserializeOwned;
 
 fn json<T: DeserializeOwned>(bytes: &[u8], then: impl FnOnce(T)) -> bool {
@@ -27,12 +27,13 @@ pub fn api(bytes: &[u8]) -> bool {
         json(bytes, |it: GrantRequest| _ = it.right.map(|right| right.check())),
         json(bytes, |it: Rules| _ = Guard::new(&it.dangerous)),
         json(bytes, |it: AuditRecord| _ = AuditHead::default().follow(&it)),
-        json(bytes, |it: Event| {
-            if let Event::Output(output) = it {
+        json(bytes, |it: Tagged| {
+            if let Event::Output(output) = it.event {
                 _ = output.decode()
             }
         }),
         json(bytes, drop::<FromEnd>) | json(bytes, drop::<ToEnd>),
+        json(bytes, drop::<ScheduleRequest>),
         json(bytes, drop::<SealBatch>) | json(bytes, drop::<Recipients>),
         json(bytes, drop::<TokenRequest>)
             | json(bytes, drop::<BearerRequest>)

@@ -2,6 +2,7 @@
 
 mod accounts;
 mod fleet;
+mod flows;
 mod gate;
 mod masters;
 mod mount;

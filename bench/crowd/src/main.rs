@@ -83,7 +83,7 @@ async fn ping_until(client: Client, set: String, until: Instant) -> anyhow::Resu
         let id = client.submit(&request, &key).await?.id.context("the job has no id")?;
         let mut events = client.events(id, &EventsRequest::default()).await?;
         while let Some((event, _)) = events.next().await? {
-            if let Event::Result(result) = event {
+            if let Event::Result(result) = event.event {
                 ensure!(result.outcome.error.is_none(), "a ping failed: {result:?}");
                 counts.1 += 1;
             }

@@ -10,4 +10,4 @@ mod select;
 pub use fold::{fold, natural_key};
 pub use inventory::{Host, HostId, Inventory, ROOT_ZONE, check_name};
 pub use parse::{HostSet, SetError};
-pub use select::{JobHistory, SelectError, Selection, pick};
+pub use select::{JobHistory, Past, SelectError, Selection, pick};

@@ -34,6 +34,7 @@ pub(crate) enum Term {
     Label { key: String, value: String },
     Zone(String),
     Job { id: String, status: String },
+    Step { label: String, status: String },
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -88,6 +89,14 @@ impl HostSet {
             _ => Err(()),
         };
         self.evaluate(member).ok().map(|members| !members.is_empty())
+    }
+
+    /// The label and the status of each `@step:` term.
+    pub fn steps(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.terms.iter().filter_map(|(_, term)| match term {
+            Term::Step { label, status } => Some((label.as_str(), status.as_str())),
+            _ => None,
+        })
     }
 
     pub(crate) fn name_count(&self) -> u64 {
@@ -167,6 +176,11 @@ impl Term {
             Some(("job", rest)) => {
                 let (id, status) = rest.split_once(':').ok_or("write it as @job:ID:STATUS")?;
                 Ok(Self::Job { id: id.into(), status: status.into() })
+            }
+            Some(("step", rest)) => {
+                let (label, status) =
+                    rest.split_once(':').ok_or("write it as @step:LABEL:STATUS")?;
+                Ok(Self::Step { label: label.into(), status: status.into() })
             }
             Some((key, value)) => Ok(Self::Label { key: key.into(), value: value.into() }),
         }

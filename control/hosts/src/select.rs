@@ -30,8 +30,16 @@ pub struct Selection {
     pub pick: Option<usize>,
 }
 
-/// The hosts that ended a job (first argument) with a status (second), or why that can't be said.
-pub type JobHistory<'a> = &'a dyn Fn(&str, &str) -> Result<BTreeSet<HostId>, String>;
+/// Earlier work that a set names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Past<'a> {
+    Job(&'a str),
+    /// Of the flow that the set is in.
+    Step(&'a str),
+}
+
+/// The hosts that ended earlier work with a status, or why that can't be said.
+pub type JobHistory<'a> = &'a dyn Fn(Past, &str) -> Result<BTreeSet<HostId>, String>;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SelectError {
@@ -203,10 +211,13 @@ impl Resolver<'_> {
                 }
                 hosts => Ok(hosts),
             },
-            Term::Job { id, status } => {
-                self.history.ok_or(SelectError::Claimed)?(id, status).map_err(SelectError::Job)
-            }
+            Term::Job { id, status } => self.past(Past::Job(id), status),
+            Term::Step { label, status } => self.past(Past::Step(label), status),
         }
+    }
+
+    fn past(&self, work: Past, status: &str) -> Resolved {
+        self.history.ok_or(SelectError::Claimed)?(work, status).map_err(SelectError::Job)
     }
 
     fn names(&self, pattern: &Pattern) -> Resolved {
@@ -327,8 +338,8 @@ mod tests {
                 _ => selection.pick = value().parse().ok(),
             }
         }
-        let history = |id: &str, status: &str| match (id, status) {
-            ("7", "failed") => Ok([HostId(2)].into()),
+        let history = |id: Past, status: &str| match (id, status) {
+            (Past::Job("7"), "failed") => Ok([HostId(2)].into()),
             _ => Err("no such job".into()),
         };
         let fleet = fleet();

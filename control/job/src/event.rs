@@ -3,7 +3,7 @@
 use data_encoding::BASE64;
 use serde::{Deserialize, Serialize};
 
-use crate::{JobId, Outcome, Stream, Summary};
+use crate::{JobId, Outcome, Step, Stream, Summary, Verdict};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
@@ -21,10 +21,13 @@ pub enum Event {
     Cut(Cut),
     Result(HostResult),
     Paused(Paused),
+    Step(Step),
     Summary {
         id: JobId,
         #[serde(flatten)]
         counts: Summary,
+        #[serde(flatten)]
+        verdict: Option<Verdict>,
     },
     /// From a newer version.
     #[serde(other)]

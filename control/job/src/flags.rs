@@ -33,7 +33,7 @@ pub struct SelectionFlags {
     pub pick: Option<usize>,
 }
 
-#[derive(Args, Clone, Debug)]
+#[derive(Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Job options")]
 pub struct JobFlags {
     /// Run as this OS user [default: the agent's own]
@@ -166,6 +166,30 @@ pub struct PushFlags {
     /// The OS user that reads a HOST:PATH source [default: that of -l]
     #[arg(long, value_name = "USER")]
     pub source_user: Option<String>,
+}
+
+/// How a command's job is shown.
+#[derive(Args, Clone, Debug, Default)]
+pub struct ShowFlags {
+    #[command(flatten)]
+    pub output: OutputFlags,
+    /// Exit with the largest of the hosts' exit codes, and 255 for a host without one
+    #[arg(short = 'S', help_heading = "Showing output")]
+    pub largest_code: bool,
+}
+
+#[derive(Args, Clone, Debug, Default)]
+#[command(next_help_heading = "Showing output")]
+pub struct OutputFlags {
+    /// At the end, print each different stdout once, under the hosts that gave it
+    #[arg(short = 'b')]
+    pub gather: bool,
+    /// Do not start lines with the host's name
+    #[arg(short = 'N')]
+    pub no_labels: bool,
+    /// Also save each host's stdout as DIR/HOST, and its stderr as DIR/HOST.stderr
+    #[arg(long, value_name = "DIR")]
+    pub outdir: Option<PathBuf>,
 }
 
 pub fn parse_pair(text: &str) -> Result<(String, String), &'static str> {

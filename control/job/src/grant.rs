@@ -132,6 +132,7 @@ mod tests {
     fn spec(run_as: &str) -> Vec<u8> {
         let spec = JobSpec {
             id: JobId(1),
+            flow: None,
             created_ms: 0,
             utc_offset_seconds: 0,
             run_as: Some(run_as.into()),

@@ -1,5 +1,6 @@
 //! What a job is: its flags, its grants, its events, and the messages that carry it.
 
+mod command;
 mod confided;
 pub mod danger;
 mod event;
@@ -10,9 +11,11 @@ mod grant;
 mod outcome;
 mod output;
 mod pace;
+mod request;
 mod rights;
 mod script;
 mod spec;
+mod step;
 mod template;
 mod time;
 mod transfer;
@@ -20,22 +23,28 @@ pub mod tree;
 mod vouch;
 pub mod wire;
 
+pub use command::{ExecArgs, PingArgs, PullArgs, PushArgs, warn_of_quotes};
 pub use confided::{Confided, Hidden, Sealed, binding_of};
 pub use covey_hosts::HostId;
 pub use event::{Cut, Event, HostResult, Output, Paused};
 pub use exec::{Exec, Limits, Priority, Program, Script, Share, format_size, parse_size};
 pub use extract::{Brief, EXTRACT_PURPOSE, Entry, Extract};
-pub use flags::{ExecFlags, JobFlags, PushFlags, SelectionFlags, TransferFlags, parse_pair};
+pub use flags::{
+    ExecFlags, JobFlags, OutputFlags, PushFlags, SelectionFlags, ShowFlags, TransferFlags,
+    parse_pair,
+};
 pub use grant::{
     CheckedJob, GRANT_PURPOSE, Grant, PASS_PURPOSE, Pass, Refusal, TICKET_PURPOSE, Ticket,
 };
 pub use outcome::{Outcome, Status, Summary, plain_text};
 pub use output::{Piece, Stream, Tail};
 pub use pace::{Amount, Pace, Pause};
+pub use request::{JobKind, JobRequest, ScriptName};
 pub use rights::{ANY_USER, Ability, Right, is_user_name};
 pub use script::{Runner, clean_script, script_needs_cleaning};
 use spec::check_file_name;
 pub use spec::{JobId, JobSpec, Key, Task};
+pub use step::{Step, StepStatus, Tag, Tagged, Verdict};
 pub use template::{PathTemplate, PathVariables};
 pub use time::{UnixMs, format_duration, parse_duration};
 pub use transfer::{End, Placing, Pull, Push, parse_mode, parse_rate, split_host};

@@ -158,8 +158,15 @@ impl Summary {
         *self.count_mut(status) += 1;
     }
 
+    pub fn add_all(&mut self, mut other: Self) {
+        for status in Status::ALL {
+            let count = self.count_mut(status);
+            *count = count.saturating_add(*other.count_mut(status));
+        }
+    }
+
     pub fn total(mut self) -> u32 {
-        Status::ALL.into_iter().map(|status| *self.count_mut(status)).sum()
+        Status::ALL.into_iter().map(|status| *self.count_mut(status)).fold(0, u32::saturating_add)
     }
 
     fn count_mut(&mut self, status: Status) -> &mut u32 {

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Exec, Pull, Push, Sealed, UnixMs};
+use crate::{Exec, HostId, Pull, Push, Sealed, UnixMs};
 
 /// An Ed25519 public key.
 pub type Key = serde_bytes::ByteArray<32>;
@@ -71,9 +71,17 @@ pub struct JobSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sealed: Option<Sealed>,
     pub task: Task,
+    /// The flow of which it is a step or, if that resumes another, the first of them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub flow: Option<JobId>,
 }
 
 impl JobSpec {
+    /// The job that paths and `COVEY_JOB` name, which is the same for all of a flow's steps.
+    pub fn whole(&self) -> JobId {
+        self.flow.unwrap_or(self.id)
+    }
+
     /// Of an encoded one, even from a version whose other fields this one cannot read.
     pub fn id_of(spec: &[u8]) -> Option<JobId> {
         #[derive(Deserialize)]
@@ -99,6 +107,16 @@ pub enum Task {
     /// From a newer version. It fails on this host alone.
     #[serde(other)]
     Unknown,
+}
+
+impl Task {
+    /// The host that is a transfer's source or sink.
+    pub fn end_host(&self) -> Option<HostId> {
+        match self {
+            Self::Push(Push { from: end, .. }) | Self::Pull(Pull { to: end, .. }) => end.host,
+            _ => None,
+        }
+    }
 }
 
 /// Checks that a name can only name an entry of the folder that it is put in.

@@ -83,8 +83,20 @@ impl Part {
 }
 
 impl PathTemplate {
+    pub const MACROS: [&str; 6] = ["host", "ip", "zone", "job", "random", "date"];
+
+    /// The template that stands for exactly this text.
+    pub fn quote(text: &str) -> String {
+        text.replace('{', "{{").replace('}', "}}")
+    }
+
     pub(crate) fn names_the_host(&self) -> bool {
         self.0.iter().any(|part| matches!(part, Part::Host | Part::Ip))
+    }
+
+    /// It has a macro that only a host can expand.
+    pub fn varies_by_host(&self) -> bool {
+        self.0.iter().any(|part| matches!(part, Part::Host | Part::Ip | Part::Zone | Part::Random))
     }
 
     pub fn expand(&self, with: PathVariables) -> Result<String, String> {

@@ -544,6 +544,7 @@ mod tests {
         let end = End { key, host: Some(HostId(1)), user: None };
         let spec = JobSpec {
             id: job,
+            flow: None,
             created_ms: 2,
             utc_offset_seconds: -3,
             run_as: Some("u".into()),

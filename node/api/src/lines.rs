@@ -1,7 +1,7 @@
 //! Responses that are read as they come.
 
 use bytes::{Bytes, BytesMut};
-use covey_job::Event;
+use covey_job::{Event, Tagged};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use serde::de::DeserializeOwned;
@@ -57,7 +57,7 @@ impl Lines {
 pub struct Events {
     lines: Lines,
     /// An event whose raw bytes have not all come.
-    begun: Option<Event>,
+    begun: Option<Tagged>,
 }
 
 impl Events {
@@ -66,11 +66,11 @@ impl Events {
     }
 
     /// The next event and, if it is output, its bytes, however they were sent. Cancel-safe.
-    pub async fn next(&mut self) -> Result<Option<(Event, Bytes)>, ClientError> {
+    pub async fn next(&mut self) -> Result<Option<(Tagged, Bytes)>, ClientError> {
         if self.begun.is_none() {
             self.begun = self.lines.next().await?;
         }
-        let bytes = match &self.begun {
+        let bytes = match self.begun.as_ref().map(|it| &it.event) {
             Some(Event::Output(output)) => match output.raw {
                 Some(length) => {
                     while self.lines.unread.len() < length {

@@ -12,6 +12,7 @@ mod hosts;
 mod job;
 mod output;
 mod prompt;
+mod schedule;
 mod selection;
 mod signals;
 mod topology;
@@ -41,20 +42,31 @@ enum Command {
     #[command(
         after_help = "Examples:\n  covey exec -w 'web[1-32]' -b uname -r\n  covey exec -g web --batch 1,25% -- 'systemctl restart app && ./check'\n  covey exec -a --script audit.py -- --verbose"
     )]
-    Exec(job::ExecArgs),
+    Exec(covey_job::ExecArgs),
     /// Send a file or a folder to hosts, which pass it among themselves
     #[command(
         after_help = "Examples:\n  covey push -w 'web[1-32]' app.tar /srv/\n  covey push -g web --atomic build1:/out/site/ /srv/site"
     )]
-    Push(job::PushArgs),
+    Push(covey_job::PushArgs),
     /// Collect a file or a folder from each host
     #[command(
         after_help = "Example:\n  covey pull -w @game /var/log/game/ 'logs/{date}/{ip}/' --match '.*\\.log'"
     )]
-    Pull(job::PullArgs),
+    Pull(covey_job::PullArgs),
     /// Check that hosts can take a job
     #[command(after_help = "Example:\n  covey ping -a -t 2")]
-    Ping(job::PingArgs),
+    Ping(covey_job::PingArgs),
+    /// Run a flow: a file of steps, on different hosts, in order or at once
+    #[command(
+        after_help = "Examples:\n  covey run release.flow --check\n  covey run release.flow --param version=1.4\n\nJob options are defaults for the steps."
+    )]
+    Run(job::RunArgs),
+    /// Run flows by the clock
+    #[command(subcommand, after_help = "Example:\n  covey schedule list")]
+    Schedule(schedule::ScheduleCommand),
+    /// List the alerts that fire, and those that were resolved in the last day
+    #[command(after_help = "Example:\n  covey alerts --json")]
+    Alerts(output::Format),
     /// List, show, follow, approve, cancel or retry jobs
     #[command(subcommand, after_help = "Example:\n  covey job list")]
     Job(job::JobCommand),
@@ -171,6 +183,9 @@ fn run(Cli { command, client }: Cli) -> anyhow::Result<Exit> {
             Command::Push(args) => job::push(&client, args).await,
             Command::Pull(args) => job::pull(&client, args).await,
             Command::Ping(args) => job::ping(&client, args).await,
+            Command::Run(args) => job::run(&client, args).await,
+            Command::Schedule(command) => schedule::schedule(&client, command).await,
+            Command::Alerts(format) => schedule::alerts(&client, format).await.map(done),
             Command::Job(command) => job::manage(&client, command).await,
             Command::Hosts(args) => hosts::hosts(&client, args).await.map(done),
             Command::Group(command) => hosts::group(&client, command).await.map(done),

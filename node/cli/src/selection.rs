@@ -7,21 +7,22 @@ use covey_hosts::{HostSet, Selection};
 use covey_job::SelectionFlags;
 
 pub(crate) fn from_flags(flags: SelectionFlags) -> anyhow::Result<Selection> {
-    let SelectionFlags { sets: mut hosts, all, groups, hostfile, filters, exclude, pick } = flags;
-    for group in groups {
-        hosts.extend(
-            group.split(',').map(|name| format!("@{}", name.trim().trim_start_matches('@'))),
-        );
-    }
+    let mut selection = flags.without_files();
     // A slip is named here, at once, even where no master is in reach.
-    hosts.iter().chain(&exclude).try_for_each(|set| set.parse::<HostSet>().map(drop))?;
-    for path in hostfile {
-        let listed = read_text(&path).and_then(|text| parse_host_file(&text));
-        hosts.extend(
-            listed.with_context(|| format!("cannot use the host file {}", path.display()))?,
-        );
+    selection
+        .hosts
+        .iter()
+        .chain(&selection.exclude)
+        .try_for_each(|set| set.parse::<HostSet>().map(drop))?;
+    for path in flags.hostfile {
+        selection.hosts.extend(read_host_file(&path)?);
     }
-    Ok(Selection { hosts, all, filters, exclude, pick })
+    Ok(selection)
+}
+
+pub(crate) fn read_host_file(path: &Path) -> anyhow::Result<Vec<String>> {
+    let listed = read_text(path).and_then(|text| parse_host_file(&text));
+    listed.with_context(|| format!("cannot use the host file {}", path.display()))
 }
 
 /// Reads UTF-8, or whatever encoding a byte order mark names.

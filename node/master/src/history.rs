@@ -10,8 +10,8 @@ use tokio::time::{Instant, sleep};
 
 use crate::fleet::{Fleet, Mailbox, timestamp};
 use crate::store::{
-    AUDIT, Change, FILES, HISTORY, History, JOBS, JobRecord, LOST, MISMATCHES, REQUESTS, RESULTS,
-    RETURNED, SUBMISSIONS, State, WAVES, WORK,
+    AUDIT, Change, ENTRIES, FILES, HISTORY, History, JOBS, JobRecord, LOST, MISMATCHES, REQUESTS,
+    RESULTS, RETURNED, SUBMISSIONS, State, WAVES, WORK,
 };
 
 const DAY: Duration = Duration::from_secs(86_400);
@@ -173,6 +173,7 @@ impl Keeper {
             WAVES.clear(first, past),
         ]);
         changes.extend([
+            ENTRIES.clear(first, past),
             LOST.clear(first, past),
             RETURNED.clear(first, past),
             MISMATCHES.clear(first, past),

@@ -6,6 +6,7 @@ mod enrol;
 #[cfg(feature = "fill")]
 mod fill;
 mod fleet;
+mod follow;
 mod founding;
 mod history;
 mod http;

@@ -26,6 +26,8 @@ const MAX_FRUITLESS: u32 = 3;
 
 pub struct CollectJob {
     pub id: JobId,
+    /// The job that paths name.
+    pub whole: JobId,
     pub actor: Actor,
     pub dest: PathTemplate,
     pub utc_offset_seconds: i32,
@@ -147,7 +149,7 @@ impl Shared {
         covey_hosts::check_name("host name", host)?;
         covey_hosts::check_name("zone name", zone)?;
         ip.parse::<std::net::IpAddr>().map_err(|_| format!("{ip:?} is not an IP"))?;
-        let CollectJob { id: job, utc_offset_seconds, .. } = self.job;
+        let CollectJob { whole: job, utc_offset_seconds, .. } = self.job;
         self.job.dest.expand(PathVariables {
             host,
             ip,

@@ -59,6 +59,7 @@ impl World<'_> {
         let (now, targets) = (self.now_ms(), Vec::from_iter(targets.iter().copied().map(HostId)));
         let spec = JobSpec {
             sealed: None,
+            flow: None,
             id: JobId::next(None, now, 0),
             created_ms: now,
             utc_offset_seconds: 0,

@@ -280,6 +280,7 @@ mod tests {
         .unwrap();
         let mut start = |id, signed_ms| {
             let spec = JobSpec {
+                flow: None,
                 id,
                 created_ms: 0,
                 utc_offset_seconds: 0,

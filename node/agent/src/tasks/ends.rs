@@ -165,6 +165,7 @@ impl Tasks {
                 tracing::info!(job = %id, "collecting into {dest:?}");
                 let collect = CollectJob {
                     id,
+                    whole: job.whole(),
                     actor: self.actor(&to.user),
                     dest: dest.parse().map_err(|error: String| anyhow!(error))?,
                     utc_offset_seconds: job.utc_offset_seconds,

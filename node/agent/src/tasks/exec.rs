@@ -69,7 +69,7 @@ impl Tasks {
             ("HOST", &self.name),
             ("IP", &self.ip),
             ("ZONE", &self.zone),
-            ("JOB", &job.id.to_string()),
+            ("JOB", &job.whole().to_string()),
         ];
         exec.env.extend(own.map(|(key, value)| (format!("COVEY_{key}"), value.clone())));
 

@@ -348,8 +348,8 @@ impl Tasks {
             host: &self.name,
             ip: &self.ip,
             zone: &self.zone,
-            job: job.id,
-            created_ms: job.created_ms,
+            job: job.whole(),
+            created_ms: job.flow.map_or(job.created_ms, JobId::created_ms),
             utc_offset_seconds: job.utc_offset_seconds,
         };
         path.parse::<PathTemplate>()

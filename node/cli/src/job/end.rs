@@ -10,7 +10,7 @@ use covey_api::{Client, ClientError, JobRequest};
 use covey_job::wire::{FromEnd, ToEnd};
 use covey_job::{JobId, Pull};
 use covey_transfer::{
-    Actor, Cap, CollectJob, Collector, SendJob, Sender, Source, remove_abandoned,
+    Actor, Cap, CollectJob, Collector, Origin, SendJob, Sender, Source, remove_abandoned,
 };
 use tokio::sync::mpsc;
 
@@ -49,14 +49,34 @@ impl End {
         Self { client, id, role, news }
     }
 
-    pub(super) fn sink(
+    /// It first lists the files at `path`, and tells the master what it has found.
+    pub(super) fn unlisted_source(
         client: Arc<Client>,
         id: JobId,
+        request: &JobRequest,
+        path: String,
+    ) -> anyhow::Result<Self> {
+        let origin = Origin { actor: Actor::default(), path, filter: request.filter.clone() };
+        let placing = request.placing().map_err(anyhow::Error::msg)?;
+        let (sender, news) = mpsc::unbounded_channel();
+        let job = SendJob { id, bytes_per_second: request.bytes_per_second, cap: Cap::default() };
+        let source =
+            Sender::spawn_on_host(client.identity(), job, (origin, placing), move |word| {
+                _ = sender.send(word)
+            });
+        Ok(Self { client, id, role: Role::Source(source), news })
+    }
+
+    /// `whole` is the job that paths name.
+    pub(super) fn sink(
+        client: Arc<Client>,
+        (id, whole): (JobId, JobId),
         request: &JobRequest,
     ) -> anyhow::Result<Self> {
         let dest = Pull::dest_for_each(request.dest.as_deref().context("a pull needs a dest")?);
         let job = CollectJob {
             id,
+            whole,
             actor: Actor::default(),
             dest: dest.and_then(|dest| dest.parse()).map_err(anyhow::Error::msg)?,
             utc_offset_seconds: request.utc_offset_seconds,

@@ -1,14 +1,14 @@
 //! Follows a job's events to its end, through lost connections and signals.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use covey_api::{Affected, Client, ClientError, Events, EventsRequest};
-use covey_job::{Cut, Event, HostResult, JobId, Output, Paused, Status};
+use covey_api::{Affected, Client, ClientError, Cursor, Events, EventsRequest};
+use covey_job::{Event, HostResult, JobId, Paused, Status, Step, StepStatus, Tagged};
 use tokio::task::JoinHandle;
 
+use super::attend::Attendant;
 use crate::Exit;
 use crate::output::{StdoutClosed, host_count};
 use crate::signals::{Signals, Stop};
@@ -31,8 +31,9 @@ pub(super) struct Follower {
     events: Option<Events>,
     lost_at: Option<Instant>,
     announced: bool,
-    /// How much of each running host's output has been shown.
-    seen: BTreeMap<String, [u64; 2]>,
+    cursor: Cursor,
+    /// Present for a flow that this command has started.
+    attendant: Option<Attendant>,
     /// Kept only for `-S`.
     largest_code: Option<u8>,
     /// A person is there to answer at a pause.
@@ -59,7 +60,8 @@ impl Follower {
             events: None,
             lost_at: None,
             announced: false,
-            seen: BTreeMap::new(),
+            cursor: Cursor::default(),
+            attendant: None,
             largest_code: None,
             asks: false,
             question: None,
@@ -72,19 +74,28 @@ impl Follower {
     }
 
     /// Follows a job that this command started, and so stops it when interrupted.
-    pub(super) async fn own(mut self, signals: Signals) -> anyhow::Result<Exit> {
+    pub(super) async fn own(
+        mut self,
+        signals: Signals,
+        attendant: Option<Attendant>,
+    ) -> anyhow::Result<Exit> {
         (self.asks, self.request.hold) = (super::keyboard().is_some(), true);
+        self.attendant = attendant;
         let exit = self.follow_or_stop(signals).await;
         _ = tokio::time::timeout(LEAVE_TIMEOUT, self.view.finish()).await;
+        if let Some(attendant) = self.attendant {
+            attendant.stop().await;
+        }
         Ok(exit)
     }
 
     async fn follow_or_stop(&mut self, mut signals: Signals) -> Exit {
-        let (mut interrupted, mut cancelled) = (false, false);
+        // A flow has its `finally` still to run, which may take any time.
+        let (mut interrupted, mut cancelled, is_flow) = (false, false, self.attendant.is_some());
         loop {
             let stop = tokio::select! {
                 stop = signals.next() => stop,
-                () = tokio::time::sleep(CANCELLED_TIMEOUT), if cancelled => return Exit::Interrupted,
+                () = tokio::time::sleep(CANCELLED_TIMEOUT), if cancelled && !is_flow => return Exit::Interrupted,
                 exit = self.follow() => return match exit {
                     Ok(exit) if !interrupted || exit == Exit::MasterLost => exit,
                     Ok(_) => Exit::Interrupted,
@@ -104,6 +115,12 @@ impl Follower {
                 },
             };
             if cancelled {
+                let id = self.id;
+                is_flow.then(|| {
+                    self.view.note(format_args!(
+                        "covey: any `finally` goes on; `covey job cancel {id}` stops that too"
+                    ))
+                });
                 return Exit::Interrupted;
             }
             let first_ctrl_c = !std::mem::replace(&mut interrupted, true) && stop == Stop::CtrlC;
@@ -138,7 +155,7 @@ impl Follower {
                         self.id,
                         &mut self.events,
                         &mut self.request,
-                        &self.seen,
+                        &self.cursor,
                     )
                     .await,
                 )
@@ -149,11 +166,17 @@ impl Follower {
                 next = next => next,
             };
             match next {
-                Ok((Event::Job { .. }, _)) if std::mem::replace(&mut self.announced, true) => {
+                Ok((Tagged { event: Event::Job { .. }, .. }, _))
+                    if std::mem::replace(&mut self.announced, true) =>
+                {
                     self.lost_at = None
                 }
                 Ok((event, bytes)) => {
-                    let confirm = matches!(event, Event::Paused(Paused { seconds: None, .. }));
+                    let confirm = matches!(
+                        event.event,
+                        Event::Paused(Paused { seconds: None, .. })
+                            | Event::Step(Step { status: StepStatus::Paused, .. })
+                    );
                     self.note_event(&event, bytes.len() as u64);
                     self.view.show(room, event, bytes);
                     if confirm && self.asks {
@@ -165,22 +188,20 @@ impl Follower {
         }
     }
 
-    fn note_event(&mut self, event: &Event, length: u64) {
+    fn note_event(&mut self, event: &Tagged, length: u64) {
         self.lost_at = None;
-        match event {
-            Event::Output(Output { host, stream, offset, .. }) => {
-                self.seen.entry(host.clone()).or_default()[*stream as usize] = offset + length;
-            }
-            Event::Cut(Cut { host, stream, offset, bytes, .. }) => {
-                self.seen.entry(host.clone()).or_default()[*stream as usize] = offset + bytes;
-            }
-            Event::Result(HostResult { host, outcome, .. }) => {
-                self.seen.remove(host);
-                self.request.after += 1;
+        self.cursor.note(event, length);
+        self.attendant.iter_mut().for_each(|attendant| attendant.handle(event));
+        match &event.event {
+            Event::Result(HostResult { outcome, .. }) => {
                 let code =
                     outcome.exit_code.and_then(|code| code.try_into().ok()).unwrap_or(u8::MAX);
                 let code = code.max((outcome.status != Status::Ok).into());
                 self.largest_code = self.largest_code.map(|largest| largest.max(code));
+            }
+            Event::Summary { verdict: Some(verdict), .. } => {
+                self.exit =
+                    Some(if verdict.flow == StepStatus::Ok { Exit::Ok } else { Exit::SomeNotOk });
             }
             Event::Summary { counts, .. } => {
                 let usual = if counts.ok == counts.total() { Exit::Ok } else { Exit::SomeNotOk };
@@ -202,15 +223,19 @@ impl Follower {
     }
 
     fn ask_to_go_on(&mut self) {
-        self.view.note("covey: or answer here: y goes on, and n holds the rest back");
+        let (no, effect) = if self.attendant.is_some() {
+            ("cancel", "cancels the flow")
+        } else {
+            ("hold", "holds the rest back")
+        };
+        self.view.note(format_args!("covey: or answer here: y goes on, and n {effect}"));
         if self.question.as_ref().is_none_or(JoinHandle::is_finished) {
             let (client, id) = (self.client.clone(), self.id);
             self.question = Some(tokio::spawn(async move {
                 // A stray key is no answer, and the end of input must not become a busy loop.
                 for _ in 0..100 {
                     if let Some(yes) = super::read_answer().await {
-                        let path =
-                            format!("/v1/jobs/{id}/{}", if yes { "continue" } else { "hold" });
+                        let path = format!("/v1/jobs/{id}/{}", if yes { "continue" } else { no });
                         if let Err(error) = client.post::<Affected>(&path, &()).await {
                             crate::output::note(format_args!("covey: {error}"));
                         }
@@ -242,12 +267,12 @@ async fn next_event(
     id: JobId,
     open: &mut Option<Events>,
     request: &mut EventsRequest,
-    seen: &BTreeMap<String, [u64; 2]>,
-) -> Result<(Event, Bytes), ClientError> {
+    cursor: &Cursor,
+) -> Result<(Tagged, Bytes), ClientError> {
     let events = match open {
         Some(events) => events,
         None => {
-            request.set_seen(seen);
+            cursor.apply(request);
             open.insert(client.events(id, request).await?)
         }
     };

@@ -2,14 +2,13 @@
 
 use covey_api::{Affected, Client, EventsRequest, JobInfo, JobKind, Page, Pending};
 use covey_hosts::Selection;
-use covey_job::{Event, JobId, SelectionFlags};
+use covey_job::{Event, JobId, OutputFlags, SelectionFlags, ShowFlags, Tagged};
 
-use super::ShowFlags;
 use super::follow::Follower;
 use super::retry::{RetryArgs, retry};
 use crate::connect::ClientFlags;
 use crate::output::{self, Format, host_count};
-use crate::view::{self, OutputFlags, Style, View};
+use crate::view::{self, Style, View};
 use crate::{Exit, hosts, selection};
 
 #[derive(clap::Subcommand)]
@@ -47,10 +46,10 @@ pub(crate) enum JobCommand {
         #[command(flatten)]
         output: OutputFlags,
     },
-    /// Run a job again, as a new one, on the hosts that are neither ok nor lost
+    /// Run a job again, as a new one, on the hosts that are neither ok nor lost. A flow resumes where it failed
     #[command(after_help = "Example:\n  covey job retry 1a0c2f9e41b7d305 --max-errors 10%")]
     Retry(RetryArgs),
-    /// Start the next wave of a job that has paused
+    /// Start the next wave of a job that has paused, or go on past a flow's `confirm`
     #[command(after_help = "Example:\n  covey job continue 1a0c2f9e41b7d305")]
     Continue(OneJob),
     /// List the jobs and changes that wait for a second person
@@ -62,7 +61,7 @@ pub(crate) enum JobCommand {
     /// Turn down a job or a change that waits, or withdraw your own
     #[command(after_help = "Example:\n  covey job reject 1a0c2f9e41b7d305")]
     Reject(OneJob),
-    /// Stop a job
+    /// Stop a job. A flow runs its `finally`, which a second cancel stops
     #[command(after_help = "Example:\n  covey job cancel 1a0c2f9e41b7d305")]
     Cancel(OneJob),
 }
@@ -79,18 +78,8 @@ pub(crate) async fn manage(flags: &ClientFlags, command: JobCommand) -> anyhow::
     match command {
         JobCommand::List { limit, format } => list(&client, limit, format).await?,
         JobCommand::Show(job) => show(&client, job).await?,
-        JobCommand::Watch { job: OneJob { id, format: Format { json } }, quiet, show } => {
-            let results =
-                client.get::<JobInfo>(&format!("/v1/jobs/{id}")).await?.kind != JobKind::Exec;
-            let view = View::open(Style {
-                json,
-                quiet,
-                results,
-                output: show.output,
-                ..Style::default()
-            })?;
-            let follower = Follower::new(client.into(), id, view, json, flags.reconnect_for);
-            return follower.with_largest_code(show.largest_code).follow().await;
+        JobCommand::Watch { job: OneJob { id, format }, quiet, show } => {
+            return watch(flags, client, id, (format, quiet), show).await;
         }
         JobCommand::Output { job, selection, output } => {
             print_output(&client, job, selection, output).await?
@@ -98,8 +87,10 @@ pub(crate) async fn manage(flags: &ClientFlags, command: JobCommand) -> anyhow::
         JobCommand::Retry(args) => return retry(flags, args).await,
         JobCommand::Continue(OneJob { id, format }) => {
             let waiting: Affected = client.post(&format!("/v1/jobs/{id}/continue"), &()).await?;
-            let text =
-                format!("job {id} goes on, with {} left to start", host_count(waiting.hosts));
+            let text = match kind_of(&client, id).await? {
+                JobKind::Flow => format!("job {id} goes on"),
+                _ => format!("job {id} goes on, with {} left to start", host_count(waiting.hosts)),
+            };
             format.print(&waiting, text)?;
         }
         JobCommand::Pending(format) => {
@@ -118,12 +109,32 @@ pub(crate) async fn manage(flags: &ClientFlags, command: JobCommand) -> anyhow::
             let stopped: Affected = client.post(&format!("/v1/jobs/{id}/cancel"), &()).await?;
             let text = match stopped.hosts {
                 0 => format!("job {id} had already ended"),
+                _ if kind_of(&client, id).await.is_ok_and(|it| it == JobKind::Flow) => {
+                    format!("cancelling job {id}")
+                }
                 hosts => format!("cancelling job {id} on {}", host_count(hosts)),
             };
             format.print(&stopped, text)?;
         }
     }
     Ok(Exit::Ok)
+}
+
+pub(crate) async fn watch(
+    flags: &ClientFlags,
+    client: Client,
+    id: JobId,
+    (Format { json }, quiet): (Format, bool),
+    show: ShowFlags,
+) -> anyhow::Result<Exit> {
+    let results = !matches!(kind_of(&client, id).await?, JobKind::Exec | JobKind::Flow);
+    let view = View::open(Style { json, quiet, results, output: show.output, ..Style::default() })?;
+    let follower = Follower::new(client.into(), id, view, json, flags.reconnect_for);
+    follower.with_largest_code(show.largest_code).follow().await
+}
+
+async fn kind_of(client: &Client, id: JobId) -> anyhow::Result<JobKind> {
+    Ok(client.get::<JobInfo>(&format!("/v1/jobs/{id}")).await?.kind)
 }
 
 async fn list(client: &Client, limit: usize, format: Format) -> anyhow::Result<()> {
@@ -136,7 +147,12 @@ async fn list(client: &Client, limit: usize, format: Format) -> anyhow::Result<(
         after = format!("&after={next}");
     }
     format.table(&jobs, ["ID", "CREATED", "USER", "HOSTS", "RESULT", "JOB"], |job| {
-        let result = job.summary.map_or(state(job).into(), |summary| summary.to_string());
+        let ended = job
+            .verdict
+            .as_ref()
+            .map(|it| it.flow.to_string())
+            .or(job.summary.map(|it| it.to_string()));
+        let result = ended.unwrap_or(state(job).into());
         [
             job.id.to_string(),
             job.created.clone(),
@@ -159,7 +175,12 @@ async fn show(client: &Client, OneJob { id, format }: OneJob) -> anyhow::Result<
             job.user, job.created
         ))?;
     }
-    let mut view = View::open(Style { json: format.json, results: true, ..Style::default() })?;
+    let mut view = View::open(Style {
+        json: format.json,
+        results: job.kind != JobKind::Flow,
+        report: true,
+        ..Style::default()
+    })?;
     let request = EventsRequest { follow: false, output: false, ..EventsRequest::default() };
     replay(client, id, &request, &mut view, Some).await?;
     for (state, hosts) in [("running", &job.running), ("waiting", &job.waiting)] {
@@ -194,12 +215,13 @@ async fn print_output(
         EventsRequest { follow: false, raw: !json, hosts: set, ..EventsRequest::default() };
     let mut view = View::open(Style { json, quiet: true, output, ..Style::default() })?;
     let names = names.as_ref();
-    replay(client, id, &request, &mut view, |event| match event {
+    replay(client, id, &request, &mut view, |event| match event.event {
         Event::Output(_) | Event::Cut(_) => Some(event),
         _ if json => None,
-        Event::Job { id, hosts } => {
-            Some(Event::Job { id, hosts: names.map_or(hosts, |it| hosts.min(it.len() as u32)) })
-        }
+        Event::Step(_) => Some(event),
+        Event::Job { id, hosts } => Some(
+            Event::Job { id, hosts: names.map_or(hosts, |it| hosts.min(it.len() as u32)) }.into(),
+        ),
         Event::Result(ref result) if names.is_none_or(|it| it.contains(&result.host)) => {
             Some(event)
         }
@@ -214,7 +236,7 @@ async fn replay(
     id: JobId,
     request: &EventsRequest,
     view: &mut View,
-    keep: impl Fn(Event) -> Option<Event>,
+    keep: impl Fn(Tagged) -> Option<Tagged>,
 ) -> anyhow::Result<()> {
     let mut events = client.events(id, request).await?;
     loop {
@@ -237,8 +259,14 @@ async fn replay(
 fn describe_pending(Pending { id, user, created, hosts, request }: &Pending) -> String {
     let hosts = hosts.as_ref().map_or(String::new(), |set| format!(", on {set}"));
     let show = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+    let mut request = request.clone();
+    let flow = request.as_object_mut().and_then(|it| it.remove("flow"));
+    let lines = flow.iter().flat_map(|it| it.as_str()).flat_map(|text| text.split(['\n', '\r']));
+    let flow = String::from_iter(
+        lines.map(|line| format!("\n  | {}", String::from_iter(line.chars().map(show)))),
+    );
     format!(
-        "{id}, by {user} at {created}{hosts}: {}",
+        "{id}, by {user} at {created}{hosts}: {}{flow}",
         String::from_iter(request.to_string().chars().map(show))
     )
 }

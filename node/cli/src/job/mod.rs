@@ -1,11 +1,13 @@
 //! The commands that start jobs.
 
+mod attend;
 mod confide;
 mod end;
 mod exec;
 mod follow;
 mod manage;
 mod retry;
+mod run;
 mod stdin;
 mod transfer;
 
@@ -17,18 +19,20 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use covey_api::{Client, ClientError, JobKind, JobRequest, Submitted};
-use covey_job::{JobFlags, SelectionFlags};
+use covey_job::{JobFlags, JobId, PingArgs, SelectionFlags, ShowFlags};
 use covey_transfer::Source;
 
+use self::attend::Attendant;
 use self::end::End;
-pub(crate) use self::exec::{ExecArgs, exec};
+pub(crate) use self::exec::exec;
 use self::follow::{Follower, RETRY_EVERY};
-pub(crate) use self::manage::{JobCommand, manage};
-pub(crate) use self::transfer::{PullArgs, PushArgs, pull, push};
+pub(crate) use self::manage::{JobCommand, manage, watch};
+pub(crate) use self::run::{FlowArgs, RunArgs, attach_files, compile, run};
+pub(crate) use self::transfer::{pull, push};
 use crate::connect::ClientFlags;
 use crate::output::{Format, host_count, note};
 use crate::signals::Signals;
-use crate::view::{OutputFlags, Style, View};
+use crate::view::{Style, View};
 use crate::{Exit, selection};
 
 /// On a terminal, a change to more hosts than this asks first.
@@ -36,30 +40,14 @@ const ASK_ABOVE_HOSTS: u32 = 100;
 /// How long a submission may take before a signal ends the wait for it.
 const SUBMIT_GRACE: Duration = Duration::from_secs(2);
 
-#[derive(clap::Args)]
-pub(crate) struct PingArgs {
-    #[command(flatten)]
-    selection: SelectionFlags,
-    #[command(flatten)]
-    job: JobFlags,
-}
-
-/// How a command's job is shown.
-#[derive(clap::Args, Default)]
-pub(crate) struct ShowFlags {
-    #[command(flatten)]
-    output: OutputFlags,
-    /// Exit with the largest of the hosts' exit codes, and 255 for a host without one
-    #[arg(short = 'S', help_heading = "Showing output")]
-    largest_code: bool,
-}
-
 /// What this command has to give its job while it runs.
 enum Attachment {
     None,
     Source(Box<Source>),
     Sink,
     Stdin,
+    /// With the first run of the flow that it resumes.
+    Flow(Option<JobId>),
 }
 
 struct Launch {
@@ -70,39 +58,27 @@ struct Launch {
 }
 
 pub(crate) async fn ping(flags: &ClientFlags, args: PingArgs) -> anyhow::Result<Exit> {
-    let (request, attachment) = (request(JobKind::Ping, args.selection)?, Attachment::None);
+    let (request, attachment) =
+        (with_hosts(JobRequest::default(), args.selection)?, Attachment::None);
     Launch { client: flags.client()?, request, attachment, show: ShowFlags::default() }
         .run(flags, &args.job)
         .await
 }
 
-fn request(kind: JobKind, selection: SelectionFlags) -> anyhow::Result<JobRequest> {
-    Ok(JobRequest { kind, ..JobRequest::default() }
-        .with_selection(selection::from_flags(selection)?))
+fn with_hosts(request: JobRequest, selection: SelectionFlags) -> anyhow::Result<JobRequest> {
+    Ok(request.with_selection(selection::from_flags(selection)?))
 }
 
 /// The flags that were given take the place of what the request had.
 fn with_flags(old: JobRequest, job: &JobFlags) -> JobRequest {
-    let seconds = |time: Option<Duration>| time.map(|time| time.as_secs_f64());
     // Finding the time zone takes a millisecond, which only a path with a date is worth.
-    let dated = [&old.source, &old.dest, &old.basis, &old.cwd]
-        .into_iter()
-        .flatten()
-        .any(|path| path.contains("{date"));
-    JobRequest {
-        skip_offline: job.skip_offline,
-        dry_run: job.dry_run && !old.rehearse,
-        run_as: job.run_as.clone().or(old.run_as),
-        wait_seconds: seconds(job.wait).or(old.wait_seconds),
-        lost_after_seconds: seconds(job.lost_after).or(old.lost_after_seconds),
-        limit_seconds: seconds(job.limit).or(old.limit_seconds),
-        fanout: job.fanout.or(old.fanout),
-        batch: if job.batch.is_empty() { old.batch } else { job.batch.clone() },
-        pause: job.pause.or(old.pause),
-        max_errors: job.max_errors.or(old.max_errors),
-        utc_offset_seconds: if dated { jiff::ZonedDateTime::now().offset().seconds() } else { 0 },
-        ..old
-    }
+    let dated = old.paths().chain(&old.flow).any(|path| path.contains("{date"));
+    let utc_offset_seconds = match old.resume {
+        Some(_) => old.utc_offset_seconds,
+        None if dated => jiff::ZonedDateTime::now().offset().seconds(),
+        None => 0,
+    };
+    JobRequest { dry_run: job.dry_run && !old.rehearse, utc_offset_seconds, ..old.with_flags(job) }
 }
 
 impl Launch {
@@ -110,6 +86,17 @@ impl Launch {
         let Self { client, request, attachment, show } = self;
         let (client, mut request) = (Arc::new(client), with_flags(request, job));
         let confided = confide::gather(job, &mut request).await?;
+        let mut attendant = None;
+        if let Attachment::Flow(_) = attachment {
+            ensure!(
+                !job.detach || request.sealed.is_none(),
+                "a flow with a password or a secret cannot be detached: its client seals them for each step"
+            );
+            request.attended = !job.detach;
+            attendant = Some(
+                Attendant::new(client.clone(), &request, &confided, flags.reconnect_for).await?,
+            );
+        }
         if request.rehearse {
             client.submit(&JobRequest { dry_run: true, ..request.clone() }, "dry run").await?;
             request = JobRequest {
@@ -139,7 +126,11 @@ impl Launch {
             report(&plan, job);
             let (hosts, set) =
                 (host_count(plan.hosts as usize), plan.set.as_deref().unwrap_or_default());
-            format.print(&plan, format_args!("would run on {hosts}: {set}"))?;
+            format.print(
+                &Submitted { steps: Vec::new(), ..plan.clone() },
+                format_args!("would run on {hosts}: {set}"),
+            )?;
+            run::print_plan(&plan.steps, format)?;
             if let Attachment::Source(source) = &attachment {
                 transfer::list(source.manifest(), format)?;
             }
@@ -149,7 +140,7 @@ impl Launch {
             confirm(&client, &request, &key).await?;
         }
         let size_bytes = request.shape.as_ref().map(|shape| shape.data_bytes);
-        let results = request.kind != JobKind::Exec;
+        let results = !matches!(request.kind, JobKind::Exec | JobKind::Flow);
         let style = Style {
             json: job.json,
             quiet: job.quiet,
@@ -157,6 +148,8 @@ impl Launch {
             rehearsal: request.rehearse,
             size_bytes,
             output: show.output,
+            report: false,
+            steps: attendant.iter().flat_map(Attendant::styles).collect(),
         };
         let view = View::open(style)?;
 
@@ -178,7 +171,7 @@ impl Launch {
         };
         let Some(submitted) = submitted else { return unsure(Exit::MasterLost) };
         let id = submitted.id.context("the master gave the job no id")?;
-        if request.sealed.is_some() {
+        if request.sealed.is_some() && attendant.is_none() {
             let delivered = tokio::select! {
                 delivered = confide::deliver(&client, id, &confided, flags.reconnect_for) => delivered,
                 _ = signals.next() => {
@@ -202,9 +195,13 @@ impl Launch {
         }
         let mut end = match attachment {
             Attachment::Source(source) => Some(End::source(client.clone(), id, &request, *source)),
-            Attachment::Sink => Some(End::sink(client.clone(), id, &request)?),
+            Attachment::Sink => Some(End::sink(client.clone(), (id, id), &request)?),
             Attachment::Stdin => {
                 tokio::spawn(stdin::send(client.clone(), id));
+                None
+            }
+            Attachment::Flow(first) => {
+                attendant.iter_mut().for_each(|it| it.whole = first.or(Some(id)));
                 None
             }
             Attachment::None => None,
@@ -217,7 +214,7 @@ impl Launch {
             std::future::pending().await
         };
         let exit = tokio::select! {
-            exit = follower.with_largest_code(show.largest_code).own(signals) => exit,
+            exit = follower.with_largest_code(show.largest_code).own(signals, attendant) => exit,
             never = serving => never,
         };
         if let Some(end) = end {

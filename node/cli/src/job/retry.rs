@@ -4,10 +4,10 @@ use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
 use covey_api::{InputState, JobInfo, JobKind, JobRequest};
-use covey_job::{JobFlags, JobId, Status, parse_rate, split_host};
+use covey_job::{JobFlags, JobId, ShowFlags, Status, parse_rate, split_host};
 
 use super::transfer::attach_source;
-use super::{Attachment, Launch, ShowFlags, confide, stdin};
+use super::{Attachment, Launch, confide, stdin};
 use crate::Exit;
 use crate::connect::ClientFlags;
 use crate::output::{host_count, note};
@@ -36,6 +36,23 @@ pub(super) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Resul
     let old: JobInfo = client.get(&format!("/v1/jobs/{id}")).await?;
     let running = || format!("job {id} is still running; let it end, or cancel it");
     let counts = old.summary.with_context(running)?;
+    let request = serde_json::from_value::<JobRequest>(old.request.unwrap_or_default());
+    let mut request =
+        request.with_context(|| format!("this covey is too old to retry job {id}"))?;
+    if old.kind == JobKind::Flow {
+        ensure!(
+            limit_rate.is_none(),
+            "a flow is resumed as it was written, and takes no --limit-rate"
+        );
+        let (request, attachment) = (
+            JobRequest { resume: Some(id), include_lost, ..request },
+            Attachment::Flow(old.resumes.or(Some(id))),
+        );
+        return Launch { client, request, attachment, show }.run(flags, &job).await;
+    }
+    if let Some(flow) = old.step_of {
+        bail!("job {id} is a step of a flow; `covey job retry {flow}` resumes that");
+    }
     let left_out = if include_lost { 0 } else { counts.lost };
     let hint = format!(
         "{} lost, where it may have run; --include-lost runs it there too",
@@ -48,9 +65,6 @@ pub(super) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Resul
         _ => {}
     }
 
-    let request = serde_json::from_value::<JobRequest>(old.request.unwrap_or_default());
-    let mut request =
-        request.with_context(|| format!("this covey is too old to retry job {id}"))?;
     let retried =
         |&status: &Status| status != Status::Ok && (include_lost || status != Status::Lost);
     request.hosts =

@@ -3,63 +3,24 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use covey_api::{JobKind, JobRequest};
-use covey_chunking::{FilterRules, Kind, Manifest};
-use covey_job::{JobFlags, PushFlags, SelectionFlags, TransferFlags, plain_text, split_host};
+use covey_chunking::{Kind, Manifest};
+use covey_job::{JobRequest, PathTemplate, PullArgs, PushArgs, ShowFlags, plain_text, split_host};
 use covey_transfer::Source;
 use indicatif::DecimalBytes;
 
-use super::{Attachment, Launch, ShowFlags, request};
+use super::{Attachment, Launch, with_hosts};
 use crate::Exit;
 use crate::connect::ClientFlags;
 use crate::output::Format;
 
-#[derive(clap::Args)]
-pub(crate) struct PushArgs {
-    /// A file or a folder, here or at HOST:PATH. With a slash at its end, only a folder's contents
-    source: PathBuf,
-    /// A folder, or a file's new name. It may hold {host}, {ip}, {zone}, {job}, {random} and {date}
-    dest: String,
-    #[command(flatten)]
-    selection: SelectionFlags,
-    #[command(flatten)]
-    transfer: TransferFlags,
-    #[command(flatten)]
-    push: PushFlags,
-    #[command(flatten)]
-    job: JobFlags,
-}
-
-#[derive(clap::Args)]
-pub(crate) struct PullArgs {
-    /// A file or a folder on each host. With a slash at its end, only a folder's contents
-    source: String,
-    /// A folder, here or at HOST:PATH. Files land in DEST/{host}/ unless it holds {host} or {ip}
-    dest: String,
-    #[command(flatten)]
-    selection: SelectionFlags,
-    #[command(flatten)]
-    transfer: TransferFlags,
-    #[command(flatten)]
-    job: JobFlags,
-}
-
 pub(crate) async fn push(flags: &ClientFlags, args: PushArgs) -> anyhow::Result<Exit> {
-    let PushFlags { delete, atomic, owner, mode, basis, source_user } = args.push;
     let is_remote = args.source.to_str().is_some_and(|source| split_host(source).0.is_some());
     let source = if is_remote { args.source.clone() } else { absolute(&args.source)? };
     let mut request = JobRequest {
         source: Some(source.to_string_lossy().into()),
-        dest: Some(args.dest),
-        delete,
-        atomic,
-        owner,
-        mode: mode.map(|mode| format!("{mode:03o}")),
-        basis,
-        source_user,
         // Only the hosts know what they would delete.
-        rehearse: args.job.dry_run && (delete || atomic),
-        ..transfer_request(JobKind::Push, args.selection, args.transfer)?
+        rehearse: args.job.dry_run && (args.push.delete || args.push.atomic),
+        ..with_hosts(args.request(), args.selection)?
     };
     let client = flags.client()?;
     let attachment =
@@ -69,19 +30,10 @@ pub(crate) async fn push(flags: &ClientFlags, args: PushArgs) -> anyhow::Result<
 
 pub(crate) async fn pull(flags: &ClientFlags, args: PullArgs) -> anyhow::Result<Exit> {
     let (dest, attachment) = match split_host(&args.dest) {
-        (Some(_), _) => (args.dest, Attachment::None),
-        _ if args.dest.starts_with('/') || args.dest.is_empty() => (args.dest, Attachment::Sink),
-        _ => {
-            let here = std::env::current_dir()?;
-            let here = here.to_str().context("the name of the current folder is not UTF-8")?;
-            (
-                format!("{}/{}", here.replace('{', "{{").replace('}', "}}"), args.dest),
-                Attachment::Sink,
-            )
-        }
+        (Some(_), _) => (args.dest.clone(), Attachment::None),
+        _ => (from_here(&args.dest)?, Attachment::Sink),
     };
-    let request = transfer_request(JobKind::Pull, args.selection, args.transfer)?;
-    let request = JobRequest { source: Some(args.source), dest: Some(dest), ..request };
+    let request = JobRequest { dest: Some(dest), ..with_hosts(args.request(), args.selection)? };
     Launch { client: flags.client()?, request, attachment, show: ShowFlags::default() }
         .run(flags, &args.job)
         .await
@@ -117,13 +69,14 @@ pub(super) fn list(manifest: &Manifest, format: Format) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn transfer_request(
-    kind: JobKind,
-    selection: SelectionFlags,
-    flags: TransferFlags,
-) -> anyhow::Result<JobRequest> {
-    let filter = FilterRules { matches: flags.matches, exclude: flags.exclude };
-    Ok(JobRequest { filter, bytes_per_second: flags.limit_rate, ..request(kind, selection)? })
+/// Makes a [`PathTemplate`] absolute.
+pub(super) fn from_here(path: &str) -> anyhow::Result<String> {
+    if path.starts_with('/') || path.is_empty() {
+        return Ok(path.into());
+    }
+    let here = std::env::current_dir()?;
+    let here = here.to_str().context("the name of the current folder is not UTF-8")?;
+    Ok(format!("{}/{path}", PathTemplate::quote(here)))
 }
 
 /// Unlike `std::path::absolute`, it keeps a last `.`, which stands for a folder's contents.

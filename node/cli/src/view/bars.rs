@@ -1,4 +1,4 @@
-//! Progress bars on a terminal: one for the whole transfer, and one for each of its slowest hosts.
+//! What is redrawn on a terminal: a flow's tree, or a bar for a transfer and one for each of its slowest hosts.
 
 use std::collections::HashMap;
 use std::io::IsTerminal;
@@ -53,6 +53,27 @@ impl Bars {
         self.running.remove(host);
         self.ended += 1;
         self.draw();
+    }
+
+    pub(super) fn is_shown(&self) -> bool {
+        self.screen.is_some()
+    }
+
+    /// In place of bars.
+    pub(super) fn show_lines(&mut self, lines: Vec<String>) {
+        let Some(screen) = &self.screen else { return };
+        for spare in self.bars.drain(lines.len().min(self.bars.len())..) {
+            spare.finish_and_clear();
+            screen.remove(&spare);
+        }
+        for (at, line) in lines.into_iter().enumerate() {
+            if at == self.bars.len() {
+                let style =
+                    ProgressStyle::with_template("{wide_msg:.dim}").expect("the template is valid");
+                self.bars.push(screen.add(ProgressBar::no_length().with_style(style)));
+            }
+            self.bars[at].set_message(line);
+        }
     }
 
     pub(super) fn clear(&mut self) {

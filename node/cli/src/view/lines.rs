@@ -109,6 +109,11 @@ impl Lines {
         Ok(())
     }
 
+    /// A line that has been begun and not ended is on a terminal.
+    pub(super) fn has_open_line(&self) -> bool {
+        self.stderr.iter().chain([&self.stdout]).any(|sink| sink.is_terminal() && sink.is_open())
+    }
+
     pub(super) fn has_unwritten(&self) -> bool {
         self.stdout.has_unwritten() || self.stderr.as_ref().is_some_and(Sink::has_unwritten)
     }
@@ -123,7 +128,9 @@ impl Lines {
     }
 
     fn write(&mut self, host: &str, stream: Stream, bytes: &[u8]) -> anyhow::Result<()> {
-        let label = if self.labels { format!("{host}: ") } else { String::new() };
+        // What follows a NUL only tells writers apart.
+        let name = host.split('\0').next().filter(|name| self.labels && !name.is_empty());
+        let label = name.map_or(String::new(), |name| format!("{name}: "));
         let as_stream = if self.stderr.is_some() { stream } else { Stream::Stdout };
         // With no label to repeat, one host's two streams mingle as they would have at the host.
         let owner = if self.alone && !self.labels { as_stream } else { stream };

@@ -5,20 +5,22 @@ mod gather;
 mod held;
 mod lines;
 mod outdir;
+mod part;
 mod screen;
 mod sink;
 mod tally;
 mod terminal;
+mod tree;
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
-use covey_job::Event;
+use covey_job::{OutputFlags, Tagged};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use self::screen::Screen;
@@ -31,20 +33,6 @@ const FLUSH_EVERY: Duration = Duration::from_millis(10);
 /// How often a quiet job looks whether its stdout has been closed.
 const LOOK_EVERY: Duration = Duration::from_millis(200);
 
-#[derive(clap::Args, Clone, Default)]
-#[command(next_help_heading = "Showing output")]
-pub(crate) struct OutputFlags {
-    /// At the end, print each different stdout once, under the hosts that gave it
-    #[arg(short = 'b')]
-    gather: bool,
-    /// Do not start lines with the host's name
-    #[arg(short = 'N')]
-    no_labels: bool,
-    /// Also save each host's stdout as DIR/HOST, and its stderr as DIR/HOST.stderr
-    #[arg(long, value_name = "DIR")]
-    pub(crate) outdir: Option<PathBuf>,
-}
-
 #[derive(Clone, Default)]
 pub(crate) struct Style {
     pub(crate) json: bool,
@@ -56,10 +44,14 @@ pub(crate) struct Style {
     /// A transfer's size on each host, where it is known before any progress.
     pub(crate) size_bytes: Option<u64>,
     pub(crate) output: OutputFlags,
+    /// How each step of a flow asks to be shown, and whether quietly.
+    pub(crate) steps: BTreeMap<String, (OutputFlags, bool)>,
+    /// A flow's steps are the data, and go to stdout.
+    pub(crate) report: bool,
 }
 
 enum Message {
-    Event(Box<Event>, Bytes, Room),
+    Event(Box<Tagged>, Bytes, Room),
     Note(String),
     Finish,
 }
@@ -95,7 +87,7 @@ impl View {
         async { Room { _permit: room.acquire_owned().await.expect("it is never closed") } }
     }
 
-    pub(crate) fn show(&self, room: Room, event: Event, bytes: Bytes) {
+    pub(crate) fn show(&self, room: Room, event: Tagged, bytes: Bytes) {
         _ = self.messages.send(Message::Event(event.into(), bytes, room));
     }
 

@@ -1,20 +1,24 @@
 //! Shows a job's events, as JSON or to a person.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
-use covey_job::{Cut, Event, HostResult, JobId, Output, Paused, Status, Stream, format_duration};
+use covey_job::{
+    Cut, Event, HostResult, JobId, Output, Paused, Status, Step, StepStatus, Stream, Summary, Tag,
+    Tagged, Verdict, format_duration, plain_text,
+};
 
 use super::Style;
 use super::bars::Bars;
-use super::gather::Gather;
 use super::lines::Lines;
-use super::outdir::Outdir;
+use super::part::Part;
 use super::sink::Sink;
-use super::tally::{Tally, describe};
+use super::tally::describe;
+use super::tree::Tree;
 use crate::output::host_count;
 
 /// A failure is told at once only in a job that is not about to end with a summary of it.
@@ -24,11 +28,12 @@ pub(super) struct Screen {
     style: Style,
     id: JobId,
     lines: Lines,
-    gather: Option<Gather>,
-    outdir: Option<Outdir>,
+    /// By the job of a step, and `None` for the whole.
+    parts: BTreeMap<Option<JobId>, Part>,
+    /// Present once a flow has had a step.
+    tree: Option<Tree>,
     bars: Bars,
-    tally: Tally,
-    untold: Vec<(Instant, String)>,
+    untold: Vec<(Instant, Option<JobId>, String)>,
 }
 
 impl Screen {
@@ -44,55 +49,66 @@ impl Screen {
         Ok(Self {
             id: JobId(0),
             lines: Lines::new(sink(stdout), (!same).then(|| sink(stderr)), !style.output.no_labels),
-            gather: style.output.gather.then(Gather::default),
-            outdir: style.output.outdir.as_deref().map(Outdir::create).transpose()?,
+            parts: [(None, Part::new(&style.output, style.quiet)?)].into(),
+            tree: None,
             bars: Bars::new(!style.json && !style.quiet, style.size_bytes),
-            tally: Tally::default(),
             untold: Vec::new(),
             style,
         })
     }
 
-    pub(super) fn show(&mut self, event: &Event, bytes: &[u8]) -> anyhow::Result<()> {
-        self.save(event, bytes)?;
+    pub(super) fn show(&mut self, tagged: &Tagged, bytes: &[u8]) -> anyhow::Result<()> {
+        let job = tagged.tag.as_ref().and_then(|tag| tag.job);
+        if let (Event::Step(step), Some(tag)) = (&tagged.event, &tagged.tag) {
+            self.show_step(tag, step)?;
+        }
+        if self.style.json
+            && !matches!(tagged.event, Event::Unknown)
+            && !(self.style.quiet && matches!(tagged.event, Event::Progress { .. }))
+        {
+            self.lines.sink(Stream::Stdout).line(&serde_json::to_string(tagged)?);
+        }
+        // A part is out of the map while it is in use.
+        let Some(mut part) = self.parts.remove(&job) else { return Ok(()) };
+        let mut shown = save(&mut part, &tagged.event, bytes);
+        if shown.is_ok() && !self.style.json {
+            self.tree
+                .iter_mut()
+                .zip(job)
+                .for_each(|(tree, job)| tree.handle_progress(job, &tagged.event));
+            shown = self.show_in(&mut part, &tagged.event, bytes);
+        }
+        self.parts.insert(job, part);
+        shown
+    }
+
+    fn show_in(&mut self, part: &mut Part, event: &Event, bytes: &[u8]) -> anyhow::Result<()> {
         match event {
-            Event::Unknown => {}
-            Event::Progress { .. } if self.style.quiet => {}
-            _ if self.style.json => {
-                self.lines.sink(Stream::Stdout).line(&serde_json::to_string(event)?)
-            }
             Event::Job { id, hosts } => {
                 (self.id, self.lines.alone) = (*id, *hosts == 1);
                 self.bars.start(*hosts);
             }
-            Event::Progress { host, done_bytes, total_bytes } => {
+            Event::Progress { host, done_bytes, total_bytes } if self.tree.is_none() => {
                 self.bars.advance(host, *done_bytes, *total_bytes)
             }
-            Event::Output(Output { host, stream, .. }) => match &mut self.gather {
+            Event::Output(Output { host, stream, .. }) => match &mut part.gather {
                 Some(gather) if *stream == Stream::Stdout => gather.push(host, bytes)?,
-                _ => self.lines.push(Instant::now(), host, *stream, bytes)?,
+                _ => self.lines.push(Instant::now(), &part.writer(host), *stream, bytes)?,
             },
             Event::Cut(cut) => {
-                self.lines.finish(&cut.host, cut.stream)?;
-                self.tally.add_cut(&cut.host);
+                self.lines.finish(&part.writer(&cut.host), cut.stream)?;
+                part.tally.add_cut(&cut.host);
                 self.note(&format!("covey: {}: {}", cut.host, describe_cut(cut)));
             }
-            Event::Result(result) => self.show_result(result)?,
+            Event::Result(result) => self.show_result(part, result)?,
             Event::Paused(paused) => {
-                self.print_gathered()?;
+                self.print_gathered(part)?;
                 self.show_pause(paused);
             }
-            Event::Summary { id, counts } => {
-                self.untold.clear();
-                let to = if self.style.rehearsal { Stream::Stdout } else { Stream::Stderr };
-                self.tally.notices().iter().for_each(|notice| self.lines.sink(to).line(notice));
-                self.finish()?;
-                let wrongs = self.tally.lines();
-                if !self.style.quiet || !wrongs.is_empty() {
-                    self.note(&format!("job {id}: {counts}"));
-                }
-                wrongs.iter().for_each(|line| self.note(line));
+            Event::Summary { counts, verdict, .. } => {
+                self.show_summary(part, counts, verdict.as_ref())?
             }
+            Event::Progress { .. } | Event::Step(_) | Event::Unknown => {}
         }
         Ok(())
     }
@@ -102,7 +118,7 @@ impl Screen {
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.untold.first().map(|&(due, _)| due).into_iter().chain(self.lines.deadline()).min()
+        self.untold.first().map(|&(due, ..)| due).into_iter().chain(self.lines.deadline()).min()
     }
 
     pub(super) fn handle_timeout(&mut self, now: Instant) -> anyhow::Result<()> {
@@ -111,51 +127,113 @@ impl Screen {
     }
 
     pub(super) fn flush(&mut self) -> anyhow::Result<()> {
+        if let Some(tree) = self.tree.as_ref().filter(|_| self.bars.is_shown()) {
+            // Its next drawing would wipe a prompt out.
+            self.bars.show_lines(if self.lines.has_open_line() {
+                Vec::new()
+            } else {
+                tree.live_lines()
+            });
+        }
         if self.lines.has_unwritten() { self.bars.suspend(|| self.lines.flush()) } else { Ok(()) }
     }
 
     /// Shows all that has been held back.
     pub(super) fn finish(&mut self) -> anyhow::Result<()> {
+        self.tree = None;
         self.bars.clear();
         self.lines.finish_all()?;
         self.flush()?;
-        self.print_gathered()?;
+        std::mem::take(&mut self.parts)
+            .values_mut()
+            .try_for_each(|part| self.print_gathered(part))?;
         self.tell(None);
         self.flush()
     }
 
-    fn print_gathered(&mut self) -> anyhow::Result<()> {
-        let Some(gather) = self.gather.as_mut().map(std::mem::take) else { return Ok(()) };
+    fn show_step(&mut self, tag: &Tag, step: &Step) -> anyhow::Result<()> {
+        let mut remarks = Vec::new();
+        self.lines.alone = false;
+        if tag.job.is_some() && step.status.is_running() {
+            self.parts.insert(tag.job, Part::of_step(&self.style, tag, step.kind == "exec")?);
+        } else if let Some(mut part) = tag.job.and_then(|job| self.parts.remove(&Some(job))) {
+            self.untold.retain(|(_, job, _)| *job != tag.job);
+            self.print_gathered(&mut part)?;
+            // The step's own line has the first cause.
+            remarks = [
+                part.tally.notices(),
+                Some(part.tally.lines()).filter(|it| it.len() > 1).unwrap_or_default(),
+            ]
+            .concat();
+        }
+        if self.style.json {
+            return Ok(());
+        }
+        let is_live = self.bars.is_shown() || self.style.report;
+        let line = self.tree.get_or_insert_default().handle_step(tag, step, is_live);
+        let to = if self.style.report { Stream::Stdout } else { Stream::Stderr };
+        let told = line
+            .into_iter()
+            .chain(remarks.iter().map(|it| format!("{:12}{}", "", it.trim_start())));
+        told.filter(|_| !self.style.quiet || step.status == StepStatus::Paused)
+            .for_each(|line| self.lines.sink(to).line(&line));
+        if step.status == StepStatus::Paused && !self.style.report {
+            self.note(&format!("covey: `covey job continue {}` goes on", self.id));
+        }
+        Ok(())
+    }
+
+    fn show_summary(
+        &mut self,
+        part: &mut Part,
+        counts: &Summary,
+        verdict: Option<&Verdict>,
+    ) -> anyhow::Result<()> {
+        self.untold.clear();
+        let to = if self.style.rehearsal { Stream::Stdout } else { Stream::Stderr };
+        part.tally.notices().iter().for_each(|notice| self.lines.sink(to).line(notice));
+        self.finish()?;
+        self.print_gathered(part)?;
+        let (ending, wrongs) = match verdict {
+            Some(Verdict { flow, error }) => (
+                flow.to_string(),
+                Vec::from_iter(error.iter().map(|it| format!("  {}", plain_text(it)))),
+            ),
+            None => (counts.to_string(), part.tally.lines()),
+        };
+        if !self.style.quiet || !wrongs.is_empty() {
+            self.note(&format!("job {}: {ending}", self.id));
+        }
+        wrongs.iter().for_each(|line| self.note(line));
+        Ok(())
+    }
+
+    fn print_gathered(&mut self, part: &mut Part) -> anyhow::Result<()> {
+        let Some(gather) = part.gather.as_mut().map(std::mem::take) else { return Ok(()) };
         let silent = gather.silent();
-        gather.print(self.lines.sink(Stream::Stdout), !self.style.output.no_labels)?;
+        let sink = self.lines.sink(Stream::Stdout);
+        self.bars.suspend(|| gather.print(sink, part.labels))?;
         silent.iter().for_each(|set| self.note(&format!("covey: no stdout from {set}")));
         self.flush()
     }
 
-    fn save(&mut self, event: &Event, bytes: &[u8]) -> anyhow::Result<()> {
-        match (&mut self.outdir, event) {
-            (Some(outdir), Event::Output(output)) => {
-                outdir.push(&output.host, output.stream, bytes)
-            }
-            (Some(outdir), Event::Cut(cut)) => outdir.mark_cut(&cut.host, &describe_cut(cut)),
-            (Some(outdir), Event::Result(result)) => outdir.finish(&result.host),
-            _ => Ok(()),
-        }
-    }
-
-    fn show_result(&mut self, result: &HostResult) -> anyhow::Result<()> {
-        let host = &result.host;
+    fn show_result(&mut self, part: &mut Part, result: &HostResult) -> anyhow::Result<()> {
+        let (host, writer) = (&result.host, part.writer(&result.host));
         self.bars.end(host);
-        Stream::BOTH.into_iter().try_for_each(|stream| self.lines.finish(host, stream))?;
-        self.gather
+        Stream::BOTH.into_iter().try_for_each(|stream| self.lines.finish(&writer, stream))?;
+        part.gather
             .iter_mut()
             .try_for_each(|gather| gather.finish(host, result.outcome.exit_code.is_some()))?;
-        let (new_cause, Style { results, quiet, .. }) = (self.tally.add(result), &self.style);
+        let new_cause = part.tally.add(result);
         let is_news = result.outcome.notices.is_empty() || !self.style.rehearsal;
-        if *results && (result.outcome.status != Status::Ok || (!quiet && is_news)) {
+        if self.style.results && (result.outcome.status != Status::Ok || (!part.quiet && is_news)) {
             self.lines.sink(Stream::Stdout).line(&describe(result));
-        } else if new_cause && !quiet {
-            self.untold.push((Instant::now() + TELL_AFTER, format!("covey: {}", describe(result))));
+        } else if new_cause && !part.quiet {
+            self.untold.push((
+                Instant::now() + TELL_AFTER,
+                part.job,
+                format!("covey: {}", describe(result)),
+            ));
         }
         Ok(())
     }
@@ -173,8 +251,17 @@ impl Screen {
 
     /// Tells the failures that are due by `now`, or else all of them.
     fn tell(&mut self, now: Option<Instant>) {
-        let due = self.untold.partition_point(|&(due, _)| now.is_none_or(|now| due <= now));
-        Vec::from_iter(self.untold.drain(..due)).iter().for_each(|(_, text)| self.note(text));
+        let due = self.untold.partition_point(|&(due, ..)| now.is_none_or(|now| due <= now));
+        Vec::from_iter(self.untold.drain(..due)).iter().for_each(|(.., text)| self.note(text));
+    }
+}
+
+fn save(part: &mut Part, event: &Event, bytes: &[u8]) -> anyhow::Result<()> {
+    match (&mut part.outdir, event) {
+        (Some(outdir), Event::Output(output)) => outdir.push(&output.host, output.stream, bytes),
+        (Some(outdir), Event::Cut(cut)) => outdir.mark_cut(&cut.host, &describe_cut(cut)),
+        (Some(outdir), Event::Result(result)) => outdir.finish(&result.host),
+        _ => Ok(()),
     }
 }
 

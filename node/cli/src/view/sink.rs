@@ -27,6 +27,10 @@ impl Sink {
         self.safe.is_some()
     }
 
+    pub(super) fn is_open(&self) -> bool {
+        self.open.is_some()
+    }
+
     pub(super) fn is_open_for(&self, host: &str, stream: Stream) -> bool {
         self.open.as_ref().is_some_and(|open| (open.0.as_str(), open.1) == (host, stream))
     }

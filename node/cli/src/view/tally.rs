@@ -65,12 +65,12 @@ impl Tally {
     }
 }
 
+pub(super) fn format_seconds(seconds: f64) -> String {
+    if seconds < 1.0 { format!("{:.0} ms", seconds * 1000.0) } else { format!("{seconds:.2} s") }
+}
+
 pub(crate) fn describe(HostResult { host, outcome, seconds }: &HostResult) -> String {
-    let time = if *seconds < 1.0 {
-        format!("{:.0} ms", seconds * 1000.0)
-    } else {
-        format!("{seconds:.2} s")
-    };
+    let time = format_seconds(*seconds);
     match (&outcome.error, &outcome.path, outcome.received_bytes) {
         (Some(error), ..) => format!("{host}: {}: {error}", outcome.status),
         (None, Some(path), Some(bytes)) => {

@@ -20,7 +20,8 @@ use crate::certifier::Certifier;
 use crate::fleet::timestamp;
 use crate::raft::Storage;
 use crate::store::{
-    AUDIT, AUDIT_HEAD, CHARTER, HISTORY, JOBS, MASTERS, MasterRecord, State, TOKENS, UNFINISHED,
+    AUDIT, AUDIT_HEAD, CHARTER, FLOWS, HISTORY, JOBS, MASTERS, MasterRecord, SCHEDULES, State,
+    TOKENS, UNFINISHED,
 };
 
 pub(crate) const STORE: &str = "store";
@@ -212,7 +213,22 @@ fn refound(
         let mut job = state.get(JOBS, plan.job)?.context("it lacks one of its jobs")?;
         (job.is_inherited, job.is_suspended, plan.absent) = (true, true, Vec::new());
         changes.extend([JOBS.put(job.id, &job), UNFINISHED.put(job.id, &plan)]);
-        paused.push(job.id.to_string());
+        paused.extend(job.step_of.is_none().then(|| job.id.to_string()));
+    }
+    for plan in state.all(FLOWS) {
+        let mut flow = state.get(JOBS, plan?.job)?.context("it lacks one of its flows")?;
+        flow.is_suspended = true;
+        changes.push(JOBS.put(flow.id, &flow));
+        paused.push(flow.id.to_string());
+    }
+    let mut schedules = String::new();
+    for schedule in state.all(SCHEDULES) {
+        let mut schedule = schedule?;
+        if !std::mem::replace(&mut schedule.is_paused, true) {
+            changes.push(SCHEDULES.put(schedule.key(), &schedule));
+            schedules += if schedules.is_empty() { "; these schedules are paused: " } else { " " };
+            schedules += &schedule.name;
+        }
     }
     let paused = if paused.is_empty() {
         "no job was unfinished".into()
@@ -221,7 +237,7 @@ fn refound(
     };
     let (mut head, detail) = (
         state.get(AUDIT_HEAD, ())?.unwrap_or_default(),
-        format!("{how}; the epoch is now {}; {paused}", charter.epoch),
+        format!("{how}; the epoch is now {}; {paused}{schedules}", charter.epoch),
     );
     tracing::warn!("{detail}");
     let (time, actor, action) = (timestamp(unix_ms()), "the master".into(), "change".into());

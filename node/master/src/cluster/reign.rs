@@ -7,11 +7,12 @@ use covey_link::steady_ms;
 use covey_relay::Doorway;
 use covey_transfer::{Bridges, CacheLimits, Porter};
 use futures_util::FutureExt;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
 use super::{Master, Office};
 use crate::fleet::{Fleet, Mailbox, Zones};
+use crate::follow::{Window, run_errands};
 use crate::reconcile::Reconciler;
 use crate::{history, http};
 
@@ -50,9 +51,10 @@ impl Master {
         let bridges = Bridges::new(identity.clone(), self.door.clone(), cache, tell);
         let porter = Porter::new(identity, bridges.clone(), None);
         let (master, users) = (self.clone(), directory.subscribe());
+        let (sender, errands) = mpsc::unbounded_channel();
         let load = move || {
             let zones = Zones::load(&master.replica.state(), master.junction.clone(), bridges)?;
-            Fleet::load(master, zones, directory, calls)
+            Fleet::load(master, zones, directory, calls, sender)
         };
         let fleet = tokio::task::spawn_blocking(load).await??;
         let (doorway, links) = fleet.open();
@@ -61,6 +63,9 @@ impl Master {
         let state = self.replica.state();
         let reconciler = Reconciler { mailbox: mailbox.clone(), state: state.clone() };
         tasks.spawn(fleet.run(term, links).map(Some));
+        let window =
+            Window { mailbox: mailbox.clone(), state: state.clone(), tails: self.tails.clone() };
+        tasks.spawn(run_errands(window, errands).map(|()| None));
         tasks.spawn(reconciler.patrol(self.config.reconcile_every).map(|_| None));
         tasks.spawn(history::keep(self.config.retention, mailbox.clone(), state).map(|()| None));
         tasks.spawn(self.clone().steward(mailbox.clone()).map(|()| None));

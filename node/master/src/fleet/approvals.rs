@@ -7,9 +7,12 @@ use covey_job::{Ability, JobId, Status};
 use covey_link::unix_ms;
 use serde_json::{Value, json};
 
+use super::flows::LiveFlow;
 use super::jobs::Job;
 use super::{Caller, Failure, Fleet, random_u64, timestamp};
-use crate::store::{Approval, JOBS, PROPOSALS, Proposal, ProposalRecord, REQUESTS, RULES};
+use crate::store::{
+    Approval, JOBS, JobRecord, PROPOSALS, Proposal, ProposalRecord, REQUESTS, RULES,
+};
 
 const PROPOSAL_LAPSES_MS: u64 = 86_400_000;
 const MAX_PROPOSALS: usize = 100;
@@ -59,7 +62,7 @@ impl Fleet {
     /// What the caller has asked for, or could approve.
     pub(crate) fn pending(&mut self, caller: &Caller) -> Result<Vec<Pending>, Failure> {
         self.forget_lapsed();
-        let ids = self.jobs.keys().chain(self.proposals.keys());
+        let ids = self.jobs.keys().chain(self.flows.keys()).chain(self.proposals.keys());
         let described = ids.map(|&id| self.describe_pending(caller, id).transpose());
         described.flatten().collect()
     }
@@ -70,7 +73,8 @@ impl Fleet {
             return Err(Failure::Forbidden(format!("{id} is your own, and needs a second person")));
         }
         let Some(ProposalRecord { user, proposal, .. }) = self.proposals.remove(&id) else {
-            self.recheck(id)?;
+            // A flow's rights are checked at each step.
+            self.jobs.contains_key(&id).then(|| self.recheck(id)).transpose()?;
             self.audit(caller.name(), "approve", Some(id), &format!("a job of {}", pending.user));
             self.release(id, caller.name());
             return Ok(pending);
@@ -89,6 +93,7 @@ impl Fleet {
         self.audit(caller.name(), "reject", Some(id), &format!("what {} asked for", pending.user));
         self.staged.extend(self.proposals.remove(&id).map(|_| PROPOSALS.delete(id)));
         let error = format!("rejected by {}", caller.name());
+        self.cancel_flow(id, &error);
         self.halt(id, Halt { status: Status::Cancelled, error, discard: true });
         Ok(pending)
     }
@@ -103,7 +108,8 @@ impl Fleet {
         let missing =
             Failure::NotFound(format!("nothing with the id {id} waits for your approval"));
         let waits = self.proposals.contains_key(&id)
-            || self.jobs.get(&id).is_some_and(Job::awaits_approval);
+            || self.jobs.get(&id).is_some_and(Job::awaits_approval)
+            || self.flows.get(&id).is_some_and(LiveFlow::awaits_approval);
         self.describe_pending(caller, id)?.ok_or(if waits {
             missing.veiling("no right to approve it")
         } else {
@@ -112,9 +118,15 @@ impl Fleet {
     }
 
     fn release(&mut self, id: JobId, approver: &str) {
-        let Some(job) = self.jobs.get_mut(&id) else { return };
-        job.record.approval = Some(Approval::By(approver.into()));
-        self.staged.push(JOBS.put(id, &job.record));
+        let flow = self.flows.get_mut(&id).map(|flow| {
+            flow.stir();
+            &mut flow.record
+        });
+        let Some(record) = flow.or(self.jobs.get_mut(&id).map(|job| &mut job.record)) else {
+            return;
+        };
+        record.approval = Some(Approval::By(approver.into()));
+        self.staged.push(JOBS.put(id, record));
         self.let_go(id);
     }
 
@@ -136,9 +148,14 @@ impl Fleet {
             }));
         }
         let is_waiting = |job: &&Job| job.awaits_approval() && job.record.summary.is_none();
-        let Some(job) = self.jobs.get(&id).filter(is_waiting) else { return Ok(None) };
-        let (user, hosts) = (job.record.user.clone(), Vec::from_iter(job.rollout.waiting()));
-        let end = job.transfer.as_ref().and_then(|transfer| transfer.end_host());
+        let (JobRecord { user, end, .. }, hosts) =
+            match (self.jobs.get(&id).filter(is_waiting), self.flows.get(&id)) {
+                (Some(job), _) => (job.record.clone(), Vec::from_iter(job.rollout.waiting())),
+                (_, Some(flow)) if flow.awaits_approval() => {
+                    (flow.record.clone(), flow.plan.hosts.iter().copied().collect())
+                }
+                _ => return Ok(None),
+            };
         let is_seen = may_see(&user, &[&hosts, end.as_slice()].concat());
         let request = self.state.get(REQUESTS, id)?.filter(|_| is_seen);
         Ok(request.map(|it| Pending {

@@ -7,13 +7,14 @@ use std::ops::Bound;
 use covey_api::{Affected, Group, HostInfo, HostSearch, LabelRequest, Page};
 use covey_dispatch::Scope;
 use covey_dispatch::topology::Seat;
-use covey_hosts::{Host, HostSet, ROOT_ZONE, SelectError, Selection, check_name};
+use covey_hosts::{Host, HostSet, Past, ROOT_ZONE, SelectError, Selection, check_name};
 use covey_job::tree::MASTER;
 use covey_job::wire::{Contact, Down, Hello};
-use covey_job::{HostId, HostSecret, JobId, Key, Secrets, Status};
+use covey_job::{HostId, HostSecret, JobId, JobKind, Key, Secrets, Status};
 use covey_link::{steady_ms, unix_ms};
 use covey_relay::Member;
 
+use super::flows::StepSets;
 use super::{Caller, Failure, Fleet, random_u64};
 use crate::store::{GROUPS, HOSTS, HostRecord, JOBS, JobRecord, RESULTS, REVOKED, WAVES};
 
@@ -53,7 +54,9 @@ impl Fleet {
 
     /// How many hosts there are, how many are online, and how many jobs are running.
     pub(crate) fn counts(&self, caller: &Caller) -> (usize, usize, usize) {
-        let jobs = self.jobs.values().filter(|job| caller.owns(&job.record.user)).count();
+        let records =
+            self.jobs.values().map(|it| &it.record).chain(self.flows.values().map(|it| &it.record));
+        let jobs = records.filter(|it| it.step_of.is_none() && caller.owns(&it.user)).count();
         match self.scope(caller).visible() {
             Some(seen) => {
                 (seen.len(), seen.iter().filter(|&&it| self.tree.is_online(it)).count(), jobs)
@@ -129,7 +132,7 @@ impl Fleet {
         let old = self.inventory.groups.insert(group.name.clone(), group.hosts.clone());
         let selection =
             Selection { hosts: vec![format!("@{}", group.name)], ..Selection::default() };
-        let hosts = match self.resolve(None, &selection) {
+        let hosts = match self.resolve(None, &selection, &StepSets::new()) {
             Ok(hosts) => hosts.len(),
             Err(SelectError::Empty) => 0,
             Err(error) => {
@@ -155,7 +158,8 @@ impl Fleet {
 
     /// For what only an admin can ask.
     pub(super) fn select(&self, selection: &Selection) -> Result<Vec<HostId>, Failure> {
-        self.resolve(None, selection).map_err(|error| Failure::Invalid(error.to_string()))
+        self.resolve(None, selection, &StepSets::new())
+            .map_err(|error| Failure::Invalid(error.to_string()))
     }
 
     pub(crate) fn select_for(
@@ -163,15 +167,41 @@ impl Fleet {
         viewer: Viewer,
         selection: &Selection,
     ) -> Result<Vec<HostId>, Failure> {
+        self.select_with(viewer, selection, &StepSets::new())
+    }
+
+    /// A selection that names earlier steps may come to no hosts.
+    pub(super) fn select_with(
+        &self,
+        viewer: Viewer,
+        selection: &Selection,
+        steps: &StepSets,
+    ) -> Result<Vec<HostId>, Failure> {
         if viewer.1.visible().is_some_and(BTreeSet::is_empty) {
             return Err(Failure::Forbidden(format!(
                 "{} has no rights on any host",
                 viewer.0.name()
             )));
         }
-        self.resolve(Some(viewer), selection).map_err(|error| match error {
+        let chosen = match self.resolve(Some(viewer), selection, steps) {
+            Err(SelectError::Empty) if !steps.is_empty() => Ok(Vec::new()),
+            chosen => chosen,
+        };
+        let hidden = |hosts: &BTreeSet<HostId>| {
+            viewer.1.visible().is_some_and(|seen| {
+                hosts.iter().any(|it| !seen.contains(it) && self.hosts.contains_key(it))
+            })
+        };
+        // They would else drop out without a word.
+        if steps.values().any(hidden) {
+            return Err(Failure::Forbidden(format!(
+                "{} has lost the rights to hosts of an earlier step",
+                viewer.0.name()
+            )));
+        }
+        chosen.map_err(|error| match error {
             SelectError::UnknownHosts { ref names, .. }
-                if self.resolve(None, selection).is_ok() =>
+                if self.resolve(None, selection, steps).is_ok() =>
             {
                 Failure::Invalid(error.to_string()).veiling(format!("no rights on {names}"))
             }
@@ -338,10 +368,18 @@ impl Fleet {
         &self,
         viewer: Option<Viewer>,
         selection: &Selection,
+        steps: &StepSets,
     ) -> Result<Vec<HostId>, SelectError> {
-        let history = |job: &str, status: &str| {
-            self.hosts_of_job(viewer.map(|it| it.0), job, status)
-                .map_err(|error| format!("{error:#}"))
+        let history = |past: Past, status: &str| match past {
+            Past::Job(job) => self
+                .hosts_of_job(viewer.map(|it| it.0), job, status)
+                .map_err(|error| format!("{error:#}")),
+            Past::Step(label) => {
+                let hosts = steps
+                    .get(&(label.into(), status.into()))
+                    .ok_or("@step: has a meaning only in a flow")?;
+                Ok(hosts.iter().copied().filter(|it| self.hosts.contains_key(it)).collect())
+            }
         };
         self.inventory.select_among(
             viewer.and_then(|it| it.1.visible()),
@@ -358,8 +396,16 @@ impl Fleet {
         status: &str,
     ) -> anyhow::Result<BTreeSet<HostId>> {
         let job: JobId = job.parse().map_err(anyhow::Error::msg)?;
-        let is_seen = |record: JobRecord| caller.is_none_or(|caller| caller.owns(&record.user));
-        anyhow::ensure!(self.state.get(JOBS, job)?.is_some_and(is_seen), "there is no job {job}");
+        let is_seen = |record: &JobRecord| caller.is_none_or(|caller| caller.owns(&record.user));
+        let record = self
+            .state
+            .get(JOBS, job)?
+            .filter(is_seen)
+            .ok_or_else(|| anyhow::anyhow!("there is no job {job}"))?;
+        anyhow::ensure!(
+            record.kind != JobKind::Flow,
+            "{job} is a flow; name the job of one of its steps, which `covey job show --json` gives"
+        );
         let mut hosts = BTreeSet::new();
         if status == "started" {
             for wave in self.state.rows_of(WAVES, job, HostId(0)) {
@@ -385,7 +431,7 @@ impl Fleet {
 pub(super) fn check_labels(labels: &BTreeMap<String, String>) -> Result<(), Failure> {
     for (key, value) in labels {
         check_name("label key", key).map_err(Failure::Invalid)?;
-        if matches!(key.as_str(), "zone" | "job") {
+        if matches!(key.as_str(), "zone" | "job" | "step") {
             return Err(Failure::Invalid(format!(
                 "`{key}` cannot be a label: @{key}: has its own meaning in a set"
             )));

@@ -213,7 +213,11 @@ impl Fleet {
     /// But for those that a job needs, or that have been used again meanwhile.
     pub(crate) fn forget_files(&mut self, files: Vec<FileRecord>) -> Result<(), Failure> {
         let in_use = HashSet::<_>::from_iter(
-            self.jobs.values().filter_map(|job| job.supplies.as_ref()).flat_map(Supplies::files),
+            self.jobs
+                .values()
+                .filter_map(|job| job.supplies.as_ref())
+                .flat_map(Supplies::files)
+                .chain(self.scripts_of_flows()),
         );
         for FileRecord { id, size_bytes, used_ms, .. } in files {
             let id = (*id).into();
@@ -224,6 +228,17 @@ impl Fleet {
             }
         }
         Ok(())
+    }
+
+    /// Those that steps have yet to run, with their users' receipts.
+    fn scripts_of_flows(&self) -> impl Iterator<Item = FileId> {
+        let running = self.flows.values().map(|it| (&it.record.user, it.run.request()));
+        let scheduled = self.schedules.all.values().map(|it| (&it.user, &it.job));
+        running.chain(scheduled).flat_map(|(user, request)| {
+            let user = self.live_user(user).map_or(0, |it| it.id);
+            let ids = request.scripts.values().flat_map(FileId::from_hex);
+            ids.flat_map(move |id| [id, crate::store::receipt_of(id, user)])
+        })
     }
 
     fn open_stdin(&mut self, id: JobId) -> Option<&mut Stdin> {

@@ -141,11 +141,14 @@ impl Fleet {
 
     /// Says how many hosts it held back.
     pub(crate) fn hold(&mut self, id: JobId) -> usize {
-        self.drive(id, Rollout::handle_hold).unwrap_or(0)
+        self.drive(id, Rollout::handle_hold).unwrap_or_else(|| self.hold_flow(id))
     }
 
     /// Ends a pause, and says how many hosts were waiting for that.
     pub(crate) fn go_on(&mut self, id: JobId) -> Option<usize> {
+        if self.flows.contains_key(&id) {
+            return self.continue_flow(id);
+        }
         let waiting = self.drive(id, |rollout| rollout.handle_continue(steady_ms()))??;
         let record = &mut self.jobs.get_mut(&id)?.record;
         if std::mem::take(&mut record.is_suspended) {
@@ -162,7 +165,11 @@ impl Fleet {
     }
 
     pub(crate) fn paused_jobs(&self) -> BTreeSet<JobId> {
-        self.jobs.iter().filter(|(_, job)| job.paused.is_some()).map(|(&id, _)| id).collect()
+        let jobs = self.jobs.values().filter(|job| job.paused.is_some());
+        let flows = self.flows.values().filter(|flow| flow.is_paused()).map(|flow| flow.record.id);
+        jobs.flat_map(|job| job.record.step_of.into_iter().chain([job.record.id]))
+            .chain(flows)
+            .collect()
     }
 
     /// Says how many hosts had not ended.
@@ -227,6 +234,8 @@ impl Fleet {
             .filter_map(Job::deadline)
             .chain(self.reads.deadline())
             .chain(self.zones.settle_at)
+            .chain(self.flows_deadline())
+            .chain(self.schedules.look_at)
             .min()
     }
 
@@ -241,6 +250,8 @@ impl Fleet {
             self.check_seals(now, id);
         }
         self.reads.handle_timeout(now);
+        self.tend_schedules(now);
+        self.tend_flows(now);
     }
 
     fn add_job(
@@ -367,7 +378,7 @@ impl Job {
             || self.seals.as_ref().is_some_and(Seals::are_awaited)
     }
 
-    fn is_ready(&self) -> bool {
+    pub(super) fn is_ready(&self) -> bool {
         !self.is_held() && !self.transfer.as_ref().is_some_and(Transfer::awaits_shape)
     }
 

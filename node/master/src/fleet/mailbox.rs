@@ -39,6 +39,20 @@ pub(crate) enum Failure {
 }
 
 impl Failure {
+    /// Says where in a request it is.
+    pub(crate) fn at(mut self, place: &str) -> Self {
+        match &mut self {
+            Self::Invalid(text) | Self::Forbidden(text) | Self::OverQuota(text) => {
+                text.insert_str(0, &format!("{place}: "))
+            }
+            Self::Veiled(shown, _) => {
+                **shown = std::mem::replace(&mut **shown, Self::Stopping).at(place)
+            }
+            _ => {}
+        }
+        self
+    }
+
     pub(crate) fn veiling(self, reason: impl Into<String>) -> Self {
         Self::Veiled(self.into(), reason.into())
     }

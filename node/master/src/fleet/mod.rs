@@ -4,9 +4,11 @@
 //! reply, a grant, an acknowledgement) waits for the commit. One commit is in flight at a time, and
 //! all that is staged meanwhile shares the next.
 
+mod alerts;
 mod approvals;
 mod audit;
 mod certificates;
+mod flows;
 mod health;
 mod hosts;
 mod identities;
@@ -19,6 +21,7 @@ mod output;
 mod permit;
 mod plan;
 mod results;
+mod schedules;
 mod seals;
 mod submit;
 mod tokens;
@@ -31,7 +34,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use covey_api::Rules;
+use covey_api::{Alert, Rules};
 use covey_dispatch::{Heard, Holder};
 use covey_hosts::Inventory;
 use covey_job::danger::Guard;
@@ -43,6 +46,7 @@ use futures_util::future::{Fuse, FusedFuture, FutureExt};
 use tokio::sync::{mpsc, watch};
 
 use self::audit::Audit;
+use self::flows::LiveFlow;
 use self::health::Echoes;
 use self::jobs::Job;
 pub(crate) use self::jobs::{News, Watch};
@@ -50,9 +54,11 @@ pub(crate) use self::journals::OFFLINE;
 pub(crate) use self::mailbox::{Failure, Mailbox};
 pub(crate) use self::output::Answers;
 use self::output::Reads;
+use self::schedules::Schedules;
 pub(crate) use self::users::{Caller, Directory};
 pub(crate) use self::zones::Zones;
 use crate::cluster::Master;
+use crate::follow::Errand;
 use crate::raft::Replica;
 use crate::store::{
     CHARTER, Change, Charter, HISTORY, HOSTS, History, HostRecord, MasterRecord, ProposalRecord,
@@ -94,6 +100,11 @@ pub(crate) struct Fleet {
     audit: Audit,
     /// The jobs whose end is not yet durable.
     jobs: BTreeMap<JobId, Job>,
+    flows: BTreeMap<JobId, LiveFlow>,
+    errands: mpsc::UnboundedSender<Errand>,
+    schedules: Schedules,
+    /// By kind and subject.
+    alerts: BTreeMap<(String, String), Alert>,
     last_job: Option<JobId>,
     /// Submissions that the store does not have yet.
     submissions: HashMap<blake3::Hash, Submission>,
@@ -108,6 +119,7 @@ impl Fleet {
         zones: Zones,
         directory: watch::Sender<Directory>,
         calls: mpsc::Receiver<Call>,
+        errands: mpsc::UnboundedSender<Errand>,
     ) -> anyhow::Result<Self> {
         let (state, identity) = (master.replica.state(), master.certifier.identity.clone());
         let mut fleet = Self {
@@ -136,6 +148,10 @@ impl Fleet {
             proposals: BTreeMap::new(),
             audit: Audit::default(),
             jobs: BTreeMap::new(),
+            flows: BTreeMap::new(),
+            errands,
+            schedules: Schedules::default(),
+            alerts: BTreeMap::new(),
             last_job: None,
             submissions: HashMap::new(),
             staged: Vec::new(),
@@ -150,6 +166,9 @@ impl Fleet {
         fleet.load_users()?;
         fleet.load_masters()?;
         fleet.load_jobs()?;
+        fleet.load_alerts()?;
+        fleet.load_schedules()?;
+        fleet.load_flows()?;
         // Hosts have their time to come back from now, however long that took.
         fleet.started_ms = steady_ms();
         Ok(fleet)

@@ -12,7 +12,7 @@ use crate::store::UserRecord;
 /// What the job's targets need. A ping needs only that they can be seen.
 pub(super) fn ability_for(kind: JobKind) -> Option<Ability> {
     match kind {
-        JobKind::Ping => None,
+        JobKind::Ping | JobKind::Flow => None,
         JobKind::Exec => Some(Ability::Exec),
         JobKind::Push => Some(Ability::Push),
         JobKind::Pull => Some(Ability::Pull),

@@ -24,6 +24,7 @@ impl Fleet {
         viewer: Viewer,
         request: &JobRequest,
         at_once: u32,
+        is_step: bool,
     ) -> Result<Task, String> {
         if let Some(field) = request.foreign_field() {
             return Err(format!("this kind of job takes no {field}"));
@@ -43,6 +44,7 @@ impl Fleet {
         };
         match (request.kind, request.source.as_deref().zip(request.dest.as_deref())) {
             (JobKind::Ping, _) => Ok(Task::Ping),
+            (JobKind::Flow, _) => Err("a flow cannot be a step".into()),
             (JobKind::Exec, _) => exec(&self.state, viewer.0, request, at_once)
                 .map(|exec| Task::Exec(Exec { rules: self.guard.rules(), ..exec })),
             (JobKind::Push | JobKind::Pull, None) => {
@@ -60,6 +62,8 @@ impl Fleet {
                         .check()
                         .map(|()| String::new())
                         .map_err(|error| format!("cannot send it: {error}"))?,
+                    // Its client lists the files when the step begins.
+                    (None, None, None) if is_step => String::new(),
                     (None, _, Some(_)) => {
                         return Err("a source user is for a source like HOST:PATH".into());
                     }

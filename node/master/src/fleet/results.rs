@@ -98,6 +98,9 @@ impl Fleet {
             }
             if over {
                 fleet.order_end(id, ToEnd::Stop);
+                if let Some(flow) = fleet.jobs.get(&id).and_then(|job| job.record.step_of) {
+                    fleet.gather_step(flow, id);
+                }
                 let supplies = fleet.jobs.remove(&id).and_then(|job| job.supplies);
                 supplies.into_iter().for_each(|supplies| fleet.close_input(id, supplies));
                 fleet.tree.close_swarm(id);
@@ -107,6 +110,9 @@ impl Fleet {
 
     /// Stops a job, and the commands that its lost hosts may still be running. Says on how many hosts.
     pub(crate) fn cancel(&mut self, id: JobId, halt: Halt) -> anyhow::Result<usize> {
+        if self.flows.contains_key(&id) {
+            return Ok(self.cancel_flow(id, &halt.error));
+        }
         let open = self.halt(id, halt.clone());
         let known = self.jobs.get(&id).map(|job| Ok(Some(job.record.clone())));
         let record = known.unwrap_or_else(|| self.state.get(JOBS, id))?;

@@ -2,11 +2,13 @@
 
 use covey_api::{JobKind, JobRequest, Submitted};
 use covey_dispatch::Patience;
+use covey_flow::Start;
 use covey_hosts::{Selection, natural_key};
 use covey_job::wire::InputEnd;
-use covey_job::{HostId, JobId, JobSpec, Program, Sealed, Task, is_user_name};
+use covey_job::{HostId, JobId, JobSpec, Pace, Program, Sealed, Task, is_user_name};
 use covey_link::{frame, unix_ms};
 
+use super::flows::{StepOf, StepSets};
 use super::hosts::Viewer;
 use super::permit::ability_for;
 use super::{Caller, Failure, Fleet, plan, random_u64, to_ms};
@@ -15,13 +17,23 @@ use crate::store::{
 };
 
 /// About what the rest of a job's record, and its submission, take in the store.
-const OTHER_BYTES_A_JOB: u64 = 500;
+pub(super) const OTHER_BYTES_A_JOB: u64 = 500;
 const DEFAULT_WAIT_MS: u64 = 15_000;
 const DEFAULT_LOST_AFTER_MS: u64 = 60_000;
 const TRANSFER_LOST_AFTER_MS: u64 = 600_000;
 /// How many hosts one sink takes from at once. Each costs it a few threads and buffers.
 const DEFAULT_PULLS: u32 = 32;
 const MAX_PULLS: u32 = 256;
+
+/// A job that has passed its checks.
+pub(super) struct Vetted {
+    pub(super) spec: JobSpec,
+    pub(super) warnings: Vec<String>,
+    pace: Pace,
+    patience: Patience,
+    /// The most hosts that can be running together.
+    at_once: u32,
+}
 
 impl Fleet {
     pub(crate) fn submit(
@@ -45,35 +57,56 @@ impl Fleet {
                 return Ok(Submitted { repeat: true, absent: None, ..first.answer });
             }
         }
-
-        let now = unix_ms();
-        let id = JobId::next(self.last_job, now, random_u64());
-        let mut pace = request.pace().settled().map_err(Failure::Invalid)?;
-        if request.kind == JobKind::Pull {
-            pace.fanout = Some(pace.fanout.map_or(DEFAULT_PULLS, |fanout| fanout.min(MAX_PULLS)));
+        let answer = match request.kind {
+            JobKind::Flow => self.submit_flow(caller, request, key, None)?,
+            _ => self.submit_job(caller, request, key, None)?,
+        };
+        if let Some(key) = key.filter(|_| !request.dry_run) {
+            let submission = Submission { request_hash, answer: answer.clone() };
+            self.staged.push(SUBMISSIONS.put(key, &submission));
+            self.submissions.insert(key, submission);
+            self.after_commit(move |fleet| _ = fleet.submissions.remove(&key));
         }
+        Ok(answer)
+    }
+
+    /// A step that has no hosts gets no id, and one that must wait for its user's quota is `Busy`.
+    pub(super) fn submit_job(
+        &mut self,
+        caller: &Caller,
+        request: &JobRequest,
+        key: Option<blake3::Hash>,
+        mut step: Option<StepOf>,
+    ) -> Result<Submitted, Failure> {
+        let id = JobId::next(self.last_job, unix_ms(), random_u64());
         // A revocation may have overtaken the request.
         let user = self.live_user(caller.name())?;
         let scope = covey_dispatch::Scope::new(&user.rights, &self.inventory);
-        let usual = ability_for(request.kind).and_then(|ability| scope.usual_user(ability));
-        let request = &JobRequest {
-            run_as: request.run_as.clone().or(usual.map(Into::into)),
-            ..request.clone()
-        };
-        let (mut hosts, offline) = self.targets((caller, &scope), request)?;
-        let at_once = pace.fanout.unwrap_or(u32::MAX).min(hosts.len() as u32);
-        let task = self.plan((caller, &scope), request, at_once).map_err(Failure::Invalid)?;
-        if let Task::Pull(pull) = &task {
-            self.check_apart(pull, &hosts, id).map_err(Failure::Invalid)?;
+        let (mut hosts, offline) =
+            self.targets((caller, &scope), request, step.as_ref().map(|it| it.start))?;
+        if hosts.is_empty() {
+            return Ok(Submitted::default());
         }
-        let (spec, patience) = specify(request, task, id, now)?;
-        self.check_rights(caller.name(), &scope, &spec, &hosts)?;
-        let warnings =
-            if let Task::Exec(exec) = &spec.task { self.check_dangers(exec)? } else { Vec::new() };
-        self.check_quota(&user, at_once)?;
-        let is_large = self.rules.approve_above.is_some_and(|most| hosts.len() > most as usize);
-        let awaits_approval =
-            request.kind != JobKind::Ping && (is_large || user.limits.needs_approval);
+        let Vetted { mut spec, warnings, pace, patience, at_once } =
+            self.vet((caller, &scope), request, (&hosts, hosts.len()), id, step.is_some())?;
+        spec.flow = step.as_ref().map(|it| it.flow.resumes.unwrap_or(it.flow.id));
+        let (request, end) =
+            (&JobRequest { run_as: spec.run_as.clone(), ..request.clone() }, spec.task.end_host());
+        self.check_quota(&user, at_once).map_err(|failure| match user.limits.max_tasks {
+            Some(most) if step.is_some() && at_once <= most => Failure::Busy(failure.to_string()),
+            _ => failure,
+        })?;
+        let is_marked = user.limits.needs_approval;
+        let awaits_approval = request.kind != JobKind::Ping
+            && match &mut step {
+                Some(step) => {
+                    self.step_needs_approval(step.plan, hosts.iter().copied().chain(end), is_marked)
+                }
+                None => {
+                    is_marked
+                        || self.rules.approve_above.is_some_and(|most| hosts.len() > most as usize)
+                }
+            };
         let (input_of, input_bytes) =
             request.stdin_of.map(|old| self.find_input(caller, old)).transpose()?.unzip();
         let mut absent =
@@ -87,55 +120,42 @@ impl Fleet {
             hosts: hosts.len() as u32,
             set: self.fold(hosts.iter().copied().take_while(|_| request.dry_run)),
             offline: self.fold(offline),
+            steps: Vec::new(),
         };
         if request.dry_run {
             return Ok(answer);
         }
 
-        if let Some(key) = key {
-            let submission = Submission { request_hash, answer: answer.clone() };
-            self.staged.push(SUBMISSIONS.put(key, &submission));
-            self.submissions.insert(key, submission);
-            self.after_commit(move |fleet| _ = fleet.submissions.remove(&key));
-        }
         let JobRequest { kind, source, dest, run_as, rehearse, .. } = request;
         let command =
             blake3::hash(&frame::encode(&(caller.name(), kind, source, dest, run_as, rehearse)));
-        self.take_over(command, id, &hosts);
+        step.is_none().then(|| self.take_over(command, id, &hosts));
         let description = plan::describe(&spec.task, request);
-        self.audit(
-            caller.name(),
-            "submit",
-            Some(id),
-            &for_audit(request, &spec, (&answer, self.fold(hosts.iter().copied())), &description),
-        );
+        let within = step.as_ref().map_or(String::new(), |it| {
+            format!("step {} of the flow {}, ", it.start.step, it.flow.id)
+        });
+        let detail =
+            for_audit(request, &spec, (&answer, self.fold(hosts.iter().copied())), &description);
+        self.audit(caller.name(), "submit", Some(id), &(within + &detail));
         // The wait for offline hosts begins with their turn, and so with the approval.
         absent.retain(|_| !awaits_approval);
         let mut record = JobRecord {
-            size_bytes: 0,
             submission: key.map(|key| (*key.as_bytes()).into()),
-            end: match &spec.task {
-                Task::Push(covey_job::Push { from: end, .. })
-                | Task::Pull(covey_job::Pull { to: end, .. }) => end.host,
-                _ => None,
-            },
+            end,
             input_of,
-            is_inherited: false,
-            is_suspended: false,
             approval: awaits_approval.then_some(Approval::Awaited),
             command: (*command.as_bytes()).into(),
-            id,
-            kind: request.kind,
-            description: plan::shorten(&description),
-            user: user.name,
-            created_ms: now,
-            hosts: answer.hosts,
             patience,
-            halt: None,
             input_bytes: input_bytes.unwrap_or(0),
             input_end: input_bytes.map(|_| InputEnd::Whole),
-            summary: None,
-            ended_ms: None,
+            step_of: step.map(|it| it.flow.id),
+            ..JobRecord::new(
+                id,
+                request.kind,
+                plan::shorten(&description),
+                &user.name,
+                answer.hosts,
+            )
         };
         tracing::info!(job = %id, "{} submitted {:?} on {} hosts", caller.name(), record.description, hosts.len());
         if pace.takes_turns() {
@@ -150,6 +170,37 @@ impl Fleet {
         self.last_job = Some(id);
         self.start_job(record, &spec, plan);
         Ok(answer)
+    }
+
+    /// Makes every check that does not depend on what else is running. `together` is how many of the hosts one job has.
+    pub(super) fn vet(
+        &self,
+        viewer: Viewer,
+        request: &JobRequest,
+        (hosts, together): (&[HostId], usize),
+        id: JobId,
+        is_step: bool,
+    ) -> Result<Vetted, Failure> {
+        let mut pace = request.pace().settled().map_err(Failure::Invalid)?;
+        if request.kind == JobKind::Pull {
+            pace.fanout = Some(pace.fanout.map_or(DEFAULT_PULLS, |fanout| fanout.min(MAX_PULLS)));
+        }
+        let usual = ability_for(request.kind).and_then(|ability| viewer.1.usual_user(ability));
+        let request = &JobRequest {
+            run_as: request.run_as.clone().or(usual.map(Into::into)),
+            ..request.clone()
+        };
+        let at_once = pace.fanout.unwrap_or(u32::MAX).min(together as u32);
+        let task = self.plan(viewer, request, at_once, is_step).map_err(Failure::Invalid)?;
+        if let Task::Pull(pull) = &task {
+            self.check_apart(pull, &hosts[..together.min(hosts.len())], id)
+                .map_err(Failure::Invalid)?;
+        }
+        let (spec, patience) = specify(request, task, id, unix_ms())?;
+        self.check_rights(viewer.0.name(), viewer.1, &spec, hosts)?;
+        let warnings =
+            if let Task::Exec(exec) = &spec.task { self.check_dangers(exec)? } else { Vec::new() };
+        Ok(Vetted { spec, warnings, pace, patience, at_once })
     }
 
     /// The job that first had an old job's input, and how large that is.
@@ -176,21 +227,26 @@ impl Fleet {
     }
 
     /// The hosts to run on, and those left out for being offline.
-    fn targets(
+    pub(super) fn targets(
         &self,
         viewer: Viewer,
         request: &JobRequest,
+        step: Option<&Start>,
     ) -> Result<(Vec<HostId>, Vec<HostId>), Failure> {
         let mut selection = request.selection();
+        if let Some(only) = step.and_then(|it| it.only.as_ref()) {
+            let hosts = only.iter().map(|&host| self.host_name(host).into()).collect();
+            selection = Selection { hosts, ..Selection::default() };
+        }
         let pick = selection.pick.take_if(|&mut count| request.skip_offline && count > 0);
-        let (mut hosts, offline): (Vec<_>, _) = self
-            .select_for(viewer, &selection)?
+        let (mut hosts, offline): (Vec<_>, Vec<_>) = self
+            .select_with(viewer, &selection, step.map_or(&StepSets::new(), |it| &it.sets))?
             .into_iter()
             .partition(|&host| !request.skip_offline || self.tree.is_online(host));
         if let Some(count) = pick {
             covey_hosts::pick(&mut hosts, count, random_u64());
         }
-        match hosts.is_empty() {
+        match hosts.is_empty() && !offline.is_empty() {
             true => Err(Failure::Invalid("every selected host is offline".into())),
             false => Ok((hosts, offline)),
         }
@@ -272,6 +328,7 @@ fn specify(
         lost_after_ms: patience.lost_after_ms,
         sealed: request.sealed.clone().filter(|it| *it != Sealed::default()),
         task,
+        flow: None,
     };
     Ok((spec, patience))
 }

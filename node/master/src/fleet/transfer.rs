@@ -229,14 +229,17 @@ impl Fleet {
         transfer.check_at = now + END_CHECK_MS;
         let (host, what) =
             (transfer.end.host, if transfer.is_pull { "destination" } else { "source" });
-        let never_came = host.is_some() && !transfer.met;
+        // A flow may well have outlived its client.
+        let never_came = (host.is_some() || record.step_of.is_some()) && !transfer.met;
         let limit_ms =
             if never_came { record.patience.wait_ms } else { record.patience.lost_after_ms };
         if host.map_or(transfer.has_client(), |host| is_unasked || self.tree.is_online(host)) {
             transfer.seen = now;
         } else if now > transfer.seen + limit_ms {
             let name = host.map_or(String::new(), |host| format!(" {}", self.host_name(host)));
-            let state = if never_came {
+            let state = if never_came && host.is_none() {
+                "is at the client that started the flow, which did not serve it within"
+            } else if never_came {
                 "is offline, and was not back within"
             } else {
                 "has been out of touch for"
@@ -325,7 +328,9 @@ impl Fleet {
                     .push(UNFINISHED.put(id, &Plan { spec: self.jobs[&id].spec.clone(), ..plan }));
             }
         }
-        self.drive(id, |rollout| rollout.handle_ready(steady_ms()));
+        if self.jobs[&id].is_ready() {
+            self.drive(id, |rollout| rollout.handle_ready(steady_ms()));
+        }
         Ok(())
     }
 

@@ -185,6 +185,11 @@ impl Fleet {
         for id in Vec::from_iter(jobs.map(|(&id, _)| id)) {
             self.halt(id, Halt { status: Status::Cancelled, error: error.clone(), discard: false });
         }
+        let flows = self.flows.values().filter(|flow| flow.record.user == user.name);
+        for id in Vec::from_iter(flows.map(|flow| flow.record.id)) {
+            self.stop_flow(id, covey_flow::Stop::Kill, &error);
+        }
+        self.pause_schedules_of(&user.name);
         self.audit(caller.name(), "user", None, &format!("revoked {}", user.name));
         Ok(self.save_user(user))
     }

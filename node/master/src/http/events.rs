@@ -8,14 +8,13 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use covey_api::{EventsRequest, ReconcileRequest};
-use covey_job::JobId;
+use covey_job::{JobId, JobKind};
 use futures_util::{Stream, StreamExt, stream};
 use serde::Serialize;
 
-use super::encode::append_line;
-use super::follower::Follower;
 use super::{Shared, Who};
 use crate::fleet::{Caller, Failure};
+use crate::follow::{Encoder, FlowFollower, Follower, Window, append_line};
 use crate::reconcile::{HOSTS_AT_ONCE, Reconciler};
 
 const JSON_LINES: &str = "application/x-ndjson";
@@ -37,11 +36,21 @@ pub(super) async fn post(
     Json(request): Json<EventsRequest>,
 ) -> Result<Response, Failure> {
     let kind = if request.raw { "application/octet-stream" } else { JSON_LINES };
-    let follower = Follower::new(context.0, caller, id, request).await?;
-    let body = stream::try_unfold(follower, async |mut follower| {
-        Ok::<_, Failure>(follower.next().await?.map(|bytes| (bytes, follower)))
-    });
-    Ok(([(CONTENT_TYPE, kind)], Body::from_stream(body)).into_response())
+    let (mailbox, state, tails) =
+        (context.mailbox.clone(), context.state.clone(), context.master.tails.clone());
+    let window = Window { mailbox, state, tails };
+    let body = if window.state.job(id)?.kind == JobKind::Flow {
+        let follower = FlowFollower::new(window, caller, id, request).await?;
+        Body::from_stream(stream::try_unfold(follower, async |mut follower| {
+            Ok::<_, Failure>(follower.next().await?.map(|bytes| (bytes, follower)))
+        }))
+    } else {
+        let encoder = Encoder::new(request.raw, None);
+        Body::from_stream(
+            Follower::new(window, Some(caller), id, request, encoder).await?.into_stream(),
+        )
+    };
+    Ok(([(CONTENT_TYPE, kind)], body).into_response())
 }
 
 /// What a client is to do as a push's source or a pull's sink.

@@ -3,7 +3,7 @@
 use axum::extract::{Path, Query};
 use axum::http::{HeaderMap, StatusCode};
 use axum::{Extension, Json};
-use covey_api::{Affected, InputState, JobInfo, JobRequest, Page, Submitted};
+use covey_api::{Affected, InputState, JobInfo, JobKind, JobRequest, Page, Submitted};
 use covey_dispatch::Halt;
 use covey_job::wire::{FromEnd, InputEnd};
 use covey_job::{HostId, JobId, Status};
@@ -11,7 +11,7 @@ use serde::Deserialize;
 
 use super::{Answer, Shared, Who};
 use crate::fleet::{Caller, Failure, Fleet, timestamp};
-use crate::store::{Approval, JOBS, JobRecord, LOST, REQUESTS, State};
+use crate::store::{Approval, JOBS, JobRecord, LOST, REQUESTS};
 
 const DEFAULT_PAGE: usize = 100;
 const MAX_PAGE: usize = 1000;
@@ -31,6 +31,12 @@ pub(super) async fn submit(
     }
     let (confided, submitter) =
         (request.take_confided().map_err(Failure::Invalid)?, caller.clone());
+    if confided.is_some() && request.kind == JobKind::Flow {
+        return Err(Failure::Invalid(
+            "the master keeps no secret for later steps; a flow's client seals them step by step"
+                .into(),
+        ));
+    }
     let answer = context
         .mailbox
         .write(move |fleet| fleet.submit(&submitter, &request, key.as_deref()))
@@ -64,14 +70,14 @@ pub(super) async fn list(
         }
         let job = job?;
         last = Some(job.id);
-        items.extend(caller.owns(&job.user).then(|| describe(job)));
+        items.extend((job.step_of.is_none() && caller.owns(&job.user)).then(|| describe(job)));
     }
     mark_paused(&context, &mut items).await?;
     Ok(Json(Page { items, next }))
 }
 
 pub(super) async fn show(context: Shared, Path(id): Path<JobId>) -> Answer<JobInfo> {
-    let record = find(&context.state, id)?;
+    let record = context.state.job(id)?;
     let input =
         InputState { bytes: record.input_bytes, open: record.input_end != Some(InputEnd::Whole) };
     let mut job = describe(record);
@@ -143,10 +149,6 @@ pub(super) async fn hear_end(
     context.mailbox.write(move |fleet| fleet.hear_client(id, &caller, news)).await.map(Json)
 }
 
-pub(super) fn find(state: &State, id: JobId) -> Result<JobRecord, Failure> {
-    state.get(JOBS, id)?.ok_or_else(|| Failure::NotFound(format!("there is no job {id}")))
-}
-
 async fn mark_paused(context: &Shared, jobs: &mut [JobInfo]) -> Result<(), Failure> {
     let paused = context.mailbox.read(|fleet| Ok(fleet.paused_jobs())).await?;
     jobs.iter_mut().for_each(|job| job.paused = paused.contains(&job.id));
@@ -154,7 +156,19 @@ async fn mark_paused(context: &Shared, jobs: &mut [JobInfo]) -> Result<(), Failu
 }
 
 fn describe(job: JobRecord) -> JobInfo {
-    let JobRecord { id, kind, description, user, hosts, summary, approval, .. } = job;
+    let JobRecord {
+        id,
+        kind,
+        description,
+        user,
+        hosts,
+        summary,
+        approval,
+        step_of,
+        resumes,
+        verdict,
+        ..
+    } = job;
     let created = timestamp(job.created_ms);
     JobInfo {
         id,
@@ -164,6 +178,9 @@ fn describe(job: JobRecord) -> JobInfo {
         created,
         hosts,
         summary,
+        verdict,
+        resumes,
+        step_of,
         paused: false,
         awaits_approval: summary.is_none() && approval == Some(Approval::Awaited),
         approved_by: if let Some(Approval::By(name)) = approval { Some(name) } else { None },

@@ -2,13 +2,12 @@
 
 mod access;
 mod cluster;
-mod encode;
 mod events;
-mod follower;
 mod gate;
 mod hosts;
 mod jobs;
 mod routes;
+mod schedules;
 mod seals;
 mod topology;
 mod uploads;

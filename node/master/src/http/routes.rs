@@ -8,7 +8,7 @@ use axum::routing::{MethodFilter, MethodRouter, on};
 use covey_job::Ability::{Admin, Audit, Exec};
 
 use super::gate::Needs::{self, Right, TheJob, User};
-use super::{Context, access, cluster, events, hosts, jobs, seals, topology, uploads};
+use super::{Context, access, cluster, events, hosts, jobs, schedules, seals, topology, uploads};
 
 pub(super) struct Route {
     pub(super) method: Method,
@@ -50,6 +50,14 @@ pub(super) fn all() -> Vec<Route> {
         route(post, "/v1/jobs/{id}/reject", User, access::reject),
         route(get, "/v1/approvals", User, access::pending),
         route(post, "/v1/scripts", Right(Exec), uploads::script),
+        route(get, "/v1/schedules", User, schedules::list),
+        route(post, "/v1/schedules", User, schedules::add),
+        route(get, "/v1/schedules/{name}", User, schedules::show),
+        route(delete, "/v1/schedules/{name}", User, schedules::remove),
+        route(post, "/v1/schedules/{name}/run", User, schedules::run),
+        route(post, "/v1/schedules/{name}/pause", User, schedules::pause),
+        route(post, "/v1/schedules/{name}/resume", User, schedules::resume),
+        route(get, "/v1/alerts", User, schedules::alerts),
         route(get, "/v1/users", User, access::users),
         route(post, "/v1/users", Right(Admin), access::add_user),
         route(post, "/v1/users/{name}/grant", Right(Admin), access::grant),

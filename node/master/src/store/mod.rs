@@ -10,6 +10,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::Context;
+use covey_job::JobId;
 use covey_link::frame;
 use rocksdb::checkpoint::Checkpoint;
 use rocksdb::{
@@ -23,6 +24,7 @@ pub(crate) use self::files::*;
 pub(crate) use self::records::*;
 pub(crate) use self::table::{Change, Key, Table};
 pub(crate) use self::tails::Tails;
+use crate::fleet::Failure;
 
 /// That of a store, of a backup, and of what masters send each other.
 pub(crate) const FORMAT: u32 = 1;
@@ -121,6 +123,10 @@ impl State {
     ) -> anyhow::Result<Option<V>> {
         let row = self.db.get_pinned(table.key(key)).map_err(Into::into);
         self.checked(row.and_then(|row| row.map(|bytes| decode(&bytes)).transpose()))
+    }
+
+    pub(crate) fn job(&self, id: JobId) -> Result<JobRecord, Failure> {
+        self.get(JOBS, id)?.ok_or_else(|| Failure::NotFound(format!("there is no job {id}")))
     }
 
     pub(crate) fn all<K, V: DeserializeOwned>(

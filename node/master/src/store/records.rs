@@ -1,15 +1,15 @@
 //! What the store holds. Liveness, facts and progress are not here: hosts report them afresh.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use blake3::Hash;
 use covey_api::{
-    AuditHead, AuditRecord, GrantRequest, Group, JobKind, JobRequest, LabelRequest, Rules,
-    TopologyRequest, UserLimits,
+    Alert, AuditHead, AuditRecord, GrantRequest, Group, JobKind, JobRequest, LabelRequest, Rules,
+    ScheduledRun, TopologyRequest, UserLimits,
 };
 use covey_dispatch::{Halt, Patience};
 use covey_job::wire::{Contact, InputEnd};
-use covey_job::{HostId, HostResult, JobId, Key, Pace, Right, Summary, UnixMs};
+use covey_job::{HostId, HostResult, JobId, Key, Pace, Right, Summary, UnixMs, Verdict};
 use covey_link::{Authority, MasterContact};
 use serde::{Deserialize, Serialize};
 use serde_bytes::{ByteArray, ByteBuf};
@@ -57,6 +57,14 @@ pub(crate) const PROPOSALS: Table<JobId, ProposalRecord> = Table::new(b'P');
 pub(crate) const AUDIT: Table<u64, AuditRecord> = Table::new(b'a');
 /// It shows records that are missing from the log's end.
 pub(crate) const AUDIT_HEAD: Table<(), AuditHead> = Table::new(b'A');
+/// The plan of each flow that has not ended.
+pub(crate) const FLOWS: Table<JobId, FlowPlan> = Table::new(b'L');
+/// Each flow's log.
+pub(crate) const ENTRIES: Table<(JobId, u32), covey_flow::Entry> = Table::new(b'e');
+/// By the hash of the name.
+pub(crate) const SCHEDULES: Table<Hash, ScheduleRecord> = Table::new(b'S');
+/// By the hash of the kind and the subject.
+pub(crate) const ALERTS: Table<Hash, Alert> = Table::new(b'!');
 // Raft keeps its own position under `#`.
 
 #[derive(Serialize, Deserialize)]
@@ -170,6 +178,82 @@ pub(crate) struct JobRecord {
     /// And it has not been continued since.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) is_suspended: bool,
+    /// The flow of which it is a step.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) step_of: Option<JobId>,
+    /// The first run of the flow that it resumes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) resumes: Option<JobId>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) verdict: Option<Verdict>,
+}
+
+impl JobRecord {
+    pub(crate) fn new(
+        id: JobId,
+        kind: JobKind,
+        description: String,
+        user: &str,
+        hosts: u32,
+    ) -> Self {
+        Self {
+            id,
+            kind,
+            description,
+            user: user.into(),
+            created_ms: id.created_ms(),
+            hosts,
+            command: [0; 32].into(),
+            patience: Patience { limit_ms: None, wait_ms: 0, lost_after_ms: 0, harmless: false },
+            halt: None,
+            input_bytes: 0,
+            input_end: None,
+            summary: None,
+            ended_ms: None,
+            approval: None,
+            size_bytes: 0,
+            submission: None,
+            end: None,
+            input_of: None,
+            is_inherited: false,
+            is_suspended: false,
+            step_of: None,
+            resumes: None,
+            verdict: None,
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct FlowPlan {
+    pub(crate) job: JobId,
+    /// That of the client which serves its steps, if one stays.
+    pub(crate) key: Option<Key>,
+    /// Those that the need for approval has been judged by.
+    pub(crate) hosts: BTreeSet<HostId>,
+    pub(crate) schedule: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct ScheduleRecord {
+    pub(crate) name: String,
+    pub(crate) user: String,
+    pub(crate) cron: String,
+    pub(crate) tz: String,
+    pub(crate) grace_ms: u64,
+    pub(crate) job: JobRequest,
+    pub(crate) is_paused: bool,
+    /// The first time that has not been seen to.
+    pub(crate) next_ms: Option<UnixMs>,
+    pub(crate) running: Option<JobId>,
+    /// Newest first.
+    pub(crate) runs: Vec<ScheduledRun>,
+}
+
+impl ScheduleRecord {
+    pub(crate) fn key(&self) -> Hash {
+        blake3::hash(self.name.as_bytes())
+    }
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

@@ -1,4 +1,4 @@
-//! Produces one client's stream of a job's events. It does nothing unless that client is reading.
+//! Produces one reader's stream of a job's events. It does nothing unless that one is reading.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -14,17 +14,15 @@ use covey_link::steady_ms;
 use tokio::sync::broadcast::error::{RecvError, TryRecvError};
 use tokio::sync::mpsc;
 
-use super::Context;
-use super::encode::Encoder;
-use super::jobs::find;
+use super::{Encoder, Sink, Window};
 use crate::fleet::{Answers, Caller, Failure, News, Watch};
 use crate::store::{LOST, RESULTS, ResultRecord};
 
 /// The most results that wait for their hosts' output, and the most news that is taken in a turn.
 const AT_ONCE: usize = 512;
 
-pub(super) struct Follower {
-    context: Arc<Context>,
+pub(crate) struct Follower<S> {
+    window: Window,
     id: JobId,
     /// Present if tasks should wait for this follower.
     number: Option<u64>,
@@ -42,24 +40,36 @@ pub(super) struct Follower {
     summary: Option<Summary>,
     /// The job's pause, and the one that the client knows of.
     paused: [Option<Paused>; 2],
-    encoder: Encoder,
+    pub(super) sink: S,
     ended: bool,
 }
 
-impl Follower {
-    pub(super) async fn new(
-        context: Arc<Context>,
-        caller: Caller,
+impl Follower<Encoder> {
+    pub(crate) fn into_stream(self) -> impl futures_util::Stream<Item = Result<Vec<u8>, Failure>> {
+        futures_util::stream::try_unfold(self, async |mut follower| {
+            follower.advance().await?;
+            Ok(follower.sink.take().map(|bytes| (bytes, follower)))
+        })
+    }
+}
+
+impl<S: Sink> Follower<S> {
+    /// The request's choice of hosts counts only with a `caller`.
+    pub(crate) async fn new(
+        window: Window,
+        caller: Option<Caller>,
         id: JobId,
         request: EventsRequest,
+        sink: S,
     ) -> Result<Self, Failure> {
-        let EventsRequest { after, follow, output, raw, hosts, .. } = request.clone();
+        let EventsRequest { after, follow, output, hosts, .. } = request.clone();
         let (hosts_in_job, seen) =
-            (find(&context.state, id)?.hosts, request.seen().map_err(Failure::Invalid)?);
+            (window.state.job(id)?.hosts, request.seen().map_err(Failure::Invalid)?);
         let selection = hosts.map(|set| Selection { hosts: vec![set], ..Selection::default() });
-        let attach = context.mailbox.read(move |fleet| {
+        let attach = window.mailbox.read(move |fleet| {
             let wanted = selection
-                .map(|it| fleet.select_for((&caller, &fleet.scope(&caller)), &it))
+                .zip(caller)
+                .map(|(it, caller)| fleet.select_for((&caller, &fleet.scope(&caller)), &it))
                 .transpose()?;
             let known = |(name, sizes): (String, _)| Some((fleet.host_named(&name)?, sizes));
             let live = if output { fleet.live_output(id) } else { Vec::new() };
@@ -67,7 +77,7 @@ impl Follower {
         });
         let (wanted, seen, live, watch) = attach.await?;
         let mut follower = Self {
-            context,
+            window,
             id,
             number: request.hold.then(|| u64::from_ne_bytes(covey_link::random())),
             wanted: if output { wanted.map(BTreeSet::from_iter) } else { Some(BTreeSet::new()) },
@@ -80,10 +90,10 @@ impl Follower {
             stale: true,
             next_result: after,
             summary: None,
-            encoder: Encoder::new(raw),
+            sink,
             ended: false,
         };
-        follower.encoder.event(&Event::Job { id, hosts: hosts_in_job });
+        follower.sink.event(&Event::Job { id, hosts: hosts_in_job });
         for (host, sizes) in seen {
             Stream::BOTH
                 .into_iter()
@@ -93,18 +103,19 @@ impl Follower {
         Ok(follower)
     }
 
-    /// The next part of the response, or `None` at its end.
-    pub(super) async fn next(&mut self) -> Result<Option<Vec<u8>>, Failure> {
+    /// Runs until the sink is due, and says whether there may be more.
+    pub(super) async fn advance(&mut self) -> Result<bool, Failure> {
         while !self.ended {
             self.catch_up().await?;
             self.show();
-            match self.encoder.take() {
-                Some(bytes) => return Ok(Some(bytes)),
-                None if self.ended || self.has_results_to_read() => {}
-                None => self.wait().await,
+            if self.sink.is_due() {
+                break;
+            }
+            if !self.ended && !self.has_results_to_read() {
+                self.wait().await;
             }
         }
-        Ok(None)
+        Ok(!self.ended)
     }
 
     /// Takes in all that is ready, and asks for whatever output is missing.
@@ -119,7 +130,7 @@ impl Follower {
             }
         }
         if std::mem::take(&mut self.lagged) {
-            let live = self.context.mailbox.read(move |fleet| Ok(fleet.live_output(id))).await?;
+            let live = self.window.mailbox.read(move |fleet| Ok(fleet.live_output(id))).await?;
             live.into_iter().for_each(|news| self.handle_news(news));
         }
         match self.watch.as_mut().map(|watch| watch.recorded.has_changed()) {
@@ -135,7 +146,7 @@ impl Follower {
         let asks = Vec::from_iter(std::iter::from_fn(|| self.reader.poll_ask(now)));
         let (number, answers) = (self.number, self.answers.0.clone());
         if !asks.is_empty() {
-            self.context
+            self.window
                 .mailbox
                 .tell(move |fleet| fleet.read_output(id, number, asks, &answers))
                 .await?;
@@ -148,15 +159,15 @@ impl Follower {
             let name = |host| self.names.get(&host).map_or("", |name| &**name);
             match shown {
                 Shown::Bytes { host, stream, offset, bytes } => {
-                    self.encoder.output(name(host), stream, offset, &bytes)
+                    self.sink.output(name(host), stream, offset, &bytes)
                 }
                 Shown::Cut { host, stream, offset, bytes, reason } => {
                     let (host, reason) = (name(host).into(), plain_text(&reason));
-                    self.encoder.event(&Event::Cut(Cut { host, stream, offset, bytes, reason }));
+                    self.sink.event(&Event::Cut(Cut { host, stream, offset, bytes, reason }));
                 }
                 Shown::Result(host, result) => {
                     self.names.remove(&host);
-                    self.encoder.event(&Event::Result(result));
+                    self.sink.event(&Event::Result(result));
                 }
             }
         }
@@ -165,13 +176,13 @@ impl Follower {
         }
         let [paused, known] = &mut self.paused;
         if let Some(counts) = self.summary {
-            self.encoder.event(&Event::Summary { id: self.id, counts });
+            self.sink.event(&Event::Summary { id: self.id, counts, verdict: None });
         } else if std::mem::replace(known, *paused) != *paused {
-            paused.iter().for_each(|&paused| self.encoder.event(&Event::Paused(paused)));
+            paused.iter().for_each(|&paused| self.sink.event(&Event::Paused(paused)));
         }
         self.ended = self.summary.is_some() || (self.watch.is_none() && self.reader.is_idle());
         if self.ended {
-            self.encoder.flush_all();
+            self.sink.end();
         }
     }
 
@@ -194,7 +205,7 @@ impl Follower {
     fn handle_news(&mut self, news: News) {
         match news {
             News::Progress { host, .. } if self.reader.has_ended(host) => {}
-            News::Progress { event, .. } => self.encoder.event(&event),
+            News::Progress { event, .. } => self.sink.event(&event),
             News::Output { host, name, piece }
                 if self.wants(host) && !self.reader.has_ended(host) =>
             {
@@ -216,16 +227,17 @@ impl Follower {
     }
 
     fn read_results(&mut self) -> Result<(), Failure> {
-        let (context, room) = (self.context.clone(), AT_ONCE - self.reader.held_results());
+        let (Window { state, tails, .. }, room) =
+            (self.window.clone(), AT_ONCE - self.reader.held_results());
         // Read first: a summary is committed with the last result, so no result can come after it.
-        self.summary = find(&context.state, self.id)?.summary;
+        self.summary = state.job(self.id)?.summary;
         let mut count = 0;
-        for row in context.state.rows_of(RESULTS, self.id, self.next_result).take(room) {
+        for row in state.rows_of(RESULTS, self.id, self.next_result).take(room) {
             let ResultRecord { id: host, result } = row?;
             let sizes = if self.wants(host) { self.sizes(host, &result)? } else { [0; 2] };
             if self.reader.lacks(host, sizes) {
                 self.names.entry(host).or_insert_with(|| result.host.as_str().into());
-                let tails = context.master.tails.get(self.id, host);
+                let tails = tails.get(self.id, host);
                 tails.iter().for_each(|piece| self.reader.handle_piece(host, piece));
             }
             self.reader.handle_result(host, sizes, result);
@@ -239,7 +251,7 @@ impl Follower {
     /// A lost host may have written more than was known when it was given up.
     fn sizes(&self, host: HostId, result: &HostResult) -> anyhow::Result<[u64; 2]> {
         let lost = (result.outcome.status == Status::Lost)
-            .then(|| self.context.state.get(LOST, (self.id, host)));
+            .then(|| self.window.state.get(LOST, (self.id, host)));
         let late = lost.transpose()?.flatten().and_then(|lost| lost.late);
         Ok(late.as_ref().unwrap_or(result).outcome.output_bytes())
     }

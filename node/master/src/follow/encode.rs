@@ -2,16 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use covey_job::{Event, Output, Stream};
+use covey_job::{Event, Output, Stream, Tag, Tagged};
 use serde::Serialize;
 
-pub(super) fn append_line(to: &mut Vec<u8>, value: &impl Serialize) {
+use super::Sink;
+
+pub(crate) fn append_line(to: &mut Vec<u8>, value: &impl Serialize) {
     serde_json::to_writer(&mut *to, value).expect("events have only string keys");
     to.push(b'\n');
 }
 
-pub(super) struct Encoder {
+pub(crate) struct Encoder {
     raw: bool,
+    /// Present for the job of a step, which has no first and last event of its own.
+    tag: Option<Tag>,
     /// The start of a character whose end has not come yet, and its offset.
     unfinished: BTreeMap<(String, Stream), (u64, Vec<u8>)>,
     written: Vec<u8>,
@@ -19,23 +23,42 @@ pub(super) struct Encoder {
 
 impl Encoder {
     /// With `raw`, output follows its event's line as it is.
-    pub(super) fn new(raw: bool) -> Self {
-        Self { raw, unfinished: BTreeMap::new(), written: Vec::new() }
+    pub(crate) fn new(raw: bool, tag: Option<Tag>) -> Self {
+        Self { raw, tag, unfinished: BTreeMap::new(), written: Vec::new() }
     }
 
-    pub(super) fn event(&mut self, event: &Event) {
+    pub(crate) fn take(&mut self) -> Option<Vec<u8>> {
+        Some(std::mem::take(&mut self.written)).filter(|written| !written.is_empty())
+    }
+
+    fn flush(&mut self, host: &str, stream: Stream) {
+        if let Some((offset, bytes)) = self.unfinished.remove(&(host.into(), stream)) {
+            self.event(&Event::Output(Output::encode(host.into(), stream, offset, bytes)));
+        }
+    }
+}
+
+impl Sink for Encoder {
+    fn event(&mut self, event: &Event) {
         match event {
             Event::Cut(cut) => self.flush(&cut.host, cut.stream),
             Event::Result(result) => {
                 Stream::BOTH.into_iter().for_each(|it| self.flush(&result.host, it))
             }
+            Event::Job { .. } | Event::Summary { .. } if self.tag.is_some() => return,
             _ => {}
         }
-        append_line(&mut self.written, event);
+        match &self.tag {
+            Some(_) => append_line(
+                &mut self.written,
+                &Tagged { event: event.clone(), tag: self.tag.clone() },
+            ),
+            None => append_line(&mut self.written, event),
+        }
     }
 
     /// UTF-8 stays text, wherever the bytes were divided on their way.
-    pub(super) fn output(&mut self, host: &str, stream: Stream, offset: u64, bytes: &[u8]) {
+    fn output(&mut self, host: &str, stream: Stream, offset: u64, bytes: &[u8]) {
         let host = host.to_owned();
         if self.raw {
             let raw = Some(bytes.len());
@@ -63,20 +86,14 @@ impl Encoder {
         }
     }
 
-    pub(super) fn flush_all(&mut self) {
+    fn end(&mut self) {
         for (host, stream) in Vec::from_iter(self.unfinished.keys().cloned()) {
             self.flush(&host, stream);
         }
     }
 
-    pub(super) fn take(&mut self) -> Option<Vec<u8>> {
-        Some(std::mem::take(&mut self.written)).filter(|written| !written.is_empty())
-    }
-
-    fn flush(&mut self, host: &str, stream: Stream) {
-        if let Some((offset, bytes)) = self.unfinished.remove(&(host.into(), stream)) {
-            self.event(&Event::Output(Output::encode(host.into(), stream, offset, bytes)));
-        }
+    fn is_due(&self) -> bool {
+        !self.written.is_empty()
     }
 }
 
@@ -86,11 +103,11 @@ mod tests {
 
     #[test]
     fn a_divided_character_stays_text_and_a_broken_one_is_not_lost() {
-        let mut encoder = Encoder::new(false);
+        let mut encoder = Encoder::new(false, None);
         for (offset, bytes) in [(0, &b"a\xe2"[..]), (2, b"\x82"), (3, b"\xac\xe9")] {
             encoder.output("h", Stream::Stdout, offset, bytes);
         }
-        encoder.flush_all();
+        encoder.end();
         let lines = String::from_utf8(encoder.take().unwrap()).unwrap();
         assert_eq!(
             Vec::from_iter(lines.lines().map(|line| line.split_once(r#""stdout","#).unwrap().1)),

@@ -1,0 +1,348 @@
+//! Finds all that is wrong with a flow before it runs.
+
+use covey_hosts::HostSet;
+use covey_job::{JobKind, JobRequest, PathTemplate, Status, warn_of_quotes};
+
+use crate::command::{LATE, SETS, fill_option};
+use crate::condition::Test;
+use crate::fill;
+use crate::finding::{Fault, Findings, Place, fault, suggest};
+use crate::options::Command;
+use crate::tree::{Flow, Kind, MAX_FLOW_BYTES, ROOT, StepId};
+use crate::words::{Word, tidy};
+
+impl Flow {
+    /// Gives a flow if there is no error. Its parameters need not all have values.
+    pub fn check(request: &JobRequest) -> (Option<Self>, Findings) {
+        let (text, mut findings) =
+            (request.flow.as_deref().unwrap_or_default(), Findings::default());
+        if text.len() > MAX_FLOW_BYTES {
+            let hint = "move long commands into scripts";
+            findings.add(fault("a flow can have at most 256 KiB", hint).at(Place::START));
+            return (None, findings);
+        }
+        let flow = crate::parse::parse(&tidy(text), request, &mut findings);
+        let mut checker = Checker { flow: &flow, findings: &mut findings };
+        checker.check_whole();
+        (1..flow.steps.len()).for_each(|id| checker.check_step(id));
+        (Some(flow).filter(|_| !findings.has_errors()), findings)
+    }
+
+    /// The parameters that have no default, and were not given.
+    pub fn missing_params(&self) -> Vec<&str> {
+        self.params
+            .iter()
+            .filter(|(_, value)| value.is_none())
+            .map(|(name, _)| name.as_str())
+            .collect()
+    }
+
+    /// Why step `from` cannot know how step `of` ended, if it cannot.
+    pub(crate) fn hidden_from(&self, from: StepId, of: StepId) -> Option<&'static str> {
+        let shared =
+            self.around(of).find(|&outer| self.within(outer).contains(&from)).unwrap_or(ROOT);
+        let branch = |id| {
+            std::iter::once(id)
+                .chain(self.around(id))
+                .find(|&it| self.steps[it].parent == shared && it != shared)
+        };
+        let is_finally = |id: Option<StepId>| {
+            id.is_some_and(|id| matches!(self.steps[id].kind, Kind::Finally(_)))
+        };
+        let arm = |id: Option<StepId>| match &self.steps[shared].kind {
+            Kind::If(arms) => arms.iter().position(|(_, it)| {
+                id.is_some_and(|id| it.steps.contains(&id)) || (id.is_some() && it.finally == id)
+            }),
+            _ => Some(0),
+        };
+        let (ours, theirs) = (branch(from), branch(of));
+        match &self.steps[shared].kind {
+            _ if self.within(of).contains(&from) || from == shared => Some("has not ended here"),
+            _ if arm(ours) != arm(theirs) => Some("is in another arm of this `if`"),
+            _ if is_finally(ours) => None,
+            _ if is_finally(theirs) => Some("is in a `finally` that runs later"),
+            Kind::Parallel(_) => Some("runs at the same time, in another branch"),
+            _ if of > from => Some("comes later"),
+            _ => None,
+        }
+    }
+
+    /// Each labelled command whose output a step has, with its label.
+    pub(crate) fn outputs_for(&self, from: StepId) -> impl Iterator<Item = (&str, StepId)> {
+        let has = move |&(_, of): &(&str, StepId)| self.check_output(from, of).is_ok();
+        self.labels.iter().map(|(label, &of)| (label.as_str(), of)).filter(has)
+    }
+
+    fn check_output(&self, from: StepId, of: StepId) -> Result<(), &'static str> {
+        let source = &self.steps[of];
+        match self.hidden_from(from, of) {
+            _ if !source.is_exec() => Err("is no `exec`, and has no output"),
+            Some(why) => Err(why),
+            None if source.each.is_some() && source.each != self.steps[from].each => Err(
+                "has an output for each host of its `each`, which only the steps in there can use",
+            ),
+            None => Ok(()),
+        }
+    }
+
+    /// A parameter's value, and a stand-in for what is not known yet.
+    pub(crate) fn stand_in(&self, name: &str) -> Option<String> {
+        let is_late = name == "each"
+            || name.strip_suffix("_output").is_some_and(|it| self.labels.contains_key(it));
+        match self.params.get(name) {
+            Some(Some(value)) => Some(value.clone()),
+            known => (known.is_some() || is_late).then(|| "1".into()),
+        }
+    }
+}
+
+struct Checker<'a> {
+    flow: &'a Flow,
+    findings: &'a mut Findings,
+}
+
+impl Checker<'_> {
+    fn check_whole(&mut self) {
+        let Flow { steps, params, request, .. } = self.flow;
+        if steps.len() == 1 {
+            self.add(
+                fault("the flow has no steps", "write one like `exec -w web1 -- uptime`"),
+                Place::START,
+            );
+        }
+        for name in request.params.keys().filter(|name| !params.contains_key(*name)) {
+            let hint = suggest(name, params.keys(), &format!("declare it with `param {name}`"));
+            self.add(fault(format!("the flow has no parameter `{name}`"), hint), Place::START);
+        }
+    }
+
+    fn check_step(&mut self, id: StepId) {
+        let node = &self.flow.steps[id];
+        match &node.kind {
+            Kind::Job(command) | Kind::Each(command, _) => self.check_command(id, command),
+            Kind::If(arms) => {
+                for (word, test) in arms.iter().flat_map(|arm| &arm.0).flat_map(|it| it.tests()) {
+                    self.check_test(id, word, test);
+                }
+            }
+            Kind::Abort(text) | Kind::Confirm(text) => {
+                fill::names(text)
+                    .into_iter()
+                    .for_each(|(_, name)| _ = self.check_value(id, name, node.at));
+            }
+            _ => {}
+        }
+    }
+
+    fn check_test(&mut self, id: StepId, Word { text: name, at, .. }: &Word, test: &Test) {
+        let hint =
+            "a step's tests are ok, failed, skipped, exit and output; a value's are == and !=";
+        if let Test::Equals(..) = test {
+            if self.flow.labels.contains_key(name) {
+                return self.add(fault(format!("`{name}` is a step"), hint), *at);
+            }
+            self.check_value(id, name, *at);
+            return;
+        }
+        let Some(of) = self.find_label(id, name, *at) else { return };
+        let source = &self.flow.steps[of];
+        let lacks = match test {
+            Test::Output(..) if !source.is_exec() => "output",
+            Test::Exit(..) if !matches!(source.kind, Kind::Job(_)) => "exit code",
+            _ => return,
+        };
+        self.add(fault(format!("`{name}` has no {lacks}"), "label the command itself"), *at);
+    }
+
+    fn check_command(&mut self, id: StepId, command: &Command) {
+        let mut is_sound = !command.is_faulty;
+        for (given, word) in command.options.iter().filter_map(|it| Some((it, it.value.as_ref()?)))
+        {
+            let is_sound_word = self.check_names(id, word, given.id);
+            let filled = fill_option(given.id, word, &|name| Ok(self.flow.stand_in(name)));
+            match filled {
+                Ok(set) if SETS.contains(&given.id) => self.check_set(id, &set, word.at),
+                Ok(_) => {}
+                Err(finding) => {
+                    is_sound_word.then(|| self.findings.add(finding));
+                    is_sound = false;
+                }
+            }
+        }
+        if command.kind == Some(JobKind::Exec) {
+            self.check_shell_text(id, command);
+        } else {
+            command.operands.iter().for_each(|word| is_sound &= self.check_names(id, word, "path"));
+        }
+        if is_sound && let Err(finding) = self.flow.sketch_order(command) {
+            self.findings.add(finding);
+        }
+    }
+
+    /// `option` is the name of the word's option, or `path`.
+    fn check_names(&mut self, id: StepId, word: &Word, option: &str) -> bool {
+        let mut is_sound = true;
+        for (offset, name) in fill::names(&word.text) {
+            let (at, is_known) = (word.part(offset..offset).at, self.flow.stand_in(name).is_some());
+            let is_macro =
+                ["path", "cwd", "basis"].contains(&option) && PathTemplate::MACROS.contains(&name);
+            if is_macro || (!is_known && ["env", "exclude_files"].contains(&option)) {
+                continue;
+            }
+            if is_known
+                && !self.flow.params.contains_key(name)
+                && option != "path"
+                && !LATE.contains(&option)
+            {
+                let hint = "this option takes only parameters; paths, sets, filters and --env take any value";
+                self.add(
+                    fault(format!("{{{name}}} is not known before the flow starts"), hint),
+                    at,
+                );
+                is_sound = false;
+            } else {
+                is_sound &= self.check_value(id, name, at);
+            }
+        }
+        is_sound
+    }
+
+    fn check_value(&mut self, id: StepId, name: &str, at: Place) -> bool {
+        let flow = self.flow;
+        let source =
+            name.strip_suffix("_output").and_then(|label| Some((label, *flow.labels.get(label)?)));
+        let wrong = match source.map(|(label, of)| (label, flow.check_output(id, of))) {
+            Some((_, Ok(()))) => return true,
+            Some((label, Err(why))) => fault(
+                format!("the step `{label}` {why}"),
+                "use the output of a command that has ended by now",
+            ),
+            None if flow.params.contains_key(name) => return true,
+            None if name == "each" && flow.steps[id].each.is_some() => return true,
+            None if name == "each" => {
+                fault("this is not inside an `each`", "on a path, {host} is the step's own host")
+            }
+            None => {
+                let outputs = flow.labels.keys().map(|label| format!("{label}_output"));
+                let known = flow
+                    .params
+                    .keys()
+                    .cloned()
+                    .chain(outputs)
+                    .chain(PathTemplate::MACROS.map(Into::into))
+                    .filter(|it| it != name);
+                let otherwise = match name.strip_suffix("_output") {
+                    Some(label) => format!("label a command `{label}:`"),
+                    None if PathTemplate::MACROS.contains(&name) => {
+                        "only a path can hold that macro".into()
+                    }
+                    None => format!("declare it with `param {name}`"),
+                };
+                fault(
+                    format!("there is no parameter or output named `{name}`"),
+                    suggest(name, known, &otherwise),
+                )
+            }
+        };
+        self.add(wrong, at);
+        false
+    }
+
+    fn check_set(&mut self, id: StepId, set: &str, at: Place) {
+        let statuses =
+            Vec::from_iter(Status::ALL.iter().map(ToString::to_string).chain(["started".into()]));
+        for (label, status) in set.parse::<HostSet>().iter().flat_map(HostSet::steps) {
+            if self
+                .find_label(id, label, at)
+                .is_some_and(|of| self.flow.steps[of].command().is_none())
+            {
+                self.add(
+                    fault(format!("the step `{label}` has no hosts"), "label a job or an `each`"),
+                    at,
+                );
+            }
+            if !statuses.iter().any(|it| it == status) {
+                let hint =
+                    suggest(status, &statuses, &format!("there are {}", statuses.join(", ")));
+                self.add(fault(format!("`{status}` is not a status"), hint), at);
+            }
+        }
+    }
+
+    /// It is never rewritten, so only what is likely to be a slip can be pointed out.
+    fn check_shell_text(&mut self, id: StepId, command: &Command) {
+        for word in &command.operands {
+            let pasted = fill::names(&word.text).into_iter().filter(|&(at, name)| {
+                !word.text[..at].ends_with('$') && self.flow.stand_in(name).is_some()
+            });
+            for (_, name) in pasted {
+                let message = format!("{{{name}}} goes to the host as it is written");
+                self.findings.add(
+                    fault(message, format!("a command takes it as the variable \"${name}\""))
+                        .warning_at(word.at),
+                );
+            }
+            for name in variables(&word.text) {
+                match name.strip_suffix("_output").map(|label| self.flow.labels.contains_key(label))
+                {
+                    Some(true) => _ = self.check_value(id, name, word.at),
+                    Some(false)
+                        if !command
+                            .operands
+                            .iter()
+                            .any(|it| it.text.contains(&format!("{name}="))) =>
+                    {
+                        let outputs =
+                            self.flow.labels.keys().map(|label| format!("{label}_output"));
+                        let hint = suggest(name, outputs, "it is empty unless the host sets it");
+                        self.findings
+                            .add(fault(format!("no step sets ${name}"), hint).warning_at(word.at));
+                    }
+                    _ => {}
+                }
+            }
+        }
+        let words = Vec::from_iter(command.operands.iter().map(|word| word.text.clone()));
+        if let Some(warning) =
+            warn_of_quotes(&words).filter(|_| !command.has("argv") && !command.has("script"))
+        {
+            let (message, hint) = warning.rsplit_once("; ").unwrap_or_default();
+            self.findings.add(fault(message, hint).warning_at(command.operands[0].at));
+        }
+    }
+
+    fn find_label(&mut self, from: StepId, label: &str, at: Place) -> Option<StepId> {
+        let wrong = match self
+            .flow
+            .labels
+            .get(label)
+            .map(|&of| (of, self.flow.hidden_from(from, of)))
+        {
+            Some((of, None)) => return Some(of),
+            Some((_, Some(why))) => {
+                fault(format!("the step `{label}` {why}"), "name a step that has ended by now")
+            }
+            None => fault(
+                format!("no step has the label `{label}`"),
+                suggest(label, self.flow.labels.keys(), &format!("write `{label}:` before a step")),
+            ),
+        };
+        self.add(wrong, at);
+        None
+    }
+
+    fn add(&mut self, fault: Fault, at: Place) {
+        self.findings.add(fault.at(at));
+    }
+}
+
+/// The names after `$` or `${` in a shell's text.
+pub(crate) fn variables(text: &str) -> impl Iterator<Item = &str> {
+    let is_end = |c: char| !c.is_ascii_alphanumeric() && c != '_';
+    text.split('$')
+        .skip(1)
+        .filter_map(move |rest| rest.trim_start_matches('{').split(is_end).next())
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,305 @@
+//! Turns a step's words, with their values, into the request for its job.
+
+use std::path::PathBuf;
+
+use clap::FromArgMatches;
+use clap::error::{ContextKind, ErrorKind};
+use covey_chunking::{Filter, FilterRules};
+use covey_hosts::{HostSet, Selection};
+use covey_job::{
+    ExecArgs, JobFlags, JobKind, JobRequest, OutputFlags, PathTemplate, PingArgs, PullArgs,
+    PushArgs, Sealed, SelectionFlags, ShowFlags, split_host,
+};
+
+use crate::condition::last_line;
+use crate::fill::{self, Lookup};
+use crate::finding::{Fault, Finding, fault};
+use crate::options::{Command, EachArgs, Given};
+use crate::words::Word;
+
+pub(crate) const SETS: [&str; 3] = ["sets", "groups", "exclude"];
+/// The options that may take a value which is known only while the flow runs.
+pub(crate) const LATE: [&str; 9] =
+    ["sets", "groups", "exclude", "filters", "cwd", "basis", "matches", "exclude_files", "env"];
+
+/// What a step asks for.
+#[derive(Default)]
+pub struct Order {
+    pub request: JobRequest,
+    pub local: Local,
+}
+
+/// What a step needs of the client.
+#[derive(Default)]
+pub struct Local {
+    /// These two are read before the flow starts, and go with it.
+    pub script: Option<PathBuf>,
+    pub hostfiles: Vec<PathBuf>,
+    pub flags: JobFlags,
+    pub output: OutputFlags,
+}
+
+impl Order {
+    /// The client's own end of a transfer.
+    pub fn local_path(&self) -> Option<&str> {
+        let end = match self.request.kind {
+            JobKind::Push => &self.request.source,
+            JobKind::Pull => &self.request.dest,
+            _ => &None,
+        };
+        end.as_deref().filter(|path| split_host(path).0.is_none())
+    }
+}
+
+impl Command {
+    /// `flow` is the flow's own request, which has the defaults and the files.
+    pub(crate) fn order(&self, flow: &JobRequest, lookup: Lookup) -> Result<Order, Finding> {
+        let mut words = Vec::new();
+        for given in &self.options {
+            let value =
+                given.value.as_ref().map(|word| fill_option(given.id, word, lookup)).transpose()?;
+            words.push(value.map_or(given.flag.clone(), |value| format!("{}={value}", given.flag)));
+        }
+        words.push("--".into());
+        for (at, word) in self.operands.iter().enumerate() {
+            words.push(self.fill_operand(at, word, lookup)?);
+        }
+        let matches = self
+            .definition()
+            .clone()
+            .try_get_matches_from(words)
+            .map_err(|error| self.explain(&error))?;
+        let (mut local, mut show) = (Local::default(), ShowFlags::default());
+        let explain = |error| self.explain(&error);
+        let (request, selection);
+        (request, selection, local.flags) = match self.kind {
+            Some(JobKind::Exec) => {
+                let args = ExecArgs::from_arg_matches(&matches).map_err(explain)?;
+                (local.script, show) = (args.exec.script.clone(), args.show.clone());
+                (args.request().map_err(|error| self.refuse(error))?, args.selection, args.job)
+            }
+            Some(JobKind::Push) => {
+                let args = PushArgs::from_arg_matches(&matches).map_err(explain)?;
+                (args.request(), args.selection, args.job)
+            }
+            Some(JobKind::Pull) => {
+                let args = PullArgs::from_arg_matches(&matches).map_err(explain)?;
+                (args.request(), args.selection, args.job)
+            }
+            Some(JobKind::Ping | JobKind::Flow) => {
+                let args = PingArgs::from_arg_matches(&matches).map_err(explain)?;
+                (JobRequest::default(), args.selection, args.job)
+            }
+            None => {
+                let EachArgs { selection, fanout, max_errors, skip_offline } =
+                    EachArgs::from_arg_matches(&matches).map_err(explain)?;
+                (
+                    JobRequest::default(),
+                    selection,
+                    JobFlags { fanout, max_errors, skip_offline, ..JobFlags::default() },
+                )
+            }
+        };
+        (local.output, local.hostfiles) = (show.output, selection.hostfile.clone());
+        let request = if self.kind.is_some() {
+            with_defaults(request, flow)
+        } else {
+            JobRequest { skip_offline: flow.skip_offline, ..request }
+        };
+        let mut request =
+            request.with_flags(&local.flags).with_selection(self.selection(&selection, flow)?);
+        if let Some((script, path)) = request.script.as_mut().zip(local.script.as_ref()) {
+            script.id = flow.scripts.get(&*path.to_string_lossy()).cloned().unwrap_or_default();
+        }
+        request.sealed = self.sealed(&local.flags, flow)?;
+        self.check(Order { request, local })
+    }
+
+    /// Which operand is the one end of a transfer that is not among its targets.
+    pub(crate) fn end(&self) -> Option<&Word> {
+        self.operands.get(self.end_index()?)
+    }
+
+    fn end_index(&self) -> Option<usize> {
+        [JobKind::Push, JobKind::Pull].into_iter().position(|it| Some(it) == self.kind)
+    }
+
+    fn fill_operand(&self, at: usize, word: &Word, lookup: Lookup) -> Result<String, Finding> {
+        let Some(end) = self.end_index() else { return Ok(word.text.clone()) };
+        let filled = fill::place(&word.text, lookup).map_err(|fault| fault.at(word.at))?;
+        let (host, path) = split_host(&filled);
+        let template = check_path(path).map_err(|fault| fault.at(word.at))?;
+        let wrong = match host {
+            Some(_) if at != end && at < 2 => fault(
+                "this is a path on each chosen host, and cannot name one",
+                "choose hosts with -w, or write ./ before a name with a colon",
+            ),
+            None if at == 0 && end == 0 && template.varies_by_host() => fault(
+                "a source at the client is the same for all hosts",
+                "use `each`, and {each} in the path",
+            ),
+            _ => return Ok(filled),
+        };
+        Err(wrong.at(word.at))
+    }
+
+    fn selection(&self, flags: &SelectionFlags, flow: &JobRequest) -> Result<Selection, Finding> {
+        let mut selection = flags.without_files();
+        let has_sets = !selection.hosts.is_empty() || !flags.hostfile.is_empty();
+        let listed =
+            flags.hostfile.iter().filter_map(|path| flow.hostfiles.get(&*path.to_string_lossy()));
+        selection.hosts.extend(listed.flatten().cloned());
+        let wrong = match (selection.all, has_sets) {
+            (true, true) => fault("-a chooses all hosts", "it cannot go with -w, -g or --hostfile"),
+            (false, false) if selection.filters.is_empty() => fault(
+                "no hosts are chosen",
+                "give -w SET, -g, -a or --where before any command; in an `each`, -w {each} is its host",
+            ),
+            _ if selection.pick == Some(0) => fault("--pick 0 chooses no hosts", "give at least 1"),
+            _ => return Ok(selection),
+        };
+        Err(wrong.at(self.at))
+    }
+
+    fn sealed(&self, flags: &JobFlags, flow: &JobRequest) -> Result<Option<Sealed>, Finding> {
+        let mut sealed = flow.sealed.clone().unwrap_or_default();
+        sealed.secrets.retain(|_| self.kind == Some(JobKind::Exec));
+        sealed.password &= !matches!(self.kind, None | Some(JobKind::Ping));
+        sealed.password |= flags.ask_password || flags.password_file.is_some();
+        for secret in &flags.secret {
+            let name = secret
+                .split_once("=@")
+                .ok_or_else(|| {
+                    fault("a secret cannot be written in a flow", "write --secret NAME=@FILE")
+                        .at(self.at)
+                })?
+                .0;
+            sealed.secrets.insert(name.into());
+        }
+        sealed.check().map_err(|error| self.refuse(error))?;
+        Ok(Some(sealed).filter(|it| *it != Sealed::default()))
+    }
+
+    /// What the words are wrong in together.
+    fn check(&self, order: Order) -> Result<Order, Finding> {
+        let request = &order.request;
+        let is_empty = request.command.as_ref().is_some_and(|it| it.trim().is_empty());
+        let checked = match request.foreign_field().filter(|&field| field != "hosts") {
+            Some(field) => Err(format!("`{}` takes no {field}", self.verb())),
+            None if is_empty => Err("the command is empty".into()),
+            None if request.source_user.is_some() && order.local_path().is_some() => {
+                Err("--source-user is for a source like HOST:PATH".into())
+            }
+            None => request.pace().settled().and_then(|_| request.placing()).map(drop),
+        };
+        checked.map(|()| order).map_err(|error| self.refuse(error))
+    }
+
+    fn refuse(&self, error: String) -> Finding {
+        let hint = match self.kind {
+            Some(_) => format!("see `covey {} --help`", self.verb()),
+            None => "write it like `each -w SET -f 2 { … }`".into(),
+        };
+        fault(error, hint).at(self.at)
+    }
+
+    fn explain(&self, error: &clap::Error) -> Finding {
+        let text = error.to_string();
+        let first = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+        let named = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
+        let is_named = |it: &&Given| named.split(' ').next() == Some(&it.flag);
+        let place = match (error.kind(), self.options.iter().rfind(is_named)) {
+            (ErrorKind::UnknownArgument, _) => {
+                self.operands.iter().rfind(|it| it.text == named).map(|it| it.at)
+            }
+            (ErrorKind::ArgumentConflict, given) => given.map(|it| it.at),
+            (_, given) => given.and_then(|it| it.value.as_ref()).map(|it| it.at),
+        };
+        let at = Self { at: place.unwrap_or(self.at), ..self.clone() };
+        at.refuse(Vec::from_iter(first.split_whitespace()).join(" "))
+    }
+}
+
+pub(crate) fn fill_option(id: &str, word: &Word, lookup: Lookup) -> Result<String, Finding> {
+    let text = word.text.as_str();
+    let filter = |rules: FilterRules, hint| {
+        Filter::new(&rules).map(drop).map_err(|error| {
+            let cause = last_line(&error);
+            fault(if cause == error { error.clone() } else { format!("bad regex: {cause}") }, hint)
+        })
+    };
+    let fill = || match id {
+        "sets" | "exclude" | "groups" => {
+            let set = fill::set(text, lookup)?;
+            let hint = "a set is like web[01-20], @group or @step:LABEL:STATUS";
+            set.parse::<HostSet>().map(|_| set).map_err(|error| fault(error.to_string(), hint))
+        }
+        "cwd" => fill::path(text, lookup).and_then(|path| check_path(&path).map(|_| path)),
+        "basis" => fill::glob(text, lookup)
+            .and_then(|_| fill::path(text, lookup))
+            .and_then(|path| check_path(&path).map(|_| path)),
+        "script" | "hostfile" | "outdir" | "password_file" => {
+            fill::path(text, lookup).and_then(|_| fill::text(text, lookup))
+        }
+        "matches" => {
+            let rule = fill::regex(text, lookup)?;
+            let rules = FilterRules { matches: vec![rule.clone()], ..FilterRules::default() };
+            filter(rules, "--match takes a regex, and not a glob: write .* for *").map(|()| rule)
+        }
+        "exclude_files" => {
+            let rule = fill::glob(text, lookup)?;
+            let rules = FilterRules { exclude: vec![rule.clone()], ..FilterRules::default() };
+            filter(rules, "--exclude takes a glob, like '*.tmp'").map(|()| rule)
+        }
+        "env" | "secret" | "filters" => {
+            let value_at = text
+                .find(['=', '<', '>'])
+                .ok_or_else(|| fault(format!("`{text}` has no value"), "write it as KEY=VALUE"))?;
+            let (key, value) = text.split_at(value_at + 1);
+            match (fill::names(key).is_empty(), id) {
+                (false, _) => Err(fault("only the value can hold {name}", "write the key itself")),
+                (true, "secret") => {
+                    let path = value.trim_start_matches('@');
+                    fill::path(path, lookup).and_then(|_| fill::text(text, lookup))
+                }
+                _ => Ok(format!("{key}{}", fill::text(value, lookup)?)),
+            }
+        }
+        _ => fill::text(text, lookup),
+    };
+    fill().map_err(|fault| fault.at(word.at))
+}
+
+fn check_path(path: &str) -> Result<PathTemplate, Fault> {
+    path.parse().map_err(|error: String| {
+        fault(error, "a flow adds {each}, its parameters and {LABEL_output}")
+    })
+}
+
+fn with_defaults(request: JobRequest, flow: &JobRequest) -> JobRequest {
+    let JobRequest {
+        skip_offline,
+        wait_seconds,
+        lost_after_seconds,
+        limit_seconds,
+        fanout,
+        pause,
+        max_errors,
+        utc_offset_seconds,
+        ..
+    } = *flow;
+    let (run_as, batch) = (flow.run_as.clone(), flow.batch.clone());
+    JobRequest {
+        skip_offline,
+        run_as,
+        wait_seconds,
+        lost_after_seconds,
+        limit_seconds,
+        fanout,
+        batch,
+        pause,
+        max_errors,
+        utc_offset_seconds,
+        ..request
+    }
+}

@@ -1,0 +1,232 @@
+//! Puts values in place of `{name}`. Each kind of word has its own guard, so that a value stays data.
+
+use covey_hosts::{HostSet, check_name};
+use covey_job::{PathTemplate, plain_text, split_host};
+
+use crate::finding::{Fault, fault};
+
+/// A name's value, or `None` for one that is not the flow's, and whose braces are left as they are.
+pub(crate) type Lookup<'a> = &'a dyn Fn(&str) -> Result<Option<String>, Fault>;
+
+pub(crate) fn is_name(text: &str) -> bool {
+    (1..=64).contains(&text.len())
+        && !text.starts_with(|c: char| c.is_ascii_digit())
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+}
+
+/// Each `{name}` in a word, with its offset. `{{` is no opening, and nor is a regex's `\p{` or `\{`.
+pub(crate) fn names(word: &str) -> Vec<(usize, &str)> {
+    let (mut names, mut from) = (Vec::new(), 0);
+    while let Some(at) = word[from..].find('{').map(|at| from + at) {
+        let rest = &word[at + 1..];
+        from = at + 1 + usize::from(rest.starts_with('{'));
+        let is_escaped =
+            ["\\p", "\\P", "\\x", "\\u", "\\b"].iter().any(|it| word[..at].ends_with(it));
+        let name = rest[..rest.floor_char_boundary(65)].split_once('}').map(|(name, _)| name);
+        names.extend(name.filter(|name| is_name(name) && !is_escaped).map(|name| (at, name)));
+    }
+    names
+}
+
+fn replace(
+    word: &str,
+    lookup: Lookup,
+    guard: impl Fn(&str, String) -> Result<String, Fault>,
+) -> Result<String, Fault> {
+    const MAX_BYTES: usize = 128 << 10;
+    let (mut filled, mut from) = (String::new(), 0);
+    for (at, name) in names(word) {
+        if let Some(value) = lookup(name)? {
+            filled += &word[from..at];
+            filled += &guard(name, value)?;
+            from = at + name.len() + 2;
+        }
+        if filled.len() > MAX_BYTES {
+            return Err(fault(
+                "with its values, this word is over 128 KiB",
+                "push the data as a file",
+            ));
+        }
+    }
+    Ok(filled + &word[from..])
+}
+
+fn unfit(name: &str, value: &str, why: &str, hint: &str) -> Fault {
+    let value = plain_text(&value[..value.floor_char_boundary(100)]);
+    fault(format!("{{{name}}} is `{value}`, which {why}"), hint)
+}
+
+/// For a word in which no character has a meaning.
+pub(crate) fn text(word: &str, lookup: Lookup) -> Result<String, Fault> {
+    replace(word, lookup, |_, value| Ok(value))
+}
+
+/// A value matches only itself.
+pub(crate) fn regex(word: &str, lookup: Lookup) -> Result<String, Fault> {
+    replace(word, lookup, |_, value| Ok(format!("(?:{})", regex::escape(&value))))
+}
+
+pub(crate) fn glob(word: &str, lookup: Lookup) -> Result<String, Fault> {
+    replace(word, lookup, |name, value| {
+        match value.contains(['*', '?', '[', ']', '{', '}', ',', '\\']) {
+            true => Err(unfit(name, &value, "has wildcards", "write them in the flow itself")),
+            false => Ok(value),
+        }
+    })
+}
+
+/// Only a parameter that is the whole word can be a set, and only an output a list of names.
+/// Any other value is a name, or a part of one.
+pub(crate) fn set(word: &str, lookup: Lookup) -> Result<String, Fault> {
+    replace(word, lookup, |name, value| {
+        let (is_whole, is_output) = (word.len() == name.len() + 2, name.ends_with("_output"));
+        let is_part = |part: &str| !part.is_empty() && check_name("", &format!("x{part}")).is_ok();
+        let parts = Vec::from_iter(value.split_whitespace());
+        match is_whole {
+            true if !is_output => match value.parse::<HostSet>() {
+                Ok(set) if set.steps().next().is_none() => Ok(value),
+                Ok(_) => {
+                    Err(unfit(name, &value, "names a step", "write @step: in the flow itself"))
+                }
+                Err(error) => Err(unfit(name, &value, "is no set of hosts", &error.to_string())),
+            },
+            true if !parts.is_empty() && parts.iter().all(|it| is_part(it)) => Ok(parts.join(",")),
+            false if is_part(&value) => Ok(value),
+            _ => Err(unfit(
+                name,
+                &value,
+                "is not a host's name",
+                "here a value has only letters, digits, - _ and .",
+            )),
+        }
+    })
+}
+
+/// Gives a [`PathTemplate`] that names something below the folders that are written before each value.
+pub(crate) fn path(word: &str, lookup: Lookup) -> Result<String, Fault> {
+    let filled = replace(word, lookup, |name, value| {
+        let starts_the_path = word.starts_with(&format!("{{{name}}}"));
+        let (why, hint) = match () {
+            _ if value.is_empty() => ("is empty", "a path needs a value".into()),
+            _ if value.contains(char::is_control) => {
+                ("is not one plain line", "a path takes one".into())
+            }
+            _ if value.ends_with('/') => {
+                ("ends with a slash", "leave it out, or write it in the flow".into())
+            }
+            _ if value.starts_with('/') && starts_the_path => (
+                "leaves the folder that the path starts in",
+                format!("to allow any folder, write /{{{name}}}"),
+            ),
+            _ if value.split('/').any(|part| part == ".." || part == ".") => (
+                "leads out of the path that is written",
+                "no value can have a `..` or `.` part".into(),
+            ),
+            _ => return Ok(PathTemplate::quote(&value)),
+        };
+        Err(unfit(name, &value, why, &hint))
+    })?;
+    // Written dots can still stand alone beside a value's slash, as in `..{name}`.
+    let dots = |path: &str| path.split('/').filter(|part| matches!(*part, "." | "..")).count();
+    match dots(&filled) > dots(word) {
+        true => Err(fault(
+            format!("`{}` leads out of the path that is written", plain_text(&filled)),
+            "no value can make a `..` part",
+        )),
+        false => Ok(filled),
+    }
+}
+
+/// Divides `HOST:PATH` as it is written, so that no value decides which machine a path is on.
+pub(crate) fn split_place(word: &str) -> (Option<&str>, &str) {
+    let mut blanked = word.to_owned();
+    for (at, name) in
+        names(word).into_iter().filter(|(_, name)| !PathTemplate::MACROS.contains(name))
+    {
+        blanked.replace_range(at..at + name.len() + 2, &"x".repeat(name.len() + 2));
+    }
+    match split_host(&blanked).0.map(|host| host.len() + 2 * usize::from(word.starts_with('['))) {
+        Some(length) => (Some(&word[..length]), &word[length + 1..]),
+        None => (None, word),
+    }
+}
+
+/// A path, with or without `HOST:` before it.
+pub(crate) fn place(word: &str, lookup: Lookup) -> Result<String, Fault> {
+    let (host, rest) = split_place(word);
+    let path = path(rest, lookup)?;
+    let Some(host) = host else {
+        return Ok(if split_host(&path).0.is_some() { format!("./{path}") } else { path });
+    };
+    let filled = text(host, lookup)?;
+    match filled == host || check_name("", &filled).is_ok() {
+        true => Ok(format!("{filled}:{path}")),
+        false => Err(fault(
+            format!("`{host}` is `{}`, which is not a host's name", plain_text(&filled)),
+            "HOST:PATH takes one host",
+        )),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    type Filler = fn(&str, Lookup) -> Result<String, Fault>;
+
+    fn fill(with: Filler, word: &str, value: &str) -> Option<String> {
+        with(word, &|name| Ok(["v", "v_output"].contains(&name).then(|| value.into()))).ok()
+    }
+
+    #[test]
+    fn a_value_stays_data() {
+        for (with, word, value, expected) in [
+            (place as Filler, "/a/{v}/{host}{{v}}", "b/{c}", Some("/a/b/{{c}}/{host}{{v}}")),
+            (place, "{v}:/{v}", "db1", Some("db1:/db1")),
+            (place, "[::1]:{v}", "a", Some("[::1]:a")),
+            (place, "{v}", "db1:/etc", Some("./db1:/etc")),
+            (place, "/{v}", "/etc", Some("//etc")),
+            (place, "{v}:a", "db[1-2]", None),
+            (place, "db1:{v}", "/etc", None),
+            (place, "a/{v}", "../b", None),
+            (place, "a/..{v}", "/b", None),
+            (place, "a/{v}", "", None),
+            (place, "a/{v}", "b/", None),
+            (place, "a/{v}", "b\nc", None),
+            (set, "{v}", "web[1-3],@db", Some("web[1-3],@db")),
+            (set, "{v_output}", "a\nb", Some("a,b")),
+            (set, "{v_output}", "*", None),
+            (set, "{v_output}", "", None),
+            (set, "web{v}", "1,*", None),
+            (regex, r"\p{v}{v}[0-9]{1,3}", "1.4|", Some(r"\p{v}(?:1\.4\|)[0-9]{1,3}")),
+            (glob, "{a,b}{v}", "*", None),
+        ] {
+            assert_eq!(fill(with, word, value).as_deref(), expected, "{word} with {value}");
+        }
+    }
+
+    #[test]
+    fn no_value_leads_out_of_the_written_folder_or_to_another_machine() {
+        let mut filled_count = 0;
+        for seed in 0..20_000 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let mut some = |parts: &[&str]| {
+                String::from_iter(
+                    (0..random.usize(1..5)).map(|_| parts[random.usize(..parts.len())]),
+                )
+            };
+            let value = some(&[".", "/", "a", ":", "{host}", "}", "{", "-", ".."]);
+            let word = some(&["{v}", "{v}", ".", "b/", "c"]);
+            let Some(filled) = fill(place, &word, &value) else { continue };
+            let ups = |path: &str| path.split('/').filter(|it| *it == "..").count();
+            assert!(
+                ups(&filled) <= ups(&word) && !filled.starts_with('/'),
+                "seed {seed}: {filled}"
+            );
+            assert!(split_host(&filled).0.is_none(), "seed {seed}: {filled}");
+            assert!(!filled.parse::<PathTemplate>().unwrap().varies_by_host(), "seed {seed}");
+            filled_count += 1;
+        }
+        assert!(filled_count > 5000);
+    }
+}

@@ -1,0 +1,181 @@
+//! Sorts a step's words into options and operands, by the CLI's own definitions. It is done before any
+//! value is filled in, so no value can become a flag.
+
+use std::collections::VecDeque;
+use std::sync::LazyLock;
+
+use clap::{Arg, Args};
+use covey_job::{Amount, ExecArgs, JobKind, PingArgs, PullArgs, PushArgs, SelectionFlags};
+
+use crate::finding::{Fault, Finding, Findings, Place, fault, suggest};
+use crate::words::Word;
+
+/// They say something of a whole run.
+const RUN_ONLY: [&str; 5] = ["detach", "dry_run", "json", "idempotency_key", "largest_code"];
+
+#[derive(Args)]
+pub(crate) struct EachArgs {
+    #[command(flatten)]
+    pub(crate) selection: SelectionFlags,
+    #[arg(short = 'f', value_name = "N")]
+    pub(crate) fanout: Option<u32>,
+    #[arg(long, value_name = "N|N%")]
+    pub(crate) max_errors: Option<Amount>,
+    #[arg(long)]
+    pub(crate) skip_offline: bool,
+}
+
+#[derive(Clone)]
+pub(crate) struct Command {
+    /// `None` for an `each`.
+    pub(crate) kind: Option<JobKind>,
+    pub(crate) at: Place,
+    pub(crate) options: Vec<Given>,
+    pub(crate) operands: Vec<Word>,
+    /// A word has been found wrong, so that what is left may not make a whole.
+    pub(crate) is_faulty: bool,
+}
+
+#[derive(Clone)]
+pub(crate) struct Given {
+    /// The name of its field.
+    pub(crate) id: &'static str,
+    pub(crate) flag: String,
+    pub(crate) at: Place,
+    pub(crate) value: Option<Word>,
+}
+
+impl Command {
+    pub(crate) fn scan(
+        kind: Option<JobKind>,
+        at: Place,
+        mut words: VecDeque<Word>,
+        findings: &mut Findings,
+    ) -> Self {
+        let mut command =
+            Self { kind, at, options: Vec::new(), operands: Vec::new(), is_faulty: false };
+        while let Some(word) = words.pop_front() {
+            if word.text == "--" {
+                break;
+            } else if word.text.starts_with('-') && word.text != "-" {
+                if let Err(finding) = command.add_options(&word, &mut words) {
+                    findings.add(finding);
+                    command.is_faulty = true;
+                }
+            } else {
+                command.operands.push(word);
+                if kind == Some(JobKind::Exec) {
+                    break;
+                }
+            }
+        }
+        command.operands.extend(words);
+        command
+    }
+
+    pub(crate) fn verb(&self) -> &'static str {
+        self.definition().get_name()
+    }
+
+    pub(crate) fn definition(&self) -> &'static clap::Command {
+        fn define<A: Args>(name: &'static str) -> clap::Command {
+            let mut command = A::augment_args(clap::Command::new(name))
+                .no_binary_name(true)
+                .disable_help_flag(true);
+            command.build();
+            command
+        }
+        static ALL: LazyLock<[clap::Command; 5]> = LazyLock::new(|| {
+            [
+                define::<ExecArgs>("exec"),
+                define::<PushArgs>("push"),
+                define::<PullArgs>("pull"),
+                define::<PingArgs>("ping"),
+                define::<EachArgs>("each"),
+            ]
+        });
+        &ALL[match self.kind {
+            Some(JobKind::Exec) => 0,
+            Some(JobKind::Push) => 1,
+            Some(JobKind::Pull) => 2,
+            Some(JobKind::Ping | JobKind::Flow) => 3,
+            None => 4,
+        }]
+    }
+
+    pub(crate) fn has(&self, id: &str) -> bool {
+        self.options.iter().any(|it| it.id == id)
+    }
+
+    pub(crate) fn values_of<'a>(&'a self, ids: &'a [&str]) -> impl Iterator<Item = &'a Word> {
+        self.options.iter().filter(|it| ids.contains(&it.id)).flat_map(|it| &it.value)
+    }
+
+    /// One long option, or any number of short ones.
+    fn add_options(&mut self, word: &Word, rest: &mut VecDeque<Word>) -> Result<(), Finding> {
+        let (text, tail) = (word.text.as_str(), |from: usize| word.part(from..word.text.len()));
+        if text.starts_with("--") {
+            let (flag, value) = text
+                .split_once('=')
+                .map_or((text, None), |(flag, _)| (flag, Some(tail(flag.len() + 1))));
+            let arg = self.find(flag).map_err(|fault| fault.at(word.at))?;
+            return self.add(arg, (flag.into(), word.at), value, rest);
+        }
+        for (at, letter) in text.char_indices().skip(1) {
+            let (flag, next) = (format!("-{letter}"), at + letter.len_utf8());
+            let arg = self.find(&flag).map_err(|fault| fault.at(word.at))?;
+            if arg.get_action().takes_values() {
+                let value = (next < text.len())
+                    .then(|| tail(next + usize::from(text[next..].starts_with('='))));
+                return self.add(arg, (flag, word.at), value, rest);
+            }
+            self.add(arg, (flag, word.at), None, rest)?;
+        }
+        Ok(())
+    }
+
+    fn add(
+        &mut self,
+        arg: &'static Arg,
+        (flag, at): (String, Place),
+        value: Option<Word>,
+        rest: &mut VecDeque<Word>,
+    ) -> Result<(), Finding> {
+        let (id, takes_value) = (arg.get_id().as_str(), arg.get_action().takes_values());
+        let value =
+            value.or_else(|| rest.pop_front_if(|it| takes_value && !it.text.starts_with('-')));
+        let wrong = match (takes_value, &value) {
+            _ if RUN_ONLY.contains(&id) => fault(
+                format!("a step cannot have {flag}"),
+                "give it to `covey run`, for the whole flow",
+            ),
+            (true, None) => fault(format!("{flag} needs a value"), format!("write {arg}")),
+            (false, Some(_)) => {
+                fault(format!("{flag} takes no value"), format!("write {flag} alone"))
+            }
+            _ => {
+                self.options.push(Given { id, flag, at, value });
+                return Ok(());
+            }
+        };
+        Err(wrong.at(at))
+    }
+
+    fn find(&self, flag: &str) -> Result<&'static Arg, Fault> {
+        let spellings = |arg: &Arg| {
+            let long = arg.get_long().map(|long| format!("--{long}"));
+            long.into_iter().chain(arg.get_short().map(|short| format!("-{short}")))
+        };
+        let all = || self.definition().get_arguments();
+        all().find(|arg| spellings(arg).any(|it| it == flag)).ok_or_else(|| {
+            let otherwise = match self.kind {
+                Some(_) => format!("`covey {} --help` lists them", self.verb()),
+                None => "it takes a choice of hosts, -f, --max-errors and --skip-offline".into(),
+            };
+            fault(
+                format!("`{}` has no option {flag}", self.verb()),
+                suggest(flag, all().flat_map(spellings), &otherwise),
+            )
+        })
+    }
+}

@@ -1,0 +1,146 @@
+//! What can be said of a flow's steps before it runs: for a dry run, the checks of rights, and the client.
+
+use std::collections::BTreeMap;
+
+use covey_hosts::HostSet;
+use covey_job::JobKind;
+
+use crate::command::{LATE, Order, SETS};
+use crate::fill;
+use crate::finding::Finding;
+use crate::options::Command;
+use crate::tree::{Flow, Kind};
+use crate::words::Word;
+
+pub struct Sketch {
+    pub step: String,
+    pub line: u32,
+    pub depth: u32,
+    pub text: String,
+    /// Of a job or an `each`, with stand-ins for the values that come later.
+    pub order: Option<Order>,
+    pub is_each: bool,
+    pub hosts: Hosts,
+    /// The other end of its transfer is a host that a later value names.
+    pub has_late_end: bool,
+}
+
+/// When a step's hosts are known.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Hosts {
+    Now,
+    /// They are those of the last `each`, one by one.
+    OfEach,
+    Later,
+}
+
+impl Flow {
+    /// One for each step, and for each further arm of an `if`, in the order of the text.
+    pub fn outline(&self) -> Vec<Sketch> {
+        let mut sketches = Vec::new();
+        for (id, node) in self.steps.iter().enumerate().skip(1) {
+            let (line, depth, command) =
+                (node.at.line, self.around(id).count() as u32 - 1, node.command());
+            let plain = |step: &str, depth, text: &str| Sketch {
+                step: step.into(),
+                line,
+                depth,
+                text: text.into(),
+                order: None,
+                is_each: false,
+                hosts: Hosts::Now,
+                has_late_end: false,
+            };
+            let parent = &self.steps[node.parent];
+            if let Kind::If(arms) = &parent.kind {
+                let opened = arms[1..]
+                    .iter()
+                    .find(|(_, it)| it.steps.iter().chain(&it.finally).min() == Some(&id));
+                sketches.extend(opened.map(|(condition, _)| {
+                    plain(
+                        &parent.name,
+                        depth - 1,
+                        if condition.is_some() { "else if …" } else { "else" },
+                    )
+                }));
+            }
+            let end = command.and_then(Command::end).and_then(|end| fill::split_place(&end.text).0);
+            sketches.push(Sketch {
+                order: command.and_then(|it| self.sketch_order(it).ok()),
+                is_each: matches!(node.kind, Kind::Each(..)),
+                hosts: command.map_or(Hosts::Now, |it| self.hosts_of(it)),
+                has_late_end: end.is_some_and(|host| self.is_late(host)),
+                ..plain(&node.name, depth, &node.text)
+            });
+        }
+        sketches
+    }
+
+    /// Why the client must stay while the flow runs, if it must.
+    pub fn needs_client(&self) -> Option<String> {
+        self.outline().into_iter().find_map(|Sketch { line, order, .. }| {
+            let order = order?;
+            let (what, instead) = match order.local_path() {
+                Some(_) if order.request.kind == JobKind::Push => {
+                    ("reads the client's files", "write its source as HOST:PATH")
+                }
+                Some(_) => ("writes the client's files", "write its destination as HOST:PATH"),
+                None if order.local.output.outdir.is_some() => {
+                    ("writes the client's files", "leave out --outdir, or pull a file to HOST:PATH")
+                }
+                None if order.request.sealed.is_some() => (
+                    "has a password or a secret, which the client seals",
+                    "keep it in a file on the hosts",
+                ),
+                None => return None,
+            };
+            Some(format!("line {line} {what}, and so needs the client attached; {instead}"))
+        })
+    }
+
+    /// What the client makes of a step, from its own copy of the flow and the master's `values`.
+    pub fn order_of(&self, step: &str, values: &BTreeMap<String, String>) -> Result<Order, String> {
+        let command =
+            self.steps.iter().skip(1).find(|node| node.name == step).and_then(|it| it.command());
+        let command = command.ok_or_else(|| format!("the flow has no step {step}"))?;
+        let given =
+            |name: &str| values.get(name).filter(|_| !self.params.contains_key(name)).cloned();
+        Ok(command.order(&self.request, &|name| {
+            Ok(self.stand_in(name).map(|it| given(name).unwrap_or(it)))
+        })?)
+    }
+
+    pub(crate) fn sketch_order(&self, command: &Command) -> Result<Order, Finding> {
+        // No one stand-in is a time, a rate and a mode, so an option that lacks its value is left out.
+        let lacks = |word: &Word| {
+            fill::names(&word.text).iter().any(|(_, name)| self.params.get(*name) == Some(&None))
+        };
+        let mut command = command.clone();
+        let is_kept = |id| LATE.contains(&id) || ["batch", "hostfile", "script"].contains(&id);
+        command.options.retain(|it| is_kept(it.id) || !it.value.as_ref().is_some_and(lacks));
+        command.order(&self.request, &|name| Ok(self.stand_in(name)))
+    }
+
+    fn hosts_of(&self, command: &Command) -> Hosts {
+        let words = Vec::from_iter(command.values_of(&SETS).chain(command.values_of(&["filters"])));
+        let names_a_step = |word: &Word| {
+            let set = fill::set(&word.text, &|name| Ok(self.stand_in(name))).ok();
+            set.and_then(|it| it.parse::<HostSet>().ok())
+                .is_some_and(|it| it.steps().next().is_some())
+        };
+        match words[..] {
+            [word] if word.text == "{each}" && command.has("sets") && !command.has("hostfile") => {
+                Hosts::OfEach
+            }
+            _ if words.iter().any(|word| self.is_late(&word.text) || names_a_step(word)) => {
+                Hosts::Later
+            }
+            _ => Hosts::Now,
+        }
+    }
+
+    fn is_late(&self, word: &str) -> bool {
+        let is_late = |name: &str| self.stand_in(name).is_some() && !self.params.contains_key(name);
+        fill::names(word).into_iter().any(|(_, name)| is_late(name))
+    }
+}

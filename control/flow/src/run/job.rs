@@ -1,0 +1,111 @@
+//! A step that is a job, and its further tries.
+
+use covey_job::{HostId, JobId, Status, StepStatus, UnixMs, format_duration};
+
+use super::record::{Book, Key, Record, Stop};
+use super::walk::Walk;
+use super::{Start, Started};
+use crate::ends::Ends;
+use crate::options::Command;
+use crate::tree::{Again, Flow};
+
+const BUSY_REST_MS: u64 = 200;
+pub(super) const NO_HOSTS: &str = "no host is in its set";
+const LOST: &str =
+    "it may have run on the hosts that were lost; `job retry --include-lost` runs it there again";
+
+impl Walk<'_> {
+    pub(super) fn begin_job(&mut self, key: Key, command: &Command, record: Record) {
+        let is_probe = matches!(self.node(key).again, Again::Until { .. });
+        let takes_lost = is_probe || (record.attempt == 1 && self.flow.request.include_lost);
+        let only = (!record.ends.is_empty()).then(|| to_retry(&record.ends, takes_lost));
+        let (started, values) = match self.values(key).start(command) {
+            Ok(_) if only.as_ref().is_some_and(Vec::is_empty) => {
+                (Started::Refused(LOST.into()), None)
+            }
+            Ok((start, values)) => (self.world.start(Start { only, ..start }), Some(values)),
+            Err(error) => (Started::Refused(error), None),
+        };
+        match started {
+            Started::Job { id, hosts, note } => {
+                self.write(key, Record { job: Some(id), ..record }, |step| {
+                    (step.hosts, step.note, step.values) =
+                        (Some(hosts), note, values.unwrap_or_default());
+                })
+            }
+            Started::NoHosts => self.write(key, record.ended(StepStatus::Skipped, None), |step| {
+                step.note = Some(NO_HOSTS.into())
+            }),
+            Started::Busy => self.wake_at(self.now + BUSY_REST_MS),
+            Started::Refused(error) => {
+                self.write(key, record.ended(StepStatus::Failed, Some(error)), |_| ())
+            }
+        }
+    }
+
+    pub(super) fn tend_job(&mut self, key: Key) {
+        let (node, &Record { job: Some(job), began_ms, .. }) =
+            (self.node(key), &self.book.records[&key])
+        else {
+            return;
+        };
+        if let Some(reason) = self.book.stop_for(node, Stop::Cancel) {
+            self.world.cancel(job, reason);
+        } else if let Again::Until { within_ms, .. } = node.again
+            && self.has_come(began_ms + within_ms)
+        {
+            self.world.cancel(job, "the time of its `wait` was up");
+        }
+    }
+}
+
+pub(super) fn handle_ended(
+    flow: &Flow,
+    book: &mut Book,
+    now: UnixMs,
+    job: JobId,
+    ends: Ends,
+    cause: Option<String>,
+) {
+    let Some(&key) = book.jobs.get(&job) else { return };
+    let (node, counts, mut record) =
+        (&flow.steps[key.step], ends.counts(), book.records[&key].clone());
+    record.ends = std::mem::take(&mut record.ends).merged(ends);
+    let error = cause.or_else(|| (!record.ends.are_ok()).then(|| LOST.into()));
+    let is_stopped = book.stop_for(node, Stop::Hold).is_some();
+    let was_cut = is_stopped
+        && counts.cancelled + counts.skipped > 0
+        && counts.ok + counts.cancelled + counts.skipped == counts.total();
+    let (status, due_ms, error) = match (error, node.again) {
+        (None, _) => (StepStatus::Ok, None, None),
+        (error, _) if was_cut => (StepStatus::Cancelled, None, error),
+        (error, Again::Times { retries, every_ms })
+            if !is_stopped
+                && record.attempt <= retries
+                && !to_retry(&record.ends, false).is_empty() =>
+        {
+            (StepStatus::Retrying, Some(now + every_ms), error)
+        }
+        (error, Again::Until { within_ms, every_ms })
+            if now + every_ms < record.began_ms + within_ms =>
+        {
+            (StepStatus::Retrying, Some(now + every_ms), error)
+        }
+        (Some(error), Again::Until { within_ms, .. }) => (
+            StepStatus::Failed,
+            None,
+            Some(format!("it was not ok within {}: {error}", format_duration(within_ms))),
+        ),
+        (error, _) => (StepStatus::Failed, None, error),
+    };
+    if status == StepStatus::Ok && !node.is_labelled {
+        record.ends = Ends::default();
+    }
+    book.write(flow, now, key, Record { status, due_ms, error, ..record }, |step| {
+        step.counts = Some(counts)
+    });
+}
+
+fn to_retry(ends: &Ends, takes_lost: bool) -> Vec<HostId> {
+    ends.hosts(|status, _| status != Status::Ok && (takes_lost || status != Status::Lost)).collect()
+}

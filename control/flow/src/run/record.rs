@@ -1,0 +1,213 @@
+//! What a run knows of its steps, and the log by which that is stored.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use covey_job::{Event, HostId, JobId, Step, StepStatus, Summary, Tag, Tagged, UnixMs, plain_text};
+use serde::{Deserialize, Serialize};
+
+use super::each::Lanes;
+use crate::ends::Ends;
+use crate::tree::{Flow, Kind, Node, ROOT, StepId};
+
+/// A step, and in an `each` the place of its host. The `each` itself has a record with no lane,
+/// and one for each host's way through it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) struct Key {
+    pub(super) step: StepId,
+    pub(super) lane: Option<u32>,
+}
+
+impl Key {
+    pub(super) const ROOT: Self = Self { step: ROOT, lane: None };
+
+    pub(super) fn at(self, step: StepId) -> Self {
+        Self { step, ..self }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Record {
+    pub(super) status: StepStatus,
+    /// Zero for a step that a resumed run has yet to take up again.
+    pub(super) attempt: u32,
+    pub(super) began_ms: UnixMs,
+    /// When its next try begins.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) due_ms: Option<UnixMs>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) job: Option<JobId>,
+    /// The one that an `if` has chosen.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) arm: Option<usize>,
+    /// The hosts of an `each`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) lanes: Vec<(HostId, String)>,
+    #[serde(skip_serializing_if = "Ends::is_empty")]
+    pub(super) ends: Ends,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) error: Option<String>,
+}
+
+impl Record {
+    pub(super) fn ended(&self, status: StepStatus, error: Option<String>) -> Self {
+        Self { status, error, due_ms: None, ..self.clone() }
+    }
+
+    pub(super) fn next_try(&self, now: UnixMs) -> Self {
+        let began_ms = if self.attempt == 0 { now } else { self.began_ms };
+        Self {
+            attempt: self.attempt + 1,
+            began_ms,
+            job: None,
+            ..self.ended(StepStatus::Running, None)
+        }
+    }
+}
+
+/// From the mildest. Each lets no further step begin, but for those of a `finally`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stop {
+    Hold,
+    Abort,
+    /// Running jobs are cancelled too.
+    Cancel,
+    /// No `finally` is spared.
+    Kill,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Entry {
+    /// Its place in the log, from zero.
+    pub number: u32,
+    /// What followers are told of it.
+    pub event: Option<Tagged>,
+    pub(super) change: Change,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Change {
+    /// With the results of a job that has just ended.
+    Step(Key, Record, Option<Summary>),
+    Stop(Stop, String),
+}
+
+#[derive(Default)]
+pub(super) struct Book {
+    pub(super) records: BTreeMap<Key, Record>,
+    pub(super) stop: Option<(Stop, String)>,
+    pub(super) counts: Summary,
+    pub(super) entries: u32,
+    pub(super) unsaved: VecDeque<Entry>,
+    /// These three follow from the records.
+    pub(super) jobs: BTreeMap<JobId, Key>,
+    pub(super) paused: BTreeSet<Key>,
+    pub(super) lanes: BTreeMap<StepId, Lanes>,
+}
+
+impl Book {
+    /// `add` puts in the event what the record does not have.
+    pub(super) fn write(
+        &mut self,
+        flow: &Flow,
+        now: UnixMs,
+        key: Key,
+        record: Record,
+        add: impl FnOnce(&mut Step),
+    ) {
+        let node = &flow.steps[key.step];
+        let is_lane = key.lane.is_some() && node.each.is_none();
+        let each = self.host_of(flow, key).map(String::from);
+        let parent = if is_lane { key.step } else { node.parent };
+        let mut step = Step {
+            status: record.status,
+            number: self.entries,
+            kind: if is_lane { "host" } else { node.kind_name() }.into(),
+            line: node.at.line,
+            text: each.clone().filter(|_| is_lane).unwrap_or_else(|| node.text.clone()),
+            parent: (parent != ROOT).then(|| flow.steps[parent].name.clone()),
+            attempt: record.attempt,
+            hosts: None,
+            counts: None,
+            seconds: record
+                .status
+                .has_ended()
+                .then(|| now.saturating_sub(record.began_ms) as f64 / 1000.0),
+            error: record.error.as_deref().map(plain_text),
+            note: None,
+            is_tried: node.is_tried && !is_lane,
+            earlier: false,
+            values: BTreeMap::new(),
+        };
+        add(&mut step);
+        let (tag, counts) = (
+            Some(Tag { step: node.name.clone(), each, job: record.job }),
+            step.counts.filter(|_| record.job.is_some()),
+        );
+        let event = (key != Key::ROOT && record.attempt > 0)
+            .then_some(Tagged { event: Event::Step(step), tag });
+        self.log(flow, Change::Step(key, record, counts), event);
+    }
+
+    pub(super) fn log(&mut self, flow: &Flow, change: Change, event: Option<Tagged>) {
+        self.unsaved.push_back(Entry { number: self.entries, event, change: change.clone() });
+        self.apply(flow, change);
+    }
+
+    pub(super) fn apply(&mut self, flow: &Flow, change: Change) {
+        self.entries += 1;
+        let (key, record, counts) = match change {
+            Change::Stop(stop, reason) => return self.stop = Some((stop, reason)),
+            Change::Step(key, record, counts) => (key, record, counts),
+        };
+        self.counts.add_all(counts.unwrap_or_default());
+        match (record.job, record.status) {
+            (Some(job), StepStatus::Running) => _ = self.jobs.insert(job, key),
+            (Some(job), _) => _ = self.jobs.remove(&job),
+            (None, StepStatus::Paused) => _ = self.paused.insert(key),
+            (None, _) => _ = self.paused.remove(&key),
+        }
+        let is_running = record.status.is_running();
+        let old = self.records.insert(key, record);
+        if is_running && old.is_some_and(|it| it.status == StepStatus::Retrying && it.attempt > 0) {
+            self.forget_inside(flow, key);
+        }
+    }
+
+    /// A block that is tried again starts afresh.
+    fn forget_inside(&mut self, flow: &Flow, key: Key) {
+        for step in flow.within(key.step).skip(1) {
+            self.lanes.remove(&step);
+            let keys = Vec::from_iter(self.records_of(step, key.lane).map(|(&key, _)| key));
+            keys.iter().for_each(|key| _ = self.records.remove(key));
+        }
+    }
+
+    /// A step's record in one lane, or else all that it has.
+    pub(super) fn records_of(
+        &self,
+        step: StepId,
+        lane: Option<u32>,
+    ) -> impl Iterator<Item = (&Key, &Record)> {
+        self.records.range(Key { step, lane }..=Key { step, lane: lane.or(Some(u32::MAX)) })
+    }
+
+    /// The name of a lane's host.
+    pub(super) fn host_of(&self, flow: &Flow, key: Key) -> Option<&str> {
+        let each = Key { step: flow.steps[key.step].each.unwrap_or(key.step), lane: None };
+        Some(&self.records.get(&each)?.lanes.get(key.lane? as usize)?.1)
+    }
+
+    /// Why this step must not go on, if a stop of at least this kind reaches it.
+    pub(super) fn stop_for(&self, node: &Node, least: Stop) -> Option<&str> {
+        let least = if node.is_cleanup { Stop::Kill } else { least };
+        self.stop.as_ref().filter(|(stop, _)| *stop >= least).map(|(_, reason)| reason.as_str())
+    }
+}
+
+/// Its own error is the cause, and not that of a step inside it.
+pub(super) fn is_leaf(node: &Node) -> bool {
+    matches!(node.kind, Kind::Job(_) | Kind::Wait(_) | Kind::Confirm(_))
+}

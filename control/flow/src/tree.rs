@@ -1,0 +1,126 @@
+//! A flow that has been read. Steps are numbered in the order in which they are written, so the
+//! steps inside one follow it without a gap.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use covey_job::{JobKind, JobRequest};
+use regex::bytes::Regex;
+
+use crate::condition::Condition;
+use crate::finding::Place;
+use crate::options::Command;
+
+pub const MAX_FLOW_BYTES: usize = 256 << 10;
+pub(crate) const MAX_STEPS: usize = 2000;
+pub(crate) const MAX_DEPTH: usize = 32;
+
+pub(crate) type StepId = usize;
+/// The block that is the whole flow.
+pub(crate) const ROOT: StepId = 0;
+
+pub struct Flow {
+    pub(crate) steps: Vec<Node>,
+    pub(crate) labels: BTreeMap<String, StepId>,
+    /// `None` for one that has no default, and was not given.
+    pub(crate) params: BTreeMap<String, Option<String>>,
+    /// What conditions look for in output, each with the label of the step that writes it.
+    pub(crate) patterns: Vec<(String, Regex)>,
+    /// As it was submitted.
+    pub(crate) request: JobRequest,
+}
+
+pub(crate) struct Node {
+    pub(crate) kind: Kind,
+    pub(crate) name: String,
+    pub(crate) is_labelled: bool,
+    pub(crate) at: Place,
+    /// As it is written, without what is inside its braces.
+    pub(crate) text: String,
+    pub(crate) is_tried: bool,
+    pub(crate) again: Again,
+    pub(crate) parent: StepId,
+    /// The first step after those inside it.
+    pub(crate) past: StepId,
+    /// The `each` that it is in.
+    pub(crate) each: Option<StepId>,
+    /// It is a `finally`, or is in one.
+    pub(crate) is_cleanup: bool,
+}
+
+pub(crate) enum Kind {
+    Job(Command),
+    Block(Block),
+    Parallel(Block),
+    Finally(Block),
+    Each(Command, Block),
+    /// An `else` has no condition.
+    If(Vec<(Option<Condition>, Block)>),
+    Wait(u64),
+    Confirm(String),
+    Abort(String),
+}
+
+#[derive(Default)]
+pub(crate) struct Block {
+    pub(crate) steps: Vec<StepId>,
+    pub(crate) finally: Option<StepId>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) enum Again {
+    #[default]
+    Never,
+    Times {
+        retries: u32,
+        every_ms: u64,
+    },
+    Until {
+        within_ms: u64,
+        every_ms: u64,
+    },
+}
+
+impl Flow {
+    /// The step, and all that are inside it.
+    pub(crate) fn within(&self, id: StepId) -> Range<StepId> {
+        id..self.steps[id].past
+    }
+
+    /// The steps that it is in, from the nearest to the root.
+    pub(crate) fn around(&self, id: StepId) -> impl Iterator<Item = StepId> {
+        let parent = |&id: &StepId| (id != ROOT).then(|| self.steps[id].parent);
+        std::iter::successors(parent(&id), parent)
+    }
+}
+
+impl Node {
+    pub(crate) fn is_exec(&self) -> bool {
+        matches!(&self.kind, Kind::Job(command) if command.kind == Some(JobKind::Exec))
+    }
+
+    pub(crate) fn command(&self) -> Option<&Command> {
+        match &self.kind {
+            Kind::Job(command) | Kind::Each(command, _) => Some(command),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn kind_name(&self) -> &'static str {
+        match &self.kind {
+            Kind::Job(command) | Kind::Each(command, _) => command.verb(),
+            Kind::Block(_) => "block",
+            Kind::Parallel(_) => "parallel",
+            Kind::Finally(_) => "finally",
+            Kind::If(_) => "if",
+            Kind::Wait(_) => "wait",
+            Kind::Confirm(_) => "confirm",
+            Kind::Abort(_) => "abort",
+        }
+    }
+
+    /// Like `drain` or `line 7`.
+    pub(crate) fn title(&self) -> String {
+        if self.is_labelled { self.name.clone() } else { format!("line {}", self.at.line) }
+    }
+}

@@ -1,0 +1,90 @@
+//! Flows and schedules' times.
+
+use covey_flow::{Flow, HostEnd, Run, Start, Started, Stop, Timetable, World};
+use covey_job::{HostId, JobId, JobKind, JobRequest, Status};
+
+/// Two hosts, on which whatever starts is still running.
+#[derive(Default)]
+struct Pair(Vec<JobId>, u64);
+
+impl World for Pair {
+    fn start(&mut self, _: Start) -> Started {
+        self.1 += 1;
+        self.0.push(JobId(self.1));
+        Started::Job { id: JobId(self.1), hosts: 2, note: None }
+    }
+
+    fn choose(&mut self, _: Start) -> Result<Vec<(HostId, String)>, String> {
+        Ok(vec![(HostId(1), "a".into()), (HostId(2), "b".into())])
+    }
+
+    fn cancel(&mut self, _: JobId, _: &str) {}
+}
+
+/// The text's own bytes decide how its jobs end, and are their output.
+pub fn flow(bytes: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(bytes);
+    if let Ok(table) = Timetable::new(&text, jiff::tz::TimeZone::UTC) {
+        assert!(table.after(1 << 40).is_none_or(|next| next > 1 << 40));
+        return true;
+    }
+    let request = JobRequest {
+        kind: JobKind::Flow,
+        flow: Some(text.clone().into()),
+        ..JobRequest::default()
+    };
+    let (flow, findings) = Flow::check(&request);
+    assert_eq!(findings.render("", &text).is_empty(), findings.iter().next().is_none());
+    let Some(flow) = flow.filter(|it| it.missing_params().is_empty()) else { return false };
+    _ = flow.needs_client();
+    let again = || Flow::check(&request).0.expect("the same text has the same faults");
+    let ended = finish(Run::new(flow), bytes);
+    finish(Run::resume(again(), ended, 0), &bytes[bytes.len() / 2..]);
+    true
+}
+
+fn finish(mut run: Run, bytes: &[u8]) -> Run {
+    let (mut world, mut now) = (Pair::default(), 0);
+    for (turn, &byte) in bytes.iter().cycle().enumerate() {
+        run.advance(now, &mut world);
+        while run.poll_entry().is_some() {}
+        if run.verdict().is_some() {
+            break;
+        }
+        if let Some(job) = world.0.pop() {
+            let status = [Status::Failed, Status::Lost]
+                .get(usize::from(byte % 8))
+                .copied()
+                .unwrap_or(Status::Ok);
+            let stdout = Ok(bytes.iter().skip(byte.into()).take(6).copied().collect());
+            let ends = run.listener(job).digest(vec![HostEnd {
+                host: HostId(1),
+                status,
+                code: Some(byte.into()),
+                is_started: true,
+                stdout,
+            }]);
+            run.handle_ended(now, job, ends, (status != Status::Ok).then(String::new));
+        } else if run.handle_continue(now) == 0 {
+            now = run.poll_timeout().expect("a flow that has not ended waits for something");
+        }
+        match turn {
+            30 => run.handle_stop(Stop::Cancel, ""),
+            40 => run.handle_stop(Stop::Kill, ""),
+            _ => {}
+        }
+    }
+    assert!(run.verdict().is_some() && world.0.is_empty());
+    run
+}
+
+pub(crate) fn seeds() -> Vec<Vec<u8>> {
+    [
+        "a: try exec -w h 'x \"$a\"'\nif a failed or not (a output =~ '^x' and a exit > 1) { abort no } else { confirm }",
+        "param p = 1\ne: each -w h[1-2] -f {p} { retry 1 { push -w {each} h:{p}/{date} b }; finally { wait 1 } }",
+        "parallel { b: wait 3 every 1 until exec -a x; ping -a }\npull -w @step:b:ok {b_output} h:c # d",
+        "*/5 0 1-3 * mon",
+    ]
+    .map(Into::into)
+    .into()
+}

@@ -1,0 +1,82 @@
+//! The bodies of requests and responses about schedules and alerts.
+
+use covey_job::{JobId, JobRequest};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ScheduleRequest {
+    pub name: String,
+    pub cron: String,
+    /// Like `Asia/Shanghai`. The default is UTC.
+    pub tz: Option<String>,
+    /// How late a run may still start.
+    pub grace_seconds: Option<f64>,
+    /// It takes the place of the caller's schedule of this name, if there is one.
+    #[serde(default)]
+    pub replace: bool,
+    /// A flow.
+    pub job: JobRequest,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ScheduleInfo {
+    pub name: String,
+    pub user: String,
+    pub cron: String,
+    pub tz: String,
+    pub grace_seconds: f64,
+    /// The flow in a few words, for people.
+    pub description: String,
+    pub paused: bool,
+    /// Absent while it is paused, and once it has no more times.
+    pub next: Option<String>,
+    /// The latest, newest first.
+    pub runs: Vec<ScheduledRun>,
+    /// Lists leave it out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub job: Option<serde_json::Value>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ScheduledRun {
+    /// When it was due, or was asked for.
+    pub time: String,
+    pub status: RunStatus,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub job: Option<JobId>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RunStatus {
+    Running,
+    Ok,
+    Failed,
+    Missed,
+}
+
+impl std::fmt::Display for RunStatus {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Alert {
+    /// The kind of trouble, like `schedule`.
+    pub alert: String,
+    /// What has it.
+    pub subject: String,
+    /// The latest word on it.
+    pub detail: String,
+    pub since: String,
+    /// Absent while it fires.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resolved: Option<String>,
+    /// Who may see it, besides admins.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+}

@@ -1,0 +1,176 @@
+//! Serves the steps of a flow that need this client: its files, and its secrets. What a step may read or
+//! write here follows from the client's own copy of the flow, whatever the master says.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use covey_api::Client;
+use covey_flow::{Flow, Order};
+use covey_job::{
+    Confided, Event, JobFlags, JobId, JobKind, JobRequest, OutputFlags, PathTemplate,
+    PathVariables, Tag, Tagged,
+};
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+
+use super::confide;
+use super::end::End;
+use super::transfer::from_here;
+use crate::output::note;
+
+pub(super) struct Attendant {
+    client: Arc<Client>,
+    flow: Flow,
+    /// The job that paths name.
+    pub(super) whole: Option<JobId>,
+    /// By step.
+    confided: BTreeMap<String, Arc<Confided>>,
+    patience: Duration,
+    /// Dropping one ends the service of that job.
+    serving: HashMap<JobId, oneshot::Sender<()>>,
+    tasks: JoinSet<()>,
+}
+
+impl Attendant {
+    /// Reads all the steps' secrets now, so that a missing one stops the flow before it starts.
+    pub(super) async fn new(
+        client: Arc<Client>,
+        request: &JobRequest,
+        given: &Confided,
+        patience: Duration,
+    ) -> anyhow::Result<Self> {
+        let (flow, findings) = Flow::check(request);
+        let flow = flow.with_context(|| {
+            findings.render("flow", request.flow.as_deref().unwrap_or_default())
+        })?;
+        let (mut confided, mut passwords) = (BTreeMap::new(), HashMap::new());
+        for (step, line, Order { mut request, local }) in
+            flow.outline().into_iter().filter_map(|it| Some((it.step, it.line, it.order?)))
+        {
+            let Some(sealed) = request.sealed.take() else { continue };
+            let asked =
+                passwords.get(&request.run_as).cloned().filter(|_| local.flags.ask_password);
+            let flags = JobFlags {
+                ask_password: local.flags.ask_password && asked.is_none(),
+                ..local.flags
+            };
+            let own = confide::gather(&flags, &mut request)
+                .await
+                .with_context(|| format!("line {line}"))?;
+            passwords.extend(
+                own.password.clone().filter(|_| flags.ask_password).map(|it| (request.run_as, it)),
+            );
+            let password =
+                own.password.or(asked).or(given.password.clone()).filter(|_| sealed.password);
+            let secrets = given
+                .secrets
+                .clone()
+                .into_iter()
+                .chain(own.secrets)
+                .filter(|(name, _)| sealed.secrets.contains(name));
+            let all = Confided { password, secrets: secrets.collect() };
+            all.check().map_err(anyhow::Error::msg)?;
+            confided.insert(step, all.into());
+        }
+        Ok(Self {
+            client,
+            flow,
+            whole: None,
+            confided,
+            patience,
+            serving: HashMap::new(),
+            tasks: JoinSet::new(),
+        })
+    }
+
+    /// How each step asks to be shown.
+    pub(super) fn styles(&self) -> BTreeMap<String, (OutputFlags, bool)> {
+        let steps =
+            self.flow.outline().into_iter().filter_map(|it| Some((it.step, it.order?.local)));
+        steps.map(|(step, local)| (step, (local.output, local.flags.quiet))).collect()
+    }
+
+    pub(super) fn handle(&mut self, Tagged { event, tag }: &Tagged) {
+        let (Event::Step(step), Some(Tag { step: name, job: Some(job), .. })) = (event, tag) else {
+            return;
+        };
+        while self.tasks.try_join_next().is_some() {}
+        if !step.status.is_running() {
+            self.serving.remove(job);
+            return;
+        }
+        let (client, job, confided, patience) =
+            (self.client.clone(), *job, self.confided.get(name).cloned(), self.patience);
+        let order = self.flow.order_of(name, &step.values).map_err(anyhow::Error::msg);
+        let is_transfer = matches!(step.kind.as_str(), "push" | "pull");
+        let end =
+            if is_transfer { order.and_then(|order| self.open_end(job, &order)) } else { Ok(None) };
+        if confided.is_none() && matches!(end, Ok(None)) {
+            return;
+        }
+        let (sender, is_over) = oneshot::channel();
+        self.serving.insert(job, sender);
+        self.tasks.spawn(async move {
+            let mut end = match end {
+                Ok(end) => end,
+                Err(error) => {
+                    note(format_args!("covey: cannot serve a step: {error:#}"));
+                    _ = client
+                        .post::<serde_json::Value>(&format!("/v1/jobs/{job}/cancel"), &())
+                        .await;
+                    return;
+                }
+            };
+            let serve = async {
+                if let Some(confided) = confided
+                    && let Err(error) = confide::deliver(&client, job, &confided, patience).await
+                {
+                    note(format_args!("covey: cannot send a step its secrets: {error}"));
+                }
+                if let Some(end) = &mut end {
+                    end.serve().await;
+                }
+            };
+            tokio::select! { () = serve => {} _ = is_over => {} }
+            if let Some(end) = end {
+                end.stop().await;
+            }
+        });
+    }
+
+    pub(super) async fn stop(mut self) {
+        self.serving.clear();
+        self.tasks.join_all().await;
+    }
+
+    fn open_end(&self, job: JobId, order: &Order) -> anyhow::Result<Option<End>> {
+        let Some(path) = order.local_path() else { return Ok(None) };
+        let (path, client, whole) =
+            (from_here(path)?, self.client.clone(), self.whole.unwrap_or(job));
+        if order.request.kind == JobKind::Pull {
+            return End::sink(
+                client,
+                (job, whole),
+                &JobRequest { dest: Some(path), ..order.request.clone() },
+            )
+            .map(Some);
+        }
+        let (created_ms, utc_offset_seconds) =
+            (whole.created_ms(), order.request.utc_offset_seconds);
+        let variables = PathVariables {
+            host: "",
+            ip: "",
+            zone: "",
+            job: whole,
+            created_ms,
+            utc_offset_seconds,
+        };
+        let path = path
+            .parse::<PathTemplate>()
+            .and_then(|it| it.expand(variables))
+            .map_err(anyhow::Error::msg)?;
+        End::unlisted_source(client, job, &order.request, path).map(Some)
+    }
+}

@@ -1,0 +1,220 @@
+//! Running flows. Each step is a job of its own, which is committed together with the entry that tells
+//! of it. So whichever master leads next finds both or neither, and no step starts twice.
+
+mod steps;
+mod submit;
+
+use anyhow::Context;
+use covey_flow::{Ends, Flow, Run, Stop};
+use covey_job::{JobId, StepStatus, Summary, UnixMs, Verdict};
+use covey_link::{steady_ms, unix_ms};
+use tokio::sync::watch;
+
+pub(super) use self::steps::{StepOf, StepSets};
+pub(super) use self::submit::describe;
+use super::Fleet;
+use super::jobs::RECONNECT_MS;
+use crate::follow::Errand;
+use crate::store::{Approval, ENTRIES, FLOWS, FlowPlan, JOBS, JobRecord, REQUESTS};
+
+const LOOK_EVERY_MS: u64 = 200;
+
+pub(super) struct LiveFlow {
+    pub(super) record: JobRecord,
+    pub(super) plan: FlowPlan,
+    pub(super) run: Run,
+    /// Changes when more entries are durable, and closes when the summary is.
+    logged: watch::Sender<()>,
+    due: Option<UnixMs>,
+    skips_offline: bool,
+}
+
+impl LiveFlow {
+    pub(super) fn awaits_approval(&self) -> bool {
+        self.record.approval == Some(Approval::Awaited) && self.record.summary.is_none()
+    }
+
+    pub(super) fn is_paused(&self) -> bool {
+        self.record.is_suspended || self.run.is_paused()
+    }
+
+    fn is_held(&self) -> bool {
+        self.awaits_approval() || self.record.is_suspended
+    }
+
+    /// It goes on before the next commit.
+    pub(super) fn stir(&mut self) {
+        self.due = self.record.summary.is_none().then_some(0);
+    }
+}
+
+impl Fleet {
+    pub(super) fn load_flows(&mut self) -> anyhow::Result<()> {
+        let state = self.state.clone();
+        for plan in state.all(FLOWS) {
+            let (plan, lacks) = (plan?, "the store lacks one of its flows");
+            let mut record = state.get(JOBS, plan.job)?.context(lacks)?;
+            let Some(flow) = Flow::check(&state.get(REQUESTS, plan.job)?.context(lacks)?).0 else {
+                let error = Some("this version of the master cannot read the flow".into());
+                self.record_end(
+                    &mut record,
+                    &plan,
+                    Summary::default(),
+                    Verdict { flow: StepStatus::Failed, error },
+                );
+                continue;
+            };
+            let (id, skips_offline, mut run) = (plan.job, skips_offline(&flow), Run::new(flow));
+            for entry in state.rows_of(ENTRIES, id, 0) {
+                let entry = entry?;
+                record.size_bytes += ENTRIES.put((id, 0), &entry).size_bytes() as u64;
+                run.replay(entry);
+            }
+            let jobs = run.running_jobs();
+            self.add_flow(record, plan, run, skips_offline);
+            jobs.into_iter()
+                .filter(|job| !self.jobs.contains_key(job))
+                .for_each(|job| self.gather_step(id, job));
+        }
+        Ok(())
+    }
+
+    fn add_flow(&mut self, record: JobRecord, plan: FlowPlan, run: Run, skips_offline: bool) {
+        let logged = watch::Sender::new(());
+        self.flows
+            .insert(record.id, LiveFlow { record, plan, run, logged, due: Some(0), skips_offline });
+    }
+
+    /// `None` for one that has ended.
+    pub(crate) fn watch_flow(&self, id: JobId) -> Option<watch::Receiver<()>> {
+        self.flows.get(&id).map(|flow| flow.logged.subscribe())
+    }
+
+    /// Call it once the end of a step's job is durable.
+    pub(super) fn gather_step(&self, flow: JobId, job: JobId) {
+        if let Some(live) = self.flows.get(&flow) {
+            _ = self.errands.send(Errand { flow, job, listener: live.run.listener(job) });
+        }
+    }
+
+    pub(crate) fn end_step(&mut self, flow: JobId, job: JobId, ends: Ends, cause: Option<String>) {
+        if let Some(flow) = self.flows.get_mut(&flow) {
+            flow.run.handle_ended(steady_ms(), job, ends, cause);
+            flow.stir();
+        }
+    }
+
+    /// The first lets `finally` run, and the second stops that too. Says on how many hosts, and at least one.
+    pub(super) fn cancel_flow(&mut self, id: JobId, reason: &str) -> usize {
+        let Some(flow) = self.flows.get(&id).filter(|it| it.record.summary.is_none()) else {
+            return 0;
+        };
+        // One that is held has not begun, or may have ended under the master that was lost.
+        let stop = if flow.is_held() || flow.run.stop() >= Some(Stop::Cancel) {
+            Stop::Kill
+        } else {
+            Stop::Cancel
+        };
+        let jobs =
+            if stop == Stop::Kill { flow.run.running_jobs() } else { flow.run.stoppable_jobs() };
+        let open = jobs
+            .iter()
+            .filter_map(|job| self.jobs.get(job))
+            .map(|it| it.record.hosts - it.counts.total());
+        let hosts = open.sum::<u32>().max(1) as usize;
+        self.stop_flow(id, stop, reason);
+        hosts
+    }
+
+    /// If its steps have hosts waiting, it holds those back, and starts no more steps.
+    pub(super) fn hold_flow(&mut self, id: JobId) -> usize {
+        let jobs = self.flows.get(&id).map(|flow| flow.run.stoppable_jobs()).unwrap_or_default();
+        let held = jobs.into_iter().map(|job| self.hold(job)).sum();
+        (held > 0).then(|| self.stop_flow(id, Stop::Hold, "it was held back"));
+        held
+    }
+
+    pub(super) fn stop_flow(&mut self, id: JobId, stop: Stop, reason: &str) {
+        if let Some(flow) = self.flows.get_mut(&id).filter(|it| it.record.summary.is_none()) {
+            flow.run.handle_stop(stop, reason);
+            flow.stir();
+        }
+    }
+
+    /// Ends each pause that it is in. A flow that a restore has paused stays at any `confirm`.
+    pub(super) fn continue_flow(&mut self, id: JobId) -> Option<usize> {
+        let flow = self.flows.get_mut(&id).filter(|it| it.record.summary.is_none())?;
+        let was_suspended = std::mem::take(&mut flow.record.is_suspended);
+        was_suspended.then(|| self.staged.push(JOBS.put(id, &flow.record)));
+        let is_moved = was_suspended || flow.run.handle_continue(steady_ms()) > 0;
+        flow.stir();
+        let waiting =
+            Vec::from_iter(flow.run.running_jobs().into_iter().filter_map(|job| self.go_on(job)));
+        (is_moved || !waiting.is_empty()).then(|| waiting.iter().sum::<usize>().max(1))
+    }
+
+    pub(super) fn flows_deadline(&self) -> Option<UnixMs> {
+        self.flows.values().filter_map(|flow| flow.due).min()
+    }
+
+    pub(super) fn tend_flows(&mut self, now: UnixMs) {
+        let due = self.flows.iter().filter(|(_, flow)| flow.due.is_some_and(|due| due <= now));
+        for id in Vec::from_iter(due.map(|(&id, _)| id)) {
+            let mut flow = self.flows.remove(&id).expect("it was just found");
+            self.advance(now, &mut flow);
+            self.flows.insert(id, flow);
+        }
+    }
+
+    fn advance(&mut self, now: UnixMs, flow: &mut LiveFlow) {
+        // Hosts that have yet to find a new leader must not be left out as offline.
+        let is_early = flow.skips_offline
+            && now < self.started_ms + RECONNECT_MS
+            && self.tree.online_count() < self.hosts.len();
+        flow.due = match flow.run.stop() {
+            stop if flow.is_held() && stop != Some(Stop::Kill) => None,
+            None if is_early => Some(now + LOOK_EVERY_MS),
+            _ => {
+                flow.run.advance(
+                    now,
+                    &mut steps::Steps { fleet: self, flow: &flow.record, plan: &mut flow.plan },
+                );
+                flow.run.poll_timeout()
+            }
+        };
+        let (id, staged) = (flow.record.id, self.staged.len());
+        while let Some(entry) = flow.run.poll_entry() {
+            let row = ENTRIES.put((id, entry.number), &entry);
+            flow.record.size_bytes += row.size_bytes() as u64;
+            self.staged.push(row);
+        }
+        if let Some(verdict) = flow.run.verdict().cloned() {
+            flow.due = None;
+            self.record_end(&mut flow.record, &flow.plan, flow.run.counts(), verdict);
+            self.after_commit(move |fleet| _ = fleet.flows.remove(&id));
+        } else if self.staged.len() > staged {
+            self.after_commit(move |fleet| {
+                _ = fleet.flows.get(&id).map(|it| it.logged.send_replace(()))
+            });
+        }
+    }
+
+    fn record_end(
+        &mut self,
+        record: &mut JobRecord,
+        plan: &FlowPlan,
+        counts: Summary,
+        verdict: Verdict,
+    ) {
+        tracing::info!(job = %record.id, "the flow has ended: {}", verdict.flow);
+        plan.schedule.iter().for_each(|name| self.end_scheduled(name, record.id, &verdict));
+        (record.summary, record.verdict, record.ended_ms) =
+            (Some(counts), Some(verdict), Some(unix_ms()));
+        self.history().job_bytes += record.size_bytes;
+        self.staged.extend([JOBS.put(record.id, record), FLOWS.delete(record.id)]);
+    }
+}
+
+fn skips_offline(flow: &Flow) -> bool {
+    flow.outline().iter().flat_map(|it| &it.order).any(|it| it.request.skip_offline)
+}

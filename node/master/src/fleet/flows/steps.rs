@@ -1,0 +1,132 @@
+//! Starts a flow's steps, each with the rights that its submitter has at that moment.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use covey_dispatch::Halt;
+use covey_flow::{Start, Started, World};
+use covey_hosts::natural_key;
+use covey_job::{HostId, JobId, Status};
+use covey_link::PublicKey;
+
+use crate::fleet::{Caller, Failure, Fleet};
+use crate::store::{FLOWS, FlowPlan, JobRecord};
+
+/// The hosts of each `@step:LABEL:STATUS`, by label and status.
+pub(in crate::fleet) type StepSets = BTreeMap<(String, String), BTreeSet<HostId>>;
+
+/// What a job has from the flow of which it is a step.
+pub(in crate::fleet) struct StepOf<'a> {
+    pub(in crate::fleet) flow: &'a JobRecord,
+    pub(in crate::fleet) plan: &'a mut FlowPlan,
+    pub(in crate::fleet) start: &'a Start,
+}
+
+pub(super) struct Steps<'a> {
+    pub(super) fleet: &'a mut Fleet,
+    pub(super) flow: &'a JobRecord,
+    pub(super) plan: &'a mut FlowPlan,
+}
+
+impl Steps<'_> {
+    fn caller(&self) -> Result<Caller, Failure> {
+        let user = self.fleet.live_user(&self.flow.user)?.into();
+        Ok(Caller { user, key: self.plan.key.map(|key| PublicKey(*key)), via: None })
+    }
+
+    fn refusal(&mut self, step: &str, failure: Failure) -> String {
+        if let Failure::Forbidden(reason)
+        | Failure::OverQuota(reason)
+        | Failure::Veiled(_, reason) = &failure
+        {
+            self.fleet.audit_noise(
+                &self.flow.user,
+                "refusal",
+                Some(self.flow.id),
+                &format!("step {step}: {reason}"),
+            );
+        }
+        failure.to_string()
+    }
+}
+
+impl World for Steps<'_> {
+    fn start(&mut self, start: Start) -> Started {
+        let caller = self.caller();
+        let step = StepOf { flow: self.flow, plan: self.plan, start: &start };
+        match caller
+            .and_then(|caller| self.fleet.submit_job(&caller, &start.request, None, Some(step)))
+        {
+            Ok(answer) => answer.id.map_or(Started::NoHosts, |id| {
+                let approval = answer
+                    .awaits_approval
+                    .then(|| format!("waiting for a second person: covey job approve {id}"));
+                let offline = answer.offline.map(|set| format!("leaving out offline hosts: {set}"));
+                let absent = answer.absent.map(|set| format!("offline, and waited for: {set}"));
+                let notes = Vec::from_iter(
+                    approval
+                        .into_iter()
+                        .chain(offline)
+                        .chain(absent)
+                        .map(|it| crate::fleet::plan::shorten(&it)),
+                );
+                Started::Job {
+                    id,
+                    hosts: answer.hosts,
+                    note: (!notes.is_empty()).then(|| notes.join("; ")),
+                }
+            }),
+            Err(Failure::Busy(_)) => Started::Busy,
+            Err(failure) => Started::Refused(self.refusal(&start.step, failure)),
+        }
+    }
+
+    fn choose(&mut self, start: Start) -> Result<Vec<(HostId, String)>, String> {
+        let fleet = &*self.fleet;
+        let chosen = self.caller().and_then(|caller| {
+            fleet.targets((&caller, &fleet.scope(&caller)), &start.request, Some(&start))
+        });
+        let (hosts, _) = chosen.map_err(|failure| self.refusal(&start.step, failure))?;
+        let mut hosts = Vec::from_iter(
+            hosts.into_iter().map(|host| (host, self.fleet.host_name(host).to_owned())),
+        );
+        hosts.sort_by_cached_key(|(_, name)| natural_key(name));
+        Ok(hosts)
+    }
+
+    fn cancel(&mut self, job: JobId, reason: &str) {
+        if self.fleet.jobs.get(&job).is_some_and(|it| it.record.halt.is_none()) {
+            _ = self.fleet.cancel(
+                job,
+                Halt { status: Status::Cancelled, error: reason.into(), discard: false },
+            );
+        }
+    }
+}
+
+impl Fleet {
+    /// The flow was judged by the hosts that it named. A step that reaches others counts with those, so that
+    /// no run of small steps gets round the limit.
+    pub(in crate::fleet) fn step_needs_approval(
+        &mut self,
+        plan: &mut FlowPlan,
+        hosts: impl Iterator<Item = HostId>,
+        is_marked: bool,
+    ) -> bool {
+        let new = BTreeSet::from_iter(hosts.filter(|host| !plan.hosts.contains(host)));
+        match self.rules.approve_above {
+            _ if new.is_empty() => false,
+            most if is_marked
+                || most.is_some_and(|most| plan.hosts.len() + new.len() > most as usize) =>
+            {
+                true
+            }
+            most => {
+                if most.is_some() {
+                    plan.hosts.extend(new);
+                    self.staged.push(FLOWS.put(plan.job, plan));
+                }
+                false
+            }
+        }
+    }
+}

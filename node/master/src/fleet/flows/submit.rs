@@ -1,0 +1,213 @@
+//! Takes a flow in, once each step that can be judged beforehand has passed the checks of a job.
+
+use std::collections::BTreeSet;
+
+use covey_api::{PlannedStep, Submitted};
+use covey_flow::{Flow, Hosts, Run, Sketch};
+use covey_job::{HostId, JobId, JobKind, JobRequest, Key, StepStatus};
+use covey_link::{steady_ms, unix_ms};
+
+use crate::fleet::hosts::Viewer;
+use crate::fleet::plan::shorten;
+use crate::fleet::submit::OTHER_BYTES_A_JOB;
+use crate::fleet::{Caller, Failure, Fleet, random_u64};
+use crate::store::{Approval, ENTRIES, FLOWS, FlowPlan, JOBS, JobRecord, REQUESTS};
+
+const MAX_FLOWS_EACH: usize = 1000;
+
+#[derive(Default)]
+struct Survey {
+    targets: BTreeSet<HostId>,
+    /// The sources and sinks of its transfers.
+    ends: BTreeSet<HostId>,
+    /// The hosts of the last `each`.
+    each: Vec<HostId>,
+    changes_hosts: bool,
+    answer: Submitted,
+}
+
+impl Fleet {
+    pub(in crate::fleet) fn submit_flow(
+        &mut self,
+        caller: &Caller,
+        request: &JobRequest,
+        key: Option<blake3::Hash>,
+        schedule: Option<&str>,
+    ) -> Result<Submitted, Failure> {
+        let user = self.live_user(caller.name())?;
+        let caller = &Caller { user: user.into(), ..caller.clone() };
+        let earlier = request.resume.map(|id| self.earlier_run(caller, id, request)).transpose()?;
+        let utc_offset_seconds =
+            earlier.as_ref().map_or(request, |(_, run)| run.request()).utc_offset_seconds;
+        let flow = compile(&JobRequest { utc_offset_seconds, dry_run: false, ..request.clone() })?;
+        if self.flows.values().filter(|it| it.record.user == caller.name()).count()
+            >= MAX_FLOWS_EACH
+        {
+            return Err(Failure::OverQuota(format!(
+                "a user can have {MAX_FLOWS_EACH} flows running"
+            )));
+        }
+        let id = JobId::next(self.last_job, unix_ms(), random_u64());
+        let (mut survey, scope) = (Survey::default(), self.scope(caller));
+        for sketch in flow.outline() {
+            let line = sketch.line;
+            self.survey((caller, &scope), id, sketch, &mut survey)
+                .map_err(|it| it.at(&format!("line {line}")))?;
+        }
+        let Survey { targets, ends, changes_hosts, mut answer, .. } = survey;
+        let is_large = self.rules.approve_above.is_some_and(|most| targets.len() > most as usize);
+        answer.awaits_approval = changes_hosts && (is_large || caller.user.limits.needs_approval);
+        answer.hosts = targets.len() as u32;
+        let set = self.fold(targets.iter().copied());
+        if request.dry_run {
+            return Ok(Submitted { set, ..answer });
+        }
+
+        let (description, text) =
+            (describe(request, schedule), request.flow.as_deref().unwrap_or_default());
+        let resumes = request.resume.map_or(String::new(), |id| format!(", resuming {id}"));
+        let detail = format!(
+            "on {} hosts ({}), text {}{resumes}: {description}",
+            answer.hosts,
+            shorten(&set.unwrap_or_default()),
+            blake3::hash(text.as_bytes())
+        );
+        self.audit(caller.name(), "submit", Some(id), &detail);
+        let (skips_offline, (first, earlier)) = (super::skips_offline(&flow), earlier.unzip());
+        let run = match earlier {
+            Some(earlier) => Run::resume(flow, earlier, steady_ms()),
+            None => Run::new(flow),
+        };
+        let stored = REQUESTS.put(id, run.request());
+        let record = JobRecord {
+            size_bytes: stored.size_bytes() as u64 + OTHER_BYTES_A_JOB,
+            submission: key.map(|key| (*key.as_bytes()).into()),
+            approval: answer.awaits_approval.then_some(Approval::Awaited),
+            resumes: first,
+            ..JobRecord::new(id, JobKind::Flow, shorten(&description), caller.name(), answer.hosts)
+        };
+        let key = caller.key.filter(|_| request.attended).map(|key| Key::new(key.0));
+        let plan =
+            FlowPlan { job: id, key, hosts: &targets | &ends, schedule: schedule.map(Into::into) };
+        self.staged.extend([JOBS.put(id, &record), FLOWS.put(id, &plan), stored]);
+        self.last_job = Some(id);
+        self.add_flow(record, plan, run, skips_offline);
+        Ok(Submitted { id: Some(id), steps: Vec::new(), ..answer })
+    }
+
+    fn survey(
+        &self,
+        viewer: Viewer,
+        id: JobId,
+        sketch: Sketch,
+        survey: &mut Survey,
+    ) -> Result<(), Failure> {
+        let Sketch { step, line, depth, text, order, is_each, hosts: when, has_late_end } = sketch;
+        let mut planned = PlannedStep {
+            step,
+            line,
+            depth,
+            text,
+            set: None,
+            hosts_come_later: when == Hosts::Later,
+        };
+        if let Some(order) = order {
+            if let Some(path) = order
+                .local
+                .script
+                .iter()
+                .find(|_| order.request.script.iter().any(|it| it.id.is_empty()))
+            {
+                return Err(Failure::Invalid(format!("the request's scripts lack {path:?}")));
+            }
+            // Who is offline, and who is picked, is decided when the step starts.
+            let (pick, request) = (
+                order.request.pick,
+                JobRequest { skip_offline: false, pick: None, ..order.request },
+            );
+            let hosts = match when {
+                Hosts::Now => self.targets(viewer, &request, None)?.0,
+                Hosts::OfEach => survey.each.clone(),
+                Hosts::Later => Vec::new(),
+            };
+            if !is_each && !has_late_end {
+                let sample = if when == Hosts::OfEach || pick.is_some() { 1 } else { hosts.len() };
+                let vetted = self.vet(viewer, &request, (&hosts, sample), id, true)?;
+                survey.ends.extend(vetted.spec.task.end_host());
+                survey
+                    .answer
+                    .warnings
+                    .extend(vetted.warnings.iter().map(|it| format!("line {line}: {it}")));
+            }
+            survey.changes_hosts |= request.kind != JobKind::Ping;
+            planned.set = self.fold(hosts.iter().copied().take_while(|_| when == Hosts::Now));
+            survey.targets.extend(&hosts);
+            is_each.then(|| survey.each = hosts);
+        }
+        survey.answer.steps.push(planned);
+        Ok(())
+    }
+
+    /// The first run of the flow that is resumed, and its last as that ended.
+    fn earlier_run(
+        &self,
+        caller: &Caller,
+        id: JobId,
+        request: &JobRequest,
+    ) -> Result<(JobId, Run), Failure> {
+        let record = self
+            .state
+            .get(JOBS, id)?
+            .filter(|it| it.kind == JobKind::Flow && caller.owns(&it.user));
+        let found = record.zip(self.state.get(REQUESTS, id)?);
+        let (record, old) =
+            found.ok_or_else(|| Failure::Invalid(format!("there is no flow {id}")))?;
+        let why = match record.verdict.map(|it| it.flow) {
+            None => "is still running; let it end, or cancel it",
+            Some(StepStatus::Ok) => "reached its end, so there is nothing to retry",
+            _ if (&old.flow, &old.params) != (&request.flow, &request.params) => {
+                "had another text or other parameters"
+            }
+            _ => {
+                let mut run = Run::new(compile(&old)?);
+                self.state
+                    .rows_of(ENTRIES, id, 0)
+                    .try_for_each(|entry| entry.map(|it| run.replay(it)))?;
+                return Ok((record.resumes.unwrap_or(id), run));
+            }
+        };
+        Err(Failure::Conflict(format!("the flow {id} {why}")))
+    }
+}
+
+fn compile(request: &JobRequest) -> Result<Flow, Failure> {
+    let invalid = |error: String| Err(Failure::Invalid(error));
+    if let Some(field) = request.foreign_field() {
+        return invalid(format!("a flow takes no {field}; its steps do"));
+    }
+    let Some(text) = &request.flow else { return invalid("a flow needs its text, in flow".into()) };
+    let (flow, findings) = Flow::check(request);
+    let Some(flow) = flow else {
+        return invalid(findings.render(request.name.as_deref().unwrap_or("flow"), text));
+    };
+    let mut hostfiles =
+        flow.outline().into_iter().flat_map(|it| it.order).flat_map(|it| it.local.hostfiles);
+    if let Some(name) = flow.missing_params().first() {
+        return invalid(format!("the parameter {name} has no value; give --param {name}=VALUE"));
+    }
+    match (
+        hostfiles.find(|path| !request.hostfiles.contains_key(&*path.to_string_lossy())),
+        flow.needs_client(),
+    ) {
+        (Some(path), _) => invalid(format!("the request's hostfiles lack {path:?}")),
+        (_, Some(why)) if !request.attended => invalid(why),
+        _ => Ok(flow),
+    }
+}
+
+pub(in crate::fleet) fn describe(request: &JobRequest, schedule: Option<&str>) -> String {
+    let params =
+        String::from_iter(request.params.iter().map(|(name, value)| format!(" {name}={value}")));
+    let by = schedule.map_or(String::new(), |name| format!("schedule {name}: "));
+    format!("{by}run {}{params}", request.name.as_deref().unwrap_or("a flow"))
+}

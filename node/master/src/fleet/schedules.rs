@@ -1,0 +1,347 @@
+//! Flows that start by the clock. A run is committed together with the schedule's next time, so that it
+//! starts once whichever master leads.
+
+use std::collections::BTreeMap;
+
+use covey_api::{RunStatus, ScheduleInfo, ScheduleRequest, ScheduledRun, Submitted};
+use covey_flow::Timetable;
+use covey_hosts::check_name;
+use covey_job::{JobId, JobKind, JobRequest, StepStatus, UnixMs, Verdict, format_duration};
+use covey_link::{steady_ms, unix_ms};
+use jiff::tz::TimeZone;
+
+use super::plan::shorten;
+use super::{Caller, Failure, Fleet, flows, timestamp, to_ms};
+use crate::store::{SCHEDULES, ScheduleRecord};
+
+const ALERT: &str = "schedule";
+const DEFAULT_GRACE_MS: u64 = 300_000;
+const MAX_SCHEDULES_EACH: usize = 200;
+const RUNS_KEPT: usize = 20;
+/// Times are the wall clock's, which may be set while the master sleeps.
+const MAX_REST_MS: u64 = 1000;
+
+#[derive(Default)]
+pub(super) struct Schedules {
+    pub(super) all: BTreeMap<String, ScheduleRecord>,
+    /// By the steady clock.
+    pub(super) look_at: Option<UnixMs>,
+}
+
+impl Fleet {
+    pub(super) fn load_schedules(&mut self) -> anyhow::Result<()> {
+        let all = self.state.all(SCHEDULES).map(|it| it.map(|it| (it.name.clone(), it)));
+        self.schedules = Schedules { all: all.collect::<anyhow::Result<_>>()?, look_at: Some(0) };
+        Ok(())
+    }
+
+    pub(crate) fn add_schedule(
+        &mut self,
+        caller: &Caller,
+        request: ScheduleRequest,
+    ) -> Result<ScheduleInfo, Failure> {
+        let ScheduleRequest { name, cron, tz, grace_seconds, replace, mut job } = request;
+        check_name("schedule name", &name).map_err(Failure::Invalid)?;
+        let is_plain = job.take_confided().is_ok() && job.sealed.is_none();
+        if job.kind != JobKind::Flow
+            || job.attended
+            || job.dry_run
+            || job.resume.is_some()
+            || !is_plain
+        {
+            return Err(Failure::Invalid(
+                "a schedule's job must be a flow, with no client, secret, dry run or resume".into(),
+            ));
+        }
+        let tz = tz.unwrap_or("UTC".into());
+        let next_ms = timetable(&cron, &tz).map_err(Failure::Invalid)?.after(unix_ms());
+        next_ms.ok_or_else(|| Failure::Invalid(format!("the time {cron:?} never comes")))?;
+        let grace_ms = to_ms("the grace", grace_seconds, 1.0)?.unwrap_or(DEFAULT_GRACE_MS);
+        self.submit_flow(caller, &JobRequest { dry_run: true, ..job.clone() }, None, None)?;
+        let old = self.schedules.all.get(&name);
+        if old.is_some_and(|old| !replace || !caller.owns(&old.user)) {
+            return Err(Failure::Conflict(format!(
+                "there is already a schedule named {name}; its owner can give --replace"
+            )));
+        }
+        if old.is_none()
+            && self.schedules.all.values().filter(|it| it.user == caller.name()).count()
+                >= MAX_SCHEDULES_EACH
+        {
+            return Err(Failure::OverQuota(format!(
+                "a user can have {MAX_SCHEDULES_EACH} schedules"
+            )));
+        }
+        let (is_paused, running, runs) =
+            old.map_or((false, None, Vec::new()), |it| (it.is_paused, it.running, it.runs.clone()));
+        let text = blake3::hash(job.flow.as_deref().unwrap_or_default().as_bytes());
+        let detail = format!(
+            "set the schedule {name} to {cron:?} in {tz}, text {text}: {}",
+            flows::describe(&job, None)
+        );
+        self.audit(caller.name(), "change", None, &detail);
+        let user = caller.name().into();
+        Ok(self.save_schedule(ScheduleRecord {
+            name,
+            user,
+            cron,
+            tz,
+            grace_ms,
+            job,
+            is_paused,
+            next_ms,
+            running,
+            runs,
+        }))
+    }
+
+    pub(crate) fn schedules(&self, caller: &Caller) -> Vec<ScheduleInfo> {
+        self.schedules.all.values().filter(|it| caller.owns(&it.user)).map(describe).collect()
+    }
+
+    pub(crate) fn show_schedule(
+        &self,
+        caller: &Caller,
+        name: &str,
+    ) -> Result<ScheduleInfo, Failure> {
+        self.schedule(caller, name)
+            .map(|it| ScheduleInfo { job: Some(it.job.to_json()), ..describe(&it) })
+    }
+
+    /// A run that has begun goes on.
+    pub(crate) fn remove_schedule(
+        &mut self,
+        caller: &Caller,
+        name: &str,
+    ) -> Result<ScheduleInfo, Failure> {
+        let schedule = self.schedule(caller, name)?;
+        self.schedules.all.remove(name);
+        self.staged.push(SCHEDULES.delete(schedule.key()));
+        self.resolve_alert(ALERT, name);
+        self.audit(caller.name(), "change", None, &format!("removed the schedule {name}"));
+        Ok(describe(&schedule))
+    }
+
+    /// The times that pass during a pause are not missed runs.
+    pub(crate) fn pause_schedule(
+        &mut self,
+        caller: &Caller,
+        name: &str,
+        is_paused: bool,
+    ) -> Result<ScheduleInfo, Failure> {
+        let mut schedule = self.schedule(caller, name)?;
+        if schedule.is_paused && !is_paused {
+            self.live_user(&schedule.user)?;
+            let table = timetable(&schedule.cron, &schedule.tz).map_err(Failure::Invalid)?;
+            // A clock that is behind must not bring a time round again.
+            schedule.next_ms = table.after(unix_ms()).max(schedule.next_ms);
+        }
+        schedule.is_paused = is_paused;
+        self.audit(
+            caller.name(),
+            "change",
+            None,
+            &format!("{} the schedule {name}", if is_paused { "paused" } else { "resumed" }),
+        );
+        Ok(self.save_schedule(schedule))
+    }
+
+    pub(super) fn pause_schedules_of(&mut self, user: &str) {
+        for schedule in self.schedules.all.values_mut().filter(|it| it.user == user) {
+            schedule.is_paused = true;
+            self.staged.push(SCHEDULES.put(schedule.key(), schedule));
+        }
+    }
+
+    /// It runs with its owner's rights, also while it is paused.
+    pub(crate) fn run_schedule(
+        &mut self,
+        caller: &Caller,
+        name: &str,
+    ) -> Result<Submitted, Failure> {
+        let mut schedule = self.schedule(caller, name)?;
+        let answer = self.start_run(&mut schedule, unix_ms())?;
+        self.audit(
+            caller.name(),
+            "steer",
+            answer.id,
+            &format!("started the schedule {name} by hand"),
+        );
+        self.save_schedule(schedule);
+        Ok(answer)
+    }
+
+    pub(super) fn end_scheduled(&mut self, name: &str, job: JobId, verdict: &Verdict) {
+        let Some(mut schedule) =
+            self.schedules.all.get(name).filter(|it| it.running == Some(job)).cloned()
+        else {
+            return;
+        };
+        let (is_ok, error) =
+            (verdict.flow == StepStatus::Ok, verdict.error.as_deref().map(shorten));
+        match is_ok {
+            // One that overran has not made up for the runs that it kept out.
+            true if schedule.runs.first().is_none_or(|it| it.job == Some(job)) => {
+                self.resolve_alert(ALERT, name)
+            }
+            true => {}
+            false => self.fire_alert(
+                ALERT,
+                name,
+                Some(&schedule.user),
+                &format!("job {job} failed: {}", error.as_deref().unwrap_or_default()),
+            ),
+        }
+        if let Some(run) = schedule.runs.iter_mut().find(|it| it.job == Some(job)) {
+            (run.status, run.error) =
+                (if is_ok { RunStatus::Ok } else { RunStatus::Failed }, error);
+        }
+        self.save_schedule(ScheduleRecord { running: None, ..schedule });
+    }
+
+    pub(super) fn tend_schedules(&mut self, steady_now: UnixMs) {
+        if self.schedules.look_at.is_none_or(|at| at > steady_now) {
+            return;
+        }
+        let (now, next) = (unix_ms(), |it: &ScheduleRecord| it.next_ms.filter(|_| !it.is_paused));
+        let due = self.schedules.all.values().filter(|it| next(it).is_some_and(|at| at <= now));
+        for mut schedule in Vec::from_iter(due.cloned()) {
+            self.fire(&mut schedule, now);
+            self.save_schedule(schedule);
+        }
+        let soonest = self.schedules.all.values().filter_map(next).min();
+        self.schedules.look_at =
+            soonest.map(|at| steady_ms() + at.saturating_sub(unix_ms()).min(MAX_REST_MS));
+    }
+
+    fn fire(&mut self, schedule: &mut ScheduleRecord, now: UnixMs) {
+        let first = schedule.next_ms.unwrap_or(now);
+        let due = match timetable(&schedule.cron, &schedule.tz) {
+            Ok(table) => table.due(first, now, schedule.grace_ms),
+            Err(error) => {
+                schedule.is_paused = true;
+                return self.note_trouble(
+                    schedule,
+                    first,
+                    RunStatus::Missed,
+                    format!("{error}; the schedule is paused"),
+                );
+            }
+        };
+        schedule.next_ms = due.next;
+        if due.missed > 0 {
+            let more = if due.missed > 1 {
+                format!(", and {} after it", due.missed - 1)
+            } else {
+                String::new()
+            };
+            let error = format!(
+                "no master was leading at that time{more}; only the last may start, within {}",
+                format_duration(schedule.grace_ms)
+            );
+            self.note_trouble(schedule, first, RunStatus::Missed, error);
+        }
+        let Some(time) = due.run else { return };
+        let status = if schedule.running.is_some() { RunStatus::Missed } else { RunStatus::Failed };
+        if let Err(failure) = self.start_run(schedule, time) {
+            self.note_trouble(schedule, time, status, failure.to_string());
+        }
+    }
+
+    fn start_run(
+        &mut self,
+        schedule: &mut ScheduleRecord,
+        time: UnixMs,
+    ) -> Result<Submitted, Failure> {
+        if let Some(job) = schedule.running {
+            return Err(Failure::Conflict(format!("the last run, job {job}, has not ended")));
+        }
+        let caller = Caller { user: self.live_user(&schedule.user)?.into(), key: None, via: None };
+        let utc_offset_seconds = timetable(&schedule.cron, &schedule.tz)
+            .map_err(Failure::Invalid)?
+            .utc_offset_seconds(unix_ms());
+        let request = JobRequest { utc_offset_seconds, ..schedule.job.clone() };
+        let answer = self.submit_flow(&caller, &request, None, Some(&schedule.name))?;
+        schedule.running = answer.id;
+        add_run(
+            schedule,
+            ScheduledRun {
+                time: timestamp(time),
+                status: RunStatus::Running,
+                job: answer.id,
+                error: None,
+            },
+        );
+        Ok(answer)
+    }
+
+    fn note_trouble(
+        &mut self,
+        schedule: &mut ScheduleRecord,
+        time: UnixMs,
+        status: RunStatus,
+        error: String,
+    ) {
+        let (time, error) = (timestamp(time), shorten(&error));
+        let detail = format!(
+            "the run of {time} {}: {error}",
+            if status == RunStatus::Missed { "was missed" } else { "could not start" }
+        );
+        self.fire_alert(ALERT, &schedule.name, Some(&schedule.user), &detail);
+        self.audit_noise(&format!("schedule {}", schedule.name), "steer", None, &detail);
+        add_run(schedule, ScheduledRun { time, status, job: None, error: Some(error) });
+    }
+
+    fn schedule(&self, caller: &Caller, name: &str) -> Result<ScheduleRecord, Failure> {
+        let missing = Failure::NotFound(format!("there is no schedule named {name}"));
+        match self.schedules.all.get(name) {
+            Some(schedule) if caller.owns(&schedule.user) => Ok(schedule.clone()),
+            Some(_) => Err(missing.veiling("it is another user's")),
+            None => Err(missing),
+        }
+    }
+
+    fn save_schedule(&mut self, schedule: ScheduleRecord) -> ScheduleInfo {
+        let info = describe(&schedule);
+        self.staged.push(SCHEDULES.put(schedule.key(), &schedule));
+        self.schedules.all.insert(schedule.name.clone(), schedule);
+        self.schedules.look_at = Some(0);
+        info
+    }
+}
+
+fn timetable(cron: &str, tz: &str) -> Result<Timetable, String> {
+    let zone = TimeZone::get(tz).ok().filter(|zone| !zone.is_unknown());
+    Timetable::new(
+        cron,
+        zone.ok_or_else(|| format!("there is no time zone {tz:?}; write it like Asia/Shanghai"))?,
+    )
+}
+
+/// The one that is running always stays.
+fn add_run(schedule: &mut ScheduleRecord, run: ScheduledRun) {
+    schedule.runs.insert(0, run);
+    if let Some(last) = schedule
+        .runs
+        .iter()
+        .rposition(|it| it.status != RunStatus::Running)
+        .filter(|_| schedule.runs.len() > RUNS_KEPT)
+    {
+        schedule.runs.remove(last);
+    }
+}
+
+fn describe(schedule: &ScheduleRecord) -> ScheduleInfo {
+    ScheduleInfo {
+        name: schedule.name.clone(),
+        user: schedule.user.clone(),
+        cron: schedule.cron.clone(),
+        tz: schedule.tz.clone(),
+        grace_seconds: schedule.grace_ms as f64 / 1000.0,
+        description: shorten(&flows::describe(&schedule.job, None)),
+        paused: schedule.is_paused,
+        next: schedule.next_ms.filter(|_| !schedule.is_paused).map(timestamp),
+        runs: schedule.runs.clone(),
+        job: None,
+    }
+}
