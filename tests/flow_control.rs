@@ -1,5 +1,7 @@
 //! A flow as one job: cancels, retries, restarts, rights and approvals.
 
+use std::process::Stdio;
+
 use rustix::process::Signal;
 
 use crate::flows::mark;
@@ -10,7 +12,7 @@ fn wait_for_trace(fleet: &Fleet, expected: &str) {
 }
 
 #[test]
-fn a_cancel_stops_every_branch_and_runs_finally_which_a_second_stops() {
+fn a_cancel_stops_every_branch_and_runs_finally_unless_it_is_forced() {
     let fleet = Fleet::start(2);
     let hold = format!("'echo $$ >pid; {HOLD}'");
     let text = format!(
@@ -31,6 +33,9 @@ fn a_cancel_stops_every_branch_and_runs_finally_which_a_second_stops() {
     fleet.run(&["job", "cancel", &client.job_id()]).exits(0);
     let pid = fleet.written(1, "cleaner");
     fleet.run(&["job", "cancel", &client.job_id()]).exits(0);
+    fleet.run(&["ping", "-a"]).exits(0);
+    assert!(is_alive(&pid));
+    fleet.run(&["job", "cancel", "--force", &client.job_id()]).exits(0);
     client.wait().exits(1);
     assert!(!is_alive(&pid));
 }
@@ -55,7 +60,7 @@ fn a_retry_resumes_at_the_failed_step_with_the_values_of_those_before() {
 #[test]
 fn a_flow_outlives_its_client_and_a_restart_at_a_confirm() {
     let mut fleet = Fleet::start(1);
-    let text = "a: exec -a 'echo a >>../trace; echo kept'\nconfirm 'is {a_output} right?'\nexec -a --skip-offline 'echo $a_output >>../trace'";
+    let text = "a: exec -a 'echo a >>../trace; echo kept'\nconfirm 'is {a_output} right?'\nexec -a --where os=linux 'echo $a_output >>../trace'";
     let client = fleet.start_flow(text, &["--json"]);
     client.wait_until_it_says("is kept right?");
     let id = client.job_id();
@@ -104,6 +109,7 @@ fn each_step_needs_the_rights_of_the_moment_and_waits_for_its_users_quota() {
         fleet.spawn_as("ada", &["run", "flow", "--json"])
     };
     start("ping -w h1\npush -w h1 h2:a b").wait().refuses("line 2: ada lacks the right `push`");
+    start("ping -w h1\nexec -a true").wait().refuses("line 2: ada may run on 1 host at once");
     assert_says(
         &start("x: exec -w h1 echo h3\nexec -w {x_output} true").wait().exits(1).verdict(),
         "unknown host h3",
@@ -139,8 +145,17 @@ fn each_step_needs_the_rights_of_the_moment_and_waits_for_its_users_quota() {
 fn small_steps_do_not_get_round_the_need_for_a_second_person() {
     let fleet = Fleet::start(3);
     fleet.add_user("bob", &["--hosts", "*", "--can", "approve"]);
+    let early = fleet.start_flow("confirm; exec -a true", &["--json"]);
+    early.wait_until_it_says("paused");
     std::fs::write(fleet.path("rules.toml"), "approve_above = 2").unwrap();
     fleet.run(&["rules", "apply", "rules.toml"]).exits(0);
+    fleet.run(&["job", "continue", &early.job_id()]).exits(0);
+    early.wait_until_it_says("covey job approve");
+    fleet.run(&["job", "cancel", &early.job_id()]).exits(0);
+    early.wait().exits(1);
+    let ends = fleet.flow("push -w h1 h2:a b; push -w h1 h3:a b", &["--dry-run"]).exits(0);
+    assert_says(&ends.stderr, "second person");
+
     let text = format!(
         "each -a -f 1 {{ exec -w {{each}} {} }}\nfinally {{ exec -w h1 {} }}",
         mark("a"),
@@ -169,4 +184,15 @@ fn small_steps_do_not_get_round_the_need_for_a_second_person() {
     fleet.run_as("bob", &["job", "approve", &pending]).exits(0);
     client.wait().exits(0);
     assert_eq!(fleet.trace(), "b:h2 b:h3");
+}
+
+#[test]
+fn a_client_that_cannot_print_still_serves_its_files() {
+    let fleet = Fleet::start(1);
+    std::fs::write(fleet.path("file"), "here\n").unwrap();
+    std::fs::write(fleet.path("flow"), "exec -a seq 1000000\npush -a -t 0 file sent").unwrap();
+    let mut client = fleet.client(&["run", "flow"]).stdout(Stdio::piped()).spawn().unwrap();
+    assert_eq!(fleet.written(1, "sent"), "here\n");
+    let printed = std::io::read_to_string(client.stdout.take().unwrap()).unwrap();
+    assert!(printed.ends_with("h1: 1000000\n") && client.wait().unwrap().success());
 }

@@ -8,6 +8,12 @@ use covey_job::{HostId, JobId, JobKind, JobRequest, Status};
 struct Pair(Vec<JobId>, u64);
 
 impl World for Pair {
+    fn hold(&mut self, _: JobId) {}
+
+    fn is_revoked(&self, _: HostId) -> bool {
+        false
+    }
+
     fn start(&mut self, _: Start) -> Started {
         self.1 += 1;
         self.0.push(JobId(self.1));

@@ -35,6 +35,16 @@ pub(crate) enum Test {
     Equals(String, bool),
 }
 
+impl Test {
+    /// That of the step that it asks about, if it asks about one.
+    pub(crate) fn label<'a>(&self, subject: &'a Word) -> Option<&'a str> {
+        match self {
+            Self::Equals(..) => subject.text.strip_suffix("_output"),
+            _ => Some(&subject.text),
+        }
+    }
+}
+
 type Parsed<T> = Result<T, Finding>;
 
 impl Condition {

@@ -1,6 +1,6 @@
 //! How a step ended on its hosts, in the little room that a flow keeps for it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use covey_job::{HostId, Status, Summary};
 use regex::bytes::Regex;
@@ -100,19 +100,31 @@ impl Ends {
 
     /// With what another try has made of some of its hosts.
     pub(crate) fn merged(mut self, later: Self) -> Self {
-        let again = std::collections::BTreeSet::from_iter(later.hosts(|_, _| true));
-        self.0.iter_mut().for_each(|(_, hosts)| hosts.retain(|host| !again.contains(host)));
-        self.0.retain(|(_, hosts)| !hosts.is_empty());
-        self.0.extend(later.0);
+        let again = BTreeSet::from_iter(later.hosts(|_| true));
+        let ran = BTreeSet::from_iter(self.started());
+        self.retain(|host| !again.contains(&host));
+        for (ending, hosts) in later.0 {
+            let (before, rest) =
+                hosts.into_iter().partition(|it| !ending.is_started && ran.contains(it));
+            self.0
+                .extend([(Ending { is_started: true, ..ending.clone() }, before), (ending, rest)]);
+        }
+        self.retain(|_| true);
         self
     }
 
-    /// `keep` has a host's status, and whether it may have run the step.
-    pub(crate) fn hosts(
-        &self,
-        keep: impl Fn(Status, bool) -> bool,
-    ) -> impl Iterator<Item = HostId> {
-        let kept = self.0.iter().filter(move |(it, _)| keep(it.status, it.is_started));
+    pub(crate) fn retain(&mut self, keep: impl Fn(HostId) -> bool) {
+        self.0.iter_mut().for_each(|(_, hosts)| hosts.retain(|&host| keep(host)));
+        self.0.retain(|(_, hosts)| !hosts.is_empty());
+    }
+
+    /// Those that may have run the step, in any try.
+    pub(crate) fn started(&self) -> impl Iterator<Item = HostId> {
+        self.0.iter().filter(|(it, _)| it.is_started).flat_map(|(_, hosts)| hosts).copied()
+    }
+
+    pub(crate) fn hosts(&self, keep: impl Fn(Status) -> bool) -> impl Iterator<Item = HostId> {
+        let kept = self.0.iter().filter(move |(it, _)| keep(it.status));
         kept.flat_map(|(_, hosts)| hosts).copied()
     }
 

@@ -114,7 +114,7 @@ pub(crate) fn path(word: &str, lookup: Lookup) -> Result<String, Fault> {
             _ if value.ends_with('/') => {
                 ("ends with a slash", "leave it out, or write it in the flow".into())
             }
-            _ if value.starts_with('/') && starts_the_path => (
+            _ if value.starts_with(['/', '~']) && starts_the_path => (
                 "leaves the folder that the path starts in",
                 format!("to allow any folder, write /{{{name}}}"),
             ),
@@ -188,6 +188,7 @@ mod tests {
             (place, "/{v}", "/etc", Some("//etc")),
             (place, "{v}:a", "db[1-2]", None),
             (place, "db1:{v}", "/etc", None),
+            (place, "db1:{v}/a", "~", None),
             (place, "a/{v}", "../b", None),
             (place, "a/..{v}", "/b", None),
             (place, "a/{v}", "", None),
@@ -215,18 +216,18 @@ mod tests {
                     (0..random.usize(1..5)).map(|_| parts[random.usize(..parts.len())]),
                 )
             };
-            let value = some(&[".", "/", "a", ":", "{host}", "}", "{", "-", ".."]);
+            let value = some(&[".", "/", "a", ":", "{host}", "}", "{", "-", "..", "~"]);
             let word = some(&["{v}", "{v}", ".", "b/", "c"]);
             let Some(filled) = fill(place, &word, &value) else { continue };
             let ups = |path: &str| path.split('/').filter(|it| *it == "..").count();
             assert!(
-                ups(&filled) <= ups(&word) && !filled.starts_with('/'),
+                ups(&filled) <= ups(&word) && !filled.starts_with(['/', '~']),
                 "seed {seed}: {filled}"
             );
             assert!(split_host(&filled).0.is_none(), "seed {seed}: {filled}");
             assert!(!filled.parse::<PathTemplate>().unwrap().varies_by_host(), "seed {seed}");
             filled_count += 1;
         }
-        assert!(filled_count > 5000);
+        assert!(filled_count > 4000);
     }
 }

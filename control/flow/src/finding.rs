@@ -59,11 +59,15 @@ pub struct Findings(Vec<Finding>);
 
 impl Findings {
     pub(crate) fn add(&mut self, finding: Finding) {
-        // Warnings must not crowd out the error that stops the flow.
-        let room = if finding.is_warning { MAX_FINDINGS / 2 } else { MAX_FINDINGS };
-        if self.0.len() < room && !self.0.contains(&finding) {
+        if !self.is_full(finding.is_warning) && !self.0.contains(&finding) {
             self.0.insert(self.0.partition_point(|it| it.at <= finding.at), finding);
         }
+    }
+
+    /// Hints take long to find, and there is no use in looking for more.
+    pub(crate) fn is_full(&self, of_warnings: bool) -> bool {
+        // Warnings must not crowd out the error that stops the flow.
+        self.0.len() >= if of_warnings { MAX_FINDINGS / 2 } else { MAX_FINDINGS }
     }
 
     pub fn has_errors(&self) -> bool {

@@ -107,6 +107,11 @@ impl Command {
         self.options.iter().any(|it| it.id == id)
     }
 
+    /// Its options' values, and its operands.
+    pub(crate) fn words(&self) -> impl Iterator<Item = &Word> {
+        self.options.iter().flat_map(|it| &it.value).chain(&self.operands)
+    }
+
     pub(crate) fn values_of<'a>(&'a self, ids: &'a [&str]) -> impl Iterator<Item = &'a Word> {
         self.options.iter().filter(|it| ids.contains(&it.id)).flat_map(|it| &it.value)
     }

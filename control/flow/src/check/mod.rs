@@ -1,8 +1,11 @@
 //! Finds all that is wrong with a flow before it runs.
 
-use covey_hosts::HostSet;
-use covey_job::{JobKind, JobRequest, PathTemplate, Status, warn_of_quotes};
+mod shell;
 
+use covey_hosts::HostSet;
+use covey_job::{JobKind, JobRequest, PathTemplate, Status};
+
+pub(crate) use self::shell::variables;
 use crate::command::{LATE, SETS, fill_option};
 use crate::condition::Test;
 use crate::fill;
@@ -137,7 +140,8 @@ impl Checker<'_> {
     fn check_test(&mut self, id: StepId, Word { text: name, at, .. }: &Word, test: &Test) {
         let hint =
             "a step's tests are ok, failed, skipped, exit and output; a value's are == and !=";
-        if let Test::Equals(..) = test {
+        if let Test::Equals(text, _) = test {
+            fill::names(text).into_iter().for_each(|(_, name)| _ = self.check_value(id, name, *at));
             if self.flow.labels.contains_key(name) {
                 return self.add(fault(format!("`{name}` is a step"), hint), *at);
             }
@@ -186,7 +190,15 @@ impl Checker<'_> {
             let (at, is_known) = (word.part(offset..offset).at, self.flow.stand_in(name).is_some());
             let is_macro =
                 ["path", "cwd", "basis"].contains(&option) && PathTemplate::MACROS.contains(&name);
-            if is_macro || (!is_known && ["env", "exclude_files"].contains(&option)) {
+            if is_macro {
+                continue;
+            }
+            if !is_known && ["env", "exclude_files"].contains(&option) {
+                self.warn_of_unknown(
+                    format!("{{{name}}} is no parameter, and stays as it is written"),
+                    name,
+                    at,
+                );
                 continue;
             }
             if is_known
@@ -219,6 +231,7 @@ impl Checker<'_> {
             ),
             None if flow.params.contains_key(name) => return true,
             None if name == "each" && flow.steps[id].each.is_some() => return true,
+            None if self.findings.is_full(false) => return false,
             None if name == "each" => {
                 fault("this is not inside an `each`", "on a path, {host} is the step's own host")
             }
@@ -269,45 +282,15 @@ impl Checker<'_> {
         }
     }
 
-    /// It is never rewritten, so only what is likely to be a slip can be pointed out.
-    fn check_shell_text(&mut self, id: StepId, command: &Command) {
-        for word in &command.operands {
-            let pasted = fill::names(&word.text).into_iter().filter(|&(at, name)| {
-                !word.text[..at].ends_with('$') && self.flow.stand_in(name).is_some()
-            });
-            for (_, name) in pasted {
-                let message = format!("{{{name}}} goes to the host as it is written");
-                self.findings.add(
-                    fault(message, format!("a command takes it as the variable \"${name}\""))
-                        .warning_at(word.at),
-                );
-            }
-            for name in variables(&word.text) {
-                match name.strip_suffix("_output").map(|label| self.flow.labels.contains_key(label))
-                {
-                    Some(true) => _ = self.check_value(id, name, word.at),
-                    Some(false)
-                        if !command
-                            .operands
-                            .iter()
-                            .any(|it| it.text.contains(&format!("{name}="))) =>
-                    {
-                        let outputs =
-                            self.flow.labels.keys().map(|label| format!("{label}_output"));
-                        let hint = suggest(name, outputs, "it is empty unless the host sets it");
-                        self.findings
-                            .add(fault(format!("no step sets ${name}"), hint).warning_at(word.at));
-                    }
-                    _ => {}
-                }
-            }
-        }
-        let words = Vec::from_iter(command.operands.iter().map(|word| word.text.clone()));
-        if let Some(warning) =
-            warn_of_quotes(&words).filter(|_| !command.has("argv") && !command.has("script"))
-        {
-            let (message, hint) = warning.rsplit_once("; ").unwrap_or_default();
-            self.findings.add(fault(message, hint).warning_at(command.operands[0].at));
+    fn warn_of_unknown(&mut self, message: String, name: &str, at: Place) {
+        if !self.findings.is_full(true) {
+            let outputs = self.flow.labels.keys().map(|label| format!("{label}_output"));
+            let hint = suggest(
+                name,
+                self.flow.params.keys().cloned().chain(outputs),
+                "see that this is meant",
+            );
+            self.findings.add(fault(message, hint).warning_at(at));
         }
     }
 
@@ -322,6 +305,7 @@ impl Checker<'_> {
             Some((_, Some(why))) => {
                 fault(format!("the step `{label}` {why}"), "name a step that has ended by now")
             }
+            None if self.findings.is_full(false) => return None,
             None => fault(
                 format!("no step has the label `{label}`"),
                 suggest(label, self.flow.labels.keys(), &format!("write `{label}:` before a step")),
@@ -334,14 +318,6 @@ impl Checker<'_> {
     fn add(&mut self, fault: Fault, at: Place) {
         self.findings.add(fault.at(at));
     }
-}
-
-/// The names after `$` or `${` in a shell's text.
-pub(crate) fn variables(text: &str) -> impl Iterator<Item = &str> {
-    let is_end = |c: char| !c.is_ascii_alphanumeric() && c != '_';
-    text.split('$')
-        .skip(1)
-        .filter_map(move |rest| rest.trim_start_matches('{').split(is_end).next())
 }
 
 #[cfg(test)]

@@ -85,6 +85,10 @@ fn each_kind_of_slip_is_found() {
         ),
         ("param v\nexec -a echo {v}", "2:14: warning: {v} goes to the host as it is written"),
         ("exec -a grep 'a b' f", "1:9: warning: the words are joined"),
+        ("param v\nexec -a rm \"$v\"", "2:12: warning: these quotes end here"),
+        ("param v\nexec -a --argv rm $v", "2:19: warning: $v goes to the program as it is written"),
+        ("param v\nexec -a --env A={w} x", "2:17: warning: {w} is no parameter"),
+        ("param v\nif v == {w} { abort }", "2:4: error: there is no parameter or output named `w`"),
         (&deep, "1:65: error: blocks can nest at most 32 deep"),
         (&long, "error: a flow can have at most 2000 steps"),
     ] {

@@ -78,6 +78,9 @@ impl Walk<'_> {
                 break;
             }
             lanes.next += 1;
+            if !has_begun && self.world.is_revoked(self.book.records[&key].lanes[lane as usize].0) {
+                continue;
+            }
             if has_begun || !is_over {
                 lanes.begun += 1;
                 self.walk_lane(key, lane, &mut lanes);

@@ -11,11 +11,21 @@ use crate::tree::{Again, Flow};
 
 const BUSY_REST_MS: u64 = 200;
 pub(super) const NO_HOSTS: &str = "no host is in its set";
+const LAST_TRY_MS: u64 = 1000;
+const REVOKED: &str = "the hosts that were not ok have been revoked";
 const LOST: &str =
     "it may have run on the hosts that were lost; `job retry --include-lost` runs it there again";
 
 impl Walk<'_> {
-    pub(super) fn begin_job(&mut self, key: Key, command: &Command, record: Record) {
+    pub(super) fn begin_job(&mut self, key: Key, command: &Command, mut record: Record) {
+        if !record.ends.is_empty() {
+            record.ends.retain(|host| !self.world.is_revoked(host));
+            if record.ends.are_ok() {
+                return self.write(key, record.ended(StepStatus::Ok, None), |step| {
+                    step.note = Some(REVOKED.into())
+                });
+            }
+        }
         let is_probe = matches!(self.node(key).again, Again::Until { .. });
         let takes_lost = is_probe || (record.attempt == 1 && self.flow.request.include_lost);
         let only = (!record.ends.is_empty()).then(|| to_retry(&record.ends, takes_lost));
@@ -23,7 +33,12 @@ impl Walk<'_> {
             Ok(_) if only.as_ref().is_some_and(Vec::is_empty) => {
                 (Started::Refused(LOST.into()), None)
             }
-            Ok((start, values)) => (self.world.start(Start { only, ..start }), Some(values)),
+            Ok((mut start, values)) => {
+                // To leave out the hosts that are awaited would defeat the wait.
+                start.request.skip_offline &=
+                    only.is_none() && (!is_probe || command.has("skip_offline"));
+                (self.world.start(Start { only, ..start }), Some(values))
+            }
             Err(error) => (Started::Refused(error), None),
         };
         match started {
@@ -55,6 +70,8 @@ impl Walk<'_> {
             && self.has_come(began_ms + within_ms)
         {
             self.world.cancel(job, "the time of its `wait` was up");
+        } else if self.book.stop_for(node, Stop::Hold).is_some() {
+            self.world.hold(job);
         }
     }
 }
@@ -76,6 +93,7 @@ pub(super) fn handle_ended(
     let was_cut = is_stopped
         && counts.cancelled + counts.skipped > 0
         && counts.ok + counts.cancelled + counts.skipped == counts.total();
+    let last_try_ms = |within_ms: u64| record.began_ms + within_ms - LAST_TRY_MS.min(within_ms / 4);
     let (status, due_ms, error) = match (error, node.again) {
         (None, _) => (StepStatus::Ok, None, None),
         (error, _) if was_cut => (StepStatus::Cancelled, None, error),
@@ -86,10 +104,8 @@ pub(super) fn handle_ended(
         {
             (StepStatus::Retrying, Some(now + every_ms), error)
         }
-        (error, Again::Until { within_ms, every_ms })
-            if now + every_ms < record.began_ms + within_ms =>
-        {
-            (StepStatus::Retrying, Some(now + every_ms), error)
+        (error, Again::Until { within_ms, every_ms }) if now < last_try_ms(within_ms) => {
+            (StepStatus::Retrying, Some(last_try_ms(within_ms).min(now + every_ms)), error)
         }
         (Some(error), Again::Until { within_ms, .. }) => (
             StepStatus::Failed,
@@ -107,5 +123,5 @@ pub(super) fn handle_ended(
 }
 
 fn to_retry(ends: &Ends, takes_lost: bool) -> Vec<HostId> {
-    ends.hosts(|status, _| status != Status::Ok && (takes_lost || status != Status::Lost)).collect()
+    ends.hosts(|status| status != Status::Ok && (takes_lost || status != Status::Lost)).collect()
 }

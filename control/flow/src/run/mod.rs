@@ -31,6 +31,9 @@ pub trait World {
     fn choose(&mut self, start: Start) -> Result<Vec<(HostId, String)>, String>;
     /// It may be asked again, until the job has ended.
     fn cancel(&mut self, job: JobId, reason: &str);
+    /// Starts no more of its hosts. It too may be asked again.
+    fn hold(&mut self, job: JobId);
+    fn is_revoked(&self, host: HostId) -> bool;
 }
 
 pub struct Start {
@@ -167,6 +170,10 @@ impl Run {
             keeps_text: true,
             patterns: own.map(|(at, (_, regex))| (at, regex.clone())).collect(),
         }
+    }
+
+    pub fn flow(&self) -> &Flow {
+        &self.flow
     }
 
     pub fn request(&self) -> &JobRequest {

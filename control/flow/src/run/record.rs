@@ -1,6 +1,7 @@
 //! What a run knows of its steps, and the log by which that is stored.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::RangeInclusive;
 
 use covey_job::{Event, HostId, JobId, Step, StepStatus, Summary, Tag, Tagged, UnixMs, plain_text};
 use serde::{Deserialize, Serialize};
@@ -22,6 +23,26 @@ impl Key {
 
     pub(super) fn at(self, step: StepId) -> Self {
         Self { step, ..self }
+    }
+
+    /// Another step, in this key's lane if both are in one `each`.
+    pub(super) fn beside(self, flow: &Flow, step: StepId) -> Self {
+        let each = flow.steps[step].each;
+        Self {
+            step,
+            lane: self.lane.filter(|_| each.is_some() && each == flow.steps[self.step].each),
+        }
+    }
+
+    /// What it knows of another step: one record, or one for each lane of an `each` that it is not in.
+    pub(super) fn sees(self, flow: &Flow, step: StepId) -> RangeInclusive<Self> {
+        let key = self.beside(flow, step);
+        if flow.steps[step].each.is_some() { key.lanes() } else { key..=key }
+    }
+
+    /// Itself if it has a lane, and else with its step's key in every lane.
+    pub(super) fn lanes(self) -> RangeInclusive<Self> {
+        self..=Self { lane: self.lane.or(Some(u32::MAX)), ..self }
     }
 }
 
@@ -105,6 +126,8 @@ pub(super) struct Book {
     pub(super) jobs: BTreeMap<JobId, Key>,
     pub(super) paused: BTreeSet<Key>,
     pub(super) lanes: BTreeMap<StepId, Lanes>,
+    /// The hosts that started a labelled step in earlier tries of a block around it.
+    pub(super) started_before: BTreeMap<Key, BTreeSet<HostId>>,
 }
 
 impl Book {
@@ -114,11 +137,16 @@ impl Book {
         flow: &Flow,
         now: UnixMs,
         key: Key,
-        record: Record,
+        mut record: Record,
         add: impl FnOnce(&mut Step),
     ) {
         let node = &flow.steps[key.step];
         let is_lane = key.lane.is_some() && node.each.is_none();
+        // A stop may have cut off a part of it, and `try` must not pass that off as done.
+        let is_stopped = self.stop_for(node, Stop::Hold).is_some();
+        if record.status == StepStatus::Failed && node.is_tried && !is_lane && is_stopped {
+            record.status = StepStatus::Cancelled;
+        }
         let each = self.host_of(flow, key).map(String::from);
         let parent = if is_lane { key.step } else { node.parent };
         let mut step = Step {
@@ -181,7 +209,12 @@ impl Book {
         for step in flow.within(key.step).skip(1) {
             self.lanes.remove(&step);
             let keys = Vec::from_iter(self.records_of(step, key.lane).map(|(&key, _)| key));
-            keys.iter().for_each(|key| _ = self.records.remove(key));
+            for key in keys {
+                let record = self.records.remove(&key).filter(|_| flow.steps[step].is_labelled);
+                if let Some(record) = record {
+                    self.started_before.entry(key).or_default().extend(record.ends.started());
+                }
+            }
         }
     }
 
@@ -191,7 +224,7 @@ impl Book {
         step: StepId,
         lane: Option<u32>,
     ) -> impl Iterator<Item = (&Key, &Record)> {
-        self.records.range(Key { step, lane }..=Key { step, lane: lane.or(Some(u32::MAX)) })
+        self.records.range(Key { step, lane }.lanes())
     }
 
     /// The name of a lane's host.

@@ -6,7 +6,10 @@ use covey_job::{StepStatus, UnixMs};
 
 use super::Run;
 use super::record::{Key, Record};
+use crate::check::variables;
 use crate::condition::Test;
+use crate::fill;
+use crate::options::Command;
 use crate::tree::{Flow, Kind, StepId};
 
 impl Run {
@@ -33,46 +36,67 @@ struct Old<'a> {
 
 impl Old<'_> {
     /// An `abort` is no fault of its own: the steps that led its `if` there run again, whole, since the
-    /// `if` may have undone their work. Gives the blocks that those are in.
+    /// `if` may have undone their work. So do those that went by how they ended. Gives the blocks that all are in.
     fn drop_aborts(&mut self) -> BTreeSet<Key> {
-        let (flow, mut dropped) = (self.flow, Vec::new());
-        for &key in
-            self.records.keys().filter(|key| matches!(flow.steps[key.step].kind, Kind::Abort(_)))
-        {
-            let branch = flow.around(key.step).find_map(|id| match &flow.steps[id].kind {
-                Kind::If(arms) => Some((id, arms)),
-                _ => None,
-            });
-            let Some((branch, arms)) = branch else {
-                dropped.push(key);
-                continue;
-            };
-            let tests =
-                Vec::from_iter(arms.iter().flat_map(|arm| &arm.0).flat_map(|it| it.tests()));
-            let read = |keep: &dyn Fn(&Test, &Record) -> bool| {
-                let steps = tests.iter().filter_map(|(word, test)| {
-                    Some((
-                        *flow
-                            .labels
-                            .get(word.text.strip_suffix("_output").unwrap_or(&word.text))?,
-                        test,
-                    ))
-                });
-                let records = steps.flat_map(|(step, test)| {
-                    self.seen_from(key, step).filter(move |(_, it)| keep(test, it))
-                });
-                Vec::from_iter(records.map(|(&key, _)| key))
-            };
-            let failed = read(&|_, record| record.status == StepStatus::Failed);
-            dropped.extend(if failed.is_empty() {
-                read(&|test, _| !matches!(test, Test::Ok | Test::Failed | Test::Skipped))
-            } else {
-                failed
-            });
-            dropped.push(self.in_lane(key, branch));
+        let flow = self.flow;
+        let aborts =
+            self.records.keys().filter(|key| matches!(flow.steps[key.step].kind, Kind::Abort(_)));
+        let mut due = Vec::from_iter(aborts.flat_map(|&key| self.causes(key)));
+        let (readers, mut dropped) = (readers(flow), BTreeSet::new());
+        while let Some(key) = due.pop() {
+            if dropped.insert(key) {
+                let inside = flow.within(key.step);
+                let steps = readers
+                    .range(inside.clone())
+                    .flat_map(|(_, it)| it)
+                    .filter(|it| !inside.contains(it));
+                due.extend(
+                    steps
+                        .flat_map(|&step| self.records.range(key.sees(flow, step)))
+                        .map(|it| *it.0),
+                );
+            }
         }
         dropped.iter().for_each(|&key| self.drop_whole(key));
         dropped.into_iter().flat_map(|key| self.holders(key)).collect()
+    }
+
+    /// The `if` that an `abort` is in, and the steps that made it hold.
+    fn causes(&self, abort: Key) -> Vec<Key> {
+        let flow = self.flow;
+        let branch = flow.around(abort.step).find_map(|id| match &flow.steps[id].kind {
+            Kind::If(arms) => Some((abort.beside(flow, id), arms)),
+            _ => None,
+        });
+        let Some((branch, arms)) = branch else { return vec![abort] };
+        let tests = Vec::from_iter(arms.iter().flat_map(|arm| &arm.0).flat_map(|it| it.tests()));
+        let read = |from: Key, keep: &dyn Fn(&Test, &Record) -> bool| {
+            let steps = tests
+                .iter()
+                .filter_map(|&(word, test)| Some((*flow.labels.get(test.label(word)?)?, test)));
+            let records = steps.flat_map(|(step, test)| {
+                self.records.range(from.sees(flow, step)).filter(move |(_, it)| keep(test, it))
+            });
+            Vec::from_iter(records.map(|(&key, _)| key))
+        };
+        let has_failed = |_: &Test, record: &Record| record.status == StepStatus::Failed;
+        let mut causes = read(branch, &has_failed);
+        if causes.is_empty() {
+            causes =
+                read(branch, &|test, _| !matches!(test, Test::Ok | Test::Failed | Test::Skipped));
+        }
+        // Other lanes may have failed alike, and been stopped before they came to this `if`.
+        let each = flow.steps[branch.step].each.map(|step| Key { step, lane: None });
+        let lanes = each.into_iter().flat_map(|each| self.records.range(each.lanes()).skip(1));
+        let cut = lanes
+            .filter(|(_, it)| it.status == StepStatus::Cancelled)
+            .map(|(lane, _)| lane.at(branch.step));
+        causes.extend(
+            cut.filter(|key| !self.records.contains_key(key))
+                .flat_map(|key| read(key, &has_failed)),
+        );
+        causes.push(branch);
+        causes
     }
 
     /// A failure that `try` caught has passed, and all that is inside it stands.
@@ -114,10 +138,16 @@ impl Old<'_> {
             .filter(|key| matches!(self.flow.steps[key.step].kind, Kind::Finally(_)));
         for key in Vec::from_iter(finallies.copied()) {
             let block = self.flow.steps[key.step].parent;
-            let is_other =
-                |step: &StepId| *step != key.step && self.flow.steps[*step].parent == block;
+            let steps = match (&self.flow.steps[block].kind, self.records.get(&key.at(block))) {
+                (Kind::If(arms), Some(&Record { arm: Some(arm), .. })) => &arms[arm].1.steps,
+                (
+                    Kind::Block(it) | Kind::Parallel(it) | Kind::Finally(it) | Kind::Each(_, it),
+                    _,
+                ) => &it.steps,
+                _ => continue,
+            };
             let is_due = |step| self.records.get(&key.at(step)).is_none_or(|it| it.attempt == 0);
-            let has_work = self.flow.within(block).skip(1).filter(is_other).any(is_due);
+            let has_work = steps.iter().copied().any(is_due);
             if has_work && reopened.contains(&key.at(block)) {
                 self.drop_whole(key);
             }
@@ -127,32 +157,40 @@ impl Old<'_> {
 
     fn drop_whole(&mut self, key: Key) {
         for step in self.flow.within(key.step) {
-            let keys =
-                self.records.range(key.at(step)..=Key { step, lane: key.lane.or(Some(u32::MAX)) });
-            Vec::from_iter(keys.map(|(&key, _)| key))
-                .iter()
-                .for_each(|key| _ = self.records.remove(key));
+            self.records.extract_if(key.at(step).lanes(), |_, _| true).for_each(drop);
         }
     }
 
     /// The records of all that a step is in, with its lane's.
     fn holders(&self, key: Key) -> Vec<Key> {
         let lane = self.flow.steps[key.step].each.map(|each| key.at(each));
-        self.flow.around(key.step).map(|step| self.in_lane(key, step)).chain(lane).collect()
+        self.flow.around(key.step).map(|step| key.beside(self.flow, step)).chain(lane).collect()
     }
+}
 
-    fn in_lane(&self, from: Key, step: StepId) -> Key {
-        let each = self.flow.steps[step].each;
-        Key {
-            step,
-            lane: from.lane.filter(|_| each.is_some() && each == self.flow.steps[from.step].each),
+/// For each labelled step, those whose condition, hosts or values come from it.
+fn readers(flow: &Flow) -> BTreeMap<StepId, BTreeSet<StepId>> {
+    let mut readers = BTreeMap::<_, BTreeSet<_>>::new();
+    for (id, node) in flow.steps.iter().enumerate() {
+        let mut texts =
+            Vec::from_iter(node.command().into_iter().flat_map(Command::words).map(|it| &it.text));
+        let mut labels = Vec::new();
+        if let Kind::If(arms) = &node.kind {
+            for (word, test) in arms.iter().flat_map(|arm| &arm.0).flat_map(|it| it.tests()) {
+                labels.extend(test.label(word));
+                if let Test::Equals(text, _) = test {
+                    texts.push(text);
+                }
+            }
+        }
+        for text in texts {
+            let names = variables(text).chain(fill::names(text).into_iter().map(|(_, name)| name));
+            labels.extend(names.filter_map(|name| name.strip_suffix("_output")));
+            labels.extend(text.split("@step:").skip(1).filter_map(|rest| rest.split(':').next()));
+        }
+        for &source in labels.into_iter().filter_map(|label| flow.labels.get(label)) {
+            readers.entry(source).or_default().insert(id);
         }
     }
-
-    fn seen_from(&self, from: Key, step: StepId) -> impl Iterator<Item = (&Key, &Record)> {
-        let key = self.in_lane(from, step);
-        let is_each = matches!(self.flow.steps[step].kind, Kind::Each(..));
-        let records = self.records.range(key..=Key { step, lane: key.lane.or(Some(u32::MAX)) });
-        records.filter(move |(key, _)| !is_each || key.lane.is_none())
-    }
+    readers
 }

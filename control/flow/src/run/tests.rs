@@ -4,13 +4,15 @@ use super::*;
 use crate::HostEnd;
 
 /// Hosts h1 to h3. A command's text says how it ends: `NAME[!HOSTS][/TRIES]` fails on those hosts, for that many
-/// tries; `?` in place of `!` loses them. Its output is its name.
+/// tries; `?` in place of `!` loses them, and `NAME^` passes only once. Its output is its name.
 #[derive(Default)]
 struct Fake {
     running: BTreeMap<JobId, (JobRequest, Vec<HostId>, bool)>,
     last_job: u64,
     tries: BTreeMap<String, u32>,
     is_mended: bool,
+    held: BTreeSet<JobId>,
+    revoked: Option<HostId>,
     trace: Vec<String>,
     log: Vec<Entry>,
     now: UnixMs,
@@ -35,6 +37,7 @@ impl Fake {
             .map_or((&*command, u32::MAX), |(spec, it)| (spec, it.parse().unwrap()));
         let (name, bad) = spec.split_once(['!', '?']).unwrap_or((spec, ""));
         let tried = *self.tries.entry(name.into()).and_modify(|it| *it += 1).or_insert(1);
+        let bad = if name.ends_with('^') && tried > 1 { "123" } else { bad };
         let end = |host: &HostId| {
             let (status, code) =
                 match bad.contains(&host.to_string()) && tried <= tries && !self.is_mended {
@@ -92,7 +95,7 @@ impl World for Fake {
             .request
             .command
             .iter()
-            .flat_map(|it| it.split(['!', '?']))
+            .flat_map(|it| it.split(['!', '?', '^']))
             .next()
             .unwrap_or("push");
         let lane = start.request.env.get("each").map_or(String::new(), |it| format!("({it})"));
@@ -112,6 +115,14 @@ impl World for Fake {
 
     fn cancel(&mut self, job: JobId, _: &str) {
         self.running.get_mut(&job).unwrap().2 = true;
+    }
+
+    fn hold(&mut self, job: JobId) {
+        self.held.insert(job);
+    }
+
+    fn is_revoked(&self, host: HostId) -> bool {
+        self.revoked == Some(host)
     }
 }
 
@@ -154,7 +165,7 @@ fn steps_run_in_the_order_that_the_text_gives() {
         ("wait 5s; confirm; wait 3s until %h12 a!1/2", "| | a12 | | a1 | | a1 | ok"),
         (
             "wait 3s every 2s until %h1 a!1",
-            "a1 | | a1 | failed: line 1: it was not ok within 3s: bad",
+            "a1 | | a1 | | a1 | failed: line 1: it was not ok within 3s: bad",
         ),
         (
             "each -w h123 -f 2 { %h1 a; %{each} b }",
@@ -168,6 +179,7 @@ fn steps_run_in_the_order_that_the_text_gives() {
             "each -w h123 -f 1 --max-errors 1 { %{each} a!13 }",
             "a1(h1) | a2(h2) | a3(h3) | failed: for h1, line 1: bad; and for 1 more",
         ),
+        ("try retry 1 { %h1 a^; x: %h2 b!2 }; %@step:x:started c", "a1 | b2 | | a1 | c2 | ok"),
         ("x: %h1 h2; %{x_output} b; if x_output == h2 { %h1 c }", "h21 | b2 | c1 | ok"),
     ] {
         assert_eq!(Fake::default().finish(&mut Run::new(flow(text))), expected, "{text}");
@@ -214,6 +226,13 @@ fn a_resumed_run_takes_up_what_failed_and_repeats_nothing_that_passed() {
             "a12 | c1 | ok",
         ),
         ("x: try %h1 a!1; if x failed { %h1 b; %h1 c!1 }", "c1 | ok"),
+        (
+            "x: try %h12 a!1; %h3 m; if x ok { %h1 b }; y: %@step:x:ok c; %@step:y:ok d; if x failed { abort }",
+            "a12 | b1 | c12 | d12 | ok",
+        ),
+        ("x_output: try %h1 a!1; if x_output failed { abort }", "a1 | ok"),
+        ("param p = 1; if p == 1 { %h1 a; finally { %h1 f; %h1 g!1 } } else { %h1 b }", "g1 | ok"),
+        ("each -w h12 { x: try %h1 a!1; if x failed { abort } }", "a1(h1) a1(h2) | ok"),
         ("x: %h1 a; if x output =~ a { abort }", "a1 | failed: aborted at line 1"),
         ("each -w h123 -f 1 { %{each} a; %{each} b!2 }", "b2(h2) | a3(h3) | b3(h3) | ok"),
         (
@@ -228,6 +247,36 @@ fn a_resumed_run_takes_up_what_failed_and_repeats_nothing_that_passed() {
         let (mut fake, mut first) = (Fake::default(), Run::new(flow(text)));
         assert!(fake.finish(&mut first).contains("failed"), "{text}");
         fake.is_mended = true;
+        assert_eq!(fake.finish(&mut Run::resume(flow(text), first, 0)), expected, "{text}");
+    }
+}
+
+#[test]
+fn a_stop_is_not_caught_by_try_and_an_abort_holds_back_other_branches() {
+    let text = "try each -w h123 -f 1 --max-errors 5 { %{each} a!1 }";
+    let (mut fake, mut run) = (Fake::default(), Run::new(flow(text)));
+    fake.settle(&mut run);
+    fake.end(&mut run, JobId(1));
+    fake.settle(&mut run);
+    run.handle_stop(Stop::Cancel, "why");
+    assert_eq!(fake.finish(&mut run), "a1(h1) a2(h2) | cancelled: why");
+    fake.is_mended = true;
+    assert_eq!(fake.finish(&mut Run::resume(flow(text), run, 0)), "a1(h1) | a2(h2) | a3(h3) | ok");
+
+    fake.finish(&mut Run::new(flow("parallel { %h12 a; abort }")));
+    assert_eq!(fake.held, [JobId(fake.last_job)].into());
+}
+
+#[test]
+fn a_resumed_run_leaves_out_hosts_that_have_been_revoked() {
+    for (text, expected) in [
+        ("%h123 a!23; %h1 b", "a3 | failed: line 1: bad"),
+        ("%h12 a!2; %h1 b", "b1 | ok"),
+        ("each -w h123 -f 1 { %{each} a!2 }", "a3(h3) | ok"),
+    ] {
+        let (mut fake, mut first) = (Fake::default(), Run::new(flow(text)));
+        fake.finish(&mut first);
+        fake.revoked = Some(HostId(2));
         assert_eq!(fake.finish(&mut Run::resume(flow(text), first, 0)), expected, "{text}");
     }
 }
@@ -298,14 +347,18 @@ fn any_flow_ends_and_starts_each_step_once_whatever_restarts_and_cancels_come() 
         assert_eq!(BTreeSet::from_iter(&fake.trace).len(), fake.trace.len(), "seed {seed}");
         assert!((0..).zip(&fake.log).all(|(number, entry)| entry.number == number), "seed {seed}");
 
-        let ending = run.verdict().unwrap().flow;
-        endings.insert(ending.to_string());
-        if ending != StepStatus::Ok {
+        endings.insert(run.verdict().unwrap().flow.to_string());
+        // A failure that `try` caught just before a stop stands, and may lead to its `abort` only now.
+        for tries in 0.. {
+            if run.verdict().unwrap().flow == StepStatus::Ok {
+                break;
+            }
             let mut again = flow(&text);
             (again.request.include_lost, fake.is_mended) = (true, true);
-            fake.trace.clear();
-            let trace = fake.finish(&mut Run::resume(again, run, fake.now));
-            assert!(trace.ends_with("last1 | ok"), "seed {seed}: {trace}\n{text}");
+            run = Run::resume(again, run, fake.now);
+            let trace = fake.finish(&mut run);
+            let is_sound = trace.ends_with("| ok") || trace.contains("| failed: aborted");
+            assert!(is_sound && tries < 3, "seed {seed}: {trace}\n{text}");
         }
     }
     assert_eq!(endings.len(), 3);

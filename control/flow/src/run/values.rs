@@ -1,6 +1,7 @@
 //! What one step can know: parameters, its lane's host, and how earlier steps ended.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 
 use covey_hosts::HostSet;
 use covey_job::{HostId, JobKind, JobRequest, StepStatus};
@@ -30,9 +31,11 @@ impl Values<'_> {
         command: &Command,
     ) -> Result<(Start, BTreeMap<String, String>), String> {
         let order = command.order(&self.flow.request, &|name| self.get(name))?;
-        let words = command.options.iter().flat_map(|it| &it.value).chain(&command.operands);
-        let names =
-            words.filter(|_| order.local_path().is_some()).flat_map(|word| fill::names(&word.text));
+
+        let names = command
+            .words()
+            .filter(|_| order.local_path().is_some())
+            .flat_map(|word| fill::names(&word.text));
         let late = names.filter(|(_, name)| !self.flow.params.contains_key(*name));
         let for_client =
             late.filter_map(|(_, name)| Some((name.into(), self.get(name).ok()??))).collect();
@@ -126,20 +129,21 @@ impl Values<'_> {
     }
 
     fn hosts(&self, label: &str, wanted: &str) -> BTreeSet<HostId> {
-        let keep = |status: covey_job::Status, is_started| {
-            if wanted == "started" { is_started } else { status.to_string() == wanted }
-        };
-        self.records(label).flat_map(|it| it.ends.hosts(keep)).collect()
+        let ends = self.records(label).map(|it| &it.ends);
+        if wanted != "started" {
+            return ends.flat_map(|it| it.hosts(|status| status.to_string() == wanted)).collect();
+        }
+        let before = self.book.started_before.range(self.keys(label)).flat_map(|(_, hosts)| hosts);
+        ends.flat_map(|it| it.started()).chain(before.copied()).collect()
     }
 
-    /// One, but for a step in an `each` that is seen from outside; none if it never began.
+    /// None if it never began.
     fn records(&self, label: &str) -> impl Iterator<Item = &Record> {
-        let of = self.flow.labels.get(label).copied().unwrap_or(usize::MAX);
-        let each = self.flow.steps.get(of).and_then(|it| it.each);
-        let lane =
-            self.key.lane.filter(|_| each.is_some() && each == self.flow.steps[self.key.step].each);
-        let records =
-            self.book.records_of(of, lane).take(if each.is_some() { usize::MAX } else { 1 });
+        let records = self.book.records.range(self.keys(label));
         records.map(|(_, record)| record).filter(|it| it.attempt > 0)
+    }
+
+    fn keys(&self, label: &str) -> RangeInclusive<Key> {
+        self.key.sees(self.flow, self.flow.labels[label])
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use covey_api::Client;
+use covey_api::{Client, Cursor, EventsRequest};
 use covey_flow::{Flow, Order};
 use covey_job::{
     Confided, Event, JobFlags, JobId, JobKind, JobRequest, OutputFlags, PathTemplate,
@@ -17,6 +17,7 @@ use tokio::task::JoinSet;
 
 use super::confide;
 use super::end::End;
+use super::follow::{RETRY_EVERY, next_event};
 use super::transfer::from_here;
 use crate::output::note;
 
@@ -92,7 +93,26 @@ impl Attendant {
         steps.map(|(step, local)| (step, (local.output, local.flags.quiet))).collect()
     }
 
-    pub(super) fn handle(&mut self, Tagged { event, tag }: &Tagged) {
+    /// It has events of its own, so that no step waits behind output that is slow to print.
+    pub(super) async fn attend(&mut self, id: JobId) {
+        let mut request = EventsRequest { output: false, ..EventsRequest::default() };
+        let (mut events, mut cursor) = (None, Cursor::default());
+        if self.flow.needs_client().is_none() {
+            return;
+        }
+        loop {
+            match next_event(&self.client, id, &mut events, &mut request, &cursor).await {
+                Ok((Tagged { event: Event::Summary { .. }, .. }, _)) => return,
+                Ok((event, _)) => {
+                    cursor.note(&event, 0);
+                    self.handle(&event);
+                }
+                Err(_) => tokio::time::sleep(RETRY_EVERY).await,
+            }
+        }
+    }
+
+    fn handle(&mut self, Tagged { event, tag }: &Tagged) {
         let (Event::Step(step), Some(Tag { step: name, job: Some(job), .. })) = (event, tag) else {
             return;
         };

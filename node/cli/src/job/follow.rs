@@ -32,8 +32,8 @@ pub(super) struct Follower {
     lost_at: Option<Instant>,
     announced: bool,
     cursor: Cursor,
-    /// Present for a flow that this command has started.
-    attendant: Option<Attendant>,
+    /// A flow that this command has started.
+    is_flow: bool,
     /// Kept only for `-S`.
     largest_code: Option<u8>,
     /// A person is there to answer at a pause.
@@ -61,7 +61,7 @@ impl Follower {
             lost_at: None,
             announced: false,
             cursor: Cursor::default(),
-            attendant: None,
+            is_flow: false,
             largest_code: None,
             asks: false,
             question: None,
@@ -77,13 +77,21 @@ impl Follower {
     pub(super) async fn own(
         mut self,
         signals: Signals,
-        attendant: Option<Attendant>,
+        mut attendant: Option<Attendant>,
     ) -> anyhow::Result<Exit> {
         (self.asks, self.request.hold) = (super::keyboard().is_some(), true);
-        self.attendant = attendant;
-        let exit = self.follow_or_stop(signals).await;
+        self.is_flow = attendant.is_some();
+        let id = self.id;
+        let attend = async {
+            if let Some(attendant) = &mut attendant {
+                attendant.attend(id).await;
+            }
+            std::future::pending().await
+        };
+        let exit =
+            tokio::select! { exit = self.follow_or_stop(signals) => exit, exit = attend => exit };
         _ = tokio::time::timeout(LEAVE_TIMEOUT, self.view.finish()).await;
-        if let Some(attendant) = self.attendant {
+        if let Some(attendant) = attendant {
             attendant.stop().await;
         }
         Ok(exit)
@@ -91,7 +99,7 @@ impl Follower {
 
     async fn follow_or_stop(&mut self, mut signals: Signals) -> Exit {
         // A flow has its `finally` still to run, which may take any time.
-        let (mut interrupted, mut cancelled, is_flow) = (false, false, self.attendant.is_some());
+        let (mut interrupted, mut cancelled, is_flow) = (false, false, self.is_flow);
         loop {
             let stop = tokio::select! {
                 stop = signals.next() => stop,
@@ -118,7 +126,7 @@ impl Follower {
                 let id = self.id;
                 is_flow.then(|| {
                     self.view.note(format_args!(
-                        "covey: any `finally` goes on; `covey job cancel {id}` stops that too"
+                        "covey: any `finally` goes on; `covey job cancel --force {id}` stops that too"
                     ))
                 });
                 return Exit::Interrupted;
@@ -191,7 +199,7 @@ impl Follower {
     fn note_event(&mut self, event: &Tagged, length: u64) {
         self.lost_at = None;
         self.cursor.note(event, length);
-        self.attendant.iter_mut().for_each(|attendant| attendant.handle(event));
+
         match &event.event {
             Event::Result(HostResult { outcome, .. }) => {
                 let code =
@@ -223,7 +231,7 @@ impl Follower {
     }
 
     fn ask_to_go_on(&mut self) {
-        let (no, effect) = if self.attendant.is_some() {
+        let (no, effect) = if self.is_flow {
             ("cancel", "cancels the flow")
         } else {
             ("hold", "holds the rest back")
@@ -262,7 +270,7 @@ impl Follower {
 }
 
 /// Opens the events again, from what has been seen, if they have broken off.
-async fn next_event(
+pub(super) async fn next_event(
     client: &Client,
     id: JobId,
     open: &mut Option<Events>,

@@ -61,9 +61,15 @@ pub(crate) enum JobCommand {
     /// Turn down a job or a change that waits, or withdraw your own
     #[command(after_help = "Example:\n  covey job reject 1a0c2f9e41b7d305")]
     Reject(OneJob),
-    /// Stop a job. A flow runs its `finally`, which a second cancel stops
+    /// Stop a job. A flow still runs its `finally`
     #[command(after_help = "Example:\n  covey job cancel 1a0c2f9e41b7d305")]
-    Cancel(OneJob),
+    Cancel {
+        #[command(flatten)]
+        job: OneJob,
+        /// Also stop a flow's `finally`
+        #[arg(long)]
+        force: bool,
+    },
 }
 
 #[derive(clap::Args)]
@@ -105,8 +111,9 @@ pub(crate) async fn manage(flags: &ClientFlags, command: JobCommand) -> anyhow::
             let rejected: Pending = client.post(&format!("/v1/jobs/{id}/reject"), &()).await?;
             format.print(&rejected, format_args!("rejected {}", describe_pending(&rejected)))?;
         }
-        JobCommand::Cancel(OneJob { id, format }) => {
-            let stopped: Affected = client.post(&format!("/v1/jobs/{id}/cancel"), &()).await?;
+        JobCommand::Cancel { job: OneJob { id, format }, force } => {
+            let stopped: Affected =
+                client.post(&format!("/v1/jobs/{id}/cancel?force={force}"), &()).await?;
             let text = match stopped.hosts {
                 0 => format!("job {id} had already ended"),
                 _ if kind_of(&client, id).await.is_ok_and(|it| it == JobKind::Flow) => {

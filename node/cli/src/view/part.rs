@@ -41,8 +41,13 @@ impl Part {
                 && !folder.starts_with('.'),
             "the master has named a step {folder:?}"
         );
+        tag.each
+            .iter()
+            .try_for_each(|host| covey_hosts::check_name("host name", host))
+            .map_err(anyhow::Error::msg)?;
         let outdir = own
             .outdir
+            .map(|it| it.join(tag.each.as_deref().unwrap_or_default()))
             .or_else(|| Some(style.output.outdir.as_ref()?.join(folder)))
             .filter(|_| is_exec);
         let output = OutputFlags {

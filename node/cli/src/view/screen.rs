@@ -41,6 +41,8 @@ impl Screen {
         let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
         let stderr = File::from(io::stderr().as_fd().try_clone_to_owned()?);
         let place = |file: &File| file.metadata().ok().map(|it| (it.dev(), it.ino()));
+        // A folder that cannot be written stops a flow before it starts.
+        style.steps.values().try_for_each(|(output, _)| Part::new(output, true).map(drop))?;
         let same = place(&stdout) == place(&stderr);
         let sink = |file: File| {
             let terminal = file.is_terminal();

@@ -93,7 +93,7 @@ impl Fleet {
         self.audit(caller.name(), "reject", Some(id), &format!("what {} asked for", pending.user));
         self.staged.extend(self.proposals.remove(&id).map(|_| PROPOSALS.delete(id)));
         let error = format!("rejected by {}", caller.name());
-        self.cancel_flow(id, &error);
+        self.cancel_flow(id, &error, true);
         self.halt(id, Halt { status: Status::Cancelled, error, discard: true });
         Ok(pending)
     }

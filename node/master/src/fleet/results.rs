@@ -111,7 +111,7 @@ impl Fleet {
     /// Stops a job, and the commands that its lost hosts may still be running. Says on how many hosts.
     pub(crate) fn cancel(&mut self, id: JobId, halt: Halt) -> anyhow::Result<usize> {
         if self.flows.contains_key(&id) {
-            return Ok(self.cancel_flow(id, &halt.error));
+            return Ok(self.cancel_flow(id, &halt.error, false));
         }
         let open = self.halt(id, halt.clone());
         let known = self.jobs.get(&id).map(|job| Ok(Some(job.record.clone())));

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use covey_api::{RunStatus, ScheduleInfo, ScheduleRequest, ScheduledRun, Submitted};
-use covey_flow::Timetable;
+use covey_flow::{Flow, Timetable};
 use covey_hosts::check_name;
 use covey_job::{JobId, JobKind, JobRequest, StepStatus, UnixMs, Verdict, format_duration};
 use covey_link::{steady_ms, unix_ms};
@@ -72,8 +72,15 @@ impl Fleet {
                 "a user can have {MAX_SCHEDULES_EACH} schedules"
             )));
         }
-        let (is_paused, running, runs) =
-            old.map_or((false, None, Vec::new()), |it| (it.is_paused, it.running, it.runs.clone()));
+        // A run may outlive the schedule that started it.
+        let is_its_run = |it: &&flows::LiveFlow| {
+            it.plan.schedule.as_ref() == Some(&name)
+                && caller.owns(&it.record.user)
+                && it.record.summary.is_none()
+        };
+        let running = self.flows.values().find(is_its_run).map(|it| it.record.id);
+        let (is_paused, runs) =
+            old.map_or((false, Vec::new()), |it| (it.is_paused, it.runs.clone()));
         let text = blake3::hash(job.flow.as_deref().unwrap_or_default().as_bytes());
         let detail = format!(
             "set the schedule {name} to {cron:?} in {tz}, text {text}: {}",
@@ -205,13 +212,19 @@ impl Fleet {
         }
         let (now, next) = (unix_ms(), |it: &ScheduleRecord| it.next_ms.filter(|_| !it.is_paused));
         let due = self.schedules.all.values().filter(|it| next(it).is_some_and(|at| at <= now));
-        for mut schedule in Vec::from_iter(due.cloned()) {
+        let must_wait = |it: &ScheduleRecord| {
+            self.is_new_leader(steady_now)
+                && Flow::check(&it.job).0.is_some_and(|flow| flows::heeds_absence(&flow))
+        };
+        let (waiting, due): (Vec<_>, Vec<_>) = due.cloned().partition(must_wait);
+        let least_ms = if waiting.is_empty() { 0 } else { flows::LOOK_EVERY_MS };
+        for mut schedule in due {
             self.fire(&mut schedule, now);
             self.save_schedule(schedule);
         }
         let soonest = self.schedules.all.values().filter_map(next).min();
-        self.schedules.look_at =
-            soonest.map(|at| steady_ms() + at.saturating_sub(unix_ms()).min(MAX_REST_MS));
+        self.schedules.look_at = soonest
+            .map(|at| steady_ms() + at.saturating_sub(unix_ms()).clamp(least_ms, MAX_REST_MS));
     }
 
     fn fire(&mut self, schedule: &mut ScheduleRecord, now: UnixMs) {

@@ -32,7 +32,7 @@ pub(super) struct Vetted {
     pace: Pace,
     patience: Patience,
     /// The most hosts that can be running together.
-    at_once: u32,
+    pub(super) at_once: u32,
 }
 
 impl Fleet {
@@ -44,8 +44,13 @@ impl Fleet {
     ) -> Result<Submitted, Failure> {
         let key = key.map(|key| blake3::hash(&[caller.name().as_bytes(), b"\0", key].concat()));
         // Daylight saving between two tries, or another shell, does not make it another request.
-        let essence =
-            JobRequest { dry_run: false, utc_offset_seconds: 0, stdin: false, ..request.clone() };
+        let essence = JobRequest {
+            dry_run: false,
+            utc_offset_seconds: 0,
+            stdin: false,
+            attended: false,
+            ..request.clone()
+        };
         let request_hash = (*blake3::hash(&frame::encode(&essence.to_json())).as_bytes()).into();
         if let Some(first) = key.map(|key| self.submission(key)).transpose()?.flatten() {
             if first.request_hash != request_hash {
@@ -100,7 +105,7 @@ impl Fleet {
         let awaits_approval = request.kind != JobKind::Ping
             && match &mut step {
                 Some(step) => {
-                    self.step_needs_approval(step.plan, hosts.iter().copied().chain(end), is_marked)
+                    self.step_needs_approval(step, hosts.iter().copied().chain(end), is_marked)
                 }
                 None => {
                     is_marked

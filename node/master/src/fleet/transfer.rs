@@ -19,6 +19,8 @@ use super::{Caller, Failure, Fleet, steady_ms};
 use crate::store::{Plan, UNFINISHED};
 
 const END_CHECK_MS: u64 = 500;
+/// It hears of a step only once that has begun.
+const LEAST_WAIT_FOR_CLIENT_MS: u64 = 5000;
 /// A client this far behind is cut off, and hears it all again when it attaches.
 const MAX_QUEUED: usize = 2048;
 
@@ -231,8 +233,11 @@ impl Fleet {
             (transfer.end.host, if transfer.is_pull { "destination" } else { "source" });
         // A flow may well have outlived its client.
         let never_came = (host.is_some() || record.step_of.is_some()) && !transfer.met;
-        let limit_ms =
-            if never_came { record.patience.wait_ms } else { record.patience.lost_after_ms };
+        let limit_ms = match (never_came, host) {
+            (true, None) => record.patience.wait_ms.max(LEAST_WAIT_FOR_CLIENT_MS),
+            (true, Some(_)) => record.patience.wait_ms,
+            (false, _) => record.patience.lost_after_ms,
+        };
         if host.map_or(transfer.has_client(), |host| is_unasked || self.tree.is_online(host)) {
             transfer.seen = now;
         } else if now > transfer.seen + limit_ms {

@@ -94,14 +94,27 @@ pub(super) async fn show(context: Shared, Path(id): Path<JobId>) -> Answer<JobIn
     Ok(Json(job))
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct CancelQuery {
+    /// Also stops a flow's `finally`.
+    #[serde(default)]
+    force: bool,
+}
+
 pub(super) async fn cancel(
     context: Shared,
     Extension(caller): Who,
     Path(id): Path<JobId>,
+    Query(CancelQuery { force }): Query<CancelQuery>,
 ) -> Answer<Affected> {
     let error = format!("cancelled by {}", caller.name());
     let halt = Halt { status: Status::Cancelled, error, discard: false };
-    steer(context, caller, id, "cancelled it", move |fleet| Ok(fleet.cancel(id, halt)?)).await
+    let cancel = move |fleet: &mut Fleet| {
+        fleet.cancel_flow(id, &halt.error, force);
+        Ok(fleet.cancel(id, halt)?)
+    };
+    steer(context, caller, id, "cancelled it", cancel).await
 }
 
 pub(super) async fn hold(

@@ -17,7 +17,7 @@ use super::jobs::RECONNECT_MS;
 use crate::follow::Errand;
 use crate::store::{Approval, ENTRIES, FLOWS, FlowPlan, JOBS, JobRecord, REQUESTS};
 
-const LOOK_EVERY_MS: u64 = 200;
+pub(super) const LOOK_EVERY_MS: u64 = 200;
 
 pub(super) struct LiveFlow {
     pub(super) record: JobRecord,
@@ -26,7 +26,7 @@ pub(super) struct LiveFlow {
     /// Changes when more entries are durable, and closes when the summary is.
     logged: watch::Sender<()>,
     due: Option<UnixMs>,
-    skips_offline: bool,
+    heeds_absence: bool,
 }
 
 impl LiveFlow {
@@ -64,14 +64,14 @@ impl Fleet {
                 );
                 continue;
             };
-            let (id, skips_offline, mut run) = (plan.job, skips_offline(&flow), Run::new(flow));
+            let (id, mut run) = (plan.job, Run::new(flow));
             for entry in state.rows_of(ENTRIES, id, 0) {
                 let entry = entry?;
                 record.size_bytes += ENTRIES.put((id, 0), &entry).size_bytes() as u64;
                 run.replay(entry);
             }
             let jobs = run.running_jobs();
-            self.add_flow(record, plan, run, skips_offline);
+            self.add_flow(record, plan, run);
             jobs.into_iter()
                 .filter(|job| !self.jobs.contains_key(job))
                 .for_each(|job| self.gather_step(id, job));
@@ -79,10 +79,10 @@ impl Fleet {
         Ok(())
     }
 
-    fn add_flow(&mut self, record: JobRecord, plan: FlowPlan, run: Run, skips_offline: bool) {
-        let logged = watch::Sender::new(());
+    fn add_flow(&mut self, record: JobRecord, plan: FlowPlan, run: Run) {
+        let (logged, heeds_absence) = (watch::Sender::new(()), heeds_absence(run.flow()));
         self.flows
-            .insert(record.id, LiveFlow { record, plan, run, logged, due: Some(0), skips_offline });
+            .insert(record.id, LiveFlow { record, plan, run, logged, due: Some(0), heeds_absence });
     }
 
     /// `None` for one that has ended.
@@ -104,17 +104,13 @@ impl Fleet {
         }
     }
 
-    /// The first lets `finally` run, and the second stops that too. Says on how many hosts, and at least one.
-    pub(super) fn cancel_flow(&mut self, id: JobId, reason: &str) -> usize {
+    /// `finally` runs, unless it is forced. Says on how many hosts, and at least one.
+    pub(crate) fn cancel_flow(&mut self, id: JobId, reason: &str, is_forced: bool) -> usize {
         let Some(flow) = self.flows.get(&id).filter(|it| it.record.summary.is_none()) else {
             return 0;
         };
         // One that is held has not begun, or may have ended under the master that was lost.
-        let stop = if flow.is_held() || flow.run.stop() >= Some(Stop::Cancel) {
-            Stop::Kill
-        } else {
-            Stop::Cancel
-        };
+        let stop = if flow.is_held() || is_forced { Stop::Kill } else { Stop::Cancel };
         let jobs =
             if stop == Stop::Kill { flow.run.running_jobs() } else { flow.run.stoppable_jobs() };
         let open = jobs
@@ -166,11 +162,13 @@ impl Fleet {
         }
     }
 
+    /// Some hosts may have yet to find this leader, which knows their facts only once they have.
+    pub(super) fn is_new_leader(&self, now: UnixMs) -> bool {
+        now < self.started_ms + RECONNECT_MS && self.tree.online_count() < self.hosts.len()
+    }
+
     fn advance(&mut self, now: UnixMs, flow: &mut LiveFlow) {
-        // Hosts that have yet to find a new leader must not be left out as offline.
-        let is_early = flow.skips_offline
-            && now < self.started_ms + RECONNECT_MS
-            && self.tree.online_count() < self.hosts.len();
+        let is_early = flow.heeds_absence && self.is_new_leader(now);
         flow.due = match flow.run.stop() {
             stop if flow.is_held() && stop != Some(Stop::Kill) => None,
             None if is_early => Some(now + LOOK_EVERY_MS),
@@ -215,6 +213,11 @@ impl Fleet {
     }
 }
 
-fn skips_offline(flow: &Flow) -> bool {
-    flow.outline().iter().flat_map(|it| &it.order).any(|it| it.request.skip_offline)
+/// Whether a step would leave out, or give up on, a host that is away for a moment.
+pub(super) fn heeds_absence(flow: &Flow) -> bool {
+    flow.outline().iter().flat_map(|it| &it.order).map(|it| &it.request).any(|it| {
+        let is_hasty =
+            it.wait_seconds.is_some_and(|seconds| seconds * 1000.0 < RECONNECT_MS as f64);
+        it.skip_offline || is_hasty || !it.selection().filters.is_empty()
+    })
 }

@@ -9,7 +9,7 @@ use covey_job::{HostId, JobId, Status};
 use covey_link::PublicKey;
 
 use crate::fleet::{Caller, Failure, Fleet};
-use crate::store::{FLOWS, FlowPlan, JobRecord};
+use crate::store::{Approval, FLOWS, FlowPlan, JobRecord};
 
 /// The hosts of each `@step:LABEL:STATUS`, by label and status.
 pub(in crate::fleet) type StepSets = BTreeMap<(String, String), BTreeSet<HostId>>;
@@ -93,6 +93,14 @@ impl World for Steps<'_> {
         Ok(hosts)
     }
 
+    fn is_revoked(&self, host: HostId) -> bool {
+        !self.fleet.hosts.contains_key(&host)
+    }
+
+    fn hold(&mut self, job: JobId) {
+        self.fleet.hold(job);
+    }
+
     fn cancel(&mut self, job: JobId, reason: &str) {
         if self.fleet.jobs.get(&job).is_some_and(|it| it.record.halt.is_none()) {
             _ = self.fleet.cancel(
@@ -108,20 +116,20 @@ impl Fleet {
     /// no run of small steps gets round the limit.
     pub(in crate::fleet) fn step_needs_approval(
         &mut self,
-        plan: &mut FlowPlan,
+        StepOf { flow, plan, .. }: &mut StepOf,
         hosts: impl Iterator<Item = HostId>,
         is_marked: bool,
     ) -> bool {
         let new = BTreeSet::from_iter(hosts.filter(|host| !plan.hosts.contains(host)));
         match self.rules.approve_above {
-            _ if new.is_empty() => false,
+            _ if new.is_empty() && matches!(flow.approval, Some(Approval::By(_))) => false,
             most if is_marked
                 || most.is_some_and(|most| plan.hosts.len() + new.len() > most as usize) =>
             {
                 true
             }
             most => {
-                if most.is_some() {
+                if most.is_some() && !new.is_empty() {
                     plan.hosts.extend(new);
                     self.staged.push(FLOWS.put(plan.job, plan));
                 }

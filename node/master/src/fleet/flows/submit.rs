@@ -55,7 +55,8 @@ impl Fleet {
                 .map_err(|it| it.at(&format!("line {line}")))?;
         }
         let Survey { targets, ends, changes_hosts, mut answer, .. } = survey;
-        let is_large = self.rules.approve_above.is_some_and(|most| targets.len() > most as usize);
+        let named = &targets | &ends;
+        let is_large = self.rules.approve_above.is_some_and(|most| named.len() > most as usize);
         answer.awaits_approval = changes_hosts && (is_large || caller.user.limits.needs_approval);
         answer.hosts = targets.len() as u32;
         let set = self.fold(targets.iter().copied());
@@ -73,7 +74,7 @@ impl Fleet {
             blake3::hash(text.as_bytes())
         );
         self.audit(caller.name(), "submit", Some(id), &detail);
-        let (skips_offline, (first, earlier)) = (super::skips_offline(&flow), earlier.unzip());
+        let (first, earlier) = earlier.unzip();
         let run = match earlier {
             Some(earlier) => Run::resume(flow, earlier, steady_ms()),
             None => Run::new(flow),
@@ -87,11 +88,10 @@ impl Fleet {
             ..JobRecord::new(id, JobKind::Flow, shorten(&description), caller.name(), answer.hosts)
         };
         let key = caller.key.filter(|_| request.attended).map(|key| Key::new(key.0));
-        let plan =
-            FlowPlan { job: id, key, hosts: &targets | &ends, schedule: schedule.map(Into::into) };
+        let plan = FlowPlan { job: id, key, hosts: named, schedule: schedule.map(Into::into) };
         self.staged.extend([JOBS.put(id, &record), FLOWS.put(id, &plan), stored]);
         self.last_job = Some(id);
-        self.add_flow(record, plan, run, skips_offline);
+        self.add_flow(record, plan, run);
         Ok(Submitted { id: Some(id), steps: Vec::new(), ..answer })
     }
 
@@ -121,8 +121,9 @@ impl Fleet {
                 return Err(Failure::Invalid(format!("the request's scripts lack {path:?}")));
             }
             // Who is offline, and who is picked, is decided when the step starts.
-            let (pick, request) = (
+            let (pick, skips_offline, request) = (
                 order.request.pick,
+                order.request.skip_offline,
                 JobRequest { skip_offline: false, pick: None, ..order.request },
             );
             let hosts = match when {
@@ -133,6 +134,11 @@ impl Fleet {
             if !is_each && !has_late_end {
                 let sample = if when == Hosts::OfEach || pick.is_some() { 1 } else { hosts.len() };
                 let vetted = self.vet(viewer, &request, (&hosts, sample), id, true)?;
+                let user = &viewer.0.user;
+                if !skips_offline && user.limits.max_tasks.is_some_and(|most| vetted.at_once > most)
+                {
+                    self.check_quota(user, vetted.at_once)?;
+                }
                 survey.ends.extend(vetted.spec.task.end_host());
                 survey
                     .answer

@@ -1,0 +1,72 @@
+//! A command's text is never rewritten, so only what is likely to be a slip in it can be pointed out.
+
+use covey_job::warn_of_quotes;
+
+use super::Checker;
+use crate::fill;
+use crate::finding::fault;
+use crate::options::Command;
+use crate::tree::StepId;
+use crate::words::Word;
+
+impl Checker<'_> {
+    pub(super) fn check_shell_text(&mut self, id: StepId, command: &Command) {
+        let has_shell = !command.has("argv") && !command.has("script");
+        let words = Vec::from_iter(command.operands.iter().map(|word| word.text.clone()));
+        for word in &command.operands {
+            self.check_spelling(word, has_shell);
+            for name in variables(&word.text) {
+                match name.strip_suffix("_output").map(|it| self.flow.labels.contains_key(it)) {
+                    Some(true) => _ = self.check_value(id, name, word.at),
+                    Some(false) if !words.iter().any(|it| it.contains(&format!("{name}="))) => {
+                        self.warn_of_unknown(format!("no step sets ${name}"), name, word.at);
+                    }
+                    _ => {}
+                }
+            }
+        }
+        if let Some(warning) = warn_of_quotes(&words).filter(|_| has_shell) {
+            let (message, hint) = warning.rsplit_once("; ").unwrap_or_default();
+            self.findings.add(fault(message, hint).warning_at(command.operands[0].at));
+        }
+    }
+
+    /// Of the flow's values in one word.
+    fn check_spelling(&mut self, Word { text, at, quoted, .. }: &Word, has_shell: bool) {
+        let mut warn = |message: String, name: &str| {
+            let hint = match has_shell {
+                true => format!("write '\"${name}\"', so that the host's shell gets the quotes"),
+                false => {
+                    format!("no shell reads these words; the program has {name} in its environment")
+                }
+            };
+            self.findings.add(fault(message, hint).warning_at(*at));
+        };
+        let is_value = |name: &str| self.flow.stand_in(name).is_some();
+        for (offset, name) in fill::names(text) {
+            if !text[..offset].ends_with('$') && is_value(name) {
+                warn(format!("{{{name}}} goes to the host as it is written"), name);
+            }
+        }
+        // Longer text is a script of its own, whose author has seen to its quotes.
+        let is_one_word = !text.contains(['"', ' ', '\n']);
+        for name in variables(text).filter(|name| is_one_word && is_value(name)) {
+            if !has_shell {
+                warn(format!("${name} goes to the program as it is written"), name);
+            } else if quoted.is_some() && name != "each" {
+                warn(
+                    format!("these quotes end here, and the host's shell may split ${name}"),
+                    name,
+                );
+            }
+        }
+    }
+}
+
+/// The names after `$` or `${` in a shell's text.
+pub(crate) fn variables(text: &str) -> impl Iterator<Item = &str> {
+    let is_end = |c: char| !c.is_ascii_alphanumeric() && c != '_';
+    text.split('$')
+        .skip(1)
+        .filter_map(move |rest| rest.trim_start_matches('{').split(is_end).next())
+}
