@@ -23,7 +23,11 @@ fn a_cancel_stops_every_branch_and_runs_finally_unless_it_is_forced() {
     let client = fleet.start_flow(&text, &["--json"]);
     let pids = [1, 2].map(|host| fleet.written(host, "pid"));
     client.signal(Signal::INT);
-    assert_eq!(client.wait().exits(130).verdict(), "cancelled: cancelled by admin");
+    let ended = client.wait().exits(130);
+    assert_eq!(ended.verdict(), "cancelled: cancelled by admin");
+    let shown = fleet.run(&["job", "show", &ended.id()]).exits(0).stdout;
+    let states = Vec::from_iter(shown.lines().skip(1).filter_map(|it| it.split(' ').next()));
+    assert_eq!(states.concat(), "cancelled".repeat(6) + "okok", "{shown}");
     assert_eq!((fleet.trace(), pids.map(|it| is_alive(&it))), ("last:h1".into(), [false; 2]));
 
     let client = fleet.start_flow(
@@ -54,6 +58,7 @@ fn a_retry_resumes_at_the_failed_step_with_the_values_of_those_before() {
         (fleet.trace(), third.steps()),
         ("a b:h1 b:h2 b:h2 b:h2 c".into(), "a ok, 2 ok, 3 ok".into())
     );
+    fleet.run(&["job", "retry", &first]).refuses(&format!("resumed as job {second}"));
     fleet.run(&["job", "retry", &third.id()]).refuses("reached its end");
 }
 

@@ -15,6 +15,7 @@ const KEYWORDS: [&str; 15] = [
     "exec", "push", "pull", "ping", "parallel", "each", "if", "else", "wait", "confirm", "abort",
     "finally", "param", "try", "retry",
 ];
+const STEERING: [&str; 7] = ["PATH", "HOME", "SHELL", "IFS", "ENV", "BASH_ENV", "ZDOTDIR"];
 const MAX_RETRIES: u32 = 1000;
 const MAX_PARAM_BYTES: usize = 32 << 10;
 const DEFAULT_EVERY_MS: u64 = 1000;
@@ -184,9 +185,11 @@ impl Parser<'_> {
                     "try" | "retry" | "param" => "the order is LABEL: try retry N STEP".into(),
                     _ if other.contains(['{', '}']) => "put spaces around a brace".into(),
                     _ if other.contains(':') => "put a space after a label's colon".into(),
-                    _ => {
-                        suggest(other, KEYWORDS, "to run a command, write `exec -w SET -- COMMAND`")
-                    }
+                    _ => suggest(
+                        other,
+                        KEYWORDS,
+                        "to run a command, write `exec -w SET -- COMMAND`, and quote any `;` in it",
+                    ),
                 };
                 return Err(fault(format!("`{other}` is not a step"), hint).at(verb.at));
             }
@@ -275,6 +278,12 @@ impl Parser<'_> {
                 "no name starts with COVEY_ or ends with _output",
             );
         }
+        if STEERING.contains(&name.text.as_str()) || name.text.starts_with("LD_") {
+            return wrong(
+                "is a variable that decides what a command runs",
+                "write the name in small letters",
+            );
+        }
         let value = self.flow.request.params.get(&name.text).cloned().or(default);
         let is_unfit =
             value.as_ref().is_some_and(|it| it.len() > MAX_PARAM_BYTES || it.contains('\0'));
@@ -353,9 +362,9 @@ impl Parser<'_> {
     }
 
     fn written(&self, head: &Head) -> String {
-        let words =
-            head.words.iter().flat_map(|word| self.text[word.span.clone()].split_whitespace());
-        let text = Vec::from_iter(words).join(" ");
+        let words = Vec::from_iter(head.words.iter().map(|word| &self.text[word.span.clone()]));
+        let text = words.join(" ").replace("\\\n", "").replace('\n', " ↵ ");
+        let text = Vec::from_iter(text.split_whitespace()).join(" ");
         let end = text.char_indices().nth(MAX_TEXT_CHARS);
         covey_job::plain_text(&end.map_or(text.clone(), |(end, _)| format!("{}…", &text[..end])))
     }
@@ -399,7 +408,8 @@ impl Head {
 
     fn done(&self) -> Parsed<()> {
         self.words.front().map_or(Ok(()), |word| {
-            Err(fault(format!("`{}` has no place here", word.text), "a `{` comes next").at(word.at))
+            let hint = "a `{` comes next, with spaces around it";
+            Err(fault(format!("`{}` has no place here", word.text), hint).at(word.at))
         })
     }
 

@@ -150,6 +150,14 @@ impl Checker<'_> {
         }
         let Some(of) = self.find_label(id, name, *at) else { return };
         let source = &self.flow.steps[of];
+        let is_caught =
+            |step: StepId| self.flow.steps[step].is_tried && !self.flow.within(step).contains(&id);
+        let may_be_seen =
+            self.flow.steps[id].is_cleanup || self.flow.around(of).chain([of]).any(is_caught);
+        if *test == Test::Failed && !may_be_seen {
+            let message = format!("a failure of `{name}` ends the flow before it comes here");
+            self.findings.add(fault(message, format!("write `{name}: try …`")).warning_at(*at));
+        }
         let lacks = match test {
             Test::Output(..) if !source.is_exec() => "output",
             Test::Exit(..) if !matches!(source.kind, Kind::Job(_)) => "exit code",
@@ -185,6 +193,10 @@ impl Checker<'_> {
 
     /// `option` is the name of the word's option, or `path`.
     fn check_names(&mut self, id: StepId, word: &Word, option: &str) -> bool {
+        for name in variables(&word.text).filter(|name| self.flow.stand_in(name).is_some()) {
+            let message = format!("no shell reads this word, so ${name} stays as it is written");
+            self.findings.add(fault(message, format!("write {{{name}}}")).warning_at(word.at));
+        }
         let mut is_sound = true;
         for (offset, name) in fill::names(&word.text) {
             let (at, is_known) = (word.part(offset..offset).at, self.flow.stand_in(name).is_some());
@@ -197,6 +209,7 @@ impl Checker<'_> {
                 self.warn_of_unknown(
                     format!("{{{name}}} is no parameter, and stays as it is written"),
                     name,
+                    "see that this is meant",
                     at,
                 );
                 continue;
@@ -282,15 +295,12 @@ impl Checker<'_> {
         }
     }
 
-    fn warn_of_unknown(&mut self, message: String, name: &str, at: Place) {
+    /// With no `otherwise` for a hint, only a name that is close to one of the flow's gets a warning.
+    fn warn_of_unknown(&mut self, message: String, name: &str, otherwise: &str, at: Place) {
         if !self.findings.is_full(true) {
             let outputs = self.flow.labels.keys().map(|label| format!("{label}_output"));
-            let hint = suggest(
-                name,
-                self.flow.params.keys().cloned().chain(outputs),
-                "see that this is meant",
-            );
-            self.findings.add(fault(message, hint).warning_at(at));
+            let hint = suggest(name, self.flow.params.keys().cloned().chain(outputs), otherwise);
+            (!hint.is_empty()).then(|| self.findings.add(fault(message, hint).warning_at(at)));
         }
     }
 

@@ -16,12 +16,22 @@ impl Checker<'_> {
         for word in &command.operands {
             self.check_spelling(word, has_shell);
             for name in variables(&word.text) {
-                match name.strip_suffix("_output").map(|it| self.flow.labels.contains_key(it)) {
-                    Some(true) => _ = self.check_value(id, name, word.at),
-                    Some(false) if !words.iter().any(|it| it.contains(&format!("{name}="))) => {
-                        self.warn_of_unknown(format!("no step sets ${name}"), name, word.at);
-                    }
-                    _ => {}
+                let is_output = name.ends_with("_output");
+                let is_set = || words.iter().any(|it| it.contains(&format!("{name}=")));
+                if self.flow.stand_in(name).is_some() {
+                    is_output.then(|| self.check_value(id, name, word.at));
+                } else if name.contains(char::is_lowercase)
+                    && !self.findings.is_full(true)
+                    && !is_set()
+                {
+                    let otherwise =
+                        if is_output { "it is empty unless the host sets it" } else { "" };
+                    self.warn_of_unknown(
+                        format!("nothing in the flow sets ${name}"),
+                        name,
+                        otherwise,
+                        word.at,
+                    );
                 }
             }
         }

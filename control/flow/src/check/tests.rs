@@ -89,6 +89,13 @@ fn each_kind_of_slip_is_found() {
         ("param v\nexec -a --argv rm $v", "2:19: warning: $v goes to the program as it is written"),
         ("param v\nexec -a --env A={w} x", "2:17: warning: {w} is no parameter"),
         ("param v\nif v == {w} { abort }", "2:4: error: there is no parameter or output named `w`"),
+        ("a: ping -a; if a failed { abort }", "1:16: warning: a failure of `a` ends the flow"),
+        ("param v\npush -a a b/$v", "2:11: warning: no shell reads this word"),
+        (
+            "param version\nexec -a 'rm \"$verison\"'",
+            "2:9: warning: nothing in the flow sets $verison",
+        ),
+        ("param PATH\nping -a", "1:7: error: `PATH` is a variable that decides"),
         (&deep, "1:65: error: blocks can nest at most 32 deep"),
         (&long, "error: a flow can have at most 2000 steps"),
     ] {
@@ -102,7 +109,7 @@ fn each_kind_of_slip_is_found() {
 fn a_sound_flow_has_no_findings_with_or_without_its_values() {
     let text = "param n\nparam rate\nparam to\nparam dir = a/b
         retry {n} every {n} push -w {to} -f{n} --limit-rate={rate} --batch {n} --pause 1 h:{dir}/{date:%F} /{dir}/ --exclude '{x,y}'
-        a: exec -Nbw h --env 'J={\"a\":{n}}' find . -exec rm {} '\\;' '|' awk '{print}'
+        a: try exec -Nbw h --env 'J={\"a\":{n}}' find . -exec rm {} '\\;' '|' awk '{print}'
         if (a ok and not (a failed)) or a output =~ '({n})' { confirm }
         else
         { each -w @step:a:ok { b: wait 1m until ping -w {each}; pull -w {each}-db x{a_output} {each}:y } }

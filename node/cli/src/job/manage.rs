@@ -117,7 +117,9 @@ pub(crate) async fn manage(flags: &ClientFlags, command: JobCommand) -> anyhow::
             let text = match stopped.hosts {
                 0 => format!("job {id} had already ended"),
                 _ if kind_of(&client, id).await.is_ok_and(|it| it == JobKind::Flow) => {
-                    format!("cancelling job {id}")
+                    let rest =
+                        if force { "" } else { "; any `finally` runs, which --force would stop" };
+                    format!("cancelling job {id}{rest}")
                 }
                 hosts => format!("cancelling job {id} on {}", host_count(hosts)),
             };
@@ -176,9 +178,10 @@ async fn show(client: &Client, OneJob { id, format }: OneJob) -> anyhow::Result<
     if !format.json {
         let (what, hosts) =
             (covey_job::plain_text(&job.description), host_count(job.hosts as usize));
-        let state = state(&job);
+        let (state, resumes) =
+            (state(&job), job.resumes.map_or(String::new(), |id| format!(", resuming {id}")));
         output::line(format_args!(
-            "{what}, on {hosts}, by {} at {}: {state}",
+            "{what}{resumes}, on {hosts}, by {} at {}: {state}",
             job.user, job.created
         ))?;
     }

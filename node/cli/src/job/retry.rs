@@ -44,6 +44,9 @@ pub(super) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Resul
             limit_rate.is_none(),
             "a flow is resumed as it was written, and takes no --limit-rate"
         );
+        job.dry_run.then(|| {
+            note("covey: this is the whole flow; the steps that passed will not run again")
+        });
         let (request, attachment) = (
             JobRequest { resume: Some(id), include_lost, ..request },
             Attachment::Flow(old.resumes.or(Some(id))),

@@ -129,20 +129,25 @@ impl Screen {
     }
 
     pub(super) fn flush(&mut self) -> anyhow::Result<()> {
-        if let Some(tree) = self.tree.as_ref().filter(|_| self.bars.is_shown()) {
-            // Its next drawing would wipe a prompt out.
-            self.bars.show_lines(if self.lines.has_open_line() {
-                Vec::new()
-            } else {
-                tree.live_lines()
-            });
+        // The tree is never drawn beside a line that has not ended, whose text it would wipe out.
+        let tree = self.tree.as_ref().filter(|_| self.bars.is_shown() && !self.style.report);
+        if tree.is_some() && self.lines.has_open_line() {
+            self.bars.show_lines(Vec::new());
         }
-        if self.lines.has_unwritten() { self.bars.suspend(|| self.lines.flush()) } else { Ok(()) }
+        if self.lines.has_unwritten() {
+            self.bars.suspend(|| self.lines.flush())?;
+        }
+        if let Some(tree) = tree.filter(|_| !self.lines.has_open_line()) {
+            self.bars.show_lines(tree.live_lines());
+        }
+        Ok(())
     }
 
     /// Shows all that has been held back.
     pub(super) fn finish(&mut self) -> anyhow::Result<()> {
-        self.tree = None;
+        if let Some(tree) = self.tree.take().filter(|_| self.style.report) {
+            tree.report().for_each(|line| self.lines.sink(Stream::Stdout).line(&line));
+        }
         self.bars.clear();
         self.lines.finish_all()?;
         self.flush()?;
@@ -171,15 +176,15 @@ impl Screen {
         if self.style.json {
             return Ok(());
         }
-        let is_live = self.bars.is_shown() || self.style.report;
-        let line = self.tree.get_or_insert_default().handle_step(tag, step, is_live);
-        let to = if self.style.report { Stream::Stdout } else { Stream::Stderr };
-        let told = line
-            .into_iter()
-            .chain(remarks.iter().map(|it| format!("{:12}{}", "", it.trim_start())));
-        told.filter(|_| !self.style.quiet || step.status == StepStatus::Paused)
-            .for_each(|line| self.lines.sink(to).line(&line));
-        if step.status == StepStatus::Paused && !self.style.report {
+        let tree = self.tree.get_or_insert_default();
+        if self.style.report {
+            tree.keep_step(tag, step, remarks);
+            return Ok(());
+        }
+        let lines = tree.handle_step(tag, step, remarks, self.bars.is_shown());
+        let is_paused = step.status == StepStatus::Paused;
+        lines.filter(|_| !self.style.quiet || is_paused).iter().for_each(|it| self.note(it));
+        if is_paused {
             self.note(&format!("covey: `covey job continue {}` goes on", self.id));
         }
         Ok(())

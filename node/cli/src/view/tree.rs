@@ -22,11 +22,35 @@ struct Open {
     ended_hosts: u32,
     /// For each running host of a transfer, the share that it has.
     shares: HashMap<String, f64>,
+    /// What its hosts had to say, once it has ended.
+    remarks: Vec<String>,
 }
 
 impl Tree {
-    /// Gives the line that tells of it, if it is worth one. With `is_live`, the tree shows what begins.
-    pub(super) fn handle_step(&mut self, tag: &Tag, step: &Step, is_live: bool) -> Option<String> {
+    /// Gives the lines that tell of it, if it is worth any. With `is_live`, the tree shows what begins.
+    pub(super) fn handle_step(
+        &mut self,
+        tag: &Tag,
+        step: &Step,
+        remarks: Vec<String>,
+        is_live: bool,
+    ) -> Option<String> {
+        let at = self.keep_step(tag, step, remarks);
+        let open = &self.0[at];
+        let is_told = match step.status {
+            StepStatus::Running => open.has_inside() || !is_live || step.note.is_some(),
+            StepStatus::Ok => !open.has_inside() || step.kind == "each" || step.earlier,
+            _ => true,
+        };
+        let lines = is_told.then(|| open.describe());
+        if step.status.has_ended() {
+            self.0.remove(at);
+        }
+        lines
+    }
+
+    /// It stays after its end, for [`Self::report`]. Gives its place.
+    pub(super) fn keep_step(&mut self, tag: &Tag, step: &Step, remarks: Vec<String>) -> usize {
         let is_host = step.kind == "host";
         let at = self.find(&tag.step, &tag.each).unwrap_or_else(|| {
             let parent = step
@@ -40,24 +64,27 @@ impl Tree {
             let (tag, step, began) = (tag.clone(), step.clone(), Instant::now());
             self.0.insert(
                 at,
-                Open { tag, step, depth, began, ended_hosts: 0, shares: HashMap::new() },
+                Open {
+                    tag,
+                    step,
+                    depth,
+                    began,
+                    ended_hosts: 0,
+                    shares: HashMap::new(),
+                    remarks: Vec::new(),
+                },
             );
             at
         });
         let open = &mut self.0[at];
         (open.tag, open.step, open.ended_hosts) = (tag.clone(), step.clone(), 0);
-        let has_inside = !["exec", "push", "pull", "ping", "wait", "confirm", "abort"]
-            .contains(&step.kind.as_str());
-        let is_told = match step.status {
-            StepStatus::Running => has_inside || !is_live || step.note.is_some(),
-            StepStatus::Ok => !has_inside || step.kind == "each" || step.earlier,
-            _ => true,
-        };
-        let line = is_told.then(|| open.describe(has_inside));
-        if step.status.has_ended() {
-            self.0.remove(at);
-        }
-        line
+        open.remarks = remarks;
+        at
+    }
+
+    /// Each step once, as it last stood.
+    pub(super) fn report(&self) -> impl Iterator<Item = String> {
+        self.0.iter().map(Open::describe)
     }
 
     pub(super) fn handle_progress(&mut self, job: JobId, event: &Event) {
@@ -86,7 +113,7 @@ impl Tree {
     }
 
     fn find(&self, step: &str, each: &Option<String>) -> Option<usize> {
-        self.0.iter().position(|it| it.tag.step == step && it.tag.each == *each)
+        self.0.iter().rposition(|it| it.tag.step == step && it.tag.each == *each)
     }
 }
 
@@ -98,7 +125,11 @@ impl Open {
         if is_labelled { format!("{}: {text}", self.tag.step) } else { text.into() }
     }
 
-    fn describe(&self, has_inside: bool) -> String {
+    fn has_inside(&self) -> bool {
+        !["exec", "push", "pull", "ping", "wait", "confirm", "abort"].contains(&&*self.step.kind)
+    }
+
+    fn describe(&self) -> String {
         let Step { status, hosts, counts, seconds, attempt, .. } = self.step;
         let mut details = Vec::from_iter(
             counts
@@ -121,10 +152,14 @@ impl Open {
             .as_ref()
             .filter(|_| self.step.kind != "host")
             .map_or(String::new(), |it| format!("[{it}] "));
-        let why = self.step.note.as_ref().or(self.step.error.as_ref().filter(|_| !has_inside));
+        let why =
+            self.step.note.as_ref().or(self.step.error.as_ref().filter(|_| !self.has_inside()));
         let indent = "  ".repeat(self.depth);
         let why = why.map_or(String::new(), |why| format!("\n{:10}{indent}  {why}", ""));
-        format!("{:<10}{indent}{lane}{}{details}{why}", status.to_string(), self.title())
+        let remarks = String::from_iter(
+            self.remarks.iter().map(|it| format!("\n{:12}{indent}{}", "", it.trim_start())),
+        );
+        format!("{:<10}{indent}{lane}{}{details}{why}{remarks}", status.to_string(), self.title())
     }
 
     fn live_line(&self) -> String {

@@ -244,12 +244,12 @@ impl Fleet {
         schedule.next_ms = due.next;
         if due.missed > 0 {
             let more = if due.missed > 1 {
-                format!(", and {} after it", due.missed - 1)
+                format!(" or at the next {}", due.missed - 1)
             } else {
                 String::new()
             };
             let error = format!(
-                "no master was leading at that time{more}; only the last may start, within {}",
+                "no master was leading at that time{more}; a late run starts only for the latest time, and within {}",
                 format_duration(schedule.grace_ms)
             );
             self.note_trouble(schedule, first, RunStatus::Missed, error);

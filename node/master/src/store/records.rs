@@ -184,6 +184,9 @@ pub(crate) struct JobRecord {
     /// The first run of the flow that it resumes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) resumes: Option<JobId>,
+    /// The run that has taken it up, after which a second would repeat steps.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) resumed_by: Option<JobId>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) verdict: Option<Verdict>,
 }
@@ -219,6 +222,7 @@ impl JobRecord {
             is_suspended: false,
             step_of: None,
             resumes: None,
+            resumed_by: None,
             verdict: None,
         }
     }

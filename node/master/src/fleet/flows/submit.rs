@@ -74,7 +74,10 @@ impl Fleet {
             blake3::hash(text.as_bytes())
         );
         self.audit(caller.name(), "submit", Some(id), &detail);
-        let (first, earlier) = earlier.unzip();
+        let (old, earlier) = earlier.unzip();
+        let first = old.as_ref().map(|it| it.resumes.unwrap_or(it.id));
+        self.staged
+            .extend(old.map(|it| JOBS.put(it.id, &JobRecord { resumed_by: Some(id), ..it })));
         let run = match earlier {
             Some(earlier) => Run::resume(flow, earlier, steady_ms()),
             None => Run::new(flow),
@@ -154,13 +157,13 @@ impl Fleet {
         Ok(())
     }
 
-    /// The first run of the flow that is resumed, and its last as that ended.
+    /// The run that is resumed, as it ended.
     fn earlier_run(
         &self,
         caller: &Caller,
         id: JobId,
         request: &JobRequest,
-    ) -> Result<(JobId, Run), Failure> {
+    ) -> Result<(JobRecord, Run), Failure> {
         let record = self
             .state
             .get(JOBS, id)?
@@ -168,7 +171,13 @@ impl Fleet {
         let found = record.zip(self.state.get(REQUESTS, id)?);
         let (record, old) =
             found.ok_or_else(|| Failure::Invalid(format!("there is no flow {id}")))?;
-        let why = match record.verdict.map(|it| it.flow) {
+        let live = self.flows.values().find(|it| it.run.request().resume == Some(id));
+        if let Some(next) = record.resumed_by.or(live.map(|it| it.record.id)) {
+            return Err(Failure::Conflict(format!(
+                "the flow {id} has been resumed as job {next}; retry that one"
+            )));
+        }
+        let why = match record.verdict.as_ref().map(|it| it.flow) {
             None => "is still running; let it end, or cancel it",
             Some(StepStatus::Ok) => "reached its end, so there is nothing to retry",
             _ if (&old.flow, &old.params) != (&request.flow, &request.params) => {
@@ -179,7 +188,7 @@ impl Fleet {
                 self.state
                     .rows_of(ENTRIES, id, 0)
                     .try_for_each(|entry| entry.map(|it| run.replay(it)))?;
-                return Ok((record.resumes.unwrap_or(id), run));
+                return Ok((record, run));
             }
         };
         Err(Failure::Conflict(format!("the flow {id} {why}")))
