@@ -2,6 +2,7 @@
 .PHONY: build demo test lint fuzz bench
 
 VENV := target/venv
+CONSOLE := node/master/console
 
 build:
 	@scripts/setup build
@@ -12,18 +13,20 @@ demo: build
 
 test:
 	@scripts/setup test
+	@$(MAKE) --no-print-directory $(VENV)/ready
 	cargo test --locked --no-fail-fast
 
 lint:
 	@scripts/setup lint
-	@$(MAKE) --no-print-directory $(VENV)/ready
+	@$(MAKE) --no-print-directory $(VENV)/ready $(CONSOLE)/node_modules
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
 	cargo clippy --locked -p covey --no-default-features -- -D warnings
 	cargo clippy --locked -p covey-fuzz --features libfuzzer -- -D warnings
-	shellcheck .ci/run scripts/*
-	$(VENV)/bin/ruff format --check bench
-	$(VENV)/bin/ruff check bench
+	shellcheck .ci/run scripts/* examples/*.sh
+	npm --prefix $(CONSOLE) run --silent lint
+	$(VENV)/bin/ruff format --check bench tests
+	$(VENV)/bin/ruff check bench tests
 	$(VENV)/bin/mypy --config-file bench/pyproject.toml bench
 
 # `make fuzz SECONDS=600 TARGETS='door api'` runs only some, for longer.
@@ -37,7 +40,11 @@ bench: build
 	@$(MAKE) --no-print-directory $(VENV)/ready
 	$(VENV)/bin/python bench/run.py $(CASES)
 
-$(VENV)/ready: bench/requirements.txt
+$(VENV)/ready: bench/requirements.txt tests/requirements.txt
 	python3 -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet -r $<
+	$(VENV)/bin/pip install --quiet $(addprefix -r ,$^)
+	@touch $@
+
+$(CONSOLE)/node_modules: $(CONSOLE)/package-lock.json
+	npm --prefix $(CONSOLE) ci --silent --ignore-scripts
 	@touch $@

@@ -14,6 +14,7 @@ from fleet import Fleet
 from flows import flow
 from lab import open_lab
 from masters import election, restart, soak
+from reports import search, stats
 from simulations import faults, million, simulated, zoned
 from transfers import cloned, delta, guest, large, scale, sparse, tree
 from zones import borders, capped, lossy, through
@@ -98,8 +99,9 @@ def main() -> int:
     pushes, commands = (shaped, slow, unshaped, memory), (short, latency, stream, loud, flow)
     transfers = (tree, large, delta, cloned, scale, sparse, guest)
     zones = (borders, through, capped, lossy, crowd, failover, recording)
+    masters = (election, restart, soak, stats, search)
     simulations = (simulated, zoned, million, faults)
-    groups = (pushes, transfers, commands, zones, (election, restart, soak), simulations)
+    groups = (pushes, transfers, commands, zones, masters, simulations)
     cases = {case.__name__: case for group in groups for case in group}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(cases)}")

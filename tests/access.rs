@@ -12,17 +12,13 @@ fn add_on_h1(fleet: &Fleet, name: &str, can: &str, flags: &[&str]) {
 }
 
 fn start_curl(fleet: &Fleet, token: &str, method: &str, path: &str) -> Process {
-    let mut curl = Command::new("curl");
-    curl.args(["-sSN", "--noproxy", "*", "-w", "%{http_code}", "-X", method, "--cacert"])
-        .arg(fleet.path("master/ca.pem"));
-    curl.args((!token.is_empty()).then_some(["--oauth2-bearer", token]).into_iter().flatten());
     let body = match path {
         "/v1/jobs" => r#"{"kind":"ping","all":true}"#,
         "/v1/schedules" => r#"{"name":"s","cron":"@daily","job":{"kind":"flow","flow":"ping -a"}}"#,
         _ => "{}",
     };
-    curl.args((method == "POST").then_some(["--json", body]).into_iter().flatten());
-    Process::spawn(curl.arg(format!("https://{}{path}", fleet.api_address())))
+    let flags = ["-X", method, "--json", body];
+    Api { fleet, token: token.into() }.start(path, &flags[..if method == "POST" { 4 } else { 2 }])
 }
 
 fn curl(fleet: &Fleet, token: &str, method: &str, path: &str) -> (u16, String) {
@@ -62,9 +58,11 @@ fn no_route_shows_or_does_anything_for_a_stranger_or_a_new_user() {
         "/v1/rules",
         "/v1/schedules",
         "/v1/alerts",
+        "/v1/stats",
+        "/v1/stats/results",
     ];
     for (method, route) in covey_master::routes() {
-        let path = route.replace("{id}", id.trim()).replace("{host}", "h1");
+        let path = route.replace("{id}", id.trim()).replace("{host}", "h1").replace("{*path}", "a");
         let path = path.replace("groups/{name}", "groups/secret").replace("{name}", "admin");
         for token in ["", "coveyapi1_guess"] {
             assert_eq!(curl(&fleet, token, &method, &path).0, 401, "{method} {path}");

@@ -89,6 +89,11 @@ fn reconciling_finds_work_that_one_side_lacks_or_has_otherwise_and_also_runs_by_
         assert_says(&found, &line);
     }
     assert_eq!(fleet.audited("mismatch").lines().count(), found.lines().count());
+    let alerts = fleet.run(&["alerts", "--json"]).exits(0).json();
+    assert_eq!(
+        alerts.iter().filter(|it| it["alert"] == "mismatch" && it["resolved"].is_null()).count(),
+        3
+    );
     fleet.run(&["audit", "reconcile", "--since", "0"]).exits(0);
 
     fleet.kill_agent(1);

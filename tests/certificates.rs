@@ -135,16 +135,11 @@ fn the_ca_is_replaced_while_work_goes_on_and_those_who_were_away_catch_up() {
 
 #[test]
 fn a_skewed_clock_is_named_as_the_cause_and_shown() {
-    let folders = fs::read_dir("/usr/lib").unwrap().flatten();
-    let library =
-        folders.map(|it| it.path().join("faketime/libfaketimeMT.so.1")).find(|it| it.exists());
-    if !needs("libfaketime", library.is_some()) {
-        return;
-    }
+    let Some(library) = faketime() else { return };
     let mut fleet = Fleet::start(2);
     let mut agent = fleet.agent(1);
     agent
-        .env("LD_PRELOAD", library.unwrap())
+        .env("LD_PRELOAD", library)
         .env("FAKETIME", "+1h")
         .env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
     fleet.replace_agent(1, &mut agent);

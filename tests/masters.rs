@@ -200,8 +200,8 @@ fn a_master_with_a_damaged_store_stops_and_joins_again_under_a_new_id() {
     fs::remove_dir_all(fleet.path("master/store")).unwrap();
     fleet.add_master(1, &[]);
     fleet.wait_for_voters(3);
-    let last = fleet.run(&["cluster", "list", "--json"]).exits(0).json().pop().unwrap();
-    assert_eq!((&last["name"], &last["id"]), (&"m1".into(), &4.into()));
+    let again = fleet.run(&["cluster", "list", "--json"]).exits(0).json().remove(0);
+    assert_eq!((&again["name"], &again["id"]), (&"m1".into(), &4.into()));
     for other in ["m2", "m3"] {
         fleet.run(&["cluster", "remove", other]).exits(0);
     }

@@ -2,13 +2,14 @@
 
 use globset::{GlobBuilder, GlobMatcher};
 use regex::{Regex, RegexBuilder};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 const MAX_RULES: usize = 256;
 const MAX_RULES_BYTES: usize = 32 << 10;
 const MAX_COMPILED_BYTES: usize = 2 << 20;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct FilterRules {
     /// With any of these, only the files that match one are taken.

@@ -1,5 +1,6 @@
 //! The division of a run of bytes into aligned, power-of-two pieces.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// A piece's place in its payload, counted from zero.
@@ -19,10 +20,12 @@ const COMFORTABLE_PIECES: u64 = 1 << 17;
 pub(crate) const MAX_PIECES: u64 = 1 << 24;
 
 /// A file's size and the size of its pieces. An empty file is one empty piece.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "Unchecked")]
+#[schemars(!try_from)]
 pub struct Layout {
     size_bytes: u64,
+    #[schemars(extend("enum" = Vec::from_iter((10..=MAX_PIECE_BYTES.ilog2()).map(|power| 1u32 << power))))]
     piece_bytes: u32,
 }
 

@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_bytes::{ByteArray, ByteBuf};
 
@@ -20,11 +21,13 @@ const MAX_INLINE_BYTES: usize = 2048;
 const MAX_PACKED_FILES: usize = 256;
 
 /// All that a host must know of a payload before any piece of it has come.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Shape {
     /// The manifest's size, and the size of every whole piece.
     pub listing: Layout,
+    #[schemars(with = "[u8; 32]")]
     listing_hash: ByteArray<32>,
+    #[schemars(with = "Option<Vec<u8>>")]
     inline: Option<ByteBuf>,
     pub piece_count: u32,
     /// What the pieces of files come to.

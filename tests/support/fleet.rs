@@ -167,6 +167,13 @@ impl Fleet {
         wait_for("hosts to be online", || online().then_some(()));
     }
 
+    /// Returns once every host answers from its new place.
+    pub(crate) fn apply_zones(&self, text: &str) {
+        fs::write(self.path("zones.toml"), text).unwrap();
+        self.run(&["topology", "apply", "zones.toml"]).exits(0);
+        self.run(&["ping", "-a"]).exits(0);
+    }
+
     pub(crate) fn token(&self, flags: &[&str]) -> String {
         self.run(&[&["token", "create"], flags].concat()).exits(0).stdout.trim().into()
     }

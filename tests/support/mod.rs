@@ -1,6 +1,7 @@
 //! What the tests share.
 
 mod accounts;
+mod curl;
 mod fleet;
 mod flows;
 mod gate;
@@ -17,6 +18,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub(crate) use self::accounts::PASSWORD;
+pub(crate) use self::curl::Api;
 pub(crate) use self::fleet::Fleet;
 pub(crate) use self::mount::Mount;
 pub(crate) use self::network::Network;
@@ -54,6 +56,39 @@ pub(crate) fn needs(what: &str, met: bool) -> bool {
 
 pub(crate) fn has_curl() -> bool {
     needs("curl", std::process::Command::new("curl").arg("--version").output().is_ok())
+}
+
+pub(crate) fn in_repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .ancestors()
+        .find(|it| it.join("Makefile").exists())
+        .unwrap()
+        .join(path)
+}
+
+/// A program that `make test` installs. Without it, the test is skipped.
+pub(crate) fn tool(name: &str) -> Option<std::process::Command> {
+    let own = ["target/venv/bin", "target/tools"].map(in_repository);
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let found = own
+        .into_iter()
+        .chain(std::env::split_paths(&path))
+        .map(|it| it.join(name))
+        .find(|it| it.exists());
+    needs(name, found.is_some()).then(|| found.map(std::process::Command::new))?
+}
+
+/// The library that gives a process another clock. Without it, the test is skipped.
+pub(crate) fn faketime() -> Option<PathBuf> {
+    let folders = std::fs::read_dir("/usr/lib").unwrap().flatten();
+    let library =
+        folders.map(|it| it.path().join("faketime/libfaketimeMT.so.1")).find(|it| it.exists());
+    needs("libfaketime", library.is_some()).then_some(library)?
+}
+
+pub(crate) fn write_program(path: &Path, text: &str) {
+    std::fs::write(path, text).unwrap();
+    std::fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
 }
 
 pub(crate) fn is_root() -> bool {

@@ -28,6 +28,8 @@ enum Command {
     Chorus { count: u32, master: String, token: String },
     /// Adds hosts, and as many past jobs, to the store of a master that has been stopped.
     Fill { data: PathBuf, count: u32 },
+    /// Adds ended jobs, each with a result from every one of `hosts`, to such a store.
+    History { data: PathBuf, jobs: u64, hosts: u32 },
     /// Gives each set of hosts a client, which pings it over and over. Prints what was done, as JSON.
     Clients { profile: PathBuf, seconds: u64, sets: Vec<String> },
 }
@@ -56,6 +58,7 @@ async fn main() -> anyhow::Result<()> {
             chorus::run(count, &master, &token.parse().map_err(anyhow::Error::msg)?).await
         }
         Command::Fill { data, count } => covey_master::fill(&data, count),
+        Command::History { data, jobs, hosts } => covey_master::fill_history(&data, jobs, hosts),
         Command::Clients { profile, seconds, sets } => {
             let (profile, began) = (Profile::load(&profile)?, Instant::now());
             let (mut clients, until) = (JoinSet::new(), began + Duration::from_secs(seconds));

@@ -5,6 +5,7 @@ use std::str::FromStr;
 use covey_job::danger::{self, Action, Guard, MAX_SCRIPT_BYTES, Suspect};
 use covey_job::tree::check_address;
 use covey_job::{Exec, Program, Runner};
+use minisign_verify::PublicKey;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,6 +18,8 @@ pub struct Policy {
     ldap: Option<Ldap>,
     deny: Vec<String>,
     upgrade: Option<bool>,
+    /// Those of minisign. With any, a new program needs the signature of one.
+    upgrade_keys: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,6 +64,12 @@ impl FromStr for Policy {
             return Err("it is empty; for no limits, write auth = \"fleet\" in it".into());
         }
         policy.deny.iter().try_for_each(|pattern| danger::compile(pattern).map(drop))?;
+        if let Some(key) = policy.upgrade_keys.iter().find(|it| PublicKey::from_base64(it).is_err())
+        {
+            return Err(format!(
+                "{key:?} in upgrade_keys is not the last line of a minisign public key"
+            ));
+        }
         match (policy.auth, &policy.pam, &policy.ldap) {
             (Auth::Ldap, None, Some(ldap)) => ldap.check()?,
             (Auth::Ldap, _, None) => {
@@ -109,6 +118,23 @@ impl Policy {
             }
             _ => Ok(()),
         }
+    }
+
+    /// A new program can waive all else, so a policy with any boundary must say that it allows one.
+    pub fn check_upgrade(&self) -> Result<(), String> {
+        let is_open = self.run_as.is_none() && self.auth == Auth::Fleet;
+        match self.upgrade {
+            Some(false) => Err("this host's policy has upgrade = false".into()),
+            None if !is_open && self.upgrade_keys.is_empty() => Err(
+                "this host's policy limits jobs, and has neither upgrade = true nor upgrade_keys"
+                    .into(),
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn upgrade_keys(&self) -> Vec<PublicKey> {
+        self.upgrade_keys.iter().flat_map(|it| PublicKey::from_base64(it)).collect()
     }
 
     pub fn limits_users(&self) -> bool {

@@ -86,7 +86,7 @@ impl Command {
                 let args = PullArgs::from_arg_matches(&matches).map_err(explain)?;
                 (args.request(), args.selection, args.job)
             }
-            Some(JobKind::Ping | JobKind::Flow) => {
+            Some(JobKind::Ping | JobKind::Flow | JobKind::Upgrade) => {
                 let args = PingArgs::from_arg_matches(&matches).map_err(explain)?;
                 (JobRequest::default(), args.selection, args.job)
             }

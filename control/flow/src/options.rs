@@ -98,7 +98,7 @@ impl Command {
             Some(JobKind::Exec) => 0,
             Some(JobKind::Push) => 1,
             Some(JobKind::Pull) => 2,
-            Some(JobKind::Ping | JobKind::Flow) => 3,
+            Some(JobKind::Ping | JobKind::Flow | JobKind::Upgrade) => 3,
             None => 4,
         }]
     }

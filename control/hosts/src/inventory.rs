@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::IpAddr;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// The zone of every host that no topology places elsewhere.
@@ -13,7 +14,9 @@ pub const ROOT_ZONE: &str = "root";
 pub(crate) const MAX_NAME_BYTES: usize = 253;
 
 /// A host's number in its fleet. It is never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
 pub struct HostId(pub u32);
 
 impl fmt::Display for HostId {

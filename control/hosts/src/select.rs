@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
@@ -18,7 +19,7 @@ const MAX_UNKNOWN: usize = 1000;
 const MAX_UNKNOWN_SETS: usize = 10;
 
 /// A choice of hosts. Sets are joined, then filtered; `exclude` is taken away; `pick` chooses.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Selection {
     pub hosts: Vec<String>,

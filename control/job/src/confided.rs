@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ciborium::Value;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::wire::{decode, encode};
 
 /// Text that no log can print by accident.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(transparent)]
 pub struct Hidden(pub String);
 
@@ -21,7 +22,7 @@ pub struct Confided {
 }
 
 /// What a job says in the open of its [`Confided`].
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Sealed {
     pub password: bool,

@@ -1,11 +1,12 @@
 //! What a job reports: the events that `--json` prints and the API streams.
 
 use data_encoding::BASE64;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{JobId, Outcome, Step, Stream, Summary, Verdict};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Event {
     Job {
@@ -30,11 +31,12 @@ pub enum Event {
         verdict: Option<Verdict>,
     },
     /// From a newer version.
+    #[schemars(skip)]
     #[serde(other)]
     Unknown,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct HostResult {
     pub host: String,
     #[serde(flatten)]
@@ -44,7 +46,7 @@ pub struct HostResult {
 }
 
 /// Bytes that a task wrote. Exactly one of `text`, `base64` and `raw` is there.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Output {
     pub host: String,
     pub stream: Stream,
@@ -76,7 +78,7 @@ impl Output {
 }
 
 /// Bytes that a task wrote, and that cannot be shown.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Cut {
     pub host: String,
     pub stream: Stream,
@@ -86,7 +88,7 @@ pub struct Cut {
 }
 
 /// A wave has ended, and the next is being kept waiting.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Paused {
     pub started: u32,
     pub waiting: u32,

@@ -2,13 +2,14 @@
 
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// An error may quote a user's text of any length, and must still fit a message.
 const MAX_ERROR_BYTES: usize = 2000;
 
 /// How a job ended on one host.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Outcome {
     pub status: Status,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -22,6 +23,12 @@ pub struct Outcome {
     /// Files' bytes as they came off the network: compressed or not, and with any repeats.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub received_bytes: Option<u64>,
+    /// The part of those that came from other hosts, and so spared the source.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub peer_bytes: Option<u64>,
+    /// What the files of a transfer that is `ok` come to, without their holes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub size_bytes: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub blake3: Option<String>,
     /// Where a file or folder landed.
@@ -54,6 +61,8 @@ impl Outcome {
             signal: None,
             error: None,
             received_bytes: None,
+            peer_bytes: None,
+            size_bytes: None,
             blake3: None,
             path: None,
             changed: None,
@@ -105,7 +114,9 @@ pub fn plain_text(text: &str) -> String {
     plain
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Status {
     Ok,
@@ -141,7 +152,7 @@ impl fmt::Display for Status {
 }
 
 /// How many hosts ended in each status.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Summary {
     pub ok: u32,
     pub failed: u32,

@@ -18,6 +18,9 @@ pub struct Pace {
     pub pause: Option<Pause>,
     /// No more hosts start once more than this many of the started ones are not `ok`.
     pub max_errors: Option<Amount>,
+    /// No host takes the place of an offline one in an earlier wave.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub fixed_waves: bool,
 }
 
 impl Pace {

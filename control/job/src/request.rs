@@ -4,12 +4,15 @@ use std::collections::BTreeMap;
 
 use covey_chunking::{FilterRules, Shape};
 use covey_hosts::Selection;
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, json};
 
 use crate::{Amount, Confided, Hidden, JobId, Pace, Pause, Placing, Priority, Sealed, parse_mode};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum JobKind {
     #[default]
@@ -18,19 +21,29 @@ pub enum JobKind {
     Push,
     Pull,
     Flow,
+    Upgrade,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+impl std::fmt::Display for JobKind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct JobRequest {
     pub kind: JobKind,
     #[serde(default, deserialize_with = "one_or_many")]
+    #[schemars(with = "crate::schema::Strings")]
     pub hosts: Vec<String>,
     #[serde(default)]
     pub all: bool,
     #[serde(default, rename = "where", deserialize_with = "one_or_many")]
+    #[schemars(with = "crate::schema::Strings")]
     pub filters: Vec<String>,
     #[serde(default, deserialize_with = "one_or_many")]
+    #[schemars(with = "crate::schema::Strings")]
     pub exclude: Vec<String>,
     pub pick: Option<usize>,
     #[serde(default)]
@@ -53,6 +66,19 @@ pub struct JobRequest {
     /// submitter's, who must then serve the job with its certificate's key.
     pub source: Option<String>,
     pub dest: Option<String>,
+    /// The master stands in for the submitter. A push's `source` is then among their uploads, and a pull,
+    /// which takes no `dest`, is kept for them to download.
+    #[serde(default)]
+    pub on_master: bool,
+    /// A push that takes no `dest`, and leaves its file with each agent for an `upgrade` to start.
+    #[serde(default)]
+    pub for_upgrade: bool,
+    /// For an upgrade: the hash of the program, in hex.
+    pub blake3: Option<String>,
+    /// The text of that program's `.minisig` file.
+    pub signature: Option<String>,
+    /// How long it has to show that it works, before the old one is put back. The default is 30.
+    pub healthy_seconds: Option<f64>,
     #[serde(default)]
     pub filter: FilterRules,
     pub bytes_per_second: Option<u64>,
@@ -117,10 +143,10 @@ pub struct JobRequest {
     pub include_lost: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ScriptName {
-    /// From [`StoredScript`].
+    /// As `POST /v1/scripts` gave it.
     pub id: String,
     /// The file's name on each host. Its extension may choose the interpreter.
     pub name: String,
@@ -165,7 +191,13 @@ impl JobRequest {
 
     pub fn pace(&self) -> Pace {
         let Self { fanout, pause, max_errors, .. } = *self;
-        Pace { fanout, batch: self.batch.clone(), pause, max_errors }
+        Pace {
+            fanout,
+            batch: self.batch.clone(),
+            pause,
+            max_errors,
+            fixed_waves: self.kind == JobKind::Upgrade,
+        }
     }
 
     pub fn placing(&self) -> Result<Placing, String> {
@@ -197,7 +229,7 @@ impl JobRequest {
     pub fn foreign_field(&self) -> Option<&'static str> {
         let (exec, push) = (self.kind == JobKind::Exec, self.kind == JobKind::Push);
         let transfer = push || self.kind == JobKind::Pull;
-        let flow = self.kind == JobKind::Flow;
+        let (flow, upgrade) = (self.kind == JobKind::Flow, self.kind == JobKind::Upgrade);
         let fields = [
             (!flow, "hosts", self.selection() != Selection::default()),
             (flow, "flow", self.flow.is_some()),
@@ -208,6 +240,12 @@ impl JobRequest {
             (flow, "attended", self.attended),
             (flow, "resume", self.resume.is_some()),
             (self.resume.is_some(), "include_lost", self.include_lost),
+            (upgrade, "blake3", self.blake3.is_some()),
+            (upgrade, "signature", self.signature.is_some()),
+            (upgrade, "healthy_seconds", self.healthy_seconds.is_some()),
+            (!upgrade && !self.for_upgrade, "run_as", self.run_as.is_some()),
+            (push, "for_upgrade", self.for_upgrade),
+            (transfer, "on_master", self.on_master),
             (transfer, "source", self.source.is_some()),
             (transfer, "dest", self.dest.is_some()),
             (transfer, "filter", self.filter != FilterRules::default()),

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Exec, HostId, Pull, Push, Sealed, UnixMs};
+use crate::{Exec, HostId, Pull, Push, Sealed, UnixMs, Upgrade};
 
 /// An Ed25519 public key.
 pub type Key = serde_bytes::ByteArray<32>;
@@ -104,12 +104,18 @@ pub enum Task {
     Exec(Exec),
     Push(Push),
     Pull(Pull),
+    Upgrade(Upgrade),
     /// From a newer version. It fails on this host alone.
     #[serde(other)]
     Unknown,
 }
 
 impl Task {
+    /// It brings, or starts, a new program for the agent.
+    pub fn is_for_upgrade(&self) -> bool {
+        matches!(self, Self::Upgrade(_) | Self::Push(Push { for_upgrade: true, .. }))
+    }
+
     /// The host that is a transfer's source or sink.
     pub fn end_host(&self) -> Option<HostId> {
         match self {

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Event, JobId, Summary};
 
 /// An event as it is sent. All of a flow's but the first and the last have a tag.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Tagged {
     #[serde(flatten)]
     pub event: Event,
@@ -22,7 +23,7 @@ impl From<Event> for Tagged {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Tag {
     /// Its label, or else its line: `7`, and `7.2` for the second that begins there.
     pub step: String,
@@ -35,7 +36,7 @@ pub struct Tag {
 }
 
 /// A step has begun, or has changed its status.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Step {
     pub status: StepStatus,
     /// It rises with each such event of a flow.
@@ -73,7 +74,7 @@ pub struct Step {
     pub values: BTreeMap<String, String>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum StepStatus {
     #[default]
@@ -107,7 +108,7 @@ impl fmt::Display for StepStatus {
 }
 
 /// How a flow has ended.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Verdict {
     /// `ok`, `failed` or `cancelled`.
     pub flow: StepStatus,

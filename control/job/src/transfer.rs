@@ -29,6 +29,9 @@ pub struct Push {
     pub dest: String,
     pub placing: Placing,
     pub bytes_per_second: Option<u64>,
+    /// The file goes where the agent keeps its next program, whatever `dest` says.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub for_upgrade: bool,
 }
 
 /// What a push does at its destination, besides writing files.

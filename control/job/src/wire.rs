@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use covey_chunking::Shape;
+use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -220,6 +221,8 @@ pub enum Up {
         facts: BTreeMap<String, String>,
         mac: Mac,
     },
+    /// A relay sends it with its facts.
+    Load(Load),
     /// A running task's newest output, or only word of it. The rest waits for [`Down::Read`].
     Output {
         job: JobId,
@@ -303,8 +306,21 @@ impl Up {
                 | Self::End { .. }
                 | Self::Alarm { .. }
                 | Self::Renewed { .. }
+                | Self::Load(_)
         )
     }
+}
+
+/// How hard a relay has worked since it last said.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Load {
+    pub over_ms: u64,
+    /// The part of that in which its processor was busy.
+    pub busy_ms: u64,
+    pub open_files: u64,
+    pub most_files: u64,
+    /// The payload that it has sent to each relay or master across a border.
+    pub sent_bytes: Vec<(HostId, u64)>,
 }
 
 /// One run of an agent, as of one of its hellos.
@@ -403,7 +419,7 @@ pub enum InputEnd {
 }
 
 /// From the master to a transfer's [`crate::End`] or bridge, which hears each again if it reconnects.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum ToEnd {
     /// Dial this host and feed it.
@@ -418,11 +434,12 @@ pub enum ToEnd {
     Forget { host: HostId },
     /// The job is over.
     Stop,
+    #[schemars(skip)]
     #[serde(other)]
     Unknown,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum FromEnd {
     /// A source has listed its files.
@@ -467,13 +484,14 @@ impl Contact {
     pub const MAX_IPS: usize = 64;
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Peer {
     pub id: HostId,
     pub name: String,
     pub address: String,
     /// For a host in another zone: a signed route, which starts at the dialler's own daemon.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<Vec<u8>>")]
     pub route: Option<ByteBuf>,
 }
 
@@ -559,6 +577,7 @@ mod tests {
                 dest: "/srv/".into(),
                 placing: Placing::default(),
                 bytes_per_second: Some(1000),
+                for_upgrade: false,
             }),
         };
         let peer = Peer { id: HostId(2), name: "h".into(), address: "h:1".into(), route: None };

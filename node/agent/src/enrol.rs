@@ -65,24 +65,34 @@ pub(crate) async fn load_or_enrol(
         stored.join.clone_from(&config.join);
         stored.save(&config.data)?;
     }
-    let key = read_key(&config.data)?.with_context(|| format!("{KEY_FILE} is missing"));
+    open(&config.data, stored).with_context(unusable)
+}
+
+/// Changes nothing. `None` for a host that has not enrolled.
+pub(crate) fn load(data: &Path) -> anyhow::Result<Option<Enrolment>> {
+    let path = data.join(ENROLMENT_FILE);
+    let opened =
+        disk::read_if_present(&path)?.map(|text| open(data, disk::parse_toml(&text, FORMAT)?));
+    opened.transpose().with_context(|| format!("cannot use {}", path.display()))
+}
+
+fn open(data: &Path, stored: Stored) -> anyhow::Result<Enrolment> {
+    let key = read_key(data)?.with_context(|| format!("{KEY_FILE} is missing"));
     let Stored { name, join, credentials, secret, .. } = stored;
-    let identity =
-        key.and_then(|key| Identity::new(key, credentials)).with_context(unusable)?.into();
-    let secret =
-        HostSecret((*blake3::Hash::from_hex(secret).with_context(unusable)?.as_bytes()).into());
+    let identity = key.and_then(|key| Identity::new(key, credentials))?.into();
+    let secret = HostSecret((*blake3::Hash::from_hex(secret)?.as_bytes()).into());
     Ok(Enrolment {
         join: addresses(&join)?,
         name,
         identity,
         secret,
-        data: config.data.clone(),
+        data: data.into(),
         given_join: join,
     })
 }
 
 /// Without a port, it may be a master or a relay.
-fn addresses(join: &Option<String>) -> anyhow::Result<Vec<String>> {
+pub(crate) fn addresses(join: &Option<String>) -> anyhow::Result<Vec<String>> {
     let each =
         join.iter().flat_map(|join| [MASTER_PORT, PEER_PORT].map(|port| with_port(join, port)));
     let mut addresses =

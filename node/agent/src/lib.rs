@@ -1,5 +1,6 @@
 //! The agent: keeps a link to its master or relay, checks each job's grant, and runs the task.
 
+mod doctor;
 mod enrol;
 mod host;
 mod journal;
@@ -12,6 +13,7 @@ mod stand_in;
 mod supervisor;
 mod supervisors;
 mod tasks;
+mod upgrade;
 mod uplink;
 mod voice;
 
@@ -22,15 +24,19 @@ use anyhow::{Context, ensure};
 pub use covey_dispatch::Policy;
 use covey_link::{Listener, PEER_PORT, disk};
 use covey_transfer::Porter;
+use futures_util::future::OptionFuture;
 use tokio::sync::mpsc;
 
+pub use crate::doctor::{Check, Health, examine};
 use crate::journal::Journal;
 pub use crate::password::{CHECK_PASSWORD, check_password};
 pub use crate::spool::SpoolLimits;
 #[cfg(feature = "stand-in")]
 pub use crate::stand_in::stand_in;
 pub use crate::supervisor::{SUPERVISE, supervise};
-use crate::tasks::Tasks;
+use crate::tasks::{Ending, Tasks};
+use crate::upgrade::Programs;
+pub use crate::upgrade::{GUARD, guard};
 use crate::uplink::KeptPlace;
 
 #[derive(Default)]
@@ -55,21 +61,36 @@ pub struct Config {
     pub staging_keep: std::time::Duration,
     /// The disk that pushes may use on their way through this host, as a relay.
     pub relay_cache_bytes: Option<u64>,
+    /// Where to serve metrics.
+    pub metrics: Option<SocketAddr>,
+}
+
+/// Becomes the program that an upgrade has left in this data folder, if any. Call it before settings are
+/// read, since that one may know more of them.
+pub fn hand_over(data: &std::path::Path) {
+    Programs::of(data).hand_over();
 }
 
 /// Runs an agent until `stop` completes. It needs only a single-threaded runtime.
 ///
-/// The program must call [`supervise`] when its first argument is [`SUPERVISE`], and
-/// [`check_password`] when that is [`CHECK_PASSWORD`].
+/// The program must call [`supervise`] when its first argument is [`SUPERVISE`], [`check_password`]
+/// when that is [`CHECK_PASSWORD`], and [`guard`] when it is [`GUARD`]. An upgrade puts another program
+/// in this process's place, with the same arguments.
 pub async fn run(mut config: Config, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
     let workdir = config.workdir.as_deref().map(std::path::absolute).transpose();
     config.workdir = workdir.context("--workdir is not a usable path")?;
     ensure!(config.workdir.iter().all(|it| it.to_str().is_some()), "--workdir must be UTF-8");
     let _lock = disk::lock_folder(&config.data)?;
+    config.data = std::path::absolute(&config.data)?;
+    let programs = Programs::of(&config.data);
+    os::reap_inherited();
+    let scrapes = config.metrics.map(|it| Listener::bind(Some(it), 0)).transpose()?;
     let listener = Listener::bind(config.listen, PEER_PORT)?;
     let reach = host::Reach::new(listener.address(), config.advertise.as_deref())?;
 
-    let mut stop = std::pin::pin!(stop);
+    let mut stop = std::pin::pin!(async {
+        tokio::select! { () = stop => {}, () = upgrade::end_of_trial() => {} }
+    });
     let enrolment = tokio::select! {
         enrolment = enrol::load_or_enrol(&config, &listener) => enrolment?,
         () = &mut stop => return Ok(()),
@@ -83,6 +104,17 @@ pub async fn run(mut config: Config, stop: impl Future<Output = ()>) -> anyhow::
     let tasks = Tasks::new(identity.clone(), known_as, config, reach, journal)?;
     let porter = Porter::new(identity, tasks.bridges.clone(), Some(peer_links));
     let uplink = uplink::start(listener, enrolment, proxy, place, Some(porter))?;
-    tasks.run(uplink, peers, stop).await;
-    Ok(())
+    tokio::spawn(OptionFuture::from(scrapes.map(|listener| tasks.serve_metrics(listener))));
+    programs.count_start()?;
+    let lasted = programs.clone();
+    tokio::spawn(async move {
+        tokio::time::sleep(upgrade::LASTING).await;
+        lasted.forget_starts();
+    });
+    let ending = tasks.run(uplink, peers, stop).await;
+    programs.forget_starts();
+    match ending {
+        Ending::Stop => Ok(()),
+        Ending::Upgrade => Err(programs.begin_trial()),
+    }
 }

@@ -23,6 +23,9 @@ pub(crate) enum News {
     Journalled(JobId),
     /// A check of the job's password has ended.
     Password(JobId, crate::tasks::Part, Result<(), String>),
+    /// A check of a new program has ended, and says whether it is to be tried.
+    Checked(JobId, Box<covey_job::Upgrade>, anyhow::Result<bool>),
+    Scrape(tokio::sync::oneshot::Sender<covey_link::metrics::Metrics>),
 }
 
 /// Dropping it lets an idle supervisor exit, and leaves a busy one to finish.

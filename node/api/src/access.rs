@@ -2,11 +2,12 @@
 
 use covey_job::danger::Rule;
 use covey_job::{JobId, Right};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 /// A user with no rights.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewUser {
     pub name: String,
@@ -14,7 +15,7 @@ pub struct NewUser {
     pub key: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct UserInfo {
     pub name: String,
     pub rights: Vec<Right>,
@@ -26,7 +27,7 @@ pub struct UserInfo {
     pub certificate: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct UserLimits {
     /// How many hosts may be running this user's jobs at once.
     pub max_tasks: Option<u32>,
@@ -37,7 +38,7 @@ pub struct UserLimits {
 }
 
 /// What is absent stays as it is. A limit of zero is no limit.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct GrantRequest {
     pub right: Option<Right>,
@@ -50,20 +51,20 @@ pub struct GrantRequest {
     pub dry_run: bool,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct BearerRequest {
     pub ttl_seconds: Option<f64>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Bearer {
     pub token: String,
     pub user: String,
     pub expires: String,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Rules {
     /// A job on more hosts than this waits for a second person.
@@ -76,7 +77,7 @@ pub struct Rules {
 }
 
 /// A job or a change that waits for a second person.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Pending {
     pub id: JobId,
     pub user: String,
@@ -89,7 +90,7 @@ pub struct Pending {
 }
 
 /// The fleet's certificate authority.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct CaState {
     /// The BLAKE3 of its certificate.
     pub fingerprint: String,
@@ -102,7 +103,7 @@ pub struct CaState {
     pub pem: String,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RetireRequest {
     /// Even if that cuts some hosts off for a moment, or breaks a transfer.

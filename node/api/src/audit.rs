@@ -1,9 +1,10 @@
 //! The audit log's records, the check of their chain, and reconciliations.
 
 use covey_job::JobId;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct AuditRecord {
     /// From 1 on, with no gaps.
@@ -22,13 +23,13 @@ pub struct AuditRecord {
 }
 
 /// How far a log has come. It starts empty.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct AuditHead {
     pub records: u64,
     pub hash: String,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ReconcileRequest {
     /// All hosts, if absent.
@@ -38,7 +39,7 @@ pub struct ReconcileRequest {
 }
 
 /// How one host's journal compares with the master's record.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Reconciled {
     pub host: String,
     /// How many its journal has.
@@ -52,7 +53,7 @@ pub struct Reconciled {
     pub error: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Mismatch {
     pub job: JobId,
     pub problem: String,

@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::{Mutex, watch};
 
 use crate::{
-    Events, EventsRequest, JobRequest, Lines, MASTERS_HEADER, Problem, Profile, Submitted,
+    Events, EventsRequest, JobRequest, Lines, MASTERS_HEADER, Page, Problem, Profile, Submitted,
 };
 
 const KEEPALIVE: Duration = Duration::from_secs(5);
@@ -89,6 +89,18 @@ impl Client {
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, ClientError> {
         parse(self.send(request(Method::GET, path, None::<&()>)?).await?).await
+    }
+
+    /// All the pages of a list.
+    pub async fn list<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<T>, ClientError> {
+        let mut page: Page<T> = self.get(path).await?;
+        let mut items = std::mem::take(&mut page.items);
+        while let Some(next) = page.next {
+            let after = String::from_iter(next.bytes().map(|byte| format!("%{byte:02x}")));
+            page = self.get(&format!("{path}?after={after}")).await?;
+            items.append(&mut page.items);
+        }
+        Ok(items)
     }
 
     pub async fn post<T: DeserializeOwned>(

@@ -1,11 +1,12 @@
 //! The bodies about the masters, and the check of a backup.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// On every answer to a user of a fleet with several masters: their APIs' addresses, apart by commas.
 pub const MASTERS_HEADER: &str = "covey-masters";
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct MasterInfo {
     pub name: String,
     /// Its Raft id, which is never used again.
@@ -21,7 +22,7 @@ pub struct MasterInfo {
     pub api: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum MasterRole {
     Leader,

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use covey_job::{Cut, Event, HostResult, JobId, Output, Step, Stream, Tagged};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// Which of a job's events to send.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct EventsRequest {
     /// How many results the client already has. Of a flow: one more than its last step event's number.
@@ -57,7 +58,7 @@ impl EventsRequest {
 }
 
 /// How far a client has come in the job of one running step.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct StepCursor {
     pub after: u32,

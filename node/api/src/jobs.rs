@@ -1,10 +1,11 @@
 //! The bodies of requests and responses about jobs. A request with an unknown field is refused.
 
 use covey_job::{HostResult, JobId, JobKind, Summary, Verdict};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct StoredScript {
     pub id: String,
     pub size_bytes: u64,
@@ -16,13 +17,13 @@ impl StoredScript {
 }
 
 /// How much of a job's input the master has, and whether it takes more.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct InputState {
     pub bytes: u64,
     pub open: bool,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Submitted {
     /// Absent after a dry run.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -51,7 +52,7 @@ pub struct Submitted {
     pub steps: Vec<PlannedStep>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct PlannedStep {
     pub step: String,
     pub line: u32,
@@ -65,7 +66,7 @@ pub struct PlannedStep {
     pub hosts_come_later: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct JobInfo {
     pub id: JobId,
     pub kind: JobKind,
@@ -76,6 +77,9 @@ pub struct JobInfo {
     pub hosts: u32,
     /// Absent while the job runs.
     pub summary: Option<Summary>,
+    /// Once it has ended: whether every host was `ok`, or a flow reached its end.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ok: Option<bool>,
     /// How a flow has ended.
     #[serde(flatten)]
     pub verdict: Option<Verdict>,
@@ -107,4 +111,11 @@ pub struct JobInfo {
     /// Results that came after their host was recorded as `lost`. Lists leave them out.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub late_results: Vec<HostResult>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct RetryRequest {
+    /// Also the hosts that were lost, where it may already have run.
+    pub include_lost: bool,
 }

@@ -1,9 +1,10 @@
 //! The bodies of requests and responses about schedules and alerts.
 
 use covey_job::{JobId, JobRequest};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ScheduleRequest {
     pub name: String,
@@ -19,7 +20,7 @@ pub struct ScheduleRequest {
     pub job: JobRequest,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ScheduleInfo {
     pub name: String,
     pub user: String,
@@ -38,7 +39,7 @@ pub struct ScheduleInfo {
     pub job: Option<serde_json::Value>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ScheduledRun {
     /// When it was due, or was asked for.
     pub time: String,
@@ -49,7 +50,7 @@ pub struct ScheduledRun {
     pub error: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum RunStatus {
     Running,
@@ -64,7 +65,7 @@ impl std::fmt::Display for RunStatus {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Alert {
     /// The kind of trouble, like `schedule`.
     pub alert: String,

@@ -1,9 +1,10 @@
 //! The bodies of requests and responses about the topology.
 
 use covey_job::tree::BorderRules;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TopologyRequest {
     /// The whole file.
@@ -12,7 +13,7 @@ pub struct TopologyRequest {
     pub dry_run: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Applied {
     /// The version that is now in force.
     pub version: u64,
@@ -24,7 +25,7 @@ pub struct Applied {
     pub not_enrolled: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct TopologyInfo {
     pub version: u64,
     pub text: String,
@@ -32,7 +33,7 @@ pub struct TopologyInfo {
     pub zones: Vec<ZoneInfo>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ZoneInfo {
     pub zone: String,
     pub parent: Option<String>,
@@ -45,7 +46,7 @@ pub struct ZoneInfo {
     pub relays: Vec<RelayInfo>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct RelayInfo {
     pub host: String,
     pub state: RelayState,
@@ -54,7 +55,7 @@ pub struct RelayInfo {
     pub links: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum RelayState {
     Online,
@@ -62,7 +63,7 @@ pub enum RelayState {
     NotEnrolled,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct RouteInfo {
     pub master: String,
     pub hops: Vec<Hop>,
@@ -70,7 +71,7 @@ pub struct RouteInfo {
     pub error: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Hop {
     pub host: String,
     pub zone: String,

@@ -1,12 +1,14 @@
 //! The bodies of requests and responses about the fleet. A request with an unknown field is refused.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use covey_hosts::Selection;
+use covey_job::Ability;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// An RFC 9457 problem document.
-#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error, JsonSchema)]
 #[error("{detail}")]
 pub struct Problem {
     pub status: u16,
@@ -18,14 +20,14 @@ pub struct Problem {
 }
 
 /// One page of a list. `next`, if present, is the `after` that gives the following page.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Page<T> {
     pub items: Vec<T>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub next: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct FleetStatus {
     pub leader: String,
     pub version: String,
@@ -37,9 +39,18 @@ pub struct FleetStatus {
     /// Standbys included.
     pub masters: usize,
     pub masters_online: usize,
+    /// Those that fire. Like the counts of hosts and jobs, these are of what the caller may see.
+    pub alerts: usize,
+    /// The jobs and changes that wait for a second person.
+    pub pending: usize,
+    pub relays: usize,
+    pub relays_online: usize,
+    /// Who has asked, and what they may do on at least one host.
+    pub user: String,
+    pub can: BTreeSet<Ability>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct TokenRequest {
     pub role: TokenRole,
@@ -51,7 +62,7 @@ pub struct TokenRequest {
     pub labels: BTreeMap<String, String>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum TokenRole {
     #[default]
@@ -59,14 +70,14 @@ pub enum TokenRole {
     Master,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Token {
     pub token: String,
     pub uses: u32,
     pub expires: String,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct HostInfo {
     pub host: String,
     pub ip: Option<String>,
@@ -77,16 +88,19 @@ pub struct HostInfo {
     pub facts: BTreeMap<String, String>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct HostSearch {
     /// All hosts, if absent.
     pub selection: Option<Selection>,
+    /// Only those with this text in their name, or at the start of an IP.
+    pub search: Option<String>,
+    pub online: Option<bool>,
     pub after: Option<String>,
     pub limit: Option<usize>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LabelRequest {
     pub hosts: String,
@@ -94,14 +108,14 @@ pub struct LabelRequest {
     pub labels: BTreeMap<String, String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Group {
     pub name: String,
     pub hosts: String,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RevokeRequest {
     pub hosts: String,
@@ -109,14 +123,14 @@ pub struct RevokeRequest {
     pub dry_run: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Revoked {
     pub hosts: usize,
     pub set: String,
 }
 
 /// How many hosts a request acted on.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Affected {
     pub hosts: usize,
 }

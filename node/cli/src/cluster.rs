@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use covey_api::{BackupCheck, Client, MasterInfo, Page};
+use covey_api::{BackupCheck, Client, MasterInfo};
 use indicatif::DecimalBytes;
 
 use crate::connect::ClientFlags;
@@ -40,7 +40,7 @@ pub(crate) struct BackupArgs {
 
 pub(crate) async fn cluster(flags: &ClientFlags, command: ClusterCommand) -> anyhow::Result<()> {
     let client = flags.client()?;
-    let list = async || client.get::<Page<MasterInfo>>("/v1/cluster").await.map(|page| page.items);
+    let list = async || client.list::<MasterInfo>("/v1/cluster").await;
     match command {
         ClusterCommand::List(format) => {
             let masters = list().await?;

@@ -1,22 +1,27 @@
-//! `covey agent` and `covey master`. A flag beats its variable, which beats the config file.
+//! `covey agent` and `covey master`, and `covey doctor`, which takes an agent's settings.
+//! A flag beats its variable, which beats the config file.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Context;
-use covey_agent::{Policy, SpoolLimits};
+use covey_agent::{Health, Policy, SpoolLimits};
 use covey_job::tree::parse_proxy;
-use covey_job::{parse_duration, parse_rate, parse_size};
+use covey_job::{parse_duration, parse_rate, parse_size, plain_text};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+use crate::Exit;
+use crate::output::Format;
 use crate::signals::Signals;
 
 const NO_DATA: &str = "a data folder is needed: give --data DIR";
+
+const AGENT_DATA: &str = "/var/lib/covey";
 
 #[derive(clap::Args, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -72,6 +77,9 @@ pub(crate) struct AgentArgs {
     #[arg(long, env = "COVEY_RELAY_CACHE", value_name = "SIZE")]
     #[serde(rename = "relay-cache", alias = "relay_cache")]
     relay_cache: Option<String>,
+    /// Serve Prometheus metrics there, over plain HTTP and to anyone
+    #[arg(long, env = "COVEY_METRICS", value_name = "IP:PORT")]
+    metrics: Option<SocketAddr>,
     /// error, warn, info or debug [default: info]
     #[arg(long, env = "COVEY_LOG", value_name = "LEVEL")]
     log: Option<String>,
@@ -103,6 +111,7 @@ pub(crate) async fn agent(args: AgentArgs) -> anyhow::Result<()> {
             parse_size,
         )?,
         workdir: args.workdir.or(file.workdir),
+        metrics: args.metrics.or(file.metrics),
         policy: find_policy(&data, args.policy.or(file.policy))?,
         data,
         spool,
@@ -115,6 +124,58 @@ pub(crate) async fn agent(args: AgentArgs) -> anyhow::Result<()> {
         .unwrap_or(Duration::from_secs(86_400)),
     };
     covey_agent::run(config, stop).await
+}
+
+#[derive(clap::Args)]
+pub(crate) struct DoctorArgs {
+    /// The agent's data folder [default: /var/lib/covey]
+    #[arg(long, env = "COVEY_DATA", value_name = "DIR")]
+    data: Option<PathBuf>,
+    /// The master or relay to try [default: those that the agent knows]
+    #[arg(long, value_name = "HOST:PORT")]
+    join: Option<String>,
+    /// As the agent is given it
+    #[arg(long, env = "COVEY_PROXY", value_name = "socks5://HOST:PORT")]
+    proxy: Option<String>,
+    /// The same
+    #[arg(long, env = "COVEY_LISTEN", value_name = "IP:PORT")]
+    listen: Option<SocketAddr>,
+    /// The same
+    #[arg(long, env = "COVEY_ADVERTISE", value_name = "HOST[:PORT]")]
+    advertise: Option<String>,
+    /// The agent's config file
+    #[arg(long, env = "COVEY_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    format: Format,
+}
+
+/// It exits with 1 if any check has failed.
+pub(crate) async fn doctor(args: DoctorArgs) -> anyhow::Result<Exit> {
+    let file: AgentArgs = read_config(args.config.as_deref())?;
+    let config = covey_agent::Config {
+        data: args.data.or(file.data).unwrap_or(AGENT_DATA.into()),
+        join: file.join,
+        proxy: read("--proxy", args.proxy.or(file.proxy), parse_proxy)?,
+        listen: args.listen.or(file.listen),
+        advertise: args.advertise.or(file.advertise),
+        ..Default::default()
+    };
+    let checks = covey_agent::examine(&config, args.join).await?;
+    for it in &checks {
+        let advice =
+            it.advice.as_ref().map_or(String::new(), |advice| format!("\n{:25}-> {advice}", ""));
+        args.format.print(
+            it,
+            format_args!(
+                "{:9}{:16}{}{advice}",
+                it.status.to_string(),
+                it.check,
+                plain_text(&it.detail)
+            ),
+        )?;
+    }
+    Ok(if checks.iter().any(|it| it.status == Health::Failed) { Exit::SomeNotOk } else { Exit::Ok })
 }
 
 #[cfg(feature = "master")]
@@ -177,6 +238,32 @@ pub(crate) struct MasterArgs {
     #[arg(long, env = "COVEY_RECONCILE_EVERY", value_name = "TIME")]
     #[serde(rename = "reconcile-every", alias = "reconcile_every")]
     reconcile_every: Option<String>,
+    /// Your own certificate chain for browsers and other HTTPS clients, in PEM; read again when it changes
+    #[arg(long, env = "COVEY_API_CERT", value_name = "FILE")]
+    #[serde(rename = "api-cert", alias = "api_cert")]
+    api_cert: Option<PathBuf>,
+    /// Its key
+    #[arg(long, env = "COVEY_API_KEY", value_name = "FILE")]
+    #[serde(rename = "api-key", alias = "api_key")]
+    api_key: Option<PathBuf>,
+    /// The disk that the API's uploads and downloads may use [default: 10GB]
+    #[arg(long, env = "COVEY_FILES_SIZE", value_name = "SIZE")]
+    #[serde(rename = "files-size", alias = "files_size")]
+    files_size: Option<String>,
+    /// How long trouble must last to raise an alert [default: 1m]
+    #[arg(long, env = "COVEY_ALERT_AFTER", value_name = "TIME")]
+    #[serde(rename = "alert-after", alias = "alert_after")]
+    alert_after: Option<String>,
+    /// Post each alert there when it fires, and when it is resolved
+    #[arg(long, env = "COVEY_WEBHOOK", value_name = "URL", hide_env_values = true)]
+    webhook: Option<String>,
+    /// A file with the secret that signs those posts
+    #[arg(long, env = "COVEY_WEBHOOK_SECRET", value_name = "FILE")]
+    #[serde(rename = "webhook-secret", alias = "webhook_secret")]
+    webhook_secret: Option<PathBuf>,
+    /// Serve Prometheus metrics there, over plain HTTP and to anyone
+    #[arg(long, env = "COVEY_METRICS", value_name = "IP:PORT")]
+    metrics: Option<SocketAddr>,
     /// error, warn, info or debug [default: info]
     #[arg(long, env = "COVEY_LOG", value_name = "LEVEL")]
     log: Option<String>,
@@ -190,10 +277,26 @@ pub(crate) struct MasterArgs {
 pub(crate) async fn master(args: MasterArgs) -> anyhow::Result<()> {
     let file: MasterArgs = read_config(args.config.as_deref())?;
     let usual = covey_master::Retention::default();
+    let webhook = both(
+        "--webhook and --webhook-secret",
+        args.webhook.or(file.webhook),
+        args.webhook_secret.or(file.webhook_secret),
+    )?;
     let config = covey_master::Config {
         join: args.join.or(file.join),
         token: args.token.or(file.token),
         standby: args.standby || file.standby,
+        api_certificate: both(
+            "--api-cert and --api-key",
+            args.api_cert.or(file.api_cert),
+            args.api_key.or(file.api_key),
+        )?,
+        files_bytes: read("--files-size", args.files_size.or(file.files_size), parse_size)?,
+        alert_after: read("--alert-after", args.alert_after.or(file.alert_after), parse_duration)?,
+        webhook: webhook
+            .map(|(url, secret)| covey_master::Webhook::new(&url, &secret))
+            .transpose()?,
+        metrics: args.metrics.or(file.metrics),
         promote: args.promote,
         restore: args.restore,
         retention: covey_master::Retention {
@@ -226,6 +329,12 @@ pub(crate) async fn master(args: MasterArgs) -> anyhow::Result<()> {
         )?,
     };
     covey_master::run(config, become_daemon(args.log.or(file.log))?).await
+}
+
+#[cfg(feature = "master")]
+fn both<A, B>(flags: &str, one: Option<A>, other: Option<B>) -> anyhow::Result<Option<(A, B)>> {
+    anyhow::ensure!(one.is_some() == other.is_some(), "{flags} go together");
+    Ok(one.zip(other))
 }
 
 /// A bare number would be seconds, and a forgotten `d` would then erase the history.
@@ -262,6 +371,22 @@ fn find_policy(data: &Path, given: Option<PathBuf>) -> anyhow::Result<Policy> {
     }
     tracing::info!("the policy is {}", path.display());
     Ok(policy)
+}
+
+/// The agent's data folder, whatever its other settings are.
+pub(crate) fn agents_data() -> PathBuf {
+    #[derive(Default, Deserialize)]
+    struct Only {
+        data: Option<PathBuf>,
+    }
+    let given = |flag: &str, variable: &str| {
+        let joined = std::env::args_os()
+            .find_map(|it| Some(it.to_str()?.strip_prefix(flag)?.strip_prefix('=')?.into()));
+        let next = std::env::args_os().skip_while(|it| it != flag).nth(1);
+        joined.or(next).or(std::env::var_os(variable)).map(PathBuf::from)
+    };
+    let from_file = || read_config::<Only>(given("--config", "COVEY_CONFIG").as_deref()).ok()?.data;
+    given("--data", "COVEY_DATA").or_else(from_file).unwrap_or(AGENT_DATA.into())
 }
 
 fn read_config<T: DeserializeOwned + Default>(path: Option<&Path>) -> anyhow::Result<T> {

@@ -14,6 +14,7 @@ use tempfile::TempDir;
 use crate::Exit;
 use crate::output::{host_count, line};
 use crate::signals::Signals;
+use crate::status::console_link;
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 const ANY_PORT: &str = "127.0.0.1:0";
@@ -40,7 +41,7 @@ pub(crate) async fn run(args: DemoArgs) -> anyhow::Result<Exit> {
         _ = signals.next() => return Ok(Exit::Interrupted),
     }
     if args.keep {
-        fleet.keep()?;
+        fleet.keep().await?;
     } else {
         drop(fleet);
         line("\nStopped the fleet and removed its files. `covey demo --keep` leaves it up.")?;
@@ -134,7 +135,9 @@ impl Fleet {
         Ok(())
     }
 
-    fn keep(mut self) -> anyhow::Result<()> {
+    async fn keep(mut self) -> anyhow::Result<()> {
+        let (link, _) =
+            console_link(&Client::new(&Profile::load(&self.profile())?, None)?, None).await?;
         let pids =
             Vec::from_iter(self.daemons.iter().map(|(_, child)| child.id().to_string())).join(" ");
         let [folder, profile, covey] = [self.folder.path(), &self.profile(), &self.program]
@@ -142,6 +145,8 @@ impl Fleet {
         line(format_args!(
             "\nThe fleet is still up. Use it with:\n\n    export COVEY_PROFILE={profile}\n    \
              {covey} exec -a -b uptime\n    {covey} push -a /etc/hostname 'copies/{{host}}.txt'\n\n\
+             Its console is at this link, which works once; `covey console` gives another. A browser will \
+             not know its certificate.\n\n  {link}\n\n\
              Each host's files and log are in its folder under {folder}. Stop it with:\n\n    \
              kill -9 {pids}; rm -r {folder}"
         ))?;

@@ -178,10 +178,9 @@ pub(crate) async fn group(flags: &ClientFlags, command: GroupCommand) -> anyhow:
                 .print(&members, format_args!("@{} has {}", group.name, host_count(members.hosts)))
         }
         GroupCommand::List(format) => {
-            let groups: Page<Group> = client.get("/v1/groups").await?;
-            format.table(&groups.items, ["GROUP", "SET"], |group| {
-                [group.name.clone(), group.hosts.clone()]
-            })
+            let groups: Vec<Group> = client.list("/v1/groups").await?;
+            format
+                .table(&groups, ["GROUP", "SET"], |group| [group.name.clone(), group.hosts.clone()])
         }
         GroupCommand::Remove { name, format } => {
             covey_hosts::check_name("group name", &name).map_err(anyhow::Error::msg)?;

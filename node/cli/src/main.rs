@@ -7,7 +7,6 @@ mod connect;
 mod daemon;
 #[cfg(feature = "master")]
 mod demo;
-mod fleet;
 mod hosts;
 mod job;
 mod output;
@@ -15,6 +14,9 @@ mod prompt;
 mod schedule;
 mod selection;
 mod signals;
+mod stats;
+mod status;
+mod token;
 mod topology;
 mod users;
 mod view;
@@ -83,7 +85,7 @@ enum Command {
     Topology(topology::TopologyCommand),
     /// Let new hosts or masters join
     #[command(subcommand, after_help = "Example:\n  covey token create --uses 20")]
-    Token(fleet::TokenCommand),
+    Token(token::TokenCommand),
     /// Add users, and give or take their rights
     #[command(subcommand, after_help = "Example:\n  covey user list")]
     User(users::UserCommand),
@@ -105,17 +107,35 @@ enum Command {
     /// Show the fleet at a glance
     #[command(after_help = "Example:\n  covey status --json")]
     Status(output::Format),
+    /// Show rolled-up history: success, latency and bytes; the hosts that fail most; relays' headroom
+    #[command(
+        after_help = "Examples:\n  covey stats --since 30d --by zone\n  covey stats --since 7d --export > results.jsonl"
+    )]
+    Stats(stats::StatsArgs),
+    /// Print a link that logs a browser in to the console, once
+    #[command(after_help = "Example:\n  covey console")]
+    Console(status::ConsoleArgs),
+    /// Check this host's way to the fleet, clock, certificate, UDP, socket buffers and disk
+    #[command(
+        after_help = "Examples:\n  covey doctor --data /var/lib/covey\n  covey doctor --join master1"
+    )]
+    Doctor(daemon::DoctorArgs),
+    /// Send agents a new covey, and restart them into it in waves, relays last
+    #[command(
+        after_help = "Example:\n  covey upgrade -a --where arch=x86_64 ./covey\n\nThe waves are 1,10%,25% unless --batch gives others."
+    )]
+    Upgrade(job::UpgradeArgs),
     /// Run the daemon of a host
     #[command(
         after_help = "Example:\n  covey agent --data /var/lib/covey --join master1 --token \"$TOKEN\""
     )]
-    Agent(daemon::AgentArgs),
+    Agent(Box<daemon::AgentArgs>),
     /// Run a master, creating its fleet at the first start
     #[cfg(feature = "master")]
     #[command(
         after_help = "Examples:\n  covey master --data /var/lib/covey-master\n  covey master --data /var/lib/covey-master --join master1 --token \"$TOKEN\""
     )]
-    Master(daemon::MasterArgs),
+    Master(Box<daemon::MasterArgs>),
     /// Start a small fleet on this machine, push a file to it, and run a command
     #[cfg(feature = "master")]
     #[command(after_help = "Example:\n  covey demo --hosts 16 --keep")]
@@ -154,7 +174,13 @@ fn main() -> ExitCode {
         Some(word) if word == covey_agent::CHECK_PASSWORD => {
             covey_agent::check_password().map(|()| Exit::Ok)
         }
-        _ => run(Cli::parse()),
+        Some(word) if word == covey_agent::GUARD => Err(covey_agent::guard()),
+        word => {
+            if word.is_some_and(|it| it == "agent") {
+                covey_agent::hand_over(&daemon::agents_data());
+            }
+            run(Cli::parse())
+        }
     };
     let exit = ended.unwrap_or_else(|error| {
         if error.is::<StdoutClosed>() {
@@ -185,22 +211,26 @@ fn run(Cli { command, client }: Cli) -> anyhow::Result<Exit> {
             Command::Ping(args) => job::ping(&client, args).await,
             Command::Run(args) => job::run(&client, args).await,
             Command::Schedule(command) => schedule::schedule(&client, command).await,
-            Command::Alerts(format) => schedule::alerts(&client, format).await.map(done),
+            Command::Alerts(format) => status::alerts(&client, format).await.map(done),
             Command::Job(command) => job::manage(&client, command).await,
             Command::Hosts(args) => hosts::hosts(&client, args).await.map(done),
             Command::Group(command) => hosts::group(&client, command).await.map(done),
             Command::Topology(command) => topology::topology(&client, command).await,
-            Command::Token(command) => fleet::token(&client, command).await.map(done),
+            Command::Token(command) => token::token(&client, command).await.map(done),
             Command::User(command) => users::user(&client, command).await.map(done),
             Command::Rules(command) => users::rules(&client, command).await.map(done),
             Command::Audit(command) => audit::audit(&client, command).await,
             Command::Cluster(command) => cluster::cluster(&client, command).await.map(done),
             Command::Backup(args) => cluster::backup(&client, args).await.map(done),
             Command::Ca(command) => ca::ca(&client, command).await.map(done),
-            Command::Status(format) => fleet::status(&client, format).await.map(done),
-            Command::Agent(args) => daemon::agent(args).await.map(done),
+            Command::Status(format) => status::status(&client, format).await.map(done),
+            Command::Stats(args) => stats::stats(&client, args).await.map(done),
+            Command::Console(args) => status::console(&client, args).await.map(done),
+            Command::Doctor(args) => daemon::doctor(args).await,
+            Command::Upgrade(args) => job::upgrade(&client, args).await,
+            Command::Agent(args) => daemon::agent(*args).await.map(done),
             #[cfg(feature = "master")]
-            Command::Master(args) => daemon::master(args).await.map(done),
+            Command::Master(args) => daemon::master(*args).await.map(done),
             #[cfg(feature = "master")]
             Command::Demo(args) => demo::run(args).await,
         }

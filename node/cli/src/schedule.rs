@@ -1,8 +1,8 @@
-//! `covey schedule` and `covey alerts`.
+//! `covey schedule`.
 
 use std::time::Duration;
 
-use covey_api::{Alert, Page, ScheduleInfo, ScheduleRequest, Submitted};
+use covey_api::{ScheduleInfo, ScheduleRequest, Submitted};
 use covey_job::{Event, JobRequest, parse_duration, plain_text};
 
 use crate::Exit;
@@ -109,9 +109,9 @@ pub(crate) async fn schedule(
             schedule.tell(client.post("/v1/schedules", &request).await?)?;
         }
         ScheduleCommand::List(format) => {
-            let page: Page<ScheduleInfo> = client.get("/v1/schedules").await?;
+            let schedules: Vec<ScheduleInfo> = client.list("/v1/schedules").await?;
             format.table(
-                &page.items,
+                &schedules,
                 ["NAME", "CRON", "TZ", "USER", "LAST", "NEXT", "JOB"],
                 |it| {
                     let last = it.runs.first().map_or("-".into(), |run| run.status.to_string());
@@ -171,14 +171,5 @@ fn show(schedule: ScheduleInfo, named: &Named) -> anyhow::Result<()> {
             run.job.map_or("-".into(), String::from),
             run.error.clone().unwrap_or_default(),
         ]
-    })
-}
-
-pub(crate) async fn alerts(flags: &ClientFlags, format: Format) -> anyhow::Result<()> {
-    let page: Page<Alert> = flags.client()?.get("/v1/alerts").await?;
-    format.table(&page.items, ["STATE", "SINCE", "ALERT", "SUBJECT", "DETAIL"], |it| {
-        let (state, since) =
-            it.resolved.as_ref().map_or(("firing", &it.since), |at| ("resolved", at));
-        [state.into(), since.clone(), it.alert.clone(), it.subject.clone(), it.detail.clone()]
     })
 }

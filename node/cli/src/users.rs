@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use covey_api::{
-    Bearer, BearerRequest, Client, GrantRequest, NewUser, Page, Profile, Rules, UserInfo,
-    UserLimits,
+    Bearer, BearerRequest, Client, GrantRequest, NewUser, Profile, Rules, UserInfo, UserLimits,
 };
 use covey_job::{Ability, Right, parse_duration};
 use covey_link::SecretKey;
@@ -115,9 +114,7 @@ pub(crate) async fn user(flags: &ClientFlags, command: UserCommand) -> anyhow::R
             );
             (vec![client.post(&grant.user.path("grant"), &request).await?], grant.user.format)
         }
-        UserCommand::List(format) => {
-            (client.get::<Page<UserInfo>>("/v1/users").await?.items, format)
-        }
+        UserCommand::List(format) => (client.list::<UserInfo>("/v1/users").await?, format),
         UserCommand::Revoke(user) => {
             (vec![client.post(&user.path("revoke"), &()).await?], user.format)
         }

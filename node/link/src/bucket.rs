@@ -13,6 +13,8 @@ const PARTS_A_SECOND: u64 = 100;
 
 pub struct Bucket {
     bytes_per_second: AtomicU64,
+    /// A border counts here what it sends, with a limit or without.
+    pub(crate) sent_bytes: AtomicU64,
     /// When all that has been let through will have been paid for.
     paid_at: Mutex<Option<Instant>>,
 }
@@ -23,7 +25,11 @@ impl Bucket {
     pub(crate) const FREE: u64 = u64::MAX;
 
     pub fn new(bytes_per_second: u64) -> Arc<Self> {
-        Arc::new(Self { bytes_per_second: bytes_per_second.max(1).into(), paid_at: None.into() })
+        Arc::new(Self {
+            bytes_per_second: bytes_per_second.max(1).into(),
+            sent_bytes: 0.into(),
+            paid_at: None.into(),
+        })
     }
 
     /// Says when these bytes will have been paid for.

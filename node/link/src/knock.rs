@@ -1,7 +1,7 @@
 //! What a dialler says before TLS, when it is not for the one that it has dialled, or may not be.
 //!
-//! A knock is plain text and proves nothing. All that it can lead to is a TLS handshake with a member
-//! of the fleet.
+//! A knock is plain text and proves nothing. All that it can lead to is the time of day, or a TLS
+//! handshake with a member of the fleet.
 
 use std::io::{self, ErrorKind};
 use std::time::Duration;
@@ -40,6 +40,8 @@ pub(crate) enum Knock {
         permit: ByteBuf,
         passed: usize,
     },
+    /// Asks for the time, and has a relay or a master open its UDP port.
+    Probe,
     #[serde(other)]
     Unknown,
 }
@@ -51,6 +53,10 @@ pub(crate) enum Answer {
     Open,
     /// To [`Knock::Border`]: this host needs a certificate, and will now ask for it over this socket.
     Enrolling,
+    Probed {
+        unix_ms: u64,
+        has_udp: bool,
+    },
     Refused {
         reason: String,
     },

@@ -17,8 +17,10 @@ mod knock;
 mod link;
 mod listen;
 mod lobby;
+pub mod metrics;
 mod os;
 mod principal;
+pub mod probe;
 mod quic;
 mod sealing;
 mod socket;
@@ -43,11 +45,11 @@ pub use knock::{Hop, PERMIT_PURPOSE, Permit};
 pub use link::{DialError, Link, Protocol, Stream};
 pub use listen::Listener;
 pub use lobby::{Lobby, Seat};
-pub use os::{host_name, local_ips, raise_file_limit};
+pub use os::{Space, Usage, disk_space, host_name, local_ips, raise_file_limit, usage};
 pub use principal::{MASTER, Node, Peer, Principal};
 pub use sealing::{Sealer, SealingKey};
 pub use socket::Hints;
-pub use tls::crypto_provider;
+pub use tls::{OwnCertificate, crypto_provider};
 pub use token::JoinToken;
 
 /// Like [`unix_ms`], but it does not jump when the clock is set.

@@ -7,7 +7,8 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::time::Duration;
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::resource::{Resource, UsageWho, getrlimit, getrusage, setrlimit};
+use nix::sys::time::TimeValLike;
 use tokio::net::TcpStream;
 
 pub fn host_name() -> String {
@@ -35,6 +36,50 @@ pub fn raise_file_limit() -> io::Result<()> {
     Ok(setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?)
 }
 
+/// What this process has of the machine.
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub resident_bytes: u64,
+    pub open_files: u64,
+    pub most_files: u64,
+    pub process_time: Duration,
+    /// That of the calling thread.
+    pub thread_time: Duration,
+}
+
+pub fn usage() -> Usage {
+    let time = |of| {
+        getrusage(of).map_or(Duration::ZERO, |it| {
+            Duration::from_micros((it.user_time() + it.system_time()).num_microseconds() as u64)
+        })
+    };
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
+    Usage {
+        resident_bytes: resident.and_then(|it| it.trim().parse().ok()).unwrap_or(0) << 10,
+        open_files: std::fs::read_dir("/proc/self/fd").map_or(0, |it| it.count() as u64),
+        most_files: getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft as _),
+        process_time: time(UsageWho::RUSAGE_SELF),
+        thread_time: time(UsageWho::RUSAGE_THREAD),
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Space {
+    pub free_bytes: u64,
+    pub size_bytes: u64,
+}
+
+/// Of the file system that `path` is on.
+pub fn disk_space(path: &std::path::Path) -> io::Result<Space> {
+    let disk = nix::sys::statvfs::statvfs(path)?;
+    let bytes = |blocks: u64| blocks.saturating_mul(disk.fragment_size() as _);
+    Ok(Space {
+        free_bytes: bytes(disk.blocks_available() as _),
+        size_bytes: bytes(disk.blocks() as _),
+    })
+}
+
 pub(crate) fn private_options() -> OpenOptions {
     let mut options = OpenOptions::new();
     options.mode(0o600);
@@ -47,6 +92,11 @@ pub(crate) fn set_mode(file: &File, mode: u32) -> io::Result<()> {
 
 pub(crate) fn limit_unacknowledged(socket: &TcpStream, limit: Duration) -> io::Result<()> {
     socket2::SockRef::from(socket).set_tcp_user_timeout(Some(limit))
+}
+
+/// What a socket buffer of this size was asked for as. The kernel doubles it, for its own records.
+pub(crate) fn asked_for(buffer_bytes: usize) -> usize {
+    buffer_bytes / 2
 }
 
 pub(crate) fn limit_unsent(socket: &TcpStream, bytes: u32) {

@@ -17,9 +17,15 @@ use crate::{Identity, Node, Peer, Protocol, tls};
 const STREAM_WINDOW_BYTES: u32 = 32 << 20;
 const WINDOW_BYTES: u32 = 2 * STREAM_WINDOW_BYTES;
 /// The kernel gives less, unless `net.core.rmem_max` and `wmem_max` allow it.
-const SOCKET_BUFFER_BYTES: usize = 8 << 20;
+pub(crate) const SOCKET_BUFFER_BYTES: usize = 8 << 20;
 /// Tunnels go back to TCP this long after UDP stops getting through.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(6);
+
+/// How many streams the other end may have, while it has this many. quinn keeps the buffers of a stream
+/// that has ended for each that is allowed, which for the most would come to 200 MB.
+pub(crate) fn streams_allowed(open: usize) -> quinn::VarInt {
+    ((2 * open + 32).min(MAX_STREAMS as usize) as u32).into()
+}
 
 /// For the identity's present certificate.
 pub(crate) fn configure(identity: &Identity) -> anyhow::Result<(ServerConfig, ClientConfig)> {
@@ -29,7 +35,7 @@ pub(crate) fn configure(identity: &Identity) -> anyhow::Result<(ServerConfig, Cl
         .stream_receive_window(STREAM_WINDOW_BYTES.into())
         .receive_window(WINDOW_BYTES.into())
         .send_window(WINDOW_BYTES.into())
-        .max_concurrent_bidi_streams(MAX_STREAMS.into())
+        .max_concurrent_bidi_streams(streams_allowed(0))
         .max_concurrent_uni_streams(0u8.into())
         .datagram_receive_buffer_size(None)
         .keep_alive_interval(Some(IDLE_TIMEOUT / 4))
@@ -47,13 +53,18 @@ pub(crate) fn configure(identity: &Identity) -> anyhow::Result<(ServerConfig, Cl
     Ok((server, client))
 }
 
-pub(crate) fn bind(address: SocketAddr, identity: &Identity) -> anyhow::Result<Endpoint> {
+pub(crate) fn socket_for(address: SocketAddr) -> std::io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
     _ = socket.set_recv_buffer_size(SOCKET_BUFFER_BYTES);
     _ = socket.set_send_buffer_size(SOCKET_BUFFER_BYTES);
+    Ok(socket)
+}
+
+pub(crate) fn bind(address: SocketAddr, identity: &Identity) -> anyhow::Result<Endpoint> {
+    let socket = socket_for(address)?;
     socket.bind(&address.into())?;
     let (server, runtime) = (configure(identity)?.0, Arc::new(TokioRuntime));
     Ok(Endpoint::new(Default::default(), Some(server), socket.into(), runtime)?)

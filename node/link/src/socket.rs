@@ -120,6 +120,33 @@ impl Socket {
         }
     }
 
+    fn poll_send(&mut self, task: &mut Context, slices: &[IoSlice]) -> Poll<io::Result<usize>> {
+        let bucket = self.bucket.as_ref().filter(|it| self.is_payload && it.rate() != Bucket::FREE);
+        if let Some(bucket) = bucket.cloned() {
+            return self.poll_write_capped(task, slices, &bucket);
+        }
+        let Self { carrier, hints, awaits_reply, .. } = self;
+        let tcp = match carrier {
+            Carrier::Tcp(tcp) => tcp,
+            Carrier::Pipe(pipe) => return Pin::new(pipe).poll_write_vectored(task, slices),
+        };
+        if let bytes @ 1.. = hints.reply_bytes.swap(0, Relaxed) {
+            os::wake_reader_at(tcp, bytes)?;
+            *awaits_reply = true;
+        }
+        if !hints.small_bursts.load(Relaxed) {
+            return Pin::new(tcp).poll_write_vectored(task, slices);
+        }
+        let burst = first_bytes(slices, SMALL_BURST_BYTES);
+        loop {
+            ready!(tcp.poll_write_ready(task))?;
+            match tcp.try_io(Interest::WRITABLE, || os::send_burst(tcp, &burst)) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                sent => return Poll::Ready(sent),
+            }
+        }
+    }
+
     fn poll_write_capped(
         &mut self,
         task: &mut Context,
@@ -188,30 +215,12 @@ impl AsyncWrite for Socket {
         task: &mut Context,
         slices: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
-        let bucket = self.bucket.as_ref().filter(|it| self.is_payload && it.rate() != Bucket::FREE);
-        if let Some(bucket) = bucket.cloned() {
-            return self.get_mut().poll_write_capped(task, slices, &bucket);
+        let this = self.get_mut();
+        let sent = ready!(this.poll_send(task, slices))?;
+        if let Some(bucket) = this.bucket.as_ref().filter(|_| this.is_payload) {
+            bucket.sent_bytes.fetch_add(sent as u64, Relaxed);
         }
-        let Self { carrier, hints, awaits_reply, .. } = self.get_mut();
-        let tcp = match carrier {
-            Carrier::Tcp(tcp) => tcp,
-            Carrier::Pipe(pipe) => return Pin::new(pipe).poll_write_vectored(task, slices),
-        };
-        if let bytes @ 1.. = hints.reply_bytes.swap(0, Relaxed) {
-            os::wake_reader_at(tcp, bytes)?;
-            *awaits_reply = true;
-        }
-        if !hints.small_bursts.load(Relaxed) {
-            return Pin::new(tcp).poll_write_vectored(task, slices);
-        }
-        let burst = first_bytes(slices, SMALL_BURST_BYTES);
-        loop {
-            ready!(tcp.poll_write_ready(task))?;
-            match tcp.try_io(Interest::WRITABLE, || os::send_burst(tcp, &burst)) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                sent => return Poll::Ready(sent),
-            }
-        }
+        Poll::Ready(Ok(sent))
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -5,9 +5,13 @@ use std::sync::{Arc, LazyLock};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{Resumption, WebPkiServerVerifier};
 use rustls::crypto::{CryptoProvider, ring};
+use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::danger::ClientCertVerifier;
-use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
+use rustls::server::{
+    ClientHello, NoServerSessionStorage, ResolvesServerCert, WebPkiClientVerifier,
+};
+use rustls::sign::CertifiedKey;
 use rustls::version::TLS13;
 use rustls::{
     CertificateError, ClientConfig, ConfigBuilder, DigitallySignedStruct, Error, RootCertStore,
@@ -80,6 +84,51 @@ pub(crate) fn server(
     config.session_storage = Arc::new(NoServerSessionStorage {});
     config.send_tls13_tickets = 0;
     Ok(config)
+}
+
+/// An operator's own, for the API.
+#[derive(Clone, Debug)]
+pub struct OwnCertificate(Arc<CertifiedKey>);
+
+impl OwnCertificate {
+    /// The chain starts with the server's certificate.
+    pub fn from_pem(chain: &str, key: &str) -> anyhow::Result<Self> {
+        let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(chain.as_bytes()).collect();
+        let chain = chain.map_err(|error| anyhow::anyhow!("the chain is damaged: {error}"))?;
+        anyhow::ensure!(!chain.is_empty(), "there is no certificate in PEM form");
+        let key = PrivateKeyDer::from_pem_slice(key.as_bytes());
+        let key = key.map_err(|_| anyhow::anyhow!("there is no unencrypted key in PEM form"))?;
+        match CertifiedKey::from_der(chain, key, &PROVIDER) {
+            Err(Error::InconsistentKeys(_)) => {
+                anyhow::bail!("the key is not that of the first certificate")
+            }
+            certified => Ok(Self(certified?.into())),
+        }
+    }
+
+    pub fn der(&self) -> &[u8] {
+        &self.0.cert[0]
+    }
+
+    /// Shows it to all but Covey's own clients, which ask for a master by the fleet's name.
+    pub(crate) fn add_to(self, config: &mut ServerConfig) {
+        config.cert_resolver = Arc::new(ByName { own: self, fleets: config.cert_resolver.clone() });
+    }
+}
+
+#[derive(Debug)]
+struct ByName {
+    own: OwnCertificate,
+    fleets: Arc<dyn ResolvesServerCert>,
+}
+
+impl ResolvesServerCert for ByName {
+    fn resolve(&self, hello: ClientHello) -> Option<Arc<CertifiedKey>> {
+        match hello.server_name() {
+            Some(crate::principal::ANY_MASTER) => self.fleets.resolve(hello),
+            _ => Some(self.own.0.clone()),
+        }
+    }
 }
 
 pub(crate) fn client_verifier(

@@ -7,7 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use covey_api::Profile;
 use covey_link::{
-    Authority, Identity, Junction, MasterContact, Principal, SecretKey, disk, unix_ms,
+    Authority, Identity, Junction, MasterContact, OwnCertificate, Principal, SecretKey, disk,
+    unix_ms,
 };
 
 use crate::Config;
@@ -27,6 +28,9 @@ pub(crate) struct Certifier {
     contact: MasterContact,
     /// What the certificates, and the files, were last made from.
     made: Mutex<[Option<Basis>; 2]>,
+    own_files: Option<(PathBuf, PathBuf)>,
+    /// The operator's certificate for the API, with the text that it was read from.
+    own: Mutex<Option<([String; 2], OwnCertificate)>>,
 }
 
 /// The CA's edition, the admin's key, and the other masters.
@@ -61,14 +65,41 @@ impl Certifier {
         };
         let (identity, name, data) =
             (Identity::new(key, credentials)?.into(), member.name.clone(), config.data.clone());
-        Ok(Self {
+        let certifier = Self {
             identity,
             lifetime,
             name,
             data,
             contact: contact.clone(),
             made: Mutex::default(),
-        })
+            own_files: config.api_certificate.clone(),
+            own: Mutex::default(),
+        };
+        certifier.read_own().map(|_| certifier)
+    }
+
+    /// When the operator's certificate for the API expires.
+    pub(crate) fn own_expiry_ms(&self) -> Option<u64> {
+        let own = self.own.lock().expect("no holder panics");
+        let (_, certificate) = x509_parser::parse_x509_certificate(own.as_ref()?.1.der()).ok()?;
+        Some(certificate.validity().not_after.timestamp().max(0) as u64 * 1000)
+    }
+
+    /// Says whether it has changed. Files that cannot be used leave the last one in place.
+    fn read_own(&self) -> anyhow::Result<bool> {
+        let Some((chain, key)) = &self.own_files else { return Ok(false) };
+        let read = |path: &PathBuf| {
+            std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
+        };
+        let (texts, mut own) =
+            ([read(chain)?, read(key)?], self.own.lock().expect("no holder panics"));
+        if own.as_ref().is_some_and(|it| it.0 == texts) {
+            return Ok(false);
+        }
+        let certificate = OwnCertificate::from_pem(&texts[0], &texts[1])
+            .with_context(|| format!("cannot use {} with {}", chain.display(), key.display()))?;
+        *own = Some((texts, certificate));
+        Ok(true)
     }
 
     pub(crate) fn profile_path(&self) -> PathBuf {
@@ -81,6 +112,10 @@ impl Certifier {
 
     /// Does whatever is due, and says whether there are new certificates.
     pub(crate) fn tend(&self, state: &State, junction: &Junction) -> anyhow::Result<bool> {
+        let is_own_new = self.read_own();
+        if matches!(is_own_new, Ok(true)) {
+            self.made.lock().expect("no holder panics")[0] = None;
+        }
         let (is_renewed, made) =
             (self.certify(state, junction)?, &mut self.made.lock().expect("no holder panics")[1]);
         if let Some((charter, basis)) = self.read(state)?.filter(|it| Some(&it.1) != made.as_ref())
@@ -88,7 +123,8 @@ impl Certifier {
             self.write_files(&charter, &basis.2)?;
             *made = Some(basis);
         }
-        Ok(is_renewed)
+        // Relays must hear of a renewal, whatever else has gone wrong.
+        if is_renewed { Ok(true) } else { is_own_new.map(|_| false) }
     }
 
     /// The same for the certificates alone. The API's names every master, since any may hand a client over.
@@ -105,7 +141,8 @@ impl Certifier {
         let names = Vec::from_iter(
             [&self.contact].into_iter().chain(&basis.2).flat_map(|it| it.names.clone()),
         );
-        junction.certify_api(&authority, &names, self.lifetime)?;
+        let own = self.own.lock().expect("no holder panics").as_ref().map(|it| it.1.clone());
+        junction.certify_api(&authority, &names, self.lifetime, own)?;
         *made = Some(basis);
         Ok(true)
     }

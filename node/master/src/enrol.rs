@@ -30,7 +30,8 @@ pub(crate) async fn serve(mut link: Link, from: SocketAddr, mailbox: Mailbox, lo
             tracing::warn!(%from, "refused a certificate: {failure}");
             let detail = format!("a certificate for {}: {failure}", from.ip().to_canonical());
             let record = move |fleet: &mut crate::fleet::Fleet| {
-                fleet.audit_noise("a stranger", "refusal", None, &detail)
+                fleet.audit_noise("a stranger", "refusal", None, &detail);
+                fleet.note_refusal(&from.ip().to_canonical().to_string(), &detail);
             };
             _ = mailbox.tell(record).await;
             Err(failure.to_string())

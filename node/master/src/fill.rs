@@ -4,12 +4,13 @@ use std::net::Ipv4Addr;
 use std::path::Path;
 
 use anyhow::Context;
-use covey_job::{HostId, JobId};
+use covey_job::{HostId, HostResult, JobId, JobKind, Outcome, Status, Summary};
 
 use crate::cluster::recovery::STORE;
 use crate::raft::Storage;
 use crate::store::{
-    self, AUDIT, AUDIT_HEAD, HOSTS, JOBS, REQUESTS, RESULTS, SUBMISSIONS, WAVES, WORK, Work,
+    self, AUDIT, AUDIT_HEAD, HOSTS, JOBS, JobRecord, REQUESTS, RESULTS, ResultRecord, SUBMISSIONS,
+    UNROLLED, WAVES, WORK, Work,
 };
 
 const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(100, 64, 0, 0);
@@ -57,4 +58,53 @@ pub fn fill(data: &Path, count: u32) -> anyhow::Result<()> {
     state.flush()?;
     // The next start makes another, so that a master which joins gets all this too.
     Ok(std::fs::remove_dir_all(data.join(STORE).join("snapshots"))?)
+}
+
+/// Adds ended jobs, with `hosts` results each, spread over the last 80 days, 200 zones and 50 users. One result
+/// in a hundred has failed. The next start rolls them up.
+pub fn fill_history(data: &Path, jobs: u64, hosts: u32) -> anyhow::Result<()> {
+    const SPAN_MS: u64 = 80 * 86_400_000;
+    let storage = Storage::open(&data.join(STORE), false)?;
+    storage.apply_log_of(&storage)?;
+    let (state, now) = (storage.state(), covey_link::unix_ms());
+    for number in 0..jobs {
+        let id = JobId::next(None, now - SPAN_MS + number * SPAN_MS / jobs, number);
+        let (kind, mut counts, mut rows) = (
+            [JobKind::Exec, JobKind::Push, JobKind::Pull][number as usize % 3],
+            Summary::default(),
+            Vec::new(),
+        );
+        for host in 0..hosts {
+            let luck = u32::from_ne_bytes(covey_link::random());
+            let outcome = if luck.is_multiple_of(100) {
+                Outcome::not_ok(Status::Failed, "exit code 1")
+            } else {
+                Outcome::ok()
+            };
+            counts.add(outcome.status);
+            let result = HostResult {
+                host: format!("filled{host}"),
+                outcome,
+                seconds: (f64::from(luck >> 16) / 8192.0 - 5.0).exp2(),
+            };
+            rows.push(RESULTS.put(
+                (id, host),
+                &ResultRecord {
+                    id: HostId(host),
+                    result,
+                    zone: Some(format!("zone{}", host % 200)),
+                },
+            ));
+        }
+        let job = JobRecord::new(id, kind, "filled".into(), &format!("user{}", number % 50), hosts);
+        rows.extend([
+            JOBS.put(
+                id,
+                &JobRecord { summary: Some(counts), ended_ms: Some(id.created_ms()), ..job },
+            ),
+            UNROLLED.put(id, &id),
+        ]);
+        state.write(store::batch(rows))?;
+    }
+    state.flush()
 }

@@ -2,6 +2,7 @@
 
 mod certifier;
 mod cluster;
+mod depot;
 mod enrol;
 #[cfg(feature = "fill")]
 mod fill;
@@ -10,10 +11,13 @@ mod follow;
 mod founding;
 mod history;
 mod http;
+mod metrics;
 mod os;
 mod raft;
 mod reconcile;
+mod stats;
 mod store;
+mod webhook;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -28,12 +32,14 @@ use crate::certifier::Certifier;
 use crate::cluster::Master;
 use crate::cluster::peers::Peers;
 use crate::cluster::recovery::{STORE, store_failed};
+use crate::depot::Depot;
 #[cfg(feature = "fill")]
-pub use crate::fill::fill;
+pub use crate::fill::{fill, fill_history};
 pub use crate::history::Retention;
-pub use crate::http::routes;
+pub use crate::http::{openapi, routes};
 use crate::raft::Replica;
 use crate::store::{CHARTER, Tails};
+pub use crate::webhook::Webhook;
 
 #[derive(Default)]
 pub struct Config {
@@ -50,6 +56,15 @@ pub struct Config {
     /// Zero is never.
     pub reconcile_every: Option<Duration>,
     pub retention: Retention,
+    /// The files of the operator's own certificate for the API, and of its key.
+    pub api_certificate: Option<(PathBuf, PathBuf)>,
+    /// The disk that uploaded and pulled files may use.
+    pub files_bytes: Option<u64>,
+    /// Where to serve this master's metrics, to anyone.
+    pub metrics: Option<SocketAddr>,
+    /// How long trouble must last to raise an alert.
+    pub alert_after: Option<Duration>,
+    pub webhook: Option<Webhook>,
     /// These three count at the first start only.
     pub join: Option<String>,
     pub token: Option<String>,
@@ -61,10 +76,15 @@ pub struct Config {
 /// Runs a master until `stop` completes, or its store fails. It needs a multi-threaded runtime.
 pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
     config.retention.check()?;
+    anyhow::ensure!(
+        config.alert_after.is_none_or(|it| it.as_secs() >= 1),
+        "--alert-after must be at least 1s"
+    );
     os::keep_heap_small();
     let _lock = disk::lock_folder(&config.data)?;
     let agents = Listener::bind(config.listen, MASTER_PORT)?;
     let api = Listener::bind(config.api, API_PORT)?;
+    let scrapes = config.metrics.map(|it| Listener::bind(Some(it), 0)).transpose()?;
     let contact = founding::advertise(config.advertise.as_deref(), agents.address(), api.address());
     let contact = contact.map_err(|error| anyhow!("--advertise: {error}"))?;
     let mut stop = std::pin::pin!(stop);
@@ -95,9 +115,12 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         async { futures_util::future::OptionFuture::from(serving).await.unwrap_or_default() }
     })?;
     certifier.certify(&state, &junction)?;
+    let api_door = own_door(api.address());
     junction.open_api(api);
     let master = Arc::new(Master {
-        tails: Tails::open(&config.data.join(STORE).join("tails"))?,
+        tails: Tails::open(&config.data.join(STORE).join("tails"), config.retention.jobs)?,
+        depot: Depot::open(&config.data, config.files_bytes)?,
+        api_door,
         name: member.name.clone(),
         member: member.into(),
         lobby: Lobby::new(http::MAX_ANONYMOUS),
@@ -113,6 +136,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         peers,
     });
     _ = host.set(Arc::downgrade(&master));
+    scrapes.map(|listener| tokio::spawn(master.serve_metrics(listener)));
     let ended = tokio::select! { failure = master.run() => Err(failure), () = stop => Ok(()) };
     _ = master.replica.raft.shutdown().await;
     ended

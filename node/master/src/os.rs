@@ -1,5 +1,26 @@
 //! The calls that differ between operating systems. This is Linux's.
 
+use std::fs::{File, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use rustix::fs::{Mode, OFlags, openat};
+
+/// Gives a file the mode that a new one usually has.
+pub(crate) fn make_plain(file: &File) -> io::Result<()> {
+    file.set_permissions(Permissions::from_mode(0o644))
+}
+
+/// Opens one name after another, and follows no symlink and no `..`.
+pub(crate) fn open_below(root: &Path, path: &str) -> io::Result<File> {
+    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    path.split('/').try_fold(File::open(root)?, |folder, name| match name {
+        ".." => Err(io::ErrorKind::NotFound.into()),
+        _ => Ok(openat(&folder, name, flags, Mode::empty())?.into()),
+    })
+}
+
 /// The store's buffers are made on one thread and freed on another. Left to itself, glibc spreads them
 /// over eight arenas a core and keeps what is freed, until it holds three times what is in use.
 #[cfg_attr(target_env = "gnu", expect(unsafe_code, reason = "no safe wrapper tunes the allocator"))]
@@ -11,4 +32,9 @@ pub(crate) fn keep_heap_small() {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
         libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
     }
+}
+
+/// What a file takes of its disk.
+pub(crate) fn disk_bytes(metadata: &std::fs::Metadata) -> u64 {
+    std::os::unix::fs::MetadataExt::blocks(metadata) * 512
 }

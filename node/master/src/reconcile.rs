@@ -70,10 +70,8 @@ impl Reconciler {
         let check = async {
             let journal = self.fetch(id).await?;
             let mut mismatches = tokio::task::block_in_place(|| self.compare(id, &journal))?;
-            if !mismatches.is_empty() {
-                let found = mismatches.clone();
-                self.mailbox.write(move |fleet| fleet.note_mismatches(id, &found)).await?;
-            }
+            let found = mismatches.clone();
+            self.mailbox.write(move |fleet| fleet.note_mismatches(id, &found)).await?;
             mismatches.retain(|it| it.job.created_ms() >= since_ms);
             let since =
                 (journal.horizon > 0).then(|| timestamp(JobId(journal.horizon).created_ms()));

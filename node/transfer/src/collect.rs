@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -33,6 +34,8 @@ pub struct CollectJob {
     pub utc_offset_seconds: i32,
     pub lost_after: Duration,
     pub cap: Cap,
+    /// The bytes that may still be stored, where that is limited. Each host's files take from it.
+    pub room: Option<Arc<AtomicU64>>,
 }
 
 /// Dropping it stops every transfer. It needs a runtime.
@@ -118,12 +121,14 @@ impl Shared {
     ) -> anyhow::Result<Outcome> {
         let dest = self.dest_for(&peer.borrow().name, ip, zone).map_err(|error| anyhow!(error))?;
         let mut give_up_at = Instant::now() + FIRST_PATIENCE;
-        let (mut received_bytes, mut most_done, mut fruitless) = (0, 0, 0);
+        let (mut received_bytes, mut taken_bytes, mut most_done, mut fruitless) = (0, 0, 0, 0);
         loop {
             let latest = peer.borrow().clone();
             match self.dial(&latest).await {
                 Ok((_, Err(refusal))) => bail!(refusal),
                 Ok((link, Ok(shape))) => {
+                    self.take_room(shape.data_bytes.saturating_sub(taken_bytes))?;
+                    taken_bytes = taken_bytes.max(shape.data_bytes);
                     let (outcome, broke_at) = self.receive(link, shape, dest.clone()).await?;
                     received_bytes += outcome.received_bytes.unwrap_or(0);
                     let Some(done) = broke_at else {
@@ -142,6 +147,16 @@ impl Shared {
             }
             tokio::time::sleep(REDIAL_EVERY).await;
         }
+    }
+
+    fn take_room(&self, bytes: u64) -> anyhow::Result<()> {
+        let Some(room) = &self.job.room else { return Ok(()) };
+        let taken = room.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(bytes));
+        let [bytes, left] =
+            [Ok(bytes), taken].map(|it| covey_job::format_size(it.unwrap_or_else(|left| left)));
+        taken.map(drop).map_err(|_| {
+            anyhow!("its files come to {bytes}, and the destination has room for {left}")
+        })
     }
 
     /// These come from the master, and may only name a folder under the destination.

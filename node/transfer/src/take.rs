@@ -47,6 +47,8 @@ pub(crate) struct Intake {
     pub(crate) pacer: Pacer,
     pub(crate) events: mpsc::Sender<(LinkId, TakeEvent)>,
     pub(crate) received_bytes: AtomicU64,
+    /// The part of those that other hosts have sent.
+    pub(crate) peer_bytes: AtomicU64,
     pub(crate) plain_run: AtomicU32,
     pub(crate) has_one_link: AtomicBool,
 }
@@ -71,6 +73,7 @@ struct Owed {
 struct Taking<'a> {
     intake: &'a Arc<Intake>,
     id: LinkId,
+    is_from_peer: bool,
     /// In the order in which the answers must come.
     owed: Mutex<VecDeque<Owed>>,
     /// Each follows an answer to an earlier request, which bounds this queue.
@@ -89,7 +92,13 @@ impl Intake {
         let (stream, hints) = link.into_bulk()?;
         let ((reader, writer), (again, follow_ups)) =
             (tokio::io::split(stream), mpsc::unbounded_channel());
-        let taking = Taking { intake: self, id, owed: Mutex::default(), again };
+        let taking = Taking {
+            intake: self,
+            id,
+            is_from_peer: matches!(kind, FeederKind::Peer),
+            owed: Mutex::default(),
+            again,
+        };
         let mut buffers = Buffers::default();
         let end = tokio::select! {
             biased;
@@ -280,7 +289,7 @@ impl Taking<'_> {
         let asked =
             self.owed().pop_front_if(|owed| owed.piece == piece && owed.form == Form::Recipe);
         let landing = asked.and(stock.landing()).ok_or(Violation::NotRequested(piece))?;
-        self.intake.received_bytes.fetch_add(recipe.wire_bytes() as u64, Relaxed);
+        self.count(recipe.wire_bytes());
         let mut rebuilt = vec![0; stock.length(piece)];
         match landing.rebuild(piece, recipe, &mut rebuilt) {
             missing if missing.is_empty() => self.finish_rebuilt(piece, rebuilt, 0).await,
@@ -325,15 +334,19 @@ impl Taking<'_> {
         piece: PieceIndex,
         bytes: &mut [u8],
     ) -> Result<(), LinkEnd> {
-        let Intake { pacer, stock, received_bytes, .. } = &**self.intake;
+        let Intake { pacer, stock, .. } = &**self.intake;
         for part in bytes.chunks_mut(if pacer.is_free() { usize::MAX } else { pacer.part_bytes() })
         {
             frame::read_bytes(reader, part).await?;
-            received_bytes
-                .fetch_add(if stock.is_data(piece) { part.len() as u64 } else { 0 }, Relaxed);
+            self.count(if stock.is_data(piece) { part.len() } else { 0 });
             pacer.admit(part.len()).await;
         }
         Ok(())
+    }
+
+    fn count(&self, bytes: usize) {
+        self.intake.received_bytes.fetch_add(bytes as u64, Relaxed);
+        self.intake.peer_bytes.fetch_add(if self.is_from_peer { bytes as u64 } else { 0 }, Relaxed);
     }
 
     fn owed(&self) -> MutexGuard<'_, VecDeque<Owed>> {

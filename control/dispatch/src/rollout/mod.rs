@@ -292,19 +292,21 @@ impl Rollout {
     }
 
     fn start_more(&mut self, now: UnixMs) {
-        if self.waiting.len() == 0 {
-            return;
-        }
+        let Some(first) = self.waiting.first_place() else { return };
         if let Some(verdict) = self.waves.verdict() {
             self.end_all_waiting(Status::Skipped, &verdict);
             return;
+        }
+        if self.running.is_empty() {
+            self.waves.pass_on_to(first);
         }
         let room = if self.ready && !self.is_suspended {
             self.waves.room(now, self.running.len())
         } else {
             0
         };
-        let hosts = self.waiting.take(Presence::Online, room);
+        let hosts =
+            self.waiting.take(Presence::Online, self.waiting.online_before(self.waves.end(), room));
         let wait_until = now + self.patience.wait_ms;
         let their_turn = hosts.len() < room && self.waiting.has(Presence::Away);
         self.away_until =

@@ -58,6 +58,15 @@ impl Queue {
         found.is_some_and(|(place, presence)| self.lines[presence as usize].remove(&(place, host)))
     }
 
+    pub(super) fn first_place(&self) -> Option<u32> {
+        self.lines.iter().filter_map(|line| Some(line.first()?.0)).min()
+    }
+
+    /// How many hosts are online before this place, up to `most`.
+    pub(super) fn online_before(&self, end: u32, most: usize) -> usize {
+        self.lines[Presence::Online as usize].iter().take(most).take_while(|it| it.0 < end).count()
+    }
+
     /// Takes out up to `count` of the first hosts with this presence.
     pub(super) fn take(&mut self, presence: Presence, count: usize) -> Vec<HostId> {
         let line = &mut self.lines[presence as usize];

@@ -285,3 +285,13 @@ fn a_restart_neither_reopens_a_wait_nor_ends_one_before_its_turn() {
     rollout.handle_online(40_000, [A]);
     assert_eq!(actions(&mut rollout), ["start 2", "Cancel(HostId(1))"]);
 }
+
+#[test]
+fn in_fixed_waves_no_host_takes_the_place_of_an_offline_one() {
+    let pace = Pace { fixed_waves: true, ..pace("3,1", None) };
+    let mut rollout = Rollout::new(0, PATIENCE, pace, (1..=5).map(|it| (HostId(it), true)));
+    rollout.handle_online(0, [1, 2, 4, 5].map(HostId));
+    assert_eq!(play(&mut rollout, &[]), ["start 1 2"]);
+    rollout.handle_timeout(rollout.poll_timeout().unwrap());
+    assert_eq!(play(&mut rollout, &[])[1..], ["start 4", "start 5"]);
+}

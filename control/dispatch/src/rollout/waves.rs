@@ -35,6 +35,18 @@ impl Waves {
         }
     }
 
+    /// Where waves are fixed, the hosts before the first that waits have had their turn. Call it while none runs.
+    pub(super) fn pass_on_to(&mut self, first: u32) {
+        if self.pace.fixed_waves {
+            self.count_started(first.saturating_sub(self.started));
+        }
+    }
+
+    /// The first place in the order whose host may not start yet.
+    pub(super) fn end(&self) -> u32 {
+        if self.pace.fixed_waves { self.allowed } else { u32::MAX }
+    }
+
     pub(super) fn count_not_ok(&mut self) {
         self.not_ok += 1;
     }

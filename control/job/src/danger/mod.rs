@@ -6,6 +6,7 @@ mod shell;
 mod tests;
 
 use regex::{Regex, RegexBuilder};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use self::shell::Command;
@@ -20,7 +21,7 @@ const MAX_COMPILED_BYTES: usize = 1 << 20;
 const MAX_QUOTED_CHARS: usize = 80;
 
 /// One of a fleet's own rules. With no pattern, it changes the action of the built-in one of its name.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Rule {
     pub name: String,
@@ -30,7 +31,7 @@ pub struct Rule {
     pub action: Action,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Action {
     #[default]

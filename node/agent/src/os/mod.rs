@@ -7,6 +7,7 @@ mod files;
 mod memory;
 mod pam;
 mod process;
+mod program;
 mod supervisor;
 mod tree;
 
@@ -19,5 +20,8 @@ pub(crate) use self::files::{
 pub(crate) use self::memory::shed_memory;
 pub(crate) use self::pam::PamLogin;
 pub(crate) use self::process::{Child, Launch, SpawnError, Step, spawn, unread_bytes, widen};
+pub(crate) use self::program::{
+    OWN_PROGRAM, become_program, is_own_program, reap_inherited, tie_to_parent,
+};
 pub(crate) use self::supervisor::{become_supervisor, start_helper, start_supervisor, take_stdout};
 pub(crate) use self::tree::{Exit, Stop, reap, signal_descendants, signal_name};

@@ -37,7 +37,7 @@ pub(crate) fn take_stdout() -> io::Result<File> {
 }
 
 fn own_program(word: &str) -> tokio::process::Command {
-    let mut command = tokio::process::Command::new("/proc/self/exe");
+    let mut command = tokio::process::Command::new(super::OWN_PROGRAM);
     command.arg0("covey").arg(word).env_clear().stderr(Stdio::null());
     command
 }

@@ -67,6 +67,7 @@ impl Tasks {
         }
         // The last supervisor of a command that never began may still be being let go.
         if self.pulled.contains_key(&id)
+            || self.upgrading == Some(id)
             || self.commands.contains_key(&id)
             || self.applicants.contains_key(&(id, Part::Target))
         {
@@ -76,7 +77,7 @@ impl Tasks {
             Err(error) => (Status::Denied, format!("{error:#}")),
             Ok(None) => return None,
             Ok(Some((job, _))) if job.task == Task::Ping => return Some(Outcome::ok()),
-            Ok(Some((job, _))) if let Err(denial) = self.check_user(&job.run_as) => {
+            Ok(Some((job, _))) if let Err(denial) = self.check_policy(&job) => {
                 (Status::Denied, denial.to_string())
             }
             Ok(_) if self.journal.is_forgotten(id) => {
@@ -88,6 +89,11 @@ impl Tasks {
                     Status::Unreachable,
                     "the host or its link stalled, and the job came too late to start".into(),
                 )
+            }
+            // It acts as no user, and so has no password.
+            Ok(Some((job, confided))) if job.task.is_for_upgrade() => {
+                self.take_part(Part::Target, &job, confided);
+                return None;
             }
             Ok(Some((job, confided))) => {
                 self.apply(Part::Target, job.run_as.clone(), job, confided);
@@ -131,6 +137,13 @@ impl Tasks {
         let error = error.context("refused the grant");
         self.raise_alarm(id, format!("{error:#}"));
         if is_final { Err(error) } else { Ok(None) }
+    }
+
+    fn check_policy(&self, job: &CheckedJob) -> anyhow::Result<()> {
+        match job.task.is_for_upgrade() {
+            true => self.policy.check_upgrade().map_err(anyhow::Error::msg),
+            false => self.check_user(&job.run_as),
+        }
     }
 
     /// With no name, it is the agent's own user.
@@ -219,7 +232,9 @@ impl Tasks {
             _ if part == Part::End => return self.start_as_end(job),
             Task::Exec(exec) => self.start_exec(job, exec, confided),
             Task::Pull(pull) => self.start_pull(job, pull),
+            Task::Push(push) if push.for_upgrade => self.start_staging(job, push),
             Task::Push(push) => self.start_push(job, push),
+            Task::Upgrade(upgrade) => self.start_upgrade(job.id, upgrade.clone()),
             Task::Ping | Task::Unknown => Err(anyhow::anyhow!(
                 "covey {} on this host does not know this kind of job",
                 env!("CARGO_PKG_VERSION")

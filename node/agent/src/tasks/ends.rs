@@ -171,6 +171,7 @@ impl Tasks {
                     utc_offset_seconds: job.utc_offset_seconds,
                     lost_after: Duration::from_millis(job.lost_after_ms),
                     cap,
+                    room: None,
                 };
                 let user = to.user.clone();
                 let staging = move |path, exists| {

@@ -120,6 +120,8 @@ impl Tasks {
             News::MayStart(job, Err(error)) => {
                 self.withdraw(job, Outcome::not_ok(Status::Failed, format!("{error:#}")));
             }
+            News::Checked(job, upgrade, is_new) => self.handle_checked(job, &upgrade, is_new),
+            News::Scrape(reply) => _ = reply.send(self.metrics()),
             News::Password(job, part, verdict) => self.handle_password(job, part, verdict),
             News::Journalled(job) => {
                 if let Some(Command { supervisor, reusable, .. }) = self.commands.remove(&job) {

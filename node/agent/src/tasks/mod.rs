@@ -3,7 +3,9 @@
 mod admission;
 mod ends;
 mod exec;
+mod figures;
 mod push;
+mod upgrade;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
@@ -21,7 +23,7 @@ use covey_job::{
 use covey_link::{Identity, Principal, disk, steady_ms};
 use covey_transfer::{Arrival, Bridges, CacheLimits, Cap, Receiver};
 use tokio::sync::mpsc;
-use tokio::time::{Instant, MissedTickBehavior};
+use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 
 pub(crate) use self::admission::Part;
 #[cfg(feature = "stand-in")]
@@ -29,6 +31,7 @@ pub(crate) use self::admission::check_grant;
 use self::admission::{Applicant, Parcel};
 use self::ends::{Pulled, Role};
 use self::exec::Command;
+use self::figures::Figures;
 use self::push::TransferNews;
 use crate::host::{self, Reach};
 use crate::journal::{Journal, Running, Stage};
@@ -44,6 +47,13 @@ const PROGRESS_EVERY: Duration = Duration::from_millis(400);
 pub(crate) const FACTS_EVERY: Duration = Duration::from_secs(15);
 const STAND_DOWN_FOR: Duration = Duration::from_secs(3600);
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Why the loop has ended.
+#[derive(Clone, Copy)]
+pub(crate) enum Ending {
+    Stop,
+    Upgrade,
+}
 
 pub(crate) struct Tasks {
     identity: Arc<Identity>,
@@ -89,6 +99,13 @@ pub(crate) struct Tasks {
     spool_limits: SpoolLimits,
     librarian: Librarian,
     sweeper: Sweeper,
+    started: std::time::Instant,
+    figures: Figures,
+    is_welcomed: bool,
+    /// The job whose program is being checked, or is this one and on trial.
+    upgrading: Option<JobId>,
+    healthy_at: Option<Instant>,
+    ending: Option<Ending>,
 }
 
 impl Tasks {
@@ -161,6 +178,12 @@ impl Tasks {
             early: VecDeque::new(),
             reports,
             reporter,
+            started: std::time::Instant::now(),
+            figures: Figures::default(),
+            is_welcomed: false,
+            upgrading: None,
+            healthy_at: None,
+            ending: None,
         })
     }
 
@@ -169,7 +192,8 @@ impl Tasks {
         mut uplink: mpsc::Receiver<UplinkEvent>,
         mut peers: mpsc::Receiver<(JobId, Arrival)>,
         stop: impl Future<Output = ()>,
-    ) {
+    ) -> Ending {
+        self.take_up_upgrade();
         self.supervisors.warm_up();
         self.sweeping = self.leftovers.sweep();
         let mut stop = std::pin::pin!(stop);
@@ -177,7 +201,8 @@ impl Tasks {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut chores = tokio::time::interval_at(Instant::now() + FACTS_EVERY, FACTS_EVERY);
         chores.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        loop {
+        while self.ending.is_none() {
+            let healthy_at = self.healthy_at;
             let busy = self.is_busy() || !self.early.is_empty();
             tokio::select! {
                 Some(event) = uplink.recv() => self.handle_uplink(event),
@@ -190,10 +215,12 @@ impl Tasks {
                     self.tick_commands();
                 }
                 _ = chores.tick() => self.do_chores(),
+                () = async { sleep_until(healthy_at.unwrap_or_else(Instant::now)).await }, if healthy_at.is_some() => self.judge_health(),
                 () = &mut stop => break,
             }
         }
         _ = tokio::time::timeout(STOP_TIMEOUT, self.stop_transfers()).await;
+        self.ending.unwrap_or(Ending::Stop)
     }
 
     fn handle_uplink(&mut self, event: UplinkEvent) {
@@ -208,6 +235,7 @@ impl Tasks {
             UplinkEvent::Connected(uplink) => {
                 self.zone.clone_from(&uplink.zone);
                 self.uplink = Some(uplink);
+                self.note_link(false);
                 self.say_hello();
             }
         }
@@ -219,7 +247,7 @@ impl Tasks {
         let ended = self.journal.unrecorded().map(|(job, _)| job);
         let running = self.journal.running().map(|(job, _)| job);
         let open = self.transfers.keys().chain(self.ends.keys()).chain(self.pulled.keys());
-        let open = open.chain(self.applicants.keys().map(|(job, _)| job));
+        let open = open.chain(self.applicants.keys().map(|(job, _)| job)).chain(&self.upgrading);
         let jobs = open.copied().chain(running).chain(ended).take(Hello::MAX_JOBS).collect();
         let hello = self.uplink.as_ref().map(|uplink| self.voice.hello(uplink, described, jobs));
         hello.into_iter().for_each(|hello| self.send(hello));
@@ -237,6 +265,7 @@ impl Tasks {
             let (contact, facts) = self.describe(outbound);
             self.send(Up::Facts { contact, facts, mac: Default::default() });
         }
+        self.tell_load();
         self.sweeper.consider(0, self.commands.keys().copied());
         self.sweeping =
             self.sweeping.take().filter(|it| !it.is_finished()).or_else(|| self.leftovers.sweep());
@@ -250,6 +279,7 @@ impl Tasks {
         let Some(message) = self.hold_for_applicant(message) else { return };
         match message {
             Down::Welcome { now_ms } => {
+                self.note_link(true);
                 self.master_clock = MasterClock::default();
                 self.master_clock.note(steady_ms(), now_ms);
                 self.repeat_commands();
@@ -320,7 +350,10 @@ impl Tasks {
                 self.voice.life.nonce = Some(nonce);
                 self.say_hello();
             }
-            Down::Greet => self.say_hello(),
+            Down::Greet => {
+                self.note_link(false);
+                self.say_hello()
+            }
             Down::Place(place) => {
                 if let Some(uplink) = self.uplink.as_mut() {
                     uplink.place = place.digest;
@@ -383,6 +416,7 @@ impl Tasks {
     }
 
     fn announce(&mut self, job: JobId, outcome: Outcome) {
+        self.figures.count(&outcome);
         match &outcome.error {
             None => tracing::info!(%job, "ok"),
             Some(error) => tracing::warn!(%job, "{}: {error}", outcome.status),

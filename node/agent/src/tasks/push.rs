@@ -4,19 +4,23 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use covey_job::wire::{FromEnd, Up};
-use covey_job::{CheckedJob, JobId, Placing, Push, Status};
+use covey_job::{CheckedJob, JobId, PathTemplate, Placing, Push, Status};
 use covey_link::PublicKey;
 use covey_transfer::{Actor, Arrival, ReceiveJob, Receiver, Report};
 use tokio::time::Instant;
 
 use super::Tasks;
 use crate::journal::Stage;
+use crate::upgrade::Programs;
 
 /// A peer's link may come before this host's own grant does. It waits this long, among this many.
 const EARLY_FOR: Duration = Duration::from_secs(10);
 const MAX_EARLY: usize = 256;
+/// No policy has a say in what is only staged, so it must not fill the disk.
+const MAX_PROGRAM_BYTES: u64 = 512 << 20;
+const MAX_PROGRAM_LISTING_BYTES: u64 = 1024;
 /// How long a finished transfer goes on feeding others when no master is there to release it.
 const FEED_WITHOUT_MASTER: Duration = Duration::from_secs(600);
 
@@ -30,6 +34,27 @@ pub(super) enum TransferNews {
 }
 
 impl Tasks {
+    /// The job has no say in where the file lands, or how: that is all that a policy's `upgrade` allows.
+    pub(super) fn start_staging(&mut self, job: &CheckedJob, push: &Push) -> anyhow::Result<()> {
+        let dest = PathTemplate::quote(&Programs::of(&self.data).await_push()?.to_string_lossy());
+        ensure!(job.run_as.is_none(), "an upgrade runs as the agent's own user");
+        let is_small = push.shape.as_ref().is_none_or(|it| {
+            it.data_bytes <= MAX_PROGRAM_BYTES
+                && it.listing.size_bytes() <= MAX_PROGRAM_LISTING_BYTES
+        });
+        ensure!(is_small, "a program must be one file, of at most 512 MiB");
+        let own = std::env::current_exe().ok().filter(|it| it.exists());
+        let basis = own.map(|it| PathTemplate::quote(&it.to_string_lossy()));
+        self.start_push(
+            job,
+            &Push {
+                dest,
+                placing: Placing { mode: Some(0o700), basis, ..Placing::default() },
+                ..push.clone()
+            },
+        )
+    }
+
     pub(super) fn start_push(&mut self, job: &CheckedJob, push: &Push) -> anyhow::Result<()> {
         let basis = push.placing.basis.as_ref().map(|basis| self.expand(job, basis)).transpose()?;
         let receive = ReceiveJob {

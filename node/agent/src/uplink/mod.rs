@@ -51,6 +51,7 @@ pub(crate) struct Uplink {
     pub(crate) bulk: mpsc::Sender<Bytes>,
     /// This end's address.
     pub(crate) outbound: IpAddr,
+    pub(crate) junction: Arc<Junction>,
     pub(crate) zone: String,
     /// These go in a hello.
     pub(crate) parent: covey_job::HostId,
@@ -192,6 +193,7 @@ impl Keeper {
         let uplink = Uplink {
             urgent: urgent.0,
             bulk: bulk.0.clone(),
+            junction: self.finder.junction.clone(),
             outbound: link.local_address().ip().to_canonical(),
             place: self.place.get().map_or(0, |place| place.digest),
             zone: self

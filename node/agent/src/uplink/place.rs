@@ -27,7 +27,7 @@ impl KeptPlace {
         _ = std::fs::remove_file(data.join(FILE));
     }
 
-    pub(super) fn get(&self) -> Option<Arc<Place>> {
+    pub(crate) fn get(&self) -> Option<Arc<Place>> {
         self.place.borrow().clone()
     }
 

@@ -82,6 +82,7 @@ impl End {
             utc_offset_seconds: request.utc_offset_seconds,
             lost_after: Duration::from_secs_f64(request.lost_after_seconds.unwrap_or(600.0)),
             cap: Cap::default(),
+            room: None,
         };
         let (sender, news) = mpsc::unbounded_channel();
         let role = Role::Sink(Collector::new(

@@ -100,8 +100,8 @@ pub(crate) async fn manage(flags: &ClientFlags, command: JobCommand) -> anyhow::
             format.print(&waiting, text)?;
         }
         JobCommand::Pending(format) => {
-            let page: Page<Pending> = client.get("/v1/approvals").await?;
-            page.items.iter().try_for_each(|it| format.print(it, describe_pending(it)))?;
+            let pending: Vec<Pending> = client.list("/v1/approvals").await?;
+            pending.iter().try_for_each(|it| format.print(it, describe_pending(it)))?;
         }
         JobCommand::Approve(OneJob { id, format }) => {
             let approved: Pending = client.post(&format!("/v1/jobs/{id}/approve"), &()).await?;

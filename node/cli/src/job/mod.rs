@@ -10,6 +10,7 @@ mod retry;
 mod run;
 mod stdin;
 mod transfer;
+mod upgrade;
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, IsTerminal, Write};
@@ -29,6 +30,7 @@ use self::follow::{Follower, RETRY_EVERY};
 pub(crate) use self::manage::{JobCommand, manage, watch};
 pub(crate) use self::run::{FlowArgs, RunArgs, attach_files, compile, run};
 pub(crate) use self::transfer::{pull, push};
+pub(crate) use self::upgrade::{UpgradeArgs, upgrade};
 use crate::connect::ClientFlags;
 use crate::output::{Format, host_count, note};
 use crate::signals::Signals;
@@ -83,6 +85,15 @@ fn with_flags(old: JobRequest, job: &JobFlags) -> JobRequest {
 
 impl Launch {
     async fn run(self, flags: &ClientFlags, job: &JobFlags) -> anyhow::Result<Exit> {
+        self.run_for_id(flags, job).await.map(|(exit, _)| exit)
+    }
+
+    /// Also gives the id of a job that it has followed.
+    async fn run_for_id(
+        self,
+        flags: &ClientFlags,
+        job: &JobFlags,
+    ) -> anyhow::Result<(Exit, Option<JobId>)> {
         let Self { client, request, attachment, show } = self;
         let (client, mut request) = (Arc::new(client), with_flags(request, job));
         let confided = confide::gather(job, &mut request).await?;
@@ -134,7 +145,7 @@ impl Launch {
             if let Attachment::Source(source) = &attachment {
                 transfer::list(source.manifest(), format)?;
             }
-            return Ok(Exit::Ok);
+            return Ok((Exit::Ok, None));
         }
         if request.kind != JobKind::Ping && !request.rehearse && !job.yes {
             confirm(&client, &request, &key).await?;
@@ -158,7 +169,7 @@ impl Launch {
             note(format_args!(
                 "covey: the job may have been accepted; to find out, repeat this with --idempotency-key {key:?}"
             ));
-            Ok(exit)
+            Ok((exit, None))
         };
         // A prompt answer wins, and the signal then waits to cancel the job that it names.
         let interrupted = async {
@@ -177,21 +188,21 @@ impl Launch {
                 _ = signals.next() => {
                     let cancel = format!("/v1/jobs/{id}/cancel");
                     _ = tokio::time::timeout(SUBMIT_GRACE, client.post::<serde_json::Value>(&cancel, &())).await;
-                    return Ok(Exit::Interrupted);
+                    return Ok((Exit::Interrupted, None));
                 }
             };
             if let Err(error) = delivered {
                 note(format_args!(
                     "covey: job {id} was accepted, but may lack its secrets: {error}"
                 ));
-                return Ok(Exit::MasterLost);
+                return Ok((Exit::MasterLost, None));
             }
         }
         report(&submitted, job);
         if job.detach {
             return format
                 .print(&covey_job::Event::Job { id, hosts: submitted.hosts }, id)
-                .map(|()| Exit::Ok);
+                .map(|()| (Exit::Ok, None));
         }
         let mut end = match attachment {
             Attachment::Source(source) => Some(End::source(client.clone(), id, &request, *source)),
@@ -220,7 +231,7 @@ impl Launch {
         if let Some(end) = end {
             end.stop().await;
         }
-        exit
+        exit.map(|exit| (exit, Some(id)))
     }
 }
 

@@ -24,7 +24,7 @@ use covey_job::{OutputFlags, Tagged};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use self::screen::Screen;
-pub(crate) use self::tally::describe;
+pub(crate) use self::tally::{describe, format_seconds};
 use crate::output::{self, StdoutClosed};
 
 const MAX_QUEUED: usize = 64;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::watch;
+use tokio_util::io::InspectReader;
 
 use super::Junction;
 use crate::knock::{Answer, Knock};
@@ -113,13 +114,18 @@ impl Junction {
 
     async fn carry_quic(self: &Arc<Self>, border: &Border, connection: quinn::Connection) {
         border.set_quic(Some(connection.clone()));
+        let open = Arc::new(());
         while let Ok((send, receive)) = connection.accept_bi().await {
+            connection
+                .set_max_concurrent_bi_streams(quic::streams_allowed(Arc::strong_count(&open)));
+            let counted = open.clone();
+            let receive = InspectReader::new(receive, move |_: &[u8]| _ = Arc::as_ptr(&counted));
             let socket = Socket::pipe(tokio::io::join(receive, send), border.local());
             self.accept(socket, connection.remote_address(), border.node());
         }
     }
 
-    fn endpoint(self: &Arc<Self>) -> Option<&quinn::Endpoint> {
+    pub(super) fn endpoint(self: &Arc<Self>) -> Option<&quinn::Endpoint> {
         let bind = || {
             let endpoint = quic::bind(self.listening, &self.identity).inspect_err(|error| {
                 tracing::warn!(

@@ -8,7 +8,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::{Junction, Upward};
 use crate::knock::Knock;
-use crate::{Authority, DialError, Link, MASTER, Protocol, tls};
+use crate::{Authority, DialError, Link, MASTER, OwnCertificate, Protocol, tls};
 
 impl Junction {
     /// Gives the API a new certificate, for these host names and IPs. A client's is optional.
@@ -17,11 +17,14 @@ impl Junction {
         authority: &Authority,
         names: &[String],
         lifetime: Duration,
+        own: Option<OwnCertificate>,
     ) -> anyhow::Result<()> {
         let (chain, key) = authority.issue_api(names, lifetime)?;
         let verifier = tls::client_verifier(&self.identity.certified().roots, true)?;
         let protocols = [Protocol::Http2, Protocol::Http1, Protocol::Enrol];
-        self.state().api = Some(acceptor(tls::server(verifier, chain, key)?, &protocols));
+        let mut config = tls::server(verifier, chain, key)?;
+        own.into_iter().for_each(|it| it.add_to(&mut config));
+        self.state().api = Some(acceptor(config, &protocols));
         Ok(())
     }
 

@@ -11,6 +11,7 @@ mod handover;
 use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use anyhow::Context;
@@ -118,6 +119,19 @@ impl Junction {
         self.state().is_relay = is_relay;
     }
 
+    pub fn is_relay(&self) -> bool {
+        self.state().is_relay
+    }
+
+    /// The payload that has gone to each daemon across a border, since the last call.
+    pub fn take_sent_bytes(&self) -> Vec<(Node, u64)> {
+        self.state()
+            .buckets
+            .iter()
+            .map(|(&node, bucket)| (node, bucket.sent_bytes.swap(0, Relaxed)))
+            .collect()
+    }
+
     /// Caps the payload that is sent to each of these daemons, and lifts every other cap.
     pub fn set_rates(&self, rates: impl IntoIterator<Item = (Node, u64)>) {
         let rates = BTreeMap::from_iter(rates);
@@ -207,6 +221,11 @@ impl Junction {
         Handed { from: address, door, knock }: Handed,
         seat: Seat,
     ) -> io::Result<Option<(Link, Origin)>> {
+        if matches!(knock, Some(Knock::Probe)) && door == Door::Members {
+            let has_udp = self.is_relay() && self.endpoint().is_some();
+            let answer = Answer::Probed { unix_ms: crate::unix_ms(), has_udp };
+            return promptly(frame::write(&mut socket, &answer)).await.map(|()| None);
+        }
         if matches!(knock, Some(Knock::Border { .. })) && *self.lead.borrow() != Lead::Own {
             let refusal = Answer::Refused { reason: "that master does not lead".into() };
             return promptly(frame::write(&mut socket, &refusal)).await.map(|()| None);

@@ -24,6 +24,7 @@ use self::member::Member;
 use self::peers::Peers;
 use self::reign::Reign;
 use crate::certifier::Certifier;
+use crate::depot::Depot;
 use crate::raft::Replica;
 use crate::store::Tails;
 use crate::{Config, enrol, http};
@@ -34,6 +35,9 @@ pub(crate) struct Master {
     pub(crate) contact: MasterContact,
     /// Where it reaches its own port for agents.
     pub(crate) door: String,
+    /// The same for the API, where a client's routes start.
+    pub(crate) api_door: String,
+    pub(crate) depot: Depot,
     pub(crate) member: Mutex<Member>,
     pub(crate) certifier: Certifier,
     pub(crate) junction: Arc<Junction>,
@@ -72,6 +76,7 @@ impl Master {
             Err(error) = self.govern() => recovery::store_failed(&self.config.data, error),
             Err(error) = self.watch_leader() => recovery::store_failed(&self.config.data, error),
             Err(error) = self.keep_house() => error,
+            never = self.depot.keep_tidy() => match never {},
         }
     }
 

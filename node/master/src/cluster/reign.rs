@@ -11,9 +11,10 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
 use super::{Master, Office};
-use crate::fleet::{Fleet, Mailbox, Zones};
+use crate::fleet::{Fleet, Helpers, Mailbox, Zones};
 use crate::follow::{Window, run_errands};
 use crate::reconcile::Reconciler;
+use crate::stats::Roller;
 use crate::{history, http};
 
 /// What links are served by.
@@ -51,14 +52,16 @@ impl Master {
         let bridges = Bridges::new(identity.clone(), self.door.clone(), cache, tell);
         let porter = Porter::new(identity, bridges.clone(), None);
         let (master, users) = (self.clone(), directory.subscribe());
-        let (sender, errands) = mpsc::unbounded_channel();
+        let ((gather, errands), (serve, transfers)) =
+            (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         let load = move || {
             let zones = Zones::load(&master.replica.state(), master.junction.clone(), bridges)?;
-            Fleet::load(master, zones, directory, calls, sender)
+            Fleet::load(master, zones, directory, calls, Helpers { gather, serve })
         };
         let fleet = tokio::task::spawn_blocking(load).await??;
         let (doorway, links) = fleet.open();
-        let router = http::router(self.clone(), mailbox.clone(), users);
+        let roller = Roller::new(mailbox.clone(), self.replica.state());
+        let router = http::router(self.clone(), mailbox.clone(), users, roller.clone());
 
         let state = self.replica.state();
         let reconciler = Reconciler { mailbox: mailbox.clone(), state: state.clone() };
@@ -66,6 +69,11 @@ impl Master {
         let window =
             Window { mailbox: mailbox.clone(), state: state.clone(), tails: self.tails.clone() };
         tasks.spawn(run_errands(window, errands).map(|()| None));
+        tasks.spawn(roller.keep_up().map(|()| None));
+        tasks.spawn(self.clone().serve_transfers(mailbox.clone(), transfers).map(|()| None));
+        if let Some(webhook) = self.config.webhook.clone() {
+            tasks.spawn(webhook.deliver(mailbox.clone(), state.clone()).map(|()| None));
+        }
         tasks.spawn(reconciler.patrol(self.config.reconcile_every).map(|_| None));
         tasks.spawn(history::keep(self.config.retention, mailbox.clone(), state).map(|()| None));
         tasks.spawn(self.clone().steward(mailbox.clone()).map(|()| None));

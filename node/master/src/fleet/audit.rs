@@ -7,6 +7,8 @@ use covey_dispatch::Allowance;
 use covey_job::{HostId, JobId, plain_text};
 use covey_link::{steady_ms, unix_ms};
 
+use super::alerts::Trouble;
+use super::plan::shorten;
 use super::{Fleet, timestamp};
 use crate::store::{AUDIT, AUDIT_HEAD};
 
@@ -76,5 +78,7 @@ impl Fleet {
     pub(super) fn raise_alarm(&mut self, host: HostId, job: Option<JobId>, reason: &str) {
         let actor = format!("host {}", self.host_name(host));
         self.audit_noise(&actor, "security", job, reason);
+        self.vigil.security_events += 1;
+        self.fire_alert(Trouble::Security, &actor, None, &shorten(reason));
     }
 }

@@ -53,7 +53,7 @@ impl Fleet {
     }
 
     /// How many hosts there are, how many are online, and how many jobs are running.
-    pub(crate) fn counts(&self, caller: &Caller) -> (usize, usize, usize) {
+    pub(super) fn counts(&self, caller: &Caller) -> (usize, usize, usize) {
         let records =
             self.jobs.values().map(|it| &it.record).chain(self.flows.values().map(|it| &it.record));
         let jobs = records.filter(|it| it.step_of.is_none() && caller.owns(&it.user)).count();
@@ -74,7 +74,14 @@ impl Fleet {
         let after =
             after.map_err(|_| Failure::Invalid("after must be an earlier page's next".into()))?;
         let limit = search.limit.unwrap_or(MAX_PAGE).clamp(1, MAX_PAGE);
-        let scope = self.scope(caller);
+        let (scope, text) =
+            (self.scope(caller), search.search.as_ref().map(|it| it.to_ascii_lowercase()));
+        let is_found = |id: &HostId| {
+            search.online.is_none_or(|it| it == self.tree.is_online(*id))
+                && text.as_ref().is_none_or(|text| {
+                    self.inventory.get(*id).is_some_and(|host| has_text(host, text))
+                })
+        };
         let (mut ids, limit) = match &search.selection {
             // Each request would pick anew, so a pick is never split into pages.
             Some(selection) => {
@@ -86,10 +93,17 @@ impl Fleet {
                     .range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
                 let is_seen =
                     |id: &HostId| scope.visible().is_none_or(|visible| visible.contains(id));
-                (rest.map(|(&id, _)| id).filter(is_seen).take(limit + 1).collect(), limit)
+                (
+                    rest.map(|(&id, _)| id)
+                        .filter(is_seen)
+                        .filter(is_found)
+                        .take(limit + 1)
+                        .collect(),
+                    limit,
+                )
             }
         };
-        ids.retain(|&id| Some(id) > after);
+        ids.retain(|id| Some(*id) > after && is_found(id));
         let next = (ids.len() > limit).then(|| ids[limit - 1].to_string());
         Ok(Page {
             items: ids.into_iter().take(limit).filter_map(|id| self.describe_host(id)).collect(),
@@ -333,6 +347,7 @@ impl Fleet {
             let skew = clock_ms.saturating_sub(unix_ms() as i64) / 1000;
             facts.insert("clock_skew_seconds".into(), skew.to_string());
         }
+        self.note_disk(id, &facts);
         self.inventory.set_facts(id, facts);
     }
 
@@ -426,6 +441,14 @@ impl Fleet {
         }
         Ok(hosts)
     }
+}
+
+/// `text` is in small letters.
+fn has_text(Host { name, ips, .. }: &Host, text: &str) -> bool {
+    let is_in_name = text.is_empty()
+        || name.as_bytes().windows(text.len()).any(|it| it.eq_ignore_ascii_case(text.as_bytes()));
+    is_in_name
+        || (text.contains(['.', ':']) && ips.iter().any(|ip| ip.to_string().starts_with(text)))
 }
 
 pub(super) fn check_labels(labels: &BTreeMap<String, String>) -> Result<(), Failure> {

@@ -173,7 +173,7 @@ impl Fleet {
     }
 
     /// Says how many hosts had not ended.
-    pub(super) fn halt(&mut self, id: JobId, halt: Halt) -> usize {
+    pub(crate) fn halt(&mut self, id: JobId, halt: Halt) -> usize {
         let Some(job) = self.jobs.get_mut(&id) else { return 0 };
         let open = job.record.hosts - job.counts.total();
         if job.record.halt.is_none() && open > 0 {
@@ -236,6 +236,7 @@ impl Fleet {
             .chain(self.zones.settle_at)
             .chain(self.flows_deadline())
             .chain(self.schedules.look_at)
+            .chain([self.vigil.look_at])
             .min()
     }
 
@@ -252,6 +253,7 @@ impl Fleet {
         self.reads.handle_timeout(now);
         self.tend_schedules(now);
         self.tend_flows(now);
+        self.keep_vigil(now);
     }
 
     fn add_job(
@@ -294,7 +296,10 @@ impl Fleet {
                 job.tails =
                     Some(LiveTails { tail_bytes: exec.share.tail_bytes, hosts: HashMap::new() });
             }
-            Task::Ping | Task::Pull(_) | Task::Unknown => {}
+            Task::Ping | Task::Pull(_) | Task::Upgrade(_) | Task::Unknown => {}
+        }
+        if job.record.is_on_master {
+            self.after_commit(move |fleet| _ = fleet.helpers.serve.send(id));
         }
         self.jobs.entry(id).or_insert(job)
     }

@@ -9,6 +9,7 @@ use covey_job::{HostId, JobId, Key};
 use serde_bytes::ByteBuf;
 use tokio::sync::oneshot;
 
+use super::alerts::Trouble;
 use super::{Failure, Fleet, random_u64};
 use crate::store::MISMATCHES;
 
@@ -63,7 +64,7 @@ impl Fleet {
         self.journal_requests.remove(&(host, id)).map(|reply| reply.send(signed));
     }
 
-    /// Each goes in the audit log once.
+    /// Each goes in the audit log once, and raises an alert that lasts until a check finds none.
     pub(crate) fn note_mismatches(
         &mut self,
         host: HostId,
@@ -75,8 +76,12 @@ impl Fleet {
             if room > 0 && self.state.get(MISMATCHES, (*job, host))?.is_none() {
                 self.staged.push(MISMATCHES.put((*job, host), &()));
                 self.audit(&actor, "mismatch", Some(*job), problem);
+                self.fire_alert(Trouble::Mismatch, &actor, None, &format!("job {job}: {problem}"));
                 room -= 1;
             }
+        }
+        if found.is_empty() {
+            self.resolve_alert(Trouble::Mismatch, &actor);
         }
         Ok(())
     }

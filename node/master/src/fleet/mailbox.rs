@@ -26,6 +26,8 @@ pub(crate) enum Failure {
     OverQuota(String),
     #[error("{0}")]
     TooFast(String),
+    #[error("{0}")]
+    TooLarge(String),
     #[error("the change waits for a second person: covey job approve {0}")]
     Pending(JobId),
     #[error("{0}")]

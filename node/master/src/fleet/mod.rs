@@ -7,6 +7,7 @@
 mod alerts;
 mod approvals;
 mod audit;
+mod bearers;
 mod certificates;
 mod flows;
 mod health;
@@ -21,12 +22,16 @@ mod output;
 mod permit;
 mod plan;
 mod results;
+mod retry;
 mod schedules;
 mod seals;
+mod strain;
 mod submit;
 mod tokens;
 mod transfer;
+mod upgrade;
 mod users;
+mod vigil;
 mod zones;
 
 use std::collections::{BTreeMap, HashMap};
@@ -34,7 +39,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use covey_api::{Alert, Rules};
+use covey_api::Rules;
 use covey_dispatch::{Heard, Holder};
 use covey_hosts::Inventory;
 use covey_job::danger::Guard;
@@ -45,8 +50,10 @@ use covey_relay::{Doorway, LinkEvent, Notice, Tree};
 use futures_util::future::{Fuse, FusedFuture, FutureExt};
 use tokio::sync::{mpsc, watch};
 
+use self::alerts::Alerts;
 use self::audit::Audit;
 use self::flows::LiveFlow;
+pub(crate) use self::health::Census;
 use self::health::Echoes;
 use self::jobs::Job;
 pub(crate) use self::jobs::{News, Watch};
@@ -55,7 +62,9 @@ pub(crate) use self::mailbox::{Failure, Mailbox};
 pub(crate) use self::output::Answers;
 use self::output::Reads;
 use self::schedules::Schedules;
+use self::strain::Strains;
 pub(crate) use self::users::{Caller, Directory};
+use self::vigil::Vigil;
 pub(crate) use self::zones::Zones;
 use crate::cluster::Master;
 use crate::follow::Errand;
@@ -64,6 +73,13 @@ use crate::store::{
     CHARTER, Change, Charter, HISTORY, HOSTS, History, HostRecord, MasterRecord, ProposalRecord,
     REVOKED, State, Submission, TokenRecord,
 };
+
+/// The ways to the tasks that do what would keep the fleet waiting.
+pub(crate) struct Helpers {
+    pub(crate) gather: mpsc::UnboundedSender<Errand>,
+    /// Takes each transfer whose end is the master.
+    pub(crate) serve: mpsc::UnboundedSender<JobId>,
+}
 
 pub(crate) type Call = Box<dyn FnOnce(&mut Fleet) + Send>;
 
@@ -101,10 +117,11 @@ pub(crate) struct Fleet {
     /// The jobs whose end is not yet durable.
     jobs: BTreeMap<JobId, Job>,
     flows: BTreeMap<JobId, LiveFlow>,
-    errands: mpsc::UnboundedSender<Errand>,
+    helpers: Helpers,
     schedules: Schedules,
-    /// By kind and subject.
-    alerts: BTreeMap<(String, String), Alert>,
+    alerts: Alerts,
+    vigil: Vigil,
+    strains: Strains,
     last_job: Option<JobId>,
     /// Submissions that the store does not have yet.
     submissions: HashMap<blake3::Hash, Submission>,
@@ -119,7 +136,7 @@ impl Fleet {
         zones: Zones,
         directory: watch::Sender<Directory>,
         calls: mpsc::Receiver<Call>,
-        errands: mpsc::UnboundedSender<Errand>,
+        helpers: Helpers,
     ) -> anyhow::Result<Self> {
         let (state, identity) = (master.replica.state(), master.certifier.identity.clone());
         let mut fleet = Self {
@@ -149,9 +166,11 @@ impl Fleet {
             audit: Audit::default(),
             jobs: BTreeMap::new(),
             flows: BTreeMap::new(),
-            errands,
+            helpers,
             schedules: Schedules::default(),
-            alerts: BTreeMap::new(),
+            vigil: Vigil::default(),
+            strains: Strains::default(),
+            alerts: Alerts::default(),
             last_job: None,
             submissions: HashMap::new(),
             staged: Vec::new(),
@@ -275,6 +294,7 @@ impl Fleet {
             Up::Alarm { job, reason } => {
                 self.raise_alarm(host, Some(job).filter(|it| it.0 != 0), &reason)
             }
+            Up::Load(load) => self.handle_load(host, load),
             Up::Renewed { edition } => self.handle_renewed(host, edition),
             Up::Journal { id, extract, signature } => {
                 self.handle_journal(host, id, (extract, signature))

@@ -12,7 +12,7 @@ use crate::store::UserRecord;
 /// What the job's targets need. A ping needs only that they can be seen.
 pub(super) fn ability_for(kind: JobKind) -> Option<Ability> {
     match kind {
-        JobKind::Ping | JobKind::Flow => None,
+        JobKind::Ping | JobKind::Flow | JobKind::Upgrade => None,
         JobKind::Exec => Some(Ability::Exec),
         JobKind::Push => Some(Ability::Push),
         JobKind::Pull => Some(Ability::Pull),
@@ -37,6 +37,11 @@ impl Fleet {
             )))
         };
         let at_end = |ability, end: &End| require(ability, &end.user, end.host.as_slice());
+        if spec.task.is_for_upgrade() && scope.visible().is_some() {
+            return Err(Failure::Forbidden(format!(
+                "{name} lacks the right `admin`, which an upgrade needs"
+            )));
+        }
         match &spec.task {
             Task::Exec(exec) => {
                 require(Ability::Exec, &spec.run_as, hosts)?;
@@ -50,7 +55,7 @@ impl Fleet {
                 .and_then(|()| at_end(Ability::Pull, &push.from)),
             Task::Pull(pull) => require(Ability::Pull, &spec.run_as, hosts)
                 .and_then(|()| at_end(Ability::Push, &pull.to)),
-            Task::Ping | Task::Unknown => Ok(()),
+            Task::Ping | Task::Upgrade(_) | Task::Unknown => Ok(()),
         }
     }
 

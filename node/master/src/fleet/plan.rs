@@ -6,8 +6,8 @@ use covey_api::{JobKind, JobRequest, ScriptName};
 use covey_chunking::Filter;
 use covey_hosts::Selection;
 use covey_job::{
-    Ability, End, Exec, HostId, JobId, Key, Limits, PathTemplate, PathVariables, Program, Pull,
-    Push, Runner, Script, Share, Task, split_host,
+    Ability, End, Exec, HostId, JobId, Key, Limits, PathTemplate, PathVariables, Placing, Program,
+    Pull, Push, Runner, Script, Share, Task, split_host,
 };
 
 use super::hosts::Viewer;
@@ -42,7 +42,25 @@ impl Fleet {
                  or write ./ before a name with a colon"
             )),
         };
-        match (request.kind, request.source.as_deref().zip(request.dest.as_deref())) {
+        let is_placed = request.for_upgrade || (request.on_master && request.kind == JobKind::Pull);
+        let dest = match request.dest.as_deref() {
+            Some(_) if is_placed => {
+                return Err("it takes no dest, since Covey decides where it lands".into());
+            }
+            _ if request.for_upgrade && request.placing()? != Placing::default() => {
+                return Err("with for_upgrade, the agent decides how the file lands".into());
+            }
+            dest => dest.or(is_placed.then_some(".")),
+        };
+        let end = |place, user| match request.on_master {
+            true => Ok((
+                End { key: Key::new(self.identity.key().public().0), host: None, user: None },
+                place,
+            )),
+            false => self.end(viewer, place, user),
+        };
+        match (request.kind, request.source.as_deref().zip(dest)) {
+            (JobKind::Upgrade, _) => super::upgrade::plan(request).map(Task::Upgrade),
             (JobKind::Ping, _) => Ok(Task::Ping),
             (JobKind::Flow, _) => Err("a flow cannot be a step".into()),
             (JobKind::Exec, _) => exec(&self.state, viewer.0, request, at_once)
@@ -51,13 +69,19 @@ impl Fleet {
                 Err("a push or a pull needs a source and a dest".into())
             }
             (JobKind::Push, Some((source, dest))) => {
-                let (from, source) = self.end(
-                    viewer,
-                    source,
-                    request.source_user.as_ref().or(request.run_as.as_ref()),
-                )?;
+                let (from, source) =
+                    end(source, request.source_user.as_ref().or(request.run_as.as_ref()))?;
                 let source = match (from.host, &request.shape, &request.source_user) {
                     (Some(_), None, _) => template(source)?,
+                    (None, None, None) if request.on_master => self
+                        .master
+                        .depot
+                        .find_upload(viewer.0.user.id, source)
+                        .map(|_| String::new())
+                        .map_err(|it| it.to_string())?,
+                    (None, Some(_), _) if request.on_master => {
+                        return Err("with on_master it takes no shape".into());
+                    }
                     (None, Some(shape), None) => shape
                         .check()
                         .map(|()| String::new())
@@ -83,10 +107,11 @@ impl Fleet {
                     dest,
                     placing,
                     bytes_per_second,
+                    for_upgrade: request.for_upgrade,
                 }))
             }
             (JobKind::Pull, Some((source, dest))) => {
-                let (to, dest) = self.end(viewer, dest, request.run_as.as_ref())?;
+                let (to, dest) = end(dest, request.run_as.as_ref())?;
                 let (source, dest) = (on_targets(source)?, Pull::dest_for_each(dest)?);
                 Ok(Task::Pull(Pull { source, filter, to, dest, bytes_per_second }))
             }
@@ -123,8 +148,10 @@ impl Fleet {
         user: Option<&String>,
     ) -> Result<(End, &'a str), String> {
         let (Some(name), path) = split_host(place) else {
-            let key =
-                viewer.0.key.ok_or("with a bearer token, both ends of a transfer must be hosts")?;
+            let key = viewer
+                .0
+                .key
+                .ok_or("with a bearer token, give on_master, or write this end as HOST:PATH")?;
             return Ok((End { key: Key::new(key.0), host: None, user: None }, place));
         };
         let hint = |error| format!("{error}; if {place:?} is a local path, write ./ before it");
@@ -150,7 +177,7 @@ fn exec(
         _ => return Err("an exec needs exactly one of command, argv and script".into()),
     };
     if request.cpus.is_some_and(|cpus| !(0.01..=MAX_CPUS).contains(&cpus)) {
-        return Err("the limit on CPUs must be from 0.01 to a million".into());
+        return Err("the limit on CPUs (cpus) must be from 0.01 to a million".into());
     }
     let sealed = request.sealed.clone().unwrap_or_default();
     sealed.check()?;
@@ -213,6 +240,10 @@ pub(super) fn describe(task: &Task, request: &JobRequest) -> String {
                 format!("exec --script {} {}", script.name, words.join(" "))
             }
         },
+        Task::Upgrade(upgrade) => format!("upgrade to {}", blake3::Hash::from(*upgrade.blake3)),
+        Task::Push(push) if push.for_upgrade => {
+            format!("push {}, for an upgrade", transfer_words(request))
+        }
         Task::Push(_) => format!("push {}", transfer_words(request)),
         Task::Pull(_) => format!("pull {}", transfer_words(request)),
         Task::Ping | Task::Unknown => "ping".into(),

@@ -2,11 +2,14 @@
 
 use covey_api::JobKind;
 use covey_dispatch::Halt;
+use covey_hosts::ROOT_ZONE;
 use covey_job::wire::{Down, ToEnd};
 use covey_job::{HostId, HostResult, JobId, Outcome, Status};
 
 use super::{Fleet, steady_ms};
-use crate::store::{JOBS, LOST, Lost, RESULTS, ResultRecord, SEALS, UNFINISHED, WORK, Work};
+use crate::store::{
+    JOBS, LOST, Lost, RESULTS, ResultRecord, SEALS, UNFINISHED, UNROLLED, WORK, Work,
+};
 
 /// About what a host takes in its wave, and in the index of its work.
 const OTHER_BYTES_A_HOST: u64 = 50;
@@ -53,7 +56,11 @@ impl Fleet {
         let (status, result) = (outcome.status, self.result_of(host, outcome, took_ms));
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let (number, is_pull) = (job.counts.total(), job.record.kind == JobKind::Pull);
-        let row = RESULTS.put((id, number), &ResultRecord { id: host, result });
+        let totals = self.vigil.totals.entry(job.record.kind).or_default();
+        totals.add_result(&result);
+        let zone =
+            self.inventory.get(host).map(|it| &it.zone).filter(|it| *it != ROOT_ZONE).cloned();
+        let row = RESULTS.put((id, number), &ResultRecord { id: host, result, zone });
         job.result_bytes += row.size_bytes() as u64;
         self.staged.push(row);
         if job.record.kind != JobKind::Ping {
@@ -70,7 +77,12 @@ impl Fleet {
                 job.result_bytes + u64::from(job.record.hosts) * OTHER_BYTES_A_HOST;
             (self.history.job_bytes, self.has_history_changed) =
                 (self.history.job_bytes + job.record.size_bytes, true);
-            self.staged.extend([JOBS.put(id, &job.record), UNFINISHED.delete(id)]);
+            self.staged.extend([
+                JOBS.put(id, &job.record),
+                UNFINISHED.delete(id),
+                UNROLLED.put(id, &id),
+            ]);
+            totals.add_job(job.record.is_ok());
             let batches = job.seals.iter().flat_map(|seals| seals.batches());
             self.staged.extend(batches.map(|first| SEALS.delete((id, first))));
             tracing::info!(job = %id, "ended: {}", job.counts);

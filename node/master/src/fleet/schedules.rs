@@ -10,11 +10,12 @@ use covey_job::{JobId, JobKind, JobRequest, StepStatus, UnixMs, Verdict, format_
 use covey_link::{steady_ms, unix_ms};
 use jiff::tz::TimeZone;
 
+use super::alerts::Trouble;
 use super::plan::shorten;
 use super::{Caller, Failure, Fleet, flows, timestamp, to_ms};
 use crate::store::{SCHEDULES, ScheduleRecord};
 
-const ALERT: &str = "schedule";
+const ALERT: Trouble = Trouble::Schedule;
 const DEFAULT_GRACE_MS: u64 = 300_000;
 const MAX_SCHEDULES_EACH: usize = 200;
 const RUNS_KEPT: usize = 20;
@@ -56,7 +57,7 @@ impl Fleet {
         let tz = tz.unwrap_or("UTC".into());
         let next_ms = timetable(&cron, &tz).map_err(Failure::Invalid)?.after(unix_ms());
         next_ms.ok_or_else(|| Failure::Invalid(format!("the time {cron:?} never comes")))?;
-        let grace_ms = to_ms("the grace", grace_seconds, 1.0)?.unwrap_or(DEFAULT_GRACE_MS);
+        let grace_ms = to_ms("grace_seconds", grace_seconds, 1.0)?.unwrap_or(DEFAULT_GRACE_MS);
         self.submit_flow(caller, &JobRequest { dry_run: true, ..job.clone() }, None, None)?;
         let old = self.schedules.all.get(&name);
         if old.is_some_and(|old| !replace || !caller.owns(&old.user)) {

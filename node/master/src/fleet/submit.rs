@@ -92,7 +92,7 @@ impl Fleet {
         if hosts.is_empty() {
             return Ok(Submitted::default());
         }
-        let Vetted { mut spec, warnings, pace, patience, at_once } =
+        let Vetted { mut spec, warnings, mut pace, patience, at_once } =
             self.vet((caller, &scope), request, (&hosts, hosts.len()), id, step.is_some())?;
         spec.flow = step.as_ref().map(|it| it.flow.resumes.unwrap_or(it.flow.id));
         let (request, end) =
@@ -102,7 +102,9 @@ impl Fleet {
             _ => failure,
         })?;
         let is_marked = user.limits.needs_approval;
+        // A program that is only staged, and is read from no host, changes nothing. The restart into it is what waits.
         let awaits_approval = request.kind != JobKind::Ping
+            && !(request.for_upgrade && end.is_none())
             && match &mut step {
                 Some(step) => {
                     self.step_needs_approval(step, hosts.iter().copied().chain(end), is_marked)
@@ -153,6 +155,7 @@ impl Fleet {
             patience,
             input_bytes: input_bytes.unwrap_or(0),
             input_end: input_bytes.map(|_| InputEnd::Whole),
+            is_on_master: request.on_master,
             step_of: step.map(|it| it.flow.id),
             ..JobRecord::new(
                 id,
@@ -166,6 +169,7 @@ impl Fleet {
         if pace.takes_turns() {
             hosts.sort_by_cached_key(|&host| natural_key(self.host_name(host)));
         }
+        (request.kind == JobKind::Upgrade).then(|| self.order_upgrade(&mut hosts, &mut pace));
         let plan = Plan { job: id, spec: spec.encode().into(), pace, hosts, absent };
         let request = request.clone().with_selection(Selection::default());
         let request = REQUESTS.put(id, &request);
@@ -186,11 +190,17 @@ impl Fleet {
         id: JobId,
         is_step: bool,
     ) -> Result<Vetted, Failure> {
-        let mut pace = request.pace().settled().map_err(Failure::Invalid)?;
+        let mut pace = request.pace();
+        if request.kind == JobKind::Upgrade && pace.batch.is_empty() {
+            pace.batch = super::upgrade::USUAL_BATCH.into();
+        }
+        let mut pace = pace.settled().map_err(Failure::Invalid)?;
         if request.kind == JobKind::Pull {
             pace.fanout = Some(pace.fanout.map_or(DEFAULT_PULLS, |fanout| fanout.min(MAX_PULLS)));
         }
-        let usual = ability_for(request.kind).and_then(|ability| viewer.1.usual_user(ability));
+        let usual = ability_for(request.kind)
+            .filter(|_| !request.for_upgrade)
+            .and_then(|ability| viewer.1.usual_user(ability));
         let request = &JobRequest {
             run_as: request.run_as.clone().or(usual.map(Into::into)),
             ..request.clone()
@@ -308,20 +318,25 @@ fn specify(
     if jiff::tz::Offset::from_seconds(request.utc_offset_seconds).is_err() {
         return Err(Failure::Invalid("utc_offset_seconds is out of range".into()));
     }
-    let usual = if matches!(request.kind, JobKind::Push | JobKind::Pull) {
-        TRANSFER_LOST_AFTER_MS
-    } else {
-        DEFAULT_LOST_AFTER_MS
+    let usual = match &task {
+        Task::Push(_) | Task::Pull(_) => TRANSFER_LOST_AFTER_MS,
+        Task::Upgrade(upgrade) => DEFAULT_LOST_AFTER_MS + upgrade.healthy_ms,
+        _ => DEFAULT_LOST_AFTER_MS,
     };
     // As in clush, a limit of zero is no limit.
-    let limit_ms = to_ms("the limit on a task", request.limit_seconds, 0.0)?.filter(|&ms| ms > 0);
+    let limit_ms = to_ms("the limit on a task (limit_seconds)", request.limit_seconds, 0.0)?
+        .filter(|&ms| ms > 0);
     let patience = Patience {
         limit_ms,
-        wait_ms: to_ms("the wait for offline hosts", request.wait_seconds, 0.0)?
+        wait_ms: to_ms("the wait for offline hosts (wait_seconds)", request.wait_seconds, 0.0)?
             .unwrap_or(DEFAULT_WAIT_MS),
         // A running host reports at most a few times a second.
-        lost_after_ms: to_ms("the time before a host is lost", request.lost_after_seconds, 1.0)?
-            .unwrap_or(usual),
+        lost_after_ms: to_ms(
+            "the time before a host is lost (lost_after_seconds)",
+            request.lost_after_seconds,
+            1.0,
+        )?
+        .unwrap_or(usual),
         harmless: request.kind == JobKind::Ping,
     };
     let spec = JobSpec {

@@ -1,23 +1,19 @@
-//! Users, their rights and their bearer tokens.
+//! Users and their rights.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use covey_api::{Bearer, BearerRequest, GrantRequest, NewUser, UserInfo};
+use covey_api::{GrantRequest, NewUser, UserInfo};
 use covey_dispatch::{Halt, Scope};
 use covey_hosts::check_name;
 use covey_job::{Ability, HostId, Key, Right, Status};
-use covey_link::{Authority, Principal, PublicKey, SecretKey, unix_ms};
-use data_encoding::{BASE64URL_NOPAD, HEXLOWER_PERMISSIVE};
+use covey_link::{Authority, Principal, PublicKey, SecretKey};
+use data_encoding::HEXLOWER_PERMISSIVE;
 
-use super::{Failure, Fleet, timestamp, to_ms};
+use super::{Failure, Fleet};
 use crate::founding::ADMIN;
 use crate::store::{BEARERS, BearerRecord, CHARTER, RULES, USERS, UserRecord};
 
-const BEARER_PREFIX: &str = "coveyapi1_";
-const DEFAULT_BEARER_MS: u64 = 30 * 86_400_000;
-const MAX_BEARER_MS: u64 = 366 * 86_400_000;
-const MAX_BEARERS_EACH: usize = 100;
 /// Each is worked out for every request.
 const MAX_RIGHTS: usize = 100;
 
@@ -194,62 +190,11 @@ impl Fleet {
         Ok(self.save_user(user))
     }
 
-    pub(crate) fn create_bearer(
-        &mut self,
-        caller: &Caller,
-        name: &str,
-        request: BearerRequest,
-    ) -> Result<Bearer, Failure> {
-        let refusal = match (caller.name().eq_ignore_ascii_case(name), caller.key) {
-            // Or one that had leaked could be renewed for ever.
-            (_, None) => Some("a bearer token cannot make another; use a profile"),
-            (true, _) => None,
-            _ if !caller.user.can(Ability::Admin) => {
-                Some("only an admin can make another user's token")
-            }
-            _ if self.rules.approve_changes || self.rules.approve_above.is_some() => {
-                let could_approve = self.live_user(name)?.can(Ability::Approve);
-                could_approve.then_some(
-                    "this fleet needs a second person, so that user must make their own token",
-                )
-            }
-            _ => None,
-        };
-        refusal.map_or(Ok(()), |reason| Err(Failure::Forbidden(reason.into())))?;
-        let (user, now) = (self.live_user(name)?, unix_ms());
-        let lifetime_ms =
-            to_ms("a token's lifetime", request.ttl_seconds, 0.001)?.unwrap_or(DEFAULT_BEARER_MS);
-        self.forget_bearers(|bearer| bearer.expires_ms < now);
-        let count =
-            self.directory.borrow().bearers.values().filter(|it| it.user == user.id).count();
-        if lifetime_ms > MAX_BEARER_MS {
-            return Err(Failure::Invalid("a token can last at most a year".into()));
-        }
-        if count >= MAX_BEARERS_EACH {
-            return Err(Failure::OverQuota(format!(
-                "a user can have {MAX_BEARERS_EACH} tokens at once"
-            )));
-        }
-        let token = BEARER_PREFIX.to_owned() + &BASE64URL_NOPAD.encode(&covey_link::random::<24>());
-        let (hash, expires_ms) = (blake3::hash(token.as_bytes()), now + lifetime_ms);
-        let record = BearerRecord { hash: (*hash.as_bytes()).into(), user: user.id, expires_ms };
-        self.staged.push(BEARERS.put(hash, &record));
-        self.directory.send_modify(|directory| _ = directory.bearers.insert(hash, record));
-        let expires = timestamp(expires_ms);
-        self.audit(
-            caller.name(),
-            "user",
-            None,
-            &format!("made a token for {}, until {expires}", user.name),
-        );
-        Ok(Bearer { token, user: user.name, expires })
-    }
-
     pub(crate) fn scope<'a>(&self, caller: &'a Caller) -> Scope<'a> {
         Scope::new(&caller.user.rights, &self.inventory)
     }
 
-    pub(super) fn live_user(&self, name: &str) -> Result<UserRecord, Failure> {
+    pub(crate) fn live_user(&self, name: &str) -> Result<UserRecord, Failure> {
         match self.user_named(name)? {
             user if user.revoked => {
                 Err(Failure::Conflict(format!("the user {name} has been revoked")))
@@ -280,13 +225,6 @@ impl Fleet {
                 changed.name
             ))),
         }
-    }
-
-    fn forget_bearers(&mut self, is_gone: impl Fn(&BearerRecord) -> bool) {
-        self.directory.send_modify(|directory| {
-            let gone = directory.bearers.extract_if(|_, bearer| is_gone(bearer));
-            self.staged.extend(gone.map(|(hash, _)| BEARERS.delete(hash)));
-        });
     }
 
     fn save_user(&mut self, user: UserRecord) -> UserInfo {

@@ -60,7 +60,7 @@ async fn gather(
         Ok(()) if size_bytes > 0 => Ok(fetch(window, job, &results).await?),
         wanted => wanted.map(|()| HashMap::new()),
     };
-    let end = |ResultRecord { id, result }: &ResultRecord| HostEnd {
+    let end = |ResultRecord { id, result, .. }: &ResultRecord| HostEnd {
         host: *id,
         status: result.outcome.status,
         code: result.outcome.exit_code,

@@ -233,7 +233,7 @@ impl<S: Sink> Follower<S> {
         self.summary = state.job(self.id)?.summary;
         let mut count = 0;
         for row in state.rows_of(RESULTS, self.id, self.next_result).take(room) {
-            let ResultRecord { id: host, result } = row?;
+            let ResultRecord { id: host, result, .. } = row?;
             let sizes = if self.wants(host) { self.sizes(host, &result)? } else { [0; 2] };
             if self.reader.lacks(host, sizes) {
                 self.names.entry(host).or_insert_with(|| result.host.as_str().into());

@@ -1,46 +1,54 @@
 //! Routes for users, rules, approvals, the CA and the audit log.
 
 use axum::extract::{Path, Query};
-use axum::http::StatusCode;
 use axum::{Extension, Json};
 use covey_api::{
     AuditHead, AuditRecord, Bearer, BearerRequest, CaState, GrantRequest, NewUser, Page, Pending,
     RetireRequest, Rules, UserInfo,
 };
 use covey_job::{Ability, JobId};
+use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::Value;
 
+use super::answers::{Changed, Created};
+use super::body::Given;
+use super::paging::Paging;
 use super::{Answer, Shared, Who, propose};
 use crate::fleet::Failure;
 use crate::store::{AUDIT, AUDIT_HEAD, HISTORY, Proposal};
 
 const MAX_PAGE: usize = 1000;
+/// A page ends after this many records, however few of them are wanted.
+const MAX_LOOKED_AT: usize = 20_000;
 
-pub(super) async fn users(context: Shared, Extension(caller): Who) -> Json<Page<UserInfo>> {
+pub(super) async fn users(
+    context: Shared,
+    Extension(caller): Who,
+    Query(paging): Query<Paging>,
+) -> Json<Page<UserInfo>> {
     let directory = context.directory.borrow();
     let seen = directory
         .users
         .values()
         .filter(|it| it.id == caller.user.id || caller.user.can(Ability::Audit));
-    Json(Page { items: seen.map(|user| user.describe()).collect(), next: None })
+    paging.page(seen.map(|user| user.describe()).collect(), |it| it.name.clone())
 }
 
 pub(super) async fn add_user(
     context: Shared,
     Extension(caller): Who,
-    Json(user): Json<NewUser>,
-) -> Result<(StatusCode, Json<UserInfo>), Failure> {
+    Given(user): Given<NewUser>,
+) -> Result<Created<UserInfo>, Failure> {
     let user = context.mailbox.write(move |fleet| fleet.add_user(&caller, user)).await?;
-    Ok((StatusCode::CREATED, Json(user)))
+    Ok(Created(user))
 }
 
 pub(super) async fn grant(
     context: Shared,
     caller: Who,
     Path(user): Path<String>,
-    Json(request): Json<GrantRequest>,
-) -> Answer<Value> {
+    Given(request): Given<GrantRequest>,
+) -> Result<Changed<UserInfo>, Failure> {
     propose(context, caller, Proposal::Grant { user, request }).await
 }
 
@@ -56,11 +64,11 @@ pub(super) async fn create_bearer(
     context: Shared,
     Extension(caller): Who,
     Path(name): Path<String>,
-    Json(request): Json<BearerRequest>,
-) -> Result<(StatusCode, Json<Bearer>), Failure> {
+    Given(request): Given<BearerRequest>,
+) -> Result<Created<Bearer>, Failure> {
     let bearer =
         context.mailbox.write(move |fleet| fleet.create_bearer(&caller, &name, request)).await?;
-    Ok((StatusCode::CREATED, Json(bearer)))
+    Ok(Created(bearer))
 }
 
 pub(super) async fn rules(context: Shared) -> Answer<Rules> {
@@ -70,14 +78,18 @@ pub(super) async fn rules(context: Shared) -> Answer<Rules> {
 pub(super) async fn set_rules(
     context: Shared,
     caller: Who,
-    Json(rules): Json<Rules>,
-) -> Answer<Value> {
+    Given(rules): Given<Rules>,
+) -> Result<Changed<Rules>, Failure> {
     propose(context, caller, Proposal::Rules(rules)).await
 }
 
-pub(super) async fn pending(context: Shared, Extension(caller): Who) -> Answer<Page<Pending>> {
+pub(super) async fn pending(
+    context: Shared,
+    Extension(caller): Who,
+    Query(paging): Query<Paging>,
+) -> Answer<Page<Pending>> {
     let items = context.mailbox.read(move |fleet| fleet.pending(&caller)).await?;
-    Ok(Json(Page { items, next: None }))
+    Ok(paging.page(items, |it| format!("{} {}", it.id, it.user)))
 }
 
 pub(super) async fn approve(
@@ -107,21 +119,41 @@ pub(super) async fn rotate_ca(context: Shared, Extension(caller): Who) -> Answer
 pub(super) async fn retire_ca(
     context: Shared,
     Extension(caller): Who,
-    Json(request): Json<RetireRequest>,
+    Given(request): Given<RetireRequest>,
 ) -> Answer<CaState> {
     let laggard = context.master.find_laggard().await?;
     context.mailbox.write(move |fleet| fleet.retire_ca(&caller, request, laggard)).await.map(Json)
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct AuditQuery {
-    #[serde(default)]
-    after: u64,
+    /// Only the records that come after the one with this number, in the page's order.
+    after: Option<u64>,
+    /// At most 1,000, which is the default.
     limit: Option<usize>,
+    #[serde(default)]
+    newest_first: bool,
+    /// A user, or like `host web1`.
+    actor: Option<String>,
+    action: Option<String>,
+    job: Option<JobId>,
+    /// Only those with this text in their actor or detail.
+    search: Option<String>,
 }
 
-/// Oldest first.
+impl AuditQuery {
+    fn wants(&self, record: &AuditRecord) -> bool {
+        self.actor.as_ref().is_none_or(|it| *it == record.actor)
+            && self.action.as_ref().is_none_or(|it| *it == record.action)
+            && self.job.is_none_or(|it| Some(it) == record.job)
+            && self
+                .search
+                .as_ref()
+                .is_none_or(|it| record.actor.contains(it) || record.detail.contains(it))
+    }
+}
+
 pub(super) async fn audit(
     context: Shared,
     Query(query): Query<AuditQuery>,
@@ -131,15 +163,32 @@ pub(super) async fn audit(
     context.mailbox.write(|_| Ok(())).await?;
     // Past the forgotten rows, whose tombstones a scan would walk.
     let base = context.state.get(HISTORY, ())?.unwrap_or_default().audit_base;
-    let records =
-        context.state.up_from(AUDIT, query.after.max(base.records).saturating_add(1)).take(limit);
-    let mut items = records.collect::<anyhow::Result<Vec<_>>>()?;
+    let records: Box<dyn Iterator<Item = _>> = match query.newest_first {
+        true => Box::new(
+            context.state.down_from(AUDIT, query.after.map_or(u64::MAX, |it| it.saturating_sub(1))),
+        ),
+        false => Box::new(
+            context
+                .state
+                .up_from(AUDIT, query.after.unwrap_or(0).max(base.records).saturating_add(1)),
+        ),
+    };
+    let (mut items, mut next) = (Vec::new(), None);
+    for (looked_at, record) in (1..).zip(records) {
+        let record = record?;
+        let number = record.number;
+        items.extend(query.wants(&record).then_some(record));
+        if items.len() == limit || looked_at == MAX_LOOKED_AT {
+            next = Some(number.to_string());
+            break;
+        }
+    }
     if let Some(first) =
         items.first_mut().filter(|it| base.records > 0 && it.number == base.records + 1)
     {
         first.previous = Some(base.hash);
     }
-    let next = items.get(limit - 1).map(|last| last.number.to_string());
+
     Ok(Json(Page { items, next }))
 }
 

@@ -3,19 +3,22 @@
 use std::convert::Infallible;
 
 use axum::body::Body;
-use axum::extract::Path;
-use axum::http::header::CONTENT_TYPE;
-use axum::response::{IntoResponse, Response};
+use axum::extract::{Path, Query};
 use axum::{Extension, Json};
 use covey_api::{MasterInfo, Page};
 use futures_util::{StreamExt, stream};
 
+use super::answers::Download;
+use super::paging::Paging;
 use super::{Answer, Shared, Who};
 use crate::fleet::{Failure, Fleet};
 use crate::store::stream_of;
 
-pub(super) async fn list(context: Shared) -> Answer<Page<MasterInfo>> {
-    Ok(Json(Page { items: context.master.describe_masters()?, next: None }))
+pub(super) async fn list(
+    context: Shared,
+    Query(paging): Query<Paging>,
+) -> Answer<Page<MasterInfo>> {
+    Ok(paging.page(context.master.describe_masters()?, |it| it.name.clone()))
 }
 
 pub(super) async fn remove(
@@ -28,7 +31,7 @@ pub(super) async fn remove(
 }
 
 /// It has all that was acknowledged before it was asked for.
-pub(super) async fn backup(context: Shared, Extension(caller): Who) -> Result<Response, Failure> {
+pub(super) async fn backup(context: Shared, Extension(caller): Who) -> Result<Download, Failure> {
     let record = move |fleet: &mut Fleet| {
         fleet
             .check_disclosure(&caller)
@@ -37,5 +40,5 @@ pub(super) async fn backup(context: Shared, Extension(caller): Who) -> Result<Re
     context.mailbox.write(record).await?;
     let mut blocks = stream_of(context.state.clone());
     let body = stream::poll_fn(move |task| blocks.poll_recv(task)).map(Ok::<_, Infallible>);
-    Ok(([(CONTENT_TYPE, "application/octet-stream")], Body::from_stream(body)).into_response())
+    Ok(Download(Body::from_stream(body)))
 }

@@ -1,31 +1,27 @@
 //! Routes that stream JSON lines. Each reads only as fast as its client does.
 
-use std::convert::Infallible;
-
+use axum::Extension;
 use axum::body::Body;
 use axum::extract::{Path, Query};
-use axum::http::header::CONTENT_TYPE;
-use axum::response::{IntoResponse, Response};
-use axum::{Extension, Json};
-use covey_api::{EventsRequest, ReconcileRequest};
-use covey_job::{JobId, JobKind};
-use futures_util::{Stream, StreamExt, stream};
-use serde::Serialize;
+use covey_api::{EventsRequest, ReconcileRequest, Reconciled};
+use covey_job::wire::ToEnd;
+use covey_job::{JobId, JobKind, Tagged};
+use futures_util::{StreamExt, stream};
 
+use super::answers::Lines;
+use super::body::Given;
 use super::{Shared, Who};
 use crate::fleet::{Caller, Failure};
-use crate::follow::{Encoder, FlowFollower, Follower, Window, append_line};
+use crate::follow::{Encoder, FlowFollower, Follower, Window};
 use crate::reconcile::{HOSTS_AT_ONCE, Reconciler};
-
-const JSON_LINES: &str = "application/x-ndjson";
 
 pub(super) async fn get(
     context: Shared,
     caller: Who,
     id: Path<JobId>,
     Query(request): Query<EventsRequest>,
-) -> Result<Response, Failure> {
-    post(context, caller, id, Json(request)).await
+) -> Result<Lines<Tagged>, Failure> {
+    post(context, caller, id, Given(request)).await
 }
 
 /// For a request that is too long for a URL.
@@ -33,9 +29,9 @@ pub(super) async fn post(
     context: Shared,
     Extension(caller): Who,
     Path(id): Path<JobId>,
-    Json(request): Json<EventsRequest>,
-) -> Result<Response, Failure> {
-    let kind = if request.raw { "application/octet-stream" } else { JSON_LINES };
+    Given(request): Given<EventsRequest>,
+) -> Result<Lines<Tagged>, Failure> {
+    let is_raw = request.raw;
     let (mailbox, state, tails) =
         (context.mailbox.clone(), context.state.clone(), context.master.tails.clone());
     let window = Window { mailbox, state, tails };
@@ -50,7 +46,7 @@ pub(super) async fn post(
             Follower::new(window, Some(caller), id, request, encoder).await?.into_stream(),
         )
     };
-    Ok(([(CONTENT_TYPE, kind)], body).into_response())
+    Ok(Lines::encoded(body, is_raw))
 }
 
 /// What a client is to do as a push's source or a pull's sink.
@@ -58,30 +54,21 @@ pub(super) async fn orders(
     context: Shared,
     Extension(caller): Extension<Caller>,
     Path(id): Path<JobId>,
-) -> Result<Response, Failure> {
+) -> Result<Lines<ToEnd>, Failure> {
     let mut orders = context.mailbox.read(move |fleet| fleet.attach_client(id, &caller)).await?;
-    Ok(json_lines(stream::poll_fn(move |task| orders.poll_recv(task))))
+    Ok(Lines::of(stream::poll_fn(move |task| orders.poll_recv(task))))
 }
 
 /// A line for each host.
 pub(super) async fn reconcile(
     context: Shared,
-    Json(request): Json<ReconcileRequest>,
-) -> Result<Response, Failure> {
+    Given(request): Given<ReconcileRequest>,
+) -> Result<Lines<Reconciled>, Failure> {
     let since_ms = request
         .since_seconds
         .map_or(0, |it| covey_link::unix_ms().saturating_sub(it.saturating_mul(1000)));
     let hosts = context.mailbox.read(|fleet| fleet.hosts_to_reconcile(request.hosts)).await?;
     let reconciler = Reconciler { mailbox: context.mailbox.clone(), state: context.state.clone() };
     let checks = stream::iter(hosts).map(move |host| reconciler.clone().check(host, since_ms));
-    Ok(json_lines(checks.buffered(HOSTS_AT_ONCE)))
-}
-
-fn json_lines(values: impl Stream<Item: Serialize> + Send + 'static) -> Response {
-    let body = values.map(|value| {
-        let mut line = Vec::new();
-        append_line(&mut line, &value);
-        Ok::<_, Infallible>(line)
-    });
-    ([(CONTENT_TYPE, JSON_LINES)], Body::from_stream(body)).into_response()
+    Ok(Lines::of(checks.buffered(HOSTS_AT_ONCE)))
 }

@@ -1,12 +1,12 @@
 //! Finds who is behind a request, and checks that they may make it.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use axum::body::{Body, HttpBody};
+use axum::body::{Body, BodyDataStream, HttpBody};
 use axum::extract::{FromRequestParts, Path, Request, State};
-use axum::http::header::AUTHORIZATION;
+use axum::http::header::{AUTHORIZATION, RETRY_AFTER};
 use axum::http::request::Parts;
 use axum::http::{HeaderName, StatusCode};
 use axum::middleware::Next;
@@ -18,10 +18,11 @@ use tokio::sync::watch;
 
 use super::{Context, Refusal};
 use crate::fleet::{Caller, Directory, Failure, Fleet};
-use crate::store::{JOBS, UserRecord};
+use crate::store::{JOBS, Purpose, UserRecord};
 
 /// How many seconds' worth of a user's requests may come at once.
 const BURST_SECONDS: u32 = 5;
+const HEAR_OUT_FOR: Duration = Duration::from_secs(10);
 const LAPSED: &str = "the user has changed, or the token expired, during the request";
 
 #[derive(Clone, Copy)]
@@ -31,6 +32,8 @@ pub(super) enum Needs {
     Right(Ability),
     /// The job's submitter, or an admin. To others it does not exist.
     TheJob,
+    /// The token of a link to the console, which is good for nothing else.
+    Login,
 }
 
 /// What all the requests on one connection share.
@@ -44,7 +47,7 @@ pub(super) struct Connection {
 
 /// `needs` is a route's.
 pub(super) async fn guard(
-    State((context, needs)): State<(Arc<Context>, Needs)>,
+    State((context, needs, takes_query)): State<(Arc<Context>, Needs, bool)>,
     request: Request,
     next: Next,
 ) -> Response {
@@ -56,11 +59,24 @@ pub(super) async fn guard(
         parts.uri.path(),
         connection.from.ip().to_canonical()
     );
-    let known = identify(&context.directory.borrow(), &connection, &parts);
+    let known = identify(&context.directory.borrow(), &connection, &parts, needs);
     let actor = known.as_ref().map_or("a stranger", |(caller, _)| caller.name()).to_owned();
+    let source =
+        if known.is_ok() { actor.clone() } else { connection.from.ip().to_canonical().to_string() };
     let admitted = match known {
         Ok((caller, until)) => {
-            admit(&context, &connection, &caller, needs, &mut parts).await.map(|()| (caller, until))
+            let admitted = admit(&context, &connection, &caller, needs, &mut parts).await;
+            match parts
+                .uri
+                .query()
+                .filter(|it| !takes_query && !it.is_empty())
+                .and_then(|it| it.split(['=', '&']).next())
+            {
+                Some(name) => admitted.and(Err(Failure::Invalid(format!(
+                    "unknown parameter `{name}`: this route takes none"
+                )))),
+                None => admitted.map(|()| (caller, until)),
+            }
         }
         Err(failure) => Err(failure),
     };
@@ -70,10 +86,12 @@ pub(super) async fn guard(
             let admission = Admission {
                 directory: context.directory.clone(),
                 user: caller.user.clone(),
+                token: token_of(&parts).filter(|_| !matches!(needs, Needs::Login)),
                 until,
             };
             parts.extensions.insert(caller);
-            match next.run(Request::from_parts(parts, admission.clone().limit(body))).await {
+            let request = Request::from_parts(parts, admission.clone().limit(body));
+            match hear_out(request, next).await {
                 it if it.status() == StatusCode::BAD_REQUEST && admission.has_lapsed() => {
                     Failure::Busy(LAPSED.into()).into_response()
                 }
@@ -82,7 +100,7 @@ pub(super) async fn guard(
             }
         }
         Err(failure) => {
-            // curl reports a stream error, and not the refusal, if its upload is cut short.
+            // As in `hear_out`, but with less patience.
             _ = axum::body::to_bytes(body, 64 << 10).await;
             failure.into_response()
         }
@@ -92,12 +110,37 @@ pub(super) async fn guard(
         .extend(masters.map(|it| (HeaderName::from_static(covey_api::MASTERS_HEADER), it)));
     if let Some(Refusal(reason)) = response.extensions().get().cloned() {
         let detail = format!("{what}: {reason}");
-        _ = context
-            .mailbox
-            .tell(move |fleet| fleet.audit_noise(&actor, "refusal", None, &detail))
-            .await;
+        // A client that is told to slow down does so, and is no threat.
+        let is_notable = !response.headers().contains_key(RETRY_AFTER);
+        let record = move |fleet: &mut Fleet| {
+            fleet.audit_noise(&actor, "refusal", None, &detail);
+            is_notable.then(|| fleet.note_refusal(&source, &detail));
+        };
+        _ = context.mailbox.tell(record).await;
     }
     response
+}
+
+/// Reads on after a refusal. curl reports a stream error, and not the refusal, if its upload is cut short.
+async fn hear_out(request: Request, next: Next) -> Response {
+    let (parts, body) = request.into_parts();
+    let body = Arc::new(Mutex::new(body.into_data_stream().fuse()));
+    let reader = |body: Arc<Mutex<stream::Fuse<BodyDataStream>>>| {
+        stream::poll_fn(move |task| body.lock().expect("no holder panics").poll_next_unpin(task))
+    };
+    let response =
+        next.run(Request::from_parts(parts, Body::from_stream(reader(body.clone())))).await;
+    if response.status().is_client_error() {
+        let rest = reader(body).take_while(|it| std::future::ready(it.is_ok())).count();
+        _ = tokio::time::timeout(HEAR_OUT_FOR, rest).await;
+    }
+    response
+}
+
+/// The hash of its bearer token.
+pub(super) fn token_of(parts: &Parts) -> Option<blake3::Hash> {
+    let (scheme, token) = parts.headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| blake3::hash(token.trim().as_bytes()))
 }
 
 /// Also says when a bearer token expires.
@@ -105,18 +148,20 @@ fn identify(
     directory: &Directory,
     connection: &Connection,
     parts: &Parts,
+    needs: Needs,
 ) -> Result<(Caller, Option<UnixMs>), Failure> {
     let stranger = |reason: &str| Failure::Stranger(reason.into());
     let (id, key, until) = match (parts.headers.get(AUTHORIZATION), connection.peer) {
-        (Some(header), _) => {
-            let words = header.to_str().ok().and_then(|text| text.split_once(' '));
-            let token =
-                words.filter(|it| it.0.eq_ignore_ascii_case("bearer")).map(|it| it.1.trim());
-            let bearer =
-                token.and_then(|token| directory.bearers.get(&blake3::hash(token.as_bytes())));
+        (Some(_), _) => {
+            let bearer = token_of(parts).and_then(|hash| directory.bearers.get(&hash));
             let bearer = bearer.filter(|bearer| unix_ms() < bearer.expires_ms);
             let bearer = bearer
                 .ok_or_else(|| stranger("the bearer token is unknown, expired or revoked"))?;
+            if (bearer.purpose == Purpose::Login) != matches!(needs, Needs::Login) {
+                return Err(Failure::Forbidden(
+                    "a link's token, and no other, is for opening a session of the console".into(),
+                ));
+            }
             (bearer.user, None, Some(bearer.expires_ms))
         }
         (None, Some(Peer { principal: Principal::User(id), key })) => (id, Some(key), None),
@@ -160,10 +205,15 @@ async fn admit(
         Needs::Right(ability) if !caller.user.can(ability) => {
             Err(Failure::Forbidden(format!("{name} lacks the right `{ability}`")))
         }
-        Needs::Right(_) | Needs::User => Ok(()),
+        Needs::Right(_) | Needs::User | Needs::Login => Ok(()),
         Needs::TheJob => {
-            let path = Path::<JobId>::from_request_parts(parts, &()).await;
-            let Path(job) = path.map_err(|rejection| Failure::Invalid(rejection.body_text()))?;
+            #[derive(serde::Deserialize)]
+            struct Named {
+                id: JobId,
+            }
+            let path = Path::<Named>::from_request_parts(parts, &()).await;
+            let Path(Named { id: job }) =
+                path.map_err(|rejection| Failure::Invalid(rejection.body_text()))?;
             let missing = Failure::NotFound(format!("there is no job {job}"));
             match context.state.get(JOBS, job)? {
                 Some(record) if caller.owns(&record.user) => Ok(()),
@@ -179,12 +229,15 @@ async fn admit(
 struct Admission {
     directory: watch::Receiver<Directory>,
     user: Arc<UserRecord>,
+    /// Not that of a link, which its request spends.
+    token: Option<blake3::Hash>,
     until: Option<UnixMs>,
 }
 
 impl Admission {
     fn holds_in(&self, directory: &Directory) -> bool {
         directory.users.get(&self.user.id).is_some_and(|it| Arc::ptr_eq(it, &self.user))
+            && self.token.is_none_or(|it| directory.bearers.contains_key(&it))
             && self.until.is_none_or(|until| unix_ms() < until)
     }
 

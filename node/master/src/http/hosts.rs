@@ -1,59 +1,44 @@
 //! Routes for the fleet's hosts, groups and tokens.
 
 use axum::extract::{Path, Query};
-use axum::http::StatusCode;
 use axum::{Extension, Json};
 use covey_api::{
-    FleetStatus, Group, HostInfo, HostSearch, LabelRequest, Page, RevokeRequest, Revoked, Token,
+    Affected, Group, HostInfo, HostSearch, LabelRequest, Page, RevokeRequest, Revoked, Token,
     TokenRequest,
 };
 use covey_hosts::Selection;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
-use serde_json::Value;
-
+use super::answers::{Changed, Created};
+use super::body::Given;
+use super::paging::Paging;
 use super::{Answer, Shared, Who, propose};
 use crate::fleet::Failure;
 use crate::store::Proposal;
 
-pub(super) async fn status(context: Shared, Extension(caller): Who) -> Answer<FleetStatus> {
-    let (hosts, online, running_jobs) =
-        context.mailbox.read(move |fleet| Ok(fleet.counts(&caller))).await?;
-    let (leader, join, version) = (
-        context.master.name.clone(),
-        context.master.contact.join.clone(),
-        env!("CARGO_PKG_VERSION").into(),
-    );
-    let all = context.master.describe_masters()?;
-    let (masters, masters_online) = (all.len(), all.iter().filter(|it| it.online).count());
-    Ok(Json(FleetStatus {
-        leader,
-        version,
-        join,
-        hosts,
-        online,
-        running_jobs,
-        masters,
-        masters_online,
-    }))
-}
-
 pub(super) async fn create_token(
     context: Shared,
     Extension(caller): Who,
-    Json(request): Json<TokenRequest>,
-) -> Result<(StatusCode, Json<Token>), Failure> {
-    Ok((
-        StatusCode::CREATED,
-        Json(context.mailbox.write(move |fleet| fleet.create_token(&caller, request)).await?),
-    ))
+    Given(request): Given<TokenRequest>,
+) -> Result<Created<Token>, Failure> {
+    Ok(Created(context.mailbox.write(move |fleet| fleet.create_token(&caller, request)).await?))
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct ListQuery {
+    /// A set.
     hosts: Option<String>,
+    /// Like `role=web` or `cpus>8`.
+    #[serde(rename = "where")]
+    filter: Option<String>,
+    /// Only those with this text in their name, or at the start of an IP.
+    search: Option<String>,
+    online: Option<bool>,
+    /// The `next` of the page before.
     after: Option<String>,
+    /// At most 10,000, which is the default.
     limit: Option<usize>,
 }
 
@@ -62,15 +47,21 @@ pub(super) async fn list(
     caller: Who,
     Query(query): Query<ListQuery>,
 ) -> Answer<Page<HostInfo>> {
-    let selection = query.hosts.map(|set| Selection { hosts: vec![set], ..Selection::default() });
-    search(context, caller, Json(HostSearch { selection, after: query.after, limit: query.limit }))
+    let ListQuery { hosts, filter, search: text, online, after, limit } = query;
+    let selection = Selection {
+        hosts: hosts.into_iter().collect(),
+        filters: filter.into_iter().collect(),
+        ..Selection::default()
+    };
+    let selection = Some(selection).filter(|it| *it != Selection::default());
+    search(context, caller, Given(HostSearch { selection, search: text, online, after, limit }))
         .await
 }
 
 pub(super) async fn search(
     context: Shared,
     Extension(caller): Who,
-    Json(search): Json<HostSearch>,
+    Given(search): Given<HostSearch>,
 ) -> Answer<Page<HostInfo>> {
     context.mailbox.read(move |fleet| fleet.search_hosts(&caller, &search)).await.map(Json)
 }
@@ -78,29 +69,33 @@ pub(super) async fn search(
 pub(super) async fn label(
     context: Shared,
     caller: Who,
-    Json(request): Json<LabelRequest>,
-) -> Answer<Value> {
+    Given(request): Given<LabelRequest>,
+) -> Result<Changed<Affected>, Failure> {
     propose(context, caller, Proposal::Labels(request)).await
 }
 
 pub(super) async fn revoke(
     context: Shared,
     Extension(caller): Who,
-    Json(request): Json<RevokeRequest>,
+    Given(request): Given<RevokeRequest>,
 ) -> Answer<Revoked> {
     context.mailbox.write(move |fleet| fleet.revoke_hosts(&caller, request)).await.map(Json)
 }
 
-pub(super) async fn groups(context: Shared, Extension(caller): Who) -> Answer<Page<Group>> {
+pub(super) async fn groups(
+    context: Shared,
+    Extension(caller): Who,
+    Query(paging): Query<Paging>,
+) -> Answer<Page<Group>> {
     let items = context.mailbox.read(move |fleet| Ok(fleet.groups(&caller))).await?;
-    Ok(Json(Page { items, next: None }))
+    Ok(paging.page(items, |it| it.name.clone()))
 }
 
 pub(super) async fn set_group(
     context: Shared,
     caller: Who,
-    Json(group): Json<Group>,
-) -> Answer<Value> {
+    Given(group): Given<Group>,
+) -> Result<Changed<Affected>, Failure> {
     propose(context, caller, Proposal::Group(group)).await
 }
 
@@ -108,6 +103,6 @@ pub(super) async fn remove_group(
     context: Shared,
     caller: Who,
     Path(name): Path<String>,
-) -> Answer<Value> {
+) -> Result<Changed<Group>, Failure> {
     propose(context, caller, Proposal::RemoveGroup(name)).await
 }

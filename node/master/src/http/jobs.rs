@@ -1,14 +1,21 @@
 //! Routes that submit, show and stop jobs.
 
-use axum::extract::{Path, Query};
-use axum::http::{HeaderMap, StatusCode};
+use axum::extract::{FromRequestParts, Path, Query};
+use axum::http::request::Parts;
 use axum::{Extension, Json};
-use covey_api::{Affected, InputState, JobInfo, JobKind, JobRequest, Page, Submitted};
+use covey_api::{
+    Affected, InputState, JobInfo, JobKind, JobRequest, Page, RetryRequest, Submitted,
+};
 use covey_dispatch::Halt;
 use covey_job::wire::{FromEnd, InputEnd};
 use covey_job::{HostId, JobId, Status};
+use schemars::JsonSchema;
 use serde::Deserialize;
+use serde_json::json;
 
+use super::answers::{Created, Started};
+use super::body::Given;
+use super::openapi::{Input, Operation};
 use super::{Answer, Shared, Who};
 use crate::fleet::{Caller, Failure, Fleet, timestamp};
 use crate::store::{Approval, JOBS, JobRecord, LOST, REQUESTS};
@@ -18,17 +25,52 @@ const MAX_PAGE: usize = 1000;
 /// A page ends after this many jobs, however few of them are the caller's.
 const MAX_LOOKED_AT: usize = 20_000;
 
+pub(super) struct IdempotencyKey(Option<Vec<u8>>);
+
+impl<S: Sync> FromRequestParts<S> for IdempotencyKey {
+    type Rejection = Failure;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Failure> {
+        match parts.headers.get("idempotency-key") {
+            // Scripts send an empty key by way of an unset variable, and must not all share one job.
+            Some(key) if key.is_empty() => {
+                Err(Failure::Invalid("the idempotency key is empty".into()))
+            }
+            key => Ok(Self(key.map(|it| it.as_bytes().into()))),
+        }
+    }
+}
+
+impl Input for IdempotencyKey {
+    fn describe(operation: &mut Operation) {
+        let (schema, description) = (
+            json!({"type": "string", "minLength": 1}),
+            "A repeat with the same key gives the first job.",
+        );
+        operation.takes(json!({"name": "Idempotency-Key", "in": "header", "schema": schema, "description": description}));
+    }
+}
+
+pub(super) async fn retry(
+    context: Shared,
+    Extension(caller): Who,
+    Path(id): Path<JobId>,
+    IdempotencyKey(key): IdempotencyKey,
+    Given(request): Given<RetryRequest>,
+) -> Result<Created<Submitted>, Failure> {
+    context
+        .mailbox
+        .write(move |fleet| fleet.retry(&caller, id, request, key.as_deref()))
+        .await
+        .map(Created)
+}
+
 pub(super) async fn submit(
     context: Shared,
-    Extension(caller): Extension<Caller>,
-    headers: HeaderMap,
-    Json(mut request): Json<JobRequest>,
-) -> Result<(StatusCode, Json<Submitted>), Failure> {
-    let key = headers.get("idempotency-key").map(|key| key.as_bytes().to_vec());
-    // Scripts send an empty key by way of an unset variable, and must not all share one job.
-    if key.as_ref().is_some_and(Vec::is_empty) {
-        return Err(Failure::Invalid("the idempotency key is empty".into()));
-    }
+    Extension(caller): Who,
+    IdempotencyKey(key): IdempotencyKey,
+    Given(mut request): Given<JobRequest>,
+) -> Result<Started, Failure> {
     let (confided, submitter) =
         (request.take_confided().map_err(Failure::Invalid)?, caller.clone());
     if confided.is_some() && request.kind == JobKind::Flow {
@@ -44,14 +86,44 @@ pub(super) async fn submit(
     if let Some((id, confided)) = answer.id.zip(confided) {
         super::seals::seal_for(&context.mailbox, &caller, id, &confided).await?;
     }
-    Ok((if answer.id.is_some() { StatusCode::CREATED } else { StatusCode::OK }, Json(answer)))
+    Ok(Started(answer))
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct ListQuery {
+    /// The `next` of the page before, which may have been short or empty.
     after: Option<JobId>,
+    /// At most 1,000. The default is 100.
     limit: Option<usize>,
+    user: Option<String>,
+    kind: Option<JobKind>,
+    state: Option<JobState>,
+    /// Only those with this text in their description.
+    search: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum JobState {
+    Running,
+    Ok,
+    NotOk,
+}
+
+impl ListQuery {
+    fn wants(&self, job: &JobRecord) -> bool {
+        let state = match job.summary {
+            None => JobState::Running,
+            Some(_) if job.is_ok() => JobState::Ok,
+            Some(_) => JobState::NotOk,
+        };
+        job.step_of.is_none()
+            && self.user.as_ref().is_none_or(|it| *it == job.user)
+            && self.kind.is_none_or(|it| it == job.kind)
+            && self.state.is_none_or(|it| it == state)
+            && self.search.as_ref().is_none_or(|it| job.description.contains(it))
+    }
 }
 
 /// Newest first.
@@ -70,7 +142,7 @@ pub(super) async fn list(
         }
         let job = job?;
         last = Some(job.id);
-        items.extend((job.step_of.is_none() && caller.owns(&job.user)).then(|| describe(job)));
+        items.extend((query.wants(&job) && caller.owns(&job.user)).then(|| describe(job)));
     }
     mark_paused(&context, &mut items).await?;
     Ok(Json(Page { items, next }))
@@ -94,7 +166,7 @@ pub(super) async fn show(context: Shared, Path(id): Path<JobId>) -> Answer<JobIn
     Ok(Json(job))
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct CancelQuery {
     /// Also stops a flow's `finally`.
@@ -157,7 +229,7 @@ pub(super) async fn hear_end(
     context: Shared,
     Extension(caller): Extension<Caller>,
     Path(id): Path<JobId>,
-    Json(news): Json<FromEnd>,
+    Given(news): Given<FromEnd>,
 ) -> Answer<()> {
     context.mailbox.write(move |fleet| fleet.hear_client(id, &caller, news)).await.map(Json)
 }
@@ -169,6 +241,7 @@ async fn mark_paused(context: &Shared, jobs: &mut [JobInfo]) -> Result<(), Failu
 }
 
 fn describe(job: JobRecord) -> JobInfo {
+    let ok = job.summary.map(|_| job.is_ok());
     let JobRecord {
         id,
         kind,
@@ -191,6 +264,7 @@ fn describe(job: JobRecord) -> JobInfo {
         created,
         hosts,
         summary,
+        ok,
         verdict,
         resumes,
         step_of,

@@ -1,23 +1,32 @@
 //! The HTTPS API: its routes, who may use them, and its errors.
 
 mod access;
+mod answers;
+mod body;
 mod cluster;
+mod console;
 mod events;
+mod files;
 mod gate;
 mod hosts;
 mod jobs;
+mod openapi;
+mod paging;
 mod routes;
 mod schedules;
 mod seals;
 mod topology;
 mod uploads;
+mod watch;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 use axum::extract::DefaultBodyLimit;
-use axum::http::header::{CONNECTION, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::header::{
+    CONNECTION, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
+};
 use axum::http::{HeaderValue, StatusCode};
 use axum::middleware;
 use axum::response::{IntoResponse, Response};
@@ -30,11 +39,14 @@ use covey_link::{Link, Lobby, Origin};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use hyper_util::service::TowerToHyperService;
-use tokio::sync::watch;
+use tokio::sync::watch::{Receiver, Sender};
 
+use self::answers::{Changed, JSON};
 use self::gate::Connection;
+pub use self::openapi::openapi;
 use crate::cluster::Master;
 use crate::fleet::{Caller, Directory, Failure, Mailbox};
+use crate::stats::Roller;
 use crate::store::{Proposal, State};
 
 /// Room for a host file of a million names.
@@ -49,7 +61,8 @@ struct Context {
     master: Arc<Master>,
     mailbox: Mailbox,
     state: State,
-    directory: watch::Receiver<Directory>,
+    directory: Receiver<Directory>,
+    roller: Roller,
     /// By user, for those who have a rate.
     allowances: Mutex<HashMap<u32, Allowance>>,
 }
@@ -81,19 +94,27 @@ pub(crate) fn leaderless(reason: String) -> Router {
 pub(crate) fn router(
     master: Arc<Master>,
     mailbox: Mailbox,
-    directory: watch::Receiver<Directory>,
+    directory: Receiver<Directory>,
+    roller: Roller,
 ) -> Router {
     let context = Context {
         state: master.replica.state(),
         master,
         mailbox,
         directory,
+        roller,
         allowances: Mutex::default(),
     };
-    let (context, open) =
-        (Arc::new(context), Router::new().route("/healthz", get(async || "ok\n")));
+    static DOCUMENT: LazyLock<String> = LazyLock::new(openapi);
+    let open = console::files()
+        .route("/healthz", get(async || "ok\n"))
+        .route("/openapi.json", get(async || ([(CONTENT_TYPE, JSON)], DOCUMENT.as_str())));
+    let context = Arc::new(context);
     let add = |router: Router<_>, route: routes::Route| {
-        let guard = middleware::from_fn_with_state((context.clone(), route.needs), gate::guard);
+        let guard = middleware::from_fn_with_state(
+            (context.clone(), route.needs, route.takes_query),
+            gate::guard,
+        );
         router.route(route.path, route.handler.route_layer(guard))
     };
     routes::all()
@@ -107,8 +128,7 @@ pub(crate) fn router(
 pub(crate) async fn serve(link: Link, origin: Origin, router: Router, lobby: Lobby) {
     let Some(seat) = lobby.enter(origin.address.ip()) else { return };
     let (from, via) = (origin.address, origin.via.map(HostId));
-    let connection =
-        Arc::new(Connection { peer: link.peer(), from, via, user: watch::Sender::new(0) });
+    let connection = Arc::new(Connection { peer: link.peer(), from, via, user: Sender::new(0) });
     let service = TowerToHyperService::new(router.layer(Extension(connection.clone())));
     let mut user = connection.user.subscribe();
     let overstayed = async move {
@@ -129,16 +149,18 @@ pub(crate) async fn serve(link: Link, origin: Origin, router: Router, lobby: Lob
     }
 }
 
-async fn propose(
+async fn propose<T>(
     context: Shared,
     Extension(caller): Who,
     proposal: Proposal,
-) -> Answer<serde_json::Value> {
-    context.mailbox.write(move |fleet| fleet.propose(&caller, proposal)).await.map(Json)
+) -> Result<Changed<T>, Failure> {
+    let answer = context.mailbox.write(move |fleet| fleet.propose(&caller, proposal)).await?;
+    Ok(Changed(answer, std::marker::PhantomData))
 }
 
 /// Rewrites the framework's own refusals, which are plain text, as problem documents.
-async fn as_problem(response: Response) -> Response {
+async fn as_problem(mut response: Response) -> Response {
+    response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     let status = response.status();
     if status.is_success()
         || response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == PROBLEM)
@@ -175,6 +197,7 @@ impl IntoResponse for Failure {
             Self::Forbidden(_) => StatusCode::FORBIDDEN,
             Self::Stranger(_) => StatusCode::UNAUTHORIZED,
             Self::OverQuota(_) | Self::TooFast(_) => StatusCode::TOO_MANY_REQUESTS,
+            Self::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
             Self::Pending(_) => StatusCode::ACCEPTED,
             Self::Busy(_) | Self::Stopping => StatusCode::SERVICE_UNAVAILABLE,
             Self::Internal(_) => StatusCode::INTERNAL_SERVER_ERROR,

@@ -1,27 +1,32 @@
-//! Routes for schedules and alerts. A user sees their own, and an admin all.
+//! Routes for schedules. A user sees their own, and an admin all.
 
-use axum::extract::Path;
-use axum::http::StatusCode;
+use axum::extract::{Path, Query};
 use axum::{Extension, Json};
-use covey_api::{Alert, Page, ScheduleInfo, ScheduleRequest, Submitted};
+use covey_api::{Page, ScheduleInfo, ScheduleRequest, Submitted};
 
+use super::answers::Created;
+use super::body::Given;
+use super::paging::Paging;
 use super::{Answer, Shared, Who};
 use crate::fleet::Failure;
 
-pub(super) async fn list(context: Shared, Extension(caller): Who) -> Answer<Page<ScheduleInfo>> {
-    context
-        .mailbox
-        .read(move |fleet| Ok(Json(Page { items: fleet.schedules(&caller), next: None })))
-        .await
+pub(super) async fn list(
+    context: Shared,
+    Extension(caller): Who,
+    Query(paging): Query<Paging>,
+) -> Answer<Page<ScheduleInfo>> {
+    Ok(paging.page(context.mailbox.read(move |fleet| Ok(fleet.schedules(&caller))).await?, |it| {
+        it.name.clone()
+    }))
 }
 
 pub(super) async fn add(
     context: Shared,
     Extension(caller): Who,
-    Json(request): Json<ScheduleRequest>,
-) -> Result<(StatusCode, Json<ScheduleInfo>), Failure> {
+    Given(request): Given<ScheduleRequest>,
+) -> Result<Created<ScheduleInfo>, Failure> {
     let added = context.mailbox.write(move |fleet| fleet.add_schedule(&caller, request)).await?;
-    Ok((StatusCode::CREATED, Json(added)))
+    Ok(Created(added))
 }
 
 pub(super) async fn show(
@@ -60,14 +65,7 @@ pub(super) async fn run(
     context: Shared,
     Extension(caller): Who,
     Path(name): Path<String>,
-) -> Result<(StatusCode, Json<Submitted>), Failure> {
+) -> Result<Created<Submitted>, Failure> {
     let started = context.mailbox.write(move |fleet| fleet.run_schedule(&caller, &name)).await?;
-    Ok((StatusCode::CREATED, Json(started)))
-}
-
-pub(super) async fn alerts(context: Shared, Extension(caller): Who) -> Answer<Page<Alert>> {
-    context
-        .mailbox
-        .read(move |fleet| Ok(Json(Page { items: fleet.alerts(&caller), next: None })))
-        .await
+    Ok(Created(started))
 }

@@ -5,6 +5,7 @@ use axum::{Extension, Json};
 use covey_api::{Recipients, SealBatch};
 use covey_job::{Confided, JobId};
 
+use super::body::Given;
 use super::{Answer, Shared, Who};
 use crate::fleet::{Caller, Failure, Mailbox};
 
@@ -20,7 +21,7 @@ pub(super) async fn deliver(
     context: Shared,
     Extension(caller): Who,
     Path(id): Path<JobId>,
-    Json(batch): Json<SealBatch>,
+    Given(batch): Given<SealBatch>,
 ) -> Answer<Recipients> {
     exchange(&context.mailbox, caller, id, Some(batch)).await.map(Json)
 }

@@ -4,10 +4,13 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::extract::Path;
-use covey_api::{Hop, RouteInfo, TopologyInfo, TopologyRequest};
+use covey_api::{Applied, Hop, RouteInfo, TopologyInfo, TopologyRequest};
 use tokio::time::{Instant, timeout_at};
 
+use super::answers::Changed;
+use super::body::Given;
 use super::{Answer, Shared, Who, propose};
+use crate::fleet::Failure;
 use crate::store::Proposal;
 
 const ECHO_TIMEOUT: Duration = Duration::from_secs(5);
@@ -19,8 +22,8 @@ pub(super) async fn show(context: Shared) -> Answer<TopologyInfo> {
 pub(super) async fn apply(
     context: Shared,
     caller: Who,
-    Json(request): Json<TopologyRequest>,
-) -> Answer<serde_json::Value> {
+    Given(request): Given<TopologyRequest>,
+) -> Result<Changed<Applied>, Failure> {
     propose(context, caller, Proposal::Topology(request)).await
 }
 

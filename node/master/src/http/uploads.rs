@@ -7,16 +7,17 @@ use std::time::Duration;
 use anyhow::Context;
 use axum::body::{Body, Bytes};
 use axum::extract::{Path, Query};
-use axum::http::StatusCode;
 use axum::{Extension, Json};
 use covey_api::{InputState, StoredScript};
 use covey_job::wire::InputEnd;
 use covey_job::{JobId, Runner, clean_script, script_needs_cleaning};
 use covey_link::unix_ms;
 use futures_util::StreamExt;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::task::block_in_place;
 
+use super::answers::Created;
 use super::{Answer, Shared};
 use crate::fleet::{Caller, Failure};
 use crate::store::{FileId, note_file, receipt_of, write_file};
@@ -36,7 +37,7 @@ pub(super) async fn script(
     context: Shared,
     Extension(caller): Extension<Caller>,
     body: Body,
-) -> Result<(StatusCode, Json<StoredScript>), Failure> {
+) -> Result<Created<StoredScript>, Failure> {
     let mut upload = tempfile::tempfile_in(&context.master.config.data).context(CANNOT)?;
     let (mut body, mut size_bytes) = (body.into_data_stream(), 0);
     while let Some(bytes) = body.next().await {
@@ -66,7 +67,7 @@ pub(super) async fn script(
         changes.extend([note_file(id, size_bytes, true), note_file(receipt, 0, true)]);
         commit(changes).await?;
     }
-    Ok((StatusCode::CREATED, Json(StoredScript { id: id.to_string(), size_bytes })))
+    Ok(Created(StoredScript { id: id.to_string(), size_bytes }))
 }
 
 /// Gives its hash and size afterwards.
@@ -99,7 +100,7 @@ fn read(file: &mut File, offset: u64, length: u64) -> io::Result<Vec<u8>> {
     file.take(length).read_to_end(&mut bytes).map(|_| bytes)
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct InputQuery {
     #[serde(default)]

@@ -65,6 +65,12 @@ pub(crate) const ENTRIES: Table<(JobId, u32), covey_flow::Entry> = Table::new(b'
 pub(crate) const SCHEDULES: Table<Hash, ScheduleRecord> = Table::new(b'S');
 /// By the hash of the kind and the subject.
 pub(crate) const ALERTS: Table<Hash, Alert> = Table::new(b'!');
+/// The changes of alerts that the webhook has yet to take, oldest first.
+pub(crate) const NOTICES: Table<JobId, Notice> = Table::new(b'N');
+/// The jobs that have ended, and are in no period yet.
+pub(crate) const UNROLLED: Table<JobId, JobId> = Table::new(b'n');
+/// By their length and start, in seconds, and by the hash of their user's name, or of none for the whole fleet.
+pub(crate) const PERIODS: Table<((u64, u64), Hash), covey_stats::Period> = Table::new(b'p');
 // Raft keeps its own position under `#`.
 
 #[derive(Serialize, Deserialize)]
@@ -178,6 +184,9 @@ pub(crate) struct JobRecord {
     /// And it has not been continued since.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) is_suspended: bool,
+    /// The master is its source or sink.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_on_master: bool,
     /// The flow of which it is a step.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) step_of: Option<JobId>,
@@ -192,6 +201,14 @@ pub(crate) struct JobRecord {
 }
 
 impl JobRecord {
+    /// It has ended, and all went well.
+    pub(crate) fn is_ok(&self) -> bool {
+        match &self.verdict {
+            Some(verdict) => verdict.flow == covey_job::StepStatus::Ok,
+            None => self.summary.is_some_and(|it| it.ok == it.total()),
+        }
+    }
+
     pub(crate) fn new(
         id: JobId,
         kind: JobKind,
@@ -220,6 +237,7 @@ impl JobRecord {
             input_of: None,
             is_inherited: false,
             is_suspended: false,
+            is_on_master: false,
             step_of: None,
             resumes: None,
             resumed_by: None,
@@ -283,6 +301,19 @@ pub(crate) struct BearerRecord {
     pub(crate) hash: ByteArray<32>,
     pub(crate) user: u32,
     pub(crate) expires_ms: UnixMs,
+    #[serde(default)]
+    pub(crate) purpose: Purpose,
+}
+
+/// What a bearer token is good for.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Purpose {
+    #[default]
+    Api,
+    /// Only to be exchanged, once, for a session's.
+    Login,
+    Session,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -332,6 +363,21 @@ pub(crate) struct Wave {
 pub(crate) struct ResultRecord {
     pub(crate) id: HostId,
     pub(crate) result: HostResult,
+    /// Absent for the root.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) zone: Option<String>,
+}
+
+impl ResultRecord {
+    pub(crate) fn zone(&self) -> &str {
+        self.zone.as_deref().unwrap_or(covey_hosts::ROOT_ZONE)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Notice {
+    pub(crate) id: JobId,
+    pub(crate) alert: Alert,
 }
 
 #[derive(Serialize, Deserialize)]

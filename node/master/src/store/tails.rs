@@ -3,6 +3,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
 use covey_job::{HostId, JobId, Piece};
@@ -18,11 +19,13 @@ const TAILS: Table<(JobId, HostId), Vec<Piece>> = Table::new(b'o');
 pub(crate) struct Tails(Arc<DB>);
 
 impl Tails {
-    pub(crate) fn open(path: &Path) -> anyhow::Result<Self> {
+    /// They go soon after `keep`, as their jobs do.
+    pub(crate) fn open(path: &Path, keep: Duration) -> anyhow::Result<Self> {
         let (mut options, mut fifo) = (super::options(), FifoCompactOptions::default());
         fifo.set_max_table_files_size(MAX_BYTES);
         options.set_compaction_style(DBCompactionStyle::Fifo);
         options.set_fifo_compaction_options(&fifo);
+        options.set_ttl(keep.as_secs().max(1));
         options.set_max_open_files(-1);
         let db = DB::open(&options, path).or_else(|error| {
             tracing::warn!("starting {} afresh: {error}", path.display());
@@ -40,5 +43,25 @@ impl Tails {
     pub(crate) fn get(&self, job: JobId, host: HostId) -> Vec<Piece> {
         let bytes = self.0.get_pinned(TAILS.key((job, host))).ok().flatten();
         bytes.and_then(|bytes| frame::decode(&bytes).ok()).unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn old_tails_go_when_newer_ones_are_written() {
+        let folder = tempfile::tempdir().unwrap();
+        let tails = Tails::open(folder.path(), Duration::from_secs(1)).unwrap();
+        let (began, mut job) = (std::time::Instant::now(), 0);
+        while job == 0 || tails.0.get(TAILS.key((JobId(1), HostId(1)))).unwrap().is_some() {
+            job += 1;
+            tails.put(JobId(job), HostId(1), &[]);
+            tails.0.flush().unwrap();
+            std::thread::sleep(Duration::from_millis(100));
+            assert!(began.elapsed() < Duration::from_secs(60), "the first is still there");
+        }
+        assert!(job > 1);
     }
 }

@@ -95,6 +95,7 @@ impl Feeders {
                 pacer,
                 events: sender,
                 received_bytes: 0.into(),
+                peer_bytes: 0.into(),
                 plain_run: 0.into(),
                 has_one_link: false.into(),
             }),
@@ -108,6 +109,10 @@ impl Feeders {
 
     pub(super) fn received_bytes(&self) -> u64 {
         self.intake.received_bytes.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn peer_bytes(&self) -> u64 {
+        self.intake.peer_bytes.load(Ordering::Relaxed)
     }
 
     pub(super) fn dial(&mut self, ticket: &[u8], peers: Vec<Peer>) {

@@ -125,6 +125,9 @@ impl Transfer {
         let kept = self.stock.landing().map_or_else(left_at_opening, |it| it.close(keep));
         outcome.received_bytes = Some(self.feeders.received_bytes());
         let committed = outcome.status == Status::Ok;
+        outcome.peer_bytes = Some(self.feeders.peer_bytes()).filter(|&it| it > 0);
+        outcome.size_bytes =
+            (committed && !self.job.placing.rehearse).then_some(self.job.shape.data_bytes);
         (self.inbox.report)(Report::Finished(outcome.into(), kept));
         if committed {
             self.feed().await;

@@ -15,7 +15,7 @@ pub(super) use self::submit::describe;
 use super::Fleet;
 use super::jobs::RECONNECT_MS;
 use crate::follow::Errand;
-use crate::store::{Approval, ENTRIES, FLOWS, FlowPlan, JOBS, JobRecord, REQUESTS};
+use crate::store::{Approval, ENTRIES, FLOWS, FlowPlan, JOBS, JobRecord, REQUESTS, UNROLLED};
 
 pub(super) const LOOK_EVERY_MS: u64 = 200;
 
@@ -93,7 +93,7 @@ impl Fleet {
     /// Call it once the end of a step's job is durable.
     pub(super) fn gather_step(&self, flow: JobId, job: JobId) {
         if let Some(live) = self.flows.get(&flow) {
-            _ = self.errands.send(Errand { flow, job, listener: live.run.listener(job) });
+            _ = self.helpers.gather.send(Errand { flow, job, listener: live.run.listener(job) });
         }
     }
 
@@ -209,7 +209,12 @@ impl Fleet {
         (record.summary, record.verdict, record.ended_ms) =
             (Some(counts), Some(verdict), Some(unix_ms()));
         self.history().job_bytes += record.size_bytes;
-        self.staged.extend([JOBS.put(record.id, record), FLOWS.delete(record.id)]);
+        self.staged.extend([
+            JOBS.put(record.id, record),
+            FLOWS.delete(record.id),
+            UNROLLED.put(record.id, &record.id),
+        ]);
+        self.vigil.totals.entry(record.kind).or_default().add_job(record.is_ok());
     }
 }
 

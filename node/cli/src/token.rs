@@ -1,8 +1,8 @@
-//! `covey token` and `covey status`.
+//! `covey token`.
 
 use std::time::Duration;
 
-use covey_api::{FleetStatus, Token, TokenRequest, TokenRole};
+use covey_api::{Token, TokenRequest, TokenRole};
 
 use crate::connect::ClientFlags;
 use crate::output::Format;
@@ -43,21 +43,4 @@ pub(crate) async fn token(flags: &ClientFlags, command: TokenCommand) -> anyhow:
         TokenRequest { role, uses, ttl_seconds, names, labels: label.into_iter().collect() };
     let token: Token = flags.client()?.post("/v1/tokens", &request).await?;
     format.print(&token, &token.token)
-}
-
-pub(crate) async fn status(flags: &ClientFlags, format: Format) -> anyhow::Result<()> {
-    let status: FleetStatus = flags.client()?.get("/v1/status").await?;
-    let FleetStatus { leader, version, join, hosts, online, running_jobs, masters, masters_online } =
-        &status;
-    let others = if *masters > 1 {
-        format!("\n        {masters_online} of {masters} masters online")
-    } else {
-        String::new()
-    };
-    let text = format!(
-        "master  {leader} (covey {version}); agents join at {join}{others}\n\
-         hosts   {online} of {hosts} online\n\
-         jobs    {running_jobs} running"
-    );
-    format.print(&status, text)
 }

@@ -1,0 +1,232 @@
+//! What happened in one stretch of time. Periods add up, so a report reads a few of them and no result.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use covey_job::{HostResult, JobKind, Status};
+use serde::{Deserialize, Serialize};
+
+use crate::Latencies;
+
+const DAY: u64 = 86_400;
+/// Past this many failing hosts in a period, those with the fewest failures are forgotten.
+const MAX_FAILING: usize = 500;
+
+/// The length of periods, and how long those are kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Step {
+    pub seconds: u64,
+    pub kept_seconds: u64,
+}
+
+impl Step {
+    pub const ALL: [Self; 3] = [
+        Self { seconds: 300, kept_seconds: DAY / 2 },
+        Self { seconds: 3600, kept_seconds: 4 * DAY },
+        Self { seconds: DAY, kept_seconds: 1830 * DAY },
+    ];
+
+    /// The finest that goes back so far.
+    pub fn reaching(seconds: u64) -> Option<Self> {
+        Self::ALL.into_iter().find(|it| it.kept_seconds >= seconds)
+    }
+
+    /// That of the period which has this time. Both are in seconds since 1970.
+    pub fn start_of(self, time: u64) -> u64 {
+        time - time % self.seconds
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Tally {
+    pub jobs: u64,
+    pub jobs_ok: u64,
+    pub statuses: BTreeMap<Status, u64>,
+    /// Of the hosts that ran the job to its end or its limit.
+    pub latencies: Latencies,
+    /// These three are of the transfers that were `ok`.
+    pub size_bytes: u64,
+    pub received_bytes: u64,
+    pub peer_bytes: u64,
+}
+
+impl Tally {
+    pub fn add_result(&mut self, HostResult { outcome, seconds, .. }: &HostResult) {
+        *self.statuses.entry(outcome.status).or_default() += 1;
+        if matches!(outcome.status, Status::Ok | Status::Failed | Status::Timeout) {
+            self.latencies.add(*seconds);
+        }
+        if let Some(size_bytes) = outcome.size_bytes {
+            let received_bytes = outcome.received_bytes.unwrap_or(0);
+            self.add_bytes([
+                size_bytes,
+                received_bytes,
+                outcome.peer_bytes.unwrap_or(0).min(received_bytes),
+            ]);
+        }
+    }
+
+    pub fn add_job(&mut self, is_ok: bool) {
+        (self.jobs, self.jobs_ok) = (self.jobs + 1, self.jobs_ok + u64::from(is_ok));
+    }
+
+    /// How many results were failures, and how many were that or `ok`.
+    pub fn failures(&self) -> (u64, u64) {
+        let failed =
+            self.statuses.iter().filter(|(status, _)| is_failure(**status)).map(|it| it.1).sum();
+        (failed, failed + self.statuses.get(&Status::Ok).unwrap_or(&0))
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        (self.jobs, self.jobs_ok) = (self.jobs + other.jobs, self.jobs_ok + other.jobs_ok);
+        other
+            .statuses
+            .iter()
+            .for_each(|(&status, count)| *self.statuses.entry(status).or_default() += count);
+        self.latencies.merge(&other.latencies);
+        self.add_bytes([other.size_bytes, other.received_bytes, other.peer_bytes]);
+    }
+
+    /// A host may claim any number.
+    fn add_bytes(&mut self, more: [u64; 3]) {
+        let sums = [&mut self.size_bytes, &mut self.received_bytes, &mut self.peer_bytes];
+        sums.into_iter().zip(more).for_each(|(sum, more)| *sum = sum.saturating_add(more));
+    }
+}
+
+/// What a person has stopped, or a rollout held back, says nothing of the host.
+fn is_failure(status: Status) -> bool {
+    !matches!(status, Status::Ok | Status::Cancelled | Status::Skipped)
+}
+
+/// The most that a relay or a border has had to bear.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Strain {
+    /// The share that was used of its tightest limit, and which that is. A border may have none.
+    pub used: Option<(f64, String)>,
+    pub links: u64,
+    pub bytes_per_second: u64,
+    /// This one is a sum.
+    pub bytes: u64,
+}
+
+impl Strain {
+    pub fn merge(&mut self, other: &Self) {
+        let share = |it: &Self| it.used.as_ref().map(|used| used.0);
+        if share(other) > share(self) {
+            self.used.clone_from(&other.used);
+        }
+        self.links = self.links.max(other.links);
+        self.bytes_per_second = self.bytes_per_second.max(other.bytes_per_second);
+        self.bytes = self.bytes.saturating_add(other.bytes);
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Period {
+    pub zones: BTreeMap<String, Tally>,
+    pub users: BTreeMap<String, Tally>,
+    pub kinds: BTreeMap<String, Tally>,
+    pub failing: BTreeMap<String, u64>,
+    pub relays: BTreeMap<String, Strain>,
+    /// By the zone below each.
+    pub borders: BTreeMap<String, Strain>,
+}
+
+impl Period {
+    pub fn merge(&mut self, other: &Self) {
+        merge_each(&mut self.zones, &other.zones, Tally::merge);
+        merge_each(&mut self.users, &other.users, Tally::merge);
+        merge_each(&mut self.kinds, &other.kinds, Tally::merge);
+        merge_each(&mut self.failing, &other.failing, |sum, more| *sum += more);
+        merge_each(&mut self.relays, &other.relays, Strain::merge);
+        merge_each(&mut self.borders, &other.borders, Strain::merge);
+    }
+
+    /// Merges into one that is stored. A fifth of the failing hosts that it keeps are the latest, so that
+    /// one which starts to fail can rise.
+    pub fn absorb(&mut self, fresh: &Self) {
+        self.merge(fresh);
+        if self.failing.len() > MAX_FAILING {
+            let mut hosts = self.most_failing(usize::MAX);
+            hosts[MAX_FAILING * 4 / 5..].sort_by_key(|(host, _)| !fresh.failing.contains_key(host));
+            self.failing = hosts.into_iter().take(MAX_FAILING).collect();
+        }
+    }
+
+    pub(crate) fn most_failing(&self, count: usize) -> Vec<(String, u64)> {
+        let mut hosts = Vec::from_iter(&self.failing);
+        hosts.sort_by_key(|&(_, &failures)| Reverse(failures));
+        hosts.into_iter().take(count).map(|(host, &failures)| (host.clone(), failures)).collect()
+    }
+
+    pub(crate) fn total(&self) -> Tally {
+        let mut total = Tally::default();
+        self.kinds.values().for_each(|it| total.merge(it));
+        total
+    }
+}
+
+fn merge_each<T: Clone>(
+    sums: &mut BTreeMap<String, T>,
+    more: &BTreeMap<String, T>,
+    merge: fn(&mut T, &T),
+) {
+    for (name, value) in more {
+        match sums.get_mut(name) {
+            Some(sum) => merge(sum, value),
+            None => _ = sums.insert(name.clone(), value.clone()),
+        }
+    }
+}
+
+/// Makes a period of one job.
+#[derive(Default)]
+pub struct JobTally(Period);
+
+impl JobTally {
+    pub fn add(&mut self, zone: &str, result: &HostResult) {
+        match self.0.zones.get_mut(zone) {
+            Some(tally) => tally.add_result(result),
+            None => self.0.zones.entry(zone.into()).or_default().add_result(result),
+        }
+        if is_failure(result.outcome.status) {
+            self.0.failing.insert(result.host.clone(), 1);
+        }
+    }
+
+    /// It counts once in each zone that it had a host in.
+    pub fn finish(mut self, user: &str, kind: JobKind, is_ok: bool) -> Period {
+        let mut all = Tally::default();
+        for zone in self.0.zones.values_mut() {
+            all.merge(zone);
+            zone.add_job(zone.statuses.keys().all(|&it| it == Status::Ok));
+        }
+        all.add_job(is_ok);
+        Period {
+            users: [(user.into(), all.clone())].into(),
+            kinds: [(kind.to_string(), all)].into(),
+            ..self.0
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_that_starts_to_fail_after_a_mass_failure_comes_to_the_top() {
+        let failing = |hosts: BTreeMap<String, u64>| Period { failing: hosts, ..Period::default() };
+        let mut period = Period::default();
+        period.absorb(&failing((0..2000).map(|it| (format!("a{it}"), 3)).collect()));
+        (0..9).for_each(|_| period.absorb(&failing([("z".into(), 1)].into())));
+        assert_eq!(
+            (period.most_failing(1), period.failing.len()),
+            (vec![("z".into(), 9)], MAX_FAILING)
+        );
+    }
+}

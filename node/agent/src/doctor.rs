@@ -1,0 +1,280 @@
+//! Looks at this host as its agent would, whether or not that is running, and changes nothing.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::time::Duration;
+
+use covey_job::tree::Dial;
+use covey_job::wire::{Down, MAX_DOWN_BYTES};
+use covey_job::{format_duration, format_size};
+use covey_link::probe::{self, Probed, WANTED_BUFFER_BYTES};
+use covey_link::{Link, PEER_PORT, frame, unix_ms};
+use futures_util::future::join_all;
+use serde::Serialize;
+
+use crate::Config;
+use crate::enrol::{self, Enrolment};
+use crate::uplink::KeptPlace;
+
+const NOTABLE_SKEW_MS: u64 = 30_000;
+/// A grant is good for this long.
+const FATAL_SKEW_MS: u64 = 300_000;
+const LEAST_FREE_BYTES: u64 = 100_000_000;
+const AMPLE_FREE_BYTES: u64 = 4_000_000_000;
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(8);
+
+#[derive(Serialize)]
+pub struct Check {
+    pub check: &'static str,
+    pub status: Health,
+    pub detail: String,
+    /// What to change.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub advice: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Health {
+    Ok,
+    Skipped,
+    Warning,
+    Failed,
+}
+
+impl std::fmt::Display for Health {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// A status, what was found, and any advice.
+type Finding = (Health, String, String);
+/// An address that has answered.
+type Way = (String, Probed);
+
+/// `instead` is a master or relay to try in place of those that the agent would.
+pub async fn examine(config: &Config, instead: Option<String>) -> anyhow::Result<Vec<Check>> {
+    let enrolment = enrol::load(&config.data);
+    let (known, proxy) =
+        (enrolment.as_ref().ok().and_then(Option::as_ref), config.proxy.as_deref());
+    let (reach, way) = check_reach(upstreams(config, known, instead)?, proxy).await;
+    let way = way.as_ref();
+    let findings = [
+        ("reachability", reach),
+        ("port", check_port(config, way).await),
+        ("clock", check_clock(way)),
+        ("certificate", check_certificate(config, &enrolment, way).await),
+        ("udp", check_udp(way).await),
+        ("socket buffers", check_buffers()),
+        ("disk", check_disk(&config.data)),
+    ];
+    let check = |(check, (status, detail, advice)): (_, Finding)| Check {
+        check,
+        status,
+        detail,
+        advice: Some(advice).filter(|it| !it.is_empty()),
+    };
+    Ok(findings.map(check).into())
+}
+
+/// The addresses of each master or relay that it may dial. `None` if it waits to be dialled.
+fn upstreams(
+    config: &Config,
+    known: Option<&Enrolment>,
+    instead: Option<String>,
+) -> anyhow::Result<Option<Vec<Vec<String>>>> {
+    let place = KeptPlace::load(&config.data).get().filter(|_| instead.is_none());
+    Ok(match place {
+        Some(place) if place.border.as_ref().is_some_and(|it| it.dial == Dial::Down) => None,
+        Some(place) => Some(place.upstreams.iter().map(|it| it.addresses.clone()).collect()),
+        None => {
+            let given = Some(enrol::addresses(&instead.or(config.join.clone()))?)
+                .filter(|it| !it.is_empty());
+            Some(given.or(known.map(|it| it.join.clone())).into_iter().collect())
+        }
+    }
+    .map(|all: Vec<Vec<String>>| all.into_iter().filter(|it| !it.is_empty()).collect()))
+}
+
+async fn check_reach(
+    upstreams: Option<Vec<Vec<String>>>,
+    proxy: Option<&str>,
+) -> (Finding, Option<Way>) {
+    let Some(upstreams) = upstreams else { return (skipped("this relay's parent dials it"), None) };
+    let reach = async |addresses: &Vec<String>| {
+        let answers = join_all(addresses.iter().map(|it| probe::probe(it, proxy))).await;
+        let mut errors = Vec::new();
+        for (address, answer) in addresses.iter().zip(answers) {
+            match answer {
+                Ok(probed) => return Ok((address.clone(), probed)),
+                Err(error) => errors.push(format!("{address}: {error}")),
+            }
+        }
+        Err(errors.join("; "))
+    };
+    let answers = join_all(upstreams.iter().map(reach)).await;
+    let errors =
+        Vec::from_iter(answers.iter().filter_map(|it| it.as_ref().err().cloned())).join("; ");
+    let (way, advice) =
+        (answers.into_iter().flatten().next(), "start that daemon, or let TCP through to it");
+    let finding = match &way {
+        None if upstreams.is_empty() => (
+            Health::Failed,
+            "it knows of no master or relay".into(),
+            "give --join HOST:PORT, or the agent's --data or --config".into(),
+        ),
+        None => (Health::Failed, errors, advice.into()),
+        Some((address, _)) if !errors.is_empty() => {
+            (Health::Warning, format!("{address} answers, but not {errors}"), advice.into())
+        }
+        Some((address, probed)) => {
+            fine(format!("{address} answers in {:.1} ms", probed.round_trip.as_secs_f64() * 1000.0))
+        }
+    };
+    (finding, way)
+}
+
+/// A firewall on the way from other hosts does not show here.
+async fn check_port(config: &Config, way: Option<&Way>) -> Finding {
+    let listen = config.listen.unwrap_or(([0, 0, 0, 0], PEER_PORT).into());
+    let own = match way.filter(|_| listen.ip().is_unspecified()) {
+        Some((_, probed)) => SocketAddr::new(probed.local.ip(), listen.port()).to_string(),
+        None => covey_link::own_door(listen),
+    };
+    let advertised =
+        config.advertise.as_ref().and_then(|it| covey_link::with_port(it, listen.port()).ok());
+    let address = advertised.unwrap_or(own);
+    match probe::probe(&address, None).await {
+        Ok(_) => {
+            fine(format!("an agent answers at {address}, which other hosts must be able to dial"))
+        }
+        Err(error) => (
+            Health::Failed,
+            format!("no agent answers at {address}: {error}"),
+            "start it, or give its --listen and --advertise".into(),
+        ),
+    }
+}
+
+fn check_clock(way: Option<&Way>) -> Finding {
+    let Some((address, probed)) = way else {
+        return skipped("there is no other to compare it with");
+    };
+    let (skew_ms, advice) =
+        (probed.ahead_ms.unsigned_abs(), "set both clocks by NTP; at 5m apart, jobs are refused");
+    let detail = format!(
+        "it is {} {} that of {address}",
+        format_duration(skew_ms),
+        if probed.ahead_ms < 0 { "behind" } else { "ahead of" }
+    );
+    match skew_ms {
+        ..NOTABLE_SKEW_MS => fine(detail),
+        NOTABLE_SKEW_MS..FATAL_SKEW_MS => (Health::Warning, detail, advice.into()),
+        _ => (Health::Failed, detail, advice.into()),
+    }
+}
+
+async fn check_certificate(
+    config: &Config,
+    enrolment: &anyhow::Result<Option<Enrolment>>,
+    way: Option<&Way>,
+) -> Finding {
+    let Enrolment { name, identity, .. } = match enrolment {
+        Ok(Some(enrolment)) => enrolment,
+        Ok(None) => return (Health::Failed, format!("there is none in {}", config.data.display()), "start the agent with --join and --token, or give its --data".into()),
+        Err(error) => return (Health::Failed, format!("{error:#}"), "run this as the agent's user; if a file is damaged, enrol again with an empty data folder".into()),
+    };
+    let Some(left_ms) = identity.credentials().expires_ms.checked_sub(unix_ms()) else {
+        return (
+            Health::Failed,
+            format!("that of {name} has expired"),
+            "check the clock; a running agent renews it once it reaches a master".into(),
+        );
+    };
+    let detail = format!("that of {name} is good for {:.1} days", left_ms as f64 / 86_400_000.0);
+    let Some((address, _)) = way else { return fine(detail) };
+    // In TLS 1.3 a dialler hears that it is refused only when it reads.
+    let greet = async {
+        let mut link = Link::dial_upstream(identity, address, config.proxy.as_deref()).await?;
+        anyhow::Ok(frame::read::<Down>(&mut link.stream, MAX_DOWN_BYTES).await?)
+    };
+    match tokio::time::timeout(ANSWER_TIMEOUT, greet).await {
+        Ok(Ok(_)) => fine(format!("{detail}, and {address} accepts it")),
+        Ok(Err(error)) => (
+            Health::Failed,
+            format!("{detail}, but: {error}"),
+            "check the clock and --join; for another fleet, enrol again with an empty data folder"
+                .into(),
+        ),
+        Err(_) => (
+            Health::Warning,
+            format!("{detail}, but {address} did not answer to it"),
+            "look in that daemon's log".into(),
+        ),
+    }
+}
+
+async fn check_udp(way: Option<&Way>) -> Finding {
+    let Some(address) = way.and_then(|(_, probed)| probed.udp) else {
+        return skipped("no daemon that takes UDP is in direct reach");
+    };
+    match probe::udp_gets_through(address).await {
+        Ok(true) => fine(format!("it gets through to {address}")),
+        _ => (Health::Warning, format!("it does not get through to {address}"), "if this host is a relay, let it through: over a long or lossy link, TCP alone is slower".into()),
+    }
+}
+
+fn check_buffers() -> Finding {
+    match probe::udp_buffer_bytes() {
+        Ok(bytes @ WANTED_BUFFER_BYTES..) => {
+            fine(format!("UDP gets {}", format_size(bytes as u64)))
+        }
+        Ok(bytes) => (
+            Health::Warning,
+            format!(
+                "UDP gets {}, of the {} that a border asks for",
+                format_size(bytes as u64),
+                format_size(WANTED_BUFFER_BYTES as u64)
+            ),
+            format!(
+                "if this host is a relay: sysctl -w net.core.rmem_max={WANTED_BUFFER_BYTES} net.core.wmem_max={WANTED_BUFFER_BYTES}"
+            ),
+        ),
+        Err(error) => skipped(&format!("no UDP socket can be made: {error}")),
+    }
+}
+
+fn check_disk(data: &Path) -> Finding {
+    let data = std::path::absolute(data).unwrap_or(data.into());
+    let Some(space) = data.ancestors().find_map(|it| covey_link::disk_space(it).ok()) else {
+        return skipped("its size cannot be read");
+    };
+    let detail = format!(
+        "{} has {} free, of {}",
+        data.display(),
+        format_size(space.free_bytes),
+        format_size(space.size_bytes)
+    );
+    match space.free_bytes {
+        ..LEAST_FREE_BYTES => (
+            Health::Failed,
+            detail,
+            "make room: with none for its journal, a host starts no job".into(),
+        ),
+        LEAST_FREE_BYTES..AMPLE_FREE_BYTES => (
+            Health::Warning,
+            detail,
+            "make room, or lower --spool-total and --relay-cache, which may take 3 GiB".into(),
+        ),
+        _ => fine(detail),
+    }
+}
+
+fn fine(detail: String) -> Finding {
+    (Health::Ok, detail, String::new())
+}
+
+fn skipped(why: &str) -> Finding {
+    (Health::Skipped, why.into(), String::new())
+}

@@ -1,0 +1,22 @@
+//! The bodies about the fleet's history.
+
+use covey_job::{HostResult, JobId, JobKind};
+pub use covey_stats::{FailingHost, Figures, Headroom, Named, Stats, Trend};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// One host's result, with all that is needed to analyse it alone.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct PastResult {
+    pub job: JobId,
+    pub created: String,
+    pub user: String,
+    pub kind: JobKind,
+    pub description: String,
+    /// The flow of which its job is a step.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub step_of: Option<JobId>,
+    pub zone: String,
+    #[serde(flatten)]
+    pub result: HostResult,
+}

@@ -1,0 +1,68 @@
+//! Questions about the way to a daemon. They need no certificate, and so no right clock.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use tokio::net::UdpSocket;
+
+use crate::knock::{Answer, Knock, WRONG_PORT};
+use crate::socket::Socket;
+use crate::{quic, random, unix_ms};
+
+pub const WANTED_BUFFER_BYTES: usize = quic::SOCKET_BUFFER_BYTES;
+/// QUIC answers no first packet that is shorter (RFC 9000, section 14.1).
+const DATAGRAM_BYTES: usize = 1200;
+const UDP_TRIES: u32 = 4;
+const UDP_PATIENCE: Duration = Duration::from_millis(500);
+
+pub struct Probed {
+    pub round_trip: Duration,
+    /// How far this machine's clock is ahead of that one's.
+    pub ahead_ms: i64,
+    /// This end's.
+    pub local: SocketAddr,
+    /// Where it takes UDP, if it does and no proxy is in the way.
+    pub udp: Option<SocketAddr>,
+}
+
+pub async fn probe(address: &str, proxy: Option<&str>) -> io::Result<Probed> {
+    let mut socket = Socket::connect(address, proxy).await?;
+    let (began, began_ms) = (Instant::now(), unix_ms());
+    let Answer::Probed { unix_ms, has_udp } = socket.knock(&Knock::Probe).await? else {
+        return Err(io::Error::other(WRONG_PORT));
+    };
+    let (round_trip, peer) = (began.elapsed(), socket.tcp().and_then(|it| it.peer_addr().ok()));
+    let own_ms = began_ms + round_trip.as_millis() as u64 / 2;
+    Ok(Probed {
+        round_trip,
+        ahead_ms: (own_ms as i64).saturating_sub_unsigned(unix_ms),
+        local: socket.local,
+        udp: peer.filter(|_| has_udp && proxy.is_none()),
+    })
+}
+
+/// Offers a QUIC version that is reserved never to exist, which a server answers with its own.
+pub async fn udp_gets_through(address: SocketAddr) -> io::Result<bool> {
+    let socket = match address {
+        SocketAddr::V4(_) => UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).await?,
+        SocketAddr::V6(_) => UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).await?,
+    };
+    socket.connect(address).await?;
+    let id = random::<8>();
+    let mut packet = [&[0xc0, 0x1a, 0x2a, 0x3a, 0x4a, 8][..], &id, &[8], &id].concat();
+    packet.resize(DATAGRAM_BYTES, 0);
+    for _ in 0..UDP_TRIES {
+        socket.send(&packet).await?;
+        if let Ok(answer) = tokio::time::timeout(UDP_PATIENCE, socket.recv(&mut [0; 256])).await {
+            return answer.map(|_| true);
+        }
+    }
+    Ok(false)
+}
+
+/// The smaller of the two buffers that the system gives a border's UDP socket.
+pub fn udp_buffer_bytes() -> io::Result<usize> {
+    let socket = quic::socket_for((Ipv4Addr::UNSPECIFIED, 0).into())?;
+    Ok(crate::os::asked_for(socket.recv_buffer_size()?.min(socket.send_buffer_size()?)))
+}

@@ -1,0 +1,63 @@
+//! Runs a job again for a caller who will not stay to serve it.
+
+use covey_api::{RetryRequest, Submitted};
+use covey_job::{JobId, JobKind, JobRequest, Status, split_host};
+
+use super::{Caller, Failure, Fleet};
+use crate::store::REQUESTS;
+
+impl Fleet {
+    /// It is a new job of the caller's, with the caller's rights.
+    pub(crate) fn retry(
+        &mut self,
+        caller: &Caller,
+        id: JobId,
+        RetryRequest { include_lost }: RetryRequest,
+        key: Option<&[u8]>,
+    ) -> Result<Submitted, Failure> {
+        let refuse = |why: &str| Failure::Conflict(format!("job {id} {why}"));
+        let (record, old) = (self.state.job(id)?, self.state.get(REQUESTS, id)?);
+        let counts =
+            record.summary.ok_or_else(|| refuse("is still running; let it end, or cancel it"))?;
+        let old = old.ok_or_else(|| refuse("has been forgotten"))?;
+        let own_end = if old.kind == JobKind::Pull { &old.dest } else { &old.source };
+        let has_client =
+            !old.on_master && own_end.as_ref().is_some_and(|it| split_host(it).0.is_none());
+        let is_retried =
+            |&status: &Status| status != Status::Ok && (include_lost || status != Status::Lost);
+        let request = match record.step_of {
+            Some(flow) => return Err(refuse(&format!("is a step; retry its flow, {flow}"))),
+            _ if has_client || old.sealed.is_some() => {
+                return Err(refuse("needs its client's files or secrets; use `covey job retry`"));
+            }
+            _ if old.on_master && old.kind == JobKind::Push && record.user != caller.name() => {
+                return Err(refuse(&format!(
+                    "sends an upload of {}, who alone can retry it",
+                    record.user
+                )));
+            }
+            _ if old.kind == JobKind::Flow => {
+                JobRequest { resume: Some(id), include_lost, attended: false, ..old }
+            }
+            _ if counts.total() - counts.ok == if include_lost { 0 } else { counts.lost } => {
+                return Err(refuse(if counts.lost > 0 {
+                    "has only lost hosts left, where it may have run; give include_lost"
+                } else {
+                    "was ok on every host"
+                }));
+            }
+            _ => JobRequest {
+                hosts: Status::ALL
+                    .into_iter()
+                    .filter(is_retried)
+                    .map(|it| format!("@job:{id}:{it}"))
+                    .collect(),
+                skip_offline: false,
+                stdin: false,
+                stdin_of: (old.stdin || old.stdin_of.is_some()).then_some(id),
+                ..old
+            },
+        };
+        self.submit(caller, &request, key)
+    }
+}

@@ -1,0 +1,96 @@
+//! Routes for the files that the master holds: a user's uploads, and what their pulls have brought.
+
+use axum::body::Body;
+use axum::extract::{Path, Query};
+use axum::{Extension, Json};
+use covey_api::{FileInfo, Page};
+use covey_job::JobId;
+use futures_util::StreamExt;
+use tokio::task::block_in_place;
+use tokio_util::io::ReaderStream;
+
+use super::answers::{Created, Download};
+use super::paging::Paging;
+use super::{Answer, Shared, Who};
+use crate::depot;
+use crate::fleet::Failure;
+
+const READ_BYTES: usize = 256 << 10;
+
+pub(super) async fn upload(
+    context: Shared,
+    Extension(caller): Who,
+    Path(path): Path<String>,
+    body: Body,
+) -> Result<Created<FileInfo>, Failure> {
+    depot::checked(&path)?;
+    let (mut upload, mut body) = (context.master.depot.begin_upload()?, body.into_data_stream());
+    while let Some(bytes) = body.next().await {
+        let bytes =
+            bytes.map_err(|error| Failure::Invalid(format!("the upload broke off: {error}")))?;
+        block_in_place(|| upload.write(&bytes))?;
+    }
+    let file = block_in_place(|| context.master.depot.end_upload(caller.user.id, &path, upload))?;
+    let detail = format!(
+        "uploaded {} bytes, {}: {path}",
+        file.size_bytes,
+        file.blake3.as_deref().unwrap_or_default()
+    );
+    context
+        .mailbox
+        .change(move |fleet| fleet.audit(caller.name(), "submit", None, &detail))
+        .await?;
+    Ok(Created(file))
+}
+
+pub(super) async fn uploads(
+    context: Shared,
+    Extension(caller): Who,
+    Query(paging): Query<Paging>,
+) -> Json<Page<FileInfo>> {
+    paging
+        .page(block_in_place(|| context.master.depot.uploads(caller.user.id)), |it| it.path.clone())
+}
+
+pub(super) async fn remove_upload(
+    context: Shared,
+    Extension(caller): Who,
+    Path(path): Path<String>,
+) -> Answer<FileInfo> {
+    block_in_place(|| context.master.depot.remove_upload(caller.user.id, &path)).map(Json)
+}
+
+pub(super) async fn pulled(
+    context: Shared,
+    Path(id): Path<JobId>,
+    Query(paging): Query<Paging>,
+) -> Answer<Page<FileInfo>> {
+    check_ended(&context, id)?;
+    Ok(paging.page(block_in_place(|| context.master.depot.pulled(id))?, |it| it.path.clone()))
+}
+
+pub(super) async fn download(
+    context: Shared,
+    Path((id, path)): Path<(JobId, String)>,
+) -> Result<Download, Failure> {
+    let file = context.master.depot.open_pulled(id, &path)?;
+    Ok(Download(Body::from_stream(ReaderStream::with_capacity(
+        tokio::fs::File::from_std(file),
+        READ_BYTES,
+    ))))
+}
+
+pub(super) async fn remove_pulled(context: Shared, Path(id): Path<JobId>) -> Answer<()> {
+    check_ended(&context, id)?;
+    block_in_place(|| context.master.depot.remove_pulled(id)).map(Json)
+}
+
+/// Until then, its folder also holds files that are on their way.
+fn check_ended(context: &Shared, id: JobId) -> Result<(), Failure> {
+    context
+        .state
+        .job(id)?
+        .summary
+        .map(drop)
+        .ok_or_else(|| Failure::Conflict(format!("job {id} is still running")))
+}

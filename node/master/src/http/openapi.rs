@@ -1,0 +1,216 @@
+//! The OpenAPI document. All but each route's summary follows from its handler's signature.
+
+use axum::body::{Body, Bytes};
+use axum::extract::{Path, Query, State};
+use axum::{Extension, Json};
+use covey_api::Problem;
+use covey_job::JobId;
+use schemars::generate::SchemaSettings;
+use schemars::transform::RecursiveTransform;
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde_json::{Value, json};
+
+use super::answers::{JSON, OCTETS};
+use super::body::Given;
+use super::gate::Needs;
+use super::{PROBLEM, routes};
+use crate::fleet::Failure;
+
+pub(super) struct Operation<'a> {
+    json: Value,
+    schemas: &'a mut SchemaGenerator,
+}
+
+/// An argument of a handler.
+pub(super) trait Input {
+    const IS_QUERY: bool = false;
+
+    fn describe(_: &mut Operation) {}
+}
+
+/// What a handler gives.
+pub(super) trait Output {
+    fn describe(operation: &mut Operation);
+}
+
+/// A handler.
+pub(super) trait Described<Arguments> {
+    const TAKES_QUERY: bool;
+
+    fn describe(operation: &mut Operation);
+}
+
+/// As it is served, and as `docs/openapi.json` has it.
+pub fn openapi() -> String {
+    let settings = SchemaSettings::draft2020_12()
+        .with(|it| it.definitions_path = "/components/schemas".into());
+    let (mut schemas, mut paths) =
+        (settings.with_transform(RecursiveTransform(tidy)).into_generator(), json!({}));
+    for (path, summary, kind) in [
+        ("/healthz", "Answers `ok` while this master has a leader.", "text/plain"),
+        ("/openapi.json", "This document.", JSON),
+    ] {
+        let mut operation = Operation::new(&mut schemas, "get", path, summary);
+        operation.json["security"] = json!([]);
+        operation.gives_bytes(kind, "It needs no credentials.");
+        paths[path]["get"] = operation.json;
+    }
+    for route in routes::all() {
+        let (method, path) = (route.method.as_str().to_lowercase(), route.path.replace("{*", "{"));
+        let mut operation = Operation::new(&mut schemas, &method, &path, route.summary);
+        operation.json["description"] = match route.needs {
+            Needs::User => "For any user, within their rights.".into(),
+            Needs::Right(ability) => format!("Needs the right `{ability}`.").into(),
+            Needs::TheJob => "For the job's submitter, or an admin.".into(),
+            Needs::Login => "Needs the token of a link to the console.".into(),
+        };
+        (route.describe)(&mut operation);
+        paths[path][method] = operation.json;
+    }
+    let document = json!({
+        "openapi": "3.1.0",
+        "info": {"title": "Covey", "version": env!("CARGO_PKG_VERSION")},
+        "security": [{"token": []}, {"profile": []}],
+        "paths": paths,
+        "components": {
+            "schemas": schemas.take_definitions(true),
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}, "profile": {"type": "mutualTLS"}},
+        },
+    });
+    format!("{document:#}\n")
+}
+
+/// Gives integers the bounds of their types, and joins the lines of a doc comment.
+fn tidy(schema: &mut Schema) {
+    let bounds = match schema.get("format").and_then(Value::as_str) {
+        Some("uint32") => Some((0, u64::from(u32::MAX))),
+        Some("int32") => Some((i32::MIN, i32::MAX as u64)),
+        Some("uint" | "uint64") => Some((0, u64::MAX)),
+        _ => None,
+    };
+    if let Some((least, most)) = bounds {
+        schema.remove("format");
+        schema.insert("minimum".into(), least.into());
+        schema.insert("maximum".into(), most.into());
+    }
+    if let Some(Value::String(text)) = schema.get_mut("description") {
+        *text = text.replace('\n', " ");
+    }
+}
+
+impl<'a> Operation<'a> {
+    fn new(schemas: &'a mut SchemaGenerator, method: &str, path: &str, summary: &str) -> Self {
+        let words =
+            path.split(|c: char| !c.is_ascii_alphanumeric()).filter(|it| !["", "v1"].contains(it));
+        let id = Vec::from_iter([method].into_iter().chain(words)).join("_");
+        let mut operation = Self {
+            json: json!({"operationId": id, "summary": summary, "parameters": []}),
+            schemas,
+        };
+        for name in path.split('/').filter_map(|it| it.strip_prefix('{')?.strip_suffix('}')) {
+            let schema = match name {
+                "id" => operation.schemas.subschema_for::<JobId>().into(),
+                _ => json!({"type": "string", "minLength": 1}),
+            };
+            operation
+                .takes(json!({"name": name, "in": "path", "required": true, "schema": schema}));
+        }
+        operation.gives::<Problem>("4XX", PROBLEM, "It is refused.");
+        operation.gives::<Problem>("5XX", PROBLEM, "With `Retry-After`, nothing was done.");
+        operation
+    }
+
+    pub(super) fn takes(&mut self, parameter: Value) {
+        self.json["parameters"].as_array_mut().expect("it began as one").push(parameter);
+    }
+
+    pub(super) fn gives<T: JsonSchema>(&mut self, status: &str, kind: &str, description: &str) {
+        self.json["responses"][status]["description"] = description.into();
+        self.json["responses"][status]["content"][kind]["schema"] =
+            self.schemas.subschema_for::<T>().into();
+    }
+
+    pub(super) fn gives_bytes(&mut self, kind: &str, description: &str) {
+        self.json["responses"]["200"]["description"] = description.into();
+        self.json["responses"]["200"]["content"][kind] = json!({});
+    }
+}
+
+impl<T> Input for State<T> {}
+impl<T> Input for Extension<T> {}
+impl<T> Input for Path<T> {}
+
+impl<T: JsonSchema> Input for Query<T> {
+    const IS_QUERY: bool = true;
+
+    fn describe(operation: &mut Operation) {
+        let mut whole = T::json_schema(operation.schemas);
+        operation.schemas.transforms_mut().for_each(|it| it.transform(&mut whole));
+        let Some(Value::Object(fields)) = whole.remove("properties") else { return };
+        // A query has no way to write a map, or null.
+        for (name, mut schema) in fields.into_iter().filter(|(_, it)| it["type"] != "object") {
+            let fields = schema.as_object_mut().expect("a field's schema is an object");
+            let description = fields.remove("description");
+            fields.retain(|_, value| !value.is_null());
+            if let Some(Value::Array(kinds)) = fields.get("type").cloned() {
+                fields["type"] = kinds[0].clone();
+            }
+            let schema = schema["anyOf"].get(0).unwrap_or(&schema);
+            let mut parameter = json!({"name": name, "in": "query", "schema": schema});
+            description.into_iter().for_each(|it| parameter["description"] = it);
+            operation.takes(parameter);
+        }
+    }
+}
+
+impl<T: JsonSchema> Input for Given<T> {
+    fn describe(operation: &mut Operation) {
+        let schema = operation.schemas.subschema_for::<T>();
+        operation.json["requestBody"] =
+            json!({"required": true, "content": {JSON: {"schema": schema}}});
+    }
+}
+
+impl Input for Body {
+    fn describe(operation: &mut Operation) {
+        operation.json["requestBody"] =
+            json!({"content": {OCTETS: {"schema": {"type": "string", "format": "binary"}}}});
+    }
+}
+
+impl Input for Bytes {
+    fn describe(operation: &mut Operation) {
+        <Body as Input>::describe(operation);
+    }
+}
+
+impl<T: JsonSchema> Output for Json<T> {
+    fn describe(operation: &mut Operation) {
+        operation.gives::<T>("200", JSON, "It has been done.");
+    }
+}
+
+impl<T: Output> Output for Result<T, Failure> {
+    fn describe(operation: &mut Operation) {
+        T::describe(operation);
+    }
+}
+
+macro_rules! describe_handlers {
+    ($(($($argument:ident),*)),*) => {$(
+        impl<H, F, $($argument: Input),*> Described<($($argument,)*)> for H
+        where
+            H: FnOnce($($argument),*) -> F,
+            F: Future<Output: Output>,
+        {
+            const TAKES_QUERY: bool = $($argument::IS_QUERY)||*;
+
+            fn describe(operation: &mut Operation) {
+                $($argument::describe(operation);)*
+                F::Output::describe(operation);
+            }
+        }
+    )*};
+}
+
+describe_handlers!((A), (A, B), (A, B, C), (A, B, C, D), (A, B, C, D, E));
