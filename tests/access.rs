@@ -22,9 +22,7 @@ fn start_curl(fleet: &Fleet, token: &str, method: &str, path: &str) -> Process {
 }
 
 fn curl(fleet: &Fleet, token: &str, method: &str, path: &str) -> (u16, String) {
-    let output = start_curl(fleet, token, method, path).wait().exits(0).stdout;
-    let (body, status) = output.split_at(output.len() - 3);
-    (status.parse().unwrap(), body.into())
+    start_curl(fleet, token, method, path).status_and_body()
 }
 
 fn token_of(fleet: &Fleet, user: &str, flags: &[&str]) -> String {

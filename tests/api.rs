@@ -23,9 +23,7 @@ fn curl(fleet: &Fleet, admin: bool, path: &str, body: Option<&str>) -> (u16, Str
     }
     curl.args(body.into_iter().flat_map(|body| ["--json", body]))
         .arg(format!("https://{}{path}", fleet.api_address()));
-    let output = Process::spawn(&mut curl).wait().exits(0).stdout;
-    let (body, status) = output.split_at(output.len() - 3);
-    (status.parse().unwrap(), body.into())
+    Process::spawn(&mut curl).status_and_body()
 }
 
 #[test]

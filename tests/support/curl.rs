@@ -18,6 +18,16 @@ impl Fleet {
     }
 }
 
+impl Process {
+    /// Of a `curl` that was given `-w %{http_code}`.
+    #[track_caller]
+    pub(crate) fn status_and_body(self) -> (u16, String) {
+        let output = self.wait().exits(0).stdout;
+        let (body, status) = output.split_at(output.len() - 3);
+        (status.parse().unwrap(), body.into())
+    }
+}
+
 impl Api<'_> {
     /// Its output ends with the status.
     pub(crate) fn start(&self, path: &str, flags: &[&str]) -> Process {
@@ -33,9 +43,7 @@ impl Api<'_> {
     /// Gives the status and the body.
     #[track_caller]
     pub(crate) fn ask(&self, path: &str, flags: &[&str]) -> (u16, String) {
-        let output = self.start(path, flags).wait().exits(0).stdout;
-        let (body, status) = output.split_at(output.len() - 3);
-        (status.parse().unwrap(), body.into())
+        self.start(path, flags).status_and_body()
     }
 
     #[track_caller]

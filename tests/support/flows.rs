@@ -26,11 +26,8 @@ impl Fleet {
 
     /// Writes a shell script in a host's work folder.
     pub(crate) fn give_program(&self, host: u8, name: &str, text: &str) {
-        use std::os::unix::fs::PermissionsExt;
-        let path = self.workdir(host).join(name);
         std::fs::create_dir_all(self.workdir(host)).unwrap();
-        std::fs::write(&path, format!("#!/bin/sh\n{text}\n")).unwrap();
-        std::fs::set_permissions(path, PermissionsExt::from_mode(0o755)).unwrap();
+        super::write_program(&self.workdir(host).join(name), &format!("#!/bin/sh\n{text}\n"));
     }
 
     /// The same agent, under a root of its own in which these folders are those of `rootN`.
