@@ -96,9 +96,9 @@ fn a_program_for_another_platform_or_from_a_user_without_the_right_is_refused() 
     let fleet = Fleet::start(1);
     write_broken(&fleet, "arm", "return 0");
     let mut arm = fs::read(fleet.path("arm")).unwrap();
-    arm[18] = 40;
+    arm[18] = 183;
     for (bytes, cause) in [
-        (&arm[..], "program for Arm, and this agent is"),
+        (&arm[..], "program for 64-bit Arm, and this agent is"),
         (b"MZ", "for Windows"),
         (b"#!/bin/sh\n", "not a compiled program"),
     ] {

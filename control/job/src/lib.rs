@@ -8,6 +8,7 @@ mod exec;
 mod extract;
 mod flags;
 mod grant;
+mod machine;
 mod outcome;
 mod output;
 mod pace;
@@ -38,6 +39,7 @@ pub use flags::{
 pub use grant::{
     CheckedJob, GRANT_PURPOSE, Grant, PASS_PURPOSE, Pass, Refusal, TICKET_PURPOSE, Ticket,
 };
+pub use machine::Machine;
 pub use outcome::{Outcome, Status, Summary, plain_text};
 pub use output::{Piece, Stream, Tail};
 pub use pace::{Amount, Pace, Pause};
@@ -49,6 +51,6 @@ pub use spec::{JobId, JobSpec, Key, Task};
 pub use step::{Step, StepStatus, Tag, Tagged, Verdict};
 pub use template::{PathTemplate, PathVariables};
 pub use time::{UnixMs, format_duration, parse_duration};
-pub use transfer::{End, Placing, Pull, Push, parse_mode, parse_rate, split_host};
+pub use transfer::{End, Placing, Pull, Push, has_drive, parse_mode, parse_rate, split_host};
 pub use upgrade::Upgrade;
 pub use vouch::{HostSecret, Mac, Secrets};

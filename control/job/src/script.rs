@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-const ELF_MAGIC: &[u8] = b"\x7fELF";
+use crate::machine::{ELF_MAGIC, Machine};
+
+const EXE_MAGIC: &[u8] = b"MZ";
 const MAX_SHEBANG_BYTES: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -10,6 +12,8 @@ const MAX_SHEBANG_BYTES: usize = 1024;
 pub enum Runner {
     /// The kernel runs it. `machine` is only for the error when it cannot.
     Elf { machine: String },
+    /// Windows runs it.
+    Exe,
     /// The first of `programs` that the host has runs it.
     Interpreter { programs: Vec<String>, argument: Option<String> },
 }
@@ -25,7 +29,8 @@ impl Runner {
         }
         if head.starts_with(ELF_MAGIC) {
             let cut_short = || format!("{name} is an ELF file that is cut short");
-            return elf_machine(head).map(|machine| Self::Elf { machine }).ok_or_else(cut_short);
+            let machine = Machine::of_program(head).ok_or_else(cut_short)?.to_string();
+            return Ok(Self::Elf { machine });
         }
         if let Some(rest) = head.strip_prefix(b"#!") {
             let line = rest.split(|&byte| byte == b'\n').next().unwrap_or_default();
@@ -43,10 +48,14 @@ impl Runner {
             Some("sh") => &["bash", "sh"],
             Some("py") => &["python3", "python"],
             Some("pl") => &["perl"],
+            Some("bat" | "cmd") => &["cmd"],
+            Some("ps1") => &["powershell", "pwsh"],
+            Some("exe") if is_exe(head) => return Ok(Self::Exe),
+            Some("exe") => return Err(format!("{name} is not a program for Windows")),
             _ => {
                 return Err(format!(
                     "cannot tell how to run {name}: it is not ELF, has no #! line, and does not \
-                     end in .sh, .py or .pl"
+                     end in .sh, .py, .pl, .exe, .bat, .cmd or .ps1"
                 ));
             }
         };
@@ -59,6 +68,7 @@ impl Runner {
 /// plain line ends is left alone, since it may carry an archive or mean its carriage returns.
 pub fn script_needs_cleaning(head: &[u8]) -> bool {
     !head.starts_with(ELF_MAGIC)
+        && !is_exe(head)
         && (encoding_rs::Encoding::for_bom(head).is_some()
             || has_crlf_lines(head)
             || has_cr_lines(head))
@@ -82,6 +92,11 @@ pub fn clean_script(saved: &[u8]) -> Vec<u8> {
     text
 }
 
+/// A script may start with `MZ` too, but has no NUL.
+fn is_exe(head: &[u8]) -> bool {
+    head.starts_with(EXE_MAGIC) && head.contains(&0)
+}
+
 fn has_cr_lines(head: &[u8]) -> bool {
     head.contains(&b'\r') && !head.contains(&b'\n')
 }
@@ -95,20 +110,6 @@ fn has_crlf_lines(head: &[u8]) -> bool {
             && 2 * lines().filter(|line| is_crlf(line)).count() >= lines().count().max(1))
 }
 
-fn elf_machine(head: &[u8]) -> Option<String> {
-    let (class, order, machine) = (head.get(4)?, head.get(5)?, *head.get(18..)?.first_chunk()?);
-    let bits = if *class == 1 { 32 } else { 64 };
-    let name = match if *order == 2 { u16::from_be_bytes } else { u16::from_le_bytes }(machine) {
-        3 | 62 => "x86",
-        40 | 183 => "ARM",
-        20 | 21 => "PowerPC",
-        22 => "s390",
-        243 => "RISC-V",
-        other => return Some(format!("{bits}-bit ELF machine {other}")),
-    };
-    Some(format!("{bits}-bit {name}"))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -120,6 +121,7 @@ mod tests {
     fn runner(name: &str, saved: &[u8]) -> String {
         match Runner::recognise(name, &prepared(saved)) {
             Ok(Runner::Elf { machine }) => machine,
+            Ok(Runner::Exe) => "Windows".into(),
             Ok(Runner::Interpreter { programs, argument }) => {
                 format!("{} {argument:?}", programs.join("|"))
             }
@@ -136,6 +138,10 @@ mod tests {
             runner("a", b"\xef\xbb\xbf#!/bin/env -S a  b\r\n"),
             r#"/bin/env Some("-S a  b")"#
         );
+        let exe = b"MZ\x90\0mode.\r\r\n$";
+        assert_eq!((runner("a.EXE", exe), prepared(exe)), ("Windows".into(), exe.to_vec()));
+        assert_eq!(runner("a.exe", b"MZ=1"), "a.exe is not a program for Windows");
+        assert_eq!(runner("a.cmd", b"@echo off\r\n"), "cmd None");
         assert_eq!(runner("A.PY", b"pass"), "python3|python None");
         assert_eq!(runner("a.sh", b"\xef\xbb\xbf"), "a.sh is empty");
         assert_eq!(runner("a.sh", b"#!\n"), "the #! line of a.sh names no interpreter");

@@ -93,8 +93,19 @@ impl Pull {
     }
 }
 
+/// Whether a path starts as `C:\`, `c:\` or `C:/` does. `c:/` is a path on the host `c`.
+pub fn has_drive(path: &str) -> bool {
+    matches!(
+        path.as_bytes(),
+        [b'A'..=b'Z', b':', b'\\' | b'/', ..] | [b'a'..=b'z', b':', b'\\', ..]
+    )
+}
+
 /// Splits `HOST:PATH`. As in rsync, a local name with a colon needs a slash before it.
 pub fn split_host(text: &str) -> (Option<&str>, &str) {
+    if has_drive(text) {
+        return (None, text);
+    }
     let bracketed = text.strip_prefix('[').and_then(|rest| rest.split_once("]:"));
     let bracketed = bracketed.filter(|(ip, _)| ip.parse::<std::net::IpAddr>().is_ok());
     let named =
@@ -136,7 +147,9 @@ mod tests {
     fn a_host_comes_before_the_first_colon_and_any_slash() {
         assert_eq!(split_host("db1:/a:b"), (Some("db1"), "/a:b"));
         assert_eq!(split_host("[fd00::1]:"), (Some("fd00::1"), "."));
-        for local in ["./a:b", "{date:%F}/x", "/a", ":a", "[a]:b"] {
+        assert_eq!(split_host(r"win1:C:\a"), (Some("win1"), r"C:\a"));
+        assert_eq!(split_host("c:/a"), (Some("c"), "/a"));
+        for local in [r"c:\a", "C:/a", "./a:b", "{date:%F}/x", "/a", ":a", "[a]:b"] {
             assert_eq!(split_host(local), (None, local));
         }
     }

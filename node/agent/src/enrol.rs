@@ -46,6 +46,38 @@ impl Enrolment {
     }
 }
 
+#[derive(Clone, Copy)]
+enum Tries {
+    One,
+    UntilItWorks,
+}
+
+impl Tries {
+    fn excuse(self, error: impl std::fmt::Display) -> anyhow::Result<()> {
+        match self {
+            Self::One => bail!("cannot enrol: {error}"),
+            Self::UntilItWorks => tracing::warn!("cannot enrol yet: {error}"),
+        }
+        Ok(())
+    }
+}
+
+/// A host's name in its fleet.
+pub enum Known {
+    Already(String),
+    Newly(String),
+}
+
+/// Enrols this host if it has not enrolled, and runs no agent. It fails if the fleet is out of reach.
+pub async fn enrol_now(config: &Config) -> anyhow::Result<Known> {
+    if let Some(enrolment) = load(&config.data)? {
+        return Ok(Known::Already(enrolment.name));
+    }
+    let _lock = disk::lock_folder(&config.data)?;
+    let listener = Listener::bind(config.listen, PEER_PORT)?;
+    Ok(Known::Newly(enrol(config, &addresses(&config.join)?, &listener, Tries::One).await?.name))
+}
+
 pub(crate) async fn load_or_enrol(
     config: &Config,
     listener: &Listener,
@@ -55,7 +87,7 @@ pub(crate) async fn load_or_enrol(
     let unusable = || format!("cannot use {}", path.display());
     let mut stored = match disk::read_if_present(&path)? {
         Some(text) => disk::parse_toml(&text, FORMAT).with_context(unusable)?,
-        None => enrol(config, &given, listener).await?,
+        None => enrol(config, &given, listener, Tries::UntilItWorks).await?,
     };
     if config.name.as_ref().is_some_and(|name| !name.eq_ignore_ascii_case(&stored.name)) {
         tracing::warn!("--name is ignored: this host is enrolled as {}", stored.name);
@@ -101,7 +133,12 @@ pub(crate) fn addresses(join: &Option<String>) -> anyhow::Result<Vec<String>> {
     Ok(addresses)
 }
 
-async fn enrol(config: &Config, join: &[String], listener: &Listener) -> anyhow::Result<Stored> {
+async fn enrol(
+    config: &Config,
+    join: &[String],
+    listener: &Listener,
+    tries: Tries,
+) -> anyhow::Result<Stored> {
     let Some(token) = &config.token else {
         bail!(
             "this host is not enrolled yet: start it with --join and --token (`covey token create`)"
@@ -127,7 +164,7 @@ async fn enrol(config: &Config, join: &[String], listener: &Listener) -> anyhow:
     let mut backoff = Backoff::new(Backoff::FOR_HOSTS);
     loop {
         let link = tokio::select! {
-            dialled = dial(join, config.proxy.as_deref(), &token, &mut backoff), if !join.is_empty() => dialled?,
+            dialled = dial(join, config.proxy.as_deref(), &token, tries, &mut backoff), if !join.is_empty() => dialled?,
             called = listener.be_called(&token) => called,
         };
         match link.enrol(&token, &name, &key).await {
@@ -136,7 +173,7 @@ async fn enrol(config: &Config, join: &[String], listener: &Listener) -> anyhow:
                 return stored.save(&config.data).map(|()| stored);
             }
             Ok(Err(reason)) => bail!("the master refused to enrol {name}: {reason}"),
-            Err(error) => tracing::warn!("cannot enrol yet: {error}"),
+            Err(error) => tries.excuse(error)?,
         }
         tokio::time::sleep(backoff.wait()).await;
     }
@@ -146,6 +183,7 @@ async fn dial(
     join: &[String],
     proxy: Option<&str>,
     token: &JoinToken,
+    tries: Tries,
     backoff: &mut Backoff,
 ) -> anyhow::Result<Link> {
     loop {
@@ -154,7 +192,7 @@ async fn dial(
             Err(error @ DialError::OtherFleet(_)) => {
                 bail!("{error} than the one that made this token")
             }
-            Err(error) => tracing::warn!("cannot enrol yet: {error}"),
+            Err(error) => tries.excuse(error)?,
         }
         tokio::time::sleep(backoff.wait()).await;
     }

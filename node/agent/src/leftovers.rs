@@ -1,8 +1,6 @@
 //! Remembers where transfers have staging, so that what is never resumed is removed in the end.
 
-use std::ffi::OsStr;
 use std::fs;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -30,7 +28,7 @@ impl Leftovers {
     /// Only the agent's own user may call it.
     pub(crate) fn note(&self, run_as: Option<&str>, staging: &Path, exists: bool) {
         let record =
-            frame::encode(&(FORMAT, run_as, ByteBuf::from(staging.as_os_str().as_bytes())));
+            frame::encode(&(FORMAT, run_as, ByteBuf::from(staging.as_os_str().as_encoded_bytes())));
         let path = self.folder.join(blake3::hash(&record).to_hex().as_str());
         _ = if exists { fs::write(path, record) } else { fs::remove_file(path) };
     }
@@ -52,8 +50,8 @@ impl Leftovers {
             is_own(&record)
                 && frame::decode(&record).map_or(true, |(_, run_as, path): (u32, _, ByteBuf)| {
                     remove_abandoned(
-                        &Actor { run_as, workdir: None },
-                        OsStr::from_bytes(&path).as_ref(),
+                        &Actor { run_as, ..Actor::default() },
+                        &crate::os::path_of(&path),
                         keep,
                     )
                 })

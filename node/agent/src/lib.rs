@@ -28,6 +28,7 @@ use futures_util::future::OptionFuture;
 use tokio::sync::mpsc;
 
 pub use crate::doctor::{Check, Health, examine};
+pub use crate::enrol::{Known, enrol_now};
 use crate::journal::Journal;
 pub use crate::password::{CHECK_PASSWORD, check_password};
 pub use crate::spool::SpoolLimits;

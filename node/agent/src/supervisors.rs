@@ -1,7 +1,6 @@
 //! The agent's side of its supervisors: it starts them, and finds them again after a restart.
 
-use std::fs::{self, File};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
@@ -9,7 +8,7 @@ use covey_job::JobId;
 use covey_link::{disk, frame};
 use tokio::sync::mpsc;
 
-use crate::os;
+use crate::os::{Socket, Sockets};
 use crate::supervisor::SUPERVISE;
 use crate::supervisor::protocol::{Channel, Ending, Order, Report, Turn};
 
@@ -37,7 +36,7 @@ pub(crate) struct Supervisor {
 
 pub(crate) struct Supervisors {
     data: PathBuf,
-    folder: File,
+    sockets: Sockets,
     idle: Option<Supervisor>,
     news: mpsc::UnboundedSender<News>,
 }
@@ -61,7 +60,7 @@ impl Supervisors {
                 _ = fs::remove_file(entry.path());
             }
         }
-        Ok(Self { data: data.into(), folder: File::open(path)?, idle: None, news })
+        Ok(Self { data: data.into(), sockets: Sockets::open(&path)?, idle: None, news })
     }
 
     /// The idle supervisor, or else a new one.
@@ -70,16 +69,9 @@ impl Supervisors {
             return Ok(idle);
         }
         let turn = Turn::first(u64::from_ne_bytes(covey_link::random()));
-        let path = os::short_path(&self.folder, &turn.socket_name());
-        let start = || {
-            let listener = UnixListener::bind(&path)?;
-            // Connected first, so that the supervisor sees this agent's death however soon it is.
-            let socket = UnixStream::connect(&path)?;
-            let mut child = os::start_supervisor(SUPERVISE, &self.data, listener)?;
-            tokio::spawn(async move { child.wait().await });
-            std::io::Result::Ok(socket)
-        };
-        let socket = start().inspect_err(|_| _ = fs::remove_file(&path));
+        let socket = self.sockets.start(SUPERVISE, &self.data, &turn.socket_name());
+        let socket =
+            socket.inspect_err(|_| _ = fs::remove_file(self.data.join(turn.socket_path())));
         Ok(self.attend(turn, Some(socket.context("cannot start a supervisor")?)))
     }
 
@@ -90,10 +82,7 @@ impl Supervisors {
 
     /// Takes up a supervisor that an earlier agent started.
     pub(crate) fn find(&self, turn: Turn) -> Supervisor {
-        self.attend(
-            turn,
-            UnixStream::connect(os::short_path(&self.folder, &turn.socket_name())).ok(),
-        )
+        self.attend(turn, self.sockets.connect(&turn.socket_name()).ok())
     }
 
     /// Takes back a supervisor whose result is in the journal.
@@ -116,14 +105,12 @@ impl Supervisors {
         self.data.join(turn.unused_path()).exists()
     }
 
-    fn attend(&self, turn: Turn, socket: Option<UnixStream>) -> Supervisor {
+    fn attend(&self, turn: Turn, socket: Option<Socket>) -> Supervisor {
         let id = turn.supervisor;
         let (orders, mut queue) = mpsc::unbounded_channel();
         let news = self.news.clone();
         tokio::spawn(async move {
-            let socket = socket.filter(|socket| socket.set_nonblocking(true).is_ok());
-            if let Some(Ok(socket)) = socket.map(tokio::net::UnixStream::from_std) {
-                let mut channel = Channel::new(socket);
+            if let Some(mut channel) = socket.map(Channel::new) {
                 loop {
                     tokio::select! {
                         order = queue.recv() => match order {

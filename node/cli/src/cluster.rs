@@ -1,6 +1,5 @@
 //! `covey cluster` and `covey backup`.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -9,9 +8,9 @@ use covey_api::{BackupCheck, Client, MasterInfo};
 use indicatif::DecimalBytes;
 
 use crate::connect::ClientFlags;
+use crate::os::Signals;
 use crate::output::Format;
 use crate::prompt::Interrupted;
-use crate::signals::Signals;
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 
@@ -99,9 +98,9 @@ pub(crate) async fn backup(
 /// Only its owner can read it, since it holds the CA's key.
 async fn save(client: &Client, path: &Path) -> anyhow::Result<u64> {
     ensure!(!path.exists() || path.is_file(), "that is not a file");
-    let folder = path.parent().filter(|parent| *parent != "").unwrap_or(Path::new("."));
+
     let (mut file, mut check, mut size_bytes) =
-        (tempfile::NamedTempFile::new_in(folder)?, BackupCheck::default(), 0);
+        (covey_link::disk::Draft::of(path, 0o600)?, BackupCheck::default(), 0);
     let mut body = client.lines("/v1/backup").await?;
     while let Some(bytes) = body.next_bytes().await? {
         check.update(&bytes);
@@ -109,7 +108,5 @@ async fn save(client: &Client, path: &Path) -> anyhow::Result<u64> {
         size_bytes += bytes.len() as u64;
     }
     ensure!(check.is_whole(), "it broke off; try again");
-    file.as_file().sync_all()?;
-    file.persist(path)?;
-    Ok(std::fs::File::open(folder)?.sync_all().map(|()| size_bytes)?)
+    Ok(file.commit().map(|_| size_bytes)?)
 }

@@ -34,17 +34,16 @@ impl ClientFlags {
     }
 
     pub(crate) fn profile(&self) -> anyhow::Result<Profile> {
-        let path = self.profile.clone().or_else(|| usual_profile().filter(|path| path.exists()));
-        let path = path.context(
-            "no profile: give --profile FILE, set COVEY_PROFILE, or copy one to \
-             ~/.config/covey/profile.toml. A master writes the first, admin.toml, in its data folder",
-        )?;
-        Profile::load(&path)
+        let usual =
+            crate::os::config_folder().unwrap_or_default().join("covey").join("profile.toml");
+        let path =
+            self.profile.as_ref().or(Some(&usual).filter(|it| it.is_absolute() && it.exists()));
+        Profile::load(path.with_context(|| {
+            format!(
+                "no profile: give --profile FILE, set COVEY_PROFILE, or copy one to {}. A master \
+                 writes the first, admin.toml, in its data folder",
+                usual.display()
+            )
+        })?)
     }
-}
-
-fn usual_profile() -> Option<PathBuf> {
-    let config =
-        std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(config.or_else(|| Some(std::env::home_dir()?.join(".config")))?.join("covey/profile.toml"))
 }

@@ -12,8 +12,8 @@ use indicatif::DecimalBytes;
 use tempfile::TempDir;
 
 use crate::Exit;
-use crate::output::{host_count, line};
-use crate::signals::Signals;
+use crate::os::Signals;
+use crate::output::{host_count, line, quote};
 use crate::status::console_link;
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
@@ -219,10 +219,4 @@ fn hash(path: &Path) -> anyhow::Result<blake3::Hash> {
     let hash =
         File::open(path).and_then(|file| Ok(blake3::Hasher::new().update_reader(file)?.finalize()));
     hash.with_context(|| format!("cannot read {}", path.display()))
-}
-
-/// Quotes a word for a POSIX shell, if it needs it.
-fn quote(word: &str) -> String {
-    let bare = word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c));
-    if bare { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
 }

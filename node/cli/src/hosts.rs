@@ -205,7 +205,10 @@ pub(crate) async fn names_of(
     Ok(search(client, Some(selection)).await?.into_iter().map(|host| host.host).collect())
 }
 
-async fn search(client: &Client, selection: Option<Selection>) -> anyhow::Result<Vec<HostInfo>> {
+pub(crate) async fn search(
+    client: &Client,
+    selection: Option<Selection>,
+) -> anyhow::Result<Vec<HostInfo>> {
     let (mut search, mut hosts) = (HostSearch { selection, ..HostSearch::default() }, Vec::new());
     loop {
         let page: Page<HostInfo> = client.post("/v1/hosts/search", &search).await?;

@@ -1,6 +1,7 @@
 //! The one binary, `covey`: its commands and its exit codes.
 
 mod audit;
+mod bootstrap;
 mod ca;
 mod cluster;
 mod connect;
@@ -9,11 +10,13 @@ mod daemon;
 mod demo;
 mod hosts;
 mod job;
+mod os;
 mod output;
 mod prompt;
+mod reference;
 mod schedule;
 mod selection;
-mod signals;
+mod service;
 mod stats;
 mod status;
 mod token;
@@ -120,6 +123,11 @@ enum Command {
         after_help = "Examples:\n  covey doctor --data /var/lib/covey\n  covey doctor --join master1"
     )]
     Doctor(daemon::DoctorArgs),
+    /// Install and enrol agents, over your own ssh
+    #[command(
+        after_help = "Examples:\n  covey bootstrap -w 'web[01-20]' --label role=web\n  covey bootstrap --hostfile old.txt -l deploy --binary covey-linux-i686 -- --workdir /srv"
+    )]
+    Bootstrap(Box<bootstrap::BootstrapArgs>),
     /// Send agents a new covey, and restart them into it in waves, relays last
     #[command(
         after_help = "Example:\n  covey upgrade -a --where arch=x86_64 ./covey\n\nThe waves are 1,10%,25% unless --batch gives others."
@@ -130,6 +138,12 @@ enum Command {
         after_help = "Example:\n  covey agent --data /var/lib/covey --join master1 --token \"$TOKEN\""
     )]
     Agent(Box<daemon::AgentArgs>),
+    /// Install this host's agent, so that it runs at every boot
+    #[command(
+        subcommand,
+        after_help = "Example:\n  covey service install --join master1 --token \"$TOKEN\""
+    )]
+    Service(service::ServiceCommand),
     /// Run a master, creating its fleet at the first start
     #[cfg(feature = "master")]
     #[command(
@@ -140,6 +154,12 @@ enum Command {
     #[cfg(feature = "master")]
     #[command(after_help = "Example:\n  covey demo --hosts 16 --keep")]
     Demo(demo::DemoArgs),
+    /// Print a script that completes covey's commands and flags in a shell
+    #[command(after_help = "Example:\n  covey completions bash > /etc/bash_completion.d/covey")]
+    Completions(reference::CompletionsArgs),
+    /// Write a man page for each command
+    #[command(after_help = "Example:\n  covey man /usr/local/share/man/man1")]
+    Man(reference::ManArgs),
 }
 
 /// How a command ended.
@@ -169,6 +189,10 @@ impl From<Exit> for ExitCode {
 }
 
 fn main() -> ExitCode {
+    os::enter(dispatch).into()
+}
+
+fn dispatch() -> Exit {
     let ended = match std::env::args_os().nth(1) {
         Some(word) if word == covey_agent::SUPERVISE => covey_agent::supervise().map(|()| Exit::Ok),
         Some(word) if word == covey_agent::CHECK_PASSWORD => {
@@ -182,7 +206,7 @@ fn main() -> ExitCode {
             run(Cli::parse())
         }
     };
-    let exit = ended.unwrap_or_else(|error| {
+    ended.unwrap_or_else(|error| {
         if error.is::<StdoutClosed>() {
             return Exit::Ok;
         }
@@ -191,19 +215,17 @@ fn main() -> ExitCode {
         }
         note(format_args!("covey: {error:#}"));
         Exit::NothingStarted
-    });
-    exit.into()
+    })
 }
 
 fn run(Cli { command, client }: Cli) -> anyhow::Result<Exit> {
-    let mut builder = match command {
+    let builder = match command {
         #[cfg(feature = "master")]
         Command::Master(_) => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
     };
-    let runtime = builder.enable_all().build()?;
     let done = |()| Exit::Ok;
-    let exit = runtime.block_on(async {
+    block_on(builder, async {
         match command {
             Command::Exec(args) => job::exec(&client, args).await,
             Command::Push(args) => job::push(&client, args).await,
@@ -229,12 +251,24 @@ fn run(Cli { command, client }: Cli) -> anyhow::Result<Exit> {
             Command::Doctor(args) => daemon::doctor(args).await,
             Command::Upgrade(args) => job::upgrade(&client, args).await,
             Command::Agent(args) => daemon::agent(*args).await.map(done),
+            Command::Service(command) => service::service(command).await.map(done),
+            Command::Bootstrap(args) => bootstrap::bootstrap(&client, *args).await,
+            Command::Completions(args) => reference::completions(args).map(done),
+            Command::Man(args) => reference::man(args).map(done),
             #[cfg(feature = "master")]
             Command::Master(args) => daemon::master(*args).await.map(done),
             #[cfg(feature = "master")]
             Command::Demo(args) => demo::run(args).await,
         }
-    });
+    })
+}
+
+fn block_on<T>(
+    mut builder: tokio::runtime::Builder,
+    work: impl Future<Output = anyhow::Result<T>>,
+) -> anyhow::Result<T> {
+    let runtime = builder.enable_all().build()?;
+    let exit = runtime.block_on(work);
     // A name lookup that is still out must not hold up the exit.
     runtime.shutdown_timeout(std::time::Duration::from_millis(500));
     exit

@@ -4,7 +4,6 @@ use std::fmt::Display;
 use std::io::{ErrorKind, Write};
 
 use anyhow::Context;
-use rustix::event::{PollFd, PollFlags, Timespec};
 use serde::Serialize;
 
 #[derive(clap::Args, Clone, Copy)]
@@ -31,14 +30,6 @@ pub(crate) fn judge(written: std::io::Result<()>) -> anyhow::Result<()> {
     }
 }
 
-/// Whether the reader of a pipe has gone, though nothing has been written since.
-pub(crate) fn is_stdout_closed() -> bool {
-    let stdout = std::io::stdout();
-    let mut polled = [PollFd::new(&stdout, PollFlags::empty())];
-    let answered = rustix::event::poll(&mut polled, Some(&Timespec::default())).is_ok();
-    answered && polled[0].revents().contains(PollFlags::ERR)
-}
-
 pub(crate) fn json(value: &impl Serialize) -> anyhow::Result<()> {
     line(serde_json::to_string(value)?)
 }
@@ -51,6 +42,15 @@ pub(crate) fn note(text: impl Display) {
 /// Like `1 host` or `32 hosts`.
 pub(crate) fn host_count(count: usize) -> String {
     format!("{count} host{}", if count == 1 { "" } else { "s" })
+}
+
+/// Quotes a word for a POSIX shell, if it needs it.
+pub(crate) fn quote(word: &str) -> String {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_./".contains(c);
+    match !word.is_empty() && word.chars().all(is_plain) {
+        true => word.into(),
+        false => format!("'{}'", word.replace('\'', r"'\''")),
+    }
 }
 
 impl Format {

@@ -34,7 +34,7 @@ impl Listener {
             if address.is_ipv6() {
                 socket.set_only_v6(false)?;
             }
-            socket.set_reuse_address(true)?;
+            socket.set_reuse_address(os::REUSES_ADDRESSES)?;
             socket.set_nonblocking(true)?;
             socket.bind(&address.into())?;
             socket.listen(BACKLOG)?;

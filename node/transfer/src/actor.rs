@@ -1,6 +1,6 @@
 //! Who a transfer acts as, and where that user's paths start.
 
-use std::path::{Path, PathBuf};
+use std::path::{Path, PathBuf, is_separator};
 
 use anyhow::Context;
 
@@ -9,6 +9,8 @@ use crate::os;
 #[derive(Clone, Debug, Default)]
 pub struct Actor {
     pub run_as: Option<String>,
+    /// That user's, without which Windows lets no one act as them.
+    pub password: Option<covey_job::Hidden>,
     /// Where a relative path starts, in place of the user's home.
     pub workdir: Option<PathBuf>,
 }
@@ -21,17 +23,25 @@ pub(crate) struct Acting {
 }
 
 impl Actor {
-    /// Holds for this thread, and for those that it goes on to start.
+    /// Holds for this thread, and for those of a runtime that it goes on to run.
     pub(crate) fn assume(&self) -> anyhow::Result<Acting> {
-        Ok(Acting { home: os::become_user(self.run_as.as_deref())?, workdir: self.workdir.clone() })
+        let password = self.password.as_ref().map(|it| it.0.as_str());
+        let home = os::become_user(self.run_as.as_deref(), password)?;
+        Ok(Acting { home, workdir: self.workdir.clone() })
     }
 }
 
 impl Acting {
     /// A slash at the end is kept.
     pub(crate) fn resolve(&self, path: &str) -> anyhow::Result<PathBuf> {
+        os::check_path(path.as_ref()).with_context(|| format!("cannot use the path {path}"))?;
+        self.resolve_pattern(path)
+    }
+
+    /// The same for a path that may have wildcards.
+    pub(crate) fn resolve_pattern(&self, path: &str) -> anyhow::Result<PathBuf> {
         let (base, path) = match path.strip_prefix('~') {
-            Some(rest) if rest.is_empty() || rest.starts_with('/') => {
+            Some(rest) if rest.is_empty() || rest.starts_with(is_separator) => {
                 (self.home.as_ref(), format!(".{rest}"))
             }
             _ => (self.workdir.as_ref().or(self.home.as_ref()), path.into()),

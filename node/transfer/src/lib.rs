@@ -31,6 +31,8 @@ pub use actor::Actor;
 pub use bridge::{Bridges, CacheLimits};
 pub use collect::{CollectJob, Collector};
 pub use landing::remove_abandoned;
+#[cfg(windows)]
+pub use os::windows_names::check_name;
 pub use pace::Cap;
 pub use porter::Porter;
 pub use receive::{Arrival, ReceiveJob, Receiver, Report};

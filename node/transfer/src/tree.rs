@@ -79,3 +79,9 @@ pub(crate) fn is_staging(name: &[u8]) -> bool {
     let tag = name.strip_prefix(b".covey-").and_then(|rest| rest.strip_suffix(b".part"));
     tag.is_some_and(|tag| tag.len() == 16 && tag.iter().all(u8::is_ascii_hexdigit))
 }
+
+/// The same for any two names that a file system which ignores case takes for one.
+pub(crate) fn fold_case(name: &[u8]) -> String {
+    let upper = |letter: char| Some(letter.to_uppercase()).filter(|it| it.len() == 1)?.next();
+    String::from_utf8_lossy(name).chars().map(|letter| upper(letter).unwrap_or(letter)).collect()
+}

@@ -1,7 +1,7 @@
 //! The dangers that every fleet knows.
 
-use super::Action;
 use super::shell::Command;
+use super::{Action, windows};
 
 type Test = fn(&str, &[&str]) -> bool;
 
@@ -40,7 +40,7 @@ fn removes_the_system(program: &str, rest: &[&str]) -> bool {
                 && rest.contains(&"-delete")
                 && !rest.iter().any(narrows)
         }
-        _ => false,
+        _ => windows::removes_the_system(program, rest),
     }
 }
 
@@ -60,7 +60,7 @@ fn formats(program: &str, rest: &[&str]) -> bool {
         "mkfs" | "mke2fs" | "blkdiscard" => true,
         "mkswap" => rest.iter().any(|path| is_device(path)),
         "wipefs" => rest.iter().any(|it| *it == "--all" || has_flag(it, &['a', 'o'])),
-        _ => program.starts_with("mkfs."),
+        _ => program.starts_with("mkfs.") || windows::formats(program, rest),
     }
 }
 
@@ -76,8 +76,10 @@ fn overwrites_a_device(program: &str, rest: &[&str]) -> bool {
 fn reboots(program: &str, rest: &[&str]) -> bool {
     let verb = rest.iter().copied().find(|word| !word.starts_with('-'));
     match program {
-        "reboot" | "halt" | "poweroff" => true,
-        "shutdown" => !rest.iter().any(|word| matches!(*word, "-c" | "-k" | "--show")),
+        "reboot" | "halt" | "poweroff" | "restart-computer" | "stop-computer" => true,
+        "shutdown" => {
+            !rest.iter().any(|word| matches!(*word, "-c" | "-k" | "--show" | "/a" | "/A" | "/?"))
+        }
         "init" | "telinit" => matches!(verb, Some("0" | "6")),
         "systemctl" => matches!(verb, Some("reboot" | "halt" | "poweroff" | "kexec")),
         _ => false,

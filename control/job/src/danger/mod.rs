@@ -4,6 +4,7 @@ mod built_in;
 mod shell;
 #[cfg(test)]
 mod tests;
+mod windows;
 
 use regex::{Regex, RegexBuilder};
 use schemars::JsonSchema;
@@ -63,8 +64,13 @@ impl Suspect {
     /// `script` is the start of the program's script, if it has one.
     pub fn of(program: &Program, script: &[u8]) -> Self {
         let (text, commands) = match program {
-            Program::Shell(text) => (text.clone(), shell::of_text(text)),
-            Program::Argv(words) => (words.join(" "), shell::of_words(words.clone())),
+            Program::Shell(text) => (text.clone(), for_any_shell(text)),
+            Program::Argv(words) => {
+                let quoted = Vec::from_iter(words.iter().map(|word| format!("\"{word}\"")));
+                let mut commands = shell::of_words(words.clone());
+                commands.extend(windows::of_text(&quoted.join(" ")));
+                (words.join(" "), commands)
+            }
             Program::Script(shipped, words) => {
                 let (mut text, mut commands) =
                     (format!("{} {}\n", shipped.name, words.join(" ")), Vec::new());
@@ -73,6 +79,8 @@ impl Suspect {
                         String::from_utf8_lossy(&script[..script.len().min(MAX_SCRIPT_BYTES)]);
                     if programs.iter().chain(argument).any(|it| shell::is_shell(it)) {
                         commands = shell::of_text(&script);
+                    } else if programs.iter().any(|it| windows::is_shell(it)) {
+                        commands = windows::of_text(&script);
                     }
                     text += &script;
                 }
@@ -137,6 +145,16 @@ impl Guard {
         });
         known.chain(own).filter(|finding| finding.action != Action::Allow).collect()
     }
+}
+
+/// A command may be going to hosts of either kind.
+fn for_any_shell(text: &str) -> Vec<Command> {
+    let mut commands = shell::of_text(text);
+    // Only `cmd` has use for this, and it takes one line.
+    if !text.trim_end().contains('\n') {
+        commands.extend(windows::of_text(text));
+    }
+    commands
 }
 
 pub fn compile(pattern: &str) -> Result<Regex, String> {

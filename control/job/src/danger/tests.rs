@@ -167,3 +167,27 @@ fn a_named_home_and_the_larger_system_folders_count() {
         &["rm -rf /home/ada/build", "rm -rf ~ada/tmp /var/lib/app", "chown -R ada /home/ada"],
     );
 }
+
+#[test]
+fn slips_on_windows_are_caught_too() {
+    check(
+        "remove-system Block",
+        &[
+            r"RD /S /Q C:\",
+            r#"cd x & rmdir /s/q "C:\Program Files""#,
+            r"del /s /q %SystemRoot%\*.*",
+            r#"powershell -NoProfile -Command "Remove-Item -Recurse -Force $env:windir""#,
+        ],
+    );
+    check("format Block", &["format D: /q /y", "powershell Format-Volume -DriveLetter D"]);
+    check("reboot Block", &["SHUTDOWN.EXE /r /t 0", "cmd /c shutdown /s", "pwsh -c Stop-Computer"]);
+    check(
+        "",
+        &[r"rd /s /q C:\app\old", r"del C:\*.log", "shutdown /a", "echo format C:", "rmdir /srv"],
+    );
+    let runner = Runner::recognise("a.ps1", b"x").unwrap();
+    let script = Script { name: "a.ps1".into(), size_bytes: 0, blake3: Default::default(), runner };
+    let met = |text| rules_met(&Guard::default(), &Program::Script(script.clone(), vec![]), text);
+    assert_eq!(met("if ($due) { Restart-Computer -Force }"), "reboot Block");
+    assert_eq!(met("# then; Restart-Computer\nGet-Date"), "");
+}

@@ -99,6 +99,7 @@ impl Drop for Writer {
 }
 
 fn apply(path: &Path, file: &mut Option<File>, change: Change) -> anyhow::Result<()> {
+    file.take_if(|_| matches!(change, Change::Rewrite(_)) && !os::REPLACES_OPEN_FILES);
     match change {
         Change::Rewrite(records) => match disk::replace(path, &records, 0o600) {
             Ok(new) => {

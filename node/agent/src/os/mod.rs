@@ -1,27 +1,78 @@
-//! The calls that differ between operating systems. These are Linux's.
+//! The calls that differ between operating systems.
 
-mod account;
-mod cgroup;
-mod facts;
-mod files;
-mod memory;
-mod pam;
-mod process;
-mod program;
-mod supervisor;
-mod tree;
+#[cfg(unix)]
+mod unix;
+#[cfg(windows)]
+mod windows;
+#[cfg(any(windows, test))]
+mod windows_text;
 
-pub(crate) use self::account::Account;
-pub(crate) use self::cgroup::Cgroups;
-pub(crate) use self::facts::{boot_id, facts};
-pub(crate) use self::files::{
-    allocated_bytes, allows_programs, has_name, read_at, reserve_ahead, short_path,
-};
-pub(crate) use self::memory::shed_memory;
-pub(crate) use self::pam::PamLogin;
-pub(crate) use self::process::{Child, Launch, SpawnError, Step, spawn, unread_bytes, widen};
-pub(crate) use self::program::{
-    OWN_PROGRAM, become_program, is_own_program, reap_inherited, tie_to_parent,
-};
-pub(crate) use self::supervisor::{become_supervisor, start_helper, start_supervisor, take_stdout};
-pub(crate) use self::tree::{Exit, Stop, reap, signal_descendants, signal_name};
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::io;
+use std::path::PathBuf;
+
+use covey_job::Limits;
+
+#[cfg(unix)]
+pub(crate) use self::unix::*;
+#[cfg(windows)]
+pub(crate) use self::windows::*;
+
+pub(crate) struct Launch {
+    pub(crate) account: Account,
+    /// The first that the user can enter.
+    pub(crate) folders: Vec<PathBuf>,
+    pub(crate) call: Call,
+    /// On top of those of a login.
+    pub(crate) env: BTreeMap<String, OsString>,
+    pub(crate) limits: Limits,
+    pub(crate) stdin: bool,
+}
+
+pub(crate) enum Call {
+    /// Text for the user's shell.
+    Shell(String),
+    /// The first of `names` that is found.
+    Program { names: Vec<OsString>, arguments: Vec<OsString> },
+}
+
+pub(crate) struct Child {
+    /// Both ends: the reader shows what the task has left unread.
+    pub(crate) stdin: Option<(io::PipeReader, io::PipeWriter)>,
+    pub(crate) outputs: [Output; 2],
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Step {
+    Process,
+    Limits,
+    #[cfg_attr(windows, expect(dead_code, reason = "the user has logged on by then"))]
+    User,
+    Folder,
+    Program,
+}
+
+pub(crate) struct SpawnError(pub(crate) Step, pub(crate) io::Error);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Exit {
+    Code(i32),
+    #[cfg_attr(windows, expect(dead_code, reason = "it has no signals"))]
+    Signal(i32),
+}
+
+pub(crate) struct Reaped {
+    /// How the task's first process ended, if it just did.
+    pub(crate) exit: Option<Exit>,
+    pub(crate) any_left: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Stop {
+    Politely,
+    ByForce,
+}
+
+/// Each is `None` where the host does not say.
+pub(crate) type Facts = [(&'static str, Option<String>); 8];

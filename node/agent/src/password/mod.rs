@@ -1,4 +1,4 @@
-//! Checks an OS user's password, for a host whose policy asks for one.
+//! Checks an OS user's password, where the host's policy asks for one, or Windows does.
 //!
 //! Each check is made by a process of its own: a PAM module may block, leak or crash, and may expect
 //! to have its process to itself.
@@ -7,6 +7,7 @@ mod ldap;
 
 use std::collections::HashMap;
 use std::io::{Read, Write};
+use std::process::Stdio;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -40,22 +41,28 @@ pub(crate) enum Rejection {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Question(PasswordCheck, String, Hidden);
+struct Question(Option<PasswordCheck>, String, Hidden);
 
 #[derive(Clone)]
 pub(crate) struct Passwords {
-    check: PasswordCheck,
-    /// By uid. One user's checks take turns, so that guesses made at once all count.
-    guesses: Arc<Mutex<HashMap<u32, Arc<tokio::sync::Mutex<Guesses>>>>>,
+    /// The policy's.
+    check: Option<PasswordCheck>,
+    /// One user's checks take turns, so that guesses made at once all count.
+    guesses: Arc<Mutex<HashMap<String, Arc<tokio::sync::Mutex<Guesses>>>>>,
 }
 
 impl Passwords {
     /// Fails if no password could ever be checked.
-    pub(crate) fn new(check: PasswordCheck) -> anyhow::Result<Self> {
-        if let PasswordCheck::Ldap(ldap) = &check {
+    pub(crate) fn new(check: Option<PasswordCheck>) -> anyhow::Result<Self> {
+        if let Some(PasswordCheck::Ldap(ldap)) = &check {
             ldap::tls_config(ldap)?;
         }
         Ok(Self { check, guesses: Arc::default() })
+    }
+
+    /// False if [`Self::check`] would pass whatever it is given.
+    pub(crate) fn may_matter(&self, user: &Option<String>) -> bool {
+        self.check.is_some() || (cfg!(windows) && user.is_some())
     }
 
     /// With no name, it is the agent's own user. The error is the cause of the denial.
@@ -66,18 +73,17 @@ impl Passwords {
     ) -> Result<(), String> {
         let find = tokio::task::spawn_blocking(move || Account::find(user.as_deref()));
         let account = find.await.map_err(|it| it.to_string())?.map_err(|it| format!("{it:#}"))?;
-        let name = &account.name;
+        let (name, asker) = match self.check {
+            Some(_) => (&account.name, "this host's policy"),
+            None if account.needs_password() => (&account.name, "Windows"),
+            None => return Ok(()),
+        };
         let password = password.filter(|it| !it.0.is_empty()).ok_or_else(|| {
-            format!("this host's policy needs the password of {name}; give --ask-password or --password-file")
+            format!("{asker} needs the password of {name}; give --ask-password or --password-file")
         })?;
         let cannot = |cause: &str| format!("cannot check the password of {name}: {cause}");
-        let turn = self
-            .guesses
-            .lock()
-            .expect("no holder panics")
-            .entry(account.number())
-            .or_default()
-            .clone();
+        let turn =
+            self.guesses.lock().expect("no holder panics").entry(account.id()).or_default().clone();
         let mut guesses = timeout(PATIENCE, turn.lock())
             .await
             .map_err(|_| cannot("too many checks are waiting"))?;
@@ -99,7 +105,9 @@ impl Passwords {
 }
 
 async fn ask(question: Question) -> anyhow::Result<Result<(), Rejection>> {
-    let mut helper = os::start_helper(CHECK_PASSWORD)?;
+    let mut command = os::own_command(CHECK_PASSWORD);
+    let mut helper =
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true).spawn()?;
     helper.stdin.take().context("it has no stdin")?.write_all(&frame::encode(&question)).await?;
     let ended = helper.wait_with_output().await?;
     frame::decode(&ended.stdout)
@@ -114,20 +122,34 @@ pub fn check_password() -> anyhow::Result<()> {
     let Question(check, user, password) =
         frame::decode(&question).context("only an agent asks this")?;
     let verifier: &dyn Verifier = match &check {
-        PasswordCheck::Pam(pam) => pam,
-        PasswordCheck::Ldap(ldap) => ldap,
+        Some(PasswordCheck::Pam(pam)) => pam,
+        Some(PasswordCheck::Ldap(ldap)) => ldap,
+        None => &Logon,
     };
     Ok(answer.write_all(&frame::encode(&verifier.verify(&user, &password.0)))?)
 }
 
 impl Verifier for Pam {
     fn verify(&self, user: &str, password: &str) -> Result<(), Rejection> {
-        let login = os::PamLogin::start(&self.service, user, password);
-        let login = login.map_err(|error| Rejection::Unavailable(format!("{error:#}")))?;
-        let refused = |what| {
-            move |cause| Rejection::Refused(format!("PAM refuses the {what} of {user}: {cause}"))
-        };
-        login.authenticate().map_err(refused("password"))?;
-        login.check_account().map_err(refused("account"))
+        os::pam::verify(&self.service, user, password)
+    }
+}
+
+/// The system's own logon, where it needs a password whatever the policy says.
+struct Logon;
+
+impl Verifier for Logon {
+    fn verify(&self, user: &str, password: &str) -> Result<(), Rejection> {
+        let logon = Account::find(Some(user)).and_then(|it| it.log_on(Some(password)));
+        logon.map(drop).map_err(|error| Rejection::Refused(format!("{error:#}")))
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) mod no_pam {
+    use super::Rejection;
+
+    pub(crate) fn verify(_service: &str, _user: &str, _password: &str) -> Result<(), Rejection> {
+        Err(Rejection::Unavailable("Covey has PAM only on Linux".into()))
     }
 }

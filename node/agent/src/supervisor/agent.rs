@@ -1,14 +1,12 @@
 //! A supervisor's link to its agent, which may die and come back.
 
-use std::io;
 use std::time::Duration;
 
-use tokio::net::UnixListener;
-
 use super::protocol::{Channel, Order, Report};
+use crate::os::Listener;
 
 pub(super) struct Agent {
-    listener: UnixListener,
+    listener: Listener,
     channel: Option<Channel>,
 }
 
@@ -20,9 +18,8 @@ pub(super) enum Heard {
 }
 
 impl Agent {
-    pub(super) fn new(listener: std::os::unix::net::UnixListener) -> io::Result<Self> {
-        listener.set_nonblocking(true)?;
-        Ok(Self { listener: UnixListener::from_std(listener)?, channel: None })
+    pub(super) fn new(listener: Listener) -> Self {
+        Self { listener, channel: None }
     }
 
     /// Cancel-safe.
@@ -34,7 +31,7 @@ impl Agent {
                 return order.map_or(Heard::Gone, Heard::Order);
             }
             match self.listener.accept().await {
-                Ok((socket, _)) => {
+                Ok(socket) => {
                     self.channel = Some(Channel::new(socket));
                     return Heard::Connected;
                 }

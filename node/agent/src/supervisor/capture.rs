@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::io::{self, PipeReader};
 use std::path::Path;
 use std::task::Poll;
 use std::time::Duration;
@@ -10,17 +9,12 @@ use std::time::Duration;
 use covey_dispatch::{Mask, Teller};
 use covey_job::wire::Read;
 use covey_job::{Piece, Stream};
-use tokio::net::unix::pipe;
 use tokio::time::Instant;
 
 use super::protocol::Assignment;
-use crate::os;
+use crate::os::Output;
 use crate::spool::{self, SpoolWriter};
 
-/// A pipe's usual size. One that is found full is widened, as is the buffer.
-const NARROW_BYTES: usize = 64 << 10;
-const WIDE_BYTES: usize = 1 << 20;
-const WIDE_BUFFER_BYTES: usize = 256 << 10;
 /// How long a full spool waits for a reader that has stopped, and for the first one to come.
 const READER_PATIENCE: Duration = Duration::from_secs(15);
 const FIRST_READER_PATIENCE: Duration = Duration::from_secs(3);
@@ -29,7 +23,7 @@ const STRAGGLERS_FOR: Duration = Duration::from_millis(500);
 const MAX_READERS: usize = 64;
 
 pub(super) struct Capture {
-    pipes: [Option<pipe::Receiver>; 2],
+    pipes: [Option<Output>; 2],
     spools: [SpoolWriter; 2],
     masks: Option<[Mask; 2]>,
     buffer: Vec<u8>,
@@ -57,7 +51,7 @@ impl Capture {
             spools: Stream::BOTH.map(spool),
             masks: Mask::new(assignment.masked.iter().map(|it| it.0.as_str()))
                 .map(|it| [it.clone(), it]),
-            buffer: Vec::with_capacity(NARROW_BYTES),
+            buffer: Vec::new(),
             turn: 0,
             teller: Teller::new(assignment.exec.share),
             began: Instant::now(),
@@ -65,12 +59,11 @@ impl Capture {
         }
     }
 
-    pub(super) fn attach(&mut self, pipes: [PipeReader; 2]) -> io::Result<()> {
+    pub(super) fn attach(&mut self, pipes: [Output; 2]) {
         for (stream, pipe) in Stream::BOTH.into_iter().zip(pipes) {
-            self.pipes[stream as usize] = Some(pipe::Receiver::from_owned_fd(pipe.into())?);
+            self.pipes[stream as usize] = Some(pipe);
             self.readers.insert((stream, None), (0, Instant::now() + FIRST_READER_PATIENCE));
         }
-        Ok(())
     }
 
     pub(super) fn is_open(&self) -> bool {
@@ -111,23 +104,14 @@ impl Capture {
         }
     }
 
-    /// Spools what the pipes hold now, and no more: a daemon may go on writing for ever.
-    pub(super) fn take_rest(&mut self) {
+    /// Spools what the pipes hold now.
+    pub(super) async fn take_rest(&mut self) {
         for stream in Stream::BOTH {
-            let Some(pipe) = self.pipes[stream as usize].take() else { continue };
+            let Some(mut pipe) = self.pipes[stream as usize].take() else { continue };
             self.buffer.clear();
-            self.buffer.resize(os::unread_bytes(&pipe) + 1, 0);
-            let mut filled = 0;
-            let closed = loop {
-                match rustix::io::read(&pipe, &mut self.buffer[filled..]) {
-                    Ok(0) => break filled < self.buffer.len(),
-                    Ok(count) => filled += count,
-                    Err(_) => break false,
-                }
-            };
-            self.buffer.truncate(filled);
+            let is_open = pipe.read_rest(&mut self.buffer).await;
             self.keep(stream);
-            self.pipes[stream as usize] = (!closed).then_some(pipe);
+            self.pipes[stream as usize] = is_open.then_some(pipe);
         }
     }
 
@@ -164,28 +148,20 @@ impl Capture {
     /// Until when a stream must wait, because more of it would drop what a reader needs.
     fn held_until(&self, stream: Stream) -> Option<Instant> {
         // What is in the pipe when the task ends is taken at once, so there must be room for it.
-        let dropped = self.spools[stream as usize].would_drop(WIDE_BUFFER_BYTES + WIDE_BYTES)?;
+        let dropped = self.spools[stream as usize].would_drop(Output::MAX_BYTES)?;
         let behind =
             self.readers.iter().filter(|((of, _), (needed, _))| *of == stream && *needed < dropped);
         behind.map(|(_, &(_, until))| until).max().filter(|&until| until > Instant::now())
     }
 
-    /// Fills the buffer from one of the `wanted` pipes. It is left empty if that pipe has closed.
+    /// Fills the buffer from one of the `wanted` pipes.
     async fn read(&mut self, wanted: [bool; 2]) -> Stream {
         std::future::poll_fn(|task| {
             for at in [self.turn, 1 - self.turn].into_iter().filter(|&at| wanted[at]) {
-                let Some(pipe) = &self.pipes[at] else { continue };
+                let Some(pipe) = &mut self.pipes[at] else { continue };
                 self.buffer.clear();
-                while pipe.poll_read_ready(task).is_ready() {
-                    match pipe.try_read_buf(&mut self.buffer) {
-                        Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
-                        Ok(NARROW_BYTES) => {
-                            os::widen(pipe, WIDE_BYTES);
-                            self.buffer.reserve_exact(WIDE_BUFFER_BYTES - NARROW_BYTES);
-                        }
-                        Ok(1..) => {}
-                        Ok(0) | Err(_) => self.pipes[at] = None,
-                    }
+                if let Poll::Ready(is_open) = pipe.poll_read(task, &mut self.buffer) {
+                    self.pipes[at].take_if(|_| !is_open);
                     self.turn = 1 - at;
                     return Poll::Ready(Stream::BOTH[at]);
                 }

@@ -16,34 +16,35 @@ use std::time::Duration;
 use anyhow::Context;
 use covey_job::Outcome;
 use covey_link::{disk, frame};
-use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use self::agent::{Agent, Heard};
 use self::capture::Capture;
 use self::protocol::{Assignment, Ending, Order, Report, Turn};
-use crate::os;
+use crate::os::{self, Family, Listener};
 
 /// The first argument with which an agent starts this program as a supervisor.
 pub const SUPERVISE: &str = "supervise";
 
 /// Runs a supervisor. Call it before anything is opened, and before any thread is started.
 pub fn supervise() -> anyhow::Result<()> {
-    let listener = os::become_supervisor().context("only an agent starts a supervisor")?;
-    let mut turn = Turn::of(&listener).context("its socket has no supervisor's name")?;
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let (mut agent, mut children) = (Agent::new(listener)?, signal(SignalKind::child())?);
+    let inherited = os::become_supervisor().context("only an agent starts a supervisor")?;
+    let mut turn = Turn::of(&inherited.name).context("its socket has no supervisor's name")?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let ended = runtime.block_on(async {
+        let (mut agent, mut family) = (Agent::new(Listener::new(inherited)?), Family::new()?);
         os::shed_memory();
         while let Some(assignment) = next_assignment(&mut agent).await {
             let mut capture = Capture::new(&assignment);
-            let outcome = task::run(&mut agent, &mut children, &mut capture, &assignment).await;
-            let reusable = !os::reap(0).any_left && !capture.is_open();
+            let outcome = task::run(&mut agent, &mut family, &mut capture, &assignment).await;
+            family.release();
+            let reusable = !family.reap().any_left && !capture.is_open();
             let taken = tokio::select! {
                 taken = hand_over(&mut agent, turn, outcome, capture.ending(), reusable) => taken,
                 never = capture.discard() => match never {},
             };
             if !taken || !reusable {
                 drop(agent);
-                linger(capture, children).await;
+                linger(capture, family).await;
                 return Ok(());
             }
             turn = turn.next();
@@ -51,7 +52,10 @@ pub fn supervise() -> anyhow::Result<()> {
         // An agent that has dismissed it has removed the socket, and then nothing is left behind.
         _ = std::fs::rename(turn.socket_path(), turn.unused_path());
         Ok(())
-    })
+    });
+    // On Windows, a thread may still be waiting to write to a daemon's stdin.
+    runtime.shutdown_background();
+    ended
 }
 
 async fn next_assignment(agent: &mut Agent) -> Option<Assignment> {
@@ -99,12 +103,12 @@ async fn hand_over(
 }
 
 /// Stays as long as the task's daemons hold its pipes: a write to a closed one would kill them.
-async fn linger(mut capture: Capture, mut children: Signal) {
+async fn linger(mut capture: Capture, mut family: Family) {
     os::shed_memory();
     while capture.is_open() {
         tokio::select! {
             () = capture.discard_some() => {}
-            _ = children.recv() => drop(os::reap(0)),
+            () = family.changed() => drop(family.reap()),
         }
     }
 }

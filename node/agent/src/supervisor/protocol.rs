@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
-use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
 use covey_job::wire::{Input, Read, Want};
@@ -11,7 +10,8 @@ use covey_link::frame;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
-use tokio::net::UnixStream;
+
+use crate::os::Socket;
 
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "t", rename_all = "snake_case")]
@@ -52,6 +52,9 @@ pub(crate) struct Assignment {
     /// What the output must not show.
     pub(crate) masked: Vec<Hidden>,
     pub(crate) run_as: Option<String>,
+    /// That user's, for Windows to log them on with.
+    #[serde(default)]
+    pub(crate) password: Option<Hidden>,
     pub(crate) workdir: Option<PathBuf>,
     pub(crate) policy: covey_dispatch::Policy,
     pub(crate) limit_ms: Option<u64>,
@@ -81,9 +84,8 @@ impl Turn {
         Self { supervisor, number: 0 }
     }
 
-    pub(super) fn of(listener: &UnixListener) -> Option<Self> {
-        let address = listener.local_addr().ok()?;
-        u64::from_str_radix(address.as_pathname()?.file_name()?.to_str()?, 16).ok().map(Self::first)
+    pub(super) fn of(socket_name: &str) -> Option<Self> {
+        u64::from_str_radix(socket_name, 16).ok().map(Self::first)
     }
 
     pub(crate) fn next(self) -> Self {
@@ -111,13 +113,13 @@ impl Turn {
 
 /// Frames on a local socket. Sending never waits, so neither end can hold up the other.
 pub(crate) struct Channel {
-    socket: UnixStream,
+    socket: Socket,
     arrived: Vec<u8>,
     unsent: Vec<u8>,
 }
 
 impl Channel {
-    pub(crate) fn new(socket: UnixStream) -> Self {
+    pub(crate) fn new(socket: Socket) -> Self {
         Self { socket, arrived: Vec::new(), unsent: Vec::new() }
     }
 

@@ -1,20 +1,15 @@
 //! Fetches a job's script from the master, into a folder that lasts as long as the task.
 
-use std::fs::{File, Permissions};
+use std::fs::File;
 use std::io::{Read, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use covey_job::Script;
 use covey_job::danger::MAX_SCRIPT_BYTES;
 use covey_job::wire::{Input, InputEnd, Supply, Want};
-use tempfile::TempDir;
 
-use crate::os::{self, Account};
-
-/// Every user can reach these, as the data folder need not let them. The last is that folder.
-const PLACES: [&str; 5] = ["/tmp", "/var/tmp", "/dev/shm", "/run", "."];
+use crate::os::{self, Account, ScriptFolder};
 
 /// As much as rules are checked against.
 pub(super) fn head(path: &Path) -> anyhow::Result<Vec<u8>> {
@@ -26,16 +21,17 @@ pub(super) fn head(path: &Path) -> anyhow::Result<Vec<u8>> {
 
 pub(super) struct Fetch<'a> {
     script: &'a Script,
-    folder: TempDir,
+    folder: ScriptFolder,
     file: File,
     hasher: blake3::Hasher,
 }
 
 impl<'a> Fetch<'a> {
-    pub(super) fn begin(script: &'a Script) -> anyhow::Result<Self> {
+    pub(super) fn begin(script: &'a Script, account: &Account) -> anyhow::Result<Self> {
+        os::check_script_name(&script.name).context("cannot store the script")?;
         let mut failure = anyhow::anyhow!("no temporary folder allows programs");
-        for place in PLACES.map(Path::new).into_iter().filter(|place| os::allows_programs(place)) {
-            match Self::begin_in(place, script) {
+        for place in os::script_places() {
+            match Self::begin_in(&place, script, account) {
                 Ok(fetch) => return Ok(fetch),
                 Err(error) => failure = error.into(),
             }
@@ -43,12 +39,8 @@ impl<'a> Fetch<'a> {
         Err(failure.context("cannot store the script"))
     }
 
-    fn begin_in(place: &Path, script: &'a Script) -> std::io::Result<Self> {
-        let mut folder = tempfile::Builder::new();
-        let folder = folder
-            .prefix("covey-script-")
-            .permissions(Permissions::from_mode(0o700))
-            .tempdir_in(place)?;
+    fn begin_in(place: &Path, script: &'a Script, account: &Account) -> std::io::Result<Self> {
+        let folder = os::script_folder(place, account)?;
         let file = File::create_new(folder.path().join(&script.name))?;
         // A place that is full fails now, and the next one is tried.
         os::reserve_ahead(&file, script.size_bytes).or_else(|error| match error.kind() {
@@ -78,16 +70,13 @@ impl<'a> Fetch<'a> {
     }
 
     /// Gives the script's path, and the folder whose dropping removes it.
-    pub(super) fn finish(self, account: &Account) -> anyhow::Result<(PathBuf, TempDir)> {
+    pub(super) fn finish(self, account: &Account) -> anyhow::Result<(PathBuf, ScriptFolder)> {
         let Self { script, folder, file, hasher } = self;
         ensure!(
             hasher.finalize() == *script.blake3,
             "the script is not the one that the job names"
         );
-        file.set_permissions(Permissions::from_mode(0o500))
-            .and_then(|()| account.give(&file))
-            .and_then(|()| std::fs::set_permissions(&folder, Permissions::from_mode(0o711)))
-            .context("cannot store the script")?;
+        os::hand_script(script, file, folder.path(), account).context("cannot store the script")?;
         Ok((folder.path().join(&script.name), folder))
     }
 }

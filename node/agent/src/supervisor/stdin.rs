@@ -5,13 +5,12 @@ use std::io::{self, PipeReader, PipeWriter};
 use bytes::{Buf, Bytes};
 use covey_job::wire::{Input, InputEnd, Supply, Want};
 use tokio::io::AsyncWriteExt;
-use tokio::net::unix::pipe;
 
 use crate::os;
 
 pub(super) struct Stdin {
     reader: PipeReader,
-    writer: Option<pipe::Sender>,
+    writer: Option<os::Input>,
     received_bytes: u64,
     unwritten: Bytes,
     end: Option<InputEnd>,
@@ -19,7 +18,7 @@ pub(super) struct Stdin {
 
 impl Stdin {
     pub(super) fn new((reader, writer): (PipeReader, PipeWriter)) -> io::Result<Self> {
-        let writer = Some(pipe::Sender::from_owned_fd(writer.into())?);
+        let writer = Some(os::input_of(writer)?);
         Ok(Self { reader, writer, received_bytes: 0, unwritten: Bytes::new(), end: None })
     }
 

@@ -1,12 +1,9 @@
 //! One task, from its script to its outcome.
 
 use std::path::PathBuf;
-use std::task::{Context, Waker};
 use std::time::Duration;
 
 use covey_job::{Outcome, Program, Script, Status, format_duration, format_size};
-use tempfile::TempDir;
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::Instant;
 
 use super::agent::{Agent, Heard};
@@ -15,7 +12,7 @@ use super::launch;
 use super::protocol::{Assignment, Order, Report};
 use super::script::{self, Fetch};
 use super::stdin::Stdin;
-use crate::os::{self, Account, Exit, Stop};
+use crate::os::{self, Account, Exit, Family, ScriptFolder, Shutdown, Stop};
 
 /// How long processes have after TERM, and how long they then get KILL.
 const GRACE: Duration = Duration::from_secs(3);
@@ -25,7 +22,7 @@ const RETRY_REPORT_AFTER: Duration = Duration::from_millis(20);
 
 struct Task<'a> {
     agent: &'a mut Agent,
-    children: &'a mut Signal,
+    family: &'a mut Family,
     capture: &'a mut Capture,
     assignment: &'a Assignment,
     limit_at: Option<Instant>,
@@ -40,21 +37,17 @@ enum Happened {
 
 pub(super) async fn run(
     agent: &mut Agent,
-    children: &mut Signal,
+    family: &mut Family,
     capture: &mut Capture,
     assignment: &Assignment,
 ) -> Outcome {
     let limit_at = assignment.limit_ms.map(|ms| Instant::now() + Duration::from_millis(ms));
-    let mut task = Task { agent, children, capture, assignment, limit_at, stdin: None };
-    // Dying of it would leave the task beyond its limit and beyond a cancel.
-    let term = signal(SignalKind::terminate());
+    let mut task = Task { agent, family, capture, assignment, limit_at, stdin: None };
+    let shutdown = Shutdown::watch();
     let outcome = task.run().await.unwrap_or_else(|outcome| *outcome);
-    let told_to_stop = term
-        .is_ok_and(|mut term| term.poll_recv(&mut Context::from_waker(Waker::noop())).is_ready());
+    let was_ended = outcome.signal.is_some() || outcome.exit_code.is_some_and(|it| it as u32 > 128);
     match outcome.status {
-        Status::Failed
-            if told_to_stop && (outcome.signal.is_some() || outcome.exit_code > Some(128)) =>
-        {
+        Status::Failed if was_ended && shutdown.has_begun() => {
             Outcome::not_ok(Status::Lost, "the host was shutting down, and ended the task")
         }
         _ => outcome,
@@ -72,7 +65,9 @@ fn failed(error: impl Into<anyhow::Error>) -> Box<Outcome> {
 impl Task<'_> {
     async fn run(&mut self) -> Result<Outcome, Box<Outcome>> {
         let assignment = self.assignment;
-        let account = Account::find(assignment.run_as.as_deref()).map_err(failed)?;
+        let password = assignment.password.as_ref().map(|it| it.0.as_str());
+        let account = Account::find(assignment.run_as.as_deref());
+        let account = account.and_then(|it| it.log_on(password)).map_err(failed)?;
         let (script, _folder) = match &assignment.exec.program {
             Program::Script(script, _) => Some(self.fetch(script, &account).await?),
             Program::Shell(_) | Program::Argv(_) => None,
@@ -81,10 +76,10 @@ impl Task<'_> {
         let text = script.as_deref().map(script::head).transpose().map_err(failed)?;
         let checked = assignment.policy.check_command(&assignment.exec, &text.unwrap_or_default());
         checked.map_err(|denial| Outcome::not_ok(Status::Denied, denial))?;
-        let (child, cgroups) =
-            launch::start(assignment, account, &script.unwrap_or_default()).map_err(failed)?;
-        let attached = self.capture.attach(child.outputs);
-        match attached.and_then(|()| child.stdin.map(Stdin::new).transpose()) {
+        let child = launch::start(self.family, assignment, account, &script.unwrap_or_default());
+        let child = child.map_err(failed)?;
+        self.capture.attach(child.outputs);
+        match child.stdin.map(Stdin::new).transpose() {
             Ok(stdin) => self.stdin = stdin,
             Err(error) => return Ok(self.stop(*failed(error)).await),
         }
@@ -92,9 +87,9 @@ impl Task<'_> {
 
         let outcome = loop {
             let happened = self.next(self.limit_at).await;
-            match (os::reap(child.id).exit, happened) {
+            match (self.family.reap().exit, happened) {
                 (Some(exit), _) => {
-                    let outcome = self.judge(exit, cgroups.saw_oom_kill());
+                    let outcome = self.judge(exit, self.family.saw_oom_kill());
                     self.capture.take_stragglers().await;
                     break outcome;
                 }
@@ -103,7 +98,7 @@ impl Task<'_> {
                 (None, Happened::TimeIsUp) => break self.stop(self.timed_out()).await,
             }
         };
-        self.capture.take_rest();
+        self.capture.take_rest().await;
         Ok(outcome)
     }
 
@@ -111,8 +106,8 @@ impl Task<'_> {
         &mut self,
         script: &Script,
         account: &Account,
-    ) -> Result<(PathBuf, TempDir), Box<Outcome>> {
-        let mut fetch = Fetch::begin(script).map_err(failed)?;
+    ) -> Result<(PathBuf, ScriptFolder), Box<Outcome>> {
+        let mut fetch = Fetch::begin(script, account).map_err(failed)?;
         let patience_ms = self.assignment.lost_after_ms;
         while let Some(want) = fetch.want() {
             self.agent.send(&Report::Want(want));
@@ -144,8 +139,8 @@ impl Task<'_> {
     /// Ends every process of the task.
     async fn stop(&mut self, mut outcome: Outcome) -> Outcome {
         let kill_at = Instant::now() + GRACE;
-        os::signal_descendants(Stop::Politely);
-        while os::reap(0).any_left {
+        self.family.stop(Stop::Politely);
+        while self.family.reap().any_left {
             let now = Instant::now();
             if now > kill_at + GRACE {
                 outcome
@@ -155,7 +150,7 @@ impl Task<'_> {
                 break;
             }
             if now >= kill_at {
-                os::signal_descendants(Stop::ByForce);
+                self.family.stop(Stop::ByForce);
             }
             self.capture.forget_readers();
             self.next(Some(kill_at.max(now + KILL_EVERY))).await;
@@ -179,7 +174,7 @@ impl Task<'_> {
                     Heard::Order(Order::Cancel) => return Happened::Cancelled,
                     heard => self.handle(heard),
                 },
-                _ = self.children.recv() => return Happened::ChildEnded,
+                () = self.family.changed() => return Happened::ChildEnded,
                 () = &mut time_is_up => return Happened::TimeIsUp,
                 () = self.capture.take_some() => {}
                 Some(()) = async { self.stdin.as_mut()?.drain().await } => self.ask_for_input(),
@@ -221,6 +216,8 @@ impl Task<'_> {
             }
             (_, Some(reason)) => Some(format!("its input was cut short: {reason}")),
             (Exit::Code(code), _) if exec.ok_codes.iter().any(|&ok| i32::from(ok) == code) => None,
+            // Windows' faults are known by their hexadecimal.
+            (Exit::Code(code @ ..0), _) => Some(format!("exited with code {code} ({code:#X})")),
             (Exit::Code(code), _) => Some(format!("exited with code {code}")),
             (Exit::Signal(signal), _) => {
                 Some(format!("killed by signal {}", os::signal_name(signal)))

@@ -164,11 +164,11 @@ impl Tasks {
         job: CheckedJob,
         confided: Confided,
     ) {
-        let Some(passwords) = self.passwords.clone() else {
+        if !self.passwords.may_matter(&user) {
             return self.take_part(part, &job, confided);
-        };
-        let (id, check, news) =
-            (job.id, passwords.check(user, confided.password.clone()), self.newsman.clone());
+        }
+        let check = self.passwords.clone().check(user, confided.password.clone());
+        let (id, news) = (job.id, self.newsman.clone());
         tokio::spawn(async move { _ = news.send(News::Password(id, part, check.await)) });
         self.applicants.insert((id, part), Applicant { job, confided, orders: Vec::new() });
     }
@@ -228,12 +228,17 @@ impl Tasks {
 
     fn take_part(&mut self, part: Part, job: &CheckedJob, confided: Confided) {
         self.has_worked = true;
+        // Nowhere else has it any use past its check.
+        let password = confided.password.clone().filter(|_| cfg!(windows));
         let started = match &job.task {
-            _ if part == Part::End => return self.start_as_end(job),
-            Task::Exec(exec) => self.start_exec(job, exec, confided),
-            Task::Pull(pull) => self.start_pull(job, pull),
+            _ if part == Part::End => return self.start_as_end(job, password),
+            task if task.is_for_upgrade() && !os::CAN_UPGRADE => Err(anyhow::anyhow!(
+                "on Windows, an agent is upgraded by running the new program's `service install`"
+            )),
+            Task::Exec(exec) => self.start_exec(job, exec, confided, password),
+            Task::Pull(pull) => self.start_pull(job, pull, password),
             Task::Push(push) if push.for_upgrade => self.start_staging(job, push),
-            Task::Push(push) => self.start_push(job, push),
+            Task::Push(push) => self.start_push(job, push, password),
             Task::Upgrade(upgrade) => self.start_upgrade(job.id, upgrade.clone()),
             Task::Ping | Task::Unknown => Err(anyhow::anyhow!(
                 "covey {} on this host does not know this kind of job",

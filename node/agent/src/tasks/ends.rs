@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use anyhow::{anyhow, bail};
 use covey_job::wire::{FromEnd, ToEnd, Up};
-use covey_job::{CheckedJob, JobId, Key, Outcome, Pull, Push, Status, Task, format_duration};
+use covey_job::{
+    CheckedJob, Hidden, JobId, Key, Outcome, Pull, Push, Status, Task, format_duration,
+};
 use covey_link::Link;
 use covey_transfer::{CollectJob, Collector, Origin, Provider, SendJob, Sender};
 use tokio::time::Instant;
@@ -47,9 +49,9 @@ impl Tasks {
         }
     }
 
-    pub(super) fn start_as_end(&mut self, job: &CheckedJob) {
+    pub(super) fn start_as_end(&mut self, job: &CheckedJob, password: Option<Hidden>) {
         self.journal.note_part(job.id);
-        match self.take_role(job) {
+        match self.take_role(job, password) {
             Ok(role) => _ = self.ends.insert(job.id, role),
             Err(error) => self.fail_as_end(job.id, format!("{error:#}"), false),
         }
@@ -78,9 +80,14 @@ impl Tasks {
         self.send(Up::End { job, news });
     }
 
-    pub(super) fn start_pull(&mut self, job: &CheckedJob, pull: &Pull) -> anyhow::Result<()> {
+    pub(super) fn start_pull(
+        &mut self,
+        job: &CheckedJob,
+        pull: &Pull,
+        password: Option<Hidden>,
+    ) -> anyhow::Result<()> {
         let origin = Origin {
-            actor: self.actor(&job.run_as),
+            actor: self.actor(&job.run_as, password),
             path: self.expand(job, &pull.source)?,
             filter: pull.filter.clone(),
         };
@@ -138,14 +145,14 @@ impl Tasks {
         self.check_user(&user).map(|()| self.apply(Part::End, user, job, confided))
     }
 
-    fn take_role(&mut self, job: &CheckedJob) -> anyhow::Result<Role> {
+    fn take_role(&mut self, job: &CheckedJob, password: Option<Hidden>) -> anyhow::Result<Role> {
         let (id, news) = (job.id, self.reporter.clone());
         let (tell_news, cap) = (news.clone(), self.cap.clone());
         let tell = move |word| _ = tell_news.send(TransferNews::End(id, word));
         match &job.task {
             Task::Push(Push { from, source, filter, placing, bytes_per_second, .. }) => {
                 let origin = Origin {
-                    actor: self.actor(&from.user),
+                    actor: self.actor(&from.user, password),
                     path: self.expand(job, source)?,
                     filter: filter.clone(),
                 };
@@ -166,7 +173,7 @@ impl Tasks {
                 let collect = CollectJob {
                     id,
                     whole: job.whole(),
-                    actor: self.actor(&to.user),
+                    actor: self.actor(&to.user, password),
                     dest: dest.parse().map_err(|error: String| anyhow!(error))?,
                     utc_offset_seconds: job.utc_offset_seconds,
                     lost_after: Duration::from_millis(job.lost_after_ms),

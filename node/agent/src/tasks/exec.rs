@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use covey_job::wire::{Chunk, Input, Read, Up, Want};
-use covey_job::{CheckedJob, Confided, Exec, JobId, Outcome, Piece, Share, Status, Stream};
+use covey_job::{CheckedJob, Confided, Exec, Hidden, JobId, Outcome, Piece, Share, Status, Stream};
 use tokio::time::Instant;
 
 use super::Tasks;
@@ -62,6 +62,7 @@ impl Tasks {
         job: &CheckedJob,
         exec: &Exec,
         confided: Confided,
+        password: Option<Hidden>,
     ) -> anyhow::Result<()> {
         let mut exec = exec.check().map(|()| exec.clone()).map_err(|error| anyhow!(error))?;
         exec.cwd = exec.cwd.map(|cwd| self.expand(job, &cwd)).transpose()?;
@@ -86,6 +87,7 @@ impl Tasks {
             masked: confided.values().cloned().collect(),
             secrets: confided.secrets,
             run_as: job.run_as.clone(),
+            password,
             workdir: self.workdir.clone(),
             policy: self.policy.clone(),
             limit_ms: job.limit_ms,

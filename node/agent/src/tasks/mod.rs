@@ -69,7 +69,7 @@ pub(crate) struct Tasks {
     workdir: Option<PathBuf>,
     policy: Policy,
     /// Present if the policy asks for them.
-    passwords: Option<Passwords>,
+    passwords: Passwords,
     parcel: Parcel,
     applicants: BTreeMap<(JobId, Part), Applicant>,
     reach: Reach,
@@ -164,7 +164,7 @@ impl Tasks {
             ip: String::new(),
             zone: String::new(),
             workdir,
-            passwords: policy.password_check().map(Passwords::new).transpose()?,
+            passwords: Passwords::new(policy.password_check())?,
             parcel: Parcel::default(),
             applicants: BTreeMap::new(),
             policy,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use covey_job::wire::{FromEnd, Up};
-use covey_job::{CheckedJob, JobId, PathTemplate, Placing, Push, Status};
+use covey_job::{CheckedJob, Hidden, JobId, PathTemplate, Placing, Push, Status};
 use covey_link::PublicKey;
 use covey_transfer::{Actor, Arrival, ReceiveJob, Receiver, Report};
 use tokio::time::Instant;
@@ -52,16 +52,22 @@ impl Tasks {
                 placing: Placing { mode: Some(0o700), basis, ..Placing::default() },
                 ..push.clone()
             },
+            None,
         )
     }
 
-    pub(super) fn start_push(&mut self, job: &CheckedJob, push: &Push) -> anyhow::Result<()> {
+    pub(super) fn start_push(
+        &mut self,
+        job: &CheckedJob,
+        push: &Push,
+        password: Option<Hidden>,
+    ) -> anyhow::Result<()> {
         let basis = push.placing.basis.as_ref().map(|basis| self.expand(job, basis)).transpose()?;
         let receive = ReceiveJob {
             id: job.id,
             shape: push.shape.clone().context("the job does not say what it sends")?,
             source_key: PublicKey(*push.from.key),
-            actor: self.actor(&job.run_as),
+            actor: self.actor(&job.run_as, password),
             dest: self.expand(job, &push.dest)?,
             placing: Placing { basis, ..push.placing.clone() },
             filter: push.filter.clone(),
@@ -93,8 +99,8 @@ impl Tasks {
         Ok(())
     }
 
-    pub(super) fn actor(&self, user: &Option<String>) -> Actor {
-        Actor { run_as: user.clone(), workdir: self.workdir.clone() }
+    pub(super) fn actor(&self, user: &Option<String>, password: Option<Hidden>) -> Actor {
+        Actor { run_as: user.clone(), password, workdir: self.workdir.clone() }
     }
 
     /// Hands a job that has just started the links that came before it did.

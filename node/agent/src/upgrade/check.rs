@@ -7,7 +7,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use covey_job::Upgrade;
+use covey_job::{Machine, Upgrade};
 use covey_link::disk;
 use minisign_verify::{PublicKey, Signature};
 
@@ -15,8 +15,6 @@ use super::{Programs, Slot, hash_of};
 use crate::os;
 
 const VERSION_TIMEOUT: Duration = Duration::from_secs(10);
-/// An ELF file's, up to and with its machine.
-const HEADER_BYTES: usize = 20;
 
 #[derive(Debug, thiserror::Error)]
 #[error("this host's policy needs the publisher's signature, and {0}")]
@@ -50,7 +48,7 @@ pub(crate) async fn check(
 
 fn examine(programs: &Programs, upgrade: &Upgrade, keys: &[PublicKey]) -> anyhow::Result<bool> {
     let (staged, trial, own) =
-        (programs.path(Slot::Staged), programs.path(Slot::Trial), Path::new(os::OWN_PROGRAM));
+        (programs.path(Slot::Staged), programs.path(Slot::Trial), os::own_program());
     if hash_of(own)? == *upgrade.blake3 {
         return Ok(false);
     }
@@ -68,7 +66,7 @@ fn examine(programs: &Programs, upgrade: &Upgrade, keys: &[PublicKey]) -> anyhow
     let [new, own] = [trial.as_path(), own].map(|path| {
         let mut header = Vec::new();
         File::open(path)?
-            .take(HEADER_BYTES as u64)
+            .take(Machine::HEAD_BYTES as u64)
             .read_to_end(&mut header)
             .map(|_| platform_of(&header))
     });
@@ -95,27 +93,9 @@ fn check_signature(path: &Path, signature: Option<&str>, keys: &[PublicKey]) -> 
 
 /// In words, which differ for any two that cannot stand in for each other.
 fn platform_of(header: &[u8]) -> String {
-    let &[0x7f, b'E', b'L', b'F', class, order, _, _, _, _, _, _, _, _, _, _, _, _, a, b] = header
-    else {
-        return if header.starts_with(b"MZ") {
-            "a program for Windows"
-        } else {
-            "not a compiled program"
-        }
-        .into();
-    };
-    let (number, order) = if order == 2 {
-        (u16::from_be_bytes([a, b]), "big-endian ")
-    } else {
-        (u16::from_le_bytes([a, b]), "")
-    };
-    let machine = match number {
-        3 => "x86".into(),
-        40 => "Arm".into(),
-        62 => "x86-64".into(),
-        183 => "AArch64".into(),
-        243 => "RISC-V".into(),
-        other => format!("ELF machine {other}"),
-    };
-    format!("a {}-bit program for {order}{machine}", 32 * u16::from(class))
+    match Machine::of_program(header) {
+        Some(machine) => format!("a program for {machine}"),
+        None if header.starts_with(b"MZ") => "a program for Windows".into(),
+        None => "not a compiled program".into(),
+    }
 }

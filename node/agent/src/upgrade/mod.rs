@@ -172,7 +172,7 @@ impl Programs {
 impl Pending {
     /// It goes by the program that is running, wherever a crash may have come.
     pub(crate) fn outcome(self) -> Outcome {
-        match hash_of(os::OWN_PROGRAM.as_ref()) {
+        match hash_of(os::own_program()) {
             Ok(own) if own.to_string() == self.blake3 => upgraded(own, true),
             _ => {
                 let cause = self
@@ -199,7 +199,7 @@ fn hash_of(path: &Path) -> std::io::Result<blake3::Hash> {
 }
 
 fn own_mark() -> std::io::Result<String> {
-    let own = fs::metadata(os::OWN_PROGRAM)?;
+    let own = fs::metadata(os::own_program())?;
     let changed = own.modified()?.duration_since(std::time::UNIX_EPOCH).unwrap_or_default();
     Ok(format!("{} {}\n", own.len(), changed.as_secs()))
 }
@@ -209,5 +209,5 @@ fn own_path() -> PathBuf {
     std::env::current_exe()
         .ok()
         .filter(|it| os::is_own_program(it))
-        .unwrap_or(os::OWN_PROGRAM.into())
+        .unwrap_or(os::own_program().into())
 }

@@ -52,15 +52,12 @@ pub(super) async fn gather(flags: &JobFlags, request: &mut JobRequest) -> anyhow
 
 /// Stdin is the source of one of them, and so must not also go to the hosts as it is.
 pub(super) fn uses_stdin(flags: &JobFlags) -> bool {
-    let place = |stat: rustix::fs::Stat| (stat.st_dev, stat.st_ino);
     let mut paths = flags
         .secret
         .iter()
         .filter_map(|word| Some(split(word)?.1))
         .chain(flags.password_file.as_deref());
-    paths.any(|path| {
-        rustix::fs::stat(path).map(place) == rustix::fs::fstat(std::io::stdin()).map(place)
-    })
+    paths.any(crate::os::is_stdin)
 }
 
 pub(super) async fn deliver(

@@ -8,7 +8,7 @@ use anyhow::{Context, ensure};
 use covey_api::{Client, StoredScript};
 use covey_job::{ExecArgs, JobRequest, SelectionFlags, warn_of_quotes};
 
-use super::{Attachment, Launch, confide, stdin, with_hosts};
+use super::{Attachment, Launch, confide, with_hosts};
 use crate::Exit;
 use crate::connect::ClientFlags;
 use crate::output::note;
@@ -41,7 +41,8 @@ pub(crate) async fn exec(flags: &ClientFlags, args: ExecArgs) -> anyhow::Result<
             flag.split('=').next().unwrap_or_default()
         ));
     }
-    let piped = !exec.no_stdin && !job.detach && stdin::is_piped() && !confide::uses_stdin(&job);
+    let piped =
+        !exec.no_stdin && !job.detach && crate::os::is_stdin_piped() && !confide::uses_stdin(&job);
     let mut request = JobRequest { stdin: piped, ..with_hosts(request, selection)? };
     let client = flags.client()?;
     if let Some((script, path)) = request.script.as_mut().zip(exec.script) {

@@ -10,8 +10,8 @@ use tokio::task::JoinHandle;
 
 use super::attend::Attendant;
 use crate::Exit;
+use crate::os::{Signals, Stop};
 use crate::output::{StdoutClosed, host_count};
-use crate::signals::{Signals, Stop};
 use crate::view::View;
 
 pub(super) const RETRY_EVERY: Duration = Duration::from_millis(250);

@@ -14,7 +14,6 @@ mod upgrade;
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, IsTerminal, Write};
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -32,8 +31,8 @@ pub(crate) use self::run::{FlowArgs, RunArgs, attach_files, compile, run};
 pub(crate) use self::transfer::{pull, push};
 pub(crate) use self::upgrade::{UpgradeArgs, upgrade};
 use crate::connect::ClientFlags;
+use crate::os::Signals;
 use crate::output::{Format, host_count, note};
-use crate::signals::Signals;
 use crate::view::{Style, View};
 use crate::{Exit, selection};
 
@@ -281,8 +280,10 @@ async fn confirm(client: &Client, request: &JobRequest, key: &str) -> anyhow::Re
 fn keyboard() -> Option<File> {
     let stdin = std::io::stdin();
     match (std::io::stderr().is_terminal(), stdin.is_terminal()) {
-        (true, true) => stdin.as_fd().try_clone_to_owned().ok().map(File::from),
-        (true, false) if stdin::is_piped() => File::open("/dev/tty").ok(),
+        (true, true) => crate::os::direct(stdin).ok(),
+        (true, false) if crate::os::is_stdin_piped() => {
+            crate::os::open_terminal().ok().map(|it| it.0)
+        }
         _ => None,
     }
 }

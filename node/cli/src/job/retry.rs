@@ -7,7 +7,7 @@ use covey_api::{InputState, JobInfo, JobKind, JobRequest};
 use covey_job::{JobFlags, JobId, ShowFlags, Status, parse_rate, split_host};
 
 use super::transfer::attach_source;
-use super::{Attachment, Launch, confide, stdin};
+use super::{Attachment, Launch, confide};
 use crate::Exit;
 use crate::connect::ClientFlags;
 use crate::output::{host_count, note};
@@ -79,7 +79,7 @@ pub(super) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Resul
         // A pipe that never said anything, as ssh leaves one. It may also have been a slow program.
         Some(InputState { bytes: 0, open: true }) => {
             ensure!(
-                stdin::is_piped() && !job.detach && !confide::uses_stdin(&job),
+                crate::os::is_stdin_piped() && !job.detach && !confide::uses_stdin(&job),
                 "job {id} ended before any of its input came; pipe the input to this command, or give -n"
             );
             request.stdin = true;

@@ -1,14 +1,12 @@
 //! Sends piped stdin to the master, which gives it to every host.
 
 use std::io::{self, ErrorKind, Read};
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
 use covey_api::{Client, InputState};
 use covey_job::JobId;
-use rustix::fs::FileType;
 use tokio::sync::mpsc;
 
 use super::follow::RETRY_EVERY;
@@ -18,11 +16,6 @@ const READ_BYTES: usize = 64 << 10;
 const READS_A_REQUEST: usize = 16;
 /// The master ends the input of a client that is silent for three times as long.
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(2);
-
-pub(super) fn is_piped() -> bool {
-    let kind = rustix::fs::fstat(io::stdin().as_fd()).map(|it| FileType::from_raw_mode(it.st_mode));
-    matches!(kind, Ok(FileType::Fifo | FileType::Socket | FileType::RegularFile))
-}
 
 /// If it cannot send everything it sends no end, so that no host takes a part for the whole.
 pub(super) async fn send(client: Arc<Client>, id: JobId) {

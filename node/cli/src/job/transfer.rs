@@ -71,7 +71,7 @@ pub(super) fn list(manifest: &Manifest, format: Format) -> anyhow::Result<()> {
 
 /// Makes a [`PathTemplate`] absolute.
 pub(super) fn from_here(path: &str) -> anyhow::Result<String> {
-    if path.starts_with('/') || path.is_empty() {
+    if Path::new(path).has_root() || path.is_empty() {
         return Ok(path.into());
     }
     let here = std::env::current_dir()?;

@@ -24,7 +24,7 @@ use covey_job::{OutputFlags, Tagged};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use self::screen::Screen;
-pub(crate) use self::tally::{describe, format_seconds};
+pub(crate) use self::tally::{Tally, describe, format_seconds};
 use crate::output::{self, StdoutClosed};
 
 const MAX_QUEUED: usize = 64;
@@ -122,7 +122,7 @@ fn run(screen: &mut Screen, queue: &mpsc::Receiver<Message>) -> anyhow::Result<(
                 Ok(message) => Some(message),
                 Err(RecvTimeoutError::Disconnected) => Some(Message::Finish),
                 Err(RecvTimeoutError::Timeout) => {
-                    ensure!(!output::is_stdout_closed(), StdoutClosed);
+                    ensure!(!crate::os::is_stdout_closed(), StdoutClosed);
                     None
                 }
             };

@@ -3,8 +3,6 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, IsTerminal};
-use std::os::fd::AsFd;
-use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
 use covey_job::{
@@ -19,6 +17,7 @@ use super::part::Part;
 use super::sink::Sink;
 use super::tally::describe;
 use super::tree::Tree;
+use crate::os;
 use crate::output::host_count;
 
 /// A failure is told at once only in a job that is not about to end with a summary of it.
@@ -38,12 +37,10 @@ pub(super) struct Screen {
 
 impl Screen {
     pub(super) fn new(style: Style) -> anyhow::Result<Self> {
-        let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-        let stderr = File::from(io::stderr().as_fd().try_clone_to_owned()?);
-        let place = |file: &File| file.metadata().ok().map(|it| (it.dev(), it.ino()));
+        let (stdout, stderr) = (os::direct(io::stdout())?, os::direct(io::stderr())?);
         // A folder that cannot be written stops a flow before it starts.
         style.steps.values().try_for_each(|(output, _)| Part::new(output, true).map(drop))?;
-        let same = place(&stdout) == place(&stderr);
+        let same = os::is_stderr_stdout();
         let sink = |file: File| {
             let terminal = file.is_terminal();
             Sink::new(file, terminal)

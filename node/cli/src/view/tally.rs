@@ -11,7 +11,7 @@ use indicatif::DecimalBytes;
 pub(super) const MAX_CAUSES: usize = 20;
 
 #[derive(Default)]
-pub(super) struct Tally {
+pub(crate) struct Tally {
     causes: BTreeMap<(Status, String), Vec<String>>,
     cut: BTreeSet<String>,
     /// Each notice with its hosts, and its place in the order in which they came.
@@ -20,7 +20,7 @@ pub(super) struct Tally {
 
 impl Tally {
     /// Says whether it is the first of a cause that the summary is likely to list.
-    pub(super) fn add(&mut self, HostResult { host, outcome, .. }: &HostResult) -> bool {
+    pub(crate) fn add(&mut self, HostResult { host, outcome, .. }: &HostResult) -> bool {
         for notice in &outcome.notices {
             let place = self.notices.len();
             self.notices.entry(notice.clone()).or_insert((place, Vec::new())).1.push(host.clone());
@@ -36,7 +36,7 @@ impl Tally {
     }
 
     /// What transfers skipped or removed, each thing once with its hosts.
-    pub(super) fn notices(&self) -> Vec<String> {
+    pub(crate) fn notices(&self) -> Vec<String> {
         let mut notices = Vec::from_iter(&self.notices);
         notices.sort_by_key(|(_, (place, _))| *place);
         let line = |(notice, (_, hosts)): (_, &(_, Vec<String>))| {
@@ -45,7 +45,7 @@ impl Tally {
         notices.into_iter().map(line).collect()
     }
 
-    pub(super) fn lines(&self) -> Vec<String> {
+    pub(crate) fn lines(&self) -> Vec<String> {
         let mut causes = Vec::from_iter(&self.causes);
         causes.sort_by_key(|(_, hosts)| Reverse(hosts.len()));
         let mut rest = BTreeMap::<_, Vec<&str>>::new();

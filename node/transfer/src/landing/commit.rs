@@ -229,7 +229,7 @@ impl Landing {
                 .collect::<io::Result<Vec<_>>>()
         });
         match opened {
-            Some(Ok(files)) => files.iter().try_for_each(std::fs::File::sync_all),
+            Some(Ok(files)) => files.iter().try_for_each(os::sync),
             _ => staging.folder.sync_everything(),
         }
     }

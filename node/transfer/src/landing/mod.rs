@@ -21,7 +21,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU16, AtomicU32, AtomicU64};
 use std::sync::{Arc, RwLock};
 
-use anyhow::anyhow;
+use anyhow::{anyhow, bail, ensure};
 use covey_chunking::{
     Anchors, EntryId, Filter, Kind, Manifest, Meta, Payload, PieceIndex, Segment, VerifiedPiece,
 };
@@ -91,6 +91,14 @@ impl Landing {
         let Request { job, acting, dest, mut placing, filter, staged_at } = request;
         placing.atomic &= !payload.manifest().is_one_file();
         let owner = placing.owner.as_deref().map(Owner::find).transpose()?.unwrap_or_default();
+        ensure!(
+            os::HAS_MODES || placing.mode.is_none(),
+            "--mode does not apply on Windows, where a file takes its folder's access rules"
+        );
+        if let Some((id, error)) = os::find_unfit(payload.manifest()) {
+            let path = payload.manifest().path(id);
+            bail!("cannot write {}: {error}", String::from_utf8_lossy(&path));
+        }
         let place = Place::find(&acting, &dest, payload.manifest(), &placing)?;
         let is_whole = placing.removes() || payload.manifest().is_one_file();
         let landing = Self {
@@ -238,8 +246,7 @@ impl Landing {
         let refused =
             |error: io::Error| io::Error::other(format!("cannot give it that owner: {error}"));
         os::set_owner(file, self.owner).map_err(refused)?;
-        os::set_mode(file, meta.mode)?;
-        folder.set_modified(name, meta)
+        os::finish(file, (folder, name), meta)
     }
 
     /// A file's set-id bits are dropped unless `--mode` gives them, since its owner is not kept.
@@ -250,7 +257,7 @@ impl Landing {
             (Kind::Folder { .. }, None) => entry.meta.mode,
             (_, given) => given.unwrap_or(entry.meta.mode & 0o777),
         };
-        Meta { mode, ..entry.meta }
+        os::as_kept(Meta { mode, ..entry.meta }, matches!(entry.kind, Kind::Folder { .. }))
     }
 
     fn manifest(&self) -> &Manifest {

@@ -5,7 +5,7 @@
 
 use std::fs::File;
 use std::io;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Component, Path, PathBuf, is_separator};
 
 use anyhow::{Context, ensure};
 use covey_chunking::{Filter, Manifest};
@@ -36,12 +36,16 @@ impl Place {
         placing: &Placing,
     ) -> anyhow::Result<Self> {
         let given = acting.resolve(dest)?;
-        let names_folder = matches!(dest.rsplit('/').next(), Some("" | "." | ".." | "~"));
+        let names_folder = matches!(dest.rsplit(is_separator).next(), Some("" | "." | ".." | "~"));
         let (given, root) = (PathBuf::from_iter(given.components()), manifest.name(0));
         let path = match manifest.is_one_file() {
             true if !names_folder && !given.is_dir() => given,
             _ if root.is_empty() => given,
-            _ => given.join(os::name_of(root)),
+            _ => {
+                let name = os::name_of(root);
+                os::check_name(root).with_context(|| format!("cannot write {}", name.display()))?;
+                given.join(name)
+            }
         };
         let cannot_write = || format!("cannot write {}", path.display());
         let is_there = root.is_empty() && path.symlink_metadata().is_ok();
@@ -78,9 +82,12 @@ fn create_folders(path: &Path) -> io::Result<()> {
 
 /// The newest match of the root's kind. A bare name is also looked for beside the destination.
 fn find_basis(acting: &Acting, glob: &str, dest: &Path, manifest: &Manifest) -> Option<Site> {
-    let beside = dest.parent().filter(|_| !glob.trim_end_matches('/').contains('/'));
+    let beside =
+        dest.parent().filter(|_| !glob.trim_end_matches(is_separator).contains(is_separator));
     let mut found = Vec::from_iter(beside.into_iter().flat_map(|it| expand(it, Path::new(glob))));
-    found.extend(acting.resolve(glob).into_iter().flat_map(|it| expand(Path::new("/"), &it)));
+    found.extend(
+        acting.resolve_pattern(glob).into_iter().flat_map(|it| expand(Path::new("/"), &it)),
+    );
     let describe = |path: PathBuf| {
         let path = path.canonicalize().ok().filter(|path| path != dest)?;
         let metadata = path.metadata().ok()?;

@@ -101,7 +101,10 @@ impl Landing {
             self.set(id, PRIMED);
         } else {
             self.check_space(id, self.needed_bytes(id))?;
-            is_dense.then(|| os::reserve(&file, size)).transpose().map_err(cannot)?;
+            match is_dense {
+                true => os::reserve(&file, size).map_err(cannot)?,
+                false => os::allow_holes(&file),
+            }
         }
         file.set_len(size).map_err(cannot)
     }
@@ -188,7 +191,9 @@ impl Landing {
             (Kind::File { size_bytes: size @ 1.. }, Type::File)
                 if stat.links == 1
                     && size == stat.size_bytes
-                    && (!self.payload.is_large(id) || stat.meta.mode == 0o600)
+                    && (!self.payload.is_large(id)
+                        || !os::HAS_MODES
+                        || stat.meta.mode == 0o600)
                     && (manifest.extents(id).is_none()
                         || self.has_holes_of(id, &folder.read(name)?)) =>
             {

@@ -1,5 +1,6 @@
 //! Removes what a destination has and its source does not.
 
+use std::collections::{HashMap, HashSet};
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
@@ -9,7 +10,7 @@ use covey_chunking::{EntryId, Filter, Kind, Manifest};
 use super::notices::Notices;
 use super::{BLOCKED, EXISTS, Landing};
 use crate::os::{self, Folder, Type};
-use crate::tree::is_staging;
+use crate::tree::{fold_case, is_staging};
 
 /// Anyone may have made folders that nest deeper than a thread's stack allows.
 const MAX_DEPTH: usize = 2 * Manifest::MAX_DEPTH;
@@ -34,6 +35,23 @@ pub(super) fn pair_up(
         let entry = children.next_if(|&child| *manifest.name(child) == *name);
         (name, entry)
     })
+}
+
+/// The names in a folder on disk that the manifest's folder lacks. Where the file system ignores case,
+/// a file that was sent as `a` may be listed as `A`, and is not one of them.
+fn extras(manifest: &Manifest, id: EntryId, folder: &Folder) -> io::Result<Vec<Vec<u8>>> {
+    let (sent, mut extras): (Vec<_>, Vec<_>) =
+        pair_up(manifest, id, folder.names()?).partition(|(_, entry)| entry.is_some());
+    if !extras.is_empty() {
+        let listed = HashSet::<_>::from_iter(sent.iter().filter_map(|(_, entry)| *entry));
+        let unlisted = manifest.children(id).filter(|child| !listed.contains(child));
+        let unlisted =
+            unlisted.map(|child| (fold_case(manifest.name(child)), manifest.name(child)));
+        let unlisted = HashMap::<_, _>::from_iter(unlisted);
+        let opens = |name: &&[u8]| folder.stat(name).is_ok_and(|it| it.is_some());
+        extras.retain(|(name, _)| !unlisted.get(&fold_case(name)).is_some_and(opens));
+    }
+    Ok(extras.into_iter().map(|(name, _)| name).collect())
 }
 
 struct Remover<'a> {
@@ -156,8 +174,7 @@ impl Landing {
         for id in manifest.ids().filter(is_old_folder) {
             let cannot = |error| anyhow!("cannot delete from {}: {error}", self.shown(id));
             let folder = dest.enter(id).map_err(cannot)?;
-            let names = pair_up(manifest, id, folder.names().map_err(cannot)?);
-            for (name, _) in names.filter(|(_, entry)| entry.is_none()) {
+            for name in extras(manifest, id, folder).map_err(cannot)? {
                 let mode = (!pretends).then(|| folder.unlock()).flatten();
                 let removed =
                     remover.remove_and_tell(folder, &name, &self.place.path, manifest.path(id));

@@ -3,7 +3,6 @@
 //! Its name follows from the destination's, so that a later transfer finds it and can resume. A lock
 //! shows that it is in use, and one that is in use or is another user's makes a transfer use another.
 
-use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -16,7 +15,7 @@ use covey_chunking::Manifest;
 use super::place::Place;
 use super::remove::remove_all;
 use crate::Actor;
-use crate::os::{self, Folder, Stat, Type};
+use crate::os::{self, Folder, Lock, Stat, Type};
 use crate::tree::{Site, is_staging};
 
 /// It goes into the name, so that no version takes up a staging which it would misread.
@@ -33,8 +32,8 @@ pub(super) struct Staging {
     kind: Type,
     site: OnceLock<Site>,
     adopted: AtomicBool,
-    /// Present while the staging is this transfer's. It is open only to read, so a program can run.
-    lock: Mutex<Option<File>>,
+    /// Present while the staging is this transfer's.
+    lock: Mutex<Option<Lock>>,
     announce: Box<dyn Fn(PathBuf) + Send + Sync>,
 }
 
@@ -78,7 +77,10 @@ impl Staging {
         let began = Instant::now();
         loop {
             match lock(&self.home, &self.usual_name) {
-                Ok((lock, stat)) if stat.kind == self.kind && stat.meta.mode & 0o077 == 0 => {
+                Ok((lock, stat))
+                    if stat.kind == self.kind
+                        && (!os::HAS_MODES || stat.meta.mode & 0o077 == 0) =>
+                {
                     let owned = self.own(&mut self.held(), lock, self.usual_name.clone());
                     self.adopted.store(owned.is_ok(), Relaxed);
                     return owned.is_ok();
@@ -117,7 +119,7 @@ impl Staging {
                 _ => self.home.create(&name).map(drop),
             };
             match created.and_then(|()| open_locked(&self.home, &name)) {
-                Ok((lock, _)) => self.own(&mut held, lock, name)?,
+                Ok((lock, ..)) => self.own(&mut held, lock, name)?,
                 Err(error)
                     if matches!(error.kind(), ErrorKind::AlreadyExists | ErrorKind::WouldBlock) => {
                 }
@@ -151,14 +153,14 @@ impl Staging {
         self.held().take();
     }
 
-    fn own(&self, held: &mut Option<File>, lock: File, name: Vec<u8>) -> io::Result<()> {
+    fn own(&self, held: &mut Option<Lock>, lock: Lock, name: Vec<u8>) -> io::Result<()> {
         (self.announce)(self.home_path.join(os::name_of(&name)));
         _ = self.site.set(Site { folder: self.home.enter(b".")?, name });
         *held = Some(lock);
         Ok(())
     }
 
-    fn held(&self) -> MutexGuard<'_, Option<File>> {
+    fn held(&self) -> MutexGuard<'_, Option<Lock>> {
         self.lock.lock().expect("no holder panics")
     }
 }
@@ -168,29 +170,24 @@ pub(super) fn name_for(bytes: &[u8; 32]) -> Vec<u8> {
 }
 
 /// Locks a staging that is this user's alone. In a shared folder, anyone may have made one.
-fn lock(folder: &Folder, name: &[u8]) -> io::Result<(File, Stat)> {
-    let is_own = |stat: &Stat| {
+fn lock(folder: &Folder, name: &[u8]) -> io::Result<(Lock, Stat)> {
+    let is_alone = |stat: &Stat| {
         stat.uid == os::own_uid()
             && (stat.kind == Type::Folder || (stat.kind == Type::File && stat.links == 1))
     };
-    folder.stat(name)?.filter(is_own).ok_or(ErrorKind::NotFound)?;
-    open_locked(folder, name)
-        .and_then(|locked| is_own(&locked.1).then_some(locked).ok_or(ErrorKind::NotFound.into()))
+    folder.stat(name)?.filter(is_alone).ok_or(ErrorKind::NotFound)?;
+    let (lock, stat, is_own) = open_locked(folder, name)?;
+    (is_own && is_alone(&stat)).then_some((lock, stat)).ok_or(ErrorKind::NotFound.into())
 }
 
-fn open_locked(folder: &Folder, name: &[u8]) -> io::Result<(File, Stat)> {
+/// Also says whether it is this user's.
+fn open_locked(folder: &Folder, name: &[u8]) -> io::Result<(Lock, Stat, bool)> {
     let file = folder.read(name)?;
-    // A file system that has no locks still gets its transfer.
-    if let Err(std::fs::TryLockError::WouldBlock) = file.try_lock() {
-        return Err(ErrorKind::WouldBlock.into());
-    }
+    let lock = Lock::take(file.try_clone()?).ok_or(ErrorKind::WouldBlock)?;
     // Its last holder may have committed it, under another name.
     let stat = Stat::of(&file)?;
-    folder
-        .stat(name)?
-        .filter(|named| named.id == stat.id)
-        .map(|_| (file, stat))
-        .ok_or(ErrorKind::NotFound.into())
+    folder.stat(name)?.filter(|named| named.id == stat.id).ok_or(ErrorKind::NotFound)?;
+    Ok((lock, stat, os::is_own(&file)))
 }
 
 /// Removes a staging that is not in use and has not been written to for `keep`, as the user who made

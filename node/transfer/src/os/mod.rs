@@ -1,20 +1,49 @@
-//! The calls that differ between operating systems. These are Linux's.
+//! The calls that differ between operating systems.
 
-mod cache;
-mod file;
-mod folder;
-mod user;
+#[cfg(not(target_os = "linux"))]
+mod plain;
+#[cfg(unix)]
+mod unix;
+#[cfg(windows)]
+mod windows;
+#[cfg(any(windows, test))]
+pub(crate) mod windows_names;
 
-pub(crate) use self::cache::{WriteBehind, read_quietly};
-pub(crate) use self::file::{
-    Stat, Type, clone, data_in, open_source, read_at, reserve, set_mode, set_owner, write_at,
-};
-pub(crate) use self::folder::Folder;
-pub(crate) use self::user::{Owner, become_user, own_uid};
+use covey_chunking::Meta;
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
+#[cfg(not(target_os = "linux"))]
+pub(crate) use self::plain::*;
+#[cfg(unix)]
+pub(crate) use self::unix::*;
+#[cfg(windows)]
+pub(crate) use self::windows::*;
 
-pub(crate) fn name_of(bytes: &[u8]) -> &OsStr {
-    OsStr::from_bytes(bytes)
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Type {
+    File,
+    Folder,
+    Symlink,
+    Special,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Stat {
+    pub(crate) kind: Type,
+    pub(crate) meta: Meta,
+    pub(crate) size_bytes: u64,
+    pub(crate) allocated_bytes: u64,
+    pub(crate) uid: u32,
+    pub(crate) gid: u32,
+    pub(crate) links: u64,
+    /// The device and the inode.
+    pub(crate) id: (u64, u64),
+    /// Moves whenever the file is written to, even if its modification time is then put back.
+    pub(crate) changed_ns: i64,
+}
+
+/// Each part is `None` where it is to be left as it comes.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Owner {
+    pub(crate) uid: Option<u32>,
+    pub(crate) gid: Option<u32>,
 }

@@ -5,7 +5,7 @@ mod walk;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::{Path, PathBuf, is_separator};
 use std::sync::Mutex;
 
 use anyhow::{Context, ensure};
@@ -100,7 +100,8 @@ impl Source {
         let kind =
             path.metadata().map_err(|error| anyhow::anyhow!("{}: {error}{hint}", cannot_read()))?;
         ensure!(kind.is_file() || kind.is_dir(), "{shown} is not a regular file or a folder");
-        let last = path.as_os_str().as_encoded_bytes().rsplit(|&byte| byte == b'/').next();
+        let last =
+            path.as_os_str().as_encoded_bytes().rsplit(|&byte| is_separator(byte.into())).next();
         let name = last.filter(|name| !matches!(*name, b"." | b"..")).unwrap_or_default();
         let walk = Walk::new(path, &filter, purpose);
         let (root, (manifest, stamps)) = if kind.is_dir() {

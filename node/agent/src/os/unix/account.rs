@@ -1,0 +1,94 @@
+//! The OS user that a task runs as.
+
+use std::ffi::CString;
+use std::io;
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use nix::unistd::{self, Gid, Uid, User};
+
+const PLAIN_SHELL: &str = "/bin/sh";
+
+#[derive(Clone)]
+pub(crate) struct Account {
+    pub(crate) name: String,
+    pub(crate) home: PathBuf,
+    /// The login shell, or a plain one for a service's account that has none.
+    pub(super) shell: PathBuf,
+    uid: Uid,
+    gid: Gid,
+    /// `None` where this process is not root, and the task stays as it is.
+    groups: Option<Vec<Gid>>,
+}
+
+impl Account {
+    /// With no name, it is the agent's own user.
+    pub(crate) fn find(name: Option<&str>) -> anyhow::Result<Self> {
+        let own = unistd::geteuid();
+        let user = match name {
+            Some(name) => User::from_name(name)
+                .with_context(|| format!("cannot look up the user {name}"))?
+                .with_context(|| format!("there is no user named {name}"))?,
+            None => match User::from_uid(own) {
+                Ok(Some(user)) => user,
+                _ => return Ok(Self::nameless(own)),
+            },
+        };
+        let User { name, uid, gid, dir: home, shell, .. } = user;
+        ensure!(
+            uid == own || own.is_root(),
+            "cannot run as {name}: the agent is not root, so it runs only as itself"
+        );
+        let groups = || anyhow::Ok(unistd::getgrouplist(&CString::new(name.clone())?, gid)?);
+        let groups = own.is_root().then(groups).transpose();
+        let groups = groups.with_context(|| format!("cannot look up the groups of {name}"))?;
+        let refuses = ["nologin", "false", "true", "sync"].iter().any(|it| shell.ends_with(it));
+        let shell = if refuses || !shell.is_file() { PLAIN_SHELL.into() } else { shell };
+        Ok(Self { name, home, shell, uid, gid, groups })
+    }
+
+    /// Containers often run under an id that no user has.
+    fn nameless(uid: Uid) -> Self {
+        let (name, gid) = (uid.to_string(), unistd::getegid());
+        Self { name, home: "/".into(), shell: PLAIN_SHELL.into(), uid, gid, groups: None }
+    }
+
+    /// The same for every name that the user has.
+    pub(crate) fn id(&self) -> String {
+        self.uid.to_string()
+    }
+
+    /// Root becomes any user without one.
+    pub(crate) fn needs_password(&self) -> bool {
+        false
+    }
+
+    pub(crate) fn log_on(self, _password: Option<&str>) -> anyhow::Result<Self> {
+        Ok(self)
+    }
+
+    /// Makes this user the owner of a file or pipe.
+    pub(super) fn give(&self, file: impl AsFd) -> io::Result<()> {
+        match self.is_another() {
+            true => std::os::unix::fs::fchown(file, Some(self.uid.into()), Some(self.gid.into())),
+            false => Ok(()),
+        }
+    }
+
+    /// Makes this process the user, for good.
+    pub(super) fn assume(&self) -> nix::Result<()> {
+        let Some(groups) = &self.groups else { return Ok(()) };
+        let Self { uid, gid, .. } = *self;
+        let grouped = unistd::setgroups(groups).and_then(|()| unistd::setresgid(gid, gid, gid));
+        // Root in a user namespace may not set its groups, and has no need to.
+        if self.is_another() {
+            grouped?;
+        }
+        unistd::setresuid(uid, uid, uid)
+    }
+
+    pub(super) fn is_another(&self) -> bool {
+        self.uid != unistd::geteuid()
+    }
+}

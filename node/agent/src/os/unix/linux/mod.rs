@@ -1,0 +1,40 @@
+//! What Linux has beyond other Unixes.
+
+mod cgroup;
+mod memory;
+pub(crate) mod pam;
+mod process;
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::FallocateFlags;
+
+pub(super) use self::cgroup::Cgroups;
+pub(crate) use self::memory::shed_memory;
+pub(crate) use self::process::tie_to_parent;
+pub(super) use self::process::{adopt_orphans, descendants, fork, yield_to_others};
+
+pub(super) const OPEN_FILES: &str = "/proc/self/fd";
+
+/// It opens even after its file has been replaced.
+pub(crate) fn own_program() -> &'static Path {
+    Path::new("/proc/self/exe")
+}
+
+/// Claims space past a file's end, so that appends go on working when the disk fills up.
+pub(crate) fn reserve_ahead(file: &File, bytes: u64) -> io::Result<()> {
+    Ok(rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, file.metadata()?.len(), bytes)?)
+}
+
+/// A path to an open folder that fits a socket's address, however deep the folder is.
+pub(super) fn short_path(folder: &File, _path: &Path) -> PathBuf {
+    format!("{OPEN_FILES}/{}", folder.as_raw_fd()).into()
+}
+
+/// Lets a pipe hold this much, where the system allows it.
+pub(super) fn widen(pipe: impl std::os::fd::AsFd, bytes: usize) {
+    _ = rustix::pipe::fcntl_setpipe_size(pipe, bytes);
+}

@@ -1,0 +1,23 @@
+//! Unix.
+
+mod account;
+mod facts;
+mod files;
+#[cfg_attr(target_os = "linux", path = "linux/mod.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "other.rs")]
+mod kernel;
+mod pipes;
+mod process;
+mod program;
+mod supervisor;
+mod tree;
+
+pub(crate) use self::account::Account;
+pub(crate) use self::facts::{boot_id, facts};
+pub(crate) use self::files::*;
+pub(crate) use self::kernel::{own_program, pam, reserve_ahead, shed_memory, tie_to_parent};
+pub(crate) use self::pipes::{Input, Output, input_of, unread_bytes};
+pub(crate) use self::process::is_unknown_format;
+pub(crate) use self::program::*;
+pub(crate) use self::supervisor::*;
+pub(crate) use self::tree::{Family, Shutdown, signal_name};

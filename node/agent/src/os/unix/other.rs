@@ -1,0 +1,80 @@
+//! What a Unix other than Linux does in place of Linux's own calls.
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use anyhow::ensure;
+use covey_job::Limits;
+use nix::unistd::{ForkResult, Pid};
+
+pub(crate) use crate::password::no_pam as pam;
+
+pub(super) const OPEN_FILES: &str = "/dev/fd";
+
+pub(crate) fn own_program() -> &'static Path {
+    static PATH: LazyLock<PathBuf> = LazyLock::new(|| std::env::current_exe().unwrap_or_default());
+    &PATH
+}
+
+pub(crate) fn reserve_ahead(_: &File, _bytes: u64) -> io::Result<()> {
+    Ok(())
+}
+
+pub(crate) fn shed_memory() {}
+
+/// A program on trial still stops when its stdin ends.
+pub(crate) fn tie_to_parent(_: &mut std::process::Command) {}
+
+pub(super) fn short_path(_folder: &File, path: &Path) -> PathBuf {
+    path.into()
+}
+
+pub(super) fn widen(_pipe: impl std::os::fd::AsFd, _bytes: usize) {}
+
+/// # Safety
+///
+/// This process must have one thread, which holds no lock.
+#[expect(unsafe_code, reason = "no safe wrapper lets a child change between fork and exec")]
+pub(super) unsafe fn fork(mut child: impl FnMut() -> isize, _shares: bool) -> nix::Result<Pid> {
+    // SAFETY: with one thread, the child may do anything. It never returns from here.
+    unsafe {
+        match nix::unistd::fork()? {
+            ForkResult::Parent { child } => Ok(child),
+            ForkResult::Child => libc::_exit(child() as i32),
+        }
+    }
+}
+
+pub(super) fn yield_to_others() {
+    _ = rustix::process::setpriority_process(None, 19);
+}
+
+pub(super) fn adopt_orphans() -> io::Result<()> {
+    Ok(())
+}
+
+/// A task's processes are known only by their group.
+pub(super) fn descendants() -> Vec<rustix::process::Pid> {
+    Vec::new()
+}
+
+#[derive(Default)]
+pub(super) struct Cgroups(());
+
+impl Cgroups {
+    pub(super) fn create(limits: Limits) -> anyhow::Result<Self> {
+        let is_limited = limits.millicpus.or(limits.memory_bytes).is_some();
+        ensure!(!is_limited, "this system has no cgroups");
+        Ok(Self(()))
+    }
+
+    pub(super) fn doors(&self) -> anyhow::Result<Vec<File>> {
+        Ok(Vec::new())
+    }
+
+    pub(super) fn saw_oom_kill(&self) -> bool {
+        false
+    }
+}

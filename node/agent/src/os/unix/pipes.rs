@@ -1,0 +1,65 @@
+//! The supervisor's ends of a task's pipes.
+
+use std::io::{self, PipeReader, PipeWriter};
+use std::os::fd::AsFd;
+use std::task::{Context, Poll, ready};
+
+use tokio::net::unix::pipe;
+
+/// A pipe's usual size. One that is found full is widened, as is the buffer.
+const NARROW_BYTES: usize = 64 << 10;
+const WIDE_BYTES: usize = 1 << 20;
+const WIDE_BUFFER_BYTES: usize = 256 << 10;
+
+pub(crate) type Input = pipe::Sender;
+
+pub(crate) fn input_of(pipe: PipeWriter) -> io::Result<Input> {
+    Input::from_owned_fd(pipe.into())
+}
+
+pub(crate) fn unread_bytes(pipe: impl AsFd) -> usize {
+    rustix::io::ioctl_fionread(pipe).unwrap_or(0) as usize
+}
+
+pub(crate) struct Output(pipe::Receiver);
+
+impl Output {
+    /// The most that one read and then the rest can give.
+    pub(crate) const MAX_BYTES: usize = WIDE_BUFFER_BYTES + WIDE_BYTES;
+
+    pub(super) fn new(pipe: PipeReader) -> io::Result<Self> {
+        pipe::Receiver::from_owned_fd(pipe.into()).map(Self)
+    }
+
+    /// Fills an empty buffer with some output. Says whether the pipe is still open.
+    pub(crate) fn poll_read(&mut self, task: &mut Context, buffer: &mut Vec<u8>) -> Poll<bool> {
+        buffer.reserve_exact(NARROW_BYTES);
+        loop {
+            _ = ready!(self.0.poll_read_ready(task));
+            match self.0.try_read_buf(buffer) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
+                Ok(NARROW_BYTES) => {
+                    super::kernel::widen(&self.0, WIDE_BYTES);
+                    buffer.reserve_exact(WIDE_BUFFER_BYTES - NARROW_BYTES);
+                }
+                _ => {}
+            }
+            return Poll::Ready(!buffer.is_empty());
+        }
+    }
+
+    /// The same with what the pipe holds now, and no more: a daemon may go on writing for ever.
+    pub(crate) async fn read_rest(&mut self, buffer: &mut Vec<u8>) -> bool {
+        buffer.resize(unread_bytes(&self.0) + 1, 0);
+        let mut filled = 0;
+        let is_open = loop {
+            match rustix::io::read(&self.0, &mut buffer[filled..]) {
+                Ok(0) => break filled == buffer.len(),
+                Ok(count) => filled += count,
+                Err(_) => break true,
+            }
+        };
+        buffer.truncate(filled);
+        is_open
+    }
+}

@@ -1,0 +1,161 @@
+//! Starts a task's process.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::ffi::{CString, OsStr, OsString, c_char};
+use std::fs::File;
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use covey_job::Priority;
+use nix::errno::Errno;
+use nix::unistd;
+
+use super::{Output, kernel};
+use crate::os::{Call, Child, Launch, SpawnError, Step};
+
+const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// Starts a task in a session of its own, and gives its id. `cgroups` has the `cgroup.procs` of each
+/// that it joins. The caller must have no other thread.
+#[expect(unsafe_code, reason = "no safe wrapper lets a child change between fork and exec")]
+pub(super) fn spawn(launch: &Launch, cgroups: &[File]) -> Result<(i32, Child), SpawnError> {
+    let unstarted = |error| SpawnError(Step::Process, error);
+    // The user owns each pipe, or it could not open /dev/stdout.
+    let pipe = || io::pipe().and_then(|ends| launch.account.give(&ends.0).map(|()| ends));
+    let output = || pipe().and_then(|(reader, writer)| Ok((Output::new(reader)?, writer)));
+    let (stdout, stderr) = (output().map_err(unstarted)?, output().map_err(unstarted)?);
+    let stdin = launch.stdin.then(pipe).transpose().map_err(unstarted)?;
+    let (mut failures, mut failed) = io::pipe().map_err(unstarted)?;
+
+    let image = Image::of(launch).map_err(unstarted)?;
+    let become_task = || {
+        let stdin = stdin.as_ref().map(|(reader, _)| reader);
+        let Err((step, errno)) = enter(launch, &image, cgroups, stdin, [&stdout.1, &stderr.1]);
+        _ = failed.write_all(&[step as u8, errno as u8]);
+        1
+    };
+    // Copying this process's memory is a third of what a short command costs. But a child that
+    // becomes another user, or is given limits, must not have that memory in common with it.
+    let plain = !launch.account.is_another() && cgroups.is_empty();
+    // SAFETY: this process has one thread, which holds no lock here.
+    let id = unsafe { kernel::fork(become_task, plain) }.map_err(|it| unstarted(it.into()))?;
+
+    drop(failed);
+    let mut failure = [0; 2];
+    if failures.read_exact(&mut failure).is_err() {
+        return Ok((id.as_raw(), Child { stdin, outputs: [stdout.0, stderr.0] }));
+    }
+    _ = nix::sys::wait::waitpid(id, None);
+    let steps = [Step::Limits, Step::User, Step::Folder, Step::Program];
+    let step = steps.into_iter().find(|&step| step as u8 == failure[0]).unwrap_or(Step::Process);
+    Err(SpawnError(step, io::Error::from_raw_os_error(failure[1].into())))
+}
+
+pub(crate) fn is_unknown_format(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::ENOEXEC)
+}
+
+/// Runs in the child. It calls `execve` itself, since `execvp` would hand a file that the
+/// kernel refuses to a shell.
+#[expect(unsafe_code, reason = "the safe wrapper of execve allocates")]
+fn enter(
+    launch: &Launch,
+    image: &Image,
+    cgroups: &[File],
+    stdin: Option<&PipeReader>,
+    [stdout, stderr]: [&PipeWriter; 2],
+) -> Result<Infallible, (Step, Errno)> {
+    // SAFETY: the default action runs none of this process's code.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+    stdin
+        .map_or(Ok(()), unistd::dup2_stdin)
+        .and_then(|()| unistd::dup2_stdout(stdout))
+        .and_then(|()| unistd::dup2_stderr(stderr))
+        .map_err(|errno| (Step::Process, errno))?;
+    unistd::setsid().map_err(|errno| (Step::Process, errno))?;
+    for mut procs in cgroups {
+        procs.write_all(b"0").map_err(|_| (Step::Limits, Errno::last()))?;
+    }
+    if launch.limits.priority == Priority::Batch {
+        kernel::yield_to_others();
+    }
+    launch.account.assume().map_err(|errno| (Step::User, errno))?;
+    let entered = launch.folders.iter().any(|folder| unistd::chdir(folder).is_ok());
+    entered.then_some(()).ok_or_else(|| (Step::Folder, Errno::last()))?;
+
+    let mut failure = Errno::ENOENT;
+    for (program, words) in &image.programs {
+        // SAFETY: each list ends in a null, and points to strings that `image` keeps.
+        unsafe { libc::execve(*program, words.as_ptr(), image.env.as_ptr()) };
+        match Errno::last() {
+            Errno::ENOENT | Errno::ENOTDIR => {}
+            Errno::EACCES => failure = Errno::EACCES,
+            errno => return Err((Step::Program, errno)),
+        }
+    }
+    Err((Step::Program, failure))
+}
+
+/// The arguments of `execve`. What a child allocated in shared memory would never be freed.
+#[derive(Default)]
+struct Image {
+    texts: Vec<CString>,
+    programs: Vec<(*const c_char, Vec<*const c_char>)>,
+    env: Vec<*const c_char>,
+}
+
+impl Image {
+    fn of(launch: &Launch) -> io::Result<Self> {
+        let mut image = Self::default();
+        let env = environment(launch);
+        let pairs = env.iter().map(|(key, value)| [key.as_ref(), *value].join(OsStr::new("=")));
+        image.env = image.list(pairs)?;
+        let (names, arguments) = match &launch.call {
+            Call::Shell(text) => {
+                (&vec![launch.account.shell.clone().into()], &vec!["-c".into(), text.into()])
+            }
+            Call::Program { names, arguments } => (names, arguments),
+        };
+        let arguments = image.list(arguments)?;
+        for name in names {
+            for program in places(name, env["PATH"]) {
+                let first = image.list([program.as_os_str(), name])?;
+                image.programs.push((first[0], [&first[1..2], &arguments].concat()));
+            }
+        }
+        Ok(image)
+    }
+
+    /// Pointers to the texts, and then a null.
+    fn list(
+        &mut self,
+        texts: impl IntoIterator<Item: AsRef<OsStr>>,
+    ) -> io::Result<Vec<*const c_char>> {
+        let first = self.texts.len();
+        for text in texts {
+            self.texts.push(CString::new(text.as_ref().as_bytes())?);
+        }
+        Ok(self.texts[first..].iter().map(|text| text.as_ptr()).chain([std::ptr::null()]).collect())
+    }
+}
+
+fn environment(Launch { account, env, .. }: &Launch) -> BTreeMap<&str, &OsStr> {
+    let login: [(_, &OsStr); 5] = [
+        ("HOME", account.home.as_ref()),
+        ("USER", account.name.as_ref()),
+        ("LOGNAME", account.name.as_ref()),
+        ("SHELL", account.shell.as_ref()),
+        ("PATH", PATH.as_ref()),
+    ];
+    login.into_iter().chain(env.iter().map(|(key, value)| (&**key, &**value))).collect()
+}
+
+/// Where a program of this name may be.
+fn places(name: &OsString, path: &OsStr) -> Vec<PathBuf> {
+    match name.as_bytes().contains(&b'/') {
+        true => vec![name.into()],
+        false => std::env::split_paths(path).map(|it| it.join(name)).collect(),
+    }
+}

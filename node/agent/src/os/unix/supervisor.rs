@@ -1,0 +1,111 @@
+//! Starts this program again, as a supervisor or a helper, and cleans that process.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::SigSet;
+use nix::unistd;
+use rustix::fs::Mode;
+
+use super::kernel;
+
+/// What a login gets. Programs that use `select` break with more.
+const USUAL_OPEN_FILES: u64 = 1024;
+
+pub(crate) type Socket = tokio::net::UnixStream;
+
+/// The folder in which supervisors have their sockets.
+pub(crate) struct Sockets {
+    _folder: File,
+    path: PathBuf,
+}
+
+impl Sockets {
+    pub(crate) fn open(path: &Path) -> io::Result<Self> {
+        File::open(path).map(|it| Self { path: kernel::short_path(&it, path), _folder: it })
+    }
+
+    /// Starts a supervisor, with its listener as stdin. It is connected first, so that it sees this
+    /// agent's death however soon that is.
+    pub(crate) fn start(&self, word: &str, data: &Path, name: &str) -> io::Result<Socket> {
+        let listener = UnixListener::bind(self.path.join(name))?;
+        let (socket, mut command) = (self.connect(name)?, own_command(word));
+        command.current_dir(data).stdin(OwnedFd::from(listener)).stdout(Stdio::null());
+        let mut child = command.spawn()?;
+        tokio::spawn(async move { child.wait().await });
+        Ok(socket)
+    }
+
+    pub(crate) fn connect(&self, name: &str) -> io::Result<Socket> {
+        let socket = UnixStream::connect(self.path.join(name))?;
+        socket.set_nonblocking(true).and_then(|()| Socket::from_std(socket))
+    }
+}
+
+/// What a supervisor has from its agent, until it has a runtime.
+pub(crate) struct Inherited {
+    pub(crate) name: String,
+    listener: UnixListener,
+}
+
+pub(crate) struct Listener(tokio::net::UnixListener);
+
+impl Listener {
+    pub(crate) fn new(Inherited { listener, .. }: Inherited) -> io::Result<Self> {
+        listener.set_nonblocking(true)?;
+        tokio::net::UnixListener::from_std(listener).map(Self)
+    }
+
+    /// Cancel-safe.
+    pub(crate) async fn accept(&mut self) -> io::Result<Socket> {
+        Ok(self.0.accept().await?.0)
+    }
+}
+
+/// Gives stdout, and leaves none for a library to print to.
+pub(crate) fn take_stdout() -> io::Result<File> {
+    let stdout = io::stdout().as_fd().try_clone_to_owned()?;
+    rustix::stdio::dup2_stdout(File::options().write(true).open("/dev/null")?)?;
+    Ok(stdout.into())
+}
+
+/// This same program, even if its file has since been replaced.
+pub(crate) fn own_command(word: &str) -> tokio::process::Command {
+    let mut command = tokio::process::Command::new(super::own_program());
+    command.arg0("covey").arg(word).env_clear().stderr(Stdio::null());
+    command
+}
+
+/// Sheds all that this process has inherited from the agent, and gives its listener.
+///
+/// Call it before anything is opened.
+#[expect(unsafe_code, reason = "no safe wrapper closes a bare descriptor or resets a signal")]
+pub(crate) fn become_supervisor() -> io::Result<Inherited> {
+    let open = std::fs::read_dir(kernel::OPEN_FILES)?.flatten();
+    let open = Vec::from_iter(open.filter_map(|fd| fd.file_name().to_str()?.parse::<i32>().ok()));
+    // SAFETY: nothing in this process owns a descriptor past stderr yet, and the default action
+    // runs none of its code. SIGPIPE stays ignored here, and is reset in each child.
+    unsafe {
+        open.into_iter().filter(|&fd| fd > 2).for_each(|fd| _ = libc::close(fd));
+        for signal in (1..32).filter(|&signal| signal != libc::SIGPIPE) {
+            libc::signal(signal, libc::SIG_DFL);
+        }
+    }
+    SigSet::empty().thread_set_mask()?;
+    unistd::setsid()?;
+    kernel::adopt_orphans()?;
+    rustix::process::umask(Mode::from_raw_mode(0o022));
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most.min(USUAL_OPEN_FILES as _), most)?;
+
+    let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let address = listener.local_addr()?;
+    let name = address.as_pathname().and_then(Path::file_name).unwrap_or_default();
+    rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
+    Ok(Inherited { name: name.to_string_lossy().into(), listener })
+}

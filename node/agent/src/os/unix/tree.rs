@@ -1,0 +1,109 @@
+//! A task's processes: the supervisor's descendants.
+
+use std::io;
+use std::task::{Context, Waker};
+
+use rustix::io::Errno;
+use rustix::process::{self, Pid, Signal, WaitOptions};
+use tokio::signal::unix::{self, SignalKind};
+
+use super::kernel::{self, Cgroups};
+use crate::os::{Child, Exit, Launch, Reaped, SpawnError, Step, Stop};
+
+pub(crate) struct Family {
+    children: unix::Signal,
+    /// The latest task's first process, which also names its group.
+    first: Option<Pid>,
+    cgroups: Cgroups,
+}
+
+impl Family {
+    pub(crate) fn new() -> io::Result<Self> {
+        let children = unix::signal(SignalKind::child())?;
+        Ok(Self { children, first: None, cgroups: Cgroups::default() })
+    }
+
+    /// The caller must have no other thread.
+    pub(crate) fn spawn(&mut self, launch: Launch) -> Result<Child, SpawnError> {
+        let unlimited = |error| SpawnError(Step::Limits, io::Error::other(format!("{error:#}")));
+        self.cgroups = Cgroups::create(launch.limits).map_err(unlimited)?;
+        let (id, child) =
+            super::process::spawn(&launch, &self.cgroups.doors().map_err(unlimited)?)?;
+        self.first = Pid::from_raw(id);
+        Ok(child)
+    }
+
+    /// Completes when one may have ended. Cancel-safe.
+    pub(crate) async fn changed(&mut self) {
+        self.children.recv().await;
+    }
+
+    /// Collects every child that has ended.
+    pub(crate) fn reap(&mut self) -> Reaped {
+        let mut exit = None;
+        loop {
+            match process::wait(WaitOptions::NOHANG) {
+                Ok(Some((pid, status))) if Some(pid) == self.first => {
+                    let signal = status.terminating_signal().map(Exit::Signal);
+                    exit = status.exit_status().map(Exit::Code).or(signal);
+                }
+                Ok(Some(_)) | Err(Errno::INTR) => {}
+                rest => {
+                    let has_members = |it| process::test_kill_process_group(it).is_ok();
+                    let any_left = rest.is_ok() || self.group().is_some_and(has_members);
+                    return Reaped { exit, any_left };
+                }
+            }
+        }
+    }
+
+    pub(crate) fn stop(&mut self, stop: Stop) {
+        // A stopped process handles no TERM until it is continued.
+        let signals: &[Signal] = match stop {
+            Stop::Politely => &[Signal::TERM, Signal::CONT],
+            Stop::ByForce => &[Signal::KILL],
+        };
+        let descendants = kernel::descendants();
+        for &signal in signals {
+            descendants.iter().for_each(|&pid| _ = process::kill_process(pid, signal));
+            self.group().inspect(|&group| _ = process::kill_process_group(group, signal));
+        }
+    }
+
+    pub(crate) fn saw_oom_kill(&self) -> bool {
+        self.cgroups.saw_oom_kill()
+    }
+
+    /// Call it when a task has ended.
+    pub(crate) fn release(&mut self) {
+        self.cgroups = Cgroups::default();
+    }
+
+    /// Only Linux can list the descendants themselves.
+    fn group(&self) -> Option<Pid> {
+        self.first.filter(|_| cfg!(not(target_os = "linux")))
+    }
+}
+
+/// Catches the signal that a host's shutdown sends to all. Dying of it would leave the task beyond
+/// its limit and beyond a cancel.
+pub(crate) struct Shutdown(Option<unix::Signal>);
+
+impl Shutdown {
+    pub(crate) fn watch() -> Self {
+        Self(unix::signal(SignalKind::terminate()).ok())
+    }
+
+    pub(crate) fn has_begun(self) -> bool {
+        let task = &mut Context::from_waker(Waker::noop());
+        self.0.is_some_and(|mut term| term.poll_recv(task).is_ready())
+    }
+}
+
+/// Like `9 (KILL)`.
+pub(crate) fn signal_name(signal: i32) -> String {
+    match nix::sys::signal::Signal::try_from(signal) {
+        Ok(known) => format!("{signal} ({})", known.as_str().trim_start_matches("SIG")),
+        Err(_) => signal.to_string(),
+    }
+}

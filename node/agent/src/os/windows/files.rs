@@ -1,0 +1,90 @@
+//! Files and folders.
+
+use std::borrow::Cow;
+use std::fs::{File, Metadata};
+use std::io::{self, Read, Seek, Write};
+use std::os::windows::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use covey_job::{Runner, Script};
+use covey_windows::{Private, check, wide};
+use windows_sys::Win32::Storage::FileSystem::CreateDirectoryW;
+
+use super::Account;
+use super::command_line::extension_of;
+use crate::os::windows_text::dress_script;
+
+pub(crate) const REPLACES_OPEN_FILES: bool = false;
+/// The most that is read into memory to be given its line ends.
+const MAX_DRESSED_BYTES: u64 = 16 << 20;
+
+pub(crate) fn reserve_ahead(_: &File, _bytes: u64) -> io::Result<()> {
+    Ok(())
+}
+
+pub(crate) fn read_at(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<usize> {
+    file.seek_read(bytes, offset)
+}
+
+/// A file that is open is never replaced.
+pub(crate) fn has_name(_: &File) -> bool {
+    true
+}
+
+pub(crate) fn allocated_bytes(metadata: &Metadata) -> u64 {
+    metadata.len().next_multiple_of(4096)
+}
+
+/// Undoes `as_encoded_bytes`, for a path that is Unicode.
+pub(crate) fn path_of(bytes: &[u8]) -> Cow<'_, Path> {
+    PathBuf::from(&*String::from_utf8_lossy(bytes)).into()
+}
+
+/// The system's own, unless the agent may not write there.
+pub(crate) fn script_places() -> Vec<PathBuf> {
+    vec![super::facts::system_root().join("Temp"), std::env::temp_dir()]
+}
+
+/// Dropping it removes it.
+pub(crate) struct ScriptFolder(PathBuf);
+
+/// It is private from its first moment, since others may make files in its place.
+pub(crate) fn script_folder(place: &Path, account: &Account) -> io::Result<ScriptFolder> {
+    let path = place.join(format!("covey-script-{:x}", u64::from_ne_bytes(covey_link::random())));
+    let (name, private) = (wide(&path)?, Private::to(&account.user)?);
+    // SAFETY: the path ends in a NUL, and `private` outlives the call.
+    check(unsafe { CreateDirectoryW(name.as_ptr(), &private.attributes()) })?;
+    Ok(ScriptFolder(path))
+}
+
+impl ScriptFolder {
+    pub(crate) fn path(&self) -> &Path {
+        &self.0
+    }
+}
+
+impl Drop for ScriptFolder {
+    fn drop(&mut self) {
+        _ = std::fs::remove_dir_all(&self.0);
+    }
+}
+
+pub(crate) fn check_script_name(name: &str) -> io::Result<()> {
+    covey_transfer::check_name(name.as_bytes())
+}
+
+/// Makes a script that has arrived fit to run. Its folder already lets the user in.
+pub(crate) fn hand_script(
+    script: &Script,
+    mut file: File,
+    _: &Path,
+    _: &Account,
+) -> io::Result<()> {
+    let mut plain = Vec::new();
+    if matches!(script.runner, Runner::Interpreter { .. }) && script.size_bytes <= MAX_DRESSED_BYTES
+    {
+        file.rewind().and_then(|()| file.read_to_end(&mut plain))?;
+    }
+    let dressed = dress_script(&extension_of(script.name.as_ref()), &plain);
+    dressed.map_or(Ok(()), |dressed| file.rewind().and_then(|()| file.write_all(&dressed)))
+}

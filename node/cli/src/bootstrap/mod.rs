@@ -1,0 +1,240 @@
+//! `covey bootstrap`: installs and enrols agents over the user's ssh.
+
+mod programs;
+mod script;
+mod ssh;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+use covey_api::{Client, HostInfo, HostSearch, MasterInfo, Page, Token, TokenRequest};
+use covey_hosts::{HostSet, Selection, check_name, natural_key};
+use covey_job::{Event, HostResult, Outcome, Status, Summary, parse_duration, parse_pair};
+use futures_util::StreamExt;
+
+use self::programs::Programs;
+use self::script::{Install, Survey};
+use self::ssh::{Session, Ssh, Unreachable};
+use crate::connect::ClientFlags;
+use crate::output::{self, Format, note};
+use crate::view::{Tally, describe};
+use crate::{Exit, daemon, hosts, selection};
+
+/// From the agent's start.
+const ONLINE_WITHIN: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+pub(crate) struct BootstrapArgs {
+    /// These hosts, as ssh knows them: web[01-20], joined by , ! & ^
+    #[arg(short = 'w', value_name = "SET", required_unless_present = "hostfile")]
+    sets: Vec<String>,
+    /// The hosts that a file lists
+    #[arg(long, value_name = "FILE")]
+    hostfile: Vec<PathBuf>,
+    /// Not these hosts
+    #[arg(short = 'x', value_name = "SET")]
+    exclude: Vec<String>,
+    #[command(flatten)]
+    ssh: Ssh,
+    /// Install for the user that logs in. Otherwise that must be root, or have sudo with no password
+    #[arg(long)]
+    no_root: bool,
+    /// A covey to install; each host gets the first that is for its processor [default: this one]
+    #[arg(long, value_name = "FILE")]
+    binary: Vec<PathBuf>,
+    /// The master or relay that the hosts dial [default: a master's own address]
+    #[arg(long, value_name = "HOST:PORT")]
+    join: Option<String>,
+    /// A label for each host
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_pair)]
+    label: Vec<(String, String)>,
+    /// A policy to install with the agent, which limits what any job may do there
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+    /// At most this many hosts at once
+    #[arg(short = 'f', value_name = "N", default_value = "32")]
+    fanout: std::num::NonZeroUsize,
+    /// Limit on each host
+    #[arg(short = 'u', value_name = "TIME", default_value = "10m", value_parser = parse_duration)]
+    limit: Duration,
+    /// Log in and make every check, but change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Print only what went wrong
+    #[arg(long)]
+    quiet: bool,
+    #[command(flatten)]
+    format: Format,
+    /// More flags of `covey agent`, to be kept in its settings
+    #[arg(last = true, value_name = "AGENT FLAGS")]
+    agent_flags: Vec<String>,
+}
+
+struct Bootstrap {
+    args: BootstrapArgs,
+    client: Client,
+    programs: Programs,
+    join: String,
+    policy: Option<String>,
+    /// The names, in lower case, and the IPs of the hosts that are online.
+    online: BTreeSet<String>,
+}
+
+pub(crate) async fn bootstrap(flags: &ClientFlags, args: BootstrapArgs) -> anyhow::Result<Exit> {
+    let (targets, client) = (choose(&args)?, flags.client()?);
+    daemon::check_agent_flags(&args.agent_flags)?;
+    args.ssh.check()?;
+    let policy = args.policy.as_deref().map(daemon::read_policy).transpose()?.map(|it| it.0);
+    let programs = Programs::open(&args.binary)?;
+    let masters: Vec<MasterInfo> = client.list("/v1/cluster").await?;
+    let master = masters.into_iter().find(|it| it.online).map(|it| it.join);
+    let join = args.join.clone().or(master).context("no master is online")?;
+    let known = hosts::search(&client, None).await?.into_iter().filter(|it| it.online);
+    let online = known.flat_map(|it| it.ip.into_iter().chain([it.host.to_ascii_lowercase()]));
+    let bootstrap = Bootstrap { online: online.collect(), args, client, programs, join, policy };
+
+    let BootstrapArgs { fanout, quiet, format, .. } = bootstrap.args;
+    let each = futures_util::stream::iter(targets).map(|host| bootstrap.result_of(host));
+    let mut results = each.buffer_unordered(fanout.get());
+    let (mut counts, mut tally) = (Summary::default(), Tally::default());
+    while let Some((result, done)) = results.next().await {
+        counts.add(result.outcome.status);
+        tally.add(&result);
+        match done {
+            _ if format.json => output::json(&Event::Result(result))?,
+            _ if quiet => {}
+            Some(done) => output::line(format_args!("{}: ok: {done}", result.host))?,
+            None => output::line(describe(&result))?,
+        }
+    }
+    if format.json {
+        let mut summary = serde_json::to_value(counts)?;
+        summary["event"] = "summary".into();
+        output::json(&summary)?;
+    } else if !quiet || counts.ok < counts.total() {
+        tally.notices().iter().for_each(note);
+        note(format_args!("bootstrap: {counts}"));
+        tally.lines().iter().for_each(note);
+    }
+    Ok(if counts.ok == counts.total() { Exit::Ok } else { Exit::SomeNotOk })
+}
+
+fn choose(args: &BootstrapArgs) -> anyhow::Result<Vec<String>> {
+    let mut sets = args.sets.clone();
+    for path in &args.hostfile {
+        sets.extend(selection::read_host_file(path)?);
+    }
+    let names = |sets: &[String]| {
+        let mut names = BTreeMap::new();
+        for set in sets {
+            let plain = set.parse::<HostSet>()?.plain_names().with_context(|| {
+                format!("`{set}` needs hosts that are in the fleet; give names or IPs, and ranges")
+            })?;
+            names.extend(plain.into_iter().map(|name| (name.to_ascii_lowercase(), name)));
+        }
+        anyhow::Ok(names)
+    };
+    let mut chosen = names(&sets)?;
+    for (key, name) in names(&args.exclude)? {
+        chosen.remove(&key).with_context(|| format!("-x names {name}, which was not chosen"))?;
+    }
+    ensure!(!chosen.is_empty(), "the selection matches no hosts");
+    let mut chosen = Vec::from_iter(chosen.into_values());
+    for name in chosen.iter().filter(|it| it.parse::<IpAddr>().is_err()) {
+        check_name("host name", name).map_err(anyhow::Error::msg)?;
+    }
+    chosen.sort_by_cached_key(|name| natural_key(name));
+    Ok(chosen)
+}
+
+impl Bootstrap {
+    /// With what was done, in words, if it is `ok`.
+    async fn result_of(&self, host: String) -> (HostResult, Option<String>) {
+        let (began, limit) = (Instant::now(), self.args.limit);
+        let (outcome, done) = match tokio::time::timeout(limit, self.bring_in(&host)).await {
+            Ok(Ok((outcome, done))) => (outcome, Some(done)),
+            Ok(Err(error)) => {
+                let status =
+                    if error.is::<Unreachable>() { Status::Unreachable } else { Status::Failed };
+                (Outcome::not_ok(status, format!("{error:#}")), None)
+            }
+            Err(_) => {
+                let error = format!(
+                    "it took longer than {}",
+                    covey_job::format_duration(limit.as_millis() as u64)
+                );
+                (Outcome::not_ok(Status::Timeout, error), None)
+            }
+        };
+        let seconds = began.elapsed().as_secs_f64();
+        (HostResult { host, outcome: outcome.made_plain(), seconds }, done)
+    }
+
+    async fn bring_in(&self, host: &str) -> anyhow::Result<(Outcome, String)> {
+        let unchanged = |done| Ok((Outcome { changed: Some(false), ..Outcome::ok() }, done));
+        if self.online.contains(&host.to_ascii_lowercase()) {
+            return unchanged("already in the fleet".into());
+        }
+        let mut session = self.args.ssh.log_in(host).await?;
+        let survey = self.survey(&mut session).await?;
+        let name = if host.parse::<IpAddr>().is_ok() { &survey.host_name } else { host };
+        check_name("host name", name).map_err(anyhow::Error::msg)?;
+        let program = (!survey.has_package).then(|| self.programs.pick(&survey)).transpose()?;
+        if self.args.dry_run {
+            let what = program.map_or("its package".into(), |it| it.path.display().to_string());
+            return unchanged(format!("would join {} as {name}, with {what}", self.join));
+        }
+
+        let request = TokenRequest {
+            names: Some(name.into()),
+            ttl_seconds: Some(self.args.limit.as_secs_f64()),
+            labels: self.args.label.iter().cloned().collect(),
+            ..TokenRequest::default()
+        };
+        let token: Token = self.client.post("/v1/tokens", &request).await?;
+        let own = ["--join", &self.join, "--name", name].map(String::from);
+        let install = Install {
+            is_root: survey.is_root,
+            program_bytes: program.map(|it| it.bytes),
+            policy: self.policy.as_deref(),
+            token: &token.token,
+            flags: &[&own, &self.args.agent_flags[..]].concat(),
+        };
+        session.ask(&install.script()).await?;
+        let said = session.finish(program.map(|it| &*it.path)).await?;
+        if !self.comes_online(name).await {
+            bail!("its agent runs, but {name} has not come online; it said: {}", said.join("; "));
+        }
+        let warnings = said.iter().filter_map(|it| it.strip_prefix("warning: "));
+        let notices = warnings.map(String::from).collect();
+        Ok((Outcome { changed: Some(true), notices, ..Outcome::ok() }, format!("joined as {name}")))
+    }
+
+    /// Leaves the session as the user that the agent will be.
+    async fn survey(&self, session: &mut Session) -> anyhow::Result<Survey> {
+        let survey = Survey::read(&session.ask(&script::survey()).await?)?;
+        if survey.is_root || self.args.no_root {
+            return Ok(survey);
+        }
+        let as_root = session.ask(&script::become_root()).await;
+        as_root
+            .context("log in as root with -l, allow sudo with no password, or give --no-root")?;
+        Ok(Survey { is_root: true, ..survey })
+    }
+
+    async fn comes_online(&self, name: &str) -> bool {
+        let selection = Some(Selection { hosts: vec![name.into()], ..Selection::default() });
+        let (search, began) = (HostSearch { selection, ..HostSearch::default() }, Instant::now());
+        while began.elapsed() < ONLINE_WITHIN {
+            match self.client.post::<Page<HostInfo>>("/v1/hosts/search", &search).await {
+                Ok(page) if page.items.iter().any(|it| it.online) => return true,
+                Err(error) if !error.is_passing() => break,
+                _ => tokio::time::sleep(Duration::from_millis(250)).await,
+            }
+        }
+        false
+    }
+}

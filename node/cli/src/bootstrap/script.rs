@@ -1,0 +1,104 @@
+//! What is said to a host's `sh`.
+//!
+//! A shell may read ahead, so each script is one command that prints [`READY`] when it has been read,
+//! and nothing more is sent until then. All goes by stdin, so no token is in a process listing.
+
+use anyhow::bail;
+
+use crate::output::quote;
+
+pub(super) const READY: &str = "covey-is-ready";
+const PACKAGED: &str = "/usr/bin/covey";
+
+#[derive(Debug, PartialEq)]
+pub(super) struct Survey {
+    pub(super) system: String,
+    pub(super) machine: String,
+    pub(super) host_name: String,
+    pub(super) is_root: bool,
+    pub(super) has_package: bool,
+}
+
+pub(super) fn survey() -> String {
+    let facts =
+        format!("$(uname -s) $(uname -m) $(uname -n) $(id -u) $(ls {PACKAGED} 2>/dev/null)");
+    format!("{{ echo; echo {facts}; echo {READY}; }}\n")
+}
+
+impl Survey {
+    /// A login may have printed other lines first.
+    pub(super) fn read(lines: &[String]) -> anyhow::Result<Self> {
+        let line = lines.last().map_or("", String::as_str);
+        let [system, machine, host_name, uid, package @ ..] = &Vec::from_iter(line.split(' '))[..]
+        else {
+            bail!("its shell did not run uname and id, but said {line:?}");
+        };
+        let [system, machine, host_name] = [system, machine, host_name].map(|it| it.to_string());
+        Ok(Self {
+            system,
+            machine,
+            host_name,
+            is_root: *uid == "0",
+            has_package: package == [PACKAGED],
+        })
+    }
+}
+
+/// A plain `sudo sh` would leave nothing to say that the new shell is reading.
+pub(super) fn become_root() -> String {
+    format!("exec sudo -n sh -c 'echo {READY}; exec sh'\n")
+}
+
+pub(super) struct Install<'a> {
+    pub(super) is_root: bool,
+    /// The size of the program that follows the script. Without one, the package's is used.
+    pub(super) program_bytes: Option<u64>,
+    pub(super) policy: Option<&'a str>,
+    pub(super) token: &'a str,
+    pub(super) flags: &'a [String],
+}
+
+impl Install<'_> {
+    /// The program waits beside the place that it is for, since `/tmp` often may not hold programs.
+    pub(super) fn script(&self) -> String {
+        let (programs, settings) = match self.is_root {
+            true => ("/usr/local/bin", "/etc/covey"),
+            false => (r#""$HOME"/.local/bin"#, r#""$HOME"/.config/covey"#),
+        };
+        let mut lines = vec!["set -e; umask 022".to_owned()];
+        let mut flags = Vec::from_iter(self.flags.iter().map(|it| quote(it)));
+        lines.push(match self.program_bytes {
+            None => format!("covey={PACKAGED}; echo {READY}"),
+            Some(bytes) => format!(
+                r#"mkdir -p {programs}; covey=$(mktemp {programs}/.covey.XXXXXX)
+                trap 'rm -f "$covey"' EXIT; trap exit HUP PIPE TERM; echo {READY}; cat >"$covey"
+                [ $(wc -c <"$covey") -eq {bytes} ] || {{ echo 'the program came in part' >&2; exit 1; }}
+                chmod 700 "$covey"
+                "$covey" --version >/dev/null || {{ echo 'give --binary a covey that runs there' >&2; exit 1; }}"#
+            ),
+        });
+        if let Some(policy) = self.policy.map(quote) {
+            lines.push(format!("mkdir -p {settings}; printf %s {policy} >{settings}/policy.new"));
+            lines.push(format!("mv {settings}/policy.new {settings}/policy.toml"));
+            flags.push(format!("--policy {settings}/policy.toml"));
+        }
+        let (token, flags) = (quote(self.token), flags.join(" "));
+        lines.push(format!(r#"COVEY_TOKEN={token} "$covey" service install {flags} </dev/null"#));
+        format!("{{ {}\nexit; }}\n", lines.join("\n"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_survey_is_the_last_line() {
+        let read = |text: &str| Survey::read(&Vec::from_iter(text.lines().map(String::from)));
+        let survey = read("Welcome to web1\nLinux i686 web1 1000").unwrap();
+        assert_eq!((&*survey.machine, survey.is_root, survey.has_package), ("i686", false, false));
+        let survey = read("Linux x86_64 web1 0 /usr/bin/covey").unwrap();
+        assert_eq!((&*survey.host_name, survey.is_root, survey.has_package), ("web1", true, true));
+        assert!(read("0").unwrap_err().to_string().contains("did not run uname"));
+    }
+}

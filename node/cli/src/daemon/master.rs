@@ -1,0 +1,175 @@
+//! `covey master`.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use anyhow::Context;
+use covey_job::{parse_duration, parse_size};
+use serde::Deserialize;
+
+use super::{NO_DATA, become_daemon, read, read_config};
+
+#[derive(clap::Args, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct MasterArgs {
+    /// Where the fleet's store, ca.pem and admin.toml are kept
+    #[arg(long, env = "COVEY_DATA", value_name = "DIR")]
+    data: Option<PathBuf>,
+    /// Where agents connect [default: port 7440 of all addresses]
+    #[arg(long, env = "COVEY_LISTEN", value_name = "IP:PORT")]
+    listen: Option<SocketAddr>,
+    /// Where the HTTPS API is served [default: port 7441 of all addresses]
+    #[arg(long, env = "COVEY_API", value_name = "IP:PORT")]
+    api: Option<SocketAddr>,
+    /// This master's name [default: the host name]
+    #[arg(long, env = "COVEY_NAME")]
+    name: Option<String>,
+    /// The address that others should dial, where it is not this host's own
+    #[arg(long, env = "COVEY_ADVERTISE", value_name = "HOST[:PORT]")]
+    advertise: Option<String>,
+    /// The disk that pushes may use on their way between zones [default: 1GiB]
+    #[arg(long, env = "COVEY_RELAY_CACHE", value_name = "SIZE")]
+    #[serde(rename = "relay-cache", alias = "relay_cache")]
+    relay_cache: Option<String>,
+    /// A master of the fleet to join; needed at the first start only [default port: 7440]
+    #[arg(long, env = "COVEY_JOIN", value_name = "HOST:PORT")]
+    join: Option<String>,
+    /// From `covey token create --role master`
+    #[arg(long, env = "COVEY_TOKEN", hide_env_values = true)]
+    token: Option<String>,
+    /// Join as a copy that has no vote, for when the other masters' site is lost
+    #[arg(long, env = "COVEY_STANDBY")]
+    standby: bool,
+    /// Make this standby the only master, and shut the others out for good
+    #[arg(long, conflicts_with = "restore")]
+    #[serde(skip)]
+    promote: bool,
+    /// Bring the fleet back from what `covey backup` wrote, into an empty data folder
+    #[arg(long, value_name = "FILE")]
+    #[serde(skip)]
+    restore: Option<PathBuf>,
+    /// How long ended jobs are kept [default: 90d]
+    #[arg(long, env = "COVEY_KEEP_JOBS", value_name = "TIME")]
+    #[serde(rename = "keep-jobs", alias = "keep_jobs")]
+    keep_jobs: Option<String>,
+    /// How long audit records are kept [default: 400d]
+    #[arg(long, env = "COVEY_KEEP_AUDIT", value_name = "TIME")]
+    #[serde(rename = "keep-audit", alias = "keep_audit")]
+    keep_audit: Option<String>,
+    /// How much is kept of ended jobs, and again of audit records [default: 10GB]
+    #[arg(long, env = "COVEY_KEEP_SIZE", value_name = "SIZE")]
+    #[serde(rename = "keep-size", alias = "keep_size")]
+    keep_size: Option<String>,
+    /// How long the certificates of hosts and masters last [default: 7d]
+    #[arg(long, env = "COVEY_CERTIFICATE_LIFETIME", value_name = "TIME")]
+    #[serde(rename = "certificate-lifetime", alias = "certificate_lifetime")]
+    certificate_lifetime: Option<String>,
+    /// How often each host's journal is compared with the store; 0 is never [default: 1h]
+    #[arg(long, env = "COVEY_RECONCILE_EVERY", value_name = "TIME")]
+    #[serde(rename = "reconcile-every", alias = "reconcile_every")]
+    reconcile_every: Option<String>,
+    /// Your own certificate chain for browsers and other HTTPS clients, in PEM; read again when it changes
+    #[arg(long, env = "COVEY_API_CERT", value_name = "FILE")]
+    #[serde(rename = "api-cert", alias = "api_cert")]
+    api_cert: Option<PathBuf>,
+    /// Its key
+    #[arg(long, env = "COVEY_API_KEY", value_name = "FILE")]
+    #[serde(rename = "api-key", alias = "api_key")]
+    api_key: Option<PathBuf>,
+    /// The disk that the API's uploads and downloads may use [default: 10GB]
+    #[arg(long, env = "COVEY_FILES_SIZE", value_name = "SIZE")]
+    #[serde(rename = "files-size", alias = "files_size")]
+    files_size: Option<String>,
+    /// How long trouble must last to raise an alert [default: 1m]
+    #[arg(long, env = "COVEY_ALERT_AFTER", value_name = "TIME")]
+    #[serde(rename = "alert-after", alias = "alert_after")]
+    alert_after: Option<String>,
+    /// Post each alert there when it fires, and when it is resolved
+    #[arg(long, env = "COVEY_WEBHOOK", value_name = "URL", hide_env_values = true)]
+    webhook: Option<String>,
+    /// A file with the secret that signs those posts
+    #[arg(long, env = "COVEY_WEBHOOK_SECRET", value_name = "FILE")]
+    #[serde(rename = "webhook-secret", alias = "webhook_secret")]
+    webhook_secret: Option<PathBuf>,
+    /// Serve Prometheus metrics there, over plain HTTP and to anyone
+    #[arg(long, env = "COVEY_METRICS", value_name = "IP:PORT")]
+    metrics: Option<SocketAddr>,
+    /// error, warn, info or debug [default: info]
+    #[arg(long, env = "COVEY_LOG", value_name = "LEVEL")]
+    log: Option<String>,
+    /// A TOML file with any of these flags as keys
+    #[arg(long, env = "COVEY_CONFIG", value_name = "FILE")]
+    #[serde(skip)]
+    config: Option<PathBuf>,
+}
+
+pub(crate) async fn master(args: MasterArgs) -> anyhow::Result<()> {
+    let file: MasterArgs = read_config(args.config.as_deref())?;
+    let usual = covey_master::Retention::default();
+    let webhook = both(
+        "--webhook and --webhook-secret",
+        args.webhook.or(file.webhook),
+        args.webhook_secret.or(file.webhook_secret),
+    )?;
+    let config = covey_master::Config {
+        join: args.join.or(file.join),
+        token: args.token.or(file.token),
+        standby: args.standby || file.standby,
+        api_certificate: both(
+            "--api-cert and --api-key",
+            args.api_cert.or(file.api_cert),
+            args.api_key.or(file.api_key),
+        )?,
+        files_bytes: read("--files-size", args.files_size.or(file.files_size), parse_size)?,
+        alert_after: read("--alert-after", args.alert_after.or(file.alert_after), parse_duration)?,
+        webhook: webhook
+            .map(|(url, secret)| covey_master::Webhook::new(&url, &secret))
+            .transpose()?,
+        metrics: args.metrics.or(file.metrics),
+        promote: args.promote,
+        restore: args.restore,
+        retention: covey_master::Retention {
+            jobs: read("--keep-jobs", args.keep_jobs.or(file.keep_jobs), parse_age)?
+                .unwrap_or(usual.jobs),
+            audit: read("--keep-audit", args.keep_audit.or(file.keep_audit), parse_age)?
+                .unwrap_or(usual.audit),
+            bytes: read("--keep-size", args.keep_size.or(file.keep_size), parse_size)?
+                .unwrap_or(usual.bytes),
+        },
+        data: args.data.or(file.data).context(NO_DATA)?,
+        name: args.name.or(file.name),
+        listen: args.listen.or(file.listen),
+        api: args.api.or(file.api),
+        certificate_lifetime: read(
+            "--certificate-lifetime",
+            args.certificate_lifetime.or(file.certificate_lifetime),
+            parse_duration,
+        )?,
+        reconcile_every: read(
+            "--reconcile-every",
+            args.reconcile_every.or(file.reconcile_every),
+            parse_duration,
+        )?,
+        advertise: args.advertise.or(file.advertise),
+        relay_cache_bytes: read(
+            "--relay-cache",
+            args.relay_cache.or(file.relay_cache),
+            parse_size,
+        )?,
+    };
+    covey_master::run(config, become_daemon(args.log.or(file.log), None)?).await
+}
+
+fn both<A, B>(flags: &str, one: Option<A>, other: Option<B>) -> anyhow::Result<Option<(A, B)>> {
+    anyhow::ensure!(one.is_some() == other.is_some(), "{flags} go together");
+    Ok(one.zip(other))
+}
+
+/// A bare number would be seconds, and a forgotten `d` would then erase the history.
+fn parse_age(text: &str) -> Result<std::time::Duration, String> {
+    if text.trim().parse::<f64>().is_ok() {
+        Err(format!("give a unit, like {text}d"))
+    } else {
+        parse_duration(text)
+    }
+}

@@ -1,0 +1,13 @@
+//! The calls that differ between operating systems.
+
+#[cfg_attr(unix, path = "unix/mod.rs")]
+#[cfg_attr(windows, path = "windows/mod.rs")]
+mod system;
+
+pub(crate) use self::system::*;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stop {
+    CtrlC,
+    Terminate,
+}

@@ -1,0 +1,76 @@
+//! Linux's controls and figures for a TCP socket.
+
+use std::io;
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use tokio::net::TcpStream;
+
+pub(crate) fn limit_unacknowledged(socket: &TcpStream, limit: Duration) -> io::Result<()> {
+    socket2::SockRef::from(socket).set_tcp_user_timeout(Some(limit))
+}
+
+/// What a socket buffer of this size was asked for as. The kernel doubles it, for its own records.
+pub(crate) fn asked_for(buffer_bytes: usize) -> usize {
+    buffer_bytes / 2
+}
+
+pub(crate) fn limit_unsent(socket: &TcpStream, bytes: u32) {
+    _ = socket2::SockRef::from(socket).set_tcp_notsent_lowat(bytes);
+}
+
+/// Swaps BBR for CUBIC, where that is allowed. BBR paces a link at the share that it last had, and
+/// a swarm's links must take up at once whatever the others leave. Any other choice is kept.
+pub(crate) fn avoid_pacing(socket: &TcpStream) {
+    let socket = socket2::SockRef::from(socket);
+    if socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr")) {
+        _ = socket.set_tcp_congestion(b"cubic");
+    }
+}
+
+/// Sends bytes that the kernel will not join to later ones.
+pub(crate) fn send_burst(socket: &TcpStream, slices: &[io::IoSlice]) -> io::Result<usize> {
+    socket2::SockRef::from(socket)
+        .send_vectored_with_flags(slices, libc::MSG_EOR | libc::MSG_NOSIGNAL)
+}
+
+/// The socket counts as readable only with this much waiting, or at its end, or when it is full.
+#[expect(unsafe_code, reason = "no safe wrapper sets SO_RCVLOWAT")]
+pub(crate) fn wake_reader_at(socket: &TcpStream, bytes: usize) -> io::Result<()> {
+    let value = libc::c_int::try_from(bytes).map_err(io::Error::other)?;
+    let (fd, length) = (socket.as_raw_fd(), size_of_val(&value) as libc::socklen_t);
+    // SAFETY: the kernel reads `length` bytes from the pointer, which is to a value of that size.
+    let status = unsafe {
+        libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT, (&raw const value).cast(), length)
+    };
+    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+pub(crate) fn min_round_trip(socket: &TcpStream) -> Option<Duration> {
+    // An old kernel leaves the field at zero, and a new one has all ones before the first sample.
+    let micros = Some(tcp_info(socket)?.tcpi_min_rtt).filter(|&us| us != 0 && us != u32::MAX)?;
+    Some(Duration::from_micros(micros.into()))
+}
+
+pub(crate) fn is_hung_up(socket: &TcpStream) -> bool {
+    const CLOSE_WAIT: u8 = 8;
+    tcp_info(socket).is_some_and(|info| info.tcpi_state == CLOSE_WAIT)
+}
+
+pub(crate) fn resent_share(socket: &TcpStream) -> Option<f64> {
+    let info = tcp_info(socket).filter(|info| info.tcpi_segs_out > 0)?;
+    Some(f64::from(info.tcpi_total_retrans) / f64::from(info.tcpi_segs_out))
+}
+
+#[expect(unsafe_code, reason = "no safe wrapper reads TCP_INFO")]
+fn tcp_info(socket: &TcpStream) -> Option<libc::tcp_info> {
+    let mut length = size_of::<libc::tcp_info>() as libc::socklen_t;
+    // SAFETY: `tcp_info` is plain integers, for which zero is valid, and the kernel writes at most
+    // `length` bytes to it.
+    unsafe {
+        let mut info: libc::tcp_info = std::mem::zeroed();
+        let (fd, pointer) = (socket.as_raw_fd(), (&raw mut info).cast());
+        let status = libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, pointer, &mut length);
+        (status == 0).then_some(info)
+    }
+}

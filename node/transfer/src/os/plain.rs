@@ -1,0 +1,34 @@
+//! Files where there is no control of the page cache, no clone and no map of holes.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+
+pub(crate) fn read_quietly(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<bool> {
+    super::read_at(file, bytes, offset).map(|()| false)
+}
+
+#[derive(Default)]
+pub(crate) struct WriteBehind(());
+
+impl WriteBehind {
+    pub(crate) fn wrote(&self, _: File, _offset: u64, _length: u64) -> io::Result<()> {
+        Ok(())
+    }
+
+    pub(crate) fn finish(&self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub(crate) fn reserve(file: &File, size_bytes: u64) -> io::Result<()> {
+    file.set_len(size_bytes)
+}
+
+pub(crate) fn clone(_from: &File, _to: &File) -> bool {
+    false
+}
+
+pub(crate) fn data_in(_: &File, within: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    std::iter::once(within).filter(|it| !it.is_empty())
+}

@@ -1,0 +1,97 @@
+//! Open files, and what is known of any entry of a folder.
+
+use std::fs::{File, OpenOptions, Permissions};
+use std::io;
+use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+
+use covey_chunking::Meta;
+use rustix::fs::{self, FileType};
+
+use super::{Folder, own_uid};
+use crate::os::{Owner, Stat, Type};
+
+impl Stat {
+    pub(crate) fn of(file: &File) -> io::Result<Self> {
+        Ok(fs::fstat(file)?.into())
+    }
+}
+
+impl From<fs::Stat> for Stat {
+    #[allow(clippy::unnecessary_cast, reason = "the fields' types differ between processors")]
+    fn from(stat: fs::Stat) -> Self {
+        let kind = match FileType::from_raw_mode(stat.st_mode) {
+            FileType::RegularFile => Type::File,
+            FileType::Directory => Type::Folder,
+            FileType::Symlink => Type::Symlink,
+            _ => Type::Special,
+        };
+        let (modified_seconds, modified_nanos) = (stat.st_mtime as i64, stat.st_mtime_nsec as u32);
+        Self {
+            kind,
+            meta: Meta { mode: (stat.st_mode & 0o7777) as u16, modified_seconds, modified_nanos },
+            size_bytes: stat.st_size as u64,
+            allocated_bytes: stat.st_blocks as u64 * 512,
+            uid: stat.st_uid,
+            gid: stat.st_gid,
+            links: stat.st_nlink as u64,
+            id: (stat.st_dev as u64, stat.st_ino as u64),
+            changed_ns: (stat.st_ctime as i64)
+                .wrapping_mul(1_000_000_000)
+                .wrapping_add(stat.st_ctime_nsec as i64),
+        }
+    }
+}
+
+/// Opens a file to read. Unlike a plain open, it does not wait on a FIFO.
+pub(crate) fn open_source(path: &Path) -> io::Result<File> {
+    OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)
+}
+
+pub(crate) fn read_at(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<()> {
+    file.read_exact_at(bytes, offset)
+}
+
+pub(crate) fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
+    file.write_all_at(bytes, offset)
+}
+
+/// Gives a file its mode and its time.
+pub(crate) fn finish(file: &File, (folder, name): (&Folder, &[u8]), meta: Meta) -> io::Result<()> {
+    file.set_permissions(Permissions::from_mode(meta.mode.into()))?;
+    folder.set_modified(name, meta)
+}
+
+/// Makes a finished file, or a folder, durable.
+pub(crate) fn sync(file: &File) -> io::Result<()> {
+    file.sync_all()
+}
+
+/// Any file may have holes.
+pub(crate) fn allow_holes(_: &File) {}
+
+/// What the file system keeps of an entry's mode and time.
+pub(crate) fn as_kept(meta: Meta, _is_folder: bool) -> Meta {
+    meta
+}
+
+pub(crate) fn is_own(file: &File) -> bool {
+    Stat::of(file).is_ok_and(|stat| stat.uid == own_uid())
+}
+
+/// Holds a file or a folder against other transfers. It is open only to read, so a program can run.
+pub(crate) struct Lock {
+    _file: File,
+}
+
+impl Lock {
+    /// `None` if another has it. A file system that has no locks still gets its transfer.
+    pub(crate) fn take(file: File) -> Option<Self> {
+        let is_taken = matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock));
+        (!is_taken).then_some(Self { _file: file })
+    }
+}
+
+pub(crate) fn set_owner(file: &File, Owner { uid, gid }: Owner) -> io::Result<()> {
+    if uid.or(gid).is_some() { std::os::unix::fs::fchown(file, uid, gid) } else { Ok(()) }
+}

@@ -1,0 +1,212 @@
+//! An open folder. What is done through it stays in it, whatever is renamed meanwhile, and no name
+//! that it is given is followed if it is a symlink.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+use covey_chunking::Meta;
+use rustix::fs::{self, Access, AtFlags, Dir, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
+use rustix::io::Errno;
+
+use super::{kernel, own_uid};
+use crate::os::{Owner, Stat};
+
+const NAMED: OFlags =
+    OFlags::NOFOLLOW.union(OFlags::CLOEXEC).union(OFlags::NONBLOCK).union(OFlags::NOCTTY);
+
+pub(crate) struct Folder(File);
+
+impl Folder {
+    /// A path that a user has given, and whose symlinks are followed.
+    pub(crate) fn open(path: &Path) -> io::Result<Self> {
+        Self::open_with(|access| fs::open(path, access | OFlags::CLOEXEC, Mode::empty()))
+    }
+
+    pub(crate) fn enter(&self, name: &[u8]) -> io::Result<Self> {
+        Self::open_with(|access| fs::openat(&self.0, name, access | NAMED, Mode::empty()))
+    }
+
+    fn open_with(
+        open: impl Fn(OFlags) -> rustix::io::Result<std::os::fd::OwnedFd>,
+    ) -> io::Result<Self> {
+        let folder = match open(OFlags::DIRECTORY | OFlags::RDONLY) {
+            // A drop folder can be written to but not read.
+            Err(Errno::ACCESS) => open(OFlags::DIRECTORY | kernel::ENTER_ONLY),
+            other => other,
+        };
+        Ok(Self(folder?.into()))
+    }
+
+    pub(crate) fn file(&self) -> &File {
+        &self.0
+    }
+
+    /// In order, and `None` if there are more than `most`.
+    pub(crate) fn names_up_to(&self, most: usize) -> io::Result<Option<Vec<Vec<u8>>>> {
+        let mut names = Vec::new();
+        for entry in Dir::new(self.read(b".")?)? {
+            match entry?.file_name().to_bytes() {
+                b"." | b".." => {}
+                _ if names.len() == most => return Ok(None),
+                name => names.push(name.to_vec()),
+            }
+        }
+        names.sort_unstable();
+        Ok(Some(names))
+    }
+
+    pub(crate) fn names(&self) -> io::Result<Vec<Vec<u8>>> {
+        self.names_up_to(usize::MAX).map(Option::unwrap_or_default)
+    }
+
+    /// `None` if there is nothing of that name.
+    pub(crate) fn stat(&self, name: &[u8]) -> io::Result<Option<Stat>> {
+        match fs::statat(&self.0, name, AtFlags::SYMLINK_NOFOLLOW) {
+            Err(Errno::NOENT) => Ok(None),
+            stat => Ok(Some(stat?.into())),
+        }
+    }
+
+    /// Where the kernel does not say, a folder bound from the same file system does not show.
+    pub(crate) fn is_mount(&self, name: &[u8]) -> io::Result<bool> {
+        if let Some(is_mount) = kernel::is_mount(&self.0, name) {
+            return Ok(is_mount);
+        }
+        let own_device = Stat::of(&self.0)?.id.0;
+        Ok(self.stat(name)?.is_some_and(|it| it.id.0 != own_device))
+    }
+
+    /// The kernel makes up its files as they are read, so their sizes say nothing.
+    pub(crate) fn is_made_up(&self) -> bool {
+        kernel::is_made_up(&self.0)
+    }
+
+    pub(crate) fn check_readable(&self, name: &[u8]) -> io::Result<()> {
+        if own_uid() == 0 {
+            Ok(())
+        } else {
+            Ok(fs::accessat(&self.0, name, Access::READ_OK, AtFlags::EACCESS)?)
+        }
+    }
+
+    pub(crate) fn read(&self, name: &[u8]) -> io::Result<File> {
+        Ok(fs::openat(&self.0, name, NAMED | OFlags::RDONLY, Mode::empty())?.into())
+    }
+
+    /// Opens a file to read and write, and makes it, private, if need be.
+    pub(crate) fn write(&self, name: &[u8]) -> io::Result<File> {
+        Ok(fs::openat(
+            &self.0,
+            name,
+            NAMED | OFlags::RDWR | OFlags::CREATE,
+            Mode::RUSR | Mode::WUSR,
+        )?
+        .into())
+    }
+
+    /// Makes a private file, which must be new.
+    pub(crate) fn create(&self, name: &[u8]) -> io::Result<File> {
+        let flags = NAMED | OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
+        Ok(fs::openat(&self.0, name, flags, Mode::RUSR | Mode::WUSR)?.into())
+    }
+
+    pub(crate) fn create_folder(&self, name: &[u8]) -> io::Result<()> {
+        Ok(fs::mkdirat(&self.0, name, Mode::RWXU)?)
+    }
+
+    pub(crate) fn read_link(&self, name: &[u8]) -> io::Result<Vec<u8>> {
+        Ok(fs::readlinkat(&self.0, name, Vec::new())?.into_bytes())
+    }
+
+    pub(crate) fn symlink(&self, name: &[u8], target: &[u8]) -> io::Result<()> {
+        Ok(fs::symlinkat(target, &self.0, name)?)
+    }
+
+    pub(crate) fn link(&self, name: &[u8], (to, new): (&Self, &[u8])) -> io::Result<()> {
+        Ok(fs::linkat(&self.0, name, &to.0, new, AtFlags::empty())?)
+    }
+
+    pub(crate) fn rename(&self, name: &[u8], (to, new): (&Self, &[u8])) -> io::Result<()> {
+        Ok(fs::renameat(&self.0, name, &to.0, new)?)
+    }
+
+    /// Gives each of two entries the other's name, in one step.
+    pub(crate) fn exchange(&self, name: &[u8], other: &[u8]) -> io::Result<()> {
+        kernel::exchange(&self.0, name, other)
+    }
+
+    pub(crate) fn remove(&self, name: &[u8]) -> io::Result<()> {
+        Ok(fs::unlinkat(&self.0, name, AtFlags::empty())?)
+    }
+
+    pub(crate) fn remove_folder(&self, name: &[u8]) -> io::Result<()> {
+        Ok(fs::unlinkat(&self.0, name, AtFlags::REMOVEDIR)?)
+    }
+
+    pub(crate) fn set_modified(&self, name: &[u8], meta: Meta) -> io::Result<()> {
+        let times = Timestamps {
+            last_access: Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT },
+            last_modification: Timespec {
+                tv_sec: meta.modified_seconds,
+                tv_nsec: meta.modified_nanos as _,
+            },
+        };
+        Ok(fs::utimensat(&self.0, name, &times, AtFlags::SYMLINK_NOFOLLOW)?)
+    }
+
+    pub(crate) fn set_owner(&self, name: &[u8], Owner { uid, gid }: Owner) -> io::Result<()> {
+        let (user, group) = (uid.map(Uid::from_raw), gid.map(Gid::from_raw));
+        if uid.or(gid).is_some() {
+            fs::chownat(&self.0, name, user, group, AtFlags::SYMLINK_NOFOLLOW)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn set_own_mode(&self, mode: u16) -> io::Result<()> {
+        let mode = Mode::from_raw_mode(mode.into());
+        match fs::fchmod(&self.0, mode) {
+            Err(Errno::BADF) => Ok(fs::chmodat(&self.0, ".", mode, AtFlags::empty())?),
+            other => Ok(other?),
+        }
+    }
+
+    /// Lets its owner change what is in it, and gives the mode to put back, if that was needed.
+    pub(crate) fn unlock(&self) -> Option<u16> {
+        let mode = Stat::of(&self.0).ok()?.meta.mode;
+        (mode & 0o700 != 0o700 && self.set_own_mode(mode | 0o700).is_ok()).then_some(mode)
+    }
+
+    /// Makes a change to its entries, and lifts its owner's lock for that if need be.
+    pub(crate) fn unlocked<T>(&self, mut change: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+        change().or_else(|error| {
+            let is_denied = error.kind() == io::ErrorKind::PermissionDenied;
+            let mode = is_denied.then(|| self.unlock()).flatten().ok_or(error)?;
+            let changed = change();
+            self.set_own_mode(mode).and(changed)
+        })
+    }
+
+    /// Makes its entries durable, where the folder can be synced.
+    pub(crate) fn sync(&self) -> io::Result<()> {
+        match fs::fsync(&self.0) {
+            Ok(()) | Err(Errno::BADF | Errno::INVAL) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Makes everything on its file system durable: one barrier for any number of files.
+    pub(crate) fn sync_everything(&self) -> io::Result<()> {
+        match kernel::sync_file_system(&self.0) {
+            Err(Errno::BADF) => self.sync(),
+            other => Ok(other?),
+        }
+    }
+
+    /// The bytes that this thread's user may still write here, if the file system says.
+    pub(crate) fn free_bytes(&self) -> Option<u64> {
+        let stats = fs::fstatvfs(&self.0).ok().filter(|stats| stats.f_blocks > 0)?;
+        let blocks = if own_uid() == 0 { stats.f_bfree } else { stats.f_bavail };
+        Some(blocks.saturating_mul(stats.f_frsize))
+    }
+}

@@ -1,0 +1,80 @@
+//! What Linux has beyond other Unixes.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+
+use nix::unistd::{self, User};
+use rustix::fs::{
+    self, AtFlags, FallocateFlags, OFlags, RenameFlags, SeekFrom, StatxAttributes, StatxFlags,
+};
+use rustix::io::Errno;
+use rustix::process::{Gid, Uid};
+use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+
+/// Opens a folder that can be entered but not read.
+pub(super) const ENTER_ONLY: OFlags = OFlags::PATH;
+
+/// Claims a file's space at once, since pieces arrive out of order.
+pub(crate) fn reserve(file: &File, size_bytes: u64) -> io::Result<()> {
+    // On tmpfs that would only fault in every page before the first piece.
+    if is_in_memory(file) {
+        return Ok(());
+    }
+    match fs::fallocate(file, FallocateFlags::empty(), 0, size_bytes) {
+        Ok(()) | Err(Errno::OPNOTSUPP | Errno::NOSYS) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+pub(super) fn is_in_memory(file: &File) -> bool {
+    fs::fstatfs(file).is_ok_and(|stats| stats.f_type == libc::TMPFS_MAGIC)
+}
+
+/// Makes `to` share all of `from`'s blocks, and says whether the file system could.
+pub(crate) fn clone(from: &File, to: &File) -> bool {
+    fs::ioctl_ficlone(to, from).is_ok()
+}
+
+/// The parts of a range that are not holes. A file system that cannot tell gives all of it.
+pub(crate) fn data_in(file: &File, within: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    let mut at = within.start;
+    std::iter::from_fn(move || {
+        let start = match fs::seek(file, SeekFrom::Data(at)) {
+            Err(Errno::NXIO) => return None,
+            start => start.unwrap_or(at),
+        };
+        let end = fs::seek(file, SeekFrom::Hole(start)).ok().filter(|&end| end > start);
+        at = end.map_or(within.end, |end| end.min(within.end));
+        (start < at).then_some(start..at)
+    })
+}
+
+/// `None` before Linux 5.8.
+pub(super) fn is_mount(folder: &File, name: &[u8]) -> Option<bool> {
+    let it = fs::statx(folder, name, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty()).ok()?;
+    let is_known = it.stx_attributes_mask.contains(StatxAttributes::MOUNT_ROOT);
+    is_known.then(|| it.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+}
+
+pub(super) fn is_made_up(folder: &File) -> bool {
+    use libc::{CGROUP_SUPER_MAGIC, CGROUP2_SUPER_MAGIC, PROC_SUPER_MAGIC, SYSFS_MAGIC};
+    let kinds = [PROC_SUPER_MAGIC, SYSFS_MAGIC, CGROUP_SUPER_MAGIC, CGROUP2_SUPER_MAGIC];
+    fs::fstatfs(folder).is_ok_and(|stats| kinds.contains(&stats.f_type))
+}
+
+pub(super) fn exchange(folder: &File, name: &[u8], other: &[u8]) -> io::Result<()> {
+    Ok(fs::renameat_with(folder, name, folder, other, RenameFlags::EXCHANGE)?)
+}
+
+pub(super) fn sync_file_system(folder: &File) -> rustix::io::Result<()> {
+    fs::syncfs(folder)
+}
+
+/// Only the effective ids change. The real ones stay the agent's, so the user cannot signal it.
+pub(super) fn switch_thread(user: &User) -> io::Result<()> {
+    let groups = unistd::getgrouplist(&std::ffi::CString::new(&*user.name)?, user.gid)?;
+    set_thread_groups(&Vec::from_iter(groups.iter().map(|gid| Gid::from_raw(gid.as_raw()))))?;
+    set_thread_res_gid(None, Gid::from_raw(user.gid.as_raw()), None)?;
+    Ok(set_thread_res_uid(None, Uid::from_raw(user.uid.as_raw()), None)?)
+}

@@ -1,0 +1,50 @@
+//! Unix.
+
+mod file;
+mod folder;
+#[cfg_attr(target_os = "linux", path = "linux.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "other.rs")]
+mod kernel;
+#[cfg(target_os = "linux")]
+mod linux_cache;
+mod user;
+
+use std::borrow::Cow;
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use covey_chunking::{EntryId, Manifest};
+
+pub(crate) use self::file::*;
+pub(crate) use self::folder::Folder;
+pub(crate) use self::user::{become_user, own_uid, pass_on_user};
+#[cfg(target_os = "linux")]
+pub(crate) use self::{
+    kernel::{clone, data_in, reserve},
+    linux_cache::{WriteBehind, read_quietly},
+};
+
+pub(crate) const HAS_MODES: bool = true;
+
+pub(crate) fn name_of(bytes: &[u8]) -> Cow<'_, OsStr> {
+    OsStr::from_bytes(bytes).into()
+}
+
+/// Checks a path that a user has given. In a mixed fleet, it may have been meant for other hosts.
+pub(crate) fn check_path(path: &Path) -> io::Result<()> {
+    match path.to_str().is_some_and(covey_job::has_drive) {
+        true => Err(io::Error::other("it is a Windows path, and this host is not Windows")),
+        false => Ok(()),
+    }
+}
+
+/// A manifest has only names that Unix can hold.
+pub(crate) fn check_name(_: &[u8]) -> io::Result<()> {
+    Ok(())
+}
+
+pub(crate) fn find_unfit(_: &Manifest) -> Option<(EntryId, io::Error)> {
+    None
+}
