@@ -1,8 +1,11 @@
 # Each target first installs what it needs, or names what is missing.
-.PHONY: build demo test lint fuzz bench
+.PHONY: build demo deb dist test test-platforms test-install lint fuzz bench
 
 VENV := target/venv
 CONSOLE := node/master/console
+CARGO_TOOLS := target/tools/cargo/bin
+# `PROFILE=dev` makes `dist` and `test-platforms` quicker to build.
+PROFILE := release
 
 build:
 	@scripts/setup build
@@ -11,19 +14,41 @@ build:
 demo: build
 	target/release/covey demo
 
+deb: build
+	@scripts/setup deb
+	scripts/deb target/release/covey target/dist
+
+# `make dist PLATFORMS='linux-i686 windows-x86_64'` builds only some.
+dist:
+	@scripts/setup dist
+	@$(MAKE) --no-print-directory $(VENV)/ready
+	PROFILE=$(PROFILE) scripts/dist $(PLATFORMS)
+
 test:
 	@scripts/setup test
 	@$(MAKE) --no-print-directory $(VENV)/ready
 	cargo test --locked --no-fail-fast
 
+test-platforms: dist
+	@scripts/setup platforms
+	DIST=target/dist$(if $(filter dev,$(PROFILE)),-dev) cargo test --locked --test platforms
+
+test-install:
+	@scripts/setup install
+	cargo test --locked --test install
+
 lint:
 	@scripts/setup lint
 	@$(MAKE) --no-print-directory $(VENV)/ready $(CONSOLE)/node_modules
 	cargo fmt --check
-	cargo clippy --locked --all-targets -- -D warnings
+	cargo clippy --locked --all-targets --test platforms --test install -- -D warnings
 	cargo clippy --locked -p covey --no-default-features -- -D warnings
 	cargo clippy --locked -p covey-fuzz --features libfuzzer -- -D warnings
-	shellcheck .ci/run scripts/* examples/*.sh
+	scripts/cross clippy x86_64-pc-windows-gnu -- -D warnings
+	scripts/cross clippy x86_64-unknown-freebsd -- -D warnings
+	$(CARGO_TOOLS)/cargo-deny --locked check --hide-inclusion-graph --deny warnings bans licenses sources
+	$(CARGO_TOOLS)/cargo-machete
+	shellcheck .ci/run scripts/* examples/*.sh tests/*.sh packaging/post* packaging/prerm
 	npm --prefix $(CONSOLE) run --silent lint
 	$(VENV)/bin/ruff format --check bench tests
 	$(VENV)/bin/ruff check bench tests
@@ -40,7 +65,7 @@ bench: build
 	@$(MAKE) --no-print-directory $(VENV)/ready
 	$(VENV)/bin/python bench/run.py $(CASES)
 
-$(VENV)/ready: bench/requirements.txt tests/requirements.txt
+$(VENV)/ready: bench/requirements.txt packaging/requirements.txt tests/requirements.txt
 	python3 -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet $(addprefix -r ,$^)
 	@touch $@

@@ -68,6 +68,9 @@ def libtorrent(lab: Lab, tuning: str, awaited: list[str]) -> float:
         for host in awaited:
             read_line(peers[host])
         seconds = time.monotonic() - began
+        # It may still be writing, which a clean exit waits for and its time leaves out.
+        for host in awaited:
+            peers[host].communicate()
         for peer in peers.values():
             stop(peer)
     return seconds

@@ -9,17 +9,6 @@ fn demo(temp: &Path, flags: &[&str]) -> Ended {
     Process::spawn(covey(&["demo", "--hosts", "2"]).args(flags).env("TMPDIR", temp)).wait().exits(0)
 }
 
-/// How many live processes have `text` in their command line.
-fn processes_naming(text: &Path) -> usize {
-    let commands = std::fs::read_dir("/proc")
-        .unwrap()
-        .flatten()
-        .flat_map(|process| std::fs::read(process.path().join("cmdline")));
-    commands
-        .filter(|command| String::from_utf8_lossy(command).contains(text.to_str().unwrap()))
-        .count()
-}
-
 #[test]
 fn the_demo_pushes_checks_runs_a_command_and_leaves_nothing() {
     let temp = tempfile::tempdir().unwrap();
@@ -27,7 +16,10 @@ fn the_demo_pushes_checks_runs_a_command_and_leaves_nothing() {
     let said = demo(temp.path(), &[]).stdout;
     assert_says(&said, &hash.to_string());
     assert_says(&said, "h2: I am h2");
-    assert_eq!((names_in(temp.path()).len(), processes_naming(temp.path())), (0, 0));
+    assert_eq!(
+        (names_in(temp.path()).len(), processes_naming(temp.path().to_str().unwrap())),
+        (0, 0)
+    );
 }
 
 #[test]
@@ -37,5 +29,7 @@ fn a_kept_demo_can_be_used_and_stopped_as_it_says() {
     let steps = Vec::from_iter(said.lines().filter(|line| line.starts_with("    "))).join("\n");
     let followed = Process::spawn(Command::new("sh").args(["-c", &steps])).wait().exits(0);
     assert_says(&followed.stdout, "copies/h2.txt");
-    wait_for("the fleet to stop", || (processes_naming(temp.path()) == 0).then_some(()));
+    wait_for("the fleet to stop", || {
+        (processes_naming(temp.path().to_str().unwrap()) == 0).then_some(())
+    });
 }

@@ -3,6 +3,7 @@
 mod access;
 mod api;
 mod audit;
+mod bootstrap;
 mod borders;
 mod bridges;
 mod certificates;
@@ -21,6 +22,7 @@ mod guards;
 mod host_sets;
 mod hostile;
 mod jobs;
+mod manual;
 mod masters;
 mod monitoring;
 mod output;

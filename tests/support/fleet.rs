@@ -1,6 +1,7 @@
 //! A master and its agents, on loopback addresses that no other test has.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs::{self, Permissions};
 use std::net::{SocketAddr, TcpListener};
 use std::os::unix::fs::PermissionsExt;
@@ -10,7 +11,7 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use super::gate::Gate;
-use super::{Ended, Process, covey, random_bytes, wait_for};
+use super::{Ended, Process, clean_command, covey, random_bytes, wait_for};
 
 pub(super) const MASTER: u8 = 254;
 
@@ -20,6 +21,8 @@ pub(crate) struct Fleet {
     pub(super) master_flags: &'static [&'static str],
     agents: BTreeMap<u8, Process>,
     gates: BTreeMap<u8, Gate>,
+    /// The words that start a host's covey, where that is not the one under test.
+    programs: BTreeMap<u8, Vec<OsString>>,
     /// Being bound to this claims its /24, for as long as the gates' threads live: until the exit.
     claim: &'static TcpListener,
     folder: TempDir,
@@ -43,6 +46,7 @@ impl Fleet {
             master_flags,
             agents: BTreeMap::new(),
             gates: BTreeMap::new(),
+            programs: BTreeMap::new(),
             claim: Box::leak(claim.unwrap().into()),
             folder,
         }
@@ -53,13 +57,17 @@ impl Fleet {
         fleet.start_master();
         let token = fleet.token(&["--uses", "100"]);
         for host in 1..=hosts {
-            fleet
-                .gates
-                .insert(host, Gate::new(fleet.address(host, 7443), fleet.address(host, 7442)));
-            fleet.agents.insert(host, Process::spawn(fleet.agent(host).args(["--token", &token])));
+            fleet.add_agent(host, vec![covey(&[]).get_program().into()], &token);
         }
         fleet.wait_until_online(hosts);
         fleet
+    }
+
+    /// It does not wait for the host to be online.
+    pub(crate) fn add_agent(&mut self, host: u8, program: Vec<OsString>, token: &str) {
+        self.programs.insert(host, program);
+        self.gates.insert(host, Gate::new(self.address(host, 7443), self.address(host, 7442)));
+        self.agents.insert(host, Process::spawn(self.agent(host).args(["--token", token])));
     }
 
     pub(crate) fn address(&self, machine: u8, port: u16) -> SocketAddr {
@@ -108,7 +116,8 @@ impl Fleet {
 
     /// The command for an agent, without a token. Its variables yield to any flag that a test adds.
     pub(crate) fn agent(&self, host: u8) -> Command {
-        let mut agent = covey(&["agent", "--listen", &self.address(host, 7442).to_string()]);
+        let mut agent = self.programs.get(&host).map_or(covey(&[]), |words| clean_command(words));
+        agent.args(["agent", "--listen", &self.address(host, 7442).to_string()]);
         agent
             .arg("--data")
             .arg(self.path(&format!("data{host}")))

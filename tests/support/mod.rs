@@ -5,11 +5,13 @@ mod curl;
 mod fleet;
 mod flows;
 mod gate;
+mod machine;
 mod masters;
 mod mount;
 mod network;
 mod process;
 pub(crate) mod rogue;
+mod ssh;
 mod tasks;
 mod trees;
 
@@ -20,9 +22,11 @@ use std::time::{Duration, Instant};
 pub(crate) use self::accounts::PASSWORD;
 pub(crate) use self::curl::Api;
 pub(crate) use self::fleet::Fleet;
+pub(crate) use self::machine::Machine;
 pub(crate) use self::mount::Mount;
 pub(crate) use self::network::Network;
-pub(crate) use self::process::{Ended, Process, covey};
+pub(crate) use self::process::{Ended, Process, clean_command, covey};
+pub(crate) use self::ssh::SSHD;
 pub(crate) use self::tasks::{HOLD, is_alive, kill};
 pub(crate) use self::trees::{describe_tree, make_tree, paths_in};
 
@@ -66,6 +70,15 @@ pub(crate) fn in_repository(path: &str) -> PathBuf {
         .join(path)
 }
 
+/// The blocks of one language in a page of the manual.
+pub(crate) fn blocks_of(page: &str, language: &str) -> Vec<String> {
+    let text = std::fs::read_to_string(in_repository(page)).unwrap();
+    let blocks = text.split("```").skip(1).step_by(2);
+    blocks
+        .filter_map(|it| Some(it.strip_prefix(language)?.strip_prefix('\n')?.to_owned()))
+        .collect()
+}
+
 /// A program that `make test` installs. Without it, the test is skipped.
 pub(crate) fn tool(name: &str) -> Option<std::process::Command> {
     let own = ["target/venv/bin", "target/tools"].map(in_repository);
@@ -89,6 +102,13 @@ pub(crate) fn faketime() -> Option<PathBuf> {
 pub(crate) fn write_program(path: &Path, text: &str) {
     std::fs::write(path, text).unwrap();
     std::fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+}
+
+/// How many live processes have `text` in their command line.
+pub(crate) fn processes_naming(text: &str) -> usize {
+    let processes = std::fs::read_dir("/proc").unwrap().flatten();
+    let commands = processes.flat_map(|process| std::fs::read(process.path().join("cmdline")));
+    commands.filter(|command| String::from_utf8_lossy(command).contains(text)).count()
 }
 
 pub(crate) fn is_root() -> bool {

@@ -13,7 +13,7 @@ const SWITCH: &str = "switch";
 pub(crate) struct Network {
     prefix: String,
     /// Each machine's number, which ends its address on every network that it is on.
-    machines: BTreeMap<String, usize>,
+    pub(super) machines: BTreeMap<String, usize>,
     daemons: BTreeMap<String, Process>,
     token: String,
     pub(crate) folder: TempDir,
@@ -120,11 +120,16 @@ impl Network {
     }
 
     pub(crate) fn command(&self, machine: &str, args: &[&str]) -> Command {
-        let mut command = Command::new("/usr/bin/nsenter");
+        let mut command = self.enter(machine);
+        command.arg(covey(&[]).get_program()).args(args);
         command
-            .arg(format!("--net=/run/netns/{}-{machine}", self.prefix))
-            .arg(covey(&[]).get_program());
-        command.args(args).env_clear().env("COVEY_PROFILE", "master/admin.toml");
+    }
+
+    /// It runs the words that are added to it.
+    pub(crate) fn enter(&self, machine: &str) -> Command {
+        let mut command = Command::new("/usr/bin/nsenter");
+        command.arg(format!("--net=/run/netns/{}-{machine}", self.prefix));
+        command.env_clear().env("COVEY_PROFILE", "master/admin.toml");
         command.current_dir(&self.folder).stdin(std::process::Stdio::null());
         command
     }

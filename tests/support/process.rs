@@ -1,6 +1,7 @@
 //! One `covey` process, and what it printed.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::process::{Child, Command, Stdio};
 
 use data_encoding::BASE64;
@@ -10,10 +11,16 @@ use tempfile::NamedTempFile;
 
 use super::{assert_says, wait_for};
 
-/// The binary under test, with nothing from this environment that could steer it.
+/// The binary under test.
 pub(crate) fn covey(args: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_covey"));
-    command.args(args).env_clear().env("XDG_CONFIG_HOME", "/nonexistent").stdin(Stdio::null());
+    clean_command(&[&[env!("CARGO_BIN_EXE_covey")], args].concat())
+}
+
+/// With nothing from this environment that could steer it.
+pub(crate) fn clean_command(words: &[impl AsRef<OsStr>]) -> Command {
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]).env_clear().env("XDG_CONFIG_HOME", "/nonexistent");
+    command.stdin(Stdio::null());
     command
 }
 
@@ -33,6 +40,10 @@ impl Process {
             .spawn()
             .unwrap();
         Self { child, stdout, stderr }
+    }
+
+    pub(crate) fn id(&self) -> u32 {
+        self.child.id()
     }
 
     pub(crate) fn stdout(&self) -> String {

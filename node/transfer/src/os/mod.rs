@@ -23,6 +23,7 @@ pub(crate) enum Type {
     File,
     Folder,
     Symlink,
+    #[cfg_attr(windows, expect(dead_code, reason = "it has no such files"))]
     Special,
 }
 

@@ -129,9 +129,10 @@ fn create_job(Limits { millicpus, memory_bytes, .. }: Limits) -> io::Result<Owne
     if let Some(millicpus) = millicpus {
         // It is in hundredths of a percent of the whole machine.
         let cpus = std::thread::available_parallelism()?.get() as u64;
-        let mut rate = JOBOBJECT_CPU_RATE_CONTROL_INFORMATION::default();
-        rate.ControlFlags =
-            JOB_OBJECT_CPU_RATE_CONTROL_ENABLE | JOB_OBJECT_CPU_RATE_CONTROL_HARD_CAP;
+        let mut rate = JOBOBJECT_CPU_RATE_CONTROL_INFORMATION {
+            ControlFlags: JOB_OBJECT_CPU_RATE_CONTROL_ENABLE | JOB_OBJECT_CPU_RATE_CONTROL_HARD_CAP,
+            ..Default::default()
+        };
         rate.Anonymous.CpuRate = (millicpus.saturating_mul(10) / cpus).clamp(1, 10_000) as u32;
         set(&job, JobObjectCpuRateControlInformation, &rate)?;
     }

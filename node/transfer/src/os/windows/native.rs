@@ -115,7 +115,7 @@ pub(super) fn delete(file: &File) -> io::Result<()> {
 
 pub(super) fn describe(file: &File) -> io::Result<(BY_HANDLE_FILE_INFORMATION, FILE_BASIC_INFO)> {
     let (handle, mut info, mut times) =
-        (file.as_raw_handle(), Default::default(), Default::default());
+        (file.as_raw_handle(), BY_HANDLE_FILE_INFORMATION::default(), FILE_BASIC_INFO::default());
     let bytes = size_of::<FILE_BASIC_INFO>() as u32;
     // SAFETY: each call writes one structure, of the type that it is given.
     unsafe {
