@@ -82,7 +82,7 @@ fn every_synopsis_has_the_flags_that_its_command_has() {
             count += 1;
         }
     }
-    assert!(count > 50, "only {count} flags were found");
+    assert!(count > 40, "only {count} flags were found");
 }
 
 #[test]

@@ -2,7 +2,8 @@
 # Sets up the fleet that the manual speaks of, and runs a page's commands there. It changes the machine
 # that it runs on, so only manual.rs runs it, on one that is thrown away.
 set -euo pipefail
-[ "$(hostname)" = laptop ] && cd /mnt
+[ "$(hostname)" = laptop ] && [ "$0" = /mnt/manual.sh ] || exit 2
+cd /mnt
 export COVEY_PROFILE=/mnt/master1/admin.toml no_proxy='*'
 real=/mnt/covey
 
