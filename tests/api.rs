@@ -2,7 +2,6 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::process::Command;
 
 use serde_json::{Value, json};
 
@@ -10,20 +9,14 @@ use crate::support::*;
 
 /// Gives the status and the body. `admin` shows the profile's certificate.
 fn curl(fleet: &Fleet, admin: bool, path: &str, body: Option<&str>) -> (u16, String) {
-    let mut curl = Command::new("curl");
-    curl.args(["-sS", "--noproxy", "*", "-w", "%{http_code}", "--cacert"])
-        .arg(fleet.path("master/ca.pem"));
-    if admin {
-        // The profile holds its certificate and key as PEM, which needs only to be cut out.
-        let profile: toml::Table =
-            std::fs::read_to_string(fleet.path("master/admin.toml")).unwrap().parse().unwrap();
-        let pem = ["certificate", "key"].map(|field| profile[field].as_str().unwrap()).concat();
-        std::fs::write(fleet.path("admin.pem"), pem).unwrap();
-        curl.arg("--cert").arg(fleet.path("admin.pem"));
-    }
-    curl.args(body.into_iter().flat_map(|body| ["--json", body]))
-        .arg(format!("https://{}{path}", fleet.api_address()));
-    Process::spawn(&mut curl).status_and_body()
+    // The profile holds its certificate and key as PEM, which needs only to be cut out.
+    let profile: toml::Table =
+        std::fs::read_to_string(fleet.path("master/admin.toml")).unwrap().parse().unwrap();
+    let pem = ["certificate", "key"].map(|field| profile[field].as_str().unwrap()).concat();
+    std::fs::write(fleet.path("admin.pem"), pem).unwrap();
+    let flags = [admin.then_some(["--cert", "admin.pem"]), body.map(|body| ["--json", body])];
+    Api { fleet, token: String::new() }
+        .ask(path, &Vec::from_iter(flags.into_iter().flatten().flatten()))
 }
 
 #[test]

@@ -22,7 +22,7 @@ pub type Target = (&'static str, fn(&[u8]) -> bool, Vec<Vec<u8>>);
 
 pub fn targets() -> Vec<Target> {
     let control = pinned(include_str!(
-        "../../control/job/src/snapshots/covey_job__wire__tests__wire_bytes_are_pinned.snap"
+        "../../control/job/src/wire/snapshots/covey_job__wire__tests__wire_bytes_are_pinned.snap"
     ));
     let swarm = pinned(include_str!(
         "../../swarm/src/snapshots/covey_swarm__protocol__tests__wire_bytes_are_pinned.snap"

@@ -180,6 +180,11 @@ impl Summary {
         Status::ALL.into_iter().map(|status| *self.count_mut(status)).fold(0, u32::saturating_add)
     }
 
+    /// How many hosts a retry is for.
+    pub fn to_retry(self, include_lost: bool) -> u32 {
+        self.total() - self.ok - if include_lost { 0 } else { self.lost }
+    }
+
     fn count_mut(&mut self, status: Status) -> &mut u32 {
         match status {
             Status::Ok => &mut self.ok,

@@ -8,7 +8,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, json};
 
-use crate::{Amount, Confided, Hidden, JobId, Pace, Pause, Placing, Priority, Sealed, parse_mode};
+use crate::{
+    Amount, Confided, Hidden, JobId, Pace, Pause, Placing, Priority, Sealed, Status, parse_mode,
+};
 
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
@@ -186,6 +188,20 @@ impl JobRequest {
         match self.sealed.replace(outline) {
             Some(_) => Err("give sealed, or else password and secrets".into()),
             None => confided.check().map(|()| Some(confided)),
+        }
+    }
+
+    /// The same as job `id`, with its input, for the hosts on which that did not succeed.
+    pub fn again(self, id: JobId, include_lost: bool) -> Self {
+        let is_retried =
+            |&status: &Status| status != Status::Ok && (include_lost || status != Status::Lost);
+        let statuses = Status::ALL.into_iter().filter(is_retried);
+        Self {
+            hosts: statuses.map(|it| format!("@job:{id}:{it}")).collect(),
+            skip_offline: false,
+            stdin: false,
+            stdin_of: (self.stdin || self.stdin_of.is_some()).then_some(id),
+            ..self
         }
     }
 

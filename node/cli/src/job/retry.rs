@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
 use covey_api::{InputState, JobInfo, JobKind, JobRequest};
-use covey_job::{JobFlags, JobId, ShowFlags, Status, parse_rate, split_host};
+use covey_job::{JobFlags, JobId, ShowFlags, parse_rate, split_host};
 
 use super::transfer::attach_source;
 use super::{Attachment, Launch, confide};
@@ -61,20 +61,16 @@ pub(super) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Resul
         "{} lost, where it may have run; --include-lost runs it there too",
         host_count(left_out as usize)
     );
-    match (counts.total() - counts.ok - left_out, left_out) {
+    match (counts.to_retry(include_lost), left_out) {
         (0, 0) => bail!("job {id} was ok on every host, so there is nothing to retry"),
         (0, _) => bail!("there is nothing to retry but {hint}"),
         (_, 1..) => note(format_args!("covey: leaving out {hint}")),
         _ => {}
     }
 
-    let retried =
-        |&status: &Status| status != Status::Ok && (include_lost || status != Status::Lost);
-    request.hosts =
-        Status::ALL.into_iter().filter(retried).map(|it| format!("@job:{id}:{it}")).collect();
-    request.skip_offline = false;
+    request = request.again(id, include_lost);
     request.bytes_per_second = limit_rate.or(request.bytes_per_second);
-    (request.stdin, request.stdin_of) = (false, None);
+    request.stdin_of = None;
     match old.input.filter(|_| !no_stdin) {
         // A pipe that never said anything, as ssh leaves one. It may also have been a slow program.
         Some(InputState { bytes: 0, open: true }) => {

@@ -1,7 +1,7 @@
 //! Runs a job again for a caller who will not stay to serve it.
 
 use covey_api::{RetryRequest, Submitted};
-use covey_job::{JobId, JobKind, JobRequest, Status, split_host};
+use covey_job::{JobId, JobKind, JobRequest, split_host};
 
 use super::{Caller, Failure, Fleet};
 use crate::store::REQUESTS;
@@ -23,8 +23,6 @@ impl Fleet {
         let own_end = if old.kind == JobKind::Pull { &old.dest } else { &old.source };
         let has_client =
             !old.on_master && own_end.as_ref().is_some_and(|it| split_host(it).0.is_none());
-        let is_retried =
-            |&status: &Status| status != Status::Ok && (include_lost || status != Status::Lost);
         let request = match record.step_of {
             Some(flow) => return Err(refuse(&format!("is a step; retry its flow, {flow}"))),
             _ if has_client || old.sealed.is_some() => {
@@ -39,24 +37,14 @@ impl Fleet {
             _ if old.kind == JobKind::Flow => {
                 JobRequest { resume: Some(id), include_lost, attended: false, ..old }
             }
-            _ if counts.total() - counts.ok == if include_lost { 0 } else { counts.lost } => {
+            _ if counts.to_retry(include_lost) == 0 => {
                 return Err(refuse(if counts.lost > 0 {
                     "has only lost hosts left, where it may have run; give include_lost"
                 } else {
                     "was ok on every host"
                 }));
             }
-            _ => JobRequest {
-                hosts: Status::ALL
-                    .into_iter()
-                    .filter(is_retried)
-                    .map(|it| format!("@job:{id}:{it}"))
-                    .collect(),
-                skip_offline: false,
-                stdin: false,
-                stdin_of: (old.stdin || old.stdin_of.is_some()).then_some(id),
-                ..old
-            },
+            _ => old.again(id, include_lost),
         };
         self.submit(caller, &request, key)
     }

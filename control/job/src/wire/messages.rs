@@ -1,0 +1,289 @@
+//! Every message, by its direction.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use super::{Chunk, Contact, FromEnd, Hello, Input, Life, Load, Peer, Read, ToEnd, Want};
+use crate::tree::{Duty, Offer, Place};
+use crate::{HostId, JobId, Key, Mac, Outcome, Piece};
+
+/// From a master or relay to a host.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "t", rename_all = "snake_case")]
+pub enum Down {
+    /// The first message on a link.
+    Offer(Offer),
+    /// Answers [`Up::Hello`].
+    Welcome {
+        /// The sender's own steady clock.
+        now_ms: u64,
+    },
+    /// Answers [`Up::Hello`], and ends the link.
+    Refused {
+        reason: String,
+    },
+    /// In place of an offer, from a master that does not lead.
+    Elsewhere {
+        address: String,
+    },
+    Heartbeat {
+        now_ms: u64,
+    },
+    /// In place of a heartbeat, from a relay that has no way to the master.
+    Adrift,
+    /// The relay has found its way again, and the master needs another [`Up::Hello`].
+    Greet,
+    Place(Place),
+    Duty(Duty),
+    /// To a relay: an encoded [`Down`], to pass on to these hosts of its own.
+    For {
+        hosts: Vec<HostId>,
+        frame: Bytes,
+    },
+    /// An encoded [`Down`], which no relay could have made.
+    Vouched {
+        frame: Bytes,
+        mac: Mac,
+    },
+    /// Answers [`Up::Hello`]: say it again with this, to show that it is no recording.
+    Prove {
+        nonce: u64,
+    },
+    /// The one that sent this hello is a copy of another host.
+    StandDown {
+        life: Life,
+    },
+    /// The CA has changed. Get new credentials, at some moment within this time.
+    Renew {
+        within_ms: u64,
+    },
+    /// This host has been revoked: neither feed it, nor take from it.
+    Shun {
+        job: JobId,
+        host: HostId,
+    },
+    /// To a relay: end this host's link.
+    Evict {
+        host: HostId,
+    },
+    Echo {
+        id: u64,
+    },
+    /// An encoded [`crate::JobSpec`] and a signed [`crate::Grant`]. It may come more than once.
+    Start {
+        job: JobId,
+        spec: ByteBuf,
+        grant: ByteBuf,
+        /// By the sender's clock, when it becomes too late to start.
+        by_ms: Option<u64>,
+    },
+    /// Comes before the grant of a job that has secrets, and opens the [`Down::Sealed`] after it.
+    Seal {
+        job: JobId,
+        seal: ByteBuf,
+    },
+    Sealed {
+        job: JobId,
+        body: ByteBuf,
+    },
+    /// Asks for a page of the journal.
+    Journal {
+        id: u64,
+        after: JobId,
+    },
+    /// More hosts to take pieces from, and the signed [`crate::Ticket`] to show them.
+    Feeders {
+        job: JobId,
+        ticket: ByteBuf,
+        feeders: Vec<Peer>,
+    },
+    /// Like [`Down::Start`], for the host that is a transfer's [`crate::End`]. It has no result.
+    Serve {
+        job: JobId,
+        spec: ByteBuf,
+        grant: ByteBuf,
+    },
+    End {
+        job: JobId,
+        order: ToEnd,
+    },
+    /// To a relay: with this signed [`crate::Pass`], stand in for the job's source.
+    Bridge {
+        job: JobId,
+        pass: ByteBuf,
+        order: ToEnd,
+    },
+    /// End the task, and report a result even if it never began.
+    Cancel {
+        job: JobId,
+        /// A transfer's staged bytes are of no use to a later one.
+        discard: bool,
+    },
+    /// Asks for output from the spool. [`Up::Chunk`] answers, in the order of asking.
+    Read {
+        id: u64,
+        job: JobId,
+        read: Read,
+    },
+    /// Answers [`Up::Want`], as soon as there is anything to give.
+    Input {
+        job: JobId,
+        input: Input,
+    },
+    /// The result is durable, and need not be sent again.
+    Recorded {
+        job: JobId,
+    },
+    /// The job is over on every host: stop feeding others.
+    Release {
+        job: JobId,
+    },
+    /// From a newer version, and ignored.
+    #[serde(other)]
+    Unknown,
+}
+
+/// From a host to its master or relay.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "t", rename_all = "snake_case")]
+pub enum Up {
+    /// The first message on a link.
+    Hello(Hello),
+    Heartbeat,
+    /// From a relay: an encoded [`Up`], which each of these hosts of its own has sent.
+    From {
+        hosts: Vec<HostId>,
+        /// With a hello, the key of the host's link.
+        key: Option<Key>,
+        frame: Bytes,
+        /// It can wait behind all other messages.
+        is_bulk: bool,
+    },
+    /// An encoded [`Up`], which no relay could have made.
+    Vouched {
+        frame: Bytes,
+        mac: Mac,
+    },
+    /// The last message under the old secret.
+    Renewed {
+        edition: u32,
+    },
+    /// What a relay says for a host whose link has ended.
+    Left,
+    Echo {
+        id: u64,
+        /// This host's border has QUIC.
+        has_quic: bool,
+    },
+    /// Sent while a task runs, also when nothing has changed: it shows that the task is alive.
+    Progress {
+        job: JobId,
+        done_bytes: u64,
+        total_bytes: u64,
+    },
+    End {
+        job: JobId,
+        news: FromEnd,
+    },
+    Bridge {
+        job: JobId,
+        news: FromEnd,
+    },
+    /// Sent now and then, to keep what [`Up::Hello`] said fresh.
+    Facts {
+        contact: Contact,
+        facts: BTreeMap<String, String>,
+        mac: Mac,
+    },
+    /// A relay sends it with its facts.
+    Load(Load),
+    /// A running task's newest output, or only word of it. The rest waits for [`Down::Read`].
+    Output {
+        job: JobId,
+        piece: Piece,
+    },
+    Chunk {
+        id: u64,
+        chunk: Chunk,
+        mac: Mac,
+    },
+    /// Sent again on each new link until it is answered.
+    Want {
+        job: JobId,
+        want: Want,
+    },
+    /// The host has refused a job that was altered, expired, replayed or not for it. The id is zero
+    /// for a forged order.
+    Alarm {
+        job: JobId,
+        reason: String,
+    },
+    /// An encoded [`crate::Extract`], signed with the host's key.
+    Journal {
+        id: u64,
+        extract: ByteBuf,
+        signature: ByteBuf,
+    },
+    /// This feeder is dead, slow or lying.
+    Replace {
+        job: JobId,
+        feeder: HostId,
+    },
+    /// No pieces are arriving.
+    Starved {
+        job: JobId,
+        done_bytes: u64,
+    },
+    /// Sent again on each new link until it is [`Down::Recorded`].
+    Result {
+        job: JobId,
+        outcome: Outcome,
+    },
+    /// From a newer version, and ignored.
+    #[serde(other)]
+    Unknown,
+}
+
+impl Down {
+    /// It counts only inside [`Down::Vouched`]. Of the others, each is the relay's own, or is signed, or
+    /// can do no more harm than its loss could; and many hosts can share one.
+    pub fn needs_vouching(&self) -> bool {
+        matches!(
+            self,
+            Self::Place(_)
+                | Self::Duty(_)
+                | Self::Prove { .. }
+                | Self::Recorded { .. }
+                | Self::Release { .. }
+                | Self::Shun { .. }
+                | Self::StandDown { .. }
+                | Self::Seal { .. }
+                | Self::Journal { .. }
+                | Self::Feeders { .. }
+                | Self::End { .. }
+                | Self::Bridge { .. }
+                | Self::Cancel { .. }
+                | Self::Read { .. }
+                | Self::Input { .. }
+        )
+    }
+}
+
+impl Up {
+    /// It counts only inside [`Up::Vouched`].
+    pub fn needs_vouching(&self) -> bool {
+        matches!(
+            self,
+            Self::Result { .. }
+                | Self::Want { .. }
+                | Self::Output { .. }
+                | Self::End { .. }
+                | Self::Alarm { .. }
+                | Self::Renewed { .. }
+                | Self::Load(_)
+        )
+    }
+}
