@@ -41,7 +41,8 @@ lint:
 	@scripts/setup lint
 	@$(MAKE) --no-print-directory $(VENV)/ready $(CONSOLE)/node_modules
 	cargo fmt --check
-	cargo clippy --locked --all-targets --test platforms --test install -- -D warnings
+	cargo clippy --locked --all-targets -- -D warnings
+	cargo clippy --locked --test platforms --test install -- -D warnings
 	cargo clippy --locked -p covey --no-default-features -- -D warnings
 	cargo clippy --locked -p covey-fuzz --features libfuzzer -- -D warnings
 	scripts/cross clippy x86_64-pc-windows-gnu -- -D warnings

@@ -236,6 +236,14 @@ fn a_large_job_or_a_marked_user_waits_for_a_second_person() {
     [&large, &marked].iter().for_each(|id| _ = fleet.run(&["job", "watch", id]).exits(0));
     assert_eq!(names_in(&fleet.workdir(1)), ["copy", "file", "ran"]);
 
+    // One of its hosts is revoked while it waits.
+    let ping = ["exec", "-a", "--detach", "--idempotency-key", "once", "true"];
+    let waiting = fleet.run_as("ada", &ping).exits(0).stdout;
+    fleet.run(&["hosts", "revoke", "h2"]).exits(0);
+    fleet.add_user("cy", &["--hosts", "h*", "--can", "approve"]);
+    fleet.run_as("cy", &["job", "approve", waiting.trim()]).exits(0);
+    assert!(!fleet.run_as("ada", &ping).exits(0).stderr.contains("second person"));
+
     let stale = fleet.run_as("bob", &["exec", "-a", "--detach", "true"]).exits(0).stdout;
     fleet.run(&["user", "grant", "bob", "--replace"]).exits(0);
     fleet.run(&["job", "approve", stale.trim()]).refuses("nothing with the id");
@@ -251,6 +259,9 @@ fn a_fleet_can_make_its_changes_wait_too() {
     fleet.run(&["rules", "apply", "rules.toml"]).refuses("needs a second user");
     fleet.add_user("bob", &["--hosts", "*", "--can", "approve"]);
     fleet.run(&["rules", "apply", "rules.toml"]).exits(0);
+    fleet.run(&["hosts", "label", "h1", "zone=a"]).refuses("cannot be a label");
+    fleet.run(&["group", "set", "web", "h9"]).refuses("h9");
+    fleet.run(&["group", "remove", "web"]).refuses("no group named web");
     let changes: [(&[_], &[_], _); 5] = [
         (&["user", "add", "ada", "--can", "audit"], &["user", "list"], "audit"),
         (&["topology", "apply", "zones.toml"], &["topology", "show"], "version 1"),

@@ -53,10 +53,15 @@ fn curl_can_run_a_script_with_input_and_resume_its_output() {
     let script = json!({"id": post("/v1/scripts", "tr a-z A-Z")["id"], "name": "up.sh"});
     let job = json!({"kind": "exec", "hosts": "h1", "script": script, "stdin": true, "batch": [1, "10%"]});
     let job = format!("/v1/jobs/{}", post("/v1/jobs", &job.to_string())["id"].as_str().unwrap());
-    assert_eq!(post(&format!("{job}/input"), "abc"), json!({"bytes": 3, "open": true}));
+    assert_eq!(
+        post(&format!("{job}/input"), "abc"),
+        json!({"bytes": 3, "open": true, "whole": false})
+    );
+    let shown = serde_json::from_str::<Value>(&curl(&fleet, true, &job, None).1).unwrap();
+    assert_eq!(shown["input"], json!({"bytes": 3, "open": true, "whole": false}));
     assert_eq!(
         post(&format!("{job}/input?offset=2&end=true"), "cd"),
-        json!({"bytes": 4, "open": false})
+        json!({"bytes": 4, "open": false, "whole": true})
     );
     assert_says(&curl(&fleet, true, &format!("{job}/events"), None).1, r#""stdout_bytes":4"#);
     assert_says(

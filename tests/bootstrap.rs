@@ -68,6 +68,12 @@ fn hosts_are_brought_in_over_ssh_and_a_second_run_changes_nothing() {
         &web1.run("covey service install --limit-rate fast").exits(2).stderr,
         "--limit-rate",
     );
+
+    // Another fleet's bootstrap leaves it as it is.
+    let stranger = format!("covey1_{}", "A".repeat(64));
+    let moved = web1.run(&format!("covey service install --join 10.1.0.4 --token {stranger}"));
+    assert_says(&moved.exits(2).stderr, "this host is web1 in another fleet");
+    web1.run("! grep 10.1.0.4 /etc/covey/agent.toml").exits(0);
     network.run(&["ping", "-a"]).exits(0);
 }
 
@@ -77,6 +83,7 @@ fn a_host_that_cannot_be_brought_in_is_told_why_and_gets_no_agent() {
     for (flags, cause) in [
         (&["-w", "web*"][..], "give names or IPs"),
         (&["-w", "web1", "-x", "web9"], "web9, which was not chosen"),
+        (&["-w", "web1", "-u", "0"], "it cannot be 0"),
         (&["-w", "web1", "--binary", "ssh"], "not a program for Unix"),
         (&["-w", "web1", "--policy", "ssh"], "cannot use the policy"),
         (&["-w", "web1", "-o", "Colour=red"], "Bad configuration option"),
@@ -101,4 +108,9 @@ fn a_host_that_cannot_be_brought_in_is_told_why_and_gets_no_agent() {
         assert_says(&ended.error_of("web1"), cause);
     }
     web1.run("test ! -e /etc/covey; ! ls -A /usr/local/bin | grep covey").exits(0);
+
+    web1.run("mkdir /etc/covey; echo '# mine' >/etc/covey/policy.toml").exits(0);
+    fs::write(network.folder.path().join("policy"), "").unwrap();
+    bootstrap(&network, &["-w", "web1", "--join", "10.1.0.4:7440", "--policy", "policy"]).exits(1);
+    assert_eq!(web1.run("cat /etc/covey/*").stdout, "# mine\n");
 }

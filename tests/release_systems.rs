@@ -54,6 +54,13 @@ fn files_on_the_master_are_their_users_alone_and_lead_nowhere_else() {
         assert_eq!(ada.ask(&format!("/v1/files/{path}"), &["-T", "source"]).0, 400, "{path}");
     }
 
+    ada.json("/v1/files/secret", &["-T", "source"]);
+    let push = json!({"kind": "push", "all": true, "on_master": true, "source": "secret", "dest": "/proc/x"});
+    let job = ada.run(&push).0;
+    fleet
+        .run(&["job", "retry", job.rsplit('/').next().unwrap()])
+        .refuses("ada, who alone can retry it");
+
     let logs = fleet.workdir(1).join("logs");
     fs::create_dir_all(&logs).unwrap();
     fs::write(logs.join("own"), "own").unwrap();

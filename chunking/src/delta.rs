@@ -25,7 +25,7 @@ impl Chunker {
         Self { average: (piece_bytes as usize / 64).clamp(2 << 10, 16 << 10) }
     }
 
-    pub fn max_bytes(self) -> usize {
+    fn max_bytes(self) -> usize {
         self.average * 4
     }
 

@@ -19,7 +19,7 @@ const COMFORTABLE_PIECES: u64 = 1 << 17;
 /// Bounds the tables that a declared size makes a host allocate: 64 TiB in the largest pieces.
 pub(crate) const MAX_PIECES: u64 = 1 << 24;
 
-/// A file's size and the size of its pieces. An empty file is one empty piece.
+/// A size, and that of the pieces into which it is cut. A size of zero is one empty piece.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "Unchecked")]
 #[schemars(!try_from)]
@@ -30,7 +30,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Chooses the piece size for a file.
+    /// Chooses the piece size for a whole payload.
     pub fn for_size(size_bytes: u64) -> Result<Self, BadLayout> {
         let to_make = |pieces: u64| size_bytes.div_ceil(pieces).next_power_of_two();
         let piece_bytes = to_make(WANTED_PIECES)

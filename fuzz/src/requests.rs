@@ -68,7 +68,7 @@ pub(crate) fn api_seeds() -> Vec<Vec<u8>> {
 pub fn texts(bytes: &[u8]) -> bool {
     _ = (Runner::recognise("a", bytes), clean_script(bytes));
     let Ok(text) = str::from_utf8(bytes) else { return false };
-    select(&Selection { hosts: vec![text.into()], ..Selection::default() });
+    select(&Selection::of(text));
     select(&Selection { all: true, filters: vec![text.into()], ..Selection::default() });
     let with = PathVariables {
         host: "a",

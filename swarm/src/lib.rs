@@ -21,9 +21,8 @@ use std::time::Duration;
 pub use bridge::{Bridge, Held, Span};
 pub use download::{Download, DownloadAction, FeederKind};
 pub use hashbook::{HashBook, Signed};
-pub use protocol::{
-    Form, MAX_BRIDGE_WINDOW, MAX_MESSAGE_BYTES, MAX_WINDOW, Request, ToFeeder, ToTaker, Violation,
-};
+use protocol::MAX_BRIDGE_WINDOW;
+pub use protocol::{Form, MAX_MESSAGE_BYTES, MAX_WINDOW, Request, ToFeeder, ToTaker, Violation};
 pub use seed::Seed;
 pub use tracker::{Introduction, Member, Rack, Tracker};
 pub use upload::{Batch, Serve, TakerKind, Upload};

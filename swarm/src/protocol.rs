@@ -11,7 +11,7 @@ pub const MAX_MESSAGE_BYTES: usize = 16 << 10;
 /// The most requests that a taker may have unanswered on one link.
 pub const MAX_WINDOW: usize = 64;
 /// The same for a bridge, which asks for a whole zone.
-pub const MAX_BRIDGE_WINDOW: usize = 512;
+pub(crate) const MAX_BRIDGE_WINDOW: usize = 512;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "t", rename_all = "snake_case")]

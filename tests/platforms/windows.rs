@@ -137,6 +137,12 @@ fn scripts_are_known_by_their_extension(rig: &Rig) {
         "{powershell}"
     );
     assert!(bash.ends_with("a.sh][a b]"), "{bash}");
+
+    // Any user may make this folder.
+    fs::create_dir_all(rig.wine.path("bin")).unwrap();
+    fs::write(rig.wine.path("bin/bash.bat"), "@echo planted").unwrap();
+    rig.write("b.sh", "#!/bin/bash\n");
+    assert!(run("b.sh").ends_with("b.sh][a b]"));
 }
 
 fn output_is_made_utf_8(rig: &Rig) {

@@ -155,7 +155,7 @@ impl Manifest {
     }
 
     /// The entries from just below the root down to this one.
-    pub fn lineage(&self, id: EntryId) -> Vec<EntryId> {
+    fn lineage(&self, id: EntryId) -> Vec<EntryId> {
         let up = std::iter::successors(Some(id), |&id| Some(self.entry(id).parent));
         let mut lineage = Vec::from_iter(up.take_while(|&id| id != 0));
         lineage.reverse();

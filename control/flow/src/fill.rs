@@ -14,7 +14,7 @@ pub(crate) fn is_name(text: &str) -> bool {
         && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
 }
 
-/// Each `{name}` in a word, with its offset. `{{` is no opening, and nor is a regex's `\p{` or `\{`.
+/// Each `{name}` in a word, with its offset. `{{` is no opening, and nor is a regex's `\p{` or `\x{`.
 pub(crate) fn names(word: &str) -> Vec<(usize, &str)> {
     let (mut names, mut from) = (Vec::new(), 0);
     while let Some(at) = word[from..].find('{').map(|at| from + at) {

@@ -70,7 +70,7 @@ impl Findings {
         self.0.len() >= if of_warnings { MAX_FINDINGS / 2 } else { MAX_FINDINGS }
     }
 
-    pub fn has_errors(&self) -> bool {
+    pub(crate) fn has_errors(&self) -> bool {
         self.0.iter().any(|it| !it.is_warning)
     }
 

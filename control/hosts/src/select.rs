@@ -31,6 +31,12 @@ pub struct Selection {
     pub pick: Option<usize>,
 }
 
+impl Selection {
+    pub fn of(set: impl Into<String>) -> Self {
+        Self { hosts: vec![set.into()], ..Self::default() }
+    }
+}
+
 /// Earlier work that a set names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Past<'a> {

@@ -134,31 +134,3 @@ impl Exec {
         self.cwd.iter().try_for_each(|cwd| cwd.parse::<PathTemplate>().map(drop))
     }
 }
-
-/// Reads a size like `512MB`, `2GiB` or `4096`.
-pub fn parse_size(text: &str) -> Result<u64, String> {
-    let size = text.trim().parse::<bytesize::ByteSize>().ok().filter(|size| size.0 < 1 << 62);
-    size.map(|size| size.0).ok_or_else(|| format!("`{text}` is not a size like 512MB or 2GiB"))
-}
-
-/// Writes a size in the kind of unit that it was probably given in.
-pub fn format_size(bytes: u64) -> String {
-    let display = bytesize::ByteSize(bytes).display();
-    let binary = bytes.is_multiple_of(1024) && !bytes.is_multiple_of(1_000_000);
-    if binary { display.iec() } else { display.si() }.to_string().replace(".0 ", " ")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn sizes_are_read_and_written() {
-        for (text, written) in [("64MB", "64 MB"), ("1.5 GiB", "1.5 GiB"), ("17", "17 B")] {
-            assert_eq!(format_size(parse_size(text).unwrap()), written);
-        }
-        for bad in ["", "-1", "MB", "1x", "99999999999EB"] {
-            assert!(parse_size(bad).is_err(), "{bad}");
-        }
-    }
-}

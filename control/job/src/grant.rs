@@ -12,7 +12,7 @@ pub const TICKET_PURPOSE: &str = "covey-ticket-1";
 pub const PASS_PURPOSE: &str = "covey-pass-1";
 
 /// How far a host's clock may run ahead of the master's, plus the time to deliver.
-const VALID_MS: u64 = 5 * 60_000;
+pub const GRANT_VALID_MS: u64 = 5 * 60_000;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
@@ -55,7 +55,12 @@ impl Grant {
     pub const MAX_HOSTS: usize = 256;
 
     pub fn new(now: UnixMs, epoch: u64, spec: &[u8], hosts: &[HostId]) -> Self {
-        Self { job_hash: hash(spec), epoch, start_by_ms: now + VALID_MS, hosts: hosts.to_vec() }
+        Self {
+            job_hash: hash(spec),
+            epoch,
+            start_by_ms: now + GRANT_VALID_MS,
+            hosts: hosts.to_vec(),
+        }
     }
 
     pub fn epoch(&self) -> u64 {
@@ -80,7 +85,7 @@ impl Grant {
             return Err(Refusal::OldEpoch);
         }
         check_expiry(now, self.start_by_ms)?;
-        ciborium::from_reader(spec).map(CheckedJob).map_err(|_| Refusal::Unreadable)
+        crate::wire::decode(spec).map(CheckedJob).ok_or(Refusal::Unreadable)
     }
 }
 
@@ -94,7 +99,7 @@ pub struct Ticket {
 
 impl Ticket {
     pub fn new(now: UnixMs, job: JobId, holder: Key) -> Self {
-        Self { job, holder, expires_ms: now + VALID_MS }
+        Self { job, holder, expires_ms: now + GRANT_VALID_MS }
     }
 
     /// Checks a ticket whose signature is already proved, against the key of the link it came on.
@@ -148,11 +153,14 @@ mod tests {
     fn a_grant_holds_for_its_job_hosts_epoch_and_time_only() {
         let (job, host) = (spec("deploy"), HostId(7));
         let grant = Grant::new(0, 2, &job, &[host]);
-        assert_eq!(grant.check(VALID_MS, 2, host, &job).unwrap().id, JobId(1));
+        assert_eq!(grant.check(GRANT_VALID_MS, 2, host, &job).unwrap().id, JobId(1));
         assert_eq!(grant.check(0, 2, host, &spec("root")).unwrap_err(), Refusal::Altered);
         assert_eq!(grant.check(0, 2, HostId(8), &job).unwrap_err(), Refusal::OtherHosts);
         assert_eq!(grant.check(0, 3, host, &job).unwrap_err(), Refusal::OldEpoch);
-        assert_eq!(grant.check(VALID_MS + 9000, 2, host, &job).unwrap_err(), Refusal::Expired(9));
+        assert_eq!(
+            grant.check(GRANT_VALID_MS + 9000, 2, host, &job).unwrap_err(),
+            Refusal::Expired(9)
+        );
     }
 
     #[test]
@@ -162,6 +170,6 @@ mod tests {
         assert_eq!(ticket.check(0, job, key), Ok(()));
         assert_eq!(ticket.check(0, JobId(2), key), Err(Refusal::NotTheHolder));
         assert_eq!(ticket.check(0, job, Key::new([2; 32])), Err(Refusal::NotTheHolder));
-        assert_eq!(ticket.check(VALID_MS + 1000, job, key), Err(Refusal::Expired(1)));
+        assert_eq!(ticket.check(GRANT_VALID_MS + 1000, job, key), Err(Refusal::Expired(1)));
     }
 }

@@ -19,9 +19,9 @@ mod script;
 mod spec;
 mod step;
 mod template;
-mod time;
 mod transfer;
 pub mod tree;
+mod units;
 mod upgrade;
 mod vouch;
 pub mod wire;
@@ -30,14 +30,15 @@ pub use command::{ExecArgs, PingArgs, PullArgs, PushArgs, warn_of_quotes};
 pub use confided::{Confided, Hidden, Sealed, binding_of};
 pub use covey_hosts::HostId;
 pub use event::{Cut, Event, HostResult, Output, Paused};
-pub use exec::{Exec, Limits, Priority, Program, Script, Share, format_size, parse_size};
+pub use exec::{Exec, Limits, Priority, Program, Script, Share};
 pub use extract::{Brief, EXTRACT_PURPOSE, Entry, Extract};
 pub use flags::{
     ExecFlags, JobFlags, OutputFlags, PushFlags, SelectionFlags, ShowFlags, TransferFlags,
     parse_pair,
 };
 pub use grant::{
-    CheckedJob, GRANT_PURPOSE, Grant, PASS_PURPOSE, Pass, Refusal, TICKET_PURPOSE, Ticket,
+    CheckedJob, GRANT_PURPOSE, GRANT_VALID_MS, Grant, PASS_PURPOSE, Pass, Refusal, TICKET_PURPOSE,
+    Ticket,
 };
 pub use machine::Machine;
 pub use outcome::{Outcome, Status, Summary, plain_text};
@@ -50,7 +51,8 @@ use spec::check_file_name;
 pub use spec::{JobId, JobSpec, Key, Task};
 pub use step::{Step, StepStatus, Tag, Tagged, Verdict};
 pub use template::{PathTemplate, PathVariables};
-pub use time::{UnixMs, format_duration, parse_duration};
-pub use transfer::{End, Placing, Pull, Push, has_drive, parse_mode, parse_rate, split_host};
+pub use transfer::{End, Placing, Pull, Push, has_drive, split_host};
+use units::parse_mode;
+pub use units::{UnixMs, format_duration, format_size, parse_duration, parse_rate, parse_size};
 pub use upgrade::Upgrade;
 pub use vouch::{HostSecret, Mac, Secrets};

@@ -84,6 +84,22 @@ impl Outcome {
         Self { status, exit_code: None, error: Some(error), ..Self::ok() }
     }
 
+    /// With the whole chain of the error's causes.
+    pub fn failed(error: impl std::fmt::Display) -> Self {
+        Self::not_ok(Status::Failed, format!("{error:#}"))
+    }
+
+    pub fn cancelled() -> Self {
+        Self::not_ok(Status::Cancelled, "cancelled")
+    }
+
+    pub fn timed_out(limit_ms: u64) -> Self {
+        Self::not_ok(
+            Status::Timeout,
+            format!("not done within {}", crate::format_duration(limit_ms)),
+        )
+    }
+
     /// The sizes of stdout and stderr.
     pub fn output_bytes(&self) -> [u64; 2] {
         [self.stdout_bytes, self.stderr_bytes].map(Option::unwrap_or_default)

@@ -1,6 +1,7 @@
 //! A job as it is submitted. A request with an unknown field is refused.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use covey_chunking::{FilterRules, Shape};
 use covey_hosts::Selection;
@@ -157,6 +158,14 @@ pub struct ScriptName {
 }
 
 impl JobRequest {
+    pub const TRANSFER_LOST_AFTER_MS: u64 = 600_000;
+
+    /// Of a transfer that the master has accepted.
+    pub fn transfer_lost_after(&self) -> Duration {
+        let usual = Duration::from_millis(Self::TRANSFER_LOST_AFTER_MS);
+        self.lost_after_seconds.map_or(usual, Duration::from_secs_f64)
+    }
+
     pub fn selection(&self) -> Selection {
         let Self { hosts, all, filters, exclude, pick, .. } = self.clone();
         Selection { hosts, all, filters, exclude, pick }

@@ -3,9 +3,7 @@
 use covey_chunking::{Filter, FilterRules, Shape};
 use serde::{Deserialize, Serialize};
 
-use crate::{HostId, Key, PathTemplate, parse_size};
-
-const MIN_RATE: u64 = 1000;
+use crate::{HostId, Key, PathTemplate};
 
 /// The one end of a transfer that is not among its targets: a push's source, or a pull's sink.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -117,28 +115,6 @@ pub fn split_host(text: &str) -> (Option<&str>, &str) {
     }
 }
 
-/// Reads a rate like `50MB/s` or `400Mbit/s`, as bytes a second.
-pub fn parse_rate(text: &str) -> Result<u64, String> {
-    let size = text.trim().strip_suffix("/s").unwrap_or(text.trim());
-    if let Some(number) = size.strip_suffix('b') {
-        return Err(format!("`{text}` may be bytes or bits; write {number}B/s or {number}bit/s"));
-    }
-    let bytes = size
-        .strip_suffix("bit")
-        .map_or_else(|| parse_size(size), |bits| parse_size(bits).map(|it| it / 8));
-    bytes
-        .ok()
-        .filter(|&bytes| bytes >= MIN_RATE)
-        .ok_or_else(|| format!("`{text}` is not a rate like 50MB/s, of at least 1kB/s"))
-}
-
-pub fn parse_mode(text: &str) -> Result<u16, String> {
-    let mode = u16::from_str_radix(text, 8)
-        .ok()
-        .filter(|&mode| mode <= 0o7777 && text.len() >= 3 && !text.starts_with('+'));
-    mode.ok_or_else(|| format!("`{text}` is not an octal mode like 644"))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -155,16 +131,7 @@ mod tests {
     }
 
     #[test]
-    fn rates_and_destinations_read_as_written() {
-        assert_eq!(
-            ["50MB/s", "1MiB", "80Mbit/s"].map(parse_rate),
-            [50_000_000, 1 << 20, 10_000_000].map(Ok)
-        );
-        assert!(
-            ["0", "50", "fast", "5MB/h", "16Mb/s", "16mb"]
-                .iter()
-                .all(|bad| parse_rate(bad).is_err())
-        );
+    fn destinations_read_as_written() {
         let dests = ["a", "/", "{ip}.log", "{{host}}"].map(|it| Pull::dest_for_each(it).unwrap());
         assert_eq!(dests, ["a/{host}/", "/{host}/", "{ip}.log", "{{host}}/{host}/"]);
     }

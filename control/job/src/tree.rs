@@ -120,7 +120,15 @@ pub fn parse_proxy(url: &str) -> Result<String, String> {
 }
 
 pub fn check_address(text: &str, needs_port: bool) -> Result<(), String> {
-    let is_host = |host: &str| check_name("", host).is_ok() || host.parse::<IpAddr>().is_ok();
+    // As TLS has it: labels with no hyphen at either end, and the last not a number.
+    let is_label = |it: &str| (1..=63).contains(&it.len()) && it.trim_matches('-') == it;
+    let is_name = |host: &str| {
+        let mut labels = host.strip_suffix('.').unwrap_or(host).rsplit('.');
+        let is_number = labels.clone().take(1).all(|it| it.bytes().all(|it| it.is_ascii_digit()));
+        check_name("", host).is_ok() && labels.all(is_label) && !is_number
+    };
+    let is_host =
+        |host: &str| is_name(host) || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
     let with_port = text.parse::<std::net::SocketAddr>().is_ok()
         || text
             .split_once(':')
@@ -128,4 +136,20 @@ pub fn check_address(text: &str, needs_port: bool) -> Result<(), String> {
     (with_port || (!needs_port && is_host(text)))
         .then_some(())
         .ok_or(format!("{text:?} is not an address like HOST:PORT"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_is_one_that_can_be_dialled() {
+        for good in ["relay1", "a.example:80", "10.0.0.1:80", "::1", "[::1]", "[::1]:80"] {
+            assert_eq!(check_address(good, false), Ok(()));
+        }
+        for bad in ["10.0.0.256", "10.0.1:80", "a..b", "a-.b", "a:http", ""] {
+            assert!(check_address(bad, false).is_err(), "{bad}");
+        }
+        assert!(check_address("relay1", true).is_err());
+    }
 }

@@ -17,8 +17,6 @@ use crate::enrol::{self, Enrolment};
 use crate::uplink::KeptPlace;
 
 const NOTABLE_SKEW_MS: u64 = 30_000;
-/// A grant is good for this long.
-const FATAL_SKEW_MS: u64 = 300_000;
 const LEAST_FREE_BYTES: u64 = 100_000_000;
 const AMPLE_FREE_BYTES: u64 = 4_000_000_000;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(8);
@@ -162,7 +160,7 @@ fn check_clock(way: Option<&Way>) -> Finding {
         return skipped("there is no other to compare it with");
     };
     let (skew_ms, advice) =
-        (probed.ahead_ms.unsigned_abs(), "set both clocks by NTP; at 5m apart, jobs are refused");
+        (probed.ahead_ms.unsigned_abs(), "set both clocks by NTP; at 5m ahead, jobs are refused");
     let detail = format!(
         "it is {} {} that of {address}",
         format_duration(skew_ms),
@@ -170,8 +168,10 @@ fn check_clock(way: Option<&Way>) -> Finding {
     );
     match skew_ms {
         ..NOTABLE_SKEW_MS => fine(detail),
-        NOTABLE_SKEW_MS..FATAL_SKEW_MS => (Health::Warning, detail, advice.into()),
-        _ => (Health::Failed, detail, advice.into()),
+        covey_job::GRANT_VALID_MS.. if probed.ahead_ms > 0 => {
+            (Health::Failed, detail, advice.into())
+        }
+        _ => (Health::Warning, detail, advice.into()),
     }
 }
 

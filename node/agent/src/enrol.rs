@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow, bail, ensure};
 use covey_job::HostSecret;
 use covey_link::{
     Backoff, Credentials, DialError, Enrolled, Identity, JoinToken, Link, Listener, MASTER_PORT,
@@ -71,6 +71,16 @@ pub enum Known {
 /// Enrols this host if it has not enrolled, and runs no agent. It fails if the fleet is out of reach.
 pub async fn enrol_now(config: &Config) -> anyhow::Result<Known> {
     if let Some(enrolment) = load(&config.data)? {
+        // A token from before a rotation of the CA does not fit either, but comes with the same address.
+        if let Some(token) = config.token.as_ref().filter(|_| config.join != enrolment.given_join) {
+            let token: JoinToken = token.parse().map_err(anyhow::Error::msg)?;
+            ensure!(
+                token.fits(&enrolment.identity.credentials()),
+                "this host is {} in another fleet than the token's; to move it, run `covey service remove` and delete {}",
+                enrolment.name,
+                config.data.display()
+            );
+        }
         return Ok(Known::Already(enrolment.name));
     }
     let _lock = disk::lock_folder(&config.data)?;

@@ -6,7 +6,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use covey_link::{disk, frame};
-use covey_transfer::{Actor, remove_abandoned};
+use covey_transfer::remove_abandoned;
 use serde_bytes::ByteBuf;
 
 const FORMAT: u32 = 1;
@@ -48,13 +48,12 @@ impl Leftovers {
             |record: &[u8]| record.get(1).is_none_or(|&format| u32::from(format) <= FORMAT);
         let is_gone = move |record: Vec<u8>| {
             is_own(&record)
-                && frame::decode(&record).map_or(true, |(_, run_as, path): (u32, _, ByteBuf)| {
-                    remove_abandoned(
-                        &Actor { run_as, ..Actor::default() },
-                        &crate::os::path_of(&path),
-                        keep,
-                    )
-                })
+                && frame::decode(&record).map_or(
+                    true,
+                    |(_, run_as, path): (u32, Option<String>, ByteBuf)| {
+                        remove_abandoned(run_as.as_deref(), &crate::os::path_of(&path), keep)
+                    },
+                )
         };
         let thread = (!due.is_empty()).then(std::thread::Builder::new)?;
         let sweep = move || {

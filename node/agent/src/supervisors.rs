@@ -4,28 +4,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use covey_job::JobId;
 use covey_link::{disk, frame};
 use tokio::sync::mpsc;
 
 use crate::os::{Socket, Sockets};
 use crate::supervisor::SUPERVISE;
-use crate::supervisor::protocol::{Channel, Ending, Order, Report, Turn};
-
-pub(crate) enum News {
-    Report(u64, Report),
-    /// It has exited or died, or its result is on disk.
-    Gone(u64),
-    /// The journal has, or cannot take, this job's start.
-    MayStart(JobId, anyhow::Result<()>),
-    /// The journal has this job's result.
-    Journalled(JobId),
-    /// A check of the job's password has ended.
-    Password(JobId, crate::tasks::Part, Result<(), String>),
-    /// A check of a new program has ended, and says whether it is to be tried.
-    Checked(JobId, Box<covey_job::Upgrade>, anyhow::Result<bool>),
-    Scrape(tokio::sync::oneshot::Sender<covey_link::metrics::Metrics>),
-}
+use crate::supervisor::protocol::{Channel, Ending, Order, Turn};
+use crate::tasks::News;
 
 /// Dropping it lets an idle supervisor exit, and leaves a busy one to finish.
 pub(crate) struct Supervisor {
@@ -68,7 +53,7 @@ impl Supervisors {
         if let Some(idle) = self.idle.take().filter(|idle| !idle.orders.is_closed()) {
             return Ok(idle);
         }
-        let turn = Turn::first(u64::from_ne_bytes(covey_link::random()));
+        let turn = Turn::first(covey_link::random_u64());
         let socket = self.sockets.start(SUPERVISE, &self.data, &turn.socket_name());
         let socket =
             socket.inspect_err(|_| _ = fs::remove_file(self.data.join(turn.socket_path())));

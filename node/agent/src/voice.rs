@@ -16,11 +16,7 @@ pub(crate) struct Voice {
 
 impl Voice {
     pub(crate) fn new(secret: HostSecret, edition: u32) -> Self {
-        Self {
-            secret,
-            edition,
-            life: Life { id: u64::from_ne_bytes(covey_link::random()), ..Life::default() },
-        }
+        Self { secret, edition, life: Life { id: covey_link::random_u64(), ..Life::default() } }
     }
 
     /// Gives the word of it, if the master needs that, already vouched for.

@@ -21,6 +21,8 @@ impl StoredScript {
 pub struct InputState {
     pub bytes: u64,
     pub open: bool,
+    /// It came to its end, and was not cut short.
+    pub whole: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]

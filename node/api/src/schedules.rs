@@ -77,7 +77,7 @@ pub struct Alert {
     /// Absent while it fires.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resolved: Option<String>,
-    /// Who may see it, besides admins.
+    /// Who may see it, besides those with the `audit` right.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
 }

@@ -56,20 +56,16 @@ pub(crate) async fn audit(flags: &ClientFlags, command: AuditCommand) -> anyhow:
     let client = flags.client()?;
     match command {
         AuditCommand::List { after, actor, action, format } => {
-            let fits = |wanted: &Option<String>, it: &str| {
-                wanted.as_ref().is_none_or(|wanted| wanted == it)
-            };
-            each(&client, after, |record| {
+            let given =
+                [("actor", actor), ("action", action)].map(|(key, value)| Some(key).zip(value));
+            each(&client, after, &Vec::from_iter(given.into_iter().flatten()), |record| {
                 let AuditRecord { number, time, job, detail, .. } = &record;
                 let job = job.map_or(String::new(), |job| format!("job {job}: "));
                 let text = plain_text(&format!(
                     "{number:>6}  {time}  {:<8}  {}: {job}{detail}",
                     record.action, record.actor
                 ));
-                let name = record.actor.strip_prefix("host ").unwrap_or(&record.actor);
-                let is_wanted = (fits(&actor, &record.actor) || fits(&actor, name))
-                    && fits(&action, &record.action);
-                if is_wanted { format.print(&record, text) } else { Ok(()) }
+                format.print(&record, text)
             })
             .await?;
             Ok(Exit::Ok)
@@ -144,11 +140,16 @@ async fn reconcile(
 async fn each(
     client: &Client,
     after: u64,
+    filters: &[(&str, String)],
     mut take: impl FnMut(AuditRecord) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
     let mut next = Some(after.to_string());
     while let Some(after) = next {
-        let page: Page<AuditRecord> = client.get(&format!("/v1/audit?after={after}")).await?;
+        let query = form_urlencoded::Serializer::new(String::new())
+            .extend_pairs(filters)
+            .append_pair("after", &after)
+            .finish();
+        let page: Page<AuditRecord> = client.get(&format!("/v1/audit?{query}")).await?;
         page.items.into_iter().try_for_each(&mut take)?;
         next = page.next;
     }
@@ -162,7 +163,7 @@ async fn verify(
 ) -> anyhow::Result<Result<AuditHead, String>> {
     let stored: AuditHead = client.get("/v1/audit/head").await?;
     let (mut head, mut fault) = (AuditHead::default(), None);
-    each(client, 0, |record| {
+    each(client, 0, &[], |record| {
         if fault.is_none() {
             let differs = |known: &AuditHead| match &record.previous {
                 Some(hash) if known.records + 1 == record.number => known.hash != *hash,

@@ -194,7 +194,7 @@ async fn names(flags: &ClientFlags, set: String) -> anyhow::Result<Vec<String>> 
     if let Some(names) = set.parse::<HostSet>()?.plain_names() {
         return Ok(names.into_iter().collect());
     }
-    let selection = Selection { hosts: vec![set], ..Selection::default() };
+    let selection = Selection::of(set);
     Ok(names_of(&flags.client()?, selection).await?.into_iter().collect())
 }
 

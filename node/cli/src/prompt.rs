@@ -1,6 +1,7 @@
-//! Asks for a line that the terminal does not show.
+//! Questions for the person at the terminal.
 
-use std::io::{BufRead, BufReader, Write};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, IsTerminal, Write};
 
 use anyhow::Context;
 
@@ -10,15 +11,41 @@ use crate::os::{NoEcho, Signals, open_terminal};
 #[error("interrupted")]
 pub(crate) struct Interrupted;
 
-/// The terminal is put back as it was, also after Ctrl-C.
+/// Asks for a line that is not shown. The terminal is put back as it was, also after Ctrl-C.
 pub(crate) async fn hidden(question: &str) -> anyhow::Result<String> {
     let (keys, mut terminal) =
         open_terminal().context("there is no terminal to ask at; give --password-file")?;
     let (_no_echo, mut signals) = (NoEcho::on(&keys)?, Signals::catch()?);
     _ = write!(terminal, "{question}");
+    let line = tokio::select! { line = read_line(keys) => Some(line), _ = signals.next() => None };
+    _ = writeln!(terminal);
+    Ok(line.ok_or(Interrupted)??)
+}
+
+/// Where a person can answer: stdin, or the terminal behind a pipe that is feeding the job.
+pub(crate) fn keyboard() -> Option<File> {
+    let stdin = io::stdin();
+    match (io::stderr().is_terminal(), stdin.is_terminal()) {
+        (true, true) => crate::os::direct(stdin).ok(),
+        (true, false) if crate::os::is_stdin_piped() => {
+            crate::os::open_terminal().ok().map(|it| it.0)
+        }
+        _ => None,
+    }
+}
+
+/// Yes, no, or neither.
+pub(crate) async fn read_answer() -> Option<bool> {
+    match read_line(keyboard()?).await.ok()?.trim().to_lowercase().as_str() {
+        "y" | "yes" => Some(true),
+        "n" | "no" => Some(false),
+        _ => None,
+    }
+}
+
+/// It reads off this thread, which must go on answering the master.
+async fn read_line(keys: File) -> io::Result<String> {
     let (sender, line) = tokio::sync::oneshot::channel();
     std::thread::spawn(|| sender.send(BufReader::new(keys).lines().next()));
-    let line = tokio::select! { line = line => line.ok(), _ = signals.next() => None };
-    _ = writeln!(terminal);
-    Ok(line.ok_or(Interrupted)?.transpose()?.unwrap_or_default())
+    line.await.ok().flatten().unwrap_or(Ok(String::new()))
 }

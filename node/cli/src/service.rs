@@ -12,6 +12,8 @@ use crate::daemon::{self, AgentArgs};
 use crate::os::service::Service;
 use crate::output::note;
 
+/// Where the Debian package has the program.
+pub(crate) const PACKAGED: &str = "/usr/bin/covey";
 /// An agent that cannot start has stopped by then.
 const SETTLES_IN: Duration = Duration::from_secs(2);
 const STOPS_WITHIN: Duration = Duration::from_secs(30);

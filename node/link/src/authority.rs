@@ -121,7 +121,7 @@ impl Authority {
         let rest = self.handovers().take(handovers).chain(self.lineage().take(roots));
         // Between a quarter and a half of its life, so that hosts which enrolled together drift apart.
         let (now, life_ms) = (unix_ms(), lifetime.as_millis() as u64);
-        let renew_ms = now + life_ms / 4 + u64::from_ne_bytes(random()) % (life_ms / 4).max(1);
+        let renew_ms = now + life_ms / 4 + crate::random_u64() % (life_ms / 4).max(1);
         Ok(Credentials {
             certificate: to_pem([&*own].into_iter().chain(rest)),
             ca: self.trusted(),

@@ -17,11 +17,7 @@ impl Backoff {
     pub const FOR_RELAYS: Duration = Duration::from_secs(2);
 
     pub fn new(longest: Duration) -> Self {
-        Self {
-            longest,
-            ceiling: FIRST,
-            rng: fastrand::Rng::with_seed(u64::from_ne_bytes(crate::random())),
-        }
+        Self { longest, ceiling: FIRST, rng: fastrand::Rng::with_seed(crate::random_u64()) }
     }
 
     pub fn wait(&mut self) -> Duration {

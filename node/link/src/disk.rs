@@ -47,7 +47,7 @@ pub fn holder_of(folder: &Path) -> Option<u32> {
 
 /// Makes sure of a folder that only its owner can enter.
 pub fn create_private_folder(folder: &Path) -> anyhow::Result<()> {
-    let created = std::fs::create_dir_all(folder).and_then(|()| os::make_private(folder));
+    let created = os::create_data_folder(folder).and_then(|()| os::make_private(folder));
     created.with_context(|| format!("cannot create {}", folder.display()))
 }
 

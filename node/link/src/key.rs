@@ -16,6 +16,10 @@ pub fn random<const N: usize>() -> [u8; N] {
     bytes
 }
 
+pub fn random_u64() -> u64 {
+    u64::from_ne_bytes(random())
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PublicKey(pub [u8; 32]);
 

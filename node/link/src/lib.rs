@@ -40,7 +40,7 @@ pub use credentials::{Certificate, Credentials};
 pub use enrolment::{Claim, EnrolReply, EnrolRequest, Enrolled, MasterContact};
 pub use identity::Identity;
 pub use junction::{Crossing, ELECTION_PATIENCE, Junction, Lead, Origin, Upward};
-pub use key::{PublicKey, SecretKey, random};
+pub use key::{PublicKey, SecretKey, random, random_u64};
 pub use knock::{Hop, PERMIT_PURPOSE, Permit};
 pub use link::{DialError, Link, Protocol, Stream};
 pub use listen::Listener;

@@ -5,7 +5,8 @@ use std::str::FromStr;
 
 use data_encoding::BASE64URL_NOPAD;
 
-use crate::{Certificate, random};
+use crate::credentials::from_pem;
+use crate::{Certificate, Credentials, random};
 
 const PREFIX: &str = "covey1_";
 
@@ -22,6 +23,14 @@ impl JoinToken {
 
     pub fn secret(&self) -> &[u8] {
         &self.secret
+    }
+
+    /// Whether it pins a CA that they trust.
+    pub fn fits(&self, credentials: &Credentials) -> bool {
+        from_pem(&credentials.ca)
+            .into_iter()
+            .flatten()
+            .any(|ca| blake3::hash(&ca) == self.ca_fingerprint)
     }
 }
 

@@ -6,7 +6,8 @@ use std::time::Duration;
 use covey_link::{EnrolReply, EnrolRequest, Link, Lobby, frame};
 use tokio::time::timeout;
 
-use crate::fleet::{Failure, Mailbox};
+use crate::Failure;
+use crate::fleet::Mailbox;
 
 const MAX_REQUEST_BYTES: usize = 8192;
 const PEER_TIMEOUT: Duration = Duration::from_secs(5);

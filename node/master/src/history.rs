@@ -23,7 +23,7 @@ const MIN_KEEP: Duration = Duration::from_secs(10);
 /// For one that was passed over while it ran, and would else be the first to go for want of room.
 const LONG_JOB_STAYS: Duration = Duration::from_secs(3600);
 const RECORDS_A_COMMIT: usize = 5000;
-/// Scripts and inputs outlive their jobs for this long, for `job retry`.
+/// Scripts and inputs are kept this long after they were last sent, for `job retry`.
 const FILES_KEEP_MS: u64 = 7 * 86_400_000;
 const FILES_BYTES: u64 = 8 << 30;
 /// A file this new may be an upload, or be about to be named by a job.

@@ -4,6 +4,7 @@ mod certifier;
 mod cluster;
 mod depot;
 mod enrol;
+mod failure;
 #[cfg(feature = "fill")]
 mod fill;
 mod fleet;
@@ -33,6 +34,7 @@ use crate::cluster::Master;
 use crate::cluster::peers::Peers;
 use crate::cluster::recovery::{STORE, store_failed};
 use crate::depot::Depot;
+use crate::failure::Failure;
 #[cfg(feature = "fill")]
 pub use crate::fill::{fill, fill_history};
 pub use crate::history::Retention;

@@ -11,7 +11,8 @@ use covey_stats::{JobTally, Period, Stats, Step};
 use tokio::sync::Mutex;
 use tokio::task::block_in_place;
 
-use crate::fleet::{Failure, Mailbox};
+use crate::Failure;
+use crate::fleet::Mailbox;
 use crate::store::{Change, JOBS, PERIODS, RESULTS, State, UNROLLED};
 
 const ROLL_EVERY: Duration = Duration::from_secs(5);

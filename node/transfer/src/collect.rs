@@ -14,7 +14,6 @@ use covey_link::{Identity, Link, frame};
 use tokio::sync::{mpsc, watch};
 use tokio::task::AbortHandle;
 
-use crate::receive::failed;
 use crate::send::Offer;
 use crate::{Actor, Arrival, Cap, ReceiveJob, Receiver, Report};
 
@@ -83,8 +82,10 @@ impl Collector {
                         (peer.id, self.shared.clone(), Arc::new(OnceLock::new()));
                     let (kept, (peer, latest)) = (outcome.clone(), watch::channel(peer));
                     let task = tokio::spawn(async move {
-                        let collected =
-                            shared.collect(&latest, &ip, &zone).await.unwrap_or_else(failed);
+                        let collected = shared
+                            .collect(&latest, &ip, &zone)
+                            .await
+                            .unwrap_or_else(Outcome::failed);
                         shared.report(host, outcome.get_or_init(|| collected));
                     });
                     self.hosts.insert(

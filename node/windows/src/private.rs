@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::io;
 use std::os::windows::io::{AsHandle, AsRawHandle};
+use std::path::Path;
 use std::ptr::{null, null_mut};
 
 use windows_sys::Win32::Security::Authorization::{
@@ -14,6 +15,7 @@ use windows_sys::Win32::Security::{
     OWNER_SECURITY_INFORMATION, PROTECTED_DACL_SECURITY_INFORMATION, SECURITY_ATTRIBUTES,
     UNPROTECTED_DACL_SECURITY_INFORMATION,
 };
+use windows_sys::Win32::Storage::FileSystem::CreateDirectoryW;
 
 use crate::user::sid_text;
 use crate::{Local, User, check, wide};
@@ -48,6 +50,12 @@ impl Private {
             lpSecurityDescriptor: self.0.0,
             bInheritHandle: 0,
         }
+    }
+
+    /// It has these rules from its first moment.
+    pub fn create_folder(&self, path: &Path) -> io::Result<()> {
+        // SAFETY: the path ends in a NUL, and the rules outlive the call.
+        check(unsafe { CreateDirectoryW(wide(path)?.as_ptr(), &self.attributes()) })
     }
 
     /// Replaces the rules of something that is open with `WRITE_DAC` and `READ_CONTROL`.

@@ -16,7 +16,7 @@ const ADRIFT_PATIENCE: Duration = Duration::from_secs(3);
 const CHORES_EVERY: Duration = Duration::from_secs(15);
 const HEARTBEATS_A_CHORE: usize = 3;
 /// As many as a Linux host has, and about as long.
-const FACTS: usize = 11;
+const FACTS: usize = 12;
 
 #[derive(Default)]
 pub(super) struct Agent {

@@ -131,11 +131,12 @@ impl Bridge {
         self.seed.handle_seal();
     }
 
-    /// The feeder has answered the oldest request. Gives the serial under which to keep that.
-    pub fn handle_answer(&mut self, piece: PieceIndex, is_recipe: bool) -> Result<u64, Violation> {
+    /// The feeder has answered the oldest request.
+    pub fn handle_answer(&mut self, piece: PieceIndex, is_recipe: bool) -> Result<(), Violation> {
         let fits = |ask: &mut Ask| ask.0 == piece && (ask.1 == Form::Recipe) == is_recipe;
         let ask = self.asked.pop_front_if(fits).ok_or(Violation::NotRequested(piece))?;
-        Ok(self.cache.add(ask))
+        self.cache.add(ask);
+        Ok(())
     }
 
     /// From now on, only the last `slots` answers are kept.

@@ -108,5 +108,5 @@ fn a_new_feeder_is_asked_for_what_the_old_one_owed_and_may_send_nothing_else() {
     }
     assert_eq!(bridge.handle_answer(6, false), Err(Violation::NotRequested(6)));
     assert_eq!(bridge.handle_answer(5, true), Err(Violation::NotRequested(5)));
-    assert_eq!(bridge.handle_answer(5, false), Ok(0));
+    assert_eq!(bridge.handle_answer(5, false), Ok(()));
 }

@@ -106,7 +106,7 @@ fn a_host_that_reconnects_hears_again_what_it_may_have_missed() {
     );
     assert_eq!(actions(&mut rollout), ["2 failed: the source changed", "Cancel(HostId(1))"]);
     rollout.handle_online(2, [A, B]);
-    rollout.handle_result(3, A, Outcome::not_ok(Status::Cancelled, "cancelled"));
+    rollout.handle_result(3, A, Outcome::cancelled());
     assert_eq!(actions(&mut rollout), ["Cancel(HostId(1))", "1 failed: the source changed"]);
 }
 
@@ -117,7 +117,7 @@ fn a_grant_that_never_arrived_is_not_sent_again_after_the_wait() {
     had.handle_online(15_001, [A]);
     assert_eq!(actions(&mut had)[1..], ["Resend(HostId(1))"]);
     missed.handle_online(15_001, [A]);
-    missed.handle_result(15_002, A, Outcome::not_ok(Status::Cancelled, "cancelled"));
+    missed.handle_result(15_002, A, Outcome::cancelled());
     assert_eq!(
         actions(&mut missed)[1..],
         ["Cancel(HostId(1))", "1 unreachable: offline, and not back within 15s"]

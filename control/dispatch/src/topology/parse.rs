@@ -221,15 +221,17 @@ impl Reader<'_> {
             let names = set.parse::<HostSet>().map_err(|error| error.to_string())?.plain_names();
             names.ok_or(format!("{set:?} must be only names and ranges; give a network in cidrs"))
         };
+        let canonical = |name: String| {
+            name.parse::<std::net::IpAddr>()
+                .map_or_else(|_| name.to_ascii_lowercase(), |ip| ip.to_string())
+        };
         let mut names = Vec::new();
         for (line, set) in each(sets) {
             if self.topology.named.len() + names.len() > MAX_NAMES {
                 self.fault(line, format!("over {MAX_NAMES} hosts are named"));
                 break;
             }
-            names.extend(
-                self.check(line, read(set)).into_iter().flatten().map(|it| it.to_ascii_lowercase()),
-            );
+            names.extend(self.check(line, read(set)).into_iter().flatten().map(canonical));
         }
         names.sort_unstable();
         names.dedup();

@@ -3,7 +3,7 @@ use super::*;
 const TREE: &str = r#"
 [zone.shenzhen]
 relays = "sz-relay[1-2]"
-hosts = "sz-web[1-900],10.9.0.1"
+hosts = "sz-web[1-900],10.9.0.1,2001:0DB8:0::1"
 weights = { sz-relay1 = 3 }
 rate = "200MB/s"
 
@@ -28,6 +28,7 @@ fn a_name_beats_an_ip_and_an_ip_a_network() {
         ("sz-web900", "", seat(1, false)),
         ("other", "172.16.0.9 10.9.0.1", seat(1, false)),
         ("other", "::1 172.16.0.255", seat(2, false)),
+        ("other", "2001:db8::1", seat(1, false)),
         ("other", "172.16.1.0", seat(0, false)),
     ] {
         let ips = Vec::from_iter(ips.split_whitespace().map(|ip| ip.parse().unwrap()));

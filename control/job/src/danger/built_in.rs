@@ -115,11 +115,12 @@ fn is_system(path: &str) -> bool {
     let mut names = Vec::new();
     for name in below.split('/') {
         match name {
-            "" | "." | "*" => {}
+            "" | "." => {}
             ".." => _ = names.pop(),
             name => names.push(name),
         }
     }
+    while names.pop_if(|it| *it == "*").is_some() {}
     match (top, &names[..]) {
         ("$HOME" | "${HOME}", []) => true,
         (_, []) if top.starts_with('~') => true,

@@ -77,7 +77,12 @@ impl Suspect {
                 if let Runner::Interpreter { programs, argument } = &shipped.runner {
                     let script =
                         String::from_utf8_lossy(&script[..script.len().min(MAX_SCRIPT_BYTES)]);
-                    if programs.iter().chain(argument).any(|it| shell::is_shell(it)) {
+                    if programs
+                        .iter()
+                        .chain(argument)
+                        .flat_map(|it| it.split_whitespace())
+                        .any(shell::is_shell)
+                    {
                         commands = shell::of_text(&script);
                     } else if programs.iter().any(|it| windows::is_shell(it)) {
                         commands = windows::of_text(&script);

@@ -126,6 +126,7 @@ fn scripts_words_and_a_fleets_own_rules_are_checked() {
         rules_met(&guard, &Program::Script(script, Vec::new()), text)
     };
     assert_eq!(script("#!/usr/bin/env bash\n# drop database\nreboot"), "reboot Warn");
+    assert_eq!(script("#!/usr/bin/env -S bash -e\nreboot"), "reboot Warn");
     assert_eq!(script("#!/usr/bin/python3\nreboot = 1\nsql('DROP DATABASE a')"), "drop Block");
     let argv =
         |words: [&str; 3]| rules_met(&guard, &Program::Argv(words.map(Into::into).into()), "");
@@ -160,11 +161,22 @@ fn any_text_is_scanned_to_its_end() {
 fn a_named_home_and_the_larger_system_folders_count() {
     check(
         "remove-system Block",
-        &["rm -rf /home/ada/", "rm -rf ~ada", "rm -rf /usr/bin", "rm -r /var/lib/*"],
+        &[
+            "rm -rf /home/ada/",
+            "rm -rf ~ada",
+            "rm -rf /usr/bin",
+            "rm -r /var/lib/*",
+            "rm -r /home/*/*",
+        ],
     );
     check(
         "",
-        &["rm -rf /home/ada/build", "rm -rf ~ada/tmp /var/lib/app", "chown -R ada /home/ada"],
+        &[
+            "rm -rf /home/ada/build /home/*/.cache",
+            "chown -R ada /home/*/.ssh",
+            "rm -rf ~ada/tmp /var/lib/app",
+            "chown -R ada /home/ada",
+        ],
     );
 }
 

@@ -54,12 +54,8 @@ pub(super) async fn run(
     }
 }
 
-fn cancelled() -> Outcome {
-    Outcome::not_ok(Status::Cancelled, "cancelled")
-}
-
 fn failed(error: impl Into<anyhow::Error>) -> Box<Outcome> {
-    Outcome::not_ok(Status::Failed, format!("{:#}", error.into())).into()
+    Outcome::failed(error.into()).into()
 }
 
 impl Task<'_> {
@@ -94,7 +90,7 @@ impl Task<'_> {
                     break outcome;
                 }
                 (None, Happened::ChildEnded) => {}
-                (None, Happened::Cancelled) => break self.stop(cancelled()).await,
+                (None, Happened::Cancelled) => break self.stop(Outcome::cancelled()).await,
                 (None, Happened::TimeIsUp) => break self.stop(self.timed_out()).await,
             }
         };
@@ -120,7 +116,7 @@ impl Task<'_> {
                             break;
                         }
                     }
-                    Ok(Heard::Order(Order::Cancel)) => return Err(cancelled().into()),
+                    Ok(Heard::Order(Order::Cancel)) => return Err(Outcome::cancelled().into()),
                     Ok(Heard::Connected) => self.agent.send(&Report::Want(want)),
                     Ok(Heard::Order(_) | Heard::Gone) => {}
                     Err(_) if due < silent_at => return Err(self.timed_out().into()),
@@ -203,17 +199,18 @@ impl Task<'_> {
     }
 
     fn timed_out(&self) -> Outcome {
-        let limit = format_duration(self.assignment.limit_ms.unwrap_or_default());
-        Outcome::not_ok(Status::Timeout, format!("not done within {limit}"))
+        Outcome::timed_out(self.assignment.limit_ms.unwrap_or_default())
     }
 
     fn judge(&self, exit: Exit, out_of_memory: bool) -> Outcome {
         let exec = &self.assignment.exec;
         let error = match (exit, self.stdin.as_ref().and_then(Stdin::misled)) {
-            _ if out_of_memory => {
-                let limit = format_size(exec.limits.memory_bytes.unwrap_or_default());
-                Some(format!("out of memory: killed at the limit of {limit}"))
-            }
+            _ if out_of_memory => Some(match exec.limits.memory_bytes {
+                Some(bytes) => {
+                    format!("out of memory: killed at the limit of {}", format_size(bytes))
+                }
+                None => "out of memory: killed because the host ran short".into(),
+            }),
             (_, Some(reason)) => Some(format!("its input was cut short: {reason}")),
             (Exit::Code(code), _) if exec.ok_codes.iter().any(|&ok| i32::from(ok) == code) => None,
             // Windows' faults are known by their hexadecimal.

@@ -10,10 +10,10 @@ use covey_job::{
 use covey_link::{Identity, frame, steady_ms};
 use serde_bytes::ByteBuf;
 
+use super::News;
 use super::Tasks;
 use crate::journal::Stage;
 use crate::os;
-use crate::supervisors::News;
 
 pub(super) const FORGOTTEN: &str =
     "the job is older than this host's journal, so it may have run before";
@@ -246,7 +246,7 @@ impl Tasks {
             )),
         };
         if let Err(error) = started {
-            self.finish(job.id, Outcome::not_ok(Status::Failed, format!("{error:#}")));
+            self.finish(job.id, Outcome::failed(error));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! This host's part as a push's source, as a pull's sink, or as one that is pulled from.
+//! This host's part as a push's source or a pull's sink.
 //!
 //! Each may be repeated: a source only reads, and a sink that starts over resumes.
 
@@ -6,14 +6,10 @@ use std::time::Duration;
 
 use anyhow::{anyhow, bail};
 use covey_job::wire::{FromEnd, ToEnd, Up};
-use covey_job::{
-    CheckedJob, Hidden, JobId, Key, Outcome, Pull, Push, Status, Task, format_duration,
-};
-use covey_link::Link;
-use covey_transfer::{CollectJob, Collector, Origin, Provider, SendJob, Sender};
-use tokio::time::Instant;
+use covey_job::{CheckedJob, Hidden, JobId, Outcome, Pull, Push, Status, Task};
+use covey_transfer::{CollectJob, Collector, Origin, SendJob, Sender};
 
-use super::push::TransferNews;
+use super::TransferNews;
 use super::{Part, Tasks};
 
 const NO_PART: &str = "the job gives this host no such part";
@@ -22,12 +18,6 @@ pub(super) enum Role {
     /// With its last word on the payload, which a new link must hear again.
     Source(Sender, Option<FromEnd>),
     Sink(Collector),
-}
-
-pub(super) struct Pulled {
-    provider: Provider,
-    sink: Key,
-    limit: Option<(Instant, u64)>,
 }
 
 impl Tasks {
@@ -78,58 +68,6 @@ impl Tasks {
             *last = Some(news.clone());
         }
         self.send(Up::End { job, news });
-    }
-
-    pub(super) fn start_pull(
-        &mut self,
-        job: &CheckedJob,
-        pull: &Pull,
-        password: Option<Hidden>,
-    ) -> anyhow::Result<()> {
-        let origin = Origin {
-            actor: self.actor(&job.run_as, password),
-            path: self.expand(job, &pull.source)?,
-            filter: pull.filter.clone(),
-        };
-        tracing::info!(job = %job.id, "offering {:?}", origin.path);
-        let send =
-            SendJob { id: job.id, bytes_per_second: pull.bytes_per_second, cap: self.cap.clone() };
-        let limit = job.limit_ms.map(|ms| (Instant::now() + Duration::from_millis(ms), ms));
-        let provider = Provider::new(self.identity.clone(), send, origin);
-        self.pulled.insert(job.id, Pulled { provider, sink: pull.to.key, limit });
-        self.journal.note_part(job.id);
-        self.admit_early(job.id);
-        Ok(())
-    }
-
-    pub(super) fn handle_sink(&mut self, job: JobId, link: Box<Link>) {
-        let Some(Pulled { provider, sink, .. }) = self.pulled.get_mut(&job) else { return };
-        if link.peer().is_none_or(|peer| peer.key.0 != **sink) {
-            return tracing::warn!(%job, "refused a link that claimed to be the sink's");
-        }
-        if let Err(error) = provider.serve(link) {
-            self.finish(
-                job,
-                Outcome::not_ok(Status::Failed, format!("cannot start a thread: {error}")),
-            );
-        }
-    }
-
-    pub(super) fn tick_pulls(&mut self) {
-        for job in Vec::from_iter(self.pulled.keys().copied()) {
-            let Pulled { provider, limit, .. } = &self.pulled[&job];
-            let [done_bytes, total_bytes] = provider.progress();
-            match limit.filter(|&(at, _)| at <= Instant::now()) {
-                Some((_, ms)) => self.finish(
-                    job,
-                    Outcome::not_ok(
-                        Status::Timeout,
-                        format!("not done within {}", format_duration(ms)),
-                    ),
-                ),
-                None => self.send(Up::Progress { job, done_bytes, total_bytes }),
-            }
-        }
     }
 
     fn apply_as_end(&mut self, id: JobId, spec: &[u8], grant: &[u8]) -> anyhow::Result<()> {

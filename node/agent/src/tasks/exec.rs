@@ -7,11 +7,12 @@ use covey_job::wire::{Chunk, Input, Read, Up, Want};
 use covey_job::{CheckedJob, Confided, Exec, Hidden, JobId, Outcome, Piece, Share, Status, Stream};
 use tokio::time::Instant;
 
+use super::News;
 use super::Tasks;
 use crate::journal::{Running, Stage};
 use crate::spool;
 use crate::supervisor::protocol::{Assignment, Ending, Order, Report};
-use crate::supervisors::{News, Supervisor};
+use crate::supervisors::Supervisor;
 
 /// A supervisor hears of a reader at least this often while it reads.
 const READING_EVERY: Duration = Duration::from_secs(1);
@@ -102,43 +103,38 @@ impl Tasks {
         Ok(())
     }
 
-    pub(super) fn handle_news(&mut self, news: News) {
-        match news {
-            News::Report(id, report) => {
-                if let Some(job) = self.job_of(id) {
-                    self.handle_supervisor(job, report);
-                }
-            }
-            News::Gone(id) => self.job_of(id).into_iter().for_each(|job| self.settle(job)),
-            News::MayStart(job, Ok(())) => {
-                if let Some(command) = self.commands.get_mut(&job) {
-                    command
-                        .assignment
-                        .take()
-                        .into_iter()
-                        .for_each(|it| command.order(Order::Run(it)));
-                }
-            }
-            News::MayStart(job, Err(error)) => {
-                self.withdraw(job, Outcome::not_ok(Status::Failed, format!("{error:#}")));
-            }
-            News::Checked(job, upgrade, is_new) => self.handle_checked(job, &upgrade, is_new),
-            News::Scrape(reply) => _ = reply.send(self.metrics()),
-            News::Password(job, part, verdict) => self.handle_password(job, part, verdict),
-            News::Journalled(job) => {
-                if let Some(Command { supervisor, reusable, .. }) = self.commands.remove(&job) {
-                    self.supervisors.release(supervisor, reusable == Some(true));
-                }
-                // Saying hello again is how a host asks for the grants that it may still use.
-                if self.journal.stage(job) == Some(&Stage::Repeatable) {
-                    self.uplink = None;
-                }
-            }
+    pub(super) fn handle_supervisor_report(&mut self, id: u64, report: Report) {
+        if let Some(job) = self.job_of(id) {
+            self.handle_supervisor(job, report);
+        }
+    }
+
+    pub(super) fn handle_supervisor_gone(&mut self, id: u64) {
+        self.job_of(id).into_iter().for_each(|job| self.settle(job));
+    }
+
+    pub(super) fn handle_may_start(&mut self, job: JobId, written: anyhow::Result<()>) {
+        if let Err(error) = written {
+            self.withdraw(job, Outcome::failed(error));
+        } else if let Some(command) = self.commands.get_mut(&job)
+            && let Some(assignment) = command.assignment.take()
+        {
+            command.order(Order::Run(assignment));
+        }
+    }
+
+    pub(super) fn handle_journalled(&mut self, job: JobId) {
+        if let Some(Command { supervisor, reusable, .. }) = self.commands.remove(&job) {
+            self.supervisors.release(supervisor, reusable == Some(true));
+        }
+        // Saying hello again is how a host asks for the grants that it may still use.
+        if self.journal.stage(job) == Some(&Stage::Repeatable) {
+            self.uplink = None;
         }
     }
 
     pub(super) fn cancel_command(&mut self, job: JobId) {
-        if !self.withdraw(job, Outcome::not_ok(Status::Cancelled, "cancelled")) {
+        if !self.withdraw(job, Outcome::cancelled()) {
             self.commands.get(&job).into_iter().for_each(|command| command.order(Order::Cancel));
         }
     }

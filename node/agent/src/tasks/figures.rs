@@ -9,8 +9,8 @@ use covey_link::Listener;
 use covey_link::metrics::{self, Metrics};
 use tokio::sync::oneshot;
 
+use super::News;
 use super::Tasks;
-use crate::supervisors::News;
 
 #[derive(Default)]
 pub(super) struct Figures {

@@ -4,7 +4,10 @@ mod admission;
 mod ends;
 mod exec;
 mod figures;
+mod news;
+mod pull;
 mod push;
+mod transfers;
 mod upgrade;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -18,7 +21,7 @@ use covey_dispatch::{MasterClock, Policy};
 use covey_job::wire::{Contact, Down, Hello, Up, encode};
 use covey_job::{
     CheckedJob, EXTRACT_PURPOSE, Extract, HostId, HostSecret, JobId, Outcome, PathTemplate,
-    PathVariables, Status, Tail,
+    PathVariables, Tail,
 };
 use covey_link::{Identity, Principal, disk, steady_ms};
 use covey_transfer::{Arrival, Bridges, CacheLimits, Cap, Receiver};
@@ -29,16 +32,18 @@ pub(crate) use self::admission::Part;
 #[cfg(feature = "stand-in")]
 pub(crate) use self::admission::check_grant;
 use self::admission::{Applicant, Parcel};
-use self::ends::{Pulled, Role};
+use self::ends::Role;
 use self::exec::Command;
 use self::figures::Figures;
-use self::push::TransferNews;
+pub(crate) use self::news::News;
+use self::pull::Pulled;
+use self::transfers::TransferNews;
 use crate::host::{self, Reach};
 use crate::journal::{Journal, Running, Stage};
 use crate::leftovers::Leftovers;
 use crate::password::Passwords;
 use crate::spool::{self, Librarian, SpoolLimits, Sweeper};
-use crate::supervisors::{News, Supervisors};
+use crate::supervisors::Supervisors;
 use crate::uplink::{Uplink, UplinkEvent};
 use crate::voice::Voice;
 use crate::{Config, os};
@@ -68,7 +73,6 @@ pub(crate) struct Tasks {
     data: PathBuf,
     workdir: Option<PathBuf>,
     policy: Policy,
-    /// Present if the policy asks for them.
     passwords: Passwords,
     parcel: Parcel,
     applicants: BTreeMap<(JobId, Part), Applicant>,
@@ -400,9 +404,7 @@ impl Tasks {
             Some(Stage::Recorded(outcome)) => {
                 self.send(Up::Result { job, outcome: admission::recall(outcome) })
             }
-            Some(Stage::Repeatable) | None => {
-                self.forestall(job, Outcome::not_ok(Status::Cancelled, "cancelled"))
-            }
+            Some(Stage::Repeatable) | None => self.forestall(job, Outcome::cancelled()),
         }
     }
 

@@ -4,18 +4,43 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use covey_job::wire::Up;
-use covey_job::{JobId, Outcome, Status, Upgrade};
+use covey_job::{CheckedJob, JobId, Outcome, PathTemplate, Placing, Push, Status, Upgrade};
 use tokio::time::Instant;
 
+use super::News;
 use super::{Ending, Tasks};
 use crate::journal::Stage;
-use crate::supervisors::News;
 use crate::upgrade::{self, Programs, Unsigned};
 
 /// How long a program on trial must keep its link to count as healthy.
 const STEADY_FOR: Duration = Duration::from_secs(2);
+/// No policy has a say in what is only staged, so it must not fill the disk.
+const MAX_PROGRAM_BYTES: u64 = 512 << 20;
+const MAX_PROGRAM_LISTING_BYTES: u64 = 1024;
 
 impl Tasks {
+    /// The job has no say in where the file lands, or how: that is all that a policy's `upgrade` allows.
+    pub(super) fn start_staging(&mut self, job: &CheckedJob, push: &Push) -> anyhow::Result<()> {
+        let dest = PathTemplate::quote(&Programs::of(&self.data).await_push()?.to_string_lossy());
+        ensure!(job.run_as.is_none(), "an upgrade runs as the agent's own user");
+        let is_small = push.shape.as_ref().is_none_or(|it| {
+            it.data_bytes <= MAX_PROGRAM_BYTES
+                && it.listing.size_bytes() <= MAX_PROGRAM_LISTING_BYTES
+        });
+        ensure!(is_small, "a program must be one file, of at most 512 MiB");
+        let own = std::env::current_exe().ok().filter(|it| it.exists());
+        let basis = own.map(|it| PathTemplate::quote(&it.to_string_lossy()));
+        self.start_push(
+            job,
+            &Push {
+                dest,
+                placing: Placing { mode: Some(0o700), basis, ..Placing::default() },
+                ..push.clone()
+            },
+            None,
+        )
+    }
+
     pub(super) fn start_upgrade(&mut self, job: JobId, upgrade: Upgrade) -> anyhow::Result<()> {
         ensure!(self.upgrading.is_none(), "another upgrade is under way on this host");
         self.upgrading = Some(job);

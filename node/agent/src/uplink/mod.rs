@@ -319,8 +319,7 @@ impl Keeper {
             |of: &Place| Vec::from_iter(of.upstreams.iter().map(|it| (it.host, it.weight)));
         session.is_unsettled |= place.upstreams.len() > 1 && shares(place) != shares(&old);
         let will_do = session.route.rank(place) == Rank::Good;
-        let wait_ms =
-            if will_do { u64::from_ne_bytes(covey_link::random()) % REDRAW_WITHIN_MS } else { 0 };
+        let wait_ms = if will_do { covey_link::random_u64() % REDRAW_WITHIN_MS } else { 0 };
         session.search_at = session.heard_at + Duration::from_millis(wait_ms);
         session.backoff = self.backoff();
     }

@@ -108,7 +108,7 @@ impl Renewer {
             }
         }
         let within_ms = (*self.asked.borrow()).clamp(1, MAX_SPREAD_MS);
-        sleep(Duration::from_millis(u64::from_ne_bytes(covey_link::random()) % within_ms)).await;
+        sleep(Duration::from_millis(covey_link::random_u64() % within_ms)).await;
         Some(())
     }
 
@@ -147,7 +147,7 @@ impl Renewer {
             let declared = place.border.as_ref().and_then(|rules| rules.proxy.as_deref());
             (&it.addresses, declared.or(proxy.as_deref().filter(|_| crosses)))
         }));
-        fastrand::Rng::with_seed(u64::from_ne_bytes(covey_link::random())).shuffle(&mut ways);
+        fastrand::Rng::with_seed(covey_link::random_u64()).shuffle(&mut ways);
         ways.push((join, proxy.as_deref()));
         let mut failure = anyhow!("it knows no way to the master");
         for (addresses, proxy) in ways.into_iter().filter(|(addresses, _)| !addresses.is_empty()) {

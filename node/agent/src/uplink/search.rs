@@ -75,7 +75,7 @@ impl Finder {
         wish: Wish,
     ) -> Result<Found, String> {
         let (place, mut errors, mut adrift) = (place.unwrap_or_default(), Vec::new(), None);
-        let mut random = fastrand::Rng::with_seed(u64::from_ne_bytes(covey_link::random()));
+        let mut random = fastrand::Rng::with_seed(covey_link::random_u64());
         let is_wished = |it: &&Upstream| match wish {
             Wish::Above { rank, but } => {
                 rank_of(it) > rank

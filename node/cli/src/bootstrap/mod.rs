@@ -86,6 +86,7 @@ struct Bootstrap {
 pub(crate) async fn bootstrap(flags: &ClientFlags, args: BootstrapArgs) -> anyhow::Result<Exit> {
     let (targets, client) = (choose(&args)?, flags.client()?);
     daemon::check_agent_flags(&args.agent_flags)?;
+    ensure!(!args.limit.is_zero(), "-u is also how long each token is good for, so it cannot be 0");
     args.ssh.check()?;
     let policy = args.policy.as_deref().map(daemon::read_policy).transpose()?.map(|it| it.0);
     let programs = Programs::open(&args.binary)?;
@@ -226,7 +227,7 @@ impl Bootstrap {
     }
 
     async fn comes_online(&self, name: &str) -> bool {
-        let selection = Some(Selection { hosts: vec![name.into()], ..Selection::default() });
+        let selection = Some(Selection::of(name));
         let (search, began) = (HostSearch { selection, ..HostSearch::default() }, Instant::now());
         while began.elapsed() < ONLINE_WITHIN {
             match self.client.post::<Page<HostInfo>>("/v1/hosts/search", &search).await {

@@ -6,9 +6,9 @@
 use anyhow::bail;
 
 use crate::output::quote;
+use crate::service::PACKAGED;
 
 pub(super) const READY: &str = "covey-is-ready";
-const PACKAGED: &str = "/usr/bin/covey";
 
 #[derive(Debug, PartialEq)]
 pub(super) struct Survey {
@@ -77,13 +77,20 @@ impl Install<'_> {
                 "$covey" --version >/dev/null || {{ echo 'give --binary a covey that runs there' >&2; exit 1; }}"#
             ),
         });
+        let mut undo = String::new();
         if let Some(policy) = self.policy.map(quote) {
-            lines.push(format!("mkdir -p {settings}; printf %s {policy} >{settings}/policy.new"));
-            lines.push(format!("mv {settings}/policy.new {settings}/policy.toml"));
-            flags.push(format!("--policy {settings}/policy.toml"));
+            lines.push(format!(
+                r#"mkdir -p {settings}; policy={settings}/policy; printf %s {policy} >"$policy.new"
+                rm -f "$policy.old"; [ ! -e "$policy.toml" ] || cp -p "$policy.toml" "$policy.old"
+                mv "$policy.new" "$policy.toml""#
+            ));
+            flags.push(r#"--policy "$policy.toml""#.into());
+            undo += r#" || { [ ! -e "$policy.old" ] || mv "$policy.old" "$policy.toml"; exit 1; }
+                rm -f "$policy.old""#;
         }
-        let (token, flags) = (quote(self.token), flags.join(" "));
-        lines.push(format!(r#"COVEY_TOKEN={token} "$covey" service install {flags} </dev/null"#));
+        // On a line of its own, since a shell prints that of a command which a signal has ended.
+        lines.push(format!("export COVEY_TOKEN={}", quote(self.token)));
+        lines.push(format!(r#""$covey" service install {} </dev/null{undo}"#, flags.join(" ")));
         format!("{{ {}\nexit; }}\n", lines.join("\n"))
     }
 }

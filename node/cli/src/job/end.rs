@@ -80,7 +80,7 @@ impl End {
             actor: Actor::default(),
             dest: dest.and_then(|dest| dest.parse()).map_err(anyhow::Error::msg)?,
             utc_offset_seconds: request.utc_offset_seconds,
-            lost_after: Duration::from_secs_f64(request.lost_after_seconds.unwrap_or(600.0)),
+            lost_after: request.transfer_lost_after(),
             cap: Cap::default(),
             room: None,
         };
@@ -149,8 +149,8 @@ async fn obey(client: &Client, path: &str, role: &mut Role) -> Result<(), Client
 fn sweep_beside(staging: PathBuf, exists: bool) {
     let folder = staging.parent().filter(|_| exists).map(Path::read_dir);
     for entry in folder.into_iter().flatten().flatten().flatten() {
-        if entry.file_name().as_encoded_bytes().starts_with(b".covey-") && entry.path() != staging {
-            remove_abandoned(&Actor::default(), &entry.path(), KEEP_STAGING);
+        if entry.path() != staging {
+            remove_abandoned(None, &entry.path(), KEEP_STAGING);
         }
     }
 }

@@ -5,6 +5,7 @@ mod confide;
 mod end;
 mod exec;
 mod follow;
+mod launch;
 mod manage;
 mod retry;
 mod run;
@@ -12,51 +13,18 @@ mod stdin;
 mod transfer;
 mod upgrade;
 
-use std::fs::File;
-use std::io::{BufRead, BufReader, IsTerminal, Write};
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use covey_api::JobRequest;
+use covey_job::{PingArgs, SelectionFlags, ShowFlags};
 
-use anyhow::{Context, ensure};
-use covey_api::{Client, ClientError, JobKind, JobRequest, Submitted};
-use covey_job::{JobFlags, JobId, PingArgs, SelectionFlags, ShowFlags};
-use covey_transfer::Source;
-
-use self::attend::Attendant;
-use self::end::End;
 pub(crate) use self::exec::exec;
-use self::follow::{Follower, RETRY_EVERY};
+use self::launch::{Attachment, Launch, confirm, with_flags};
 pub(crate) use self::manage::{JobCommand, manage, watch};
 pub(crate) use self::run::{FlowArgs, RunArgs, attach_files, compile, run};
 pub(crate) use self::transfer::{pull, push};
 pub(crate) use self::upgrade::{UpgradeArgs, upgrade};
 use crate::connect::ClientFlags;
-use crate::os::Signals;
-use crate::output::{Format, host_count, note};
-use crate::view::{Style, View};
+use crate::prompt::{keyboard, read_answer};
 use crate::{Exit, selection};
-
-/// On a terminal, a change to more hosts than this asks first.
-const ASK_ABOVE_HOSTS: u32 = 100;
-/// How long a submission may take before a signal ends the wait for it.
-const SUBMIT_GRACE: Duration = Duration::from_secs(2);
-
-/// What this command has to give its job while it runs.
-enum Attachment {
-    None,
-    Source(Box<Source>),
-    Sink,
-    Stdin,
-    /// With the first run of the flow that it resumes.
-    Flow(Option<JobId>),
-}
-
-struct Launch {
-    client: Client,
-    request: JobRequest,
-    attachment: Attachment,
-    show: ShowFlags,
-}
 
 pub(crate) async fn ping(flags: &ClientFlags, args: PingArgs) -> anyhow::Result<Exit> {
     let (request, attachment) =
@@ -68,253 +36,4 @@ pub(crate) async fn ping(flags: &ClientFlags, args: PingArgs) -> anyhow::Result<
 
 fn with_hosts(request: JobRequest, selection: SelectionFlags) -> anyhow::Result<JobRequest> {
     Ok(request.with_selection(selection::from_flags(selection)?))
-}
-
-/// The flags that were given take the place of what the request had.
-fn with_flags(old: JobRequest, job: &JobFlags) -> JobRequest {
-    // Finding the time zone takes a millisecond, which only a path with a date is worth.
-    let dated = old.paths().chain(&old.flow).any(|path| path.contains("{date"));
-    let utc_offset_seconds = match old.resume {
-        Some(_) => old.utc_offset_seconds,
-        None if dated => jiff::ZonedDateTime::now().offset().seconds(),
-        None => 0,
-    };
-    JobRequest { dry_run: job.dry_run && !old.rehearse, utc_offset_seconds, ..old.with_flags(job) }
-}
-
-impl Launch {
-    async fn run(self, flags: &ClientFlags, job: &JobFlags) -> anyhow::Result<Exit> {
-        self.run_for_id(flags, job).await.map(|(exit, _)| exit)
-    }
-
-    /// Also gives the id of a job that it has followed.
-    async fn run_for_id(
-        self,
-        flags: &ClientFlags,
-        job: &JobFlags,
-    ) -> anyhow::Result<(Exit, Option<JobId>)> {
-        let Self { client, request, attachment, show } = self;
-        let (client, mut request) = (Arc::new(client), with_flags(request, job));
-        let confided = confide::gather(job, &mut request).await?;
-        let mut attendant = None;
-        if let Attachment::Flow(_) = attachment {
-            ensure!(
-                !job.detach || request.sealed.is_none(),
-                "a flow with a password or a secret cannot be detached: its client seals them for each step"
-            );
-            request.attended = !job.detach;
-            attendant = Some(
-                Attendant::new(client.clone(), &request, &confided, flags.reconnect_for).await?,
-            );
-        }
-        if request.rehearse {
-            client.submit(&JobRequest { dry_run: true, ..request.clone() }, "dry run").await?;
-            request = JobRequest {
-                fanout: None,
-                batch: Vec::new(),
-                pause: None,
-                max_errors: None,
-                ..request
-            };
-        }
-        ensure!(
-            !job.detach || !matches!(attachment, Attachment::Source(_) | Attachment::Sink),
-            "a transfer cannot be detached while its files are at this end; use HOST:PATH"
-        );
-        ensure!(
-            !job.detach || show.output.outdir.is_none(),
-            "a detached job saves no output here; give --outdir to `covey job watch` instead"
-        );
-        // With a key of its own, a submission whose answer was lost can safely be sent again.
-        let own_key = || format!("{:032x}", u128::from_ne_bytes(covey_link::random()));
-        let (key, format) = (
-            job.idempotency_key.clone().filter(|_| !request.rehearse).unwrap_or_else(own_key),
-            Format { json: job.json },
-        );
-        if request.dry_run {
-            let plan = client.submit(&request, &key).await?;
-            report(&plan, job);
-            let (hosts, set) =
-                (host_count(plan.hosts as usize), plan.set.as_deref().unwrap_or_default());
-            format.print(
-                &Submitted { steps: Vec::new(), ..plan.clone() },
-                format_args!("would run on {hosts}: {set}"),
-            )?;
-            run::print_plan(&plan.steps, format)?;
-            if let Attachment::Source(source) = &attachment {
-                transfer::list(source.manifest(), format)?;
-            }
-            return Ok((Exit::Ok, None));
-        }
-        if request.kind != JobKind::Ping && !request.rehearse && !job.yes {
-            confirm(&client, &request, &key).await?;
-        }
-        let size_bytes = request.shape.as_ref().map(|shape| shape.data_bytes);
-        let results = !matches!(request.kind, JobKind::Exec | JobKind::Flow);
-        let style = Style {
-            json: job.json,
-            quiet: job.quiet,
-            results,
-            rehearsal: request.rehearse,
-            size_bytes,
-            output: show.output,
-            report: false,
-            steps: attendant.iter().flat_map(Attendant::styles).collect(),
-        };
-        let view = View::open(style)?;
-
-        let mut signals = Signals::catch()?;
-        let unsure = |exit| {
-            note(format_args!(
-                "covey: the job may have been accepted; to find out, repeat this with --idempotency-key {key:?}"
-            ));
-            Ok((exit, None))
-        };
-        // A prompt answer wins, and the signal then waits to cancel the job that it names.
-        let interrupted = async {
-            tokio::time::sleep(SUBMIT_GRACE).await;
-            signals.next().await
-        };
-        let submitted = tokio::select! {
-            answer = submit(&client, &request, &key, flags.reconnect_for) => answer?,
-            _ = interrupted => return unsure(Exit::Interrupted),
-        };
-        let Some(submitted) = submitted else { return unsure(Exit::MasterLost) };
-        let id = submitted.id.context("the master gave the job no id")?;
-        if request.sealed.is_some() && attendant.is_none() {
-            let delivered = tokio::select! {
-                delivered = confide::deliver(&client, id, &confided, flags.reconnect_for) => delivered,
-                _ = signals.next() => {
-                    let cancel = format!("/v1/jobs/{id}/cancel");
-                    _ = tokio::time::timeout(SUBMIT_GRACE, client.post::<serde_json::Value>(&cancel, &())).await;
-                    return Ok((Exit::Interrupted, None));
-                }
-            };
-            if let Err(error) = delivered {
-                note(format_args!(
-                    "covey: job {id} was accepted, but may lack its secrets: {error}"
-                ));
-                return Ok((Exit::MasterLost, None));
-            }
-        }
-        report(&submitted, job);
-        if job.detach {
-            return format
-                .print(&covey_job::Event::Job { id, hosts: submitted.hosts }, id)
-                .map(|()| (Exit::Ok, None));
-        }
-        let mut end = match attachment {
-            Attachment::Source(source) => Some(End::source(client.clone(), id, &request, *source)),
-            Attachment::Sink => Some(End::sink(client.clone(), (id, id), &request)?),
-            Attachment::Stdin => {
-                tokio::spawn(stdin::send(client.clone(), id));
-                None
-            }
-            Attachment::Flow(first) => {
-                attendant.iter_mut().for_each(|it| it.whole = first.or(Some(id)));
-                None
-            }
-            Attachment::None => None,
-        };
-        let follower = Follower::new(client, id, view, job.json, flags.reconnect_for);
-        let serving = async {
-            if let Some(end) = &mut end {
-                end.serve().await;
-            }
-            std::future::pending().await
-        };
-        let exit = tokio::select! {
-            exit = follower.with_largest_code(show.largest_code).own(signals, attendant) => exit,
-            never = serving => never,
-        };
-        if let Some(end) = end {
-            end.stop().await;
-        }
-        exit.map(|exit| (exit, Some(id)))
-    }
-}
-
-/// `None` if the request may have arrived, and no master can say whether it did.
-async fn submit(
-    client: &Client,
-    request: &JobRequest,
-    key: &str,
-    patience: Duration,
-) -> Result<Option<Submitted>, ClientError> {
-    let mut lost_at = None;
-    loop {
-        match client.submit(request, key).await {
-            Err(error @ (ClientError::Unreachable(_) | ClientError::Leaderless(_)))
-                if lost_at.is_none() =>
-            {
-                return Err(error);
-            }
-            Err(error) if error.is_passing() => {
-                if lost_at.get_or_insert_with(Instant::now).elapsed() > patience {
-                    return Ok(None);
-                }
-                tokio::time::sleep(RETRY_EVERY).await;
-            }
-            answer => return answer.map(Some),
-        }
-    }
-}
-
-async fn confirm(client: &Client, request: &JobRequest, key: &str) -> anyhow::Result<()> {
-    if keyboard().is_none() {
-        return Ok(());
-    }
-    let plan = client.submit(&JobRequest { dry_run: true, ..request.clone() }, key).await?;
-    if plan.hosts > ASK_ABOVE_HOSTS {
-        write!(std::io::stderr(), "This changes {} hosts. Go on? [y/N] ", plan.hosts)?;
-        let mut signals = Signals::catch()?;
-        tokio::select! {
-            answer = read_answer() => ensure!(answer == Some(true), "nothing was started"),
-            _ = signals.next() => return Err(crate::prompt::Interrupted.into()),
-        }
-    }
-    Ok(())
-}
-
-/// Where a person can answer: stdin, or the terminal behind a pipe that is feeding the job.
-fn keyboard() -> Option<File> {
-    let stdin = std::io::stdin();
-    match (std::io::stderr().is_terminal(), stdin.is_terminal()) {
-        (true, true) => crate::os::direct(stdin).ok(),
-        (true, false) if crate::os::is_stdin_piped() => {
-            crate::os::open_terminal().ok().map(|it| it.0)
-        }
-        _ => None,
-    }
-}
-
-/// Yes, no, or neither. It reads off this thread, which must go on answering the master.
-async fn read_answer() -> Option<bool> {
-    let ((sender, line), keyboard) = (tokio::sync::oneshot::channel(), keyboard()?);
-    std::thread::spawn(|| sender.send(BufReader::new(keyboard).lines().next()));
-    match line.await.ok()??.ok()?.trim().to_lowercase().as_str() {
-        "y" | "yes" => Some(true),
-        "n" | "no" => Some(false),
-        _ => None,
-    }
-}
-
-fn report(submitted: &Submitted, job: &JobFlags) {
-    submitted.warnings.iter().for_each(|warning| note(format_args!("covey: warning: {warning}")));
-    match (submitted.awaits_approval, submitted.id) {
-        (true, Some(id)) => {
-            note(format_args!("covey: waiting for a second person: covey job approve {id}"))
-        }
-        (true, None) => note("covey: it would wait for a second person's approval"),
-        (false, _) => {}
-    }
-    if let Some(set) = &submitted.offline {
-        note(format_args!("covey: leaving out offline hosts: {set}"));
-    }
-    if let Some(set) = submitted.absent.as_ref().filter(|_| !job.quiet && !job.json) {
-        note(format_args!("covey: offline, and waited for as long as -t allows: {set}"));
-    }
-    if submitted.repeat && job.idempotency_key.is_some() && !job.quiet {
-        note("covey: that idempotency key has been used, so this is the first job, with its input");
-    }
 }

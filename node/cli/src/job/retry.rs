@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
-use covey_api::{InputState, JobInfo, JobKind, JobRequest};
+use covey_api::{FleetStatus, InputState, JobInfo, JobKind, JobRequest};
 use covey_job::{JobFlags, JobId, ShowFlags, parse_rate, split_host};
 
 use super::transfer::attach_source;
@@ -56,6 +56,12 @@ pub(super) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Resul
     if let Some(flow) = old.step_of {
         bail!("job {id} is a step of a flow; `covey job retry {flow}` resumes that");
     }
+    // Each user's uploads are their own, so the same path could be another file.
+    if request.on_master && request.kind == JobKind::Push {
+        let own: FleetStatus = client.get("/v1/status").await?;
+        let user = old.user;
+        ensure!(own.user == user, "job {id} sends an upload of {user}, who alone can retry it");
+    }
     let left_out = if include_lost { 0 } else { counts.lost };
     let hint = format!(
         "{} lost, where it may have run; --include-lost runs it there too",
@@ -73,7 +79,7 @@ pub(super) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Resul
     request.stdin_of = None;
     match old.input.filter(|_| !no_stdin) {
         // A pipe that never said anything, as ssh leaves one. It may also have been a slow program.
-        Some(InputState { bytes: 0, open: true }) => {
+        Some(InputState { bytes: 0, whole: false, .. }) => {
             ensure!(
                 crate::os::is_stdin_piped() && !job.detach && !confide::uses_stdin(&job),
                 "job {id} ended before any of its input came; pipe the input to this command, or give -n"

@@ -14,7 +14,7 @@ use crate::output::note;
 
 const READ_BYTES: usize = 64 << 10;
 const READS_A_REQUEST: usize = 16;
-/// The master ends the input of a client that is silent for three times as long.
+/// The master ends the input of a client that is silent for at least three times as long.
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(2);
 
 /// If it cannot send everything it sends no end, so that no host takes a part for the whole.

@@ -8,7 +8,7 @@ use covey_job::{HostResult, Status};
 use indicatif::DecimalBytes;
 
 /// Past this many, the hosts of the rarest causes are listed by their status alone.
-pub(super) const MAX_CAUSES: usize = 20;
+const MAX_CAUSES: usize = 20;
 
 #[derive(Default)]
 pub(crate) struct Tally {

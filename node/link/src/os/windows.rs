@@ -11,12 +11,15 @@ use std::time::Duration;
 use covey_windows::{Private, User, check, is_own, own, wide};
 use windows_sys::Win32::Foundation::{FILETIME, GENERIC_READ, GENERIC_WRITE};
 use windows_sys::Win32::Storage::FileSystem::{
-    CREATE_NEW, CreateFileW, FILE_ATTRIBUTE_NORMAL, FILE_FLAG_BACKUP_SEMANTICS, FILE_SHARE_DELETE,
-    FILE_SHARE_READ, FILE_SHARE_WRITE, GetDiskFreeSpaceExW, MOVEFILE_REPLACE_EXISTING,
-    MOVEFILE_WRITE_THROUGH, MoveFileExW, READ_CONTROL, WRITE_DAC,
+    CREATE_NEW, CreateFileW, FILE_ATTRIBUTE_NORMAL, FILE_FLAG_BACKUP_SEMANTICS,
+    FILE_FLAG_OPEN_REPARSE_POINT, FILE_SHARE_DELETE, FILE_SHARE_READ, FILE_SHARE_WRITE,
+    GetDiskFreeSpaceExW, MOVEFILE_REPLACE_EXISTING, MOVEFILE_WRITE_THROUGH, MoveFileExW,
+    READ_CONTROL, WRITE_DAC,
 };
 use windows_sys::Win32::System::ProcessStatus::{GetProcessMemoryInfo, PROCESS_MEMORY_COUNTERS};
-use windows_sys::Win32::System::Threading::{GetCurrentProcess, GetProcessTimes};
+use windows_sys::Win32::System::Threading::{
+    GetCurrentProcess, GetCurrentThread, GetProcessTimes, GetThreadTimes,
+};
 
 use super::{Space, Usage};
 
@@ -30,16 +33,22 @@ pub fn raise_file_limit() -> io::Result<()> {
 
 pub fn usage() -> Usage {
     let mut memory = PROCESS_MEMORY_COUNTERS::default();
-    let [mut start, mut end, mut kernel, mut user] = [FILETIME::default(); 4];
+    let [mut process, mut thread] = [[FILETIME::default(); 4]; 2];
     // SAFETY: each call writes only to what it is given, which has the stated size.
     unsafe {
         GetProcessMemoryInfo(GetCurrentProcess(), &mut memory, size_of_val(&memory) as u32);
-        GetProcessTimes(GetCurrentProcess(), &mut start, &mut end, &mut kernel, &mut user);
+        let [start, end, kernel, user] = &mut process;
+        GetProcessTimes(GetCurrentProcess(), start, end, kernel, user);
+        let [start, end, kernel, user] = &mut thread;
+        GetThreadTimes(GetCurrentThread(), start, end, kernel, user);
     }
     let ticks = |it: FILETIME| u64::from(it.dwHighDateTime) << 32 | u64::from(it.dwLowDateTime);
+    let spent =
+        |[.., kernel, user]: [_; 4]| Duration::from_micros((ticks(kernel) + ticks(user)) / 10);
     Usage {
         resident_bytes: memory.WorkingSetSize as u64,
-        process_time: Duration::from_micros((ticks(kernel) + ticks(user)) / 10),
+        process_time: spent(process),
+        thread_time: spent(thread),
         ..Usage::default()
     }
 }
@@ -77,25 +86,34 @@ pub(crate) fn create_new(path: &Path, mode: u32) -> io::Result<File> {
 
 /// In ProgramData, any user could otherwise add files to it. One that was there keeps its rules.
 pub(crate) fn create_data_folder(folder: &Path) -> io::Result<()> {
-    if folder.is_dir() {
-        return open_own(folder, READ_CONTROL).map(drop);
+    if folder.symlink_metadata().is_err() {
+        folder.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+        match Private::to(User::own()?)?.create_folder(folder) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+            created => return created,
+        }
     }
-    std::fs::create_dir_all(folder).and_then(|()| make_private(folder))
+    open_own(folder, READ_CONTROL).map(drop)
 }
 
 pub(crate) fn make_private(folder: &Path) -> io::Result<()> {
     Private::to(User::own()?)?.impose(open_own(folder, READ_CONTROL | WRITE_DAC)?)
 }
 
+/// If it is a junction, that must be ours too: its owner could later point it elsewhere.
 fn open_own(folder: &Path, access: u32) -> io::Result<File> {
-    let folder = File::options()
-        .access_mode(access)
-        .custom_flags(FILE_FLAG_BACKUP_SEMANTICS)
-        .open(folder)?;
-    match is_own(&folder, User::own()?) {
-        true => Ok(folder),
-        false => Err(io::Error::other("it belongs to another user, or its disk keeps no owners")),
-    }
+    let open = |access, flags| {
+        let mut options = File::options();
+        options.access_mode(access).custom_flags(FILE_FLAG_BACKUP_SEMANTICS | flags);
+        let folder = options.open(folder)?;
+        match is_own(&folder, User::own()?) {
+            true => Ok(folder),
+            false => {
+                Err(io::Error::other("it belongs to another user, or its disk keeps no owners"))
+            }
+        }
+    };
+    open(READ_CONTROL, FILE_FLAG_OPEN_REPARSE_POINT).and_then(|_| open(access, 0))
 }
 
 /// Durably, and all at once. It fails while `to` is open, as a virus scanner may briefly have it.

@@ -21,7 +21,7 @@ use covey_link::disk;
 use tempfile::NamedTempFile;
 use tokio::task::block_in_place;
 
-use crate::fleet::Failure;
+use crate::Failure;
 use crate::os;
 
 const DEFAULT_BYTES: u64 = 10_000_000_000;

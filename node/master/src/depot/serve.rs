@@ -1,7 +1,6 @@
 //! The master as a transfer's source or sink. It does what a client would, under its own key.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Context;
 use covey_dispatch::Halt;
@@ -11,8 +10,9 @@ use covey_transfer::{Actor, Cap, CollectJob, Collector, Origin, SendJob, Sender}
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
+use crate::Failure;
 use crate::cluster::Master;
-use crate::fleet::{Caller, Failure, Fleet, Mailbox};
+use crate::fleet::{Caller, Fleet, Mailbox};
 use crate::store::REQUESTS;
 
 type Obey = Box<dyn FnMut(ToEnd) + Send>;
@@ -98,7 +98,7 @@ impl Master {
         let dest = format!("{}/{{host}}/", PathTemplate::quote(&folder.to_string_lossy()))
             .parse()
             .map_err(Failure::Invalid)?;
-        let lost_after = Duration::from_secs_f64(request.lost_after_seconds.unwrap_or(600.0));
+        let lost_after = request.transfer_lost_after();
         let room = Some(self.depot.room.clone());
         let job =
             CollectJob { id, whole: id, actor, dest, utc_offset_seconds: 0, lost_after, cap, room };

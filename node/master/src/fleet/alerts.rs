@@ -6,7 +6,7 @@ use covey_api::Alert;
 use covey_job::{Ability, JobId, UnixMs, plain_text};
 use covey_link::{steady_ms, unix_ms};
 
-use super::plan::shorten;
+use super::describe::shorten;
 use super::{Caller, Fleet, random_u64, timestamp};
 use crate::store::{ALERTS, NOTICES, Notice};
 

@@ -84,7 +84,14 @@ impl Fleet {
             return Err(Failure::Conflict(format!("{user} is no longer an admin")));
         }
         self.audit(caller.name(), "approve", Some(id), &format!("a change by {user}"));
-        self.carry_out(&user, proposal).map(|_| pending)
+        self.carry_out(&user, proposal).map(|_| pending).inspect_err(|error| {
+            self.audit(
+                &user,
+                "refusal",
+                Some(id),
+                &format!("the change could not be made: {error}"),
+            )
+        })
     }
 
     /// Its author may withdraw it, and whoever could approve it may turn it down.
@@ -103,14 +110,17 @@ impl Fleet {
         self.staged.extend(dropped.map(|(id, _)| PROPOSALS.delete(id)));
     }
 
+    pub(super) fn awaits_approval(&self, id: JobId) -> bool {
+        self.proposals.contains_key(&id)
+            || self.jobs.get(&id).is_some_and(Job::awaits_approval)
+            || self.flows.get(&id).is_some_and(LiveFlow::awaits_approval)
+    }
+
     fn find_pending(&mut self, caller: &Caller, id: JobId) -> Result<Pending, Failure> {
         self.forget_lapsed();
         let missing =
             Failure::NotFound(format!("nothing with the id {id} waits for your approval"));
-        let waits = self.proposals.contains_key(&id)
-            || self.jobs.get(&id).is_some_and(Job::awaits_approval)
-            || self.flows.get(&id).is_some_and(LiveFlow::awaits_approval);
-        self.describe_pending(caller, id)?.ok_or(if waits {
+        self.describe_pending(caller, id)?.ok_or(if self.awaits_approval(id) {
             missing.veiling("no right to approve it")
         } else {
             missing
@@ -156,7 +166,9 @@ impl Fleet {
                 }
                 _ => return Ok(None),
             };
-        let is_seen = may_see(&user, &[&hosts, end.as_slice()].concat());
+        // A host that has been revoked meanwhile is in no one's rights.
+        let enrolled = hosts.iter().copied().chain(end).filter(|it| self.hosts.contains_key(it));
+        let is_seen = may_see(&user, &Vec::from_iter(enrolled));
         let request = self.state.get(REQUESTS, id)?.filter(|_| is_seen);
         Ok(request.map(|it| Pending {
             id,
@@ -178,7 +190,9 @@ impl Fleet {
                 self.apply_topology("", TopologyRequest { dry_run: true, ..it }).map(drop)
             }
             Proposal::Rules(rules) => self.check_rules(&rules).map(drop),
-            Proposal::Labels(_) | Proposal::Group(_) | Proposal::RemoveGroup(_) => Ok(()),
+            Proposal::Labels(request) => self.check_labelling(&request).map(drop),
+            Proposal::Group(group) => self.check_group(&group).map(drop),
+            Proposal::RemoveGroup(name) => self.find_group(&name).map(drop),
         }
     }
 

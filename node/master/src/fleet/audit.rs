@@ -8,7 +8,7 @@ use covey_job::{HostId, JobId, plain_text};
 use covey_link::{steady_ms, unix_ms};
 
 use super::alerts::Trouble;
-use super::plan::shorten;
+use super::describe::shorten;
 use super::{Fleet, timestamp};
 use crate::store::{AUDIT, AUDIT_HEAD};
 

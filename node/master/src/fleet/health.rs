@@ -1,19 +1,17 @@
 //! How the tree stands: each zone's relays, the way to a host, and where that way is broken.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use covey_api::{FleetStatus, Hop, RelayInfo, RelayState, TopologyInfo, ZoneInfo};
+use covey_api::{Hop, RelayInfo, RelayState, TopologyInfo, ZoneInfo};
 use covey_dispatch::topology::{Relay, Zone};
 use covey_hosts::Selection;
+use covey_job::HostId;
 use covey_job::tree::MASTER;
 use covey_job::wire::Down;
-use covey_job::{Ability, HostId, JobKind};
-use covey_stats::Tally;
 use tokio::sync::oneshot;
 
-use super::alerts::Trouble;
-use super::{Caller, Failure, Fleet, random_u64};
+use super::{Failure, Fleet, random_u64};
 
 /// The time that an echo took, and whether that host's border has QUIC.
 pub(crate) type Echoed = (Duration, bool);
@@ -22,78 +20,7 @@ pub(super) type Echoes = HashMap<(HostId, u64), (Instant, oneshot::Sender<Echoed
 /// The live hops from the master down, each with its echo, and why they stop short if they do.
 pub(crate) type Traced = (Vec<(Hop, oneshot::Receiver<Echoed>)>, Option<String>);
 
-/// All that the leader's metrics show.
-pub(crate) struct Census {
-    /// For each zone: its name, and how many hosts, and how many relays, are online and offline.
-    pub(crate) zones: Vec<(String, [[usize; 2]; 2])>,
-    pub(crate) running_jobs: usize,
-    pub(crate) totals: BTreeMap<JobKind, Tally>,
-    pub(crate) refusals: u64,
-    pub(crate) security_events: u64,
-    pub(crate) alerts: Vec<(String, usize)>,
-}
-
 impl Fleet {
-    pub(crate) fn census(&self) -> Census {
-        let (zones, mut enrolled) = (self.zones.topology.zones(), HashMap::<&str, usize>::new());
-        for host in self.hosts.keys().filter_map(|&host| self.inventory.get(host)) {
-            *enrolled.entry(&host.zone).or_default() += 1;
-        }
-        let mut online = vec![0; zones.len()];
-        self.tree.members().for_each(|(_, member)| online[member.zone] += 1);
-        let count = |(at, zone): (usize, &Zone)| {
-            let (hosts, relays) =
-                (enrolled.get(&*zone.name).copied().unwrap_or(0), self.live_relays(at).count());
-            (
-                zone.name.clone(),
-                [
-                    [online[at], hosts.saturating_sub(online[at])],
-                    [relays, zone.relays.len() - relays],
-                ],
-            )
-        };
-        Census {
-            zones: zones.iter().enumerate().map(count).collect(),
-            running_jobs: self.jobs.len() + self.flows.len(),
-            totals: self.vigil.totals.clone(),
-            refusals: self.vigil.refusals,
-            security_events: self.vigil.security_events,
-            alerts: Trouble::ALL
-                .map(|kind| (kind.to_string(), self.alerts.firing(kind).count()))
-                .into(),
-        }
-    }
-
-    pub(crate) fn status(&mut self, caller: &Caller) -> Result<FleetStatus, Failure> {
-        let ((hosts, online, running_jobs), masters) =
-            (self.counts(caller), self.master.describe_masters()?);
-        let zones = self
-            .zones
-            .topology
-            .zones()
-            .iter()
-            .enumerate()
-            .filter(|_| caller.user.can(Ability::Admin));
-        let relays = zones.map(|(at, zone)| (zone.relays.len(), self.live_relays(at).count()));
-        let (relays, relays_online) = relays.fold((0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
-        Ok(FleetStatus {
-            leader: self.master.name.clone(),
-            version: env!("CARGO_PKG_VERSION").into(),
-            join: self.master.contact.join.clone(),
-            hosts,
-            online,
-            running_jobs,
-            masters: masters.len(),
-            masters_online: masters.iter().filter(|it| it.online).count(),
-            alerts: self.alerts(caller).filter(|it| it.resolved.is_none()).count(),
-            pending: self.pending(caller)?.len(),
-            relays,
-            relays_online,
-            user: caller.name().into(),
-            can: caller.user.rights.iter().flat_map(|it| &it.can).copied().collect(),
-        })
-    }
-
     pub(crate) fn describe_topology(&self) -> TopologyInfo {
         let all = self.zones.topology.zones();
         let describe = |zone: &Zone| ZoneInfo {
@@ -119,8 +46,7 @@ impl Fleet {
     }
 
     pub(crate) fn trace(&mut self, name: String) -> Result<Traced, Failure> {
-        let [host] = self.select(&Selection { hosts: vec![name], ..Selection::default() })?[..]
-        else {
+        let [host] = self.select(&Selection::of(name))?[..] else {
             return Err(Failure::Invalid("a route is to one host".into()));
         };
         let zones = self.zones.topology.way_to(self.seat_of(host));

@@ -1,31 +1,22 @@
 //! Hosts, their labels and their groups.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::ops::Bound;
 
 use covey_api::{Affected, Group, HostInfo, HostSearch, LabelRequest, Page};
-use covey_dispatch::Scope;
-use covey_dispatch::topology::Seat;
-use covey_hosts::{Host, HostSet, Past, ROOT_ZONE, SelectError, Selection, check_name};
-use covey_job::tree::MASTER;
-use covey_job::wire::{Contact, Down, Hello};
-use covey_job::{HostId, HostSecret, JobId, JobKind, Key, Secrets, Status};
-use covey_link::{steady_ms, unix_ms};
-use covey_relay::Member;
+use covey_hosts::{Host, HostSet, SelectError, Selection, check_name};
+use covey_job::HostId;
+use covey_job::wire::{Contact, Hello};
 
 use super::flows::StepSets;
-use super::{Caller, Failure, Fleet, random_u64};
-use crate::store::{GROUPS, HOSTS, HostRecord, JOBS, JobRecord, RESULTS, REVOKED, WAVES};
+use super::{Caller, Failure, Fleet};
+use crate::store::{GROUPS, HOSTS, HostRecord, REVOKED};
 
 /// The label by which swarms keep neighbours close.
-const RACK: &str = "rack";
+pub(super) const RACK: &str = "rack";
 const MAX_PAGE: usize = 10_000;
 const LOAD_BATCH: usize = 1024;
-const MAX_FACTS: usize = 64;
-
-/// Someone who sees only what their rights show.
-pub(super) type Viewer<'a> = (&'a Caller, &'a Scope<'a>);
 
 impl Fleet {
     pub(super) fn load_hosts(&mut self) -> anyhow::Result<()> {
@@ -50,19 +41,6 @@ impl Fleet {
         state.all(GROUPS).try_for_each(|group| {
             group.map(|group| _ = self.inventory.groups.insert(group.name, group.hosts))
         })
-    }
-
-    /// How many hosts there are, how many are online, and how many jobs are running.
-    pub(super) fn counts(&self, caller: &Caller) -> (usize, usize, usize) {
-        let records =
-            self.jobs.values().map(|it| &it.record).chain(self.flows.values().map(|it| &it.record));
-        let jobs = records.filter(|it| it.step_of.is_none() && caller.owns(&it.user)).count();
-        match self.scope(caller).visible() {
-            Some(seen) => {
-                (seen.len(), seen.iter().filter(|&&it| self.tree.is_online(it)).count(), jobs)
-            }
-            None => (self.hosts.len(), self.tree.online_count(), jobs),
-        }
     }
 
     pub(crate) fn search_hosts(
@@ -111,9 +89,14 @@ impl Fleet {
         })
     }
 
-    pub(super) fn label(&mut self, request: LabelRequest) -> Result<Affected, Failure> {
+    /// Gives the hosts that it is for.
+    pub(super) fn check_labelling(&self, request: &LabelRequest) -> Result<Vec<HostId>, Failure> {
         check_labels(&request.labels)?;
-        let ids = self.select(&Selection { hosts: vec![request.hosts], ..Selection::default() })?;
+        self.select(&Selection::of(&request.hosts))
+    }
+
+    pub(super) fn label(&mut self, request: LabelRequest) -> Result<Affected, Failure> {
+        let ids = self.check_labelling(&request)?;
         for id in &ids {
             let mut host = self.hosts.remove(id).expect("the inventory lists only recorded hosts");
             host.labels.extend(request.labels.clone());
@@ -130,7 +113,7 @@ impl Fleet {
             if scope.visible().is_none() {
                 return Some(Group { name, hosts });
             }
-            let selection = Selection { hosts: vec![hosts], ..Selection::default() };
+            let selection = Selection::of(hosts);
             Some(Group {
                 name,
                 hosts: self.fold(self.select_for((caller, &scope), &selection).ok()?)?,
@@ -139,88 +122,43 @@ impl Fleet {
         groups.filter_map(show).collect()
     }
 
-    pub(super) fn set_group(&mut self, group: Group) -> Result<Affected, Failure> {
-        check_name("group name", &group.name).map_err(Failure::Invalid)?;
-        group.hosts.parse::<HostSet>().map_err(|error| Failure::Invalid(error.to_string()))?;
+    /// Says how many hosts it would have.
+    pub(super) fn check_group(&mut self, Group { name, hosts }: &Group) -> Result<usize, Failure> {
+        check_name("group name", name).map_err(Failure::Invalid)?;
+        hosts.parse::<HostSet>().map_err(|error| Failure::Invalid(error.to_string()))?;
         // It is tried in place, which is what shows a group that contains itself.
-        let old = self.inventory.groups.insert(group.name.clone(), group.hosts.clone());
-        let selection =
-            Selection { hosts: vec![format!("@{}", group.name)], ..Selection::default() };
-        let hosts = match self.resolve(None, &selection, &StepSets::new()) {
-            Ok(hosts) => hosts.len(),
-            Err(SelectError::Empty) => 0,
-            Err(error) => {
-                self.inventory.groups.remove(&group.name);
-                self.inventory.groups.extend(old.map(|old| (group.name, old)));
-                return Err(Failure::Invalid(error.to_string()));
-            }
-        };
+        let old = self.inventory.groups.insert(name.clone(), hosts.clone());
+        let tried = self.resolve(None, &Selection::of(format!("@{name}")), &StepSets::new());
+        self.inventory.groups.remove(name);
+        self.inventory.groups.extend(old.map(|old| (name.clone(), old)));
+        match tried {
+            Err(SelectError::Empty) => Ok(0),
+            tried => tried.map(|it| it.len()).map_err(|error| Failure::Invalid(error.to_string())),
+        }
+    }
+
+    pub(super) fn set_group(&mut self, group: Group) -> Result<Affected, Failure> {
+        let hosts = self.check_group(&group)?;
         self.staged.push(GROUPS.put(blake3::hash(group.name.as_bytes()), &group));
+        self.inventory.groups.insert(group.name, group.hosts);
         Ok(Affected { hosts })
     }
 
-    pub(super) fn remove_group(&mut self, name: String) -> Result<Group, Failure> {
+    pub(super) fn find_group(&self, name: &str) -> Result<Group, Failure> {
         let missing = || Failure::NotFound(format!("there is no group named {name}"));
-        let hosts = self.inventory.groups.remove(&name).ok_or_else(missing)?;
+        let hosts = self.inventory.groups.get(name).ok_or_else(missing)?.clone();
+        Ok(Group { name: name.into(), hosts })
+    }
+
+    pub(super) fn remove_group(&mut self, name: String) -> Result<Group, Failure> {
+        let group = self.find_group(&name)?;
+        self.inventory.groups.remove(&name);
         self.staged.push(GROUPS.delete(blake3::hash(name.as_bytes())));
-        Ok(Group { name, hosts })
+        Ok(group)
     }
 
     pub(crate) fn host_named(&self, name: &str) -> Option<HostId> {
         self.inventory.named(name)
-    }
-
-    /// For what only an admin can ask.
-    pub(super) fn select(&self, selection: &Selection) -> Result<Vec<HostId>, Failure> {
-        self.resolve(None, selection, &StepSets::new())
-            .map_err(|error| Failure::Invalid(error.to_string()))
-    }
-
-    pub(crate) fn select_for(
-        &self,
-        viewer: Viewer,
-        selection: &Selection,
-    ) -> Result<Vec<HostId>, Failure> {
-        self.select_with(viewer, selection, &StepSets::new())
-    }
-
-    /// A selection that names earlier steps may come to no hosts.
-    pub(super) fn select_with(
-        &self,
-        viewer: Viewer,
-        selection: &Selection,
-        steps: &StepSets,
-    ) -> Result<Vec<HostId>, Failure> {
-        if viewer.1.visible().is_some_and(BTreeSet::is_empty) {
-            return Err(Failure::Forbidden(format!(
-                "{} has no rights on any host",
-                viewer.0.name()
-            )));
-        }
-        let chosen = match self.resolve(Some(viewer), selection, steps) {
-            Err(SelectError::Empty) if !steps.is_empty() => Ok(Vec::new()),
-            chosen => chosen,
-        };
-        let hidden = |hosts: &BTreeSet<HostId>| {
-            viewer.1.visible().is_some_and(|seen| {
-                hosts.iter().any(|it| !seen.contains(it) && self.hosts.contains_key(it))
-            })
-        };
-        // They would else drop out without a word.
-        if steps.values().any(hidden) {
-            return Err(Failure::Forbidden(format!(
-                "{} has lost the rights to hosts of an earlier step",
-                viewer.0.name()
-            )));
-        }
-        chosen.map_err(|error| match error {
-            SelectError::UnknownHosts { ref names, .. }
-                if self.resolve(None, selection, steps).is_ok() =>
-            {
-                Failure::Invalid(error.to_string()).veiling(format!("no rights on {names}"))
-            }
-            error => Failure::Invalid(error.to_string()),
-        })
     }
 
     pub(super) fn host_name(&self, id: HostId) -> &str {
@@ -232,123 +170,6 @@ impl Fleet {
     pub(super) fn fold(&self, hosts: impl IntoIterator<Item = HostId>) -> Option<String> {
         let set = covey_hosts::fold(hosts.into_iter().map(|host| self.host_name(host)));
         (!set.is_empty()).then_some(set)
-    }
-
-    pub(super) fn handle_hello(&mut self, id: HostId, parent: HostId, key: Key, hello: Hello) {
-        let (name, seat, secret) = match self.check_hello(id, parent, key, &hello) {
-            Ok(Some(checked)) => checked,
-            Ok(None) => return,
-            Err(words) => return self.tree.turn_away(id, parent, &words),
-        };
-        let has_way = self.tree.admit(id, parent);
-        self.handle_notices();
-        if !has_way {
-            return;
-        }
-        tracing::info!("{name} is online");
-        let Hello { contact, facts, jobs, place, dialled, edition, .. } = hello;
-        let mut member = Member {
-            name,
-            key,
-            address: contact.address.clone(),
-            zone: seat.zone,
-            rack: None,
-            place,
-            since_ms: steady_ms(),
-            edition,
-            secrets: Secrets::new(secret),
-        };
-        member.set_rack(self.hosts[&id].labels.get(RACK).map(String::as_str));
-        self.tree.seat(id, member);
-        self.offline_since.remove(&id);
-        // Rounded down, so that hosts which come together share one message.
-        self.tree.send(id, Down::Welcome { now_ms: steady_ms() / 100 * 100 });
-        self.handle_facts(id, contact, facts);
-        self.brief_host(id);
-        self.prompt_renewal(&[id], self.hosts.len());
-        self.note_way_in(parent, dialled);
-        self.handle_online(id, &jobs);
-    }
-
-    /// Gives the host's name, seat and secret, or else what to tell it.
-    fn check_hello(
-        &mut self,
-        id: HostId,
-        parent: HostId,
-        key: Key,
-        hello: &Hello,
-    ) -> Result<Option<(String, Seat, HostSecret)>, Vec<Down>> {
-        let refusal = |reason: String| vec![Down::Refused { reason }];
-        // Just after a change it may be a former relay, whose hosts must still hear where to go.
-        if parent != MASTER && !self.seat_of(parent).is_relay && self.zones.settle_at.is_none() {
-            return Err(Vec::new());
-        }
-        if self.revoked.contains_key(&id) {
-            return Err(vec![super::identities::revoked()]);
-        }
-        let stranger =
-            || refusal("it is not enrolled here; enrol it again with an empty data folder".into());
-        self.hosts.get(&id).filter(|host| host.key == key).ok_or_else(stranger)?;
-        let Some(secret) = self.check_holder(id, parent, hello)? else { return Ok(None) };
-        let host = &self.hosts[&id];
-        check_claims(&hello.contact, &hello.facts).map_err(refusal)?;
-        let (name, seat) =
-            (host.name.clone(), self.zones.topology.seat(&host.name, &ips_of(&hello.contact)));
-        if self.may_hang_from(seat, parent) {
-            return Ok(Some((name, seat, secret)));
-        }
-        // Its parent may have to dial it, and its zone may follow from its addresses.
-        if parent == MASTER && !self.tree.is_online(id) {
-            self.handle_facts(id, hello.contact.clone(), hello.facts.clone());
-        }
-        Err(match self.place_for(seat) {
-            Some(place) if place.digest != hello.place => {
-                vec![secret.vouch_down(&Down::Place(place.clone()))]
-            }
-            place => refusal(format!(
-                "it is in the zone {}, and must come through its relays",
-                place.map_or(ROOT_ZONE, |place| &place.zone)
-            )),
-        })
-    }
-
-    /// A relay with a leg in two networks is dialled by its zone's swarms where its hosts reach it.
-    fn note_way_in(&mut self, relay: HostId, dialled: Option<String>) {
-        let Some(address) =
-            dialled.filter(|it| self.tree.member(relay).is_some_and(|known| known.address != *it))
-        else {
-            return;
-        };
-        let mut relays = self.zones.topology.zones()[self.seat_of(relay).zone].relays.iter();
-        let declared = relays.find(|it| it.name.eq_ignore_ascii_case(self.host_name(relay)));
-        if declared.is_some_and(|it| self.addresses_of(it).contains(&address))
-            && let Some(member) = self.tree.member(relay)
-        {
-            member.address = address;
-        }
-    }
-
-    pub(super) fn handle_facts(
-        &mut self,
-        id: HostId,
-        contact: Contact,
-        mut facts: BTreeMap<String, String>,
-    ) {
-        if let Err(reason) = check_claims(&contact, &facts) {
-            let parent = self.tree.roster().parent(id).unwrap_or(MASTER);
-            return self.tree.turn_away(id, parent, &[Down::Refused { reason }]);
-        }
-        if self.hosts.get(&id).is_some_and(|host| host.contact.as_ref() != Some(&contact)) {
-            let host = self.hosts.remove(&id).expect("it was just found");
-            self.save_host(HostRecord { contact: Some(contact), ..host });
-            self.brief_host(id);
-        }
-        if let Some(Ok(clock_ms)) = facts.remove("clock_ms").map(|text| text.parse::<i64>()) {
-            let skew = clock_ms.saturating_sub(unix_ms() as i64) / 1000;
-            facts.insert("clock_skew_seconds".into(), skew.to_string());
-        }
-        self.note_disk(id, &facts);
-        self.inventory.set_facts(id, facts);
     }
 
     pub(super) fn save_host(&mut self, host: HostRecord) {
@@ -377,69 +198,6 @@ impl Fleet {
         let version = self.hosts.get(&id)?.contact.as_ref().map(|contact| contact.version.clone());
         let (ip, online) = (ips.first().map(ToString::to_string), self.tree.is_online(id));
         Some(HostInfo { host: name, ip, zone, online, version, labels, facts })
-    }
-
-    fn resolve(
-        &self,
-        viewer: Option<Viewer>,
-        selection: &Selection,
-        steps: &StepSets,
-    ) -> Result<Vec<HostId>, SelectError> {
-        let history = |past: Past, status: &str| match past {
-            Past::Job(job) => self
-                .hosts_of_job(viewer.map(|it| it.0), job, status)
-                .map_err(|error| format!("{error:#}")),
-            Past::Step(label) => {
-                let hosts = steps
-                    .get(&(label.into(), status.into()))
-                    .ok_or("@step: has a meaning only in a flow")?;
-                Ok(hosts.iter().copied().filter(|it| self.hosts.contains_key(it)).collect())
-            }
-        };
-        self.inventory.select_among(
-            viewer.and_then(|it| it.1.visible()),
-            selection,
-            &history,
-            random_u64(),
-        )
-    }
-
-    fn hosts_of_job(
-        &self,
-        caller: Option<&Caller>,
-        job: &str,
-        status: &str,
-    ) -> anyhow::Result<BTreeSet<HostId>> {
-        let job: JobId = job.parse().map_err(anyhow::Error::msg)?;
-        let is_seen = |record: &JobRecord| caller.is_none_or(|caller| caller.owns(&record.user));
-        let record = self
-            .state
-            .get(JOBS, job)?
-            .filter(is_seen)
-            .ok_or_else(|| anyhow::anyhow!("there is no job {job}"))?;
-        anyhow::ensure!(
-            record.kind != JobKind::Flow,
-            "{job} is a flow; name the job of one of its steps, which `covey job show --json` gives"
-        );
-        let mut hosts = BTreeSet::new();
-        if status == "started" {
-            for wave in self.state.rows_of(WAVES, job, HostId(0)) {
-                hosts.extend(wave?.hosts.into_iter().filter(|it| self.hosts.contains_key(it)));
-            }
-            return Ok(hosts);
-        }
-        let statuses = Status::ALL.map(|status| status.to_string());
-        anyhow::ensure!(
-            statuses.iter().any(|known| known == status),
-            "`{status}` is not a status; there are {} and started",
-            statuses.join(", ")
-        );
-        for record in self.state.rows_of(RESULTS, job, 0) {
-            let record = record?;
-            let fits = record.result.outcome.status.to_string() == status;
-            hosts.extend(Some(record.id).filter(|it| fits && self.hosts.contains_key(it)));
-        }
-        Ok(hosts)
     }
 }
 
@@ -471,18 +229,4 @@ pub(super) fn check_labels(labels: &BTreeMap<String, String>) -> Result<(), Fail
 
 pub(super) fn ips_of(contact: &Contact) -> Vec<IpAddr> {
     contact.ips.iter().filter_map(|ip| ip.parse().ok()).collect()
-}
-
-/// What a host says of itself is kept and shown, so it must be small and be text.
-fn check_claims(contact: &Contact, facts: &BTreeMap<String, String>) -> Result<(), String> {
-    covey_link::with_port(&contact.address, 0)?;
-    let mut texts = facts
-        .keys()
-        .chain(facts.values())
-        .chain(&contact.ips)
-        .chain([&contact.version, &contact.address]);
-    let small = facts.len() <= MAX_FACTS && contact.ips.len() <= Contact::MAX_IPS;
-    (small && texts.all(|text| Hello::is_plain(text)))
-        .then_some(())
-        .ok_or_else(|| "its facts are too large, or are not text".into())
 }

@@ -1,11 +1,10 @@
-//! Whether a hello is really a host's own; and the revoking of hosts.
+//! The revoking of hosts.
 
 use covey_api::{RevokeRequest, Revoked};
-use covey_dispatch::{Halt, Verdict};
+use covey_dispatch::Halt;
 use covey_hosts::Selection;
-use covey_job::tree::MASTER;
-use covey_job::wire::{Down, Hello};
-use covey_job::{HostId, HostSecret, Outcome, Status};
+use covey_job::wire::Down;
+use covey_job::{HostId, Outcome, Status};
 use covey_link::steady_ms;
 
 use super::{Caller, Failure, Fleet};
@@ -13,57 +12,15 @@ use crate::store::{HOSTS, REVOKED};
 
 pub(super) const REVOKED_HOST: &str =
     "it has been revoked; enrol it again with an empty data folder";
-const COPY: &str = "a second machine holds this host's key, and has been refused; enrol it afresh";
 
 impl Fleet {
-    /// The error is what to tell it before its link is ended. Without a secret, it has been asked for more.
-    pub(super) fn check_holder(
-        &mut self,
-        host: HostId,
-        parent: HostId,
-        hello: &Hello,
-    ) -> Result<Option<HostSecret>, Vec<Down>> {
-        let secret =
-            self.secret_of(host, hello.edition).ok_or(vec![Down::Renew { within_ms: 0 }])?;
-        if !secret.is_its_hello(parent, hello) {
-            self.handle_forgery(host, parent);
-            return Err(Vec::new());
-        }
-        match self.holders.entry(host).or_default().judge(hello.life, super::random_u64) {
-            Verdict::Prove(nonce) => {
-                self.tree.answer(host, parent, &secret.vouch_down(&Down::Prove { nonce }));
-                return Ok(None);
-            }
-            Verdict::Admit => {}
-            Verdict::AdmitOverCopy => self.raise_alarm(host, None, COPY),
-            Verdict::Stale => return Err(Vec::new()),
-            Verdict::Copy => {
-                self.raise_alarm(
-                    host,
-                    None,
-                    &format!("{COPY}: it is at {}", hello.contact.address),
-                );
-                return Err(vec![secret.vouch_down(&Down::StandDown { life: hello.life })]);
-            }
-        }
-        Ok(Some(secret))
-    }
-
-    /// Any relay on the way may be the one, so it is told of the nearest.
-    pub(super) fn handle_forgery(&mut self, host: HostId, parent: HostId) {
-        let reason =
-            format!("passed on a message that {} has not vouched for", self.host_name(host));
-        self.raise_alarm(if parent == MASTER { host } else { parent }, None, &reason);
-    }
-
     /// It never waits for approval. The hosts' names become free.
     pub(crate) fn revoke_hosts(
         &mut self,
         caller: &Caller,
         request: RevokeRequest,
     ) -> Result<Revoked, Failure> {
-        let hosts =
-            self.select(&Selection { hosts: vec![request.hosts], ..Selection::default() })?;
+        let hosts = self.select(&Selection::of(request.hosts))?;
         let set = self.fold(hosts.iter().copied()).unwrap_or_default();
         if request.dry_run {
             return Ok(Revoked { hosts: hosts.len(), set });

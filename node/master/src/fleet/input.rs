@@ -148,7 +148,7 @@ impl Fleet {
         end: Option<InputEnd>,
     ) -> InputState {
         let Some(stdin) = self.open_stdin(id) else {
-            return InputState { bytes: offset, open: false };
+            return InputState { bytes: offset, open: false, whole: false };
         };
         let (file, held) = (stdin.file, stdin.staged_bytes);
         let (new, end) = match held.checked_sub(offset).map(|known| bytes.get(known as usize..)) {
@@ -161,7 +161,11 @@ impl Fleet {
         };
         stdin.staged_bytes += new.len() as u64;
         stdin.due.take_if(|_| end.is_some());
-        let state = InputState { bytes: stdin.staged_bytes, open: end.is_none() };
+        let state = InputState {
+            bytes: stdin.staged_bytes,
+            open: end.is_none(),
+            whole: end == Some(InputEnd::Whole),
+        };
         if !new.is_empty() {
             self.staged.extend(write_file(file, held, new).chain([note_file(
                 file,
@@ -186,6 +190,12 @@ impl Fleet {
                 .for_each(|(host, want)| fleet.handle_want(id, host, want));
         });
         state
+    }
+
+    /// While it is open, its size is only in memory.
+    pub(crate) fn open_input(&self, id: JobId) -> Option<InputState> {
+        let stdin = self.jobs.get(&id)?.supplies.as_ref()?.stdin.as_ref()?;
+        stdin.due.map(|_| InputState { bytes: stdin.size_bytes, open: true, whole: false })
     }
 
     pub(super) fn check_input(&mut self, now: UnixMs, id: JobId) {

@@ -228,34 +228,6 @@ impl Fleet {
         }
     }
 
-    pub(super) fn next_deadline(&self) -> Option<UnixMs> {
-        self.jobs
-            .values()
-            .filter_map(Job::deadline)
-            .chain(self.reads.deadline())
-            .chain(self.zones.settle_at)
-            .chain(self.flows_deadline())
-            .chain(self.schedules.look_at)
-            .chain([self.vigil.look_at])
-            .min()
-    }
-
-    pub(super) fn handle_deadlines(&mut self) {
-        let now = steady_ms();
-        let due = self.jobs.iter().filter(|(_, job)| job.deadline().is_some_and(|due| due <= now));
-        for id in Vec::from_iter(due.map(|(&id, _)| id)) {
-            self.drive(id, |rollout| rollout.handle_timeout(now));
-            self.watch_end(now, id);
-            self.tree.tend_swarm(id);
-            self.check_input(now, id);
-            self.check_seals(now, id);
-        }
-        self.reads.handle_timeout(now);
-        self.tend_schedules(now);
-        self.tend_flows(now);
-        self.keep_vigil(now);
-    }
-
     fn add_job(
         &mut self,
         created_ms: UnixMs,
@@ -263,7 +235,7 @@ impl Fleet {
         JobSpec { task, sealed, .. }: &JobSpec,
         plan: Plan,
     ) -> &mut Job {
-        // A job from before a restart gives its end the longer wait.
+        // A job from before a restart counts as having met its end.
         let transfer = Transfer::of(task, created_ms < self.started_ms);
         let end = transfer.as_ref().and_then(Transfer::end_host);
         let seals = sealed.as_ref().map(|_| Seals::new(plan.hosts.iter().copied().chain(end)));
@@ -395,7 +367,7 @@ impl Job {
         }
     }
 
-    fn deadline(&self) -> Option<UnixMs> {
+    pub(super) fn deadline(&self) -> Option<UnixMs> {
         let source = self.transfer.as_ref().map(|transfer| transfer.check_at);
         let input = self.supplies.as_ref().and_then(Supplies::deadline);
         self.rollout

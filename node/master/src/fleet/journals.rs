@@ -38,7 +38,7 @@ impl Fleet {
         set: Option<String>,
     ) -> Result<Vec<(HostId, String)>, Failure> {
         let hosts = match set {
-            Some(set) => self.select(&Selection { hosts: vec![set], ..Selection::default() })?,
+            Some(set) => self.select(&Selection::of(set))?,
             None => self.hosts.keys().copied().collect(),
         };
         Ok(hosts.into_iter().map(|host| (host, self.host_name(host).into())).collect())

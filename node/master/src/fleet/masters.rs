@@ -40,8 +40,9 @@ impl Fleet {
         let number = match self.masters.values().find(clashes) {
             // The same one again, which never got the first reply.
             Some(known) if known.key == key => known.number,
-            Some(MasterRecord { name, contact, .. }) => {
-                self.check_token(token, name)?;
+            Some(other) => {
+                self.check_token(token, &name)?;
+                let MasterRecord { name, contact, .. } = other;
                 return Err(Failure::Conflict(format!(
                     "{name}, at {}, is a master already; choose another --name and address, or first run `covey cluster remove {name}`",
                     contact.join

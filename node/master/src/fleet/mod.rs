@@ -8,9 +8,12 @@ mod alerts;
 mod approvals;
 mod audit;
 mod bearers;
+mod census;
 mod certificates;
+mod describe;
 mod flows;
 mod health;
+mod hello;
 mod hosts;
 mod identities;
 mod input;
@@ -25,8 +28,10 @@ mod results;
 mod retry;
 mod schedules;
 mod seals;
+mod select;
 mod strain;
 mod submit;
+mod timers;
 mod tokens;
 mod transfer;
 mod upgrade;
@@ -45,20 +50,20 @@ use covey_hosts::Inventory;
 use covey_job::danger::Guard;
 use covey_job::wire::Up;
 use covey_job::{HostId, JobId, UnixMs};
-use covey_link::{Identity, steady_ms};
+use covey_link::{Identity, random_u64, steady_ms};
 use covey_relay::{Doorway, LinkEvent, Notice, Tree};
 use futures_util::future::{Fuse, FusedFuture, FutureExt};
 use tokio::sync::{mpsc, watch};
 
 use self::alerts::Alerts;
 use self::audit::Audit;
+pub(crate) use self::census::Census;
 use self::flows::LiveFlow;
-pub(crate) use self::health::Census;
 use self::health::Echoes;
 use self::jobs::Job;
 pub(crate) use self::jobs::{News, Watch};
 pub(crate) use self::journals::OFFLINE;
-pub(crate) use self::mailbox::{Failure, Mailbox};
+pub(crate) use self::mailbox::Mailbox;
 pub(crate) use self::output::Answers;
 use self::output::Reads;
 use self::schedules::Schedules;
@@ -66,6 +71,7 @@ use self::strain::Strains;
 pub(crate) use self::users::{Caller, Directory};
 use self::vigil::Vigil;
 pub(crate) use self::zones::Zones;
+use crate::Failure;
 use crate::cluster::Master;
 use crate::follow::Errand;
 use crate::raft::Replica;
@@ -326,10 +332,6 @@ pub(crate) fn last_host(state: &State, charter: &Charter) -> anyhow::Result<u32>
     let enrolled = state.down_from(HOSTS, HostId(u32::MAX)).next().transpose()?.map(|it| it.id);
     let revoked = state.down_from(REVOKED, HostId(u32::MAX)).next().transpose()?.map(|it| it.0);
     Ok(enrolled.max(revoked).map_or(0, |it| it.0).max(charter.first_free_host))
-}
-
-fn random_u64() -> u64 {
-    u64::from_ne_bytes(covey_link::random())
 }
 
 /// A time in a request, in milliseconds.

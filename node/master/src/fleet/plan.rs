@@ -10,12 +10,11 @@ use covey_job::{
     Pull, Push, Runner, Script, Share, Task, split_host,
 };
 
-use super::hosts::Viewer;
+use super::select::Viewer;
 use super::{Caller, Fleet};
 use crate::store::{State, receipt_of};
 
 const MAX_CPUS: f64 = 1e6;
-const MAX_DESCRIPTION_CHARS: usize = 200;
 
 impl Fleet {
     /// `at_once` is the most hosts that can be running together.
@@ -155,9 +154,7 @@ impl Fleet {
             return Ok((End { key: Key::new(key.0), host: None, user: None }, place));
         };
         let hint = |error| format!("{error}; if {place:?} is a local path, write ./ before it");
-        let host = self
-            .select_for(viewer, &Selection { hosts: vec![name.into()], ..Selection::default() })
-            .map_err(hint)?[0];
+        let host = self.select_for(viewer, &Selection::of(name)).map_err(hint)?[0];
         Ok((End { key: self.hosts[&host].key, host: Some(host), user: user.cloned() }, path))
     }
 }
@@ -229,41 +226,4 @@ fn script(
         .ok_or_else(|| format!("the master no longer has the script {name:?}; send it again"))?;
     let runner = Runner::recognise(&covey_job::plain_text(name), &head)?;
     Ok(Script { name: name.clone(), size_bytes, blake3: (*hash.as_bytes()).into(), runner })
-}
-
-pub(super) fn describe(task: &Task, request: &JobRequest) -> String {
-    match task {
-        Task::Exec(Exec { program, .. }) => match program {
-            Program::Shell(command) => format!("exec {command}"),
-            Program::Argv(words) => format!("exec --argv {}", words.join(" ")),
-            Program::Script(script, words) => {
-                format!("exec --script {} {}", script.name, words.join(" "))
-            }
-        },
-        Task::Upgrade(upgrade) => format!("upgrade to {}", blake3::Hash::from(*upgrade.blake3)),
-        Task::Push(push) if push.for_upgrade => {
-            format!("push {}, for an upgrade", transfer_words(request))
-        }
-        Task::Push(_) => format!("push {}", transfer_words(request)),
-        Task::Pull(_) => format!("pull {}", transfer_words(request)),
-        Task::Ping | Task::Unknown => "ping".into(),
-    }
-}
-
-pub(super) fn shorten(text: &str) -> String {
-    match text.char_indices().nth(MAX_DESCRIPTION_CHARS) {
-        Some((end, _)) => format!("{}…", &text[..end]),
-        None => text.trim_end().into(),
-    }
-}
-
-/// The paths, and the flags that decide what is written or removed.
-fn transfer_words(request: &JobRequest) -> String {
-    let JobRequest { rehearse, delete, atomic, source, dest, filter, .. } = request;
-    let flags = [(rehearse, "--dry-run"), (delete, "--delete"), (atomic, "--atomic")];
-    let flags = flags.into_iter().filter_map(|(is_given, flag)| is_given.then_some(flag));
-    let matches = filter.matches.iter().flat_map(|rule| ["--match", rule]);
-    let excludes = filter.exclude.iter().flat_map(|rule| ["--exclude", rule]);
-    let paths = source.iter().chain(dest).map(String::as_str);
-    Vec::from_iter(flags.chain(paths).chain(matches).chain(excludes)).join(" ")
 }

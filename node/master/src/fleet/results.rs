@@ -121,9 +121,14 @@ impl Fleet {
     }
 
     /// Stops a job, and the commands that its lost hosts may still be running. Says on how many hosts.
-    pub(crate) fn cancel(&mut self, id: JobId, halt: Halt) -> anyhow::Result<usize> {
+    pub(crate) fn cancel(
+        &mut self,
+        id: JobId,
+        halt: Halt,
+        is_forced: bool,
+    ) -> anyhow::Result<usize> {
         if self.flows.contains_key(&id) {
-            return Ok(self.cancel_flow(id, &halt.error, false));
+            return Ok(self.cancel_flow(id, &halt.error, is_forced));
         }
         let open = self.halt(id, halt.clone());
         let known = self.jobs.get(&id).map(|job| Ok(Some(job.record.clone())));

@@ -11,7 +11,7 @@ use covey_link::{steady_ms, unix_ms};
 use jiff::tz::TimeZone;
 
 use super::alerts::Trouble;
-use super::plan::shorten;
+use super::describe::shorten;
 use super::{Caller, Failure, Fleet, flows, timestamp, to_ms};
 use crate::store::{SCHEDULES, ScheduleRecord};
 

@@ -8,10 +8,11 @@ use covey_job::wire::InputEnd;
 use covey_job::{HostId, JobId, JobSpec, Pace, Program, Sealed, Task, is_user_name};
 use covey_link::{frame, unix_ms};
 
+use super::describe;
 use super::flows::{StepOf, StepSets};
-use super::hosts::Viewer;
 use super::permit::ability_for;
-use super::{Caller, Failure, Fleet, plan, random_u64, to_ms};
+use super::select::Viewer;
+use super::{Caller, Failure, Fleet, random_u64, to_ms};
 use crate::store::{
     Approval, JOBS, JobRecord, Plan, REQUESTS, SUBMISSIONS, Submission, UNFINISHED, input_of,
 };
@@ -20,7 +21,6 @@ use crate::store::{
 pub(super) const OTHER_BYTES_A_JOB: u64 = 500;
 const DEFAULT_WAIT_MS: u64 = 15_000;
 const DEFAULT_LOST_AFTER_MS: u64 = 60_000;
-const TRANSFER_LOST_AFTER_MS: u64 = 600_000;
 /// How many hosts one sink takes from at once. Each costs it a few threads and buffers.
 const DEFAULT_PULLS: u32 = 32;
 const MAX_PULLS: u32 = 256;
@@ -59,7 +59,13 @@ impl Fleet {
                 ));
             }
             if !request.dry_run {
-                return Ok(Submitted { repeat: true, absent: None, ..first.answer });
+                let awaits_approval = first.answer.id.is_some_and(|id| self.awaits_approval(id));
+                return Ok(Submitted {
+                    repeat: true,
+                    absent: None,
+                    awaits_approval,
+                    ..first.answer
+                });
             }
         }
         let answer = match request.kind {
@@ -137,7 +143,7 @@ impl Fleet {
         let command =
             blake3::hash(&frame::encode(&(caller.name(), kind, source, dest, run_as, rehearse)));
         step.is_none().then(|| self.take_over(command, id, &hosts));
-        let description = plan::describe(&spec.task, request);
+        let description = describe::describe(&spec.task, request);
         let within = step.as_ref().map_or(String::new(), |it| {
             format!("step {} of the flow {}, ", it.start.step, it.flow.id)
         });
@@ -160,7 +166,7 @@ impl Fleet {
             ..JobRecord::new(
                 id,
                 request.kind,
-                plan::shorten(&description),
+                describe::shorten(&description),
                 &user.name,
                 answer.hosts,
             )
@@ -275,7 +281,7 @@ fn for_audit(
     (answer, set): (&Submitted, Option<String>),
     description: &str,
 ) -> String {
-    let set = plan::shorten(&set.unwrap_or_default());
+    let set = describe::shorten(&set.unwrap_or_default());
     let mut parts = vec![if answer.hosts == 1 {
         format!("on {set}")
     } else {
@@ -284,7 +290,7 @@ fn for_audit(
     parts.extend(spec.run_as.iter().map(|user| format!("as {user}")));
     let JobRequest { source_user, owner, mode, cwd, env, .. } = request;
     for (what, value) in [("read as", source_user), ("owner", owner), ("mode", mode), ("in", cwd)] {
-        parts.extend(value.iter().map(|value| format!("{what} {}", plan::shorten(value))));
+        parts.extend(value.iter().map(|value| format!("{what} {}", describe::shorten(value))));
     }
     parts.extend((request.stdin || request.stdin_of.is_some()).then(|| "with input".into()));
     parts.extend(request.allow_dangerous.then(|| "with --allow-dangerous".into()));
@@ -299,7 +305,7 @@ fn for_audit(
     let variables = env.iter().map(|(name, value)| format!("{name}={value}"));
     parts.extend(
         (!env.is_empty())
-            .then(|| format!("with {}", plan::shorten(&Vec::from_iter(variables).join(" ")))),
+            .then(|| format!("with {}", describe::shorten(&Vec::from_iter(variables).join(" ")))),
     );
     format!("{}: {description}", parts.join(", "))
 }
@@ -319,7 +325,7 @@ fn specify(
         return Err(Failure::Invalid("utc_offset_seconds is out of range".into()));
     }
     let usual = match &task {
-        Task::Push(_) | Task::Pull(_) => TRANSFER_LOST_AFTER_MS,
+        Task::Push(_) | Task::Pull(_) => JobRequest::TRANSFER_LOST_AFTER_MS,
         Task::Upgrade(upgrade) => DEFAULT_LOST_AFTER_MS + upgrade.healthy_ms,
         _ => DEFAULT_LOST_AFTER_MS,
     };

@@ -8,7 +8,7 @@ use covey_link::{steady_ms, unix_ms};
 use covey_stats::{Bursts, FailureRate, Tally};
 
 use super::alerts::Trouble;
-use super::plan::shorten;
+use super::describe::shorten;
 use super::{Fleet, timestamp};
 
 const DEFAULT_PATIENCE_MS: u64 = 60_000;

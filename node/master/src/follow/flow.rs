@@ -11,7 +11,8 @@ use tokio::sync::watch;
 use tokio::task::block_in_place;
 
 use super::{Encoder, Follower, Window, append_line};
-use crate::fleet::{Caller, Failure};
+use crate::Failure;
+use crate::fleet::Caller;
 use crate::store::ENTRIES;
 
 const ENTRIES_A_READ: usize = 256;

@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 use tokio::task::block_in_place;
 
 use super::{Follower, Sink, Window};
-use crate::fleet::Failure;
+use crate::Failure;
 use crate::store::{JOBS, RESULTS, ResultRecord, WAVES};
 
 const AT_ONCE: usize = 64;

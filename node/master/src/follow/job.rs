@@ -15,7 +15,8 @@ use tokio::sync::broadcast::error::{RecvError, TryRecvError};
 use tokio::sync::mpsc;
 
 use super::{Encoder, Sink, Window};
-use crate::fleet::{Answers, Caller, Failure, News, Watch};
+use crate::Failure;
+use crate::fleet::{Answers, Caller, News, Watch};
 use crate::store::{LOST, RESULTS, ResultRecord};
 
 /// The most results that wait for their hosts' output, and the most news that is taken in a turn.
@@ -65,7 +66,7 @@ impl<S: Sink> Follower<S> {
         let EventsRequest { after, follow, output, hosts, .. } = request.clone();
         let (hosts_in_job, seen) =
             (window.state.job(id)?.hosts, request.seen().map_err(Failure::Invalid)?);
-        let selection = hosts.map(|set| Selection { hosts: vec![set], ..Selection::default() });
+        let selection = hosts.map(Selection::of);
         let attach = window.mailbox.read(move |fleet| {
             let wanted = selection
                 .zip(caller)
@@ -79,7 +80,7 @@ impl<S: Sink> Follower<S> {
         let mut follower = Self {
             window,
             id,
-            number: request.hold.then(|| u64::from_ne_bytes(covey_link::random())),
+            number: request.hold.then(covey_link::random_u64),
             wanted: if output { wanted.map(BTreeSet::from_iter) } else { Some(BTreeSet::new()) },
             reader: Reader::new(follow),
             names: HashMap::new(),

@@ -14,7 +14,7 @@ use super::answers::{Changed, Created};
 use super::body::Given;
 use super::paging::Paging;
 use super::{Answer, Shared, Who, propose};
-use crate::fleet::Failure;
+use crate::Failure;
 use crate::store::{AUDIT, AUDIT_HEAD, HISTORY, Proposal};
 
 const MAX_PAGE: usize = 1000;
@@ -134,7 +134,7 @@ pub(super) struct AuditQuery {
     limit: Option<usize>,
     #[serde(default)]
     newest_first: bool,
-    /// A user, or like `host web1`.
+    /// A user or a host. `host web1` is only the host.
     actor: Option<String>,
     action: Option<String>,
     job: Option<JobId>,
@@ -144,7 +144,8 @@ pub(super) struct AuditQuery {
 
 impl AuditQuery {
     fn wants(&self, record: &AuditRecord) -> bool {
-        self.actor.as_ref().is_none_or(|it| *it == record.actor)
+        let name = record.actor.strip_prefix("host ").unwrap_or(&record.actor);
+        self.actor.as_ref().is_none_or(|it| *it == record.actor || it == name)
             && self.action.as_ref().is_none_or(|it| *it == record.action)
             && self.job.is_none_or(|it| Some(it) == record.job)
             && self

@@ -11,7 +11,8 @@ use futures_util::{StreamExt, stream};
 use super::answers::Download;
 use super::paging::Paging;
 use super::{Answer, Shared, Who};
-use crate::fleet::{Failure, Fleet};
+use crate::Failure;
+use crate::fleet::Fleet;
 use crate::store::stream_of;
 
 pub(super) async fn list(

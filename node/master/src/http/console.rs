@@ -12,7 +12,7 @@ use covey_api::Bearer;
 use super::answers::Created;
 use super::openapi::Input;
 use super::{Answer, Context, Shared, Who, gate};
-use crate::fleet::Failure;
+use crate::Failure;
 
 /// Nothing from elsewhere, nothing inline, and no way from text to markup.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \

@@ -11,7 +11,8 @@ use futures_util::{StreamExt, stream};
 use super::answers::Lines;
 use super::body::Given;
 use super::{Shared, Who};
-use crate::fleet::{Caller, Failure};
+use crate::Failure;
+use crate::fleet::Caller;
 use crate::follow::{Encoder, FlowFollower, Follower, Window};
 use crate::reconcile::{HOSTS_AT_ONCE, Reconciler};
 

@@ -12,8 +12,8 @@ use tokio_util::io::ReaderStream;
 use super::answers::{Created, Download};
 use super::paging::Paging;
 use super::{Answer, Shared, Who};
+use crate::Failure;
 use crate::depot;
-use crate::fleet::Failure;
 
 const READ_BYTES: usize = 256 << 10;
 

@@ -17,7 +17,8 @@ use futures_util::{StreamExt, stream};
 use tokio::sync::watch;
 
 use super::{Context, Refusal};
-use crate::fleet::{Caller, Directory, Failure, Fleet};
+use crate::Failure;
+use crate::fleet::{Caller, Directory, Fleet};
 use crate::store::{JOBS, Purpose, UserRecord};
 
 /// How many seconds' worth of a user's requests may come at once.

@@ -14,7 +14,7 @@ use super::answers::{Changed, Created};
 use super::body::Given;
 use super::paging::Paging;
 use super::{Answer, Shared, Who, propose};
-use crate::fleet::Failure;
+use crate::Failure;
 use crate::store::Proposal;
 
 pub(super) async fn create_token(

@@ -17,7 +17,8 @@ use super::answers::{Created, Started};
 use super::body::Given;
 use super::openapi::{Input, Operation};
 use super::{Answer, Shared, Who};
-use crate::fleet::{Caller, Failure, Fleet, timestamp};
+use crate::Failure;
+use crate::fleet::{Caller, Fleet, timestamp};
 use crate::store::{Approval, JOBS, JobRecord, LOST, REQUESTS};
 
 const DEFAULT_PAGE: usize = 100;
@@ -149,9 +150,11 @@ pub(super) async fn list(
 }
 
 pub(super) async fn show(context: Shared, Path(id): Path<JobId>) -> Answer<JobInfo> {
+    let live = move |fleet: &mut Fleet| Ok((fleet.open_hosts(id), fleet.open_input(id)));
+    let (open_hosts, open_input) = context.mailbox.read(live).await?;
     let record = context.state.job(id)?;
-    let input =
-        InputState { bytes: record.input_bytes, open: record.input_end != Some(InputEnd::Whole) };
+    let whole = record.input_end == Some(InputEnd::Whole);
+    let input = open_input.unwrap_or(InputState { bytes: record.input_bytes, open: false, whole });
     let mut job = describe(record);
     for lost in context.state.rows_of(LOST, id, HostId(0)) {
         job.late_results.extend(lost?.late);
@@ -161,7 +164,7 @@ pub(super) async fn show(context: Shared, Path(id): Path<JobId>) -> Answer<JobIn
         job.request = Some(request.to_json());
     }
     [job.running, job.waiting] =
-        context.mailbox.read(move |fleet| Ok(fleet.open_hosts(id))).await?;
+        if job.summary.is_none() { open_hosts } else { Default::default() };
     mark_paused(&context, std::slice::from_mut(&mut job)).await?;
     Ok(Json(job))
 }
@@ -182,10 +185,7 @@ pub(super) async fn cancel(
 ) -> Answer<Affected> {
     let error = format!("cancelled by {}", caller.name());
     let halt = Halt { status: Status::Cancelled, error, discard: false };
-    let cancel = move |fleet: &mut Fleet| {
-        fleet.cancel_flow(id, &halt.error, force);
-        Ok(fleet.cancel(id, halt)?)
-    };
+    let cancel = move |fleet: &mut Fleet| Ok(fleet.cancel(id, halt, force)?);
     steer(context, caller, id, "cancelled it", cancel).await
 }
 

@@ -44,16 +44,18 @@ use tokio::sync::watch::{Receiver, Sender};
 use self::answers::{Changed, JSON};
 use self::gate::Connection;
 pub use self::openapi::openapi;
+use crate::Failure;
 use crate::cluster::Master;
-use crate::fleet::{Caller, Directory, Failure, Mailbox};
+use crate::fleet::{Caller, Directory, Mailbox};
 use crate::stats::Roller;
 use crate::store::{Proposal, State};
 
 /// Room for a host file of a million names.
 const MAX_BODY_BYTES: usize = 32 << 20;
 const KEEPALIVE: Duration = Duration::from_secs(10);
-/// How many clients may stay, and how long, without showing that it is a user.
+/// Clients that have not shown a user's certificate or token.
 pub(crate) const MAX_ANONYMOUS: usize = 1024;
+/// How long each of those may stay.
 const ANONYMOUS_FOR: Duration = Duration::from_secs(30);
 const PROBLEM: &str = "application/problem+json";
 

@@ -14,7 +14,7 @@ use super::answers::{JSON, OCTETS};
 use super::body::Given;
 use super::gate::Needs;
 use super::{PROBLEM, routes};
-use crate::fleet::Failure;
+use crate::Failure;
 
 pub(super) struct Operation<'a> {
     json: Value,

@@ -8,7 +8,7 @@ use super::answers::Created;
 use super::body::Given;
 use super::paging::Paging;
 use super::{Answer, Shared, Who};
-use crate::fleet::Failure;
+use crate::Failure;
 
 pub(super) async fn list(
     context: Shared,

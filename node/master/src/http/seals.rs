@@ -7,7 +7,8 @@ use covey_job::{Confided, JobId};
 
 use super::body::Given;
 use super::{Answer, Shared, Who};
-use crate::fleet::{Caller, Failure, Mailbox};
+use crate::Failure;
+use crate::fleet::{Caller, Mailbox};
 
 pub(super) async fn recipients(
     context: Shared,

@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout_at};
 use super::answers::Changed;
 use super::body::Given;
 use super::{Answer, Shared, Who, propose};
-use crate::fleet::Failure;
+use crate::Failure;
 use crate::store::Proposal;
 
 const ECHO_TIMEOUT: Duration = Duration::from_secs(5);

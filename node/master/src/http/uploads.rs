@@ -19,7 +19,8 @@ use tokio::task::block_in_place;
 
 use super::answers::Created;
 use super::{Answer, Shared};
-use crate::fleet::{Caller, Failure};
+use crate::Failure;
+use crate::fleet::Caller;
 use crate::store::{FileId, note_file, receipt_of, write_file};
 
 const CANNOT: &str = "the master cannot store the script";
@@ -119,7 +120,7 @@ pub(super) async fn input(
 ) -> Answer<InputState> {
     let open = context.mailbox.read(move |fleet| fleet.hear_input(id, &caller)).await?;
     let Some(mut asked) = open else {
-        return Ok(Json(InputState { bytes: offset, open: false }));
+        return Ok(Json(InputState { bytes: offset, open: false, whole: false }));
     };
     let room = asked
         .wait_for(|asked| bytes.is_empty() || offset <= asked.saturating_add(INPUT_AHEAD_BYTES));

@@ -14,7 +14,8 @@ use tokio::task::block_in_place;
 use super::answers::{Lines, Scrape};
 use super::paging::Paging;
 use super::{Answer, Shared, Who};
-use crate::fleet::{Caller, Failure, timestamp};
+use crate::Failure;
+use crate::fleet::{Caller, timestamp};
 use crate::follow::append_line;
 use crate::store::{JOBS, RESULTS, State};
 

@@ -24,7 +24,7 @@ pub(crate) use self::files::*;
 pub(crate) use self::records::*;
 pub(crate) use self::table::{Change, Key, Table};
 pub(crate) use self::tails::Tails;
-use crate::fleet::Failure;
+use crate::Failure;
 
 /// That of a store, of a backup, and of what masters send each other.
 pub(crate) const FORMAT: u32 = 1;

@@ -155,7 +155,7 @@ pub(crate) struct JobRecord {
     pub(crate) user: String,
     pub(crate) created_ms: UnixMs,
     pub(crate) hosts: u32,
-    /// The same for each of a user's transfers between two paths, whatever their other flags.
+    /// The same for each of a user's transfers between two paths as one OS user. A dry run has its own.
     pub(crate) command: ByteArray<32>,
     pub(crate) patience: Patience,
     pub(crate) halt: Option<Halt>,

@@ -1,6 +1,6 @@
 //! Where a payload lands: what is there already, the staging beside it, and the commit.
 //!
-//! Nothing at the destination is touched before the commit. A file that is already as it should be
+//! No file at the destination changes before the commit. A file that is already as it should be
 //! is never staged, and its pieces are served from where it is. Everything here runs as the run-as
 //! user, so the kernel decides access.
 
@@ -12,6 +12,7 @@ mod plan;
 mod remove;
 mod reuse;
 mod staging;
+mod survey;
 mod turn;
 
 use std::collections::HashMap;

@@ -3,6 +3,7 @@
 //! Its name follows from the destination's, so that a later transfer finds it and can resume. A lock
 //! shows that it is in use, and one that is in use or is another user's makes a transfer use another.
 
+use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -14,7 +15,6 @@ use covey_chunking::Manifest;
 
 use super::place::Place;
 use super::remove::remove_all;
-use crate::Actor;
 use crate::os::{self, Folder, Lock, Stat, Type};
 use crate::tree::{Site, is_staging};
 
@@ -190,22 +190,22 @@ fn open_locked(folder: &Folder, name: &[u8]) -> io::Result<(Lock, Stat, bool)> {
     Ok((lock, stat, os::is_own(&file)))
 }
 
-/// Removes a staging that is not in use and has not been written to for `keep`, as the user who made
-/// it. Says whether it is gone.
-pub fn remove_abandoned(actor: &Actor, path: &Path, keep: Duration) -> bool {
+/// Removes a staging that is not in use and has not been written to for `keep`, if `run_as` made it.
+/// Says whether no such staging is left.
+pub fn remove_abandoned(run_as: Option<&str>, path: &Path, keep: Duration) -> bool {
+    let name = path.file_name().map(OsStr::as_encoded_bytes).filter(|name| is_staging(name));
+    let Some((parent, name)) = path.parent().zip(name) else { return true };
     let remove = || {
-        actor.assume().ok()?;
-        let name = path.file_name()?.as_encoded_bytes();
-        let folder = Folder::open(path.parent()?).ok().filter(|_| is_staging(name))?;
-        let (_lock, stat) = match lock(&folder, name) {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => return Some(false),
-            locked => locked.ok()?,
-        };
-        let age = UNIX_EPOCH
-            .elapsed()
-            .ok()?
-            .saturating_sub(Duration::from_nanos(stat.changed_ns.max(0) as u64));
-        Some(age >= keep && folder.unlocked(|| remove_all(&folder, name)).is_ok())
+        os::stand_in_for(run_as).map_err(io::Error::other)?;
+        let folder = Folder::open(parent)?;
+        let (_lock, stat) = lock(&folder, name)?;
+        let changed = UNIX_EPOCH + Duration::from_nanos(stat.changed_ns.max(0) as u64);
+        let is_due = changed.elapsed().unwrap_or_default() >= keep;
+        io::Result::Ok(is_due && folder.unlocked(|| remove_all(&folder, name)).is_ok())
     };
-    std::thread::scope(|scope| scope.spawn(remove).join().is_ok_and(|gone| gone != Some(false)))
+    let is_absent =
+        |it: io::Error| matches!(it.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory);
+    std::thread::scope(|scope| {
+        scope.spawn(remove).join().is_ok_and(|gone| gone.unwrap_or_else(is_absent))
+    })
 }

@@ -76,7 +76,7 @@ impl Feeders {
         pacer: Pacer,
     ) -> Self {
         let (sender, events) = mpsc::channel(256);
-        let (seed, shape) = (u64::from_ne_bytes(covey_link::random()), &job.shape);
+        let (seed, shape) = (covey_link::random_u64(), &job.shape);
         Self {
             events,
             download: Download::new(Time::ZERO, shape.piece_count, seed)

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use covey_chunking::{FilterRules, Shape};
 use covey_job::wire::Peer;
-use covey_job::{HostId, JobId, Outcome, Placing, Status};
+use covey_job::{HostId, JobId, Outcome, Placing};
 use covey_link::{Identity, Link, PublicKey};
 use tokio::sync::{mpsc, watch};
 
@@ -101,7 +101,7 @@ impl Receiver {
         };
         std::thread::Builder::new().name("transfer".into()).spawn(move || {
             if let Err(error) = ready().and_then(|()| transfer::receive(identity, job, inbox)) {
-                report(Report::Finished(failed(error).into(), false));
+                report(Report::Finished(Outcome::failed(error).into(), false));
             }
         })?;
         Ok(Self { arrivals: arrivals.0, cancel: cancel.0, done_bytes })
@@ -120,8 +120,4 @@ impl Receiver {
     pub fn done_bytes(&self) -> u64 {
         self.done_bytes.load(Ordering::Relaxed)
     }
-}
-
-pub(crate) fn failed(error: anyhow::Error) -> Outcome {
-    Outcome::not_ok(Status::Failed, format!("{error:#}"))
 }

@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::feeders::{Feeders, Gain};
 use super::survey::{Finding, Survey};
-use super::{Arrival, Inbox, ReceiveJob, Report, Stock, failed};
+use super::{Arrival, Inbox, ReceiveJob, Report, Stock};
 use crate::feed::{TakerId, Takers};
 use crate::landing::{Landing, Request};
 use crate::link_end::LinkEnd;
@@ -116,10 +116,10 @@ impl Transfer {
             || self.stock.landing().is_some_and(Landing::is_resumed);
         let keep = worth_it && matches!(fetched, Err(Stop::Interrupted(..)));
         let mut outcome = match fetched {
-            Ok(()) => self.commit().await.unwrap_or_else(failed),
+            Ok(()) => self.commit().await.unwrap_or_else(Outcome::failed),
             Err(Stop::Interrupted(status, error)) => Outcome::not_ok(status, error),
-            Err(Stop::Discarded) => Outcome::not_ok(Status::Cancelled, "cancelled"),
-            Err(Stop::Failed(error)) => failed(error),
+            Err(Stop::Discarded) => Outcome::cancelled(),
+            Err(Stop::Failed(error)) => Outcome::failed(error),
         };
         let left_at_opening = || self.staged_at.get().is_some_and(|path| path.exists());
         let kept = self.stock.landing().map_or_else(left_at_opening, |it| it.close(keep));

@@ -1,10 +1,10 @@
-//! The files that a transfer sends, and the watch that is kept on them.
+//! The files that a transfer sends.
 
 mod walk;
+mod watch;
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io;
 use std::path::{Path, PathBuf, is_separator};
 use std::sync::Mutex;
 
@@ -13,11 +13,11 @@ use covey_chunking::{
     EntryId, Filter, FilterRules, Kind, Manifest, Payload, PieceIndex, Segment, Shape,
 };
 use covey_job::Placing;
-use covey_swarm::HashBook;
 
 use self::walk::Walk;
+use self::watch::{Change, Stamp, ends};
 use crate::os::{self, Folder, Stat, Type};
-use crate::seal::{Seal, Spoil};
+use crate::seal::Spoil;
 use crate::shelf::Store;
 use crate::tree::{Cursor, Site, shown};
 
@@ -46,29 +46,6 @@ enum Root {
     /// It stays open, since it may also be one of the destinations, and be renamed over.
     File(File),
     Folder(Site),
-}
-
-/// What shows a change, besides the size and time that the manifest has.
-#[derive(Clone, Copy)]
-struct Stamp {
-    inode: u64,
-    changed_ns: i64,
-    links: u32,
-    /// In a pull, what [`ends`] gave.
-    ends: u32,
-}
-
-impl From<Stat> for Stamp {
-    fn from(stat: Stat) -> Self {
-        Self { inode: stat.id.1, changed_ns: stat.changed_ns, links: stat.links as u32, ends: 0 }
-    }
-}
-
-#[derive(PartialEq, Eq)]
-enum Change {
-    None,
-    Grew,
-    Other,
 }
 
 impl Source {
@@ -186,114 +163,9 @@ impl Source {
         Ok(cold || self.purpose == Purpose::Pull || self.payload.range(piece).is_none())
     }
 
-    /// Looks at every entry again, once all have been read.
-    pub(crate) fn last_look(&self, book: &HashBook) -> anyhow::Result<Seal> {
-        let (mut cursor, mut grew) = (self.cursor(), false);
-        for id in self.manifest().ids() {
-            let watched = match self.manifest().entry(id).kind {
-                Kind::File { .. } => true,
-                // A folder's time also moves with the files that a filter leaves out.
-                Kind::Folder { .. } => self.purpose == Purpose::Push && self.filter.is_empty(),
-                Kind::Symlink { .. } | Kind::HardLink { .. } => self.purpose == Purpose::Push,
-                Kind::Skipped(_) => false,
-            };
-            let stat = match (&self.root, &mut cursor) {
-                _ if !watched => continue,
-                (Root::File(file), _) => Stat::of(file).ok(),
-                (_, cursor) => cursor.as_mut().and_then(|cursor| cursor.stat(id).ok()?),
-            };
-            match (stat.map_or(Change::Other, |stat| self.change(id, stat)), self.purpose) {
-                (Change::None, _) => {}
-                (_, Purpose::Push) => return Err(self.changed(id)),
-                (Change::Grew, _) if self.prefix_holds(id, book) => grew = true,
-                (_, Purpose::Pull) => self.spoil(id, Spoil::Changed),
-            }
-        }
-        if self.purpose == Purpose::Push && !self.filter.is_empty() {
-            self.check_nothing_is_new()?;
-        }
-        let mut spoiled = Vec::from_iter(self.spoiled.lock().expect("no holder panics").clone());
-        let unnamed = spoiled.len().saturating_sub(Seal::MAX_SPOILED) as u32;
-        spoiled.truncate(Seal::MAX_SPOILED);
-        Ok(Seal { blake3: None, grew, spoiled, unnamed })
-    }
-
-    fn check_nothing_is_new(&self) -> anyhow::Result<()> {
-        let Root::Folder(Site { folder, .. }) = &self.root else { return Ok(()) };
-        let (then, walk) = (self.manifest(), Walk::new(&self.path, &self.filter, self.purpose));
-        let (now, _) = walk.folder(then.name(0), folder, Stat::of(folder.file())?)?;
-        let is_new = |id: &EntryId| !then.ids().contains(id) || then.name(*id) != now.name(*id);
-        now.ids().find(is_new).map_or(Ok(()), |id| Err(changed(&shown(&self.path, &now, id))))
-    }
-
-    /// Also says whether it came from the disk and not the cache.
-    fn read_segment(
-        &self,
-        cursor: &mut Option<Cursor>,
-        segment: Segment,
-        bytes: &mut [u8],
-    ) -> io::Result<(Change, bool)> {
-        let opened = match cursor.as_mut().map(|cursor| cursor.read(segment.entry)).transpose() {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                return Ok((Change::Other, false));
-            }
-            opened => opened?,
-        };
-        let file = match (&opened, &self.root) {
-            (Some(file), _) | (None, Root::File(file)) => file,
-            (None, Root::Folder(_)) => unreachable!("a folder has a cursor"),
-        };
-        let read = crate::read_segment(&self.payload, file, segment, bytes);
-        let size_bytes = self.manifest().size(segment.entry);
-        // First, because a file that has shrunk also fails the read.
-        match self.change(segment.entry, Stat::of(file)?) {
-            Change::Other => Ok((Change::Other, false)),
-            Change::Grew if ends(file, size_bytes) != self.stamps[segment.entry as usize].ends => {
-                Ok((Change::Other, false))
-            }
-            change => Ok((change, read?)),
-        }
-    }
-
-    fn change(&self, id: EntryId, now: Stat) -> Change {
-        let (entry, then, stamp) =
-            (self.manifest().entry(id), self.stamps[id as usize], Stamp::from(now));
-        let size =
-            if let Kind::File { size_bytes } = entry.kind { size_bytes } else { now.size_bytes };
-        // Gaining or losing a name is no change to the bytes.
-        let untouched = stamp.changed_ns == then.changed_ns || stamp.links != then.links;
-        match now.size_bytes.cmp(&size) {
-            _ if stamp.inode != then.inode => Change::Other,
-            std::cmp::Ordering::Equal if now.meta == entry.meta && untouched => Change::None,
-            std::cmp::Ordering::Greater => Change::Grew,
-            _ => Change::Other,
-        }
-    }
-
-    /// Whether a file that has grown still begins with what was hashed. A small one was read at once.
-    fn prefix_holds(&self, id: EntryId, book: &HashBook) -> bool {
-        let own =
-            |&piece: &PieceIndex| self.payload.range(piece).is_some_and(|range| range.entry == id);
-        let mut bytes = Vec::new();
-        !self.payload.is_large(id)
-            || self.payload.data_pieces().filter(own).all(|piece| {
-                bytes.resize(self.payload.length(piece), 0);
-                self.read(piece, &mut bytes).is_ok()
-                    && book.hash(piece) == Some(self.payload.hash(piece, &bytes))
-            })
-    }
-
-    fn spoil(&self, id: EntryId, why: Spoil) {
-        self.spoiled.lock().expect("no holder panics").entry(id).or_insert(why);
-    }
-
     fn cursor(&self) -> Option<Cursor<'_>> {
         let Root::Folder(site) = &self.root else { return None };
         Some(Cursor::new(site, self.manifest()))
-    }
-
-    fn changed(&self, id: EntryId) -> anyhow::Error {
-        changed(&self.shown(id))
     }
 
     fn shown(&self, id: EntryId) -> PathBuf {
@@ -313,22 +185,6 @@ impl Store for Source {
     fn read(&self, piece: PieceIndex, bytes: &mut [u8]) -> anyhow::Result<()> {
         self.read_first(piece, bytes).map(drop)
     }
-}
-
-fn changed(path: &Path) -> anyhow::Error {
-    anyhow::anyhow!("the source {} changed during the push", path.display())
-}
-
-/// A digest of the first and last bytes of a file's first `size_bytes`. It tells a file that was added
-/// to from one that was written anew, and longer, before any of it had been hashed.
-fn ends(file: &File, size_bytes: u64) -> u32 {
-    const END_BYTES: u64 = 512;
-    let (mut bytes, length) = ([[0; END_BYTES as usize]; 2], size_bytes.min(END_BYTES));
-    for (bytes, at) in bytes.iter_mut().zip([0, size_bytes - length]) {
-        _ = os::read_at(file, &mut bytes[..length as usize], at);
-    }
-    let [a, b, c, d, ..] = *blake3::hash(bytes.as_flattened()).as_bytes();
-    u32::from_le_bytes([a, b, c, d])
 }
 
 /// Whether anything below the root is sent or could not be read; with `files`, other than folders.

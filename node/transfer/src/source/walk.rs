@@ -89,9 +89,19 @@ impl<'a> Walk<'a> {
     }
 
     fn entry(&mut self, depth: usize, folder: &Folder, name: &[u8]) -> anyhow::Result<()> {
-        // What has gone since the listing is left out. A push notices, by its folder's time.
-        let Some(stat) = folder.stat(name).with_context(|| self.cannot_read())? else {
-            return Ok(());
+        let stat = match folder.stat(name) {
+            Ok(Some(stat)) => stat,
+            // What has gone since the listing is left out. A push notices, by its folder's time.
+            Ok(None) => return Ok(()),
+            // Its kind is not known either.
+            Err(_) if [false, true].iter().all(|&it| !self.filter.takes(&self.path, it)) => {
+                return Ok(());
+            }
+            Err(_) if self.purpose == Purpose::Pull => {
+                let (stat, item) = (Stat::of(folder.file())?, Item::Skipped(Skip::Unreadable));
+                return self.list(depth, name, stat, item).map(drop);
+            }
+            Err(error) => return Err(error).with_context(|| self.cannot_read()),
         };
         if !self.filter.takes(&self.path, stat.kind == Type::Folder) {
             return Ok(());

@@ -134,11 +134,11 @@ fn is_batch(path: &Path) -> bool {
 }
 
 fn find(name: &str, folder: &Path, env: &Environment) -> Option<PathBuf> {
-    let as_written = name.contains(['/', '\\']).then(|| runnable(&folder.join(name)));
-    let bare = match as_written {
-        Some(None) if name.starts_with('/') => name.rsplit('/').next()?,
-        Some(found) => return found,
-        None => name,
+    let bare = match name {
+        // As in a `#!` line. It would be on the current drive, in whose root any user may make `\bin`.
+        _ if name.starts_with('/') && !name.starts_with("//") => name.rsplit('/').next()?,
+        _ if name.contains(['/', '\\']) => return runnable(&folder.join(name)),
+        _ => name,
     };
     let path =
         Vec::from_iter(std::env::split_paths(&env.get("PATH")).filter(|it| it.is_absolute()));

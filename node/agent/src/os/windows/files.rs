@@ -7,8 +7,7 @@ use std::os::windows::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use covey_job::{Runner, Script};
-use covey_windows::{Private, check, wide};
-use windows_sys::Win32::Storage::FileSystem::CreateDirectoryW;
+use covey_windows::Private;
 
 use super::Account;
 use super::command_line::extension_of;
@@ -50,10 +49,8 @@ pub(crate) struct ScriptFolder(PathBuf);
 
 /// It is private from its first moment, since others may make files in its place.
 pub(crate) fn script_folder(place: &Path, account: &Account) -> io::Result<ScriptFolder> {
-    let path = place.join(format!("covey-script-{:x}", u64::from_ne_bytes(covey_link::random())));
-    let (name, private) = (wide(&path)?, Private::to(&account.user)?);
-    // SAFETY: the path ends in a NUL, and `private` outlives the call.
-    check(unsafe { CreateDirectoryW(name.as_ptr(), &private.attributes()) })?;
+    let path = place.join(format!("covey-script-{:x}", covey_link::random_u64()));
+    Private::to(&account.user)?.create_folder(&path)?;
     Ok(ScriptFolder(path))
 }
 

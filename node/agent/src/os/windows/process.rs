@@ -33,6 +33,8 @@ pub(super) fn spawn(
     let logon = launch.account.logon.as_ref().expect("a task's user has logged on");
     let mut env = Environment::default();
     logon.environment().map_err(at(Step::Process))?.into_iter().for_each(|it| env.set(&it.0, it.1));
+    // Or whoever may write to the task's folder could put a `hostname.bat` there.
+    env.set("NoDefaultCurrentDirectoryInExePath", "1");
     launch.env.iter().for_each(|(name, value)| env.set(name, value));
     let code_page = code_page(&env).map_err(at(Step::Process))?;
     let folder = first_folder(launch).map_err(at(Step::Folder))?;

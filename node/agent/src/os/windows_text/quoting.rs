@@ -21,7 +21,10 @@ pub(crate) fn for_batch(word: &str) -> Result<String, &'static str> {
 
 /// For a Cygwin program, which expands wildcards outside quotes, and takes any `\` as an escape.
 pub(crate) fn for_cygwin(word: &str) -> String {
-    format!("\"{}\"", word.replace('\\', r"\\").replace('"', r#"\""#))
+    // It takes none as one, if a word starts with a drive or with a quote and a drive.
+    let has_drive = matches!(word.as_bytes(), [letter, b':', ..] if letter.is_ascii_alphabetic());
+    let (drive, rest) = word.split_at(has_drive.into());
+    format!("{drive}\"{}\"", rest.replace('\\', r"\\").replace('"', r#"\""#))
 }
 
 /// Backslashes are doubled where a quote follows them, and only there.
@@ -40,7 +43,7 @@ mod tests {
     #[test]
     fn each_kind_of_program_gets_its_own_quoting() {
         for (word, program, batch, cygwin) in [
-            (r"C:\a\", r"C:\a\", r"C:\a\", r#""C:\\a\\""#),
+            (r"C:\a\", r"C:\a\", r"C:\a\", r#"C":\\a\\""#),
             ("", r#""""#, r#""""#, r#""""#),
             (r"a b\", r#""a b\\""#, r#""a b\\""#, r#""a b\\""#),
             (r#"a\"&b"#, r#""a\\\"&b""#, r#""a\\""&b""#, r#""a\\\"&b""#),

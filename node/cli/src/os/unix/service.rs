@@ -10,12 +10,10 @@ use rustix::process::{Pid, Signal, geteuid, kill_process};
 
 use crate::daemon::AgentArgs;
 use crate::output::note;
-use crate::service::{Places, await_stop, folder_of};
+use crate::service::{PACKAGED, Places, await_stop, folder_of};
 
 const UNIT: &str = "covey-agent.service";
 const UNIT_TEXT: &str = include_str!("../../../../../packaging/covey-agent.service");
-/// Where the package has the program, which is the one that its unit names.
-const PACKAGED: &str = "/usr/bin/covey";
 const PACKAGED_UNIT: &str = "/lib/systemd/system/covey-agent.service";
 const OWN_UNIT: &str = "/etc/systemd/system/covey-agent.service";
 /// The unit's first line, when it is one that may be replaced or removed.

@@ -105,7 +105,7 @@ impl Fleet {
     }
 
     /// `finally` runs, unless it is forced. Says on how many hosts, and at least one.
-    pub(crate) fn cancel_flow(&mut self, id: JobId, reason: &str, is_forced: bool) -> usize {
+    pub(super) fn cancel_flow(&mut self, id: JobId, reason: &str, is_forced: bool) -> usize {
         let Some(flow) = self.flows.get(&id).filter(|it| it.record.summary.is_none()) else {
             return 0;
         };

@@ -8,7 +8,8 @@ use covey_hosts::natural_key;
 use covey_job::{HostId, JobId, Status};
 use covey_link::PublicKey;
 
-use crate::fleet::{Caller, Failure, Fleet};
+use crate::Failure;
+use crate::fleet::{Caller, Fleet};
 use crate::store::{Approval, FLOWS, FlowPlan, JobRecord};
 
 /// The hosts of each `@step:LABEL:STATUS`, by label and status.
@@ -67,7 +68,7 @@ impl World for Steps<'_> {
                         .into_iter()
                         .chain(offline)
                         .chain(absent)
-                        .map(|it| crate::fleet::plan::shorten(&it)),
+                        .map(|it| crate::fleet::describe::shorten(&it)),
                 );
                 Started::Job {
                     id,
@@ -106,6 +107,7 @@ impl World for Steps<'_> {
             _ = self.fleet.cancel(
                 job,
                 Halt { status: Status::Cancelled, error: reason.into(), discard: false },
+                false,
             );
         }
     }

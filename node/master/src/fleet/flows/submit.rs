@@ -7,10 +7,11 @@ use covey_flow::{Flow, Hosts, Run, Sketch};
 use covey_job::{HostId, JobId, JobKind, JobRequest, Key, StepStatus};
 use covey_link::{steady_ms, unix_ms};
 
-use crate::fleet::hosts::Viewer;
-use crate::fleet::plan::shorten;
+use crate::Failure;
+use crate::fleet::describe::shorten;
+use crate::fleet::select::Viewer;
 use crate::fleet::submit::OTHER_BYTES_A_JOB;
-use crate::fleet::{Caller, Failure, Fleet, random_u64};
+use crate::fleet::{Caller, Fleet, random_u64};
 use crate::store::{Approval, ENTRIES, FLOWS, FlowPlan, JOBS, JobRecord, REQUESTS};
 
 const MAX_FLOWS_EACH: usize = 1000;

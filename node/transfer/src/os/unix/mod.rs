@@ -19,7 +19,7 @@ use covey_chunking::{EntryId, Manifest};
 
 pub(crate) use self::file::*;
 pub(crate) use self::folder::Folder;
-pub(crate) use self::user::{become_user, own_uid, pass_on_user};
+pub(crate) use self::user::{become_user, own_uid, pass_on_user, stand_in_for};
 #[cfg(target_os = "linux")]
 pub(crate) use self::{
     kernel::{clone, data_in, reserve},

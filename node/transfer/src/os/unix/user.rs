@@ -30,6 +30,11 @@ pub(crate) fn become_user(
     Ok(Some(user.dir))
 }
 
+/// Lets this thread remove what `name` has left behind.
+pub(crate) fn stand_in_for(name: Option<&str>) -> anyhow::Result<()> {
+    become_user(name, None).map(drop)
+}
+
 /// Gives what a new thread calls to act as this one does. Here it does so from its start.
 pub(crate) fn pass_on_user() -> impl Fn() + Send + Sync + 'static {
     || {}

@@ -2,14 +2,14 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::os::windows::fs::FileExt;
+use std::os::windows::fs::{FileExt, MetadataExt};
 use std::os::windows::io::OwnedHandle;
 use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use covey_chunking::Meta;
 use windows_sys::Win32::Storage::FileSystem::{
-    FILE_ATTRIBUTE_DIRECTORY, FILE_ATTRIBUTE_REPARSE_POINT,
+    FILE_ATTRIBUTE_DIRECTORY, FILE_ATTRIBUTE_REPARSE_POINT, FILE_ATTRIBUTE_SPARSE_FILE,
 };
 
 use super::{Folder, native};
@@ -97,6 +97,12 @@ pub(crate) fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()>
 /// Gives a file its time, and makes it durable: no later barrier could. A handle that has written
 /// would move the time again when it is closed, unless it has set it itself.
 pub(crate) fn finish(file: &File, (folder, name): (&Folder, &[u8]), meta: Meta) -> io::Result<()> {
+    // Hyper-V, for one, takes no file that is marked as sparse.
+    if file.metadata()?.file_attributes() & FILE_ATTRIBUTE_SPARSE_FILE != 0 {
+        _ = file
+            .sync_all()
+            .map(|()| native::is_dense(file).then(|| native::set_sparse(file, false)));
+    }
     match file.set_modified(time_of(meta)) {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {
             folder.set_modified(name, meta)
@@ -111,7 +117,7 @@ pub(crate) fn sync(_: &File) -> io::Result<()> {
 }
 
 pub(crate) fn allow_holes(file: &File) {
-    _ = native::make_sparse(file);
+    _ = native::set_sparse(file, true);
 }
 
 /// There is never one to set: [`Owner::find`] refuses them all.

@@ -191,7 +191,20 @@ impl Folder {
     /// The entry itself, whatever it is.
     fn entry(&self, name: &[u8], access: u32) -> io::Result<File> {
         let how = How { access, disposition: FILE_OPEN, options: FILE_OPEN_REPARSE_POINT };
-        native::open(&self.0, &units(name)?, how, None)
+        self.open_named(name, how, None)
+    }
+
+    /// `PROGRA~1` may be the short name of another entry, which must not be taken for it.
+    fn open_named(&self, name: &[u8], how: How, new: Option<&Private>) -> io::Result<File> {
+        let file = native::open(&self.0, &units(name)?, how, new)?;
+        if name.contains(&b'~') {
+            let path = native::path_of(&file)?;
+            let long = path.file_name().unwrap_or_default().to_string_lossy();
+            if long.to_uppercase() != String::from_utf8_lossy(name).to_uppercase() {
+                return Err(io::Error::other(format!("here it is the short name of {long}")));
+            }
+        }
+        Ok(file)
     }
 
     /// A new staging is private, and what is made in it inherits that.
@@ -199,7 +212,7 @@ impl Folder {
         let is_private = disposition != FILE_OPEN && is_staging(name);
         let private = is_private.then(|| Private::to(&acting_user()?)).transpose()?;
         let how = How { access, disposition, options: kind | FILE_OPEN_REPARSE_POINT };
-        let file = native::open(&self.0, &units(name)?, how, private.as_ref())?;
+        let file = self.open_named(name, how, private.as_ref())?;
         match file.metadata()? {
             it if it.is_symlink() => Err(io::Error::other("it is a symlink or a junction")),
             // A driver has its bytes, as for a file that is deduplicated.

@@ -12,7 +12,7 @@ use std::path::{Component, Path};
 
 pub(crate) use self::file::*;
 pub(crate) use self::folder::Folder;
-pub(crate) use self::user::{become_user, own_uid, pass_on_user};
+pub(crate) use self::user::{become_user, own_uid, pass_on_user, stand_in_for};
 pub(crate) use super::windows_names::{check_name, find_unfit};
 
 pub(crate) const HAS_MODES: bool = false;

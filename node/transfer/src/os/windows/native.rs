@@ -19,9 +19,9 @@ use windows_sys::Win32::Foundation::{
 };
 use windows_sys::Win32::Storage::FileSystem::{
     BY_HANDLE_FILE_INFORMATION, FILE_ATTRIBUTE_NORMAL, FILE_BASIC_INFO, FILE_READ_ATTRIBUTES,
-    FILE_SHARE_DELETE, FILE_SHARE_READ, FILE_SHARE_WRITE, FileBasicInfo,
-    GetFileInformationByHandle, GetFileInformationByHandleEx, GetFinalPathNameByHandleW,
-    SYNCHRONIZE,
+    FILE_SHARE_DELETE, FILE_SHARE_READ, FILE_SHARE_WRITE, FILE_STANDARD_INFO, FileBasicInfo,
+    FileStandardInfo, GetFileInformationByHandle, GetFileInformationByHandleEx,
+    GetFinalPathNameByHandleW, SYNCHRONIZE,
 };
 use windows_sys::Win32::System::IO::{DeviceIoControl, IO_STATUS_BLOCK};
 use windows_sys::Win32::System::Ioctl::FSCTL_SET_SPARSE;
@@ -135,21 +135,35 @@ pub(super) fn path_of(file: &File) -> io::Result<PathBuf> {
     Ok(narrow(&path).into())
 }
 
-pub(super) fn make_sparse(file: &File) -> io::Result<()> {
+pub(super) fn set_sparse(file: &File, is_sparse: bool) -> io::Result<()> {
     let (handle, mut returned) = (file.as_raw_handle(), 0);
-    // SAFETY: the call waits, and has no buffers.
+    // SAFETY: the call waits, and reads one byte.
     check(unsafe {
         DeviceIoControl(
             handle,
             FSCTL_SET_SPARSE,
-            null(),
-            0,
+            (&raw const is_sparse).cast(),
+            1,
             null_mut(),
             0,
             &mut returned,
             null_mut(),
         )
     })
+}
+
+pub(super) fn is_dense(file: &File) -> bool {
+    let (mut info, bytes) = (FILE_STANDARD_INFO::default(), size_of::<FILE_STANDARD_INFO>() as u32);
+    // SAFETY: the call writes one structure, of the type that it is given.
+    let is_known = unsafe {
+        GetFileInformationByHandleEx(
+            file.as_raw_handle(),
+            FileStandardInfo,
+            (&raw mut info).cast(),
+            bytes,
+        ) != 0
+    };
+    is_known && info.AllocationSize >= info.EndOfFile
 }
 
 /// Holds a name for the whole machine until the handle is closed. `None` if another holds it.

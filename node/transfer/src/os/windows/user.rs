@@ -12,6 +12,7 @@ use crate::os::Owner;
 thread_local! {
     /// `None` while it is the agent's own user.
     static ACTING_AS: RefCell<Option<Arc<Logon>>> = const { RefCell::new(None) };
+    static STANDING_IN_FOR: RefCell<Option<User>> = const { RefCell::new(None) };
 }
 
 /// Makes this thread act as `name`, and gives that user's home. With no name, it stays the agent's
@@ -29,6 +30,13 @@ pub(crate) fn become_user(
     Ok(home)
 }
 
+/// Lets this thread remove what `name` has left behind. No password is kept, so it stays the agent's
+/// own user, and only takes that one's files for its own.
+pub(crate) fn stand_in_for(name: Option<&str>) -> anyhow::Result<()> {
+    STANDING_IN_FOR.set(name.map(User::find).transpose()?);
+    Ok(())
+}
+
 /// Gives what a new thread calls to act as this one does. If it cannot, it must do nothing at all.
 pub(crate) fn pass_on_user() -> impl Fn() + Send + Sync + 'static {
     let logon = ACTING_AS.with_borrow(Clone::clone);
@@ -40,6 +48,7 @@ pub(crate) fn pass_on_user() -> impl Fn() + Send + Sync + 'static {
 
 pub(super) fn acting_user() -> std::io::Result<User> {
     let other = ACTING_AS.with_borrow(|it| it.as_ref().map(|logon| logon.user.clone()));
+    let other = other.or_else(|| STANDING_IN_FOR.with_borrow(Clone::clone));
     other.map_or_else(|| User::own().cloned(), Ok)
 }
 
