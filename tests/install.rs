@@ -78,7 +78,7 @@ impl Site {
     #[track_caller]
     fn follow(&self, commands: &str) -> Ended {
         fs::write(self.network.folder.path().join("commands"), commands).unwrap();
-        self.machines[0].run("exec su - deploy -c 'sh -ex /mnt/commands'")
+        self.machines[0].run("exec su - deploy -s /bin/sh -c 'sh -ex /mnt/commands'")
     }
 }
 
@@ -95,7 +95,7 @@ fn a_first_fleet_is_made_from_the_package_and_survives_an_upgrade() {
         assert_says(&shown.exits(0).stdout, &format!("enabled\nExecStart={{ path={program} "));
     }
     let listed = laptop
-        .run("dpkg -L covey; systemd-analyze verify --man=no covey-master covey-agent")
+        .run("dpkg -L covey; systemd-analyze verify --man=no /lib/systemd/system/covey-*")
         .exits(0);
     for file in
         ["man1/covey-push.1.gz", "bash-completion/completions/covey", "_covey", "covey.fish"]

@@ -25,23 +25,28 @@ const OLD_KERNEL: &str = "
         return prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){4, steps}) || execvp(words[1], words + 1);
     }
 ";
-/// CentOS 7's audit library links to it, and conda-forge does not have it. Here it allows nothing.
-const CAP_NG: &str = "
+/// CentOS 7's PAM links to libcap-ng and to NIS's library, which conda-forge lacks. Here they refuse everything.
+const STUBS: &str = "
     void *capng_save_state(void) { return 0; }
     void capng_restore_state(void **state) {}
     int capng_have_capability(int which, unsigned capability) { return 0; }
+    char *yperr_string() { return 0; }
+    int yp_bind() { return 1; }
+    int yp_unbind() { return 1; }
+    int yp_master() { return 1; }
+    int yp_match() { return 1; }
+    int yp_get_default_domain() { return 1; }
 ";
 /// Its arguments are CentOS 7's files, the fleet's folder, and what to run.
 const CENTOS: &str = r#"
     set -e
     root=$1/root; mkdir -p "$root"; cd "$root"
-    mkdir -p bin dev etc lib64 proc tmp usr/lib64 "./$1"; chmod 1777 tmp
-    for it in lib64 usr/lib64; do mount --bind -o ro "$0/$it" $it; done
+    mkdir -p bin dev etc proc tmp usr/lib64 "./$1"; chmod 1777 tmp
+    mount -t overlay -o "lowerdir=$1/stubs:$0/lib64:$0/usr/lib64" overlay usr/lib64; ln -sfn usr/lib64 lib64
     for it in /dev /proc "$1"; do mount --rbind "$it" "./$it"; done
     if [ -e "$1/etc1" ]; then cp -r "$1"/etc1/* etc; fi
-    echo 'passwd: compat' >etc/nsswitch.conf
+    echo 'passwd: files' >etc/nsswitch.conf
     cp /bin/busybox bin; for it in sh id cat sleep; do ln -sf busybox bin/$it; done
-    ln -sf "$1/libcap-ng.so.0" .; echo / >etc/ld.so.conf; "$0/sbin/ldconfig" -r . 2>/dev/null
     shift; exec chroot . "$@"
 "#;
 
@@ -80,8 +85,10 @@ fn the_64_bit_build_works_with_the_libraries_and_system_calls_of_centos_7() {
     let mut fleet = Fleet::start(0);
     fs::copy(program, fleet.path("covey")).unwrap();
     compile("cc", OLD_KERNEL, &fleet.path("old-kernel"), &["-static"]);
-    let flags = ["-shared", "-nostdlib", "-Wl,-soname,libcap-ng.so.0"];
-    compile("cc", CAP_NG, &fleet.path("libcap-ng.so.0"), &flags);
+    fs::create_dir(fleet.path("stubs")).unwrap();
+    for name in ["libcap-ng.so.0", "libnsl.so.1"] {
+        compile("cc", STUBS, &fleet.path("stubs").join(name), &["-shared", "-nostdlib"]);
+    }
     let words =
         ["/usr/bin/env", "PATH=/usr/sbin:/usr/bin:/bin", "unshare", "--mount", "sh", "-c", CENTOS];
     let paths = [centos, fleet.path(""), fleet.path("old-kernel"), fleet.path("covey")];
@@ -90,7 +97,7 @@ fn the_64_bit_build_works_with_the_libraries_and_system_calls_of_centos_7() {
     check_users(&mut fleet);
     let maps = fs::read_to_string(format!("/proc/{}/maps", fleet.agent_process(1).id())).unwrap();
     assert_says(&maps, "libc-2.17.so");
-    assert_says(&maps, "libnss_compat-2.17.so");
+    assert_says(&maps, "libnss_files-2.17.so");
 }
 
 /// A command, a push and a pull as another user, whose password PAM checks.

@@ -32,7 +32,8 @@ fn every_platform_runs_commands_and_passes_files_of_any_size() {
     let chosen =
         |filter| fleet.run(&["exec", "-b", "--where", filter, "echo hello"]).exits(0).stdout;
     assert_says(&chosen("os=windows"), "h[3-4] (2)\n---------------\nhello");
-    assert_says(&chosen("arch=x86"), "h[2,4] (2)");
+    // It is the machine's, and not the build's.
+    assert_says(&chosen("arch=x86_64"), "h[3-4] (2)");
 
     let tree = fleet.path("tree");
     fs::create_dir_all(tree.join("a b/empty")).unwrap();

@@ -49,7 +49,7 @@ fn check(arch: &'static str) {
     scripts_are_known_by_their_extension(&rig);
     output_is_made_utf_8(&rig);
     a_task_ends_with_all_that_it_started(&rig);
-    another_user_needs_a_password(&rig);
+    a_user_must_be_able_to_log_on(&rig);
     drive_paths_work_and_bad_names_are_refused(&rig);
     the_client_works(&rig);
     a_task_outlives_the_service(&rig);
@@ -126,11 +126,12 @@ fn scripts_are_known_by_their_extension(rig: &Rig) {
     rig.fails("exec", &["--script", "a.sh"], "this host has no bash");
     rig.fails("exec", &["--script", "/bin/true"], "it is not for Windows");
 
-    fs::create_dir_all(rig.wine.path("shells")).unwrap();
-    for name in ["shells/powershell.exe", "shells/bash.exe", "shells/cygwin1.dll"] {
+    for name in ["shells/powershell.exe", "unix/bash.exe", "unix/cygwin1.dll"] {
+        fs::create_dir_all(rig.wine.path(name).parent().unwrap()).unwrap();
         fs::copy(&tool, rig.wine.path(name)).unwrap();
     }
-    let run = |name| rig.printed(&["--env", r"PATH=C:\shells", "--script", name, "--", "a b"]);
+    let run =
+        |name| rig.printed(&["--env", r"PATH=C:\shells;C:\unix", "--script", name, "--", "a b"]);
     let (powershell, bash) = (run("a.ps1"), run("a.sh"));
     assert!(
         powershell.contains("[Bypass][-File][C:") && powershell.ends_with("a.ps1][a b]"),
@@ -170,9 +171,9 @@ fn a_task_ends_with_all_that_it_started(rig: &Rig) {
 }
 
 /// Wine has one user, and takes any password, so the logon itself cannot be tried.
-fn another_user_needs_a_password(rig: &Rig) {
-    rig.fails("exec", &["-l", "stranger", "cd"], "stranger");
-    rig.fails("exec", &["-l", "Administrator", "cd"], "--ask-password");
+fn a_user_must_be_able_to_log_on(rig: &Rig) {
+    rig.fails("exec", &["-l", "stranger", "cd"], "there is no user named stranger");
+    rig.fails("exec", &["-l", "Administrators", "cd"], "cannot log on");
 }
 
 fn drive_paths_work_and_bad_names_are_refused(rig: &Rig) {
@@ -181,8 +182,8 @@ fn drive_paths_work_and_bad_names_are_refused(rig: &Rig) {
     rig.job("push", &["site/", r"C:\srv\{host}\site"]).exits(0);
     fs::remove_file(rig.fleet.path("site/old")).unwrap();
     rig.write("site/a b/page", "other");
-    rig.job("push", &["--delete", "site/", "C:/SRV/h1/site"]).exits(0);
-    assert_eq!(names_in(&rig.wine.path("srv/h1/site")), ["a b"]);
+    let pushed = rig.job("push", &["--delete", "site/", "C:/SRV/h1/site"]).exits(0);
+    assert_eq!(names_in(&rig.wine.path("srv/h1/site")), ["a b"], "{}", pushed.stdout);
     rig.job("pull", &[r"c:\srv\h1\site\a b\page", "back"]).exits(0);
     assert_eq!(fs::read(rig.fleet.path("back/h1/page")).unwrap(), b"other");
 

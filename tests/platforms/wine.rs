@@ -28,7 +28,8 @@ impl Wine {
         let wine = Self { arch, prefix: tempfile::tempdir().unwrap() };
         // Or it would stop, and its services with it, whenever no program has a window.
         wine.unix(&["wineserver", "--persistent"]).wait().exits(0);
-        wine.unix(&["wine", "wineboot", "--init"]).wait().exits(0);
+        // The first program boots it. `wineboot --init` would then start a second service manager.
+        wine.unix(&["wine", "cmd", "/c", "exit"]).wait().exits(0);
         let system = if arch == "i686" { "windows/syswow64" } else { "windows/system32" };
         let library = wine.path(system).join("bcryptprimitives.dll");
         if !library.exists() {

@@ -47,11 +47,11 @@ impl Process {
     }
 
     pub(crate) fn stdout(&self) -> String {
-        std::fs::read_to_string(&self.stdout).unwrap()
+        String::from_utf8_lossy(&std::fs::read(&self.stdout).unwrap()).into()
     }
 
     pub(crate) fn stderr(&self) -> String {
-        std::fs::read_to_string(&self.stderr).unwrap()
+        String::from_utf8_lossy(&std::fs::read(&self.stderr).unwrap()).into()
     }
 
     #[track_caller]

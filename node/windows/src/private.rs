@@ -28,9 +28,18 @@ pub struct Private(Local<c_void>);
 
 impl Private {
     pub fn to(user: &User) -> io::Result<Self> {
+        Self::new(String::new(), user)
+    }
+
+    /// Also names this process's user as the owner, which by default may be one of its groups.
+    pub fn owned() -> io::Result<Self> {
+        User::own().and_then(|user| Self::new(format!("O:{}", user.sid), user))
+    }
+
+    fn new(owner: String, user: &User) -> io::Result<Self> {
         let sids = TRUSTED.into_iter().chain([&*user.sid]);
         let rules = String::from_iter(sids.map(|sid| format!("(A;OICI;FA;;;{sid})")));
-        let (text, mut descriptor) = (wide(format!("D:P{rules}"))?, Local::empty());
+        let (text, mut descriptor) = (wide(format!("{owner}D:P{rules}"))?, Local::empty());
         // SAFETY: the text ends in a NUL, and the call writes one pointer.
         check(unsafe {
             ConvertStringSecurityDescriptorToSecurityDescriptorW(

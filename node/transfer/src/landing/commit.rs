@@ -204,6 +204,8 @@ impl Landing {
                 (moved && id == 0).then(|| self.staging.let_go());
                 id = if moved { manifest.after(id) } else { id + 1 };
             }
+            // Before Windows 10, a folder stays for as long as it is open.
+            drop(staged);
             self.remove_staging(notices);
         }
         let deleted = self.placing.delete && self.remove_extras(&self.filter, false, notices)?;

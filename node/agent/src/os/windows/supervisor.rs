@@ -120,7 +120,7 @@ fn path_of(name: &str) -> String {
 }
 
 fn create_pipe(name: &str, flags: u32) -> io::Result<OwnedHandle> {
-    let private = Private::to(User::own()?)?;
+    let private = Private::owned()?;
     // SAFETY: the path ends in a NUL, `private` outlives the call, and the handle is new.
     unsafe {
         own(CreateNamedPipeW(
