@@ -34,8 +34,12 @@ pub(crate) fn path_of(bytes: &[u8]) -> Cow<'_, Path> {
 
 /// Every user can reach these, as the data folder need not let them. The last is that folder.
 pub(crate) fn script_places() -> Vec<PathBuf> {
+    #[cfg(target_os = "linux")]
+    let no_programs = StatVfsMountFlags::NOEXEC;
+    #[cfg(not(target_os = "linux"))]
+    let no_programs = StatVfsMountFlags::empty();
     let allows_programs =
-        |it: &PathBuf| statvfs(it).is_ok_and(|it| !it.f_flag.contains(StatVfsMountFlags::NOEXEC));
+        |it: &PathBuf| statvfs(it).is_ok_and(|it| !it.f_flag.intersects(no_programs));
     let places = ["/tmp", "/var/tmp", "/dev/shm", "/run", "."].map(PathBuf::from);
     places.into_iter().filter(allows_programs).collect()
 }

@@ -84,9 +84,12 @@ impl Folder {
 
     pub(crate) fn check_readable(&self, name: &[u8]) -> io::Result<()> {
         if own_uid() == 0 {
-            Ok(())
-        } else {
-            Ok(fs::accessat(&self.0, name, Access::READ_OK, AtFlags::EACCESS)?)
+            return Ok(());
+        }
+        match fs::accessat(&self.0, name, Access::READ_OK, AtFlags::EACCESS) {
+            // Before 5.8, Linux can answer only for the real user.
+            Err(Errno::NOSYS) => self.read(name).map(drop),
+            checked => Ok(checked?),
         }
     }
 
@@ -164,7 +167,7 @@ impl Folder {
     }
 
     pub(crate) fn set_own_mode(&self, mode: u16) -> io::Result<()> {
-        let mode = Mode::from_raw_mode(mode.into());
+        let mode = Mode::from_raw_mode(mode as _);
         match fs::fchmod(&self.0, mode) {
             Err(Errno::BADF) => Ok(fs::chmodat(&self.0, ".", mode, AtFlags::empty())?),
             other => Ok(other?),
