@@ -29,7 +29,10 @@ static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
     // Fastest first, on processors with AES instructions.
     let cipher_suites =
         vec![TLS13_AES_128_GCM_SHA256, TLS13_AES_256_GCM_SHA384, TLS13_CHACHA20_POLY1305_SHA256];
-    Arc::new(CryptoProvider { cipher_suites, ..ring::default_provider() })
+    // A rustls server takes P-384 whenever both ends have it, which triples the cost of a handshake. These are
+    // as strong as the fleet's keys.
+    let kx_groups = vec![ring::kx_group::X25519, ring::kx_group::SECP256R1];
+    Arc::new(CryptoProvider { cipher_suites, kx_groups, ..ring::default_provider() })
 });
 
 /// For TLS with something outside the fleet, which may need TLS 1.2.
@@ -221,5 +224,28 @@ impl ServerCertVerifier for Trust {
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         PROVIDER.signature_verification_algorithms.supported_schemes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustls::{HandshakeKind, NamedGroup};
+    use tokio_rustls::{TlsAcceptor, TlsConnector};
+
+    use super::*;
+    use crate::{Authority, Principal};
+
+    #[tokio::test]
+    async fn a_handshake_takes_one_round_trip_and_the_cheapest_curve() {
+        let host = Authority::generate().unwrap().new_identity(Principal::Host(1), "h").unwrap();
+        let (own, (near, far)) = (host.certified(), tokio::io::duplex(1 << 16));
+        let config = server(own.verifier.clone(), own.chain.clone(), host.key().der()).unwrap();
+        let name = Principal::Host(1).dns_name().try_into().unwrap();
+        let dial = TlsConnector::from(own.client.clone()).connect(name, near);
+        let (dialled, _) =
+            tokio::try_join!(dial, TlsAcceptor::from(Arc::new(config)).accept(far)).unwrap();
+        let session = dialled.get_ref().1;
+        assert_eq!(session.handshake_kind(), Some(HandshakeKind::Full));
+        assert_eq!(session.negotiated_key_exchange_group().unwrap().name(), NamedGroup::X25519);
     }
 }

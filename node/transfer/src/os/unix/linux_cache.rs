@@ -18,6 +18,9 @@ const BEHIND_BYTES: u64 = 32 << 20;
 
 /// Reads, and then drops the pages that only this read brought in. Says whether there were any.
 pub(crate) fn read_quietly(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<bool> {
+    if is_in_memory(file) {
+        return read_at(file, bytes, offset).map(|()| false);
+    }
     let page = rustix::param::page_size() as u64;
     let start = offset / page * page;
     let cached =
