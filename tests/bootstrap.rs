@@ -110,7 +110,7 @@ fn a_host_that_cannot_be_brought_in_is_told_why_and_gets_no_agent() {
     web1.run("test ! -e /etc/covey; ! ls -A /usr/local/bin | grep covey").exits(0);
 
     web1.run("mkdir /etc/covey; echo '# mine' >/etc/covey/policy.toml").exits(0);
-    fs::write(network.folder.path().join("policy"), "").unwrap();
+    fs::write(network.folder.path().join("policy"), "auth = 'fleet'").unwrap();
     bootstrap(&network, &["-w", "web1", "--join", "10.1.0.4:7440", "--policy", "policy"]).exits(1);
     assert_eq!(web1.run("cat /etc/covey/*").stdout, "# mine\n");
 }

@@ -120,7 +120,7 @@ fn a_first_fleet_is_made_from_the_package_and_survives_an_upgrade() {
     let watched = site
         .follow(&format!("until covey status; do sleep 0.1; done >&2; covey job watch -N {job}"));
     assert_eq!(watched.exits(0).stdout, "done\ndone\n");
-    site.follow("covey exec --profile ada.toml -a true").exits(0);
+    site.follow("covey exec --profile ops.toml -a true").exits(0);
 
     web1.run(
         "dpkg --purge covey; test -e /var/lib/covey/key.pem; ! pgrep -f '^/usr/bin/covey agent'",

@@ -128,8 +128,13 @@ fn completions_and_man_pages_have_the_commands() {
 
     let folder = tempfile::tempdir().unwrap();
     Process::spawn(covey(&["man"]).arg(folder.path())).wait().exits(0);
-    assert_says(
-        &fs::read_to_string(folder.path().join("covey-job-retry.1")).unwrap(),
+    let page = fs::read_to_string(folder.path().join("covey-job-retry.1")).unwrap();
+    for part in [
         r"include\-lost",
-    );
+        "COVEY_PROFILE",
+        "retry [OPTIONS] <ID>",
+        ".SH EXAMPLES\n.nf\ncovey job retry",
+    ] {
+        assert_says(&page, part);
+    }
 }

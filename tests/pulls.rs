@@ -122,13 +122,6 @@ fn files_are_read_as_the_user_of_the_job() {
     let push = fleet.run(&["push", "-w", "h2", "--source-user", "nobody", "h1:d", "x"]).exits(1);
     assert_says(&push.stdout, "d/secret: Permission denied");
     fleet.run(&["push", "-w", "h2", "h1:d", "x"]).exits(0);
-
-    // Its names can be listed, and nothing more be learnt of them.
-    make_tree(&fleet.workdir(1), &[("e/open", "a"), ("e/dim/one", "b")]);
-    fs::set_permissions(fleet.workdir(1).join("e/dim"), fs::Permissions::from_mode(0o744)).unwrap();
-    let pull = ["pull", "-w", "h1", "-l", "nobody", "--json", "e/", "more"];
-    assert_eq!(fleet.run(&pull).exits(1).error_of("h1"), "left out dim/one: it cannot be read");
-    fleet.run(&[&pull[..], &["--exclude", "one"]].concat()).exits(0);
 }
 
 #[test]

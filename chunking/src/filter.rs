@@ -52,7 +52,9 @@ impl Filter {
         };
         let glob = |text: &String| {
             let bare = text.trim_end_matches('/');
-            let glob = Self::glob(bare.trim_start_matches("./").trim_start_matches('/'));
+            let from_root = bare.trim_start_matches("./").trim_start_matches('/');
+            let is_floating = from_root == bare && bare.contains('/');
+            let glob = Self::glob(&format!("{}{from_root}", if is_floating { "**/" } else { "" }));
             glob.map(|glob| (glob, bare.contains('/'), text.ends_with('/')))
                 .map_err(|error| format!("bad --exclude: {error}"))
         };
@@ -121,6 +123,7 @@ mod tests {
         assert!(!taken("x/.b.tmp", false) && !taken("top", true) && taken("x/top", true));
         assert!(!taken("x/cache", true) && taken("x/cache", false));
         assert!(!taken("a/b/c", false) && taken("a/b/b/c", false));
+        assert!(!taken("x/y/a/b/c", false) && taken("xa/b/c", false));
     }
 
     #[test]

@@ -59,6 +59,10 @@ pub fn parse_rate(text: &str) -> Result<u64, String> {
     if let Some(number) = size.strip_suffix('b') {
         return Err(format!("`{text}` may be bytes or bits; write {number}B/s or {number}bit/s"));
     }
+    // rsync would read it as KiB.
+    if size.ends_with(|it: char| it.is_ascii_digit()) {
+        return Err(format!("`{text}` has no unit; write it like 50MB/s"));
+    }
     let bytes = size
         .strip_suffix("bit")
         .map_or_else(|| parse_size(size), |bits| parse_size(bits).map(|it| it / 8));
@@ -108,7 +112,7 @@ mod tests {
             [50_000_000, 1 << 20, 10_000_000].map(Ok)
         );
         assert!(
-            ["0", "50", "fast", "5MB/h", "16Mb/s", "16mb"]
+            ["0B", "50B", "50000", "fast", "5MB/h", "16Mb/s", "16mb"]
                 .iter()
                 .all(|bad| parse_rate(bad).is_err())
         );

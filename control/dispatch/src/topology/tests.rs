@@ -72,7 +72,11 @@ fn each_fault_is_named_with_its_line() {
             "sz-relay3 = 3",
             "line 5: \"sz-relay3\" is not one of this zone's relays",
         ),
-        ("[1-900]", "*", "line 4: \"sz-web*,10.9.0.1\" must be only names and ranges"),
+        (
+            "[1-900]",
+            "*",
+            "line 4: \"sz-web*,10.9.0.1,2001:0DB8:0::1\" must be only names and ranges",
+        ),
         ("200MB/s", "fast", "line 6: `fast` is not a rate"),
         (":7442", ":x", "line 13: \"10.1.9.9:x\" is not an address"),
         ("transport = \"tcp\"", "proxy = \"socks5://u:p@h:1\"", "line 14: a proxy is written"),
