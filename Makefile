@@ -35,7 +35,7 @@ test-platforms: dist
 
 test-install:
 	@scripts/setup install
-	cargo test --locked --test install
+	cargo test --locked --test install -- --test-threads 1
 
 lint:
 	@scripts/setup lint
