@@ -83,7 +83,7 @@ pub fn texts(bytes: &[u8]) -> bool {
     _ = (
         text.parse::<Policy>(),
         text.parse::<covey_link::JoinToken>(),
-        covey_link::with_port(text, 1),
+        covey_hosts::with_port(text, 1),
     );
     Guard::default().check(&Suspect::of(&Program::Shell(text.into()), b""));
     true

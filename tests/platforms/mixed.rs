@@ -33,7 +33,10 @@ fn every_platform_runs_commands_and_passes_files_of_any_size() {
         |filter| fleet.run(&["exec", "-b", "--where", filter, "echo hello"]).exits(0).stdout;
     assert_says(&chosen("os=windows"), "h[3-4] (2)\n---------------\nhello");
     // It is the machine's, and not the build's.
-    assert_says(&chosen("arch=x86_64"), "h[3-4] (2)");
+    assert_says(
+        &fleet.run(&["ping", "--dry-run", "--where", "arch=x86_64"]).exits(0).stdout,
+        "h[1-4]",
+    );
 
     let tree = fleet.path("tree");
     fs::create_dir_all(tree.join("a b/empty")).unwrap();

@@ -3,7 +3,6 @@
 use std::str::FromStr;
 
 use covey_job::danger::{self, Action, Guard, MAX_SCRIPT_BYTES, Suspect};
-use covey_job::tree::check_address;
 use covey_job::{Exec, Program, Runner};
 use minisign_verify::PublicKey;
 use serde::{Deserialize, Serialize};
@@ -85,7 +84,7 @@ impl FromStr for Policy {
 impl Ldap {
     fn check(&self) -> Result<(), String> {
         let server = self.url.strip_prefix("ldaps://").or(self.url.strip_prefix("ldap://"));
-        if server.is_none_or(|it| check_address(it.trim_end_matches('/'), false).is_err()) {
+        if server.is_none_or(|it| covey_hosts::with_port(it.trim_end_matches('/'), 0).is_err()) {
             return Err(
                 "ldap.url must be like ldaps://HOST:PORT, or ldap://HOST:PORT for StartTLS".into(),
             );

@@ -1,5 +1,6 @@
 //! Host sets: ClusterShell's notation, with labels, zones, networks and past jobs added.
 
+mod address;
 mod filter;
 mod fold;
 mod inventory;
@@ -7,6 +8,7 @@ mod parse;
 mod pattern;
 mod select;
 
+pub use address::with_port;
 pub use fold::{fold, natural_key};
 pub use inventory::{Host, HostId, Inventory, ROOT_ZONE, check_name};
 pub use parse::{HostSet, SetError};

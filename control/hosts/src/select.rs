@@ -58,8 +58,8 @@ pub enum SelectError {
     NothingChosen,
     #[error("-a chooses all hosts, so it cannot go with -w, -g or --hostfile")]
     AllAndSome,
-    #[error("the selection matches no hosts")]
-    Empty,
+    #[error("the selection matches no hosts: {0}")]
+    Empty(String),
     #[error("unknown host {names}{}", hint(.nearest))]
     UnknownHosts { names: String, nearest: Option<String> },
     #[error("{ip} belongs to more than one host ({hosts}); use a name")]
@@ -118,20 +118,33 @@ impl Inventory {
             (_, true) => resolver.seen(self.matching(|_| true)),
             (false, false) => resolver.union(&selection.hosts)?,
         };
-        for filter in &selection.filters {
-            let filter = Filter::parse(filter)?;
+        // The first step to leave no host. A later one may still have a mistake to report.
+        let mut emptied = hosts.is_empty().then(|| match selection.hosts.join(",") {
+            all if all.is_empty() => "the fleet has none that you may see".into(),
+            named => format!("none is in {named}"),
+        });
+        for text in &selection.filters {
+            let filter = Filter::parse(text)?;
             resolver.spend(hosts.len())?;
             if !self.any(|id, host| resolver.sees(id) && filter.value_of(host).is_some()) {
                 return Err(SelectError::Unknown("label or fact", filter.key.into()));
             }
             hosts.retain(|&id| self.get(id).is_some_and(|host| filter.passes(host)));
+            if hosts.is_empty() {
+                emptied.get_or_insert_with(|| format!("none is left after --where {text}"));
+            }
         }
         let excluded = resolver.union(&selection.exclude)?;
         let mut hosts: Vec<_> = hosts.difference(&excluded).copied().collect();
+        let last_step = if hosts.is_empty() { "-x" } else { "--pick 0" };
         if let Some(count) = selection.pick {
             pick(&mut hosts, count, seed);
         }
-        if hosts.is_empty() { Err(SelectError::Empty) } else { Ok(hosts) }
+        if hosts.is_empty() {
+            let cause = emptied.unwrap_or_else(|| format!("none is left after {last_step}"));
+            return Err(SelectError::Empty(cause));
+        }
+        Ok(hosts)
     }
 }
 
@@ -368,8 +381,12 @@ mod tests {
             ("-w @job:7:failed", "web2"),
             ("--where role=web --where cpus=2", "web[1,3]"),
             ("-w @web -x web[1,3] --pick 1", "web2"),
-            ("-w web1 -x web1", "the selection matches no hosts"),
-            ("-w nope*", "the selection matches no hosts"),
+            ("-w web1 -x web1", "the selection matches no hosts: none is left after -x"),
+            (
+                "--where cpus>99 --where role=web",
+                "the selection matches no hosts: none is left after --where cpus>99",
+            ),
+            ("-w nope*", "the selection matches no hosts: none is in nope*"),
             ("-a -x wbe1", "unknown host wbe1; the nearest known name is web1"),
             ("-w mail[1-3]", "unknown host mail[1-3]"),
             (

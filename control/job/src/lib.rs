@@ -41,7 +41,7 @@ pub use grant::{
     Ticket,
 };
 pub use machine::Machine;
-pub use outcome::{Outcome, Status, Summary, plain_text};
+pub use outcome::{Outcome, Status, Summary, plain_text, short_error};
 pub use output::{Piece, Stream, Tail};
 pub use pace::{Amount, Pace, Pause};
 pub use request::{JobKind, JobRequest, ScriptName};

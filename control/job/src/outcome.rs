@@ -73,15 +73,8 @@ impl Outcome {
         }
     }
 
-    /// A long error loses its middle, since its cause comes last.
     pub fn not_ok(status: Status, error: impl Into<String>) -> Self {
-        let mut error: String = error.into();
-        if error.len() > MAX_ERROR_BYTES {
-            let ends = [MAX_ERROR_BYTES / 2, error.len() - MAX_ERROR_BYTES / 2];
-            let [start, end] = ends.map(|at| error.floor_char_boundary(at));
-            error.replace_range(start..end, "…");
-        }
-        Self { status, exit_code: None, error: Some(error), ..Self::ok() }
+        Self { status, exit_code: None, error: Some(short_error(error.into())), ..Self::ok() }
     }
 
     /// With the whole chain of the error's causes.
@@ -118,6 +111,16 @@ impl Outcome {
             self.notices.iter().take(Self::MAX_NOTICES).map(|it| plain_text(it)).collect();
         Self { error, notices, blake3: plain(self.blake3), path: plain(self.path), ..self }
     }
+}
+
+/// A long error loses its middle, since its cause comes last.
+pub fn short_error(mut error: String) -> String {
+    if error.len() > MAX_ERROR_BYTES {
+        let ends = [MAX_ERROR_BYTES / 2, error.len() - MAX_ERROR_BYTES / 2];
+        let [start, end] = ends.map(|at| error.floor_char_boundary(at));
+        error.replace_range(start..end, "…");
+    }
+    error
 }
 
 /// Bounds someone else's text, and escapes whatever a terminal would obey.

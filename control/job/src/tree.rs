@@ -1,8 +1,6 @@
 //! What the master tells each host of its place in the tree.
 
-use std::net::IpAddr;
-
-use covey_hosts::check_name;
+use covey_hosts::with_port;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -112,30 +110,12 @@ pub struct Offer {
 /// Gives the server's `HOST:PORT`.
 pub fn parse_proxy(url: &str) -> Result<String, String> {
     let address = url.strip_prefix("socks5://").or(url.strip_prefix("socks5h://"));
-    let address =
-        address.map(|it| it.trim_end_matches('/')).filter(|it| check_address(it, true).is_ok());
+    let address = address
+        .map(|it| it.trim_end_matches('/'))
+        .filter(|it| with_port(it, 0).is_ok_and(|it| !it.ends_with(":0")));
     address
         .map(String::from)
         .ok_or("a proxy is written socks5://HOST:PORT, with no user or password".into())
-}
-
-pub fn check_address(text: &str, needs_port: bool) -> Result<(), String> {
-    // As TLS has it: labels with no hyphen at either end, and the last not a number.
-    let is_label = |it: &str| (1..=63).contains(&it.len()) && it.trim_matches('-') == it;
-    let is_name = |host: &str| {
-        let mut labels = host.strip_suffix('.').unwrap_or(host).rsplit('.');
-        let is_number = labels.clone().take(1).all(|it| it.bytes().all(|it| it.is_ascii_digit()));
-        check_name("", host).is_ok() && labels.all(is_label) && !is_number
-    };
-    let is_host =
-        |host: &str| is_name(host) || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
-    let with_port = text.parse::<std::net::SocketAddr>().is_ok()
-        || text
-            .split_once(':')
-            .is_some_and(|(host, port)| is_host(host) && port.parse::<u16>().is_ok());
-    (with_port || (!needs_port && is_host(text)))
-        .then_some(())
-        .ok_or(format!("{text:?} is not an address like HOST:PORT"))
 }
 
 #[cfg(test)]
@@ -143,13 +123,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_address_is_one_that_can_be_dialled() {
-        for good in ["relay1", "a.example:80", "10.0.0.1:80", "::1", "[::1]", "[::1]:80"] {
-            assert_eq!(check_address(good, false), Ok(()));
+    fn a_proxy_has_a_host_and_a_port() {
+        for good in ["a.example:80", "10.0.0.1:80", "[::1]:80"] {
+            assert_eq!(parse_proxy(&format!("socks5://{good}/")).as_deref(), Ok(good));
         }
-        for bad in ["10.0.0.256", "10.0.1:80", "a..b", "a-.b", "a:http", ""] {
-            assert!(check_address(bad, false).is_err(), "{bad}");
+        for bad in ["proxy", "::1", "proxy:0", "me@proxy:80", "10.0.1:80", ""] {
+            assert!(parse_proxy(&format!("socks5://{bad}")).is_err(), "{bad}");
         }
-        assert!(check_address("relay1", true).is_err());
     }
 }

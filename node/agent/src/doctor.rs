@@ -141,7 +141,7 @@ async fn check_port(config: &Config, way: Option<&Way>) -> Finding {
         None => covey_link::own_door(listen),
     };
     let advertised =
-        config.advertise.as_ref().and_then(|it| covey_link::with_port(it, listen.port()).ok());
+        config.advertise.as_ref().and_then(|it| covey_hosts::with_port(it, listen.port()).ok());
     let address = advertised.unwrap_or(own);
     match probe::probe(&address, None).await {
         Ok(_) => {
@@ -277,4 +277,25 @@ fn fine(detail: String) -> Finding {
 
 fn skipped(why: &str) -> Finding {
     (Health::Skipped, why.into(), String::new())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_clock_that_is_far_ahead_fails() {
+        for (ahead_ms, health, detail) in [
+            (29_000, Health::Ok, "29s ahead of"),
+            (-30_000, Health::Warning, "30s behind"),
+            (-600_000, Health::Warning, "10m behind"),
+            (300_000, Health::Failed, "5m ahead of"),
+        ] {
+            let (round_trip, local) = (Duration::ZERO, ([127, 0, 0, 1], 1).into());
+            let way = ("m1".into(), Probed { round_trip, ahead_ms, local, udp: None });
+            let found = check_clock(Some(&way));
+            assert_eq!(found.1, format!("it is {detail} that of m1"));
+            assert!(found.0 == health, "{detail}");
+        }
+    }
 }

@@ -4,10 +4,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail, ensure};
+use covey_hosts::with_port;
 use covey_job::HostSecret;
 use covey_link::{
     Backoff, Credentials, DialError, Enrolled, Identity, JoinToken, Link, Listener, MASTER_PORT,
-    PEER_PORT, SecretKey, disk, first_to_answer, with_port,
+    PEER_PORT, SecretKey, disk, first_to_answer,
 };
 use serde::{Deserialize, Serialize};
 

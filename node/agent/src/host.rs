@@ -16,7 +16,7 @@ pub(crate) struct Reach {
 
 impl Reach {
     pub(crate) fn new(listening: SocketAddr, advertise: Option<&str>) -> anyhow::Result<Self> {
-        let advertised = advertise.map(|address| covey_link::with_port(address, listening.port()));
+        let advertised = advertise.map(|address| covey_hosts::with_port(address, listening.port()));
         let advertised = advertised.transpose().map_err(|error| anyhow!("--advertise: {error}"))?;
         Ok(Self { listening, advertised, door: covey_link::own_door(listening) })
     }

@@ -14,7 +14,7 @@ pub(crate) struct ClientFlags {
     profile: Option<PathBuf>,
     /// Reach the API through the agent at this address [default port: 7442]
     #[arg(long, global = true, env = "COVEY_VIA", hide_env_values = true, value_name = "IP:PORT")]
-    #[arg(value_parser = |text: &str| covey_link::with_port(text, covey_link::PEER_PORT))]
+    #[arg(value_parser = |text: &str| covey_hosts::with_port(text, covey_link::PEER_PORT))]
     pub(crate) via: Option<String>,
     /// How long to look for a master that is lost during a job
     #[arg(

@@ -11,7 +11,7 @@ const ALERTS_SHOWN: usize = 5;
 #[derive(clap::Args)]
 pub(crate) struct ConsoleArgs {
     /// Where your browser reaches the API [default: the master that answers]
-    #[arg(long, value_name = "HOST[:PORT]", value_parser = |text: &str| covey_link::with_port(text, covey_link::API_PORT))]
+    #[arg(long, value_name = "HOST[:PORT]", value_parser = |text: &str| covey_hosts::with_port(text, covey_link::API_PORT))]
     address: Option<String>,
     #[command(flatten)]
     format: Format,

@@ -71,7 +71,10 @@ pub type EnrolReply = Result<Enrolled, String>;
 impl MasterContact {
     pub fn check(&self) -> Result<(), String> {
         self.api.first().ok_or("it has no address for its API")?;
-        self.api.iter().chain([&self.join]).try_for_each(|it| crate::with_port(it, 0).map(drop))
+        self.api
+            .iter()
+            .chain([&self.join])
+            .try_for_each(|it| covey_hosts::with_port(it, 0).map(drop))
     }
 }
 

@@ -30,7 +30,7 @@ mod token;
 use std::sync::LazyLock;
 use std::time::Instant;
 
-pub use address::{API_PORT, MASTER_PORT, PEER_PORT, first_to_answer, own_door, with_port};
+pub use address::{API_PORT, MASTER_PORT, PEER_PORT, first_to_answer, own_door};
 pub use authority::Authority;
 pub use backoff::Backoff;
 pub use border::Border;

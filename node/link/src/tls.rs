@@ -29,8 +29,8 @@ static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
     // Fastest first, on processors with AES instructions.
     let cipher_suites =
         vec![TLS13_AES_128_GCM_SHA256, TLS13_AES_256_GCM_SHA384, TLS13_CHACHA20_POLY1305_SHA256];
-    // A rustls server takes P-384 whenever both ends have it, which triples the cost of a handshake. These are
-    // as strong as the fleet's keys.
+    // A rustls server takes P-384 whenever both ends have it, and is slow at it. These are as strong
+    // as the fleet's keys.
     let kx_groups = vec![ring::kx_group::X25519, ring::kx_group::SECP256R1];
     Arc::new(CryptoProvider { cipher_suites, kx_groups, ..ring::default_provider() })
 });

@@ -127,7 +127,7 @@ pub(crate) fn advertise(
     api: SocketAddr,
 ) -> Result<MasterContact, String> {
     let join = match given {
-        Some(address) => covey_link::with_port(address, agents.port())?,
+        Some(address) => covey_hosts::with_port(address, agents.port())?,
         None => SocketAddr::new(reachable_ips(agents)[0], agents.port()).to_string(),
     };
     let host = given.and(join.rsplit_once(':')).map(|(host, _)| host.trim_matches(['[', ']']));
@@ -136,7 +136,7 @@ pub(crate) fn advertise(
     names.dedup();
     let api = names
         .iter()
-        .map(|name| covey_link::with_port(name, api.port()))
+        .map(|name| covey_hosts::with_port(name, api.port()))
         .collect::<Result<_, _>>()?;
     names.extend([covey_link::host_name(), "localhost".into()]);
     Ok(MasterContact { join, api, names })

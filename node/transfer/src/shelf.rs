@@ -28,7 +28,6 @@ pub(crate) enum Kept {
 pub(crate) enum Served {
     /// In the caller's buffer.
     Plain,
-    Kept(Bytes),
     Squeezed(Bytes),
     Recipe(Recipe),
 }
@@ -59,7 +58,6 @@ impl Served {
     ) -> (ToTaker, &'a [u8]) {
         let (bytes, is_squeezed) = match self {
             Self::Plain => (plain, false),
-            Self::Kept(bytes) => (&bytes[..], false),
             Self::Squeezed(bytes) => (&bytes[..], true),
             Self::Recipe(recipe) => {
                 return (ToTaker::Recipe { piece, recipe: recipe.clone() }, &[]);
@@ -113,16 +111,14 @@ impl Shelf {
         buffer: &mut Vec<u8>,
         squeezer: &mut Squeezer,
     ) -> Result<Served, LinkEnd> {
-        let stays_plain = self.stays_plain[piece as usize].load(Ordering::Relaxed);
-        let form = if *form == Form::Any && stays_plain { &Form::Plain } else { form };
         let kept = self.kept.lock().expect("no holder panics").pieces.get(&piece).cloned();
-        match (form, kept) {
-            (Form::Any, Some(Kept::Squeezed(bytes))) => return Ok(Served::Squeezed(bytes)),
-            (Form::Plain, Some(Kept::Plain(bytes))) => return Ok(Served::Kept(bytes)),
-            (_, kept) => self.fill(piece, kept, buffer).map_err(LinkEnd::File)?,
+        if let (Form::Any, Some(Kept::Squeezed(bytes))) = (form, &kept) {
+            return Ok(Served::Squeezed(bytes.clone()));
         }
+        self.fill(piece, kept, buffer).map_err(LinkEnd::File)?;
         let squeezed = match form {
             Form::Plain => None,
+            Form::Any if self.stays_plain[piece as usize].load(Ordering::Relaxed) => None,
             Form::Any => {
                 let squeezed = self.squeeze(buffer, squeezer);
                 squeezed.clone().map_or_else(

@@ -8,7 +8,7 @@ use std::str::FromStr;
 
 use covey_hosts::{HostSet, ROOT_ZONE, check_name, natural_key};
 use covey_job::parse_rate;
-use covey_job::tree::{BorderRules, Dial, Transport, check_address, parse_proxy};
+use covey_job::tree::{BorderRules, Dial, Transport, parse_proxy};
 use ipnet::IpNet;
 use serde::Deserialize;
 use toml::Spanned;
@@ -196,7 +196,7 @@ impl Reader<'_> {
             }
         }
         for (name, address) in &declared.addresses {
-            self.check(name.span().start, check_address(address, false));
+            self.check(name.span().start, covey_hosts::with_port(address, 0).map(drop));
             if let Some(relay) = self.relay(&mut relays, name) {
                 relay.address = Some(address.clone());
             }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{anyhow, bail};
 use covey_job::wire::{FromEnd, ToEnd, Up};
-use covey_job::{CheckedJob, Hidden, JobId, Outcome, Pull, Push, Status, Task};
+use covey_job::{CheckedJob, Hidden, JobId, Pull, Push, Task, short_error};
 use covey_transfer::{CollectJob, Collector, Origin, SendJob, Sender};
 
 use super::TransferNews;
@@ -48,7 +48,7 @@ impl Tasks {
     }
 
     pub(super) fn fail_as_end(&mut self, job: JobId, error: String, is_denial: bool) {
-        let error = Outcome::not_ok(Status::Failed, error).error.unwrap_or_default();
+        let error = short_error(error);
         self.send(Up::End { job, news: FromEnd::Failed { error, is_denial } });
     }
 

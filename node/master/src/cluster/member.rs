@@ -3,9 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
+use covey_hosts::with_port;
 use covey_link::{
     Backoff, Credentials, DialError, Identity, JoinToken, Link, MASTER_PORT, MasterContact,
-    Principal, SecretKey, disk, with_port,
+    Principal, SecretKey, disk,
 };
 use serde::{Deserialize, Serialize};
 

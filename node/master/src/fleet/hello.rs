@@ -179,7 +179,7 @@ impl Fleet {
 
 /// What a host says of itself is kept and shown, so it must be small and be text.
 fn check_claims(contact: &Contact, facts: &BTreeMap<String, String>) -> Result<(), String> {
-    covey_link::with_port(&contact.address, 0)?;
+    covey_hosts::with_port(&contact.address, 0)?;
     let mut texts = facts
         .keys()
         .chain(facts.values())

@@ -132,7 +132,7 @@ impl Fleet {
         self.inventory.groups.remove(name);
         self.inventory.groups.extend(old.map(|old| (name.clone(), old)));
         match tried {
-            Err(SelectError::Empty) => Ok(0),
+            Err(SelectError::Empty(_)) => Ok(0),
             tried => tried.map(|it| it.len()).map_err(|error| Failure::Invalid(error.to_string())),
         }
     }

@@ -42,7 +42,7 @@ impl Fleet {
             )));
         }
         let chosen = match self.resolve(Some(viewer), selection, steps) {
-            Err(SelectError::Empty) if !steps.is_empty() => Ok(Vec::new()),
+            Err(SelectError::Empty(_)) if !steps.is_empty() => Ok(Vec::new()),
             chosen => chosen,
         };
         let hidden = |hosts: &BTreeSet<HostId>| {

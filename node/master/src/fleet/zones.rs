@@ -7,12 +7,13 @@ use std::sync::Arc;
 use anyhow::Context;
 use covey_api::{Applied, TopologyRequest};
 use covey_dispatch::topology::{Relay, Seat, Topology, Zone};
+use covey_hosts::with_port;
 use covey_job::tree::{
     APPOINTMENT_PURPOSE, Appointment, Child, Dial, Duty, MASTER, Place, Upstream,
 };
 use covey_job::wire::{Down, encode};
 use covey_job::{HostId, UnixMs};
-use covey_link::{Junction, PEER_PORT, steady_ms, with_port};
+use covey_link::{Junction, PEER_PORT, steady_ms};
 use covey_relay::{Calls, Region};
 use covey_transfer::Bridges;
 
@@ -182,6 +183,7 @@ impl Fleet {
             Vec::from_iter(ips.map(|ip| SocketAddr::new(ip, port).to_string()).take(MAX_ADDRESSES));
         own.sort();
         let advertised = contact.map(|it| it.address.clone()).filter(|it| !own.contains(it));
+        // The topology was checked by the same parser.
         let declared = relay.address.as_ref().and_then(|it| with_port(it, port).ok());
         own.retain(|it| Some(it) != declared.as_ref());
         declared.into_iter().chain(advertised).chain(own).collect()

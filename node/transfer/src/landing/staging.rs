@@ -209,3 +209,25 @@ pub fn remove_abandoned(run_as: Option<&str>, path: &Path, keep: Duration) -> bo
         scope.spawn(remove).join().is_ok_and(|gone| gone.unwrap_or_else(is_absent))
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_staging_counts_as_gone_only_once_it_is() {
+        let folder = tempfile::tempdir().unwrap();
+        let name = name_for(&[7; 32]);
+        let path = folder.path().join(str::from_utf8(&name).unwrap());
+        std::fs::write(&path, "half").unwrap();
+        let is_gone = |user, keep| (remove_abandoned(user, &path, keep), !path.exists());
+
+        assert_eq!(is_gone(None, Duration::from_secs(60)), (false, false));
+        assert_eq!(is_gone(Some("no-such-user"), Duration::ZERO), (false, false));
+        let in_use = lock(&Folder::open(folder.path()).unwrap(), &name).unwrap();
+        assert_eq!(is_gone(None, Duration::ZERO), (false, false));
+        drop(in_use);
+        assert_eq!(is_gone(None, Duration::ZERO), (true, true));
+        assert_eq!(is_gone(None, Duration::ZERO), (true, true));
+    }
+}

@@ -21,14 +21,6 @@ impl WriteBehind {
     }
 }
 
-pub(crate) fn reserve(file: &File, size_bytes: u64) -> io::Result<()> {
-    // Pieces come in any order, and NTFS would else write zeros up to the furthest.
-    if size_bytes >= 64 << 20 {
-        super::allow_holes(file);
-    }
-    file.set_len(size_bytes)
-}
-
 pub(crate) fn clone(_from: &File, _to: &File) -> bool {
     false
 }

@@ -101,7 +101,7 @@ struct Transfer {
 /// Why a transfer ended before its commit.
 enum Stop {
     /// What is staged is still good.
-    Interrupted(Status, String),
+    Interrupted(Box<Outcome>),
     Discarded,
     Failed(anyhow::Error),
 }
@@ -117,7 +117,7 @@ impl Transfer {
         let keep = worth_it && matches!(fetched, Err(Stop::Interrupted(..)));
         let mut outcome = match fetched {
             Ok(()) => self.commit().await.unwrap_or_else(Outcome::failed),
-            Err(Stop::Interrupted(status, error)) => Outcome::not_ok(status, error),
+            Err(Stop::Interrupted(outcome)) => *outcome,
             Err(Stop::Discarded) => Outcome::cancelled(),
             Err(Stop::Failed(error)) => Outcome::failed(error),
         };
@@ -158,7 +158,7 @@ impl Transfer {
             tokio::select! {
                 biased;
                 discard = &mut cancelled => {
-                    return Err(if discard { Stop::Discarded } else { Stop::Interrupted(Status::Cancelled, "cancelled".into()) });
+                    return Err(if discard { Stop::Discarded } else { Stop::Interrupted(Outcome::cancelled().into()) });
                 }
                 Some(arrival) = self.inbox.arrivals.recv() => self.handle_arrival(arrival),
                 Some(first) = self.feeders.events.recv() => {
@@ -189,13 +189,9 @@ impl Transfer {
     }
 
     fn handle_timeout(&mut self) -> Result<(), Stop> {
-        let (now, text) =
-            (self.began.elapsed(), |time: Duration| format_duration(time.as_millis() as u64));
+        let now = self.began.elapsed();
         if let Some(limit) = self.job.limit.filter(|&limit| now >= limit) {
-            return Err(Stop::Interrupted(
-                Status::Timeout,
-                format!("not done within {}", text(limit)),
-            ));
+            return Err(Stop::Interrupted(Outcome::timed_out(limit.as_millis() as u64).into()));
         }
         // A page may have come on a link that ended before it could say so.
         self.survey.wake();
@@ -206,10 +202,9 @@ impl Transfer {
         let idle_limit = self.job.idle_limit.max(MIN_IDLE_LIMIT)
             + sealing.map_or(Duration::ZERO, |it| Seal::longest_making(it.payload.manifest()));
         if now >= self.gained_at + idle_limit {
-            return Err(Stop::Interrupted(
-                Status::Failed,
-                format!("no piece has arrived for {}", text(idle_limit)),
-            ));
+            let idle = format_duration(idle_limit.as_millis() as u64);
+            let outcome = Outcome::failed(format_args!("no piece has arrived for {idle}"));
+            return Err(Stop::Interrupted(outcome.into()));
         }
         self.feeders.download.handle_timeout(now);
         self.takers.serve.handle_timeout(now);

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use anyhow::Context;
 use covey_chunking::{FilterRules, Shape};
 use covey_job::wire::{FromEnd, ToEnd};
-use covey_job::{JobId, Outcome, Placing};
+use covey_job::{JobId, Placing, short_error};
 use covey_link::{Identity, Link, frame};
 use tokio::sync::mpsc;
 
@@ -77,7 +77,7 @@ impl Sender {
         let (on_loss, on_failure) = (tell.clone(), tell.clone());
         let fail = move |error| {
             on_failure(FromEnd::Failed {
-                error: Outcome::failed(error).error.unwrap_or_default(),
+                error: short_error(format!("{error:#}")),
                 is_denial: false,
             })
         };
@@ -139,7 +139,7 @@ impl Provider {
             let source = path.and_then(|path| Source::open(&path, &origin.filter, Purpose::Pull));
             let offer: Offer =
                 source.as_ref().map(|it| it.shape().clone()).map_err(|error| format!("{error:#}"));
-            let offer = offer.map_err(|error| Outcome::failed(error).error.unwrap_or_default());
+            let offer = offer.map_err(|error| short_error(format!("{error:#}")));
             agent.block_on(frame::write(&mut link.stream, &offer))?;
             let source = source?;
             total_bytes.store(source.shape().data_bytes, Relaxed);

@@ -19,10 +19,11 @@ use covey_chunking::{EntryId, Manifest};
 
 pub(crate) use self::file::*;
 pub(crate) use self::folder::Folder;
+pub(crate) use self::kernel::reserve;
 pub(crate) use self::user::{become_user, own_uid, pass_on_user, stand_in_for};
 #[cfg(target_os = "linux")]
 pub(crate) use self::{
-    kernel::{clone, data_in, reserve},
+    kernel::{clone, data_in},
     linux_cache::{WriteBehind, read_quietly},
 };
 

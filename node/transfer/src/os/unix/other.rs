@@ -27,3 +27,7 @@ pub(super) fn sync_file_system(_folder: &File) -> rustix::io::Result<()> {
 pub(super) fn switch_thread(_: &nix::unistd::User) -> io::Result<()> {
     Err(io::Error::other("on this system, a transfer runs only as the agent's own user"))
 }
+
+pub(crate) fn reserve(file: &File, size_bytes: u64) -> io::Result<()> {
+    file.set_len(size_bytes)
+}

@@ -97,7 +97,7 @@ pub(crate) fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()>
 /// Gives a file its time, and makes it durable: no later barrier could. A handle that has written
 /// would move the time again when it is closed, unless it has set it itself.
 pub(crate) fn finish(file: &File, (folder, name): (&Folder, &[u8]), meta: Meta) -> io::Result<()> {
-    // Hyper-V, for one, takes no file that is marked as sparse.
+    // Hyper-V, for one, takes no file that is marked as sparse. Only a sync settles what is allocated.
     if file.metadata()?.file_attributes() & FILE_ATTRIBUTE_SPARSE_FILE != 0 {
         _ = file
             .sync_all()
@@ -114,6 +114,14 @@ pub(crate) fn finish(file: &File, (folder, name): (&Folder, &[u8]), meta: Meta) 
 /// [`finish`] has done it.
 pub(crate) fn sync(_: &File) -> io::Result<()> {
     Ok(())
+}
+
+pub(crate) fn reserve(file: &File, size_bytes: u64) -> io::Result<()> {
+    // Pieces come in any order, and NTFS would else write zeros up to the furthest.
+    if size_bytes >= 64 << 20 {
+        allow_holes(file);
+    }
+    file.set_len(size_bytes)
 }
 
 pub(crate) fn allow_holes(file: &File) {

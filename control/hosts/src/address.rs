@@ -1,0 +1,54 @@
+//! Addresses as users write them.
+
+use std::net::{IpAddr, SocketAddr};
+
+use rustls_pki_types::DnsName;
+
+/// Reads `HOST` or `HOST:PORT`, and gives the latter. A name must be one that TLS takes.
+pub fn with_port(address: &str, default_port: u16) -> Result<String, String> {
+    if let Ok(ip) = address.trim_matches(['[', ']']).parse::<IpAddr>() {
+        return Ok(SocketAddr::new(ip, default_port).to_string());
+    }
+    if address.parse::<SocketAddr>().is_ok() {
+        return Ok(address.into());
+    }
+    let (host, port) = match address.split_once(':') {
+        Some((host, port)) => (host, port.parse().ok()),
+        None => (address, Some(default_port)),
+    };
+    match port {
+        Some(port) if DnsName::try_from(host).is_ok() => Ok(format!("{host}:{port}")),
+        _ => Err(format!("{address:?} is not an address like HOST:PORT")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_missing_port_is_filled_in() {
+        for (given, full) in [
+            ("10.0.0.1", "10.0.0.1:7"),
+            ("::1", "[::1]:7"),
+            ("[::1]:80", "[::1]:80"),
+            ("master.example", "master.example:7"),
+            ("master:80", "master:80"),
+        ] {
+            assert_eq!(with_port(given, 7).unwrap(), full);
+        }
+        for bad in [
+            "",
+            ":80",
+            "master:http",
+            "master:99999",
+            "https://master",
+            "10.0.0.256",
+            "10.0.1:80",
+            "a..b",
+            "a-.b",
+        ] {
+            assert!(with_port(bad, 7).is_err(), "{bad}");
+        }
+    }
+}
