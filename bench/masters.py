@@ -19,6 +19,8 @@ MILLION = 1_000_000
 SOAK_MINUTES = 30
 # So that history reaches its limit early in the soak.
 SOAK_FLAGS = ["--keep-jobs", "2m", "--keep-audit", "2m"]
+# The samples of each figure, by the minute.
+Series = dict[str, dict[int, list[float]]]
 
 
 def grow(fleet: Fleet) -> list[Process]:
@@ -124,6 +126,16 @@ def mixed_jobs(lab: Lab, fleet: Fleet) -> dict[str, list[Word]]:
     }
 
 
+def show_fives(name: str, minutes: dict[int, list[float]]) -> list[float]:
+    """The median of each 5 minutes."""
+    fives = [
+        median(it for m in range(at, at + 5) for it in minutes[m])
+        for at in range(0, SOAK_MINUTES, 5)
+    ]
+    print(f"  {name + ', each 5 minutes':<44}", *(f"{it:.0f}" for it in fives))
+    return fives
+
+
 def soak(_: int) -> list[Figure]:
     """30 minutes of mixed jobs, on three masters and 8 hosts, half of them behind a relay"""
     with open_lab(8, 4 << 20, networks=FOLLOWERS) as lab:
@@ -133,7 +145,8 @@ def soak(_: int) -> list[Figure]:
         parts = {"leader": [leader], "followers": followers, "agents": fleet.agents}
         jobs, rounds = mixed_jobs(lab, fleet), 0
         clients = start_clients(fleet, 60 * SOAK_MINUTES, ["h1"])
-        samples: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+        samples: Series = defaultdict(lambda: defaultdict(list))
+        beside: Series = defaultdict(lambda: defaultdict(list))
         began = time.monotonic()
         while (minute := int(time.monotonic() - began) // 60) < SOAK_MINUTES:
             lab.make_payload(4 << 20)
@@ -144,17 +157,20 @@ def soak(_: int) -> list[Figure]:
                 descriptors = max(len(os.listdir(f"/proc/{it.pid}/fd")) for it in daemons)
                 samples[f"{part}, MB"][minute].append(memory)
                 samples[f"{part}, descriptors"][minute].append(descriptors)
+            # These have no limit. They tell a slower machine, or which agent has grown.
+            yardstick = timed([["b3sum", "--num-threads=1", lab.payload]])
+            beside["b3sum of the payload, us"][minute].append(1e6 * yardstick)
+            for host, agent in zip(lab.hosts, fleet.agents, strict=True):
+                beside[f"{host}'s heap, MB"][minute].append(memory_mb(agent.pid, "RssAnon"))
             samples["leader's disk, MB"][minute].append(disk_mb(fleet.data / "master"))
             rounds += 1
         total = rounds * len(jobs) + json.loads(read_line(clients))["jobs"]
 
     figures = [Figure("jobs", total)]
+    for name, minutes in beside.items():
+        show_fives(name, minutes)
     for name, minutes in samples.items():
-        fives = [
-            median(it for m in range(at, at + 5) for it in minutes[m])
-            for at in range(0, SOAK_MINUTES, 5)
-        ]
-        print(f"  {name + ', each 5 minutes':<44}", *(f"{it:.0f}" for it in fives))
+        fives = show_fives(name, minutes)
         limit = 1.1 if name.split(",")[0] in parts else 1.25
         figures.append(
             Figure(f"{name}: minutes 26-30 / 11-15", fives[-1] / fives[2], at_most=limit)
