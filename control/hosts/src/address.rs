@@ -31,9 +31,11 @@ mod tests {
         for (given, full) in [
             ("10.0.0.1", "10.0.0.1:7"),
             ("::1", "[::1]:7"),
+            ("[::1]", "[::1]:7"),
             ("[::1]:80", "[::1]:80"),
             ("master.example", "master.example:7"),
             ("master:80", "master:80"),
+            ("_master.example.", "_master.example.:7"),
         ] {
             assert_eq!(with_port(given, 7).unwrap(), full);
         }
@@ -47,6 +49,9 @@ mod tests {
             "10.0.1:80",
             "a..b",
             "a-.b",
+            "-a",
+            "rack.7",
+            &"a".repeat(64),
         ] {
             assert!(with_port(bad, 7).is_err(), "{bad}");
         }

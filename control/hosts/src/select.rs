@@ -136,12 +136,14 @@ impl Inventory {
         }
         let excluded = resolver.union(&selection.exclude)?;
         let mut hosts: Vec<_> = hosts.difference(&excluded).copied().collect();
-        let last_step = if hosts.is_empty() { "-x" } else { "--pick 0" };
+        if hosts.is_empty() {
+            emptied.get_or_insert_with(|| "none is left after -x".into());
+        }
         if let Some(count) = selection.pick {
             pick(&mut hosts, count, seed);
         }
         if hosts.is_empty() {
-            let cause = emptied.unwrap_or_else(|| format!("none is left after {last_step}"));
+            let cause = emptied.unwrap_or_else(|| "none is left after --pick 0".into());
             return Err(SelectError::Empty(cause));
         }
         Ok(hosts)

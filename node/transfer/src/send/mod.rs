@@ -137,9 +137,8 @@ impl Provider {
         let run = move || {
             let path = origin.actor.assume().and_then(|acting| acting.resolve(&origin.path));
             let source = path.and_then(|path| Source::open(&path, &origin.filter, Purpose::Pull));
-            let offer: Offer =
-                source.as_ref().map(|it| it.shape().clone()).map_err(|error| format!("{error:#}"));
-            let offer = offer.map_err(|error| short_error(format!("{error:#}")));
+            let shape = source.as_ref().map(|it| it.shape().clone());
+            let offer: Offer = shape.map_err(|error| short_error(format!("{error:#}")));
             agent.block_on(frame::write(&mut link.stream, &offer))?;
             let source = source?;
             total_bytes.store(source.shape().data_bytes, Relaxed);

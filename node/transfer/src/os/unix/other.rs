@@ -28,6 +28,6 @@ pub(super) fn switch_thread(_: &nix::unistd::User) -> io::Result<()> {
     Err(io::Error::other("on this system, a transfer runs only as the agent's own user"))
 }
 
-pub(crate) fn reserve(file: &File, size_bytes: u64) -> io::Result<()> {
-    file.set_len(size_bytes)
+pub(crate) fn reserve(_: &File, _size_bytes: u64) -> io::Result<()> {
+    Ok(())
 }

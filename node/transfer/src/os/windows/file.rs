@@ -121,7 +121,7 @@ pub(crate) fn reserve(file: &File, size_bytes: u64) -> io::Result<()> {
     if size_bytes >= 64 << 20 {
         allow_holes(file);
     }
-    file.set_len(size_bytes)
+    Ok(())
 }
 
 pub(crate) fn allow_holes(file: &File) {
