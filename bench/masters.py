@@ -157,7 +157,7 @@ def soak(_: int) -> list[Figure]:
                 descriptors = max(len(os.listdir(f"/proc/{it.pid}/fd")) for it in daemons)
                 samples[f"{part}, MB"][minute].append(memory)
                 samples[f"{part}, descriptors"][minute].append(descriptors)
-            # These have no limit. They tell a slower machine, or which agent has grown.
+            # These tell a slower machine, or which agent has grown.
             yardstick = timed([["b3sum", "--num-threads=1", lab.payload]])
             beside["b3sum of the payload, us"][minute].append(1e6 * yardstick)
             for host, agent in zip(lab.hosts, fleet.agents, strict=True):
@@ -166,9 +166,11 @@ def soak(_: int) -> list[Figure]:
             rounds += 1
         total = rounds * len(jobs) + json.loads(read_line(clients))["jobs"]
 
-    figures = [Figure("jobs", total)]
-    for name, minutes in beside.items():
-        show_fives(name, minutes)
+    lasts = {name: show_fives(name, minutes)[-1] for name, minutes in beside.items()}
+    figures = [
+        Figure("jobs", total),
+        Figure("the relay's heap, MB", lasts["h5's heap, MB"], at_most=25),
+    ]
     for name, minutes in samples.items():
         fives = show_fives(name, minutes)
         limit = 1.1 if name.split(",")[0] in parts else 1.25

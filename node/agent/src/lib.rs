@@ -78,6 +78,7 @@ pub fn hand_over(data: &std::path::Path) {
 /// when that is [`CHECK_PASSWORD`], and [`guard`] when it is [`GUARD`]. An upgrade puts another program
 /// in this process's place, with the same arguments.
 pub async fn run(mut config: Config, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+    os::share_one_heap();
     let workdir = config.workdir.as_deref().map(std::path::absolute).transpose();
     config.workdir = workdir.context("--workdir is not a usable path")?;
     ensure!(config.workdir.iter().all(|it| it.to_str().is_some()), "--workdir must be UTF-8");

@@ -22,6 +22,8 @@ pub(crate) fn reserve_ahead(_: &File, _bytes: u64) -> io::Result<()> {
     Ok(())
 }
 
+pub(crate) fn share_one_heap() {}
+
 pub(crate) fn shed_memory() {}
 
 /// A program on trial still stops when its stdin ends.

@@ -44,5 +44,7 @@ pub(crate) fn tie_to_parent(_: &mut std::process::Command) {}
 
 pub(crate) fn reap_inherited() {}
 
+pub(crate) fn share_one_heap() {}
+
 /// Windows trims an idle process itself.
 pub(crate) fn shed_memory() {}

@@ -1,4 +1,15 @@
-//! Keeps an idle process small.
+//! Keeps an agent's process small.
+
+/// Lets each transfer use the memory that the last one freed. Each has threads of its own, and glibc
+/// would give those up to eight arenas a core, which each keep the most that they ever held.
+#[cfg_attr(target_env = "gnu", expect(unsafe_code, reason = "no safe wrapper tunes the allocator"))]
+pub(crate) fn share_one_heap() {
+    // SAFETY: the call has no precondition, and takes the allocator's own lock.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+}
 
 /// Gives back what an idle agent has no use for: freed heap, and its mapping of the code that ran
 /// at start-up or in a transfer. Most of that code is the master's, whose C++ initialisers run in

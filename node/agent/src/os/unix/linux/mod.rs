@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::FallocateFlags;
 
 pub(super) use self::cgroup::Cgroups;
-pub(crate) use self::memory::shed_memory;
+pub(crate) use self::memory::{share_one_heap, shed_memory};
 pub(crate) use self::process::tie_to_parent;
 pub(super) use self::process::{adopt_orphans, descendants, fork, yield_to_others};
 
