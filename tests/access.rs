@@ -115,9 +115,8 @@ fn rights_name_hosts_users_and_actions_at_both_ends() {
         .refuses("ada lacks the right `exec` as the agent's own user on h2");
     ada(&["exec", "-w", "h2", "-l", "root", "true"])
         .refuses("lacks the right `exec` as root on h2");
-    ada(&["pull", "-w", "h1", "copy", "got"]).refuses("lacks the right `pull`");
-    ada(&["push", "-w", "h1", "h2:/etc/shadow", "copy"])
-        .refuses("lacks the right `pull` as the agent's own user on h2");
+    ada(&["pull", "-w", "h1", "copy", "got"]).refuses("lacks the right `pull` on h1");
+    ada(&["push", "-w", "h1", "h2:/etc/shadow", "copy"]).refuses("lacks the right `pull` on h2");
     ada(&["push", "-w", "h1", "h3:/etc/shadow", "copy"]).refuses("unknown host h3");
     add_on_h1(&fleet, "bob", "pull", &[]);
     fleet.run_as("bob", &["pull", "-a", "copy", "h1:back"]).refuses("lacks the right `push`");

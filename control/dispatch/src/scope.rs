@@ -49,6 +49,12 @@ impl<'a> Scope<'a> {
         };
         hosts.iter().filter(lacks).copied().collect()
     }
+
+    /// Whether a right that names hosts allows this on one of these, as some user or other.
+    pub fn has_as_anyone(&self, ability: Ability, hosts: &[HostId]) -> bool {
+        let mut rights = self.rights.iter().filter(|(right, _)| right.can.contains(&ability));
+        rights.any(|(_, granted)| hosts.iter().any(|host| granted.contains(host)))
+    }
 }
 
 #[cfg(test)]

@@ -28,13 +28,13 @@ impl Fleet {
         hosts: &[HostId],
     ) -> Result<(), Failure> {
         let require = |ability, user: &Option<String>, hosts: &[HostId]| {
-            let Some(set) = self.fold(scope.lacking(ability, user.as_deref(), hosts)) else {
-                return Ok(());
+            let lacking = scope.lacking(ability, user.as_deref(), hosts);
+            let how = match scope.has_as_anyone(ability, &lacking) {
+                true => format!(" as {}", user.as_deref().unwrap_or("the agent's own user")),
+                false => String::new(),
             };
-            let user = user.as_deref().unwrap_or("the agent's own user");
-            Err(Failure::Forbidden(format!(
-                "{name} lacks the right `{ability}` as {user} on {set}"
-            )))
+            let Some(set) = self.fold(lacking) else { return Ok(()) };
+            Err(Failure::Forbidden(format!("{name} lacks the right `{ability}`{how} on {set}")))
         };
         let at_end = |ability, end: &End| require(ability, &end.user, end.host.as_slice());
         if spec.task.is_for_upgrade() && scope.visible().is_some() {
