@@ -26,8 +26,8 @@ use crate::shelf::{Kept, Shelf, Store};
 const PLAIN_RUN: u32 = 8;
 /// A lone link has pieces of this size stored on other threads, or one core would set its pace.
 const ASIDE_BYTES: usize = 256 << 10;
-/// One is hashed while the other is written.
-const MAX_ASIDE: usize = 2;
+/// Some are hashed while others are written.
+const MAX_ASIDE: usize = 4;
 
 pub(crate) enum TakeEvent {
     Opened { round_trip: Duration },

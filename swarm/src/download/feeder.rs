@@ -12,6 +12,10 @@ use crate::{LinkId, MAX_WINDOW, Time};
 
 /// What the two ends add to a round trip, in waking up and checking a piece.
 const TURNAROUND: Duration = Duration::from_millis(1);
+/// A few of a scheduler's time slices.
+const LONE_PAUSE: Duration = Duration::from_millis(20);
+const MIN_LONE_WINDOW: u128 = 6;
+const MAX_LONE_WINDOW: u128 = 32;
 
 /// A host is behind when a feeder has more than this many pieces that it wants.
 const BEHIND: usize = 6;
@@ -74,6 +78,13 @@ impl Feeder {
         let ahead = horizon.as_nanos() / service.as_nanos().max(1);
         let catching_up = usize::from(self.lead > BEHIND);
         (1 + catching_up + ahead.min(MAX_WINDOW as u128) as usize).min(MAX_WINDOW)
+    }
+
+    /// With no other link to keep the host busy, this one must outlast a thread's wait for a core, at
+    /// either end. Its pieces are checked beside it, and it owes those as well.
+    pub(super) fn lone_window(&self) -> usize {
+        let served = |service: Duration| LONE_PAUSE.as_nanos() / service.as_nanos().max(1);
+        self.service.average().map_or(0, served).clamp(MIN_LONE_WINDOW, MAX_LONE_WINDOW) as usize
     }
 
     pub(super) fn is_busy(&self) -> bool {

@@ -19,8 +19,6 @@ use crate::{LinkId, MAX_WINDOW, Time, Violation};
 const MAX_FEEDERS: usize = 12;
 /// With few feeders, their windows add up to this, so that none idles while a piece is checked.
 const MIN_IN_FLIGHT: usize = 4;
-/// A lone feeder's pieces are checked beside its link, two at a time, and it owes those as well.
-const LONE_IN_FLIGHT: usize = MIN_IN_FLIGHT + 2;
 /// How long nothing may arrive before the tracker is asked for help, and between such calls.
 const STARVED_AFTER: Duration = Duration::from_secs(2);
 
@@ -233,9 +231,9 @@ impl Download {
         now: Time,
         eligible: impl Fn(&Feeder) -> bool,
     ) -> Option<DownloadAction> {
-        let least_window = match self.feeders.len() {
-            0 | 1 => LONE_IN_FLIGHT,
-            count => MIN_IN_FLIGHT.div_ceil(count),
+        let least_window = match &self.feeders[..] {
+            [lone] => lone.lone_window(),
+            all => MIN_IN_FLIGHT.div_ceil(all.len().max(1)),
         };
         for at in 0..self.feeders.len() {
             let (before, rest) = self.feeders.split_at_mut(at);

@@ -107,3 +107,18 @@ fn nothing_past_the_gate_is_asked_for_or_declined() {
     let asked = actions(&mut download, ms(0));
     assert!(matches!(asked[..], [Decline { piece: 0, .. }, Request { piece: 1, .. }]), "{asked:?}");
 }
+
+#[test]
+fn a_lone_feeder_owes_what_it_serves_in_20_ms() {
+    for (service_us, window) in [(100, 32), (1000, 20), (50_000, 6)] {
+        let mut download = Download::new(ms(0), 100, 1);
+        download.handle_feeder(A, FeederKind::Peer, ms(0));
+        download.handle_have(A, &[(0, 100)]).unwrap();
+        let first = actions(&mut download, ms(0));
+        let [Request { piece, .. }, ..] = first[..] else { panic!("{first:?}") };
+        assert_eq!(first.len(), 6);
+        let now = Time::from_micros(service_us);
+        download.handle_piece(now, A, piece, true);
+        assert_eq!(5 + actions(&mut download, now).len(), window);
+    }
+}
