@@ -1,0 +1,1 @@
+//! What a transfer commits is what it verified, whatever else happens at the destination.

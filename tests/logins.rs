@@ -1,0 +1,1 @@
+//! A command gets what the host gives a login.

@@ -1,0 +1,1 @@
+//! Patterns choose the same files as they do in rsync.

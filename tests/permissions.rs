@@ -1,0 +1,1 @@
+//! A file gets the owner, group, ACL and attributes that its place gives it.
