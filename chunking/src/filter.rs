@@ -1,9 +1,14 @@
 //! `--match` and `--exclude`, over paths from the root of a transfer.
 
-use globset::{GlobBuilder, GlobMatcher};
+mod exclude;
+mod glob;
+
 use regex::{Regex, RegexBuilder};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use self::exclude::Excludes;
+pub use self::glob::Glob;
 
 const MAX_RULES: usize = 256;
 const MAX_RULES_BYTES: usize = 32 << 10;
@@ -18,11 +23,15 @@ pub struct FilterRules {
     pub exclude: Vec<String>,
 }
 
-/// Each rule has whether it is for the whole path, and not for the name.
 pub struct Filter {
-    matches: Vec<(Regex, bool)>,
-    /// Also whether it is for folders alone.
-    excludes: Vec<(GlobMatcher, bool, bool)>,
+    matches: Vec<Match>,
+    excludes: Excludes,
+}
+
+struct Match {
+    regex: Regex,
+    /// It is for the whole path from the source, and not for the name alone.
+    is_for_path: bool,
 }
 
 impl Filter {
@@ -47,27 +56,27 @@ impl Filter {
                 ""
             };
             whole
-                .map(|regex| (regex, text.contains('/')))
+                .map(|regex| Match { regex, is_for_path: text.contains('/') })
                 .map_err(|error| format!("bad --match: {error}{hint}"))
-        };
-        let glob = |text: &String| {
-            let bare = text.trim_end_matches('/');
-            let from_root = bare.trim_start_matches("./").trim_start_matches('/');
-            let is_floating = from_root == bare && bare.contains('/');
-            let glob = Self::glob(&format!("{}{from_root}", if is_floating { "**/" } else { "" }));
-            glob.map(|glob| (glob, bare.contains('/'), text.ends_with('/')))
-                .map_err(|error| format!("bad --exclude: {error}"))
         };
         Ok(Self {
             matches: matches.iter().map(regex).collect::<Result<_, _>>()?,
-            excludes: exclude.iter().map(glob).collect::<Result<_, _>>()?,
+            excludes: Excludes::new(exclude)?,
         })
     }
 
-    /// A shell's pattern, in which only `**` passes a slash.
-    pub fn glob(text: &str) -> Result<GlobMatcher, String> {
-        let glob = GlobBuilder::new(text).literal_separator(true).backslash_escape(true).build();
-        glob.map(|glob| glob.compile_matcher()).map_err(|error| error.to_string())
+    /// The filter for the contents of a source folder that is sent under this name, which is empty
+    /// if the source ends with a slash. As in rsync, `--exclude` sees that name before each path.
+    pub fn in_folder(mut self, name: &[u8]) -> Result<Self, String> {
+        if !name.is_empty() {
+            self.excludes.enter(name)?;
+        }
+        Ok(self)
+    }
+
+    /// rsync's wildcards, without the rules by which `--exclude` anchors them.
+    pub fn glob(text: &str) -> Result<Glob, String> {
+        Glob::new(&glob::parse(text)?)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -79,20 +88,17 @@ impl Filter {
         !self.matches.is_empty()
     }
 
-    /// A byte that is not UTF-8 counts as one unknown character.
+    /// The caller must not look inside a folder that is not taken.
     pub fn takes(&self, path: &[u8], is_folder: bool) -> bool {
-        if self.is_empty() {
-            return true;
-        }
+        !self.excludes.excludes(path, is_folder)
+            && (is_folder || !self.picks_files() || self.is_matched(path))
+    }
+
+    /// A byte that is not UTF-8 counts as one unknown character.
+    fn is_matched(&self, path: &[u8]) -> bool {
         let path = String::from_utf8_lossy(path);
-        let part =
-            |whole: bool| if whole { &*path } else { path.rsplit('/').next().unwrap_or_default() };
-        let excluded = self
-            .excludes
-            .iter()
-            .any(|(glob, whole, folders)| (is_folder || !folders) && glob.is_match(part(*whole)));
-        let matched = || self.matches.iter().any(|(regex, whole)| regex.is_match(part(*whole)));
-        !excluded && (is_folder || !self.picks_files() || matched())
+        let name = path.rsplit('/').next().unwrap_or_default();
+        self.matches.iter().any(|it| it.regex.is_match(if it.is_for_path { &path } else { name }))
     }
 }
 
@@ -116,14 +122,81 @@ mod tests {
         }
     }
 
+    /// Paths are separated by spaces, and a folder's ends with a slash.
+    #[track_caller]
+    fn check(filter: &Filter, excluded: &str, taken: &str) {
+        let takes =
+            |path: &str| filter.takes(path.trim_end_matches('/').as_bytes(), path.ends_with('/'));
+        for path in excluded.split(' ') {
+            assert!(!takes(path), "{path} is taken");
+        }
+        for path in taken.split(' ') {
+            assert!(takes(path), "{path} is excluded");
+        }
+    }
+
     #[test]
     fn an_exclusion_follows_rsync() {
-        let filter = filter(&[], &["*.tmp", "/top", "cache/", "a/*/c"]).unwrap();
-        let taken = |path: &str, is_folder| filter.takes(path.as_bytes(), is_folder);
-        assert!(!taken("x/.b.tmp", false) && !taken("top", true) && taken("x/top", true));
-        assert!(!taken("x/cache", true) && taken("x/cache", false));
-        assert!(!taken("a/b/c", false) && taken("a/b/b/c", false));
-        assert!(!taken("x/y/a/b/c", false) && taken("xa/b/c", false));
+        for (pattern, excluded, taken) in [
+            ("*.tmp", "x/.b.tmp a.tmp/", "a.tmp.1"),
+            ("/top", "top top/", "x/top"),
+            ("cache/", "x/cache/", "x/cache"),
+            ("a/*/c", "a/b/c x/y/a/b/c", "a/b/b/c xa/b/c"),
+            ("logs/**.log", "logs/a.log logs/2026/b.log x/logs/c.log", "a.log xlogs/a.log"),
+            ("a/**/b", "a/x/b a/x/y/b", "a/b"),
+            ("**/b", "b a/b", "ab"),
+            ("a**z", "az a/b/z x/a/z", "xa/z"),
+            ("a/***", "a/ a/b x/a/b/", "a ab/"),
+            ("*.{a,b}", "x.{a,b}", "x.a"),
+            ("[!a-c][[:digit:]]", "d1", "b1 dd"),
+            ("[]-]", "] -", "a"),
+            (r"a\b", r"a\b", "ab"),
+            (r"a\*?", "a*b", "abb"),
+            ("??", "é", "éé"),
+        ] {
+            check(&filter(&[], &[pattern]).unwrap(), excluded, taken);
+        }
+    }
+
+    #[test]
+    fn the_first_rule_that_matches_decides() {
+        let rules = ["a", "!", "", "+ keep.log", "- *.log"];
+        check(&filter(&[], &rules).unwrap(), "b.log", "a keep.log");
+    }
+
+    #[test]
+    fn a_source_with_no_slash_at_its_end_starts_each_path() {
+        let in_site = |pattern| filter(&[], &[pattern]).unwrap().in_folder(b"site");
+        check(&in_site("/site/a").unwrap(), "a", "b/a site/a");
+        check(&in_site("site/a").unwrap(), "a b/site/a", "b/a");
+        check(&in_site("/s**a").unwrap(), "a b/a", "b");
+        assert!(in_site("/a").err().unwrap().ends_with("write /site/a"));
+        assert!(in_site("s*").err().unwrap().contains("leaves out the source site itself"));
+        let by_path = filter(&["a/b"], &[]).unwrap().in_folder(b"site").unwrap();
+        check(&by_path, "site/a/b", "a/b");
+    }
+
+    #[test]
+    fn a_pattern_that_can_match_nothing_is_refused() {
+        for pattern in ["./a", "a//b", "a/../b", "/", "[a", r"*\", "[[:odd:]]", "[^/]*", "+ "] {
+            let error = filter(&[], &[pattern]).err().expect(pattern);
+            assert!(error.starts_with(&format!("bad --exclude `{pattern}`: ")), "{error}");
+        }
+    }
+
+    /// A matcher that backtracks would need about 250^60 steps.
+    #[test]
+    fn many_stars_take_no_exponential_time() {
+        let patterns = ["*a".repeat(60) + "b", "**a".repeat(60) + "b"];
+        let filter = filter(&[], &[&patterns[0], &patterns[1]]).unwrap();
+        assert!(filter.takes("a".repeat(250).as_bytes(), false));
+    }
+
+    #[test]
+    fn a_glob_is_for_a_whole_name() {
+        let glob = Filter::glob("night-[0-9]*.{tar}").unwrap();
+        assert!(glob.is_match("night-1.{tar}"));
+        assert!(!glob.is_match("night-1.tar") && !glob.is_match("a-night-1.{tar}"));
     }
 
     #[test]

@@ -9,7 +9,7 @@ mod payload;
 mod squeeze;
 
 pub use delta::{Anchors, Chunker, Recipe};
-pub use filter::{Filter, FilterRules};
+pub use filter::{Filter, FilterRules, Glob};
 pub use hash::{BadPiece, FileHash, FileTree, PieceHash, VerifiedPiece};
 pub use layout::{BadLayout, Layout, PieceIndex};
 pub use manifest::{BadManifest, Builder, Entry, EntryId, Item, Kind, Manifest, Meta, Skip};

@@ -67,12 +67,24 @@ pub(crate) fn regex(word: &str, lookup: Lookup) -> Result<String, Fault> {
 }
 
 pub(crate) fn glob(word: &str, lookup: Lookup) -> Result<String, Fault> {
-    replace(word, lookup, |name, value| {
+    let filled = replace(word, lookup, |name, value| {
         match value.contains(['*', '?', '[', ']', '{', '}', ',', '\\']) {
             true => Err(unfit(name, &value, "has wildcards", "write them in the flow itself")),
             false => Ok(value),
         }
-    })
+    })?;
+    // A value must not turn an `--exclude` into one of rsync's other kinds of rule.
+    let is_rule = |text: &str| text == "!" || text.starts_with("+ ") || text.starts_with("- ");
+    if is_rule(&filled) && !is_rule(word) {
+        return Err(fault(
+            format!(
+                "with its values this is `{}`, which is a rule and no name",
+                plain_text(&filled)
+            ),
+            "write **/ before it",
+        ));
+    }
+    Ok(filled)
 }
 
 /// Only a parameter that is the whole word can be a set, and only an output a list of names.
@@ -201,6 +213,9 @@ mod tests {
             (set, "web{v}", "1,*", None),
             (regex, r"\p{v}{v}[0-9]{1,3}", "1.4|", Some(r"\p{v}(?:1\.4\|)[0-9]{1,3}")),
             (glob, "{a,b}{v}", "*", None),
+            (glob, "{v}", "!", None),
+            (glob, "{v}*", "+ ", None),
+            (glob, "+ {v}", "!", Some("+ !")),
         ] {
             assert_eq!(fill(with, word, value).as_deref(), expected, "{word} with {value}");
         }

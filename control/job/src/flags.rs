@@ -137,7 +137,7 @@ pub struct TransferFlags {
     /// Only files whose whole name matches, or whole relative path if it holds a /
     #[arg(long = "match", value_name = "REGEX")]
     pub matches: Vec<String>,
-    /// Leave out these files and folders, at any depth; /a is only the one in the source itself
+    /// Leave out the files and folders that match, as in rsync; --delete spares them
     #[arg(id = "exclude_files", long = "exclude", value_name = "GLOB")]
     pub exclude: Vec<String>,
     /// At most this much for each host and direction, like 50MB/s

@@ -1,0 +1,150 @@
+//! `--exclude`, with rsync's meaning.
+//!
+//! A pattern that rsync takes and can never match is refused here, since whoever wrote it meant to
+//! keep something from being sent or deleted.
+
+use regex::bytes::Regex;
+
+use super::glob::{self, Glob, Token};
+
+/// The first rule that matches a path decides.
+pub(super) struct Excludes {
+    rules: Vec<Rule>,
+    /// What rules see before each path: `/`, or `/NAME/` if the source folder's name is sent too.
+    prefix: Vec<u8>,
+}
+
+struct Rule {
+    /// As the user wrote it.
+    text: String,
+    /// It was written as `+ PATTERN`, and keeps later rules from excluding what it matches.
+    is_exception: bool,
+    /// For a path with a slash before it.
+    regex: Regex,
+    /// For a pattern that starts with a slash: the top folders in which it can match.
+    top_folders: Option<Glob>,
+    only_folders: bool,
+    /// It ends with `***`, so it sees a slash after a folder's name, and `a/***` matches `a` itself.
+    sees_final_slash: bool,
+}
+
+impl Excludes {
+    pub(super) fn new(patterns: &[String]) -> Result<Self, String> {
+        let mut rules = Vec::new();
+        for text in patterns {
+            match text.as_str() {
+                "" => {}
+                "!" => rules.clear(),
+                _ => rules.push(Rule::new(text).map_err(|cause| bad_pattern(text, &cause))?),
+            }
+        }
+        Ok(Self { rules, prefix: b"/".into() })
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.rules.is_empty()
+    }
+
+    /// From now on, paths are inside a folder whose name rules see too.
+    pub(super) fn enter(&mut self, name: &[u8]) -> Result<(), String> {
+        let shown = String::from_utf8_lossy(name);
+        if let Some(rule) = self.excluding_rule(name, true) {
+            return Err(format!(
+                "the filter matches nothing, since --exclude `{}` leaves out the source {shown} \
+                 itself; for what is inside, give the source as {shown}/",
+                rule.text
+            ));
+        }
+        for rule in self.rules.iter().filter(|rule| !rule.is_exception) {
+            if rule.top_folders.as_ref().is_some_and(|it| !it.matches_bytes(name)) {
+                let pattern = rule.text.trim_start_matches("- ");
+                let cause = format!(
+                    "it matches nothing, since the source has no slash at its end and so every path \
+                     starts with /{shown}; write /{shown}{pattern}"
+                );
+                return Err(bad_pattern(&rule.text, &cause));
+            }
+        }
+        self.prefix.extend(name);
+        self.prefix.push(b'/');
+        Ok(())
+    }
+
+    pub(super) fn excludes(&self, path: &[u8], is_folder: bool) -> bool {
+        !self.is_empty() && self.excluding_rule(path, is_folder).is_some()
+    }
+
+    fn excluding_rule(&self, path: &[u8], is_folder: bool) -> Option<&Rule> {
+        let with_slash = [&self.prefix[..], path, b"/"].concat();
+        let without_slash = &with_slash[..with_slash.len() - 1];
+        let matches = |rule: &&Rule| {
+            if is_folder && rule.sees_final_slash {
+                rule.regex.is_match(&with_slash)
+            } else {
+                (is_folder || !rule.only_folders) && rule.regex.is_match(without_slash)
+            }
+        };
+        self.rules.iter().find(matches).filter(|rule| !rule.is_exception)
+    }
+}
+
+fn bad_pattern(text: &str, cause: &str) -> String {
+    format!("bad --exclude `{text}`: {cause}")
+}
+
+impl Rule {
+    fn new(text: &str) -> Result<Self, String> {
+        let is_exception = text.starts_with("+ ");
+        let written = if is_exception || text.starts_with("- ") { &text[2..] } else { text };
+        let only_folders = written.ends_with('/');
+        let pattern = written.strip_suffix('/').unwrap_or(written);
+        let is_anchored = pattern.starts_with('/');
+        let pattern = pattern.strip_prefix('/').unwrap_or(pattern);
+        let tokens = glob::parse(pattern)?;
+
+        let is_slash = |token: &Token| *token == Token::Byte(b'/');
+        let dot = Token::Byte(b'.');
+        let is_impossible = |name: &[Token]| name.len() <= 2 && name.iter().all(|it| *it == dot);
+        if tokens.split(is_slash).any(is_impossible) {
+            return Err("it matches nothing, since no path has an empty name, . or .. in it; \
+                        for something at the top, write /NAME"
+                .into());
+        }
+        // rsync counts every slash to decide how many names to compare, even one in a class.
+        let slashes = tokens.iter().filter(|token| is_slash(token)).count();
+        if !is_anchored && !pattern.contains("**") && pattern.matches('/').count() != slashes {
+            return Err("with a slash in a class it matches nothing; no class matches a slash, \
+                        so leave that out"
+                .into());
+        }
+
+        let start = if is_anchored {
+            "^/"
+        } else if pattern.starts_with("**") {
+            // The stars may stand for nothing at all, so that `**/a` matches `a` at the top.
+            "^"
+        } else {
+            "/"
+        };
+        Ok(Self {
+            text: text.into(),
+            is_exception,
+            regex: glob::compile(start, &tokens)?,
+            top_folders: if is_anchored { Some(Glob::new(first_name(&tokens))?) } else { None },
+            only_folders,
+            sees_final_slash: pattern.ends_with("***"),
+        })
+    }
+}
+
+/// The tokens that a path's first name must match. Those after a `**` may match a later name.
+fn first_name(tokens: &[Token]) -> &[Token] {
+    for (at, token) in tokens.iter().enumerate() {
+        match token {
+            Token::Byte(b'/') => return &tokens[..at],
+            Token::Any => return &tokens[..=at],
+            _ => {}
+        }
+    }
+    tokens
+}
