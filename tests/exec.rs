@@ -85,6 +85,8 @@ fn a_script_runs_however_it_was_saved() {
     };
     assert_eq!(ship("a.sh", b"\xef\xbb\xbfprintf '[%s]' \"$@\"\r\n").exits(0).stdout, "[a b][-c]");
     assert_eq!(ship("b", b"#!/usr/bin/env sh\r\nbasename $0\r\n").exits(0).stdout, "b\n");
+    let request = b"cat <<E\nGET /\r\nHost: a\r\n\r\nE\n";
+    assert_eq!(ship("get.sh", request).exits(0).stdout, "GET /\r\nHost: a\r\n\r\n");
     assert_eq!(ship("c.pl", b"print $ARGV[1];").exits(0).stdout, "-c");
     assert_eq!(ship("d.py", b"import sys\r\nprint(sys.argv[1])").exits(0).stdout, "a b\n");
     let large = [&fs::read("/bin/echo").unwrap()[..], &random_bytes(MIB)].concat();

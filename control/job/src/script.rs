@@ -81,11 +81,8 @@ pub fn clean_script(saved: &[u8]) -> Vec<u8> {
         Some((encoding, _)) => encoding.decode(saved).0.into_owned().into_bytes(),
         None => saved.to_vec(),
     };
-    if has_crlf_lines(&text[..text.len().min(Runner::HEAD_BYTES)]) {
-        let lines = text.split_inclusive(|&byte| byte == b'\n');
-        let plain =
-            lines.map(|line| line.strip_suffix(b"\r\n").map_or([line, b""], |s| [s, b"\n"]));
-        text = plain.flatten().flatten().copied().collect();
+    if has_crlf_lines(&text) {
+        text = crlf_to_lf(&text);
     } else if has_cr_lines(&text) {
         text.iter_mut().filter(|byte| **byte == b'\r').for_each(|byte| *byte = b'\n');
     }
@@ -101,13 +98,23 @@ fn has_cr_lines(head: &[u8]) -> bool {
     head.contains(&b'\r') && !head.contains(&b'\n')
 }
 
-/// The first line has CRLF, or most do, as when a `#!` line was added on another system.
+/// Only the first line tells how a script was saved: later ones may be data, as in a here-document.
 fn has_crlf_lines(head: &[u8]) -> bool {
-    let lines = || head.split_inclusive(|&byte| byte == b'\n').filter(|line| line.ends_with(b"\n"));
-    let is_crlf = |line: &[u8]| line.ends_with(b"\r\n");
-    lines().next().is_some_and(is_crlf)
-        || (!head.contains(&0)
-            && 2 * lines().filter(|line| is_crlf(line)).count() >= lines().count().max(1))
+    head.split_inclusive(|&byte| byte == b'\n').next().is_some_and(|it| it.ends_with(b"\r\n"))
+}
+
+/// Stops at the first line with a NUL, where an archive that the script carries has begun.
+fn crlf_to_lf(script: &[u8]) -> Vec<u8> {
+    let mut plain = Vec::with_capacity(script.len());
+    let mut is_text = true;
+    for line in script.split_inclusive(|&byte| byte == b'\n') {
+        is_text &= !line.contains(&0);
+        match line.strip_suffix(b"\r\n") {
+            Some(start) if is_text => plain.extend(start.iter().chain(b"\n")),
+            _ => plain.extend(line),
+        }
+    }
+    plain
 }
 
 #[cfg(test)]
@@ -154,7 +161,10 @@ mod tests {
         for (saved, meant) in [
             (&b"a\r\nb '\r'\r\n\xe9"[..], &b"a\nb '\r'\n\xe9"[..]),
             (b"a\rb\r", b"a\nb\n"),
-            (b"#!/bin/sh\na\r\n", b"#!/bin/sh\na\n"),
+            (b"cat <<E\nGET /\r\nHost: a\r\n\r\nE\n", b"cat <<E\nGET /\r\nHost: a\r\n\r\nE\n"),
+            (b"\xef\xbb\xbfcat <<E\na\r\nb\r\nE\n", b"cat <<E\na\r\nb\r\nE\n"),
+            (b"a\r\nb\nc\r\n", b"a\nb\nc\n"),
+            (b"exit\r\n\x1f\x8b\0\r\n\r\n", b"exit\n\x1f\x8b\0\r\n\r\n"),
             (b"\xff\xfea\0\r\0\n\0\xe9\0", "a\né".as_bytes()),
             (b"a\nb\ncat <<E\nGET /\r\nE\n", b"a\nb\ncat <<E\nGET /\r\nE\n"),
             (b"exit\n\0\r\n\r\n", b"exit\n\0\r\n\r\n"),
