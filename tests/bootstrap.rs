@@ -48,6 +48,12 @@ fn hosts_are_brought_in_over_ssh_and_a_second_run_changes_nothing() {
     let again = bootstrap(&network, &["-w", "WEB1"]).exits(0);
     assert_eq!([&first, &again].map(|it| it.json()[0]["changed"].clone()), [true, false]);
 
+    // A host that is already online is `ok` only once it has the policy and labels that were given.
+    fs::write(network.folder.path().join("policy"), "deny = ['stricter']").unwrap();
+    bootstrap(&network, &["-w", "web1", "--policy", "policy", "--label", "tier=1"]).exits(0);
+    let denied = network.run(&["exec", "-w", "@tier:1", "--json", "echo stricter"]);
+    assert_eq!(denied.statuses(), "web1 denied");
+
     // A host that is given by its IP goes by its own name.
     let flags = ["-w", &network.address("web2", 1), "-l", "plain"];
     assert_says(&bootstrap(&network, &flags).exits(1).stdout, "or give --no-root");

@@ -4,19 +4,21 @@ mod programs;
 mod script;
 mod ssh;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-use covey_api::{Client, HostInfo, HostSearch, MasterInfo, Page, Token, TokenRequest};
+use covey_api::{
+    Affected, Client, HostInfo, HostSearch, LabelRequest, MasterInfo, Page, Token, TokenRequest,
+};
 use covey_hosts::{HostSet, Selection, check_name, natural_key};
 use covey_job::{Event, HostResult, Outcome, Status, Summary, parse_duration, parse_pair};
 use futures_util::StreamExt;
 
 use self::programs::Programs;
-use self::script::{Install, Survey};
+use self::script::{Install, Installer, Survey};
 use self::ssh::{Session, Ssh, Unreachable};
 use crate::connect::ClientFlags;
 use crate::output::{self, Format, note};
@@ -79,8 +81,8 @@ struct Bootstrap {
     programs: Programs,
     join: String,
     policy: Option<String>,
-    /// The names, in lower case, and the IPs of the hosts that are online.
-    online: BTreeSet<String>,
+    /// The hosts that are online, by their names in lower case and by their IPs.
+    online: BTreeMap<String, HostInfo>,
 }
 
 pub(crate) async fn bootstrap(flags: &ClientFlags, args: BootstrapArgs) -> anyhow::Result<Exit> {
@@ -94,8 +96,12 @@ pub(crate) async fn bootstrap(flags: &ClientFlags, args: BootstrapArgs) -> anyho
     let master = masters.into_iter().find(|it| it.online).map(|it| it.join);
     let join = args.join.clone().or(master).context("no master is online")?;
     let known = hosts::search(&client, None).await?.into_iter().filter(|it| it.online);
-    let online = known.flat_map(|it| it.ip.into_iter().chain([it.host.to_ascii_lowercase()]));
-    let bootstrap = Bootstrap { online: online.collect(), args, client, programs, join, policy };
+    let mut online = BTreeMap::new();
+    for host in known {
+        online.extend(host.ip.clone().map(|ip| (ip, host.clone())));
+        online.insert(host.host.to_ascii_lowercase(), host);
+    }
+    let bootstrap = Bootstrap { online, args, client, programs, join, policy };
 
     let BootstrapArgs { fanout, quiet, format, .. } = bootstrap.args;
     let each = futures_util::stream::iter(targets).map(|host| bootstrap.result_of(host));
@@ -175,9 +181,8 @@ impl Bootstrap {
     }
 
     async fn bring_in(&self, host: &str) -> anyhow::Result<(Outcome, String)> {
-        let unchanged = |done| Ok((Outcome { changed: Some(false), ..Outcome::ok() }, done));
-        if self.online.contains(&host.to_ascii_lowercase()) {
-            return unchanged("already in the fleet".into());
+        if let Some(member) = self.online.get(&host.to_ascii_lowercase()) {
+            return self.update(host, member).await;
         }
         let mut session = self.args.ssh.log_in(host).await?;
         let survey = self.survey(&mut session).await?;
@@ -186,9 +191,47 @@ impl Bootstrap {
         let program = (!survey.has_package).then(|| self.programs.pick(&survey)).transpose()?;
         if self.args.dry_run {
             let what = program.map_or("its package".into(), |it| it.path.display().to_string());
-            return unchanged(format!("would join {} as {name}, with {what}", self.join));
+            return Ok((unchanged(), format!("would join {} as {name}, with {what}", self.join)));
         }
+        let installer =
+            program.map_or(Installer::Packaged, |it| Installer::Sent { bytes: it.bytes });
+        let flags = ["--join", &self.join, "--name", name];
+        session.ask(&self.script(&survey, name, installer, &flags).await?).await?;
+        let said = session.finish(program.map(|it| &*it.path)).await?;
+        Ok((self.conclude(name, said).await?, format!("joined as {name}")))
+    }
 
+    /// A host that is online keeps its program and its way to the master, and gets all else that was given.
+    async fn update(&self, host: &str, member: &HostInfo) -> anyhow::Result<(Outcome, String)> {
+        let name = &member.host;
+        let has_settings = self.policy.is_some() || !self.args.agent_flags.is_empty();
+        let has_labels = self.args.label.iter().all(|(key, it)| member.labels.get(key) == Some(it));
+        if !has_settings && has_labels {
+            return Ok((unchanged(), "already in the fleet".into()));
+        }
+        if self.args.dry_run {
+            return Ok((unchanged(), "already in the fleet; would get its settings".into()));
+        }
+        let mut said = Vec::new();
+        if has_settings {
+            let mut session = self.args.ssh.log_in(host).await?;
+            let survey = self.survey(&mut session).await?;
+            let installer =
+                if survey.has_package { Installer::Packaged } else { Installer::Installed };
+            session.ask(&self.script(&survey, name, installer, &["--name", name]).await?).await?;
+            said = session.finish(None).await?;
+        }
+        Ok((self.conclude(name, said).await?, "already in the fleet; got its settings".into()))
+    }
+
+    /// A host that is already enrolled uses the token only to tell that it is in this fleet.
+    async fn script(
+        &self,
+        survey: &Survey,
+        name: &str,
+        installer: Installer,
+        own_flags: &[&str],
+    ) -> anyhow::Result<String> {
         let request = TokenRequest {
             names: Some(name.into()),
             ttl_seconds: Some(self.args.limit.as_secs_f64()),
@@ -196,22 +239,32 @@ impl Bootstrap {
             ..TokenRequest::default()
         };
         let token: Token = self.client.post("/v1/tokens", &request).await?;
-        let own = ["--join", &self.join, "--name", name].map(String::from);
+        let flags = own_flags.iter().map(|&it| it.into()).chain(self.args.agent_flags.clone());
         let install = Install {
             is_root: survey.is_root,
-            program_bytes: program.map(|it| it.bytes),
+            installer,
             policy: self.policy.as_deref(),
             token: &token.token,
-            flags: &[&own, &self.args.agent_flags[..]].concat(),
+            flags: &Vec::from_iter(flags),
         };
-        session.ask(&install.script()).await?;
-        let said = session.finish(program.map(|it| &*it.path)).await?;
-        if !self.comes_online(name).await {
+        Ok(install.script())
+    }
+
+    /// `said` is what the host has printed while it installed.
+    async fn conclude(&self, name: &str, said: Vec<String>) -> anyhow::Result<Outcome> {
+        let Some(host) = self.wait_until_online(name).await else {
             bail!("its agent runs, but {name} has not come online; it said: {}", said.join("; "));
+        };
+        // A token's labels reach only a host that enrols with it.
+        let mut labels = BTreeMap::from_iter(self.args.label.iter().cloned());
+        labels.retain(|key, value| host.labels.get(key) != Some(value));
+        if !labels.is_empty() {
+            let request = LabelRequest { hosts: name.into(), labels };
+            self.client.post::<Affected>("/v1/hosts/labels", &request).await?;
         }
         let warnings = said.iter().filter_map(|it| it.strip_prefix("warning: "));
         let notices = warnings.map(String::from).collect();
-        Ok((Outcome { changed: Some(true), notices, ..Outcome::ok() }, format!("joined as {name}")))
+        Ok(Outcome { changed: Some(true), notices, ..Outcome::ok() })
     }
 
     /// Leaves the session as the user that the agent will be.
@@ -226,16 +279,22 @@ impl Bootstrap {
         Ok(Survey { is_root: true, ..survey })
     }
 
-    async fn comes_online(&self, name: &str) -> bool {
+    async fn wait_until_online(&self, name: &str) -> Option<HostInfo> {
         let selection = Some(Selection::of(name));
         let (search, began) = (HostSearch { selection, ..HostSearch::default() }, Instant::now());
         while began.elapsed() < ONLINE_WITHIN {
             match self.client.post::<Page<HostInfo>>("/v1/hosts/search", &search).await {
-                Ok(page) if page.items.iter().any(|it| it.online) => return true,
+                Ok(page) if page.items.iter().any(|it| it.online) => {
+                    return page.items.into_iter().next();
+                }
                 Err(error) if !error.is_passing() => break,
                 _ => tokio::time::sleep(Duration::from_millis(250)).await,
             }
         }
-        false
+        None
     }
+}
+
+fn unchanged() -> Outcome {
+    Outcome { changed: Some(false), ..Outcome::ok() }
 }

@@ -49,10 +49,21 @@ pub(super) fn become_root() -> String {
     format!("exec sudo -n sh -c 'echo {READY}; exec sh'\n")
 }
 
+/// Which covey does the installing.
+#[derive(Clone, Copy)]
+pub(super) enum Installer {
+    Packaged,
+    /// The one that an earlier install has left.
+    Installed,
+    /// One of this size, which follows the script.
+    Sent {
+        bytes: u64,
+    },
+}
+
 pub(super) struct Install<'a> {
     pub(super) is_root: bool,
-    /// The size of the program that follows the script. Without one, the package's is used.
-    pub(super) program_bytes: Option<u64>,
+    pub(super) installer: Installer,
     pub(super) policy: Option<&'a str>,
     pub(super) token: &'a str,
     pub(super) flags: &'a [String],
@@ -67,9 +78,13 @@ impl Install<'_> {
         };
         let mut lines = vec!["set -e; umask 022".to_owned()];
         let mut flags = Vec::from_iter(self.flags.iter().map(|it| quote(it)));
-        lines.push(match self.program_bytes {
-            None => format!("covey={PACKAGED}; echo {READY}"),
-            Some(bytes) => format!(
+        lines.push(match self.installer {
+            Installer::Packaged => format!("covey={PACKAGED}; echo {READY}"),
+            Installer::Installed => format!(
+                r#"covey={programs}/covey; echo {READY}
+                [ -x "$covey" ] || {{ echo "it is in the fleet, but has no $covey; give the settings to its agent yourself" >&2; exit 1; }}"#
+            ),
+            Installer::Sent { bytes } => format!(
                 r#"mkdir -p {programs}; covey=$(mktemp {programs}/.covey.XXXXXX)
                 trap 'rm -f "$covey"' EXIT; trap exit HUP PIPE TERM; echo {READY}; cat >"$covey"
                 [ $(wc -c <"$covey") -eq {bytes} ] || {{ echo 'the program came in part' >&2; exit 1; }}
