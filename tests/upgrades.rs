@@ -15,12 +15,16 @@ fn write_new(fleet: &Fleet, name: &str) {
     assert!(stripped.unwrap().success());
 }
 
-/// A program that says it is covey, and does this as an agent.
+/// A program that says it is a later covey, and does this as an agent.
 fn write_broken(fleet: &Fleet, name: &str, statement: &str) {
+    write_stand_in(fleet, name, "9.0.0", statement);
+}
+
+fn write_stand_in(fleet: &Fleet, name: &str, version: &str, statement: &str) {
     let text = format!(
         r#"#include <stdio.h>
         #include <unistd.h>
-        int main(int count, char **words) {{ if (count == 2) return puts("covey 9") < 0; {statement}; }}"#
+        int main(int count, char **words) {{ if (count == 2) return puts("covey {version}") < 0; {statement}; }}"#
     );
     fs::write(fleet.path("broken.c"), text).unwrap();
     let built =
@@ -113,23 +117,25 @@ fn a_program_for_another_platform_or_from_a_user_without_the_right_is_refused() 
     fleet.run(&["upgrade", "-a", "missing"]).refuses("cannot read missing");
 }
 
+fn minisign(fleet: &Fleet, words: &str) {
+    let mut minisign = tool("minisign").unwrap();
+    Process::spawn(minisign.current_dir(fleet.path("")).args(words.split(' '))).wait().exits(0);
+}
+
+/// Writes `NAME.key`, and gives the public key as a policy has it.
+fn make_key(fleet: &Fleet, name: &str) -> String {
+    minisign(fleet, &format!("-G -W -p {name}.pub -s {name}.key"));
+    let public = fs::read_to_string(fleet.path(&format!("{name}.pub"))).unwrap();
+    public.lines().last().unwrap().into()
+}
+
 #[test]
 fn a_hosts_policy_can_need_the_publishers_signature() {
     if tool("minisign").is_none() {
         return;
     }
     let mut fleet = Fleet::start(1);
-    let folder = fleet.path("");
-    let minisign = |words: &str| {
-        Process::spawn(tool("minisign").unwrap().current_dir(&folder).args(words.split(' ')))
-            .wait()
-            .exits(0)
-    };
-    ["publisher", "other"]
-        .iter()
-        .for_each(|it| _ = minisign(&format!("-G -W -p {it}.pub -s {it}.key")));
-    let key =
-        fs::read_to_string(fleet.path("publisher.pub")).unwrap().lines().last().unwrap().to_owned();
+    let [key, _] = ["publisher", "other"].map(|name| make_key(&fleet, name));
     write_broken(&fleet, "new", "return 7");
     let policy = fleet.path("policy.toml");
     let error = |fleet: &Fleet| {
@@ -142,10 +148,50 @@ fn a_hosts_policy_can_need_the_publishers_signature() {
     fs::write(&policy, format!("run_as = ['nobody']\nupgrade_keys = ['{key}']")).unwrap();
     fleet.restart_agent(1, &[]);
     assert_says(&error(&fleet), "none was given");
-    minisign("-S -s other.key -m new");
+    minisign(&fleet, "-S -s other.key -m new");
     assert_says(&error(&fleet), "by none of its upgrade_keys");
-    minisign("-S -s publisher.key -m broken.c -x new.minisig");
+    minisign(&fleet, "-S -s publisher.key -m broken.c -x new.minisig");
     assert_says(&error(&fleet), "not for this program");
-    minisign("-S -s publisher.key -m new");
+    minisign(&fleet, "-S -s publisher.key -m new");
     assert_says(&error(&fleet), "rolled back");
+}
+
+#[test]
+fn a_signed_program_that_is_not_newer_needs_the_policys_leave() {
+    if tool("minisign").is_none() {
+        return;
+    }
+    let mut fleet = Fleet::start(1);
+    let (policy, key) = (fleet.path("policy.toml"), make_key(&fleet, "publisher"));
+    fs::write(&policy, format!("upgrade_keys = ['{key}']")).unwrap();
+    fleet.restart_agent(1, &["--policy", policy.to_str().unwrap()]);
+    let upgrade = |fleet: &Fleet, signed_at: u64| {
+        minisign(fleet, &format!("-S -s publisher.key -m new -t timestamp:{signed_at}"));
+        restarts(fleet.run(&["upgrade", "-a", "--json", "new"]))
+    };
+    // Later than the program under test was built.
+    let soon = 60 + std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
+
+    write_stand_in(&fleet, "new", "0.0.1", "return 7");
+    let older = upgrade(&fleet, soon);
+    assert_eq!(older.statuses(), "h1 denied");
+    assert_says(&older.error_of("h1"), "the older 0.0.1; going back needs downgrade = true");
+
+    // Among builds of one version, the signature's time decides.
+    write_new(&fleet, "new");
+    assert_says(&upgrade(&fleet, 1000).error_of("h1"), "with no later signature");
+    assert_eq!(upgrade(&fleet, soon).statuses(), "h1 ok");
+    write_stand_in(&fleet, "new", env!("CARGO_PKG_VERSION"), "return 7");
+    assert_says(&upgrade(&fleet, soon - 1).error_of("h1"), "with no later signature");
+    let signature = fs::read_to_string(fleet.path("new.minisig")).unwrap();
+    fs::write(fleet.path("new.minisig"), signature.replace("timestamp:", "timestamp:9")).unwrap();
+    let edited = restarts(fleet.run(&["upgrade", "-a", "--json", "new"]));
+    assert_says(&edited.error_of("h1"), "not for this program");
+    // The agent's own way back from a failed trial needs no leave.
+    assert_says(&upgrade(&fleet, soon + 1).error_of("h1"), "rolled back");
+
+    fs::write(&policy, format!("upgrade_keys = ['{key}']\ndowngrade = true")).unwrap();
+    fleet.restart_agent(1, &[]);
+    write_stand_in(&fleet, "new", "0.0.1", "return 7");
+    assert_says(&upgrade(&fleet, 1000).error_of("h1"), "ended with exit status: 7");
 }

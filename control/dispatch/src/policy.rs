@@ -19,6 +19,10 @@ pub struct Policy {
     upgrade: Option<bool>,
     /// Those of minisign. With any, a new program needs the signature of one.
     upgrade_keys: Vec<String>,
+    /// A signed program may be older than the running one. A supervisor is not told: it has no use
+    /// for this, and may be of a version that refuses a policy with a key that it does not know.
+    #[serde(skip_serializing)]
+    downgrade: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -68,6 +72,9 @@ impl FromStr for Policy {
             return Err(format!(
                 "{key:?} in upgrade_keys is not the last line of a minisign public key"
             ));
+        }
+        if policy.downgrade.is_some() && policy.upgrade_keys.is_empty() {
+            return Err("downgrade has no effect without upgrade_keys; remove it".into());
         }
         match (policy.auth, &policy.pam, &policy.ldap) {
             (Auth::Ldap, None, Some(ldap)) => ldap.check()?,
@@ -134,6 +141,10 @@ impl Policy {
 
     pub fn upgrade_keys(&self) -> Vec<PublicKey> {
         self.upgrade_keys.iter().flat_map(|it| PublicKey::from_base64(it)).collect()
+    }
+
+    pub fn allows_downgrade(&self) -> bool {
+        self.downgrade == Some(true)
     }
 
     pub fn limits_users(&self) -> bool {
@@ -225,6 +236,7 @@ mod tests {
             "run_as = 'a'",
             "deny = ['(']",
             "auth = 'none'",
+            "downgrade = false",
         ] {
             assert!(text.parse::<Policy>().is_err(), "{text}");
         }

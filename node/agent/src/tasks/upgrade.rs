@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::News;
 use super::{Ending, Tasks};
 use crate::journal::Stage;
-use crate::upgrade::{self, Programs, Unsigned};
+use crate::upgrade::{self, Denial, Programs};
 
 /// How long a program on trial must keep its link to count as healthy.
 const STEADY_FOR: Duration = Duration::from_secs(2);
@@ -46,7 +46,7 @@ impl Tasks {
         self.upgrading = Some(job);
         self.send(Up::Progress { job, done_bytes: 0, total_bytes: 0 });
         let (check, news) = (
-            upgrade::check(Programs::of(&self.data), upgrade.clone(), self.policy.upgrade_keys()),
+            upgrade::check(Programs::of(&self.data), upgrade.clone(), self.policy.clone()),
             self.newsman.clone(),
         );
         tokio::spawn(async move { _ = news.send(News::Checked(job, upgrade.into(), check.await)) });
@@ -74,7 +74,7 @@ impl Tasks {
                 return self.ending = Some(Ending::Upgrade);
             }
             Ok(false) => upgrade::upgraded((*upgrade.blake3).into(), false),
-            Err(error) if error.is::<Unsigned>() => {
+            Err(error) if error.is::<Denial>() => {
                 Outcome::not_ok(Status::Denied, error.to_string())
             }
             Err(error) => {

@@ -7,29 +7,63 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+use covey_dispatch::Policy;
 use covey_job::{Machine, Upgrade};
 use covey_link::disk;
 use minisign_verify::{PublicKey, Signature};
 
-use super::{Programs, Slot, hash_of};
+use super::release::{Release, parse_timestamp, parse_version};
+use super::{Programs, Slot, VERSION, hash_of};
 use crate::os;
 
 const VERSION_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// Why the host's policy does not allow a program.
 #[derive(Debug, thiserror::Error)]
-#[error("this host's policy needs the publisher's signature, and {0}")]
-pub(crate) struct Unsigned(&'static str);
+pub(crate) enum Denial {
+    #[error("this host's policy needs the publisher's signature, and {0}")]
+    Unsigned(&'static str),
+    #[error(
+        "this host runs covey {VERSION}, and {0}; going back needs downgrade = true in its policy"
+    )]
+    NotNewer(String),
+}
+
+/// What is known of a program that is linked as the trial, before it has run.
+struct Examined {
+    /// The hash of the program that is running.
+    own: blake3::Hash,
+    signed_at: Option<u64>,
+}
 
 /// Puts the staged program on trial. Says `false` if it is the one that is already running.
 pub(crate) async fn check(
     programs: Programs,
     upgrade: Upgrade,
-    keys: Vec<PublicKey>,
+    policy: Policy,
 ) -> anyhow::Result<bool> {
-    let trial = programs.path(Slot::Trial);
-    if !tokio::task::spawn_blocking(move || examine(&programs, &upgrade, &keys)).await?? {
-        return Ok(false);
+    let (keys, hash) = (policy.upgrade_keys(), blake3::Hash::from(*upgrade.blake3));
+    let must_be_newer = !keys.is_empty() && !policy.allows_downgrade();
+    let examined = programs.clone();
+    let examined = tokio::task::spawn_blocking(move || examine(&examined, &upgrade, &keys));
+    let Some(Examined { own, signed_at }) = examined.await?? else { return Ok(false) };
+    let printed = ask_version(&programs.path(Slot::Trial)).await?;
+    if must_be_newer {
+        let unknown = || Denial::NotNewer("this gives no version like 1.2.3".into());
+        let new = Release { version: parse_version(&printed).ok_or_else(unknown)?, signed_at };
+        let running =
+            Release { version: VERSION.parse()?, signed_at: Some(programs.own_signed_at(own)?) };
+        new.check_follows(&running).map_err(Denial::NotNewer)?;
     }
+    if signed_at.is_some() || must_be_newer {
+        // The file's own time is the sender's to choose, so it must never stand in for this one.
+        let seconds = signed_at.unwrap_or(covey_link::unix_ms() / 1000);
+        tokio::task::spawn_blocking(move || programs.note_signed_at(hash, seconds)).await??;
+    }
+    Ok(true)
+}
+
+async fn ask_version(trial: &Path) -> anyhow::Result<String> {
     let mut command = tokio::process::Command::new(trial);
     let run = command.arg("--version").stdin(Stdio::null()).kill_on_drop(true).output();
     let output =
@@ -43,14 +77,20 @@ pub(crate) async fn check(
         complaint.trim()
     );
     ensure!(output.stdout.starts_with(b"covey "), "it is not covey");
-    Ok(true)
+    Ok(String::from_utf8_lossy(&output.stdout).into())
 }
 
-fn examine(programs: &Programs, upgrade: &Upgrade, keys: &[PublicKey]) -> anyhow::Result<bool> {
+/// `None` if the program is the one that is already running.
+fn examine(
+    programs: &Programs,
+    upgrade: &Upgrade,
+    keys: &[PublicKey],
+) -> anyhow::Result<Option<Examined>> {
     let (staged, trial, own) =
         (programs.path(Slot::Staged), programs.path(Slot::Trial), os::own_program());
-    if hash_of(own)? == *upgrade.blake3 {
-        return Ok(false);
+    let own_hash = hash_of(own)?;
+    if own_hash == *upgrade.blake3 {
+        return Ok(None);
     }
     // Under a name of its own, no later push can replace what has been checked.
     disk::create_private_folder(trial.parent().expect("it is in a folder"))?;
@@ -60,9 +100,12 @@ fn examine(programs: &Programs, upgrade: &Upgrade, keys: &[PublicKey]) -> anyhow
         is_linked && hash_of(&trial)? == *upgrade.blake3,
         "that program has not been sent to this host; run `covey upgrade` again"
     );
-    if !keys.is_empty() {
-        check_signature(&trial, upgrade.signature.as_deref(), keys)?;
-    }
+    let signed_at = match keys {
+        [] => None,
+        _ => parse_timestamp(
+            check_signature(&trial, upgrade.signature.as_deref(), keys)?.trusted_comment(),
+        ),
+    };
     let [new, own] = [trial.as_path(), own].map(|path| {
         let mut header = Vec::new();
         File::open(path)?
@@ -72,15 +115,19 @@ fn examine(programs: &Programs, upgrade: &Upgrade, keys: &[PublicKey]) -> anyhow
     });
     let (new, own) = (new?, own?);
     ensure!(new == own, "it is {new}, and this agent is {own}");
-    Ok(true)
+    Ok(Some(Examined { own: own_hash, signed_at }))
 }
 
-fn check_signature(path: &Path, signature: Option<&str>, keys: &[PublicKey]) -> anyhow::Result<()> {
-    let signature = signature.ok_or(Unsigned("none was given"))?;
-    let signature =
-        Signature::decode(signature).map_err(|_| Unsigned("the one given is not minisign's"))?;
+fn check_signature(
+    path: &Path,
+    signature: Option<&str>,
+    keys: &[PublicKey],
+) -> anyhow::Result<Signature> {
+    let signature = signature.ok_or(Denial::Unsigned("none was given"))?;
+    let signature = Signature::decode(signature)
+        .map_err(|_| Denial::Unsigned("the one given is not minisign's"))?;
     let Some(mut verifier) = keys.iter().find_map(|key| key.verify_stream(&signature).ok()) else {
-        bail!(Unsigned(
+        bail!(Denial::Unsigned(
             "the one given is by none of its upgrade_keys, or is of minisign's legacy kind"
         ));
     };
@@ -88,7 +135,8 @@ fn check_signature(path: &Path, signature: Option<&str>, keys: &[PublicKey]) -> 
     while let length @ 1.. = file.read(&mut block)? {
         verifier.update(&block[..length]);
     }
-    Ok(verifier.finalize().map_err(|_| Unsigned("the one given is not for this program"))?)
+    verifier.finalize().map_err(|_| Denial::Unsigned("the one given is not for this program"))?;
+    Ok(signature)
 }
 
 /// In words, which differ for any two that cannot stand in for each other.

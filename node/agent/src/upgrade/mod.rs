@@ -5,6 +5,7 @@
 
 mod check;
 mod guard;
+mod release;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -15,7 +16,7 @@ use covey_job::{JobId, Outcome, Status};
 use covey_link::disk;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::check::{Unsigned, check};
+pub(crate) use self::check::{Denial, check};
 pub use self::guard::{GUARD, guard};
 pub(crate) use self::guard::{end_of_trial, is_on_trial, report_health};
 use crate::os;
@@ -26,6 +27,8 @@ const PENDING_FILE: &str = "pending.toml";
 const INSTALLED_FILE: &str = "installed";
 /// A byte for each start of `current` that has neither lasted nor ended cleanly.
 const STARTS_FILE: &str = "starts";
+/// Has a file for each signed program that was let in, named by its hash, with its signature's time.
+const SIGNED_FOLDER: &str = "signed";
 const MAX_BRIEF_STARTS: usize = 5;
 pub(crate) const LASTING: Duration = Duration::from_secs(60);
 
@@ -125,6 +128,22 @@ impl Programs {
         _ = fs::hard_link(self.path(Slot::Current), previous);
     }
 
+    fn note_signed_at(&self, program: blake3::Hash, seconds: u64) -> anyhow::Result<()> {
+        let folder = self.folder.join(SIGNED_FOLDER);
+        disk::create_private_folder(&folder)?;
+        let path = folder.join(program.to_string());
+        disk::replace(&path, seconds.to_string().as_bytes(), 0o600).map(drop)
+    }
+
+    /// A program that came with no signature's time counts as signed when its file was written.
+    fn own_signed_at(&self, own: blake3::Hash) -> anyhow::Result<u64> {
+        let path = self.folder.join(SIGNED_FOLDER).join(own.to_string());
+        match disk::read_if_present(&path)? {
+            Some(text) => text.parse().with_context(|| format!("cannot use {}", path.display())),
+            None => Ok(modified_seconds(&fs::metadata(os::own_program())?)?),
+        }
+    }
+
     /// Records what is about to be tried.
     pub(crate) fn commit_to(&self, job: JobId, upgrade: &covey_job::Upgrade) -> anyhow::Result<()> {
         if !os::is_own_program(&self.path(Slot::Current)) {
@@ -200,8 +219,11 @@ fn hash_of(path: &Path) -> std::io::Result<blake3::Hash> {
 
 fn own_mark() -> std::io::Result<String> {
     let own = fs::metadata(os::own_program())?;
-    let changed = own.modified()?.duration_since(std::time::UNIX_EPOCH).unwrap_or_default();
-    Ok(format!("{} {}\n", own.len(), changed.as_secs()))
+    Ok(format!("{} {}\n", own.len(), modified_seconds(&own)?))
+}
+
+fn modified_seconds(file: &fs::Metadata) -> std::io::Result<u64> {
+    Ok(file.modified()?.duration_since(std::time::UNIX_EPOCH).unwrap_or_default().as_secs())
 }
 
 /// By its own name, where that still leads to it.
