@@ -63,6 +63,78 @@ fn pam_checks_the_password_and_the_account_and_guesses_are_limited() {
         "too many wrong passwords for user00; try again in",
     );
     assert_says(&fleet.audited("refusal"), "host h1: PAM refuses the password of user00");
+    assert!(fleet.give_accounts(1, "auth = 'pam'"));
+    assert_denied(&fleet, "user00", Some(PASSWORD), "too many wrong passwords for user00");
+}
+
+const CHECKS_PASSWORD: &str = "auth required pam_unix.so nodelay";
+
+/// Replaces h1's PAM service, which then lets every account in unless these lines say otherwise.
+fn write_stack(fleet: &Fleet, lines: &[&str]) {
+    let text = lines.join("\n") + "\naccount required pam_permit.so\n";
+    fs::write(fleet.path("etc1/pam.d/covey"), text).unwrap();
+}
+
+#[test]
+fn pam_access_sees_a_job_as_coming_from_the_master() {
+    let mut fleet = Fleet::start(1);
+    if !fleet.give_accounts(1, "auth = 'pam'") {
+        return;
+    }
+    let rules = fleet.path("access.conf");
+    let access = format!("account required pam_access.so accessfile={}", rules.display());
+    // pam_rootok must not let the agent, which is root, past the account's checks either.
+    write_stack(&fleet, &[CHECKS_PASSWORD, "account sufficient pam_rootok.so", &access]);
+    fs::write(&rules, "+:ALL:LOCAL\n-:ALL:ALL\n").unwrap();
+    assert_denied(&fleet, "user00", Some(PASSWORD), "PAM refuses the account of user00");
+    let master = fleet.join_address().replace(":7440", "");
+    fs::write(&rules, format!("+:user00:{master}\n-:ALL:ALL\n")).unwrap();
+    attempt(&fleet, "user00", Some(PASSWORD), &["exec", "true"]).exits(0);
+}
+
+#[test]
+fn a_stack_passes_only_if_it_has_checked_the_password() {
+    let mut fleet = Fleet::start(1);
+    if !fleet.give_accounts(1, "auth = 'pam'") {
+        return;
+    }
+    open_workdir(&fleet, 1);
+    write_stack(&fleet, &["auth sufficient pam_rootok.so", CHECKS_PASSWORD]);
+    assert_denied(&fleet, "user00", Some("guess"), "PAM refuses the password of user00");
+    attempt(&fleet, "user00", Some(PASSWORD), &["exec", "true"]).exits(0);
+    for stack in [
+        &["auth required pam_permit.so"][..],
+        &["auth sufficient pam_succeed_if.so user = user00", CHECKS_PASSWORD],
+        &["auth sufficient pam_unix.so nodelay", "auth required pam_permit.so"],
+        &["auth optional pam_unix.so nodelay", "auth required pam_succeed_if.so uid > 0"],
+    ] {
+        write_stack(&fleet, stack);
+        assert_denied(&fleet, "user00", Some("guess"), "covey lets user00 in without one");
+    }
+}
+
+/// The test of whether a stack needs the password is a failure, which pam_faillock counts.
+#[test]
+fn right_passwords_never_add_up_to_a_lockout() {
+    let mut fleet = Fleet::start(1);
+    if !fleet.give_accounts(1, "auth = 'pam'") {
+        return;
+    }
+    fs::create_dir(fleet.path("tallies")).unwrap();
+    let faillock = format!("pam_faillock.so deny=2 dir={}", fleet.path("tallies").display());
+    let before = format!("auth required {faillock} preauth");
+    let failed = format!("auth [default=die] {faillock} authfail");
+    // The two ways to clear the count that pam_faillock(8) gives.
+    for (passed, clears) in [
+        ("done", format!("account required {faillock}")),
+        ("1", format!("auth sufficient {faillock} authsucc")),
+    ] {
+        let check = format!("auth [success={passed} default=bad] pam_unix.so nodelay");
+        write_stack(&fleet, &[&before, &check, &failed, &clears]);
+        for _ in 0..3 {
+            attempt(&fleet, "user00", Some(PASSWORD), &["exec", "true"]).exits(0);
+        }
+    }
 }
 
 #[test]

@@ -3,28 +3,32 @@
 //! Each check is made by a process of its own: a PAM module may block, leak or crash, and may expect
 //! to have its process to itself.
 
+mod guesses;
 mod ldap;
 
-use std::collections::HashMap;
 use std::io::{Read, Write};
+use std::path::Path;
 use std::process::Stdio;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use covey_dispatch::{Guesses, Pam, PasswordCheck};
+use covey_dispatch::{Pam, PasswordCheck};
 use covey_job::{Hidden, format_duration};
-use covey_link::{frame, steady_ms};
+use covey_link::frame;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 
+use self::guesses::Tallies;
 use crate::os::{self, Account};
 
 /// The first argument with which an agent starts this program to check a password.
 pub const CHECK_PASSWORD: &str = "check-password";
 /// For the wait behind that user's other checks, and again for the check itself.
 const PATIENCE: Duration = Duration::from_secs(15);
+/// What sshd, too, tells PAM of a peer that has no address. It must be something, or the job is local.
+const UNKNOWN_ORIGIN: &str = "UNKNOWN";
 
 /// Whatever knows the users' passwords.
 trait Verifier {
@@ -36,28 +40,40 @@ trait Verifier {
 pub(crate) enum Rejection {
     /// It counts as a guess.
     Refused(String),
-    /// The password was never looked at.
+    /// Nothing was learnt about the password.
     Unavailable(String),
 }
 
 #[derive(Serialize, Deserialize)]
-struct Question(Option<PasswordCheck>, String, Hidden);
+struct Question {
+    check: Option<PasswordCheck>,
+    user: String,
+    password: Hidden,
+    origin: String,
+}
 
 #[derive(Clone)]
 pub(crate) struct Passwords {
     /// The policy's.
     check: Option<PasswordCheck>,
-    /// One user's checks take turns, so that guesses made at once all count.
-    guesses: Arc<Mutex<HashMap<String, Arc<tokio::sync::Mutex<Guesses>>>>>,
+    /// The name or IP of the master or relay that jobs come from.
+    origin: String,
+    tallies: Arc<Tallies>,
 }
 
 impl Passwords {
     /// Fails if no password could ever be checked.
-    pub(crate) fn new(check: Option<PasswordCheck>) -> anyhow::Result<Self> {
+    pub(crate) fn new(check: Option<PasswordCheck>, data: &Path) -> anyhow::Result<Self> {
         if let Some(PasswordCheck::Ldap(ldap)) = &check {
             ldap::tls_config(ldap)?;
         }
-        Ok(Self { check, guesses: Arc::default() })
+        Ok(Self { check, origin: UNKNOWN_ORIGIN.into(), tallies: Tallies::new(data).into() })
+    }
+
+    /// `address` is the `HOST:PORT` of the control link's other end, if this host has dialled it.
+    pub(crate) fn set_origin(&mut self, address: Option<&str>) {
+        let host = address.and_then(|it| it.rsplit_once(':')).map(|(host, _port)| host);
+        self.origin = host.unwrap_or(UNKNOWN_ORIGIN).trim_matches(['[', ']']).into();
     }
 
     /// False if [`Self::check`] would pass whatever it is given.
@@ -82,24 +98,24 @@ impl Passwords {
             format!("{asker} needs the password of {name}; give --ask-password or --password-file")
         })?;
         let cannot = |cause: &str| format!("cannot check the password of {name}: {cause}");
-        let turn =
-            self.guesses.lock().expect("no holder panics").entry(account.id()).or_default().clone();
-        let mut guesses = timeout(PATIENCE, turn.lock())
+        let turn = self.tallies.of(account.id());
+        let mut tally = timeout(PATIENCE, turn.lock())
             .await
             .map_err(|_| cannot("too many checks are waiting"))?;
-        if let Some(wait_ms) = guesses.wait_ms(steady_ms()) {
+        if let Some(wait_ms) = tally.wait_ms() {
             let wait = format_duration(wait_ms.next_multiple_of(1000));
             return Err(format!("too many wrong passwords for {name}; try again in {wait}"));
         }
-        let refusal =
-            match timeout(PATIENCE, ask(Question(self.check, name.clone(), password))).await {
-                Ok(Ok(Ok(()))) => return Ok(()),
-                Ok(Ok(Err(Rejection::Unavailable(cause)))) => return Err(cannot(&cause)),
-                Ok(Ok(Err(Rejection::Refused(reason)))) => reason,
-                Ok(Err(error)) => cannot(&format!("{error:#}")),
-                Err(_) => cannot("there was no answer within 15s"),
-            };
-        guesses.note_wrong(steady_ms());
+        let question =
+            Question { check: self.check, user: name.clone(), password, origin: self.origin };
+        let refusal = match timeout(PATIENCE, ask(question)).await {
+            Ok(Ok(Ok(()))) => return Ok(()),
+            Ok(Ok(Err(Rejection::Unavailable(cause)))) => return Err(cannot(&cause)),
+            Ok(Ok(Err(Rejection::Refused(reason)))) => reason,
+            Ok(Err(error)) => cannot(&format!("{error:#}")),
+            Err(_) => cannot("there was no answer within 15s"),
+        };
+        tally.note_wrong().await;
         Err(refusal)
     }
 }
@@ -119,19 +135,24 @@ async fn ask(question: Question) -> anyhow::Result<Result<(), Rejection>> {
 pub fn check_password() -> anyhow::Result<()> {
     let (mut question, mut answer) = (Vec::new(), os::take_stdout()?);
     std::io::stdin().read_to_end(&mut question)?;
-    let Question(check, user, password) =
+    let Question { check, user, password, origin } =
         frame::decode(&question).context("only an agent asks this")?;
     let verifier: &dyn Verifier = match &check {
-        Some(PasswordCheck::Pam(pam)) => pam,
+        Some(PasswordCheck::Pam(pam)) => &RemoteLogin { pam, origin: &origin },
         Some(PasswordCheck::Ldap(ldap)) => ldap,
         None => &Logon,
     };
     Ok(answer.write_all(&frame::encode(&verifier.verify(&user, &password.0)))?)
 }
 
-impl Verifier for Pam {
+struct RemoteLogin<'a> {
+    pam: &'a Pam,
+    origin: &'a str,
+}
+
+impl Verifier for RemoteLogin<'_> {
     fn verify(&self, user: &str, password: &str) -> Result<(), Rejection> {
-        os::pam::verify(&self.service, user, password)
+        os::pam::verify(&self.pam.service, self.origin, user, password)
     }
 }
 
@@ -149,7 +170,12 @@ impl Verifier for Logon {
 pub(crate) mod no_pam {
     use super::Rejection;
 
-    pub(crate) fn verify(_service: &str, _user: &str, _password: &str) -> Result<(), Rejection> {
+    pub(crate) fn verify(
+        _service: &str,
+        _origin: &str,
+        _user: &str,
+        _password: &str,
+    ) -> Result<(), Rejection> {
         Err(Rejection::Unavailable("Covey has PAM only on Linux".into()))
     }
 }

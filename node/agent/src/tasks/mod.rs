@@ -159,6 +159,7 @@ impl Tasks {
             cap: Cap::new(bytes_per_second),
             leftovers: Leftovers::open(&data, staging_keep)?,
             sweeping: None,
+            passwords: Passwords::new(policy.password_check(), &data)?,
             data,
             voice: Voice::new(secret, identity.credentials().edition),
             identity,
@@ -168,7 +169,6 @@ impl Tasks {
             ip: String::new(),
             zone: String::new(),
             workdir,
-            passwords: Passwords::new(policy.password_check())?,
             parcel: Parcel::default(),
             applicants: BTreeMap::new(),
             policy,
@@ -238,6 +238,7 @@ impl Tasks {
             }
             UplinkEvent::Connected(uplink) => {
                 self.zone.clone_from(&uplink.zone);
+                self.passwords.set_origin(uplink.dialled.as_deref());
                 self.uplink = Some(uplink);
                 self.note_link(false);
                 self.say_hello();
