@@ -16,8 +16,8 @@ pub(crate) struct Account {
     pub(crate) home: PathBuf,
     /// The login shell, or a plain one for a service's account that has none.
     pub(super) shell: PathBuf,
-    uid: Uid,
-    gid: Gid,
+    pub(super) uid: Uid,
+    pub(super) gid: Gid,
     /// `None` where this process is not root, and the task stays as it is.
     groups: Option<Vec<Gid>>,
 }
@@ -86,6 +86,15 @@ impl Account {
             grouped?;
         }
         unistd::setresuid(uid, uid, uid)
+    }
+
+    /// Whether the task will be in this group.
+    #[cfg(target_os = "linux")]
+    pub(super) fn is_in(&self, group: Gid) -> bool {
+        match &self.groups {
+            Some(groups) => groups.contains(&group),
+            None => self.gid == group || unistd::getgroups().is_ok_and(|it| it.contains(&group)),
+        }
     }
 
     pub(super) fn is_another(&self) -> bool {

@@ -1,5 +1,7 @@
 //! What a Unix other than Linux does in place of Linux's own calls.
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -78,5 +80,25 @@ impl Cgroups {
 
     pub(super) fn saw_oom_kill(&self) -> bool {
         false
+    }
+}
+
+/// A login's settings are read only on Linux.
+#[derive(Default)]
+pub(super) struct Logins(());
+
+impl Logins {
+    pub(super) fn login_of(&mut self, _: &super::Account) -> Login {
+        Login { variables: BTreeMap::new() }
+    }
+}
+
+pub(super) struct Login {
+    pub(super) variables: BTreeMap<String, OsString>,
+}
+
+impl Login {
+    pub(super) fn enter(&self) -> nix::Result<()> {
+        Ok(())
     }
 }

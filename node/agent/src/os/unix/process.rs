@@ -12,15 +12,20 @@ use covey_job::Priority;
 use nix::errno::Errno;
 use nix::unistd;
 
-use super::{Output, kernel};
+use super::Output;
+use super::kernel::{self, Login};
 use crate::os::{Call, Child, Launch, SpawnError, Step};
 
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub(super) const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// Starts a task in a session of its own, and gives its id. `cgroups` has the `cgroup.procs` of each
 /// that it joins. The caller must have no other thread.
 #[expect(unsafe_code, reason = "no safe wrapper lets a child change between fork and exec")]
-pub(super) fn spawn(launch: &Launch, cgroups: &[File]) -> Result<(i32, Child), SpawnError> {
+pub(super) fn spawn(
+    launch: &Launch,
+    login: &Login,
+    cgroups: &[File],
+) -> Result<(i32, Child), SpawnError> {
     let unstarted = |error| SpawnError(Step::Process, error);
     // The user owns each pipe, or it could not open /dev/stdout.
     let pipe = || io::pipe().and_then(|ends| launch.account.give(&ends.0).map(|()| ends));
@@ -29,10 +34,11 @@ pub(super) fn spawn(launch: &Launch, cgroups: &[File]) -> Result<(i32, Child), S
     let stdin = launch.stdin.then(pipe).transpose().map_err(unstarted)?;
     let (mut failures, mut failed) = io::pipe().map_err(unstarted)?;
 
-    let image = Image::of(launch).map_err(unstarted)?;
+    let image = Image::of(launch, login).map_err(unstarted)?;
     let become_task = || {
         let stdin = stdin.as_ref().map(|(reader, _)| reader);
-        let Err((step, errno)) = enter(launch, &image, cgroups, stdin, [&stdout.1, &stderr.1]);
+        let Err((step, errno)) =
+            enter(launch, login, &image, cgroups, stdin, [&stdout.1, &stderr.1]);
         _ = failed.write_all(&[step as u8, errno as u8]);
         1
     };
@@ -62,6 +68,7 @@ pub(crate) fn is_unknown_format(error: &io::Error) -> bool {
 #[expect(unsafe_code, reason = "the safe wrapper of execve allocates")]
 fn enter(
     launch: &Launch,
+    login: &Login,
     image: &Image,
     cgroups: &[File],
     stdin: Option<&PipeReader>,
@@ -78,6 +85,7 @@ fn enter(
     for mut procs in cgroups {
         procs.write_all(b"0").map_err(|_| (Step::Limits, Errno::last()))?;
     }
+    login.enter().map_err(|errno| (Step::User, errno))?;
     if launch.limits.priority == Priority::Batch {
         kernel::yield_to_others();
     }
@@ -107,9 +115,9 @@ struct Image {
 }
 
 impl Image {
-    fn of(launch: &Launch) -> io::Result<Self> {
+    fn of(launch: &Launch, login: &Login) -> io::Result<Self> {
         let mut image = Self::default();
-        let env = environment(launch);
+        let env = environment(launch, login);
         let pairs = env.iter().map(|(key, value)| [key.as_ref(), *value].join(OsStr::new("=")));
         image.env = image.list(pairs)?;
         let (names, arguments) = match &launch.call {
@@ -141,15 +149,18 @@ impl Image {
     }
 }
 
-fn environment(Launch { account, env, .. }: &Launch) -> BTreeMap<&str, &OsStr> {
-    let login: [(_, &OsStr); 5] = [
+/// As under sshd, the host's settings replace the account's own values. The job's replace both.
+fn environment<'a>(launch: &'a Launch, login: &'a Login) -> BTreeMap<&'a str, &'a OsStr> {
+    let account = &launch.account;
+    let of_account: [(_, &OsStr); 5] = [
         ("HOME", account.home.as_ref()),
         ("USER", account.name.as_ref()),
         ("LOGNAME", account.name.as_ref()),
         ("SHELL", account.shell.as_ref()),
         ("PATH", PATH.as_ref()),
     ];
-    login.into_iter().chain(env.iter().map(|(key, value)| (&**key, &**value))).collect()
+    let given = login.variables.iter().chain(&launch.env);
+    of_account.into_iter().chain(given.map(|(key, value)| (&**key, &**value))).collect()
 }
 
 /// Where a program of this name may be.

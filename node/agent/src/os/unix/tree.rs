@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 use tokio::signal::unix::{self, SignalKind};
 
-use super::kernel::{self, Cgroups};
+use super::kernel::{self, Cgroups, Logins};
 use crate::os::{Child, Exit, Launch, Reaped, SpawnError, Step, Stop};
 
 pub(crate) struct Family {
@@ -15,20 +15,22 @@ pub(crate) struct Family {
     /// The latest task's first process, which also names its group.
     first: Option<Pid>,
     cgroups: Cgroups,
+    logins: Logins,
 }
 
 impl Family {
     pub(crate) fn new() -> io::Result<Self> {
         let children = unix::signal(SignalKind::child())?;
-        Ok(Self { children, first: None, cgroups: Cgroups::default() })
+        Ok(Self { children, first: None, cgroups: Cgroups::default(), logins: Logins::default() })
     }
 
     /// The caller must have no other thread.
     pub(crate) fn spawn(&mut self, launch: Launch) -> Result<Child, SpawnError> {
         let unlimited = |error| SpawnError(Step::Limits, io::Error::other(format!("{error:#}")));
         self.cgroups = Cgroups::create(launch.limits).map_err(unlimited)?;
+        let login = self.logins.login_of(&launch.account);
         let (id, child) =
-            super::process::spawn(&launch, &self.cgroups.doors().map_err(unlimited)?)?;
+            super::process::spawn(&launch, &login, &self.cgroups.doors().map_err(unlimited)?)?;
         self.first = Pid::from_raw(id);
         Ok(child)
     }

@@ -2,17 +2,26 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io::Write;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
 use covey_job::{Limits, Priority};
+use rustix::event::EventfdFlags;
+
+use super::delegation::Manager;
 
 const PREFIX: &str = "covey-task-";
+const V1_OOM_CONTROL: &str = "memory.oom_control";
 const PERIOD_US: u64 = 100_000;
 
 /// The cgroups of one task. Dropping it removes those that are empty.
 #[derive(Default)]
-pub(crate) struct Cgroups(Vec<PathBuf>);
+pub(crate) struct Cgroups {
+    folders: Vec<PathBuf>,
+    /// Becomes readable when the task runs out of memory, on a kernel that does not count its kills.
+    oom_alarm: Option<OwnedFd>,
+}
 
 #[derive(Debug, PartialEq, Eq)]
 struct Hierarchy {
@@ -20,6 +29,8 @@ struct Hierarchy {
     mount: PathBuf,
     /// The cgroup that this process is in.
     own: PathBuf,
+    /// The cgroup that process 1 is in, unless that is hidden.
+    init: Option<PathBuf>,
 }
 
 impl Cgroups {
@@ -38,32 +49,49 @@ impl Cgroups {
         }
         let mut made = Self::default();
         for (hierarchy, controllers) in groups {
-            made.0.push(hierarchy.create(&controllers, limits)?);
+            let folder = hierarchy.create(&controllers, limits)?;
+            made.folders.push(folder.clone());
+            // Linux has counted the kills since 4.13.
+            let control = fs::read_to_string(folder.join(V1_OOM_CONTROL));
+            if control.is_ok_and(|text| oom_kills(&text).is_none()) {
+                made.oom_alarm = Some(set_oom_alarm(&folder)?);
+            }
         }
         Ok(made)
     }
 
     /// The files that a process writes `0` to, to join them.
     pub(crate) fn doors(&self) -> anyhow::Result<Vec<File>> {
-        self.0.iter().map(|folder| open(&folder.join("cgroup.procs"))).collect()
+        self.folders.iter().map(|folder| open(&folder.join("cgroup.procs"))).collect()
     }
 
     /// Whether the kernel has killed any process of the task for want of memory.
     pub(crate) fn saw_oom_kill(&self) -> bool {
+        if let Some(alarm) = &self.oom_alarm {
+            return rustix::io::read(alarm, &mut [0; 8]).is_ok();
+        }
         let files = self
-            .0
+            .folders
             .iter()
-            .flat_map(|it| ["memory.events", "memory.oom_control"].map(|name| it.join(name)));
-        files.filter_map(|file| fs::read_to_string(file).ok()).any(|text| {
-            text.lines()
-                .any(|line| line.strip_prefix("oom_kill ").is_some_and(|kills| kills != "0"))
-        })
+            .flat_map(|it| ["memory.events", V1_OOM_CONTROL].map(|name| it.join(name)));
+        files.filter_map(|file| oom_kills(&fs::read_to_string(file).ok()?)).any(|kills| kills > 0)
     }
+}
+
+fn oom_kills(counters: &str) -> Option<u64> {
+    counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+}
+
+fn set_oom_alarm(folder: &Path) -> anyhow::Result<OwnedFd> {
+    let alarm = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+    let control = File::open(folder.join(V1_OOM_CONTROL))?;
+    let request = format!("{} {}", alarm.as_raw_fd(), control.as_raw_fd());
+    write(&folder.join("cgroup.event_control"), &request).map(|()| alarm)
 }
 
 impl Drop for Cgroups {
     fn drop(&mut self) {
-        self.0.iter().for_each(|folder| _ = fs::remove_dir(folder));
+        self.folders.iter().for_each(|folder| _ = fs::remove_dir(folder));
     }
 }
 
@@ -76,8 +104,7 @@ impl Hierarchy {
     }
 
     fn find(controller: &str, read: impl Fn(&Path) -> String) -> Option<Self> {
-        let (mounts, places) =
-            (read("/proc/self/mountinfo".as_ref()), read("/proc/self/cgroup".as_ref()));
+        let mounts = read("/proc/self/mountinfo".as_ref());
         let names = |list: &str| list.split([',', ' ', '\n']).any(|name| name == controller);
         // A controller is in one hierarchy at most, so the order of the search does not matter.
         mounts.lines().rev().find_map(|line| {
@@ -89,19 +116,41 @@ impl Hierarchy {
                 ("cgroup", options) if names(options) => false,
                 _ => return None,
             };
-            let own = places.lines().find_map(|line| {
-                let (list, path) = line.split_once(':')?.1.split_once(':')?;
-                if unified { list.is_empty() } else { names(list) }.then_some(Path::new(path))
-            });
-            let inside = own?.strip_prefix(root).ok().filter(|path| !path.starts_with(".."));
-            let own = mount.components().chain(inside.into_iter().flat_map(Path::components));
-            Some(Self { unified, mount: mount.into(), own: own.collect() })
+            let cgroup_of = |process: &str| {
+                let places = read(format!("/proc/{process}/cgroup").as_ref());
+                let path = places.lines().find_map(|line| {
+                    let (list, path) = line.split_once(':')?.1.split_once(':')?;
+                    if unified { list.is_empty() } else { names(list) }.then_some(Path::new(path))
+                });
+                let inside = path?.strip_prefix(root).ok().filter(|path| !path.starts_with(".."));
+                Some(
+                    mount
+                        .components()
+                        .chain(inside.into_iter().flat_map(Path::components))
+                        .collect(),
+                )
+            };
+            Some(Self {
+                unified,
+                mount: mount.into(),
+                own: cgroup_of("self")?,
+                init: cgroup_of("1"),
+            })
         })
+    }
+
+    fn create(&self, controllers: &[&str], limits: Limits) -> anyhow::Result<PathBuf> {
+        let uid = rustix::process::geteuid().as_raw();
+        let has_systemd = self.unified && Path::new("/run/systemd/system").is_dir();
+        if has_systemd && let Some(manager) = Manager::find(&self.own, self.init.as_deref(), uid) {
+            return self.create_in(&manager.subtree(limits.priority)?, controllers, limits);
+        }
+        self.create_nearby(controllers, limits)
     }
 
     /// Makes a cgroup as near to the agent's own as it can be, so that any limit on the agent
     /// holds too. A batch task's goes as high as it can, since a weight counts only among siblings.
-    fn create(&self, controllers: &[&str], limits: Limits) -> anyhow::Result<PathBuf> {
+    fn create_nearby(&self, controllers: &[&str], limits: Limits) -> anyhow::Result<PathBuf> {
         let mut parents =
             Vec::from_iter(self.own.ancestors().filter(|it| it.starts_with(&self.mount)));
         if limits.priority == Priority::Batch && controllers.contains(&"cpu") {
@@ -140,15 +189,15 @@ impl Hierarchy {
         ));
         fs::create_dir(&folder)
             .with_context(|| format!("cannot make a cgroup in {}", parent.display()))?;
-        let mut made = Cgroups(vec![folder]);
+        let mut made = Cgroups { folders: vec![folder], oom_alarm: None };
         for (file, value, need) in settings(self.unified, limits) {
-            let path = made.0[0].join(file);
+            let path = made.folders[0].join(file);
             let ours = controllers.iter().any(|it| file.split('.').next() == Some(it));
             if ours && (need == Need::Always || path.exists()) {
                 write(&path, &value)?;
             }
         }
-        Ok(made.0.remove(0))
+        Ok(made.folders.remove(0))
     }
 }
 

@@ -1,6 +1,8 @@
 //! What Linux has beyond other Unixes.
 
 mod cgroup;
+mod delegation;
+mod login;
 mod memory;
 pub(crate) mod pam;
 mod process;
@@ -13,6 +15,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::FallocateFlags;
 
 pub(super) use self::cgroup::Cgroups;
+pub(super) use self::login::{Login, Logins};
 pub(crate) use self::memory::{share_one_heap, shed_memory};
 pub(crate) use self::process::tie_to_parent;
 pub(super) use self::process::{adopt_orphans, descendants, fork, yield_to_others};

@@ -1,0 +1,66 @@
+#!/bin/bash
+# Runs as root in a virtual machine that has systemd and only cgroups v2. /mnt/covey is the program.
+set -eux
+export HOME=/root COVEY_PROFILE=/var/lib/master/admin.toml PATH=/mnt:$PATH
+top=/sys/fs/cgroup
+
+mkdir /etc/systemd/system/covey-tasks.service.d
+printf '[Service]\nMemoryMax=1G\n' >/etc/systemd/system/covey-tasks.service.d/total.conf
+systemd-run /mnt/covey master --data /var/lib/master
+until covey status; do sleep 0.5; done
+covey service install --join 127.0.0.1 --name vm --token "$(covey token create)"
+until covey ping -w vm; do sleep 0.5; done
+
+# Starts a task that writes its pid to /run/NAME, and lasts until there is a /run/go.
+hold() {
+    covey exec -w vm --detach "${@:2}" "echo \$\$ >/run/$1; until [ -e /run/go ]; do sleep 0.5; done"
+}
+cgroup_of() {
+    until [ -s "/run/$1" ]; do sleep 0.2; done
+    echo "$top$(cut -d: -f3 "/proc/$(cat "/run/$1")/cgroup")"
+}
+check_limits() {
+    [ "$(cat "$(cgroup_of half)/cpu.max")" = '50000 100000' ]
+    [ "$(cat "$(cgroup_of both)/cpu.max")" = '25000 100000' ]
+    [ "$(cat "$(cgroup_of both)/memory.max")" = $((64 << 20)) ]
+    [ "$(dirname "$(cgroup_of batch)")" = $top/covey-batch.service ]
+    [ "$(cat $top/covey-batch.service/cpu.weight)" = 1 ]
+}
+
+# The first two race to start their unit.
+hold half --cpus 0.5 >/run/jobs &
+hold both --cpus 0.25 --memory 64MiB >/run/job
+wait
+cat /run/job >>/run/jobs
+hold batch --priority batch >>/run/jobs
+check_limits
+
+# Each of these makes systemd work out anew which controllers its cgroups need.
+systemd-run --unit other --property CPUWeight=50 sleep 1000
+systemctl stop other
+systemctl daemon-reload
+systemctl daemon-reexec
+check_limits
+
+[ "$(cat $top/system.slice/covey-tasks.service/memory.max)" = $((1 << 30)) ]
+
+systemctl restart covey-agent
+until covey ping -w vm; do sleep 0.5; done
+check_limits
+
+# Neither a restart of the tasks' unit nor the end of its own process reaches them.
+if systemctl restart covey-tasks; then false; fi
+kill "$(cat $top/system.slice/covey-tasks.service/keeper/cgroup.procs)"
+systemctl daemon-reload
+systemctl is-active covey-tasks
+check_limits
+
+touch /run/go
+while read -r job; do covey job watch "$job"; done </run/jobs
+
+# With no process left the unit goes, and the next task starts it again.
+while systemctl is-active covey-tasks; do sleep 0.2; done
+covey exec -w vm --memory 32MiB 'head -c 200000000 /dev/zero | tail >/dev/null; true' 2>&1 |
+    grep 'out of memory'
+
+echo 'all checks passed'
