@@ -139,21 +139,30 @@ fn the_page_on_bootstrap_is_followed() {
     assert!(followed.stdout.ends_with("/srv\n/srv\n"), "{}", followed.stdout);
 }
 
-/// This machine's own controllers may be bound to cgroups v1, so the test brings its own kernel.
 #[test]
 fn limits_hold_through_systemds_reloads_and_the_agents_restart_on_cgroups_v2() {
+    check_limits_in_virtual_machine("systemd.unified_cgroup_hierarchy=1");
+}
+
+#[test]
+fn limits_hold_through_systemds_reloads_and_the_agents_restart_on_cgroups_v1() {
+    check_limits_in_virtual_machine("systemd.unified_cgroup_hierarchy=0");
+}
+
+/// A kernel's controllers are bound to one version of cgroups, so each test brings its own kernel.
+fn check_limits_in_virtual_machine(kernel_argument: &str) {
     let kernel = in_repository("target/tools/kernel.deb");
     let has_kernel = needs("Debian's kernel, which `make test-install` fetches", kernel.exists());
     if !has_kernel || tool("qemu-system-x86_64").is_none() {
         return;
     }
     let folder = tempfile::tempdir().unwrap();
-    fs::copy(in_repository("tests/cgroups_v2.sh"), folder.path().join("test")).unwrap();
+    fs::copy(in_repository("tests/cgroups.sh"), folder.path().join("test")).unwrap();
     let mut strip = Command::new("strip");
     strip.arg(covey(&[]).get_program()).arg("-o").arg(folder.path().join("covey"));
     Process::spawn(&mut strip).wait().exits(0);
     let mut machine = Command::new(in_repository("tests/virtual_machine.sh"));
-    let ended = machine.arg(kernel).arg(folder.path()).output().unwrap();
+    let ended = machine.arg(kernel).arg(folder.path()).arg(kernel_argument).output().unwrap();
     let said = [ended.stdout, ended.stderr].concat();
     assert_says(&String::from_utf8_lossy(&said), "\nall checks passed");
 }

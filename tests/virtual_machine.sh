@@ -1,7 +1,7 @@
 #!/bin/bash
 # Boots Debian's kernel and this machine's systemd in QEMU, with no network, and runs FOLDER/test there.
 # The guest has this machine's files under a layer that takes every change, and FOLDER at /mnt.
-# Usage: virtual_machine.sh KERNEL.deb FOLDER
+# Usage: virtual_machine.sh KERNEL.deb FOLDER [KERNEL_ARGUMENT]
 set -euo pipefail
 folder=$(realpath "$2")
 work=$(mktemp -d)
@@ -46,5 +46,5 @@ chmod +x initrd/init
 
 share=security_model=none,readonly=on,multidevs=remap
 timeout 900 qemu-system-x86_64 -m 1536 -nographic -no-reboot -nic none -cpu max \
-    -kernel boot/vmlinuz-* -initrd initrd.cpio -append 'console=ttyS0 quiet panic=-1' \
+    -kernel boot/vmlinuz-* -initrd initrd.cpio -append "console=ttyS0 quiet panic=-1 ${3:-}" \
     -virtfs "local,path=/,mount_tag=root,$share" -virtfs "local,path=$folder,mount_tag=folder,$share" </dev/null

@@ -12,6 +12,10 @@ use rustix::event::EventfdFlags;
 use super::delegation::Manager;
 
 const PREFIX: &str = "covey-task-";
+/// In place of a controller's name: the v1 hierarchy by which systemd tells a process's unit.
+const SYSTEMD_V1: &str = "name=systemd";
+/// In place of a controller's name: the v2 hierarchy, whichever controllers it has.
+const ANY_V2: &str = "v2";
 const V1_OOM_CONTROL: &str = "memory.oom_control";
 const PERIOD_US: u64 = 100_000;
 
@@ -48,8 +52,20 @@ impl Cgroups {
             }
         }
         let mut made = Self::default();
+        let Some((first, _)) = groups.first() else { return Ok(made) };
+        let subtree = first.delegated_subtree(limits.priority)?;
+        if subtree.is_some() && !first.unified {
+            // systemd moves a process back to the cgroups of the unit that these two place it in.
+            let tracking = [SYSTEMD_V1, ANY_V2].into_iter().flat_map(Hierarchy::of);
+            groups.extend(tracking.map(|hierarchy| (hierarchy, Vec::new())));
+        }
         for (hierarchy, controllers) in groups {
-            let folder = hierarchy.create(&controllers, limits)?;
+            let folder = match &subtree {
+                Some(path) => {
+                    hierarchy.create_in(&hierarchy.mount.join(path), &controllers, limits)
+                }
+                None => hierarchy.create_nearby(&controllers, limits),
+            }?;
             made.folders.push(folder.clone());
             // Linux has counted the kills since 4.13.
             let control = fs::read_to_string(folder.join(V1_OOM_CONTROL));
@@ -112,6 +128,7 @@ impl Hierarchy {
             let (mut fields, mut system) = (mount.split(' ').skip(3), system.split(' '));
             let (root, mount) = (fields.next()?, Path::new(fields.next()?));
             let unified = match (system.next()?, system.nth(1)?) {
+                ("cgroup2", _) if controller == ANY_V2 => true,
                 ("cgroup2", _) if names(&read(&mount.join("cgroup.controllers"))) => true,
                 ("cgroup", options) if names(options) => false,
                 _ => return None,
@@ -139,13 +156,25 @@ impl Hierarchy {
         })
     }
 
-    fn create(&self, controllers: &[&str], limits: Limits) -> anyhow::Result<PathBuf> {
+    /// The path, from any hierarchy's mount, of a cgroup that systemd has delegated. `None` where
+    /// there is no systemd to ask.
+    fn delegated_subtree(&self, priority: Priority) -> anyhow::Result<Option<PathBuf>> {
         let uid = rustix::process::geteuid().as_raw();
-        let has_systemd = self.unified && Path::new("/run/systemd/system").is_dir();
-        if has_systemd && let Some(manager) = Manager::find(&self.own, self.init.as_deref(), uid) {
-            return self.create_in(&manager.subtree(limits.priority)?, controllers, limits);
+        let ask = |hierarchy: &Self| {
+            let manager = Manager::find(&hierarchy.own, hierarchy.init.as_deref(), uid);
+            let Some(manager) = manager else { return Ok(None) };
+            Ok(Some(manager.subtree(priority)?.strip_prefix(&hierarchy.mount)?.into()))
+        };
+        if !Path::new("/run/systemd/system").is_dir() {
+            Ok(None)
+        } else if self.unified {
+            ask(self)
+        } else if uid == 0 {
+            // A host with v1 may have a systemd that is too old to start such a unit.
+            Ok(Self::of(SYSTEMD_V1).and_then(|it| ask(&it)).unwrap_or(None))
+        } else {
+            Ok(None)
         }
-        self.create_nearby(controllers, limits)
     }
 
     /// Makes a cgroup as near to the agent's own as it can be, so that any limit on the agent
@@ -172,7 +201,7 @@ impl Hierarchy {
         controllers: &[&str],
         limits: Limits,
     ) -> anyhow::Result<PathBuf> {
-        if self.unified {
+        if self.unified && !controllers.is_empty() {
             // Only the true root, which has no type, may have both processes and limited children.
             let busy = fs::read(parent.join("cgroup.procs")).is_ok_and(|procs| !procs.is_empty());
             let is_root = !parent.join("cgroup.type").exists();
@@ -287,6 +316,7 @@ mod tests {
         let own = |name| Hierarchy::find(name, read).map(|it| (it.unified, it.own));
         assert_eq!(own("cpu"), Some((false, "/cg/cpu/a".into())));
         assert_eq!(own("memory"), Some((true, "/cg/unified/system.slice/covey".into())));
+        assert_eq!(own(ANY_V2), own("memory"));
         assert_eq!(own("pids"), None);
     }
 

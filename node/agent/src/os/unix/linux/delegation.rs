@@ -1,6 +1,6 @@
-//! Gets a subtree of cgroups v2 from systemd, which otherwise undoes what it did not set up itself.
+//! Gets a subtree of cgroups from systemd, which otherwise undoes what it did not set up itself.
 //!
-//! The agent's own unit cannot be that subtree. A cgroup that passes controllers to its children
+//! The agent's own unit cannot be that subtree. In v2, a cgroup that passes controllers to its children
 //! may hold no process, and systemd starts a unit's program in the unit's top cgroup. While a
 //! limited task ran, the agent's restart would fail with 219/CGROUP. So the subtree is a transient
 //! unit of its own, which never restarts, and is started when a task first needs it.

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Runs as root in a virtual machine that has systemd and only cgroups v2. /mnt/covey is the program.
+# Runs as root in a virtual machine that has systemd, with cgroups v2 or v1. /mnt/covey is the program.
 set -eux
 export HOME=/root COVEY_PROFILE=/var/lib/master/admin.toml PATH=/mnt:$PATH
 top=/sys/fs/cgroup
@@ -15,16 +15,31 @@ until covey ping -w vm; do sleep 0.5; done
 hold() {
     covey exec -w vm --detach "${@:2}" "echo \$\$ >/run/$1; until [ -e /run/go ]; do sleep 0.5; done"
 }
+# Prints the folder of the cgroup in which a task is for a controller.
 cgroup_of() {
     until [ -s "/run/$1" ]; do sleep 0.2; done
-    echo "$top$(cut -d: -f3 "/proc/$(cat "/run/$1")/cgroup")"
+    local places
+    places=/proc/$(cat "/run/$1")/cgroup
+    if [ -e $top/cgroup.controllers ]; then
+        echo "$top$(cut -d: -f3 "$places")"
+    else
+        echo "$top/$2$(grep ":$2[,:]" "$places" | cut -d: -f3)"
+    fi
+}
+# Checks the first word of a cgroup's setting, whose file has one name in v2 and another in v1.
+check() {
+    [ "$(cat "$1/$2" "$1/$3" 2>/dev/null | cut -d' ' -f1)" = "$4" ]
 }
 check_limits() {
-    [ "$(cat "$(cgroup_of half)/cpu.max")" = '50000 100000' ]
-    [ "$(cat "$(cgroup_of both)/cpu.max")" = '25000 100000' ]
-    [ "$(cat "$(cgroup_of both)/memory.max")" = $((64 << 20)) ]
-    [ "$(dirname "$(cgroup_of batch)")" = $top/covey-batch.service ]
-    [ "$(cat $top/covey-batch.service/cpu.weight)" = 1 ]
+    check "$(cgroup_of half cpu)" cpu.max cpu.cfs_quota_us 50000
+    check "$(cgroup_of both cpu)" cpu.max cpu.cfs_quota_us 25000
+    check "$(cgroup_of both memory)" memory.max memory.limit_in_bytes $((64 << 20))
+    check "$(cgroup_of both memory)/.." memory.max memory.limit_in_bytes $((1 << 30))
+    local unit
+    unit=$(dirname "$(cgroup_of batch cpu)")
+    [ "${unit/\/cpu\//\/}" = $top/covey-batch.service ]
+    # A weight of 1 in 100 is 10 shares in 1,024.
+    check "$unit" cpu.weight none 1 || check "$unit" none cpu.shares 10
 }
 
 # The first two race to start their unit.
@@ -42,15 +57,13 @@ systemctl daemon-reload
 systemctl daemon-reexec
 check_limits
 
-[ "$(cat $top/system.slice/covey-tasks.service/memory.max)" = $((1 << 30)) ]
-
 systemctl restart covey-agent
 until covey ping -w vm; do sleep 0.5; done
 check_limits
 
 # Neither a restart of the tasks' unit nor the end of its own process reaches them.
 if systemctl restart covey-tasks; then false; fi
-kill "$(cat $top/system.slice/covey-tasks.service/keeper/cgroup.procs)"
+kill "$(cat $top/{,systemd/}system.slice/covey-tasks.service/keeper/cgroup.procs 2>/dev/null)"
 systemctl daemon-reload
 systemctl is-active covey-tasks
 check_limits
