@@ -2,6 +2,7 @@
 //! travel through the tree.
 
 mod allowance;
+mod backpressure;
 mod choice;
 mod clock;
 mod holder;
@@ -18,6 +19,7 @@ mod teller;
 pub mod topology;
 
 pub use allowance::{Allowance, Guesses};
+pub use backpressure::Backpressure;
 pub use choice::{Probe, choose};
 pub use clock::MasterClock;
 pub use holder::{Holder, Verdict};

@@ -52,6 +52,11 @@ impl Teller {
             return Stream::BOTH.into_iter().filter_map(|it| self.report(now_ms, it)).collect();
         }
         // A task that has gone quiet leaves its last words with the master, in case of the worst.
+        self.flush()
+    }
+
+    /// All that the master lacks of the tails, whatever the allowance.
+    pub fn flush(&mut self) -> Vec<Piece> {
         let pieces = self.last_pieces();
         self.told = self.tails.each_ref().map(|tail| (tail.size(), tail.offset()));
         pieces

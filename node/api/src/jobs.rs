@@ -1,5 +1,6 @@
 //! The bodies of requests and responses about jobs. A request with an unknown field is refused.
 
+use covey_job::wire::InputEnd;
 use covey_job::{HostResult, JobId, JobKind, Summary, Verdict};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -17,12 +18,30 @@ impl StoredScript {
 }
 
 /// How much of a job's input the master has, and whether it takes more.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct InputState {
     pub bytes: u64,
     pub open: bool,
     /// It came to its end, and was not cut short.
     pub whole: bool,
+    /// Why the rest will never come, if it was cut short.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cut: Option<String>,
+}
+
+impl InputState {
+    pub fn open(bytes: u64) -> Self {
+        Self { bytes, open: true, whole: false, cut: None }
+    }
+
+    /// `end` is absent if the job ended before its input did.
+    pub fn closed(bytes: u64, end: Option<&InputEnd>) -> Self {
+        let cut = match end {
+            Some(InputEnd::Cut(reason)) => Some(reason.clone()),
+            Some(InputEnd::Whole) | None => None,
+        };
+        Self { bytes, open: false, whole: end == Some(&InputEnd::Whole), cut }
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]

@@ -128,6 +128,8 @@ impl<R> Reader<R> {
                 let seen = ((shown - ask.offset) as usize).min(bytes.len());
                 cursor.show(key, bytes.slice(seen..), &mut self.shown);
             }
+            // The tail has supplied the start of this read, so the host may well have dropped that part.
+            Answer::Chunk(Chunk::Gone { .. }) if ask.offset < shown => cursor.asked = u64::MAX,
             // The host's disk is full. Its tail will come when the task ends or goes quiet.
             Answer::Chunk(Chunk::Gone { until: u64::MAX, .. })
                 if patient && !self.ended.contains(&ask.host) && cursor.tail.offset() <= shown =>

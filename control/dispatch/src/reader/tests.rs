@@ -45,6 +45,18 @@ fn a_running_host_is_waited_for_and_an_ended_one_leaves_its_tail() {
 }
 
 #[test]
+fn a_gap_that_the_tail_has_filled_meanwhile_is_no_cut() {
+    let mut reader = Reader::<()>::new(true);
+    reader.handle_piece(A, &piece(6, b""));
+    let ask = reader.poll_ask(0).unwrap();
+    [piece(0, b"abc"), piece(6, b"gh")].iter().for_each(|piece| reader.handle_piece(A, piece));
+    let gone = Chunk::Gone { until: u64::MAX, reason: String::new() };
+    reader.handle_answer(0, ask, Answer::Chunk(gone));
+    assert_eq!(shown(&mut reader), ["1 abc"]);
+    assert_eq!(reader.poll_ask(0).map(|ask| ask.offset), Some(3));
+}
+
+#[test]
 fn a_stalled_follower_has_a_bounded_amount_on_its_way() {
     let mut reader = Reader::<()>::new(true);
     (0..200).for_each(|host| reader.handle_piece(HostId(host), &piece(u64::MAX, b"")));

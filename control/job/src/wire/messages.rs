@@ -133,6 +133,13 @@ pub enum Down {
         job: JobId,
         input: Input,
     },
+    /// Answers [`Up::Stalled`].
+    Delivered {
+        job: JobId,
+        /// How much of this host's stdout and stderr the job's slowest client has been sent.
+        /// Absent if no client is attached or expected, so that the task need wait for no one.
+        offsets: Option<[u64; 2]>,
+    },
     /// The result is durable, and need not be sent again.
     Recorded {
         job: JobId,
@@ -215,6 +222,10 @@ pub enum Up {
         job: JobId,
         want: Want,
     },
+    /// A task's spool has no room, unless it drops output that a client may need. Repeated for as long as that lasts.
+    Stalled {
+        job: JobId,
+    },
     /// The host has refused a job that was altered, expired, replayed or not for it. The id is zero
     /// for a forged order.
     Alarm {
@@ -268,6 +279,7 @@ impl Down {
                 | Self::Cancel { .. }
                 | Self::Read { .. }
                 | Self::Input { .. }
+                | Self::Delivered { .. }
         )
     }
 }
@@ -279,6 +291,7 @@ impl Up {
             self,
             Self::Result { .. }
                 | Self::Want { .. }
+                | Self::Stalled { .. }
                 | Self::Output { .. }
                 | Self::End { .. }
                 | Self::Alarm { .. }

@@ -77,9 +77,8 @@ mod tests {
         let data = tempfile::tempdir().unwrap();
         let folder = data.path().join("job");
         let written = Vec::from_iter(0..=204u8);
-        let mut writer = SpoolWriter::new(folder.clone(), Stream::Stderr, 10);
-        written.chunks(7).for_each(|bytes| writer.write(bytes));
-        assert_eq!((writer.would_drop(5), writer.would_drop(6)), (None, Some(150)));
+        let mut writer = SpoolWriter::new(folder.clone(), Stream::Stderr, 10, 0);
+        written.chunks(7).for_each(|bytes| assert_eq!(writer.write(bytes, None), bytes.len()));
         assert_eq!(sizes(&folder), [0, 205]);
 
         let read = |offset| match read::read(

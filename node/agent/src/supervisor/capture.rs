@@ -1,38 +1,30 @@
 //! Takes a task's output from its pipes to the spool.
 
-use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::path::Path;
 use std::task::Poll;
 use std::time::Duration;
 
-use covey_dispatch::{Mask, Teller};
-use covey_job::wire::Read;
+use covey_dispatch::{Backpressure, Mask, Teller};
 use covey_job::{Piece, Stream};
 use tokio::time::Instant;
 
-use super::protocol::Assignment;
+use super::protocol::{Assignment, Report};
 use crate::os::Output;
 use crate::spool::{self, SpoolWriter};
-
-/// How long a full spool waits for a reader that has stopped, and for the first one to come.
-const READER_PATIENCE: Duration = Duration::from_secs(15);
-const FIRST_READER_PATIENCE: Duration = Duration::from_secs(3);
-const STRAGGLERS_QUIET: Duration = Duration::from_millis(200);
-const STRAGGLERS_FOR: Duration = Duration::from_millis(500);
-const MAX_READERS: usize = 64;
 
 pub(super) struct Capture {
     pipes: [Option<Output>; 2],
     spools: [SpoolWriter; 2],
     masks: Option<[Mask; 2]>,
     buffer: Vec<u8>,
+    /// Output that waits for room in the spool. Its pipe is not read meanwhile, which holds the task back.
+    unspooled: [Vec<u8>; 2],
     /// The stream that is tried first, so that neither can starve the other.
     turn: usize,
     teller: Teller,
+    backpressure: Backpressure,
     began: Instant,
-    /// From which offset each reader may still need the spool, and until when that counts.
-    readers: BTreeMap<(Stream, Option<u64>), (u64, Instant)>,
 }
 
 pub(super) struct Ending {
@@ -45,63 +37,55 @@ pub(super) struct Ending {
 impl Capture {
     pub(super) fn new(assignment: &Assignment) -> Self {
         let folder = spool::job_folder(Path::new(""), assignment.job);
-        let spool = |stream| SpoolWriter::new(folder.clone(), stream, assignment.segment_bytes);
+        let (segment_bytes, tail_bytes) =
+            (assignment.segment_bytes, assignment.exec.share.tail_bytes as u64);
+        let spool = |stream| SpoolWriter::new(folder.clone(), stream, segment_bytes, tail_bytes);
         Self {
             pipes: [None, None],
             spools: Stream::BOTH.map(spool),
             masks: Mask::new(assignment.masked.iter().map(|it| it.0.as_str()))
                 .map(|it| [it.clone(), it]),
             buffer: Vec::new(),
+            unspooled: Default::default(),
             turn: 0,
             teller: Teller::new(assignment.exec.share),
+            backpressure: Backpressure::new(Duration::from_millis(assignment.lost_after_ms)),
             began: Instant::now(),
-            readers: BTreeMap::new(),
         }
     }
 
     pub(super) fn attach(&mut self, pipes: [Output; 2]) {
-        for (stream, pipe) in Stream::BOTH.into_iter().zip(pipes) {
-            self.pipes[stream as usize] = Some(pipe);
-            self.readers.insert((stream, None), (0, Instant::now() + FIRST_READER_PATIENCE));
-        }
+        self.pipes = pipes.map(Some);
     }
 
     pub(super) fn is_open(&self) -> bool {
         self.pipes.iter().any(Option::is_some)
     }
 
-    pub(super) fn note_reader(&mut self, Read { reader, stream, offset, .. }: Read) {
-        let (key, now) = ((stream, reader), Instant::now());
-        self.readers.retain(|&(of, who), (_, until)| *until > now && (of, who) != (stream, None));
-        if self.readers.len() < MAX_READERS || self.readers.contains_key(&key) {
-            let needed = offset.saturating_sub((Read::MAX_AHEAD * Read::MAX_BYTES).into());
-            self.readers.insert(key, (needed, now + READER_PATIENCE));
-        }
+    /// Some output waits for the client to make room.
+    pub(super) fn is_stalled(&self) -> bool {
+        self.unspooled.iter().any(|bytes| !bytes.is_empty())
+    }
+
+    pub(super) fn handle_read(&mut self) {
+        self.backpressure.handle_read(self.began.elapsed());
+    }
+
+    pub(super) fn handle_delivered(&mut self, offsets: Option<[u64; 2]>) {
+        self.backpressure.handle_answer(self.began.elapsed(), offsets);
+        self.spool_waiting();
     }
 
     /// A task that is being stopped is kept waiting by no one.
-    pub(super) fn forget_readers(&mut self) {
-        self.readers.clear();
+    pub(super) fn release(&mut self) {
+        self.backpressure.release();
+        self.spool_waiting();
     }
 
-    /// Spools some output, or waits for a reader to make room. Cancel-safe.
+    /// Spools some output of a stream that is not stalled. Cancel-safe.
     pub(super) async fn take_some(&mut self) {
-        let held = Stream::BOTH.map(|stream| self.held_until(stream));
-        let until = held.into_iter().flatten().min();
-        tokio::select! {
-            stream = self.read(held.map(|until| until.is_none())) => self.keep(stream),
-            () = async { tokio::time::sleep_until(until.unwrap_or_else(Instant::now)).await }, if until.is_some() => {}
-        }
-    }
-
-    /// Gives a helper that the task has left behind, as in `exec > >(tee log)`, a moment to finish.
-    pub(super) async fn take_stragglers(&mut self) {
-        let end = Instant::now() + STRAGGLERS_FOR;
-        while self.is_open() && Instant::now() < end {
-            if tokio::time::timeout(STRAGGLERS_QUIET, self.take_some()).await.is_err() {
-                break;
-            }
-        }
+        let stream = self.read(self.unspooled.each_ref().map(Vec::is_empty)).await;
+        self.keep(stream);
     }
 
     /// Spools what the pipes hold now.
@@ -125,12 +109,23 @@ impl Capture {
         }
     }
 
+    /// When [`Self::poll_reports`] next has something to do.
     pub(super) fn report_due(&self) -> Option<Instant> {
-        self.teller.poll_timeout().map(|ms| self.began + Duration::from_millis(ms))
+        let output = self.teller.poll_timeout().map(Duration::from_millis);
+        output.into_iter().chain(self.backpressure.poll_timeout()).min().map(|due| self.began + due)
     }
 
-    pub(super) fn reports(&mut self) -> Vec<Piece> {
-        self.teller.poll_pieces(self.began.elapsed().as_millis() as u64)
+    pub(super) fn poll_reports(&mut self) -> Vec<Report> {
+        let now = self.began.elapsed();
+        if self.backpressure.poll_ask(now) {
+            // With a full disk, the tails are the only way for output to reach the client.
+            let tails = self.teller.flush().into_iter().map(Report::Output);
+            return tails.chain([Report::Stalled]).collect();
+        }
+        if self.backpressure.needed_from().is_none() {
+            self.spool_waiting();
+        }
+        self.teller.poll_pieces(now.as_millis() as u64).into_iter().map(Report::Output).collect()
     }
 
     pub(super) fn tails(&self) -> Vec<Piece> {
@@ -143,15 +138,6 @@ impl Capture {
             lacking: self.teller.last_pieces(),
             tails: self.tails(),
         }
-    }
-
-    /// Until when a stream must wait, because more of it would drop what a reader needs.
-    fn held_until(&self, stream: Stream) -> Option<Instant> {
-        // What is in the pipe when the task ends is taken at once, so there must be room for it.
-        let dropped = self.spools[stream as usize].would_drop(Output::MAX_BYTES)?;
-        let behind =
-            self.readers.iter().filter(|((of, _), (needed, _))| *of == stream && *needed < dropped);
-        behind.map(|(_, &(_, until))| until).max().filter(|&until| until > Instant::now())
     }
 
     /// Fills the buffer from one of the `wanted` pipes.
@@ -176,7 +162,23 @@ impl Capture {
         let (at, is_end) = (stream as usize, self.pipes[stream as usize].is_none());
         let masked = self.masks.as_mut().map(|masks| masks[at].pass(&self.buffer, is_end));
         let bytes = masked.as_ref().unwrap_or(&self.buffer);
-        self.spools[at].write(bytes);
-        self.teller.handle_output(stream, bytes);
+        if self.unspooled[at].is_empty() {
+            let needed_from = self.backpressure.needed_from().map(|offsets| offsets[at]);
+            let (spooled, rest) = bytes.split_at(self.spools[at].write(bytes, needed_from));
+            self.teller.handle_output(stream, spooled);
+            self.unspooled[at].extend_from_slice(rest);
+        } else {
+            self.unspooled[at].extend_from_slice(bytes);
+        }
+        self.backpressure.set_stalled(self.began.elapsed(), self.is_stalled());
+    }
+
+    fn spool_waiting(&mut self) {
+        for (at, stream) in Stream::BOTH.into_iter().enumerate() {
+            let needed_from = self.backpressure.needed_from().map(|offsets| offsets[at]);
+            let length = self.spools[at].write(&self.unspooled[at], needed_from);
+            self.teller.handle_output(stream, self.unspooled[at].drain(..length).as_slice());
+        }
+        self.backpressure.set_stalled(self.began.elapsed(), self.is_stalled());
     }
 }

@@ -20,8 +20,12 @@ pub(crate) enum Order {
     Run(Box<Assignment>),
     Cancel,
     Input(Input),
-    /// Someone is reading the spool here.
+    /// A client that the task waits for is reading the spool here.
     Reading(Read),
+    /// The master's answer to [`Report::Stalled`].
+    Delivered {
+        offsets: Option<[u64; 2]>,
+    },
     /// The journal has the result.
     Done,
     #[serde(other)]
@@ -33,6 +37,8 @@ pub(crate) enum Order {
 pub(crate) enum Report {
     Output(Piece),
     Want(Want),
+    /// Output waits for room in the spool.
+    Stalled,
     /// A supervisor that is not `reusable` has the task's daemons below it.
     Ended {
         outcome: Box<Outcome>,

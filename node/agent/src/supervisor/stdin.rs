@@ -1,12 +1,21 @@
 //! Feeds a job's input to a task, as fast as the task takes it.
+//!
+//! The pipe is closed only where the producer ended the input. After a cut it stays open, since a task
+//! cannot tell one end from another, and would act on a part as if it were the whole.
 
 use std::io::{self, PipeReader, PipeWriter};
+use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use covey_job::wire::{Input, InputEnd, Supply, Want};
 use tokio::io::AsyncWriteExt;
+use tokio::time::Instant;
 
 use crate::os;
+
+/// After a cut, the time between two looks for a blocked reader doubles from the first of these to the second.
+const MIN_LOOK_INTERVAL: Duration = Duration::from_millis(50);
+const MAX_LOOK_INTERVAL: Duration = Duration::from_secs(10);
 
 pub(super) struct Stdin {
     reader: PipeReader,
@@ -14,12 +23,21 @@ pub(super) struct Stdin {
     received_bytes: u64,
     unwritten: Bytes,
     end: Option<InputEnd>,
+    /// After a cut: when to look for a blocked reader, and how long after the last look that is.
+    next_look: Option<(Instant, Duration)>,
 }
 
 impl Stdin {
     pub(super) fn new((reader, writer): (PipeReader, PipeWriter)) -> io::Result<Self> {
         let writer = Some(os::input_of(writer)?);
-        Ok(Self { reader, writer, received_bytes: 0, unwritten: Bytes::new(), end: None })
+        Ok(Self {
+            reader,
+            writer,
+            received_bytes: 0,
+            unwritten: Bytes::new(),
+            end: None,
+            next_look: None,
+        })
     }
 
     /// What to ask the master for, if all that has come is in the pipe.
@@ -32,6 +50,9 @@ impl Stdin {
     pub(super) fn handle_input(&mut self, Input { want, bytes, end }: Input) {
         if self.want() == Some(want) {
             self.received_bytes += bytes.len() as u64;
+            if matches!(end, Some(InputEnd::Cut(_))) {
+                self.next_look = Some((Instant::now(), MIN_LOOK_INTERVAL));
+            }
             (self.unwritten, self.end) = (bytes, end);
             self.close_if_done();
         }
@@ -47,14 +68,28 @@ impl Stdin {
         Some(())
     }
 
-    /// Why the input was not whole, if the task read all of it and so may have taken it for whole.
-    pub(super) fn misled(&self) -> Option<&str> {
+    /// When [`Self::starves_task`] is next due.
+    pub(super) fn look_at(&self) -> Option<Instant> {
+        self.next_look.map(|(at, _)| at)
+    }
+
+    /// Why the input was cut, if the task has read all that came and is blocked on a read for more.
+    /// It says so once. A task that does not read, or needed only the start, is left to finish.
+    pub(super) fn starves_task(&mut self) -> Option<String> {
+        let (_, interval) = self.next_look.take()?;
         let Some(InputEnd::Cut(reason)) = &self.end else { return None };
-        let all_read = self.writer.is_none() && os::unread_bytes(&self.reader) == 0;
-        (all_read && self.received_bytes > 0).then_some(reason)
+        let is_drained = self.unwritten.is_empty() && os::unread_bytes(&self.reader) == 0;
+        if is_drained && os::has_blocked_reader(&self.reader) {
+            return Some(reason.clone());
+        }
+        let interval = (interval * 2).min(MAX_LOOK_INTERVAL);
+        self.next_look = Some((Instant::now() + interval, interval));
+        None
     }
 
     fn close_if_done(&mut self) {
-        self.writer.take_if(|_| self.unwritten.is_empty() && self.end.is_some());
+        if self.unwritten.is_empty() && self.end == Some(InputEnd::Whole) {
+            self.writer = None;
+        }
     }
 }

@@ -19,6 +19,9 @@ const GRACE: Duration = Duration::from_secs(3);
 /// A process may have forked just as the last KILL went round.
 const KILL_EVERY: Duration = Duration::from_millis(50);
 const RETRY_REPORT_AFTER: Duration = Duration::from_millis(20);
+/// What a task has left behind, as in `exec > >(tee log)`, may write until it is this quiet, and for this long in all.
+const STRAGGLERS_QUIET: Duration = Duration::from_millis(200);
+const STRAGGLERS_FOR: Duration = Duration::from_millis(500);
 
 struct Task<'a> {
     agent: &'a mut Agent,
@@ -33,6 +36,8 @@ enum Happened {
     ChildEnded,
     Cancelled,
     TimeIsUp,
+    /// The task reads for input that will never come, for this reason.
+    Starved(String),
 }
 
 pub(super) async fn run(
@@ -86,16 +91,52 @@ impl Task<'_> {
             match (self.family.reap().exit, happened) {
                 (Some(exit), _) => {
                     let outcome = self.judge(exit, self.family.saw_oom_kill());
-                    self.capture.take_stragglers().await;
+                    self.take_stragglers().await;
                     break outcome;
                 }
                 (None, Happened::ChildEnded) => {}
                 (None, Happened::Cancelled) => break self.stop(Outcome::cancelled()).await,
                 (None, Happened::TimeIsUp) => break self.stop(self.timed_out()).await,
+                (None, Happened::Starved(reason)) => {
+                    let error = format!("stopped, since its input was cut short: {reason}");
+                    break self.stop(Outcome::not_ok(Status::Failed, error)).await;
+                }
             }
         };
         self.capture.take_rest().await;
+        self.wait_for_client().await;
         Ok(outcome)
+    }
+
+    /// Time that is spent waiting for the client does not count against the stragglers.
+    async fn take_stragglers(&mut self) {
+        let mut time_left = STRAGGLERS_FOR;
+        while self.capture.is_open() && !time_left.is_zero() {
+            self.wait_for_client().await;
+            let began = Instant::now();
+            if tokio::time::timeout(STRAGGLERS_QUIET, self.capture.take_some()).await.is_err() {
+                break;
+            }
+            time_left = time_left.saturating_sub(began.elapsed());
+        }
+    }
+
+    /// Waits, after the task's exit, until the spool has taken all that has been read from the pipes.
+    async fn wait_for_client(&mut self) {
+        while self.capture.is_stalled() {
+            let report_at = self.report();
+            if !self.capture.is_stalled() {
+                break;
+            }
+            tokio::select! {
+                heard = self.agent.next() => match heard {
+                    Heard::Order(Order::Cancel) => self.capture.release(),
+                    heard => self.handle(heard),
+                },
+                () = sleep_until(self.limit_at) => self.capture.release(),
+                () = sleep_until(report_at) => {}
+            }
+        }
     }
 
     async fn fetch(
@@ -136,6 +177,7 @@ impl Task<'_> {
     async fn stop(&mut self, mut outcome: Outcome) -> Outcome {
         let kill_at = Instant::now() + GRACE;
         self.family.stop(Stop::Politely);
+        self.capture.release();
         while self.family.reap().any_left {
             let now = Instant::now();
             if now > kill_at + GRACE {
@@ -148,7 +190,6 @@ impl Task<'_> {
             if now >= kill_at {
                 self.family.stop(Stop::ByForce);
             }
-            self.capture.forget_readers();
             self.next(Some(kill_at.max(now + KILL_EVERY))).await;
         }
         outcome
@@ -158,13 +199,8 @@ impl Task<'_> {
     async fn next(&mut self, deadline: Option<Instant>) -> Happened {
         let mut time_is_up = std::pin::pin!(sleep_until(deadline));
         loop {
-            let report_at = if self.agent.is_backed_up() {
-                Some(Instant::now() + RETRY_REPORT_AFTER)
-            } else {
-                let pieces = self.capture.reports().into_iter();
-                pieces.for_each(|piece| self.agent.send(&Report::Output(piece)));
-                self.capture.report_due()
-            };
+            let report_at = self.report();
+            let look_at = self.stdin.as_ref().and_then(Stdin::look_at);
             tokio::select! {
                 heard = self.agent.next() => match heard {
                     Heard::Order(Order::Cancel) => return Happened::Cancelled,
@@ -175,14 +211,33 @@ impl Task<'_> {
                 () = self.capture.take_some() => {}
                 Some(()) = async { self.stdin.as_mut()?.drain().await } => self.ask_for_input(),
                 () = sleep_until(report_at) => {}
+                () = sleep_until(look_at) => {
+                    if let Some(reason) = self.stdin.as_mut().and_then(Stdin::starves_task) {
+                        return Happened::Starved(reason);
+                    }
+                }
             }
         }
+    }
+
+    /// Tells the agent what is due, and says when to call again.
+    fn report(&mut self) -> Option<Instant> {
+        if self.agent.is_backed_up() {
+            return Some(Instant::now() + RETRY_REPORT_AFTER);
+        }
+        for report in self.capture.poll_reports() {
+            self.agent.send(&report);
+        }
+        self.capture.report_due()
     }
 
     fn handle(&mut self, heard: Heard) {
         match (heard, &mut self.stdin) {
             (Heard::Order(Order::Input(input)), Some(stdin)) => stdin.handle_input(input),
-            (Heard::Order(Order::Reading(read)), _) => self.capture.note_reader(read),
+            (Heard::Order(Order::Reading(_)), _) => self.capture.handle_read(),
+            (Heard::Order(Order::Delivered { offsets }), _) => {
+                self.capture.handle_delivered(offsets)
+            }
             (Heard::Connected, _) => {
                 let pieces = self.capture.tails().into_iter();
                 pieces.for_each(|piece| self.agent.send(&Report::Output(piece)));
@@ -204,21 +259,18 @@ impl Task<'_> {
 
     fn judge(&self, exit: Exit, out_of_memory: bool) -> Outcome {
         let exec = &self.assignment.exec;
-        let error = match (exit, self.stdin.as_ref().and_then(Stdin::misled)) {
+        let error = match exit {
             _ if out_of_memory => Some(match exec.limits.memory_bytes {
                 Some(bytes) => {
                     format!("out of memory: killed at the limit of {}", format_size(bytes))
                 }
                 None => "out of memory: killed because the host ran short".into(),
             }),
-            (_, Some(reason)) => Some(format!("its input was cut short: {reason}")),
-            (Exit::Code(code), _) if exec.ok_codes.iter().any(|&ok| i32::from(ok) == code) => None,
+            Exit::Code(code) if exec.ok_codes.iter().any(|&ok| i32::from(ok) == code) => None,
             // Windows' faults are known by their hexadecimal.
-            (Exit::Code(code @ ..0), _) => Some(format!("exited with code {code} ({code:#X})")),
-            (Exit::Code(code), _) => Some(format!("exited with code {code}")),
-            (Exit::Signal(signal), _) => {
-                Some(format!("killed by signal {}", os::signal_name(signal)))
-            }
+            Exit::Code(code @ ..0) => Some(format!("exited with code {code} ({code:#X})")),
+            Exit::Code(code) => Some(format!("exited with code {code}")),
+            Exit::Signal(signal) => Some(format!("killed by signal {}", os::signal_name(signal))),
         };
         let outcome =
             error.map_or_else(Outcome::ok, |error| Outcome::not_ok(Status::Failed, error));

@@ -52,7 +52,7 @@ impl Command {
         }
     }
 
-    fn order(&self, order: Order) {
+    pub(super) fn order(&self, order: Order) {
         _ = self.supervisor.orders.send(order);
     }
 }
@@ -194,6 +194,7 @@ impl Tasks {
                 self.commands.entry(job).and_modify(|command| command.want = Some(want));
                 self.send(Up::Want { job, want });
             }
+            Report::Stalled => self.send(Up::Stalled { job }),
             Report::Ended { outcome, reusable } => {
                 self.end_command(job, Stage::Ended(outcome), reusable)
             }

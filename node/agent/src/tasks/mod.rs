@@ -43,6 +43,7 @@ use crate::journal::{Journal, Running, Stage};
 use crate::leftovers::Leftovers;
 use crate::password::Passwords;
 use crate::spool::{self, Librarian, SpoolLimits, Sweeper};
+use crate::supervisor::protocol::Order;
 use crate::supervisors::Supervisors;
 use crate::uplink::{Uplink, UplinkEvent};
 use crate::voice::Voice;
@@ -321,6 +322,11 @@ impl Tasks {
             Down::Read { id, job, read } => self.handle_read(id, job, read),
             Down::Input { job, input } => {
                 self.commands.entry(job).and_modify(|command| command.give(input));
+            }
+            Down::Delivered { job, offsets } => {
+                if let Some(command) = self.commands.get(&job) {
+                    command.order(Order::Delivered { offsets });
+                }
             }
             Down::Recorded { job } => {
                 if let Some(Stage::Ended(outcome)) = self.journal.stage(job) {

@@ -36,6 +36,8 @@ pub(super) struct Follower {
     is_flow: bool,
     /// Kept only for `-S`.
     largest_code: Option<u8>,
+    /// Some output could not be shown, so the exit code is not 0.
+    is_cut: bool,
     /// A person is there to answer at a pause.
     asks: bool,
     question: Option<JoinHandle<()>>,
@@ -63,6 +65,7 @@ impl Follower {
             cursor: Cursor::default(),
             is_flow: false,
             largest_code: None,
+            is_cut: false,
             asks: false,
             question: None,
             exit: None,
@@ -207,13 +210,18 @@ impl Follower {
                 let code = code.max((outcome.status != Status::Ok).into());
                 self.largest_code = self.largest_code.map(|largest| largest.max(code));
             }
-            Event::Summary { verdict: Some(verdict), .. } => {
-                self.exit =
-                    Some(if verdict.flow == StepStatus::Ok { Exit::Ok } else { Exit::SomeNotOk });
+            Event::Cut(_) => {
+                self.is_cut = true;
+                self.largest_code = self.largest_code.map(|largest| largest.max(1));
             }
-            Event::Summary { counts, .. } => {
-                let usual = if counts.ok == counts.total() { Exit::Ok } else { Exit::SomeNotOk };
-                self.exit = Some(self.largest_code.map_or(usual, Exit::Remote));
+            Event::Summary { counts, verdict, .. } => {
+                let is_ok = match verdict {
+                    Some(verdict) => verdict.flow == StepStatus::Ok,
+                    None => counts.ok == counts.total(),
+                };
+                let usual = if is_ok && !self.is_cut { Exit::Ok } else { Exit::SomeNotOk };
+                let largest_code = self.largest_code.filter(|_| verdict.is_none());
+                self.exit = Some(largest_code.map_or(usual, Exit::Remote));
             }
             _ => {}
         }

@@ -136,6 +136,8 @@ impl Launch {
         let view = View::open(style)?;
 
         let mut signals = Signals::catch()?;
+        let stdin_signals =
+            matches!(attachment, Attachment::Stdin).then(Signals::catch).transpose()?;
         let unsure = |exit| {
             note(format_args!(
                 "covey: the job may have been accepted; to find out, repeat this with --idempotency-key {key:?}"
@@ -178,26 +180,25 @@ impl Launch {
         let mut end = match attachment {
             Attachment::Source(source) => Some(End::source(client.clone(), id, &request, *source)),
             Attachment::Sink => Some(End::sink(client.clone(), (id, id), &request)?),
-            Attachment::Stdin => {
-                tokio::spawn(stdin::send(client.clone(), id));
-                None
-            }
             Attachment::Flow(first) => {
                 attendant.iter_mut().for_each(|it| it.whole = first.or(Some(id)));
                 None
             }
-            Attachment::None => None,
+            Attachment::Stdin | Attachment::None => None,
         };
-        let follower = Follower::new(client, id, view, job.json, flags.reconnect_for);
+        let follower = Follower::new(client.clone(), id, view, job.json, flags.reconnect_for);
         let serving = async {
             if let Some(end) = &mut end {
                 end.serve().await;
+            }
+            if let Some(signals) = stdin_signals {
+                stdin::send(&client, id, signals).await?;
             }
             std::future::pending().await
         };
         let exit = tokio::select! {
             exit = follower.with_largest_code(show.largest_code).own(signals, attendant) => exit,
-            never = serving => never,
+            refused = serving => refused,
         };
         if let Some(end) = end {
             end.stop().await;

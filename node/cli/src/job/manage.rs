@@ -36,7 +36,7 @@ pub(crate) enum JobCommand {
         #[command(flatten)]
         show: ShowFlags,
     },
-    /// Print a command's output so far
+    /// Print a command's output so far. It exits with 1 if some of that is no longer kept
     #[command(after_help = "Example:\n  covey job output 1a0c2f9e41b7d305 -w web3 -N")]
     Output {
         #[command(flatten)]
@@ -88,7 +88,7 @@ pub(crate) async fn manage(flags: &ClientFlags, command: JobCommand) -> anyhow::
             return watch(flags, client, id, (format, quiet), show).await;
         }
         JobCommand::Output { job, selection, output } => {
-            print_output(&client, job, selection, output).await?
+            return print_output(&client, job, selection, output).await;
         }
         JobCommand::Retry(args) => return retry(flags, args).await,
         JobCommand::Continue(OneJob { id, format }) => {
@@ -210,7 +210,7 @@ async fn print_output(
     OneJob { id, format: Format { json } }: OneJob,
     selection: SelectionFlags,
     output: OutputFlags,
-) -> anyhow::Result<()> {
+) -> anyhow::Result<Exit> {
     if client.get::<JobInfo>(&format!("/v1/jobs/{id}")).await?.summary.is_none() {
         output::note(format_args!(
             "covey: job {id} is still running; this is what has come so far"
@@ -224,9 +224,13 @@ async fn print_output(
     let request =
         EventsRequest { follow: false, raw: !json, hosts: set, ..EventsRequest::default() };
     let mut view = View::open(Style { json, quiet: true, output, ..Style::default() })?;
-    let names = names.as_ref();
+    let (names, mut exit) = (names.as_ref(), Exit::Ok);
     replay(client, id, &request, &mut view, |event| match event.event {
-        Event::Output(_) | Event::Cut(_) => Some(event),
+        Event::Output(_) => Some(event),
+        Event::Cut(_) => {
+            exit = Exit::SomeNotOk;
+            Some(event)
+        }
         _ if json => None,
         Event::Step(_) => Some(event),
         Event::Job { id, hosts } => Some(
@@ -237,7 +241,8 @@ async fn print_output(
         }
         _ => None,
     })
-    .await
+    .await?;
+    Ok(exit)
 }
 
 /// Shows what has happened so far, as `keep` has it.
@@ -246,7 +251,7 @@ async fn replay(
     id: JobId,
     request: &EventsRequest,
     view: &mut View,
-    keep: impl Fn(Tagged) -> Option<Tagged>,
+    mut keep: impl FnMut(Tagged) -> Option<Tagged>,
 ) -> anyhow::Result<()> {
     let mut events = client.events(id, request).await?;
     loop {

@@ -1,11 +1,13 @@
 //! Hands a command's script and input to its hosts, each at its own pace.
 
+use std::cmp::Ordering;
 use std::collections::{HashMap, HashSet};
 
 use bytes::Bytes;
 use covey_api::InputState;
+use covey_dispatch::Halt;
 use covey_job::wire::{Down, Input, InputEnd, Supply, Want};
-use covey_job::{Exec, HostId, JobId, Program, UnixMs, format_duration};
+use covey_job::{Exec, HostId, JobId, Program, Status, UnixMs, format_duration};
 use tokio::sync::watch;
 
 use super::jobs::Job;
@@ -36,6 +38,15 @@ struct Stdin {
     patience_ms: u64,
     /// When to give up on the client, while the input is still open.
     due: Option<UnixMs>,
+}
+
+/// An input that takes more bytes.
+pub(crate) struct OpenInput {
+    pub(crate) file: FileId,
+    /// How much of it the store has.
+    pub(crate) stored_bytes: u64,
+    /// How far hosts have asked. Absent while the job waits for approval, which needs all of the input.
+    pub(crate) asked: Option<watch::Receiver<u64>>,
 }
 
 impl Supplies {
@@ -124,64 +135,76 @@ impl Fleet {
         self.tree.send(host, Down::Input { job: id, input });
     }
 
-    /// A client is there. Gives how far hosts have asked, while the input is open.
+    /// A client is there. Gives the job's input, if that is open.
     pub(crate) fn hear_input(
         &mut self,
         id: JobId,
         caller: &Caller,
-    ) -> Result<Option<watch::Receiver<u64>>, Failure> {
+    ) -> Result<Option<OpenInput>, Failure> {
         if self.jobs.get(&id).is_some_and(|job| job.record.user != caller.name()) {
             return Err(Failure::Forbidden(format!("another user gives job {id} its input")));
         }
+        let awaits_approval = self.awaits_approval(id);
         Ok(self.open_stdin(id).map(|stdin| {
             stdin.due = Some(steady_ms() + stdin.patience_ms);
-            stdin.asked.subscribe()
+            let asked = (!awaits_approval).then(|| stdin.asked.subscribe());
+            OpenInput { file: stdin.file, stored_bytes: stdin.size_bytes, asked }
         }))
     }
 
-    /// Takes what is new of these bytes. Hosts get it once it is durable.
-    pub(crate) fn grow_input(
+    /// Adds bytes at the end of an input. Hosts get them once they are durable.
+    /// `None` if the input has grown past `offset`, so that these bytes must first be compared with it.
+    pub(crate) fn append_input(
         &mut self,
         id: JobId,
         offset: u64,
         bytes: &[u8],
         end: Option<InputEnd>,
-    ) -> InputState {
-        let Some(stdin) = self.open_stdin(id) else {
-            return InputState { bytes: offset, open: false, whole: false };
+    ) -> Option<InputState> {
+        let Some(held) = self.open_stdin(id).map(|stdin| stdin.staged_bytes) else {
+            return Some(self.input_state(id));
         };
-        let (file, held) = (stdin.file, stdin.staged_bytes);
-        let (new, end) = match held.checked_sub(offset).map(|known| bytes.get(known as usize..)) {
-            None => (
-                &[][..],
-                Some(InputEnd::Cut(format!("the master lacks the bytes from {held} to {offset}"))),
+        match offset.cmp(&held) {
+            Ordering::Less => None,
+            Ordering::Equal => Some(self.grow_input(id, bytes, end)),
+            Ordering::Greater => Some(
+                self.cut_input(id, format!("the master lacks the bytes from {held} to {offset}")),
             ),
-            Some(Some(new)) => (new, end),
-            Some(None) => (&[][..], end.filter(|it| *it != InputEnd::Whole)),
-        };
+        }
+    }
+
+    /// No more of an input will come. Its tasks never see it end.
+    pub(crate) fn cut_input(&mut self, id: JobId, reason: String) -> InputState {
+        let state = self.grow_input(id, &[], Some(InputEnd::Cut(reason)));
+        // A pipe that never gave a byte may be one that ssh or a CI system left open.
+        if let Some(reason) = state.cut.as_ref().filter(|_| state.bytes > 0)
+            && self.awaits_approval(id)
+        {
+            let error = format!("its input was cut short before it was approved: {reason}");
+            self.halt(id, Halt { status: Status::Failed, error, discard: false });
+        }
+        state
+    }
+
+    fn grow_input(&mut self, id: JobId, new: &[u8], end: Option<InputEnd>) -> InputState {
+        let Some(stdin) = self.open_stdin(id) else { return self.input_state(id) };
+        let (file, held) = (stdin.file, stdin.staged_bytes);
         stdin.staged_bytes += new.len() as u64;
         stdin.due.take_if(|_| end.is_some());
-        let state = InputState {
-            bytes: stdin.staged_bytes,
-            open: end.is_none(),
-            whole: end == Some(InputEnd::Whole),
-        };
+        let size_bytes = stdin.staged_bytes;
         if !new.is_empty() {
-            self.staged.extend(write_file(file, held, new).chain([note_file(
-                file,
-                state.bytes,
-                true,
-            )]));
+            self.staged
+                .extend(write_file(file, held, new).chain([note_file(file, size_bytes, true)]));
         }
         if let Some(Job { record, .. }) = self.jobs.get_mut(&id) {
-            (record.input_bytes, record.input_end) = (state.bytes, end);
-            self.staged.extend((!state.open).then(|| JOBS.put(id, record)));
+            (record.input_bytes, record.input_end) = (size_bytes, end);
+            self.staged.extend(record.input_end.is_some().then(|| JOBS.put(id, record)));
         }
         self.after_commit(move |fleet| {
             let stdin =
                 fleet.jobs.get_mut(&id).and_then(|job| job.supplies.as_mut()?.stdin.as_mut());
             let waiting = stdin.map(|stdin| {
-                stdin.size_bytes = state.bytes;
+                stdin.size_bytes = size_bytes;
                 std::mem::take(&mut stdin.waiting)
             });
             waiting
@@ -189,24 +212,27 @@ impl Fleet {
                 .flatten()
                 .for_each(|(host, want)| fleet.handle_want(id, host, want));
         });
-        state
+        self.input_state(id)
     }
 
-    /// While it is open, its size is only in memory.
-    pub(crate) fn open_input(&self, id: JobId) -> Option<InputState> {
-        let stdin = self.jobs.get(&id)?.supplies.as_ref()?.stdin.as_ref()?;
-        stdin.due.map(|_| InputState { bytes: stdin.size_bytes, open: true, whole: false })
+    /// How a job's input stands. While that is open, its size is only in memory.
+    pub(crate) fn input_state(&self, id: JobId) -> InputState {
+        let closed =
+            |record: &JobRecord| InputState::closed(record.input_bytes, record.input_end.as_ref());
+        let Some(job) = self.jobs.get(&id) else {
+            let record = self.state.get(JOBS, id).ok().flatten();
+            return record.as_ref().map_or(InputState::closed(0, None), closed);
+        };
+        match job.supplies.as_ref().and_then(|it| it.stdin.as_ref()) {
+            Some(stdin) if stdin.due.is_some() => InputState::open(stdin.staged_bytes),
+            _ => closed(&job.record),
+        }
     }
 
     pub(super) fn check_input(&mut self, now: UnixMs, id: JobId) {
         if let Some(stdin) = self.open_stdin(id).filter(|stdin| stdin.due <= Some(now)) {
             let time = format_duration(stdin.patience_ms);
-            self.grow_input(
-                id,
-                0,
-                &[],
-                Some(InputEnd::Cut(format!("the client was out of touch for {time}"))),
-            );
+            self.cut_input(id, format!("the client was out of touch for {time}"));
         }
     }
 

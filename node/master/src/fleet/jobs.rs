@@ -31,6 +31,8 @@ const DELIVERY_MS: u64 = 3000;
 
 pub(super) struct Job {
     pub(super) record: JobRecord,
+    /// By the steady clock. Absent if an earlier leader took the job in.
+    pub(super) submitted_ms: Option<UnixMs>,
     pub(super) spec: ByteBuf,
     pub(super) rollout: Rollout,
     pub(super) counts: Summary,
@@ -113,6 +115,7 @@ impl Fleet {
         let online =
             Vec::from_iter(plan.hosts.iter().copied().filter(|&host| self.tree.is_online(host)));
         let job = self.add_job(now, record, spec, plan);
+        job.submitted_ms = Some(now);
         if !job.is_ready() {
             job.rollout.await_ready();
         }
@@ -244,6 +247,7 @@ impl Fleet {
         let mut job = Job {
             at_once: plan.pace.fanout.unwrap_or(u32::MAX),
             rollout: Rollout::new(created_ms, record.patience, plan.pace, hosts),
+            submitted_ms: None,
             spec: plan.spec,
             counts: Summary::default(),
             result_bytes: 0,

@@ -73,7 +73,7 @@ use self::vigil::Vigil;
 pub(crate) use self::zones::Zones;
 use crate::Failure;
 use crate::cluster::Master;
-use crate::follow::Errand;
+use crate::follow::{Clients, Errand};
 use crate::raft::Replica;
 use crate::store::{
     CHARTER, Change, Charter, HISTORY, HOSTS, History, HostRecord, MasterRecord, ProposalRecord,
@@ -113,6 +113,7 @@ pub(crate) struct Fleet {
     offline_since: HashMap<HostId, UnixMs>,
     started_ms: UnixMs,
     reads: Reads,
+    clients: Clients,
     tokens: HashMap<blake3::Hash, TokenRecord>,
     directory: watch::Sender<Directory>,
     rules: Rules,
@@ -155,6 +156,7 @@ impl Fleet {
             offline_since: HashMap::new(),
             started_ms: steady_ms(),
             reads: Reads::new(),
+            clients: Clients::default(),
             tree: Tree::new(identity.clone()),
             zones,
             echoes: Echoes::new(),
@@ -293,6 +295,7 @@ impl Fleet {
             Up::Output { job, piece } => self.handle_output(job, host, piece),
             Up::Chunk { id, chunk, .. } => self.reads.handle_chunk(host, id, chunk),
             Up::Want { job, want } => self.handle_want(job, host, want),
+            Up::Stalled { job } => self.handle_stalled(job, host),
             Up::Result { job, outcome } => self.handle_result(job, host, outcome),
             // This master may well send it a job that it has run.
             Up::Alarm { job, .. }

@@ -10,9 +10,12 @@ use tokio::sync::mpsc;
 
 use super::jobs::{News, RECONNECT_MS};
 use super::{Fleet, steady_ms};
+use crate::follow::{Clients, REATTACH_MS};
 
 /// How long a host that is online may take over a read.
 const READ_PATIENCE_MS: u64 = 30_000;
+/// How long after a job's submission its client may take to ask for the events.
+const ATTACH_MS: u64 = 5000;
 
 /// Its length is bounded by the reads that one follower may have in flight.
 pub(crate) type Answers = mpsc::UnboundedSender<(Ask, Answer)>;
@@ -88,6 +91,25 @@ impl Fleet {
                 _ = answers.send((ask, Answer::Offline { lasting: now > since + RECONNECT_MS }));
             }
         }
+    }
+
+    pub(crate) fn clients(&self) -> &Clients {
+        &self.clients
+    }
+
+    /// Tells a host whose spool is full how far the job's client has read.
+    pub(super) fn handle_stalled(&mut self, id: JobId, host: HostId) {
+        let job = self.jobs.get(&id).filter(|job| job.rollout.is_running(host));
+        let offsets = job.and_then(|job| {
+            // A flow's client has been there since the flow began, not since this step did.
+            let flow = job.record.step_of.and_then(|flow| self.flows.get(&flow));
+            let expected_until = match flow.map_or(job.submitted_ms, |it| it.submitted_ms) {
+                Some(submitted_ms) => submitted_ms + ATTACH_MS,
+                None => self.started_ms + REATTACH_MS,
+            };
+            self.clients.delivered(id, job.record.step_of, host, expected_until)
+        });
+        self.tree.send(host, Down::Delivered { job: id, offsets });
     }
 
     /// All that is known of the running hosts' output, for a follower that is new or has lagged.

@@ -2,6 +2,7 @@
 //! Those come after the entry that begins the job, and before the one that ends it.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 
 use covey_api::EventsRequest;
 use covey_job::{Event, JobId, Tag, Tagged};
@@ -10,6 +11,8 @@ use futures_util::{StreamExt, TryStreamExt};
 use tokio::sync::watch;
 use tokio::task::block_in_place;
 
+use super::clients::Attachment;
+use super::job::wanted_hosts;
 use super::{Encoder, Follower, Window, append_line};
 use crate::Failure;
 use crate::fleet::Caller;
@@ -25,6 +28,8 @@ pub(crate) struct FlowFollower {
     caller: Caller,
     id: JobId,
     request: EventsRequest,
+    /// Present if the tasks of every step should wait for this client.
+    attachment: Option<Arc<Attachment>>,
     /// Absent once the flow has ended, or if it is not followed.
     logged: Option<watch::Receiver<()>>,
     unsent: VecDeque<Tagged>,
@@ -41,7 +46,14 @@ impl FlowFollower {
         id: JobId,
         request: EventsRequest,
     ) -> Result<Self, Failure> {
-        let logged = window.mailbox.read(move |fleet| Ok(fleet.watch_flow(id))).await?;
+        let holder = request.hold.then(|| (caller.clone(), request.clone()));
+        let attach = window.mailbox.read(move |fleet| {
+            let wanted =
+                holder.map(|(caller, request)| wanted_hosts(fleet, Some(&caller), &request));
+            let attachment = wanted.transpose()?.map(|it| Arc::new(fleet.clients().attach(id, it)));
+            Ok((fleet.watch_flow(id), attachment))
+        });
+        let (logged, attachment) = attach.await?;
         let (mut running, mut written) = (BTreeMap::new(), Vec::new());
         append_line(&mut written, &Event::Job { id, hosts: window.state.job(id)?.hosts });
         block_in_place(|| {
@@ -56,8 +68,19 @@ impl FlowFollower {
         })?;
         let (logged, unsent, open, jobs) =
             (logged.filter(|_| request.follow), VecDeque::new(), BTreeSet::new(), SelectAll::new());
-        let mut follower =
-            Self { window, caller, id, request, logged, unsent, open, jobs, written, ended: false };
+        let mut follower = Self {
+            window,
+            caller,
+            id,
+            request,
+            attachment,
+            logged,
+            unsent,
+            open,
+            jobs,
+            written,
+            ended: false,
+        };
         running.into_iter().for_each(|(job, tag)| follower.open(job, tag));
         Ok(follower)
     }
@@ -70,6 +93,9 @@ impl FlowFollower {
                 return Ok(Some(std::mem::take(&mut self.written)));
             }
             if self.ended {
+                if let Some(attachment) = &self.attachment {
+                    attachment.note_finished(self.id);
+                }
                 return Ok(None);
             }
             if !self.unsent.is_empty() || !self.read_log()? {
@@ -144,6 +170,7 @@ impl FlowFollower {
             Some(self.caller.clone()),
             job,
             request,
+            self.attachment.clone(),
             Encoder::new(raw, Some(tag)),
         );
         // History may have forgotten the job of an early step.

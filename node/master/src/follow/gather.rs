@@ -96,7 +96,8 @@ async fn fetch(
         stdouts.extend((stdout > 0).then(|| (result.host.clone(), (Ok(Vec::new()), stdout))));
     }
     cursor.apply(&mut request);
-    let mut follower = Follower::new(window.clone(), None, job, request, Stdouts(stdouts)).await?;
+    let mut follower =
+        Follower::new(window.clone(), None, job, request, None, Stdouts(stdouts)).await?;
     while follower.advance().await? {}
     Ok(follower.sink.0.into_iter().map(|(host, (stdout, _))| (host, stdout)).collect())
 }

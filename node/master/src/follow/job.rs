@@ -14,9 +14,10 @@ use covey_link::steady_ms;
 use tokio::sync::broadcast::error::{RecvError, TryRecvError};
 use tokio::sync::mpsc;
 
+use super::clients::Attachment;
 use super::{Encoder, Sink, Window};
 use crate::Failure;
-use crate::fleet::{Answers, Caller, News, Watch};
+use crate::fleet::{Answers, Caller, Fleet, News, Watch};
 use crate::store::{LOST, RESULTS, ResultRecord};
 
 /// The most results that wait for their hosts' output, and the most news that is taken in a turn.
@@ -26,7 +27,7 @@ pub(crate) struct Follower<S> {
     window: Window,
     id: JobId,
     /// Present if tasks should wait for this follower.
-    number: Option<u64>,
+    attachment: Option<Arc<Attachment>>,
     /// Whose output is wanted, if not everyone's.
     wanted: Option<BTreeSet<HostId>>,
     reader: Reader<HostResult>,
@@ -55,33 +56,33 @@ impl Follower<Encoder> {
 }
 
 impl<S: Sink> Follower<S> {
-    /// The request's choice of hosts counts only with a `caller`.
+    /// The request's choice of hosts counts only with a `caller`. The followers of a flow's steps share `of_flow`.
     pub(crate) async fn new(
         window: Window,
         caller: Option<Caller>,
         id: JobId,
         request: EventsRequest,
+        of_flow: Option<Arc<Attachment>>,
         sink: S,
     ) -> Result<Self, Failure> {
-        let EventsRequest { after, follow, output, hosts, .. } = request.clone();
+        let EventsRequest { after, follow, output, hold, .. } = request;
         let (hosts_in_job, seen) =
             (window.state.job(id)?.hosts, request.seen().map_err(Failure::Invalid)?);
-        let selection = hosts.map(Selection::of);
         let attach = window.mailbox.read(move |fleet| {
-            let wanted = selection
-                .zip(caller)
-                .map(|(it, caller)| fleet.select_for((&caller, &fleet.scope(&caller)), &it))
-                .transpose()?;
+            let wanted = wanted_hosts(fleet, caller.as_ref(), &request)?;
+            let attachment = of_flow
+                .or_else(|| hold.then(|| Arc::new(fleet.clients().attach(id, wanted.clone()))));
             let known = |(name, sizes): (String, _)| Some((fleet.host_named(&name)?, sizes));
             let live = if output { fleet.live_output(id) } else { Vec::new() };
-            Ok((wanted, Vec::from_iter(seen.into_iter().filter_map(known)), live, fleet.watch(id)))
+            let seen = Vec::from_iter(seen.into_iter().filter_map(known));
+            Ok((wanted, attachment, seen, live, fleet.watch(id)))
         });
-        let (wanted, seen, live, watch) = attach.await?;
+        let (wanted, attachment, seen, live, watch) = attach.await?;
         let mut follower = Self {
             window,
             id,
-            number: request.hold.then(covey_link::random_u64),
-            wanted: if output { wanted.map(BTreeSet::from_iter) } else { Some(BTreeSet::new()) },
+            attachment,
+            wanted,
             reader: Reader::new(follow),
             names: HashMap::new(),
             answers: mpsc::unbounded_channel(),
@@ -96,9 +97,10 @@ impl<S: Sink> Follower<S> {
         };
         follower.sink.event(&Event::Job { id, hosts: hosts_in_job });
         for (host, sizes) in seen {
-            Stream::BOTH
-                .into_iter()
-                .for_each(|it| follower.reader.skip(host, it, sizes[it as usize]));
+            for (stream, size) in Stream::BOTH.into_iter().zip(sizes) {
+                follower.reader.skip(host, stream, size);
+                follower.note_sent(host, stream, size);
+            }
         }
         live.into_iter().for_each(|news| follower.handle_news(news));
         Ok(follower)
@@ -145,7 +147,8 @@ impl<S: Sink> Follower<S> {
             self.reader.handle_answer(now, ask, answer);
         }
         let asks = Vec::from_iter(std::iter::from_fn(|| self.reader.poll_ask(now)));
-        let (number, answers) = (self.number, self.answers.0.clone());
+        let (number, answers) =
+            (self.attachment.as_ref().map(|it| it.number), self.answers.0.clone());
         if !asks.is_empty() {
             self.window
                 .mailbox
@@ -160,14 +163,19 @@ impl<S: Sink> Follower<S> {
             let name = |host| self.names.get(&host).map_or("", |name| &**name);
             match shown {
                 Shown::Bytes { host, stream, offset, bytes } => {
-                    self.sink.output(name(host), stream, offset, &bytes)
+                    self.sink.output(name(host), stream, offset, &bytes);
+                    self.note_sent(host, stream, offset + bytes.len() as u64);
                 }
                 Shown::Cut { host, stream, offset, bytes, reason } => {
+                    self.note_sent(host, stream, offset + bytes);
                     let (host, reason) = (name(host).into(), plain_text(&reason));
                     self.sink.event(&Event::Cut(Cut { host, stream, offset, bytes, reason }));
                 }
                 Shown::Result(host, result) => {
                     self.names.remove(&host);
+                    if let Some(attachment) = &self.attachment {
+                        attachment.note_ended(self.id, host);
+                    }
                     self.sink.event(&Event::Result(result));
                 }
             }
@@ -184,6 +192,15 @@ impl<S: Sink> Follower<S> {
         self.ended = self.summary.is_some() || (self.watch.is_none() && self.reader.is_idle());
         if self.ended {
             self.sink.end();
+            if let Some(attachment) = &self.attachment {
+                attachment.note_finished(self.id);
+            }
+        }
+    }
+
+    fn note_sent(&self, host: HostId, stream: Stream, offset: u64) {
+        if let Some(attachment) = &self.attachment {
+            attachment.note_sent(self.id, host, stream, offset);
         }
     }
 
@@ -260,4 +277,19 @@ impl<S: Sink> Follower<S> {
     fn wants(&self, host: HostId) -> bool {
         self.wanted.as_ref().is_none_or(|wanted| wanted.contains(&host))
     }
+}
+
+/// Whose output a request asks for, if not everyone's.
+pub(super) fn wanted_hosts(
+    fleet: &Fleet,
+    caller: Option<&Caller>,
+    request: &EventsRequest,
+) -> Result<Option<BTreeSet<HostId>>, Failure> {
+    let chosen = match (&request.hosts, caller) {
+        (Some(set), Some(caller)) => {
+            Some(fleet.select_for((caller, &fleet.scope(caller)), &Selection::of(set))?)
+        }
+        _ => None,
+    };
+    Ok(if request.output { chosen.map(BTreeSet::from_iter) } else { Some(BTreeSet::new()) })
 }

@@ -1,5 +1,6 @@
 //! Reads a job's events out of the store and the fleet: for clients, and for the flow of which it is a step.
 
+mod clients;
 mod encode;
 mod flow;
 mod gather;
@@ -7,6 +8,7 @@ mod job;
 
 use covey_job::{Event, Stream};
 
+pub(crate) use self::clients::{Clients, REATTACH_MS};
 pub(crate) use self::encode::{Encoder, append_line};
 pub(crate) use self::flow::FlowFollower;
 pub(crate) use self::gather::{Errand, run_errands};

@@ -44,7 +44,7 @@ pub(super) async fn post(
     } else {
         let encoder = Encoder::new(request.raw, None);
         Body::from_stream(
-            Follower::new(window, Some(caller), id, request, encoder).await?.into_stream(),
+            Follower::new(window, Some(caller), id, request, None, encoder).await?.into_stream(),
         )
     };
     Ok(Lines::encoded(body, is_raw))

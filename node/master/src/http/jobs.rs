@@ -3,11 +3,9 @@
 use axum::extract::{FromRequestParts, Path, Query};
 use axum::http::request::Parts;
 use axum::{Extension, Json};
-use covey_api::{
-    Affected, InputState, JobInfo, JobKind, JobRequest, Page, RetryRequest, Submitted,
-};
+use covey_api::{Affected, JobInfo, JobKind, JobRequest, Page, RetryRequest, Submitted};
 use covey_dispatch::Halt;
-use covey_job::wire::{FromEnd, InputEnd};
+use covey_job::wire::FromEnd;
 use covey_job::{HostId, JobId, Status};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -150,12 +148,9 @@ pub(super) async fn list(
 }
 
 pub(super) async fn show(context: Shared, Path(id): Path<JobId>) -> Answer<JobInfo> {
-    let live = move |fleet: &mut Fleet| Ok((fleet.open_hosts(id), fleet.open_input(id)));
-    let (open_hosts, open_input) = context.mailbox.read(live).await?;
-    let record = context.state.job(id)?;
-    let whole = record.input_end == Some(InputEnd::Whole);
-    let input = open_input.unwrap_or(InputState { bytes: record.input_bytes, open: false, whole });
-    let mut job = describe(record);
+    let live = move |fleet: &mut Fleet| Ok((fleet.open_hosts(id), fleet.input_state(id)));
+    let (open_hosts, input) = context.mailbox.read(live).await?;
+    let mut job = describe(context.state.job(id)?);
     for lost in context.state.rows_of(LOST, id, HostId(0)) {
         job.late_results.extend(lost?.late);
     }

@@ -15,6 +15,7 @@ use covey_link::unix_ms;
 use futures_util::StreamExt;
 use schemars::JsonSchema;
 use serde::Deserialize;
+use tokio::sync::watch;
 use tokio::task::block_in_place;
 
 use super::answers::Created;
@@ -106,8 +107,12 @@ fn read(file: &mut File, offset: u64, length: u64) -> io::Result<Vec<u8>> {
 pub(super) struct InputQuery {
     #[serde(default)]
     offset: u64,
+    /// These are the last bytes.
     #[serde(default)]
     end: bool,
+    /// The producer has failed, so the rest will never come. No task sees the input end.
+    #[serde(default)]
+    abort: bool,
 }
 
 /// The answer says how much the master has. The client sends the rest again.
@@ -115,26 +120,56 @@ pub(super) async fn input(
     context: Shared,
     Extension(caller): Extension<Caller>,
     Path(id): Path<JobId>,
-    Query(InputQuery { offset, end }): Query<InputQuery>,
+    Query(InputQuery { offset, end, abort }): Query<InputQuery>,
     bytes: Bytes,
 ) -> Answer<InputState> {
-    let open = context.mailbox.read(move |fleet| fleet.hear_input(id, &caller)).await?;
-    let Some(mut asked) = open else {
-        return Ok(Json(InputState { bytes: offset, open: false, whole: false }));
+    let cut = async |reason: &'static str| {
+        context.mailbox.write(move |fleet| Ok(Json(fleet.cut_input(id, reason.into())))).await
     };
-    let room = asked
-        .wait_for(|asked| bytes.is_empty() || offset <= asked.saturating_add(INPUT_AHEAD_BYTES));
-    let (bytes, end) = if offset.saturating_add(bytes.len() as u64) > MAX_INPUT_BYTES {
-        (
-            Bytes::new(),
-            Some(InputEnd::Cut("it is over the limit of 4 GiB; push a file instead".into())),
-        )
-    } else if tokio::time::timeout(INPUT_WAIT, room).await.is_ok_and(|room| room.is_ok()) {
-        let part = bytes.slice(..bytes.len().min(INPUT_AHEAD_BYTES as usize));
-        let is_all = part.len() == bytes.len();
-        (part, (end && is_all).then_some(InputEnd::Whole))
-    } else {
-        (Bytes::new(), None)
-    };
-    context.mailbox.write(move |fleet| Ok(Json(fleet.grow_input(id, offset, &bytes, end)))).await
+    loop {
+        let caller = caller.clone();
+        let Some(open) = context.mailbox.read(move |fleet| fleet.hear_input(id, &caller)).await?
+        else {
+            return context.mailbox.read(move |fleet| Ok(Json(fleet.input_state(id)))).await;
+        };
+        if abort {
+            return cut("the client was interrupted, or could not read its stdin").await;
+        }
+        let end_offset = offset.saturating_add(bytes.len() as u64);
+        if end_offset > MAX_INPUT_BYTES {
+            return cut("it is over the limit of 4 GiB; push a file instead").await;
+        }
+
+        // A repeat of the command sends its own input from the start, and may go on only with the same bytes.
+        let known = open.stored_bytes.saturating_sub(offset).min(bytes.len() as u64) as usize;
+        let is_same = known == 0
+            || block_in_place(|| context.state.read_file(open.file, offset, known))?
+                == bytes[..known];
+        if !is_same || (end && end_offset < open.stored_bytes) {
+            return Err(Failure::Conflict(format!(
+                "job {id} already has {} bytes of other input; cancel it, and use a new idempotency key",
+                open.stored_bytes
+            )));
+        }
+        if end_offset < open.stored_bytes {
+            return Ok(Json(InputState::open(open.stored_bytes)));
+        }
+
+        let (offset, mut new) = (offset + known as u64, bytes.slice(known..));
+        let has_room = new.is_empty() || wait_for_room(open.asked, offset).await;
+        new.truncate(if has_room { INPUT_AHEAD_BYTES as usize } else { 0 });
+        let end = (end && offset + new.len() as u64 == end_offset).then_some(InputEnd::Whole);
+        let appended =
+            context.mailbox.write(move |fleet| Ok(fleet.append_input(id, offset, &new, end)));
+        if let Some(state) = appended.await? {
+            return Ok(Json(state));
+        }
+    }
+}
+
+/// Says whether the fastest host has come near enough to `offset`.
+async fn wait_for_room(asked: Option<watch::Receiver<u64>>, offset: u64) -> bool {
+    let Some(mut asked) = asked else { return true };
+    let room = asked.wait_for(|asked| offset <= asked.saturating_add(INPUT_AHEAD_BYTES));
+    tokio::time::timeout(INPUT_WAIT, room).await.is_ok_and(|room| room.is_ok())
 }

@@ -31,6 +31,11 @@ pub(crate) fn shed_memory() {}
 /// A program on trial still stops when its stdin ends.
 pub(crate) fn tie_to_parent(_: &mut std::process::Command) {}
 
+/// This system does not say, so a task whose input was cut waits for a cancel.
+pub(crate) fn has_blocked_reader(_: &io::PipeReader) -> bool {
+    false
+}
+
 pub(super) fn short_path(_folder: &File, path: &Path) -> PathBuf {
     path.into()
 }

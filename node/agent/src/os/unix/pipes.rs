@@ -24,9 +24,6 @@ pub(crate) fn unread_bytes(pipe: impl AsFd) -> usize {
 pub(crate) struct Output(pipe::Receiver);
 
 impl Output {
-    /// The most that one read and then the rest can give.
-    pub(crate) const MAX_BYTES: usize = WIDE_BUFFER_BYTES + WIDE_BYTES;
-
     pub(super) fn new(pipe: PipeReader) -> io::Result<Self> {
         pipe::Receiver::from_owned_fd(pipe.into()).map(Self)
     }

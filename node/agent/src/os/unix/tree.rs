@@ -60,10 +60,10 @@ impl Family {
     }
 
     pub(crate) fn stop(&mut self, stop: Stop) {
-        // A stopped process handles no TERM until it is continued.
+        // All are frozen first. Otherwise the end of a pipeline could see its writer die, and take that for the end of its input.
         let signals: &[Signal] = match stop {
-            Stop::Politely => &[Signal::TERM, Signal::CONT],
-            Stop::ByForce => &[Signal::KILL],
+            Stop::Politely => &[Signal::STOP, Signal::TERM, Signal::CONT],
+            Stop::ByForce => &[Signal::STOP, Signal::KILL],
         };
         let descendants = kernel::descendants();
         for &signal in signals {

@@ -31,6 +31,11 @@ pub(crate) fn unread_bytes(pipe: &PipeReader) -> usize {
     bytes as usize
 }
 
+/// Windows does not say, so a task whose input was cut waits for a cancel.
+pub(crate) fn has_blocked_reader(_: &PipeReader) -> bool {
+    false
+}
+
 pub(crate) struct Output {
     pipe: File,
     bytes: Vec<u8>,
@@ -38,9 +43,6 @@ pub(crate) struct Output {
 }
 
 impl Output {
-    /// The most that one read and then the rest can give. A byte may become three.
-    pub(crate) const MAX_BYTES: usize = 3 * 3 * READ_BYTES;
-
     pub(super) fn new(pipe: PipeReader, code_page: u32) -> Self {
         let transcoder = Transcoder::new((code_page != CP_UTF8).then_some(Page(code_page)));
         Self { pipe: file_of(pipe), bytes: vec![0; READ_BYTES], transcoder }

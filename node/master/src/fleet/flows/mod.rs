@@ -21,6 +21,8 @@ pub(super) const LOOK_EVERY_MS: u64 = 200;
 
 pub(super) struct LiveFlow {
     pub(super) record: JobRecord,
+    /// By the steady clock. Absent if an earlier leader took the flow in.
+    pub(super) submitted_ms: Option<UnixMs>,
     pub(super) plan: FlowPlan,
     pub(super) run: Run,
     /// Changes when more entries are durable, and closes when the summary is.
@@ -71,7 +73,7 @@ impl Fleet {
                 run.replay(entry);
             }
             let jobs = run.running_jobs();
-            self.add_flow(record, plan, run);
+            self.add_flow(record, None, plan, run);
             jobs.into_iter()
                 .filter(|job| !self.jobs.contains_key(job))
                 .for_each(|job| self.gather_step(id, job));
@@ -79,10 +81,18 @@ impl Fleet {
         Ok(())
     }
 
-    fn add_flow(&mut self, record: JobRecord, plan: FlowPlan, run: Run) {
+    fn add_flow(
+        &mut self,
+        record: JobRecord,
+        submitted_ms: Option<UnixMs>,
+        plan: FlowPlan,
+        run: Run,
+    ) {
         let (logged, heeds_absence) = (watch::Sender::new(()), heeds_absence(run.flow()));
-        self.flows
-            .insert(record.id, LiveFlow { record, plan, run, logged, due: Some(0), heeds_absence });
+        self.flows.insert(
+            record.id,
+            LiveFlow { record, submitted_ms, plan, run, logged, due: Some(0), heeds_absence },
+        );
     }
 
     /// `None` for one that has ended.

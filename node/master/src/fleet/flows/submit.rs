@@ -95,7 +95,7 @@ impl Fleet {
         let plan = FlowPlan { job: id, key, hosts: named, schedule: schedule.map(Into::into) };
         self.staged.extend([JOBS.put(id, &record), FLOWS.put(id, &plan), stored]);
         self.last_job = Some(id);
-        self.add_flow(record, plan, run);
+        self.add_flow(record, Some(steady_ms()), plan, run);
         Ok(Submitted { id: Some(id), steps: Vec::new(), ..answer })
     }
 

@@ -6,6 +6,7 @@ mod login;
 mod memory;
 pub(crate) mod pam;
 mod process;
+mod readers;
 
 use std::fs::File;
 use std::io;
@@ -19,6 +20,7 @@ pub(super) use self::login::{Login, Logins};
 pub(crate) use self::memory::{share_one_heap, shed_memory};
 pub(crate) use self::process::tie_to_parent;
 pub(super) use self::process::{adopt_orphans, descendants, fork, yield_to_others};
+pub(crate) use self::readers::has_blocked_reader;
 
 pub(super) const OPEN_FILES: &str = "/proc/self/fd";
 
