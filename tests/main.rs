@@ -2,6 +2,7 @@
 
 mod access;
 mod api;
+mod approvals;
 mod audit;
 mod bootstrap;
 mod borders;
@@ -45,4 +46,5 @@ mod secrets;
 mod support;
 mod trees;
 mod upgrades;
+mod waiting;
 mod zones;

@@ -1,8 +1,8 @@
-//! A command's output and input.
+//! A command's output.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Read, Write};
-use std::process::Stdio;
+use std::io::{BufRead, BufReader, Read};
+use std::process::{Child, Command, Stdio};
 
 use rustix::pty::{self, OpenptFlags};
 
@@ -106,22 +106,79 @@ fn a_reader_that_leaves_cancels_quietly_whether_or_not_more_is_printed() {
     }
 }
 
+/// Starts a command whose stdout no one reads, and returns once a task is waiting for that.
+fn stalled(fleet: &Fleet, mut command: Command) -> Child {
+    let client = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    wait_for("a task to wait for its client", || {
+        let newest =
+            fleet.run(&["job", "list", "--json"]).json().first()?["id"].as_str()?.to_owned();
+        let events = fleet.run(&["job", "show", &newest, "--json"]).json();
+        let step = events.iter().rev().find_map(|it| it["job"].as_str());
+        let shown = fleet.run(&["job", "show", step.unwrap_or(&newest)]).stdout;
+        shown.contains("h1: waiting for the job's client to read its output").then_some(())
+    });
+    client
+}
+
+#[track_caller]
+fn assert_gives(client: Child, bytes: &[u8]) {
+    let ended = client.wait_with_output().unwrap();
+    let stderr = String::from_utf8_lossy(&ended.stderr);
+    assert!(
+        ended.status.success() && ended.stdout == bytes,
+        "{} bytes; {stderr}",
+        ended.stdout.len()
+    );
+}
+
+#[test]
+fn a_small_or_full_disk_loses_no_output() {
+    let mut fleet = Fleet::start(1);
+    let Some(disk) = Mount::tmpfs(fleet.path("data1/spool"), "2m") else { return };
+    fleet.restart_agent(1, &[]);
+    let bytes = fleet.write_source(20 * MIB);
+    assert_gives(stalled(&fleet, fleet.client(&["exec", "-a", "-N", "cat ../source"])), &bytes);
+
+    assert!(fs::write(disk.0.join("filler"), &bytes).is_err());
+    // The task ends at once, and what its helper writes later waits for the client too.
+    let command = "{ head -c 1000000 ../source; } &";
+    assert!(
+        fleet.client(&["exec", "-a", "-N", command]).output().unwrap().stdout == bytes[..1_000_000]
+    );
+}
+
+#[test]
+fn a_later_step_waits_for_a_client_that_is_still_at_an_earlier_one() {
+    let mut fleet = Fleet::start(1);
+    fleet.restart_agent(1, &["--spool-size", "40MB"]);
+    let bytes = fleet.write_source(45 * MIB);
+    let flow = "exec -w h1 'head -c 30000000 ../source'\nexec -w h1 'cat ../source'";
+    fs::write(fleet.path("flow"), flow).unwrap();
+    let run = stalled(&fleet, fleet.client(&["run", "flow", "--json", "--outdir", "out"]));
+    assert!(run.wait_with_output().unwrap().status.success());
+    assert!(fs::read(fleet.path("out/2/h1")).unwrap() == bytes);
+}
+
+#[test]
+fn a_task_with_no_client_does_not_wait_for_one() {
+    let mut fleet = Fleet::start(1);
+    fleet.restart_agent(1, &["--spool-size", "4MB"]);
+    fleet.run(&["exec", "-a", "--detach", "head -c 9000000 /dev/zero; echo >done"]).exits(0);
+    fleet.written(1, "done");
+}
+
 #[test]
 fn a_full_spool_waits_for_its_reader_and_later_readers_see_the_cut() {
     let mut fleet = Fleet::start(1);
     fleet.restart_agent(1, &["--spool-size", "4MB"]);
     let bytes = fleet.write_source(40 * MIB);
-    let mut exec = fleet.client(&["exec", "-a", "-N", "cat ../source"]);
-    let mut exec = exec.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
-    let (mut stdout, mut read) = (exec.stdout.take().unwrap(), vec![0]);
-    stdout.read_exact(&mut read).unwrap();
+    let exec = stalled(&fleet, fleet.client(&["exec", "-a", "-N", "cat ../source"]));
     // While its reader has stopped, the job delays no other.
     assert_eq!(fleet.run(&["exec", "-a", "echo other"]).exits(0).stdout, "h1: other\n");
-    stdout.read_to_end(&mut read).unwrap();
-    assert!(exec.wait().unwrap().success() && read == bytes);
+    assert_gives(exec, &bytes);
 
     let id = fleet.run(&["job", "list", "--json"]).json()[1]["id"].as_str().unwrap().to_owned();
-    let later = fleet.run(&["job", "output", &id, "--json", "--outdir", "out"]).exits(0);
+    let later = fleet.run(&["job", "output", &id, "--json", "--outdir", "out"]).exits(1);
     let cuts = Vec::from_iter(later.json().into_iter().filter(|event| event["event"] == "cut"));
     let [start, length] = ["offset", "bytes"].map(|key| cuts[0][key].as_u64().unwrap() as usize);
     assert_eq!((cuts.len(), start), (1, 500_000));
@@ -143,50 +200,6 @@ fn an_expired_spool_leaves_the_tail_that_the_master_kept() {
         Some(fleet.run(&["job", "watch", &id])).filter(|it| it.stderr.contains("spool has expired"))
     });
     assert!(later.stdout.ends_with("h1: 99999\nh1: 100000\n"));
-    assert_says(&later.exits(0).stderr, "some output was cut: h1");
-}
-
-#[test]
-fn piped_stdin_reaches_every_host_in_every_wave_and_in_a_retry() {
-    let fleet = Fleet::start(3);
-    let bytes = fleet.write_source(9 * MIB);
-    let piped = |args: &[&str]| {
-        let source = File::open(fleet.path("source")).unwrap();
-        Process::spawn(fleet.client(&[&["exec", "-a"], args].concat()).stdin(source)).wait()
-    };
-    let first =
-        piped(&["--json", "--batch", "1", "cat >copy; [ $COVEY_HOST = h1 -o -e ../go ]"]).exits(1);
-    assert_eq!(first.statuses(), "h1 ok, h2 failed, h3 skipped");
-    fleet.release();
-    fleet.run(&["job", "retry", &first.id()]).exits(0);
-    (1..=3).for_each(|host| fleet.assert_holds(host, &bytes));
-    assert_eq!(piped(&["-n", "-b", "-N", "wc -c"]).exits(0).stdout, "0\n");
-    piped(&["true"]).exits(0);
-}
-
-#[test]
-fn stdin_flows_as_it_is_written_and_is_never_cut_short_unnoticed() {
-    let fleet = Fleet::start(1);
-    let (reader, mut writer) = std::io::pipe().unwrap();
-    let exec = Process::spawn(
-        fleet.client(&["exec", "-a", "--json", "--lost-after", "5", "cat"]).stdin(reader),
-    );
-    writer.write_all(b"first half").unwrap();
-    exec.wait_until_it_says("first half");
-    let id = exec.job_id();
-    drop(exec);
-    let watched = fleet.run(&["job", "watch", &id, "--json"]).exits(1);
-    assert_says(&watched.error_of("h1"), "its input was cut short: the client was out of touch");
-    fleet.run(&["job", "retry", &id]).refuses("the master never had all of it");
-}
-
-#[test]
-fn a_retry_does_not_take_input_that_never_came_for_an_empty_one() {
-    let fleet = Fleet::start(1);
-    let (silent, _writer) = std::io::pipe().unwrap();
-    let mut exec = fleet.client(&["exec", "-a", "--json", "[ -e ../go ] && wc -c"]);
-    let id = Process::spawn(exec.stdin(silent)).wait().exits(1).id();
-    fleet.release();
-    fleet.run(&["job", "retry", &id]).refuses("before any of its input came");
-    assert_eq!(fleet.run(&["job", "retry", &id, "-n"]).exits(0).stdout, "h1: 0\n");
+    assert_says(&later.exits(1).stderr, "some output was cut: h1");
+    fleet.run(&["job", "watch", &id, "-S"]).exits(1);
 }

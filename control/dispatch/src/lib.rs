@@ -2,6 +2,7 @@
 //! travel through the tree.
 
 mod allowance;
+mod backlog;
 mod backpressure;
 mod choice;
 mod clock;
@@ -19,6 +20,7 @@ mod teller;
 pub mod topology;
 
 pub use allowance::{Allowance, Guesses};
+pub use backlog::{Backlog, JobOwner};
 pub use backpressure::Backpressure;
 pub use choice::{Probe, choose};
 pub use clock::MasterClock;

@@ -22,6 +22,7 @@ pub enum Event {
     Cut(Cut),
     Result(HostResult),
     Paused(Paused),
+    Waiting(Waiting),
     Step(Step),
     Summary {
         id: JobId,
@@ -29,6 +30,9 @@ pub enum Event {
         counts: Summary,
         #[serde(flatten)]
         verdict: Option<Verdict>,
+        /// The hosts that `skip_offline` left out, as one set. They are in none of the counts.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        left_out: Option<String>,
     },
     /// From a newer version.
     #[schemars(skip)]
@@ -95,6 +99,44 @@ pub struct Paused {
     /// How long the pause is. Without it, the job waits to be continued.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub seconds: Option<f64>,
+}
+
+/// Why some of a job's hosts are not getting on.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Waiting {
+    /// As one set.
+    pub hosts: String,
+    pub reason: WaitReason,
+    /// The job that must end on these hosts first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub earlier_job: Option<JobId>,
+    /// The same for people, as in `waiting for its turn`.
+    pub message: String,
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum WaitReason {
+    Offline,
+    EarlierJob,
+    Approval,
+    /// The submitter has yet to seal a password or secrets.
+    Secrets,
+    /// A push's source has yet to list its files.
+    Source,
+    Pause,
+    /// An earlier wave is running, or as many hosts as `fanout` allows.
+    Turn,
+    /// The task has started, and its input was cut short.
+    Input,
+    /// The task has started, and its client is not reading its output.
+    Client,
+    /// From a newer version.
+    #[schemars(skip)]
+    #[serde(other)]
+    Unknown,
 }
 
 #[cfg(test)]

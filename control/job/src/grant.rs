@@ -20,6 +20,10 @@ pub struct Grant {
     epoch: u64,
     start_by_ms: UnixMs,
     hosts: Vec<HostId>,
+    /// For hosts whose turn came well after the submission: when they were first granted the job.
+    /// A host that has forgotten only earlier grants then knows that it has not run this one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    first_granted_ms: Option<UnixMs>,
 }
 
 /// A job that a grant lets this host start now. Only [`Grant::check`] makes one.
@@ -60,7 +64,16 @@ impl Grant {
             epoch,
             start_by_ms: now + GRANT_VALID_MS,
             hosts: hosts.to_vec(),
+            first_granted_ms: None,
         }
+    }
+
+    pub fn first_granted_at(self, first_granted_ms: Option<UnixMs>) -> Self {
+        Self { first_granted_ms, ..self }
+    }
+
+    pub fn first_granted_ms(&self) -> Option<UnixMs> {
+        self.first_granted_ms
     }
 
     pub fn epoch(&self) -> u64 {

@@ -29,7 +29,7 @@ pub mod wire;
 pub use command::{ExecArgs, PingArgs, PullArgs, PushArgs, warn_of_quotes};
 pub use confided::{Confided, Hidden, Sealed, binding_of};
 pub use covey_hosts::HostId;
-pub use event::{Cut, Event, HostResult, Output, Paused};
+pub use event::{Cut, Event, HostResult, Output, Paused, WaitReason, Waiting};
 pub use exec::{Exec, Limits, Priority, Program, Script, Share};
 pub use extract::{Brief, EXTRACT_PURPOSE, Entry, Extract};
 pub use flags::{

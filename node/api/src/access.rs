@@ -6,6 +6,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::InputState;
+
 /// A user with no rights.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -87,6 +89,30 @@ pub struct Pending {
     pub hosts: Option<String>,
     /// All that was asked for.
     pub request: Value,
+    /// The scripts that it would run, and its piped input once that has ended.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub files: Vec<PendingFile>,
+    /// How its piped input stands. It cannot be approved while that is open.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub input: Option<InputState>,
+}
+
+/// A script or an input, as the hosts would get it.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct PendingFile {
+    /// A script's id, or `stdin`. `GET /v1/approvals/{id}/files/{file}` gives all its bytes.
+    pub file: String,
+    /// What the job calls it.
+    pub name: String,
+    pub size_bytes: u64,
+    /// Its start, up to any line that holds a NUL. A job's texts come to at most 1 MiB.
+    pub text: String,
+    /// How many bytes follow `text`.
+    pub omitted_bytes: u64,
+}
+
+impl PendingFile {
+    pub const STDIN: &str = "stdin";
 }
 
 /// The fleet's certificate authority.

@@ -1,7 +1,7 @@
 //! The bodies of requests and responses about jobs. A request with an unknown field is refused.
 
 use covey_job::wire::InputEnd;
-use covey_job::{HostResult, JobId, JobKind, Summary, Verdict};
+use covey_job::{HostResult, JobId, JobKind, Summary, Verdict, Waiting};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -59,6 +59,9 @@ pub struct Submitted {
     /// The hosts that are offline and will be waited for, as one set.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub absent: Option<String>,
+    /// The online hosts that must first run this user's jobs that waited for them, as one set.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub queued: Option<String>,
     /// The idempotency key had been used, and this is that job.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub repeat: bool,
@@ -123,6 +126,13 @@ pub struct JobInfo {
     pub running: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub waiting: Option<String>,
+    /// Why hosts have yet to start, or are not getting on. Lists leave it out.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub waiting_for: Vec<Waiting>,
+    /// The hosts that `skip_offline` left out, as one set. They are in none of the counts, and a retry is for them too.
+    /// Lists leave it out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub left_out: Option<String>,
     /// How much of a command's input has come, and whether that is all of it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub input: Option<InputState>,

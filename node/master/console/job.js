@@ -36,19 +36,21 @@ export function job(signal, id) {
       element("h1", "", job.description),
       element("div", "bar", jobState(job), facts, ...actions(job)),
       job.error && card("", element("div", "long bad", job.error)),
+      job.waiting_for && card("", ...job.waiting_for.map((it) => long(`${it.hosts}: ${it.message}`))),
+      job.left_out && card("", long(`${job.left_out}: offline, and left out`)),
     ];
   };
   return [live(signal, 1000, head), approvals(signal, id), body];
 }
 
 /** @param {Job} job */
-function actions({ id, summary, paused, flow, hosts }) {
+function actions({ id, summary, paused, flow, hosts, left_out }) {
   const retry = async () => {
     /** @type {{id: string}} */
     const started = await post(`/v1/jobs/${id}/retry`);
     location.hash = `#/jobs/${started.id}`;
   };
-  const isOk = flow ? flow === "ok" : summary?.ok === hosts;
+  const isOk = flow ? flow === "ok" : summary?.ok === hosts && !left_out;
   return [
     !summary && paused && button("Continue", () => post(`/v1/jobs/${id}/continue`)),
     !summary &&

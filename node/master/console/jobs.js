@@ -52,31 +52,52 @@ export function approvals(signal, id) {
     const { items } = await get("/v1/approvals", signal, { search: id });
     /** @type {Status | undefined} */
     const status = items.length > 0 ? await get("/v1/status", signal) : undefined;
-    // Nothing is cut short: an approver must see all that would happen.
     return items.map((it) =>
       card(
         "Waits for a second person",
         long(
           `${it.id}, by ${it.user} at ${moment(it.created)}${it.hosts ? `, on ${it.hosts}` : ""}`,
         ),
-        element(
-          "pre",
-          "",
-          JSON.stringify(it.request, null, 2).replace(
-            /\p{Cf}/gu,
-            (char) => `\\u{${char.codePointAt(0)?.toString(16)}}`,
-          ),
-        ),
+        ...requested(it),
         element(
           "div",
           "bar",
           it.user !== status?.user &&
+            !it.input?.open &&
             button("Approve", () => post(`/v1/jobs/${it.id}/approve`), `Let ${it.id} go?`),
           button("Reject", () => post(`/v1/jobs/${it.id}/reject`)),
         ),
       ),
     );
   });
+}
+
+/** All that an approver is asked to let go. Whatever is not shown is marked.
+ * @param {Pending} pending */
+function requested({ id, request: { flow, ...request }, files = [], input }) {
+  const texts = files.flatMap(({ file, name, size_bytes, text, omitted_bytes }) => [
+    long(`${file === "stdin" ? file : `script ${name}`}, ${size_bytes} bytes:`),
+    text && verbatim(text),
+    omitted_bytes > 0 &&
+      element(
+        "div",
+        "long bad",
+        `${omitted_bytes} more bytes are not shown; to see them all: covey job pending ${id} --print ${file}`,
+      ),
+  ]);
+  return [
+    verbatim(JSON.stringify(request, null, 2)),
+    flow && verbatim(flow.replace(/\r\n?/g, "\n")),
+    ...texts,
+    input?.open && long("Its stdin has not ended, so it cannot be approved yet."),
+  ];
+}
+
+/** Escapes the characters that a browser would hide or obey.
+ * @param {string} text */
+function verbatim(text) {
+  const escape = (/** @type {string} */ char) => `\\u{${char.codePointAt(0)?.toString(16)}}`;
+  return element("pre", "", text.replace(/(?![\n\t])[\p{Cc}\p{Cf}]/gu, escape));
 }
 
 /** @param {Job} job */

@@ -45,13 +45,17 @@ export interface Job {
   error?: string;
   paused?: boolean;
   awaits_approval?: boolean;
+  waiting_for?: { hosts: string; message: string }[];
+  left_out?: string;
 }
 export interface Pending {
   id: string;
   user: string;
   created: string;
   hosts?: string;
-  request: object;
+  request: { flow?: string };
+  files?: { file: string; name: string; size_bytes: number; text: string; omitted_bytes: number }[];
+  input?: { open: boolean };
 }
 export interface Alert {
   alert: string;

@@ -10,8 +10,8 @@ use tokio::time::{Instant, sleep};
 
 use crate::fleet::{Fleet, Mailbox, timestamp};
 use crate::store::{
-    AUDIT, Change, ENTRIES, FILES, HISTORY, History, JOBS, JobRecord, LOST, MISMATCHES, REQUESTS,
-    RESULTS, RETURNED, SUBMISSIONS, State, WAVES, WORK,
+    AUDIT, Change, ENTRIES, FILES, HISTORY, History, JOBS, JobRecord, LEFT_OUT, LOST, MISMATCHES,
+    REQUESTS, RESULTS, RETURNED, SUBMISSIONS, State, WAVES, WORK,
 };
 
 const DAY: Duration = Duration::from_secs(86_400);
@@ -174,6 +174,7 @@ impl Keeper {
         ]);
         changes.extend([
             ENTRIES.clear(first, past),
+            LEFT_OUT.clear(first, past),
             LOST.clear(first, past),
             RETURNED.clear(first, past),
             MISMATCHES.clear(first, past),

@@ -128,9 +128,7 @@ impl Rollout {
     ) {
         (self.settled_at, self.check_at) = (settled_at, 0);
         for (host, started) in started {
-            let grant_until = Some(started + self.patience.wait_ms);
-            let running =
-                Running { started, heard: settled_at, grant_until, limit_at: None, halt: None };
+            let running = Running::new(started, settled_at, self.patience);
             self.running.extend(self.waiting.remove(host).then_some((host, running)));
         }
         self.waves.count_started(self.running.len() as u32);
@@ -147,6 +145,32 @@ impl Rollout {
         self.running.keys().copied()
     }
 
+    /// The host is online, and waits only for its wave, or for the job to be ready.
+    pub fn awaits_turn(&self, host: HostId) -> bool {
+        self.waiting.presence(host) == Some(Presence::Online)
+    }
+
+    /// The host is online, and has earlier jobs to run first.
+    pub fn is_queued(&self, host: HostId) -> bool {
+        self.waiting.presence(host) == Some(Presence::Queued)
+            || self.running.get(&host).is_some_and(|it| it.is_queued)
+    }
+
+    /// Whether the job has been waiting for this host, which has just connected: it was offline at
+    /// the submission or at its turn, or it never got its grant.
+    pub fn has_waited_for(&self, host: HostId) -> bool {
+        match self.waiting.presence(host) {
+            Some(Presence::Absent) => true,
+            Some(Presence::Away) => self.away_until.is_some(),
+            Some(Presence::Online | Presence::Queued) => false,
+            None => self.running.get(&host).is_some_and(|it| it.grant_until.is_some()),
+        }
+    }
+
+    pub fn started_at(&self, host: HostId) -> Option<UnixMs> {
+        self.running.get(&host).map(|it| it.started)
+    }
+
     pub fn waiting(&self) -> impl Iterator<Item = HostId> {
         self.waiting.hosts()
     }
@@ -157,7 +181,7 @@ impl Rollout {
 
     /// The host is running and has not been told to stop, so a grant may go to it.
     pub fn may_grant(&self, host: HostId) -> bool {
-        self.running.get(&host).is_some_and(|host| host.halt.is_none())
+        self.running.get(&host).is_some_and(|host| host.halt.is_none() && !host.is_queued)
     }
 
     /// When it becomes too late for a host to start, unless it has shown that it has the job.
@@ -178,7 +202,7 @@ impl Rollout {
         Some(Paused { started: self.waves.started, waiting: self.waiting.len() as u32, seconds })
     }
 
-    /// These hosts are online: at submission, or since they have just connected.
+    /// These hosts are online and free to start: at submission, since they have just connected, or since they are no longer queued.
     pub fn handle_online(&mut self, now: UnixMs, hosts: impl IntoIterator<Item = HostId>) {
         self.end_overdue_waiting(now);
         let mut returned = Vec::new();
@@ -193,9 +217,30 @@ impl Rollout {
         self.actions.extend(returned.into_iter().map(Action::Returned));
     }
 
+    /// This host is online, but is not to start before [`Self::handle_online`] names it. No time limit applies meanwhile.
+    pub fn handle_queued(&mut self, now: UnixMs, host: HostId) {
+        self.end_overdue_waiting(now);
+        if self.waiting.presence(host) == Some(Presence::Absent) {
+            self.actions.push_back(Action::Returned(host));
+        }
+        self.waiting.set(host, Presence::Queued);
+        let is_suspended = self.is_suspended;
+        let may_wait = |it: &&mut Running| {
+            it.halt.is_none() && !is_suspended && it.grant_until.is_some_and(|until| now <= until)
+        };
+        match self.running.get_mut(&host).filter(may_wait) {
+            Some(running) => running.is_queued = true,
+            None => self.reconnect(now, host),
+        }
+    }
+
     pub fn handle_offline(&mut self, now: UnixMs, host: HostId) {
-        self.running.entry(host).and_modify(|running| running.limit_at = None);
-        if self.waiting.presence(host) == Some(Presence::Online) {
+        if let Some(running) = self.running.get_mut(&host) {
+            running.unqueue(now, self.patience);
+            running.limit_at = None;
+            self.check_at = self.check_at.min(running.deadline(self.patience).0);
+        }
+        if matches!(self.waiting.presence(host), Some(Presence::Online | Presence::Queued)) {
             self.waiting.set(host, Presence::Away);
             self.away_until = None;
             self.start_more(now);
@@ -204,7 +249,13 @@ impl Rollout {
 
     /// The host has shown that it has the job.
     pub fn handle_heard(&mut self, now: UnixMs, host: HostId) {
-        self.running.entry(host).and_modify(|host| (host.heard, host.grant_until) = (now, None));
+        if let Some(running) = self.running.get_mut(&host) {
+            if running.is_queued {
+                running.unqueue(now, self.patience);
+                self.check_at = 0;
+            }
+            (running.heard, running.grant_until) = (now, None);
+        }
     }
 
     /// Takes a running host's result. Any other host's is ignored.
@@ -246,6 +297,7 @@ impl Rollout {
 
     pub fn handle_halt_host(&mut self, now: UnixMs, host: HostId, halt: Halt) {
         if let Some(running) = self.running.get_mut(&host).filter(|host| host.halt.is_none()) {
+            running.unqueue(now, self.patience);
             running.halt = Some((halt, now.max(self.settled_at)));
             self.check_at = 0;
             self.actions.push_back(Action::Cancel(host));
@@ -312,9 +364,8 @@ impl Rollout {
         self.away_until =
             their_turn.then(|| self.away_until.unwrap_or(wait_until.max(self.settled_at)));
         for &host in &hosts {
-            let (grant_until, limit_at) =
-                (Some(wait_until), self.patience.limit_ms.map(|ms| now + ms));
-            let running = Running { started: now, heard: now, grant_until, limit_at, halt: None };
+            let limit_at = self.patience.limit_ms.map(|ms| now + ms);
+            let running = Running { limit_at, ..Running::new(now, now, self.patience) };
             self.check_at = self.check_at.min(running.deadline(self.patience).0);
             self.running.insert(host, running);
         }
@@ -328,6 +379,7 @@ impl Rollout {
     fn reconnect(&mut self, now: UnixMs, host: HostId) {
         let (patience, too_late) = (self.patience, self.too_late());
         let Some(running) = self.running.get_mut(&host) else { return };
+        running.unqueue(now, patience);
         if running.halt.is_none()
             && !patience.harmless
             && running.grant_until.is_some_and(|at| now > at)
@@ -367,7 +419,7 @@ impl Rollout {
 
     fn end_all_waiting(&mut self, status: Status, error: &str) -> usize {
         let count = self.waiting.len();
-        for presence in [Presence::Online, Presence::Away, Presence::Absent] {
+        for presence in [Presence::Online, Presence::Queued, Presence::Away, Presence::Absent] {
             self.end_waiting(presence, status, error);
         }
         count

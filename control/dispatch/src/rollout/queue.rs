@@ -11,13 +11,15 @@ pub(super) enum Presence {
     Away,
     /// It has been offline ever since the job was submitted.
     Absent,
+    /// It is online, and has earlier jobs to run first.
+    Queued,
 }
 
 #[derive(Default)]
 pub(super) struct Queue {
     hosts: BTreeMap<HostId, (u32, Presence)>,
     /// By presence, and then by place in the order.
-    lines: [BTreeSet<(u32, HostId)>; 3],
+    lines: [BTreeSet<(u32, HostId)>; 4],
 }
 
 impl Queue {

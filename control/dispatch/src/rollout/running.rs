@@ -19,11 +19,28 @@ pub(super) struct Running {
     pub(super) limit_at: Option<UnixMs>,
     /// Why it was told to stop, and when.
     pub(super) halt: Option<(Halt, UnixMs)>,
+    /// Its grant never arrived, and is not sent again until the host has run earlier jobs. Its clocks stand still meanwhile.
+    pub(super) is_queued: bool,
 }
 
 impl Running {
+    pub(super) fn new(started: UnixMs, heard: UnixMs, patience: Patience) -> Self {
+        let grant_until = Some(started + patience.wait_ms);
+        Self { started, heard, grant_until, limit_at: None, halt: None, is_queued: false }
+    }
+
+    pub(super) fn unqueue(&mut self, now: UnixMs, patience: Patience) {
+        if std::mem::take(&mut self.is_queued) {
+            (self.heard, self.limit_at) = (now, None);
+            self.grant_until = self.grant_until.map(|_| now + patience.wait_ms);
+        }
+    }
+
     /// When to stop waiting for it and, if silence is what sets that time, how long a silence.
     pub(super) fn deadline(&self, patience: Patience) -> (UnixMs, Option<u64>) {
+        if self.is_queued {
+            return (UnixMs::MAX, None);
+        }
         let Patience { wait_ms, lost_after_ms, harmless, .. } = patience;
         let ping_ms = if harmless { wait_ms.max(MIN_PING_PATIENCE_MS) } else { u64::MAX };
         let silence_ms = lost_after_ms.min(ping_ms);

@@ -295,3 +295,45 @@ fn in_fixed_waves_no_host_takes_the_place_of_an_offline_one() {
     rollout.handle_timeout(rollout.poll_timeout().unwrap());
     assert_eq!(play(&mut rollout, &[])[1..], ["start 4", "start 5"]);
 }
+
+#[test]
+fn a_queued_host_waits_past_every_limit_and_then_starts() {
+    const DAY: UnixMs = 86_400_000;
+    let mut rollout = rollout(false);
+    // One never got its grant, and the other was offline.
+    assert!(rollout.has_waited_for(A) && rollout.has_waited_for(B));
+    [A, B].into_iter().for_each(|host| rollout.handle_queued(1, host));
+    rollout.handle_timeout(DAY);
+    assert_eq!(actions(&mut rollout), ["Returned(HostId(2))"]);
+    assert!(rollout.is_queued(A) && rollout.is_queued(B) && !rollout.may_grant(A));
+    assert_eq!(rollout.poll_timeout(), None);
+
+    rollout.handle_online(DAY, [A, B]);
+    assert_eq!(actions(&mut rollout), ["Resend(HostId(1))", "start 2"]);
+    assert_eq!(rollout.start_by(A), Some(DAY + PATIENCE.wait_ms));
+}
+
+#[test]
+fn a_queued_host_that_goes_offline_or_is_cancelled_still_ends() {
+    let queued = || {
+        let mut rollout = rollout(false);
+        [A, B].into_iter().for_each(|host| rollout.handle_queued(1, host));
+        rollout.handle_timeout(100_000);
+        actions(&mut rollout);
+        rollout
+    };
+    let mut gone = queued();
+    [A, B].into_iter().for_each(|host| gone.handle_offline(100_000, host));
+    assert_eq!(run_out(&mut gone), 100_000 + PATIENCE.lost_after_ms);
+    assert_eq!(
+        actions(&mut gone),
+        [
+            "2 unreachable: offline, and not back within 15s",
+            "1 lost: started, then out of touch for 1m"
+        ]
+    );
+    let mut cancelled = queued();
+    cancelled.handle_halt(100_000, &cancel());
+    assert_eq!(actions(&mut cancelled), ["2 skipped: cancelled", "Cancel(HostId(1))"]);
+    assert_eq!(run_out(&mut cancelled), 100_000 + STOP_PATIENCE_MS);
+}

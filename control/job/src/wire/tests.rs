@@ -124,6 +124,8 @@ fn wire_bytes_are_pinned() {
             mac: key,
         }),
         pinned(Up::Want { job, want }),
+        pinned((Up::Stalled { job }, Down::Delivered { job, offsets: Some([1, 2]) })),
+        pinned(Grant::new(1, 2, &[], &[host]).first_granted_at(Some(3))),
         pinned(HostSecret(key).vouch_hello(host, Hello::default())),
         pinned(HostSecret(key).vouch_up(Up::Result { job, outcome: Outcome::ok() })),
         pinned(HostSecret(key).vouch_down(&Down::StandDown { life: Life::default() })),

@@ -1,6 +1,7 @@
 //! The record of what this host has started, so that no job runs twice.
 
 mod file;
+mod late_grants;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -11,6 +12,7 @@ use covey_job::{Brief, Entry, JobId, Outcome, UnixMs};
 use serde::{Deserialize, Serialize};
 
 use self::file::{Change, Contents, Then, Writer};
+use self::late_grants::LateGrants;
 use crate::supervisor::protocol::Turn;
 
 const FORMAT: u32 = 1;
@@ -69,6 +71,9 @@ enum Record {
         format: u32,
         horizon: JobId,
         epoch: u64,
+        /// A header may come again, later in the file, to add one of these.
+        #[serde(default)]
+        late_grants: LateGrants,
     },
     /// And whether the host has begun it.
     Job(JobId, Stage, bool),
@@ -83,6 +88,7 @@ pub(crate) struct Journal {
     closed_ends: BTreeSet<JobId>,
     /// Nothing is known of the jobs up to this one that are not in `jobs`.
     horizon: JobId,
+    late_grants: LateGrants,
     epoch: u64,
     appended: usize,
     writer: Writer,
@@ -91,7 +97,8 @@ pub(crate) struct Journal {
 impl Journal {
     /// Writes the journal of a new identity, which cannot have run anything.
     pub(crate) fn create(data: &Path) -> anyhow::Result<()> {
-        let header = Record::Header { format: FORMAT, horizon: JobId(0), epoch: 0 };
+        let late_grants = LateGrants::default();
+        let header = Record::Header { format: FORMAT, horizon: JobId(0), epoch: 0, late_grants };
         covey_link::disk::replace(&data.join(FILE), &file::encode(&header), 0o600).map(drop)
     }
 
@@ -101,6 +108,7 @@ impl Journal {
         let Contents { records, whole } = file::read(&path)?;
         let (mut jobs, mut horizon, mut epoch) = (BTreeMap::new(), JobId(0), 0);
         let (mut begun, mut closed_ends) = (BTreeSet::new(), BTreeSet::new());
+        let mut late_grants = LateGrants::default();
         for record in &records {
             match covey_link::frame::decode(record) {
                 Ok(Record::Job(job, stage, has_begun)) => {
@@ -108,13 +116,19 @@ impl Journal {
                     begun.extend(has_begun.then_some(job));
                 }
                 Ok(Record::EndClosed(job)) => _ = closed_ends.insert(job),
-                Ok(Record::Header { format, horizon: forgotten, epoch: seen }) => {
+                Ok(Record::Header {
+                    format,
+                    horizon: forgotten,
+                    epoch: seen,
+                    late_grants: more,
+                }) => {
                     ensure!(
                         format == FORMAT,
                         "{} has format {format}, from a newer covey",
                         path.display()
                     );
                     (horizon, epoch) = (forgotten, seen);
+                    late_grants.merge(more);
                 }
                 Err(error) => bail!("{} has a record from a newer covey: {error}", path.display()),
             }
@@ -125,6 +139,7 @@ impl Journal {
                 path.display()
             );
             horizon = JobId::next(Some(horizon), now, 0);
+            late_grants.forget_until(now);
         }
         for stage in jobs.values_mut().filter(|stage| **stage == Stage::Receiving) {
             *stage = Stage::Repeatable;
@@ -134,6 +149,7 @@ impl Journal {
             begun,
             closed_ends,
             horizon,
+            late_grants,
             epoch,
             appended: 0,
             writer: Writer::spawn(path, whole)?,
@@ -150,7 +166,16 @@ impl Journal {
     }
 
     pub(crate) fn is_forgotten(&self, job: JobId) -> bool {
-        job <= self.horizon && !self.jobs.contains_key(&job)
+        job <= self.horizon && !self.jobs.contains_key(&job) && !self.late_grants.has(job)
+    }
+
+    /// Takes the master's word of when this host was first granted a job, which may be long after its submission.
+    pub(crate) fn note_late_grant(&mut self, job: JobId, first_granted_ms: UnixMs) {
+        if let Some(late_grants) = self.late_grants.add(job, first_granted_ms) {
+            // The record of the job's start comes next, and syncs this one with it.
+            let header = file::encode(&self.header(late_grants));
+            self.append(header, false, Box::new(drop));
+        }
     }
 
     /// The results that the master has not yet acknowledged.
@@ -252,21 +277,30 @@ impl Journal {
         written
     }
 
+    fn header(&self, late_grants: LateGrants) -> Record {
+        Record::Header { format: FORMAT, horizon: self.horizon, epoch: self.epoch, late_grants }
+    }
+
     /// Forgets the oldest jobs, and gives the records of the rest.
     fn compacted(&mut self) -> Vec<u8> {
         let excess = self.jobs.len().saturating_sub(REMEMBERED);
-        let settled =
-            |_: &JobId, stage: &mut Stage| matches!(stage, Stage::Recorded(_) | Stage::Repeatable);
-        for (job, _) in self.jobs.extract_if(.., settled).take(excess) {
+        let is_settled = |stage: &Stage| matches!(stage, Stage::Recorded(_) | Stage::Repeatable);
+        let mut settled =
+            Vec::from_iter(self.jobs.iter().filter(|(_, it)| is_settled(it)).map(|(&job, _)| job));
+        settled.sort_by_key(|&job| self.late_grants.granted_ms(job));
+        for job in settled.into_iter().take(excess) {
             self.horizon = self.horizon.max(job);
+            self.jobs.remove(&job);
             self.begun.remove(&job);
+            self.late_grants.forget(job);
         }
+        self.late_grants.prune(|job| self.jobs.contains_key(&job));
         while self.closed_ends.len() > REMEMBERED {
             self.closed_ends.pop_first();
         }
         self.appended = 0;
         let ends = self.closed_ends.iter().copied().map(Record::EndClosed);
-        let header = Record::Header { format: FORMAT, horizon: self.horizon, epoch: self.epoch };
+        let header = self.header(self.late_grants.clone());
         let jobs = self
             .jobs
             .iter()
@@ -313,6 +347,30 @@ mod tests {
     }
 
     #[test]
+    fn an_old_job_that_is_granted_late_runs_once() {
+        let (data, mut journal) = fresh();
+        let (old, granted_ms) = (JobId::next(None, 1, 0), 5000);
+        let run_others = |journal: &mut Journal, from_ms: u64| {
+            let others = (from_ms..).take(REMEMBERED + 200).map(|ms| JobId::next(None, ms, 0));
+            journal.jobs.extend(others.map(|job| (job, Stage::Recorded(None))));
+            journal.compact().wait().unwrap();
+        };
+        run_others(&mut journal, 2);
+        assert!(journal.is_forgotten(old));
+        journal.note_late_grant(old, granted_ms);
+        assert!(!journal.is_forgotten(old));
+        journal.set(old, Stage::Recorded(None)).wait().unwrap();
+
+        // It is the newest work on this host, whatever its id, and is remembered as that.
+        let mut journal = Journal::open(data.path(), 6000).unwrap();
+        assert_eq!(journal.stage(old), Some(&Stage::Recorded(None)));
+        run_others(&mut journal, 6000);
+        let mut journal = Journal::open(data.path(), 9000).unwrap();
+        journal.note_late_grant(old, granted_ms);
+        assert!(journal.is_forgotten(old));
+    }
+
+    #[test]
     fn a_damaged_or_missing_journal_refuses_every_earlier_job() {
         let (earlier, later) = (JobId::next(None, 1999, 0), JobId::next(None, 2001, 0));
         for damage in [
@@ -323,7 +381,8 @@ mod tests {
             let (data, mut journal) = fresh();
             journal.set(earlier, Stage::Recorded(None)).wait().unwrap();
             damage(&data.path().join(FILE)).unwrap();
-            let journal = Journal::open(data.path(), 2000).unwrap();
+            let mut journal = Journal::open(data.path(), 2000).unwrap();
+            journal.note_late_grant(earlier, 2000);
             assert!(journal.is_forgotten(earlier) && !journal.is_forgotten(later));
         }
     }

@@ -113,8 +113,11 @@ impl Tasks {
     ) -> anyhow::Result<Option<(CheckedJob, Confided)>> {
         let (known, parcel) = ((self.id, self.journal.epoch()), std::mem::take(&mut self.parcel));
         let checked =
-            check_grant(&self.identity, known, id, spec, grant).and_then(|(job, epoch)| {
-                self.journal.raise_epoch(epoch);
+            check_grant(&self.identity, known, id, spec, grant).and_then(|(job, grant)| {
+                self.journal.raise_epoch(grant.epoch());
+                if let Some(ms) = grant.first_granted_ms().filter(|_| job.task != Task::Ping) {
+                    self.journal.note_late_grant(id, ms);
+                }
                 let confided = match (&job.sealed, parcel.seal, parcel.body) {
                     (None, ..) => Confided::default(),
                     (_, Some((one, seal)), Some((other, body))) if [one, other] == [id; 2] => {
@@ -259,18 +262,18 @@ pub(super) fn recall(recorded: &Option<Box<Outcome>>) -> Outcome {
         .unwrap_or_else(|| Outcome::not_ok(Status::Lost, "this host has already run the job"))
 }
 
-/// `epoch` is the host's newest. Also gives the grant's.
+/// `epoch` is the host's newest.
 pub(crate) fn check_grant(
     identity: &Identity,
     (host, epoch): (HostId, u64),
     id: JobId,
     spec: &[u8],
     grant: &[u8],
-) -> anyhow::Result<(CheckedJob, u64)> {
+) -> anyhow::Result<(CheckedJob, Grant)> {
     let grant: Grant = identity.open(GRANT_PURPOSE, grant)?;
     ensure!(JobSpec::id_of(spec) == Some(id), "it is for another job");
     let job = grant.check(covey_link::unix_ms(), epoch, host, spec)?;
-    Ok((job, grant.epoch()))
+    Ok((job, grant))
 }
 
 #[cfg(test)]

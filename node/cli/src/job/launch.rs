@@ -105,7 +105,7 @@ impl Launch {
         );
         if request.dry_run {
             let plan = client.submit(&request, &key).await?;
-            report(&plan, job);
+            report(&plan, &request, job);
             let (hosts, set) =
                 (host_count(plan.hosts as usize), plan.set.as_deref().unwrap_or_default());
             format.print(
@@ -171,7 +171,7 @@ impl Launch {
                 return Ok((Exit::MasterLost, None));
             }
         }
-        report(&submitted, job);
+        report(&submitted, &request, job);
         if job.detach {
             return format
                 .print(&covey_job::Event::Job { id, hosts: submitted.hosts }, id)
@@ -253,7 +253,7 @@ pub(super) async fn confirm(
     Ok(())
 }
 
-fn report(submitted: &Submitted, job: &JobFlags) {
+fn report(submitted: &Submitted, request: &JobRequest, job: &JobFlags) {
     submitted.warnings.iter().for_each(|warning| note(format_args!("covey: warning: {warning}")));
     match (submitted.awaits_approval, submitted.id) {
         (true, Some(id)) => {
@@ -262,11 +262,19 @@ fn report(submitted: &Submitted, job: &JobFlags) {
         (true, None) => note("covey: it would wait for a second person's approval"),
         (false, _) => {}
     }
+    if submitted.awaits_approval && request.stdin {
+        note(
+            "covey: it can be approved once its stdin has ended, which the approver will see; -n sends none",
+        );
+    }
     if let Some(set) = &submitted.offline {
         note(format_args!("covey: leaving out offline hosts: {set}"));
     }
     if let Some(set) = submitted.absent.as_ref().filter(|_| !job.quiet && !job.json) {
         note(format_args!("covey: offline, and waited for as long as -t allows: {set}"));
+    }
+    if let Some(set) = submitted.queued.as_ref().filter(|_| !job.quiet && !job.json) {
+        note(format_args!("covey: your jobs that waited for {set} run there before this one"));
     }
     if submitted.repeat && job.idempotency_key.is_some() && !job.quiet {
         note("covey: that idempotency key has been used, so this is the first job, with its input");

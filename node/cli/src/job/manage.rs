@@ -5,6 +5,7 @@ use covey_hosts::Selection;
 use covey_job::{Event, JobId, OutputFlags, SelectionFlags, ShowFlags, Tagged};
 
 use super::follow::Follower;
+use super::pending::{self, PendingArgs};
 use super::retry::{RetryArgs, retry};
 use crate::connect::ClientFlags;
 use crate::output::{self, Format, host_count};
@@ -52,9 +53,11 @@ pub(crate) enum JobCommand {
     /// Start the next wave of a job that has paused, or go on past a flow's `confirm`
     #[command(after_help = "Example:\n  covey job continue 1a0c2f9e41b7d305")]
     Continue(OneJob),
-    /// List the jobs and changes that wait for a second person
-    #[command(after_help = "Example:\n  covey job pending")]
-    Pending(Format),
+    /// List the jobs and changes that wait for a second person, with their scripts and input
+    #[command(
+        after_help = "Examples:\n  covey job pending\n  covey job pending 1a0c2f9e41b7d305 --print stdin | tar t"
+    )]
+    Pending(PendingArgs),
     /// Let another user's job start, or their change take effect
     #[command(after_help = "Example:\n  covey job approve 1a0c2f9e41b7d305")]
     Approve(OneJob),
@@ -99,17 +102,14 @@ pub(crate) async fn manage(flags: &ClientFlags, command: JobCommand) -> anyhow::
             };
             format.print(&waiting, text)?;
         }
-        JobCommand::Pending(format) => {
-            let pending: Vec<Pending> = client.list("/v1/approvals").await?;
-            pending.iter().try_for_each(|it| format.print(it, describe_pending(it)))?;
-        }
+        JobCommand::Pending(args) => pending::show(&client, args).await?,
         JobCommand::Approve(OneJob { id, format }) => {
             let approved: Pending = client.post(&format!("/v1/jobs/{id}/approve"), &()).await?;
-            format.print(&approved, format_args!("approved {}", describe_pending(&approved)))?;
+            format.print(&approved, format_args!("approved {}", pending::describe(&approved)))?;
         }
         JobCommand::Reject(OneJob { id, format }) => {
             let rejected: Pending = client.post(&format!("/v1/jobs/{id}/reject"), &()).await?;
-            format.print(&rejected, format_args!("rejected {}", describe_pending(&rejected)))?;
+            format.print(&rejected, format_args!("rejected {}", pending::describe(&rejected)))?;
         }
         JobCommand::Cancel { job: OneJob { id, format }, force } => {
             let stopped: Affected =
@@ -193,11 +193,16 @@ async fn show(client: &Client, OneJob { id, format }: OneJob) -> anyhow::Result<
     })?;
     let request = EventsRequest { follow: false, output: false, ..EventsRequest::default() };
     replay(client, id, &request, &mut view, Some).await?;
-    for (state, hosts) in [("running", &job.running), ("waiting", &job.waiting)] {
-        hosts
-            .iter()
-            .filter(|_| !format.json)
-            .try_for_each(|set| output::line(format_args!("{set}: {state}")))?;
+    if let Some(set) = job.running.as_ref().filter(|_| !format.json) {
+        output::line(format_args!("{set}: running"))?;
+    }
+    for waiting in &job.waiting_for {
+        let text = covey_job::plain_text(&waiting.message);
+        format
+            .print(&Event::Waiting(waiting.clone()), format_args!("{}: {text}", waiting.hosts))?;
+    }
+    if let Some(set) = job.left_out.as_ref().filter(|_| !format.json) {
+        output::line(format_args!("{set}: skipped: offline, and left out by --skip-offline"))?;
     }
     job.late_results
         .iter()
@@ -268,22 +273,6 @@ async fn replay(
             view.show(room, event, bytes);
         }
     }
-}
-
-/// Nothing is cut short or left out: an approver must see all that would happen.
-fn describe_pending(Pending { id, user, created, hosts, request }: &Pending) -> String {
-    let hosts = hosts.as_ref().map_or(String::new(), |set| format!(", on {set}"));
-    let show = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
-    let mut request = request.clone();
-    let flow = request.as_object_mut().and_then(|it| it.remove("flow"));
-    let lines = flow.iter().flat_map(|it| it.as_str()).flat_map(|text| text.split(['\n', '\r']));
-    let flow = String::from_iter(
-        lines.map(|line| format!("\n  | {}", String::from_iter(line.chars().map(show)))),
-    );
-    format!(
-        "{id}, by {user} at {created}{hosts}: {}{flow}",
-        String::from_iter(request.to_string().chars().map(show))
-    )
 }
 
 fn state(job: &JobInfo) -> &'static str {

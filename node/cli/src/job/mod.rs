@@ -7,6 +7,7 @@ mod exec;
 mod follow;
 mod launch;
 mod manage;
+mod pending;
 mod retry;
 mod run;
 mod stdin;

@@ -68,8 +68,9 @@ pub(super) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Resul
         host_count(left_out as usize)
     );
     match (counts.to_retry(include_lost), left_out) {
+        (0, 0) if old.left_out.is_some() => {}
         (0, 0) => bail!("job {id} was ok on every host, so there is nothing to retry"),
-        (0, _) => bail!("there is nothing to retry but {hint}"),
+        (0, _) if old.left_out.is_none() => bail!("there is nothing to retry but {hint}"),
         (_, 1..) => note(format_args!("covey: leaving out {hint}")),
         _ => {}
     }

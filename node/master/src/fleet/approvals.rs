@@ -1,6 +1,6 @@
 //! The fleet's rules, and the jobs and changes that wait for a second person.
 
-use covey_api::{GrantRequest, Pending, Rules, TopologyRequest};
+use covey_api::{GrantRequest, JobRequest, Pending, PendingFile, Rules, TopologyRequest};
 use covey_dispatch::Halt;
 use covey_job::danger::Guard;
 use covey_job::{Ability, JobId, Status};
@@ -11,11 +11,19 @@ use super::flows::LiveFlow;
 use super::jobs::Job;
 use super::{Caller, Failure, Fleet, random_u64, timestamp};
 use crate::store::{
-    Approval, JOBS, JobRecord, PROPOSALS, Proposal, ProposalRecord, REQUESTS, RULES,
+    Approval, FileId, JOBS, JobRecord, PROPOSALS, Proposal, ProposalRecord, REQUESTS, RULES,
+    input_of, receipt_of,
 };
 
 const PROPOSAL_LAPSES_MS: u64 = 86_400_000;
 const MAX_PROPOSALS: usize = 100;
+
+/// What waits for approval. Its files' texts are read away from the fleet's task.
+pub(crate) struct Awaited {
+    pub(crate) pending: Pending,
+    /// Where the store has each of `pending.files`.
+    pub(crate) stored: Vec<FileId>,
+}
 
 impl Fleet {
     pub(super) fn load_rules(&mut self) -> anyhow::Result<()> {
@@ -60,31 +68,39 @@ impl Fleet {
     }
 
     /// What the caller has asked for, or could approve.
-    pub(crate) fn pending(&mut self, caller: &Caller) -> Result<Vec<Pending>, Failure> {
+    pub(crate) fn pending(&mut self, caller: &Caller) -> Result<Vec<Awaited>, Failure> {
         self.forget_lapsed();
         let ids = self.jobs.keys().chain(self.flows.keys()).chain(self.proposals.keys());
         let described = ids.map(|&id| self.describe_pending(caller, id).transpose());
         described.flatten().collect()
     }
 
-    pub(crate) fn approve(&mut self, caller: &Caller, id: JobId) -> Result<Pending, Failure> {
-        let pending = self.find_pending(caller, id)?;
+    pub(crate) fn approve(&mut self, caller: &Caller, id: JobId) -> Result<Awaited, Failure> {
+        let awaited = self.find_pending(caller, id)?;
+        let pending = &awaited.pending;
         if pending.user == caller.name() {
             return Err(Failure::Forbidden(format!("{id} is your own, and needs a second person")));
+        }
+        if pending.input.as_ref().is_some_and(|input| input.open) {
+            return Err(Failure::Conflict(format!(
+                "the piped input of job {id} has not ended, so no one can see all that it would do; \
+                 if it has none, {} can submit it again with -n",
+                pending.user
+            )));
         }
         let Some(ProposalRecord { user, proposal, .. }) = self.proposals.remove(&id) else {
             // A flow's rights are checked at each step.
             self.jobs.contains_key(&id).then(|| self.recheck(id)).transpose()?;
             self.audit(caller.name(), "approve", Some(id), &format!("a job of {}", pending.user));
             self.release(id, caller.name());
-            return Ok(pending);
+            return Ok(awaited);
         };
         self.staged.push(PROPOSALS.delete(id));
         if !self.live_user(&user)?.can(Ability::Admin) {
             return Err(Failure::Conflict(format!("{user} is no longer an admin")));
         }
         self.audit(caller.name(), "approve", Some(id), &format!("a change by {user}"));
-        self.carry_out(&user, proposal).map(|_| pending).inspect_err(|error| {
+        self.carry_out(&user, proposal).map(|_| awaited).inspect_err(|error| {
             self.audit(
                 &user,
                 "refusal",
@@ -96,7 +112,7 @@ impl Fleet {
 
     /// Its author may withdraw it, and whoever could approve it may turn it down.
     pub(crate) fn reject(&mut self, caller: &Caller, id: JobId) -> Result<Pending, Failure> {
-        let pending = self.find_pending(caller, id)?;
+        let pending = self.find_pending(caller, id)?.pending;
         self.audit(caller.name(), "reject", Some(id), &format!("what {} asked for", pending.user));
         self.staged.extend(self.proposals.remove(&id).map(|_| PROPOSALS.delete(id)));
         let error = format!("rejected by {}", caller.name());
@@ -116,7 +132,7 @@ impl Fleet {
             || self.flows.get(&id).is_some_and(LiveFlow::awaits_approval)
     }
 
-    fn find_pending(&mut self, caller: &Caller, id: JobId) -> Result<Pending, Failure> {
+    pub(crate) fn find_pending(&mut self, caller: &Caller, id: JobId) -> Result<Awaited, Failure> {
         self.forget_lapsed();
         let missing =
             Failure::NotFound(format!("nothing with the id {id} waits for your approval"));
@@ -140,7 +156,7 @@ impl Fleet {
         self.let_go(id);
     }
 
-    fn describe_pending(&self, caller: &Caller, id: JobId) -> Result<Option<Pending>, Failure> {
+    fn describe_pending(&self, caller: &Caller, id: JobId) -> Result<Option<Awaited>, Failure> {
         let created = timestamp(id.created_ms());
         let may_see = |user: &str, hosts: &[_]| {
             user == caller.name()
@@ -149,16 +165,19 @@ impl Fleet {
         };
         if let Some(ProposalRecord { user, proposal, .. }) = self.proposals.get(&id) {
             let is_seen = may_see(user, &Vec::from_iter(self.hosts.keys().copied()));
-            return Ok(is_seen.then(|| Pending {
+            let pending = Pending {
                 id,
                 user: user.clone(),
                 created,
                 hosts: None,
                 request: json!(proposal),
-            }));
+                files: Vec::new(),
+                input: None,
+            };
+            return Ok(is_seen.then_some(Awaited { pending, stored: Vec::new() }));
         }
         let is_waiting = |job: &&Job| job.awaits_approval() && job.record.summary.is_none();
-        let (JobRecord { user, end, .. }, hosts) =
+        let (JobRecord { user, end, input_of: first, .. }, hosts) =
             match (self.jobs.get(&id).filter(is_waiting), self.flows.get(&id)) {
                 (Some(job), _) => (job.record.clone(), Vec::from_iter(job.rollout.waiting())),
                 (_, Some(flow)) if flow.awaits_approval() => {
@@ -169,14 +188,55 @@ impl Fleet {
         // A host that has been revoked meanwhile is in no one's rights.
         let enrolled = hosts.iter().copied().chain(end).filter(|it| self.hosts.contains_key(it));
         let is_seen = may_see(&user, &Vec::from_iter(enrolled));
-        let request = self.state.get(REQUESTS, id)?.filter(|_| is_seen);
-        Ok(request.map(|it| Pending {
+        let Some(request) = self.state.get(REQUESTS, id)?.filter(|_| is_seen) else {
+            return Ok(None);
+        };
+        let mut files = self.scripts_of(&user, &request)?;
+        let input = (request.stdin || request.stdin_of.is_some()).then(|| self.input_state(id));
+        // Shown any earlier, it could grow between an approver's look and her approval.
+        if let Some(input) = input.as_ref().filter(|it| !it.open) {
+            let stdin = unread_file(PendingFile::STDIN, PendingFile::STDIN, input.bytes);
+            files.push((stdin, input_of(first.unwrap_or(id))));
+        }
+        let (files, stored) = files.into_iter().unzip();
+        let pending = Pending {
             id,
             user,
             created,
             hosts: self.fold(hosts),
-            request: it.to_json(),
-        }))
+            request: request.to_json(),
+            files,
+            input,
+        };
+        Ok(Some(Awaited { pending, stored }))
+    }
+
+    /// The scripts that a job or the steps of a flow would run.
+    fn scripts_of(
+        &self,
+        user: &str,
+        request: &JobRequest,
+    ) -> Result<Vec<(PendingFile, FileId)>, Failure> {
+        let mut named = Vec::from_iter(request.script.iter().map(|it| (&it.name, &it.id)));
+        // A flow may list scripts that no step runs. Those were never checked, and must not show its author another user's.
+        let user = self.live_user(user).unwrap_or_default();
+        for (path, id) in &request.scripts {
+            if let Ok(hash) = FileId::from_hex(id)
+                && (user.can(Ability::Admin)
+                    || self.state.usable_file(receipt_of(hash, user.id))?.is_some())
+            {
+                named.push((path, id));
+            }
+        }
+        let mut scripts = Vec::new();
+        for (name, id) in named {
+            if let Ok(hash) = FileId::from_hex(id)
+                && let Some(stored) = self.state.usable_file(hash)?
+            {
+                scripts.push((unread_file(id, name, stored.size_bytes), hash));
+            }
+        }
+        Ok(scripts)
     }
 
     /// Finds what faults it can in a change, before anyone is asked to approve it.
@@ -235,5 +295,15 @@ impl Fleet {
         let lapsed =
             self.proposals.extract_if(.., |id, _| id.created_ms() + PROPOSAL_LAPSES_MS < unix_ms());
         self.staged.extend(lapsed.map(|(id, _)| PROPOSALS.delete(id)));
+    }
+}
+
+fn unread_file(file: &str, name: &str, size_bytes: u64) -> PendingFile {
+    PendingFile {
+        file: file.into(),
+        name: name.into(),
+        size_bytes,
+        text: String::new(),
+        omitted_bytes: size_bytes,
     }
 }

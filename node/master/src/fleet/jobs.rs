@@ -14,6 +14,7 @@ use covey_link::{frame, unix_ms};
 use serde_bytes::ByteBuf;
 use tokio::sync::{broadcast, watch};
 
+use super::backlog::owner_of;
 use super::input::Supplies;
 use super::output::LiveTails;
 use super::seals::Seals;
@@ -28,6 +29,8 @@ pub(super) const RECONNECT_MS: u64 = 10_000;
 
 /// However short the wait for offline hosts, a grant has this long to arrive.
 const DELIVERY_MS: u64 = 3000;
+/// A host that starts this long after the submission may have run so many other jobs that it takes this one for a forgotten one.
+const LATE_START_MS: u64 = 1000;
 
 pub(super) struct Job {
     pub(super) record: JobRecord,
@@ -79,6 +82,11 @@ impl Fleet {
             let spec: JobSpec = frame::decode(&plan.spec)?;
             let returned =
                 state.rows_of(RETURNED, id, HostId(0)).collect::<anyhow::Result<BTreeSet<_>>>()?;
+            if let Some(owner) = owner_of(&record) {
+                for &host in plan.absent.iter().chain(&returned) {
+                    self.backlog.add(host, id, owner.clone());
+                }
+            }
             plan.absent.retain(|host| !returned.contains(host));
             let waves = state.rows_of(WAVES, id, HostId(0)).collect::<anyhow::Result<Vec<_>>>()?;
             let started = waves
@@ -88,6 +96,7 @@ impl Fleet {
             for row in state.rows_of(RESULTS, id, 0) {
                 let row = row?;
                 result_bytes += RESULTS.put((id, 0), &row).size_bytes() as u64;
+                self.backlog.remove(row.id, id);
                 ended.push((row.id, row.result.outcome.status));
             }
 
@@ -110,10 +119,25 @@ impl Fleet {
         Ok(())
     }
 
-    pub(super) fn start_job(&mut self, record: JobRecord, spec: &JobSpec, plan: Plan) {
+    /// Gives the online hosts on which it has to wait for earlier jobs.
+    pub(super) fn start_job(
+        &mut self,
+        record: JobRecord,
+        spec: &JobSpec,
+        plan: Plan,
+    ) -> Vec<HostId> {
         let (id, now) = (record.id, steady_ms());
-        let online =
+        let mut online =
             Vec::from_iter(plan.hosts.iter().copied().filter(|&host| self.tree.is_online(host)));
+        let mut queued = Vec::new();
+        if let Some(owner) = owner_of(&record) {
+            // A job that waits for a person would hold up all that came after it.
+            if record.approval.is_none() && !self.backlog.is_empty() {
+                queued.extend(online.extract_if(.., |host| self.would_overtake(id, *host, &owner)));
+            }
+            queued.iter().for_each(|&host| self.join_backlog(id, host, owner.clone()));
+            plan.absent.iter().for_each(|&host| self.backlog.add(host, id, owner.clone()));
+        }
         let job = self.add_job(now, record, spec, plan);
         job.submitted_ms = Some(now);
         if !job.is_ready() {
@@ -122,8 +146,12 @@ impl Fleet {
         if let Some(host) = job.record.end {
             self.staged.push(WORK.put((host, id), &Work { job: id, result: None, is_pull: false }));
         }
-        self.drive(id, |rollout| rollout.handle_online(now, online));
+        self.drive(id, |rollout| {
+            queued.iter().for_each(|&host| rollout.handle_queued(now, host));
+            rollout.handle_online(now, online);
+        });
         self.after_commit(move |fleet| fleet.summon_end(id));
+        queued
     }
 
     /// `None` for a job that has ended, or never was.
@@ -164,7 +192,9 @@ impl Fleet {
     /// A job's running hosts and its waiting ones, as sets.
     pub(crate) fn open_hosts(&self, id: JobId) -> [Option<String>; 2] {
         let Some(Job { rollout, .. }) = self.jobs.get(&id) else { return [None, None] };
-        [self.fold(rollout.running()), self.fold(rollout.waiting())]
+        let (queued, running): (Vec<_>, Vec<_>) =
+            rollout.running().partition(|&host| rollout.is_queued(host));
+        [self.fold(running), self.fold(rollout.waiting().chain(queued))]
     }
 
     pub(crate) fn paused_jobs(&self) -> BTreeSet<JobId> {
@@ -214,7 +244,7 @@ impl Fleet {
             }
         }
         for job in Vec::from_iter(self.jobs.keys().copied()) {
-            self.drive(job, |rollout| rollout.handle_online(steady_ms(), [host]));
+            self.offer_host(job, host);
             if self.jobs[&job].transfer.as_ref().is_some_and(|it| it.has_end_at(host)) {
                 self.after_commit(move |fleet| fleet.summon_end(job));
             }
@@ -269,8 +299,11 @@ impl Fleet {
                 let patience_ms =
                     job.record.input_end.is_none().then_some(job.record.patience.lost_after_ms);
                 job.supplies = Some(Supplies::new(&self.state, &job.record, exec, patience_ms));
-                job.tails =
-                    Some(LiveTails { tail_bytes: exec.share.tail_bytes, hosts: HashMap::new() });
+                job.tails = Some(LiveTails {
+                    tail_bytes: exec.share.tail_bytes,
+                    hosts: HashMap::new(),
+                    stalled_ms: HashMap::new(),
+                });
             }
             Task::Ping | Task::Pull(_) | Task::Upgrade(_) | Task::Unknown => {}
         }
@@ -291,7 +324,8 @@ impl Fleet {
         for action in Vec::from_iter(std::iter::from_fn(|| rollout.poll_action())) {
             match action {
                 Action::Start(hosts) => {
-                    let wave = Wave { started_ms: steady_ms(), hosts };
+                    let started_ms = self.jobs[&id].rollout.started_at(hosts[0]);
+                    let wave = Wave { started_ms: started_ms.unwrap_or_else(steady_ms), hosts };
                     self.staged.push(WAVES.put((id, wave.hosts[0]), &wave));
                     self.after_commit(move |fleet| fleet.send_grants(id, wave.hosts));
                 }
@@ -321,6 +355,7 @@ impl Fleet {
         Some(answer)
     }
 
+    /// The hosts were all started together.
     fn send_grants(&mut self, id: JobId, mut hosts: Vec<HostId>) {
         let Some(job) = self.jobs.get(&id) else { return };
         hosts.retain(|&host| job.rollout.may_grant(host));
@@ -331,9 +366,9 @@ impl Fleet {
         let (spec, soonest) = (&job.spec, steady_ms() + DELIVERY_MS);
         let by_ms = |host| job.rollout.start_by(host).map(|by| by.max(soonest));
         for hosts in hosts.chunks(Grant::MAX_HOSTS) {
-            let grant = self
-                .identity
-                .sign(GRANT_PURPOSE, &Grant::new(unix_ms(), self.charter.epoch, spec, hosts));
+            let grant = Grant::new(unix_ms(), self.charter.epoch, spec, hosts)
+                .first_granted_at(job.late_start(hosts[0]));
+            let grant = self.identity.sign(GRANT_PURPOSE, &grant);
             for hosts in hosts.chunk_by(|&one, &other| by_ms(one) == by_ms(other)) {
                 let (spec, grant) = (spec.clone(), grant.clone().into());
                 self.tree
@@ -361,6 +396,13 @@ impl Job {
 
     pub(super) fn is_ready(&self) -> bool {
         !self.is_held() && !self.transfer.as_ref().is_some_and(Transfer::awaits_shape)
+    }
+
+    /// When a host was first granted the job, if that was well after the submission.
+    /// A restored master cannot know this, since the lost one may have granted it too.
+    fn late_start(&self, host: HostId) -> Option<UnixMs> {
+        let started_ms = self.rollout.started_at(host).filter(|_| !self.record.is_inherited)?;
+        (started_ms.abs_diff(self.record.created_ms) > LATE_START_MS).then_some(started_ms)
     }
 
     pub(super) fn count(&mut self, host: HostId, status: Status) {

@@ -7,6 +7,7 @@
 mod alerts;
 mod approvals;
 mod audit;
+mod backlog;
 mod bearers;
 mod census;
 mod certificates;
@@ -37,6 +38,7 @@ mod transfer;
 mod upgrade;
 mod users;
 mod vigil;
+mod waiting;
 mod zones;
 
 use std::collections::{BTreeMap, HashMap};
@@ -45,7 +47,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use covey_api::Rules;
-use covey_dispatch::{Heard, Holder};
+use covey_dispatch::{Backlog, Heard, Holder};
 use covey_hosts::Inventory;
 use covey_job::danger::Guard;
 use covey_job::wire::Up;
@@ -56,6 +58,7 @@ use futures_util::future::{Fuse, FusedFuture, FutureExt};
 use tokio::sync::{mpsc, watch};
 
 use self::alerts::Alerts;
+pub(crate) use self::approvals::Awaited;
 use self::audit::Audit;
 pub(crate) use self::census::Census;
 use self::flows::LiveFlow;
@@ -123,6 +126,7 @@ pub(crate) struct Fleet {
     audit: Audit,
     /// The jobs whose end is not yet durable.
     jobs: BTreeMap<JobId, Job>,
+    backlog: Backlog,
     flows: BTreeMap<JobId, LiveFlow>,
     helpers: Helpers,
     schedules: Schedules,
@@ -173,6 +177,7 @@ impl Fleet {
             proposals: BTreeMap::new(),
             audit: Audit::default(),
             jobs: BTreeMap::new(),
+            backlog: Backlog::default(),
             flows: BTreeMap::new(),
             helpers,
             schedules: Schedules::default(),

@@ -24,6 +24,8 @@ pub(crate) type Answers = mpsc::UnboundedSender<(Ask, Answer)>;
 pub(super) struct LiveTails {
     pub(super) tail_bytes: usize,
     pub(super) hosts: HashMap<HostId, [Tail; 2]>,
+    /// When each host was last told to keep its task waiting for a client.
+    pub(super) stalled_ms: HashMap<HostId, UnixMs>,
 }
 
 /// The reads that hosts have yet to answer, oldest first.
@@ -109,6 +111,12 @@ impl Fleet {
             };
             self.clients.delivered(id, job.record.step_of, host, expected_until)
         });
+        if let Some(tails) = self.jobs.get_mut(&id).and_then(|job| job.tails.as_mut()) {
+            match offsets {
+                Some(_) => tails.stalled_ms.insert(host, steady_ms()),
+                None => tails.stalled_ms.remove(&host),
+            };
+        }
         self.tree.send(host, Down::Delivered { job: id, offsets });
     }
 
@@ -127,7 +135,7 @@ impl Fleet {
         let Some(job) = self.jobs.get_mut(&id).filter(|job| job.rollout.is_running(host)) else {
             return;
         };
-        let Some(LiveTails { tail_bytes, hosts }) = &mut job.tails else { return };
+        let Some(LiveTails { tail_bytes, hosts, .. }) = &mut job.tails else { return };
         job.rollout.handle_heard(steady_ms(), host);
         let tail = &mut hosts.entry(host).or_default()[piece.stream as usize];
         tail.absorb(piece.offset, &piece.bytes, *tail_bytes);

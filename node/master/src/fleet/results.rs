@@ -44,6 +44,7 @@ impl Fleet {
         outcome: Outcome,
         took_ms: u64,
     ) {
+        self.leave_backlog(id, host);
         let mut outcome = self.keep_tails(id, host, outcome);
         if matches!(outcome.status, Status::Unreachable | Status::Lost)
             && let Some((error, hop)) = outcome.error.as_mut().zip(self.broken_hop(host))

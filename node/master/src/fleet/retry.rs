@@ -4,7 +4,7 @@ use covey_api::{RetryRequest, Submitted};
 use covey_job::{JobId, JobKind, JobRequest, split_host};
 
 use super::{Caller, Failure, Fleet};
-use crate::store::REQUESTS;
+use crate::store::{LEFT_OUT, REQUESTS};
 
 impl Fleet {
     /// It is a new job of the caller's, with the caller's rights.
@@ -37,7 +37,7 @@ impl Fleet {
             _ if old.kind == JobKind::Flow => {
                 JobRequest { resume: Some(id), include_lost, attended: false, ..old }
             }
-            _ if counts.to_retry(include_lost) == 0 => {
+            _ if counts.to_retry(include_lost) == 0 && self.state.get(LEFT_OUT, id)?.is_none() => {
                 return Err(refuse(if counts.lost > 0 {
                     "has only lost hosts left, where it may have run; give include_lost"
                 } else {

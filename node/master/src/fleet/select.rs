@@ -8,7 +8,7 @@ use covey_job::{HostId, JobId, JobKind, Status};
 
 use super::flows::StepSets;
 use super::{Caller, Failure, Fleet, random_u64};
-use crate::store::{JOBS, JobRecord, RESULTS, WAVES};
+use crate::store::{JOBS, JobRecord, LEFT_OUT, RESULTS, WAVES};
 
 /// Someone who sees only what their rights show.
 pub(super) type Viewer<'a> = (&'a Caller, &'a Scope<'a>);
@@ -122,6 +122,10 @@ impl Fleet {
             "`{status}` is not a status; there are {} and started",
             statuses.join(", ")
         );
+        if status == Status::Skipped.to_string() {
+            let left_out = self.state.get(LEFT_OUT, job)?.into_iter().flat_map(|it| it.hosts);
+            hosts.extend(left_out.filter(|it| self.hosts.contains_key(it)));
+        }
         for record in self.state.rows_of(RESULTS, job, 0) {
             let record = record?;
             let fits = record.result.outcome.status.to_string() == status;

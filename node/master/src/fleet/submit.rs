@@ -14,7 +14,8 @@ use super::permit::ability_for;
 use super::select::Viewer;
 use super::{Caller, Failure, Fleet, random_u64, to_ms};
 use crate::store::{
-    Approval, JOBS, JobRecord, Plan, REQUESTS, SUBMISSIONS, Submission, UNFINISHED, input_of,
+    Approval, JOBS, JobRecord, LEFT_OUT, LeftOut, Plan, REQUESTS, SUBMISSIONS, Submission,
+    UNFINISHED, input_of,
 };
 
 /// About what the rest of a job's record, and its submission, take in the store.
@@ -63,6 +64,7 @@ impl Fleet {
                 return Ok(Submitted {
                     repeat: true,
                     absent: None,
+                    queued: None,
                     awaits_approval,
                     ..first.answer
                 });
@@ -132,7 +134,8 @@ impl Fleet {
             id: (!request.dry_run).then_some(id),
             hosts: hosts.len() as u32,
             set: self.fold(hosts.iter().copied().take_while(|_| request.dry_run)),
-            offline: self.fold(offline),
+            offline: self.fold(offline.iter().copied()),
+            queued: None,
             steps: Vec::new(),
         };
         if request.dry_run {
@@ -181,10 +184,15 @@ impl Fleet {
         let request = REQUESTS.put(id, &request);
         record.size_bytes =
             (request.size_bytes() + record.description.len()) as u64 + OTHER_BYTES_A_JOB;
+        if let Some(set) = answer.offline.clone() {
+            let row = LEFT_OUT.put(id, &LeftOut { hosts: offline, set });
+            record.size_bytes += row.size_bytes() as u64;
+            self.staged.push(row);
+        }
         self.staged.extend([JOBS.put(id, &record), UNFINISHED.put(id, &plan), request]);
         self.last_job = Some(id);
-        self.start_job(record, &spec, plan);
-        Ok(answer)
+        let queued = self.start_job(record, &spec, plan);
+        Ok(Submitted { queued: self.fold(queued), ..answer })
     }
 
     /// Makes every check that does not depend on what else is running. `together` is how many of the hosts one job has.
@@ -260,11 +268,13 @@ impl Fleet {
             selection = Selection { hosts, ..Selection::default() };
         }
         let pick = selection.pick.take_if(|&mut count| request.skip_offline && count > 0);
-        let (mut hosts, offline): (Vec<_>, Vec<_>) = self
+        let (mut hosts, mut offline): (Vec<_>, Vec<_>) = self
             .select_with(viewer, &selection, step.map_or(&StepSets::new(), |it| &it.sets))?
             .into_iter()
             .partition(|&host| !request.skip_offline || self.tree.is_online(host));
         if let Some(count) = pick {
+            // An offline host is left out only where it would have been needed to make up the number.
+            covey_hosts::pick(&mut offline, count.saturating_sub(hosts.len()), random_u64());
             covey_hosts::pick(&mut hosts, count, random_u64());
         }
         match hosts.is_empty() && !offline.is_empty() {
@@ -287,6 +297,8 @@ fn for_audit(
     } else {
         format!("on {} hosts ({set})", answer.hosts)
     }];
+    parts
+        .extend(answer.offline.iter().map(|set| format!("leaving out {}", describe::shorten(set))));
     parts.extend(spec.run_as.iter().map(|user| format!("as {user}")));
     let JobRequest { source_user, owner, mode, cwd, env, .. } = request;
     for (what, value) in [("read as", source_user), ("owner", owner), ("mode", mode), ("in", cwd)] {

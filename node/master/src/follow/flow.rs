@@ -130,7 +130,12 @@ impl FlowFollower {
             if let Some(counts) = record.summary {
                 append_line(
                     &mut self.written,
-                    &Event::Summary { id: self.id, counts, verdict: record.verdict },
+                    &Event::Summary {
+                        id: self.id,
+                        counts,
+                        verdict: record.verdict,
+                        left_out: None,
+                    },
                 );
             }
         }

@@ -18,7 +18,7 @@ use super::clients::Attachment;
 use super::{Encoder, Sink, Window};
 use crate::Failure;
 use crate::fleet::{Answers, Caller, Fleet, News, Watch};
-use crate::store::{LOST, RESULTS, ResultRecord};
+use crate::store::{LEFT_OUT, LOST, RESULTS, ResultRecord};
 
 /// The most results that wait for their hosts' output, and the most news that is taken in a turn.
 const AT_ONCE: usize = 512;
@@ -40,6 +40,7 @@ pub(crate) struct Follower<S> {
     stale: bool,
     next_result: u32,
     summary: Option<Summary>,
+    left_out: Option<String>,
     /// The job's pause, and the one that the client knows of.
     paused: [Option<Paused>; 2],
     pub(super) sink: S,
@@ -68,6 +69,7 @@ impl<S: Sink> Follower<S> {
         let EventsRequest { after, follow, output, hold, .. } = request;
         let (hosts_in_job, seen) =
             (window.state.job(id)?.hosts, request.seen().map_err(Failure::Invalid)?);
+        let left_out = window.state.get(LEFT_OUT, id)?.map(|it| it.set);
         let attach = window.mailbox.read(move |fleet| {
             let wanted = wanted_hosts(fleet, caller.as_ref(), &request)?;
             let attachment = of_flow
@@ -92,6 +94,7 @@ impl<S: Sink> Follower<S> {
             stale: true,
             next_result: after,
             summary: None,
+            left_out,
             sink,
             ended: false,
         };
@@ -185,7 +188,12 @@ impl<S: Sink> Follower<S> {
         }
         let [paused, known] = &mut self.paused;
         if let Some(counts) = self.summary {
-            self.sink.event(&Event::Summary { id: self.id, counts, verdict: None });
+            self.sink.event(&Event::Summary {
+                id: self.id,
+                counts,
+                verdict: None,
+                left_out: self.left_out.take(),
+            });
         } else if std::mem::replace(known, *paused) != *paused {
             paused.iter().for_each(|&paused| self.sink.event(&Event::Paused(paused)));
         }

@@ -3,7 +3,7 @@
 use axum::extract::{Path, Query};
 use axum::{Extension, Json};
 use covey_api::{
-    AuditHead, AuditRecord, Bearer, BearerRequest, CaState, GrantRequest, NewUser, Page, Pending,
+    AuditHead, AuditRecord, Bearer, BearerRequest, CaState, GrantRequest, NewUser, Page,
     RetireRequest, Rules, UserInfo,
 };
 use covey_job::{Ability, JobId};
@@ -81,31 +81,6 @@ pub(super) async fn set_rules(
     Given(rules): Given<Rules>,
 ) -> Result<Changed<Rules>, Failure> {
     propose(context, caller, Proposal::Rules(rules)).await
-}
-
-pub(super) async fn pending(
-    context: Shared,
-    Extension(caller): Who,
-    Query(paging): Query<Paging>,
-) -> Answer<Page<Pending>> {
-    let items = context.mailbox.read(move |fleet| fleet.pending(&caller)).await?;
-    Ok(paging.page(items, |it| format!("{} {}", it.id, it.user)))
-}
-
-pub(super) async fn approve(
-    context: Shared,
-    Extension(caller): Who,
-    Path(id): Path<JobId>,
-) -> Answer<Pending> {
-    context.mailbox.write(move |fleet| fleet.approve(&caller, id)).await.map(Json)
-}
-
-pub(super) async fn reject(
-    context: Shared,
-    Extension(caller): Who,
-    Path(id): Path<JobId>,
-) -> Answer<Pending> {
-    context.mailbox.write(move |fleet| fleet.reject(&caller, id)).await.map(Json)
 }
 
 pub(super) async fn ca(context: Shared) -> Answer<CaState> {

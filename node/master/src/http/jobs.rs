@@ -17,7 +17,7 @@ use super::openapi::{Input, Operation};
 use super::{Answer, Shared, Who};
 use crate::Failure;
 use crate::fleet::{Caller, Fleet, timestamp};
-use crate::store::{Approval, JOBS, JobRecord, LOST, REQUESTS};
+use crate::store::{Approval, JOBS, JobRecord, LEFT_OUT, LOST, REQUESTS};
 
 const DEFAULT_PAGE: usize = 100;
 const MAX_PAGE: usize = 1000;
@@ -148,8 +148,10 @@ pub(super) async fn list(
 }
 
 pub(super) async fn show(context: Shared, Path(id): Path<JobId>) -> Answer<JobInfo> {
-    let live = move |fleet: &mut Fleet| Ok((fleet.open_hosts(id), fleet.input_state(id)));
-    let (open_hosts, input) = context.mailbox.read(live).await?;
+    let live = move |fleet: &mut Fleet| {
+        Ok((fleet.open_hosts(id), fleet.waiting_hosts(id), fleet.input_state(id)))
+    };
+    let (open_hosts, waiting_for, input) = context.mailbox.read(live).await?;
     let mut job = describe(context.state.job(id)?);
     for lost in context.state.rows_of(LOST, id, HostId(0)) {
         job.late_results.extend(lost?.late);
@@ -158,8 +160,11 @@ pub(super) async fn show(context: Shared, Path(id): Path<JobId>) -> Answer<JobIn
         job.input = (request.stdin || request.stdin_of.is_some()).then_some(input);
         job.request = Some(request.to_json());
     }
-    [job.running, job.waiting] =
-        if job.summary.is_none() { open_hosts } else { Default::default() };
+    if job.summary.is_none() {
+        [job.running, job.waiting] = open_hosts;
+        job.waiting_for = waiting_for;
+    }
+    job.left_out = context.state.get(LEFT_OUT, id)?.map(|it| it.set);
     mark_paused(&context, std::slice::from_mut(&mut job)).await?;
     Ok(Json(job))
 }
@@ -268,6 +273,8 @@ fn describe(job: JobRecord) -> JobInfo {
         approved_by: if let Some(Approval::By(name)) = approval { Some(name) } else { None },
         running: None,
         waiting: None,
+        waiting_for: Vec::new(),
+        left_out: None,
         input: None,
         request: None,
         late_results: Vec::new(),

@@ -10,8 +10,8 @@ use covey_job::Ability::{Admin, Audit, Exec, Push};
 use super::gate::Needs::{self, Login, Right, TheJob, User};
 use super::openapi::{Described, Operation};
 use super::{
-    Context, access, cluster, console, events, files, hosts, jobs, schedules, seals, topology,
-    uploads, watch,
+    Context, access, approvals, cluster, console, events, files, hosts, jobs, schedules, seals,
+    topology, uploads, watch,
 };
 
 pub(super) struct Route {
@@ -62,9 +62,10 @@ pub(super) fn all() -> Vec<Route> {
         route(get, "/v1/jobs/{id}/files", TheJob, files::pulled, "Lists what a pull with `on_master` has brought."),
         route(get, "/v1/jobs/{id}/files/{*path}", TheJob, files::download, "One of those files."),
         route(delete, "/v1/jobs/{id}/files", TheJob, files::remove_pulled, "Removes them all."),
-        route(post, "/v1/jobs/{id}/approve", User, access::approve, "Lets another user's job or change go."),
-        route(post, "/v1/jobs/{id}/reject", User, access::reject, "Turns one down."),
-        route(get, "/v1/approvals", User, access::pending, "Lists what waits for a second person."),
+        route(post, "/v1/jobs/{id}/approve", User, approvals::approve, "Lets another user's job or change go."),
+        route(post, "/v1/jobs/{id}/reject", User, approvals::reject, "Turns one down."),
+        route(get, "/v1/approvals", User, approvals::list, "Lists what waits for a second person, with the text of its scripts and input."),
+        route(get, "/v1/approvals/{id}/files/{file}", User, approvals::download, "All the bytes of one such script or input."),
         route(post, "/v1/scripts", Right(Exec), uploads::script, "Stores a script, which this user's jobs can then name."),
         route(get, "/v1/files", Right(Push), files::uploads, "Lists this user's uploads."),
         route(put, "/v1/files/{*path}", Right(Push), files::upload, "Stores a file, for a push with `on_master`."),

@@ -34,7 +34,9 @@ pub(crate) const SUBMISSIONS: Table<Hash, Submission> = Table::new(b'k');
 pub(crate) const UNFINISHED: Table<JobId, Plan> = Table::new(b'u');
 /// What each job was submitted as, without the choice of hosts.
 pub(crate) const REQUESTS: Table<JobId, JobRequest> = Table::new(b'q');
-/// The hosts that were offline at a job's submission, and came back to wait for their turn.
+/// The hosts that `skip_offline` left out of a job.
+pub(crate) const LEFT_OUT: Table<JobId, LeftOut> = Table::new(b'O');
+/// The hosts that a job has waited for and that have come back, and those on which it was queued behind such a job.
 pub(crate) const RETURNED: Table<(JobId, HostId), HostId> = Table::new(b'b');
 /// The hosts that were granted a job together, by the first of them.
 pub(crate) const WAVES: Table<(JobId, HostId), Wave> = Table::new(b'w');
@@ -351,6 +353,13 @@ pub(crate) struct Plan {
     pub(crate) hosts: Vec<HostId>,
     /// Those of them that were offline at the submission.
     pub(crate) absent: Vec<HostId>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct LeftOut {
+    pub(crate) hosts: Vec<HostId>,
+    /// Their names at the submission, as one set.
+    pub(crate) set: String,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -63,11 +63,13 @@ impl World for Steps<'_> {
                     .then(|| format!("waiting for a second person: covey job approve {id}"));
                 let offline = answer.offline.map(|set| format!("leaving out offline hosts: {set}"));
                 let absent = answer.absent.map(|set| format!("offline, and waited for: {set}"));
+                let queued = answer.queued.map(|set| format!("earlier jobs run first on {set}"));
                 let notes = Vec::from_iter(
                     approval
                         .into_iter()
                         .chain(offline)
                         .chain(absent)
+                        .chain(queued)
                         .map(|it| crate::fleet::describe::shorten(&it)),
                 );
                 Started::Job {
