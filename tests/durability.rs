@@ -131,9 +131,8 @@ fn a_command_can_clear_a_disk_that_is_too_full_for_its_output() {
     let _second = Process::spawn(&mut fleet.agent(1));
 
     let cleared = fleet.run(&["exec", "-a", "seq 100000; sleep 0.2; rm ../data1/filler"]).exits(0);
-    assert!(cleared.stdout.ends_with("h1: 100000\n"));
-    assert_says(&cleared.stderr, "some output was cut: h1");
-    assert!(!fleet.run(&["exec", "-a", "seq 100000"]).exits(0).stderr.contains("cut"));
+    assert!(cleared.stdout == String::from_iter((1..=100_000).map(|it| format!("h1: {it}\n"))));
+    assert!(!data.0.join("filler").exists());
 }
 
 #[test]

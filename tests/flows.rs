@@ -189,3 +189,17 @@ fn the_client_serves_its_own_files_and_secrets_and_macros_are_the_same_in_every_
     fleet.run(&["job", "retry", &id]).exits(0);
     assert_eq!(names_in(&fleet.workdir(1).join("copy/out")).len(), 2);
 }
+
+#[test]
+fn a_script_never_runs_without_an_output_that_it_names() {
+    let fleet = Fleet::start(1);
+    std::fs::write(fleet.path("other.sh"), "echo $not_big_output other >>../trace").unwrap();
+    std::fs::write(fleet.path("uses.sh"), "echo \"uses${big_output}\" >>../trace").unwrap();
+    let flow = "big: exec -w h1 --quiet seq 20000\nexec -w h1 --script other.sh\nexec -w h1 --script uses.sh";
+    let ended = fleet.flow(flow, &[]).exits(1);
+    assert_says(
+        &ended.stderr,
+        "it uses big_output, which would be unset: cannot use the output of big",
+    );
+    assert_eq!(fleet.trace(), "other");
+}

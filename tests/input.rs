@@ -92,6 +92,25 @@ fn when_the_client_dies_a_task_never_sees_its_input_end() {
 }
 
 #[test]
+fn what_a_task_leaves_behind_gets_all_the_input_or_never_its_end() {
+    let fleet = Fleet::start(1);
+    let (exec, mut writer) = piped(&fleet, &[&format!("setsid -f sh -c '{INSTALL}'")]);
+    writer.write_all(b"half\n").unwrap();
+    fleet.written(1, "f.new");
+    writer.write_all(b"rest").unwrap();
+    drop(writer);
+    exec.wait().exits(0);
+    wait_for("the new file", || (installed(&fleet) == "half\nrest").then_some(()));
+
+    // This one reads only when the job is over. `timeout` gives 124 if `cat` was still waiting.
+    let late = format!("setsid -f sh -c '{HOLD}; timeout 0.3 cat; echo $? >code' >/dev/null 2>&1");
+    let (exec, _open) = piped(&fleet, &[&late]);
+    exec.wait().exits(0);
+    fleet.release();
+    assert_eq!(fleet.written(1, "code"), "124\n");
+}
+
+#[test]
 fn a_producer_that_dies_of_ctrl_c_has_not_ended_the_input() {
     let fleet = Fleet::start(2);
     // The first Ctrl-C only holds h2 back, and lets h1 go on.

@@ -160,6 +160,18 @@ fn a_later_step_waits_for_a_client_that_is_still_at_an_earlier_one() {
 }
 
 #[test]
+fn a_filter_that_outlasts_the_task_gives_all_its_output() {
+    let fleet = Fleet::start(1);
+    let busy = "perl -e '@lines = <>; $end = time + 2; 1 while time < $end; print @lines'";
+    let ended =
+        fleet.run(&["exec", "-a", "--argv", "--", "bash", "-c", &format!("echo late > >({busy})")]);
+    assert_eq!(ended.exits(0).stdout, "h1: late\n");
+    // A daemon that was given its settings by a pipe is not waited for.
+    let daemon = "echo settings | perl -e 'sleep 1 while -e q(../master)' &";
+    fleet.run(&["exec", "-a", daemon]).exits(0);
+}
+
+#[test]
 fn a_task_with_no_client_does_not_wait_for_one() {
     let mut fleet = Fleet::start(1);
     fleet.restart_agent(1, &["--spool-size", "4MB"]);

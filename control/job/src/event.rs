@@ -110,7 +110,7 @@ pub struct Waiting {
     /// The job that must end on these hosts first.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub earlier_job: Option<JobId>,
-    /// The same for people, as in `waiting for its turn`.
+    /// The same for people, as in `waiting for the source to list its files`.
     pub message: String,
 }
 

@@ -43,6 +43,24 @@ pub struct Start {
     pub only: Option<Vec<HostId>>,
     /// The hosts of each `@step:LABEL:STATUS` in the request, by label and status.
     pub sets: BTreeMap<(String, String), BTreeSet<HostId>>,
+    /// The variables for earlier steps' outputs that the command does not get, each with the reason.
+    pub unset: BTreeMap<String, String>,
+}
+
+impl Start {
+    /// Fails if the step's command, or this text of its script, mentions a variable that it does not get.
+    pub fn check_variables(&self, script: &[u8]) -> Result<(), String> {
+        let JobRequest { command, argv, .. } = &self.request;
+        let script = String::from_utf8_lossy(script);
+        let texts =
+            command.iter().chain(argv.iter().flatten()).map(String::as_str).chain([&*script]);
+        let mut words =
+            texts.flat_map(|text| text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_'));
+        match words.find_map(|word| self.unset.get_key_value(word)) {
+            Some((name, why)) => Err(format!("it uses {name}, which would be unset: {why}")),
+            None => Ok(()),
+        }
+    }
 }
 
 pub enum Started {

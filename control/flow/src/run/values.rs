@@ -40,8 +40,10 @@ impl Values<'_> {
         let for_client =
             late.filter_map(|(_, name)| Some((name.into(), self.get(name).ok()??))).collect();
         let mut request = order.request;
+        let mut unset = BTreeMap::new();
         if request.kind == JobKind::Exec {
-            self.add_variables(command, &mut request)
+            unset = self
+                .add_variables(command, &mut request)
                 .map_err(|Fault(message, hint)| format!("{message}; {hint}"))?;
         }
         let parsed = Vec::from_iter(
@@ -52,7 +54,7 @@ impl Values<'_> {
             .flat_map(HostSet::steps)
             .map(|(label, status)| ((label.into(), status.into()), self.hosts(label, status)));
         let step = self.flow.steps[self.key.step].name.clone();
-        Ok((Start { step, sets: sets.collect(), request, only: None }, for_client))
+        Ok((Start { step, sets: sets.collect(), request, only: None, unset }, for_client))
     }
 
     pub(super) fn message(&self, text: &str) -> String {
@@ -103,11 +105,15 @@ impl Values<'_> {
         }
     }
 
-    /// The step's own `--env` wins.
-    fn add_variables(&self, command: &Command, request: &mut JobRequest) -> Result<(), Fault> {
+    /// Gives the outputs that it had to leave out, each with the reason. The step's own `--env` wins.
+    fn add_variables(
+        &self,
+        command: &Command,
+        request: &mut JobRequest,
+    ) -> Result<BTreeMap<String, String>, Fault> {
         let named =
             BTreeSet::from_iter(command.operands.iter().flat_map(|word| variables(&word.text)));
-        let mut room = MAX_UNNAMED_BYTES;
+        let (mut room, mut unset) = (MAX_UNNAMED_BYTES, BTreeMap::new());
         let mut outputs = Vec::from_iter(self.flow.outputs_for(self.key.step));
         outputs.sort_by_key(|&(_, step)| std::cmp::Reverse(step));
         let outputs = outputs.into_iter().map(|(label, _)| format!("{label}_output"));
@@ -119,13 +125,23 @@ impl Values<'_> {
                     room -= name.len() + value.len();
                     Some(value)
                 }
-                _ => None,
+                left_out => {
+                    let why = match left_out {
+                        Err(Fault(message, hint)) => format!("{message}; {hint}"),
+                        Ok(_) => {
+                            "later steps' outputs take up the 48 KiB that a script can have".into()
+                        }
+                    };
+                    unset.insert(name.clone(), why);
+                    None
+                }
             };
             value
                 .into_iter()
                 .for_each(|value| _ = request.env.entry(name.clone()).or_insert(value));
         }
-        Ok(())
+        unset.retain(|name, _| !request.env.contains_key(name));
+        Ok(unset)
     }
 
     fn hosts(&self, label: &str, wanted: &str) -> BTreeSet<HostId> {

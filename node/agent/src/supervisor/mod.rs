@@ -35,7 +35,8 @@ pub fn supervise() -> anyhow::Result<()> {
         os::shed_memory();
         while let Some(assignment) = next_assignment(&mut agent).await {
             let mut capture = Capture::new(&assignment);
-            let outcome = task::run(&mut agent, &mut family, &mut capture, &assignment).await;
+            let (outcome, stdin) =
+                task::run(&mut agent, &mut family, &mut capture, &assignment).await;
             family.release();
             let reusable = !family.reap().any_left && !capture.is_open();
             let taken = tokio::select! {
@@ -44,7 +45,7 @@ pub fn supervise() -> anyhow::Result<()> {
             };
             if !taken || !reusable {
                 drop(agent);
-                linger(capture, family).await;
+                linger(capture, stdin, family).await;
                 return Ok(());
             }
             turn = turn.next();
@@ -102,13 +103,20 @@ async fn hand_over(
     }
 }
 
-/// Stays as long as the task's daemons hold its pipes: a write to a closed one would kill them.
-async fn linger(mut capture: Capture, mut family: Family) {
+/// Stays as long as the task's daemons hold its pipes: a write to a closed one would kill them,
+/// and a read of one would pass for the end of the input.
+async fn linger(mut capture: Capture, mut stdin: Option<os::Input>, mut family: Family) {
     os::shed_memory();
-    while capture.is_open() {
+    let mut any_left = family.reap().any_left;
+    while capture.is_open() || (any_left && stdin.is_some()) {
+        let readers_gone = async {
+            os::readers_gone(stdin.as_ref()?).await;
+            Some(())
+        };
         tokio::select! {
             () = capture.discard_some() => {}
-            () = family.changed() => drop(family.reap()),
+            () = family.changed() => any_left = family.reap().any_left,
+            Some(()) = readers_gone => stdin = None,
         }
     }
 }

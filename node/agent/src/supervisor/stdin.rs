@@ -78,13 +78,31 @@ impl Stdin {
     pub(super) fn starves_task(&mut self) -> Option<String> {
         let (_, interval) = self.next_look.take()?;
         let Some(InputEnd::Cut(reason)) = &self.end else { return None };
-        let is_drained = self.unwritten.is_empty() && os::unread_bytes(&self.reader) == 0;
-        if is_drained && os::has_blocked_reader(&self.reader) {
+        if self.read_bytes() == self.received_bytes && os::has_blocked_reader(&self.reader) {
             return Some(reason.clone());
         }
         let interval = (interval * 2).min(MAX_LOOK_INTERVAL);
         self.next_look = Some((Instant::now() + interval, interval));
         None
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        self.writer.is_some()
+    }
+
+    /// How much the task has taken out of the pipe.
+    pub(super) fn read_bytes(&self) -> u64 {
+        let unread = self.unwritten.len() + os::unread_bytes(&self.reader);
+        self.received_bytes.saturating_sub(unread as u64)
+    }
+
+    pub(super) fn pipe(&self) -> &PipeReader {
+        &self.reader
+    }
+
+    /// The writing end, unless the input has ended. To drop it is to tell any reader that it has.
+    pub(super) fn into_open_end(self) -> Option<os::Input> {
+        self.writer
     }
 
     fn close_if_done(&mut self) {

@@ -40,23 +40,25 @@ enum Happened {
     Starved(String),
 }
 
+/// Also gives the task's stdin, if its input has not ended.
 pub(super) async fn run(
     agent: &mut Agent,
     family: &mut Family,
     capture: &mut Capture,
     assignment: &Assignment,
-) -> Outcome {
+) -> (Outcome, Option<os::Input>) {
     let limit_at = assignment.limit_ms.map(|ms| Instant::now() + Duration::from_millis(ms));
     let mut task = Task { agent, family, capture, assignment, limit_at, stdin: None };
     let shutdown = Shutdown::watch();
     let outcome = task.run().await.unwrap_or_else(|outcome| *outcome);
     let was_ended = outcome.signal.is_some() || outcome.exit_code.is_some_and(|it| it as u32 > 128);
-    match outcome.status {
+    let outcome = match outcome.status {
         Status::Failed if was_ended && shutdown.has_begun() => {
             Outcome::not_ok(Status::Lost, "the host was shutting down, and ended the task")
         }
         _ => outcome,
-    }
+    };
+    (outcome, task.stdin.and_then(Stdin::into_open_end))
 }
 
 fn failed(error: impl Into<anyhow::Error>) -> Box<Outcome> {
@@ -88,19 +90,15 @@ impl Task<'_> {
 
         let outcome = loop {
             let happened = self.next(self.limit_at).await;
-            match (self.family.reap().exit, happened) {
-                (Some(exit), _) => {
-                    let outcome = self.judge(exit, self.family.saw_oom_kill());
-                    self.take_stragglers().await;
-                    break outcome;
+            if let Some(exit) = self.family.reap().exit {
+                let outcome = self.judge(exit, self.family.saw_oom_kill());
+                if let Some(stopped) = self.feed_stragglers().await {
+                    break stopped;
                 }
-                (None, Happened::ChildEnded) => {}
-                (None, Happened::Cancelled) => break self.stop(Outcome::cancelled()).await,
-                (None, Happened::TimeIsUp) => break self.stop(self.timed_out()).await,
-                (None, Happened::Starved(reason)) => {
-                    let error = format!("stopped, since its input was cut short: {reason}");
-                    break self.stop(Outcome::not_ok(Status::Failed, error)).await;
-                }
+                break self.drain_stragglers().await.unwrap_or(outcome);
+            }
+            if let Some(stopped) = self.stop_for(happened).await {
+                break stopped;
             }
         };
         self.capture.take_rest().await;
@@ -108,17 +106,69 @@ impl Task<'_> {
         Ok(outcome)
     }
 
-    /// Time that is spent waiting for the client does not count against the stragglers.
-    async fn take_stragglers(&mut self) {
-        let mut time_left = STRAGGLERS_FOR;
-        while self.capture.is_open() && !time_left.is_zero() {
-            self.wait_for_client().await;
-            let began = Instant::now();
-            if tokio::time::timeout(STRAGGLERS_QUIET, self.capture.take_some()).await.is_err() {
+    /// Stops the task, if what has happened calls for that.
+    async fn stop_for(&mut self, happened: Happened) -> Option<Outcome> {
+        let outcome = match happened {
+            Happened::Cancelled => Outcome::cancelled(),
+            Happened::TimeIsUp if self.limit_at.is_some_and(|at| Instant::now() >= at) => {
+                self.timed_out()
+            }
+            Happened::Starved(reason) => Outcome::not_ok(
+                Status::Failed,
+                format!("stopped, since its input was cut short: {reason}"),
+            ),
+            Happened::TimeIsUp | Happened::ChildEnded => return None,
+        };
+        Some(self.stop(outcome).await)
+    }
+
+    /// What the task has left behind, as with `setsid -f`, gets the input for as long as it reads.
+    /// Gives an outcome if that had to be stopped.
+    async fn feed_stragglers(&mut self) -> Option<Outcome> {
+        let (mut last_read, mut quiet_at) = (None, Instant::now());
+        while let Some(stdin) = self.stdin.as_ref().filter(|it| it.is_open())
+            && self.family.reap().any_left
+        {
+            let read = Some(stdin.read_bytes());
+            if std::mem::replace(&mut last_read, read) != read
+                || os::has_blocked_reader(stdin.pipe())
+            {
+                quiet_at = Instant::now() + STRAGGLERS_QUIET;
+            } else if Instant::now() >= quiet_at {
                 break;
             }
-            time_left = time_left.saturating_sub(began.elapsed());
+            let happened =
+                self.next(Some(self.limit_at.map_or(quiet_at, |at| at.min(quiet_at)))).await;
+            if let Some(stopped) = self.stop_for(happened).await {
+                return Some(stopped);
+            }
         }
+        None
+    }
+
+    /// Takes the output of what the task has left behind: all of a filter's, and a moment of a daemon's.
+    /// Time that is spent waiting for the client does not count. Gives an outcome if they had to be stopped.
+    async fn drain_stragglers(&mut self) -> Option<Outcome> {
+        let mut time_left = STRAGGLERS_FOR;
+        while self.capture.is_open() {
+            self.wait_for_client().await;
+            let began = Instant::now();
+            let is_quiet =
+                tokio::time::timeout(STRAGGLERS_QUIET, self.capture.take_some()).await.is_err();
+            time_left = time_left.saturating_sub(began.elapsed());
+            if !is_quiet && !time_left.is_zero() {
+                continue;
+            }
+            if !os::has_busy_filter(self.stdin.as_ref().map(Stdin::pipe)) {
+                break;
+            }
+            let happened = self.next(Some(Instant::now() + STRAGGLERS_QUIET)).await;
+            if let Some(stopped) = self.stop_for(happened).await {
+                return Some(stopped);
+            }
+            time_left = STRAGGLERS_FOR;
+        }
+        None
     }
 
     /// Waits, after the task's exit, until the spool has taken all that has been read from the pipes.

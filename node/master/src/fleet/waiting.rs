@@ -78,6 +78,6 @@ fn explain(job: &Job, reason: WaitReason, earlier_job: Option<JobId>) -> String 
         (WaitReason::Input, _, Some(InputEnd::Cut(cause))) => format!(
             "its input was cut short, since {cause}; if the task needs more, it is waiting for `covey job cancel {id}`"
         ),
-        _ => "waiting for its turn".into(),
+        _ => "waiting".into(),
     }
 }

@@ -36,6 +36,11 @@ pub(crate) fn has_blocked_reader(_: &io::PipeReader) -> bool {
     false
 }
 
+/// This system does not say, so a filter gets only the time that any straggler does.
+pub(crate) fn has_busy_filter(_task_stdin: Option<&io::PipeReader>) -> bool {
+    false
+}
+
 pub(super) fn short_path(_folder: &File, path: &Path) -> PathBuf {
     path.into()
 }

@@ -4,6 +4,7 @@ use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::AsFd;
 use std::task::{Context, Poll, ready};
 
+use tokio::io::Interest;
 use tokio::net::unix::pipe;
 
 /// A pipe's usual size. One that is found full is widened, as is the buffer.
@@ -15,6 +16,11 @@ pub(crate) type Input = pipe::Sender;
 
 pub(crate) fn input_of(pipe: PipeWriter) -> io::Result<Input> {
     Input::from_owned_fd(pipe.into())
+}
+
+/// Completes once no process has the pipe open for reading.
+pub(crate) async fn readers_gone(input: &Input) {
+    _ = input.ready(Interest::ERROR).await;
 }
 
 pub(crate) fn unread_bytes(pipe: impl AsFd) -> usize {

@@ -18,7 +18,9 @@ use std::sync::LazyLock;
 pub(crate) use self::account::Account;
 pub(crate) use self::facts::{boot_id, facts};
 pub(crate) use self::files::*;
-pub(crate) use self::pipes::{Input, Output, has_blocked_reader, input_of, unread_bytes};
+pub(crate) use self::pipes::{
+    Input, Output, has_blocked_reader, has_busy_filter, input_of, readers_gone, unread_bytes,
+};
 pub(crate) use self::process::is_unknown_format;
 pub(crate) use self::supervisor::*;
 pub(crate) use self::tree::{Family, Shutdown, signal_name};

@@ -24,6 +24,9 @@ pub(crate) fn input_of(pipe: PipeWriter) -> io::Result<Input> {
     Ok(file_of(pipe))
 }
 
+/// Windows says so only to a writer that has something to write, so this completes at once.
+pub(crate) async fn readers_gone(_: &Input) {}
+
 pub(crate) fn unread_bytes(pipe: &PipeReader) -> usize {
     let (handle, mut bytes) = (pipe.as_raw_handle(), 0);
     // SAFETY: the call is given no buffer, and writes one number.
@@ -33,6 +36,11 @@ pub(crate) fn unread_bytes(pipe: &PipeReader) -> usize {
 
 /// Windows does not say, so a task whose input was cut waits for a cancel.
 pub(crate) fn has_blocked_reader(_: &PipeReader) -> bool {
+    false
+}
+
+/// Windows' shells wait for their filters.
+pub(crate) fn has_busy_filter(_task_stdin: Option<&PipeReader>) -> bool {
     false
 }
 

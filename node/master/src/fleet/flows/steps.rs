@@ -5,12 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use covey_dispatch::Halt;
 use covey_flow::{Start, Started, World};
 use covey_hosts::natural_key;
+use covey_job::danger::MAX_SCRIPT_BYTES;
 use covey_job::{HostId, JobId, Status};
 use covey_link::PublicKey;
 
 use crate::Failure;
 use crate::fleet::{Caller, Fleet};
-use crate::store::{Approval, FLOWS, FlowPlan, JobRecord};
+use crate::store::{Approval, FLOWS, FileId, FlowPlan, JobRecord};
 
 /// The hosts of each `@step:LABEL:STATUS`, by label and status.
 pub(in crate::fleet) type StepSets = BTreeMap<(String, String), BTreeSet<HostId>>;
@@ -34,6 +35,18 @@ impl Steps<'_> {
         Ok(Caller { user, key: self.plan.key.map(|key| PublicKey(*key)), via: None })
     }
 
+    fn check_variables(&self, start: &Start) -> Result<(), String> {
+        if start.unset.is_empty() {
+            return Ok(());
+        }
+        let script = match start.request.script.as_ref().map(|it| FileId::from_hex(&it.id)) {
+            Some(Ok(id)) => self.fleet.state.read_file(id, 0, MAX_SCRIPT_BYTES),
+            _ => Ok(Vec::new()),
+        };
+        start
+            .check_variables(&script.map_err(|error| format!("cannot read its script: {error:#}"))?)
+    }
+
     fn refusal(&mut self, step: &str, failure: Failure) -> String {
         if let Failure::Forbidden(reason)
         | Failure::OverQuota(reason)
@@ -52,6 +65,9 @@ impl Steps<'_> {
 
 impl World for Steps<'_> {
     fn start(&mut self, start: Start) -> Started {
+        if let Err(error) = self.check_variables(&start) {
+            return Started::Refused(error);
+        }
         let caller = self.caller();
         let step = StepOf { flow: self.flow, plan: self.plan, start: &start };
         match caller

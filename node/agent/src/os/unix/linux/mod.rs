@@ -20,7 +20,7 @@ pub(super) use self::login::{Login, Logins};
 pub(crate) use self::memory::{share_one_heap, shed_memory};
 pub(crate) use self::process::tie_to_parent;
 pub(super) use self::process::{adopt_orphans, descendants, fork, yield_to_others};
-pub(crate) use self::readers::has_blocked_reader;
+pub(crate) use self::readers::{has_blocked_reader, has_busy_filter};
 
 pub(super) const OPEN_FILES: &str = "/proc/self/fd";
 
