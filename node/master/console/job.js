@@ -36,7 +36,8 @@ export function job(signal, id) {
       element("h1", "", job.description),
       element("div", "bar", jobState(job), facts, ...actions(job)),
       job.error && card("", element("div", "long bad", job.error)),
-      job.waiting_for && card("", ...job.waiting_for.map((it) => long(`${it.hosts}: ${it.message}`))),
+      job.waiting_for &&
+        card("", ...job.waiting_for.map((it) => long(`${it.hosts}: ${it.message}`))),
       job.left_out && card("", long(`${job.left_out}: offline, and left out`)),
     ];
   };
