@@ -128,6 +128,20 @@ fn a_producer_that_dies_of_ctrl_c_has_not_ended_the_input() {
 }
 
 #[test]
+fn input_that_a_detached_job_is_not_sent_does_not_pass_for_an_empty_one() {
+    let fleet = Fleet::start(1);
+    fleet.write_source(10);
+    let watch = |command: &str| {
+        let mut exec = fleet.client(&["exec", "-a", "--detach", command]);
+        let detached = Process::spawn(exec.stdin(File::open(fleet.path("source")).unwrap())).wait();
+        fleet.run(&["job", "watch", detached.exits(0).stdout.trim()])
+    };
+    assert_says(&watch(INSTALL).exits(1).stderr, "its input was cut short");
+    assert_eq!(names_in(&fleet.workdir(1)), ["f.new"]);
+    watch("true").exits(0);
+}
+
+#[test]
 fn a_repeat_goes_on_only_with_the_same_input() {
     let fleet = Fleet::start(1);
     let start = |input: &str| {

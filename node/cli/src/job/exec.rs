@@ -41,8 +41,9 @@ pub(crate) async fn exec(flags: &ClientFlags, args: ExecArgs) -> anyhow::Result<
             flag.split('=').next().unwrap_or_default()
         ));
     }
-    let piped =
-        !exec.no_stdin && !job.detach && crate::os::is_stdin_piped() && !confide::uses_stdin(&job);
+    let is_piped = !exec.no_stdin && crate::os::is_stdin_piped() && !confide::uses_stdin(&job);
+    // A detached job is sent no input. Where some is waiting, its tasks must not take that for an empty one.
+    let piped = is_piped && (!job.detach || crate::os::has_unread_stdin());
     let mut request = JobRequest { stdin: piped, ..with_hosts(request, selection)? };
     let client = flags.client()?;
     if let Some((script, path)) = request.script.as_mut().zip(exec.script) {

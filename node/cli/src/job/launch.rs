@@ -173,6 +173,12 @@ impl Launch {
         }
         report(&submitted, &request, job);
         if job.detach {
+            if request.stdin && !submitted.repeat {
+                note(
+                    "covey: a detached job is sent no stdin, so a task that reads it will fail; with -n it is empty",
+                );
+                stdin::abort(&client, id).await;
+            }
             return format
                 .print(&covey_job::Event::Job { id, hosts: submitted.hosts }, id)
                 .map(|()| (Exit::Ok, None));
@@ -262,7 +268,7 @@ fn report(submitted: &Submitted, request: &JobRequest, job: &JobFlags) {
         (true, None) => note("covey: it would wait for a second person's approval"),
         (false, _) => {}
     }
-    if submitted.awaits_approval && request.stdin {
+    if submitted.awaits_approval && request.stdin && !job.detach {
         note(
             "covey: it can be approved once its stdin has ended, which the approver will see; -n sends none",
         );

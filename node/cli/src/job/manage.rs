@@ -47,7 +47,7 @@ pub(crate) enum JobCommand {
         #[command(flatten)]
         output: OutputFlags,
     },
-    /// Run a job again, as a new one, on the hosts that are neither ok nor lost. A flow resumes where it failed
+    /// Run a job again, as a new one, on the hosts that are neither ok nor lost, or were left out. A flow resumes where it failed
     #[command(after_help = "Example:\n  covey job retry 1a0c2f9e41b7d305 --max-errors 10%")]
     Retry(RetryArgs),
     /// Start the next wave of a job that has paused, or go on past a flow's `confirm`

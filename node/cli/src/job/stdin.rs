@@ -33,9 +33,13 @@ pub(super) async fn send(client: &Client, id: JobId, signals: Signals) -> Result
         Err(error) if error.is::<Interrupted>() => {}
         Err(error) => note(format_args!("covey: cannot send stdin: {error:#}")),
     }
-    // Without this, the master finds out by the client's silence.
-    _ = client.upload::<InputState>(&format!("/v1/jobs/{id}/input?abort=true"), Bytes::new()).await;
+    abort(client, id).await;
     Ok(())
+}
+
+/// Says that no more input will come. If this does not arrive, the master finds out by the client's silence.
+pub(super) async fn abort(client: &Client, id: JobId) {
+    _ = client.upload::<InputState>(&format!("/v1/jobs/{id}/input?abort=true"), Bytes::new()).await;
 }
 
 async fn try_send(client: &Client, id: JobId, mut signals: Signals) -> anyhow::Result<()> {

@@ -133,7 +133,8 @@ pub(super) async fn input(
             return context.mailbox.read(move |fleet| Ok(Json(fleet.input_state(id)))).await;
         };
         if abort {
-            return cut("the client was interrupted, or could not read its stdin").await;
+            return cut("the client was interrupted or detached, or could not read its stdin")
+                .await;
         }
         let end_offset = offset.saturating_add(bytes.len() as u64);
         if end_offset > MAX_INPUT_BYTES {

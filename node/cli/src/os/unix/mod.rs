@@ -59,6 +59,11 @@ pub(crate) fn is_stdin_piped() -> bool {
     matches!(kind, Ok(FileType::Fifo | FileType::Socket | FileType::RegularFile))
 }
 
+/// Whether a read of piped stdin would give bytes at once.
+pub(crate) fn has_unread_stdin() -> bool {
+    rustix::io::ioctl_fionread(io::stdin()).is_ok_and(|bytes| bytes > 0)
+}
+
 pub(crate) fn is_stdin(path: &Path) -> bool {
     stat(path).map(place) == fstat(io::stdin()).map(place)
 }

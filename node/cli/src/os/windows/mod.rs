@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::os::windows::io::{AsHandle, AsRawHandle};
 use std::path::{Path, PathBuf};
+use std::ptr::null_mut;
 
 use covey_windows::check;
 use same_file::Handle;
@@ -14,6 +15,8 @@ use tokio::signal::windows::{CtrlBreak, CtrlC, ctrl_break, ctrl_c};
 use windows_sys::Win32::Globalization::CP_UTF8;
 use windows_sys::Win32::Storage::FileSystem::{FILE_TYPE_DISK, FILE_TYPE_PIPE, GetFileType};
 use windows_sys::Win32::System::Console::*;
+
+use windows_sys::Win32::System::Pipes::PeekNamedPipe;
 
 use super::Stop;
 
@@ -55,6 +58,14 @@ pub(crate) fn is_stdin_piped() -> bool {
     // SAFETY: the call only asks about the handle.
     let kind = unsafe { GetFileType(io::stdin().as_raw_handle()) };
     matches!(kind, FILE_TYPE_DISK | FILE_TYPE_PIPE) && !io::stdin().is_terminal()
+}
+
+/// Whether a read of piped stdin would give bytes at once.
+pub(crate) fn has_unread_stdin() -> bool {
+    let (handle, mut bytes) = (io::stdin().as_raw_handle(), 0);
+    // SAFETY: the call is given no buffer, and writes one number.
+    unsafe { PeekNamedPipe(handle, null_mut(), 0, null_mut(), &mut bytes, null_mut()) };
+    bytes > 0 || is_file(io::stdin())
 }
 
 pub(crate) fn is_stdin(path: &Path) -> bool {
