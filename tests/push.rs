@@ -107,9 +107,9 @@ fn only_a_file_or_a_link_is_replaced() {
     let (work, target) = (fleet.workdir(1), fleet.path("target"));
     fs::create_dir_all(&work).unwrap();
     fs::write(&target, "kept").unwrap();
-    symlink(&target, work.join("copy")).unwrap();
-    fleet.push(&[]).wait().exits(0);
-    fleet.assert_holds(1, &bytes);
+    symlink(&target, work.join("source")).unwrap();
+    fleet.run(&["push", "-a", "source", "./"]).exits(0);
+    assert_eq!(fs::read(work.join("source")).unwrap(), bytes);
     assert_eq!(fs::read(&target).unwrap(), b"kept");
 
     fs::create_dir_all(work.join("folder/source")).unwrap();
@@ -117,7 +117,7 @@ fn only_a_file_or_a_link_is_replaced() {
     for (dest, cause) in [
         ("folder/", "a folder has that name"),
         ("socket", "device, socket or FIFO"),
-        ("copy/x", "Not a directory"),
+        ("source/x", "Not a directory"),
     ] {
         assert_says(&fleet.run(&["push", "-a", "source", dest]).exits(1).stdout, cause);
     }

@@ -54,11 +54,6 @@ impl Shape {
     pub fn inline_listing(&self) -> Option<&[u8]> {
         self.inline.as_deref().map(Vec::as_slice)
     }
-
-    /// The same payload without its files' bytes, which is all that a rehearsal needs.
-    pub fn listing_only(&self) -> Self {
-        Self { piece_count: self.listing_pieces(), data_bytes: 0, ..self.clone() }
-    }
 }
 
 pub struct Payload {
@@ -110,19 +105,16 @@ impl Payload {
         ))
     }
 
-    /// At a host, from the manifest's bytes. `shape` may be [`Shape::listing_only`].
+    /// At a host, from the manifest's bytes.
     pub fn from_listing(shape: &Shape, bytes: &[u8]) -> Result<Self, BadManifest> {
         let other = || BadManifest::Malformed("it is not the one that the job names");
         if blake3::hash(bytes) != *shape.listing_hash {
             return Err(other());
         }
-        let rehearsal = *shape == shape.listing_only();
-        let most = if rehearsal { MAX_PIECES } else { shape.piece_count.into() };
+        let most = shape.piece_count.into();
         let payload =
             Self::divide(Manifest::decode(bytes)?, bytes, shape.listing.piece_bytes(), most);
-        payload
-            .filter(|it| it.shape == *shape || it.shape.listing_only() == *shape)
-            .ok_or_else(other)
+        payload.filter(|it| it.shape == *shape).ok_or_else(other)
     }
 
     /// `None` if that would take more than `most` pieces.

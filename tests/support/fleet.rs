@@ -144,6 +144,14 @@ impl Fleet {
         self.agents.insert(host, agent);
     }
 
+    /// The same, under a program that runs the agent in its own place.
+    pub(crate) fn restart_agent_under(&mut self, host: u8, mut wrapper: Command) {
+        let agent = self.agent(host);
+        wrapper.arg(agent.get_program()).args(agent.get_args()).env_clear();
+        wrapper.envs(agent.get_envs().filter_map(|(key, value)| Some((key, value?))));
+        self.replace_agent(host, &mut wrapper);
+    }
+
     /// The same, where it may not get through to the master.
     pub(crate) fn restart_agent_alone(&mut self, host: u8) {
         self.stop_agent(host);

@@ -1,20 +1,38 @@
-//! A small file system, for tests that fill one.
+//! File systems of a test's own: small ones to fill, and other kinds than the machine's.
 
-use std::path::PathBuf;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::{is_root, needs};
+use super::{is_root, needs, tool};
 
 pub(crate) struct Mount(pub(crate) PathBuf);
 
+/// Each of these gives `None` if the test must be skipped.
 impl Mount {
-    /// `None` if the test must be skipped.
+    /// `size` may be followed by other options, as in `1m,nr_inodes=9`.
     pub(crate) fn tmpfs(folder: PathBuf, size: &str) -> Option<Self> {
-        std::fs::create_dir_all(&folder).unwrap();
+        fs::create_dir_all(&folder).unwrap();
+        Self::new(&["-t", "tmpfs", "-o", &format!("size={size}")], Path::new("tmpfs"), folder)
+    }
+
+    /// A new file system of 300 MiB, which is the least for XFS, in a sparse file at `image`.
+    pub(crate) fn image(folder: PathBuf, mkfs: &[&str], image: &Path) -> Option<Self> {
+        fs::create_dir_all(&folder).unwrap();
+        File::create(image).unwrap().set_len(300 << 20).unwrap();
+        assert!(tool(mkfs[0])?.args(&mkfs[1..]).arg("-q").arg(image).status().unwrap().success());
+        Self::new(&["-o", "loop"], image, folder)
+    }
+
+    pub(crate) fn bind(from: &Path, to: PathBuf) -> Option<Self> {
+        Self::new(&["--bind"], from, to)
+    }
+
+    fn new(flags: &[&str], what: &Path, at: PathBuf) -> Option<Self> {
         let mut mount = Command::new("mount");
-        mount.args(["-t", "tmpfs", "-o", &format!("size={size}"), "tmpfs"]).arg(&folder);
+        mount.args(flags).arg(what).arg(&at);
         let mounted = is_root() && mount.status().unwrap().success();
-        needs("the right to mount a tmpfs", mounted).then(|| Self(folder))
+        needs("the right to mount a file system", mounted).then(|| Self(at))
     }
 }
 

@@ -1,4 +1,5 @@
-//! Remembers where transfers have staging, so that what is never resumed is removed in the end.
+//! What transfers leave behind: their staging, which is removed in the end if it is never resumed, and
+//! the records of their commits.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,23 +7,26 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use covey_link::{disk, frame};
-use covey_transfer::remove_abandoned;
+use covey_transfer::{History, remove_abandoned};
 use serde_bytes::ByteBuf;
 
 const FORMAT: u32 = 1;
 const FOLDER: &str = "staging";
+const HISTORY_FOLDER: &str = "commits";
 
 /// A file for each staging, which holds a format, its user and its path. One of another format is left alone.
 #[derive(Clone)]
 pub(crate) struct Leftovers {
     folder: PathBuf,
     keep: Duration,
+    pub(crate) history: History,
 }
 
 impl Leftovers {
     pub(crate) fn open(data: &Path, keep: Duration) -> anyhow::Result<Self> {
         let folder = data.join(FOLDER);
-        disk::create_private_folder(&folder).map(|()| Self { folder, keep })
+        disk::create_private_folder(&folder)?;
+        Ok(Self { folder, keep, history: History::open(data.join(HISTORY_FOLDER))? })
     }
 
     /// Only the agent's own user may call it.
@@ -35,7 +39,8 @@ impl Leftovers {
 
     /// On another thread, since a destination's disk may hang.
     pub(crate) fn sweep(&self) -> Option<JoinHandle<()>> {
-        let Self { folder, keep } = self.clone();
+        self.history.prune();
+        let (folder, keep) = (&self.folder, self.keep);
         let is_due = move |entry: &fs::DirEntry| {
             entry
                 .metadata()

@@ -15,7 +15,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::AbortHandle;
 
 use crate::send::Offer;
-use crate::{Actor, Arrival, Cap, ReceiveJob, Receiver, Report};
+use crate::{Actor, Arrival, Cap, History, ReceiveJob, Receiver, Report, StagingWatch};
 
 const MAX_OFFER_BYTES: usize = 16 << 10;
 const REDIAL_EVERY: Duration = Duration::from_millis(500);
@@ -33,6 +33,7 @@ pub struct CollectJob {
     pub utc_offset_seconds: i32,
     pub lost_after: Duration,
     pub cap: Cap,
+    pub history: History,
     /// The bytes that may still be stored, where that is limited. Each host's files take from it.
     pub room: Option<Arc<AtomicU64>>,
 }
@@ -206,20 +207,14 @@ impl Shared {
             idle_limit: self.job.lost_after,
             bytes_per_second: None,
             cap: self.job.cap.clone(),
+            history: self.job.history.clone(),
         };
-        let ((sender, mut reports), shared, staged_at) =
-            (mpsc::unbounded_channel(), self.clone(), OnceLock::new());
+        let ((sender, mut reports), shared, watch) =
+            (mpsc::unbounded_channel(), self.clone(), StagingWatch::default());
         // On the transfer's thread, which outlives this task if that is aborted.
         let report = move |report| {
-            match &report {
-                Report::Staging(path) => {
-                    (shared.staging)(staged_at.get_or_init(|| path.clone()).clone(), true)
-                }
-                Report::Finished(_, kept) => staged_at
-                    .get()
-                    .into_iter()
-                    .for_each(|path| (shared.staging)(path.clone(), *kept)),
-                _ => {}
+            if let Some((path, exists)) = watch.handle(&report) {
+                (shared.staging)(path, exists);
             }
             _ = sender.send(report);
         };

@@ -30,12 +30,12 @@ use covey_link::{Identity, Link, frame};
 pub use actor::Actor;
 pub use bridge::{Bridges, CacheLimits};
 pub use collect::{CollectJob, Collector};
-pub use landing::remove_abandoned;
+pub use landing::{History, remove_abandoned};
 #[cfg(windows)]
 pub use os::windows_names::check_name;
 pub use pace::Cap;
 pub use porter::Porter;
-pub use receive::{Arrival, ReceiveJob, Receiver, Report};
+pub use receive::{Arrival, ReceiveJob, Receiver, Report, StagingWatch};
 pub use send::{Origin, Provider, SendJob, Sender};
 pub use source::Source;
 

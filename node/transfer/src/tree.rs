@@ -1,5 +1,6 @@
 //! Reaches a manifest's entries on disk one name at a time, so that no symlink leads elsewhere.
 
+use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
@@ -11,6 +12,21 @@ use crate::os::{self, Folder};
 pub(crate) struct Site {
     pub(crate) folder: Folder,
     pub(crate) name: Vec<u8>,
+    /// The device and inode that the root must have. Anything else of its name counts as missing.
+    pub(crate) pinned: Option<(u64, u64)>,
+}
+
+impl Site {
+    pub(crate) fn new(folder: Folder, name: &[u8]) -> Self {
+        Self { folder, name: name.into(), pinned: None }
+    }
+
+    fn check_root(&self, root: &File) -> io::Result<()> {
+        match self.pinned {
+            Some(id) if os::Stat::of(root)?.id != id => Err(ErrorKind::NotFound.into()),
+            _ => Ok(()),
+        }
+    }
 }
 
 /// Keeps open the folders that lead to the last entry, since the next is usually near it.
@@ -18,17 +34,11 @@ pub(crate) struct Cursor<'a> {
     site: &'a Site,
     manifest: &'a Manifest,
     open: Vec<(EntryId, Folder)>,
-    creates: bool,
 }
 
 impl<'a> Cursor<'a> {
     pub(crate) fn new(site: &'a Site, manifest: &'a Manifest) -> Self {
-        Self { site, manifest, open: Vec::new(), creates: false }
-    }
-
-    /// It makes the folders that are missing.
-    pub(crate) fn creating(self) -> Self {
-        Self { creates: true, ..self }
+        Self { site, manifest, open: Vec::new() }
     }
 
     /// The folder that an entry is in, and its name there.
@@ -41,27 +51,36 @@ impl<'a> Cursor<'a> {
     }
 
     pub(crate) fn enter(&mut self, id: EntryId) -> io::Result<&Folder> {
-        let (manifest, creates) = (self.manifest, self.creates);
+        let manifest = self.manifest;
         while self.open.pop_if(|(open, _)| !(*open..manifest.after(*open)).contains(&id)).is_some()
         {
         }
         if self.open.last().is_none_or(|&(open, _)| open != id) {
             let (parent, name) = self.locate(id)?;
-            let folder = match parent.enter(name) {
-                Err(error) if creates && error.kind() == ErrorKind::NotFound => {
-                    // Another thread may have made it meanwhile.
-                    let made = parent.create_folder(name);
-                    parent.enter(name).map_err(|error| made.err().unwrap_or(error))?
-                }
-                entered => entered?,
-            };
+            let folder = parent.enter(name)?;
+            if id == 0 {
+                self.site.check_root(folder.file())?;
+            }
             self.open.push((id, folder));
         }
         Ok(&self.open.last().expect("it was just opened").1)
     }
 
-    pub(crate) fn read(&mut self, id: EntryId) -> io::Result<std::fs::File> {
-        self.locate(id).and_then(|(folder, name)| folder.read(name))
+    pub(crate) fn read(&mut self, id: EntryId) -> io::Result<File> {
+        self.open_file(id, Folder::read)
+    }
+
+    pub(crate) fn open_file(
+        &mut self,
+        id: EntryId,
+        open: fn(&Folder, &[u8]) -> io::Result<File>,
+    ) -> io::Result<File> {
+        let (folder, name) = self.locate(id)?;
+        let file = open(folder, name)?;
+        if id == 0 {
+            self.site.check_root(&file)?;
+        }
+        Ok(file)
     }
 
     pub(crate) fn stat(&mut self, id: EntryId) -> io::Result<Option<os::Stat>> {

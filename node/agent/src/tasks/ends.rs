@@ -116,6 +116,7 @@ impl Tasks {
                     utc_offset_seconds: job.utc_offset_seconds,
                     lost_after: Duration::from_millis(job.lost_after_ms),
                     cap,
+                    history: self.history(),
                     room: None,
                 };
                 let user = to.user.clone();

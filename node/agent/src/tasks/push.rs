@@ -1,12 +1,11 @@
 //! Pushes: each is a transfer on threads of its own, which the agent feeds with peers.
 
-use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::Context;
 use covey_job::{CheckedJob, Hidden, Placing, Push};
 use covey_link::PublicKey;
-use covey_transfer::{ReceiveJob, Receiver, Report};
+use covey_transfer::{ReceiveJob, Receiver, StagingWatch};
 
 use super::Tasks;
 use super::TransferNews;
@@ -33,19 +32,15 @@ impl Tasks {
             idle_limit: Duration::from_millis(job.lost_after_ms),
             bytes_per_second: push.bytes_per_second,
             cap: self.cap.clone(),
+            history: self.history(),
         };
         tracing::info!(job = %job.id, "receiving into {:?}", receive.dest);
-        let (id, news, user, staged_at) =
-            (job.id, self.reporter.clone(), job.run_as.clone(), OnceLock::new());
+        let (id, news, user, watch) =
+            (job.id, self.reporter.clone(), job.run_as.clone(), StagingWatch::default());
         let report = move |report| {
-            let staging = match &report {
-                Report::Staging(path) => Some((staged_at.get_or_init(|| path.clone()), true)),
-                Report::Finished(_, kept) => staged_at.get().map(|path| (path, *kept)),
-                _ => None,
-            };
-            staging.map(|(path, exists)| {
-                news.send(TransferNews::Staging(user.clone(), path.clone(), exists))
-            });
+            if let Some((path, exists)) = watch.handle(&report) {
+                _ = news.send(TransferNews::Staging(user.clone(), path, exists));
+            }
             _ = news.send(TransferNews::Receiver(id, report));
         };
         let journalled = self.journal.set(id, Stage::Receiving);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use covey_job::wire::{FromEnd, Up};
 use covey_job::{Hidden, JobId, Status};
-use covey_transfer::{Actor, Arrival, Receiver, Report};
+use covey_transfer::{Actor, Arrival, History, Receiver, Report};
 use tokio::time::Instant;
 
 use super::Tasks;
@@ -29,6 +29,10 @@ pub(super) enum TransferNews {
 impl Tasks {
     pub(super) fn actor(&self, user: &Option<String>, password: Option<Hidden>) -> Actor {
         Actor { run_as: user.clone(), password, workdir: self.workdir.clone() }
+    }
+
+    pub(super) fn history(&self) -> History {
+        self.leftovers.history.in_epoch(self.journal.epoch())
     }
 
     /// Hands a job that has just started the links that came before it did.

@@ -10,7 +10,7 @@ use covey_api::{Client, ClientError, JobRequest};
 use covey_job::wire::{FromEnd, ToEnd};
 use covey_job::{JobId, Pull};
 use covey_transfer::{
-    Actor, Cap, CollectJob, Collector, Origin, SendJob, Sender, Source, remove_abandoned,
+    Actor, Cap, CollectJob, Collector, History, Origin, SendJob, Sender, Source, remove_abandoned,
 };
 use tokio::sync::mpsc;
 
@@ -82,6 +82,7 @@ impl End {
             utc_offset_seconds: request.utc_offset_seconds,
             lost_after: request.transfer_lost_after(),
             cap: Cap::default(),
+            history: History::default(),
             room: None,
         };
         let (sender, news) = mpsc::unbounded_channel();

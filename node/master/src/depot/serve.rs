@@ -6,7 +6,7 @@ use anyhow::Context;
 use covey_dispatch::Halt;
 use covey_job::wire::{FromEnd, ToEnd};
 use covey_job::{JobId, JobKind, PathTemplate, Status};
-use covey_transfer::{Actor, Cap, CollectJob, Collector, Origin, SendJob, Sender};
+use covey_transfer::{Actor, Cap, CollectJob, Collector, History, Origin, SendJob, Sender};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
@@ -100,8 +100,17 @@ impl Master {
             .map_err(Failure::Invalid)?;
         let lost_after = request.transfer_lost_after();
         let room = Some(self.depot.room.clone());
-        let job =
-            CollectJob { id, whole: id, actor, dest, utc_offset_seconds: 0, lost_after, cap, room };
+        let job = CollectJob {
+            id,
+            whole: id,
+            actor,
+            dest,
+            utc_offset_seconds: 0,
+            lost_after,
+            cap,
+            history: History::default(),
+            room,
+        };
         let mut collector = Collector::new(identity, job, tell, |_, _| ());
         Ok(Box::new(move |order| collector.handle(order)))
     }

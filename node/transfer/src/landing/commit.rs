@@ -1,49 +1,53 @@
 //! The commit: finish the staging, make it durable, and only then rename it into place.
 
 use std::io::{self, ErrorKind};
-use std::sync::atomic::Ordering::Relaxed;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, bail, ensure};
 use covey_chunking::{EntryId, FileHash, Kind, Skip};
 use covey_job::{Outcome, Status};
 use covey_swarm::HashBook;
 
+use super::cause::MOUNTED_FILE;
+use super::claim::{Claim, Overtaken, names_of};
+use super::history::Committing;
 use super::notices::Notices;
-use super::remove::remove_all;
-use super::{BLOCKED, EXISTS, KEEPABLE, Landing, RETOUCH, SPOILED, STAGED};
-use crate::os::{self, Folder, Stat};
+use super::remove::{is_gone, is_not_empty, remove_all};
+use super::staging::{CommitLock, random_name};
+use super::{BLOCKED, LATER_MODE, LATER_OWNER, LEFT_OUT, Landing, STAGED, WRONG_RIGHTS};
+use crate::os::{self, Folder, Type};
 use crate::seal::{Seal, Spoil};
-use crate::tree::{Cursor, Site};
-
-/// Up to this many entries are synced one by one. More share one sync of their whole file system.
-const FEW_ENTRIES: usize = 16;
+use crate::tree::Cursor;
 
 impl Landing {
     pub(crate) fn commit(&self, seal: &Seal, book: &HashBook) -> anyhow::Result<Outcome> {
-        let commit = || self.recheck_kept(book).and_then(|()| self.put_in_place(seal));
-        self.turn.take(commit).map_err(|later| {
-            anyhow!("left {} as it is: the later job {later} has already written it", self.shown(0))
-        })?
-    }
-
-    fn put_in_place(&self, seal: &Seal) -> anyhow::Result<Outcome> {
         let (mut notices, mut failures) = (Notices::default(), Notices::default());
         self.behind.finish().map_err(|error| self.cannot_write(0, error))?;
+        let committing = self.turn.commit();
+        self.check_not_overtaken()?;
+        let has_work = self.staging.made().is_some() || self.turn.has_changed();
+        let needs_lock = has_work && !self.manifest().is_one_file();
+        let lock = if needs_lock { self.staging.lock_commit() } else { None };
+
+        self.leave_out_overtaken(&mut failures)?;
         self.set_aside(seal, &mut notices, &mut failures)?;
+        self.recheck_destination(book)?;
         self.name_blockers(&mut notices)?;
+        let mut changed = self.manifest().ids().any(|id| self.changes(id));
         if let Some(everything) = self.removal_filter() {
-            self.changed.fetch_or(self.remove_extras(&everything, true, &mut notices)?, Relaxed);
+            changed |= self.remove_extras(&everything, true, &mut notices)?;
         }
         if let Some(glob) = self.placing.basis.as_ref().filter(|_| self.place.basis.is_none()) {
             notices.add("found no basis like", glob.as_bytes(), "");
         }
-        if self.placing.atomic && (self.changed.load(Relaxed) || self.staging.made().is_some()) {
-            self.finish_staging(true)?;
-            self.switch(&mut notices)?;
+        let switches = self.placing.atomic && (changed || self.staging.made().is_some());
+        self.finish_staging(switches, &mut notices)?;
+        self.make_ready(&committing, changed, book)?;
+        if switches {
+            self.switch(lock, &mut notices)?;
         } else {
-            self.finish_staging(false)?;
-            self.merge(&mut notices)?;
+            self.merge(&committing, lock, &mut notices)?;
         }
+
         let outcome = match failures.into_lines() {
             lines if lines.is_empty() => Outcome {
                 blake3: seal.blake3.map(|hash| FileHash(*hash).to_string()),
@@ -51,8 +55,84 @@ impl Landing {
             },
             lines => Outcome::not_ok(Status::Failed, lines.join("; ")),
         };
-        let (path, changed) = (Some(self.shown(0)), Some(self.changed.load(Relaxed)));
+        let (path, changed) = (Some(self.shown(0)), Some(self.turn.has_changed()));
         Ok(Outcome { path, changed, grew: seal.grew, notices: notices.into_lines(), ..outcome })
+    }
+
+    /// Fails if a later job has left this one nothing to do.
+    pub(crate) fn check_not_overtaken(&self) -> anyhow::Result<()> {
+        let later = self.turn.later();
+        if later.is_empty() {
+            return Ok(());
+        }
+        let own = self.claim();
+        match later.iter().find(|later| own.yields_to(later, self.manifest())) {
+            Some(later) => bail!(
+                "left {} as it is: the later job {} has already written it",
+                self.shown(0),
+                later.job
+            ),
+            None => Ok(()),
+        }
+    }
+
+    fn claim(&self) -> Claim {
+        let root = names_of(&self.place.real);
+        Claim::new(self.job, root, self.manifest(), &self.placing, &self.rules)
+    }
+
+    /// The last steps before the destination changes. The record and the staging go to different
+    /// disks, or share a flush, so they are synced at the same time.
+    fn make_ready(
+        &self,
+        committing: &Committing,
+        changed: bool,
+        book: &HashBook,
+    ) -> anyhow::Result<()> {
+        let record = || committing.record(self.claim(), changed);
+        let (claim, synced) = std::thread::scope(|scope| {
+            let recording = std::thread::Builder::new().spawn_scoped(scope, record);
+            let synced = self.sync_staging();
+            let recorded = recording.map(|it| it.join().expect("recording does not panic"));
+            (recorded.unwrap_or_else(|_| record()), synced)
+        });
+        match synced.and_then(|()| self.recheck_staging(book)) {
+            Ok(()) => committing.announce(claim, changed),
+            Err(error) => {
+                committing.retract();
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    /// Leaves alone each path that a later job has written or deleted.
+    fn leave_out_overtaken(&self, failures: &mut Notices) -> anyhow::Result<()> {
+        let (manifest, root) = (self.manifest(), names_of(&self.place.real));
+        for later in self.turn.later() {
+            for (id, overtaken) in later.overtakes(&root, manifest) {
+                if overtaken == Overtaken::SharedFolder {
+                    self.set(id, LATER_MODE | if later.sets_owner { LATER_OWNER } else { 0 });
+                } else if !self.is(id, LEFT_OUT) {
+                    let remark = format!(": the later job {} has already written it", later.job);
+                    failures.add("left out", &manifest.path(id), &remark);
+                    self.leave_out(id)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes an entry, and all that is in it, out of the commit and out of staging.
+    fn leave_out(&self, id: EntryId) -> anyhow::Result<()> {
+        for inside in id..self.manifest().after(id) {
+            self.set(inside, LEFT_OUT);
+        }
+        let Some(mut staged) = self.in_staging().filter(|_| id > 0) else { return Ok(()) };
+        match staged.locate(id).and_then(|(folder, name)| remove_all(folder, name)) {
+            Err(error) if !is_gone(&error) => Err(self.cannot_write(id, error)),
+            _ => Ok(()),
+        }
     }
 
     /// Names what the source could not send, and takes any bytes of it out of staging.
@@ -76,13 +156,7 @@ impl Landing {
                 ": it cannot be read"
             };
             failures.add("left out", &path(id), remark);
-            self.set(id, SPOILED);
-            if let Some(mut staged) = self.in_staging().filter(|_| id > 0 && self.is(id, STAGED)) {
-                staged
-                    .locate(id)
-                    .and_then(|(folder, name)| folder.remove(name))
-                    .map_err(|error| self.cannot_write(id, error))?;
-            }
+            self.leave_out(id)?;
         }
         for id in manifest.ids() {
             match manifest.entry(id).kind {
@@ -92,73 +166,19 @@ impl Landing {
                 Kind::Skipped(Skip::Unreadable) => {
                     failures.add("left out", &path(id), ": it cannot be read")
                 }
-                Kind::HardLink { to } if self.is(to, SPOILED) => self.set(id, SPOILED),
+                Kind::HardLink { to } if self.is(to, LEFT_OUT) => self.set(id, LEFT_OUT),
                 _ => {}
             }
         }
         Ok(())
     }
 
-    /// Stages all that has no pieces and, if the staging is to be `whole`, all that stays as it is.
-    fn finish_staging(&self, whole: bool) -> anyhow::Result<()> {
-        let (manifest, mut dest, mut staged) = (self.manifest(), self.at_dest(), None);
-        for id in manifest.ids().filter(|&id| !self.is(id, SPOILED)) {
-            let needed = match manifest.entry(id).kind {
-                Kind::Skipped(_) => false,
-                Kind::File { .. } if self.is(id, STAGED) => id == 0 || self.payload.is_large(id),
-                Kind::File { .. } => whole || !self.is(id, KEEPABLE),
-                Kind::HardLink { to } if self.is(to, STAGED) => true,
-                _ => whole || !self.is(id, EXISTS),
-            };
-            if needed {
-                let cannot = |error| self.cannot_write(id, error);
-                let staged = match &mut staged {
-                    Some(staged) => staged,
-                    None => staged.insert(self.making_staging().map_err(cannot)?),
-                };
-                self.stage(id, staged, &mut dest).map_err(cannot)?;
-                self.set(id, STAGED);
-            }
-        }
-        Ok(())
-    }
-
-    fn stage(&self, id: EntryId, staged: &mut Cursor, dest: &mut Cursor) -> io::Result<()> {
-        match self.manifest().entry(id).kind {
-            Kind::Folder { .. } if id == 0 => Ok(()),
-            Kind::Folder { .. } => staged.enter(id)?.set_own_mode(self.meta(id).mode | 0o700),
-            Kind::File { .. } if self.is(id, KEEPABLE) && !self.is(id, STAGED) => {
-                dest.locate(id).and_then(|(folder, name)| folder.link(name, staged.locate(id)?))
-            }
-            Kind::File { .. } => {
-                let (folder, name) = staged.locate(id)?;
-                self.finish_file(id, &folder.write(name)?, (folder, name))
-            }
-            Kind::HardLink { to } => {
-                let mut first = self
-                    .in_staging()
-                    .filter(|_| self.is(to, STAGED))
-                    .unwrap_or_else(|| self.at_dest());
-                first.locate(to).and_then(|(folder, name)| folder.link(name, staged.locate(id)?))
-            }
-            _ => self.make_symlink(id, staged.locate(id)?),
-        }
-    }
-
-    fn make_symlink(&self, id: EntryId, (folder, name): (&Folder, &[u8])) -> io::Result<()> {
-        folder.symlink(name, self.manifest().target(id))?;
-        folder.set_owner(name, self.owner)?;
-        folder.set_modified(name, self.meta(id))
-    }
-
     /// Puts the whole staged folder in the old one's place, in one step.
-    fn switch(&self, notices: &mut Notices) -> anyhow::Result<()> {
+    fn switch(&self, lock: Option<CommitLock>, notices: &mut Notices) -> anyhow::Result<()> {
         let (staging, dest) =
             (self.staging.made().context("nothing was staged")?, &self.place.site);
-        self.retouch(Cursor::new(staging, self.manifest()), notices)?;
-        let is_there = || dest.folder.stat(&dest.name).map(|it| it.is_some());
-        let switched = staging.folder.sync_everything().and_then(|()| match is_there()? {
-            true => dest.folder.exchange(&staging.name, &dest.name).map_err(|error| {
+        let exchange = || {
+            dest.folder.exchange(&staging.name, &dest.name).map_err(|error| {
                 match error.kind() {
                     ErrorKind::InvalidInput | ErrorKind::Unsupported => {
                         io::Error::other("its file system cannot swap two folders")
@@ -168,12 +188,26 @@ impl Landing {
                     }
                     _ => error,
                 }
-            }),
-            false => staging.folder.rename(&staging.name, (&dest.folder, &dest.name)),
-        });
-        switched.and_then(|()| dest.folder.sync()).map_err(|error| self.cannot_write(0, error))?;
+            })?;
+            self.staging.note_swapped();
+            Ok(())
+        };
+        let switch = || {
+            if dest.folder.stat(&dest.name)?.is_some() {
+                return exchange();
+            }
+            match staging.folder.rename(&staging.name, (&dest.folder, &dest.name)) {
+                Ok(()) => self.staging.let_go(),
+                Err(error) if is_not_empty(&error) => exchange()?,
+                Err(error) => return Err(error),
+            }
+            Ok(())
+        };
+        switch().map_err(|error| self.cannot_write(0, error))?;
         // From here on pieces are served from the destination: the staging's name is the old folder's.
-        self.states.iter().for_each(|state| _ = state.fetch_and(!STAGED, Relaxed));
+        self.manifest().ids().for_each(|id| self.clear(id, STAGED));
+        drop(lock);
+        self.sync_folder(&dest.folder).map_err(|error| self.cannot_write(0, error))?;
         self.remove_staging(notices);
         Ok(())
     }
@@ -186,73 +220,85 @@ impl Landing {
     }
 
     /// Moves each staged file, and each folder that is wholly new, into the destination.
-    fn merge(&self, notices: &mut Notices) -> anyhow::Result<()> {
+    fn merge(
+        &self,
+        committing: &Committing,
+        lock: Option<CommitLock>,
+        notices: &mut Notices,
+    ) -> anyhow::Result<()> {
         let manifest = self.manifest();
-        let moves = |&id: &EntryId| self.is(id, STAGED) && !self.is(id, SPOILED);
-        let few = Some(Vec::from_iter(manifest.ids().filter(moves).take(FEW_ENTRIES + 1)))
-            .filter(|it| it.len() <= FEW_ENTRIES);
-        if let Some(staging) = self.staging.made() {
-            self.barrier(staging, few.as_deref()).map_err(|error| self.cannot_write(0, error))?;
-            let (mut staged, mut dest, mut id) =
-                (Cursor::new(staging, manifest), self.at_dest(), 0);
+        if let Some(mut staged) = self.in_staging() {
+            let (mut dest, mut id) = (self.at_dest(), 0);
             while manifest.ids().contains(&id) {
-                let moved = moves(&id)
+                let moved = self.is_to_move(id)
                     && self
-                        .move_in(id, &mut staged, &mut dest)
+                        .move_in(id, &mut staged, &mut dest, notices)
                         .map_err(|error| self.cannot_write(id, error))?;
                 // Once the root has been renamed, the staging's name is free for another transfer.
-                (moved && id == 0).then(|| self.staging.let_go());
+                if moved && id == 0 {
+                    self.staging.let_go();
+                }
                 id = if moved { manifest.after(id) } else { id + 1 };
             }
             // Before Windows 10, a folder stays for as long as it is open.
             drop(staged);
             self.remove_staging(notices);
         }
-        let deleted = self.placing.delete && self.remove_extras(&self.filter, false, notices)?;
-        self.changed.fetch_or(deleted, Relaxed);
-        self.retouch(self.at_dest(), notices)?;
-        let mut dest = self.at_dest();
-        let synced = match few.filter(|_| !deleted) {
-            Some(few) => few.into_iter().try_for_each(|id| dest.locate(id)?.0.sync()),
-            None => dest.enter(0).and_then(Folder::sync_everything),
-        };
-        synced.map_err(|error| self.cannot_write(0, error))
-    }
-
-    fn barrier(&self, staging: &Site, few: Option<&[EntryId]>) -> io::Result<()> {
-        let mut staged = Cursor::new(staging, self.manifest());
-        let has_own_inode = |&&id: &&EntryId| {
-            matches!(self.manifest().entry(id).kind, Kind::File { .. } | Kind::Folder { .. })
-        };
-        let opened = few.map(|few| {
-            few.iter()
-                .filter(has_own_inode)
-                .map(|&id| staged.read(id))
-                .collect::<io::Result<Vec<_>>>()
-        });
-        match opened {
-            Some(Ok(files)) => files.iter().try_for_each(os::sync),
-            _ => staging.folder.sync_everything(),
+        let mut deleted = false;
+        if self.placing.delete {
+            // A first deletion is recorded before it is made, like any other change.
+            let is_recorded = self.turn.has_changed();
+            if is_recorded || self.remove_extras(&self.filter, true, &mut Notices::default())? {
+                if !is_recorded {
+                    committing.announce(committing.record(self.claim(), true), true);
+                }
+                deleted = self.remove_extras(&self.filter, false, notices)?;
+            }
         }
+        // The lock may be inside the root, whose time its removal would move.
+        drop(lock);
+        self.retouch(self.at_dest(), notices)?;
+
+        // A run that was cut short may have left any of its changes unsynced.
+        let has_retouched =
+            manifest.ids().any(|id| self.is(id, WRONG_RIGHTS) && !self.is(id, STAGED | LEFT_OUT));
+        let only_moved = !deleted && !has_retouched && !self.turn.is_resumed();
+        let moved = self.few_staged().filter(|_| only_moved);
+        self.sync_destination(moved).map_err(|error| self.cannot_write(0, error))
     }
 
     /// Says whether all that is in it has gone with it.
-    fn move_in(&self, id: EntryId, staged: &mut Cursor, dest: &mut Cursor) -> io::Result<bool> {
+    fn move_in(
+        &self,
+        id: EntryId,
+        staged: &mut Cursor,
+        dest: &mut Cursor,
+        notices: &mut Notices,
+    ) -> io::Result<bool> {
         let (from, (folder, name)) = (staged.locate(id)?, dest.locate(id)?);
-        let put = || {
+        let is_folder = matches!(self.manifest().entry(id).kind, Kind::Folder { .. });
+        let mut put = || {
+            // A folder that another host has made meanwhile is merged into, even if it is empty.
+            if is_folder && folder.stat(name)?.is_some_and(|it| it.kind == Type::Folder) {
+                return Ok(false);
+            }
             if self.is(id, BLOCKED) {
                 remove_all(folder, name)?;
             }
             match from.0.rename(from.1, (folder, name)) {
+                Ok(()) => Ok(true),
+                Err(error) if is_folder && is_not_empty(&error) => Ok(false),
                 Err(error) if error.kind() == ErrorKind::CrossesDevices => {
-                    self.copy_in(id, from, (folder, name)).map(|()| false)
+                    self.copy_in(id, from, (folder, name), notices).map(|()| false)
                 }
-                // Another transfer has made this folder meanwhile.
-                Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => Ok(false),
-                moved => moved.map(|()| true),
+                Err(error) => Err(error),
             }
         };
-        if id == 0 { put() } else { folder.unlocked(put) }
+        let moved = if id == 0 { put() } else { folder.unlocked(put) };
+        moved.map_err(|error| match error.kind() {
+            ErrorKind::ResourceBusy if !is_folder => io::Error::other(MOUNTED_FILE),
+            _ => error,
+        })
     }
 
     /// For an entry whose folder is another file system than the staging's.
@@ -261,84 +307,30 @@ impl Landing {
         id: EntryId,
         from: (&Folder, &[u8]),
         (folder, name): (&Folder, &[u8]),
+        notices: &mut Notices,
     ) -> io::Result<()> {
-        let temporary = &super::staging::name_for(&covey_link::random())[..];
+        let temporary = &random_name()[..];
         let made = match self.manifest().entry(id).kind {
-            Kind::Folder { .. } => return folder.create_folder(name),
-            Kind::Symlink { .. } => self.make_symlink(id, (folder, temporary)),
+            Kind::Folder { .. } => {
+                let mode = self.meta(id).mode | 0o700;
+                folder.create_folder(name, mode)?;
+                folder.enter(name)?.set_own_mode(mode)?;
+                return self.sync_folder(folder);
+            }
+            Kind::Symlink { .. } => self.make_symlink(id, (folder, temporary), notices),
             Kind::HardLink { to } => self
                 .at_dest()
                 .locate(to)
                 .and_then(|first| first.0.link(first.1, (folder, temporary))),
             _ => folder.create(temporary).and_then(|mut file| {
-                io::copy(&mut from.0.read(from.1)?, &mut file)?;
-                self.finish_file(id, &file, (folder, temporary)).and_then(|()| file.sync_all())
+                io::copy(&mut from.0.read_own(from.1)?, &mut file)?;
+                let old = self.old_rights(id, &mut self.at_dest())?;
+                self.finish_replacement(id, &file, (folder, temporary), old, notices)?;
+                file.sync_all()?;
+                os::close(file)
             }),
         };
         made.and_then(|()| folder.rename(temporary, (folder, name)))
             .inspect_err(|_| _ = folder.remove(temporary))
     }
-
-    /// Sets the modes, owners and times of folders, and of what has stayed in place. It goes
-    /// backwards, since a folder's mode may shut out what is in it.
-    fn retouch(&self, mut at: Cursor, notices: &mut Notices) -> anyhow::Result<()> {
-        for id in self.manifest().ids().rev().filter(|&id| !self.is(id, SPOILED)) {
-            let stayed = self.is(id, EXISTS) && !self.is(id, STAGED);
-            let retouched = match self.manifest().entry(id).kind {
-                Kind::Folder { .. } => {
-                    at.enter(id).and_then(|folder| self.retouch_folder(id, folder))
-                }
-                Kind::File { .. } if stayed && self.is(id, RETOUCH) => at
-                    .locate(id)
-                    .and_then(|place| self.finish_file(id, &place.0.read(place.1)?, place)),
-                Kind::Symlink { .. } if stayed => at.locate(id).and_then(|(folder, name)| {
-                    let meta = self.meta(id);
-                    let stale = folder.stat(name)?.is_some_and(|it| !same_time(it, meta));
-                    if stale { folder.set_modified(name, meta) } else { Ok(()) }
-                }),
-                _ => Ok(()),
-            };
-            match retouched {
-                // Anyone who may write in a folder may push to it, and need not own it.
-                Err(error)
-                    if stayed
-                        && error.kind() == ErrorKind::PermissionDenied
-                        && self.placing.owner.is_none() =>
-                {
-                    if self.is(id, RETOUCH) {
-                        notices.add(
-                            "could not set the mode and time of",
-                            &self.manifest().path(id),
-                            "",
-                        );
-                    }
-                }
-                retouched => retouched.map_err(|error| self.cannot_write(id, error))?,
-            }
-        }
-        Ok(())
-    }
-
-    fn retouch_folder(&self, id: EntryId, folder: &Folder) -> io::Result<()> {
-        let (now, meta, os::Owner { uid, gid }) =
-            (Stat::of(folder.file())?, self.meta(id), self.owner);
-        let is_given = id == 0 && self.place.is_given;
-        if !same_time(now, meta) {
-            folder.set_modified(b".", meta)?;
-        }
-        if !is_given
-            && (uid.is_some_and(|uid| uid != now.uid) || gid.is_some_and(|gid| gid != now.gid))
-        {
-            folder.set_owner(b".", self.owner)?;
-        }
-        if !is_given && now.meta.mode != meta.mode {
-            folder.set_own_mode(meta.mode)
-        } else {
-            Ok(())
-        }
-    }
-}
-
-fn same_time(stat: Stat, meta: covey_chunking::Meta) -> bool {
-    covey_chunking::Meta { mode: meta.mode, ..stat.meta } == meta
 }

@@ -1,50 +1,137 @@
-//! Makes sure that the files which stay as they are have not changed since their bytes were verified.
+//! Makes sure that what is committed is what was verified: the files that stay as they are, and those
+//! in staging. A file that was touched is read again, since another push of the same bytes is no fault.
 
 use std::collections::BTreeSet;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::fs::File;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::io::{self, ErrorKind};
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyhow::ensure;
-use covey_chunking::EntryId;
+use anyhow::{bail, ensure};
+use covey_chunking::{EntryId, Kind};
 use covey_swarm::HashBook;
 
-use super::{KEEPABLE, Landing, RETOUCH, STAGED};
-use crate::os::Stat;
+use super::{COMPARED, DIFFERS, EXISTS, KEEPABLE, LEFT_OUT, Landing, STAGED, STAGED_TOUCHED};
+use crate::os::{Stat, Type};
 
 impl Landing {
-    pub(super) fn mark(&self, id: EntryId, stat: Stat) {
-        self.marks[id as usize].store(digest(stat), Relaxed);
+    /// Notes how the destination's file stood before its bytes were looked at.
+    pub(super) fn mark_old(&self, id: EntryId, stat: Stat) {
+        self.marks[id as usize].old.store(old_digest(stat), Relaxed);
     }
 
-    /// A file that was touched is read again, since another push of the same bytes is no fault.
-    pub(super) fn recheck_kept(&self, book: &HashBook) -> anyhow::Result<()> {
-        let (mut dest, mut touched, mut bytes) = (self.at_dest(), BTreeSet::new(), Vec::new());
-        let changed =
-            |id| format!("{} was changed on the host during the transfer", self.shown(id));
-        for id in self.manifest().ids().filter(|&id| self.is(id, KEEPABLE) && !self.is(id, STAGED))
-        {
-            let now = dest.stat(id).ok().flatten().map(digest);
-            if now != Some(self.marks[id as usize].load(Relaxed)) {
-                let state = self.compare(id, &mut dest).unwrap_or(0);
-                ensure!(state & KEEPABLE != 0, changed(id));
-                self.set(id, state & RETOUCH);
-                touched.insert(id);
-            }
-        }
-        for piece in self.payload.data_pieces().take_while(|_| !touched.is_empty()) {
-            let mut entries = self.payload.segments(piece).into_iter().map(|it| it.entry);
-            if let Some(id) = entries.find(|id| touched.contains(id)) {
-                bytes.resize(self.payload.length(piece), 0);
-                let read = self.read(piece, &mut bytes).ok();
-                let hash = read.map(|()| self.payload.hash(piece, &bytes));
-                ensure!(hash == book.hash(piece), changed(id));
-            }
+    /// Notes how a staged file stands once it is finished.
+    pub(super) fn mark_finished(&self, id: EntryId, stat: Stat) {
+        self.marks[id as usize].staged.store(finished_digest(stat), Relaxed);
+    }
+
+    /// Notes which file a large one is staged in.
+    pub(super) fn mark_unfinished(&self, id: EntryId, file: &File) -> io::Result<()> {
+        self.marks[id as usize].staged.store(unfinished_digest(file)?, Relaxed);
+        Ok(())
+    }
+
+    /// Call it on each opening of a large staged file. A later write could hide that it was cut short.
+    pub(super) fn check_unfinished(&self, id: EntryId, file: &File) -> io::Result<()> {
+        if unfinished_digest(file)? != self.marks[id as usize].staged.load(Relaxed) {
+            self.set(id, STAGED_TOUCHED);
         }
         Ok(())
     }
+
+    /// Compares every entry with the destination again, since much may have happened there meanwhile.
+    pub(super) fn recheck_destination(&self, book: &HashBook) -> anyhow::Result<()> {
+        self.place.check_unmoved()?;
+        let (manifest, mut dest, mut touched) = (self.manifest(), self.at_dest(), BTreeSet::new());
+        let changed =
+            |id| format!("{} was changed on the host during the transfer", self.shown(id));
+        for id in manifest.ids().filter(|&id| !self.is(id, LEFT_OUT)) {
+            let cannot = |error| self.cannot_write(id, error);
+            let may_exist = id == 0 || self.is(manifest.entry(id).parent, EXISTS);
+            let old = if may_exist { dest.stat(id).map_err(cannot)? } else { None };
+            let is_file = matches!(manifest.entry(id).kind, Kind::File { .. });
+            let mark = self.marks[id as usize].old.load(Relaxed);
+            if !is_file || !self.is(id, EXISTS) || old.map(old_digest) != Some(mark) {
+                let was_kept = self.is(id, KEEPABLE) && !self.is(id, STAGED);
+                let state = self.compare(id, old, &mut dest).map_err(cannot)?;
+                self.clear(id, COMPARED);
+                self.set(id, state);
+                if was_kept && manifest.size(id) > 0 {
+                    ensure!(state & KEEPABLE != 0, changed(id));
+                    touched.insert(id);
+                } else if manifest.size(id) > 0 {
+                    self.set(id, DIFFERS);
+                }
+            }
+            // An atomic switch stages the very file that stays.
+            if let Some(old) = old.filter(|_| self.is(id, KEEPABLE) && !self.is(id, STAGED)) {
+                self.mark_finished(id, old);
+            }
+        }
+        match self.find_wrong(&touched, book) {
+            Some(id) => bail!(changed(id)),
+            None => Ok(()),
+        }
+    }
+
+    /// The last look before the staging is renamed into place.
+    pub(super) fn recheck_staging(&self, book: &HashBook) -> anyhow::Result<()> {
+        let Some(mut staged) = self.in_staging() else { return Ok(()) };
+        let (manifest, mut touched) = (self.manifest(), BTreeSet::new());
+        ensure!(self.staging.is_in_place(), self.lost_from_staging(0));
+        for id in manifest.ids().filter(|&id| self.is(id, STAGED) && !self.is(id, LEFT_OUT)) {
+            let stat = match staged.stat(id) {
+                // A finished folder may shut its own owner out, and then also that user's cleaners.
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => continue,
+                stat => stat.map_err(|error| self.cannot_stage(id, error))?,
+            };
+            let Some(stat) = stat else { return Err(self.lost_from_staging(id)) };
+            if let Kind::File { size_bytes } = manifest.entry(id).kind {
+                let fits = stat.kind == Type::File && stat.size_bytes == size_bytes;
+                ensure!(fits, self.lost_from_staging(id));
+                let mark = self.marks[id as usize].staged.load(Relaxed);
+                if finished_digest(stat) != mark || self.is(id, STAGED_TOUCHED) {
+                    touched.insert(id);
+                }
+            }
+        }
+        match self.find_wrong(&touched, book) {
+            Some(id) => Err(self.lost_from_staging(id)),
+            None => Ok(()),
+        }
+    }
+
+    /// Reads these files again, and gives one whose bytes are not the source's.
+    fn find_wrong(&self, files: &BTreeSet<EntryId>, book: &HashBook) -> Option<EntryId> {
+        if files.is_empty() {
+            return None;
+        }
+        let mut bytes = Vec::new();
+        self.payload.data_pieces().find_map(|piece| {
+            let mut entries = self.payload.segments(piece).into_iter().map(|it| it.entry);
+            let id = entries.find(|id| files.contains(id))?;
+            bytes.resize(self.payload.length(piece), 0);
+            let read = self.read(piece, &mut bytes).ok();
+            (read.map(|()| self.payload.hash(piece, &bytes)) != book.hash(piece)).then_some(id)
+        })
+    }
 }
 
-fn digest(stat: Stat) -> u64 {
-    let seen = (stat.id, stat.size_bytes, stat.changed_ns);
+fn old_digest(stat: Stat) -> u64 {
+    digest((stat.id, stat.size_bytes, stat.changed_ns))
+}
+
+/// It has no time of last change, since the commit itself links files and gives them their owners.
+fn finished_digest(stat: Stat) -> u64 {
+    digest((stat.id, stat.size_bytes, stat.meta.modified_seconds, stat.meta.modified_nanos))
+}
+
+/// The time of birth tells a file from a later one that has been given its inode's number.
+fn unfinished_digest(file: &File) -> io::Result<u64> {
+    let stat = Stat::of(file)?;
+    Ok(digest((stat.id, stat.size_bytes, file.metadata()?.created().ok())))
+}
+
+fn digest(seen: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::default().hash_one(seen)
 }

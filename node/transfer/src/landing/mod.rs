@@ -4,80 +4,128 @@
 //! is never staged, and its pieces are served from where it is. Everything here runs as the run-as
 //! user, so the kernel decides access.
 
+mod barrier;
+mod cause;
+mod claim;
 mod commit;
+mod finish;
+mod history;
+mod inherit;
 mod kept;
 mod notices;
 mod place;
 mod plan;
+mod rehearsal;
 mod remove;
 mod reuse;
+mod rights;
 mod staging;
 mod survey;
-mod turn;
 
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU16, AtomicU32, AtomicU64};
-use std::sync::{Arc, RwLock};
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::{AtomicI64, AtomicU32, AtomicU64};
+use std::sync::{Arc, Mutex, RwLock};
 
 use anyhow::{anyhow, bail, ensure};
 use covey_chunking::{
-    Anchors, EntryId, Filter, Kind, Manifest, Meta, Payload, PieceIndex, Segment, VerifiedPiece,
+    Anchors, EntryId, Filter, FilterRules, Kind, Manifest, Meta, Payload, PieceIndex, Segment,
+    VerifiedPiece,
 };
 use covey_job::{JobId, Placing};
-use indicatif::DecimalBytes;
+use covey_link::PublicKey;
 
+pub use self::history::History;
+pub(crate) use self::history::Turn;
 use self::place::Place;
+use self::rehearsal::HeldPacks;
 use self::staging::Staging;
 pub use self::staging::remove_abandoned;
-use self::turn::Turn;
 use crate::actor::Acting;
-use crate::os::{self, Folder, Owner, WriteBehind};
+use crate::os::{self, Folder, Owner, Stat, WriteBehind};
 use crate::tree::{Cursor, shown};
 
+/// The flags that say what is known of an entry.
+type State = u32;
+
 /// The destination has this entry: a folder, a regular file, or the very link.
-const EXISTS: u16 = 1;
+const EXISTS: State = 1;
 /// Something else has its name, and a rename cannot replace that.
-const BLOCKED: u16 = 1 << 1;
-const SAME_SIZE: u16 = 1 << 2;
+const BLOCKED: State = 1 << 1;
+const SAME_SIZE: State = 1 << 2;
 /// The old file may stay, if its bytes turn out to be right.
-const KEEPABLE: u16 = 1 << 3;
+const KEEPABLE: State = 1 << 3;
 /// Its mode, owner or time is not as it should be.
-const RETOUCH: u16 = 1 << 4;
+const RETOUCH: State = 1 << 4;
+/// Its mode or owner is not as it should be, which unlike its time counts as a change.
+const WRONG_RIGHTS: State = 1 << 5;
+/// The old entry has another owner or group than this user would give a new one.
+const OTHER_OWNER: State = 1 << 6;
+/// The old folder is sticky, and anyone may write in it.
+const SHARED: State = 1 << 7;
+/// The old entry is a stranger's, in a shared folder or below a stranger's folder there. Nothing of it
+/// passes to what replaces it.
+const PLANTED: State = 1 << 8;
+/// The old folder is a planted one, or is below one.
+const IN_PLANTED: State = 1 << 9;
+/// The old folder is on another file system than the staging.
+const OTHER_DEVICE: State = 1 << 10;
+/// The flags above, which one look at the destination gives.
+const COMPARED: State = (1 << 11) - 1;
+/// The old file's content is not the source's.
+const DIFFERS: State = 1 << 11;
 /// Its older version is the basis's, and not the destination's.
-const BASIS: u16 = 1 << 5;
+const BASIS: State = 1 << 12;
 /// It is in staging, from where it is served and then committed.
-const STAGED: u16 = 1 << 6;
+const STAGED: State = 1 << 13;
 /// The staged file began with bytes in it: an earlier transfer's, or a clone of the older version's.
-const PRIMED: u16 = 1 << 7;
-const SPOILED: u16 = 1 << 8;
+const PRIMED: State = 1 << 14;
+/// The staged file may not be the one that was written to, and must be read again.
+const STAGED_TOUCHED: State = 1 << 15;
+/// The folder has been made in staging, and is ready for entries.
+const MADE: State = 1 << 16;
+/// What is created in the staged folder may inherit an ACL or a group.
+const PASSES_RIGHTS: State = 1 << 17;
+/// It is not committed: the source could not send it, or a later job has overtaken it.
+const LEFT_OUT: State = 1 << 18;
+/// A later job has given the folder its mode and time.
+const LATER_MODE: State = 1 << 19;
+/// A later job has given the folder its owner.
+const LATER_OWNER: State = 1 << 20;
 
 const BLOCK_BYTES: usize = 4096;
 
 pub(crate) struct Request {
     pub(crate) job: JobId,
+    /// The receiver's own key.
+    pub(crate) key: PublicKey,
+    pub(crate) turn: Arc<Turn>,
     pub(crate) acting: Acting,
     pub(crate) dest: String,
     pub(crate) placing: Placing,
-    pub(crate) filter: Filter,
+    pub(crate) rules: FilterRules,
     /// Hears of the staging's path, once there is one.
     pub(crate) staged_at: Box<dyn Fn(std::path::PathBuf) + Send + Sync>,
 }
 
 pub(crate) struct Landing {
     pub(crate) payload: Payload,
+    job: JobId,
     placing: Placing,
+    rules: FilterRules,
     filter: Filter,
+    /// The owner that the push gives.
     owner: Owner,
+    user: User,
     place: Place,
-    turn: Turn,
+    turn: Arc<Turn>,
     staging: Staging,
-    states: Box<[AtomicU16]>,
-    /// Of each file that may stay, a digest of how it stood before its bytes were looked at.
-    marks: Box<[AtomicU64]>,
-    changed: AtomicBool,
+    states: Box<[AtomicU32]>,
+    marks: Box<[Marks]>,
+    making_folder: Mutex<()>,
+    held_packs: HeldPacks,
     behind: WriteBehind,
     anchors: RwLock<HashMap<EntryId, Arc<Anchors>>>,
     /// How far from their new place older bytes were last found.
@@ -86,11 +134,26 @@ pub(crate) struct Landing {
     fruitless: AtomicU32,
 }
 
+/// The ids of the user that the transfer runs as.
+#[derive(Clone, Copy)]
+struct User {
+    uid: u32,
+    gid: u32,
+}
+
+/// Digests of how a file stood, at the destination and in staging, that show whether it was touched.
+#[derive(Default)]
+struct Marks {
+    old: AtomicU64,
+    staged: AtomicU64,
+}
+
 impl Landing {
     /// Looks at the destination, takes up any earlier staging, and checks for space.
     pub(crate) fn open(payload: Payload, request: Request) -> anyhow::Result<Self> {
-        let Request { job, acting, dest, mut placing, filter, staged_at } = request;
+        let Request { job, key, turn, acting, dest, mut placing, rules, staged_at } = request;
         placing.atomic &= !payload.manifest().is_one_file();
+        let filter = Filter::new(&rules).map_err(anyhow::Error::msg)?;
         let owner = placing.owner.as_deref().map(Owner::find).transpose()?.unwrap_or_default();
         ensure!(
             os::HAS_MODES || placing.mode.is_none(),
@@ -101,43 +164,55 @@ impl Landing {
             bail!("cannot write {}: {error}", String::from_utf8_lossy(&path));
         }
         let place = Place::find(&acting, &dest, payload.manifest(), &placing)?;
-        let is_whole = placing.removes() || payload.manifest().is_one_file();
         let landing = Self {
-            turn: Turn::new(place.real.clone(), job, is_whole),
-            staging: Staging::for_place(&place, payload.manifest(), placing.atomic, staged_at)?,
-            states: payload.manifest().ids().map(|_| AtomicU16::new(0)).collect(),
-            marks: payload.manifest().ids().map(|_| AtomicU64::new(0)).collect(),
+            staging: Staging::for_place(&place, payload.manifest(), &placing, key, staged_at)?,
+            states: payload.manifest().ids().map(|_| AtomicU32::new(0)).collect(),
+            marks: payload.manifest().ids().map(|_| Marks::default()).collect(),
             payload,
+            job,
             placing,
+            rules,
             filter,
             owner,
+            user: User { uid: os::own_uid(), gid: os::own_gid() },
             place,
-            changed: false.into(),
+            turn,
+            making_folder: Mutex::default(),
+            held_packs: HeldPacks::default(),
             behind: WriteBehind::default(),
             anchors: RwLock::default(),
             shift: 0.into(),
             fruitless: 0.into(),
         };
+        landing.turn.set_root(&claim::names_of(&landing.place.real));
+        landing.check_not_overtaken()?;
         landing.plan().inspect_err(|_| _ = landing.close(landing.is_resumed())).map(|()| landing)
     }
 
     pub(crate) fn write(&self, piece: &VerifiedPiece) -> anyhow::Result<()> {
+        if self.placing.rehearse {
+            self.compare_pack(piece);
+            return Ok(());
+        }
         if let Some(segment) = self.payload.range(piece.index()) {
             return self
                 .write_range(segment, piece.bytes())
-                .map_err(|error| self.cannot_write(segment.entry, error));
+                .map_err(|error| self.cannot_stage(segment.entry, error));
         }
         let (mut old, mut staged) = (self.at_dest(), None);
         for segment @ Segment { entry, .. } in self.payload.segments(piece.index()) {
             let written =
                 self.write_small(entry, &piece.bytes()[segment.within()], &mut old, &mut staged);
-            written.map_err(|error| self.cannot_write(entry, error))?;
+            written.map_err(|error| self.cannot_stage(entry, error))?;
         }
         Ok(())
     }
 
     /// Reads a piece that has been written or kept, before, during or after the commit.
     pub(crate) fn read(&self, piece: PieceIndex, bytes: &mut [u8]) -> anyhow::Result<()> {
+        if self.placing.rehearse && self.held_packs.read(piece, bytes) {
+            return Ok(());
+        }
         let (mut dest, mut staged) = (self.at_dest(), self.in_staging());
         for segment @ Segment { entry, .. } in self.payload.segments(piece) {
             let from_staging = staged
@@ -171,13 +246,27 @@ impl Landing {
     }
 
     fn write_range(&self, Segment { entry, offset, .. }: Segment, bytes: &[u8]) -> io::Result<()> {
-        let file = self.open_staged(entry)?;
+        let mut staged = self.in_staging().ok_or(ErrorKind::NotFound)?;
+        let file = staged.open_file(entry, Folder::write)?;
+        self.check_unfinished(entry, &file)?;
         self.write_bytes(entry, &file, bytes, offset)?;
         if crate::is_huge(&self.payload, entry) {
             self.behind.wrote(file, offset, bytes.len() as u64)
         } else {
-            Ok(())
+            os::close(file)
         }
+    }
+
+    /// Says whether the old file has just these bytes.
+    fn compare_small(&self, id: EntryId, bytes: &[u8], old: &mut Cursor) -> bool {
+        let mut before = vec![0; if self.is(id, SAME_SIZE) { bytes.len() } else { 0 }];
+        let same = before.len() == bytes.len()
+            && old.read(id).is_ok_and(|file| os::read_at(&file, &mut before, 0).is_ok())
+            && before == bytes;
+        if !same {
+            self.set(id, DIFFERS);
+        }
+        same
     }
 
     fn write_small<'a>(
@@ -187,23 +276,21 @@ impl Landing {
         old: &mut Cursor,
         staged: &mut Option<Cursor<'a>>,
     ) -> io::Result<()> {
-        let mut before = vec![0; if self.is(id, SAME_SIZE) { bytes.len() } else { 0 }];
-        let same = before.len() == bytes.len()
-            && old.read(id).is_ok_and(|file| os::read_at(&file, &mut before, 0).is_ok())
-            && before == bytes;
-        if same && self.is(id, KEEPABLE) && !self.is(id, PRIMED) {
+        if self.compare_small(id, bytes, old) && self.is(id, KEEPABLE) && !self.is(id, PRIMED) {
             return Ok(());
         }
-        self.changed.fetch_or(!same, Relaxed);
         let staged = match staged {
             Some(staged) => staged,
             None => staged.insert(self.making_staging()?),
         };
-        let (folder, name) = staged.locate(id)?;
         // The root is the staging itself, and stays private until the commit.
         if id == 0 {
-            os::write_at(&folder.write(name)?, bytes, 0)?;
+            let file = staged.open_file(0, Folder::write)?;
+            os::write_at(&file, bytes, 0)?;
+            self.mark_unfinished(0, &file)?;
+            os::close(file)?;
         } else {
+            let (folder, name) = self.make_way(id, staged)?;
             if self.is(id, PRIMED) {
                 folder.remove(name)?;
             }
@@ -213,6 +300,8 @@ impl Landing {
                 file.set_len(bytes.len() as u64)?;
             }
             self.finish_file(id, &file, (folder, name))?;
+            self.mark_finished(id, Stat::of(&file)?);
+            os::close(file)?;
         }
         self.set(id, STAGED);
         Ok(())
@@ -244,9 +333,7 @@ impl Landing {
         (folder, name): (&Folder, &[u8]),
     ) -> io::Result<()> {
         let meta = self.meta(id);
-        let refused =
-            |error: io::Error| io::Error::other(format!("cannot give it that owner: {error}"));
-        os::set_owner(file, self.owner).map_err(refused)?;
+        os::set_owner(file, self.owner).map_err(cannot_give_owner)?;
         os::finish(file, (folder, name), meta)
     }
 
@@ -265,12 +352,24 @@ impl Landing {
         self.payload.manifest()
     }
 
-    fn is(&self, id: EntryId, any_of: u16) -> bool {
-        self.states[id as usize].load(Relaxed) & any_of != 0
+    fn is(&self, id: EntryId, any_of: State) -> bool {
+        self.states[id as usize].load(Acquire) & any_of != 0
     }
 
-    fn set(&self, id: EntryId, flags: u16) {
-        self.states[id as usize].fetch_or(flags, Relaxed);
+    fn set(&self, id: EntryId, flags: State) {
+        self.states[id as usize].fetch_or(flags, AcqRel);
+    }
+
+    fn clear(&self, id: EntryId, flags: State) {
+        self.states[id as usize].fetch_and(!flags, AcqRel);
+    }
+
+    /// Whether the commit alters anything of this entry but its time.
+    fn changes(&self, id: EntryId) -> bool {
+        let is_sent = !matches!(self.manifest().entry(id).kind, Kind::Skipped(_));
+        is_sent
+            && !self.is(id, LEFT_OUT)
+            && (!self.is(id, EXISTS) || self.is(id, DIFFERS | WRONG_RIGHTS))
     }
 
     fn at_dest(&self) -> Cursor<'_> {
@@ -281,32 +380,21 @@ impl Landing {
         self.staging.made().map(|site| Cursor::new(site, self.manifest()))
     }
 
-    fn making_staging(&self) -> io::Result<Cursor<'_>> {
-        Ok(Cursor::new(self.staging.make()?, self.manifest()).creating())
-    }
-
-    fn open_staged(&self, id: EntryId) -> io::Result<File> {
-        let mut staged = self.in_staging().ok_or(ErrorKind::NotFound)?;
-        staged.locate(id).and_then(|(folder, name)| folder.write(name))
-    }
-
     fn shown(&self, id: EntryId) -> String {
         shown(&self.place.path, self.manifest(), id).display().to_string()
     }
 
-    fn cannot_write(&self, id: EntryId, error: io::Error) -> anyhow::Error {
-        let cause = match error.kind() {
-            ErrorKind::StorageFull => {
-                let what = if self.manifest().is_one_file() { "file" } else { "folder" };
-                format!(
-                    "the disk filled up; the {what} needs {}",
-                    DecimalBytes(self.payload.shape().data_bytes)
-                )
-            }
-            _ => error.to_string(),
-        };
-        anyhow!("cannot write {}: {cause}", self.shown(id))
+    /// An entry's path in a notice: from the root, or else the root's own name.
+    fn named(&self, id: EntryId) -> Vec<u8> {
+        match self.place.path.file_name() {
+            Some(name) if id == 0 => name.as_encoded_bytes().into(),
+            _ => self.manifest().path(id),
+        }
     }
+}
+
+fn cannot_give_owner(error: io::Error) -> io::Error {
+    io::Error::other(format!("cannot give it that owner: {error}"))
 }
 
 fn is_zeros(bytes: &[u8]) -> bool {

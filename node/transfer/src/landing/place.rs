@@ -3,7 +3,6 @@
 //! Symlinks in those paths are followed, as they would be at a shell. A name that comes from the
 //! source never is.
 
-use std::fs::File;
 use std::io;
 use std::path::{Component, Path, PathBuf, is_separator};
 
@@ -11,9 +10,14 @@ use anyhow::{Context, ensure};
 use covey_chunking::{Filter, Manifest};
 use covey_job::Placing;
 
+use super::cause::NO_INODES;
+use super::rights::is_planted;
 use crate::actor::Acting;
-use crate::os::{self, Folder};
+use crate::os::{self, FileSystem, Folder, Stat, Type};
 use crate::tree::{Site, is_staging};
+
+/// As many as Linux follows.
+const MAX_SYMLINKS: usize = 40;
 
 pub(super) struct Place {
     /// Where the manifest's root lands.
@@ -21,7 +25,11 @@ pub(super) struct Place {
     /// The same, with no symlink in it.
     pub(super) real: PathBuf,
     pub(super) site: Site,
-    /// The root is a folder that the user named and that was there, so its mode and owner stay.
+    /// The path of the site's folder.
+    pub(super) site_path: PathBuf,
+    /// The root, or a folder on the way to it, is a stranger's in a folder where anyone may write.
+    pub(super) is_in_planted: bool,
+    /// The root is a folder that the user named and that was there, so its mode stays.
     pub(super) is_given: bool,
     /// Only in a rehearsal: the folder for the root is missing, and `site` is somewhere above it.
     pub(super) is_missing: bool,
@@ -38,21 +46,27 @@ impl Place {
         let given = acting.resolve(dest)?;
         let names_folder = matches!(dest.rsplit(is_separator).next(), Some("" | "." | ".." | "~"));
         let (given, root) = (PathBuf::from_iter(given.components()), manifest.name(0));
-        let path = match manifest.is_one_file() {
-            true if !names_folder && !given.is_dir() => given,
-            _ if root.is_empty() => given,
-            _ => {
-                let name = os::name_of(root);
-                os::check_name(root).with_context(|| format!("cannot write {}", name.display()))?;
-                given.join(name)
-            }
+        let followed =
+            follow_symlinks(&given).with_context(|| format!("cannot write {}", given.display()))?;
+        let is_file_name = manifest.is_one_file() && !names_folder && !given.is_dir();
+        let path = if is_file_name || root.is_empty() {
+            given
+        } else {
+            let name = os::name_of(root);
+            os::check_name(root).with_context(|| format!("cannot write {}", name.display()))?;
+            given.join(name)
         };
         let cannot_write = || format!("cannot write {}", path.display());
         let is_there = root.is_empty() && path.symlink_metadata().is_ok();
         ensure!(!is_there || path.is_dir(), "{}: it is not a folder", cannot_write());
 
-        let real =
-            if is_there { path.canonicalize().with_context(cannot_write)? } else { path.clone() };
+        let real = if is_there {
+            path.canonicalize().with_context(cannot_write)?
+        } else if is_file_name {
+            followed
+        } else {
+            path.clone()
+        };
         let is_given = is_there && !placing.atomic;
         let (folder, name) = match (real.parent(), real.file_name()) {
             _ if is_given => (&*real, &b"."[..]),
@@ -62,22 +76,81 @@ impl Place {
         let is_missing = placing.rehearse && !folder.exists();
         let nearest = folder.ancestors().find(|it| !is_missing || it.exists()).unwrap_or(folder);
         let opened = create_folders(nearest).and_then(|()| Folder::open(nearest));
-        let site = Site { folder: opened.with_context(cannot_write)?, name: name.into() };
+        let site = Site::new(opened.with_context(cannot_write)?, name);
         let basis =
             placing.basis.as_deref().and_then(|glob| find_basis(acting, glob, &real, manifest));
-        let real = folder.canonicalize().map_or(real.clone(), |it| it.join(os::name_of(name)));
-        Ok(Self { path, real, site, is_given, is_missing, basis })
+        let site_path = nearest.canonicalize().unwrap_or_else(|_| nearest.into());
+        let real = if is_missing { real.clone() } else { site_path.join(os::name_of(name)) };
+        let is_in_planted = PathBuf::from_iter(real.components()).ancestors().any(is_planted_at);
+        Ok(Self { path, real, site, site_path, is_in_planted, is_given, is_missing, basis })
     }
+
+    /// The site's folder stays open, so files would otherwise follow it to wherever it was moved.
+    pub(super) fn check_unmoved(&self) -> anyhow::Result<()> {
+        let id_of = |folder: &Folder| Stat::of(folder.file()).map(|stat| stat.id).ok();
+        let now = Folder::open(&self.site_path).ok();
+        ensure!(
+            now.as_ref().and_then(id_of) == id_of(&self.site.folder),
+            "cannot write {}: the folder {} was moved or removed during the transfer",
+            self.path.display(),
+            self.site_path.display()
+        );
+        Ok(())
+    }
+}
+
+/// The entry at a path, without following it, and its folder.
+fn stat_with_folder(path: &Path) -> Option<(Stat, Stat)> {
+    let folder = Folder::open(path.parent()?).ok()?;
+    let entry = folder.stat(path.file_name()?.as_encoded_bytes()).ok()??;
+    Some((entry, Stat::of(folder.file()).ok()?))
+}
+
+fn is_planted_at(path: &Path) -> bool {
+    stat_with_folder(path).is_some_and(|(entry, folder)| is_planted(&entry, &folder, os::own_uid()))
+}
+
+/// Follows the symlinks at the end of a path, even to a file that is not there yet. The kernel does
+/// not see them followed, so the rule of Linux's `protected_symlinks` is applied here.
+fn follow_symlinks(path: &Path) -> io::Result<PathBuf> {
+    let mut path = path.to_owned();
+    for _ in 0..MAX_SYMLINKS {
+        let link = stat_with_folder(&path).filter(|(entry, _)| entry.kind == Type::Symlink);
+        let Some((link, folder)) = link else { return Ok(path) };
+        if is_planted(&link, &folder, os::own_uid()) {
+            return Err(io::Error::other(format!(
+                "{} is another user's symlink, in a folder where anyone may write; \
+                 remove it, or name its target",
+                path.display()
+            )));
+        }
+        let target = path.read_link()?;
+        path.pop();
+        path.push(target);
+    }
+    Err(io::Error::other("its symlinks form a loop"))
 }
 
 /// Creates what is missing of a path, durably: the commit syncs only the last folder.
 fn create_folders(path: &Path) -> io::Result<()> {
     let missing = path.ancestors().take_while(|folder| !folder.exists()).count();
-    if missing > 0 {
-        std::fs::create_dir_all(path)?;
+    if missing == 0 {
+        return Ok(());
     }
-    let parents = path.ancestors().skip(1).take(missing);
-    parents.filter_map(|parent| File::open(parent).ok()).try_for_each(|parent| parent.sync_all())
+    if let Err(error) = std::fs::create_dir_all(path) {
+        let nearest = path.ancestors().find_map(|folder| Folder::open(folder).ok());
+        let is_full = error.kind() == io::ErrorKind::StorageFull;
+        if is_full && nearest.is_some_and(|folder| folder.is_out_of_inodes()) {
+            return Err(io::Error::other(NO_INODES));
+        }
+        return Err(error);
+    }
+    for parent in path.ancestors().skip(1).take(missing) {
+        if !Folder::open(parent)?.sync()? {
+            FileSystem::of(Folder::open(path)?.read(b".")?).sync()?;
+        }
+    }
+    Ok(())
 }
 
 /// The newest match of the root's kind. A bare name is also looked for beside the destination.
@@ -95,10 +168,7 @@ fn find_basis(acting: &Acting, glob: &str, dest: &Path, manifest: &Manifest) -> 
         fits.then_some((metadata.modified().ok()?, path))
     };
     let (_, newest) = found.into_iter().filter_map(describe).max()?;
-    Some(Site {
-        folder: Folder::open(newest.parent()?).ok()?,
-        name: newest.file_name()?.as_encoded_bytes().into(),
-    })
+    Some(Site::new(Folder::open(newest.parent()?).ok()?, newest.file_name()?.as_encoded_bytes()))
 }
 
 fn expand(from: &Path, pattern: &Path) -> Vec<PathBuf> {

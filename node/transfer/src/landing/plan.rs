@@ -2,18 +2,19 @@
 
 use std::fs::File;
 use std::io;
-use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::bail;
 use covey_chunking::{EntryId, Filter, FilterRules, Kind};
-use covey_job::Outcome;
 use indicatif::DecimalBytes;
 
-use super::notices::Notices;
+use super::cause::MOUNTED_FILE;
+use super::inherit::Inheritance;
 use super::remove::{pair_up, remove_all};
+use super::rights::{is_planted, is_shared};
 use super::{
-    BASIS, BLOCK_BYTES, BLOCKED, EXISTS, KEEPABLE, Landing, PRIMED, RETOUCH, SAME_SIZE, STAGED,
-    is_zeros,
+    BASIS, BLOCK_BYTES, BLOCKED, DIFFERS, EXISTS, IN_PLANTED, KEEPABLE, Landing, MADE,
+    OTHER_DEVICE, OTHER_OWNER, PLANTED, PRIMED, RETOUCH, SAME_SIZE, SHARED, STAGED, State,
+    WRONG_RIGHTS, is_zeros,
 };
 use crate::os::{self, Folder, Stat, Type};
 use crate::tree::Cursor;
@@ -22,17 +23,11 @@ impl Landing {
     pub(super) fn plan(&self) -> anyhow::Result<()> {
         let (manifest, mut dest) = (self.manifest(), self.at_dest());
         let mut id = if self.place.is_missing { manifest.ids().end } else { 0 };
-        self.changed.store(self.place.is_missing, Relaxed);
         while manifest.ids().contains(&id) {
-            let state =
-                self.compare(id, &mut dest).map_err(|error| self.cannot_write(id, error))?;
-            let skipped = matches!(manifest.entry(id).kind, Kind::Skipped(_));
-            self.changed.fetch_or(state & EXISTS == 0 && !skipped, Relaxed);
+            let state = dest.stat(id).and_then(|old| self.compare(id, old, &mut dest));
+            let state = state.map_err(|error| self.cannot_write(id, error))?;
             self.set(id, state);
             id = if state & EXISTS == 0 { manifest.after(id) } else { id + 1 };
-        }
-        if self.placing.rehearse {
-            return Ok(());
         }
         let files = || manifest.ids().filter(|&id| manifest.size(id) > 0);
         if let Some(mut basis) = self.place.basis.as_ref().map(|site| Cursor::new(site, manifest)) {
@@ -41,8 +36,10 @@ impl Landing {
                 self.set(id, if basis.stat(id).is_ok_and(has) { BASIS } else { 0 });
             }
         }
-        if let Some(site) = self.staging.adopt().then(|| self.staging.made()).flatten() {
-            self.changed.store(true, Relaxed);
+        if !self.placing.rehearse
+            && self.staging.adopt()
+            && let Some(site) = self.staging.made()
+        {
             self.resume(0, &site.folder, &site.name)
                 .map_err(|error| self.cannot_write(0, error))?;
         }
@@ -50,38 +47,12 @@ impl Landing {
         let may_share = |id| self.payload.is_large(id) && self.is(id, EXISTS | BASIS);
         let new = files().filter(|&id| !self.is(id, KEEPABLE | PRIMED) && !may_share(id));
         self.check_space(0, new.map(|id| self.needed_bytes(id)).fold(0, u64::saturating_add))?;
+        if self.placing.rehearse {
+            return Ok(());
+        }
         files()
             .filter(|&id| self.payload.is_large(id) && !self.is(id, KEEPABLE | STAGED))
             .try_for_each(|id| self.stage_large(id).map(|()| self.set(id, STAGED)))
-    }
-
-    /// What a commit would do, judging files by their size and time.
-    pub(crate) fn rehearse(&self) -> anyhow::Result<Outcome> {
-        let (manifest, mut notices) = (self.manifest(), Notices::default());
-        self.name_blockers(&mut notices)?;
-        if self.placing.removes() {
-            self.remove_extras(
-                self.removal_filter().as_ref().unwrap_or(&self.filter),
-                true,
-                &mut notices,
-            )?;
-        }
-        for id in manifest.ids().filter(|&id| !matches!(manifest.entry(id).kind, Kind::Skipped(_)))
-        {
-            let is_file = matches!(manifest.entry(id).kind, Kind::File { .. });
-            if !self.is(id, EXISTS) {
-                notices.add("would write", &manifest.path(id), "");
-            } else if is_file && (!self.is(id, SAME_SIZE) || self.is(id, RETOUCH)) {
-                notices.add("would update", &manifest.path(id), "");
-            }
-        }
-        let changed = Some(notices.count() > 0);
-        Ok(Outcome {
-            changed,
-            notices: notices.into_lines(),
-            path: Some(self.shown(0)),
-            ..Outcome::ok()
-        })
     }
 
     /// An atomic switch spares nothing.
@@ -92,10 +63,9 @@ impl Landing {
     /// Makes a large file in staging, as a clone of its older version if the file system can.
     pub(super) fn stage_large(&self, id: EntryId) -> anyhow::Result<()> {
         let (size, is_dense) = (self.manifest().size(id), self.manifest().extents(id).is_none());
-        let cannot = |error| self.cannot_write(id, error);
+        let cannot = |error| self.cannot_stage(id, error);
         let mut staged = self.making_staging().map_err(cannot)?;
-        let file =
-            staged.locate(id).and_then(|(folder, name)| folder.write(name)).map_err(cannot)?;
+        let file = self.create_staged(id, &mut staged).map_err(cannot)?;
         if is_dense && self.older(id, &mut self.olders()).is_some_and(|old| os::clone(&old, &file))
         {
             self.set(id, PRIMED);
@@ -106,85 +76,149 @@ impl Landing {
                 false => os::allow_holes(&file),
             }
         }
-        file.set_len(size).map_err(cannot)
+        file.set_len(size).map_err(cannot)?;
+        self.mark_unfinished(id, &file).and_then(|()| os::close(file)).map_err(cannot)
     }
 
-    pub(super) fn compare(&self, id: EntryId, dest: &mut Cursor) -> io::Result<u16> {
-        let (manifest, Some(old)) = (self.manifest(), dest.stat(id)?) else { return Ok(0) };
+    /// Gives an entry's empty file. For the root, that is the staging itself.
+    pub(super) fn create_staged(&self, id: EntryId, staged: &mut Cursor) -> io::Result<File> {
+        if id == 0 {
+            return staged.open_file(0, Folder::write);
+        }
+        let (folder, name) = self.make_way(id, staged)?;
+        folder.create(name)
+    }
+
+    /// What the destination's entry `old` means for this one. Its folder must have been compared.
+    pub(super) fn compare(
+        &self,
+        id: EntryId,
+        old: Option<Stat>,
+        dest: &mut Cursor,
+    ) -> io::Result<State> {
+        let (manifest, Some(old)) = (self.manifest(), old) else { return Ok(0) };
         let Self { placing, owner, .. } = self;
         let (meta, kind) = (self.meta(id), manifest.entry(id).kind);
         let clears = id > 0 && (placing.atomic || (placing.delete && self.filter.is_empty()));
         let is_mount = |(folder, name): (&Folder, &[u8])| folder.is_mount(name);
+        let ownership = self.compare_ownership(id, &old, dest)?;
+        // A folder that is merged into is not replaced, so it stays whoever's it is.
+        let is_merged = old.kind == Type::Folder && !placing.atomic;
         let owned = owner.uid.is_none_or(|uid| uid == old.uid)
-            && owner.gid.is_none_or(|gid| gid == old.gid);
+            && owner.gid.is_none_or(|gid| gid == old.gid)
+            && (ownership & PLANTED == 0 || is_merged);
+        let keeps_mode = id == 0 && self.place.is_given;
         let state = match (kind, old.kind) {
             (Kind::Skipped(_), _) => return Ok(0),
             (_, Type::Special) if !clears => {
                 return Err(io::Error::other("it is a device, socket or FIFO"));
             }
-            (Kind::Folder { .. }, Type::Folder) if id == 0 && self.place.is_given => {
-                return Ok(EXISTS);
-            }
             (_, Type::Folder) if placing.atomic && dest.locate(id).and_then(is_mount)? => {
                 return Err(io::Error::other("it is a mount point, so --atomic cannot replace it"));
             }
-            (Kind::Folder { .. }, Type::Folder) => EXISTS,
+            (Kind::Folder { .. }, Type::Folder) => {
+                let shared = if is_shared(&old) { SHARED } else { 0 };
+                let device = if old.id.0 == self.staging.device() { 0 } else { OTHER_DEVICE };
+                EXISTS | shared | device
+            }
             (_, Type::Folder) if !clears => return Err(io::Error::other("a folder has that name")),
             (Kind::Folder { .. }, _) | (_, Type::Folder) => return Ok(BLOCKED),
             (Kind::HardLink { to }, _) => {
-                return Ok(
-                    if self.is(to, EXISTS) && dest.stat(to)?.is_some_and(|it| it.id == old.id) {
-                        EXISTS
-                    } else {
-                        0
-                    },
-                );
+                let is_linked =
+                    self.is(to, EXISTS) && dest.stat(to)?.is_some_and(|it| it.id == old.id);
+                return Ok(if is_linked { EXISTS } else { 0 });
             }
             (Kind::Symlink { .. }, Type::Symlink) => {
                 let (folder, name) = dest.locate(id)?;
-                return Ok(if owned && folder.read_link(name)? == manifest.target(id) {
-                    EXISTS
-                } else {
-                    0
-                });
+                let is_right = owned && folder.read_link(name)? == manifest.target(id);
+                return Ok(ownership | if is_right { EXISTS } else { 0 });
             }
             (Kind::File { size_bytes }, Type::File) => {
                 let same_size = size_bytes == old.size_bytes
                     && (manifest.extents(id).is_none()
                         || dest.read(id).is_ok_and(|it| self.has_holes_of(id, &it)));
-                self.changed.fetch_or(!same_size, Relaxed);
-                self.mark(id, old);
+                self.mark_old(id, old);
                 // Another name of the old file, or a reader of the old folder, must see no change.
-                let may_own = [0, old.uid].contains(&os::own_uid());
+                let may_own = [0, old.uid].contains(&self.user.uid);
                 let stays = match owned && meta == old.meta {
                     true => may_own || !placing.atomic,
                     false => may_own && old.links == 1 && !placing.atomic,
                 };
-                EXISTS
-                    | if !same_size {
-                        0
-                    } else if stays {
-                        SAME_SIZE | KEEPABLE
-                    } else {
-                        SAME_SIZE
-                    }
+                if !same_size {
+                    EXISTS | DIFFERS
+                } else if stays && ownership & PLANTED == 0 {
+                    EXISTS | SAME_SIZE | KEEPABLE
+                } else {
+                    EXISTS | SAME_SIZE
+                }
             }
             _ => return Ok(0),
         };
-        self.changed.fetch_or(!owned || meta.mode != old.meta.mode, Relaxed);
-        Ok(state | if owned && meta == old.meta { 0 } else { RETOUCH })
+        let retouch = if !owned || (meta.mode != old.meta.mode && !keeps_mode) {
+            RETOUCH | WRONG_RIGHTS
+        } else if meta != old.meta && !keeps_mode {
+            RETOUCH
+        } else {
+            0
+        };
+        Ok(state | ownership | retouch)
+    }
+
+    fn compare_ownership(&self, id: EntryId, old: &Stat, dest: &mut Cursor) -> io::Result<State> {
+        let parent = self.manifest().entry(id).parent;
+        let is_in_planted = if id == 0 {
+            self.place.is_in_planted
+        } else if self.is(parent, IN_PLANTED) {
+            true
+        } else {
+            self.is(parent, SHARED)
+                && is_planted(old, &Stat::of(dest.enter(parent)?.file())?, self.user.uid)
+        };
+        let (uid, gid) =
+            (self.owner.uid.unwrap_or(self.user.uid), self.owner.gid.unwrap_or(self.user.gid));
+        let mut state = if (old.uid, old.gid) == (uid, gid) { 0 } else { OTHER_OWNER };
+        if is_in_planted {
+            state |= IN_PLANTED;
+            if ![0, uid, self.user.uid].contains(&old.uid) {
+                state |= PLANTED;
+            }
+        }
+        Ok(state)
+    }
+
+    /// Fails if a file that is to be replaced is a mount point. It asks the kernel only where a rename
+    /// would not say so before harm is done.
+    pub(super) fn check_not_mounted(&self, id: EntryId, dest: &mut Cursor) -> io::Result<()> {
+        if self.placing.atomic && self.is(id, EXISTS) {
+            let (folder, name) = dest.locate(id)?;
+            if folder.is_mounted_file(name) {
+                return Err(io::Error::other(MOUNTED_FILE));
+            }
+        }
+        Ok(())
     }
 
     /// Keeps of an earlier transfer's staging only what this one could have made.
     fn resume(&self, id: EntryId, folder: &Folder, name: &[u8]) -> io::Result<()> {
         let (manifest, Some(stat)) = (self.manifest(), folder.stat(name)?) else { return Ok(()) };
         match (manifest.entry(id).kind, stat.kind) {
-            (Kind::Folder { .. }, Type::Folder) => {
+            (Kind::Folder { .. }, Type::Folder) if stat.uid == self.user.uid => {
                 let inner = folder.enter(name)?;
                 inner.unlock();
+                // What is in it has inherited from it, so it must still pass on the right things.
+                let before = Inheritance::of(&inner)?;
+                self.prepare_folder(id, &inner)?;
+                let is_current = before == Inheritance::of(&inner)?
+                    && (self.is(id, EXISTS)
+                        || before.default_acl == Inheritance::of(folder)?.default_acl);
+                if !is_current && id > 0 {
+                    drop(inner);
+                    return remove_all(folder, name);
+                }
+                self.set(id, MADE);
                 pair_up(manifest, id, inner.names()?).try_for_each(|(name, entry)| match entry {
-                    Some(id) => self.resume(id, &inner, &name),
-                    None => remove_all(&inner, &name),
+                    Some(id) if is_current => self.resume(id, &inner, &name),
+                    _ => remove_all(&inner, &name),
                 })
             }
             // A file with another name may be one of the destination's own.
@@ -193,11 +227,15 @@ impl Landing {
                     && size == stat.size_bytes
                     && (!self.payload.is_large(id)
                         || !os::HAS_MODES
-                        || stat.meta.mode == 0o600)
+                        || (stat.meta.mode == 0o600 && stat.uid == self.user.uid))
                     && (manifest.extents(id).is_none()
                         || self.has_holes_of(id, &folder.read(name)?)) =>
             {
-                self.set(id, if self.payload.is_large(id) { PRIMED | STAGED } else { PRIMED });
+                if self.payload.is_large(id) {
+                    self.mark_unfinished(id, &folder.read(name)?)?;
+                    self.set(id, STAGED);
+                }
+                self.set(id, PRIMED);
                 Ok(())
             }
             _ if id == 0 => folder.write(name)?.set_len(0),
@@ -225,7 +263,7 @@ impl Landing {
     }
 
     fn check_space(&self, id: EntryId, needed_bytes: u64) -> anyhow::Result<()> {
-        match self.staging.free_bytes() {
+        match self.staging.home().free_bytes() {
             Some(free) if free < needed_bytes => {
                 let (needed, free) = (DecimalBytes(needed_bytes), DecimalBytes(free));
                 bail!(

@@ -8,19 +8,38 @@ use anyhow::anyhow;
 use covey_chunking::{EntryId, Filter, Kind, Manifest};
 
 use super::notices::Notices;
-use super::{BLOCKED, EXISTS, Landing};
+use super::{BLOCKED, EXISTS, LEFT_OUT, Landing};
 use crate::os::{self, Folder, Type};
 use crate::tree::{fold_case, is_staging};
 
 /// Anyone may have made folders that nest deeper than a thread's stack allows.
 const MAX_DEPTH: usize = 2 * Manifest::MAX_DEPTH;
+/// Another transfer may be staging inside a folder that is being removed, until it notices.
+const MAX_PASSES: usize = 16;
 
 /// Removes an entry and all that is in it. A symlink is removed, and never followed, and a mount
 /// point is an error.
 pub(super) fn remove_all(folder: &Folder, name: &[u8]) -> io::Result<()> {
-    Remover { spares: &|_, _| false, spares_folders: false, notices: None, pretends: false }
-        .remove(folder, name, &mut Vec::new(), 0)
-        .map(drop)
+    let mut remover =
+        Remover { spares: &|_, _| false, spares_folders: false, notices: None, pretends: false };
+    let mut remove = || remover.remove(folder, name, &mut Vec::new(), 0).map(drop);
+    for _ in 1..MAX_PASSES {
+        match remove() {
+            Err(error) if is_not_empty(&error) => {}
+            removed => return removed,
+        }
+    }
+    remove()
+}
+
+/// POSIX allows two errors for a folder that is not empty. XFS gives one, and ext4 the other.
+pub(super) fn is_not_empty(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::DirectoryNotEmpty | ErrorKind::AlreadyExists)
+}
+
+/// On NFS, what another client has removed is stale.
+pub(super) fn is_gone(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle)
 }
 
 /// Each name in a folder on disk, with the entry that has it in the manifest's folder, if any does.
@@ -80,12 +99,23 @@ impl Remover<'_> {
             (depth < MAX_DEPTH)
                 .then_some(())
                 .ok_or(io::Error::other("its folders nest too deep"))?;
-            if folder.is_mount(name)? {
-                return Err(io::Error::other("it is a mount point"));
-            }
-            let inner = folder.enter(name)?;
-            let mode = (!self.pretends).then(|| inner.unlock()).flatten();
-            for name in inner.names()? {
+            let open = || {
+                if folder.is_mount(name)? {
+                    return Err(io::Error::other("it is a mount point"));
+                }
+                let inner = folder.enter(name)?;
+                let mode = (!self.pretends).then(|| inner.unlock()).flatten();
+                Ok((inner.names()?, inner, mode))
+            };
+            let (names, inner, mode) = match open() {
+                // A host that shares the file system has removed it first.
+                Err(error) if is_gone(&error) => {
+                    path.truncate(parent_bytes);
+                    return Ok(Some(0));
+                }
+                opened => opened?,
+            };
+            for name in names {
                 match self.remove(&inner, &name, path, depth + 1)? {
                     Some(count) => inside.push((name, count)),
                     None => gone = false,
@@ -98,7 +128,7 @@ impl Remover<'_> {
             inside.iter().for_each(|(name, count)| self.tell(path, name, *count));
         } else if !self.pretends {
             match if is_folder { folder.remove_folder(name) } else { folder.remove(name) } {
-                Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+                Err(error) if !is_gone(&error) => return Err(error),
                 _ => {}
             }
         }
@@ -141,7 +171,7 @@ impl Landing {
         let notices = Some((notices, self.delete_verb()));
         let mut remover =
             Remover { spares: &|_, _| false, spares_folders: false, notices, pretends: true };
-        for id in manifest.ids().filter(|&id| self.is(id, BLOCKED)) {
+        for id in manifest.ids().filter(|&id| self.is(id, BLOCKED) && !self.is(id, LEFT_OUT)) {
             let (folder, name) = dest.locate(id).map_err(|error| self.cannot_write(id, error))?;
             let parent = manifest.path(manifest.entry(id).parent);
             remover.remove_and_tell(folder, name, &self.place.path, parent)?;

@@ -1,9 +1,11 @@
 //! The hidden file or folder that a transfer builds in.
 //!
-//! Its name follows from the destination's, so that a later transfer finds it and can resume. A lock
-//! shows that it is in use, and one that is in use or is another user's makes a transfer use another.
+//! Its name follows from the destination's and the receiver's, so that a later transfer finds it and
+//! can resume, and a host that shares the file system never does. A lock shows that it is in use, and
+//! one that is in use or is another user's makes a transfer use another.
 
 use std::ffi::OsStr;
+use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -12,91 +14,127 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use anyhow::Context;
 use covey_chunking::Manifest;
+use covey_job::Placing;
+use covey_link::{PublicKey, frame};
 
+use super::inherit::Inheritance;
 use super::place::Place;
 use super::remove::remove_all;
-use crate::os::{self, Folder, Lock, Stat, Type};
+use super::rights::is_shared;
+use crate::os::{self, FileSystem, Folder, Lock, Stat, Type};
 use crate::tree::{Site, is_staging};
 
 /// It goes into the name, so that no version takes up a staging which it would misread.
-const FORMAT: &str = "covey staging 1";
+const FORMAT: &str = "covey staging 2";
+/// The same contents, under a name that did not tell hosts apart.
+const FORMAT_1: &str = "covey staging 1";
+const COMMIT_LOCK: &str = "covey commit lock 1";
 /// The transfer that a rerun takes over from is being stopped at the same moment.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+/// A host that has hung in its commit holds up the others for no longer than this.
+const COMMIT_PATIENCE: Duration = Duration::from_secs(300);
+const LOCK_POLL: Duration = Duration::from_millis(10);
 
 pub(super) struct Staging {
     home: Folder,
     home_path: PathBuf,
+    device: u64,
     /// Its home is the destination itself, which may have been sent as a read-only folder.
     is_inside: bool,
     usual_name: Vec<u8>,
+    format_1_name: Vec<u8>,
+    commit_lock_name: Vec<u8>,
     kind: Type,
-    site: OnceLock<Site>,
+    made: OnceLock<(Site, FileSystem)>,
     adopted: AtomicBool,
     /// Present while the staging is this transfer's.
-    lock: Mutex<Option<Lock>>,
+    hold: Mutex<Option<Hold>>,
     announce: Box<dyn Fn(PathBuf) + Send + Sync>,
+}
+
+struct Hold {
+    /// `None` on a file system that gives no locks.
+    _lock: Option<Lock>,
+    /// The staging has been swapped with the destination, whose old folder now has its name.
+    is_swapped: bool,
+}
+
+/// An entry that is open, and locked if the file system can.
+struct Locked {
+    file: File,
+    stat: Stat,
+    lock: Option<Lock>,
+}
+
+/// Keeps hosts that share a file system from committing one folder at the same time. It is a file,
+/// since NFS shows a folder's lock to no other client.
+pub(super) struct CommitLock<'a> {
+    staging: &'a Staging,
+    _lock: Option<Lock>,
 }
 
 impl Staging {
     /// It goes inside a folder that is being merged into, which may be a file system of its own.
     pub(super) fn for_place(
-        Place { path, site, .. }: &Place,
+        Place { path, real, site, site_path, is_missing, .. }: &Place,
         manifest: &Manifest,
-        atomic: bool,
+        placing: &Placing,
+        key: PublicKey,
         announce: Box<dyn Fn(PathBuf) + Send + Sync>,
     ) -> anyhow::Result<Self> {
+        let cannot_write = || format!("cannot write {}", path.display());
         let kind = if manifest.is_one_file() { Type::File } else { Type::Folder };
-        let inside = site.folder.enter(&site.name).ok().filter(|_| kind == Type::Folder && !atomic);
-        let beside = || {
-            let real =
-                if atomic { path.canonicalize().unwrap_or(path.clone()) } else { path.clone() };
-            io::Result::Ok((site.folder.enter(b".")?, real.parent().unwrap_or(&real).into()))
-        };
+        let merges = kind == Type::Folder && !placing.atomic && !is_missing;
+        let inside = site.folder.enter(&site.name).ok().filter(|_| merges);
         let is_inside = inside.is_some();
-        let name = if is_inside { &b"."[..] } else { &site.name };
-        let usual_name =
-            name_for(&blake3::derive_key(FORMAT, &[name, &os::own_uid().to_le_bytes()].concat()));
-        let (home, home_path) = inside
-            .map_or_else(beside, |inside| Ok((inside, path.clone())))
-            .with_context(|| format!("cannot write {}", path.display()))?;
+        let (home, home_path, name) = match inside {
+            Some(inside) => (inside, PathBuf::from_iter(real.components()), &b"."[..]),
+            None => {
+                let beside = Folder::open(site_path).with_context(cannot_write)?;
+                (beside, site_path.clone(), &site.name[..])
+            }
+        };
+        let place = [name, &os::own_uid().to_le_bytes()].concat();
+        // A client's key is its user's, who may work on several machines. A staging is of no use once
+        // its home passes on other rights than it has inherited.
+        let machine = gethostname::gethostname();
+        let inherited = Inheritance::of(&home).ok();
+        let own_place = frame::encode(&(&place, key.0, machine.as_encoded_bytes(), inherited));
         Ok(Self {
+            device: Stat::of(home.file()).with_context(cannot_write)?.id.0,
             home,
             home_path,
             is_inside,
-            usual_name,
+            usual_name: name_for(&blake3::derive_key(FORMAT, &own_place)),
+            format_1_name: name_for(&blake3::derive_key(FORMAT_1, &place)),
+            commit_lock_name: name_for(&blake3::derive_key(COMMIT_LOCK, &place)),
             kind,
-            site: OnceLock::new(),
+            made: OnceLock::new(),
             adopted: false.into(),
-            lock: Mutex::new(None),
+            hold: Mutex::new(None),
             announce,
         })
     }
 
     /// Takes up what an earlier transfer left, and says whether there was any.
     pub(super) fn adopt(&self) -> bool {
-        let began = Instant::now();
-        loop {
-            match lock(&self.home, &self.usual_name) {
-                Ok((lock, stat))
-                    if stat.kind == self.kind
-                        && (!os::HAS_MODES || stat.meta.mode & 0o077 == 0) =>
-                {
-                    let owned = self.own(&mut self.held(), lock, self.usual_name.clone());
-                    self.adopted.store(owned.is_ok(), Relaxed);
-                    return owned.is_ok();
-                }
-                Ok(_lock) => {
-                    _ = remove_all(&self.home, &self.usual_name);
-                    return false;
-                }
-                Err(error)
-                    if error.kind() == ErrorKind::WouldBlock && began.elapsed() < LOCK_PATIENCE =>
-                {
-                    std::thread::sleep(Duration::from_millis(10));
-                }
-                Err(_) => return false,
-            }
+        self.adopt_named(&self.usual_name)
+            || (self.home.is_local() && self.adopt_named(&self.format_1_name))
+    }
+
+    fn adopt_named(&self, name: &[u8]) -> bool {
+        let found = patiently(LOCK_PATIENCE, || lock_leftover(&self.home, name));
+        // With no lock, there is no telling whether another transfer is at work in it.
+        let Some(found) = found.ok().filter(|found| found.lock.is_some()) else { return false };
+        let is_private = !os::HAS_MODES || found.stat.meta.mode & 0o077 == 0;
+        if found.stat.kind != self.kind || !is_private || !os::is_own(&found.file) {
+            drop(found.file);
+            _ = remove_all(&self.home, name);
+            return false;
         }
+        let is_adopted = self.own(&mut self.held(), found, name).is_ok();
+        self.adopted.store(is_adopted, Relaxed);
+        is_adopted
     }
 
     pub(super) fn is_adopted(&self) -> bool {
@@ -104,22 +142,23 @@ impl Staging {
     }
 
     pub(super) fn made(&self) -> Option<&Site> {
-        self.site.get()
+        self.made.get().map(|(site, _)| site)
+    }
+
+    pub(super) fn file_system(&self) -> Option<&FileSystem> {
+        self.made.get().map(|(_, file_system)| file_system)
     }
 
     pub(super) fn make(&self) -> io::Result<&Site> {
         let mut held = self.held();
-        let mut names = [self.usual_name.clone(), name_for(&covey_link::random())].into_iter();
+        let mut names = [self.usual_name.clone(), random_name()].into_iter();
         while let (None, Some(name)) = (self.made(), names.next()) {
-            let created = match self.kind {
-                Type::Folder if self.is_inside => {
-                    self.home.unlocked(|| self.home.create_folder(&name))
-                }
-                Type::Folder => self.home.create_folder(&name),
+            let created = self.change_home(|| match self.kind {
+                Type::Folder => self.home.create_folder(&name, 0o700),
                 _ => self.home.create(&name).map(drop),
-            };
+            });
             match created.and_then(|()| open_locked(&self.home, &name)) {
-                Ok((lock, ..)) => self.own(&mut held, lock, name)?,
+                Ok(locked) => self.own(&mut held, locked, &name)?,
                 Err(error)
                     if matches!(error.kind(), ErrorKind::AlreadyExists | ErrorKind::WouldBlock) => {
                 }
@@ -129,23 +168,89 @@ impl Staging {
         self.made().ok_or(ErrorKind::AlreadyExists.into())
     }
 
-    pub(super) fn free_bytes(&self) -> Option<u64> {
-        self.home.free_bytes()
+    /// The folder that it is in, or would be.
+    pub(super) fn home(&self) -> &Folder {
+        &self.home
+    }
+
+    pub(super) fn home_path(&self) -> &Path {
+        &self.home_path
+    }
+
+    pub(super) fn device(&self) -> u64 {
+        self.device
+    }
+
+    pub(super) fn is_inside(&self) -> bool {
+        self.is_inside
+    }
+
+    pub(super) fn path(&self) -> PathBuf {
+        self.home_path.join(os::name_of(self.made().map_or(&self.usual_name, |site| &site.name)))
+    }
+
+    /// Whether its name still leads to the very file or folder that was made.
+    pub(super) fn is_in_place(&self) -> bool {
+        self.made().is_some_and(|site| {
+            site.folder.stat(&site.name).is_ok_and(|stat| stat.map(|it| it.id) == site.pinned)
+        })
+    }
+
+    /// Whether something else than this transfer has taken it away.
+    pub(super) fn is_lost(&self) -> bool {
+        self.held().as_ref().is_some_and(|hold| !hold.is_swapped) && !self.is_in_place()
+    }
+
+    pub(super) fn note_swapped(&self) {
+        if let Some(hold) = self.held().as_mut() {
+            hold.is_swapped = true;
+        }
+    }
+
+    /// `None` if there is no lock to be had. The commit then goes on, and may fail if it is crossed.
+    pub(super) fn lock_commit(&self) -> Option<CommitLock<'_>> {
+        let name = &self.commit_lock_name;
+        let take = || {
+            match self.change_home(|| self.home.create(name)) {
+                Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
+                _ => {}
+            }
+            // A stranger's file could be kept locked for ever.
+            if self.home.stat(name)?.is_some_and(|it| it.uid != os::own_uid())
+                && is_shared(&Stat::of(self.home.file())?)
+            {
+                return Err(ErrorKind::PermissionDenied.into());
+            }
+            open_locked(&self.home, name).map_err(|error| match error.kind() {
+                // Its holder has just removed it.
+                ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle => {
+                    ErrorKind::WouldBlock.into()
+                }
+                _ => error,
+            })
+        };
+        let locked = patiently(COMMIT_PATIENCE, take).ok()?;
+        Some(CommitLock { staging: self, _lock: locked.lock })
     }
 
     pub(super) fn remove(&self) -> anyhow::Result<()> {
-        let (Some(_lock), Some(Site { folder, name })) = (self.held().take(), self.made()) else {
+        let (Some(hold), Some(Site { folder, name, .. })) = (self.held().take(), self.made())
+        else {
             return Ok(());
         };
-        let path = || self.home_path.join(os::name_of(name));
+        // Whatever else has its name by now is another transfer's.
+        if !hold.is_swapped && !self.is_in_place() {
+            return Ok(());
+        }
         folder
             .unlocked(|| remove_all(folder, name))
-            .with_context(|| format!("could not remove {}", path().display()))
+            .with_context(|| format!("could not remove {}", self.path().display()))
     }
 
     /// Whether a later transfer would find it.
     pub(super) fn is_resumable(&self) -> bool {
-        self.made().is_some_and(|site| site.name == self.usual_name)
+        let is_named = |site: &Site| [&self.usual_name, &self.format_1_name].contains(&&site.name);
+        self.made().is_some_and(is_named) && self.is_in_place()
     }
 
     /// Leaves it as it is.
@@ -153,44 +258,85 @@ impl Staging {
         self.held().take();
     }
 
-    fn own(&self, held: &mut Option<Lock>, lock: Lock, name: Vec<u8>) -> io::Result<()> {
-        (self.announce)(self.home_path.join(os::name_of(&name)));
-        _ = self.site.set(Site { folder: self.home.enter(b".")?, name });
-        *held = Some(lock);
+    fn change_home<T>(&self, mut change: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+        if self.is_inside { self.home.unlocked(change) } else { change() }
+    }
+
+    fn own(&self, held: &mut Option<Hold>, locked: Locked, name: &[u8]) -> io::Result<()> {
+        (self.announce)(self.home_path.join(os::name_of(name)));
+        let site = Site { pinned: Some(locked.stat.id), ..Site::new(self.home.enter(b".")?, name) };
+        _ = self.made.set((site, FileSystem::of(locked.file)));
+        *held = Some(Hold { _lock: locked.lock, is_swapped: false });
         Ok(())
     }
 
-    fn held(&self) -> MutexGuard<'_, Option<Lock>> {
-        self.lock.lock().expect("no holder panics")
+    fn held(&self) -> MutexGuard<'_, Option<Hold>> {
+        self.hold.lock().expect("no holder panics")
     }
 }
 
-pub(super) fn name_for(bytes: &[u8; 32]) -> Vec<u8> {
+impl Drop for CommitLock<'_> {
+    fn drop(&mut self) {
+        let Staging { home, commit_lock_name, .. } = self.staging;
+        _ = self.staging.change_home(|| home.remove(commit_lock_name));
+    }
+}
+
+pub(super) fn random_name() -> Vec<u8> {
+    name_for(&covey_link::random())
+}
+
+fn name_for(bytes: &[u8; 32]) -> Vec<u8> {
     format!(".covey-{}.part", &blake3::Hash::from_bytes(*bytes).to_hex()[..16]).into()
 }
 
-/// Locks a staging that is this user's alone. In a shared folder, anyone may have made one.
-fn lock(folder: &Folder, name: &[u8]) -> io::Result<(Lock, Stat)> {
-    let is_alone = |stat: &Stat| {
-        stat.uid == os::own_uid()
+/// Tries again for as long as another holds the lock.
+fn patiently(patience: Duration, lock: impl Fn() -> io::Result<Locked>) -> io::Result<Locked> {
+    let began = Instant::now();
+    loop {
+        match lock() {
+            Err(error) if error.kind() == ErrorKind::WouldBlock && began.elapsed() < patience => {
+                std::thread::sleep(LOCK_POLL);
+            }
+            locked => return locked,
+        }
+    }
+}
+
+/// Locks what a transfer of this user's has left. In a shared folder, anyone may have made such a name.
+/// Elsewhere it may have another owner because its transfer died during the commit.
+fn lock_leftover(folder: &Folder, name: &[u8]) -> io::Result<Locked> {
+    let must_be_own = !os::HAS_MODES || is_shared(&Stat::of(folder.file())?);
+    let is_leftover = |stat: &Stat| {
+        (stat.uid == os::own_uid() || !must_be_own)
             && (stat.kind == Type::Folder || (stat.kind == Type::File && stat.links == 1))
     };
-    folder.stat(name)?.filter(is_alone).ok_or(ErrorKind::NotFound)?;
-    let (lock, stat, is_own) = open_locked(folder, name)?;
-    (is_own && is_alone(&stat)).then_some((lock, stat)).ok_or(ErrorKind::NotFound.into())
+    folder.stat(name)?.filter(is_leftover).ok_or(ErrorKind::NotFound)?;
+    let locked = open_locked(folder, name)?;
+    if is_leftover(&locked.stat) && (!must_be_own || os::is_own(&locked.file)) {
+        Ok(locked)
+    } else {
+        Err(ErrorKind::NotFound.into())
+    }
 }
 
-/// Also says whether it is this user's.
-fn open_locked(folder: &Folder, name: &[u8]) -> io::Result<(Lock, Stat, bool)> {
+fn open_locked(folder: &Folder, name: &[u8]) -> io::Result<Locked> {
+    // A file that is open to write cannot be run, so that is only for NFS, which locks no other.
     let file = folder.read(name)?;
-    let lock = Lock::take(file.try_clone()?).ok_or(ErrorKind::WouldBlock)?;
-    // Its last holder may have committed it, under another name.
     let stat = Stat::of(&file)?;
+    let mut lock = Lock::take(&file)?;
+    if lock.is_none()
+        && stat.kind == Type::File
+        && let Ok(writable) = folder.write(name)
+    {
+        lock = Lock::take(&writable)?;
+    }
+    // Its last holder may have committed it, under another name.
     folder.stat(name)?.filter(|named| named.id == stat.id).ok_or(ErrorKind::NotFound)?;
-    Ok((lock, stat, os::is_own(&file)))
+    Ok(Locked { file, stat, lock })
 }
 
-/// Removes a staging that is not in use and has not been written to for `keep`, if `run_as` made it.
+/// Removes a staging that is not in use and has not been written to for `keep`, acting as `run_as`.
 /// Says whether no such staging is left.
 pub fn remove_abandoned(run_as: Option<&str>, path: &Path, keep: Duration) -> bool {
     let name = path.file_name().map(OsStr::as_encoded_bytes).filter(|name| is_staging(name));
@@ -198,7 +344,7 @@ pub fn remove_abandoned(run_as: Option<&str>, path: &Path, keep: Duration) -> bo
     let remove = || {
         os::stand_in_for(run_as).map_err(io::Error::other)?;
         let folder = Folder::open(parent)?;
-        let (_lock, stat) = lock(&folder, name)?;
+        let Locked { lock: _lock, stat, .. } = lock_leftover(&folder, name)?;
         let changed = UNIX_EPOCH + Duration::from_nanos(stat.changed_ns.max(0) as u64);
         let is_due = changed.elapsed().unwrap_or_default() >= keep;
         io::Result::Ok(is_due && folder.unlocked(|| remove_all(&folder, name)).is_ok())
@@ -224,7 +370,7 @@ mod tests {
 
         assert_eq!(is_gone(None, Duration::from_secs(60)), (false, false));
         assert_eq!(is_gone(Some("no-such-user"), Duration::ZERO), (false, false));
-        let in_use = lock(&Folder::open(folder.path()).unwrap(), &name).unwrap();
+        let in_use = lock_leftover(&Folder::open(folder.path()).unwrap(), &name).unwrap();
         assert_eq!(is_gone(None, Duration::ZERO), (false, false));
         drop(in_use);
         assert_eq!(is_gone(None, Duration::ZERO), (true, true));

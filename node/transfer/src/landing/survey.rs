@@ -2,13 +2,12 @@
 
 use std::fs::File;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::ensure;
 use covey_chunking::{EntryId, PieceIndex, Segment, VerifiedPiece};
 use covey_swarm::HashBook;
 
-use super::{BASIS, EXISTS, KEEPABLE, Landing, PRIMED, SAME_SIZE, STAGED};
+use super::{BASIS, DIFFERS, EXISTS, KEEPABLE, Landing, PRIMED, SAME_SIZE, STAGED};
 use crate::os;
 
 /// An older file up to this size is indexed at its first difference. A larger one is worth reading
@@ -29,9 +28,15 @@ impl Landing {
         Surveyor { landing: self, book, bytes: Vec::new(), misses: 0 }
     }
 
-    /// Whether this host has anything that a piece might be made from.
+    /// Whether this host has anything that a piece might be made from. A dry run surveys every piece,
+    /// so as to fetch none that it does not need.
     pub(crate) fn may_have(&self, piece: PieceIndex) -> bool {
-        self.payload.segments(piece).iter().any(|it| self.is(it.entry, EXISTS | BASIS | PRIMED))
+        self.placing.rehearse
+            || self
+                .payload
+                .segments(piece)
+                .iter()
+                .any(|it| self.is(it.entry, EXISTS | BASIS | PRIMED))
     }
 }
 
@@ -43,6 +48,9 @@ impl Surveyor<'_> {
         is_stopped: &dyn Fn() -> bool,
     ) -> anyhow::Result<bool> {
         let landing = self.landing;
+        if landing.placing.rehearse {
+            return Ok(self.rehearse(piece));
+        }
         let Some(Segment { entry, offset, length, .. }) = landing.payload.range(piece) else {
             return self.survey_pack(piece);
         };
@@ -51,7 +59,7 @@ impl Surveyor<'_> {
             return Ok(true);
         }
         self.misses += 1;
-        landing.changed.store(true, Relaxed);
+        landing.set(entry, DIFFERS);
         if !landing.is(entry, STAGED) {
             self.diverge(piece, entry, is_stopped)?;
         }
@@ -71,10 +79,36 @@ impl Surveyor<'_> {
         Ok(false)
     }
 
+    /// Says whether a dry run can do without the piece. It fetches only a pack that differs, since the
+    /// hash does not tell which of its files do.
+    fn rehearse(&mut self, piece: PieceIndex) -> bool {
+        let landing = self.landing;
+        let entries = Vec::from_iter(landing.payload.segments(piece).iter().map(|it| it.entry));
+        let may_match = |&id: &EntryId| landing.is(id, SAME_SIZE) && !landing.is(id, DIFFERS);
+        if !entries.iter().any(may_match) {
+            return true;
+        }
+        let mut dest = landing.at_dest();
+        if entries.iter().all(may_match) && self.load(piece, |id| dest.read(id).ok()).is_some() {
+            return true;
+        }
+        if let [only] = entries[..] {
+            landing.set(only, DIFFERS);
+        }
+        entries.len() == 1
+    }
+
     fn reuse_range(&mut self, piece: PieceIndex, entry: EntryId) -> anyhow::Result<bool> {
         let landing = self.landing;
         let staged = || landing.in_staging()?.read(entry).ok();
         if landing.is(entry, PRIMED) && self.load(piece, |_| staged()).is_some() {
+            // An earlier transfer's staging says nothing of whether the old file is right too.
+            if landing.is_resumed()
+                && !landing.is(entry, DIFFERS)
+                && self.load(piece, |_| landing.at_dest().read(entry).ok()).is_none()
+            {
+                landing.set(entry, DIFFERS);
+            }
             return Ok(true);
         }
         let mut olders = landing.olders();

@@ -1,5 +1,6 @@
 //! The calls that differ between operating systems.
 
+pub(crate) mod acl;
 #[cfg(not(target_os = "linux"))]
 mod plain;
 #[cfg(unix)]
@@ -47,4 +48,16 @@ pub(crate) struct Stat {
 pub(crate) struct Owner {
     pub(crate) uid: Option<u32>,
     pub(crate) gid: Option<u32>,
+}
+
+/// What a sync of a whole file system shows when it succeeds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only Linux has every kind"))]
+pub(crate) enum Assurance {
+    /// Everything is durable.
+    Durable,
+    /// Everything has been written and flushed, but only each file can say whether its write failed.
+    Attempted,
+    /// Nothing, so each file and folder needs a sync of its own.
+    None,
 }

@@ -1,4 +1,4 @@
-//! Files where there is no control of the page cache, no clone and no map of holes.
+//! Files where there is no control of the page cache, no clone, no map of holes and no attributes.
 
 use std::fs::File;
 use std::io;
@@ -27,4 +27,24 @@ pub(crate) fn clone(_from: &File, _to: &File) -> bool {
 
 pub(crate) fn data_in(_: &File, within: Range<u64>) -> impl Iterator<Item = Range<u64>> {
     std::iter::once(within).filter(|it| !it.is_empty())
+}
+
+pub(crate) fn attribute_names(_: &super::Folder, _name: &[u8]) -> io::Result<Vec<Vec<u8>>> {
+    Ok(Vec::new())
+}
+
+pub(crate) fn attribute(_: &super::Folder, _: &[u8], _key: &[u8]) -> io::Result<Option<Vec<u8>>> {
+    Ok(None)
+}
+
+pub(crate) fn attribute_of(_: &File, _key: &[u8]) -> io::Result<Option<Vec<u8>>> {
+    Ok(None)
+}
+
+pub(crate) fn set_attribute(_: &File, _key: &[u8], value: Option<&[u8]>) -> io::Result<()> {
+    if value.is_some() { Err(io::ErrorKind::Unsupported.into()) } else { Ok(()) }
+}
+
+pub(crate) fn check_written(file: &File) -> io::Result<()> {
+    super::sync(file)
 }

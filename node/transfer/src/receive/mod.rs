@@ -6,8 +6,8 @@ mod survey;
 mod transfer;
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use covey_chunking::{FilterRules, Shape};
@@ -17,7 +17,7 @@ use covey_link::{Identity, Link, PublicKey};
 use tokio::sync::{mpsc, watch};
 
 pub(crate) use self::stock::Stock;
-use crate::{Actor, Cap};
+use crate::{Actor, Cap, History};
 
 #[derive(Clone)]
 pub struct ReceiveJob {
@@ -37,6 +37,7 @@ pub struct ReceiveJob {
     pub idle_limit: Duration,
     pub bytes_per_second: Option<u64>,
     pub cap: Cap,
+    pub history: History,
 }
 
 /// A way to get or give pieces.
@@ -66,6 +67,22 @@ pub enum Report {
     /// Comes exactly once, with whether staging has been left for a later transfer. After an `ok`
     /// the host goes on feeding others.
     Finished(Box<Outcome>, bool),
+}
+
+/// Follows one transfer's reports, to tell where it has staging.
+#[derive(Default)]
+pub struct StagingWatch(Mutex<Option<PathBuf>>);
+
+impl StagingWatch {
+    /// The path of the staging and whether it is there, if the report changes that.
+    pub fn handle(&self, report: &Report) -> Option<(PathBuf, bool)> {
+        let mut latest = self.0.lock().expect("no holder panics");
+        match report {
+            Report::Staging(path) => Some((latest.insert(path.clone()).clone(), true)),
+            Report::Finished(_, kept) => Some((latest.take()?, *kept)),
+            _ => None,
+        }
+    }
 }
 
 /// The handle of a transfer on this host. Dropping it cancels the transfer and ends its feeding.

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use covey_chunking::{FileTree, Filter, PieceIndex};
+use covey_chunking::{FileTree, PieceIndex};
 use covey_job::{Outcome, Status, format_duration};
 use covey_link::{Identity, frame};
 use covey_swarm::{HashBook, Serve, TakerKind, Upload};
@@ -16,8 +16,9 @@ use tokio::time::{Instant, sleep_until};
 use super::feeders::{Feeders, Gain};
 use super::survey::{Finding, Survey};
 use super::{Arrival, Inbox, ReceiveJob, Report, Stock};
+use crate::actor::Acting;
 use crate::feed::{TakerId, Takers};
-use crate::landing::{Landing, Request};
+use crate::landing::{History, Landing, Request, Turn};
 use crate::link_end::LinkEnd;
 use crate::pace::Pacer;
 use crate::runtime;
@@ -36,55 +37,40 @@ pub(super) fn receive(
     job: ReceiveJob,
     inbox: Inbox,
 ) -> anyhow::Result<()> {
-    let (shape, report) = (job.shape.clone(), inbox.report.clone());
-    shape.check().context("the source is at fault")?;
-    let verifier = job.source_key.verifier().context("the source's key is not valid")?;
-    let book = Arc::new(HashBook::new(
-        shape.piece_count,
-        shape.listing.piece_bytes(),
-        &job.id.0.to_be_bytes(),
-        verifier,
-    ));
-    let staged_at = Arc::<OnceLock<PathBuf>>::default();
-    let noted = staged_at.clone();
-    let request = Request {
-        job: job.id,
+    job.shape.check().context("the source is at fault")?;
+    let history = if job.placing.rehearse { &History::default() } else { &job.history };
+    let mut run = Run {
+        turn: Arc::new(history.begin(job.id, &job.dest)),
         acting: job.actor.assume()?,
-        dest: job.dest.clone(),
-        placing: job.placing.clone(),
-        filter: Filter::new(&job.filter).map_err(anyhow::Error::msg)?,
-        staged_at: Box::new(move |path| {
-            report(Report::Staging(noted.get_or_init(|| path).clone()))
-        }),
-    };
-    let stock = Arc::new(Stock::new(book.clone(), shape.clone()));
-    let shelf = Arc::new(Shelf::new(stock.clone(), &shape, SHELF_BYTES));
-    let pacer = |cap: &Option<_>| Pacer::new(job.bytes_per_second, cap.clone());
-    let transfer = Transfer {
-        takers: Takers::new(
-            Upload::new(shape.piece_count),
-            book,
-            Some(shelf.clone()),
-            pacer(&job.cap.up),
-        ),
-        feeders: Feeders::new(identity, &job, stock.clone(), shelf, pacer(&job.cap.down)),
-        survey: Survey::new(request),
-        listing_missing: shape.listing_pieces(),
-        surveyed: false,
-        pages: 0,
-        began: Instant::now(),
-        gained_at: Duration::ZERO,
-        job,
         inbox,
-        stock,
-        staged_at,
+        began: Instant::now(),
+        received_bytes: 0,
+        peer_bytes: 0,
     };
-    runtime::run(shape.data_bytes, transfer.run()).context("cannot run the transfer")
+    // Each further attempt follows the commit of an earlier job, of which there are only so many.
+    loop {
+        let attempt = Transfer::new(identity.clone(), job.clone(), run)?.run();
+        match runtime::run(job.shape.data_bytes, attempt).context("cannot run the transfer")? {
+            Some(again) => run = again,
+            None => return Ok(()),
+        }
+    }
+}
+
+/// What lasts from one attempt at a transfer to the next.
+struct Run {
+    turn: Arc<Turn>,
+    acting: Acting,
+    inbox: Inbox,
+    began: Instant,
+    /// By the attempts that have ended.
+    received_bytes: u64,
+    peer_bytes: u64,
 }
 
 struct Transfer {
     job: ReceiveJob,
-    inbox: Inbox,
+    run: Run,
     stock: Arc<Stock>,
     feeders: Feeders,
     takers: Takers<Upload>,
@@ -94,7 +80,6 @@ struct Transfer {
     surveyed: bool,
     /// The pages of hashes below this are all here.
     pages: u32,
-    began: Instant,
     gained_at: Duration,
 }
 
@@ -107,36 +92,114 @@ enum Stop {
 }
 
 impl Transfer {
-    async fn run(mut self) {
+    fn new(identity: Arc<Identity>, job: ReceiveJob, run: Run) -> anyhow::Result<Self> {
+        let (shape, report) = (job.shape.clone(), run.inbox.report.clone());
+        let verifier = job.source_key.verifier().context("the source's key is not valid")?;
+        let book = Arc::new(HashBook::new(
+            shape.piece_count,
+            shape.listing.piece_bytes(),
+            &job.id.0.to_be_bytes(),
+            verifier,
+        ));
+        let staged_at = Arc::<OnceLock<PathBuf>>::default();
+        let noted = staged_at.clone();
+        let request = Request {
+            job: job.id,
+            key: identity.key().public(),
+            turn: run.turn.clone(),
+            acting: run.acting.clone(),
+            dest: job.dest.clone(),
+            placing: job.placing.clone(),
+            rules: job.filter.clone(),
+            staged_at: Box::new(move |path| {
+                report(Report::Staging(noted.get_or_init(|| path).clone()))
+            }),
+        };
+        let stock = Arc::new(Stock::new(book.clone(), shape.clone()));
+        let shelf = Arc::new(Shelf::new(stock.clone(), &shape, SHELF_BYTES));
+        let pacer = |cap: &Option<_>| Pacer::new(job.bytes_per_second, cap.clone());
+        Ok(Self {
+            takers: Takers::new(
+                Upload::new(shape.piece_count),
+                book,
+                Some(shelf.clone()),
+                pacer(&job.cap.up),
+            ),
+            feeders: Feeders::new(identity, &job, stock.clone(), shelf, pacer(&job.cap.down)),
+            survey: Survey::new(request),
+            listing_missing: shape.listing_pieces(),
+            surveyed: false,
+            pages: 0,
+            gained_at: run.began.elapsed(),
+            job,
+            run,
+            stock,
+            staged_at,
+        })
+    }
+
+    /// Gives the run back if it needs another attempt. That is when an earlier job has committed
+    /// meanwhile, and so may have replaced the files or the staging that this one counted on.
+    async fn run(mut self) -> Option<Run> {
         let fetched = self.fetch().await;
         self.feeders.close_all();
         self.survey.stop().await;
         self.stock.close();
-        let worth_it = self.inbox.done_bytes.load(Ordering::Relaxed) >= WORTH_RESUMING_BYTES
+        self.run.received_bytes += self.feeders.received_bytes();
+        self.run.peer_bytes += self.feeders.peer_bytes();
+        let worth_it = self.run.inbox.done_bytes.load(Ordering::Relaxed) >= WORTH_RESUMING_BYTES
             || self.stock.landing().is_some_and(Landing::is_resumed);
         let keep = worth_it && matches!(fetched, Err(Stop::Interrupted(..)));
-        let mut outcome = match fetched {
-            Ok(()) => self.commit().await.unwrap_or_else(Outcome::failed),
-            Err(Stop::Interrupted(outcome)) => *outcome,
-            Err(Stop::Discarded) => Outcome::cancelled(),
-            Err(Stop::Failed(error)) => Outcome::failed(error),
+        let ended = match fetched {
+            Ok(()) => self.commit().await,
+            Err(Stop::Interrupted(outcome)) => Ok(*outcome),
+            Err(Stop::Discarded) => Ok(Outcome::cancelled()),
+            Err(Stop::Failed(error)) => Err(error),
         };
+        let mut outcome = match ended {
+            Ok(outcome) => outcome,
+            Err(_) if self.take_disturbance().await => return Some(self.start_over()),
+            Err(error) => {
+                // A later job that has taken the staging away is the cause, and not its loss.
+                let overtaken = self.stock.landing().and_then(|it| it.check_not_overtaken().err());
+                Outcome::failed(overtaken.unwrap_or(error))
+            }
+        };
+        self.run.turn.end();
         let left_at_opening = || self.staged_at.get().is_some_and(|path| path.exists());
         let kept = self.stock.landing().map_or_else(left_at_opening, |it| it.close(keep));
-        outcome.received_bytes = Some(self.feeders.received_bytes());
+        outcome.received_bytes = Some(self.run.received_bytes);
         let committed = outcome.status == Status::Ok;
-        outcome.peer_bytes = Some(self.feeders.peer_bytes()).filter(|&it| it > 0);
+        outcome.peer_bytes = Some(self.run.peer_bytes).filter(|&it| it > 0);
         outcome.size_bytes =
             (committed && !self.job.placing.rehearse).then_some(self.job.shape.data_bytes);
-        (self.inbox.report)(Report::Finished(outcome.into(), kept));
+        (self.run.inbox.report)(Report::Finished(outcome.into(), kept));
         if committed {
             self.feed().await;
         }
+        None
+    }
+
+    async fn take_disturbance(&mut self) -> bool {
+        let turn = self.run.turn.clone();
+        tokio::task::spawn_blocking(move || turn.take_disturbance()).await.unwrap_or(false)
+    }
+
+    /// The next attempt starts with no links. A push's gets new ones by starving, and a pull's sink
+    /// dials again when it hears that the source is lost.
+    fn start_over(self) -> Run {
+        tracing::info!(job = %self.job.id, "starting over: an earlier job has changed the place");
+        if let Some(landing) = self.stock.landing() {
+            landing.close(true);
+        }
+        self.run.inbox.done_bytes.store(0, Ordering::Relaxed);
+        (self.run.inbox.report)(Report::SourceLost);
+        self.run
     }
 
     async fn fetch(&mut self) -> Result<(), Stop> {
         let (mut timer, mut cancel) =
-            (std::pin::pin!(sleep_until(self.began)), self.inbox.cancel.clone());
+            (std::pin::pin!(sleep_until(self.run.began)), self.run.inbox.cancel.clone());
         let mut cancelled = std::pin::pin!(async {
             cancel.wait_for(Option::is_some).await.is_ok_and(|it| *it == Some(true))
         });
@@ -150,8 +213,12 @@ impl Transfer {
                 self.takers.serve.poll_timeout(),
                 self.feeders.download.poll_timeout(),
             ];
-            let due = self.began
-                + due.into_iter().flatten().min().unwrap_or(self.began.elapsed() + MIN_IDLE_LIMIT);
+            let due = self.run.began
+                + due
+                    .into_iter()
+                    .flatten()
+                    .min()
+                    .unwrap_or(self.run.began.elapsed() + MIN_IDLE_LIMIT);
             if due < timer.deadline() || timer.is_elapsed() {
                 timer.as_mut().reset(due);
             }
@@ -160,12 +227,12 @@ impl Transfer {
                 discard = &mut cancelled => {
                     return Err(if discard { Stop::Discarded } else { Stop::Interrupted(Outcome::cancelled().into()) });
                 }
-                Some(arrival) = self.inbox.arrivals.recv() => self.handle_arrival(arrival),
+                Some(arrival) = self.run.inbox.arrivals.recv() => self.handle_arrival(arrival),
                 Some(first) = self.feeders.events.recv() => {
                     let mut next = Some(first);
                     // All the news first: a pick is only as good as what it knows.
                     while let Some((id, event)) = next {
-                        let now = self.began.elapsed();
+                        let now = self.run.began.elapsed();
                         if let Some(gain) = self.feeders.handle(now, id, event).map_err(Stop::Failed)? {
                             self.handle_gain(now, gain);
                         }
@@ -174,22 +241,22 @@ impl Transfer {
                 }
                 () = &mut timer => self.handle_timeout()?,
                 Some((id, event)) = self.takers.events.recv() => {
-                    log_taker_end(self.takers.handle(self.began.elapsed(), id, event));
+                    log_taker_end(self.takers.handle(self.run.began.elapsed(), id, event));
                 }
                 Some(finding) = self.survey.findings.recv() => self.handle_finding(finding).map_err(Stop::Failed)?,
             }
             let report = |report| match report {
                 Report::Starved if self.survey.is_busy() => {}
-                report => (self.inbox.report)(report),
+                report => (self.run.inbox.report)(report),
             };
-            self.feeders.flush(self.began.elapsed(), &report);
+            self.feeders.flush(self.run.began.elapsed(), &report);
             self.takers.flush();
         }
         Ok(())
     }
 
     fn handle_timeout(&mut self) -> Result<(), Stop> {
-        let now = self.began.elapsed();
+        let now = self.run.began.elapsed();
         if let Some(limit) = self.job.limit.filter(|&limit| now >= limit) {
             return Err(Stop::Interrupted(Outcome::timed_out(limit.as_millis() as u64).into()));
         }
@@ -241,7 +308,7 @@ impl Transfer {
     }
 
     fn handle_finding(&mut self, finding: Finding) -> anyhow::Result<()> {
-        let now = self.began.elapsed();
+        let now = self.run.began.elapsed();
         match finding {
             Finding::NeedsHashes => self.feeders.subscribe(),
             Finding::Passed { gate, reused } => {
@@ -257,9 +324,12 @@ impl Transfer {
     }
 
     fn handle_stored(&mut self, now: Duration, piece: PieceIndex) {
-        self.takers.serve.handle_stored(now, piece);
-        if self.stock.is_data(piece) {
-            self.inbox.done_bytes.fetch_add(self.stock.length(piece) as u64, Ordering::Relaxed);
+        let is_data = self.stock.is_data(piece);
+        if !is_data || self.stock.landing().is_none_or(|landing| landing.can_serve(piece)) {
+            self.takers.serve.handle_stored(now, piece);
+        }
+        if is_data {
+            self.run.inbox.done_bytes.fetch_add(self.stock.length(piece) as u64, Ordering::Relaxed);
         } else {
             self.listing_missing -= 1;
             if self.listing_missing == 0 {
@@ -288,13 +358,13 @@ impl Transfer {
             self.takers.serve.handle_pages(self.stock.book.next_missing_page(self.pages));
             self.takers.flush();
             tokio::select! {
-                arrival = self.inbox.arrivals.recv() => match arrival {
+                arrival = self.run.inbox.arrivals.recv() => match arrival {
                     Some(arrival @ (Arrival::Taker { .. } | Arrival::Shun { .. })) => self.handle_arrival(arrival),
                     Some(_) => {}
                     None => return,
                 },
                 Some((id, event)) = self.takers.events.recv() => {
-                    log_taker_end(self.takers.handle(self.began.elapsed(), id, event));
+                    log_taker_end(self.takers.handle(self.run.began.elapsed(), id, event));
                 }
             }
         }
@@ -309,7 +379,6 @@ fn commit(stock: &Stock, rehearse: bool) -> anyhow::Result<Outcome> {
     if rehearse {
         return landing.rehearse();
     }
-    ensure!(landing.payload.shape() == &stock.shape, "the source sent only its list of files");
     // Only the source hashes holes, so for a sparse file its word must do.
     let folded =
         FileTree::of(&landing.payload).and_then(|tree| tree.fold(|it| stock.book.hash(it), &[]));

@@ -47,8 +47,7 @@ impl Hasher {
 
     /// Checks that nothing has changed, and signs the seal. Call it once every piece is hashed.
     pub(super) fn seal(&self) -> anyhow::Result<()> {
-        let is_whole = self.source.shape() == self.source.payload().shape();
-        let tree = FileTree::of(self.source.payload()).filter(|_| is_whole);
+        let tree = FileTree::of(self.source.payload());
         let hash =
             tree.map(|tree| tree.fold(|piece| self.book.hash(piece), &self.hash_holes(&tree)));
         let mut seal = self.source.last_look(&self.book)?;

@@ -5,6 +5,7 @@ mod watch;
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf, is_separator};
 use std::sync::Mutex;
 
@@ -34,8 +35,6 @@ pub struct Source {
     root: Root,
     payload: Payload,
     listing: Vec<u8>,
-    /// What is sent of it, which in a rehearsal is only the listing.
-    shape: Shape,
     stamps: Vec<Stamp>,
     purpose: Purpose,
     filter: Filter,
@@ -51,7 +50,7 @@ enum Root {
 impl Source {
     /// Lists a push's source. As in rsync, a folder with a slash after it stands for its contents.
     pub fn for_push(path: &Path, rules: &FilterRules, placing: &Placing) -> anyhow::Result<Self> {
-        let mut source = Self::open(path, rules, Purpose::Push)?;
+        let source = Self::open(path, rules, Purpose::Push)?;
         let (manifest, shown) = (source.manifest(), path.display());
         ensure!(
             !placing.delete || !manifest.is_one_file(),
@@ -61,9 +60,6 @@ impl Source {
             !placing.removes() || manifest.is_one_file() || has_contents(manifest, false),
             "{shown} is empty, and would empty the destination; refusing"
         );
-        if placing.rehearse {
-            source.shape = source.shape.listing_only();
-        }
         Ok(source)
     }
 
@@ -84,7 +80,7 @@ impl Source {
         let (root, (manifest, stamps)) = if kind.is_dir() {
             let folder = Folder::open(path).with_context(cannot_read)?;
             let listed = walk.folder(name, &folder, Stat::of(folder.file())?)?;
-            (Root::Folder(Site { folder, name: b".".into() }), listed)
+            (Root::Folder(Site::new(folder, b".")), listed)
         } else {
             let file = os::open_source(path).with_context(cannot_read)?;
             let stat = Stat::of(&file)?;
@@ -95,6 +91,12 @@ impl Source {
                 stat.kind == Type::File && !understated,
                 "{shown} holds more than its stated size; send a copy of it"
             );
+            // Files under /sys claim to have a page of bytes, whatever they hold.
+            let overstated = stat.size_bytes > 0
+                && os::read_at(&file, &mut [0], stat.size_bytes - 1)
+                    .is_err_and(|error| error.kind() == ErrorKind::UnexpectedEof)
+                && Stat::of(&file)? == stat;
+            ensure!(!overstated, "{shown} holds less than its stated size; send a copy of it");
             let listed = walk.file(name, &file, stat)?;
             (Root::File(file), listed)
         };
@@ -109,7 +111,6 @@ impl Source {
         Ok(Self {
             path: path.into(),
             root,
-            shape: payload.shape().clone(),
             payload,
             listing,
             stamps,
@@ -120,7 +121,7 @@ impl Source {
     }
 
     pub fn shape(&self) -> &Shape {
-        &self.shape
+        self.payload.shape()
     }
 
     pub fn manifest(&self) -> &Manifest {
@@ -133,9 +134,9 @@ impl Source {
 
     /// Reads a piece, and says whether it would be dear or unsafe to read it a second time.
     pub(crate) fn read_first(&self, piece: PieceIndex, bytes: &mut [u8]) -> anyhow::Result<bool> {
-        if piece < self.shape.listing_pieces() {
+        if piece < self.shape().listing_pieces() {
             bytes.copy_from_slice(
-                &self.listing[self.shape.listing.offset(piece) as usize..][..bytes.len()],
+                &self.listing[self.shape().listing.offset(piece) as usize..][..bytes.len()],
             );
             return Ok(false);
         }

@@ -7,14 +7,44 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::Context;
-use covey_chunking::{BadManifest, Builder, EntryId, Filter, Item, Manifest, Skip};
+use covey_chunking::{BadManifest, Builder, EntryId, Filter, Item, Manifest, Meta, Skip};
 
 use super::{Purpose, Stamp, ends};
-use crate::os::{self, Folder, Stat, Type};
+use crate::os::{self, Folder, Stat, Type, acl};
 use crate::tree::is_staging;
 
 /// A smaller hole is not worth an entry. It is kept all the same, as zeros that are not written.
 const MIN_HOLE_BYTES: u64 = 32 << 10;
+
+/// An entry as it was found, and the mode that it is sent with.
+#[derive(Clone, Copy)]
+struct Found {
+    stat: Stat,
+    mode: u16,
+}
+
+impl Found {
+    fn as_it_is(stat: Stat) -> Self {
+        Self { stat, mode: stat.meta.mode }
+    }
+
+    /// An ACL is not sent, so its mask must not arrive as the rights of the entry's group.
+    fn without_acl(folder: &Folder, name: &[u8], stat: Stat) -> io::Result<Self> {
+        if stat.meta.mode & 0o070 == 0 || !matches!(stat.kind, Type::File | Type::Folder) {
+            return Ok(Self::as_it_is(stat));
+        }
+        Ok(Self::without(os::attribute(folder, name, acl::ACCESS)?, stat))
+    }
+
+    fn file_without_acl(file: &File, stat: Stat) -> io::Result<Self> {
+        Ok(Self::without(os::attribute_of(file, acl::ACCESS)?, stat))
+    }
+
+    fn without(acl: Option<Vec<u8>>, stat: Stat) -> Self {
+        let mode = stat.meta.mode;
+        Self { stat, mode: acl.map_or(mode, |acl| acl::mode_without(&acl, mode)) }
+    }
+}
 
 pub(super) struct Walk<'a> {
     root: &'a Path,
@@ -23,7 +53,7 @@ pub(super) struct Walk<'a> {
     builder: Builder,
     stamps: Vec<Stamp>,
     /// The folders on the way here that are listed only if something in them is.
-    unlisted: Vec<(usize, Vec<u8>, Stat)>,
+    unlisted: Vec<(usize, Vec<u8>, Found)>,
     first_names: HashMap<(u64, u64), EntryId>,
     /// From the root to the entry in hand.
     path: Vec<u8>,
@@ -50,7 +80,8 @@ impl<'a> Walk<'a> {
         stat: Stat,
     ) -> anyhow::Result<(Manifest, Vec<Stamp>)> {
         let extents = has_holes(stat).then(|| extents(file, stat));
-        self.list(0, name, stat, Item::File { size_bytes: stat.size_bytes, extents })?;
+        let found = Found::file_without_acl(file, stat).with_context(|| self.cannot_read())?;
+        self.list(0, name, found, Item::File { size_bytes: stat.size_bytes, extents })?;
         if self.purpose == Purpose::Pull {
             self.stamps[0].ends = ends(file, stat.size_bytes);
         }
@@ -63,8 +94,9 @@ impl<'a> Walk<'a> {
         folder: &Folder,
         stat: Stat,
     ) -> anyhow::Result<(Manifest, Vec<Stamp>)> {
-        self.list(0, name, stat, Item::Folder)?;
+        let found = Found::file_without_acl(folder.file(), stat);
         let names = names(folder).with_context(|| self.cannot_read())?;
+        self.list(0, name, found.with_context(|| self.cannot_read())?, Item::Folder)?;
         self.contents(1, folder, names)?;
         Ok((self.builder.finish()?, self.stamps))
     }
@@ -99,18 +131,27 @@ impl<'a> Walk<'a> {
             }
             Err(_) if self.purpose == Purpose::Pull => {
                 let (stat, item) = (Stat::of(folder.file())?, Item::Skipped(Skip::Unreadable));
-                return self.list(depth, name, stat, item).map(drop);
+                return self.list(depth, name, Found::as_it_is(stat), item).map(drop);
             }
             Err(error) => return Err(error).with_context(|| self.cannot_read()),
         };
         if !self.filter.takes(&self.path, stat.kind == Type::Folder) {
             return Ok(());
         }
+        let found = match Found::without_acl(folder, name, stat) {
+            Ok(found) => found,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            Err(_) if self.purpose == Purpose::Pull => {
+                let item = Item::Skipped(Skip::Unreadable);
+                return self.list(depth, name, Found::as_it_is(stat), item).map(drop);
+            }
+            Err(error) => return Err(error).with_context(|| self.cannot_read()),
+        };
         let mut target = Vec::new();
         let item = match stat.kind {
             Type::Folder => {
                 match folder.enter(name).and_then(|inner| Ok((names(&inner)?, inner))) {
-                    Ok((names, inner)) => return self.descend(depth, name, stat, &inner, names),
+                    Ok((names, inner)) => return self.descend(depth, name, found, &inner, names),
                     Err(error) => Err(error),
                 }
             }
@@ -126,7 +167,7 @@ impl<'a> Walk<'a> {
             item => item.with_context(|| self.cannot_read())?,
         };
         let is_file = matches!(item, Item::File { .. });
-        let id = self.list(depth, name, stat, item)?;
+        let id = self.list(depth, name, found, item)?;
         self.first_names.extend((is_file && stat.links > 1).then_some((stat.id, id)));
         if is_file && self.purpose == Purpose::Pull {
             self.stamps[id as usize].ends =
@@ -139,14 +180,14 @@ impl<'a> Walk<'a> {
         &mut self,
         depth: usize,
         name: &[u8],
-        stat: Stat,
+        found: Found,
         folder: &Folder,
         names: Option<Vec<Vec<u8>>>,
     ) -> anyhow::Result<()> {
         if self.filter.picks_files() {
-            self.unlisted.push((depth, name.into(), stat));
+            self.unlisted.push((depth, name.into(), found));
         } else {
-            self.list(depth, name, stat, Item::Folder)?;
+            self.list(depth, name, found, Item::Folder)?;
         }
         self.contents(depth + 1, folder, names)?;
         self.unlisted.pop();
@@ -166,14 +207,15 @@ impl<'a> Walk<'a> {
         &mut self,
         depth: usize,
         name: &[u8],
-        stat: Stat,
+        found: Found,
         item: Item,
     ) -> anyhow::Result<EntryId> {
-        for (depth, name, stat) in std::mem::take(&mut self.unlisted) {
-            self.list(depth, &name, stat, Item::Folder)?;
+        for (depth, name, found) in std::mem::take(&mut self.unlisted) {
+            self.list(depth, &name, found, Item::Folder)?;
         }
-        self.stamps.push(stat.into());
-        self.builder.push(depth, name, stat.meta, item).with_context(|| self.cannot_send())
+        self.stamps.push(found.stat.into());
+        let meta = Meta { mode: found.mode, ..found.stat.meta };
+        self.builder.push(depth, name, meta, item).with_context(|| self.cannot_send())
     }
 
     fn cannot_read(&self) -> String {

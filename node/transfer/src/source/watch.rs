@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 
-use covey_chunking::{EntryId, Kind, PieceIndex, Segment};
+use covey_chunking::{EntryId, Kind, Meta, PieceIndex, Segment};
 use covey_swarm::HashBook;
 
 use super::walk::Walk;
@@ -19,14 +19,18 @@ use crate::tree::{Cursor, Site, shown};
 pub(super) struct Stamp {
     inode: u64,
     changed_ns: i64,
-    links: u32,
+    /// Only a difference counts, so the low bits do.
+    links: u16,
+    /// The manifest's mode may lack group bits that this has.
+    mode: u16,
     /// In a pull, what [`ends`] gave.
     pub(super) ends: u32,
 }
 
 impl From<Stat> for Stamp {
     fn from(stat: Stat) -> Self {
-        Self { inode: stat.id.1, changed_ns: stat.changed_ns, links: stat.links as u32, ends: 0 }
+        let (inode, links, mode) = (stat.id.1, stat.links as u16, stat.meta.mode);
+        Self { inode, changed_ns: stat.changed_ns, links, mode, ends: 0 }
     }
 }
 
@@ -114,9 +118,10 @@ impl Source {
             if let Kind::File { size_bytes } = entry.kind { size_bytes } else { now.size_bytes };
         // Gaining or losing a name is no change to the bytes.
         let untouched = stamp.changed_ns == then.changed_ns || stamp.links != then.links;
+        let same_meta = now.meta == Meta { mode: then.mode, ..entry.meta };
         match now.size_bytes.cmp(&size) {
             _ if stamp.inode != then.inode => Change::Other,
-            std::cmp::Ordering::Equal if now.meta == entry.meta && untouched => Change::None,
+            std::cmp::Ordering::Equal if same_meta && untouched => Change::None,
             std::cmp::Ordering::Greater => Change::Grew,
             _ => Change::Other,
         }

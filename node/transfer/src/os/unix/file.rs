@@ -1,6 +1,6 @@
 //! Open files, and what is known of any entry of a folder.
 
-use std::fs::{File, OpenOptions, Permissions};
+use std::fs::{File, OpenOptions, Permissions, TryLockError};
 use std::io;
 use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
@@ -8,8 +8,8 @@ use std::path::Path;
 use covey_chunking::Meta;
 use rustix::fs::{self, FileType};
 
-use super::{Folder, own_uid};
-use crate::os::{Owner, Stat, Type};
+use super::{Folder, kernel, own_uid};
+use crate::os::{Assurance, Owner, Stat, Type};
 
 impl Stat {
     pub(crate) fn of(file: &File) -> io::Result<Self> {
@@ -58,8 +58,38 @@ pub(crate) fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()>
 
 /// Gives a file its mode and its time.
 pub(crate) fn finish(file: &File, (folder, name): (&Folder, &[u8]), meta: Meta) -> io::Result<()> {
-    file.set_permissions(Permissions::from_mode(meta.mode.into()))?;
+    set_mode(file, meta.mode)?;
     folder.set_modified(name, meta)
+}
+
+pub(crate) fn set_mode(file: &File, mode: u16) -> io::Result<()> {
+    file.set_permissions(Permissions::from_mode(mode.into()))
+}
+
+/// Closes a file that was written to. NFS and FUSE report a failed write here, and then never again.
+pub(crate) fn close(file: File) -> io::Result<()> {
+    Ok(nix::unistd::close(file)?)
+}
+
+/// A file system, through a descriptor that was open before the writes that it must answer for. While
+/// that is open, no other file can get its inode's number.
+pub(crate) struct FileSystem(File);
+
+impl FileSystem {
+    pub(crate) fn of(file: File) -> Self {
+        Self(file)
+    }
+
+    /// One barrier for any number of files.
+    pub(crate) fn sync(&self) -> io::Result<Assurance> {
+        kernel::sync_file_system(&self.0)?;
+        let assurance = kernel::assurance(&self.0);
+        if assurance != Assurance::None {
+            // Before Linux 5.17, `syncfs` drops the error of a journal that could not be written.
+            self.0.sync_all()?;
+        }
+        Ok(assurance)
+    }
 }
 
 /// Makes a finished file, or a folder, durable.
@@ -79,16 +109,25 @@ pub(crate) fn is_own(file: &File) -> bool {
     Stat::of(file).is_ok_and(|stat| stat.uid == own_uid())
 }
 
-/// Holds a file or a folder against other transfers. It is open only to read, so a program can run.
-pub(crate) struct Lock {
-    _file: File,
-}
+/// Holds a file or a folder against other transfers.
+pub(crate) struct Lock(File);
 
 impl Lock {
-    /// `None` if another has it. A file system that has no locks still gets its transfer.
-    pub(crate) fn take(file: File) -> Option<Self> {
-        let is_taken = matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock));
-        (!is_taken).then_some(Self { _file: file })
+    /// Fails with `WouldBlock` if another has it. `None` if the file system gives no lock, as NFS does
+    /// not for a file that is open only to read.
+    pub(crate) fn take(file: &File) -> io::Result<Option<Self>> {
+        match file.try_lock() {
+            Ok(()) => Ok(Some(Self(file.try_clone()?))),
+            Err(TryLockError::WouldBlock) => Err(io::ErrorKind::WouldBlock.into()),
+            Err(TryLockError::Error(_)) => Ok(None),
+        }
+    }
+}
+
+impl Drop for Lock {
+    /// Closing would not do, since other descriptors share the lock.
+    fn drop(&mut self) {
+        _ = self.0.unlock();
     }
 }
 

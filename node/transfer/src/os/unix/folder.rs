@@ -63,7 +63,8 @@ impl Folder {
     /// `None` if there is nothing of that name.
     pub(crate) fn stat(&self, name: &[u8]) -> io::Result<Option<Stat>> {
         match fs::statat(&self.0, name, AtFlags::SYMLINK_NOFOLLOW) {
-            Err(Errno::NOENT) => Ok(None),
+            // On NFS, a folder that another client has removed is stale.
+            Err(Errno::NOENT | Errno::STALE) => Ok(None),
             stat => Ok(Some(stat?.into())),
         }
     }
@@ -75,6 +76,22 @@ impl Folder {
         }
         let own_device = Stat::of(&self.0)?.id.0;
         Ok(self.stat(name)?.is_some_and(|it| it.id.0 != own_device))
+    }
+
+    /// Only the kernel can tell, since on an overlay every file has another device than its folder.
+    pub(crate) fn is_mounted_file(&self, name: &[u8]) -> bool {
+        kernel::is_mount(&self.0, name).unwrap_or(false)
+    }
+
+    /// Whether its file system is known to be no network's, so that every user of it sees its locks.
+    pub(crate) fn is_local(&self) -> bool {
+        kernel::is_local(&self.0)
+    }
+
+    /// Whether its mode or its ACL keeps this thread's user from changing its entries.
+    pub(crate) fn is_closed(&self) -> bool {
+        let access = Access::WRITE_OK | Access::EXEC_OK;
+        fs::accessat(&self.0, ".", access, AtFlags::EACCESS) == Err(Errno::ACCESS)
     }
 
     /// The kernel makes up its files as they are read, so their sizes say nothing.
@@ -97,15 +114,24 @@ impl Folder {
         Ok(fs::openat(&self.0, name, NAMED | OFlags::RDONLY, Mode::empty())?.into())
     }
 
-    /// Opens a file to read and write, and makes it, private, if need be.
+    /// Reads a file of this user's whose mode may shut its owner out. It is for a private folder only,
+    /// since a change of mode by name follows a symlink.
+    pub(crate) fn read_own(&self, name: &[u8]) -> io::Result<File> {
+        match self.read(name) {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                let mode = self.stat(name)?.ok_or(error)?.meta.mode;
+                fs::chmodat(&self.0, name, Mode::RUSR, AtFlags::empty())?;
+                let file = self.read(name)?;
+                super::set_mode(&file, mode)?;
+                Ok(file)
+            }
+            read => read,
+        }
+    }
+
+    /// Opens a file that is there, to read and write.
     pub(crate) fn write(&self, name: &[u8]) -> io::Result<File> {
-        Ok(fs::openat(
-            &self.0,
-            name,
-            NAMED | OFlags::RDWR | OFlags::CREATE,
-            Mode::RUSR | Mode::WUSR,
-        )?
-        .into())
+        Ok(fs::openat(&self.0, name, NAMED | OFlags::RDWR, Mode::empty())?.into())
     }
 
     /// Makes a private file, which must be new.
@@ -114,8 +140,8 @@ impl Folder {
         Ok(fs::openat(&self.0, name, flags, Mode::RUSR | Mode::WUSR)?.into())
     }
 
-    pub(crate) fn create_folder(&self, name: &[u8]) -> io::Result<()> {
-        Ok(fs::mkdirat(&self.0, name, Mode::RWXU)?)
+    pub(crate) fn create_folder(&self, name: &[u8], mode: u16) -> io::Result<()> {
+        Ok(fs::mkdirat(&self.0, name, Mode::from_raw_mode(mode as _))?)
     }
 
     pub(crate) fn read_link(&self, name: &[u8]) -> io::Result<Vec<u8>> {
@@ -190,20 +216,19 @@ impl Folder {
         })
     }
 
-    /// Makes its entries durable, where the folder can be synced.
-    pub(crate) fn sync(&self) -> io::Result<()> {
+    /// Makes its entries durable. Gives false if it cannot be synced by itself: it may not be read, or
+    /// its file system syncs no folders.
+    pub(crate) fn sync(&self) -> io::Result<bool> {
         match fs::fsync(&self.0) {
-            Ok(()) | Err(Errno::BADF | Errno::INVAL) => Ok(()),
+            Ok(()) => Ok(true),
+            Err(Errno::BADF | Errno::INVAL) => Ok(false),
             Err(error) => Err(error.into()),
         }
     }
 
-    /// Makes everything on its file system durable: one barrier for any number of files.
-    pub(crate) fn sync_everything(&self) -> io::Result<()> {
-        match kernel::sync_file_system(&self.0) {
-            Err(Errno::BADF) => self.sync(),
-            other => Ok(other?),
-        }
+    /// A file system that makes inodes as it needs them counts none.
+    pub(crate) fn is_out_of_inodes(&self) -> bool {
+        fs::fstatvfs(&self.0).is_ok_and(|stats| stats.f_files > 0 && stats.f_favail == 0)
     }
 
     /// The bytes that this thread's user may still write here, if the file system says.

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::sync::LazyLock;
 
 use nix::unistd::{self, User};
 use rustix::fs::{
@@ -11,6 +12,8 @@ use rustix::fs::{
 use rustix::io::Errno;
 use rustix::process::{Gid, Uid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+
+use crate::os::Assurance;
 
 /// Opens a folder that can be entered but not read.
 pub(super) const ENTER_ONLY: OFlags = OFlags::PATH;
@@ -71,10 +74,59 @@ pub(super) fn sync_file_system(folder: &File) -> rustix::io::Result<()> {
     fs::syncfs(folder)
 }
 
+/// `syncfs` reports write errors only since Linux 5.8. It never reaches the daemon of most FUSE file
+/// systems, and an overlay does not pass on the errors of the file system below it.
+pub(super) fn assurance(file: &File) -> Assurance {
+    if !is_local(file) {
+        Assurance::None
+    } else if is_at_least(5, 8) {
+        Assurance::Durable
+    } else {
+        Assurance::Attempted
+    }
+}
+
+/// Whether a file system is known to be this kernel's own, on a disk or in memory.
+#[allow(clippy::unnecessary_cast, reason = "the field's type differs between processors")]
+pub(super) fn is_local(file: &File) -> bool {
+    const ZFS_SUPER_MAGIC: u32 = 0x2fc1_2fc1;
+    const XFS_SUPER_MAGIC: u32 = 0x5846_5342;
+    let kinds = [
+        libc::EXT4_SUPER_MAGIC as u32,
+        libc::BTRFS_SUPER_MAGIC as u32,
+        libc::F2FS_SUPER_MAGIC as u32,
+        libc::TMPFS_MAGIC as u32,
+        XFS_SUPER_MAGIC,
+        ZFS_SUPER_MAGIC,
+    ];
+    fs::fstatfs(file).is_ok_and(|stats| kinds.contains(&(stats.f_type as u32)))
+}
+
+/// Compares the running kernel's version. One that cannot be read counts as old.
+pub(super) fn is_at_least(major: u32, minor: u32) -> bool {
+    static VERSION: LazyLock<Option<(u32, u32)>> =
+        LazyLock::new(|| version_of(rustix::system::uname().release().to_str().ok()?));
+    *VERSION >= Some((major, minor))
+}
+
+fn version_of(release: &str) -> Option<(u32, u32)> {
+    let mut numbers = release.split(|letter: char| !letter.is_ascii_digit());
+    Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
+}
+
 /// Only the effective ids change. The real ones stay the agent's, so the user cannot signal it.
 pub(super) fn switch_thread(user: &User) -> io::Result<()> {
     let groups = unistd::getgrouplist(&std::ffi::CString::new(&*user.name)?, user.gid)?;
     set_thread_groups(&Vec::from_iter(groups.iter().map(|gid| Gid::from_raw(gid.as_raw()))))?;
     set_thread_res_gid(None, Gid::from_raw(user.gid.as_raw()), None)?;
     Ok(set_thread_res_uid(None, Uid::from_raw(user.uid.as_raw()), None)?)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_kernels_version_is_its_first_two_numbers() {
+        let releases = ["4.18.0-553.el8_10.x86_64", "5.10-rc1", "6", ""];
+        assert_eq!(releases.map(super::version_of), [Some((4, 18)), Some((5, 10)), None, None]);
+    }
 }

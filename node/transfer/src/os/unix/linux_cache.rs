@@ -11,10 +11,13 @@ use rustix::fs::{Advice, fadvise};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 use super::kernel::is_in_memory;
-use super::read_at;
+use super::{close, read_at};
 
 /// Peers ask for a piece soon after it is written, or not at all.
 const BEHIND_BYTES: u64 = 32 << 20;
+const WRITE_AND_WAIT: libc::c_uint = libc::SYNC_FILE_RANGE_WAIT_BEFORE
+    | libc::SYNC_FILE_RANGE_WRITE
+    | libc::SYNC_FILE_RANGE_WAIT_AFTER;
 
 /// Reads, and then drops the pages that only this read brought in. Says whether there were any.
 pub(crate) fn read_quietly(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<bool> {
@@ -63,7 +66,7 @@ pub(crate) struct WriteBehind(Mutex<VecDeque<(File, u64, u64)>>);
 impl WriteBehind {
     pub(crate) fn wrote(&self, file: File, offset: u64, length: u64) -> io::Result<()> {
         if is_in_memory(&file) {
-            return Ok(());
+            return close(file);
         }
         sync_range(&file, offset, length, libc::SYNC_FILE_RANGE_WRITE)?;
         let mut written = self.0.lock().expect("no holder panics");
@@ -84,12 +87,15 @@ impl WriteBehind {
 
 /// A write error that this reports is not reported again, so it must not be ignored.
 fn settle((file, offset, length): (File, u64, u64)) -> io::Result<()> {
-    let wait = libc::SYNC_FILE_RANGE_WAIT_BEFORE
-        | libc::SYNC_FILE_RANGE_WRITE
-        | libc::SYNC_FILE_RANGE_WAIT_AFTER;
-    sync_range(&file, offset, length, wait)?;
+    sync_range(&file, offset, length, WRITE_AND_WAIT)?;
     _ = fadvise(&file, offset, NonZero::new(length), Advice::DontNeed);
-    Ok(())
+    close(file)
+}
+
+/// Reports whether writing a file to its disk has failed. Unlike `fsync`, it flushes no disk's cache.
+pub(crate) fn check_written(file: &File) -> io::Result<()> {
+    // A length of zero stands for the whole file.
+    sync_range(file, 0, 0, WRITE_AND_WAIT)
 }
 
 #[expect(unsafe_code, reason = "no safe wrapper starts the writing of a range")]

@@ -6,6 +6,8 @@ mod folder;
 #[cfg_attr(not(target_os = "linux"), path = "other.rs")]
 mod kernel;
 #[cfg(target_os = "linux")]
+mod linux_attributes;
+#[cfg(target_os = "linux")]
 mod linux_cache;
 mod user;
 
@@ -20,11 +22,12 @@ use covey_chunking::{EntryId, Manifest};
 pub(crate) use self::file::*;
 pub(crate) use self::folder::Folder;
 pub(crate) use self::kernel::reserve;
-pub(crate) use self::user::{become_user, own_uid, pass_on_user, stand_in_for};
+pub(crate) use self::user::{become_user, own_gid, own_uid, pass_on_user, stand_in_for};
 #[cfg(target_os = "linux")]
 pub(crate) use self::{
     kernel::{clone, data_in},
-    linux_cache::{WriteBehind, read_quietly},
+    linux_attributes::{attribute, attribute_names, attribute_of, set_attribute},
+    linux_cache::{WriteBehind, check_written, read_quietly},
 };
 
 pub(crate) const HAS_MODES: bool = true;

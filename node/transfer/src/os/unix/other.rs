@@ -5,6 +5,8 @@ use std::io;
 
 use rustix::fs::OFlags;
 
+use crate::os::Assurance;
+
 pub(super) const ENTER_ONLY: OFlags = OFlags::RDONLY;
 
 pub(super) fn is_mount(_folder: &File, _name: &[u8]) -> Option<bool> {
@@ -22,6 +24,15 @@ pub(super) fn exchange(_folder: &File, _name: &[u8], _other: &[u8]) -> io::Resul
 pub(super) fn sync_file_system(_folder: &File) -> rustix::io::Result<()> {
     rustix::fs::sync();
     Ok(())
+}
+
+/// `sync` may return before it is done, and reports no error.
+pub(super) fn assurance(_: &File) -> Assurance {
+    Assurance::None
+}
+
+pub(super) fn is_local(_: &File) -> bool {
+    false
 }
 
 pub(super) fn switch_thread(_: &nix::unistd::User) -> io::Result<()> {

@@ -44,6 +44,10 @@ pub(crate) fn own_uid() -> u32 {
     rustix::process::geteuid().as_raw()
 }
 
+pub(crate) fn own_gid() -> u32 {
+    rustix::process::getegid().as_raw()
+}
+
 impl Owner {
     /// Reads `USER:GROUP` as `chown` does: each a name or a number, and `USER:` for that user's group.
     pub(crate) fn find(text: &str) -> anyhow::Result<Self> {

@@ -13,7 +13,7 @@ use windows_sys::Win32::Storage::FileSystem::{
 };
 
 use super::{Folder, native};
-use crate::os::{Owner, Stat, Type};
+use crate::os::{Assurance, Owner, Stat, Type};
 
 /// Times are in ticks of 100 ns, from 1601.
 const TICKS_A_SECOND: i64 = 10_000_000;
@@ -116,6 +116,29 @@ pub(crate) fn sync(_: &File) -> io::Result<()> {
     Ok(())
 }
 
+pub(crate) fn set_mode(_: &File, _mode: u16) -> io::Result<()> {
+    Ok(())
+}
+
+/// A failed write is reported by the sync in [`finish`].
+pub(crate) fn close(_: File) -> io::Result<()> {
+    Ok(())
+}
+
+/// It keeps no handle, since a folder that is open cannot be removed before Windows 10.
+pub(crate) struct FileSystem(());
+
+impl FileSystem {
+    pub(crate) fn of(_: File) -> Self {
+        Self(())
+    }
+
+    /// Files are durable once they are finished, and NTFS has one log for all its folders.
+    pub(crate) fn sync(&self) -> io::Result<Assurance> {
+        Ok(Assurance::Durable)
+    }
+}
+
 pub(crate) fn reserve(file: &File, size_bytes: u64) -> io::Result<()> {
     // Pieces come in any order, and NTFS would else write zeros up to the furthest.
     if size_bytes >= 64 << 20 {
@@ -143,9 +166,10 @@ pub(crate) struct Lock {
 }
 
 impl Lock {
-    /// `None` if another has it.
-    pub(crate) fn take(file: File) -> Option<Self> {
-        let (volume, index) = Stat::of(&file).ok()?.id;
-        native::claim(&format!("covey-staging-{volume:x}-{index:x}")).map(|_claim| Self { _claim })
+    /// Fails with `WouldBlock` if another has it.
+    pub(crate) fn take(file: &File) -> io::Result<Option<Self>> {
+        let (volume, index) = Stat::of(file)?.id;
+        let claim = native::claim(&format!("covey-staging-{volume:x}-{index:x}"));
+        Ok(Some(Self { _claim: claim.ok_or(ErrorKind::WouldBlock)? }))
     }
 }

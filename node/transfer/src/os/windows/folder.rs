@@ -10,8 +10,7 @@ use std::time::{Duration, Instant};
 use covey_chunking::Meta;
 use covey_windows::Private;
 use windows_sys::Wdk::Storage::FileSystem::{
-    FILE_CREATE, FILE_DIRECTORY_FILE, FILE_NON_DIRECTORY_FILE, FILE_OPEN, FILE_OPEN_IF,
-    FILE_OPEN_REPARSE_POINT,
+    FILE_CREATE, FILE_DIRECTORY_FILE, FILE_NON_DIRECTORY_FILE, FILE_OPEN, FILE_OPEN_REPARSE_POINT,
 };
 use windows_sys::Win32::Foundation::ERROR_SHARING_VIOLATION;
 use windows_sys::Win32::Storage::FileSystem::{
@@ -75,6 +74,20 @@ impl Folder {
         Ok(false)
     }
 
+    pub(crate) fn is_mounted_file(&self, _name: &[u8]) -> bool {
+        false
+    }
+
+    /// A lock holds only on this machine, and any folder may be a share.
+    pub(crate) fn is_local(&self) -> bool {
+        false
+    }
+
+    /// Only an attempt can tell.
+    pub(crate) fn is_closed(&self) -> bool {
+        false
+    }
+
     pub(crate) fn is_made_up(&self) -> bool {
         false
     }
@@ -87,10 +100,15 @@ impl Folder {
         self.contents(name, FILE_GENERIC_READ, FILE_OPEN, 0)
     }
 
-    /// Opens a file to read and write, and makes it if need be.
+    /// No mode shuts an owner out here.
+    pub(crate) fn read_own(&self, name: &[u8]) -> io::Result<File> {
+        self.read(name)
+    }
+
+    /// Opens a file that is there, to read and write.
     pub(crate) fn write(&self, name: &[u8]) -> io::Result<File> {
         let access = FILE_GENERIC_READ | FILE_GENERIC_WRITE;
-        self.contents(name, access, FILE_OPEN_IF, FILE_NON_DIRECTORY_FILE)
+        self.contents(name, access, FILE_OPEN, FILE_NON_DIRECTORY_FILE)
     }
 
     /// Makes a file, which must be new.
@@ -98,7 +116,7 @@ impl Folder {
         self.contents(name, FILE_GENERIC_WRITE, FILE_CREATE, FILE_NON_DIRECTORY_FILE)
     }
 
-    pub(crate) fn create_folder(&self, name: &[u8]) -> io::Result<()> {
+    pub(crate) fn create_folder(&self, name: &[u8], _mode: u16) -> io::Result<()> {
         self.contents(name, FILE_TRAVERSE, FILE_CREATE, FILE_DIRECTORY_FILE).map(drop)
     }
 
@@ -174,14 +192,13 @@ impl Folder {
     }
 
     /// Makes its entries durable, where the user may write to it and the volume can.
-    pub(crate) fn sync(&self) -> io::Result<()> {
+    pub(crate) fn sync(&self) -> io::Result<bool> {
         _ = self.entry(b".", FILE_GENERIC_WRITE).and_then(|it| it.sync_all());
-        Ok(())
+        Ok(true)
     }
 
-    /// Files are durable once they are finished, and NTFS has one log for all its folders.
-    pub(crate) fn sync_everything(&self) -> io::Result<()> {
-        self.sync()
+    pub(crate) fn is_out_of_inodes(&self) -> bool {
+        false
     }
 
     pub(crate) fn free_bytes(&self) -> Option<u64> {

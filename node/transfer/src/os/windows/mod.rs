@@ -17,6 +17,10 @@ pub(crate) use super::windows_names::{check_name, find_unfit};
 
 pub(crate) const HAS_MODES: bool = false;
 
+pub(crate) fn own_gid() -> u32 {
+    0
+}
+
 pub(crate) fn name_of(bytes: &[u8]) -> Cow<'_, OsStr> {
     OsString::from(String::from_utf8_lossy(bytes).into_owned()).into()
 }

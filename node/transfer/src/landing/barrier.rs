@@ -1,0 +1,156 @@
+//! Makes the staging durable before the commit, and the destination after it. A sync that cannot be
+//! made, or cannot report a failed write, is replaced by one that can.
+
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+
+use covey_chunking::{EntryId, Kind};
+
+use super::{LEFT_OUT, Landing, OTHER_DEVICE, STAGED};
+use crate::os::{self, Assurance, FileSystem, Folder};
+use crate::tree::{Cursor, Site};
+
+/// Up to this many entries are synced one by one. More share one sync of their whole file system.
+pub(super) const FEW_ENTRIES: usize = 16;
+/// Syncs that wait together share one flush of the disk's cache, or one round trip's time.
+const SYNC_THREADS: usize = 16;
+const MIN_ENTRIES_A_THREAD: usize = 64;
+
+impl Landing {
+    /// The entries that are staged, if they are few.
+    pub(super) fn few_staged(&self) -> Option<Vec<EntryId>> {
+        let staged = self.manifest().ids().filter(|&id| self.is_to_move(id));
+        Some(Vec::from_iter(staged.take(FEW_ENTRIES + 1))).filter(|it| it.len() <= FEW_ENTRIES)
+    }
+
+    pub(super) fn is_to_move(&self, id: EntryId) -> bool {
+        self.is(id, STAGED) && !self.is(id, LEFT_OUT)
+    }
+
+    pub(super) fn sync_staging(&self) -> anyhow::Result<()> {
+        let (Some(site), Some(file_system)) = (self.staging.made(), self.staging.file_system())
+        else {
+            return Ok(());
+        };
+        let assurance = match self.few_staged() {
+            Some(_) => Assurance::None,
+            None => file_system.sync().map_err(|error| self.cannot_write(0, error))?,
+        };
+        if assurance == Assurance::Durable {
+            return Ok(());
+        }
+        let ids = self.manifest().ids();
+        let count = ids.clone().filter(|&id| self.is_to_move(id)).count();
+        let threads = (count / MIN_ENTRIES_A_THREAD).clamp(1, SYNC_THREADS);
+        let share = ids.len().div_ceil(threads) as u32;
+        let sync_from =
+            |start: EntryId| self.sync_each(site, start..ids.end.min(start + share), assurance);
+        std::thread::scope(|scope| {
+            let spawn = |start| {
+                let act_alike = os::pass_on_user();
+                std::thread::Builder::new().spawn_scoped(scope, move || {
+                    act_alike();
+                    sync_from(start)
+                })
+            };
+            let starts = ids.clone().step_by(share as usize).skip(1);
+            let others = Vec::from_iter(starts.map(|start| (start, spawn(start))));
+            sync_from(0)?;
+            others.into_iter().try_for_each(|(start, thread)| match thread {
+                Ok(thread) => thread.join().expect("a sync does not panic"),
+                Err(_) => sync_from(start),
+            })
+        })
+    }
+
+    fn sync_each(
+        &self,
+        site: &Site,
+        ids: Range<EntryId>,
+        assurance: Assurance,
+    ) -> anyhow::Result<()> {
+        let mut staged = Cursor::new(site, self.manifest());
+        for id in ids.filter(|&id| self.is_to_move(id)) {
+            let synced = match (self.manifest().entry(id).kind, assurance) {
+                (Kind::File { .. }, Assurance::Attempted) => {
+                    self.reopen_finished(id, &mut staged).and_then(|it| os::check_written(&it))
+                }
+                (Kind::File { .. }, _) => {
+                    self.reopen_finished(id, &mut staged).and_then(|it| os::sync(&it))
+                }
+                (Kind::Folder { .. }, Assurance::None) => {
+                    staged.enter(id).and_then(|folder| self.sync_folder(folder))
+                }
+                _ => Ok(()),
+            };
+            match synced {
+                // A finished folder may shut its own owner out.
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                    self.sync_file_system(&site.folder).map(drop)
+                }
+                synced => synced,
+            }
+            .map_err(|error| self.cannot_stage(id, error))?;
+        }
+        Ok(())
+    }
+
+    /// `moved` has what was renamed into place, if that was little and nothing else has changed.
+    pub(super) fn sync_destination(&self, moved: Option<Vec<EntryId>>) -> io::Result<()> {
+        let (manifest, mut dest) = (self.manifest(), self.at_dest());
+        let is_folder = |&id: &EntryId| matches!(manifest.entry(id).kind, Kind::Folder { .. });
+        let folders = match moved {
+            Some(moved) => {
+                if moved.contains(&0) {
+                    self.sync_folder(&self.place.site.folder)?;
+                }
+                let parents =
+                    moved.iter().filter(|&&id| id > 0).map(|&id| manifest.entry(id).parent);
+                let mut folders =
+                    Vec::from_iter(parents.chain(moved.iter().copied().filter(is_folder)));
+                folders.sort_unstable();
+                folders.dedup();
+                folders
+            }
+            None => {
+                let is_done = self.sync_file_system(self.staging.home())? != Assurance::None;
+                self.sync_folder(&self.place.site.folder)?;
+                let is_left = |&id: &EntryId| {
+                    !self.is(id, LEFT_OUT) && (!is_done || self.is(id, OTHER_DEVICE))
+                };
+                Vec::from_iter(manifest.ids().filter(is_folder).filter(is_left))
+            }
+        };
+        for id in folders {
+            match dest.enter(id) {
+                Ok(folder) => self.sync_folder(folder)?,
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                    self.sync_file_system(self.staging.home())?;
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    /// A drop folder cannot be opened for a sync, so its whole file system is synced.
+    pub(super) fn sync_folder(&self, folder: &Folder) -> io::Result<()> {
+        if !folder.sync()? {
+            self.sync_file_system(folder)?;
+        }
+        Ok(())
+    }
+
+    /// `near` is a folder on that file system, for when nothing was staged.
+    fn sync_file_system(&self, near: &Folder) -> io::Result<Assurance> {
+        if let Some(file_system) = self.staging.file_system() {
+            return file_system.sync();
+        }
+        let mut dest = self.at_dest();
+        let is_near = |&id: &EntryId| !self.is(id, OTHER_DEVICE);
+        let opened = near.read(b".").or_else(|error| {
+            self.manifest().ids().filter(is_near).find_map(|id| dest.read(id).ok()).ok_or(error)
+        });
+        FileSystem::of(opened?).sync()
+    }
+}

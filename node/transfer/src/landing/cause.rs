@@ -1,0 +1,79 @@
+//! Turns an error of the destination's file system into a message that names its cause.
+
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+
+use anyhow::anyhow;
+use covey_chunking::EntryId;
+use indicatif::DecimalBytes;
+
+use super::{EXISTS, Landing};
+use crate::os::{Folder, Stat};
+use crate::tree::shown;
+
+pub(super) const NO_INODES: &str = "its file system has no inodes left; remove some files there";
+pub(super) const MOUNTED_FILE: &str = "it is a mount point, which a rename cannot replace; \
+     push to the file that is mounted there, or mount its folder instead";
+
+impl Landing {
+    pub(super) fn cannot_write(&self, id: EntryId, error: io::Error) -> anyhow::Error {
+        let data_bytes = self.payload.shape().data_bytes;
+        let cause = match error.kind() {
+            ErrorKind::StorageFull if self.staging.home().is_out_of_inodes() => NO_INODES.into(),
+            ErrorKind::StorageFull if data_bytes == 0 => "the disk filled up".into(),
+            ErrorKind::StorageFull => {
+                let what = if self.manifest().is_one_file() { "file" } else { "folder" };
+                format!("the disk filled up; the {what} needs {}", DecimalBytes(data_bytes))
+            }
+            ErrorKind::PermissionDenied if let Some(folder) = self.closed_folder(id) => {
+                return self.folder_is_closed(id, folder);
+            }
+            _ if self.staging.is_lost() => return self.lost_from_staging(0),
+            _ => error.to_string(),
+        };
+        anyhow!("cannot write {}: {cause}", self.shown(id))
+    }
+
+    /// For an error in the staging, from which nothing should ever be missing.
+    pub(super) fn cannot_stage(&self, id: EntryId, error: io::Error) -> anyhow::Error {
+        match error.kind() {
+            ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle => self.lost_from_staging(id),
+            _ => self.cannot_write(id, error),
+        }
+    }
+
+    pub(super) fn lost_from_staging(&self, id: EntryId) -> anyhow::Error {
+        anyhow!(
+            "cannot write {}: something removed or changed its staging, {}, during the transfer; \
+             keep cleaners away from .covey-*.part, and try again",
+            self.shown(id),
+            self.staging.path().display()
+        )
+    }
+
+    pub(super) fn folder_is_closed(&self, id: EntryId, folder: PathBuf) -> anyhow::Error {
+        anyhow!(
+            "cannot write {}: Permission denied: this user may not create files in the folder {}, \
+             where it would be staged or renamed; open that folder, or run as another user",
+            self.shown(id),
+            folder.display()
+        )
+    }
+
+    /// The folder that keeps an entry from being staged or renamed into place, if there is one.
+    pub(super) fn closed_folder(&self, id: EntryId) -> Option<PathBuf> {
+        // A folder of the payload's is opened for the change, if it is this user's own.
+        let stays_closed = |folder: &Folder| {
+            folder.is_closed() && !Stat::of(folder.file()).is_ok_and(|it| it.uid == self.user.uid)
+        };
+        let home = self.staging.home();
+        if if self.staging.is_inside() { stays_closed(home) } else { home.is_closed() } {
+            return Some(self.staging.home_path().into());
+        }
+        let (manifest, mut dest) = (self.manifest(), self.at_dest());
+        let parent = manifest.entry(id).parent;
+        let is_renamed_into = id > 0 && !self.placing.atomic && self.is(parent, EXISTS);
+        (is_renamed_into && dest.enter(parent).is_ok_and(stays_closed))
+            .then(|| shown(&self.place.path, manifest, parent))
+    }
+}

@@ -1,0 +1,250 @@
+//! Finishes the staging for the commit, and gives entries their owners, modes and times.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+
+use covey_chunking::{EntryId, Kind, Meta};
+
+use super::notices::Notices;
+use super::remove::is_gone;
+use super::rights::OldRights;
+use super::{
+    EXISTS, KEEPABLE, LATER_MODE, LATER_OWNER, LEFT_OUT, Landing, OTHER_OWNER, PLANTED, RETOUCH,
+    STAGED, WRONG_RIGHTS,
+};
+use crate::os::{self, Folder, Owner, Stat, Type};
+use crate::tree::Cursor;
+
+const SET_ID_BITS: u16 = 0o6000;
+
+impl Landing {
+    /// Stages all that has no pieces and, if the staging is to be `whole`, all that stays as it is.
+    pub(super) fn finish_staging(&self, whole: bool, notices: &mut Notices) -> anyhow::Result<()> {
+        let (manifest, mut dest, mut staged) = (self.manifest(), self.at_dest(), None);
+        for id in manifest.ids().filter(|&id| !self.is(id, LEFT_OUT)) {
+            let needed = match manifest.entry(id).kind {
+                Kind::Skipped(_) => false,
+                Kind::File { .. } => whole || self.is(id, STAGED) || !self.is(id, KEEPABLE),
+                Kind::HardLink { to } if self.is(to, STAGED) => true,
+                _ => whole || !self.is(id, EXISTS),
+            };
+            self.note_lost_rights(id, whole, notices);
+            if needed {
+                let cannot = |error| self.cannot_stage(id, error);
+                let staged = match &mut staged {
+                    Some(staged) => staged,
+                    None => staged.insert(self.making_staging().map_err(cannot)?),
+                };
+                self.stage(id, staged, &mut dest, notices).map_err(cannot)?;
+                self.set(id, STAGED);
+            }
+        }
+        match staged {
+            Some(staged) if whole => self.retouch(staged, notices),
+            _ => Ok(()),
+        }
+    }
+
+    /// Says what an entry will lack that the source's, or the one that it replaces, has.
+    fn note_lost_rights(&self, id: EntryId, whole: bool, notices: &mut Notices) {
+        let entry = self.manifest().entry(id);
+        let is_folder = matches!(entry.kind, Kind::Folder { .. });
+        if self.is(id, PLANTED) && (whole || !is_folder) {
+            let remark = ": anyone could have put it there; --owner gives it one";
+            notices.add("did not keep the owner of", &self.named(id), remark);
+        }
+        if matches!(entry.kind, Kind::File { .. })
+            && entry.meta.mode & SET_ID_BITS != 0
+            && self.placing.mode.is_none()
+            && self.changes(id)
+        {
+            notices.add("dropped the set-id bits of", &self.named(id), "");
+        }
+    }
+
+    fn stage(
+        &self,
+        id: EntryId,
+        staged: &mut Cursor,
+        dest: &mut Cursor,
+        notices: &mut Notices,
+    ) -> io::Result<()> {
+        match self.manifest().entry(id).kind {
+            Kind::Folder { .. } => self.make_folder(id, staged),
+            Kind::File { .. } => {
+                self.check_not_mounted(id, dest)?;
+                if self.is(id, KEEPABLE) && !self.is(id, STAGED) {
+                    self.link_kept(id, self.make_way(id, staged)?, dest)
+                } else {
+                    self.finish_staged_file(id, staged, dest, notices)
+                }
+            }
+            Kind::HardLink { to } => {
+                let mut first = self
+                    .in_staging()
+                    .filter(|_| self.is(to, STAGED))
+                    .unwrap_or_else(|| self.at_dest());
+                let (folder, name) = first.locate(to)?;
+                folder.link(name, self.make_way(id, staged)?)
+            }
+            _ => self.make_symlink(id, self.make_way(id, staged)?, notices),
+        }
+    }
+
+    fn link_kept(&self, id: EntryId, to: (&Folder, &[u8]), dest: &mut Cursor) -> io::Result<()> {
+        let link = |dest: &mut Cursor| dest.locate(id).and_then(|(at, name)| at.link(name, to));
+        match link(dest) {
+            // A host that shares the file system has swapped the folder that the cursor has open.
+            Err(error) if is_gone(&error) => link(&mut self.at_dest()),
+            linked => linked,
+        }
+    }
+
+    /// A small file was finished when it was written, and is opened again only to get old rights.
+    fn finish_staged_file(
+        &self,
+        id: EntryId,
+        staged: &mut Cursor,
+        dest: &mut Cursor,
+        notices: &mut Notices,
+    ) -> io::Result<()> {
+        let old = self.old_rights(id, dest)?;
+        let is_finished = self.is(id, STAGED) && id > 0 && !self.payload.is_large(id);
+        if is_finished {
+            if let Some(old) = old {
+                let file = self.reopen_finished(id, staged)?;
+                self.keep_rights(id, &file, &old, notices)?;
+                os::set_mode(&file, self.meta(id).mode)?;
+                self.keep_capabilities(id, &file, &old, notices);
+            }
+            return Ok(());
+        }
+        let file = if self.is(id, STAGED) {
+            let file = staged.open_file(id, Folder::write)?;
+            self.check_unfinished(id, &file)?;
+            file
+        } else {
+            self.create_staged(id, staged)?
+        };
+        self.finish_replacement(id, &file, staged.locate(id)?, old, notices)?;
+        self.mark_finished(id, Stat::of(&file)?);
+        // The root is in no private folder, so its mode cannot be lifted later to sync it.
+        if id == 0 && self.meta(0).mode & 0o400 == 0 {
+            os::sync(&file)?;
+        }
+        os::close(file)
+    }
+
+    pub(super) fn reopen_finished(&self, id: EntryId, staged: &mut Cursor) -> io::Result<File> {
+        staged.open_file(id, if id == 0 { Folder::read } else { Folder::read_own })
+    }
+
+    pub(super) fn finish_replacement(
+        &self,
+        id: EntryId,
+        file: &File,
+        place: (&Folder, &[u8]),
+        old: Option<OldRights>,
+        notices: &mut Notices,
+    ) -> io::Result<()> {
+        let Some(old) = old else { return self.finish_file(id, file, place) };
+        self.keep_rights(id, file, &old, notices)?;
+        self.finish_file(id, file, place)?;
+        self.keep_capabilities(id, file, &old, notices);
+        Ok(())
+    }
+
+    pub(super) fn make_symlink(
+        &self,
+        id: EntryId,
+        (folder, name): (&Folder, &[u8]),
+        notices: &mut Notices,
+    ) -> io::Result<()> {
+        folder.symlink(name, self.manifest().target(id))?;
+        if self.is(id, EXISTS | OTHER_OWNER)
+            && !self.is(id, PLANTED)
+            && let Some(old) = self.at_dest().stat(id)?.filter(|old| old.kind == Type::Symlink)
+        {
+            self.keep_owner(id, &old, |owner| folder.set_owner(name, owner), notices)?;
+        }
+        folder.set_owner(name, self.owner)?;
+        folder.set_modified(name, self.meta(id))
+    }
+
+    /// Sets the modes, owners and times of folders, and of what has stayed in place. It goes
+    /// backwards, since a folder's mode may shut out what is in it.
+    pub(super) fn retouch(&self, mut at: Cursor, notices: &mut Notices) -> anyhow::Result<()> {
+        let mut dest = self.at_dest();
+        for id in self.manifest().ids().rev().filter(|&id| !self.is(id, LEFT_OUT)) {
+            let stayed = self.is(id, EXISTS) && !self.is(id, STAGED);
+            let retouched = match self.manifest().entry(id).kind {
+                Kind::Folder { .. } => at.enter(id).and_then(|folder| {
+                    // Only an atomic switch replaces a folder that is there.
+                    if !stayed && let Some(old) = self.old_rights(id, &mut dest)? {
+                        self.keep_rights(id, folder.file(), &old, notices)?;
+                    }
+                    self.retouch_folder(id, folder)
+                }),
+                Kind::File { .. } if stayed && self.is(id, RETOUCH) => {
+                    self.retouch_file(id, &mut at, notices)
+                }
+                Kind::Symlink { .. } if stayed => at.locate(id).and_then(|(folder, name)| {
+                    let meta = self.meta(id);
+                    let stale = folder.stat(name)?.is_some_and(|it| !same_time(it, meta));
+                    if stale { folder.set_modified(name, meta) } else { Ok(()) }
+                }),
+                _ => Ok(()),
+            };
+            match retouched {
+                // Anyone who may write in a folder may push to it, and need not own it.
+                Err(error)
+                    if stayed
+                        && error.kind() == ErrorKind::PermissionDenied
+                        && (self.placing.owner.is_none() || !self.is(id, WRONG_RIGHTS)) =>
+                {
+                    if self.is(id, RETOUCH) {
+                        let path = self.manifest().path(id);
+                        notices.add("could not set the mode and time of", &path, "");
+                    }
+                }
+                retouched => retouched.map_err(|error| self.cannot_write(id, error))?,
+            }
+        }
+        Ok(())
+    }
+
+    fn retouch_file(&self, id: EntryId, at: &mut Cursor, notices: &mut Notices) -> io::Result<()> {
+        // Setting an owner, even the same one, drops the file's capabilities.
+        let old = if self.owner == Owner::default() { None } else { self.old_rights(id, at)? };
+        let (folder, name) = at.locate(id)?;
+        let file = folder.read(name)?;
+        self.finish_file(id, &file, (folder, name))?;
+        if let Some(old) = old {
+            self.keep_capabilities(id, &file, &old, notices);
+        }
+        Ok(())
+    }
+
+    fn retouch_folder(&self, id: EntryId, folder: &Folder) -> io::Result<()> {
+        let (now, meta, Owner { uid, gid }) = (Stat::of(folder.file())?, self.meta(id), self.owner);
+        let is_owned = uid.is_none_or(|uid| uid == now.uid) && gid.is_none_or(|gid| gid == now.gid);
+        if !is_owned && !self.is(id, LATER_OWNER) {
+            folder.set_owner(b".", self.owner).map_err(super::cannot_give_owner)?;
+        }
+        if self.is(id, LATER_MODE) && !self.is(id, STAGED) {
+            return Ok(());
+        }
+        if !same_time(now, meta) {
+            folder.set_modified(b".", meta)?;
+        }
+        let keeps_mode = id == 0 && self.place.is_given;
+        if !keeps_mode && now.meta.mode != meta.mode {
+            folder.set_own_mode(meta.mode)?;
+        }
+        Ok(())
+    }
+}
+
+fn same_time(stat: Stat, meta: Meta) -> bool {
+    Meta { mode: meta.mode, ..stat.meta } == meta
+}

@@ -1,0 +1,153 @@
+//! Makes the staging's folders pass on to new entries what the destination's folders would.
+//!
+//! The kernel gives a new entry its ACL, group and security label from the folder that it is created
+//! in, and a rename changes none of them. Each staged folder therefore stands in for its counterpart.
+
+use std::io::{self, ErrorKind};
+
+use covey_chunking::EntryId;
+
+use super::staging::random_name;
+use super::{EXISTS, Landing, MADE, OTHER_DEVICE, PASSES_RIGHTS, PLANTED};
+use crate::os::{self, Folder, Owner, Stat, acl};
+use crate::tree::Cursor;
+
+const SET_GROUP_ID: u16 = 0o2000;
+const SELINUX_LABEL: &[u8] = b"security.selinux";
+const NFS4_ACL: &[u8] = b"system.nfs4_acl";
+
+/// What a folder passes on to the entries that are created in it.
+#[derive(PartialEq, Eq, serde::Serialize)]
+pub(super) struct Inheritance {
+    pub(super) default_acl: Option<Vec<u8>>,
+    label: Option<Vec<u8>>,
+    /// Its group, if it is setgid.
+    group: Option<u32>,
+}
+
+impl Inheritance {
+    pub(super) fn of(folder: &Folder) -> io::Result<Self> {
+        let stat = Stat::of(folder.file())?;
+        Ok(Self {
+            default_acl: os::attribute(folder, b".", acl::DEFAULT)?,
+            label: os::attribute(folder, b".", SELINUX_LABEL)?,
+            group: (stat.meta.mode & SET_GROUP_ID != 0).then_some(stat.gid),
+        })
+    }
+}
+
+impl Landing {
+    /// Makes the staging, unless it is there.
+    pub(super) fn making_staging(&self) -> io::Result<Cursor<'_>> {
+        let mut staged = Cursor::new(self.staging.make()?, self.manifest());
+        if !self.manifest().is_one_file() {
+            self.make_folder(0, &mut staged)?;
+        }
+        Ok(staged)
+    }
+
+    /// Where an entry goes in staging. The folders on the way there are made if they never were.
+    pub(super) fn make_way<'a>(
+        &self,
+        id: EntryId,
+        staged: &'a mut Cursor,
+    ) -> io::Result<(&'a Folder, &'a [u8])> {
+        if id > 0 {
+            self.make_folder(self.manifest().entry(id).parent, staged)?;
+        }
+        staged.locate(id)
+    }
+
+    /// A folder is made only once. If it then vanishes, so have the files that were written in it.
+    pub(super) fn make_folder(&self, id: EntryId, staged: &mut Cursor) -> io::Result<()> {
+        if self.is(id, MADE) {
+            return Ok(());
+        }
+        let (parent, name) = self.make_way(id, staged)?;
+        // No thread may create a file in a folder that another is still preparing.
+        let _alone = self.making_folder.lock().expect("no holder panics");
+        if self.is(id, MADE) {
+            return Ok(());
+        }
+        if id == 0 {
+            self.prepare_folder(0, staged.enter(0)?)?;
+        } else {
+            parent.create_folder(name, self.meta(id).mode | 0o700)?;
+            if !self.prepare_folder(id, &parent.enter(name)?)? {
+                // If this fails, the user could not have created files in that folder either.
+                _ = self.borrow_folder(id, (parent, name));
+            }
+        }
+        self.set(id, MADE);
+        Ok(())
+    }
+
+    /// Says whether the folder now passes on all that its counterpart does. As in rsync, that is by
+    /// the mode that the push gives it: a folder that arrives without its setgid bit passes on no group.
+    pub(super) fn prepare_folder(&self, id: EntryId, folder: &Folder) -> io::Result<bool> {
+        let mut dest = self.at_dest();
+        let is_model = self.is(id, EXISTS)
+            && !self.is(id, OTHER_DEVICE)
+            && !(self.placing.atomic && self.is(id, PLANTED));
+        let model = match is_model.then(|| dest.enter(id)).transpose() {
+            Err(error) if error.kind() == ErrorKind::NotFound => None,
+            model => model?,
+        };
+        let mut mode = self.meta(id).mode | 0o700;
+        let mut now = Stat::of(folder.file())?;
+        let mut is_faithful = true;
+        if let Some(model) = model {
+            let (stat, wanted) = (Stat::of(model.file())?, Inheritance::of(model)?);
+            if id == 0 && self.place.is_given {
+                mode = stat.meta.mode;
+            }
+            os::set_attribute(folder.file(), acl::DEFAULT, wanted.default_acl.as_deref())?;
+            if wanted.label.is_some() && wanted.label != os::attribute(folder, b".", SELINUX_LABEL)?
+            {
+                let label = wanted.label.as_deref();
+                is_faithful &= os::set_attribute(folder.file(), SELINUX_LABEL, label).is_ok();
+            }
+            if now.gid != stat.gid {
+                let group = Owner { uid: None, gid: Some(stat.gid) };
+                is_faithful &= folder.set_owner(b".", group).is_ok() || mode & SET_GROUP_ID == 0;
+            }
+            is_faithful &= os::attribute(model, b".", NFS4_ACL).is_ok_and(|it| it.is_none());
+            let passes_group = mode & SET_GROUP_ID != 0 || stat.gid != self.user.gid;
+            if wanted.default_acl.is_some() || passes_group || now.gid != self.user.gid {
+                self.set(id, PASSES_RIGHTS);
+            }
+        } else {
+            // What it has inherited is not looked at, since it seldom replaces anything.
+            self.set(id, PASSES_RIGHTS);
+        }
+        if id == 0 {
+            // The root keeps the whole staging private.
+            mode = 0o700 | (mode & SET_GROUP_ID);
+        }
+        if now.meta.mode != mode {
+            folder.set_own_mode(mode)?;
+            // The kernel drops the setgid bit for a user who is not in the folder's group.
+            if mode & SET_GROUP_ID != 0 {
+                now = Stat::of(folder.file())?;
+                is_faithful &= now.meta.mode & SET_GROUP_ID != 0;
+            }
+        }
+        Ok(is_faithful || model.is_none())
+    }
+
+    /// Replaces an empty staged folder with one that is created inside its counterpart, and so has
+    /// inherited what this user cannot set: a group that the user is not in, or an NFSv4 ACL.
+    fn borrow_folder(&self, id: EntryId, to: (&Folder, &[u8])) -> io::Result<()> {
+        let mut dest = self.at_dest();
+        let (model, name) = (dest.enter(id)?, random_name());
+        let (before, mode) = (Stat::of(model.file())?, self.meta(id).mode | 0o700);
+        model.create_folder(&name, mode)?;
+        let moved = model.rename(&name, to).inspect_err(|_| _ = model.remove_folder(&name));
+        _ = model.set_modified(b".", before.meta);
+        moved?;
+        if mode & SET_GROUP_ID == 0 {
+            to.0.enter(to.1)?.set_own_mode(mode)?;
+        }
+        Ok(())
+    }
+}
