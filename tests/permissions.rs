@@ -116,7 +116,7 @@ fn a_replaced_entry_keeps_its_owner_group_acl_and_attributes() {
 }
 
 #[test]
-fn capabilities_stay_only_with_the_content_that_was_given_them() {
+fn capabilities_and_set_id_bits_stay_only_with_the_content_that_was_given_them() {
     let Some(fleet) = start() else { return };
     let has_them = || sh(&fleet, "getcap h1/bin/program").contains("cap_net_raw");
     sh(&fleet, "mkdir -p bin h1/bin; cp /bin/true bin/program");
@@ -133,8 +133,11 @@ fn capabilities_stay_only_with_the_content_that_was_given_them() {
     assert_says(&real["notices"].to_string(), "dropped the capabilities of program");
     assert!(!has_them());
 
-    sh(&fleet, "echo >>bin/program; chmod u+s bin/program");
+    sh(&fleet, "chmod u+s bin/program h1/bin/program; touch -d 2001-01-01 h1/bin/program");
+    assert_eq!(push(&fleet, &["bin/", "bin"])["changed"], false);
+    sh(&fleet, "test -u h1/bin/program; echo >>bin/program");
     assert_eq!(push(&fleet, &["bin/", "bin"])["notices"][0], "dropped the set-id bits of program");
+    sh(&fleet, "test ! -u h1/bin/program");
 }
 
 #[test]

@@ -67,7 +67,9 @@ impl Landing {
             folder.is_closed() && !Stat::of(folder.file()).is_ok_and(|it| it.uid == self.user.uid)
         };
         let home = self.staging.home();
-        if if self.staging.is_inside() { stays_closed(home) } else { home.is_closed() } {
+        let is_home_closed =
+            if self.staging.is_inside() { stays_closed(home) } else { home.is_closed() };
+        if is_home_closed {
             return Some(self.staging.home_path().into());
         }
         let (manifest, mut dest) = (self.manifest(), self.at_dest());

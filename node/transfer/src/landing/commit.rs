@@ -24,9 +24,7 @@ impl Landing {
         self.behind.finish().map_err(|error| self.cannot_write(0, error))?;
         let committing = self.turn.commit();
         self.check_not_overtaken()?;
-        let has_work = self.staging.made().is_some() || self.turn.has_changed();
-        let needs_lock = has_work && !self.manifest().is_one_file();
-        let lock = if needs_lock { self.staging.lock_commit() } else { None };
+        let lock = if self.needs_commit_lock() { self.staging.lock_commit() } else { None };
 
         self.leave_out_overtaken(&mut failures)?;
         self.set_aside(seal, &mut notices, &mut failures)?;
@@ -74,6 +72,14 @@ impl Landing {
             ),
             None => Ok(()),
         }
+    }
+
+    /// What lands by one rename needs no lock. A run that resumes takes it to clear its last run's.
+    fn needs_commit_lock(&self) -> bool {
+        let has_work = self.staging.made().is_some() || self.turn.has_changed();
+        has_work
+            && !self.manifest().is_one_file()
+            && self.at_dest().stat(0).is_ok_and(|root| root.is_some())
     }
 
     fn claim(&self) -> Claim {

@@ -56,7 +56,7 @@ impl Landing {
         if matches!(entry.kind, Kind::File { .. })
             && entry.meta.mode & SET_ID_BITS != 0
             && self.placing.mode.is_none()
-            && self.changes(id)
+            && (self.changes(id) || self.is(id, STAGED))
         {
             notices.add("dropped the set-id bits of", &self.named(id), "");
         }
@@ -214,6 +214,9 @@ impl Landing {
     }
 
     fn retouch_file(&self, id: EntryId, at: &mut Cursor, notices: &mut Notices) -> io::Result<()> {
+        if !self.is(id, WRONG_RIGHTS) {
+            return at.locate(id).and_then(|(at, name)| at.set_modified(name, self.meta(id)));
+        }
         // Setting an owner, even the same one, drops the file's capabilities.
         let old = if self.owner == Owner::default() { None } else { self.old_rights(id, at)? };
         let (folder, name) = at.locate(id)?;

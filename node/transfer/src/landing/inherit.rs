@@ -86,9 +86,9 @@ impl Landing {
     /// the mode that the push gives it: a folder that arrives without its setgid bit passes on no group.
     pub(super) fn prepare_folder(&self, id: EntryId, folder: &Folder) -> io::Result<bool> {
         let mut dest = self.at_dest();
-        let is_model = self.is(id, EXISTS)
-            && !self.is(id, OTHER_DEVICE)
-            && !(self.placing.atomic && self.is(id, PLANTED));
+        // A merge copies to another file system, and the copies inherit there.
+        let unfit = if self.placing.atomic { PLANTED } else { OTHER_DEVICE };
+        let is_model = self.is(id, EXISTS) && !self.is(id, unfit);
         let model = match is_model.then(|| dest.enter(id)).transpose() {
             Err(error) if error.kind() == ErrorKind::NotFound => None,
             model => model?,

@@ -146,7 +146,7 @@ fn create_folders(path: &Path) -> io::Result<()> {
         return Err(error);
     }
     for parent in path.ancestors().skip(1).take(missing) {
-        if !Folder::open(parent)?.sync()? {
+        if !Folder::open(parent).map_or(Ok(false), |parent| parent.sync())? {
             FileSystem::of(Folder::open(path)?.read(b".")?).sync()?;
         }
     }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 
 use anyhow::bail;
-use covey_chunking::{EntryId, Filter, FilterRules, Kind};
+use covey_chunking::{EntryId, Filter, FilterRules, Kind, Meta};
 use indicatif::DecimalBytes;
 
 use super::cause::MOUNTED_FILE;
@@ -98,7 +98,7 @@ impl Landing {
     ) -> io::Result<State> {
         let (manifest, Some(old)) = (self.manifest(), old) else { return Ok(0) };
         let Self { placing, owner, .. } = self;
-        let (meta, kind) = (self.meta(id), manifest.entry(id).kind);
+        let (mut meta, kind) = (self.meta(id), manifest.entry(id).kind);
         let clears = id > 0 && (placing.atomic || (placing.delete && self.filter.is_empty()));
         let is_mount = |(folder, name): (&Folder, &[u8])| folder.is_mount(name);
         let ownership = self.compare_ownership(id, &old, dest)?;
@@ -140,10 +140,20 @@ impl Landing {
                 self.mark_old(id, old);
                 // Another name of the old file, or a reader of the old folder, must see no change.
                 let may_own = [0, old.uid].contains(&self.user.uid);
-                let stays = match owned && meta == old.meta {
+                let stays_as = |meta| match owned && meta == old.meta {
                     true => may_own || !placing.atomic,
                     false => may_own && old.links == 1 && !placing.atomic,
                 };
+                // A push gives no set-id bits, but takes none from a file that is just as the source's.
+                let with_set_id = manifest.entry(id).meta.mode;
+                if placing.mode.is_none()
+                    && owned
+                    && old.meta.mode == with_set_id
+                    && stays_as(Meta { mode: with_set_id, ..meta })
+                {
+                    meta.mode = with_set_id;
+                }
+                let stays = stays_as(meta);
                 if !same_size {
                     EXISTS | DIFFERS
                 } else if stays && ownership & PLANTED == 0 {

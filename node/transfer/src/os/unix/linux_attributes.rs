@@ -42,6 +42,8 @@ pub(crate) fn set_attribute(file: &File, key: &[u8], value: Option<&[u8]>) -> io
         Some(value) => Ok(fs::fsetxattr(file, key, value, XattrFlags::empty())?),
         None => match fs::fremovexattr(file, key) {
             Ok(()) | Err(Errno::NODATA | Errno::OPNOTSUPP) => Ok(()),
+            // Some file systems refuse the removal without looking whether there is anything.
+            Err(_) if attribute_of(file, key).is_ok_and(|it| it.is_none()) => Ok(()),
             Err(error) => Err(error.into()),
         },
     }
