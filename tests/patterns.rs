@@ -182,3 +182,16 @@ fn a_push_sends_and_spares_what_rsync_does() {
         assert_mirrors_like_rsync(&fleet, "site/", &patterns);
     }
 }
+
+#[test]
+fn a_source_with_no_slash_at_its_end_is_the_start_of_every_path() {
+    let Some(fleet) = start_with_site() else { return };
+    for patterns in [&["/site/a"][..], &["site/b*"], &["/*/*/*.log", "/site/**/a"]] {
+        assert_mirrors_like_rsync(&fleet, "site", patterns);
+    }
+    fleet.run(&["push", "-a", "site", "x/", "--exclude", "/a"]).refuses("write /site/a");
+
+    make_tree(&fleet.workdir(1), &[("conf/key", ""), ("conf/prod/key", "")]);
+    fleet.run(&["pull", "-a", "conf", "got", "--exclude", "/conf/key"]).exits(0);
+    assert_eq!(paths_in(&fleet.path("got/h1")), "conf conf/prod conf/prod/key");
+}

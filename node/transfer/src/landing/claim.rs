@@ -25,6 +25,9 @@ pub(super) struct Claim {
     pub(super) root: Names,
     /// It removes whatever its source lacks, except what these rules leave out.
     removes: Option<FilterRules>,
+    /// The name with which those rules see each path start.
+    #[serde(default)]
+    folder_name: Vec<u8>,
     pub(super) sets_owner: bool,
     /// The sorted hashes of its folders' paths, from the root.
     folders: Vec<u64>,
@@ -69,7 +72,16 @@ impl Claim {
         // An atomic switch spares nothing.
         let spared = if placing.atomic { FilterRules::default() } else { rules.clone() };
         let removes = placing.removes().then_some(spared);
-        Self { job, root, removes, sets_owner: placing.owner.is_some(), folders, files }
+        let folder_name = super::folder_name(manifest).into();
+        Self {
+            job,
+            root,
+            removes,
+            folder_name,
+            sets_owner: placing.owner.is_some(),
+            folders,
+            files,
+        }
     }
 
     /// Whether an earlier job, with this claim and `manifest`, must give up as a whole.
@@ -134,7 +146,7 @@ impl Claim {
     }
 
     fn filter(&self) -> Option<Filter> {
-        Filter::new(self.removes.as_ref()?).ok()
+        Filter::new(self.removes.as_ref()?).and_then(|it| it.in_folder(&self.folder_name)).ok()
     }
 }
 
@@ -205,6 +217,7 @@ pub(super) mod tests {
             ("/a/x/y:", "/a: x", "all"),
             ("/a/logs/x:", "/a: y --delete", "all"),
             ("/a/logs/x:", "/a: y --delete --exclude=logs", ""),
+            ("/a/logs/x:", "/a: y --delete --exclude=/root/logs", ""),
             ("/a/logs/x:", "/a: y --atomic --exclude=logs", "all"),
             ("/a: x --atomic", "/a: y", "all"),
             ("/a: x --delete", "/a/logs/y:", "all"),

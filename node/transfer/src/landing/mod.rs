@@ -148,12 +148,19 @@ struct Marks {
     staged: AtomicU64,
 }
 
+/// The name with which `--exclude` sees each path start. It is empty for `dir/` and for one file.
+fn folder_name(manifest: &Manifest) -> &[u8] {
+    if manifest.is_one_file() { b"" } else { manifest.name(0) }
+}
+
 impl Landing {
     /// Looks at the destination, takes up any earlier staging, and checks for space.
     pub(crate) fn open(payload: Payload, request: Request) -> anyhow::Result<Self> {
         let Request { job, key, turn, acting, dest, mut placing, rules, staged_at } = request;
         placing.atomic &= !payload.manifest().is_one_file();
-        let filter = Filter::new(&rules).map_err(anyhow::Error::msg)?;
+        let filter = Filter::new(&rules)
+            .and_then(|filter| filter.in_folder(folder_name(payload.manifest())))
+            .map_err(anyhow::Error::msg)?;
         let owner = placing.owner.as_deref().map(Owner::find).transpose()?.unwrap_or_default();
         ensure!(
             os::HAS_MODES || placing.mode.is_none(),

@@ -76,6 +76,8 @@ impl Source {
         let last =
             path.as_os_str().as_encoded_bytes().rsplit(|&byte| is_separator(byte.into())).next();
         let name = last.filter(|name| !matches!(*name, b"." | b"..")).unwrap_or_default();
+        let folder_name = if kind.is_dir() { name } else { b"" };
+        let filter = filter.in_folder(folder_name).map_err(anyhow::Error::msg)?;
         let walk = Walk::new(path, &filter, purpose);
         let (root, (manifest, stamps)) = if kind.is_dir() {
             let folder = Folder::open(path).with_context(cannot_read)?;
