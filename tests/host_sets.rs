@@ -155,3 +155,61 @@ fn every_way_of_choosing_hosts_reaches_the_fleet() {
         "version": env!("CARGO_PKG_VERSION"), "labels": {}, "facts": host["facts"]});
     assert_eq!(*host, expected);
 }
+
+#[test]
+fn a_group_stands_for_a_users_own_hosts() {
+    let fleet = Fleet::start(3);
+    fleet.run(&["group", "set", "web", "h[1-3]"]).exits(0);
+    fleet.add_user("ada", &["--hosts", "h1", "--as", "*", "--can", "exec"]);
+    assert_eq!(
+        fleet.run_as("ada", &["exec", "-g", "web", "--json", "true"]).exits(0).statuses(),
+        "h1 ok"
+    );
+    assert_eq!(fleet.run_as("ada", &["group", "list", "--json"]).exits(0).json()[0]["hosts"], "h1");
+    fleet.run_as("ada", &["ping", "-w", "h[1-3]"]).refuses("unknown host h[2-3]");
+}
+
+#[test]
+fn stored_sets_outlive_a_label_and_a_revoked_host_and_typos_are_still_refused() {
+    let mut fleet = Fleet::start(3);
+    let (spared, ip) = ("h*!@maint:yes", fleet.address(3, 0).ip());
+    fleet.run(&["hosts", "label", "h1", "maint=yes"]).exits(0);
+    fleet.run(&["group", "set", "live", spared]).exits(0);
+    fleet.run(&["group", "set", "named", &format!("h[1-3],{ip}")]).exits(0);
+    fleet.add_user("ada", &["--hosts", "@live", "--as", "*", "--can", "exec"]);
+    let add = |fleet: &Fleet, flow: &str| {
+        std::fs::write(fleet.path("a.flow"), flow).unwrap();
+        fleet.run(&["schedule", "add", "a", "--cron", "@yearly", "a.flow"])
+    };
+    fleet.run(&["group", "set", "typo", "h*!@mant:yes"]).refuses("there is no label named mant");
+    add(&fleet, "ping -w h[1-4]\n").refuses("unknown host h4");
+    add(&fleet, "first: ping -a\nping -w @step:first:ok -x @mant:yes\n")
+        .refuses("no label named mant");
+    add(&fleet, "exec -w h[1-3] -x @maint:yes 'echo ran >>runs'\n").exits(0);
+
+    fleet.run(&["hosts", "label", "h1", "maint="]).exits(0);
+    fleet.run(&["hosts", "revoke", "h3", "--yes"]).exits(0);
+    fleet.start_master();
+    for (user, group) in [("master/admin", "@live"), ("master/admin", "@named"), ("ada", "*")] {
+        assert_eq!(fleet.run_as(user, &["hosts", "--fold", group]).exits(0).stdout, "h[1-2]\n");
+    }
+    fleet.run(&["schedule", "run", "a"]).exits(0);
+    assert_eq!([1, 2].map(|host| fleet.written(host, "runs")), ["ran\n"; 2]);
+    fleet.run(&["ping", "-w", spared]).refuses("there is no label named maint");
+    fleet.run(&["ping", "-w", "h3"]).refuses("unknown host h3");
+}
+
+#[test]
+fn a_filter_leaves_out_no_host_that_a_restarted_master_has_not_heard_from() {
+    let mut fleet = Fleet::start(2);
+    let chosen =
+        |fleet: &Fleet, filter| fleet.spawn(&["ping", "--where", filter, "--dry-run", "--json"]);
+    fleet.run(&["ping", "-a"]).exits(0);
+    fleet.kill_agent(2);
+    fleet.start_master();
+    fleet.wait_until_online(1);
+    let by_load = chosen(&fleet, "load>=0");
+    assert_eq!(chosen(&fleet, "os=linux").wait().exits(0).json()[0]["set"], "h[1-2]");
+    fleet.start_agent(2);
+    assert_eq!(by_load.wait().exits(0).json()[0]["set"], "h[1-2]");
+}

@@ -239,3 +239,41 @@ fn the_ca_is_retired_only_once_every_master_has_the_new_one_and_then_another_can
     fleet.take_master(1);
     fleet.run(&["ping", "-a", "--profile", "master4/admin.toml"]).exits(0);
 }
+
+#[test]
+fn a_push_never_sends_an_outdated_upload_or_half_of_a_folder() {
+    if !has_curl() {
+        return;
+    }
+    let mut fleet = Fleet::start_cluster(1);
+    let token = fleet.api("admin").token;
+    // m1 hands each request to the leader.
+    let ask = |fleet: &Fleet, path: &str, flags: &[&str]| {
+        let api = Api { fleet, token: token.clone() };
+        wait_for("a leader", || Some(api.ask(path, flags)).filter(|it| it.0 != 503))
+    };
+    let upload = |fleet: &Fleet, name: &str, text: &str| {
+        assert_eq!(ask(fleet, &format!("/v1/files/site/{name}"), &["-XPUT", "-d", text]).0, 201);
+    };
+    let job = r#"{"kind":"push","all":true,"on_master":true,"source":"site","dest":"./"}"#;
+    let push = |fleet: &Fleet| ask(fleet, "/v1/jobs", &["--json", job]);
+    ["a", "b"].into_iter().for_each(|name| upload(&fleet, name, "old\n"));
+
+    fleet.take_master(1);
+    let second = fleet.leader();
+    fleet.start_nth_master(1, &[]).wait_until_it_says("agents join at");
+    upload(&fleet, "a", "new\n");
+    assert_says(&push(&fleet).1, r#"site/b\" was uploaded to m1, which no longer leads"#);
+    assert_eq!(ask(&fleet, "/v1/files/site/b", &["-XDELETE"]).0, 200);
+
+    for other in [5 - second, second] {
+        fleet.wait_for_voters(if other == second { 2 } else { 3 });
+        fleet.run(&["cluster", "remove", &format!("m{other}")]).exits(0);
+    }
+    fleet.wait_for_roles("m1 leader");
+    assert_says(&push(&fleet).1, &format!("was uploaded to master {second}"));
+    upload(&fleet, "a", "newest\n");
+    assert_eq!(push(&fleet).0, 201);
+    assert_eq!(fleet.written(1, "site/a"), "newest\n");
+    assert!(!fleet.workdir(1).join("site/b").exists());
+}

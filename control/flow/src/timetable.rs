@@ -49,6 +49,17 @@ impl Timetable {
         next.timestamp().as_millisecond().try_into().ok()
     }
 
+    /// The time to wait for, where `planned` was chosen by an earlier reading of the clock. A clock that is
+    /// a little behind brings no time round again. One that is over three hours behind has been corrected,
+    /// and the schedule must not rest until it has caught up.
+    pub fn replan(&self, planned: UnixMs, now: UnixMs) -> Option<UnixMs> {
+        const CORRECTION_MS: u64 = 3 * 3_600_000;
+        match self.after(now + CORRECTION_MS) {
+            Some(latest) if planned > latest => self.after(now),
+            _ => Some(planned),
+        }
+    }
+
     /// `first` is the earliest time that has not been seen to, and is not after `now`.
     pub fn due(&self, first: UnixMs, now: UnixMs, grace_ms: u64) -> Due {
         let times = std::iter::successors(Some(first), |&time| self.after(time));
@@ -81,6 +92,15 @@ mod tests {
 
     fn in_berlin(cron: &str) -> Timetable {
         Timetable::new(cron, TimeZone::posix("CET-1CEST,M3.5.0,M10.5.0/3").unwrap()).unwrap()
+    }
+
+    #[test]
+    fn only_a_clock_that_goes_far_back_brings_times_round_again() {
+        let (hourly, planned) = (in_berlin("0 * * * *"), ms("2026-06-05T12:00Z"));
+        assert_eq!(hourly.replan(planned, ms("2026-06-05T09:30Z")), Some(planned));
+        assert_eq!(hourly.replan(planned, ms("2026-06-01T09:30Z")), Some(ms("2026-06-01T10:00Z")));
+        let new_year = ms("2026-12-31T23:00Z");
+        assert_eq!(in_berlin("@yearly").replan(new_year, ms("2026-06-01T09:30Z")), Some(new_year));
     }
 
     #[test]

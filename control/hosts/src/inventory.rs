@@ -43,8 +43,8 @@ pub struct Inventory {
     /// Keyed by the name in lower case.
     names: BTreeMap<String, HostId>,
     ips: BTreeSet<(IpAddr, HostId)>,
-    /// In lower case.
-    pub(crate) revoked: BTreeSet<String>,
+    /// The names of revoked hosts, in lower case, and their IPs.
+    revoked: BTreeSet<String>,
     /// Each group's set, as written: a group follows the hosts as they come and go.
     pub groups: BTreeMap<String, String>,
     /// The declared zones, which may have no hosts yet.
@@ -67,9 +67,18 @@ impl Inventory {
         }
     }
 
-    /// A group that has this name goes on without it.
-    pub fn note_revoked(&mut self, name: &str) {
-        self.revoked.insert(name.to_ascii_lowercase());
+    /// A stored set that has this name or IP goes on without it.
+    pub fn note_revoked(&mut self, name_or_ip: &str) {
+        self.revoked.insert(name_or_ip.to_ascii_lowercase());
+    }
+
+    pub(crate) fn was_revoked(&self, name_or_ip: &str) -> bool {
+        let ip = name_or_ip.parse::<IpAddr>().map(|ip| ip.to_string());
+        self.revoked.contains(&ip.unwrap_or_else(|_| name_or_ip.to_ascii_lowercase()))
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.hosts.len()
     }
 
     pub fn set_facts(&mut self, id: HostId, facts: BTreeMap<String, String>) {

@@ -6,10 +6,11 @@ mod fold;
 mod inventory;
 mod parse;
 mod pattern;
+mod resolve;
 mod select;
 
 pub use address::with_port;
 pub use fold::{fold, natural_key};
 pub use inventory::{Host, HostId, Inventory, ROOT_ZONE, check_name};
 pub use parse::{HostSet, SetError};
-pub use select::{JobHistory, Past, SelectError, Selection, pick};
+pub use select::{Asker, JobHistory, Past, SelectError, Selection, Written, pick};

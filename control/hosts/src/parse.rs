@@ -9,7 +9,7 @@ use crate::inventory::MAX_NAME_BYTES;
 use crate::pattern::Pattern;
 
 /// Four times the largest fleet that Covey is built for. More is a slip of the finger.
-pub(crate) const MAX_NAMES: u64 = 4_000_000;
+const MAX_NAMES: u64 = 4_000_000;
 
 /// A parsed host set.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -73,9 +73,12 @@ impl HostSet {
     pub fn plain_names(&self) -> Option<BTreeSet<String>> {
         let names = |term: &Term| {
             let Term::Names(pattern) = term else { return Err(()) };
-            let mut names = BTreeSet::new();
-            pattern.for_each(|name| _ = names.insert(name.to_owned()));
-            Ok(names)
+            let mut names = Vec::new();
+            pattern.try_for_each(|name| {
+                names.push(name.to_owned());
+                Ok(())
+            })?;
+            Ok(BTreeSet::from_iter(names))
         };
         self.evaluate(names).ok()
     }
@@ -99,7 +102,15 @@ impl HostSet {
         })
     }
 
-    pub(crate) fn name_count(&self) -> u64 {
+    /// The key of each `@KEY:VALUE` term.
+    pub(crate) fn label_keys(&self) -> impl Iterator<Item = &str> {
+        self.terms.iter().filter_map(|(_, term)| match term {
+            Term::Label { key, .. } => Some(key.as_str()),
+            _ => None,
+        })
+    }
+
+    fn name_count(&self) -> u64 {
         let count = |(_, term): &(Operator, Term)| match term {
             Term::Names(pattern) | Term::Wildcard(pattern) | Term::Group(pattern) => {
                 pattern.count()
@@ -117,6 +128,7 @@ impl HostSet {
         for (operator, term) in &self.terms {
             let other = members(term)?;
             match operator {
+                Operator::Union if set.is_empty() => set = other,
                 Operator::Union => set.extend(other),
                 Operator::Difference => other.iter().for_each(|member| _ = set.remove(member)),
                 Operator::Intersection => set.retain(|member| other.contains(member)),

@@ -1,6 +1,6 @@
 //! One name with bracketed ranges, such as `dc[1-2]n[01-20/2]`.
 
-use wildmatch::WildMatch;
+use std::fmt::Write;
 
 /// Text, then a bracket, and so on; `texts` has one more entry than `brackets`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,35 +54,69 @@ impl Pattern {
         self.brackets.iter().map(in_bracket).fold(1, u64::saturating_mul)
     }
 
-    pub(crate) fn for_each(&self, mut visit: impl FnMut(&str)) {
-        self.visit_from(0, &mut String::new(), &mut visit);
+    /// How many ranges its brackets have in all.
+    pub(crate) fn range_count(&self) -> usize {
+        self.brackets.iter().map(Vec::len).sum()
     }
 
-    fn visit_from(&self, at: usize, name: &mut String, visit: &mut impl FnMut(&str)) {
+    /// The text before its first bracket, which may have wildcards.
+    pub(crate) fn head(&self) -> &str {
+        &self.texts[0]
+    }
+
+    pub(crate) fn may_spell_an_ip(&self) -> bool {
+        let mut bytes = self.texts.iter().flat_map(|text| text.bytes());
+        bytes.clone().any(|it| it == b':') || bytes.all(|it| it == b'.' || it.is_ascii_digit())
+    }
+
+    /// Visits its names in order, until a visit fails.
+    pub(crate) fn try_for_each<E>(
+        &self,
+        mut visit: impl FnMut(&str) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.visit_from(0, &mut String::new(), &mut visit)
+    }
+
+    fn visit_from<E>(
+        &self,
+        at: usize,
+        name: &mut String,
+        visit: &mut impl FnMut(&str) -> Result<(), E>,
+    ) -> Result<(), E> {
         name.push_str(&self.texts[at]);
         let Some(ranges) = self.brackets.get(at) else { return visit(name) };
         let prefix = name.len();
         for range in ranges {
             for number in (0..range.count()).map(|i| range.first + i * range.step) {
                 name.truncate(prefix);
-                name.push_str(&format!("{number:0width$}", width = range.width));
-                self.visit_from(at + 1, name, visit);
+                _ = write!(name, "{number:0width$}", width = range.width);
+                self.visit_from(at + 1, name, visit)?;
             }
         }
+        Ok(())
     }
 
-    /// Whether it stands for `name`, in any letter case.
+    /// Whether it stands for `name`, in any letter case. Its cost does not grow with a range's length.
     pub(crate) fn matches(&self, name: &str) -> bool {
-        // The places in `name` at which the part read so far can end.
+        let name = name.as_bytes();
+        // The places in `name` at which the part read so far can end, in order.
         let mut ends = vec![0];
         for (at, text) in self.texts.iter().enumerate() {
-            let glob = WildMatch::new_case_insensitive(text);
-            ends = advance(name, &ends, |part| glob.matches(part));
+            for wanted in text.bytes() {
+                let Some(&first) = ends.first() else { return false };
+                if wanted == b'*' {
+                    ends = (first..=name.len()).collect();
+                    continue;
+                }
+                let fits = |found: &u8| wanted == b'?' || found.eq_ignore_ascii_case(&wanted);
+                ends.retain(|&end| name.get(end).is_some_and(fits));
+                ends.iter_mut().for_each(|end| *end += 1);
+            }
             if let Some(ranges) = self.brackets.get(at) {
-                ends = advance(name, &ends, |part| ranges.iter().any(|range| range.spells(part)));
+                ends = ends_of_numbers(name, &ends, ranges);
             }
         }
-        ends.contains(&name.len())
+        ends.last() == Some(&name.len())
     }
 
     /// The length of its longest name.
@@ -94,11 +128,25 @@ impl Pattern {
     }
 }
 
-/// Where a part of `name` that `fits` can end, if it begins at one of `starts`.
-fn advance(name: &str, starts: &[usize], fits: impl Fn(&str) -> bool) -> Vec<usize> {
-    let reached =
-        |&end: &usize| starts.iter().any(|&start| name.get(start..end).is_some_and(&fits));
-    (0..=name.len()).filter(reached).collect()
+/// Where in `name` a number of these ranges can end, if it begins at one of `starts`. In order.
+fn ends_of_numbers(name: &[u8], starts: &[usize], ranges: &[Range]) -> Vec<usize> {
+    let mut ends = Vec::new();
+    for &start in starts {
+        let mut number = 0u64;
+        for (length, digit) in (1..).zip(name[start..].iter().take_while(|it| it.is_ascii_digit()))
+        {
+            let longer =
+                number.checked_mul(10).and_then(|it| it.checked_add((digit - b'0').into()));
+            let Some(longer) = longer else { break };
+            number = longer;
+            if ranges.iter().any(|range| range.spells(number, length)) {
+                ends.push(start + length);
+            }
+        }
+    }
+    ends.sort_unstable();
+    ends.dedup();
+    ends
 }
 
 fn checked_text(text: &str) -> Result<String, String> {
@@ -139,12 +187,11 @@ impl Range {
         ((self.last - self.first) / self.step).saturating_add(1)
     }
 
-    fn spells(&self, text: &str) -> bool {
-        text.parse::<u64>().is_ok_and(|number| {
-            (self.first..=self.last).contains(&number)
-                && (number - self.first).is_multiple_of(self.step)
-                && format!("{number:0width$}", width = self.width) == text
-        })
+    /// Whether it has `number`, and writes it with this many digits.
+    fn spells(&self, number: u64, length: usize) -> bool {
+        (self.first..=self.last).contains(&number)
+            && (number - self.first).is_multiple_of(self.step)
+            && length == self.width.max(digits(number))
     }
 
     fn grows(&self) -> bool {
@@ -154,4 +201,31 @@ impl Range {
 
 fn digits(number: u64) -> usize {
     number.checked_ilog10().unwrap_or(0) as usize + 1
+}
+
+#[cfg(test)]
+mod tests {
+    use wildmatch::WildMatch;
+
+    use super::*;
+
+    #[test]
+    fn matching_agrees_with_listing() {
+        let (mut rng, mut matched) = (fastrand::Rng::with_seed(1), 0);
+        let parts = ["n", "N", "0", "1", "*", "?", "[0-12]", "[08-11]", "[1-9/2,100]"];
+        for _ in 0..2000 {
+            let text = String::from_iter((0..rng.u8(1..5)).map(|_| rng.choice(parts).unwrap()));
+            let Ok(pattern) = Pattern::parse(&text) else { continue };
+            let name = String::from_iter(
+                (0..rng.u8(..5)).flat_map(|_| rng.choice(*b"n0118").map(char::from)),
+            );
+            let unless_it_fits = |glob: &str| {
+                if WildMatch::new_case_insensitive(glob).matches(&name) { Err(()) } else { Ok(()) }
+            };
+            let is_listed = pattern.try_for_each(unless_it_fits).is_err();
+            assert_eq!(pattern.matches(&name), is_listed, "{text} {name}");
+            matched += usize::from(is_listed);
+        }
+        assert!(matched > 100);
+    }
 }

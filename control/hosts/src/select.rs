@@ -4,19 +4,10 @@ use std::collections::BTreeSet;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use wildmatch::WildMatch;
 
 use crate::filter::Filter;
-use crate::parse::{MAX_NAMES, Term};
-use crate::pattern::Pattern;
-use crate::{HostId, HostSet, Inventory, ROOT_ZONE, SetError, fold};
-
-const MAX_GROUP_DEPTH: usize = 16;
-/// Bounds the hosts that one selection may look at, whatever its wildcards and groups multiply to.
-const MAX_WORK: u64 = 8 * MAX_NAMES;
-/// How many unknown names an error lists.
-const MAX_UNKNOWN: usize = 1000;
-const MAX_UNKNOWN_SETS: usize = 10;
+use crate::resolve::{MAX_GROUP_DEPTH, Resolved, Resolver, Source};
+use crate::{HostId, HostSet, Inventory, SetError};
 
 /// A choice of hosts. Sets are joined, then filtered; `exclude` is taken away; `pick` chooses.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -48,6 +39,23 @@ pub enum Past<'a> {
 /// The hosts that ended earlier work with a status, or why that can't be said.
 pub type JobHistory<'a> = &'a dyn Fn(Past, &str) -> Result<BTreeSet<HostId>, String>;
 
+/// When a selection was written, which decides what counts as a mistake in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Written {
+    /// A name or a label key that no host has is a typo.
+    Now,
+    /// It was checked then. A revoked host, and a label that no host has any more, stand for no hosts.
+    Earlier,
+}
+
+/// For whom a selection is resolved.
+#[derive(Clone, Copy)]
+pub struct Asker<'a> {
+    /// The fleet seems to have only these hosts. `None` stands for all.
+    pub visible: Option<&'a BTreeSet<HostId>>,
+    pub history: JobHistory<'a>,
+}
+
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SelectError {
     #[error(transparent)]
@@ -62,6 +70,10 @@ pub enum SelectError {
     Empty(String),
     #[error("unknown host {names}{}", hint(.nearest))]
     UnknownHosts { names: String, nearest: Option<String> },
+    #[error(
+        "the group {0} names a host or an IP that the fleet does not have; ask an admin to correct it"
+    )]
+    StaleGroup(String),
     #[error("{ip} belongs to more than one host ({hosts}); use a name")]
     SharedIp { ip: String, hosts: String },
     #[error("there is no {0} named {1}")]
@@ -70,7 +82,7 @@ pub enum SelectError {
     GroupLoop(String),
     #[error("`{0}` is not a filter like KEY=VALUE, KEY!=VALUE or KEY>=NUMBER")]
     BadFilter(String),
-    #[error("the selection is too large to work out; use fewer wildcards or groups")]
+    #[error("the selection is too large to work out; use fewer terms, wildcards or groups")]
     TooMuchWork,
     #[error(
         "a right's hosts must be names, wildcards, groups or labels: a host can claim any IP, and so any zone"
@@ -92,24 +104,46 @@ impl Inventory {
         history: JobHistory,
         seed: u64,
     ) -> Result<Vec<HostId>, SelectError> {
-        self.select_among(None, selection, history, seed)
+        self.select_for(Asker { visible: None, history }, selection, Written::Now, seed)
     }
 
     /// The hosts of a right's set. Names and labels that no host has yet are no error.
     pub fn granted(&self, set: &str) -> Resolved {
-        Resolver { inventory: self, visible: None, history: None, work: 0, depth: 0 }.set(set)
+        Resolver::new(self, None, Source::Right).set(set)
     }
 
-    /// Like [`Self::select`], in a fleet that seems to have only the `visible` hosts.
-    pub fn select_among(
+    /// The hosts that a group would have with this set. It finds typos, which the stored group
+    /// could not tell from labels that have gone. `self.groups` must already have it, or a loop is missed.
+    pub fn try_group(&self, set: &str, history: JobHistory) -> Resolved {
+        Resolver::new(self, Some(Asker { visible: None, history }), Source::NewGroup).set(set)
+    }
+
+    /// Finds mistyped label keys, in a selection that cannot be resolved yet.
+    pub fn check_labels(&self, asker: Asker, selection: &Selection) -> Result<(), SelectError> {
+        let mut resolver = Resolver::new(self, Some(asker), Source::Request);
+        for set in
+            selection.hosts.iter().chain(&selection.exclude).flat_map(|it| it.parse::<HostSet>())
+        {
+            for key in set.label_keys() {
+                resolver.label(key, "")?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Like [`Self::select`], for someone who may not see every host.
+    pub fn select_for(
         &self,
-        visible: Option<&BTreeSet<HostId>>,
+        asker: Asker,
         selection: &Selection,
-        history: JobHistory,
+        written: Written,
         seed: u64,
     ) -> Result<Vec<HostId>, SelectError> {
-        let mut resolver =
-            Resolver { inventory: self, visible, history: Some(history), work: 0, depth: 0 };
+        let source = match written {
+            Written::Now => Source::Request,
+            Written::Earlier => Source::Flow,
+        };
+        let mut resolver = Resolver::new(self, Some(asker), source);
         let mut hosts = match (selection.all, selection.hosts.is_empty()) {
             (true, false) => return Err(SelectError::AllAndSome),
             (false, true) if selection.filters.is_empty() => {
@@ -125,7 +159,7 @@ impl Inventory {
         });
         for text in &selection.filters {
             let filter = Filter::parse(text)?;
-            resolver.spend(hosts.len())?;
+            resolver.spend(self.len())?;
             if !self.any(|id, host| resolver.sees(id) && filter.value_of(host).is_some()) {
                 return Err(SelectError::Unknown("label or fact", filter.key.into()));
             }
@@ -157,179 +191,10 @@ pub fn pick(hosts: &mut Vec<HostId>, count: usize, seed: u64) {
     hosts.sort_unstable();
 }
 
-struct Resolver<'a> {
-    inventory: &'a Inventory,
-    visible: Option<&'a BTreeSet<HostId>>,
-    /// `None` for a right's set.
-    history: Option<JobHistory<'a>>,
-    work: u64,
-    depth: usize,
-}
-
-type Resolved = Result<BTreeSet<HostId>, SelectError>;
-
-impl Resolver<'_> {
-    fn union(&mut self, sets: &[String]) -> Resolved {
-        // A host file is a set for each line, and one error should name all its unknown hosts.
-        let (mut hosts, mut unknown, mut first_hint) = (BTreeSet::new(), Vec::new(), None);
-        for set in sets {
-            match self.set(set) {
-                Err(SelectError::UnknownHosts { names, nearest }) => {
-                    unknown.push(names);
-                    first_hint.get_or_insert(nearest);
-                }
-                found => hosts.extend(found?),
-            }
-            if unknown.len() == MAX_UNKNOWN_SETS {
-                break;
-            }
-        }
-        let error = |nearest| Err(SelectError::UnknownHosts { names: unknown.join(","), nearest });
-        first_hint.map_or(Ok(hosts), error)
-    }
-
-    fn set(&mut self, text: &str) -> Resolved {
-        let set: HostSet = text.parse()?;
-        self.spend(set.name_count() as usize)?;
-        set.evaluate(|term| {
-            let hosts = self.term(term)?;
-            self.spend(hosts.len())?;
-            Ok(self.seen(hosts))
-        })
-    }
-
-    fn sees(&self, host: HostId) -> bool {
-        self.visible.is_none_or(|visible| visible.contains(&host))
-    }
-
-    fn seen(&self, mut hosts: BTreeSet<HostId>) -> BTreeSet<HostId> {
-        self.visible.inspect(|visible| hosts.retain(|host| visible.contains(host)));
-        hosts
-    }
-
-    fn term(&mut self, term: &Term) -> Resolved {
-        let inventory = self.inventory;
-        match term {
-            Term::Names(pattern) => self.names(pattern),
-            Term::Wildcard(pattern) => self.each(pattern, Self::wildcard),
-            Term::Group(pattern) => self.each(pattern, Self::group),
-            Term::Network(_) | Term::Zone(_) if self.history.is_none() => Err(SelectError::Claimed),
-            Term::Network(net) => Ok(inventory.with_ip_in(net.network(), net.broadcast())),
-            Term::Label { key, value } => {
-                // A mistyped key in an exclusion would otherwise spare nothing, silently.
-                let mut hosts = self.seen(inventory.matching(|host| host.labels.contains_key(key)));
-                if hosts.is_empty() && self.history.is_some() {
-                    return Err(SelectError::Unknown("label", key.clone()));
-                }
-                self.spend(hosts.len())?;
-                hosts.retain(|&id| inventory.get(id).is_some_and(|h| h.labels[key] == *value));
-                Ok(hosts)
-            }
-            Term::Zone(name) => match inventory.matching(|host| host.zone == *name) {
-                hosts
-                    if hosts.is_empty() && name != ROOT_ZONE && !inventory.zones.contains(name) =>
-                {
-                    Err(SelectError::Unknown("zone", name.clone()))
-                }
-                hosts => Ok(hosts),
-            },
-            Term::Job { id, status } => self.past(Past::Job(id), status),
-            Term::Step { label, status } => self.past(Past::Step(label), status),
-        }
-    }
-
-    fn past(&self, work: Past, status: &str) -> Resolved {
-        self.history.ok_or(SelectError::Claimed)?(work, status).map_err(SelectError::Job)
-    }
-
-    fn names(&self, pattern: &Pattern) -> Resolved {
-        let (mut hosts, mut unknown, mut shared) = (BTreeSet::new(), Vec::new(), None);
-        let mut has_ip = false;
-        pattern.for_each(|name| {
-            if let Some(id) = self.inventory.named(name).filter(|&id| self.sees(id)) {
-                hosts.insert(id);
-                return;
-            }
-            let holders = name.parse().map(|ip| self.seen(self.inventory.with_ip_in(ip, ip)));
-            has_ip |= holders.is_ok();
-            match holders.unwrap_or_default() {
-                holders if holders.len() == 1 => hosts.extend(holders),
-                holders if holders.len() > 1 => shared = Some((name.to_owned(), holders)),
-                _ if self.depth > 0
-                    && self.inventory.revoked.contains(&name.to_ascii_lowercase()) => {}
-                _ if unknown.len() < MAX_UNKNOWN => unknown.push(name.to_owned()),
-                _ => {}
-            }
-        });
-        if self.history.is_none() {
-            return if has_ip { Err(SelectError::Claimed) } else { Ok(hosts) };
-        }
-        if let Some((ip, holders)) = shared {
-            let names = holders.iter().filter_map(|&id| self.inventory.get(id));
-            return Err(SelectError::SharedIp { ip, hosts: fold(names.map(|h| h.name.as_str())) });
-        }
-        let Some(first) = unknown.first() else { return Ok(hosts) };
-        let more = if unknown.len() == MAX_UNKNOWN { " and more" } else { "" };
-        let names = fold(unknown.iter().map(String::as_str)) + more;
-        Err(SelectError::UnknownHosts { names, nearest: self.nearest(first) })
-    }
-
-    fn nearest(&self, name: &str) -> Option<String> {
-        let name = name.to_ascii_lowercase();
-        let known = self
-            .inventory
-            .names_from("")
-            .filter(|&(k, id)| k.len().abs_diff(name.len()) < 3 && self.sees(id));
-        let (distance, id) = known.map(|(k, id)| (strsim::osa_distance(k, &name), id)).min()?;
-        Some(self.inventory.get(id).filter(|_| distance <= 2)?.name.clone())
-    }
-
-    fn each(&mut self, pattern: &Pattern, resolve: fn(&mut Self, &str) -> Resolved) -> Resolved {
-        let mut hosts = Ok(BTreeSet::new());
-        pattern.for_each(|name| {
-            if let Ok(found) = &mut hosts {
-                match resolve(self, name) {
-                    Ok(more) => found.extend(more),
-                    Err(error) => hosts = Err(error),
-                }
-            }
-        });
-        hosts
-    }
-
-    fn wildcard(&mut self, glob: &str) -> Resolved {
-        let glob = glob.to_ascii_lowercase();
-        let (matcher, mut hosts) = (WildMatch::new(&glob), BTreeSet::new());
-        let prefix = glob.split(['*', '?']).next().unwrap_or_default();
-        for (name, id) in self.inventory.names_from(prefix) {
-            self.spend(1)?;
-            hosts.extend(matcher.matches(name).then_some(id));
-        }
-        Ok(hosts)
-    }
-
-    fn group(&mut self, name: &str) -> Resolved {
-        let set = self.inventory.groups.get(name);
-        let set = set.ok_or_else(|| SelectError::Unknown("group", name.into()))?;
-        if self.depth == MAX_GROUP_DEPTH {
-            return Err(SelectError::GroupLoop(name.into()));
-        }
-        self.depth += 1;
-        let hosts = self.set(set);
-        self.depth -= 1;
-        hosts
-    }
-
-    fn spend(&mut self, work: usize) -> Result<(), SelectError> {
-        self.work += work as u64;
-        if self.work > MAX_WORK { Err(SelectError::TooMuchWork) } else { Ok(()) }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Host;
+    use crate::{Host, ROOT_ZONE, fold};
 
     fn fleet() -> Inventory {
         let mut inventory = Inventory::default();
@@ -405,5 +270,70 @@ mod tests {
         }
         assert_eq!(check("-a -w web1"), SelectError::AllAndSome.to_string());
         assert_eq!(check("-x web1"), SelectError::NothingChosen.to_string());
+    }
+
+    fn resolve(fleet: &Inventory, visible: Option<&[u32]>, written: Written, set: &str) -> String {
+        let visible = visible.map(|ids| ids.iter().copied().map(HostId).collect());
+        let asker = Asker { visible: visible.as_ref(), history: &|_, _| Err(String::new()) };
+        match fleet.select_for(asker, &Selection::of(set), written, 0) {
+            Ok(ids) => fold(ids.iter().map(|&id| fleet.get(id).unwrap().name.as_str())),
+            Err(error) => error.to_string(),
+        }
+    }
+
+    #[test]
+    fn a_group_stands_for_the_hosts_that_a_user_sees_and_names_no_others() {
+        let mut fleet = fleet();
+        let stale = SelectError::StaleGroup("g".into()).to_string();
+        for (group, expected) in [
+            ("web[1-3]", "web1"),
+            ("10.0.0.[1-3]!web3", "web1"),
+            ("web[2-3]", "the selection matches no hosts: none is in @g"),
+            ("web1,10.9.9.9", &stale),
+            ("172.17.0.1", "web1"),
+        ] {
+            fleet.groups.insert("g".into(), group.into());
+            assert_eq!(resolve(&fleet, Some(&[1]), Written::Now, "@g"), expected, "{group}");
+        }
+        // A host that she names herself must not drop out without a word.
+        for written in [Written::Now, Written::Earlier] {
+            assert!(
+                resolve(&fleet, Some(&[1]), written, "web[1-2]").starts_with("unknown host web2")
+            );
+        }
+    }
+
+    #[test]
+    fn a_stored_set_outlives_labels_and_revoked_hosts_and_a_new_one_has_its_typos_found() {
+        let mut fleet = fleet();
+        fleet.remove(HostId(3));
+        ["web3", "10.0.0.3"].into_iter().for_each(|it| fleet.note_revoked(it));
+        for set in ["@role:web!@maint:yes", "WEB[1-3]", "10.0.0.[1-3]"] {
+            fleet.groups.insert("g".into(), set.into());
+            assert_eq!(resolve(&fleet, None, Written::Now, "@g"), "web[1-2]", "{set}");
+            assert_eq!(resolve(&fleet, None, Written::Earlier, set), "web[1-2]", "{set}");
+            assert_ne!(resolve(&fleet, None, Written::Now, set), "web[1-2]", "{set}");
+        }
+        for typo in ["@role:web!@mant:yes", "web[1-4]"] {
+            assert!(fleet.try_group(typo, &|_, _| Err(String::new())).is_err(), "{typo}");
+        }
+        // The host that had this IP may have another now, and would no longer be spared.
+        assert_eq!(
+            resolve(&fleet, None, Written::Earlier, "web*!10.0.0.9"),
+            "unknown host 10.0.0.9"
+        );
+    }
+
+    /// Each would exceed the bound on work if its names were listed.
+    #[test]
+    fn a_huge_range_costs_no_more_than_the_fleet() {
+        let fleet = fleet();
+        let select = |set| resolve(&fleet, None, Written::Now, set);
+        assert!(select("web[1-3999999]").starts_with("unknown host web[4-1003] and more"));
+        assert_eq!(select("w*[2-3999999]"), "web[2-3]");
+        assert_eq!(select("web[2-3999999]*"), "web[2-3]");
+        assert_eq!(select("@g[1-3999999]"), "there is no group named g1");
+        assert_eq!(fleet.granted("WEB[2-3999999]"), Ok([HostId(2), HostId(3)].into()));
+        assert_eq!(fleet.granted("10.0.[0-255].[0-255]"), Err(SelectError::Claimed));
     }
 }

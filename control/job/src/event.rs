@@ -34,6 +34,8 @@ pub enum Event {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         left_out: Option<String>,
     },
+    /// Sent after 15 s with no other event, so that proxies keep the stream open.
+    Keepalive,
     /// From a newer version.
     #[schemars(skip)]
     #[serde(other)]

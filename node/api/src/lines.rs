@@ -67,8 +67,9 @@ impl Events {
 
     /// The next event and, if it is output, its bytes, however they were sent. Cancel-safe.
     pub async fn next(&mut self) -> Result<Option<(Tagged, Bytes)>, ClientError> {
-        if self.begun.is_none() {
-            self.begun = self.lines.next().await?;
+        while self.begun.is_none() {
+            let Some(tagged) = self.lines.next::<Tagged>().await? else { return Ok(None) };
+            self.begun = Some(tagged).filter(|it| it.event != Event::Keepalive);
         }
         let bytes = match self.begun.as_ref().map(|it| &it.event) {
             Some(Event::Output(output)) => match output.raw {

@@ -18,21 +18,33 @@ pub async fn first_to_answer<'a, T, F: Future<Output = Result<T, DialError>>>(
     addresses: &'a [String],
     dial: impl Fn(&'a str) -> F,
 ) -> Result<T, DialError> {
-    let (mut dials, mut untried, mut failure) = (FuturesUnordered::new(), addresses.iter(), None);
-    while {
-        dials.extend(untried.next().map(|address| dial(address)));
-        !dials.is_empty()
-    } {
+    let is_telling = |error: &DialError| matches!(error, DialError::OtherFleet(_));
+    let none = || DialError::Failed("it".into(), io::Error::other("it has no address"));
+    let dialled = first_success(addresses.iter(), |address| dial(address), is_telling).await;
+    dialled.map_err(|error| error.unwrap_or_else(none))
+}
+
+/// The error is the first, unless a later one `is_telling`. There is none if there was nothing to try.
+pub(crate) async fn first_success<A, T, E, F: Future<Output = Result<T, E>>>(
+    mut untried: impl ExactSizeIterator<Item = A>,
+    dial: impl Fn(A) -> F,
+    is_telling: impl Fn(&E) -> bool,
+) -> Result<T, Option<E>> {
+    let (mut dials, mut failure) = (FuturesUnordered::new(), None);
+    loop {
+        dials.extend(untried.next().map(&dial));
+        if dials.is_empty() {
+            return Err(failure);
+        }
         tokio::select! {
             Some(dialled) = dials.next() => match dialled {
-                Err(error @ DialError::OtherFleet(_)) => failure = Some(error),
-                Err(error) => _ = failure.get_or_insert(error),
-                answered => return answered,
+                Ok(answer) => return Ok(answer),
+                Err(error) if failure.is_none() || is_telling(&error) => failure = Some(error),
+                Err(_) => {}
             },
             () = tokio::time::sleep(STAGGER), if untried.len() > 0 => {}
         }
     }
-    Err(failure.unwrap_or(DialError::Failed("it".into(), io::Error::other("it has no address"))))
 }
 
 /// Where a daemon that is `listening` there reaches its own port.

@@ -21,6 +21,9 @@ use crate::{Certificate, Credentials, Identity, Principal, PublicKey, SecretKey,
 
 /// Lets a host whose clock is behind use a certificate made a moment ago.
 const BACKDATE: Duration = Duration::from_secs(86_400);
+/// The start of a certificate that is not renewed by itself: a CA's or a user's. One that was made while
+/// the master's clock was ahead would else be useless once the clock had been put right.
+const ALWAYS: OffsetDateTime = OffsetDateTime::UNIX_EPOCH;
 /// webpki follows a chain of at most six.
 const MAX_EARLIER: usize = 5;
 
@@ -111,7 +114,9 @@ impl Authority {
         let names = [principal.dns_name()].into_iter().chain(is_master.then(|| ANY_MASTER.into()));
         let mut params = member_params(name, names.collect(), lifetime)?;
         params.extended_key_usages.push(ExtendedKeyUsagePurpose::ClientAuth);
-        if !matches!(principal, Principal::User(_)) {
+        if matches!(principal, Principal::User(_)) {
+            params.not_before = ALWAYS;
+        } else {
             params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
         }
         let own = self.sign(params, &key)?;
@@ -184,6 +189,7 @@ pub(crate) fn is_rotating(edition: u32) -> bool {
 
 fn ca_params(name: &str) -> anyhow::Result<CertificateParams> {
     let mut params = member_params(name, Vec::new(), 2 * Authority::LONG)?;
+    params.not_before = ALWAYS;
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
     Ok(params)
@@ -202,7 +208,7 @@ fn member_params(
         .push(DnType::CommonName, String::from_iter(common_name.chars().take(64)));
     params.serial_number = Some(random::<16>().to_vec().into());
     params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-    let now = OffsetDateTime::now_utc();
+    let now = OffsetDateTime::UNIX_EPOCH + Duration::from_millis(unix_ms());
     (params.not_before, params.not_after) = (now - BACKDATE, now + lifetime);
     Ok(params)
 }

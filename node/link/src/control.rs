@@ -34,13 +34,14 @@ pub trait Heartbeat {
 /// Sends `outgoing`, and hands `incoming` what `wrap` makes of each message that arrives, until the
 /// link or either channel ends.
 pub async fn pump<Event>(
-    link: Link,
+    mut link: Link,
     Outgoing { mut urgent, mut relayed, mut bulk }: Outgoing,
     heartbeat: impl Heartbeat,
     max_incoming_bytes: usize,
     incoming: &mpsc::Sender<Event>,
     wrap: impl Fn(Bytes) -> io::Result<Option<Event>>,
 ) -> io::Error {
+    link.stream.get_mut().0.get_mut().rely_on_heartbeats();
     let tcp = link.socket().tcp().filter(|_| bulk.is_some());
     tcp.inspect(|tcp| os::limit_unsent(tcp, MAX_UNSENT_BYTES));
     let (mut reader, mut writer) = tokio::io::split(link.stream);

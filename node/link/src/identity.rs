@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
 use anyhow::{Context, anyhow, ensure};
 use libp2p_core::SignedEnvelope;
-use rustls::pki_types::{CertificateDer, UnixTime};
+use rustls::pki_types::CertificateDer;
 use rustls::server::danger::ClientCertVerifier;
 use rustls::{CertificateError, ClientConfig, RootCertStore};
 use serde::de::DeserializeOwned;
@@ -13,6 +13,7 @@ use serde_bytes::ByteBuf;
 use tokio::sync::Notify;
 use tokio_rustls::TlsAcceptor;
 
+use crate::clock::TlsClock;
 use crate::credentials::from_pem;
 use crate::{Credentials, Peer, Principal, SecretKey, frame, tls};
 
@@ -133,7 +134,7 @@ impl Certified {
         let client = Arc::new(tls::client(&roots, &chain, key)?);
         let any_member = Arc::new(tls::for_any_member(&client, &roots));
         let verifier = tls::client_verifier(&roots, false)?;
-        let issued = verifier.verify_client_cert(&chain[0], &chain[1..], UnixTime::now());
+        let issued = verifier.verify_client_cert(&chain[0], &chain[1..], TlsClock::now());
         ensure!(
             !issued.is_err_and(|error| tls::is_other_fleet(&error)),
             "the certificate is from another fleet than the CA beside it"
@@ -152,7 +153,7 @@ impl Certified {
     }
 
     fn verify_signer(&self, own: &CertificateDer, rest: &[CertificateDer]) -> anyhow::Result<()> {
-        let (now, mut last) = (UnixTime::now(), self.last_signer.lock().expect("no holder panics"));
+        let (now, mut last) = (TlsClock::now(), self.last_signer.lock().expect("no holder panics"));
         let this = (own.to_vec(), now.as_secs() / 60);
         if *last != this {
             self.verifier.verify_client_cert(own, rest, now).map_err(|error| match error {

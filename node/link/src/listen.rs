@@ -1,21 +1,23 @@
 //! A listening port.
 
+use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use socket2::{Domain, Type};
-use tokio::net::TcpListener;
+use socket2::{Domain, SockRef, Type};
+use tokio::net::{TcpListener, TcpStream};
 
 use crate::junction::read_knock;
 use crate::knock::{Answer, Knock};
 use crate::socket::{Socket, promptly};
-use crate::{JoinToken, Link, frame, os};
+use crate::{FilePressure, JoinToken, Link, frame, os};
 
 const MAX_CALLS: usize = 64;
 /// A whole zone reconnects at once when its master restarts.
 const BACKLOG: i32 = 4096;
+const AWAIT_ROOM_EVERY: Duration = Duration::from_millis(10);
 
 pub struct Listener(TcpListener);
 
@@ -74,7 +76,7 @@ impl Listener {
     pub(crate) async fn accept(&self) -> (Socket, SocketAddr) {
         tokio::task::yield_now().await;
         loop {
-            match self.0.accept().await.map(|(tcp, from)| (Socket::new(tcp), from)) {
+            match self.accept_with_room().await.map(|(tcp, from)| (Socket::new(tcp), from)) {
                 Ok((Ok(socket), from)) if !socket.tcp().is_some_and(os::is_hung_up) => {
                     return (socket, from);
                 }
@@ -86,6 +88,16 @@ impl Listener {
                 }
             }
         }
+    }
+
+    /// While descriptors are short, this connection waits for a lower one, and the rest wait in the backlog.
+    async fn accept_with_room(&self) -> io::Result<(TcpStream, SocketAddr)> {
+        let (mut tcp, from) = self.0.accept().await?;
+        while FilePressure::of_socket(&tcp) == FilePressure::NoConnections {
+            tokio::time::sleep(AWAIT_ROOM_EVERY).await;
+            tcp = TcpStream::from_std(SockRef::from(&tcp).try_clone()?.into())?;
+        }
+        Ok((tcp, from))
     }
 }
 

@@ -12,16 +12,19 @@ use std::time::Duration;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
-use tokio::time::{Instant, Sleep, sleep_until};
+use tokio::time::{Instant, Sleep, sleep_until, timeout};
 use tokio_socks::tcp::Socks5Stream;
 
-use crate::{Bucket, os};
+use crate::address::first_success;
+use crate::liveness::{DEAD_AFTER, PeerCheck};
+use crate::resolver::resolve;
+use crate::{Bucket, FilePressure, os};
 
 /// Ten full packets at an MTU of 1,500, which with their headers fit a bucket of 16 kB.
 const SMALL_BURST_BYTES: usize = 10 * 1448;
-/// When the kernel gives up on a peer that acknowledges nothing.
-const DEAD_AFTER: Duration = Duration::from_secs(30);
 const DIAL_TIMEOUT: Duration = Duration::from_secs(5);
+/// A proxy may itself wait 5 s for a silent name server before it dials.
+const PROXY_TIMEOUT: Duration = Duration::from_secs(12);
 
 /// What the user of a link knows of its traffic. Hints change costs, and never what is delivered.
 #[derive(Default)]
@@ -65,6 +68,14 @@ pub struct Socket {
     /// Until then, the last write has not been paid for.
     debt: Option<Pin<Box<Sleep>>>,
     awaits_reply: bool,
+    /// Absent where heartbeats show a dead peer.
+    checks: Option<PeerChecks>,
+}
+
+#[derive(Default)]
+struct PeerChecks {
+    reading: PeerCheck,
+    writing: PeerCheck,
 }
 
 impl Socket {
@@ -72,7 +83,7 @@ impl Socket {
         tcp.set_nodelay(true)?;
         let keepalive = TcpKeepalive::new().with_time(DEAD_AFTER / 2).with_interval(DEAD_AFTER / 6);
         SockRef::from(&tcp).set_tcp_keepalive(&keepalive)?;
-        os::limit_unacknowledged(&tcp, DEAD_AFTER)?;
+        os::limit_backoff(&tcp, DEAD_AFTER / 3);
         Ok(Self::on(tcp.local_addr()?, Carrier::Tcp(tcp)))
     }
 
@@ -83,14 +94,16 @@ impl Socket {
     /// `proxy` is a SOCKS5 server, which also looks up the name.
     pub(crate) async fn connect(address: &str, proxy: Option<&str>) -> io::Result<Self> {
         let Some(proxy) = proxy else {
-            return Self::new(promptly(TcpStream::connect(address)).await?);
+            return Self::new(connect_tcp(address).await?);
         };
         let through = async {
-            let tcp = TcpStream::connect(proxy).await?;
-            Socks5Stream::connect_with_socket(tcp, address).await.map_err(io::Error::other)
+            let tcp = connect_tcp(proxy).await?;
+            let onward = Socks5Stream::connect_with_socket(tcp, address);
+            let silent = |_| io::Error::new(io::ErrorKind::TimedOut, "no answer within 12s");
+            timeout(PROXY_TIMEOUT, onward).await.map_err(silent)?.map_err(io::Error::other)
         };
         let named = |error| io::Error::other(format!("through the proxy {proxy}: {error}"));
-        let socket = Self::new(promptly(through).await.map_err(named)?.into_inner())?;
+        let socket = Self::new(through.await.map_err(named)?.into_inner())?;
         Ok(Self { is_tunnel: true, ..socket })
     }
 
@@ -98,10 +111,22 @@ impl Socket {
         if let Carrier::Tcp(tcp) = &self.carrier { Some(tcp) } else { None }
     }
 
+    /// Where its descriptor stands among the process's. A border's stream has none of its own.
+    pub(crate) fn file_pressure(&self) -> FilePressure {
+        self.tcp().map_or(FilePressure::Low, FilePressure::of_socket)
+    }
+
+    /// Spares the timers that look for a dead peer, on a link whose heartbeats do that.
+    pub(crate) fn rely_on_heartbeats(&mut self) {
+        self.checks = None;
+    }
+
     /// Has the current runtime watch it, in place of the one that opened it.
     pub(crate) fn move_here(&mut self) -> io::Result<()> {
         if let Carrier::Tcp(tcp) = &mut self.carrier {
             *tcp = TcpStream::from_std(SockRef::from(&*tcp).try_clone()?.into())?;
+            // Timers belong to a runtime too.
+            self.checks = Some(PeerChecks::default());
         }
         Ok(())
     }
@@ -117,6 +142,7 @@ impl Socket {
             is_payload: false,
             debt,
             awaits_reply: false,
+            checks: Some(PeerChecks::default()),
         }
     }
 
@@ -164,6 +190,18 @@ impl Socket {
         Poll::Ready(Ok(sent))
     }
 
+    /// For a read or a write that has to wait. It is ready only if the peer is gone.
+    fn poll_peer<T>(
+        &mut self,
+        task: &mut Context,
+        direction: fn(&mut PeerChecks) -> &mut PeerCheck,
+    ) -> Poll<io::Result<T>> {
+        if let (Carrier::Tcp(tcp), Some(checks)) = (&self.carrier, &mut self.checks) {
+            direction(checks).poll(tcp, task)?;
+        }
+        Poll::Pending
+    }
+
     fn stream(&mut self) -> Pin<&mut dyn Duplex> {
         match &mut self.carrier {
             Carrier::Tcp(tcp) => Pin::new(tcp),
@@ -180,10 +218,19 @@ fn first_bytes<'a>(slices: &'a [IoSlice], mut room: usize) -> Vec<IoSlice<'a>> {
     }))
 }
 
+/// Dials `HOST:PORT`. The lookup has a time limit of its own, and a silent address does not keep the name's others waiting.
+pub async fn connect_tcp(address: &str) -> io::Result<TcpStream> {
+    let addresses = resolve(address).await?;
+    let connect = |address| promptly(TcpStream::connect(address));
+    first_success(addresses.into_iter(), connect, |_| false)
+        .await
+        .map_err(|error| error.unwrap_or_else(|| io::Error::other("its name has no address")))
+}
+
 /// Gives one step of a dial its time.
 pub(crate) async fn promptly<T>(step: impl Future<Output = io::Result<T>>) -> io::Result<T> {
     let timed_out = |_| io::Error::new(io::ErrorKind::TimedOut, "no answer within 5s");
-    tokio::time::timeout(DIAL_TIMEOUT, step).await.map_err(timed_out)?
+    timeout(DIAL_TIMEOUT, step).await.map_err(timed_out)?
 }
 
 impl AsyncRead for Socket {
@@ -192,7 +239,9 @@ impl AsyncRead for Socket {
         task: &mut Context,
         buffer: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
-        ready!(self.stream().poll_read(task, buffer))?;
+        if self.stream().poll_read(task, buffer)?.is_pending() {
+            return self.poll_peer(task, |checks| &mut checks.reading);
+        }
         // Part of the reply may now have been read, so the rest could fall short of the mark.
         if std::mem::take(&mut self.awaits_reply) {
             self.tcp().map_or(Ok(()), |tcp| os::wake_reader_at(tcp, 1))?;
@@ -216,7 +265,9 @@ impl AsyncWrite for Socket {
         slices: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
         let this = self.get_mut();
-        let sent = ready!(this.poll_send(task, slices))?;
+        let Poll::Ready(sent) = this.poll_send(task, slices)? else {
+            return this.poll_peer(task, |checks| &mut checks.writing);
+        };
         if let Some(bucket) = this.bucket.as_ref().filter(|_| this.is_payload) {
             bucket.sent_bytes.fetch_add(sent as u64, Relaxed);
         }

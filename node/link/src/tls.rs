@@ -18,6 +18,7 @@ use rustls::{
     ServerConfig, SignatureScheme, WantsVerifier,
 };
 
+use crate::clock::TlsClock;
 use crate::{Peer, SecretKey};
 
 #[expect(
@@ -80,7 +81,7 @@ pub(crate) fn server(
     chain: Vec<CertificateDer<'static>>,
     key: PrivateKeyDer<'static>,
 ) -> Result<ServerConfig, Error> {
-    let mut config = ServerConfig::builder_with_provider(PROVIDER.clone())
+    let mut config = ServerConfig::builder_with_details(PROVIDER.clone(), Arc::new(TlsClock))
         .with_protocol_versions(&[&TLS13])?
         .with_client_cert_verifier(verifier)
         .with_single_cert(chain, key)?;
@@ -143,7 +144,8 @@ pub(crate) fn client_verifier(
 }
 
 fn client_builder() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, Error> {
-    ClientConfig::builder_with_provider(PROVIDER.clone()).with_protocol_versions(&[&TLS13])
+    ClientConfig::builder_with_details(PROVIDER.clone(), Arc::new(TlsClock))
+        .with_protocol_versions(&[&TLS13])
 }
 
 pub(crate) fn roots<'a>(

@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use covey_api::Profile;
 use covey_link::{
-    Authority, Identity, Junction, MasterContact, OwnCertificate, Principal, SecretKey, disk,
-    unix_ms,
+    Authority, Credentials, Identity, Junction, MasterContact, OwnCertificate, Principal,
+    SecretKey, disk, unix_ms,
 };
 
 use crate::Config;
@@ -17,6 +17,8 @@ use crate::founding::ADMIN;
 use crate::store::{CHARTER, Charter, MASTERS, State};
 
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(7 * 86_400);
+/// Certificates are valid from a day before they are issued, so this much is harmless.
+const CLOCK_SLACK: Duration = Duration::from_secs(3600);
 const MIN_LIFETIME: Duration = Duration::from_secs(10);
 
 pub(crate) struct Certifier {
@@ -85,6 +87,12 @@ impl Certifier {
         Some(certificate.validity().not_after.timestamp().max(0) as u64 * 1000)
     }
 
+    /// Whether a daemon's certificate that expires then was issued by a clock that has since been put
+    /// back. It may not be valid yet, and would be renewed too late.
+    pub(crate) fn is_postdated(&self, expires_ms: u64) -> bool {
+        expires_ms > unix_ms() + (self.lifetime + CLOCK_SLACK).as_millis() as u64
+    }
+
     /// Says whether it has changed. Files that cannot be used leave the last one in place.
     fn read_own(&self) -> anyhow::Result<bool> {
         let Some((chain, key)) = &self.own_files else { return Ok(false) };
@@ -130,7 +138,8 @@ impl Certifier {
     /// The same for the certificates alone. The API's names every master, since any may hand a client over.
     pub(crate) fn certify(&self, state: &State, junction: &Junction) -> anyhow::Result<bool> {
         let made = &mut self.made.lock().expect("no holder panics")[0];
-        let is_due = unix_ms() >= self.identity.credentials().renew_ms;
+        let Credentials { renew_ms, expires_ms, .. } = self.identity.credentials();
+        let is_due = unix_ms() >= renew_ms || self.is_postdated(expires_ms);
         let Some((Charter { authority, .. }, basis)) =
             self.read(state)?.filter(|it| is_due || Some(&it.1) != made.as_ref())
         else {

@@ -1,13 +1,15 @@
 //! Forgets the oldest jobs, audit records, scripts and inputs, so that the store levels off.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use covey_api::{AuditHead, JobKind};
 use covey_job::{HostId, JobId, UnixMs};
-use covey_link::unix_ms;
+use covey_link::{JumpFilter, JumpLimits, steady_ms, unix_ms};
 use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep};
 
+use crate::cluster::Master;
 use crate::fleet::{Fleet, Mailbox, timestamp};
 use crate::store::{
     AUDIT, Change, ENTRIES, FILES, HISTORY, History, JOBS, JobRecord, LEFT_OUT, LOST, MISMATCHES,
@@ -28,6 +30,14 @@ const FILES_KEEP_MS: u64 = 7 * 86_400_000;
 const FILES_BYTES: u64 = 8 << 30;
 /// A file this new may be an upload, or be about to be named by a job.
 const FILES_KEEP_AT_LEAST_MS: u64 = 600_000;
+/// While a master's disk is short, files of this size are not kept for a retry.
+const LARGE_FILE_BYTES: u64 = 1 << 20;
+const RELIEVE_EVERY: Duration = Duration::from_secs(3);
+/// Forgetting cannot be undone, and forgetting late does no harm. So a clock that has leapt by over
+/// an hour is believed only after a day.
+const CLOCK_LIMITS: JumpLimits =
+    JumpLimits { tolerance_ms: 3_600_000, least_hold_ms: 86_400_000, most_hold_ms: 86_400_000 };
+const NOTE_TIME_EVERY_MS: u64 = 300_000;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Retention {
@@ -61,20 +71,30 @@ struct Keeper {
     limits: Retention,
     mailbox: Mailbox,
     state: State,
+    /// Gives the time by which ages are judged.
+    clock: JumpFilter,
 }
 
 /// Runs until the leader's lead ends.
-pub(crate) async fn keep(limits: Retention, mailbox: Mailbox, state: State) {
-    let (keeper, rest) =
-        (Keeper { limits, mailbox, state }, (limits.jobs.min(limits.audit) / 10).min(MAX_REST));
+pub(crate) async fn keep(master: Arc<Master>, mailbox: Mailbox) {
+    let (limits, state) = (master.config.retention, master.replica.state());
+    // It goes on from the last leader's time, so that a master which starts with a wrong clock is doubted too.
+    let last_ms = state.get(HISTORY, ()).ok().flatten().map(|it| it.aged_until_ms);
+    let last_ms = last_ms.filter(|&ms| ms > 0).unwrap_or_else(unix_ms);
+    let clock = JumpFilter::new(CLOCK_LIMITS, steady_ms(), last_ms);
+    let mut keeper = Keeper { limits, mailbox, state, clock };
+    let rest = (limits.jobs.min(limits.audit) / 10).min(MAX_REST);
     let mut due = Instant::now() + rest.min(60 * LOOK_EVERY);
+    let mut relieve_at = Instant::now();
     loop {
         sleep(LOOK_EVERY).await;
         let is_full =
             keeper.history().is_ok_and(|it| it.job_bytes.max(it.audit_bytes) > limits.bytes);
-        if is_full || Instant::now() >= due {
-            due = Instant::now() + rest;
-            if let Err(error) = keeper.pass().await {
+        let is_disk_short = master.disk_budget.is_short();
+        let now = Instant::now();
+        if is_full || now >= due || (is_disk_short && now >= relieve_at) {
+            (due, relieve_at) = (now + rest, now + RELIEVE_EVERY);
+            if let Err(error) = keeper.pass(is_disk_short).await {
                 return tracing::warn!("cannot forget old history: {error:#}");
             }
         }
@@ -91,9 +111,13 @@ impl Keeper {
         if bytes > self.limits.bytes { bytes - self.limits.bytes / 10 * 9 } else { 0 }
     }
 
-    async fn pass(&self) -> anyhow::Result<()> {
-        let history = self.history()?;
-        let before = |keep: Duration| unix_ms().saturating_sub(keep.as_millis() as u64);
+    async fn pass(&mut self, is_disk_short: bool) -> anyhow::Result<()> {
+        let (history, believed_ms) = (self.history()?, self.clock.read(steady_ms(), unix_ms()));
+        if believed_ms.abs_diff(history.aged_until_ms) >= NOTE_TIME_EVERY_MS {
+            self.change(Vec::new(), move |history| history.aged_until_ms = believed_ms).await?;
+        }
+        let now = believed_ms.min(unix_ms());
+        let before = |keep: Duration| now.saturating_sub(keep.as_millis() as u64);
         let rested = if self.excess(history.job_bytes) > 0 {
             self.limits.jobs.min(LONG_JOB_STAYS)
         } else {
@@ -109,7 +133,11 @@ impl Keeper {
         while self.forget_oldest_jobs(before(self.limits.jobs), &mut excess).await? {}
         let mut excess = self.excess(history.audit_bytes);
         while self.forget_oldest_records(before(self.limits.audit), &mut excess).await? {}
-        self.forget_files().await
+        let uploads = block_in_place(|| crate::depot::expired_uploads(&self.state, now))?;
+        if !uploads.is_empty() {
+            self.change(uploads, |_| ()).await?;
+        }
+        self.forget_files(now, is_disk_short).await
     }
 
     /// Says whether there may be more to forget.
@@ -220,17 +248,20 @@ impl Keeper {
     }
 
     /// What is old, and then the oldest of what is too much.
-    async fn forget_files(&self) -> anyhow::Result<()> {
+    async fn forget_files(&self, now: UnixMs, is_disk_short: bool) -> anyhow::Result<()> {
         let mut files =
             block_in_place(|| self.state.all(FILES).collect::<anyhow::Result<Vec<_>>>())?;
         files.sort_by_key(|file| std::cmp::Reverse(file.used_ms));
-        let (now, mut total_bytes) = (unix_ms(), 0);
+        let mut total_bytes = 0;
         let keep_ms = FILES_KEEP_MS.min(self.limits.jobs.as_millis() as u64);
         files.retain(|file| {
             let age_ms = now.saturating_sub(file.used_ms);
             total_bytes += file.size_bytes;
-            age_ms > FILES_KEEP_AT_LEAST_MS
-                && (age_ms > keep_ms || total_bytes > FILES_BYTES.min(self.limits.bytes))
+            let needs_room = total_bytes > FILES_BYTES.min(self.limits.bytes)
+                || (is_disk_short && file.size_bytes >= LARGE_FILE_BYTES);
+            // Room cannot wait for a doubted clock to be believed.
+            let is_settled = unix_ms().saturating_sub(file.used_ms) > FILES_KEEP_AT_LEAST_MS;
+            is_settled && (age_ms > keep_ms || needs_room)
         });
         if !files.is_empty() {
             self.mailbox.write(move |fleet| fleet.forget_files(files)).await?;

@@ -43,6 +43,8 @@ use crate::raft::Replica;
 use crate::store::{CHARTER, Tails};
 pub use crate::webhook::Webhook;
 
+const LAST_TURN_WITHIN: Duration = Duration::from_secs(10);
+
 #[derive(Default)]
 pub struct Config {
     pub data: PathBuf,
@@ -83,6 +85,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         "--alert-after must be at least 1s"
     );
     os::keep_heap_small();
+    covey_link::filter_clock_jumps(os::uptime_ms);
     let _lock = disk::lock_folder(&config.data)?;
     let agents = Listener::bind(config.listen, MASTER_PORT)?;
     let api = Listener::bind(config.api, API_PORT)?;
@@ -121,11 +124,13 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     junction.open_api(api);
     let master = Arc::new(Master {
         tails: Tails::open(&config.data.join(STORE).join("tails"), config.retention.jobs)?,
-        depot: Depot::open(&config.data, config.files_bytes)?,
+        depot: Depot::open(&config.data, config.files_bytes)?.into(),
+        disk_budget: Default::default(),
         api_door,
         name: member.name.clone(),
         member: member.into(),
-        lobby: Lobby::new(http::MAX_ANONYMOUS),
+        lobby: Lobby::new(http::MAX_ANONYMOUS.min(covey_link::file_limit() / 2) as usize),
+        loop_thread: watch::Sender::default(),
         office: watch::Sender::default(),
         heard: watch::Sender::default(),
         trouble: watch::Sender::new("it has just started".into()),
@@ -140,6 +145,8 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     _ = host.set(Arc::downgrade(&master));
     scrapes.map(|listener| tokio::spawn(master.serve_metrics(listener)));
     let ended = tokio::select! { failure = master.run() => Err(failure), () = stop => Ok(()) };
+    // The loop may be in the middle of a turn, and needs the runtime and the store until that ends.
+    _ = tokio::time::timeout(LAST_TURN_WITHIN, master.loop_thread.closed()).await;
     _ = master.replica.raft.shutdown().await;
     ended
 }

@@ -38,3 +38,9 @@ pub(crate) fn keep_heap_small() {
 pub(crate) fn disk_bytes(metadata: &std::fs::Metadata) -> u64 {
     std::os::unix::fs::MetadataExt::blocks(metadata) * 512
 }
+
+/// The time since the machine started, suspensions included.
+pub(crate) fn uptime_ms() -> u64 {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
+    std::time::Duration::try_from(time).unwrap_or_default().as_millis() as u64
+}

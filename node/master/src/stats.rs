@@ -13,7 +13,7 @@ use tokio::task::block_in_place;
 
 use crate::Failure;
 use crate::fleet::Mailbox;
-use crate::store::{Change, JOBS, PERIODS, RESULTS, State, UNROLLED};
+use crate::store::{Change, HISTORY, JOBS, PERIODS, RESULTS, State, UNROLLED};
 
 const ROLL_EVERY: Duration = Duration::from_secs(5);
 const ROLLS_A_SWEEP: u64 = 720;
@@ -77,8 +77,12 @@ impl Roller {
         if strains != Period::default() {
             add(&mut fresh, now, &[FLEET], &strains);
         }
-        let oldest =
-            |step: Step| (step.seconds, step.start_of(now.saturating_sub(step.kept_seconds)));
+        // Old periods go by the same time as old jobs, which does not follow a clock that leaps ahead.
+        let aged_until =
+            self.state.get(HISTORY, ())?.map_or(0, |it| it.aged_until_ms / 1000).min(now);
+        let oldest = |step: Step| {
+            (step.seconds, step.start_of(aged_until.saturating_sub(step.kept_seconds)))
+        };
         let mut changes = Vec::from_iter(
             Step::ALL
                 .into_iter()

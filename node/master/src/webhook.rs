@@ -14,7 +14,6 @@ use ring::hmac;
 use rustls::{ClientConfig, RootCertStore};
 use serde_json::json;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 
@@ -121,11 +120,8 @@ impl Webhook {
             .header("webhook-signature", signature(&self.key, &format!("{id}.{now}.{body}")))
             .body(body)?;
         let host = authority.host().trim_matches(['[', ']']);
-        let tcp = TcpStream::connect((
-            host,
-            authority.port_u16().unwrap_or(if self.tls.is_some() { 443 } else { 80 }),
-        ))
-        .await?;
+        let port = authority.port_u16().unwrap_or(if self.tls.is_some() { 443 } else { 80 });
+        let tcp = covey_link::connect_tcp(&format!("{}:{port}", authority.host())).await?;
         let status = match &self.tls {
             Some(tls) => {
                 exchange(tls.connect(host.to_owned().try_into()?, tcp).await?, request).await?

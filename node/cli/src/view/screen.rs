@@ -107,7 +107,11 @@ impl Screen {
             Event::Summary { counts, verdict, .. } => {
                 self.show_summary(part, counts, verdict.as_ref())?
             }
-            Event::Progress { .. } | Event::Waiting(_) | Event::Step(_) | Event::Unknown => {}
+            Event::Progress { .. }
+            | Event::Waiting(_)
+            | Event::Step(_)
+            | Event::Keepalive
+            | Event::Unknown => {}
         }
         Ok(())
     }

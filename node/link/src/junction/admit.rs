@@ -8,7 +8,7 @@ use super::handover::Handed;
 use super::{Door, Junction, Lead, Origin};
 use crate::knock::{Answer, Knock, MAX_KNOCK_BYTES, WRONG_PORT};
 use crate::socket::{Socket, promptly};
-use crate::{Link, Listener, MASTER, Node, Protocol, Seat, frame};
+use crate::{FilePressure, Link, Listener, MASTER, Node, Protocol, Seat, frame};
 use futures_util::future::{BoxFuture, FutureExt};
 
 /// The first byte of a TLS handshake, and never that of a frame.
@@ -66,16 +66,23 @@ impl Junction {
         let is_for_leader = door == Door::Api
             || matches!(knock, Some(Knock::Api { .. } | Knock::Enrol | Knock::Tunnel { .. }));
         let caller = Handed { from, door, knock };
-        if is_for_leader && let Some(leader) = seat.hold(self.find_leader(&caller).map(Ok)).await? {
-            drop(seat);
-            self.hand_over(socket, leader).await;
-            return Ok(None);
+        let mut pressure = socket.file_pressure();
+        if is_for_leader && *self.lead.borrow() != Lead::Own {
+            // A connection that is handed over takes a second descriptor, for as long as it lasts.
+            pressure = pressure.max(FilePressure::now());
+            if pressure == FilePressure::Low
+                && let Some(leader) = seat.hold(self.find_leader(&caller).map(Ok)).await?
+            {
+                drop(seat);
+                self.hand_over(socket, leader).await;
+                return Ok(None);
+            }
         }
-        match self.admit(socket, caller, seat).await? {
+        match self.admit(socket, caller, seat, pressure).await? {
             Some((link, _)) if link.protocol() == Some(Protocol::Handover) => {
                 let (socket, caller) = self.take_over(link).await?;
                 let Some(seat) = self.handshakes.enter(caller.from.ip()) else { return Ok(None) };
-                Box::pin(self.admit(socket, caller, seat)).await
+                Box::pin(self.admit(socket, caller, seat, pressure)).await
             }
             admitted => Ok(admitted),
         }
@@ -86,6 +93,7 @@ impl Junction {
         mut socket: Socket,
         Handed { from: address, door, knock }: Handed,
         seat: Seat,
+        pressure: FilePressure,
     ) -> io::Result<Option<(Link, Origin)>> {
         if matches!(knock, Some(Knock::Probe)) && door == Door::Members {
             let has_udp = self.is_relay() && self.endpoint().is_some();
@@ -96,8 +104,10 @@ impl Junction {
             let refusal = Answer::Refused { reason: "that master does not lead".into() };
             return promptly(frame::write(&mut socket, &refusal)).await.map(|()| None);
         }
-        let (mut origin, is_master) =
-            (Origin { address, is_for_api: door == Door::Api, via: None }, self.node == MASTER);
+        let (mut origin, is_master) = (
+            Origin { address, is_for_api: door == Door::Api, via: None, pressure },
+            self.node == MASTER,
+        );
         let is_parent = matches!(knock, Some(Knock::Border { is_parent: true }));
         let renewer = is_parent.then(|| self.state().renewer.take()).flatten();
         if let Some(renewer) = renewer.filter(|it| !it.is_closed()) {

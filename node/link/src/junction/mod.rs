@@ -23,7 +23,7 @@ pub(crate) use self::admit::read_knock;
 pub use self::borders::Crossing;
 pub use self::handover::{ELECTION_PATIENCE, Lead};
 use crate::socket::Socket;
-use crate::{Border, Bucket, Identity, Link, Listener, Lobby, MASTER, Node};
+use crate::{Border, Bucket, FilePressure, Identity, Link, Listener, Lobby, MASTER, Node};
 
 const MAX_HANDSHAKES: usize = 1024;
 const MAX_TUNNELS: usize = 1024;
@@ -38,6 +38,8 @@ pub struct Origin {
     pub is_for_api: bool,
     /// The agent that a client says it has come in by.
     pub via: Option<Node>,
+    /// How short of descriptors this daemon was when it took the connection.
+    pub pressure: FilePressure,
 }
 
 /// The way to the next relay up, or to the master.

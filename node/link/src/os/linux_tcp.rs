@@ -6,8 +6,23 @@ use std::time::Duration;
 
 use tokio::net::TcpStream;
 
-pub(crate) fn limit_unacknowledged(socket: &TcpStream, limit: Duration) -> io::Result<()> {
-    socket2::SockRef::from(socket).set_tcp_user_timeout(Some(limit))
+use crate::liveness::Acknowledgements;
+
+/// Caps the time between two retransmissions, or two probes of a shut window. Before Linux 6.15 it
+/// stays at two minutes.
+pub(crate) fn limit_backoff(socket: &TcpStream, limit: Duration) {
+    const TCP_RTO_MAX_MS: libc::c_int = 44;
+    _ = set_option(socket, libc::IPPROTO_TCP, TCP_RTO_MAX_MS, limit.as_millis() as libc::c_int);
+}
+
+pub(crate) fn acknowledgements(socket: &TcpStream) -> Option<Acknowledgements> {
+    let info = tcp_info(socket)?;
+    let heard_ms = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
+    Some(Acknowledgements {
+        since_last_heard: Duration::from_millis(heard_ms.into()),
+        awaits_answer: info.tcpi_unacked > 0 && info.tcpi_last_data_sent < heard_ms,
+        unanswered_probes: info.tcpi_probes,
+    })
 }
 
 /// What a socket buffer of this size was asked for as. The kernel doubles it, for its own records.
@@ -35,14 +50,21 @@ pub(crate) fn send_burst(socket: &TcpStream, slices: &[io::IoSlice]) -> io::Resu
 }
 
 /// The socket counts as readable only with this much waiting, or at its end, or when it is full.
-#[expect(unsafe_code, reason = "no safe wrapper sets SO_RCVLOWAT")]
 pub(crate) fn wake_reader_at(socket: &TcpStream, bytes: usize) -> io::Result<()> {
     let value = libc::c_int::try_from(bytes).map_err(io::Error::other)?;
+    set_option(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, value)
+}
+
+#[expect(unsafe_code, reason = "no safe wrapper sets SO_RCVLOWAT or TCP_RTO_MAX_MS")]
+fn set_option(
+    socket: &TcpStream,
+    level: libc::c_int,
+    name: libc::c_int,
+    value: libc::c_int,
+) -> io::Result<()> {
     let (fd, length) = (socket.as_raw_fd(), size_of_val(&value) as libc::socklen_t);
     // SAFETY: the kernel reads `length` bytes from the pointer, which is to a value of that size.
-    let status = unsafe {
-        libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT, (&raw const value).cast(), length)
-    };
+    let status = unsafe { libc::setsockopt(fd, level, name, (&raw const value).cast(), length) };
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 

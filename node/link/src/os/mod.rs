@@ -11,7 +11,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 pub(crate) use self::system::*;
-pub use self::system::{disk_space, raise_file_limit, usage};
+pub use self::system::{disk_space, file_limit, raise_file_limit, usage};
 pub(crate) use self::tcp::*;
 
 pub fn host_name() -> String {

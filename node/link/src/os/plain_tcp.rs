@@ -5,8 +5,12 @@ use std::time::Duration;
 
 use tokio::net::TcpStream;
 
-pub(crate) fn limit_unacknowledged(_: &TcpStream, _: Duration) -> io::Result<()> {
-    Ok(())
+use crate::liveness::Acknowledgements;
+
+pub(crate) fn limit_backoff(_: &TcpStream, _: Duration) {}
+
+pub(crate) fn acknowledgements(_: &TcpStream) -> Option<Acknowledgements> {
+    None
 }
 
 pub(crate) fn asked_for(buffer_bytes: usize) -> usize {

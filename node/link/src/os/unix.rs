@@ -2,6 +2,7 @@
 
 use std::fs::{File, Metadata, Permissions};
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::time::Duration;
@@ -21,6 +22,20 @@ pub(crate) const REUSES_ADDRESSES: bool = true;
 pub fn raise_file_limit() -> io::Result<()> {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     Ok(setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
+}
+
+/// How many files this process may have open.
+pub fn file_limit() -> u64 {
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
+pub(crate) fn descriptor_of(socket: &impl AsRawFd) -> u64 {
+    socket.as_raw_fd() as u64
+}
+
+/// The number that the next file would get, which is past any limit if none is free.
+pub(crate) fn next_descriptor() -> u64 {
+    rustix::io::fcntl_dupfd_cloexec(io::stderr(), 0).map_or(u64::MAX, |copy| descriptor_of(&copy))
 }
 
 pub fn usage() -> Usage {

@@ -31,6 +31,19 @@ pub fn raise_file_limit() -> io::Result<()> {
     Ok(())
 }
 
+pub fn file_limit() -> u64 {
+    u64::MAX
+}
+
+/// With no limit, a handle's number does not matter.
+pub(crate) fn descriptor_of(_: &tokio::net::TcpStream) -> u64 {
+    0
+}
+
+pub(crate) fn next_descriptor() -> u64 {
+    0
+}
+
 pub fn usage() -> Usage {
     let mut memory = PROCESS_MEMORY_COUNTERS::default();
     let [mut process, mut thread] = [[FILETIME::default(); 4]; 2];

@@ -64,6 +64,7 @@ impl Master {
                     }
                     frame::encode(&self.has_live_leader())
                 }
+                Request::DiskRoom => frame::encode(&self.measure_disk().await),
                 Request::ResetAdmin => {
                     let reign = self.reign().context("this master does not lead")?;
                     frame::encode(&reign.mailbox.change(Fleet::reset_admin).await?)

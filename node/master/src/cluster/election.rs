@@ -98,6 +98,9 @@ impl Master {
                     .map(|it| self.peers.name_of(it.0 as u32)),
             );
             let trouble = match voters.len() - missing.len() {
+                _ if self.replica.stalled_for() >= GIVE_UP_AFTER => {
+                    "its store does not finish its writes; look at its disk".into()
+                }
                 _ if voters.is_empty() => format!(
                     "it has not heard from the leader since it joined; can the others reach it at {}?",
                     self.contact.join
@@ -179,7 +182,8 @@ impl Peers {
     }
 }
 
-/// openraft's leader stays one when it is cut off, so the last word from a majority counts too.
+/// openraft's leader stays one when it is cut off, or its disk hangs, so the last word from a majority
+/// counts too. A lone master has no one to give way to, and keeps its hosts.
 fn leads(metrics: &Metrics) -> bool {
     let is_alone = metrics.membership_config.voter_ids().eq([metrics.id]);
     let is_followed =

@@ -59,8 +59,11 @@ impl Master {
             if let Some((at, committed)) =
                 heard.filter(|it| noted.is_none_or(|last| it.0 >= last + NOTE_CONTACT_EVERY))
             {
-                Contact { at_ms: unix_ms() - at.elapsed().as_millis() as u64, committed }
-                    .save(&self.config.data);
+                let contact =
+                    Contact { at_ms: unix_ms() - at.elapsed().as_millis() as u64, committed };
+                let data = self.config.data.clone();
+                // Elections are watched on this task too, and must go on while the disk hangs.
+                tokio::task::spawn_blocking(move || contact.save(&data)).await?;
                 noted = Some(at);
             }
             tokio::time::sleep(if is_serving { LOOK_EVERY } else { STARTING_EVERY }).await;

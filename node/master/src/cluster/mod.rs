@@ -2,6 +2,7 @@
 //! whoever comes to the leader.
 
 mod answer;
+pub(crate) mod disk_room;
 mod election;
 mod housekeeping;
 pub(crate) mod member;
@@ -15,11 +16,13 @@ use std::time::Instant;
 
 use covey_job::wire::Down;
 use covey_link::{
-    ELECTION_PATIENCE, Junction, Lead, Link, Lobby, MasterContact, Origin, Protocol, frame,
+    ELECTION_PATIENCE, FilePressure, Junction, Lead, Link, Lobby, MasterContact, Origin, Protocol,
+    frame,
 };
 use futures_util::FutureExt;
 use tokio::sync::watch;
 
+use self::disk_room::DiskBudget;
 use self::member::Member;
 use self::peers::Peers;
 use self::reign::Reign;
@@ -37,7 +40,8 @@ pub(crate) struct Master {
     pub(crate) door: String,
     /// The same for the API, where a client's routes start.
     pub(crate) api_door: String,
-    pub(crate) depot: Depot,
+    pub(crate) depot: Arc<Depot>,
+    pub(crate) disk_budget: DiskBudget,
     pub(crate) member: Mutex<Member>,
     pub(crate) certifier: Certifier,
     pub(crate) junction: Arc<Junction>,
@@ -45,6 +49,8 @@ pub(crate) struct Master {
     pub(crate) peers: Arc<Peers>,
     pub(crate) tails: Tails,
     pub(crate) lobby: Lobby,
+    /// It has a receiver for as long as the thread of the leader's loop runs.
+    pub(crate) loop_thread: watch::Sender<()>,
     pub(crate) office: watch::Sender<Office>,
     /// When a leader last spoke to it, and how far that one had committed.
     pub(crate) heard: watch::Sender<Option<(Instant, u64)>>,
@@ -75,8 +81,10 @@ impl Master {
             fault = self.replica.compact(&self.peers) => recovery::store_failed(&self.config.data, fault),
             Err(error) = self.govern() => recovery::store_failed(&self.config.data, error),
             Err(error) = self.watch_leader() => recovery::store_failed(&self.config.data, error),
+            Err(error) = self.replica.reclaim_room() => recovery::store_failed(&self.config.data, error),
             Err(error) = self.keep_house() => error,
-            never = self.depot.keep_tidy() => match never {},
+            never = self.watch_own_disk() => match never {},
+            never = self.depot.clone().keep_tidy() => match never {},
         }
     }
 
@@ -84,6 +92,11 @@ impl Master {
         if link.protocol() == Some(Protocol::Peer) {
             let Err(error) = Box::pin(self.answer_peer(link)).await else { return };
             return tracing::debug!("a link from another master has ended: {error:#}");
+        }
+        if link.protocol() == Some(Protocol::Control) && origin.pressure >= FilePressure::NoHosts {
+            _ = frame::write(&mut link.stream, &Down::Refused { reason: self.out_of_files() })
+                .await;
+            return;
         }
         let mut offices = self.office.subscribe();
         if link.protocol() == Some(Protocol::Control) {
@@ -111,7 +124,9 @@ impl Master {
                 async move { _ = frame::write(&mut link.stream, &word).await }.boxed()
             }
             (_, Some(Protocol::Http1 | Protocol::Http2) | None) if origin.is_for_api => {
-                return http::serve(link, origin, http::leaderless(self.vacancy()), lobby).await;
+                let is_crowded = origin.pressure > FilePressure::Low;
+                let reason = if is_crowded { self.out_of_files() } else { self.vacancy() };
+                return http::serve(link, origin, http::refusing(reason), lobby).await;
             }
             _ => return,
         };
@@ -134,6 +149,15 @@ impl Master {
             self.office.send_replace(office.clone());
             self.junction.set_lead(lead(&office));
         }
+    }
+
+    pub(crate) fn out_of_files(&self) -> String {
+        format!(
+            "the master {} has too many connections for its limit of {} open files; try again, or raise \
+             that limit (`ulimit -n`, or LimitNOFILE= in its unit)",
+            self.name,
+            covey_link::file_limit()
+        )
     }
 
     fn vacancy(&self) -> String {

@@ -30,6 +30,8 @@ pub(crate) enum Request {
     Probe(MasterContact),
     /// To the leader: make a new key for `admin`.
     ResetAdmin,
+    /// Asks how much room its disk has.
+    DiskRoom,
 }
 
 /// What each end says first.

@@ -1,14 +1,16 @@
 //! One spell as the leader. All that it builds is dropped at its end, and the next starts from the store.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Router;
 use covey_link::steady_ms;
 use covey_relay::Doorway;
 use covey_transfer::{Bridges, CacheLimits, Porter};
 use futures_util::FutureExt;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
 
 use super::{Master, Office};
 use crate::fleet::{Fleet, Helpers, Mailbox, Zones};
@@ -16,6 +18,8 @@ use crate::follow::{Window, run_errands};
 use crate::reconcile::Reconciler;
 use crate::stats::Roller;
 use crate::{history, http};
+
+const STALL_CHECK_EVERY: Duration = Duration::from_millis(500);
 
 /// What links are served by.
 pub(crate) struct Reign {
@@ -55,6 +59,7 @@ impl Master {
         let ((gather, errands), (serve, transfers)) =
             (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         let load = move || {
+            master.drop_stale_uploads()?;
             let zones = Zones::load(&master.replica.state(), master.junction.clone(), bridges)?;
             Fleet::load(master, zones, directory, calls, Helpers { gather, serve })
         };
@@ -65,7 +70,9 @@ impl Master {
 
         let state = self.replica.state();
         let reconciler = Reconciler { mailbox: mailbox.clone(), state: state.clone() };
-        tasks.spawn(fleet.run(term, links).map(Some));
+        spawn_on_own_thread(tasks, self.loop_thread.subscribe(), fleet.run(term, links));
+        tasks.spawn(self.clone().expose_stalls(term, mailbox.clone()).map(|()| None));
+        tasks.spawn(self.clone().watch_other_disks().map(|()| None));
         let window =
             Window { mailbox: mailbox.clone(), state: state.clone(), tails: self.tails.clone() };
         tasks.spawn(run_errands(window, errands).map(|()| None));
@@ -75,7 +82,7 @@ impl Master {
             tasks.spawn(webhook.deliver(mailbox.clone(), state.clone()).map(|()| None));
         }
         tasks.spawn(reconciler.patrol(self.config.reconcile_every).map(|_| None));
-        tasks.spawn(history::keep(self.config.retention, mailbox.clone(), state).map(|()| None));
+        tasks.spawn(history::keep(self.clone(), mailbox.clone()).map(|()| None));
         tasks.spawn(self.clone().steward(mailbox.clone()).map(|()| None));
         tasks.spawn(self.clone().fence().map(|()| None));
         self.set_office(Office::Leads(Reign { mailbox, doorway, porter, router }.into()));
@@ -91,4 +98,38 @@ impl Master {
         }
         Ok(())
     }
+
+    /// A disk that hangs may stop the fleet's loop before it stops Raft, whose heartbeats would then
+    /// keep the others from electing. An empty commit makes Raft meet the disk too. If the loop is only
+    /// busy, the commit goes through and nothing changes.
+    async fn expose_stalls(self: Arc<Self>, term: u64, mailbox: Mailbox) {
+        loop {
+            sleep(STALL_CHECK_EVERY).await;
+            if timeout(STALL_CHECK_EVERY, mailbox.read(|_| Ok(()))).await.is_err() {
+                _ = self.replica.commit(term, Vec::new()).await;
+            }
+        }
+    }
+}
+
+/// On one of the runtime's workers, a long turn could hold up every timer and socket of the process,
+/// and so cost this master its lead. `running` is dropped once `work` has been.
+fn spawn_on_own_thread(
+    tasks: &mut JoinSet<Option<anyhow::Error>>,
+    running: watch::Receiver<()>,
+    work: impl Future<Output = anyhow::Error> + Send + 'static,
+) {
+    // A thread cannot be aborted. This task can, and the thread ends when it does.
+    let (alive, aborted) = oneshot::channel::<()>();
+    tasks.spawn(async move {
+        let _alive = alive;
+        std::future::pending().await
+    });
+    let runtime = tokio::runtime::Handle::current();
+    tasks.spawn_blocking(move || {
+        let _running = running;
+        runtime.block_on(async {
+            tokio::select! { biased; _ = aborted => None, failure = work => Some(failure) }
+        })
+    });
 }

@@ -4,6 +4,7 @@
 //! Uploads are only ever plain files and folders. What is pulled may hold a host's symlinks, so no job
 //! reads from there, and no download follows one.
 
+mod ledger;
 mod serve;
 
 use std::convert::Infallible;
@@ -19,8 +20,8 @@ use covey_api::FileInfo;
 use covey_job::{JobId, format_size};
 use covey_link::disk;
 use tempfile::NamedTempFile;
-use tokio::task::block_in_place;
 
+pub(crate) use self::ledger::expired_uploads;
 use crate::Failure;
 use crate::os;
 
@@ -37,6 +38,8 @@ pub(crate) struct Depot {
     most_bytes: u64,
     /// Whatever writes takes from it first. It is counted anew from the disk each minute, and after a removal.
     room: Arc<AtomicU64>,
+    /// What the store needs of the free disk.
+    reserve_bytes: AtomicU64,
 }
 
 /// Dropping it before its end leaves nothing.
@@ -52,17 +55,24 @@ struct Taken(Arc<AtomicU64>, u64);
 impl Depot {
     pub(crate) fn open(data: &Path, most_bytes: Option<u64>) -> anyhow::Result<Self> {
         let root = std::path::absolute(data.join("files"))?;
-        let depot =
-            Self { root, most_bytes: most_bytes.unwrap_or(DEFAULT_BYTES), room: Arc::default() };
+        let most_bytes = most_bytes.unwrap_or(DEFAULT_BYTES);
+        let depot = Self { root, most_bytes, room: Arc::default(), reserve_bytes: 0.into() };
         _ = fs::remove_dir_all(depot.root.join("incoming"));
         depot.tidy();
         Ok(depot)
     }
 
-    pub(crate) async fn keep_tidy(&self) -> Infallible {
+    /// Leaves the store its reserve, beyond which the disk has `spare_bytes` free.
+    pub(crate) fn keep_free(&self, reserve_bytes: u64, spare_bytes: u64) {
+        self.reserve_bytes.store(reserve_bytes, Relaxed);
+        self.room.fetch_min(spare_bytes, Relaxed);
+    }
+
+    pub(crate) async fn keep_tidy(self: Arc<Self>) -> Infallible {
         loop {
             tokio::time::sleep(TIDY_EVERY).await;
-            block_in_place(|| self.tidy());
+            let depot = self.clone();
+            _ = tokio::task::spawn_blocking(move || depot.tidy()).await;
         }
     }
 
@@ -179,10 +189,11 @@ impl Depot {
     }
 
     fn tidy(&self) {
+        let now = std::time::UNIX_EPOCH + Duration::from_millis(covey_link::unix_ms());
         let is_old = |path: &Path| {
             path.metadata()
                 .and_then(|it| it.modified())
-                .is_ok_and(|it| it.elapsed().is_ok_and(|age| age > KEEP))
+                .is_ok_and(|modified| now.duration_since(modified).is_ok_and(|age| age > KEEP))
         };
         let uploads = self.root.join("uploads");
         for path in
@@ -198,11 +209,13 @@ impl Depot {
         self.recount();
     }
 
-    /// It leaves the store half of the free disk.
+    /// It leaves the store its reserve, and half of the free disk beyond that.
     fn recount(&self) {
         let space = self.root.parent().and_then(|it| covey_link::disk_space(it).ok());
         let room = self.most_bytes.saturating_sub(cost_of(&self.root));
-        self.room.store(room.min(space.map_or(u64::MAX, |it| it.free_bytes / 2)), Relaxed);
+        let free_bytes = space.map_or(u64::MAX, |it| it.free_bytes);
+        let spare_bytes = free_bytes.saturating_sub(self.reserve_bytes.load(Relaxed));
+        self.room.store(room.min(spare_bytes / 2), Relaxed);
     }
 }
 
@@ -218,7 +231,7 @@ impl Taken {
         let more = bytes.saturating_sub(self.1);
         self.0.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(more)).map_err(|left| {
             Failure::TooLarge(format!(
-                "the master has room for only {}; remove some files, or raise its --files-size",
+                "the master has room for only {}; remove some files, make room on its disk, or raise its --files-size",
                 format_size(left + self.1)
             ))
         })?;

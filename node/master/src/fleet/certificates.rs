@@ -68,6 +68,17 @@ impl Fleet {
         }
     }
 
+    pub(super) fn renew_postdated(&mut self) {
+        let postdated = self.hosts.values().filter(|host| {
+            self.master.certifier.is_postdated(host.certified_ms) && self.tree.is_online(host.id)
+        });
+        let hosts = Vec::from_iter(postdated.map(|host| host.id));
+        if !hosts.is_empty() {
+            let within_ms = hosts.len() as u64 * RENEWAL_MS;
+            self.tree.send_all(&hosts, &Down::Renew { within_ms });
+        }
+    }
+
     pub(crate) fn describe_ca(&self) -> CaState {
         let authority = &self.charter.authority;
         let behind = self.tree.members().filter(|(_, it)| it.edition < authority.edition());

@@ -49,6 +49,7 @@ impl Fleet {
         // Rounded down, so that hosts which come together share one message.
         self.tree.send(id, Down::Welcome { now_ms: steady_ms() / 100 * 100 });
         self.handle_facts(id, contact, facts);
+        self.store_lasting_facts(id);
         self.brief_host(id);
         self.prompt_renewal(&[id], self.hosts.len());
         self.note_way_in(parent, dialled);

@@ -5,13 +5,12 @@ use std::net::IpAddr;
 use std::ops::Bound;
 
 use covey_api::{Affected, Group, HostInfo, HostSearch, LabelRequest, Page};
-use covey_hosts::{Host, HostSet, SelectError, Selection, check_name};
+use covey_hosts::{Host, HostSet, Selection, check_name};
 use covey_job::HostId;
 use covey_job::wire::{Contact, Hello};
 
-use super::flows::StepSets;
 use super::{Caller, Failure, Fleet};
-use crate::store::{GROUPS, HOSTS, HostRecord, REVOKED};
+use crate::store::{GROUPS, HOSTS, HostRecord, REVOKED, REVOKED_IPS};
 
 /// The label by which swarms keep neighbours close.
 pub(super) const RACK: &str = "rack";
@@ -38,6 +37,9 @@ impl Fleet {
         })?;
         self.revoked = state.all(REVOKED).collect::<Result<_, _>>()?;
         self.revoked.values().for_each(|name| self.inventory.note_revoked(name));
+        for ips in state.all(REVOKED_IPS) {
+            ips?.iter().for_each(|ip| self.inventory.note_revoked(ip));
+        }
         state.all(GROUPS).try_for_each(|group| {
             group.map(|group| _ = self.inventory.groups.insert(group.name, group.hosts))
         })
@@ -113,7 +115,7 @@ impl Fleet {
             if scope.visible().is_none() {
                 return Some(Group { name, hosts });
             }
-            let selection = Selection::of(hosts);
+            let selection = Selection::of(format!("@{name}"));
             Some(Group {
                 name,
                 hosts: self.fold(self.select_for((caller, &scope), &selection).ok()?)?,
@@ -128,13 +130,10 @@ impl Fleet {
         hosts.parse::<HostSet>().map_err(|error| Failure::Invalid(error.to_string()))?;
         // It is tried in place, which is what shows a group that contains itself.
         let old = self.inventory.groups.insert(name.clone(), hosts.clone());
-        let tried = self.resolve(None, &Selection::of(format!("@{name}")), &StepSets::new());
+        let tried = self.try_group(hosts);
         self.inventory.groups.remove(name);
         self.inventory.groups.extend(old.map(|old| (name.clone(), old)));
-        match tried {
-            Err(SelectError::Empty(_)) => Ok(0),
-            tried => tried.map(|it| it.len()).map_err(|error| Failure::Invalid(error.to_string())),
-        }
+        tried.map_err(|error| Failure::Invalid(error.to_string()))
     }
 
     pub(super) fn set_group(&mut self, group: Group) -> Result<Affected, Failure> {
@@ -179,8 +178,10 @@ impl Fleet {
 
     fn index_host(&mut self, host: HostRecord) {
         let ips = host.contact.as_ref().map(ips_of).unwrap_or_default();
-        let facts =
-            self.inventory.get(host.id).map(|known| known.facts.clone()).unwrap_or_default();
+        let facts = match self.inventory.get(host.id) {
+            Some(known) => known.facts.clone(),
+            None => super::facts::parse(&host.facts),
+        };
         let (name, labels) = (host.name.clone(), host.labels.clone());
         let seat = self.zones.topology.seat(&name, &ips);
         let zone = self.zones.topology.zones()[seat.zone].name.clone();

@@ -7,8 +7,9 @@ use covey_job::wire::Down;
 use covey_job::{HostId, Outcome, Status};
 use covey_link::steady_ms;
 
+use super::hosts::ips_of;
 use super::{Caller, Failure, Fleet};
-use crate::store::{HOSTS, REVOKED};
+use crate::store::{HOSTS, REVOKED, REVOKED_IPS};
 
 pub(super) const REVOKED_HOST: &str =
     "it has been revoked; enrol it again with an empty data folder";
@@ -40,6 +41,10 @@ impl Fleet {
             self.staged
                 .extend([HOSTS.delete(host), REVOKED.put(host, &(host, record.name.clone()))]);
             self.inventory.note_revoked(&record.name);
+            let ips = record.contact.as_ref().map(ips_of).unwrap_or_default();
+            let ips = Vec::from_iter(ips.iter().map(ToString::to_string));
+            ips.iter().for_each(|ip| self.inventory.note_revoked(ip));
+            self.staged.push(REVOKED_IPS.put(host, &ips));
             self.revoked.insert(host, record.name);
         }
         Ok(Revoked { hosts: hosts.len(), set })

@@ -12,6 +12,7 @@ mod bearers;
 mod census;
 mod certificates;
 mod describe;
+mod facts;
 mod flows;
 mod health;
 mod hello;
@@ -73,7 +74,7 @@ use self::schedules::Schedules;
 use self::strain::Strains;
 pub(crate) use self::users::{Caller, Directory};
 use self::vigil::Vigil;
-pub(crate) use self::zones::Zones;
+pub(crate) use self::zones::{PreparedTopology, Zones};
 use crate::Failure;
 use crate::cluster::Master;
 use crate::follow::{Clients, Errand};
@@ -102,6 +103,8 @@ pub(crate) struct Fleet {
     masters: BTreeMap<u32, MasterRecord>,
     history: History,
     has_history_changed: bool,
+    /// By the steady clock, when [`Self::test_store`] last asked for a commit.
+    store_tested_ms: UnixMs,
     identity: Arc<Identity>,
     charter: Charter,
     tree: Tree,
@@ -154,6 +157,7 @@ impl Fleet {
             charter: state.get(CHARTER, ())?.context("it holds no fleet")?,
             history: state.get(HISTORY, ())?.unwrap_or_default(),
             has_history_changed: false,
+            store_tested_ms: 0,
             masters: BTreeMap::new(),
             state,
             master,
@@ -214,6 +218,14 @@ impl Fleet {
     pub(crate) fn history(&mut self) -> &mut History {
         self.has_history_changed = true;
         &mut self.history
+    }
+
+    /// Causes a commit that changes nothing. Anyone may ask for one, so there is at most one a second.
+    pub(crate) fn test_store(&mut self) {
+        let now = steady_ms();
+        if now >= self.store_tested_ms + 1000 {
+            (self.store_tested_ms, self.has_history_changed) = (now, true);
+        }
     }
 
     pub(crate) fn stage(&mut self, changes: impl IntoIterator<Item = Change>) {

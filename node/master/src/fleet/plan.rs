@@ -74,9 +74,8 @@ impl Fleet {
                     (Some(_), None, _) => template(source)?,
                     (None, None, None) if request.on_master => self
                         .master
-                        .depot
-                        .find_upload(viewer.0.user.id, source)
-                        .map(|_| String::new())
+                        .check_upload(viewer.0.user.id, source)
+                        .map(|()| String::new())
                         .map_err(|it| it.to_string())?,
                     (None, Some(_), _) if request.on_master => {
                         return Err("with on_master it takes no shape".into());

@@ -27,12 +27,15 @@ pub(super) struct Schedules {
     pub(super) all: BTreeMap<String, ScheduleRecord>,
     /// By the steady clock.
     pub(super) look_at: Option<UnixMs>,
+    /// The wall clock's last reading under this leader.
+    last_ms: Option<UnixMs>,
 }
 
 impl Fleet {
     pub(super) fn load_schedules(&mut self) -> anyhow::Result<()> {
         let all = self.state.all(SCHEDULES).map(|it| it.map(|it| (it.name.clone(), it)));
-        self.schedules = Schedules { all: all.collect::<anyhow::Result<_>>()?, look_at: Some(0) };
+        self.schedules =
+            Schedules { all: all.collect::<anyhow::Result<_>>()?, look_at: Some(0), last_ms: None };
         Ok(())
     }
 
@@ -142,7 +145,8 @@ impl Fleet {
             self.live_user(&schedule.user)?;
             let table = timetable(&schedule.cron, &schedule.tz).map_err(Failure::Invalid)?;
             // A clock that is behind must not bring a time round again.
-            schedule.next_ms = table.after(unix_ms()).max(schedule.next_ms);
+            let planned = schedule.next_ms.and_then(|at| table.replan(at, unix_ms()));
+            schedule.next_ms = table.after(unix_ms()).max(planned);
         }
         schedule.is_paused = is_paused;
         self.audit(
@@ -212,6 +216,9 @@ impl Fleet {
             return;
         }
         let (now, next) = (unix_ms(), |it: &ScheduleRecord| it.next_ms.filter(|_| !it.is_paused));
+        if self.schedules.last_ms.replace(now).is_none_or(|last| now < last) {
+            self.replan_schedules(now);
+        }
         let due = self.schedules.all.values().filter(|it| next(it).is_some_and(|at| at <= now));
         let must_wait = |it: &ScheduleRecord| {
             self.is_new_leader(steady_now)
@@ -226,6 +233,18 @@ impl Fleet {
         let soonest = self.schedules.all.values().filter_map(next).min();
         self.schedules.look_at = soonest
             .map(|at| steady_ms() + at.saturating_sub(unix_ms()).clamp(least_ms, MAX_REST_MS));
+    }
+
+    /// The clock has gone back, or may have since another leader planned the next times.
+    fn replan_schedules(&mut self, now: UnixMs) {
+        for schedule in self.schedules.all.values_mut() {
+            let Ok(table) = timetable(&schedule.cron, &schedule.tz) else { continue };
+            let next_ms = schedule.next_ms.and_then(|at| table.replan(at, now));
+            if next_ms != schedule.next_ms {
+                schedule.next_ms = next_ms;
+                self.staged.push(SCHEDULES.put(schedule.key(), schedule));
+            }
+        }
     }
 
     fn fire(&mut self, schedule: &mut ScheduleRecord, now: UnixMs) {
@@ -256,6 +275,10 @@ impl Fleet {
             self.note_trouble(schedule, first, RunStatus::Missed, error);
         }
         let Some(time) = due.run else { return };
+        // A corrected clock can bring a time round again.
+        if has_run_at(schedule, time) {
+            return;
+        }
         let status = if schedule.running.is_some() { RunStatus::Missed } else { RunStatus::Failed };
         if let Err(failure) = self.start_run(schedule, time) {
             self.note_trouble(schedule, time, status, failure.to_string());
@@ -330,6 +353,11 @@ fn timetable(cron: &str, tz: &str) -> Result<Timetable, String> {
         cron,
         zone.ok_or_else(|| format!("there is no time zone {tz:?}; write it like Asia/Shanghai"))?,
     )
+}
+
+fn has_run_at(schedule: &ScheduleRecord, time: UnixMs) -> bool {
+    let time = timestamp(time);
+    schedule.runs.iter().any(|run| run.job.is_some() && run.time == time)
 }
 
 /// The one that is running always stays.

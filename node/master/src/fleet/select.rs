@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use covey_dispatch::Scope;
-use covey_hosts::{Past, SelectError, Selection};
+use covey_hosts::{Asker, Past, SelectError, Selection, Written};
 use covey_job::{HostId, JobId, JobKind, Status};
 
 use super::flows::StepSets;
@@ -16,8 +16,7 @@ pub(super) type Viewer<'a> = (&'a Caller, &'a Scope<'a>);
 impl Fleet {
     /// For what only an admin can ask.
     pub(super) fn select(&self, selection: &Selection) -> Result<Vec<HostId>, Failure> {
-        self.resolve(None, selection, &StepSets::new())
-            .map_err(|error| Failure::Invalid(error.to_string()))
+        self.resolve(None, selection, None).map_err(|error| Failure::Invalid(error.to_string()))
     }
 
     pub(crate) fn select_for(
@@ -25,15 +24,16 @@ impl Fleet {
         viewer: Viewer,
         selection: &Selection,
     ) -> Result<Vec<HostId>, Failure> {
-        self.select_with(viewer, selection, &StepSets::new())
+        self.select_with(viewer, selection, None)
     }
 
-    /// A selection that names earlier steps may come to no hosts.
+    /// `stored` is present for a selection of a flow that was checked earlier, with the hosts of the earlier
+    /// steps that it names. If it names any, it may come to no hosts.
     pub(super) fn select_with(
         &self,
         viewer: Viewer,
         selection: &Selection,
-        steps: &StepSets,
+        stored: Option<&StepSets>,
     ) -> Result<Vec<HostId>, Failure> {
         if viewer.1.visible().is_some_and(BTreeSet::is_empty) {
             return Err(Failure::Forbidden(format!(
@@ -41,8 +41,10 @@ impl Fleet {
                 viewer.0.name()
             )));
         }
-        let chosen = match self.resolve(Some(viewer), selection, steps) {
-            Err(SelectError::Empty(_)) if !steps.is_empty() => Ok(Vec::new()),
+        let chosen = match self.resolve(Some(viewer), selection, stored) {
+            Err(SelectError::Empty(_)) if stored.is_some_and(|steps| !steps.is_empty()) => {
+                Ok(Vec::new())
+            }
             chosen => chosen,
         };
         let hidden = |hosts: &BTreeSet<HostId>| {
@@ -51,7 +53,7 @@ impl Fleet {
             })
         };
         // They would else drop out without a word.
-        if steps.values().any(hidden) {
+        if stored.is_some_and(|steps| steps.values().any(hidden)) {
             return Err(Failure::Forbidden(format!(
                 "{} has lost the rights to hosts of an earlier step",
                 viewer.0.name()
@@ -59,7 +61,7 @@ impl Fleet {
         }
         chosen.map_err(|error| match error {
             SelectError::UnknownHosts { ref names, .. }
-                if self.resolve(None, selection, steps).is_ok() =>
+                if self.resolve(None, selection, stored).is_ok() =>
             {
                 Failure::Invalid(error.to_string()).veiling(format!("no rights on {names}"))
             }
@@ -67,29 +69,53 @@ impl Fleet {
         })
     }
 
-    pub(super) fn resolve(
+    /// Finds mistyped labels in a step whose hosts are not known yet. When it starts, they will count as gone.
+    pub(super) fn check_label_keys(
+        &self,
+        viewer: Viewer,
+        selection: &Selection,
+    ) -> Result<(), Failure> {
+        let asker = Asker { visible: viewer.1.visible(), history: &|_, _| Ok(BTreeSet::new()) };
+        let checked = self.inventory.check_labels(asker, selection);
+        checked.map_err(|error| Failure::Invalid(error.to_string()))
+    }
+
+    /// How many hosts a group with this set would have.
+    pub(super) fn try_group(&self, set: &str) -> Result<usize, SelectError> {
+        let history = |past: Past, status: &str| self.hosts_of(None, None, past, status);
+        self.inventory.try_group(set, &history).map(|hosts| hosts.len())
+    }
+
+    fn resolve(
         &self,
         viewer: Option<Viewer>,
         selection: &Selection,
-        steps: &StepSets,
+        stored: Option<&StepSets>,
     ) -> Result<Vec<HostId>, SelectError> {
-        let history = |past: Past, status: &str| match past {
-            Past::Job(job) => self
-                .hosts_of_job(viewer.map(|it| it.0), job, status)
-                .map_err(|error| format!("{error:#}")),
+        let caller = viewer.map(|it| it.0);
+        let history = |past: Past, status: &str| self.hosts_of(caller, stored, past, status);
+        let asker = Asker { visible: viewer.and_then(|it| it.1.visible()), history: &history };
+        let written = if stored.is_some() { Written::Earlier } else { Written::Now };
+        self.inventory.select_for(asker, selection, written, random_u64())
+    }
+
+    fn hosts_of(
+        &self,
+        caller: Option<&Caller>,
+        steps: Option<&StepSets>,
+        past: Past,
+        status: &str,
+    ) -> Result<BTreeSet<HostId>, String> {
+        match past {
+            Past::Job(job) => {
+                self.hosts_of_job(caller, job, status).map_err(|error| format!("{error:#}"))
+            }
             Past::Step(label) => {
-                let hosts = steps
-                    .get(&(label.into(), status.into()))
-                    .ok_or("@step: has a meaning only in a flow")?;
+                let hosts = steps.and_then(|steps| steps.get(&(label.into(), status.into())));
+                let hosts = hosts.ok_or("@step: has a meaning only in a flow")?;
                 Ok(hosts.iter().copied().filter(|it| self.hosts.contains_key(it)).collect())
             }
-        };
-        self.inventory.select_among(
-            viewer.and_then(|it| it.1.visible()),
-            selection,
-            &history,
-            random_u64(),
-        )
+        }
     }
 
     fn hosts_of_job(

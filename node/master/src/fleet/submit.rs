@@ -9,7 +9,7 @@ use covey_job::{HostId, JobId, JobSpec, Pace, Program, Sealed, Task, is_user_nam
 use covey_link::{frame, unix_ms};
 
 use super::describe;
-use super::flows::{StepOf, StepSets};
+use super::flows::StepOf;
 use super::permit::ability_for;
 use super::select::Viewer;
 use super::{Caller, Failure, Fleet, random_u64, to_ms};
@@ -269,7 +269,7 @@ impl Fleet {
         }
         let pick = selection.pick.take_if(|&mut count| request.skip_offline && count > 0);
         let (mut hosts, mut offline): (Vec<_>, Vec<_>) = self
-            .select_with(viewer, &selection, step.map_or(&StepSets::new(), |it| &it.sets))?
+            .select_with(viewer, &selection, step.map(|it| &it.sets))?
             .into_iter()
             .partition(|&host| !request.skip_offline || self.tree.is_online(host));
         if let Some(count) = pick {

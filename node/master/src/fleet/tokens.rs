@@ -115,6 +115,7 @@ impl Fleet {
             certified_ms: 0,
             labels,
             contact: None,
+            facts: String::new(),
         });
         Ok(id)
     }

@@ -76,6 +76,7 @@ impl Fleet {
             self.watch_hosts(now, patience_ms);
             self.watch_disks();
             self.watch_certificates();
+            self.renew_postdated();
         }
         for kind in [Trouble::Security, Trouble::Refusals] {
             self.resolve_where(kind, |_, last_ms| last_ms + QUIET * patience_ms < now);

@@ -27,7 +27,9 @@ const MAX_ADDRESSES: usize = 8;
 const MAX_FILE_BYTES: usize = 16 << 20;
 
 pub(crate) struct Zones {
-    pub(super) topology: Topology,
+    pub(super) topology: Arc<Topology>,
+    /// Present during the call that may apply it.
+    prepared: Option<PreparedTopology>,
     pub(super) record: TopologyRecord,
     pub(super) junction: Arc<Junction>,
     calls: Calls,
@@ -47,11 +49,12 @@ impl Zones {
         bridges: Bridges,
     ) -> anyhow::Result<Self> {
         let record = state.get(TOPOLOGY, ())?.unwrap_or_default();
-        let topology = record.text.parse().context("the stored topology cannot be read")?;
+        let topology = Arc::new(record.text.parse().context("the stored topology cannot be read")?);
         let (places, duties) = Default::default();
         let calls = Calls::new(junction.clone());
         Ok(Self {
             topology,
+            prepared: None,
             record,
             junction,
             calls,
@@ -64,22 +67,67 @@ impl Zones {
     }
 }
 
+/// A topology file that has been read and compared. For a large one that takes seconds, so it is done
+/// before the fleet's loop is asked to apply it.
+#[derive(Clone)]
+pub(crate) struct PreparedTopology {
+    text_hash: blake3::Hash,
+    topology: Arc<Topology>,
+    /// The one that `changes` are from.
+    base: Arc<Topology>,
+    changes: Vec<String>,
+}
+
+impl PreparedTopology {
+    pub(crate) fn new(text: &str, base: Arc<Topology>) -> Result<Self, Failure> {
+        if text.len() > MAX_FILE_BYTES {
+            return Err(Failure::Invalid("a topology can have at most 16 MiB".into()));
+        }
+        if text.trim().is_empty() && *base != Topology::default() {
+            let hint = "to remove every zone, apply one that has only [zone.root]";
+            return Err(Failure::Invalid(format!("the file is empty; {hint}")));
+        }
+        let topology = text.parse::<Topology>().map_err(|it| Failure::Invalid(it.to_string()))?;
+        let (text_hash, changes) = (blake3::hash(text.as_bytes()), topology.changes_from(&base));
+        Ok(Self { text_hash, topology: topology.into(), base, changes })
+    }
+}
+
 impl Fleet {
+    pub(crate) fn topology(&self) -> Arc<Topology> {
+        self.zones.topology.clone()
+    }
+
+    /// Makes a call that may apply this topology.
+    pub(crate) fn with_topology<T>(
+        &mut self,
+        prepared: Option<PreparedTopology>,
+        call: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        self.zones.prepared = prepared;
+        let answer = call(self);
+        if let Some(prepared) = self.zones.prepared.take() {
+            // It has the last hold on the old topology or the new, and freeing millions of names is slow too.
+            tokio::task::spawn_blocking(move || drop(prepared));
+        }
+        answer
+    }
+
     pub(super) fn apply_topology(
         &mut self,
         actor: &str,
         request: TopologyRequest,
     ) -> Result<Applied, Failure> {
         let TopologyRequest { text, dry_run } = request;
-        if text.len() > MAX_FILE_BYTES {
-            return Err(Failure::Invalid("a topology can have at most 16 MiB".into()));
-        }
-        if text.trim().is_empty() && self.zones.topology != Topology::default() {
-            let hint = "to remove every zone, apply one that has only [zone.root]";
-            return Err(Failure::Invalid(format!("the file is empty; {hint}")));
-        }
-        let topology = text.parse::<Topology>().map_err(|it| Failure::Invalid(it.to_string()))?;
-        let changes = topology.changes_from(&self.zones.topology);
+        // Another change may have come between.
+        let prepared = self.zones.prepared.clone().filter(|it| {
+            it.text_hash == blake3::hash(text.as_bytes())
+                && Arc::ptr_eq(&it.base, &self.zones.topology)
+        });
+        let PreparedTopology { topology, changes, .. } = match prepared {
+            Some(prepared) => prepared,
+            None => PreparedTopology::new(&text, self.topology())?,
+        };
         let relays =
             topology.zones().iter().flat_map(|zone| &zone.relays).map(|it| it.name.as_str());
         let not_enrolled =

@@ -12,7 +12,7 @@ use super::answers::Download;
 use super::paging::Paging;
 use super::{Answer, Shared, Who};
 use crate::Failure;
-use crate::fleet::Awaited;
+use crate::fleet::{Awaited, Fleet};
 use crate::store::State;
 
 /// For all the files of one job together. What is past it can be downloaded.
@@ -68,7 +68,9 @@ pub(super) async fn approve(
     Extension(caller): Who,
     Path(id): Path<JobId>,
 ) -> Answer<Pending> {
-    let approved = context.mailbox.write(move |fleet| fleet.approve(&caller, id)).await?;
+    let topology = super::topology::prepare_proposed(&context, &caller, id).await?;
+    let approve = move |fleet: &mut Fleet| fleet.approve(&caller, id);
+    let approved = context.mailbox.write(|fleet| fleet.with_topology(topology, approve)).await?;
     Ok(Json(with_texts(&context.state, approved)?))
 }
 

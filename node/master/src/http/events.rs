@@ -1,20 +1,26 @@
 //! Routes that stream JSON lines. Each reads only as fast as its client does.
 
+use std::time::Duration;
+
 use axum::Extension;
 use axum::body::Body;
 use axum::extract::{Path, Query};
 use covey_api::{EventsRequest, ReconcileRequest, Reconciled};
 use covey_job::wire::ToEnd;
-use covey_job::{JobId, JobKind, Tagged};
-use futures_util::{StreamExt, stream};
+use covey_job::{Event, JobId, JobKind, Tagged};
+use futures_util::{Stream, StreamExt, stream};
+use tokio::time::timeout;
 
 use super::answers::Lines;
 use super::body::Given;
 use super::{Shared, Who};
 use crate::Failure;
 use crate::fleet::Caller;
-use crate::follow::{Encoder, FlowFollower, Follower, Window};
+use crate::follow::{Encoder, FlowFollower, Follower, Window, append_line};
 use crate::reconcile::{HOSTS_AT_ONCE, Reconciler};
+
+/// Proxies and load balancers commonly end a response that has been silent for 30 or 60 s.
+const KEEPALIVE_AFTER: Duration = Duration::from_secs(15);
 
 pub(super) async fn get(
     context: Shared,
@@ -38,16 +44,28 @@ pub(super) async fn post(
     let window = Window { mailbox, state, tails };
     let body = if window.state.job(id)?.kind == JobKind::Flow {
         let follower = FlowFollower::new(window, caller, id, request).await?;
-        Body::from_stream(stream::try_unfold(follower, async |mut follower| {
-            Ok::<_, Failure>(follower.next().await?.map(|bytes| (bytes, follower)))
+        with_keepalives(stream::try_unfold(follower, async |mut follower| {
+            Ok(follower.next().await?.map(|bytes| (bytes, follower)))
         }))
     } else {
         let encoder = Encoder::new(request.raw, None);
-        Body::from_stream(
+        with_keepalives(
             Follower::new(window, Some(caller), id, request, None, encoder).await?.into_stream(),
         )
     };
     Ok(Lines::encoded(body, is_raw))
+}
+
+/// Each of `parts` is whole events, so that another may go between any two.
+fn with_keepalives(parts: impl Stream<Item = Result<Vec<u8>, Failure>> + Send + 'static) -> Body {
+    Body::from_stream(stream::unfold(parts.boxed(), async |mut parts| {
+        let part = timeout(KEEPALIVE_AFTER, parts.next()).await.unwrap_or_else(|_| {
+            let mut line = Vec::new();
+            append_line(&mut line, &Event::Keepalive);
+            Some(Ok(line))
+        });
+        Some((part?, parts))
+    }))
 }
 
 /// What a client is to do as a push's source or a pull's sink.

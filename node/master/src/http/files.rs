@@ -14,6 +14,7 @@ use super::paging::Paging;
 use super::{Answer, Shared, Who};
 use crate::Failure;
 use crate::depot;
+use crate::fleet::Fleet;
 
 const READ_BYTES: usize = 256 << 10;
 
@@ -36,10 +37,12 @@ pub(super) async fn upload(
         file.size_bytes,
         file.blake3.as_deref().unwrap_or_default()
     );
-    context
-        .mailbox
-        .change(move |fleet| fleet.audit(caller.name(), "submit", None, &detail))
-        .await?;
+    let record = context.master.record_upload(caller.user.id, &path);
+    let commit = move |fleet: &mut Fleet| {
+        fleet.stage([record]);
+        fleet.audit(caller.name(), "submit", None, &detail);
+    };
+    context.mailbox.change(commit).await?;
     Ok(Created(file))
 }
 
@@ -57,7 +60,17 @@ pub(super) async fn remove_upload(
     Extension(caller): Who,
     Path(path): Path<String>,
 ) -> Answer<FileInfo> {
-    block_in_place(|| context.master.depot.remove_upload(caller.user.id, &path)).map(Json)
+    let records = context.master.forget_uploads(caller.user.id, &path)?;
+    let removed = match block_in_place(|| context.master.depot.remove_upload(caller.user.id, &path))
+    {
+        // Its files are all on a master that no longer leads.
+        Err(Failure::NotFound(_)) if !records.is_empty() => {
+            FileInfo { path, size_bytes: 0, blake3: None }
+        }
+        removed => removed?,
+    };
+    context.mailbox.change(|fleet| fleet.stage(records)).await?;
+    Ok(Json(removed))
 }
 
 pub(super) async fn pulled(

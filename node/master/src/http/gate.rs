@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use axum::Extension;
 use axum::body::{Body, BodyDataStream, HttpBody};
 use axum::extract::{FromRequestParts, Path, Request, State};
 use axum::http::header::{AUTHORIZATION, RETRY_AFTER};
@@ -12,11 +13,11 @@ use axum::http::{HeaderName, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use covey_job::{Ability, HostId, JobId, UnixMs};
-use covey_link::{Peer, Principal, steady_ms, unix_ms};
+use covey_link::{FilePressure, Peer, Principal, steady_ms, unix_ms};
 use futures_util::{StreamExt, stream};
 use tokio::sync::watch;
 
-use super::{Context, Refusal};
+use super::{Context, Refusal, come_again};
 use crate::Failure;
 use crate::fleet::{Caller, Directory, Fleet};
 use crate::store::{JOBS, Purpose, UserRecord};
@@ -42,6 +43,8 @@ pub(super) struct Connection {
     pub(super) peer: Option<Peer>,
     pub(super) from: SocketAddr,
     pub(super) via: Option<HostId>,
+    /// It came while the master was short of descriptors.
+    pub(super) is_crowded: bool,
     /// The last user to have been let in, or zero.
     pub(super) user: watch::Sender<u32>,
 }
@@ -120,6 +123,20 @@ pub(super) async fn guard(
         _ = context.mailbox.tell(record).await;
     }
     response
+}
+
+/// Refuses a request that would stay open, while the master is short of descriptors.
+pub(super) async fn spare_files(
+    State(context): State<Arc<Context>>,
+    Extension(connection): Extension<Arc<Connection>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    if connection.is_crowded || FilePressure::now() >= FilePressure::NoHosts {
+        _ = axum::body::to_bytes(request.into_body(), 64 << 10).await;
+        return come_again(context.master.out_of_files());
+    }
+    next.run(request).await
 }
 
 /// Reads on after a refusal. curl reports a stream error, and not the refusal, if its upload is cut short.

@@ -78,6 +78,7 @@ pub(super) async fn submit(
                 .into(),
         ));
     }
+    context.mailbox.wait_for_facts(&request.selection().filters).await?;
     let answer = context
         .mailbox
         .write(move |fleet| fleet.submit(&submitter, &request, key.as_deref()))

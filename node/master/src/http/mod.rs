@@ -9,6 +9,7 @@ mod console;
 mod events;
 mod files;
 mod gate;
+mod health;
 mod hosts;
 mod jobs;
 mod openapi;
@@ -36,7 +37,7 @@ use axum::{Extension, Json, Router};
 use covey_api::Problem;
 use covey_dispatch::Allowance;
 use covey_job::{HostId, JobId};
-use covey_link::{Link, Lobby, Origin};
+use covey_link::{FilePressure, Link, Lobby, Origin};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use hyper_util::service::TowerToHyperService;
@@ -53,11 +54,12 @@ use crate::store::{Proposal, State};
 
 /// Room for a host file of a million names.
 const MAX_BODY_BYTES: usize = 32 << 20;
-const KEEPALIVE: Duration = Duration::from_secs(10);
 /// Clients that have not shown a user's certificate or token.
-pub(crate) const MAX_ANONYMOUS: usize = 1024;
+pub(crate) const MAX_ANONYMOUS: u64 = 1024;
 /// How long each of those may stay.
 const ANONYMOUS_FOR: Duration = Duration::from_secs(30);
+/// How long a connection may keep one of the last descriptors, which are for short requests.
+const CROWDED_FOR: Duration = Duration::from_secs(30);
 const PROBLEM: &str = "application/problem+json";
 
 struct Context {
@@ -83,15 +85,18 @@ pub fn routes() -> Vec<(String, &'static str)> {
     routes::all().iter().map(|route| (route.method.to_string(), route.path)).collect()
 }
 
-/// For a master that has no leader. `Retry-After` tells a client that nothing was done.
-pub(crate) fn leaderless(reason: String) -> Router {
+/// For a master that can take no request.
+pub(crate) fn refusing(reason: String) -> Router {
     Router::new().fallback(async |body: axum::body::Body| {
         _ = axum::body::to_bytes(body, 64 << 10).await;
-        (
-            [(RETRY_AFTER, "1"), (CONNECTION, "close")],
-            problem(StatusCode::SERVICE_UNAVAILABLE, reason, None),
-        )
+        come_again(reason)
     })
+}
+
+/// `Retry-After` tells a client that nothing was done.
+fn come_again(reason: String) -> Response {
+    let headers = [(RETRY_AFTER, "1"), (CONNECTION, "close")];
+    (headers, problem(StatusCode::SERVICE_UNAVAILABLE, reason, None)).into_response()
 }
 
 pub(crate) fn router(
@@ -110,7 +115,7 @@ pub(crate) fn router(
     };
     static DOCUMENT: LazyLock<String> = LazyLock::new(openapi);
     let open = console::files()
-        .route("/healthz", get(async || "ok\n"))
+        .route("/healthz", get(health::check))
         .route("/openapi.json", get(async || ([(CONTENT_TYPE, JSON)], DOCUMENT.as_str())));
     let context = Arc::new(context);
     let add = |router: Router<_>, route: routes::Route| {
@@ -118,7 +123,12 @@ pub(crate) fn router(
             (context.clone(), route.needs, route.takes_query),
             gate::guard,
         );
-        router.route(route.path, route.handler.route_layer(guard))
+        let mut handler = route.handler;
+        if route.stays_open {
+            handler = handler
+                .route_layer(middleware::from_fn_with_state(context.clone(), gate::spare_files));
+        }
+        router.route(route.path, handler.route_layer(guard))
     };
     routes::all()
         .into_iter()
@@ -131,21 +141,25 @@ pub(crate) fn router(
 pub(crate) async fn serve(link: Link, origin: Origin, router: Router, lobby: Lobby) {
     let Some(seat) = lobby.enter(origin.address.ip()) else { return };
     let (from, via) = (origin.address, origin.via.map(HostId));
-    let connection = Arc::new(Connection { peer: link.peer(), from, via, user: Sender::new(0) });
+    let is_crowded = origin.pressure > FilePressure::Low;
+    let connection =
+        Arc::new(Connection { peer: link.peer(), from, via, is_crowded, user: Sender::new(0) });
     let service = TowerToHyperService::new(router.layer(Extension(connection.clone())));
     let mut user = connection.user.subscribe();
     let overstayed = async move {
         let shown = async { Ok(user.wait_for(|&id| id != 0).await.is_ok()) };
         let stayed = tokio::time::timeout(ANONYMOUS_FOR, seat.hold(shown)).await;
-        (!matches!(stayed, Ok(Ok(_)))).then_some(())
+        let has_shown_user = matches!(stayed, Ok(Ok(_)));
+        if has_shown_user && is_crowded {
+            tokio::time::sleep(CROWDED_FOR).await;
+        }
+        (!has_shown_user || is_crowded).then_some(())
     };
     let mut builder = Builder::new(TokioExecutor::new());
     builder.http1().timer(TokioTimer::new());
-    builder
-        .http2()
-        .timer(TokioTimer::new())
-        .keep_alive_interval(KEEPALIVE)
-        .keep_alive_timeout(KEEPALIVE * 2);
+    // There are no HTTP/2 pings, since a client that is suspended, or blocked on its output, cannot
+    // answer them. The socket finds out a client that is gone.
+    builder.http2().timer(TokioTimer::new());
     tokio::select! {
         _ = builder.serve_connection(TokioIo::new(link.stream), service) => {}
         Some(()) = overstayed => {}

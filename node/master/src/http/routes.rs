@@ -20,8 +20,16 @@ pub(super) struct Route {
     pub(super) needs: Needs,
     pub(super) handler: MethodRouter<Arc<Context>>,
     pub(super) takes_query: bool,
+    /// It holds a connection or a file for as long as its client likes.
+    pub(super) stays_open: bool,
     pub(super) summary: &'static str,
     pub(super) describe: fn(&mut Operation),
+}
+
+impl Route {
+    fn staying_open(self) -> Self {
+        Self { stays_open: true, ..self }
+    }
 }
 
 /// A route for any `User` narrows what it shows or does to that user's rights.
@@ -32,7 +40,7 @@ pub(super) fn all() -> Vec<Route> {
         route(get, "/v1/status", User, watch::status, "The fleet at a glance."),
         route(get, "/v1/alerts", User, watch::alerts, "The alerts that fire, and those that were resolved in the last day."),
         route(get, "/v1/stats", User, watch::stats, "Rolled-up history, and the headroom of relays and borders."),
-        route(get, "/v1/stats/results", User, watch::export, "Every result of that history."),
+        route(get, "/v1/stats/results", User, watch::export, "Every result of that history.").staying_open(),
         route(get, "/metrics", Right(Audit), watch::metrics, "The leader's metrics."),
         route(post, "/v1/tokens", Right(Admin), hosts::create_token, "Makes a token with which hosts or masters enrol."),
         route(get, "/v1/hosts", User, hosts::list, "Lists hosts."),
@@ -48,8 +56,8 @@ pub(super) fn all() -> Vec<Route> {
         route(get, "/v1/jobs", User, jobs::list, "Lists jobs, newest first."),
         route(post, "/v1/jobs", User, jobs::submit, "Submits a job."),
         route(get, "/v1/jobs/{id}", TheJob, jobs::show, "One job, with what it was submitted as."),
-        route(get, "/v1/jobs/{id}/events", TheJob, events::get, "A job's events, live, up to its summary."),
-        route(post, "/v1/jobs/{id}/events", TheJob, events::post, "The same, for a request that is too long for a URL."),
+        route(get, "/v1/jobs/{id}/events", TheJob, events::get, "A job's events, live, up to its summary.").staying_open(),
+        route(post, "/v1/jobs/{id}/events", TheJob, events::post, "The same, for a request that is too long for a URL.").staying_open(),
         route(post, "/v1/jobs/{id}/input", TheJob, uploads::input, "Takes bytes of a command's stdin."),
         route(get, "/v1/jobs/{id}/seals", TheJob, seals::recipients, "The hosts that a job's secrets are to be sealed for."),
         route(post, "/v1/jobs/{id}/seals", TheJob, seals::deliver, "Takes their seals, and gives the next hosts."),
@@ -57,18 +65,18 @@ pub(super) fn all() -> Vec<Route> {
         route(post, "/v1/jobs/{id}/cancel", TheJob, jobs::cancel, "Stops a job."),
         route(post, "/v1/jobs/{id}/hold", TheJob, jobs::hold, "Starts no more of its hosts."),
         route(post, "/v1/jobs/{id}/retry", TheJob, jobs::retry, "Runs it again where it was not ok, as a new job."),
-        route(get, "/v1/jobs/{id}/end", TheJob, events::orders, "The hosts to dial, for a client that is a source or a sink."),
+        route(get, "/v1/jobs/{id}/end", TheJob, events::orders, "The hosts to dial, for a client that is a source or a sink.").staying_open(),
         route(post, "/v1/jobs/{id}/end", TheJob, jobs::hear_end, "Takes that client's word of how they went."),
         route(get, "/v1/jobs/{id}/files", TheJob, files::pulled, "Lists what a pull with `on_master` has brought."),
-        route(get, "/v1/jobs/{id}/files/{*path}", TheJob, files::download, "One of those files."),
+        route(get, "/v1/jobs/{id}/files/{*path}", TheJob, files::download, "One of those files.").staying_open(),
         route(delete, "/v1/jobs/{id}/files", TheJob, files::remove_pulled, "Removes them all."),
         route(post, "/v1/jobs/{id}/approve", User, approvals::approve, "Lets another user's job or change go."),
         route(post, "/v1/jobs/{id}/reject", User, approvals::reject, "Turns one down."),
         route(get, "/v1/approvals", User, approvals::list, "Lists what waits for a second person, with the text of its scripts and input."),
-        route(get, "/v1/approvals/{id}/files/{file}", User, approvals::download, "All the bytes of one such script or input."),
-        route(post, "/v1/scripts", Right(Exec), uploads::script, "Stores a script, which this user's jobs can then name."),
+        route(get, "/v1/approvals/{id}/files/{file}", User, approvals::download, "All the bytes of one such script or input.").staying_open(),
+        route(post, "/v1/scripts", Right(Exec), uploads::script, "Stores a script, which this user's jobs can then name.").staying_open(),
         route(get, "/v1/files", Right(Push), files::uploads, "Lists this user's uploads."),
-        route(put, "/v1/files/{*path}", Right(Push), files::upload, "Stores a file, for a push with `on_master`."),
+        route(put, "/v1/files/{*path}", Right(Push), files::upload, "Stores a file, for a push with `on_master`.").staying_open(),
         route(delete, "/v1/files/{*path}", Right(Push), files::remove_upload, "Removes an uploaded file, or a folder of them."),
         route(get, "/v1/schedules", User, schedules::list, "Lists schedules."),
         route(post, "/v1/schedules", User, schedules::add, "Adds a schedule."),
@@ -89,13 +97,13 @@ pub(super) fn all() -> Vec<Route> {
         route(post, "/v1/rules", Right(Admin), access::set_rules, "Replaces them."),
         route(get, "/v1/cluster", Right(Admin), cluster::list, "Lists the masters."),
         route(delete, "/v1/cluster/{name}", Right(Admin), cluster::remove, "Starts taking one out."),
-        route(get, "/v1/backup", Right(Admin), cluster::backup, "A backup. Its last 32 bytes are the BLAKE3 of the rest."),
+        route(get, "/v1/backup", Right(Admin), cluster::backup, "A backup. Its last 32 bytes are the BLAKE3 of the rest.").staying_open(),
         route(get, "/v1/ca", Right(Admin), access::ca, "The fleet's certificate authority."),
         route(post, "/v1/ca/rotate", Right(Admin), access::rotate_ca, "Makes a new one, and trusts both."),
         route(post, "/v1/ca/retire", Right(Admin), access::retire_ca, "Trusts only the new one."),
         route(get, "/v1/audit", Right(Audit), access::audit, "Lists audit records."),
         route(get, "/v1/audit/head", Right(Audit), access::audit_head, "How many records there are, and the last hash."),
-        route(post, "/v1/audit/reconcile", Right(Audit), events::reconcile, "Compares each host's journal with the store."),
+        route(post, "/v1/audit/reconcile", Right(Audit), events::reconcile, "Compares each host's journal with the store.").staying_open(),
     ]
 }
 
@@ -113,6 +121,7 @@ fn route<T: 'static, A, H: Handler<T, Arc<Context>> + Described<A>>(
         needs,
         handler: on(filter, handler),
         takes_query: H::TAKES_QUERY,
+        stays_open: false,
         summary,
         describe: <H as Described<A>>::describe,
     }

@@ -21,8 +21,8 @@ use tokio::task::block_in_place;
 use super::answers::Created;
 use super::{Answer, Shared};
 use crate::Failure;
-use crate::fleet::Caller;
-use crate::store::{FileId, note_file, receipt_of, write_file};
+use crate::fleet::{Caller, Fleet};
+use crate::store::{FileId, expire_file, input_of, note_file, receipt_of, write_file};
 
 const CANNOT: &str = "the master cannot store the script";
 /// Cleaning is done in memory.
@@ -49,6 +49,7 @@ pub(super) async fn script(
         if size_bytes > StoredScript::MAX_BYTES {
             return Err(Failure::Invalid(StoredScript::TOO_LARGE.into()));
         }
+        context.master.disk_budget.admit(bytes.len() as u64, size_bytes).await?;
         block_in_place(|| upload.write_all(&bytes)).context(CANNOT)?;
     }
     let (id, size_bytes) = block_in_place(|| clean(&mut upload, size_bytes))?;
@@ -64,6 +65,7 @@ pub(super) async fn script(
             }
             let part = block_in_place(|| read(&mut upload, offset, BYTES_A_COMMIT as u64))
                 .context(CANNOT)?;
+            context.master.disk_budget.admit(part.len() as u64, size_bytes).await?;
             changes.extend(write_file(id, offset, &part));
         }
         changes.extend([note_file(id, size_bytes, true), note_file(receipt, 0, true)]);
@@ -160,6 +162,10 @@ pub(super) async fn input(
         let has_room = new.is_empty() || wait_for_room(open.asked, offset).await;
         new.truncate(if has_room { INPUT_AHEAD_BYTES as usize } else { 0 });
         let end = (end && offset + new.len() as u64 == end_offset).then_some(InputEnd::Whole);
+        let length = new.len() as u64;
+        if let Err(refusal) = context.master.disk_budget.admit(length, offset + length).await {
+            return discard_input(&context, id, refusal.to_string()).await;
+        }
         let appended =
             context.mailbox.write(move |fleet| Ok(fleet.append_input(id, offset, &new, end)));
         if let Some(state) = appended.await? {
@@ -173,4 +179,17 @@ async fn wait_for_room(asked: Option<watch::Receiver<u64>>, offset: u64) -> bool
     let Some(mut asked) = asked else { return true };
     let room = asked.wait_for(|asked| offset <= asked.saturating_add(INPUT_AHEAD_BYTES));
     tokio::time::timeout(INPUT_WAIT, room).await.is_ok_and(|room| room.is_ok())
+}
+
+/// What the master has of it can never be used again, and so goes with its job.
+async fn discard_input(context: &Shared, id: JobId, reason: String) -> Answer<InputState> {
+    let cut = move |fleet: &mut Fleet| {
+        let was_open = fleet.input_state(id).open;
+        let state = fleet.cut_input(id, reason);
+        if was_open {
+            fleet.stage([expire_file(input_of(id), state.bytes)]);
+        }
+        Ok(Json(state))
+    };
+    context.mailbox.write(cut).await
 }

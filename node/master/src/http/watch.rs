@@ -85,7 +85,8 @@ pub(super) async fn export(
 ) -> Result<Lines<PastResult>, Failure> {
     let ((seconds, user), state, now) = (query.settle(&caller)?, context.state.clone(), unix_ms());
     let next = (JobId::next(None, now.saturating_sub(seconds.saturating_mul(1000)), 0), 0);
-    let export = Export { state, user, next: Some(next), until_ms: now };
+    let last = state.down_from(JOBS, JobId(u64::MAX)).next().transpose()?.map(|job| job.id);
+    let export = Export { state, user, next: Some(next), last };
     let parts = stream::try_unfold(export, async |mut export| {
         Ok::<_, Failure>(block_in_place(|| export.read())?.map(|lines| (lines, export)))
     });
@@ -97,7 +98,8 @@ struct Export {
     user: Option<String>,
     /// A job, and the number of one of its results.
     next: Option<(JobId, u32)>,
-    until_ms: u64,
+    /// The newest job when it began.
+    last: Option<JobId>,
 }
 
 impl Export {
@@ -111,7 +113,7 @@ impl Export {
                 job.kind != JobKind::Flow && self.user.as_ref().is_none_or(|it| *it == job.user);
             rows += 1;
             match rows {
-                _ if job.created_ms > self.until_ms => break,
+                _ if Some(job.id) > self.last => break,
                 ROWS_A_READ.. => self.next = Some((job.id, from)),
                 _ if !is_wanted => continue,
                 _ => {}

@@ -16,7 +16,7 @@ use openraft::{
 use rocksdb::{IteratorMode, WriteBatch};
 
 use super::{Types, blocking};
-use crate::store::{self, CHARTER, Change, MASTERS, State, Table};
+use crate::store::{self, CHARTER, Change, KeyRange, MASTERS, State, Table};
 
 pub(super) type Membership = StoredMembership<u64, BasicNode>;
 pub(super) type Position = (Option<LogId<u64>>, Membership);
@@ -35,6 +35,8 @@ pub(super) struct Machine {
     /// A checkpoint of a state that is being replaced would be of neither.
     turn: Arc<Mutex<()>>,
     pub(super) bytes_since_snapshot: Arc<AtomicUsize>,
+    /// The keys of scripts and inputs that have been removed, and may still take room.
+    cleared_files: Arc<Mutex<Vec<KeyRange>>>,
 }
 
 impl Machine {
@@ -43,8 +45,8 @@ impl Machine {
         let (state, snapshots) =
             (State::open(&folder.join("state"), may_create)?, folder.join("snapshots"));
         fs::create_dir_all(&snapshots)?;
-        let machine =
-            Self { state, snapshots, turn: Arc::default(), bytes_since_snapshot: Arc::default() };
+        let (turn, bytes_since_snapshot, cleared_files) = Default::default();
+        let machine = Self { state, snapshots, turn, bytes_since_snapshot, cleared_files };
         let received = machine.snapshots.join(RECEIVED);
         if received.exists()
             && position(&State::open_checkpoint(&received)?)?.0 > position(&machine.state)?.0
@@ -89,11 +91,17 @@ impl Machine {
         }
         // A master that has restarted needs these to reach the others, and so before any replay.
         let is_vital = changes.iter().any(|it: &Change| CHARTER.has(it) || MASTERS.has(it));
+        let cleared = Vec::from_iter(changes.iter().filter_map(store::cleared_file));
         let batch = store::batch(changes.into_iter().chain([POSITION.put((), &position)]));
         self.bytes_since_snapshot.fetch_add(batch.size_in_bytes(), Relaxed);
         self.state.write(batch)?;
+        self.cleared_files.lock().expect("no holder panics").extend(cleared);
         is_vital.then(|| self.state.flush()).transpose()?;
         Ok(effects)
+    }
+
+    pub(super) fn take_cleared_files(&self) -> Vec<KeyRange> {
+        std::mem::take(&mut self.cleared_files.lock().expect("no holder panics"))
     }
 
     fn checkpoint(&self) -> anyhow::Result<Snapshot<Types>> {

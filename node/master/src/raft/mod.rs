@@ -5,10 +5,11 @@ mod machine;
 mod network;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
 use openraft::error::Fatal;
@@ -17,6 +18,7 @@ use openraft::{
     Snapshot, SnapshotPolicy, StorageError, StorageIOError, Vote,
 };
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 
 use self::log::Log;
 use self::machine::{Machine, Membership, POSITION, position};
@@ -56,6 +58,25 @@ pub(crate) struct Storage {
 pub(crate) struct Replica {
     pub(crate) raft: Raft<Types>,
     machine: Machine,
+    reports: Arc<Mutex<Reports>>,
+}
+
+/// openraft's core reports its metrics at every turn, and at least every 375 ms. It also waits for
+/// each write of the log, so the reports stop while the disk hangs.
+struct Reports {
+    metrics: watch::Receiver<Metrics>,
+    /// When the latest was first seen. They are looked at every 50 ms.
+    seen_at: Instant,
+}
+
+impl Reports {
+    fn age(&mut self) -> Duration {
+        if self.metrics.has_changed().unwrap_or(false) {
+            self.metrics.mark_unchanged();
+            self.seen_at = Instant::now();
+        }
+        self.seen_at.elapsed()
+    }
 }
 
 impl Storage {
@@ -125,15 +146,27 @@ impl Replica {
             log,
             machine.clone(),
         );
-        Ok(Self { raft: raft.await.map_err(cause_of)?, machine })
+        let raft = raft.await.map_err(cause_of)?;
+        let reports = Mutex::new(Reports { metrics: raft.metrics(), seen_at: Instant::now() });
+        Ok(Self { raft, machine, reports: reports.into() })
     }
 
     pub(crate) fn state(&self) -> State {
         self.machine.state.clone()
     }
 
+    /// Its `millis_since_quorum_ack` is as of now, and not as of the core's last turn.
     pub(crate) fn metrics(&self) -> Metrics {
-        self.raft.metrics().borrow().clone()
+        let mut reports = self.reports.lock().expect("no holder panics");
+        let age_ms = reports.age().as_millis() as u64;
+        let mut metrics = reports.metrics.borrow().clone();
+        metrics.millis_since_quorum_ack = metrics.millis_since_quorum_ack.map(|ms| ms + age_ms);
+        metrics
+    }
+
+    /// How long ago Raft's core last ended a turn.
+    pub(crate) fn stalled_for(&self) -> Duration {
+        self.reports.lock().expect("no holder panics").age()
     }
 
     /// Those whose vote no change that is under way could still take back.
@@ -156,6 +189,20 @@ impl Replica {
         dump: impl std::io::Read,
     ) -> anyhow::Result<Snapshot<Types>> {
         self.machine.receive(dump)
+    }
+
+    /// Gives the disk back the room of large files that have been forgotten. RocksDB would keep it
+    /// until later writes happened to compact those keys, and a checkpoint until the next one.
+    pub(crate) async fn reclaim_room(&self) -> anyhow::Result<Infallible> {
+        loop {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            let (cleared, state) = (self.machine.take_cleared_files(), self.state());
+            if !cleared.is_empty()
+                && tokio::task::spawn_blocking(move || state.compact_if_large(&cleared)).await?
+            {
+                _ = self.raft.trigger().snapshot().await;
+            }
+        }
     }
 
     /// Keeps the log short, until the store fails.

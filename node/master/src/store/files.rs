@@ -5,7 +5,7 @@ use covey_job::{JobId, UnixMs};
 use serde::{Deserialize, Serialize};
 use serde_bytes::{ByteArray, ByteBuf};
 
-use super::{Change, State, Table};
+use super::{Change, KeyRange, State, Table};
 
 pub(crate) const FILES: Table<FileId, FileRecord> = Table::new(b'f');
 /// By their offsets.
@@ -61,6 +61,21 @@ pub(crate) fn remove_file(id: FileId, size_bytes: u64) -> impl Iterator<Item = C
     [FILES.delete(id)]
         .into_iter()
         .chain((size_bytes > 0).then(|| CHUNKS.clear((id, 0u64), (id, u64::MAX))))
+}
+
+/// The keys of the bytes that this change removes, if it is one that removes a file's.
+pub(crate) fn cleared_file(change: &Change) -> Option<KeyRange> {
+    match change {
+        Change::Clear(from, until) if CHUNKS.has(change) => Some(from.to_vec()..until.to_vec()),
+        _ => None,
+    }
+}
+
+/// Has a file forgotten as soon as no job needs it.
+pub(crate) fn expire_file(id: FileId, size_bytes: u64) -> Change {
+    let record =
+        FileRecord { id: (*id.as_bytes()).into(), size_bytes, is_usable: false, used_ms: 0 };
+    FILES.put(id, &record)
 }
 
 impl State {

@@ -15,7 +15,7 @@ use covey_link::frame;
 use rocksdb::checkpoint::Checkpoint;
 use rocksdb::{
     BlockBasedOptions, Cache, DB, DBCompressionType, DBRecoveryMode, Direction, IteratorMode,
-    Options, PrefixRange, ReadOptions, WriteBatch, WriteOptions,
+    Options, PrefixRange, Range, ReadOptions, WriteBatch, WriteOptions,
 };
 use serde::de::DeserializeOwned;
 
@@ -31,6 +31,10 @@ pub(crate) const FORMAT: u32 = 1;
 /// With two write buffers, each database stays under 64 MiB.
 const WRITE_BUFFER_BYTES: usize = 16 << 20;
 const CACHE_BYTES: usize = 32 << 20;
+/// Less is not worth a compaction of its own.
+const LARGE_RANGE_BYTES: u64 = 4 << 20;
+
+pub(crate) type KeyRange = std::ops::Range<Vec<u8>>;
 
 pub(crate) fn options() -> Options {
     let mut table = BlockBasedOptions::default();
@@ -41,7 +45,8 @@ pub(crate) fn options() -> Options {
     options.set_block_based_table_factory(&table);
     options.set_write_buffer_size(WRITE_BUFFER_BYTES);
     options.set_max_write_buffer_number(2);
-    options.set_max_open_files(256);
+    // Connections leave an eighth of the process's descriptors free, for the log and the state.
+    options.set_max_open_files((covey_link::file_limit() / 32).clamp(20, 256) as i32);
     options.set_keep_log_file_num(3);
     // Builds of RocksDB differ in their compressors, and any must open what another wrote.
     options.set_compression_type(DBCompressionType::None);
@@ -109,6 +114,24 @@ impl State {
 
     pub(crate) fn flush(&self) -> anyhow::Result<()> {
         Ok(self.db.flush()?)
+    }
+
+    /// On the disk, and in memory on its way there.
+    pub(crate) fn size_bytes(&self) -> u64 {
+        let size = |property| self.db.property_int_value(property).ok().flatten().unwrap_or(0);
+        size("rocksdb.live-sst-files-size") + size("rocksdb.cur-size-all-mem-tables")
+    }
+
+    /// Compacts those of the ranges that take much room, and says whether there were any.
+    pub(crate) fn compact_if_large(&self, ranges: &[KeyRange]) -> bool {
+        let mut has_compacted = false;
+        for KeyRange { start, end } in ranges {
+            if self.db.get_approximate_sizes(&[Range::new(start, end)])[0] >= LARGE_RANGE_BYTES {
+                self.db.compact_range(Some(start), Some(end));
+                has_compacted = true;
+            }
+        }
+        has_compacted
     }
 
     pub(crate) fn checkpoint(&self, path: &Path) -> anyhow::Result<()> {

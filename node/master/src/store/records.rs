@@ -23,6 +23,8 @@ pub(crate) const TOPOLOGY: Table<(), TopologyRecord> = Table::new(b'z');
 pub(crate) const HOSTS: Table<HostId, HostRecord> = Table::new(b'h');
 /// Their numbers and names. A number is never used again.
 pub(crate) const REVOKED: Table<HostId, (HostId, String)> = Table::new(b'x');
+/// The IPs that each had, which stored sets may still name.
+pub(crate) const REVOKED_IPS: Table<HostId, Vec<String>> = Table::new(b'X');
 /// By the hash of the name.
 pub(crate) const GROUPS: Table<Hash, Group> = Table::new(b'g');
 /// By the hash of the secret, which itself is kept nowhere.
@@ -117,6 +119,9 @@ pub(crate) struct History {
     pub(crate) stragglers: Vec<JobId>,
     /// The last audit record that has been forgotten.
     pub(crate) audit_base: AuditHead,
+    /// The time by which ages were last judged, or zero. It does not follow a clock that leaps ahead.
+    #[serde(default)]
+    pub(crate) aged_until_ms: UnixMs,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -137,6 +142,9 @@ pub(crate) struct HostRecord {
     pub(crate) labels: BTreeMap<String, String>,
     /// Absent until it first connects.
     pub(crate) contact: Option<Contact>,
+    /// Those that last, as of its latest connection. Each is a line of `KEY=VALUE`.
+    #[serde(default)]
+    pub(crate) facts: String,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -223,7 +231,8 @@ impl JobRecord {
             kind,
             description,
             user: user.into(),
-            created_ms: id.created_ms(),
+            // Ids never go back, and so stay ahead of a clock that has been put back.
+            created_ms: id.created_ms().min(covey_link::unix_ms()),
             hosts,
             command: [0; 32].into(),
             patience: Patience { limit_ms: None, wait_ms: 0, lost_after_ms: 0, harmless: false },

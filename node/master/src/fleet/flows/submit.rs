@@ -7,6 +7,7 @@ use covey_flow::{Flow, Hosts, Run, Sketch};
 use covey_job::{HostId, JobId, JobKind, JobRequest, Key, StepStatus};
 use covey_link::{steady_ms, unix_ms};
 
+use super::StepSets;
 use crate::Failure;
 use crate::fleet::describe::shorten;
 use crate::fleet::select::Viewer;
@@ -18,6 +19,8 @@ const MAX_FLOWS_EACH: usize = 1000;
 
 #[derive(Default)]
 struct Survey {
+    /// Its sets were checked when its schedule was added, or when it first ran.
+    is_stored: bool,
     targets: BTreeSet<HostId>,
     /// The sources and sinks of its transfers.
     ends: BTreeSet<HostId>,
@@ -49,7 +52,8 @@ impl Fleet {
             )));
         }
         let id = JobId::next(self.last_job, unix_ms(), random_u64());
-        let (mut survey, scope) = (Survey::default(), self.scope(caller));
+        let is_stored = schedule.is_some() || request.resume.is_some();
+        let (mut survey, scope) = (Survey { is_stored, ..Survey::default() }, self.scope(caller));
         for sketch in flow.outline() {
             let line = sketch.line;
             self.survey((caller, &scope), id, sketch, &mut survey)
@@ -131,9 +135,16 @@ impl Fleet {
                 JobRequest { skip_offline: false, pick: None, ..order.request },
             );
             let hosts = match when {
-                Hosts::Now => self.targets(viewer, &request, None)?.0,
+                Hosts::Now => {
+                    let no_steps = survey.is_stored.then(StepSets::new);
+                    self.select_with(viewer, &request.selection(), no_steps.as_ref())?
+                }
                 Hosts::OfEach => survey.each.clone(),
-                Hosts::Later => Vec::new(),
+                Hosts::Later if survey.is_stored => Vec::new(),
+                Hosts::Later => {
+                    self.check_label_keys(viewer, &request.selection())?;
+                    Vec::new()
+                }
             };
             if !is_each && !has_late_end {
                 let sample = if when == Hosts::OfEach || pick.is_some() { 1 } else { hosts.len() };
