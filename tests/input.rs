@@ -130,15 +130,21 @@ fn a_producer_that_dies_of_ctrl_c_has_not_ended_the_input() {
 #[test]
 fn input_that_a_detached_job_is_not_sent_does_not_pass_for_an_empty_one() {
     let fleet = Fleet::start(1);
-    fleet.write_source(10);
-    let watch = |command: &str| {
+    let watch = |stdin: std::process::Stdio, command: &str| {
         let mut exec = fleet.client(&["exec", "-a", "--detach", command]);
-        let detached = Process::spawn(exec.stdin(File::open(fleet.path("source")).unwrap())).wait();
+        let detached = Process::spawn(exec.stdin(stdin)).wait();
         fleet.run(&["job", "watch", detached.exits(0).stdout.trim()])
     };
-    assert_says(&watch(INSTALL).exits(1).stderr, "its input was cut short");
+    fleet.write_source(10);
+    let file = || File::open(fleet.path("source")).unwrap().into();
+    let (slow, _open) = std::io::pipe().unwrap();
+    for stdin in [file(), slow.into()] {
+        assert_says(&watch(stdin, INSTALL).exits(1).stderr, "its input was cut short");
+    }
     assert_eq!(names_in(&fleet.workdir(1)), ["f.new"]);
-    watch("true").exits(0);
+    watch(file(), "true").exits(0);
+    let (ended, _) = std::io::pipe().unwrap();
+    assert_eq!(watch(ended.into(), "wc -c").exits(0).stdout, "h1: 0\n");
 }
 
 #[test]

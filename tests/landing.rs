@@ -262,6 +262,35 @@ fn a_later_push_wins_over_an_earlier_one_that_commits_first() {
 }
 
 #[test]
+fn a_later_delete_leaves_no_folder_for_an_earlier_pushs_staging() {
+    let fleet = Fleet::start(1);
+    make_tree(&fleet.workdir(1), &[("copy/sub/file", "")]);
+    make_release(&fleet.path("old"), &[("version", "old")]);
+    make_tree(&fleet.path("new"), &[("version", "new")]);
+    let earlier = start_suspended(&fleet, &["old/", "copy/sub"]);
+    push(&fleet, &["new/", "copy", "--delete"]).exits(0);
+    resume(earlier).exits(1);
+    assert_eq!(paths_in(&fleet.workdir(1)), "copy copy/version");
+}
+
+#[test]
+fn a_later_push_that_fails_overtakes_nothing() {
+    if !needs("root", is_root()) {
+        return;
+    }
+    let fleet = Fleet::start(1);
+    make_tree(&fleet.workdir(1), &[("copy/live", ""), ("copy/d/", "")]);
+    make_release(&fleet.path("old"), &[("version", "old")]);
+    make_tree(&fleet.path("new"), &[("d/", "")]);
+    let earlier = start_suspended(&fleet, &["old/", "copy"]);
+    assert_says(
+        &push(&fleet, &["new/", "copy", "--delete", "-l", "nobody"]).exits(1).error_of("h1"),
+        "cannot delete",
+    );
+    resume(earlier).exits(0);
+}
+
+#[test]
 fn a_push_that_is_killed_just_after_its_commit_says_that_it_changed_something() {
     let mut fleet = Fleet::start(1);
     let version = fleet.workdir(1).join("copy/version");

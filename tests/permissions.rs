@@ -160,9 +160,7 @@ fn nothing_is_handed_to_whoever_planted_its_name_in_a_shared_folder() {
         for name in landed.split(' ') {
             assert_eq!(owner_of(&fleet, &format!("h1/tmp/{name}")), "0:0", "{args:?}");
             let granted = sh(&fleet, &format!("getfacl -ac h1/tmp/{name} | grep :71: || true"));
-            // In a folder that stays the planter's, a new file inherits as any other would.
-            let inherits = name == "d/key" && !args.contains(&"--atomic");
-            assert_eq!(granted.is_empty(), !inherits, "{args:?}: {granted}");
+            assert_eq!(granted, "", "{args:?}");
         }
     }
     sh(&fleet, "echo safe >h1/target; ln -s ../target h1/tmp/link; chown -h 71 h1/tmp/link");
@@ -220,4 +218,57 @@ fn a_destination_that_is_a_symlink_to_a_file_is_followed() {
     assert_eq!(sh(&fleet, "cat h1/available/conf h1/available/new"), "new\nnew\n");
     assert_eq!(fleet.workdir(1).join("enabled").read_link().unwrap(), Path::new("first"));
     assert_says(&fleet.run(&["push", "-a", "conf", "loop"]).exits(1).stdout, "form a loop");
+}
+
+#[test]
+fn the_users_that_an_acl_names_keep_their_rights() {
+    let Some(fleet) = start() else { return };
+    sh(
+        &fleet,
+        "umask 077; mkdir -p tree/d h1; echo k >tree/d/key; head -c 2000000 /dev/urandom >tree/d/big
+        setfacl -m u:33:rX tree/d tree/d/*; cp -a tree h1/",
+    );
+    let expected = rights(&fleet, "h1/tree");
+    assert_eq!(push(&fleet, &["tree/", "tree"])["changed"], false);
+    for flag in ["--delete", "--atomic"] {
+        sh(&fleet, "echo more | tee -a tree/d/key tree/d/big");
+        push(&fleet, &["tree/", "tree", flag]);
+        assert_eq!(rights(&fleet, "h1/tree"), expected, "{flag}");
+    }
+    sh(&fleet, "echo more >>tree/d/key");
+    push(&fleet, &["tree/d/key", "tree/d/"]);
+    assert_eq!(sh(&fleet, "stat -c %a h1/tree/d/key"), "640\n");
+    push(&fleet, &["tree/d/key", "tree/d/", "--mode", "600"]);
+    assert_eq!(sh(&fleet, "stat -c %a h1/tree/d/key"), "600\n");
+}
+
+#[test]
+fn a_planted_folder_passes_on_no_acl_and_a_hard_link_names_the_owner_that_it_loses() {
+    let Some(fleet) = start() else { return };
+    sh(
+        &fleet,
+        "mkdir -p q/d h1/tmp/q/d; chmod 1777 h1/tmp; echo k | tee q/a q/d/f; ln q/a q/b; chmod 640 q/a q/d/f
+        chown -R 65534 h1/tmp/q; setfacl -Rdm u:65534:rwx h1/tmp/q
+        mkdir h1/q; echo old >h1/q/b; chown 2 h1/q/b",
+    );
+    push(&fleet, &["q", "tmp/"]);
+    assert_eq!(sh(&fleet, "getfacl -s h1/tmp/q/a h1/tmp/q/d/f"), "");
+    assert_says(&push(&fleet, &["q", "."])["notices"].to_string(), "could not keep the owner of b");
+}
+
+#[test]
+fn a_dry_run_fails_where_its_user_could_not_give_an_owner_or_delete() {
+    let Some(fleet) = start() else { return };
+    sh(&fleet, "mkdir -p q h1/q/extra; echo k | tee q/f h1/q/extra/f; chown nobody h1/q");
+    let dry_run = |more: &[&str]| {
+        let args = ["push", "-a", "--json", "-l", "nobody", "--dry-run", "--delete", "q/", "q"];
+        fleet.run(&[&args, more].concat())
+    };
+    assert_says(&dry_run(&[]).exits(1).error_of("h1"), "cannot delete");
+    sh(&fleet, "rm -r h1/q/extra");
+    dry_run(&[]).exits(0);
+    assert_says(
+        &dry_run(&["--owner", "daemon"]).exits(1).error_of("h1"),
+        "cannot give it that owner",
+    );
 }

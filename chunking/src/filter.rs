@@ -23,6 +23,23 @@ pub struct FilterRules {
     pub exclude: Vec<String>,
 }
 
+impl FilterRules {
+    /// Whether each exclusion is a name with at most single stars, which covey 0.1 reads as rsync does.
+    pub fn has_only_plain_names(&self) -> bool {
+        let is_special = |c: char| "/?[{\\!".contains(c);
+        self.exclude.iter().map(|it| it.strip_suffix('/').unwrap_or(it)).all(|name| {
+            !name.contains(is_special) && !["**", "+ ", "- "].iter().any(|it| name.contains(it))
+        })
+    }
+
+    /// An exclusion that spared more in covey 0.1, which had `{a,b}` for alternatives, and matched `a/b` by `a/**/b`.
+    pub fn narrowed_exclusion(&self) -> Option<&str> {
+        let is_narrowed =
+            |it: &&str| it.contains(['{', '\\']) || it.contains("/**/") || it.starts_with("+ ");
+        self.exclude.iter().map(String::as_str).find(is_narrowed)
+    }
+}
+
 pub struct Filter {
     matches: Vec<Match>,
     excludes: Excludes,

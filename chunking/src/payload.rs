@@ -51,6 +51,11 @@ impl Shape {
         if self.inline.is_some() { 0 } else { self.listing.piece_count() }
     }
 
+    /// Covers each entry's name, mode, size and time.
+    pub fn listing_hash(&self) -> ByteArray<32> {
+        self.listing_hash
+    }
+
     pub fn inline_listing(&self) -> Option<&[u8]> {
         self.inline.as_deref().map(Vec::as_slice)
     }
@@ -114,7 +119,12 @@ impl Payload {
         let most = shape.piece_count.into();
         let payload =
             Self::divide(Manifest::decode(bytes)?, bytes, shape.listing.piece_bytes(), most);
-        payload.filter(|it| it.shape == *shape).ok_or_else(other)
+        payload.filter(|it| it.shape == *shape).ok_or_else(|| match shape.data_bytes {
+            0 => BadManifest::Malformed(
+                "it lacks its files' data, as in a dry run by covey 0.1; upgrade the source",
+            ),
+            _ => other(),
+        })
     }
 
     /// `None` if that would take more than `most` pieces.

@@ -5,28 +5,27 @@ use std::sync::Arc;
 
 use covey_job::{HostId, JobId};
 
-#[derive(Clone, Debug)]
-pub struct JobOwner {
-    pub user: Arc<str>,
-    /// Steps of one flow do not wait for each other: those that are open together were written to run together.
-    pub flow: Option<JobId>,
-}
-
-/// A job stays in a host's backlog until it has ended there. Job ids sort by submission.
+/// A job stays in a host's backlog until it has ended there, and a flow until it has ended altogether: its
+/// steps share its place. Job ids sort by submission.
 #[derive(Default)]
-pub struct Backlog(BTreeMap<(HostId, JobId), JobOwner>);
+pub struct Backlog(BTreeMap<(HostId, JobId), Entry>);
+
+struct Entry {
+    user: Arc<str>,
+    /// False for a job that came when the host was back, and only queued behind those that had waited.
+    has_waited: bool,
+}
 
 impl Backlog {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    pub fn contains(&self, host: HostId, job: JobId) -> bool {
-        self.0.contains_key(&(host, job))
-    }
-
-    pub fn add(&mut self, host: HostId, job: JobId, owner: JobOwner) {
-        self.0.insert((host, job), owner);
+    /// Says whether the job is new there.
+    pub fn add(&mut self, host: HostId, job: JobId, user: Arc<str>, has_waited: bool) -> bool {
+        let is_new = !self.contains(host, job);
+        self.0.entry((host, job)).or_insert(Entry { user, has_waited });
+        is_new
     }
 
     /// Says whether the job was there.
@@ -34,30 +33,31 @@ impl Backlog {
         self.0.remove(&(host, job)).is_some()
     }
 
-    /// The jobs that must end on a host before one with this id and owner may start there, oldest first.
+    pub fn contains(&self, host: HostId, job: JobId) -> bool {
+        self.0.contains_key(&(host, job))
+    }
+
+    pub fn has_waited(&self, host: HostId, job: JobId) -> bool {
+        self.0.get(&(host, job)).is_some_and(|entry| entry.has_waited)
+    }
+
+    pub fn hosts_of(&self, job: JobId) -> impl Iterator<Item = HostId> {
+        self.0.keys().filter(move |(_, other)| *other == job).map(|&(host, _)| host)
+    }
+
+    pub fn jobs_on(&self, host: HostId) -> impl Iterator<Item = JobId> {
+        self.0.range((host, JobId(0))..=(host, JobId(u64::MAX))).map(|(&(_, job), _)| job)
+    }
+
+    /// This user's jobs on a host that were submitted before `job`, oldest first.
     pub fn ahead_of(
         &self,
         host: HostId,
         job: JobId,
-        owner: &JobOwner,
+        user: &str,
     ) -> impl DoubleEndedIterator<Item = JobId> {
         let earlier = self.0.range((host, JobId(0))..(host, job));
-        let counts = |other: &JobOwner| {
-            other.user == owner.user && (owner.flow.is_none() || other.flow != owner.flow)
-        };
-        earlier.filter(move |(_, other)| counts(other)).map(|(&(_, job), _)| job)
-    }
-
-    /// The job just ahead of this one on a host. `None` if it may start, or is not in the backlog.
-    pub fn predecessor(&self, host: HostId, job: JobId) -> Option<JobId> {
-        self.ahead_of(host, job, self.0.get(&(host, job))?).next_back()
-    }
-
-    /// A host's jobs that have none ahead of them.
-    pub fn heads(&self, host: HostId) -> impl Iterator<Item = JobId> {
-        let jobs =
-            self.0.range((host, JobId(0))..=(host, JobId(u64::MAX))).map(|(&(_, job), _)| job);
-        jobs.filter(move |&job| self.predecessor(host, job).is_none())
+        earlier.filter(move |(_, entry)| *entry.user == *user).map(|(&(_, job), _)| job)
     }
 }
 
@@ -65,33 +65,21 @@ impl Backlog {
 mod tests {
     use super::*;
 
-    const HOST: HostId = HostId(1);
-
-    fn heads(backlog: &Backlog) -> Vec<u64> {
-        backlog.heads(HOST).map(|job| job.0).collect()
-    }
-
     #[test]
-    fn a_job_waits_only_for_its_users_earlier_jobs_outside_its_own_flow() {
-        let mut backlog = Backlog::default();
-        let flow = Some(JobId(99));
-        for (job, user, flow) in [
-            (5, "ada", None),
-            (1, "ada", None),
-            (2, "bob", None),
-            (3, "ada", flow),
-            (4, "ada", flow),
-        ] {
-            backlog.add(HOST, JobId(job), JobOwner { user: user.into(), flow });
+    fn only_its_users_earlier_jobs_on_that_host_are_ahead_of_a_job() {
+        let (mut backlog, host) = (Backlog::default(), HostId(1));
+        for (job, user) in [(5, "ada"), (1, "ada"), (2, "bob"), (3, "ada"), (6, "ada")] {
+            assert!(backlog.add(host, JobId(job), user.into(), true));
         }
-        backlog.add(HostId(2), JobId(0), JobOwner { user: "ada".into(), flow: None });
-        assert_eq!(heads(&backlog), [1, 2]);
-        assert_eq!(backlog.predecessor(HOST, JobId(5)), Some(JobId(4)));
-        assert!(backlog.remove(HOST, JobId(1)));
-        assert_eq!(heads(&backlog), [2, 3, 4]);
-        assert!(backlog.remove(HOST, JobId(4)));
-        assert_eq!(backlog.predecessor(HOST, JobId(5)), Some(JobId(3)));
-        assert!(backlog.remove(HOST, JobId(3)) && !backlog.remove(HOST, JobId(3)));
-        assert_eq!(heads(&backlog), [2, 5]);
+        backlog.add(HostId(2), JobId(0), "ada".into(), true);
+        let ahead = |backlog: &Backlog| {
+            Vec::from_iter(backlog.ahead_of(host, JobId(5), "ada").map(|it| it.0))
+        };
+        assert_eq!(ahead(&backlog), [1, 3]);
+        assert!(backlog.remove(host, JobId(3)) && !backlog.remove(host, JobId(3)));
+        assert_eq!(ahead(&backlog), [1]);
+        assert!(
+            !backlog.add(host, JobId(1), "ada".into(), false) && backlog.has_waited(host, JobId(1))
+        );
     }
 }

@@ -5,6 +5,8 @@
 
 use std::time::Duration;
 
+use covey_job::wire::Read;
+
 /// The time between two questions doubles, from the first of these to the second, while the client reads nothing.
 const MIN_ASK_INTERVAL: Duration = Duration::from_millis(2);
 const MAX_ASK_INTERVAL: Duration = Duration::from_secs(5);
@@ -16,6 +18,8 @@ pub struct Backpressure {
     /// How long the task waits for a master that does not answer.
     patience: Duration,
     stall: Option<Stall>,
+    /// Until the master has answered once, reads are the only sign of the client's progress.
+    has_answer: bool,
     /// The task is being stopped, and waits for no client again.
     is_released: bool,
 }
@@ -30,7 +34,13 @@ struct Stall {
 impl Backpressure {
     /// Until the master says otherwise, a client is taken to be attached and to have read nothing.
     pub fn new(patience: Duration) -> Self {
-        Self { delivered: Some([0; 2]), patience, stall: None, is_released: false }
+        Self {
+            delivered: Some([0; 2]),
+            patience,
+            stall: None,
+            has_answer: false,
+            is_released: false,
+        }
     }
 
     /// For each stream, the offset from which output must be kept. `None` if any of it may be dropped.
@@ -52,7 +62,7 @@ impl Backpressure {
             return;
         }
         let has_advanced = delivered != self.delivered;
-        self.delivered = delivered;
+        (self.delivered, self.has_answer) = (delivered, true);
         if let Some(stall) = &mut self.stall {
             stall.give_up_at = None;
             if has_advanced {
@@ -62,12 +72,17 @@ impl Backpressure {
     }
 
     /// A client is reading the spool, so the last answer is out of date.
-    pub fn handle_read(&mut self, now: Duration) {
-        if !self.is_released {
-            self.delivered.get_or_insert([0; 2]);
+    pub fn handle_read(&mut self, now: Duration, read: Read) {
+        if self.is_released {
+            return;
+        }
+        let delivered = self.delivered.get_or_insert([0; 2]);
+        if !self.has_answer {
+            let in_flight = u64::from(Read::MAX_AHEAD * Read::MAX_BYTES);
+            delivered[read.stream as usize] = read.offset.saturating_sub(in_flight);
         }
         if let Some(stall) = &mut self.stall {
-            stall.ask_at = now;
+            (stall.ask_at, stall.give_up_at) = (now, None);
         }
     }
 
@@ -104,6 +119,9 @@ mod tests {
     const PATIENCE: Duration = Duration::from_secs(60);
     const DAY: Duration = Duration::from_secs(86_400);
 
+    const READ: Read =
+        Read { reader: Some(1), stream: covey_job::Stream::Stdout, offset: 1_000_000, length: 1 };
+
     fn stalled() -> Backpressure {
         let mut backpressure = Backpressure::new(PATIENCE);
         assert_eq!(backpressure.poll_timeout(), None);
@@ -121,8 +139,8 @@ mod tests {
         }
         assert_eq!(backpressure.needed_from(), Some([7, 0]));
         assert!(questions < DAY.as_secs() / MAX_ASK_INTERVAL.as_secs() + 20, "{questions}");
-        backpressure.handle_read(DAY);
-        assert!(backpressure.poll_ask(DAY));
+        backpressure.handle_read(DAY, READ);
+        assert!(backpressure.poll_ask(DAY) && backpressure.needed_from() == Some([7, 0]));
     }
 
     #[test]
@@ -133,15 +151,15 @@ mod tests {
             last = now;
         }
         assert_eq!((last, backpressure.needed_from()), (PATIENCE, None));
-        backpressure.handle_read(DAY);
-        assert_eq!(backpressure.needed_from(), Some([0, 0]));
+        backpressure.handle_read(DAY, READ);
+        assert_eq!(backpressure.needed_from(), Some([16_960, 0]));
     }
 
     #[test]
     fn a_task_that_is_being_stopped_waits_for_no_one() {
         let mut backpressure = stalled();
         backpressure.release();
-        backpressure.handle_read(DAY);
+        backpressure.handle_read(DAY, READ);
         backpressure.handle_answer(DAY, Some([1, 1]));
         assert_eq!(backpressure.needed_from(), None);
     }

@@ -20,7 +20,7 @@ mod teller;
 pub mod topology;
 
 pub use allowance::{Allowance, Guesses};
-pub use backlog::{Backlog, JobOwner};
+pub use backlog::Backlog;
 pub use backpressure::Backpressure;
 pub use choice::{Probe, choose};
 pub use clock::MasterClock;

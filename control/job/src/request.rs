@@ -96,6 +96,9 @@ pub struct JobRequest {
     pub mode: Option<String>,
     pub basis: Option<String>,
     pub source_user: Option<String>,
+    /// For a push from `HOST:PATH`: it fails if the source is not as this earlier job delivered it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub same_source_as: Option<JobId>,
     /// Each host only says what the push would do.
     #[serde(default)]
     pub rehearse: bool,
@@ -207,6 +210,7 @@ impl JobRequest {
         let statuses = Status::ALL.into_iter().filter(is_retried);
         Self {
             hosts: statuses.map(|it| format!("@job:{id}:{it}")).collect(),
+            same_source_as: (self.kind == JobKind::Push && self.shape.is_none()).then_some(id),
             skip_offline: false,
             stdin: false,
             stdin_of: (self.stdin || self.stdin_of.is_some()).then_some(id),
@@ -282,6 +286,7 @@ impl JobRequest {
             (push, "mode", self.mode.is_some()),
             (push, "basis", self.basis.is_some()),
             (push, "source_user", self.source_user.is_some()),
+            (push, "same_source_as", self.same_source_as.is_some()),
             (push, "rehearse", self.rehearse),
             (exec, "command", self.command.is_some()),
             (exec, "argv", self.argv.is_some()),

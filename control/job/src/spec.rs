@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use ciborium::Value;
 use serde::{Deserialize, Serialize};
 
 use crate::{Exec, HostId, Pull, Push, Sealed, UnixMs, Upgrade};
@@ -93,8 +94,20 @@ impl JobSpec {
 
     /// The bytes that hosts receive, and that a grant names by their hash.
     pub fn encode(&self) -> Vec<u8> {
-        crate::wire::encode(self).into()
+        let Some(kind) = self.task.stricter_kind() else { return crate::wire::encode(self).into() };
+        let mut spec = Value::serialized(self).expect("a spec has only plain values");
+        if let Some(own) = field(&mut spec, "task").and_then(|task| field(task, "kind")) {
+            *own = kind.into();
+        }
+        crate::wire::encode(&spec).into()
     }
+}
+
+fn field<'a>(map: &'a mut Value, name: &str) -> Option<&'a mut Value> {
+    map.as_map_mut()?
+        .iter_mut()
+        .find(|(key, _)| key.as_text() == Some(name))
+        .map(|(_, value)| value)
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -102,7 +115,9 @@ impl JobSpec {
 pub enum Task {
     Ping,
     Exec(Exec),
+    #[serde(alias = "push_2")]
     Push(Push),
+    #[serde(alias = "pull_2")]
     Pull(Pull),
     Upgrade(Upgrade),
     /// From a newer version. It fails on this host alone.
@@ -111,6 +126,20 @@ pub enum Task {
 }
 
 impl Task {
+    /// The kind under which to send a transfer that covey 0.1 would get wrong, by deleting or sending what is
+    /// excluded, or by writing in a dry run. That version ignores new fields, but fails a kind that it does not know.
+    fn stricter_kind(&self) -> Option<&'static str> {
+        match self {
+            Self::Push(push) => {
+                let hosts_filter = push.placing.delete || push.from.host.is_some();
+                (push.placing.rehearse || (hosts_filter && !push.filter.has_only_plain_names()))
+                    .then_some("push_2")
+            }
+            Self::Pull(pull) => (!pull.filter.has_only_plain_names()).then_some("pull_2"),
+            _ => None,
+        }
+    }
+
     /// It brings, or starts, a new program for the agent.
     pub fn is_for_upgrade(&self) -> bool {
         matches!(self, Self::Upgrade(_) | Self::Push(Push { for_upgrade: true, .. }))
@@ -129,4 +158,44 @@ impl Task {
 pub(crate) fn check_file_name(name: &str) -> Result<(), String> {
     let bad = matches!(name, "" | "." | "..") || name.contains(['/', '\0']) || name.len() > 1024;
     if bad { Err(format!("{name:?} is not a file name")) } else { Ok(()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use covey_chunking::FilterRules;
+
+    use super::*;
+    use crate::End;
+
+    #[test]
+    fn only_a_transfer_that_the_first_release_would_get_wrong_has_another_kind() {
+        for (pattern, kind) in
+            [("*.log", "pull"), ("cache/", "pull"), ("/cache", "pull_2"), ("a**", "pull_2")]
+        {
+            let task = Task::Pull(Pull {
+                source: "a".into(),
+                filter: FilterRules { exclude: vec![pattern.into()], ..FilterRules::default() },
+                to: End { key: Key::new([1; 32]), host: None, user: None },
+                dest: "b".into(),
+                bytes_per_second: None,
+            });
+            let spec = JobSpec {
+                id: JobId(1),
+                created_ms: 0,
+                utc_offset_seconds: 0,
+                run_as: None,
+                limit_ms: None,
+                lost_after_ms: 0,
+                sealed: None,
+                task,
+                flow: None,
+            };
+            let mut sent: Value = crate::wire::decode(&spec.encode()).unwrap();
+            assert_eq!(
+                field(field(&mut sent, "task").unwrap(), "kind").unwrap().as_text(),
+                Some(kind)
+            );
+            assert_eq!(crate::wire::decode(&spec.encode()), Some(spec));
+        }
+    }
 }

@@ -6,6 +6,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use covey_dispatch::{Backpressure, Mask, Teller};
+use covey_job::wire::Read;
 use covey_job::{Piece, Stream};
 use tokio::time::Instant;
 
@@ -67,8 +68,9 @@ impl Capture {
         self.unspooled.iter().any(|bytes| !bytes.is_empty())
     }
 
-    pub(super) fn handle_read(&mut self) {
-        self.backpressure.handle_read(self.began.elapsed());
+    pub(super) fn handle_read(&mut self, read: Read) {
+        self.backpressure.handle_read(self.began.elapsed(), read);
+        self.spool_waiting();
     }
 
     pub(super) fn handle_delivered(&mut self, offsets: Option<[u64; 2]>) {

@@ -284,7 +284,7 @@ impl Task<'_> {
     fn handle(&mut self, heard: Heard) {
         match (heard, &mut self.stdin) {
             (Heard::Order(Order::Input(input)), Some(stdin)) => stdin.handle_input(input),
-            (Heard::Order(Order::Reading(_)), _) => self.capture.handle_read(),
+            (Heard::Order(Order::Reading(read)), _) => self.capture.handle_read(read),
             (Heard::Order(Order::Delivered { offsets }), _) => {
                 self.capture.handle_delivered(offsets)
             }

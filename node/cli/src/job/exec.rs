@@ -42,8 +42,8 @@ pub(crate) async fn exec(flags: &ClientFlags, args: ExecArgs) -> anyhow::Result<
         ));
     }
     let is_piped = !exec.no_stdin && crate::os::is_stdin_piped() && !confide::uses_stdin(&job);
-    // A detached job is sent no input. Where some is waiting, its tasks must not take that for an empty one.
-    let piped = is_piped && (!job.detach || crate::os::has_unread_stdin());
+    // A detached job is sent no input. Its tasks must not take that for an empty one, unless it is.
+    let piped = is_piped && !(job.detach && crate::os::is_stdin_empty());
     let mut request = JobRequest { stdin: piped, ..with_hosts(request, selection)? };
     let client = flags.client()?;
     if let Some((script, path)) = request.script.as_mut().zip(exec.script) {

@@ -53,7 +53,7 @@ pub(super) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Resul
         );
         return Launch { client, request, attachment, show }.run(flags, &job).await;
     }
-    if let Some(flow) = old.step_of {
+    if let Some(flow) = old.step_of.filter(|_| old.left_out.is_none()) {
         bail!("job {id} is a step of a flow; `covey job retry {flow}` resumes that");
     }
     // Each user's uploads are their own, so the same path could be another file.
@@ -98,6 +98,14 @@ pub(super) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Resul
                 "{path:?} has changed since job {id}; push it again"
             );
             source
+        }
+        // A flow's step, whose client listed the files only when it began.
+        (None, Some(path), _)
+            if request.kind == JobKind::Push
+                && !request.on_master
+                && split_host(&path).0.is_none() =>
+        {
+            attach_source(Path::new(&path), &mut request)?
         }
         (.., Some(dest)) if request.kind == JobKind::Pull && split_host(dest).0.is_none() => {
             Attachment::Sink

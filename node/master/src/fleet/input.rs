@@ -83,6 +83,11 @@ impl Supplies {
         self.stdin.as_ref()?.due
     }
 
+    /// The job has input, and its client may send more.
+    pub(super) fn is_open(&self) -> bool {
+        self.deadline().is_some()
+    }
+
     fn files(&self) -> impl Iterator<Item = FileId> {
         self.script.iter().map(|it| it.0).chain(self.stdin.iter().map(|stdin| stdin.file))
     }

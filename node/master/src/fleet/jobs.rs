@@ -14,7 +14,7 @@ use covey_link::{frame, unix_ms};
 use serde_bytes::ByteBuf;
 use tokio::sync::{broadcast, watch};
 
-use super::backlog::owner_of;
+use super::backlog::Position;
 use super::input::Supplies;
 use super::output::LiveTails;
 use super::seals::Seals;
@@ -82,9 +82,9 @@ impl Fleet {
             let spec: JobSpec = frame::decode(&plan.spec)?;
             let returned =
                 state.rows_of(RETURNED, id, HostId(0)).collect::<anyhow::Result<BTreeSet<_>>>()?;
-            if let Some(owner) = owner_of(&record) {
+            if let Some(position) = Position::of(&record) {
                 for &host in plan.absent.iter().chain(&returned) {
-                    self.backlog.add(host, id, owner.clone());
+                    self.backlog.add(host, position.id, position.user.clone(), true);
                 }
             }
             plan.absent.retain(|host| !returned.contains(host));
@@ -129,15 +129,7 @@ impl Fleet {
         let (id, now) = (record.id, steady_ms());
         let mut online =
             Vec::from_iter(plan.hosts.iter().copied().filter(|&host| self.tree.is_online(host)));
-        let mut queued = Vec::new();
-        if let Some(owner) = owner_of(&record) {
-            // A job that waits for a person would hold up all that came after it.
-            if record.approval.is_none() && !self.backlog.is_empty() {
-                queued.extend(online.extract_if(.., |host| self.would_overtake(id, *host, &owner)));
-            }
-            queued.iter().for_each(|&host| self.join_backlog(id, host, owner.clone()));
-            plan.absent.iter().for_each(|&host| self.backlog.add(host, id, owner.clone()));
-        }
+        let absent = plan.absent.clone();
         let job = self.add_job(now, record, spec, plan);
         job.submitted_ms = Some(now);
         if !job.is_ready() {
@@ -146,6 +138,7 @@ impl Fleet {
         if let Some(host) = job.record.end {
             self.staged.push(WORK.put((host, id), &Work { job: id, result: None, is_pull: false }));
         }
+        let queued = self.queue_new_job(id, &absent, &mut online);
         self.drive(id, |rollout| {
             queued.iter().for_each(|&host| rollout.handle_queued(now, host));
             rollout.handle_online(now, online);
@@ -243,7 +236,7 @@ impl Fleet {
                 }
             }
         }
-        for job in Vec::from_iter(self.jobs.keys().copied()) {
+        for job in self.jobs_in_order() {
             self.offer_host(job, host);
             if self.jobs[&job].transfer.as_ref().is_some_and(|it| it.has_end_at(host)) {
                 self.after_commit(move |fleet| fleet.summon_end(job));

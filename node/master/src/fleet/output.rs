@@ -99,6 +99,12 @@ impl Fleet {
         &self.clients
     }
 
+    /// Whether a client is attached to a job or a flow, or may be about to.
+    pub(super) fn may_have_client(&self, id: JobId) -> bool {
+        let submitted_ms = self.jobs.get(&id).and_then(|job| job.submitted_ms);
+        self.clients.is_attached(id) || submitted_ms.is_some_and(|at| steady_ms() < at + ATTACH_MS)
+    }
+
     /// Tells a host whose spool is full how far the job's client has read.
     pub(super) fn handle_stalled(&mut self, id: JobId, host: HostId) {
         let job = self.jobs.get(&id).filter(|job| job.rollout.is_running(host));

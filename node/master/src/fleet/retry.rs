@@ -23,8 +23,11 @@ impl Fleet {
         let own_end = if old.kind == JobKind::Pull { &old.dest } else { &old.source };
         let has_client =
             !old.on_master && own_end.as_ref().is_some_and(|it| split_host(it).0.is_none());
+        let is_left_out = self.state.get(LEFT_OUT, id)?.is_some();
         let request = match record.step_of {
-            Some(flow) => return Err(refuse(&format!("is a step; retry its flow, {flow}"))),
+            Some(flow) if !is_left_out => {
+                return Err(refuse(&format!("is a step; retry its flow, {flow}")));
+            }
             _ if has_client || old.sealed.is_some() => {
                 return Err(refuse("needs its client's files or secrets; use `covey job retry`"));
             }
@@ -37,7 +40,7 @@ impl Fleet {
             _ if old.kind == JobKind::Flow => {
                 JobRequest { resume: Some(id), include_lost, attended: false, ..old }
             }
-            _ if counts.to_retry(include_lost) == 0 && self.state.get(LEFT_OUT, id)?.is_none() => {
+            _ if counts.to_retry(include_lost) == 0 && !is_left_out => {
                 return Err(refuse(if counts.lost > 0 {
                     "has only lost hosts left, where it may have run; give include_lost"
                 } else {

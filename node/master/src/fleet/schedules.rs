@@ -99,6 +99,7 @@ impl Fleet {
             tz,
             grace_ms,
             job,
+            has_rsync_patterns: true,
             is_paused,
             next_ms,
             running,
@@ -293,6 +294,7 @@ impl Fleet {
         if let Some(job) = schedule.running {
             return Err(Failure::Conflict(format!("the last run, job {job}, has not ended")));
         }
+        check_patterns(schedule)?;
         let caller = Caller { user: self.live_user(&schedule.user)?.into(), key: None, via: None };
         let utc_offset_seconds = timetable(&schedule.cron, &schedule.tz)
             .map_err(Failure::Invalid)?
@@ -361,6 +363,23 @@ fn has_run_at(schedule: &ScheduleRecord, time: UnixMs) -> bool {
 }
 
 /// The one that is running always stays.
+/// No one is there to see a run delete or send what its patterns were written to spare.
+fn check_patterns(schedule: &ScheduleRecord) -> Result<(), Failure> {
+    let flow = (!schedule.has_rsync_patterns).then(|| Flow::check(&schedule.job).0).flatten();
+    for step in flow.iter().flat_map(Flow::outline) {
+        if let Some(pattern) =
+            step.order.as_ref().and_then(|it| it.request.filter.narrowed_exclusion())
+        {
+            return Err(Failure::Conflict(format!(
+                "line {}: --exclude {pattern:?} now means what it does in rsync, and spares less than when this \
+                 schedule was added; check it, and add the schedule again",
+                step.line
+            )));
+        }
+    }
+    Ok(())
+}
+
 fn add_run(schedule: &mut ScheduleRecord, run: ScheduledRun) {
     schedule.runs.insert(0, run);
     if let Some(last) = schedule

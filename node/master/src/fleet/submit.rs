@@ -7,6 +7,7 @@ use covey_hosts::{Selection, natural_key};
 use covey_job::wire::InputEnd;
 use covey_job::{HostId, JobId, JobSpec, Pace, Program, Sealed, Task, is_user_name};
 use covey_link::{frame, unix_ms};
+use serde_bytes::ByteArray;
 
 use super::describe;
 use super::flows::StepOf;
@@ -124,6 +125,7 @@ impl Fleet {
             };
         let (input_of, input_bytes) =
             request.stdin_of.map(|old| self.find_input(caller, old)).transpose()?.unzip();
+        let (listing_of, listing) = self.delivered_listing(caller, request)?.unzip();
         let mut absent =
             Vec::from_iter(hosts.iter().copied().filter(|&host| !self.tree.is_online(host)));
         let answer = Submitted {
@@ -158,6 +160,8 @@ impl Fleet {
         let mut record = JobRecord {
             submission: key.map(|key| (*key.as_bytes()).into()),
             end,
+            listing,
+            listing_of,
             input_of,
             approval: awaits_approval.then_some(Approval::Awaited),
             command: (*command.as_bytes()).into(),
@@ -230,6 +234,20 @@ impl Fleet {
         let warnings =
             if let Task::Exec(exec) = &spec.task { self.check_dangers(exec)? } else { Vec::new() };
         Ok(Vetted { spec, warnings, pace, patience, at_once })
+    }
+
+    /// The list of files that the push which is retried has given to some hosts, and which job that was.
+    fn delivered_listing(
+        &self,
+        caller: &Caller,
+        request: &JobRequest,
+    ) -> Result<Option<(JobId, ByteArray<32>)>, Failure> {
+        let Some(old) = request.same_source_as else { return Ok(None) };
+        let record = self.state.get(JOBS, old)?.filter(|record| caller.owns(&record.user));
+        let record = record.ok_or_else(|| Failure::Invalid(format!("there is no job {old}")))?;
+        let is_delivered =
+            record.listing_of.is_some() || record.summary.is_some_and(|it| it.ok > 0);
+        Ok(record.listing.filter(|_| is_delivered).map(|it| (record.listing_of.unwrap_or(old), it)))
     }
 
     /// The job that first had an old job's input, and how large that is.

@@ -314,7 +314,8 @@ impl Fleet {
 
     /// The targets' grants will name the job with the shape in it.
     fn handle_shape(&mut self, id: JobId, shape: Shape) -> anyhow::Result<()> {
-        let Some(Job { transfer: Some(transfer), spec, .. }) = self.jobs.get_mut(&id) else {
+        let Some(Job { transfer: Some(transfer), spec, record, .. }) = self.jobs.get_mut(&id)
+        else {
             return Ok(());
         };
         if let Some(known) = &transfer.shape {
@@ -322,6 +323,11 @@ impl Fleet {
             return Ok(());
         }
         shape.check()?;
+        let listing = shape.listing_hash();
+        if let Some(old) = record.listing_of.filter(|_| record.listing != Some(listing)) {
+            anyhow::bail!("the source has changed since job {old}; push it again");
+        }
+        record.listing = Some(listing);
         self.tree.describe_swarm(id, transfer.end.key, &shape);
         let mut decoded: JobSpec = frame::decode(spec)?;
         if let (Task::Push(push), Some(plan)) = (&mut decoded.task, self.state.get(UNFINISHED, id)?)

@@ -12,12 +12,16 @@ use super::{Fleet, steady_ms};
 const STALL_SHOWN_MS: u64 = 11_000;
 
 impl Fleet {
+    /// For a flow, those of its running steps.
     pub(crate) fn waiting_hosts(&self, id: JobId) -> Vec<Waiting> {
-        let Some(job) = self.jobs.get(&id) else { return Vec::new() };
+        self.jobs_of(id).flat_map(|job| self.waiting_hosts_of(job)).collect()
+    }
+
+    fn waiting_hosts_of(&self, job: &Job) -> Vec<Waiting> {
         let (now, mut groups) = (steady_ms(), BTreeMap::<_, Vec<HostId>>::new());
         for host in job.rollout.waiting().chain(job.rollout.running()) {
             if let Some(reason) = self.wait_reason(job, host, now) {
-                groups.entry((reason, self.backlog.predecessor(host, id))).or_default().push(host);
+                groups.entry((reason, self.predecessor(job, host))).or_default().push(host);
             }
         }
         let describe = |((reason, earlier_job), hosts)| {
@@ -57,7 +61,7 @@ impl Fleet {
 }
 
 fn explain(job: &Job, reason: WaitReason, earlier_job: Option<JobId>) -> String {
-    let id = job.record.id;
+    let id = job.record.step_of.unwrap_or(job.record.id);
     match (reason, earlier_job, &job.record.input_end) {
         (WaitReason::Offline, ..) => {
             let time = format_duration(job.record.patience.wait_ms);

@@ -68,6 +68,10 @@ impl Clients {
             .reduce(|one, other| [one[0].min(other[0]), one[1].min(other[1])])
     }
 
+    pub(crate) fn is_attached(&self, followed: JobId) -> bool {
+        self.lock().attached.contains_key(&followed)
+    }
+
     fn lock(&self) -> MutexGuard<'_, Registry> {
         self.0.lock().expect("no holder panics")
     }

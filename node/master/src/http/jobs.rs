@@ -1,5 +1,7 @@
 //! Routes that submit, show and stop jobs.
 
+use std::collections::BTreeSet;
+
 use axum::extract::{FromRequestParts, Path, Query};
 use axum::http::request::Parts;
 use axum::{Extension, Json};
@@ -10,6 +12,7 @@ use covey_job::{HostId, JobId, Status};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
+use tokio::task::block_in_place;
 
 use super::answers::{Created, Started};
 use super::body::Given;
@@ -17,7 +20,7 @@ use super::openapi::{Input, Operation};
 use super::{Answer, Shared, Who};
 use crate::Failure;
 use crate::fleet::{Caller, Fleet, timestamp};
-use crate::store::{Approval, JOBS, JobRecord, LEFT_OUT, LOST, REQUESTS};
+use crate::store::{Approval, JOBS, JobRecord, LOST, REQUESTS};
 
 const DEFAULT_PAGE: usize = 100;
 const MAX_PAGE: usize = 1000;
@@ -165,7 +168,11 @@ pub(super) async fn show(context: Shared, Path(id): Path<JobId>) -> Answer<JobIn
         [job.running, job.waiting] = open_hosts;
         job.waiting_for = waiting_for;
     }
-    job.left_out = context.state.get(LEFT_OUT, id)?.map(|it| it.set);
+    if job.kind != JobKind::Flow || job.summary.is_some() {
+        let sets = block_in_place(|| context.state.left_out(id))?.into_iter().map(|(_, it)| it.set);
+        let sets = Vec::from_iter(BTreeSet::from_iter(sets));
+        job.left_out = (!sets.is_empty()).then(|| sets.join(","));
+    }
     mark_paused(&context, std::slice::from_mut(&mut job)).await?;
     Ok(Json(job))
 }

@@ -10,7 +10,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::Context;
-use covey_job::JobId;
+use covey_job::{Event, JobId, Tagged};
 use covey_link::frame;
 use rocksdb::checkpoint::Checkpoint;
 use rocksdb::{
@@ -146,6 +146,19 @@ impl State {
     ) -> anyhow::Result<Option<V>> {
         let row = self.db.get_pinned(table.key(key)).map_err(Into::into);
         self.checked(row.and_then(|row| row.map(|bytes| decode(&bytes)).transpose()))
+    }
+
+    /// The hosts that were left out of a job, or out of each step of a flow in turn, with the job of each.
+    pub(crate) fn left_out(&self, id: JobId) -> anyhow::Result<Vec<(JobId, LeftOut)>> {
+        let mut jobs = vec![id];
+        for entry in self.rows_of(ENTRIES, id, 0) {
+            if let Some(Tagged { event: Event::Step(step), tag: Some(tag) }) = entry?.event {
+                jobs.extend(tag.job.filter(|_| step.status.is_running()));
+            }
+        }
+        let of_job =
+            |job| self.get(LEFT_OUT, job).map(|it| it.map(|hosts| (job, hosts))).transpose();
+        jobs.into_iter().filter_map(of_job).collect()
     }
 
     pub(crate) fn job(&self, id: JobId) -> Result<JobRecord, Failure> {

@@ -185,6 +185,12 @@ pub(crate) struct JobRecord {
     /// The host that is its source or sink.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) end: Option<HostId>,
+    /// The hash of the list of files that a push's source gave, or that it must give again for a retry.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) listing: Option<ByteArray<32>>,
+    /// Hosts have had that list from an earlier job, which this one retries.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) listing_of: Option<JobId>,
     /// The earlier job whose input it has.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) input_of: Option<JobId>,
@@ -245,6 +251,8 @@ impl JobRecord {
             size_bytes: 0,
             submission: None,
             end: None,
+            listing: None,
+            listing_of: None,
             input_of: None,
             is_inherited: false,
             is_suspended: false,
@@ -275,6 +283,9 @@ pub(crate) struct ScheduleRecord {
     pub(crate) tz: String,
     pub(crate) grace_ms: u64,
     pub(crate) job: JobRequest,
+    /// False for a schedule that covey 0.1 stored, whose `--exclude` patterns were written for another syntax.
+    #[serde(default)]
+    pub(crate) has_rsync_patterns: bool,
     pub(crate) is_paused: bool,
     /// The first time that has not been seen to.
     pub(crate) next_ms: Option<UnixMs>,

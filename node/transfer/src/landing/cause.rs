@@ -8,7 +8,7 @@ use covey_chunking::EntryId;
 use indicatif::DecimalBytes;
 
 use super::{EXISTS, Landing};
-use crate::os::{Folder, Stat};
+use crate::os::{self, Folder, Stat};
 use crate::tree::shown;
 
 pub(super) const NO_INODES: &str = "its file system has no inodes left; remove some files there";
@@ -62,10 +62,6 @@ impl Landing {
 
     /// The folder that keeps an entry from being staged or renamed into place, if there is one.
     pub(super) fn closed_folder(&self, id: EntryId) -> Option<PathBuf> {
-        // A folder of the payload's is opened for the change, if it is this user's own.
-        let stays_closed = |folder: &Folder| {
-            folder.is_closed() && !Stat::of(folder.file()).is_ok_and(|it| it.uid == self.user.uid)
-        };
         let home = self.staging.home();
         let is_home_closed =
             if self.staging.is_inside() { stays_closed(home) } else { home.is_closed() };
@@ -78,4 +74,9 @@ impl Landing {
         (is_renamed_into && dest.enter(parent).is_ok_and(stays_closed))
             .then(|| shown(&self.place.path, manifest, parent))
     }
+}
+
+/// Whether this user may not change a folder's entries. One of the user's own is opened for the change.
+pub(super) fn stays_closed(folder: &Folder) -> bool {
+    folder.is_closed() && !Stat::of(folder.file()).is_ok_and(|it| it.uid == os::own_uid())
 }

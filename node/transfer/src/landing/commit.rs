@@ -40,11 +40,12 @@ impl Landing {
         let switches = self.placing.atomic && (changed || self.staging.made().is_some());
         self.finish_staging(switches, &mut notices)?;
         self.make_ready(&committing, changed, book)?;
-        if switches {
-            self.switch(lock, &mut notices)?;
+        let landed = if switches {
+            self.switch(lock, &mut notices)
         } else {
-            self.merge(&committing, lock, &mut notices)?;
-        }
+            self.merge(&committing, lock, &mut notices)
+        };
+        landed.inspect_err(|_| committing.withdraw(self.job))?;
 
         let outcome = match failures.into_lines() {
             lines if lines.is_empty() => Outcome {

@@ -85,10 +85,34 @@ impl Landing {
                     .filter(|_| self.is(to, STAGED))
                     .unwrap_or_else(|| self.at_dest());
                 let (folder, name) = first.locate(to)?;
-                folder.link(name, self.make_way(id, staged)?)
+                folder.link(name, self.make_way(id, staged)?)?;
+                self.note_lost_owner(id, staged, dest, notices)
             }
             _ => self.make_symlink(id, self.make_way(id, staged)?, notices),
         }
+    }
+
+    /// A hard link has its first name's owner and group, whatever those of the file that it replaces.
+    fn note_lost_owner(
+        &self,
+        id: EntryId,
+        staged: &mut Cursor,
+        dest: &mut Cursor,
+        notices: &mut Notices,
+    ) -> io::Result<()> {
+        let may_replace = self.is(self.manifest().entry(id).parent, EXISTS);
+        if may_replace
+            && self.placing.owner.is_none()
+            && let Some(old) = dest.stat(id)?.filter(|old| old.kind == Type::File)
+            && staged.stat(id)?.is_some_and(|new| (new.uid, new.gid) != (old.uid, old.gid))
+        {
+            notices.add(
+                "could not keep the owner of",
+                &self.named(id),
+                ": it is now a hard link to another file",
+            );
+        }
+        Ok(())
     }
 
     fn link_kept(&self, id: EntryId, to: (&Folder, &[u8]), dest: &mut Cursor) -> io::Result<()> {
@@ -114,7 +138,7 @@ impl Landing {
             if let Some(old) = old {
                 let file = self.reopen_finished(id, staged)?;
                 self.keep_rights(id, &file, &old, notices)?;
-                os::set_mode(&file, self.meta(id).mode)?;
+                os::set_mode(&file, self.meta_for(id, &file)?.mode)?;
                 self.keep_capabilities(id, &file, &old, notices);
             }
             return Ok(());
@@ -147,7 +171,13 @@ impl Landing {
         old: Option<OldRights>,
         notices: &mut Notices,
     ) -> io::Result<()> {
-        let Some(old) = old else { return self.finish_file(id, file, place) };
+        let Some(old) = old else {
+            // A lone file is staged beside its destination, and has inherited from that folder.
+            if id == 0 && self.lands_in_planted()? {
+                os::set_attribute(file, os::acl::ACCESS, None)?;
+            }
+            return self.finish_file(id, file, place);
+        };
         self.keep_rights(id, file, &old, notices)?;
         self.finish_file(id, file, place)?;
         self.keep_capabilities(id, file, &old, notices);
@@ -229,7 +259,8 @@ impl Landing {
     }
 
     fn retouch_folder(&self, id: EntryId, folder: &Folder) -> io::Result<()> {
-        let (now, meta, Owner { uid, gid }) = (Stat::of(folder.file())?, self.meta(id), self.owner);
+        let (now, meta, Owner { uid, gid }) =
+            (Stat::of(folder.file())?, self.meta_for(id, folder.file())?, self.owner);
         let is_owned = uid.is_none_or(|uid| uid == now.uid) && gid.is_none_or(|gid| gid == now.gid);
         if !is_owned && !self.is(id, LATER_OWNER) {
             folder.set_owner(b".", self.owner).map_err(super::cannot_give_owner)?;

@@ -259,6 +259,16 @@ impl Committing<'_> {
         }
     }
 
+    /// The commit has failed after it was announced, so no earlier job need yield to it.
+    pub(super) fn withdraw(&self, job: JobId) {
+        if let Some(record) = &self.0.record {
+            _ = record.set_len(0);
+        }
+        for other in self.0.history.shared.open().by_key.values_mut() {
+            other.later.retain(|claim| claim.job != job);
+        }
+    }
+
     /// The commit that was recorded is now made. Tells the transfers that it bears on.
     pub(super) fn announce(&self, claim: Arc<Claim>, changed: bool) {
         let Turn { history, has_changed, .. } = self.0;

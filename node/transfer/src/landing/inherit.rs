@@ -87,7 +87,7 @@ impl Landing {
     pub(super) fn prepare_folder(&self, id: EntryId, folder: &Folder) -> io::Result<bool> {
         let mut dest = self.at_dest();
         // A merge copies to another file system, and the copies inherit there.
-        let unfit = if self.placing.atomic { PLANTED } else { OTHER_DEVICE };
+        let unfit = if self.placing.atomic { PLANTED } else { PLANTED | OTHER_DEVICE };
         let is_model = self.is(id, EXISTS) && !self.is(id, unfit);
         let model = match is_model.then(|| dest.enter(id)).transpose() {
             Err(error) if error.kind() == ErrorKind::NotFound => None,
@@ -117,6 +117,10 @@ impl Landing {
                 self.set(id, PASSES_RIGHTS);
             }
         } else {
+            // The staging may itself lie in the planted folder, and have inherited the planter's ACL.
+            if self.is(id, PLANTED) || (id == 0 && self.lands_in_planted()?) {
+                os::set_attribute(folder.file(), acl::DEFAULT, None)?;
+            }
             // What it has inherited is not looked at, since it seldom replaces anything.
             self.set(id, PASSES_RIGHTS);
         }
@@ -133,6 +137,13 @@ impl Landing {
             }
         }
         Ok(is_faithful || model.is_none())
+    }
+
+    /// Whether the folder that holds the root is a planted one.
+    pub(super) fn lands_in_planted(&self) -> io::Result<bool> {
+        let trusted = [0, self.user.uid, self.owner.uid.unwrap_or(0)];
+        Ok(self.place.is_in_planted
+            && !trusted.contains(&Stat::of(self.place.site.folder.file())?.uid))
     }
 
     /// Replaces an empty staged folder with one that is created inside its counterpart, and so has

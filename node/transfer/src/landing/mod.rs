@@ -72,8 +72,8 @@ const PLANTED: State = 1 << 8;
 const IN_PLANTED: State = 1 << 9;
 /// The old folder is on another file system than the staging.
 const OTHER_DEVICE: State = 1 << 10;
-/// The flags above, which one look at the destination gives.
-const COMPARED: State = (1 << 11) - 1;
+/// The flags above and one below, which one look at the destination gives.
+const COMPARED: State = ((1 << 11) - 1) | KEEPS_MASK;
 /// The old file's content is not the source's.
 const DIFFERS: State = 1 << 11;
 /// Its older version is the basis's, and not the destination's.
@@ -94,6 +94,8 @@ const LEFT_OUT: State = 1 << 18;
 const LATER_MODE: State = 1 << 19;
 /// A later job has given the folder its owner.
 const LATER_OWNER: State = 1 << 20;
+/// The old entry has an ACL that gives its group just what the push does, so the ACL's mask stays.
+const KEEPS_MASK: State = 1 << 21;
 
 const BLOCK_BYTES: usize = 4096;
 
@@ -339,7 +341,7 @@ impl Landing {
         file: &File,
         (folder, name): (&Folder, &[u8]),
     ) -> io::Result<()> {
-        let meta = self.meta(id);
+        let meta = self.meta_for(id, file)?;
         os::set_owner(file, self.owner).map_err(cannot_give_owner)?;
         os::finish(file, (folder, name), meta)
     }
@@ -353,6 +355,15 @@ impl Landing {
             (_, given) => given.unwrap_or(entry.meta.mode & 0o777),
         };
         os::as_kept(Meta { mode, ..entry.meta }, matches!(entry.kind, Kind::Folder { .. }))
+    }
+
+    /// The same for an entry that already has the ACL which it is to keep.
+    fn meta_for(&self, id: EntryId, file: &File) -> io::Result<Meta> {
+        let meta = self.meta(id);
+        if !self.is(id, KEEPS_MASK) {
+            return Ok(meta);
+        }
+        Ok(Meta { mode: os::acl::with_mask_of(meta.mode, Stat::of(file)?.meta.mode), ..meta })
     }
 
     fn manifest(&self) -> &Manifest {

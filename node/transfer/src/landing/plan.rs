@@ -12,11 +12,11 @@ use super::inherit::Inheritance;
 use super::remove::{pair_up, remove_all};
 use super::rights::{is_planted, is_shared};
 use super::{
-    BASIS, BLOCK_BYTES, BLOCKED, DIFFERS, EXISTS, IN_PLANTED, KEEPABLE, Landing, MADE,
+    BASIS, BLOCK_BYTES, BLOCKED, DIFFERS, EXISTS, IN_PLANTED, KEEPABLE, KEEPS_MASK, Landing, MADE,
     OTHER_DEVICE, OTHER_OWNER, PLANTED, PRIMED, RETOUCH, SAME_SIZE, SHARED, STAGED, State,
     WRONG_RIGHTS, is_zeros,
 };
-use crate::os::{self, Folder, Stat, Type};
+use crate::os::{self, Folder, Stat, Type, acl};
 use crate::tree::Cursor;
 
 impl Landing {
@@ -101,7 +101,11 @@ impl Landing {
         let (mut meta, kind) = (self.meta(id), manifest.entry(id).kind);
         let clears = id > 0 && (placing.atomic || (placing.delete && self.filter.is_empty()));
         let is_mount = |(folder, name): (&Folder, &[u8])| folder.is_mount(name);
-        let ownership = self.compare_ownership(id, &old, dest)?;
+        let mut ownership = self.compare_ownership(id, &old, dest)?;
+        if ownership & PLANTED == 0 && self.keeps_mask(id, &old, dest)? {
+            ownership |= KEEPS_MASK;
+            meta.mode = acl::with_mask_of(meta.mode, old.meta.mode);
+        }
         // A folder that is merged into is not replaced, so it stays whoever's it is.
         let is_merged = old.kind == Type::Folder && !placing.atomic;
         let owned = owner.uid.is_none_or(|uid| uid == old.uid)
@@ -172,6 +176,24 @@ impl Landing {
             0
         };
         Ok(state | ownership | retouch)
+    }
+
+    /// Whether the pushed mode differs from an old entry's only in showing the group's own rights in place of
+    /// an ACL's mask. To make that the mask would shut out the users whom the ACL names.
+    fn keeps_mask(&self, id: EntryId, old: &Stat, dest: &mut Cursor) -> io::Result<bool> {
+        let group_bits = |mode: u16| mode & 0o070;
+        let pushed = group_bits(self.meta(id).mode);
+        let is_same_kind = matches!(
+            (self.manifest().entry(id).kind, old.kind),
+            (Kind::File { .. }, Type::File) | (Kind::Folder { .. }, Type::Folder)
+        );
+        if !is_same_kind || self.placing.mode.is_some() || group_bits(old.meta.mode) & !pushed == 0
+        {
+            return Ok(false);
+        }
+        let (folder, name) = dest.locate(id)?;
+        let access = os::attribute(folder, name, acl::ACCESS).unwrap_or_default();
+        Ok(access.is_some_and(|it| group_bits(acl::mode_without(&it, old.meta.mode)) == pushed))
     }
 
     fn compare_ownership(&self, id: EntryId, old: &Stat, dest: &mut Cursor) -> io::Result<State> {

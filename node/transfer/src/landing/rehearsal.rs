@@ -69,6 +69,12 @@ impl Landing {
             let everything = self.removal_filter();
             self.remove_extras(everything.as_ref().unwrap_or(&self.filter), true, &mut notices)?;
         }
+        let gives_away =
+            self.user.uid != 0 && self.owner.uid.is_some_and(|uid| uid != self.user.uid);
+        if let Some(id) = manifest.ids().find(|&id| gives_away && self.changes(id)) {
+            let refusal = super::cannot_give_owner(std::io::ErrorKind::PermissionDenied.into());
+            return Err(self.cannot_write(id, refusal));
+        }
         let mut checked_folder = None;
         for id in manifest.ids().filter(|&id| self.changes(id)) {
             let (path, parent) = (manifest.path(id), manifest.entry(id).parent);

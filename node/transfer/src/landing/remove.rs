@@ -7,6 +7,7 @@ use std::path::Path;
 use anyhow::anyhow;
 use covey_chunking::{EntryId, Filter, Kind, Manifest};
 
+use super::cause::stays_closed;
 use super::notices::Notices;
 use super::{BLOCKED, EXISTS, LEFT_OUT, Landing};
 use crate::os::{self, Folder, Type};
@@ -20,16 +21,14 @@ const MAX_PASSES: usize = 16;
 /// Removes an entry and all that is in it. A symlink is removed, and never followed, and a mount
 /// point is an error.
 pub(super) fn remove_all(folder: &Folder, name: &[u8]) -> io::Result<()> {
-    let mut remover =
-        Remover { spares: &|_, _| false, spares_folders: false, notices: None, pretends: false };
-    let mut remove = || remover.remove(folder, name, &mut Vec::new(), 0).map(drop);
-    for _ in 1..MAX_PASSES {
-        match remove() {
-            Err(error) if is_not_empty(&error) => {}
-            removed => return removed,
-        }
-    }
-    remove()
+    let mut remover = Remover {
+        spares: &|_, _| false,
+        spares_folders: false,
+        notices: None,
+        pretends: false,
+        checks_access: false,
+    };
+    remover.remove_patiently(folder, name, &mut Vec::new()).map(drop)
 }
 
 /// POSIX allows two errors for a folder that is not empty. XFS gives one, and ext4 the other.
@@ -80,6 +79,8 @@ struct Remover<'a> {
     /// With the verb to use. A folder that goes whole gets one notice.
     notices: Option<(&'a mut Notices, &'static str)>,
     pretends: bool,
+    /// It pretends, and fails where this user would not be allowed to remove an entry.
+    checks_access: bool,
 }
 
 impl Remover<'_> {
@@ -126,6 +127,8 @@ impl Remover<'_> {
         }
         if !gone {
             inside.iter().for_each(|(name, count)| self.tell(path, name, *count));
+        } else if self.checks_access && stays_closed(folder) {
+            return Err(ErrorKind::PermissionDenied.into());
         } else if !self.pretends {
             match if is_folder { folder.remove_folder(name) } else { folder.remove(name) } {
                 Err(error) if !is_gone(&error) => return Err(error),
@@ -136,6 +139,23 @@ impl Remover<'_> {
         Ok(gone.then(|| 1 + inside.iter().map(|(_, count)| count).sum::<u64>()))
     }
 
+    /// The same, for a folder that another transfer may still be adding to.
+    fn remove_patiently(
+        &mut self,
+        folder: &Folder,
+        name: &[u8],
+        path: &mut Vec<u8>,
+    ) -> io::Result<Option<u64>> {
+        let parent_bytes = path.len();
+        for _ in 1..MAX_PASSES {
+            match self.remove(folder, name, path, 0) {
+                Err(error) if is_not_empty(&error) => path.truncate(parent_bytes),
+                removed => return removed,
+            }
+        }
+        self.remove(folder, name, path, 0)
+    }
+
     /// The same, with a notice, and an error that names the place. `path` is from `root`.
     fn remove_and_tell(
         &mut self,
@@ -144,7 +164,7 @@ impl Remover<'_> {
         root: &Path,
         mut path: Vec<u8>,
     ) -> anyhow::Result<()> {
-        let count = self.remove(folder, name, &mut path, 0).map_err(|error| {
+        let count = self.remove_patiently(folder, name, &mut path).map_err(|error| {
             anyhow!("cannot delete {}: {error}", root.join(os::name_of(&path)).display())
         })?;
         self.tell(&path, name, count.unwrap_or(0));
@@ -169,8 +189,13 @@ impl Landing {
     pub(super) fn name_blockers(&self, notices: &mut Notices) -> anyhow::Result<()> {
         let (manifest, mut dest) = (self.manifest(), self.at_dest());
         let notices = Some((notices, self.delete_verb()));
-        let mut remover =
-            Remover { spares: &|_, _| false, spares_folders: false, notices, pretends: true };
+        let mut remover = Remover {
+            spares: &|_, _| false,
+            spares_folders: false,
+            notices,
+            pretends: true,
+            checks_access: false,
+        };
         for id in manifest.ids().filter(|&id| self.is(id, BLOCKED) && !self.is(id, LEFT_OUT)) {
             let (folder, name) = dest.locate(id).map_err(|error| self.cannot_write(id, error))?;
             let parent = manifest.path(manifest.entry(id).parent);
@@ -186,9 +211,12 @@ impl Landing {
         pretends: bool,
         notices: &mut Notices,
     ) -> anyhow::Result<bool> {
+        // With no filter, an extra folder goes whole, with any staging in it: an earlier job has been
+        // overtaken there, and a later one starts over.
         let spares = |path: &[u8], is_folder| {
             !filter.takes(path, is_folder)
-                || path.rsplit(|&byte| byte == b'/').next().is_some_and(is_staging)
+                || (!filter.is_empty()
+                    && path.rsplit(|&byte| byte == b'/').next().is_some_and(is_staging))
         };
         let before = notices.count();
         let mut remover = Remover {
@@ -196,6 +224,8 @@ impl Landing {
             spares_folders: filter.picks_files(),
             notices: Some((notices, self.delete_verb())),
             pretends,
+            // An atomic switch succeeds even if the old folder cannot be removed afterwards.
+            checks_access: self.placing.rehearse && !self.placing.atomic,
         };
         let (manifest, mut dest) = (self.manifest(), self.at_dest());
         let is_old_folder = |&id: &EntryId| {
@@ -205,6 +235,9 @@ impl Landing {
             let cannot = |error| anyhow!("cannot delete from {}: {error}", self.shown(id));
             let folder = dest.enter(id).map_err(cannot)?;
             for name in extras(manifest, id, folder).map_err(cannot)? {
+                if is_staging(&name) {
+                    continue;
+                }
                 let mode = (!pretends).then(|| folder.unlock()).flatten();
                 let removed =
                     remover.remove_and_tell(folder, &name, &self.place.path, manifest.path(id));

@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use covey_chunking::EntryId;
 
 use super::notices::Notices;
-use super::{DIFFERS, EXISTS, Landing, OTHER_OWNER, PASSES_RIGHTS, PLANTED};
+use super::{DIFFERS, EXISTS, KEEPS_MASK, Landing, OTHER_OWNER, PASSES_RIGHTS, PLANTED};
 use crate::os::{self, Folder, Owner, Stat, Type, acl};
 use crate::tree::Cursor;
 
@@ -102,7 +102,10 @@ impl Landing {
         }
         self.keep_owner(id, &old.stat, |owner| os::set_owner(new, owner), notices)?;
         // A folder stays open to its owner until all that is in it is finished.
-        let mode = self.meta(id).mode | if is_folder { 0o700 } else { 0o200 };
+        let mut mode = self.meta(id).mode | if is_folder { 0o700 } else { 0o200 };
+        if self.is(id, KEEPS_MASK) {
+            mode = acl::with_mask_of(mode, old.stat.meta.mode);
+        }
         let access = old.get(acl::ACCESS).map(|it| acl::with_mode(it, mode));
         os::set_attribute(new, acl::ACCESS, access.as_deref()).map_err(|error| {
             io::Error::new(error.kind(), format!("cannot keep its ACL: {error}"))

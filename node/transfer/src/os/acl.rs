@@ -21,6 +21,11 @@ pub(crate) fn mode_without(acl: &[u8], mode: u16) -> u16 {
     mode & (!0o070 | group << 3)
 }
 
+/// A mode with the group bits of another, which has an ACL and so shows its mask there.
+pub(crate) fn with_mask_of(mode: u16, other: u16) -> u16 {
+    (mode & !0o070) | (other & 0o070)
+}
+
 /// The ACL as `chmod` would leave it.
 pub(crate) fn with_mode(acl: &[u8], mode: u16) -> Vec<u8> {
     let group_class = rights_at(acl, MASK).or(rights_at(acl, OWNING_GROUP));

@@ -59,9 +59,12 @@ pub(crate) fn is_stdin_piped() -> bool {
     matches!(kind, Ok(FileType::Fifo | FileType::Socket | FileType::RegularFile))
 }
 
-/// Whether a read of piped stdin would give bytes at once.
-pub(crate) fn has_unread_stdin() -> bool {
-    rustix::io::ioctl_fionread(io::stdin()).is_ok_and(|bytes| bytes > 0)
+/// Whether piped stdin has ended with no bytes left. A parent that closes it at once is given a moment to do so.
+pub(crate) fn is_stdin_empty() -> bool {
+    let (stdin, moment) = (io::stdin(), Timespec { tv_sec: 0, tv_nsec: 20_000_000 });
+    let is_ready =
+        rustix::event::poll(&mut [PollFd::new(&stdin, PollFlags::IN)], Some(&moment)) == Ok(1);
+    is_ready && rustix::io::ioctl_fionread(&stdin) == Ok(0)
 }
 
 pub(crate) fn is_stdin(path: &Path) -> bool {

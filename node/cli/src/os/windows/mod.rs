@@ -60,12 +60,13 @@ pub(crate) fn is_stdin_piped() -> bool {
     matches!(kind, FILE_TYPE_DISK | FILE_TYPE_PIPE) && !io::stdin().is_terminal()
 }
 
-/// Whether a read of piped stdin would give bytes at once.
-pub(crate) fn has_unread_stdin() -> bool {
-    let (handle, mut bytes) = (io::stdin().as_raw_handle(), 0);
-    // SAFETY: the call is given no buffer, and writes one number.
-    unsafe { PeekNamedPipe(handle, null_mut(), 0, null_mut(), &mut bytes, null_mut()) };
-    bytes > 0 || is_file(io::stdin())
+/// Whether stdin is a pipe that has ended with no bytes left.
+pub(crate) fn is_stdin_empty() -> bool {
+    let handle = io::stdin().as_raw_handle();
+    // SAFETY: the call is given nothing to write to.
+    let is_open =
+        unsafe { PeekNamedPipe(handle, null_mut(), 0, null_mut(), null_mut(), null_mut()) } != 0;
+    !is_open && !is_file(io::stdin())
 }
 
 pub(crate) fn is_stdin(path: &Path) -> bool {

@@ -4,9 +4,11 @@
 mod steps;
 mod submit;
 
+use std::sync::Arc;
+
 use anyhow::Context;
 use covey_flow::{Ends, Flow, Run, Stop};
-use covey_job::{JobId, StepStatus, Summary, UnixMs, Verdict};
+use covey_job::{HostId, JobId, StepStatus, Summary, UnixMs, Verdict};
 use covey_link::{steady_ms, unix_ms};
 use tokio::sync::watch;
 
@@ -15,7 +17,9 @@ pub(super) use self::submit::describe;
 use super::Fleet;
 use super::jobs::RECONNECT_MS;
 use crate::follow::Errand;
-use crate::store::{Approval, ENTRIES, FLOWS, FlowPlan, JOBS, JobRecord, REQUESTS, UNROLLED};
+use crate::store::{
+    Approval, ENTRIES, FLOWS, FlowPlan, JOBS, JobRecord, REQUESTS, RETURNED, UNROLLED,
+};
 
 pub(super) const LOOK_EVERY_MS: u64 = 200;
 
@@ -71,6 +75,10 @@ impl Fleet {
                 let entry = entry?;
                 record.size_bytes += ENTRIES.put((id, 0), &entry).size_bytes() as u64;
                 run.replay(entry);
+            }
+            let user = Arc::<str>::from(record.user.as_str());
+            for host in state.rows_of(RETURNED, id, HostId(0)) {
+                self.backlog.add(host?, id, user.clone(), true);
             }
             let jobs = run.running_jobs();
             self.add_flow(record, None, plan, run);
@@ -215,6 +223,9 @@ impl Fleet {
         verdict: Verdict,
     ) {
         tracing::info!(job = %record.id, "the flow has ended: {}", verdict.flow);
+        for host in Vec::from_iter(self.backlog.hosts_of(record.id)) {
+            self.leave_backlog(record.id, host);
+        }
         plan.schedule.iter().for_each(|name| self.end_scheduled(name, record.id, &verdict));
         (record.summary, record.verdict, record.ended_ms) =
             (Some(counts), Some(verdict), Some(unix_ms()));

@@ -191,6 +191,16 @@ impl Fleet {
         }
         let why = match record.verdict.as_ref().map(|it| it.flow) {
             None => "is still running; let it end, or cancel it",
+            Some(StepStatus::Ok) if let steps @ [_, ..] = &self.state.left_out(id)?[..] => {
+                let steps = Vec::from_iter(
+                    steps.iter().map(|(job, it)| format!("{job} ({})", shorten(&it.set))),
+                );
+                return Err(Failure::Conflict(format!(
+                    "the flow {id} reached its end, but steps left out offline hosts; run it again, or retry \
+                     the jobs of those steps in turn: {}",
+                    steps.join(", ")
+                )));
+            }
             Some(StepStatus::Ok) => "reached its end, so there is nothing to retry",
             _ if (&old.flow, &old.params) != (&request.flow, &request.params) => {
                 "had another text or other parameters"
