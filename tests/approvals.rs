@@ -70,7 +70,7 @@ fn piped_input_must_have_ended_and_is_then_shown() {
     fleet.run_as("bob", &["job", "approve", &id]).exits(0);
     assert_eq!(exec.wait().exits(0).output("h1", "stdout"), b"harmless\nlater\n");
 
-    // It is more than the master takes ahead of the hosts in a job that is running.
+    // This input is more than the master takes ahead of the hosts in a job that is running.
     let bytes = fleet.write_source(10 * MIB);
     let exec = piped_by_ada(&fleet, File::open(fleet.path("source")).unwrap(), &["cat >copy"]);
     let id = exec.job_id();

@@ -141,7 +141,7 @@ fn a_brief_jump_of_the_clock_changes_nothing_and_a_long_one_loses_nothing() {
         let next = time_of_next_run(&fleet);
         (next[..7] == planned[..7] || next.ends_with("-01T00:00:00Z")).then_some(())
     });
-    // It removes the library's shared memory only if it exits by itself.
+    // The master removes the library's shared memory only if it exits by itself.
     master.signal(Signal::TERM);
     master.wait().exits(0);
 }

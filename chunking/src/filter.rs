@@ -47,7 +47,7 @@ pub struct Filter {
 
 struct Match {
     regex: Regex,
-    /// It is for the whole path from the source, and not for the name alone.
+    /// The regex is for the whole path from the source, and not for the name alone.
     is_for_path: bool,
 }
 

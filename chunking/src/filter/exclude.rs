@@ -17,14 +17,14 @@ pub(super) struct Excludes {
 struct Rule {
     /// As the user wrote it.
     text: String,
-    /// It was written as `+ PATTERN`, and keeps later rules from excluding what it matches.
+    /// The rule was written as `+ PATTERN`, and keeps later rules from excluding what it matches.
     is_exception: bool,
     /// For a path with a slash before it.
     regex: Regex,
     /// For a pattern that starts with a slash: the top folders in which it can match.
     top_folders: Option<Glob>,
     only_folders: bool,
-    /// It ends with `***`, so it sees a slash after a folder's name, and `a/***` matches `a` itself.
+    /// The pattern ends with `***`, so it sees a slash after a folder's name, and `a/***` matches `a` itself.
     sees_final_slash: bool,
 }
 

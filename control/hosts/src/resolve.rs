@@ -152,7 +152,7 @@ impl<'a> Resolver<'a> {
         history(work, status).map_err(SelectError::Job)
     }
 
-    /// It stops once it has enough unknown names, so a huge range is never listed in full.
+    /// Stops once it has enough unknown names, so a huge range is never listed in full.
     fn names(&mut self, pattern: &Pattern) -> Resolved {
         let (mut hosts, mut unknown) = (BTreeSet::new(), Vec::new());
         pattern.try_for_each(|name| {

@@ -44,7 +44,7 @@ pub type JobHistory<'a> = &'a dyn Fn(Past, &str) -> Result<BTreeSet<HostId>, Str
 pub enum Written {
     /// A name or a label key that no host has is a typo.
     Now,
-    /// It was checked then. A revoked host, and a label that no host has any more, stand for no hosts.
+    /// The set was checked when it was stored. A revoked host, and a label that no host has any more, stand for no hosts.
     Earlier,
 }
 

@@ -20,7 +20,7 @@ pub enum FilePressure {
 }
 
 impl FilePressure {
-    /// That of the next descriptor to be opened.
+    /// Judges by the number that the next descriptor would get.
     pub fn now() -> Self {
         Self::of(os::next_descriptor())
     }

@@ -78,7 +78,7 @@ struct Keeper {
 /// Runs until the leader's lead ends.
 pub(crate) async fn keep(master: Arc<Master>, mailbox: Mailbox) {
     let (limits, state) = (master.config.retention, master.replica.state());
-    // It goes on from the last leader's time, so that a master which starts with a wrong clock is doubted too.
+    // Ageing goes on from the last leader's time, so that a master which starts with a wrong clock is doubted too.
     let last_ms = state.get(HISTORY, ()).ok().flatten().map(|it| it.aged_until_ms);
     let last_ms = last_ms.filter(|&ms| ms > 0).unwrap_or_else(unix_ms);
     let clock = JumpFilter::new(CLOCK_LIMITS, steady_ms(), last_ms);

@@ -11,7 +11,7 @@ pub(super) enum Presence {
     Away,
     /// It has been offline ever since the job was submitted.
     Absent,
-    /// It is online, and has earlier jobs to run first.
+    /// The host is online, and has earlier jobs to run first.
     Queued,
 }
 

@@ -361,7 +361,7 @@ mod tests {
         assert!(!journal.is_forgotten(old));
         journal.set(old, Stage::Recorded(None)).wait().unwrap();
 
-        // It is the newest work on this host, whatever its id, and is remembered as that.
+        // The old job is the newest work on this host, whatever its id, and is remembered as that.
         let mut journal = Journal::open(data.path(), 6000).unwrap();
         assert_eq!(journal.stage(old), Some(&Stage::Recorded(None)));
         run_others(&mut journal, 6000);

@@ -74,7 +74,7 @@ impl Stdin {
     }
 
     /// Why the input was cut, if the task has read all that came and is blocked on a read for more.
-    /// It says so once. A task that does not read, or needed only the start, is left to finish.
+    /// Gives that only once. A task that does not read, or needed only the start, is left to finish.
     pub(super) fn starves_task(&mut self) -> Option<String> {
         let (_, interval) = self.next_look.take()?;
         let Some(InputEnd::Cut(reason)) = &self.end else { return None };

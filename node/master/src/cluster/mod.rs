@@ -49,7 +49,7 @@ pub(crate) struct Master {
     pub(crate) peers: Arc<Peers>,
     pub(crate) tails: Tails,
     pub(crate) lobby: Lobby,
-    /// It has a receiver for as long as the thread of the leader's loop runs.
+    /// This channel has a receiver for as long as the thread of the leader's loop runs.
     pub(crate) loop_thread: watch::Sender<()>,
     pub(crate) office: watch::Sender<Office>,
     /// When a leader last spoke to it, and how far that one had committed.

@@ -209,7 +209,7 @@ impl Depot {
         self.recount();
     }
 
-    /// It leaves the store its reserve, and half of the free disk beyond that.
+    /// The depot leaves the store its reserve, and half of the free disk beyond that.
     fn recount(&self) {
         let space = self.root.parent().and_then(|it| covey_link::disk_space(it).ok());
         let room = self.most_bytes.saturating_sub(cost_of(&self.root));

@@ -9,7 +9,7 @@ use covey_link::steady_ms;
 use super::{Failure, Fleet, Mailbox};
 use crate::store::HOSTS;
 
-/// These are stored, so that a host which is offline still has them.
+/// The facts that are stored, so that a host which is offline still has them.
 const LASTING: [&str; 8] =
     ["os", "distro", "arch", "kernel", "cpus", "memory_mb", "disk_mb", "addresses"];
 /// An old value of these would be worse than none.

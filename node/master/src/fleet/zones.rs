@@ -107,7 +107,7 @@ impl Fleet {
         self.zones.prepared = prepared;
         let answer = call(self);
         if let Some(prepared) = self.zones.prepared.take() {
-            // It has the last hold on the old topology or the new, and freeing millions of names is slow too.
+            // `prepared` has the last hold on the old topology or the new, and freeing millions of names is slow too.
             tokio::task::spawn_blocking(move || drop(prepared));
         }
         answer

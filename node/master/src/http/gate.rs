@@ -43,7 +43,7 @@ pub(super) struct Connection {
     pub(super) peer: Option<Peer>,
     pub(super) from: SocketAddr,
     pub(super) via: Option<HostId>,
-    /// It came while the master was short of descriptors.
+    /// The connection came while the master was short of descriptors.
     pub(super) is_crowded: bool,
     /// The last user to have been let in, or zero.
     pub(super) user: watch::Sender<u32>,

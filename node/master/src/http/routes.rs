@@ -20,7 +20,7 @@ pub(super) struct Route {
     pub(super) needs: Needs,
     pub(super) handler: MethodRouter<Arc<Context>>,
     pub(super) takes_query: bool,
-    /// It holds a connection or a file for as long as its client likes.
+    /// The route holds a connection or a file for as long as its client likes.
     pub(super) stays_open: bool,
     pub(super) summary: &'static str,
     pub(super) describe: fn(&mut Operation),

@@ -142,7 +142,7 @@ pub(crate) struct HostRecord {
     pub(crate) labels: BTreeMap<String, String>,
     /// Absent until it first connects.
     pub(crate) contact: Option<Contact>,
-    /// Those that last, as of its latest connection. Each is a line of `KEY=VALUE`.
+    /// The facts that last, as of the host's latest connection. Each is a line of `KEY=VALUE`.
     #[serde(default)]
     pub(crate) facts: String,
 }

@@ -23,7 +23,7 @@ pub(super) fn overlap(one: &[Vec<u8>], other: &[Vec<u8>]) -> bool {
 pub(super) struct Claim {
     pub(super) job: JobId,
     pub(super) root: Names,
-    /// It removes whatever its source lacks, except what these rules leave out.
+    /// Present if the job removes whatever its source lacks, except what these rules leave out.
     removes: Option<FilterRules>,
     /// The name with which those rules see each path start.
     #[serde(default)]

@@ -121,7 +121,7 @@ fn old_digest(stat: Stat) -> u64 {
     digest((stat.id, stat.size_bytes, stat.changed_ns))
 }
 
-/// It has no time of last change, since the commit itself links files and gives them their owners.
+/// This digest has no time of last change, since the commit itself links files and gives them their owners.
 fn finished_digest(stat: Stat) -> u64 {
     digest((stat.id, stat.size_bytes, stat.meta.modified_seconds, stat.meta.modified_nanos))
 }

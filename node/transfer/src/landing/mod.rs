@@ -88,7 +88,7 @@ const STAGED_TOUCHED: State = 1 << 15;
 const MADE: State = 1 << 16;
 /// What is created in the staged folder may inherit an ACL or a group.
 const PASSES_RIGHTS: State = 1 << 17;
-/// It is not committed: the source could not send it, or a later job has overtaken it.
+/// The entry is not committed: the source could not send it, or a later job has overtaken it.
 const LEFT_OUT: State = 1 << 18;
 /// A later job has given the folder its mode and time.
 const LATER_MODE: State = 1 << 19;

@@ -79,7 +79,7 @@ struct Remover<'a> {
     /// With the verb to use. A folder that goes whole gets one notice.
     notices: Option<(&'a mut Notices, &'static str)>,
     pretends: bool,
-    /// It pretends, and fails where this user would not be allowed to remove an entry.
+    /// For a dry run: fail where this user would not be allowed to remove an entry.
     checks_access: bool,
 }
 

@@ -125,7 +125,7 @@ pub(crate) fn close(_: File) -> io::Result<()> {
     Ok(())
 }
 
-/// It keeps no handle, since a folder that is open cannot be removed before Windows 10.
+/// Keeps no handle, since a folder that is open cannot be removed before Windows 10.
 pub(crate) struct FileSystem(());
 
 impl FileSystem {
