@@ -3,8 +3,9 @@
 use std::fs;
 use std::process::Command;
 
-use covey_job::wire::Down;
-use covey_link::{Link, frame};
+use covey_base::frame;
+use covey_link::Link;
+use covey_wire::Down;
 
 use crate::support::rogue::Stolen;
 use crate::support::*;
@@ -48,7 +49,7 @@ fn certificates_renew_themselves_and_a_host_that_was_off_comes_back_unless_it_is
     [2, 3, 4].into_iter().for_each(|host| fleet.stop_agent(host));
     fleet.run(&["hosts", "revoke", "h4"]).exits(0);
     let last_ms = [1, 2, 3, 4].map(|host| expires_ms(&fleet, host)).into_iter().max().unwrap();
-    wait_for("them to expire", || (covey_link::unix_ms() > last_ms + 1000).then_some(()));
+    wait_for("them to expire", || (covey_base::unix_ms() > last_ms + 1000).then_some(()));
     assert!(expires_ms(&fleet, 1) > last_ms);
 
     [2, 3].into_iter().for_each(|host| restart_walled_in(&mut fleet, host));

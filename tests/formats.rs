@@ -8,9 +8,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
-use covey_job::wire::{Down, Up};
-use covey_job::{GRANT_PURPOSE, Grant};
-use covey_link::{Identity, SecretKey, frame};
+use covey_base::frame;
+use covey_pki::{Identity, SecretKey};
+use covey_wire::{Down, GRANT_PURPOSE, Grant, Up};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use serde_json::json;
@@ -139,7 +139,8 @@ fn a_newer_peer_falls_back_and_its_new_messages_are_ignored() {
     let agreed = |offers: &[&str]| {
         let mut roots = rustls::RootCertStore::empty();
         roots.add(CertificateDer::from_pem_file(fleet.path("master/ca.pem")).unwrap()).unwrap();
-        let builder = rustls::ClientConfig::builder_with_provider(covey_link::crypto_provider());
+        let builder =
+            rustls::ClientConfig::builder_with_provider(covey_pki::tls::crypto_provider());
         let builder = builder.with_safe_default_protocol_versions().unwrap();
         let mut config = builder.with_root_certificates(roots).with_no_client_auth();
         config.alpn_protocols = offers.iter().map(|&it| it.into()).collect();
@@ -168,7 +169,8 @@ fn a_newer_peer_falls_back_and_its_new_messages_are_ignored() {
                 break job;
             }
         };
-        let result = host.secret.vouch_up(Up::Result { job, outcome: covey_job::Outcome::ok() });
+        let result =
+            host.secret.authenticate_up(Up::Result { job, outcome: covey_report::Outcome::ok() });
         let mut result: ciborium::Value = frame::decode(&frame::encode(&result)).unwrap();
         result.as_map_mut().unwrap().push(("news".into(), true.into()));
         frame::write(&mut link.stream, &result).await.unwrap();
@@ -191,7 +193,7 @@ fn a_kind_of_job_that_a_host_does_not_know_fails_there_alone() {
     let Down::Start { job, mut spec, by_ms, .. } = rogue.intercept() else { panic!() };
     let at = memchr::memmem::find(&spec, b"exec").unwrap();
     spec[at..at + 4].copy_from_slice(b"warp");
-    let grant = Grant::new(covey_link::unix_ms(), 1, &spec, &[Stolen::from(&fleet, 2).id]);
+    let grant = Grant::new(covey_base::unix_ms(), 1, &spec, &[Stolen::from(&fleet, 2).id]);
     rogue.tell_host(Down::Start {
         job,
         spec,

@@ -7,9 +7,16 @@ use std::process::Command;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use covey_job::wire::{Down, Hello, Input, InputEnd, PayloadHello, Supply, Up, Want, encode};
-use covey_job::{GRANT_PURPOSE, Grant, JobId, Key, Outcome, Piece, Stream, TICKET_PURPOSE, Ticket};
-use covey_link::{Authority, Link, Principal, frame};
+use covey_base::frame;
+use covey_link::Link;
+use covey_pki::{Authority, Principal};
+use covey_report::{Outcome, OutputChunk, Stream};
+use covey_types::cbor::encode;
+use covey_types::{JobId, Key};
+use covey_wire::{
+    Down, GRANT_PURPOSE, Grant, Hello, InputChunk, InputEnd, InputRequest, InputSource,
+    PayloadHello, TICKET_PURPOSE, Ticket, Up,
+};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
@@ -43,7 +50,7 @@ fn a_relay_cannot_alter_mint_misdeliver_or_replay_a_job() {
         &fleet,
         "host h2: refused the grant: the job is not the one that its grant was signed for",
     );
-    let minted = Grant::new(covey_link::unix_ms(), 1, &altered, &[Stolen::from(&fleet, 2).id]);
+    let minted = Grant::new(covey_base::unix_ms(), 1, &altered, &[Stolen::from(&fleet, 2).id]);
     let minted = rogue.own.identity.sign(GRANT_PURPOSE, &minted).into();
     rogue.tell_host(Down::Start {
         job: JobId(job.0 + 1),
@@ -55,7 +62,7 @@ fn a_relay_cannot_alter_mint_misdeliver_or_replay_a_job() {
     let other = Authority::generate().unwrap().new_identity(Principal::Master(1), "m").unwrap();
     let foreign = other.sign(
         GRANT_PURPOSE,
-        &Grant::new(covey_link::unix_ms(), 1, &spec, &[Stolen::from(&fleet, 2).id]),
+        &Grant::new(covey_base::unix_ms(), 1, &spec, &[Stolen::from(&fleet, 2).id]),
     );
     rogue.tell_host(Down::Start {
         job: JobId(job.0 + 3),
@@ -96,13 +103,15 @@ fn a_relay_cannot_forge_a_result_output_or_input_or_draw_a_host_to_itself() {
     let [below, outside] = [2, 3].map(|host| Stolen::from(&fleet, host));
     let (job, exec) = submit(&fleet, "h[2-3]", &format!("{HOLD}; exit 7"));
     let (start, lie) = (rogue.intercept(), Up::Result { job, outcome: Outcome::ok() });
-    let output =
-        Up::Output { job, piece: Piece { stream: Stream::Stdout, offset: 0, bytes: "lie".into() } };
+    let output = Up::Output {
+        job,
+        piece: OutputChunk { stream: Stream::Stdout, offset: 0, bytes: "lie".into() },
+    };
     for (victim, lie) in [&below, &outside].into_iter().flat_map(|it| [(it, &lie), (it, &output)]) {
         rogue.speak_for(victim, lie);
-        rogue.speak_for(victim, &rogue.own.secret.vouch_up(lie.clone()));
+        rogue.speak_for(victim, &rogue.own.secret.authenticate_up(lie.clone()));
     }
-    rogue.speak_for(&outside, &rogue.own.secret.vouch_hello(rogue.own.id, Hello::default()));
+    rogue.speak_for(&outside, &rogue.own.secret.authenticate_hello(rogue.own.id, Hello::default()));
     for name in ["h2", "h3"] {
         wait_for_alarm(
             &fleet,
@@ -122,10 +131,13 @@ fn a_relay_cannot_forge_a_result_output_or_input_or_draw_a_host_to_itself() {
     let exec = Process::spawn(client.stdin(fs::File::open(fleet.path("input")).unwrap()));
     let job = exec.job_id().parse().unwrap();
     rogue.tell_host(rogue.intercept());
-    let (true_input, want) = (rogue.intercept(), Want { supply: Supply::Stdin, offset: 0 });
-    let lie =
-        Down::Input { job, input: Input { want, bytes: "lie".into(), end: Some(InputEnd::Whole) } };
-    [rogue.own.secret.vouch_down(&lie), lie].into_iter().for_each(|it| rogue.tell_host(it));
+    let (true_input, want) =
+        (rogue.intercept(), InputRequest { supply: InputSource::Stdin, offset: 0 });
+    let lie = Down::Input {
+        job,
+        input: InputChunk { want, bytes: "lie".into(), end: Some(InputEnd::Whole) },
+    };
+    [rogue.own.secret.authenticate_down(&lie), lie].into_iter().for_each(|it| rogue.tell_host(it));
     rogue.tell_host(Down::Cancel { job, discard: true });
     wait_for_alarm(&fleet, "host h2: got an order that the master has not vouched for");
     rogue.tell_host(true_input);
@@ -173,7 +185,7 @@ fn a_relay_that_poses_as_the_master_is_shown_no_join_token() {
         + &fs::read_to_string(fleet.path("master/ca.pem")).unwrap();
     let chain = CertificateDer::pem_slice_iter(chain.as_bytes()).map(Result::unwrap).collect();
     let key = PrivateKeyDer::from_pem_slice(own.key().to_pem().as_bytes()).unwrap();
-    let builder = rustls::ServerConfig::builder_with_provider(covey_link::crypto_provider());
+    let builder = rustls::ServerConfig::builder_with_provider(covey_pki::tls::crypto_provider());
     let builder = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
     let mut config = builder.with_single_cert(chain, key).unwrap();
     config.alpn_protocols = vec!["covey-enrol/1".into()];
@@ -181,11 +193,11 @@ fn a_relay_that_poses_as_the_master_is_shown_no_join_token() {
     let listener = TcpListener::bind(fleet.address(1, 7444)).unwrap();
     let flags = ["--join", &fleet.address(1, 7444).to_string(), "--token", &fleet.token(&[])];
     let newcomer = Process::spawn(fleet.agent(2).args(flags));
-    let ((mut socket, _), mut knock, mut open) =
+    let ((mut socket, _), mut preamble, mut open) =
         (listener.accept().unwrap(), Vec::new(), Vec::new());
-    frame::append(&mut knock, &serde_json::json!({"t": "enrol"}));
+    frame::append(&mut preamble, &serde_json::json!({"t": "enrol"}));
     frame::append(&mut open, &serde_json::json!({"t": "open"}));
-    socket.read_exact(&mut knock).and_then(|()| socket.write_all(&open)).unwrap();
+    socket.read_exact(&mut preamble).and_then(|()| socket.write_all(&open)).unwrap();
     let mut tls =
         rustls::StreamOwned::new(rustls::ServerConnection::new(config.into()).unwrap(), socket);
     assert_says(&tls.read(&mut [0]).unwrap_err().to_string(), "BadCertificate");
@@ -213,7 +225,7 @@ fn an_agent_gets_no_piece_of_a_job_that_it_is_not_in() {
         (transfer.job_id().parse().unwrap(), transfer)
     };
     let (job, push) = hold(["push", "source", "copy"]);
-    let ticket = Ticket::new(covey_link::unix_ms(), job, Key::new(thief.key().public().0));
+    let ticket = Ticket::new(covey_base::unix_ms(), job, Key::new(thief.key().public().0));
     ask(PayloadHello::Take { job, ticket: thief.sign(TICKET_PURPOSE, &ticket).into() });
     ask(PayloadHello::Feed { job, pass: None });
     fleet.open_gates();
@@ -229,7 +241,7 @@ fn an_agent_gets_no_piece_of_a_job_that_it_is_not_in() {
 #[test]
 fn a_revoked_host_that_has_a_ticket_loses_its_open_link_to_a_peer() {
     let mut fleet = Fleet::start(2);
-    let (stolen, feeder) = (Stolen::from(&fleet, 2), Stolen::from(&fleet, 1).id.0);
+    let (stolen, uploader) = (Stolen::from(&fleet, 2), Stolen::from(&fleet, 1).id.0);
     fleet.kill_agent(2);
     fleet.write_source(8 * MIB);
     fleet.gate(1).allow(MIB);
@@ -238,14 +250,14 @@ fn a_revoked_host_that_has_a_ticket_loses_its_open_link_to_a_peer() {
         fleet.wait_until_online(2);
         let _push = fleet.push(&[]);
         let hello = loop {
-            if let Down::Feeders { job, ticket, .. } =
+            if let Down::Uploaders { job, ticket, .. } =
                 inside(&frame::read(&mut control.stream, MIB).await.unwrap())
             {
                 break PayloadHello::Take { job, ticket };
             }
         };
         let mut link =
-            Link::dial_host(&stolen.identity, &fleet.address(1, 7442).to_string(), None, feeder)
+            Link::dial_host(&stolen.identity, &fleet.address(1, 7442).to_string(), None, uploader)
                 .await
                 .unwrap();
         frame::write(&mut link.stream, &hello).await.unwrap();
@@ -317,7 +329,7 @@ fn a_revoked_host_is_cut_off_at_once_and_its_name_is_free() {
 
 #[test]
 fn idle_connections_keep_no_one_out() {
-    covey_link::raise_file_limit().unwrap();
+    covey_base::raise_file_limit().unwrap();
     let mut fleet = Fleet::start(1);
     let ports = [fleet.join_address(), fleet.api_address()];
     let mut idle =

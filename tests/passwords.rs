@@ -8,7 +8,7 @@ use std::path::Path;
 use std::process::Command;
 
 use covey_api::{Client, Profile, Recipients, Submitted};
-use covey_job::{Confided, Hidden};
+use covey_spec::{JobSecrets, SecretString};
 use rustix::pty::{self, OpenptFlags};
 
 use crate::support::*;
@@ -195,7 +195,7 @@ fn send_empty_password(fleet: &Fleet) -> String {
     let client =
         Client::new(&Profile::load(&fleet.path("master/admin.toml")).unwrap(), None).unwrap();
     let job = serde_json::json!({"kind": "exec", "all": true, "run_as": "user00", "command": "true", "sealed": {"password": true}});
-    let empty = Confided { password: Some(Hidden(String::new())), ..Confided::default() };
+    let empty = JobSecrets { password: Some(SecretString(String::new())), ..JobSecrets::default() };
     let id = tokio::runtime::Runtime::new().unwrap().block_on(async {
         let id = client.post::<Submitted>("/v1/jobs", &job).await.unwrap().id.unwrap();
         let path = format!("/v1/jobs/{id}/seals");

@@ -1,6 +1,6 @@
 //! Rebuilds a piece from an older version of its files, wherever its bytes have moved to.
 //!
-//! A feeder describes a piece as content-defined chunks. The taker finds what it can of them, and
+//! An uploader describes a piece as content-defined chunks. The downloader finds what it can of them, and
 //! asks for the rest. A chunk's hash is weak, since the whole piece is then verified like any other.
 
 use std::ops::Range;

@@ -22,7 +22,8 @@ const MAX_PACKED_FILES: usize = 256;
 
 /// All that a host must know of a payload before any piece of it has come.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct Shape {
+#[schemars(rename = "Shape")]
+pub struct PayloadDescriptor {
     /// The manifest's size, and the size of every whole piece.
     pub listing: Layout,
     #[schemars(with = "[u8; 32]")]
@@ -34,7 +35,7 @@ pub struct Shape {
     pub data_bytes: u64,
 }
 
-impl Shape {
+impl PayloadDescriptor {
     /// For one that someone else has described.
     pub fn check(&self) -> Result<(), BadManifest> {
         let inline_fits = self.inline.as_ref().is_none_or(|bytes| bytes.len() <= MAX_INLINE_BYTES);
@@ -63,7 +64,7 @@ impl Shape {
 
 pub struct Payload {
     manifest: Manifest,
-    shape: Shape,
+    shape: PayloadDescriptor,
     slots: Vec<Slot>,
 }
 
@@ -111,7 +112,7 @@ impl Payload {
     }
 
     /// At a host, from the manifest's bytes.
-    pub fn from_listing(shape: &Shape, bytes: &[u8]) -> Result<Self, BadManifest> {
+    pub fn from_listing(shape: &PayloadDescriptor, bytes: &[u8]) -> Result<Self, BadManifest> {
         let other = || BadManifest::Malformed("it is not the one that the job names");
         if blake3::hash(bytes) != *shape.listing_hash {
             return Err(other());
@@ -129,7 +130,7 @@ impl Payload {
 
     /// `None` if that would take more than `most` pieces.
     fn divide(manifest: Manifest, bytes: &[u8], piece_bytes: u32, most: u64) -> Option<Self> {
-        let mut shape = Shape {
+        let mut shape = PayloadDescriptor {
             listing: Layout::new(bytes.len() as u64, piece_bytes).ok()?,
             listing_hash: ByteArray::new(blake3::hash(bytes).into()),
             inline: (bytes.len() <= MAX_INLINE_BYTES).then(|| bytes.to_vec().into()),
@@ -180,7 +181,7 @@ impl Payload {
         &self.manifest
     }
 
-    pub fn shape(&self) -> &Shape {
+    pub fn shape(&self) -> &PayloadDescriptor {
         &self.shape
     }
 
@@ -254,7 +255,7 @@ impl Payload {
     }
 }
 
-impl Shape {
+impl PayloadDescriptor {
     /// Like [`Payload::verify`], for a piece of the manifest.
     pub fn verify<'a>(
         &self,
@@ -287,7 +288,7 @@ mod tests {
         assert_eq!((pieces.len(), &pieces[9][..]), (10, &[(3, 0), (8, 0)][..]));
         assert_eq!(payload.shape().data_bytes, 100_000 + (5 << 15) + 12);
         assert!(Payload::from_listing(payload.shape(), &bytes).is_ok());
-        let understated = Shape { piece_count: 9, ..payload.shape().clone() };
+        let understated = PayloadDescriptor { piece_count: 9, ..payload.shape().clone() };
         assert!(Payload::from_listing(&understated, &bytes).is_err());
     }
 

@@ -2,15 +2,23 @@
 
 use std::sync::LazyLock;
 
-use covey_chunking::{Filter, Shape};
-use covey_dispatch::{Heard, Holder, Hub, Lane, MasterClock, Policy, Roster, mismatch};
-use covey_job::tree::{Appointment, MASTER};
-use covey_job::wire::{Down, MAX_UP_BYTES, PayloadHello, Up, WRAPPING_BYTES, decode, encode};
-use covey_job::{
-    Confided, Extract, GRANT_PURPOSE, Grant, HostId, HostSecret, JobId, JobSpec, Key, Pass,
-    PathTemplate, Secrets, Tail, Task, Ticket, binding_of,
+use covey_access::Policy;
+use covey_agent_core::MasterClock;
+use covey_base::frame;
+use covey_chunking::{Filter, PayloadDescriptor};
+use covey_link::{EnrolReply, EnrolRequest, RouteTicket};
+use covey_master_core::mismatch;
+use covey_pki::{Authority, Identity, Principal};
+use covey_report::Tail;
+use covey_spec::{JobSecrets, JobSpec, Operation, PathTemplate, binding_of};
+use covey_tree::{CloneDetector, Inbound, RelayAggregator, RoutingTable, TrafficClass};
+use covey_types::cbor::{decode, encode};
+use covey_types::{HostId, JobId, Key};
+use covey_wire::tree::{MASTER, RelayAuthorization};
+use covey_wire::{
+    BridgeTicket, Down, GRANT_PURPOSE, Grant, HostSecret, HostSecrets, JournalPage, MAX_UP_BYTES,
+    PayloadHello, Ticket, Up, WRAPPING_BYTES,
 };
-use covey_link::{Authority, EnrolReply, EnrolRequest, Identity, Permit, Principal, frame};
 use serde_json::json;
 
 const KEY: Key = Key::new([1; 32]);
@@ -24,25 +32,35 @@ static SIGNER: LazyLock<Identity> = LazyLock::new(|| {
 /// A stream from a host, by way of a relay.
 pub fn control_up(bytes: &[u8]) -> bool {
     let (relay, host, messages) = (HostId(1), HostId(2), crate::frames::<Up>(bytes));
-    let (mut hub, mut roster, mut holder, mut tail) =
-        (Hub::default(), Roster::default(), Holder::default(), Tail::default());
+    let (mut hub, mut routing_table, mut holder, mut tail) = (
+        RelayAggregator::default(),
+        RoutingTable::default(),
+        CloneDetector::default(),
+        Tail::default(),
+    );
     hub.handle_attached(true);
-    assert!(roster.admit(relay, MASTER) && roster.admit(host, relay));
+    assert!(routing_table.admit(relay, MASTER) && routing_table.admit(host, relay));
     for (message, frame) in &messages {
         hub.handle_message(NOW, (host, KEY), message, frame.clone().into());
-        for frame in [Lane::Urgent, Lane::Bulk].into_iter().filter_map(|it| hub.poll_frame(it)) {
+        for frame in [TrafficClass::Urgent, TrafficClass::Bulk]
+            .into_iter()
+            .filter_map(|it| hub.poll_frame(it))
+        {
             assert!(frame.len() <= MAX_UP_BYTES + WRAPPING_BYTES);
-            roster.handle_message(relay, KEY, decode(&frame).unwrap());
+            routing_table.handle_message(relay, KEY, decode(&frame).unwrap());
         }
-        while let Some(heard) = roster.poll_heard() {
+        while let Some(heard) = routing_table.poll_inbound() {
             match heard {
-                Heard::Hello { host, parent, hello, .. } => {
-                    _ = (SECRET.is_its_hello(parent, &hello), holder.judge(hello.life, || 1));
-                    (host != MASTER).then(|| roster.admit(host, parent));
+                Inbound::Hello { host, parent, hello, .. } => {
+                    _ = (
+                        SECRET.is_its_hello(parent, &hello),
+                        holder.judge(hello.incarnation, || 1),
+                    );
+                    (host != MASTER).then(|| routing_table.admit(host, parent));
                 }
                 // A hostile host can vouch for anything.
-                Heard::Message { message, .. } => match Secrets::new(SECRET)
-                    .open_up(SECRET.vouch_up(message))
+                Inbound::Message { message, .. } => match HostSecrets::new(SECRET)
+                    .open_up(SECRET.authenticate_up(message))
                 {
                     Some(Up::Output { piece, .. }) => tail.absorb(piece.offset, &piece.bytes, 64),
                     Some(Up::Result { outcome, .. }) => {
@@ -56,12 +74,14 @@ pub fn control_up(bytes: &[u8]) -> bool {
                     }
                     _ => {}
                 },
-                Heard::Offline { .. } => {}
+                Inbound::Offline { .. } => {}
             }
         }
         // A loop in the tree would hang the master.
         assert!(
-            roster.online().all(|(host, _)| roster.chain(host).take(10_000).last() == Some(MASTER))
+            routing_table
+                .online()
+                .all(|(host, _)| routing_table.chain(host).take(10_000).last() == Some(MASTER))
         );
     }
     !messages.is_empty()
@@ -71,7 +91,7 @@ pub fn control_down(bytes: &[u8]) -> bool {
     let Ok(message) = frame::decode::<Down>(bytes) else { return false };
     assert_eq!(decode(&encode(&message)).as_ref(), Some(&message));
     if let Some(Down::Heartbeat { now_ms } | Down::Welcome { now_ms, .. }) =
-        Secrets::new(SECRET).open_down(message)
+        HostSecrets::new(SECRET).open_down(message)
     {
         let mut clock = MasterClock::default();
         clock.note(NOW, now_ms);
@@ -82,8 +102,8 @@ pub fn control_down(bytes: &[u8]) -> bool {
 
 /// A connection's first words, and the others that stand alone.
 pub fn door(bytes: &[u8]) -> bool {
-    let shape = frame::decode::<Result<Shape, String>>(bytes);
-    let extract = frame::decode::<Extract>(bytes);
+    let shape = frame::decode::<Result<PayloadDescriptor, String>>(bytes);
+    let extract = frame::decode::<JournalPage>(bytes);
     let taken = [
         covey_link::fuzzing::read(bytes),
         covey_transfer::fuzzing::read(bytes),
@@ -117,7 +137,7 @@ pub(crate) fn door_seeds() -> Vec<Vec<u8>> {
 
 /// A master's statement, with its certificate; and a seal, with its body.
 pub fn signed(bytes: &[u8]) -> bool {
-    let (seal, body) = bytes.split_at(bytes.len().min(covey_link::Sealer::SEAL_BYTES));
+    let (seal, body) = bytes.split_at(bytes.len().min(covey_pki::Sealer::SEAL_BYTES));
     assert_eq!(SIGNER.key().unseal(seal, b"a job that nothing was sealed for", body), None);
     // Whatever opens is what was signed.
     SIGNER.open::<Grant>(GRANT_PURPOSE, bytes).inspect(|it| assert_eq!(*it, grant())).is_ok()
@@ -134,27 +154,28 @@ fn grant() -> Grant {
 /// What a host reads once it has checked a signature or a seal.
 pub fn job(bytes: &[u8]) -> bool {
     _ = binding_of(bytes);
-    let spec = decode::<JobSpec>(bytes).map(|spec| spec.task).or_else(|| decode::<Task>(bytes));
+    let spec =
+        decode::<JobSpec>(bytes).map(|spec| spec.task).or_else(|| decode::<Operation>(bytes));
     let taken = [
         decode::<Grant>(bytes).is_some_and(|it| it.check(NOW, 1, HostId(1), bytes).is_err()),
         decode::<Ticket>(bytes).is_some_and(|it| it.check(NOW, JobId(1), KEY).is_err()),
-        decode::<Pass>(bytes).is_some(),
-        decode::<Permit>(bytes).is_some(),
-        decode::<Appointment>(bytes).is_some(),
-        decode::<Confided>(bytes).is_some_and(|it| it.check().is_ok() && it.outline().is_some()),
+        decode::<BridgeTicket>(bytes).is_some(),
+        decode::<RouteTicket>(bytes).is_some(),
+        decode::<RelayAuthorization>(bytes).is_some(),
+        decode::<JobSecrets>(bytes).is_some_and(|it| it.check().is_ok() && it.outline().is_some()),
         match spec {
-            Some(Task::Exec(exec)) => {
+            Some(Operation::Exec(exec)) => {
                 exec.check().is_ok() && Policy::default().check_command(&exec, b"").is_ok()
             }
-            Some(Task::Push(push)) => {
+            Some(Operation::Push(push)) => {
                 _ = (
-                    push.placing.check(),
+                    push.write_options.check(),
                     push.dest.parse::<PathTemplate>(),
                     Filter::new(&push.filter),
                 );
                 push.shape.is_some_and(|shape| shape.check().is_ok())
             }
-            Some(Task::Pull(pull)) => Filter::new(&pull.filter).is_ok(),
+            Some(Operation::Pull(pull)) => Filter::new(&pull.filter).is_ok(),
             _ => false,
         },
     ];

@@ -1,13 +1,15 @@
 //! Flows and schedules' times.
 
-use covey_flow::{Flow, HostEnd, Run, Start, Started, Stop, Timetable, World};
-use covey_job::{HostId, JobId, JobKind, JobRequest, Status};
+use covey_flow::{CronSchedule, Flow, FlowContext, HostOutcome, Run, Start, Started, Stop};
+use covey_report::Status;
+use covey_spec::{JobKind, JobRequest};
+use covey_types::{HostId, JobId};
 
 /// Two hosts, on which whatever starts is still running.
 #[derive(Default)]
 struct Pair(Vec<JobId>, u64);
 
-impl World for Pair {
+impl FlowContext for Pair {
     fn hold(&mut self, _: JobId) {}
 
     fn is_revoked(&self, _: HostId) -> bool {
@@ -30,7 +32,7 @@ impl World for Pair {
 /// The text's own bytes decide how its jobs end, and are their output.
 pub fn flow(bytes: &[u8]) -> bool {
     let text = String::from_utf8_lossy(bytes);
-    if let Ok(table) = Timetable::new(&text, jiff::tz::TimeZone::UTC) {
+    if let Ok(table) = CronSchedule::new(&text, jiff::tz::TimeZone::UTC) {
         assert!(table.after(1 << 40).is_none_or(|next| next > 1 << 40));
         return true;
     }
@@ -63,7 +65,7 @@ fn finish(mut run: Run, bytes: &[u8]) -> Run {
                 .copied()
                 .unwrap_or(Status::Ok);
             let stdout = Ok(bytes.iter().skip(byte.into()).take(6).copied().collect());
-            let ends = run.listener(job).digest(vec![HostEnd {
+            let ends = run.listener(job).digest(vec![HostOutcome {
                 host: HostId(1),
                 status,
                 code: Some(byte.into()),

@@ -9,11 +9,11 @@ mod swarm;
 
 pub use control::{control_down, control_up, door, job, signed};
 pub use flows::flow;
-pub use payload::{manifest, recipe, squeezed};
+pub use payload::{compressed, manifest, recipe};
 pub use requests::{api, texts};
-pub use swarm::{to_feeder, to_taker};
+pub use swarm::{to_downloader, to_uploader};
 
-use covey_link::frame;
+use covey_base::frame;
 use futures_util::FutureExt;
 use serde::de::DeserializeOwned;
 
@@ -22,7 +22,7 @@ pub type Target = (&'static str, fn(&[u8]) -> bool, Vec<Vec<u8>>);
 
 pub fn targets() -> Vec<Target> {
     let control = pinned(include_str!(
-        "../../control/job/src/wire/snapshots/covey_job__wire__tests__wire_bytes_are_pinned.snap"
+        "../../control/wire/src/snapshots/covey_wire__tests__wire_bytes_are_pinned.snap"
     ));
     let swarm = pinned(include_str!(
         "../../swarm/src/snapshots/covey_swarm__protocol__tests__wire_bytes_are_pinned.snap"
@@ -36,10 +36,10 @@ pub fn targets() -> Vec<Target> {
         ("api", api, requests::api_seeds()),
         ("texts", texts, requests::text_seeds()),
         ("flow", flow, flows::seeds()),
-        ("to_feeder", to_feeder, framed(&swarm)),
-        ("to_taker", to_taker, framed(&swarm)),
+        ("to_uploader", to_uploader, framed(&swarm)),
+        ("to_downloader", to_downloader, framed(&swarm)),
         ("manifest", manifest, vec![payload::manifest_seed()]),
-        ("squeezed", squeezed, vec![payload::squeezed_seed()]),
+        ("compressed", compressed, vec![payload::compressed_seed()]),
         ("recipe", recipe, vec![payload::recipe_seed()]),
     ]
 }

@@ -2,8 +2,8 @@
 
 use std::sync::LazyLock;
 
+use covey_base::frame;
 use covey_chunking::*;
-use covey_link::frame;
 
 static TEXT: LazyLock<Vec<u8>> = LazyLock::new(|| {
     (0..1500u32).flat_map(|number| format!("{} ", number * number).into_bytes()).collect()
@@ -53,7 +53,7 @@ pub(crate) fn manifest_seed() -> Vec<u8> {
 }
 
 /// None passes for another piece.
-pub fn squeezed(bytes: &[u8]) -> bool {
+pub fn compressed(bytes: &[u8]) -> bool {
     let (mut builder, mut piece) = (Builder::default(), vec![0; TEXT.len()]);
     let file = Item::File { size_bytes: TEXT.len() as u64, extents: None };
     builder.push(0, b"f", Meta::default(), file).unwrap();
@@ -63,8 +63,8 @@ pub fn squeezed(bytes: &[u8]) -> bool {
     is_whole
 }
 
-pub(crate) fn squeezed_seed() -> Vec<u8> {
-    Squeezer::default().squeeze(&TEXT).unwrap()
+pub(crate) fn compressed_seed() -> Vec<u8> {
+    Compressor::default().compress(&TEXT).unwrap()
 }
 
 /// Any leaves gaps that are in order and inside the piece.

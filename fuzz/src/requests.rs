@@ -1,13 +1,15 @@
 //! The API's bodies, and the small languages inside them.
 
+use covey_access::Policy;
+use covey_access::danger::{CommandText, RuleSet};
 use covey_api::*;
 use covey_chunking::Filter;
-use covey_dispatch::Policy;
-use covey_dispatch::topology::Topology;
-use covey_hosts::{Host, HostId, Inventory, Selection};
-use covey_job::danger::{Guard, Suspect};
-use covey_job::wire::{FromEnd, ToEnd};
-use covey_job::{Event, JobId, PathTemplate, PathVariables, Program, Runner, Tagged, clean_script};
+use covey_hosts::{Host, Inventory, Selection};
+use covey_report::{Event, Tagged};
+use covey_spec::{PathTemplate, PathVariables, Program, Runner, clean_script};
+use covey_tree::topology::Topology;
+use covey_types::{HostId, JobId};
+use covey_wire::{FromEndpoint, ToEndpoint};
 use serde::de::DeserializeOwned;
 
 fn json<T: DeserializeOwned>(bytes: &[u8], then: impl FnOnce(T)) -> bool {
@@ -17,22 +19,27 @@ fn json<T: DeserializeOwned>(bytes: &[u8], then: impl FnOnce(T)) -> bool {
 pub fn api(bytes: &[u8]) -> bool {
     let taken = [
         json(bytes, |mut it: JobRequest| {
-            _ = (it.pace().settled(), it.placing(), it.foreign_field(), Filter::new(&it.filter));
-            _ = (it.shape.as_ref().map(|shape| shape.check()), it.take_confided());
+            _ = (
+                it.pace().settled(),
+                it.write_options(),
+                it.foreign_field(),
+                Filter::new(&it.filter),
+            );
+            _ = (it.shape.as_ref().map(|shape| shape.check()), it.take_secrets());
             assert!(["password", "secrets"].iter().all(|field| it.to_json().get(field).is_none()));
             select(&it.selection());
         }),
         json(bytes, |it: HostSearch| it.selection.iter().for_each(select)),
         json(bytes, |it: EventsRequest| _ = it.seen()),
         json(bytes, |it: GrantRequest| _ = it.right.map(|right| right.check())),
-        json(bytes, |it: Rules| _ = Guard::new(&it.dangerous)),
+        json(bytes, |it: Rules| _ = RuleSet::new(&it.dangerous)),
         json(bytes, |it: AuditRecord| _ = AuditHead::default().follow(&it)),
         json(bytes, |it: Tagged| {
             if let Event::Output(output) = it.event {
                 _ = output.decode()
             }
         }),
-        json(bytes, drop::<FromEnd>) | json(bytes, drop::<ToEnd>),
+        json(bytes, drop::<FromEndpoint>) | json(bytes, drop::<ToEndpoint>),
         json(bytes, drop::<ScheduleRequest>),
         json(bytes, drop::<SealBatch>) | json(bytes, drop::<Recipients>),
         json(bytes, drop::<TokenRequest>)
@@ -82,10 +89,10 @@ pub fn texts(bytes: &[u8]) -> bool {
     _ = text.parse::<Topology>().map(|it| it.seat("web1", &[[10, 0, 0, 1].into()]));
     _ = (
         text.parse::<Policy>(),
-        text.parse::<covey_link::JoinToken>(),
+        text.parse::<covey_pki::JoinToken>(),
         covey_hosts::with_port(text, 1),
     );
-    Guard::default().check(&Suspect::of(&Program::Shell(text.into()), b""));
+    RuleSet::default().check(&CommandText::of(&Program::Shell(text.into()), b""));
     true
 }
 

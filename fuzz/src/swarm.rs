@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use covey_link::SecretKey;
+use covey_pki::SecretKey;
 use covey_swarm::*;
 
 const PIECES: u32 = 40;
@@ -11,10 +11,10 @@ const LINK: LinkId = LinkId(1);
 
 static SOURCE: LazyLock<SecretKey> = LazyLock::new(SecretKey::generate);
 
-/// What a taker says, to a host, a source and a bridge.
-pub fn to_feeder(bytes: &[u8]) -> bool {
-    let messages = crate::frames::<ToFeeder>(bytes);
-    for kind in [TakerKind::Host, TakerKind::Bridge] {
+/// What a downloader says, to a host, a source and a bridge.
+pub fn to_uploader(bytes: &[u8]) -> bool {
+    let messages = crate::frames::<ToUploader>(bytes);
+    for kind in [DownloaderKind::Host, DownloaderKind::Bridge] {
         let (mut upload, mut seed) = (Upload::new(PIECES), Seed::new(PIECES));
         let mut bridge =
             Bridge::new(Span { piece_count: PIECES, listing_pieces: 0, piece_bytes: 1 << 15 }, 8);
@@ -22,17 +22,17 @@ pub fn to_feeder(bytes: &[u8]) -> bool {
         seed.handle_hashed(PIECES / 2);
         bridge.handle_supply(Duration::ZERO, true);
         bridge.handle_hashed(1, PIECES / 2);
-        for feeder in [&mut upload as &mut dyn Serve, &mut seed, &mut bridge] {
-            feeder.handle_taker(Duration::ZERO, LINK, kind);
+        for uploader in [&mut upload as &mut dyn Serve, &mut seed, &mut bridge] {
+            uploader.handle_downloader(Duration::ZERO, LINK, kind);
             for (now, (message, _)) in (1..).map(Duration::from_secs).zip(&messages) {
-                while let Some((link, batch)) = feeder.poll_batch() {
+                while let Some((link, batch)) = uploader.poll_batch() {
                     assert!(batch.piece.is_none_or(|request| request.piece < PIECES));
-                    feeder.handle_sent(now, link);
+                    uploader.handle_sent(now, link);
                 }
-                if feeder.handle_message(now, LINK, message.clone()).is_err() {
+                if uploader.handle_message(now, LINK, message.clone()).is_err() {
                     break;
                 }
-                feeder.handle_timeout(now);
+                uploader.handle_timeout(now);
             }
         }
         std::iter::from_fn(|| bridge.poll_message(Duration::from_secs(1 << 20))).for_each(drop);
@@ -40,22 +40,22 @@ pub fn to_feeder(bytes: &[u8]) -> bool {
     !messages.is_empty()
 }
 
-/// What a feeder says. It does not have the source's key.
-pub fn to_taker(bytes: &[u8]) -> bool {
+/// What an uploader says. It does not have the source's key.
+pub fn to_downloader(bytes: &[u8]) -> bool {
     let (messages, mut download) =
-        (crate::frames::<ToTaker>(bytes), Download::new(Duration::ZERO, PIECES, 0));
+        (crate::frames::<ToDownloader>(bytes), Download::new(Duration::ZERO, PIECES, 0));
     let book = HashBook::new(PIECES, 1 << 15, b"job", SOURCE.signer().public());
-    download.handle_feeder(LINK, FeederKind::Source, Duration::from_millis(1));
+    download.handle_uploader(LINK, UploaderKind::Source, Duration::from_millis(1));
     for (now, (message, _)) in (1..).map(Duration::from_millis).zip(&messages) {
         match message.clone() {
-            ToTaker::Have { runs } => _ = download.handle_have(LINK, &runs),
-            ToTaker::Offer { piece } => _ = download.handle_offer(LINK, piece),
-            ToTaker::Distance { ms } => {
+            ToDownloader::Have { runs } => _ = download.handle_have(LINK, &runs),
+            ToDownloader::Offer { piece } => _ = download.handle_offer(LINK, piece),
+            ToDownloader::Distance { ms } => {
                 download.handle_distance(LINK, Duration::from_millis(ms.into()))
             }
-            ToTaker::Hashes { page, .. } => assert!(book.add_page(page).is_err()),
-            ToTaker::Seal { seal } => assert!(book.add_seal(seal).is_err()),
-            ToTaker::Piece { .. } | ToTaker::Recipe { .. } | ToTaker::Unknown => {}
+            ToDownloader::Hashes { page, .. } => assert!(book.add_page(page).is_err()),
+            ToDownloader::Seal { seal } => assert!(book.add_seal(seal).is_err()),
+            ToDownloader::Piece { .. } | ToDownloader::Recipe { .. } | ToDownloader::Unknown => {}
         }
         while let Some(action) = download.poll_action(now) {
             if let DownloadAction::Request { piece, .. } = action {

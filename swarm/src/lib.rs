@@ -1,7 +1,7 @@
 //! The swarm's logic: who sends which piece to whom, and when.
 //!
-//! Payload runs one way on each link, from a *feeder* to a *taker*, so that a request never waits
-//! behind a piece. Each host has a few feeders and about as many takers, and tries to keep every
+//! Payload runs one way on each link, from a *uploader* to a *downloader*, so that a request never waits
+//! behind a piece. Each host has a few uploaders and about as many downloaders, and tries to keep every
 //! one of those links busy. A *bridge* stands in for the source in another zone.
 //! `docs/architecture.md` gives the reasons.
 
@@ -19,13 +19,15 @@ mod upload;
 use std::time::Duration;
 
 pub use bridge::{Bridge, Held, Span};
-pub use download::{Download, DownloadAction, FeederKind};
+pub use download::{Download, DownloadAction, UploaderKind};
 pub use hashbook::{HashBook, Signed};
 use protocol::MAX_BRIDGE_WINDOW;
-pub use protocol::{Form, MAX_MESSAGE_BYTES, MAX_WINDOW, Request, ToFeeder, ToTaker, Violation};
+pub use protocol::{
+    Form, MAX_MESSAGE_BYTES, MAX_WINDOW, Request, ToDownloader, ToUploader, Violation,
+};
 pub use seed::Seed;
 pub use tracker::{Introduction, Member, Rack, Tracker};
-pub use upload::{Batch, Serve, TakerKind, Upload};
+pub use upload::{Batch, DownloaderKind, Serve, Upload};
 
 /// Time since any fixed moment of the caller's choosing.
 pub type Time = Duration;

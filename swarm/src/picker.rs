@@ -1,4 +1,4 @@
-//! Which piece to ask a feeder for: the rarest, and of those the newest.
+//! Which piece to ask an uploader for: the rarest, and of those the newest.
 
 use std::ops::Range;
 
@@ -13,14 +13,14 @@ const BACKLOG: usize = 8;
 
 pub(crate) struct Pick {
     pub(crate) piece: PieceIndex,
-    /// How many wanted pieces the feeder had, up to a limit.
+    /// How many wanted pieces the uploader had, up to a limit.
     pub(crate) choices: usize,
 }
 
 pub(crate) struct Picker {
-    /// Pieces that have not arrived and that no prompt feeder has been asked for.
+    /// Pieces that have not arrived and that no prompt uploader has been asked for.
     wanted: FixedBitSet,
-    /// How many feeders hold each piece.
+    /// How many uploaders hold each piece.
     holders: Vec<u8>,
     rng: fastrand::Rng,
 }
@@ -40,7 +40,7 @@ impl Picker {
         self.wanted.set(piece as usize, wanted);
     }
 
-    /// Adds `pieces` to what a feeder `has`, and says whether any of them is wanted.
+    /// Adds `pieces` to what an uploader `has`, and says whether any of them is wanted.
     pub(crate) fn add_holdings(&mut self, has: &mut FixedBitSet, pieces: Range<usize>) -> bool {
         let mut useful = false;
         for piece in pieces.filter(|&piece| !has.put(piece)) {
@@ -54,7 +54,7 @@ impl Picker {
         has.ones().for_each(|piece| self.holders[piece] -= 1);
     }
 
-    /// Chooses among the wanted pieces that a feeder `has`, leaving out those that `skip` names.
+    /// Chooses among the wanted pieces that an uploader `has`, leaving out those that `skip` names.
     pub(crate) fn pick(
         &mut self,
         has: &FixedBitSet,
@@ -75,7 +75,7 @@ impl Picker {
             }
         }
         // The source sends in order, so the newest piece is the rarest in the whole swarm. But
-        // where a backlog has formed, takers that all chose it would leave the rest unspread.
+        // where a backlog has formed, downloaders that all chose it would leave the rest unspread.
         let at = if count > BACKLOG { self.rng.usize(..count) } else { 0 };
         (count > 0).then_some(Pick { piece: rarest[at], choices })
     }

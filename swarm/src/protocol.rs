@@ -1,24 +1,24 @@
-//! The messages between a feeder and a taker.
+//! The messages between an uploader and a downloader.
 
 use covey_chunking::{BadPiece, PieceIndex, Recipe};
 use serde::{Deserialize, Serialize};
 
 use crate::Signed;
 
-/// The largest message, not counting the bytes that follow a [`ToTaker::Piece`].
+/// The largest message, not counting the bytes that follow a [`ToDownloader::Piece`].
 pub const MAX_MESSAGE_BYTES: usize = 16 << 10;
 
-/// The most requests that a taker may have unanswered on one link.
+/// The most requests that a downloader may have unanswered on one link.
 pub const MAX_WINDOW: usize = 64;
 /// The same for a bridge, which asks for a whole zone.
 pub(crate) const MAX_BRIDGE_WINDOW: usize = 512;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "t", rename_all = "snake_case")]
-pub enum ToTaker {
-    /// The feeder holds these runs of pieces, each a start and a length.
+pub enum ToDownloader {
+    /// The uploader holds these runs of pieces, each a start and a length.
     Have { runs: Vec<(PieceIndex, u32)> },
-    /// The source gives this piece to this taker alone, which must request or decline it.
+    /// The source gives this piece to this downloader alone, which must request or decline it.
     Offer { piece: PieceIndex },
     /// A page of piece hashes: ahead of a piece that was requested with `hashes`, or for a subscriber.
     Hashes { number: u32, page: Signed },
@@ -27,7 +27,8 @@ pub enum ToTaker {
         piece: PieceIndex,
         length: u32,
         #[serde(default, skip_serializing_if = "is_default")]
-        is_squeezed: bool,
+        #[serde(rename = "is_squeezed")]
+        is_compressed: bool,
     },
     /// Answers the oldest request, if that was for [`Form::Recipe`].
     Recipe { piece: PieceIndex, recipe: Recipe },
@@ -42,12 +43,12 @@ pub enum ToTaker {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "t", rename_all = "snake_case")]
-pub enum ToFeeder {
+pub enum ToUploader {
     #[serde(rename = "get")]
     Request(Request),
-    /// The taker has no use for an offered piece.
+    /// The downloader has no use for an offered piece.
     Decline { piece: PieceIndex },
-    /// The taker has older files to compare, and so wants every page of hashes as soon as may be.
+    /// The downloader has older files to compare, and so wants every page of hashes as soon as may be.
     Subscribe,
     /// From a bridge: it expects to ask for nothing before `from`, and needs hashes up to `until`.
     Reach { from: PieceIndex, until: PieceIndex },
@@ -59,10 +60,10 @@ pub enum ToFeeder {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Request {
     pub piece: PieceIndex,
-    /// The taker lacks the page that holds this piece's hash.
+    /// The downloader lacks the page that holds this piece's hash.
     #[serde(default, skip_serializing_if = "is_default")]
     pub hashes: bool,
-    /// How many offers beyond one the taker needs in flight to keep this link full.
+    /// How many offers beyond one the downloader needs in flight to keep this link full.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ahead: u8,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -72,10 +73,10 @@ pub struct Request {
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Form {
-    /// Whole, and compressed if the feeder sees fit.
+    /// Whole, and compressed if the uploader sees fit.
     #[default]
     Any,
-    /// Whole and as it is, so that the taker knows how much to wait for.
+    /// Whole and as it is, so that the downloader knows how much to wait for.
     Plain,
     Recipe,
     /// What a recipe left missing: starts and lengths, in order.
@@ -121,22 +122,22 @@ mod tests {
     fn wire_bytes_are_pinned() {
         let signed = Signed(vec![1, 2]);
         let lines = [
-            cbor_hex(&ToTaker::Have { runs: vec![(3, 2)] }),
-            cbor_hex(&ToTaker::Offer { piece: 7 }),
-            cbor_hex(&ToTaker::Hashes { number: 1, page: signed.clone() }),
-            cbor_hex(&ToTaker::Piece { piece: 7, length: 9, is_squeezed: true }),
-            cbor_hex(&ToTaker::Seal { seal: signed }),
-            cbor_hex(&ToFeeder::Request(Request { piece: 7, ..Request::default() })),
-            cbor_hex(&ToFeeder::Request(Request {
+            cbor_hex(&ToDownloader::Have { runs: vec![(3, 2)] }),
+            cbor_hex(&ToDownloader::Offer { piece: 7 }),
+            cbor_hex(&ToDownloader::Hashes { number: 1, page: signed.clone() }),
+            cbor_hex(&ToDownloader::Piece { piece: 7, length: 9, is_compressed: true }),
+            cbor_hex(&ToDownloader::Seal { seal: signed }),
+            cbor_hex(&ToUploader::Request(Request { piece: 7, ..Request::default() })),
+            cbor_hex(&ToUploader::Request(Request {
                 piece: 7,
                 hashes: true,
                 ahead: 2,
                 form: Form::Ranges(vec![(1, 2)]),
             })),
-            cbor_hex(&ToFeeder::Subscribe),
-            cbor_hex(&ToFeeder::Decline { piece: 7 }),
-            cbor_hex(&ToTaker::Distance { ms: 100 }),
-            cbor_hex(&ToFeeder::Reach { from: 1, until: 2 }),
+            cbor_hex(&ToUploader::Subscribe),
+            cbor_hex(&ToUploader::Decline { piece: 7 }),
+            cbor_hex(&ToDownloader::Distance { ms: 100 }),
+            cbor_hex(&ToUploader::Reach { from: 1, until: 2 }),
         ];
         insta::assert_snapshot!(lines.join("\n"));
     }
@@ -146,6 +147,9 @@ mod tests {
         let mut bytes = Vec::new();
         let newer = std::collections::BTreeMap::from([("t", "withdraw"), ("why", "full")]);
         ciborium::into_writer(&newer, &mut bytes).unwrap();
-        assert_eq!(ciborium::from_reader::<ToTaker, _>(&bytes[..]).unwrap(), ToTaker::Unknown);
+        assert_eq!(
+            ciborium::from_reader::<ToDownloader, _>(&bytes[..]).unwrap(),
+            ToDownloader::Unknown
+        );
     }
 }

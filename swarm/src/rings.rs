@@ -1,6 +1,6 @@
 //! The swarm's shape: a few random rings through every host.
 //!
-//! A host's feeders are the hosts before it, one in each ring. Every host thus feeds as many as
+//! A host's uploaders are the hosts before it, one in each ring. Every host thus feeds as many as
 //! feed it, and when one is passed over, the host before it has exactly the bandwidth to stand in.
 
 use std::collections::BTreeMap;
@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use crate::{Member, Rack};
 
 /// A fresh piece takes about `RINGS × log(hosts) / log(RINGS)` piece times to reach everyone,
-/// which favours few rings. With fewer, one slow feeder takes too much of a host's supply.
+/// which favours few rings. With fewer, one slow uploader takes too much of a host's supply.
 pub(crate) const RINGS: usize = 6;
 /// How many places to weigh for a host, looking for one that repeats no link.
 const PLACES_TRIED: usize = 16;

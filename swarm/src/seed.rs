@@ -1,4 +1,4 @@
-//! The source's half: hands each piece to one taker, and only then serves like any other host.
+//! The source's half: hands each piece to one downloader, and only then serves like any other host.
 //! A bridge gets no offers, and may ask for any piece.
 
 use std::collections::{BTreeMap, VecDeque};
@@ -9,23 +9,24 @@ use covey_chunking::PieceIndex;
 
 use crate::service::{ServiceTime, rest_after};
 use crate::{
-    Batch, Form, LinkId, MAX_WINDOW, Request, Serve, TakerKind, Time, ToFeeder, Upload, Violation,
+    Batch, DownloaderKind, Form, LinkId, MAX_WINDOW, Request, Serve, Time, ToUploader, Upload,
+    Violation,
 };
 
 pub struct Seed {
     pub(crate) upload: Upload,
     piece_count: u32,
-    /// The manifest's pieces. Every taker needs them before it can take any other, so they are
+    /// The manifest's pieces. Every downloader needs them before it can take any other, so they are
     /// served to all at once.
     listing: u32,
     /// Pieces below this have signed hashes.
     hashed: u32,
     /// Pieces below this have been offered.
     offered: u32,
-    /// Pieces to offer again, because their taker went away or is slow to pass them on.
+    /// Pieces to offer again, because their downloader went away or is slow to pass them on.
     returned: VecDeque<PieceIndex>,
-    takers: Vec<Taker>,
-    /// Each bridge's last [`ToFeeder::Reach`].
+    downloaders: Vec<Downloader>,
+    /// Each bridge's last [`ToUploader::Reach`].
     pub(crate) bridges: BTreeMap<LinkId, Range<PieceIndex>>,
     pace: ServiceTime,
     sealed: bool,
@@ -34,7 +35,7 @@ pub struct Seed {
 }
 
 #[derive(Default)]
-struct Taker {
+struct Downloader {
     link: LinkId,
     offers: Vec<PieceIndex>,
     ahead: usize,
@@ -52,7 +53,7 @@ impl Seed {
             hashed: 0,
             offered: 0,
             returned: VecDeque::new(),
-            takers: Vec::new(),
+            downloaders: Vec::new(),
             bridges: BTreeMap::new(),
             pace: ServiceTime::default(),
             sealed: false,
@@ -105,12 +106,14 @@ impl Seed {
 
     /// The pieces that a host has been offered and has not answered, and the next that will be offered.
     pub(crate) fn prospects(&self, link: LinkId) -> impl Iterator<Item = PieceIndex> {
-        let taker = self.takers.iter().find(|taker| taker.link == link);
-        taker.into_iter().flat_map(|taker| taker.offers.iter().copied().chain([self.offered]))
+        let downloader = self.downloaders.iter().find(|downloader| downloader.link == link);
+        downloader
+            .into_iter()
+            .flat_map(|downloader| downloader.offers.iter().copied().chain([self.offered]))
     }
 
     pub(crate) fn has_hosts(&self) -> bool {
-        !self.takers.is_empty()
+        !self.downloaders.is_empty()
     }
 
     pub(crate) fn poll_batch_if(
@@ -124,31 +127,34 @@ impl Seed {
         self.offered == self.piece_count && self.returned.is_empty()
     }
 
-    fn hear_bridge(&mut self, link: LinkId, message: ToFeeder) -> Result<(), Violation> {
+    fn hear_bridge(&mut self, link: LinkId, message: ToUploader) -> Result<(), Violation> {
         match message {
-            ToFeeder::Request(request) if request.piece < self.piece_count => {
+            ToUploader::Request(request) if request.piece < self.piece_count => {
                 self.upload.enqueue(link, request)?
             }
-            ToFeeder::Request(_) => return Err(Violation::OutOfRange),
-            ToFeeder::Reach { from, until } => _ = self.bridges.insert(link, from..until),
+            ToUploader::Request(_) => return Err(Violation::OutOfRange),
+            ToUploader::Reach { from, until } => _ = self.bridges.insert(link, from..until),
             _ => {}
         }
         Ok(())
     }
 
     fn hand_out(&mut self) {
-        let all_resting = self.takers.iter().all(|taker| taker.rest_until.is_some());
+        let all_resting = self.downloaders.iter().all(|downloader| downloader.rest_until.is_some());
         while !self.open {
             if self.sealed && self.has_offered_all() {
-                // Takers now fetch whatever the swarm has lost.
+                // Downloaders now fetch whatever the swarm has lost.
                 self.open = true;
                 (0..self.piece_count).for_each(|it| self.upload.handle_stored(Time::ZERO, it));
                 return;
             }
-            let eligible = self.takers.iter_mut().filter(|taker| {
-                (all_resting || taker.rest_until.is_none()) && taker.offers.len() <= taker.ahead
+            let eligible = self.downloaders.iter_mut().filter(|downloader| {
+                (all_resting || downloader.rest_until.is_none())
+                    && downloader.offers.len() <= downloader.ahead
             });
-            let Some(taker) = eligible.min_by_key(|taker| taker.offers.len()) else { return };
+            let Some(downloader) = eligible.min_by_key(|downloader| downloader.offers.len()) else {
+                return;
+            };
             let piece = match self.returned.pop_front() {
                 Some(piece) => piece,
                 None if self.offered < self.hashed => {
@@ -157,34 +163,37 @@ impl Seed {
                 }
                 None => return,
             };
-            taker.offers.push(piece);
-            self.upload.offer(taker.link, piece);
+            downloader.offers.push(piece);
+            self.upload.offer(downloader.link, piece);
         }
     }
 
-    /// Rests a taker that is much slower than the others: whatever it alone held would lag.
-    fn time_taker(&mut self, now: Time, at: usize, piece: PieceIndex) {
+    /// Rests a downloader that is much slower than the others: whatever it alone held would lag.
+    fn time_downloader(&mut self, now: Time, at: usize, piece: PieceIndex) {
         let patience = self.pace.patience();
         // When many seem slow at once, it was the source that paused.
-        let resting = self.takers.iter().filter(|taker| taker.rest_until.is_some()).count();
-        let may_rest = resting < self.takers.len() / 4;
-        let taker = &mut self.takers[at];
-        let Some((previous, since)) = taker.last.replace((piece, now)) else { return };
+        let resting =
+            self.downloaders.iter().filter(|downloader| downloader.rest_until.is_some()).count();
+        let may_rest = resting < self.downloaders.len() / 4;
+        let downloader = &mut self.downloaders[at];
+        let Some((previous, since)) = downloader.last.replace((piece, now)) else { return };
         let took = now.saturating_sub(since);
         self.pace.record(took.min(patience));
-        if took > patience && may_rest && taker.rest_until.is_none() {
-            taker.rest_until = Some(now + rest_after(took));
+        if took > patience && may_rest && downloader.rest_until.is_none() {
+            downloader.rest_until = Some(now + rest_after(took));
             self.returned.extend([previous, piece]);
         }
     }
 }
 
 impl Serve for Seed {
-    fn handle_taker(&mut self, now: Time, link: LinkId, kind: TakerKind) {
-        self.upload.handle_taker(now, link, kind);
+    fn handle_downloader(&mut self, now: Time, link: LinkId, kind: DownloaderKind) {
+        self.upload.handle_downloader(now, link, kind);
         match kind {
-            TakerKind::Host => self.takers.push(Taker { link, ..Taker::default() }),
-            TakerKind::Bridge => _ = self.bridges.insert(link, 0..0),
+            DownloaderKind::Host => {
+                self.downloaders.push(Downloader { link, ..Downloader::default() })
+            }
+            DownloaderKind::Bridge => _ = self.bridges.insert(link, 0..0),
         }
         self.hand_out();
     }
@@ -193,36 +202,38 @@ impl Serve for Seed {
         &mut self,
         now: Time,
         link: LinkId,
-        message: ToFeeder,
+        message: ToUploader,
     ) -> Result<(), Violation> {
         let piece = match message {
             _ if self.bridges.contains_key(&link) => return self.hear_bridge(link, message),
             // It follows a request for the recipe, which used up the offer.
-            ToFeeder::Request(request @ Request { form: Form::Ranges(_), piece, .. })
+            ToUploader::Request(request @ Request { form: Form::Ranges(_), piece, .. })
                 if piece < self.offered =>
             {
                 return self.upload.enqueue(link, request);
             }
-            ToFeeder::Request(Request { piece, .. }) | ToFeeder::Decline { piece } => piece,
-            ToFeeder::Subscribe | ToFeeder::Reach { .. } | ToFeeder::Unknown => {
+            ToUploader::Request(Request { piece, .. }) | ToUploader::Decline { piece } => piece,
+            ToUploader::Subscribe | ToUploader::Reach { .. } | ToUploader::Unknown => {
                 return self.upload.handle_message(now, link, message);
             }
         };
-        let Some(at) = self.takers.iter().position(|taker| taker.link == link) else {
+        let Some(at) = self.downloaders.iter().position(|downloader| downloader.link == link)
+        else {
             return Ok(());
         };
-        let taker = &mut self.takers[at];
-        let Some(offer) = taker.offers.iter().position(|&offered| offered == piece) else {
+        let downloader = &mut self.downloaders[at];
+        let Some(offer) = downloader.offers.iter().position(|&offered| offered == piece) else {
             return self.upload.handle_message(now, link, message);
         };
-        taker.offers.remove(offer);
-        if let ToFeeder::Request(request) = message {
-            taker.ahead = usize::from(request.ahead).min(MAX_WINDOW - 1);
+        downloader.offers.remove(offer);
+        if let ToUploader::Request(request) = message {
+            downloader.ahead = usize::from(request.ahead).min(MAX_WINDOW - 1);
             self.upload.enqueue(link, request)?;
-            self.time_taker(now, at, piece);
+            self.time_downloader(now, at, piece);
         } else {
             // One that has the pieces should not need a round trip to say so of each.
-            (taker.ahead, taker.last) = ((taker.ahead + 1).min(MAX_WINDOW / 2), None);
+            (downloader.ahead, downloader.last) =
+                ((downloader.ahead + 1).min(MAX_WINDOW / 2), None);
         }
         self.hand_out();
         Ok(())
@@ -235,20 +246,20 @@ impl Serve for Seed {
     fn handle_closed(&mut self, link: LinkId) {
         self.upload.handle_closed(link);
         self.bridges.remove(&link);
-        for taker in self.takers.extract_if(.., |taker| taker.link == link) {
-            self.returned.extend(taker.offers);
+        for downloader in self.downloaders.extract_if(.., |downloader| downloader.link == link) {
+            self.returned.extend(downloader.offers);
         }
         self.hand_out();
     }
 
     fn poll_timeout(&self) -> Option<Time> {
-        self.takers.iter().filter_map(|taker| taker.rest_until).min()
+        self.downloaders.iter().filter_map(|downloader| downloader.rest_until).min()
     }
 
     fn handle_timeout(&mut self, now: Time) {
-        for taker in &mut self.takers {
-            if taker.rest_until.take_if(|until| *until <= now).is_some() {
-                taker.last = None;
+        for downloader in &mut self.downloaders {
+            if downloader.rest_until.take_if(|until| *until <= now).is_some() {
+                downloader.last = None;
             }
         }
         self.hand_out();
@@ -268,8 +279,8 @@ mod tests {
 
     fn seed(piece_count: u32) -> Seed {
         let mut seed = Seed::new(piece_count);
-        seed.handle_taker(Time::ZERO, A, TakerKind::Host);
-        seed.handle_taker(Time::ZERO, B, TakerKind::Host);
+        seed.handle_downloader(Time::ZERO, A, DownloaderKind::Host);
+        seed.handle_downloader(Time::ZERO, B, DownloaderKind::Host);
         seed
     }
 
@@ -284,7 +295,7 @@ mod tests {
 
     fn take(seed: &mut Seed, link: LinkId, piece: PieceIndex) -> Result<(), Violation> {
         let request = Request { piece, ..Request::default() };
-        seed.handle_message(Time::ZERO, link, ToFeeder::Request(request))
+        seed.handle_message(Time::ZERO, link, ToUploader::Request(request))
     }
 
     #[test]
@@ -305,7 +316,7 @@ mod tests {
     }
 
     #[test]
-    fn a_lost_takers_offer_goes_to_another() {
+    fn a_lost_downloaders_offer_goes_to_another() {
         let mut seed = seed(5);
         seed.handle_hashed(5);
         offers(&mut seed);

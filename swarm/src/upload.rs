@@ -8,7 +8,7 @@ use covey_chunking::PieceIndex;
 use fixedbitset::FixedBitSet;
 
 use crate::service::ServiceTime;
-use crate::{LinkId, MAX_BRIDGE_WINDOW, MAX_WINDOW, Request, Time, ToFeeder, Violation};
+use crate::{LinkId, MAX_BRIDGE_WINDOW, MAX_WINDOW, Request, Time, ToUploader, Violation};
 
 /// At 11 bytes a run, the worst case, this many pieces fit one message.
 const MAX_ANNOUNCED: usize = 1024;
@@ -31,7 +31,7 @@ pub struct Batch {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum TakerKind {
+pub enum DownloaderKind {
     #[default]
     Host,
     /// It gets every page of hashes, and asks for what it likes.
@@ -41,14 +41,14 @@ pub enum TakerKind {
 /// The feeding side of links, as a host, a bridge and the source have it.
 ///
 /// A link gets one [`Batch`] at a time. News gathers while it is being written, so a busy link
-/// spends no packets on it, and a taker that never reads grows no queue.
+/// spends no packets on it, and a downloader that never reads grows no queue.
 pub trait Serve {
-    fn handle_taker(&mut self, now: Time, link: LinkId, kind: TakerKind);
+    fn handle_downloader(&mut self, now: Time, link: LinkId, kind: DownloaderKind);
     fn handle_message(
         &mut self,
         now: Time,
         link: LinkId,
-        message: ToFeeder,
+        message: ToUploader,
     ) -> Result<(), Violation>;
     /// The link has written its batch.
     fn handle_sent(&mut self, now: Time, link: LinkId);
@@ -60,23 +60,23 @@ pub trait Serve {
 
 pub struct Upload {
     held: FixedBitSet,
-    /// The held pieces in order of arrival. Each taker has been told of a prefix.
+    /// The held pieces in order of arrival. Each downloader has been told of a prefix.
     arrivals: Vec<PieceIndex>,
     last_arrival: Option<Time>,
     gap: ServiceTime,
-    /// When to tell every taker, should no further piece arrive.
+    /// When to tell every downloader, should no further piece arrive.
     quiet_at: Option<Time>,
     /// The pages of hashes below this are all here.
     pages: u32,
     sealed: bool,
     distance: Duration,
-    takers: Vec<Taker>,
+    downloaders: Vec<Downloader>,
 }
 
 #[derive(Default)]
-struct Taker {
+struct Downloader {
     link: LinkId,
-    kind: TakerKind,
+    kind: DownloaderKind,
     told: usize,
     /// It is to be told this far, even if no piece goes its way.
     owed: usize,
@@ -101,14 +101,14 @@ impl Upload {
             pages: 0,
             sealed: false,
             distance: Duration::ZERO,
-            takers: Vec::new(),
+            downloaders: Vec::new(),
         }
     }
 
     /// A piece has been verified and written.
     ///
-    /// Telling every taker of every piece would cost more packets and wake-ups than the pieces do.
-    /// Each piece is news at once to the taker that is furthest behind, and the rest hear in turn.
+    /// Telling every downloader of every piece would cost more packets and wake-ups than the pieces do.
+    /// Each piece is news at once to the downloader that is furthest behind, and the rest hear in turn.
     pub fn handle_stored(&mut self, now: Time, piece: PieceIndex) {
         if self.held.put(piece as usize) {
             return;
@@ -121,9 +121,10 @@ impl Upload {
             Some(gap) => self.quiet_at = Some(now + (gap * QUIET_GAPS).min(MAX_NEWS_DELAY)),
             None => self.tell_all(),
         }
-        let idle = self.takers.iter_mut().filter(|taker| !taker.writing);
-        if let Some(taker) = idle.min_by_key(|taker| taker.told.max(taker.owed)) {
-            taker.owed = self.arrivals.len();
+        let idle = self.downloaders.iter_mut().filter(|downloader| !downloader.writing);
+        if let Some(downloader) = idle.min_by_key(|downloader| downloader.told.max(downloader.owed))
+        {
+            downloader.owed = self.arrivals.len();
         }
     }
 
@@ -141,27 +142,30 @@ impl Upload {
 
     /// Each link's unanswered requests, and whether it is writing.
     pub(crate) fn queues(&self) -> impl Iterator<Item = (LinkId, &VecDeque<Request>, bool)> {
-        self.takers.iter().map(|taker| (taker.link, &taker.requests, taker.writing))
+        self.downloaders
+            .iter()
+            .map(|downloader| (downloader.link, &downloader.requests, downloader.writing))
     }
 
     pub(crate) fn tell_all(&mut self) {
         self.quiet_at = None;
-        self.takers.iter_mut().for_each(|taker| taker.owed = self.arrivals.len());
+        self.downloaders.iter_mut().for_each(|downloader| downloader.owed = self.arrivals.len());
     }
 
     pub(crate) fn offer(&mut self, link: LinkId, piece: PieceIndex) {
-        if let Some(taker) = self.taker(link) {
-            taker.offers.push(piece);
+        if let Some(downloader) = self.downloader(link) {
+            downloader.offers.push(piece);
         }
     }
 
     pub(crate) fn enqueue(&mut self, link: LinkId, request: Request) -> Result<(), Violation> {
-        let Some(taker) = self.taker(link) else { return Ok(()) };
-        let window = if taker.kind == TakerKind::Bridge { MAX_BRIDGE_WINDOW } else { MAX_WINDOW };
-        if taker.requests.len() >= window {
+        let Some(downloader) = self.downloader(link) else { return Ok(()) };
+        let window =
+            if downloader.kind == DownloaderKind::Bridge { MAX_BRIDGE_WINDOW } else { MAX_WINDOW };
+        if downloader.requests.len() >= window {
             return Err(Violation::Flood);
         }
-        taker.requests.push_back(request);
+        downloader.requests.push_back(request);
         Ok(())
     }
 
@@ -170,72 +174,75 @@ impl Upload {
         &mut self,
         is_ready: impl Fn(&Request) -> bool,
     ) -> Option<(LinkId, Batch)> {
-        let taker = self.takers.iter_mut().find(|taker| {
-            let pages = taker.told_pages.is_some_and(|told| told < self.pages);
-            let news = pages || taker.told < taker.owed || taker.told_seal != self.sealed;
-            let news = news || taker.told_distance != self.distance || !taker.offers.is_empty();
-            !taker.writing && (news || taker.requests.front().is_some_and(&is_ready))
+        let downloader = self.downloaders.iter_mut().find(|downloader| {
+            let pages = downloader.told_pages.is_some_and(|told| told < self.pages);
+            let news =
+                pages || downloader.told < downloader.owed || downloader.told_seal != self.sealed;
+            let news =
+                news || downloader.told_distance != self.distance || !downloader.offers.is_empty();
+            !downloader.writing && (news || downloader.requests.front().is_some_and(&is_ready))
         })?;
-        let untold = &self.arrivals[taker.told..];
+        let untold = &self.arrivals[downloader.told..];
         let untold = &untold[..untold.len().min(MAX_ANNOUNCED)];
-        taker.told += untold.len();
-        taker.writing = true;
-        let pages = taker.told_pages.as_mut().map_or(0..0, |told| {
+        downloader.told += untold.len();
+        downloader.writing = true;
+        let pages = downloader.told_pages.as_mut().map_or(0..0, |told| {
             let first = std::mem::replace(told, self.pages.min(*told + PAGES_A_BATCH));
             first..*told
         });
-        let told_distance = std::mem::replace(&mut taker.told_distance, self.distance);
+        let told_distance = std::mem::replace(&mut downloader.told_distance, self.distance);
         let batch = Batch {
             distance: Some(self.distance).filter(|&distance| distance != told_distance),
             pages,
             have: runs(untold),
-            offers: std::mem::take(&mut taker.offers),
-            seal: std::mem::replace(&mut taker.told_seal, self.sealed) != self.sealed,
-            piece: taker.requests.pop_front_if(|request| is_ready(request)),
+            offers: std::mem::take(&mut downloader.offers),
+            seal: std::mem::replace(&mut downloader.told_seal, self.sealed) != self.sealed,
+            piece: downloader.requests.pop_front_if(|request| is_ready(request)),
         };
-        Some((taker.link, batch))
+        Some((downloader.link, batch))
     }
 
-    fn taker(&mut self, link: LinkId) -> Option<&mut Taker> {
-        self.takers.iter_mut().find(|taker| taker.link == link)
+    fn downloader(&mut self, link: LinkId) -> Option<&mut Downloader> {
+        self.downloaders.iter_mut().find(|downloader| downloader.link == link)
     }
 }
 
 impl Serve for Upload {
-    fn handle_taker(&mut self, _: Time, link: LinkId, kind: TakerKind) {
-        let (owed, told_pages) = (self.arrivals.len(), (kind == TakerKind::Bridge).then_some(0));
-        self.takers.push(Taker { link, kind, owed, told_pages, ..Taker::default() });
+    fn handle_downloader(&mut self, _: Time, link: LinkId, kind: DownloaderKind) {
+        let (owed, told_pages) =
+            (self.arrivals.len(), (kind == DownloaderKind::Bridge).then_some(0));
+        self.downloaders.push(Downloader { link, kind, owed, told_pages, ..Downloader::default() });
     }
 
     fn handle_message(
         &mut self,
         _: Time,
         link: LinkId,
-        message: ToFeeder,
+        message: ToUploader,
     ) -> Result<(), Violation> {
         match message {
-            ToFeeder::Request(request) if self.held.contains(request.piece as usize) => {
+            ToUploader::Request(request) if self.held.contains(request.piece as usize) => {
                 self.enqueue(link, request)
             }
-            ToFeeder::Request(request) => Err(Violation::NotAnnounced(request.piece)),
-            ToFeeder::Subscribe => {
-                self.taker(link)
+            ToUploader::Request(request) => Err(Violation::NotAnnounced(request.piece)),
+            ToUploader::Subscribe => {
+                self.downloader(link)
                     .into_iter()
-                    .for_each(|taker| _ = taker.told_pages.get_or_insert(0));
+                    .for_each(|downloader| _ = downloader.told_pages.get_or_insert(0));
                 Ok(())
             }
-            ToFeeder::Decline { .. } | ToFeeder::Reach { .. } | ToFeeder::Unknown => Ok(()),
+            ToUploader::Decline { .. } | ToUploader::Reach { .. } | ToUploader::Unknown => Ok(()),
         }
     }
 
     fn handle_sent(&mut self, _: Time, link: LinkId) {
-        if let Some(taker) = self.taker(link) {
-            taker.writing = false;
+        if let Some(downloader) = self.downloader(link) {
+            downloader.writing = false;
         }
     }
 
     fn handle_closed(&mut self, link: LinkId) {
-        self.takers.retain(|taker| taker.link != link);
+        self.downloaders.retain(|downloader| downloader.link != link);
     }
 
     fn handle_timeout(&mut self, now: Time) {
@@ -265,14 +272,14 @@ mod tests {
 
     const LINK: LinkId = LinkId(5);
 
-    fn request(piece: PieceIndex) -> ToFeeder {
-        ToFeeder::Request(Request { piece, ..Request::default() })
+    fn request(piece: PieceIndex) -> ToUploader {
+        ToUploader::Request(Request { piece, ..Request::default() })
     }
 
     #[test]
     fn news_gathers_while_a_link_is_writing() {
         let mut upload = Upload::new(10);
-        upload.handle_taker(Time::ZERO, LINK, TakerKind::Host);
+        upload.handle_downloader(Time::ZERO, LINK, DownloaderKind::Host);
         upload.handle_stored(Time::ZERO, 4);
         let first = Batch { have: vec![(4, 1)], ..Batch::default() };
         assert_eq!(upload.poll_batch(), Some((LINK, first)));
@@ -290,7 +297,7 @@ mod tests {
     #[test]
     fn only_held_pieces_are_served_and_only_a_window_of_them() {
         let mut upload = Upload::new(10);
-        upload.handle_taker(Time::ZERO, LINK, TakerKind::Host);
+        upload.handle_downloader(Time::ZERO, LINK, DownloaderKind::Host);
         upload.handle_stored(Time::ZERO, 4);
         let mut ask = |piece| upload.handle_message(Time::ZERO, LINK, request(piece));
         assert_eq!(ask(5), Err(Violation::NotAnnounced(5)));
@@ -303,7 +310,7 @@ mod tests {
     fn the_largest_announcement_fits_a_message() {
         let runs = vec![(u32::MAX, u32::MAX); MAX_ANNOUNCED];
         let mut bytes = Vec::new();
-        ciborium::into_writer(&crate::ToTaker::Have { runs }, &mut bytes).unwrap();
+        ciborium::into_writer(&crate::ToDownloader::Have { runs }, &mut bytes).unwrap();
         assert!(bytes.len() <= crate::MAX_MESSAGE_BYTES);
     }
 }

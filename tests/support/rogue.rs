@@ -6,10 +6,13 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use bytes::Bytes;
-use covey_job::tree::{MASTER, Offer};
-use covey_job::wire::{Contact, Down, Hello, Life, Up, decode, encode};
-use covey_job::{HostId, HostSecret, Key};
-use covey_link::{Identity, Junction, Link, Listener, Principal, SecretKey, frame};
+use covey_base::frame;
+use covey_link::{Link, Listener, Router};
+use covey_pki::{Identity, Principal, SecretKey};
+use covey_types::cbor::{decode, encode};
+use covey_types::{HostId, Key};
+use covey_wire::tree::{MASTER, RelayOffer};
+use covey_wire::{Contact, Down, Hello, HostSecret, Incarnation, Up};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use super::Fleet;
@@ -54,13 +57,18 @@ impl Stolen {
                 ips: vec![address.ip().to_string()],
                 ..Contact::default()
             };
-            let hello =
-                Hello { contact, life: Life { id, nonce, ..Life::default() }, ..Hello::default() };
-            frame::write(&mut link.stream, &self.secret.vouch_hello(MASTER, hello)).await.unwrap();
+            let hello = Hello {
+                contact,
+                incarnation: Incarnation { id, nonce, ..Incarnation::default() },
+                ..Hello::default()
+            };
+            frame::write(&mut link.stream, &self.secret.authenticate_hello(MASTER, hello))
+                .await
+                .unwrap();
             nonce = loop {
                 match inside(&frame::read(&mut link.stream, MAX_BYTES).await.unwrap()) {
                     Down::Welcome { .. } => return link,
-                    Down::Prove { nonce } => break Some(nonce),
+                    Down::Challenge { nonce } => break Some(nonce),
                     _ => {}
                 }
             };
@@ -91,18 +99,18 @@ impl Rogue {
         runtime.block_on(async {
             let mut link = own.connect(fleet, relay).await;
             let offer = loop {
-                if let Down::Duty(duty) =
+                if let Down::RelayConfig(relay_config) =
                     inside(&frame::read(&mut link.stream, MAX_BYTES).await.unwrap())
                 {
-                    break Offer {
-                        appointment: Some(duty.appointment),
+                    break RelayOffer {
+                        authorization: Some(relay_config.authorization),
                         is_attached: true,
-                        ..Offer::default()
+                        ..RelayOffer::default()
                     };
                 }
             };
             let (greeted, mut links) = unbounded_channel();
-            Junction::open(
+            Router::open(
                 Listener::bind(Some(address), 0).unwrap(),
                 own.identity.clone(),
                 move |mut link, _| {
@@ -154,7 +162,7 @@ impl Rogue {
                             if matches!(
                                 inside(&message),
                                 Down::Start { .. }
-                                    | Down::Serve { .. }
+                                    | Down::StartEndpoint { .. }
                                     | Down::Input { .. }
                                     | Down::Seal { .. }
                                     | Down::Sealed { .. }
@@ -191,5 +199,9 @@ impl Rogue {
 
 /// What is vouched for is not hidden.
 pub(crate) fn inside(message: &Down) -> Down {
-    if let Down::Vouched { frame, .. } = message { decode(frame).unwrap() } else { message.clone() }
+    if let Down::Authenticated { frame, .. } = message {
+        decode(frame).unwrap()
+    } else {
+        message.clone()
+    }
 }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use clap::Parser;
-use covey_chunking::{Squeezer, Thrift};
+use covey_chunking::{CompressionPolicy, Compressor};
 use rustls::crypto::{CryptoProvider, ring};
 use rustls::pki_types::PrivatePkcs8KeyDer;
 use rustls::{
@@ -54,12 +54,12 @@ fn main() -> anyhow::Result<()> {
 /// In the smallest pieces, which cost the most for each byte.
 fn probe(file: &Path) -> anyhow::Result<Duration> {
     let (mut file, mut piece) = (File::open(file)?, vec![0; 32 << 10]);
-    let (mut thrift, mut squeezer) = (Thrift::default(), Squeezer::default());
+    let (mut thrift, mut compressor) = (CompressionPolicy::default(), Compressor::default());
     let (began, mut spent) = (Instant::now(), Duration::ZERO);
     while file.read_exact(&mut piece).is_ok() {
         let start = began.elapsed();
         if thrift.should_try(start, piece.len()) {
-            ensure!(squeezer.squeeze(&piece).is_none(), "the file is not noise");
+            ensure!(compressor.compress(&piece).is_none(), "the file is not noise");
             thrift.handle_tried(began.elapsed() - start, false);
         }
         spent += began.elapsed() - start;

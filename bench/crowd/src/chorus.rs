@@ -2,9 +2,13 @@
 //! than they would, and so leaves the machine to the master.
 
 use anyhow::{Context, bail};
-use covey_job::wire::{Contact, Down, Hello, MAX_DOWN_BYTES, Up, WRAPPING_BYTES, decode, encode};
-use covey_job::{HostId, HostSecret, Key, Outcome};
-use covey_link::{Identity, JoinToken, Link, Principal, SecretKey, frame};
+use covey_base::frame;
+use covey_link::Link;
+use covey_pki::{Identity, JoinToken, Principal, SecretKey};
+use covey_report::Outcome;
+use covey_types::cbor::{decode, encode};
+use covey_types::{HostId, Key};
+use covey_wire::{Contact, Down, Hello, HostSecret, MAX_DOWN_BYTES, Up, WRAPPING_BYTES};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 const ENROLMENTS_AT_ONCE: usize = 32;
@@ -24,8 +28,11 @@ pub(crate) async fn run(count: u32, master: &str, token: &JoinToken) -> anyhow::
         frame: encode(message),
         is_bulk: false,
     };
-    frame::write(&mut link.stream, &secret.vouch_hello(covey_job::tree::MASTER, hello.clone()))
-        .await?;
+    frame::write(
+        &mut link.stream,
+        &secret.authenticate_hello(covey_wire::tree::MASTER, hello.clone()),
+    )
+    .await?;
     loop {
         let mut answers = Vec::new();
         match frame::read(&mut link.stream, MAX_DOWN_BYTES + WRAPPING_BYTES).await? {
@@ -34,7 +41,7 @@ pub(crate) async fn run(count: u32, master: &str, token: &JoinToken) -> anyhow::
                     let key = Some(Key::new(host.key().public().0));
                     frame::append(
                         &mut answers,
-                        &from(id_of(host)?, key, &secret.vouch_hello(own, hello.clone())),
+                        &from(id_of(host)?, key, &secret.authenticate_hello(own, hello.clone())),
                     );
                 }
             }
@@ -44,7 +51,7 @@ pub(crate) async fn run(count: u32, master: &str, token: &JoinToken) -> anyhow::
                 hosts.into_iter().for_each(|it| {
                     frame::append(
                         &mut answers,
-                        &from(it, None, &secrets[&it].vouch_up(result.clone())),
+                        &from(it, None, &secrets[&it].authenticate_up(result.clone())),
                     )
                 });
             }

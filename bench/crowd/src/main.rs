@@ -10,7 +10,7 @@ use anyhow::{Context, ensure};
 use clap::Parser;
 use covey_agent::Config;
 use covey_api::{Client, EventsRequest, JobRequest, Profile};
-use covey_job::Event;
+use covey_report::Event;
 use tokio::task::JoinSet;
 
 /// Agents are started no faster than a master enrols them.
@@ -36,7 +36,7 @@ enum Command {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
-    covey_link::raise_file_limit()?;
+    covey_base::raise_file_limit()?;
     match Command::parse() {
         Command::Agents { first, last, join, token, data } => {
             let (mut agents, mut turns) = (JoinSet::new(), tokio::time::interval(START_EVERY));
@@ -82,7 +82,7 @@ async fn main() -> anyhow::Result<()> {
 async fn ping_until(client: Client, set: String, until: Instant) -> anyhow::Result<(u64, u64)> {
     let (request, mut counts) = (JobRequest { hosts: vec![set], ..JobRequest::default() }, (0, 0));
     while Instant::now() < until {
-        let key = u128::from_ne_bytes(covey_link::random()).to_string();
+        let key = u128::from_ne_bytes(covey_base::random()).to_string();
         let id = client.submit(&request, &key).await?.id.context("the job has no id")?;
         let mut events = client.events(id, &EventsRequest::default()).await?;
         while let Some((event, _)) = events.next().await? {

@@ -4,16 +4,16 @@ use std::path::PathBuf;
 
 use clap::FromArgMatches;
 use clap::error::{ContextKind, ErrorKind};
+use covey_args::{
+    ExecArgs, JobFlags, OutputFlags, PingArgs, PullArgs, PushArgs, SelectionFlags, ShowFlags,
+};
 use covey_chunking::{Filter, FilterRules};
 use covey_hosts::{HostSet, Selection};
-use covey_job::{
-    ExecArgs, JobFlags, JobKind, JobRequest, OutputFlags, PathTemplate, PingArgs, PullArgs,
-    PushArgs, Sealed, SelectionFlags, ShowFlags, split_host,
-};
+use covey_spec::{JobKind, JobRequest, PathTemplate, SecretsSummary, split_host};
 
 use crate::condition::last_line;
 use crate::fill::{self, Lookup};
-use crate::finding::{Fault, Finding, fault};
+use crate::finding::{Diagnostic, Fault, fault};
 use crate::options::{Command, EachArgs, Given};
 use crate::words::Word;
 
@@ -24,14 +24,14 @@ pub(crate) const LATE: [&str; 9] =
 
 /// What a step asks for.
 #[derive(Default)]
-pub struct Order {
+pub struct StepRequest {
     pub request: JobRequest,
-    pub local: Local,
+    pub local: ClientNeeds,
 }
 
 /// What a step needs of the client.
 #[derive(Default)]
-pub struct Local {
+pub struct ClientNeeds {
     /// These two are read before the flow starts, and go with it.
     pub script: Option<PathBuf>,
     pub hostfiles: Vec<PathBuf>,
@@ -39,7 +39,7 @@ pub struct Local {
     pub output: OutputFlags,
 }
 
-impl Order {
+impl StepRequest {
     /// The client's own end of a transfer.
     pub fn local_path(&self) -> Option<&str> {
         let end = match self.request.kind {
@@ -53,7 +53,11 @@ impl Order {
 
 impl Command {
     /// `flow` is the flow's own request, which has the defaults and the files.
-    pub(crate) fn order(&self, flow: &JobRequest, lookup: Lookup) -> Result<Order, Finding> {
+    pub(crate) fn order(
+        &self,
+        flow: &JobRequest,
+        lookup: Lookup,
+    ) -> Result<StepRequest, Diagnostic> {
         let mut words = Vec::new();
         for given in &self.options {
             let value =
@@ -69,7 +73,7 @@ impl Command {
             .clone()
             .try_get_matches_from(words)
             .map_err(|error| self.explain(&error))?;
-        let (mut local, mut show) = (Local::default(), ShowFlags::default());
+        let (mut local, mut show) = (ClientNeeds::default(), ShowFlags::default());
         let explain = |error| self.explain(&error);
         let (request, selection);
         (request, selection, local.flags) = match self.kind {
@@ -107,12 +111,12 @@ impl Command {
             JobRequest { skip_offline: flow.skip_offline, ..request }
         };
         let mut request =
-            request.with_flags(&local.flags).with_selection(self.selection(&selection, flow)?);
+            local.flags.apply_to(request).with_selection(self.selection(&selection, flow)?);
         if let Some((script, path)) = request.script.as_mut().zip(local.script.as_ref()) {
             script.id = flow.scripts.get(&*path.to_string_lossy()).cloned().unwrap_or_default();
         }
         request.sealed = self.sealed(&local.flags, flow)?;
-        self.check(Order { request, local })
+        self.check(StepRequest { request, local })
     }
 
     /// Which operand is the one end of a transfer that is not among its targets.
@@ -124,7 +128,7 @@ impl Command {
         [JobKind::Push, JobKind::Pull].into_iter().position(|it| Some(it) == self.kind)
     }
 
-    fn fill_operand(&self, at: usize, word: &Word, lookup: Lookup) -> Result<String, Finding> {
+    fn fill_operand(&self, at: usize, word: &Word, lookup: Lookup) -> Result<String, Diagnostic> {
         let Some(end) = self.end_index() else { return Ok(word.text.clone()) };
         let filled = fill::place(&word.text, lookup).map_err(|fault| fault.at(word.at))?;
         let (host, path) = split_host(&filled);
@@ -143,7 +147,11 @@ impl Command {
         Err(wrong.at(word.at))
     }
 
-    fn selection(&self, flags: &SelectionFlags, flow: &JobRequest) -> Result<Selection, Finding> {
+    fn selection(
+        &self,
+        flags: &SelectionFlags,
+        flow: &JobRequest,
+    ) -> Result<Selection, Diagnostic> {
         let mut selection = flags.without_files();
         let has_sets = !selection.hosts.is_empty() || !flags.hostfile.is_empty();
         let listed =
@@ -161,7 +169,11 @@ impl Command {
         Err(wrong.at(self.at))
     }
 
-    fn sealed(&self, flags: &JobFlags, flow: &JobRequest) -> Result<Option<Sealed>, Finding> {
+    fn sealed(
+        &self,
+        flags: &JobFlags,
+        flow: &JobRequest,
+    ) -> Result<Option<SecretsSummary>, Diagnostic> {
         let mut sealed = flow.sealed.clone().unwrap_or_default();
         sealed.secrets.retain(|_| self.kind == Some(JobKind::Exec));
         sealed.password &= !matches!(self.kind, None | Some(JobKind::Ping));
@@ -177,11 +189,11 @@ impl Command {
             sealed.secrets.insert(name.into());
         }
         sealed.check().map_err(|error| self.refuse(error))?;
-        Ok(Some(sealed).filter(|it| *it != Sealed::default()))
+        Ok(Some(sealed).filter(|it| *it != SecretsSummary::default()))
     }
 
     /// What the words are wrong in together.
-    fn check(&self, order: Order) -> Result<Order, Finding> {
+    fn check(&self, order: StepRequest) -> Result<StepRequest, Diagnostic> {
         let request = &order.request;
         let is_empty = request.command.as_ref().is_some_and(|it| it.trim().is_empty());
         let checked = match request.foreign_field().filter(|&field| field != "hosts") {
@@ -190,12 +202,12 @@ impl Command {
             None if request.source_user.is_some() && order.local_path().is_some() => {
                 Err("--source-user is for a source like HOST:PATH".into())
             }
-            None => request.pace().settled().and_then(|_| request.placing()).map(drop),
+            None => request.pace().settled().and_then(|_| request.write_options()).map(drop),
         };
         checked.map(|()| order).map_err(|error| self.refuse(error))
     }
 
-    fn refuse(&self, error: String) -> Finding {
+    fn refuse(&self, error: String) -> Diagnostic {
         let hint = match self.kind {
             Some(_) => format!("see `covey {} --help`", self.verb()),
             None => "write it like `each -w SET -f 2 { … }`".into(),
@@ -203,7 +215,7 @@ impl Command {
         fault(error, hint).at(self.at)
     }
 
-    fn explain(&self, error: &clap::Error) -> Finding {
+    fn explain(&self, error: &clap::Error) -> Diagnostic {
         let text = error.to_string();
         let first = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
         let named = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
@@ -220,7 +232,7 @@ impl Command {
     }
 }
 
-pub(crate) fn fill_option(id: &str, word: &Word, lookup: Lookup) -> Result<String, Finding> {
+pub(crate) fn fill_option(id: &str, word: &Word, lookup: Lookup) -> Result<String, Diagnostic> {
     let text = word.text.as_str();
     let filter = |rules: FilterRules, hint| {
         Filter::new(&rules).map(drop).map_err(|error| {

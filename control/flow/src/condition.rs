@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use regex::bytes::RegexBuilder;
 
 use crate::fill;
-use crate::finding::{Finding, Place, fault, suggest};
+use crate::finding::{Diagnostic, Place, fault, suggest};
 use crate::tree::{Flow, MAX_DEPTH};
 use crate::words::Word;
 
@@ -45,7 +45,7 @@ impl Test {
     }
 }
 
-type Parsed<T> = Result<T, Finding>;
+type Parsed<T> = Result<T, Diagnostic>;
 
 impl Condition {
     pub(crate) fn parse(at: Place, words: VecDeque<Word>, flow: &mut Flow) -> Parsed<Self> {

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use covey_job::{HostId, Status, Summary};
+use covey_report::{Status, Summary};
+use covey_types::HostId;
 use regex::bytes::Regex;
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +14,7 @@ const MAX_SEARCHED_BYTES: u64 = 16 << 20;
 
 /// Hosts that ended alike share a group. Those that wrote something are in the order of their names.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Ends(Vec<(Ending, Vec<HostId>)>);
+pub struct StepResults(Vec<(Ending, Vec<HostId>)>);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 struct Ending {
@@ -26,7 +27,7 @@ struct Ending {
     matches: Option<u64>,
 }
 
-pub struct HostEnd {
+pub struct HostOutcome {
     pub host: HostId,
     pub status: Status,
     pub code: Option<i32>,
@@ -37,12 +38,12 @@ pub struct HostEnd {
 
 /// What a flow wants to know of one step's output. It does the searching, which may take long.
 #[derive(Clone, Default)]
-pub struct Listener {
+pub struct OutputWatcher {
     pub(crate) keeps_text: bool,
     pub(crate) patterns: Vec<(usize, Regex)>,
 }
 
-impl Listener {
+impl OutputWatcher {
     /// Whether stdout of this size, for all hosts together, should be fetched, or else why not.
     pub fn wants(&self, stdout_bytes: u64) -> Result<(), &'static str> {
         match stdout_bytes {
@@ -55,10 +56,10 @@ impl Listener {
     }
 
     /// The hosts are in the order of their names.
-    pub fn digest(&self, hosts: Vec<HostEnd>) -> Ends {
+    pub fn digest(&self, hosts: Vec<HostOutcome>) -> StepResults {
         let size_bytes: usize = hosts.iter().flat_map(|it| &it.stdout).map(Vec::len).sum();
-        let (mut ends, mut silent) = (Ends::default(), BTreeMap::new());
-        for HostEnd { host, status, code, is_started, stdout } in hosts {
+        let (mut ends, mut silent) = (StepResults::default(), BTreeMap::new());
+        for HostOutcome { host, status, code, is_started, stdout } in hosts {
             let matches = stdout.as_ref().ok().map(|bytes| {
                 let bytes = bytes.trim_ascii_end();
                 let found =
@@ -85,17 +86,17 @@ impl Listener {
     }
 }
 
-impl Ends {
+impl StepResults {
     /// For the hosts of an `each`.
     pub(crate) fn of(hosts: impl Iterator<Item = (HostId, Status)>) -> Self {
-        let end = |(host, status)| HostEnd {
+        let end = |(host, status)| HostOutcome {
             host,
             status,
             code: None,
             is_started: status != Status::Skipped,
             stdout: Ok(Vec::new()),
         };
-        Listener::default().digest(hosts.map(end).collect())
+        OutputWatcher::default().digest(hosts.map(end).collect())
     }
 
     /// With what another try has made of some of its hosts.

@@ -1,7 +1,8 @@
 //! Puts values in place of `{name}`. Each kind of word has its own guard, so that a value stays data.
 
 use covey_hosts::{HostSet, check_name};
-use covey_job::{PathTemplate, plain_text, split_host};
+use covey_report::plain_text;
+use covey_spec::{PathTemplate, split_host};
 
 use crate::finding::{Fault, fault};
 

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use covey_job::plain_text;
+use covey_report::plain_text;
 use serde::Serialize;
 
 const MAX_FINDINGS: usize = 100;
@@ -28,17 +28,17 @@ pub(crate) fn fault(message: impl Into<String>, hint: impl Into<String>) -> Faul
 }
 
 impl Fault {
-    pub(crate) fn at(self, at: Place) -> Finding {
-        Finding { at, is_warning: false, message: self.0, hint: self.1 }
+    pub(crate) fn at(self, at: Place) -> Diagnostic {
+        Diagnostic { at, is_warning: false, message: self.0, hint: self.1 }
     }
 
-    pub(crate) fn warning_at(self, at: Place) -> Finding {
-        Finding { is_warning: true, ..self.at(at) }
+    pub(crate) fn warning_at(self, at: Place) -> Diagnostic {
+        Diagnostic { is_warning: true, ..self.at(at) }
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Finding {
+pub struct Diagnostic {
     #[serde(flatten)]
     at: Place,
     #[serde(rename = "warning")]
@@ -48,17 +48,17 @@ pub struct Finding {
 }
 
 /// For a fault that shows only while the flow runs.
-impl From<Finding> for String {
-    fn from(Finding { message, hint, .. }: Finding) -> Self {
+impl From<Diagnostic> for String {
+    fn from(Diagnostic { message, hint, .. }: Diagnostic) -> Self {
         format!("{message}; {hint}")
     }
 }
 
 #[derive(Debug, Default)]
-pub struct Findings(Vec<Finding>);
+pub struct Diagnostics(Vec<Diagnostic>);
 
-impl Findings {
-    pub(crate) fn add(&mut self, finding: Finding) {
+impl Diagnostics {
+    pub(crate) fn add(&mut self, finding: Diagnostic) {
         if !self.is_full(finding.is_warning) && !self.0.contains(&finding) {
             self.0.insert(self.0.partition_point(|it| it.at <= finding.at), finding);
         }
@@ -74,14 +74,14 @@ impl Findings {
         self.0.iter().any(|it| !it.is_warning)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Finding> {
+    pub fn iter(&self) -> impl Iterator<Item = &Diagnostic> {
         self.0.iter()
     }
 
     /// As a compiler prints them, each with its line of the text.
     pub fn render(&self, name: &str, text: &str) -> String {
         let (text, name, mut shown) = (crate::words::tidy(text), plain_text(name), String::new());
-        for Finding { at: Place { line, column }, is_warning, message, hint } in &self.0 {
+        for Diagnostic { at: Place { line, column }, is_warning, message, hint } in &self.0 {
             let kind = if *is_warning { "warning" } else { "error" };
             _ = writeln!(shown, "{name}:{line}:{column}: {kind}: {}", plain_text(message));
             let source = text.lines().nth(*line as usize - 1).unwrap_or_default();

@@ -3,6 +3,7 @@
 mod check;
 mod command;
 mod condition;
+mod cron_schedule;
 mod ends;
 mod fill;
 mod finding;
@@ -10,14 +11,13 @@ mod options;
 mod outline;
 mod parse;
 mod run;
-mod timetable;
 mod tree;
 mod words;
 
-pub use command::{Local, Order};
-pub use ends::{Ends, HostEnd, Listener};
-pub use finding::{Finding, Findings};
-pub use outline::{Hosts, Sketch};
-pub use run::{Entry, Run, Start, Started, Stop, World};
-pub use timetable::{Due, Timetable};
+pub use command::{ClientNeeds, StepRequest};
+pub use cron_schedule::{CronSchedule, Due};
+pub use ends::{HostOutcome, OutputWatcher, StepResults};
+pub use finding::{Diagnostic, Diagnostics};
+pub use outline::{Hosts, StepOutline};
+pub use run::{FlowContext, LogEntry, Run, Start, Started, Stop};
 pub use tree::{Flow, MAX_FLOW_BYTES};

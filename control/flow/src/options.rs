@@ -5,9 +5,10 @@ use std::collections::VecDeque;
 use std::sync::LazyLock;
 
 use clap::{Arg, Args};
-use covey_job::{Amount, ExecArgs, JobKind, PingArgs, PullArgs, PushArgs, SelectionFlags};
+use covey_args::{ExecArgs, PingArgs, PullArgs, PushArgs, SelectionFlags};
+use covey_spec::{Amount, JobKind};
 
-use crate::finding::{Fault, Finding, Findings, Place, fault, suggest};
+use crate::finding::{Diagnostic, Diagnostics, Fault, Place, fault, suggest};
 use crate::words::Word;
 
 /// They say something of a whole run.
@@ -50,7 +51,7 @@ impl Command {
         kind: Option<JobKind>,
         at: Place,
         mut words: VecDeque<Word>,
-        findings: &mut Findings,
+        findings: &mut Diagnostics,
     ) -> Self {
         let mut command =
             Self { kind, at, options: Vec::new(), operands: Vec::new(), is_faulty: false };
@@ -117,7 +118,7 @@ impl Command {
     }
 
     /// One long option, or any number of short ones.
-    fn add_options(&mut self, word: &Word, rest: &mut VecDeque<Word>) -> Result<(), Finding> {
+    fn add_options(&mut self, word: &Word, rest: &mut VecDeque<Word>) -> Result<(), Diagnostic> {
         let (text, tail) = (word.text.as_str(), |from: usize| word.part(from..word.text.len()));
         if text.starts_with("--") {
             let (flag, value) = text
@@ -145,7 +146,7 @@ impl Command {
         (flag, at): (String, Place),
         value: Option<Word>,
         rest: &mut VecDeque<Word>,
-    ) -> Result<(), Finding> {
+    ) -> Result<(), Diagnostic> {
         let (id, takes_value) = (arg.get_id().as_str(), arg.get_action().takes_values());
         let value =
             value.or_else(|| rest.pop_front_if(|it| takes_value && !it.text.starts_with('-')));

@@ -3,22 +3,22 @@
 use std::collections::BTreeMap;
 
 use covey_hosts::HostSet;
-use covey_job::JobKind;
+use covey_spec::JobKind;
 
-use crate::command::{LATE, Order, SETS};
+use crate::command::{LATE, SETS, StepRequest};
 use crate::fill;
-use crate::finding::Finding;
+use crate::finding::Diagnostic;
 use crate::options::Command;
 use crate::tree::{Flow, Kind};
 use crate::words::Word;
 
-pub struct Sketch {
+pub struct StepOutline {
     pub step: String,
     pub line: u32,
     pub depth: u32,
     pub text: String,
     /// Of a job or an `each`, with stand-ins for the values that come later.
-    pub order: Option<Order>,
+    pub order: Option<StepRequest>,
     pub is_each: bool,
     pub hosts: Hosts,
     /// The other end of its transfer is a host that a later value names.
@@ -36,12 +36,12 @@ pub enum Hosts {
 
 impl Flow {
     /// One for each step, and for each further arm of an `if`, in the order of the text.
-    pub fn outline(&self) -> Vec<Sketch> {
+    pub fn outline(&self) -> Vec<StepOutline> {
         let mut sketches = Vec::new();
         for (id, node) in self.steps.iter().enumerate().skip(1) {
             let (line, depth, command) =
                 (node.at.line, self.around(id).count() as u32 - 1, node.command());
-            let plain = |step: &str, depth, text: &str| Sketch {
+            let plain = |step: &str, depth, text: &str| StepOutline {
                 step: step.into(),
                 line,
                 depth,
@@ -65,7 +65,7 @@ impl Flow {
                 }));
             }
             let end = command.and_then(Command::end).and_then(|end| fill::split_place(&end.text).0);
-            sketches.push(Sketch {
+            sketches.push(StepOutline {
                 order: command.and_then(|it| self.sketch_order(it).ok()),
                 is_each: matches!(node.kind, Kind::Each(..)),
                 hosts: command.map_or(Hosts::Now, |it| self.hosts_of(it)),
@@ -78,7 +78,7 @@ impl Flow {
 
     /// Why the client must stay while the flow runs, if it must.
     pub fn needs_client(&self) -> Option<String> {
-        self.outline().into_iter().find_map(|Sketch { line, order, .. }| {
+        self.outline().into_iter().find_map(|StepOutline { line, order, .. }| {
             let order = order?;
             let (what, instead) = match order.local_path() {
                 Some(_) if order.request.kind == JobKind::Push => {
@@ -99,7 +99,11 @@ impl Flow {
     }
 
     /// What the client makes of a step, from its own copy of the flow and the master's `values`.
-    pub fn order_of(&self, step: &str, values: &BTreeMap<String, String>) -> Result<Order, String> {
+    pub fn order_of(
+        &self,
+        step: &str,
+        values: &BTreeMap<String, String>,
+    ) -> Result<StepRequest, String> {
         let command =
             self.steps.iter().skip(1).find(|node| node.name == step).and_then(|it| it.command());
         let command = command.ok_or_else(|| format!("the flow has no step {step}"))?;
@@ -110,7 +114,7 @@ impl Flow {
         })?)
     }
 
-    pub(crate) fn sketch_order(&self, command: &Command) -> Result<Order, Finding> {
+    pub(crate) fn sketch_order(&self, command: &Command) -> Result<StepRequest, Diagnostic> {
         // No one stand-in is a time, a rate and a mode, so an option that lacks its value is left out.
         let lacks = |word: &Word| {
             fill::names(&word.text).iter().any(|(_, name)| self.params.get(*name) == Some(&None))

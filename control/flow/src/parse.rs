@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use covey_job::{JobKind, JobRequest, PathTemplate, parse_duration};
+use covey_spec::{JobKind, JobRequest, PathTemplate};
+use covey_types::parse_duration;
 
 use crate::condition::Condition;
 use crate::fill::{self, is_name};
-use crate::finding::{Finding, Findings, Place, fault, suggest};
+use crate::finding::{Diagnostic, Diagnostics, Place, fault, suggest};
 use crate::options::Command;
 use crate::tree::{Again, Block, Flow, Kind, MAX_DEPTH, MAX_STEPS, Node, ROOT, StepId};
 use crate::words::{self, Token, Word};
@@ -22,13 +23,13 @@ const DEFAULT_EVERY_MS: u64 = 1000;
 const LEAST_EVERY_MS: u64 = 10;
 const MAX_TEXT_CHARS: usize = 200;
 
-type Parsed<T> = Result<T, Finding>;
+type Parsed<T> = Result<T, Diagnostic>;
 
 struct Parser<'a> {
     text: &'a str,
     tokens: VecDeque<Token>,
     flow: Flow,
-    findings: &'a mut Findings,
+    findings: &'a mut Diagnostics,
     /// The line of the last step, and how many have begun there.
     on_line: (u32, u32),
     depth: usize,
@@ -41,7 +42,7 @@ struct Head {
 }
 
 /// `text` is tidy.
-pub(crate) fn parse(text: &str, request: &JobRequest, findings: &mut Findings) -> Flow {
+pub(crate) fn parse(text: &str, request: &JobRequest, findings: &mut Diagnostics) -> Flow {
     let (labels, params) = (BTreeMap::new(), BTreeMap::new());
     let flow =
         Flow { steps: Vec::new(), labels, params, patterns: Vec::new(), request: request.clone() };
@@ -366,7 +367,7 @@ impl Parser<'_> {
         let text = words.join(" ").replace("\\\n", "").replace('\n', " ↵ ");
         let text = Vec::from_iter(text.split_whitespace()).join(" ");
         let end = text.char_indices().nth(MAX_TEXT_CHARS);
-        covey_job::plain_text(&end.map_or(text.clone(), |(end, _)| format!("{}…", &text[..end])))
+        covey_report::plain_text(&end.map_or(text.clone(), |(end, _)| format!("{}…", &text[..end])))
     }
 
     fn add_node(&mut self, parent: StepId, at: Place, text: String) -> StepId {

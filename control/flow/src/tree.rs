@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use covey_job::{JobKind, JobRequest};
+use covey_spec::{JobKind, JobRequest};
 use regex::bytes::Regex;
 
 use crate::condition::Condition;

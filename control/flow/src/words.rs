@@ -4,7 +4,7 @@ use std::iter::Peekable;
 use std::ops::Range;
 use std::str::CharIndices;
 
-use crate::finding::{Findings, Place, fault};
+use crate::finding::{Diagnostics, Place, fault};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Word {
@@ -55,7 +55,7 @@ pub(crate) fn tidy(text: &str) -> String {
 }
 
 /// `text` is tidy.
-pub(crate) fn split(text: &str, findings: &mut Findings) -> Vec<Token> {
+pub(crate) fn split(text: &str, findings: &mut Diagnostics) -> Vec<Token> {
     let mut reader =
         Reader { text, chars: text.char_indices().peekable(), at: Place::START, findings };
     let mut tokens = Vec::new();
@@ -79,7 +79,7 @@ struct Reader<'a> {
     text: &'a str,
     chars: Peekable<CharIndices<'a>>,
     at: Place,
-    findings: &'a mut Findings,
+    findings: &'a mut Diagnostics,
 }
 
 impl Reader<'_> {
@@ -170,7 +170,7 @@ mod tests {
     use super::*;
 
     fn words(text: &str) -> Vec<String> {
-        let mut findings = Findings::default();
+        let mut findings = Diagnostics::default();
         let show = |token| match token {
             Token::Word(word) => word.text,
             Token::End => "END".into(),

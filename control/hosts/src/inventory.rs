@@ -1,29 +1,15 @@
 //! The hosts and groups that sets are resolved against.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 use std::net::IpAddr;
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use covey_types::HostId;
 
 /// The zone of every host that no topology places elsewhere.
 pub const ROOT_ZONE: &str = "root";
 
 /// The limit that DNS sets.
 pub(crate) const MAX_NAME_BYTES: usize = 253;
-
-/// A host's number in its fleet. It is never reused.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
-)]
-pub struct HostId(pub u32);
-
-impl fmt::Display for HostId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
 
 #[derive(Clone, Debug, Default)]
 pub struct Host {

@@ -11,6 +11,6 @@ mod select;
 
 pub use address::with_port;
 pub use fold::{fold, natural_key};
-pub use inventory::{Host, HostId, Inventory, ROOT_ZONE, check_name};
+pub use inventory::{Host, Inventory, ROOT_ZONE, check_name};
 pub use parse::{HostSet, SetError};
 pub use select::{Asker, JobHistory, Past, SelectError, Selection, Written, pick};

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+use covey_types::HostId;
 use wildmatch::WildMatch;
 
 use crate::parse::Term;
 use crate::pattern::Pattern;
-use crate::{Asker, HostId, HostSet, Inventory, Past, ROOT_ZONE, SelectError, fold};
+use crate::{Asker, HostSet, Inventory, Past, ROOT_ZONE, SelectError, fold};
 
 pub(crate) const MAX_GROUP_DEPTH: usize = 16;
 /// Bounds the names and hosts that one selection may look at, whatever its terms multiply to. No job

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeSet;
 
+use covey_types::HostId;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::filter::Filter;
 use crate::resolve::{MAX_GROUP_DEPTH, Resolved, Resolver, Source};
-use crate::{HostId, HostSet, Inventory, SetError};
+use crate::{HostSet, Inventory, SetError};
 
 /// A choice of hosts. Sets are joined, then filtered; `exclude` is taken away; `pick` chooses.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -6,6 +6,6 @@ mod report;
 mod trouble;
 
 pub use latency::Latencies;
-pub use period::{JobTally, Period, Step, Strain, Tally};
+pub use period::{JobTally, Period, Resolution, Tally, Utilization};
 pub use report::{FailingHost, Figures, Headroom, Named, Stats, Trend};
 pub use trouble::{Bursts, FailureRate};

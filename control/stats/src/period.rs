@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use covey_job::{HostResult, JobKind, Status};
+use covey_report::{HostResult, Status};
+use covey_spec::JobKind;
 use serde::{Deserialize, Serialize};
 
 use crate::Latencies;
@@ -14,12 +15,12 @@ const MAX_FAILING: usize = 500;
 
 /// The length of periods, and how long those are kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Step {
+pub struct Resolution {
     pub seconds: u64,
     pub kept_seconds: u64,
 }
 
-impl Step {
+impl Resolution {
     pub const ALL: [Self; 3] = [
         Self { seconds: 300, kept_seconds: DAY / 2 },
         Self { seconds: 3600, kept_seconds: 4 * DAY },
@@ -103,7 +104,7 @@ fn is_failure(status: Status) -> bool {
 /// The most that a relay or a border has had to bear.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Strain {
+pub struct Utilization {
     /// The share that was used of its tightest limit, and which that is. A border may have none.
     pub used: Option<(f64, String)>,
     pub links: u64,
@@ -112,7 +113,7 @@ pub struct Strain {
     pub bytes: u64,
 }
 
-impl Strain {
+impl Utilization {
     pub fn merge(&mut self, other: &Self) {
         let share = |it: &Self| it.used.as_ref().map(|used| used.0);
         if share(other) > share(self) {
@@ -131,9 +132,9 @@ pub struct Period {
     pub users: BTreeMap<String, Tally>,
     pub kinds: BTreeMap<String, Tally>,
     pub failing: BTreeMap<String, u64>,
-    pub relays: BTreeMap<String, Strain>,
+    pub relays: BTreeMap<String, Utilization>,
     /// By the zone below each.
-    pub borders: BTreeMap<String, Strain>,
+    pub borders: BTreeMap<String, Utilization>,
 }
 
 impl Period {
@@ -142,8 +143,8 @@ impl Period {
         merge_each(&mut self.users, &other.users, Tally::merge);
         merge_each(&mut self.kinds, &other.kinds, Tally::merge);
         merge_each(&mut self.failing, &other.failing, |sum, more| *sum += more);
-        merge_each(&mut self.relays, &other.relays, Strain::merge);
-        merge_each(&mut self.borders, &other.borders, Strain::merge);
+        merge_each(&mut self.relays, &other.relays, Utilization::merge);
+        merge_each(&mut self.borders, &other.borders, Utilization::merge);
     }
 
     /// Merges into one that is stored. A fifth of the failing hosts that it keeps are the latest, so that

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use covey_job::Status;
+use covey_report::Status;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Period, Step, Strain, Tally};
+use crate::{Period, Resolution, Tally, Utilization};
 
 const FAILING_SHOWN: usize = 20;
 
@@ -93,7 +93,7 @@ impl std::fmt::Display for Trend {
 
 impl Stats {
     /// The periods follow each other from `start`, which is in seconds since 1970.
-    pub fn of(start: u64, step: Step, periods: &[Period]) -> Self {
+    pub fn of(start: u64, step: Resolution, periods: &[Period]) -> Self {
         let time = |at: u64| {
             let time = jiff::Timestamp::from_second((start + at * step.seconds) as i64);
             time.unwrap_or_default().to_string()
@@ -102,7 +102,7 @@ impl Stats {
             |(name, tally): (&String, &Tally)| Named { name: name.clone(), figures: tally.into() };
         let mut all = Period::default();
         periods.iter().for_each(|it| all.merge(it));
-        let headrooms = |of: fn(&Period) -> &BTreeMap<String, Strain>| {
+        let headrooms = |of: fn(&Period) -> &BTreeMap<String, Utilization>| {
             let each = |(name, peak): (&String, _)| {
                 Headroom::of(name, peak, periods.iter().map(|it| of(it).get(name)))
             };
@@ -147,8 +147,8 @@ impl From<&Tally> for Figures {
 impl Headroom {
     fn of<'a>(
         name: &str,
-        peak: &Strain,
-        periods: impl Iterator<Item = Option<&'a Strain>>,
+        peak: &Utilization,
+        periods: impl Iterator<Item = Option<&'a Utilization>>,
     ) -> Self {
         let load = Vec::from_iter(periods.map(|strain| match peak.used {
             Some(_) => strain?.used.as_ref().map(|it| it.0),
@@ -181,7 +181,8 @@ fn trend_of(load: &[f64]) -> Option<Trend> {
 
 #[cfg(test)]
 mod tests {
-    use covey_job::{HostResult, JobKind, Outcome};
+    use covey_report::{HostResult, Outcome};
+    use covey_spec::JobKind;
 
     use super::*;
     use crate::JobTally;
@@ -203,15 +204,18 @@ mod tests {
             ] {
                 job.add(zone, &HostResult { host: host.into(), outcome, seconds: 0.5 });
             }
-            let strain =
-                Strain { used: Some((used, "rate".into())), bytes: 7, ..Strain::default() };
+            let strain = Utilization {
+                used: Some((used, "rate".into())),
+                bytes: 7,
+                ..Utilization::default()
+            };
             Period {
                 borders: [("b".into(), strain)].into(),
                 ..job.finish(user, JobKind::Push, false)
             }
         });
         let Stats { total, periods, zones, users, failing_hosts, borders, .. } =
-            Stats::of(0, Step::ALL[0], &periods);
+            Stats::of(0, Resolution::ALL[0], &periods);
         assert_eq!((total.jobs, total.results, total.success_rate), (2, 6, Some(0.5)));
         assert_eq!((total.saved_by_deltas_bytes, total.saved_by_swarm_bytes), (120, 60));
         assert_eq!(Vec::from_iter(zones.iter().map(|it| it.figures.jobs_ok)), [2, 0]);

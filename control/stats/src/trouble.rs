@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use covey_job::UnixMs;
+use covey_types::UnixMs;
 
 const LEAST_FAILURES: u64 = 10;
 const LEAST_SHARE: f64 = 0.2;

@@ -4,11 +4,12 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
-use covey_job::tree::Dial;
-use covey_job::wire::{Down, MAX_DOWN_BYTES};
-use covey_job::{format_duration, format_size};
+use covey_base::{frame, unix_ms};
 use covey_link::probe::{self, Probed, WANTED_BUFFER_BYTES};
-use covey_link::{Link, PEER_PORT, frame, unix_ms};
+use covey_link::{Link, PEER_PORT};
+use covey_types::{format_duration, format_size};
+use covey_wire::tree::Dial;
+use covey_wire::{Down, MAX_DOWN_BYTES};
 use futures_util::future::join_all;
 use serde::Serialize;
 
@@ -138,7 +139,7 @@ async fn check_port(config: &Config, way: Option<&Way>) -> Finding {
     let listen = config.listen.unwrap_or(([0, 0, 0, 0], PEER_PORT).into());
     let own = match way.filter(|_| listen.ip().is_unspecified()) {
         Some((_, probed)) => SocketAddr::new(probed.local.ip(), listen.port()).to_string(),
-        None => covey_link::own_door(listen),
+        None => covey_link::own_address(listen),
     };
     let advertised =
         config.advertise.as_ref().and_then(|it| covey_hosts::with_port(it, listen.port()).ok());
@@ -168,7 +169,7 @@ fn check_clock(way: Option<&Way>) -> Finding {
     );
     match skew_ms {
         ..NOTABLE_SKEW_MS => fine(detail),
-        covey_job::GRANT_VALID_MS.. if probed.ahead_ms > 0 => {
+        covey_wire::GRANT_VALID_MS.. if probed.ahead_ms > 0 => {
             (Health::Failed, detail, advice.into())
         }
         _ => (Health::Warning, detail, advice.into()),
@@ -247,7 +248,7 @@ fn check_buffers() -> Finding {
 
 fn check_disk(data: &Path) -> Finding {
     let data = std::path::absolute(data).unwrap_or(data.into());
-    let Some(space) = data.ancestors().find_map(|it| covey_link::disk_space(it).ok()) else {
+    let Some(space) = data.ancestors().find_map(|it| covey_base::disk_space(it).ok()) else {
         return skipped("its size cannot be read");
     };
     let detail = format!(

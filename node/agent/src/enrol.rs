@@ -4,12 +4,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail, ensure};
+use covey_base::{Backoff, disk};
 use covey_hosts::with_port;
-use covey_job::HostSecret;
-use covey_link::{
-    Backoff, Credentials, DialError, Enrolled, Identity, JoinToken, Link, Listener, MASTER_PORT,
-    PEER_PORT, SecretKey, disk, first_to_answer,
-};
+use covey_link::{DialError, Enrolled, Link, Listener, MASTER_PORT, PEER_PORT, first_to_answer};
+use covey_pki::{Credentials, Identity, JoinToken, SecretKey};
+use covey_wire::HostSecret;
 use serde::{Deserialize, Serialize};
 
 use crate::Config;
@@ -156,7 +155,7 @@ async fn enrol(
         );
     };
     let token: JoinToken = token.parse().map_err(anyhow::Error::msg)?;
-    let name = config.name.clone().unwrap_or_else(covey_link::host_name);
+    let name = config.name.clone().unwrap_or_else(covey_base::host_name);
     covey_hosts::check_name("host name", &name).map_err(anyhow::Error::msg)?;
     // Kept before it is used, so that a host that dies before the reply can ask again as itself.
     let key = match read_key(&config.data)? {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::anyhow;
-use covey_job::wire::{Contact, Hello};
+use covey_wire::{Contact, Hello};
 
 /// How peers can reach this agent.
 pub(crate) struct Reach {
@@ -18,13 +18,13 @@ impl Reach {
     pub(crate) fn new(listening: SocketAddr, advertise: Option<&str>) -> anyhow::Result<Self> {
         let advertised = advertise.map(|address| covey_hosts::with_port(address, listening.port()));
         let advertised = advertised.transpose().map_err(|error| anyhow!("--advertise: {error}"))?;
-        Ok(Self { listening, advertised, door: covey_link::own_door(listening) })
+        Ok(Self { listening, advertised, door: covey_link::own_address(listening) })
     }
 
     /// `outbound` is this end of the link to the master: the best guess at where peers are too.
     pub(crate) fn contact(&self, outbound: IpAddr) -> Contact {
         let everywhere = self.listening.ip().is_unspecified();
-        let others = if everywhere { covey_link::local_ips() } else { Vec::new() };
+        let others = if everywhere { covey_base::local_ips() } else { Vec::new() };
         let own = match everywhere {
             // A host that shares the master's machine may reach it by loopback, as no peer can.
             true if outbound.is_loopback() => others.first().copied().unwrap_or(outbound),
@@ -55,7 +55,7 @@ pub(crate) fn facts(contact: &Contact) -> BTreeMap<String, String> {
     let cpus = std::thread::available_parallelism().ok().map(|cpus| cpus.to_string());
     let os = Some(std::env::consts::OS.into());
     // The master turns this into the clock's skew.
-    let clock = ("clock_ms", Some(covey_link::unix_ms().to_string()));
+    let clock = ("clock_ms", Some(covey_base::unix_ms().to_string()));
     let own = [clock, ("os", os), ("cpus", cpus), ("addresses", Some(addresses.trim_end().into()))];
     // The master would refuse a host for one fact that is not plain text.
     let plain = |(key, value): (&str, Option<String>)| {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use covey_link::{disk, frame};
+use covey_base::{disk, frame};
 use covey_transfer::{History, remove_abandoned};
 use serde_bytes::ByteBuf;
 

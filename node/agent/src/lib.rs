@@ -21,9 +21,10 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
-pub use covey_dispatch::Policy;
-use covey_link::{Listener, PEER_PORT, disk};
-use covey_transfer::Porter;
+pub use covey_access::Policy;
+use covey_base::disk;
+use covey_link::{Listener, PEER_PORT};
+use covey_transfer::PayloadAcceptor;
 use futures_util::future::OptionFuture;
 use tokio::sync::mpsc;
 
@@ -97,15 +98,15 @@ pub async fn run(mut config: Config, stop: impl Future<Output = ()>) -> anyhow::
         enrolment = enrol::load_or_enrol(&config, &listener) => enrolment?,
         () = &mut stop => return Ok(()),
     };
-    let journal = Journal::open(&config.data, covey_link::unix_ms())?;
+    let journal = Journal::open(&config.data, covey_base::unix_ms())?;
     tracing::info!("agent {} is listening on {}", enrolment.name, listener.address());
 
     let (identity, (peer_links, peers)) = (enrolment.identity.clone(), mpsc::channel(64));
     let (place, proxy) = (KeptPlace::load(&config.data), config.proxy.clone());
     let known_as = (enrolment.name.clone(), enrolment.secret);
     let tasks = Tasks::new(identity.clone(), known_as, config, reach, journal)?;
-    let porter = Porter::new(identity, tasks.bridges.clone(), Some(peer_links));
-    let uplink = uplink::start(listener, enrolment, proxy, place, Some(porter))?;
+    let acceptor = PayloadAcceptor::new(identity, tasks.bridges.clone(), Some(peer_links));
+    let uplink = uplink::start(listener, enrolment, proxy, place, Some(acceptor))?;
     tokio::spawn(OptionFuture::from(scrapes.map(|listener| tasks.serve_metrics(listener))));
     programs.count_start()?;
     let lasted = programs.clone();

@@ -2,9 +2,14 @@
 //! process. It enrols, links, moves between relays and checks its grants as any agent does.
 
 use anyhow::{Context, bail};
-use covey_job::wire::{Down, Up, encode};
-use covey_job::{HostId, Outcome, Status, Task};
-use covey_link::{Listener, PEER_PORT, Principal, disk};
+use covey_base::disk;
+use covey_link::{Listener, PEER_PORT};
+use covey_pki::Principal;
+use covey_report::{Outcome, Status};
+use covey_spec::Operation;
+use covey_types::HostId;
+use covey_types::cbor::encode;
+use covey_wire::{Down, Up};
 use tokio::time::{Instant, interval_at};
 
 use crate::tasks::{FACTS_EVERY, check_grant};
@@ -22,7 +27,7 @@ pub async fn stand_in(config: Config) -> anyhow::Result<()> {
     let (mut facts, place) = (host::facts(&contact), KeptPlace::load(&config.data));
     // The facts are read only once, so this one would go stale.
     facts.remove("clock_ms");
-    let mut voice = Voice::new(enrolment.secret, identity.credentials().edition);
+    let mut voice = Voice::new(enrolment.secret, identity.credentials().generation);
     let mut events = uplink::start(listener, enrolment, None, place, None)?;
     let (mut uplink, mut chores) = (None, interval_at(Instant::now() + FACTS_EVERY, FACTS_EVERY));
     let described = || (contact.clone(), facts.clone());
@@ -30,14 +35,14 @@ pub async fn stand_in(config: Config) -> anyhow::Result<()> {
         let answer = tokio::select! {
             event = events.recv() => match event.context("its uplink has crashed")? {
                 UplinkEvent::Connected(new) => Some(voice.hello(uplink.insert(new), described(), Vec::new())),
-                UplinkEvent::Message(Down::Greet) => uplink.as_ref().map(|it| voice.hello(it, described(), Vec::new())),
-                UplinkEvent::Message(Down::Prove { nonce }) => {
-                    voice.life.nonce = Some(nonce);
+                UplinkEvent::Message(Down::Resync) => uplink.as_ref().map(|it| voice.hello(it, described(), Vec::new())),
+                UplinkEvent::Message(Down::Challenge { nonce }) => {
+                    voice.incarnation.nonce = Some(nonce);
                     uplink.as_ref().map(|it| voice.hello(it, described(), Vec::new()))
                 }
                 UplinkEvent::Message(Down::Start { job, spec, grant, .. }) => {
                     let outcome = match check_grant(&identity, (HostId(id), 0), job, &spec, &grant) {
-                        Ok((checked, _)) if checked.task == Task::Ping => Outcome::ok(),
+                        Ok((checked, _)) if checked.task == Operation::Ping => Outcome::ok(),
                         _ => Outcome::not_ok(Status::Denied, "a stand-in takes only a good ping"),
                     };
                     Some(Up::Result { job, outcome })
@@ -49,7 +54,7 @@ pub async fn stand_in(config: Config) -> anyhow::Result<()> {
         };
         answer.map(|it| {
             uplink.take_if(|uplink| {
-                uplink.urgent.try_send(encode(&voice.secret.vouch_up(it))).is_err()
+                uplink.urgent.try_send(encode(&voice.secret.authenticate_up(it))).is_err()
             })
         });
     }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use covey_link::{disk, frame};
+use covey_base::{disk, frame};
 use tokio::sync::mpsc;
 
 use crate::os::{Socket, Sockets};
@@ -53,7 +53,7 @@ impl Supervisors {
         if let Some(idle) = self.idle.take().filter(|idle| !idle.orders.is_closed()) {
             return Ok(idle);
         }
-        let turn = Turn::first(covey_link::random_u64());
+        let turn = Turn::first(covey_base::random_u64());
         let socket = self.sockets.start(SUPERVISE, &self.data, &turn.socket_name());
         let socket =
             socket.inspect_err(|_| _ = fs::remove_file(self.data.join(turn.socket_path())));

@@ -2,28 +2,32 @@
 
 use std::collections::BTreeMap;
 
-use covey_job::wire::{Contact, Hello, Life, Up};
-use covey_job::{HostSecret, JobId};
+use covey_types::JobId;
+use covey_wire::{Contact, Hello, HostSecret, Incarnation, Up};
 
 use crate::uplink::{Renewal, Uplink};
 
 pub(crate) struct Voice {
     pub(crate) secret: HostSecret,
-    edition: u32,
+    generation: u32,
     /// As of the last hello.
-    pub(crate) life: Life,
+    pub(crate) incarnation: Incarnation,
 }
 
 impl Voice {
-    pub(crate) fn new(secret: HostSecret, edition: u32) -> Self {
-        Self { secret, edition, life: Life { id: covey_link::random_u64(), ..Life::default() } }
+    pub(crate) fn new(secret: HostSecret, generation: u32) -> Self {
+        Self {
+            secret,
+            generation,
+            incarnation: Incarnation { id: covey_base::random_u64(), ..Incarnation::default() },
+        }
     }
 
     /// Gives the word of it, if the master needs that, already vouched for.
-    pub(crate) fn renew(&mut self, Renewal { edition, secret }: Renewal) -> Option<Up> {
-        let is_news = std::mem::replace(&mut self.edition, edition) != edition;
+    pub(crate) fn renew(&mut self, Renewal { generation, secret }: Renewal) -> Option<Up> {
+        let is_news = std::mem::replace(&mut self.generation, generation) != generation;
         let old = std::mem::replace(&mut self.secret, secret);
-        is_news.then(|| old.vouch_up(Up::Renewed { edition }))
+        is_news.then(|| old.authenticate_up(Up::Renewed { generation }))
     }
 
     pub(crate) fn hello(
@@ -32,10 +36,14 @@ impl Voice {
         (contact, facts): (Contact, BTreeMap<String, String>),
         jobs: Vec<JobId>,
     ) -> Up {
-        self.life =
-            Life { hellos: self.life.hellos + 1, clock_ms: covey_link::unix_ms(), ..self.life };
-        let (place, dialled, life) = (uplink.place, uplink.dialled.clone(), self.life);
-        self.secret.vouch_hello(
+        self.incarnation = Incarnation {
+            hellos: self.incarnation.hellos + 1,
+            clock_ms: covey_base::unix_ms(),
+            ..self.incarnation
+        };
+        let (place, dialled, incarnation) =
+            (uplink.place, uplink.dialled.clone(), self.incarnation);
+        self.secret.authenticate_hello(
             uplink.parent,
             Hello {
                 contact,
@@ -43,8 +51,8 @@ impl Voice {
                 jobs,
                 place,
                 dialled,
-                edition: self.edition,
-                life,
+                generation: self.generation,
+                incarnation,
                 mac: Default::default(),
             },
         )

@@ -1,7 +1,8 @@
 //! The bodies about users, the fleet's rules, and what waits for approval.
 
-use covey_job::danger::Rule;
-use covey_job::{JobId, Right};
+use covey_access::Right;
+use covey_spec::Rule;
+use covey_types::JobId;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;

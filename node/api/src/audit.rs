@@ -1,6 +1,6 @@
 //! The audit log's records, the check of their chain, and reconciliations.
 
-use covey_job::JobId;
+use covey_types::JobId;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use covey_job::JobId;
-use covey_link::{DialError, Identity, Link, first_to_answer};
+use covey_link::{DialError, Link, first_to_answer};
+use covey_pki::Identity;
+use covey_types::JobId;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use hyper::client::conn::http2::{Builder, SendRequest};
@@ -48,7 +49,7 @@ pub enum ClientError {
 
 impl ClientError {
     /// Whether the same request might succeed later.
-    pub fn is_passing(&self) -> bool {
+    pub fn is_retryable(&self) -> bool {
         match self {
             Self::Unreachable(_) | Self::Leaderless(_) | Self::Broken(_) => true,
             Self::Refused(problem) => problem.status == 503,
@@ -256,7 +257,7 @@ impl Client {
         };
         let (credentials, mut profile) =
             (reply.map_err(failed)?.map_err(refused)?.credentials, self.profile());
-        if credentials.edition != profile.credentials.edition {
+        if credentials.generation != profile.credentials.generation {
             profile.credentials = credentials;
             profile.keep();
         }

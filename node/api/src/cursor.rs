@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use covey_job::{Cut, Event, HostResult, JobId, Output, Step, Stream, Tagged};
+use covey_report::{Cut, Event, HostResult, Output, Step, Stream, Tagged};
+use covey_types::JobId;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

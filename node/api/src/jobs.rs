@@ -1,7 +1,9 @@
 //! The bodies of requests and responses about jobs. A request with an unknown field is refused.
 
-use covey_job::wire::InputEnd;
-use covey_job::{HostResult, JobId, JobKind, Summary, Verdict, Waiting};
+use covey_report::{FlowOutcome, HostResult, Summary, Waiting};
+use covey_spec::JobKind;
+use covey_types::JobId;
+use covey_wire::InputEnd;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -106,7 +108,7 @@ pub struct JobInfo {
     pub ok: Option<bool>,
     /// How a flow has ended.
     #[serde(flatten)]
-    pub verdict: Option<Verdict>,
+    pub verdict: Option<FlowOutcome>,
     /// The first run of the flow that it resumes, which its paths and `COVEY_JOB` name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resumes: Option<JobId>,

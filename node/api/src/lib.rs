@@ -19,7 +19,7 @@ pub use access::*;
 pub use audit::*;
 pub use client::{Client, ClientError};
 pub use cluster::*;
-pub use covey_job::{JobKind, JobRequest, ScriptName};
+pub use covey_spec::{JobKind, JobRequest, ScriptName};
 pub use cursor::*;
 pub use files::*;
 pub use jobs::*;

@@ -1,7 +1,7 @@
 //! Responses that are read as they come.
 
 use bytes::{Bytes, BytesMut};
-use covey_job::{Event, Tagged};
+use covey_report::{Event, Tagged};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use serde::de::DeserializeOwned;

@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use covey_link::{Credentials, Identity, SecretKey, disk};
+use covey_base::disk;
+use covey_pki::{Credentials, Identity, SecretKey};
 use serde::{Deserialize, Serialize};
 
 const FORMAT: u32 = 1;

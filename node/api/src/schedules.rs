@@ -1,6 +1,7 @@
 //! The bodies of requests and responses about schedules and alerts.
 
-use covey_job::{JobId, JobRequest};
+use covey_spec::JobRequest;
+use covey_types::JobId;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

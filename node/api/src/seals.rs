@@ -1,7 +1,9 @@
 //! The bodies by which a job's password and secrets reach the master sealed.
 
-use covey_job::{Confided, HostId};
-use covey_link::{Sealer, SealingKey, frame};
+use covey_base::frame;
+use covey_pki::{Sealer, SealingKey};
+use covey_spec::JobSecrets;
+use covey_types::HostId;
 use data_encoding::BASE64;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -10,7 +12,7 @@ use serde::{Deserialize, Serialize};
 #[serde(try_from = "String", into = "String")]
 pub struct Base64(pub Vec<u8>);
 
-covey_job::schema_of!(Base64, {"type": "string", "contentEncoding": "base64", "pattern": "^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/][AQgw]==|[A-Za-z0-9+/]{2}[AEIMQUYcgkosw048]=)?$"});
+covey_types::schema_of!(Base64, {"type": "string", "contentEncoding": "base64", "pattern": "^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/][AQgw]==|[A-Za-z0-9+/]{2}[AEIMQUYcgkosw048]=)?$"});
 
 /// Some of the hosts that a job has no seal for yet.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -42,9 +44,9 @@ pub struct Seal {
 
 impl Recipients {
     /// `None` if there are no hosts left.
-    pub fn seal(&self, confided: &Confided) -> Option<SealBatch> {
+    pub fn seal(&self, secrets: &JobSecrets) -> Option<SealBatch> {
         self.hosts.first()?;
-        let sealer = Sealer::new(frame::encode(confided));
+        let sealer = Sealer::new(frame::encode(secrets));
         let seal = |Recipient { host, key }: &Recipient| {
             let key = SealingKey(key.0.as_slice().try_into().unwrap_or_default());
             Seal { host: *host, seal: sealer.seal_for(key, &self.binding.0).into() }

@@ -1,7 +1,9 @@
 //! The bodies about the fleet's history.
 
-use covey_job::{HostResult, JobId, JobKind};
+use covey_report::HostResult;
+use covey_spec::JobKind;
 pub use covey_stats::{FailingHost, Figures, Headroom, Named, Stats, Trend};
+use covey_types::JobId;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

@@ -1,6 +1,6 @@
 //! The bodies of requests and responses about the topology.
 
-use covey_job::tree::BorderRules;
+use covey_wire::tree::BorderRules;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

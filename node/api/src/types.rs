@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use covey_access::Ability;
 use covey_hosts::Selection;
-use covey_job::Ability;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +16,7 @@ pub struct Problem {
     pub detail: String,
     /// With the status 202: the id under which the change waits for approval.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub pending: Option<covey_job::JobId>,
+    pub pending: Option<covey_types::JobId>,
 }
 
 /// One page of a list. `next`, if present, is the `after` that gives the following page.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use covey_api::{AuditHead, AuditRecord, Client, Page, ReconcileRequest, Reconciled};
-use covey_job::plain_text;
+use covey_report::plain_text;
 
 use crate::Exit;
 use crate::connect::ClientFlags;
@@ -45,7 +45,7 @@ pub(crate) enum AuditCommand {
         #[arg(short = 'w', value_name = "SET")]
         hosts: Option<String>,
         /// Only jobs that are no older than this, like 1d
-        #[arg(long, value_name = "TIME", value_parser = covey_job::parse_duration)]
+        #[arg(long, value_name = "TIME", value_parser = covey_types::parse_duration)]
         since: Option<std::time::Duration>,
         #[command(flatten)]
         format: Format,

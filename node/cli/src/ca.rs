@@ -1,7 +1,7 @@
 //! `covey ca`.
 
 use covey_api::{CaState, RetireRequest};
-use covey_job::format_duration;
+use covey_types::format_duration;
 
 use crate::connect::ClientFlags;
 use crate::output::{Format, line};

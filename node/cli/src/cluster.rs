@@ -48,7 +48,7 @@ pub(crate) async fn cluster(flags: &ClientFlags, command: ClusterCommand) -> any
                 .filter(|_| !format.json)
                 .filter_map(|it| Some((&it.name, it.error.as_ref()?)));
             errors.for_each(|(name, error)| {
-                crate::output::note(covey_job::plain_text(&format!("covey: {name}: {error}")))
+                crate::output::note(covey_report::plain_text(&format!("covey: {name}: {error}")))
             });
             format.table(&masters, ["MASTER", "ID", "ROLE", "STATE", "JOIN", "API"], |it| {
                 let state = match (it.online, it.behind) {
@@ -100,7 +100,7 @@ async fn save(client: &Client, path: &Path) -> anyhow::Result<u64> {
     ensure!(!path.exists() || path.is_file(), "that is not a file");
 
     let (mut file, mut check, mut size_bytes) =
-        (covey_link::disk::Draft::of(path, 0o600)?, BackupCheck::default(), 0);
+        (covey_base::disk::AtomicFile::of(path, 0o600)?, BackupCheck::default(), 0);
     let mut body = client.lines("/v1/backup").await?;
     while let Some(bytes) = body.next_bytes().await? {
         check.update(&bytes);

@@ -24,7 +24,7 @@ pub(crate) struct ClientFlags {
         hide_env_values = true,
         value_name = "TIME"
     )]
-    #[arg(default_value = "30s", value_parser = covey_job::parse_duration)]
+    #[arg(default_value = "30s", value_parser = covey_types::parse_duration)]
     pub(crate) reconnect_for: Duration,
 }
 

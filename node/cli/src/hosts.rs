@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use covey_api::{
     Affected, Client, Group, HostInfo, HostSearch, LabelRequest, Page, RevokeRequest, Revoked,
 };
+use covey_args::{SelectionFlags, parse_pair};
 use covey_hosts::{HostSet, Selection, fold, natural_key};
-use covey_job::{SelectionFlags, parse_pair};
 use serde_json::json;
 
 use crate::connect::ClientFlags;

@@ -47,20 +47,20 @@ enum Command {
     #[command(
         after_help = "Examples:\n  covey exec -w 'web[1-32]' -b uname -r\n  covey exec -g web --batch 1,25% -- 'systemctl restart app && ./check'\n  covey exec -a --script audit.py -- --verbose"
     )]
-    Exec(covey_job::ExecArgs),
+    Exec(covey_args::ExecArgs),
     /// Send a file or a folder to hosts, which pass it among themselves
     #[command(
         after_help = "Examples:\n  covey push -w 'web[1-32]' app.tar /srv/\n  covey push -g web --atomic build1:/out/site/ /srv/site"
     )]
-    Push(covey_job::PushArgs),
+    Push(covey_args::PushArgs),
     /// Collect a file or a folder from each host
     #[command(
         after_help = "Example:\n  covey pull -w @game /var/log/game/ 'logs/{date}/{ip}/' --match '.*\\.log'"
     )]
-    Pull(covey_job::PullArgs),
+    Pull(covey_args::PullArgs),
     /// Check that hosts can take a job
     #[command(after_help = "Example:\n  covey ping -a -t 2")]
-    Ping(covey_job::PingArgs),
+    Ping(covey_args::PingArgs),
     /// Run a flow: a file of steps, on different hosts, in order or at once
     #[command(
         after_help = "Examples:\n  covey run release.flow --check\n  covey run release.flow --param version=1.4\n\nJob options are defaults for the steps."

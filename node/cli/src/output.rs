@@ -69,7 +69,7 @@ impl Format {
         if self.json {
             return items.iter().try_for_each(json);
         }
-        let plain = |item| cells(item).map(|cell| covey_job::plain_text(&cell));
+        let plain = |item| cells(item).map(|cell| covey_report::plain_text(&cell));
         let rows =
             Vec::from_iter([header.map(String::from)].into_iter().chain(items.iter().map(plain)));
         let widths: [usize; N] = std::array::from_fn(|at| {

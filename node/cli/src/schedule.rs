@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use covey_api::{ScheduleInfo, ScheduleRequest, Submitted};
-use covey_job::{Event, JobRequest, parse_duration, plain_text};
+use covey_report::{Event, plain_text};
+use covey_spec::JobRequest;
+use covey_types::parse_duration;
 
 use crate::Exit;
 use crate::connect::ClientFlags;

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use anyhow::{Context, ensure};
+use covey_args::SelectionFlags;
 use covey_hosts::{HostSet, Selection};
-use covey_job::SelectionFlags;
 
 pub(crate) fn from_flags(flags: SelectionFlags) -> anyhow::Result<Selection> {
     let mut selection = flags.without_files();

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use covey_agent::Known;
-use covey_link::disk;
+use covey_base::disk;
 use tracing::level_filters::LevelFilter;
 
 use crate::daemon::{self, AgentArgs};
@@ -104,7 +104,7 @@ fn install_program(service: &Service) -> anyhow::Result<()> {
     let (own, path) = (std::env::current_exe()?, &service.places.program);
     if path.canonicalize().ok() != Some(own.canonicalize()?) {
         std::fs::create_dir_all(folder_of(path))?;
-        let mut draft = disk::Draft::of(path, 0o755)?;
+        let mut draft = disk::AtomicFile::of(path, 0o755)?;
         draft.write_all(&std::fs::read(own)?)?;
         service.make_way_for_program();
         draft.commit()?;

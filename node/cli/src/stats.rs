@@ -4,7 +4,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use covey_api::{Client, Headroom, Named, Stats};
-use covey_job::{format_duration, parse_duration};
+use covey_types::{format_duration, parse_duration};
 use indicatif::DecimalBytes;
 use serde_json::json;
 

@@ -54,7 +54,10 @@ pub(crate) async fn status(flags: &ClientFlags, format: Format) -> anyhow::Resul
         let all: Vec<Alert> = client.list("/v1/alerts").await?;
         let firing = all.iter().filter(|it| it.resolved.is_none()).take(ALERTS_SHOWN);
         lines.extend(firing.map(|it| {
-            covey_job::plain_text(&format!("        {}, {}: {}", it.alert, it.subject, it.detail))
+            covey_report::plain_text(&format!(
+                "        {}, {}: {}",
+                it.alert, it.subject, it.detail
+            ))
         }));
         lines.extend(
             (*alerts > ALERTS_SHOWN).then(|| "        and more; see `covey alerts`".into()),

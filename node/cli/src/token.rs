@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use covey_api::{Token, TokenRequest, TokenRole};
+use covey_args::parse_pair;
 
 use crate::connect::ClientFlags;
 use crate::output::Format;
-use covey_job::parse_pair;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum TokenCommand {
@@ -22,7 +22,7 @@ pub(crate) enum TokenCommand {
         #[arg(long, value_name = "N")]
         uses: Option<u32>,
         /// How long it is good for [default: 1h]
-        #[arg(long, value_name = "TIME", value_parser = covey_job::parse_duration)]
+        #[arg(long, value_name = "TIME", value_parser = covey_types::parse_duration)]
         ttl: Option<Duration>,
         /// Only hosts with these names may use it
         #[arg(long, value_name = "SET")]

@@ -7,8 +7,8 @@ use covey_api::{
     Applied, Client, ClientError, RelayInfo, RelayState, RouteInfo, TopologyInfo, TopologyRequest,
     ZoneInfo,
 };
-use covey_job::format_size;
-use covey_job::tree::{Dial, Transport};
+use covey_types::format_size;
+use covey_wire::tree::{Dial, Transport};
 
 use crate::Exit;
 use crate::connect::ClientFlags;

@@ -4,11 +4,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
+use covey_access::{Ability, Right};
 use covey_api::{
     Bearer, BearerRequest, Client, GrantRequest, NewUser, Profile, Rules, UserInfo, UserLimits,
 };
-use covey_job::{Ability, Right, parse_duration};
-use covey_link::SecretKey;
+use covey_pki::SecretKey;
+use covey_types::parse_duration;
 
 use crate::connect::ClientFlags;
 use crate::output::{Format, note};

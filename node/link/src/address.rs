@@ -48,7 +48,7 @@ pub(crate) async fn first_success<A, T, E, F: Future<Output = Result<T, E>>>(
 }
 
 /// Where a daemon that is `listening` there reaches its own port.
-pub fn own_door(listening: std::net::SocketAddr) -> String {
+pub fn own_address(listening: std::net::SocketAddr) -> String {
     let own = Some(listening.ip()).filter(|ip| !ip.is_unspecified());
     let ip = own.unwrap_or(std::net::Ipv4Addr::LOCALHOST.into());
     std::net::SocketAddr::new(ip, listening.port()).to_string()

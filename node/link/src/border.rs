@@ -9,14 +9,15 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::task::{Poll, ready};
 
+use covey_pki::{Identity, Node};
 use tokio::sync::{Notify, mpsc, oneshot};
 use tokio_util::compat::{FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
 
-use crate::knock::Knock;
+use crate::preamble::Preamble;
 use crate::socket::{Socket, promptly};
-use crate::{DialError, Identity, Link, Node, Protocol, os};
+use crate::{DialError, Link, Protocol, os};
 
-/// More would end the connection, so it is well over what two junctions will open.
+/// More would end the connection, so it is well over what two routers will open.
 pub(crate) const MAX_STREAMS: u32 = 4096;
 /// Each stream starts with 256 KiB, and the busy ones share this much more.
 const GROWTH_BYTES: usize = 256 << 20;
@@ -101,7 +102,7 @@ impl Border {
 
     /// A control link to the other end.
     pub async fn dial(&self, identity: &Identity, label: &str) -> Result<Link, DialError> {
-        let socket = self.open_on_tcp(&Knock::Here);
+        let socket = self.open_on_tcp(&Preamble::Here);
         Link::with_member(identity, label, socket, Protocol::Control).await
     }
 
@@ -119,20 +120,20 @@ impl Border {
     }
 
     /// Opens a stream, and knocks on it.
-    pub(crate) async fn open(&self, knock: &Knock) -> io::Result<Socket> {
+    pub(crate) async fn open(&self, preamble: &Preamble) -> io::Result<Socket> {
         if let Some(quic) = self.quic()
             && let Ok((send, receive)) = quic.open_bi().await
         {
             let mut socket = Socket::pipe(tokio::io::join(receive, send), self.0.local);
-            let answer = socket.knock(knock).await;
+            let answer = socket.preamble(preamble).await;
             if quic.close_reason().is_none() {
                 return answer.map(|_| socket);
             }
         }
-        self.open_on_tcp(knock).await
+        self.open_on_tcp(preamble).await
     }
 
-    async fn open_on_tcp(&self, knock: &Knock) -> io::Result<Socket> {
+    async fn open_on_tcp(&self, preamble: &Preamble) -> io::Result<Socket> {
         let open = async {
             let (sender, stream) = oneshot::channel();
             _ = self.0.opens.send(sender).await;
@@ -141,7 +142,7 @@ impl Border {
                 .map_err(|_| io::Error::new(ErrorKind::NotConnected, "the border has closed"))
         };
         let mut socket = Socket::pipe(promptly(open).await?.compat(), self.0.local);
-        socket.knock(knock).await.map(|_| socket)
+        socket.preamble(preamble).await.map(|_| socket)
     }
 
     fn quic(&self) -> Option<quinn::Connection> {

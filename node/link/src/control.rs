@@ -5,10 +5,11 @@ use std::io::{self, ErrorKind};
 use std::time::Duration;
 
 use bytes::Bytes;
+use covey_base::frame;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use crate::{Link, frame, os};
+use crate::{Link, os};
 
 pub const HEARTBEAT_EVERY: Duration = Duration::from_secs(5);
 /// Three heartbeats, and a second for the last to arrive.

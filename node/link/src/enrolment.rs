@@ -4,10 +4,12 @@
 use std::io;
 use std::time::Duration;
 
+use covey_base::frame;
+use covey_pki::{Credentials, Identity, JoinToken, Principal, PublicKey, SecretKey};
 use serde::{Deserialize, Serialize};
 use serde_bytes::{ByteArray, ByteBuf};
 
-use crate::{Credentials, Identity, JoinToken, Link, Principal, PublicKey, SecretKey, frame};
+use crate::Link;
 
 const PROOF_PURPOSE: &str = "covey key proof 1";
 const MAX_REPLY_BYTES: usize = 64 << 10;
@@ -139,8 +141,13 @@ mod tests {
         let (key, text) = (ByteArray::new([9; 32]), || "a".to_owned());
         let token = Claim::Token { secret: vec![1].into(), name: text(), sealing_key: key };
         let request = EnrolRequest { claim: token, key, proof: vec![2].into() };
-        let credentials =
-            Credentials { certificate: text(), ca: text(), edition: 1, renew_ms: 2, expires_ms: 3 };
+        let credentials = Credentials {
+            certificate: text(),
+            ca: text(),
+            generation: 1,
+            renew_ms: 2,
+            expires_ms: 3,
+        };
         let replies = [Ok(Enrolled { name: text(), credentials, secret: Some(key) }), Err(text())];
         let all = (request, [Claim::Host { number: 1 }, Claim::User { number: 2 }], replies);
         insta::assert_snapshot!(data_encoding::HEXLOWER.encode(&frame::encode(&all)));

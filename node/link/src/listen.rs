@@ -5,14 +5,16 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::Context;
+use covey_base::{FilePressure, frame};
+use covey_pki::JoinToken;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use socket2::{Domain, SockRef, Type};
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::junction::read_knock;
-use crate::knock::{Answer, Knock};
+use crate::preamble::{Answer, Preamble};
+use crate::router::read_preamble;
 use crate::socket::{Socket, promptly};
-use crate::{FilePressure, JoinToken, Link, frame, os};
+use crate::{Link, os};
 
 const MAX_CALLS: usize = 64;
 /// A whole zone reconnects at once when its master restarts.
@@ -52,8 +54,8 @@ impl Listener {
     /// Waits for a parent relay to dial this host, which is not enrolled, and to take it to a master.
     pub async fn be_called(&self, token: &JoinToken) -> Link {
         let answer = async |mut socket: Socket, from: SocketAddr| {
-            let knock = promptly(read_knock(&mut socket)).await.ok()?;
-            matches!(knock, Some(Knock::Border { is_parent: true })).then_some(())?;
+            let preamble = promptly(read_preamble(&mut socket)).await.ok()?;
+            matches!(preamble, Some(Preamble::Border { is_parent: true })).then_some(())?;
             promptly(frame::write(&mut socket, &Answer::Enrolling)).await.ok()?;
             let called = Link::to_enrol(token, &from.to_string(), async { Ok(socket) }).await;
             called

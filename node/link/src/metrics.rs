@@ -5,13 +5,14 @@ use std::fmt::{Display, Write};
 use std::path::Path;
 use std::time::Duration;
 
+use covey_pki::Identity;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1::Builder;
 use hyper::service::service_fn;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 
-use crate::{Identity, Listener, Lobby, os};
+use crate::{Listener, PreAuthLimiter};
 
 pub const MEDIA_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 const MAX_SCRAPES: usize = 16;
@@ -26,7 +27,7 @@ pub struct Metrics {
 impl Metrics {
     /// Starts with what every daemon has.
     pub fn of_daemon(identity: &Identity, data: &Path) -> Self {
-        let (mut metrics, usage) = (Self::default(), os::usage());
+        let (mut metrics, usage) = (Self::default(), covey_base::usage());
         let version = [("version", env!("CARGO_PKG_VERSION"))];
         metrics.gauge("covey_build_info", "The version that is running.").add(&version, 1);
         let expiry = identity.credentials().expires_ms / 1000;
@@ -36,7 +37,7 @@ impl Metrics {
                 "When this daemon's certificate expires.",
             )
             .set(expiry);
-        if let Ok(space) = os::disk_space(data) {
+        if let Ok(space) = covey_base::disk_space(data) {
             metrics
                 .gauge("covey_disk_free_bytes", "Free space for the data folder.")
                 .set(space.free_bytes);
@@ -101,10 +102,10 @@ pub async fn serve<F>(listener: Listener, gather: impl Fn() -> F + Clone + Send 
 where
     F: Future<Output = Option<Metrics>> + Send + 'static,
 {
-    let lobby = Lobby::new(MAX_SCRAPES);
+    let pre_auth = PreAuthLimiter::new(MAX_SCRAPES);
     loop {
         let (socket, from) = listener.accept().await;
-        let (Some(seat), gather) = (lobby.enter(from.ip()), gather.clone()) else { continue };
+        let (Some(seat), gather) = (pre_auth.enter(from.ip()), gather.clone()) else { continue };
         let service = service_fn(move |request: Request<_>| {
             let gathering = (request.uri().path() == "/metrics").then(&gather);
             async move { Ok::<_, Infallible>(answer(gathering).await) }

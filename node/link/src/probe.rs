@@ -4,11 +4,12 @@ use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
+use covey_base::{random, unix_ms};
 use tokio::net::UdpSocket;
 
-use crate::knock::{Answer, Knock, WRONG_PORT};
+use crate::preamble::{Answer, Preamble, WRONG_PORT};
+use crate::quic;
 use crate::socket::Socket;
-use crate::{quic, random, unix_ms};
 
 pub const WANTED_BUFFER_BYTES: usize = quic::SOCKET_BUFFER_BYTES;
 /// QUIC answers no first packet that is shorter (RFC 9000, section 14.1).
@@ -29,7 +30,7 @@ pub struct Probed {
 pub async fn probe(address: &str, proxy: Option<&str>) -> io::Result<Probed> {
     let mut socket = Socket::connect(address, proxy).await?;
     let (began, began_ms) = (Instant::now(), unix_ms());
-    let Answer::Probed { unix_ms, has_udp } = socket.knock(&Knock::Probe).await? else {
+    let Answer::Probed { unix_ms, has_udp } = socket.preamble(&Preamble::Probe).await? else {
         return Err(io::Error::other(WRONG_PORT));
     };
     let (round_trip, peer) = (began.elapsed(), socket.tcp().and_then(|it| it.peer_addr().ok()));

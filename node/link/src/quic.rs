@@ -4,14 +4,15 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use covey_pki::{Identity, Node, Peer, tls};
 use quinn::congestion::BbrConfig;
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use quinn::{ClientConfig, Connection, Endpoint, ServerConfig, TokioRuntime, TransportConfig};
 use rustls::pki_types::CertificateDer;
 use socket2::{Domain, Socket, Type};
 
+use crate::Protocol;
 use crate::border::MAX_STREAMS;
-use crate::{Identity, Node, Peer, Protocol, tls};
 
 /// 1 Gbit/s at 100 ms is 12.5 MB in flight, and a lost packet holds a stream up for as long again.
 const STREAM_WINDOW_BYTES: u32 = 32 << 20;

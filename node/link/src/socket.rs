@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use covey_base::{FilePressure, TokenBucket};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
@@ -17,8 +18,8 @@ use tokio_socks::tcp::Socks5Stream;
 
 use crate::address::first_success;
 use crate::liveness::{DEAD_AFTER, PeerCheck};
+use crate::os;
 use crate::resolver::resolve;
-use crate::{Bucket, FilePressure, os};
 
 /// Ten full packets at an MTU of 1,500, which with their headers fit a bucket of 16 kB.
 const SMALL_BURST_BYTES: usize = 10 * 1448;
@@ -28,12 +29,12 @@ const PROXY_TIMEOUT: Duration = Duration::from_secs(12);
 
 /// What the user of a link knows of its traffic. Hints change costs, and never what is delivered.
 #[derive(Default)]
-pub struct Hints {
+pub struct TrafficHints {
     small_bursts: AtomicBool,
     reply_bytes: AtomicUsize,
 }
 
-impl Hints {
+impl TrafficHints {
     /// Keeps the kernel from joining writes into bursts of 64 KiB. A shaper whose bucket is smaller
     /// than a burst must cut it into packets and set a timer for each, which doubles its cost.
     pub fn set_small_bursts(&self, small: bool) {
@@ -59,11 +60,11 @@ enum Carrier {
 pub struct Socket {
     carrier: Carrier,
     pub(crate) local: SocketAddr,
-    pub(crate) hints: Arc<Hints>,
+    pub(crate) hints: Arc<TrafficHints>,
     /// The other end may be further off than the kernel knows.
     pub(crate) is_tunnel: bool,
     /// The limit of the border that it crosses, which holds once it `is_payload`.
-    pub(crate) bucket: Option<Arc<Bucket>>,
+    pub(crate) bucket: Option<Arc<TokenBucket>>,
     pub(crate) is_payload: bool,
     /// Until then, the last write has not been paid for.
     debt: Option<Pin<Box<Sleep>>>,
@@ -147,7 +148,8 @@ impl Socket {
     }
 
     fn poll_send(&mut self, task: &mut Context, slices: &[IoSlice]) -> Poll<io::Result<usize>> {
-        let bucket = self.bucket.as_ref().filter(|it| self.is_payload && it.rate() != Bucket::FREE);
+        let bucket =
+            self.bucket.as_ref().filter(|it| self.is_payload && it.rate() != TokenBucket::FREE);
         if let Some(bucket) = bucket.cloned() {
             return self.poll_write_capped(task, slices, &bucket);
         }
@@ -177,7 +179,7 @@ impl Socket {
         &mut self,
         task: &mut Context,
         slices: &[IoSlice],
-        bucket: &Bucket,
+        bucket: &TokenBucket,
     ) -> Poll<io::Result<usize>> {
         if let Some(debt) = &mut self.debt {
             ready!(debt.as_mut().poll(task));

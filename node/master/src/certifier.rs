@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use covey_api::Profile;
-use covey_link::{
-    Authority, Credentials, Identity, Junction, MasterContact, OwnCertificate, Principal,
-    SecretKey, disk, unix_ms,
-};
+use covey_base::{disk, unix_ms};
+use covey_link::{MasterContact, Router};
+use covey_pki::tls::OwnCertificate;
+use covey_pki::{Authority, Credentials, Identity, Principal, SecretKey};
 
 use crate::Config;
 use crate::cluster::member::Member;
 use crate::founding::ADMIN;
-use crate::store::{CHARTER, Charter, MASTERS, State};
+use crate::store::{CLUSTER_META, ClusterMeta, MASTERS, State};
 
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(7 * 86_400);
 /// Certificates are valid from a day before they are issued, so this much is harmless.
@@ -43,7 +43,7 @@ impl Certifier {
     pub(crate) fn new(
         config: &Config,
         member: &Member,
-        charter: Option<&Charter>,
+        cluster_meta: Option<&ClusterMeta>,
         contact: &MasterContact,
     ) -> anyhow::Result<Self> {
         let (key, lifetime) =
@@ -52,12 +52,12 @@ impl Certifier {
             (MIN_LIFETIME..=Authority::LONG).contains(&lifetime),
             "--certificate-lifetime must be from 10s to ten years"
         );
-        let joined = member.credentials.as_ref().map_or(0, |it| it.edition);
-        let credentials = match charter
-            .filter(|it| it.authority.edition() >= joined)
+        let joined = member.credentials.as_ref().map_or(0, |it| it.generation);
+        let credentials = match cluster_meta
+            .filter(|it| it.authority.generation() >= joined)
             .zip(member.number)
         {
-            Some((charter, number)) => charter.authority.issue(
+            Some((cluster_meta, number)) => cluster_meta.authority.issue(
                 Principal::Master(number),
                 &member.name,
                 key.public(),
@@ -119,16 +119,17 @@ impl Certifier {
     }
 
     /// Does whatever is due, and says whether there are new certificates.
-    pub(crate) fn tend(&self, state: &State, junction: &Junction) -> anyhow::Result<bool> {
+    pub(crate) fn tend(&self, state: &State, router: &Router) -> anyhow::Result<bool> {
         let is_own_new = self.read_own();
         if matches!(is_own_new, Ok(true)) {
             self.made.lock().expect("no holder panics")[0] = None;
         }
         let (is_renewed, made) =
-            (self.certify(state, junction)?, &mut self.made.lock().expect("no holder panics")[1]);
-        if let Some((charter, basis)) = self.read(state)?.filter(|it| Some(&it.1) != made.as_ref())
+            (self.certify(state, router)?, &mut self.made.lock().expect("no holder panics")[1]);
+        if let Some((cluster_meta, basis)) =
+            self.read(state)?.filter(|it| Some(&it.1) != made.as_ref())
         {
-            self.write_files(&charter, &basis.2)?;
+            self.write_files(&cluster_meta, &basis.2)?;
             *made = Some(basis);
         }
         // Relays must hear of a renewal, whatever else has gone wrong.
@@ -136,11 +137,11 @@ impl Certifier {
     }
 
     /// The same for the certificates alone. The API's names every master, since any may hand a client over.
-    pub(crate) fn certify(&self, state: &State, junction: &Junction) -> anyhow::Result<bool> {
+    pub(crate) fn certify(&self, state: &State, router: &Router) -> anyhow::Result<bool> {
         let made = &mut self.made.lock().expect("no holder panics")[0];
         let Credentials { renew_ms, expires_ms, .. } = self.identity.credentials();
         let is_due = unix_ms() >= renew_ms || self.is_postdated(expires_ms);
-        let Some((Charter { authority, .. }, basis)) =
+        let Some((ClusterMeta { authority, .. }, basis)) =
             self.read(state)?.filter(|it| is_due || Some(&it.1) != made.as_ref())
         else {
             return Ok(false);
@@ -151,29 +152,31 @@ impl Certifier {
             [&self.contact].into_iter().chain(&basis.2).flat_map(|it| it.names.clone()),
         );
         let own = self.own.lock().expect("no holder panics").as_ref().map(|it| it.1.clone());
-        junction.certify_api(&authority, &names, self.lifetime, own)?;
+        router.certify_api(&authority, &names, self.lifetime, own)?;
         *made = Some(basis);
         Ok(true)
     }
 
-    fn read(&self, state: &State) -> anyhow::Result<Option<(Charter, Basis)>> {
+    fn read(&self, state: &State) -> anyhow::Result<Option<(ClusterMeta, Basis)>> {
         // One that has just joined goes through the fleet's past, with its retired CAs.
         let is_current =
-            |it: &Charter| it.authority.edition() >= self.identity.credentials().edition;
-        let Some(charter) = state.get(CHARTER, ())?.filter(is_current) else { return Ok(None) };
+            |it: &ClusterMeta| it.authority.generation() >= self.identity.credentials().generation;
+        let Some(cluster_meta) = state.get(CLUSTER_META, ())?.filter(is_current) else {
+            return Ok(None);
+        };
         let mut masters = state.all(MASTERS).collect::<anyhow::Result<Vec<_>>>()?;
         masters.retain(|it| Principal::Master(it.number) != self.identity.principal());
         let basis = (
-            charter.authority.edition(),
-            charter.admin_key.clone(),
+            cluster_meta.authority.generation(),
+            cluster_meta.admin_key.clone(),
             masters.into_iter().map(|it| it.contact).collect(),
         );
-        Ok(Some((charter, basis)))
+        Ok(Some((cluster_meta, basis)))
     }
 
     fn write_files(
         &self,
-        Charter { authority, admin_key, last_master, .. }: &Charter,
+        ClusterMeta { authority, admin_key, last_master, .. }: &ClusterMeta,
         others: &[MasterContact],
     ) -> anyhow::Result<()> {
         let (path, key) = (self.profile_path(), SecretKey::from_pem(admin_key)?);

@@ -3,7 +3,8 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use covey_link::{EnrolReply, EnrolRequest, Link, Lobby, frame};
+use covey_base::frame;
+use covey_link::{EnrolReply, EnrolRequest, Link, PreAuthLimiter};
 use tokio::time::timeout;
 
 use crate::Failure;
@@ -12,8 +13,13 @@ use crate::fleet::Mailbox;
 const MAX_REQUEST_BYTES: usize = 8192;
 const PEER_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(crate) async fn serve(mut link: Link, from: SocketAddr, mailbox: Mailbox, lobby: Lobby) {
-    let Some(seat) = lobby.enter(from.ip()) else { return };
+pub(crate) async fn serve(
+    mut link: Link,
+    from: SocketAddr,
+    mailbox: Mailbox,
+    pre_auth: PreAuthLimiter,
+) {
+    let Some(seat) = pre_auth.enter(from.ip()) else { return };
     let request = seat.hold(frame::read(&mut link.stream, MAX_REQUEST_BYTES));
     let Ok(Ok::<EnrolRequest, _>(request)) = timeout(PEER_TIMEOUT, request).await else { return };
     drop(seat);

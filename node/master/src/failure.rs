@@ -1,6 +1,6 @@
 //! Why a request was not carried out.
 
-use covey_job::JobId;
+use covey_types::JobId;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Failure {

@@ -4,7 +4,9 @@ use std::net::Ipv4Addr;
 use std::path::Path;
 
 use anyhow::Context;
-use covey_job::{HostId, HostResult, JobId, JobKind, Outcome, Status, Summary};
+use covey_report::{HostResult, Outcome, Status, Summary};
+use covey_spec::JobKind;
+use covey_types::{HostId, JobId};
 
 use crate::cluster::recovery::STORE;
 use crate::raft::Storage;
@@ -32,7 +34,7 @@ pub fn fill(data: &Path, count: u32) -> anyhow::Result<()> {
     let (mut head, mut rows) = (state.get(AUDIT_HEAD, ())?.context(lacks)?, Vec::new());
     for number in 1..=count {
         let (ip, key) =
-            (Ipv4Addr::from_bits(FIRST_ADDRESS.to_bits() + number), covey_link::random());
+            (Ipv4Addr::from_bits(FIRST_ADDRESS.to_bits() + number), covey_base::random());
         (host.id.0, job.id.0) = (host.id.0 + 1, job.id.0 + 1);
         (host.name, host.key, job.submission) =
             (format!("filled{number}"), key.into(), Some(key.into()));
@@ -66,7 +68,7 @@ pub fn fill_history(data: &Path, jobs: u64, hosts: u32) -> anyhow::Result<()> {
     const SPAN_MS: u64 = 80 * 86_400_000;
     let storage = Storage::open(&data.join(STORE), false)?;
     storage.apply_log_of(&storage)?;
-    let (state, now) = (storage.state(), covey_link::unix_ms());
+    let (state, now) = (storage.state(), covey_base::unix_ms());
     for number in 0..jobs {
         let id = JobId::next(None, now - SPAN_MS + number * SPAN_MS / jobs, number);
         let (kind, mut counts, mut rows) = (
@@ -75,7 +77,7 @@ pub fn fill_history(data: &Path, jobs: u64, hosts: u32) -> anyhow::Result<()> {
             Vec::new(),
         );
         for host in 0..hosts {
-            let luck = u32::from_ne_bytes(covey_link::random());
+            let luck = u32::from_ne_bytes(covey_base::random());
             let outcome = if luck.is_multiple_of(100) {
                 Outcome::not_ok(Status::Failed, "exit code 1")
             } else {

@@ -3,13 +3,15 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use anyhow::{Context, ensure};
-use covey_link::{Authority, MasterContact, SecretKey, disk};
+use covey_base::disk;
+use covey_link::MasterContact;
+use covey_pki::{Authority, SecretKey};
 
 use crate::Config;
 use crate::cluster::member::Member;
 use crate::cluster::recovery::{self, STORE};
 use crate::raft::Storage;
-use crate::store::{CHARTER, Charter, MASTERS, MasterRecord};
+use crate::store::{CLUSTER_META, ClusterMeta, MASTERS, MasterRecord};
 
 /// The first user's number and name.
 pub(crate) const ADMIN: (u32, &str) = (1, "admin");
@@ -21,7 +23,7 @@ pub(crate) async fn open(
     contact: &MasterContact,
 ) -> anyhow::Result<(Member, u32, Storage)> {
     let (store, name) =
-        (config.data.join(STORE), config.name.clone().unwrap_or_else(covey_link::host_name));
+        (config.data.join(STORE), config.name.clone().unwrap_or_else(covey_base::host_name));
     let failed = |error| recovery::store_failed(&config.data, error);
     let load = || {
         let member = Member::load(&store)?;
@@ -89,10 +91,10 @@ pub(crate) async fn open(
 }
 
 fn found(member: &mut Member, storage: &Storage, contact: &MasterContact) -> anyhow::Result<()> {
-    let charter = Charter {
+    let cluster_meta = ClusterMeta {
         authority: Authority::generate()?,
         epoch: 1,
-        secret: covey_link::random().into(),
+        secret: covey_base::random().into(),
         earlier_secret: None,
         rotated_ms: 0,
         admin_key: SecretKey::generate().to_pem(),
@@ -113,7 +115,7 @@ fn found(member: &mut Member, storage: &Storage, contact: &MasterContact) -> any
     storage.start_afresh(
         FIRST_MASTER,
         &contact.join,
-        vec![CHARTER.put((), &charter), MASTERS.put(FIRST_MASTER, &own)],
+        vec![CLUSTER_META.put((), &cluster_meta), MASTERS.put(FIRST_MASTER, &own)],
     )?;
     member.number = Some(FIRST_MASTER);
     tracing::info!("created a new fleet");
@@ -138,7 +140,7 @@ pub(crate) fn advertise(
         .iter()
         .map(|name| covey_hosts::with_port(name, api.port()))
         .collect::<Result<_, _>>()?;
-    names.extend([covey_link::host_name(), "localhost".into()]);
+    names.extend([covey_base::host_name(), "localhost".into()]);
     Ok(MasterContact { join, api, names })
 }
 
@@ -147,7 +149,7 @@ fn reachable_ips(listening: SocketAddr) -> Vec<IpAddr> {
         return vec![listening.ip()];
     }
     let served = |ip: &IpAddr| listening.is_ipv6() || ip.is_ipv4();
-    covey_link::local_ips()
+    covey_base::local_ips()
         .into_iter()
         .filter(served)
         .take(8)

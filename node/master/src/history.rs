@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use covey_api::{AuditHead, JobKind};
-use covey_job::{HostId, JobId, UnixMs};
-use covey_link::{JumpFilter, JumpLimits, steady_ms, unix_ms};
+use covey_base::{JumpFilter, JumpLimits, steady_ms, unix_ms};
+use covey_types::{HostId, JobId, UnixMs};
 use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep};
 
@@ -133,7 +133,7 @@ impl Keeper {
         while self.forget_oldest_jobs(before(self.limits.jobs), &mut excess).await? {}
         let mut excess = self.excess(history.audit_bytes);
         while self.forget_oldest_records(before(self.limits.audit), &mut excess).await? {}
-        let uploads = block_in_place(|| crate::depot::expired_uploads(&self.state, now))?;
+        let uploads = block_in_place(|| crate::blob_store::expired_uploads(&self.state, now))?;
         if !uploads.is_empty() {
             self.change(uploads, |_| ()).await?;
         }

@@ -1,8 +1,8 @@
 //! The master: keeps the fleet's hosts and jobs, signs grants, and serves the API.
 
+mod blob_store;
 mod certifier;
 mod cluster;
-mod depot;
 mod enrol;
 mod failure;
 #[cfg(feature = "fill")]
@@ -26,21 +26,22 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use anyhow::anyhow;
-use covey_link::{API_PORT, Junction, Listener, Lobby, MASTER_PORT, disk, own_door};
+use covey_base::disk;
+use covey_link::{API_PORT, Listener, MASTER_PORT, PreAuthLimiter, Router, own_address};
 use tokio::sync::watch;
 
+use crate::blob_store::BlobStore;
 use crate::certifier::Certifier;
 use crate::cluster::Master;
 use crate::cluster::peers::Peers;
 use crate::cluster::recovery::{STORE, store_failed};
-use crate::depot::Depot;
 use crate::failure::Failure;
 #[cfg(feature = "fill")]
 pub use crate::fill::{fill, fill_history};
 pub use crate::history::Retention;
 pub use crate::http::{openapi, routes};
 use crate::raft::Replica;
-use crate::store::{CHARTER, Tails};
+use crate::store::{CLUSTER_META, Tails};
 pub use crate::webhook::Webhook;
 
 const LAST_TURN_WITHIN: Duration = Duration::from_secs(10);
@@ -85,7 +86,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         "--alert-after must be at least 1s"
     );
     os::keep_heap_small();
-    covey_link::filter_clock_jumps(os::uptime_ms);
+    covey_base::filter_clock_jumps(os::uptime_ms);
     let _lock = disk::lock_folder(&config.data)?;
     let agents = Listener::bind(config.listen, MASTER_PORT)?;
     let api = Listener::bind(config.api, API_PORT)?;
@@ -102,7 +103,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
     let certifier = Certifier::new(
         &config,
         &member,
-        state.get(CHARTER, ()).map_err(failed)?.as_ref(),
+        state.get(CLUSTER_META, ()).map_err(failed)?.as_ref(),
         &contact,
     )?;
     let peers = Arc::new(Peers::new(
@@ -112,24 +113,26 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         state.clone(),
     ));
     let replica = Replica::start(storage, peers.clone()).await.map_err(failed)?;
-    let (door, host) = (own_door(agents.address()), Arc::new(OnceLock::<Weak<Master>>::new()));
+    let (door, host) = (own_address(agents.address()), Arc::new(OnceLock::<Weak<Master>>::new()));
     let served_by = host.clone();
-    let junction = Junction::open(agents, certifier.identity.clone(), move |link, origin| {
+    let router = Router::open(agents, certifier.identity.clone(), move |link, origin| {
         let serving =
             served_by.get().and_then(Weak::upgrade).map(|master| master.serve(link, origin));
         async { futures_util::future::OptionFuture::from(serving).await.unwrap_or_default() }
     })?;
-    certifier.certify(&state, &junction)?;
-    let api_door = own_door(api.address());
-    junction.open_api(api);
+    certifier.certify(&state, &router)?;
+    let api_door = own_address(api.address());
+    router.open_api(api);
     let master = Arc::new(Master {
         tails: Tails::open(&config.data.join(STORE).join("tails"), config.retention.jobs)?,
-        depot: Depot::open(&config.data, config.files_bytes)?.into(),
+        blob_store: BlobStore::open(&config.data, config.files_bytes)?.into(),
         disk_budget: Default::default(),
         api_door,
         name: member.name.clone(),
         member: member.into(),
-        lobby: Lobby::new(http::MAX_ANONYMOUS.min(covey_link::file_limit() / 2) as usize),
+        pre_auth: PreAuthLimiter::new(
+            http::MAX_ANONYMOUS.min(covey_base::file_limit() / 2) as usize
+        ),
         loop_thread: watch::Sender::default(),
         office: watch::Sender::default(),
         heard: watch::Sender::default(),
@@ -138,7 +141,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Resu
         contact,
         door,
         certifier,
-        junction,
+        router,
         replica,
         peers,
     });

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use covey_job::{JobKind, Status};
 use covey_link::Listener;
 use covey_link::metrics::{self, Metrics};
+use covey_report::Status;
+use covey_spec::JobKind;
 use covey_stats::Tally;
 
 use crate::cluster::{Master, Office};

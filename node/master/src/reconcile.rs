@@ -5,9 +5,12 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use covey_api::{Mismatch, Reconciled};
-use covey_dispatch::{Recorded, mismatch};
-use covey_job::{Brief, EXTRACT_PURPOSE, Entry, Extract, HostId, JobId, Status};
-use covey_link::{PublicKey, frame};
+use covey_base::frame;
+use covey_master_core::{RecordedResult, mismatch};
+use covey_pki::PublicKey;
+use covey_report::Status;
+use covey_types::{HostId, JobId};
+use covey_wire::{JOURNAL_PAGE_PURPOSE, JournalEntry, JournalPage, OutcomeDigest};
 use futures_util::{StreamExt, stream};
 use tokio::time::{sleep, timeout};
 
@@ -36,7 +39,7 @@ pub(crate) struct Reconciler {
 /// A host's whole journal, and how the fleet stood before it was asked for.
 #[derive(Default)]
 struct Journal {
-    entries: BTreeMap<JobId, Entry>,
+    entries: BTreeMap<JobId, JournalEntry>,
     horizon: u64,
     open: BTreeSet<JobId>,
     last_job: Option<JobId>,
@@ -98,16 +101,17 @@ impl Reconciler {
             }
             let answer = timeout(ANSWER_TIMEOUT, asked.answer).await;
             let (extract, signature) = answer.ok().context("it did not answer within 15s")??;
-            let is_signed = PublicKey(*asked.key).has_signed(EXTRACT_PURPOSE, &extract, &signature);
-            let extract = frame::decode::<Extract>(&extract)
+            let is_signed =
+                PublicKey(*asked.key).has_signed(JOURNAL_PAGE_PURPOSE, &extract, &signature);
+            let extract = frame::decode::<JournalPage>(&extract)
                 .ok()
                 .filter(|it| is_signed && (it.id, it.host) == (asked.id, host));
-            let Extract { horizon, entries, .. } =
+            let JournalPage { horizon, entries, .. } =
                 extract.context("its answer is not signed by its key")?;
-            ensure!(entries.len() <= Extract::MAX_ENTRIES, "its answer is too long");
+            ensure!(entries.len() <= JournalPage::MAX_ENTRIES, "its answer is too long");
             journal.horizon = journal.horizon.max(horizon.0);
             journal.entries.extend(entries.iter().map(|&entry| (entry.0, entry)));
-            if entries.len() < Extract::MAX_ENTRIES {
+            if entries.len() < JournalPage::MAX_ENTRIES {
                 return Ok(journal);
             }
         }
@@ -118,14 +122,14 @@ impl Reconciler {
         let mut jobs = BTreeSet::from_iter(journal.entries.keys().copied());
         let (mut found, newest) =
             (Vec::new(), self.state.rows_down_of(WORK, host, JobId(u64::MAX)));
-        for work in newest.take(MAX_PAGES * Extract::MAX_ENTRIES) {
+        for work in newest.take(MAX_PAGES * JournalPage::MAX_ENTRIES) {
             let Work { job, .. } = work?;
             if job.0 > journal.horizon {
                 jobs.insert(job);
                 continue;
             }
             // A journal forgets nothing until it is full.
-            if journal.entries.len() < Extract::REMEMBERED {
+            if journal.entries.len() < JournalPage::REMEMBERED {
                 let problem = "the host has lost its journal, so this job and those before it cannot be checked".into();
                 found.push(Mismatch { job, problem });
             }
@@ -155,25 +159,25 @@ impl Reconciler {
     }
 
     /// It reads the result that users are shown, and not a copy.
-    fn recorded(&self, host: HostId, job: JobId) -> anyhow::Result<Option<Recorded>> {
+    fn recorded(&self, host: HostId, job: JobId) -> anyhow::Result<Option<RecordedResult>> {
         let Some(Work { result, is_pull, .. }) = self.state.get(WORK, (host, job))? else {
             return Ok(None);
         };
         if self.state.get(JOBS, job)?.is_none() {
             return Ok(None);
         }
-        let Some(number) = result else { return Ok(Some(Recorded::End)) };
+        let Some(number) = result else { return Ok(Some(RecordedResult::End)) };
         let Some(row) = self.state.get(RESULTS, (job, number))?.filter(|row| row.id == host) else {
             return Ok(None);
         };
         let outcome = match row.result.outcome.status {
-            status if is_pull => return Ok(Some(Recorded::Pulled(status))),
+            status if is_pull => return Ok(Some(RecordedResult::Pulled(status))),
             Status::Lost => {
                 self.state.get(LOST, (job, host))?.and_then(|it| it.late).unwrap_or(row.result)
             }
             _ => row.result,
         }
         .outcome;
-        Ok(Some(Recorded::Result(Brief::of(&outcome))))
+        Ok(Some(RecordedResult::Result(OutcomeDigest::of(&outcome))))
     }
 }

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use covey_job::JobId;
-use covey_link::unix_ms;
-use covey_stats::{JobTally, Period, Stats, Step};
+use covey_base::unix_ms;
+use covey_stats::{JobTally, Period, Resolution, Stats};
+use covey_types::JobId;
 use tokio::sync::Mutex;
 use tokio::task::block_in_place;
 
@@ -52,7 +52,7 @@ impl Roller {
 
     /// Of one user's jobs, or of the whole fleet.
     pub(crate) async fn report(&self, user: Option<&str>, seconds: u64) -> Result<Stats, Failure> {
-        let step = Step::reaching(seconds).ok_or_else(|| {
+        let step = Resolution::reaching(seconds).ok_or_else(|| {
             Failure::Invalid("statistics go back five years at most (since_seconds)".into())
         })?;
         // On a task of its own, so that no client that leaves can break it off before its commit.
@@ -80,11 +80,11 @@ impl Roller {
         // Old periods go by the same time as old jobs, which does not follow a clock that leaps ahead.
         let aged_until =
             self.state.get(HISTORY, ())?.map_or(0, |it| it.aged_until_ms / 1000).min(now);
-        let oldest = |step: Step| {
+        let oldest = |step: Resolution| {
             (step.seconds, step.start_of(aged_until.saturating_sub(step.kept_seconds)))
         };
         let mut changes = Vec::from_iter(
-            Step::ALL
+            Resolution::ALL
                 .into_iter()
                 .filter(|_| sweeps)
                 .map(|step| PERIODS.clear((step.seconds, 0), oldest(step))),
@@ -140,8 +140,8 @@ impl Roller {
 }
 
 fn add(fresh: &mut Fresh, time: u64, users: &[&str], more: &Period) {
-    let is_kept = |step: &Step| time + step.kept_seconds + step.seconds >= unix_ms() / 1000;
-    for step in Step::ALL.into_iter().filter(is_kept) {
+    let is_kept = |step: &Resolution| time + step.kept_seconds + step.seconds >= unix_ms() / 1000;
+    for step in Resolution::ALL.into_iter().filter(is_kept) {
         for &user in users {
             fresh.entry((step.seconds, step.start_of(time), user.into())).or_default().merge(more);
         }

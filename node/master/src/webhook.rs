@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use axum::http::header::{CONTENT_TYPE, HOST, USER_AGENT};
 use axum::http::{Request, StatusCode, Uri};
-use covey_link::unix_ms;
+use covey_base::unix_ms;
 use data_encoding::BASE64;
 use hyper_util::rt::TokioIo;
 use ring::hmac;
@@ -144,7 +144,7 @@ fn trust_system() -> anyhow::Result<TlsConnector> {
         !roots.is_empty(),
         "this system trusts no CA, so --webhook cannot use https; install ca-certificates, or set SSL_CERT_FILE"
     );
-    let builder = ClientConfig::builder_with_provider(covey_link::crypto_provider())
+    let builder = ClientConfig::builder_with_provider(covey_pki::tls::crypto_provider())
         .with_safe_default_protocol_versions()?;
     Ok(Arc::new(builder.with_root_certificates(roots).with_no_client_auth()).into())
 }

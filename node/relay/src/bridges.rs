@@ -2,15 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use covey_dispatch::{Probe, choose};
-use covey_job::tree::MASTER;
-use covey_job::wire::{Down, ToEnd};
-use covey_job::{HostId, JobId, Key, PASS_PURPOSE, Pass, Ticket, UnixMs};
-use covey_link::{steady_ms, unix_ms};
+use covey_base::{steady_ms, unix_ms};
 use covey_swarm::{Span, Tracker};
+use covey_tree::{RelayProbe, choose};
+use covey_types::{HostId, JobId, Key, UnixMs};
+use covey_wire::tree::MASTER;
+use covey_wire::{BRIDGE_TICKET_PURPOSE, BridgeTicket, Down, Ticket, ToEndpoint};
 
 use crate::swarms::Swarm;
-use crate::{Notice, Tree};
+use crate::{LiveTree, TreeEvent};
 
 /// A relay is passed over once its bridge's supply has failed this often, with no such rest between.
 const MAX_STRIKES: u32 = 4;
@@ -20,7 +20,7 @@ const SILENT_AFTER_MS: u64 = 3500;
 const PASSED_OVER_MS: u64 = 60_000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Feeder {
+pub(crate) enum Uploader {
     Source,
     Bridge(HostId),
 }
@@ -28,13 +28,13 @@ pub(crate) enum Feeder {
 pub(crate) struct Bridge {
     pub(crate) relay: HostId,
     /// Who has been told to supply it, and by which hops.
-    supply: Option<(Feeder, Vec<HostId>)>,
+    supply: Option<(Uploader, Vec<HostId>)>,
     strikes: u32,
     lost_at: UnixMs,
     pub(crate) heard_at: UnixMs,
 }
 
-impl Feeder {
+impl Uploader {
     /// The daemon at which its routes start.
     pub(crate) fn at(self, swarm: &Swarm) -> Option<HostId> {
         if let Self::Bridge(relay) = self { Some(relay) } else { swarm.source_at }
@@ -42,8 +42,8 @@ impl Feeder {
 }
 
 impl Bridge {
-    pub(crate) fn handle_lost(&mut self, from: Feeder) {
-        if self.supply.take_if(|(feeder, _)| *feeder == from).is_some() {
+    pub(crate) fn handle_lost(&mut self, from: Uploader) {
+        if self.supply.take_if(|(uploader, _)| *uploader == from).is_some() {
             self.strikes = self.recent_strikes() + 1;
             self.lost_at = steady_ms();
         }
@@ -56,9 +56,9 @@ impl Bridge {
 
 impl Swarm {
     /// It has started anew, or may have, and must hear again whom to feed.
-    fn forget_orders(&mut self, feeder: Feeder) {
-        self.areas.values_mut().for_each(|area| _ = area.feeder.take_if(|it| *it == feeder));
-        self.bridges.values_mut().for_each(|it| _ = it.supply.take_if(|it| it.0 == feeder));
+    fn forget_orders(&mut self, uploader: Uploader) {
+        self.areas.values_mut().for_each(|area| _ = area.uploader.take_if(|it| *it == uploader));
+        self.bridges.values_mut().for_each(|it| _ = it.supply.take_if(|it| it.0 == uploader));
     }
 
     fn may_use(&self, relay: HostId) -> bool {
@@ -66,24 +66,24 @@ impl Swarm {
     }
 
     /// The first bridge in these zones, or else the source.
-    fn feeder_among(&self, zones: &[usize]) -> Feeder {
+    fn uploader_among(&self, zones: &[usize]) -> Uploader {
         let bridge = zones.iter().find_map(|zone| self.bridges.get(zone));
-        bridge.map_or(Feeder::Source, |bridge| Feeder::Bridge(bridge.relay))
+        bridge.map_or(Uploader::Source, |bridge| Uploader::Bridge(bridge.relay))
     }
 }
 
-impl Tree {
+impl LiveTree {
     /// The source has come, or come again. Its routes start `at` this daemon.
     pub fn attach_source(&mut self, job: JobId, at: HostId) {
         if let Some(swarm) = self.swarms.get_mut(&job) {
             swarm.source_at = Some(at);
-            swarm.forget_orders(Feeder::Source);
-            self.tend_swarm(job);
+            swarm.forget_orders(Uploader::Source);
+            self.tick_swarm(job);
         }
     }
 
     /// Opens the bridges that are missing, and mends their supplies. Call it about twice a second.
-    pub fn tend_swarm(&mut self, job: JobId) -> Option<()> {
+    pub fn tick_swarm(&mut self, job: JobId) -> Option<()> {
         self.drop_failing_bridges(job);
         let swarm = self.swarms.get(&job)?;
         let (source, home) = swarm.source_at.and_then(|at| Some((at, self.zone_of(at)?)))?;
@@ -98,8 +98,9 @@ impl Tree {
         }
         for way in &ways {
             let swarm = self.swarms.get_mut(&job)?;
-            let feeder = Some(swarm.feeder_among(if way.len() > 1 { way } else { &[] }));
-            if std::mem::replace(&mut swarm.areas.get_mut(&way[0])?.feeder, feeder) != feeder {
+            let uploader = Some(swarm.uploader_among(if way.len() > 1 { way } else { &[] }));
+            if std::mem::replace(&mut swarm.areas.get_mut(&way[0])?.uploader, uploader) != uploader
+            {
                 self.track(job, way[0], Tracker::handle_source_attached);
             }
         }
@@ -110,12 +111,12 @@ impl Tree {
         if let Some(swarm) = self.swarms.get_mut(&job)
             && swarm.bridges.extract_if(.., |_, bridge| bridge.relay == relay).count() > 0
         {
-            swarm.forget_orders(Feeder::Bridge(relay));
+            swarm.forget_orders(Uploader::Bridge(relay));
         }
     }
 
     pub(crate) fn stop_bridge(&mut self, job: JobId, relay: HostId) {
-        self.order(job, Feeder::Bridge(relay), ToEnd::Stop);
+        self.order(job, Uploader::Bridge(relay), ToEndpoint::Stop);
         self.lose_bridge(job, relay);
     }
 
@@ -136,9 +137,14 @@ impl Tree {
         Some(())
     }
 
-    pub(crate) fn order(&mut self, job: JobId, feeder: Feeder, order: ToEnd) -> Option<()> {
-        let Feeder::Bridge(relay) = feeder else {
-            self.notices.push_back(Notice::ForSource { job, order });
+    pub(crate) fn order(
+        &mut self,
+        job: JobId,
+        uploader: Uploader,
+        order: ToEndpoint,
+    ) -> Option<()> {
+        let Uploader::Bridge(relay) = uploader else {
+            self.notices.push_back(TreeEvent::ForSource { job, order });
             return Some(());
         };
         let (source, Span { piece_count, listing_pieces, piece_bytes }) =
@@ -148,10 +154,10 @@ impl Tree {
             _ => self.members.get(&relay)?.key,
         };
         let ticket = Ticket::new(unix_ms(), job, holder);
-        let pass = Pass { ticket, source, piece_count, listing_pieces, piece_bytes };
-        let pass = self.identity.sign(PASS_PURPOSE, &pass);
+        let pass = BridgeTicket { ticket, source, piece_count, listing_pieces, piece_bytes };
+        let pass = self.identity.sign(BRIDGE_TICKET_PURPOSE, &pass);
         match relay {
-            MASTER => self.notices.push_back(Notice::ForBridge { job, pass, order }),
+            MASTER => self.notices.push_back(TreeEvent::ForBridge { job, pass, order }),
             _ => self.send(relay, Down::Bridge { job, pass: pass.into(), order }),
         }
         Some(())
@@ -163,25 +169,27 @@ impl Tree {
         let (swarm, (&zone, before)) = (self.swarms.get(&job)?, way.split_first()?);
         let known = swarm.bridges.get(&zone).map(|bridge| bridge.relay);
         let relay = known.or_else(|| self.choose_bridge(job, source, zone))?;
-        let feeder = swarm.feeder_among(before);
+        let uploader = swarm.uploader_among(before);
         let (from, supply) =
-            feeder.at(swarm).and_then(|at| Some((at, (feeder, self.way(at, relay)?))))?;
+            uploader.at(swarm).and_then(|at| Some((at, (uploader, self.way(at, relay)?))))?;
         if known.is_none() {
             // One may be left from before a restart of the master, or a break in its link.
             let others = self.live_relays(zone).into_iter().filter(|it| it.0 != relay);
-            others.for_each(|(other, _)| _ = self.order(job, Feeder::Bridge(other), ToEnd::Stop));
+            others.for_each(|(other, _)| {
+                _ = self.order(job, Uploader::Bridge(other), ToEndpoint::Stop)
+            });
         }
         let swarm = self.swarms.get_mut(&job)?;
         let fresh = Bridge { relay, supply: None, strikes: 0, lost_at: 0, heard_at: steady_ms() };
         let bridge = swarm.bridges.entry(zone).or_insert(fresh);
         if bridge.supply.replace(supply.clone()) != Some(supply) {
-            swarm.forget_orders(Feeder::Bridge(relay));
+            swarm.forget_orders(Uploader::Bridge(relay));
             self.order(
                 job,
-                Feeder::Bridge(relay),
-                ToEnd::Open { crosses_border: !before.is_empty() },
+                Uploader::Bridge(relay),
+                ToEndpoint::Open { crosses_border: !before.is_empty() },
             );
-            self.order(job, feeder, ToEnd::Supply(self.peer_along_links(from, relay)?));
+            self.order(job, uploader, ToEndpoint::Supply(self.peer_along_links(from, relay)?));
         }
         Some(())
     }
@@ -192,7 +200,7 @@ impl Tree {
         let relays =
             Vec::from_iter(self.live_relays(zone).into_iter().filter(|it| swarm.may_use(it.0)));
         let passed = self.payload_chain(source).find(|host| relays.iter().any(|it| it.0 == *host));
-        let probe = |&(_, weight): &_| Probe { weight, ..Probe::default() };
+        let probe = |&(_, weight): &_| RelayProbe { weight, ..RelayProbe::default() };
         let draw = job.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) as f64 / u64::MAX as f64;
         let drawn =
             || choose(&Vec::from_iter(relays.iter().map(probe)), draw).map(|it| relays[it].0);

@@ -3,18 +3,19 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use covey_job::tree::{Child, Transport};
-use covey_link::{Backoff, Crossing, Junction, first_to_answer};
+use covey_base::Backoff;
+use covey_link::{BorderDial, Router, first_to_answer};
+use covey_wire::tree::{Child, Transport};
 use tokio::task::AbortHandle;
 
-pub struct Calls {
-    junction: Arc<Junction>,
+pub struct ReverseDialer {
+    router: Arc<Router>,
     tasks: BTreeMap<Child, AbortHandle>,
 }
 
-impl Calls {
-    pub fn new(junction: Arc<Junction>) -> Self {
-        Self { junction, tasks: BTreeMap::new() }
+impl ReverseDialer {
+    pub fn new(router: Arc<Router>) -> Self {
+        Self { router, tasks: BTreeMap::new() }
     }
 
     /// A border that is no longer wanted stays open, for the tunnels that are on it.
@@ -24,28 +25,28 @@ impl Calls {
             .for_each(|(_, it)| it.abort());
         for child in children {
             let start = |child: &Child| {
-                tokio::spawn(call(self.junction.clone(), child.clone())).abort_handle()
+                tokio::spawn(call(self.router.clone(), child.clone())).abort_handle()
             };
             self.tasks.entry(child).or_insert_with_key(start);
         }
     }
 }
 
-impl Drop for Calls {
+impl Drop for ReverseDialer {
     fn drop(&mut self) {
         self.set(Vec::new());
     }
 }
 
-async fn call(junction: Arc<Junction>, Child { name, host, addresses, border }: Child) {
+async fn call(router: Arc<Router>, Child { name, host, addresses, border }: Child) {
     let (node, tcp_only) = (host.map(|host| host.0), border.transport == Transport::Tcp);
-    let how = Crossing { as_parent: true, tcp_only, proxy: border.proxy.as_deref(), node };
+    let how = BorderDial { as_parent: true, tcp_only, proxy: border.proxy.as_deref(), node };
     let (mut backoff, mut last_error) = (Backoff::new(Backoff::FOR_RELAYS), String::new());
     loop {
         // The child closes a border whose rules have changed.
-        let dialled = match node.and_then(|node| junction.border(node)) {
+        let dialled = match node.and_then(|node| router.border(node)) {
             Some(open) => Ok(open),
-            None => first_to_answer(&addresses, |address| junction.cross(address, how)).await,
+            None => first_to_answer(&addresses, |address| router.cross(address, how)).await,
         };
         match dialled {
             Ok(border) => {

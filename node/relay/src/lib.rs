@@ -8,8 +8,8 @@ mod routes;
 mod swarms;
 mod tree;
 
-pub use calls::Calls;
-pub use links::{Doorway, LinkEvent};
-pub use relay::{Relay, Trunk};
+pub use calls::ReverseDialer;
+pub use links::{Acceptor, LinkEvent};
+pub use relay::{Relay, UplinkQueues};
 pub use routes::Region;
-pub use tree::{Member, Notice, Tree};
+pub use tree::{LiveTree, Member, TreeEvent};

@@ -6,11 +6,14 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use covey_dispatch::MasterClock;
-use covey_job::tree::Offer;
-use covey_job::wire::{Down, MAX_UP_BYTES, Up, WRAPPING_BYTES, encode};
-use covey_job::{HostId, Key};
-use covey_link::{HEARTBEAT_EVERY, Heartbeat, Link, Outgoing, Principal, frame, steady_ms};
+use covey_agent_core::MasterClock;
+use covey_base::{frame, steady_ms};
+use covey_link::{HEARTBEAT_EVERY, Heartbeat, Link, Outgoing};
+use covey_pki::Principal;
+use covey_types::cbor::encode;
+use covey_types::{HostId, Key};
+use covey_wire::tree::RelayOffer;
+use covey_wire::{Down, MAX_UP_BYTES, Up, WRAPPING_BYTES};
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 
@@ -27,16 +30,16 @@ const QUICK_HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
 
 /// Takes in control links.
 #[derive(Clone)]
-pub struct Doorway {
-    pub(crate) stance: watch::Receiver<Stance>,
+pub struct Acceptor {
+    pub(crate) stance: watch::Receiver<Advertisement>,
     pub(crate) events: mpsc::Sender<LinkEvent>,
 }
 
 /// What links tell their hosts of their own accord.
 #[derive(Clone, Default)]
-pub(crate) struct Stance {
+pub(crate) struct Advertisement {
     /// `None` on an agent that is not a relay.
-    pub(crate) offer: Option<Offer>,
+    pub(crate) offer: Option<RelayOffer>,
     pub(crate) has_siblings: bool,
     /// `None` on the master itself.
     pub(crate) clock: Option<MasterClock>,
@@ -88,7 +91,7 @@ impl Drop for Queued {
     }
 }
 
-impl Doorway {
+impl Acceptor {
     /// Runs a link until it ends. The host's identity is its certificate's, never a message's.
     pub async fn serve(self, mut link: Link) {
         static SERIALS: AtomicU64 = AtomicU64::new(0);
@@ -130,7 +133,7 @@ impl Doorway {
     }
 }
 
-impl Heartbeat for &Doorway {
+impl Heartbeat for &Acceptor {
     fn every(&self) -> Duration {
         if self.stance.borrow().has_siblings { QUICK_HEARTBEAT_EVERY } else { HEARTBEAT_EVERY }
     }
@@ -138,7 +141,7 @@ impl Heartbeat for &Doorway {
     fn message(&self) -> Bytes {
         let (stance, now) = (self.stance.borrow(), steady_ms());
         encode(&match stance.offer {
-            Some(Offer { is_attached: false, .. }) => Down::Adrift,
+            Some(RelayOffer { is_attached: false, .. }) => Down::UpstreamLost,
             _ => Down::Heartbeat { now_ms: stance.clock.map_or(now, |clock| clock.at_least(now)) },
         })
     }

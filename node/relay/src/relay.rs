@@ -3,15 +3,18 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use covey_dispatch::{Hub, Lane, MasterClock};
-use covey_job::HostId;
-use covey_job::tree::{Duty, Offer};
-use covey_job::wire::{Down, encode};
-use covey_link::{Junction, steady_ms};
+use covey_agent_core::MasterClock;
+use covey_base::steady_ms;
+use covey_link::Router;
+use covey_tree::{RelayAggregator, TrafficClass};
+use covey_types::HostId;
+use covey_types::cbor::encode;
+use covey_wire::Down;
+use covey_wire::tree::{RelayConfig, RelayOffer};
 use tokio::sync::{mpsc, watch};
 
-use crate::Calls;
-use crate::links::{Doorway, LinkEvent, LinkNews, Links, Stance};
+use crate::ReverseDialer;
+use crate::links::{Acceptor, Advertisement, LinkEvent, LinkNews, Links};
 
 /// Past this, hosts are not listened to until the link up has caught up.
 const MAX_BACKLOG_BYTES: usize = 32 << 20;
@@ -19,7 +22,7 @@ const EVENTS_A_TURN: usize = 1024;
 
 /// The queues of the agent's own link that its hosts' messages go on.
 #[derive(Clone)]
-pub struct Trunk {
+pub struct UplinkQueues {
     pub urgent: mpsc::Sender<Bytes>,
     pub bulk: mpsc::Sender<Bytes>,
 }
@@ -28,53 +31,57 @@ pub struct Trunk {
 pub struct Relay {
     links: Links,
     events: mpsc::Receiver<LinkEvent>,
-    stance: watch::Sender<Stance>,
-    hub: Hub,
-    trunk: Option<Trunk>,
+    stance: watch::Sender<Advertisement>,
+    hub: RelayAggregator,
+    trunk: Option<UplinkQueues>,
     /// Present once the agent has opened its port.
-    junction: Option<(Arc<Junction>, Calls)>,
+    router: Option<(Arc<Router>, ReverseDialer)>,
 }
 
 impl Relay {
-    pub fn new() -> (Self, Doorway) {
+    pub fn new() -> (Self, Acceptor) {
         let (sender, events) = mpsc::channel(EVENTS_A_TURN);
-        let stance =
-            watch::channel(Stance { clock: Some(MasterClock::default()), ..Stance::default() });
+        let stance = watch::channel(Advertisement {
+            clock: Some(MasterClock::default()),
+            ..Advertisement::default()
+        });
         let (links, hub) = Default::default();
-        let relay = Self { links, events, stance: stance.0, hub, trunk: None, junction: None };
-        (relay, Doorway { stance: stance.1, events: sender })
+        let relay = Self { links, events, stance: stance.0, hub, trunk: None, router: None };
+        (relay, Acceptor { stance: stance.1, events: sender })
     }
 
-    pub fn at(self, junction: Arc<Junction>) -> Self {
-        Self { junction: Some((junction.clone(), Calls::new(junction))), ..self }
+    pub fn at(self, router: Arc<Router>) -> Self {
+        Self { router: Some((router.clone(), ReverseDialer::new(router))), ..self }
     }
 
     /// Links that it already holds go on after a duty has ended, until their hosts have moved.
-    pub fn set_duty(&mut self, duty: Option<Duty>) {
+    pub fn set_relay_config(&mut self, relay_config: Option<RelayConfig>) {
         let (is_attached, load) = (self.trunk.is_some(), self.links.hosts().len() as u32);
         self.stance.send_modify(|stance| {
-            stance.has_siblings |= duty.as_ref().is_some_and(|duty| duty.has_siblings);
-            let appointment = duty.as_ref().map(|duty| duty.appointment.clone());
-            stance.offer = appointment.map(|it| Offer {
-                appointment: Some(it),
+            stance.has_siblings |=
+                relay_config.as_ref().is_some_and(|relay_config| relay_config.has_siblings);
+            let authorization =
+                relay_config.as_ref().map(|relay_config| relay_config.authorization.clone());
+            stance.offer = authorization.map(|it| RelayOffer {
+                authorization: Some(it),
                 is_attached,
                 load,
                 epoch: None,
             });
         });
-        if let Some((junction, calls)) = &mut self.junction {
-            junction.set_relay(duty.is_some());
-            let rates = duty.iter().flat_map(|duty| &duty.rates);
-            junction.set_rates(rates.map(|&(host, rate)| (host.0, rate)));
-            calls.set(duty.map_or_else(Vec::new, |duty| duty.children));
+        if let Some((router, calls)) = &mut self.router {
+            router.set_relay(relay_config.is_some());
+            let rates = relay_config.iter().flat_map(|relay_config| &relay_config.rates);
+            router.set_rates(rates.map(|&(host, rate)| (host.0, rate)));
+            calls.set(relay_config.map_or_else(Vec::new, |relay_config| relay_config.children));
         }
     }
 
     /// The master has welcomed this relay, and knows none of its hosts.
-    pub fn attach(&mut self, trunk: Trunk) {
+    pub fn attach(&mut self, trunk: UplinkQueues) {
         self.set_trunk(Some(trunk));
         self.stance.send_modify(|stance| stance.clock = Some(MasterClock::default()));
-        self.pass_down(Vec::from_iter(self.links.hosts()), encode(&Down::Greet));
+        self.pass_down(Vec::from_iter(self.links.hosts()), encode(&Down::Resync));
     }
 
     pub fn detach(&mut self) {
@@ -105,7 +112,7 @@ impl Relay {
         loop {
             let room = async |lane| {
                 let trunk = self.trunk.as_ref().filter(|_| self.hub.has_waiting(lane))?;
-                let queue = if lane == Lane::Urgent { &trunk.urgent } else { &trunk.bulk };
+                let queue = if lane == TrafficClass::Urgent { &trunk.urgent } else { &trunk.bulk };
                 Some((lane, queue.clone().reserve_owned().await.ok()?))
             };
             let (lane, slot) = tokio::select! {
@@ -113,8 +120,8 @@ impl Relay {
                     self.handle_events(&mut events);
                     continue;
                 }
-                Some(room) = room(Lane::Urgent) => room,
-                Some(room) = room(Lane::Bulk) => room,
+                Some(room) = room(TrafficClass::Urgent) => room,
+                Some(room) = room(TrafficClass::Bulk) => room,
                 else => std::future::pending().await,
             };
             let Some(queue) = self.hub.poll_frame(lane).map(|frame| slot.send(frame)) else {
@@ -142,7 +149,7 @@ impl Relay {
         self.stance.send_modify(|it| it.offer.iter_mut().for_each(|offer| offer.load = load));
     }
 
-    fn set_trunk(&mut self, trunk: Option<Trunk>) {
+    fn set_trunk(&mut self, trunk: Option<UplinkQueues>) {
         let is_attached = trunk.is_some();
         self.trunk = trunk;
         self.hub.handle_attached(is_attached);

@@ -1,11 +1,12 @@
 //! How one host reaches another: directly inside a zone, and otherwise along the live tree.
 
-use covey_job::HostId;
-use covey_job::tree::MASTER;
-use covey_job::wire::Peer;
-use covey_link::{Hop, PERMIT_PURPOSE, Permit, unix_ms};
+use covey_base::unix_ms;
+use covey_link::{Hop, ROUTE_TICKET_PURPOSE, RouteTicket};
+use covey_types::HostId;
+use covey_wire::Peer;
+use covey_wire::tree::MASTER;
 
-use crate::Tree;
+use crate::LiveTree;
 
 /// It limits only the opening of a tunnel, and allows for a host's clock being wrong.
 const PERMIT_MS: u64 = 86_400_000;
@@ -23,7 +24,7 @@ pub struct Region {
     pub is_capped: bool,
 }
 
-impl Tree {
+impl LiveTree {
     /// Call it once each member has its new zone.
     pub fn set_regions(&mut self, regions: Vec<Region>) {
         self.regions = regions;
@@ -36,8 +37,8 @@ impl Tree {
     /// is offline.
     pub fn peer(&self, from: HostId, to: HostId) -> Option<Peer> {
         // A relay may have two networks. Only hosts that hang from it show which one is theirs.
-        let is_at_its_address =
-            to != MASTER && (!self.is_relay(to) || self.roster.children(to).next().is_some());
+        let is_at_its_address = to != MASTER
+            && (!self.is_relay(to) || self.routing_table.children(to).next().is_some());
         match self.zone_of(from)? == self.zone_of(to)? && is_at_its_address {
             true => Some(self.direct(to)),
             false => self.peer_along_links(from, to),
@@ -51,8 +52,8 @@ impl Tree {
             return Some(peer);
         }
         let hops = self.way(from, to)?.into_iter().map(|host| self.hop(host)).collect();
-        let permit = Permit { hops, expires_ms: unix_ms() + PERMIT_MS };
-        Some(Peer { route: Some(self.identity.sign(PERMIT_PURPOSE, &permit).into()), ..peer })
+        let permit = RouteTicket { hops, expires_ms: unix_ms() + PERMIT_MS };
+        Some(Peer { route: Some(self.identity.sign(ROUTE_TICKET_PURPOSE, &permit).into()), ..peer })
     }
 
     /// Up from `from` to the first zone that is also above `to`, across that zone, and down.
@@ -80,7 +81,7 @@ impl Tree {
     /// The hops up to the master. A capped border is crossed at one relay, which can thus keep its rate.
     pub(crate) fn payload_chain(&self, host: HostId) -> impl Iterator<Item = HostId> {
         let next = |&host: &HostId| {
-            let (parent, zone) = (self.roster.parent(host)?, self.zone_of(host)?);
+            let (parent, zone) = (self.routing_table.parent(host)?, self.zone_of(host)?);
             let lead = self.lead(zone).filter(|_| self.zone_of(parent) != Some(zone));
             Some(lead.filter(|&lead| lead != host).unwrap_or(parent))
         };
@@ -90,8 +91,9 @@ impl Tree {
     /// In a capped zone, the relay that has been online for longest.
     pub(crate) fn lead(&self, zone: usize) -> Option<HostId> {
         self.regions.get(zone).filter(|region| region.is_capped)?;
-        let crosses =
-            |&it: &HostId| self.roster.parent(it).and_then(|up| self.zone_of(up)) != Some(zone);
+        let crosses = |&it: &HostId| {
+            self.routing_table.parent(it).and_then(|up| self.zone_of(up)) != Some(zone)
+        };
         let relays = self.live_relays(zone).into_iter().map(|(relay, _)| relay);
         relays.filter(crosses).min_by_key(|relay| (self.members[relay].since_ms, *relay))
     }

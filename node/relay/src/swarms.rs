@@ -2,14 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use covey_chunking::Shape;
-use covey_job::tree::MASTER;
-use covey_job::wire::{Down, FromEnd, ToEnd};
-use covey_job::{HostId, JobId, Key, TICKET_PURPOSE, Ticket, UnixMs, plain_text};
+use covey_chunking::PayloadDescriptor;
+use covey_report::plain_text;
 use covey_swarm::{Introduction, Span, Tracker};
+use covey_types::{HostId, JobId, Key, UnixMs};
+use covey_wire::tree::MASTER;
+use covey_wire::{Down, FromEndpoint, TICKET_PURPOSE, Ticket, ToEndpoint};
 
-use crate::bridges::{Bridge, Feeder};
-use crate::{Notice, Tree};
+use crate::bridges::{Bridge, Uploader};
+use crate::{LiveTree, TreeEvent};
 
 #[derive(Default)]
 pub(crate) struct Swarm {
@@ -32,24 +33,24 @@ pub(crate) struct Swarm {
 
 pub(crate) struct Area {
     tracker: Tracker,
-    /// Who has been told of its takers.
-    pub(crate) feeder: Option<Feeder>,
+    /// Who has been told of its downloaders.
+    pub(crate) uploader: Option<Uploader>,
 }
 
 struct Joined {
     zone: usize,
     is_complete: bool,
-    /// The feeder's last failure to reach it.
+    /// The uploader's last failure to reach it.
     error: String,
 }
 
-impl Tree {
+impl LiveTree {
     pub fn open_swarm(&mut self, job: JobId, targets: u32) {
         self.swarms.insert(job, Swarm { is_shared: targets > 1, ..Swarm::default() });
     }
 
     /// Call it before any host joins.
-    pub fn describe_swarm(&mut self, job: JobId, source: Key, shape: &Shape) {
+    pub fn describe_swarm(&mut self, job: JobId, source: Key, shape: &PayloadDescriptor) {
         self.swarms.entry(job).and_modify(|swarm| swarm.payload = Some((source, shape.into())));
     }
 
@@ -58,7 +59,7 @@ impl Tree {
         let Some(Swarm { members, bridges, .. }) = self.swarms.get(&job) else { return };
         let hosts = Vec::from_iter(members.keys().copied());
         for relay in Vec::from_iter(bridges.values().map(|bridge| bridge.relay)) {
-            self.order(job, Feeder::Bridge(relay), ToEnd::Stop);
+            self.order(job, Uploader::Bridge(relay), ToEndpoint::Stop);
         }
         self.send_all(&hosts, &Down::Release { job });
         self.swarms.remove(&job);
@@ -73,14 +74,14 @@ impl Tree {
             let joined = swarm.members.entry(host).or_insert(fresh);
             joined.is_complete |= is_complete;
             by_zone.entry(joined.zone).or_default().push((host.0, member.rack));
-            let area = || Area { tracker: Tracker::new(job.0), feeder: None };
+            let area = || Area { tracker: Tracker::new(job.0), uploader: None };
             swarm.areas.entry(joined.zone).or_insert_with(area);
         }
         let (has_grown, shunned) = (swarm.areas.len() > known, swarm.shunned.clone());
         if has_grown {
-            self.tend_swarm(job);
+            self.tick_swarm(job);
         }
-        shunned.into_iter().for_each(|host| self.send_all(hosts, &Down::Shun { job, host }));
+        shunned.into_iter().for_each(|host| self.send_all(hosts, &Down::BanPeer { job, host }));
         for (zone, hosts) in by_zone {
             self.track(job, zone, |tracker| {
                 tracker.handle_join(&hosts);
@@ -96,48 +97,55 @@ impl Tree {
     }
 
     /// Has everyone who may feed a revoked host, or take from it, drop it.
-    pub fn shun(&mut self, host: HostId) {
+    pub fn ban_peer(&mut self, host: HostId) {
         for job in Vec::from_iter(self.swarms.keys().copied()) {
             let swarm = self.swarms.get_mut(&job).expect("it was just listed");
             swarm.shunned.extend(swarm.members.contains_key(&host).then_some(host));
-            let bridges = swarm.bridges.values().map(|bridge| Feeder::Bridge(bridge.relay));
-            let (members, feeders) = (
+            let bridges = swarm.bridges.values().map(|bridge| Uploader::Bridge(bridge.relay));
+            let (members, uploaders) = (
                 Vec::from_iter(swarm.members.keys().copied()),
-                Vec::from_iter(bridges.chain([Feeder::Source])),
+                Vec::from_iter(bridges.chain([Uploader::Source])),
             );
-            self.send_all(&members, &Down::Shun { job, host });
-            feeders.into_iter().for_each(|it| _ = self.order(job, it, ToEnd::Forget { host }));
+            self.send_all(&members, &Down::BanPeer { job, host });
+            uploaders
+                .into_iter()
+                .for_each(|it| _ = self.order(job, it, ToEndpoint::Forget { host }));
         }
     }
 
-    /// Word from the source or, with `bridge`, from that relay's. Only a taker's feeder is believed.
-    pub fn hear_feeder(&mut self, job: JobId, bridge: Option<HostId>, news: FromEnd) -> Option<()> {
+    /// Word from the source or, with `bridge`, from that relay's. Only a downloader's uploader is believed.
+    pub fn hear_uploader(
+        &mut self,
+        job: JobId,
+        bridge: Option<HostId>,
+        news: FromEndpoint,
+    ) -> Option<()> {
         let (swarm, from) =
-            (self.swarms.get_mut(&job)?, bridge.map_or(Feeder::Source, Feeder::Bridge));
+            (self.swarms.get_mut(&job)?, bridge.map_or(Uploader::Source, Uploader::Bridge));
         match news {
-            FromEnd::TakerLost { host, error } => {
+            FromEndpoint::DownloaderLost { host, error } => {
                 let joined = swarm.members.get_mut(&host)?;
-                let zone = Some(joined.zone).filter(|it| swarm.areas[it].feeder == Some(from))?;
+                let zone = Some(joined.zone).filter(|it| swarm.areas[it].uploader == Some(from))?;
                 joined.error = plain_text(&error);
-                self.track(job, zone, |tracker| tracker.handle_taker_lost(host.0));
+                self.track(job, zone, |tracker| tracker.handle_downloader_lost(host.0));
             }
-            FromEnd::BridgeLost { host, error } => {
+            FromEndpoint::BridgeLost { host, error } => {
                 let bridge = swarm.bridges.values_mut().find(|bridge| bridge.relay == host)?;
                 tracing::debug!(%job, "lost a bridge's supply: {}", plain_text(&error));
                 bridge.handle_lost(from);
             }
-            FromEnd::Alive => {
+            FromEndpoint::Alive => {
                 let own = swarm.bridges.values_mut().find(|it| Some(it.relay) == bridge)?;
-                own.heard_at = covey_link::steady_ms();
+                own.heard_at = covey_base::steady_ms();
             }
             _ => {}
         }
         Some(())
     }
 
-    pub(crate) fn handle_replace(&mut self, job: JobId, host: HostId, feeder: HostId) {
+    pub(crate) fn handle_replace(&mut self, job: JobId, host: HostId, uploader: HostId) {
         if let Some(zone) = self.zone_in_swarm(job, host) {
-            self.track(job, zone, |tracker| tracker.handle_replace(host.0, feeder.0));
+            self.track(job, zone, |tracker| tracker.handle_replace(host.0, uploader.0));
         }
     }
 
@@ -174,11 +182,11 @@ impl Tree {
     /// Tells a zone's tracker something, and passes on what it says.
     pub(crate) fn track(&mut self, job: JobId, zone: usize, tell: impl FnOnce(&mut Tracker)) {
         let area = self.swarms.get_mut(&job).and_then(|swarm| swarm.areas.get_mut(&zone));
-        let Some(&mut Area { ref mut tracker, feeder }) = area else { return };
-        tracker.set_remote(feeder != Some(Feeder::Source));
+        let Some(&mut Area { ref mut tracker, uploader }) = area else { return };
+        tracker.set_remote(uploader != Some(Uploader::Source));
         tell(tracker);
         for introduction in Vec::from_iter(std::iter::from_fn(|| tracker.poll_introduction())) {
-            self.introduce(job, feeder, introduction);
+            self.introduce(job, uploader, introduction);
         }
     }
 
@@ -187,24 +195,24 @@ impl Tree {
     }
 
     /// `None` if someone that it needs has gone meanwhile.
-    fn introduce(&mut self, job: JobId, seed: Option<Feeder>, what: Introduction) -> Option<()> {
+    fn introduce(&mut self, job: JobId, seed: Option<Uploader>, what: Introduction) -> Option<()> {
         let swarm = self.swarms.get(&job)?;
         match what {
-            Introduction::Feeders { host, feeders } => {
+            Introduction::Uploaders { host, uploaders } => {
                 let holder = self.members.get(&HostId(host))?.key;
-                let ticket = Ticket::new(covey_link::unix_ms(), job, holder);
+                let ticket = Ticket::new(covey_base::unix_ms(), job, holder);
                 let ticket = self.identity.sign(TICKET_PURPOSE, &ticket).into();
-                let peer = |feeder| self.peer(HostId(host), HostId(feeder));
-                let feeders = feeders.into_iter().filter_map(peer).collect();
-                self.send(HostId(host), Down::Feeders { job, ticket, feeders });
+                let peer = |uploader| self.peer(HostId(host), HostId(uploader));
+                let uploaders = uploaders.into_iter().filter_map(peer).collect();
+                self.send(HostId(host), Down::Uploaders { job, ticket, uploaders });
             }
-            Introduction::Taker { host } => {
+            Introduction::Downloader { host } => {
                 let peer = self.peer(seed?.at(swarm)?, HostId(host))?;
-                self.order(job, seed?, ToEnd::Feed(peer));
+                self.order(job, seed?, ToEndpoint::Feed(peer));
             }
             Introduction::CutOff { host } => {
                 let error = swarm.members.get(&HostId(host))?.error.clone();
-                self.notices.push_back(Notice::CutOff { host: HostId(host), job, error });
+                self.notices.push_back(TreeEvent::CutOff { host: HostId(host), job, error });
             }
         }
         Some(())

@@ -4,22 +4,22 @@ use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
-use covey_dispatch::{Heard, Roster, RosterAction};
-use covey_job::tree::Offer;
-use covey_job::wire::{Down, ToEnd, Up};
-use covey_job::{HostId, JobId, Key, Secrets, UnixMs};
-use covey_link::Identity;
+use covey_pki::Identity;
 use covey_swarm::Rack;
+use covey_tree::{Inbound, RoutingAction, RoutingTable};
+use covey_types::{HostId, JobId, Key, UnixMs};
+use covey_wire::tree::RelayOffer;
+use covey_wire::{Down, HostSecrets, ToEndpoint, Up};
 use tokio::sync::{mpsc, watch};
 
 use crate::Region;
-use crate::links::{Doorway, LinkEvent, LinkNews, Links, Stance};
+use crate::links::{Acceptor, Advertisement, LinkEvent, LinkNews, Links};
 use crate::swarms::Swarm;
 
 /// What the tree's owner needs to hear. Swarm traffic stays inside.
 #[derive(Debug)]
-pub enum Notice {
-    Heard(Heard),
+pub enum TreeEvent {
+    Heard(Inbound),
     /// A message in this host's name was not its own.
     Forged {
         host: HostId,
@@ -27,13 +27,13 @@ pub enum Notice {
     },
     ForSource {
         job: JobId,
-        order: ToEnd,
+        order: ToEndpoint,
     },
     /// For the master's own bridge.
     ForBridge {
         job: JobId,
         pass: Vec<u8>,
-        order: ToEnd,
+        order: ToEndpoint,
     },
     /// No pieces can reach this host. `error` is the source's last try.
     CutOff {
@@ -56,19 +56,19 @@ pub struct Member {
     pub place: u32,
     pub since_ms: UnixMs,
     /// That of its credentials.
-    pub edition: u32,
-    pub secrets: Secrets,
+    pub generation: u32,
+    pub secrets: HostSecrets,
 }
 
-pub struct Tree {
+pub struct LiveTree {
     pub(crate) identity: Arc<Identity>,
-    pub(crate) roster: Roster,
+    pub(crate) routing_table: RoutingTable,
     pub(crate) members: HashMap<HostId, Member>,
     pub(crate) regions: Vec<Region>,
     pub(crate) swarms: HashMap<JobId, Swarm>,
-    pub(crate) notices: VecDeque<Notice>,
+    pub(crate) notices: VecDeque<TreeEvent>,
     links: Links,
-    stance: watch::Sender<Stance>,
+    stance: watch::Sender<Advertisement>,
 }
 
 impl Member {
@@ -78,19 +78,19 @@ impl Member {
     }
 }
 
-impl Tree {
+impl LiveTree {
     /// `identity` signs tickets and routes.
     pub fn new(identity: Arc<Identity>) -> Self {
-        let (roster, members, regions, swarms, notices, links, stance) = Default::default();
-        Self { identity, roster, members, regions, swarms, notices, links, stance }
+        let (routing_table, members, regions, swarms, notices, links, stance) = Default::default();
+        Self { identity, routing_table, members, regions, swarms, notices, links, stance }
     }
 
     /// The way in for hosts' links, and their events for [`Self::handle`].
-    pub fn open(&self, epoch: u64) -> (Doorway, mpsc::Receiver<LinkEvent>) {
+    pub fn open(&self, epoch: u64) -> (Acceptor, mpsc::Receiver<LinkEvent>) {
         let (events, receiver) = mpsc::channel(1024);
-        let offer = Offer { is_attached: true, epoch: Some(epoch), ..Offer::default() };
+        let offer = RelayOffer { is_attached: true, epoch: Some(epoch), ..RelayOffer::default() };
         self.stance.send_modify(|stance| stance.offer = Some(offer));
-        (Doorway { stance: self.stance.subscribe(), events }, receiver)
+        (Acceptor { stance: self.stance.subscribe(), events }, receiver)
     }
 
     /// Whether there are other masters, to which hosts turn as soon as this one falls silent.
@@ -101,16 +101,16 @@ impl Tree {
     pub fn handle(&mut self, event: LinkEvent) {
         match self.links.handle(event) {
             Some((host, LinkNews::Message { key, message, .. })) => {
-                self.roster.handle_message(host, key, message)
+                self.routing_table.handle_message(host, key, message)
             }
-            Some((host, LinkNews::Closed)) => self.roster.handle_closed(host),
+            Some((host, LinkNews::Closed)) => self.routing_table.handle_closed(host),
             None => {}
         }
     }
 
-    pub fn poll_notice(&mut self) -> Option<Notice> {
+    pub fn poll_notice(&mut self) -> Option<TreeEvent> {
         while self.notices.is_empty() {
-            let heard = self.roster.poll_heard()?;
+            let heard = self.routing_table.poll_inbound()?;
             self.hear(heard);
         }
         self.notices.pop_front()
@@ -120,17 +120,17 @@ impl Tree {
     /// Says whether there was anything.
     pub fn flush(&mut self) -> bool {
         let mut was_any = false;
-        while let Some(action) = self.roster.poll_action() {
+        while let Some(action) = self.routing_table.poll_action() {
             was_any = true;
             match action {
-                RosterAction::Send(host, frame) => {
-                    let has_hosts = self.roster.children(host).next().is_some();
+                RoutingAction::Send(host, frame) => {
+                    let has_hosts = self.routing_table.children(host).next().is_some();
                     (!self.links.send(host, frame, has_hosts))
-                        .then(|| self.roster.handle_closed(host));
+                        .then(|| self.routing_table.handle_closed(host));
                 }
-                RosterAction::Close(host) => {
+                RoutingAction::Close(host) => {
                     self.links.close(host);
-                    self.roster.handle_closed(host);
+                    self.routing_table.handle_closed(host);
                 }
             }
         }
@@ -140,7 +140,7 @@ impl Tree {
     /// Ends a host's older session, whose notices must be handled before [`Self::seat`] is called.
     /// Says whether there is still a way to `parent`.
     pub fn admit(&mut self, host: HostId, parent: HostId) -> bool {
-        self.roster.admit(host, parent)
+        self.routing_table.admit(host, parent)
     }
 
     /// Brings an admitted host online.
@@ -148,16 +148,16 @@ impl Tree {
         self.members.insert(host, member);
     }
 
-    pub fn turn_away(&mut self, host: HostId, parent: HostId, words: &[Down]) {
-        self.roster.turn_away(host, parent, words);
+    pub fn refuse(&mut self, host: HostId, parent: HostId, words: &[Down]) {
+        self.routing_table.refuse(host, parent, words);
     }
 
     pub fn answer(&mut self, host: HostId, parent: HostId, message: &Down) {
-        self.roster.answer(host, parent, message);
+        self.routing_table.answer(host, parent, message);
     }
 
-    pub fn roster(&self) -> &Roster {
-        &self.roster
+    pub fn routing_table(&self) -> &RoutingTable {
+        &self.routing_table
     }
 
     pub fn member(&mut self, host: HostId) -> Option<&mut Member> {
@@ -182,46 +182,46 @@ impl Tree {
     }
 
     pub fn send_all(&mut self, hosts: &[HostId], message: &Down) {
-        if !message.needs_vouching() {
-            return self.roster.send(hosts, message);
+        if !message.needs_mac() {
+            return self.routing_table.send(hosts, message);
         }
         for (host, member) in hosts.iter().filter_map(|it| self.members.get_key_value(it)) {
-            self.roster.send(&[*host], &member.secrets.own.vouch_down(message));
+            self.routing_table.send(&[*host], &member.secrets.own.authenticate_down(message));
         }
     }
 
-    fn hear(&mut self, heard: Heard) {
-        let Heard::Message { host, message } = heard else { return self.hear_true(heard) };
+    fn hear(&mut self, heard: Inbound) {
+        let Inbound::Message { host, message } = heard else { return self.hear_true(heard) };
         match self.members.get(&host).map(|member| member.secrets.open_up(message)) {
-            Some(Some(message)) => self.hear_true(Heard::Message { host, message }),
+            Some(Some(message)) => self.hear_true(Inbound::Message { host, message }),
             Some(None) => {
-                let parent = self.roster.parent(host).unwrap_or(covey_job::tree::MASTER);
-                self.notices.push_back(Notice::Forged { host, parent });
+                let parent = self.routing_table.parent(host).unwrap_or(covey_wire::tree::MASTER);
+                self.notices.push_back(TreeEvent::Forged { host, parent });
             }
             None => {}
         }
     }
 
-    fn hear_true(&mut self, heard: Heard) {
+    fn hear_true(&mut self, heard: Inbound) {
         match heard {
-            Heard::Message { host, message: Up::Replace { job, feeder } } => {
-                self.handle_replace(job, host, feeder)
+            Inbound::Message { host, message: Up::ReplaceUploader { job, uploader } } => {
+                self.handle_replace(job, host, uploader)
             }
-            Heard::Message { host, message: Up::Starved { job, done_bytes } } => {
+            Inbound::Message { host, message: Up::Starved { job, done_bytes } } => {
                 self.handle_starved(job, host, done_bytes)
             }
-            Heard::Message { host, message: Up::Bridge { job, news } } => {
-                _ = self.hear_feeder(job, Some(host), news)
+            Inbound::Message { host, message: Up::Bridge { job, news } } => {
+                _ = self.hear_uploader(job, Some(host), news)
             }
-            Heard::Offline { host } => {
+            Inbound::Offline { host } => {
                 self.members.remove(&host);
-                self.notices.push_back(Notice::Heard(heard));
+                self.notices.push_back(TreeEvent::Heard(heard));
                 for job in Vec::from_iter(self.swarms.keys().copied()) {
                     self.lose_bridge(job, host);
                     self.leave_swarm(job, host);
                 }
             }
-            heard => self.notices.push_back(Notice::Heard(heard)),
+            heard => self.notices.push_back(TreeEvent::Heard(heard)),
         }
     }
 }

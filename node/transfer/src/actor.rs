@@ -7,10 +7,10 @@ use anyhow::Context;
 use crate::os;
 
 #[derive(Clone, Debug, Default)]
-pub struct Actor {
+pub struct RunAs {
     pub run_as: Option<String>,
     /// That user's, without which Windows lets no one act as them.
-    pub password: Option<covey_job::Hidden>,
+    pub password: Option<covey_spec::SecretString>,
     /// Where a relative path starts, in place of the user's home.
     pub workdir: Option<PathBuf>,
 }
@@ -22,7 +22,7 @@ pub(crate) struct Acting {
     home: Option<PathBuf>,
 }
 
-impl Actor {
+impl RunAs {
     /// Holds for this thread, and for those of a runtime that it goes on to run.
     pub(crate) fn assume(&self) -> anyhow::Result<Acting> {
         let password = self.password.as_ref().map(|it| it.0.as_str());

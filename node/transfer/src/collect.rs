@@ -2,20 +2,25 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
+use covey_base::frame;
 use covey_chunking::FilterRules;
-use covey_job::wire::{FromEnd, PayloadHello, Peer, ToEnd};
-use covey_job::{HostId, JobId, Outcome, PathTemplate, PathVariables, Placing, Status};
-use covey_link::{Identity, Link, frame};
+use covey_link::Link;
+use covey_pki::Identity;
+use covey_report::{Outcome, Status};
+use covey_spec::{PathTemplate, PathVariables, WriteOptions};
+use covey_types::{HostId, JobId};
+use covey_wire::{FromEndpoint, PayloadHello, Peer, ToEndpoint};
 use tokio::sync::{mpsc, watch};
 use tokio::task::AbortHandle;
 
 use crate::send::Offer;
-use crate::{Actor, Arrival, Cap, History, ReceiveJob, Receiver, Report, StagingWatch};
+use crate::{Arrival, History, RateCap, ReceiveJob, Receiver, Report, RunAs, StagingWatch};
 
 const MAX_OFFER_BYTES: usize = 16 << 10;
 const REDIAL_EVERY: Duration = Duration::from_millis(500);
@@ -28,11 +33,11 @@ pub struct CollectJob {
     pub id: JobId,
     /// The job that paths name.
     pub whole: JobId,
-    pub actor: Actor,
+    pub actor: RunAs,
     pub dest: PathTemplate,
     pub utc_offset_seconds: i32,
     pub lost_after: Duration,
-    pub cap: Cap,
+    pub cap: RateCap,
     pub history: History,
     /// The bytes that may still be stored, where that is limited. Each host's files take from it.
     pub room: Option<Arc<AtomicU64>>,
@@ -54,7 +59,7 @@ struct Collecting {
 struct Shared {
     identity: Arc<Identity>,
     job: CollectJob,
-    tell: Box<dyn Fn(FromEnd) + Send + Sync>,
+    tell: Box<dyn Fn(FromEndpoint) + Send + Sync>,
     staging: Box<dyn Fn(PathBuf, bool) + Send + Sync>,
 }
 
@@ -63,16 +68,16 @@ impl Collector {
     pub fn new(
         identity: Arc<Identity>,
         job: CollectJob,
-        tell: impl Fn(FromEnd) + Send + Sync + 'static,
+        tell: impl Fn(FromEndpoint) + Send + Sync + 'static,
         staging: impl Fn(PathBuf, bool) + Send + Sync + 'static,
     ) -> Self {
         let shared = Shared { identity, job, tell: Box::new(tell), staging: Box::new(staging) };
         Self { shared: shared.into(), hosts: HashMap::new() }
     }
 
-    pub fn handle(&mut self, order: ToEnd) {
+    pub fn handle(&mut self, order: ToEndpoint) {
         match order {
-            ToEnd::Collect { peer, ip, zone } => match self.hosts.get(&peer.id) {
+            ToEndpoint::Collect { peer, ip, zone } => match self.hosts.get(&peer.id) {
                 // The master has not heard, or has restarted.
                 Some(known) => {
                     known.outcome.get().into_iter().for_each(|it| self.shared.report(peer.id, it));
@@ -95,7 +100,7 @@ impl Collector {
                     );
                 }
             },
-            ToEnd::Forget { host } => {
+            ToEndpoint::Forget { host } => {
                 self.hosts.remove(&host).into_iter().for_each(|it| it.task.abort())
             }
             _ => {}
@@ -111,7 +116,7 @@ impl Drop for Collector {
 
 impl Shared {
     fn report(&self, host: HostId, outcome: &Outcome) {
-        (self.tell)(FromEnd::Collected { host, outcome: outcome.clone().into() });
+        (self.tell)(FromEndpoint::Collected { host, outcome: outcome.clone().into() });
     }
 
     /// A link that breaks is dialled again, and the next transfer resumes from the staging.
@@ -155,7 +160,7 @@ impl Shared {
         let Some(room) = &self.job.room else { return Ok(()) };
         let taken = room.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(bytes));
         let [bytes, left] =
-            [Ok(bytes), taken].map(|it| covey_job::format_size(it.unwrap_or_else(|left| left)));
+            [Ok(bytes), taken].map(|it| covey_types::format_size(it.unwrap_or_else(|left| left)));
         taken.map(drop).map_err(|_| {
             anyhow!("its files come to {bytes}, and the destination has room for {left}")
         })
@@ -191,7 +196,7 @@ impl Shared {
     async fn receive(
         self: &Arc<Self>,
         link: Link,
-        shape: covey_chunking::Shape,
+        shape: covey_chunking::PayloadDescriptor,
         dest: String,
     ) -> anyhow::Result<(Outcome, Option<u64>)> {
         let job = ReceiveJob {
@@ -200,7 +205,7 @@ impl Shared {
             source_key: link.peer().context("the host's certificate names no one")?.key,
             actor: self.job.actor.clone(),
             dest,
-            placing: Placing::default(),
+            write_options: WriteOptions::default(),
             filter: FilterRules::default(),
             limit: None,
             is_pull: true,

@@ -7,40 +7,43 @@ use std::time::Instant;
 
 use anyhow::Context;
 use bytes::Bytes;
-use covey_chunking::Squeezer;
-use covey_job::HostId;
-use covey_job::wire::{FromEnd, PayloadHello, Peer};
-use covey_link::{Identity, Link, frame};
+use covey_base::frame;
+use covey_chunking::Compressor;
+use covey_link::Link;
+use covey_pki::Identity;
 use covey_swarm::{
-    Batch, HashBook, LinkId, MAX_MESSAGE_BYTES, Request, Serve, TakerKind, Time, ToFeeder, ToTaker,
+    Batch, DownloaderKind, HashBook, LinkId, MAX_MESSAGE_BYTES, Request, Serve, Time, ToDownloader,
+    ToUploader,
 };
+use covey_types::HostId;
+use covey_wire::{FromEndpoint, PayloadHello, Peer};
 use tokio::io::AsyncWrite;
 use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 
 use crate::link_end::LinkEnd;
 use crate::pace::Pacer;
-use crate::shelf::Shelf;
+use crate::shelf::PieceCache;
 
 /// Five times what the tracker gives a host, and all that it gives the source.
-const MAX_TAKERS: usize = 32;
+const MAX_DOWNLOADERS: usize = 32;
 
 /// A link this slow may be behind a shaper, and has processor time to spare for small writes.
 const SLOW_BYTES_PER_SECOND: f64 = 4e6;
 
 pub(crate) enum FeedEvent {
     Opened,
-    Message(ToFeeder),
+    Message(ToUploader),
     Sent,
     Ended(LinkEnd),
 }
 
-/// Connects a [`Serve`] to a task for each of its takers.
-pub(crate) struct Takers<S> {
+/// Connects a [`Serve`] to a task for each of its downloaders.
+pub(crate) struct Downloaders<S> {
     pub(crate) serve: S,
     pub(crate) events: mpsc::Receiver<(LinkId, FeedEvent)>,
     shared: Arc<Shared>,
-    links: BTreeMap<LinkId, Taker>,
+    links: BTreeMap<LinkId, Downloader>,
     shunned: Vec<HostId>,
     next_link: u32,
 }
@@ -48,28 +51,28 @@ pub(crate) struct Takers<S> {
 struct Shared {
     book: Arc<HashBook>,
     /// A bridge has none, and gives each answer with its batch.
-    shelf: Option<Arc<Shelf>>,
+    shelf: Option<Arc<PieceCache>>,
     pacer: Pacer,
     events: mpsc::Sender<(LinkId, FeedEvent)>,
 }
 
 /// A relay may be fed twice: as a host, and as a bridge.
-pub(crate) type TakerId = (HostId, TakerKind);
+pub(crate) type DownloaderId = (HostId, DownloaderKind);
 
 /// With the answer to its request, as it goes on the wire, if that is not to come from the shelf.
 type Parcel = (Batch, Option<Bytes>);
 
-struct Taker {
-    who: TakerId,
+struct Downloader {
+    who: DownloaderId,
     batches: mpsc::Sender<Parcel>,
     task: AbortHandle,
 }
 
-impl<S: Serve> Takers<S> {
+impl<S: Serve> Downloaders<S> {
     pub(crate) fn new(
         serve: S,
         book: Arc<HashBook>,
-        shelf: Option<Arc<Shelf>>,
+        shelf: Option<Arc<PieceCache>>,
         pacer: Pacer,
     ) -> Self {
         let (sender, events) = mpsc::channel(256);
@@ -78,7 +81,7 @@ impl<S: Serve> Takers<S> {
     }
 
     fn feeds(&self, host: HostId) -> bool {
-        self.links.values().any(|taker| taker.who == (host, TakerKind::Host))
+        self.links.values().any(|downloader| downloader.who == (host, DownloaderKind::Host))
     }
 
     /// Dials and feeds a host, unless it is being fed, or else a bridge, whose older link may be dead.
@@ -87,9 +90,9 @@ impl<S: Serve> Takers<S> {
         identity: &Arc<Identity>,
         peer: Peer,
         hello: PayloadHello,
-    ) -> Result<(), FromEnd> {
+    ) -> Result<(), FromEndpoint> {
         let is_bridge = matches!(hello, PayloadHello::Supply { .. });
-        let who = (peer.id, if is_bridge { TakerKind::Bridge } else { TakerKind::Host });
+        let who = (peer.id, if is_bridge { DownloaderKind::Bridge } else { DownloaderKind::Host });
         let (identity, is_fed) = (identity.clone(), !is_bridge && self.feeds(peer.id));
         let open = async move { crate::dial(&identity, &peer, &hello).await };
         (is_fed || self.add(who, open))
@@ -97,19 +100,20 @@ impl<S: Serve> Takers<S> {
             .ok_or_else(|| loss(who, "it is feeding too many hosts"))
     }
 
-    /// Feeds a taker over the link that `open` gives, in place of any older one. Says whether there
+    /// Feeds a downloader over the link that `open` gives, in place of any older one. Says whether there
     /// was room.
     pub(crate) fn add(
         &mut self,
-        who: TakerId,
+        who: DownloaderId,
         open: impl Future<Output = Result<Link, LinkEnd>> + Send + 'static,
     ) -> bool {
-        if let Some((&older, _)) = self.links.iter().find(|(_, taker)| taker.who == who) {
+        if let Some((&older, _)) = self.links.iter().find(|(_, downloader)| downloader.who == who) {
             self.close(older);
         }
-        let hosts = self.links.values().filter(|taker| taker.who.1 == TakerKind::Host);
+        let hosts =
+            self.links.values().filter(|downloader| downloader.who.1 == DownloaderKind::Host);
         if self.shunned.contains(&who.0)
-            || (who.1 == TakerKind::Host && hosts.count() >= MAX_TAKERS)
+            || (who.1 == DownloaderKind::Host && hosts.count() >= MAX_DOWNLOADERS)
         {
             return false;
         }
@@ -120,28 +124,28 @@ impl<S: Serve> Takers<S> {
             let Err(end) = async { shared.feed(id, open.await?, queue).await }.await;
             _ = shared.tell(id, FeedEvent::Ended(end)).await;
         });
-        self.links.insert(id, Taker { who, batches, task: task.abort_handle() });
+        self.links.insert(id, Downloader { who, batches, task: task.abort_handle() });
         true
     }
 
     /// Its ticket may still be good for minutes.
-    pub(crate) fn shun(&mut self, host: HostId) {
+    pub(crate) fn ban_peer(&mut self, host: HostId) {
         self.shunned.extend(Some(host).filter(|it| !self.shunned.contains(it)));
-        let links = self.links.iter().filter(|(_, taker)| taker.who.0 == host);
+        let links = self.links.iter().filter(|(_, downloader)| downloader.who.0 == host);
         Vec::from_iter(links.map(|(&id, _)| id)).into_iter().for_each(|id| self.close(id));
     }
 
-    /// Gives the taker and the cause, if the event ends its link.
+    /// Gives the downloader and the cause, if the event ends its link.
     pub(crate) fn handle(
         &mut self,
         now: Time,
         id: LinkId,
         event: FeedEvent,
-    ) -> Option<(TakerId, LinkEnd)> {
+    ) -> Option<(DownloaderId, LinkEnd)> {
         let who = self.links.get(&id)?.who;
         let result = match event {
             FeedEvent::Opened => {
-                self.serve.handle_taker(now, id, who.1);
+                self.serve.handle_downloader(now, id, who.1);
                 Ok(())
             }
             FeedEvent::Message(message) => {
@@ -173,16 +177,16 @@ impl<S: Serve> Takers<S> {
     }
 
     fn close(&mut self, id: LinkId) {
-        self.links.remove(&id).inspect(|taker| taker.task.abort());
+        self.links.remove(&id).inspect(|downloader| downloader.task.abort());
         self.serve.handle_closed(id);
     }
 }
 
 /// What the master is told of a link that has ended.
-pub(crate) fn loss((host, kind): TakerId, error: impl ToString) -> FromEnd {
+pub(crate) fn loss((host, kind): DownloaderId, error: impl ToString) -> FromEndpoint {
     match kind {
-        TakerKind::Host => FromEnd::TakerLost { host, error: error.to_string() },
-        TakerKind::Bridge => FromEnd::BridgeLost { host, error: error.to_string() },
+        DownloaderKind::Host => FromEndpoint::DownloaderLost { host, error: error.to_string() },
+        DownloaderKind::Bridge => FromEndpoint::BridgeLost { host, error: error.to_string() },
     }
 }
 
@@ -224,14 +228,14 @@ impl Shared {
         buffer: &mut Buffer,
         (batch, answer): Parcel,
     ) -> Result<usize, LinkEnd> {
-        let Buffer { frames, piece: plain, squeezer } = buffer;
+        let Buffer { frames, piece: plain, compressor } = buffer;
         frames.clear();
         self.encode_news(frames, &batch).map_err(LinkEnd::File)?;
         let mut bytes = answer.as_deref().unwrap_or_default();
         let served;
         if let Some(Request { piece, form, .. }) = batch.piece.filter(|_| answer.is_none()) {
             let shelf = self.shelf.as_ref().context("the cache has lost a piece");
-            served = shelf.map_err(LinkEnd::File)?.serve(piece, &form, plain, squeezer)?;
+            served = shelf.map_err(LinkEnd::File)?.serve(piece, &form, plain, compressor)?;
             let head;
             (head, bytes) = served.on_the_wire(piece, plain);
             frame::append(frames, &head);
@@ -250,18 +254,21 @@ impl Shared {
             batch.pages.clone().chain(asked.map(|request| self.book.page_number(request.piece)))
         {
             let page = self.book.page(number).context("a held piece has no hash")?.clone();
-            frame::append(frames, &ToTaker::Hashes { number, page });
+            frame::append(frames, &ToDownloader::Hashes { number, page });
         }
         if let Some(distance) = batch.distance {
-            frame::append(frames, &ToTaker::Distance { ms: distance.as_millis() as u32 });
+            frame::append(frames, &ToDownloader::Distance { ms: distance.as_millis() as u32 });
         }
         if !batch.have.is_empty() {
-            frame::append(frames, &ToTaker::Have { runs: batch.have.clone() });
+            frame::append(frames, &ToDownloader::Have { runs: batch.have.clone() });
         }
-        batch.offers.iter().for_each(|&piece| frame::append(frames, &ToTaker::Offer { piece }));
+        batch
+            .offers
+            .iter()
+            .for_each(|&piece| frame::append(frames, &ToDownloader::Offer { piece }));
         if batch.seal {
             let seal = self.book.seal().context("a seal was announced before it came")?.clone();
-            frame::append(frames, &ToTaker::Seal { seal });
+            frame::append(frames, &ToDownloader::Seal { seal });
         }
         Ok(())
     }
@@ -275,5 +282,5 @@ impl Shared {
 struct Buffer {
     frames: Vec<u8>,
     piece: Vec<u8>,
-    squeezer: Squeezer,
+    compressor: Compressor,
 }

@@ -5,6 +5,7 @@
 //! run-as user. A piece thus stays in one core's cache from the socket to the file, and a slow disk
 //! holds up only its own transfer.
 
+mod acceptor;
 mod actor;
 mod bridge;
 mod collect;
@@ -13,7 +14,6 @@ mod landing;
 mod link_end;
 mod os;
 mod pace;
-mod porter;
 mod receive;
 mod runtime;
 mod seal;
@@ -23,18 +23,20 @@ mod source;
 mod take;
 mod tree;
 
+use covey_base::frame;
 use covey_chunking::{Payload, Segment};
-use covey_job::wire::{PayloadHello, Peer};
-use covey_link::{Identity, Link, frame};
+use covey_link::Link;
+use covey_pki::Identity;
+use covey_wire::{PayloadHello, Peer};
 
-pub use actor::Actor;
+pub use acceptor::PayloadAcceptor;
+pub use actor::RunAs;
 pub use bridge::{Bridges, CacheLimits};
 pub use collect::{CollectJob, Collector};
 pub use landing::{History, remove_abandoned};
 #[cfg(windows)]
 pub use os::windows_names::check_name;
-pub use pace::Cap;
-pub use porter::Porter;
+pub use pace::RateCap;
 pub use receive::{Arrival, ReceiveJob, Receiver, Report, StagingWatch};
 pub use send::{Origin, Provider, SendJob, Sender};
 pub use source::Source;
@@ -74,6 +76,6 @@ async fn dial(
 pub mod fuzzing {
     /// Says whether the bytes are a source's last word.
     pub fn read(bytes: &[u8]) -> bool {
-        covey_link::frame::decode::<crate::seal::Seal>(bytes).is_ok()
+        covey_base::frame::decode::<crate::seal::Seal>(bytes).is_ok()
     }
 }

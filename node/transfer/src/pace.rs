@@ -2,33 +2,36 @@
 
 use std::sync::Arc;
 
-use covey_link::Bucket;
+use covey_base::TokenBucket;
 use tokio::time::Instant;
 
 /// An agent's limit in each direction, which all its transfers share.
 #[derive(Clone, Default)]
-pub struct Cap {
-    pub(crate) up: Option<Arc<Bucket>>,
-    pub(crate) down: Option<Arc<Bucket>>,
+pub struct RateCap {
+    pub(crate) up: Option<Arc<TokenBucket>>,
+    pub(crate) down: Option<Arc<TokenBucket>>,
 }
 
-impl Cap {
+impl RateCap {
     pub fn new(bytes_per_second: Option<u64>) -> Self {
-        Self { up: bytes_per_second.map(Bucket::new), down: bytes_per_second.map(Bucket::new) }
+        Self {
+            up: bytes_per_second.map(TokenBucket::new),
+            down: bytes_per_second.map(TokenBucket::new),
+        }
     }
 }
 
 /// One direction of one transfer.
 pub(crate) struct Pacer {
-    buckets: Vec<Arc<Bucket>>,
+    buckets: Vec<Arc<TokenBucket>>,
     /// One part waits at a time, so jobs share a cap equally however many links each has.
     turn: tokio::sync::Mutex<()>,
 }
 
 impl Pacer {
-    pub(crate) fn new(bytes_per_second: Option<u64>, cap: Option<Arc<Bucket>>) -> Self {
+    pub(crate) fn new(bytes_per_second: Option<u64>, cap: Option<Arc<TokenBucket>>) -> Self {
         Self {
-            buckets: bytes_per_second.map(Bucket::new).into_iter().chain(cap).collect(),
+            buckets: bytes_per_second.map(TokenBucket::new).into_iter().chain(cap).collect(),
             turn: ().into(),
         }
     }
@@ -39,7 +42,7 @@ impl Pacer {
 
     /// The same for every job under one cap, or its shares would follow the size.
     pub(crate) fn part_bytes(&self) -> usize {
-        self.buckets.last().map_or(Bucket::MAX_PART_BYTES, |bucket| bucket.part_bytes())
+        self.buckets.last().map_or(TokenBucket::MAX_PART_BYTES, |bucket| bucket.part_bytes())
     }
 
     pub(crate) async fn admit(&self, bytes: usize) {

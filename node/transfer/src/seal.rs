@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use covey_chunking::{EntryId, Manifest};
-use covey_job::Key;
+use covey_types::Key;
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]

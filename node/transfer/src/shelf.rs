@@ -1,4 +1,4 @@
-//! Gives a piece in the form that a taker asks for. It keeps the newest pieces that were dear to
+//! Gives a piece in the form that a downloader asks for. It keeps the newest pieces that were dear to
 //! make: compressed ones, which are thus passed on as they came, and packs of small files.
 
 use std::collections::{HashMap, VecDeque};
@@ -8,8 +8,10 @@ use std::time::Instant;
 
 use anyhow::ensure;
 use bytes::Bytes;
-use covey_chunking::{Chunker, PieceIndex, Recipe, Segment, Shape, Squeezer, Thrift, expand};
-use covey_swarm::{Form, ToTaker};
+use covey_chunking::{
+    Chunker, CompressionPolicy, Compressor, PayloadDescriptor, PieceIndex, Recipe, Segment, expand,
+};
+use covey_swarm::{Form, ToDownloader};
 
 use crate::link_end::LinkEnd;
 
@@ -22,23 +24,23 @@ pub(crate) trait Store: Send + Sync {
 #[derive(Clone)]
 pub(crate) enum Kept {
     Plain(Bytes),
-    Squeezed(Bytes),
+    Compressed(Bytes),
 }
 
 pub(crate) enum Served {
     /// In the caller's buffer.
     Plain,
-    Squeezed(Bytes),
+    Compressed(Bytes),
     Recipe(Recipe),
 }
 
-pub(crate) struct Shelf {
+pub(crate) struct PieceCache {
     pub(crate) store: Arc<dyn Store>,
     chunker: Chunker,
     kept: Mutex<Stack>,
     /// It has been decided, here or upstream, not to compress this piece.
     stays_plain: Box<[AtomicBool]>,
-    thrift: Mutex<Thrift>,
+    thrift: Mutex<CompressionPolicy>,
     began: Instant,
 }
 
@@ -55,27 +57,27 @@ impl Served {
         &'a self,
         piece: PieceIndex,
         plain: &'a [u8],
-    ) -> (ToTaker, &'a [u8]) {
-        let (bytes, is_squeezed) = match self {
+    ) -> (ToDownloader, &'a [u8]) {
+        let (bytes, is_compressed) = match self {
             Self::Plain => (plain, false),
-            Self::Squeezed(bytes) => (&bytes[..], true),
+            Self::Compressed(bytes) => (&bytes[..], true),
             Self::Recipe(recipe) => {
-                return (ToTaker::Recipe { piece, recipe: recipe.clone() }, &[]);
+                return (ToDownloader::Recipe { piece, recipe: recipe.clone() }, &[]);
             }
         };
-        (ToTaker::Piece { piece, length: bytes.len() as u32, is_squeezed }, bytes)
+        (ToDownloader::Piece { piece, length: bytes.len() as u32, is_compressed }, bytes)
     }
 }
 
 impl Kept {
     fn size(&self) -> isize {
-        let (Self::Plain(bytes) | Self::Squeezed(bytes)) = self;
+        let (Self::Plain(bytes) | Self::Compressed(bytes)) = self;
         bytes.len() as isize + 128
     }
 }
 
-impl Shelf {
-    pub(crate) fn new(store: Arc<dyn Store>, shape: &Shape, room_bytes: isize) -> Self {
+impl PieceCache {
+    pub(crate) fn new(store: Arc<dyn Store>, shape: &PayloadDescriptor, room_bytes: isize) -> Self {
         Self {
             store,
             chunker: Chunker::for_pieces_of(shape.listing.piece_bytes()),
@@ -109,23 +111,23 @@ impl Shelf {
         piece: PieceIndex,
         form: &Form,
         buffer: &mut Vec<u8>,
-        squeezer: &mut Squeezer,
+        compressor: &mut Compressor,
     ) -> Result<Served, LinkEnd> {
         let kept = self.kept.lock().expect("no holder panics").pieces.get(&piece).cloned();
-        if let (Form::Any, Some(Kept::Squeezed(bytes))) = (form, &kept) {
-            return Ok(Served::Squeezed(bytes.clone()));
+        if let (Form::Any, Some(Kept::Compressed(bytes))) = (form, &kept) {
+            return Ok(Served::Compressed(bytes.clone()));
         }
         self.fill(piece, kept, buffer).map_err(LinkEnd::File)?;
-        let squeezed = match form {
+        let compressed = match form {
             Form::Plain => None,
             Form::Any if self.stays_plain[piece as usize].load(Ordering::Relaxed) => None,
             Form::Any => {
-                let squeezed = self.squeeze(buffer, squeezer);
-                squeezed.clone().map_or_else(
+                let compressed = self.compress(buffer, compressor);
+                compressed.clone().map_or_else(
                     || self.note_plain(piece),
-                    |it| self.keep(piece, Kept::Squeezed(it)),
+                    |it| self.keep(piece, Kept::Compressed(it)),
                 );
-                squeezed
+                compressed
             }
             Form::Recipe => {
                 let segments = self.store.segments(piece);
@@ -135,10 +137,10 @@ impl Shelf {
             }
             Form::Ranges(ranges) => {
                 cut(buffer, ranges);
-                self.squeeze(buffer, squeezer)
+                self.compress(buffer, compressor)
             }
         };
-        Ok(squeezed.map_or(Served::Plain, Served::Squeezed))
+        Ok(compressed.map_or(Served::Plain, Served::Compressed))
     }
 
     fn fill(
@@ -150,7 +152,7 @@ impl Shelf {
         buffer.resize(self.store.length(piece), 0);
         match kept {
             Some(Kept::Plain(bytes)) => buffer.copy_from_slice(&bytes),
-            Some(Kept::Squeezed(bytes)) => {
+            Some(Kept::Compressed(bytes)) => {
                 ensure!(expand(&bytes, buffer), "a kept piece is damaged")
             }
             None => self.store.read(piece, buffer)?,
@@ -158,13 +160,13 @@ impl Shelf {
         Ok(())
     }
 
-    fn squeeze(&self, bytes: &[u8], squeezer: &mut Squeezer) -> Option<Bytes> {
+    fn compress(&self, bytes: &[u8], compressor: &mut Compressor) -> Option<Bytes> {
         let (thrift, start) =
             (|| self.thrift.lock().expect("no holder panics"), self.began.elapsed());
         thrift().should_try(start, bytes.len()).then_some(())?;
-        let squeezed = squeezer.squeeze(bytes);
-        thrift().handle_tried(self.began.elapsed() - start, squeezed.is_some());
-        squeezed.map(Bytes::from)
+        let compressed = compressor.compress(bytes);
+        thrift().handle_tried(self.began.elapsed() - start, compressed.is_some());
+        compressed.map(Bytes::from)
     }
 }
 

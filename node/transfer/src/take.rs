@@ -8,10 +8,11 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use bytes::Bytes;
+use covey_base::frame;
 use covey_chunking::{PieceIndex, Recipe, expand};
-use covey_link::{Hints, Link, frame};
+use covey_link::{Link, TrafficHints};
 use covey_swarm::{
-    FeederKind, Form, LinkId, MAX_MESSAGE_BYTES, Request, ToFeeder, ToTaker, Violation,
+    Form, LinkId, MAX_MESSAGE_BYTES, Request, ToDownloader, ToUploader, UploaderKind, Violation,
 };
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::mpsc::{self, OwnedPermit};
@@ -19,8 +20,8 @@ use tokio::task::JoinHandle;
 
 use crate::link_end::LinkEnd;
 use crate::pace::Pacer;
-use crate::receive::Stock;
-use crate::shelf::{Kept, Shelf, Store};
+use crate::receive::PieceStore;
+use crate::shelf::{Kept, PieceCache, Store};
 
 /// After this many pieces in a row have come uncompressed, peers are asked to leave them so.
 const PLAIN_RUN: u32 = 8;
@@ -42,8 +43,8 @@ pub(crate) enum TakeEvent {
 
 /// What all of one transfer's taking links share.
 pub(crate) struct Intake {
-    pub(crate) stock: Arc<Stock>,
-    pub(crate) shelf: Arc<Shelf>,
+    pub(crate) stock: Arc<PieceStore>,
+    pub(crate) shelf: Arc<PieceCache>,
     pub(crate) pacer: Pacer,
     pub(crate) events: mpsc::Sender<(LinkId, TakeEvent)>,
     pub(crate) received_bytes: AtomicU64,
@@ -64,7 +65,7 @@ struct Buffers {
 }
 
 /// A request that has been sent. `rebuilt` is the piece without its `Form::Ranges`.
-struct Owed {
+struct InFlight {
     piece: PieceIndex,
     form: Form,
     rebuilt: Vec<u8>,
@@ -75,18 +76,18 @@ struct Taking<'a> {
     id: LinkId,
     is_from_peer: bool,
     /// In the order in which the answers must come.
-    owed: Mutex<VecDeque<Owed>>,
+    owed: Mutex<VecDeque<InFlight>>,
     /// Each follows an answer to an earlier request, which bounds this queue.
-    again: mpsc::UnboundedSender<Owed>,
+    again: mpsc::UnboundedSender<InFlight>,
 }
 
 impl Intake {
     pub(crate) async fn take(
         self: &Arc<Self>,
         id: LinkId,
-        kind: FeederKind,
+        kind: UploaderKind,
         link: Link,
-        outgoing: mpsc::Receiver<ToFeeder>,
+        outgoing: mpsc::Receiver<ToUploader>,
     ) -> Result<Infallible, LinkEnd> {
         self.tell(id, TakeEvent::Opened { round_trip: link.round_trip() }).await?;
         let (stream, hints) = link.into_bulk()?;
@@ -95,7 +96,7 @@ impl Intake {
         let taking = Taking {
             intake: self,
             id,
-            is_from_peer: matches!(kind, FeederKind::Peer),
+            is_from_peer: matches!(kind, UploaderKind::Peer),
             owed: Mutex::default(),
             again,
         };
@@ -125,13 +126,13 @@ impl Intake {
         &self,
         piece: PieceIndex,
         bytes: &[u8],
-        squeezed: Option<Vec<u8>>,
+        compressed: Option<Vec<u8>>,
     ) -> Result<TakeEvent, LinkEnd> {
         let Self { stock, shelf, .. } = self;
         let stored = stock.write(&stock.verify(piece, bytes)?).map_err(LinkEnd::File)?;
-        match squeezed {
+        match compressed {
             _ if !stored => {}
-            Some(squeezed) => shelf.keep(piece, Kept::Squeezed(squeezed.into())),
+            Some(compressed) => shelf.keep(piece, Kept::Compressed(compressed.into())),
             None => {
                 shelf.note_plain(piece);
                 if stock.segments(piece).len() > 1 {
@@ -142,10 +143,10 @@ impl Intake {
         Ok(TakeEvent::Piece { piece, stored })
     }
 
-    fn form_for(&self, piece: PieceIndex, kind: FeederKind) -> Form {
+    fn form_for(&self, piece: PieceIndex, kind: UploaderKind) -> Form {
         match self.stock.landing().filter(|_| self.stock.is_data(piece)) {
             Some(landing) if landing.wants_recipe(piece) => Form::Recipe,
-            _ if kind == FeederKind::Peer
+            _ if kind == UploaderKind::Peer
                 && self.plain_run.load(Relaxed) >= PLAIN_RUN
                 && !piece.is_multiple_of(PLAIN_RUN) =>
             {
@@ -160,10 +161,10 @@ impl Taking<'_> {
     async fn write(
         &self,
         mut writer: impl AsyncWrite + Unpin,
-        kind: FeederKind,
-        mut outgoing: mpsc::Receiver<ToFeeder>,
-        mut follow_ups: mpsc::UnboundedReceiver<Owed>,
-        hints: &Hints,
+        kind: UploaderKind,
+        mut outgoing: mpsc::Receiver<ToUploader>,
+        mut follow_ups: mpsc::UnboundedReceiver<InFlight>,
+        hints: &TrafficHints,
     ) -> Result<Infallible, LinkEnd> {
         let (stock, book) = (&self.intake.stock, &self.intake.stock.book);
         let (mut messages, mut buffer, mut page_asked_with) = (Vec::new(), Vec::new(), None);
@@ -172,12 +173,12 @@ impl Taking<'_> {
                 count = outgoing.recv_many(&mut messages, usize::MAX) => (count > 0).then_some(()).ok_or(LinkEnd::Closed)?,
                 Some(owed) = follow_ups.recv() => {
                     let request = Request { piece: owed.piece, form: owed.form.clone(), ..Request::default() };
-                    frame::append(&mut buffer, &ToFeeder::Request(request));
+                    frame::append(&mut buffer, &ToUploader::Request(request));
                     self.owed().push_back(owed);
                 }
             }
             for mut message in messages.drain(..) {
-                if let ToFeeder::Request(Request { piece, hashes, form, .. }) = &mut message {
+                if let ToUploader::Request(Request { piece, hashes, form, .. }) = &mut message {
                     let page = Some(book.page_number(*piece));
                     *hashes = book.hash(*piece).is_none()
                         && std::mem::replace(&mut page_asked_with, page) != page;
@@ -187,7 +188,11 @@ impl Taking<'_> {
                     if owed.is_empty() && *form == Form::Plain {
                         hints.expect_reply(stock.length(*piece));
                     }
-                    owed.push_back(Owed { piece: *piece, form: form.clone(), rebuilt: Vec::new() });
+                    owed.push_back(InFlight {
+                        piece: *piece,
+                        form: form.clone(),
+                        rebuilt: Vec::new(),
+                    });
                 }
                 frame::append(&mut buffer, &message);
             }
@@ -204,20 +209,22 @@ impl Taking<'_> {
         let book = &self.intake.stock.book;
         loop {
             let event = match frame::read(&mut reader, MAX_MESSAGE_BYTES).await? {
-                ToTaker::Have { runs } => TakeEvent::Have(runs),
-                ToTaker::Offer { piece } => TakeEvent::Offer(piece),
-                ToTaker::Distance { ms } => TakeEvent::Distance(Duration::from_millis(ms.into())),
-                ToTaker::Seal { seal } => book.add_seal(seal).map(|()| TakeEvent::Seal)?,
-                ToTaker::Hashes { number, page } if book.page(number).is_none() => {
+                ToDownloader::Have { runs } => TakeEvent::Have(runs),
+                ToDownloader::Offer { piece } => TakeEvent::Offer(piece),
+                ToDownloader::Distance { ms } => {
+                    TakeEvent::Distance(Duration::from_millis(ms.into()))
+                }
+                ToDownloader::Seal { seal } => book.add_seal(seal).map(|()| TakeEvent::Seal)?,
+                ToDownloader::Hashes { number, page } if book.page(number).is_none() => {
                     book.add_page(page).map(|()| TakeEvent::Page)?
                 }
-                ToTaker::Hashes { .. } | ToTaker::Unknown => continue,
-                ToTaker::Piece { piece, length, is_squeezed } => {
-                    self.read_piece(&mut reader, piece, (length as usize, is_squeezed), buffers)
+                ToDownloader::Hashes { .. } | ToDownloader::Unknown => continue,
+                ToDownloader::Piece { piece, length, is_compressed } => {
+                    self.read_piece(&mut reader, piece, (length as usize, is_compressed), buffers)
                         .await?;
                     continue;
                 }
-                ToTaker::Recipe { piece, recipe } => {
+                ToDownloader::Recipe { piece, recipe } => {
                     self.handle_recipe(piece, &recipe).await?;
                     continue;
                 }
@@ -230,7 +237,7 @@ impl Taking<'_> {
         &self,
         reader: &mut (impl AsyncRead + Unpin),
         piece: PieceIndex,
-        (wire_bytes, is_squeezed): (usize, bool),
+        (wire_bytes, is_compressed): (usize, bool),
         Buffers { next: buffer, aside }: &mut Buffers,
     ) -> Result<(), LinkEnd> {
         let Intake { stock, plain_run, has_one_link, .. } = &**self.intake;
@@ -242,16 +249,18 @@ impl Taking<'_> {
                 }
                 Some(Form::Recipe) | None => return Err(Violation::NotRequested(piece).into()),
             };
-        if wire_bytes > length || (wire_bytes < length && !is_squeezed) {
+        if wire_bytes > length || (wire_bytes < length && !is_compressed) {
             return Err(Violation::Garbled(piece).into());
         }
         buffer.resize(length, 0);
-        let mut wire = vec![0; if is_squeezed { wire_bytes } else { 0 }];
-        self.read_paced(reader, piece, if is_squeezed { &mut wire } else { buffer }).await?;
-        if is_squeezed && !expand(&wire, buffer) {
+        let mut wire = vec![0; if is_compressed { wire_bytes } else { 0 }];
+        self.read_paced(reader, piece, if is_compressed { &mut wire } else { buffer }).await?;
+        if is_compressed && !expand(&wire, buffer) {
             return Err(Violation::Garbled(piece).into());
         }
-        let Some(Owed { form, mut rebuilt, .. }) = self.owed().pop_front() else { return Ok(()) };
+        let Some(InFlight { form, mut rebuilt, .. }) = self.owed().pop_front() else {
+            return Ok(());
+        };
         if let Form::Ranges(ranges) = form {
             let mut rest = &buffer[..];
             for (start, length) in ranges {
@@ -260,12 +269,12 @@ impl Taking<'_> {
             }
             return self.finish_rebuilt(piece, rebuilt, length).await;
         }
-        match (is_squeezed, form) {
+        match (is_compressed, form) {
             (true, _) => plain_run.store(0, Relaxed),
             (false, Form::Any) => _ = plain_run.fetch_add(1, Relaxed),
             (false, _) => {}
         }
-        let (id, slot, wire) = (self.id, self.intake.slot().await?, is_squeezed.then_some(wire));
+        let (id, slot, wire) = (self.id, self.intake.slot().await?, is_compressed.then_some(wire));
         if length < ASIDE_BYTES || !has_one_link.load(Relaxed) {
             slot.send((id, self.intake.store(piece, buffer, wire)?));
             return Ok(());
@@ -297,7 +306,7 @@ impl Taking<'_> {
         }
     }
 
-    /// If it fails its hash with any local bytes in it, those may be at fault, and not the feeder.
+    /// If it fails its hash with any local bytes in it, those may be at fault, and not the uploader.
     async fn finish_rebuilt(
         &self,
         piece: PieceIndex,
@@ -324,7 +333,7 @@ impl Taking<'_> {
         rebuilt: Vec<u8>,
     ) -> Result<(), LinkEnd> {
         self.again
-            .send(Owed { piece, form: Form::Ranges(ranges), rebuilt })
+            .send(InFlight { piece, form: Form::Ranges(ranges), rebuilt })
             .map_err(|_| LinkEnd::Closed)
     }
 
@@ -349,7 +358,7 @@ impl Taking<'_> {
         self.intake.peer_bytes.fetch_add(if self.is_from_peer { bytes as u64 } else { 0 }, Relaxed);
     }
 
-    fn owed(&self) -> MutexGuard<'_, VecDeque<Owed>> {
+    fn owed(&self) -> MutexGuard<'_, VecDeque<InFlight>> {
         self.owed.lock().expect("only the link's own task takes it")
     }
 }

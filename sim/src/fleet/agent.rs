@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
-use covey_dispatch::{Hub, Lane, MasterClock};
-use covey_job::wire::{Contact, Down, Hello, Up, decode, encode};
-use covey_job::{Grant, HostId, JobId, Key, Outcome, Status};
+use covey_agent_core::MasterClock;
+use covey_report::{Outcome, Status};
+use covey_tree::{RelayAggregator, TrafficClass};
+use covey_types::cbor::{decode, encode};
+use covey_types::{HostId, JobId, Key};
+use covey_wire::{Contact, Down, Grant, Hello, Up};
 
 use super::world::{Event, World};
 use super::{Defect, Fault};
@@ -36,8 +39,8 @@ enum Stage {
 
 #[derive(Default)]
 pub(super) struct Relay {
-    hub: Hub,
-    is_passing: bool,
+    hub: RelayAggregator,
+    is_retryable: bool,
 }
 
 impl Agent {
@@ -76,20 +79,20 @@ impl World<'_> {
                         self.report(host, job, status);
                     }
                 }
-                self.set_attached(host, true, &Down::Greet);
+                self.set_attached(host, true, &Down::Resync);
             }
-            Down::Adrift => {
+            Down::UpstreamLost => {
                 self.detach(host);
                 self.doubt(host, ADRIFT_PATIENCE);
             }
-            Down::Greet => {
+            Down::Resync => {
                 self.detach(host);
                 self.say_hello(host);
             }
             Down::For { hosts, frame } => {
                 hosts.iter().for_each(|it| self.pass_down(host, it.0, &frame))
             }
-            Down::Evict { host: below } => {
+            Down::Disconnect { host: below } => {
                 self.close_door(host, below.0);
                 self.relay_hears(host, below.0, None);
             }
@@ -159,14 +162,14 @@ impl World<'_> {
     }
 
     fn report(&mut self, host: u32, job: JobId, status: Status) {
-        self.say(host, &secret_of(host).vouch_up(result(job, status)));
+        self.say(host, &secret_of(host).authenticate_up(result(job, status)));
     }
 
     /// Speaks for every other machine.
     fn forge(&mut self, liar: u32, job: JobId) {
         let others = (1..self.machines.len() as u32).map(HostId);
         let hosts = others.filter(|it| it.0 != liar).collect();
-        let frame = encode(&secret_of(liar).vouch_up(result(job, Status::Failed)));
+        let frame = encode(&secret_of(liar).authenticate_up(result(job, Status::Failed)));
         self.say(liar, &Up::From { hosts, key: None, frame, is_bulk: false });
     }
 
@@ -181,7 +184,7 @@ impl World<'_> {
     }
 
     pub(super) fn detach(&mut self, host: u32) {
-        self.set_attached(host, false, &Down::Adrift);
+        self.set_attached(host, false, &Down::UpstreamLost);
     }
 
     fn set_attached(&mut self, host: u32, is_attached: bool, word: &Down) {
@@ -215,14 +218,14 @@ impl World<'_> {
             }
             None => hub.handle_closed(HostId(host)),
         }
-        if !std::mem::replace(&mut self.relays[relay as usize].is_passing, true) {
+        if !std::mem::replace(&mut self.relays[relay as usize].is_retryable, true) {
             self.queue.push(self.free_at(relay), Event::PassUp(relay));
         }
     }
 
     pub(super) fn pass_up(&mut self, relay: u32) {
-        self.relays[relay as usize].is_passing = false;
-        while let Some(frame) = self.relays[relay as usize].hub.poll_frame(Lane::Urgent) {
+        self.relays[relay as usize].is_retryable = false;
+        while let Some(frame) = self.relays[relay as usize].hub.poll_frame(TrafficClass::Urgent) {
             self.send_up(relay, Some(frame));
         }
     }
@@ -244,8 +247,8 @@ impl World<'_> {
     }
 }
 
-pub(super) fn secret_of(host: u32) -> covey_job::HostSecret {
-    covey_job::HostSecret::derive(&[0; 32], HostId(host))
+pub(super) fn secret_of(host: u32) -> covey_wire::HostSecret {
+    covey_wire::HostSecret::derive(&[0; 32], HostId(host))
 }
 
 fn result(job: JobId, status: Status) -> Up {

@@ -4,10 +4,14 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
-use covey_dispatch::{Action, Heard, Patience, Rollout, Roster, RosterAction};
-use covey_job::wire::{Down, Up, decode, encode};
-use covey_job::{Grant, HostId, JobId, JobSpec, Key, Pace, Status, Task, UnixMs};
+use covey_report::Status;
+use covey_rollout::{Rollout, RolloutAction, Timeouts};
+use covey_spec::{JobSpec, Operation, Pace};
 use covey_swarm::Time;
+use covey_tree::{Inbound, RoutingAction, RoutingTable};
+use covey_types::cbor::{decode, encode};
+use covey_types::{HostId, JobId, Key, UnixMs};
+use covey_wire::{Down, Grant, Up};
 
 use super::Defect;
 use super::world::{Event, MASTER, World};
@@ -21,7 +25,7 @@ const DELIVERY_MS: u64 = 3000;
 
 #[derive(Default)]
 pub(super) struct Master {
-    pub(super) roster: Roster,
+    pub(super) routing_table: RoutingTable,
     pub(super) last_result_at: Time,
     rollouts: BTreeMap<JobId, Rollout>,
     staged: Vec<(JobId, Decision)>,
@@ -50,7 +54,7 @@ impl Master {
     }
 
     pub(super) fn crash(&mut self) {
-        (self.roster, self.rollouts, self.staged, self.timer) = Default::default();
+        (self.routing_table, self.rollouts, self.staged, self.timer) = Default::default();
     }
 }
 
@@ -66,11 +70,12 @@ impl World<'_> {
             run_as: None,
             limit_ms: None,
             lost_after_ms: LOST_AFTER_MS,
-            task: Task::Ping,
+            task: Operation::Ping,
         };
-        let (id, roster) = (spec.id, &self.master.roster);
-        let online =
-            Vec::from_iter(targets.iter().copied().filter(|&it| roster.parent(it).is_some()));
+        let (id, routing_table) = (spec.id, &self.master.routing_table);
+        let online = Vec::from_iter(
+            targets.iter().copied().filter(|&it| routing_table.parent(it).is_some()),
+        );
         self.master
             .store
             .insert(id, Stored { spec, targets, started: Vec::new(), ended: BTreeMap::new() });
@@ -97,12 +102,12 @@ impl World<'_> {
         let now_ms = self.now_ms();
         match frame.and_then(|frame| decode(&frame)) {
             Some(Up::Heartbeat) => {
-                self.master.roster.send(&[HostId(host)], &Down::Heartbeat { now_ms })
+                self.master.routing_table.send(&[HostId(host)], &Down::Heartbeat { now_ms })
             }
             Some(message) => {
-                self.master.roster.handle_message(HostId(host), Key::default(), message)
+                self.master.routing_table.handle_message(HostId(host), Key::default(), message)
             }
-            None => self.master.roster.handle_closed(HostId(host)),
+            None => self.master.routing_table.handle_closed(HostId(host)),
         }
         self.finish_turn();
     }
@@ -129,18 +134,19 @@ impl World<'_> {
                     stored.ended.entry(host).or_default().push(status);
                     self.master.last_result_at = self.free_at(MASTER);
                 }
-                Decision::Tell(host, message) => self.master.roster.send(&[host], &message),
+                Decision::Tell(host, message) => self.master.routing_table.send(&[host], &message),
             }
         }
         self.finish_turn();
     }
 
     fn rollout_of(&self, job: JobId) -> Rollout {
-        let (Stored { spec, targets, .. }, harmless) =
+        let (Stored { spec, targets, .. }, read_only) =
             (&self.master.store[&job], self.scenario.task.is_none());
         // A ping of a million hosts is given longer, as its user would give it with `-t`.
-        let wait_ms = if harmless { LOST_AFTER_MS } else { WAIT_MS };
-        let patience = Patience { wait_ms, lost_after_ms: LOST_AFTER_MS, limit_ms: None, harmless };
+        let wait_ms = if read_only { LOST_AFTER_MS } else { WAIT_MS };
+        let patience =
+            Timeouts { wait_ms, lost_after_ms: LOST_AFTER_MS, limit_ms: None, read_only };
         let pace = Pace { fanout: self.scenario.fanout, ..Pace::default() };
         Rollout::new(spec.created_ms, patience, pace, targets.iter().map(|&host| (host, true)))
     }
@@ -148,13 +154,13 @@ impl World<'_> {
     fn send_grants(&mut self, job: JobId, mut hosts: Vec<HostId>) {
         let (now, spec) = (self.now_ms(), self.master.store[&job].spec.encode());
         hosts.retain(|&host| self.master.rollouts[&job].may_grant(host));
-        hosts.sort_by_cached_key(|&host| self.master.roster.parent(host));
+        hosts.sort_by_cached_key(|&host| self.master.routing_table.parent(host));
         for hosts in hosts.chunks(Grant::MAX_HOSTS) {
             let by_ms =
                 self.master.rollouts[&job].start_by(hosts[0]).map(|by| by.max(now + DELIVERY_MS));
             let grant = encode(&Grant::new(now, 0, &spec, hosts)).to_vec().into();
             self.master
-                .roster
+                .routing_table
                 .send(hosts, &Down::Start { job, spec: spec.clone().into(), grant, by_ms });
             self.spend(MASTER, self.scenario.costs.master / 2 * hosts.len() as u32);
         }
@@ -162,17 +168,17 @@ impl World<'_> {
 
     fn finish_turn(&mut self) {
         loop {
-            if let Some(heard) = self.master.roster.poll_heard() {
+            if let Some(heard) = self.master.routing_table.poll_inbound() {
                 self.hear(heard);
                 continue;
             }
-            match self.master.roster.poll_action() {
-                Some(RosterAction::Send(host, frame)) => {
+            match self.master.routing_table.poll_action() {
+                Some(RoutingAction::Send(host, frame)) => {
                     self.send_down(MASTER, host.0, Some(frame), Duration::ZERO)
                 }
-                Some(RosterAction::Close(host)) => {
+                Some(RoutingAction::Close(host)) => {
                     self.close_door(MASTER, host.0);
-                    self.master.roster.handle_closed(host);
+                    self.master.routing_table.handle_closed(host);
                 }
                 None => break,
             }
@@ -187,16 +193,16 @@ impl World<'_> {
         }
     }
 
-    fn hear(&mut self, heard: Heard) {
+    fn hear(&mut self, heard: Inbound) {
         let now = self.now_ms();
         match heard {
-            Heard::Hello { host, parent, hello, .. } => {
-                let has_way = self.master.roster.admit(host, parent);
-                while let Some(heard) = self.master.roster.poll_heard() {
+            Inbound::Hello { host, parent, hello, .. } => {
+                let has_way = self.master.routing_table.admit(host, parent);
+                while let Some(heard) = self.master.routing_table.poll_inbound() {
                     self.hear(heard);
                 }
                 if has_way {
-                    self.master.roster.send(&[host], &Down::Welcome { now_ms: now });
+                    self.master.routing_table.send(&[host], &Down::Welcome { now_ms: now });
                     hello
                         .jobs
                         .iter()
@@ -204,10 +210,12 @@ impl World<'_> {
                     self.drive_all(|rollout| rollout.handle_online(now, [host]));
                 }
             }
-            Heard::Offline { host } => self.drive_all(|rollout| rollout.handle_offline(now, host)),
-            Heard::Message { host, message: message @ Up::Vouched { .. } } => {
+            Inbound::Offline { host } => {
+                self.drive_all(|rollout| rollout.handle_offline(now, host))
+            }
+            Inbound::Message { host, message: message @ Up::Authenticated { .. } } => {
                 let opened =
-                    covey_job::Secrets::new(super::agent::secret_of(host.0)).open_up(message);
+                    covey_wire::HostSecrets::new(super::agent::secret_of(host.0)).open_up(message);
                 let Some(Up::Result { job, outcome }) = opened else { return };
                 self.spend(MASTER, self.scenario.costs.master / 2);
                 let is_repeat = !self.master.rollouts[&job].is_running(host);
@@ -219,7 +227,7 @@ impl World<'_> {
                     self.stage(job, Decision::Tell(host, Down::Recorded { job }));
                 }
             }
-            Heard::Message { .. } => {}
+            Inbound::Message { .. } => {}
         }
     }
 
@@ -234,11 +242,13 @@ impl World<'_> {
         tell(rollout);
         for action in Vec::from_iter(std::iter::from_fn(|| rollout.poll_action())) {
             let decision = match action {
-                Action::Start(hosts) => Decision::Start(hosts),
-                Action::Resend(host) => Decision::Grant(host),
-                Action::Cancel(host) => Decision::Tell(host, Down::Cancel { job, discard: false }),
-                Action::End { host, outcome, .. } => Decision::End(host, outcome.status),
-                Action::Returned(_) => continue,
+                RolloutAction::Start(hosts) => Decision::Start(hosts),
+                RolloutAction::Resend(host) => Decision::Grant(host),
+                RolloutAction::Cancel(host) => {
+                    Decision::Tell(host, Down::Cancel { job, discard: false })
+                }
+                RolloutAction::End { host, outcome, .. } => Decision::End(host, outcome.status),
+                RolloutAction::Returned(_) => continue,
             };
             self.stage(job, decision);
         }

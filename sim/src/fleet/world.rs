@@ -6,10 +6,11 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use bytes::Bytes;
-use covey_dispatch::topology::{Seat, Topology};
-use covey_dispatch::{Probe, choose};
-use covey_job::{JobId, Status, UnixMs};
+use covey_report::Status;
 use covey_swarm::Time;
+use covey_tree::topology::{Topology, TreePosition};
+use covey_tree::{RelayProbe, choose};
+use covey_types::{JobId, UnixMs};
 
 use super::agent::{Agent, Relay};
 use super::master::Master;
@@ -48,7 +49,7 @@ pub(super) struct World<'a> {
 
 #[derive(Default)]
 pub(super) struct Machine {
-    pub(super) seat: Seat,
+    pub(super) seat: TreePosition,
     pub(super) is_down: bool,
     /// Its upstream, and the link's serial.
     pub(super) link: Option<(u32, u32)>,
@@ -250,10 +251,10 @@ impl<'a> World<'a> {
         self.rng.shuffle(&mut answering);
         let is_attached = |&it: &u32| it == MASTER || self.agents[it as usize].is_welcomed;
         let ready = Vec::from_iter(answering.iter().copied().filter(is_attached).take(3));
-        let probe = |&it: &u32| Probe {
+        let probe = |&it: &u32| RelayProbe {
             weight: 1,
             load: self.doors[it as usize].len() as u32,
-            ..Probe::default()
+            ..RelayProbe::default()
         };
         let drawn = choose(&Vec::from_iter(ready.iter().map(probe)), self.rng.f64());
         let Some(to) = drawn.map(|at| ready[at]).or(answering.pop()) else {
@@ -303,7 +304,7 @@ impl<'a> World<'a> {
     fn carry(&mut self, host: u32, (sender, upstream): (u32, u32), frame: Option<&Bytes>) -> Time {
         self.master_bytes +=
             frame.filter(|_| upstream == MASTER).map_or(0, |it| it.len() as u64 + 4);
-        let Seat { zone, is_relay } = self.machines[host as usize].seat;
+        let TreePosition { zone, is_relay } = self.machines[host as usize].seat;
         let delay = if is_relay {
             self.scenario.border_delay * (zone as u32 % 10 + 1) / 10
         } else {

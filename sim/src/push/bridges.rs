@@ -50,9 +50,10 @@ impl World<'_> {
 
     fn supply(&mut self, zone: usize) {
         let parent = zone.checked_sub(1).map(|at| 1 + self.scenario.borders[at].parent);
-        let (feeder, taker) = (self.source() + parent.unwrap_or(0), self.source() + 1 + zone);
-        if self.is_up(feeder) && self.is_up(taker) {
-            self.relays[zone].supply = Some(self.dial(feeder, taker));
+        let (uploader, downloader) =
+            (self.source() + parent.unwrap_or(0), self.source() + 1 + zone);
+        if self.is_up(uploader) && self.is_up(downloader) {
+            self.relays[zone].supply = Some(self.dial(uploader, downloader));
         }
     }
 
@@ -67,7 +68,7 @@ impl World<'_> {
         while let Some(id) = self.relays[zone].supply
             && let Some(message) = self.relays[zone].bridge.poll_message(self.now)
         {
-            self.tell_feeder(id, message);
+            self.tell_uploader(id, message);
         }
     }
 }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use covey_chunking::{Builder, Item, Meta, Payload, PieceHash, PieceIndex};
 use covey_swarm::{
-    Batch, Download, DownloadAction, FeederKind, Introduction, LinkId, Member, Request, Time,
-    ToFeeder, Tracker, Upload,
+    Batch, Download, DownloadAction, Introduction, LinkId, Member, Request, Time, ToUploader,
+    Tracker, Upload, UploaderKind,
 };
 
 use super::world::{Event, World};
@@ -29,7 +29,7 @@ pub(super) struct Host {
     pub(super) stored: Vec<Option<Content>>,
     pub(super) up: bool,
     /// Links that it takes over, closed ones included.
-    feeders: Vec<LinkId>,
+    uploaders: Vec<LinkId>,
     liars: Vec<usize>,
 }
 
@@ -58,7 +58,7 @@ impl Host {
             upload: Upload::new(pieces),
             stored: vec![None; pieces as usize],
             up: false,
-            feeders: Vec::new(),
+            uploaders: Vec::new(),
             liars: Vec::new(),
         }
     }
@@ -115,32 +115,35 @@ impl World<'_> {
         let seed = if zone == 0 { self.source() } else { self.source() + 1 + zone };
         while let Some(introduction) = self.trackers[zone].poll_introduction() {
             match introduction {
-                Introduction::Feeders { host, feeders } => feeders
+                Introduction::Uploaders { host, uploaders } => uploaders
                     .into_iter()
-                    .for_each(|feeder| self.introduce(feeder as usize, host as usize)),
-                Introduction::Taker { host } if self.is_up(seed) => {
+                    .for_each(|uploader| self.introduce(uploader as usize, host as usize)),
+                Introduction::Downloader { host } if self.is_up(seed) => {
                     self.introduce(seed, host as usize)
                 }
-                Introduction::Taker { .. } => {}
+                Introduction::Downloader { .. } => {}
                 Introduction::CutOff { host } => self.hosts[host as usize].up = false,
             }
         }
     }
 
-    fn introduce(&mut self, feeder: usize, host: usize) {
-        let Host { feeders, liars, .. } = &self.hosts[host];
-        let mut links = feeders.iter().map(|id| &self.links[id.0 as usize]);
-        if !liars.contains(&feeder) && !links.any(|link| link.open && link.feeder == feeder) {
-            let id = self.dial(feeder, host);
-            self.hosts[host].feeders.push(id);
+    fn introduce(&mut self, uploader: usize, host: usize) {
+        let Host { uploaders, liars, .. } = &self.hosts[host];
+        let mut links = uploaders.iter().map(|id| &self.links[id.0 as usize]);
+        if !liars.contains(&uploader) && !links.any(|link| link.open && link.uploader == uploader) {
+            let id = self.dial(uploader, host);
+            self.hosts[host].uploaders.push(id);
         }
     }
 
-    pub(super) fn add_feeder(&mut self, id: LinkId, round_trip: Duration) {
+    pub(super) fn add_uploader(&mut self, id: LinkId, round_trip: Duration) {
         let link = &self.links[id.0 as usize];
-        let kind =
-            if link.feeder < self.hosts.len() { FeederKind::Peer } else { FeederKind::Source };
-        self.hosts[link.taker].download.handle_feeder(id, kind, round_trip);
+        let kind = if link.uploader < self.hosts.len() {
+            UploaderKind::Peer
+        } else {
+            UploaderKind::Source
+        };
+        self.hosts[link.downloader].download.handle_uploader(id, kind, round_trip);
     }
 
     pub(super) fn content_from(&self, machine: usize, piece: PieceIndex) -> Content {
@@ -155,12 +158,12 @@ impl World<'_> {
 
     pub(super) fn host_receives(&mut self, id: LinkId, piece: PieceIndex, content: Content) {
         let link = &self.links[id.0 as usize];
-        let host = &mut self.hosts[link.taker];
+        let host = &mut self.hosts[link.downloader];
         self.outcome.received_bytes += self.scenario.layout.length(piece) as u64;
         if !self.verifier.accepts(piece, content)
             && self.scenario.defect != Some(Defect::HostsDoNotVerify)
         {
-            host.liars.push(link.feeder);
+            host.liars.push(link.uploader);
             return self.lose(id);
         }
         let is_new = host.stored[piece as usize].is_none();
@@ -179,16 +182,16 @@ impl World<'_> {
         let (member, soon) = (host as Member, self.now + self.scenario.delay);
         while let Some(action) = self.hosts[host].download.poll_action(self.now) {
             match action {
-                DownloadAction::Request { link, piece, ahead } => self.tell_feeder(
+                DownloadAction::Request { link, piece, ahead } => self.tell_uploader(
                     link,
-                    ToFeeder::Request(Request { piece, ahead, ..Request::default() }),
+                    ToUploader::Request(Request { piece, ahead, ..Request::default() }),
                 ),
                 DownloadAction::Decline { link, piece } => {
-                    self.tell_feeder(link, ToFeeder::Decline { piece })
+                    self.tell_uploader(link, ToUploader::Decline { piece })
                 }
                 DownloadAction::Replace { link } => self.queue.push(
                     soon,
-                    Event::Replace(member, self.links[link.0 as usize].feeder as Member),
+                    Event::Replace(member, self.links[link.0 as usize].uploader as Member),
                 ),
                 DownloadAction::Starved => self.queue.push(soon, Event::Starved(member)),
                 DownloadAction::Close { link } => self.close(link),
@@ -204,6 +207,6 @@ impl World<'_> {
         self.outcome.finished[host] = Some(self.now);
         self.unfinished -= usize::from(self.scenario.awaits(host));
         self.track(host as Member, |tracker| tracker.handle_complete(host as Member));
-        std::mem::take(&mut self.hosts[host].feeders).into_iter().for_each(|id| self.close(id));
+        std::mem::take(&mut self.hosts[host].uploaders).into_iter().for_each(|id| self.close(id));
     }
 }

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use covey_chunking::PieceIndex;
-use covey_swarm::{Batch, LinkId, Member, Seed, Serve, TakerKind, Time, ToFeeder, Tracker};
+use covey_swarm::{Batch, DownloaderKind, LinkId, Member, Seed, Serve, Time, ToUploader, Tracker};
 
 use super::bridges::Relay;
 use super::hosts::{Content, Host, Verifier};
@@ -41,8 +41,8 @@ pub(super) struct World<'a> {
 }
 
 pub(super) struct Link {
-    pub(super) feeder: usize,
-    pub(super) taker: usize,
+    pub(super) uploader: usize,
+    pub(super) downloader: usize,
     pub(super) open: bool,
     flow: Flow,
     /// The piece being written, and how much of it is left.
@@ -59,10 +59,10 @@ pub(super) enum Event {
     Timer(usize),
     Replace(Member, Member),
     Starved(Member),
-    ToFeeder(LinkId, ToFeeder),
+    ToUploader(LinkId, ToUploader),
     /// The flow may send its next segment.
     Writable(LinkId),
-    /// A segment of this size has left the feeder.
+    /// A segment of this size has left the uploader.
     Sent(LinkId, usize),
     News(LinkId, Batch),
     Piece(LinkId, PieceIndex, Content),
@@ -147,22 +147,22 @@ impl<'a> World<'a> {
         machine.checked_sub(self.source() + 1)
     }
 
-    pub(super) fn dial(&mut self, feeder: usize, taker: usize) -> LinkId {
-        let border = self.relay_zone(taker).and_then(|zone| zone.checked_sub(1));
+    pub(super) fn dial(&mut self, uploader: usize, downloader: usize) -> LinkId {
+        let border = self.relay_zone(downloader).and_then(|zone| zone.checked_sub(1));
         let flow = match border.map(|at| (self.timers.len() + at, self.scenario.borders[at].delay))
         {
-            Some((port, delay)) => self.network.flow(feeder, port, delay),
-            None => self.network.flow(feeder, taker, self.scenario.delay),
+            Some((port, delay)) => self.network.flow(uploader, port, delay),
+            None => self.network.flow(uploader, downloader, self.scenario.delay),
         };
         let id = LinkId(self.links.len() as u32);
         self.queue.push(self.now + flow.delay * DIAL_DELAYS, Event::Open(id));
-        self.links.push(Link { feeder, taker, open: true, flow, writing: None });
+        self.links.push(Link { uploader, downloader, open: true, flow, writing: None });
         id
     }
 
-    pub(super) fn tell_feeder(&mut self, id: LinkId, message: ToFeeder) {
+    pub(super) fn tell_uploader(&mut self, id: LinkId, message: ToUploader) {
         let delay = self.links[id.0 as usize].flow.delay;
-        self.queue.push(self.now + delay, Event::ToFeeder(id, message));
+        self.queue.push(self.now + delay, Event::ToUploader(id, message));
     }
 
     fn handle(&mut self, event: Event) {
@@ -180,12 +180,14 @@ impl<'a> World<'a> {
             }
             Event::Open(id) => self.open(id),
             Event::Timer(machine) => self.wake(machine),
-            Event::Replace(host, feeder) => self.track(host, |it| it.handle_replace(host, feeder)),
+            Event::Replace(host, uploader) => {
+                self.track(host, |it| it.handle_replace(host, uploader))
+            }
             Event::Starved(host) => {
                 let stored = self.hosts[host as usize].stored.iter().flatten().count();
                 self.track(host, |it| it.handle_starved(host, stored as u64));
             }
-            Event::ToFeeder(id, message) => {
+            Event::ToUploader(id, message) => {
                 if let Some((from, _)) = self.live(id) {
                     self.serve(from).handle_message(now, id, message).expect("takers are honest");
                     self.flush(from);
@@ -222,9 +224,13 @@ impl<'a> World<'a> {
         let (now, zone) = (self.now, self.relay_zone(to));
         match zone {
             Some(zone) => self.relays[zone].bridge.handle_supply(delay * 2, zone > 0),
-            None => self.add_feeder(id, delay * 2),
+            None => self.add_uploader(id, delay * 2),
         }
-        self.serve(from).handle_taker(now, id, zone.map_or(TakerKind::Host, |_| TakerKind::Bridge));
+        self.serve(from).handle_downloader(
+            now,
+            id,
+            zone.map_or(DownloaderKind::Host, |_| DownloaderKind::Bridge),
+        );
         self.flush(from);
         self.flush(to);
     }
@@ -318,8 +324,8 @@ impl<'a> World<'a> {
     /// Resets every link of a machine that has died.
     pub(super) fn reset_links(&mut self, machine: usize) {
         for id in (0..self.links.len() as u32).map(LinkId) {
-            let Link { feeder, taker, open, .. } = self.links[id.0 as usize];
-            if open && [feeder, taker].contains(&machine) {
+            let Link { uploader, downloader, open, .. } = self.links[id.0 as usize];
+            if open && [uploader, downloader].contains(&machine) {
                 self.lose(id);
             }
         }
@@ -327,34 +333,35 @@ impl<'a> World<'a> {
 
     /// Ends a link that has failed, and has the end that is left tell the tracker.
     pub(super) fn lose(&mut self, id: LinkId) {
-        let Link { feeder, taker, .. } = self.links[id.0 as usize];
+        let Link { uploader, downloader, .. } = self.links[id.0 as usize];
         self.close(id);
-        let host = taker as Member;
-        if taker < self.source() && feeder >= self.source() && self.is_up(feeder) {
-            self.track(host, |tracker| tracker.handle_taker_lost(host));
-        } else if taker < self.source() && self.is_up(taker) {
-            self.queue.push(self.now + self.scenario.delay, Event::Replace(host, feeder as Member));
+        let host = downloader as Member;
+        if downloader < self.source() && uploader >= self.source() && self.is_up(uploader) {
+            self.track(host, |tracker| tracker.handle_downloader_lost(host));
+        } else if downloader < self.source() && self.is_up(downloader) {
+            self.queue
+                .push(self.now + self.scenario.delay, Event::Replace(host, uploader as Member));
         }
-        self.flush(taker);
+        self.flush(downloader);
     }
 
     pub(super) fn close(&mut self, id: LinkId) {
         let link = &mut self.links[id.0 as usize];
-        let Link { feeder, taker, .. } = *link;
+        let Link { uploader, downloader, .. } = *link;
         if std::mem::take(&mut link.open) {
-            match self.relay_zone(taker) {
+            match self.relay_zone(downloader) {
                 Some(zone) => self.relays[zone].bridge.handle_supply_lost(),
-                None => self.hosts[taker].download.handle_closed(id),
+                None => self.hosts[downloader].download.handle_closed(id),
             }
-            self.serve(feeder).handle_closed(id);
-            self.flush(feeder);
+            self.serve(uploader).handle_closed(id);
+            self.flush(uploader);
         }
     }
 
-    /// A link's feeder and taker, if it is open and both are running.
+    /// A link's uploader and downloader, if it is open and both are running.
     fn live(&self, id: LinkId) -> Option<(usize, usize)> {
-        let Link { feeder, taker, open, .. } = self.links[id.0 as usize];
-        (open && self.is_up(feeder) && self.is_up(taker)).then_some((feeder, taker))
+        let Link { uploader, downloader, open, .. } = self.links[id.0 as usize];
+        (open && self.is_up(uploader) && self.is_up(downloader)).then_some((uploader, downloader))
     }
 
     pub(super) fn is_up(&self, machine: usize) -> bool {

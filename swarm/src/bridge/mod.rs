@@ -11,17 +11,17 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use covey_chunking::{PieceIndex, Shape};
+use covey_chunking::{PayloadDescriptor, PieceIndex};
 
 use self::cache::{Ask, Cache};
 use crate::{
-    Batch, Form, LinkId, MAX_BRIDGE_WINDOW, Request, Seed, Serve, TakerKind, Time, ToFeeder,
+    Batch, DownloaderKind, Form, LinkId, MAX_BRIDGE_WINDOW, Request, Seed, Serve, Time, ToUploader,
     Violation,
 };
 
 /// Hashes are kept this far ahead of the offers: a round trip of 100 ms, at 300 MB/s.
 const HASH_AHEAD_BYTES: u32 = 32 << 20;
-/// A taker that has been silent this long is no longer waited for.
+/// A downloader that has been silent this long is no longer waited for.
 const HOST_PATIENCE: Duration = Duration::from_secs(2);
 const BRIDGE_PATIENCE: Duration = Duration::from_secs(15);
 const LOOK_AGAIN: Duration = Duration::from_millis(250);
@@ -36,8 +36,8 @@ pub struct Span {
     pub piece_bytes: u32,
 }
 
-impl From<&Shape> for Span {
-    fn from(shape: &Shape) -> Self {
+impl From<&PayloadDescriptor> for Span {
+    fn from(shape: &PayloadDescriptor) -> Self {
         let (piece_count, listing_pieces) = (shape.piece_count, shape.listing_pieces());
         Self { piece_count, listing_pieces, piece_bytes: shape.listing.piece_bytes() }
     }
@@ -57,26 +57,26 @@ pub struct Bridge {
     span: Span,
     cache: Cache,
     wanted: BTreeSet<Ask>,
-    /// Sent to the feeder, which answers in this order.
+    /// Sent to the uploader, which answers in this order.
     asked: VecDeque<Ask>,
     /// Just past the furthest piece that has been asked for.
     frontier: PieceIndex,
     supply: Option<Supply>,
-    /// When each taker last showed that it is at work.
+    /// When each downloader last showed that it is at work.
     heard_at: BTreeMap<LinkId, Time>,
-    /// The links that are writing an answer. News that a taker has not asked for shows nothing.
+    /// The links that are writing an answer. News that a downloader has not asked for shows nothing.
     answering: BTreeSet<LinkId>,
-    /// It has had takers, and has none now.
+    /// It has had downloaders, and has none now.
     is_deserted: bool,
     now: Time,
     look_again_at: Option<Time>,
 }
 
 struct Supply {
-    /// Fetching a piece again would cross a border, so the quick takers wait for the slow.
+    /// Fetching a piece again would cross a border, so the quick downloaders wait for the slow.
     is_dear: bool,
     round_trip: Duration,
-    told: Option<ToFeeder>,
+    told: Option<ToUploader>,
     told_until: PieceIndex,
     /// The reach may have changed since it was told.
     is_stale: bool,
@@ -115,7 +115,7 @@ impl Bridge {
         self.want_all();
     }
 
-    /// The feeder is itself this far from the source.
+    /// The uploader is itself this far from the source.
     pub fn handle_distance(&mut self, distance: Duration) {
         let own = self.supply.as_ref().map_or(Duration::ZERO, |supply| supply.round_trip);
         self.seed.upload.set_distance(own + distance);
@@ -131,7 +131,7 @@ impl Bridge {
         self.seed.handle_seal();
     }
 
-    /// The feeder has answered the oldest request.
+    /// The uploader has answered the oldest request.
     pub fn handle_answer(&mut self, piece: PieceIndex, is_recipe: bool) -> Result<(), Violation> {
         let fits = |ask: &mut Ask| ask.0 == piece && (ask.1 == Form::Recipe) == is_recipe;
         let ask = self.asked.pop_front_if(fits).ok_or(Violation::NotRequested(piece))?;
@@ -149,18 +149,18 @@ impl Bridge {
         self.cache.find(request)
     }
 
-    /// What to send the feeder. Poll the batches first, which frees room in the cache.
-    pub fn poll_message(&mut self, now: Time) -> Option<ToFeeder> {
+    /// What to send the uploader. Poll the batches first, which frees room in the cache.
+    pub fn poll_message(&mut self, now: Time) -> Option<ToUploader> {
         self.now = now;
         self.supply.as_ref()?;
         self.want_evicted();
         self.next_request().or_else(|| self.next_reach())
     }
 
-    fn next_request(&mut self) -> Option<ToFeeder> {
+    fn next_request(&mut self) -> Option<ToUploader> {
         let piece = self.wanted.first().filter(|_| self.asked.len() < MAX_BRIDGE_WINDOW)?.0;
         while !self.cache.has_room() {
-            // What comes before the oldest goes ahead, or a taker could wait on its own account.
+            // What comes before the oldest goes ahead, or a downloader could wait on its own account.
             let oldest = self.cache.oldest()?;
             if oldest <= piece && self.is_awaited(oldest) {
                 self.look_again_at.get_or_insert(self.now + LOOK_AGAIN);
@@ -173,10 +173,10 @@ impl Bridge {
         self.asked.push_back(ask.clone());
         self.frontier = self.frontier.max(piece + 1);
         self.supply.as_mut()?.is_stale = true;
-        Some(ToFeeder::Request(Request { piece, form: ask.1, ..Request::default() }))
+        Some(ToUploader::Request(Request { piece, form: ask.1, ..Request::default() }))
     }
 
-    fn next_reach(&mut self) -> Option<ToFeeder> {
+    fn next_reach(&mut self) -> Option<ToUploader> {
         let until = self.seed.horizon(HASH_AHEAD_BYTES / self.span.piece_bytes);
         self.supply.as_ref().filter(|supply| supply.is_stale || supply.told_until != until)?;
         let prospects = self.active().flat_map(|(link, _)| self.prospects(link));
@@ -184,12 +184,12 @@ impl Bridge {
         let from = unfetched.chain(self.wanted.first().map(|ask| ask.0)).min();
         let next = if self.is_deserted { self.span.piece_count } else { self.frontier };
         let (reach, supply) =
-            (ToFeeder::Reach { from: from.unwrap_or(next), until }, self.supply.as_mut()?);
+            (ToUploader::Reach { from: from.unwrap_or(next), until }, self.supply.as_mut()?);
         (supply.is_stale, supply.told_until) = (false, until);
         (supply.told.replace(reach.clone()).as_ref() != Some(&reach)).then_some(reach)
     }
 
-    /// A taker has asked for it, or is on its way there. One that is too far behind is on its own.
+    /// A downloader has asked for it, or is on its way there. One that is too far behind is on its own.
     fn is_awaited(&self, piece: PieceIndex) -> bool {
         let is_dear = self.supply.as_ref().is_some_and(|supply| supply.is_dear);
         let is_near = |at| piece.checked_sub(at).is_some_and(|by| (by as usize) < self.cache.slots);
@@ -203,12 +203,12 @@ impl Bridge {
         })
     }
 
-    /// The pieces from which a taker will go on.
+    /// The pieces from which a downloader will go on.
     fn prospects(&self, link: LinkId) -> impl Iterator<Item = PieceIndex> {
         self.seed.prospects(link).chain(self.seed.bridges.get(&link).map(|reach| reach.start))
     }
 
-    /// The takers that are at work, or that wait for this bridge.
+    /// The downloaders that are at work, or that wait for this bridge.
     fn active(&self) -> impl Iterator<Item = (LinkId, &VecDeque<Request>)> {
         self.seed.upload.queues().filter_map(|(link, queue, is_writing)| {
             let is_bridge = self.seed.bridges.contains_key(&link);
@@ -218,7 +218,7 @@ impl Bridge {
         })
     }
 
-    /// A taker that was not waited for has come to an answer that is gone.
+    /// A downloader that was not waited for has come to an answer that is gone.
     fn want_evicted(&mut self) {
         let is_gone = |request| self.ask_for(request).is_some_and(|it| !self.wanted.contains(&it));
         let mut idle = self.seed.upload.queues().filter(|&(.., is_writing)| !is_writing);
@@ -250,20 +250,20 @@ impl Bridge {
 }
 
 impl Serve for Bridge {
-    fn handle_taker(&mut self, now: Time, link: LinkId, kind: TakerKind) {
+    fn handle_downloader(&mut self, now: Time, link: LinkId, kind: DownloaderKind) {
         self.heard_at.insert(link, now);
         self.is_deserted = false;
-        self.seed.handle_taker(now, link, kind);
+        self.seed.handle_downloader(now, link, kind);
     }
 
     fn handle_message(
         &mut self,
         now: Time,
         link: LinkId,
-        message: ToFeeder,
+        message: ToUploader,
     ) -> Result<(), Violation> {
         let ask = match &message {
-            ToFeeder::Request(request) => self.ask_for(request),
+            ToUploader::Request(request) => self.ask_for(request),
             _ => None,
         };
         self.heard_at.entry(link).and_modify(|at| *at = now);

@@ -4,7 +4,7 @@ const SPAN: Span = Span { piece_count: 100, listing_pieces: 0, piece_bytes: 1 <<
 const QUICK: LinkId = LinkId(1);
 const SLOW: LinkId = LinkId(2);
 
-/// A bridge with two bridges beyond it, and a feeder that answers at once.
+/// A bridge with two bridges beyond it, and an uploader that answers at once.
 struct Rig {
     bridge: Bridge,
     now: Time,
@@ -18,14 +18,14 @@ impl Rig {
         bridge.handle_supply(Duration::ZERO, crosses_border);
         bridge.handle_hashed(0, SPAN.piece_count);
         for link in [QUICK, SLOW] {
-            bridge.handle_taker(Time::ZERO, link, TakerKind::Bridge);
+            bridge.handle_downloader(Time::ZERO, link, DownloaderKind::Bridge);
         }
         Self { bridge, now: Time::ZERO, fetched: Vec::new(), served: Vec::new() }
     }
 
     fn ask(&mut self, link: LinkId, piece: PieceIndex, form: Form) {
-        let reach = ToFeeder::Reach { from: piece + 1, until: SPAN.piece_count };
-        for message in [ToFeeder::Request(Request { piece, form, ..Request::default() }), reach] {
+        let reach = ToUploader::Reach { from: piece + 1, until: SPAN.piece_count };
+        for message in [ToUploader::Request(Request { piece, form, ..Request::default() }), reach] {
             self.bridge.handle_message(self.now, link, message).unwrap();
         }
         self.settle();
@@ -40,7 +40,7 @@ impl Rig {
                 self.bridge.handle_sent(self.now, link);
             }
             match self.bridge.poll_message(self.now) {
-                Some(ToFeeder::Request(Request { piece, form, .. })) => {
+                Some(ToUploader::Request(Request { piece, form, .. })) => {
                     self.bridge.handle_answer(piece, form == Form::Recipe).unwrap();
                     self.fetched.push((piece, form));
                 }
@@ -71,7 +71,7 @@ fn no_one_waits_where_the_source_is_near() {
 }
 
 #[test]
-fn a_silent_taker_is_waited_for_only_so_long() {
+fn a_silent_downloader_is_waited_for_only_so_long() {
     let mut rig = Rig::new(4, true);
     rig.ask_in_order(QUICK, 10);
     while let Some(due) = rig.bridge.poll_timeout() {
@@ -98,9 +98,9 @@ fn small_ranges_cross_as_they_are_and_large_ones_are_cut_from_the_piece() {
 }
 
 #[test]
-fn a_new_feeder_is_asked_for_what_the_old_one_owed_and_may_send_nothing_else() {
+fn a_new_uploader_is_asked_for_what_the_old_one_owed_and_may_send_nothing_else() {
     let Rig { mut bridge, now, .. } = Rig::new(4, true);
-    let request = ToFeeder::Request(Request { piece: 5, ..Request::default() });
+    let request = ToUploader::Request(Request { piece: 5, ..Request::default() });
     bridge.handle_message(now, QUICK, request.clone()).unwrap();
     for _ in 0..2 {
         bridge.handle_supply(Duration::ZERO, true);

@@ -1,8 +1,8 @@
-//! The taking half of a host: keeps every feeder busy, and leaves those that fall behind.
+//! The taking half of a host: keeps every uploader busy, and leaves those that fall behind.
 
-mod feeder;
 #[cfg(test)]
 mod tests;
+mod uploader;
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -10,20 +10,20 @@ use std::time::Duration;
 use covey_chunking::PieceIndex;
 use fixedbitset::FixedBitSet;
 
-use self::feeder::Feeder;
+use self::uploader::Uploader;
 use crate::picker::{Pick, Picker};
 use crate::service::{ServiceTime, rest_after};
 use crate::{LinkId, MAX_WINDOW, Time, Violation};
 
-/// Each feeder costs a piece of buffer: 12 × 4 MiB bounds a transfer's buffers at 48 MiB.
-const MAX_FEEDERS: usize = 12;
-/// With few feeders, their windows add up to this, so that none idles while a piece is checked.
+/// Each uploader costs a piece of buffer: 12 × 4 MiB bounds a transfer's buffers at 48 MiB.
+const MAX_UPLOADERS: usize = 12;
+/// With few uploaders, their windows add up to this, so that none idles while a piece is checked.
 const MIN_IN_FLIGHT: usize = 4;
 /// How long nothing may arrive before the tracker is asked for help, and between such calls.
 const STARVED_AFTER: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FeederKind {
+pub enum UploaderKind {
     Source,
     Peer,
 }
@@ -39,7 +39,7 @@ pub enum DownloadAction {
         link: LinkId,
         piece: PieceIndex,
     },
-    /// Ask the tracker for a feeder to stand in for this slow one, which stays as a last resort.
+    /// Ask the tracker for an uploader to stand in for this slow one, which stays as a last resort.
     Replace {
         link: LinkId,
     },
@@ -58,7 +58,7 @@ pub struct Download {
     /// Pieces from here on are not asked for yet: the host may turn out to have them.
     gate: PieceIndex,
     sealed: bool,
-    feeders: Vec<Feeder>,
+    uploaders: Vec<Uploader>,
     /// The pace of all peers together, against which each is judged.
     peers: ServiceTime,
     starved_at: Time,
@@ -73,7 +73,7 @@ impl Download {
             missing: piece_count,
             gate: piece_count,
             sealed: false,
-            feeders: Vec::new(),
+            uploaders: Vec::new(),
             peers: ServiceTime::default(),
             starved_at: now + STARVED_AFTER,
             actions: VecDeque::new(),
@@ -96,7 +96,7 @@ impl Download {
         for piece in std::mem::replace(&mut self.gate, gate)..gate {
             if !self.arrived.contains(piece as usize) {
                 self.picker.set_wanted(piece, true);
-                self.feeders.iter_mut().for_each(|feeder| feeder.useful = true);
+                self.uploaders.iter_mut().for_each(|uploader| uploader.useful = true);
             }
         }
         self.starved_at = self.starved_at.max(now + STARVED_AFTER);
@@ -111,57 +111,58 @@ impl Download {
         self.missing == 0 && self.sealed
     }
 
-    pub fn handle_feeder(&mut self, link: LinkId, kind: FeederKind, round_trip: Duration) {
-        if self.feeders.len() >= MAX_FEEDERS {
-            let peers = self.feeders.iter().filter(|feeder| feeder.kind == FeederKind::Peer);
+    pub fn handle_uploader(&mut self, link: LinkId, kind: UploaderKind, round_trip: Duration) {
+        if self.uploaders.len() >= MAX_UPLOADERS {
+            let peers =
+                self.uploaders.iter().filter(|uploader| uploader.kind == UploaderKind::Peer);
             let worst =
                 peers.max_by_key(|peer| (peer.rest_until, std::cmp::Reverse(peer.served_at)));
-            let link = worst.unwrap_or(&self.feeders[0]).link;
+            let link = worst.unwrap_or(&self.uploaders[0]).link;
             self.handle_closed(link);
             self.actions.push_back(DownloadAction::Close { link });
         }
-        self.feeders.push(Feeder::new(link, kind, round_trip, self.arrived.len()));
+        self.uploaders.push(Uploader::new(link, kind, round_trip, self.arrived.len()));
     }
 
     pub fn handle_closed(&mut self, link: LinkId) {
         if let Some(at) = self.position(link) {
             self.release(at);
-            self.picker.remove_holdings(&self.feeders.remove(at).has);
+            self.picker.remove_holdings(&self.uploaders.remove(at).has);
         }
     }
 
     pub fn handle_distance(&mut self, link: LinkId, distance: Duration) {
         if let Some(at) = self.position(link) {
-            self.feeders[at].distance = Some(distance);
+            self.uploaders[at].distance = Some(distance);
         }
     }
 
     pub fn handle_have(&mut self, link: LinkId, runs: &[(u32, u32)]) -> Result<(), Violation> {
         let Some(at) = self.position(link) else { return Ok(()) };
-        let feeder = &mut self.feeders[at];
+        let uploader = &mut self.uploaders[at];
         for &(start, length) in runs {
-            // An honest feeder names each piece once, which bounds the work that one can cause.
-            feeder.announced += u64::from(length);
+            // An honest uploader names each piece once, which bounds the work that one can cause.
+            uploader.announced += u64::from(length);
             let end = u64::from(start) + u64::from(length);
-            if end.max(feeder.announced) > self.arrived.len() as u64 {
+            if end.max(uploader.announced) > self.arrived.len() as u64 {
                 return Err(Violation::OutOfRange);
             }
-            feeder.useful |=
-                self.picker.add_holdings(&mut feeder.has, start as usize..end as usize);
+            uploader.useful |=
+                self.picker.add_holdings(&mut uploader.has, start as usize..end as usize);
         }
         Ok(())
     }
 
     pub fn handle_offer(&mut self, link: LinkId, piece: PieceIndex) -> Result<(), Violation> {
         let Some(at) = self.position(link) else { return Ok(()) };
-        let feeder = &mut self.feeders[at];
+        let uploader = &mut self.uploaders[at];
         if piece as usize >= self.arrived.len() {
             return Err(Violation::OutOfRange);
         }
-        if feeder.offers.len() >= MAX_WINDOW {
+        if uploader.offers.len() >= MAX_WINDOW {
             return Err(Violation::Flood);
         }
-        feeder.offers.push_back(piece);
+        uploader.offers.push_back(piece);
         Ok(())
     }
 
@@ -173,11 +174,11 @@ impl Download {
 
         let patience = self.peers.patience();
         let Some(at) = self.position(link) else { return };
-        let feeder = &mut self.feeders[at];
-        let Some(took) = feeder.finish_request(now, piece) else { return };
+        let uploader = &mut self.uploaders[at];
+        let Some(took) = uploader.finish_request(now, piece) else { return };
         self.starved_at = now + STARVED_AFTER.max(took * 2);
-        if feeder.kind == FeederKind::Peer {
-            feeder.rest_until = if took > patience { now + rest_after(took) } else { Time::ZERO };
+        if uploader.kind == UploaderKind::Peer {
+            uploader.rest_until = if took > patience { now + rest_after(took) } else { Time::ZERO };
             // One straggler must not set the pace, but a slowing of every link soon does.
             self.peers.record(took.min(patience));
         }
@@ -189,17 +190,17 @@ impl Download {
 
     pub fn handle_timeout(&mut self, now: Time) {
         let patience = self.peers.patience();
-        for at in 0..self.feeders.len() {
-            if self.feeders[at].waiting_since().is_none_or(|since| now < since + patience) {
+        for at in 0..self.uploaders.len() {
+            if self.uploaders[at].waiting_since().is_none_or(|since| now < since + patience) {
                 continue;
             }
             self.release(at);
-            let feeder = &mut self.feeders[at];
+            let uploader = &mut self.uploaders[at];
             // The source stays in use however slow it is: no one else has what it offers.
-            if feeder.kind == FeederKind::Peer {
-                feeder.rest_until = Time::MAX;
-                if !std::mem::replace(&mut feeder.replaced, true) {
-                    self.actions.push_back(DownloadAction::Replace { link: feeder.link });
+            if uploader.kind == UploaderKind::Peer {
+                uploader.rest_until = Time::MAX;
+                if !std::mem::replace(&mut uploader.replaced, true) {
+                    self.actions.push_back(DownloadAction::Replace { link: uploader.link });
                 }
             }
         }
@@ -210,7 +211,7 @@ impl Download {
     }
 
     pub fn poll_timeout(&self) -> Option<Time> {
-        let oldest = self.feeders.iter().filter_map(Feeder::waiting_since).min();
+        let oldest = self.uploaders.iter().filter_map(Uploader::waiting_since).min();
         let overdue_at = oldest.map_or(Time::MAX, |since| since + self.peers.patience());
         (!self.is_complete()).then_some(overdue_at.min(self.starved_at))
     }
@@ -219,72 +220,73 @@ impl Download {
         if let Some(action) = self.actions.pop_front() {
             return Some(action);
         }
-        let prompt = |feeder: &Feeder| feeder.rest_until <= now;
+        let prompt = |uploader: &Uploader| uploader.rest_until <= now;
         self.request_from(now, prompt).or_else(|| {
-            let idle = !self.feeders.iter().any(|feeder| prompt(feeder) && feeder.is_busy());
-            idle.then(|| self.request_from(now, |feeder| !prompt(feeder)))?
+            let idle =
+                !self.uploaders.iter().any(|uploader| prompt(uploader) && uploader.is_busy());
+            idle.then(|| self.request_from(now, |uploader| !prompt(uploader)))?
         })
     }
 
     fn request_from(
         &mut self,
         now: Time,
-        eligible: impl Fn(&Feeder) -> bool,
+        eligible: impl Fn(&Uploader) -> bool,
     ) -> Option<DownloadAction> {
-        let least_window = match &self.feeders[..] {
+        let least_window = match &self.uploaders[..] {
             [lone] => lone.lone_window(),
             all => MIN_IN_FLIGHT.div_ceil(all.len().max(1)),
         };
-        for at in 0..self.feeders.len() {
-            let (before, rest) = self.feeders.split_at_mut(at);
-            let (feeder, after) = rest.split_first_mut().expect("it is within the list");
-            let (link, window) = (feeder.link, feeder.window().max(least_window));
-            if !eligible(feeder) || feeder.requests.len() >= window {
+        for at in 0..self.uploaders.len() {
+            let (before, rest) = self.uploaders.split_at_mut(at);
+            let (uploader, after) = rest.split_first_mut().expect("it is within the list");
+            let (link, window) = (uploader.link, uploader.window().max(least_window));
+            if !eligible(uploader) || uploader.requests.len() >= window {
                 continue;
             }
-            let answerable = feeder.offers.iter().position(|&piece| piece < self.gate);
-            let offer = answerable.and_then(|at| feeder.offers.remove(at));
+            let answerable = uploader.offers.iter().position(|&piece| piece < self.gate);
+            let offer = answerable.and_then(|at| uploader.offers.remove(at));
             // A bridge may have to fetch it again, across a border.
             let is_nearer = |piece: PieceIndex| {
                 let mut others = before.iter().chain(&*after);
-                feeder.distance.is_some()
+                uploader.distance.is_some()
                     && others.any(|it| it.rest_until <= now && it.has.contains(piece as usize))
             };
             let piece = match offer {
                 Some(piece) if self.picker.wants(piece) => piece,
                 Some(piece) => return Some(DownloadAction::Decline { link, piece }),
-                None if !feeder.useful => continue,
+                None if !uploader.useful => continue,
                 None => {
-                    match self.picker.pick(&feeder.has, |it| feeder.owes(it) || is_nearer(it)) {
+                    match self.picker.pick(&uploader.has, |it| uploader.owes(it) || is_nearer(it)) {
                         Some(Pick { piece, choices }) => {
-                            feeder.lead = choices;
+                            uploader.lead = choices;
                             piece
                         }
                         None => {
-                            feeder.lead = 0;
-                            feeder.useful = false;
+                            uploader.lead = 0;
+                            uploader.useful = false;
                             continue;
                         }
                     }
                 }
             };
             self.picker.set_wanted(piece, false);
-            feeder.start_request(now, piece);
-            let ahead = if feeder.kind == FeederKind::Source { window as u8 - 1 } else { 0 };
+            uploader.start_request(now, piece);
+            let ahead = if uploader.kind == UploaderKind::Source { window as u8 - 1 } else { 0 };
             return Some(DownloadAction::Request { link, piece, ahead });
         }
         None
     }
 
-    /// Lets other feeders be asked for what this one owes.
+    /// Lets other uploaders be asked for what this one owes.
     fn release(&mut self, at: usize) {
-        for piece in self.feeders[at].give_up_requests() {
+        for piece in self.uploaders[at].give_up_requests() {
             self.picker.set_wanted(piece, !self.arrived.contains(piece as usize));
         }
-        self.feeders.iter_mut().for_each(|feeder| feeder.useful = true);
+        self.uploaders.iter_mut().for_each(|uploader| uploader.useful = true);
     }
 
     fn position(&self, link: LinkId) -> Option<usize> {
-        self.feeders.iter().position(|feeder| feeder.link == link)
+        self.uploaders.iter().position(|uploader| uploader.link == link)
     }
 }

@@ -11,7 +11,7 @@ fn ms(ms: u64) -> Time {
 /// A download with four peers, so that each has a window of one.
 fn download(piece_count: u32) -> Download {
     let mut download = Download::new(ms(0), piece_count, 1);
-    (0..4).for_each(|link| download.handle_feeder(LinkId(link), FeederKind::Peer, ms(0)));
+    (0..4).for_each(|link| download.handle_uploader(LinkId(link), UploaderKind::Peer, ms(0)));
     download
 }
 
@@ -24,7 +24,7 @@ fn request(link: LinkId, piece: PieceIndex) -> DownloadAction {
 }
 
 #[test]
-fn each_feeder_is_asked_for_its_rarest_then_newest_piece() {
+fn each_uploader_is_asked_for_its_rarest_then_newest_piece() {
     let mut download = download(10);
     download.handle_have(A, &[(1, 2), (7, 2)]).unwrap();
     download.handle_have(B, &[(7, 2)]).unwrap();
@@ -32,7 +32,7 @@ fn each_feeder_is_asked_for_its_rarest_then_newest_piece() {
 }
 
 #[test]
-fn a_stalled_feeder_is_left_for_another() {
+fn a_stalled_uploader_is_left_for_another() {
     let mut download = download(2);
     download.handle_have(A, &[(0, 1)]).unwrap();
     download.handle_have(B, &[(0, 2)]).unwrap();
@@ -83,7 +83,7 @@ fn a_host_that_gets_nothing_keeps_telling_the_tracker() {
 }
 
 #[test]
-fn feeders_and_what_they_claim_are_bounded() {
+fn uploaders_and_what_they_claim_are_bounded() {
     let mut download = download(10);
     assert_eq!(download.handle_have(A, &[(9, 2)]), Err(Violation::OutOfRange));
     assert_eq!(download.handle_have(A, &[(u32::MAX, u32::MAX)]), Err(Violation::OutOfRange));
@@ -92,14 +92,14 @@ fn feeders_and_what_they_claim_are_bounded() {
     (0..MAX_WINDOW).for_each(|_| download.handle_offer(A, 0).unwrap());
     assert_eq!(download.handle_offer(A, 0), Err(Violation::Flood));
 
-    (4..100).for_each(|link| download.handle_feeder(LinkId(link), FeederKind::Peer, ms(0)));
-    assert_eq!(download.feeders.len(), MAX_FEEDERS);
+    (4..100).for_each(|link| download.handle_uploader(LinkId(link), UploaderKind::Peer, ms(0)));
+    assert_eq!(download.uploaders.len(), MAX_UPLOADERS);
 }
 
 #[test]
 fn nothing_past_the_gate_is_asked_for_or_declined() {
     let mut download = Download::new(ms(0), 3, 1).gated_from(0);
-    download.handle_feeder(A, FeederKind::Source, ms(1));
+    download.handle_uploader(A, UploaderKind::Source, ms(1));
     (0..3).for_each(|piece| download.handle_offer(A, piece).unwrap());
     assert_eq!(actions(&mut download, ms(0)), []);
     download.handle_reused(0);
@@ -109,10 +109,10 @@ fn nothing_past_the_gate_is_asked_for_or_declined() {
 }
 
 #[test]
-fn a_lone_feeder_owes_what_it_serves_in_20_ms() {
+fn a_lone_uploader_owes_what_it_serves_in_20_ms() {
     for (service_us, window) in [(100, 32), (1000, 20), (50_000, 6)] {
         let mut download = Download::new(ms(0), 100, 1);
-        download.handle_feeder(A, FeederKind::Peer, ms(0));
+        download.handle_uploader(A, UploaderKind::Peer, ms(0));
         download.handle_have(A, &[(0, 100)]).unwrap();
         let first = actions(&mut download, ms(0));
         let [Request { piece, .. }, ..] = first[..] else { panic!("{first:?}") };

@@ -3,22 +3,23 @@
 mod shell;
 
 use covey_hosts::HostSet;
-use covey_job::{JobKind, JobRequest, PathTemplate, Status};
+use covey_report::Status;
+use covey_spec::{JobKind, JobRequest, PathTemplate};
 
 pub(crate) use self::shell::variables;
 use crate::command::{LATE, SETS, fill_option};
 use crate::condition::Test;
 use crate::fill;
-use crate::finding::{Fault, Findings, Place, fault, suggest};
+use crate::finding::{Diagnostics, Fault, Place, fault, suggest};
 use crate::options::Command;
 use crate::tree::{Flow, Kind, MAX_FLOW_BYTES, ROOT, StepId};
 use crate::words::{Word, tidy};
 
 impl Flow {
     /// Gives a flow if there is no error. Its parameters need not all have values.
-    pub fn check(request: &JobRequest) -> (Option<Self>, Findings) {
+    pub fn check(request: &JobRequest) -> (Option<Self>, Diagnostics) {
         let (text, mut findings) =
-            (request.flow.as_deref().unwrap_or_default(), Findings::default());
+            (request.flow.as_deref().unwrap_or_default(), Diagnostics::default());
         if text.len() > MAX_FLOW_BYTES {
             let hint = "move long commands into scripts";
             findings.add(fault("a flow can have at most 256 KiB", hint).at(Place::START));
@@ -101,7 +102,7 @@ impl Flow {
 
 struct Checker<'a> {
     flow: &'a Flow,
-    findings: &'a mut Findings,
+    findings: &'a mut Diagnostics,
 }
 
 impl Checker<'_> {

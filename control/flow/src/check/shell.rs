@@ -1,6 +1,6 @@
 //! A command's text is never rewritten, so only what is likely to be a slip in it can be pointed out.
 
-use covey_job::warn_of_quotes;
+use covey_args::warn_of_quotes;
 
 use super::Checker;
 use crate::fill;

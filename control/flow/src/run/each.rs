@@ -2,12 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use covey_job::{Amount, Status, StepStatus};
+use covey_report::{Status, StepStatus};
+use covey_spec::Amount;
 
 use super::job::NO_HOSTS;
 use super::record::{Key, Record};
-use super::walk::{Walk, Went};
-use crate::ends::Ends;
+use super::walk::{StepProgress, Walk};
+use crate::ends::StepResults;
 use crate::options::Command;
 
 /// Every event walks all the open lanes.
@@ -26,7 +27,7 @@ pub(super) struct Lanes {
     open: BTreeSet<u32>,
     begun: u32,
     failed: u32,
-    went: Went,
+    went: StepProgress,
 }
 
 impl Walk<'_> {
@@ -85,7 +86,7 @@ impl Walk<'_> {
                 lanes.begun += 1;
                 self.walk_lane(key, lane, &mut lanes);
             } else {
-                lanes.went = lanes.went.and(Went::Stopped);
+                lanes.went = lanes.went.and(StepProgress::Stopped);
             }
         }
         match lanes.next == count && lanes.open.is_empty() {
@@ -103,20 +104,20 @@ impl Walk<'_> {
             open: BTreeSet::new(),
             begun: 0,
             failed: 0,
-            went: Went::Passed,
+            went: StepProgress::Passed,
         }
     }
 
     fn walk_lane(&mut self, each: Key, lane: u32, lanes: &mut Lanes) {
         let key = Key { lane: Some(lane), ..each };
         let went = match self.step(key) {
-            Went::Running => {
+            StepProgress::Running => {
                 lanes.open.insert(lane);
                 return;
             }
-            Went::Failed(error) => {
+            StepProgress::Failed(error) => {
                 lanes.failed += 1;
-                Went::Failed(format!(
+                StepProgress::Failed(format!(
                     "for {}, {error}",
                     self.book.host_of(self.flow, key).unwrap_or_default()
                 ))
@@ -124,7 +125,7 @@ impl Walk<'_> {
             went => went,
         };
         lanes.open.remove(&lane);
-        lanes.went = std::mem::replace(&mut lanes.went, Went::Passed).and(went);
+        lanes.went = std::mem::replace(&mut lanes.went, StepProgress::Passed).and(went);
     }
 
     fn end_each(&mut self, key: Key, Lanes { went, failed, .. }: Lanes) {
@@ -140,14 +141,15 @@ impl Walk<'_> {
             Some(StepStatus::Cancelled) => Status::Cancelled,
             _ => Status::Skipped,
         };
-        let ends =
-            Ends::of((0..).zip(&record.lanes).map(|(lane, (host, _))| (*host, status(lane))));
+        let ends = StepResults::of(
+            (0..).zip(&record.lanes).map(|(lane, (host, _))| (*host, status(lane))),
+        );
         let record = match went {
-            Went::Failed(error) if failed > 1 => record
+            StepProgress::Failed(error) if failed > 1 => record
                 .ended(StepStatus::Failed, Some(format!("{error}; and for {} more", failed - 1))),
-            Went::Failed(error) => record.ended(StepStatus::Failed, Some(error)),
-            Went::Stopped => record.ended(StepStatus::Cancelled, None),
-            Went::Passed | Went::Running => record.ended(StepStatus::Ok, None),
+            StepProgress::Failed(error) => record.ended(StepStatus::Failed, Some(error)),
+            StepProgress::Stopped => record.ended(StepStatus::Cancelled, None),
+            StepProgress::Passed | StepProgress::Running => record.ended(StepStatus::Ok, None),
         };
         let counts = ends.counts();
         self.write(key, Record { ends, ..record }, |step| step.counts = Some(counts));

@@ -1,11 +1,12 @@
 //! A step that is a job, and its further tries.
 
-use covey_job::{HostId, JobId, Status, StepStatus, UnixMs, format_duration};
+use covey_report::{Status, StepStatus};
+use covey_types::{HostId, JobId, UnixMs, format_duration};
 
-use super::record::{Book, Key, Record, Stop};
+use super::record::{Key, Record, RunState, Stop};
 use super::walk::Walk;
 use super::{Start, Started};
-use crate::ends::Ends;
+use crate::ends::StepResults;
 use crate::options::Command;
 use crate::tree::{Again, Flow};
 
@@ -78,10 +79,10 @@ impl Walk<'_> {
 
 pub(super) fn handle_ended(
     flow: &Flow,
-    book: &mut Book,
+    book: &mut RunState,
     now: UnixMs,
     job: JobId,
-    ends: Ends,
+    ends: StepResults,
     cause: Option<String>,
 ) {
     let Some(&key) = book.jobs.get(&job) else { return };
@@ -115,13 +116,13 @@ pub(super) fn handle_ended(
         (error, _) => (StepStatus::Failed, None, error),
     };
     if status == StepStatus::Ok && !node.is_labelled {
-        record.ends = Ends::default();
+        record.ends = StepResults::default();
     }
     book.write(flow, now, key, Record { status, due_ms, error, ..record }, |step| {
         step.counts = Some(counts)
     });
 }
 
-fn to_retry(ends: &Ends, takes_lost: bool) -> Vec<HostId> {
+fn to_retry(ends: &StepResults, takes_lost: bool) -> Vec<HostId> {
     ends.hosts(|status| status != Status::Ok && (takes_lost || status != Status::Lost)).collect()
 }

@@ -1,6 +1,6 @@
 //! The interpreter. All that it knows is a record for each step that has begun. At every event it walks
 //! the tree from the top, passes what has ended, and begins what may. Each change of a record is an
-//! [`Entry`], so a log of those brings a run back as it was.
+//! [`LogEntry`], so a log of those brings a run back as it was.
 
 mod each;
 mod job;
@@ -13,19 +13,21 @@ mod walk;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use covey_job::{HostId, JobId, JobRequest, StepStatus, Summary, UnixMs, Verdict};
+use covey_report::{FlowOutcome, StepStatus, Summary};
+use covey_spec::JobRequest;
+use covey_types::{HostId, JobId, UnixMs};
 
-use self::record::{Book, Change, Key};
-pub use self::record::{Entry, Stop};
-use self::walk::{Walk, Went};
-use crate::ends::{Ends, Listener};
+use self::record::{Change, Key, RunState};
+pub use self::record::{LogEntry, Stop};
+use self::walk::{StepProgress, Walk};
+use crate::ends::{OutputWatcher, StepResults};
 use crate::tree::Flow;
 
 /// Retries could else make a log without end.
 const MAX_ENTRIES: u32 = 2_000_000;
 
 /// The fleet, as a flow sees it. A job that starts must be stored together with the entries that tell of it.
-pub trait World {
+pub trait FlowContext {
     fn start(&mut self, start: Start) -> Started;
     /// The hosts of an `each`, in the order of their names. There are none where a job would be skipped.
     fn choose(&mut self, start: Start) -> Result<Vec<(HostId, String)>, String>;
@@ -78,23 +80,23 @@ pub enum Started {
 
 pub struct Run {
     flow: Flow,
-    book: Book,
+    book: RunState,
     wake_ms: Option<UnixMs>,
-    verdict: Option<Verdict>,
+    verdict: Option<FlowOutcome>,
 }
 
 impl Run {
     pub fn new(flow: Flow) -> Self {
-        Self { flow, book: Book::default(), wake_ms: None, verdict: None }
+        Self { flow, book: RunState::default(), wake_ms: None, verdict: None }
     }
 
     /// Takes in an entry that was stored, in its turn.
-    pub fn replay(&mut self, entry: Entry) {
+    pub fn replay(&mut self, entry: LogEntry) {
         self.book.apply(&self.flow, entry.change);
     }
 
     /// Call it after each `handle_*`, and at each timeout.
-    pub fn advance(&mut self, now: UnixMs, world: &mut dyn World) {
+    pub fn advance(&mut self, now: UnixMs, world: &mut dyn FlowContext) {
         if self.book.entries > MAX_ENTRIES {
             self.handle_stop(Stop::Kill, "the flow's steps have changed status two million times");
         }
@@ -106,20 +108,26 @@ impl Run {
         }
         self.wake_ms = walk.wake_ms;
         let (flow, error) = match (went, self.book.stop.clone()) {
-            (Went::Running, _) => return,
+            (StepProgress::Running, _) => return,
             (_, Some((Stop::Abort, reason))) => (StepStatus::Failed, Some(reason)),
-            (Went::Passed, _) => (StepStatus::Ok, None),
-            (Went::Failed(error), None) => (StepStatus::Failed, Some(error)),
-            (Went::Failed(error), Some((_, reason))) => {
+            (StepProgress::Passed, _) => (StepStatus::Ok, None),
+            (StepProgress::Failed(error), None) => (StepStatus::Failed, Some(error)),
+            (StepProgress::Failed(error), Some((_, reason))) => {
                 (StepStatus::Cancelled, Some(format!("{reason}; {error}")))
             }
-            (Went::Stopped, stop) => (StepStatus::Cancelled, stop.map(|it| it.1)),
+            (StepProgress::Stopped, stop) => (StepStatus::Cancelled, stop.map(|it| it.1)),
         };
-        self.verdict = Some(Verdict { flow, error });
+        self.verdict = Some(FlowOutcome { flow, error });
     }
 
     /// `cause` says what went wrong, if any host is not ok.
-    pub fn handle_ended(&mut self, now: UnixMs, job: JobId, ends: Ends, cause: Option<String>) {
+    pub fn handle_ended(
+        &mut self,
+        now: UnixMs,
+        job: JobId,
+        ends: StepResults,
+        cause: Option<String>,
+    ) {
         job::handle_ended(&self.flow, &mut self.book, now, job, ends, cause);
     }
 
@@ -140,7 +148,7 @@ impl Run {
         }
     }
 
-    pub fn poll_entry(&mut self) -> Option<Entry> {
+    pub fn poll_entry(&mut self) -> Option<LogEntry> {
         self.book.unsaved.pop_front()
     }
 
@@ -149,7 +157,7 @@ impl Run {
     }
 
     /// Present once it has ended.
-    pub fn verdict(&self) -> Option<&Verdict> {
+    pub fn verdict(&self) -> Option<&FlowOutcome> {
         self.verdict.as_ref()
     }
 
@@ -177,14 +185,14 @@ impl Run {
     }
 
     /// What it wants of a running job's output.
-    pub fn listener(&self, job: JobId) -> Listener {
+    pub fn listener(&self, job: JobId) -> OutputWatcher {
         let node = self.book.jobs.get(&job).map(|key| &self.flow.steps[key.step]);
         let Some(node) = node.filter(|it| it.is_labelled && it.is_exec()) else {
-            return Listener::default();
+            return OutputWatcher::default();
         };
         let own =
             self.flow.patterns.iter().enumerate().filter(|(_, (label, _))| *label == node.name);
-        Listener {
+        OutputWatcher {
             keeps_text: true,
             patterns: own.map(|(at, (_, regex))| (at, regex.clone())).collect(),
         }

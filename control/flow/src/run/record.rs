@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::RangeInclusive;
 
-use covey_job::{Event, HostId, JobId, Step, StepStatus, Summary, Tag, Tagged, UnixMs, plain_text};
+use covey_report::{Event, Step, StepStatus, Summary, Tag, Tagged, plain_text};
+use covey_types::{HostId, JobId, UnixMs};
 use serde::{Deserialize, Serialize};
 
 use super::each::Lanes;
-use crate::ends::Ends;
+use crate::ends::StepResults;
 use crate::tree::{Flow, Kind, Node, ROOT, StepId};
 
 /// A step, and in an `each` the place of its host. The `each` itself has a record with no lane,
@@ -64,8 +65,8 @@ pub(super) struct Record {
     /// The hosts of an `each`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) lanes: Vec<(HostId, String)>,
-    #[serde(skip_serializing_if = "Ends::is_empty")]
-    pub(super) ends: Ends,
+    #[serde(skip_serializing_if = "StepResults::is_empty")]
+    pub(super) ends: StepResults,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) error: Option<String>,
 }
@@ -99,7 +100,7 @@ pub enum Stop {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Entry {
+pub struct LogEntry {
     /// Its place in the log, from zero.
     pub number: u32,
     /// What followers are told of it.
@@ -116,12 +117,12 @@ pub(super) enum Change {
 }
 
 #[derive(Default)]
-pub(super) struct Book {
+pub(super) struct RunState {
     pub(super) records: BTreeMap<Key, Record>,
     pub(super) stop: Option<(Stop, String)>,
     pub(super) counts: Summary,
     pub(super) entries: u32,
-    pub(super) unsaved: VecDeque<Entry>,
+    pub(super) unsaved: VecDeque<LogEntry>,
     /// These three follow from the records.
     pub(super) jobs: BTreeMap<JobId, Key>,
     pub(super) paused: BTreeSet<Key>,
@@ -130,7 +131,7 @@ pub(super) struct Book {
     pub(super) started_before: BTreeMap<Key, BTreeSet<HostId>>,
 }
 
-impl Book {
+impl RunState {
     /// `add` puts in the event what the record does not have.
     pub(super) fn write(
         &mut self,
@@ -180,7 +181,7 @@ impl Book {
     }
 
     pub(super) fn log(&mut self, flow: &Flow, change: Change, event: Option<Tagged>) {
-        self.unsaved.push_back(Entry { number: self.entries, event, change: change.clone() });
+        self.unsaved.push_back(LogEntry { number: self.entries, event, change: change.clone() });
         self.apply(flow, change);
     }
 

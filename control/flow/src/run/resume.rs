@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use covey_job::{StepStatus, UnixMs};
+use covey_report::StepStatus;
+use covey_types::UnixMs;
 
 use super::Run;
 use super::record::{Key, Record};

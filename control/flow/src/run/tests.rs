@@ -1,7 +1,8 @@
-use covey_job::{JobKind, Status};
+use covey_report::Status;
+use covey_spec::JobKind;
 
 use super::*;
-use crate::HostEnd;
+use crate::HostOutcome;
 
 /// Hosts h1 to h3. A command's text says how it ends: `NAME[!HOSTS][/TRIES]` fails on those hosts, for that many
 /// tries; `?` in place of `!` loses them, and `NAME^` passes only once. Its output is its name.
@@ -14,7 +15,7 @@ struct Fake {
     held: BTreeSet<JobId>,
     revoked: Option<HostId>,
     trace: Vec<String>,
-    log: Vec<Entry>,
+    log: Vec<LogEntry>,
     now: UnixMs,
 }
 
@@ -46,7 +47,7 @@ impl Fake {
                     true => (Status::Failed, Some(host.0 as i32)),
                     false => (Status::Ok, Some(0)),
                 };
-            HostEnd {
+            HostOutcome {
                 host: *host,
                 status,
                 code,
@@ -62,7 +63,7 @@ impl Fake {
     fn settle(&mut self, run: &mut Run) {
         run.advance(self.now, self);
         // Entries come back from the store, as they would after a restart.
-        let stored = |entry| serde_json::from_value::<Entry>(serde_json::json!(entry)).unwrap();
+        let stored = |entry| serde_json::from_value::<LogEntry>(serde_json::json!(entry)).unwrap();
         self.log.extend(std::iter::from_fn(|| run.poll_entry()).map(stored));
     }
 
@@ -78,14 +79,14 @@ impl Fake {
             }
             self.settle(run);
         }
-        let Verdict { flow, error } = run.verdict().unwrap();
+        let FlowOutcome { flow, error } = run.verdict().unwrap();
         self.trace
             .push(error.as_ref().map_or(flow.to_string(), |error| format!("{flow}: {error}")));
         std::mem::take(&mut self.trace).join(" ")
     }
 }
 
-impl World for Fake {
+impl FlowContext for Fake {
     fn start(&mut self, start: Start) -> Started {
         let hosts = Self::select(&start);
         if hosts.is_empty() {

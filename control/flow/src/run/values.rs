@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
 use covey_hosts::HostSet;
-use covey_job::{HostId, JobKind, JobRequest, StepStatus};
+use covey_report::StepStatus;
+use covey_spec::{JobKind, JobRequest};
+use covey_types::HostId;
 
 use super::Start;
-use super::record::{Book, Key, Record};
+use super::record::{Key, Record, RunState};
 use crate::check::variables;
 use crate::condition::Test;
 use crate::fill;
@@ -20,7 +22,7 @@ const MAX_UNNAMED_BYTES: usize = 48 << 10;
 
 pub(super) struct Values<'a> {
     pub(super) flow: &'a Flow,
-    pub(super) book: &'a Book,
+    pub(super) book: &'a RunState,
     pub(super) key: Key,
 }
 

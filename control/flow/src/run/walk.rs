@@ -1,16 +1,17 @@
 //! One walk through the tree: sequences, branches, conditions and waits.
 
-use covey_job::{Step, StepStatus, UnixMs, plain_text};
+use covey_report::{Step, StepStatus, plain_text};
+use covey_types::UnixMs;
 
-use super::World;
-use super::record::{Book, Change, Key, Record, Stop, is_leaf};
+use super::FlowContext;
+use super::record::{Change, Key, Record, RunState, Stop, is_leaf};
 use super::values::Values;
 use crate::condition::Condition;
 use crate::tree::{Again, Block, Flow, Kind, Node};
 
 /// How far a step has come, for the block that it is in.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Went {
+pub(super) enum StepProgress {
     Running,
     Passed,
     Failed(String),
@@ -18,7 +19,7 @@ pub(super) enum Went {
     Stopped,
 }
 
-impl Went {
+impl StepProgress {
     /// Of two things that must both end. The first failure is the one that is told.
     pub(super) fn and(self, other: Self) -> Self {
         match (self, other) {
@@ -31,8 +32,8 @@ impl Went {
 
 pub(super) struct Walk<'a> {
     pub(super) flow: &'a Flow,
-    pub(super) book: &'a mut Book,
-    pub(super) world: &'a mut dyn World,
+    pub(super) book: &'a mut RunState,
+    pub(super) world: &'a mut dyn FlowContext,
     pub(super) now: UnixMs,
     pub(super) wake_ms: Option<UnixMs>,
     pub(super) has_aborted: bool,
@@ -41,14 +42,14 @@ pub(super) struct Walk<'a> {
 impl<'a> Walk<'a> {
     pub(super) fn new(
         flow: &'a Flow,
-        book: &'a mut Book,
-        world: &'a mut dyn World,
+        book: &'a mut RunState,
+        world: &'a mut dyn FlowContext,
         now: UnixMs,
     ) -> Self {
         Self { flow, book, world, now, wake_ms: None, has_aborted: false }
     }
 
-    pub(super) fn step(&mut self, key: Key) -> Went {
+    pub(super) fn step(&mut self, key: Key) -> StepProgress {
         let node = self.node(key);
         let (status, attempt, due_ms) = self
             .book
@@ -58,14 +59,16 @@ impl<'a> Walk<'a> {
         let is_stopped = self.is_stopped(key);
         match status {
             _ if status.has_ended() => {}
-            StepStatus::Retrying if is_stopped && attempt == 0 => return Went::Stopped,
-            StepStatus::Retrying | StepStatus::Paused if is_stopped => self.end(key, Went::Stopped),
+            StepStatus::Retrying if is_stopped && attempt == 0 => return StepProgress::Stopped,
+            StepStatus::Retrying | StepStatus::Paused if is_stopped => {
+                self.end(key, StepProgress::Stopped)
+            }
             StepStatus::Retrying if due_ms.is_some_and(|due| !self.has_come(due)) => {}
             StepStatus::Retrying => {
                 self.begin(key);
-                self.go_on(key);
+                self.resume(key);
             }
-            _ => self.go_on(key),
+            _ => self.resume(key),
         }
         let is_tried = node.is_tried && key.lane.is_some() == node.each.is_some();
         match self
@@ -74,14 +77,14 @@ impl<'a> Walk<'a> {
             .get(&key)
             .map(|it| (it.status, it.error.as_deref().unwrap_or_default()))
         {
-            Some((StepStatus::Ok | StepStatus::Skipped, _)) => Went::Passed,
-            Some((StepStatus::Failed, _)) if is_tried => Went::Passed,
+            Some((StepStatus::Ok | StepStatus::Skipped, _)) => StepProgress::Passed,
+            Some((StepStatus::Failed, _)) if is_tried => StepProgress::Passed,
             Some((StepStatus::Failed, error)) if is_leaf(node) => {
-                Went::Failed(format!("{}: {error}", node.title()))
+                StepProgress::Failed(format!("{}: {error}", node.title()))
             }
-            Some((StepStatus::Failed, error)) => Went::Failed(error.into()),
-            Some((StepStatus::Cancelled, _)) => Went::Stopped,
-            _ => Went::Running,
+            Some((StepStatus::Failed, error)) => StepProgress::Failed(error.into()),
+            Some((StepStatus::Cancelled, _)) => StepProgress::Stopped,
+            _ => StepProgress::Running,
         }
     }
 
@@ -141,7 +144,7 @@ impl<'a> Walk<'a> {
         self.write(key, record, |step| step.note = note);
     }
 
-    fn go_on(&mut self, key: Key) {
+    fn resume(&mut self, key: Key) {
         let Some(&Record { status: StepStatus::Running, began_ms, arm, .. }) =
             self.book.records.get(&key)
         else {
@@ -156,38 +159,38 @@ impl<'a> Walk<'a> {
             Kind::Parallel(block) => self.block(key, block, true),
             Kind::If(arms) => arm
                 .and_then(|arm| arms.get(arm))
-                .map_or(Went::Passed, |arm| self.block(key, &arm.1, false)),
-            Kind::Wait(_) if self.is_stopped(key) => Went::Stopped,
-            Kind::Wait(ms) if self.has_come(began_ms + ms) => Went::Passed,
-            Kind::Wait(_) | Kind::Confirm(_) | Kind::Abort(_) => Went::Running,
+                .map_or(StepProgress::Passed, |arm| self.block(key, &arm.1, false)),
+            Kind::Wait(_) if self.is_stopped(key) => StepProgress::Stopped,
+            Kind::Wait(ms) if self.has_come(began_ms + ms) => StepProgress::Passed,
+            Kind::Wait(_) | Kind::Confirm(_) | Kind::Abort(_) => StepProgress::Running,
         };
         self.end(key, went);
     }
 
-    fn block(&mut self, key: Key, block: &Block, is_parallel: bool) -> Went {
-        let mut went = Went::Passed;
+    fn block(&mut self, key: Key, block: &Block, is_parallel: bool) -> StepProgress {
+        let mut went = StepProgress::Passed;
         for &step in &block.steps {
-            if is_parallel || went == Went::Passed {
+            if is_parallel || went == StepProgress::Passed {
                 went = went.and(self.step(key.at(step)));
             }
         }
         match (
-            block.finally.filter(|_| went != Went::Running).map(|it| self.step(key.at(it))),
+            block.finally.filter(|_| went != StepProgress::Running).map(|it| self.step(key.at(it))),
             went,
         ) {
-            (Some(Went::Failed(second)), Went::Failed(first)) => {
-                Went::Failed(format!("{first}; then, in `finally`, {second}"))
+            (Some(StepProgress::Failed(second)), StepProgress::Failed(first)) => {
+                StepProgress::Failed(format!("{first}; then, in `finally`, {second}"))
             }
-            (finally, went) => went.and(finally.unwrap_or(Went::Passed)),
+            (finally, went) => went.and(finally.unwrap_or(StepProgress::Passed)),
         }
     }
 
-    fn end(&mut self, key: Key, went: Went) {
+    fn end(&mut self, key: Key, went: StepProgress) {
         let (status, error) = match went {
-            Went::Running => return,
-            Went::Passed => (StepStatus::Ok, None),
-            Went::Failed(error) => (StepStatus::Failed, Some(error)),
-            Went::Stopped => (StepStatus::Cancelled, None),
+            StepProgress::Running => return,
+            StepProgress::Passed => (StepStatus::Ok, None),
+            StepProgress::Failed(error) => (StepStatus::Failed, Some(error)),
+            StepProgress::Stopped => (StepStatus::Cancelled, None),
         };
         let mut record = Record { job: None, ..self.book.records[&key].ended(status, error) };
         if let Again::Times { retries, every_ms } = self.node(key).again

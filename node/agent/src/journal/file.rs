@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 
 use anyhow::Context;
-use covey_link::{disk, frame};
+use covey_base::{disk, frame};
 use serde::Serialize;
 
 use crate::os;

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use covey_job::{JobId, UnixMs};
+use covey_types::{JobId, UnixMs};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Default, Serialize, Deserialize)]

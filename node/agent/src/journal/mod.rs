@@ -8,7 +8,9 @@ use std::path::Path;
 use std::sync::mpsc;
 
 use anyhow::{Context, bail, ensure};
-use covey_job::{Brief, Entry, JobId, Outcome, UnixMs};
+use covey_report::Outcome;
+use covey_types::{JobId, UnixMs};
+use covey_wire::{JournalEntry, OutcomeDigest};
 use serde::{Deserialize, Serialize};
 
 use self::file::{Change, Contents, Then, Writer};
@@ -17,7 +19,7 @@ use crate::supervisor::protocol::Turn;
 
 const FORMAT: u32 = 1;
 const FILE: &str = "journal";
-const REMEMBERED: usize = covey_job::Extract::REMEMBERED;
+const REMEMBERED: usize = covey_wire::JournalPage::REMEMBERED;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Stage {
@@ -40,10 +42,10 @@ pub(crate) struct Running {
 }
 
 impl Stage {
-    fn brief(&self) -> Option<Brief> {
+    fn brief(&self) -> Option<OutcomeDigest> {
         match self {
             Self::Ended(outcome) | Self::Recorded(Some(outcome)) => {
-                Some(Brief::of(&outcome.clone().made_plain()))
+                Some(OutcomeDigest::of(&outcome.clone().made_plain()))
             }
             Self::Recorded(None) | Self::Receiving | Self::Running(_) | Self::Repeatable => None,
         }
@@ -99,7 +101,7 @@ impl Journal {
     pub(crate) fn create(data: &Path) -> anyhow::Result<()> {
         let late_grants = LateGrants::default();
         let header = Record::Header { format: FORMAT, horizon: JobId(0), epoch: 0, late_grants };
-        covey_link::disk::replace(&data.join(FILE), &file::encode(&header), 0o600).map(drop)
+        covey_base::disk::replace(&data.join(FILE), &file::encode(&header), 0o600).map(drop)
     }
 
     /// Reads the journal, and settles the jobs that the last agent left unfinished.
@@ -110,7 +112,7 @@ impl Journal {
         let (mut begun, mut closed_ends) = (BTreeSet::new(), BTreeSet::new());
         let mut late_grants = LateGrants::default();
         for record in &records {
-            match covey_link::frame::decode(record) {
+            match covey_base::frame::decode(record) {
                 Ok(Record::Job(job, stage, has_begun)) => {
                     jobs.insert(job, stage);
                     begun.extend(has_begun.then_some(job));
@@ -194,11 +196,12 @@ impl Journal {
     }
 
     /// The horizon, and what is known of each job after `after`.
-    pub(crate) fn entries(&self, after: JobId) -> (JobId, impl Iterator<Item = Entry>) {
+    pub(crate) fn entries(&self, after: JobId) -> (JobId, impl Iterator<Item = JournalEntry>) {
         let entries = self.jobs.range(after..).filter(move |(job, _)| **job > after);
         (
             self.horizon,
-            entries.map(|(&job, stage)| Entry(job, self.begun.contains(&job), stage.brief())),
+            entries
+                .map(|(&job, stage)| JournalEntry(job, self.begun.contains(&job), stage.brief())),
         )
     }
 

@@ -12,7 +12,7 @@ use std::ffi::OsString;
 use std::io;
 use std::path::PathBuf;
 
-use covey_job::Limits;
+use covey_spec::Limits;
 
 #[cfg(unix)]
 pub(crate) use self::unix::*;

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use covey_dispatch::Guesses;
-use covey_link::{disk, steady_ms, unix_ms};
+use covey_access::LoginThrottle;
+use covey_base::{disk, steady_ms, unix_ms};
 
 pub(super) struct Tallies {
     /// Has a file for each account, with the time at which its guesses will all have been forgiven.
@@ -15,7 +15,7 @@ pub(super) struct Tallies {
 
 pub(super) struct Tally {
     path: PathBuf,
-    guesses: Guesses,
+    guesses: LoginThrottle,
 }
 
 impl Tallies {
@@ -35,7 +35,7 @@ impl Tally {
     fn load(path: PathBuf) -> Self {
         let text = std::fs::read_to_string(&path).unwrap_or_default();
         let owed_ms = text.trim().parse::<u64>().unwrap_or(0).saturating_sub(unix_ms());
-        Self { path, guesses: Guesses::owing(owed_ms, steady_ms()) }
+        Self { path, guesses: LoginThrottle::owing(owed_ms, steady_ms()) }
     }
 
     /// How long until another password may be tried, if that is not now.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use covey_dispatch::Ldap;
+use covey_access::Ldap;
 use ldap3::{LdapConn, LdapConnSettings, dn_escape};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -55,7 +55,7 @@ pub(super) fn tls_config(ldap: &Ldap) -> anyhow::Result<Option<Arc<ClientConfig>
             roots.add(certificate?)?;
         }
         ensure!(!roots.is_empty(), "it holds no certificate in PEM form");
-        let builder = ClientConfig::builder_with_provider(covey_link::crypto_provider());
+        let builder = ClientConfig::builder_with_provider(covey_pki::tls::crypto_provider());
         Ok(builder
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots)

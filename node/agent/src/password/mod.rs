@@ -13,9 +13,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use covey_dispatch::{Pam, PasswordCheck};
-use covey_job::{Hidden, format_duration};
-use covey_link::frame;
+use covey_access::{Pam, PasswordCheck};
+use covey_base::frame;
+use covey_spec::SecretString;
+use covey_types::format_duration;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
@@ -48,7 +49,7 @@ pub(crate) enum Rejection {
 struct Question {
     check: Option<PasswordCheck>,
     user: String,
-    password: Hidden,
+    password: SecretString,
     origin: String,
 }
 
@@ -85,7 +86,7 @@ impl Passwords {
     pub(crate) async fn check(
         self,
         user: Option<String>,
-        password: Option<Hidden>,
+        password: Option<SecretString>,
     ) -> Result<(), String> {
         let find = tokio::task::spawn_blocking(move || Account::find(user.as_deref()));
         let account = find.await.map_err(|it| it.to_string())?.map_err(|it| format!("{it:#}"))?;

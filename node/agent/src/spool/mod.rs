@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::ensure;
-use covey_job::{JobId, Stream};
+use covey_report::Stream;
+use covey_types::JobId;
 
 pub(crate) use self::read::{Librarian, sizes};
 pub(crate) use self::sweep::Sweeper;
@@ -68,7 +69,7 @@ fn segment_path(folder: &Path, stream: Stream, start: u64) -> PathBuf {
 
 #[cfg(test)]
 mod tests {
-    use covey_job::wire::{Chunk, Read};
+    use covey_wire::{ReadReply, ReadRequest};
 
     use super::*;
 
@@ -83,11 +84,11 @@ mod tests {
 
         let read = |offset| match read::read(
             &folder,
-            Read { reader: None, stream: Stream::Stderr, offset, length: 30 },
+            ReadRequest { reader: None, stream: Stream::Stderr, offset, length: 30 },
         ) {
-            Chunk::Bytes(bytes) => Ok(bytes.to_vec()),
-            Chunk::Gone { until, .. } => Err(until),
-            Chunk::Busy => unreachable!(),
+            ReadReply::Bytes(bytes) => Ok(bytes.to_vec()),
+            ReadReply::Gone { until, .. } => Err(until),
+            ReadReply::Busy => unreachable!(),
         };
         assert_eq!([read(3), read(10)], [Ok(written[3..10].to_vec()), Err(140)]);
         assert_eq!([read(145), read(205)], [Ok(written[145..175].to_vec()), Err(u64::MAX)]);

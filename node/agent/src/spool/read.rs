@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, SyncSender};
 
 use bytes::Bytes;
-use covey_job::wire::{Chunk, Read, Up, encode};
-use covey_job::{HostSecret, Stream};
+use covey_report::Stream;
+use covey_types::cbor::encode;
+use covey_wire::{HostSecret, ReadReply, ReadRequest, Up};
 
 use super::segment_path;
 use crate::os;
@@ -15,21 +16,27 @@ use crate::os;
 const MAX_QUEUED: usize = 256;
 
 type Uplink = (tokio::sync::mpsc::Sender<Bytes>, HostSecret);
-type Request = (u64, PathBuf, Read, Uplink);
+type Request = (u64, PathBuf, ReadRequest, Uplink);
 
 #[derive(Default)]
 pub(crate) struct Librarian(Option<SyncSender<Request>>);
 
 impl Librarian {
     /// Sends the answer to `uplink`, in its turn. False if it has too much to do.
-    pub(crate) fn ask(&mut self, id: u64, folder: PathBuf, what: Read, uplink: Uplink) -> bool {
+    pub(crate) fn ask(
+        &mut self,
+        id: u64,
+        folder: PathBuf,
+        what: ReadRequest,
+        uplink: Uplink,
+    ) -> bool {
         self.0 = self.0.take().or_else(|| {
             let (sender, requests) = mpsc::sync_channel::<Request>(MAX_QUEUED);
             let serve = move || {
                 for (id, folder, what, (uplink, secret)) in requests {
                     let answer =
-                        Up::Chunk { id, chunk: read(&folder, what), mac: Default::default() };
-                    _ = uplink.blocking_send(encode(&secret.vouch_up(answer)));
+                        Up::ReadReply { id, chunk: read(&folder, what), mac: Default::default() };
+                    _ = uplink.blocking_send(encode(&secret.authenticate_up(answer)));
                 }
             };
             std::thread::Builder::new().name("spool".into()).spawn(serve).ok().map(|_| sender)
@@ -46,8 +53,11 @@ pub(crate) fn sizes(folder: &Path) -> [u64; 2] {
     })
 }
 
-pub(super) fn read(folder: &Path, Read { stream, offset, length, .. }: Read) -> Chunk {
-    let gone = |until, reason: &str| Chunk::Gone { until, reason: reason.into() };
+pub(super) fn read(
+    folder: &Path,
+    ReadRequest { stream, offset, length, .. }: ReadRequest,
+) -> ReadReply {
+    let gone = |until, reason: &str| ReadReply::Gone { until, reason: reason.into() };
     let starts = match starts(folder, stream) {
         Ok(starts) => starts,
         Err(error) if error.kind() == ErrorKind::NotFound => {
@@ -55,7 +65,7 @@ pub(super) fn read(folder: &Path, Read { stream, offset, length, .. }: Read) -> 
         }
         Err(error) => return gone(u64::MAX, &format!("cannot read the host's spool: {error}")),
     };
-    let (mut bytes, mut filled) = (vec![0; length.min(Read::MAX_BYTES) as usize], 0);
+    let (mut bytes, mut filled) = (vec![0; length.min(ReadRequest::MAX_BYTES) as usize], 0);
     let later = starts.partition_point(|&start| start <= offset);
     for &start in &starts[later.saturating_sub(1)..] {
         let within = offset.saturating_add(filled as u64).checked_sub(start);
@@ -69,7 +79,7 @@ pub(super) fn read(folder: &Path, Read { stream, offset, length, .. }: Read) -> 
     bytes.truncate(filled);
     match filled {
         0 => gone(starts.get(later).copied().unwrap_or(u64::MAX), "the host's spool was full"),
-        _ => Chunk::Bytes(bytes.into()),
+        _ => ReadReply::Bytes(bytes.into()),
     }
 }
 

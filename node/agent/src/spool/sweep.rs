@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant, SystemTime};
 
-use covey_job::JobId;
+use covey_types::JobId;
 
 use super::{FOLDER, SpoolLimits, job_folder};
 use crate::os;

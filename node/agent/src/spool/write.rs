@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::ops::Range;
 use std::path::PathBuf;
 
-use covey_job::Stream;
+use covey_report::Stream;
 
 use super::{SEGMENTS, segment_path};
 

@@ -5,9 +5,9 @@ use std::path::Path;
 use std::task::Poll;
 use std::time::Duration;
 
-use covey_dispatch::{Backpressure, Mask, Teller};
-use covey_job::wire::Read;
-use covey_job::{Piece, Stream};
+use covey_output::{Backpressure, OutputReporter, SecretMask};
+use covey_report::{OutputChunk, Stream};
+use covey_wire::ReadRequest;
 use tokio::time::Instant;
 
 use super::protocol::{Assignment, Report};
@@ -17,13 +17,13 @@ use crate::spool::{self, SpoolWriter};
 pub(super) struct Capture {
     pipes: [Option<Output>; 2],
     spools: [SpoolWriter; 2],
-    masks: Option<[Mask; 2]>,
+    masks: Option<[SecretMask; 2]>,
     buffer: Vec<u8>,
     /// Output that waits for room in the spool. Its pipe is not read meanwhile, which holds the task back.
     unspooled: [Vec<u8>; 2],
     /// The stream that is tried first, so that neither can starve the other.
     turn: usize,
-    teller: Teller,
+    reporter: OutputReporter,
     backpressure: Backpressure,
     began: Instant,
 }
@@ -31,8 +31,8 @@ pub(super) struct Capture {
 pub(super) struct Ending {
     pub(super) sizes: [u64; 2],
     /// What the present agent has not had of `tails`.
-    pub(super) lacking: Vec<Piece>,
-    pub(super) tails: Vec<Piece>,
+    pub(super) lacking: Vec<OutputChunk>,
+    pub(super) tails: Vec<OutputChunk>,
 }
 
 impl Capture {
@@ -44,12 +44,12 @@ impl Capture {
         Self {
             pipes: [None, None],
             spools: Stream::BOTH.map(spool),
-            masks: Mask::new(assignment.masked.iter().map(|it| it.0.as_str()))
+            masks: SecretMask::new(assignment.masked.iter().map(|it| it.0.as_str()))
                 .map(|it| [it.clone(), it]),
             buffer: Vec::new(),
             unspooled: Default::default(),
             turn: 0,
-            teller: Teller::new(assignment.exec.share),
+            reporter: OutputReporter::new(assignment.exec.share),
             backpressure: Backpressure::new(Duration::from_millis(assignment.lost_after_ms)),
             began: Instant::now(),
         }
@@ -68,7 +68,7 @@ impl Capture {
         self.unspooled.iter().any(|bytes| !bytes.is_empty())
     }
 
-    pub(super) fn handle_read(&mut self, read: Read) {
+    pub(super) fn handle_read(&mut self, read: ReadRequest) {
         self.backpressure.handle_read(self.began.elapsed(), read);
         self.spool_waiting();
     }
@@ -113,31 +113,31 @@ impl Capture {
 
     /// When [`Self::poll_reports`] next has something to do.
     pub(super) fn report_due(&self) -> Option<Instant> {
-        let output = self.teller.poll_timeout().map(Duration::from_millis);
+        let output = self.reporter.poll_timeout().map(Duration::from_millis);
         output.into_iter().chain(self.backpressure.poll_timeout()).min().map(|due| self.began + due)
     }
 
     pub(super) fn poll_reports(&mut self) -> Vec<Report> {
         let now = self.began.elapsed();
-        if self.backpressure.poll_ask(now) {
+        if self.backpressure.poll_fetch(now) {
             // With a full disk, the tails are the only way for output to reach the client.
-            let tails = self.teller.flush().into_iter().map(Report::Output);
+            let tails = self.reporter.flush().into_iter().map(Report::Output);
             return tails.chain([Report::Stalled]).collect();
         }
         if self.backpressure.needed_from().is_none() {
             self.spool_waiting();
         }
-        self.teller.poll_pieces(now.as_millis() as u64).into_iter().map(Report::Output).collect()
+        self.reporter.poll_pieces(now.as_millis() as u64).into_iter().map(Report::Output).collect()
     }
 
-    pub(super) fn tails(&self) -> Vec<Piece> {
-        self.teller.all_pieces()
+    pub(super) fn tails(&self) -> Vec<OutputChunk> {
+        self.reporter.all_pieces()
     }
 
     pub(super) fn ending(&self) -> Ending {
         Ending {
-            sizes: self.teller.sizes(),
-            lacking: self.teller.last_pieces(),
+            sizes: self.reporter.sizes(),
+            lacking: self.reporter.last_pieces(),
             tails: self.tails(),
         }
     }
@@ -167,7 +167,7 @@ impl Capture {
         if self.unspooled[at].is_empty() {
             let needed_from = self.backpressure.needed_from().map(|offsets| offsets[at]);
             let (spooled, rest) = bytes.split_at(self.spools[at].write(bytes, needed_from));
-            self.teller.handle_output(stream, spooled);
+            self.reporter.handle_output(stream, spooled);
             self.unspooled[at].extend_from_slice(rest);
         } else {
             self.unspooled[at].extend_from_slice(bytes);
@@ -179,7 +179,7 @@ impl Capture {
         for (at, stream) in Stream::BOTH.into_iter().enumerate() {
             let needed_from = self.backpressure.needed_from().map(|offsets| offsets[at]);
             let length = self.spools[at].write(&self.unspooled[at], needed_from);
-            self.teller.handle_output(stream, self.unspooled[at].drain(..length).as_slice());
+            self.reporter.handle_output(stream, self.unspooled[at].drain(..length).as_slice());
         }
         self.backpressure.set_stalled(self.began.elapsed(), self.is_stalled());
     }

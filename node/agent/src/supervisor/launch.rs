@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use anyhow::{anyhow, bail};
-use covey_job::{Program, Runner};
+use covey_spec::{Program, Runner};
 
 use super::protocol::Assignment;
 use crate::os::{self, Account, Call, Child, Family, Launch, SpawnError, Step};

@@ -14,8 +14,8 @@ mod task;
 use std::time::Duration;
 
 use anyhow::Context;
-use covey_job::Outcome;
-use covey_link::{disk, frame};
+use covey_base::{disk, frame};
+use covey_report::Outcome;
 
 use self::agent::{Agent, Heard};
 use self::capture::Capture;
@@ -32,7 +32,7 @@ pub fn supervise() -> anyhow::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let ended = runtime.block_on(async {
         let (mut agent, mut family) = (Agent::new(Listener::new(inherited)?), Family::new()?);
-        os::shed_memory();
+        os::trim_heap();
         while let Some(assignment) = next_assignment(&mut agent).await {
             let mut capture = Capture::new(&assignment);
             let (outcome, stdin) =
@@ -106,7 +106,7 @@ async fn hand_over(
 /// Stays as long as the task's daemons hold its pipes: a write to a closed one would kill them,
 /// and a read of one would pass for the end of the input.
 async fn linger(mut capture: Capture, mut stdin: Option<os::Input>, mut family: Family) {
-    os::shed_memory();
+    os::trim_heap();
     let mut any_left = family.reap().any_left;
     while capture.is_open() || (any_left && stdin.is_some()) {
         let readers_gone = async {

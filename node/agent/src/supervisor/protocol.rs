@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use covey_job::wire::{Input, Read, Want};
-use covey_job::{Exec, Hidden, JobId, Outcome, Piece};
-use covey_link::frame;
+use covey_base::frame;
+use covey_report::{Outcome, OutputChunk};
+use covey_spec::{Exec, SecretString};
+use covey_types::JobId;
+use covey_wire::{InputChunk, InputRequest, ReadRequest};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
@@ -19,9 +21,9 @@ pub(crate) enum Order {
     /// Sent only once the journal has the job.
     Run(Box<Assignment>),
     Cancel,
-    Input(Input),
+    Input(InputChunk),
     /// A client that the task waits for is reading the spool here.
-    Reading(Read),
+    Reading(ReadRequest),
     /// The master's answer to [`Report::Stalled`].
     Delivered {
         offsets: Option<[u64; 2]>,
@@ -35,8 +37,8 @@ pub(crate) enum Order {
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "t", rename_all = "snake_case")]
 pub(crate) enum Report {
-    Output(Piece),
-    Want(Want),
+    Output(OutputChunk),
+    Want(InputRequest),
     /// Output waits for room in the spool.
     Stalled,
     /// A supervisor that is not `reusable` has the task's daemons below it.
@@ -54,15 +56,15 @@ pub(crate) struct Assignment {
     /// With its `cwd` expanded, and Covey's own variables added.
     pub(crate) exec: Exec,
     /// More variables.
-    pub(crate) secrets: BTreeMap<String, Hidden>,
+    pub(crate) secrets: BTreeMap<String, SecretString>,
     /// What the output must not show.
-    pub(crate) masked: Vec<Hidden>,
+    pub(crate) masked: Vec<SecretString>,
     pub(crate) run_as: Option<String>,
     /// That user's, for Windows to log them on with.
     #[serde(default)]
-    pub(crate) password: Option<Hidden>,
+    pub(crate) password: Option<SecretString>,
     pub(crate) workdir: Option<PathBuf>,
-    pub(crate) policy: covey_dispatch::Policy,
+    pub(crate) policy: covey_access::Policy,
     pub(crate) limit_ms: Option<u64>,
     pub(crate) lost_after_ms: u64,
     pub(crate) segment_bytes: u64,
@@ -72,7 +74,7 @@ pub(crate) struct Assignment {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Ending {
     pub(crate) outcome: Box<Outcome>,
-    pub(crate) tails: Vec<Piece>,
+    pub(crate) tails: Vec<OutputChunk>,
 }
 
 /// One of the tasks that one supervisor takes. Both ends count them, and name files by them.

@@ -5,9 +5,9 @@ use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
-use covey_job::Script;
-use covey_job::danger::MAX_SCRIPT_BYTES;
-use covey_job::wire::{Input, InputEnd, Supply, Want};
+use covey_access::danger::MAX_SCRIPT_BYTES;
+use covey_spec::Script;
+use covey_wire::{InputChunk, InputEnd, InputRequest, InputSource};
 
 use crate::os::{self, Account, ScriptFolder};
 
@@ -50,13 +50,14 @@ impl<'a> Fetch<'a> {
         Ok(Self { script, folder, file, hasher: blake3::Hasher::new() })
     }
 
-    pub(super) fn want(&self) -> Option<Want> {
+    pub(super) fn want(&self) -> Option<InputRequest> {
         let offset = self.hasher.count();
-        (offset < self.script.size_bytes).then_some(Want { supply: Supply::Script, offset })
+        (offset < self.script.size_bytes)
+            .then_some(InputRequest { supply: InputSource::Script, offset })
     }
 
     /// Says whether it was the answer to [`Self::want`].
-    pub(super) fn handle_input(&mut self, input: &Input) -> anyhow::Result<bool> {
+    pub(super) fn handle_input(&mut self, input: &InputChunk) -> anyhow::Result<bool> {
         if self.want() != Some(input.want) {
             return Ok(false);
         }

@@ -7,7 +7,7 @@ use std::io::{self, PipeReader, PipeWriter};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
-use covey_job::wire::{Input, InputEnd, Supply, Want};
+use covey_wire::{InputChunk, InputEnd, InputRequest, InputSource};
 use tokio::io::AsyncWriteExt;
 use tokio::time::Instant;
 
@@ -41,13 +41,13 @@ impl Stdin {
     }
 
     /// What to ask the master for, if all that has come is in the pipe.
-    pub(super) fn want(&self) -> Option<Want> {
-        let want = Want { supply: Supply::Stdin, offset: self.received_bytes };
+    pub(super) fn want(&self) -> Option<InputRequest> {
+        let want = InputRequest { supply: InputSource::Stdin, offset: self.received_bytes };
         (self.unwritten.is_empty() && self.end.is_none()).then_some(want)
     }
 
     /// An answer may come twice, or to an old question.
-    pub(super) fn handle_input(&mut self, Input { want, bytes, end }: Input) {
+    pub(super) fn handle_input(&mut self, InputChunk { want, bytes, end }: InputChunk) {
         if self.want() == Some(want) {
             self.received_bytes += bytes.len() as u64;
             if matches!(end, Some(InputEnd::Cut(_))) {

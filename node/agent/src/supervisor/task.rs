@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use covey_job::{Outcome, Program, Script, Status, format_duration, format_size};
+use covey_report::{Outcome, Status};
+use covey_spec::{Program, Script};
+use covey_types::{format_duration, format_size};
 use tokio::time::Instant;
 
 use super::agent::{Agent, Heard};

@@ -2,16 +2,15 @@
 //! and a password.
 
 use anyhow::ensure;
-use covey_job::wire::{Down, Up};
-use covey_job::{
-    CheckedJob, Confided, GRANT_PURPOSE, Grant, HostId, JobId, JobSpec, Outcome, Refusal, Status,
-    Task, binding_of,
-};
-use covey_link::{Identity, frame, steady_ms};
+use covey_base::{frame, steady_ms};
+use covey_pki::Identity;
+use covey_report::{Outcome, Status};
+use covey_spec::{JobSecrets, JobSpec, Operation, binding_of};
+use covey_types::{HostId, JobId};
+use covey_wire::{CheckedJob, Down, GRANT_PURPOSE, Grant, GrantError, Up};
 use serde_bytes::ByteBuf;
 
-use super::News;
-use super::Tasks;
+use super::{News, Tasks};
 use crate::journal::Stage;
 use crate::os;
 
@@ -41,7 +40,7 @@ struct BadSeal;
 /// A job whose password is being checked.
 pub(super) struct Applicant {
     job: CheckedJob,
-    confided: Confided,
+    secrets: JobSecrets,
     /// What the master has said since, taking it to have started.
     orders: Vec<Down>,
 }
@@ -76,7 +75,7 @@ impl Tasks {
         let (status, error) = match self.check(id, spec, grant) {
             Err(error) => (Status::Denied, format!("{error:#}")),
             Ok(None) => return None,
-            Ok(Some((job, _))) if job.task == Task::Ping => return Some(Outcome::ok()),
+            Ok(Some((job, _))) if job.task == Operation::Ping => return Some(Outcome::ok()),
             Ok(Some((job, _))) if let Err(denial) = self.check_policy(&job) => {
                 (Status::Denied, denial.to_string())
             }
@@ -91,12 +90,12 @@ impl Tasks {
                 )
             }
             // It acts as no user, and so has no password.
-            Ok(Some((job, confided))) if job.task.is_for_upgrade() => {
-                self.take_part(Part::Target, &job, confided);
+            Ok(Some((job, secrets))) if job.task.is_for_upgrade() => {
+                self.take_part(Part::Target, &job, secrets);
                 return None;
             }
-            Ok(Some((job, confided))) => {
-                self.apply(Part::Target, job.run_as.clone(), job, confided);
+            Ok(Some((job, secrets))) => {
+                self.apply(Part::Target, job.run_as.clone(), job, secrets);
                 return None;
             }
         };
@@ -110,32 +109,33 @@ impl Tasks {
         id: JobId,
         spec: &[u8],
         grant: &[u8],
-    ) -> anyhow::Result<Option<(CheckedJob, Confided)>> {
+    ) -> anyhow::Result<Option<(CheckedJob, JobSecrets)>> {
         let (known, parcel) = ((self.id, self.journal.epoch()), std::mem::take(&mut self.parcel));
         let checked =
             check_grant(&self.identity, known, id, spec, grant).and_then(|(job, grant)| {
                 self.journal.raise_epoch(grant.epoch());
-                if let Some(ms) = grant.first_granted_ms().filter(|_| job.task != Task::Ping) {
+                if let Some(ms) = grant.first_granted_ms().filter(|_| job.task != Operation::Ping) {
                     self.journal.note_late_grant(id, ms);
                 }
-                let confided = match (&job.sealed, parcel.seal, parcel.body) {
-                    (None, ..) => Confided::default(),
+                let secrets = match (&job.sealed, parcel.seal, parcel.body) {
+                    (None, ..) => JobSecrets::default(),
                     (_, Some((one, seal)), Some((other, body))) if [one, other] == [id; 2] => {
                         let text = self.identity.key().unseal(&seal, &binding_of(spec), &body);
-                        let confided = text.and_then(|text| frame::decode::<Confided>(&text).ok());
-                        let fits = |it: &Confided| it.outline() == job.sealed && it.check().is_ok();
-                        confided.filter(fits).ok_or(BadSeal)?
+                        let secrets = text.and_then(|text| frame::decode::<JobSecrets>(&text).ok());
+                        let fits =
+                            |it: &JobSecrets| it.outline() == job.sealed && it.check().is_ok();
+                        secrets.filter(fits).ok_or(BadSeal)?
                     }
                     _ => return Ok(None),
                 };
-                Ok(Some((job, confided)))
+                Ok(Some((job, secrets)))
             });
         let Err(error) = checked else { return checked };
         // Anyone on the way can make up the others, for any id, and the true grant may yet come.
         let is_final = error.is::<BadSeal>()
             || matches!(
                 error.downcast_ref(),
-                Some(Refusal::Expired(_) | Refusal::OldEpoch | Refusal::Unreadable)
+                Some(GrantError::Expired(_) | GrantError::OldEpoch | GrantError::Unreadable)
             );
         let error = error.context("refused the grant");
         self.raise_alarm(id, format!("{error:#}"));
@@ -165,24 +165,24 @@ impl Tasks {
         part: Part,
         user: Option<String>,
         job: CheckedJob,
-        confided: Confided,
+        secrets: JobSecrets,
     ) {
         if !self.passwords.may_matter(&user) {
-            return self.take_part(part, &job, confided);
+            return self.take_part(part, &job, secrets);
         }
-        let check = self.passwords.clone().check(user, confided.password.clone());
+        let check = self.passwords.clone().check(user, secrets.password.clone());
         let (id, news) = (job.id, self.newsman.clone());
         tokio::spawn(async move { _ = news.send(News::Password(id, part, check.await)) });
-        self.applicants.insert((id, part), Applicant { job, confided, orders: Vec::new() });
+        self.applicants.insert((id, part), Applicant { job, secrets, orders: Vec::new() });
     }
 
     pub(super) fn handle_password(&mut self, id: JobId, part: Part, verdict: Result<(), String>) {
-        let Some(Applicant { job, confided, orders }) = self.applicants.remove(&(id, part)) else {
+        let Some(Applicant { job, secrets, orders }) = self.applicants.remove(&(id, part)) else {
             return;
         };
         match (verdict, part) {
             (Ok(()), _) => {
-                self.take_part(part, &job, confided);
+                self.take_part(part, &job, secrets);
                 orders.into_iter().for_each(|order| self.handle_message(order));
             }
             (Err(denial), Part::Target) => self.finish(id, Outcome::not_ok(Status::Denied, denial)),
@@ -196,8 +196,8 @@ impl Tasks {
     /// Gives the message back, unless it is for a part that has yet to be taken up.
     pub(super) fn hold_for_applicant(&mut self, message: Down) -> Option<Down> {
         let key = match message {
-            Down::Feeders { job, .. } | Down::Shun { job, .. } => (job, Part::Target),
-            Down::End { job, order: covey_job::wire::ToEnd::Stop } => {
+            Down::Uploaders { job, .. } | Down::BanPeer { job, .. } => (job, Part::Target),
+            Down::Endpoint { job, order: covey_wire::ToEndpoint::Stop } => {
                 if self.applicants.remove(&(job, Part::End)).is_some()
                     || self.ends.contains_key(&job)
                 {
@@ -205,7 +205,7 @@ impl Tasks {
                 }
                 return Some(message);
             }
-            Down::End { job, .. } => (job, Part::End),
+            Down::Endpoint { job, .. } => (job, Part::End),
             _ => return Some(message),
         };
         let Some(Applicant { orders, .. }) = self.applicants.get_mut(&key) else {
@@ -226,24 +226,24 @@ impl Tasks {
 
     pub(super) fn raise_alarm(&mut self, job: JobId, reason: String) {
         tracing::warn!(%job, "{reason}");
-        self.send(Up::Alarm { job, reason: covey_job::plain_text(&reason) });
+        self.send(Up::Alarm { job, reason: covey_report::plain_text(&reason) });
     }
 
-    fn take_part(&mut self, part: Part, job: &CheckedJob, confided: Confided) {
+    fn take_part(&mut self, part: Part, job: &CheckedJob, secrets: JobSecrets) {
         self.has_worked = true;
         // Nowhere else has it any use past its check.
-        let password = confided.password.clone().filter(|_| cfg!(windows));
+        let password = secrets.password.clone().filter(|_| cfg!(windows));
         let started = match &job.task {
             _ if part == Part::End => return self.start_as_end(job, password),
             task if task.is_for_upgrade() && !os::CAN_UPGRADE => Err(anyhow::anyhow!(
                 "on Windows, an agent is upgraded by running the new program's `service install`"
             )),
-            Task::Exec(exec) => self.start_exec(job, exec, confided, password),
-            Task::Pull(pull) => self.start_pull(job, pull, password),
-            Task::Push(push) if push.for_upgrade => self.start_staging(job, push),
-            Task::Push(push) => self.start_push(job, push, password),
-            Task::Upgrade(upgrade) => self.start_upgrade(job.id, upgrade.clone()),
-            Task::Ping | Task::Unknown => Err(anyhow::anyhow!(
+            Operation::Exec(exec) => self.start_exec(job, exec, secrets, password),
+            Operation::Pull(pull) => self.start_pull(job, pull, password),
+            Operation::Push(push) if push.for_upgrade => self.start_staging(job, push),
+            Operation::Push(push) => self.start_push(job, push, password),
+            Operation::Upgrade(upgrade) => self.start_upgrade(job.id, upgrade.clone()),
+            Operation::Ping | Operation::Unknown => Err(anyhow::anyhow!(
                 "covey {} on this host does not know this kind of job",
                 env!("CARGO_PKG_VERSION")
             )),
@@ -272,17 +272,20 @@ pub(crate) fn check_grant(
 ) -> anyhow::Result<(CheckedJob, Grant)> {
     let grant: Grant = identity.open(GRANT_PURPOSE, grant)?;
     ensure!(JobSpec::id_of(spec) == Some(id), "it is for another job");
-    let job = grant.check(covey_link::unix_ms(), epoch, host, spec)?;
+    let job = grant.check(covey_base::unix_ms(), epoch, host, spec)?;
     Ok((job, grant))
 }
 
 #[cfg(test)]
 mod tests {
-    use covey_job::HostSecret;
-    use covey_link::{Authority, Principal, unix_ms};
+    use covey_base::unix_ms;
+    use covey_pki::{Authority, Principal};
+    use covey_wire::HostSecret;
 
     use super::*;
-    use crate::{Config, host::Reach, journal::Journal};
+    use crate::Config;
+    use crate::host::Reach;
+    use crate::journal::Journal;
 
     #[tokio::test]
     async fn a_job_that_was_denied_as_expired_stays_denied() {
@@ -311,7 +314,7 @@ mod tests {
                 limit_ms: None,
                 lost_after_ms: 0,
                 sealed: None,
-                task: Task::Ping,
+                task: Operation::Ping,
             }
             .encode();
             let grant = master.sign(GRANT_PURPOSE, &Grant::new(signed_ms, 0, &spec, &[HostId(1)]));

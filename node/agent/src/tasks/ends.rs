@@ -5,25 +5,28 @@
 use std::time::Duration;
 
 use anyhow::{anyhow, bail};
-use covey_job::wire::{FromEnd, ToEnd, Up};
-use covey_job::{CheckedJob, Hidden, JobId, Pull, Push, Task, short_error};
+use covey_report::short_error;
+use covey_spec::{Operation, Pull, Push, SecretString};
 use covey_transfer::{CollectJob, Collector, Origin, SendJob, Sender};
+use covey_types::JobId;
+use covey_wire::{CheckedJob, FromEndpoint, ToEndpoint, Up};
 
-use super::TransferNews;
-use super::{Part, Tasks};
+use super::{Part, Tasks, TransferNews};
 
 const NO_PART: &str = "the job gives this host no such part";
 
 pub(super) enum Role {
     /// With its last word on the payload, which a new link must hear again.
-    Source(Sender, Option<FromEnd>),
+    Source(Sender, Option<FromEndpoint>),
     Sink(Collector),
 }
 
 impl Tasks {
     pub(super) fn serve(&mut self, job: JobId, spec: &[u8], grant: &[u8]) {
         match self.ends.get(&job) {
-            Some(Role::Source(_, Some(news))) => self.send(Up::End { job, news: news.clone() }),
+            Some(Role::Source(_, Some(news))) => {
+                self.send(Up::Endpoint { job, news: news.clone() })
+            }
             Some(_) => {}
             None if self.applicants.contains_key(&(job, Part::End)) => {}
             None if self.journal.is_end_closed(job) => {
@@ -39,7 +42,7 @@ impl Tasks {
         }
     }
 
-    pub(super) fn start_as_end(&mut self, job: &CheckedJob, password: Option<Hidden>) {
+    pub(super) fn start_as_end(&mut self, job: &CheckedJob, password: Option<SecretString>) {
         self.journal.note_part(job.id);
         match self.take_role(job, password) {
             Ok(role) => _ = self.ends.insert(job.id, role),
@@ -49,46 +52,54 @@ impl Tasks {
 
     pub(super) fn fail_as_end(&mut self, job: JobId, error: String, is_denial: bool) {
         let error = short_error(error);
-        self.send(Up::End { job, news: FromEnd::Failed { error, is_denial } });
+        self.send(Up::Endpoint { job, news: FromEndpoint::Failed { error, is_denial } });
     }
 
-    pub(super) fn handle_order(&mut self, job: JobId, order: ToEnd) {
+    pub(super) fn handle_order(&mut self, job: JobId, order: ToEndpoint) {
         match (self.ends.get_mut(&job), order) {
-            (_, ToEnd::Stop) => _ = self.ends.remove(&job),
+            (_, ToEndpoint::Stop) => _ = self.ends.remove(&job),
             (Some(Role::Source(sender, _)), order) => sender.handle(order),
             (Some(Role::Sink(collector)), order) => collector.handle(order),
             _ => {}
         }
     }
 
-    pub(super) fn handle_end_news(&mut self, job: JobId, news: FromEnd) {
-        if let (Some(Role::Source(_, last)), FromEnd::Ready { .. } | FromEnd::Failed { .. }) =
-            (self.ends.get_mut(&job), &news)
+    pub(super) fn handle_end_news(&mut self, job: JobId, news: FromEndpoint) {
+        if let (
+            Some(Role::Source(_, last)),
+            FromEndpoint::Ready { .. } | FromEndpoint::Failed { .. },
+        ) = (self.ends.get_mut(&job), &news)
         {
             *last = Some(news.clone());
         }
-        self.send(Up::End { job, news });
+        self.send(Up::Endpoint { job, news });
     }
 
     fn apply_as_end(&mut self, id: JobId, spec: &[u8], grant: &[u8]) -> anyhow::Result<()> {
-        let Some((job, confided)) = self.check(id, spec, grant)? else { return Ok(()) };
+        let Some((job, secrets)) = self.check(id, spec, grant)? else { return Ok(()) };
         let user = match &job.task {
-            Task::Push(Push { from: end, .. }) | Task::Pull(Pull { to: end, .. })
+            Operation::Push(Push { from: end, .. }) | Operation::Pull(Pull { to: end, .. })
                 if end.host == Some(self.id) =>
             {
                 end.user.clone()
             }
             _ => bail!(NO_PART),
         };
-        self.check_user(&user).map(|()| self.apply(Part::End, user, job, confided))
+        self.check_user(&user).map(|()| self.apply(Part::End, user, job, secrets))
     }
 
-    fn take_role(&mut self, job: &CheckedJob, password: Option<Hidden>) -> anyhow::Result<Role> {
+    fn take_role(
+        &mut self,
+        job: &CheckedJob,
+        password: Option<SecretString>,
+    ) -> anyhow::Result<Role> {
         let (id, news) = (job.id, self.reporter.clone());
         let (tell_news, cap) = (news.clone(), self.cap.clone());
         let tell = move |word| _ = tell_news.send(TransferNews::End(id, word));
         match &job.task {
-            Task::Push(Push { from, source, filter, placing, bytes_per_second, .. }) => {
+            Operation::Push(Push {
+                from, source, filter, write_options, bytes_per_second, ..
+            }) => {
                 let origin = Origin {
                     actor: self.actor(&from.user, password),
                     path: self.expand(job, source)?,
@@ -100,13 +111,13 @@ impl Tasks {
                     Sender::spawn_on_host(
                         self.identity.clone(),
                         send,
-                        (origin, placing.clone()),
+                        (origin, write_options.clone()),
                         tell,
                     ),
                     None,
                 ))
             }
-            Task::Pull(Pull { to, dest, .. }) => {
+            Operation::Pull(Pull { to, dest, .. }) => {
                 tracing::info!(job = %id, "collecting into {dest:?}");
                 let collect = CollectJob {
                     id,

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use anyhow::anyhow;
-use covey_job::wire::{Chunk, Input, Read, Up, Want};
-use covey_job::{CheckedJob, Confided, Exec, Hidden, JobId, Outcome, Piece, Share, Status, Stream};
+use covey_report::{Outcome, OutputChunk, Status, Stream};
+use covey_spec::{Exec, JobSecrets, OutputBudget, SecretString};
+use covey_types::JobId;
+use covey_wire::{CheckedJob, InputChunk, InputRequest, ReadReply, ReadRequest, Up};
 use tokio::time::Instant;
 
-use super::News;
-use super::Tasks;
+use super::{News, Tasks};
 use crate::journal::{Running, Stage};
 use crate::spool;
 use crate::supervisor::protocol::{Assignment, Ending, Order, Report};
@@ -24,11 +25,11 @@ pub(super) struct Command {
     assignment: Option<Box<Assignment>>,
     /// Set when it has ended: whether the supervisor can take another.
     reusable: Option<bool>,
-    want: Option<Want>,
+    want: Option<InputRequest>,
     progress_every: Duration,
     progress_at: Instant,
     /// For each stream, the last read that the supervisor was told of.
-    reading: [Option<(Read, Instant)>; 2],
+    reading: [Option<(ReadRequest, Instant)>; 2],
 }
 
 impl Command {
@@ -46,7 +47,7 @@ impl Command {
         }
     }
 
-    pub(super) fn give(&mut self, input: Input) {
+    pub(super) fn give(&mut self, input: InputChunk) {
         if self.want.take_if(|want| *want == input.want).is_some() {
             self.order(Order::Input(input));
         }
@@ -62,8 +63,8 @@ impl Tasks {
         &mut self,
         job: &CheckedJob,
         exec: &Exec,
-        confided: Confided,
-        password: Option<Hidden>,
+        secrets: JobSecrets,
+        password: Option<SecretString>,
     ) -> anyhow::Result<()> {
         let mut exec = exec.check().map(|()| exec.clone()).map_err(|error| anyhow!(error))?;
         exec.cwd = exec.cwd.map(|cwd| self.expand(job, &cwd)).transpose()?;
@@ -85,8 +86,8 @@ impl Tasks {
         command.assignment = Some(Box::new(Assignment {
             job: job.id,
             exec,
-            masked: confided.values().cloned().collect(),
-            secrets: confided.secrets,
+            masked: secrets.values().cloned().collect(),
+            secrets: secrets.secrets,
             run_as: job.run_as.clone(),
             password,
             workdir: self.workdir.clone(),
@@ -139,10 +140,11 @@ impl Tasks {
         }
     }
 
-    pub(super) fn handle_read(&mut self, id: u64, job: JobId, read: Read) {
+    pub(super) fn handle_read(&mut self, id: u64, job: JobId, read: ReadRequest) {
         if let Some(command) = self.commands.get_mut(&job).filter(|_| read.reader.is_some()) {
-            let place =
-                |read: Read| (read.reader, read.offset / (self.spool_limits.segment_bytes() / 2));
+            let place = |read: ReadRequest| {
+                (read.reader, read.offset / (self.spool_limits.segment_bytes() / 2))
+            };
             let last = &mut command.reading[read.stream as usize];
             if last
                 .is_none_or(|(last, at)| place(last) != place(read) || at.elapsed() > READING_EVERY)
@@ -154,7 +156,7 @@ impl Tasks {
         let Some(uplink) = &self.uplink else { return };
         let answer_to = (uplink.bulk.clone(), self.voice.secret);
         if !self.librarian.ask(id, spool::job_folder(&self.data, job), read, answer_to) {
-            self.send(Up::Chunk { id, chunk: Chunk::Busy, mac: Default::default() });
+            self.send(Up::ReadReply { id, chunk: ReadReply::Busy, mac: Default::default() });
         }
     }
 
@@ -164,8 +166,10 @@ impl Tasks {
             let pieces = Stream::BOTH.into_iter().flat_map(|it| tails[it as usize].pieces(it));
             pieces.map(move |piece| Up::Output { job, piece })
         });
-        let wants =
-            self.commands.iter().filter_map(|(&job, it)| Some(Up::Want { job, want: it.want? }));
+        let wants = self
+            .commands
+            .iter()
+            .filter_map(|(&job, it)| Some(Up::InputRequest { job, want: it.want? }));
         Vec::from_iter(outputs.chain(wants)).into_iter().for_each(|message| self.send(message));
     }
 
@@ -192,7 +196,7 @@ impl Tasks {
             Report::Output(piece) => self.pass_on(job, piece),
             Report::Want(want) => {
                 self.commands.entry(job).and_modify(|command| command.want = Some(want));
-                self.send(Up::Want { job, want });
+                self.send(Up::InputRequest { job, want });
             }
             Report::Stalled => self.send(Up::Stalled { job }),
             Report::Ended { outcome, reusable } => {
@@ -237,9 +241,9 @@ impl Tasks {
         self.end_command(job, stage, false);
     }
 
-    fn pass_on(&mut self, job: JobId, piece: Piece) {
+    fn pass_on(&mut self, job: JobId, piece: OutputChunk) {
         let tail = &mut self.tails.entry(job).or_default()[piece.stream as usize];
-        tail.absorb(piece.offset, &piece.bytes, Share::MAX_TAIL_BYTES);
+        tail.absorb(piece.offset, &piece.bytes, OutputBudget::MAX_TAIL_BYTES);
         self.send(Up::Output { job, piece });
     }
 

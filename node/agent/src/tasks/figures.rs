@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use covey_job::wire::{Load, Up};
-use covey_job::{HostId, Outcome, Status};
 use covey_link::Listener;
 use covey_link::metrics::{self, Metrics};
+use covey_report::{Outcome, Status};
+use covey_types::HostId;
+use covey_wire::{RelayLoad, Up};
 use tokio::sync::oneshot;
 
-use super::News;
-use super::Tasks;
+use super::{News, Tasks};
 
 #[derive(Default)]
 pub(super) struct Figures {
@@ -67,18 +67,18 @@ impl Tasks {
 
     /// All of a relay's links are served by this one thread, which is thus its limit.
     pub(super) fn tell_load(&mut self) {
-        let Some(junction) = self.uplink.as_ref().map(|it| &it.junction).filter(|it| it.is_relay())
+        let Some(router) = self.uplink.as_ref().map(|it| &it.router).filter(|it| it.is_relay())
         else {
             return;
         };
-        let (now, usage) = (Instant::now(), covey_link::usage());
+        let (now, usage) = (Instant::now(), covey_base::usage());
         let (since, time) = self
             .figures
             .told
             .replace((now, usage.thread_time))
             .unwrap_or((self.started, Duration::ZERO));
-        let sent = junction.take_sent_bytes().into_iter().filter(|&(_, bytes)| bytes > 0);
-        self.send(Up::Load(Load {
+        let sent = router.take_sent_bytes().into_iter().filter(|&(_, bytes)| bytes > 0);
+        self.send(Up::Load(RelayLoad {
             over_ms: (now - since).as_millis() as u64,
             busy_ms: usage.thread_time.saturating_sub(time).as_millis() as u64,
             open_files: usage.open_files,

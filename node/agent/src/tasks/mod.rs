@@ -17,14 +17,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::bail;
-use covey_dispatch::{MasterClock, Policy};
-use covey_job::wire::{Contact, Down, Hello, Up, encode};
-use covey_job::{
-    CheckedJob, EXTRACT_PURPOSE, Extract, HostId, HostSecret, JobId, Outcome, PathTemplate,
-    PathVariables, Tail,
+use covey_access::Policy;
+use covey_agent_core::MasterClock;
+use covey_base::{disk, steady_ms};
+use covey_pki::{Identity, Principal};
+use covey_report::{Outcome, Tail};
+use covey_spec::{PathTemplate, PathVariables};
+use covey_transfer::{Arrival, Bridges, CacheLimits, RateCap, Receiver};
+use covey_types::cbor::encode;
+use covey_types::{HostId, JobId};
+use covey_wire::{
+    CheckedJob, Contact, Down, Hello, HostSecret, JOURNAL_PAGE_PURPOSE, JournalPage, Up,
 };
-use covey_link::{Identity, Principal, disk, steady_ms};
-use covey_transfer::{Arrival, Bridges, CacheLimits, Cap, Receiver};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 
@@ -87,7 +91,7 @@ pub(crate) struct Tasks {
     ends: BTreeMap<JobId, Role>,
     pulled: BTreeMap<JobId, Pulled>,
     pub(crate) bridges: Bridges,
-    cap: Cap,
+    cap: RateCap,
     leftovers: Leftovers,
     sweeping: Option<std::thread::JoinHandle<()>>,
     early: VecDeque<(Instant, JobId, Arrival)>,
@@ -157,12 +161,12 @@ impl Tasks {
             boot: os::boot_id(),
             ends: BTreeMap::new(),
             pulled: BTreeMap::new(),
-            cap: Cap::new(bytes_per_second),
+            cap: RateCap::new(bytes_per_second),
             leftovers: Leftovers::open(&data, staging_keep)?,
             sweeping: None,
             passwords: Passwords::new(policy.password_check(), &data)?,
             data,
-            voice: Voice::new(secret, identity.credentials().edition),
+            voice: Voice::new(secret, identity.credentials().generation),
             identity,
             silent_until: Instant::now(),
             id: HostId(id),
@@ -294,7 +298,7 @@ impl Tasks {
                 for (job, outcome) in Vec::from_iter(results) {
                     self.send(Up::Result { job, outcome });
                 }
-                os::shed_memory();
+                os::trim_heap();
             }
             Down::Refused { reason } => tracing::error!("the master refuses this host: {reason}"),
             Down::Start { job, spec, grant, by_ms } => {
@@ -305,15 +309,17 @@ impl Tasks {
             Down::Seal { job, seal } => self.parcel.seal = Some((job, seal)),
             Down::Sealed { job, body } => self.parcel.body = Some((job, body)),
             Down::Journal { id, after } => self.send_journal(id, after),
-            Down::Feeders { job, ticket, feeders } => {
+            Down::Uploaders { job, ticket, uploaders } => {
                 if let Some(transfer) = self.transfers.get(&job) {
-                    let feeders =
-                        feeders.into_iter().map(|it| it.starting_at(&self.reach.door)).collect();
-                    transfer.offer(Arrival::Feeders { ticket: ticket.into_vec(), feeders });
+                    let uploaders =
+                        uploaders.into_iter().map(|it| it.starting_at(&self.reach.door)).collect();
+                    transfer.offer(Arrival::Uploaders { ticket: ticket.into_vec(), uploaders });
                 }
             }
-            Down::Serve { job, spec, grant } => self.serve(job, &spec, &grant),
-            Down::End { job, order } => self.handle_order(job, order.starting_at(&self.reach.door)),
+            Down::StartEndpoint { job, spec, grant } => self.serve(job, &spec, &grant),
+            Down::Endpoint { job, order } => {
+                self.handle_order(job, order.starting_at(&self.reach.door))
+            }
             Down::Bridge { job, pass, order } => {
                 self.has_worked = true;
                 self.bridges.handle(job, pass.into_vec(), order);
@@ -345,31 +351,31 @@ impl Tasks {
                 self.master_clock.note(steady_ms(), now_ms);
                 // A heartbeat shows that the master has had nothing to say for a while.
                 if !self.is_busy() && std::mem::take(&mut self.has_worked) {
-                    os::shed_memory();
+                    os::trim_heap();
                 }
             }
-            Down::StandDown { life } if life == self.voice.life => {
+            Down::Fence { incarnation } if incarnation == self.voice.incarnation => {
                 tracing::error!(
                     "another machine holds this host's key, so this one will keep quiet for an hour; if it is a copy, enrol it afresh with an empty data folder"
                 );
                 self.silent_until = Instant::now() + STAND_DOWN_FOR;
             }
-            Down::Shun { job, host } => {
+            Down::BanPeer { job, host } => {
                 self.transfers.get(&job).into_iter().for_each(|it| it.offer(Arrival::Shun { host }))
             }
-            Down::Prove { nonce } => {
-                self.voice.life.nonce = Some(nonce);
+            Down::Challenge { nonce } => {
+                self.voice.incarnation.nonce = Some(nonce);
                 self.say_hello();
             }
-            Down::Greet => {
+            Down::Resync => {
                 self.note_link(false);
                 self.say_hello()
             }
-            Down::Place(place) => {
+            Down::UplinkConfig(place) => {
                 if let Some(uplink) = self.uplink.as_mut() {
                     uplink.place = place.digest;
                 }
-                self.journal.raise_epoch(place.edition.0);
+                self.journal.raise_epoch(place.generation.0);
                 self.zone = place.zone;
             }
             // The uplink has dealt with the rest.
@@ -379,9 +385,9 @@ impl Tasks {
 
     fn send_journal(&mut self, id: u64, after: JobId) {
         let (horizon, entries) = self.journal.entries(after);
-        let entries = entries.take(Extract::MAX_ENTRIES).collect();
-        let extract = encode(&Extract { id, host: self.id, horizon, entries }).to_vec();
-        let signature = self.identity.key().sign(EXTRACT_PURPOSE, &extract).into();
+        let entries = entries.take(JournalPage::MAX_ENTRIES).collect();
+        let extract = encode(&JournalPage { id, host: self.id, horizon, entries }).to_vec();
+        let signature = self.identity.key().sign(JOURNAL_PAGE_PURPOSE, &extract).into();
         self.has_worked = true;
         self.send(Up::Journal { id, extract: extract.into(), signature });
     }
@@ -436,7 +442,7 @@ impl Tasks {
     /// A link that is full or gone is dropped, and the next one starts from the journal.
     fn send(&mut self, message: Up) {
         if self.silent_until <= Instant::now() {
-            let frame = encode(&self.voice.secret.vouch_up(message));
+            let frame = encode(&self.voice.secret.authenticate_up(message));
             self.uplink.take_if(|uplink| uplink.urgent.try_send(frame).is_err());
         }
     }

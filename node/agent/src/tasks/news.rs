@@ -1,9 +1,8 @@
 //! What the agent's loop hears from supervisors, the journal and other threads of its own.
 
-use covey_job::JobId;
+use covey_types::JobId;
 
-use super::Part;
-use super::Tasks;
+use super::{Part, Tasks};
 use crate::supervisor::protocol::Report;
 
 pub(crate) enum News {
@@ -17,7 +16,7 @@ pub(crate) enum News {
     /// A check of the job's password has ended.
     Password(JobId, Part, Result<(), String>),
     /// A check of a new program has ended, and says whether it is to be tried.
-    Checked(JobId, Box<covey_job::Upgrade>, anyhow::Result<bool>),
+    Checked(JobId, Box<covey_spec::Upgrade>, anyhow::Result<bool>),
     Scrape(tokio::sync::oneshot::Sender<covey_link::metrics::Metrics>),
 }
 

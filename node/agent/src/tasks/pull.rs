@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use covey_job::wire::Up;
-use covey_job::{CheckedJob, Hidden, JobId, Key, Outcome, Pull, Status};
 use covey_link::Link;
+use covey_report::{Outcome, Status};
+use covey_spec::{Pull, SecretString};
 use covey_transfer::{Origin, Provider, SendJob};
+use covey_types::{JobId, Key};
+use covey_wire::{CheckedJob, Up};
 use tokio::time::Instant;
 
 use super::Tasks;
@@ -21,7 +23,7 @@ impl Tasks {
         &mut self,
         job: &CheckedJob,
         pull: &Pull,
-        password: Option<Hidden>,
+        password: Option<SecretString>,
     ) -> anyhow::Result<()> {
         let origin = Origin {
             actor: self.actor(&job.run_as, password),

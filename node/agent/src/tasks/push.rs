@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use anyhow::Context;
-use covey_job::{CheckedJob, Hidden, Placing, Push};
-use covey_link::PublicKey;
+use covey_pki::PublicKey;
+use covey_spec::{Push, SecretString, WriteOptions};
 use covey_transfer::{ReceiveJob, Receiver, StagingWatch};
+use covey_wire::CheckedJob;
 
-use super::Tasks;
-use super::TransferNews;
+use super::{Tasks, TransferNews};
 use crate::journal::Stage;
 
 impl Tasks {
@@ -16,16 +16,17 @@ impl Tasks {
         &mut self,
         job: &CheckedJob,
         push: &Push,
-        password: Option<Hidden>,
+        password: Option<SecretString>,
     ) -> anyhow::Result<()> {
-        let basis = push.placing.basis.as_ref().map(|basis| self.expand(job, basis)).transpose()?;
+        let basis =
+            push.write_options.basis.as_ref().map(|basis| self.expand(job, basis)).transpose()?;
         let receive = ReceiveJob {
             id: job.id,
             shape: push.shape.clone().context("the job does not say what it sends")?,
             source_key: PublicKey(*push.from.key),
             actor: self.actor(&job.run_as, password),
             dest: self.expand(job, &push.dest)?,
-            placing: Placing { basis, ..push.placing.clone() },
+            write_options: WriteOptions { basis, ..push.write_options.clone() },
             filter: push.filter.clone(),
             limit: job.limit_ms.map(Duration::from_millis),
             is_pull: false,

@@ -3,9 +3,11 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use covey_job::wire::{FromEnd, Up};
-use covey_job::{Hidden, JobId, Status};
-use covey_transfer::{Actor, Arrival, History, Receiver, Report};
+use covey_report::Status;
+use covey_spec::SecretString;
+use covey_transfer::{Arrival, History, Receiver, Report, RunAs};
+use covey_types::JobId;
+use covey_wire::{FromEndpoint, Up};
 use tokio::time::Instant;
 
 use super::Tasks;
@@ -20,15 +22,15 @@ const FEED_WITHOUT_MASTER: Duration = Duration::from_secs(600);
 /// From transfers' own threads.
 pub(super) enum TransferNews {
     Receiver(JobId, Report),
-    End(JobId, FromEnd),
-    Bridge(JobId, FromEnd),
+    End(JobId, FromEndpoint),
+    Bridge(JobId, FromEndpoint),
     /// This user's staging at this path is there, or no longer is.
     Staging(Option<String>, PathBuf, bool),
 }
 
 impl Tasks {
-    pub(super) fn actor(&self, user: &Option<String>, password: Option<Hidden>) -> Actor {
-        Actor { run_as: user.clone(), password, workdir: self.workdir.clone() }
+    pub(super) fn actor(&self, user: &Option<String>, password: Option<SecretString>) -> RunAs {
+        RunAs { run_as: user.clone(), password, workdir: self.workdir.clone() }
     }
 
     pub(super) fn history(&self) -> History {
@@ -63,8 +65,8 @@ impl Tasks {
 
     pub(super) fn handle_transfer_news(&mut self, news: TransferNews) {
         match news {
-            TransferNews::Receiver(job, Report::Replace(feeder)) => {
-                self.send(Up::Replace { job, feeder })
+            TransferNews::Receiver(job, Report::Replace(uploader)) => {
+                self.send(Up::ReplaceUploader { job, uploader })
             }
             TransferNews::Receiver(job, Report::Starved) => {
                 let done_bytes = self.transfers.get(&job).map_or(0, Receiver::done_bytes);

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use anyhow::ensure;
-use covey_job::wire::Up;
-use covey_job::{CheckedJob, JobId, Outcome, PathTemplate, Placing, Push, Status, Upgrade};
+use covey_report::{Outcome, Status};
+use covey_spec::{PathTemplate, Push, Upgrade, WriteOptions};
+use covey_types::JobId;
+use covey_wire::{CheckedJob, Up};
 use tokio::time::Instant;
 
-use super::News;
-use super::{Ending, Tasks};
+use super::{Ending, News, Tasks};
 use crate::journal::Stage;
 use crate::upgrade::{self, Denial, Programs};
 
@@ -34,7 +35,7 @@ impl Tasks {
             job,
             &Push {
                 dest,
-                placing: Placing { mode: Some(0o700), basis, ..Placing::default() },
+                write_options: WriteOptions { mode: Some(0o700), basis, ..WriteOptions::default() },
                 ..push.clone()
             },
             None,

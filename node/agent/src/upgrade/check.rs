@@ -7,9 +7,9 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use covey_dispatch::Policy;
-use covey_job::{Machine, Upgrade};
-use covey_link::disk;
+use covey_access::Policy;
+use covey_base::disk;
+use covey_spec::{ElfMachine, Upgrade};
 use minisign_verify::{PublicKey, Signature};
 
 use super::release::{Release, parse_timestamp, parse_version};
@@ -57,7 +57,7 @@ pub(crate) async fn check(
     }
     if signed_at.is_some() || must_be_newer {
         // The file's own time is the sender's to choose, so it must never stand in for this one.
-        let seconds = signed_at.unwrap_or(covey_link::unix_ms() / 1000);
+        let seconds = signed_at.unwrap_or(covey_base::unix_ms() / 1000);
         tokio::task::spawn_blocking(move || programs.note_signed_at(hash, seconds)).await??;
     }
     Ok(true)
@@ -109,7 +109,7 @@ fn examine(
     let [new, own] = [trial.as_path(), own].map(|path| {
         let mut header = Vec::new();
         File::open(path)?
-            .take(Machine::HEAD_BYTES as u64)
+            .take(ElfMachine::HEAD_BYTES as u64)
             .read_to_end(&mut header)
             .map(|_| platform_of(&header))
     });
@@ -141,7 +141,7 @@ fn check_signature(
 
 /// In words, which differ for any two that cannot stand in for each other.
 fn platform_of(header: &[u8]) -> String {
-    match Machine::of_program(header) {
+    match ElfMachine::of_program(header) {
         Some(machine) => format!("a program for {machine}"),
         None if header.starts_with(b"MZ") => "a program for Windows".into(),
         None => "not a compiled program".into(),

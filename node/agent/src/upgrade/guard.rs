@@ -12,8 +12,8 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
-use covey_job::format_duration;
-use covey_link::disk;
+use covey_base::disk;
+use covey_types::format_duration;
 
 use super::{Pending, Programs, Slot, own_path};
 use crate::os;

@@ -12,8 +12,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Context;
-use covey_job::{JobId, Outcome, Status};
-use covey_link::disk;
+use covey_base::disk;
+use covey_report::{Outcome, Status};
+use covey_types::JobId;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::check::{Denial, check};
@@ -145,7 +146,11 @@ impl Programs {
     }
 
     /// Records what is about to be tried.
-    pub(crate) fn commit_to(&self, job: JobId, upgrade: &covey_job::Upgrade) -> anyhow::Result<()> {
+    pub(crate) fn commit_to(
+        &self,
+        job: JobId,
+        upgrade: &covey_spec::Upgrade,
+    ) -> anyhow::Result<()> {
         if !os::is_own_program(&self.path(Slot::Current)) {
             disk::replace(&self.folder.join(INSTALLED_FILE), own_mark()?.as_bytes(), 0o600)?;
         }

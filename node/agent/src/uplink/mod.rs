@@ -9,15 +9,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use covey_job::Secrets;
-use covey_job::tree::Place;
-use covey_job::wire::{Down, MAX_DOWN_BYTES, Up, WRAPPING_BYTES, encode};
+use covey_base::{Backoff, frame};
 use covey_link::{
-    Backoff, Border, HEARTBEAT_EVERY, Heartbeat, Junction, Listener, Outgoing, Protocol, Upward,
-    frame,
+    Border, HEARTBEAT_EVERY, Heartbeat, Listener, Outgoing, Protocol, Router, UpstreamRoute,
 };
-use covey_relay::{Relay, Trunk};
-use covey_transfer::Porter;
+use covey_relay::{Relay, UplinkQueues};
+use covey_transfer::PayloadAcceptor;
+use covey_types::cbor::encode;
+use covey_wire::tree::UplinkConfig;
+use covey_wire::{Down, HostSecrets, MAX_DOWN_BYTES, Up, WRAPPING_BYTES};
 use futures_util::future::{Fuse, FusedFuture, FutureExt};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
@@ -51,10 +51,10 @@ pub(crate) struct Uplink {
     pub(crate) bulk: mpsc::Sender<Bytes>,
     /// This end's address.
     pub(crate) outbound: IpAddr,
-    pub(crate) junction: Arc<Junction>,
+    pub(crate) router: Arc<Router>,
     pub(crate) zone: String,
     /// These go in a hello.
-    pub(crate) parent: covey_job::HostId,
+    pub(crate) parent: covey_types::HostId,
     pub(crate) place: u32,
     pub(crate) dialled: Option<String>,
 }
@@ -72,7 +72,7 @@ struct Keeper {
     place: KeptPlace,
     relay: Relay,
     events: mpsc::Sender<UplinkEvent>,
-    secrets: Secrets,
+    secrets: HostSecrets,
     renew: watch::Sender<u64>,
     renewals: mpsc::Receiver<Renewal>,
 }
@@ -80,7 +80,7 @@ struct Keeper {
 /// One link's state.
 struct Session {
     route: Route,
-    trunk: Trunk,
+    trunk: UplinkQueues,
     heard_at: Instant,
     /// Since when the relay has had no way to the master.
     adrift_since: Option<Instant>,
@@ -101,24 +101,24 @@ pub(crate) fn start(
     enrolment: Enrolment,
     proxy: Option<String>,
     place: KeptPlace,
-    porter: Option<Porter>,
+    acceptor: Option<PayloadAcceptor>,
 ) -> anyhow::Result<mpsc::Receiver<UplinkEvent>> {
     let ((relay, doorway), (events, receiver)) = (Relay::new(), mpsc::channel(64));
     let (identity, join) = (enrolment.identity.clone(), enrolment.join.clone());
-    let junction = Junction::open(listener, identity.clone(), move |link, origin| {
-        let (porter, doorway) = (porter.clone(), doorway.clone());
+    let router = Router::open(listener, identity.clone(), move |link, origin| {
+        let (acceptor, doorway) = (acceptor.clone(), doorway.clone());
         async move {
-            match (link.protocol(), porter) {
+            match (link.protocol(), acceptor) {
                 (Some(Protocol::Control), _) => doorway.serve(link).await,
-                (_, Some(porter)) => Box::pin(porter.serve(link, origin.address)).await,
+                (_, Some(acceptor)) => Box::pin(acceptor.serve(link, origin.address)).await,
                 (_, None) => {}
             }
         }
     })?;
-    let relay = relay.at(junction.clone());
-    let finder = Arc::new(Finder { identity, junction, join, proxy });
+    let relay = relay.at(router.clone());
+    let finder = Arc::new(Finder { identity, router, join, proxy });
     let ((renew, asked), (renewed, renewals)) = (watch::channel(0), mpsc::channel(1));
-    let secrets = Secrets::new(enrolment.secret);
+    let secrets = HostSecrets::new(enrolment.secret);
     let renewer = Renewer {
         finder: finder.clone(),
         enrolment,
@@ -134,7 +134,7 @@ pub(crate) fn start(
 impl Keeper {
     async fn run(mut self) {
         let (mut backoff, mut last_error, mut next) = (self.backoff(), String::new(), None);
-        let mut calls = self.finder.junction.watch_borders();
+        let mut calls = self.finder.router.watch_borders();
         while !self.events.is_closed() {
             calls.mark_unchanged();
             let (began, place) = (Instant::now(), self.place.get());
@@ -147,7 +147,7 @@ impl Keeper {
                     let name = found.route.name.clone();
                     let ended = self.hold(found).await;
                     self.relay.detach();
-                    self.finder.junction.set_upward(None);
+                    self.finder.router.set_upward(None);
                     if began.elapsed() > STEADY_AFTER {
                         (backoff, last_error) = (self.backoff(), String::new());
                     }
@@ -193,7 +193,7 @@ impl Keeper {
         let uplink = Uplink {
             urgent: urgent.0,
             bulk: bulk.0.clone(),
-            junction: self.finder.junction.clone(),
+            router: self.finder.router.clone(),
             outbound: link.local_address().ip().to_canonical(),
             place: self.place.get().map_or(0, |place| place.digest),
             zone: self
@@ -201,10 +201,10 @@ impl Keeper {
                 .get()
                 .map_or(covey_hosts::ROOT_ZONE.into(), |place| place.zone.clone()),
             dialled: route.address(),
-            parent: covey_job::HostId(route.way.node()),
+            parent: covey_types::HostId(route.way.node()),
         };
         _ = self.events.send(UplinkEvent::Connected(uplink)).await;
-        self.finder.junction.set_upward(Some(route.way.clone()));
+        self.finder.router.set_upward(Some(route.way.clone()));
 
         let outgoing = Outgoing { urgent: urgent.1, relayed: Some(relayed.1), bulk: Some(bulk.1) };
         let ((sender, mut messages), mut pump) = (mpsc::channel(64), JoinSet::new());
@@ -216,7 +216,7 @@ impl Keeper {
         let now = Instant::now();
         let mut session = Session {
             route,
-            trunk: Trunk { urgent: relayed.0, bulk: bulk.0 },
+            trunk: UplinkQueues { urgent: relayed.0, bulk: bulk.0 },
             heard_at: now,
             adrift_since: (!offer.is_attached).then_some(now),
             unwelcomed_since: Some(now),
@@ -270,17 +270,20 @@ impl Keeper {
         match message {
             Down::Renew { within_ms } => _ = self.renew.send(within_ms),
             Down::For { hosts, frame } => return self.relay.pass_down(hosts, frame),
-            Down::Evict { host } => return self.relay.evict(host),
-            Down::Duty(duty) => return self.relay.set_duty(Some(duty)),
+            Down::Disconnect { host } => return self.relay.evict(host),
+            Down::RelayConfig(relay_config) => {
+                return self.relay.set_relay_config(Some(relay_config));
+            }
             Down::Echo { id } => {
-                let has_quic = matches!(&session.route.way, Upward::Border(it) if it.has_quic());
+                let has_quic =
+                    matches!(&session.route.way, UpstreamRoute::Border(it) if it.has_quic());
                 let queue = session.trunk.urgent.clone();
                 tokio::spawn(async move { queue.send(encode(&Up::Echo { id, has_quic })).await });
                 return;
             }
-            Down::Adrift | Down::Greet => {
+            Down::UpstreamLost | Down::Resync => {
                 let since = session.adrift_since.unwrap_or(session.heard_at);
-                session.adrift_since = (message == Down::Adrift).then_some(since);
+                session.adrift_since = (message == Down::UpstreamLost).then_some(since);
                 session.unwelcomed_since.get_or_insert(session.heard_at);
                 self.relay.detach();
             }
@@ -292,34 +295,34 @@ impl Keeper {
             }
             Down::Heartbeat { now_ms } => self.relay.note_clock(now_ms),
             // A relay may have kept it.
-            Down::Place(place)
-                if self.place.get().is_some_and(|own| place.edition < own.edition) =>
+            Down::UplinkConfig(place)
+                if self.place.get().is_some_and(|own| place.generation < own.generation) =>
             {
                 return;
             }
-            Down::Place(ref place) => self.handle_place(session, place),
+            Down::UplinkConfig(ref place) => self.handle_place(session, place),
             _ => {}
         }
-        if message != Down::Adrift {
+        if message != Down::UpstreamLost {
             _ = self.events.send(UplinkEvent::Message(message)).await;
         }
     }
 
-    fn handle_place(&mut self, session: &mut Session, place: &Place) {
+    fn handle_place(&mut self, session: &mut Session, place: &UplinkConfig) {
         let old = self.place.get().unwrap_or_default();
         self.place.set(place.clone());
         if place.border.is_none() {
-            self.relay.set_duty(None);
+            self.relay.set_relay_config(None);
         } else if old.border.is_some() && old.border != place.border {
             // They are opened again by the new rules.
             let is_upward = |it: &Border| old.upstreams.iter().any(|up| up.host.0 == it.node());
-            self.finder.junction.borders().into_iter().filter(is_upward).for_each(|it| it.close());
+            self.finder.router.borders().into_iter().filter(is_upward).for_each(|it| it.close());
         }
         let shares =
-            |of: &Place| Vec::from_iter(of.upstreams.iter().map(|it| (it.host, it.weight)));
+            |of: &UplinkConfig| Vec::from_iter(of.upstreams.iter().map(|it| (it.host, it.weight)));
         session.is_unsettled |= place.upstreams.len() > 1 && shares(place) != shares(&old);
         let will_do = session.route.rank(place) == Rank::Good;
-        let wait_ms = if will_do { covey_link::random_u64() % REDRAW_WITHIN_MS } else { 0 };
+        let wait_ms = if will_do { covey_base::random_u64() % REDRAW_WITHIN_MS } else { 0 };
         session.search_at = session.heard_at + Duration::from_millis(wait_ms);
         session.backoff = self.backoff();
     }
@@ -358,7 +361,7 @@ impl Keeper {
 
 impl Session {
     /// When the link comes to count as broken, if there is another to turn to.
-    fn trouble_at(&self, place: &Place) -> Option<Instant> {
+    fn trouble_at(&self, place: &UplinkConfig) -> Option<Instant> {
         let has_siblings = match self.route.is_to_master() {
             true => place.upstreams.iter().any(is_several_masters),
             false => place.upstreams.len() > 1,

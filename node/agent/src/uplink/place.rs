@@ -3,15 +3,15 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use covey_job::tree::Place;
-use covey_link::disk;
+use covey_base::disk;
+use covey_wire::tree::UplinkConfig;
 use tokio::sync::watch;
 
 const FILE: &str = "place.toml";
 
 pub(crate) struct KeptPlace {
     path: PathBuf,
-    place: watch::Sender<Option<Arc<Place>>>,
+    place: watch::Sender<Option<Arc<UplinkConfig>>>,
 }
 
 impl KeptPlace {
@@ -27,15 +27,15 @@ impl KeptPlace {
         _ = std::fs::remove_file(data.join(FILE));
     }
 
-    pub(crate) fn get(&self) -> Option<Arc<Place>> {
+    pub(crate) fn get(&self) -> Option<Arc<UplinkConfig>> {
         self.place.borrow().clone()
     }
 
-    pub(super) fn watch(&self) -> watch::Receiver<Option<Arc<Place>>> {
+    pub(super) fn watch(&self) -> watch::Receiver<Option<Arc<UplinkConfig>>> {
         self.place.subscribe()
     }
 
-    pub(super) fn set(&mut self, place: Place) {
+    pub(super) fn set(&mut self, place: UplinkConfig) {
         let save = || disk::replace(&self.path, toml::to_string(&place)?.as_bytes(), 0o644);
         if let Err(error) = save() {
             tracing::warn!("cannot keep this host's place in the tree: {error:#}");

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use covey_job::tree::{Dial, MASTER, Place};
-use covey_job::{HostSecret, plain_text};
-use covey_link::{
-    Backoff, Border, Credentials, EnrolReply, Link, Upward, first_to_answer, unix_ms,
-};
+use covey_base::{Backoff, unix_ms};
+use covey_link::{Border, EnrolReply, Link, UpstreamRoute, first_to_answer};
+use covey_pki::Credentials;
+use covey_report::plain_text;
+use covey_wire::HostSecret;
+use covey_wire::tree::{Dial, MASTER, UplinkConfig};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -24,14 +25,14 @@ const MAX_SPREAD_MS: u64 = 3_600_000;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Renewal {
-    pub(crate) edition: u32,
+    pub(crate) generation: u32,
     pub(crate) secret: HostSecret,
 }
 
 pub(super) struct Renewer {
     pub(super) finder: Arc<Finder>,
     pub(super) enrolment: Enrolment,
-    pub(super) place: watch::Receiver<Option<Arc<Place>>>,
+    pub(super) place: watch::Receiver<Option<Arc<UplinkConfig>>>,
     /// The master's requests, each with the time that it allows.
     pub(super) asked: watch::Receiver<u64>,
     pub(super) renewals: mpsc::Sender<Renewal>,
@@ -67,9 +68,9 @@ impl Renewer {
             let left_ms =
                 renewed.credentials.expires_ms.saturating_sub(renewed.credentials.renew_ms);
             not_before = Instant::now() + Duration::from_millis(left_ms / 4);
-            let edition = renewed.credentials.edition;
+            let generation = renewed.credentials.generation;
             let renewal =
-                renewed.secret.map(|secret| Renewal { edition, secret: HostSecret(secret) });
+                renewed.secret.map(|secret| Renewal { generation, secret: HostSecret(secret) });
             match self.enrolment.keep(renewed) {
                 Ok(()) => tracing::info!("renewed the certificate"),
                 Err(error) => {
@@ -80,7 +81,7 @@ impl Renewer {
                 _ = self.renewals.send(renewal).await;
             }
             // One that is still cut off may doubt its certificate again at once.
-            if self.finder.junction.upward().is_some() {
+            if self.finder.router.upward().is_some() {
                 backoff = Backoff::new(Backoff::FOR_HOSTS);
             }
             sleep(backoff.wait()).await;
@@ -89,7 +90,7 @@ impl Renewer {
 
     /// `None` when the agent is stopping.
     async fn wait_for_cause(&mut self, not_before: Instant) -> Option<()> {
-        let Finder { identity, junction, .. } = &*self.finder;
+        let Finder { identity, router, .. } = &*self.finder;
         let Credentials { renew_ms, expires_ms, .. } = identity.credentials();
         // A clock that is behind would find it due too late.
         let latest = Instant::now() + Duration::from_millis(expires_ms.saturating_sub(renew_ms));
@@ -101,34 +102,34 @@ impl Renewer {
                 () = sleep(left.min(LOOK_EVERY)) => if left <= LOOK_EVERY {
                     return Some(());
                 },
-                () = identity.doubted() => if junction.upward().is_none() {
+                () = identity.doubted() => if router.upward().is_none() {
                     return Some(());
                 },
                 asked = self.asked.changed() => break asked.ok()?,
             }
         }
         let within_ms = (*self.asked.borrow()).clamp(1, MAX_SPREAD_MS);
-        sleep(Duration::from_millis(covey_link::random_u64() % within_ms)).await;
+        sleep(Duration::from_millis(covey_base::random_u64() % within_ms)).await;
         Some(())
     }
 
     async fn ask(&self) -> anyhow::Result<EnrolReply> {
-        let Finder { identity, junction, join, .. } = &*self.finder;
+        let Finder { identity, router, join, .. } = &*self.finder;
         let place = self.place.borrow().clone().unwrap_or_default();
         let is_called = place.border.as_ref().map_or(join.is_empty(), |it| it.dial == Dial::Down);
         // A parent does not call again while its border is open, whatever the certificates on it.
         let border = || {
-            junction
+            router
                 .borders()
                 .into_iter()
                 .rfind(Border::is_to_parent)
                 .filter(|_| is_called)
-                .map(Upward::Border)
+                .map(UpstreamRoute::Border)
         };
-        let link = match junction.upward().or_else(border) {
-            Some(way) => junction.dial_to_renew(&way).await?,
+        let link = match router.upward().or_else(border) {
+            Some(way) => router.dial_to_renew(&way).await?,
             None if is_called => {
-                let called = timeout(CALL_TIMEOUT, junction.be_called_to_renew());
+                let called = timeout(CALL_TIMEOUT, router.be_called_to_renew());
                 tokio::select! {
                     called = called => called.context("no parent relay has dialled in")??,
                     Ok(link) = self.dial(&place) => link,
@@ -140,14 +141,14 @@ impl Renewer {
     }
 
     /// Tries each relay, and then where the host was told to join.
-    async fn dial(&self, place: &Place) -> anyhow::Result<Link> {
+    async fn dial(&self, place: &UplinkConfig) -> anyhow::Result<Link> {
         let Finder { identity, join, proxy, .. } = &*self.finder;
         let mut ways = Vec::from_iter(place.upstreams.iter().map(|it| {
             let crosses = place.border.is_some() || it.host == MASTER;
             let declared = place.border.as_ref().and_then(|rules| rules.proxy.as_deref());
             (&it.addresses, declared.or(proxy.as_deref().filter(|_| crosses)))
         }));
-        fastrand::Rng::with_seed(covey_link::random_u64()).shuffle(&mut ways);
+        fastrand::Rng::with_seed(covey_base::random_u64()).shuffle(&mut ways);
         ways.push((join, proxy.as_deref()));
         let mut failure = anyhow!("it knows no way to the master");
         for (addresses, proxy) in ways.into_iter().filter(|(addresses, _)| !addresses.is_empty()) {

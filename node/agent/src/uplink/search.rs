@@ -4,15 +4,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use covey_dispatch::{Probe, choose};
-use covey_job::tree::{
-    self, APPOINTMENT_PURPOSE, Appointment, Dial, Offer, Place, Transport, Upstream,
+use covey_base::frame;
+use covey_link::{Border, BorderDial, DialError, Link, Router, UpstreamRoute, first_to_answer};
+use covey_pki::{Identity, MASTER, Node};
+use covey_tree::{RelayProbe, choose};
+use covey_wire::tree::{
+    self, AUTHORIZATION_PURPOSE, Dial, RelayAuthorization, RelayOffer, Transport, UplinkConfig,
+    Upstream,
 };
-use covey_job::wire::{Down, MAX_DOWN_BYTES};
-use covey_link::{
-    Border, Crossing, DialError, Identity, Junction, Link, MASTER, Node, Upward, first_to_answer,
-    frame,
-};
+use covey_wire::{Down, MAX_DOWN_BYTES};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -30,7 +30,7 @@ struct Elsewhere(String);
 
 pub(super) struct Finder {
     pub(super) identity: Arc<Identity>,
-    pub(super) junction: Arc<Junction>,
+    pub(super) router: Arc<Router>,
     /// Where the host was told to join, which may be the master or any relay.
     pub(super) join: Vec<String>,
     pub(super) proxy: Option<String>,
@@ -58,24 +58,24 @@ pub(super) enum Rank {
 
 pub(super) struct Found {
     pub(super) link: Link,
-    pub(super) offer: Offer,
+    pub(super) offer: RelayOffer,
     pub(super) route: Route,
     pub(super) is_drawn: bool,
 }
 
 pub(super) struct Route {
-    pub(super) way: Upward,
+    pub(super) way: UpstreamRoute,
     pub(super) name: String,
 }
 
 impl Finder {
     pub(super) async fn search(
         self: Arc<Self>,
-        place: Option<Arc<Place>>,
+        place: Option<Arc<UplinkConfig>>,
         wish: Wish,
     ) -> Result<Found, String> {
         let (place, mut errors, mut adrift) = (place.unwrap_or_default(), Vec::new(), None);
-        let mut random = fastrand::Rng::with_seed(covey_link::random_u64());
+        let mut random = fastrand::Rng::with_seed(covey_base::random_u64());
         let is_wished = |it: &&Upstream| match wish {
             Wish::Above { rank, but } => {
                 rank_of(it) > rank
@@ -113,10 +113,10 @@ impl Finder {
 
     async fn probe(
         &self,
-        place: &Place,
+        place: &UplinkConfig,
         batch: &[&Upstream],
         errors: &mut Vec<String>,
-    ) -> Vec<(Found, Probe)> {
+    ) -> Vec<(Found, RelayProbe)> {
         let mut probes = FuturesUnordered::new();
         batch.iter().for_each(|&it| probes.push(async move { (it, self.reach(place, it).await) }));
         let (began, mut until, mut answers) = (Instant::now(), None, Vec::new());
@@ -131,8 +131,12 @@ impl Finder {
                         .is_attached
                         .then(|| Instant::now() + began.elapsed() + GRACE));
                     let (round_trip, loss) = (found.link.round_trip(), found.link.loss());
-                    let probe =
-                        Probe { weight: upstream.weight, round_trip, loss, load: found.offer.load };
+                    let probe = RelayProbe {
+                        weight: upstream.weight,
+                        round_trip,
+                        loss,
+                        load: found.offer.load,
+                    };
                     answers.push((found, probe));
                 }
                 Err(error) => errors.push(format!("{}: {error:#}", upstream.name)),
@@ -141,23 +145,23 @@ impl Finder {
         answers
     }
 
-    async fn reach(&self, place: &Place, upstream: &Upstream) -> anyhow::Result<Found> {
+    async fn reach(&self, place: &UplinkConfig, upstream: &Upstream) -> anyhow::Result<Found> {
         // The address that the host was given for the master may be the only one that works from here.
         let given = self.join.iter().filter(|_| upstream.host == tree::MASTER);
         let others =
             upstream.addresses.iter().filter(|it| !given.clone().any(|given| given == *it));
         let addresses = Vec::from_iter(given.clone().chain(others).cloned());
         let node = Some(upstream.host.0);
-        let found = match (&place.border, self.junction.border(upstream.host.0)) {
+        let found = match (&place.border, self.router.border(upstream.host.0)) {
             (None, _) => self.dial(place, &addresses, node, None).await,
             (Some(_), Some(border)) => self.enter(place, border).await,
             (Some(rules), None) if rules.dial == Dial::Down => bail!("it has not dialled in"),
             (Some(rules), None) => {
                 let tcp_only = rules.transport == Transport::Tcp;
                 let proxy = rules.proxy.as_deref().or(self.proxy.as_deref());
-                let how = Crossing { as_parent: false, tcp_only, proxy, node };
+                let how = BorderDial { as_parent: false, tcp_only, proxy, node };
                 let cross = async |address: &str| {
-                    let entered = self.enter(place, self.junction.cross(address, how).await?).await;
+                    let entered = self.enter(place, self.router.cross(address, how).await?).await;
                     entered.map_err(|error| failed(address, &error))
                 };
                 Ok(first_to_answer(&addresses, cross).await?)
@@ -166,8 +170,8 @@ impl Finder {
         Ok(Found { route: Route { name: upstream.name.clone(), ..found.route }, ..found })
     }
 
-    async fn find_any(&self, place: &Place) -> anyhow::Result<Found> {
-        for border in self.junction.borders().into_iter().rev().filter(Border::is_to_parent) {
+    async fn find_any(&self, place: &UplinkConfig) -> anyhow::Result<Found> {
+        for border in self.router.borders().into_iter().rev().filter(Border::is_to_parent) {
             if let Ok(found) = self.enter(place, border).await {
                 return Ok(found);
             }
@@ -178,7 +182,7 @@ impl Finder {
 
     async fn dial(
         &self,
-        place: &Place,
+        place: &UplinkConfig,
         addresses: &[String],
         node: Option<Node>,
         proxy: Option<&str>,
@@ -192,8 +196,11 @@ impl Finder {
                 .node()
                 .context("its certificate is not a daemon's")
                 .map_err(|it| failed(address, &it))?;
-            let way =
-                Upward::Address { node, address: address.into(), proxy: proxy.map(Into::into) };
+            let way = UpstreamRoute::Address {
+                node,
+                address: address.into(),
+                proxy: proxy.map(Into::into),
+            };
             Ok(self.read_offer(place, link, Route { way, name: address.into() }).await)
         };
         let dial = async |address: &str| {
@@ -213,12 +220,13 @@ impl Finder {
         })
     }
 
-    async fn enter(&self, place: &Place, border: Border) -> anyhow::Result<Found> {
+    async fn enter(&self, place: &UplinkConfig, border: Border) -> anyhow::Result<Found> {
         // Its other end may have died without a word, and must then be dialled afresh.
         let link =
             border.dial(&self.identity, "its border").await.inspect_err(|_| border.close())?;
         link.expect("its border", Some(border.node()))?;
-        let route = Route { way: Upward::Border(border.clone()), name: "a parent relay".into() };
+        let route =
+            Route { way: UpstreamRoute::Border(border.clone()), name: "a parent relay".into() };
         // Another master may be the one to have a border with.
         self.read_offer(place, link, route)
             .await
@@ -227,7 +235,7 @@ impl Finder {
 
     async fn read_offer(
         &self,
-        place: &Place,
+        place: &UplinkConfig,
         mut link: Link,
         route: Route,
     ) -> anyhow::Result<Found> {
@@ -239,22 +247,23 @@ impl Finder {
         {
             Down::Offer(offer) => offer,
             Down::Refused { reason } => {
-                bail!(covey_job::plain_text(&reason))
+                bail!(covey_report::plain_text(&reason))
             }
-            Down::Elsewhere { address } if route.is_to_master() => bail!(Elsewhere(address)),
+            Down::Redirect { address } if route.is_to_master() => bail!(Elsewhere(address)),
             _ => bail!("it made no offer"),
         };
-        ensure!(offer.epoch.is_none_or(|epoch| epoch >= place.edition.0), REPLACED);
+        ensure!(offer.epoch.is_none_or(|epoch| epoch >= place.generation.0), REPLACED);
         if !route.is_to_master() {
-            let signed = offer.appointment.as_ref().context("it has no appointment as a relay")?;
-            let it: Appointment =
-                self.identity.open(APPOINTMENT_PURPOSE, signed).context("bad appointment")?;
+            let signed =
+                offer.authorization.as_ref().context("it has no appointment as a relay")?;
+            let it: RelayAuthorization =
+                self.identity.open(AUTHORIZATION_PURPOSE, signed).context("bad appointment")?;
             ensure!(it.relay.0 == route.way.node(), "its appointment is another's");
-            ensure!(it.edition.0 >= place.edition.0, REPLACED);
+            ensure!(it.generation.0 >= place.generation.0, REPLACED);
             // One that is listed now may only be late in hearing of the latest topology.
             let is_listed = place.upstreams.iter().any(|upstream| upstream.host == it.relay);
             ensure!(
-                is_listed || it.edition >= place.edition,
+                is_listed || it.generation >= place.generation,
                 "its appointment as a relay is out of date"
             );
         }
@@ -263,8 +272,8 @@ impl Finder {
 }
 
 impl Route {
-    pub(super) fn rank(&self, place: &Place) -> Rank {
-        let fits = place.border.is_some() == matches!(self.way, Upward::Border(_));
+    pub(super) fn rank(&self, place: &UplinkConfig) -> Rank {
+        let fits = place.border.is_some() == matches!(self.way, UpstreamRoute::Border(_));
         let listed = place.upstreams.iter().find(|it| fits && it.host.0 == self.way.node());
         listed.map_or(Rank::Poor, rank_of)
     }
@@ -274,7 +283,11 @@ impl Route {
     }
 
     pub(super) fn address(&self) -> Option<String> {
-        if let Upward::Address { address, .. } = &self.way { Some(address.clone()) } else { None }
+        if let UpstreamRoute::Address { address, .. } = &self.way {
+            Some(address.clone())
+        } else {
+            None
+        }
     }
 
     pub(super) fn through(&self) -> String {

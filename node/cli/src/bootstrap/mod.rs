@@ -13,8 +13,10 @@ use anyhow::{Context, bail, ensure};
 use covey_api::{
     Affected, Client, HostInfo, HostSearch, LabelRequest, MasterInfo, Page, Token, TokenRequest,
 };
+use covey_args::parse_pair;
 use covey_hosts::{HostSet, Selection, check_name, natural_key};
-use covey_job::{Event, HostResult, Outcome, Status, Summary, parse_duration, parse_pair};
+use covey_report::{Event, HostResult, Outcome, Status, Summary};
+use covey_types::parse_duration;
 use futures_util::StreamExt;
 
 use self::programs::Programs;
@@ -171,7 +173,7 @@ impl Bootstrap {
             Err(_) => {
                 let error = format!(
                     "it took longer than {}",
-                    covey_job::format_duration(limit.as_millis() as u64)
+                    covey_types::format_duration(limit.as_millis() as u64)
                 );
                 (Outcome::not_ok(Status::Timeout, error), None)
             }
@@ -287,7 +289,7 @@ impl Bootstrap {
                 Ok(page) if page.items.iter().any(|it| it.online) => {
                     return page.items.into_iter().next();
                 }
-                Err(error) if !error.is_passing() => break,
+                Err(error) if !error.is_retryable() => break,
                 _ => tokio::time::sleep(Duration::from_millis(250)).await,
             }
         }

@@ -31,7 +31,7 @@ pub(super) struct Ssh {
     ssh_config: Option<PathBuf>,
     /// How long to wait for a connection
     #[arg(short = 't', value_name = "TIME", default_value = "15s")]
-    #[arg(value_parser = covey_job::parse_duration)]
+    #[arg(value_parser = covey_types::parse_duration)]
     connect_within: Duration,
 }
 

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use anyhow::Context;
 use covey_agent::{Policy, SpoolLimits};
-use covey_job::tree::parse_proxy;
-use covey_job::{parse_duration, parse_rate, parse_size};
-use covey_link::disk;
+use covey_base::disk;
+use covey_types::{parse_duration, parse_rate, parse_size};
+use covey_wire::tree::parse_proxy;
 use serde::{Deserialize, Serialize};
 
 use super::log::{LogFile, read_level};

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use covey_agent::Health;
-use covey_job::plain_text;
-use covey_job::tree::parse_proxy;
+use covey_report::plain_text;
+use covey_wire::tree::parse_proxy;
 
 use super::{AgentArgs, read, read_config};
 use crate::Exit;

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::Context;
-use covey_job::{parse_duration, parse_size};
+use covey_types::{parse_duration, parse_size};
 use serde::Deserialize;
 
 use super::{NO_DATA, become_daemon, read, read_config};

@@ -43,7 +43,7 @@ fn become_daemon(
     file: Option<log::LogFile>,
 ) -> anyhow::Result<impl Future<Output = ()>> {
     start_log(log::read_level(level)?, file);
-    if let Err(error) = covey_link::raise_file_limit() {
+    if let Err(error) = covey_base::raise_file_limit() {
         tracing::warn!("cannot raise the limit on open files: {error}");
     }
     let mut signals = Signals::catch()?;

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use anyhow::Context;
 use covey_api::{Client, Cursor, EventsRequest};
-use covey_flow::{Flow, Order};
-use covey_job::{
-    Confided, Event, JobFlags, JobId, JobKind, JobRequest, OutputFlags, PathTemplate,
-    PathVariables, Tag, Tagged,
-};
+use covey_args::{JobFlags, OutputFlags};
+use covey_flow::{Flow, StepRequest};
+use covey_report::{Event, Tag, Tagged};
+use covey_spec::{JobKind, JobRequest, JobSecrets, PathTemplate, PathVariables};
+use covey_types::JobId;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
@@ -27,7 +27,7 @@ pub(super) struct Attendant {
     /// The job that paths name.
     pub(super) whole: Option<JobId>,
     /// By step.
-    confided: BTreeMap<String, Arc<Confided>>,
+    secrets: BTreeMap<String, Arc<JobSecrets>>,
     patience: Duration,
     /// Dropping one ends the service of that job.
     serving: HashMap<JobId, oneshot::Sender<()>>,
@@ -39,15 +39,15 @@ impl Attendant {
     pub(super) async fn new(
         client: Arc<Client>,
         request: &JobRequest,
-        given: &Confided,
+        given: &JobSecrets,
         patience: Duration,
     ) -> anyhow::Result<Self> {
         let (flow, findings) = Flow::check(request);
         let flow = flow.with_context(|| {
             findings.render("flow", request.flow.as_deref().unwrap_or_default())
         })?;
-        let (mut confided, mut passwords) = (BTreeMap::new(), HashMap::new());
-        for (step, line, Order { mut request, local }) in
+        let (mut step_secrets, mut passwords) = (BTreeMap::new(), HashMap::new());
+        for (step, line, StepRequest { mut request, local }) in
             flow.outline().into_iter().filter_map(|it| Some((it.step, it.line, it.order?)))
         {
             let Some(sealed) = request.sealed.take() else { continue };
@@ -71,15 +71,15 @@ impl Attendant {
                 .into_iter()
                 .chain(own.secrets)
                 .filter(|(name, _)| sealed.secrets.contains(name));
-            let all = Confided { password, secrets: secrets.collect() };
+            let all = JobSecrets { password, secrets: secrets.collect() };
             all.check().map_err(anyhow::Error::msg)?;
-            confided.insert(step, all.into());
+            step_secrets.insert(step, all.into());
         }
         Ok(Self {
             client,
             flow,
             whole: None,
-            confided,
+            secrets: step_secrets,
             patience,
             serving: HashMap::new(),
             tasks: JoinSet::new(),
@@ -121,13 +121,13 @@ impl Attendant {
             self.serving.remove(job);
             return;
         }
-        let (client, job, confided, patience) =
-            (self.client.clone(), *job, self.confided.get(name).cloned(), self.patience);
+        let (client, job, secrets, patience) =
+            (self.client.clone(), *job, self.secrets.get(name).cloned(), self.patience);
         let order = self.flow.order_of(name, &step.values).map_err(anyhow::Error::msg);
         let is_transfer = matches!(step.kind.as_str(), "push" | "pull");
         let end =
             if is_transfer { order.and_then(|order| self.open_end(job, &order)) } else { Ok(None) };
-        if confided.is_none() && matches!(end, Ok(None)) {
+        if secrets.is_none() && matches!(end, Ok(None)) {
             return;
         }
         let (sender, is_over) = oneshot::channel();
@@ -144,8 +144,8 @@ impl Attendant {
                 }
             };
             let serve = async {
-                if let Some(confided) = confided
-                    && let Err(error) = confide::deliver(&client, job, &confided, patience).await
+                if let Some(secrets) = secrets
+                    && let Err(error) = confide::deliver(&client, job, &secrets, patience).await
                 {
                     note(format_args!("covey: cannot send a step its secrets: {error}"));
                 }
@@ -165,7 +165,7 @@ impl Attendant {
         self.tasks.join_all().await;
     }
 
-    fn open_end(&self, job: JobId, order: &Order) -> anyhow::Result<Option<End>> {
+    fn open_end(&self, job: JobId, order: &StepRequest) -> anyhow::Result<Option<End>> {
         let Some(path) = order.local_path() else { return Ok(None) };
         let (path, client, whole) =
             (from_here(path)?, self.client.clone(), self.whole.unwrap_or(job));

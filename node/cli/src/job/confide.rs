@@ -7,21 +7,26 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use covey_api::{Client, ClientError, JobRequest, Recipients};
-use covey_job::{Confided, Hidden, JobFlags, JobId};
+use covey_args::JobFlags;
+use covey_spec::{JobSecrets, SecretString};
+use covey_types::JobId;
 
 use super::follow::RETRY_EVERY;
 use crate::prompt;
 
 /// Also names them in the request. A retry's must be given again, since the master has kept none.
-pub(super) async fn gather(flags: &JobFlags, request: &mut JobRequest) -> anyhow::Result<Confided> {
-    let mut confided = Confided::default();
+pub(super) async fn gather(
+    flags: &JobFlags,
+    request: &mut JobRequest,
+) -> anyhow::Result<JobSecrets> {
+    let mut secrets = JobSecrets::default();
     for word in &flags.secret {
         let (name, path) = split(word)
             .context("write --secret NAME=@FILE; a value there would show in process listings")?;
         let value =
             read(path).with_context(|| format!("cannot read the secret in {}", path.display()))?;
         ensure!(
-            confided.secrets.insert(name.into(), value).is_none(),
+            secrets.secrets.insert(name.into(), value).is_none(),
             "two secrets have the same name"
         );
     }
@@ -33,20 +38,20 @@ pub(super) async fn gather(flags: &JobFlags, request: &mut JobRequest) -> anyhow
             "the password in {} has more than one line",
             path.display()
         );
-        confided.password = Some(password);
+        secrets.password = Some(password);
     } else if flags.ask_password {
         let whose = request.run_as.as_ref().map_or(String::new(), |user| format!(" for {user}"));
-        confided.password = Some(Hidden(prompt::hidden(&format!("Password{whose}: ")).await?));
+        secrets.password = Some(SecretString(prompt::hidden(&format!("Password{whose}: ")).await?));
     }
-    confided.check().map_err(anyhow::Error::msg)?;
-    let earlier = std::mem::replace(&mut request.sealed, confided.outline()).unwrap_or_default();
+    secrets.check().map_err(anyhow::Error::msg)?;
+    let earlier = std::mem::replace(&mut request.sealed, secrets.outline()).unwrap_or_default();
     ensure!(
-        !earlier.password || confided.password.is_some(),
+        !earlier.password || secrets.password.is_some(),
         "the job had a password; give --ask-password or --password-file again"
     );
-    match earlier.secrets.iter().find(|name| !confided.secrets.contains_key(*name)) {
+    match earlier.secrets.iter().find(|name| !secrets.secrets.contains_key(*name)) {
         Some(name) => anyhow::bail!("the job had a secret; give --secret {name}=@FILE again"),
-        None => Ok(confided),
+        None => Ok(secrets),
     }
 }
 
@@ -63,7 +68,7 @@ pub(super) fn uses_stdin(flags: &JobFlags) -> bool {
 pub(super) async fn deliver(
     client: &Client,
     id: JobId,
-    confided: &Confided,
+    secrets: &JobSecrets,
     patience: Duration,
 ) -> Result<(), ClientError> {
     let (path, mut batch, mut answered) = (format!("/v1/jobs/{id}/seals"), None, Instant::now());
@@ -72,10 +77,10 @@ pub(super) async fn deliver(
             Some(batch) => client.post(&path, batch).await,
             None => client.get(&path).await,
         };
-        match next.map(|recipients| recipients.seal(confided)) {
+        match next.map(|recipients| recipients.seal(secrets)) {
             Ok(None) => return Ok(()),
             Ok(next) => (batch, answered) = (next, Instant::now()),
-            Err(error) if error.is_passing() && answered.elapsed() < patience => {
+            Err(error) if error.is_retryable() && answered.elapsed() < patience => {
                 tokio::time::sleep(RETRY_EVERY).await
             }
             Err(error) => return Err(error),
@@ -89,12 +94,12 @@ fn split(word: &str) -> Option<(&str, &Path)> {
 }
 
 /// Without a byte order mark, or the line ending that an editor or `echo` adds.
-fn read(path: &Path) -> anyhow::Result<Hidden> {
-    let (mut bytes, most) = (Vec::new(), 4 * Confided::MAX_BYTES);
+fn read(path: &Path) -> anyhow::Result<SecretString> {
+    let (mut bytes, most) = (Vec::new(), 4 * JobSecrets::MAX_BYTES);
     ensure!(path != "-", "for stdin, write /dev/stdin");
     File::open(path)?.take(most as u64).read_to_end(&mut bytes)?;
     ensure!(bytes.len() < most, "it is over 32 KiB; push it as a file");
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     ensure!(!is_malformed, "it is not text; encode it, as with base64");
-    Ok(Hidden(text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(&text).into()))
+    Ok(SecretString(text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(&text).into()))
 }

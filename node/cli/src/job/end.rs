@@ -7,11 +7,13 @@ use std::time::Duration;
 
 use anyhow::Context;
 use covey_api::{Client, ClientError, JobRequest};
-use covey_job::wire::{FromEnd, ToEnd};
-use covey_job::{JobId, Pull};
+use covey_spec::Pull;
 use covey_transfer::{
-    Actor, Cap, CollectJob, Collector, History, Origin, SendJob, Sender, Source, remove_abandoned,
+    CollectJob, Collector, History, Origin, RateCap, RunAs, SendJob, Sender, Source,
+    remove_abandoned,
 };
+use covey_types::JobId;
+use covey_wire::{FromEndpoint, ToEndpoint};
 use tokio::sync::mpsc;
 
 use super::follow::RETRY_EVERY;
@@ -24,7 +26,7 @@ pub(super) struct End {
     id: JobId,
     role: Role,
     /// Each answers something that the master has said, which bounds this queue.
-    news: mpsc::UnboundedReceiver<FromEnd>,
+    news: mpsc::UnboundedReceiver<FromEndpoint>,
 }
 
 enum Role {
@@ -41,7 +43,7 @@ impl End {
     ) -> Self {
         let ((sender, news), job) = (
             mpsc::unbounded_channel(),
-            SendJob { id, bytes_per_second: request.bytes_per_second, cap: Cap::default() },
+            SendJob { id, bytes_per_second: request.bytes_per_second, cap: RateCap::default() },
         );
         let role = Role::Source(Sender::spawn(client.identity(), job, source, move |word| {
             _ = sender.send(word)
@@ -56,12 +58,13 @@ impl End {
         request: &JobRequest,
         path: String,
     ) -> anyhow::Result<Self> {
-        let origin = Origin { actor: Actor::default(), path, filter: request.filter.clone() };
-        let placing = request.placing().map_err(anyhow::Error::msg)?;
+        let origin = Origin { actor: RunAs::default(), path, filter: request.filter.clone() };
+        let write_options = request.write_options().map_err(anyhow::Error::msg)?;
         let (sender, news) = mpsc::unbounded_channel();
-        let job = SendJob { id, bytes_per_second: request.bytes_per_second, cap: Cap::default() };
+        let job =
+            SendJob { id, bytes_per_second: request.bytes_per_second, cap: RateCap::default() };
         let source =
-            Sender::spawn_on_host(client.identity(), job, (origin, placing), move |word| {
+            Sender::spawn_on_host(client.identity(), job, (origin, write_options), move |word| {
                 _ = sender.send(word)
             });
         Ok(Self { client, id, role: Role::Source(source), news })
@@ -77,11 +80,11 @@ impl End {
         let job = CollectJob {
             id,
             whole,
-            actor: Actor::default(),
+            actor: RunAs::default(),
             dest: dest.and_then(|dest| dest.parse()).map_err(anyhow::Error::msg)?,
             utc_offset_seconds: request.utc_offset_seconds,
             lost_after: request.transfer_lost_after(),
-            cap: Cap::default(),
+            cap: RateCap::default(),
             history: History::default(),
             room: None,
         };
@@ -103,7 +106,7 @@ impl End {
             loop {
                 match obey(client, &path, role).await {
                     Err(ClientError::Refused(problem)) if problem.status == 404 => return,
-                    Err(error) if !error.is_passing() => {
+                    Err(error) if !error.is_retryable() => {
                         return note(format_args!("covey: cannot serve the job: {error}"));
                     }
                     _ => tokio::time::sleep(RETRY_EVERY).await,
@@ -112,7 +115,8 @@ impl End {
         };
         let tell = async {
             while let Some(word) = news.recv().await {
-                while client.post::<()>(&path, &word).await.is_err_and(|error| error.is_passing()) {
+                while client.post::<()>(&path, &word).await.is_err_and(|error| error.is_retryable())
+                {
                     tokio::time::sleep(RETRY_EVERY).await;
                 }
             }
@@ -137,7 +141,7 @@ impl End {
 
 async fn obey(client: &Client, path: &str, role: &mut Role) -> Result<(), ClientError> {
     let mut orders = client.lines(path).await?;
-    while let Some(order) = orders.next::<ToEnd>().await? {
+    while let Some(order) = orders.next::<ToEndpoint>().await? {
         match (&mut *role, order.starting_at(&client.door())) {
             (Role::Source(sender), order) => sender.handle(order),
             (Role::Sink(collector), order) => collector.handle(order),

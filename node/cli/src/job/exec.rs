@@ -6,7 +6,8 @@ use std::path::Path;
 
 use anyhow::{Context, ensure};
 use covey_api::{Client, StoredScript};
-use covey_job::{ExecArgs, JobRequest, SelectionFlags, warn_of_quotes};
+use covey_args::{ExecArgs, SelectionFlags, warn_of_quotes};
+use covey_spec::JobRequest;
 
 use super::{Attachment, Launch, confide, with_hosts};
 use crate::Exit;

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use covey_api::{Affected, Client, ClientError, Cursor, Events, EventsRequest};
-use covey_job::{Event, HostResult, JobId, Paused, Status, Step, StepStatus, Tagged};
+use covey_report::{Event, HostResult, Paused, Status, Step, StepStatus, Tagged};
+use covey_types::JobId;
 use tokio::task::JoinHandle;
 
 use super::attend::Attendant;
@@ -229,7 +230,7 @@ impl Follower {
 
     async fn handle_loss(&mut self, error: &ClientError) {
         let (id, lost_for) = (self.id, self.lost_at.get_or_insert_with(Instant::now).elapsed());
-        if error.is_passing() && lost_for <= self.patience {
+        if error.is_retryable() && lost_for <= self.patience {
             return tokio::time::sleep(RETRY_EVERY).await;
         }
         self.view.note(format_args!(

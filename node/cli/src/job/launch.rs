@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use covey_api::{Client, ClientError, JobKind, JobRequest, Submitted};
-use covey_job::{JobFlags, JobId, ShowFlags};
+use covey_args::{JobFlags, ShowFlags};
 use covey_transfer::Source;
+use covey_types::JobId;
 
 use super::attend::Attendant;
 use super::end::End;
@@ -51,7 +52,7 @@ pub(super) fn with_flags(old: JobRequest, job: &JobFlags) -> JobRequest {
         None if dated => jiff::ZonedDateTime::now().offset().seconds(),
         None => 0,
     };
-    JobRequest { dry_run: job.dry_run && !old.rehearse, utc_offset_seconds, ..old.with_flags(job) }
+    JobRequest { dry_run: job.dry_run && !old.rehearse, utc_offset_seconds, ..job.apply_to(old) }
 }
 
 impl Launch {
@@ -67,7 +68,7 @@ impl Launch {
     ) -> anyhow::Result<(Exit, Option<JobId>)> {
         let Self { client, request, attachment, show } = self;
         let (client, mut request) = (Arc::new(client), with_flags(request, job));
-        let confided = confide::gather(job, &mut request).await?;
+        let secrets = confide::gather(job, &mut request).await?;
         let mut attendant = None;
         if let Attachment::Flow(_) = attachment {
             ensure!(
@@ -76,7 +77,7 @@ impl Launch {
             );
             request.attended = !job.detach;
             attendant = Some(
-                Attendant::new(client.clone(), &request, &confided, flags.reconnect_for).await?,
+                Attendant::new(client.clone(), &request, &secrets, flags.reconnect_for).await?,
             );
         }
         if request.rehearse {
@@ -98,7 +99,7 @@ impl Launch {
             "a detached job saves no output here; give --outdir to `covey job watch` instead"
         );
         // With a key of its own, a submission whose answer was lost can safely be sent again.
-        let own_key = || format!("{:032x}", u128::from_ne_bytes(covey_link::random()));
+        let own_key = || format!("{:032x}", u128::from_ne_bytes(covey_base::random()));
         let (key, format) = (
             job.idempotency_key.clone().filter(|_| !request.rehearse).unwrap_or_else(own_key),
             Format { json: job.json },
@@ -157,7 +158,7 @@ impl Launch {
         let id = submitted.id.context("the master gave the job no id")?;
         if request.sealed.is_some() && attendant.is_none() {
             let delivered = tokio::select! {
-                delivered = confide::deliver(&client, id, &confided, flags.reconnect_for) => delivered,
+                delivered = confide::deliver(&client, id, &secrets, flags.reconnect_for) => delivered,
                 _ = signals.next() => {
                     let cancel = format!("/v1/jobs/{id}/cancel");
                     _ = tokio::time::timeout(SUBMIT_GRACE, client.post::<serde_json::Value>(&cancel, &())).await;
@@ -180,7 +181,7 @@ impl Launch {
                 stdin::abort(&client, id).await;
             }
             return format
-                .print(&covey_job::Event::Job { id, hosts: submitted.hosts }, id)
+                .print(&covey_report::Event::Job { id, hosts: submitted.hosts }, id)
                 .map(|()| (Exit::Ok, None));
         }
         let mut end = match attachment {
@@ -228,7 +229,7 @@ async fn submit(
             {
                 return Err(error);
             }
-            Err(error) if error.is_passing() => {
+            Err(error) if error.is_retryable() => {
                 if lost_at.get_or_insert_with(Instant::now).elapsed() > patience {
                     return Ok(None);
                 }

@@ -1,8 +1,10 @@
 //! `covey job`: what has run, and what is running.
 
 use covey_api::{Affected, Client, EventsRequest, JobInfo, JobKind, Page, Pending};
+use covey_args::{OutputFlags, SelectionFlags, ShowFlags};
 use covey_hosts::Selection;
-use covey_job::{Event, JobId, OutputFlags, SelectionFlags, ShowFlags, Tagged};
+use covey_report::{Event, Tagged};
+use covey_types::JobId;
 
 use super::follow::Follower;
 use super::pending::{self, PendingArgs};
@@ -177,7 +179,7 @@ async fn show(client: &Client, OneJob { id, format }: OneJob) -> anyhow::Result<
     let job: JobInfo = client.get(&format!("/v1/jobs/{id}")).await?;
     if !format.json {
         let (what, hosts) =
-            (covey_job::plain_text(&job.description), host_count(job.hosts as usize));
+            (covey_report::plain_text(&job.description), host_count(job.hosts as usize));
         let (state, resumes) =
             (state(&job), job.resumes.map_or(String::new(), |id| format!(", resuming {id}")));
         output::line(format_args!(
@@ -197,7 +199,7 @@ async fn show(client: &Client, OneJob { id, format }: OneJob) -> anyhow::Result<
         output::line(format_args!("{set}: running"))?;
     }
     for waiting in &job.waiting_for {
-        let text = covey_job::plain_text(&waiting.message);
+        let text = covey_report::plain_text(&waiting.message);
         format
             .print(&Event::Waiting(waiting.clone()), format_args!("{}: {text}", waiting.hosts))?;
     }

@@ -15,7 +15,7 @@ mod transfer;
 mod upgrade;
 
 use covey_api::JobRequest;
-use covey_job::{PingArgs, SelectionFlags, ShowFlags};
+use covey_args::{PingArgs, SelectionFlags, ShowFlags};
 
 pub(crate) use self::exec::exec;
 use self::launch::{Attachment, Launch, confirm, with_flags};

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use anyhow::ensure;
 use covey_api::{Client, Pending, PendingFile};
-use covey_job::JobId;
+use covey_types::JobId;
 
 use crate::output::{self, Format};
 

@@ -4,7 +4,9 @@ use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
 use covey_api::{FleetStatus, InputState, JobInfo, JobKind, JobRequest};
-use covey_job::{JobFlags, JobId, ShowFlags, parse_rate, split_host};
+use covey_args::{JobFlags, ShowFlags};
+use covey_spec::split_host;
+use covey_types::{JobId, parse_rate};
 
 use super::transfer::attach_source;
 use super::{Attachment, Launch, confide};

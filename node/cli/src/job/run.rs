@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use covey_api::{Client, PlannedStep};
+use covey_args::{JobFlags, ShowFlags, parse_pair};
 use covey_flow::{Flow, MAX_FLOW_BYTES};
-use covey_job::{JobFlags, JobKind, JobRequest, ShowFlags, parse_pair};
+use covey_spec::{JobKind, JobRequest};
 
 use super::{Attachment, Launch, exec};
 use crate::connect::ClientFlags;
@@ -42,7 +43,7 @@ pub(crate) async fn run(flags: &ClientFlags, args: RunArgs) -> anyhow::Result<Ex
         !show.largest_code,
         "a flow's exit code says whether it reached its end, so it takes no -S"
     );
-    let mut request = flow.read()?.with_flags(&job);
+    let mut request = job.apply_to(flow.read()?);
     let flow = compile(&request, Format { json: job.json && check })?;
     match flow.missing_params() {
         missing if check && !missing.is_empty() => {

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
 use covey_api::{Client, ClientError, InputState};
-use covey_job::{JobId, plain_text};
+use covey_report::plain_text;
+use covey_types::JobId;
 use tokio::sync::mpsc;
 
 use super::follow::RETRY_EVERY;
@@ -78,7 +79,7 @@ async fn try_send(client: &Client, id: JobId, mut signals: Signals) -> anyhow::R
                 unsent.advance(taken as usize);
                 offset += taken;
             }
-            Err(error) if error.is_passing() => tokio::time::sleep(RETRY_EVERY).await,
+            Err(error) if error.is_retryable() => tokio::time::sleep(RETRY_EVERY).await,
             Err(error) => return Err(error.into()),
         }
     }

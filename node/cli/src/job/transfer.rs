@@ -3,8 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use covey_args::{PullArgs, PushArgs, ShowFlags};
 use covey_chunking::{Kind, Manifest};
-use covey_job::{JobRequest, PathTemplate, PullArgs, PushArgs, ShowFlags, plain_text, split_host};
+use covey_report::plain_text;
+use covey_spec::{JobRequest, PathTemplate, split_host};
 use covey_transfer::Source;
 use indicatif::DecimalBytes;
 
@@ -42,9 +44,12 @@ pub(crate) async fn pull(flags: &ClientFlags, args: PullArgs) -> anyhow::Result<
 /// Lists a local source, and puts its shape in the request.
 pub(super) fn attach_source(path: &Path, request: &mut JobRequest) -> anyhow::Result<Attachment> {
     // Each level of a deep tree takes a descriptor.
-    _ = covey_link::raise_file_limit();
-    let source =
-        Source::for_push(path, &request.filter, &request.placing().map_err(anyhow::Error::msg)?)?;
+    _ = covey_base::raise_file_limit();
+    let source = Source::for_push(
+        path,
+        &request.filter,
+        &request.write_options().map_err(anyhow::Error::msg)?,
+    )?;
     request.shape = Some(source.shape().clone());
     Ok(Attachment::Source(source.into()))
 }

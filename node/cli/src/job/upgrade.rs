@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use covey_job::{
-    JobFlags, JobKind, JobRequest, SelectionFlags, ShowFlags, Upgrade, parse_duration, parse_rate,
-};
+use covey_args::{JobFlags, SelectionFlags, ShowFlags};
+use covey_spec::{JobKind, JobRequest, Upgrade};
+use covey_types::{parse_duration, parse_rate};
 
 use super::transfer::attach_source;
 use super::{Attachment, Launch, confirm, with_flags, with_hosts};

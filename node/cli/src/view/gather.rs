@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use covey_hosts::{fold, natural_key};
-use covey_job::Stream;
+use covey_report::Stream;
 
 use super::held::Held;
 use super::sink::Sink;

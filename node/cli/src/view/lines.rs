@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::io;
 use std::time::{Duration, Instant};
 
-use covey_job::Stream;
+use covey_report::Stream;
 
 use super::held::Held;
 use super::sink::Sink;

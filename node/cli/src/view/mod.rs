@@ -20,7 +20,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
-use covey_job::{OutputFlags, Tagged};
+use covey_args::OutputFlags;
+use covey_report::Tagged;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use self::screen::Screen;
@@ -70,7 +71,7 @@ pub(crate) struct View {
 impl View {
     pub(crate) fn open(style: Style) -> anyhow::Result<Self> {
         // Each long line that is held back takes a descriptor.
-        _ = covey_link::raise_file_limit();
+        _ = covey_base::raise_file_limit();
         let (mut screen, (messages, queue), (end, ended)) =
             (Screen::new(style)?, mpsc::channel(), oneshot::channel());
         let run = move || end.send(run(&mut screen, &queue));

@@ -7,7 +7,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use covey_job::Stream;
+use covey_report::Stream;
 
 const STDERR: &str = ".stderr";
 const CUT: &str = ".cut";

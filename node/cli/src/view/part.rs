@@ -2,7 +2,9 @@
 
 use std::borrow::Cow;
 
-use covey_job::{JobId, OutputFlags, Tag};
+use covey_args::OutputFlags;
+use covey_report::Tag;
+use covey_types::JobId;
 
 use super::Style;
 use super::gather::Gather;

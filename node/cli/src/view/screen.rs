@@ -5,10 +5,11 @@ use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
-use covey_job::{
-    Cut, Event, HostResult, JobId, Output, Paused, Status, Step, StepStatus, Stream, Summary, Tag,
-    Tagged, Verdict, format_duration, plain_text,
+use covey_report::{
+    Cut, Event, FlowOutcome, HostResult, Output, Paused, Status, Step, StepStatus, Stream, Summary,
+    Tag, Tagged, plain_text,
 };
+use covey_types::{JobId, format_duration};
 
 use super::Style;
 use super::bars::Bars;
@@ -195,7 +196,7 @@ impl Screen {
         &mut self,
         part: &mut Part,
         counts: &Summary,
-        verdict: Option<&Verdict>,
+        verdict: Option<&FlowOutcome>,
     ) -> anyhow::Result<()> {
         self.untold.clear();
         let to = if self.style.rehearsal { Stream::Stdout } else { Stream::Stderr };
@@ -203,7 +204,7 @@ impl Screen {
         self.finish()?;
         self.print_gathered(part)?;
         let (ending, wrongs) = match verdict {
-            Some(Verdict { flow, error }) => (
+            Some(FlowOutcome { flow, error }) => (
                 flow.to_string(),
                 Vec::from_iter(error.iter().map(|it| format!("  {}", plain_text(it)))),
             ),

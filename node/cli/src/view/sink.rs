@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use covey_job::Stream;
+use covey_report::Stream;
 
 use super::terminal::SafeLine;
 

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use covey_hosts::fold;
-use covey_job::{HostResult, Status};
+use covey_report::{HostResult, Status};
 use indicatif::DecimalBytes;
 
 /// Past this many, the hosts of the rarest causes are listed by their status alone.

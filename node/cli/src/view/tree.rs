@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
-use covey_job::{Event, JobId, Step, StepStatus, Tag};
+use covey_report::{Event, Step, StepStatus, Tag};
+use covey_types::JobId;
 
 use super::tally::format_seconds;
 use crate::output::host_count;

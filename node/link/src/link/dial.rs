@@ -4,15 +4,14 @@ use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
+use covey_pki::{ANY_MASTER, Identity, JoinToken, MASTER, Node, Principal, tls};
 use rustls::pki_types::ServerName;
 use rustls::{AlertDescription, CertificateError, ClientConfig};
 use tokio_rustls::TlsConnector;
 
 use super::{Link, Protocol, unbuffered};
-use crate::knock::{Knock, WRONG_PORT};
-use crate::principal::ANY_MASTER;
+use crate::preamble::{Preamble, WRONG_PORT};
 use crate::socket::{Socket, promptly};
-use crate::{Identity, JoinToken, MASTER, Node, Principal, tls};
 
 const OTHER_MEMBER: &str = "another member of the fleet answers there";
 
@@ -31,7 +30,7 @@ impl Link {
         address: &str,
         through_agent: bool,
     ) -> Result<Self, DialError> {
-        let socket = reach(address, through_agent.then_some(Knock::Api { via: None }));
+        let socket = reach(address, through_agent.then_some(Preamble::Api { via: None }));
         Self::dial(
             identity.certified().client.clone(),
             address,
@@ -59,19 +58,19 @@ impl Link {
     }
 
     /// Opens a payload link. It fails unless the other end is the daemon with this number. With a
-    /// signed [`crate::Permit`], `address` is that of its first hop.
+    /// signed [`crate::RouteTicket`], `address` is that of its first hop.
     pub async fn dial_host(
         identity: &Identity,
         address: &str,
         permit: Option<&[u8]>,
         node: Node,
     ) -> Result<Self, DialError> {
-        let knock =
-            permit.map(|permit| Knock::Tunnel { permit: permit.to_vec().into(), passed: 0 });
+        let preamble =
+            permit.map(|permit| Preamble::Tunnel { permit: permit.to_vec().into(), passed: 0 });
         let label = if permit.is_some() { "a host in another zone" } else { address };
         let name =
             if node == MASTER { ANY_MASTER.into() } else { Principal::Host(node).dns_name() };
-        let (config, socket) = (identity.certified().client.clone(), reach(address, knock));
+        let (config, socket) = (identity.certified().client.clone(), reach(address, preamble));
         Self::dial(config, label, socket, name, Protocol::Payload).await
     }
 
@@ -91,7 +90,7 @@ impl Link {
         address: &str,
         proxy: Option<&str>,
     ) -> Result<Self, DialError> {
-        Self::to_enrol(token, address, Socket::open(address, proxy, &Knock::Enrol)).await
+        Self::to_enrol(token, address, Socket::open(address, proxy, &Preamble::Enrol)).await
     }
 
     pub(crate) async fn to_enrol(
@@ -108,7 +107,7 @@ impl Link {
         address: &str,
         proxy: Option<&str>,
     ) -> Result<Self, DialError> {
-        Self::to_renew(identity, address, Socket::open(address, proxy, &Knock::Enrol)).await
+        Self::to_renew(identity, address, Socket::open(address, proxy, &Preamble::Enrol)).await
     }
 
     /// A user dials as for [`Self::dial_api`].
@@ -120,7 +119,7 @@ impl Link {
         Self::to_renew(
             identity,
             address,
-            reach(address, through_agent.then_some(Knock::Api { via: None })),
+            reach(address, through_agent.then_some(Preamble::Api { via: None })),
         )
         .await
     }
@@ -182,15 +181,16 @@ impl Link {
     }
 }
 
-async fn reach(address: &str, knock: Option<Knock>) -> io::Result<Socket> {
-    match knock {
-        Some(knock) => Socket::open(address, None, &knock).await,
+async fn reach(address: &str, preamble: Option<Preamble>) -> io::Result<Socket> {
+    match preamble {
+        Some(preamble) => Socket::open(address, None, &preamble).await,
         None => Socket::connect(address, None).await,
     }
 }
 
 fn explain(address: &str, error: io::Error) -> DialError {
-    use {CertificateError as Certificate, rustls::Error as Tls};
+    use CertificateError as Certificate;
+    use rustls::Error as Tls;
     let cause = match error.get_ref().and_then(|inner| inner.downcast_ref()) {
         Some(error) if tls::is_other_fleet(error) => return DialError::OtherFleet(address.into()),
         Some(Tls::InvalidCertificate(Certificate::NotValidForNameContext { .. })) => OTHER_MEMBER,

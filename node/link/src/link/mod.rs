@@ -12,8 +12,10 @@ use tokio::io::BufReader;
 use tokio_rustls::{TlsAcceptor, TlsStream};
 
 pub use self::dial::DialError;
-use crate::socket::{Hints, Socket};
-use crate::{Identity, Node, Peer, os};
+use covey_pki::{Identity, Node, Peer};
+
+use crate::os;
+use crate::socket::{Socket, TrafficHints};
 
 /// Spreads one system call over many TLS records, while still fitting a core's cache.
 const BULK_BUFFER_BYTES: usize = 128 << 10;
@@ -117,7 +119,7 @@ impl Link {
     }
 
     /// Moves the link to the current runtime, and gives it buffers for payload. Call it once.
-    pub fn into_bulk(mut self) -> io::Result<(Stream, Arc<Hints>)> {
+    pub fn into_bulk(mut self) -> io::Result<(Stream, Arc<TrafficHints>)> {
         self.socket().tcp().filter(|_| self.round_trip() < NEARBY).map(os::avoid_pacing);
         let stand_in = unbuffered(Socket::pipe(tokio::io::empty(), self.local_address()));
         let mut socket = std::mem::replace(self.stream.get_mut().0, stand_in).into_inner();

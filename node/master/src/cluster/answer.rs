@@ -4,7 +4,8 @@ use std::io::{self, Read};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use covey_link::{Link, frame};
+use covey_base::frame;
+use covey_link::Link;
 use openraft::raft::AppendEntriesResponse;
 use tokio::sync::mpsc;
 use tokio::time::timeout;

@@ -4,11 +4,12 @@
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use covey_job::format_size;
 use covey_link::Link;
+use covey_types::format_size;
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -117,7 +118,7 @@ impl Master {
     pub(super) async fn measure_disk(&self) -> Option<DiskRoom> {
         let (data, state) = (self.config.data.clone(), self.replica.state());
         let measure = move || {
-            let space = covey_link::disk_space(&data).ok().filter(|it| it.size_bytes > 0)?;
+            let space = covey_base::disk_space(&data).ok().filter(|it| it.size_bytes > 0)?;
             Some(DiskRoom::new(space.free_bytes, state.size_bytes()))
         };
         tokio::task::spawn_blocking(measure).await.ok()?
@@ -129,7 +130,7 @@ impl Master {
             let next = self.disk_budget.admitted_bytes.load(Relaxed);
             let room = self.measure_disk().await;
             if let Some(room) = room {
-                self.depot.keep_free(room.reserve_bytes, room.spare_bytes());
+                self.blob_store.keep_free(room.reserve_bytes, room.spare_bytes());
             }
             let master = self.name.clone();
             let measured = room.map(|room| Measurement { master, room, admitted_bytes });

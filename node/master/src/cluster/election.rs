@@ -17,7 +17,7 @@ use tokio::time::{sleep, timeout};
 use super::peers::{Peers, Request, ask};
 use super::{Master, Office};
 use crate::raft::Metrics;
-use crate::store::{CHARTER, MASTERS};
+use crate::store::{CLUSTER_META, MASTERS};
 
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 const PROBE_EVERY: Duration = Duration::from_millis(250);
@@ -148,8 +148,8 @@ impl Master {
 
     /// Greets the masters that a promotion has replaced, which tells each that returns to stop.
     pub(super) async fn fence(self: Arc<Self>) {
-        let charter = self.replica.state().get(CHARTER, ()).ok().flatten();
-        let deposed = charter.map(|it| it.deposed).unwrap_or_default();
+        let cluster_meta = self.replica.state().get(CLUSTER_META, ()).ok().flatten();
+        let deposed = cluster_meta.map(|it| it.deposed).unwrap_or_default();
         while !deposed.is_empty() {
             let greet = |(number, address): &(u32, String)| {
                 let (master, number, address) = (self.clone(), *number, address.clone());

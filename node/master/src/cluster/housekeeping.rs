@@ -3,13 +3,13 @@
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
-use covey_link::unix_ms;
+use covey_base::unix_ms;
 
 use super::peers::{Request, ask};
 use super::recovery::Contact;
 use super::{Master, Office};
 use crate::fleet::Fleet;
-use crate::store::CHARTER;
+use crate::store::CLUSTER_META;
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 const STARTING_EVERY: Duration = Duration::from_millis(10);
@@ -25,7 +25,7 @@ impl Master {
         }
         let (mut is_serving, mut noted, mut last_error) = (false, None::<Instant>, String::new());
         loop {
-            match self.certifier.tend(&self.replica.state(), &self.junction) {
+            match self.certifier.tend(&self.replica.state(), &self.router) {
                 Ok(true) if let Some(reign) = self.reign() => {
                     _ = reign.mailbox.tell(|fleet| fleet.reappoint_relays()).await
                 }
@@ -73,8 +73,8 @@ impl Master {
     /// Whoever holds a master's disk can always get back in, by deleting `admin.toml`.
     async fn replace_admin(&self) -> anyhow::Result<()> {
         let state = self.replica.state();
-        let key = || anyhow::Ok(state.get(CHARTER, ())?.map(|it| it.admin_key));
-        self.certifier.certify(&state, &self.junction)?;
+        let key = || anyhow::Ok(state.get(CLUSTER_META, ())?.map(|it| it.admin_key));
+        self.certifier.certify(&state, &self.router)?;
         let old = key()?;
         while key()? == old {
             let office = self.office.borrow().clone();

@@ -3,11 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
+use covey_base::{Backoff, disk};
 use covey_hosts::with_port;
-use covey_link::{
-    Backoff, Credentials, DialError, Identity, JoinToken, Link, MASTER_PORT, MasterContact,
-    Principal, SecretKey, disk,
-};
+use covey_link::{DialError, Link, MASTER_PORT, MasterContact};
+use covey_pki::{Credentials, Identity, JoinToken, Principal, SecretKey};
 use serde::{Deserialize, Serialize};
 
 use crate::Config;

@@ -14,20 +14,20 @@ pub(crate) mod steward;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use covey_job::wire::Down;
+use covey_base::{FilePressure, frame};
 use covey_link::{
-    ELECTION_PATIENCE, FilePressure, Junction, Lead, Link, Lobby, MasterContact, Origin, Protocol,
-    frame,
+    ELECTION_TIMEOUT, LeaderRoute, Link, MasterContact, Origin, PreAuthLimiter, Protocol, Router,
 };
+use covey_wire::Down;
 use futures_util::FutureExt;
 use tokio::sync::watch;
 
 use self::disk_room::DiskBudget;
 use self::member::Member;
 use self::peers::Peers;
-use self::reign::Reign;
+use self::reign::LeaderState;
+use crate::blob_store::BlobStore;
 use crate::certifier::Certifier;
-use crate::depot::Depot;
 use crate::raft::Replica;
 use crate::store::Tails;
 use crate::{Config, enrol, http};
@@ -40,15 +40,15 @@ pub(crate) struct Master {
     pub(crate) door: String,
     /// The same for the API, where a client's routes start.
     pub(crate) api_door: String,
-    pub(crate) depot: Arc<Depot>,
+    pub(crate) blob_store: Arc<BlobStore>,
     pub(crate) disk_budget: DiskBudget,
     pub(crate) member: Mutex<Member>,
     pub(crate) certifier: Certifier,
-    pub(crate) junction: Arc<Junction>,
+    pub(crate) router: Arc<Router>,
     pub(crate) replica: Replica,
     pub(crate) peers: Arc<Peers>,
     pub(crate) tails: Tails,
-    pub(crate) lobby: Lobby,
+    pub(crate) pre_auth: PreAuthLimiter,
     /// This channel has a receiver for as long as the thread of the leader's loop runs.
     pub(crate) loop_thread: watch::Sender<()>,
     pub(crate) office: watch::Sender<Office>,
@@ -64,7 +64,7 @@ pub(crate) enum Office {
     Vacant,
     /// The leader's number and address.
     Follows(u32, String),
-    Leads(Arc<Reign>),
+    Leads(Arc<LeaderState>),
 }
 
 impl Master {
@@ -84,7 +84,7 @@ impl Master {
             Err(error) = self.replica.reclaim_room() => recovery::store_failed(&self.config.data, error),
             Err(error) = self.keep_house() => error,
             never = self.watch_own_disk() => match never {},
-            never = self.depot.clone().keep_tidy() => match never {},
+            never = self.blob_store.clone().keep_tidy() => match never {},
         }
     }
 
@@ -100,25 +100,25 @@ impl Master {
         }
         let mut offices = self.office.subscribe();
         if link.protocol() == Some(Protocol::Control) {
-            _ = tokio::time::timeout(ELECTION_PATIENCE, self.await_leader()).await;
+            _ = tokio::time::timeout(ELECTION_TIMEOUT, self.await_leader()).await;
         }
-        let (office, lobby) = (offices.borrow_and_update().clone(), self.lobby.clone());
+        let (office, pre_auth) = (offices.borrow_and_update().clone(), self.pre_auth.clone());
         let serving = match (office, link.protocol()) {
             (Office::Leads(reign), Some(Protocol::Control)) => {
                 reign.doorway.clone().serve(link).boxed()
             }
             (Office::Leads(reign), Some(Protocol::Payload)) => {
-                reign.porter.clone().serve(link, origin.address).boxed()
+                reign.acceptor.clone().serve(link, origin.address).boxed()
             }
             (Office::Leads(reign), Some(Protocol::Enrol)) => {
-                enrol::serve(link, origin.address, reign.mailbox.clone(), lobby).boxed()
+                enrol::serve(link, origin.address, reign.mailbox.clone(), pre_auth).boxed()
             }
             (Office::Leads(reign), _) if origin.is_for_api => {
-                http::serve(link, origin, reign.router.clone(), lobby).boxed()
+                http::serve(link, origin, reign.router.clone(), pre_auth).boxed()
             }
             (office, Some(Protocol::Control)) => {
                 let word = match office {
-                    Office::Follows(_, address) => Down::Elsewhere { address },
+                    Office::Follows(_, address) => Down::Redirect { address },
                     _ => Down::Refused { reason: self.vacancy() },
                 };
                 async move { _ = frame::write(&mut link.stream, &word).await }.boxed()
@@ -126,28 +126,28 @@ impl Master {
             (_, Some(Protocol::Http1 | Protocol::Http2) | None) if origin.is_for_api => {
                 let is_crowded = origin.pressure > FilePressure::Low;
                 let reason = if is_crowded { self.out_of_files() } else { self.vacancy() };
-                return http::serve(link, origin, http::refusing(reason), lobby).await;
+                return http::serve(link, origin, http::refusing(reason), pre_auth).await;
             }
             _ => return,
         };
         tokio::select! { () = serving => {}, _ = offices.changed() => {} }
     }
 
-    pub(crate) fn reign(&self) -> Option<Arc<Reign>> {
+    pub(crate) fn reign(&self) -> Option<Arc<LeaderState>> {
         if let Office::Leads(reign) = &*self.office.borrow() { Some(reign.clone()) } else { None }
     }
 
     fn set_office(&self, office: Office) {
         let lead = |office: &Office| match office {
-            Office::Vacant => Lead::Unknown,
-            Office::Follows(_, address) => Lead::Other(address.clone()),
-            Office::Leads(_) => Lead::Own,
+            Office::Vacant => LeaderRoute::Unknown,
+            Office::Follows(_, address) => LeaderRoute::Other(address.clone()),
+            Office::Leads(_) => LeaderRoute::Own,
         };
         if lead(&self.office.borrow()) != lead(&office) {
-            // In this order, so that whatever the junction lets in finds the office.
-            self.junction.set_lead(Lead::Unknown);
+            // In this order, so that whatever the router lets in finds the office.
+            self.router.set_lead(LeaderRoute::Unknown);
             self.office.send_replace(office.clone());
-            self.junction.set_lead(lead(&office));
+            self.router.set_lead(lead(&office));
         }
     }
 
@@ -156,7 +156,7 @@ impl Master {
             "the master {} has too many connections for its limit of {} open files; try again, or raise \
              that limit (`ulimit -n`, or LimitNOFILE= in its unit)",
             self.name,
-            covey_link::file_limit()
+            covey_base::file_limit()
         )
     }
 

@@ -5,7 +5,9 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
-use covey_link::{Identity, Link, MasterContact, Principal, Protocol, frame};
+use covey_base::frame;
+use covey_link::{Link, MasterContact, Protocol};
+use covey_pki::{Identity, Principal};
 use openraft::Vote;
 use openraft::raft::{AppendEntriesRequest, VoteRequest};
 use serde::de::DeserializeOwned;
@@ -14,7 +16,7 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use crate::raft::Types;
-use crate::store::{CHARTER, FORMAT, MASTERS, State};
+use crate::store::{CLUSTER_META, FORMAT, MASTERS, State};
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 const RECHECK_EVERY: Duration = Duration::from_secs(1);
@@ -89,17 +91,18 @@ impl Peers {
     pub(crate) async fn greet(&self, link: &mut Link) -> anyhow::Result<u32> {
         let peer = link.peer().context("it has no certificate")?;
         let Principal::Master(number) = peer.principal else { bail!("it is not a master") };
-        let (charter, record) = (self.state.get(CHARTER, ())?, self.state.get(MASTERS, number)?);
-        let dismisses = charter.as_ref().is_some_and(|it| it.removed.contains(&number))
+        let (cluster_meta, record) =
+            (self.state.get(CLUSTER_META, ())?, self.state.get(MASTERS, number)?);
+        let dismisses = cluster_meta.as_ref().is_some_and(|it| it.removed.contains(&number))
             || record.is_some_and(|it| *it.key != peer.key.0);
         let own = Greeting {
             format: FORMAT,
             name: self.name.clone(),
-            epoch: charter.map(|it| it.epoch),
+            epoch: cluster_meta.map(|it| it.epoch),
             dismisses,
         };
         let other: Greeting = timeout(GREETING_TIMEOUT, ask(link, &own)).await??;
-        let name = covey_job::plain_text(&other.name);
+        let name = covey_report::plain_text(&other.name);
         match own.epoch.zip(other.epoch) {
             Some((own, other)) if own > other => {
                 bail!("{name} is from an earlier epoch of the fleet")
@@ -154,8 +157,8 @@ impl Peers {
     /// Completes when a link that is open now must be made afresh: its other end has been removed, or the CA replaced.
     pub(crate) async fn lapse(&self, number: u32) {
         let standing = || {
-            Some(self.state.get(CHARTER, ()).ok()??)
-                .map(|it| (it.authority.edition(), it.removed.contains(&number)))
+            Some(self.state.get(CLUSTER_META, ()).ok()??)
+                .map(|it| (it.authority.generation(), it.removed.contains(&number)))
         };
         let mut first = standing();
         loop {

@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use covey_api::AuditRecord;
-use covey_job::{UnixMs, format_duration};
-use covey_link::{MasterContact, disk, frame, unix_ms};
+use covey_base::{disk, frame, unix_ms};
+use covey_link::MasterContact;
+use covey_types::{UnixMs, format_duration};
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 
@@ -20,7 +21,7 @@ use crate::certifier::Certifier;
 use crate::fleet::timestamp;
 use crate::raft::Storage;
 use crate::store::{
-    AUDIT, AUDIT_HEAD, CHARTER, FLOWS, HISTORY, JOBS, MASTERS, MasterRecord, SCHEDULES, State,
+    AUDIT, AUDIT_HEAD, CLUSTER_META, FLOWS, HISTORY, JOBS, MASTERS, MasterRecord, SCHEDULES, State,
     TOKENS, UNFINISHED,
 };
 
@@ -91,7 +92,8 @@ pub(crate) async fn promote(
 ) -> anyhow::Result<()> {
     let (storage, next) = (Storage::open(&config.data.join(STORE), false)?, config.data.join(NEXT));
     let (state, number) = (storage.state(), member.number.context("it has not joined a fleet")?);
-    let charter = state.get(CHARTER, ())?.context("it never got a copy of the fleet's state")?;
+    let cluster_meta =
+        state.get(CLUSTER_META, ())?.context("it never got a copy of the fleet's state")?;
     let mut others = state.all(MASTERS).collect::<anyhow::Result<Vec<_>>>()?;
     let is_standby = others.iter().any(|it| it.number == number && it.is_standby);
     others.retain(|it| it.number != number);
@@ -105,7 +107,7 @@ pub(crate) async fn promote(
         tracing::warn!("--promote is ignored: {why}");
         return Ok(());
     }
-    let identity = Certifier::new(config, &member, Some(&charter), contact)?.identity;
+    let identity = Certifier::new(config, &member, Some(&cluster_meta), contact)?.identity;
     let peers = Peers::new(number, member.name.clone(), identity, state.clone());
     let voters = Vec::from_iter(others.iter().filter(|it| !it.is_standby));
     ensure_gone(&peers, &voters, voters.len() + usize::from(!is_standby), contact).await?;
@@ -177,23 +179,23 @@ fn refound(
     how: &str,
 ) -> anyhow::Result<()> {
     let (state, mut changes) = (storage.state(), Vec::new());
-    let mut charter = state.get(CHARTER, ())?.context("it holds no fleet")?;
+    let mut cluster_meta = state.get(CLUSTER_META, ())?.context("it holds no fleet")?;
     // By the clock, so that it also passes epochs which began after this copy was made.
-    charter.epoch = (charter.epoch + 1).max(unix_ms() / 1000);
-    let last_host = crate::fleet::last_host(&state, &charter)?;
-    charter.first_free_host =
+    cluster_meta.epoch = (cluster_meta.epoch + 1).max(unix_ms() / 1000);
+    let last_host = crate::fleet::last_host(&state, &cluster_meta)?;
+    cluster_meta.first_free_host =
         last_host.checked_add(HOST_NUMBER_GAP).context("the fleet has no host numbers left")?;
-    charter.deposed.clear();
+    cluster_meta.deposed.clear();
     for old in state.all(MASTERS) {
         let MasterRecord { number, contact, .. } = old?;
         changes.push(MASTERS.delete(number));
-        charter.deposed.extend(
+        cluster_meta.deposed.extend(
             member.number.is_some_and(|own| own != number).then_some((number, contact.join)),
         );
     }
-    charter.last_master += u32::from(member.number.is_none());
+    cluster_meta.last_master += u32::from(member.number.is_none());
     let (number, key) =
-        (*member.number.get_or_insert(charter.last_master), member.key()?.public().0.into());
+        (*member.number.get_or_insert(cluster_meta.last_master), member.key()?.public().0.into());
     let own = MasterRecord {
         number,
         name: member.name.clone(),
@@ -202,7 +204,7 @@ fn refound(
         is_standby: false,
         is_leaving: false,
     };
-    changes.extend([CHARTER.put((), &charter), MASTERS.put(number, &own)]);
+    changes.extend([CLUSTER_META.put((), &cluster_meta), MASTERS.put(number, &own)]);
     // They may have been spent since.
     for token in state.all(TOKENS) {
         changes.push(TOKENS.delete((*token?.hash).into()));
@@ -237,7 +239,7 @@ fn refound(
     };
     let (mut head, detail) = (
         state.get(AUDIT_HEAD, ())?.unwrap_or_default(),
-        format!("{how}; the epoch is now {}; {paused}{schedules}", charter.epoch),
+        format!("{how}; the epoch is now {}; {paused}{schedules}", cluster_meta.epoch),
     );
     tracing::warn!("{detail}");
     let (time, actor, action) = (timestamp(unix_ms()), "the master".into(), "change".into());
@@ -245,7 +247,7 @@ fn refound(
         time,
         actor,
         action,
-        detail: covey_job::plain_text(&detail),
+        detail: covey_report::plain_text(&detail),
         ..AuditRecord::default()
     });
     let (mut history, row) =

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-use covey_link::steady_ms;
-use covey_relay::Doorway;
-use covey_transfer::{Bridges, CacheLimits, Porter};
+use covey_base::steady_ms;
+use covey_relay::Acceptor;
+use covey_transfer::{Bridges, CacheLimits, PayloadAcceptor};
 use futures_util::FutureExt;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
@@ -22,10 +22,10 @@ use crate::{history, http};
 const STALL_CHECK_EVERY: Duration = Duration::from_millis(500);
 
 /// What links are served by.
-pub(crate) struct Reign {
+pub(crate) struct LeaderState {
     pub(crate) mailbox: Mailbox,
-    pub(super) doorway: Doorway,
-    pub(super) porter: Porter,
+    pub(super) doorway: Acceptor,
+    pub(super) acceptor: PayloadAcceptor,
     pub(super) router: Router,
 }
 
@@ -54,13 +54,13 @@ impl Master {
             CacheLimits::new(self.config.data.clone(), self.config.relay_cache_bytes),
         );
         let bridges = Bridges::new(identity.clone(), self.door.clone(), cache, tell);
-        let porter = Porter::new(identity, bridges.clone(), None);
+        let acceptor = PayloadAcceptor::new(identity, bridges.clone(), None);
         let (master, users) = (self.clone(), directory.subscribe());
         let ((gather, errands), (serve, transfers)) =
             (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         let load = move || {
             master.drop_stale_uploads()?;
-            let zones = Zones::load(&master.replica.state(), master.junction.clone(), bridges)?;
+            let zones = Zones::load(&master.replica.state(), master.router.clone(), bridges)?;
             Fleet::load(master, zones, directory, calls, Helpers { gather, serve })
         };
         let fleet = tokio::task::spawn_blocking(load).await??;
@@ -85,7 +85,7 @@ impl Master {
         tasks.spawn(history::keep(self.clone(), mailbox.clone()).map(|()| None));
         tasks.spawn(self.clone().steward(mailbox.clone()).map(|()| None));
         tasks.spawn(self.clone().fence().map(|()| None));
-        self.set_office(Office::Leads(Reign { mailbox, doorway, porter, router }.into()));
+        self.set_office(Office::Leads(LeaderState { mailbox, doorway, acceptor, router }.into()));
         tracing::info!(
             "this master leads, in term {term}, after {} ms of loading",
             steady_ms() - began_ms

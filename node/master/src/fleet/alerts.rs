@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use covey_access::Ability;
 use covey_api::Alert;
-use covey_job::{Ability, JobId, UnixMs, plain_text};
-use covey_link::{steady_ms, unix_ms};
+use covey_base::{steady_ms, unix_ms};
+use covey_report::plain_text;
+use covey_types::{JobId, UnixMs};
 
 use super::describe::shorten;
 use super::{Caller, Fleet, random_u64, timestamp};

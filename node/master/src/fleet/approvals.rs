@@ -1,10 +1,12 @@
 //! The fleet's rules, and the jobs and changes that wait for a second person.
 
+use covey_access::Ability;
+use covey_access::danger::RuleSet;
 use covey_api::{GrantRequest, JobRequest, Pending, PendingFile, Rules, TopologyRequest};
-use covey_dispatch::Halt;
-use covey_job::danger::Guard;
-use covey_job::{Ability, JobId, Status};
-use covey_link::unix_ms;
+use covey_base::unix_ms;
+use covey_report::Status;
+use covey_rollout::StopReason;
+use covey_types::JobId;
 use serde_json::{Value, json};
 
 use super::flows::LiveFlow;
@@ -28,7 +30,7 @@ pub(crate) struct Awaited {
 impl Fleet {
     pub(super) fn load_rules(&mut self) -> anyhow::Result<()> {
         self.rules = self.state.get(RULES, ())?.unwrap_or_default();
-        self.guard = Guard::new(&self.rules.dangerous).map_err(anyhow::Error::msg)?;
+        self.guard = RuleSet::new(&self.rules.dangerous).map_err(anyhow::Error::msg)?;
         let proposals = self.state.all(PROPOSALS).map(|it| it.map(|it| (it.id, it)));
         self.proposals = proposals.collect::<Result<_, _>>()?;
         Ok(())
@@ -117,7 +119,7 @@ impl Fleet {
         self.staged.extend(self.proposals.remove(&id).map(|_| PROPOSALS.delete(id)));
         let error = format!("rejected by {}", caller.name());
         self.cancel_flow(id, &error, true);
-        self.halt(id, Halt { status: Status::Cancelled, error, discard: true });
+        self.halt(id, StopReason { status: Status::Cancelled, error, discard: true });
         Ok(pending)
     }
 
@@ -280,7 +282,7 @@ impl Fleet {
         Ok(answer)
     }
 
-    fn check_rules(&self, rules: &Rules) -> Result<Guard, Failure> {
+    fn check_rules(&self, rules: &Rules) -> Result<RuleSet, Failure> {
         let approvers =
             self.directory.borrow().users.values().filter(|it| it.can(Ability::Approve)).count();
         if rules.approve_changes && approvers < 2 {
@@ -288,7 +290,7 @@ impl Fleet {
                 "approve_changes needs a second user who can approve; add one first".into(),
             ));
         }
-        Guard::new(&rules.dangerous).map_err(Failure::Invalid)
+        RuleSet::new(&rules.dangerous).map_err(Failure::Invalid)
     }
 
     fn forget_lapsed(&mut self) {

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use covey_api::{AuditHead, AuditRecord};
-use covey_dispatch::Allowance;
-use covey_job::{HostId, JobId, plain_text};
-use covey_link::{steady_ms, unix_ms};
+use covey_base::{steady_ms, unix_ms};
+use covey_report::plain_text;
+use covey_types::{HostId, JobId, RateLimiter};
 
 use super::alerts::Trouble;
 use super::describe::shorten;
@@ -20,7 +20,7 @@ const NOISE_BURST: u32 = 100;
 pub(super) struct Audit {
     pub(super) head: AuditHead,
     /// For each noisy actor, with how many of its records have been left out.
-    noise: HashMap<String, (Allowance, u64)>,
+    noise: HashMap<String, (RateLimiter, u64)>,
 }
 
 impl Fleet {

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use covey_job::{HostId, JobId, JobKind};
+use covey_spec::JobKind;
+use covey_types::{HostId, JobId};
 
 use super::input::Supplies;
 use super::jobs::Job;

@@ -1,8 +1,8 @@
 //! Bearer tokens: those for the API, and the console's.
 
+use covey_access::Ability;
 use covey_api::{Bearer, BearerRequest};
-use covey_job::Ability;
-use covey_link::unix_ms;
+use covey_base::unix_ms;
 use data_encoding::BASE64URL_NOPAD;
 
 use super::{Caller, Failure, Fleet, timestamp, to_ms};
@@ -64,7 +64,7 @@ impl Fleet {
                 "a user can have {MAX_BEARERS_EACH} tokens at once"
             )));
         }
-        let token = BEARER_PREFIX.to_owned() + &BASE64URL_NOPAD.encode(&covey_link::random::<24>());
+        let token = BEARER_PREFIX.to_owned() + &BASE64URL_NOPAD.encode(&covey_base::random::<24>());
         let (hash, expires_ms) = (blake3::hash(token.as_bytes()), now + lifetime_ms);
         let record =
             BearerRecord { hash: (*hash.as_bytes()).into(), user: user.id, expires_ms, purpose };

@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use covey_access::Ability;
 use covey_api::FleetStatus;
-use covey_dispatch::topology::Zone;
-use covey_job::{Ability, JobKind};
+use covey_spec::JobKind;
 use covey_stats::Tally;
+use covey_tree::topology::Zone;
 
 use super::alerts::Trouble;
 use super::{Caller, Failure, Fleet};

@@ -1,13 +1,15 @@
 //! Renews members' certificates, and replaces the CA.
 
 use covey_api::{CaState, RetireRequest};
-use covey_job::wire::Down;
-use covey_job::{HostId, HostSecret, Key};
-use covey_link::{Authority, Claim, EnrolRequest, Enrolled, Principal, PublicKey, unix_ms};
+use covey_base::unix_ms;
+use covey_link::{Claim, EnrolRequest, Enrolled};
+use covey_pki::{Authority, Principal, PublicKey};
+use covey_types::{HostId, Key};
+use covey_wire::{Down, HostSecret};
 
 use super::identities::REVOKED_HOST;
 use super::{Caller, Failure, Fleet, timestamp};
-use crate::store::{CHARTER, HOSTS};
+use crate::store::{CLUSTER_META, HOSTS};
 
 /// A fleet that is asked to renew does so at 500 hosts a second.
 const RENEWAL_MS: u64 = 2;
@@ -37,21 +39,21 @@ impl Fleet {
     }
 
     /// `None` if that edition's CA has been retired.
-    pub(super) fn secret_of(&self, host: HostId, edition: u32) -> Option<HostSecret> {
-        let fleet = match self.charter.authority.age_of(edition)? {
-            0 => self.charter.secret,
-            1 => self.charter.earlier_secret?,
+    pub(super) fn secret_of(&self, host: HostId, generation: u32) -> Option<HostSecret> {
+        let fleet = match self.cluster_meta.authority.age_of(generation)? {
+            0 => self.cluster_meta.secret,
+            1 => self.cluster_meta.earlier_secret?,
             _ => return None,
         };
         Some(HostSecret::derive(&fleet, host))
     }
 
-    pub(super) fn handle_renewed(&mut self, host: HostId, edition: u32) {
-        let secret = self.secret_of(host, edition);
+    pub(super) fn handle_renewed(&mut self, host: HostId, generation: u32) {
+        let secret = self.secret_of(host, generation);
         if let Some((member, secret)) =
-            self.tree.member(host).filter(|it| it.edition < edition).zip(secret)
+            self.tree.member(host).filter(|it| it.generation < generation).zip(secret)
         {
-            member.edition = edition;
+            member.generation = generation;
             member.secrets.renew(secret);
         }
         self.prompt_renewal(&[host], 0);
@@ -59,9 +61,9 @@ impl Fleet {
 
     /// Those of them that are behind, among this many hosts in all.
     pub(super) fn prompt_renewal(&mut self, hosts: &[HostId], among: usize) {
-        let edition = self.charter.authority.edition();
+        let generation = self.cluster_meta.authority.generation();
         let is_behind =
-            |&host: &HostId| self.tree.member(host).is_some_and(|it| it.edition < edition);
+            |&host: &HostId| self.tree.member(host).is_some_and(|it| it.generation < generation);
         let behind = Vec::from_iter(hosts.iter().copied().filter(is_behind));
         if !behind.is_empty() {
             self.tree.send_all(&behind, &Down::Renew { within_ms: among as u64 * RENEWAL_MS });
@@ -80,8 +82,8 @@ impl Fleet {
     }
 
     pub(crate) fn describe_ca(&self) -> CaState {
-        let authority = &self.charter.authority;
-        let behind = self.tree.members().filter(|(_, it)| it.edition < authority.edition());
+        let authority = &self.cluster_meta.authority;
+        let behind = self.tree.members().filter(|(_, it)| it.generation < authority.generation());
         CaState {
             fingerprint: authority.certificate().fingerprint().to_string(),
             rotating: authority.is_rotating(),
@@ -93,15 +95,15 @@ impl Fleet {
 
     /// The hosts' secrets go with it, since whoever had the one had the others.
     pub(crate) fn rotate_ca(&mut self, caller: &Caller) -> Result<CaState, Failure> {
-        if self.charter.authority.is_rotating() {
+        if self.cluster_meta.authority.is_rotating() {
             return Err(Failure::Conflict(
                 "a rotation is under way; end it with `covey ca retire`".into(),
             ));
         }
-        self.charter.authority.rotate()?;
-        self.charter.earlier_secret =
-            Some(std::mem::replace(&mut self.charter.secret, covey_link::random().into()));
-        self.charter.rotated_ms = unix_ms();
+        self.cluster_meta.authority.rotate()?;
+        self.cluster_meta.earlier_secret =
+            Some(std::mem::replace(&mut self.cluster_meta.secret, covey_base::random().into()));
+        self.cluster_meta.rotated_ms = unix_ms();
         Ok(self.publish_ca(caller, "rotated the CA, to"))
     }
 
@@ -111,19 +113,18 @@ impl Fleet {
         request: RetireRequest,
         laggard: Option<String>,
     ) -> Result<CaState, Failure> {
-        let authority = &self.charter.authority;
+        let authority = &self.cluster_meta.authority;
         if !authority.is_rotating() {
             return Err(Failure::Conflict(
                 "there is no old CA; `covey ca rotate` comes first".into(),
             ));
         }
-        let behind = self.tree.members().filter(|(_, it)| it.edition < authority.edition());
+        let behind = self.tree.members().filter(|(_, it)| it.generation < authority.generation());
         let behind = Vec::from_iter(behind.map(|(host, _)| host));
         // Its routes were signed under the old CA, and a client at its end may not know the new.
-        let transfer = self
-            .jobs
-            .values()
-            .find(|job| job.record.created_ms <= self.charter.rotated_ms && job.transfer.is_some());
+        let transfer = self.jobs.values().find(|job| {
+            job.record.created_ms <= self.cluster_meta.rotated_ms && job.transfer.is_some()
+        });
         let obstacle =
             self.fold(behind.iter().copied()).map(|set| format!("{set} must renew first"));
         let obstacle =
@@ -132,8 +133,8 @@ impl Fleet {
         if let Some(obstacle) = obstacle.filter(|_| !request.force) {
             return Err(Failure::Conflict(format!("{obstacle}; wait, or give --force")));
         }
-        self.charter.authority.retire();
-        self.charter.earlier_secret = None;
+        self.cluster_meta.authority.retire();
+        self.cluster_meta.earlier_secret = None;
         for host in behind {
             self.cut_off(host, &[Down::Renew { within_ms: 0 }]);
         }
@@ -142,7 +143,7 @@ impl Fleet {
 
     /// Follows what has just been committed, without waiting for the housekeeping to.
     pub(super) fn renew_own(&mut self) {
-        if let Err(error) = self.master.certifier.tend(&self.state, &self.zones.junction) {
+        if let Err(error) = self.master.certifier.tend(&self.state, &self.zones.router) {
             tracing::error!("cannot renew this master's certificates: {error:#}");
         }
         self.reappoint_relays();
@@ -158,10 +159,10 @@ impl Fleet {
     fn publish_ca(&mut self, caller: &Caller, what: &str) -> CaState {
         let state = self.describe_ca();
         self.audit(caller.name(), "change", None, &format!("{what} {}", state.fingerprint));
-        self.staged.push(CHARTER.put((), &self.charter));
+        self.staged.push(CLUSTER_META.put((), &self.cluster_meta));
         self.after_commit(|fleet| {
             fleet.renew_own();
-            let online = Vec::from_iter(fleet.tree.roster().online().map(|(host, _)| host));
+            let online = Vec::from_iter(fleet.tree.routing_table().online().map(|(host, _)| host));
             fleet.prompt_renewal(&online, online.len());
         });
         state
@@ -170,7 +171,7 @@ impl Fleet {
     fn certify_host(&mut self, id: HostId) -> Result<Enrolled, Failure> {
         let host = self.hosts.get_mut(&id).expect("the caller has found it");
         let (name, key) = (host.name.clone(), PublicKey(*host.key));
-        let credentials = self.charter.authority.issue(
+        let credentials = self.cluster_meta.authority.issue(
             Principal::Host(id.0),
             &name,
             key,
@@ -185,14 +186,14 @@ impl Fleet {
         }
         Ok(Enrolled {
             name,
-            secret: self.secret_of(id, credentials.edition).map(|it| it.0),
+            secret: self.secret_of(id, credentials.generation).map(|it| it.0),
             credentials,
         })
     }
 
     fn certify_user(&self, id: u32, key: Key) -> Result<Enrolled, Failure> {
         let user = self.directory.borrow().find(id, Some(PublicKey(*key)))?;
-        let credentials = self.charter.authority.issue(
+        let credentials = self.cluster_meta.authority.issue(
             Principal::User(id),
             &user.name,
             PublicKey(*key),

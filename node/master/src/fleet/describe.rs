@@ -1,26 +1,28 @@
 //! Jobs in words, for lists, alerts and the audit log.
 
 use covey_api::JobRequest;
-use covey_job::{Exec, Program, Task};
+use covey_spec::{Exec, Operation, Program};
 
 const MAX_DESCRIPTION_CHARS: usize = 200;
 
-pub(super) fn describe(task: &Task, request: &JobRequest) -> String {
+pub(super) fn describe(task: &Operation, request: &JobRequest) -> String {
     match task {
-        Task::Exec(Exec { program, .. }) => match program {
+        Operation::Exec(Exec { program, .. }) => match program {
             Program::Shell(command) => format!("exec {command}"),
             Program::Argv(words) => format!("exec --argv {}", words.join(" ")),
             Program::Script(script, words) => {
                 format!("exec --script {} {}", script.name, words.join(" "))
             }
         },
-        Task::Upgrade(upgrade) => format!("upgrade to {}", blake3::Hash::from(*upgrade.blake3)),
-        Task::Push(push) if push.for_upgrade => {
+        Operation::Upgrade(upgrade) => {
+            format!("upgrade to {}", blake3::Hash::from(*upgrade.blake3))
+        }
+        Operation::Push(push) if push.for_upgrade => {
             format!("push {}, for an upgrade", transfer_words(request))
         }
-        Task::Push(_) => format!("push {}", transfer_words(request)),
-        Task::Pull(_) => format!("pull {}", transfer_words(request)),
-        Task::Ping | Task::Unknown => "ping".into(),
+        Operation::Push(_) => format!("push {}", transfer_words(request)),
+        Operation::Pull(_) => format!("pull {}", transfer_words(request)),
+        Operation::Ping | Operation::Unknown => "ping".into(),
     }
 }
 

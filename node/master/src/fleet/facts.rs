@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use covey_job::HostId;
-use covey_link::steady_ms;
+use covey_base::steady_ms;
+use covey_types::HostId;
 
 use super::{Failure, Fleet, Mailbox};
 use crate::store::HOSTS;

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use covey_api::{Hop, RelayInfo, RelayState, TopologyInfo, ZoneInfo};
-use covey_dispatch::topology::{Relay, Zone};
 use covey_hosts::Selection;
-use covey_job::HostId;
-use covey_job::tree::MASTER;
-use covey_job::wire::Down;
+use covey_tree::topology::{Relay, Zone};
+use covey_types::HostId;
+use covey_wire::Down;
+use covey_wire::tree::MASTER;
 use tokio::sync::oneshot;
 
 use super::{Failure, Fleet, random_u64};
@@ -53,7 +53,7 @@ impl Fleet {
         let relays = zones.iter().rev().flat_map(|&zone| self.live_relays(zone));
         let lowest = [host].into_iter().filter(|&it| self.tree.is_online(it)).chain(relays).next();
         let mut chain =
-            Vec::from_iter(lowest.into_iter().flat_map(|it| self.tree.roster().chain(it)));
+            Vec::from_iter(lowest.into_iter().flat_map(|it| self.tree.routing_table().chain(it)));
         chain.retain(|&it| it != MASTER);
         self.echoes.retain(|_, (_, reply)| !reply.is_closed());
         let (id, mut hops) = (random_u64(), Vec::new());
@@ -97,13 +97,13 @@ impl Fleet {
     }
 
     fn describe_relay(&self, relay: &Relay) -> RelayInfo {
-        let (host, roster) = (self.inventory.named(&relay.name), self.tree.roster());
+        let (host, routing_table) = (self.inventory.named(&relay.name), self.tree.routing_table());
         let state = match host.map(|host| self.tree.is_online(host)) {
             Some(true) => RelayState::Online,
             Some(false) => RelayState::Offline,
             None => RelayState::NotEnrolled,
         };
-        let links = host.map_or(0, |host| roster.children(host).count());
+        let links = host.map_or(0, |host| routing_table.children(host).count());
         RelayInfo { host: relay.name.clone(), state, weight: relay.weight, links }
     }
 }

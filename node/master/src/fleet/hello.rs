@@ -2,18 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use covey_dispatch::topology::Seat;
+use covey_base::{steady_ms, unix_ms};
 use covey_hosts::ROOT_ZONE;
-use covey_job::tree::MASTER;
-use covey_job::wire::{Contact, Down, Hello};
-use covey_job::{HostId, HostSecret, Key, Secrets};
-use covey_link::{steady_ms, unix_ms};
 use covey_relay::Member;
+use covey_tree::CloneVerdict;
+use covey_tree::topology::TreePosition;
+use covey_types::{HostId, Key};
+use covey_wire::tree::MASTER;
+use covey_wire::{Contact, Down, Hello, HostSecret, HostSecrets};
 
 use super::Fleet;
 use super::hosts::{RACK, ips_of};
 use crate::store::HostRecord;
-use covey_dispatch::Verdict;
 
 const MAX_FACTS: usize = 64;
 const COPY: &str = "a second machine holds this host's key, and has been refused; enrol it afresh";
@@ -23,7 +23,7 @@ impl Fleet {
         let (name, seat, secret) = match self.check_hello(id, parent, key, &hello) {
             Ok(Some(checked)) => checked,
             Ok(None) => return,
-            Err(words) => return self.tree.turn_away(id, parent, &words),
+            Err(words) => return self.tree.refuse(id, parent, &words),
         };
         let has_way = self.tree.admit(id, parent);
         self.handle_notices();
@@ -31,7 +31,7 @@ impl Fleet {
             return;
         }
         tracing::info!("{name} is online");
-        let Hello { contact, facts, jobs, place, dialled, edition, .. } = hello;
+        let Hello { contact, facts, jobs, place, dialled, generation, .. } = hello;
         let mut member = Member {
             name,
             key,
@@ -40,8 +40,8 @@ impl Fleet {
             rack: None,
             place,
             since_ms: steady_ms(),
-            edition,
-            secrets: Secrets::new(secret),
+            generation,
+            secrets: HostSecrets::new(secret),
         };
         member.set_rack(self.hosts[&id].labels.get(RACK).map(String::as_str));
         self.tree.seat(id, member);
@@ -63,7 +63,7 @@ impl Fleet {
         parent: HostId,
         key: Key,
         hello: &Hello,
-    ) -> Result<Option<(String, Seat, HostSecret)>, Vec<Down>> {
+    ) -> Result<Option<(String, TreePosition, HostSecret)>, Vec<Down>> {
         let refusal = |reason: String| vec![Down::Refused { reason }];
         // Just after a change it may be a former relay, whose hosts must still hear where to go.
         if parent != MASTER && !self.seat_of(parent).is_relay && self.zones.settle_at.is_none() {
@@ -89,7 +89,7 @@ impl Fleet {
         }
         Err(match self.place_for(seat) {
             Some(place) if place.digest != hello.place => {
-                vec![secret.vouch_down(&Down::Place(place.clone()))]
+                vec![secret.authenticate_down(&Down::UplinkConfig(place.clone()))]
             }
             place => refusal(format!(
                 "it is in the zone {}, and must come through its relays",
@@ -106,26 +106,32 @@ impl Fleet {
         hello: &Hello,
     ) -> Result<Option<HostSecret>, Vec<Down>> {
         let secret =
-            self.secret_of(host, hello.edition).ok_or(vec![Down::Renew { within_ms: 0 }])?;
+            self.secret_of(host, hello.generation).ok_or(vec![Down::Renew { within_ms: 0 }])?;
         if !secret.is_its_hello(parent, hello) {
             self.handle_forgery(host, parent);
             return Err(Vec::new());
         }
-        match self.holders.entry(host).or_default().judge(hello.life, super::random_u64) {
-            Verdict::Prove(nonce) => {
-                self.tree.answer(host, parent, &secret.vouch_down(&Down::Prove { nonce }));
+        match self.holders.entry(host).or_default().judge(hello.incarnation, super::random_u64) {
+            CloneVerdict::Prove(nonce) => {
+                self.tree.answer(
+                    host,
+                    parent,
+                    &secret.authenticate_down(&Down::Challenge { nonce }),
+                );
                 return Ok(None);
             }
-            Verdict::Admit => {}
-            Verdict::AdmitOverCopy => self.raise_alarm(host, None, COPY),
-            Verdict::Stale => return Err(Vec::new()),
-            Verdict::Copy => {
+            CloneVerdict::Admit => {}
+            CloneVerdict::AdmitOverCopy => self.raise_alarm(host, None, COPY),
+            CloneVerdict::Stale => return Err(Vec::new()),
+            CloneVerdict::Copy => {
                 self.raise_alarm(
                     host,
                     None,
                     &format!("{COPY}: it is at {}", hello.contact.address),
                 );
-                return Err(vec![secret.vouch_down(&Down::StandDown { life: hello.life })]);
+                return Err(vec![
+                    secret.authenticate_down(&Down::Fence { incarnation: hello.incarnation }),
+                ]);
             }
         }
         Ok(Some(secret))
@@ -161,8 +167,8 @@ impl Fleet {
         mut facts: BTreeMap<String, String>,
     ) {
         if let Err(reason) = check_claims(&contact, &facts) {
-            let parent = self.tree.roster().parent(id).unwrap_or(MASTER);
-            return self.tree.turn_away(id, parent, &[Down::Refused { reason }]);
+            let parent = self.tree.routing_table().parent(id).unwrap_or(MASTER);
+            return self.tree.refuse(id, parent, &[Down::Refused { reason }]);
         }
         if self.hosts.get(&id).is_some_and(|host| host.contact.as_ref() != Some(&contact)) {
             let host = self.hosts.remove(&id).expect("it was just found");

@@ -6,8 +6,8 @@ use std::ops::Bound;
 
 use covey_api::{Affected, Group, HostInfo, HostSearch, LabelRequest, Page};
 use covey_hosts::{Host, HostSet, Selection, check_name};
-use covey_job::HostId;
-use covey_job::wire::{Contact, Hello};
+use covey_types::HostId;
+use covey_wire::{Contact, Hello};
 
 use super::{Caller, Failure, Fleet};
 use crate::store::{GROUPS, HOSTS, HostRecord, REVOKED, REVOKED_IPS};

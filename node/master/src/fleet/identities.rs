@@ -1,11 +1,12 @@
 //! The revoking of hosts.
 
 use covey_api::{RevokeRequest, Revoked};
-use covey_dispatch::Halt;
+use covey_base::steady_ms;
 use covey_hosts::Selection;
-use covey_job::wire::Down;
-use covey_job::{HostId, Outcome, Status};
-use covey_link::steady_ms;
+use covey_report::{Outcome, Status};
+use covey_rollout::StopReason;
+use covey_types::HostId;
+use covey_wire::Down;
 
 use super::hosts::ips_of;
 use super::{Caller, Failure, Fleet};
@@ -28,7 +29,7 @@ impl Fleet {
         }
         self.audit(caller.name(), "change", None, &format!("revoked {set}"));
         for &host in &hosts {
-            self.tree.shun(host);
+            self.tree.ban_peer(host);
             self.stop_work_of(
                 host,
                 &format!("{} was revoked by {}", self.host_name(host), caller.name()),
@@ -52,8 +53,8 @@ impl Fleet {
 
     /// Ends a host's control link, with these last words.
     pub(super) fn cut_off(&mut self, host: HostId, words: &[Down]) {
-        if let Some(parent) = self.tree.roster().parent(host) {
-            self.tree.turn_away(host, parent, words);
+        if let Some(parent) = self.tree.routing_table().parent(host) {
+            self.tree.refuse(host, parent, words);
         }
         self.handle_notices();
     }
@@ -68,7 +69,10 @@ impl Fleet {
                 });
             }
             if self.jobs[&id].transfer.as_ref().is_some_and(|it| it.has_end_at(host)) {
-                self.halt(id, Halt { status: Status::Failed, error: error.into(), discard: true });
+                self.halt(
+                    id,
+                    StopReason { status: Status::Failed, error: error.into(), discard: true },
+                );
             }
         }
     }

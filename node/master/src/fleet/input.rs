@@ -5,9 +5,11 @@ use std::collections::{HashMap, HashSet};
 
 use bytes::Bytes;
 use covey_api::InputState;
-use covey_dispatch::Halt;
-use covey_job::wire::{Down, Input, InputEnd, Supply, Want};
-use covey_job::{Exec, HostId, JobId, Program, Status, UnixMs, format_duration};
+use covey_report::Status;
+use covey_rollout::StopReason;
+use covey_spec::{Exec, Program};
+use covey_types::{HostId, JobId, UnixMs, format_duration};
+use covey_wire::{Down, InputChunk, InputEnd, InputRequest, InputSource};
 use tokio::sync::watch;
 
 use super::jobs::Job;
@@ -34,7 +36,7 @@ struct Stdin {
     /// The furthest that any host has asked for. The client may not run far ahead of it.
     asked: watch::Sender<u64>,
     /// The hosts that have had all there is.
-    waiting: HashMap<HostId, Want>,
+    waiting: HashMap<HostId, InputRequest>,
     patience_ms: u64,
     /// When to give up on the client, while the input is still open.
     due: Option<UnixMs>,
@@ -94,10 +96,13 @@ impl Supplies {
 }
 
 impl Fleet {
-    pub(super) fn handle_want(&mut self, id: JobId, host: HostId, want: Want) {
+    pub(super) fn handle_want(&mut self, id: JobId, host: HostId, want: InputRequest) {
         // A lost host's task may still be running, and must not wait for ever.
-        let cut =
-            |reason: String| Input { want, bytes: Bytes::new(), end: Some(InputEnd::Cut(reason)) };
+        let cut = |reason: String| InputChunk {
+            want,
+            bytes: Bytes::new(),
+            end: Some(InputEnd::Cut(reason)),
+        };
         let job = self.jobs.get_mut(&id).filter(|job| job.rollout.is_running(host));
         let Some((supplies, record)) =
             job.and_then(|job| Some((job.supplies.as_mut()?, &job.record)))
@@ -106,10 +111,10 @@ impl Fleet {
             return self.tree.send(host, Down::Input { job: id, input });
         };
         let (file, size_bytes, end) = match (want.supply, &supplies.script, &mut supplies.stdin) {
-            (Supply::Script, Some((file, size_bytes)), _) => {
+            (InputSource::Script, Some((file, size_bytes)), _) => {
                 (*file, *size_bytes, Some(InputEnd::Whole))
             }
-            (Supply::Stdin, _, Some(stdin)) => {
+            (InputSource::Stdin, _, Some(stdin)) => {
                 stdin.asked.send_if_modified(|asked| {
                     std::mem::replace(asked, want.offset.max(*asked)) < want.offset
                 });
@@ -132,7 +137,7 @@ impl Fleet {
         let input = match read {
             Ok(bytes) if bytes.len() as u64 == length => {
                 let end = end.filter(|_| want.offset + length >= size_bytes);
-                Input { want, bytes: bytes.into(), end }
+                InputChunk { want, bytes: bytes.into(), end }
             }
             Ok(_) => cut("the master's copy is cut short".into()),
             Err(error) => cut(format!("the master cannot read its copy: {error}")),
@@ -186,7 +191,7 @@ impl Fleet {
             && self.awaits_approval(id)
         {
             let error = format!("its input was cut short before it was approved: {reason}");
-            self.halt(id, Halt { status: Status::Failed, error, discard: false });
+            self.halt(id, StopReason { status: Status::Failed, error, discard: false });
         }
         state
     }
@@ -244,8 +249,9 @@ impl Fleet {
     /// Tells the hosts that wait for more input, when their job is over, that none will come.
     pub(super) fn close_input(&mut self, id: JobId, supplies: Supplies) {
         let waiting = supplies.stdin.into_iter().flat_map(|stdin| stdin.waiting);
-        let lost =
-            |&(host, _): &(HostId, Want)| matches!(self.state.get(LOST, (id, host)), Ok(Some(_)));
+        let lost = |&(host, _): &(HostId, InputRequest)| {
+            matches!(self.state.get(LOST, (id, host)), Ok(Some(_)))
+        };
         for (host, want) in Vec::from_iter(waiting.filter(lost)) {
             self.handle_want(id, host, want);
         }

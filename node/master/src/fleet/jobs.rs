@@ -4,13 +4,12 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use anyhow::Context;
-use covey_dispatch::{Action, Halt, Rollout};
-use covey_job::wire::{Down, ToEnd};
-use covey_job::{
-    Event, GRANT_PURPOSE, Grant, HostId, JobId, JobSpec, Paused, Piece, Status, Summary, Task,
-    UnixMs,
-};
-use covey_link::{frame, unix_ms};
+use covey_base::{frame, unix_ms};
+use covey_report::{Event, OutputChunk, Paused, Status, Summary};
+use covey_rollout::{Rollout, RolloutAction, StopReason};
+use covey_spec::{JobSpec, Operation};
+use covey_types::{HostId, JobId, UnixMs};
+use covey_wire::{Down, GRANT_PURPOSE, Grant, ToEndpoint};
 use serde_bytes::ByteBuf;
 use tokio::sync::{broadcast, watch};
 
@@ -56,7 +55,7 @@ pub(super) struct Job {
 #[derive(Clone)]
 pub(crate) enum News {
     Progress { host: HostId, event: Event },
-    Output { host: HostId, name: Arc<str>, piece: Piece },
+    Output { host: HostId, name: Arc<str>, piece: OutputChunk },
 }
 
 /// A way to follow a running job. Results are read from the store; news may be missed.
@@ -113,7 +112,7 @@ impl Fleet {
             }
             ended.iter().for_each(|&(host, status)| job.count(host, status));
             job.rollout.restore(now, now + RECONNECT_MS, started, ended);
-            job.record.halt.iter().for_each(|halt| job.rollout.handle_halt(now, halt));
+            job.record.halt.iter().for_each(|halt| job.rollout.handle_stop(now, halt));
             self.drive(id, |_| ());
         }
         Ok(())
@@ -169,7 +168,7 @@ impl Fleet {
     }
 
     /// Ends a pause, and says how many hosts were waiting for that.
-    pub(crate) fn go_on(&mut self, id: JobId) -> Option<usize> {
+    pub(crate) fn resume(&mut self, id: JobId) -> Option<usize> {
         if self.flows.contains_key(&id) {
             return self.continue_flow(id);
         }
@@ -199,13 +198,13 @@ impl Fleet {
     }
 
     /// Says how many hosts had not ended.
-    pub(crate) fn halt(&mut self, id: JobId, halt: Halt) -> usize {
+    pub(crate) fn halt(&mut self, id: JobId, halt: StopReason) -> usize {
         let Some(job) = self.jobs.get_mut(&id) else { return 0 };
         let open = job.record.hosts - job.counts.total();
         if job.record.halt.is_none() && open > 0 {
             job.record.halt = Some(halt.clone());
             self.staged.push(JOBS.put(id, &job.record));
-            self.drive(id, |rollout| rollout.handle_halt(steady_ms(), &halt));
+            self.drive(id, |rollout| rollout.handle_stop(steady_ms(), &halt));
         }
         open as usize
     }
@@ -231,7 +230,7 @@ impl Fleet {
                     }
                     self.tree.send(host, Down::Release { job });
                     if is_over {
-                        self.tree.send(host, Down::End { job, order: ToEnd::Stop });
+                        self.tree.send(host, Down::Endpoint { job, order: ToEndpoint::Stop });
                     }
                 }
             }
@@ -263,7 +262,7 @@ impl Fleet {
     ) -> &mut Job {
         // A job from before a restart counts as having met its end.
         let transfer = Transfer::of(task, created_ms < self.started_ms);
-        let end = transfer.as_ref().and_then(Transfer::end_host);
+        let end = transfer.as_ref().and_then(Transfer::endpoint_host);
         let seals = sealed.as_ref().map(|_| Seals::new(plan.hosts.iter().copied().chain(end)));
         let (id, absent) = (record.id, BTreeSet::from_iter(plan.absent));
         let hosts = plan.hosts.into_iter().map(|host| (host, !absent.contains(&host)));
@@ -284,11 +283,11 @@ impl Fleet {
             record,
         };
         match task {
-            Task::Push(push) => {
+            Operation::Push(push) => {
                 self.tree.open_swarm(id, job.record.hosts);
                 push.shape.iter().for_each(|it| self.tree.describe_swarm(id, push.from.key, it));
             }
-            Task::Exec(exec) => {
+            Operation::Exec(exec) => {
                 let patience_ms =
                     job.record.input_end.is_none().then_some(job.record.patience.lost_after_ms);
                 job.supplies = Some(Supplies::new(&self.state, &job.record, exec, patience_ms));
@@ -298,7 +297,7 @@ impl Fleet {
                     stalled_ms: HashMap::new(),
                 });
             }
-            Task::Ping | Task::Pull(_) | Task::Upgrade(_) | Task::Unknown => {}
+            Operation::Ping | Operation::Pull(_) | Operation::Upgrade(_) | Operation::Unknown => {}
         }
         if job.record.is_on_master {
             self.after_commit(move |fleet| _ = fleet.helpers.serve.send(id));
@@ -316,24 +315,24 @@ impl Fleet {
         let answer = tell(rollout);
         for action in Vec::from_iter(std::iter::from_fn(|| rollout.poll_action())) {
             match action {
-                Action::Start(hosts) => {
+                RolloutAction::Start(hosts) => {
                     let started_ms = self.jobs[&id].rollout.started_at(hosts[0]);
                     let wave = Wave { started_ms: started_ms.unwrap_or_else(steady_ms), hosts };
                     self.staged.push(WAVES.put((id, wave.hosts[0]), &wave));
                     self.after_commit(move |fleet| fleet.send_grants(id, wave.hosts));
                 }
-                Action::Resend(host) => {
+                RolloutAction::Resend(host) => {
                     self.after_commit(move |fleet| fleet.send_grants(id, vec![host]))
                 }
-                Action::Returned(host) => self.staged.push(RETURNED.put((id, host), &host)),
-                Action::Cancel(host) => {
+                RolloutAction::Returned(host) => self.staged.push(RETURNED.put((id, host), &host)),
+                RolloutAction::Cancel(host) => {
                     let discard =
                         self.jobs[&id].record.halt.as_ref().is_some_and(|halt| halt.discard);
                     self.after_commit(move |fleet| {
                         fleet.tree.send(host, Down::Cancel { job: id, discard })
                     })
                 }
-                Action::End { host, outcome, took_ms } => {
+                RolloutAction::End { host, outcome, took_ms } => {
                     self.record_result(id, host, outcome, took_ms)
                 }
             }
@@ -353,13 +352,13 @@ impl Fleet {
         let Some(job) = self.jobs.get(&id) else { return };
         hosts.retain(|&host| job.rollout.may_grant(host));
         // Hosts that hang from one relay share their grants, and so the messages that carry them.
-        hosts.sort_by_cached_key(|&host| self.tree.roster().parent(host));
+        hosts.sort_by_cached_key(|&host| self.tree.routing_table().parent(host));
         self.send_seals(id, &hosts);
         let job = &self.jobs[&id];
         let (spec, soonest) = (&job.spec, steady_ms() + DELIVERY_MS);
         let by_ms = |host| job.rollout.start_by(host).map(|by| by.max(soonest));
         for hosts in hosts.chunks(Grant::MAX_HOSTS) {
-            let grant = Grant::new(unix_ms(), self.charter.epoch, spec, hosts)
+            let grant = Grant::new(unix_ms(), self.cluster_meta.epoch, spec, hosts)
                 .first_granted_at(job.late_start(hosts[0]));
             let grant = self.identity.sign(GRANT_PURPOSE, &grant);
             for hosts in hosts.chunk_by(|&one, &other| by_ms(one) == by_ms(other)) {

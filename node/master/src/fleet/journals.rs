@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 
 use covey_api::Mismatch;
 use covey_hosts::Selection;
-use covey_job::wire::Down;
-use covey_job::{HostId, JobId, Key};
+use covey_types::{HostId, JobId, Key};
+use covey_wire::Down;
 use serde_bytes::ByteBuf;
 use tokio::sync::oneshot;
 

@@ -2,12 +2,13 @@
 
 use covey_api::{MasterInfo, MasterRole};
 use covey_hosts::check_name;
-use covey_job::Key;
-use covey_link::{Enrolled, MasterContact, Principal, PublicKey};
+use covey_link::{Enrolled, MasterContact};
+use covey_pki::{Principal, PublicKey};
+use covey_types::Key;
 
 use super::{Caller, Failure, Fleet};
 use crate::founding::ADMIN;
-use crate::store::{CHARTER, MASTERS, MasterRecord};
+use crate::store::{CLUSTER_META, MASTERS, MasterRecord};
 
 /// Standbys included.
 const MAX_MASTERS: usize = 9;
@@ -53,16 +54,16 @@ impl Fleet {
             }
             None => {
                 self.check_token(token, &name).map(|()| self.spend_token(token))?;
-                self.charter.last_master += 1;
+                self.cluster_meta.last_master += 1;
                 let (number, what) =
-                    (self.charter.last_master, if is_standby { "standby" } else { "master" });
+                    (self.cluster_meta.last_master, if is_standby { "standby" } else { "master" });
                 self.audit(
                     &format!("master {name}"),
                     "enrol",
                     None,
                     &format!("as {what} {number}, at {}", contact.join),
                 );
-                self.staged.push(CHARTER.put((), &self.charter));
+                self.staged.push(CLUSTER_META.put((), &self.cluster_meta));
                 self.save_master(MasterRecord {
                     number,
                     name: name.clone(),
@@ -74,7 +75,7 @@ impl Fleet {
                 number
             }
         };
-        let credentials = self.charter.authority.issue(
+        let credentials = self.cluster_meta.authority.issue(
             Principal::Master(number),
             &name,
             PublicKey(*key),
@@ -122,8 +123,8 @@ impl Fleet {
     /// It has left Raft's membership.
     pub(crate) fn forget_master(&mut self, number: u32) {
         if self.masters.remove(&number).is_some() {
-            self.charter.removed.push(number);
-            self.staged.extend([MASTERS.delete(number), CHARTER.put((), &self.charter)]);
+            self.cluster_meta.removed.push(number);
+            self.staged.extend([MASTERS.delete(number), CLUSTER_META.put((), &self.cluster_meta)]);
             self.publish_masters();
         }
     }
@@ -151,7 +152,7 @@ impl Fleet {
             self.masters.values().flat_map(|it| it.contact.api.first()).map(String::as_str),
         );
         let header =
-            (self.charter.last_master > 1).then(|| apis.join(",").try_into().ok()).flatten();
+            (self.cluster_meta.last_master > 1).then(|| apis.join(",").try_into().ok()).flatten();
         self.tree.set_has_siblings(self.masters.len() > 1);
         self.directory.send_modify(|directory| directory.masters = header);
         self.after_commit(|fleet| {

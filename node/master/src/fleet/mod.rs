@@ -47,14 +47,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use covey_access::danger::RuleSet;
 use covey_api::Rules;
-use covey_dispatch::{Backlog, Heard, Holder};
+use covey_base::{random_u64, steady_ms};
 use covey_hosts::Inventory;
-use covey_job::danger::Guard;
-use covey_job::wire::Up;
-use covey_job::{HostId, JobId, UnixMs};
-use covey_link::{Identity, random_u64, steady_ms};
-use covey_relay::{Doorway, LinkEvent, Notice, Tree};
+use covey_pki::Identity;
+use covey_relay::{Acceptor, LinkEvent, LiveTree, TreeEvent};
+use covey_rollout::Backlog;
+use covey_tree::{CloneDetector, Inbound};
+use covey_types::{HostId, JobId, UnixMs};
+use covey_wire::Up;
 use futures_util::future::{Fuse, FusedFuture, FutureExt};
 use tokio::sync::{mpsc, watch};
 
@@ -80,8 +82,8 @@ use crate::cluster::Master;
 use crate::follow::{Clients, Errand};
 use crate::raft::Replica;
 use crate::store::{
-    CHARTER, Change, Charter, HISTORY, HOSTS, History, HostRecord, MasterRecord, ProposalRecord,
-    REVOKED, State, Submission, TokenRecord,
+    CLUSTER_META, Change, ClusterMeta, HISTORY, HOSTS, History, HostRecord, MasterRecord,
+    ProposalRecord, REVOKED, State, Submission, TokenRecord,
 };
 
 /// The ways to the tasks that do what would keep the fleet waiting.
@@ -106,15 +108,15 @@ pub(crate) struct Fleet {
     /// By the steady clock, when [`Self::test_store`] last asked for a commit.
     store_tested_ms: UnixMs,
     identity: Arc<Identity>,
-    charter: Charter,
-    tree: Tree,
+    cluster_meta: ClusterMeta,
+    tree: LiveTree,
     zones: Zones,
     echoes: Echoes,
     journal_requests: journals::Requests,
     inventory: Inventory,
     hosts: BTreeMap<HostId, HostRecord>,
     revoked: BTreeMap<HostId, String>,
-    holders: HashMap<HostId, Holder>,
+    holders: HashMap<HostId, CloneDetector>,
     /// A host that is not here has been offline since `started_ms`, if it is offline at all.
     offline_since: HashMap<HostId, UnixMs>,
     started_ms: UnixMs,
@@ -124,7 +126,7 @@ pub(crate) struct Fleet {
     directory: watch::Sender<Directory>,
     rules: Rules,
     /// The rules for dangerous commands, ready for use.
-    guard: Guard,
+    guard: RuleSet,
     proposals: BTreeMap<JobId, ProposalRecord>,
     audit: Audit,
     /// The jobs whose end is not yet durable.
@@ -154,7 +156,7 @@ impl Fleet {
     ) -> anyhow::Result<Self> {
         let (state, identity) = (master.replica.state(), master.certifier.identity.clone());
         let mut fleet = Self {
-            charter: state.get(CHARTER, ())?.context("it holds no fleet")?,
+            cluster_meta: state.get(CLUSTER_META, ())?.context("it holds no fleet")?,
             history: state.get(HISTORY, ())?.unwrap_or_default(),
             has_history_changed: false,
             store_tested_ms: 0,
@@ -165,7 +167,7 @@ impl Fleet {
             started_ms: steady_ms(),
             reads: Reads::new(),
             clients: Clients::default(),
-            tree: Tree::new(identity.clone()),
+            tree: LiveTree::new(identity.clone()),
             zones,
             echoes: Echoes::new(),
             journal_requests: HashMap::new(),
@@ -177,7 +179,7 @@ impl Fleet {
             tokens: HashMap::new(),
             directory,
             rules: Rules::default(),
-            guard: Guard::default(),
+            guard: RuleSet::default(),
             proposals: BTreeMap::new(),
             audit: Audit::default(),
             jobs: BTreeMap::new(),
@@ -210,8 +212,8 @@ impl Fleet {
         Ok(fleet)
     }
 
-    pub(crate) fn open(&self) -> (Doorway, mpsc::Receiver<LinkEvent>) {
-        self.tree.open(self.charter.epoch)
+    pub(crate) fn open(&self) -> (Acceptor, mpsc::Receiver<LinkEvent>) {
+        self.tree.open(self.cluster_meta.epoch)
     }
 
     /// It is stored with the next commit.
@@ -285,19 +287,19 @@ impl Fleet {
     fn handle_notices(&mut self) {
         while let Some(notice) = self.tree.poll_notice() {
             match notice {
-                Notice::Heard(Heard::Hello { host, parent, key, hello }) => {
+                TreeEvent::Heard(Inbound::Hello { host, parent, key, hello }) => {
                     self.handle_hello(host, parent, key, hello)
                 }
-                Notice::Heard(Heard::Offline { host }) => self.handle_offline(host),
-                Notice::Heard(Heard::Message { host, message }) => {
+                TreeEvent::Heard(Inbound::Offline { host }) => self.handle_offline(host),
+                TreeEvent::Heard(Inbound::Message { host, message }) => {
                     self.handle_message(host, message)
                 }
-                Notice::Forged { host, parent } => self.handle_forgery(host, parent),
-                Notice::ForSource { job, order } => self.order_end(job, order),
-                Notice::ForBridge { job, pass, order } => {
+                TreeEvent::Forged { host, parent } => self.handle_forgery(host, parent),
+                TreeEvent::ForSource { job, order } => self.order_end(job, order),
+                TreeEvent::ForBridge { job, pass, order } => {
                     self.zones.bridges.handle(job, pass, order)
                 }
-                Notice::CutOff { host, job, error } => self.handle_cut_off(job, host, &error),
+                TreeEvent::CutOff { host, job, error } => self.handle_cut_off(job, host, &error),
             }
         }
     }
@@ -308,10 +310,10 @@ impl Fleet {
             Up::Progress { job, done_bytes, total_bytes } => {
                 self.handle_progress(job, host, done_bytes, total_bytes)
             }
-            Up::End { job, news } => self.hear_host(job, host, news),
+            Up::Endpoint { job, news } => self.hear_host(job, host, news),
             Up::Output { job, piece } => self.handle_output(job, host, piece),
-            Up::Chunk { id, chunk, .. } => self.reads.handle_chunk(host, id, chunk),
-            Up::Want { job, want } => self.handle_want(job, host, want),
+            Up::ReadReply { id, chunk, .. } => self.reads.handle_chunk(host, id, chunk),
+            Up::InputRequest { job, want } => self.handle_want(job, host, want),
             Up::Stalled { job } => self.handle_stalled(job, host),
             Up::Result { job, outcome } => self.handle_result(job, host, outcome),
             // This master may well send it a job that it has run.
@@ -321,7 +323,7 @@ impl Fleet {
                 self.raise_alarm(host, Some(job).filter(|it| it.0 != 0), &reason)
             }
             Up::Load(load) => self.handle_load(host, load),
-            Up::Renewed { edition } => self.handle_renewed(host, edition),
+            Up::Renewed { generation } => self.handle_renewed(host, generation),
             Up::Journal { id, extract, signature } => {
                 self.handle_journal(host, id, (extract, signature))
             }
@@ -348,10 +350,10 @@ async fn commit_then(
 }
 
 /// The highest number that the fleet has given to a host, or has passed over.
-pub(crate) fn last_host(state: &State, charter: &Charter) -> anyhow::Result<u32> {
+pub(crate) fn last_host(state: &State, cluster_meta: &ClusterMeta) -> anyhow::Result<u32> {
     let enrolled = state.down_from(HOSTS, HostId(u32::MAX)).next().transpose()?.map(|it| it.id);
     let revoked = state.down_from(REVOKED, HostId(u32::MAX)).next().transpose()?.map(|it| it.0);
-    Ok(enrolled.max(revoked).map_or(0, |it| it.0).max(charter.first_free_host))
+    Ok(enrolled.max(revoked).map_or(0, |it| it.0).max(cluster_meta.first_free_host))
 }
 
 /// A time in a request, in milliseconds.

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use covey_dispatch::{Answer, Ask};
-use covey_job::wire::{Chunk, Down, Read};
-use covey_job::{HostId, JobId, Outcome, Piece, Stream, Tail, UnixMs};
+use covey_output::{Fetch, FetchReply};
+use covey_report::{Outcome, OutputChunk, Stream, Tail};
+use covey_types::{HostId, JobId, UnixMs};
+use covey_wire::{Down, ReadReply, ReadRequest};
 use tokio::sync::mpsc;
 
 use super::jobs::{News, RECONNECT_MS};
@@ -18,7 +19,7 @@ const READ_PATIENCE_MS: u64 = 30_000;
 const ATTACH_MS: u64 = 5000;
 
 /// Its length is bounded by the reads that one follower may have in flight.
-pub(crate) type Answers = mpsc::UnboundedSender<(Ask, Answer)>;
+pub(crate) type Answers = mpsc::UnboundedSender<(Fetch, FetchReply)>;
 
 /// The tails of a job's running hosts.
 pub(super) struct LiveTails {
@@ -31,7 +32,7 @@ pub(super) struct LiveTails {
 /// The reads that hosts have yet to answer, oldest first.
 pub(super) struct Reads {
     last_id: u64,
-    pending: BTreeMap<u64, (UnixMs, Ask, Answers)>,
+    pending: BTreeMap<u64, (UnixMs, Fetch, Answers)>,
 }
 
 impl Reads {
@@ -44,16 +45,16 @@ impl Reads {
         self.pending.first_key_value().map(|(_, &(due, ..))| due)
     }
 
-    pub(super) fn handle_chunk(&mut self, host: HostId, id: u64, chunk: Chunk) {
+    pub(super) fn handle_chunk(&mut self, host: HostId, id: u64, chunk: ReadReply) {
         if self.pending.get(&id).is_some_and(|(_, ask, _)| ask.host == host) {
-            self.answer(id, Answer::Chunk(chunk));
+            self.answer(id, FetchReply::Chunk(chunk));
         }
     }
 
     pub(super) fn handle_offline(&mut self, host: HostId) {
         for (_, (_, ask, answers)) in self.pending.extract_if(.., |_, (_, ask, _)| ask.host == host)
         {
-            _ = answers.send((ask, Answer::Offline { lasting: false }));
+            _ = answers.send((ask, FetchReply::Offline { lasting: false }));
         }
     }
 
@@ -61,11 +62,11 @@ impl Reads {
         while let Some((&id, _)) =
             self.pending.first_key_value().filter(|(_, (due, ..))| *due <= now)
         {
-            self.answer(id, Answer::Offline { lasting: true });
+            self.answer(id, FetchReply::Offline { lasting: true });
         }
     }
 
-    fn answer(&mut self, id: u64, answer: Answer) {
+    fn answer(&mut self, id: u64, answer: FetchReply) {
         if let Some((_, ask, answers)) = self.pending.remove(&id) {
             _ = answers.send((ask, answer));
         }
@@ -78,19 +79,21 @@ impl Fleet {
         &mut self,
         job: JobId,
         reader: Option<u64>,
-        asks: Vec<Ask>,
+        asks: Vec<Fetch>,
         answers: &Answers,
     ) {
         let now = steady_ms();
-        for ask @ Ask { host, stream, offset, length } in asks {
+        for ask @ Fetch { host, stream, offset, length } in asks {
             if self.tree.is_online(host) {
                 self.reads.last_id += 1;
-                let (id, read) = (self.reads.last_id, Read { reader, stream, offset, length });
+                let (id, read) =
+                    (self.reads.last_id, ReadRequest { reader, stream, offset, length });
                 self.reads.pending.insert(id, (now + READ_PATIENCE_MS, ask, answers.clone()));
                 self.tree.send(host, Down::Read { id, job, read });
             } else {
                 let since = self.offline_since.get(&host).unwrap_or(&self.started_ms);
-                _ = answers.send((ask, Answer::Offline { lasting: now > since + RECONNECT_MS }));
+                _ = answers
+                    .send((ask, FetchReply::Offline { lasting: now > since + RECONNECT_MS }));
             }
         }
     }
@@ -136,7 +139,7 @@ impl Fleet {
         tails.into_iter().flat_map(|tails| &tails.hosts).flat_map(news).collect()
     }
 
-    pub(super) fn handle_output(&mut self, id: JobId, host: HostId, mut piece: Piece) {
+    pub(super) fn handle_output(&mut self, id: JobId, host: HostId, mut piece: OutputChunk) {
         let name = self.host_name(host).into();
         let Some(job) = self.jobs.get_mut(&id).filter(|job| job.rollout.is_running(host)) else {
             return;
@@ -162,6 +165,6 @@ impl Fleet {
     }
 }
 
-fn pieces(tails: &[Tail; 2]) -> impl Iterator<Item = Piece> {
+fn pieces(tails: &[Tail; 2]) -> impl Iterator<Item = OutputChunk> {
     Stream::BOTH.into_iter().flat_map(|stream| tails[stream as usize].pieces(stream))
 }

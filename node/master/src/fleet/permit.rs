@@ -1,10 +1,11 @@
 //! Whether a user may have a job: rights at both ends, quotas, and the rules for dangerous commands.
 
+use covey_access::danger::{CommandText, MAX_SCRIPT_BYTES};
+use covey_access::{Ability, Scope};
 use covey_api::JobKind;
-use covey_dispatch::Scope;
-use covey_job::danger::{Action, MAX_SCRIPT_BYTES, Suspect};
-use covey_job::{Ability, End, Exec, HostId, JobId, JobSpec, Program, Task};
-use covey_link::frame;
+use covey_base::frame;
+use covey_spec::{Endpoint, Exec, JobSpec, Operation, Program, RuleAction};
+use covey_types::{HostId, JobId};
 
 use super::{Failure, Fleet};
 use crate::store::UserRecord;
@@ -36,14 +37,14 @@ impl Fleet {
             let Some(set) = self.fold(lacking) else { return Ok(()) };
             Err(Failure::Forbidden(format!("{name} lacks the right `{ability}`{how} on {set}")))
         };
-        let at_end = |ability, end: &End| require(ability, &end.user, end.host.as_slice());
+        let at_end = |ability, end: &Endpoint| require(ability, &end.user, end.host.as_slice());
         if spec.task.is_for_upgrade() && scope.visible().is_some() {
             return Err(Failure::Forbidden(format!(
                 "{name} lacks the right `admin`, which an upgrade needs"
             )));
         }
         match &spec.task {
-            Task::Exec(exec) => {
+            Operation::Exec(exec) => {
                 require(Ability::Exec, &spec.run_as, hosts)?;
                 require(
                     Ability::Dangerous,
@@ -51,11 +52,11 @@ impl Fleet {
                     if exec.allow_dangerous { hosts } else { &[] },
                 )
             }
-            Task::Push(push) => require(Ability::Push, &spec.run_as, hosts)
+            Operation::Push(push) => require(Ability::Push, &spec.run_as, hosts)
                 .and_then(|()| at_end(Ability::Pull, &push.from)),
-            Task::Pull(pull) => require(Ability::Pull, &spec.run_as, hosts)
+            Operation::Pull(pull) => require(Ability::Pull, &spec.run_as, hosts)
                 .and_then(|()| at_end(Ability::Push, &pull.to)),
-            Task::Ping | Task::Upgrade(_) | Task::Unknown => Ok(()),
+            Operation::Ping | Operation::Upgrade(_) | Operation::Unknown => Ok(()),
         }
     }
 
@@ -108,8 +109,8 @@ impl Fleet {
             }
             Program::Shell(_) | Program::Argv(_) => Ok(Vec::new()),
         };
-        let findings = self.guard.check(&Suspect::of(&exec.program, &script?));
-        match findings.iter().find(|it| it.action == Action::Block && !exec.allow_dangerous) {
+        let findings = self.guard.check(&CommandText::of(&exec.program, &script?));
+        match findings.iter().find(|it| it.action == RuleAction::Block && !exec.allow_dangerous) {
             Some(blocked) => Err(Failure::Forbidden(format!(
                 "{blocked}; if it is meant, give --allow-dangerous"
             ))),

@@ -2,13 +2,15 @@
 
 use std::collections::HashMap;
 
+use covey_access::Ability;
 use covey_api::{JobKind, JobRequest, ScriptName};
 use covey_chunking::Filter;
 use covey_hosts::Selection;
-use covey_job::{
-    Ability, End, Exec, HostId, JobId, Key, Limits, PathTemplate, PathVariables, Placing, Program,
-    Pull, Push, Runner, Script, Share, Task, split_host,
+use covey_spec::{
+    Endpoint, Exec, Limits, Operation, OutputBudget, PathTemplate, PathVariables, Program, Pull,
+    Push, Runner, Script, WriteOptions, split_host,
 };
+use covey_types::{HostId, JobId, Key};
 
 use super::select::Viewer;
 use super::{Caller, Fleet};
@@ -24,7 +26,7 @@ impl Fleet {
         request: &JobRequest,
         at_once: u32,
         is_step: bool,
-    ) -> Result<Task, String> {
+    ) -> Result<Operation, String> {
         if let Some(field) = request.foreign_field() {
             return Err(format!("this kind of job takes no {field}"));
         }
@@ -46,24 +48,24 @@ impl Fleet {
             Some(_) if is_placed => {
                 return Err("it takes no dest, since Covey decides where it lands".into());
             }
-            _ if request.for_upgrade && request.placing()? != Placing::default() => {
+            _ if request.for_upgrade && request.write_options()? != WriteOptions::default() => {
                 return Err("with for_upgrade, the agent decides how the file lands".into());
             }
             dest => dest.or(is_placed.then_some(".")),
         };
         let end = |place, user| match request.on_master {
             true => Ok((
-                End { key: Key::new(self.identity.key().public().0), host: None, user: None },
+                Endpoint { key: Key::new(self.identity.key().public().0), host: None, user: None },
                 place,
             )),
             false => self.end(viewer, place, user),
         };
         match (request.kind, request.source.as_deref().zip(dest)) {
-            (JobKind::Upgrade, _) => super::upgrade::plan(request).map(Task::Upgrade),
-            (JobKind::Ping, _) => Ok(Task::Ping),
+            (JobKind::Upgrade, _) => super::upgrade::plan(request).map(Operation::Upgrade),
+            (JobKind::Ping, _) => Ok(Operation::Ping),
             (JobKind::Flow, _) => Err("a flow cannot be a step".into()),
             (JobKind::Exec, _) => exec(&self.state, viewer.0, request, at_once)
-                .map(|exec| Task::Exec(Exec { rules: self.guard.rules(), ..exec })),
+                .map(|exec| Operation::Exec(Exec { rules: self.guard.rules(), ..exec })),
             (JobKind::Push | JobKind::Pull, None) => {
                 Err("a push or a pull needs a source and a dest".into())
             }
@@ -95,15 +97,15 @@ impl Fleet {
                         );
                     }
                 };
-                let (shape, dest, placing) =
-                    (request.shape.clone(), on_targets(dest)?, request.placing()?);
-                Ok(Task::Push(Push {
+                let (shape, dest, write_options) =
+                    (request.shape.clone(), on_targets(dest)?, request.write_options()?);
+                Ok(Operation::Push(Push {
                     from,
                     source,
                     filter,
                     shape,
                     dest,
-                    placing,
+                    write_options,
                     bytes_per_second,
                     for_upgrade: request.for_upgrade,
                 }))
@@ -111,7 +113,7 @@ impl Fleet {
             (JobKind::Pull, Some((source, dest))) => {
                 let (to, dest) = end(dest, request.run_as.as_ref())?;
                 let (source, dest) = (on_targets(source)?, Pull::dest_for_each(dest)?);
-                Ok(Task::Pull(Pull { source, filter, to, dest, bytes_per_second }))
+                Ok(Operation::Pull(Pull { source, filter, to, dest, bytes_per_second }))
             }
         }
     }
@@ -144,17 +146,17 @@ impl Fleet {
         viewer: Viewer,
         place: &'a str,
         user: Option<&String>,
-    ) -> Result<(End, &'a str), String> {
+    ) -> Result<(Endpoint, &'a str), String> {
         let (Some(name), path) = split_host(place) else {
             let key = viewer
                 .0
                 .key
                 .ok_or("with a bearer token, give on_master, or write this end as HOST:PATH")?;
-            return Ok((End { key: Key::new(key.0), host: None, user: None }, place));
+            return Ok((Endpoint { key: Key::new(key.0), host: None, user: None }, place));
         };
         let hint = |error| format!("{error}; if {place:?} is a local path, write ./ before it");
         let host = self.select_for(viewer, &Selection::of(name)).map_err(hint)?[0];
-        Ok((End { key: self.hosts[&host].key, host: Some(host), user: user.cloned() }, path))
+        Ok((Endpoint { key: self.hosts[&host].key, host: Some(host), user: user.cloned() }, path))
     }
 }
 
@@ -200,7 +202,7 @@ fn exec(
             memory_bytes: request.memory_bytes,
             priority: request.priority.unwrap_or_default(),
         },
-        share: Share::among(at_once),
+        share: OutputBudget::among(at_once),
         rules: Vec::new(),
         allow_dangerous: request.allow_dangerous,
     };
@@ -223,6 +225,6 @@ fn script(
     let found = read().map_err(|error| format!("cannot read the script {name:?}: {error:#}"))?;
     let (head, size_bytes) = found
         .ok_or_else(|| format!("the master no longer has the script {name:?}; send it again"))?;
-    let runner = Runner::recognise(&covey_job::plain_text(name), &head)?;
+    let runner = Runner::recognise(&covey_report::plain_text(name), &head)?;
     Ok(Script { name: name.clone(), size_bytes, blake3: (*hash.as_bytes()).into(), runner })
 }

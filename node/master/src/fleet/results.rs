@@ -1,10 +1,11 @@
 //! Records how each host ended, also when the word comes late.
 
 use covey_api::JobKind;
-use covey_dispatch::Halt;
 use covey_hosts::ROOT_ZONE;
-use covey_job::wire::{Down, ToEnd};
-use covey_job::{HostId, HostResult, JobId, Outcome, Status};
+use covey_report::{HostResult, Outcome, Status};
+use covey_rollout::StopReason;
+use covey_types::{HostId, JobId};
+use covey_wire::{Down, ToEndpoint};
 
 use super::{Fleet, steady_ms};
 use crate::store::{
@@ -73,7 +74,7 @@ impl Fleet {
         let over = job.counts.total() == job.record.hosts;
         if over {
             (job.record.summary, job.record.ended_ms) =
-                (Some(job.counts), Some(covey_link::unix_ms()));
+                (Some(job.counts), Some(covey_base::unix_ms()));
             job.record.size_bytes +=
                 job.result_bytes + u64::from(job.record.hosts) * OTHER_BYTES_A_HOST;
             (self.history.job_bytes, self.has_history_changed) =
@@ -106,11 +107,11 @@ impl Fleet {
         self.after_commit(move |fleet| {
             fleet.jobs.get(&id).inspect(|job| job.recorded.send_modify(|_| ()));
             if is_pull {
-                fleet.order_end(id, ToEnd::Forget { host });
+                fleet.order_end(id, ToEndpoint::Forget { host });
                 fleet.tree.send(host, Down::Release { job: id });
             }
             if over {
-                fleet.order_end(id, ToEnd::Stop);
+                fleet.order_end(id, ToEndpoint::Stop);
                 if let Some(flow) = fleet.jobs.get(&id).and_then(|job| job.record.step_of) {
                     fleet.gather_step(flow, id);
                 }
@@ -125,7 +126,7 @@ impl Fleet {
     pub(crate) fn cancel(
         &mut self,
         id: JobId,
-        halt: Halt,
+        halt: StopReason,
         is_forced: bool,
     ) -> anyhow::Result<usize> {
         if self.flows.contains_key(&id) {

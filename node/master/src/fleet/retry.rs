@@ -1,7 +1,8 @@
 //! Runs a job again for a caller who will not stay to serve it.
 
 use covey_api::{RetryRequest, Submitted};
-use covey_job::{JobId, JobKind, JobRequest, split_host};
+use covey_spec::{JobKind, JobRequest, split_host};
+use covey_types::JobId;
 
 use super::{Caller, Failure, Fleet};
 use crate::store::{LEFT_OUT, REQUESTS};

@@ -4,10 +4,12 @@
 use std::collections::BTreeMap;
 
 use covey_api::{RunStatus, ScheduleInfo, ScheduleRequest, ScheduledRun, Submitted};
-use covey_flow::{Flow, Timetable};
+use covey_base::{steady_ms, unix_ms};
+use covey_flow::{CronSchedule, Flow};
 use covey_hosts::check_name;
-use covey_job::{JobId, JobKind, JobRequest, StepStatus, UnixMs, Verdict, format_duration};
-use covey_link::{steady_ms, unix_ms};
+use covey_report::{FlowOutcome, StepStatus};
+use covey_spec::{JobKind, JobRequest};
+use covey_types::{JobId, UnixMs, format_duration};
 use jiff::tz::TimeZone;
 
 use super::alerts::Trouble;
@@ -46,7 +48,7 @@ impl Fleet {
     ) -> Result<ScheduleInfo, Failure> {
         let ScheduleRequest { name, cron, tz, grace_seconds, replace, mut job } = request;
         check_name("schedule name", &name).map_err(Failure::Invalid)?;
-        let is_plain = job.take_confided().is_ok() && job.sealed.is_none();
+        let is_plain = job.take_secrets().is_ok() && job.sealed.is_none();
         if job.kind != JobKind::Flow
             || job.attended
             || job.dry_run
@@ -58,7 +60,7 @@ impl Fleet {
             ));
         }
         let tz = tz.unwrap_or("UTC".into());
-        let next_ms = timetable(&cron, &tz).map_err(Failure::Invalid)?.after(unix_ms());
+        let next_ms = cron_schedule(&cron, &tz).map_err(Failure::Invalid)?.after(unix_ms());
         next_ms.ok_or_else(|| Failure::Invalid(format!("the time {cron:?} never comes")))?;
         let grace_ms = to_ms("grace_seconds", grace_seconds, 1.0)?.unwrap_or(DEFAULT_GRACE_MS);
         self.submit_flow(caller, &JobRequest { dry_run: true, ..job.clone() }, None, None)?;
@@ -144,7 +146,7 @@ impl Fleet {
         let mut schedule = self.schedule(caller, name)?;
         if schedule.is_paused && !is_paused {
             self.live_user(&schedule.user)?;
-            let table = timetable(&schedule.cron, &schedule.tz).map_err(Failure::Invalid)?;
+            let table = cron_schedule(&schedule.cron, &schedule.tz).map_err(Failure::Invalid)?;
             // A clock that is behind must not bring a time round again.
             let planned = schedule.next_ms.and_then(|at| table.replan(at, unix_ms()));
             schedule.next_ms = table.after(unix_ms()).max(planned);
@@ -184,7 +186,7 @@ impl Fleet {
         Ok(answer)
     }
 
-    pub(super) fn end_scheduled(&mut self, name: &str, job: JobId, verdict: &Verdict) {
+    pub(super) fn end_scheduled(&mut self, name: &str, job: JobId, verdict: &FlowOutcome) {
         let Some(mut schedule) =
             self.schedules.all.get(name).filter(|it| it.running == Some(job)).cloned()
         else {
@@ -239,7 +241,7 @@ impl Fleet {
     /// The clock has gone back, or may have since another leader planned the next times.
     fn replan_schedules(&mut self, now: UnixMs) {
         for schedule in self.schedules.all.values_mut() {
-            let Ok(table) = timetable(&schedule.cron, &schedule.tz) else { continue };
+            let Ok(table) = cron_schedule(&schedule.cron, &schedule.tz) else { continue };
             let next_ms = schedule.next_ms.and_then(|at| table.replan(at, now));
             if next_ms != schedule.next_ms {
                 schedule.next_ms = next_ms;
@@ -250,7 +252,7 @@ impl Fleet {
 
     fn fire(&mut self, schedule: &mut ScheduleRecord, now: UnixMs) {
         let first = schedule.next_ms.unwrap_or(now);
-        let due = match timetable(&schedule.cron, &schedule.tz) {
+        let due = match cron_schedule(&schedule.cron, &schedule.tz) {
             Ok(table) => table.due(first, now, schedule.grace_ms),
             Err(error) => {
                 schedule.is_paused = true;
@@ -296,7 +298,7 @@ impl Fleet {
         }
         check_patterns(schedule)?;
         let caller = Caller { user: self.live_user(&schedule.user)?.into(), key: None, via: None };
-        let utc_offset_seconds = timetable(&schedule.cron, &schedule.tz)
+        let utc_offset_seconds = cron_schedule(&schedule.cron, &schedule.tz)
             .map_err(Failure::Invalid)?
             .utc_offset_seconds(unix_ms());
         let request = JobRequest { utc_offset_seconds, ..schedule.job.clone() };
@@ -349,9 +351,9 @@ impl Fleet {
     }
 }
 
-fn timetable(cron: &str, tz: &str) -> Result<Timetable, String> {
+fn cron_schedule(cron: &str, tz: &str) -> Result<CronSchedule, String> {
     let zone = TimeZone::get(tz).ok().filter(|zone| !zone.is_unknown());
-    Timetable::new(
+    CronSchedule::new(
         cron,
         zone.ok_or_else(|| format!("there is no time zone {tz:?}; write it like Asia/Shanghai"))?,
     )

@@ -3,10 +3,13 @@
 use std::collections::{BTreeSet, HashMap};
 
 use covey_api::{Recipient, Recipients, SealBatch};
-use covey_dispatch::Halt;
-use covey_job::wire::Down;
-use covey_job::{Confided, HostId, JobId, Status, UnixMs, binding_of};
-use covey_link::{Sealer, steady_ms};
+use covey_base::steady_ms;
+use covey_pki::Sealer;
+use covey_report::Status;
+use covey_rollout::StopReason;
+use covey_spec::{JobSecrets, binding_of};
+use covey_types::{HostId, JobId, UnixMs};
+use covey_wire::Down;
 use serde_bytes::ByteBuf;
 
 use super::{Caller, Failure, Fleet};
@@ -69,7 +72,7 @@ impl Fleet {
             return Ok(Recipients::default());
         };
         if let Some(SealBatch { body, seals: given }) = batch {
-            if body.0.len() > Confided::MAX_SEALED_BYTES
+            if body.0.len() > JobSecrets::MAX_SEALED_BYTES
                 || given.iter().any(|it| it.seal.0.len() != Sealer::SEAL_BYTES)
             {
                 return Err(Failure::Invalid(
@@ -115,7 +118,7 @@ impl Fleet {
         let seals = self.jobs.get_mut(&id).and_then(|job| job.seals.as_mut());
         if seals.and_then(|it| it.due.take_if(|due| *due <= now)).is_some() {
             let error = "its submitter never sent its password or secrets".into();
-            self.halt(id, Halt { status: Status::Failed, error, discard: false });
+            self.halt(id, StopReason { status: Status::Failed, error, discard: false });
         }
     }
 }

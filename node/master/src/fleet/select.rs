@@ -2,9 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use covey_dispatch::Scope;
+use covey_access::Scope;
 use covey_hosts::{Asker, Past, SelectError, Selection, Written};
-use covey_job::{HostId, JobId, JobKind, Status};
+use covey_report::Status;
+use covey_spec::JobKind;
+use covey_types::{HostId, JobId};
 
 use super::flows::StepSets;
 use super::{Caller, Failure, Fleet, random_u64};

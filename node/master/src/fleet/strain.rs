@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use covey_job::tree::MASTER;
-use covey_job::wire::Load;
-use covey_job::{HostId, UnixMs};
-use covey_stats::{Period, Strain};
+use covey_stats::{Period, Utilization};
+use covey_types::{HostId, UnixMs};
+use covey_wire::RelayLoad;
+use covey_wire::tree::MASTER;
 
 use super::Fleet;
 
@@ -31,10 +31,10 @@ impl Fleet {
             return;
         }
         let (usage, cores) =
-            (covey_link::usage(), std::thread::available_parallelism().map_or(1, usize::from));
+            (covey_base::usage(), std::thread::available_parallelism().map_or(1, usize::from));
         let sent_bytes = self
             .zones
-            .junction
+            .router
             .take_sent_bytes()
             .into_iter()
             .map(|(node, bytes)| (HostId(node), bytes))
@@ -44,19 +44,19 @@ impl Fleet {
             let (open_files, most_files) = (usage.open_files, usage.most_files);
             self.handle_load(
                 MASTER,
-                Load { over_ms: now - since, busy_ms, open_files, most_files, sent_bytes },
+                RelayLoad { over_ms: now - since, busy_ms, open_files, most_files, sent_bytes },
             );
         }
     }
 
-    pub(super) fn handle_load(&mut self, relay: HostId, load: Load) {
+    pub(super) fn handle_load(&mut self, relay: HostId, load: RelayLoad) {
         let (zones, own) = (self.zones.topology.zones(), self.seat_of(relay));
         if relay != MASTER && !own.is_relay {
             return;
         }
         let share = |used: u64, most: u64| (used as f64 / most.max(1) as f64).min(1.0);
         let rate = |bytes: u64| bytes.saturating_mul(1000) / load.over_ms.max(1);
-        let mut borders = BTreeMap::<usize, Strain>::new();
+        let mut borders = BTreeMap::<usize, Utilization>::new();
         for &(other, bytes) in &load.sent_bytes {
             // It may speak only of the borders that it is at.
             let other = self.seat_of(other).zone;
@@ -66,7 +66,7 @@ impl Fleet {
             let Some((zone, _)) = below.filter(|_| bytes > 0) else { continue };
             let used =
                 zones[zone].bytes_per_second.map(|most| (share(rate(bytes), most), "rate".into()));
-            borders.entry(zone).or_default().merge(&Strain {
+            borders.entry(zone).or_default().merge(&Utilization {
                 used,
                 bytes,
                 bytes_per_second: rate(bytes),
@@ -75,7 +75,10 @@ impl Fleet {
         }
         if own.zone != 0 {
             let used = zones[own.zone].bytes_per_second.map(|_| (0.0, "rate".into()));
-            borders.entry(own.zone).or_default().merge(&Strain { used, ..Strain::default() });
+            borders
+                .entry(own.zone)
+                .or_default()
+                .merge(&Utilization { used, ..Utilization::default() });
         }
         let (processor, files) =
             (share(load.busy_ms, load.over_ms), share(load.open_files, load.most_files));
@@ -85,14 +88,15 @@ impl Fleet {
             (processor, "processor".into())
         });
         let bytes = borders.values().map(|it| it.bytes).fold(0, u64::saturating_add);
-        let links = self.tree.roster().children(relay).count() as u64;
+        let links = self.tree.routing_table().children(relay).count() as u64;
         let name = if relay == MASTER {
             format!("master {}", self.master.name)
         } else {
             self.host_name(relay).into()
         };
         self.strains.fresh.merge(&Period {
-            relays: [(name, Strain { used, links, bytes, bytes_per_second: rate(bytes) })].into(),
+            relays: [(name, Utilization { used, links, bytes, bytes_per_second: rate(bytes) })]
+                .into(),
             borders: borders.into_iter().map(|(zone, it)| (zones[zone].name.clone(), it)).collect(),
             ..Period::default()
         });

@@ -1,19 +1,20 @@
 //! Turns a request into a job.
 
+use covey_access::is_user_name;
 use covey_api::{JobKind, JobRequest, Submitted};
-use covey_dispatch::Patience;
+use covey_base::{frame, unix_ms};
 use covey_flow::Start;
 use covey_hosts::{Selection, natural_key};
-use covey_job::wire::InputEnd;
-use covey_job::{HostId, JobId, JobSpec, Pace, Program, Sealed, Task, is_user_name};
-use covey_link::{frame, unix_ms};
+use covey_rollout::Timeouts;
+use covey_spec::{JobSpec, Operation, Pace, Program, SecretsSummary};
+use covey_types::{HostId, JobId};
+use covey_wire::InputEnd;
 use serde_bytes::ByteArray;
 
-use super::describe;
 use super::flows::StepOf;
 use super::permit::ability_for;
 use super::select::Viewer;
-use super::{Caller, Failure, Fleet, random_u64, to_ms};
+use super::{Caller, Failure, Fleet, describe, random_u64, to_ms};
 use crate::store::{
     Approval, JOBS, JobRecord, LEFT_OUT, LeftOut, Plan, REQUESTS, SUBMISSIONS, Submission,
     UNFINISHED, input_of,
@@ -32,7 +33,7 @@ pub(super) struct Vetted {
     pub(super) spec: JobSpec,
     pub(super) warnings: Vec<String>,
     pace: Pace,
-    patience: Patience,
+    patience: Timeouts,
     /// The most hosts that can be running together.
     pub(super) at_once: u32,
 }
@@ -95,7 +96,7 @@ impl Fleet {
         let id = JobId::next(self.last_job, unix_ms(), random_u64());
         // A revocation may have overtaken the request.
         let user = self.live_user(caller.name())?;
-        let scope = covey_dispatch::Scope::new(&user.rights, &self.inventory);
+        let scope = covey_access::Scope::new(&user.rights, &self.inventory);
         let (mut hosts, offline) =
             self.targets((caller, &scope), request, step.as_ref().map(|it| it.start))?;
         if hosts.is_empty() {
@@ -104,8 +105,10 @@ impl Fleet {
         let Vetted { mut spec, warnings, mut pace, patience, at_once } =
             self.vet((caller, &scope), request, (&hosts, hosts.len()), id, step.is_some())?;
         spec.flow = step.as_ref().map(|it| it.flow.resumes.unwrap_or(it.flow.id));
-        let (request, end) =
-            (&JobRequest { run_as: spec.run_as.clone(), ..request.clone() }, spec.task.end_host());
+        let (request, end) = (
+            &JobRequest { run_as: spec.run_as.clone(), ..request.clone() },
+            spec.task.endpoint_host(),
+        );
         self.check_quota(&user, at_once).map_err(|failure| match user.limits.max_tasks {
             Some(most) if step.is_some() && at_once <= most => Failure::Busy(failure.to_string()),
             _ => failure,
@@ -225,14 +228,17 @@ impl Fleet {
         };
         let at_once = pace.fanout.unwrap_or(u32::MAX).min(together as u32);
         let task = self.plan(viewer, request, at_once, is_step).map_err(Failure::Invalid)?;
-        if let Task::Pull(pull) = &task {
+        if let Operation::Pull(pull) = &task {
             self.check_apart(pull, &hosts[..together.min(hosts.len())], id)
                 .map_err(Failure::Invalid)?;
         }
         let (spec, patience) = specify(request, task, id, unix_ms())?;
         self.check_rights(viewer.0.name(), viewer.1, &spec, hosts)?;
-        let warnings =
-            if let Task::Exec(exec) = &spec.task { self.check_dangers(exec)? } else { Vec::new() };
+        let warnings = if let Operation::Exec(exec) = &spec.task {
+            self.check_dangers(exec)?
+        } else {
+            Vec::new()
+        };
         Ok(Vetted { spec, warnings, pace, patience, at_once })
     }
 
@@ -324,12 +330,14 @@ fn for_audit(
     }
     parts.extend((request.stdin || request.stdin_of.is_some()).then(|| "with input".into()));
     parts.extend(request.allow_dangerous.then(|| "with --allow-dangerous".into()));
-    for Sealed { password, secrets } in spec.sealed.iter() {
+    for SecretsSummary { password, secrets } in spec.sealed.iter() {
         parts.extend(password.then(|| "with a password".into()));
         parts.extend(secrets.iter().map(|name| format!("with the secret {name}")));
     }
     parts.extend(answer.warnings.iter().cloned());
-    if let Task::Exec(covey_job::Exec { program: Program::Script(script, _), .. }) = &spec.task {
+    if let Operation::Exec(covey_spec::Exec { program: Program::Script(script, _), .. }) =
+        &spec.task
+    {
         parts.push(format!("script {}", blake3::Hash::from(*script.blake3)));
     }
     let variables = env.iter().map(|(name, value)| format!("{name}={value}"));
@@ -342,10 +350,10 @@ fn for_audit(
 
 fn specify(
     request: &JobRequest,
-    task: Task,
+    task: Operation,
     id: JobId,
     now: u64,
-) -> Result<(JobSpec, Patience), Failure> {
+) -> Result<(JobSpec, Timeouts), Failure> {
     if let Some(name) =
         request.run_as.iter().chain(&request.source_user).find(|name| !is_user_name(name))
     {
@@ -355,14 +363,14 @@ fn specify(
         return Err(Failure::Invalid("utc_offset_seconds is out of range".into()));
     }
     let usual = match &task {
-        Task::Push(_) | Task::Pull(_) => JobRequest::TRANSFER_LOST_AFTER_MS,
-        Task::Upgrade(upgrade) => DEFAULT_LOST_AFTER_MS + upgrade.healthy_ms,
+        Operation::Push(_) | Operation::Pull(_) => JobRequest::TRANSFER_LOST_AFTER_MS,
+        Operation::Upgrade(upgrade) => DEFAULT_LOST_AFTER_MS + upgrade.healthy_ms,
         _ => DEFAULT_LOST_AFTER_MS,
     };
     // As in clush, a limit of zero is no limit.
     let limit_ms = to_ms("the limit on a task (limit_seconds)", request.limit_seconds, 0.0)?
         .filter(|&ms| ms > 0);
-    let patience = Patience {
+    let patience = Timeouts {
         limit_ms,
         wait_ms: to_ms("the wait for offline hosts (wait_seconds)", request.wait_seconds, 0.0)?
             .unwrap_or(DEFAULT_WAIT_MS),
@@ -373,7 +381,7 @@ fn specify(
             1.0,
         )?
         .unwrap_or(usual),
-        harmless: request.kind == JobKind::Ping,
+        read_only: request.kind == JobKind::Ping,
     };
     let spec = JobSpec {
         id,
@@ -382,7 +390,7 @@ fn specify(
         run_as: request.run_as.clone(),
         limit_ms,
         lost_after_ms: patience.lost_after_ms,
-        sealed: request.sealed.clone().filter(|it| *it != Sealed::default()),
+        sealed: request.sealed.clone().filter(|it| *it != SecretsSummary::default()),
         task,
         flow: None,
     };

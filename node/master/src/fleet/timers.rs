@@ -1,6 +1,6 @@
 //! What the fleet does when a time comes.
 
-use covey_job::UnixMs;
+use covey_types::UnixMs;
 
 use super::jobs::Job;
 use super::{Fleet, steady_ms};
@@ -24,7 +24,7 @@ impl Fleet {
         for id in Vec::from_iter(due.map(|(&id, _)| id)) {
             self.drive(id, |rollout| rollout.handle_timeout(now));
             self.watch_end(now, id);
-            self.tree.tend_swarm(id);
+            self.tree.tick_swarm(id);
             self.check_input(now, id);
             self.check_seals(now, id);
         }

@@ -1,9 +1,10 @@
 //! Join tokens, and the enrolments that they allow.
 
 use covey_api::{Token, TokenRequest, TokenRole};
+use covey_base::unix_ms;
 use covey_hosts::{HostSet, check_name};
-use covey_job::{HostId, Key};
-use covey_link::{JoinToken, unix_ms};
+use covey_pki::JoinToken;
+use covey_types::{HostId, Key};
 
 use super::hosts::check_labels;
 use super::{Caller, Failure, Fleet, timestamp, to_ms};
@@ -63,7 +64,7 @@ impl Fleet {
         );
         let stale = self.tokens.extract_if(|_, token| token.expires_ms + KEEP_EXPIRED_MS < now);
         self.staged.extend(stale.map(|(hash, _)| TOKENS.delete(hash)));
-        let token = JoinToken::generate(&self.charter.authority.certificate());
+        let token = JoinToken::generate(&self.cluster_meta.authority.certificate());
         let hash = blake3::hash(token.secret());
         let TokenRequest { names, mut labels, .. } = request;
         labels.retain(|_, value| !value.is_empty());
@@ -102,7 +103,7 @@ impl Fleet {
         }
 
         let last = self.hosts.keys().next_back().max(self.revoked.keys().next_back());
-        let id = HostId(last.map_or(0, |last| last.0 + 1).max(self.charter.first_free_host));
+        let id = HostId(last.map_or(0, |last| last.0 + 1).max(self.cluster_meta.first_free_host));
         self.spend_token(token);
         let labels = self.tokens[&token].labels.clone();
         tracing::info!("enrolled {name}");

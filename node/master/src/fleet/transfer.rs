@@ -1,17 +1,16 @@
-//! What the master does for a push or a pull: it keeps in touch with the job's [`End`], which is the
+//! What the master does for a push or a pull: it keeps in touch with the job's [`Endpoint`], which is the
 //! client or a host, and follows the targets' progress.
 
 use std::collections::{BTreeSet, HashMap};
 
-use covey_chunking::Shape;
-use covey_dispatch::Halt;
-use covey_job::tree::MASTER;
-use covey_job::wire::{Down, FromEnd, Peer, ToEnd};
-use covey_job::{
-    End, Event, GRANT_PURPOSE, Grant, HostId, JobId, JobSpec, Status, Task, UnixMs,
-    format_duration, plain_text,
-};
-use covey_link::{frame, unix_ms};
+use covey_base::{frame, unix_ms};
+use covey_chunking::PayloadDescriptor;
+use covey_report::{Event, Status, plain_text};
+use covey_rollout::StopReason;
+use covey_spec::{Endpoint, JobSpec, Operation};
+use covey_types::{HostId, JobId, UnixMs, format_duration};
+use covey_wire::tree::MASTER;
+use covey_wire::{Down, FromEndpoint, GRANT_PURPOSE, Grant, Peer, ToEndpoint};
 use tokio::sync::mpsc;
 
 use super::jobs::{Job, News};
@@ -25,11 +24,11 @@ const LEAST_WAIT_FOR_CLIENT_MS: u64 = 5000;
 const MAX_QUEUED: usize = 2048;
 
 pub(super) struct Transfer {
-    end: End,
+    end: Endpoint,
     pub(super) is_pull: bool,
     /// A push's, once its source has given it.
-    shape: Option<Shape>,
-    client: Option<mpsc::Sender<ToEnd>>,
+    shape: Option<PayloadDescriptor>,
+    client: Option<mpsc::Sender<ToEndpoint>>,
     /// The agent that the client has come in by.
     via: Option<HostId>,
     /// Whether the end has ever been in touch.
@@ -43,10 +42,10 @@ pub(super) struct Transfer {
 
 impl Transfer {
     /// `None` for a job of another kind.
-    pub(super) fn of(task: &Task, met: bool) -> Option<Self> {
+    pub(super) fn of(task: &Operation, met: bool) -> Option<Self> {
         let (end, shape, is_pull) = match task {
-            Task::Push(push) => (push.from.clone(), push.shape.clone(), false),
-            Task::Pull(pull) => (pull.to.clone(), None, true),
+            Operation::Push(push) => (push.from.clone(), push.shape.clone(), false),
+            Operation::Pull(pull) => (pull.to.clone(), None, true),
             _ => return None,
         };
         let (now, complete, done_bytes) = (steady_ms(), BTreeSet::new(), HashMap::new());
@@ -72,7 +71,7 @@ impl Transfer {
         self.end.host == Some(host)
     }
 
-    pub(super) fn end_host(&self) -> Option<HostId> {
+    pub(super) fn endpoint_host(&self) -> Option<HostId> {
         self.end.host
     }
 
@@ -96,7 +95,7 @@ impl Fleet {
         &mut self,
         id: JobId,
         caller: &Caller,
-    ) -> Result<mpsc::Receiver<ToEnd>, Failure> {
+    ) -> Result<mpsc::Receiver<ToEndpoint>, Failure> {
         let transfer = self.transfer_of(id, caller)?;
         // A repeat of the command stands by. Two ends would keep closing each other's links.
         if transfer.has_client() {
@@ -112,12 +111,12 @@ impl Fleet {
         &mut self,
         id: JobId,
         caller: &Caller,
-        news: FromEnd,
+        news: FromEndpoint,
     ) -> Result<(), Failure> {
         self.transfer_of(id, caller).map(drop).map(|()| self.hear_end(id, news))
     }
 
-    pub(super) fn hear_host(&mut self, id: JobId, host: HostId, news: FromEnd) {
+    pub(super) fn hear_host(&mut self, id: JobId, host: HostId, news: FromEndpoint) {
         // Its word that it is ready would otherwise start a job that has not been approved.
         let is_asked = self.jobs.get(&id).is_some_and(|job| !job.is_held());
         if is_asked && self.transfer(id).is_some_and(|transfer| transfer.has_end_at(host)) {
@@ -130,20 +129,21 @@ impl Fleet {
         let job = self.jobs.get(&id).filter(|job| !job.is_held());
         let Some(Job { transfer: Some(transfer), spec, .. }) = job else { return };
         if let Some(host) = transfer.end.host.filter(|&host| self.tree.is_online(host)) {
-            let grant = self
-                .identity
-                .sign(GRANT_PURPOSE, &Grant::new(unix_ms(), self.charter.epoch, spec, &[host]));
-            let serve = Down::Serve { job: id, spec: spec.clone(), grant: grant.into() };
+            let grant = self.identity.sign(
+                GRANT_PURPOSE,
+                &Grant::new(unix_ms(), self.cluster_meta.epoch, spec, &[host]),
+            );
+            let serve = Down::StartEndpoint { job: id, spec: spec.clone(), grant: grant.into() };
             self.send_seals(id, &[host]);
             self.tree.send(host, serve);
             self.brief_end(id);
         }
     }
 
-    pub(super) fn order_end(&mut self, id: JobId, order: ToEnd) {
+    pub(super) fn order_end(&mut self, id: JobId, order: ToEndpoint) {
         let Some(transfer) = self.transfer(id) else { return };
         match transfer.end.host {
-            Some(host) => self.tree.send(host, Down::End { job: id, order }),
+            Some(host) => self.tree.send(host, Down::Endpoint { job: id, order }),
             None => _ = transfer.client.take_if(|client| client.try_send(order).is_err()),
         }
     }
@@ -158,13 +158,13 @@ impl Fleet {
             let Some(ip) = known.ips.first() else { continue };
             self.order_end(
                 id,
-                ToEnd::Collect { peer, ip: ip.to_string(), zone: known.zone.clone() },
+                ToEndpoint::Collect { peer, ip: ip.to_string(), zone: known.zone.clone() },
             );
         }
     }
 
-    pub(crate) fn hear_own_bridge(&mut self, id: JobId, news: FromEnd) {
-        self.tree.hear_feeder(id, Some(MASTER), news);
+    pub(crate) fn hear_own_bridge(&mut self, id: JobId, news: FromEndpoint) {
+        self.tree.hear_uploader(id, Some(MASTER), news);
     }
 
     /// Without a live route, the host's own address is all there is to try.
@@ -220,7 +220,7 @@ impl Fleet {
             format!("no peer has the pieces, and the source cannot reach this host: {error}"),
             false,
         );
-        self.drive(job, |rollout| rollout.handle_halt_host(steady_ms(), host, halt));
+        self.drive(job, |rollout| rollout.handle_stop_host(steady_ms(), host, halt));
     }
 
     pub(super) fn watch_end(&mut self, now: UnixMs, id: JobId) {
@@ -270,27 +270,27 @@ impl Fleet {
         }
     }
 
-    fn hear_end(&mut self, id: JobId, news: FromEnd) {
-        let Some(&mut Transfer { is_pull, end: End { host: at, .. }, .. }) = self.transfer(id)
+    fn hear_end(&mut self, id: JobId, news: FromEndpoint) {
+        let Some(&mut Transfer { is_pull, end: Endpoint { host: at, .. }, .. }) = self.transfer(id)
         else {
             return;
         };
         let name = at.map_or(String::new(), |host| format!("{}: ", self.host_name(host)));
         let failed = match news {
-            FromEnd::Ready { shape } if !is_pull => {
+            FromEndpoint::Ready { shape } if !is_pull => {
                 self.handle_shape(id, shape).err().map(|error| format!("{error:#}"))
             }
-            FromEnd::TakerLost { .. } | FromEnd::BridgeLost { .. } => {
-                self.tree.hear_feeder(id, None, news);
+            FromEndpoint::DownloaderLost { .. } | FromEndpoint::BridgeLost { .. } => {
+                self.tree.hear_uploader(id, None, news);
                 None
             }
-            FromEnd::Failed { error, is_denial } => {
+            FromEndpoint::Failed { error, is_denial } => {
                 if let Some(host) = at.filter(|_| is_denial) {
                     self.note_denial(host, id, &error);
                 }
                 Some(plain_text(&error))
             }
-            FromEnd::Collected { host, mut outcome } if is_pull => {
+            FromEndpoint::Collected { host, mut outcome } if is_pull => {
                 // Only the host itself can say that it never began.
                 if matches!(outcome.status, Status::Denied | Status::Unreachable | Status::Skipped)
                 {
@@ -307,13 +307,15 @@ impl Fleet {
                 });
                 None
             }
-            FromEnd::Ready { .. } | FromEnd::Collected { .. } | FromEnd::Alive => None,
+            FromEndpoint::Ready { .. } | FromEndpoint::Collected { .. } | FromEndpoint::Alive => {
+                None
+            }
         };
         failed.map(|error| self.halt(id, failure(name + &error, true)));
     }
 
     /// The targets' grants will name the job with the shape in it.
-    fn handle_shape(&mut self, id: JobId, shape: Shape) -> anyhow::Result<()> {
+    fn handle_shape(&mut self, id: JobId, shape: PayloadDescriptor) -> anyhow::Result<()> {
         let Some(Job { transfer: Some(transfer), spec, record, .. }) = self.jobs.get_mut(&id)
         else {
             return Ok(());
@@ -330,7 +332,8 @@ impl Fleet {
         record.listing = Some(listing);
         self.tree.describe_swarm(id, transfer.end.key, &shape);
         let mut decoded: JobSpec = frame::decode(spec)?;
-        if let (Task::Push(push), Some(plan)) = (&mut decoded.task, self.state.get(UNFINISHED, id)?)
+        if let (Operation::Push(push), Some(plan)) =
+            (&mut decoded.task, self.state.get(UNFINISHED, id)?)
         {
             (push.shape, transfer.shape) = (Some(shape.clone()), Some(shape));
             *spec = decoded.encode().into();
@@ -362,6 +365,6 @@ impl Fleet {
     }
 }
 
-fn failure(error: String, discard: bool) -> Halt {
-    Halt { status: Status::Failed, error, discard }
+fn failure(error: String, discard: bool) -> StopReason {
+    StopReason { status: Status::Failed, error, discard }
 }

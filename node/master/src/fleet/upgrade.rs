@@ -1,7 +1,8 @@
 //! What is particular to the job that restarts agents into a new program.
 
-use covey_dispatch::order_restarts;
-use covey_job::{Amount, HostId, JobRequest, Pace, Upgrade};
+use covey_rollout::order_restarts;
+use covey_spec::{Amount, JobRequest, Pace, Upgrade};
+use covey_types::HostId;
 
 use super::Fleet;
 

@@ -3,16 +3,18 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use covey_access::{Ability, Right, Scope};
 use covey_api::{GrantRequest, NewUser, UserInfo};
-use covey_dispatch::{Halt, Scope};
 use covey_hosts::check_name;
-use covey_job::{Ability, HostId, Key, Right, Status};
-use covey_link::{Authority, Principal, PublicKey, SecretKey};
+use covey_pki::{Authority, Principal, PublicKey, SecretKey};
+use covey_report::Status;
+use covey_rollout::StopReason;
+use covey_types::{HostId, Key};
 use data_encoding::HEXLOWER_PERMISSIVE;
 
 use super::{Failure, Fleet};
 use crate::founding::ADMIN;
-use crate::store::{BEARERS, BearerRecord, CHARTER, RULES, USERS, UserRecord};
+use crate::store::{BEARERS, BearerRecord, CLUSTER_META, RULES, USERS, UserRecord};
 
 /// Each is worked out for every request.
 const MAX_RIGHTS: usize = 100;
@@ -83,7 +85,7 @@ impl Fleet {
             (users.collect::<Result<_, _>>()?, bearers.collect::<Result<_, _>>()?);
         self.directory.send_replace(Directory { users, bearers, masters: None });
         if self.directory.borrow().users.is_empty() {
-            self.appoint_admin(&SecretKey::from_pem(&self.charter.admin_key)?);
+            self.appoint_admin(&SecretKey::from_pem(&self.cluster_meta.admin_key)?);
         }
         Ok(())
     }
@@ -93,8 +95,8 @@ impl Fleet {
         const DONE: &str =
             "made a new admin.toml, shut out the old, and turned approve_changes off";
         let key = SecretKey::generate();
-        (self.charter.admin_key, self.rules.approve_changes) = (key.to_pem(), false);
-        self.staged.extend([CHARTER.put((), &self.charter), RULES.put((), &self.rules)]);
+        (self.cluster_meta.admin_key, self.rules.approve_changes) = (key.to_pem(), false);
+        self.staged.extend([CLUSTER_META.put((), &self.cluster_meta), RULES.put((), &self.rules)]);
         self.forget_bearers(|bearer| bearer.user == ADMIN.0);
         self.drop_proposals_of(ADMIN.1);
         self.appoint_admin(&key);
@@ -125,8 +127,9 @@ impl Fleet {
         }
         let key = key.map(|hex| read_key(&hex)).transpose()?;
         let id = self.directory.borrow().users.last_key_value().map_or(1, |(last, _)| last + 1);
-        let issue =
-            |key| self.charter.authority.issue(Principal::User(id), &name, key, Authority::LONG);
+        let issue = |key| {
+            self.cluster_meta.authority.issue(Principal::User(id), &name, key, Authority::LONG)
+        };
         let certificate = key.map(issue).transpose()?.map(|it| it.certificate().into());
         self.audit(caller.name(), "user", None, &format!("added {name}"));
         let user =
@@ -179,7 +182,10 @@ impl Fleet {
         let error = format!("{} was revoked by {}", user.name, caller.name());
         let jobs = self.jobs.iter().filter(|(_, job)| job.record.user == user.name);
         for id in Vec::from_iter(jobs.map(|(&id, _)| id)) {
-            self.halt(id, Halt { status: Status::Cancelled, error: error.clone(), discard: false });
+            self.halt(
+                id,
+                StopReason { status: Status::Cancelled, error: error.clone(), discard: false },
+            );
         }
         let flows = self.flows.values().filter(|flow| flow.record.user == user.name);
         for id in Vec::from_iter(flows.map(|flow| flow.record.id)) {

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use covey_api::MasterRole;
-use covey_job::{HostId, JobKind, UnixMs, format_duration, format_size};
-use covey_link::{steady_ms, unix_ms};
+use covey_base::{steady_ms, unix_ms};
+use covey_spec::JobKind;
 use covey_stats::{Bursts, FailureRate, Tally};
+use covey_types::{HostId, UnixMs, format_duration, format_size};
 
 use super::alerts::Trouble;
 use super::describe::shorten;
@@ -190,7 +191,7 @@ impl Fleet {
         self.vigil.short_of_disk.retain(|host| self.hosts.contains_key(host));
         let mut found = self
             .by_zone(self.vigil.short_of_disk.iter().copied(), "under 5% of the root disk is free");
-        let space = covey_link::disk_space(&self.master.config.data).ok();
+        let space = covey_base::disk_space(&self.master.config.data).ok();
         if let Some(space) = space.filter(|it| it.free_bytes < it.size_bytes / LEAST_FREE_ON_MASTER)
         {
             let [free, size] = [space.free_bytes, space.size_bytes].map(format_size);

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use covey_job::wire::InputEnd;
-use covey_job::{HostId, JobId, UnixMs, WaitReason, Waiting, format_duration};
+use covey_report::{WaitReason, Waiting};
+use covey_types::{HostId, JobId, UnixMs, format_duration};
+use covey_wire::InputEnd;
 
 use super::jobs::Job;
 use super::{Fleet, steady_ms};

@@ -6,16 +6,19 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use covey_api::{Applied, TopologyRequest};
-use covey_dispatch::topology::{Relay, Seat, Topology, Zone};
+use covey_base::steady_ms;
 use covey_hosts::with_port;
-use covey_job::tree::{
-    APPOINTMENT_PURPOSE, Appointment, Child, Dial, Duty, MASTER, Place, Upstream,
-};
-use covey_job::wire::{Down, encode};
-use covey_job::{HostId, UnixMs};
-use covey_link::{Junction, PEER_PORT, steady_ms};
-use covey_relay::{Calls, Region};
+use covey_link::{PEER_PORT, Router};
+use covey_relay::{Region, ReverseDialer};
 use covey_transfer::Bridges;
+use covey_tree::topology::{Relay, Topology, TreePosition, Zone};
+use covey_types::cbor::encode;
+use covey_types::{HostId, UnixMs};
+use covey_wire::Down;
+use covey_wire::tree::{
+    AUTHORIZATION_PURPOSE, Child, Dial, MASTER, RelayAuthorization, RelayConfig, UplinkConfig,
+    Upstream,
+};
 
 use super::hosts::ips_of;
 use super::{Failure, Fleet};
@@ -31,12 +34,12 @@ pub(crate) struct Zones {
     /// Present during the call that may apply it.
     prepared: Option<PreparedTopology>,
     pub(super) record: TopologyRecord,
-    pub(super) junction: Arc<Junction>,
-    calls: Calls,
+    pub(super) router: Arc<Router>,
+    calls: ReverseDialer,
     pub(super) bridges: Bridges,
-    places: BTreeMap<Seat, Place>,
+    places: BTreeMap<TreePosition, UplinkConfig>,
     /// What each online relay has been told.
-    pub(super) duties: BTreeMap<HostId, Duty>,
+    pub(super) duties: BTreeMap<HostId, RelayConfig>,
     /// A relay's addresses, or the topology, have changed since hosts were told.
     pub(super) is_stale: bool,
     pub(super) settle_at: Option<UnixMs>,
@@ -45,18 +48,18 @@ pub(crate) struct Zones {
 impl Zones {
     pub(crate) fn load(
         state: &State,
-        junction: Arc<Junction>,
+        router: Arc<Router>,
         bridges: Bridges,
     ) -> anyhow::Result<Self> {
         let record = state.get(TOPOLOGY, ())?.unwrap_or_default();
         let topology = Arc::new(record.text.parse().context("the stored topology cannot be read")?);
         let (places, duties) = Default::default();
-        let calls = Calls::new(junction.clone());
+        let calls = ReverseDialer::new(router.clone());
         Ok(Self {
             topology,
             prepared: None,
             record,
-            junction,
+            router,
             calls,
             bridges,
             places,
@@ -137,7 +140,8 @@ impl Fleet {
                 topology.zones()[topology.seat(&it.name, &it.ips).zone].name != it.zone
             })
         };
-        let moved = self.fold(self.tree.roster().online().map(|(host, _)| host).filter(is_moved));
+        let moved =
+            self.fold(self.tree.routing_table().online().map(|(host, _)| host).filter(is_moved));
         if !dry_run && text != self.zones.record.text {
             let version = self.zones.record.version + u64::from(!changes.is_empty());
             (self.zones.topology, self.zones.record) = (topology, TopologyRecord { version, text });
@@ -170,20 +174,20 @@ impl Fleet {
         self.index_regions();
     }
 
-    pub(super) fn seat_of(&self, host: HostId) -> Seat {
+    pub(super) fn seat_of(&self, host: HostId) -> TreePosition {
         self.inventory
             .get(host)
             .map(|it| self.zones.topology.seat(&it.name, &it.ips))
             .unwrap_or_default()
     }
 
-    pub(super) fn may_hang_from(&self, seat: Seat, parent: HostId) -> bool {
+    pub(super) fn may_hang_from(&self, seat: TreePosition, parent: HostId) -> bool {
         self.zones.topology.allows(seat, (parent != MASTER).then(|| self.seat_of(parent)))
     }
 
     /// Tells a host that has just come, or whose addresses have changed, what it does not yet know.
     pub(super) fn brief_host(&mut self, host: HostId) {
-        self.send_duty(host);
+        self.send_relay_config(host);
         self.send_place(host);
     }
 
@@ -192,26 +196,28 @@ impl Fleet {
             self.zones.places.clear();
             let children = self.children_to_dial(None);
             self.zones.calls.set(children);
-            self.zones.junction.set_rates(self.rates_at(None).iter().map(|&(to, it)| (to.0, it)));
+            self.zones.router.set_rates(self.rates_at(None).iter().map(|&(to, it)| (to.0, it)));
             self.index_regions();
-            let online = Vec::from_iter(self.tree.roster().online().map(|(host, _)| host));
+            let online = Vec::from_iter(self.tree.routing_table().online().map(|(host, _)| host));
             // Relays first, so that each is ready for the hosts that will come to it.
-            online.iter().for_each(|&host| self.send_duty(host));
+            online.iter().for_each(|&host| self.send_relay_config(host));
             online.iter().for_each(|&host| self.send_place(host));
         }
         if self.zones.settle_at.take_if(|at| *at <= steady_ms()).is_some() {
             let is_astray = |&(host, parent): &_| {
                 parent != MASTER && !self.may_hang_from(self.seat_of(host), parent)
             };
-            for (host, parent) in Vec::from_iter(self.tree.roster().online().filter(is_astray)) {
-                self.tree.turn_away(host, parent, &[]);
+            for (host, parent) in
+                Vec::from_iter(self.tree.routing_table().online().filter(is_astray))
+            {
+                self.tree.refuse(host, parent, &[]);
             }
         }
     }
 
     /// `None` in a fleet that has never had a topology or a second master, whose hosts keep to their `--join`.
-    pub(super) fn place_for(&mut self, seat: Seat) -> Option<&Place> {
-        if (self.zones.record.version > 0 || self.charter.last_master > 1)
+    pub(super) fn place_for(&mut self, seat: TreePosition) -> Option<&UplinkConfig> {
+        if (self.zones.record.version > 0 || self.cluster_meta.last_master > 1)
             && !self.zones.places.contains_key(&seat)
         {
             self.zones.places.insert(seat, self.work_out_place(seat));
@@ -237,9 +243,9 @@ impl Fleet {
         declared.into_iter().chain(advertised).chain(own).collect()
     }
 
-    fn work_out_place(&self, seat: Seat) -> Place {
-        let (topology, edition) =
-            (&self.zones.topology, (self.charter.epoch, self.zones.record.version));
+    fn work_out_place(&self, seat: TreePosition) -> UplinkConfig {
+        let (topology, generation) =
+            (&self.zones.topology, (self.cluster_meta.epoch, self.zones.record.version));
         let (zone, above) = (&topology.zones()[seat.zone], topology.above(seat));
         let relays = above.map_or(&[][..], |above| &topology.zones()[above].relays);
         let upstream = |relay: &Relay| {
@@ -252,14 +258,14 @@ impl Fleet {
             addresses: self.master_addresses(),
             weight: relays.is_empty().into(),
         });
-        let place = Place {
+        let place = UplinkConfig {
             zone: zone.name.clone(),
             upstreams: relays.iter().filter_map(upstream).chain(master).collect(),
             border: seat.is_relay.then(|| zone.border.clone()),
-            ..Place::default()
+            ..UplinkConfig::default()
         };
-        let [a, b, c, d, ..] = *blake3::hash(&encode(&(&place, edition.0))).as_bytes();
-        Place { digest: u32::from_le_bytes([a, b, c, d]).max(1), edition, ..place }
+        let [a, b, c, d, ..] = *blake3::hash(&encode(&(&place, generation.0))).as_bytes();
+        UplinkConfig { digest: u32::from_le_bytes([a, b, c, d]).max(1), generation, ..place }
     }
 
     fn send_place(&mut self, host: HostId) {
@@ -271,26 +277,28 @@ impl Fleet {
             if let Some(member) = self.tree.member(host) {
                 member.place = place.digest;
             }
-            self.tree.send(host, Down::Place(place));
+            self.tree.send(host, Down::UplinkConfig(place));
         }
     }
 
-    fn send_duty(&mut self, host: HostId) {
+    fn send_relay_config(&mut self, host: HostId) {
         let seat = self.seat_of(host);
         if !seat.is_relay || !self.tree.is_online(host) {
             self.zones.duties.remove(&host);
             return;
         }
-        let appointment =
-            Appointment { relay: host, edition: (self.charter.epoch, self.zones.record.version) };
-        let duty = Duty {
-            appointment: self.identity.sign(APPOINTMENT_PURPOSE, &appointment).into(),
+        let authorization = RelayAuthorization {
+            relay: host,
+            generation: (self.cluster_meta.epoch, self.zones.record.version),
+        };
+        let relay_config = RelayConfig {
+            authorization: self.identity.sign(AUTHORIZATION_PURPOSE, &authorization).into(),
             has_siblings: seat.zone == 0 || self.zones.topology.zones()[seat.zone].relays.len() > 1,
             children: self.children_to_dial(Some(seat)),
             rates: self.rates_at(Some(seat)),
         };
-        if self.zones.duties.insert(host, duty.clone()).as_ref() != Some(&duty) {
-            self.tree.send(host, Down::Duty(duty));
+        if self.zones.duties.insert(host, relay_config.clone()).as_ref() != Some(&relay_config) {
+            self.tree.send(host, Down::RelayConfig(relay_config));
         }
     }
 
@@ -309,7 +317,7 @@ impl Fleet {
     }
 
     /// The caps on the borders of the relay in this seat, or with `None` of the master.
-    fn rates_at(&self, seat: Option<Seat>) -> Vec<(HostId, u64)> {
+    fn rates_at(&self, seat: Option<TreePosition>) -> Vec<(HostId, u64)> {
         let (zones, own, mut rates) =
             (self.zones.topology.zones(), seat.map_or(0, |it| it.zone), Vec::new());
         for (at, zone) in zones.iter().enumerate() {
@@ -325,11 +333,11 @@ impl Fleet {
     }
 
     /// For the relay in this seat, or with `None` for the master.
-    fn children_to_dial(&self, caller: Option<Seat>) -> Vec<Child> {
+    fn children_to_dial(&self, caller: Option<TreePosition>) -> Vec<Child> {
         let (topology, mut children) = (&self.zones.topology, Vec::new());
         for (at, zone) in topology.zones().iter().enumerate() {
             let is_called = zone.border.dial == Dial::Down
-                && topology.allows(Seat { zone: at, is_relay: true }, caller);
+                && topology.allows(TreePosition { zone: at, is_relay: true }, caller);
             for relay in zone.relays.iter().filter(|_| is_called) {
                 let mut addresses = self.addresses_of(relay);
                 match relay.address {

@@ -3,8 +3,9 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use covey_job::{HostId, JobId, Stream, UnixMs};
-use covey_link::steady_ms;
+use covey_base::steady_ms;
+use covey_report::Stream;
+use covey_types::{HostId, JobId, UnixMs};
 
 /// How long tasks wait for a client whose connection has broken, which is how long it tries to reconnect by default.
 pub(crate) const REATTACH_MS: u64 = 30_000;
@@ -37,7 +38,7 @@ pub(crate) struct Attachment {
 
 impl Clients {
     pub(super) fn attach(&self, followed: JobId, hosts: Option<BTreeSet<HostId>>) -> Attachment {
-        let number = covey_link::random_u64();
+        let number = covey_base::random_u64();
         let client = Client { hosts, sent: HashMap::new() };
         self.lock().attached.entry(followed).or_default().insert(number, client);
         Attachment { clients: self.clone(), followed, number }

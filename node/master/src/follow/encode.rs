@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use covey_job::{Event, Output, Stream, Tag, Tagged};
+use covey_report::{Event, Output, Stream, Tag, Tagged};
 use serde::Serialize;
 
 use super::Sink;

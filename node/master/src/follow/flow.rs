@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use covey_api::EventsRequest;
-use covey_job::{Event, JobId, Tag, Tagged};
+use covey_report::{Event, Tag, Tagged};
+use covey_types::JobId;
 use futures_util::stream::{self, BoxStream, SelectAll};
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::sync::watch;

@@ -4,9 +4,10 @@
 use std::collections::{HashMap, HashSet};
 
 use covey_api::{Cursor, EventsRequest};
-use covey_flow::{Ends, HostEnd, Listener};
+use covey_flow::{HostOutcome, OutputWatcher, StepResults};
 use covey_hosts::natural_key;
-use covey_job::{Event, HostId, JobId, Status, Stream};
+use covey_report::{Event, Status, Stream};
+use covey_types::{HostId, JobId};
 use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc;
 use tokio::task::block_in_place;
@@ -21,7 +22,7 @@ const MAX_SET_BYTES: usize = 200;
 pub(crate) struct Errand {
     pub(crate) flow: JobId,
     pub(crate) job: JobId,
-    pub(crate) listener: Listener,
+    pub(crate) listener: OutputWatcher,
 }
 
 /// Runs until the leader's lead ends. There is at most one errand for each running step.
@@ -31,7 +32,7 @@ pub(crate) async fn run_errands(window: Window, mut errands: mpsc::UnboundedRece
         let (ends, cause) = match gather(window, job, &listener).await {
             Ok(gathered) => gathered,
             Err(Failure::NotFound(_)) => {
-                (Ends::default(), Some("its job is no longer in the history".into()))
+                (StepResults::default(), Some("its job is no longer in the history".into()))
             }
             // The master is stopping, and the next leader asks again.
             Err(_) => return,
@@ -44,8 +45,8 @@ pub(crate) async fn run_errands(window: Window, mut errands: mpsc::UnboundedRece
 async fn gather(
     window: &Window,
     job: JobId,
-    listener: &Listener,
-) -> Result<(Ends, Option<String>), Failure> {
+    listener: &OutputWatcher,
+) -> Result<(StepResults, Option<String>), Failure> {
     let Window { state, .. } = window;
     let is_large = state.get(JOBS, job)?.ok_or(Failure::NotFound(String::new()))?.hosts > 1000;
     let (results, started) = maybe_long(is_large, || {
@@ -60,7 +61,7 @@ async fn gather(
         Ok(()) if size_bytes > 0 => Ok(fetch(window, job, &results).await?),
         wanted => wanted.map(|()| HashMap::new()),
     };
-    let end = |ResultRecord { id, result, .. }: &ResultRecord| HostEnd {
+    let end = |ResultRecord { id, result, .. }: &ResultRecord| HostOutcome {
         host: *id,
         status: result.outcome.status,
         code: result.outcome.exit_code,

@@ -5,12 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use covey_api::EventsRequest;
-use covey_dispatch::{Answer, Ask, Reader, Shown};
+use covey_base::steady_ms;
 use covey_hosts::Selection;
-use covey_job::{
-    Cut, Event, HostId, HostResult, JobId, Paused, Status, Stream, Summary, plain_text,
-};
-use covey_link::steady_ms;
+use covey_output::{Fetch, FetchReply, OutputReader, ReaderEvent};
+use covey_report::{Cut, Event, HostResult, Paused, Status, Stream, Summary, plain_text};
+use covey_types::{HostId, JobId};
 use tokio::sync::broadcast::error::{RecvError, TryRecvError};
 use tokio::sync::mpsc;
 
@@ -30,9 +29,9 @@ pub(crate) struct Follower<S> {
     attachment: Option<Arc<Attachment>>,
     /// Whose output is wanted, if not everyone's.
     wanted: Option<BTreeSet<HostId>>,
-    reader: Reader<HostResult>,
+    reader: OutputReader<HostResult>,
     names: HashMap<HostId, Arc<str>>,
-    answers: (Answers, mpsc::UnboundedReceiver<(Ask, Answer)>),
+    answers: (Answers, mpsc::UnboundedReceiver<(Fetch, FetchReply)>),
     watch: Option<Watch>,
     /// News has been missed.
     lagged: bool,
@@ -85,7 +84,7 @@ impl<S: Sink> Follower<S> {
             id,
             attachment,
             wanted,
-            reader: Reader::new(follow),
+            reader: OutputReader::new(follow),
             names: HashMap::new(),
             answers: mpsc::unbounded_channel(),
             paused: [watch.as_ref().and_then(|watch| *watch.recorded.borrow()), None],
@@ -149,7 +148,7 @@ impl<S: Sink> Follower<S> {
         while let Ok((ask, answer)) = self.answers.1.try_recv() {
             self.reader.handle_answer(now, ask, answer);
         }
-        let asks = Vec::from_iter(std::iter::from_fn(|| self.reader.poll_ask(now)));
+        let asks = Vec::from_iter(std::iter::from_fn(|| self.reader.poll_fetch(now)));
         let (number, answers) =
             (self.attachment.as_ref().map(|it| it.number), self.answers.0.clone());
         if !asks.is_empty() {
@@ -162,19 +161,19 @@ impl<S: Sink> Follower<S> {
     }
 
     fn show(&mut self) {
-        while let Some(shown) = self.reader.poll_shown() {
+        while let Some(shown) = self.reader.poll_event() {
             let name = |host| self.names.get(&host).map_or("", |name| &**name);
             match shown {
-                Shown::Bytes { host, stream, offset, bytes } => {
+                ReaderEvent::Bytes { host, stream, offset, bytes } => {
                     self.sink.output(name(host), stream, offset, &bytes);
                     self.note_sent(host, stream, offset + bytes.len() as u64);
                 }
-                Shown::Cut { host, stream, offset, bytes, reason } => {
+                ReaderEvent::Cut { host, stream, offset, bytes, reason } => {
                     self.note_sent(host, stream, offset + bytes);
                     let (host, reason) = (name(host).into(), plain_text(&reason));
                     self.sink.event(&Event::Cut(Cut { host, stream, offset, bytes, reason }));
                 }
-                Shown::Result(host, result) => {
+                ReaderEvent::Result(host, result) => {
                     self.names.remove(&host);
                     if let Some(attachment) = &self.attachment {
                         attachment.note_ended(self.id, host);

@@ -6,7 +6,7 @@ mod flow;
 mod gather;
 mod job;
 
-use covey_job::{Event, Stream};
+use covey_report::{Event, Stream};
 
 pub(crate) use self::clients::{Clients, REATTACH_MS};
 pub(crate) use self::encode::{Encoder, append_line};

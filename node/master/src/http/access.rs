@@ -2,11 +2,12 @@
 
 use axum::extract::{Path, Query};
 use axum::{Extension, Json};
+use covey_access::Ability;
 use covey_api::{
     AuditHead, AuditRecord, Bearer, BearerRequest, CaState, GrantRequest, NewUser, Page,
     RetireRequest, Rules, UserInfo,
 };
-use covey_job::{Ability, JobId};
+use covey_types::JobId;
 use schemars::JsonSchema;
 use serde::Deserialize;
 

@@ -106,7 +106,7 @@ impl<T> IntoResponse for Lines<T> {
 impl<T: JsonSchema> Output for Lines<T> {
     fn describe(operation: &mut Operation) {
         operation.gives::<T>("200", JSON_LINES, "One such value a line, as they come.");
-        if T::schema_name() == covey_job::Tagged::schema_name() {
+        if T::schema_name() == covey_report::Tagged::schema_name() {
             operation.gives_bytes(
                 OCTETS,
                 "One such value a line. With `raw`, output's bytes follow their line.",

@@ -4,7 +4,7 @@ use axum::body::Body;
 use axum::extract::{Path, Query};
 use axum::{Extension, Json};
 use covey_api::{Page, Pending};
-use covey_job::JobId;
+use covey_types::JobId;
 use futures_util::stream;
 use tokio::task::block_in_place;
 

@@ -99,7 +99,7 @@ impl<'de> Deserializer<'de> for Exact {
 
 #[cfg(test)]
 mod tests {
-    use covey_job::JobRequest;
+    use covey_spec::JobRequest;
     use serde_json::json;
 
     use super::*;

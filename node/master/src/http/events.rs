@@ -6,8 +6,10 @@ use axum::Extension;
 use axum::body::Body;
 use axum::extract::{Path, Query};
 use covey_api::{EventsRequest, ReconcileRequest, Reconciled};
-use covey_job::wire::ToEnd;
-use covey_job::{Event, JobId, JobKind, Tagged};
+use covey_report::{Event, Tagged};
+use covey_spec::JobKind;
+use covey_types::JobId;
+use covey_wire::ToEndpoint;
 use futures_util::{Stream, StreamExt, stream};
 use tokio::time::timeout;
 
@@ -73,7 +75,7 @@ pub(super) async fn orders(
     context: Shared,
     Extension(caller): Extension<Caller>,
     Path(id): Path<JobId>,
-) -> Result<Lines<ToEnd>, Failure> {
+) -> Result<Lines<ToEndpoint>, Failure> {
     let mut orders = context.mailbox.read(move |fleet| fleet.attach_client(id, &caller)).await?;
     Ok(Lines::of(stream::poll_fn(move |task| orders.poll_recv(task))))
 }
@@ -85,7 +87,7 @@ pub(super) async fn reconcile(
 ) -> Result<Lines<Reconciled>, Failure> {
     let since_ms = request
         .since_seconds
-        .map_or(0, |it| covey_link::unix_ms().saturating_sub(it.saturating_mul(1000)));
+        .map_or(0, |it| covey_base::unix_ms().saturating_sub(it.saturating_mul(1000)));
     let hosts = context.mailbox.read(|fleet| fleet.hosts_to_reconcile(request.hosts)).await?;
     let reconciler = Reconciler { mailbox: context.mailbox.clone(), state: context.state.clone() };
     let checks = stream::iter(hosts).map(move |host| reconciler.clone().check(host, since_ms));

@@ -4,7 +4,7 @@ use axum::body::Body;
 use axum::extract::{Path, Query};
 use axum::{Extension, Json};
 use covey_api::{FileInfo, Page};
-use covey_job::JobId;
+use covey_types::JobId;
 use futures_util::StreamExt;
 use tokio::task::block_in_place;
 use tokio_util::io::ReaderStream;
@@ -12,9 +12,8 @@ use tokio_util::io::ReaderStream;
 use super::answers::{Created, Download};
 use super::paging::Paging;
 use super::{Answer, Shared, Who};
-use crate::Failure;
-use crate::depot;
 use crate::fleet::Fleet;
+use crate::{Failure, blob_store};
 
 const READ_BYTES: usize = 256 << 10;
 
@@ -24,14 +23,16 @@ pub(super) async fn upload(
     Path(path): Path<String>,
     body: Body,
 ) -> Result<Created<FileInfo>, Failure> {
-    depot::checked(&path)?;
-    let (mut upload, mut body) = (context.master.depot.begin_upload()?, body.into_data_stream());
+    blob_store::checked(&path)?;
+    let (mut upload, mut body) =
+        (context.master.blob_store.begin_upload()?, body.into_data_stream());
     while let Some(bytes) = body.next().await {
         let bytes =
             bytes.map_err(|error| Failure::Invalid(format!("the upload broke off: {error}")))?;
         block_in_place(|| upload.write(&bytes))?;
     }
-    let file = block_in_place(|| context.master.depot.end_upload(caller.user.id, &path, upload))?;
+    let file =
+        block_in_place(|| context.master.blob_store.end_upload(caller.user.id, &path, upload))?;
     let detail = format!(
         "uploaded {} bytes, {}: {path}",
         file.size_bytes,
@@ -51,8 +52,9 @@ pub(super) async fn uploads(
     Extension(caller): Who,
     Query(paging): Query<Paging>,
 ) -> Json<Page<FileInfo>> {
-    paging
-        .page(block_in_place(|| context.master.depot.uploads(caller.user.id)), |it| it.path.clone())
+    paging.page(block_in_place(|| context.master.blob_store.uploads(caller.user.id)), |it| {
+        it.path.clone()
+    })
 }
 
 pub(super) async fn remove_upload(
@@ -61,14 +63,14 @@ pub(super) async fn remove_upload(
     Path(path): Path<String>,
 ) -> Answer<FileInfo> {
     let records = context.master.forget_uploads(caller.user.id, &path)?;
-    let removed = match block_in_place(|| context.master.depot.remove_upload(caller.user.id, &path))
-    {
-        // Its files are all on a master that no longer leads.
-        Err(Failure::NotFound(_)) if !records.is_empty() => {
-            FileInfo { path, size_bytes: 0, blake3: None }
-        }
-        removed => removed?,
-    };
+    let removed =
+        match block_in_place(|| context.master.blob_store.remove_upload(caller.user.id, &path)) {
+            // Its files are all on a master that no longer leads.
+            Err(Failure::NotFound(_)) if !records.is_empty() => {
+                FileInfo { path, size_bytes: 0, blake3: None }
+            }
+            removed => removed?,
+        };
     context.mailbox.change(|fleet| fleet.stage(records)).await?;
     Ok(Json(removed))
 }
@@ -79,14 +81,14 @@ pub(super) async fn pulled(
     Query(paging): Query<Paging>,
 ) -> Answer<Page<FileInfo>> {
     check_ended(&context, id)?;
-    Ok(paging.page(block_in_place(|| context.master.depot.pulled(id))?, |it| it.path.clone()))
+    Ok(paging.page(block_in_place(|| context.master.blob_store.pulled(id))?, |it| it.path.clone()))
 }
 
 pub(super) async fn download(
     context: Shared,
     Path((id, path)): Path<(JobId, String)>,
 ) -> Result<Download, Failure> {
-    let file = context.master.depot.open_pulled(id, &path)?;
+    let file = context.master.blob_store.open_pulled(id, &path)?;
     Ok(Download(Body::from_stream(ReaderStream::with_capacity(
         tokio::fs::File::from_std(file),
         READ_BYTES,
@@ -95,7 +97,7 @@ pub(super) async fn download(
 
 pub(super) async fn remove_pulled(context: Shared, Path(id): Path<JobId>) -> Answer<()> {
     check_ended(&context, id)?;
-    block_in_place(|| context.master.depot.remove_pulled(id)).map(Json)
+    block_in_place(|| context.master.blob_store.remove_pulled(id)).map(Json)
 }
 
 /// Until then, its folder also holds files that are on their way.

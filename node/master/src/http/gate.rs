@@ -12,8 +12,10 @@ use axum::http::request::Parts;
 use axum::http::{HeaderName, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use covey_job::{Ability, HostId, JobId, UnixMs};
-use covey_link::{FilePressure, Peer, Principal, steady_ms, unix_ms};
+use covey_access::Ability;
+use covey_base::{FilePressure, steady_ms, unix_ms};
+use covey_pki::{Peer, Principal};
+use covey_types::{HostId, JobId, UnixMs};
 use futures_util::{StreamExt, stream};
 use tokio::sync::watch;
 

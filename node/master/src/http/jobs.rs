@@ -6,9 +6,10 @@ use axum::extract::{FromRequestParts, Path, Query};
 use axum::http::request::Parts;
 use axum::{Extension, Json};
 use covey_api::{Affected, JobInfo, JobKind, JobRequest, Page, RetryRequest, Submitted};
-use covey_dispatch::Halt;
-use covey_job::wire::FromEnd;
-use covey_job::{HostId, JobId, Status};
+use covey_report::Status;
+use covey_rollout::StopReason;
+use covey_types::{HostId, JobId};
+use covey_wire::FromEndpoint;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
@@ -73,9 +74,8 @@ pub(super) async fn submit(
     IdempotencyKey(key): IdempotencyKey,
     Given(mut request): Given<JobRequest>,
 ) -> Result<Started, Failure> {
-    let (confided, submitter) =
-        (request.take_confided().map_err(Failure::Invalid)?, caller.clone());
-    if confided.is_some() && request.kind == JobKind::Flow {
+    let (secrets, submitter) = (request.take_secrets().map_err(Failure::Invalid)?, caller.clone());
+    if secrets.is_some() && request.kind == JobKind::Flow {
         return Err(Failure::Invalid(
             "the master keeps no secret for later steps; a flow's client seals them step by step"
                 .into(),
@@ -86,8 +86,8 @@ pub(super) async fn submit(
         .mailbox
         .write(move |fleet| fleet.submit(&submitter, &request, key.as_deref()))
         .await?;
-    if let Some((id, confided)) = answer.id.zip(confided) {
-        super::seals::seal_for(&context.mailbox, &caller, id, &confided).await?;
+    if let Some((id, secrets)) = answer.id.zip(secrets) {
+        super::seals::seal_for(&context.mailbox, &caller, id, &secrets).await?;
     }
     Ok(Started(answer))
 }
@@ -192,7 +192,7 @@ pub(super) async fn cancel(
     Query(CancelQuery { force }): Query<CancelQuery>,
 ) -> Answer<Affected> {
     let error = format!("cancelled by {}", caller.name());
-    let halt = Halt { status: Status::Cancelled, error, discard: false };
+    let halt = StopReason { status: Status::Cancelled, error, discard: false };
     let cancel = move |fleet: &mut Fleet| Ok(fleet.cancel(id, halt, force)?);
     steer(context, caller, id, "cancelled it", cancel).await
 }
@@ -205,13 +205,13 @@ pub(super) async fn hold(
     steer(context, caller, id, "held it back", move |fleet| Ok(fleet.hold(id))).await
 }
 
-pub(super) async fn go_on(
+pub(super) async fn resume(
     context: Shared,
     Extension(caller): Who,
     Path(id): Path<JobId>,
 ) -> Answer<Affected> {
     let not_paused = move || Failure::Conflict(format!("job {id} is not paused"));
-    steer(context, caller, id, "let it go on", move |fleet| fleet.go_on(id).ok_or_else(not_paused))
+    steer(context, caller, id, "let it go on", move |fleet| fleet.resume(id).ok_or_else(not_paused))
         .await
 }
 
@@ -237,7 +237,7 @@ pub(super) async fn hear_end(
     context: Shared,
     Extension(caller): Extension<Caller>,
     Path(id): Path<JobId>,
-    Given(news): Given<FromEnd>,
+    Given(news): Given<FromEndpoint>,
 ) -> Answer<()> {
     context.mailbox.write(move |fleet| fleet.hear_client(id, &caller, news)).await.map(Json)
 }

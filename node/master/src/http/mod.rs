@@ -30,14 +30,13 @@ use axum::http::header::{
     CONNECTION, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
 };
 use axum::http::{HeaderValue, StatusCode};
-use axum::middleware;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use axum::{Extension, Json, Router};
+use axum::{Extension, Json, Router, middleware};
 use covey_api::Problem;
-use covey_dispatch::Allowance;
-use covey_job::{HostId, JobId};
-use covey_link::{FilePressure, Link, Lobby, Origin};
+use covey_base::FilePressure;
+use covey_link::{Link, Origin, PreAuthLimiter};
+use covey_types::{HostId, JobId, RateLimiter};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use hyper_util::service::TowerToHyperService;
@@ -69,7 +68,7 @@ struct Context {
     directory: Receiver<Directory>,
     roller: Roller,
     /// By user, for those who have a rate.
-    allowances: Mutex<HashMap<u32, Allowance>>,
+    allowances: Mutex<HashMap<u32, RateLimiter>>,
 }
 
 /// Marks a response as one for the audit log, and gives the reason.
@@ -138,8 +137,8 @@ pub(crate) fn router(
         .with_state(context)
 }
 
-pub(crate) async fn serve(link: Link, origin: Origin, router: Router, lobby: Lobby) {
-    let Some(seat) = lobby.enter(origin.address.ip()) else { return };
+pub(crate) async fn serve(link: Link, origin: Origin, router: Router, pre_auth: PreAuthLimiter) {
+    let Some(seat) = pre_auth.enter(origin.address.ip()) else { return };
     let (from, via) = (origin.address, origin.via.map(HostId));
     let is_crowded = origin.pressure > FilePressure::Low;
     let connection =

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::handler::Handler;
 use axum::http::Method;
 use axum::routing::{MethodFilter, MethodRouter, on};
-use covey_job::Ability::{Admin, Audit, Exec, Push};
+use covey_access::Ability::{Admin, Audit, Exec, Push};
 
 use super::gate::Needs::{self, Login, Right, TheJob, User};
 use super::openapi::{Described, Operation};
@@ -61,7 +61,7 @@ pub(super) fn all() -> Vec<Route> {
         route(post, "/v1/jobs/{id}/input", TheJob, uploads::input, "Takes bytes of a command's stdin."),
         route(get, "/v1/jobs/{id}/seals", TheJob, seals::recipients, "The hosts that a job's secrets are to be sealed for."),
         route(post, "/v1/jobs/{id}/seals", TheJob, seals::deliver, "Takes their seals, and gives the next hosts."),
-        route(post, "/v1/jobs/{id}/continue", TheJob, jobs::go_on, "Ends a pause."),
+        route(post, "/v1/jobs/{id}/continue", TheJob, jobs::resume, "Ends a pause."),
         route(post, "/v1/jobs/{id}/cancel", TheJob, jobs::cancel, "Stops a job."),
         route(post, "/v1/jobs/{id}/hold", TheJob, jobs::hold, "Starts no more of its hosts."),
         route(post, "/v1/jobs/{id}/retry", TheJob, jobs::retry, "Runs it again where it was not ok, as a new job."),

@@ -3,7 +3,8 @@
 use axum::extract::Path;
 use axum::{Extension, Json};
 use covey_api::{Recipients, SealBatch};
-use covey_job::{Confided, JobId};
+use covey_spec::JobSecrets;
+use covey_types::JobId;
 
 use super::body::Given;
 use super::{Answer, Shared, Who};
@@ -31,12 +32,12 @@ pub(super) async fn seal_for(
     mailbox: &Mailbox,
     caller: &Caller,
     id: JobId,
-    confided: &Confided,
+    secrets: &JobSecrets,
 ) -> Result<(), Failure> {
     let mut batch = None;
     loop {
         let recipients = exchange(mailbox, caller.clone(), id, batch).await?;
-        batch = tokio::task::block_in_place(|| recipients.seal(confided));
+        batch = tokio::task::block_in_place(|| recipients.seal(secrets));
         if batch.is_none() {
             return Ok(());
         }

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use axum::extract::Path;
 use axum::{Extension, Json};
+use covey_access::Ability;
 use covey_api::{Applied, Hop, RouteInfo, TopologyInfo, TopologyRequest};
-use covey_job::{Ability, JobId};
+use covey_types::JobId;
 use tokio::time::{Instant, timeout_at};
 
 use super::answers::Changed;

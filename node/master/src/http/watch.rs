@@ -3,9 +3,11 @@
 use axum::body::Body;
 use axum::extract::Query;
 use axum::{Extension, Json};
+use covey_access::Ability;
 use covey_api::{Alert, FleetStatus, Page, PastResult, Stats};
-use covey_job::{Ability, JobId, JobKind};
-use covey_link::unix_ms;
+use covey_base::unix_ms;
+use covey_spec::JobKind;
+use covey_types::JobId;
 use futures_util::stream;
 use schemars::JsonSchema;
 use serde::Deserialize;

@@ -16,7 +16,7 @@ use openraft::{
 use rocksdb::{IteratorMode, WriteBatch};
 
 use super::{Types, blocking};
-use crate::store::{self, CHARTER, Change, KeyRange, MASTERS, State, Table};
+use crate::store::{self, CLUSTER_META, Change, KeyRange, MASTERS, State, Table};
 
 pub(super) type Membership = StoredMembership<u64, BasicNode>;
 pub(super) type Position = (Option<LogId<u64>>, Membership);
@@ -90,7 +90,7 @@ impl Machine {
             });
         }
         // A master that has restarted needs these to reach the others, and so before any replay.
-        let is_vital = changes.iter().any(|it: &Change| CHARTER.has(it) || MASTERS.has(it));
+        let is_vital = changes.iter().any(|it: &Change| CLUSTER_META.has(it) || MASTERS.has(it));
         let cleared = Vec::from_iter(changes.iter().filter_map(store::cleared_file));
         let batch = store::batch(changes.into_iter().chain([POSITION.put((), &position)]));
         self.bytes_since_snapshot.fetch_add(batch.size_in_bytes(), Relaxed);

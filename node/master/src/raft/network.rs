@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use covey_link::{Link, frame};
+use covey_base::frame;
+use covey_link::Link;
 use openraft::error::{Fatal, RPCError, RaftError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::{Backoff, RPCOption};
 use openraft::raft::{

@@ -1,7 +1,7 @@
 //! The scripts and inputs that hosts fetch. They are in the state, so that any master can serve them.
 
 use anyhow::Context;
-use covey_job::{JobId, UnixMs};
+use covey_types::{JobId, UnixMs};
 use serde::{Deserialize, Serialize};
 use serde_bytes::{ByteArray, ByteBuf};
 
@@ -46,7 +46,7 @@ pub(crate) fn note_file(id: FileId, size_bytes: u64, is_usable: bool) -> Change 
             id: (*id.as_bytes()).into(),
             size_bytes,
             is_usable,
-            used_ms: covey_link::unix_ms(),
+            used_ms: covey_base::unix_ms(),
         },
     )
 }

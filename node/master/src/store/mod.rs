@@ -10,8 +10,9 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::Context;
-use covey_job::{Event, JobId, Tagged};
-use covey_link::frame;
+use covey_base::frame;
+use covey_report::{Event, Tagged};
+use covey_types::JobId;
 use rocksdb::checkpoint::Checkpoint;
 use rocksdb::{
     BlockBasedOptions, Cache, DB, DBCompressionType, DBRecoveryMode, Direction, IteratorMode,
@@ -46,7 +47,7 @@ pub(crate) fn options() -> Options {
     options.set_write_buffer_size(WRITE_BUFFER_BYTES);
     options.set_max_write_buffer_number(2);
     // Connections leave an eighth of the process's descriptors free, for the log and the state.
-    options.set_max_open_files((covey_link::file_limit() / 32).clamp(20, 256) as i32);
+    options.set_max_open_files((covey_base::file_limit() / 32).clamp(20, 256) as i32);
     options.set_keep_log_file_num(3);
     // Builds of RocksDB differ in their compressors, and any must open what another wrote.
     options.set_compression_type(DBCompressionType::None);

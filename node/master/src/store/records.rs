@@ -3,20 +3,24 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use blake3::Hash;
+use covey_access::Right;
 use covey_api::{
     Alert, AuditHead, AuditRecord, GrantRequest, Group, JobKind, JobRequest, LabelRequest, Rules,
     ScheduledRun, TopologyRequest, UserLimits,
 };
-use covey_dispatch::{Halt, Patience};
-use covey_job::wire::{Contact, InputEnd};
-use covey_job::{HostId, HostResult, JobId, Key, Pace, Right, Summary, UnixMs, Verdict};
-use covey_link::{Authority, MasterContact};
+use covey_link::MasterContact;
+use covey_pki::Authority;
+use covey_report::{FlowOutcome, HostResult, Summary};
+use covey_rollout::{StopReason, Timeouts};
+use covey_spec::Pace;
+use covey_types::{HostId, JobId, Key, UnixMs};
+use covey_wire::{Contact, InputEnd};
 use serde::{Deserialize, Serialize};
 use serde_bytes::{ByteArray, ByteBuf};
 
 use super::Table;
 
-pub(crate) const CHARTER: Table<(), Charter> = Table::new(b'c');
+pub(crate) const CLUSTER_META: Table<(), ClusterMeta> = Table::new(b'c');
 pub(crate) const MASTERS: Table<u32, MasterRecord> = Table::new(b'm');
 pub(crate) const HISTORY: Table<(), History> = Table::new(b'H');
 pub(crate) const TOPOLOGY: Table<(), TopologyRecord> = Table::new(b'z');
@@ -64,7 +68,7 @@ pub(crate) const AUDIT_HEAD: Table<(), AuditHead> = Table::new(b'A');
 /// The plan of each flow that has not ended.
 pub(crate) const FLOWS: Table<JobId, FlowPlan> = Table::new(b'L');
 /// Each flow's log.
-pub(crate) const ENTRIES: Table<(JobId, u32), covey_flow::Entry> = Table::new(b'e');
+pub(crate) const ENTRIES: Table<(JobId, u32), covey_flow::LogEntry> = Table::new(b'e');
 /// By the hash of the name.
 pub(crate) const SCHEDULES: Table<Hash, ScheduleRecord> = Table::new(b'S');
 /// By the hash of the kind and the subject.
@@ -78,7 +82,7 @@ pub(crate) const PERIODS: Table<((u64, u64), Hash), covey_stats::Period> = Table
 // Raft keeps its own position under `#`.
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Charter {
+pub(crate) struct ClusterMeta {
     pub(crate) authority: Authority,
     pub(crate) epoch: u64,
     /// Each host's own is derived from it.
@@ -167,8 +171,8 @@ pub(crate) struct JobRecord {
     pub(crate) hosts: u32,
     /// The same for each of a user's transfers between two paths as one OS user. A dry run has its own.
     pub(crate) command: ByteArray<32>,
-    pub(crate) patience: Patience,
-    pub(crate) halt: Option<Halt>,
+    pub(crate) patience: Timeouts,
+    pub(crate) halt: Option<StopReason>,
     /// How much input had come when this was written.
     pub(crate) input_bytes: u64,
     pub(crate) input_end: Option<InputEnd>,
@@ -213,14 +217,14 @@ pub(crate) struct JobRecord {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) resumed_by: Option<JobId>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) verdict: Option<Verdict>,
+    pub(crate) verdict: Option<FlowOutcome>,
 }
 
 impl JobRecord {
     /// It has ended, and all went well.
     pub(crate) fn is_ok(&self) -> bool {
         match &self.verdict {
-            Some(verdict) => verdict.flow == covey_job::StepStatus::Ok,
+            Some(verdict) => verdict.flow == covey_report::StepStatus::Ok,
             None => self.summary.is_some_and(|it| it.ok == it.total()),
         }
     }
@@ -238,10 +242,10 @@ impl JobRecord {
             description,
             user: user.into(),
             // Ids never go back, and so stay ahead of a clock that has been put back.
-            created_ms: id.created_ms().min(covey_link::unix_ms()),
+            created_ms: id.created_ms().min(covey_base::unix_ms()),
             hosts,
             command: [0; 32].into(),
-            patience: Patience { limit_ms: None, wait_ms: 0, lost_after_ms: 0, harmless: false },
+            patience: Timeouts { limit_ms: None, wait_ms: 0, lost_after_ms: 0, read_only: false },
             halt: None,
             input_bytes: 0,
             input_end: None,

@@ -2,8 +2,8 @@
 
 use std::marker::PhantomData;
 
-use covey_job::{HostId, JobId};
-use covey_link::frame;
+use covey_base::frame;
+use covey_types::{HostId, JobId};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 

@@ -6,14 +6,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use covey_job::{HostId, JobId, Piece};
-use covey_link::frame;
+use covey_base::frame;
+use covey_report::OutputChunk;
+use covey_types::{HostId, JobId};
 use rocksdb::{DB, DBCompactionStyle, FifoCompactOptions};
 
 use super::Table;
 
 const MAX_BYTES: u64 = 1 << 30;
-const TAILS: Table<(JobId, HostId), Vec<Piece>> = Table::new(b'o');
+const TAILS: Table<(JobId, HostId), Vec<OutputChunk>> = Table::new(b'o');
 
 #[derive(Clone)]
 pub(crate) struct Tails(Arc<DB>);
@@ -34,13 +35,13 @@ impl Tails {
         Ok(Self(db.with_context(|| format!("cannot open {}", path.display()))?.into()))
     }
 
-    pub(crate) fn put(&self, job: JobId, host: HostId, pieces: &[Piece]) {
+    pub(crate) fn put(&self, job: JobId, host: HostId, pieces: &[OutputChunk]) {
         if let Err(error) = self.0.put(TAILS.key((job, host)), frame::encode(&pieces)) {
             tracing::warn!(%job, "cannot keep a tail of output: {error}");
         }
     }
 
-    pub(crate) fn get(&self, job: JobId, host: HostId) -> Vec<Piece> {
+    pub(crate) fn get(&self, job: JobId, host: HostId) -> Vec<OutputChunk> {
         let bytes = self.0.get_pinned(TAILS.key((job, host))).ok().flatten();
         bytes.and_then(|bytes| frame::decode(&bytes).ok()).unwrap_or_default()
     }

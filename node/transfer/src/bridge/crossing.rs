@@ -5,18 +5,22 @@ use std::time::Duration;
 
 use anyhow::Context;
 use bytes::Bytes;
-use covey_chunking::{Squeezer, expand_within};
-use covey_job::wire::{FromEnd, PayloadHello, ToEnd};
-use covey_job::{JobId, Pass};
-use covey_link::{Identity, Link, PublicKey, frame};
-use covey_swarm::{Bridge, Form, HashBook, Request, Serve, Span, ToFeeder, ToTaker, Violation};
+use covey_base::frame;
+use covey_chunking::{Compressor, expand_within};
+use covey_link::Link;
+use covey_pki::{Identity, PublicKey};
+use covey_swarm::{
+    Bridge, Form, HashBook, Request, Serve, Span, ToDownloader, ToUploader, Violation,
+};
+use covey_types::JobId;
+use covey_wire::{BridgeTicket, FromEndpoint, PayloadHello, ToEndpoint};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
 use super::ring::{CacheLimits, Ring};
 use super::supply::{self, Delivery};
-use crate::feed::{Takers, loss};
+use crate::feed::{Downloaders, loss};
 use crate::pace::Pacer;
 use crate::shelf::{Served, cut};
 
@@ -25,7 +29,7 @@ const MAX_IDLE_BEATS: u32 = 120;
 const BEAT_EVERY: Duration = Duration::from_secs(1);
 
 pub(super) enum Input {
-    Order { pass: Vec<u8>, order: ToEnd },
+    Order { pass: Vec<u8>, order: ToEndpoint },
     Supply { link: Box<Link>, is_bridge: bool },
 }
 
@@ -35,7 +39,7 @@ pub(super) struct Crossing {
     source: PublicKey,
     span: Span,
     book: Arc<HashBook>,
-    takers: Takers<Bridge>,
+    downloaders: Downloaders<Bridge>,
     ring: Ring,
     supply: Option<Supply>,
     crosses_border: bool,
@@ -45,8 +49,8 @@ pub(super) struct Crossing {
 }
 
 struct Supply {
-    /// The bridge's window bounds its requests, and each other message follows one from a taker.
-    outgoing: mpsc::UnboundedSender<ToFeeder>,
+    /// The bridge's window bounds its requests, and each other message follows one from a downloader.
+    outgoing: mpsc::UnboundedSender<ToUploader>,
     deliveries: mpsc::Receiver<Delivery>,
     _task: JoinSet<()>,
 }
@@ -55,7 +59,7 @@ impl Crossing {
     pub(super) fn new(
         identity: Arc<Identity>,
         job: JobId,
-        &Pass { source, piece_count, listing_pieces, piece_bytes, .. }: &Pass,
+        &BridgeTicket { source, piece_count, listing_pieces, piece_bytes, .. }: &BridgeTicket,
         cache: Arc<CacheLimits>,
     ) -> anyhow::Result<Self> {
         let (source, span) =
@@ -66,7 +70,7 @@ impl Crossing {
         let ring = Ring::new(cache, piece_count, piece_bytes);
         let bridge = Bridge::new(span, ring.slots());
         Ok(Self {
-            takers: Takers::new(bridge, book.clone(), None, Pacer::new(None, None)),
+            downloaders: Downloaders::new(bridge, book.clone(), None, Pacer::new(None, None)),
             supply: None,
             crosses_border: true,
             pages: 0,
@@ -81,11 +85,15 @@ impl Crossing {
     }
 
     /// Runs until `inputs` is closed.
-    pub(super) async fn run(mut self, mut inputs: mpsc::Receiver<Input>, tell: impl Fn(FromEnd)) {
+    pub(super) async fn run(
+        mut self,
+        mut inputs: mpsc::Receiver<Input>,
+        tell: impl Fn(FromEndpoint),
+    ) {
         let (mut beats, mut idle_beats) = (tokio::time::interval(BEAT_EVERY), 0);
         beats.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
-            let due = self.takers.serve.poll_timeout();
+            let due = self.downloaders.serve.poll_timeout();
             tokio::select! {
                 biased;
                 input = inputs.recv() => match input {
@@ -98,11 +106,11 @@ impl Crossing {
                     if idle_beats > MAX_IDLE_BEATS {
                         return;
                     }
-                    tell(FromEnd::Alive);
+                    tell(FromEndpoint::Alive);
                 }
-                Some((id, event)) = self.takers.events.recv() => {
+                Some((id, event)) = self.downloaders.events.recv() => {
                     idle_beats = 0;
-                    if let Some((who, end)) = self.takers.handle(self.began.elapsed(), id, event) {
+                    if let Some((who, end)) = self.downloaders.handle(self.began.elapsed(), id, event) {
                         tell(loss(who, end));
                     }
                 }
@@ -113,28 +121,28 @@ impl Crossing {
                     }
                     if handled != Some(Ok(())) {
                         self.supply = None;
-                        self.takers.serve.handle_supply_lost();
+                        self.downloaders.serve.handle_supply_lost();
                     }
                 }
                 () = sleep_until(self.began + due.unwrap_or_default()), if due.is_some() => {
-                    self.takers.serve.handle_timeout(self.began.elapsed());
+                    self.downloaders.serve.handle_timeout(self.began.elapsed());
                 }
             }
             self.flush();
         }
     }
 
-    fn obey(&mut self, pass: Vec<u8>, order: ToEnd) -> Result<(), FromEnd> {
+    fn obey(&mut self, pass: Vec<u8>, order: ToEndpoint) -> Result<(), FromEndpoint> {
         let (job, pass) = (self.job, Some(pass.into()));
         match order {
-            ToEnd::Feed(peer) => {
-                self.takers.dial(&self.identity, peer, PayloadHello::Feed { job, pass })?
+            ToEndpoint::Feed(peer) => {
+                self.downloaders.dial(&self.identity, peer, PayloadHello::Feed { job, pass })?
             }
-            ToEnd::Supply(peer) => {
-                self.takers.dial(&self.identity, peer, PayloadHello::Supply { job, pass })?
+            ToEndpoint::Supply(peer) => {
+                self.downloaders.dial(&self.identity, peer, PayloadHello::Supply { job, pass })?
             }
-            ToEnd::Forget { host } => self.takers.shun(host),
-            ToEnd::Open { crosses_border } => self.crosses_border = crosses_border,
+            ToEndpoint::Forget { host } => self.downloaders.ban_peer(host),
+            ToEndpoint::Open { crosses_border } => self.crosses_border = crosses_border,
             _ => {}
         }
         Ok(())
@@ -145,7 +153,7 @@ impl Crossing {
         if !is_bridge && link.peer().is_none_or(|peer| peer.key != self.source) {
             return tracing::warn!(%job, "refused a link that claimed to be the source's");
         }
-        self.takers.serve.handle_supply(link.round_trip(), self.crosses_border);
+        self.downloaders.serve.handle_supply(link.round_trip(), self.crosses_border);
         let (outgoing, deliveries, mut task) =
             (mpsc::unbounded_channel(), mpsc::channel(2), JoinSet::new());
         task.spawn(async move {
@@ -158,7 +166,7 @@ impl Crossing {
     }
 
     fn handle_delivery(&mut self, delivery: Delivery) -> Result<(), Violation> {
-        let bridge = &mut self.takers.serve;
+        let bridge = &mut self.downloaders.serve;
         match delivery {
             Delivery::Page => self.count_pages(),
             Delivery::Seal => bridge.handle_seal(),
@@ -174,17 +182,17 @@ impl Crossing {
 
     fn count_pages(&mut self) {
         self.pages = self.book.next_missing_page(self.pages);
-        self.takers.serve.handle_hashed(self.pages, self.book.pieces_in(self.pages));
+        self.downloaders.serve.handle_hashed(self.pages, self.book.pieces_in(self.pages));
     }
 
     fn flush(&mut self) {
-        self.takers.flush_with(|bridge, request| {
+        self.downloaders.flush_with(|bridge, request| {
             let held = bridge.find(request)?;
             let wire = self.ring.get(held.serial);
             bridge.handle_shrunk(self.ring.slots());
             if held.needs_cutting { cut_from(&wire?, request, self.span.piece_bytes) } else { wire }
         });
-        while let Some(message) = self.takers.serve.poll_message(self.began.elapsed()) {
+        while let Some(message) = self.downloaders.serve.poll_message(self.began.elapsed()) {
             self.supply.as_ref().map(|supply| supply.outgoing.send(message));
         }
     }
@@ -194,19 +202,19 @@ impl Crossing {
 fn cut_from(wire: &[u8], Request { piece, form, .. }: &Request, piece_bytes: u32) -> Option<Bytes> {
     let (head_bytes, rest) = wire.split_first_chunk()?;
     let (head, body) = rest.split_at_checked(u32::from_be_bytes(*head_bytes) as usize)?;
-    let (ToTaker::Piece { is_squeezed, .. }, Form::Ranges(ranges)) =
+    let (ToDownloader::Piece { is_compressed, .. }, Form::Ranges(ranges)) =
         (frame::decode(head).ok()?, form)
     else {
         return None;
     };
-    let mut plain = if is_squeezed { vec![0; piece_bytes as usize] } else { body.to_vec() };
-    if is_squeezed {
+    let mut plain = if is_compressed { vec![0; piece_bytes as usize] } else { body.to_vec() };
+    if is_compressed {
         let length = expand_within(body, &mut plain)?;
         plain.truncate(length);
     }
     cut(&mut plain, ranges);
-    let squeezed = is_squeezed.then(|| Squeezer::default().squeeze(&plain)).flatten();
-    let served = squeezed.map_or(Served::Plain, |bytes| Served::Squeezed(bytes.into()));
+    let compressed = is_compressed.then(|| Compressor::default().compress(&plain)).flatten();
+    let served = compressed.map_or(Served::Plain, |bytes| Served::Compressed(bytes.into()));
     let ((head, body), mut answer) = (served.on_the_wire(*piece, &plain), Vec::new());
     frame::append(&mut answer, &head);
     answer.extend_from_slice(body);

@@ -9,9 +9,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use covey_job::wire::{FromEnd, ToEnd};
-use covey_job::{JobId, Key, PASS_PURPOSE, Pass};
-use covey_link::{Identity, Link};
+use covey_link::Link;
+use covey_pki::Identity;
+use covey_types::{JobId, Key};
+use covey_wire::{BRIDGE_TICKET_PURPOSE, BridgeTicket, FromEndpoint, ToEndpoint};
 use tokio::sync::{mpsc, watch};
 
 use self::crossing::{Crossing, Input};
@@ -32,7 +33,7 @@ struct Shared {
     /// Where this daemon's routes start.
     door: String,
     cache: Arc<CacheLimits>,
-    tell: Arc<dyn Fn(JobId, FromEnd) + Send + Sync>,
+    tell: Arc<dyn Fn(JobId, FromEndpoint) + Send + Sync>,
     running: watch::Sender<BTreeMap<JobId, mpsc::Sender<Input>>>,
 }
 
@@ -41,17 +42,17 @@ impl Bridges {
         identity: Arc<Identity>,
         door: String,
         cache: CacheLimits,
-        tell: impl Fn(JobId, FromEnd) + Send + Sync + 'static,
+        tell: impl Fn(JobId, FromEndpoint) + Send + Sync + 'static,
     ) -> Self {
         let (cache, tell, running) = (cache.into(), Arc::new(tell), watch::Sender::default());
         Self(Arc::new(Shared { identity, door, cache, tell, running }))
     }
 
-    /// Any order but [`ToEnd::Stop`] needs a signed pass, and starts the job's bridge if it has none.
-    pub fn handle(&self, job: JobId, pass: Vec<u8>, order: ToEnd) {
+    /// Any order but [`ToEndpoint::Stop`] needs a signed pass, and starts the job's bridge if it has none.
+    pub fn handle(&self, job: JobId, pass: Vec<u8>, order: ToEndpoint) {
         self.0.running.send_modify(|running| {
-            running.retain(|&id, it| !it.is_closed() && (id != job || order != ToEnd::Stop));
-            if order != ToEnd::Stop && !running.contains_key(&job) {
+            running.retain(|&id, it| !it.is_closed() && (id != job || order != ToEndpoint::Stop));
+            if order != ToEndpoint::Stop && !running.contains_key(&job) {
                 match self.start(job, &pass) {
                     Ok(inputs) => _ = running.insert(job, inputs),
                     Err(error) => tracing::warn!(%job, "cannot be a bridge: {error:#}"),
@@ -84,9 +85,10 @@ impl Bridges {
         self.open(job, pass, Key::new(holder.0)).map(drop)
     }
 
-    fn open(&self, job: JobId, pass: &[u8], holder: Key) -> anyhow::Result<Pass> {
-        let pass: Pass = self.0.identity.open(PASS_PURPOSE, pass).context("bad pass")?;
-        pass.ticket.check(covey_link::unix_ms(), job, holder).context("bad pass")?;
+    fn open(&self, job: JobId, pass: &[u8], holder: Key) -> anyhow::Result<BridgeTicket> {
+        let pass: BridgeTicket =
+            self.0.identity.open(BRIDGE_TICKET_PURPOSE, pass).context("bad pass")?;
+        pass.ticket.check(covey_base::unix_ms(), job, holder).context("bad pass")?;
         Ok(pass)
     }
 

@@ -4,9 +4,10 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use bytes::Bytes;
+use covey_base::frame;
 use covey_chunking::PieceIndex;
-use covey_link::{Link, frame};
-use covey_swarm::{HashBook, MAX_MESSAGE_BYTES, ToFeeder, ToTaker, Violation};
+use covey_link::Link;
+use covey_swarm::{HashBook, MAX_MESSAGE_BYTES, ToDownloader, ToUploader, Violation};
 use tokio::io::AsyncRead;
 use tokio::sync::mpsc;
 
@@ -27,7 +28,7 @@ pub(super) enum Delivery {
 pub(super) async fn take(
     link: Link,
     (book, piece_bytes): (&HashBook, u32),
-    mut outgoing: mpsc::UnboundedReceiver<ToFeeder>,
+    mut outgoing: mpsc::UnboundedReceiver<ToUploader>,
     deliveries: mpsc::Sender<Delivery>,
 ) -> Result<Infallible, LinkEnd> {
     let (mut reader, mut writer) = tokio::io::split(link.into_bulk()?.0);
@@ -57,14 +58,18 @@ async fn read(
 ) -> Result<Option<Delivery>, LinkEnd> {
     let head = frame::read_encoded(reader, MAX_MESSAGE_BYTES).await?;
     let (piece, length, is_recipe) = match frame::decode(&head)? {
-        ToTaker::Piece { piece, length, .. } if length <= piece_bytes => (piece, length, false),
-        ToTaker::Piece { piece, .. } => return Err(Violation::Garbled(piece).into()),
-        ToTaker::Recipe { piece, .. } => (piece, 0, true),
-        ToTaker::Hashes { number, page } if book.page(number).is_none() => {
+        ToDownloader::Piece { piece, length, .. } if length <= piece_bytes => {
+            (piece, length, false)
+        }
+        ToDownloader::Piece { piece, .. } => return Err(Violation::Garbled(piece).into()),
+        ToDownloader::Recipe { piece, .. } => (piece, 0, true),
+        ToDownloader::Hashes { number, page } if book.page(number).is_none() => {
             return Ok(book.add_page(page).map(|()| Some(Delivery::Page))?);
         }
-        ToTaker::Seal { seal } => return Ok(book.add_seal(seal).map(|()| Some(Delivery::Seal))?),
-        ToTaker::Distance { ms } => {
+        ToDownloader::Seal { seal } => {
+            return Ok(book.add_seal(seal).map(|()| Some(Delivery::Seal))?);
+        }
+        ToDownloader::Distance { ms } => {
             return Ok(Some(Delivery::Distance(Duration::from_millis(ms.into()))));
         }
         _ => return Ok(None),

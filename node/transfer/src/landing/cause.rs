@@ -70,7 +70,7 @@ impl Landing {
         }
         let (manifest, mut dest) = (self.manifest(), self.at_dest());
         let parent = manifest.entry(id).parent;
-        let is_renamed_into = id > 0 && !self.placing.atomic && self.is(parent, EXISTS);
+        let is_renamed_into = id > 0 && !self.write_options.atomic && self.is(parent, EXISTS);
         (is_renamed_into && dest.enter(parent).is_ok_and(stays_closed))
             .then(|| shown(&self.place.path, manifest, parent))
     }

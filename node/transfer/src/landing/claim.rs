@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use covey_chunking::{EntryId, Filter, FilterRules, Kind, Manifest};
-use covey_job::{JobId, Placing};
+use covey_spec::WriteOptions;
+use covey_types::JobId;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -49,7 +50,7 @@ impl Claim {
         job: JobId,
         root: Names,
         manifest: &Manifest,
-        placing: &Placing,
+        write_options: &WriteOptions,
         rules: &FilterRules,
     ) -> Self {
         let (mut folders, mut files) = (Vec::new(), Vec::new());
@@ -70,15 +71,15 @@ impl Claim {
         folders.sort_unstable();
         files.sort_unstable();
         // An atomic switch spares nothing.
-        let spared = if placing.atomic { FilterRules::default() } else { rules.clone() };
-        let removes = placing.removes().then_some(spared);
+        let spared = if write_options.atomic { FilterRules::default() } else { rules.clone() };
+        let removes = write_options.removes().then_some(spared);
         let folder_name = super::folder_name(manifest).into();
         Self {
             job,
             root,
             removes,
             folder_name,
-            sets_owner: placing.owner.is_some(),
+            sets_owner: write_options.owner.is_some(),
             folders,
             files,
         }
@@ -177,16 +178,16 @@ pub(super) mod tests {
             let name = names.last().unwrap().as_bytes();
             builder.push(names.len(), name, Meta::default(), item).unwrap();
         }
-        let placing = Placing {
+        let write_options = WriteOptions {
             delete: flags.contains(&"--delete"),
             atomic: flags.contains(&"--atomic"),
-            ..Placing::default()
+            ..WriteOptions::default()
         };
         let exclude = flags.iter().filter_map(|flag| flag.strip_prefix("--exclude="));
         let rules =
             FilterRules { exclude: exclude.map(String::from).collect(), ..Default::default() };
         let (root, manifest) = (names_of(Path::new(root)), builder.finish().unwrap());
-        (Claim::new(JobId(job), root, &manifest, &placing, &rules), manifest)
+        (Claim::new(JobId(job), root, &manifest, &write_options, &rules), manifest)
     }
 
     fn left_out(earlier: &str, later: &str) -> String {

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 
 use anyhow::{Context, bail, ensure};
 use covey_chunking::{EntryId, FileHash, Kind, Skip};
-use covey_job::{Outcome, Status};
+use covey_report::{Outcome, Status};
 use covey_swarm::HashBook;
 
 use super::cause::MOUNTED_FILE;
@@ -34,10 +34,11 @@ impl Landing {
         if let Some(everything) = self.removal_filter() {
             changed |= self.remove_extras(&everything, true, &mut notices)?;
         }
-        if let Some(glob) = self.placing.basis.as_ref().filter(|_| self.place.basis.is_none()) {
+        if let Some(glob) = self.write_options.basis.as_ref().filter(|_| self.place.basis.is_none())
+        {
             notices.add("found no basis like", glob.as_bytes(), "");
         }
-        let switches = self.placing.atomic && (changed || self.staging.made().is_some());
+        let switches = self.write_options.atomic && (changed || self.staging.made().is_some());
         self.finish_staging(switches, &mut notices)?;
         self.make_ready(&committing, changed, book)?;
         let landed = if switches {
@@ -85,7 +86,7 @@ impl Landing {
 
     fn claim(&self) -> Claim {
         let root = names_of(&self.place.real);
-        Claim::new(self.job, root, self.manifest(), &self.placing, &self.rules)
+        Claim::new(self.job, root, self.manifest(), &self.write_options, &self.rules)
     }
 
     /// The last steps before the destination changes. The record and the staging go to different
@@ -252,7 +253,7 @@ impl Landing {
             self.remove_staging(notices);
         }
         let mut deleted = false;
-        if self.placing.delete {
+        if self.write_options.delete {
             // A first deletion is recorded before it is made, like any other change.
             let is_recorded = self.turn.has_changed();
             if is_recorded || self.remove_extras(&self.filter, true, &mut Notices::default())? {

@@ -55,7 +55,7 @@ impl Landing {
         }
         if matches!(entry.kind, Kind::File { .. })
             && entry.meta.mode & SET_ID_BITS != 0
-            && self.placing.mode.is_none()
+            && self.write_options.mode.is_none()
             && (self.changes(id) || self.is(id, STAGED))
         {
             notices.add("dropped the set-id bits of", &self.named(id), "");
@@ -102,7 +102,7 @@ impl Landing {
     ) -> io::Result<()> {
         let may_replace = self.is(self.manifest().entry(id).parent, EXISTS);
         if may_replace
-            && self.placing.owner.is_none()
+            && self.write_options.owner.is_none()
             && let Some(old) = dest.stat(id)?.filter(|old| old.kind == Type::File)
             && staged.stat(id)?.is_some_and(|new| (new.uid, new.gid) != (old.uid, old.gid))
         {
@@ -230,7 +230,7 @@ impl Landing {
                 Err(error)
                     if stayed
                         && error.kind() == ErrorKind::PermissionDenied
-                        && (self.placing.owner.is_none() || !self.is(id, WRONG_RIGHTS)) =>
+                        && (self.write_options.owner.is_none() || !self.is(id, WRONG_RIGHTS)) =>
                 {
                     if self.is(id, RETOUCH) {
                         let path = self.manifest().path(id);

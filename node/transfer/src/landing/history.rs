@@ -8,11 +8,12 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 
-use covey_job::JobId;
-use covey_link::{disk, frame};
+use covey_base::{disk, frame};
+use covey_types::JobId;
 use serde::{Deserialize, Serialize};
 
 use super::claim::{Claim, Names, overlap};

@@ -87,7 +87,7 @@ impl Landing {
     pub(super) fn prepare_folder(&self, id: EntryId, folder: &Folder) -> io::Result<bool> {
         let mut dest = self.at_dest();
         // A merge copies to another file system, and the copies inherit there.
-        let unfit = if self.placing.atomic { PLANTED } else { PLANTED | OTHER_DEVICE };
+        let unfit = if self.write_options.atomic { PLANTED } else { PLANTED | OTHER_DEVICE };
         let is_model = self.is(id, EXISTS) && !self.is(id, unfit);
         let model = match is_model.then(|| dest.enter(id)).transpose() {
             Err(error) if error.kind() == ErrorKind::NotFound => None,

@@ -34,8 +34,9 @@ use covey_chunking::{
     Anchors, EntryId, Filter, FilterRules, Kind, Manifest, Meta, Payload, PieceIndex, Segment,
     VerifiedPiece,
 };
-use covey_job::{JobId, Placing};
-use covey_link::PublicKey;
+use covey_pki::PublicKey;
+use covey_spec::WriteOptions;
+use covey_types::JobId;
 
 pub use self::history::History;
 pub(crate) use self::history::Turn;
@@ -106,7 +107,7 @@ pub(crate) struct Request {
     pub(crate) turn: Arc<Turn>,
     pub(crate) acting: Acting,
     pub(crate) dest: String,
-    pub(crate) placing: Placing,
+    pub(crate) write_options: WriteOptions,
     pub(crate) rules: FilterRules,
     /// Hears of the staging's path, once there is one.
     pub(crate) staged_at: Box<dyn Fn(std::path::PathBuf) + Send + Sync>,
@@ -115,7 +116,7 @@ pub(crate) struct Request {
 pub(crate) struct Landing {
     pub(crate) payload: Payload,
     job: JobId,
-    placing: Placing,
+    write_options: WriteOptions,
     rules: FilterRules,
     filter: Filter,
     /// The owner that the push gives.
@@ -158,28 +159,35 @@ fn folder_name(manifest: &Manifest) -> &[u8] {
 impl Landing {
     /// Looks at the destination, takes up any earlier staging, and checks for space.
     pub(crate) fn open(payload: Payload, request: Request) -> anyhow::Result<Self> {
-        let Request { job, key, turn, acting, dest, mut placing, rules, staged_at } = request;
-        placing.atomic &= !payload.manifest().is_one_file();
+        let Request { job, key, turn, acting, dest, mut write_options, rules, staged_at } = request;
+        write_options.atomic &= !payload.manifest().is_one_file();
         let filter = Filter::new(&rules)
             .and_then(|filter| filter.in_folder(folder_name(payload.manifest())))
             .map_err(anyhow::Error::msg)?;
-        let owner = placing.owner.as_deref().map(Owner::find).transpose()?.unwrap_or_default();
+        let owner =
+            write_options.owner.as_deref().map(Owner::find).transpose()?.unwrap_or_default();
         ensure!(
-            os::HAS_MODES || placing.mode.is_none(),
+            os::HAS_MODES || write_options.mode.is_none(),
             "--mode does not apply on Windows, where a file takes its folder's access rules"
         );
         if let Some((id, error)) = os::find_unfit(payload.manifest()) {
             let path = payload.manifest().path(id);
             bail!("cannot write {}: {error}", String::from_utf8_lossy(&path));
         }
-        let place = Place::find(&acting, &dest, payload.manifest(), &placing)?;
+        let place = Place::find(&acting, &dest, payload.manifest(), &write_options)?;
         let landing = Self {
-            staging: Staging::for_place(&place, payload.manifest(), &placing, key, staged_at)?,
+            staging: Staging::for_place(
+                &place,
+                payload.manifest(),
+                &write_options,
+                key,
+                staged_at,
+            )?,
             states: payload.manifest().ids().map(|_| AtomicU32::new(0)).collect(),
             marks: payload.manifest().ids().map(|_| Marks::default()).collect(),
             payload,
             job,
-            placing,
+            write_options,
             rules,
             filter,
             owner,
@@ -199,7 +207,7 @@ impl Landing {
     }
 
     pub(crate) fn write(&self, piece: &VerifiedPiece) -> anyhow::Result<()> {
-        if self.placing.rehearse {
+        if self.write_options.rehearse {
             self.compare_pack(piece);
             return Ok(());
         }
@@ -219,7 +227,7 @@ impl Landing {
 
     /// Reads a piece that has been written or kept, before, during or after the commit.
     pub(crate) fn read(&self, piece: PieceIndex, bytes: &mut [u8]) -> anyhow::Result<()> {
-        if self.placing.rehearse && self.held_packs.read(piece, bytes) {
+        if self.write_options.rehearse && self.held_packs.read(piece, bytes) {
             return Ok(());
         }
         let (mut dest, mut staged) = (self.at_dest(), self.in_staging());
@@ -349,7 +357,7 @@ impl Landing {
     /// A file's set-id bits are dropped unless `--mode` gives them, since its owner is not kept.
     fn meta(&self, id: EntryId) -> Meta {
         let entry = self.manifest().entry(id);
-        let mode = match (entry.kind, self.placing.mode) {
+        let mode = match (entry.kind, self.write_options.mode) {
             (Kind::Folder { .. }, Some(mode)) => (mode & 0o777) | (mode & 0o444) >> 2,
             (Kind::Folder { .. }, None) => entry.meta.mode,
             (_, given) => given.unwrap_or(entry.meta.mode & 0o777),

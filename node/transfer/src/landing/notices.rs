@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use covey_job::Outcome;
+use covey_report::Outcome;
 
 /// Leaves room for a count under each verb.
 const MAX_NAMED: usize = Outcome::MAX_NOTICES - 8;

@@ -8,7 +8,7 @@ use std::path::{Component, Path, PathBuf, is_separator};
 
 use anyhow::{Context, ensure};
 use covey_chunking::{Filter, Manifest};
-use covey_job::Placing;
+use covey_spec::WriteOptions;
 
 use super::cause::NO_INODES;
 use super::rights::is_planted;
@@ -41,7 +41,7 @@ impl Place {
         acting: &Acting,
         dest: &str,
         manifest: &Manifest,
-        placing: &Placing,
+        write_options: &WriteOptions,
     ) -> anyhow::Result<Self> {
         let given = acting.resolve(dest)?;
         let names_folder = matches!(dest.rsplit(is_separator).next(), Some("" | "." | ".." | "~"));
@@ -67,18 +67,20 @@ impl Place {
         } else {
             path.clone()
         };
-        let is_given = is_there && !placing.atomic;
+        let is_given = is_there && !write_options.atomic;
         let (folder, name) = match (real.parent(), real.file_name()) {
             _ if is_given => (&*real, &b"."[..]),
             (Some(parent), Some(name)) => (parent, name.as_encoded_bytes()),
             _ => anyhow::bail!("{}: it has no folder above it", cannot_write()),
         };
-        let is_missing = placing.rehearse && !folder.exists();
+        let is_missing = write_options.rehearse && !folder.exists();
         let nearest = folder.ancestors().find(|it| !is_missing || it.exists()).unwrap_or(folder);
         let opened = create_folders(nearest).and_then(|()| Folder::open(nearest));
         let site = Site::new(opened.with_context(cannot_write)?, name);
-        let basis =
-            placing.basis.as_deref().and_then(|glob| find_basis(acting, glob, &real, manifest));
+        let basis = write_options
+            .basis
+            .as_deref()
+            .and_then(|glob| find_basis(acting, glob, &real, manifest));
         let site_path = nearest.canonicalize().unwrap_or_else(|_| nearest.into());
         let real = if is_missing { real.clone() } else { site_path.join(os::name_of(name)) };
         let is_in_planted = PathBuf::from_iter(real.components()).ancestors().any(is_planted_at);

@@ -36,7 +36,7 @@ impl Landing {
                 self.set(id, if basis.stat(id).is_ok_and(has) { BASIS } else { 0 });
             }
         }
-        if !self.placing.rehearse
+        if !self.write_options.rehearse
             && self.staging.adopt()
             && let Some(site) = self.staging.made()
         {
@@ -47,7 +47,7 @@ impl Landing {
         let may_share = |id| self.payload.is_large(id) && self.is(id, EXISTS | BASIS);
         let new = files().filter(|&id| !self.is(id, KEEPABLE | PRIMED) && !may_share(id));
         self.check_space(0, new.map(|id| self.needed_bytes(id)).fold(0, u64::saturating_add))?;
-        if self.placing.rehearse {
+        if self.write_options.rehearse {
             return Ok(());
         }
         files()
@@ -57,7 +57,7 @@ impl Landing {
 
     /// An atomic switch spares nothing.
     pub(super) fn removal_filter(&self) -> Option<Filter> {
-        Filter::new(&FilterRules::default()).ok().filter(|_| self.placing.atomic)
+        Filter::new(&FilterRules::default()).ok().filter(|_| self.write_options.atomic)
     }
 
     /// Makes a large file in staging, as a clone of its older version if the file system can.
@@ -97,9 +97,10 @@ impl Landing {
         dest: &mut Cursor,
     ) -> io::Result<State> {
         let (manifest, Some(old)) = (self.manifest(), old) else { return Ok(0) };
-        let Self { placing, owner, .. } = self;
+        let Self { write_options, owner, .. } = self;
         let (mut meta, kind) = (self.meta(id), manifest.entry(id).kind);
-        let clears = id > 0 && (placing.atomic || (placing.delete && self.filter.is_empty()));
+        let clears =
+            id > 0 && (write_options.atomic || (write_options.delete && self.filter.is_empty()));
         let is_mount = |(folder, name): (&Folder, &[u8])| folder.is_mount(name);
         let mut ownership = self.compare_ownership(id, &old, dest)?;
         if ownership & PLANTED == 0 && self.keeps_mask(id, &old, dest)? {
@@ -107,7 +108,7 @@ impl Landing {
             meta.mode = acl::with_mask_of(meta.mode, old.meta.mode);
         }
         // A folder that is merged into is not replaced, so it stays whoever's it is.
-        let is_merged = old.kind == Type::Folder && !placing.atomic;
+        let is_merged = old.kind == Type::Folder && !write_options.atomic;
         let owned = owner.uid.is_none_or(|uid| uid == old.uid)
             && owner.gid.is_none_or(|gid| gid == old.gid)
             && (ownership & PLANTED == 0 || is_merged);
@@ -117,7 +118,7 @@ impl Landing {
             (_, Type::Special) if !clears => {
                 return Err(io::Error::other("it is a device, socket or FIFO"));
             }
-            (_, Type::Folder) if placing.atomic && dest.locate(id).and_then(is_mount)? => {
+            (_, Type::Folder) if write_options.atomic && dest.locate(id).and_then(is_mount)? => {
                 return Err(io::Error::other("it is a mount point, so --atomic cannot replace it"));
             }
             (Kind::Folder { .. }, Type::Folder) => {
@@ -145,12 +146,12 @@ impl Landing {
                 // Another name of the old file, or a reader of the old folder, must see no change.
                 let may_own = [0, old.uid].contains(&self.user.uid);
                 let stays_as = |meta| match owned && meta == old.meta {
-                    true => may_own || !placing.atomic,
-                    false => may_own && old.links == 1 && !placing.atomic,
+                    true => may_own || !write_options.atomic,
+                    false => may_own && old.links == 1 && !write_options.atomic,
                 };
                 // A push gives no set-id bits, but takes none from a file that is just as the source's.
                 let with_set_id = manifest.entry(id).meta.mode;
-                if placing.mode.is_none()
+                if write_options.mode.is_none()
                     && owned
                     && old.meta.mode == with_set_id
                     && stays_as(Meta { mode: with_set_id, ..meta })
@@ -187,7 +188,9 @@ impl Landing {
             (self.manifest().entry(id).kind, old.kind),
             (Kind::File { .. }, Type::File) | (Kind::Folder { .. }, Type::Folder)
         );
-        if !is_same_kind || self.placing.mode.is_some() || group_bits(old.meta.mode) & !pushed == 0
+        if !is_same_kind
+            || self.write_options.mode.is_some()
+            || group_bits(old.meta.mode) & !pushed == 0
         {
             return Ok(false);
         }
@@ -221,7 +224,7 @@ impl Landing {
     /// Fails if a file that is to be replaced is a mount point. It asks the kernel only where a rename
     /// would not say so before harm is done.
     pub(super) fn check_not_mounted(&self, id: EntryId, dest: &mut Cursor) -> io::Result<()> {
-        if self.placing.atomic && self.is(id, EXISTS) {
+        if self.write_options.atomic && self.is(id, EXISTS) {
             let (folder, name) = dest.locate(id)?;
             if folder.is_mounted_file(name) {
                 return Err(io::Error::other(MOUNTED_FILE));

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 
 use covey_chunking::{EntryId, Kind, PieceIndex, VerifiedPiece};
-use covey_job::Outcome;
+use covey_report::Outcome;
 
 use super::cause::MOUNTED_FILE;
 use super::notices::Notices;
@@ -55,7 +55,7 @@ impl Landing {
     /// Whether a piece that counts as stored can be read. A dry run passes over those that it lacks.
     pub(crate) fn can_serve(&self, piece: PieceIndex) -> bool {
         let is_here = |id| self.is(id, SAME_SIZE) && !self.is(id, DIFFERS);
-        !self.placing.rehearse
+        !self.write_options.rehearse
             || self.held_packs.has(piece)
             || self.payload.segments(piece).iter().all(|it| is_here(it.entry))
     }
@@ -65,7 +65,7 @@ impl Landing {
         let (manifest, mut notices, mut dest) =
             (self.manifest(), Notices::default(), self.at_dest());
         self.name_blockers(&mut notices)?;
-        if self.placing.removes() {
+        if self.write_options.removes() {
             let everything = self.removal_filter();
             self.remove_extras(everything.as_ref().unwrap_or(&self.filter), true, &mut notices)?;
         }

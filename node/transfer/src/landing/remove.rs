@@ -225,7 +225,7 @@ impl Landing {
             notices: Some((notices, self.delete_verb())),
             pretends,
             // An atomic switch succeeds even if the old folder cannot be removed afterwards.
-            checks_access: self.placing.rehearse && !self.placing.atomic,
+            checks_access: self.write_options.rehearse && !self.write_options.atomic,
         };
         let (manifest, mut dest) = (self.manifest(), self.at_dest());
         let is_old_folder = |&id: &EntryId| {
@@ -250,6 +250,6 @@ impl Landing {
     }
 
     fn delete_verb(&self) -> &'static str {
-        if self.placing.rehearse { "would delete" } else { "deleted" }
+        if self.write_options.rehearse { "would delete" } else { "deleted" }
     }
 }

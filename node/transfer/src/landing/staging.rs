@@ -8,14 +8,16 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use anyhow::Context;
+use covey_base::frame;
 use covey_chunking::Manifest;
-use covey_job::Placing;
-use covey_link::{PublicKey, frame};
+use covey_pki::PublicKey;
+use covey_spec::WriteOptions;
 
 use super::inherit::Inheritance;
 use super::place::Place;
@@ -78,13 +80,13 @@ impl Staging {
     pub(super) fn for_place(
         Place { path, real, site, site_path, is_missing, .. }: &Place,
         manifest: &Manifest,
-        placing: &Placing,
+        write_options: &WriteOptions,
         key: PublicKey,
         announce: Box<dyn Fn(PathBuf) + Send + Sync>,
     ) -> anyhow::Result<Self> {
         let cannot_write = || format!("cannot write {}", path.display());
         let kind = if manifest.is_one_file() { Type::File } else { Type::Folder };
-        let merges = kind == Type::Folder && !placing.atomic && !is_missing;
+        let merges = kind == Type::Folder && !write_options.atomic && !is_missing;
         let inside = site.folder.enter(&site.name).ok().filter(|_| merges);
         let is_inside = inside.is_some();
         let (home, home_path, name) = match inside {
@@ -283,7 +285,7 @@ impl Drop for CommitLock<'_> {
 }
 
 pub(super) fn random_name() -> Vec<u8> {
-    name_for(&covey_link::random())
+    name_for(&covey_base::random())
 }
 
 fn name_for(bytes: &[u8; 32]) -> Vec<u8> {

@@ -16,7 +16,7 @@ const CHEAP_INDEX_BYTES: u64 = 64 << 20;
 const MOVED_AFTER_PIECES: u32 = 8;
 
 /// Goes through the pieces in order, looking for each at its own place in staging or in an older file.
-pub(crate) struct Surveyor<'a> {
+pub(crate) struct LocalScan<'a> {
     landing: &'a Landing,
     book: &'a HashBook,
     bytes: Vec<u8>,
@@ -24,14 +24,14 @@ pub(crate) struct Surveyor<'a> {
 }
 
 impl Landing {
-    pub(crate) fn surveyor<'a>(&'a self, book: &'a HashBook) -> Surveyor<'a> {
-        Surveyor { landing: self, book, bytes: Vec::new(), misses: 0 }
+    pub(crate) fn surveyor<'a>(&'a self, book: &'a HashBook) -> LocalScan<'a> {
+        LocalScan { landing: self, book, bytes: Vec::new(), misses: 0 }
     }
 
     /// Whether this host has anything that a piece might be made from. A dry run surveys every piece,
     /// so as to fetch none that it does not need.
     pub(crate) fn may_have(&self, piece: PieceIndex) -> bool {
-        self.placing.rehearse
+        self.write_options.rehearse
             || self
                 .payload
                 .segments(piece)
@@ -40,7 +40,7 @@ impl Landing {
     }
 }
 
-impl Surveyor<'_> {
+impl LocalScan<'_> {
     /// Says whether the piece has been stored. Its hash must be in the book.
     pub(crate) fn survey(
         &mut self,
@@ -48,7 +48,7 @@ impl Surveyor<'_> {
         is_stopped: &dyn Fn() -> bool,
     ) -> anyhow::Result<bool> {
         let landing = self.landing;
-        if landing.placing.rehearse {
+        if landing.write_options.rehearse {
             return Ok(self.rehearse(piece));
         }
         let Some(Segment { entry, offset, length, .. }) = landing.payload.range(piece) else {

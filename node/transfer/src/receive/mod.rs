@@ -1,51 +1,54 @@
 //! The receiving end of a transfer, and its handle.
 
-mod feeders;
 mod stock;
 mod survey;
 mod transfer;
+mod uploaders;
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use covey_chunking::{FilterRules, Shape};
-use covey_job::wire::Peer;
-use covey_job::{HostId, JobId, Outcome, Placing};
-use covey_link::{Identity, Link, PublicKey};
+use covey_chunking::{FilterRules, PayloadDescriptor};
+use covey_link::Link;
+use covey_pki::{Identity, PublicKey};
+use covey_report::Outcome;
+use covey_spec::WriteOptions;
+use covey_types::{HostId, JobId};
+use covey_wire::Peer;
 use tokio::sync::{mpsc, watch};
 
-pub(crate) use self::stock::Stock;
-use crate::{Actor, Cap, History};
+pub(crate) use self::stock::PieceStore;
+use crate::{History, RateCap, RunAs};
 
 #[derive(Clone)]
 pub struct ReceiveJob {
     pub id: JobId,
-    pub shape: Shape,
+    pub shape: PayloadDescriptor,
     pub source_key: PublicKey,
     /// The source lists its files anew for each link, so a piece that has changed ends only the link.
     pub is_pull: bool,
-    pub actor: Actor,
-    /// With its macros expanded, as is the basis in `placing`.
+    pub actor: RunAs,
+    /// With its macros expanded, as is the basis in `write_options`.
     pub dest: String,
-    pub placing: Placing,
+    pub write_options: WriteOptions,
     pub filter: FilterRules,
     /// The limit on the whole task.
     pub limit: Option<Duration>,
     /// How long nothing may arrive before the host gives up by itself.
     pub idle_limit: Duration,
     pub bytes_per_second: Option<u64>,
-    pub cap: Cap,
+    pub cap: RateCap,
     pub history: History,
 }
 
 /// A way to get or give pieces.
 pub enum Arrival {
     /// Hosts to dial and take from, and the ticket to show them.
-    Feeders { ticket: Vec<u8>, feeders: Vec<Peer> },
+    Uploaders { ticket: Vec<u8>, uploaders: Vec<Peer> },
     /// A link from a host whose ticket has been checked.
-    Taker { host: HostId, link: Box<Link> },
+    Downloader { host: HostId, link: Box<Link> },
     /// A link from one who claims to be the source.
     Source { link: Box<Link> },
     /// A host that has been revoked.

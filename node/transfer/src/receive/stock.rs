@@ -4,15 +4,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, RwLock};
 
 use anyhow::Context;
-use covey_chunking::{Payload, PieceIndex, Segment, Shape, VerifiedPiece};
+use covey_chunking::{Payload, PayloadDescriptor, PieceIndex, Segment, VerifiedPiece};
 use covey_swarm::{HashBook, Violation};
 
 use crate::landing::{Landing, Request};
 use crate::shelf::Store;
 
-pub(crate) struct Stock {
+pub(crate) struct PieceStore {
     pub(crate) book: Arc<HashBook>,
-    pub(crate) shape: Shape,
+    pub(crate) shape: PayloadDescriptor,
     listing: RwLock<Vec<u8>>,
     landing: OnceLock<Landing>,
     claimed: Box<[AtomicBool]>,
@@ -20,8 +20,8 @@ pub(crate) struct Stock {
     is_open: RwLock<bool>,
 }
 
-impl Stock {
-    pub(super) fn new(book: Arc<HashBook>, shape: Shape) -> Self {
+impl PieceStore {
+    pub(super) fn new(book: Arc<HashBook>, shape: PayloadDescriptor) -> Self {
         let unfilled = || vec![0; shape.listing.size_bytes() as usize];
         Self {
             book,
@@ -84,7 +84,7 @@ impl Stock {
     }
 }
 
-impl Store for Stock {
+impl Store for PieceStore {
     fn length(&self, piece: PieceIndex) -> usize {
         self.landing()
             .map_or_else(|| self.shape.listing.length(piece), |it| it.payload.length(piece))

@@ -8,7 +8,7 @@ use covey_chunking::PieceIndex;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
-use super::Stock;
+use super::PieceStore;
 use crate::landing::Request;
 
 pub(super) enum Finding {
@@ -43,7 +43,7 @@ impl Survey {
     }
 
     /// Call it once the whole manifest is here.
-    pub(super) fn start(&mut self, stock: Arc<Stock>) {
+    pub(super) fn start(&mut self, stock: Arc<PieceStore>) {
         let (sender, shared) = (self.sender.clone(), self.shared.clone());
         self.thread = self.request.take().map(|request| {
             tokio::task::spawn_blocking(move || {
@@ -75,7 +75,12 @@ impl Survey {
 }
 
 impl Shared {
-    fn run(&self, stock: &Stock, request: Request, tell: &dyn Fn(Finding)) -> anyhow::Result<()> {
+    fn run(
+        &self,
+        stock: &PieceStore,
+        request: Request,
+        tell: &dyn Fn(Finding),
+    ) -> anyhow::Result<()> {
         let (landing, pieces) =
             (stock.open_landing(request)?, stock.shape.listing_pieces()..stock.shape.piece_count);
         let (mut surveyor, mut gate) = (landing.surveyor(&stock.book), None);

@@ -7,25 +7,27 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use covey_base::frame;
 use covey_chunking::{FileTree, PieceIndex};
-use covey_job::{Outcome, Status, format_duration};
-use covey_link::{Identity, frame};
-use covey_swarm::{HashBook, Serve, TakerKind, Upload};
+use covey_pki::Identity;
+use covey_report::{Outcome, Status};
+use covey_swarm::{DownloaderKind, HashBook, Serve, Upload};
+use covey_types::format_duration;
 use tokio::time::{Instant, sleep_until};
 
-use super::feeders::{Feeders, Gain};
 use super::survey::{Finding, Survey};
-use super::{Arrival, Inbox, ReceiveJob, Report, Stock};
+use super::uploaders::{Gain, Uploaders};
+use super::{Arrival, Inbox, PieceStore, ReceiveJob, Report};
 use crate::actor::Acting;
-use crate::feed::{TakerId, Takers};
+use crate::feed::{DownloaderId, Downloaders};
 use crate::landing::{History, Landing, Request, Turn};
 use crate::link_end::LinkEnd;
 use crate::pace::Pacer;
 use crate::runtime;
 use crate::seal::Seal;
-use crate::shelf::{Shelf, Store};
+use crate::shelf::{PieceCache, Store};
 
-/// However short `--lost-after` is, finding new feeders may take this long.
+/// However short `--lost-after` is, finding new uploaders may take this long.
 const MIN_IDLE_LIMIT: Duration = Duration::from_secs(60);
 /// Peers lag by some tens of pieces.
 const SHELF_BYTES: isize = 24 << 20;
@@ -38,7 +40,7 @@ pub(super) fn receive(
     inbox: Inbox,
 ) -> anyhow::Result<()> {
     job.shape.check().context("the source is at fault")?;
-    let history = if job.placing.rehearse { &History::default() } else { &job.history };
+    let history = if job.write_options.rehearse { &History::default() } else { &job.history };
     let mut run = Run {
         turn: Arc::new(history.begin(job.id, &job.dest)),
         acting: job.actor.assume()?,
@@ -71,9 +73,9 @@ struct Run {
 struct Transfer {
     job: ReceiveJob,
     run: Run,
-    stock: Arc<Stock>,
-    feeders: Feeders,
-    takers: Takers<Upload>,
+    stock: Arc<PieceStore>,
+    uploaders: Uploaders,
+    downloaders: Downloaders<Upload>,
     survey: Survey,
     staged_at: Arc<OnceLock<PathBuf>>,
     listing_missing: u32,
@@ -109,23 +111,23 @@ impl Transfer {
             turn: run.turn.clone(),
             acting: run.acting.clone(),
             dest: job.dest.clone(),
-            placing: job.placing.clone(),
+            write_options: job.write_options.clone(),
             rules: job.filter.clone(),
             staged_at: Box::new(move |path| {
                 report(Report::Staging(noted.get_or_init(|| path).clone()))
             }),
         };
-        let stock = Arc::new(Stock::new(book.clone(), shape.clone()));
-        let shelf = Arc::new(Shelf::new(stock.clone(), &shape, SHELF_BYTES));
+        let stock = Arc::new(PieceStore::new(book.clone(), shape.clone()));
+        let shelf = Arc::new(PieceCache::new(stock.clone(), &shape, SHELF_BYTES));
         let pacer = |cap: &Option<_>| Pacer::new(job.bytes_per_second, cap.clone());
         Ok(Self {
-            takers: Takers::new(
+            downloaders: Downloaders::new(
                 Upload::new(shape.piece_count),
                 book,
                 Some(shelf.clone()),
                 pacer(&job.cap.up),
             ),
-            feeders: Feeders::new(identity, &job, stock.clone(), shelf, pacer(&job.cap.down)),
+            uploaders: Uploaders::new(identity, &job, stock.clone(), shelf, pacer(&job.cap.down)),
             survey: Survey::new(request),
             listing_missing: shape.listing_pieces(),
             surveyed: false,
@@ -142,11 +144,11 @@ impl Transfer {
     /// meanwhile, and so may have replaced the files or the staging that this one counted on.
     async fn run(mut self) -> Option<Run> {
         let fetched = self.fetch().await;
-        self.feeders.close_all();
+        self.uploaders.close_all();
         self.survey.stop().await;
         self.stock.close();
-        self.run.received_bytes += self.feeders.received_bytes();
-        self.run.peer_bytes += self.feeders.peer_bytes();
+        self.run.received_bytes += self.uploaders.received_bytes();
+        self.run.peer_bytes += self.uploaders.peer_bytes();
         let worth_it = self.run.inbox.done_bytes.load(Ordering::Relaxed) >= WORTH_RESUMING_BYTES
             || self.stock.landing().is_some_and(Landing::is_resumed);
         let keep = worth_it && matches!(fetched, Err(Stop::Interrupted(..)));
@@ -172,7 +174,7 @@ impl Transfer {
         let committed = outcome.status == Status::Ok;
         outcome.peer_bytes = Some(self.run.peer_bytes).filter(|&it| it > 0);
         outcome.size_bytes =
-            (committed && !self.job.placing.rehearse).then_some(self.job.shape.data_bytes);
+            (committed && !self.job.write_options.rehearse).then_some(self.job.shape.data_bytes);
         (self.run.inbox.report)(Report::Finished(outcome.into(), kept));
         if committed {
             self.feed().await;
@@ -206,12 +208,12 @@ impl Transfer {
         if self.listing_missing == 0 {
             self.survey.start(self.stock.clone());
         }
-        while self.feeders.download.poll_timeout().is_some() || !self.surveyed {
+        while self.uploaders.download.poll_timeout().is_some() || !self.surveyed {
             // Setting a timer is dear, so one that is early is left to fire and be set again.
             let due = [
                 self.job.limit,
-                self.takers.serve.poll_timeout(),
-                self.feeders.download.poll_timeout(),
+                self.downloaders.serve.poll_timeout(),
+                self.uploaders.download.poll_timeout(),
             ];
             let due = self.run.began
                 + due
@@ -228,20 +230,20 @@ impl Transfer {
                     return Err(if discard { Stop::Discarded } else { Stop::Interrupted(Outcome::cancelled().into()) });
                 }
                 Some(arrival) = self.run.inbox.arrivals.recv() => self.handle_arrival(arrival),
-                Some(first) = self.feeders.events.recv() => {
+                Some(first) = self.uploaders.events.recv() => {
                     let mut next = Some(first);
                     // All the news first: a pick is only as good as what it knows.
                     while let Some((id, event)) = next {
                         let now = self.run.began.elapsed();
-                        if let Some(gain) = self.feeders.handle(now, id, event).map_err(Stop::Failed)? {
+                        if let Some(gain) = self.uploaders.handle(now, id, event).map_err(Stop::Failed)? {
                             self.handle_gain(now, gain);
                         }
-                        next = self.feeders.events.try_recv().ok();
+                        next = self.uploaders.events.try_recv().ok();
                     }
                 }
                 () = &mut timer => self.handle_timeout()?,
-                Some((id, event)) = self.takers.events.recv() => {
-                    log_taker_end(self.takers.handle(self.run.began.elapsed(), id, event));
+                Some((id, event)) = self.downloaders.events.recv() => {
+                    log_downloader_end(self.downloaders.handle(self.run.began.elapsed(), id, event));
                 }
                 Some(finding) = self.survey.findings.recv() => self.handle_finding(finding).map_err(Stop::Failed)?,
             }
@@ -249,8 +251,8 @@ impl Transfer {
                 Report::Starved if self.survey.is_busy() => {}
                 report => (self.run.inbox.report)(report),
             };
-            self.feeders.flush(self.run.began.elapsed(), &report);
-            self.takers.flush();
+            self.uploaders.flush(self.run.began.elapsed(), &report);
+            self.downloaders.flush();
         }
         Ok(())
     }
@@ -262,10 +264,10 @@ impl Transfer {
         }
         // A page may have come on a link that ended before it could say so.
         self.survey.wake();
-        if self.survey.is_busy() || self.feeders.has_received_more() {
+        if self.survey.is_busy() || self.uploaders.has_received_more() {
             self.gained_at = now;
         }
-        let sealing = self.stock.landing().filter(|_| self.feeders.download.has_every_piece());
+        let sealing = self.stock.landing().filter(|_| self.uploaders.download.has_every_piece());
         let idle_limit = self.job.idle_limit.max(MIN_IDLE_LIMIT)
             + sealing.map_or(Duration::ZERO, |it| Seal::longest_making(it.payload.manifest()));
         if now >= self.gained_at + idle_limit {
@@ -273,23 +275,23 @@ impl Transfer {
             let outcome = Outcome::failed(format_args!("no piece has arrived for {idle}"));
             return Err(Stop::Interrupted(outcome.into()));
         }
-        self.feeders.download.handle_timeout(now);
-        self.takers.serve.handle_timeout(now);
+        self.uploaders.download.handle_timeout(now);
+        self.downloaders.serve.handle_timeout(now);
         Ok(())
     }
 
     fn handle_arrival(&mut self, arrival: Arrival) {
         match arrival {
-            Arrival::Feeders { ticket, feeders } => self.feeders.dial(&ticket, feeders),
+            Arrival::Uploaders { ticket, uploaders } => self.uploaders.dial(&ticket, uploaders),
             Arrival::Sink { .. } => {}
             Arrival::Shun { host } => {
-                self.takers.shun(host);
-                self.feeders.shun(host);
+                self.downloaders.ban_peer(host);
+                self.uploaders.ban_peer(host);
             }
-            Arrival::Source { link } => self.feeders.accept_source(*link, false),
-            Arrival::Bridge { link } => self.feeders.accept_source(*link, true),
-            Arrival::Taker { host, link } => {
-                _ = self.takers.add((host, TakerKind::Host), async { Ok(*link) })
+            Arrival::Source { link } => self.uploaders.accept_source(*link, false),
+            Arrival::Bridge { link } => self.uploaders.accept_source(*link, true),
+            Arrival::Downloader { host, link } => {
+                _ = self.downloaders.add((host, DownloaderKind::Host), async { Ok(*link) })
             }
         }
     }
@@ -297,11 +299,11 @@ impl Transfer {
     fn handle_gain(&mut self, now: Duration, gain: Gain) {
         self.gained_at = now;
         match gain {
-            Gain::Seal => self.takers.serve.handle_seal(),
+            Gain::Seal => self.downloaders.serve.handle_seal(),
             Gain::Piece(piece) => self.handle_stored(now, piece),
             Gain::Page => {
                 self.pages = self.stock.book.next_missing_page(self.pages);
-                self.takers.serve.handle_pages(self.pages);
+                self.downloaders.serve.handle_pages(self.pages);
                 self.survey.wake();
             }
         }
@@ -310,13 +312,13 @@ impl Transfer {
     fn handle_finding(&mut self, finding: Finding) -> anyhow::Result<()> {
         let now = self.run.began.elapsed();
         match finding {
-            Finding::NeedsHashes => self.feeders.subscribe(),
+            Finding::NeedsHashes => self.uploaders.subscribe(),
             Finding::Passed { gate, reused } => {
                 if reused {
-                    self.feeders.download.handle_reused(gate - 1);
+                    self.uploaders.download.handle_reused(gate - 1);
                     self.handle_gain(now, Gain::Piece(gate - 1));
                 }
-                self.feeders.download.handle_surveyed(now, gate);
+                self.uploaders.download.handle_surveyed(now, gate);
             }
             Finding::Ended(ended) => self.surveyed = ended.map(|()| true)?,
         }
@@ -326,7 +328,7 @@ impl Transfer {
     fn handle_stored(&mut self, now: Duration, piece: PieceIndex) {
         let is_data = self.stock.is_data(piece);
         if !is_data || self.stock.landing().is_none_or(|landing| landing.can_serve(piece)) {
-            self.takers.serve.handle_stored(now, piece);
+            self.downloaders.serve.handle_stored(now, piece);
         }
         if is_data {
             self.run.inbox.done_bytes.fetch_add(self.stock.length(piece) as u64, Ordering::Relaxed);
@@ -339,7 +341,7 @@ impl Transfer {
     }
 
     async fn commit(&mut self) -> anyhow::Result<Outcome> {
-        let (stock, rehearse) = (self.stock.clone(), self.job.placing.rehearse);
+        let (stock, rehearse) = (self.stock.clone(), self.job.write_options.rehearse);
         let committing = tokio::task::spawn_blocking(move || commit(&stock, rehearse));
         let feeding = async {
             self.feed().await;
@@ -355,23 +357,23 @@ impl Transfer {
     async fn feed(&mut self) {
         loop {
             // A page may have come with no event left to say so.
-            self.takers.serve.handle_pages(self.stock.book.next_missing_page(self.pages));
-            self.takers.flush();
+            self.downloaders.serve.handle_pages(self.stock.book.next_missing_page(self.pages));
+            self.downloaders.flush();
             tokio::select! {
                 arrival = self.run.inbox.arrivals.recv() => match arrival {
-                    Some(arrival @ (Arrival::Taker { .. } | Arrival::Shun { .. })) => self.handle_arrival(arrival),
+                    Some(arrival @ (Arrival::Downloader { .. } | Arrival::Shun { .. })) => self.handle_arrival(arrival),
                     Some(_) => {}
                     None => return,
                 },
-                Some((id, event)) = self.takers.events.recv() => {
-                    log_taker_end(self.takers.handle(self.run.began.elapsed(), id, event));
+                Some((id, event)) = self.downloaders.events.recv() => {
+                    log_downloader_end(self.downloaders.handle(self.run.began.elapsed(), id, event));
                 }
             }
         }
     }
 }
 
-fn commit(stock: &Stock, rehearse: bool) -> anyhow::Result<Outcome> {
+fn commit(stock: &PieceStore, rehearse: bool) -> anyhow::Result<Outcome> {
     const MISMATCH: &str =
         "the source changed during the transfer: its seal does not match its hashes";
     let landing = stock.landing().context("the destination was never opened")?;
@@ -386,7 +388,7 @@ fn commit(stock: &Stock, rehearse: bool) -> anyhow::Result<Outcome> {
     landing.commit(&seal, &stock.book)
 }
 
-fn log_taker_end(end: Option<(TakerId, LinkEnd)>) {
+fn log_downloader_end(end: Option<(DownloaderId, LinkEnd)>) {
     if let Some(((host, _), end @ (LinkEnd::Violation(_) | LinkEnd::File(_)))) = end {
         tracing::warn!("stopped feeding host {host}: {end}");
     }

@@ -1,16 +1,18 @@
 //! The source's hashing: of pieces just ahead of their sending, and of a lone file's holes.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::Context;
+use covey_base::frame;
 use covey_chunking::{FileTree, PieceHash};
-use covey_link::{Identity, frame};
+use covey_pki::Identity;
 use covey_swarm::HashBook;
 use tokio::sync::mpsc;
 
 use crate::Source;
-use crate::shelf::{Kept, Shelf, Store};
+use crate::shelf::{Kept, PieceCache, Store};
 
 const MAX_HOLE_THREADS: usize = 8;
 
@@ -18,7 +20,7 @@ pub(super) struct Hasher {
     pub(super) identity: Arc<Identity>,
     pub(super) source: Arc<Source>,
     pub(super) book: Arc<HashBook>,
-    pub(super) shelf: Arc<Shelf>,
+    pub(super) shelf: Arc<PieceCache>,
     pub(super) stopped: AtomicBool,
 }
 

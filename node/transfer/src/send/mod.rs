@@ -5,44 +5,49 @@ mod seeder;
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Context;
-use covey_chunking::{FilterRules, Shape};
-use covey_job::wire::{FromEnd, ToEnd};
-use covey_job::{JobId, Placing, short_error};
-use covey_link::{Identity, Link, frame};
+use covey_base::frame;
+use covey_chunking::{FilterRules, PayloadDescriptor};
+use covey_link::Link;
+use covey_pki::Identity;
+use covey_report::short_error;
+use covey_spec::WriteOptions;
+use covey_types::JobId;
+use covey_wire::{FromEndpoint, ToEndpoint};
 use tokio::sync::mpsc;
 
-use self::seeder::{Seeder, Taker};
+use self::seeder::{Downloader, Seeder};
 use crate::source::Purpose;
-use crate::{Actor, Cap, Source, runtime};
+use crate::{RateCap, RunAs, Source, runtime};
 
 #[derive(Clone)]
 pub struct SendJob {
     pub id: JobId,
     pub bytes_per_second: Option<u64>,
-    pub cap: Cap,
+    pub cap: RateCap,
 }
 
 /// Files on a host, which are listed and read as `actor`.
 #[derive(Clone)]
 pub struct Origin {
-    pub actor: Actor,
+    pub actor: RunAs,
     /// With its macros expanded.
     pub path: String,
     pub filter: FilterRules,
 }
 
 /// The handle of a push's source. Dropping it stops the source.
-pub struct Sender(mpsc::Sender<Taker>);
+pub struct Sender(mpsc::Sender<Downloader>);
 
 impl Sender {
     pub fn spawn(
         identity: Arc<Identity>,
         job: SendJob,
         source: Source,
-        tell: impl Fn(FromEnd) + Send + Sync + 'static,
+        tell: impl Fn(FromEndpoint) + Send + Sync + 'static,
     ) -> Self {
         Self::start(identity, job, |_| Ok(source), tell)
     }
@@ -51,32 +56,32 @@ impl Sender {
     pub fn spawn_on_host(
         identity: Arc<Identity>,
         job: SendJob,
-        (origin, placing): (Origin, Placing),
-        tell: impl Fn(FromEnd) + Send + Sync + 'static,
+        (origin, write_options): (Origin, WriteOptions),
+        tell: impl Fn(FromEndpoint) + Send + Sync + 'static,
     ) -> Self {
-        let open = move |tell: &dyn Fn(FromEnd)| {
+        let open = move |tell: &dyn Fn(FromEndpoint)| {
             let path = origin.actor.assume()?.resolve(&origin.path)?;
-            Source::for_push(&path, &origin.filter, &placing)
-                .inspect(|it| tell(FromEnd::Ready { shape: it.shape().clone() }))
+            Source::for_push(&path, &origin.filter, &write_options)
+                .inspect(|it| tell(FromEndpoint::Ready { shape: it.shape().clone() }))
         };
         Self::start(identity, job, open, tell)
     }
 
-    /// The tracker names far fewer takers at once than the queue holds.
-    pub fn handle(&self, order: ToEnd) {
-        _ = self.0.try_send(Taker::Named(order));
+    /// The tracker names far fewer downloaders at once than the queue holds.
+    pub fn handle(&self, order: ToEndpoint) {
+        _ = self.0.try_send(Downloader::Named(order));
     }
 
     fn start(
         identity: Arc<Identity>,
         job: SendJob,
-        open: impl FnOnce(&dyn Fn(FromEnd)) -> anyhow::Result<Source> + Send + 'static,
-        tell: impl Fn(FromEnd) + Send + Sync + 'static,
+        open: impl FnOnce(&dyn Fn(FromEndpoint)) -> anyhow::Result<Source> + Send + 'static,
+        tell: impl Fn(FromEndpoint) + Send + Sync + 'static,
     ) -> Self {
-        let ((sender, takers), tell) = (mpsc::channel(256), Arc::new(tell));
+        let ((sender, downloaders), tell) = (mpsc::channel(256), Arc::new(tell));
         let (on_loss, on_failure) = (tell.clone(), tell.clone());
         let fail = move |error| {
-            on_failure(FromEnd::Failed {
+            on_failure(FromEndpoint::Failed {
                 error: short_error(format!("{error:#}")),
                 is_denial: false,
             })
@@ -90,7 +95,7 @@ impl Sender {
             let size_bytes = source.shape().data_bytes;
             runtime::run(
                 size_bytes,
-                Seeder::new(identity, job, source).run(takers, Arc::default(), lost),
+                Seeder::new(identity, job, source).run(downloaders, Arc::default(), lost),
             )?
         };
         let (thread, fail_there) =
@@ -105,14 +110,14 @@ impl Sender {
 }
 
 /// The first message on a pull's link: what will be sent, or why nothing will.
-pub(crate) type Offer = Result<Shape, String>;
+pub(crate) type Offer = Result<PayloadDescriptor, String>;
 
 /// A host's part in a pull. Each link from the sink gets a fresh listing. Dropping it ends them.
 pub struct Provider {
     identity: Arc<Identity>,
     job: SendJob,
     origin: Origin,
-    current: Option<mpsc::Sender<Taker>>,
+    current: Option<mpsc::Sender<Downloader>>,
     /// How much has been offered, and how much there is.
     progress: [Arc<AtomicU64>; 2],
 }
@@ -130,7 +135,7 @@ impl Provider {
     pub fn serve(&mut self, mut link: Box<Link>) -> io::Result<()> {
         let (identity, job, origin) =
             (self.identity.clone(), self.job.clone(), self.origin.clone());
-        let ((sender, takers), [offered_bytes, total_bytes]) =
+        let ((sender, downloaders), [offered_bytes, total_bytes]) =
             (mpsc::channel(1), self.progress.clone());
         let (sink, agent) = (sender.downgrade(), tokio::runtime::Handle::current());
         self.current = Some(sender);
@@ -142,11 +147,11 @@ impl Provider {
             agent.block_on(frame::write(&mut link.stream, &offer))?;
             let source = source?;
             total_bytes.store(source.shape().data_bytes, Relaxed);
-            sink.upgrade().map(|sink| sink.try_send(Taker::Came(link)).is_ok());
+            sink.upgrade().map(|sink| sink.try_send(Downloader::Came(link)).is_ok());
             let size_bytes = source.shape().data_bytes;
             runtime::run(
                 size_bytes,
-                Seeder::new(identity, job, source).run(takers, offered_bytes, |_| false),
+                Seeder::new(identity, job, source).run(downloaders, offered_bytes, |_| false),
             )?
         };
         let logged = move || {

@@ -1,30 +1,31 @@
-//! The source's loop: hash, feed the takers, and seal.
+//! The source's loop: hash, feed the downloaders, and seal.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use covey_job::HostId;
-use covey_job::wire::{FromEnd, PayloadHello, ToEnd};
-use covey_link::{Identity, Link};
-use covey_swarm::{HashBook, Seed, Serve, TakerKind};
+use covey_link::Link;
+use covey_pki::Identity;
+use covey_swarm::{DownloaderKind, HashBook, Seed, Serve};
+use covey_types::HostId;
+use covey_wire::{FromEndpoint, PayloadHello, ToEndpoint};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
 use super::SendJob;
 use super::hasher::Hasher;
 use crate::Source;
-use crate::feed::{Takers, loss};
+use crate::feed::{Downloaders, loss};
 use crate::link_end::LinkEnd;
 use crate::pace::Pacer;
-use crate::shelf::Shelf;
+use crate::shelf::PieceCache;
 
 /// How far hashing may run ahead of sending. Within this, a piece is still cached or on the shelf.
 const HASH_AHEAD_BYTES: u32 = 16 << 20;
 const SHELF_BYTES: isize = 40 << 20;
 
-pub(super) enum Taker {
+pub(super) enum Downloader {
     /// One that the master has ordered.
-    Named(ToEnd),
+    Named(ToEndpoint),
     /// A pull's sink.
     Came(Box<Link>),
 }
@@ -32,7 +33,7 @@ pub(super) enum Taker {
 pub(super) struct Seeder {
     job: SendJob,
     hasher: Arc<Hasher>,
-    takers: Takers<Seed>,
+    downloaders: Downloaders<Seed>,
 }
 
 impl Seeder {
@@ -45,10 +46,10 @@ impl Seeder {
             &job.id.0.to_be_bytes(),
             signer,
         ));
-        let shelf = Arc::new(Shelf::new(source.clone(), &shape, SHELF_BYTES));
+        let shelf = Arc::new(PieceCache::new(source.clone(), &shape, SHELF_BYTES));
         let seed = Seed::new(shape.piece_count).with_listing(shape.listing_pieces());
         Self {
-            takers: Takers::new(
+            downloaders: Downloaders::new(
                 seed,
                 book.clone(),
                 Some(shelf.clone()),
@@ -59,12 +60,12 @@ impl Seeder {
         }
     }
 
-    /// Runs until `takers` is closed. `lost` hears of each link's end, and says whether to go on.
+    /// Runs until `downloaders` is closed. `lost` hears of each link's end, and says whether to go on.
     pub(super) async fn run(
         mut self,
-        mut takers: mpsc::Receiver<Taker>,
+        mut downloaders: mpsc::Receiver<Downloader>,
         offered_bytes: Arc<AtomicU64>,
-        lost: impl Fn(FromEnd) -> bool,
+        lost: impl Fn(FromEndpoint) -> bool,
     ) -> anyhow::Result<()> {
         let (began, shape) = (Instant::now(), self.hasher.source.shape().clone());
         // The hasher waits for room in this queue, which is emptied as pieces are needed.
@@ -72,58 +73,58 @@ impl Seeder {
         tokio::task::spawn_blocking(move || hasher.hash_pieces(&progress));
         let (mut sealing, mut hashed_count) = (None, 0);
         loop {
-            if self.takers.serve.wants_seal() && sealing.is_none() {
+            if self.downloaders.serve.wants_seal() && sealing.is_none() {
                 let hasher = self.hasher.clone();
                 sealing = Some(tokio::task::spawn_blocking(move || hasher.seal()));
             }
             let (seed, ahead) =
-                (&self.takers.serve, HASH_AHEAD_BYTES / shape.listing.piece_bytes());
+                (&self.downloaders.serve, HASH_AHEAD_BYTES / shape.listing.piece_bytes());
             let (due, horizon) = (seed.poll_timeout(), seed.horizon(ahead));
             offered_bytes.store(
                 shape.listing.offset(seed.offered()).min(shape.data_bytes),
                 Ordering::Relaxed,
             );
             tokio::select! {
-                taker = takers.recv() => match taker {
-                    Some(taker) => _ = self.add(taker).map_err(&lost),
+                downloader = downloaders.recv() => match downloader {
+                    Some(downloader) => _ = self.add(downloader).map_err(&lost),
                     None => return Ok(()),
                 },
                 Some(count) = hashed.recv(), if hashed_count < horizon => {
                     hashed_count = count?;
-                    self.takers.serve.handle_pages(self.hasher.book.page_number(hashed_count - 1) + 1);
-                    self.takers.serve.handle_hashed(hashed_count);
+                    self.downloaders.serve.handle_pages(self.hasher.book.page_number(hashed_count - 1) + 1);
+                    self.downloaders.serve.handle_hashed(hashed_count);
                 }
                 Some(sealed) = async { Some(sealing.as_mut()?.await) } => {
                     sealed??;
                     sealing = None;
-                    self.takers.serve.handle_seal();
+                    self.downloaders.serve.handle_seal();
                 }
-                Some((id, event)) = self.takers.events.recv() => match self.takers.handle(began.elapsed(), id, event) {
+                Some((id, event)) = self.downloaders.events.recv() => match self.downloaders.handle(began.elapsed(), id, event) {
                     Some((_, LinkEnd::File(error))) => return Err(error),
                     Some((who, end)) if !lost(loss(who, &end)) => return Ok(()),
                     _ => {}
                 },
                 () = sleep_until(began + due.unwrap_or_default()), if due.is_some() => {
-                    self.takers.serve.handle_timeout(began.elapsed());
+                    self.downloaders.serve.handle_timeout(began.elapsed());
                 }
             }
-            self.takers.flush();
+            self.downloaders.flush();
         }
     }
 
-    fn add(&mut self, taker: Taker) -> Result<(), FromEnd> {
+    fn add(&mut self, downloader: Downloader) -> Result<(), FromEndpoint> {
         let (identity, job) = (&self.hasher.identity, self.job.id);
-        match taker {
-            Taker::Named(ToEnd::Feed(peer)) => {
-                self.takers.dial(identity, peer, PayloadHello::Feed { job, pass: None })?
+        match downloader {
+            Downloader::Named(ToEndpoint::Feed(peer)) => {
+                self.downloaders.dial(identity, peer, PayloadHello::Feed { job, pass: None })?
             }
-            Taker::Named(ToEnd::Supply(peer)) => {
-                self.takers.dial(identity, peer, PayloadHello::Supply { job, pass: None })?
+            Downloader::Named(ToEndpoint::Supply(peer)) => {
+                self.downloaders.dial(identity, peer, PayloadHello::Supply { job, pass: None })?
             }
-            Taker::Named(ToEnd::Forget { host }) => self.takers.shun(host),
-            Taker::Named(_) => {}
-            Taker::Came(link) => {
-                _ = self.takers.add((HostId(0), TakerKind::Host), async { Ok(*link) })
+            Downloader::Named(ToEndpoint::Forget { host }) => self.downloaders.ban_peer(host),
+            Downloader::Named(_) => {}
+            Downloader::Came(link) => {
+                _ = self.downloaders.add((HostId(0), DownloaderKind::Host), async { Ok(*link) })
             }
         }
         Ok(())

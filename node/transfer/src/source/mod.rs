@@ -11,9 +11,9 @@ use std::sync::Mutex;
 
 use anyhow::{Context, ensure};
 use covey_chunking::{
-    EntryId, Filter, FilterRules, Kind, Manifest, Payload, PieceIndex, Segment, Shape,
+    EntryId, Filter, FilterRules, Kind, Manifest, Payload, PayloadDescriptor, PieceIndex, Segment,
 };
-use covey_job::Placing;
+use covey_spec::WriteOptions;
 
 use self::walk::Walk;
 use self::watch::{Change, Stamp, ends};
@@ -49,15 +49,19 @@ enum Root {
 
 impl Source {
     /// Lists a push's source. As in rsync, a folder with a slash after it stands for its contents.
-    pub fn for_push(path: &Path, rules: &FilterRules, placing: &Placing) -> anyhow::Result<Self> {
+    pub fn for_push(
+        path: &Path,
+        rules: &FilterRules,
+        write_options: &WriteOptions,
+    ) -> anyhow::Result<Self> {
         let source = Self::open(path, rules, Purpose::Push)?;
         let (manifest, shown) = (source.manifest(), path.display());
         ensure!(
-            !placing.delete || !manifest.is_one_file(),
+            !write_options.delete || !manifest.is_one_file(),
             "--delete needs a folder, and {shown} is a file"
         );
         ensure!(
-            !placing.removes() || manifest.is_one_file() || has_contents(manifest, false),
+            !write_options.removes() || manifest.is_one_file() || has_contents(manifest, false),
             "{shown} is empty, and would empty the destination; refusing"
         );
         Ok(source)
@@ -122,7 +126,7 @@ impl Source {
         })
     }
 
-    pub fn shape(&self) -> &Shape {
+    pub fn shape(&self) -> &PayloadDescriptor {
         self.payload.shape()
     }
 

@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use covey_job::Script;
+use covey_spec::Script;
 use rustix::fs::{StatVfsMountFlags, statvfs};
 
 use super::Account;

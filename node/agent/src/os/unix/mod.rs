@@ -17,7 +17,7 @@ pub(crate) use self::facts::{boot_id, facts};
 pub(crate) use self::files::*;
 pub(crate) use self::kernel::{
     has_blocked_reader, has_busy_filter, own_program, pam, reserve_ahead, share_one_heap,
-    shed_memory, tie_to_parent,
+    tie_to_parent, trim_heap,
 };
 pub(crate) use self::pipes::{Input, Output, input_of, readers_gone, unread_bytes};
 pub(crate) use self::process::is_unknown_format;

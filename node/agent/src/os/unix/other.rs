@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use anyhow::ensure;
-use covey_job::Limits;
+use covey_spec::Limits;
 use nix::unistd::{ForkResult, Pid};
 
 pub(crate) use crate::password::no_pam as pam;
@@ -26,7 +26,7 @@ pub(crate) fn reserve_ahead(_: &File, _bytes: u64) -> io::Result<()> {
 
 pub(crate) fn share_one_heap() {}
 
-pub(crate) fn shed_memory() {}
+pub(crate) fn trim_heap() {}
 
 /// A program on trial still stops when its stdin ends.
 pub(crate) fn tie_to_parent(_: &mut std::process::Command) {}

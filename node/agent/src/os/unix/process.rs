@@ -8,7 +8,7 @@ use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use covey_job::Priority;
+use covey_spec::CpuPriority;
 use nix::errno::Errno;
 use nix::unistd;
 
@@ -86,7 +86,7 @@ fn enter(
         procs.write_all(b"0").map_err(|_| (Step::Limits, Errno::last()))?;
     }
     login.enter().map_err(|errno| (Step::User, errno))?;
-    if launch.limits.priority == Priority::Batch {
+    if launch.limits.priority == CpuPriority::Batch {
         kernel::yield_to_others();
     }
     launch.account.assume().map_err(|errno| (Step::User, errno))?;

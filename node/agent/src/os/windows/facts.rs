@@ -44,7 +44,7 @@ pub(crate) fn facts() -> crate::os::Facts {
         _ => None,
     };
     let release = format!("{}.{}", version.dwMajorVersion, version.dwMinorVersion);
-    let (disk, mb) = (covey_link::disk_space(&system_root()).ok(), |it: u64| (it / MB).to_string());
+    let (disk, mb) = (covey_base::disk_space(&system_root()).ok(), |it: u64| (it / MB).to_string());
     [
         ("arch", arch.map(String::from)),
         ("kernel", Some(format!("{release}.{}", version.dwBuildNumber))),

@@ -6,12 +6,12 @@ use std::io::{self, Read, Seek, Write};
 use std::os::windows::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use covey_job::{Runner, Script};
+use covey_spec::{Runner, Script};
 use covey_windows::Private;
 
 use super::Account;
 use super::command_line::extension_of;
-use crate::os::windows_text::dress_script;
+use crate::os::windows_text::encode_script;
 
 pub(crate) const REPLACES_OPEN_FILES: bool = false;
 /// The most that is read into memory to be given its line ends.
@@ -49,7 +49,7 @@ pub(crate) struct ScriptFolder(PathBuf);
 
 /// It is private from its first moment, since others may make files in its place.
 pub(crate) fn script_folder(place: &Path, account: &Account) -> io::Result<ScriptFolder> {
-    let path = place.join(format!("covey-script-{:x}", covey_link::random_u64()));
+    let path = place.join(format!("covey-script-{:x}", covey_base::random_u64()));
     Private::to(&account.user)?.create_folder(&path)?;
     Ok(ScriptFolder(path))
 }
@@ -82,6 +82,6 @@ pub(crate) fn hand_script(
     {
         file.rewind().and_then(|()| file.read_to_end(&mut plain))?;
     }
-    let dressed = dress_script(&extension_of(script.name.as_ref()), &plain);
+    let dressed = encode_script(&extension_of(script.name.as_ref()), &plain);
     dressed.map_or(Ok(()), |dressed| file.rewind().and_then(|()| file.write_all(&dressed)))
 }

@@ -49,4 +49,4 @@ pub(crate) fn reap_inherited() {}
 pub(crate) fn share_one_heap() {}
 
 /// Windows trims an idle process itself.
-pub(crate) fn shed_memory() {}
+pub(crate) fn trim_heap() {}

@@ -7,7 +7,7 @@ use std::os::windows::io::{AsHandle, AsRawHandle, BorrowedHandle, OwnedHandle};
 use std::path::Path;
 use std::ptr::{null, null_mut};
 
-use covey_job::Priority;
+use covey_spec::CpuPriority;
 use covey_windows::{Logon, check, own, wide};
 use windows_sys::Win32::Foundation::{
     ERROR_BAD_EXE_FORMAT, ERROR_EXE_MACHINE_TYPE_MISMATCH, HANDLE_FLAG_INHERIT,
@@ -45,7 +45,8 @@ pub(super) fn spawn(
     let nothing = File::open("NUL").map_err(at(Step::Process))?;
     let input = stdin.as_ref().map_or(nothing.as_handle(), |(reader, _)| reader.as_handle());
     let handles = [input, stdout.1.as_handle(), stderr.1.as_handle()];
-    let priority = if launch.limits.priority == Priority::Batch { IDLE_PRIORITY_CLASS } else { 0 };
+    let priority =
+        if launch.limits.priority == CpuPriority::Batch { IDLE_PRIORITY_CLASS } else { 0 };
     let (process, thread) =
         create(logon, &command, (&env, &folder), handles, priority).map_err(at(Step::Program))?;
     // SAFETY: the handles are open. It is in the job before it runs, so no child of it can be outside.

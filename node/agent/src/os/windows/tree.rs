@@ -6,7 +6,7 @@ use std::ptr::{null, null_mut};
 use std::sync::Arc;
 use std::time::Duration;
 
-use covey_job::Limits;
+use covey_spec::Limits;
 use covey_windows::{check, own};
 use tokio::sync::Notify;
 use windows_sys::Win32::Foundation::WAIT_OBJECT_0;

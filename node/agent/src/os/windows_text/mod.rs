@@ -5,7 +5,7 @@ pub(super) mod quoting;
 
 /// A script as its interpreter needs it, after the master has made its line ends plain. `cmd` misses
 /// labels without CRLF, and PowerShell takes a file with no byte order mark for ANSI.
-pub(super) fn dress_script(extension: &str, plain: &[u8]) -> Option<Vec<u8>> {
+pub(super) fn encode_script(extension: &str, plain: &[u8]) -> Option<Vec<u8>> {
     let mark = match extension {
         _ if plain.contains(&0) => return None,
         "ps1" if !plain.is_ascii() && str::from_utf8(plain).is_ok() => "\u{feff}",
@@ -21,7 +21,8 @@ mod tests {
     #[test]
     fn a_script_gets_the_line_ends_and_the_mark_that_its_interpreter_needs() {
         let dress = |extension, text: &str| {
-            super::dress_script(extension, text.as_bytes()).map(|it| String::from_utf8(it).unwrap())
+            super::encode_script(extension, text.as_bytes())
+                .map(|it| String::from_utf8(it).unwrap())
         };
         assert_eq!(dress("bat", "a\nb\r\né\n").unwrap(), "a\r\nb\r\né\r\n");
         assert_eq!(

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, ensure};
-use covey_link::disk;
+use covey_base::disk;
 use rustix::process::{Pid, Signal, geteuid, kill_process};
 
 use crate::daemon::AgentArgs;

@@ -32,7 +32,7 @@ impl Service {
         let manager = manager.context("run this as an administrator")?;
         let (program, data) = (programs.join(r"Covey\covey.exe"), super::agent_data());
         // Any user may make folders in ProgramData, so nothing in it is read until it is known to be private.
-        covey_link::disk::create_private_folder(&data)?;
+        covey_base::disk::create_private_folder(&data)?;
         Ok(Self { places: Places { program, config: config(), data }, manager })
     }
 
@@ -41,7 +41,7 @@ impl Service {
     }
 
     pub(crate) fn create_config_folder(&self) -> anyhow::Result<()> {
-        covey_link::disk::create_private_folder(folder_of(&self.places.config))
+        covey_base::disk::create_private_folder(folder_of(&self.places.config))
     }
 
     /// A program that is running can be renamed but not replaced, and supervisors outlive their agent.
@@ -51,7 +51,7 @@ impl Service {
         paths
             .filter(|it| it.extension() == Some("old".as_ref()))
             .for_each(|it| _ = fs::remove_file(it));
-        _ = fs::rename(&self.places.program, folder.join(format!("{}.old", covey_link::unix_ms())));
+        _ = fs::rename(&self.places.program, folder.join(format!("{}.old", covey_base::unix_ms())));
     }
 
     pub(crate) fn stop(&self, _: &AgentArgs) -> anyhow::Result<()> {

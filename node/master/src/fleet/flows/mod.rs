@@ -7,9 +7,10 @@ mod submit;
 use std::sync::Arc;
 
 use anyhow::Context;
-use covey_flow::{Ends, Flow, Run, Stop};
-use covey_job::{HostId, JobId, StepStatus, Summary, UnixMs, Verdict};
-use covey_link::{steady_ms, unix_ms};
+use covey_base::{steady_ms, unix_ms};
+use covey_flow::{Flow, Run, StepResults, Stop};
+use covey_report::{FlowOutcome, StepStatus, Summary};
+use covey_types::{HostId, JobId, UnixMs};
 use tokio::sync::watch;
 
 pub(super) use self::steps::{StepOf, StepSets};
@@ -66,7 +67,7 @@ impl Fleet {
                     &mut record,
                     &plan,
                     Summary::default(),
-                    Verdict { flow: StepStatus::Failed, error },
+                    FlowOutcome { flow: StepStatus::Failed, error },
                 );
                 continue;
             };
@@ -115,7 +116,13 @@ impl Fleet {
         }
     }
 
-    pub(crate) fn end_step(&mut self, flow: JobId, job: JobId, ends: Ends, cause: Option<String>) {
+    pub(crate) fn end_step(
+        &mut self,
+        flow: JobId,
+        job: JobId,
+        ends: StepResults,
+        cause: Option<String>,
+    ) {
         if let Some(flow) = self.flows.get_mut(&flow) {
             flow.run.handle_ended(steady_ms(), job, ends, cause);
             flow.stir();
@@ -163,7 +170,7 @@ impl Fleet {
         let is_moved = was_suspended || flow.run.handle_continue(steady_ms()) > 0;
         flow.stir();
         let waiting =
-            Vec::from_iter(flow.run.running_jobs().into_iter().filter_map(|job| self.go_on(job)));
+            Vec::from_iter(flow.run.running_jobs().into_iter().filter_map(|job| self.resume(job)));
         (is_moved || !waiting.is_empty()).then(|| waiting.iter().sum::<usize>().max(1))
     }
 
@@ -220,7 +227,7 @@ impl Fleet {
         record: &mut JobRecord,
         plan: &FlowPlan,
         counts: Summary,
-        verdict: Verdict,
+        verdict: FlowOutcome,
     ) {
         tracing::info!(job = %record.id, "the flow has ended: {}", verdict.flow);
         for host in Vec::from_iter(self.backlog.hosts_of(record.id)) {

@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use covey_dispatch::Halt;
-use covey_flow::{Start, Started, World};
+use covey_access::danger::MAX_SCRIPT_BYTES;
+use covey_flow::{FlowContext, Start, Started};
 use covey_hosts::natural_key;
-use covey_job::danger::MAX_SCRIPT_BYTES;
-use covey_job::{HostId, JobId, Status};
-use covey_link::PublicKey;
+use covey_pki::PublicKey;
+use covey_report::Status;
+use covey_rollout::StopReason;
+use covey_types::{HostId, JobId};
 
 use crate::Failure;
 use crate::fleet::{Caller, Fleet};
@@ -63,7 +64,7 @@ impl Steps<'_> {
     }
 }
 
-impl World for Steps<'_> {
+impl FlowContext for Steps<'_> {
     fn start(&mut self, start: Start) -> Started {
         if let Err(error) = self.check_variables(&start) {
             return Started::Refused(error);
@@ -124,7 +125,7 @@ impl World for Steps<'_> {
         if self.fleet.jobs.get(&job).is_some_and(|it| it.record.halt.is_none()) {
             _ = self.fleet.cancel(
                 job,
-                Halt { status: Status::Cancelled, error: reason.into(), discard: false },
+                StopReason { status: Status::Cancelled, error: reason.into(), discard: false },
                 false,
             );
         }

@@ -3,9 +3,11 @@
 use std::collections::BTreeSet;
 
 use covey_api::{PlannedStep, Submitted};
-use covey_flow::{Flow, Hosts, Run, Sketch};
-use covey_job::{HostId, JobId, JobKind, JobRequest, Key, StepStatus};
-use covey_link::{steady_ms, unix_ms};
+use covey_base::{steady_ms, unix_ms};
+use covey_flow::{Flow, Hosts, Run, StepOutline};
+use covey_report::StepStatus;
+use covey_spec::{JobKind, JobRequest};
+use covey_types::{HostId, JobId, Key};
 
 use super::StepSets;
 use crate::Failure;
@@ -107,10 +109,11 @@ impl Fleet {
         &self,
         viewer: Viewer,
         id: JobId,
-        sketch: Sketch,
+        sketch: StepOutline,
         survey: &mut Survey,
     ) -> Result<(), Failure> {
-        let Sketch { step, line, depth, text, order, is_each, hosts: when, has_late_end } = sketch;
+        let StepOutline { step, line, depth, text, order, is_each, hosts: when, has_late_end } =
+            sketch;
         let mut planned = PlannedStep {
             step,
             line,
@@ -154,7 +157,7 @@ impl Fleet {
                 {
                     self.check_quota(user, vetted.at_once)?;
                 }
-                survey.ends.extend(vetted.spec.task.end_host());
+                survey.ends.extend(vetted.spec.task.endpoint_host());
                 survey
                     .answer
                     .warnings

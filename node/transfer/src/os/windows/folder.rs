@@ -202,7 +202,7 @@ impl Folder {
     }
 
     pub(crate) fn free_bytes(&self) -> Option<u64> {
-        covey_link::disk_space(&native::path_of(&self.0).ok()?).ok().map(|it| it.free_bytes)
+        covey_base::disk_space(&native::path_of(&self.0).ok()?).ok().map(|it| it.free_bytes)
     }
 
     /// The entry itself, whatever it is.

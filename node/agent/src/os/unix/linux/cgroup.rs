@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
-use covey_job::{Limits, Priority};
+use covey_spec::{CpuPriority, Limits};
 use rustix::event::EventfdFlags;
 
 use super::delegation::Manager;
@@ -40,7 +40,7 @@ struct Hierarchy {
 impl Cgroups {
     /// Makes none if there is nothing to limit.
     pub(crate) fn create(limits: Limits) -> anyhow::Result<Self> {
-        let cpu = limits.millicpus.is_some() || limits.priority == Priority::Batch;
+        let cpu = limits.millicpus.is_some() || limits.priority == CpuPriority::Batch;
         let mut groups: Vec<(Hierarchy, Vec<&str>)> = Vec::new();
         for (controller, wanted) in [("cpu", cpu), ("memory", limits.memory_bytes.is_some())] {
             if wanted {
@@ -158,7 +158,7 @@ impl Hierarchy {
 
     /// The path, from any hierarchy's mount, of a cgroup that systemd has delegated. `None` where
     /// there is no systemd to ask.
-    fn delegated_subtree(&self, priority: Priority) -> anyhow::Result<Option<PathBuf>> {
+    fn delegated_subtree(&self, priority: CpuPriority) -> anyhow::Result<Option<PathBuf>> {
         let uid = rustix::process::geteuid().as_raw();
         let ask = |hierarchy: &Self| {
             let manager = Manager::find(&hierarchy.own, hierarchy.init.as_deref(), uid);
@@ -182,7 +182,7 @@ impl Hierarchy {
     fn create_nearby(&self, controllers: &[&str], limits: Limits) -> anyhow::Result<PathBuf> {
         let mut parents =
             Vec::from_iter(self.own.ancestors().filter(|it| it.starts_with(&self.mount)));
-        if limits.priority == Priority::Batch && controllers.contains(&"cpu") {
+        if limits.priority == CpuPriority::Batch && controllers.contains(&"cpu") {
             parents.reverse();
         }
         let mut failure = anyhow!("this process is in no cgroup");
@@ -214,7 +214,7 @@ impl Hierarchy {
         let folder = parent.join(format!(
             "{PREFIX}{}-{:08x}",
             std::process::id(),
-            u32::from_ne_bytes(covey_link::random())
+            u32::from_ne_bytes(covey_base::random())
         ));
         fs::create_dir(&folder)
             .with_context(|| format!("cannot make a cgroup in {}", parent.display()))?;
@@ -249,9 +249,9 @@ fn settings(unified: bool, limits: Limits) -> Vec<(&'static str, String, Need)> 
         (None, _) => {}
     }
     match (limits.priority, unified) {
-        (Priority::Batch, true) => set("cpu.weight", &1, Need::Always),
-        (Priority::Batch, false) => set("cpu.shares", &2, Need::Always),
-        (Priority::Production, _) => {}
+        (CpuPriority::Batch, true) => set("cpu.weight", &1, Need::Always),
+        (CpuPriority::Batch, false) => set("cpu.shares", &2, Need::Always),
+        (CpuPriority::Production, _) => {}
     }
     match (limits.memory_bytes, unified) {
         (Some(bytes), true) => {
@@ -323,7 +323,7 @@ mod tests {
     #[test]
     fn limits_take_the_forms_of_cgroups_v2() {
         let limits =
-            Limits { millicpus: Some(1500), memory_bytes: Some(9), priority: Priority::Batch };
+            Limits { millicpus: Some(1500), memory_bytes: Some(9), priority: CpuPriority::Batch };
         let written =
             settings(true, limits).into_iter().map(|(file, value, _)| format!("{file}={value}"));
         assert_eq!(

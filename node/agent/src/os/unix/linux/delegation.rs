@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, ensure};
-use covey_job::Priority;
+use covey_spec::CpuPriority;
 
 /// The cgroup of the unit's one process, which keeps the unit active between tasks.
 const KEEPER: &str = "keeper";
@@ -52,7 +52,7 @@ impl Manager {
     }
 
     /// Gives a cgroup that holds no process, and in which systemd changes nothing.
-    pub(super) fn subtree(&self, priority: Priority) -> anyhow::Result<PathBuf> {
+    pub(super) fn subtree(&self, priority: CpuPriority) -> anyhow::Result<PathBuf> {
         let unit = self.unit(priority);
         let folder = self.folder_of(&unit);
         let keeper = folder.join(KEEPER);
@@ -70,15 +70,15 @@ impl Manager {
         Ok(folder)
     }
 
-    fn unit(&self, priority: Priority) -> Unit {
+    fn unit(&self, priority: CpuPriority) -> Unit {
         match priority {
-            Priority::Production => Unit {
+            CpuPriority::Production => Unit {
                 name: "covey-tasks.service",
                 slice: if self.user.is_some() { "app.slice" } else { "system.slice" },
                 properties: &["Description=Covey tasks with limits"],
             },
             // A weight counts only among siblings, so this unit is at the top.
-            Priority::Batch => Unit {
+            CpuPriority::Batch => Unit {
                 name: "covey-batch.service",
                 slice: ROOT_SLICE,
                 properties: &["Description=Covey batch tasks", "CPUWeight=1"],
@@ -133,7 +133,10 @@ mod tests {
 
     fn folders(own: &str, init: &str, uid: u32) -> Option<[PathBuf; 2]> {
         let manager = Manager::find(own.as_ref(), Some(init.as_ref()), uid)?;
-        Some([Priority::Production, Priority::Batch].map(|it| manager.folder_of(&manager.unit(it))))
+        Some(
+            [CpuPriority::Production, CpuPriority::Batch]
+                .map(|it| manager.folder_of(&manager.unit(it))),
+        )
     }
 
     #[test]

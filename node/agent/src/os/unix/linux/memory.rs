@@ -15,7 +15,7 @@ pub(crate) fn share_one_heap() {
 /// at start-up or in a transfer. Most of that code is the master's, whose C++ initialisers run in
 /// every process. The pages stay in the page cache, and are mapped again if they are needed.
 #[expect(unsafe_code, reason = "no safe wrapper lists a program's segments")]
-pub(crate) fn shed_memory() {
+pub(crate) fn trim_heap() {
     unsafe extern "C" fn unmap_code(
         program: *mut libc::dl_phdr_info,
         _: usize,

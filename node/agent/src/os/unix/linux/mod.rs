@@ -17,7 +17,7 @@ use rustix::fs::FallocateFlags;
 
 pub(super) use self::cgroup::Cgroups;
 pub(super) use self::login::{Login, Logins};
-pub(crate) use self::memory::{share_one_heap, shed_memory};
+pub(crate) use self::memory::{share_one_heap, trim_heap};
 pub(crate) use self::process::tie_to_parent;
 pub(super) use self::process::{adopt_orphans, descendants, fork, yield_to_others};
 pub(crate) use self::readers::{has_blocked_reader, has_busy_filter};

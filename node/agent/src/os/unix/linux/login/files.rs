@@ -63,7 +63,7 @@ impl Files {
     /// The stamp is taken before the read, so that an edit between the two is noticed next time.
     fn watch(&mut self, path: &Path) -> Option<Stamp> {
         let stamp = (*self.stamps.entry(path.into()).or_insert_with(|| Stamp::of(path)))?;
-        let now_seconds = (covey_link::unix_ms() / 1000) as i64;
+        let now_seconds = (covey_base::unix_ms() / 1000) as i64;
         self.is_unsure |= now_seconds.abs_diff(stamp.changed_seconds) <= SETTLES_WITHIN_SECONDS;
         Some(stamp)
     }

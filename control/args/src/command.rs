@@ -1,0 +1,197 @@
+//! The commands that start a job, which the CLI and flows share, and the requests that they stand for.
+//! No file is read here, so host files and scripts are left to the caller.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use covey_chunking::FilterRules;
+use covey_hosts::Selection;
+use covey_spec::{JobKind, JobRequest, ScriptName};
+
+use crate::{ExecFlags, JobFlags, PushFlags, SelectionFlags, ShowFlags, TransferFlags};
+
+#[derive(Args)]
+pub struct PingArgs {
+    #[command(flatten)]
+    pub selection: SelectionFlags,
+    #[command(flatten)]
+    pub job: JobFlags,
+}
+
+#[derive(Args)]
+pub struct ExecArgs {
+    #[command(flatten)]
+    pub selection: SelectionFlags,
+    #[command(flatten)]
+    pub exec: ExecFlags,
+    #[command(flatten)]
+    pub show: ShowFlags,
+    #[command(flatten)]
+    pub job: JobFlags,
+}
+
+#[derive(Args)]
+pub struct PushArgs {
+    /// A file or a folder, here or at HOST:PATH. With a slash at its end, only a folder's contents
+    pub source: PathBuf,
+    /// A folder, or a file's new name. It may hold {host}, {ip}, {zone}, {job}, {random} and {date}
+    pub dest: String,
+    #[command(flatten)]
+    pub selection: SelectionFlags,
+    #[command(flatten)]
+    pub transfer: TransferFlags,
+    #[command(flatten)]
+    pub push: PushFlags,
+    #[command(flatten)]
+    pub job: JobFlags,
+}
+
+#[derive(Args)]
+pub struct PullArgs {
+    /// A file or a folder on each host. With a slash at its end, only a folder's contents
+    pub source: String,
+    /// A folder, here or at HOST:PATH. Files land in DEST/{host}/ unless it holds {host} or {ip}
+    pub dest: String,
+    #[command(flatten)]
+    pub selection: SelectionFlags,
+    #[command(flatten)]
+    pub transfer: TransferFlags,
+    #[command(flatten)]
+    pub job: JobFlags,
+}
+
+impl ExecArgs {
+    /// A script has no id yet.
+    pub fn request(&self) -> Result<JobRequest, String> {
+        let exec = self.exec.clone();
+        // JSON has no way to carry these.
+        if exec.cpus.is_some_and(|cpus| !cpus.is_finite()) {
+            return Err("--cpus must be a number".into());
+        }
+        let mut request = JobRequest {
+            kind: JobKind::Exec,
+            cwd: exec.cwd,
+            env: exec.env.into_iter().collect(),
+            ok_codes: Some(exec.ok_codes).filter(|codes| !codes.is_empty()),
+            cpus: exec.cpus,
+            memory_bytes: exec.memory,
+            priority: exec.priority,
+            allow_dangerous: exec.allow_dangerous,
+            ..JobRequest::default()
+        };
+        match exec.script {
+            Some(path) => {
+                let name = path.file_name().unwrap_or_default().to_string_lossy().into();
+                request.script = Some(ScriptName { id: String::new(), name, args: exec.words });
+            }
+            None if exec.argv => request.argv = Some(exec.words),
+            None => request.command = Some(exec.words.join(" ")),
+        }
+        Ok(request)
+    }
+}
+
+impl PushArgs {
+    pub fn request(&self) -> JobRequest {
+        let PushFlags { delete, atomic, owner, mode, basis, source_user } = self.push.clone();
+        JobRequest {
+            delete,
+            atomic,
+            owner,
+            mode: mode.map(|mode| format!("{mode:03o}")),
+            basis,
+            source_user,
+            ..self.transfer.request(JobKind::Push, &self.source.to_string_lossy(), &self.dest)
+        }
+    }
+}
+
+impl PullArgs {
+    pub fn request(&self) -> JobRequest {
+        self.transfer.request(JobKind::Pull, &self.source, &self.dest)
+    }
+}
+
+impl TransferFlags {
+    fn request(&self, kind: JobKind, source: &str, dest: &str) -> JobRequest {
+        JobRequest {
+            kind,
+            source: Some(source.into()),
+            dest: Some(dest.into()),
+            filter: FilterRules { matches: self.matches.clone(), exclude: self.exclude.clone() },
+            bytes_per_second: self.limit_rate,
+            ..JobRequest::default()
+        }
+    }
+}
+
+impl SelectionFlags {
+    pub fn without_files(&self) -> Selection {
+        let Self { sets: mut hosts, all, groups, filters, exclude, pick, .. } = self.clone();
+        let names = groups.iter().flat_map(|group| group.split(','));
+        hosts.extend(names.map(|name| format!("@{}", name.trim().trim_start_matches('@'))));
+        Selection { hosts, all, filters, exclude, pick }
+    }
+}
+
+impl JobFlags {
+    /// Overrides the request's settings with each flag that was given.
+    pub fn apply_to(&self, request: JobRequest) -> JobRequest {
+        let seconds = |time: Option<Duration>| time.map(|time| time.as_secs_f64());
+        JobRequest {
+            skip_offline: self.skip_offline || request.skip_offline,
+            run_as: self.run_as.clone().or(request.run_as),
+            wait_seconds: seconds(self.wait).or(request.wait_seconds),
+            lost_after_seconds: seconds(self.lost_after).or(request.lost_after_seconds),
+            limit_seconds: seconds(self.limit).or(request.limit_seconds),
+            fanout: self.fanout.or(request.fanout),
+            batch: if self.batch.is_empty() { request.batch } else { self.batch.clone() },
+            pause: self.pause.or(request.pause),
+            max_errors: self.max_errors.or(request.max_errors),
+            ..request
+        }
+    }
+}
+
+/// For the words of a command that goes to a shell.
+pub fn warn_of_quotes(words: &[String]) -> Option<String> {
+    loses_quotes(words).map(|word| {
+        format!(
+            "the words are joined with spaces for the host's shell, so the quotes around {word:?} \
+             are dropped; quote the whole command, or use --argv"
+        )
+    })
+}
+
+/// A word that only quotes kept whole. One that is all operator, like `'|'`, is meant for the host.
+fn loses_quotes(words: &[String]) -> Option<&String> {
+    let is_operator = |c: char| ";|&".contains(c);
+    let splits = |word: &&String| {
+        let inside = word.trim_matches(is_operator);
+        word.is_empty()
+            || word.contains(char::is_whitespace)
+            || (inside.contains(is_operator) && !inside.contains(">&"))
+    };
+    words.iter().find(splits).filter(|_| words.len() > 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_word_that_the_hosts_shell_would_split_is_warned_of() {
+        let warned = |words: &[&str]| {
+            loses_quotes(&Vec::from_iter(words.iter().map(|&it| it.into()))).cloned()
+        };
+        for word in ["a b", "", "a|b", "a\nb"] {
+            assert_eq!(warned(&["grep", word, "file"]).as_deref(), Some(word));
+        }
+        assert_eq!(warned(&["grep 'a b' file"]), None);
+        assert_eq!(
+            warned(&["ls", "*.log;", "echo", "$HOME", "2>&1", "|", "wc", "&&", "true"]),
+            None
+        );
+    }
+}

@@ -1,0 +1,198 @@
+//! The flags that describe a job.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use covey_spec::{Amount, CpuPriority, Pause};
+use covey_types::{parse_duration, parse_mode, parse_rate, parse_size};
+
+#[derive(Args, Clone, Debug, Default, PartialEq, Eq)]
+#[command(next_help_heading = "Choosing hosts")]
+pub struct SelectionFlags {
+    /// These hosts: web[01-20], web*, 10.1.0.0/16, @group, @KEY:VALUE, joined by , ! & ^
+    #[arg(short = 'w', value_name = "SET")]
+    pub sets: Vec<String>,
+    /// All hosts
+    #[arg(short = 'a')]
+    pub all: bool,
+    /// The hosts of a group
+    #[arg(short = 'g', value_name = "GROUP")]
+    pub groups: Vec<String>,
+    /// The hosts that a file lists
+    #[arg(long, value_name = "FILE")]
+    pub hostfile: Vec<PathBuf>,
+    /// Only hosts with this label or fact; also KEY!=VALUE, and < <= > >= for numbers
+    #[arg(long = "where", value_name = "KEY=VALUE")]
+    pub filters: Vec<String>,
+    /// Not these hosts
+    #[arg(short = 'x', value_name = "SET")]
+    pub exclude: Vec<String>,
+    /// Only this many of them, at random
+    #[arg(long, value_name = "N")]
+    pub pick: Option<usize>,
+}
+
+#[derive(Args, Clone, Debug, Default)]
+#[command(next_help_heading = "Job options")]
+pub struct JobFlags {
+    /// Run as this OS user [default: the agent's own]
+    #[arg(short = 'l', value_name = "USER")]
+    pub run_as: Option<String>,
+    /// How long to wait for an offline host [default: 15s]
+    #[arg(short = 't', value_name = "TIME", value_parser = parse_duration)]
+    pub wait: Option<Duration>,
+    /// How long a started host may be out of touch [default: 1m; transfers 10m]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub lost_after: Option<Duration>,
+    /// Limit on each host's task
+    #[arg(short = 'u', value_name = "TIME", value_parser = parse_duration)]
+    pub limit: Option<Duration>,
+    /// At most this many hosts at once [default: all]
+    #[arg(short = 'f', value_name = "N")]
+    pub fanout: Option<u32>,
+    /// Sizes of successive waves, like 1,10%,100%. The last repeats
+    #[arg(long, value_name = "SIZES", value_delimiter = ',')]
+    pub batch: Vec<Amount>,
+    /// Wait between waves: for a time, or for `covey job continue`
+    #[arg(long, value_name = "TIME|confirm")]
+    pub pause: Option<Pause>,
+    /// Start no more hosts past this many that are not ok [default: 0 with --batch, else no limit]
+    #[arg(long, value_name = "N|N%")]
+    pub max_errors: Option<Amount>,
+    /// Leave offline hosts out, and say which
+    #[arg(long)]
+    pub skip_offline: bool,
+    /// Ask for the OS user's password, for hosts whose policy needs it
+    #[arg(long, conflicts_with = "password_file")]
+    pub ask_password: bool,
+    /// Read that password from a file
+    #[arg(long, value_name = "FILE")]
+    pub password_file: Option<PathBuf>,
+    /// Set a command's variable from a file. It travels sealed, and is masked in output
+    #[arg(long, value_name = "NAME=@FILE")]
+    pub secret: Vec<String>,
+    /// A repeat with the same key attaches to the first job
+    #[arg(long, value_name = "KEY")]
+    pub idempotency_key: Option<String>,
+    /// Print the job's id and leave it running
+    #[arg(long)]
+    pub detach: bool,
+    /// Make the master's checks and show the hosts, but start nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Say nothing of progress, or of hosts that are ok
+    #[arg(long)]
+    pub quiet: bool,
+    /// Print events as JSON, one a line
+    #[arg(long)]
+    pub json: bool,
+    /// Do not ask before changing more than 100 hosts
+    #[arg(long)]
+    pub yes: bool,
+}
+
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Running")]
+pub struct ExecFlags {
+    /// Words that are joined with spaces for the host's shell. Options end at the first of them
+    #[arg(value_name = "COMMAND", trailing_var_arg = true, required_unless_present = "script")]
+    #[arg(help_heading = "Arguments")]
+    pub words: Vec<String>,
+    /// Ship this local program and run it, with the words as its arguments
+    #[arg(long, value_name = "FILE", conflicts_with = "argv")]
+    pub script: Option<PathBuf>,
+    /// Pass the words as they are, with no shell
+    #[arg(long)]
+    pub argv: bool,
+    /// Start in this folder [default: the agent's --workdir, else the user's home]
+    #[arg(long, value_name = "DIR")]
+    pub cwd: Option<String>,
+    /// Set a variable
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_pair)]
+    pub env: Vec<(String, String)>,
+    /// The exit codes that count as ok [default: 0]
+    #[arg(long, value_name = "CODES", value_delimiter = ',')]
+    pub ok_codes: Vec<u8>,
+    /// Do not send piped stdin to the hosts
+    #[arg(short = 'n')]
+    pub no_stdin: bool,
+    /// At most this many CPUs' worth of time, like 0.5
+    #[arg(long, value_name = "N")]
+    pub cpus: Option<f64>,
+    /// At most this much memory, like 512MB
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub memory: Option<u64>,
+    /// How the task competes with the host's services [default: production]
+    #[arg(long, value_name = "CLASS")]
+    pub priority: Option<CpuPriority>,
+    /// Run it even if a rule for dangerous commands blocks it. It needs a right of its own
+    #[arg(long)]
+    pub allow_dangerous: bool,
+}
+
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Transferring")]
+pub struct TransferFlags {
+    /// Only files whose whole name matches, or whole relative path if it holds a /
+    #[arg(long = "match", value_name = "REGEX")]
+    pub matches: Vec<String>,
+    /// Leave out the files and folders that match, as in rsync; --delete spares them
+    #[arg(id = "exclude_files", long = "exclude", value_name = "GLOB")]
+    pub exclude: Vec<String>,
+    /// At most this much for each host and direction, like 50MB/s
+    #[arg(long, value_name = "RATE", value_parser = parse_rate)]
+    pub limit_rate: Option<u64>,
+}
+
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Transferring")]
+pub struct PushFlags {
+    /// Remove what the source does not have, except what a filter leaves out
+    #[arg(long)]
+    pub delete: bool,
+    /// Switch the whole folder at once, for one that holds exactly the source
+    #[arg(long)]
+    pub atomic: bool,
+    /// Give everything this owner
+    #[arg(long, value_name = "USER:GROUP")]
+    pub owner: Option<String>,
+    /// Give files this octal mode, and folders the same with x wherever there is r
+    #[arg(long, value_parser = parse_mode)]
+    pub mode: Option<u16>,
+    /// Reuse bytes of the newest file or folder on each host that matches
+    #[arg(long, value_name = "GLOB")]
+    pub basis: Option<String>,
+    /// The OS user that reads a HOST:PATH source [default: that of -l]
+    #[arg(long, value_name = "USER")]
+    pub source_user: Option<String>,
+}
+
+/// How a command's job is shown.
+#[derive(Args, Clone, Debug, Default)]
+pub struct ShowFlags {
+    #[command(flatten)]
+    pub output: OutputFlags,
+    /// Exit with the largest of the hosts' exit codes, and 255 for a host without one
+    #[arg(short = 'S', help_heading = "Showing output")]
+    pub largest_code: bool,
+}
+
+#[derive(Args, Clone, Debug, Default)]
+#[command(next_help_heading = "Showing output")]
+pub struct OutputFlags {
+    /// At the end, print each different stdout once, under the hosts that gave it
+    #[arg(short = 'b')]
+    pub gather: bool,
+    /// Do not start lines with the host's name
+    #[arg(short = 'N')]
+    pub no_labels: bool,
+    /// Also save each host's stdout as DIR/HOST, and its stderr as DIR/HOST.stderr
+    #[arg(long, value_name = "DIR")]
+    pub outdir: Option<PathBuf>,
+}
+
+pub fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
+    Ok((key.into(), value.into()))
+}

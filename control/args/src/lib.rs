@@ -1,0 +1,10 @@
+//! The command-line arguments that start a job, which the CLI and flows share.
+
+mod command;
+mod flags;
+
+pub use command::{ExecArgs, PingArgs, PullArgs, PushArgs, warn_of_quotes};
+pub use flags::{
+    ExecFlags, JobFlags, OutputFlags, PushFlags, SelectionFlags, ShowFlags, TransferFlags,
+    parse_pair,
+};

@@ -1,0 +1,105 @@
+//! Whether a host's journal and the master's record tell the same story of a job.
+
+use covey_report::Status;
+use covey_wire::{JournalEntry, OutcomeDigest};
+
+/// What the master has of one host's part in a job that has ended.
+#[derive(Clone, Copy, Debug)]
+pub enum RecordedResult {
+    /// The host was to be a transfer's source or sink, which has no result.
+    End,
+    /// A pull's sink gives the result, and the host never hears it.
+    Pulled(Status),
+    Result(OutcomeDigest),
+}
+
+/// Says how they differ. The job is one that the host would still remember.
+pub fn mismatch(journal: Option<JournalEntry>, master: Option<RecordedResult>) -> Option<String> {
+    let only_master = |what: String| {
+        Some(format!("the master has it as {what}, and the host has no record of it"))
+    };
+    match (journal, master) {
+        (Some(JournalEntry(_, true, ending)), None) => {
+            let ending = ending.map_or(String::new(), |brief| format!(" ({brief})"));
+            Some(format!("the host has run it{ending}, and the master has no record of that"))
+        }
+        (None, Some(RecordedResult::Pulled(Status::Ok))) => only_master("ok".into()),
+        (Some(JournalEntry(_, false, _)), Some(RecordedResult::Pulled(Status::Ok))) => {
+            Some("the master has it as ok, and the host never began it".into())
+        }
+        // The master makes up no exit code.
+        (None, Some(RecordedResult::Result(brief))) if brief.1.is_some() => {
+            only_master(brief.to_string())
+        }
+        (Some(JournalEntry(_, has_begun, Some(own))), Some(RecordedResult::Result(recorded))) => {
+            match (own.0, recorded) {
+                _ if own == recorded => None,
+                // One side admits that it does not know.
+                (Status::Lost, _) | (_, OutcomeDigest { 0: Status::Lost, .. }) => None,
+                // The master puts the cause of a cancel in its place.
+                (Status::Cancelled, OutcomeDigest { 1: None, .. }) => None,
+                (_, OutcomeDigest { 1: None, .. }) if !has_begun => None,
+                _ if (own.0, own.1) == (recorded.0, recorded.1) => {
+                    Some(format!("both have it as {own}, but with other output or files"))
+                }
+                _ => Some(format!("the host has it as {own}, and the master as {recorded}")),
+            }
+        }
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use covey_report::Outcome;
+    use covey_types::JobId;
+
+    use super::*;
+
+    #[test]
+    fn only_what_no_fault_explains_is_a_mismatch() {
+        let not_ok = |status| Outcome::not_ok(status, "why");
+        let (ok, failed) =
+            (Outcome::ok(), Outcome { exit_code: Some(3), ..not_ok(Status::Failed) });
+        let ran = |it: &Outcome| Some(JournalEntry(JobId(1), true, Some(OutcomeDigest::of(it))));
+        let refused =
+            Some(JournalEntry(JobId(1), false, Some(OutcomeDigest::of(&not_ok(Status::Denied)))));
+        let has = |it: &Outcome| Some(RecordedResult::Result(OutcomeDigest::of(it)));
+        for (journal, master, expected) in [
+            (ran(&ok), has(&ok), ""),
+            (ran(&ok), has(&not_ok(Status::Lost)), ""),
+            (ran(&not_ok(Status::Lost)), has(&ok), ""),
+            (ran(&not_ok(Status::Cancelled)), has(&not_ok(Status::Failed)), ""),
+            (refused, None, ""),
+            (refused, has(&not_ok(Status::Unreachable)), ""),
+            (None, has(&not_ok(Status::Unreachable)), ""),
+            (None, Some(RecordedResult::End), ""),
+            (ran(&failed), None, "the host has run it (failed with code 3), and the master has no"),
+            (None, has(&failed), "the master has it as failed with code 3, and the host has no"),
+            (None, Some(RecordedResult::Pulled(Status::Ok)), "the master has it as ok"),
+            (ran(&failed), has(&ok), "the host has it as failed with code 3, and the master as ok"),
+            (
+                refused,
+                Some(RecordedResult::Pulled(Status::Ok)),
+                "the master has it as ok, and the host never",
+            ),
+            (refused, has(&ok), "the host has it as denied, and the master as ok"),
+            (
+                ran(&ok),
+                has(&not_ok(Status::Unreachable)),
+                "the host has it as ok, and the master as unr",
+            ),
+            (
+                ran(&ok.clone().with_output_bytes([1, 0])),
+                has(&ok),
+                "both have it as ok, but with other",
+            ),
+        ] {
+            let found = mismatch(journal, master).unwrap_or_default();
+            assert!(
+                found.starts_with(expected) && found.is_empty() == expected.is_empty(),
+                "{journal:?} {master:?}: {found}"
+            );
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! A command, as its hosts see it.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteArray;
+
+use crate::{PathTemplate, Runner};
+
+/// For the command, its arguments and its variables together. Linux takes 128 KiB in one argument.
+const MAX_TEXT_BYTES: usize = 100 << 10;
+/// What a word adds to a message, at most.
+const WORD_BYTES: usize = 4;
+/// The kernel's least share is 1 ms in each period of 100 ms.
+const MIN_MILLICPUS: u64 = 10;
+const MIN_MEMORY_BYTES: u64 = 1_000_000;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Exec {
+    pub program: Program,
+    /// A [`PathTemplate`].
+    pub cwd: Option<String>,
+    pub env: BTreeMap<String, String>,
+    pub ok_codes: Vec<u8>,
+    /// The job has input, which each host asks the master for.
+    pub stdin: bool,
+    pub limits: Limits,
+    pub share: OutputBudget,
+    /// The fleet's own rules for dangerous commands, which each host checks again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rules: Vec<crate::Rule>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub allow_dangerous: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Program {
+    /// Text for the run-as user's shell.
+    Shell(String),
+    Argv(Vec<String>),
+    Script(Script, Vec<String>),
+}
+
+/// A program that each host fetches from the master.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Script {
+    pub name: String,
+    pub size_bytes: u64,
+    pub blake3: ByteArray<32>,
+    pub runner: Runner,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limits {
+    pub millicpus: Option<u64>,
+    pub memory_bytes: Option<u64>,
+    pub priority: CpuPriority,
+}
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum, JsonSchema,
+)]
+#[serde(rename_all = "snake_case")]
+#[schemars(rename = "Priority")]
+pub enum CpuPriority {
+    /// Compete with the host's services as an equal
+    #[default]
+    Production,
+    /// Take only what they leave
+    Batch,
+}
+
+/// One host's share of the master's memory and attention.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OutputBudget {
+    /// How much of the end of each stream the master keeps.
+    pub tail_bytes: usize,
+    /// The least time between two reports of output.
+    pub report_every_ms: u64,
+    /// The most script or input in one message.
+    pub input_bytes: usize,
+}
+
+impl OutputBudget {
+    pub const MAX_TAIL_BYTES: usize = 16 << 10;
+
+    /// For a job with this many hosts running at once. Until the floors are reached, they come to
+    /// 32 MiB for each stream's tails, 50,000 reports a second and 64 MiB of input on its way.
+    pub fn among(hosts: u32) -> Self {
+        let hosts = hosts.max(1) as usize;
+        Self {
+            tail_bytes: ((32 << 20) / hosts).clamp(512, Self::MAX_TAIL_BYTES),
+            report_every_ms: (hosts as u64 / 50).max(10),
+            input_bytes: ((64 << 20) / hosts).clamp(4 << 10, 128 << 10),
+        }
+    }
+}
+
+impl Exec {
+    pub fn check(&self) -> Result<(), String> {
+        let words = match &self.program {
+            Program::Shell(command) if command.trim().is_empty() => {
+                return Err("the command is empty".into());
+            }
+            Program::Argv(words) if words.first().is_none_or(String::is_empty) => {
+                return Err("argv names no program".into());
+            }
+            Program::Shell(command) => std::slice::from_ref(command),
+            Program::Argv(words) => words,
+            Program::Script(script, words) => {
+                crate::check_file_name(&script.name).map(|()| words)?
+            }
+        };
+        let texts = || words.iter().chain(self.env.keys()).chain(self.env.values());
+        if texts().any(|text| text.contains('\0')) {
+            return Err("a command or variable cannot hold a NUL".into());
+        }
+        if texts().map(|text| text.len() + WORD_BYTES).sum::<usize>() > MAX_TEXT_BYTES {
+            return Err("the command and its variables are over 100 KiB; use a script".into());
+        }
+        if let Some(name) = self.env.keys().find(|name| name.is_empty() || name.contains('=')) {
+            return Err(format!("{name:?} is not a variable's name"));
+        }
+        if !(1..=256).contains(&self.ok_codes.len()) {
+            return Err("there must be from 1 to 256 ok codes".into());
+        }
+        if self.limits.millicpus.is_some_and(|millicpus| millicpus < MIN_MILLICPUS) {
+            return Err("the limit on CPUs must be at least 0.01".into());
+        }
+        if self.limits.memory_bytes.is_some_and(|bytes| bytes < MIN_MEMORY_BYTES) {
+            return Err("the limit on memory must be at least 1MB; write it like 512MB".into());
+        }
+        self.cwd.iter().try_for_each(|cwd| cwd.parse::<PathTemplate>().map(drop))
+    }
+}

@@ -1,0 +1,154 @@
+//! Paths with `{host}`, `{date}` and the other macros.
+
+use std::str::FromStr;
+
+use covey_types::{JobId, UnixMs};
+use jiff::tz::{Offset, TimeZone};
+
+const MAX_PATH_BYTES: usize = 4096;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PathTemplate(Vec<Part>);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Part {
+    Text(String),
+    Host,
+    Ip,
+    Zone,
+    Job,
+    Random,
+    Date(String),
+}
+
+/// What the macros stand for on one host.
+#[derive(Clone, Copy)]
+pub struct PathVariables<'a> {
+    pub host: &'a str,
+    pub ip: &'a str,
+    pub zone: &'a str,
+    pub job: JobId,
+    pub created_ms: UnixMs,
+    pub utc_offset_seconds: i32,
+}
+
+impl FromStr for PathTemplate {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.is_empty() || text.len() > MAX_PATH_BYTES || text.contains('\0') {
+            return Err(format!("a path must have 1 to {MAX_PATH_BYTES} bytes, and no NUL"));
+        }
+        let (mut parts, mut rest) = (Vec::new(), text);
+        while let Some((before, after)) = rest.split_once('{') {
+            parts.push(Part::Text(before.replace("}}", "}")));
+            let (part, after) = match after.strip_prefix('{') {
+                Some(after) => (Part::Text("{".into()), after),
+                None => {
+                    let unclosed =
+                        || format!("`{text}` has an open `{{`; write `{{{{` for a brace");
+                    let (name, after) = after.split_once('}').ok_or_else(unclosed)?;
+                    (Part::named(name)?, after)
+                }
+            };
+            parts.push(part);
+            rest = after;
+        }
+        parts.push(Part::Text(rest.replace("}}", "}")));
+        Ok(Self(parts))
+    }
+}
+
+impl Part {
+    fn named(name: &str) -> Result<Self, String> {
+        Ok(match name {
+            "host" => Self::Host,
+            "ip" => Self::Ip,
+            "zone" => Self::Zone,
+            "job" => Self::Job,
+            "random" => Self::Random,
+            "date" => Self::Date("%F".into()),
+            _ => match name.strip_prefix("date:").filter(|format| !format.is_empty()) {
+                Some(format) => date(format, 0, 0).map(|_| Self::Date(format.into()))?,
+                None => {
+                    return Err(format!(
+                        "`{{{name}}}` is not a path macro; there are {{host}}, {{ip}}, {{zone}}, \
+                         {{job}}, {{random}}, {{date}} and {{date:FORMAT}}, and `{{{{` is a brace"
+                    ));
+                }
+            },
+        })
+    }
+}
+
+impl PathTemplate {
+    pub const MACROS: [&str; 6] = ["host", "ip", "zone", "job", "random", "date"];
+
+    /// The template that stands for exactly this text.
+    pub fn quote(text: &str) -> String {
+        text.replace('{', "{{").replace('}', "}}")
+    }
+
+    pub(crate) fn names_the_host(&self) -> bool {
+        self.0.iter().any(|part| matches!(part, Part::Host | Part::Ip))
+    }
+
+    /// It has a macro that only a host can expand.
+    pub fn varies_by_host(&self) -> bool {
+        self.0.iter().any(|part| matches!(part, Part::Host | Part::Ip | Part::Zone | Part::Random))
+    }
+
+    pub fn expand(&self, with: PathVariables) -> Result<String, String> {
+        let text = |part: &Part| match part {
+            Part::Text(text) => Ok(text.clone()),
+            Part::Host => Ok(with.host.into()),
+            Part::Ip => Ok(with.ip.into()),
+            Part::Zone => Ok(with.zone.into()),
+            Part::Job => Ok(with.job.to_string()),
+            // Derived, so that a host that starts over arrives at the same path.
+            Part::Random => {
+                let hash = blake3::hash(format!("{} {}", with.job, with.host).as_bytes());
+                Ok(hash.to_hex()[..12].into())
+            }
+            Part::Date(format) => date(format, with.created_ms, with.utc_offset_seconds),
+        };
+        self.0.iter().map(text).collect()
+    }
+}
+
+fn date(format: &str, at: UnixMs, utc_offset_seconds: i32) -> Result<String, String> {
+    let formatted = || {
+        let zone = TimeZone::fixed(Offset::from_seconds(utc_offset_seconds)?);
+        let time = jiff::Timestamp::from_millisecond(at as i64)?.to_zoned_datetime(zone);
+        jiff::fmt::strtime::format(format, &time)
+    };
+    formatted().map_err(|error| format!("cannot write the date as `{format}`: {error}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn expand(text: &str) -> Result<String, String> {
+        text.parse::<PathTemplate>()?.expand(PathVariables {
+            host: "web1",
+            ip: "10.0.0.1",
+            zone: "root",
+            job: JobId(255),
+            // 2026-01-30 23:00 UTC, which is the next day for this submitter.
+            created_ms: 1_769_814_000_000,
+            utc_offset_seconds: 8 * 3600,
+        })
+    }
+
+    #[test]
+    fn macros_expand_and_doubled_braces_are_text() {
+        assert_eq!(expand("/{zone}/{host}-{ip}/").unwrap(), "/root/web1-10.0.0.1/");
+        assert_eq!(expand("{job} {date} {date:%H}").unwrap(), "00000000000000ff 2026-01-31 07");
+        assert_eq!(expand("{{host}} {{{host}}}").unwrap(), "{host} {web1}");
+        assert_eq!(expand("{random}").unwrap().len(), 12);
+        for bad in ["", "{}", "{hots}", "{host", "{date:}", "{date:%}", "a\0b"] {
+            assert!(expand(bad).is_err(), "{bad}");
+        }
+    }
+}

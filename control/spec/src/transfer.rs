@@ -1,0 +1,140 @@
+//! A push or a pull, as its hosts see it.
+
+use covey_chunking::{Filter, FilterRules, PayloadDescriptor};
+use covey_types::{HostId, Key};
+use serde::{Deserialize, Serialize};
+
+use crate::PathTemplate;
+
+/// The one end of a transfer that is not among its targets: a push's source, or a pull's sink.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Endpoint {
+    /// The key that its links present, and that signs a source's piece hashes.
+    pub key: Key,
+    /// `None` for the client.
+    pub host: Option<HostId>,
+    pub user: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Push {
+    pub from: Endpoint,
+    /// A [`PathTemplate`], where the source is a host.
+    pub source: String,
+    pub filter: FilterRules,
+    /// No target is granted the job until the source has given this.
+    pub shape: Option<PayloadDescriptor>,
+    /// A [`PathTemplate`].
+    pub dest: String,
+    #[serde(rename = "placing")]
+    pub write_options: WriteOptions,
+    pub bytes_per_second: Option<u64>,
+    /// The file goes where the agent keeps its next program, whatever `dest` says.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub for_upgrade: bool,
+}
+
+/// What a push does at its destination, besides writing files.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct WriteOptions {
+    pub delete: bool,
+    pub atomic: bool,
+    /// `USER`, `USER:GROUP` or `:GROUP`.
+    pub owner: Option<String>,
+    pub mode: Option<u16>,
+    /// A [`PathTemplate`] with wildcards.
+    pub basis: Option<String>,
+    /// Each host only says what it would do.
+    pub rehearse: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pull {
+    /// A [`PathTemplate`].
+    pub source: String,
+    pub filter: FilterRules,
+    pub to: Endpoint,
+    /// A [`PathTemplate`] that differs for each host.
+    pub dest: String,
+    pub bytes_per_second: Option<u64>,
+}
+
+impl WriteOptions {
+    pub fn check(&self) -> Result<(), String> {
+        let is_owner = |text: &&String| {
+            text.len() < 512
+                && !text.contains(char::is_control)
+                && text.matches(':').count() < 2
+                && !matches!(text.as_str(), "" | ":")
+        };
+        if let Some(owner) = self.owner.as_ref().filter(|owner| !is_owner(owner)) {
+            return Err(format!("{owner:?} is not an owner like USER, USER:GROUP or :GROUP"));
+        }
+        if let Some(basis) = &self.basis {
+            basis.parse::<PathTemplate>()?;
+            Filter::glob(&basis.replace(['{', '}'], ""))
+                .map_err(|error| format!("bad --basis: {error}"))?;
+        }
+        Ok(())
+    }
+
+    /// It removes from the destination whatever the source does not have.
+    pub fn removes(&self) -> bool {
+        self.delete || self.atomic
+    }
+}
+
+impl Pull {
+    /// Gives each host a folder of its own, unless `dest` already tells hosts apart.
+    pub fn dest_for_each(dest: &str) -> Result<String, String> {
+        let apart = dest.parse::<PathTemplate>()?.names_the_host();
+        Ok(if apart { dest.into() } else { format!("{}/{{host}}/", dest.trim_end_matches('/')) })
+    }
+}
+
+/// Whether a path starts as `C:\`, `c:\` or `C:/` does. `c:/` is a path on the host `c`.
+pub fn has_drive(path: &str) -> bool {
+    matches!(
+        path.as_bytes(),
+        [b'A'..=b'Z', b':', b'\\' | b'/', ..] | [b'a'..=b'z', b':', b'\\', ..]
+    )
+}
+
+/// Splits `HOST:PATH`. As in rsync, a local name with a colon needs a slash before it.
+pub fn split_host(text: &str) -> (Option<&str>, &str) {
+    if has_drive(text) {
+        return (None, text);
+    }
+    let bracketed = text.strip_prefix('[').and_then(|rest| rest.split_once("]:"));
+    let bracketed = bracketed.filter(|(ip, _)| ip.parse::<std::net::IpAddr>().is_ok());
+    let named =
+        || text.split_once(':').filter(|(host, _)| covey_hosts::check_name("", host).is_ok());
+    match bracketed.or_else(named) {
+        Some((host, "")) => (Some(host), "."),
+        Some((host, path)) => (Some(host), path),
+        None => (None, text),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_comes_before_the_first_colon_and_any_slash() {
+        assert_eq!(split_host("db1:/a:b"), (Some("db1"), "/a:b"));
+        assert_eq!(split_host("[fd00::1]:"), (Some("fd00::1"), "."));
+        assert_eq!(split_host(r"win1:C:\a"), (Some("win1"), r"C:\a"));
+        assert_eq!(split_host("c:/a"), (Some("c"), "/a"));
+        for local in [r"c:\a", "C:/a", "./a:b", "{date:%F}/x", "/a", ":a", "[a]:b"] {
+            assert_eq!(split_host(local), (None, local));
+        }
+    }
+
+    #[test]
+    fn destinations_read_as_written() {
+        let dests = ["a", "/", "{ip}.log", "{{host}}"].map(|it| Pull::dest_for_each(it).unwrap());
+        assert_eq!(dests, ["a/{host}/", "/{host}/", "{ip}.log", "{{host}}/{host}/"]);
+    }
+}

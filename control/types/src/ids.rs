@@ -1,0 +1,75 @@
+//! The ids of hosts and jobs, and public keys.
+
+use std::fmt;
+use std::str::FromStr;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::UnixMs;
+
+/// A host's number in its fleet. It is never reused.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
+pub struct HostId(pub u32);
+
+impl fmt::Display for HostId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// An Ed25519 public key.
+pub type Key = serde_bytes::ByteArray<32>;
+
+/// A job's id: the time of submission, then random bits. Ids sort by age, and a master that is
+/// restored from a backup does not repeat one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct JobId(pub u64);
+
+crate::schema_of!(JobId, {"type": "string", "pattern": "^[0-9a-fA-F]{16}$"});
+
+impl JobId {
+    const RANDOM_BITS: u32 = 20;
+
+    pub fn created_ms(self) -> UnixMs {
+        self.0 >> Self::RANDOM_BITS
+    }
+
+    /// An id above `last`, even if the clock has gone back.
+    pub fn next(last: Option<JobId>, now: UnixMs, random: u64) -> Self {
+        let id = (now << Self::RANDOM_BITS) | (random % (1 << Self::RANDOM_BITS));
+        Self(id.max(last.map_or(0, |last| last.0 + 1)))
+    }
+}
+
+impl fmt::Display for JobId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+impl FromStr for JobId {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let id = u64::from_str_radix(text, 16).ok().filter(|_| text.len() == 16);
+        id.map(Self).ok_or_else(|| format!("{text:?} is not a job id, which has 16 hex digits"))
+    }
+}
+
+impl TryFrom<String> for JobId {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<JobId> for String {
+    fn from(id: JobId) -> Self {
+        id.to_string()
+    }
+}

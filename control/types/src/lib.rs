@@ -1,0 +1,13 @@
+//! The small types that every other crate shares: ids, times and units.
+
+pub mod cbor;
+mod ids;
+mod rate_limiter;
+mod schema;
+mod time;
+mod units;
+
+pub use ids::{HostId, JobId, Key};
+pub use rate_limiter::RateLimiter;
+pub use time::{MonoTime, Now, Timestamp, UnixMs};
+pub use units::{format_duration, format_size, parse_duration, parse_mode, parse_rate, parse_size};

@@ -1,0 +1,25 @@
+//! The messages on control links, and the grants and MACs that authenticate them.
+
+mod grant;
+mod host;
+mod journal;
+mod limits;
+mod mac;
+mod messages;
+mod streams;
+#[cfg(test)]
+mod tests;
+mod transfer;
+pub mod tree;
+
+pub use grant::{
+    BRIDGE_TICKET_PURPOSE, BridgeTicket, CheckedJob, GRANT_PURPOSE, GRANT_VALID_MS, Grant,
+    GrantError, TICKET_PURPOSE, Ticket,
+};
+pub use host::{Contact, Hello, Incarnation, RelayLoad};
+pub use journal::{JOURNAL_PAGE_PURPOSE, JournalEntry, JournalPage, OutcomeDigest};
+pub use limits::{MAX_DOWN_BYTES, MAX_FOLDED_HOSTS, MAX_UP_BYTES, WRAPPING_BYTES};
+pub use mac::{HostSecret, HostSecrets, Mac};
+pub use messages::{Down, Up};
+pub use streams::{InputChunk, InputEnd, InputRequest, InputSource, ReadReply, ReadRequest};
+pub use transfer::{FromEndpoint, PayloadHello, Peer, ToEndpoint};

@@ -1,0 +1,62 @@
+//! Asking for a task's output, and for its input.
+
+use bytes::Bytes;
+use covey_report::Stream;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ReadRequest {
+    /// The number of a follower that a full spool should wait for.
+    pub reader: Option<u64>,
+    pub stream: Stream,
+    pub offset: u64,
+    pub length: u32,
+}
+
+impl ReadRequest {
+    /// Leaves room in a frame of [`super::MAX_UP_BYTES`].
+    pub const MAX_BYTES: u32 = 60 << 10;
+    /// How many reads of one stream a reader may have unanswered.
+    pub const MAX_AHEAD: u32 = 16;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ReadReply {
+    /// At least one byte, and fewer than were asked for only where a gap follows.
+    Bytes(Bytes),
+    /// The spool has nothing from the offset that was asked for up to `until`.
+    Gone { until: u64, reason: String },
+    /// Ask again later.
+    Busy,
+}
+
+/// What a task takes from the master.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum InputSource {
+    Script,
+    Stdin,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct InputRequest {
+    pub supply: InputSource,
+    pub offset: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct InputChunk {
+    pub want: InputRequest,
+    pub bytes: Bytes,
+    /// Present if nothing follows these bytes.
+    pub end: Option<InputEnd>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum InputEnd {
+    Whole,
+    /// The rest will never come, for this reason.
+    Cut(String),
+}

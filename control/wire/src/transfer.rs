@@ -1,0 +1,110 @@
+//! What is said to and by the ends of a transfer.
+
+use covey_chunking::PayloadDescriptor;
+use covey_report::Outcome;
+use covey_types::{HostId, JobId};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+/// From the master to a transfer's [`covey_spec::Endpoint`] or bridge, which hears each again if it reconnects.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "event", rename_all = "snake_case")]
+#[schemars(rename = "ToEnd")]
+pub enum ToEndpoint {
+    /// Dial this host and feed it.
+    Feed(Peer),
+    /// Dial this relay's bridge, and give it what it asks for.
+    Supply(Peer),
+    /// To a bridge: it is about to be supplied.
+    Open { crosses_border: bool },
+    /// Dial this host and take its files.
+    Collect { peer: Peer, ip: String, zone: String },
+    /// This host has its result, or has been revoked.
+    Forget { host: HostId },
+    /// The job is over.
+    Stop,
+    #[schemars(skip)]
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "event", rename_all = "snake_case")]
+#[schemars(rename = "FromEnd")]
+pub enum FromEndpoint {
+    /// A source has listed its files.
+    Ready {
+        shape: PayloadDescriptor,
+    },
+    /// A downloader could not be reached, or its link has ended, as it also does when it is complete.
+    #[serde(rename = "taker_lost")]
+    DownloaderLost {
+        host: HostId,
+        error: String,
+    },
+    /// The same for a bridge.
+    BridgeLost {
+        host: HostId,
+        error: String,
+    },
+    /// A bridge says this each second.
+    Alive,
+    /// The job cannot succeed.
+    Failed {
+        error: String,
+        /// It is the host that will not have it.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_denial: bool,
+    },
+    Collected {
+        host: HostId,
+        outcome: Box<Outcome>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Peer {
+    pub id: HostId,
+    pub name: String,
+    pub address: String,
+    /// For a host in another zone: a signed route, which starts at the dialler's own daemon.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<Vec<u8>>")]
+    pub route: Option<ByteBuf>,
+}
+
+impl Peer {
+    /// `door` is where the dialler reaches its own agent or master.
+    pub fn starting_at(self, door: &str) -> Self {
+        if self.route.is_some() { Self { address: door.into(), ..self } } else { self }
+    }
+}
+
+impl ToEndpoint {
+    /// See [`Peer::starting_at`].
+    pub fn starting_at(self, door: &str) -> Self {
+        match self {
+            Self::Feed(peer) => Self::Feed(peer.starting_at(door)),
+            Self::Supply(peer) => Self::Supply(peer.starting_at(door)),
+            Self::Collect { peer, ip, zone } => {
+                Self::Collect { peer: peer.starting_at(door), ip, zone }
+            }
+            other => other,
+        }
+    }
+}
+
+/// The first message on a payload link, from whichever end dialled.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "t", rename_all = "snake_case")]
+pub enum PayloadHello {
+    /// The dialler wants pieces, and shows its signed [`crate::Ticket`].
+    Take { job: JobId, ticket: ByteBuf },
+    /// The dialler is the source that the job names, or else a bridge with a signed [`crate::BridgeTicket`].
+    Feed { job: JobId, pass: Option<ByteBuf> },
+    /// The same, but for the bridge that is dialled, and not for that host's own copy.
+    Supply { job: JobId, pass: Option<ByteBuf> },
+    /// The dialler is the sink that the job names. The answer is a [`PayloadDescriptor`], or else an error.
+    Collect { job: JobId },
+}

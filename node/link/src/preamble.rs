@@ -1,0 +1,110 @@
+//! What a dialler says before TLS, when it is not for the one that it has dialled, or may not be.
+//!
+//! A knock is plain text and proves nothing. All that it can lead to is the time of day, or a TLS
+//! handshake with a member of the fleet.
+
+use std::io::{self, ErrorKind};
+use std::time::Duration;
+
+use covey_base::frame;
+use covey_pki::Node;
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+use tokio::time::timeout;
+
+use crate::socket::Socket;
+
+pub const ROUTE_TICKET_PURPOSE: &str = "covey route 1";
+/// Room for a permit across the deepest topology.
+pub(crate) const MAX_PREAMBLE_BYTES: usize = 48 << 10;
+/// Longer than any hop waits to connect, so that the one that fails is the one that is named.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(12);
+pub(crate) const WRONG_PORT: &str = "that port serves something else, or a version that shares no protocol with this one; agents join a master's \
+    --listen port or a relay's, and clients use a master's --api port";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "t", rename_all = "snake_case")]
+pub(crate) enum Preamble {
+    /// For the one that is dialled, after all.
+    Here,
+    Border {
+        is_parent: bool,
+    },
+    /// Up the tree, to a master.
+    Enrol,
+    /// The same, for the API. `via` is the agent that it came in by.
+    Api {
+        via: Option<Node>,
+    },
+    /// Along a signed [`RouteTicket`], of whose hops the first `passed` are behind it.
+    Tunnel {
+        permit: ByteBuf,
+        passed: usize,
+    },
+    /// Asks for the time, and has a relay or a master open its UDP port.
+    Probe,
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "t", rename_all = "snake_case")]
+pub(crate) enum Answer {
+    /// TLS may begin.
+    Open,
+    /// To [`Preamble::Border`]: this host needs a certificate, and will now ask for it over this socket.
+    Enrolling,
+    Probed {
+        unix_ms: u64,
+        has_udp: bool,
+    },
+    Refused {
+        reason: String,
+    },
+}
+
+/// A master's leave to be carried along these hops, the last of which is the destination.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RouteTicket {
+    pub hops: Vec<Hop>,
+    pub expires_ms: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Hop {
+    pub node: Node,
+    pub name: String,
+    /// For a hop before it that has no way there already.
+    pub address: String,
+}
+
+impl Socket {
+    /// A refusal is an error of the kind `ConnectionRefused`.
+    pub(crate) async fn preamble(&mut self, preamble: &Preamble) -> io::Result<Answer> {
+        self.is_tunnel |= !matches!(preamble, Preamble::Border { .. });
+        frame::write(self, preamble).await?;
+        let silent = |_| io::Error::new(ErrorKind::TimedOut, "no answer within 12s");
+        match timeout(ANSWER_TIMEOUT, frame::read(self, MAX_PREAMBLE_BYTES))
+            .await
+            .map_err(silent)?
+        {
+            Ok(Answer::Refused { reason }) => {
+                let plain = reason.replace(char::is_control, " ");
+                Err(io::Error::new(ErrorKind::ConnectionRefused, plain))
+            }
+            Err(error) if error.kind() == ErrorKind::InvalidData => {
+                Err(io::Error::other(WRONG_PORT))
+            }
+            answer => answer,
+        }
+    }
+
+    pub(crate) async fn open(
+        address: &str,
+        proxy: Option<&str>,
+        preamble: &Preamble,
+    ) -> io::Result<Self> {
+        let mut socket = Self::connect(address, proxy).await?;
+        socket.preamble(preamble).await.map(|_| socket)
+    }
+}

@@ -1,0 +1,219 @@
+//! Passes a connection on to its next hop.
+
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use covey_base::{TokenBucket, frame, unix_ms};
+use covey_pki::MASTER;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+
+use super::{Door, Router, UpstreamRoute};
+use crate::PreAuthSlot;
+use crate::preamble::{Answer, Hop, Preamble, ROUTE_TICKET_PURPOSE, RouteTicket};
+use crate::socket::{Socket, promptly};
+
+const BUFFER_BYTES: usize = 64 << 10;
+/// Once one way has ended, the other has this long to.
+const LINGER: Duration = Duration::from_secs(5);
+
+impl Router {
+    pub(super) async fn forward(
+        &self,
+        socket: Socket,
+        from: SocketAddr,
+        preamble: &Preamble,
+    ) -> io::Result<()> {
+        let pre_auth =
+            if let Preamble::Tunnel { .. } = preamble { &self.tunnels } else { &self.upward };
+        match pre_auth.enter(from.ip()).inspect(PreAuthSlot::note_spoken) {
+            Some(seat) => seat.hold(self.pass_on(socket, preamble, true)).await,
+            None => self.pass_on(socket, preamble, false).await,
+        }
+    }
+
+    async fn pass_on(
+        &self,
+        mut socket: Socket,
+        preamble: &Preamble,
+        has_room: bool,
+    ) -> io::Result<()> {
+        let next = match has_room {
+            true => self.open_next(preamble).await,
+            false => Err(anyhow!("a relay on the way carries too many connections")),
+        };
+        let answer = match &next {
+            Ok(_) => Answer::Open,
+            Err(error) => Answer::Refused { reason: format!("{error:#}") },
+        };
+        promptly(frame::write(&mut socket, &answer)).await?;
+        socket.is_payload = matches!(preamble, Preamble::Tunnel { .. });
+        splice(socket, next.map_err(io::Error::other)?).await;
+        Ok(())
+    }
+
+    /// A client beside the master comes by such a route to the master's own bridge.
+    pub(super) fn is_whole_route(&self, signed: &[u8]) -> bool {
+        let hops = self.open_permit(signed).map(|permit| permit.hops);
+        hops.is_ok_and(|hops| matches!(&hops[..], [only] if only.node == self.node))
+    }
+
+    /// Takes a host that needs a certificate, and that this end has dialled, to a master.
+    pub(super) async fn enrol_over(self: &Arc<Self>, socket: Socket) -> anyhow::Result<()> {
+        if self.node != MASTER {
+            splice(socket, self.open_next(&Preamble::Enrol).await?).await;
+        } else {
+            let from = socket.tcp().context("it was not dialled")?.peer_addr()?;
+            let seat =
+                self.handshakes.enter(from.ip()).context("too many connections are opening")?;
+            self.clone().receive(socket, from, Door::Members, seat).await;
+        }
+        Ok(())
+    }
+
+    async fn open_next(&self, preamble: &Preamble) -> anyhow::Result<Socket> {
+        let (is_relay, upward) = {
+            let state = self.state();
+            (state.is_relay, state.upward.clone())
+        };
+        let preamble = match preamble {
+            Preamble::Enrol if !is_relay => bail!("that agent is not a relay"),
+            Preamble::Enrol => Preamble::Enrol,
+            Preamble::Api { via } => Preamble::Api { via: via.or(Some(self.node)) },
+            Preamble::Tunnel { permit, passed } => {
+                return self.follow(permit, *passed, upward).await;
+            }
+            _ => bail!("covey {} does not know that request", env!("CARGO_PKG_VERSION")),
+        };
+        Ok(upward
+            .context("an agent on the way is cut off from the master")?
+            .open(&preamble)
+            .await?)
+    }
+
+    async fn follow(
+        &self,
+        signed: &[u8],
+        passed: usize,
+        upward: Option<UpstreamRoute>,
+    ) -> anyhow::Result<Socket> {
+        let permit = self.open_permit(signed)?;
+        let Some([here, Hop { node, name, address }, rest @ ..]) = permit.hops.get(passed..) else {
+            bail!("the route ends here")
+        };
+        ensure!(here.node == self.node, "the route does not pass here");
+        let preamble = match rest {
+            [] => Preamble::Here,
+            _ => Preamble::Tunnel { permit: signed.to_vec().into(), passed: passed + 1 },
+        };
+        let known = upward
+            .filter(|it| it.node() == *node)
+            .or_else(|| self.border(*node).map(UpstreamRoute::Border));
+        let is_capped =
+            self.state().buckets.get(node).is_some_and(|it| it.rate() != TokenBucket::FREE);
+        ensure!(known.is_some() || !is_capped, "the border from {} to {name} is closed", here.name);
+        let way = known.unwrap_or(UpstreamRoute::Address {
+            node: *node,
+            address: address.clone(),
+            proxy: None,
+        });
+        let mut socket = way.open(&preamble).await.map_err(|error| match error.kind() {
+            // A later hop has said what is wrong.
+            ErrorKind::ConnectionRefused if error.raw_os_error().is_none() => error.into(),
+            _ => anyhow!("{} cannot reach {name}: {error}", here.name),
+        })?;
+        socket.bucket = matches!(way, UpstreamRoute::Border(_)).then(|| self.bucket(*node));
+        socket.is_payload = true;
+        Ok(socket)
+    }
+
+    fn open_permit(&self, signed: &[u8]) -> anyhow::Result<RouteTicket> {
+        let permit: RouteTicket =
+            self.identity.open(ROUTE_TICKET_PURPOSE, signed).context("bad route")?;
+        ensure!(unix_ms() < permit.expires_ms, "the route has expired, or a clock is wrong");
+        Ok(permit)
+    }
+}
+
+impl UpstreamRoute {
+    pub fn node(&self) -> covey_pki::Node {
+        match self {
+            Self::Address { node, .. } => *node,
+            Self::Border(border) => border.node(),
+        }
+    }
+
+    pub(super) async fn open(&self, preamble: &Preamble) -> io::Result<Socket> {
+        match self {
+            Self::Address { address, proxy, .. } => {
+                Socket::open(address, proxy.as_deref(), preamble).await
+            }
+            Self::Border(border) => border.open(preamble).await,
+        }
+    }
+}
+
+pub(super) async fn splice(one: Socket, other: Socket) {
+    let ((one_in, one_out), (other_in, other_out)) =
+        (tokio::io::split(one), tokio::io::split(other));
+    let (mut there, mut back) =
+        (std::pin::pin!(copy(one_in, other_out)), std::pin::pin!(copy(other_in, one_out)));
+    tokio::select! {
+        () = &mut there => drop(tokio::time::timeout(LINGER, back).await),
+        () = &mut back => drop(tokio::time::timeout(LINGER, there).await),
+    }
+}
+
+async fn copy(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) {
+    _ = tokio::io::copy_buf(&mut BufReader::with_capacity(BUFFER_BYTES, from), &mut to).await;
+    _ = to.shutdown().await;
+}
+
+#[cfg(test)]
+mod tests {
+    use covey_pki::{Authority, Principal};
+
+    use super::*;
+    use crate::{Link, Listener};
+
+    #[tokio::test]
+    async fn it_forwards_only_along_a_masters_route_and_only_to_a_member() {
+        let fleet = Authority::generate().unwrap();
+        let member = |principal| Arc::new(fleet.new_identity(principal, "test").unwrap());
+        let bind = || Listener::bind(Some(([127, 0, 0, 1], 0).into()), 0).unwrap();
+        let [relay, target] = [1, 2].map(|number| {
+            let listener = bind();
+            let address = listener.address().to_string();
+            Router::open(listener, member(Principal::Host(number)), |_, _| async {}).unwrap();
+            address
+        });
+        let other = bind();
+        let service = other.address().to_string();
+        tokio::spawn(async move {
+            let (mut socket, _) = other.accept().await;
+            socket.write_all(b"SSH-2.0\r\n").await.unwrap();
+            std::future::pending::<()>().await
+        });
+
+        let (master, host) = (member(Principal::Master(1)), member(Principal::Host(3)));
+        let soon = unix_ms() + 60_000;
+        for (signer, first, address, expires_ms, refusal) in [
+            (&master, 1, &target, soon, ""),
+            (&host, 1, &target, soon, "its signer is not a master"),
+            (&master, 9, &target, soon, "the route does not pass here"),
+            (&master, 1, &target, 0, "the route has expired"),
+            (&master, 1, &service, soon, "h1 cannot reach h2: that port serves something else"),
+        ] {
+            let hop = |node| Hop { node, name: format!("h{node}"), address: address.clone() };
+            let permit = signer.sign(
+                ROUTE_TICKET_PURPOSE,
+                &RouteTicket { hops: vec![hop(first), hop(2)], expires_ms },
+            );
+            let error = Link::dial_host(&host, &relay, Some(&permit), 2).await.err();
+            let error = error.map(|it| it.to_string()).unwrap_or_default();
+            assert!(error.contains(refusal) && error.is_empty() == refusal.is_empty(), "{error}");
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! A daemon's doors and borders: it takes the links that are for it, and passes on the others.
+//!
+//! It passes on only up the tree to a master, or along a route that a master has signed, and only to
+//! something that answers a knock. It is thus no proxy to anything but the fleet's own TLS.
+
+mod admit;
+mod borders;
+mod certificates;
+mod forward;
+mod handover;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+
+use anyhow::Context;
+use futures_util::future::{BoxFuture, FutureExt};
+use tokio::sync::{oneshot, watch};
+use tokio_rustls::TlsAcceptor;
+
+pub(crate) use self::admit::read_preamble;
+pub use self::borders::BorderDial;
+pub use self::handover::{ELECTION_TIMEOUT, LeaderRoute};
+use covey_base::{FilePressure, TokenBucket};
+use covey_pki::{Identity, MASTER, Node};
+
+use crate::socket::Socket;
+use crate::{Border, Link, Listener, PreAuthLimiter};
+
+const MAX_HANDSHAKES: usize = 1024;
+const MAX_TUNNELS: usize = 1024;
+/// Anyone may ask to be taken up to a master, so those have places of their own.
+const MAX_UPWARD: usize = 512;
+
+/// Where a link has come from.
+#[derive(Clone, Copy)]
+pub struct Origin {
+    /// The last hop.
+    pub address: SocketAddr,
+    pub is_for_api: bool,
+    /// The agent that a client says it has come in by.
+    pub via: Option<Node>,
+    /// How short of descriptors this daemon was when it took the connection.
+    pub pressure: FilePressure,
+}
+
+/// The way to the next relay up, or to the master.
+#[derive(Clone)]
+pub enum UpstreamRoute {
+    Address { node: Node, address: String, proxy: Option<String> },
+    Border(Border),
+}
+
+pub struct Router {
+    identity: Arc<Identity>,
+    node: Node,
+    listening: SocketAddr,
+    handle: Box<dyn Fn(Link, Origin) -> BoxFuture<'static, ()> + Send + Sync>,
+    handshakes: PreAuthLimiter,
+    tunnels: PreAuthLimiter,
+    upward: PreAuthLimiter,
+    /// Bound for the first border, so that an ordinary host has no UDP port.
+    quic: OnceLock<Option<quinn::Endpoint>>,
+    state: Mutex<State>,
+    border_came: watch::Sender<()>,
+    /// A relay always has its own.
+    lead: watch::Sender<LeaderRoute>,
+}
+
+#[derive(Default)]
+struct State {
+    is_relay: bool,
+    upward: Option<UpstreamRoute>,
+    api: Option<TlsAcceptor>,
+    /// Who waits for the parent's next call, to renew over it.
+    renewer: Option<oneshot::Sender<Socket>>,
+    /// The newest last.
+    borders: Vec<Border>,
+    /// For each daemon across a border. Streams keep theirs, and so follow a change of its rate.
+    buckets: BTreeMap<Node, Arc<TokenBucket>>,
+}
+
+#[derive(Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
+enum Door {
+    Members,
+    Api,
+}
+
+impl Router {
+    /// Serves `listener`.
+    pub fn open<F: Future<Output = ()> + Send + 'static>(
+        listener: Listener,
+        identity: Arc<Identity>,
+        handle: impl Fn(Link, Origin) -> F + Send + Sync + 'static,
+    ) -> anyhow::Result<Arc<Self>> {
+        let node = identity.principal().node().context("a user's certificate cannot serve")?;
+        let router = Arc::new(Self {
+            identity,
+            node,
+            listening: listener.address(),
+            handle: Box::new(move |link, origin| handle(link, origin).boxed()),
+            handshakes: PreAuthLimiter::new(MAX_HANDSHAKES),
+            tunnels: PreAuthLimiter::new(MAX_TUNNELS),
+            upward: PreAuthLimiter::new(MAX_UPWARD),
+            quic: OnceLock::new(),
+            state: Mutex::new(State { is_relay: node == MASTER, ..State::default() }),
+            border_came: watch::Sender::new(()),
+            lead: watch::Sender::new(if node == MASTER {
+                LeaderRoute::Unknown
+            } else {
+                LeaderRoute::Own
+            }),
+        });
+        tokio::spawn(router.clone().listen(listener, Door::Members));
+        Ok(router)
+    }
+
+    /// Also serves HTTPS, once [`Self::certify_api`] has been called.
+    pub fn open_api(self: &Arc<Self>, listener: Listener) {
+        tokio::spawn(self.clone().listen(listener, Door::Api));
+    }
+
+    pub fn set_relay(&self, is_relay: bool) {
+        self.state().is_relay = is_relay;
+    }
+
+    pub fn is_relay(&self) -> bool {
+        self.state().is_relay
+    }
+
+    /// The payload that has gone to each daemon across a border, since the last call.
+    pub fn take_sent_bytes(&self) -> Vec<(Node, u64)> {
+        self.state()
+            .buckets
+            .iter()
+            .map(|(&node, bucket)| (node, bucket.sent_bytes.swap(0, Relaxed)))
+            .collect()
+    }
+
+    /// Caps the payload that is sent to each of these daemons, and lifts every other cap.
+    pub fn set_rates(&self, rates: impl IntoIterator<Item = (Node, u64)>) {
+        let rates = BTreeMap::from_iter(rates);
+        rates.keys().for_each(|&node| _ = self.bucket(node));
+        for (node, bucket) in &self.state().buckets {
+            bucket.set_rate(rates.get(node).copied().unwrap_or(TokenBucket::FREE));
+        }
+    }
+
+    pub fn upward(&self) -> Option<UpstreamRoute> {
+        self.state().upward.clone()
+    }
+
+    pub fn set_upward(&self, upward: Option<UpstreamRoute>) {
+        self.state().upward = upward;
+    }
+
+    fn bucket(&self, node: Node) -> Arc<TokenBucket> {
+        self.state()
+            .buckets
+            .entry(node)
+            .or_insert_with(|| TokenBucket::new(TokenBucket::FREE))
+            .clone()
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("no holder panics")
+    }
+}

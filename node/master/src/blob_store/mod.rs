@@ -1,0 +1,315 @@
+//! The files that this master holds for callers who serve none: their uploads, and what they have pulled.
+//! They are not replicated, and go after a day.
+//!
+//! Uploads are only ever plain files and folders. What is pulled may hold a host's symlinks, so no job
+//! reads from there, and no download follows one.
+
+mod ledger;
+mod serve;
+
+use std::convert::Infallible;
+use std::fs::{self, File, Metadata};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use anyhow::Context;
+use covey_api::FileInfo;
+use covey_base::disk;
+use covey_types::{JobId, format_size};
+use tempfile::NamedTempFile;
+
+pub(crate) use self::ledger::expired_uploads;
+use crate::{Failure, os};
+
+const DEFAULT_BYTES: u64 = 10_000_000_000;
+const KEEP: Duration = Duration::from_secs(86_400);
+const TIDY_EVERY: Duration = Duration::from_secs(60);
+/// A file or a folder counts as at least this, so that empty ones are not free.
+const LEAST_BYTES: u64 = 16 << 10;
+const MAX_DEPTH: usize = 16;
+const CANNOT: &str = "the master cannot store the file";
+
+pub(crate) struct BlobStore {
+    root: PathBuf,
+    most_bytes: u64,
+    /// Whatever writes takes from it first. It is counted anew from the disk each minute, and after a removal.
+    room: Arc<AtomicU64>,
+    /// What the store needs of the free disk.
+    reserve_bytes: AtomicU64,
+}
+
+/// Dropping it before its end leaves nothing.
+pub(crate) struct Upload {
+    file: NamedTempFile,
+    hasher: blake3::Hasher,
+    taken: Taken,
+}
+
+/// Room that is given back when it is dropped.
+struct Taken(Arc<AtomicU64>, u64);
+
+impl BlobStore {
+    pub(crate) fn open(data: &Path, most_bytes: Option<u64>) -> anyhow::Result<Self> {
+        let root = std::path::absolute(data.join("files"))?;
+        let most_bytes = most_bytes.unwrap_or(DEFAULT_BYTES);
+        let blob_store = Self { root, most_bytes, room: Arc::default(), reserve_bytes: 0.into() };
+        _ = fs::remove_dir_all(blob_store.root.join("incoming"));
+        blob_store.tidy();
+        Ok(blob_store)
+    }
+
+    /// Leaves the store its reserve, beyond which the disk has `spare_bytes` free.
+    pub(crate) fn keep_free(&self, reserve_bytes: u64, spare_bytes: u64) {
+        self.reserve_bytes.store(reserve_bytes, Relaxed);
+        self.room.fetch_min(spare_bytes, Relaxed);
+    }
+
+    pub(crate) async fn keep_tidy(self: Arc<Self>) -> Infallible {
+        loop {
+            tokio::time::sleep(TIDY_EVERY).await;
+            let blob_store = self.clone();
+            _ = tokio::task::spawn_blocking(move || blob_store.tidy()).await;
+        }
+    }
+
+    pub(crate) fn begin_upload(&self) -> Result<Upload, Failure> {
+        let (folder, mut taken) = (self.make_folder("incoming")?, Taken(self.room.clone(), 0));
+        taken.grow_to(LEAST_BYTES)?;
+        Ok(Upload {
+            file: NamedTempFile::new_in(folder).context(CANNOT)?,
+            hasher: blake3::Hasher::new(),
+            taken,
+        })
+    }
+
+    pub(crate) fn end_upload(
+        &self,
+        user: u32,
+        path: &str,
+        upload: Upload,
+    ) -> Result<FileInfo, Failure> {
+        let (Upload { file, hasher, mut taken }, place) =
+            (upload, self.uploads_of(user).join(checked(path)?));
+        let replaced = if place.is_file() { cost_of(&place) } else { 0 };
+        os::make_plain(file.as_file()).and_then(|()| file.as_file().sync_all()).context(CANNOT)?;
+        let placed = fs::create_dir_all(place.parent().expect("it is in a folder"))
+            .and_then(|()| Ok(file.persist(&place)?));
+        match placed.as_ref().map_err(io::Error::kind) {
+            Err(
+                io::ErrorKind::IsADirectory
+                | io::ErrorKind::NotADirectory
+                | io::ErrorKind::AlreadyExists,
+            ) => {
+                return Err(Failure::Conflict(format!(
+                    "{path:?} clashes with another upload, as a file and a folder"
+                )));
+            }
+            _ => placed.context(CANNOT)?,
+        };
+        taken.1 = replaced;
+        Ok(FileInfo {
+            path: path.into(),
+            size_bytes: hasher.count(),
+            blake3: Some(hasher.finalize().to_string()),
+        })
+    }
+
+    /// A file or a folder. A slash at its end is kept.
+    pub(crate) fn find_upload(&self, user: u32, path: &str) -> Result<PathBuf, Failure> {
+        checked(path.strip_suffix('/').unwrap_or(path))?;
+        let missing = || {
+            Failure::NotFound(format!(
+                "you have uploaded no {path:?} to this master in the last day"
+            ))
+        };
+        Some(self.uploads_of(user).join(path)).filter(|it| it.exists()).ok_or_else(missing)
+    }
+
+    pub(crate) fn remove_upload(&self, user: u32, path: &str) -> Result<FileInfo, Failure> {
+        let place = self.find_upload(user, path)?;
+        let size_bytes = files_in(&place).iter().map(|it| it.size_bytes).sum();
+        let removed = self.remove_with_empty_parents(&place);
+        self.recount();
+        removed.context("cannot remove it")?;
+        Ok(FileInfo { path: path.into(), size_bytes, blake3: None })
+    }
+
+    pub(crate) fn uploads(&self, user: u32) -> Vec<FileInfo> {
+        files_in(&self.uploads_of(user))
+    }
+
+    pub(crate) fn pulled(&self, job: JobId) -> Result<Vec<FileInfo>, Failure> {
+        self.find_pulled(job).map(|it| files_in(&it))
+    }
+
+    pub(crate) fn open_pulled(&self, job: JobId, path: &str) -> Result<File, Failure> {
+        let missing = || Failure::NotFound(format!("job {job} has pulled no file {path:?}"));
+        let file = os::open_below(&self.find_pulled(job)?, path).map_err(|_| missing())?;
+        file.metadata().is_ok_and(|it| it.is_file()).then_some(file).ok_or_else(missing)
+    }
+
+    /// Makes room before their day is over.
+    pub(crate) fn remove_pulled(&self, job: JobId) -> Result<(), Failure> {
+        let removed = fs::remove_dir_all(self.find_pulled(job)?);
+        self.recount();
+        Ok(removed.context("cannot remove them")?)
+    }
+
+    fn remove_with_empty_parents(&self, upload: &Path) -> io::Result<()> {
+        if upload.is_dir() { fs::remove_dir_all(upload) } else { fs::remove_file(upload) }?;
+        let uploads = self.root.join("uploads");
+        _ = upload.ancestors().skip(1).take_while(|it| *it != uploads).try_for_each(fs::remove_dir);
+        Ok(())
+    }
+
+    fn find_pulled(&self, job: JobId) -> Result<PathBuf, Failure> {
+        let missing = || {
+            Failure::NotFound(format!(
+                "this master has no files of job {job}; it keeps those of a pull with on_master, for a day"
+            ))
+        };
+        Some(self.root.join("pulled").join(job.to_string()))
+            .filter(|it| it.is_dir())
+            .ok_or_else(missing)
+    }
+
+    fn uploads_of(&self, user: u32) -> PathBuf {
+        self.root.join("uploads").join(user.to_string())
+    }
+
+    fn make_folder(&self, name: &str) -> anyhow::Result<PathBuf> {
+        let folder = self.root.join(name);
+        disk::create_private_folder(&self.root)
+            .and_then(|()| disk::create_private_folder(&folder))
+            .map(|()| folder)
+    }
+
+    fn tidy(&self) {
+        let now = std::time::UNIX_EPOCH + Duration::from_millis(covey_base::unix_ms());
+        let is_old = |path: &Path| {
+            path.metadata()
+                .and_then(|it| it.modified())
+                .is_ok_and(|modified| now.duration_since(modified).is_ok_and(|age| age > KEEP))
+        };
+        let uploads = self.root.join("uploads");
+        for path in
+            files_in(&uploads).iter().map(|it| uploads.join(&it.path)).filter(|it| is_old(it))
+        {
+            _ = self.remove_with_empty_parents(&path);
+        }
+        let pulled = self.root.join("pulled").read_dir().into_iter().flatten().flatten();
+        pulled
+            .map(|it| it.path())
+            .filter(|it| is_old(it))
+            .for_each(|it| _ = fs::remove_dir_all(it));
+        self.recount();
+    }
+
+    /// The depot leaves the store its reserve, and half of the free disk beyond that.
+    fn recount(&self) {
+        let space = self.root.parent().and_then(|it| covey_base::disk_space(it).ok());
+        let room = self.most_bytes.saturating_sub(cost_of(&self.root));
+        let free_bytes = space.map_or(u64::MAX, |it| it.free_bytes);
+        let spare_bytes = free_bytes.saturating_sub(self.reserve_bytes.load(Relaxed));
+        self.room.store(room.min(spare_bytes / 2), Relaxed);
+    }
+}
+
+impl Upload {
+    pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<(), Failure> {
+        self.taken.grow_to(self.hasher.update(bytes).count())?;
+        Ok(self.file.write_all(bytes).context(CANNOT)?)
+    }
+}
+
+impl Taken {
+    fn grow_to(&mut self, bytes: u64) -> Result<(), Failure> {
+        let more = bytes.saturating_sub(self.1);
+        self.0.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(more)).map_err(|left| {
+            Failure::TooLarge(format!(
+                "the master has room for only {}; remove some files, make room on its disk, or raise its --files-size",
+                format_size(left + self.1)
+            ))
+        })?;
+        self.1 += more;
+        Ok(())
+    }
+}
+
+impl Drop for Taken {
+    fn drop(&mut self) {
+        self.0.fetch_add(self.1, Relaxed);
+    }
+}
+
+/// A path that can only lead down.
+pub(crate) fn checked(path: &str) -> Result<&str, Failure> {
+    let is_name = |name: &str| {
+        !matches!(name, "" | "." | "..") && name.len() <= 255 && !name.contains(char::is_control)
+    };
+    let is_sound =
+        path.split('/').all(is_name) && path.split('/').count() <= MAX_DEPTH && path.len() <= 1024;
+    is_sound.then_some(path).ok_or_else(|| {
+        Failure::Invalid(format!(
+            "the path {path:?} is not up to {MAX_DEPTH} plain names with / between them"
+        ))
+    })
+}
+
+/// A hole costs nothing.
+fn cost_of(path: &Path) -> u64 {
+    walk(path).map(|(_, it)| os::disk_bytes(&it).max(LEAST_BYTES)).fold(0, u64::saturating_add)
+}
+
+/// The plain files at or below `root`, by their paths from there.
+fn files_in(root: &Path) -> Vec<FileInfo> {
+    let describe = |(path, it): (PathBuf, Metadata)| FileInfo {
+        path: path.strip_prefix(root).unwrap_or(&path).to_string_lossy().into(),
+        size_bytes: it.len(),
+        blake3: None,
+    };
+    walk(root).filter(|(_, it)| it.is_file()).map(describe).collect()
+}
+
+/// It follows no symlink.
+fn walk(root: &Path) -> impl Iterator<Item = (PathBuf, Metadata)> {
+    let mut unread = vec![root.to_owned()];
+    let next = move || {
+        let path = unread.pop()?;
+        let metadata = path.symlink_metadata().ok();
+        if metadata.as_ref().is_some_and(Metadata::is_dir) {
+            unread.extend(path.read_dir().into_iter().flatten().flatten().map(|it| it.path()));
+        }
+        Some(metadata.map(|it| (path, it)))
+    };
+    std::iter::from_fn(next).flatten()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hole_takes_no_room_and_a_removal_leaves_nothing_even_beside_a_stalled_upload() {
+        let data = tempfile::tempdir().unwrap();
+        let blob_store = BlobStore::open(data.path(), Some(1 << 20)).unwrap();
+        let upload = |path| {
+            let mut upload = blob_store.begin_upload()?;
+            upload.write(&[1; 600_000]).and_then(|()| blob_store.end_upload(1, path, upload))
+        };
+        let _stalled = blob_store.begin_upload().unwrap();
+        File::create(blob_store.make_folder("pulled").unwrap().join("hole"))
+            .unwrap()
+            .set_len(1 << 40)
+            .unwrap();
+        blob_store.tidy();
+        upload("a/b/c").unwrap();
+        assert!(matches!(upload("d"), Err(Failure::TooLarge(_))));
+        blob_store.remove_upload(1, "a/b/c").unwrap();
+        upload("a").unwrap();
+    }
+}

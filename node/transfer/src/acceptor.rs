@@ -1,0 +1,136 @@
+//! The door for payload links: each must name a job, and show its right to it.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use covey_base::frame;
+use covey_link::{Link, PreAuthLimiter, PreAuthSlot};
+use covey_pki::{Identity, Principal};
+use covey_types::{HostId, JobId, Key};
+use covey_wire::{PayloadHello, TICKET_PURPOSE, Ticket};
+use tokio::sync::mpsc;
+
+use crate::{Arrival, Bridges};
+
+const MAX_HELLO_BYTES: usize = 4096;
+const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_UNGREETED: usize = 256;
+
+type Arrivals = mpsc::Sender<(JobId, Arrival)>;
+
+#[derive(Clone)]
+pub struct PayloadAcceptor {
+    identity: Arc<Identity>,
+    bridges: Bridges,
+    /// A master has no transfers of its own.
+    arrivals: Option<Arrivals>,
+    ungreeted: PreAuthLimiter,
+}
+
+impl PayloadAcceptor {
+    pub fn new(identity: Arc<Identity>, bridges: Bridges, arrivals: Option<Arrivals>) -> Self {
+        Self { identity, bridges, arrivals, ungreeted: PreAuthLimiter::new(MAX_UNGREETED) }
+    }
+
+    pub async fn serve(self, link: Link, from: SocketAddr) {
+        let Some(seat) = self.ungreeted.enter(from.ip()) else { return };
+        if let Err(error) = self.greet(link, seat).await {
+            tracing::info!(%from, "refused a payload link: {error:#}");
+        }
+    }
+
+    async fn greet(&self, mut link: Link, seat: PreAuthSlot) -> anyhow::Result<()> {
+        let peer = link.peer().context("its certificate names no one")?;
+        let hello = tokio::time::timeout(
+            HELLO_TIMEOUT,
+            seat.hold(frame::read(&mut link.stream, MAX_HELLO_BYTES)),
+        );
+        let hello = hello.await.context("it said nothing")??;
+        let arrival = match (hello, peer.principal) {
+            (PayloadHello::Supply { job, pass }, _) => {
+                return self.bridges.supply(job, pass.as_ref().map(|it| &it[..]), link).await;
+            }
+            (PayloadHello::Feed { job, pass: Some(pass) }, _) => {
+                self.bridges.check(job, &pass, &link)?;
+                (job, Arrival::Bridge { link: link.into() })
+            }
+            // The transfer compares the link's key with the one that its job names.
+            (PayloadHello::Feed { job, .. }, _) => (job, Arrival::Source { link: link.into() }),
+            (PayloadHello::Collect { job }, _) => (job, Arrival::Sink { link: link.into() }),
+            (PayloadHello::Take { job, ticket }, Principal::Host(host)) => {
+                let ticket: Ticket =
+                    self.identity.open(TICKET_PURPOSE, &ticket).context("bad ticket")?;
+                ticket
+                    .check(covey_base::unix_ms(), job, Key::new(peer.key.0))
+                    .context("bad ticket")?;
+                (job, Arrival::Downloader { host: HostId(host), link: link.into() })
+            }
+            (PayloadHello::Take { .. }, other) => bail!("{other} is not a host"),
+        };
+        _ = self.arrivals.as_ref().context("a master is no host")?.send(arrival).await;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use covey_link::{Listener, Router};
+    use covey_pki::Authority;
+    use covey_wire::{BRIDGE_TICKET_PURPOSE, BridgeTicket};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn only_the_holder_of_the_jobs_ticket_or_pass_gets_in() {
+        let fleet = Authority::generate().unwrap();
+        let member = |principal| Arc::new(fleet.new_identity(principal, "test").unwrap());
+        let (master, uploader) = (member(Principal::Master(1)), member(Principal::Host(1)));
+        let (holder, thief) = (member(Principal::Host(2)), member(Principal::Host(3)));
+        let listener = Listener::bind(Some(([127, 0, 0, 1], 0).into()), 0).unwrap();
+        let address = listener.address().to_string();
+        let (sender, mut arrivals) = mpsc::channel(1);
+        let cache = crate::CacheLimits::new(std::env::temp_dir(), Some(0));
+        let bridges = Bridges::new(uploader.clone(), address.clone(), cache, |_, _| ());
+        let acceptor = PayloadAcceptor::new(uploader.clone(), bridges, Some(sender));
+        Router::open(listener, uploader, move |link, from| {
+            acceptor.clone().serve(link, from.address)
+        })
+        .unwrap();
+
+        let ticket =
+            Ticket::new(covey_base::unix_ms(), JobId(1), Key::new(holder.key().public().0));
+        for (dialler, signer, job, admitted) in [
+            (&thief, &master, JobId(1), false),
+            (&holder, &master, JobId(2), false),
+            (&holder, &holder, JobId(1), false),
+            (&holder, &master, JobId(1), true),
+        ] {
+            let (source, ticket) = (Key::new([0; 32]), ticket.clone());
+            let signed = signer.sign(TICKET_PURPOSE, &ticket);
+            let pass = BridgeTicket {
+                ticket,
+                source,
+                piece_count: 1,
+                listing_pieces: 0,
+                piece_bytes: 1024,
+            };
+            let pass = Some(signer.sign(BRIDGE_TICKET_PURPOSE, &pass).into());
+            for (hello, admitted) in [
+                (PayloadHello::Take { job, ticket: signed.clone().into() }, admitted),
+                (PayloadHello::Feed { job, pass }, admitted),
+                (PayloadHello::Feed { job, pass: Some(signed.into()) }, false),
+            ] {
+                let mut link = Link::dial_host(dialler, &address, None, 1).await.unwrap();
+                frame::write(&mut link.stream, &hello).await.unwrap();
+                let got_in = tokio::select! {
+                    biased;
+                    arrival = arrivals.recv() => matches!(arrival, Some((_, Arrival::Downloader { host: HostId(2), .. } | Arrival::Bridge { .. }))),
+                    _closed = frame::read::<()>(&mut link.stream, 0) => false,
+                };
+                assert_eq!(got_in, admitted, "{hello:?}");
+            }
+        }
+    }
+}

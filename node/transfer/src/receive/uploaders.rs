@@ -1,0 +1,313 @@
+//! Connects a [`Download`] to a task for each of its uploaders.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use anyhow::bail;
+use covey_chunking::PieceIndex;
+use covey_link::Link;
+use covey_pki::{Identity, PublicKey};
+use covey_swarm::{
+    Download, DownloadAction, LinkId, MAX_WINDOW, Request, Time, ToUploader, UploaderKind,
+    Violation,
+};
+use covey_types::{HostId, JobId};
+use covey_wire::{PayloadHello, Peer};
+use tokio::sync::mpsc;
+use tokio::task::AbortHandle;
+
+use super::{PieceStore, ReceiveJob, Report};
+use crate::link_end::LinkEnd;
+use crate::pace::Pacer;
+use crate::shelf::PieceCache;
+use crate::take::{Intake, TakeEvent};
+
+/// Open links and dials together.
+const MAX_LINKS: usize = 32;
+/// A few uploaders fill a link, and the rest are there for when one falters. Dialling those later
+/// gets the first pieces moving sooner, and spares a small file their handshakes.
+const FIRST_DIALS: u32 = 3;
+const STAGGER: Duration = Duration::from_millis(250);
+/// Each lost link makes later dials wait this much longer, so that a host whose dials all fail at
+/// once does not spin through the swarm.
+const DIAL_DELAY: Duration = Duration::from_millis(20);
+const MAX_DIAL_DELAY: Duration = Duration::from_secs(2);
+
+/// Something new that this host can pass on.
+pub(super) enum Gain {
+    Page,
+    Piece(PieceIndex),
+    Seal,
+}
+
+pub(super) struct Uploaders {
+    pub(super) events: mpsc::Receiver<(LinkId, TakeEvent)>,
+    pub(super) download: Download,
+    subscribed: bool,
+    is_pull: bool,
+    source_lost: bool,
+    is_bridged: bool,
+    seen_bytes: u64,
+    identity: Arc<Identity>,
+    job: JobId,
+    source_key: PublicKey,
+    intake: Arc<Intake>,
+    links: BTreeMap<LinkId, Uploader>,
+    next_link: u32,
+    losses: u32,
+    liars: BTreeSet<HostId>,
+    to_replace: Vec<HostId>,
+}
+
+struct Uploader {
+    /// `None` for the source, or its bridge.
+    peer: Option<Peer>,
+    outgoing: mpsc::Sender<ToUploader>,
+    task: AbortHandle,
+    replaced: bool,
+}
+
+impl Uploaders {
+    pub(super) fn new(
+        identity: Arc<Identity>,
+        job: &ReceiveJob,
+        stock: Arc<PieceStore>,
+        shelf: Arc<PieceCache>,
+        pacer: Pacer,
+    ) -> Self {
+        let (sender, events) = mpsc::channel(256);
+        let (seed, shape) = (covey_base::random_u64(), &job.shape);
+        Self {
+            events,
+            download: Download::new(Time::ZERO, shape.piece_count, seed)
+                .gated_from(shape.listing_pieces()),
+            identity,
+            job: job.id,
+            source_key: job.source_key,
+            subscribed: false,
+            is_pull: job.is_pull,
+            source_lost: false,
+            is_bridged: false,
+            seen_bytes: 0,
+            intake: Arc::new(Intake {
+                stock,
+                shelf,
+                pacer,
+                events: sender,
+                received_bytes: 0.into(),
+                peer_bytes: 0.into(),
+                plain_run: 0.into(),
+                has_one_link: false.into(),
+            }),
+            links: BTreeMap::new(),
+            next_link: 0,
+            losses: 0,
+            liars: BTreeSet::new(),
+            to_replace: Vec::new(),
+        }
+    }
+
+    pub(super) fn received_bytes(&self) -> u64 {
+        self.intake.received_bytes.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn peer_bytes(&self) -> u64 {
+        self.intake.peer_bytes.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn dial(&mut self, ticket: &[u8], peers: Vec<Peer>) {
+        for (turn, peer) in (1u32..).zip(peers) {
+            let known = self.link_to(Some(peer.id)).is_some() || self.liars.contains(&peer.id);
+            if known || self.links.len() >= MAX_LINKS {
+                continue;
+            }
+            let hello = PayloadHello::Take { job: self.job, ticket: ticket.to_vec().into() };
+            let (identity, uploader) = (self.identity.clone(), peer.clone());
+            let stagger = STAGGER * turn.saturating_sub(FIRST_DIALS);
+            let delay = (stagger + DIAL_DELAY * self.losses).min(MAX_DIAL_DELAY);
+            self.add(Some(peer), async move {
+                if !delay.is_zero() {
+                    tokio::time::sleep(delay).await;
+                }
+                crate::dial(&identity, &uploader, &hello).await
+            });
+        }
+    }
+
+    pub(super) fn accept_source(&mut self, link: Link, is_bridge: bool) {
+        if link.node().is_some_and(|node| is_bridge && self.liars.contains(&HostId(node))) {
+            return;
+        }
+        if !is_bridge && link.peer().is_none_or(|peer| peer.key != self.source_key) {
+            return tracing::warn!(job = %self.job, "refused a link that claimed to be the source's");
+        }
+        if let Some(older) = self.link_to(None) {
+            self.close(older);
+        }
+        self.is_bridged = is_bridge;
+        self.add(None, async { Ok(link) });
+    }
+
+    pub(super) fn ban_peer(&mut self, host: HostId) {
+        self.liars.insert(host);
+        if let Some(id) = self.link_to(Some(host)) {
+            self.replace(id);
+            self.close(id);
+        }
+    }
+
+    /// Fails if the transfer cannot go on.
+    pub(super) fn handle(
+        &mut self,
+        now: Time,
+        id: LinkId,
+        event: TakeEvent,
+    ) -> anyhow::Result<Option<Gain>> {
+        let checked = match event {
+            // These count even if their link has since been closed.
+            TakeEvent::Piece { piece, stored } => {
+                self.download.handle_piece(now, id, piece, stored);
+                return Ok(stored.then_some(Gain::Piece(piece)));
+            }
+            TakeEvent::Page => return Ok(Some(Gain::Page)),
+            TakeEvent::Seal => {
+                self.download.handle_seal();
+                return Ok(Some(Gain::Seal));
+            }
+            TakeEvent::Ended(LinkEnd::File(error)) => return Err(error),
+            TakeEvent::Ended(end) => Err(end),
+            TakeEvent::Have(runs) => self.download.handle_have(id, &runs).map_err(Into::into),
+            TakeEvent::Offer(piece) => self.download.handle_offer(id, piece).map_err(Into::into),
+            TakeEvent::Distance(distance) => {
+                self.download.handle_distance(id, distance);
+                Ok(())
+            }
+            TakeEvent::Opened { round_trip } => {
+                if let Some(Uploader { peer, .. }) = self.links.get(&id) {
+                    let kind =
+                        if peer.is_some() { UploaderKind::Peer } else { UploaderKind::Source };
+                    self.download.handle_uploader(id, kind, round_trip);
+                }
+                Ok(())
+            }
+        };
+        checked.or_else(|end| self.handle_end(id, end)).map(|()| None)
+    }
+
+    /// Asks every uploader, now and from now on, for all the pages of hashes.
+    pub(super) fn subscribe(&mut self) {
+        self.subscribed = true;
+        Vec::from_iter(self.links.keys().copied())
+            .into_iter()
+            .for_each(|id| self.send(id, ToUploader::Subscribe));
+    }
+
+    /// Since the last call. On a very slow link, that is all there is to show for minutes.
+    pub(super) fn has_received_more(&mut self) -> bool {
+        let received_bytes = self.received_bytes();
+        std::mem::replace(&mut self.seen_bytes, received_bytes) < received_bytes
+    }
+
+    pub(super) fn flush(&mut self, now: Time, report: &dyn Fn(Report)) {
+        self.intake.has_one_link.store(self.links.len() == 1, Ordering::Relaxed);
+        while let Some(action) = self.download.poll_action(now) {
+            match action {
+                DownloadAction::Request { link, piece, ahead } => {
+                    self.send(
+                        link,
+                        ToUploader::Request(Request { piece, ahead, ..Request::default() }),
+                    );
+                }
+                DownloadAction::Decline { link, piece } => {
+                    self.send(link, ToUploader::Decline { piece })
+                }
+                DownloadAction::Replace { link } => self.replace(link),
+                DownloadAction::Close { link } => self.close(link),
+                DownloadAction::Starved => report(Report::Starved),
+            }
+        }
+        let lost = std::mem::take(&mut self.source_lost).then_some(Report::SourceLost);
+        self.to_replace.drain(..).map(Report::Replace).chain(lost).for_each(report);
+    }
+
+    pub(super) fn close_all(&mut self) {
+        std::mem::take(&mut self.links).values().for_each(|uploader| uploader.task.abort());
+    }
+
+    fn add(
+        &mut self,
+        peer: Option<Peer>,
+        open: impl Future<Output = Result<Link, LinkEnd>> + Send + 'static,
+    ) {
+        self.next_link += 1;
+        let (id, intake) = (LinkId(self.next_link), self.intake.clone());
+        let (outgoing, queue) = mpsc::channel(2 * MAX_WINDOW);
+        if self.subscribed {
+            _ = outgoing.try_send(ToUploader::Subscribe);
+        }
+        let kind = if peer.is_some() { UploaderKind::Peer } else { UploaderKind::Source };
+        let task = tokio::spawn(async move {
+            let Err(end) = async { intake.take(id, kind, open.await?, queue).await }.await;
+            _ = intake.tell(id, TakeEvent::Ended(end)).await;
+        });
+        self.links
+            .insert(id, Uploader { peer, outgoing, task: task.abort_handle(), replaced: false });
+    }
+
+    fn handle_end(&mut self, id: LinkId, end: LinkEnd) -> anyhow::Result<()> {
+        let Some(uploader) = self.links.get(&id) else { return Ok(()) };
+        let or_relay = if self.is_bridged { ", or a relay on the way is at fault" } else { "" };
+        match (&uploader.peer, end) {
+            (None, LinkEnd::Violation(Violation::BadPiece(_))) if self.is_pull => {
+                self.source_lost = true
+            }
+            (None, LinkEnd::Violation(Violation::BadPiece(bad))) => {
+                bail!("the source changed during the transfer{or_relay}: {bad}")
+            }
+            (None, LinkEnd::Violation(violation)) => {
+                bail!("the source is at fault{or_relay}: {violation}")
+            }
+            (Some(peer), LinkEnd::Violation(violation)) => {
+                tracing::warn!(job = %self.job, "dropped the feeder {}: {violation}", peer.name);
+                self.liars.insert(peer.id);
+            }
+            (peer, end) => {
+                let name = peer.as_ref().map_or("the source", |peer| &peer.name);
+                tracing::info!(job = %self.job, "lost the link to {name}: {end}");
+                self.losses += 1;
+                self.source_lost |= peer.is_none();
+            }
+        }
+        self.replace(id);
+        self.close(id);
+        Ok(())
+    }
+
+    fn send(&mut self, id: LinkId, message: ToUploader) {
+        // A full queue means an uploader that makes offers and does not read the answers.
+        if let Err(mpsc::error::TrySendError::Full(_)) = self.links[&id].outgoing.try_send(message)
+        {
+            self.close(id);
+        }
+    }
+
+    fn replace(&mut self, id: LinkId) {
+        if let Some(Uploader { peer: Some(peer), replaced, .. }) = self.links.get_mut(&id)
+            && !std::mem::replace(replaced, true)
+        {
+            self.to_replace.push(peer.id);
+        }
+    }
+
+    fn close(&mut self, id: LinkId) {
+        self.links.remove(&id).inspect(|uploader| uploader.task.abort());
+        self.download.handle_closed(id);
+    }
+
+    fn link_to(&self, host: Option<HostId>) -> Option<LinkId> {
+        let leads_there = |uploader: &Uploader| uploader.peer.as_ref().map(|peer| peer.id) == host;
+        self.links.iter().find(|(_, uploader)| leads_there(uploader)).map(|(&id, _)| id)
+    }
+}

@@ -1,0 +1,130 @@
+//! What a host knows of one uploader: its pieces, its open requests and its pace.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use covey_chunking::PieceIndex;
+use fixedbitset::FixedBitSet;
+
+use super::UploaderKind;
+use crate::service::ServiceTime;
+use crate::{LinkId, MAX_WINDOW, Time};
+
+/// What the two ends add to a round trip, in waking up and checking a piece.
+const TURNAROUND: Duration = Duration::from_millis(1);
+/// A few of a scheduler's time slices.
+const LONE_PAUSE: Duration = Duration::from_millis(20);
+const MIN_LONE_WINDOW: u128 = 6;
+const MAX_LONE_WINDOW: u128 = 32;
+
+/// A host is behind when an uploader has more than this many pieces that it wants.
+const BEHIND: usize = 6;
+
+pub(super) struct Uploader {
+    pub(super) link: LinkId,
+    pub(super) kind: UploaderKind,
+    pub(super) has: FixedBitSet,
+    pub(super) announced: u64,
+    /// False once a pick has found nothing here, until that may have changed.
+    pub(super) useful: bool,
+    /// How many wanted pieces it had at the last pick.
+    pub(super) lead: usize,
+    pub(super) offers: VecDeque<PieceIndex>,
+    pub(super) requests: VecDeque<OpenRequest>,
+    /// When it began on the oldest open request, or finished the last.
+    pub(super) served_at: Time,
+    /// Until then it counts as slow, and is asked only when no other uploader is at work.
+    pub(super) rest_until: Time,
+    pub(super) replaced: bool,
+    /// Present for a bridge: what it adds to the round trip.
+    pub(super) distance: Option<Duration>,
+    round_trip: Duration,
+    service: ServiceTime,
+}
+
+pub(super) struct OpenRequest {
+    piece: PieceIndex,
+    /// It may still be answered, but the host no longer counts on that.
+    given_up: bool,
+}
+
+impl Uploader {
+    pub(super) fn new(
+        link: LinkId,
+        kind: UploaderKind,
+        round_trip: Duration,
+        pieces: usize,
+    ) -> Self {
+        Self {
+            link,
+            kind,
+            has: FixedBitSet::with_capacity(pieces),
+            announced: 0,
+            useful: false,
+            lead: 0,
+            offers: VecDeque::new(),
+            requests: VecDeque::new(),
+            served_at: Time::ZERO,
+            rest_until: Time::ZERO,
+            replaced: false,
+            distance: None,
+            round_trip,
+            service: ServiceTime::default(),
+        }
+    }
+
+    /// One request, plus as many as this link serves in two round trips. The second round trip lets
+    /// a link that its window holds back grow; anything deeper would only delay fresh pieces.
+    ///
+    /// A host that has fallen behind asks for one more, which wins it a larger share of the uploader.
+    pub(super) fn window(&self) -> usize {
+        let Some(service) = self.service.average() else { return 1 };
+        let horizon = (self.round_trip + self.distance.unwrap_or_default()) * 2 + TURNAROUND;
+        let ahead = horizon.as_nanos() / service.as_nanos().max(1);
+        let catching_up = usize::from(self.lead > BEHIND);
+        (1 + catching_up + ahead.min(MAX_WINDOW as u128) as usize).min(MAX_WINDOW)
+    }
+
+    /// With no other link to keep the host busy, this one must outlast a thread's wait for a core, at
+    /// either end. Its pieces are checked beside it, and it owes those as well.
+    pub(super) fn lone_window(&self) -> usize {
+        let served = |service: Duration| LONE_PAUSE.as_nanos() / service.as_nanos().max(1);
+        self.service.average().map_or(0, served).clamp(MIN_LONE_WINDOW, MAX_LONE_WINDOW) as usize
+    }
+
+    pub(super) fn is_busy(&self) -> bool {
+        self.waiting_since().is_some()
+    }
+
+    /// Since when a request that the host counts on has waited.
+    pub(super) fn waiting_since(&self) -> Option<Time> {
+        self.requests.back().filter(|request| !request.given_up).map(|_| self.served_at)
+    }
+
+    pub(super) fn owes(&self, piece: PieceIndex) -> bool {
+        self.requests.iter().any(|request| request.piece == piece)
+    }
+
+    pub(super) fn start_request(&mut self, now: Time, piece: PieceIndex) {
+        if self.requests.is_empty() {
+            self.served_at = now;
+        }
+        self.requests.push_back(OpenRequest { piece, given_up: false });
+    }
+
+    /// Closes a request, and says how long the link spent on it. It is the oldest, unless that one
+    /// has gone round again for what its recipe left missing.
+    pub(super) fn finish_request(&mut self, now: Time, piece: PieceIndex) -> Option<Duration> {
+        self.requests.remove(self.requests.iter().position(|request| request.piece == piece)?);
+        let took = now.saturating_sub(std::mem::replace(&mut self.served_at, now));
+        self.service.record(took);
+        Some(took)
+    }
+
+    pub(super) fn give_up_requests(&mut self) -> impl Iterator<Item = PieceIndex> {
+        self.requests.iter_mut().filter(|request| !request.given_up).map(|request| {
+            request.given_up = true;
+            request.piece
+        })
+    }
+}
