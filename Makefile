@@ -49,7 +49,7 @@ lint:
 	scripts/cross clippy x86_64-unknown-freebsd -- -D warnings
 	$(CARGO_TOOLS)/cargo-deny --locked check --hide-inclusion-graph --deny warnings bans licenses sources
 	$(CARGO_TOOLS)/cargo-machete
-	shellcheck .ci/run scripts/* examples/*.sh tests/*.sh packaging/post* packaging/prerm
+	shellcheck .ci/run scripts/* examples/*.sh tests/*/*.sh packaging/post* packaging/prerm
 	npm --prefix $(CONSOLE) run --silent lint
 	$(VENV)/bin/ruff format --check bench tests
 	$(VENV)/bin/ruff check bench tests

@@ -8,7 +8,7 @@ use covey_base::frame;
 use covey_chunking::{Filter, PayloadDescriptor};
 use covey_link::{EnrolReply, EnrolRequest, RouteTicket};
 use covey_master_core::mismatch;
-use covey_pki::{Authority, Identity, Principal};
+use covey_pki::{Identity, Principal, testing};
 use covey_report::Tail;
 use covey_spec::{JobSecrets, JobSpec, Operation, PathTemplate, binding_of};
 use covey_tree::{CloneDetector, Inbound, RelayAggregator, RoutingTable, TrafficClass};
@@ -25,9 +25,8 @@ const KEY: Key = Key::new([1; 32]);
 const SECRET: HostSecret = HostSecret(KEY);
 const NOW: u64 = 1 << 40;
 
-static SIGNER: LazyLock<Identity> = LazyLock::new(|| {
-    Authority::generate().unwrap().new_identity(Principal::Master(1), "m").unwrap()
-});
+static SIGNER: LazyLock<Identity> =
+    LazyLock::new(|| testing::identity(&testing::authority(), Principal::Master(1)));
 
 /// A stream from a host, by way of a relay.
 pub fn control_up(bytes: &[u8]) -> bool {

@@ -119,11 +119,11 @@ fn check_users(fleet: &mut Fleet) {
         "timeout",
     );
 
-    make_tree(&fleet.path("tree"), &[("a/b", "text"), ("empty/", "")]);
+    make_folder(&fleet.path("tree"), &[("a/b", "text"), ("empty/", "")]);
     attempt(PASSWORD, &["push", "tree", "in/"]).exits(0);
     attempt(PASSWORD, &["push", "--delete", "tree", "in/"]).exits(0);
     attempt(PASSWORD, &["pull", "in/tree", "back"]).exits(0);
-    assert_eq!(describe_tree(&fleet.path("back/h1/tree")), describe_tree(&fleet.path("tree")));
+    assert_eq!(describe_folder(&fleet.path("back/h1/tree")), describe_folder(&fleet.path("tree")));
     let owner =
         std::os::unix::fs::MetadataExt::uid(&fleet.workdir(1).join("in").metadata().unwrap());
     assert_eq!(owner, 61000);

@@ -92,7 +92,7 @@ fn the_service_is_installed(Rig { wine, fleet }: &Rig) {
         &fs::read_to_string(wine.path("ProgramData/Covey/agent.log")).unwrap(),
         "connected",
     );
-    assert_eq!(holder_of(&wine.path("ProgramData/Covey"), b"covey1_", &[]), None);
+    assert_eq!(file_containing(&wine.path("ProgramData/Covey"), b"covey1_", &[]), None);
 }
 
 fn arguments_arrive_as_they_were_given(rig: &Rig) {

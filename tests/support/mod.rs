@@ -1,34 +1,34 @@
 //! What the tests share.
 
 mod accounts;
+mod commands;
 mod curl;
 mod fleet;
 mod flows;
+mod folders;
 mod gate;
+pub(crate) mod hostile_relay;
 mod machine;
 mod masters;
 mod mount;
 mod network;
 mod process;
-pub(crate) mod rogue;
 mod ssh;
-mod tasks;
-mod trees;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub(crate) use self::accounts::PASSWORD;
+pub(crate) use self::commands::{HOLD, is_alive, kill};
 pub(crate) use self::curl::Api;
 pub(crate) use self::fleet::Fleet;
+pub(crate) use self::folders::{describe_folder, make_folder, paths_in};
 pub(crate) use self::machine::Machine;
 pub(crate) use self::mount::Mount;
 pub(crate) use self::network::Network;
 pub(crate) use self::process::{Ended, Process, clean_command, covey};
 pub(crate) use self::ssh::SSHD;
-pub(crate) use self::tasks::{HOLD, is_alive, kill};
-pub(crate) use self::trees::{describe_tree, make_tree, paths_in};
 
 pub(crate) const MIB: usize = 1 << 20;
 
@@ -141,16 +141,18 @@ pub(crate) fn assert_nowhere(fleet: &Fleet, text: &str, allowed: &[&str]) {
     let audit = fleet.run(&["audit", "list"]).exits(0).stdout;
     assert!(!(fleet.logs() + &audit).contains(text));
     let allowed = Vec::from_iter(allowed.iter().map(|it| fleet.path(it)));
-    assert_eq!(holder_of(&fleet.path(""), text.as_bytes(), &allowed), None);
+    assert_eq!(file_containing(&fleet.path(""), text.as_bytes(), &allowed), None);
 }
 
 /// A file at or below `path`, and outside those `allowed`, that has these bytes.
-pub(crate) fn holder_of(path: &Path, bytes: &[u8], allowed: &[PathBuf]) -> Option<PathBuf> {
+pub(crate) fn file_containing(path: &Path, bytes: &[u8], allowed: &[PathBuf]) -> Option<PathBuf> {
     let kind = path.symlink_metadata().ok().filter(|_| !allowed.iter().any(|it| it == path))?;
     match kind.is_dir() {
-        true => {
-            path.read_dir().ok()?.flatten().find_map(|it| holder_of(&it.path(), bytes, allowed))
-        }
+        true => path
+            .read_dir()
+            .ok()?
+            .flatten()
+            .find_map(|it| file_containing(&it.path(), bytes, allowed)),
         false => memchr::memmem::find(&kind.is_file().then(|| std::fs::read(path))?.ok()?, bytes)
             .map(|_| path.into()),
     }

@@ -186,7 +186,7 @@ async fn check_certificate(
         Ok(None) => return (Health::Failed, format!("there is none in {}", config.data.display()), "start the agent with --join and --token, or give its --data".into()),
         Err(error) => return (Health::Failed, format!("{error:#}"), "run this as the agent's user; if a file is damaged, enrol again with an empty data folder".into()),
     };
-    let Some(left_ms) = identity.credentials().expires_ms.checked_sub(unix_ms()) else {
+    let Some(left_ms) = identity.credentials().expires_at.as_ms().checked_sub(unix_ms()) else {
         return (
             Health::Failed,
             format!("that of {name} has expired"),

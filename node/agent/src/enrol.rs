@@ -175,7 +175,7 @@ async fn enrol(
     loop {
         let link = tokio::select! {
             dialled = dial(join, config.proxy.as_deref(), &token, tries, &mut backoff), if !join.is_empty() => dialled?,
-            called = listener.be_called(&token) => called,
+            called = listener.enrol_when_dialled(&token) => called,
         };
         match link.enrol(&token, &name, &key).await {
             Ok(Ok(enrolled)) => {

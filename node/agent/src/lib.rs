@@ -25,6 +25,7 @@ pub use covey_access::Policy;
 use covey_base::disk;
 use covey_link::{Listener, PEER_PORT};
 use covey_transfer::PayloadAcceptor;
+use futures_util::future::LocalBoxFuture;
 use futures_util::future::OptionFuture;
 use tokio::sync::mpsc;
 
@@ -78,7 +79,15 @@ pub fn hand_over(data: &std::path::Path) {
 /// The program must call [`supervise`] when its first argument is [`SUPERVISE`], [`check_password`]
 /// when that is [`CHECK_PASSWORD`], and [`guard`] when it is [`GUARD`]. An upgrade puts another program
 /// in this process's place, with the same arguments.
-pub async fn run(mut config: Config, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+pub fn run(
+    config: Config,
+    stop: LocalBoxFuture<'static, ()>,
+) -> LocalBoxFuture<'static, anyhow::Result<()>> {
+    // An `async fn` is compiled in the crate that awaits it. Boxing keeps the daemon's code in this crate.
+    Box::pin(run_until(config, stop))
+}
+
+async fn run_until(mut config: Config, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
     os::share_one_heap();
     let workdir = config.workdir.as_deref().map(std::path::absolute).transpose();
     config.workdir = workdir.context("--workdir is not a usable path")?;

@@ -34,7 +34,7 @@ pub trait Heartbeat {
 
 /// Sends `outgoing`, and hands `incoming` what `wrap` makes of each message that arrives, until the
 /// link or either channel ends.
-pub async fn pump<Event>(
+pub async fn run_control_link<Event>(
     mut link: Link,
     Outgoing { mut urgent, mut relayed, mut bulk }: Outgoing,
     heartbeat: impl Heartbeat,

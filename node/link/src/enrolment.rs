@@ -5,88 +5,22 @@ use std::io;
 use std::time::Duration;
 
 use covey_base::frame;
-use covey_pki::{Credentials, Identity, JoinToken, Principal, PublicKey, SecretKey};
-use serde::{Deserialize, Serialize};
-use serde_bytes::{ByteArray, ByteBuf};
+use covey_pki::{
+    Claim, EnrolReply, EnrolRequest, Enrolled, Identity, JoinToken, MasterContact, Principal,
+    SecretKey,
+};
 
 use crate::Link;
 
-const PROOF_PURPOSE: &str = "covey key proof 1";
 const MAX_REPLY_BYTES: usize = 64 << 10;
 const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct EnrolRequest {
-    pub claim: Claim,
-    pub key: ByteArray<32>,
-    /// The key's signature over this TLS session, which shows that the asker holds it.
-    proof: ByteBuf,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "t", rename_all = "snake_case")]
-pub enum Claim {
-    /// To be a new host.
-    Token {
-        secret: ByteBuf,
-        name: String,
-        sealing_key: ByteArray<32>,
-    },
-    /// To be a new master.
-    Master {
-        secret: ByteBuf,
-        name: String,
-        is_standby: bool,
-        contact: MasterContact,
-    },
-    /// To be this one already.
-    Host {
-        number: u32,
-    },
-    User {
-        number: u32,
-    },
-}
-
-/// The addresses at which others can reach a master.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct MasterContact {
-    /// For agents, and for other masters.
-    pub join: String,
-    /// Best first, and never empty.
-    pub api: Vec<String>,
-    /// What the API's certificate must be good for.
-    pub names: Vec<String>,
-}
-
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Enrolled {
-    pub name: String,
-    pub credentials: Credentials,
-    /// What a host shares with the masters.
-    pub secret: Option<ByteArray<32>>,
-}
-
-/// The error is the master's reason to refuse.
-pub type EnrolReply = Result<Enrolled, String>;
-
-impl MasterContact {
-    pub fn check(&self) -> Result<(), String> {
-        self.api.first().ok_or("it has no address for its API")?;
-        self.api
-            .iter()
-            .chain([&self.join])
-            .try_for_each(|it| covey_hosts::with_port(it, 0).map(drop))
-    }
-}
-
-impl EnrolRequest {
-    pub fn is_proved_on(&self, link: &Link) -> bool {
-        PublicKey(*self.key).has_signed(PROOF_PURPOSE, &link.binding(), &self.proof)
-    }
-}
-
 impl Link {
+    /// Whether the sender of `request` has shown, on this link, that it holds the request's key.
+    pub fn proves_key_of(&self, request: &EnrolRequest) -> bool {
+        request.proves_key(&self.binding())
+    }
+
     /// On a link from [`Self::dial_to_enrol`].
     pub async fn enrol(
         self,
@@ -125,31 +59,8 @@ impl Link {
     }
 
     async fn ask(mut self, claim: Claim, key: &SecretKey) -> io::Result<EnrolReply> {
-        let proof = key.sign(PROOF_PURPOSE, &self.binding()).into();
-        let request = EnrolRequest { claim, key: key.public().0.into(), proof };
+        let request = EnrolRequest::new(claim, key, &self.binding());
         frame::write(&mut self.stream, &request).await?;
         tokio::time::timeout(REPLY_TIMEOUT, frame::read(&mut self.stream, MAX_REPLY_BYTES)).await?
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn wire_bytes_are_pinned() {
-        let (key, text) = (ByteArray::new([9; 32]), || "a".to_owned());
-        let token = Claim::Token { secret: vec![1].into(), name: text(), sealing_key: key };
-        let request = EnrolRequest { claim: token, key, proof: vec![2].into() };
-        let credentials = Credentials {
-            certificate: text(),
-            ca: text(),
-            generation: 1,
-            renew_ms: 2,
-            expires_ms: 3,
-        };
-        let replies = [Ok(Enrolled { name: text(), credentials, secret: Some(key) }), Err(text())];
-        let all = (request, [Claim::Host { number: 1 }, Claim::User { number: 2 }], replies);
-        insta::assert_snapshot!(data_encoding::HEXLOWER.encode(&frame::encode(&all)));
     }
 }

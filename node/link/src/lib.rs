@@ -7,7 +7,7 @@ mod enrolment;
 mod link;
 mod listen;
 mod liveness;
-pub mod metrics;
+
 mod os;
 mod pre_auth;
 mod preamble;
@@ -19,8 +19,8 @@ mod socket;
 
 pub use address::{API_PORT, MASTER_PORT, PEER_PORT, first_to_answer, own_address};
 pub use border::Border;
-pub use control::{HEARTBEAT_EVERY, Heartbeat, Outgoing, pump};
-pub use enrolment::{Claim, EnrolReply, EnrolRequest, Enrolled, MasterContact};
+pub use control::{HEARTBEAT_EVERY, Heartbeat, Outgoing, run_control_link};
+pub use covey_pki::{Claim, EnrolReply, EnrolRequest, Enrolled, MasterContact};
 pub use link::{DialError, Link, Protocol, Stream};
 pub use listen::Listener;
 pub use pre_auth::{PreAuthLimiter, PreAuthSlot};

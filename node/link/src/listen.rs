@@ -52,7 +52,7 @@ impl Listener {
     }
 
     /// Waits for a parent relay to dial this host, which is not enrolled, and to take it to a master.
-    pub async fn be_called(&self, token: &JoinToken) -> Link {
+    pub async fn enrol_when_dialled(&self, token: &JoinToken) -> Link {
         let answer = async |mut socket: Socket, from: SocketAddr| {
             let preamble = promptly(read_preamble(&mut socket)).await.ok()?;
             matches!(preamble, Some(Preamble::Border { is_parent: true })).then_some(())?;
@@ -75,7 +75,7 @@ impl Listener {
 
     /// When thousands dial at once, handshakes that are under way must finish before more begin, and
     /// none be spent on a dialler that has given up. Otherwise all of them time out, again and again.
-    pub(crate) async fn accept(&self) -> (Socket, SocketAddr) {
+    pub async fn accept(&self) -> (Socket, SocketAddr) {
         tokio::task::yield_now().await;
         loop {
             match self.accept_with_room().await.map(|(tcp, from)| (Socket::new(tcp), from)) {

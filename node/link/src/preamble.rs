@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use covey_base::frame;
 use covey_pki::Node;
+use covey_types::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use tokio::time::timeout;
@@ -55,7 +56,8 @@ pub(crate) enum Answer {
     /// To [`Preamble::Border`]: this host needs a certificate, and will now ask for it over this socket.
     Enrolling,
     Probed {
-        unix_ms: u64,
+        #[serde(rename = "unix_ms")]
+        time: Timestamp,
         has_udp: bool,
     },
     Refused {
@@ -67,7 +69,8 @@ pub(crate) enum Answer {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RouteTicket {
     pub hops: Vec<Hop>,
-    pub expires_ms: u64,
+    #[serde(rename = "expires_ms")]
+    pub expires_at: Timestamp,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use covey_base::{random, unix_ms};
+use covey_base::{random, wall_time};
 use tokio::net::UdpSocket;
 
 use crate::preamble::{Answer, Preamble, WRONG_PORT};
@@ -29,15 +29,17 @@ pub struct Probed {
 
 pub async fn probe(address: &str, proxy: Option<&str>) -> io::Result<Probed> {
     let mut socket = Socket::connect(address, proxy).await?;
-    let (began, began_ms) = (Instant::now(), unix_ms());
-    let Answer::Probed { unix_ms, has_udp } = socket.preamble(&Preamble::Probe).await? else {
+    let began = Instant::now();
+    let began_at = wall_time();
+    let Answer::Probed { time, has_udp } = socket.preamble(&Preamble::Probe).await? else {
         return Err(io::Error::other(WRONG_PORT));
     };
-    let (round_trip, peer) = (began.elapsed(), socket.tcp().and_then(|it| it.peer_addr().ok()));
-    let own_ms = began_ms + round_trip.as_millis() as u64 / 2;
+    let round_trip = began.elapsed();
+    let peer = socket.tcp().and_then(|tcp| tcp.peer_addr().ok());
+    let own_time = began_at + round_trip / 2;
     Ok(Probed {
         round_trip,
-        ahead_ms: (own_ms as i64).saturating_sub_unsigned(unix_ms),
+        ahead_ms: (own_time.as_ms() as i64).saturating_sub_unsigned(time.as_ms()),
         local: socket.local,
         udp: peer.filter(|_| has_udp && proxy.is_none()),
     })

@@ -43,9 +43,8 @@ pub(crate) fn configure(identity: &Identity) -> anyhow::Result<(ServerConfig, Cl
         .max_idle_timeout(Some(IDLE_TIMEOUT.try_into()?));
     let (transport, protocols) = (Arc::new(transport), vec![Protocol::Border.alpn()]);
 
-    let own = identity.certified();
-    let mut server = tls::server(own.verifier.clone(), own.chain.clone(), identity.key.der())?;
-    let mut client = rustls::ClientConfig::clone(&own.any_member);
+    let mut server = identity.server_config(tls::Clients::MembersOnly)?;
+    let mut client = rustls::ClientConfig::clone(&identity.any_member_config());
     (server.alpn_protocols, client.alpn_protocols) = (protocols.clone(), protocols);
     let mut server = ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(server)?));
     let mut client = ClientConfig::new(Arc::new(QuicClientConfig::try_from(client)?));

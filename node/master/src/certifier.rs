@@ -62,6 +62,7 @@ impl Certifier {
                 &member.name,
                 key.public(),
                 lifetime,
+                covey_base::wall_time(),
             )?,
             None => member.credentials.clone().context("the store has lost the fleet's keys")?,
         };
@@ -139,15 +140,21 @@ impl Certifier {
     /// The same for the certificates alone. The API's names every master, since any may hand a client over.
     pub(crate) fn certify(&self, state: &State, router: &Router) -> anyhow::Result<bool> {
         let made = &mut self.made.lock().expect("no holder panics")[0];
-        let Credentials { renew_ms, expires_ms, .. } = self.identity.credentials();
-        let is_due = unix_ms() >= renew_ms || self.is_postdated(expires_ms);
+        let Credentials { renew_at, expires_at, .. } = self.identity.credentials();
+        let is_due = covey_base::wall_time() >= renew_at || self.is_postdated(expires_at.as_ms());
         let Some((ClusterMeta { authority, .. }, basis)) =
             self.read(state)?.filter(|it| is_due || Some(&it.1) != made.as_ref())
         else {
             return Ok(false);
         };
         let (principal, key) = (self.identity.principal(), self.identity.key().public());
-        self.identity.renew(authority.issue(principal, &self.name, key, self.lifetime)?)?;
+        self.identity.renew(authority.issue(
+            principal,
+            &self.name,
+            key,
+            self.lifetime,
+            covey_base::wall_time(),
+        )?)?;
         let names = Vec::from_iter(
             [&self.contact].into_iter().chain(&basis.2).flat_map(|it| it.names.clone()),
         );
@@ -192,8 +199,13 @@ impl Certifier {
             tracing::warn!("admin.toml was not from this fleet's CA, and is now admin.toml.old");
         }
         disk::replace(&self.data.join("ca.pem"), authority.trusted().as_bytes(), 0o644)?;
-        let credentials =
-            authority.issue(Principal::User(ADMIN.0), ADMIN.1, key.public(), Authority::LONG)?;
+        let credentials = authority.issue(
+            Principal::User(ADMIN.0),
+            ADMIN.1,
+            key.public(),
+            Authority::LONG,
+            covey_base::wall_time(),
+        )?;
         let mut profile = Profile::new(ADMIN.1, &key, credentials);
         profile.masters.clone_from(&self.contact.api);
         profile.learn(others.iter().flat_map(|it| it.api.first()).cloned());

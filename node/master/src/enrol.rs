@@ -23,7 +23,7 @@ pub(crate) async fn serve(
     let request = seat.hold(frame::read(&mut link.stream, MAX_REQUEST_BYTES));
     let Ok(Ok::<EnrolRequest, _>(request)) = timeout(PEER_TIMEOUT, request).await else { return };
     drop(seat);
-    let certified = match request.is_proved_on(&link) {
+    let certified = match link.proves_key_of(&request) {
         true => mailbox.write(move |fleet| fleet.certify(request)).await,
         false => Err(Failure::Invalid("it did not prove that it holds its key".into())),
     };

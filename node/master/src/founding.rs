@@ -92,7 +92,7 @@ pub(crate) async fn open(
 
 fn found(member: &mut Member, storage: &Storage, contact: &MasterContact) -> anyhow::Result<()> {
     let cluster_meta = ClusterMeta {
-        authority: Authority::generate()?,
+        authority: Authority::generate(covey_base::wall_time())?,
         epoch: 1,
         secret: covey_base::random().into(),
         earlier_secret: None,

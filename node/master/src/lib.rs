@@ -28,6 +28,7 @@ use std::time::Duration;
 use anyhow::anyhow;
 use covey_base::disk;
 use covey_link::{API_PORT, Listener, MASTER_PORT, PreAuthLimiter, Router, own_address};
+use futures_util::future::LocalBoxFuture;
 use tokio::sync::watch;
 
 use crate::blob_store::BlobStore;
@@ -79,7 +80,15 @@ pub struct Config {
 }
 
 /// Runs a master until `stop` completes, or its store fails. It needs a multi-threaded runtime.
-pub async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+pub fn run(
+    config: Config,
+    stop: LocalBoxFuture<'static, ()>,
+) -> LocalBoxFuture<'static, anyhow::Result<()>> {
+    // An `async fn` is compiled in the crate that awaits it. Boxing keeps the daemon's code in this crate.
+    Box::pin(run_until(config, stop))
+}
+
+async fn run_until(config: Config, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
     config.retention.check()?;
     anyhow::ensure!(
         config.alert_after.is_none_or(|it| it.as_secs() >= 1),

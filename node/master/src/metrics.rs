@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use covey_link::Listener;
-use covey_link::metrics::{self, Metrics};
+use covey_metrics::Metrics;
 use covey_report::Status;
 use covey_spec::JobKind;
 use covey_stats::Tally;
@@ -23,7 +23,7 @@ impl Master {
         listener: Listener,
     ) -> impl Future<Output = ()> + use<> {
         let master = Arc::downgrade(self);
-        metrics::serve(listener, move || {
+        covey_metrics::serve(listener, move || {
             let master = master.upgrade();
             async move { Some(master?.metrics().await) }
         })

@@ -1,23 +1,26 @@
 //! All that the CA gives a member, and that the member keeps beside its key.
 
 use anyhow::{Context, ensure};
+use covey_types::Timestamp;
 use rustls::pki_types::CertificateDer;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Certificate(pub CertificateDer<'static>);
+pub struct Certificate(CertificateDer<'static>);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Credentials {
-    /// In PEM: the member's own, then those by which earlier CAs vouch for its issuer.
+    /// In PEM: the member's own certificate, then those that earlier CAs issued for its issuer.
     pub certificate: String,
     /// In PEM: the CA to trust, and during a rotation the one before it.
     pub ca: String,
     /// See [`crate::Authority::generation`].
     #[serde(rename = "edition")]
     pub generation: u32,
-    pub renew_ms: u64,
-    pub expires_ms: u64,
+    #[serde(rename = "renew_ms")]
+    pub renew_at: Timestamp,
+    #[serde(rename = "expires_ms")]
+    pub expires_at: Timestamp,
 }
 
 impl Certificate {
@@ -36,25 +39,25 @@ impl Credentials {
         &self.certificate
     }
 
-    /// For another member, whose certificate the same CA has just issued.
+    /// The credentials of another member, whose certificate the same CA has just issued.
     pub fn with_certificate(self, certificate: String) -> Self {
         Self { certificate, ..self }
     }
 
-    /// They still trust a CA that is to be retired.
+    /// Whether these credentials still trust a CA that is to be retired.
     pub fn are_provisional(&self) -> bool {
         crate::authority::is_rotating(self.generation)
     }
 }
 
-/// Never empty.
-pub fn from_pem(text: &str) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+/// Reads one or more certificates.
+pub(crate) fn from_pem(text: &str) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     const NOT_PEM: &str = "the certificate is not in PEM form";
     let all = pem::parse_many(text).context(NOT_PEM)?;
     ensure!(!all.is_empty(), NOT_PEM);
     Ok(all.into_iter().map(|pem| pem.into_contents().into()).collect())
 }
 
-pub fn to_pem<'a>(certificates: impl IntoIterator<Item = &'a [u8]>) -> String {
+pub(crate) fn to_pem<'a>(certificates: impl IntoIterator<Item = &'a [u8]>) -> String {
     certificates.into_iter().map(|der| crate::key::encode_pem("CERTIFICATE", der)).collect()
 }

@@ -7,35 +7,44 @@ use covey_base::frame;
 use libp2p_core::SignedEnvelope;
 use rustls::pki_types::CertificateDer;
 use rustls::server::danger::ClientCertVerifier;
-use rustls::{CertificateError, ClientConfig, RootCertStore};
+use rustls::{CertificateError, ClientConfig, RootCertStore, ServerConfig};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use tokio::sync::Notify;
-use tokio_rustls::TlsAcceptor;
 
-use crate::{Credentials, Peer, Principal, SecretKey, TlsClock, from_pem, tls};
+use crate::credentials::from_pem;
+use crate::tls_clock::TlsClock;
+use crate::{Credentials, Peer, Principal, SecretKey, tls};
 
+/// A member of the fleet: its key, and credentials that are replaced as they are renewed.
 pub struct Identity {
-    pub key: SecretKey,
+    key: SecretKey,
     principal: Principal,
     current: RwLock<Arc<Certified>>,
-    pub doubts: Notify,
+    stale: Notify,
 }
 
-/// One set of credentials, ready for use.
-pub struct Certified {
+/// One set of credentials, parsed and ready for use.
+struct Certified {
     credentials: Credentials,
-    pub chain: Vec<CertificateDer<'static>>,
-    pub roots: Arc<RootCertStore>,
-    pub client: Arc<ClientConfig>,
-    pub any_member: Arc<ClientConfig>,
-    pub verifier: Arc<dyn ClientCertVerifier>,
-    /// A daemon's, from its first use.
-    pub acceptor: OnceLock<TlsAcceptor>,
-    /// The signer's certificate that was last verified, and in which minute. A push brings the same
-    /// one with its grant and with every ticket, and its check is the dearest part of each.
-    last_signer: Mutex<(Vec<u8>, u64)>,
+    chain: Vec<CertificateDer<'static>>,
+    roots: Arc<RootCertStore>,
+    client: Arc<ClientConfig>,
+    any_member: Arc<ClientConfig>,
+    verifier: Arc<dyn ClientCertVerifier>,
+    /// Made when a daemon first accepts a connection with these credentials.
+    server: OnceLock<Arc<ServerConfig>>,
+    /// A push brings the same signer's certificate with its grant and with every ticket. Checking
+    /// that certificate costs more than the rest of each, so the last success is remembered.
+    last_signer: Mutex<VerifiedSigner>,
+}
+
+#[derive(Default, PartialEq)]
+struct VerifiedSigner {
+    certificate: Vec<u8>,
+    /// The minute since 1970 in which it was verified.
+    minute: u64,
 }
 
 /// An envelope verifies against the key inside it, so it travels with that key's certificate.
@@ -52,10 +61,10 @@ impl Identity {
     /// The credentials may have expired.
     pub fn new(key: SecretKey, credentials: Credentials) -> anyhow::Result<Self> {
         let (principal, certified) = Certified::new(&key, credentials)?;
-        Ok(Self { key, principal, current: Arc::new(certified).into(), doubts: Notify::new() })
+        Ok(Self { key, principal, current: Arc::new(certified).into(), stale: Notify::new() })
     }
 
-    /// New links use these. Open ones go on.
+    /// Replaces the credentials for new links. Open links are not affected.
     pub fn renew(&self, credentials: Credentials) -> anyhow::Result<()> {
         let (principal, certified) = Certified::new(&self.key, credentials)?;
         ensure!(principal == self.principal, "the certificate is for {principal}");
@@ -64,13 +73,74 @@ impl Identity {
     }
 
     /// Completes when a handshake has suggested that the credentials are out of date.
-    pub async fn doubted(&self) {
-        self.doubts.notified().await;
+    pub async fn suspected_stale(&self) {
+        self.stale.notified().await;
     }
 
-    /// A link has failed so. In TLS 1.3 a dialler hears that its certificate is refused only when it reads.
+    /// Records a sign that the credentials are out of date, and so completes [`Self::suspected_stale`].
+    pub fn suspect_stale(&self) {
+        self.stale.notify_one();
+    }
+
+    /// Looks at the error that ended a link for signs of stale credentials. In TLS 1.3, a client
+    /// learns that its certificate was refused only when it first reads.
     pub fn note_failure(&self, error: &std::io::Error) {
-        tls::is_distrust(error).then(|| self.doubts.notify_one());
+        if tls::is_distrust(error) {
+            self.suspect_stale();
+        }
+    }
+
+    /// Whether a certificate comes directly from a trusted CA. One that has been verified and does
+    /// not is from a newer CA.
+    pub fn knows_issuer_of(&self, certificate: &CertificateDer) -> bool {
+        let Ok(certificate) = webpki::EndEntityCert::try_from(certificate) else { return false };
+        self.certified().roots.roots.iter().any(|root| *root.subject == *certificate.issuer())
+    }
+
+    /// For dialling a member whose name is known.
+    pub fn client_config(&self) -> Arc<ClientConfig> {
+        self.certified().client.clone()
+    }
+
+    /// For dialling any member, and learning from its certificate which one answered.
+    pub fn any_member_config(&self) -> Arc<ClientConfig> {
+        self.certified().any_member.clone()
+    }
+
+    /// For dialling a master without showing a certificate, which might be refused.
+    pub fn anonymous_config(&self) -> Result<ClientConfig, rustls::Error> {
+        tls::anonymous_client(&self.certified().roots)
+    }
+
+    /// For accepting connections under this member's own certificate.
+    pub fn server_config(&self, clients: tls::Clients) -> anyhow::Result<ServerConfig> {
+        self.certified().server_config(&self.key, clients)
+    }
+
+    /// [`Self::server_config`], made once for each set of credentials. Every call must pass the
+    /// same arguments.
+    pub fn shared_server_config(
+        &self,
+        clients: tls::Clients,
+        alpn_protocols: impl FnOnce() -> Vec<Vec<u8>>,
+    ) -> anyhow::Result<Arc<ServerConfig>> {
+        let certified = self.certified();
+        if let Some(config) = certified.server.get() {
+            return Ok(config.clone());
+        }
+        let mut config = certified.server_config(&self.key, clients)?;
+        config.alpn_protocols = alpn_protocols();
+        Ok(certified.server.get_or_init(|| config.into()).clone())
+    }
+
+    /// For the API, which has a certificate of its own. A client's certificate is optional.
+    pub fn api_server_config(
+        &self,
+        chain: Vec<CertificateDer<'static>>,
+        key: rustls::pki_types::PrivateKeyDer<'static>,
+    ) -> anyhow::Result<ServerConfig> {
+        let verifier = tls::client_verifier(&self.certified().roots, tls::Clients::Anyone)?;
+        Ok(tls::server(verifier, chain, key)?)
     }
 
     pub fn credentials(&self) -> Credentials {
@@ -85,7 +155,7 @@ impl Identity {
         &self.key
     }
 
-    /// Signs `value`. It opens only for the same `purpose`.
+    /// Signs `value`. The result opens only for the same `purpose`.
     pub fn sign(&self, purpose: &str, value: &impl Serialize) -> Vec<u8> {
         let envelope = SignedEnvelope::new(
             &self.key.signer(),
@@ -97,8 +167,8 @@ impl Identity {
             envelope.expect("Ed25519 signing cannot fail").into_protobuf_encoding().into();
         let Certified { chain, credentials, .. } = &*self.certified();
         let handover = chain.get(1).filter(|_| credentials.are_provisional());
-        let (signer, handover) = (chain[0].to_vec().into(), handover.map(|it| it.to_vec().into()));
-        frame::encode(&Statement { envelope, signer, handover })
+        let handover = handover.map(|der| der.to_vec().into());
+        frame::encode(&Statement { envelope, signer: chain[0].to_vec().into(), handover })
     }
 
     /// Opens what a master of this fleet has signed for `purpose`.
@@ -119,7 +189,7 @@ impl Identity {
         Ok(frame::decode(payload)?)
     }
 
-    pub fn certified(&self) -> Arc<Certified> {
+    fn certified(&self) -> Arc<Certified> {
         self.current.read().expect("no holder panics").clone()
     }
 }
@@ -132,28 +202,38 @@ impl Certified {
         let roots = tls::roots(from_pem(&credentials.ca)?)?;
         let client = Arc::new(tls::client(&roots, &chain, key)?);
         let any_member = Arc::new(tls::for_any_member(&client, &roots));
-        let verifier = tls::client_verifier(&roots, false)?;
+        let verifier = tls::client_verifier(&roots, tls::Clients::MembersOnly)?;
         let issued = verifier.verify_client_cert(&chain[0], &chain[1..], TlsClock::now());
         ensure!(
             !issued.is_err_and(|error| tls::is_other_fleet(&error)),
             "the certificate is from another fleet than the CA beside it"
         );
-        let (acceptor, last_signer) = Default::default();
-        let certified =
-            Self { credentials, chain, roots, client, any_member, verifier, acceptor, last_signer };
+        let certified = Self {
+            credentials,
+            chain,
+            roots,
+            client,
+            any_member,
+            verifier,
+            server: OnceLock::new(),
+            last_signer: Mutex::default(),
+        };
         Ok((holder.principal, certified))
     }
 
-    /// A certificate that has been verified, and is not directly from one of the roots, is from a newer CA.
-    pub fn knows_issuer_of(&self, certificate: &CertificateDer) -> bool {
-        let certificate = webpki::EndEntityCert::try_from(certificate);
-        certificate
-            .is_ok_and(|it| self.roots.roots.iter().any(|root| *root.subject == *it.issuer()))
+    fn server_config(
+        &self,
+        key: &SecretKey,
+        clients: tls::Clients,
+    ) -> anyhow::Result<ServerConfig> {
+        let verifier = tls::client_verifier(&self.roots, clients)?;
+        Ok(tls::server(verifier, self.chain.clone(), key.der())?)
     }
 
     fn verify_signer(&self, own: &CertificateDer, rest: &[CertificateDer]) -> anyhow::Result<()> {
-        let (now, mut last) = (TlsClock::now(), self.last_signer.lock().expect("no holder panics"));
-        let this = (own.to_vec(), now.as_secs() / 60);
+        let now = TlsClock::now();
+        let this = VerifiedSigner { certificate: own.to_vec(), minute: now.as_secs() / 60 };
+        let mut last = self.last_signer.lock().expect("no holder panics");
         if *last != this {
             self.verifier.verify_client_cert(own, rest, now).map_err(|error| match error {
                 rustls::Error::InvalidCertificate(
@@ -171,14 +251,14 @@ impl Certified {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Authority;
+    use crate::{Authority, testing};
 
     #[test]
     fn only_what_this_fleets_master_signed_for_the_purpose_opens() {
-        let (fleet, other) = (Authority::generate().unwrap(), Authority::generate().unwrap());
-        let master = fleet.new_identity(Principal::Master(1), "m").unwrap();
-        let mut host = fleet.new_identity(Principal::Host(1), "h").unwrap();
-        let stranger = other.new_identity(Principal::Master(1), "m").unwrap();
+        let (fleet, other) = (testing::authority(), testing::authority());
+        let master = testing::identity(&fleet, Principal::Master(1));
+        let mut host = testing::identity(&fleet, Principal::Host(1));
+        let stranger = testing::identity(&other, Principal::Master(1));
         let open = |signed: Vec<u8>| master.open::<u8>("grant", &signed).map_err(|e| e.to_string());
 
         assert_eq!(open(master.sign("grant", &7)), Ok(7));
@@ -194,15 +274,15 @@ mod tests {
 
     #[test]
     fn neighbouring_generations_trust_each_other_and_a_retired_ca_is_trusted_no_more() {
-        let mut fleet = Authority::generate().unwrap();
+        let mut fleet = testing::authority();
         let steps = [
             |_: &mut Authority| {},
-            |it: &mut _| Authority::rotate(it).unwrap(),
+            |it: &mut _| Authority::rotate(it, covey_base::wall_time()).unwrap(),
             Authority::retire,
         ];
         let masters = steps.map(|step| {
             step(&mut fleet);
-            fleet.new_identity(Principal::Master(1), "m").unwrap()
+            testing::identity(&fleet, Principal::Master(1))
         });
         let opened = masters.each_ref().map(|reader| {
             masters.each_ref().map(|signer| reader.open::<u8>("a", &signer.sign("a", &7)).is_ok())

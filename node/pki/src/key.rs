@@ -9,7 +9,7 @@ use rustls::pki_types::{PrivateKeyDer, PrivatePkcs8KeyDer};
 const PKCS8_PREFIX: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
 const SPKI_PREFIX: &[u8] = b"\x30\x2a\x30\x05\x06\x03\x2b\x65\x70\x03\x21\x00";
 
-/// Bytes from the operating system's generator.
+/// An Ed25519 public key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PublicKey(pub [u8; 32]);
 
@@ -23,7 +23,7 @@ impl PublicKey {
         self.verifier().is_some_and(|key| key.verify(&for_purpose(purpose, bytes), signature))
     }
 
-    pub fn from_spki(der: &[u8]) -> Option<Self> {
+    pub(crate) fn from_spki(der: &[u8]) -> Option<Self> {
         der.strip_prefix(SPKI_PREFIX)?.try_into().ok().map(Self)
     }
 }
@@ -68,12 +68,12 @@ impl SecretKey {
         self.0.sign(&for_purpose(purpose, bytes))
     }
 
-    /// A secret that gives away nothing of this key, or of those for other purposes.
+    /// Derives a secret that reveals nothing of this key, or of the secrets for other purposes.
     pub fn derive(&self, purpose: &str) -> [u8; 32] {
         blake3::derive_key(purpose, self.0.secret().as_ref())
     }
 
-    pub fn der(&self) -> PrivateKeyDer<'static> {
+    pub(crate) fn der(&self) -> PrivateKeyDer<'static> {
         PrivatePkcs8KeyDer::from([PKCS8_PREFIX, self.0.secret().as_ref()].concat()).into()
     }
 

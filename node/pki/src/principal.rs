@@ -7,11 +7,11 @@ use rustls::pki_types::CertificateDer;
 use crate::PublicKey;
 
 /// `.internal` is reserved, so these names never belong to a real host.
-pub const SUFFIX: &str = ".covey.internal";
+pub(crate) const SUFFIX: &str = ".covey.internal";
 /// The name that every master's certificates carry, and that those who dial one expect.
 pub const ANY_MASTER: &str = "masters.covey.internal";
 
-/// A daemon's place in the tree: a host's number, or [`MASTER`].
+/// A daemon's number in the relay tree: a host's number, or [`MASTER`].
 pub type Node = u32;
 pub const MASTER: Node = 0;
 

@@ -43,7 +43,8 @@ impl Sealer {
         &self.body
     }
 
-    /// It opens only for the same `binding`. A host that has given a bad key gets one that never does.
+    /// Seals the text's key to one host. The seal opens only with the same `binding`. A host that
+    /// has given a bad key gets a seal that never opens.
     pub fn seal_for(&self, host: SealingKey, binding: &[u8]) -> Vec<u8> {
         let sealed = Deserializable::from_bytes(&host.0).and_then(|host| {
             let (mode, hash) = (OpModeS::Base, self.body_hash.as_bytes());

@@ -18,7 +18,8 @@ use rustls::{
     ServerConfig, SignatureScheme, WantsVerifier,
 };
 
-use crate::{Peer, SecretKey, TlsClock};
+use crate::tls_clock::TlsClock;
+use crate::{Peer, SecretKey};
 
 #[expect(
     deprecated,
@@ -29,19 +30,19 @@ static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
     // Fastest first, on processors with AES instructions.
     let cipher_suites =
         vec![TLS13_AES_128_GCM_SHA256, TLS13_AES_256_GCM_SHA384, TLS13_CHACHA20_POLY1305_SHA256];
-    // A rustls server takes P-384 whenever both ends have it, and is slow at it. These are as strong
-    // as the fleet's keys.
+    // A rustls server picks P-384 whenever both ends offer it, and is slow at it. These two groups
+    // are as strong as the fleet's keys.
     let kx_groups = vec![ring::kx_group::X25519, ring::kx_group::SECP256R1];
     Arc::new(CryptoProvider { cipher_suites, kx_groups, ..ring::default_provider() })
 });
 
 /// For TLS with something outside the fleet, which may need TLS 1.2.
-#[expect(deprecated, reason = "as above")]
+#[expect(deprecated, reason = "ring has no post-quantum key exchange")]
 pub fn crypto_provider() -> Arc<CryptoProvider> {
     ring::default_provider().into()
 }
 
-pub fn client(
+pub(crate) fn client(
     roots: &Arc<RootCertStore>,
     chain: &[CertificateDer<'static>],
     key: &SecretKey,
@@ -54,7 +55,7 @@ pub fn client(
 }
 
 /// For a dialler that learns from the certificate who has answered.
-pub fn for_any_member(client: &ClientConfig, roots: &Arc<RootCertStore>) -> ClientConfig {
+pub(crate) fn for_any_member(client: &ClientConfig, roots: &Arc<RootCertStore>) -> ClientConfig {
     let mut config = client.clone();
     config.dangerous().set_certificate_verifier(Arc::new(Trust::AnyMember(roots.clone())));
     config
@@ -70,12 +71,12 @@ pub fn enrolling_client(fingerprint: [u8; 32]) -> Result<ClientConfig, Error> {
 }
 
 /// For a member whose certificate may be refused.
-pub fn renewing_client(roots: &Arc<RootCertStore>) -> Result<ClientConfig, Error> {
+pub(crate) fn anonymous_client(roots: &Arc<RootCertStore>) -> Result<ClientConfig, Error> {
     Ok(client_builder()?.with_root_certificates(roots.clone()).with_no_client_auth())
 }
 
 /// `chain` starts with the server's own certificate.
-pub fn server(
+pub(crate) fn server(
     verifier: Arc<dyn ClientCertVerifier>,
     chain: Vec<CertificateDer<'static>>,
     key: PrivateKeyDer<'static>,
@@ -89,7 +90,7 @@ pub fn server(
     Ok(config)
 }
 
-/// An operator's own, for the API.
+/// A certificate for the API that an operator has supplied.
 #[derive(Clone, Debug)]
 pub struct OwnCertificate(Arc<CertifiedKey>);
 
@@ -113,7 +114,8 @@ impl OwnCertificate {
         &self.0.cert[0]
     }
 
-    /// Shows it to all but Covey's own clients, which ask for a master by the fleet's name.
+    /// Has the server show this certificate to all but Covey's own clients, which ask for a master
+    /// by the fleet's name.
     pub fn add_to(self, config: &mut ServerConfig) {
         config.cert_resolver = Arc::new(ByName { own: self, fleets: config.cert_resolver.clone() });
     }
@@ -134,12 +136,25 @@ impl ResolvesServerCert for ByName {
     }
 }
 
-pub fn client_verifier(
+/// Which clients a server lets through the handshake.
+#[derive(Clone, Copy)]
+pub enum Clients {
+    /// Only those with a certificate of this fleet.
+    MembersOnly,
+    /// Also those that show no certificate.
+    Anyone,
+}
+
+pub(crate) fn client_verifier(
     roots: &Arc<RootCertStore>,
-    allow_anonymous: bool,
+    clients: Clients,
 ) -> anyhow::Result<Arc<dyn ClientCertVerifier>> {
     let builder = WebPkiClientVerifier::builder_with_provider(roots.clone(), PROVIDER.clone());
-    Ok(if allow_anonymous { builder.allow_unauthenticated() } else { builder }.build()?)
+    let builder = match clients {
+        Clients::MembersOnly => builder,
+        Clients::Anyone => builder.allow_unauthenticated(),
+    };
+    Ok(builder.build()?)
 }
 
 fn client_builder() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, Error> {
@@ -147,7 +162,7 @@ fn client_builder() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, Error>
         .with_protocol_versions(&[&TLS13])
 }
 
-pub fn roots<'a>(
+pub(crate) fn roots<'a>(
     all: impl IntoIterator<Item = CertificateDer<'a>>,
 ) -> Result<Arc<RootCertStore>, Error> {
     let mut roots = RootCertStore::empty();
@@ -162,15 +177,15 @@ pub fn is_other_fleet(error: &Error) -> bool {
     )
 }
 
-/// One end or the other would not take a certificate.
-pub fn is_distrust(error: &std::io::Error) -> bool {
+/// Whether the error says that either end refused the other's certificate.
+pub(crate) fn is_distrust(error: &std::io::Error) -> bool {
     use rustls::AlertDescription::{CertificateExpired, UnknownCA};
     let cause = error.get_ref().and_then(|inner| inner.downcast_ref());
     matches!(cause, Some(Error::AlertReceived(CertificateExpired | UnknownCA)))
         || cause.is_some_and(is_other_fleet)
 }
 
-/// Each verifies as usual, once it has found the root or the name.
+/// A verifier that first finds the root or the name to expect, and then verifies as usual.
 #[derive(Debug)]
 enum Trust {
     /// The only root is the one in the server's chain with this fingerprint.
@@ -234,15 +249,15 @@ mod tests {
     use tokio_rustls::{TlsAcceptor, TlsConnector};
 
     use super::*;
-    use crate::{Authority, Principal};
+    use crate::{Principal, testing};
 
     #[tokio::test]
     async fn a_handshake_takes_one_round_trip_and_the_cheapest_curve() {
-        let host = Authority::generate().unwrap().new_identity(Principal::Host(1), "h").unwrap();
-        let (own, (near, far)) = (host.certified(), tokio::io::duplex(1 << 16));
-        let config = server(own.verifier.clone(), own.chain.clone(), host.key().der()).unwrap();
+        let host = testing::identity(&testing::authority(), Principal::Host(1));
+        let (near, far) = tokio::io::duplex(1 << 16);
+        let config = host.server_config(Clients::MembersOnly).unwrap();
         let name = Principal::Host(1).dns_name().try_into().unwrap();
-        let dial = TlsConnector::from(own.client.clone()).connect(name, near);
+        let dial = TlsConnector::from(host.client_config()).connect(name, near);
         let (dialled, _) =
             tokio::try_join!(dial, TlsAcceptor::from(Arc::new(config)).accept(far)).unwrap();
         let session = dialled.get_ref().1;

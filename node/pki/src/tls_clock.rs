@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-use covey_base::unix_ms;
+use covey_base::wall_time;
 use rustls::pki_types::UnixTime;
 use rustls::time_provider::TimeProvider;
 
 /// Has TLS judge certificates by the same time that they are issued by.
 #[derive(Debug)]
-pub struct TlsClock;
+pub(crate) struct TlsClock;
 
 impl TlsClock {
-    pub fn now() -> UnixTime {
-        UnixTime::since_unix_epoch(Duration::from_millis(unix_ms()))
+    pub(crate) fn now() -> UnixTime {
+        UnixTime::since_unix_epoch(Duration::from_millis(wall_time().as_ms()))
     }
 }
 

@@ -6,7 +6,8 @@ use std::str::FromStr;
 use covey_base::random;
 use data_encoding::BASE64URL_NOPAD;
 
-use crate::{Certificate, Credentials, from_pem};
+use crate::credentials::from_pem;
+use crate::{Certificate, Credentials};
 
 const PREFIX: &str = "covey1_";
 
@@ -25,7 +26,7 @@ impl JoinToken {
         &self.secret
     }
 
-    /// Whether it pins a CA that they trust.
+    /// Whether the token pins a CA that `credentials` trust.
     pub fn fits(&self, credentials: &Credentials) -> bool {
         from_pem(&credentials.ca)
             .into_iter()

@@ -46,7 +46,7 @@ async fn call(router: Arc<Router>, Child { name, host, addresses, border }: Chil
         // The child closes a border whose rules have changed.
         let dialled = match node.and_then(|node| router.border(node)) {
             Some(open) => Ok(open),
-            None => first_to_answer(&addresses, |address| router.cross(address, how)).await,
+            None => first_to_answer(&addresses, |address| router.dial_border(address, how)).await,
         };
         match dialled {
             Ok(border) => {

@@ -114,7 +114,8 @@ impl Acceptor {
         };
         let (outgoing, most) =
             (Outgoing { urgent, relayed: None, bulk: None }, MAX_UP_BYTES + WRAPPING_BYTES);
-        let end = covey_link::pump(link, outgoing, &self, most, &self.events, wrap).await;
+        let end =
+            covey_link::run_control_link(link, outgoing, &self, most, &self.events, wrap).await;
         tracing::debug!(%host, "control link ended: {end}");
         _ = self.events.send(event(Happened::Closed)).await;
     }

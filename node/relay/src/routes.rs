@@ -1,6 +1,6 @@
 //! How one host reaches another: directly inside a zone, and otherwise along the live tree.
 
-use covey_base::unix_ms;
+use covey_base::wall_time;
 use covey_link::{Hop, ROUTE_TICKET_PURPOSE, RouteTicket};
 use covey_types::HostId;
 use covey_wire::Peer;
@@ -52,7 +52,7 @@ impl LiveTree {
             return Some(peer);
         }
         let hops = self.way(from, to)?.into_iter().map(|host| self.hop(host)).collect();
-        let permit = RouteTicket { hops, expires_ms: unix_ms() + PERMIT_MS };
+        let permit = RouteTicket { hops, expires_at: wall_time().plus_ms(PERMIT_MS) };
         Some(Peer { route: Some(self.identity.sign(ROUTE_TICKET_PURPOSE, &permit).into()), ..peer })
     }
 

@@ -77,15 +77,15 @@ impl PayloadAcceptor {
 #[cfg(test)]
 mod tests {
     use covey_link::{Listener, Router};
-    use covey_pki::Authority;
+    use covey_pki::testing;
     use covey_wire::{BRIDGE_TICKET_PURPOSE, BridgeTicket};
 
     use super::*;
 
     #[tokio::test]
     async fn only_the_holder_of_the_jobs_ticket_or_pass_gets_in() {
-        let fleet = Authority::generate().unwrap();
-        let member = |principal| Arc::new(fleet.new_identity(principal, "test").unwrap());
+        let fleet = testing::authority();
+        let member = |principal| Arc::new(testing::identity(&fleet, principal));
         let (master, uploader) = (member(Principal::Master(1)), member(Principal::Host(1)));
         let (holder, thief) = (member(Principal::Host(2)), member(Principal::Host(3)));
         let listener = Listener::bind(Some(([127, 0, 0, 1], 0).into()), 0).unwrap();

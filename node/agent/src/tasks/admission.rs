@@ -279,7 +279,7 @@ pub(crate) fn check_grant(
 #[cfg(test)]
 mod tests {
     use covey_base::unix_ms;
-    use covey_pki::{Authority, Principal};
+    use covey_pki::{Principal, testing};
     use covey_wire::HostSecret;
 
     use super::*;
@@ -289,9 +289,9 @@ mod tests {
 
     #[tokio::test]
     async fn a_job_that_was_denied_as_expired_stays_denied() {
-        let (fleet, data) = (Authority::generate().unwrap(), tempfile::tempdir().unwrap());
-        let [master, host] = [Principal::Master(1), Principal::Host(1)]
-            .map(|it| fleet.new_identity(it, "test").unwrap());
+        let (fleet, data) = (testing::authority(), tempfile::tempdir().unwrap());
+        let [master, host] =
+            [Principal::Master(1), Principal::Host(1)].map(|it| testing::identity(&fleet, it));
         Journal::create(data.path()).unwrap();
         let config = Config { data: data.path().into(), ..Config::default() };
         let (reach, journal) =

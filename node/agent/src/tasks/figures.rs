@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use covey_link::Listener;
-use covey_link::metrics::{self, Metrics};
+use covey_metrics::Metrics;
 use covey_report::{Outcome, Status};
 use covey_types::HostId;
 use covey_wire::{RelayLoad, Up};
@@ -30,7 +30,7 @@ impl Figures {
 impl Tasks {
     pub(crate) fn serve_metrics(&self, listener: Listener) -> impl Future<Output = ()> + use<> {
         let news = self.newsman.clone();
-        metrics::serve(listener, move || {
+        covey_metrics::serve(listener, move || {
             let (reply, answer) = oneshot::channel();
             _ = news.send(News::Scrape(reply));
             async { answer.await.ok() }

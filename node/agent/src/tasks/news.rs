@@ -17,7 +17,7 @@ pub(crate) enum News {
     Password(JobId, Part, Result<(), String>),
     /// A check of a new program has ended, and says whether it is to be tried.
     Checked(JobId, Box<covey_spec::Upgrade>, anyhow::Result<bool>),
-    Scrape(tokio::sync::oneshot::Sender<covey_link::metrics::Metrics>),
+    Scrape(tokio::sync::oneshot::Sender<covey_metrics::Metrics>),
 }
 
 impl Tasks {

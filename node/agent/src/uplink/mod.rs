@@ -147,7 +147,7 @@ impl Keeper {
                     let name = found.route.name.clone();
                     let ended = self.hold(found).await;
                     self.relay.detach();
-                    self.finder.router.set_upward(None);
+                    self.finder.router.set_upstream(None);
                     if began.elapsed() > STEADY_AFTER {
                         (backoff, last_error) = (self.backoff(), String::new());
                     }
@@ -204,14 +204,21 @@ impl Keeper {
             parent: covey_types::HostId(route.way.node()),
         };
         _ = self.events.send(UplinkEvent::Connected(uplink)).await;
-        self.finder.router.set_upward(Some(route.way.clone()));
+        self.finder.router.set_upstream(Some(route.way.clone()));
 
         let outgoing = Outgoing { urgent: urgent.1, relayed: Some(relayed.1), bulk: Some(bulk.1) };
-        let ((sender, mut messages), mut pump) = (mpsc::channel(64), JoinSet::new());
-        pump.spawn(async move {
+        let ((sender, mut messages), mut run_control_link) = (mpsc::channel(64), JoinSet::new());
+        run_control_link.spawn(async move {
             let read = |bytes: Bytes| frame::decode::<Down>(&bytes).map(Some);
-            covey_link::pump(link, outgoing, Beat, MAX_DOWN_BYTES + WRAPPING_BYTES, &sender, read)
-                .await
+            covey_link::run_control_link(
+                link,
+                outgoing,
+                Beat,
+                MAX_DOWN_BYTES + WRAPPING_BYTES,
+                &sender,
+                read,
+            )
+            .await
         });
         let now = Instant::now();
         let mut session = Session {
@@ -233,7 +240,7 @@ impl Keeper {
                 Some(renewal) = self.renewals.recv() => self.handle_renewal(renewal).await,
                 message = messages.recv() => match message {
                     Some(message) => self.handle(&mut session, message).await,
-                    None => return Err(pump.join_all().await.remove(0)),
+                    None => return Err(run_control_link.join_all().await.remove(0)),
                 },
                 found = &mut search => {
                     session.search_at = Instant::now() + session.backoff.wait();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use covey_base::{Backoff, unix_ms};
+use covey_base::{Backoff, wall_time};
 use covey_link::{Border, EnrolReply, Link, UpstreamRoute, first_to_answer};
 use covey_pki::Credentials;
 use covey_report::plain_text;
@@ -65,8 +65,7 @@ impl Renewer {
                 }
             };
             // A clock that is days ahead finds every certificate due.
-            let left_ms =
-                renewed.credentials.expires_ms.saturating_sub(renewed.credentials.renew_ms);
+            let left_ms = renewed.credentials.expires_at.ms_since(renewed.credentials.renew_at);
             not_before = Instant::now() + Duration::from_millis(left_ms / 4);
             let generation = renewed.credentials.generation;
             let renewal =
@@ -81,7 +80,7 @@ impl Renewer {
                 _ = self.renewals.send(renewal).await;
             }
             // One that is still cut off may doubt its certificate again at once.
-            if self.finder.router.upward().is_some() {
+            if self.finder.router.upstream().is_some() {
                 backoff = Backoff::new(Backoff::FOR_HOSTS);
             }
             sleep(backoff.wait()).await;
@@ -91,18 +90,18 @@ impl Renewer {
     /// `None` when the agent is stopping.
     async fn wait_for_cause(&mut self, not_before: Instant) -> Option<()> {
         let Finder { identity, router, .. } = &*self.finder;
-        let Credentials { renew_ms, expires_ms, .. } = identity.credentials();
+        let Credentials { renew_at, expires_at, .. } = identity.credentials();
         // A clock that is behind would find it due too late.
-        let latest = Instant::now() + Duration::from_millis(expires_ms.saturating_sub(renew_ms));
+        let latest = Instant::now() + expires_at.since(renew_at);
         loop {
-            let left = Duration::from_millis(renew_ms.saturating_sub(unix_ms()))
-                .min(latest.saturating_duration_since(Instant::now()));
+            let left =
+                renew_at.since(wall_time()).min(latest.saturating_duration_since(Instant::now()));
             let left = left.max(not_before.saturating_duration_since(Instant::now()));
             tokio::select! {
                 () = sleep(left.min(LOOK_EVERY)) => if left <= LOOK_EVERY {
                     return Some(());
                 },
-                () = identity.doubted() => if router.upward().is_none() {
+                () = identity.suspected_stale() => if router.upstream().is_none() {
                     return Some(());
                 },
                 asked = self.asked.changed() => break asked.ok()?,
@@ -126,10 +125,10 @@ impl Renewer {
                 .filter(|_| is_called)
                 .map(UpstreamRoute::Border)
         };
-        let link = match router.upward().or_else(border) {
+        let link = match router.upstream().or_else(border) {
             Some(way) => router.dial_to_renew(&way).await?,
             None if is_called => {
-                let called = timeout(CALL_TIMEOUT, router.be_called_to_renew());
+                let called = timeout(CALL_TIMEOUT, router.renew_when_dialled());
                 tokio::select! {
                     called = called => called.context("no parent relay has dialled in")??,
                     Ok(link) = self.dial(&place) => link,

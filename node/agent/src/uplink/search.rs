@@ -160,11 +160,12 @@ impl Finder {
                 let tcp_only = rules.transport == Transport::Tcp;
                 let proxy = rules.proxy.as_deref().or(self.proxy.as_deref());
                 let how = BorderDial { as_parent: false, tcp_only, proxy, node };
-                let cross = async |address: &str| {
-                    let entered = self.enter(place, self.router.cross(address, how).await?).await;
+                let dial_border = async |address: &str| {
+                    let entered =
+                        self.enter(place, self.router.dial_border(address, how).await?).await;
                     entered.map_err(|error| failed(address, &error))
                 };
-                Ok(first_to_answer(&addresses, cross).await?)
+                Ok(first_to_answer(&addresses, dial_border).await?)
             }
         }?;
         Ok(Found { route: Route { name: upstream.name.clone(), ..found.route }, ..found })

@@ -17,6 +17,8 @@ pub(crate) use self::doctor::{DoctorArgs, doctor};
 pub(crate) use self::log::start_log;
 #[cfg(feature = "master")]
 pub(crate) use self::master::{MasterArgs, master};
+use futures_util::future::LocalBoxFuture;
+
 use crate::os::Signals;
 
 const NO_DATA: &str = "a data folder is needed: give --data DIR";
@@ -41,14 +43,14 @@ fn read_config<T: DeserializeOwned + Default>(path: Option<&Path>) -> anyhow::Re
 fn become_daemon(
     level: Option<String>,
     file: Option<log::LogFile>,
-) -> anyhow::Result<impl Future<Output = ()>> {
+) -> anyhow::Result<LocalBoxFuture<'static, ()>> {
     start_log(log::read_level(level)?, file);
     if let Err(error) = covey_base::raise_file_limit() {
         tracing::warn!("cannot raise the limit on open files: {error}");
     }
     let mut signals = Signals::catch()?;
-    Ok(async move {
+    Ok(Box::pin(async move {
         signals.next().await;
         tracing::info!("stopping");
-    })
+    }))
 }

@@ -31,14 +31,8 @@ impl Link {
         through_agent: bool,
     ) -> Result<Self, DialError> {
         let socket = reach(address, through_agent.then_some(Preamble::Api { via: None }));
-        Self::dial(
-            identity.certified().client.clone(),
-            address,
-            socket,
-            ANY_MASTER.into(),
-            Protocol::Http2,
-        )
-        .await
+        Self::dial(identity.client_config(), address, socket, ANY_MASTER.into(), Protocol::Http2)
+            .await
     }
 
     /// From one master to another.
@@ -48,7 +42,7 @@ impl Link {
         protocol: Protocol,
     ) -> Result<Self, DialError> {
         Self::dial(
-            identity.certified().client.clone(),
+            identity.client_config(),
             address,
             reach(address, None),
             ANY_MASTER.into(),
@@ -70,7 +64,7 @@ impl Link {
         let label = if permit.is_some() { "a host in another zone" } else { address };
         let name =
             if node == MASTER { ANY_MASTER.into() } else { Principal::Host(node).dns_name() };
-        let (config, socket) = (identity.certified().client.clone(), reach(address, preamble));
+        let (config, socket) = (identity.client_config(), reach(address, preamble));
         Self::dial(config, label, socket, name, Protocol::Payload).await
     }
 
@@ -129,7 +123,7 @@ impl Link {
         label: &str,
         socket: impl Future<Output = io::Result<Socket>>,
     ) -> Result<Self, DialError> {
-        Self::anonymously(tls::renewing_client(&identity.certified().roots), label, socket).await
+        Self::anonymously(identity.anonymous_config(), label, socket).await
     }
 
     async fn anonymously(
@@ -148,11 +142,11 @@ impl Link {
         socket: impl Future<Output = io::Result<Socket>>,
         protocol: Protocol,
     ) -> Result<Self, DialError> {
-        let config = identity.certified().any_member.clone();
+        let config = identity.any_member_config();
         let dialled = Self::dial(config, label, socket, ANY_MASTER.into(), protocol).await;
         let is_odd = |link: &Self| link.is_ahead_of(identity);
         if dialled.as_ref().map_or_else(|error| matches!(error, DialError::OtherFleet(_)), is_odd) {
-            identity.doubts.notify_one();
+            identity.suspect_stale();
         }
         dialled
     }

@@ -88,7 +88,7 @@ impl Link {
     /// The other end's certificate is from a newer CA than `identity` knows.
     pub fn is_ahead_of(&self, identity: &Identity) -> bool {
         let own = self.session().peer_certificates().and_then(<[_]>::first);
-        own.is_some_and(|certificate| !identity.certified().knows_issuer_of(certificate))
+        own.is_some_and(|certificate| !identity.knows_issuer_of(certificate))
     }
 
     pub fn protocol(&self) -> Option<Protocol> {

@@ -103,7 +103,7 @@ impl Router {
     ) -> io::Result<Option<(Link, Origin)>> {
         if matches!(preamble, Some(Preamble::Probe)) && door == Door::Members {
             let has_udp = self.is_relay() && self.endpoint().is_some();
-            let answer = Answer::Probed { unix_ms: covey_base::unix_ms(), has_udp };
+            let answer = Answer::Probed { time: covey_base::wall_time(), has_udp };
             return promptly(frame::write(&mut socket, &answer)).await.map(|()| None);
         }
         if matches!(preamble, Some(Preamble::Border { .. }))

@@ -47,7 +47,7 @@ impl Router {
     }
 
     /// Dials a border. A child that needs a certificate is first taken to a master.
-    pub async fn cross(
+    pub async fn dial_border(
         self: &Arc<Self>,
         address: &str,
         how: BorderDial<'_>,

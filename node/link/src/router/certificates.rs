@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use covey_pki::tls::OwnCertificate;
-use covey_pki::{Authority, MASTER, tls};
+use covey_pki::tls::{Clients, OwnCertificate};
+use covey_pki::{Authority, MASTER};
 use tokio::sync::oneshot;
 use tokio_rustls::TlsAcceptor;
 
@@ -21,12 +21,14 @@ impl Router {
         lifetime: Duration,
         own: Option<OwnCertificate>,
     ) -> anyhow::Result<()> {
-        let (chain, key) = authority.issue_api(names, lifetime)?;
-        let verifier = tls::client_verifier(&self.identity.certified().roots, true)?;
+        let (chain, key) = authority.issue_api(names, lifetime, covey_base::wall_time())?;
         let protocols = [Protocol::Http2, Protocol::Http1, Protocol::Enrol];
-        let mut config = tls::server(verifier, chain, key)?;
-        own.into_iter().for_each(|it| it.add_to(&mut config));
-        self.state().api = Some(acceptor(config, &protocols));
+        let mut config = self.identity.api_server_config(chain, key)?;
+        if let Some(own) = own {
+            own.add_to(&mut config);
+        }
+        config.alpn_protocols = protocols.map(Protocol::alpn).into();
+        self.state().api = Some(Arc::new(config).into());
         Ok(())
     }
 
@@ -36,7 +38,7 @@ impl Router {
     }
 
     /// The same, over the next call from a parent that dials down.
-    pub async fn be_called_to_renew(&self) -> Result<Link, DialError> {
+    pub async fn renew_when_dialled(&self) -> Result<Link, DialError> {
         let (renewer, call) = oneshot::channel();
         self.state().renewer = Some(renewer);
         Link::to_renew(&self.identity, "the master", async {
@@ -47,23 +49,15 @@ impl Router {
 
     /// Only a master lets a peer in without a certificate, to get one.
     pub(super) fn members(&self) -> Option<TlsAcceptor> {
-        let (own, is_master) = (self.identity.certified(), self.node == MASTER);
-        if own.acceptor.get().is_none() {
+        let is_master = self.node == MASTER;
+        let clients = if is_master { Clients::Anyone } else { Clients::MembersOnly };
+        let alpn_protocols = || {
             let mut protocols = vec![Protocol::Payload, Protocol::Control, Protocol::Border];
-            protocols.extend(
-                [Protocol::Enrol, Protocol::Peer, Protocol::Handover]
-                    .into_iter()
-                    .filter(|_| is_master),
-            );
-            let verifier = tls::client_verifier(&own.roots, is_master).ok()?;
-            let config = tls::server(verifier, own.chain.clone(), self.identity.key.der()).ok()?;
-            _ = own.acceptor.set(acceptor(config, &protocols));
-        }
-        own.acceptor.get().cloned()
+            if is_master {
+                protocols.extend([Protocol::Enrol, Protocol::Peer, Protocol::Handover]);
+            }
+            protocols.into_iter().map(Protocol::alpn).collect()
+        };
+        self.identity.shared_server_config(clients, alpn_protocols).ok().map(TlsAcceptor::from)
     }
-}
-
-fn acceptor(mut config: rustls::ServerConfig, protocols: &[Protocol]) -> TlsAcceptor {
-    config.alpn_protocols = protocols.iter().map(|protocol| protocol.alpn()).collect();
-    Arc::new(config).into()
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use covey_base::{TokenBucket, frame, unix_ms};
+use covey_base::{TokenBucket, frame, wall_time};
 use covey_pki::MASTER;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 
@@ -132,7 +132,7 @@ impl Router {
     fn open_permit(&self, signed: &[u8]) -> anyhow::Result<RouteTicket> {
         let permit: RouteTicket =
             self.identity.open(ROUTE_TICKET_PURPOSE, signed).context("bad route")?;
-        ensure!(unix_ms() < permit.expires_ms, "the route has expired, or a clock is wrong");
+        ensure!(wall_time() < permit.expires_at, "the route has expired, or a clock is wrong");
         Ok(permit)
     }
 }
@@ -173,15 +173,15 @@ async fn copy(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) {
 
 #[cfg(test)]
 mod tests {
-    use covey_pki::{Authority, Principal};
+    use covey_pki::{Principal, testing};
 
     use super::*;
     use crate::{Link, Listener};
 
     #[tokio::test]
     async fn it_forwards_only_along_a_masters_route_and_only_to_a_member() {
-        let fleet = Authority::generate().unwrap();
-        let member = |principal| Arc::new(fleet.new_identity(principal, "test").unwrap());
+        let fleet = testing::authority();
+        let member = |principal| Arc::new(testing::identity(&fleet, principal));
         let bind = || Listener::bind(Some(([127, 0, 0, 1], 0).into()), 0).unwrap();
         let [relay, target] = [1, 2].map(|number| {
             let listener = bind();
@@ -198,18 +198,18 @@ mod tests {
         });
 
         let (master, host) = (member(Principal::Master(1)), member(Principal::Host(3)));
-        let soon = unix_ms() + 60_000;
-        for (signer, first, address, expires_ms, refusal) in [
+        let soon = wall_time().plus_ms(60_000);
+        for (signer, first, address, expires_at, refusal) in [
             (&master, 1, &target, soon, ""),
             (&host, 1, &target, soon, "its signer is not a master"),
             (&master, 9, &target, soon, "the route does not pass here"),
-            (&master, 1, &target, 0, "the route has expired"),
+            (&master, 1, &target, wall_time().minus_ms(1), "the route has expired"),
             (&master, 1, &service, soon, "h1 cannot reach h2: that port serves something else"),
         ] {
             let hop = |node| Hop { node, name: format!("h{node}"), address: address.clone() };
             let permit = signer.sign(
                 ROUTE_TICKET_PURPOSE,
-                &RouteTicket { hops: vec![hop(first), hop(2)], expires_ms },
+                &RouteTicket { hops: vec![hop(first), hop(2)], expires_at },
             );
             let error = Link::dial_host(&host, &relay, Some(&permit), 2).await.err();
             let error = error.map(|it| it.to_string()).unwrap_or_default();

@@ -36,7 +36,7 @@ pub(crate) struct Handed {
 
 impl Router {
     /// Only the leader keeps borders.
-    pub fn set_lead(&self, lead: LeaderRoute) {
+    pub fn set_leader_route(&self, lead: LeaderRoute) {
         if lead != LeaderRoute::Own {
             self.borders().iter().for_each(|border| border.close());
         }

@@ -147,11 +147,11 @@ impl Router {
         }
     }
 
-    pub fn upward(&self) -> Option<UpstreamRoute> {
+    pub fn upstream(&self) -> Option<UpstreamRoute> {
         self.state().upward.clone()
     }
 
-    pub fn set_upward(&self, upward: Option<UpstreamRoute>) {
+    pub fn set_upstream(&self, upward: Option<UpstreamRoute>) {
         self.state().upward = upward;
     }
 

@@ -145,9 +145,9 @@ impl Master {
         };
         if lead(&self.office.borrow()) != lead(&office) {
             // In this order, so that whatever the router lets in finds the office.
-            self.router.set_lead(LeaderRoute::Unknown);
+            self.router.set_leader_route(LeaderRoute::Unknown);
             self.office.send_replace(office.clone());
-            self.router.set_lead(lead(&office));
+            self.router.set_leader_route(lead(&office));
         }
     }
 

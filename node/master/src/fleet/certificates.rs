@@ -100,7 +100,7 @@ impl Fleet {
                 "a rotation is under way; end it with `covey ca retire`".into(),
             ));
         }
-        self.cluster_meta.authority.rotate()?;
+        self.cluster_meta.authority.rotate(covey_base::wall_time())?;
         self.cluster_meta.earlier_secret =
             Some(std::mem::replace(&mut self.cluster_meta.secret, covey_base::random().into()));
         self.cluster_meta.rotated_ms = unix_ms();
@@ -176,8 +176,9 @@ impl Fleet {
             &name,
             key,
             self.master.certifier.lifetime,
+            covey_base::wall_time(),
         )?;
-        let last_ms = std::mem::replace(&mut host.certified_ms, credentials.expires_ms);
+        let last_ms = std::mem::replace(&mut host.certified_ms, credentials.expires_at.as_ms());
         self.staged.push(HOSTS.put(id, host));
         if (1..unix_ms()).contains(&last_ms) {
             let detail =
@@ -198,6 +199,7 @@ impl Fleet {
             &user.name,
             PublicKey(*key),
             Authority::LONG,
+            covey_base::wall_time(),
         )?;
         Ok(Enrolled { name: user.name.clone(), credentials, secret: None })
     }

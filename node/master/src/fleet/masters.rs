@@ -80,6 +80,7 @@ impl Fleet {
             &name,
             PublicKey(*key),
             self.master.certifier.lifetime,
+            covey_base::wall_time(),
         )?;
         Ok(Enrolled { name, credentials, secret: None })
     }

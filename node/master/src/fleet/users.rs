@@ -128,7 +128,13 @@ impl Fleet {
         let key = key.map(|hex| read_key(&hex)).transpose()?;
         let id = self.directory.borrow().users.last_key_value().map_or(1, |(last, _)| last + 1);
         let issue = |key| {
-            self.cluster_meta.authority.issue(Principal::User(id), &name, key, Authority::LONG)
+            self.cluster_meta.authority.issue(
+                Principal::User(id),
+                &name,
+                key,
+                Authority::LONG,
+                covey_base::wall_time(),
+            )
         };
         let certificate = key.map(issue).transpose()?.map(|it| it.certificate().into());
         self.audit(caller.name(), "user", None, &format!("added {name}"));

@@ -129,7 +129,7 @@ impl Output for Download {
 
 impl IntoResponse for Scrape {
     fn into_response(self) -> Response {
-        ([(CONTENT_TYPE, covey_link::metrics::MEDIA_TYPE)], self.0).into_response()
+        ([(CONTENT_TYPE, covey_metrics::MEDIA_TYPE)], self.0).into_response()
     }
 }
 

@@ -163,7 +163,7 @@ fn schemathesis_finds_no_fault() {
         .current_dir(fleet.path(""))
         .env("no_proxy", "*")
         .env("TOKEN", fleet.api("admin").token);
-    schemathesis.arg("--config-file").arg(in_repository("tests/schemathesis.toml"));
+    schemathesis.arg("--config-file").arg(in_repository("tests/api/schemathesis.toml"));
     schemathesis.args(["run", "--tls-verify", "master/ca.pem"]);
     schemathesis.arg(format!("https://{}/openapi.json", fleet.api_address()));
     let output = schemathesis.output().unwrap();

@@ -30,7 +30,8 @@ fn a_user_cannot_read_replace_or_delete_roots_files_by_any_job_or_link() {
     ["tree/folder/public", "tree/link", "new"]
         .iter()
         .for_each(|it| fs::write(fleet.path(it), "new").unwrap());
-    let (before, at) = (describe_tree(&roots), |name: &str| roots.join(name).display().to_string());
+    let (before, at) =
+        (describe_folder(&roots), |name: &str| roots.join(name).display().to_string());
     let run =
         |args: &[&str]| fleet.run(&[&args[..1], &["-l", "user00", "--json"], &args[1..]].concat());
 
@@ -75,7 +76,7 @@ fn a_user_cannot_read_replace_or_delete_roots_files_by_any_job_or_link() {
     run(&["pull", "-w", "h1", "./", "links"]).exits(0);
     assert!(["link", "folder"].iter().all(|it| fleet.path("links/h1").join(it).is_symlink()));
     run(&["push", "-w", "h1", "tree/", "./", "--delete"]).exits(0);
-    assert_eq!(describe_tree(&roots), before);
+    assert_eq!(describe_folder(&roots), before);
     assert_nowhere(&fleet, "root's private", &["roots", "guess"]);
     assert_nowhere(&fleet, "root's group", &["roots"]);
 }

@@ -10,7 +10,7 @@ use crate::support::*;
 fn each_hosts_matching_files_land_in_a_place_of_its_own() {
     let fleet = Fleet::start(3);
     for host in 1..=2 {
-        make_tree(
+        make_folder(
             &fleet.workdir(host),
             &[("log/svr1.log", &host.to_string()), ("log/svr1.log.gz", ""), ("log/old/", "")],
         );
@@ -23,7 +23,7 @@ fn each_hosts_matching_files_land_in_a_place_of_its_own() {
         ("h1 ok, h2 ok, h3 failed".into(), "h1 h1/svr1.log h2 h2/svr1.log".into())
     );
     assert_says(&pull.error_of("h3"), "h3/log/: No such file or directory");
-    make_tree(&fleet.workdir(3), &[("log/svr2.log", "")]);
+    make_folder(&fleet.workdir(3), &[("log/svr2.log", "")]);
     fleet.run(&["job", "retry", &pull.id()]).exits(0);
     assert_eq!(names_in(&fleet.path("logs/h3")), ["svr2.log"]);
 
@@ -49,7 +49,7 @@ fn each_hosts_matching_files_land_in_a_place_of_its_own() {
 fn a_log_that_grows_arrives_as_it_was_and_a_rewritten_file_fails_alone() {
     let (fleet, bytes) = (Fleet::start(1), random_bytes(3 * MIB));
     let log = |name: &str| fleet.workdir(1).join("log").join(name);
-    make_tree(&log(""), &[("a", "small"), ("b", "small"), ("c", "still")]);
+    make_folder(&log(""), &[("a", "small"), ("b", "small"), ("c", "still")]);
     ["grows", "rewritten", "both"]
         .into_iter()
         .for_each(|name| fs::write(log(name), &bytes).unwrap());
@@ -80,7 +80,7 @@ fn a_log_that_grows_arrives_as_it_was_and_a_rewritten_file_fails_alone() {
 #[test]
 fn hosts_at_both_ends_need_no_client() {
     let (mut fleet, bytes) = (Fleet::start(3), random_bytes(2 * MIB));
-    make_tree(&fleet.workdir(1), &[("out/small", "x")]);
+    make_folder(&fleet.workdir(1), &[("out/small", "x")]);
     fs::write(fleet.workdir(1).join("out/big"), &bytes).unwrap();
     fleet.kill_agent(1);
     let missed = fleet.run(&["push", "-w", "h2", "--json", "-t", "0", "h1:out", "x"]).exits(1);
@@ -95,8 +95,8 @@ fn hosts_at_both_ends_need_no_client() {
     fleet.run(&["job", "watch", pull.trim()]).exits(0);
     for host in ["h1", "h2", "h3"] {
         assert_eq!(
-            describe_tree(&fleet.workdir(3).join("back").join(host)),
-            describe_tree(&fleet.workdir(1).join("out"))
+            describe_folder(&fleet.workdir(3).join("back").join(host)),
+            describe_folder(&fleet.workdir(1).join("out"))
         );
     }
     assert_says(
@@ -111,7 +111,7 @@ fn files_are_read_as_the_user_of_the_job() {
         return;
     }
     let fleet = Fleet::start(2);
-    make_tree(&fleet.workdir(1), &[("d/open", "a"), ("d/secret", "b")]);
+    make_folder(&fleet.workdir(1), &[("d/open", "a"), ("d/secret", "b")]);
     fs::set_permissions(fleet.workdir(1).join("d/secret"), fs::Permissions::from_mode(0o600))
         .unwrap();
     let pull = fleet.run(&["pull", "-w", "h1", "-l", "nobody", "--json", "d/", "out"]).exits(1);
@@ -127,7 +127,7 @@ fn files_are_read_as_the_user_of_the_job() {
 #[test]
 fn a_pull_stops_at_its_limit_or_a_cancel_and_leaves_nothing() {
     let fleet = Fleet::start(1);
-    make_tree(&fleet.workdir(1), &[("d/", "")]);
+    make_folder(&fleet.workdir(1), &[("d/", "")]);
     fs::write(fleet.workdir(1).join("d/big"), random_bytes(2 * MIB)).unwrap();
     let slow = ["pull", "-a", "--json", "--limit-rate", "20kB/s", "d", "out"];
     assert_eq!(fleet.run(&[&slow[..], &["-u", "0.5"]].concat()).exits(1).statuses(), "h1 timeout");
@@ -153,10 +153,10 @@ fn pull_while(fleet: &Fleet, meanwhile: impl FnOnce()) -> Ended {
 fn a_file_written_anew_and_longer_is_not_taken_for_one_that_grew() {
     let fleet = Fleet::start(1);
     let log = fleet.workdir(1).join("log");
-    make_tree(&log, &[("z", "old")]);
+    make_folder(&log, &[("z", "old")]);
     fs::write(log.join("y"), random_bytes(MIB)).unwrap();
     let pull = pull_while(&fleet, || {
-        make_tree(&log, &[("z", "new and longer")]);
+        make_folder(&log, &[("z", "new and longer")]);
         fs::write(log.join("y"), vec![7; 2 * MIB]).unwrap();
     });
     assert_eq!(
@@ -170,7 +170,7 @@ fn a_file_written_anew_and_longer_is_not_taken_for_one_that_grew() {
 fn a_pull_in_which_too_many_files_change_says_so() {
     let fleet = Fleet::start(1);
     let write = |text| {
-        (0..900).for_each(|at| make_tree(&fleet.workdir(1), &[(&format!("log/a{at}"), text)]))
+        (0..900).for_each(|at| make_folder(&fleet.workdir(1), &[(&format!("log/a{at}"), text)]))
     };
     write("old");
     let error = pull_while(&fleet, || write("")).exits(1).error_of("h1");

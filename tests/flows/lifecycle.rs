@@ -4,7 +4,7 @@ use std::process::Stdio;
 
 use rustix::process::Signal;
 
-use crate::flows::mark;
+use super::language::mark;
 use crate::support::*;
 
 fn wait_for_trace(fleet: &Fleet, expected: &str) {

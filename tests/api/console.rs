@@ -21,7 +21,7 @@ fn the_console_shows_and_steers_a_fleet() {
     )
     .unwrap();
     python
-        .arg(in_repository("tests/console.py"))
+        .arg(in_repository("tests/api/console.py"))
         .arg(env!("CARGO_BIN_EXE_covey"))
         .arg(chromium.get_program());
     python.arg(env!("CARGO_TARGET_TMPDIR")).current_dir(fleet.path(""));

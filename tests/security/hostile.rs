@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use covey_base::frame;
 use covey_link::Link;
-use covey_pki::{Authority, Principal};
+use covey_pki::{Principal, testing};
 use covey_report::{Outcome, OutputChunk, Stream};
 use covey_types::cbor::encode;
 use covey_types::{JobId, Key};
@@ -20,12 +20,12 @@ use covey_wire::{
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use crate::support::rogue::{Rogue, Stolen, inside};
+use crate::support::hostile_relay::{HostileRelay, StolenIdentity, inside};
 use crate::support::*;
 
-fn start() -> (Fleet, Rogue) {
+fn start() -> (Fleet, HostileRelay) {
     let mut fleet = Fleet::start(3);
-    let rogue = Rogue::take_over(&mut fleet);
+    let rogue = HostileRelay::take_over(&mut fleet);
     (fleet, rogue)
 }
 
@@ -50,7 +50,8 @@ fn a_relay_cannot_alter_mint_misdeliver_or_replay_a_job() {
         &fleet,
         "host h2: refused the grant: the job is not the one that its grant was signed for",
     );
-    let minted = Grant::new(covey_base::unix_ms(), 1, &altered, &[Stolen::from(&fleet, 2).id]);
+    let minted =
+        Grant::new(covey_base::unix_ms(), 1, &altered, &[StolenIdentity::from(&fleet, 2).id]);
     let minted = rogue.own.identity.sign(GRANT_PURPOSE, &minted).into();
     rogue.tell_host(Down::Start {
         job: JobId(job.0 + 1),
@@ -59,10 +60,10 @@ fn a_relay_cannot_alter_mint_misdeliver_or_replay_a_job() {
         by_ms,
     });
     wait_for_alarm(&fleet, "its signer is not a master");
-    let other = Authority::generate().unwrap().new_identity(Principal::Master(1), "m").unwrap();
+    let other = testing::identity(&testing::authority(), Principal::Master(1));
     let foreign = other.sign(
         GRANT_PURPOSE,
-        &Grant::new(covey_base::unix_ms(), 1, &spec, &[Stolen::from(&fleet, 2).id]),
+        &Grant::new(covey_base::unix_ms(), 1, &spec, &[StolenIdentity::from(&fleet, 2).id]),
     );
     rogue.tell_host(Down::Start {
         job: JobId(job.0 + 3),
@@ -82,7 +83,7 @@ fn a_relay_cannot_alter_mint_misdeliver_or_replay_a_job() {
     exec.wait().exits(0);
     drop(rogue);
     fleet.restart_agent_alone(2);
-    let rogue = Rogue::start(&fleet, 1, 2);
+    let rogue = HostileRelay::start(&fleet, 1, 2);
     let is_refused = || {
         rogue.tell_host(start.clone());
         let alarms = fleet.run(&["audit", "list", "--action", "security"]).exits(0).stdout;
@@ -100,7 +101,7 @@ fn a_relay_cannot_alter_mint_misdeliver_or_replay_a_job() {
 #[test]
 fn a_relay_cannot_forge_a_result_output_or_input_or_draw_a_host_to_itself() {
     let (fleet, rogue) = start();
-    let [below, outside] = [2, 3].map(|host| Stolen::from(&fleet, host));
+    let [below, outside] = [2, 3].map(|host| StolenIdentity::from(&fleet, host));
     let (job, exec) = submit(&fleet, "h[2-3]", &format!("{HOLD}; exit 7"));
     let (start, lie) = (rogue.intercept(), Up::Result { job, outcome: Outcome::ok() });
     let output = Up::Output {
@@ -180,7 +181,7 @@ fn a_relay_cannot_read_a_secret_or_move_it_to_another_job() {
 #[test]
 fn a_relay_that_poses_as_the_master_is_shown_no_join_token() {
     let fleet = Fleet::start(1);
-    let own = Stolen::from(&fleet, 1).identity;
+    let own = StolenIdentity::from(&fleet, 1).identity;
     let chain = own.credentials().certificate().to_owned()
         + &fs::read_to_string(fleet.path("master/ca.pem")).unwrap();
     let chain = CertificateDer::pem_slice_iter(chain.as_bytes()).map(Result::unwrap).collect();
@@ -207,12 +208,12 @@ fn a_relay_that_poses_as_the_master_is_shown_no_join_token() {
 #[test]
 fn an_agent_gets_no_piece_of_a_job_that_it_is_not_in() {
     let fleet = Fleet::start(2);
-    let thief = Stolen::from(&fleet, 2).identity;
+    let thief = StolenIdentity::from(&fleet, 2).identity;
     let bytes = fleet.write_source(8 * MIB);
     let ask = |hello: PayloadHello| {
         tokio::runtime::Runtime::new().unwrap().block_on(async {
             let (address, node) =
-                (fleet.address(1, 7442).to_string(), Stolen::from(&fleet, 1).id.0);
+                (fleet.address(1, 7442).to_string(), StolenIdentity::from(&fleet, 1).id.0);
             let mut link = Link::dial_host(&thief, &address, None, node).await.unwrap();
             frame::write(&mut link.stream, &hello).await.unwrap();
             assert!(frame::read_bytes(&mut link.stream, &mut [0]).await.is_err(), "{hello:?}");
@@ -241,7 +242,8 @@ fn an_agent_gets_no_piece_of_a_job_that_it_is_not_in() {
 #[test]
 fn a_revoked_host_that_has_a_ticket_loses_its_open_link_to_a_peer() {
     let mut fleet = Fleet::start(2);
-    let (stolen, uploader) = (Stolen::from(&fleet, 2), Stolen::from(&fleet, 1).id.0);
+    let (stolen, uploader) =
+        (StolenIdentity::from(&fleet, 2), StolenIdentity::from(&fleet, 1).id.0);
     fleet.kill_agent(2);
     fleet.write_source(8 * MIB);
     fleet.gate(1).allow(MIB);

@@ -16,7 +16,7 @@ fn follow(page: &str) {
     let write = |name: &str, text: &str| fs::write(folder.path().join(name), text).unwrap();
     fs::set_permissions(&folder, fs::Permissions::from_mode(0o755)).unwrap();
     let mut copy = Command::new("cp");
-    copy.arg("-r").args(["examples", "tests/manual.sh"].map(in_repository));
+    copy.arg("-r").args(["examples", "tests/docs/manual.sh"].map(in_repository));
     assert!(copy.arg(covey(&[]).get_program()).arg(folder.path()).status().unwrap().success());
     write("first.toml", blocks_of(&page, "toml").first().map_or("", String::as_str));
     write("commands", &commands_of(&page));

@@ -1,5 +1,6 @@
 //! The pages on installing, followed on machines that run a real systemd and sshd.
 
+#[path = "../support/mod.rs"]
 #[expect(dead_code, unused_imports, reason = "most of it is for the other tests")]
 mod support;
 
@@ -157,11 +158,11 @@ fn check_limits_in_virtual_machine(kernel_argument: &str) {
         return;
     }
     let folder = tempfile::tempdir().unwrap();
-    fs::copy(in_repository("tests/cgroups.sh"), folder.path().join("test")).unwrap();
+    fs::copy(in_repository("tests/install/cgroups.sh"), folder.path().join("test")).unwrap();
     let mut strip = Command::new("strip");
     strip.arg(covey(&[]).get_program()).arg("-o").arg(folder.path().join("covey"));
     Process::spawn(&mut strip).wait().exits(0);
-    let mut machine = Command::new(in_repository("tests/virtual_machine.sh"));
+    let mut machine = Command::new(in_repository("tests/install/virtual_machine.sh"));
     let ended = machine.arg(kernel).arg(folder.path()).arg(kernel_argument).output().unwrap();
     let said = [ended.stdout, ended.stderr].concat();
     assert_says(&String::from_utf8_lossy(&said), "\nall checks passed");

@@ -65,7 +65,7 @@ fn any_generated_tree_arrives_identical_over_whatever_was_there() {
     let (fleet, mut files) = (Fleet::start(2), Vec::new());
     for seed in 0..24 {
         grow(&mut fastrand::Rng::with_seed(seed), &fleet.path("tree"), 0, &mut files);
-        let expected = describe_tree(&fleet.path("tree"));
+        let expected = describe_folder(&fleet.path("tree"));
         let args = ["tree/", "copy", if seed % 3 == 2 { "--atomic" } else { "--delete" }];
         push(&fleet, &args).exits(0);
         for again in push(&fleet, &args).exits(0).results().values() {
@@ -76,12 +76,12 @@ fn any_generated_tree_arrives_identical_over_whatever_was_there() {
             );
         }
         for host in 1..=2 {
-            assert_eq!(describe_tree(&fleet.workdir(host).join("copy")), expected, "seed {seed}");
+            assert_eq!(describe_folder(&fleet.workdir(host).join("copy")), expected, "seed {seed}");
             assert_eq!(names_in(&fleet.workdir(host)), ["copy"]);
         }
         let pulled = format!("pulled{seed}");
         fleet.run(&["pull", "-w", "h2", "copy/", &pulled]).exits(0);
-        assert_eq!(describe_tree(&fleet.path(&pulled).join("h2")), expected, "seed {seed}");
+        assert_eq!(describe_folder(&fleet.path(&pulled).join("h2")), expected, "seed {seed}");
     }
 }
 
@@ -89,30 +89,34 @@ fn any_generated_tree_arrives_identical_over_whatever_was_there() {
 fn many_files_travel_in_packs_behind_a_manifest_of_many_pieces() {
     let fleet = Fleet::start(10);
     let paths = Vec::from_iter((0..1500).map(|it| format!("{}/{it:0100}", it % 7)));
-    make_tree(&fleet.path("tree"), &Vec::from_iter(paths.iter().map(|it| (it.as_str(), &it[2..]))));
+    make_folder(
+        &fleet.path("tree"),
+        &Vec::from_iter(paths.iter().map(|it| (it.as_str(), &it[2..]))),
+    );
     push(&fleet, &["tree", "a/b"]).exits(0);
-    let expected = describe_tree(&fleet.path("tree"));
-    (1..=10)
-        .for_each(|host| assert!(describe_tree(&fleet.workdir(host).join("a/b/tree")) == expected));
+    let expected = describe_folder(&fleet.path("tree"));
+    (1..=10).for_each(|host| {
+        assert!(describe_folder(&fleet.workdir(host).join("a/b/tree")) == expected)
+    });
 }
 
 #[test]
 fn filters_choose_what_is_sent_and_spare_the_rest_from_delete() {
     let fleet = Fleet::start(1);
-    make_tree(
+    make_folder(
         &fleet.path("tree"),
         &[("a.log", ""), ("a.log.1", ""), ("x/b.log", ""), ("y/c", ""), ("tmp/d.log", "")],
     );
     let _socket = std::os::unix::net::UnixListener::bind(fleet.path("tree/s.log")).unwrap();
     let copy = fleet.workdir(1).join("copy");
-    make_tree(
+    make_folder(
         &copy,
         &[("old.log", ""), ("keep", ""), ("z/old.log", ""), ("tmp/e.log", ""), ("s.log", "")],
     );
     let args =
         ["push", "-a", "tree/", "copy", "--match", r".*\.log", "--exclude", "tmp/", "--delete"];
 
-    let before = describe_tree(&fleet.workdir(1));
+    let before = describe_folder(&fleet.workdir(1));
     assert_eq!(
         fleet.run(&[&args[..], &["--dry-run"]].concat()).exits(0).stdout,
         "h1: would delete old.log\nh1: would delete z/old.log\nh1: would write a.log\nh1: would write x\nh1: would write x/b.log\n"
@@ -123,7 +127,7 @@ fn filters_choose_what_is_sent_and_spare_the_rest_from_delete() {
     );
     let listed = push(&fleet, &["--dry-run", "tree", "new"]).exits(0).json();
     assert_eq!(listed[1], serde_json::json!({"path": "a.log", "kind": "file", "size_bytes": 0}));
-    assert_eq!(describe_tree(&fleet.workdir(1)), before);
+    assert_eq!(describe_folder(&fleet.workdir(1)), before);
 
     assert_says(
         &fleet.run(&args).exits(0).stderr,
@@ -155,16 +159,16 @@ fn filters_choose_what_is_sent_and_spare_the_rest_from_delete() {
 #[test]
 fn no_symlink_at_the_destination_leads_a_write_or_a_delete_outside_it() {
     let fleet = Fleet::start(1);
-    make_tree(&fleet.path("tree"), &[("sub/file", "new"), ("file", "new")]);
-    make_tree(&fleet.path("outside"), &[("file", "safe"), ("other", "safe")]);
-    let (outside, before) = (fleet.path("outside"), describe_tree(&fleet.path("outside")));
-    make_tree(&fleet.workdir(1), &[("a/", ""), ("b/", "")]);
+    make_folder(&fleet.path("tree"), &[("sub/file", "new"), ("file", "new")]);
+    make_folder(&fleet.path("outside"), &[("file", "safe"), ("other", "safe")]);
+    let (outside, before) = (fleet.path("outside"), describe_folder(&fleet.path("outside")));
+    make_folder(&fleet.workdir(1), &[("a/", ""), ("b/", "")]);
     for (link, target) in [("a/sub", ""), ("a/file", "file"), ("a/extra", ""), ("b/tree", "")] {
         symlink(outside.join(target), fleet.workdir(1).join(link)).unwrap();
     }
     push(&fleet, &["tree/", "a", "--delete"]).exits(0);
     push(&fleet, &["tree", "b", "--delete"]).exits(0);
-    assert_eq!(describe_tree(&outside), before);
+    assert_eq!(describe_folder(&outside), before);
     assert_eq!(
         paths_in(&fleet.workdir(1)),
         "a a/file a/sub a/sub/file b b/tree b/tree/file b/tree/sub b/tree/sub/file"
@@ -175,7 +179,7 @@ fn no_symlink_at_the_destination_leads_a_write_or_a_delete_outside_it() {
 fn an_atomic_push_swaps_the_folder_and_reuses_what_is_unchanged() {
     let fleet = Fleet::start(1);
     let (tree, copy) = (fleet.path("tree"), fleet.workdir(1).join("copy"));
-    make_tree(&tree, &[("version", "1"), ("gone", "")]);
+    make_folder(&tree, &[("version", "1"), ("gone", "")]);
     fs::write(tree.join("big"), random_bytes(MIB)).unwrap();
     push(&fleet, &["tree/", "copy", "--atomic"]).exits(0);
     let inode = |name| copy.join(name).metadata().unwrap().ino();
@@ -183,15 +187,15 @@ fn an_atomic_push_swaps_the_folder_and_reuses_what_is_unchanged() {
         (inode("."), inode("big"), File::open(copy.join("version")).unwrap());
 
     fs::remove_file(tree.join("gone")).unwrap();
-    make_tree(&tree, &[("version", "2")]);
+    make_folder(&tree, &[("version", "2")]);
     assert_eq!(
         push(&fleet, &["tree/", "copy", "--atomic"]).exits(0).results()["h1"]["received_bytes"],
         1
     );
     assert!(inode(".") != folder && inode("big") == big);
     assert_eq!(
-        (describe_tree(&copy), std::io::read_to_string(&mut reader).unwrap()),
-        (describe_tree(&tree), "1".into())
+        (describe_folder(&copy), std::io::read_to_string(&mut reader).unwrap()),
+        (describe_folder(&tree), "1".into())
     );
     assert_eq!(names_in(&fleet.workdir(1)), ["copy"]);
 }
@@ -216,7 +220,7 @@ fn a_running_program_is_replaced_and_its_other_names_are_left_alone() {
 fn an_owner_and_a_mode_are_given_and_another_file_system_inside_is_no_obstacle() {
     let fleet = Fleet::start(1);
     let Some(_inner) = Mount::tmpfs(fleet.workdir(1).join("copy/mnt"), "1m") else { return };
-    make_tree(&fleet.path("tree"), &[("mnt/new/file", "a"), ("mnt/file", "b")]);
+    make_folder(&fleet.path("tree"), &[("mnt/new/file", "a"), ("mnt/file", "b")]);
     symlink("file", fleet.path("tree/mnt/link")).unwrap();
     push(&fleet, &["tree/", "copy", "--owner", "nobody:1234", "--mode", "640"]).exits(0);
     for (path, mode) in [("mnt/new", 0o750), ("mnt/new/file", 0o640), ("mnt/link", 0o777)] {
@@ -264,8 +268,8 @@ fn push_while(fleet: &Fleet, flags: &[&str], meanwhile: impl FnOnce()) -> Ended 
 #[test]
 fn a_push_fails_if_anything_that_it_sends_changes_or_appears() {
     let fleet = Fleet::start(1);
-    let write = |path| make_tree(&fleet.path("tree"), &[(path, "then longer")]);
-    make_tree(&fleet.path("tree"), &[("a", "sent first")]);
+    let write = |path| make_folder(&fleet.path("tree"), &[(path, "then longer")]);
+    make_folder(&fleet.path("tree"), &[("a", "sent first")]);
     let filter = ["--match", "big|new"];
     for (flags, path) in [(&[][..], "a"), (&filter, "deep/new")] {
         let error = push_while(&fleet, flags, || write(path)).exits(1).error_of("h1");
@@ -279,11 +283,14 @@ fn a_push_fails_if_anything_that_it_sends_changes_or_appears() {
 #[test]
 fn a_file_that_was_right_is_checked_again_if_it_is_touched_before_the_commit() {
     let fleet = Fleet::start(1);
-    make_tree(&fleet.path("tree"), &[("a", "right")]);
+    make_folder(&fleet.path("tree"), &[("a", "right")]);
     push(&fleet, &["tree/", "copy"]).exits(0);
     let write = |text| fs::write(fleet.workdir(1).join("copy/a"), text).unwrap();
     push_while(&fleet, &[], || write("right")).exits(0);
-    assert_eq!(describe_tree(&fleet.workdir(1).join("copy")), describe_tree(&fleet.path("tree")));
+    assert_eq!(
+        describe_folder(&fleet.workdir(1).join("copy")),
+        describe_folder(&fleet.path("tree"))
+    );
     let error = push_while(&fleet, &[], || write("wrong")).exits(1).error_of("h1");
     assert_says(&error, "copy/a was changed on the host during the transfer");
 }
@@ -292,8 +299,8 @@ fn a_file_that_was_right_is_checked_again_if_it_is_touched_before_the_commit() {
 fn nothing_is_removed_from_a_file_system_mounted_inside_the_destination() {
     let fleet = Fleet::start(1);
     let Some(inner) = Mount::tmpfs(fleet.workdir(1).join("copy/old/mnt"), "1m") else { return };
-    make_tree(&inner.0, &[("data", "precious")]);
-    make_tree(&fleet.path(""), &[("without/a", ""), ("with/old/mnt/a", "")]);
+    make_folder(&inner.0, &[("data", "precious")]);
+    make_folder(&fleet.path(""), &[("without/a", ""), ("with/old/mnt/a", "")]);
     for (source, flag) in
         [("without/", "--atomic"), ("with/", "--atomic"), ("without/", "--delete")]
     {
@@ -306,10 +313,10 @@ fn nothing_is_removed_from_a_file_system_mounted_inside_the_destination() {
 #[test]
 fn every_deletion_is_named_in_a_dry_run_and_again_when_it_is_made() {
     let fleet = Fleet::start(1);
-    make_tree(&fleet.path("tree"), &[("conf", "")]);
+    make_folder(&fleet.path("tree"), &[("conf", "")]);
     for flag in ["--delete", "--atomic"] {
         _ = fs::remove_dir_all(fleet.workdir(1).join("copy"));
-        make_tree(&fleet.workdir(1).join("copy"), &[("conf/precious", ""), ("old/a/b", "")]);
+        make_folder(&fleet.workdir(1).join("copy"), &[("conf/precious", ""), ("old/a/b", "")]);
         for (more, verb) in [(&["--dry-run"][..], "would delete"), (&[], "deleted")] {
             let ended = push(&fleet, &[&["tree/", "copy", flag], more].concat()).exits(0);
             let notices = &ended.results()["h1"]["notices"];
@@ -323,8 +330,8 @@ fn every_deletion_is_named_in_a_dry_run_and_again_when_it_is_made() {
 #[test]
 fn a_slow_push_leaves_a_later_release_alone_but_may_add_to_its_folder() {
     let fleet = Fleet::start(1);
-    make_tree(&fleet.path("tree"), &[("sub/early", "")]);
-    make_tree(&fleet.workdir(1), &[("next/sub/late", "")]);
+    make_folder(&fleet.path("tree"), &[("sub/early", "")]);
+    make_folder(&fleet.workdir(1), &[("next/sub/late", "")]);
     let copy = fleet.workdir(1).join("copy");
     fs::write(fleet.path("tree/big"), random_bytes(8 * MIB)).unwrap();
     let overtaken = |flags: &[&str]| {
@@ -357,12 +364,12 @@ fn a_user_updates_its_read_only_folder_and_hears_of_what_it_cannot_remove() {
     fs::create_dir_all(&home).unwrap();
     set_mode(&home, 0o777);
     for name in ["a", "b"] {
-        make_tree(&tree, &[(name, name)]);
+        make_folder(&tree, &[(name, name)]);
         set_mode(&tree, 0o555);
         push(&fleet, &["-l", "nobody", "tree/", "home/copy"]).exits(0);
-        assert_eq!(describe_tree(&home.join("copy")), describe_tree(&tree));
+        assert_eq!(describe_folder(&home.join("copy")), describe_folder(&tree));
     }
-    make_tree(&home, &[("copy/roots/file", "")]);
+    make_folder(&home, &[("copy/roots/file", "")]);
     let ended = push(&fleet, &["-l", "nobody", "tree/", "home/copy", "--atomic"]).exits(0);
     assert_says(&ended.results()["h1"]["notices"].to_string(), "could not remove");
 }

@@ -104,13 +104,13 @@ fn a_folder_resumes_after_the_death_of_a_source_host_or_of_a_pulling_client() {
     fs::create_dir_all(fleet.workdir(2).join("d")).unwrap();
     let parts = bytes[..SIZE / 4].chunks(20_000).chain([&bytes[SIZE / 4..]]);
     parts.enumerate().for_each(|(at, part)| put(&fleet, 2, &format!("d/{at:04}"), part));
-    let expected = describe_tree(&fleet.workdir(2));
+    let expected = describe_folder(&fleet.workdir(2));
 
     let push = start_and_hold(&fleet, &["push", "-w", "h1", "h2:d", "."]);
     fleet.restart_agent(2, &[]);
     fleet.open_gates();
     assert!(received(&push.wait().exits(0), "h1") < SIZE * 5 / 4);
-    assert!(describe_tree(&fleet.workdir(1)) == expected);
+    assert!(describe_folder(&fleet.workdir(1)) == expected);
 
     let args = ["pull", "-w", "h1", "d", "out"];
     drop(start_and_hold(&fleet, &args));
@@ -121,7 +121,7 @@ fn a_folder_resumes_after_the_death_of_a_source_host_or_of_a_pulling_client() {
             "h1"
         ) < SIZE * 2 / 3
     );
-    assert!(describe_tree(&fleet.path("out/h1")) == expected);
+    assert!(describe_folder(&fleet.path("out/h1")) == expected);
 }
 
 #[test]

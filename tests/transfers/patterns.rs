@@ -141,7 +141,7 @@ fn assert_mirrors_like_rsync(fleet: &Fleet, source: &str, patterns: &[impl AsRef
     rsync(&fleet.path(""), patterns, &["-r", "--delete", source, "dest/"]);
     let mut push = fleet.client(&["push", "-a", "--delete", source, "dest/"]);
     Process::spawn(push.args(exclude_flags(patterns))).wait().exits(0);
-    let paths = |root| BTreeSet::from_iter(describe_tree(root).into_keys());
+    let paths = |root| BTreeSet::from_iter(describe_folder(root).into_keys());
     let differing = Vec::from_iter(paths(&ours).symmetric_difference(&paths(&theirs)).cloned());
     assert!(differing.is_empty(), "{source} {:?}: {differing:?}", exclude_flags(patterns));
 }
@@ -155,7 +155,7 @@ fn start_with_site() -> Option<Fleet> {
     // trees must agree on which names are folders.
     let old = fleet.path("old");
     make_varied_tree(&old, 0, &mut fastrand::Rng::with_seed(2));
-    for path in describe_tree(&old).into_keys() {
+    for path in describe_folder(&old).into_keys() {
         let new = fleet.path("site").join(&path);
         if new.is_file() && old.join(&path).is_dir() {
             fs::remove_file(new).unwrap();
@@ -191,7 +191,7 @@ fn a_source_with_no_slash_at_its_end_is_the_start_of_every_path() {
     }
     fleet.run(&["push", "-a", "site", "x/", "--exclude", "/a"]).refuses("write /site/a");
 
-    make_tree(&fleet.workdir(1), &[("conf/key", ""), ("conf/prod/key", "")]);
+    make_folder(&fleet.workdir(1), &[("conf/key", ""), ("conf/prod/key", "")]);
     fleet.run(&["pull", "-a", "conf", "got", "--exclude", "/conf/key"]).exits(0);
     assert_eq!(paths_in(&fleet.path("got/h1")), "conf conf/prod conf/prod/key");
 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 /// Each is a path and its contents. A path that ends with a slash is a folder.
-pub(crate) fn make_tree(root: &Path, entries: &[(&str, &str)]) {
+pub(crate) fn make_folder(root: &Path, entries: &[(&str, &str)]) {
     for (path, contents) in entries {
         let (folder, name) = path.rsplit_once('/').unwrap_or(("", path));
         fs::create_dir_all(root.join(folder)).unwrap();
@@ -17,7 +17,7 @@ pub(crate) fn make_tree(root: &Path, entries: &[(&str, &str)]) {
 }
 
 /// All that a push keeps of each entry below `root`.
-pub(crate) fn describe_tree(root: &Path) -> BTreeMap<PathBuf, String> {
+pub(crate) fn describe_folder(root: &Path) -> BTreeMap<PathBuf, String> {
     let (mut described, mut first_names) = (BTreeMap::new(), BTreeMap::new());
     for path in entries_below(root) {
         let (it, name) = (path.symlink_metadata().unwrap(), path.strip_prefix(root).unwrap());

@@ -43,7 +43,7 @@ fn staging_in(folder: &Path) -> PathBuf {
 
 /// A folder with these entries, and a large file `big` that no other folder's resembles.
 fn make_release(root: &Path, entries: &[(&str, &str)]) {
-    make_tree(root, entries);
+    make_folder(root, entries);
     let mut bytes = vec![0; 4 * MIB];
     fastrand::Rng::new().fill(&mut bytes);
     fs::write(root.join("big"), bytes).unwrap();
@@ -116,7 +116,7 @@ fn a_folder_that_has_lost_anything_from_its_staging_is_not_committed() {
 fn a_destination_that_is_moved_away_gets_nothing() {
     let fleet = Fleet::start(1);
     make_release(&fleet.path("tree"), &[("a", "")]);
-    make_tree(&fleet.workdir(1), &[("copy/", "")]);
+    make_folder(&fleet.workdir(1), &[("copy/", "")]);
     let push = start_held(&fleet, &["push", "tree/", "copy"]);
     staging_in(&fleet.workdir(1).join("copy"));
     fs::rename(fleet.workdir(1).join("copy"), fleet.workdir(1).join("backup")).unwrap();
@@ -144,7 +144,7 @@ fn hosts_that_share_a_file_system_both_end_right_even_if_it_gives_no_locks() {
                 let own = if flags.is_empty() { "d/same".into() } else { format!("v{version}/f") };
                 make_release(&tree, &[("d/version", version), ("d/empty/", ""), (&own, "")]);
                 push(&fleet, &[&["tree/", &at("site")], flags].concat()).exits(0);
-                assert_eq!(describe_tree(&shared.0.join("site")), describe_tree(&tree));
+                assert_eq!(describe_folder(&shared.0.join("site")), describe_folder(&tree));
             }
         }
         // Each has a staging of its own, however late it starts.
@@ -166,7 +166,7 @@ fn a_write_that_fails_on_its_way_to_the_disk_fails_the_push_in_a_drop_folder_and
     let mut fleet = Fleet::start(1);
     let bytes = String::from_utf8(vec![b'x'; 1_000_000]).unwrap();
     let names = Vec::from_iter((0..20).map(|number| number.to_string()));
-    make_tree(&fleet.path("tree"), &Vec::from_iter(names.iter().map(|it| (&**it, &*bytes))));
+    make_folder(&fleet.path("tree"), &Vec::from_iter(names.iter().map(|it| (&**it, &*bytes))));
     for (name, flags) in [("drop", &[][..]), ("atomic", &["--atomic"]), ("old", &[])] {
         if name == "old" {
             let Some(mut setarch) = tool("setarch") else { return };
@@ -223,7 +223,7 @@ fn an_earlier_push_leaves_alone_each_path_that_a_later_one_has_written() {
     let mut fleet = Fleet::start(1);
     let copy = fleet.workdir(1).join("copy");
     make_release(&fleet.path("old"), &[("d/both", "old"), ("d/own", "old"), ("single", "old")]);
-    make_tree(&fleet.path("new"), &[("d/both", "new"), ("single", "new")]);
+    make_folder(&fleet.path("new"), &[("d/both", "new"), ("single", "new")]);
     for restarts in [false, true] {
         _ = fs::remove_dir_all(&copy);
         let slow = start_suspended(&fleet, &["old/", "copy"]);
@@ -256,7 +256,11 @@ fn a_later_push_wins_over_an_earlier_one_that_commits_first() {
         let second = start_suspended(&fleet, &["new/", "copy", later]);
         resume(first).exits(0);
         resume(second).exits(0);
-        assert_eq!(describe_tree(&copy), describe_tree(&fleet.path("new")), "{earlier} {later}");
+        assert_eq!(
+            describe_folder(&copy),
+            describe_folder(&fleet.path("new")),
+            "{earlier} {later}"
+        );
         assert_eq!(names_in(&fleet.workdir(1)), ["copy"]);
     }
 }
@@ -264,9 +268,9 @@ fn a_later_push_wins_over_an_earlier_one_that_commits_first() {
 #[test]
 fn a_later_delete_leaves_no_folder_for_an_earlier_pushs_staging() {
     let fleet = Fleet::start(1);
-    make_tree(&fleet.workdir(1), &[("copy/sub/file", "")]);
+    make_folder(&fleet.workdir(1), &[("copy/sub/file", "")]);
     make_release(&fleet.path("old"), &[("version", "old")]);
-    make_tree(&fleet.path("new"), &[("version", "new")]);
+    make_folder(&fleet.path("new"), &[("version", "new")]);
     let earlier = start_suspended(&fleet, &["old/", "copy/sub"]);
     push(&fleet, &["new/", "copy", "--delete"]).exits(0);
     resume(earlier).exits(1);
@@ -279,9 +283,9 @@ fn a_later_push_that_fails_overtakes_nothing() {
         return;
     }
     let fleet = Fleet::start(1);
-    make_tree(&fleet.workdir(1), &[("copy/live", ""), ("copy/d/", "")]);
+    make_folder(&fleet.workdir(1), &[("copy/live", ""), ("copy/d/", "")]);
     make_release(&fleet.path("old"), &[("version", "old")]);
-    make_tree(&fleet.path("new"), &[("d/", "")]);
+    make_folder(&fleet.path("new"), &[("d/", "")]);
     let earlier = start_suspended(&fleet, &["old/", "copy"]);
     assert_says(
         &push(&fleet, &["new/", "copy", "--delete", "-l", "nobody"]).exits(1).error_of("h1"),
@@ -294,9 +298,9 @@ fn a_later_push_that_fails_overtakes_nothing() {
 fn a_push_that_is_killed_just_after_its_commit_says_that_it_changed_something() {
     let mut fleet = Fleet::start(1);
     let version = fleet.workdir(1).join("copy/version");
-    make_tree(&fleet.workdir(1), &[("copy/version", "old")]);
+    make_folder(&fleet.workdir(1), &[("copy/version", "old")]);
     for (text, flag, renamed_in) in [("swapped", "--atomic", ""), ("merged", "--delete", "copy")] {
-        make_tree(&fleet.path("tree"), &[("version", text)]);
+        make_folder(&fleet.path("tree"), &[("version", text)]);
         // The folder is synced right after the rename in it.
         let Some(mut strace) = with_fault("fsync", "signal=KILL") else { return };
         strace.arg("-P").arg(fleet.workdir(1).join(renamed_in).canonicalize().unwrap());
@@ -326,7 +330,7 @@ fn a_dry_run_compares_contents_and_agrees_with_the_real_push() {
     open(2, "a").set_modified(std::time::UNIX_EPOCH).unwrap();
     fs::set_permissions(fleet.workdir(3).join("copy/d"), Permissions::from_mode(0o700)).unwrap();
 
-    let before = [1, 2, 3].map(|host| describe_tree(&fleet.workdir(host)));
+    let before = [1, 2, 3].map(|host| describe_folder(&fleet.workdir(host)));
     for flag in ["--delete", "--atomic"] {
         let dry = push(&fleet, &["tree/", "copy", flag, "--dry-run"]).exits(0).results();
         assert_eq!(dry["h1"]["notices"], json!(["would update b", "would update big"]));
@@ -334,7 +338,7 @@ fn a_dry_run_compares_contents_and_agrees_with_the_real_push() {
         assert_eq!(dry["h3"]["notices"], json!(["would update d"]));
         assert_eq!(["h1", "h2", "h3"].map(|host| &dry[host]["changed"]), [true, false, true]);
     }
-    assert_eq!([1, 2, 3].map(|host| describe_tree(&fleet.workdir(host))), before);
+    assert_eq!([1, 2, 3].map(|host| describe_folder(&fleet.workdir(host))), before);
     let real = push(&fleet, &["tree/", "copy", "--delete"]).exits(0).results();
     assert_eq!(["h1", "h2", "h3"].map(|host| &real[host]["changed"]), [true, false, true]);
 }
@@ -344,8 +348,8 @@ fn errors_name_their_true_cause() {
     let fleet = Fleet::start(1);
     let work = fleet.workdir(1);
     let Some(_full) = Mount::tmpfs(work.join("full"), "1m,nr_inodes=3") else { return };
-    make_tree(&fleet.path("tree"), &[("a", ""), ("b", ""), ("c", ""), ("file", "new")]);
-    make_tree(&work, &[("closed/file", "old"), ("bound/file", "old"), ("mounted", "old")]);
+    make_folder(&fleet.path("tree"), &[("a", ""), ("b", ""), ("c", ""), ("file", "new")]);
+    make_folder(&work, &[("closed/file", "old"), ("bound/file", "old"), ("mounted", "old")]);
     fs::set_permissions(work.join("closed/file"), Permissions::from_mode(0o666)).unwrap();
     let Some(_bound) = Mount::bind(&work.join("mounted"), work.join("bound/file")) else { return };
     let closed = format!("may not create files in the folder {}/closed,", work.display());

@@ -96,7 +96,10 @@ fn a_replaced_entry_keeps_its_owner_group_acl_and_attributes() {
         let before = rights(&fleet, &format!("h1/{site}"));
         assert_eq!(push(&fleet, &[&["tree/", site], flags].concat()).get("notices"), None);
         assert_eq!(rights(&fleet, &format!("h1/{site}")), before, "{site}");
-        assert_eq!(describe_tree(&fleet.workdir(1).join(site)), describe_tree(&fleet.path("tree")));
+        assert_eq!(
+            describe_folder(&fleet.workdir(1).join(site)),
+            describe_folder(&fleet.path("tree"))
+        );
     }
 
     let before = rights(&fleet, "h1/merged");

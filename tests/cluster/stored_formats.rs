@@ -15,7 +15,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use serde_json::json;
 
-use crate::support::rogue::{Rogue, Stolen, inside};
+use crate::support::hostile_relay::{HostileRelay, StolenIdentity, inside};
 use crate::support::*;
 
 /// One for each format, with a copy of its folder, and nothing running.
@@ -157,7 +157,7 @@ fn a_newer_peer_falls_back_and_its_new_messages_are_ignored() {
     assert_says(&agreed(&["covey-control/2"]).unwrap_err(), "NoApplicationProtocol");
 
     fleet.kill_agent(1);
-    let host = Stolen::from(&fleet, 1);
+    let host = StolenIdentity::from(&fleet, 1);
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         let mut link = host.connect(&fleet, 1).await;
         frame::write(&mut link.stream, &json!({"t": "news", "of": "tomorrow"})).await.unwrap();
@@ -186,14 +186,14 @@ fn a_kind_of_job_that_a_host_does_not_know_fails_there_alone() {
         fs::read_to_string(fleet.path("master2/store/member.toml")).unwrap().parse().unwrap();
     let key = SecretKey::from_pem(member["key"].as_str().unwrap()).unwrap();
     let master = Identity::new(key, member["credentials"].clone().try_into().unwrap()).unwrap();
-    let rogue = Rogue::take_over(&mut fleet);
+    let rogue = HostileRelay::take_over(&mut fleet);
 
     // As a newer master would have sent it.
     let exec = fleet.spawn(&["exec", "-w", "h[2-3]", "--json", "true"]);
     let Down::Start { job, mut spec, by_ms, .. } = rogue.intercept() else { panic!() };
     let at = memchr::memmem::find(&spec, b"exec").unwrap();
     spec[at..at + 4].copy_from_slice(b"warp");
-    let grant = Grant::new(covey_base::unix_ms(), 1, &spec, &[Stolen::from(&fleet, 2).id]);
+    let grant = Grant::new(covey_base::unix_ms(), 1, &spec, &[StolenIdentity::from(&fleet, 2).id]);
     rogue.tell_host(Down::Start {
         job,
         spec,

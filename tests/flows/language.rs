@@ -5,7 +5,7 @@ use std::fs;
 use crate::support::*;
 
 /// Shell text that adds a word, and the host's name, to the trace.
-pub(crate) fn mark(word: &str) -> String {
+pub(super) fn mark(word: &str) -> String {
     format!("'echo {word}:$COVEY_HOST >>../trace'")
 }
 

@@ -7,7 +7,7 @@ use covey_base::frame;
 use covey_link::Link;
 use covey_wire::Down;
 
-use crate::support::rogue::Stolen;
+use crate::support::hostile_relay::StolenIdentity;
 use crate::support::*;
 
 /// h2 hangs from the relay h1, and the master dials down to h3.
@@ -33,7 +33,7 @@ fn restart_walled_in(fleet: &mut Fleet, host: u8) {
 }
 
 fn expires_ms(fleet: &Fleet, host: u8) -> u64 {
-    Stolen::from(fleet, host).identity.credentials().expires_ms
+    StolenIdentity::from(fleet, host).identity.credentials().expires_at.as_ms()
 }
 
 fn assert_works(fleet: &Fleet) {
@@ -49,7 +49,7 @@ fn certificates_renew_themselves_and_a_host_that_was_off_comes_back_unless_it_is
     [2, 3, 4].into_iter().for_each(|host| fleet.stop_agent(host));
     fleet.run(&["hosts", "revoke", "h4"]).exits(0);
     let last_ms = [1, 2, 3, 4].map(|host| expires_ms(&fleet, host)).into_iter().max().unwrap();
-    wait_for("them to expire", || (covey_base::unix_ms() > last_ms + 1000).then_some(()));
+    wait_for("them to expire", || (covey_base::wall_time().as_ms() > last_ms + 1000).then_some(()));
     assert!(expires_ms(&fleet, 1) > last_ms);
 
     [2, 3].into_iter().for_each(|host| restart_walled_in(&mut fleet, host));
@@ -71,7 +71,7 @@ fn the_ca_is_replaced_while_work_goes_on_and_those_who_were_away_catch_up() {
     arrange(&fleet);
     fleet.add_user("ada", &["--hosts", "h*", "--as", "*", "--can", "exec"]);
     fleet.add_user("bob", &[]);
-    let (token, old) = (fleet.token(&[]), Stolen::from(&fleet, 4));
+    let (token, old) = (fleet.token(&[]), StolenIdentity::from(&fleet, 4));
     fs::copy(fleet.path("master/ca.pem"), fleet.path("old.pem")).unwrap();
     let settled = |fleet: &Fleet| {
         let behind = || fleet.run(&["ca", "show", "--json"]).exits(0).json()[0]["behind"].clone();
@@ -95,7 +95,7 @@ fn the_ca_is_replaced_while_work_goes_on_and_those_who_were_away_catch_up() {
     fleet.release();
     assert_eq!(held.wait().exits(0).output("h2", "stdout"), b"done\n");
     assert_eq!(sessions(&fleet), before);
-    assert_ne!(Stolen::from(&fleet, 4).secret, old.secret);
+    assert_ne!(StolenIdentity::from(&fleet, 4).secret, old.secret);
     let heard = tokio::runtime::Runtime::new().unwrap().block_on(async {
         let mut link =
             Link::dial_upstream(&old.identity, &fleet.join_address(), None).await.unwrap();

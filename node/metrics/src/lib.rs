@@ -5,14 +5,13 @@ use std::fmt::{Display, Write};
 use std::path::Path;
 use std::time::Duration;
 
+use covey_link::{Listener, PreAuthLimiter};
 use covey_pki::Identity;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1::Builder;
 use hyper::service::service_fn;
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-
-use crate::{Listener, PreAuthLimiter};
 
 pub const MEDIA_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 const MAX_SCRAPES: usize = 16;
@@ -30,7 +29,7 @@ impl Metrics {
         let (mut metrics, usage) = (Self::default(), covey_base::usage());
         let version = [("version", env!("CARGO_PKG_VERSION"))];
         metrics.gauge("covey_build_info", "The version that is running.").add(&version, 1);
-        let expiry = identity.credentials().expires_ms / 1000;
+        let expiry = identity.credentials().expires_at.as_ms() / 1000;
         metrics
             .gauge(
                 "covey_certificate_expiry_timestamp_seconds",

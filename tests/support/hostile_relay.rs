@@ -20,21 +20,21 @@ use super::Fleet;
 const MAX_BYTES: usize = 1 << 20;
 
 /// All that a host's data folder gives to whoever takes it.
-pub(crate) struct Stolen {
+pub(crate) struct StolenIdentity {
     pub(crate) identity: Arc<Identity>,
     pub(crate) secret: HostSecret,
     pub(crate) id: HostId,
 }
 
-pub(crate) struct Rogue {
-    pub(crate) own: Stolen,
+pub(crate) struct HostileRelay {
+    pub(crate) own: StolenIdentity,
     held: mpsc::Receiver<Down>,
     to_master: UnboundedSender<Up>,
     to_host: UnboundedSender<Down>,
     _runtime: tokio::runtime::Runtime,
 }
 
-impl Stolen {
+impl StolenIdentity {
     pub(crate) fn from(fleet: &Fleet, host: u8) -> Self {
         let read = |name| fs::read_to_string(fleet.path(&format!("data{host}/{name}"))).unwrap();
         let stored: toml::Table = read("enrolment.toml").parse().unwrap();
@@ -76,7 +76,7 @@ impl Stolen {
     }
 }
 
-impl Rogue {
+impl HostileRelay {
     /// In a fleet of three: h1 is the rogue, h2 hangs from it, and h3 from the master.
     pub(crate) fn take_over(fleet: &mut Fleet) -> Self {
         fs::write(fleet.path("zones.toml"), "[zone.a]\nrelays = 'h1'\nhosts = 'h2'").unwrap();
@@ -89,7 +89,7 @@ impl Rogue {
     }
 
     pub(crate) fn start(fleet: &Fleet, relay: u8, host: u8) -> Self {
-        let (own, below) = (Stolen::from(fleet, relay), Stolen::from(fleet, host));
+        let (own, below) = (StolenIdentity::from(fleet, relay), StolenIdentity::from(fleet, host));
         let (runtime, address) =
             (tokio::runtime::Runtime::new().unwrap(), fleet.address(relay, 7442));
         let ((to_master, mut upward), (to_host, mut downward)) =
@@ -188,7 +188,7 @@ impl Rogue {
         self.to_host.send(message).unwrap();
     }
 
-    pub(crate) fn speak_for(&self, victim: &Stolen, message: &Up) {
+    pub(crate) fn speak_for(&self, victim: &StolenIdentity, message: &Up) {
         let (key, frame): (_, Bytes) =
             (Some(Key::new(victim.identity.key().public().0)), encode(message));
         self.to_master

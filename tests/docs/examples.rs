@@ -129,7 +129,7 @@ fn schedules_pull_logs_and_keep_config_in_sync() {
 
 #[test]
 fn the_manuals_flow_runs_as_it_stands() {
-    let manual = include_str!("../docs/flows.md");
+    let manual = include_str!("../../docs/flows.md");
     let (text, mut fleet) = (manual.split("```").nth(1).unwrap(), Fleet::empty(&[]));
     let names = ["build1", "lb1", "web1", "web2", "db1", "db2", "game1", "files1"];
     fleet.start_master();

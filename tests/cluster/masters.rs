@@ -85,8 +85,11 @@ fn only_a_masters_token_makes_a_master_and_no_removal_breaks_the_majority() {
 
     // So begins any P-256 key in PKCS #8, and only the CA's is ever stored.
     let key = b"\x02\x01\x00\x30\x13\x06\x07\x2a\x86\x48\xce\x3d\x02\x01";
-    assert!(holder_of(&fleet.master_folder(2), key, &[]).is_some());
-    assert_eq!(holder_of(&fleet.path(""), key, &[1, 2, 3].map(|it| fleet.master_folder(it))), None);
+    assert!(file_containing(&fleet.master_folder(2), key, &[]).is_some());
+    assert_eq!(
+        file_containing(&fleet.path(""), key, &[1, 2, 3].map(|it| fleet.master_folder(it))),
+        None
+    );
 }
 
 #[test]

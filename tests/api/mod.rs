@@ -1,0 +1,5 @@
+//! The HTTP API and the console.
+
+mod basics;
+mod console;
+mod integration;

@@ -1,0 +1,5 @@
+//! Flows and their schedules.
+
+mod language;
+mod lifecycle;
+mod schedules;
