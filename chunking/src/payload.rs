@@ -64,7 +64,7 @@ impl PayloadDescriptor {
 
 pub struct Payload {
     manifest: Manifest,
-    shape: PayloadDescriptor,
+    descriptor: PayloadDescriptor,
     slots: Vec<Slot>,
 }
 
@@ -112,32 +112,34 @@ impl Payload {
     }
 
     /// At a host, from the manifest's bytes.
-    pub fn from_listing(shape: &PayloadDescriptor, bytes: &[u8]) -> Result<Self, BadManifest> {
+    pub fn from_listing(descriptor: &PayloadDescriptor, bytes: &[u8]) -> Result<Self, BadManifest> {
         let other = || BadManifest::Malformed("it is not the one that the job names");
-        if blake3::hash(bytes) != *shape.listing_hash {
+        if blake3::hash(bytes) != *descriptor.listing_hash {
             return Err(other());
         }
-        let most = shape.piece_count.into();
+        let most = descriptor.piece_count.into();
         let payload =
-            Self::divide(Manifest::decode(bytes)?, bytes, shape.listing.piece_bytes(), most);
-        payload.filter(|it| it.shape == *shape).ok_or_else(|| match shape.data_bytes {
-            0 => BadManifest::Malformed(
-                "it lacks its files' data, as in a dry run by covey 0.1; upgrade the source",
-            ),
-            _ => other(),
+            Self::divide(Manifest::decode(bytes)?, bytes, descriptor.listing.piece_bytes(), most);
+        payload.filter(|it| it.descriptor == *descriptor).ok_or_else(|| {
+            match descriptor.data_bytes {
+                0 => BadManifest::Malformed(
+                    "it lacks its files' data, as in a dry run by covey 0.1; upgrade the source",
+                ),
+                _ => other(),
+            }
         })
     }
 
     /// `None` if that would take more than `most` pieces.
     fn divide(manifest: Manifest, bytes: &[u8], piece_bytes: u32, most: u64) -> Option<Self> {
-        let mut shape = PayloadDescriptor {
+        let mut descriptor = PayloadDescriptor {
             listing: Layout::new(bytes.len() as u64, piece_bytes).ok()?,
             listing_hash: ByteArray::new(blake3::hash(bytes).into()),
             inline: (bytes.len() <= MAX_INLINE_BYTES).then(|| bytes.to_vec().into()),
             piece_count: 0,
             data_bytes: 0,
         };
-        let room = most.checked_sub(shape.listing_pieces().into())? as usize;
+        let room = most.checked_sub(descriptor.listing_pieces().into())? as usize;
         let (mut slots, mut pack, mut packed, step) = (Vec::new(), None, 0, u64::from(piece_bytes));
         for entry in manifest.ids() {
             let size = manifest.size(entry);
@@ -149,12 +151,12 @@ impl Payload {
                         ((extent.start / step * step).max(next)..extent.end).step_by(step as usize)
                     {
                         (slots.len() < room).then(|| slots.push(Slot::Range { entry, offset }))?;
-                        shape.data_bytes += step.min(size - offset);
+                        descriptor.data_bytes += step.min(size - offset);
                         next = offset + step;
                     }
                 }
             } else if size > 0 {
-                shape.data_bytes += size;
+                descriptor.data_bytes += size;
                 match &mut pack {
                     Some(Slot::Pack { last, length, .. })
                         if u64::from(*length) + size <= step && packed < MAX_PACKED_FILES =>
@@ -173,35 +175,35 @@ impl Payload {
             }
         }
         slots.extend(pack);
-        shape.piece_count = shape.listing_pieces() + slots.len() as u32;
-        (slots.len() <= room).then_some(Self { manifest, shape, slots })
+        descriptor.piece_count = descriptor.listing_pieces() + slots.len() as u32;
+        (slots.len() <= room).then_some(Self { manifest, descriptor, slots })
     }
 
     pub fn manifest(&self) -> &Manifest {
         &self.manifest
     }
 
-    pub fn shape(&self) -> &PayloadDescriptor {
-        &self.shape
+    pub fn descriptor(&self) -> &PayloadDescriptor {
+        &self.descriptor
     }
 
     /// The pieces that hold files' bytes. A large file's are all together, and in order.
     pub fn data_pieces(&self) -> Range<PieceIndex> {
-        self.shape.listing_pieces()..self.shape.piece_count
+        self.descriptor.listing_pieces()..self.descriptor.piece_count
     }
 
     /// A large file has pieces of its own.
     pub fn is_large(&self, entry: EntryId) -> bool {
-        self.manifest.size(entry) > self.shape.listing.piece_bytes().into()
+        self.manifest.size(entry) > self.descriptor.listing.piece_bytes().into()
     }
 
     pub fn length(&self, piece: PieceIndex) -> usize {
         match self.slot(piece) {
             Some(Slot::Range { entry, offset }) => (self.manifest.size(entry) - offset)
-                .min(self.shape.listing.piece_bytes().into())
+                .min(self.descriptor.listing.piece_bytes().into())
                 as usize,
             Some(Slot::Pack { length, .. }) => length as usize,
-            None => self.shape.listing.length(piece),
+            None => self.descriptor.listing.length(piece),
         }
     }
 
@@ -246,12 +248,12 @@ impl Payload {
         bytes: &'a [u8],
         expected: &PieceHash,
     ) -> Result<VerifiedPiece<'a>, BadPiece> {
-        let fits = piece < self.shape.piece_count && bytes.len() == self.length(piece);
+        let fits = piece < self.descriptor.piece_count && bytes.len() == self.length(piece);
         VerifiedPiece::if_true(fits && self.hash(piece, bytes) == *expected, piece, bytes)
     }
 
     fn slot(&self, piece: PieceIndex) -> Option<Slot> {
-        self.slots.get(piece.checked_sub(self.shape.listing_pieces())? as usize).copied()
+        self.slots.get(piece.checked_sub(self.descriptor.listing_pieces())? as usize).copied()
     }
 }
 
@@ -286,9 +288,9 @@ mod tests {
         let pieces = Vec::from_iter(payload.data_pieces().map(describe));
         assert_eq!(pieces[..6].concat(), [(2, 0), (2, 1), (2, 2), (2, 3), (6, 0), (6, 6)]);
         assert_eq!((pieces.len(), &pieces[9][..]), (10, &[(3, 0), (8, 0)][..]));
-        assert_eq!(payload.shape().data_bytes, 100_000 + (5 << 15) + 12);
-        assert!(Payload::from_listing(payload.shape(), &bytes).is_ok());
-        let understated = PayloadDescriptor { piece_count: 9, ..payload.shape().clone() };
+        assert_eq!(payload.descriptor().data_bytes, 100_000 + (5 << 15) + 12);
+        assert!(Payload::from_listing(payload.descriptor(), &bytes).is_ok());
+        let understated = PayloadDescriptor { piece_count: 9, ..payload.descriptor().clone() };
         assert!(Payload::from_listing(&understated, &bytes).is_err());
     }
 

@@ -54,7 +54,7 @@ pub fn to_downloader(bytes: &[u8]) -> bool {
                 download.handle_distance(LINK, Duration::from_millis(ms.into()))
             }
             ToDownloader::Hashes { page, .. } => assert!(book.add_page(page).is_err()),
-            ToDownloader::Seal { seal } => assert!(book.add_seal(seal).is_err()),
+            ToDownloader::Trailer { trailer } => assert!(book.add_trailer(trailer).is_err()),
             ToDownloader::Piece { .. } | ToDownloader::Recipe { .. } | ToDownloader::Unknown => {}
         }
         while let Some(action) = download.poll_action(now) {

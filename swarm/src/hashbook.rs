@@ -27,7 +27,7 @@ pub struct HashBook {
     job: Vec<u8>,
     source: PublicKey,
     pages: Box<[OnceLock<Page>]>,
-    seal: OnceLock<(Vec<u8>, Signed)>,
+    trailer: OnceLock<(Vec<u8>, Signed)>,
 }
 
 struct Page {
@@ -41,7 +41,14 @@ impl HashBook {
     pub fn new(piece_count: u32, piece_bytes: u32, job: &[u8], source: PublicKey) -> Self {
         let page_hashes = (PAGE_SPAN_BYTES / piece_bytes).clamp(MIN_PAGE_HASHES, MAX_PAGE_HASHES);
         let pages = (0..piece_count.div_ceil(page_hashes)).map(|_| OnceLock::new()).collect();
-        Self { piece_count, page_hashes, job: job.to_vec(), source, pages, seal: OnceLock::new() }
+        Self {
+            piece_count,
+            page_hashes,
+            job: job.to_vec(),
+            source,
+            pages,
+            trailer: OnceLock::new(),
+        }
     }
 
     /// The pieces that each page covers, in order.
@@ -58,9 +65,9 @@ impl HashBook {
     }
 
     /// Signs and keeps the seal, which has the source's last `word`. `None` while a page is missing.
-    pub fn sign_seal(&self, key: &Keypair, word: &[u8]) -> Option<()> {
+    pub fn sign_trailer(&self, key: &Keypair, word: &[u8]) -> Option<()> {
         let payload = [self.digest()?.as_bytes(), word].concat();
-        self.seal.get_or_init(|| (payload.clone(), self.sign(key, "seal", payload)));
+        self.trailer.get_or_init(|| (payload.clone(), self.sign(key, "seal", payload)));
         Some(())
     }
 
@@ -78,10 +85,10 @@ impl HashBook {
         Ok(())
     }
 
-    pub fn add_seal(&self, signed: Signed) -> Result<(), Violation> {
-        if self.seal.get().is_none() {
+    pub fn add_trailer(&self, signed: Signed) -> Result<(), Violation> {
+        if self.trailer.get().is_none() {
             let payload = self.open(&signed, "seal")?;
-            self.seal.get_or_init(|| (payload, signed));
+            self.trailer.get_or_init(|| (payload, signed));
         }
         Ok(())
     }
@@ -104,14 +111,14 @@ impl HashBook {
         (number..).find(|&number| self.page(number).is_none()).unwrap_or(number)
     }
 
-    pub fn seal(&self) -> Option<&Signed> {
-        self.seal.get().map(|(_, signed)| signed)
+    pub fn trailer(&self) -> Option<&Signed> {
+        self.trailer.get().map(|(_, signed)| signed)
     }
 
     /// The seal's word, if every page is here and they are the pages that were sealed. A source that
     /// has restarted may have signed a page twice.
-    pub fn sealed_word(&self) -> Option<&[u8]> {
-        self.seal.get()?.0.strip_prefix(self.digest()?.as_bytes())
+    pub fn trailer_body(&self) -> Option<&[u8]> {
+        self.trailer.get()?.0.strip_prefix(self.digest()?.as_bytes())
     }
 
     pub fn hash(&self, piece: PieceIndex) -> Option<PieceHash> {
@@ -178,26 +185,26 @@ mod tests {
             let hashes: Vec<_> = span.clone().map(|i| [i as u8; 32]).collect();
             book.sign_page(source, span.start, &hashes);
         }
-        book.sign_seal(source, b"word").unwrap();
+        book.sign_trailer(source, b"word").unwrap();
         book
     }
 
     #[test]
     fn hashes_are_known_once_their_page_is_here_and_the_seal_needs_every_page() {
         let (source, host) = (signed(b"job", &key(1)), empty(b"job", &key(1)));
-        host.add_seal(source.seal().unwrap().clone()).unwrap();
+        host.add_trailer(source.trailer().unwrap().clone()).unwrap();
         host.add_page(source.page(1).unwrap().clone()).unwrap();
         assert_eq!([63, 64, 100].map(|piece| host.hash(piece)), [None, Some([64; 32]), None]);
-        assert_eq!((host.sealed_word(), host.next_missing_page(0)), (None, 0));
+        assert_eq!((host.trailer_body(), host.next_missing_page(0)), (None, 0));
 
         host.add_page(source.page(0).unwrap().clone()).unwrap();
-        assert_eq!((host.sealed_word(), host.next_missing_page(0)), (Some(&b"word"[..]), 2));
+        assert_eq!((host.trailer_body(), host.next_missing_page(0)), (Some(&b"word"[..]), 2));
 
         let mixed = empty(b"job", &key(1));
         mixed.sign_page(&key(1), 0, &[[0; 32]; 64]);
         mixed.add_page(source.page(1).unwrap().clone()).unwrap();
-        mixed.add_seal(source.seal().unwrap().clone()).unwrap();
-        assert_eq!(mixed.sealed_word(), None);
+        mixed.add_trailer(source.trailer().unwrap().clone()).unwrap();
+        assert_eq!(mixed.trailer_body(), None);
     }
 
     #[test]
@@ -205,10 +212,10 @@ mod tests {
         let host = empty(b"job", &key(1));
         for other in [signed(b"job", &key(2)), signed(b"other job", &key(1))] {
             assert_eq!(host.add_page(other.page(0).unwrap().clone()), Err(Violation::Forged));
-            assert_eq!(host.add_seal(other.seal().unwrap().clone()), Err(Violation::Forged));
+            assert_eq!(host.add_trailer(other.trailer().unwrap().clone()), Err(Violation::Forged));
         }
         let source = signed(b"job", &key(1));
-        assert_eq!(host.add_page(source.seal().unwrap().clone()), Err(Violation::Forged));
+        assert_eq!(host.add_page(source.trailer().unwrap().clone()), Err(Violation::Forged));
     }
 
     #[test]

@@ -33,7 +33,11 @@ pub enum ToDownloader {
     /// Answers the oldest request, if that was for [`Form::Recipe`].
     Recipe { piece: PieceIndex, recipe: Recipe },
     /// The source's word that the payload was whole and unchanged, which allows the commit.
-    Seal { seal: Signed },
+    #[serde(rename = "seal")]
+    Trailer {
+        #[serde(rename = "seal")]
+        trailer: Signed,
+    },
     /// From a bridge: an answer that it must fetch takes this much longer.
     Distance { ms: u32 },
     /// From a newer version, and ignored.
@@ -126,7 +130,7 @@ mod tests {
             cbor_hex(&ToDownloader::Offer { piece: 7 }),
             cbor_hex(&ToDownloader::Hashes { number: 1, page: signed.clone() }),
             cbor_hex(&ToDownloader::Piece { piece: 7, length: 9, is_compressed: true }),
-            cbor_hex(&ToDownloader::Seal { seal: signed }),
+            cbor_hex(&ToDownloader::Trailer { trailer: signed }),
             cbor_hex(&ToUploader::Request(Request { piece: 7, ..Request::default() })),
             cbor_hex(&ToUploader::Request(Request {
                 piece: 7,

@@ -29,7 +29,7 @@ pub struct Seed {
     /// Each bridge's last [`ToUploader::Reach`].
     pub(crate) bridges: BTreeMap<LinkId, Range<PieceIndex>>,
     pace: ServiceTime,
-    sealed: bool,
+    has_trailer: bool,
     /// Every piece has been offered and sealed, and may now be asked for by anyone.
     open: bool,
 }
@@ -56,7 +56,7 @@ impl Seed {
             downloaders: Vec::new(),
             bridges: BTreeMap::new(),
             pace: ServiceTime::default(),
-            sealed: false,
+            has_trailer: false,
             open: false,
         }
     }
@@ -93,14 +93,14 @@ impl Seed {
 
     /// The time has come to check the files and seal them: every piece has been offered or, where no
     /// one here can know that of another zone, hashed.
-    pub fn wants_seal(&self) -> bool {
+    pub fn wants_trailer(&self) -> bool {
         let is_bridged = !self.bridges.is_empty() && self.hashed == self.piece_count;
-        !self.sealed && (is_bridged || self.has_offered_all())
+        !self.has_trailer && (is_bridged || self.has_offered_all())
     }
 
-    pub fn handle_seal(&mut self) {
-        self.sealed = true;
-        self.upload.handle_seal();
+    pub fn handle_trailer(&mut self) {
+        self.has_trailer = true;
+        self.upload.handle_trailer();
         self.hand_out();
     }
 
@@ -142,7 +142,7 @@ impl Seed {
     fn hand_out(&mut self) {
         let all_resting = self.downloaders.iter().all(|downloader| downloader.rest_until.is_some());
         while !self.open {
-            if self.sealed && self.has_offered_all() {
+            if self.has_trailer && self.has_offered_all() {
                 // Downloaders now fetch whatever the swarm has lost.
                 self.open = true;
                 (0..self.piece_count).for_each(|it| self.upload.handle_stored(Time::ZERO, it));
@@ -306,12 +306,12 @@ mod tests {
         assert_eq!(offers(&mut seed), [(A, 0), (B, 1)]);
         assert_eq!(take(&mut seed, B, 0), Err(Violation::NotAnnounced(0)));
         take(&mut seed, B, 1).unwrap();
-        assert!(!seed.wants_seal());
+        assert!(!seed.wants_trailer());
 
         seed.handle_hashed(3);
         assert_eq!(offers(&mut seed), [(B, 2)]);
-        assert!(seed.wants_seal());
-        seed.handle_seal();
+        assert!(seed.wants_trailer());
+        seed.handle_trailer();
         assert_eq!(take(&mut seed, B, 0), Ok(()));
     }
 

@@ -26,7 +26,7 @@ pub struct Batch {
     pub pages: Range<u32>,
     pub have: Vec<(PieceIndex, u32)>,
     pub offers: Vec<PieceIndex>,
-    pub seal: bool,
+    pub trailer: bool,
     pub piece: Option<Request>,
 }
 
@@ -68,7 +68,7 @@ pub struct Upload {
     quiet_at: Option<Time>,
     /// The pages of hashes below this are all here.
     pages: u32,
-    sealed: bool,
+    has_trailer: bool,
     distance: Duration,
     downloaders: Vec<Downloader>,
 }
@@ -80,7 +80,7 @@ struct Downloader {
     told: usize,
     /// It is to be told this far, even if no piece goes its way.
     owed: usize,
-    told_seal: bool,
+    told_trailer: bool,
     told_distance: Duration,
     /// How many pages it has been sent, once it has subscribed.
     told_pages: Option<u32>,
@@ -99,7 +99,7 @@ impl Upload {
             gap: ServiceTime::default(),
             quiet_at: None,
             pages: 0,
-            sealed: false,
+            has_trailer: false,
             distance: Duration::ZERO,
             downloaders: Vec::new(),
         }
@@ -132,8 +132,8 @@ impl Upload {
         self.pages = count;
     }
 
-    pub fn handle_seal(&mut self) {
-        self.sealed = true;
+    pub fn handle_trailer(&mut self) {
+        self.has_trailer = true;
     }
 
     pub(crate) fn set_distance(&mut self, distance: Duration) {
@@ -176,8 +176,9 @@ impl Upload {
     ) -> Option<(LinkId, Batch)> {
         let downloader = self.downloaders.iter_mut().find(|downloader| {
             let pages = downloader.told_pages.is_some_and(|told| told < self.pages);
-            let news =
-                pages || downloader.told < downloader.owed || downloader.told_seal != self.sealed;
+            let news = pages
+                || downloader.told < downloader.owed
+                || downloader.told_trailer != self.has_trailer;
             let news =
                 news || downloader.told_distance != self.distance || !downloader.offers.is_empty();
             !downloader.writing && (news || downloader.requests.front().is_some_and(&is_ready))
@@ -196,7 +197,8 @@ impl Upload {
             pages,
             have: runs(untold),
             offers: std::mem::take(&mut downloader.offers),
-            seal: std::mem::replace(&mut downloader.told_seal, self.sealed) != self.sealed,
+            trailer: std::mem::replace(&mut downloader.told_trailer, self.has_trailer)
+                != self.has_trailer,
             piece: downloader.requests.pop_front_if(|request| is_ready(request)),
         };
         Some((downloader.link, batch))
@@ -285,10 +287,10 @@ mod tests {
         assert_eq!(upload.poll_batch(), Some((LINK, first)));
 
         [7, 1, 6].into_iter().for_each(|piece| upload.handle_stored(Time::ZERO, piece));
-        upload.handle_seal();
+        upload.handle_trailer();
         assert_eq!(upload.poll_batch(), None);
         upload.handle_sent(Time::ZERO, LINK);
-        let second = Batch { have: vec![(1, 1), (6, 2)], seal: true, ..Batch::default() };
+        let second = Batch { have: vec![(1, 1), (6, 2)], trailer: true, ..Batch::default() };
         assert_eq!(upload.poll_batch(), Some((LINK, second)));
         upload.handle_sent(Time::ZERO, LINK);
         assert_eq!(upload.poll_batch(), None);

@@ -32,7 +32,7 @@ fn wire_bytes_are_pinned() {
     let (job, key, bytes) = (JobId(1), Key::new([9; 32]), || ByteBuf::from([1, 2]));
     let mut builder = Builder::default();
     builder.push(0, b"a", Meta::default(), Item::File { size_bytes: 5, extents: None }).unwrap();
-    let shape = Payload::of(builder.finish().unwrap()).unwrap().0.shape().clone();
+    let shape = Payload::of(builder.finish().unwrap()).unwrap().0.descriptor().clone();
     let filter = FilterRules { matches: vec!["a".into()], exclude: vec!["b".into()] };
     let end = Endpoint { key, host: Some(HostId(1)), user: None };
     let spec = JobSpec {

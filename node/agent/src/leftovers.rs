@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use covey_base::{disk, frame};
-use covey_transfer::{History, remove_abandoned};
+use covey_transfer::{CommitHistory, remove_abandoned};
 use serde_bytes::ByteBuf;
 
 const FORMAT: u32 = 1;
@@ -19,14 +19,14 @@ const HISTORY_FOLDER: &str = "commits";
 pub(crate) struct Leftovers {
     folder: PathBuf,
     keep: Duration,
-    pub(crate) history: History,
+    pub(crate) history: CommitHistory,
 }
 
 impl Leftovers {
     pub(crate) fn open(data: &Path, keep: Duration) -> anyhow::Result<Self> {
         let folder = data.join(FOLDER);
         disk::create_private_folder(&folder)?;
-        Ok(Self { folder, keep, history: History::open(data.join(HISTORY_FOLDER))? })
+        Ok(Self { folder, keep, history: CommitHistory::open(data.join(HISTORY_FOLDER))? })
     }
 
     /// Only the agent's own user may call it.

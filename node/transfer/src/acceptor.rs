@@ -12,13 +12,13 @@ use covey_types::{HostId, JobId, Key};
 use covey_wire::{PayloadHello, TICKET_PURPOSE, Ticket};
 use tokio::sync::mpsc;
 
-use crate::{Arrival, Bridges};
+use crate::{Bridges, ReceiverInput};
 
 const MAX_HELLO_BYTES: usize = 4096;
 const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_UNGREETED: usize = 256;
 
-type Arrivals = mpsc::Sender<(JobId, Arrival)>;
+type Arrivals = mpsc::Sender<(JobId, ReceiverInput)>;
 
 #[derive(Clone)]
 pub struct PayloadAcceptor {
@@ -54,18 +54,20 @@ impl PayloadAcceptor {
             }
             (PayloadHello::Feed { job, pass: Some(pass) }, _) => {
                 self.bridges.check(job, &pass, &link)?;
-                (job, Arrival::Bridge { link: link.into() })
+                (job, ReceiverInput::Bridge { link: link.into() })
             }
             // The transfer compares the link's key with the one that its job names.
-            (PayloadHello::Feed { job, .. }, _) => (job, Arrival::Source { link: link.into() }),
-            (PayloadHello::Collect { job }, _) => (job, Arrival::Sink { link: link.into() }),
+            (PayloadHello::Feed { job, .. }, _) => {
+                (job, ReceiverInput::Source { link: link.into() })
+            }
+            (PayloadHello::Collect { job }, _) => (job, ReceiverInput::Sink { link: link.into() }),
             (PayloadHello::Take { job, ticket }, Principal::Host(host)) => {
                 let ticket: Ticket =
                     self.identity.open(TICKET_PURPOSE, &ticket).context("bad ticket")?;
                 ticket
                     .check(covey_base::unix_ms(), job, Key::new(peer.key.0))
                     .context("bad ticket")?;
-                (job, Arrival::Downloader { host: HostId(host), link: link.into() })
+                (job, ReceiverInput::Downloader { host: HostId(host), link: link.into() })
             }
             (PayloadHello::Take { .. }, other) => bail!("{other} is not a host"),
         };
@@ -126,7 +128,7 @@ mod tests {
                 frame::write(&mut link.stream, &hello).await.unwrap();
                 let got_in = tokio::select! {
                     biased;
-                    arrival = arrivals.recv() => matches!(arrival, Some((_, Arrival::Downloader { host: HostId(2), .. } | Arrival::Bridge { .. }))),
+                    arrival = arrivals.recv() => matches!(arrival, Some((_, ReceiverInput::Downloader { host: HostId(2), .. } | ReceiverInput::Bridge { .. }))),
                     _closed = frame::read::<()>(&mut link.stream, 0) => false,
                 };
                 assert_eq!(got_in, admitted, "{hello:?}");

@@ -20,7 +20,9 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::AbortHandle;
 
 use crate::send::Offer;
-use crate::{Arrival, History, RateCap, ReceiveJob, Receiver, Report, RunAs, StagingWatch};
+use crate::{
+    CommitHistory, RateCap, ReceiveJob, Receiver, ReceiverEvent, ReceiverInput, RunAs, StagingWatch,
+};
 
 const MAX_OFFER_BYTES: usize = 16 << 10;
 const REDIAL_EVERY: Duration = Duration::from_millis(500);
@@ -33,12 +35,12 @@ pub struct CollectJob {
     pub id: JobId,
     /// The job that paths name.
     pub whole: JobId,
-    pub actor: RunAs,
+    pub run_as: RunAs,
     pub dest: PathTemplate,
     pub utc_offset_seconds: i32,
     pub lost_after: Duration,
     pub cap: RateCap,
-    pub history: History,
+    pub history: CommitHistory,
     /// The bytes that may still be stored, where that is limited. Each host's files take from it.
     pub room: Option<Arc<AtomicU64>>,
 }
@@ -133,10 +135,10 @@ impl Shared {
             let latest = peer.borrow().clone();
             match self.dial(&latest).await {
                 Ok((_, Err(refusal))) => bail!(refusal),
-                Ok((link, Ok(shape))) => {
-                    self.take_room(shape.data_bytes.saturating_sub(taken_bytes))?;
-                    taken_bytes = taken_bytes.max(shape.data_bytes);
-                    let (outcome, broke_at) = self.receive(link, shape, dest.clone()).await?;
+                Ok((link, Ok(descriptor))) => {
+                    self.take_room(descriptor.data_bytes.saturating_sub(taken_bytes))?;
+                    taken_bytes = taken_bytes.max(descriptor.data_bytes);
+                    let (outcome, broke_at) = self.receive(link, descriptor, dest.clone()).await?;
                     received_bytes += outcome.received_bytes.unwrap_or(0);
                     let Some(done) = broke_at else {
                         return Ok(Outcome { received_bytes: Some(received_bytes), ..outcome });
@@ -196,14 +198,14 @@ impl Shared {
     async fn receive(
         self: &Arc<Self>,
         link: Link,
-        shape: covey_chunking::PayloadDescriptor,
+        descriptor: covey_chunking::PayloadDescriptor,
         dest: String,
     ) -> anyhow::Result<(Outcome, Option<u64>)> {
         let job = ReceiveJob {
             id: self.job.id,
-            shape,
+            descriptor,
             source_key: link.peer().context("the host's certificate names no one")?.key,
-            actor: self.job.actor.clone(),
+            run_as: self.job.run_as.clone(),
             dest,
             write_options: WriteOptions::default(),
             filter: FilterRules::default(),
@@ -225,15 +227,15 @@ impl Shared {
         };
         let receiver = Receiver::spawn(self.identity.clone(), job, || Ok(()), report)
             .context("cannot start a thread")?;
-        receiver.offer(Arrival::Source { link: link.into() });
+        receiver.offer(ReceiverInput::Source { link: link.into() });
         let mut broke = false;
         loop {
             match reports.recv().await.context("the transfer has crashed")? {
-                Report::Finished(outcome, _) => {
+                ReceiverEvent::Finished(outcome, _) => {
                     let broke = broke && outcome.status == Status::Cancelled;
                     return Ok((*outcome, broke.then(|| receiver.done_bytes())));
                 }
-                Report::SourceLost => {
+                ReceiverEvent::SourceLost => {
                     broke = true;
                     receiver.cancel(false);
                 }

@@ -266,9 +266,10 @@ impl Shared {
             .offers
             .iter()
             .for_each(|&piece| frame::append(frames, &ToDownloader::Offer { piece }));
-        if batch.seal {
-            let seal = self.book.seal().context("a seal was announced before it came")?.clone();
-            frame::append(frames, &ToDownloader::Seal { seal });
+        if batch.trailer {
+            let trailer =
+                self.book.trailer().context("a seal was announced before it came")?.clone();
+            frame::append(frames, &ToDownloader::Trailer { trailer });
         }
         Ok(())
     }

@@ -6,7 +6,6 @@
 //! holds up only its own transfer.
 
 mod acceptor;
-mod actor;
 mod bridge;
 mod collect;
 mod feed;
@@ -15,12 +14,13 @@ mod link_end;
 mod os;
 mod pace;
 mod receive;
+mod run_as;
 mod runtime;
-mod seal;
 mod send;
 mod shelf;
 mod source;
 mod take;
+mod trailer;
 mod tree;
 
 use covey_base::frame;
@@ -30,22 +30,22 @@ use covey_pki::Identity;
 use covey_wire::{PayloadHello, Peer};
 
 pub use acceptor::PayloadAcceptor;
-pub use actor::RunAs;
 pub use bridge::{Bridges, CacheLimits};
 pub use collect::{CollectJob, Collector};
-pub use landing::{History, remove_abandoned};
+pub use landing::{CommitHistory, remove_abandoned};
 #[cfg(windows)]
 pub use os::windows_names::check_name;
 pub use pace::RateCap;
-pub use receive::{Arrival, ReceiveJob, Receiver, Report, StagingWatch};
-pub use send::{Origin, Provider, SendJob, Sender};
+pub use receive::{ReceiveJob, Receiver, ReceiverEvent, ReceiverInput, StagingWatch};
+pub use run_as::RunAs;
+pub use send::{HostSource, Provider, SendJob, Sender};
 pub use source::Source;
 
 /// A payload above this size keeps its large files out of the page cache.
 const HUGE_BYTES: u64 = 128 << 20;
 
 fn is_huge(payload: &Payload, entry: covey_chunking::EntryId) -> bool {
-    payload.shape().data_bytes > HUGE_BYTES && payload.is_large(entry)
+    payload.descriptor().data_bytes > HUGE_BYTES && payload.is_large(entry)
 }
 
 /// Says whether the bytes came from the disk, and have been left out of the cache.
@@ -76,6 +76,6 @@ async fn dial(
 pub mod fuzzing {
     /// Says whether the bytes are a source's last word.
     pub fn read(bytes: &[u8]) -> bool {
-        covey_base::frame::decode::<crate::seal::Seal>(bytes).is_ok()
+        covey_base::frame::decode::<crate::trailer::Trailer>(bytes).is_ok()
     }
 }

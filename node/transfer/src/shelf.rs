@@ -77,12 +77,16 @@ impl Kept {
 }
 
 impl PieceCache {
-    pub(crate) fn new(store: Arc<dyn Store>, shape: &PayloadDescriptor, room_bytes: isize) -> Self {
+    pub(crate) fn new(
+        store: Arc<dyn Store>,
+        descriptor: &PayloadDescriptor,
+        room_bytes: isize,
+    ) -> Self {
         Self {
             store,
-            chunker: Chunker::for_pieces_of(shape.listing.piece_bytes()),
+            chunker: Chunker::for_pieces_of(descriptor.listing.piece_bytes()),
             kept: Mutex::new(Stack { room_bytes, ..Stack::default() }),
-            stays_plain: (0..shape.piece_count).map(|_| AtomicBool::new(false)).collect(),
+            stays_plain: (0..descriptor.piece_count).map(|_| AtomicBool::new(false)).collect(),
             thrift: Mutex::default(),
             began: Instant::now(),
         }

@@ -37,7 +37,7 @@ pub(crate) enum TakeEvent {
     Distance(Duration),
     Page,
     Piece { piece: PieceIndex, stored: bool },
-    Seal,
+    Trailer,
     Ended(LinkEnd),
 }
 
@@ -214,7 +214,9 @@ impl Taking<'_> {
                 ToDownloader::Distance { ms } => {
                     TakeEvent::Distance(Duration::from_millis(ms.into()))
                 }
-                ToDownloader::Seal { seal } => book.add_seal(seal).map(|()| TakeEvent::Seal)?,
+                ToDownloader::Trailer { trailer } => {
+                    book.add_trailer(trailer).map(|()| TakeEvent::Trailer)?
+                }
                 ToDownloader::Hashes { number, page } if book.page(number).is_none() => {
                     book.add_page(page).map(|()| TakeEvent::Page)?
                 }

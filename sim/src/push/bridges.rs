@@ -25,7 +25,7 @@ impl Relay {
         batch.distance.into_iter().for_each(|it| self.bridge.handle_distance(it));
         self.hashed = self.hashed.max(batch.pages.end);
         self.bridge.handle_hashed(self.hashed, self.hashed);
-        batch.seal.then(|| self.bridge.handle_seal());
+        batch.trailer.then(|| self.bridge.handle_trailer());
     }
 }
 

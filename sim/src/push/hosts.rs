@@ -69,9 +69,9 @@ impl Host {
         for piece in batch.offers {
             self.download.handle_offer(id, piece).expect("the source is honest");
         }
-        if batch.seal {
-            self.download.handle_seal();
-            self.upload.handle_seal();
+        if batch.trailer {
+            self.download.handle_trailer();
+            self.upload.handle_trailer();
         }
     }
 }

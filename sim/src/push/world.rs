@@ -309,8 +309,8 @@ impl<'a> World<'a> {
 
     fn flush_source(&mut self) {
         let layout = self.scenario.layout;
-        if self.seed.wants_seal() {
-            self.seed.handle_seal();
+        if self.seed.wants_trailer() {
+            self.seed.handle_trailer();
         }
         if !self.is_hashing
             && self.hashed < self.seed.horizon(HASH_AHEAD_BYTES / layout.piece_bytes())

@@ -37,9 +37,9 @@ pub struct Span {
 }
 
 impl From<&PayloadDescriptor> for Span {
-    fn from(shape: &PayloadDescriptor) -> Self {
-        let (piece_count, listing_pieces) = (shape.piece_count, shape.listing_pieces());
-        Self { piece_count, listing_pieces, piece_bytes: shape.listing.piece_bytes() }
+    fn from(descriptor: &PayloadDescriptor) -> Self {
+        let (piece_count, listing_pieces) = (descriptor.piece_count, descriptor.listing_pieces());
+        Self { piece_count, listing_pieces, piece_bytes: descriptor.listing.piece_bytes() }
     }
 }
 
@@ -127,8 +127,8 @@ impl Bridge {
         self.seed.handle_hashed(pieces);
     }
 
-    pub fn handle_seal(&mut self) {
-        self.seed.handle_seal();
+    pub fn handle_trailer(&mut self) {
+        self.seed.handle_trailer();
     }
 
     /// The uploader has answered the oldest request.

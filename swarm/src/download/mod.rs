@@ -57,7 +57,7 @@ pub struct Download {
     missing: u32,
     /// Pieces from here on are not asked for yet: the host may turn out to have them.
     gate: PieceIndex,
-    sealed: bool,
+    has_trailer: bool,
     uploaders: Vec<Uploader>,
     /// The pace of all peers together, against which each is judged.
     peers: ServiceTime,
@@ -72,7 +72,7 @@ impl Download {
             arrived: FixedBitSet::with_capacity(piece_count as usize),
             missing: piece_count,
             gate: piece_count,
-            sealed: false,
+            has_trailer: false,
             uploaders: Vec::new(),
             peers: ServiceTime::default(),
             starved_at: now + STARVED_AFTER,
@@ -80,7 +80,7 @@ impl Download {
         }
     }
 
-    /// Asks for no piece from `first` on, until [`Self::handle_surveyed`] has passed it.
+    /// Asks for no piece from `first` on, until [`Self::handle_scanned`] has passed it.
     pub fn gated_from(mut self, first: PieceIndex) -> Self {
         (first..self.gate).for_each(|piece| self.picker.set_wanted(piece, false));
         Self { gate: first, ..self }
@@ -92,7 +92,7 @@ impl Download {
     }
 
     /// The host has looked among its own bytes for every piece below `gate`.
-    pub fn handle_surveyed(&mut self, now: Time, gate: PieceIndex) {
+    pub fn handle_scanned(&mut self, now: Time, gate: PieceIndex) {
         for piece in std::mem::replace(&mut self.gate, gate)..gate {
             if !self.arrived.contains(piece as usize) {
                 self.picker.set_wanted(piece, true);
@@ -108,7 +108,7 @@ impl Download {
 
     /// Every piece is stored and the seal has come.
     pub fn is_complete(&self) -> bool {
-        self.missing == 0 && self.sealed
+        self.missing == 0 && self.has_trailer
     }
 
     pub fn handle_uploader(&mut self, link: LinkId, kind: UploaderKind, round_trip: Duration) {
@@ -184,8 +184,8 @@ impl Download {
         }
     }
 
-    pub fn handle_seal(&mut self) {
-        self.sealed = true;
+    pub fn handle_trailer(&mut self) {
+        self.has_trailer = true;
     }
 
     pub fn handle_timeout(&mut self, now: Time) {

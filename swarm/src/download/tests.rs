@@ -47,7 +47,7 @@ fn a_stalled_uploader_is_left_for_another() {
     download.handle_piece(ms(210), B, 0, true);
     download.handle_piece(ms(900), A, 0, false);
     assert!(!download.is_complete());
-    download.handle_seal();
+    download.handle_trailer();
     assert!(download.is_complete());
     assert_eq!(download.poll_timeout(), None);
 }
@@ -103,7 +103,7 @@ fn nothing_past_the_gate_is_asked_for_or_declined() {
     (0..3).for_each(|piece| download.handle_offer(A, piece).unwrap());
     assert_eq!(actions(&mut download, ms(0)), []);
     download.handle_reused(0);
-    download.handle_surveyed(ms(0), 2);
+    download.handle_scanned(ms(0), 2);
     let asked = actions(&mut download, ms(0));
     assert!(matches!(asked[..], [Decline { piece: 0, .. }, Request { piece: 1, .. }]), "{asked:?}");
 }

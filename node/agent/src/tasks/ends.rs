@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{anyhow, bail};
 use covey_report::short_error;
 use covey_spec::{Operation, Pull, Push, SecretString};
-use covey_transfer::{CollectJob, Collector, Origin, SendJob, Sender};
+use covey_transfer::{CollectJob, Collector, HostSource, SendJob, Sender};
 use covey_types::JobId;
 use covey_wire::{CheckedJob, FromEndpoint, ToEndpoint, Up};
 
@@ -100,8 +100,8 @@ impl Tasks {
             Operation::Push(Push {
                 from, source, filter, write_options, bytes_per_second, ..
             }) => {
-                let origin = Origin {
-                    actor: self.actor(&from.user, password),
+                let origin = HostSource {
+                    run_as: self.run_as(&from.user, password),
                     path: self.expand(job, source)?,
                     filter: filter.clone(),
                 };
@@ -122,7 +122,7 @@ impl Tasks {
                 let collect = CollectJob {
                     id,
                     whole: job.whole(),
-                    actor: self.actor(&to.user, password),
+                    run_as: self.run_as(&to.user, password),
                     dest: dest.parse().map_err(|error: String| anyhow!(error))?,
                     utc_offset_seconds: job.utc_offset_seconds,
                     lost_after: Duration::from_millis(job.lost_after_ms),

@@ -23,7 +23,7 @@ use covey_base::{disk, steady_ms};
 use covey_pki::{Identity, Principal};
 use covey_report::{Outcome, Tail};
 use covey_spec::{PathTemplate, PathVariables};
-use covey_transfer::{Arrival, Bridges, CacheLimits, RateCap, Receiver};
+use covey_transfer::{Bridges, CacheLimits, RateCap, Receiver, ReceiverInput};
 use covey_types::cbor::encode;
 use covey_types::{HostId, JobId};
 use covey_wire::{
@@ -94,7 +94,7 @@ pub(crate) struct Tasks {
     cap: RateCap,
     leftovers: Leftovers,
     sweeping: Option<std::thread::JoinHandle<()>>,
-    early: VecDeque<(Instant, JobId, Arrival)>,
+    early: VecDeque<(Instant, JobId, ReceiverInput)>,
     /// Each transfer's reports are paced by its own timers and links, which bounds this queue.
     reports: mpsc::UnboundedReceiver<TransferNews>,
     reporter: mpsc::UnboundedSender<TransferNews>,
@@ -199,7 +199,7 @@ impl Tasks {
     pub(crate) async fn run(
         mut self,
         mut uplink: mpsc::Receiver<UplinkEvent>,
-        mut peers: mpsc::Receiver<(JobId, Arrival)>,
+        mut peers: mpsc::Receiver<(JobId, ReceiverInput)>,
         stop: impl Future<Output = ()>,
     ) -> Ending {
         self.take_up_upgrade();
@@ -313,7 +313,8 @@ impl Tasks {
                 if let Some(transfer) = self.transfers.get(&job) {
                     let uploaders =
                         uploaders.into_iter().map(|it| it.starting_at(&self.reach.door)).collect();
-                    transfer.offer(Arrival::Uploaders { ticket: ticket.into_vec(), uploaders });
+                    transfer
+                        .offer(ReceiverInput::Uploaders { ticket: ticket.into_vec(), uploaders });
                 }
             }
             Down::StartEndpoint { job, spec, grant } => self.serve(job, &spec, &grant),
@@ -360,9 +361,11 @@ impl Tasks {
                 );
                 self.silent_until = Instant::now() + STAND_DOWN_FOR;
             }
-            Down::BanPeer { job, host } => {
-                self.transfers.get(&job).into_iter().for_each(|it| it.offer(Arrival::Shun { host }))
-            }
+            Down::BanPeer { job, host } => self
+                .transfers
+                .get(&job)
+                .into_iter()
+                .for_each(|it| it.offer(ReceiverInput::BanPeer { host })),
             Down::Challenge { nonce } => {
                 self.voice.incarnation.nonce = Some(nonce);
                 self.say_hello();

@@ -5,7 +5,7 @@ use std::time::Duration;
 use covey_link::Link;
 use covey_report::{Outcome, Status};
 use covey_spec::{Pull, SecretString};
-use covey_transfer::{Origin, Provider, SendJob};
+use covey_transfer::{HostSource, Provider, SendJob};
 use covey_types::{JobId, Key};
 use covey_wire::{CheckedJob, Up};
 use tokio::time::Instant;
@@ -25,8 +25,8 @@ impl Tasks {
         pull: &Pull,
         password: Option<SecretString>,
     ) -> anyhow::Result<()> {
-        let origin = Origin {
-            actor: self.actor(&job.run_as, password),
+        let origin = HostSource {
+            run_as: self.run_as(&job.run_as, password),
             path: self.expand(job, &pull.source)?,
             filter: pull.filter.clone(),
         };

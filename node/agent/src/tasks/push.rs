@@ -22,9 +22,9 @@ impl Tasks {
             push.write_options.basis.as_ref().map(|basis| self.expand(job, basis)).transpose()?;
         let receive = ReceiveJob {
             id: job.id,
-            shape: push.shape.clone().context("the job does not say what it sends")?,
+            descriptor: push.shape.clone().context("the job does not say what it sends")?,
             source_key: PublicKey(*push.from.key),
-            actor: self.actor(&job.run_as, password),
+            run_as: self.run_as(&job.run_as, password),
             dest: self.expand(job, &push.dest)?,
             write_options: WriteOptions { basis, ..push.write_options.clone() },
             filter: push.filter.clone(),

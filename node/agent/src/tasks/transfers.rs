@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use covey_report::Status;
 use covey_spec::SecretString;
-use covey_transfer::{Arrival, History, Receiver, Report, RunAs};
+use covey_transfer::{CommitHistory, Receiver, ReceiverEvent, ReceiverInput, RunAs};
 use covey_types::JobId;
 use covey_wire::{FromEndpoint, Up};
 use tokio::time::Instant;
@@ -21,7 +21,7 @@ const FEED_WITHOUT_MASTER: Duration = Duration::from_secs(600);
 
 /// From transfers' own threads.
 pub(super) enum TransferNews {
-    Receiver(JobId, Report),
+    Receiver(JobId, ReceiverEvent),
     End(JobId, FromEndpoint),
     Bridge(JobId, FromEndpoint),
     /// This user's staging at this path is there, or no longer is.
@@ -29,11 +29,11 @@ pub(super) enum TransferNews {
 }
 
 impl Tasks {
-    pub(super) fn actor(&self, user: &Option<String>, password: Option<SecretString>) -> RunAs {
-        RunAs { run_as: user.clone(), password, workdir: self.workdir.clone() }
+    pub(super) fn run_as(&self, user: &Option<String>, password: Option<SecretString>) -> RunAs {
+        RunAs { user: user.clone(), password, workdir: self.workdir.clone() }
     }
 
-    pub(super) fn history(&self) -> History {
+    pub(super) fn history(&self) -> CommitHistory {
         self.leftovers.history.in_epoch(self.journal.epoch())
     }
 
@@ -47,9 +47,9 @@ impl Tasks {
         }
     }
 
-    pub(super) fn handle_arrival(&mut self, job: JobId, arrival: Arrival) {
+    pub(super) fn handle_arrival(&mut self, job: JobId, arrival: ReceiverInput) {
         match (arrival, self.transfers.get(&job)) {
-            (Arrival::Sink { link }, _) if self.pulled.contains_key(&job) => {
+            (ReceiverInput::Sink { link }, _) if self.pulled.contains_key(&job) => {
                 self.handle_sink(job, link)
             }
             (arrival, Some(transfer)) => transfer.offer(arrival),
@@ -65,15 +65,17 @@ impl Tasks {
 
     pub(super) fn handle_transfer_news(&mut self, news: TransferNews) {
         match news {
-            TransferNews::Receiver(job, Report::Replace(uploader)) => {
+            TransferNews::Receiver(job, ReceiverEvent::Replace(uploader)) => {
                 self.send(Up::ReplaceUploader { job, uploader })
             }
-            TransferNews::Receiver(job, Report::Starved) => {
+            TransferNews::Receiver(job, ReceiverEvent::Starved) => {
                 let done_bytes = self.transfers.get(&job).map_or(0, Receiver::done_bytes);
                 self.send(Up::Starved { job, done_bytes });
             }
-            TransferNews::Receiver(job, Report::Finished(outcome, _)) => self.finish(job, *outcome),
-            TransferNews::Receiver(_, Report::SourceLost | Report::Staging(_)) => {}
+            TransferNews::Receiver(job, ReceiverEvent::Finished(outcome, _)) => {
+                self.finish(job, *outcome)
+            }
+            TransferNews::Receiver(_, ReceiverEvent::SourceLost | ReceiverEvent::Staging(_)) => {}
             TransferNews::End(job, news) => self.handle_end_news(job, news),
             TransferNews::Bridge(job, news) => self.send(Up::Bridge { job, news }),
             TransferNews::Staging(user, path, exists) => {
@@ -106,7 +108,7 @@ impl Tasks {
         while !running.is_empty()
             && let Some(news) = self.reports.recv().await
         {
-            if let TransferNews::Receiver(job, Report::Finished(outcome, _)) = &news {
+            if let TransferNews::Receiver(job, ReceiverEvent::Finished(outcome, _)) = &news {
                 running.retain(|other| other != job);
                 if outcome.status == Status::Cancelled {
                     continue;

@@ -9,7 +9,7 @@ use anyhow::Context;
 use covey_api::{Client, ClientError, JobRequest};
 use covey_spec::Pull;
 use covey_transfer::{
-    CollectJob, Collector, History, Origin, RateCap, RunAs, SendJob, Sender, Source,
+    CollectJob, Collector, CommitHistory, HostSource, RateCap, RunAs, SendJob, Sender, Source,
     remove_abandoned,
 };
 use covey_types::JobId;
@@ -58,7 +58,7 @@ impl End {
         request: &JobRequest,
         path: String,
     ) -> anyhow::Result<Self> {
-        let origin = Origin { actor: RunAs::default(), path, filter: request.filter.clone() };
+        let origin = HostSource { run_as: RunAs::default(), path, filter: request.filter.clone() };
         let write_options = request.write_options().map_err(anyhow::Error::msg)?;
         let (sender, news) = mpsc::unbounded_channel();
         let job =
@@ -80,12 +80,12 @@ impl End {
         let job = CollectJob {
             id,
             whole,
-            actor: RunAs::default(),
+            run_as: RunAs::default(),
             dest: dest.and_then(|dest| dest.parse()).map_err(anyhow::Error::msg)?,
             utc_offset_seconds: request.utc_offset_seconds,
             lost_after: request.transfer_lost_after(),
             cap: RateCap::default(),
-            history: History::default(),
+            history: CommitHistory::default(),
             room: None,
         };
         let (sender, news) = mpsc::unbounded_channel();

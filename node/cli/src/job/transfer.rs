@@ -50,7 +50,7 @@ pub(super) fn attach_source(path: &Path, request: &mut JobRequest) -> anyhow::Re
         &request.filter,
         &request.write_options().map_err(anyhow::Error::msg)?,
     )?;
-    request.shape = Some(source.shape().clone());
+    request.shape = Some(source.descriptor().clone());
     Ok(Attachment::Source(source.into()))
 }
 

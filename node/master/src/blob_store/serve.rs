@@ -6,7 +6,9 @@ use anyhow::Context;
 use covey_report::Status;
 use covey_rollout::StopReason;
 use covey_spec::{JobKind, PathTemplate};
-use covey_transfer::{CollectJob, Collector, History, Origin, RateCap, RunAs, SendJob, Sender};
+use covey_transfer::{
+    CollectJob, Collector, CommitHistory, HostSource, RateCap, RunAs, SendJob, Sender,
+};
 use covey_types::JobId;
 use covey_wire::{FromEndpoint, ToEndpoint};
 use tokio::sync::mpsc;
@@ -80,13 +82,13 @@ impl Master {
         tell: impl Fn(FromEndpoint) + Send + Sync + 'static,
     ) -> Result<Obey, Failure> {
         let request = self.replica.state().get(REQUESTS, id)?.context("the store lacks the job")?;
-        let (identity, actor, cap) =
+        let (identity, run_as, cap) =
             (self.certifier.identity.clone(), RunAs::default(), RateCap::default());
         if request.kind == JobKind::Push {
             let path =
                 self.blob_store.find_upload(user, request.source.as_deref().unwrap_or_default())?;
-            let origin = Origin {
-                actor,
+            let origin = HostSource {
+                run_as,
                 path: path.to_string_lossy().into(),
                 filter: request.filter.clone(),
             };
@@ -106,12 +108,12 @@ impl Master {
         let job = CollectJob {
             id,
             whole: id,
-            actor,
+            run_as,
             dest,
             utc_offset_seconds: 0,
             lost_after,
             cap,
-            history: History::default(),
+            history: CommitHistory::default(),
             room,
         };
         let mut collector = Collector::new(identity, job, tell, |_, _| ());

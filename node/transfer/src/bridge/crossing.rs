@@ -169,7 +169,7 @@ impl Crossing {
         let bridge = &mut self.downloaders.serve;
         match delivery {
             Delivery::Page => self.count_pages(),
-            Delivery::Seal => bridge.handle_seal(),
+            Delivery::Trailer => bridge.handle_trailer(),
             Delivery::Distance(distance) => bridge.handle_distance(distance),
             Delivery::Answer { piece, is_recipe, wire } => {
                 bridge.handle_answer(piece, is_recipe)?;

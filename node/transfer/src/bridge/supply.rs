@@ -15,7 +15,7 @@ use crate::link_end::LinkEnd;
 
 pub(super) enum Delivery {
     Page,
-    Seal,
+    Trailer,
     Distance(Duration),
     /// `wire` is its frame, and then the bytes that followed.
     Answer {
@@ -66,8 +66,8 @@ async fn read(
         ToDownloader::Hashes { number, page } if book.page(number).is_none() => {
             return Ok(book.add_page(page).map(|()| Some(Delivery::Page))?);
         }
-        ToDownloader::Seal { seal } => {
-            return Ok(book.add_seal(seal).map(|()| Some(Delivery::Seal))?);
+        ToDownloader::Trailer { trailer } => {
+            return Ok(book.add_trailer(trailer).map(|()| Some(Delivery::Trailer))?);
         }
         ToDownloader::Distance { ms } => {
             return Ok(Some(Delivery::Distance(Duration::from_millis(ms.into()))));

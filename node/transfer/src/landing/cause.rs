@@ -17,7 +17,7 @@ pub(super) const MOUNTED_FILE: &str = "it is a mount point, which a rename canno
 
 impl Landing {
     pub(super) fn cannot_write(&self, id: EntryId, error: io::Error) -> anyhow::Error {
-        let data_bytes = self.payload.shape().data_bytes;
+        let data_bytes = self.payload.descriptor().data_bytes;
         let cause = match error.kind() {
             ErrorKind::StorageFull if self.staging.home().is_out_of_inodes() => NO_INODES.into(),
             ErrorKind::StorageFull if data_bytes == 0 => "the disk filled up".into(),

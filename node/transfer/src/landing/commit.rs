@@ -15,11 +15,11 @@ use super::remove::{is_gone, is_not_empty, remove_all};
 use super::staging::{CommitLock, random_name};
 use super::{BLOCKED, LATER_MODE, LATER_OWNER, LEFT_OUT, Landing, STAGED, WRONG_RIGHTS};
 use crate::os::{self, Folder, Type};
-use crate::seal::{Seal, Spoil};
+use crate::trailer::{Spoil, Trailer};
 use crate::tree::Cursor;
 
 impl Landing {
-    pub(crate) fn commit(&self, seal: &Seal, book: &HashBook) -> anyhow::Result<Outcome> {
+    pub(crate) fn commit(&self, trailer: &Trailer, book: &HashBook) -> anyhow::Result<Outcome> {
         let (mut notices, mut failures) = (Notices::default(), Notices::default());
         self.behind.finish().map_err(|error| self.cannot_write(0, error))?;
         let committing = self.turn.commit();
@@ -27,7 +27,7 @@ impl Landing {
         let lock = if self.needs_commit_lock() { self.staging.lock_commit() } else { None };
 
         self.leave_out_overtaken(&mut failures)?;
-        self.set_aside(seal, &mut notices, &mut failures)?;
+        self.set_aside(trailer, &mut notices, &mut failures)?;
         self.recheck_destination(book)?;
         self.name_blockers(&mut notices)?;
         let mut changed = self.manifest().ids().any(|id| self.changes(id));
@@ -50,13 +50,13 @@ impl Landing {
 
         let outcome = match failures.into_lines() {
             lines if lines.is_empty() => Outcome {
-                blake3: seal.blake3.map(|hash| FileHash(*hash).to_string()),
+                blake3: trailer.blake3.map(|hash| FileHash(*hash).to_string()),
                 ..Outcome::ok()
             },
             lines => Outcome::not_ok(Status::Failed, lines.join("; ")),
         };
         let (path, changed) = (Some(self.shown(0)), Some(self.turn.has_changed()));
-        Ok(Outcome { path, changed, grew: seal.grew, notices: notices.into_lines(), ..outcome })
+        Ok(Outcome { path, changed, grew: trailer.grew, notices: notices.into_lines(), ..outcome })
     }
 
     /// Fails if a later job has left this one nothing to do.
@@ -146,18 +146,18 @@ impl Landing {
     /// Names what the source could not send, and takes any bytes of it out of staging.
     fn set_aside(
         &self,
-        seal: &Seal,
+        trailer: &Trailer,
         notices: &mut Notices,
         failures: &mut Notices,
     ) -> anyhow::Result<()> {
         let manifest = self.manifest();
         let path = |id| if id == 0 { manifest.name(0).into() } else { manifest.path(id) };
         ensure!(
-            seal.unnamed == 0,
+            trailer.unnamed == 0,
             "{} files changed or could not be read; try again when the folder is quieter",
-            seal.spoiled.len() as u64 + u64::from(seal.unnamed)
+            trailer.spoiled.len() as u64 + u64::from(trailer.unnamed)
         );
-        for &(id, why) in seal.spoiled.iter().filter(|(id, _)| manifest.ids().contains(id)) {
+        for &(id, why) in trailer.spoiled.iter().filter(|(id, _)| manifest.ids().contains(id)) {
             let remark = if matches!(why, Spoil::Changed) {
                 ": it changed while it was read"
             } else {

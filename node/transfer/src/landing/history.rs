@@ -26,7 +26,7 @@ const MAX_BYTES: u64 = 32 << 20;
 
 /// The default one keeps nothing on disk, and orders only the transfers that are open together.
 #[derive(Clone, Default)]
-pub struct History {
+pub struct CommitHistory {
     shared: Arc<Shared>,
     epoch: u64,
 }
@@ -65,7 +65,7 @@ struct Record {
 
 /// One transfer's part in the history.
 pub(crate) struct Turn {
-    history: History,
+    history: CommitHistory,
     key: u64,
     record: Option<File>,
     is_resumed: bool,
@@ -75,7 +75,7 @@ pub(crate) struct Turn {
 /// While it lasts, no other transfer commits to a place that overlaps.
 pub(super) struct Committing<'a>(&'a Turn);
 
-impl History {
+impl CommitHistory {
     pub fn open(folder: PathBuf) -> anyhow::Result<Self> {
         disk::create_private_folder(&folder)?;
         let shared = Shared { folder: Some(folder), has_grown: true.into(), ..Shared::default() };
@@ -297,13 +297,13 @@ mod tests {
     use super::super::claim::tests::push;
     use super::*;
 
-    fn begin(history: &History, job: u64, text: &str) -> (Turn, Claim) {
+    fn begin(history: &CommitHistory, job: u64, text: &str) -> (Turn, Claim) {
         let (turn, (claim, _)) = (history.begin(JobId(job), text), push(job, text));
         turn.set_root(&claim.root);
         (turn, claim)
     }
 
-    fn commit(history: &History, job: u64, text: &str, changed: bool) {
+    fn commit(history: &CommitHistory, job: u64, text: &str, changed: bool) {
         let (turn, claim) = begin(history, job, text);
         let committing = turn.commit();
         committing.announce(committing.record(claim, changed), changed);
@@ -315,7 +315,7 @@ mod tests {
 
     #[test]
     fn a_commit_overtakes_earlier_jobs_and_disturbs_later_ones_where_places_overlap() {
-        let history = History::default();
+        let history = CommitHistory::default();
         let turns = [(1, "/a/b:"), (2, "/b:"), (4, "/: x"), (5, "/b:")]
             .map(|(job, text)| begin(&history, job, text).0);
         commit(&history, 3, "/a: x", true);
@@ -327,7 +327,7 @@ mod tests {
     #[test]
     fn records_outlive_a_restart_but_order_nothing_in_another_epoch() {
         let folder = tempfile::tempdir().unwrap();
-        let restarted = || History::open(folder.path().join("commits")).unwrap();
+        let restarted = || CommitHistory::open(folder.path().join("commits")).unwrap();
         commit(&restarted(), 2, "/a: x", true);
         commit(&restarted(), 3, "/b: x", false);
         assert_eq!(later_jobs(&begin(&restarted(), 1, "/a: x").0), [2]);
@@ -341,7 +341,7 @@ mod tests {
     #[test]
     fn only_so_many_records_are_kept() {
         let folder = tempfile::tempdir().unwrap();
-        let history = History::open(folder.path().join("commits")).unwrap();
+        let history = CommitHistory::open(folder.path().join("commits")).unwrap();
         for job in 0..MAX_RECORDS as u64 + 5 {
             commit(&history, job, "/a:", false);
         }

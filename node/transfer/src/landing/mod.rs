@@ -38,14 +38,14 @@ use covey_pki::PublicKey;
 use covey_spec::WriteOptions;
 use covey_types::JobId;
 
-pub use self::history::History;
+pub use self::history::CommitHistory;
 pub(crate) use self::history::Turn;
 use self::place::Place;
 use self::rehearsal::HeldPacks;
 use self::staging::Staging;
 pub use self::staging::remove_abandoned;
-use crate::actor::Acting;
 use crate::os::{self, Folder, Owner, Stat, WriteBehind};
+use crate::run_as::Acting;
 use crate::tree::{Cursor, shown};
 
 /// The flags that say what is known of an entry.

@@ -12,8 +12,8 @@ use covey_spec::WriteOptions;
 
 use super::cause::NO_INODES;
 use super::rights::is_planted;
-use crate::actor::Acting;
 use crate::os::{self, FileSystem, Folder, Stat, Type};
+use crate::run_as::Acting;
 use crate::tree::{Site, is_staging};
 
 /// As many as Linux follows.

@@ -85,10 +85,10 @@ impl Landing {
     }
 
     pub(super) fn index(&self, id: EntryId, file: &File, is_stopped: &dyn Fn() -> bool) -> Anchors {
-        let (shape, size) =
-            (self.payload.shape(), os::Stat::of(file).map_or(0, |it| it.size_bytes));
-        let chunker = Chunker::for_pieces_of(shape.listing.piece_bytes());
-        let total_bytes = if self.payload.is_large(id) { shape.data_bytes } else { 0 };
+        let (descriptor, size) =
+            (self.payload.descriptor(), os::Stat::of(file).map_or(0, |it| it.size_bytes));
+        let chunker = Chunker::for_pieces_of(descriptor.listing.piece_bytes());
+        let total_bytes = if self.payload.is_large(id) { descriptor.data_bytes } else { 0 };
         let (mut anchors, mut block) = (Anchors::new(chunker, total_bytes), Vec::new());
         for data in os::data_in(file, 0..size) {
             let mut offset = data.start;

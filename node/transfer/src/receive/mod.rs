@@ -20,16 +20,16 @@ use covey_wire::Peer;
 use tokio::sync::{mpsc, watch};
 
 pub(crate) use self::stock::PieceStore;
-use crate::{History, RateCap, RunAs};
+use crate::{CommitHistory, RateCap, RunAs};
 
 #[derive(Clone)]
 pub struct ReceiveJob {
     pub id: JobId,
-    pub shape: PayloadDescriptor,
+    pub descriptor: PayloadDescriptor,
     pub source_key: PublicKey,
     /// The source lists its files anew for each link, so a piece that has changed ends only the link.
     pub is_pull: bool,
-    pub actor: RunAs,
+    pub run_as: RunAs,
     /// With its macros expanded, as is the basis in `write_options`.
     pub dest: String,
     pub write_options: WriteOptions,
@@ -40,11 +40,11 @@ pub struct ReceiveJob {
     pub idle_limit: Duration,
     pub bytes_per_second: Option<u64>,
     pub cap: RateCap,
-    pub history: History,
+    pub history: CommitHistory,
 }
 
 /// A way to get or give pieces.
-pub enum Arrival {
+pub enum ReceiverInput {
     /// Hosts to dial and take from, and the ticket to show them.
     Uploaders { ticket: Vec<u8>, uploaders: Vec<Peer> },
     /// A link from a host whose ticket has been checked.
@@ -52,7 +52,7 @@ pub enum Arrival {
     /// A link from one who claims to be the source.
     Source { link: Box<Link> },
     /// A host that has been revoked.
-    Shun { host: HostId },
+    BanPeer { host: HostId },
     /// A link from a bridge whose pass has been checked.
     Bridge { link: Box<Link> },
     /// A link from one who claims to be a pull's sink. It is for a [`crate::Provider`].
@@ -60,7 +60,7 @@ pub enum Arrival {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Report {
+pub enum ReceiverEvent {
     Replace(HostId),
     Starved,
     /// The link to the source has ended.
@@ -78,11 +78,11 @@ pub struct StagingWatch(Mutex<Option<PathBuf>>);
 
 impl StagingWatch {
     /// The path of the staging and whether it is there, if the report changes that.
-    pub fn handle(&self, report: &Report) -> Option<(PathBuf, bool)> {
+    pub fn handle(&self, report: &ReceiverEvent) -> Option<(PathBuf, bool)> {
         let mut latest = self.0.lock().expect("no holder panics");
         match report {
-            Report::Staging(path) => Some((latest.insert(path.clone()).clone(), true)),
-            Report::Finished(_, kept) => Some((latest.take()?, *kept)),
+            ReceiverEvent::Staging(path) => Some((latest.insert(path.clone()).clone(), true)),
+            ReceiverEvent::Finished(_, kept) => Some((latest.take()?, *kept)),
             _ => None,
         }
     }
@@ -90,17 +90,17 @@ impl StagingWatch {
 
 /// The handle of a transfer on this host. Dropping it cancels the transfer and ends its feeding.
 pub struct Receiver {
-    arrivals: mpsc::Sender<Arrival>,
+    arrivals: mpsc::Sender<ReceiverInput>,
     /// Set to whether the staging is to go too.
     cancel: watch::Sender<Option<bool>>,
     done_bytes: Arc<AtomicU64>,
 }
 
 struct Inbox {
-    arrivals: mpsc::Receiver<Arrival>,
+    arrivals: mpsc::Receiver<ReceiverInput>,
     cancel: watch::Receiver<Option<bool>>,
     done_bytes: Arc<AtomicU64>,
-    report: Arc<dyn Fn(Report) + Send + Sync>,
+    report: Arc<dyn Fn(ReceiverEvent) + Send + Sync>,
 }
 
 impl Receiver {
@@ -109,7 +109,7 @@ impl Receiver {
         identity: Arc<Identity>,
         job: ReceiveJob,
         ready: impl FnOnce() -> anyhow::Result<()> + Send + 'static,
-        report: impl Fn(Report) + Send + Sync + 'static,
+        report: impl Fn(ReceiverEvent) + Send + Sync + 'static,
     ) -> std::io::Result<Self> {
         let (arrivals, cancel) = (mpsc::channel(64), watch::channel(None));
         let (done_bytes, report) = (Arc::<AtomicU64>::default(), Arc::new(report));
@@ -121,14 +121,14 @@ impl Receiver {
         };
         std::thread::Builder::new().name("transfer".into()).spawn(move || {
             if let Err(error) = ready().and_then(|()| transfer::receive(identity, job, inbox)) {
-                report(Report::Finished(Outcome::failed(error).into(), false));
+                report(ReceiverEvent::Finished(Outcome::failed(error).into(), false));
             }
         })?;
         Ok(Self { arrivals: arrivals.0, cancel: cancel.0, done_bytes })
     }
 
     /// An arrival that finds the queue full is dropped, and whoever waits on it asks the tracker.
-    pub fn offer(&self, arrival: Arrival) {
+    pub fn offer(&self, arrival: ReceiverInput) {
         _ = self.arrivals.try_send(arrival);
     }
 

@@ -12,7 +12,7 @@ use crate::shelf::Store;
 
 pub(crate) struct PieceStore {
     pub(crate) book: Arc<HashBook>,
-    pub(crate) shape: PayloadDescriptor,
+    pub(crate) descriptor: PayloadDescriptor,
     listing: RwLock<Vec<u8>>,
     landing: OnceLock<Landing>,
     claimed: Box<[AtomicBool]>,
@@ -21,22 +21,24 @@ pub(crate) struct PieceStore {
 }
 
 impl PieceStore {
-    pub(super) fn new(book: Arc<HashBook>, shape: PayloadDescriptor) -> Self {
-        let unfilled = || vec![0; shape.listing.size_bytes() as usize];
+    pub(super) fn new(book: Arc<HashBook>, descriptor: PayloadDescriptor) -> Self {
+        let unfilled = || vec![0; descriptor.listing.size_bytes() as usize];
         Self {
             book,
-            listing: shape.inline_listing().map_or_else(unfilled, Vec::from).into(),
+            listing: descriptor.inline_listing().map_or_else(unfilled, Vec::from).into(),
             landing: OnceLock::new(),
-            claimed: (0..shape.piece_count).map(|_| AtomicBool::new(false)).collect(),
+            claimed: (0..descriptor.piece_count).map(|_| AtomicBool::new(false)).collect(),
             is_open: true.into(),
-            shape,
+            descriptor,
         }
     }
 
     /// Call it once the whole manifest is here.
     pub(super) fn open_landing(&self, request: Request) -> anyhow::Result<&Landing> {
-        let payload =
-            Payload::from_listing(&self.shape, &self.listing.read().expect("no holder panics"));
+        let payload = Payload::from_listing(
+            &self.descriptor,
+            &self.listing.read().expect("no holder panics"),
+        );
         let landing = Landing::open(payload.context("the source is at fault")?, request)?;
         Ok(self.landing.get_or_init(|| landing))
     }
@@ -46,7 +48,7 @@ impl PieceStore {
     }
 
     pub(crate) fn is_data(&self, piece: PieceIndex) -> bool {
-        piece >= self.shape.listing_pieces()
+        piece >= self.descriptor.listing_pieces()
     }
 
     pub(crate) fn verify<'a>(
@@ -57,7 +59,7 @@ impl PieceStore {
         let expected = self.book.hash(piece).ok_or(Violation::NoHash(piece))?;
         Ok(match self.landing() {
             Some(landing) => landing.payload.verify(piece, bytes, &expected),
-            None => self.shape.verify(piece, bytes, &expected),
+            None => self.descriptor.verify(piece, bytes, &expected),
         }?)
     }
 
@@ -71,7 +73,7 @@ impl PieceStore {
             Some(landing) => landing.write(piece)?,
             None => {
                 let mut listing = self.listing.write().expect("no holder panics");
-                listing[self.shape.listing.offset(index) as usize..][..piece.bytes().len()]
+                listing[self.descriptor.listing.offset(index) as usize..][..piece.bytes().len()]
                     .copy_from_slice(piece.bytes());
             }
         }
@@ -87,7 +89,7 @@ impl PieceStore {
 impl Store for PieceStore {
     fn length(&self, piece: PieceIndex) -> usize {
         self.landing()
-            .map_or_else(|| self.shape.listing.length(piece), |it| it.payload.length(piece))
+            .map_or_else(|| self.descriptor.listing.length(piece), |it| it.payload.length(piece))
     }
 
     fn segments(&self, piece: PieceIndex) -> Vec<Segment> {
@@ -99,7 +101,9 @@ impl Store for PieceStore {
             return landing.read(piece, bytes);
         }
         let listing = self.listing.read().expect("no holder panics");
-        bytes.copy_from_slice(&listing[self.shape.listing.offset(piece) as usize..][..bytes.len()]);
+        bytes.copy_from_slice(
+            &listing[self.descriptor.listing.offset(piece) as usize..][..bytes.len()],
+        );
         Ok(())
     }
 }

@@ -81,8 +81,10 @@ impl Shared {
         request: Request,
         tell: &dyn Fn(Finding),
     ) -> anyhow::Result<()> {
-        let (landing, pieces) =
-            (stock.open_landing(request)?, stock.shape.listing_pieces()..stock.shape.piece_count);
+        let (landing, pieces) = (
+            stock.open_landing(request)?,
+            stock.descriptor.listing_pieces()..stock.descriptor.piece_count,
+        );
         let (mut surveyor, mut gate) = (landing.surveyor(&stock.book), None);
         let is_stopped = || self.stopped.load(Relaxed);
         for piece in pieces.clone().filter(|&piece| landing.may_have(piece)) {

@@ -17,15 +17,15 @@ use tokio::time::{Instant, sleep_until};
 
 use super::survey::{Finding, Survey};
 use super::uploaders::{Gain, Uploaders};
-use super::{Arrival, Inbox, PieceStore, ReceiveJob, Report};
-use crate::actor::Acting;
+use super::{Inbox, PieceStore, ReceiveJob, ReceiverEvent, ReceiverInput};
 use crate::feed::{DownloaderId, Downloaders};
-use crate::landing::{History, Landing, Request, Turn};
+use crate::landing::{CommitHistory, Landing, Request, Turn};
 use crate::link_end::LinkEnd;
 use crate::pace::Pacer;
+use crate::run_as::Acting;
 use crate::runtime;
-use crate::seal::Seal;
 use crate::shelf::{PieceCache, Store};
+use crate::trailer::Trailer;
 
 /// However short `--lost-after` is, finding new uploaders may take this long.
 const MIN_IDLE_LIMIT: Duration = Duration::from_secs(60);
@@ -39,11 +39,11 @@ pub(super) fn receive(
     job: ReceiveJob,
     inbox: Inbox,
 ) -> anyhow::Result<()> {
-    job.shape.check().context("the source is at fault")?;
-    let history = if job.write_options.rehearse { &History::default() } else { &job.history };
+    job.descriptor.check().context("the source is at fault")?;
+    let history = if job.write_options.rehearse { &CommitHistory::default() } else { &job.history };
     let mut run = Run {
         turn: Arc::new(history.begin(job.id, &job.dest)),
-        acting: job.actor.assume()?,
+        acting: job.run_as.assume()?,
         inbox,
         began: Instant::now(),
         received_bytes: 0,
@@ -52,7 +52,7 @@ pub(super) fn receive(
     // Each further attempt follows the commit of an earlier job, of which there are only so many.
     loop {
         let attempt = Transfer::new(identity.clone(), job.clone(), run)?.run();
-        match runtime::run(job.shape.data_bytes, attempt).context("cannot run the transfer")? {
+        match runtime::run(job.descriptor.data_bytes, attempt).context("cannot run the transfer")? {
             Some(again) => run = again,
             None => return Ok(()),
         }
@@ -95,11 +95,11 @@ enum Stop {
 
 impl Transfer {
     fn new(identity: Arc<Identity>, job: ReceiveJob, run: Run) -> anyhow::Result<Self> {
-        let (shape, report) = (job.shape.clone(), run.inbox.report.clone());
+        let (descriptor, report) = (job.descriptor.clone(), run.inbox.report.clone());
         let verifier = job.source_key.verifier().context("the source's key is not valid")?;
         let book = Arc::new(HashBook::new(
-            shape.piece_count,
-            shape.listing.piece_bytes(),
+            descriptor.piece_count,
+            descriptor.listing.piece_bytes(),
             &job.id.0.to_be_bytes(),
             verifier,
         ));
@@ -114,22 +114,22 @@ impl Transfer {
             write_options: job.write_options.clone(),
             rules: job.filter.clone(),
             staged_at: Box::new(move |path| {
-                report(Report::Staging(noted.get_or_init(|| path).clone()))
+                report(ReceiverEvent::Staging(noted.get_or_init(|| path).clone()))
             }),
         };
-        let stock = Arc::new(PieceStore::new(book.clone(), shape.clone()));
-        let shelf = Arc::new(PieceCache::new(stock.clone(), &shape, SHELF_BYTES));
+        let stock = Arc::new(PieceStore::new(book.clone(), descriptor.clone()));
+        let shelf = Arc::new(PieceCache::new(stock.clone(), &descriptor, SHELF_BYTES));
         let pacer = |cap: &Option<_>| Pacer::new(job.bytes_per_second, cap.clone());
         Ok(Self {
             downloaders: Downloaders::new(
-                Upload::new(shape.piece_count),
+                Upload::new(descriptor.piece_count),
                 book,
                 Some(shelf.clone()),
                 pacer(&job.cap.up),
             ),
             uploaders: Uploaders::new(identity, &job, stock.clone(), shelf, pacer(&job.cap.down)),
             survey: Survey::new(request),
-            listing_missing: shape.listing_pieces(),
+            listing_missing: descriptor.listing_pieces(),
             surveyed: false,
             pages: 0,
             gained_at: run.began.elapsed(),
@@ -173,9 +173,9 @@ impl Transfer {
         outcome.received_bytes = Some(self.run.received_bytes);
         let committed = outcome.status == Status::Ok;
         outcome.peer_bytes = Some(self.run.peer_bytes).filter(|&it| it > 0);
-        outcome.size_bytes =
-            (committed && !self.job.write_options.rehearse).then_some(self.job.shape.data_bytes);
-        (self.run.inbox.report)(Report::Finished(outcome.into(), kept));
+        outcome.size_bytes = (committed && !self.job.write_options.rehearse)
+            .then_some(self.job.descriptor.data_bytes);
+        (self.run.inbox.report)(ReceiverEvent::Finished(outcome.into(), kept));
         if committed {
             self.feed().await;
         }
@@ -195,7 +195,7 @@ impl Transfer {
             landing.close(true);
         }
         self.run.inbox.done_bytes.store(0, Ordering::Relaxed);
-        (self.run.inbox.report)(Report::SourceLost);
+        (self.run.inbox.report)(ReceiverEvent::SourceLost);
         self.run
     }
 
@@ -248,7 +248,7 @@ impl Transfer {
                 Some(finding) = self.survey.findings.recv() => self.handle_finding(finding).map_err(Stop::Failed)?,
             }
             let report = |report| match report {
-                Report::Starved if self.survey.is_busy() => {}
+                ReceiverEvent::Starved if self.survey.is_busy() => {}
                 report => (self.run.inbox.report)(report),
             };
             self.uploaders.flush(self.run.began.elapsed(), &report);
@@ -269,7 +269,7 @@ impl Transfer {
         }
         let sealing = self.stock.landing().filter(|_| self.uploaders.download.has_every_piece());
         let idle_limit = self.job.idle_limit.max(MIN_IDLE_LIMIT)
-            + sealing.map_or(Duration::ZERO, |it| Seal::longest_making(it.payload.manifest()));
+            + sealing.map_or(Duration::ZERO, |it| Trailer::longest_making(it.payload.manifest()));
         if now >= self.gained_at + idle_limit {
             let idle = format_duration(idle_limit.as_millis() as u64);
             let outcome = Outcome::failed(format_args!("no piece has arrived for {idle}"));
@@ -280,17 +280,19 @@ impl Transfer {
         Ok(())
     }
 
-    fn handle_arrival(&mut self, arrival: Arrival) {
+    fn handle_arrival(&mut self, arrival: ReceiverInput) {
         match arrival {
-            Arrival::Uploaders { ticket, uploaders } => self.uploaders.dial(&ticket, uploaders),
-            Arrival::Sink { .. } => {}
-            Arrival::Shun { host } => {
+            ReceiverInput::Uploaders { ticket, uploaders } => {
+                self.uploaders.dial(&ticket, uploaders)
+            }
+            ReceiverInput::Sink { .. } => {}
+            ReceiverInput::BanPeer { host } => {
                 self.downloaders.ban_peer(host);
                 self.uploaders.ban_peer(host);
             }
-            Arrival::Source { link } => self.uploaders.accept_source(*link, false),
-            Arrival::Bridge { link } => self.uploaders.accept_source(*link, true),
-            Arrival::Downloader { host, link } => {
+            ReceiverInput::Source { link } => self.uploaders.accept_source(*link, false),
+            ReceiverInput::Bridge { link } => self.uploaders.accept_source(*link, true),
+            ReceiverInput::Downloader { host, link } => {
                 _ = self.downloaders.add((host, DownloaderKind::Host), async { Ok(*link) })
             }
         }
@@ -299,7 +301,7 @@ impl Transfer {
     fn handle_gain(&mut self, now: Duration, gain: Gain) {
         self.gained_at = now;
         match gain {
-            Gain::Seal => self.downloaders.serve.handle_seal(),
+            Gain::Trailer => self.downloaders.serve.handle_trailer(),
             Gain::Piece(piece) => self.handle_stored(now, piece),
             Gain::Page => {
                 self.pages = self.stock.book.next_missing_page(self.pages);
@@ -318,7 +320,7 @@ impl Transfer {
                     self.uploaders.download.handle_reused(gate - 1);
                     self.handle_gain(now, Gain::Piece(gate - 1));
                 }
-                self.uploaders.download.handle_surveyed(now, gate);
+                self.uploaders.download.handle_scanned(now, gate);
             }
             Finding::Ended(ended) => self.surveyed = ended.map(|()| true)?,
         }
@@ -361,7 +363,7 @@ impl Transfer {
             self.downloaders.flush();
             tokio::select! {
                 arrival = self.run.inbox.arrivals.recv() => match arrival {
-                    Some(arrival @ (Arrival::Downloader { .. } | Arrival::Shun { .. })) => self.handle_arrival(arrival),
+                    Some(arrival @ (ReceiverInput::Downloader { .. } | ReceiverInput::BanPeer { .. })) => self.handle_arrival(arrival),
                     Some(_) => {}
                     None => return,
                 },
@@ -377,15 +379,15 @@ fn commit(stock: &PieceStore, rehearse: bool) -> anyhow::Result<Outcome> {
     const MISMATCH: &str =
         "the source changed during the transfer: its seal does not match its hashes";
     let landing = stock.landing().context("the destination was never opened")?;
-    let seal: Seal = frame::decode(stock.book.sealed_word().context(MISMATCH)?)?;
+    let trailer: Trailer = frame::decode(stock.book.trailer_body().context(MISMATCH)?)?;
     if rehearse {
         return landing.rehearse();
     }
     // Only the source hashes holes, so for a sparse file its word must do.
     let folded =
         FileTree::of(&landing.payload).and_then(|tree| tree.fold(|it| stock.book.hash(it), &[]));
-    ensure!(folded.is_none_or(|hash| Some(hash.0) == seal.blake3.map(|it| *it)), MISMATCH);
-    landing.commit(&seal, &stock.book)
+    ensure!(folded.is_none_or(|hash| Some(hash.0) == trailer.blake3.map(|it| *it)), MISMATCH);
+    landing.commit(&trailer, &stock.book)
 }
 
 fn log_downloader_end(end: Option<(DownloaderId, LinkEnd)>) {

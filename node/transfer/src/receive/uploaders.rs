@@ -18,7 +18,7 @@ use covey_wire::{PayloadHello, Peer};
 use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 
-use super::{PieceStore, ReceiveJob, Report};
+use super::{PieceStore, ReceiveJob, ReceiverEvent};
 use crate::link_end::LinkEnd;
 use crate::pace::Pacer;
 use crate::shelf::PieceCache;
@@ -39,7 +39,7 @@ const MAX_DIAL_DELAY: Duration = Duration::from_secs(2);
 pub(super) enum Gain {
     Page,
     Piece(PieceIndex),
-    Seal,
+    Trailer,
 }
 
 pub(super) struct Uploaders {
@@ -78,11 +78,11 @@ impl Uploaders {
         pacer: Pacer,
     ) -> Self {
         let (sender, events) = mpsc::channel(256);
-        let (seed, shape) = (covey_base::random_u64(), &job.shape);
+        let (seed, descriptor) = (covey_base::random_u64(), &job.descriptor);
         Self {
             events,
-            download: Download::new(Time::ZERO, shape.piece_count, seed)
-                .gated_from(shape.listing_pieces()),
+            download: Download::new(Time::ZERO, descriptor.piece_count, seed)
+                .gated_from(descriptor.listing_pieces()),
             identity,
             job: job.id,
             source_key: job.source_key,
@@ -172,9 +172,9 @@ impl Uploaders {
                 return Ok(stored.then_some(Gain::Piece(piece)));
             }
             TakeEvent::Page => return Ok(Some(Gain::Page)),
-            TakeEvent::Seal => {
-                self.download.handle_seal();
-                return Ok(Some(Gain::Seal));
+            TakeEvent::Trailer => {
+                self.download.handle_trailer();
+                return Ok(Some(Gain::Trailer));
             }
             TakeEvent::Ended(LinkEnd::File(error)) => return Err(error),
             TakeEvent::Ended(end) => Err(end),
@@ -210,7 +210,7 @@ impl Uploaders {
         std::mem::replace(&mut self.seen_bytes, received_bytes) < received_bytes
     }
 
-    pub(super) fn flush(&mut self, now: Time, report: &dyn Fn(Report)) {
+    pub(super) fn flush(&mut self, now: Time, report: &dyn Fn(ReceiverEvent)) {
         self.intake.has_one_link.store(self.links.len() == 1, Ordering::Relaxed);
         while let Some(action) = self.download.poll_action(now) {
             match action {
@@ -225,11 +225,11 @@ impl Uploaders {
                 }
                 DownloadAction::Replace { link } => self.replace(link),
                 DownloadAction::Close { link } => self.close(link),
-                DownloadAction::Starved => report(Report::Starved),
+                DownloadAction::Starved => report(ReceiverEvent::Starved),
             }
         }
-        let lost = std::mem::take(&mut self.source_lost).then_some(Report::SourceLost);
-        self.to_replace.drain(..).map(Report::Replace).chain(lost).for_each(report);
+        let lost = std::mem::take(&mut self.source_lost).then_some(ReceiverEvent::SourceLost);
+        self.to_replace.drain(..).map(ReceiverEvent::Replace).chain(lost).for_each(report);
     }
 
     pub(super) fn close_all(&mut self) {

@@ -48,16 +48,16 @@ impl Hasher {
     }
 
     /// Checks that nothing has changed, and signs the seal. Call it once every piece is hashed.
-    pub(super) fn seal(&self) -> anyhow::Result<()> {
+    pub(super) fn trailer(&self) -> anyhow::Result<()> {
         let tree = FileTree::of(self.source.payload());
         let hash =
             tree.map(|tree| tree.fold(|piece| self.book.hash(piece), &self.hash_holes(&tree)));
-        let mut seal = self.source.last_look(&self.book)?;
-        seal.blake3 = hash
+        let mut trailer = self.source.last_look(&self.book)?;
+        trailer.blake3 = hash
             .map(|hash| hash.map(|it| it.0.into()).context("the source was stopped"))
             .transpose()?;
         self.book
-            .sign_seal(&self.identity.key().signer(), &frame::encode(&seal))
+            .sign_trailer(&self.identity.key().signer(), &frame::encode(&trailer))
             .context("a page is unsigned")
     }
 

@@ -30,10 +30,10 @@ pub struct SendJob {
     pub cap: RateCap,
 }
 
-/// Files on a host, which are listed and read as `actor`.
+/// Files on a host, which are listed and read as `run_as`.
 #[derive(Clone)]
-pub struct Origin {
-    pub actor: RunAs,
+pub struct HostSource {
+    pub run_as: RunAs,
     /// With its macros expanded.
     pub path: String,
     pub filter: FilterRules,
@@ -56,13 +56,13 @@ impl Sender {
     pub fn spawn_on_host(
         identity: Arc<Identity>,
         job: SendJob,
-        (origin, write_options): (Origin, WriteOptions),
+        (origin, write_options): (HostSource, WriteOptions),
         tell: impl Fn(FromEndpoint) + Send + Sync + 'static,
     ) -> Self {
         let open = move |tell: &dyn Fn(FromEndpoint)| {
-            let path = origin.actor.assume()?.resolve(&origin.path)?;
+            let path = origin.run_as.assume()?.resolve(&origin.path)?;
             Source::for_push(&path, &origin.filter, &write_options)
-                .inspect(|it| tell(FromEndpoint::Ready { shape: it.shape().clone() }))
+                .inspect(|it| tell(FromEndpoint::Ready { shape: it.descriptor().clone() }))
         };
         Self::start(identity, job, open, tell)
     }
@@ -92,7 +92,7 @@ impl Sender {
                 on_loss(news);
                 true
             };
-            let size_bytes = source.shape().data_bytes;
+            let size_bytes = source.descriptor().data_bytes;
             runtime::run(
                 size_bytes,
                 Seeder::new(identity, job, source).run(downloaders, Arc::default(), lost),
@@ -116,14 +116,14 @@ pub(crate) type Offer = Result<PayloadDescriptor, String>;
 pub struct Provider {
     identity: Arc<Identity>,
     job: SendJob,
-    origin: Origin,
+    origin: HostSource,
     current: Option<mpsc::Sender<Downloader>>,
     /// How much has been offered, and how much there is.
     progress: [Arc<AtomicU64>; 2],
 }
 
 impl Provider {
-    pub fn new(identity: Arc<Identity>, job: SendJob, origin: Origin) -> Self {
+    pub fn new(identity: Arc<Identity>, job: SendJob, origin: HostSource) -> Self {
         Self { identity, job, origin, current: None, progress: Default::default() }
     }
 
@@ -140,15 +140,15 @@ impl Provider {
         let (sink, agent) = (sender.downgrade(), tokio::runtime::Handle::current());
         self.current = Some(sender);
         let run = move || {
-            let path = origin.actor.assume().and_then(|acting| acting.resolve(&origin.path));
+            let path = origin.run_as.assume().and_then(|acting| acting.resolve(&origin.path));
             let source = path.and_then(|path| Source::open(&path, &origin.filter, Purpose::Pull));
-            let shape = source.as_ref().map(|it| it.shape().clone());
-            let offer: Offer = shape.map_err(|error| short_error(format!("{error:#}")));
+            let descriptor = source.as_ref().map(|it| it.descriptor().clone());
+            let offer: Offer = descriptor.map_err(|error| short_error(format!("{error:#}")));
             agent.block_on(frame::write(&mut link.stream, &offer))?;
             let source = source?;
-            total_bytes.store(source.shape().data_bytes, Relaxed);
+            total_bytes.store(source.descriptor().data_bytes, Relaxed);
             sink.upgrade().map(|sink| sink.try_send(Downloader::Came(link)).is_ok());
-            let size_bytes = source.shape().data_bytes;
+            let size_bytes = source.descriptor().data_bytes;
             runtime::run(
                 size_bytes,
                 Seeder::new(identity, job, source).run(downloaders, offered_bytes, |_| false),

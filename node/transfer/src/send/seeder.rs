@@ -38,16 +38,16 @@ pub(super) struct Seeder {
 
 impl Seeder {
     pub(super) fn new(identity: Arc<Identity>, job: SendJob, source: Source) -> Self {
-        let (shape, source) = (source.shape().clone(), Arc::new(source));
+        let (descriptor, source) = (source.descriptor().clone(), Arc::new(source));
         let signer = identity.key().signer().public();
         let book = Arc::new(HashBook::new(
-            shape.piece_count,
-            shape.listing.piece_bytes(),
+            descriptor.piece_count,
+            descriptor.listing.piece_bytes(),
             &job.id.0.to_be_bytes(),
             signer,
         ));
-        let shelf = Arc::new(PieceCache::new(source.clone(), &shape, SHELF_BYTES));
-        let seed = Seed::new(shape.piece_count).with_listing(shape.listing_pieces());
+        let shelf = Arc::new(PieceCache::new(source.clone(), &descriptor, SHELF_BYTES));
+        let seed = Seed::new(descriptor.piece_count).with_listing(descriptor.listing_pieces());
         Self {
             downloaders: Downloaders::new(
                 seed,
@@ -67,21 +67,21 @@ impl Seeder {
         offered_bytes: Arc<AtomicU64>,
         lost: impl Fn(FromEndpoint) -> bool,
     ) -> anyhow::Result<()> {
-        let (began, shape) = (Instant::now(), self.hasher.source.shape().clone());
+        let (began, descriptor) = (Instant::now(), self.hasher.source.descriptor().clone());
         // The hasher waits for room in this queue, which is emptied as pieces are needed.
         let ((progress, mut hashed), hasher) = (mpsc::channel(1), self.hasher.clone());
         tokio::task::spawn_blocking(move || hasher.hash_pieces(&progress));
         let (mut sealing, mut hashed_count) = (None, 0);
         loop {
-            if self.downloaders.serve.wants_seal() && sealing.is_none() {
+            if self.downloaders.serve.wants_trailer() && sealing.is_none() {
                 let hasher = self.hasher.clone();
-                sealing = Some(tokio::task::spawn_blocking(move || hasher.seal()));
+                sealing = Some(tokio::task::spawn_blocking(move || hasher.trailer()));
             }
             let (seed, ahead) =
-                (&self.downloaders.serve, HASH_AHEAD_BYTES / shape.listing.piece_bytes());
+                (&self.downloaders.serve, HASH_AHEAD_BYTES / descriptor.listing.piece_bytes());
             let (due, horizon) = (seed.poll_timeout(), seed.horizon(ahead));
             offered_bytes.store(
-                shape.listing.offset(seed.offered()).min(shape.data_bytes),
+                descriptor.listing.offset(seed.offered()).min(descriptor.data_bytes),
                 Ordering::Relaxed,
             );
             tokio::select! {
@@ -94,10 +94,10 @@ impl Seeder {
                     self.downloaders.serve.handle_pages(self.hasher.book.page_number(hashed_count - 1) + 1);
                     self.downloaders.serve.handle_hashed(hashed_count);
                 }
-                Some(sealed) = async { Some(sealing.as_mut()?.await) } => {
-                    sealed??;
+                Some(has_trailer) = async { Some(sealing.as_mut()?.await) } => {
+                    has_trailer??;
                     sealing = None;
-                    self.downloaders.serve.handle_seal();
+                    self.downloaders.serve.handle_trailer();
                 }
                 Some((id, event)) = self.downloaders.events.recv() => match self.downloaders.handle(began.elapsed(), id, event) {
                     Some((_, LinkEnd::File(error))) => return Err(error),

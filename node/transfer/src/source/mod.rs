@@ -18,8 +18,8 @@ use covey_spec::WriteOptions;
 use self::walk::Walk;
 use self::watch::{Change, Stamp, ends};
 use crate::os::{self, Folder, Stat, Type};
-use crate::seal::Spoil;
 use crate::shelf::Store;
+use crate::trailer::Spoil;
 use crate::tree::{Cursor, Site, shown};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -126,8 +126,8 @@ impl Source {
         })
     }
 
-    pub fn shape(&self) -> &PayloadDescriptor {
-        self.payload.shape()
+    pub fn descriptor(&self) -> &PayloadDescriptor {
+        self.payload.descriptor()
     }
 
     pub fn manifest(&self) -> &Manifest {
@@ -140,9 +140,9 @@ impl Source {
 
     /// Reads a piece, and says whether it would be dear or unsafe to read it a second time.
     pub(crate) fn read_first(&self, piece: PieceIndex, bytes: &mut [u8]) -> anyhow::Result<bool> {
-        if piece < self.shape().listing_pieces() {
+        if piece < self.descriptor().listing_pieces() {
             bytes.copy_from_slice(
-                &self.listing[self.shape().listing.offset(piece) as usize..][..bytes.len()],
+                &self.listing[self.descriptor().listing.offset(piece) as usize..][..bytes.len()],
             );
             return Ok(false);
         }

@@ -10,8 +10,8 @@ use covey_swarm::HashBook;
 use super::walk::Walk;
 use super::{Purpose, Root, Source};
 use crate::os::{self, Stat};
-use crate::seal::{Seal, Spoil};
 use crate::shelf::Store;
+use crate::trailer::{Spoil, Trailer};
 use crate::tree::{Cursor, Site, shown};
 
 /// What shows a change, besides the size and time that the manifest has.
@@ -43,7 +43,7 @@ pub(super) enum Change {
 
 impl Source {
     /// Looks at every entry again, once all have been read.
-    pub(crate) fn last_look(&self, book: &HashBook) -> anyhow::Result<Seal> {
+    pub(crate) fn last_look(&self, book: &HashBook) -> anyhow::Result<Trailer> {
         let (mut cursor, mut grew) = (self.cursor(), false);
         for id in self.manifest().ids() {
             let watched = match self.manifest().entry(id).kind {
@@ -69,9 +69,9 @@ impl Source {
             self.check_nothing_is_new()?;
         }
         let mut spoiled = Vec::from_iter(self.spoiled.lock().expect("no holder panics").clone());
-        let unnamed = spoiled.len().saturating_sub(Seal::MAX_SPOILED) as u32;
-        spoiled.truncate(Seal::MAX_SPOILED);
-        Ok(Seal { blake3: None, grew, spoiled, unnamed })
+        let unnamed = spoiled.len().saturating_sub(Trailer::MAX_SPOILED) as u32;
+        spoiled.truncate(Trailer::MAX_SPOILED);
+        Ok(Trailer { blake3: None, grew, spoiled, unnamed })
     }
 
     fn check_nothing_is_new(&self) -> anyhow::Result<()> {

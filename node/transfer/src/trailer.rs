@@ -7,7 +7,7 @@ use covey_types::Key;
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Seal {
+pub(crate) struct Trailer {
     /// The hash of a payload that is one file.
     pub(crate) blake3: Option<Key>,
     pub(crate) grew: bool,
@@ -23,7 +23,7 @@ pub(crate) enum Spoil {
     Unreadable,
 }
 
-impl Seal {
+impl Trailer {
     /// This many fit a message.
     pub(crate) const MAX_SPOILED: usize = 800;
 

@@ -8,7 +8,7 @@ use crate::os;
 
 #[derive(Clone, Debug, Default)]
 pub struct RunAs {
-    pub run_as: Option<String>,
+    pub user: Option<String>,
     /// That user's, without which Windows lets no one act as them.
     pub password: Option<covey_spec::SecretString>,
     /// Where a relative path starts, in place of the user's home.
@@ -26,7 +26,7 @@ impl RunAs {
     /// Holds for this thread, and for those of a runtime that it goes on to run.
     pub(crate) fn assume(&self) -> anyhow::Result<Acting> {
         let password = self.password.as_ref().map(|it| it.0.as_str());
-        let home = os::become_user(self.run_as.as_deref(), password)?;
+        let home = os::become_user(self.user.as_deref(), password)?;
         Ok(Acting { home, workdir: self.workdir.clone() })
     }
 }
