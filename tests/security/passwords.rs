@@ -199,7 +199,8 @@ fn send_empty_password(fleet: &Fleet) -> String {
     let id = tokio::runtime::Runtime::new().unwrap().block_on(async {
         let id = client.post::<Submitted>("/v1/jobs", &job).await.unwrap().id.unwrap();
         let path = format!("/v1/jobs/{id}/seals");
-        let seals = client.get::<Recipients>(&path).await.unwrap().seal(&empty);
+        let seals =
+            covey_api::seal_secrets(&empty, &client.get::<Recipients>(&path).await.unwrap());
         client.post::<Recipients>(&path, &seals).await.map(|_| id).unwrap()
     });
     fleet.run(&["job", "watch", "--json", &id.to_string()]).exits(1).error_of("h1")

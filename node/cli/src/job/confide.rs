@@ -77,7 +77,7 @@ pub(super) async fn deliver(
             Some(batch) => client.post(&path, batch).await,
             None => client.get(&path).await,
         };
-        match next.map(|recipients| recipients.seal(secrets)) {
+        match next.map(|recipients| covey_api::seal_secrets(secrets, &recipients)) {
             Ok(None) => return Ok(()),
             Ok(next) => (batch, answered) = (next, Instant::now()),
             Err(error) if error.is_retryable() && answered.elapsed() < patience => {

@@ -37,7 +37,7 @@ pub(super) async fn seal_for(
     let mut batch = None;
     loop {
         let recipients = exchange(mailbox, caller.clone(), id, batch).await?;
-        batch = tokio::task::block_in_place(|| recipients.seal(secrets));
+        batch = tokio::task::block_in_place(|| covey_api::seal_secrets(secrets, &recipients));
         if batch.is_none() {
             return Ok(());
         }

@@ -1,8 +1,5 @@
 //! The bodies by which a job's password and secrets reach the master sealed.
 
-use covey_base::frame;
-use covey_pki::{Sealer, SealingKey};
-use covey_spec::JobSecrets;
 use covey_types::HostId;
 use data_encoding::BASE64;
 use schemars::JsonSchema;
@@ -40,22 +37,6 @@ pub struct SealBatch {
 pub struct Seal {
     pub host: HostId,
     pub seal: Base64,
-}
-
-impl Recipients {
-    /// `None` if there are no hosts left.
-    pub fn seal(&self, secrets: &JobSecrets) -> Option<SealBatch> {
-        self.hosts.first()?;
-        let sealer = Sealer::new(frame::encode(secrets));
-        let seal = |Recipient { host, key }: &Recipient| {
-            let key = SealingKey(key.0.as_slice().try_into().unwrap_or_default());
-            Seal { host: *host, seal: sealer.seal_for(key, &self.binding.0).into() }
-        };
-        Some(SealBatch {
-            body: sealer.body().to_vec().into(),
-            seals: self.hosts.iter().map(seal).collect(),
-        })
-    }
 }
 
 impl From<Vec<u8>> for Base64 {

@@ -1,0 +1,23 @@
+//! The bodies of the REST API's requests and responses.
+
+mod access;
+mod audit;
+mod cluster;
+mod files;
+mod jobs;
+mod schedules;
+mod seals;
+mod stats;
+mod topology;
+mod types;
+
+pub use access::*;
+pub use audit::*;
+pub use cluster::*;
+pub use files::*;
+pub use jobs::*;
+pub use schedules::*;
+pub use seals::*;
+pub use stats::*;
+pub use topology::*;
+pub use types::*;
