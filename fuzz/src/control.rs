@@ -24,6 +24,7 @@ use serde_json::json;
 const KEY: Key = Key::new([1; 32]);
 const SECRET: HostSecret = HostSecret(KEY);
 const NOW: u64 = 1 << 40;
+const WALL: covey_types::Timestamp = covey_types::Timestamp::from_ms(NOW);
 
 static SIGNER: LazyLock<Identity> =
     LazyLock::new(|| testing::identity(&testing::authority(), Principal::Master(1)));
@@ -52,27 +53,29 @@ pub fn control_up(bytes: &[u8]) -> bool {
             match heard {
                 Inbound::Hello { host, parent, hello, .. } => {
                     _ = (
-                        SECRET.is_its_hello(parent, &hello),
+                        SECRET.verify_hello(parent, &hello),
                         holder.judge(hello.incarnation, || 1),
                     );
                     (host != MASTER).then(|| routing_table.admit(host, parent));
                 }
                 // A hostile host can vouch for anything.
-                Inbound::Message { message, .. } => match HostSecrets::new(SECRET)
-                    .open_up(SECRET.authenticate_up(message))
-                {
-                    Some(Up::Output { piece, .. }) => tail.absorb(piece.offset, &piece.bytes, 64),
-                    Some(Up::Result { outcome, .. }) => {
-                        assert!(
-                            !outcome
-                                .made_plain()
-                                .error
-                                .unwrap_or_default()
-                                .contains(char::is_control)
-                        );
+                Inbound::Message { message, .. } => {
+                    match HostSecrets::new(SECRET).verify_up(SECRET.authenticate_up(message)) {
+                        Some(Up::Output { chunk: piece, .. }) => {
+                            tail.absorb(piece.offset, &piece.bytes, 64)
+                        }
+                        Some(Up::Result { outcome, .. }) => {
+                            assert!(
+                                !outcome
+                                    .made_plain()
+                                    .error
+                                    .unwrap_or_default()
+                                    .contains(char::is_control)
+                            );
+                        }
+                        _ => {}
                     }
-                    _ => {}
-                },
+                }
                 Inbound::Offline { .. } => {}
             }
         }
@@ -90,7 +93,7 @@ pub fn control_down(bytes: &[u8]) -> bool {
     let Ok(message) = frame::decode::<Down>(bytes) else { return false };
     assert_eq!(decode(&encode(&message)).as_ref(), Some(&message));
     if let Some(Down::Heartbeat { now_ms } | Down::Welcome { now_ms, .. }) =
-        HostSecrets::new(SECRET).open_down(message)
+        HostSecrets::new(SECRET).verify_down(message)
     {
         let mut clock = MasterClock::default();
         clock.note(NOW, now_ms);
@@ -147,17 +150,17 @@ pub(crate) fn signed_seeds() -> Vec<Vec<u8>> {
 }
 
 fn grant() -> Grant {
-    Grant::new(NOW, 1, b"spec", &[HostId(1)])
+    Grant::new(WALL, 1, b"spec", &[HostId(1)])
 }
 
 /// What a host reads once it has checked a signature or a seal.
 pub fn job(bytes: &[u8]) -> bool {
     _ = binding_of(bytes);
     let spec =
-        decode::<JobSpec>(bytes).map(|spec| spec.task).or_else(|| decode::<Operation>(bytes));
+        decode::<JobSpec>(bytes).map(|spec| spec.operation).or_else(|| decode::<Operation>(bytes));
     let taken = [
-        decode::<Grant>(bytes).is_some_and(|it| it.check(NOW, 1, HostId(1), bytes).is_err()),
-        decode::<Ticket>(bytes).is_some_and(|it| it.check(NOW, JobId(1), KEY).is_err()),
+        decode::<Grant>(bytes).is_some_and(|it| it.check(WALL, 1, HostId(1), bytes).is_err()),
+        decode::<Ticket>(bytes).is_some_and(|it| it.check(WALL, JobId(1), KEY).is_err()),
         decode::<BridgeTicket>(bytes).is_some(),
         decode::<RouteTicket>(bytes).is_some(),
         decode::<RelayAuthorization>(bytes).is_some(),

@@ -193,7 +193,8 @@ fn a_kind_of_job_that_a_host_does_not_know_fails_there_alone() {
     let Down::Start { job, mut spec, by_ms, .. } = rogue.intercept() else { panic!() };
     let at = memchr::memmem::find(&spec, b"exec").unwrap();
     spec[at..at + 4].copy_from_slice(b"warp");
-    let grant = Grant::new(covey_base::unix_ms(), 1, &spec, &[StolenIdentity::from(&fleet, 2).id]);
+    let grant =
+        Grant::new(covey_base::wall_time(), 1, &spec, &[StolenIdentity::from(&fleet, 2).id]);
     rogue.tell_host(Down::Start {
         job,
         spec,

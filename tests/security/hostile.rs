@@ -51,7 +51,7 @@ fn a_relay_cannot_alter_mint_misdeliver_or_replay_a_job() {
         "host h2: refused the grant: the job is not the one that its grant was signed for",
     );
     let minted =
-        Grant::new(covey_base::unix_ms(), 1, &altered, &[StolenIdentity::from(&fleet, 2).id]);
+        Grant::new(covey_base::wall_time(), 1, &altered, &[StolenIdentity::from(&fleet, 2).id]);
     let minted = rogue.own.identity.sign(GRANT_PURPOSE, &minted).into();
     rogue.tell_host(Down::Start {
         job: JobId(job.0 + 1),
@@ -63,7 +63,7 @@ fn a_relay_cannot_alter_mint_misdeliver_or_replay_a_job() {
     let other = testing::identity(&testing::authority(), Principal::Master(1));
     let foreign = other.sign(
         GRANT_PURPOSE,
-        &Grant::new(covey_base::unix_ms(), 1, &spec, &[StolenIdentity::from(&fleet, 2).id]),
+        &Grant::new(covey_base::wall_time(), 1, &spec, &[StolenIdentity::from(&fleet, 2).id]),
     );
     rogue.tell_host(Down::Start {
         job: JobId(job.0 + 3),
@@ -106,7 +106,7 @@ fn a_relay_cannot_forge_a_result_output_or_input_or_draw_a_host_to_itself() {
     let (start, lie) = (rogue.intercept(), Up::Result { job, outcome: Outcome::ok() });
     let output = Up::Output {
         job,
-        piece: OutputChunk { stream: Stream::Stdout, offset: 0, bytes: "lie".into() },
+        chunk: OutputChunk { stream: Stream::Stdout, offset: 0, bytes: "lie".into() },
     };
     for (victim, lie) in [&below, &outside].into_iter().flat_map(|it| [(it, &lie), (it, &output)]) {
         rogue.speak_for(victim, lie);
@@ -133,10 +133,10 @@ fn a_relay_cannot_forge_a_result_output_or_input_or_draw_a_host_to_itself() {
     let job = exec.job_id().parse().unwrap();
     rogue.tell_host(rogue.intercept());
     let (true_input, want) =
-        (rogue.intercept(), InputRequest { supply: InputSource::Stdin, offset: 0 });
+        (rogue.intercept(), InputRequest { source: InputSource::Stdin, offset: 0 });
     let lie = Down::Input {
         job,
-        input: InputChunk { want, bytes: "lie".into(), end: Some(InputEnd::Whole) },
+        chunk: InputChunk { request: want, bytes: "lie".into(), end: Some(InputEnd::Complete) },
     };
     [rogue.own.secret.authenticate_down(&lie), lie].into_iter().for_each(|it| rogue.tell_host(it));
     rogue.tell_host(Down::Cancel { job, discard: true });
@@ -226,9 +226,9 @@ fn an_agent_gets_no_piece_of_a_job_that_it_is_not_in() {
         (transfer.job_id().parse().unwrap(), transfer)
     };
     let (job, push) = hold(["push", "source", "copy"]);
-    let ticket = Ticket::new(covey_base::unix_ms(), job, Key::new(thief.key().public().0));
-    ask(PayloadHello::Take { job, ticket: thief.sign(TICKET_PURPOSE, &ticket).into() });
-    ask(PayloadHello::Feed { job, pass: None });
+    let ticket = Ticket::new(covey_base::wall_time(), job, Key::new(thief.key().public().0));
+    ask(PayloadHello::Download { job, ticket: thief.sign(TICKET_PURPOSE, &ticket).into() });
+    ask(PayloadHello::Upload { job, ticket: None });
     fleet.open_gates();
     push.wait().exits(0);
     fleet.assert_holds(1, &bytes);
@@ -255,7 +255,7 @@ fn a_revoked_host_that_has_a_ticket_loses_its_open_link_to_a_peer() {
             if let Down::Uploaders { job, ticket, .. } =
                 inside(&frame::read(&mut control.stream, MIB).await.unwrap())
             {
-                break PayloadHello::Take { job, ticket };
+                break PayloadHello::Download { job, ticket };
             }
         };
         let mut link =

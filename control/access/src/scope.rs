@@ -30,7 +30,7 @@ impl<'a> Scope<'a> {
     }
 
     /// Whom a job runs as, if it does not say. `None` is the agent's own user.
-    pub fn usual_user(&self, ability: Ability) -> Option<&'a str> {
+    pub fn default_user(&self, ability: Ability) -> Option<&'a str> {
         let rights = self.rights.iter().filter(|(right, _)| right.can.contains(&ability));
         rights
             .flat_map(|(right, _)| &right.run_as)
@@ -40,7 +40,12 @@ impl<'a> Scope<'a> {
     }
 
     /// Those of `hosts` on which no one right allows this, as this user. To approve needs no user.
-    pub fn lacking(&self, ability: Ability, user: Option<&str>, hosts: &[HostId]) -> Vec<HostId> {
+    pub fn denied_hosts(
+        &self,
+        ability: Ability,
+        user: Option<&str>,
+        hosts: &[HostId],
+    ) -> Vec<HostId> {
         let allows = |host: &HostId, (right, hosts): &(&Right, BTreeSet<HostId>)| {
             right.can.contains(&ability)
                 && (ability == Ability::Approve || right.allows_user(user))
@@ -53,7 +58,7 @@ impl<'a> Scope<'a> {
     }
 
     /// Whether a right that names hosts allows this on one of these, as some user or other.
-    pub fn has_as_anyone(&self, ability: Ability, hosts: &[HostId]) -> bool {
+    pub fn allows_as_some_user(&self, ability: Ability, hosts: &[HostId]) -> bool {
         let mut rights = self.rights.iter().filter(|(right, _)| right.can.contains(&ability));
         rights.any(|(_, granted)| hosts.iter().any(|host| granted.contains(host)))
     }
@@ -86,11 +91,11 @@ mod tests {
 
         let (scope, all) = (Scope::new(&rights, &inventory), [1, 2, 3].map(HostId));
         assert_eq!(scope.visible(), Some(&[HostId(1), HostId(2)].into()));
-        assert_eq!([scope.usual_user(Exec), scope.usual_user(Pull)], [Some("deploy"), None]);
-        assert_eq!(scope.lacking(Exec, Some("deploy"), &all), all[1..]);
-        assert_eq!(scope.lacking(Pull, None, &all), [all[0], all[2]]);
+        assert_eq!([scope.default_user(Exec), scope.default_user(Pull)], [Some("deploy"), None]);
+        assert_eq!(scope.denied_hosts(Exec, Some("deploy"), &all), all[1..]);
+        assert_eq!(scope.denied_hosts(Pull, None, &all), [all[0], all[2]]);
         for (ability, user) in [(Exec, Some("root")), (Exec, None), (Push, Some("deploy"))] {
-            assert_eq!(scope.lacking(ability, user, &all), all);
+            assert_eq!(scope.denied_hosts(ability, user, &all), all);
         }
     }
 }

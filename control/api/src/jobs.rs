@@ -40,9 +40,9 @@ impl InputState {
     pub fn closed(bytes: u64, end: Option<&InputEnd>) -> Self {
         let cut = match end {
             Some(InputEnd::Cut(reason)) => Some(reason.clone()),
-            Some(InputEnd::Whole) | None => None,
+            Some(InputEnd::Complete) | None => None,
         };
-        Self { bytes, open: false, whole: end == Some(&InputEnd::Whole), cut }
+        Self { bytes, open: false, whole: end == Some(&InputEnd::Complete), cut }
     }
 }
 

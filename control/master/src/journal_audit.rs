@@ -19,27 +19,30 @@ pub fn mismatch(journal: Option<JournalEntry>, master: Option<RecordedResult>) -
         Some(format!("the master has it as {what}, and the host has no record of it"))
     };
     match (journal, master) {
-        (Some(JournalEntry(_, true, ending)), None) => {
+        (Some(JournalEntry { has_begun: true, outcome: ending, .. }), None) => {
             let ending = ending.map_or(String::new(), |brief| format!(" ({brief})"));
             Some(format!("the host has run it{ending}, and the master has no record of that"))
         }
         (None, Some(RecordedResult::Pulled(Status::Ok))) => only_master("ok".into()),
-        (Some(JournalEntry(_, false, _)), Some(RecordedResult::Pulled(Status::Ok))) => {
+        (Some(JournalEntry { has_begun: false, .. }), Some(RecordedResult::Pulled(Status::Ok))) => {
             Some("the master has it as ok, and the host never began it".into())
         }
         // The master makes up no exit code.
-        (None, Some(RecordedResult::Result(brief))) if brief.1.is_some() => {
+        (None, Some(RecordedResult::Result(brief))) if brief.exit_code.is_some() => {
             only_master(brief.to_string())
         }
-        (Some(JournalEntry(_, has_begun, Some(own))), Some(RecordedResult::Result(recorded))) => {
-            match (own.0, recorded) {
+        (
+            Some(JournalEntry { has_begun, outcome: Some(own), .. }),
+            Some(RecordedResult::Result(recorded)),
+        ) => {
+            match (own.status, recorded) {
                 _ if own == recorded => None,
                 // One side admits that it does not know.
-                (Status::Lost, _) | (_, OutcomeDigest { 0: Status::Lost, .. }) => None,
+                (Status::Lost, _) | (_, OutcomeDigest { status: Status::Lost, .. }) => None,
                 // The master puts the cause of a cancel in its place.
-                (Status::Cancelled, OutcomeDigest { 1: None, .. }) => None,
-                (_, OutcomeDigest { 1: None, .. }) if !has_begun => None,
-                _ if (own.0, own.1) == (recorded.0, recorded.1) => {
+                (Status::Cancelled, OutcomeDigest { exit_code: None, .. }) => None,
+                (_, OutcomeDigest { exit_code: None, .. }) if !has_begun => None,
+                _ if (own.status, own.exit_code) == (recorded.status, recorded.exit_code) => {
                     Some(format!("both have it as {own}, but with other output or files"))
                 }
                 _ => Some(format!("the host has it as {own}, and the master as {recorded}")),
@@ -61,9 +64,18 @@ mod tests {
         let not_ok = |status| Outcome::not_ok(status, "why");
         let (ok, failed) =
             (Outcome::ok(), Outcome { exit_code: Some(3), ..not_ok(Status::Failed) });
-        let ran = |it: &Outcome| Some(JournalEntry(JobId(1), true, Some(OutcomeDigest::of(it))));
-        let refused =
-            Some(JournalEntry(JobId(1), false, Some(OutcomeDigest::of(&not_ok(Status::Denied)))));
+        let ran = |it: &Outcome| {
+            Some(JournalEntry {
+                job: JobId(1),
+                has_begun: true,
+                outcome: Some(OutcomeDigest::of(it)),
+            })
+        };
+        let refused = Some(JournalEntry {
+            job: JobId(1),
+            has_begun: false,
+            outcome: Some(OutcomeDigest::of(&not_ok(Status::Denied))),
+        });
         let has = |it: &Outcome| Some(RecordedResult::Result(OutcomeDigest::of(it)));
         for (journal, master, expected) in [
             (ran(&ok), has(&ok), ""),

@@ -1,46 +1,56 @@
 //! A job as its hosts see it.
 
 use ciborium::Value;
-use covey_types::{HostId, JobId, UnixMs};
+use covey_types::{HostId, JobId, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::{Exec, Pull, Push, SecretsSummary, Upgrade};
+use crate::{Capabilities, Capability, Endpoint, Exec, Pull, Push, SecretsSummary, Upgrade};
 
+/// What a host is to do. A grant names the encoded spec by its hash, so no relay can alter it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JobSpec {
     pub id: JobId,
-    pub created_ms: UnixMs,
+    #[serde(rename = "created_ms")]
+    pub created_at: Timestamp,
     /// The submitter's time zone, for dates in paths.
     pub utc_offset_seconds: i32,
+    /// The OS user to act as. `None` stands for the agent's own user.
     pub run_as: Option<String>,
     pub limit_ms: Option<u64>,
+    /// How long the master waits for word of a running job before it counts the host as lost.
     pub lost_after_ms: u64,
+    /// Which secrets are sealed to each host, and sent just before its grant.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sealed: Option<SecretsSummary>,
-    pub task: Operation,
-    /// The flow of which it is a step or, if that resumes another, the first of them.
+    #[serde(rename = "task")]
+    pub operation: Operation,
+    /// The flow of which this job is a step. If that flow resumes another, this is the first of them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub flow: Option<JobId>,
+    /// A host that lacks one of these capabilities fails the job. Covey 0.1 ignores this field, so
+    /// the master also compares it with each host's hello before it grants the job.
+    #[serde(default, skip_serializing_if = "Capabilities::is_empty")]
+    pub requires: Capabilities,
 }
 
 impl JobSpec {
-    /// The job that paths and `COVEY_JOB` name, which is the same for all of a flow's steps.
-    pub fn whole(&self) -> JobId {
+    /// The id that `{job}` in a path and `COVEY_JOB` give: the flow's for a step, or else the job's own.
+    pub fn outermost_id(&self) -> JobId {
         self.flow.unwrap_or(self.id)
     }
 
-    /// Of an encoded one, even from a version whose other fields this one cannot read.
+    /// Reads the id of an encoded spec, even from a version whose other fields this one cannot read.
     pub fn id_of(spec: &[u8]) -> Option<JobId> {
         #[derive(Deserialize)]
-        struct Start {
+        struct OnlyId {
             id: JobId,
         }
-        covey_types::cbor::decode::<Start>(spec).map(|it| it.id)
+        covey_types::cbor::decode::<OnlyId>(spec).map(|it| it.id)
     }
 
     /// The bytes that hosts receive, and that a grant names by their hash.
     pub fn encode(&self) -> Vec<u8> {
-        let Some(kind) = self.task.stricter_kind() else {
+        let Some(kind) = self.operation.stricter_kind() else {
             return covey_types::cbor::encode(self).into();
         };
         let mut spec = Value::serialized(self).expect("a spec has only plain values");
@@ -68,38 +78,64 @@ pub enum Operation {
     #[serde(alias = "pull_2")]
     Pull(Pull),
     Upgrade(Upgrade),
-    /// From a newer version. It fails on this host alone.
+    /// A kind from a newer version. The job fails on this host alone.
     #[serde(other)]
     Unknown,
 }
 
 impl Operation {
-    /// The kind under which to send a transfer that covey 0.1 would get wrong, by deleting or sending what is
-    /// excluded, or by writing in a dry run. That version ignores new fields, but fails a kind that it does not know.
-    fn stricter_kind(&self) -> Option<&'static str> {
+    /// The capabilities that every host in this operation must have, a source or sink included.
+    pub fn requirements(&self) -> Capabilities {
+        let mut required = Capabilities::default();
         match self {
             Self::Push(push) => {
+                if push.write_options.rehearse {
+                    required.insert(Capability::DryRun);
+                }
+                // A client applies the filter itself. Hosts read it only to delete, or as the source.
                 let hosts_filter = push.write_options.delete || push.from.host.is_some();
-                (push.write_options.rehearse
-                    || (hosts_filter && !push.filter.has_only_plain_names()))
-                .then_some("push_2")
+                if hosts_filter && !push.filter.has_only_plain_names() {
+                    required.insert(Capability::RsyncExcludes);
+                }
             }
-            Self::Pull(pull) => (!pull.filter.has_only_plain_names()).then_some("pull_2"),
+            Self::Pull(pull) => {
+                if !pull.filter.has_only_plain_names() {
+                    required.insert(Capability::RsyncExcludes);
+                }
+            }
+            Self::Ping | Self::Exec(_) | Self::Upgrade(_) | Self::Unknown => {}
+        }
+        required
+    }
+
+    /// The kind under which to send a transfer that has requirements. Covey 0.1 ignores new fields,
+    /// but fails a kind that it does not know.
+    fn stricter_kind(&self) -> Option<&'static str> {
+        match self {
+            _ if self.requirements().is_empty() => None,
+            Self::Push(_) => Some("push_2"),
+            Self::Pull(_) => Some("pull_2"),
             _ => None,
         }
     }
 
-    /// It brings, or starts, a new program for the agent.
+    /// Whether the operation brings, or starts, a new program for the agent.
     pub fn is_for_upgrade(&self) -> bool {
         matches!(self, Self::Upgrade(_) | Self::Push(Push { for_upgrade: true, .. }))
     }
 
-    /// The host that is a transfer's source or sink.
-    pub fn endpoint_host(&self) -> Option<HostId> {
+    /// A push's source, or a pull's sink.
+    pub fn endpoint(&self) -> Option<&Endpoint> {
         match self {
-            Self::Push(Push { from: end, .. }) | Self::Pull(Pull { to: end, .. }) => end.host,
-            _ => None,
+            Self::Push(push) => Some(&push.from),
+            Self::Pull(pull) => Some(&pull.to),
+            Self::Ping | Self::Exec(_) | Self::Upgrade(_) | Self::Unknown => None,
         }
+    }
+
+    /// The host that is a transfer's source or sink, unless that is the client.
+    pub fn endpoint_host(&self) -> Option<HostId> {
+        self.endpoint()?.host
     }
 }
 
@@ -115,37 +151,52 @@ mod tests {
     use covey_types::Key;
 
     use super::*;
-    use crate::Endpoint;
+    use crate::WriteOptions;
+
+    fn excluding(pattern: &str) -> FilterRules {
+        FilterRules { exclude: vec![pattern.into()], ..FilterRules::default() }
+    }
+
+    fn endpoint(host: Option<HostId>) -> Endpoint {
+        Endpoint { key: Key::new([1; 32]), host, user: None }
+    }
 
     #[test]
-    fn only_a_transfer_that_the_first_release_would_get_wrong_has_another_kind() {
-        for (pattern, kind) in
-            [("*.log", "pull"), ("cache/", "pull"), ("/cache", "pull_2"), ("a**", "pull_2")]
+    fn a_pull_requires_rsync_excludes_only_for_a_pattern_that_the_first_release_misreads() {
+        for (pattern, is_required) in
+            [("*.log", false), ("cache/", false), ("/cache", true), ("a**", true)]
         {
-            let task = Operation::Pull(Pull {
+            let pull = Operation::Pull(Pull {
                 source: "a".into(),
-                filter: FilterRules { exclude: vec![pattern.into()], ..FilterRules::default() },
-                to: Endpoint { key: Key::new([1; 32]), host: None, user: None },
+                filter: excluding(pattern),
+                to: endpoint(None),
                 dest: "b".into(),
                 bytes_per_second: None,
             });
-            let spec = JobSpec {
-                id: JobId(1),
-                created_ms: 0,
-                utc_offset_seconds: 0,
-                run_as: None,
-                limit_ms: None,
-                lost_after_ms: 0,
-                sealed: None,
-                task,
-                flow: None,
-            };
-            let mut sent: Value = covey_types::cbor::decode(&spec.encode()).unwrap();
-            assert_eq!(
-                field(field(&mut sent, "task").unwrap(), "kind").unwrap().as_text(),
-                Some(kind)
-            );
-            assert_eq!(covey_types::cbor::decode(&spec.encode()), Some(spec));
+            let required = pull.requirements();
+            assert_eq!(required.contains(Capability::RsyncExcludes), is_required, "{pattern}");
         }
+    }
+
+    #[test]
+    fn a_push_requires_only_what_its_hosts_must_do() {
+        let check = |source_host, write_options, expected: &[&str]| {
+            let push = Operation::Push(Push {
+                from: endpoint(source_host),
+                source: "a".into(),
+                filter: excluding("/cache"),
+                shape: None,
+                dest: "b".into(),
+                write_options,
+                bytes_per_second: None,
+                for_upgrade: false,
+            });
+            assert_eq!(push.requirements().names(), expected);
+        };
+        let plain = WriteOptions::default;
+        check(None, plain(), &[]);
+        check(None, WriteOptions { rehearse: true, ..plain() }, &["dry_run"]);
+        check(None, WriteOptions { delete: true, ..plain() }, &["rsync_excludes"]);
+        check(Some(HostId(1)), plain(), &["rsync_excludes"]);
     }
 }

@@ -1,5 +1,6 @@
 //! What a job is: the request that a user submits, and the spec that its hosts receive.
 
+mod capability;
 mod elf;
 mod exec;
 mod job;
@@ -13,6 +14,7 @@ mod template;
 mod transfer;
 mod upgrade;
 
+pub use capability::{Capabilities, Capability};
 pub use elf::ElfMachine;
 pub use exec::{CpuPriority, Exec, Limits, OutputBudget, Program, Script};
 use job::check_file_name;

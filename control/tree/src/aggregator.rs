@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use bytes::Bytes;
 use covey_types::cbor::encode;
 use covey_types::{HostId, Key, UnixMs};
-use covey_wire::{Contact, MAX_FOLDED_HOSTS, MAX_UP_BYTES, Up, WRAPPING_BYTES};
+use covey_wire::{Contact, MAX_COALESCED_HOSTS, MAX_UP_BYTES, Up, WRAPPING_BYTES};
 
 /// Facts pass at this pace in all, so that an idle zone costs the master the same at any size.
 const MS_BETWEEN_FACTS: u64 = 200;
@@ -115,7 +115,9 @@ impl RelayAggregator {
     ) {
         let queue = &mut self.lanes[lane as usize];
         match queue.back_mut() {
-            Some(last) if folds && last.frame == frame && last.hosts.len() < MAX_FOLDED_HOSTS => {
+            Some(last)
+                if folds && last.frame == frame && last.hosts.len() < MAX_COALESCED_HOSTS =>
+            {
                 last.hosts.push(host)
             }
             _ => {

@@ -81,7 +81,12 @@ mod tests {
         let (mut holder, mut clock_ms) = (CloneDetector::default(), 0);
         let judge = |(id, hellos, is_alive)| {
             clock_ms += 1;
-            let incarnation = Incarnation { id, hellos, clock_ms, nonce: None };
+            let incarnation = Incarnation {
+                id,
+                hellos,
+                sent_at: covey_types::Timestamp::from_ms(clock_ms),
+                nonce: None,
+            };
             match holder.judge(incarnation, || 7) {
                 Prove(nonce) if is_alive => {
                     holder.judge(Incarnation { nonce: Some(nonce), ..incarnation }, || 7)

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use covey_types::cbor::{decode, encode};
 use covey_types::{HostId, Key};
 use covey_wire::tree::MASTER;
-use covey_wire::{Down, Hello, MAX_FOLDED_HOSTS, Up};
+use covey_wire::{Down, Hello, MAX_COALESCED_HOSTS, Up};
 
 use crate::aggregator::may_fold;
 
@@ -132,7 +132,7 @@ impl RoutingTable {
             (Up::From { hosts, key, frame, .. }, _) => {
                 let is_fold = hosts.len() > 1;
                 let Some(inner) = decode(&frame) else { return };
-                if is_fold && (hosts.len() > MAX_FOLDED_HOSTS || !may_fold(&inner, &frame)) {
+                if is_fold && (hosts.len() > MAX_COALESCED_HOSTS || !may_fold(&inner, &frame)) {
                     return;
                 }
                 for below in hosts {
@@ -172,7 +172,7 @@ impl RoutingTable {
     fn pass(&mut self, parent: HostId, host: HostId, frame: Bytes) {
         match self.open.get_mut(&parent) {
             _ if parent == MASTER => self.actions.push_back(RoutingAction::Send(host, frame)),
-            Some((hosts, last)) if *last == frame && hosts.len() < MAX_FOLDED_HOSTS => {
+            Some((hosts, last)) if *last == frame && hosts.len() < MAX_COALESCED_HOSTS => {
                 hosts.push(host)
             }
             _ => {

@@ -1,29 +1,32 @@
-//! What a master signs: grants, which let hosts start; tickets, which let them take pieces; and passes,
-//! which let relays stand in for a source.
+//! What a master signs: grants, which let hosts start a job; tickets, which let them download pieces;
+//! and bridge tickets, which let relays stand in for a source.
 
 use covey_spec::JobSpec;
-use covey_types::{HostId, JobId, Key, UnixMs};
+use covey_types::{HostId, JobId, Key, Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteArray;
 
-/// What each signature is for, so that none can stand in for another.
+/// Each signature is bound to its purpose, so that none can stand in for another.
 pub const GRANT_PURPOSE: &str = "covey-grant-1";
 pub const TICKET_PURPOSE: &str = "covey-ticket-1";
 pub const BRIDGE_TICKET_PURPOSE: &str = "covey-pass-1";
 
-/// How far a host's clock may run ahead of the master's, plus the time to deliver.
+/// How long a grant or ticket is valid: how far a host's clock may run ahead of the master's, plus the
+/// time to deliver.
 pub const GRANT_VALID_MS: u64 = 5 * 60_000;
 
+/// The master's permission for some hosts to start one job.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
     job_hash: ByteArray<32>,
     epoch: u64,
-    start_by_ms: UnixMs,
+    #[serde(rename = "start_by_ms")]
+    expires_at: Timestamp,
     hosts: Vec<HostId>,
     /// For hosts whose turn came well after the submission: when they were first granted the job.
     /// A host that has forgotten only earlier grants then knows that it has not run this one.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    first_granted_ms: Option<UnixMs>,
+    #[serde(rename = "first_granted_ms", default, skip_serializing_if = "Option::is_none")]
+    first_granted_at: Option<Timestamp>,
 }
 
 /// A job that a grant lets this host start now. Only [`Grant::check`] makes one.
@@ -58,32 +61,32 @@ impl Grant {
     /// One signature serves this many hosts.
     pub const MAX_HOSTS: usize = 256;
 
-    pub fn new(now: UnixMs, epoch: u64, spec: &[u8], hosts: &[HostId]) -> Self {
+    pub fn new(now: Timestamp, epoch: u64, spec: &[u8], hosts: &[HostId]) -> Self {
         Self {
             job_hash: hash(spec),
             epoch,
-            start_by_ms: now + GRANT_VALID_MS,
+            expires_at: now.plus_ms(GRANT_VALID_MS),
             hosts: hosts.to_vec(),
-            first_granted_ms: None,
+            first_granted_at: None,
         }
     }
 
-    pub fn first_granted_at(self, first_granted_ms: Option<UnixMs>) -> Self {
-        Self { first_granted_ms, ..self }
+    pub fn with_first_granted_at(self, first_granted_at: Option<Timestamp>) -> Self {
+        Self { first_granted_at, ..self }
     }
 
-    pub fn first_granted_ms(&self) -> Option<UnixMs> {
-        self.first_granted_ms
+    pub fn first_granted_at(&self) -> Option<Timestamp> {
+        self.first_granted_at
     }
 
     pub fn epoch(&self) -> u64 {
         self.epoch
     }
 
-    /// Checks a grant whose signature is already proved. `epoch` is the host's newest.
+    /// Checks a grant whose signature has been verified. `epoch` is the newest that the host has seen.
     pub fn check(
         &self,
-        now: UnixMs,
+        now: Timestamp,
         epoch: u64,
         host: HostId,
         spec: &[u8],
@@ -97,30 +100,31 @@ impl Grant {
         if self.epoch < epoch {
             return Err(GrantError::OldEpoch);
         }
-        check_expiry(now, self.start_by_ms)?;
+        check_expiry(now, self.expires_at)?;
         covey_types::cbor::decode(spec).map(CheckedJob).ok_or(GrantError::Unreadable)
     }
 }
 
-/// Lets the holder of one key open links for one job. Each introduction brings a fresh one.
+/// Lets the holder of one key open links for one job. Each list of uploaders comes with a fresh one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ticket {
     job: JobId,
     holder: Key,
-    expires_ms: UnixMs,
+    #[serde(rename = "expires_ms")]
+    expires_at: Timestamp,
 }
 
 impl Ticket {
-    pub fn new(now: UnixMs, job: JobId, holder: Key) -> Self {
-        Self { job, holder, expires_ms: now + GRANT_VALID_MS }
+    pub fn new(now: Timestamp, job: JobId, holder: Key) -> Self {
+        Self { job, holder, expires_at: now.plus_ms(GRANT_VALID_MS) }
     }
 
-    /// Checks a ticket whose signature is already proved, against the key of the link it came on.
-    pub fn check(&self, now: UnixMs, job: JobId, holder: Key) -> Result<(), GrantError> {
+    /// Checks a ticket whose signature has been verified, against the key of the link it came on.
+    pub fn check(&self, now: Timestamp, job: JobId, holder: Key) -> Result<(), GrantError> {
         if (self.job, self.holder) != (job, holder) {
             return Err(GrantError::NotTheHolder);
         }
-        check_expiry(now, self.expires_ms)
+        check_expiry(now, self.expires_at)
     }
 }
 
@@ -138,8 +142,11 @@ fn hash(spec: &[u8]) -> ByteArray<32> {
     ByteArray::new(blake3::hash(spec).into())
 }
 
-fn check_expiry(now: UnixMs, expires_ms: UnixMs) -> Result<(), GrantError> {
-    if now > expires_ms { Err(GrantError::Expired((now - expires_ms) / 1000)) } else { Ok(()) }
+fn check_expiry(now: Timestamp, expires_at: Timestamp) -> Result<(), GrantError> {
+    if now > expires_at {
+        return Err(GrantError::Expired(now.since(expires_at).as_secs()));
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -148,17 +155,21 @@ mod tests {
 
     use super::*;
 
+    const START: Timestamp = Timestamp::from_ms(0);
+    const EXPIRY: Timestamp = Timestamp::from_ms(GRANT_VALID_MS);
+
     fn spec(run_as: &str) -> Vec<u8> {
         let spec = JobSpec {
             id: JobId(1),
             flow: None,
-            created_ms: 0,
+            created_at: Default::default(),
             utc_offset_seconds: 0,
             run_as: Some(run_as.into()),
             limit_ms: None,
             lost_after_ms: 1,
             sealed: None,
-            task: Operation::Ping,
+            requires: Default::default(),
+            operation: Operation::Ping,
         };
         spec.encode()
     }
@@ -166,13 +177,13 @@ mod tests {
     #[test]
     fn a_grant_holds_for_its_job_hosts_epoch_and_time_only() {
         let (job, host) = (spec("deploy"), HostId(7));
-        let grant = Grant::new(0, 2, &job, &[host]);
-        assert_eq!(grant.check(GRANT_VALID_MS, 2, host, &job).unwrap().id, JobId(1));
-        assert_eq!(grant.check(0, 2, host, &spec("root")).unwrap_err(), GrantError::Altered);
-        assert_eq!(grant.check(0, 2, HostId(8), &job).unwrap_err(), GrantError::OtherHosts);
-        assert_eq!(grant.check(0, 3, host, &job).unwrap_err(), GrantError::OldEpoch);
+        let grant = Grant::new(START, 2, &job, &[host]);
+        assert_eq!(grant.check(EXPIRY, 2, host, &job).unwrap().id, JobId(1));
+        assert_eq!(grant.check(START, 2, host, &spec("root")).unwrap_err(), GrantError::Altered);
+        assert_eq!(grant.check(START, 2, HostId(8), &job).unwrap_err(), GrantError::OtherHosts);
+        assert_eq!(grant.check(START, 3, host, &job).unwrap_err(), GrantError::OldEpoch);
         assert_eq!(
-            grant.check(GRANT_VALID_MS + 9000, 2, host, &job).unwrap_err(),
+            grant.check(EXPIRY.plus_ms(9000), 2, host, &job).unwrap_err(),
             GrantError::Expired(9)
         );
     }
@@ -180,10 +191,10 @@ mod tests {
     #[test]
     fn a_ticket_holds_for_its_job_holder_and_time_only() {
         let (job, key) = (JobId(1), Key::new([1; 32]));
-        let ticket = Ticket::new(0, job, key);
-        assert_eq!(ticket.check(0, job, key), Ok(()));
-        assert_eq!(ticket.check(0, JobId(2), key), Err(GrantError::NotTheHolder));
-        assert_eq!(ticket.check(0, job, Key::new([2; 32])), Err(GrantError::NotTheHolder));
-        assert_eq!(ticket.check(GRANT_VALID_MS + 1000, job, key), Err(GrantError::Expired(1)));
+        let ticket = Ticket::new(START, job, key);
+        assert_eq!(ticket.check(START, job, key), Ok(()));
+        assert_eq!(ticket.check(START, JobId(2), key), Err(GrantError::NotTheHolder));
+        assert_eq!(ticket.check(START, job, Key::new([2; 32])), Err(GrantError::NotTheHolder));
+        assert_eq!(ticket.check(EXPIRY.plus_ms(1000), job, key), Err(GrantError::Expired(1)));
     }
 }

@@ -9,7 +9,7 @@ pub const JOURNAL_PAGE_PURPOSE: &str = "covey journal 1";
 /// One page of a journal, which the host signs with its key.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JournalPage {
-    /// That of the request, so that no older page can stand in for this one.
+    /// The id of the request, so that no older page can stand in for this one.
     pub id: u64,
     pub host: HostId,
     /// The host may have forgotten any job up to this one.
@@ -18,35 +18,82 @@ pub struct JournalPage {
     pub entries: Vec<JournalEntry>,
 }
 
-/// A job; whether the host began it; and how it ended, if the host knows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct JournalEntry(pub JobId, pub bool, pub Option<OutcomeDigest>);
-
-/// A status, an exit code, and a hash of the signal, of the output's sizes and of what landed where.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct OutcomeDigest(pub Status, pub Option<i32>, u64);
-
 impl JournalPage {
     /// How many jobs a journal keeps at least. Older ones fall behind its horizon.
     pub const REMEMBERED: usize = 1000;
-    /// They fit a frame.
+    /// This many entries fit in a frame.
     pub const MAX_ENTRIES: usize = 1000;
 }
 
+/// What a host knows of one job. It is sent as an array, since field names would not fit in a frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "EntryArray", into = "EntryArray")]
+pub struct JournalEntry {
+    pub job: JobId,
+    /// False for a job that the host only refused.
+    pub has_begun: bool,
+    /// How the job ended, if the host knows.
+    pub outcome: Option<OutcomeDigest>,
+}
+
+type EntryArray = (JobId, bool, Option<OutcomeDigest>);
+
+impl From<EntryArray> for JournalEntry {
+    fn from((job, has_begun, outcome): EntryArray) -> Self {
+        Self { job, has_begun, outcome }
+    }
+}
+
+impl From<JournalEntry> for EntryArray {
+    fn from(entry: JournalEntry) -> Self {
+        (entry.job, entry.has_begun, entry.outcome)
+    }
+}
+
+/// Enough of an [`Outcome`] to tell whether two records of it agree. It is sent as an array.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "DigestArray", into = "DigestArray")]
+pub struct OutcomeDigest {
+    pub status: Status,
+    pub exit_code: Option<i32>,
+    /// A hash of the signal, of the output's sizes and of what landed where.
+    details: u64,
+}
+
+type DigestArray = (Status, Option<i32>, u64);
+
+impl From<DigestArray> for OutcomeDigest {
+    fn from((status, exit_code, details): DigestArray) -> Self {
+        Self { status, exit_code, details }
+    }
+}
+
+impl From<OutcomeDigest> for DigestArray {
+    fn from(digest: OutcomeDigest) -> Self {
+        (digest.status, digest.exit_code, digest.details)
+    }
+}
+
 impl OutcomeDigest {
-    /// Of an outcome that has been made plain, as the master stores it.
+    /// `outcome` must have been through [`Outcome::made_plain`], as the master's stored copy has.
     pub fn of(outcome: &Outcome) -> Self {
-        let rest = (outcome.signal, outcome.output_bytes(), &outcome.blake3, &outcome.path);
+        let details = (outcome.signal, outcome.output_bytes(), &outcome.blake3, &outcome.path);
         let mut hash = [0; 8];
-        hash.copy_from_slice(&blake3::hash(&covey_types::cbor::encode(&rest)).as_bytes()[..8]);
-        Self(outcome.status, outcome.exit_code, u64::from_be_bytes(hash))
+        hash.copy_from_slice(&blake3::hash(&covey_types::cbor::encode(&details)).as_bytes()[..8]);
+        Self {
+            status: outcome.status,
+            exit_code: outcome.exit_code,
+            details: u64::from_be_bytes(hash),
+        }
     }
 }
 
 impl std::fmt::Display for OutcomeDigest {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}", self.0)?;
-        self.1.filter(|&code| code != 0).map_or(Ok(()), |code| write!(f, " with code {code}"))
+        match self.exit_code {
+            None | Some(0) => write!(f, "{}", self.status),
+            Some(code) => write!(f, "{} with code {code}", self.status),
+        }
     }
 }
 
@@ -59,11 +106,12 @@ mod tests {
 
     #[test]
     fn the_largest_page_fits_a_frame() {
-        let entry = JournalEntry(
-            JobId(1),
-            true,
-            Some(OutcomeDigest(Status::Unreachable, Some(i32::MIN), u64::MAX)),
-        );
+        let digest = OutcomeDigest {
+            status: Status::Unreachable,
+            exit_code: Some(i32::MIN),
+            details: u64::MAX,
+        };
+        let entry = JournalEntry { job: JobId(1), has_begun: true, outcome: Some(digest) };
         assert!(encode(&vec![entry; JournalPage::MAX_ENTRIES]).len() < MAX_UP_BYTES - 1024);
     }
 }

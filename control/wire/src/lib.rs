@@ -18,7 +18,7 @@ pub use grant::{
 };
 pub use host::{Contact, Hello, Incarnation, RelayLoad};
 pub use journal::{JOURNAL_PAGE_PURPOSE, JournalEntry, JournalPage, OutcomeDigest};
-pub use limits::{MAX_DOWN_BYTES, MAX_FOLDED_HOSTS, MAX_UP_BYTES, WRAPPING_BYTES};
+pub use limits::{MAX_COALESCED_HOSTS, MAX_DOWN_BYTES, MAX_UP_BYTES, WRAPPING_BYTES};
 pub use mac::{HostSecret, HostSecrets, Mac};
 pub use messages::{Down, Up};
 pub use streams::{InputChunk, InputEnd, InputRequest, InputSource, ReadReply, ReadRequest};

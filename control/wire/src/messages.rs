@@ -1,4 +1,4 @@
-//! Every message, by its direction.
+//! Every message on a control link, by its direction.
 
 use std::collections::BTreeMap;
 
@@ -22,7 +22,7 @@ pub enum Down {
     Offer(RelayOffer),
     /// Answers [`Up::Hello`].
     Welcome {
-        /// The sender's own steady clock.
+        /// A reading of the sender's steady clock, which means something only beside its other readings.
         now_ms: u64,
     },
     /// Answers [`Up::Hello`], and ends the link.
@@ -35,12 +35,13 @@ pub enum Down {
         address: String,
     },
     Heartbeat {
+        /// A reading of the sender's steady clock.
         now_ms: u64,
     },
-    /// In place of a heartbeat, from a relay that has no way to the master.
+    /// In place of a heartbeat, from a relay that has no route to the master.
     #[serde(rename = "adrift")]
     UpstreamLost,
-    /// The relay has found its way again, and the master needs another [`Up::Hello`].
+    /// The relay has a route to the master again, and the master needs another [`Up::Hello`].
     #[serde(rename = "greet")]
     Resync,
     #[serde(rename = "place")]
@@ -52,18 +53,18 @@ pub enum Down {
         hosts: Vec<HostId>,
         frame: Bytes,
     },
-    /// An encoded [`Down`], which no relay could have made.
+    /// An encoded [`Down`], with a MAC under the host's secret, which no relay has.
     #[serde(rename = "vouched")]
     Authenticated {
         frame: Bytes,
         mac: Mac,
     },
-    /// Answers [`Up::Hello`]: say it again with this, to show that it is no recording.
+    /// Answers [`Up::Hello`]: send the hello again with this nonce, to show that it is not a replay.
     #[serde(rename = "prove")]
     Challenge {
         nonce: u64,
     },
-    /// The one that sent this hello is a copy of another host.
+    /// The agent that sent this hello is a clone of another host, and must fall silent.
     #[serde(rename = "stand_down")]
     Fence {
         #[serde(rename = "life")]
@@ -73,7 +74,7 @@ pub enum Down {
     Renew {
         within_ms: u64,
     },
-    /// This host has been revoked: neither feed it, nor take from it.
+    /// This host has been revoked: neither upload to it, nor download from it.
     #[serde(rename = "shun")]
     BanPeer {
         job: JobId,
@@ -87,19 +88,20 @@ pub enum Down {
     Echo {
         id: u64,
     },
-    /// An encoded [`covey_spec::JobSpec`] and a signed [`crate::Grant`]. It may come more than once.
+    /// An encoded [`covey_spec::JobSpec`] and a signed [`crate::Grant`]. The same start may come more than once.
     Start {
         job: JobId,
         spec: ByteBuf,
         grant: ByteBuf,
-        /// By the sender's clock, when it becomes too late to start.
+        /// When it becomes too late to start, by the sender's steady clock.
         by_ms: Option<u64>,
     },
-    /// Comes before the grant of a job that has secrets, and opens the [`Down::Sealed`] after it.
+    /// The key to a job's [`Down::Sealed`] secrets, sealed to this host. Both come just before the grant.
     Seal {
         job: JobId,
         seal: ByteBuf,
     },
+    /// A job's encrypted secrets, which are the same for all of its hosts.
     Sealed {
         job: JobId,
         body: ByteBuf,
@@ -109,7 +111,7 @@ pub enum Down {
         id: u64,
         after: JobId,
     },
-    /// More hosts to take pieces from, and the signed [`crate::Ticket`] to show them.
+    /// More hosts to download pieces from, and the signed [`crate::Ticket`] to show them.
     #[serde(rename = "feeders")]
     Uploaders {
         job: JobId,
@@ -117,7 +119,7 @@ pub enum Down {
         #[serde(rename = "feeders")]
         uploaders: Vec<Peer>,
     },
-    /// Like [`Down::Start`], for the host that is a transfer's [`covey_spec::Endpoint`]. It has no result.
+    /// Like [`Down::Start`], for the host that is a transfer's [`covey_spec::Endpoint`]. An endpoint has no result.
     #[serde(rename = "serve")]
     StartEndpoint {
         job: JobId,
@@ -127,30 +129,35 @@ pub enum Down {
     #[serde(rename = "end")]
     Endpoint {
         job: JobId,
-        order: ToEndpoint,
+        #[serde(rename = "order")]
+        message: ToEndpoint,
     },
     /// To a relay: with this signed [`crate::BridgeTicket`], stand in for the job's source.
     Bridge {
         job: JobId,
-        pass: ByteBuf,
-        order: ToEndpoint,
+        #[serde(rename = "pass")]
+        ticket: ByteBuf,
+        #[serde(rename = "order")]
+        message: ToEndpoint,
     },
-    /// End the task, and report a result even if it never began.
+    /// End the job, and report a result even if it never began.
     Cancel {
         job: JobId,
-        /// A transfer's staged bytes are of no use to a later one.
+        /// Whether to remove a transfer's staged bytes, which no later transfer can use.
         discard: bool,
     },
     /// Asks for output from the spool. [`Up::ReadReply`] answers, in the order of asking.
     Read {
         id: u64,
         job: JobId,
-        read: ReadRequest,
+        #[serde(rename = "read")]
+        request: ReadRequest,
     },
     /// Answers [`Up::InputRequest`], as soon as there is anything to give.
     Input {
         job: JobId,
-        input: InputChunk,
+        #[serde(rename = "input")]
+        chunk: InputChunk,
     },
     /// Answers [`Up::Stalled`].
     Delivered {
@@ -163,7 +170,7 @@ pub enum Down {
     Recorded {
         job: JobId,
     },
-    /// The job is over on every host: stop feeding others.
+    /// The job is over on every host: stop uploading to others.
     Release {
         job: JobId,
     },
@@ -185,16 +192,16 @@ pub enum Up {
         /// With a hello, the key of the host's link.
         key: Option<Key>,
         frame: Bytes,
-        /// It can wait behind all other messages.
+        /// Whether the frame can wait behind all other messages.
         is_bulk: bool,
     },
-    /// An encoded [`Up`], which no relay could have made.
+    /// An encoded [`Up`], with a MAC under the host's secret, which no relay has.
     #[serde(rename = "vouched")]
     Authenticated {
         frame: Bytes,
         mac: Mac,
     },
-    /// The last message under the old secret.
+    /// The host has new credentials. This is its last message under the old secret.
     Renewed {
         #[serde(rename = "edition")]
         generation: u32,
@@ -203,7 +210,7 @@ pub enum Up {
     Left,
     Echo {
         id: u64,
-        /// This host's border has QUIC.
+        /// Whether this host's border uses QUIC.
         has_quic: bool,
     },
     /// Sent while a task runs, also when nothing has changed: it shows that the task is alive.
@@ -215,11 +222,13 @@ pub enum Up {
     #[serde(rename = "end")]
     Endpoint {
         job: JobId,
-        news: FromEndpoint,
+        #[serde(rename = "news")]
+        message: FromEndpoint,
     },
     Bridge {
         job: JobId,
-        news: FromEndpoint,
+        #[serde(rename = "news")]
+        message: FromEndpoint,
     },
     /// Sent now and then, to keep what [`Up::Hello`] said fresh.
     Facts {
@@ -227,31 +236,34 @@ pub enum Up {
         facts: BTreeMap<String, String>,
         mac: Mac,
     },
-    /// A relay sends it with its facts.
+    /// A relay sends its load along with its facts.
     Load(RelayLoad),
-    /// A running task's newest output, or only word of it. The rest waits for [`Down::Read`].
+    /// A running task's newest output, or only its new size. The rest waits for [`Down::Read`].
     Output {
         job: JobId,
-        piece: OutputChunk,
+        #[serde(rename = "piece")]
+        chunk: OutputChunk,
     },
     #[serde(rename = "chunk")]
     ReadReply {
         id: u64,
-        chunk: ReadReply,
+        #[serde(rename = "chunk")]
+        reply: ReadReply,
         mac: Mac,
     },
     /// Sent again on each new link until it is answered.
     #[serde(rename = "want")]
     InputRequest {
         job: JobId,
-        want: InputRequest,
+        #[serde(rename = "want")]
+        request: InputRequest,
     },
     /// A task's spool has no room, unless it drops output that a client may need. Repeated for as long as that lasts.
     Stalled {
         job: JobId,
     },
     /// The host has refused a job that was altered, expired, replayed or not for it. The id is zero
-    /// for a forged order.
+    /// for a forged message.
     Alarm {
         job: JobId,
         reason: String,
@@ -259,7 +271,8 @@ pub enum Up {
     /// An encoded [`crate::JournalPage`], signed with the host's key.
     Journal {
         id: u64,
-        extract: ByteBuf,
+        #[serde(rename = "extract")]
+        page: ByteBuf,
         signature: ByteBuf,
     },
     /// This uploader is dead, slow or lying.
@@ -285,44 +298,77 @@ pub enum Up {
 }
 
 impl Down {
-    /// It counts only inside [`Down::Authenticated`]. Of the others, each is the relay's own, or is signed, or
-    /// can do no more harm than its loss could; and many hosts can share one.
+    /// Whether a host obeys this message only inside [`Down::Authenticated`]. A message without a MAC can
+    /// be coalesced for many hosts, but any relay on the way can forge it.
     pub fn needs_mac(&self) -> bool {
-        matches!(
-            self,
+        match self {
             Self::UplinkConfig(_)
-                | Self::RelayConfig(_)
-                | Self::Challenge { .. }
-                | Self::Recorded { .. }
-                | Self::Release { .. }
-                | Self::BanPeer { .. }
-                | Self::Fence { .. }
-                | Self::Seal { .. }
-                | Self::Journal { .. }
-                | Self::Uploaders { .. }
-                | Self::Endpoint { .. }
-                | Self::Bridge { .. }
-                | Self::Cancel { .. }
-                | Self::Read { .. }
-                | Self::Input { .. }
-                | Self::Delivered { .. }
-        )
+            | Self::RelayConfig(_)
+            | Self::Challenge { .. }
+            | Self::Fence { .. }
+            | Self::BanPeer { .. }
+            | Self::Seal { .. }
+            | Self::Journal { .. }
+            | Self::Uploaders { .. }
+            | Self::Endpoint { .. }
+            | Self::Bridge { .. }
+            | Self::Cancel { .. }
+            | Self::Read { .. }
+            | Self::Input { .. }
+            | Self::Delivered { .. }
+            | Self::Recorded { .. }
+            | Self::Release { .. } => true,
+            // The state of one link. The relay at its other end could as well close it or hold it up.
+            Self::Offer(_)
+            | Self::Welcome { .. }
+            | Self::Refused { .. }
+            | Self::Redirect { .. }
+            | Self::Heartbeat { .. }
+            | Self::UpstreamLost
+            | Self::Resync
+            | Self::Disconnect { .. } => false,
+            // Envelopes, whose contents are checked in their turn.
+            Self::For { .. } | Self::Authenticated { .. } => false,
+            // The grant is signed, and names the spec by its hash.
+            Self::Start { .. } | Self::StartEndpoint { .. } => false,
+            // Only the key in an authenticated `Seal` opens the body, and only for the granted spec.
+            Self::Sealed { .. } => false,
+            // A needless renewal or echo costs a round trip, and changes no job.
+            Self::Renew { .. } | Self::Echo { .. } => false,
+            // An unknown message is ignored.
+            Self::Unknown => false,
+        }
     }
 }
 
 impl Up {
-    /// It counts only inside [`Up::Authenticated`].
+    /// Whether the master believes this message only inside [`Up::Authenticated`].
     pub fn needs_mac(&self) -> bool {
-        matches!(
-            self,
-            Self::Result { .. }
-                | Self::InputRequest { .. }
-                | Self::Stalled { .. }
-                | Self::Output { .. }
-                | Self::Endpoint { .. }
-                | Self::Alarm { .. }
-                | Self::Renewed { .. }
-                | Self::Load(_)
-        )
+        match self {
+            Self::Renewed { .. }
+            | Self::Endpoint { .. }
+            | Self::Load(_)
+            | Self::Output { .. }
+            | Self::InputRequest { .. }
+            | Self::Stalled { .. }
+            | Self::Alarm { .. }
+            | Self::Result { .. } => true,
+            // Relays read these messages, so each has a MAC in a field of its own instead of an envelope.
+            Self::Hello(_) | Self::Facts { .. } | Self::ReadReply { .. } => false,
+            // The page is signed with the host's key.
+            Self::Journal { .. } => false,
+            // Envelopes, whose contents are checked in their turn.
+            Self::From { .. } | Self::Authenticated { .. } => false,
+            // The state of a link, which is the relay's to report.
+            Self::Heartbeat | Self::Left | Self::Echo { .. } => false,
+            // Hints about a running job. A forged one can delay or fail the job, as a relay that drops
+            // messages can, but it cannot start work or make a result `ok`.
+            Self::Progress { .. }
+            | Self::Bridge { .. }
+            | Self::ReplaceUploader { .. }
+            | Self::Starved { .. } => false,
+            // An unknown message is ignored.
+            Self::Unknown => false,
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Asking for a task's output, and for its input.
+//! Requests for a command's output, which the master sends, and for its input, which the host sends.
 
 use bytes::Bytes;
 use covey_report::Stream;
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ReadRequest {
-    /// The number of a follower that a full spool should wait for.
+    /// Identifies a client that follows the output, and that a full spool should wait for.
     pub reader: Option<u64>,
     pub stream: Stream,
     pub offset: u64,
@@ -31,7 +31,7 @@ pub enum ReadReply {
     Busy,
 }
 
-/// What a task takes from the master.
+/// What a command reads from the master.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum InputSource {
@@ -41,13 +41,16 @@ pub enum InputSource {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct InputRequest {
-    pub supply: InputSource,
+    #[serde(rename = "supply")]
+    pub source: InputSource,
     pub offset: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct InputChunk {
-    pub want: InputRequest,
+    /// The request that this chunk answers.
+    #[serde(rename = "want")]
+    pub request: InputRequest,
     pub bytes: Bytes,
     /// Present if nothing follows these bytes.
     pub end: Option<InputEnd>,
@@ -56,7 +59,8 @@ pub struct InputChunk {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum InputEnd {
-    Whole,
+    #[serde(rename = "whole")]
+    Complete,
     /// The rest will never come, for this reason.
     Cut(String),
 }

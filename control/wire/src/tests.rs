@@ -6,7 +6,7 @@ use covey_spec::{
     Endpoint, Exec, JobSecrets, JobSpec, Limits, Operation, OutputBudget, Program, Pull, Push,
     Rule, RuleAction, Runner, Script, SecretString, SecretsSummary, WriteOptions,
 };
-use covey_types::{HostId, JobId, Key};
+use covey_types::{HostId, JobId, Key, Timestamp};
 use serde_bytes::ByteBuf;
 
 use crate::tree::{
@@ -30,6 +30,7 @@ fn pinned<T: Serialize + DeserializeOwned + PartialEq + std::fmt::Debug>(value: 
 #[test]
 fn wire_bytes_are_pinned() {
     let (job, key, bytes) = (JobId(1), Key::new([9; 32]), || ByteBuf::from([1, 2]));
+    let now = Timestamp::from_ms(1);
     let mut builder = Builder::default();
     builder.push(0, b"a", Meta::default(), Item::File { size_bytes: 5, extents: None }).unwrap();
     let shape = Payload::of(builder.finish().unwrap()).unwrap().0.descriptor().clone();
@@ -38,13 +39,14 @@ fn wire_bytes_are_pinned() {
     let spec = JobSpec {
         id: job,
         flow: None,
-        created_ms: 2,
+        created_at: Timestamp::from_ms(2),
         utc_offset_seconds: -3,
         run_as: Some("u".into()),
         limit_ms: None,
         lost_after_ms: 4,
         sealed: Some(SecretsSummary { password: true, secrets: ["A".into()].into() }),
-        task: Operation::Push(Push {
+        requires: Default::default(),
+        operation: Operation::Push(Push {
             from: end.clone(),
             source: "a".into(),
             filter: filter.clone(),
@@ -70,8 +72,8 @@ fn wire_bytes_are_pinned() {
         allow_dangerous: true,
     });
     let (stream, some) = (Stream::Stderr, || Bytes::from_static(&[1, 2]));
-    let want = InputRequest { supply: InputSource::Stdin, offset: 1 };
-    let input = InputChunk { want, bytes: some(), end: Some(InputEnd::Cut("why".into())) };
+    let want = InputRequest { source: InputSource::Stdin, offset: 1 };
+    let input = InputChunk { request: want, bytes: some(), end: Some(InputEnd::Cut("why".into())) };
     let (host, addresses) = (HostId(2), || vec!["r:1".to_owned()]);
     let child = Child {
         name: "r".into(),
@@ -80,9 +82,9 @@ fn wire_bytes_are_pinned() {
         border: BorderRules::default(),
     };
     let lines = [
-        pinned(Grant::new(1, 2, &spec.encode(), &[HostId(3)])),
+        pinned(Grant::new(now, 2, &spec.encode(), &[HostId(3)])),
         pinned(spec),
-        pinned(Ticket::new(1, job, key)),
+        pinned(Ticket::new(now, job, key)),
         pinned(Down::Welcome { now_ms: 1 }),
         pinned(Down::Start { job, spec: bytes(), grant: bytes(), by_ms: Some(1) }),
         pinned(Down::Uploaders { job, ticket: bytes(), uploaders: vec![peer.clone()] }),
@@ -95,8 +97,8 @@ fn wire_bytes_are_pinned() {
         pinned(Up::Starved { job, done_bytes: 1 }),
         pinned(Up::Result { job, outcome: Outcome::ok() }),
         pinned((Down::Renew { within_ms: 1 }, Up::Renewed { generation: 2 })),
-        pinned(PayloadHello::Take { job, ticket: bytes() }),
-        pinned(PayloadHello::Feed { job, pass: None }),
+        pinned(PayloadHello::Download { job, ticket: bytes() }),
+        pinned(PayloadHello::Upload { job, ticket: None }),
         pinned(exec),
         pinned(Operation::Pull(Pull {
             source: "a".into(),
@@ -108,31 +110,31 @@ fn wire_bytes_are_pinned() {
         pinned(Down::StartEndpoint { job, spec: bytes(), grant: bytes() }),
         pinned(Down::Endpoint {
             job,
-            order: ToEndpoint::Collect { peer: peer.clone(), ip: "::1".into(), zone: "z".into() },
+            message: ToEndpoint::Collect { peer: peer.clone(), ip: "::1".into(), zone: "z".into() },
         }),
-        pinned(Up::Endpoint { job, news: FromEndpoint::Ready { shape } }),
+        pinned(Up::Endpoint { job, message: FromEndpoint::Ready { shape } }),
         pinned(Up::Endpoint {
             job,
-            news: FromEndpoint::Collected { host: HostId(2), outcome: Outcome::ok().into() },
+            message: FromEndpoint::Collected { host: HostId(2), outcome: Outcome::ok().into() },
         }),
         pinned(PayloadHello::Collect { job }),
         pinned(Down::Read {
             id: 1,
             job,
-            read: ReadRequest { reader: Some(2), stream, offset: 3, length: 4 },
+            request: ReadRequest { reader: Some(2), stream, offset: 3, length: 4 },
         }),
-        pinned(Down::Input { job, input }),
+        pinned(Down::Input { job, chunk: input }),
         pinned(Up::Facts { contact: Contact::default(), facts: BTreeMap::new(), mac: key }),
-        pinned(Up::Output { job, piece: OutputChunk { stream, offset: 1, bytes: some() } }),
-        pinned(Up::ReadReply { id: 1, chunk: ReadReply::Bytes(some()), mac: key }),
+        pinned(Up::Output { job, chunk: OutputChunk { stream, offset: 1, bytes: some() } }),
+        pinned(Up::ReadReply { id: 1, reply: ReadReply::Bytes(some()), mac: key }),
         pinned(Up::ReadReply {
             id: 1,
-            chunk: ReadReply::Gone { until: 2, reason: "why".into() },
+            reply: ReadReply::Gone { until: 2, reason: "why".into() },
             mac: key,
         }),
-        pinned(Up::InputRequest { job, want }),
+        pinned(Up::InputRequest { job, request: want }),
         pinned((Up::Stalled { job }, Down::Delivered { job, offsets: Some([1, 2]) })),
-        pinned(Grant::new(1, 2, &[], &[host]).first_granted_at(Some(3))),
+        pinned(Grant::new(now, 2, &[], &[host]).with_first_granted_at(Some(Timestamp::from_ms(3)))),
         pinned(HostSecret(key).authenticate_hello(host, Hello::default())),
         pinned(HostSecret(key).authenticate_up(Up::Result { job, outcome: Outcome::ok() })),
         pinned(
@@ -146,13 +148,17 @@ fn wire_bytes_are_pinned() {
         }),
         pinned((
             Down::Journal { id: 1, after: job },
-            Up::Journal { id: 1, extract: bytes(), signature: bytes() },
+            Up::Journal { id: 1, page: bytes(), signature: bytes() },
         )),
         pinned(JournalPage {
             id: 1,
             host,
             horizon: job,
-            entries: vec![JournalEntry(job, true, Some(OutcomeDigest::of(&Outcome::ok())))],
+            entries: vec![JournalEntry {
+                job,
+                has_begun: true,
+                outcome: Some(OutcomeDigest::of(&Outcome::ok())),
+            }],
         }),
         pinned(Up::Alarm { job, reason: "why".into() }),
         pinned(Down::Offer(RelayOffer {
@@ -173,13 +179,13 @@ fn wire_bytes_are_pinned() {
             children: vec![child],
             rates: vec![(host, 1000)],
         })),
-        pinned(RelayAuthorization { relay: host, generation: (1, 2) }),
+        pinned(RelayAuthorization { relay: host, version: (1, 2).into() }),
         pinned([Down::UpstreamLost, Down::Resync, Down::Disconnect { host }, Down::Echo { id: 1 }]),
         pinned(Down::For { hosts: vec![host], frame: some() }),
         pinned(Up::From { hosts: vec![host], key: Some(key), frame: some(), is_bulk: false }),
         pinned([Up::Left, Up::Echo { id: 1, has_quic: true }]),
         pinned(BridgeTicket {
-            ticket: Ticket::new(1, job, key),
+            ticket: Ticket::new(now, job, key),
             source: key,
             piece_count: 3,
             listing_pieces: 1,
@@ -187,12 +193,12 @@ fn wire_bytes_are_pinned() {
         }),
         pinned(Down::Bridge {
             job,
-            pass: bytes(),
-            order: ToEndpoint::Open { crosses_border: true },
+            ticket: bytes(),
+            message: ToEndpoint::Open { crosses_border: true },
         }),
-        pinned((ToEndpoint::Supply(peer), FromEndpoint::Alive)),
-        pinned(Up::Bridge { job, news: FromEndpoint::BridgeLost { host, error: "why".into() } }),
-        pinned(PayloadHello::Supply { job, pass: Some(bytes()) }),
+        pinned((ToEndpoint::UploadToBridge(peer), FromEndpoint::Alive)),
+        pinned(Up::Bridge { job, message: FromEndpoint::BridgeLost { host, error: "why".into() } }),
+        pinned(PayloadHello::UploadToBridge { job, ticket: Some(bytes()) }),
     ];
     insta::assert_snapshot!(lines.join("\n"));
 }

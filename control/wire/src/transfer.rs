@@ -1,4 +1,4 @@
-//! What is said to and by the ends of a transfer.
+//! The messages to and from a transfer's endpoint (its source or sink) and its bridges.
 
 use covey_chunking::PayloadDescriptor;
 use covey_report::Outcome;
@@ -13,9 +13,11 @@ use serde_bytes::ByteBuf;
 #[schemars(rename = "ToEnd")]
 pub enum ToEndpoint {
     /// Dial this host and feed it.
-    Feed(Peer),
+    #[serde(rename = "feed")]
+    UploadTo(Peer),
     /// Dial this relay's bridge, and give it what it asks for.
-    Supply(Peer),
+    #[serde(rename = "supply")]
+    UploadToBridge(Peer),
     /// To a bridge: it is about to be supplied.
     Open { crosses_border: bool },
     /// Dial this host and take its files.
@@ -75,20 +77,20 @@ pub struct Peer {
 }
 
 impl Peer {
-    /// `door` is where the dialler reaches its own agent or master.
-    pub fn starting_at(self, door: &str) -> Self {
-        if self.route.is_some() { Self { address: door.into(), ..self } } else { self }
+    /// Sets the address at which a route to another zone starts: that of the dialler's own agent or master.
+    pub fn routed_from(self, own_address: &str) -> Self {
+        if self.route.is_some() { Self { address: own_address.into(), ..self } } else { self }
     }
 }
 
 impl ToEndpoint {
-    /// See [`Peer::starting_at`].
-    pub fn starting_at(self, door: &str) -> Self {
+    /// See [`Peer::routed_from`].
+    pub fn routed_from(self, own_address: &str) -> Self {
         match self {
-            Self::Feed(peer) => Self::Feed(peer.starting_at(door)),
-            Self::Supply(peer) => Self::Supply(peer.starting_at(door)),
+            Self::UploadTo(peer) => Self::UploadTo(peer.routed_from(own_address)),
+            Self::UploadToBridge(peer) => Self::UploadToBridge(peer.routed_from(own_address)),
             Self::Collect { peer, ip, zone } => {
-                Self::Collect { peer: peer.starting_at(door), ip, zone }
+                Self::Collect { peer: peer.routed_from(own_address), ip, zone }
             }
             other => other,
         }
@@ -100,11 +102,22 @@ impl ToEndpoint {
 #[serde(tag = "t", rename_all = "snake_case")]
 pub enum PayloadHello {
     /// The dialler wants pieces, and shows its signed [`crate::Ticket`].
-    Take { job: JobId, ticket: ByteBuf },
+    #[serde(rename = "take")]
+    Download { job: JobId, ticket: ByteBuf },
     /// The dialler is the source that the job names, or else a bridge with a signed [`crate::BridgeTicket`].
-    Feed { job: JobId, pass: Option<ByteBuf> },
-    /// The same, but for the bridge that is dialled, and not for that host's own copy.
-    Supply { job: JobId, pass: Option<ByteBuf> },
+    #[serde(rename = "feed")]
+    Upload {
+        job: JobId,
+        #[serde(rename = "pass")]
+        ticket: Option<ByteBuf>,
+    },
+    /// Like `Upload`, but the pieces are for the dialled relay's bridge, and not for that host's own copy.
+    #[serde(rename = "supply")]
+    UploadToBridge {
+        job: JobId,
+        #[serde(rename = "pass")]
+        ticket: Option<ByteBuf>,
+    },
     /// The dialler is the sink that the job names. The answer is a [`PayloadDescriptor`], or else an error.
     Collect { job: JobId },
 }

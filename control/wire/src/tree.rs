@@ -1,4 +1,4 @@
-//! What the master tells each host of its place in the tree.
+//! What the master tells each host of its position in the relay tree.
 
 use covey_hosts::with_port;
 use covey_types::HostId;
@@ -10,18 +10,37 @@ pub const AUTHORIZATION_PURPOSE: &str = "covey relay 1";
 /// The master's number in the tree. No host has it.
 pub const MASTER: HostId = HostId(0);
 
-/// The fleet's epoch, and the topology's version.
-pub type TreeVersion = (u64, u64);
+/// Orders the configurations of the tree, also across a restore. It is sent and stored as a pair.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(from = "(u64, u64)", into = "(u64, u64)")]
+pub struct TreeVersion {
+    /// The fleet's epoch, which a restore raises.
+    pub epoch: u64,
+    /// The version of the topology.
+    pub topology: u64,
+}
 
-/// Whom a host should link to. It keeps this on disk.
+impl From<(u64, u64)> for TreeVersion {
+    fn from((epoch, topology): (u64, u64)) -> Self {
+        Self { epoch, topology }
+    }
+}
+
+impl From<TreeVersion> for (u64, u64) {
+    fn from(version: TreeVersion) -> Self {
+        (version.epoch, version.topology)
+    }
+}
+
+/// Whom a host should link to. The host keeps this on disk.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct UplinkConfig {
     pub zone: String,
-    /// Names all the rest but the topology's version, so that a host hears only of a change. Never zero.
+    /// A hash of all else but the topology's version, so that a host hears only of a change. Never zero.
     pub digest: u32,
-    /// No appointment that is older than this counts.
+    /// The host accepts no [`RelayAuthorization`] that is older than this.
     #[serde(rename = "edition")]
-    pub generation: TreeVersion,
+    pub version: TreeVersion,
     pub upstreams: Vec<Upstream>,
     /// Present for a relay, whose link crosses its zone's border.
     pub border: Option<BorderRules>,
@@ -32,7 +51,7 @@ pub struct Upstream {
     pub host: HostId,
     pub name: String,
     pub addresses: Vec<String>,
-    /// With zero it is a last resort.
+    /// An upstream with a weight of zero is a last resort.
     pub weight: u32,
 }
 
@@ -72,25 +91,26 @@ pub struct RelayConfig {
     /// A signed [`RelayAuthorization`], to show to hosts.
     #[serde(rename = "appointment")]
     pub authorization: ByteBuf,
-    /// Its hosts have somewhere else to go, so it must show often that it is alive.
+    /// The zone has other relays that hosts can move to, so this one must send heartbeats often.
     pub has_siblings: bool,
-    /// The relays below it that wait to be dialled.
+    /// The relays below this one that wait to be dialled.
     pub children: Vec<Child>,
     /// For each relay or master across a capped border: the bytes a second that may be sent there.
     pub rates: Vec<(HostId, u64)>,
 }
 
+/// The master's signed statement that a host is a relay.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RelayAuthorization {
     pub relay: HostId,
     #[serde(rename = "edition")]
-    pub generation: TreeVersion,
+    pub version: TreeVersion,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Child {
     pub name: String,
-    /// Absent until it has enrolled.
+    /// Absent until the child has enrolled.
     pub host: Option<HostId>,
     pub addresses: Vec<String>,
     pub border: BorderRules,
@@ -99,18 +119,18 @@ pub struct Child {
 /// The first message on a control link, by which a host chooses among relays.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RelayOffer {
-    /// A master needs none.
+    /// A signed [`RelayAuthorization`]. A master needs none.
     #[serde(rename = "appointment")]
     pub authorization: Option<ByteBuf>,
-    /// It has a way to the master.
+    /// Whether the sender has a route to the master.
     pub is_attached: bool,
-    /// How many links it holds.
+    /// How many links the sender holds.
     pub load: u32,
-    /// A master's. A relay's is in its appointment.
+    /// The fleet's epoch, from a master. A relay's epoch is in its authorization.
     pub epoch: Option<u64>,
 }
 
-/// Gives the server's `HOST:PORT`.
+/// Reads a SOCKS5 proxy's URL, and returns its `HOST:PORT`.
 pub fn parse_proxy(url: &str) -> Result<String, String> {
     let address = url.strip_prefix("socks5://").or(url.strip_prefix("socks5h://"));
     let address = address

@@ -42,7 +42,7 @@ pub async fn stand_in(config: Config) -> anyhow::Result<()> {
                 }
                 UplinkEvent::Message(Down::Start { job, spec, grant, .. }) => {
                     let outcome = match check_grant(&identity, (HostId(id), 0), job, &spec, &grant) {
-                        Ok((checked, _)) if checked.task == Operation::Ping => Outcome::ok(),
+                        Ok((checked, _)) if checked.operation == Operation::Ping => Outcome::ok(),
                         _ => Outcome::not_ok(Status::Denied, "a stand-in takes only a good ping"),
                     };
                     Some(Up::Result { job, outcome })

@@ -38,7 +38,7 @@ impl Voice {
     ) -> Up {
         self.incarnation = Incarnation {
             hellos: self.incarnation.hellos + 1,
-            clock_ms: covey_base::unix_ms(),
+            sent_at: covey_base::wall_time(),
             ..self.incarnation
         };
         let (place, dialled, incarnation) =
@@ -49,11 +49,12 @@ impl Voice {
                 contact,
                 facts,
                 jobs,
-                place,
+                uplink_digest: place,
                 dialled,
                 generation: self.generation,
                 incarnation,
-                mac: Default::default(),
+                capabilities: covey_spec::Capabilities::all(),
+                ..Hello::default()
             },
         )
     }

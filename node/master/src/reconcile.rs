@@ -110,7 +110,7 @@ impl Reconciler {
                 extract.context("its answer is not signed by its key")?;
             ensure!(entries.len() <= JournalPage::MAX_ENTRIES, "its answer is too long");
             journal.horizon = journal.horizon.max(horizon.0);
-            journal.entries.extend(entries.iter().map(|&entry| (entry.0, entry)));
+            journal.entries.extend(entries.iter().map(|&entry| (entry.job, entry)));
             if entries.len() < JournalPage::MAX_ENTRIES {
                 return Ok(journal);
             }

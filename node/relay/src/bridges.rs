@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use covey_base::{steady_ms, unix_ms};
+use covey_base::steady_ms;
 use covey_swarm::{Span, Tracker};
 use covey_tree::{RelayProbe, choose};
 use covey_types::{HostId, JobId, Key, UnixMs};
@@ -153,12 +153,12 @@ impl LiveTree {
             MASTER => Key::new(self.identity.key().public().0),
             _ => self.members.get(&relay)?.key,
         };
-        let ticket = Ticket::new(unix_ms(), job, holder);
+        let ticket = Ticket::new(covey_base::wall_time(), job, holder);
         let pass = BridgeTicket { ticket, source, piece_count, listing_pieces, piece_bytes };
         let pass = self.identity.sign(BRIDGE_TICKET_PURPOSE, &pass);
         match relay {
             MASTER => self.notices.push_back(TreeEvent::ForBridge { job, pass, order }),
-            _ => self.send(relay, Down::Bridge { job, pass: pass.into(), order }),
+            _ => self.send(relay, Down::Bridge { job, ticket: pass.into(), message: order }),
         }
         Some(())
     }
@@ -189,7 +189,11 @@ impl LiveTree {
                 Uploader::Bridge(relay),
                 ToEndpoint::Open { crosses_border: !before.is_empty() },
             );
-            self.order(job, uploader, ToEndpoint::Supply(self.peer_along_links(from, relay)?));
+            self.order(
+                job,
+                uploader,
+                ToEndpoint::UploadToBridge(self.peer_along_links(from, relay)?),
+            );
         }
         Some(())
     }

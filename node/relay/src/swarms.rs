@@ -200,7 +200,7 @@ impl LiveTree {
         match what {
             Introduction::Uploaders { host, uploaders } => {
                 let holder = self.members.get(&HostId(host))?.key;
-                let ticket = Ticket::new(covey_base::unix_ms(), job, holder);
+                let ticket = Ticket::new(covey_base::wall_time(), job, holder);
                 let ticket = self.identity.sign(TICKET_PURPOSE, &ticket).into();
                 let peer = |uploader| self.peer(HostId(host), HostId(uploader));
                 let uploaders = uploaders.into_iter().filter_map(peer).collect();
@@ -208,7 +208,7 @@ impl LiveTree {
             }
             Introduction::Downloader { host } => {
                 let peer = self.peer(seed?.at(swarm)?, HostId(host))?;
-                self.order(job, seed?, ToEndpoint::Feed(peer));
+                self.order(job, seed?, ToEndpoint::UploadTo(peer));
             }
             Introduction::CutOff { host } => {
                 let error = swarm.members.get(&HostId(host))?.error.clone();

@@ -186,13 +186,13 @@ impl LiveTree {
             return self.routing_table.send(hosts, message);
         }
         for (host, member) in hosts.iter().filter_map(|it| self.members.get_key_value(it)) {
-            self.routing_table.send(&[*host], &member.secrets.own.authenticate_down(message));
+            self.routing_table.send(&[*host], &member.secrets.current.authenticate_down(message));
         }
     }
 
     fn hear(&mut self, heard: Inbound) {
         let Inbound::Message { host, message } = heard else { return self.hear_true(heard) };
-        match self.members.get(&host).map(|member| member.secrets.open_up(message)) {
+        match self.members.get(&host).map(|member| member.secrets.verify_up(message)) {
             Some(Some(message)) => self.hear_true(Inbound::Message { host, message }),
             Some(None) => {
                 let parent = self.routing_table.parent(host).unwrap_or(covey_wire::tree::MASTER);
@@ -210,7 +210,7 @@ impl LiveTree {
             Inbound::Message { host, message: Up::Starved { job, done_bytes } } => {
                 self.handle_starved(job, host, done_bytes)
             }
-            Inbound::Message { host, message: Up::Bridge { job, news } } => {
+            Inbound::Message { host, message: Up::Bridge { job, message: news } } => {
                 _ = self.hear_uploader(job, Some(host), news)
             }
             Inbound::Offline { host } => {

@@ -49,27 +49,27 @@ impl PayloadAcceptor {
         );
         let hello = hello.await.context("it said nothing")??;
         let arrival = match (hello, peer.principal) {
-            (PayloadHello::Supply { job, pass }, _) => {
+            (PayloadHello::UploadToBridge { job, ticket: pass }, _) => {
                 return self.bridges.supply(job, pass.as_ref().map(|it| &it[..]), link).await;
             }
-            (PayloadHello::Feed { job, pass: Some(pass) }, _) => {
+            (PayloadHello::Upload { job, ticket: Some(pass) }, _) => {
                 self.bridges.check(job, &pass, &link)?;
                 (job, ReceiverInput::Bridge { link: link.into() })
             }
             // The transfer compares the link's key with the one that its job names.
-            (PayloadHello::Feed { job, .. }, _) => {
+            (PayloadHello::Upload { job, .. }, _) => {
                 (job, ReceiverInput::Source { link: link.into() })
             }
             (PayloadHello::Collect { job }, _) => (job, ReceiverInput::Sink { link: link.into() }),
-            (PayloadHello::Take { job, ticket }, Principal::Host(host)) => {
+            (PayloadHello::Download { job, ticket }, Principal::Host(host)) => {
                 let ticket: Ticket =
                     self.identity.open(TICKET_PURPOSE, &ticket).context("bad ticket")?;
                 ticket
-                    .check(covey_base::unix_ms(), job, Key::new(peer.key.0))
+                    .check(covey_base::wall_time(), job, Key::new(peer.key.0))
                     .context("bad ticket")?;
                 (job, ReceiverInput::Downloader { host: HostId(host), link: link.into() })
             }
-            (PayloadHello::Take { .. }, other) => bail!("{other} is not a host"),
+            (PayloadHello::Download { .. }, other) => bail!("{other} is not a host"),
         };
         _ = self.arrivals.as_ref().context("a master is no host")?.send(arrival).await;
         Ok(())
@@ -102,7 +102,7 @@ mod tests {
         .unwrap();
 
         let ticket =
-            Ticket::new(covey_base::unix_ms(), JobId(1), Key::new(holder.key().public().0));
+            Ticket::new(covey_base::wall_time(), JobId(1), Key::new(holder.key().public().0));
         for (dialler, signer, job, admitted) in [
             (&thief, &master, JobId(1), false),
             (&holder, &master, JobId(2), false),
@@ -120,9 +120,9 @@ mod tests {
             };
             let pass = Some(signer.sign(BRIDGE_TICKET_PURPOSE, &pass).into());
             for (hello, admitted) in [
-                (PayloadHello::Take { job, ticket: signed.clone().into() }, admitted),
-                (PayloadHello::Feed { job, pass }, admitted),
-                (PayloadHello::Feed { job, pass: Some(signed.into()) }, false),
+                (PayloadHello::Download { job, ticket: signed.clone().into() }, admitted),
+                (PayloadHello::Upload { job, ticket: pass }, admitted),
+                (PayloadHello::Upload { job, ticket: Some(signed.into()) }, false),
             ] {
                 let mut link = Link::dial_host(dialler, &address, None, 1).await.unwrap();
                 frame::write(&mut link.stream, &hello).await.unwrap();

@@ -91,7 +91,7 @@ impl<S: Serve> Downloaders<S> {
         peer: Peer,
         hello: PayloadHello,
     ) -> Result<(), FromEndpoint> {
-        let is_bridge = matches!(hello, PayloadHello::Supply { .. });
+        let is_bridge = matches!(hello, PayloadHello::UploadToBridge { .. });
         let who = (peer.id, if is_bridge { DownloaderKind::Bridge } else { DownloaderKind::Host });
         let (identity, is_fed) = (identity.clone(), !is_bridge && self.feeds(peer.id));
         let open = async move { crate::dial(&identity, &peer, &hello).await };

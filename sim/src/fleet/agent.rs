@@ -120,7 +120,7 @@ impl World<'_> {
         let (now_ms, agent) = (self.now_ms(), &mut self.agents[host as usize]);
         let grant: Grant = decode(grant).expect("the master writes what agents read");
         let checked = grant.check(
-            now_ms.saturating_add_signed(skew.unwrap_or(0) * 1000),
+            covey_types::Timestamp::from_ms(now_ms.saturating_add_signed(skew.unwrap_or(0) * 1000)),
             0,
             HostId(host),
             spec,

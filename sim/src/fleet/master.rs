@@ -65,12 +65,13 @@ impl World<'_> {
             sealed: None,
             flow: None,
             id: JobId::next(None, now, 0),
-            created_ms: now,
+            created_at: covey_types::Timestamp::from_ms(now),
             utc_offset_seconds: 0,
             run_as: None,
             limit_ms: None,
             lost_after_ms: LOST_AFTER_MS,
-            task: Operation::Ping,
+            requires: Default::default(),
+            operation: Operation::Ping,
         };
         let (id, routing_table) = (spec.id, &self.master.routing_table);
         let online = Vec::from_iter(
@@ -148,7 +149,12 @@ impl World<'_> {
         let patience =
             Timeouts { wait_ms, lost_after_ms: LOST_AFTER_MS, limit_ms: None, read_only };
         let pace = Pace { fanout: self.scenario.fanout, ..Pace::default() };
-        Rollout::new(spec.created_ms, patience, pace, targets.iter().map(|&host| (host, true)))
+        Rollout::new(
+            spec.created_at.as_ms(),
+            patience,
+            pace,
+            targets.iter().map(|&host| (host, true)),
+        )
     }
 
     fn send_grants(&mut self, job: JobId, mut hosts: Vec<HostId>) {
@@ -158,7 +164,9 @@ impl World<'_> {
         for hosts in hosts.chunks(Grant::MAX_HOSTS) {
             let by_ms =
                 self.master.rollouts[&job].start_by(hosts[0]).map(|by| by.max(now + DELIVERY_MS));
-            let grant = encode(&Grant::new(now, 0, &spec, hosts)).to_vec().into();
+            let grant = encode(&Grant::new(covey_types::Timestamp::from_ms(now), 0, &spec, hosts))
+                .to_vec()
+                .into();
             self.master
                 .routing_table
                 .send(hosts, &Down::Start { job, spec: spec.clone().into(), grant, by_ms });
@@ -214,8 +222,8 @@ impl World<'_> {
                 self.drive_all(|rollout| rollout.handle_offline(now, host))
             }
             Inbound::Message { host, message: message @ Up::Authenticated { .. } } => {
-                let opened =
-                    covey_wire::HostSecrets::new(super::agent::secret_of(host.0)).open_up(message);
+                let opened = covey_wire::HostSecrets::new(super::agent::secret_of(host.0))
+                    .verify_up(message);
                 let Some(Up::Result { job, outcome }) = opened else { return };
                 self.spend(MASTER, self.scenario.costs.master / 2);
                 let is_repeat = !self.master.rollouts[&job].is_running(host);

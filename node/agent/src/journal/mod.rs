@@ -200,8 +200,11 @@ impl Journal {
         let entries = self.jobs.range(after..).filter(move |(job, _)| **job > after);
         (
             self.horizon,
-            entries
-                .map(|(&job, stage)| JournalEntry(job, self.begun.contains(&job), stage.brief())),
+            entries.map(|(&job, stage)| JournalEntry {
+                job,
+                has_begun: self.begun.contains(&job),
+                outcome: stage.brief(),
+            }),
         )
     }
 

@@ -35,7 +35,7 @@ impl Librarian {
             let serve = move || {
                 for (id, folder, what, (uplink, secret)) in requests {
                     let answer =
-                        Up::ReadReply { id, chunk: read(&folder, what), mac: Default::default() };
+                        Up::ReadReply { id, reply: read(&folder, what), mac: Default::default() };
                     _ = uplink.blocking_send(encode(&secret.authenticate_up(answer)));
                 }
             };

@@ -53,12 +53,12 @@ impl<'a> Fetch<'a> {
     pub(super) fn want(&self) -> Option<InputRequest> {
         let offset = self.hasher.count();
         (offset < self.script.size_bytes)
-            .then_some(InputRequest { supply: InputSource::Script, offset })
+            .then_some(InputRequest { source: InputSource::Script, offset })
     }
 
     /// Says whether it was the answer to [`Self::want`].
     pub(super) fn handle_input(&mut self, input: &InputChunk) -> anyhow::Result<bool> {
-        if self.want() != Some(input.want) {
+        if self.want() != Some(input.request) {
             return Ok(false);
         }
         if let Some(InputEnd::Cut(reason)) = &input.end {

@@ -42,12 +42,12 @@ impl Stdin {
 
     /// What to ask the master for, if all that has come is in the pipe.
     pub(super) fn want(&self) -> Option<InputRequest> {
-        let want = InputRequest { supply: InputSource::Stdin, offset: self.received_bytes };
+        let want = InputRequest { source: InputSource::Stdin, offset: self.received_bytes };
         (self.unwritten.is_empty() && self.end.is_none()).then_some(want)
     }
 
     /// An answer may come twice, or to an old question.
-    pub(super) fn handle_input(&mut self, InputChunk { want, bytes, end }: InputChunk) {
+    pub(super) fn handle_input(&mut self, InputChunk { request: want, bytes, end }: InputChunk) {
         if self.want() == Some(want) {
             self.received_bytes += bytes.len() as u64;
             if matches!(end, Some(InputEnd::Cut(_))) {
@@ -106,7 +106,7 @@ impl Stdin {
     }
 
     fn close_if_done(&mut self) {
-        if self.unwritten.is_empty() && self.end == Some(InputEnd::Whole) {
+        if self.unwritten.is_empty() && self.end == Some(InputEnd::Complete) {
             self.writer = None;
         }
     }

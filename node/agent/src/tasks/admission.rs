@@ -75,7 +75,12 @@ impl Tasks {
         let (status, error) = match self.check(id, spec, grant) {
             Err(error) => (Status::Denied, format!("{error:#}")),
             Ok(None) => return None,
-            Ok(Some((job, _))) if job.task == Operation::Ping => return Some(Outcome::ok()),
+            Ok(Some((job, _))) if let Some(error) = unsupported(&job) => {
+                let outcome = Outcome::failed(error).with_code(covey_report::Reason::Unsupported);
+                self.forestall(id, outcome);
+                return None;
+            }
+            Ok(Some((job, _))) if job.operation == Operation::Ping => return Some(Outcome::ok()),
             Ok(Some((job, _))) if let Err(denial) = self.check_policy(&job) => {
                 (Status::Denied, denial.to_string())
             }
@@ -90,7 +95,7 @@ impl Tasks {
                 )
             }
             // It acts as no user, and so has no password.
-            Ok(Some((job, secrets))) if job.task.is_for_upgrade() => {
+            Ok(Some((job, secrets))) if job.operation.is_for_upgrade() => {
                 self.take_part(Part::Target, &job, secrets);
                 return None;
             }
@@ -114,8 +119,10 @@ impl Tasks {
         let checked =
             check_grant(&self.identity, known, id, spec, grant).and_then(|(job, grant)| {
                 self.journal.raise_epoch(grant.epoch());
-                if let Some(ms) = grant.first_granted_ms().filter(|_| job.task != Operation::Ping) {
-                    self.journal.note_late_grant(id, ms);
+                if let Some(ms) =
+                    grant.first_granted_at().filter(|_| job.operation != Operation::Ping)
+                {
+                    self.journal.note_late_grant(id, ms.as_ms());
                 }
                 let secrets = match (&job.sealed, parcel.seal, parcel.body) {
                     (None, ..) => JobSecrets::default(),
@@ -143,7 +150,7 @@ impl Tasks {
     }
 
     fn check_policy(&self, job: &CheckedJob) -> anyhow::Result<()> {
-        match job.task.is_for_upgrade() {
+        match job.operation.is_for_upgrade() {
             true => self.policy.check_upgrade().map_err(anyhow::Error::msg),
             false => self.check_user(&job.run_as),
         }
@@ -197,7 +204,7 @@ impl Tasks {
     pub(super) fn hold_for_applicant(&mut self, message: Down) -> Option<Down> {
         let key = match message {
             Down::Uploaders { job, .. } | Down::BanPeer { job, .. } => (job, Part::Target),
-            Down::Endpoint { job, order: covey_wire::ToEndpoint::Stop } => {
+            Down::Endpoint { job, message: covey_wire::ToEndpoint::Stop } => {
                 if self.applicants.remove(&(job, Part::End)).is_some()
                     || self.ends.contains_key(&job)
                 {
@@ -233,7 +240,7 @@ impl Tasks {
         self.has_worked = true;
         // Nowhere else has it any use past its check.
         let password = secrets.password.clone().filter(|_| cfg!(windows));
-        let started = match &job.task {
+        let started = match &job.operation {
             _ if part == Part::End => return self.start_as_end(job, password),
             task if task.is_for_upgrade() && !os::CAN_UPGRADE => Err(anyhow::anyhow!(
                 "on Windows, an agent is upgraded by running the new program's `service install`"
@@ -254,6 +261,12 @@ impl Tasks {
     }
 }
 
+/// Names the first capability that the job requires and this agent lacks.
+pub(super) fn unsupported(job: &JobSpec) -> Option<String> {
+    let missing = job.requires.first_missing_from(&covey_spec::Capabilities::all())?;
+    Some(format!("covey {} on this host lacks the capability {missing}", env!("CARGO_PKG_VERSION")))
+}
+
 /// What to tell a master that has lost a result which it once had.
 pub(super) fn recall(recorded: &Option<Box<Outcome>>) -> Outcome {
     recorded
@@ -272,7 +285,7 @@ pub(crate) fn check_grant(
 ) -> anyhow::Result<(CheckedJob, Grant)> {
     let grant: Grant = identity.open(GRANT_PURPOSE, grant)?;
     ensure!(JobSpec::id_of(spec) == Some(id), "it is for another job");
-    let job = grant.check(covey_base::unix_ms(), epoch, host, spec)?;
+    let job = grant.check(covey_base::wall_time(), epoch, host, spec)?;
     Ok((job, grant))
 }
 
@@ -308,16 +321,20 @@ mod tests {
             let spec = JobSpec {
                 flow: None,
                 id,
-                created_ms: 0,
+                created_at: Default::default(),
                 utc_offset_seconds: 0,
                 run_as: None,
                 limit_ms: None,
                 lost_after_ms: 0,
                 sealed: None,
-                task: Operation::Ping,
+                requires: Default::default(),
+                operation: Operation::Ping,
             }
             .encode();
-            let grant = master.sign(GRANT_PURPOSE, &Grant::new(signed_ms, 0, &spec, &[HostId(1)]));
+            let grant = master.sign(
+                GRANT_PURPOSE,
+                &Grant::new(covey_types::Timestamp::from_ms(signed_ms), 0, &spec, &[HostId(1)]),
+            );
             tasks.start(id, &spec, &grant, None)
         };
         assert_eq!([start(JobId(1), 0), start(JobId(1), unix_ms())], [None, None]);

@@ -25,7 +25,7 @@ impl Tasks {
     pub(super) fn serve(&mut self, job: JobId, spec: &[u8], grant: &[u8]) {
         match self.ends.get(&job) {
             Some(Role::Source(_, Some(news))) => {
-                self.send(Up::Endpoint { job, news: news.clone() })
+                self.send(Up::Endpoint { job, message: news.clone() })
             }
             Some(_) => {}
             None if self.applicants.contains_key(&(job, Part::End)) => {}
@@ -52,7 +52,7 @@ impl Tasks {
 
     pub(super) fn fail_as_end(&mut self, job: JobId, error: String, is_denial: bool) {
         let error = short_error(error);
-        self.send(Up::Endpoint { job, news: FromEndpoint::Failed { error, is_denial } });
+        self.send(Up::Endpoint { job, message: FromEndpoint::Failed { error, is_denial } });
     }
 
     pub(super) fn handle_order(&mut self, job: JobId, order: ToEndpoint) {
@@ -72,12 +72,16 @@ impl Tasks {
         {
             *last = Some(news.clone());
         }
-        self.send(Up::Endpoint { job, news });
+        self.send(Up::Endpoint { job, message: news });
     }
 
     fn apply_as_end(&mut self, id: JobId, spec: &[u8], grant: &[u8]) -> anyhow::Result<()> {
         let Some((job, secrets)) = self.check(id, spec, grant)? else { return Ok(()) };
-        let user = match &job.task {
+        if let Some(error) = super::admission::unsupported(&job) {
+            self.fail_as_end(id, error, false);
+            return Ok(());
+        }
+        let user = match &job.operation {
             Operation::Push(Push { from: end, .. }) | Operation::Pull(Pull { to: end, .. })
                 if end.host == Some(self.id) =>
             {
@@ -96,7 +100,7 @@ impl Tasks {
         let (id, news) = (job.id, self.reporter.clone());
         let (tell_news, cap) = (news.clone(), self.cap.clone());
         let tell = move |word| _ = tell_news.send(TransferNews::End(id, word));
-        match &job.task {
+        match &job.operation {
             Operation::Push(Push {
                 from, source, filter, write_options, bytes_per_second, ..
             }) => {
@@ -121,7 +125,7 @@ impl Tasks {
                 tracing::info!(job = %id, "collecting into {dest:?}");
                 let collect = CollectJob {
                     id,
-                    whole: job.whole(),
+                    whole: job.outermost_id(),
                     run_as: self.run_as(&to.user, password),
                     dest: dest.parse().map_err(|error: String| anyhow!(error))?,
                     utc_offset_seconds: job.utc_offset_seconds,

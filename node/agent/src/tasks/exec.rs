@@ -48,7 +48,7 @@ impl Command {
     }
 
     pub(super) fn give(&mut self, input: InputChunk) {
-        if self.want.take_if(|want| *want == input.want).is_some() {
+        if self.want.take_if(|want| *want == input.request).is_some() {
             self.order(Order::Input(input));
         }
     }
@@ -72,7 +72,7 @@ impl Tasks {
             ("HOST", &self.name),
             ("IP", &self.ip),
             ("ZONE", &self.zone),
-            ("JOB", &job.whole().to_string()),
+            ("JOB", &job.outermost_id().to_string()),
         ];
         exec.env.extend(own.map(|(key, value)| (format!("COVEY_{key}"), value.clone())));
 
@@ -156,7 +156,7 @@ impl Tasks {
         let Some(uplink) = &self.uplink else { return };
         let answer_to = (uplink.bulk.clone(), self.voice.secret);
         if !self.librarian.ask(id, spool::job_folder(&self.data, job), read, answer_to) {
-            self.send(Up::ReadReply { id, chunk: ReadReply::Busy, mac: Default::default() });
+            self.send(Up::ReadReply { id, reply: ReadReply::Busy, mac: Default::default() });
         }
     }
 
@@ -164,12 +164,12 @@ impl Tasks {
     pub(super) fn repeat_commands(&mut self) {
         let outputs = self.tails.iter().flat_map(|(&job, tails)| {
             let pieces = Stream::BOTH.into_iter().flat_map(|it| tails[it as usize].pieces(it));
-            pieces.map(move |piece| Up::Output { job, piece })
+            pieces.map(move |piece| Up::Output { job, chunk: piece })
         });
         let wants = self
             .commands
             .iter()
-            .filter_map(|(&job, it)| Some(Up::InputRequest { job, want: it.want? }));
+            .filter_map(|(&job, it)| Some(Up::InputRequest { job, request: it.want? }));
         Vec::from_iter(outputs.chain(wants)).into_iter().for_each(|message| self.send(message));
     }
 
@@ -196,7 +196,7 @@ impl Tasks {
             Report::Output(piece) => self.pass_on(job, piece),
             Report::Want(want) => {
                 self.commands.entry(job).and_modify(|command| command.want = Some(want));
-                self.send(Up::InputRequest { job, want });
+                self.send(Up::InputRequest { job, request: want });
             }
             Report::Stalled => self.send(Up::Stalled { job }),
             Report::Ended { outcome, reusable } => {
@@ -244,7 +244,7 @@ impl Tasks {
     fn pass_on(&mut self, job: JobId, piece: OutputChunk) {
         let tail = &mut self.tails.entry(job).or_default()[piece.stream as usize];
         tail.absorb(piece.offset, &piece.bytes, OutputBudget::MAX_TAIL_BYTES);
-        self.send(Up::Output { job, piece });
+        self.send(Up::Output { job, chunk: piece });
     }
 
     fn end_command(&mut self, job: JobId, stage: Stage, reusable: bool) {

@@ -312,22 +312,22 @@ impl Tasks {
             Down::Uploaders { job, ticket, uploaders } => {
                 if let Some(transfer) = self.transfers.get(&job) {
                     let uploaders =
-                        uploaders.into_iter().map(|it| it.starting_at(&self.reach.door)).collect();
+                        uploaders.into_iter().map(|it| it.routed_from(&self.reach.door)).collect();
                     transfer
                         .offer(ReceiverInput::Uploaders { ticket: ticket.into_vec(), uploaders });
                 }
             }
             Down::StartEndpoint { job, spec, grant } => self.serve(job, &spec, &grant),
-            Down::Endpoint { job, order } => {
-                self.handle_order(job, order.starting_at(&self.reach.door))
+            Down::Endpoint { job, message: order } => {
+                self.handle_order(job, order.routed_from(&self.reach.door))
             }
-            Down::Bridge { job, pass, order } => {
+            Down::Bridge { job, ticket: pass, message: order } => {
                 self.has_worked = true;
                 self.bridges.handle(job, pass.into_vec(), order);
             }
             Down::Cancel { job, discard } => self.cancel(job, discard),
-            Down::Read { id, job, read } => self.handle_read(id, job, read),
-            Down::Input { job, input } => {
+            Down::Read { id, job, request: read } => self.handle_read(id, job, read),
+            Down::Input { job, chunk: input } => {
                 self.commands.entry(job).and_modify(|command| command.give(input));
             }
             Down::Delivered { job, offsets } => {
@@ -378,7 +378,7 @@ impl Tasks {
                 if let Some(uplink) = self.uplink.as_mut() {
                     uplink.place = place.digest;
                 }
-                self.journal.raise_epoch(place.generation.0);
+                self.journal.raise_epoch(place.version.epoch);
                 self.zone = place.zone;
             }
             // The uplink has dealt with the rest.
@@ -392,7 +392,7 @@ impl Tasks {
         let extract = encode(&JournalPage { id, host: self.id, horizon, entries }).to_vec();
         let signature = self.identity.key().sign(JOURNAL_PAGE_PURPOSE, &extract).into();
         self.has_worked = true;
-        self.send(Up::Journal { id, extract: extract.into(), signature });
+        self.send(Up::Journal { id, page: extract.into(), signature });
     }
 
     /// Puts this host's values in place of a path's macros.
@@ -401,8 +401,8 @@ impl Tasks {
             host: &self.name,
             ip: &self.ip,
             zone: &self.zone,
-            job: job.whole(),
-            created_ms: job.flow.map_or(job.created_ms, JobId::created_ms),
+            job: job.outermost_id(),
+            created_ms: job.flow.map_or(job.created_at.as_ms(), JobId::created_ms),
             utc_offset_seconds: job.utc_offset_seconds,
         };
         path.parse::<PathTemplate>()

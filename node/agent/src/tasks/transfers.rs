@@ -77,7 +77,7 @@ impl Tasks {
             }
             TransferNews::Receiver(_, ReceiverEvent::SourceLost | ReceiverEvent::Staging(_)) => {}
             TransferNews::End(job, news) => self.handle_end_news(job, news),
-            TransferNews::Bridge(job, news) => self.send(Up::Bridge { job, news }),
+            TransferNews::Bridge(job, news) => self.send(Up::Bridge { job, message: news }),
             TransferNews::Staging(user, path, exists) => {
                 self.leftovers.note(user.as_deref(), &path, exists)
             }

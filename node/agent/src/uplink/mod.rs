@@ -270,7 +270,7 @@ impl Keeper {
 
     async fn handle(&mut self, session: &mut Session, message: Down) {
         session.heard_at = Instant::now();
-        let Some(message) = self.secrets.open_down(message) else {
+        let Some(message) = self.secrets.verify_down(message) else {
             _ = self.events.send(UplinkEvent::Forgery).await;
             return;
         };
@@ -303,7 +303,7 @@ impl Keeper {
             Down::Heartbeat { now_ms } => self.relay.note_clock(now_ms),
             // A relay may have kept it.
             Down::UplinkConfig(place)
-                if self.place.get().is_some_and(|own| place.generation < own.generation) =>
+                if self.place.get().is_some_and(|own| place.version < own.version) =>
             {
                 return;
             }

@@ -253,18 +253,18 @@ impl Finder {
             Down::Redirect { address } if route.is_to_master() => bail!(Elsewhere(address)),
             _ => bail!("it made no offer"),
         };
-        ensure!(offer.epoch.is_none_or(|epoch| epoch >= place.generation.0), REPLACED);
+        ensure!(offer.epoch.is_none_or(|epoch| epoch >= place.version.epoch), REPLACED);
         if !route.is_to_master() {
             let signed =
                 offer.authorization.as_ref().context("it has no appointment as a relay")?;
             let it: RelayAuthorization =
                 self.identity.open(AUTHORIZATION_PURPOSE, signed).context("bad appointment")?;
             ensure!(it.relay.0 == route.way.node(), "its appointment is another's");
-            ensure!(it.generation.0 >= place.generation.0, REPLACED);
+            ensure!(it.version.epoch >= place.version.epoch, REPLACED);
             // One that is listed now may only be late in hearing of the latest topology.
             let is_listed = place.upstreams.iter().any(|upstream| upstream.host == it.relay);
             ensure!(
-                is_listed || it.generation >= place.generation,
+                is_listed || it.version >= place.version,
                 "its appointment as a relay is out of date"
             );
         }

@@ -142,7 +142,7 @@ impl End {
 async fn obey(client: &Client, path: &str, role: &mut Role) -> Result<(), ClientError> {
     let mut orders = client.lines(path).await?;
     while let Some(order) = orders.next::<ToEndpoint>().await? {
-        match (&mut *role, order.starting_at(&client.door())) {
+        match (&mut *role, order.routed_from(&client.door())) {
             (Role::Source(sender), order) => sender.handle(order),
             (Role::Sink(collector), order) => collector.handle(order),
         }

@@ -64,7 +64,7 @@ impl Master {
             tokio::select! {
                 order = orders.recv() => match order {
                     Some(ToEndpoint::Stop) => return Ok(()),
-                    Some(order) => obey(order.starting_at(&self.api_door)),
+                    Some(order) => obey(order.routed_from(&self.api_door)),
                     None => orders = attach().await?,
                 },
                 Some(word) = news.recv() => {

@@ -163,7 +163,7 @@ impl Fleet {
         let may_see = |user: &str, hosts: &[_]| {
             user == caller.name()
                 || (caller.user.can(Ability::Approve)
-                    && self.scope(caller).lacking(Ability::Approve, None, hosts).is_empty())
+                    && self.scope(caller).denied_hosts(Ability::Approve, None, hosts).is_empty())
         };
         if let Some(ProposalRecord { user, proposal, .. }) = self.proposals.get(&id) {
             let is_seen = may_see(user, &Vec::from_iter(self.hosts.keys().copied()));

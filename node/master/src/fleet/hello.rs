@@ -31,7 +31,7 @@ impl Fleet {
             return;
         }
         tracing::info!("{name} is online");
-        let Hello { contact, facts, jobs, place, dialled, generation, .. } = hello;
+        let Hello { contact, facts, jobs, uplink_digest: place, dialled, generation, .. } = hello;
         let mut member = Member {
             name,
             key,
@@ -88,7 +88,7 @@ impl Fleet {
             self.handle_facts(id, hello.contact.clone(), hello.facts.clone());
         }
         Err(match self.place_for(seat) {
-            Some(place) if place.digest != hello.place => {
+            Some(place) if place.digest != hello.uplink_digest => {
                 vec![secret.authenticate_down(&Down::UplinkConfig(place.clone()))]
             }
             place => refusal(format!(
@@ -107,7 +107,7 @@ impl Fleet {
     ) -> Result<Option<HostSecret>, Vec<Down>> {
         let secret =
             self.secret_of(host, hello.generation).ok_or(vec![Down::Renew { within_ms: 0 }])?;
-        if !secret.is_its_hello(parent, hello) {
+        if !secret.verify_hello(parent, hello) {
             self.handle_forgery(host, parent);
             return Err(Vec::new());
         }

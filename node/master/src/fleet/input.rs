@@ -99,7 +99,7 @@ impl Fleet {
     pub(super) fn handle_want(&mut self, id: JobId, host: HostId, want: InputRequest) {
         // A lost host's task may still be running, and must not wait for ever.
         let cut = |reason: String| InputChunk {
-            want,
+            request: want,
             bytes: Bytes::new(),
             end: Some(InputEnd::Cut(reason)),
         };
@@ -108,11 +108,11 @@ impl Fleet {
             job.and_then(|job| Some((job.supplies.as_mut()?, &job.record)))
         else {
             let input = cut("the job had given up on this host".into());
-            return self.tree.send(host, Down::Input { job: id, input });
+            return self.tree.send(host, Down::Input { job: id, chunk: input });
         };
-        let (file, size_bytes, end) = match (want.supply, &supplies.script, &mut supplies.stdin) {
+        let (file, size_bytes, end) = match (want.source, &supplies.script, &mut supplies.stdin) {
             (InputSource::Script, Some((file, size_bytes)), _) => {
-                (*file, *size_bytes, Some(InputEnd::Whole))
+                (*file, *size_bytes, Some(InputEnd::Complete))
             }
             (InputSource::Stdin, _, Some(stdin)) => {
                 stdin.asked.send_if_modified(|asked| {
@@ -137,12 +137,12 @@ impl Fleet {
         let input = match read {
             Ok(bytes) if bytes.len() as u64 == length => {
                 let end = end.filter(|_| want.offset + length >= size_bytes);
-                InputChunk { want, bytes: bytes.into(), end }
+                InputChunk { request: want, bytes: bytes.into(), end }
             }
             Ok(_) => cut("the master's copy is cut short".into()),
             Err(error) => cut(format!("the master cannot read its copy: {error}")),
         };
-        self.tree.send(host, Down::Input { job: id, input });
+        self.tree.send(host, Down::Input { job: id, chunk: input });
     }
 
     /// A client is there. Gives the job's input, if that is open.

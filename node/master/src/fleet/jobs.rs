@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use anyhow::Context;
-use covey_base::{frame, unix_ms};
+use covey_base::frame;
 use covey_report::{Event, OutputChunk, Paused, Status, Summary};
 use covey_rollout::{Rollout, RolloutAction, StopReason};
 use covey_spec::{JobSpec, Operation};
@@ -230,7 +230,7 @@ impl Fleet {
                     }
                     self.tree.send(host, Down::Release { job });
                     if is_over {
-                        self.tree.send(host, Down::Endpoint { job, order: ToEndpoint::Stop });
+                        self.tree.send(host, Down::Endpoint { job, message: ToEndpoint::Stop });
                     }
                 }
             }
@@ -257,7 +257,7 @@ impl Fleet {
         &mut self,
         created_ms: UnixMs,
         record: JobRecord,
-        JobSpec { task, sealed, .. }: &JobSpec,
+        JobSpec { operation: task, sealed, .. }: &JobSpec,
         plan: Plan,
     ) -> &mut Job {
         // A job from before a restart counts as having met its end.
@@ -358,8 +358,10 @@ impl Fleet {
         let (spec, soonest) = (&job.spec, steady_ms() + DELIVERY_MS);
         let by_ms = |host| job.rollout.start_by(host).map(|by| by.max(soonest));
         for hosts in hosts.chunks(Grant::MAX_HOSTS) {
-            let grant = Grant::new(unix_ms(), self.cluster_meta.epoch, spec, hosts)
-                .first_granted_at(job.late_start(hosts[0]));
+            let grant = Grant::new(covey_base::wall_time(), self.cluster_meta.epoch, spec, hosts)
+                .with_first_granted_at(
+                    job.late_start(hosts[0]).map(covey_types::Timestamp::from_ms),
+                );
             let grant = self.identity.sign(GRANT_PURPOSE, &grant);
             for hosts in hosts.chunk_by(|&one, &other| by_ms(one) == by_ms(other)) {
                 let (spec, grant) = (spec.clone(), grant.clone().into());

@@ -310,10 +310,10 @@ impl Fleet {
             Up::Progress { job, done_bytes, total_bytes } => {
                 self.handle_progress(job, host, done_bytes, total_bytes)
             }
-            Up::Endpoint { job, news } => self.hear_host(job, host, news),
-            Up::Output { job, piece } => self.handle_output(job, host, piece),
-            Up::ReadReply { id, chunk, .. } => self.reads.handle_chunk(host, id, chunk),
-            Up::InputRequest { job, want } => self.handle_want(job, host, want),
+            Up::Endpoint { job, message: news } => self.hear_host(job, host, news),
+            Up::Output { job, chunk: piece } => self.handle_output(job, host, piece),
+            Up::ReadReply { id, reply: chunk, .. } => self.reads.handle_chunk(host, id, chunk),
+            Up::InputRequest { job, request: want } => self.handle_want(job, host, want),
             Up::Stalled { job } => self.handle_stalled(job, host),
             Up::Result { job, outcome } => self.handle_result(job, host, outcome),
             // This master may well send it a job that it has run.
@@ -324,7 +324,7 @@ impl Fleet {
             }
             Up::Load(load) => self.handle_load(host, load),
             Up::Renewed { generation } => self.handle_renewed(host, generation),
-            Up::Journal { id, extract, signature } => {
+            Up::Journal { id, page: extract, signature } => {
                 self.handle_journal(host, id, (extract, signature))
             }
             Up::Echo { id, has_quic } => self.handle_echo(host, id, has_quic),

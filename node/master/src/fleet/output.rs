@@ -89,7 +89,7 @@ impl Fleet {
                 let (id, read) =
                     (self.reads.last_id, ReadRequest { reader, stream, offset, length });
                 self.reads.pending.insert(id, (now + READ_PATIENCE_MS, ask, answers.clone()));
-                self.tree.send(host, Down::Read { id, job, read });
+                self.tree.send(host, Down::Read { id, job, request: read });
             } else {
                 let since = self.offline_since.get(&host).unwrap_or(&self.started_ms);
                 _ = answers

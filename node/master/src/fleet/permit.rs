@@ -29,8 +29,8 @@ impl Fleet {
         hosts: &[HostId],
     ) -> Result<(), Failure> {
         let require = |ability, user: &Option<String>, hosts: &[HostId]| {
-            let lacking = scope.lacking(ability, user.as_deref(), hosts);
-            let how = match scope.has_as_anyone(ability, &lacking) {
+            let lacking = scope.denied_hosts(ability, user.as_deref(), hosts);
+            let how = match scope.allows_as_some_user(ability, &lacking) {
                 true => format!(" as {}", user.as_deref().unwrap_or("the agent's own user")),
                 false => String::new(),
             };
@@ -38,12 +38,12 @@ impl Fleet {
             Err(Failure::Forbidden(format!("{name} lacks the right `{ability}`{how} on {set}")))
         };
         let at_end = |ability, end: &Endpoint| require(ability, &end.user, end.host.as_slice());
-        if spec.task.is_for_upgrade() && scope.visible().is_some() {
+        if spec.operation.is_for_upgrade() && scope.visible().is_some() {
             return Err(Failure::Forbidden(format!(
                 "{name} lacks the right `admin`, which an upgrade needs"
             )));
         }
-        match &spec.task {
+        match &spec.operation {
             Operation::Exec(exec) => {
                 require(Ability::Exec, &spec.run_as, hosts)?;
                 require(

@@ -107,7 +107,7 @@ impl Fleet {
         spec.flow = step.as_ref().map(|it| it.flow.resumes.unwrap_or(it.flow.id));
         let (request, end) = (
             &JobRequest { run_as: spec.run_as.clone(), ..request.clone() },
-            spec.task.endpoint_host(),
+            spec.operation.endpoint_host(),
         );
         self.check_quota(&user, at_once).map_err(|failure| match user.limits.max_tasks {
             Some(most) if step.is_some() && at_once <= most => Failure::Busy(failure.to_string()),
@@ -151,7 +151,7 @@ impl Fleet {
         let command =
             blake3::hash(&frame::encode(&(caller.name(), kind, source, dest, run_as, rehearse)));
         step.is_none().then(|| self.take_over(command, id, &hosts));
-        let description = describe::describe(&spec.task, request);
+        let description = describe::describe(&spec.operation, request);
         let within = step.as_ref().map_or(String::new(), |it| {
             format!("step {} of the flow {}, ", it.start.step, it.flow.id)
         });
@@ -170,7 +170,7 @@ impl Fleet {
             command: (*command.as_bytes()).into(),
             patience,
             input_bytes: input_bytes.unwrap_or(0),
-            input_end: input_bytes.map(|_| InputEnd::Whole),
+            input_end: input_bytes.map(|_| InputEnd::Complete),
             is_on_master: request.on_master,
             step_of: step.map(|it| it.flow.id),
             ..JobRecord::new(
@@ -221,7 +221,7 @@ impl Fleet {
         }
         let usual = ability_for(request.kind)
             .filter(|_| !request.for_upgrade)
-            .and_then(|ability| viewer.1.usual_user(ability));
+            .and_then(|ability| viewer.1.default_user(ability));
         let request = &JobRequest {
             run_as: request.run_as.clone().or(usual.map(Into::into)),
             ..request.clone()
@@ -234,7 +234,7 @@ impl Fleet {
         }
         let (spec, patience) = specify(request, task, id, unix_ms())?;
         self.check_rights(viewer.0.name(), viewer.1, &spec, hosts)?;
-        let warnings = if let Operation::Exec(exec) = &spec.task {
+        let warnings = if let Operation::Exec(exec) = &spec.operation {
             self.check_dangers(exec)?
         } else {
             Vec::new()
@@ -262,12 +262,12 @@ impl Fleet {
         let record = record.ok_or_else(|| Failure::Invalid(format!("there is no job {old}")))?;
         let first = record.input_of.unwrap_or(old);
         let why = match (record.input_bytes, record.input_end) {
-            (bytes, Some(InputEnd::Whole))
+            (bytes, Some(InputEnd::Complete))
                 if bytes == 0 || self.state.usable_file(input_of(first))?.is_some() =>
             {
                 return Ok((first, bytes));
             }
-            (_, Some(InputEnd::Whole)) => "the master no longer has it",
+            (_, Some(InputEnd::Complete)) => "the master no longer has it",
             _ => "the master never had all of it",
         };
         Err(Failure::Invalid(format!("cannot use the input of job {old} again: {why}")))
@@ -336,7 +336,7 @@ fn for_audit(
     }
     parts.extend(answer.warnings.iter().cloned());
     if let Operation::Exec(covey_spec::Exec { program: Program::Script(script, _), .. }) =
-        &spec.task
+        &spec.operation
     {
         parts.push(format!("script {}", blake3::Hash::from(*script.blake3)));
     }
@@ -385,13 +385,14 @@ fn specify(
     };
     let spec = JobSpec {
         id,
-        created_ms: now,
+        created_at: covey_types::Timestamp::from_ms(now),
         utc_offset_seconds: request.utc_offset_seconds,
         run_as: request.run_as.clone(),
         limit_ms,
         lost_after_ms: patience.lost_after_ms,
         sealed: request.sealed.clone().filter(|it| *it != SecretsSummary::default()),
-        task,
+        requires: task.requirements(),
+        operation: task,
         flow: None,
     };
     Ok((spec, patience))

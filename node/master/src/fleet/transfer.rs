@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use covey_base::{frame, unix_ms};
+use covey_base::frame;
 use covey_chunking::PayloadDescriptor;
 use covey_report::{Event, Status, plain_text};
 use covey_rollout::StopReason;
@@ -131,7 +131,7 @@ impl Fleet {
         if let Some(host) = transfer.end.host.filter(|&host| self.tree.is_online(host)) {
             let grant = self.identity.sign(
                 GRANT_PURPOSE,
-                &Grant::new(unix_ms(), self.cluster_meta.epoch, spec, &[host]),
+                &Grant::new(covey_base::wall_time(), self.cluster_meta.epoch, spec, &[host]),
             );
             let serve = Down::StartEndpoint { job: id, spec: spec.clone(), grant: grant.into() };
             self.send_seals(id, &[host]);
@@ -143,7 +143,7 @@ impl Fleet {
     pub(super) fn order_end(&mut self, id: JobId, order: ToEndpoint) {
         let Some(transfer) = self.transfer(id) else { return };
         match transfer.end.host {
-            Some(host) => self.tree.send(host, Down::Endpoint { job: id, order }),
+            Some(host) => self.tree.send(host, Down::Endpoint { job: id, message: order }),
             None => _ = transfer.client.take_if(|client| client.try_send(order).is_err()),
         }
     }
@@ -333,7 +333,7 @@ impl Fleet {
         self.tree.describe_swarm(id, transfer.end.key, &shape);
         let mut decoded: JobSpec = frame::decode(spec)?;
         if let (Operation::Push(push), Some(plan)) =
-            (&mut decoded.task, self.state.get(UNFINISHED, id)?)
+            (&mut decoded.operation, self.state.get(UNFINISHED, id)?)
         {
             (push.shape, transfer.shape) = (Some(shape.clone()), Some(shape));
             *spec = decoded.encode().into();

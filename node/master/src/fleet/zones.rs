@@ -265,7 +265,11 @@ impl Fleet {
             ..UplinkConfig::default()
         };
         let [a, b, c, d, ..] = *blake3::hash(&encode(&(&place, generation.0))).as_bytes();
-        UplinkConfig { digest: u32::from_le_bytes([a, b, c, d]).max(1), generation, ..place }
+        UplinkConfig {
+            digest: u32::from_le_bytes([a, b, c, d]).max(1),
+            version: generation.into(),
+            ..place
+        }
     }
 
     fn send_place(&mut self, host: HostId) {
@@ -289,7 +293,7 @@ impl Fleet {
         }
         let authorization = RelayAuthorization {
             relay: host,
-            generation: (self.cluster_meta.epoch, self.zones.record.version),
+            version: (self.cluster_meta.epoch, self.zones.record.version).into(),
         };
         let relay_config = RelayConfig {
             authorization: self.identity.sign(AUTHORIZATION_PURPOSE, &authorization).into(),

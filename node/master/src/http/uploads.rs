@@ -162,7 +162,7 @@ pub(super) async fn input(
         let (offset, mut new) = (offset + known as u64, bytes.slice(known..));
         let has_room = new.is_empty() || wait_for_room(open.asked, offset).await;
         new.truncate(if has_room { INPUT_AHEAD_BYTES as usize } else { 0 });
-        let end = (end && offset + new.len() as u64 == end_offset).then_some(InputEnd::Whole);
+        let end = (end && offset + new.len() as u64 == end_offset).then_some(InputEnd::Complete);
         let length = new.len() as u64;
         if let Err(refusal) = context.master.disk_budget.admit(length, offset + length).await {
             return discard_input(&context, id, refusal.to_string()).await;

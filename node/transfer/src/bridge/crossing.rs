@@ -135,12 +135,16 @@ impl Crossing {
     fn obey(&mut self, pass: Vec<u8>, order: ToEndpoint) -> Result<(), FromEndpoint> {
         let (job, pass) = (self.job, Some(pass.into()));
         match order {
-            ToEndpoint::Feed(peer) => {
-                self.downloaders.dial(&self.identity, peer, PayloadHello::Feed { job, pass })?
-            }
-            ToEndpoint::Supply(peer) => {
-                self.downloaders.dial(&self.identity, peer, PayloadHello::Supply { job, pass })?
-            }
+            ToEndpoint::UploadTo(peer) => self.downloaders.dial(
+                &self.identity,
+                peer,
+                PayloadHello::Upload { job, ticket: pass },
+            )?,
+            ToEndpoint::UploadToBridge(peer) => self.downloaders.dial(
+                &self.identity,
+                peer,
+                PayloadHello::UploadToBridge { job, ticket: pass },
+            )?,
             ToEndpoint::Forget { host } => self.downloaders.ban_peer(host),
             ToEndpoint::Open { crosses_border } => self.crosses_border = crosses_border,
             _ => {}

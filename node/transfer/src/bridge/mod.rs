@@ -58,7 +58,7 @@ impl Bridges {
                     Err(error) => tracing::warn!(%job, "cannot be a bridge: {error:#}"),
                 }
             }
-            let order = Input::Order { pass, order: order.starting_at(&self.0.door) };
+            let order = Input::Order { pass, order: order.routed_from(&self.0.door) };
             running.get(&job).map(|inputs| inputs.try_send(order).is_ok());
         });
     }
@@ -88,7 +88,7 @@ impl Bridges {
     fn open(&self, job: JobId, pass: &[u8], holder: Key) -> anyhow::Result<BridgeTicket> {
         let pass: BridgeTicket =
             self.0.identity.open(BRIDGE_TICKET_PURPOSE, pass).context("bad pass")?;
-        pass.ticket.check(covey_base::unix_ms(), job, holder).context("bad pass")?;
+        pass.ticket.check(covey_base::wall_time(), job, holder).context("bad pass")?;
         Ok(pass)
     }
 

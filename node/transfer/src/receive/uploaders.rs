@@ -123,7 +123,7 @@ impl Uploaders {
             if known || self.links.len() >= MAX_LINKS {
                 continue;
             }
-            let hello = PayloadHello::Take { job: self.job, ticket: ticket.to_vec().into() };
+            let hello = PayloadHello::Download { job: self.job, ticket: ticket.to_vec().into() };
             let (identity, uploader) = (self.identity.clone(), peer.clone());
             let stagger = STAGGER * turn.saturating_sub(FIRST_DIALS);
             let delay = (stagger + DIAL_DELAY * self.losses).min(MAX_DIAL_DELAY);

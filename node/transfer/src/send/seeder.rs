@@ -115,12 +115,14 @@ impl Seeder {
     fn add(&mut self, downloader: Downloader) -> Result<(), FromEndpoint> {
         let (identity, job) = (&self.hasher.identity, self.job.id);
         match downloader {
-            Downloader::Named(ToEndpoint::Feed(peer)) => {
-                self.downloaders.dial(identity, peer, PayloadHello::Feed { job, pass: None })?
+            Downloader::Named(ToEndpoint::UploadTo(peer)) => {
+                self.downloaders.dial(identity, peer, PayloadHello::Upload { job, ticket: None })?
             }
-            Downloader::Named(ToEndpoint::Supply(peer)) => {
-                self.downloaders.dial(identity, peer, PayloadHello::Supply { job, pass: None })?
-            }
+            Downloader::Named(ToEndpoint::UploadToBridge(peer)) => self.downloaders.dial(
+                identity,
+                peer,
+                PayloadHello::UploadToBridge { job, ticket: None },
+            )?,
             Downloader::Named(ToEndpoint::Forget { host }) => self.downloaders.ban_peer(host),
             Downloader::Named(_) => {}
             Downloader::Came(link) => {

@@ -157,7 +157,7 @@ impl Fleet {
                 {
                     self.check_quota(user, vetted.at_once)?;
                 }
-                survey.ends.extend(vetted.spec.task.endpoint_host());
+                survey.ends.extend(vetted.spec.operation.endpoint_host());
                 survey
                     .answer
                     .warnings
