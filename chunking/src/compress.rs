@@ -4,7 +4,7 @@ use std::time::Duration;
 
 const LEVEL: i32 = 1;
 const SAMPLE_BYTES: usize = 8 << 10;
-/// Less saved than one part in this many is not worth each host's time to expand.
+/// Compression must save one part in this many, or it is not worth each host's time to decompress.
 const MIN_SAVING: usize = 10;
 /// The most pieces that are passed over after one that would not shrink.
 const MAX_SKIP: u32 = 32;
@@ -36,21 +36,22 @@ impl Compressor {
     }
 }
 
-/// Says whether `compressed` was exactly enough to fill `bytes`.
+/// Decompresses into `bytes`. Returns whether the result filled it exactly.
 pub fn expand(compressed: &[u8], bytes: &mut [u8]) -> bool {
     expand_within(compressed, bytes) == Some(bytes.len())
 }
 
-/// Says how much of `bytes` it has filled.
+/// Decompresses into `bytes`, and returns how much of it was filled.
 pub fn expand_within(compressed: &[u8], bytes: &mut [u8]) -> Option<usize> {
     zstd::bulk::decompress_to_buffer(compressed, bytes).ok()
 }
 
-/// Decides whether one sender should compress. While that takes a small part of the time, the link
-/// is the limit, and it does. Otherwise it tries without, and keeps to whichever is faster.
+/// Decides whether one sender should compress. While compressing takes a small part of the time,
+/// the link is the limit, so the sender compresses. Otherwise it also tries without, and keeps to
+/// whichever is faster.
 #[derive(Default)]
 pub struct CompressionPolicy {
-    /// While it is not compressing: the bytes a second that compressing gave.
+    /// While the sender is not compressing: the bytes a second that compressing gave.
     to_beat: Option<f64>,
     since: Duration,
     sent_bytes: u64,
@@ -75,7 +76,9 @@ impl CompressionPolicy {
                 }
                 _ => {}
             }
-            (self.since, self.sent_bytes, self.spent) = (now, 0, Duration::ZERO);
+            self.since = now;
+            self.sent_bytes = 0;
+            self.spent = Duration::ZERO;
         }
         self.sent_bytes += bytes as u64;
         let skipped = self.skip > 0;
@@ -96,8 +99,10 @@ mod tests {
 
     #[test]
     fn text_shrinks_and_comes_back_at_its_exact_size_only() {
-        let (mut compressor, text) = (Compressor::default(), b"some text ".repeat(10_000));
-        let (compressed, mut back) = (compressor.compress(&text).unwrap(), vec![0; text.len() + 1]);
+        let mut compressor = Compressor::default();
+        let text = b"some text ".repeat(10_000);
+        let compressed = compressor.compress(&text).unwrap();
+        let mut back = vec![0; text.len() + 1];
         assert!(!expand(&compressed, &mut back) && !expand(&compressed, &mut back[2..]));
         assert!(expand(&compressed, &mut back[1..]) && back[1..] == text);
         fastrand::Rng::with_seed(1).fill(&mut back);
@@ -106,10 +111,12 @@ mod tests {
 
     /// The share of 1 MB pieces that are tried, where one takes 3 ms to shrink to a quarter.
     fn tried(link_us_a_piece: u64, shrinks: bool) -> f64 {
-        let (mut thrift, mut now, mut tried) = (CompressionPolicy::default(), Duration::ZERO, 0);
+        let mut thrift = CompressionPolicy::default();
+        let mut now = Duration::ZERO;
+        let mut tried = 0;
         for _ in 0..10_000 {
-            let (tries, cost) =
-                (thrift.should_try(now, 1_000_000), if shrinks { 3000 } else { 20 });
+            let tries = thrift.should_try(now, 1_000_000);
+            let cost = if shrinks { 3000 } else { 20 };
             if tries {
                 thrift.handle_tried(Duration::from_micros(cost), shrinks);
                 tried += 1;

@@ -71,7 +71,7 @@ impl Anchors {
         }
     }
 
-    /// Call it once all have been added.
+    /// Readies the index for lookups, once all chunks have been added.
     pub fn sorted(mut self) -> Self {
         self.places.sort_unstable();
         self.places.shrink_to_fit();
@@ -106,8 +106,8 @@ impl Recipe {
         let chunks = Vec::from_iter(self.chunks().filter(inside));
         let place = |at: &Range<usize>| (offset + (at.start - part.start) as u64) as i64;
         let mut is_at = |(at, hash): &(Range<usize>, u64), shift: i64| {
-            let (from, bytes) =
-                (u64::try_from(place(at).saturating_add(shift)), &mut piece[at.clone()]);
+            let from = u64::try_from(place(at).saturating_add(shift));
+            let bytes = &mut piece[at.clone()];
             from.is_ok_and(|from| read(bytes, from)) && xxh3_64(bytes) == *hash
         };
         let mut found = Vec::new();
@@ -125,7 +125,8 @@ impl Recipe {
         chunks.into_iter().zip(found).filter_map(|((at, _), found)| found.map(|_| at)).collect()
     }
 
-    /// What is left of a piece of this length, once `filled`, which is in order, has been.
+    /// The ranges of a piece of this length that `filled` does not cover. `filled` must be in
+    /// order.
     pub fn missing(length: usize, filled: &[Range<usize>]) -> Vec<(u32, u32)> {
         let starts = [0].into_iter().chain(filled.iter().map(|range| range.end));
         let gaps = starts.zip(filled.iter().map(|range| range.start).chain([length]));
@@ -154,15 +155,17 @@ mod tests {
         let chunker = Chunker::for_pieces_of(PIECE as u32);
         let mut anchors = Anchors::new(chunker, total_bytes);
         chunker.chunks(old).for_each(|(at, hash)| anchors.add(hash, at.start as u64));
-        let (anchors, mut shift, mut sent) = (anchors.sorted(), 0, 0);
+        let anchors = anchors.sorted();
+        let mut shift = 0;
+        let mut sent = 0;
         let read = |bytes: &mut [u8], from: u64| {
             old.get(from as usize..from as usize + bytes.len())
                 .map(|it| bytes.copy_from_slice(it))
                 .is_some()
         };
         for (offset, wanted) in (0..).step_by(PIECE).zip(new.chunks(PIECE)) {
-            let (recipe, mut piece) =
-                (chunker.describe([wanted].into_iter()), vec![0; wanted.len()]);
+            let recipe = chunker.describe([wanted].into_iter());
+            let mut piece = vec![0; wanted.len()];
             let filled = recipe.rebuild(
                 &mut piece,
                 (0..wanted.len(), offset),

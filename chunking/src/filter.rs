@@ -17,7 +17,7 @@ const MAX_COMPILED_BYTES: usize = 2 << 20;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct FilterRules {
-    /// With any of these, only the files that match one are taken.
+    /// If there are any of these patterns, only the files that match one are taken.
     #[serde(rename = "match")]
     pub matches: Vec<String>,
     pub exclude: Vec<String>,
@@ -65,7 +65,8 @@ impl Filter {
                     .size_limit(MAX_COMPILED_BYTES)
                     .build()
             };
-            // Alone first, or a stray bracket could close the group that anchors it.
+            // Compile the pattern alone first, or a stray bracket could close the group that
+            // anchors it.
             let whole = build(text).and_then(|_| build(&format!("^(?:{text})$")));
             let hint = if text.starts_with('*') {
                 "\nit takes a regex and not a glob: write .* for *"
@@ -100,12 +101,13 @@ impl Filter {
         self.matches.is_empty() && self.excludes.is_empty()
     }
 
-    /// It names the files to take, so a folder is taken only for the sake of what is in it.
+    /// Whether the filter names the files to take, so that a folder is taken only for what is in
+    /// it.
     pub fn picks_files(&self) -> bool {
         !self.matches.is_empty()
     }
 
-    /// The caller must not look inside a folder that is not taken.
+    /// Whether the filter takes a path. The caller must not look inside a folder that is not taken.
     pub fn takes(&self, path: &[u8], is_folder: bool) -> bool {
         !self.excludes.excludes(path, is_folder)
             && (is_folder || !self.picks_files() || self.is_matched(path))

@@ -13,7 +13,7 @@ use crate::{Payload, PieceIndex};
 /// A hole is hashed in parts of at most this, which threads can share out.
 const MAX_HOLE_BYTES: u64 = 256 << 20;
 
-/// The hash of one piece. That of a large file's depends on its offset as well as its bytes.
+/// The hash of one piece. For a large file, it depends on the piece's offset as well as its bytes.
 pub type PieceHash = [u8; 32];
 
 /// The BLAKE3 hash of a whole file.
@@ -91,7 +91,8 @@ impl<'a> FileTree<'a> {
 
     /// BLAKE3 mixes each block's place into its hash, so every zero must be hashed.
     pub fn hash_hole(hole: Range<u64>) -> PieceHash {
-        let (zeros, mut hasher) = (vec![0; 256 << 10], blake3::Hasher::new());
+        let zeros = vec![0; 256 << 10];
+        let mut hasher = blake3::Hasher::new();
         hasher.set_input_offset(hole.start);
         for at in hole.clone().step_by(zeros.len()) {
             hasher.update(&zeros[..(hole.end - at).min(zeros.len() as u64) as usize]);

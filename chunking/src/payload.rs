@@ -36,7 +36,7 @@ pub struct PayloadDescriptor {
 }
 
 impl PayloadDescriptor {
-    /// For one that someone else has described.
+    /// Checks a descriptor that came from another machine.
     pub fn check(&self) -> Result<(), BadManifest> {
         let inline_fits = self.inline.as_ref().is_none_or(|bytes| bytes.len() <= MAX_INLINE_BYTES);
         let counts_fit =
@@ -52,7 +52,7 @@ impl PayloadDescriptor {
         if self.inline.is_some() { 0 } else { self.listing.piece_count() }
     }
 
-    /// Covers each entry's name, mode, size and time.
+    /// The hash of the manifest, which covers each entry's name, mode, size and time.
     pub fn listing_hash(&self) -> ByteArray<32> {
         self.listing_hash
     }
@@ -87,7 +87,7 @@ enum Slot {
 pub struct Segment {
     pub entry: EntryId,
     pub offset: u64,
-    /// Where it starts in the piece.
+    /// Where the segment starts in the piece.
     pub at: usize,
     pub length: usize,
 }
@@ -99,7 +99,7 @@ impl Segment {
 }
 
 impl Payload {
-    /// At the source. Also gives the manifest's bytes.
+    /// Divides a manifest into pieces, at the source. Also returns the manifest's bytes.
     pub fn of(manifest: Manifest) -> Result<(Self, Vec<u8>), BadLayout> {
         let bytes = manifest.encode();
         let total = manifest.ids().map(|id| manifest.data_bytes(id)).fold(0, u64::saturating_add);
@@ -111,7 +111,7 @@ impl Payload {
         ))
     }
 
-    /// At a host, from the manifest's bytes.
+    /// Rebuilds the source's division from the manifest's bytes, at a host.
     pub fn from_listing(descriptor: &PayloadDescriptor, bytes: &[u8]) -> Result<Self, BadManifest> {
         let other = || BadManifest::Malformed("it is not the one that the job names");
         if blake3::hash(bytes) != *descriptor.listing_hash {
@@ -140,7 +140,10 @@ impl Payload {
             data_bytes: 0,
         };
         let room = most.checked_sub(descriptor.listing_pieces().into())? as usize;
-        let (mut slots, mut pack, mut packed, step) = (Vec::new(), None, 0, u64::from(piece_bytes));
+        let mut slots = Vec::new();
+        let mut pack = None;
+        let mut packed = 0;
+        let step = u64::from(piece_bytes);
         for entry in manifest.ids() {
             let size = manifest.size(entry);
             if size > step {
@@ -161,7 +164,9 @@ impl Payload {
                     Some(Slot::Pack { last, length, .. })
                         if u64::from(*length) + size <= step && packed < MAX_PACKED_FILES =>
                     {
-                        (*last, *length, packed) = (entry, *length + size as u32, packed + 1);
+                        *last = entry;
+                        *length = *length + size as u32;
+                        packed = packed + 1;
                     }
                     _ => {
                         slots.extend(pack.replace(Slot::Pack {
@@ -207,7 +212,7 @@ impl Payload {
         }
     }
 
-    /// None for a piece of the manifest.
+    /// The parts of files that a piece holds. A piece of the manifest has none.
     pub fn segments(&self, piece: PieceIndex) -> Vec<Segment> {
         match self.slot(piece) {
             Some(Slot::Range { entry, offset }) => {
@@ -296,7 +301,8 @@ mod tests {
 
     #[test]
     fn only_the_right_bytes_in_the_right_place_verify() {
-        let (payload, mut piece) = (Payload::of(sample()).unwrap().0, vec![7; 32 << 10]);
+        let payload = Payload::of(sample()).unwrap().0;
+        let mut piece = vec![7; 32 << 10];
         let hash = payload.hash(1, &piece);
         assert_eq!(payload.verify(1, &piece, &hash).unwrap().bytes(), piece);
         assert_eq!(payload.verify(2, &piece, &hash).unwrap_err(), BadPiece(2));

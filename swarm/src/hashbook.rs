@@ -1,4 +1,4 @@
-//! The hashes that the source has signed, a page at a time, and its closing seal.
+//! The piece hashes that the source has signed, a page at a time, and its closing trailer.
 
 use std::ops::Range;
 use std::sync::OnceLock;
@@ -20,7 +20,8 @@ const MAX_PAGE_HASHES: u32 = 64;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Signed(#[serde(with = "serde_bytes")] pub(crate) Vec<u8>);
 
-/// What one job's source has vouched for. Entries are written once, so links share it unlocked.
+/// What one job's source has signed. Entries are written once, so links share the book without a
+/// lock.
 pub struct HashBook {
     piece_count: u32,
     page_hashes: u32,
@@ -64,9 +65,10 @@ impl HashBook {
         self.add_page(signed).expect("the source signs whole pages, with the job's key");
     }
 
-    /// Signs and keeps the seal, which has the source's last `word`. `None` while a page is missing.
-    pub fn sign_trailer(&self, key: &Keypair, word: &[u8]) -> Option<()> {
-        let payload = [self.digest()?.as_bytes(), word].concat();
+    /// Signs and keeps the trailer: a digest of all the hashes, and then `body`. `None` while a
+    /// page is missing.
+    pub fn sign_trailer(&self, key: &Keypair, body: &[u8]) -> Option<()> {
+        let payload = [self.digest()?.as_bytes(), body].concat();
         self.trailer.get_or_init(|| (payload.clone(), self.sign(key, "seal", payload)));
         Some(())
     }
@@ -115,8 +117,8 @@ impl HashBook {
         self.trailer.get().map(|(_, signed)| signed)
     }
 
-    /// The seal's word, if every page is here and they are the pages that were sealed. A source that
-    /// has restarted may have signed a page twice.
+    /// The trailer's body, if every page is here and the pages match the trailer's digest. A source
+    /// that has restarted may have signed a page twice.
     pub fn trailer_body(&self) -> Option<&[u8]> {
         self.trailer.get()?.0.strip_prefix(self.digest()?.as_bytes())
     }
@@ -132,8 +134,9 @@ impl HashBook {
 
     fn digest(&self) -> Option<blake3::Hash> {
         let mut hasher = blake3::Hasher::new();
-        (0..self.piece_count)
-            .try_for_each(|piece| self.hash(piece).map(|it| _ = hasher.update(&it)))?;
+        for piece in 0..self.piece_count {
+            hasher.update(&self.hash(piece)?);
+        }
         Some(hasher.finalize())
     }
 
@@ -190,8 +193,9 @@ mod tests {
     }
 
     #[test]
-    fn hashes_are_known_once_their_page_is_here_and_the_seal_needs_every_page() {
-        let (source, host) = (signed(b"job", &key(1)), empty(b"job", &key(1)));
+    fn hashes_are_known_once_their_page_is_here_and_the_trailer_needs_every_page() {
+        let source = signed(b"job", &key(1));
+        let host = empty(b"job", &key(1));
         host.add_trailer(source.trailer().unwrap().clone()).unwrap();
         host.add_page(source.page(1).unwrap().clone()).unwrap();
         assert_eq!([63, 64, 100].map(|piece| host.hash(piece)), [None, Some([64; 32]), None]);

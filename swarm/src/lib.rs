@@ -1,8 +1,8 @@
 //! The swarm's logic: who sends which piece to whom, and when.
 //!
-//! Payload runs one way on each link, from a *uploader* to a *downloader*, so that a request never waits
-//! behind a piece. Each host has a few uploaders and about as many downloaders, and tries to keep every
-//! one of those links busy. A *bridge* stands in for the source in another zone.
+//! Payload runs one way on each link, from an *uploader* to a *downloader*, so that a request never
+//! waits behind a piece. Each host has a few uploaders and about as many downloaders, and tries to
+//! keep every one of those links busy. A *bridge* stands in for the source in another zone.
 //! `docs/architecture.md` gives the reasons.
 
 mod bridge;
@@ -12,7 +12,7 @@ mod picker;
 mod protocol;
 mod rings;
 mod seed;
-mod service;
+mod service_time;
 mod tracker;
 mod upload;
 

@@ -61,13 +61,16 @@ impl Picker {
         skip: impl Fn(PieceIndex) -> bool,
     ) -> Option<Pick> {
         let mut rarest = [0; MAX_CANDIDATES];
-        let (mut count, mut fewest, mut choices) = (0, u8::MAX, 0);
+        let mut count = 0;
+        let mut fewest = u8::MAX;
+        let mut choices = 0;
         let candidates = newest_first(has, &self.wanted).filter(|&piece| !skip(piece));
         for piece in candidates.take(MAX_CANDIDATES) {
             choices += 1;
             let holders = self.holders[piece as usize];
             if holders < fewest {
-                (count, fewest) = (0, holders);
+                count = 0;
+                fewest = holders;
             }
             if holders == fewest {
                 rarest[count] = piece;

@@ -10,7 +10,7 @@ pub const MAX_MESSAGE_BYTES: usize = 16 << 10;
 
 /// The most requests that a downloader may have unanswered on one link.
 pub const MAX_WINDOW: usize = 64;
-/// The same for a bridge, which asks for a whole zone.
+/// The most requests that a bridge may have unanswered, since it asks for a whole zone.
 pub(crate) const MAX_BRIDGE_WINDOW: usize = 512;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,7 +32,8 @@ pub enum ToDownloader {
     },
     /// Answers the oldest request, if that was for [`Form::Recipe`].
     Recipe { piece: PieceIndex, recipe: Recipe },
-    /// The source's word that the payload was whole and unchanged, which allows the commit.
+    /// The source's signed statement that the payload was whole and unchanged, which allows the
+    /// commit.
     #[serde(rename = "seal")]
     Trailer {
         #[serde(rename = "seal")]

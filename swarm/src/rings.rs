@@ -1,7 +1,8 @@
 //! The swarm's shape: a few random rings through every host.
 //!
-//! A host's uploaders are the hosts before it, one in each ring. Every host thus feeds as many as
-//! feed it, and when one is passed over, the host before it has exactly the bandwidth to stand in.
+//! A host's uploaders are the hosts before it, one in each ring. Every host therefore has as many
+//! downloaders as uploaders, and when a host is passed over, the one before it has exactly the
+//! bandwidth to stand in.
 
 use std::collections::BTreeMap;
 
@@ -64,13 +65,13 @@ impl Rings {
         self.nodes.remove(&host);
     }
 
-    /// The other hosts of a ring, starting with the one that feeds `host`.
+    /// The other hosts of a ring, starting with the one that uploads to `host`.
     pub(crate) fn upstream(&self, host: Member, ring: usize) -> impl Iterator<Item = Member> {
         let before = move |member: &Member| Some(self.nodes.get(member)?.before[ring]);
         std::iter::successors(before(&host), before).take_while(move |&member| member != host)
     }
 
-    /// The hosts that `host` feeds, by ring.
+    /// The hosts that `host` uploads to, by ring.
     pub(crate) fn downstream(&self, host: Member) -> [Member; RINGS] {
         self.nodes[&host].after
     }
@@ -110,7 +111,7 @@ impl Rings {
         self.nodes.entry(after).and_modify(|node| node.before[ring] = before);
     }
 
-    /// In how many rings `before` feeds `after`.
+    /// In how many rings `before` uploads to `after`.
     fn links(&self, before: Member, after: Member) -> usize {
         self.nodes[&before].after.iter().filter(|&&member| member == after).count()
     }

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use covey_chunking::PieceIndex;
 
-use crate::service::{ServiceTime, rest_after};
+use crate::service_time::{ServiceTime, rest_after};
 use crate::{
     Batch, DownloaderKind, Form, LinkId, MAX_WINDOW, Request, Serve, Time, ToUploader, Upload,
     Violation,
@@ -16,8 +16,8 @@ use crate::{
 pub struct Seed {
     pub(crate) upload: Upload,
     piece_count: u32,
-    /// The manifest's pieces. Every downloader needs them before it can take any other, so they are
-    /// served to all at once.
+    /// How many pieces hold the manifest. Every downloader needs them before it can use any other,
+    /// so they are served to all at once.
     listing: u32,
     /// Pieces below this have signed hashes.
     hashed: u32,
@@ -30,7 +30,8 @@ pub struct Seed {
     pub(crate) bridges: BTreeMap<LinkId, Range<PieceIndex>>,
     pace: ServiceTime,
     has_trailer: bool,
-    /// Every piece has been offered and sealed, and may now be asked for by anyone.
+    /// Whether every piece has been offered and the trailer is signed, so that anyone may now ask
+    /// for any piece.
     open: bool,
 }
 
@@ -39,7 +40,7 @@ struct Downloader {
     link: LinkId,
     offers: Vec<PieceIndex>,
     ahead: usize,
-    /// The piece that it last took, and when.
+    /// The piece that this downloader last requested, and when.
     last: Option<(PieceIndex, Time)>,
     rest_until: Option<Time>,
 }
@@ -74,10 +75,10 @@ impl Seed {
         self.hashed = count;
         while self.offered < count.min(self.listing) {
             self.upload.handle_stored(Time::ZERO, self.offered);
-            self.upload.tell_all();
+            self.upload.announce_all();
             self.offered += 1;
         }
-        self.hand_out();
+        self.make_offers();
     }
 
     /// How many pieces have been offered to hosts.
@@ -91,8 +92,9 @@ impl Seed {
         untils.fold(self.offered.saturating_add(ahead), u32::max).min(self.piece_count)
     }
 
-    /// The time has come to check the files and seal them: every piece has been offered or, where no
-    /// one here can know that of another zone, hashed.
+    /// Whether it is time to check the files and sign the trailer: every piece has been offered.
+    /// With bridges it is enough that every piece has been hashed, since offers in other zones are
+    /// not seen here.
     pub fn wants_trailer(&self) -> bool {
         let is_bridged = !self.bridges.is_empty() && self.hashed == self.piece_count;
         !self.has_trailer && (is_bridged || self.has_offered_all())
@@ -101,11 +103,11 @@ impl Seed {
     pub fn handle_trailer(&mut self) {
         self.has_trailer = true;
         self.upload.handle_trailer();
-        self.hand_out();
+        self.make_offers();
     }
 
     /// The pieces that a host has been offered and has not answered, and the next that will be offered.
-    pub(crate) fn prospects(&self, link: LinkId) -> impl Iterator<Item = PieceIndex> {
+    pub(crate) fn next_pieces(&self, link: LinkId) -> impl Iterator<Item = PieceIndex> {
         let downloader = self.downloaders.iter().find(|downloader| downloader.link == link);
         downloader
             .into_iter()
@@ -127,7 +129,11 @@ impl Seed {
         self.offered == self.piece_count && self.returned.is_empty()
     }
 
-    fn hear_bridge(&mut self, link: LinkId, message: ToUploader) -> Result<(), Violation> {
+    fn handle_bridge_message(
+        &mut self,
+        link: LinkId,
+        message: ToUploader,
+    ) -> Result<(), Violation> {
         match message {
             ToUploader::Request(request) if request.piece < self.piece_count => {
                 self.upload.enqueue(link, request)?
@@ -139,7 +145,7 @@ impl Seed {
         Ok(())
     }
 
-    fn hand_out(&mut self) {
+    fn make_offers(&mut self) {
         let all_resting = self.downloaders.iter().all(|downloader| downloader.rest_until.is_some());
         while !self.open {
             if self.has_trailer && self.has_offered_all() {
@@ -170,7 +176,7 @@ impl Seed {
 
     /// Rests a downloader that is much slower than the others: whatever it alone held would lag.
     fn time_downloader(&mut self, now: Time, at: usize, piece: PieceIndex) {
-        let patience = self.pace.patience();
+        let timeout = self.pace.timeout();
         // When many seem slow at once, it was the source that paused.
         let resting =
             self.downloaders.iter().filter(|downloader| downloader.rest_until.is_some()).count();
@@ -178,8 +184,8 @@ impl Seed {
         let downloader = &mut self.downloaders[at];
         let Some((previous, since)) = downloader.last.replace((piece, now)) else { return };
         let took = now.saturating_sub(since);
-        self.pace.record(took.min(patience));
-        if took > patience && may_rest && downloader.rest_until.is_none() {
+        self.pace.record(took.min(timeout));
+        if took > timeout && may_rest && downloader.rest_until.is_none() {
             downloader.rest_until = Some(now + rest_after(took));
             self.returned.extend([previous, piece]);
         }
@@ -195,7 +201,7 @@ impl Serve for Seed {
             }
             DownloaderKind::Bridge => _ = self.bridges.insert(link, 0..0),
         }
-        self.hand_out();
+        self.make_offers();
     }
 
     fn handle_message(
@@ -205,8 +211,10 @@ impl Serve for Seed {
         message: ToUploader,
     ) -> Result<(), Violation> {
         let piece = match message {
-            _ if self.bridges.contains_key(&link) => return self.hear_bridge(link, message),
-            // It follows a request for the recipe, which used up the offer.
+            _ if self.bridges.contains_key(&link) => {
+                return self.handle_bridge_message(link, message);
+            }
+            // A request for ranges follows one for the recipe, which used up the offer.
             ToUploader::Request(request @ Request { form: Form::Ranges(_), piece, .. })
                 if piece < self.offered =>
             {
@@ -231,11 +239,11 @@ impl Serve for Seed {
             self.upload.enqueue(link, request)?;
             self.time_downloader(now, at, piece);
         } else {
-            // One that has the pieces should not need a round trip to say so of each.
-            (downloader.ahead, downloader.last) =
-                ((downloader.ahead + 1).min(MAX_WINDOW / 2), None);
+            // A downloader that has the pieces should not need a round trip to decline each.
+            downloader.ahead = (downloader.ahead + 1).min(MAX_WINDOW / 2);
+            downloader.last = None;
         }
-        self.hand_out();
+        self.make_offers();
         Ok(())
     }
 
@@ -249,7 +257,7 @@ impl Serve for Seed {
         for downloader in self.downloaders.extract_if(.., |downloader| downloader.link == link) {
             self.returned.extend(downloader.offers);
         }
-        self.hand_out();
+        self.make_offers();
     }
 
     fn poll_timeout(&self) -> Option<Time> {
@@ -262,7 +270,7 @@ impl Serve for Seed {
                 downloader.last = None;
             }
         }
-        self.hand_out();
+        self.make_offers();
     }
 
     fn poll_batch(&mut self) -> Option<(LinkId, Batch)> {

@@ -9,7 +9,8 @@ pub type Member = u32;
 /// Hosts with equal values share a rack.
 pub type Rack = u64;
 
-/// More than [`RINGS`], so that a downloader can pass its share of the file to all that it feeds.
+/// How many hosts the source uploads to. This is more than [`RINGS`], so that each can pass its
+/// share of the file to all of its own downloaders.
 const SOURCE_DOWNLOADERS: usize = 8;
 /// Starved hosts become downloaders too, up to this many.
 const MAX_SOURCE_DOWNLOADERS: usize = 32;
@@ -20,9 +21,9 @@ const MAX_STRIKES: u8 = 3;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Introduction {
-    /// `host` should take from these, besides the uploaders that it has.
+    /// `host` should download from these, besides the uploaders that it has.
     Uploaders { host: Member, uploaders: Vec<Member> },
-    /// The source should dial `host` and feed it.
+    /// The source should dial `host` and upload to it.
     Downloader { host: Member },
     /// Neither peers nor the source can get pieces to `host`.
     CutOff { host: Member },
@@ -39,10 +40,10 @@ pub struct Tracker {
 
 #[derive(Default)]
 struct Host {
-    /// The uploaders that it has been given, and the ring of each.
+    /// The uploaders that this host has been given, and the ring of each.
     given: VecDeque<(Member, usize)>,
     strikes: u8,
-    /// What it held when it was last starved.
+    /// The bytes that this host held when it was last starved.
     starved_with_bytes: u64,
 }
 
@@ -58,7 +59,8 @@ impl Tracker {
         }
     }
 
-    /// Where the source is across a border, it feeds only the starved once any host here is complete.
+    /// A remote source is across a border. Once any host here is complete, it uploads only to
+    /// starved hosts.
     pub fn set_remote(&mut self, is_remote: bool) {
         self.is_remote = is_remote;
     }
@@ -84,7 +86,8 @@ impl Tracker {
         self.add_downloaders();
     }
 
-    /// A host has failed or gone. Those that it fed ask for another when they notice.
+    /// Removes a host that has failed or gone. Its downloaders ask for another uploader when they
+    /// notice.
     pub fn handle_leave(&mut self, host: Member) {
         self.rings.remove(host);
         self.hosts.remove(&host);
@@ -95,11 +98,13 @@ impl Tracker {
 
     /// A host holds the whole file. It goes on feeding others.
     pub fn handle_complete(&mut self, host: Member) {
-        self.complete.extend(self.hosts.contains_key(&host).then_some(host));
+        if self.hosts.contains_key(&host) {
+            self.complete.insert(host);
+        }
         self.downloaders.remove(&host);
     }
 
-    /// `host` found `uploader` dead, slow or lying. Its word changes its own uploaders only.
+    /// `host` found `uploader` dead, slow or lying. A host's report changes only its own uploaders.
     pub fn handle_replace(&mut self, host: Member, uploader: Member) {
         let Some(Host { given, .. }) = self.hosts.get(&host) else { return };
         let Some(&(_, ring)) = given.iter().find(|&&(member, _)| member == uploader) else {
@@ -112,8 +117,8 @@ impl Tracker {
 
     /// Nothing is reaching `host`, which holds `done_bytes`.
     pub fn handle_starved(&mut self, host: Member, done_bytes: u64) {
-        // While the source is feeding others, this may be a pause that peers will make good.
-        let source_feeds =
+        // While the source is uploading to others, this may be a pause that peers will make good.
+        let source_uploads =
             self.downloaders.iter().any(|downloader| self.hosts[downloader].strikes == 0);
         let Some(state) = self.hosts.get_mut(&host).filter(|_| !self.complete.contains(&host))
         else {
@@ -122,10 +127,10 @@ impl Tracker {
         if std::mem::replace(&mut state.starved_with_bytes, done_bytes) != done_bytes {
             state.strikes = 0;
         }
-        if state.strikes >= MAX_STRIKES && !source_feeds {
+        if state.strikes >= MAX_STRIKES && !source_uploads {
             return self.introductions.push_back(Introduction::CutOff { host });
         }
-        // One that failed before may be back, so an earlier uploader can be drawn again.
+        // An uploader that failed before may be back, so it can be drawn again.
         if let Some(uploader) = self.rings.random().filter(|&uploader| uploader != host) {
             state.given.retain(|&(member, _)| member != uploader);
             self.give(host, vec![(uploader, 0)]);
@@ -209,7 +214,8 @@ mod tests {
     ) -> (Tracker, Uploaders, Vec<Member>) {
         let mut tracker = Tracker::new(count.into());
         tracker.handle_join(&(0..count).map(|host| (host, rack_of(host))).collect::<Vec<_>>());
-        let (mut all, mut downloaders) = (Uploaders::new(), Vec::new());
+        let mut all = Uploaders::new();
+        let mut downloaders = Vec::new();
         while let Some(introduction) = tracker.poll_introduction() {
             match introduction {
                 Introduction::Uploaders { host, uploaders } => drop(all.insert(host, uploaders)),
@@ -221,7 +227,7 @@ mod tests {
     }
 
     #[test]
-    fn every_host_feeds_as_many_as_feed_it() {
+    fn every_host_has_as_many_downloaders_as_uploaders() {
         for count in [16, 32, 100, 1000] {
             let (_, uploaders, downloaders) = joined(count, |_| None);
             assert_eq!(downloaders.len(), SOURCE_DOWNLOADERS);
@@ -233,7 +239,7 @@ mod tests {
     }
 
     #[test]
-    fn every_host_of_a_small_swarm_takes_from_the_source() {
+    fn every_host_of_a_small_swarm_downloads_from_the_source() {
         for count in 1..=SOURCE_DOWNLOADERS as u32 {
             let (_, uploaders, downloaders) = joined(count, |_| None);
             assert_eq!(downloaders.len(), count as usize);
@@ -250,7 +256,7 @@ mod tests {
     }
 
     #[test]
-    fn a_bad_uploader_is_replaced_by_the_host_that_feeds_it() {
+    fn a_bad_uploader_is_replaced_by_the_host_that_uploads_to_it() {
         let (mut tracker, uploaders, _) = joined(1000, |_| None);
         let bad = uploaders[&0][2];
         tracker.handle_replace(0, bad);
@@ -260,7 +266,7 @@ mod tests {
     }
 
     #[test]
-    fn no_host_is_cut_off_while_the_source_feeds_another() {
+    fn no_host_is_cut_off_while_the_source_uploads_to_another() {
         let (mut tracker, ..) = joined(2, |_| None);
         for _ in 0..300 {
             tracker.handle_downloader_lost(0);

@@ -1,4 +1,4 @@
-//! The feeding half of a host: announces what it holds, and serves requests in order.
+//! The uploading half of a host: announces what it holds, and serves requests in order.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -7,7 +7,7 @@ use std::time::Duration;
 use covey_chunking::PieceIndex;
 use fixedbitset::FixedBitSet;
 
-use crate::service::ServiceTime;
+use crate::service_time::ServiceTime;
 use crate::{LinkId, MAX_BRIDGE_WINDOW, MAX_WINDOW, Request, Time, ToUploader, Violation};
 
 /// At 11 bytes a run, the worst case, this many pieces fit one message.
@@ -34,11 +34,11 @@ pub struct Batch {
 pub enum DownloaderKind {
     #[default]
     Host,
-    /// It gets every page of hashes, and asks for what it likes.
+    /// A bridge gets every page of hashes, and may ask for any piece.
     Bridge,
 }
 
-/// The feeding side of links, as a host, a bridge and the source have it.
+/// The uploading side of links, as a host, a bridge and the source have it.
 ///
 /// A link gets one [`Batch`] at a time. News gathers while it is being written, so a busy link
 /// spends no packets on it, and a downloader that never reads grows no queue.
@@ -77,12 +77,12 @@ pub struct Upload {
 struct Downloader {
     link: LinkId,
     kind: DownloaderKind,
-    told: usize,
-    /// It is to be told this far, even if no piece goes its way.
-    owed: usize,
+    announced: usize,
+    /// How many arrivals this downloader must be told of, even if no piece goes its way.
+    to_announce: usize,
     told_trailer: bool,
     told_distance: Duration,
-    /// How many pages it has been sent, once it has subscribed.
+    /// How many pages this downloader has been sent, once it has subscribed.
     told_pages: Option<u32>,
     offers: Vec<PieceIndex>,
     requests: VecDeque<Request>,
@@ -119,12 +119,13 @@ impl Upload {
         }
         match self.gap.average().filter(|_| self.arrivals.len() < self.held.len()) {
             Some(gap) => self.quiet_at = Some(now + (gap * QUIET_GAPS).min(MAX_NEWS_DELAY)),
-            None => self.tell_all(),
+            None => self.announce_all(),
         }
         let idle = self.downloaders.iter_mut().filter(|downloader| !downloader.writing);
-        if let Some(downloader) = idle.min_by_key(|downloader| downloader.told.max(downloader.owed))
+        if let Some(downloader) =
+            idle.min_by_key(|downloader| downloader.announced.max(downloader.to_announce))
         {
-            downloader.owed = self.arrivals.len();
+            downloader.to_announce = self.arrivals.len();
         }
     }
 
@@ -147,9 +148,11 @@ impl Upload {
             .map(|downloader| (downloader.link, &downloader.requests, downloader.writing))
     }
 
-    pub(crate) fn tell_all(&mut self) {
+    pub(crate) fn announce_all(&mut self) {
         self.quiet_at = None;
-        self.downloaders.iter_mut().for_each(|downloader| downloader.owed = self.arrivals.len());
+        self.downloaders
+            .iter_mut()
+            .for_each(|downloader| downloader.to_announce = self.arrivals.len());
     }
 
     pub(crate) fn offer(&mut self, link: LinkId, piece: PieceIndex) {
@@ -175,27 +178,27 @@ impl Upload {
         is_ready: impl Fn(&Request) -> bool,
     ) -> Option<(LinkId, Batch)> {
         let downloader = self.downloaders.iter_mut().find(|downloader| {
-            let pages = downloader.told_pages.is_some_and(|told| told < self.pages);
+            let pages = downloader.told_pages.is_some_and(|announced| announced < self.pages);
             let news = pages
-                || downloader.told < downloader.owed
+                || downloader.announced < downloader.to_announce
                 || downloader.told_trailer != self.has_trailer;
             let news =
                 news || downloader.told_distance != self.distance || !downloader.offers.is_empty();
             !downloader.writing && (news || downloader.requests.front().is_some_and(&is_ready))
         })?;
-        let untold = &self.arrivals[downloader.told..];
-        let untold = &untold[..untold.len().min(MAX_ANNOUNCED)];
-        downloader.told += untold.len();
+        let unannounced = &self.arrivals[downloader.announced..];
+        let unannounced = &unannounced[..unannounced.len().min(MAX_ANNOUNCED)];
+        downloader.announced += unannounced.len();
         downloader.writing = true;
-        let pages = downloader.told_pages.as_mut().map_or(0..0, |told| {
-            let first = std::mem::replace(told, self.pages.min(*told + PAGES_A_BATCH));
-            first..*told
+        let pages = downloader.told_pages.as_mut().map_or(0..0, |announced| {
+            let first = std::mem::replace(announced, self.pages.min(*announced + PAGES_A_BATCH));
+            first..*announced
         });
         let told_distance = std::mem::replace(&mut downloader.told_distance, self.distance);
         let batch = Batch {
             distance: Some(self.distance).filter(|&distance| distance != told_distance),
             pages,
-            have: runs(untold),
+            have: runs(unannounced),
             offers: std::mem::take(&mut downloader.offers),
             trailer: std::mem::replace(&mut downloader.told_trailer, self.has_trailer)
                 != self.has_trailer,
@@ -211,9 +214,15 @@ impl Upload {
 
 impl Serve for Upload {
     fn handle_downloader(&mut self, _: Time, link: LinkId, kind: DownloaderKind) {
-        let (owed, told_pages) =
-            (self.arrivals.len(), (kind == DownloaderKind::Bridge).then_some(0));
-        self.downloaders.push(Downloader { link, kind, owed, told_pages, ..Downloader::default() });
+        let to_announce = self.arrivals.len();
+        let told_pages = (kind == DownloaderKind::Bridge).then_some(0);
+        self.downloaders.push(Downloader {
+            link,
+            kind,
+            to_announce,
+            told_pages,
+            ..Downloader::default()
+        });
     }
 
     fn handle_message(
@@ -228,9 +237,9 @@ impl Serve for Upload {
             }
             ToUploader::Request(request) => Err(Violation::NotAnnounced(request.piece)),
             ToUploader::Subscribe => {
-                self.downloader(link)
-                    .into_iter()
-                    .for_each(|downloader| _ = downloader.told_pages.get_or_insert(0));
+                if let Some(downloader) = self.downloader(link) {
+                    downloader.told_pages.get_or_insert(0);
+                }
                 Ok(())
             }
             ToUploader::Decline { .. } | ToUploader::Reach { .. } | ToUploader::Unknown => Ok(()),
@@ -249,7 +258,7 @@ impl Serve for Upload {
 
     fn handle_timeout(&mut self, now: Time) {
         if self.quiet_at.is_some_and(|at| at <= now) {
-            self.tell_all();
+            self.announce_all();
         }
     }
 
@@ -301,11 +310,11 @@ mod tests {
         let mut upload = Upload::new(10);
         upload.handle_downloader(Time::ZERO, LINK, DownloaderKind::Host);
         upload.handle_stored(Time::ZERO, 4);
-        let mut ask = |piece| upload.handle_message(Time::ZERO, LINK, request(piece));
-        assert_eq!(ask(5), Err(Violation::NotAnnounced(5)));
-        assert_eq!(ask(u32::MAX), Err(Violation::NotAnnounced(u32::MAX)));
-        (0..MAX_WINDOW).for_each(|_| ask(4).unwrap());
-        assert_eq!(ask(4), Err(Violation::Flood));
+        let mut key = |piece| upload.handle_message(Time::ZERO, LINK, request(piece));
+        assert_eq!(key(5), Err(Violation::NotAnnounced(5)));
+        assert_eq!(key(u32::MAX), Err(Violation::NotAnnounced(u32::MAX)));
+        (0..MAX_WINDOW).for_each(|_| key(4).unwrap());
+        assert_eq!(key(4), Err(Violation::Flood));
     }
 
     #[test]

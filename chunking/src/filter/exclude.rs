@@ -15,11 +15,11 @@ pub(super) struct Excludes {
 }
 
 struct Rule {
-    /// As the user wrote it.
+    /// The rule as the user wrote it.
     text: String,
     /// The rule was written as `+ PATTERN`, and keeps later rules from excluding what it matches.
     is_exception: bool,
-    /// For a path with a slash before it.
+    /// Matches a path that has a slash before it.
     regex: Regex,
     /// For a pattern that starts with a slash: the top folders in which it can match.
     top_folders: Option<Glob>,

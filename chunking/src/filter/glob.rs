@@ -40,7 +40,8 @@ pub(super) fn parse(pattern: &str) -> Result<Vec<Token>, String> {
     if !pattern.contains(['*', '?', '[']) {
         return Ok(pattern.bytes().map(Token::Byte).collect());
     }
-    let (mut tokens, mut rest) = (Vec::new(), pattern.as_bytes());
+    let mut tokens = Vec::new();
+    let mut rest = pattern.as_bytes();
     while let Some(byte) = take(&mut rest) {
         tokens.push(match byte {
             b'\\' => Token::Byte(take(&mut rest).ok_or(LONE_BACKSLASH)?),

@@ -21,7 +21,8 @@ struct Record<'a> {
 
 impl Manifest {
     pub fn encode(&self) -> Vec<u8> {
-        let (mut bytes, mut ends) = (vec![VERSION], Vec::new());
+        let mut bytes = vec![VERSION];
+        let mut ends = Vec::new();
         for id in self.ids() {
             let entry = self.entry(id);
             while ends.pop_if(|end| *end <= id).is_some() {}
@@ -46,8 +47,8 @@ impl Manifest {
 
     pub fn decode(bytes: &[u8]) -> Result<Self, BadManifest> {
         let newer = BadManifest::Malformed("it is from a newer covey");
-        let (mut rest, mut builder) =
-            (bytes.strip_prefix(&[VERSION]).ok_or(newer)?, Builder::default());
+        let mut rest = bytes.strip_prefix(&[VERSION]).ok_or(newer)?;
+        let mut builder = Builder::default();
         while !rest.is_empty() {
             let (Record { depth, name, meta, item }, after) =
                 postcard::take_from_bytes(rest).map_err(|_| BadManifest::Malformed("a record"))?;

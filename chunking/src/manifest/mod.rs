@@ -44,7 +44,7 @@ pub struct Meta {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    /// Its contents are the entries up to `end`.
+    /// A folder, whose contents are the entries up to `end`.
     Folder {
         end: EntryId,
     },
@@ -72,7 +72,7 @@ pub enum Skip {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Item<'a> {
     Folder,
-    /// With `extents`, all else of the file is holes.
+    /// A file. If it has `extents`, the rest of it is holes.
     File {
         size_bytes: u64,
         #[serde(deserialize_with = "codec::bounded_extents")]
@@ -97,7 +97,7 @@ pub enum BadManifest {
 }
 
 impl Manifest {
-    /// A sparse file's extents count too.
+    /// The most entries in a manifest. Each extent of a sparse file counts as one too.
     pub const MAX_ENTRIES: usize = 10_000_000;
     pub const MAX_BYTES: u64 = 2 << 30;
     pub const MAX_DEPTH: usize = 512;
@@ -119,19 +119,19 @@ impl Manifest {
         &self.text[name_at as usize..][..name_bytes.into()]
     }
 
-    /// Empty for anything but a symlink.
+    /// A symlink's target. Empty for any other entry.
     pub fn target(&self, id: EntryId) -> &[u8] {
         let Entry { name_at, name_bytes, kind, .. } = *self.entry(id);
         let length = if let Kind::Symlink { target_bytes } = kind { target_bytes } else { 0 };
         &self.text[name_at as usize + usize::from(name_bytes)..][..length.into()]
     }
 
-    /// Zero for anything but a file.
+    /// A file's size. Zero for any other entry.
     pub fn size(&self, id: EntryId) -> u64 {
         if let Kind::File { size_bytes } = self.entry(id).kind { size_bytes } else { 0 }
     }
 
-    /// `None` for a file without holes.
+    /// Where a sparse file has data. `None` for a file without holes.
     pub fn extents(&self, id: EntryId) -> Option<&[Range<u64>]> {
         self.extents.get(&id).map(Vec::as_slice)
     }
@@ -147,7 +147,7 @@ impl Manifest {
         if let Kind::Folder { end } = self.entry(id).kind { end } else { id + 1 }
     }
 
-    /// In the order of their names.
+    /// A folder's entries, in the order of their names.
     pub fn children(&self, folder: EntryId) -> impl Iterator<Item = EntryId> {
         let end = self.after(folder);
         let within = move |id: EntryId| (id < end).then_some(id);
@@ -162,7 +162,7 @@ impl Manifest {
         lineage
     }
 
-    /// From the root, whose own path is empty.
+    /// An entry's path from the root, whose own path is empty.
     pub fn path(&self, id: EntryId) -> Vec<u8> {
         Vec::from_iter(self.lineage(id).into_iter().map(|id| self.name(id))).join(&b'/')
     }

@@ -11,9 +11,10 @@ pub struct Backoff {
 }
 
 impl Backoff {
-    /// Under a job's default wait of 15 s, so that a job sent just after a master's restart finds them.
+    /// The longest wait for a host. It is under a job's default wait of 15 s, so that a job sent
+    /// just after a master's restart finds its hosts.
     pub const FOR_HOSTS: Duration = Duration::from_secs(10);
-    /// Relays are few, and whole zones wait for them.
+    /// The longest wait for a relay. Relays are few, and whole zones wait for them.
     pub const FOR_RELAYS: Duration = Duration::from_secs(2);
 
     pub fn new(longest: Duration) -> Self {

@@ -10,19 +10,20 @@ use covey_types::{MonoTime, Now, Timestamp};
 const DAEMON_LIMITS: JumpLimits =
     JumpLimits { tolerance_ms: 30_000, least_hold_ms: 10_000, most_hold_ms: 60_000 };
 
-static GUARD: OnceLock<Guard> = OnceLock::new();
+static FILTERED: OnceLock<FilteredClock> = OnceLock::new();
 
-struct Guard {
+struct FilteredClock {
     uptime_ms: fn() -> u64,
     filter: Mutex<JumpFilter>,
 }
 
 /// Milliseconds since 1970, by this machine's clock. See also [`filter_clock_jumps`].
 pub fn unix_ms() -> u64 {
-    let Some(guard) = GUARD.get() else { return system_ms() };
-    let mut filter = guard.filter.lock().expect("no holder panics");
-    let (was_holding, system) = (filter.is_holding(), system_ms());
-    let now = filter.read((guard.uptime_ms)(), system);
+    let Some(clock) = FILTERED.get() else { return system_ms() };
+    let mut filter = clock.filter.lock().expect("no holder panics");
+    let was_holding = filter.is_holding();
+    let system = system_ms();
+    let now = filter.read((clock.uptime_ms)(), system);
     let is_holding = filter.is_holding();
     drop(filter);
     if is_holding && !was_holding {
@@ -59,7 +60,7 @@ pub fn now() -> Now {
 /// `uptime_ms` must go on counting while the machine is suspended, or waking would look like a jump.
 pub fn filter_clock_jumps(uptime_ms: fn() -> u64) {
     let filter = JumpFilter::new(DAEMON_LIMITS, uptime_ms(), system_ms());
-    GUARD.get_or_init(|| Guard { uptime_ms, filter: Mutex::new(filter) });
+    FILTERED.get_or_init(|| FilteredClock { uptime_ms, filter: Mutex::new(filter) });
 }
 
 fn system_ms() -> u64 {
@@ -116,7 +117,8 @@ impl JumpFilter {
             return wall_ms;
         }
         if self.former_offset_ms.is_some_and(agrees) {
-            (self.believed, self.former_offset_ms) = (Setting { since_ms: 0, ..present }, None);
+            self.believed = Setting { since_ms: 0, ..present };
+            self.former_offset_ms = None;
             return wall_ms;
         }
         let lasted_ms = doubted.since_ms.saturating_sub(self.believed.since_ms);

@@ -9,7 +9,7 @@ use tempfile::{Builder, NamedTempFile};
 
 use crate::os;
 
-/// It has the process id of the last daemon to lock it.
+/// The lock file holds the process id of the last daemon to lock it.
 const LOCK_FILE: &str = "lock";
 
 /// Creates the folder if need be, and holds it against other daemons while the file stays open.
@@ -54,13 +54,13 @@ pub fn create_private_folder(folder: &Path) -> anyhow::Result<()> {
 /// Replaces a file, durably and all at once, and gives it back open.
 pub fn replace(path: &Path, contents: &[u8], mode: u32) -> anyhow::Result<File> {
     let write = || {
-        let mut draft = AtomicFile::of(path, mode)?;
-        draft.write_all(contents).and_then(|()| draft.commit())
+        let mut temporary = AtomicFile::of(path, mode)?;
+        temporary.write_all(contents).and_then(|()| temporary.commit())
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// What will replace a file, once it is whole. Dropping it removes it.
+/// A temporary file that replaces another once it is whole. Dropping it removes it.
 pub struct AtomicFile<'a> {
     path: &'a Path,
     file: NamedTempFile,
@@ -82,10 +82,10 @@ impl<'a> AtomicFile<'a> {
     }
 }
 
-fn put_in_place<T>(mut draft: NamedTempFile<T>, path: &Path) -> io::Result<T> {
-    os::rename(draft.path(), path, folder_of(path))?;
-    draft.disable_cleanup(true);
-    Ok(draft.into_file())
+fn put_in_place<T>(mut temporary: NamedTempFile<T>, path: &Path) -> io::Result<T> {
+    os::rename(temporary.path(), path, folder_of(path))?;
+    temporary.disable_cleanup(true);
+    Ok(temporary.into_file())
 }
 
 fn folder_of(path: &Path) -> &Path {
@@ -108,7 +108,7 @@ pub fn relink(link: &Path, target: &Path) -> anyhow::Result<()> {
     make().with_context(|| format!("cannot write {}", link.display()))
 }
 
-/// What [`relink`] was given.
+/// The target that [`relink`] was given.
 pub fn read_link(link: &Path) -> io::Result<PathBuf> {
     os::read_link(link)
 }

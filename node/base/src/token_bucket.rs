@@ -32,7 +32,7 @@ impl TokenBucket {
         })
     }
 
-    /// Says when these bytes will have been paid for.
+    /// Charges for these bytes, and returns when they will have been paid for.
     pub fn charge(&self, now: Instant, bytes: usize) -> Instant {
         let cost = Duration::from_secs_f64(bytes as f64 / self.rate() as f64);
         let mut paid_at = self.paid_at.lock().expect("no holder panics");
@@ -60,8 +60,9 @@ mod tests {
 
     #[test]
     fn bytes_are_paid_for_at_the_rate_and_a_long_pause_earns_little() {
-        let (bucket, start, second) =
-            (TokenBucket::new(1000), Instant::now(), Duration::from_secs(1));
+        let bucket = TokenBucket::new(1000);
+        let start = Instant::now();
+        let second = Duration::from_secs(1);
         assert_eq!([0, 1].map(|_| bucket.charge(start, 500)), [start + second / 2, start + second]);
         assert_eq!(bucket.charge(start + second * 60, 1000), start + second * 61 - CREDIT);
     }

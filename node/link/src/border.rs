@@ -1,7 +1,8 @@
 //! A border: one connection between relays of two zones, on which either end opens streams.
 //!
-//! It is always TCP, which shows at once when a process dies and passes any proxy. Where UDP gets
-//! through, a QUIC connection beside it carries the tunnels, since that keeps its speed under loss.
+//! A border always has a TCP connection, which shows at once when a process dies and passes any
+//! proxy. Where UDP gets through, a QUIC connection beside it carries the tunnels, since QUIC keeps
+//! its speed under loss.
 
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
@@ -14,10 +15,10 @@ use tokio::sync::{Notify, mpsc, oneshot};
 use tokio_util::compat::{FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
 
 use crate::preamble::Preamble;
-use crate::socket::{Socket, promptly};
+use crate::socket::{Socket, with_dial_timeout};
 use crate::{DialError, Link, Protocol, os};
 
-/// More would end the connection, so it is well over what two routers will open.
+/// More streams than this would end the connection, so it is well over what two routers will open.
 pub(crate) const MAX_STREAMS: u32 = 4096;
 /// Each stream starts with 256 KiB, and the busy ones share this much more.
 const GROWTH_BYTES: usize = 256 << 20;
@@ -37,24 +38,31 @@ struct Shared {
 }
 
 impl Border {
-    /// The future carries its streams, giving `accept` those that the other end opens.
+    /// Returns the border, and the future that carries its streams. That future passes `accept`
+    /// each stream that the other end opens.
     pub(crate) fn new(
         link: Link,
-        (node, is_parent): (Node, bool),
+        node: Node,
+        is_parent: bool,
         mode: yamux::Mode,
         accept: impl Fn(Socket),
     ) -> io::Result<(Self, impl Future<Output = ()>)> {
-        let (local, (opens, mut wanted)) = (link.local_address(), mpsc::channel(64));
-        link.socket().tcp().inspect(|tcp| os::limit_unsent(tcp, MAX_UNSENT_BYTES));
+        let local = link.local_address();
+        let (opens, mut wanted) = mpsc::channel(64);
+        if let Some(tcp) = link.socket().tcp() {
+            os::limit_unsent(tcp, MAX_UNSENT_BYTES);
+        }
         let mut config = yamux::Config::default();
         let first_windows = MAX_STREAMS as usize * yamux::DEFAULT_CREDIT as usize;
         config.set_max_connection_receive_window(Some(first_windows + GROWTH_BYTES));
         config.set_max_num_streams(MAX_STREAMS as usize).set_split_send_size(64 << 10);
         let mut connection = yamux::Connection::new(link.into_bulk()?.0.compat(), config, mode);
-        let (closing, quic) = (Notify::new(), Mutex::default());
+        let closing = Notify::new();
+        let quic = Mutex::default();
         let border = Self(Arc::new(Shared { node, is_parent, local, opens, closing, quic }));
 
-        let (mut waiting, handle) = (None::<oneshot::Sender<_>>, border.clone());
+        let mut waiting = None::<oneshot::Sender<_>>;
+        let handle = border.clone();
         let carry = poll_fn(move |task| {
             loop {
                 if waiting.is_none() {
@@ -62,7 +70,11 @@ impl Border {
                     waiting = Some(next);
                 }
                 match connection.poll_new_outbound(task) {
-                    Poll::Ready(Ok(stream)) => _ = waiting.take().map(|it| it.send(stream)),
+                    Poll::Ready(Ok(stream)) => {
+                        if let Some(opener) = waiting.take() {
+                            _ = opener.send(stream);
+                        }
+                    }
                     Poll::Ready(Err(_)) => return Poll::Ready(()),
                     Poll::Pending => break,
                 }
@@ -83,7 +95,7 @@ impl Border {
         self.0.node
     }
 
-    /// The other end has dialled in as this one's parent.
+    /// Whether the other end has dialled in as this daemon's parent.
     pub fn is_to_parent(&self) -> bool {
         self.0.is_parent
     }
@@ -116,10 +128,12 @@ impl Border {
 
     pub(crate) fn set_quic(&self, connection: Option<quinn::Connection>) {
         let mut quic = self.0.quic.lock().expect("no holder panics");
-        std::mem::replace(&mut *quic, connection).inspect(|old| old.close(0u8.into(), b""));
+        if let Some(old) = std::mem::replace(&mut *quic, connection) {
+            old.close(0u8.into(), b"");
+        }
     }
 
-    /// Opens a stream, and knocks on it.
+    /// Opens a stream, on QUIC if there is a connection, and sends the preamble.
     pub(crate) async fn open(&self, preamble: &Preamble) -> io::Result<Socket> {
         if let Some(quic) = self.quic()
             && let Ok((send, receive)) = quic.open_bi().await
@@ -141,7 +155,7 @@ impl Border {
                 .await
                 .map_err(|_| io::Error::new(ErrorKind::NotConnected, "the border has closed"))
         };
-        let mut socket = Socket::pipe(promptly(open).await?.compat(), self.0.local);
+        let mut socket = Socket::pipe(with_dial_timeout(open).await?.compat(), self.0.local);
         socket.preamble(preamble).await.map(|_| socket)
     }
 

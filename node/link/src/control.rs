@@ -20,7 +20,7 @@ const MAX_UNSENT_BYTES: u32 = 128 << 10;
 
 /// The encoded messages to send on a link. Each queue waits for those above it to be empty.
 pub struct Outgoing {
-    /// Closing this ends the link.
+    /// Closing this queue ends the link.
     pub urgent: mpsc::Receiver<Bytes>,
     pub relayed: Option<mpsc::Receiver<Bytes>>,
     pub bulk: Option<mpsc::Receiver<Bytes>>,
@@ -43,8 +43,11 @@ pub async fn run_control_link<Event>(
     wrap: impl Fn(Bytes) -> io::Result<Option<Event>>,
 ) -> io::Error {
     link.stream.get_mut().0.get_mut().rely_on_heartbeats();
-    let tcp = link.socket().tcp().filter(|_| bulk.is_some());
-    tcp.inspect(|tcp| os::limit_unsent(tcp, MAX_UNSENT_BYTES));
+    if bulk.is_some()
+        && let Some(tcp) = link.socket().tcp()
+    {
+        os::limit_unsent(tcp, MAX_UNSENT_BYTES);
+    }
     let (mut reader, mut writer) = tokio::io::split(link.stream);
     let closed = || io::Error::new(ErrorKind::ConnectionAborted, "closed by this end");
     let read = async {

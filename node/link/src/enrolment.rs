@@ -1,5 +1,5 @@
-//! How a member gets or renews its credentials: one request, on a link where only the master has a
-//! certificate. It thus works as well for one whose own has expired.
+//! How a member gets or renews its credentials: one request, on a link where only the master shows
+//! a certificate. This therefore also works for a member whose own certificate has expired.
 
 use std::io;
 use std::time::Duration;
@@ -18,21 +18,22 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 impl Link {
     /// Whether the sender of `request` has shown, on this link, that it holds the request's key.
     pub fn proves_key_of(&self, request: &EnrolRequest) -> bool {
-        request.proves_key(&self.binding())
+        request.proves_key(&self.session_secret())
     }
 
-    /// On a link from [`Self::dial_to_enrol`].
+    /// Asks to join as a host, on a link from [`Self::dial_to_enrol`].
     pub async fn enrol(
         self,
         token: &JoinToken,
         name: &str,
         key: &SecretKey,
     ) -> io::Result<EnrolReply> {
-        let (secret, sealing_key) = (token.secret().to_vec().into(), key.sealing_key().0.into());
+        let secret = token.secret().to_vec().into();
+        let sealing_key = key.sealing_key().0.into();
         self.ask(Claim::Token { secret, name: name.into(), sealing_key }, key).await
     }
 
-    /// The same for a master, which may be a standby.
+    /// Asks to join as a master or a standby, on a link from [`Self::dial_to_enrol`].
     pub async fn enrol_master(
         self,
         token: &JoinToken,
@@ -40,11 +41,13 @@ impl Link {
         contact: &MasterContact,
         key: &SecretKey,
     ) -> io::Result<EnrolReply> {
-        let (secret, contact) = (token.secret().to_vec().into(), contact.clone());
+        let secret = token.secret().to_vec().into();
+        let contact = contact.clone();
         self.ask(Claim::Master { secret, name: name.into(), is_standby, contact }, key).await
     }
 
-    /// On a link from [`Self::dial_to_renew`]. The identity has the new credentials on success.
+    /// Asks for a new certificate, on a link from [`Self::dial_to_renew`]. On success, `identity`
+    /// has the new credentials.
     pub async fn renew(self, identity: &Identity) -> io::Result<EnrolReply> {
         let claim = match identity.principal() {
             Principal::Host(number) => Claim::Host { number },
@@ -59,7 +62,7 @@ impl Link {
     }
 
     async fn ask(mut self, claim: Claim, key: &SecretKey) -> io::Result<EnrolReply> {
-        let request = EnrolRequest::new(claim, key, &self.binding());
+        let request = EnrolRequest::new(claim, key, &self.session_secret());
         frame::write(&mut self.stream, &request).await?;
         tokio::time::timeout(REPLY_TIMEOUT, frame::read(&mut self.stream, MAX_REPLY_BYTES)).await?
     }

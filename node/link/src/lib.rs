@@ -1,4 +1,4 @@
-//! Identity, certificates, mutual TLS links, borders and tunnels. Knows nothing of jobs.
+//! Mutual TLS links, borders and tunnels. Knows nothing of jobs.
 
 mod address;
 mod border;
@@ -35,7 +35,7 @@ pub mod fuzzing {
 
     use crate::preamble::{Answer, Preamble};
 
-    /// Says whether the bytes are a knock, its answer, or a member's certificate.
+    /// Whether the bytes decode as a preamble, its answer, or a member's certificate.
     pub fn read(bytes: &[u8]) -> bool {
         decode::<Preamble>(bytes).is_ok()
             | decode::<Answer>(bytes).is_ok()

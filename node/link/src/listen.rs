@@ -13,11 +13,11 @@ use tokio::net::{TcpListener, TcpStream};
 
 use crate::preamble::{Answer, Preamble};
 use crate::router::read_preamble;
-use crate::socket::{Socket, promptly};
+use crate::socket::{Socket, with_dial_timeout};
 use crate::{Link, os};
 
-const MAX_CALLS: usize = 64;
-/// A whole zone reconnects at once when its master restarts.
+const MAX_PARENT_DIALS: usize = 64;
+/// The backlog is large because a whole zone reconnects at once when its master restarts.
 const BACKLOG: i32 = 4096;
 const AWAIT_ROOM_EVERY: Duration = Duration::from_millis(10);
 
@@ -54,9 +54,11 @@ impl Listener {
     /// Waits for a parent relay to dial this host, which is not enrolled, and to take it to a master.
     pub async fn enrol_when_dialled(&self, token: &JoinToken) -> Link {
         let answer = async |mut socket: Socket, from: SocketAddr| {
-            let preamble = promptly(read_preamble(&mut socket)).await.ok()?;
-            matches!(preamble, Some(Preamble::Border { is_parent: true })).then_some(())?;
-            promptly(frame::write(&mut socket, &Answer::Enrolling)).await.ok()?;
+            let preamble = with_dial_timeout(read_preamble(&mut socket)).await.ok()?;
+            if !matches!(preamble, Some(Preamble::Border { is_parent: true })) {
+                return None;
+            }
+            with_dial_timeout(frame::write(&mut socket, &Answer::Enrolling)).await.ok()?;
             let called = Link::to_enrol(token, &from.to_string(), async { Ok(socket) }).await;
             called
                 .inspect_err(|error| tracing::warn!("cannot enrol through a caller: {error}"))
@@ -65,7 +67,7 @@ impl Listener {
         let mut calls = FuturesUnordered::new();
         loop {
             tokio::select! {
-                (socket, from) = self.accept(), if calls.len() < MAX_CALLS => calls.push(answer(socket, from)),
+                (socket, from) = self.accept(), if calls.len() < MAX_PARENT_DIALS => calls.push(answer(socket, from)),
                 Some(called) = calls.next() => if let Some(called) = called {
                     return called;
                 },
@@ -73,8 +75,9 @@ impl Listener {
         }
     }
 
-    /// When thousands dial at once, handshakes that are under way must finish before more begin, and
-    /// none be spent on a dialler that has given up. Otherwise all of them time out, again and again.
+    /// Accepts a connection. When thousands dial at once, handshakes that are under way must finish
+    /// before more begin, and none may be spent on a dialler that has given up. Otherwise all of
+    /// them time out, again and again.
     pub async fn accept(&self) -> (Socket, SocketAddr) {
         tokio::task::yield_now().await;
         loop {

@@ -1,7 +1,8 @@
 //! Tells a TCP peer that is gone from one that has only stopped reading.
 //!
-//! `TCP_USER_TIMEOUT` cannot: it also ends a connection whose receive window stays shut. The kernel
-//! of a paused reader still answers window probes, so only a peer that answers nothing counts as gone.
+//! `TCP_USER_TIMEOUT` cannot tell them apart: it also ends a connection whose receive window stays
+//! shut. The kernel of a paused reader still answers window probes, so only a peer that answers
+//! nothing counts as gone.
 
 use std::io::{self, ErrorKind};
 use std::pin::Pin;
@@ -21,7 +22,7 @@ const MAX_UNANSWERED_PROBES: u8 = 3;
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Acknowledgements {
     pub(crate) since_last_heard: Duration,
-    /// Data has been sent, or sent again, since then.
+    /// Whether data has been sent, or sent again, since the peer was last heard.
     pub(crate) awaits_answer: bool,
     /// Keep-alive and window probes, since the last answer.
     pub(crate) unanswered_probes: u8,

@@ -1,6 +1,7 @@
-//! What a dialler says before TLS, when it is not for the one that it has dialled, or may not be.
+//! The preamble: what a dialler sends before TLS, when its connection may be meant for another
+//! daemon than the one that it has dialled.
 //!
-//! A knock is plain text and proves nothing. All that it can lead to is the time of day, or a TLS
+//! A preamble is plain text and proves nothing. It can lead only to the time of day, or to a TLS
 //! handshake with a member of the fleet.
 
 use std::io::{self, ErrorKind};
@@ -16,7 +17,7 @@ use tokio::time::timeout;
 use crate::socket::Socket;
 
 pub const ROUTE_TICKET_PURPOSE: &str = "covey route 1";
-/// Room for a permit across the deepest topology.
+/// Room for a route ticket across the deepest topology.
 pub(crate) const MAX_PREAMBLE_BYTES: usize = 48 << 10;
 /// Longer than any hop waits to connect, so that the one that fails is the one that is named.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(12);
@@ -26,20 +27,22 @@ pub(crate) const WRONG_PORT: &str = "that port serves something else, or a versi
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "t", rename_all = "snake_case")]
 pub(crate) enum Preamble {
-    /// For the one that is dialled, after all.
+    /// The connection is for the daemon that was dialled.
     Here,
     Border {
         is_parent: bool,
     },
-    /// Up the tree, to a master.
+    /// The connection goes up the tree to a master, for a certificate.
     Enrol,
-    /// The same, for the API. `via` is the agent that it came in by.
+    /// The connection goes up the tree to a master's API. `via` is the agent that it came in by.
     Api {
         via: Option<Node>,
     },
-    /// Along a signed [`RouteTicket`], of whose hops the first `passed` are behind it.
+    /// The connection follows a signed [`RouteTicket`], and has already passed the first `passed`
+    /// hops.
     Tunnel {
-        permit: ByteBuf,
+        #[serde(rename = "permit")]
+        ticket: ByteBuf,
         passed: usize,
     },
     /// Asks for the time, and has a relay or a master open its UDP port.
@@ -65,7 +68,7 @@ pub(crate) enum Answer {
     },
 }
 
-/// A master's leave to be carried along these hops, the last of which is the destination.
+/// A master's permission to be carried along these hops, the last of which is the destination.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RouteTicket {
     pub hops: Vec<Hop>,
@@ -77,12 +80,13 @@ pub struct RouteTicket {
 pub struct Hop {
     pub node: Node,
     pub name: String,
-    /// For a hop before it that has no way there already.
+    /// The address that the previous hop dials, if it has no link to this one already.
     pub address: String,
 }
 
 impl Socket {
-    /// A refusal is an error of the kind `ConnectionRefused`.
+    /// Sends a preamble and reads the answer. A refusal is an error of the kind
+    /// `ConnectionRefused`.
     pub(crate) async fn preamble(&mut self, preamble: &Preamble) -> io::Result<Answer> {
         self.is_tunnel |= !matches!(preamble, Preamble::Border { .. });
         frame::write(self, preamble).await?;

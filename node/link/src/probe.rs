@@ -1,4 +1,4 @@
-//! Questions about the way to a daemon. They need no certificate, and so no right clock.
+//! Probes of the path to a daemon. They need no certificate, and so work even with a wrong clock.
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -15,15 +15,15 @@ pub const WANTED_BUFFER_BYTES: usize = quic::SOCKET_BUFFER_BYTES;
 /// QUIC answers no first packet that is shorter (RFC 9000, section 14.1).
 const DATAGRAM_BYTES: usize = 1200;
 const UDP_TRIES: u32 = 4;
-const UDP_PATIENCE: Duration = Duration::from_millis(500);
+const UDP_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Probed {
     pub round_trip: Duration,
     /// How far this machine's clock is ahead of that one's.
     pub ahead_ms: i64,
-    /// This end's.
+    /// This end's address.
     pub local: SocketAddr,
-    /// Where it takes UDP, if it does and no proxy is in the way.
+    /// The daemon's UDP address, if it has one and no proxy is in the way.
     pub udp: Option<SocketAddr>,
 }
 
@@ -57,7 +57,7 @@ pub async fn udp_gets_through(address: SocketAddr) -> io::Result<bool> {
     packet.resize(DATAGRAM_BYTES, 0);
     for _ in 0..UDP_TRIES {
         socket.send(&packet).await?;
-        if let Ok(answer) = tokio::time::timeout(UDP_PATIENCE, socket.recv(&mut [0; 256])).await {
+        if let Ok(answer) = tokio::time::timeout(UDP_TIMEOUT, socket.recv(&mut [0; 256])).await {
             return answer.map(|_| true);
         }
     }

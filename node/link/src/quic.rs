@@ -28,7 +28,7 @@ pub(crate) fn streams_allowed(open: usize) -> quinn::VarInt {
     ((2 * open + 32).min(MAX_STREAMS as usize) as u32).into()
 }
 
-/// For the identity's present certificate.
+/// The server's and the client's configuration, for the identity's present certificate.
 pub(crate) fn configure(identity: &Identity) -> anyhow::Result<(ServerConfig, ClientConfig)> {
     let mut transport = TransportConfig::default();
     transport
@@ -41,11 +41,13 @@ pub(crate) fn configure(identity: &Identity) -> anyhow::Result<(ServerConfig, Cl
         .datagram_receive_buffer_size(None)
         .keep_alive_interval(Some(IDLE_TIMEOUT / 4))
         .max_idle_timeout(Some(IDLE_TIMEOUT.try_into()?));
-    let (transport, protocols) = (Arc::new(transport), vec![Protocol::Border.alpn()]);
+    let transport = Arc::new(transport);
+    let protocols = vec![Protocol::Border.alpn()];
 
     let mut server = identity.server_config(tls::Clients::MembersOnly)?;
     let mut client = rustls::ClientConfig::clone(&identity.any_member_config());
-    (server.alpn_protocols, client.alpn_protocols) = (protocols.clone(), protocols);
+    server.alpn_protocols = protocols.clone();
+    client.alpn_protocols = protocols;
     let mut server = ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(server)?));
     let mut client = ClientConfig::new(Arc::new(QuicClientConfig::try_from(client)?));
     server.transport_config(transport.clone());
@@ -66,7 +68,8 @@ pub(crate) fn socket_for(address: SocketAddr) -> std::io::Result<Socket> {
 pub(crate) fn bind(address: SocketAddr, identity: &Identity) -> anyhow::Result<Endpoint> {
     let socket = socket_for(address)?;
     socket.bind(&address.into())?;
-    let (server, runtime) = (configure(identity)?.0, Arc::new(TokioRuntime));
+    let server = configure(identity)?.0;
+    let runtime = Arc::new(TokioRuntime);
     Ok(Endpoint::new(Default::default(), Some(server), socket.into(), runtime)?)
 }
 

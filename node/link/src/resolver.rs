@@ -43,8 +43,10 @@ async fn resolve_with(
     address: &str,
     look_up: impl FnOnce(&str) -> io::Result<Vec<SocketAddr>> + Send + 'static,
 ) -> io::Result<Vec<SocketAddr>> {
-    let (name, now) = (entry_of(address), Instant::now());
-    let (mut is_first, mut until) = (false, now);
+    let name = entry_of(address);
+    let now = Instant::now();
+    let mut is_first = false;
+    let mut until = now;
     name.send_modify(|name| {
         is_first = name.asked_at.is_none();
         let asked_at = *name.asked_at.get_or_insert(now);
@@ -76,7 +78,7 @@ fn entry_of(address: &str) -> watch::Sender<Name> {
     names.entry(address.into()).or_default().clone()
 }
 
-/// Dropping it ends the lookup, also one that its runtime never began.
+/// A lookup that is under way. Dropping this marks it as ended, even if its runtime never began it.
 struct Lookup(watch::Sender<Name>);
 
 impl Lookup {

@@ -63,11 +63,12 @@ pub struct Socket {
     pub(crate) hints: Arc<TrafficHints>,
     /// The other end may be further off than the kernel knows.
     pub(crate) is_tunnel: bool,
-    /// The limit of the border that it crosses, which holds once it `is_payload`.
+    /// The rate limit of the border that this socket crosses. It applies only once `is_payload` is
+    /// set.
     pub(crate) bucket: Option<Arc<TokenBucket>>,
     pub(crate) is_payload: bool,
-    /// Until then, the last write has not been paid for.
-    debt: Option<Pin<Box<Sleep>>>,
+    /// Fires when the rate limit allows the next write.
+    rate_limit_timer: Option<Pin<Box<Sleep>>>,
     awaits_reply: bool,
     /// Absent where heartbeats show a dead peer.
     checks: Option<PeerChecks>,
@@ -112,7 +113,8 @@ impl Socket {
         if let Carrier::Tcp(tcp) = &self.carrier { Some(tcp) } else { None }
     }
 
-    /// Where its descriptor stands among the process's. A border's stream has none of its own.
+    /// How near this socket's descriptor is to the process's limit. A border's stream has no
+    /// descriptor of its own.
     pub(crate) fn file_pressure(&self) -> FilePressure {
         self.tcp().map_or(FilePressure::Low, FilePressure::of_socket)
     }
@@ -122,7 +124,7 @@ impl Socket {
         self.checks = None;
     }
 
-    /// Has the current runtime watch it, in place of the one that opened it.
+    /// Registers the socket with the current runtime, in place of the one that opened it.
     pub(crate) fn move_here(&mut self) -> io::Result<()> {
         if let Carrier::Tcp(tcp) = &mut self.carrier {
             *tcp = TcpStream::from_std(SockRef::from(&*tcp).try_clone()?.into())?;
@@ -133,7 +135,7 @@ impl Socket {
     }
 
     fn on(local: SocketAddr, carrier: Carrier) -> Self {
-        let (hints, bucket, debt) = Default::default();
+        let (hints, bucket, rate_limit_timer) = Default::default();
         Self {
             carrier,
             local,
@@ -141,7 +143,7 @@ impl Socket {
             is_tunnel: false,
             bucket,
             is_payload: false,
-            debt,
+            rate_limit_timer,
             awaits_reply: false,
             checks: Some(PeerChecks::default()),
         }
@@ -181,14 +183,14 @@ impl Socket {
         slices: &[IoSlice],
         bucket: &TokenBucket,
     ) -> Poll<io::Result<usize>> {
-        if let Some(debt) = &mut self.debt {
-            ready!(debt.as_mut().poll(task));
+        if let Some(rate_limit_timer) = &mut self.rate_limit_timer {
+            ready!(rate_limit_timer.as_mut().poll(task));
         }
         let part = first_bytes(slices, bucket.part_bytes());
         let sent = ready!(self.stream().poll_write_vectored(task, &part))?;
         let now = Instant::now();
         let due = bucket.charge(now, sent);
-        self.debt = (due > now).then(|| Box::pin(sleep_until(due)));
+        self.rate_limit_timer = (due > now).then(|| Box::pin(sleep_until(due)));
         Poll::Ready(Ok(sent))
     }
 
@@ -223,14 +225,16 @@ fn first_bytes<'a>(slices: &'a [IoSlice], mut room: usize) -> Vec<IoSlice<'a>> {
 /// Dials `HOST:PORT`. The lookup has a time limit of its own, and a silent address does not keep the name's others waiting.
 pub async fn connect_tcp(address: &str) -> io::Result<TcpStream> {
     let addresses = resolve(address).await?;
-    let connect = |address| promptly(TcpStream::connect(address));
+    let connect = |address| with_dial_timeout(TcpStream::connect(address));
     first_success(addresses.into_iter(), connect, |_| false)
         .await
         .map_err(|error| error.unwrap_or_else(|| io::Error::other("its name has no address")))
 }
 
-/// Gives one step of a dial its time.
-pub(crate) async fn promptly<T>(step: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+/// Runs one step of a dial, with a timeout.
+pub(crate) async fn with_dial_timeout<T>(
+    step: impl Future<Output = io::Result<T>>,
+) -> io::Result<T> {
     let timed_out = |_| io::Error::new(io::ErrorKind::TimedOut, "no answer within 5s");
     timeout(DIAL_TIMEOUT, step).await.map_err(timed_out)?
 }

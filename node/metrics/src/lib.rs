@@ -26,7 +26,8 @@ pub struct Metrics {
 impl Metrics {
     /// Starts with what every daemon has.
     pub fn of_daemon(identity: &Identity, data: &Path) -> Self {
-        let (mut metrics, usage) = (Self::default(), covey_base::usage());
+        let mut metrics = Self::default();
+        let usage = covey_base::usage();
         let version = [("version", env!("CARGO_PKG_VERSION"))];
         metrics.gauge("covey_build_info", "The version that is running.").add(&version, 1);
         let expiry = identity.credentials().expires_at.as_ms() / 1000;
@@ -53,7 +54,8 @@ impl Metrics {
         metrics
     }
 
-    /// Each of these three begins a family, to which the samples that follow belong.
+    /// Begins a family of gauges. The samples that follow belong to it, until another family
+    /// begins.
     pub fn gauge(&mut self, name: &'static str, help: &str) -> &mut Self {
         self.begin(name, "gauge", help)
     }
@@ -74,7 +76,7 @@ impl Metrics {
         self.add_part("", labels, value);
     }
 
-    /// `part` ends the name, as `_sum` does.
+    /// Adds a sample whose name ends with `part`, such as `_sum`.
     pub fn add_part(&mut self, part: &str, labels: &[(&str, &str)], value: impl Display) {
         let quote =
             |text: &str| text.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");

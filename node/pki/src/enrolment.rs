@@ -81,7 +81,8 @@ mod tests {
 
     #[test]
     fn wire_bytes_are_pinned() {
-        let (key, text) = (ByteArray::new([9; 32]), || "a".to_owned());
+        let key = ByteArray::new([9; 32]);
+        let text = || "a".to_owned();
         let token = Claim::Token { secret: vec![1].into(), name: text(), sealing_key: key };
         let request = EnrolRequest { claim: token, key, proof: vec![2].into() };
         let credentials = Credentials {

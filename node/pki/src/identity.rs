@@ -255,7 +255,8 @@ mod tests {
 
     #[test]
     fn only_what_this_fleets_master_signed_for_the_purpose_opens() {
-        let (fleet, other) = (testing::authority(), testing::authority());
+        let fleet = testing::authority();
+        let other = testing::authority();
         let master = testing::identity(&fleet, Principal::Master(1));
         let mut host = testing::identity(&fleet, Principal::Host(1));
         let stranger = testing::identity(&other, Principal::Master(1));

@@ -47,7 +47,8 @@ impl Sealer {
     /// has given a bad key gets a seal that never opens.
     pub fn seal_for(&self, host: SealingKey, binding: &[u8]) -> Vec<u8> {
         let sealed = Deserializable::from_bytes(&host.0).and_then(|host| {
-            let (mode, hash) = (OpModeS::Base, self.body_hash.as_bytes());
+            let mode = OpModeS::Base;
+            let hash = self.body_hash.as_bytes();
             hpke::single_shot_seal::<ChaCha20Poly1305, HkdfSha256, X25519>(
                 &mode, &host, binding, &self.key, hash,
             )
@@ -94,8 +95,8 @@ mod tests {
 
     #[test]
     fn a_seal_opens_only_for_its_host_its_binding_and_its_body() {
-        let ([host, other], sealer) =
-            ([(); 2].map(|()| SecretKey::generate()), Sealer::new(b"text".into()));
+        let [host, other] = [(); 2].map(|()| SecretKey::generate());
+        let sealer = Sealer::new(b"text".into());
         let seal = sealer.seal_for(host.sealing_key(), b"job");
         assert_eq!(seal.len(), Sealer::SEAL_BYTES);
         assert_eq!(host.unseal(&seal, b"job", sealer.body()).unwrap(), b"text");
@@ -103,7 +104,8 @@ mod tests {
         assert_eq!(host.unseal(&seal, b"another job", sealer.body()), None);
 
         // Every host of the job knows the body's key.
-        let ((cipher, nonce), mut made_up) = (cipher(&sealer.key).unwrap(), b"lies".to_vec());
+        let (cipher, nonce) = cipher(&sealer.key).unwrap();
+        let mut made_up = b"lies".to_vec();
         cipher.seal_in_place_append_tag(nonce, Aad::empty(), &mut made_up).unwrap();
         assert_eq!(host.unseal(&seal, b"job", &made_up), None);
         assert_eq!(sealer.seal_for(SealingKey([0; 32]), b"job"), [0; Sealer::SEAL_BYTES]);

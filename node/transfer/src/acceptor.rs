@@ -1,4 +1,4 @@
-//! The door for payload links: each must name a job, and show its right to it.
+//! Accepts payload links. Each must name a job, and show its right to that job.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -16,39 +16,39 @@ use crate::{Bridges, ReceiverInput};
 
 const MAX_HELLO_BYTES: usize = 4096;
 const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_UNGREETED: usize = 256;
+const MAX_AWAITING_HELLO: usize = 256;
 
-type Arrivals = mpsc::Sender<(JobId, ReceiverInput)>;
+type ReceiverInputs = mpsc::Sender<(JobId, ReceiverInput)>;
 
 #[derive(Clone)]
 pub struct PayloadAcceptor {
     identity: Arc<Identity>,
     bridges: Bridges,
-    /// A master has no transfers of its own.
-    arrivals: Option<Arrivals>,
-    ungreeted: PreAuthLimiter,
+    /// `None` on a master, which receives no transfers of its own.
+    inputs: Option<ReceiverInputs>,
+    awaiting_hello: PreAuthLimiter,
 }
 
 impl PayloadAcceptor {
-    pub fn new(identity: Arc<Identity>, bridges: Bridges, arrivals: Option<Arrivals>) -> Self {
-        Self { identity, bridges, arrivals, ungreeted: PreAuthLimiter::new(MAX_UNGREETED) }
+    pub fn new(identity: Arc<Identity>, bridges: Bridges, inputs: Option<ReceiverInputs>) -> Self {
+        Self { identity, bridges, inputs, awaiting_hello: PreAuthLimiter::new(MAX_AWAITING_HELLO) }
     }
 
     pub async fn serve(self, link: Link, from: SocketAddr) {
-        let Some(seat) = self.ungreeted.enter(from.ip()) else { return };
-        if let Err(error) = self.greet(link, seat).await {
+        let Some(slot) = self.awaiting_hello.enter(from.ip()) else { return };
+        if let Err(error) = self.read_hello(link, slot).await {
             tracing::info!(%from, "refused a payload link: {error:#}");
         }
     }
 
-    async fn greet(&self, mut link: Link, seat: PreAuthSlot) -> anyhow::Result<()> {
+    async fn read_hello(&self, mut link: Link, slot: PreAuthSlot) -> anyhow::Result<()> {
         let peer = link.peer().context("its certificate names no one")?;
         let hello = tokio::time::timeout(
             HELLO_TIMEOUT,
-            seat.hold(frame::read(&mut link.stream, MAX_HELLO_BYTES)),
+            slot.hold(frame::read(&mut link.stream, MAX_HELLO_BYTES)),
         );
         let hello = hello.await.context("it said nothing")??;
-        let arrival = match (hello, peer.principal) {
+        let input = match (hello, peer.principal) {
             (PayloadHello::UploadToBridge { job, ticket: pass }, _) => {
                 return self.bridges.supply(job, pass.as_ref().map(|it| &it[..]), link).await;
             }
@@ -71,7 +71,7 @@ impl PayloadAcceptor {
             }
             (PayloadHello::Download { .. }, other) => bail!("{other} is not a host"),
         };
-        _ = self.arrivals.as_ref().context("a master is no host")?.send(arrival).await;
+        _ = self.inputs.as_ref().context("a master is no host")?.send(input).await;
         Ok(())
     }
 }
@@ -85,14 +85,16 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn only_the_holder_of_the_jobs_ticket_or_pass_gets_in() {
+    async fn only_the_holder_of_the_jobs_ticket_gets_in() {
         let fleet = testing::authority();
         let member = |principal| Arc::new(testing::identity(&fleet, principal));
-        let (master, uploader) = (member(Principal::Master(1)), member(Principal::Host(1)));
-        let (holder, thief) = (member(Principal::Host(2)), member(Principal::Host(3)));
+        let master = member(Principal::Master(1));
+        let uploader = member(Principal::Host(1));
+        let holder = member(Principal::Host(2));
+        let thief = member(Principal::Host(3));
         let listener = Listener::bind(Some(([127, 0, 0, 1], 0).into()), 0).unwrap();
         let address = listener.address().to_string();
-        let (sender, mut arrivals) = mpsc::channel(1);
+        let (sender, mut inputs) = mpsc::channel(1);
         let cache = crate::CacheLimits::new(std::env::temp_dir(), Some(0));
         let bridges = Bridges::new(uploader.clone(), address.clone(), cache, |_, _| ());
         let acceptor = PayloadAcceptor::new(uploader.clone(), bridges, Some(sender));
@@ -109,7 +111,8 @@ mod tests {
             (&holder, &holder, JobId(1), false),
             (&holder, &master, JobId(1), true),
         ] {
-            let (source, ticket) = (Key::new([0; 32]), ticket.clone());
+            let source = Key::new([0; 32]);
+            let ticket = ticket.clone();
             let signed = signer.sign(TICKET_PURPOSE, &ticket);
             let pass = BridgeTicket {
                 ticket,
@@ -128,7 +131,7 @@ mod tests {
                 frame::write(&mut link.stream, &hello).await.unwrap();
                 let got_in = tokio::select! {
                     biased;
-                    arrival = arrivals.recv() => matches!(arrival, Some((_, ReceiverInput::Downloader { host: HostId(2), .. } | ReceiverInput::Bridge { .. }))),
+                    input = inputs.recv() => matches!(input, Some((_, ReceiverInput::Downloader { host: HostId(2), .. } | ReceiverInput::Bridge { .. }))),
                     _closed = frame::read::<()>(&mut link.stream, 0) => false,
                 };
                 assert_eq!(got_in, admitted, "{hello:?}");

@@ -7,21 +7,22 @@
 
 mod acceptor;
 mod bridge;
-mod collect;
-mod feed;
-mod landing;
+mod cursor;
+mod destination;
+mod download;
+mod error;
 mod link_end;
 mod os;
-mod pace;
+mod piece_cache;
+mod pull_sink;
+mod rate_limit;
 mod receive;
 mod run_as;
 mod runtime;
 mod send;
-mod shelf;
 mod source;
-mod take;
 mod trailer;
-mod tree;
+mod upload;
 
 use covey_base::frame;
 use covey_chunking::{Payload, Segment};
@@ -31,11 +32,11 @@ use covey_wire::{PayloadHello, Peer};
 
 pub use acceptor::PayloadAcceptor;
 pub use bridge::{Bridges, CacheLimits};
-pub use collect::{CollectJob, Collector};
-pub use landing::{CommitHistory, remove_abandoned};
+pub use destination::{CommitHistory, remove_abandoned};
 #[cfg(windows)]
 pub use os::windows_names::check_name;
-pub use pace::RateCap;
+pub use pull_sink::{CollectJob, Collector};
+pub use rate_limit::RateCap;
 pub use receive::{ReceiveJob, Receiver, ReceiverEvent, ReceiverInput, StagingWatch};
 pub use run_as::RunAs;
 pub use send::{HostSource, Provider, SendJob, Sender};
@@ -48,16 +49,18 @@ fn is_huge(payload: &Payload, entry: covey_chunking::EntryId) -> bool {
     payload.descriptor().data_bytes > HUGE_BYTES && payload.is_large(entry)
 }
 
-/// Says whether the bytes came from the disk, and have been left out of the cache.
+/// Reads one file's part of a piece. Returns true if the bytes came from the disk and have been
+/// left out of the page cache.
 fn read_segment(
     payload: &Payload,
     file: &std::fs::File,
     segment: Segment,
     bytes: &mut [u8],
 ) -> std::io::Result<bool> {
-    match is_huge(payload, segment.entry) {
-        true => os::read_quietly(file, bytes, segment.offset),
-        false => os::read_at(file, bytes, segment.offset).map(|()| false),
+    if is_huge(payload, segment.entry) {
+        os::read_quietly(file, bytes, segment.offset)
+    } else {
+        os::read_at(file, bytes, segment.offset).map(|()| false)
     }
 }
 
@@ -74,7 +77,7 @@ async fn dial(
 
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing {
-    /// Says whether the bytes are a source's last word.
+    /// Whether the bytes decode as a source's trailer.
     pub fn read(bytes: &[u8]) -> bool {
         covey_base::frame::decode::<crate::trailer::Trailer>(bytes).is_ok()
     }

@@ -9,36 +9,36 @@ use crate::os;
 #[derive(Clone, Debug, Default)]
 pub struct RunAs {
     pub user: Option<String>,
-    /// That user's, without which Windows lets no one act as them.
+    /// The user's password, which Windows needs before a thread may act as that user.
     pub password: Option<covey_spec::SecretString>,
     /// Where a relative path starts, in place of the user's home.
     pub workdir: Option<PathBuf>,
 }
 
-/// Only a thread that has become the actor has one.
+/// Resolves a user's paths. Only a thread that has become that user has one.
 #[derive(Clone)]
-pub(crate) struct Acting {
+pub(crate) struct UserPaths {
     workdir: Option<PathBuf>,
     home: Option<PathBuf>,
 }
 
 impl RunAs {
-    /// Holds for this thread, and for those of a runtime that it goes on to run.
-    pub(crate) fn assume(&self) -> anyhow::Result<Acting> {
+    /// Makes this thread act as the user, and so also the threads of any runtime that it starts.
+    pub(crate) fn assume(&self) -> anyhow::Result<UserPaths> {
         let password = self.password.as_ref().map(|it| it.0.as_str());
         let home = os::become_user(self.user.as_deref(), password)?;
-        Ok(Acting { home, workdir: self.workdir.clone() })
+        Ok(UserPaths { home, workdir: self.workdir.clone() })
     }
 }
 
-impl Acting {
-    /// A slash at the end is kept.
+impl UserPaths {
+    /// Makes a path absolute, keeping any slash at its end.
     pub(crate) fn resolve(&self, path: &str) -> anyhow::Result<PathBuf> {
         os::check_path(path.as_ref()).with_context(|| format!("cannot use the path {path}"))?;
         self.resolve_pattern(path)
     }
 
-    /// The same for a path that may have wildcards.
+    /// Like [`Self::resolve`], for a path that may have wildcards.
     pub(crate) fn resolve_pattern(&self, path: &str) -> anyhow::Result<PathBuf> {
         let (base, path) = match path.strip_prefix('~') {
             Some(rest) if rest.is_empty() || rest.starts_with(is_separator) => {
@@ -60,8 +60,9 @@ mod tests {
     #[test]
     fn a_relative_path_starts_at_the_work_folder_or_else_at_home() {
         let resolve = |path, workdir: Option<&str>| {
-            let acting = Acting { workdir: workdir.map(Into::into), home: Some("/home".into()) };
-            acting.resolve(path).unwrap().into_os_string()
+            let user_paths =
+                UserPaths { workdir: workdir.map(Into::into), home: Some("/home".into()) };
+            user_paths.resolve(path).unwrap().into_os_string()
         };
         assert_eq!([resolve("a/b/", None), resolve("/a/", None)], ["/home/a/b/", "/a/"]);
         assert_eq!(

@@ -21,6 +21,6 @@ pub(crate) fn run<T: Send + 'static>(
         if workers > 1 { Builder::new_multi_thread() } else { Builder::new_current_thread() };
     builder.worker_threads(workers).on_thread_start(crate::os::pass_on_user());
     let runtime = builder.enable_all().build()?;
-    // As a task, it shares a worker with the links that wake it.
+    // Spawned as a task, the work shares a worker thread with the links that wake it.
     runtime.block_on(runtime.spawn(task)).map_err(io::Error::other)
 }

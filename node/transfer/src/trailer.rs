@@ -1,4 +1,4 @@
-//! The source's last word, which allows the commit.
+//! The trailer: the source's last signed message, without which no host commits.
 
 use std::time::Duration;
 
@@ -12,24 +12,26 @@ pub(crate) struct Trailer {
     pub(crate) blake3: Option<Key>,
     pub(crate) grew: bool,
     /// The files of a pull whose bytes are not to be kept.
-    pub(crate) spoiled: Vec<(EntryId, Spoil)>,
-    /// How many more there are. With any, no file can be trusted.
+    #[serde(rename = "spoiled")]
+    pub(crate) bad_files: Vec<(EntryId, FileProblem)>,
+    /// How many bad files did not fit in the list. If there are any, no file can be trusted.
     pub(crate) unnamed: u32,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) enum Spoil {
+pub(crate) enum FileProblem {
     Changed,
     Unreadable,
 }
 
 impl Trailer {
-    /// This many fit a message.
-    pub(crate) const MAX_SPOILED: usize = 800;
+    /// The most bad files that fit in one message.
+    pub(crate) const MAX_BAD_FILES: usize = 800;
 
-    /// The source looks at every entry again, hashes holes, and rereads what has grown. This allows it
-    /// 10 ms an entry and 50 MB a second.
-    pub(crate) fn longest_making(manifest: &Manifest) -> Duration {
+    /// The longest that the source may take to make the trailer. It checks every entry again,
+    /// hashes holes, and rereads files that have grown. This allows 10 ms an entry and 50 MB a
+    /// second.
+    pub(crate) fn time_allowed(manifest: &Manifest) -> Duration {
         let ms = manifest.ids().map(|id| 10 + manifest.size(id) / 50_000);
         Duration::from_millis(ms.fold(0, u64::saturating_add))
     }

@@ -6,13 +6,13 @@ use covey_chunking::PieceIndex;
 
 use crate::{Form, Held, Request};
 
-pub(super) type Ask = (PieceIndex, Form);
+pub(super) type AnswerKey = (PieceIndex, Form);
 
 pub(super) struct Cache {
     pub(super) slots: usize,
-    /// With its serial, once it has come.
-    entries: BTreeMap<Ask, Option<u64>>,
-    arrivals: VecDeque<Ask>,
+    /// Each answer that is expected or held. It has a serial once it has come.
+    entries: BTreeMap<AnswerKey, Option<u64>>,
+    arrivals: VecDeque<AnswerKey>,
     next_serial: u64,
 }
 
@@ -25,28 +25,30 @@ impl Cache {
         self.entries.len() < self.slots
     }
 
-    pub(super) fn expect(&mut self, ask: Ask) {
-        self.entries.insert(ask, None);
+    pub(super) fn expect(&mut self, key: AnswerKey) {
+        self.entries.insert(key, None);
     }
 
-    pub(super) fn unexpect(&mut self, ask: &Ask) {
-        self.entries.remove(ask);
+    pub(super) fn unexpect(&mut self, key: &AnswerKey) {
+        self.entries.remove(key);
     }
 
-    pub(super) fn add(&mut self, ask: Ask) -> u64 {
-        self.entries.insert(ask.clone(), Some(self.next_serial));
-        self.arrivals.push_back(ask);
+    pub(super) fn add(&mut self, key: AnswerKey) -> u64 {
+        self.entries.insert(key.clone(), Some(self.next_serial));
+        self.arrivals.push_back(key);
         self.shrink(self.slots);
         self.next_serial += 1;
         self.next_serial - 1
     }
 
     pub(super) fn oldest(&self) -> Option<PieceIndex> {
-        self.arrivals.front().map(|ask| ask.0)
+        self.arrivals.front().map(|key| key.0)
     }
 
     pub(super) fn evict(&mut self) {
-        self.arrivals.pop_front().map(|ask| self.entries.remove(&ask));
+        if let Some(key) = self.arrivals.pop_front() {
+            self.entries.remove(&key);
+        }
     }
 
     pub(super) fn shrink(&mut self, slots: usize) {
@@ -54,9 +56,9 @@ impl Cache {
         (slots..self.arrivals.len()).for_each(|_| self.evict());
     }
 
-    /// It is here, or on its way.
-    pub(super) fn covers(&self, ask: &Ask) -> bool {
-        self.entries.contains_key(ask)
+    /// Whether the answer is here, or on its way.
+    pub(super) fn covers(&self, key: &AnswerKey) -> bool {
+        self.entries.contains_key(key)
     }
 
     pub(super) fn find(&self, Request { piece, form, .. }: &Request) -> Option<Held> {

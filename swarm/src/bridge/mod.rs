@@ -1,8 +1,8 @@
 //! A relay's stand-in for the source: a [`Seed`] to its zone and to the bridges beyond, which fetches
 //! each answer once, and keeps the newest for whoever else asks.
 //!
-//! It fetches only what is asked for, so a piece that every host already has never crosses. It never
-//! looks inside an answer, and so needs no manifest: each host verifies what it takes.
+//! A bridge fetches only what is asked for, so a piece that every host already has never crosses.
+//! It never looks inside an answer, and so needs no manifest: each host verifies what it downloads.
 
 mod cache;
 #[cfg(test)]
@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use covey_chunking::{PayloadDescriptor, PieceIndex};
 
-use self::cache::{Ask, Cache};
+use self::cache::{AnswerKey, Cache};
 use crate::{
     Batch, DownloaderKind, Form, LinkId, MAX_BRIDGE_WINDOW, Request, Seed, Serve, Time, ToUploader,
     Violation,
@@ -22,9 +22,9 @@ use crate::{
 /// Hashes are kept this far ahead of the offers: a round trip of 100 ms, at 300 MB/s.
 const HASH_AHEAD_BYTES: u32 = 32 << 20;
 /// A downloader that has been silent this long is no longer waited for.
-const HOST_PATIENCE: Duration = Duration::from_secs(2);
-const BRIDGE_PATIENCE: Duration = Duration::from_secs(15);
-const LOOK_AGAIN: Duration = Duration::from_millis(250);
+const HOST_TIMEOUT: Duration = Duration::from_secs(2);
+const BRIDGE_TIMEOUT: Duration = Duration::from_secs(15);
+const RECHECK_AFTER: Duration = Duration::from_millis(250);
 /// Where several ask, ranges of more than one part in this many are cut from the whole piece.
 const WHOLE_ABOVE: u32 = 8;
 
@@ -38,7 +38,8 @@ pub struct Span {
 
 impl From<&PayloadDescriptor> for Span {
     fn from(descriptor: &PayloadDescriptor) -> Self {
-        let (piece_count, listing_pieces) = (descriptor.piece_count, descriptor.listing_pieces());
+        let piece_count = descriptor.piece_count;
+        let listing_pieces = descriptor.listing_pieces();
         Self { piece_count, listing_pieces, piece_bytes: descriptor.listing.piece_bytes() }
     }
 }
@@ -48,7 +49,7 @@ impl From<&PayloadDescriptor> for Span {
 pub struct Held {
     /// Answers are numbered from zero, as they arrive.
     pub serial: u64,
-    /// It is the whole piece, of which the request wants only ranges.
+    /// The answer is the whole piece, of which the request wants only ranges.
     pub needs_cutting: bool,
 }
 
@@ -56,9 +57,9 @@ pub struct Bridge {
     seed: Seed,
     span: Span,
     cache: Cache,
-    wanted: BTreeSet<Ask>,
-    /// Sent to the uploader, which answers in this order.
-    asked: VecDeque<Ask>,
+    wanted: BTreeSet<AnswerKey>,
+    /// The requests that have been sent to the uploader, which answers in this order.
+    asked: VecDeque<AnswerKey>,
     /// Just past the furthest piece that has been asked for.
     frontier: PieceIndex,
     supply: Option<Supply>,
@@ -66,24 +67,25 @@ pub struct Bridge {
     heard_at: BTreeMap<LinkId, Time>,
     /// The links that are writing an answer. News that a downloader has not asked for shows nothing.
     answering: BTreeSet<LinkId>,
-    /// It has had downloaders, and has none now.
-    is_deserted: bool,
+    /// Whether the bridge has had downloaders, and has none now.
+    has_lost_downloaders: bool,
     now: Time,
-    look_again_at: Option<Time>,
+    recheck_at: Option<Time>,
 }
 
 struct Supply {
-    /// Fetching a piece again would cross a border, so the quick downloaders wait for the slow.
-    is_dear: bool,
+    /// Whether fetching a piece again would cross a border. If so, quick downloaders wait for slow
+    /// ones.
+    crosses_border: bool,
     round_trip: Duration,
-    told: Option<ToUploader>,
+    announced: Option<ToUploader>,
     told_until: PieceIndex,
-    /// The reach may have changed since it was told.
+    /// Whether the reach may have changed since the uploader was last told.
     is_stale: bool,
 }
 
 impl Bridge {
-    /// Its owner can keep the last `slots` answers.
+    /// `slots` is how many of the latest answers the caller can keep.
     pub fn new(span: Span, slots: usize) -> Self {
         Self {
             seed: Seed::new(span.piece_count).with_listing(span.listing_pieces),
@@ -95,23 +97,25 @@ impl Bridge {
             supply: None,
             heard_at: BTreeMap::new(),
             answering: BTreeSet::new(),
-            is_deserted: false,
+            has_lost_downloaders: false,
             now: Time::ZERO,
-            look_again_at: None,
+            recheck_at: None,
         }
     }
 
     /// A link from the source, or from a bridge nearer to it, in place of any older one.
     pub fn handle_supply(&mut self, round_trip: Duration, crosses_border: bool) {
         self.handle_supply_lost();
-        let (is_dear, is_stale) = (crosses_border, true);
-        self.supply = Some(Supply { is_dear, round_trip, told: None, told_until: 0, is_stale });
+        let crosses_border = crosses_border;
+        let is_stale = true;
+        self.supply =
+            Some(Supply { crosses_border, round_trip, announced: None, told_until: 0, is_stale });
         self.handle_distance(Duration::ZERO);
     }
 
     pub fn handle_supply_lost(&mut self) {
         self.supply = None;
-        self.asked.drain(..).for_each(|ask| self.cache.unexpect(&ask));
+        self.asked.drain(..).for_each(|key| self.cache.unexpect(&key));
         self.want_all();
     }
 
@@ -133,9 +137,9 @@ impl Bridge {
 
     /// The uploader has answered the oldest request.
     pub fn handle_answer(&mut self, piece: PieceIndex, is_recipe: bool) -> Result<(), Violation> {
-        let fits = |ask: &mut Ask| ask.0 == piece && (ask.1 == Form::Recipe) == is_recipe;
-        let ask = self.asked.pop_front_if(fits).ok_or(Violation::NotRequested(piece))?;
-        self.cache.add(ask);
+        let fits = |key: &mut AnswerKey| key.0 == piece && (key.1 == Form::Recipe) == is_recipe;
+        let key = self.asked.pop_front_if(fits).ok_or(Violation::NotRequested(piece))?;
+        self.cache.add(key);
         Ok(())
     }
 
@@ -160,67 +164,71 @@ impl Bridge {
     fn next_request(&mut self) -> Option<ToUploader> {
         let piece = self.wanted.first().filter(|_| self.asked.len() < MAX_BRIDGE_WINDOW)?.0;
         while !self.cache.has_room() {
-            // What comes before the oldest goes ahead, or a downloader could wait on its own account.
+            // A piece that comes before the oldest cached one goes ahead, or a downloader could end
+            // up waiting for itself.
             let oldest = self.cache.oldest()?;
             if oldest <= piece && self.is_awaited(oldest) {
-                self.look_again_at.get_or_insert(self.now + LOOK_AGAIN);
+                self.recheck_at.get_or_insert(self.now + RECHECK_AFTER);
                 return None;
             }
             self.cache.evict();
         }
-        let ask = self.wanted.pop_first()?;
-        self.cache.expect(ask.clone());
-        self.asked.push_back(ask.clone());
+        let key = self.wanted.pop_first()?;
+        self.cache.expect(key.clone());
+        self.asked.push_back(key.clone());
         self.frontier = self.frontier.max(piece + 1);
         self.supply.as_mut()?.is_stale = true;
-        Some(ToUploader::Request(Request { piece, form: ask.1, ..Request::default() }))
+        Some(ToUploader::Request(Request { piece, form: key.1, ..Request::default() }))
     }
 
     fn next_reach(&mut self) -> Option<ToUploader> {
         let until = self.seed.horizon(HASH_AHEAD_BYTES / self.span.piece_bytes);
         self.supply.as_ref().filter(|supply| supply.is_stale || supply.told_until != until)?;
-        let prospects = self.active().flat_map(|(link, _)| self.prospects(link));
-        let unfetched = prospects.filter(|&piece| !self.cache.covers(&(piece, Form::Any)));
-        let from = unfetched.chain(self.wanted.first().map(|ask| ask.0)).min();
-        let next = if self.is_deserted { self.span.piece_count } else { self.frontier };
-        let (reach, supply) =
-            (ToUploader::Reach { from: from.unwrap_or(next), until }, self.supply.as_mut()?);
-        (supply.is_stale, supply.told_until) = (false, until);
-        (supply.told.replace(reach.clone()).as_ref() != Some(&reach)).then_some(reach)
+        let next_pieces = self.active().flat_map(|(link, _)| self.next_pieces(link));
+        let unfetched = next_pieces.filter(|&piece| !self.cache.covers(&(piece, Form::Any)));
+        let from = unfetched.chain(self.wanted.first().map(|key| key.0)).min();
+        let next = if self.has_lost_downloaders { self.span.piece_count } else { self.frontier };
+        let reach = ToUploader::Reach { from: from.unwrap_or(next), until };
+        let supply = self.supply.as_mut()?;
+        supply.is_stale = false;
+        supply.told_until = until;
+        (supply.announced.replace(reach.clone()).as_ref() != Some(&reach)).then_some(reach)
     }
 
-    /// A downloader has asked for it, or is on its way there. One that is too far behind is on its own.
+    /// Whether a downloader has asked for the piece, or soon will. A downloader that is too far
+    /// behind is not waited for.
     fn is_awaited(&self, piece: PieceIndex) -> bool {
-        let is_dear = self.supply.as_ref().is_some_and(|supply| supply.is_dear);
+        let crosses_border = self.supply.as_ref().is_some_and(|supply| supply.crosses_border);
         let is_near = |at| piece.checked_sub(at).is_some_and(|by| (by as usize) < self.cache.slots);
-        // One that itself waits for room would never get there.
+        // A downloader that is itself waiting for room would never reach the piece.
         let mut moving = self
             .active()
-            .filter(|(_, queue)| queue.front().is_none_or(|it| self.ask_for(it).is_none()));
+            .filter(|(_, queue)| queue.front().is_none_or(|it| self.key_to_fetch(it).is_none()));
         moving.any(|(link, queue)| {
             queue.iter().any(|it| it.piece == piece)
-                || (is_dear && self.prospects(link).any(is_near))
+                || (crosses_border && self.next_pieces(link).any(is_near))
         })
     }
 
     /// The pieces from which a downloader will go on.
-    fn prospects(&self, link: LinkId) -> impl Iterator<Item = PieceIndex> {
-        self.seed.prospects(link).chain(self.seed.bridges.get(&link).map(|reach| reach.start))
+    fn next_pieces(&self, link: LinkId) -> impl Iterator<Item = PieceIndex> {
+        self.seed.next_pieces(link).chain(self.seed.bridges.get(&link).map(|reach| reach.start))
     }
 
     /// The downloaders that are at work, or that wait for this bridge.
     fn active(&self) -> impl Iterator<Item = (LinkId, &VecDeque<Request>)> {
         self.seed.upload.queues().filter_map(|(link, queue, is_writing)| {
             let is_bridge = self.seed.bridges.contains_key(&link);
-            let patience = if is_bridge { BRIDGE_PATIENCE } else { HOST_PATIENCE };
-            let is_heard = self.heard_at.get(&link).is_some_and(|&at| self.now < at + patience);
+            let timeout = if is_bridge { BRIDGE_TIMEOUT } else { HOST_TIMEOUT };
+            let is_heard = self.heard_at.get(&link).is_some_and(|&at| self.now < at + timeout);
             (is_heard || !(is_writing || queue.is_empty())).then_some((link, queue))
         })
     }
 
-    /// A downloader that was not waited for has come to an answer that is gone.
+    /// Fetches an answer again if it was evicted before a slow downloader came to it.
     fn want_evicted(&mut self) {
-        let is_gone = |request| self.ask_for(request).is_some_and(|it| !self.wanted.contains(&it));
+        let is_gone =
+            |request| self.key_to_fetch(request).is_some_and(|it| !self.wanted.contains(&it));
         let mut idle = self.seed.upload.queues().filter(|&(.., is_writing)| !is_writing);
         if idle.any(|(_, queue, _)| queue.front().is_some_and(is_gone)) {
             drop(idle);
@@ -228,14 +236,21 @@ impl Bridge {
         }
     }
 
-    fn want_all(&mut self) {
-        let requests = self.seed.upload.queues().flat_map(|(_, queue, _)| queue);
-        self.wanted = requests.filter_map(|request| self.ask_for(request)).collect();
+    fn mark_reach_stale(&mut self) {
+        if let Some(supply) = &mut self.supply {
+            supply.is_stale = true;
+        }
     }
 
-    /// `None` if its answer is here, or on its way.
-    fn ask_for(&self, Request { piece, form, .. }: &Request) -> Option<Ask> {
-        let (exact, whole) = ((*piece, form.clone()), (*piece, Form::Any));
+    fn want_all(&mut self) {
+        let requests = self.seed.upload.queues().flat_map(|(_, queue, _)| queue);
+        self.wanted = requests.filter_map(|request| self.key_to_fetch(request)).collect();
+    }
+
+    /// What to ask the uploader for. `None` if the answer is here, or on its way.
+    fn key_to_fetch(&self, Request { piece, form, .. }: &Request) -> Option<AnswerKey> {
+        let exact = (*piece, form.clone());
+        let whole = (*piece, Form::Any);
         let Form::Ranges(ranges) = form else {
             return (!self.cache.covers(&exact)).then_some(exact);
         };
@@ -252,7 +267,7 @@ impl Bridge {
 impl Serve for Bridge {
     fn handle_downloader(&mut self, now: Time, link: LinkId, kind: DownloaderKind) {
         self.heard_at.insert(link, now);
-        self.is_deserted = false;
+        self.has_lost_downloaders = false;
         self.seed.handle_downloader(now, link, kind);
     }
 
@@ -262,13 +277,13 @@ impl Serve for Bridge {
         link: LinkId,
         message: ToUploader,
     ) -> Result<(), Violation> {
-        let ask = match &message {
-            ToUploader::Request(request) => self.ask_for(request),
+        let key = match &message {
+            ToUploader::Request(request) => self.key_to_fetch(request),
             _ => None,
         };
         self.heard_at.entry(link).and_modify(|at| *at = now);
-        self.supply.iter_mut().for_each(|supply| supply.is_stale = true);
-        self.seed.handle_message(now, link, message).map(|()| self.wanted.extend(ask))
+        self.mark_reach_stale();
+        self.seed.handle_message(now, link, message).map(|()| self.wanted.extend(key))
     }
 
     fn handle_sent(&mut self, now: Time, link: LinkId) {
@@ -279,20 +294,21 @@ impl Serve for Bridge {
     }
 
     fn handle_closed(&mut self, link: LinkId) {
-        self.is_deserted |= self.heard_at.remove(&link).is_some() && self.heard_at.is_empty();
+        self.has_lost_downloaders |=
+            self.heard_at.remove(&link).is_some() && self.heard_at.is_empty();
         self.answering.remove(&link);
-        self.supply.iter_mut().for_each(|supply| supply.is_stale = true);
+        self.mark_reach_stale();
         self.seed.handle_closed(link);
         self.want_all();
     }
 
     fn handle_timeout(&mut self, now: Time) {
-        self.look_again_at.take_if(|at| *at <= now);
+        self.recheck_at.take_if(|at| *at <= now);
         self.seed.handle_timeout(now);
     }
 
     fn poll_timeout(&self) -> Option<Time> {
-        self.seed.poll_timeout().into_iter().chain(self.look_again_at).min()
+        self.seed.poll_timeout().into_iter().chain(self.recheck_at).min()
     }
 
     fn poll_batch(&mut self) -> Option<(LinkId, Batch)> {

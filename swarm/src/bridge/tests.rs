@@ -8,7 +8,7 @@ const SLOW: LinkId = LinkId(2);
 struct Rig {
     bridge: Bridge,
     now: Time,
-    fetched: Vec<Ask>,
+    fetched: Vec<AnswerKey>,
     served: Vec<(LinkId, PieceIndex, bool)>,
 }
 
@@ -23,7 +23,7 @@ impl Rig {
         Self { bridge, now: Time::ZERO, fetched: Vec::new(), served: Vec::new() }
     }
 
-    fn ask(&mut self, link: LinkId, piece: PieceIndex, form: Form) {
+    fn key(&mut self, link: LinkId, piece: PieceIndex, form: Form) {
         let reach = ToUploader::Reach { from: piece + 1, until: SPAN.piece_count };
         for message in [ToUploader::Request(Request { piece, form, ..Request::default() }), reach] {
             self.bridge.handle_message(self.now, link, message).unwrap();
@@ -51,7 +51,7 @@ impl Rig {
     }
 
     fn ask_in_order(&mut self, link: LinkId, count: u32) -> (usize, usize) {
-        (0..count).for_each(|piece| self.ask(link, piece, Form::Any));
+        (0..count).for_each(|piece| self.key(link, piece, Form::Any));
         (self.fetched.len(), self.served.len())
     }
 }
@@ -81,18 +81,19 @@ fn a_silent_downloader_is_waited_for_only_so_long() {
         rig.bridge.handle_hashed(due.as_secs().min(60) as u32, SPAN.piece_count);
         rig.settle();
     }
-    assert_eq!((rig.now, rig.served.len()), (BRIDGE_PATIENCE, 10));
+    assert_eq!((rig.now, rig.served.len()), (BRIDGE_TIMEOUT, 10));
 }
 
 #[test]
 fn small_ranges_cross_as_they_are_and_large_ones_are_cut_from_the_piece() {
-    let (mut rig, ranges) = (Rig::new(9, true), |length| Form::Ranges(vec![(7, length)]));
+    let mut rig = Rig::new(9, true);
+    let ranges = |length| Form::Ranges(vec![(7, length)]);
     for link in [QUICK, SLOW] {
-        rig.ask(link, 0, Form::Recipe);
-        rig.ask(link, 0, ranges(100));
+        rig.key(link, 0, Form::Recipe);
+        rig.key(link, 0, ranges(100));
     }
-    rig.ask(QUICK, 1, ranges(500_000));
-    rig.ask(SLOW, 1, Form::Any);
+    rig.key(QUICK, 1, ranges(500_000));
+    rig.key(SLOW, 1, Form::Any);
     assert_eq!(rig.fetched, [(0, Form::Recipe), (0, ranges(100)), (1, Form::Any)]);
     assert_eq!(rig.served[4..], [(QUICK, 1, true), (SLOW, 1, false)]);
 }

@@ -1,4 +1,4 @@
-//! The taking half of a host: keeps every uploader busy, and leaves those that fall behind.
+//! The downloading half of a host: keeps every uploader busy, and leaves those that fall behind.
 
 #[cfg(test)]
 mod tests;
@@ -12,7 +12,7 @@ use fixedbitset::FixedBitSet;
 
 use self::uploader::Uploader;
 use crate::picker::{Pick, Picker};
-use crate::service::{ServiceTime, rest_after};
+use crate::service_time::{ServiceTime, rest_after};
 use crate::{LinkId, MAX_WINDOW, Time, Violation};
 
 /// Each uploader costs a piece of buffer: 12 × 4 MiB bounds a transfer's buffers at 48 MiB.
@@ -106,7 +106,7 @@ impl Download {
         self.missing == 0
     }
 
-    /// Every piece is stored and the seal has come.
+    /// Whether every piece is stored and the trailer has come.
     pub fn is_complete(&self) -> bool {
         self.missing == 0 && self.has_trailer
     }
@@ -172,15 +172,15 @@ impl Download {
         self.picker.set_wanted(piece, false);
         self.missing -= u32::from(stored);
 
-        let patience = self.peers.patience();
+        let timeout = self.peers.timeout();
         let Some(at) = self.position(link) else { return };
         let uploader = &mut self.uploaders[at];
         let Some(took) = uploader.finish_request(now, piece) else { return };
         self.starved_at = now + STARVED_AFTER.max(took * 2);
         if uploader.kind == UploaderKind::Peer {
-            uploader.rest_until = if took > patience { now + rest_after(took) } else { Time::ZERO };
+            uploader.rest_until = if took > timeout { now + rest_after(took) } else { Time::ZERO };
             // One straggler must not set the pace, but a slowing of every link soon does.
-            self.peers.record(took.min(patience));
+            self.peers.record(took.min(timeout));
         }
     }
 
@@ -189,9 +189,9 @@ impl Download {
     }
 
     pub fn handle_timeout(&mut self, now: Time) {
-        let patience = self.peers.patience();
+        let timeout = self.peers.timeout();
         for at in 0..self.uploaders.len() {
-            if self.uploaders[at].waiting_since().is_none_or(|since| now < since + patience) {
+            if self.uploaders[at].waiting_since().is_none_or(|since| now < since + timeout) {
                 continue;
             }
             self.release(at);
@@ -212,7 +212,7 @@ impl Download {
 
     pub fn poll_timeout(&self) -> Option<Time> {
         let oldest = self.uploaders.iter().filter_map(Uploader::waiting_since).min();
-        let overdue_at = oldest.map_or(Time::MAX, |since| since + self.peers.patience());
+        let overdue_at = oldest.map_or(Time::MAX, |since| since + self.peers.timeout());
         (!self.is_complete()).then_some(overdue_at.min(self.starved_at))
     }
 
@@ -224,7 +224,7 @@ impl Download {
         self.request_from(now, prompt).or_else(|| {
             let idle =
                 !self.uploaders.iter().any(|uploader| prompt(uploader) && uploader.is_busy());
-            idle.then(|| self.request_from(now, |uploader| !prompt(uploader)))?
+            if idle { self.request_from(now, |uploader| !prompt(uploader)) } else { None }
         })
     }
 
@@ -240,13 +240,14 @@ impl Download {
         for at in 0..self.uploaders.len() {
             let (before, rest) = self.uploaders.split_at_mut(at);
             let (uploader, after) = rest.split_first_mut().expect("it is within the list");
-            let (link, window) = (uploader.link, uploader.window().max(least_window));
+            let link = uploader.link;
+            let window = uploader.window().max(least_window);
             if !eligible(uploader) || uploader.requests.len() >= window {
                 continue;
             }
             let answerable = uploader.offers.iter().position(|&piece| piece < self.gate);
             let offer = answerable.and_then(|at| uploader.offers.remove(at));
-            // A bridge may have to fetch it again, across a border.
+            // Prefer a peer to a bridge, which may have to fetch the piece again across a border.
             let is_nearer = |piece: PieceIndex| {
                 let mut others = before.iter().chain(&*after);
                 uploader.distance.is_some()

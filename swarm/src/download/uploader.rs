@@ -7,7 +7,7 @@ use covey_chunking::PieceIndex;
 use fixedbitset::FixedBitSet;
 
 use super::UploaderKind;
-use crate::service::ServiceTime;
+use crate::service_time::ServiceTime;
 use crate::{LinkId, MAX_WINDOW, Time};
 
 /// What the two ends add to a round trip, in waking up and checking a piece.
@@ -27,13 +27,13 @@ pub(super) struct Uploader {
     pub(super) announced: u64,
     /// False once a pick has found nothing here, until that may have changed.
     pub(super) useful: bool,
-    /// How many wanted pieces it had at the last pick.
+    /// How many wanted pieces this uploader had at the last pick.
     pub(super) lead: usize,
     pub(super) offers: VecDeque<PieceIndex>,
     pub(super) requests: VecDeque<OpenRequest>,
-    /// When it began on the oldest open request, or finished the last.
+    /// When this uploader began on the oldest open request, or finished the last.
     pub(super) served_at: Time,
-    /// Until then it counts as slow, and is asked only when no other uploader is at work.
+    /// Until this time the uploader counts as slow, and is asked only when no other is at work.
     pub(super) rest_until: Time,
     pub(super) replaced: bool,
     /// Present for a bridge: what it adds to the round trip.
@@ -44,7 +44,7 @@ pub(super) struct Uploader {
 
 pub(super) struct OpenRequest {
     piece: PieceIndex,
-    /// It may still be answered, but the host no longer counts on that.
+    /// The request may still be answered, but the host no longer counts on that.
     given_up: bool,
 }
 
@@ -85,8 +85,9 @@ impl Uploader {
         (1 + catching_up + ahead.min(MAX_WINDOW as u128) as usize).min(MAX_WINDOW)
     }
 
-    /// With no other link to keep the host busy, this one must outlast a thread's wait for a core, at
-    /// either end. Its pieces are checked beside it, and it owes those as well.
+    /// The window of a host's only uploader. With no other link to keep the host busy, it must
+    /// outlast a thread's wait for a core at either end. Pieces that other threads are still
+    /// checking also count against it.
     pub(super) fn lone_window(&self) -> usize {
         let served = |service: Duration| LONE_PAUSE.as_nanos() / service.as_nanos().max(1);
         self.service.average().map_or(0, served).clamp(MIN_LONE_WINDOW, MAX_LONE_WINDOW) as usize
@@ -112,8 +113,8 @@ impl Uploader {
         self.requests.push_back(OpenRequest { piece, given_up: false });
     }
 
-    /// Closes a request, and says how long the link spent on it. It is the oldest, unless that one
-    /// has gone round again for what its recipe left missing.
+    /// Closes a request, and returns how long the link spent on it. The request is the oldest,
+    /// unless that one has been sent again for what its recipe left missing.
     pub(super) fn finish_request(&mut self, now: Time, piece: PieceIndex) -> Option<Duration> {
         self.requests.remove(self.requests.iter().position(|request| request.piece == piece)?);
         let took = now.saturating_sub(std::mem::replace(&mut self.served_at, now));

@@ -26,14 +26,14 @@ pub fn local_ips() -> Vec<IpAddr> {
     ips
 }
 
-/// What this process has of the machine. What a system does not say is zero.
+/// What this process uses of the machine. A figure that the system does not give is zero.
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
     pub resident_bytes: u64,
     pub open_files: u64,
     pub most_files: u64,
     pub process_time: Duration,
-    /// That of the calling thread.
+    /// The processor time of the calling thread.
     pub thread_time: Duration,
 }
 

@@ -48,20 +48,20 @@ pub fn usage() -> Usage {
     }
 }
 
-/// Of the file system that `path` is on.
+/// The space of the file system that `path` is on.
 pub fn disk_space(path: &Path) -> io::Result<Space> {
     let disk = rustix::fs::statvfs(path)?;
     let bytes = |blocks: u64| blocks.saturating_mul(disk.f_frsize);
     Ok(Space { free_bytes: bytes(disk.f_bavail), size_bytes: bytes(disk.f_blocks) })
 }
 
-/// It has exactly this mode, whatever the umask is.
+/// Creates a file with exactly this mode, whatever the umask is.
 pub(crate) fn create_new(path: &Path, mode: u32) -> io::Result<File> {
     let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(path)?;
     file.set_permissions(Permissions::from_mode(mode)).map(|()| file)
 }
 
-/// Others may enter it: what is private in it is so by itself.
+/// Creates a folder that others may enter. Each private file in it has a private mode of its own.
 pub(crate) fn create_data_folder(folder: &Path) -> io::Result<()> {
     std::fs::create_dir_all(folder)
 }
@@ -70,7 +70,7 @@ pub(crate) fn make_private(folder: &Path) -> io::Result<()> {
     std::fs::set_permissions(folder, Permissions::from_mode(0o700))
 }
 
-/// Durably, and all at once. Both are in `folder`.
+/// Renames durably and atomically. Both paths are in `folder`.
 pub(crate) fn rename(from: &Path, to: &Path, folder: &Path) -> io::Result<()> {
     std::fs::rename(from, to)?;
     File::open(folder)?.sync_all()

@@ -63,9 +63,11 @@ pub fn usage() -> Usage {
     }
 }
 
-/// Of the volume that the folder `path` is on, within this thread's user's quota.
+/// The space of the volume that the folder `path` is on, within the quota of this thread's user.
 pub fn disk_space(path: &Path) -> io::Result<Space> {
-    let (path, mut free_bytes, mut size_bytes) = (wide(path.join(""))?, 0, 0);
+    let path = wide(path.join(""))?;
+    let mut free_bytes = 0;
+    let mut size_bytes = 0;
     // SAFETY: the path ends in a NUL, and the call writes two numbers.
     check(unsafe {
         GetDiskFreeSpaceExW(path.as_ptr(), &mut free_bytes, &mut size_bytes, null_mut())
@@ -73,7 +75,8 @@ pub fn disk_space(path: &Path) -> io::Result<Space> {
     Ok(Space { free_bytes, size_bytes })
 }
 
-/// A mode that lets no one else in makes it private. With any other it takes its folder's rules.
+/// Creates a file. A mode that lets no one else in makes it private. With any other mode it takes
+/// its folder's rules.
 pub(crate) fn create_new(path: &Path, mode: u32) -> io::Result<File> {
     if mode & 0o077 != 0 {
         return File::create_new(path);
@@ -94,7 +97,8 @@ pub(crate) fn create_new(path: &Path, mode: u32) -> io::Result<File> {
     handle.map(File::from)
 }
 
-/// In ProgramData, any user could otherwise add files to it. One that was there keeps its rules.
+/// Creates a private folder, since in ProgramData any user could otherwise add files to it. A
+/// folder that exists keeps its rules.
 pub(crate) fn create_data_folder(folder: &Path) -> io::Result<()> {
     if folder.symlink_metadata().is_err() {
         folder.parent().map_or(Ok(()), std::fs::create_dir_all)?;
@@ -110,25 +114,28 @@ pub(crate) fn make_private(folder: &Path) -> io::Result<()> {
     Private::to(User::own()?)?.impose(open_own(folder, READ_CONTROL | WRITE_DAC)?)
 }
 
-/// If it is a junction, that must be ours too: its owner could later point it elsewhere.
+/// Opens a folder that this user owns. If it is a junction, this user must own that too, since its
+/// owner could later point it elsewhere.
 fn open_own(folder: &Path, access: u32) -> io::Result<File> {
     let open = |access, flags| {
         let mut options = File::options();
         options.access_mode(access).custom_flags(FILE_FLAG_BACKUP_SEMANTICS | flags);
         let folder = options.open(folder)?;
-        match is_own(&folder, User::own()?) {
-            true => Ok(folder),
-            false => {
-                Err(io::Error::other("it belongs to another user, or its disk keeps no owners"))
-            }
+        if !is_own(&folder, User::own()?) {
+            return Err(io::Error::other(
+                "it belongs to another user, or its disk keeps no owners",
+            ));
         }
+        Ok(folder)
     };
     open(READ_CONTROL, FILE_FLAG_OPEN_REPARSE_POINT).and_then(|_| open(access, 0))
 }
 
-/// Durably, and all at once. It fails while `to` is open, as a virus scanner may briefly have it.
+/// Renames durably and atomically, with retries: a rename fails while `to` is open, as a virus
+/// scanner may briefly have it.
 pub(crate) fn rename(from: &Path, to: &Path, _folder: &Path) -> io::Result<()> {
-    let (from, to) = (wide(from)?, wide(to)?);
+    let from = wide(from)?;
+    let to = wide(to)?;
     let flags = MOVEFILE_REPLACE_EXISTING | MOVEFILE_WRITE_THROUGH;
     // SAFETY: both paths end in a NUL.
     let rename = || check(unsafe { MoveFileExW(from.as_ptr(), to.as_ptr(), flags) });

@@ -11,7 +11,7 @@ use tokio_rustls::TlsConnector;
 
 use super::{Link, Protocol, unbuffered};
 use crate::preamble::{Preamble, WRONG_PORT};
-use crate::socket::{Socket, promptly};
+use crate::socket::{Socket, with_dial_timeout};
 
 const OTHER_MEMBER: &str = "another member of the fleet answers there";
 
@@ -35,7 +35,7 @@ impl Link {
             .await
     }
 
-    /// From one master to another.
+    /// Opens a link from one master to another.
     pub async fn dial_master(
         identity: &Identity,
         address: &str,
@@ -56,15 +56,16 @@ impl Link {
     pub async fn dial_host(
         identity: &Identity,
         address: &str,
-        permit: Option<&[u8]>,
+        ticket: Option<&[u8]>,
         node: Node,
     ) -> Result<Self, DialError> {
         let preamble =
-            permit.map(|permit| Preamble::Tunnel { permit: permit.to_vec().into(), passed: 0 });
-        let label = if permit.is_some() { "a host in another zone" } else { address };
+            ticket.map(|ticket| Preamble::Tunnel { ticket: ticket.to_vec().into(), passed: 0 });
+        let label = if ticket.is_some() { "a host in another zone" } else { address };
         let name =
             if node == MASTER { ANY_MASTER.into() } else { Principal::Host(node).dns_name() };
-        let (config, socket) = (identity.client_config(), reach(address, preamble));
+        let config = identity.client_config();
+        let socket = reach(address, preamble);
         Self::dial(config, label, socket, name, Protocol::Payload).await
     }
 
@@ -95,7 +96,7 @@ impl Link {
         Self::anonymously(tls::enrolling_client(token.ca_fingerprint), label, socket).await
     }
 
-    /// A host dials the master or a relay.
+    /// Dials a master or a relay, for a host that renews its certificate.
     pub async fn dial_to_renew(
         identity: &Identity,
         address: &str,
@@ -104,7 +105,7 @@ impl Link {
         Self::to_renew(identity, address, Socket::open(address, proxy, &Preamble::Enrol)).await
     }
 
-    /// A user dials as for [`Self::dial_api`].
+    /// Dials as [`Self::dial_api`] does, for a user who renews a certificate.
     pub async fn dial_api_to_renew(
         identity: &Identity,
         address: &str,
@@ -144,8 +145,11 @@ impl Link {
     ) -> Result<Self, DialError> {
         let config = identity.any_member_config();
         let dialled = Self::dial(config, label, socket, ANY_MASTER.into(), protocol).await;
-        let is_odd = |link: &Self| link.is_ahead_of(identity);
-        if dialled.as_ref().map_or_else(|error| matches!(error, DialError::OtherFleet(_)), is_odd) {
+        let may_be_stale = match &dialled {
+            Ok(link) => link.is_ahead_of(identity),
+            Err(error) => matches!(error, DialError::OtherFleet(_)),
+        };
+        if may_be_stale {
             identity.suspect_stale();
         }
         dialled
@@ -153,8 +157,10 @@ impl Link {
 
     /// Fails if `node` is given, and is not the one that has answered.
     pub fn expect(&self, address: &str, node: Option<Node>) -> Result<(), DialError> {
-        let other = || DialError::Failed(address.into(), io::Error::other(OTHER_MEMBER));
-        (node.is_none() || node == self.node()).then_some(()).ok_or_else(other)
+        if node.is_some() && node != self.node() {
+            return Err(DialError::Failed(address.into(), io::Error::other(OTHER_MEMBER)));
+        }
+        Ok(())
     }
 
     async fn dial(
@@ -166,9 +172,11 @@ impl Link {
     ) -> Result<Self, DialError> {
         let connect = async {
             let name = ServerName::try_from(name).map_err(io::Error::other)?;
-            let (socket, connector) = (unbuffered(socket.await?), TlsConnector::from(config));
-            let (began, connector) = (Instant::now(), connector.with_alpn(vec![protocol.alpn()]));
-            let stream = promptly(connector.connect(name, socket)).await?.into();
+            let socket = unbuffered(socket.await?);
+            let connector = TlsConnector::from(config);
+            let began = Instant::now();
+            let connector = connector.with_alpn(vec![protocol.alpn()]);
+            let stream = with_dial_timeout(connector.connect(name, socket)).await?.into();
             Ok(Self { stream, handshake: began.elapsed() })
         };
         connect.await.map_err(|error| explain(label, error))

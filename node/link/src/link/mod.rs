@@ -85,7 +85,7 @@ impl Link {
         Peer::of(self.session().peer_certificates()?.first()?)
     }
 
-    /// The other end's certificate is from a newer CA than `identity` knows.
+    /// Whether the other end's certificate is from a newer CA than `identity` knows.
     pub fn is_ahead_of(&self, identity: &Identity) -> bool {
         let own = self.session().peer_certificates().and_then(<[_]>::first);
         own.is_some_and(|certificate| !identity.knows_issuer_of(certificate))
@@ -105,7 +105,8 @@ impl Link {
         self.socket().local
     }
 
-    /// The shortest that the kernel has seen or, through a tunnel, the time of the TLS handshake.
+    /// The shortest round trip that the kernel has seen or, through a tunnel, the time of the TLS
+    /// handshake.
     pub fn round_trip(&self) -> Duration {
         match self.socket().tcp().filter(|_| !self.socket().is_tunnel) {
             Some(tcp) => os::min_round_trip(tcp).unwrap_or(Duration::from_millis(1)),
@@ -120,9 +121,13 @@ impl Link {
 
     /// Moves the link to the current runtime, and gives it buffers for payload. Call it once.
     pub fn into_bulk(mut self) -> io::Result<(Stream, Arc<TrafficHints>)> {
-        self.socket().tcp().filter(|_| self.round_trip() < NEARBY).map(os::avoid_pacing);
-        let stand_in = unbuffered(Socket::pipe(tokio::io::empty(), self.local_address()));
-        let mut socket = std::mem::replace(self.stream.get_mut().0, stand_in).into_inner();
+        if let Some(tcp) = self.socket().tcp()
+            && self.round_trip() < NEARBY
+        {
+            os::avoid_pacing(tcp);
+        }
+        let placeholder = unbuffered(Socket::pipe(tokio::io::empty(), self.local_address()));
+        let mut socket = std::mem::replace(self.stream.get_mut().0, placeholder).into_inner();
         socket.move_here()?;
         let hints = socket.hints.clone();
         *self.stream.get_mut().0 = BufReader::with_capacity(BULK_BUFFER_BYTES, socket);
@@ -133,7 +138,7 @@ impl Link {
         Ok((self.stream, hints))
     }
 
-    pub(crate) fn binding(&self) -> [u8; 32] {
+    pub(crate) fn session_secret(&self) -> [u8; 32] {
         let label = b"EXPERIMENTAL covey key proof";
         let material = match &self.stream {
             TlsStream::Client(tls) => tls.get_ref().1.export_keying_material([0; 32], label, None),
@@ -151,7 +156,8 @@ impl Link {
     }
 }
 
-/// Every read is at least a byte long, and so passes this buffer by. An idle link thus costs little.
+/// A reader with a buffer of one byte, which every read bypasses, so that an idle link costs little
+/// memory.
 fn unbuffered(socket: Socket) -> BufReader<Socket> {
     BufReader::with_capacity(1, socket)
 }

@@ -25,7 +25,8 @@ pub(crate) fn acknowledgements(socket: &TcpStream) -> Option<Acknowledgements> {
     })
 }
 
-/// What a socket buffer of this size was asked for as. The kernel doubles it, for its own records.
+/// The size that was requested for a socket buffer that has this size. The kernel doubles a
+/// request, for its own records.
 pub(crate) fn asked_for(buffer_bytes: usize) -> usize {
     buffer_bytes / 2
 }
@@ -62,7 +63,8 @@ fn set_option(
     name: libc::c_int,
     value: libc::c_int,
 ) -> io::Result<()> {
-    let (fd, length) = (socket.as_raw_fd(), size_of_val(&value) as libc::socklen_t);
+    let fd = socket.as_raw_fd();
+    let length = size_of_val(&value) as libc::socklen_t;
     // SAFETY: the kernel reads `length` bytes from the pointer, which is to a value of that size.
     let status = unsafe { libc::setsockopt(fd, level, name, (&raw const value).cast(), length) };
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
@@ -91,7 +93,8 @@ fn tcp_info(socket: &TcpStream) -> Option<libc::tcp_info> {
     // `length` bytes to it.
     unsafe {
         let mut info: libc::tcp_info = std::mem::zeroed();
-        let (fd, pointer) = (socket.as_raw_fd(), (&raw mut info).cast());
+        let fd = socket.as_raw_fd();
+        let pointer = (&raw mut info).cast();
         let status = libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, pointer, &mut length);
         (status == 0).then_some(info)
     }

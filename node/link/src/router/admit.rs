@@ -8,21 +8,21 @@ use covey_base::{FilePressure, frame};
 use covey_pki::{MASTER, Node};
 use futures_util::future::{BoxFuture, FutureExt};
 
-use super::handover::Handed;
-use super::{Door, LeaderRoute, Origin, Router};
+use super::handover::Handover;
+use super::{LeaderRoute, Origin, Port, Router};
 use crate::preamble::{Answer, MAX_PREAMBLE_BYTES, Preamble, WRONG_PORT};
-use crate::socket::{Socket, promptly};
+use crate::socket::{Socket, with_dial_timeout};
 use crate::{Link, Listener, PreAuthSlot, Protocol};
 
 /// The first byte of a TLS handshake, and never that of a frame.
 const TLS_HANDSHAKE: u8 = 0x16;
 
 impl Router {
-    pub(super) async fn listen(self: Arc<Self>, listener: Listener, door: Door) {
+    pub(super) async fn listen(self: Arc<Self>, listener: Listener, port: Port) {
         loop {
             let (socket, from) = listener.accept().await;
-            if let Some(seat) = self.handshakes.enter(from.ip()) {
-                tokio::spawn(self.clone().receive(socket, from, door, seat));
+            if let Some(slot) = self.handshakes.enter(from.ip()) {
+                tokio::spawn(self.clone().receive(socket, from, port, slot));
             }
         }
     }
@@ -30,65 +30,67 @@ impl Router {
     /// Takes a stream that a border's other end has opened.
     pub(super) fn accept(self: &Arc<Self>, mut socket: Socket, from: SocketAddr, node: Node) {
         socket.bucket = Some(self.bucket(node));
-        // One that waited would hold whatever its sender had put in its window.
-        if let Some(seat) = self.handshakes.enter(from.ip()) {
-            tokio::spawn(self.clone().receive(socket, from, Door::Members, seat));
+        // A stream with no slot is dropped. If it waited, it would hold whatever its sender had put
+        // in its window.
+        if let Some(slot) = self.handshakes.enter(from.ip()) {
+            tokio::spawn(self.clone().receive(socket, from, Port::Members, slot));
         }
     }
 
-    /// Boxed in two parts, so that an idle link keeps none of the memory of its opening.
+    /// Opens and then serves one connection. The two parts are boxed separately, so that an idle
+    /// link keeps none of the memory of its opening.
     pub(super) fn receive(
         self: Arc<Self>,
         socket: Socket,
         from: SocketAddr,
-        door: Door,
-        seat: PreAuthSlot,
+        port: Port,
+        slot: PreAuthSlot,
     ) -> BoxFuture<'static, ()> {
         Box::pin(async move {
-            match Box::pin(self.greet(socket, from, door, seat))
-                .await
-                .map(|it| it.map(|(link, origin)| (self.handle)(link, origin)))
-            {
-                Ok(Some(serving)) => serving.await,
-                Ok(None) => {}
-                Err(error) => tracing::debug!(%from, "a connection came to nothing: {error}"),
-            }
+            let serving = match Box::pin(self.open_link(socket, from, port, slot)).await {
+                Ok(Some((link, origin))) => (self.handle)(link, origin),
+                Ok(None) => return,
+                Err(error) => {
+                    return tracing::debug!(%from, "a connection came to nothing: {error}");
+                }
+            };
+            serving.await;
         })
     }
 
-    /// Gives the link, if it is one for this daemon's owner.
-    async fn greet(
+    /// Reads the preamble, and returns the link if it is for this daemon.
+    async fn open_link(
         self: &Arc<Self>,
         mut socket: Socket,
         from: SocketAddr,
-        door: Door,
-        seat: PreAuthSlot,
+        port: Port,
+        slot: PreAuthSlot,
     ) -> io::Result<Option<(Link, Origin)>> {
-        let preamble = seat.hold(promptly(read_preamble(&mut socket))).await?;
-        seat.note_spoken();
-        let is_for_leader = door == Door::Api
+        let preamble = slot.hold(with_dial_timeout(read_preamble(&mut socket))).await?;
+        slot.note_spoken();
+        let is_for_leader = port == Port::Api
             || matches!(
                 preamble,
                 Some(Preamble::Api { .. } | Preamble::Enrol | Preamble::Tunnel { .. })
             );
-        let caller = Handed { from, door, preamble };
+        let caller = Handover { from, port, preamble };
         let mut pressure = socket.file_pressure();
-        if is_for_leader && *self.lead.borrow() != LeaderRoute::Own {
+        if is_for_leader && *self.leader.borrow() != LeaderRoute::Own {
             // A connection that is handed over takes a second descriptor, for as long as it lasts.
             pressure = pressure.max(FilePressure::now());
             if pressure == FilePressure::Low
-                && let Some(leader) = seat.hold(self.find_leader(&caller).map(Ok)).await?
+                && let Some(leader) = slot.hold(self.find_leader(&caller).map(Ok)).await?
             {
-                drop(seat);
+                drop(slot);
                 self.hand_over(socket, leader).await;
                 return Ok(None);
             }
         }
-        match self.admit(socket, caller, seat, pressure).await? {
+        match self.admit(socket, caller, slot, pressure).await? {
             Some((link, _)) if link.protocol() == Some(Protocol::Handover) => {
                 let (socket, caller) = self.take_over(link).await?;
-                let Some(seat) = self.handshakes.enter(caller.from.ip()) else { return Ok(None) };
-                Box::pin(self.admit(socket, caller, seat, pressure)).await
+                let Some(slot) = self.handshakes.enter(caller.from.ip()) else { return Ok(None) };
+                Box::pin(self.admit(socket, caller, slot, pressure)).await
             }
             admitted => Ok(admitted),
         }
@@ -97,64 +99,66 @@ impl Router {
     async fn admit(
         self: &Arc<Self>,
         mut socket: Socket,
-        Handed { from: address, door, preamble }: Handed,
-        seat: PreAuthSlot,
+        Handover { from: address, port, preamble }: Handover,
+        slot: PreAuthSlot,
         pressure: FilePressure,
     ) -> io::Result<Option<(Link, Origin)>> {
-        if matches!(preamble, Some(Preamble::Probe)) && door == Door::Members {
+        if matches!(preamble, Some(Preamble::Probe)) && port == Port::Members {
             let has_udp = self.is_relay() && self.endpoint().is_some();
             let answer = Answer::Probed { time: covey_base::wall_time(), has_udp };
-            return promptly(frame::write(&mut socket, &answer)).await.map(|()| None);
+            return with_dial_timeout(frame::write(&mut socket, &answer)).await.map(|()| None);
         }
         if matches!(preamble, Some(Preamble::Border { .. }))
-            && *self.lead.borrow() != LeaderRoute::Own
+            && *self.leader.borrow() != LeaderRoute::Own
         {
             let refusal = Answer::Refused { reason: "that master does not lead".into() };
-            return promptly(frame::write(&mut socket, &refusal)).await.map(|()| None);
+            return with_dial_timeout(frame::write(&mut socket, &refusal)).await.map(|()| None);
         }
-        let (mut origin, is_master) = (
-            Origin { address, is_for_api: door == Door::Api, via: None, pressure },
-            self.node == MASTER,
-        );
+        let mut origin = Origin { address, is_for_api: port == Port::Api, via: None, pressure };
+        let is_master = self.node == MASTER;
         let is_parent = matches!(preamble, Some(Preamble::Border { is_parent: true }));
-        let renewer = is_parent.then(|| self.state().renewer.take()).flatten();
+        let renewer = if is_parent { self.state().renewer.take() } else { None };
         if let Some(renewer) = renewer.filter(|it| !it.is_closed()) {
-            promptly(frame::write(&mut socket, &Answer::Enrolling)).await?;
-            return Ok(renewer.send(socket).ok().and(None));
+            with_dial_timeout(frame::write(&mut socket, &Answer::Enrolling)).await?;
+            _ = renewer.send(socket);
+            return Ok(None);
         }
-        let acceptor = match (&preamble, door) {
-            (None, Door::Api) => self.state().api.clone(),
+        let acceptor = match (&preamble, port) {
+            (None, Port::Api) => self.state().api.clone(),
             (Some(Preamble::Api { via }), _) if is_master => {
-                (origin.is_for_api, origin.via) = (true, *via);
+                origin.is_for_api = true;
+                origin.via = *via;
                 self.state().api.clone()
             }
-            (None | Some(Preamble::Here | Preamble::Border { .. }), Door::Members) => {
-                self.members()
+            (None | Some(Preamble::Here | Preamble::Border { .. }), Port::Members) => {
+                self.member_acceptor()
             }
-            (Some(Preamble::Enrol), Door::Members) if is_master => self.members(),
-            (Some(Preamble::Tunnel { permit, .. }), Door::Api) if self.is_whole_route(permit) => {
+            (Some(Preamble::Enrol), Port::Members) if is_master => self.member_acceptor(),
+            (Some(Preamble::Tunnel { ticket, .. }), Port::Api) if self.is_whole_route(ticket) => {
                 origin.is_for_api = false;
-                self.members()
+                self.member_acceptor()
             }
             (Some(preamble), _)
-                if door == Door::Members || matches!(preamble, Preamble::Tunnel { .. }) =>
+                if port == Port::Members || matches!(preamble, Preamble::Tunnel { .. }) =>
             {
-                drop(seat);
+                drop(slot);
                 return self.forward(socket, address, preamble).await.map(|()| None);
             }
             _ => None,
         };
         let Some(acceptor) = acceptor else {
             let refusal = Answer::Refused { reason: WRONG_PORT.into() };
-            return promptly(frame::write(&mut socket, &refusal)).await.map(|()| None);
+            return with_dial_timeout(frame::write(&mut socket, &refusal)).await.map(|()| None);
         };
         if preamble.is_some() {
             socket.is_tunnel |= !matches!(preamble, Some(Preamble::Border { .. }));
-            promptly(frame::write(&mut socket, &Answer::Open)).await?;
+            with_dial_timeout(frame::write(&mut socket, &Answer::Open)).await?;
         }
-        let link = seat.hold(promptly(Link::accept(&acceptor, socket))).await;
-        let link =
-            link.inspect_err(|error| _ = is_parent.then(|| self.identity.note_failure(error)))?;
+        let link = slot.hold(with_dial_timeout(Link::accept(&acceptor, socket))).await;
+        if is_parent && let Err(error) = &link {
+            self.identity.note_failure(error);
+        }
+        let link = link?;
         if link.protocol() != Some(Protocol::Border) {
             return Ok(Some((link, origin)));
         }

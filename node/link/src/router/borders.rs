@@ -17,7 +17,8 @@ use crate::{Border, DialError, Link, Protocol, quic};
 const MAX_BORDERS: usize = 4096;
 /// An agent that is no relay is dialled only by those who are about to make it one.
 const MAX_EARLY_BORDERS: usize = 32;
-/// Several of its addresses may answer at once. Past this, its oldest is closed.
+/// Several of a peer's addresses may answer at once. Past this many borders with one peer, the
+/// oldest is closed.
 const MAX_BORDERS_EACH: usize = 3;
 const QUIC_RETRY: Duration = Duration::from_secs(15);
 
@@ -43,7 +44,7 @@ impl Router {
 
     /// Changes whenever a parent dials in.
     pub fn watch_borders(&self) -> watch::Receiver<()> {
-        self.border_came.subscribe()
+        self.parent_dialled.subscribe()
     }
 
     /// Dials a border. A child that needs a certificate is first taken to a master.
@@ -67,7 +68,8 @@ impl Router {
         link.expect(address, how.node)?;
         let border = self.add_border(link, from, false, yamux::Mode::Client).map_err(failed)?;
         if !how.tcp_only && how.proxy.is_none() {
-            let (router, border) = (self.clone(), border.clone());
+            let router = self.clone();
+            let border = border.clone();
             tokio::spawn(async move {
                 tokio::select! { () = border.closed() => {}, _ = router.keep_quic(&border, from) => {} }
             });
@@ -84,7 +86,8 @@ impl Router {
     ) -> io::Result<Border> {
         let node = link.node().ok_or(io::Error::other("only a daemon may open a border"))?;
         self.endpoint();
-        let (router, mut state) = (self.clone(), self.state());
+        let router = self.clone();
+        let mut state = self.state();
         state.borders.retain(|border| !border.is_closed());
         let own = state.borders.iter().rev().filter(|border| border.node() == node);
         own.skip(MAX_BORDERS_EACH - 1).for_each(Border::close);
@@ -92,10 +95,12 @@ impl Router {
             return Err(io::Error::other("too many borders are open"));
         }
         let accept = move |socket| router.accept(socket, from, node);
-        let (border, carrying) = Border::new(link, (node, is_parent), mode, accept)?;
+        let (border, carrying) = Border::new(link, node, is_parent, mode, accept)?;
         tokio::spawn(carrying);
         state.borders.push(border.clone());
-        is_parent.then(|| self.border_came.send_replace(()));
+        if is_parent {
+            self.parent_dialled.send_replace(());
+        }
         Ok(border)
     }
 
@@ -145,15 +150,15 @@ impl Router {
                 _ = incoming.retry();
                 continue;
             }
-            let Some(seat) = self.handshakes.enter(incoming.remote_address().ip()) else {
+            let Some(slot) = self.handshakes.enter(incoming.remote_address().ip()) else {
                 continue;
             };
             let router = self.clone();
             tokio::spawn(async move {
                 let config = quic::configure(&router.identity).ok()?.0.into();
                 let connection =
-                    seat.hold(async { Ok(incoming.accept_with(config)?.await?) }).await.ok()?;
-                drop(seat);
+                    slot.hold(async { Ok(incoming.accept_with(config)?.await?) }).await.ok()?;
+                drop(slot);
                 let border = router.border(quic::node_of(&connection)?)?;
                 router.carry_quic(&border, connection).await;
                 Some(())

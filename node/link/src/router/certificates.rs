@@ -13,7 +13,8 @@ use crate::preamble::Preamble;
 use crate::{DialError, Link, Protocol};
 
 impl Router {
-    /// Gives the API a new certificate, for these host names and IPs. A client's is optional.
+    /// Gives the API a new certificate, for these host names and IPs. A client's certificate is
+    /// optional.
     pub fn certify_api(
         &self,
         authority: &Authority,
@@ -32,12 +33,12 @@ impl Router {
         Ok(())
     }
 
-    /// A link for [`Link::renew`], by a way that is in use.
-    pub async fn dial_to_renew(&self, way: &UpstreamRoute) -> Result<Link, DialError> {
-        Link::to_renew(&self.identity, "the master", way.open(&Preamble::Enrol)).await
+    /// Opens a link for [`Link::renew`], along an upstream route that is in use.
+    pub async fn dial_to_renew(&self, route: &UpstreamRoute) -> Result<Link, DialError> {
+        Link::to_renew(&self.identity, "the master", route.open(&Preamble::Enrol)).await
     }
 
-    /// The same, over the next call from a parent that dials down.
+    /// Opens a link for [`Link::renew`] over the next connection from a parent that dials down.
     pub async fn renew_when_dialled(&self) -> Result<Link, DialError> {
         let (renewer, call) = oneshot::channel();
         self.state().renewer = Some(renewer);
@@ -47,8 +48,9 @@ impl Router {
         .await
     }
 
-    /// Only a master lets a peer in without a certificate, to get one.
-    pub(super) fn members(&self) -> Option<TlsAcceptor> {
+    /// The TLS acceptor for members. Only a master lets a peer in without a certificate, so that it
+    /// can get one.
+    pub(super) fn member_acceptor(&self) -> Option<TlsAcceptor> {
         let is_master = self.node == MASTER;
         let clients = if is_master { Clients::Anyone } else { Clients::MembersOnly };
         let alpn_protocols = || {

@@ -10,13 +10,13 @@ use covey_base::{TokenBucket, frame, wall_time};
 use covey_pki::MASTER;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 
-use super::{Door, Router, UpstreamRoute};
+use super::{Port, Router, UpstreamRoute};
 use crate::PreAuthSlot;
 use crate::preamble::{Answer, Hop, Preamble, ROUTE_TICKET_PURPOSE, RouteTicket};
-use crate::socket::{Socket, promptly};
+use crate::socket::{Socket, with_dial_timeout};
 
 const BUFFER_BYTES: usize = 64 << 10;
-/// Once one way has ended, the other has this long to.
+/// Once one direction of a forwarded connection has ended, the other has this long to end.
 const LINGER: Duration = Duration::from_secs(5);
 
 impl Router {
@@ -27,9 +27,9 @@ impl Router {
         preamble: &Preamble,
     ) -> io::Result<()> {
         let pre_auth =
-            if let Preamble::Tunnel { .. } = preamble { &self.tunnels } else { &self.upward };
+            if let Preamble::Tunnel { .. } = preamble { &self.tunnels } else { &self.upstream };
         match pre_auth.enter(from.ip()).inspect(PreAuthSlot::note_spoken) {
-            Some(seat) => seat.hold(self.pass_on(socket, preamble, true)).await,
+            Some(slot) => slot.hold(self.pass_on(socket, preamble, true)).await,
             None => self.pass_on(socket, preamble, false).await,
         }
     }
@@ -40,23 +40,25 @@ impl Router {
         preamble: &Preamble,
         has_room: bool,
     ) -> io::Result<()> {
-        let next = match has_room {
-            true => self.open_next(preamble).await,
-            false => Err(anyhow!("a relay on the way carries too many connections")),
+        let next = if has_room {
+            self.open_next(preamble).await
+        } else {
+            Err(anyhow!("a relay on the way carries too many connections"))
         };
         let answer = match &next {
             Ok(_) => Answer::Open,
             Err(error) => Answer::Refused { reason: format!("{error:#}") },
         };
-        promptly(frame::write(&mut socket, &answer)).await?;
+        with_dial_timeout(frame::write(&mut socket, &answer)).await?;
         socket.is_payload = matches!(preamble, Preamble::Tunnel { .. });
         splice(socket, next.map_err(io::Error::other)?).await;
         Ok(())
     }
 
-    /// A client beside the master comes by such a route to the master's own bridge.
+    /// Whether a signed route has this daemon as its only hop. A client near the master reaches the
+    /// master's own bridge by such a route.
     pub(super) fn is_whole_route(&self, signed: &[u8]) -> bool {
-        let hops = self.open_permit(signed).map(|permit| permit.hops);
+        let hops = self.open_ticket(signed).map(|ticket| ticket.hops);
         hops.is_ok_and(|hops| matches!(&hops[..], [only] if only.node == self.node))
     }
 
@@ -66,28 +68,28 @@ impl Router {
             splice(socket, self.open_next(&Preamble::Enrol).await?).await;
         } else {
             let from = socket.tcp().context("it was not dialled")?.peer_addr()?;
-            let seat =
+            let slot =
                 self.handshakes.enter(from.ip()).context("too many connections are opening")?;
-            self.clone().receive(socket, from, Door::Members, seat).await;
+            self.clone().receive(socket, from, Port::Members, slot).await;
         }
         Ok(())
     }
 
     async fn open_next(&self, preamble: &Preamble) -> anyhow::Result<Socket> {
-        let (is_relay, upward) = {
+        let (is_relay, upstream) = {
             let state = self.state();
-            (state.is_relay, state.upward.clone())
+            (state.is_relay, state.upstream.clone())
         };
         let preamble = match preamble {
             Preamble::Enrol if !is_relay => bail!("that agent is not a relay"),
             Preamble::Enrol => Preamble::Enrol,
             Preamble::Api { via } => Preamble::Api { via: via.or(Some(self.node)) },
-            Preamble::Tunnel { permit, passed } => {
-                return self.follow(permit, *passed, upward).await;
+            Preamble::Tunnel { ticket, passed } => {
+                return self.follow(ticket, *passed, upstream).await;
             }
             _ => bail!("covey {} does not know that request", env!("CARGO_PKG_VERSION")),
         };
-        Ok(upward
+        Ok(upstream
             .context("an agent on the way is cut off from the master")?
             .open(&preamble)
             .await?)
@@ -97,43 +99,43 @@ impl Router {
         &self,
         signed: &[u8],
         passed: usize,
-        upward: Option<UpstreamRoute>,
+        upstream: Option<UpstreamRoute>,
     ) -> anyhow::Result<Socket> {
-        let permit = self.open_permit(signed)?;
-        let Some([here, Hop { node, name, address }, rest @ ..]) = permit.hops.get(passed..) else {
+        let ticket = self.open_ticket(signed)?;
+        let Some([here, Hop { node, name, address }, rest @ ..]) = ticket.hops.get(passed..) else {
             bail!("the route ends here")
         };
         ensure!(here.node == self.node, "the route does not pass here");
         let preamble = match rest {
             [] => Preamble::Here,
-            _ => Preamble::Tunnel { permit: signed.to_vec().into(), passed: passed + 1 },
+            _ => Preamble::Tunnel { ticket: signed.to_vec().into(), passed: passed + 1 },
         };
-        let known = upward
+        let known = upstream
             .filter(|it| it.node() == *node)
             .or_else(|| self.border(*node).map(UpstreamRoute::Border));
         let is_capped =
             self.state().buckets.get(node).is_some_and(|it| it.rate() != TokenBucket::FREE);
         ensure!(known.is_some() || !is_capped, "the border from {} to {name} is closed", here.name);
-        let way = known.unwrap_or(UpstreamRoute::Address {
+        let route = known.unwrap_or(UpstreamRoute::Address {
             node: *node,
             address: address.clone(),
             proxy: None,
         });
-        let mut socket = way.open(&preamble).await.map_err(|error| match error.kind() {
+        let mut socket = route.open(&preamble).await.map_err(|error| match error.kind() {
             // A later hop has said what is wrong.
             ErrorKind::ConnectionRefused if error.raw_os_error().is_none() => error.into(),
             _ => anyhow!("{} cannot reach {name}: {error}", here.name),
         })?;
-        socket.bucket = matches!(way, UpstreamRoute::Border(_)).then(|| self.bucket(*node));
+        socket.bucket = matches!(route, UpstreamRoute::Border(_)).then(|| self.bucket(*node));
         socket.is_payload = true;
         Ok(socket)
     }
 
-    fn open_permit(&self, signed: &[u8]) -> anyhow::Result<RouteTicket> {
-        let permit: RouteTicket =
+    fn open_ticket(&self, signed: &[u8]) -> anyhow::Result<RouteTicket> {
+        let ticket: RouteTicket =
             self.identity.open(ROUTE_TICKET_PURPOSE, signed).context("bad route")?;
-        ensure!(wall_time() < permit.expires_at, "the route has expired, or a clock is wrong");
-        Ok(permit)
+        ensure!(wall_time() < ticket.expires_at, "the route has expired, or a clock is wrong");
+        Ok(ticket)
     }
 }
 
@@ -156,10 +158,10 @@ impl UpstreamRoute {
 }
 
 pub(super) async fn splice(one: Socket, other: Socket) {
-    let ((one_in, one_out), (other_in, other_out)) =
-        (tokio::io::split(one), tokio::io::split(other));
-    let (mut there, mut back) =
-        (std::pin::pin!(copy(one_in, other_out)), std::pin::pin!(copy(other_in, one_out)));
+    let (one_in, one_out) = tokio::io::split(one);
+    let (other_in, other_out) = tokio::io::split(other);
+    let mut there = std::pin::pin!(copy(one_in, other_out));
+    let mut back = std::pin::pin!(copy(other_in, one_out));
     tokio::select! {
         () = &mut there => drop(tokio::time::timeout(LINGER, back).await),
         () = &mut back => drop(tokio::time::timeout(LINGER, there).await),
@@ -197,7 +199,8 @@ mod tests {
             std::future::pending::<()>().await
         });
 
-        let (master, host) = (member(Principal::Master(1)), member(Principal::Host(3)));
+        let master = member(Principal::Master(1));
+        let host = member(Principal::Host(3));
         let soon = wall_time().plus_ms(60_000);
         for (signer, first, address, expires_at, refusal) in [
             (&master, 1, &target, soon, ""),
@@ -207,11 +210,11 @@ mod tests {
             (&master, 1, &service, soon, "h1 cannot reach h2: that port serves something else"),
         ] {
             let hop = |node| Hop { node, name: format!("h{node}"), address: address.clone() };
-            let permit = signer.sign(
+            let ticket = signer.sign(
                 ROUTE_TICKET_PURPOSE,
                 &RouteTicket { hops: vec![hop(first), hop(2)], expires_at },
             );
-            let error = Link::dial_host(&host, &relay, Some(&permit), 2).await.err();
+            let error = Link::dial_host(&host, &relay, Some(&ticket), 2).await.err();
             let error = error.map(|it| it.to_string()).unwrap_or_default();
             assert!(error.contains(refusal) && error.is_empty() == refusal.is_empty(), "{error}");
         }

@@ -1,7 +1,9 @@
-//! A daemon's doors and borders: it takes the links that are for it, and passes on the others.
+//! A daemon's listeners and borders. The router accepts the links that are for this daemon, and
+//! forwards the others.
 //!
-//! It passes on only up the tree to a master, or along a route that a master has signed, and only to
-//! something that answers a knock. It is thus no proxy to anything but the fleet's own TLS.
+//! The router forwards only up the tree to a master, or along a route that a master has signed, and
+//! only to something that answers a preamble. It is therefore no proxy to anything but the fleet's
+//! own TLS.
 
 mod admit;
 mod borders;
@@ -30,8 +32,8 @@ use crate::{Border, Link, Listener, PreAuthLimiter};
 
 const MAX_HANDSHAKES: usize = 1024;
 const MAX_TUNNELS: usize = 1024;
-/// Anyone may ask to be taken up to a master, so those have places of their own.
-const MAX_UPWARD: usize = 512;
+/// Anyone may ask to be forwarded up to a master, so such connections have a limit of their own.
+const MAX_UPSTREAM: usize = 512;
 
 /// Where a link has come from.
 #[derive(Clone, Copy)]
@@ -59,30 +61,31 @@ pub struct Router {
     handle: Box<dyn Fn(Link, Origin) -> BoxFuture<'static, ()> + Send + Sync>,
     handshakes: PreAuthLimiter,
     tunnels: PreAuthLimiter,
-    upward: PreAuthLimiter,
+    upstream: PreAuthLimiter,
     /// Bound for the first border, so that an ordinary host has no UDP port.
     quic: OnceLock<Option<quinn::Endpoint>>,
     state: Mutex<State>,
-    border_came: watch::Sender<()>,
-    /// A relay always has its own.
-    lead: watch::Sender<LeaderRoute>,
+    parent_dialled: watch::Sender<()>,
+    /// Which master leads. On an agent this is always `Own`.
+    leader: watch::Sender<LeaderRoute>,
 }
 
 #[derive(Default)]
 struct State {
     is_relay: bool,
-    upward: Option<UpstreamRoute>,
+    upstream: Option<UpstreamRoute>,
     api: Option<TlsAcceptor>,
     /// Who waits for the parent's next call, to renew over it.
     renewer: Option<oneshot::Sender<Socket>>,
     /// The newest last.
     borders: Vec<Border>,
-    /// For each daemon across a border. Streams keep theirs, and so follow a change of its rate.
+    /// The rate limit for each daemon across a border. Streams share these, and so follow a change
+    /// of rate.
     buckets: BTreeMap<Node, Arc<TokenBucket>>,
 }
 
 #[derive(Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
-enum Door {
+enum Port {
     Members,
     Api,
 }
@@ -102,23 +105,23 @@ impl Router {
             handle: Box::new(move |link, origin| handle(link, origin).boxed()),
             handshakes: PreAuthLimiter::new(MAX_HANDSHAKES),
             tunnels: PreAuthLimiter::new(MAX_TUNNELS),
-            upward: PreAuthLimiter::new(MAX_UPWARD),
+            upstream: PreAuthLimiter::new(MAX_UPSTREAM),
             quic: OnceLock::new(),
             state: Mutex::new(State { is_relay: node == MASTER, ..State::default() }),
-            border_came: watch::Sender::new(()),
-            lead: watch::Sender::new(if node == MASTER {
+            parent_dialled: watch::Sender::new(()),
+            leader: watch::Sender::new(if node == MASTER {
                 LeaderRoute::Unknown
             } else {
                 LeaderRoute::Own
             }),
         });
-        tokio::spawn(router.clone().listen(listener, Door::Members));
+        tokio::spawn(router.clone().listen(listener, Port::Members));
         Ok(router)
     }
 
     /// Also serves HTTPS, once [`Self::certify_api`] has been called.
     pub fn open_api(self: &Arc<Self>, listener: Listener) {
-        tokio::spawn(self.clone().listen(listener, Door::Api));
+        tokio::spawn(self.clone().listen(listener, Port::Api));
     }
 
     pub fn set_relay(&self, is_relay: bool) {
@@ -141,18 +144,20 @@ impl Router {
     /// Caps the payload that is sent to each of these daemons, and lifts every other cap.
     pub fn set_rates(&self, rates: impl IntoIterator<Item = (Node, u64)>) {
         let rates = BTreeMap::from_iter(rates);
-        rates.keys().for_each(|&node| _ = self.bucket(node));
+        for &node in rates.keys() {
+            self.bucket(node);
+        }
         for (node, bucket) in &self.state().buckets {
             bucket.set_rate(rates.get(node).copied().unwrap_or(TokenBucket::FREE));
         }
     }
 
     pub fn upstream(&self) -> Option<UpstreamRoute> {
-        self.state().upward.clone()
+        self.state().upstream.clone()
     }
 
-    pub fn set_upstream(&self, upward: Option<UpstreamRoute>) {
-        self.state().upward = upward;
+    pub fn set_upstream(&self, upstream: Option<UpstreamRoute>) {
+        self.state().upstream = upstream;
     }
 
     fn bucket(&self, node: Node) -> Arc<TokenBucket> {

@@ -1,6 +1,6 @@
 //! A relay's or a master's bridges: for each push that passes, one stand-in for its source.
 
-mod crossing;
+mod bridge_loop;
 mod ring;
 mod supply;
 
@@ -15,7 +15,7 @@ use covey_types::{JobId, Key};
 use covey_wire::{BRIDGE_TICKET_PURPOSE, BridgeTicket, FromEndpoint, ToEndpoint};
 use tokio::sync::{mpsc, watch};
 
-use self::crossing::{Crossing, Input};
+use self::bridge_loop::{BridgeLoop, Input};
 pub use self::ring::CacheLimits;
 use crate::runtime;
 
@@ -24,31 +24,34 @@ const EARLY_FOR: Duration = Duration::from_secs(10);
 /// Room for an order for every zone below at once.
 const MAX_QUEUED: usize = 4096;
 
-/// Dropping the last of its clones stops them all.
+/// A daemon's bridges. Dropping the last clone stops them all.
 #[derive(Clone)]
 pub struct Bridges(Arc<Shared>);
 
 struct Shared {
     identity: Arc<Identity>,
-    /// Where this daemon's routes start.
-    door: String,
+    /// This daemon's own address, where its routes start.
+    own_address: String,
     cache: Arc<CacheLimits>,
-    tell: Arc<dyn Fn(JobId, FromEndpoint) + Send + Sync>,
+    emit: Arc<dyn Fn(JobId, FromEndpoint) + Send + Sync>,
     running: watch::Sender<BTreeMap<JobId, mpsc::Sender<Input>>>,
 }
 
 impl Bridges {
     pub fn new(
         identity: Arc<Identity>,
-        door: String,
+        own_address: String,
         cache: CacheLimits,
-        tell: impl Fn(JobId, FromEndpoint) + Send + Sync + 'static,
+        emit: impl Fn(JobId, FromEndpoint) + Send + Sync + 'static,
     ) -> Self {
-        let (cache, tell, running) = (cache.into(), Arc::new(tell), watch::Sender::default());
-        Self(Arc::new(Shared { identity, door, cache, tell, running }))
+        let cache = cache.into();
+        let emit = Arc::new(emit);
+        let running = watch::Sender::default();
+        Self(Arc::new(Shared { identity, own_address, cache, emit, running }))
     }
 
-    /// Any order but [`ToEndpoint::Stop`] needs a signed pass, and starts the job's bridge if it has none.
+    /// Any order but [`ToEndpoint::Stop`] needs a signed [`BridgeTicket`], and starts the job's
+    /// bridge if there is none.
     pub fn handle(&self, job: JobId, pass: Vec<u8>, order: ToEndpoint) {
         self.0.running.send_modify(|running| {
             running.retain(|&id, it| !it.is_closed() && (id != job || order != ToEndpoint::Stop));
@@ -58,19 +61,24 @@ impl Bridges {
                     Err(error) => tracing::warn!(%job, "cannot be a bridge: {error:#}"),
                 }
             }
-            let order = Input::Order { pass, order: order.routed_from(&self.0.door) };
-            running.get(&job).map(|inputs| inputs.try_send(order).is_ok());
+            let order = Input::Order { pass, order: order.routed_from(&self.0.own_address) };
+            if let Some(inputs) = running.get(&job) {
+                _ = inputs.try_send(order);
+            }
         });
     }
 
-    /// Takes a link from one who claims to be the job's source or, with a `pass`, another bridge.
+    /// Accepts a link from a peer that claims to be the job's source or, with a ticket, another
+    /// bridge.
     pub(crate) async fn supply(
         &self,
         job: JobId,
         pass: Option<&[u8]>,
         link: Link,
     ) -> anyhow::Result<()> {
-        pass.map(|pass| self.check(job, pass, &link)).transpose()?;
+        if let Some(pass) = pass {
+            self.check(job, pass, &link)?;
+        }
         let mut running = self.0.running.subscribe();
         let opened = running.wait_for(|it| it.get(&job).is_some_and(|inputs| !inputs.is_closed()));
         let opened = tokio::time::timeout(EARLY_FOR, opened).await;
@@ -79,7 +87,7 @@ impl Bridges {
         Ok(())
     }
 
-    /// Fails unless the link is from the holder of this signed pass.
+    /// Fails unless the link is from the holder of this signed [`BridgeTicket`].
     pub(crate) fn check(&self, job: JobId, pass: &[u8], link: &Link) -> anyhow::Result<()> {
         let holder = link.peer().context("its certificate names no one")?.key;
         self.open(job, pass, Key::new(holder.0)).map(drop)
@@ -93,13 +101,14 @@ impl Bridges {
     }
 
     fn start(&self, job: JobId, pass: &[u8]) -> anyhow::Result<mpsc::Sender<Input>> {
-        let Shared { identity, cache, tell, .. } = &*self.0;
+        let Shared { identity, cache, emit, .. } = &*self.0;
         let pass = self.open(job, pass, Key::new(identity.key().public().0))?;
         let size_bytes = u64::from(pass.piece_count) * u64::from(pass.piece_bytes);
-        let crossing = Crossing::new(identity.clone(), job, &pass, cache.clone())?;
-        let ((sender, inputs), tell) = (mpsc::channel(MAX_QUEUED), tell.clone());
+        let bridge = BridgeLoop::new(identity.clone(), job, &pass, cache.clone())?;
+        let (sender, inputs) = mpsc::channel(MAX_QUEUED);
+        let emit = emit.clone();
         let run = move || {
-            let ran = runtime::run(size_bytes, crossing.run(inputs, move |news| tell(job, news)));
+            let ran = runtime::run(size_bytes, bridge.run(inputs, move |news| emit(job, news)));
             ran.unwrap_or_else(|error| tracing::warn!(%job, "the bridge has failed: {error}"));
         };
         std::thread::Builder::new().name("bridge".into()).spawn(run)?;

@@ -5,13 +5,15 @@ use std::fs::File;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 
 use crate::os;
 
-/// It also bounds what is in flight to a bridge that has no disk: 100 ms at 300 MB/s.
+/// The memory for a bridge's answers. This also bounds what is in flight to a bridge that has no
+/// disk: 100 ms at 300 MB/s.
 const MEMORY_BYTES: usize = 32 << 20;
 const DEFAULT_DISK_BYTES: u64 = 1 << 30;
 
@@ -26,7 +28,7 @@ impl CacheLimits {
         Self { folder, unclaimed_bytes: disk_bytes.unwrap_or(DEFAULT_DISK_BYTES).into() }
     }
 
-    /// Gives at most half of what the disk has free.
+    /// Reserves disk for one bridge: at most half of what is free.
     fn claim(&self, wanted_bytes: u64) -> u64 {
         let free = || os::Folder::open(&self.folder).ok()?.free_bytes();
         let wanted = if wanted_bytes > 0 { wanted_bytes.min(free().unwrap_or(0) / 2) } else { 0 };
@@ -41,7 +43,7 @@ pub(super) struct Ring {
     slot_bytes: u64,
     memory_slots: usize,
     newest: VecDeque<Bytes>,
-    /// The serial of the first of those.
+    /// The serial of the first answer in `newest`.
     first: u64,
     /// The length of what each of the file's slots holds.
     lengths: Vec<u32>,
@@ -59,7 +61,7 @@ impl Ring {
         Self { limits, claimed_bytes, slot_bytes, memory_slots, newest, first, lengths, file }
     }
 
-    /// How many answers it keeps. A fault of the disk lowers this.
+    /// How many answers the ring keeps. A disk error lowers this.
     pub(super) fn slots(&self) -> usize {
         self.memory_slots + self.lengths.len()
     }

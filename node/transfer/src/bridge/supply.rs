@@ -17,7 +17,7 @@ pub(super) enum Delivery {
     Page,
     Trailer,
     Distance(Duration),
-    /// `wire` is its frame, and then the bytes that followed.
+    /// The answer to a request. `wire` is its frame, and then the bytes that followed.
     Answer {
         piece: PieceIndex,
         is_recipe: bool,
@@ -25,15 +25,17 @@ pub(super) enum Delivery {
     },
 }
 
-pub(super) async fn take(
+pub(super) async fn run(
     link: Link,
-    (book, piece_bytes): (&HashBook, u32),
+    book: &HashBook,
+    piece_bytes: u32,
     mut outgoing: mpsc::UnboundedReceiver<ToUploader>,
     deliveries: mpsc::Sender<Delivery>,
 ) -> Result<Infallible, LinkEnd> {
     let (mut reader, mut writer) = tokio::io::split(link.into_bulk()?.0);
     let write = async {
-        let (mut messages, mut buffer) = (Vec::new(), Vec::new());
+        let mut messages = Vec::new();
+        let mut buffer = Vec::new();
         while outgoing.recv_many(&mut messages, usize::MAX).await > 0 {
             buffer.clear();
             messages.drain(..).for_each(|message| frame::append(&mut buffer, &message));

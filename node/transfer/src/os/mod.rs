@@ -58,6 +58,6 @@ pub(crate) enum Assurance {
     Durable,
     /// Everything has been written and flushed, but only each file can say whether its write failed.
     Attempted,
-    /// Nothing, so each file and folder needs a sync of its own.
+    /// The sync shows nothing, so each file and folder needs a sync of its own.
     None,
 }

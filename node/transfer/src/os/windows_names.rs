@@ -18,8 +18,9 @@ pub(crate) fn find_unfit(manifest: &Manifest) -> Option<(EntryId, io::Error)> {
     let mut seen = HashMap::new();
     let is_written = |&id: &EntryId| !matches!(manifest.entry(id).kind, Kind::Skipped(_));
     manifest.ids().skip(1).filter(is_written).find_map(|id| {
-        let (entry, name) = (manifest.entry(id), manifest.name(id));
-        let twin = seen.insert((entry.parent, crate::tree::fold_case(name)), id);
+        let entry = manifest.entry(id);
+        let name = manifest.name(id);
+        let twin = seen.insert((entry.parent, crate::cursor::fold_case(name)), id);
         let error = match (check_name(name), twin, entry.kind) {
             (Err(error), ..) => error,
             (_, Some(twin), _) => {

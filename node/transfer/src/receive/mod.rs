@@ -1,7 +1,7 @@
 //! The receiving end of a transfer, and its handle.
 
-mod stock;
-mod survey;
+mod piece_store;
+mod scan_thread;
 mod transfer;
 mod uploaders;
 
@@ -19,7 +19,8 @@ use covey_types::{HostId, JobId};
 use covey_wire::Peer;
 use tokio::sync::{mpsc, watch};
 
-pub(crate) use self::stock::PieceStore;
+pub(crate) use self::piece_store::PieceStore;
+use crate::error::TransferError;
 use crate::{CommitHistory, RateCap, RunAs};
 
 #[derive(Clone)]
@@ -27,14 +28,15 @@ pub struct ReceiveJob {
     pub id: JobId,
     pub descriptor: PayloadDescriptor,
     pub source_key: PublicKey,
-    /// The source lists its files anew for each link, so a piece that has changed ends only the link.
+    /// In a pull, the source lists its files again for each link, so a piece that has changed ends
+    /// only the link.
     pub is_pull: bool,
     pub run_as: RunAs,
-    /// With its macros expanded, as is the basis in `write_options`.
+    /// The destination, with its macros expanded. So is the basis in `write_options`.
     pub dest: String,
     pub write_options: WriteOptions,
     pub filter: FilterRules,
-    /// The limit on the whole task.
+    /// The time limit of the whole transfer.
     pub limit: Option<Duration>,
     /// How long nothing may arrive before the host gives up by itself.
     pub idle_limit: Duration,
@@ -43,32 +45,34 @@ pub struct ReceiveJob {
     pub history: CommitHistory,
 }
 
-/// A way to get or give pieces.
+/// What a running transfer is told of: new peers and links, and peers to drop.
 pub enum ReceiverInput {
-    /// Hosts to dial and take from, and the ticket to show them.
+    /// Hosts to dial and download from, and the ticket to show them.
     Uploaders { ticket: Vec<u8>, uploaders: Vec<Peer> },
     /// A link from a host whose ticket has been checked.
     Downloader { host: HostId, link: Box<Link> },
-    /// A link from one who claims to be the source.
+    /// A link from a peer that claims to be the source.
     Source { link: Box<Link> },
     /// A host that has been revoked.
     BanPeer { host: HostId },
-    /// A link from a bridge whose pass has been checked.
+    /// A link from a bridge whose ticket has been checked.
     Bridge { link: Box<Link> },
-    /// A link from one who claims to be a pull's sink. It is for a [`crate::Provider`].
+    /// A link from a peer that claims to be a pull's sink. Only a [`crate::Provider`] uses it.
     Sink { link: Box<Link> },
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum ReceiverEvent {
+    /// This uploader is dead, slow or lying, and the tracker should name another.
     Replace(HostId),
+    /// No pieces are arriving.
     Starved,
     /// The link to the source has ended.
     SourceLost,
     /// There is now something at this path to remove, should the transfer never end.
     Staging(PathBuf),
-    /// Comes exactly once, with whether staging has been left for a later transfer. After an `ok`
-    /// the host goes on feeding others.
+    /// The result, and whether staging has been left for a later transfer. It comes exactly once.
+    /// After an `ok`, the host goes on uploading to others.
     Finished(Box<Outcome>, bool),
 }
 
@@ -88,16 +92,16 @@ impl StagingWatch {
     }
 }
 
-/// The handle of a transfer on this host. Dropping it cancels the transfer and ends its feeding.
+/// The handle of a transfer on this host. Dropping it cancels the transfer and ends its uploads.
 pub struct Receiver {
-    arrivals: mpsc::Sender<ReceiverInput>,
-    /// Set to whether the staging is to go too.
+    inputs: mpsc::Sender<ReceiverInput>,
+    /// Set on a cancel, to whether the staging should be removed too.
     cancel: watch::Sender<Option<bool>>,
     done_bytes: Arc<AtomicU64>,
 }
 
 struct Inbox {
-    arrivals: mpsc::Receiver<ReceiverInput>,
+    inputs: mpsc::Receiver<ReceiverInput>,
     cancel: watch::Receiver<Option<bool>>,
     done_bytes: Arc<AtomicU64>,
     report: Arc<dyn Fn(ReceiverEvent) + Send + Sync>,
@@ -111,28 +115,33 @@ impl Receiver {
         ready: impl FnOnce() -> anyhow::Result<()> + Send + 'static,
         report: impl Fn(ReceiverEvent) + Send + Sync + 'static,
     ) -> std::io::Result<Self> {
-        let (arrivals, cancel) = (mpsc::channel(64), watch::channel(None));
-        let (done_bytes, report) = (Arc::<AtomicU64>::default(), Arc::new(report));
+        let inputs = mpsc::channel(64);
+        let cancel = watch::channel(None);
+        let done_bytes = Arc::<AtomicU64>::default();
+        let report = Arc::new(report);
         let inbox = Inbox {
-            arrivals: arrivals.1,
+            inputs: inputs.1,
             cancel: cancel.1,
             done_bytes: done_bytes.clone(),
             report: report.clone(),
         };
         std::thread::Builder::new().name("transfer".into()).spawn(move || {
-            if let Err(error) = ready().and_then(|()| transfer::receive(identity, job, inbox)) {
-                report(ReceiverEvent::Finished(Outcome::failed(error).into(), false));
+            let ready = ready().map_err(TransferError::cannot_start);
+            if let Err(error) = ready.and_then(|()| transfer::receive(identity, job, inbox)) {
+                report(ReceiverEvent::Finished(Outcome::from(error).into(), false));
             }
         })?;
-        Ok(Self { arrivals: arrivals.0, cancel: cancel.0, done_bytes })
+        Ok(Self { inputs: inputs.0, cancel: cancel.0, done_bytes })
     }
 
-    /// An arrival that finds the queue full is dropped, and whoever waits on it asks the tracker.
-    pub fn offer(&self, arrival: ReceiverInput) {
-        _ = self.arrivals.try_send(arrival);
+    /// An input that finds the queue full is dropped. The peer that needed it then asks the tracker
+    /// again.
+    pub fn offer(&self, input: ReceiverInput) {
+        _ = self.inputs.try_send(input);
     }
 
-    /// Has no effect once the commit has begun. Without `discard`, much staging is left to resume.
+    /// Cancels the transfer, unless its commit has begun. Without `discard`, a large staging is
+    /// left so that a later transfer can resume.
     pub fn cancel(&self, discard: bool) {
         self.cancel.send_replace(Some(discard));
     }

@@ -1,4 +1,4 @@
-//! One transfer's loop: take pieces, feed others, commit, and go on feeding until released.
+//! One transfer's loop: download, upload to others, commit, and go on uploading until released.
 
 use std::convert::Infallible;
 use std::path::PathBuf;
@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use covey_base::frame;
 use covey_chunking::{FileTree, PieceIndex};
 use covey_pki::Identity;
@@ -15,22 +15,23 @@ use covey_swarm::{DownloaderKind, HashBook, Serve, Upload};
 use covey_types::format_duration;
 use tokio::time::{Instant, sleep_until};
 
-use super::survey::{Finding, Survey};
+use super::scan_thread::{ScanEvent, ScanThread};
 use super::uploaders::{Gain, Uploaders};
 use super::{Inbox, PieceStore, ReceiveJob, ReceiverEvent, ReceiverInput};
-use crate::feed::{DownloaderId, Downloaders};
-use crate::landing::{CommitHistory, Landing, Request, Turn};
+use crate::destination::{CommitHistory, Destination, DestinationOptions, HistoryEntry};
+use crate::error::TransferError;
 use crate::link_end::LinkEnd;
-use crate::pace::Pacer;
-use crate::run_as::Acting;
+use crate::piece_cache::{PieceCache, PieceSource};
+use crate::rate_limit::RateLimit;
+use crate::run_as::UserPaths;
 use crate::runtime;
-use crate::shelf::{PieceCache, Store};
 use crate::trailer::Trailer;
+use crate::upload::{DownloaderId, Downloaders};
 
 /// However short `--lost-after` is, finding new uploaders may take this long.
 const MIN_IDLE_LIMIT: Duration = Duration::from_secs(60);
-/// Peers lag by some tens of pieces.
-const SHELF_BYTES: isize = 24 << 20;
+/// The size of the piece cache. Peers lag by some tens of pieces.
+const CACHE_BYTES: isize = 24 << 20;
 /// An interrupted transfer that has less than this leaves nothing behind.
 const WORTH_RESUMING_BYTES: u64 = 4 << 20;
 
@@ -38,12 +39,15 @@ pub(super) fn receive(
     identity: Arc<Identity>,
     job: ReceiveJob,
     inbox: Inbox,
-) -> anyhow::Result<()> {
-    job.descriptor.check().context("the source is at fault")?;
+) -> Result<(), TransferError> {
+    job.descriptor
+        .check()
+        .context("the source is at fault")
+        .map_err(TransferError::source_failed)?;
     let history = if job.write_options.rehearse { &CommitHistory::default() } else { &job.history };
     let mut run = Run {
-        turn: Arc::new(history.begin(job.id, &job.dest)),
-        acting: job.run_as.assume()?,
+        history: Arc::new(history.begin(job.id, &job.dest)),
+        user_paths: job.run_as.assume().map_err(TransferError::cannot_start)?,
         inbox,
         began: Instant::now(),
         received_bytes: 0,
@@ -51,8 +55,10 @@ pub(super) fn receive(
     };
     // Each further attempt follows the commit of an earlier job, of which there are only so many.
     loop {
-        let attempt = Transfer::new(identity.clone(), job.clone(), run)?.run();
-        match runtime::run(job.descriptor.data_bytes, attempt).context("cannot run the transfer")? {
+        let transfer = Transfer::new(identity.clone(), job.clone(), run);
+        let attempt = transfer.map_err(TransferError::source_failed)?.run();
+        let ran = runtime::run(job.descriptor.data_bytes, attempt);
+        match ran.context("cannot run the transfer").map_err(TransferError::cannot_start)? {
             Some(again) => run = again,
             None => return Ok(()),
         }
@@ -61,11 +67,11 @@ pub(super) fn receive(
 
 /// What lasts from one attempt at a transfer to the next.
 struct Run {
-    turn: Arc<Turn>,
-    acting: Acting,
+    history: Arc<HistoryEntry>,
+    user_paths: UserPaths,
     inbox: Inbox,
     began: Instant,
-    /// By the attempts that have ended.
+    /// Received by the attempts that have ended.
     received_bytes: u64,
     peer_bytes: u64,
 }
@@ -73,13 +79,13 @@ struct Run {
 struct Transfer {
     job: ReceiveJob,
     run: Run,
-    stock: Arc<PieceStore>,
+    store: Arc<PieceStore>,
     uploaders: Uploaders,
     downloaders: Downloaders<Upload>,
-    survey: Survey,
+    scan: ScanThread,
     staged_at: Arc<OnceLock<PathBuf>>,
     listing_missing: u32,
-    surveyed: bool,
+    is_scanned: bool,
     /// The pages of hashes below this are all here.
     pages: u32,
     gained_at: Duration,
@@ -90,12 +96,13 @@ enum Stop {
     /// What is staged is still good.
     Interrupted(Box<Outcome>),
     Discarded,
-    Failed(anyhow::Error),
+    Failed(TransferError),
 }
 
 impl Transfer {
     fn new(identity: Arc<Identity>, job: ReceiveJob, run: Run) -> anyhow::Result<Self> {
-        let (descriptor, report) = (job.descriptor.clone(), run.inbox.report.clone());
+        let descriptor = job.descriptor.clone();
+        let report = run.inbox.report.clone();
         let verifier = job.source_key.verifier().context("the source's key is not valid")?;
         let book = Arc::new(HashBook::new(
             descriptor.piece_count,
@@ -105,11 +112,11 @@ impl Transfer {
         ));
         let staged_at = Arc::<OnceLock<PathBuf>>::default();
         let noted = staged_at.clone();
-        let request = Request {
+        let options = DestinationOptions {
             job: job.id,
             key: identity.key().public(),
-            turn: run.turn.clone(),
-            acting: run.acting.clone(),
+            history: run.history.clone(),
+            user_paths: run.user_paths.clone(),
             dest: job.dest.clone(),
             write_options: job.write_options.clone(),
             rules: job.filter.clone(),
@@ -117,40 +124,46 @@ impl Transfer {
                 report(ReceiverEvent::Staging(noted.get_or_init(|| path).clone()))
             }),
         };
-        let stock = Arc::new(PieceStore::new(book.clone(), descriptor.clone()));
-        let shelf = Arc::new(PieceCache::new(stock.clone(), &descriptor, SHELF_BYTES));
-        let pacer = |cap: &Option<_>| Pacer::new(job.bytes_per_second, cap.clone());
+        let store = Arc::new(PieceStore::new(book.clone(), descriptor.clone()));
+        let cache = Arc::new(PieceCache::new(store.clone(), &descriptor, CACHE_BYTES));
+        let rate_limit = |cap: &Option<_>| RateLimit::new(job.bytes_per_second, cap.clone());
         Ok(Self {
             downloaders: Downloaders::new(
                 Upload::new(descriptor.piece_count),
                 book,
-                Some(shelf.clone()),
-                pacer(&job.cap.up),
+                Some(cache.clone()),
+                rate_limit(&job.cap.up),
             ),
-            uploaders: Uploaders::new(identity, &job, stock.clone(), shelf, pacer(&job.cap.down)),
-            survey: Survey::new(request),
+            uploaders: Uploaders::new(
+                identity,
+                &job,
+                store.clone(),
+                cache,
+                rate_limit(&job.cap.down),
+            ),
+            scan: ScanThread::new(options),
             listing_missing: descriptor.listing_pieces(),
-            surveyed: false,
+            is_scanned: false,
             pages: 0,
             gained_at: run.began.elapsed(),
             job,
             run,
-            stock,
+            store,
             staged_at,
         })
     }
 
-    /// Gives the run back if it needs another attempt. That is when an earlier job has committed
-    /// meanwhile, and so may have replaced the files or the staging that this one counted on.
+    /// Returns the run if it needs another attempt. That happens when an earlier job has committed
+    /// meanwhile, and so may have replaced the files or the staging that this attempt relied on.
     async fn run(mut self) -> Option<Run> {
         let fetched = self.fetch().await;
         self.uploaders.close_all();
-        self.survey.stop().await;
-        self.stock.close();
+        self.scan.stop().await;
+        self.store.close();
         self.run.received_bytes += self.uploaders.received_bytes();
         self.run.peer_bytes += self.uploaders.peer_bytes();
         let worth_it = self.run.inbox.done_bytes.load(Ordering::Relaxed) >= WORTH_RESUMING_BYTES
-            || self.stock.landing().is_some_and(Landing::is_resumed);
+            || self.store.destination().is_some_and(Destination::is_resumed);
         let keep = worth_it && matches!(fetched, Err(Stop::Interrupted(..)));
         let ended = match fetched {
             Ok(()) => self.commit().await,
@@ -160,16 +173,18 @@ impl Transfer {
         };
         let mut outcome = match ended {
             Ok(outcome) => outcome,
-            Err(_) if self.take_disturbance().await => return Some(self.start_over()),
+            Err(_) if self.take_invalidation().await => return Some(self.start_over()),
             Err(error) => {
-                // A later job that has taken the staging away is the cause, and not its loss.
-                let overtaken = self.stock.landing().and_then(|it| it.check_not_overtaken().err());
-                Outcome::failed(overtaken.unwrap_or(error))
+                // If a later job has removed the staging, report that job, and not the missing
+                // staging.
+                let superseded =
+                    self.store.destination().and_then(|it| it.check_not_superseded().err());
+                superseded.unwrap_or(error).into()
             }
         };
-        self.run.turn.end();
+        self.run.history.end();
         let left_at_opening = || self.staged_at.get().is_some_and(|path| path.exists());
-        let kept = self.stock.landing().map_or_else(left_at_opening, |it| it.close(keep));
+        let kept = self.store.destination().map_or_else(left_at_opening, |it| it.close(keep));
         outcome.received_bytes = Some(self.run.received_bytes);
         let committed = outcome.status == Status::Ok;
         outcome.peer_bytes = Some(self.run.peer_bytes).filter(|&it| it > 0);
@@ -177,22 +192,22 @@ impl Transfer {
             .then_some(self.job.descriptor.data_bytes);
         (self.run.inbox.report)(ReceiverEvent::Finished(outcome.into(), kept));
         if committed {
-            self.feed().await;
+            self.upload_until_dropped().await;
         }
         None
     }
 
-    async fn take_disturbance(&mut self) -> bool {
-        let turn = self.run.turn.clone();
-        tokio::task::spawn_blocking(move || turn.take_disturbance()).await.unwrap_or(false)
+    async fn take_invalidation(&mut self) -> bool {
+        let history = self.run.history.clone();
+        tokio::task::spawn_blocking(move || history.take_invalidation()).await.unwrap_or(false)
     }
 
-    /// The next attempt starts with no links. A push's gets new ones by starving, and a pull's sink
-    /// dials again when it hears that the source is lost.
+    /// The next attempt starts with no links. A push gets new ones by reporting that it is starved,
+    /// and a pull's sink dials again when it hears that the source is lost.
     fn start_over(self) -> Run {
         tracing::info!(job = %self.job.id, "starting over: an earlier job has changed the place");
-        if let Some(landing) = self.stock.landing() {
-            landing.close(true);
+        if let Some(destination) = self.store.destination() {
+            destination.close(true);
         }
         self.run.inbox.done_bytes.store(0, Ordering::Relaxed);
         (self.run.inbox.report)(ReceiverEvent::SourceLost);
@@ -200,16 +215,17 @@ impl Transfer {
     }
 
     async fn fetch(&mut self) -> Result<(), Stop> {
-        let (mut timer, mut cancel) =
-            (std::pin::pin!(sleep_until(self.run.began)), self.run.inbox.cancel.clone());
+        let mut timer = std::pin::pin!(sleep_until(self.run.began));
+        let mut cancel = self.run.inbox.cancel.clone();
         let mut cancelled = std::pin::pin!(async {
             cancel.wait_for(Option::is_some).await.is_ok_and(|it| *it == Some(true))
         });
         if self.listing_missing == 0 {
-            self.survey.start(self.stock.clone());
+            self.scan.start(self.store.clone());
         }
-        while self.uploaders.download.poll_timeout().is_some() || !self.surveyed {
-            // Setting a timer is dear, so one that is early is left to fire and be set again.
+        while self.uploaders.download.poll_timeout().is_some() || !self.is_scanned {
+            // Resetting a timer is costly, so a timer that is too early is left to fire, and is
+            // then set again.
             let due = [
                 self.job.limit,
                 self.downloaders.serve.poll_timeout(),
@@ -229,10 +245,10 @@ impl Transfer {
                 discard = &mut cancelled => {
                     return Err(if discard { Stop::Discarded } else { Stop::Interrupted(Outcome::cancelled().into()) });
                 }
-                Some(arrival) = self.run.inbox.arrivals.recv() => self.handle_arrival(arrival),
+                Some(input) = self.run.inbox.inputs.recv() => self.handle_input(input),
                 Some(first) = self.uploaders.events.recv() => {
                     let mut next = Some(first);
-                    // All the news first: a pick is only as good as what it knows.
+                    // Handle every waiting event first, so that the next pick is well informed.
                     while let Some((id, event)) = next {
                         let now = self.run.began.elapsed();
                         if let Some(gain) = self.uploaders.handle(now, id, event).map_err(Stop::Failed)? {
@@ -245,10 +261,10 @@ impl Transfer {
                 Some((id, event)) = self.downloaders.events.recv() => {
                     log_downloader_end(self.downloaders.handle(self.run.began.elapsed(), id, event));
                 }
-                Some(finding) = self.survey.findings.recv() => self.handle_finding(finding).map_err(Stop::Failed)?,
+                Some(event) = self.scan.events.recv() => self.handle_scan_event(event).map_err(Stop::Failed)?,
             }
             let report = |report| match report {
-                ReceiverEvent::Starved if self.survey.is_busy() => {}
+                ReceiverEvent::Starved if self.scan.is_busy() => {}
                 report => (self.run.inbox.report)(report),
             };
             self.uploaders.flush(self.run.began.elapsed(), &report);
@@ -263,16 +279,19 @@ impl Transfer {
             return Err(Stop::Interrupted(Outcome::timed_out(limit.as_millis() as u64).into()));
         }
         // A page may have come on a link that ended before it could say so.
-        self.survey.wake();
-        if self.survey.is_busy() || self.uploaders.has_received_more() {
+        self.scan.wake();
+        if self.scan.is_busy() || self.uploaders.has_received_more() {
             self.gained_at = now;
         }
-        let sealing = self.stock.landing().filter(|_| self.uploaders.download.has_every_piece());
+        let awaiting_trailer =
+            self.store.destination().filter(|_| self.uploaders.download.has_every_piece());
         let idle_limit = self.job.idle_limit.max(MIN_IDLE_LIMIT)
-            + sealing.map_or(Duration::ZERO, |it| Trailer::longest_making(it.payload.manifest()));
+            + awaiting_trailer
+                .map_or(Duration::ZERO, |it| Trailer::time_allowed(it.payload.manifest()));
         if now >= self.gained_at + idle_limit {
             let idle = format_duration(idle_limit.as_millis() as u64);
-            let outcome = Outcome::failed(format_args!("no piece has arrived for {idle}"));
+            let outcome =
+                Outcome::from(TransferError::Stalled(format!("no piece has arrived for {idle}")));
             return Err(Stop::Interrupted(outcome.into()));
         }
         self.uploaders.download.handle_timeout(now);
@@ -280,8 +299,8 @@ impl Transfer {
         Ok(())
     }
 
-    fn handle_arrival(&mut self, arrival: ReceiverInput) {
-        match arrival {
+    fn handle_input(&mut self, input: ReceiverInput) {
+        match input {
             ReceiverInput::Uploaders { ticket, uploaders } => {
                 self.uploaders.dial(&ticket, uploaders)
             }
@@ -304,66 +323,75 @@ impl Transfer {
             Gain::Trailer => self.downloaders.serve.handle_trailer(),
             Gain::Piece(piece) => self.handle_stored(now, piece),
             Gain::Page => {
-                self.pages = self.stock.book.next_missing_page(self.pages);
+                self.pages = self.store.book.next_missing_page(self.pages);
                 self.downloaders.serve.handle_pages(self.pages);
-                self.survey.wake();
+                self.scan.wake();
             }
         }
     }
 
-    fn handle_finding(&mut self, finding: Finding) -> anyhow::Result<()> {
+    fn handle_scan_event(&mut self, event: ScanEvent) -> Result<(), TransferError> {
         let now = self.run.began.elapsed();
-        match finding {
-            Finding::NeedsHashes => self.uploaders.subscribe(),
-            Finding::Passed { gate, reused } => {
+        match event {
+            ScanEvent::NeedsHashes => self.uploaders.subscribe(),
+            ScanEvent::Passed { gate, reused } => {
                 if reused {
                     self.uploaders.download.handle_reused(gate - 1);
                     self.handle_gain(now, Gain::Piece(gate - 1));
                 }
                 self.uploaders.download.handle_scanned(now, gate);
             }
-            Finding::Ended(ended) => self.surveyed = ended.map(|()| true)?,
+            ScanEvent::Ended(ended) => {
+                ended.map_err(TransferError::at_destination)?;
+                self.is_scanned = true;
+            }
         }
         Ok(())
     }
 
     fn handle_stored(&mut self, now: Duration, piece: PieceIndex) {
-        let is_data = self.stock.is_data(piece);
-        if !is_data || self.stock.landing().is_none_or(|landing| landing.can_serve(piece)) {
+        let is_data = self.store.is_data(piece);
+        if !is_data
+            || self.store.destination().is_none_or(|destination| destination.can_serve(piece))
+        {
             self.downloaders.serve.handle_stored(now, piece);
         }
         if is_data {
-            self.run.inbox.done_bytes.fetch_add(self.stock.length(piece) as u64, Ordering::Relaxed);
+            self.run.inbox.done_bytes.fetch_add(self.store.length(piece) as u64, Ordering::Relaxed);
         } else {
             self.listing_missing -= 1;
             if self.listing_missing == 0 {
-                self.survey.start(self.stock.clone());
+                self.scan.start(self.store.clone());
             }
         }
     }
 
-    async fn commit(&mut self) -> anyhow::Result<Outcome> {
-        let (stock, rehearse) = (self.stock.clone(), self.job.write_options.rehearse);
-        let committing = tokio::task::spawn_blocking(move || commit(&stock, rehearse));
-        let feeding = async {
-            self.feed().await;
+    async fn commit(&mut self) -> Result<Outcome, TransferError> {
+        let store = self.store.clone();
+        let rehearse = self.job.write_options.rehearse;
+        let committing = tokio::task::spawn_blocking(move || commit(&store, rehearse));
+        let uploading = async {
+            self.upload_until_dropped().await;
             std::future::pending::<Infallible>().await
         };
         tokio::select! {
-            committed = committing => committed?,
-            never = feeding => match never {},
+            committed = committing => {
+                let committed = committed.unwrap_or_else(|crash| Err(crash.into()));
+                committed.map_err(TransferError::at_destination)
+            }
+            never = uploading => match never {},
         }
     }
 
-    /// Feeds others until the handle is dropped.
-    async fn feed(&mut self) {
+    /// Uploads to others until the handle is dropped.
+    async fn upload_until_dropped(&mut self) {
         loop {
             // A page may have come with no event left to say so.
-            self.downloaders.serve.handle_pages(self.stock.book.next_missing_page(self.pages));
+            self.downloaders.serve.handle_pages(self.store.book.next_missing_page(self.pages));
             self.downloaders.flush();
             tokio::select! {
-                arrival = self.run.inbox.arrivals.recv() => match arrival {
-                    Some(arrival @ (ReceiverInput::Downloader { .. } | ReceiverInput::BanPeer { .. })) => self.handle_arrival(arrival),
+                input = self.run.inbox.inputs.recv() => match input {
+                    Some(input @ (ReceiverInput::Downloader { .. } | ReceiverInput::BanPeer { .. })) => self.handle_input(input),
                     Some(_) => {}
                     None => return,
                 },
@@ -375,23 +403,29 @@ impl Transfer {
     }
 }
 
-fn commit(stock: &PieceStore, rehearse: bool) -> anyhow::Result<Outcome> {
-    const MISMATCH: &str =
-        "the source changed during the transfer: its seal does not match its hashes";
-    let landing = stock.landing().context("the destination was never opened")?;
-    let trailer: Trailer = frame::decode(stock.book.trailer_body().context(MISMATCH)?)?;
+fn commit(store: &PieceStore, rehearse: bool) -> anyhow::Result<Outcome> {
+    let mismatch = || {
+        let message =
+            "the source changed during the transfer: its trailer does not match its hashes";
+        TransferError::SourceFailed(message.into())
+    };
+    let destination = store.destination().context("the destination was never opened")?;
+    let trailer: Trailer = frame::decode(store.book.trailer_body().ok_or_else(mismatch)?)
+        .map_err(TransferError::source_failed)?;
     if rehearse {
-        return landing.rehearse();
+        return destination.dry_run();
     }
-    // Only the source hashes holes, so for a sparse file its word must do.
-    let folded =
-        FileTree::of(&landing.payload).and_then(|tree| tree.fold(|it| stock.book.hash(it), &[]));
-    ensure!(folded.is_none_or(|hash| Some(hash.0) == trailer.blake3.map(|it| *it)), MISMATCH);
-    landing.commit(&trailer, &stock.book)
+    // Only the source hashes holes, so for a sparse file the trailer's hash cannot be checked here.
+    let folded = FileTree::of(&destination.payload)
+        .and_then(|tree| tree.fold(|it| store.book.hash(it), &[]));
+    if folded.is_some_and(|hash| Some(hash.0) != trailer.blake3.map(|it| *it)) {
+        return Err(mismatch().into());
+    }
+    destination.commit(&trailer, &store.book)
 }
 
 fn log_downloader_end(end: Option<(DownloaderId, LinkEnd)>) {
     if let Some(((host, _), end @ (LinkEnd::Violation(_) | LinkEnd::File(_)))) = end {
-        tracing::warn!("stopped feeding host {host}: {end}");
+        tracing::warn!("stopped uploading to host {host}: {end}");
     }
 }

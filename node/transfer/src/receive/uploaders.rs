@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use anyhow::bail;
 use covey_chunking::PieceIndex;
 use covey_link::Link;
 use covey_pki::{Identity, PublicKey};
@@ -19,12 +18,13 @@ use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 
 use super::{PieceStore, ReceiveJob, ReceiverEvent};
+use crate::download::{DownloadContext, DownloadEvent};
+use crate::error::TransferError;
 use crate::link_end::LinkEnd;
-use crate::pace::Pacer;
-use crate::shelf::PieceCache;
-use crate::take::{Intake, TakeEvent};
+use crate::piece_cache::PieceCache;
+use crate::rate_limit::RateLimit;
 
-/// Open links and dials together.
+/// The most open links and pending dials, together.
 const MAX_LINKS: usize = 32;
 /// A few uploaders fill a link, and the rest are there for when one falters. Dialling those later
 /// gets the first pieces moving sooner, and spares a small file their handshakes.
@@ -43,7 +43,7 @@ pub(super) enum Gain {
 }
 
 pub(super) struct Uploaders {
-    pub(super) events: mpsc::Receiver<(LinkId, TakeEvent)>,
+    pub(super) events: mpsc::Receiver<(LinkId, DownloadEvent)>,
     pub(super) download: Download,
     subscribed: bool,
     is_pull: bool,
@@ -53,11 +53,11 @@ pub(super) struct Uploaders {
     identity: Arc<Identity>,
     job: JobId,
     source_key: PublicKey,
-    intake: Arc<Intake>,
+    context: Arc<DownloadContext>,
     links: BTreeMap<LinkId, Uploader>,
     next_link: u32,
     losses: u32,
-    liars: BTreeSet<HostId>,
+    banned: BTreeSet<HostId>,
     to_replace: Vec<HostId>,
 }
 
@@ -73,12 +73,13 @@ impl Uploaders {
     pub(super) fn new(
         identity: Arc<Identity>,
         job: &ReceiveJob,
-        stock: Arc<PieceStore>,
-        shelf: Arc<PieceCache>,
-        pacer: Pacer,
+        store: Arc<PieceStore>,
+        cache: Arc<PieceCache>,
+        rate_limit: RateLimit,
     ) -> Self {
         let (sender, events) = mpsc::channel(256);
-        let (seed, descriptor) = (covey_base::random_u64(), &job.descriptor);
+        let seed = covey_base::random_u64();
+        let descriptor = &job.descriptor;
         Self {
             events,
             download: Download::new(Time::ZERO, descriptor.piece_count, seed)
@@ -91,10 +92,10 @@ impl Uploaders {
             source_lost: false,
             is_bridged: false,
             seen_bytes: 0,
-            intake: Arc::new(Intake {
-                stock,
-                shelf,
-                pacer,
+            context: Arc::new(DownloadContext {
+                store,
+                cache,
+                rate_limit,
                 events: sender,
                 received_bytes: 0.into(),
                 peer_bytes: 0.into(),
@@ -104,27 +105,28 @@ impl Uploaders {
             links: BTreeMap::new(),
             next_link: 0,
             losses: 0,
-            liars: BTreeSet::new(),
+            banned: BTreeSet::new(),
             to_replace: Vec::new(),
         }
     }
 
     pub(super) fn received_bytes(&self) -> u64 {
-        self.intake.received_bytes.load(Ordering::Relaxed)
+        self.context.received_bytes.load(Ordering::Relaxed)
     }
 
     pub(super) fn peer_bytes(&self) -> u64 {
-        self.intake.peer_bytes.load(Ordering::Relaxed)
+        self.context.peer_bytes.load(Ordering::Relaxed)
     }
 
     pub(super) fn dial(&mut self, ticket: &[u8], peers: Vec<Peer>) {
         for (turn, peer) in (1u32..).zip(peers) {
-            let known = self.link_to(Some(peer.id)).is_some() || self.liars.contains(&peer.id);
+            let known = self.link_to(Some(peer.id)).is_some() || self.banned.contains(&peer.id);
             if known || self.links.len() >= MAX_LINKS {
                 continue;
             }
             let hello = PayloadHello::Download { job: self.job, ticket: ticket.to_vec().into() };
-            let (identity, uploader) = (self.identity.clone(), peer.clone());
+            let identity = self.identity.clone();
+            let uploader = peer.clone();
             let stagger = STAGGER * turn.saturating_sub(FIRST_DIALS);
             let delay = (stagger + DIAL_DELAY * self.losses).min(MAX_DIAL_DELAY);
             self.add(Some(peer), async move {
@@ -137,7 +139,7 @@ impl Uploaders {
     }
 
     pub(super) fn accept_source(&mut self, link: Link, is_bridge: bool) {
-        if link.node().is_some_and(|node| is_bridge && self.liars.contains(&HostId(node))) {
+        if link.node().is_some_and(|node| is_bridge && self.banned.contains(&HostId(node))) {
             return;
         }
         if !is_bridge && link.peer().is_none_or(|peer| peer.key != self.source_key) {
@@ -151,7 +153,7 @@ impl Uploaders {
     }
 
     pub(super) fn ban_peer(&mut self, host: HostId) {
-        self.liars.insert(host);
+        self.banned.insert(host);
         if let Some(id) = self.link_to(Some(host)) {
             self.replace(id);
             self.close(id);
@@ -163,28 +165,32 @@ impl Uploaders {
         &mut self,
         now: Time,
         id: LinkId,
-        event: TakeEvent,
-    ) -> anyhow::Result<Option<Gain>> {
+        event: DownloadEvent,
+    ) -> Result<Option<Gain>, TransferError> {
         let checked = match event {
-            // These count even if their link has since been closed.
-            TakeEvent::Piece { piece, stored } => {
+            // Pieces, pages and the trailer count even if their link has since been closed.
+            DownloadEvent::Piece { piece, stored } => {
                 self.download.handle_piece(now, id, piece, stored);
                 return Ok(stored.then_some(Gain::Piece(piece)));
             }
-            TakeEvent::Page => return Ok(Some(Gain::Page)),
-            TakeEvent::Trailer => {
+            DownloadEvent::Page => return Ok(Some(Gain::Page)),
+            DownloadEvent::Trailer => {
                 self.download.handle_trailer();
                 return Ok(Some(Gain::Trailer));
             }
-            TakeEvent::Ended(LinkEnd::File(error)) => return Err(error),
-            TakeEvent::Ended(end) => Err(end),
-            TakeEvent::Have(runs) => self.download.handle_have(id, &runs).map_err(Into::into),
-            TakeEvent::Offer(piece) => self.download.handle_offer(id, piece).map_err(Into::into),
-            TakeEvent::Distance(distance) => {
+            DownloadEvent::Ended(LinkEnd::File(error)) => {
+                return Err(TransferError::at_destination(error));
+            }
+            DownloadEvent::Ended(end) => Err(end),
+            DownloadEvent::Have(runs) => self.download.handle_have(id, &runs).map_err(Into::into),
+            DownloadEvent::Offer(piece) => {
+                self.download.handle_offer(id, piece).map_err(Into::into)
+            }
+            DownloadEvent::Distance(distance) => {
                 self.download.handle_distance(id, distance);
                 Ok(())
             }
-            TakeEvent::Opened { round_trip } => {
+            DownloadEvent::Opened { round_trip } => {
                 if let Some(Uploader { peer, .. }) = self.links.get(&id) {
                     let kind =
                         if peer.is_some() { UploaderKind::Peer } else { UploaderKind::Source };
@@ -199,19 +205,20 @@ impl Uploaders {
     /// Asks every uploader, now and from now on, for all the pages of hashes.
     pub(super) fn subscribe(&mut self) {
         self.subscribed = true;
-        Vec::from_iter(self.links.keys().copied())
-            .into_iter()
-            .for_each(|id| self.send(id, ToUploader::Subscribe));
+        for id in Vec::from_iter(self.links.keys().copied()) {
+            self.send(id, ToUploader::Subscribe);
+        }
     }
 
-    /// Since the last call. On a very slow link, that is all there is to show for minutes.
+    /// Whether any bytes have arrived since the last call. On a very slow link, a whole piece may
+    /// take minutes.
     pub(super) fn has_received_more(&mut self) -> bool {
         let received_bytes = self.received_bytes();
         std::mem::replace(&mut self.seen_bytes, received_bytes) < received_bytes
     }
 
     pub(super) fn flush(&mut self, now: Time, report: &dyn Fn(ReceiverEvent)) {
-        self.intake.has_one_link.store(self.links.len() == 1, Ordering::Relaxed);
+        self.context.has_one_link.store(self.links.len() == 1, Ordering::Relaxed);
         while let Some(action) = self.download.poll_action(now) {
             match action {
                 DownloadAction::Request { link, piece, ahead } => {
@@ -242,21 +249,22 @@ impl Uploaders {
         open: impl Future<Output = Result<Link, LinkEnd>> + Send + 'static,
     ) {
         self.next_link += 1;
-        let (id, intake) = (LinkId(self.next_link), self.intake.clone());
+        let id = LinkId(self.next_link);
+        let context = self.context.clone();
         let (outgoing, queue) = mpsc::channel(2 * MAX_WINDOW);
         if self.subscribed {
             _ = outgoing.try_send(ToUploader::Subscribe);
         }
         let kind = if peer.is_some() { UploaderKind::Peer } else { UploaderKind::Source };
         let task = tokio::spawn(async move {
-            let Err(end) = async { intake.take(id, kind, open.await?, queue).await }.await;
-            _ = intake.tell(id, TakeEvent::Ended(end)).await;
+            let Err(end) = async { context.run_link(id, kind, open.await?, queue).await }.await;
+            _ = context.emit(id, DownloadEvent::Ended(end)).await;
         });
         self.links
             .insert(id, Uploader { peer, outgoing, task: task.abort_handle(), replaced: false });
     }
 
-    fn handle_end(&mut self, id: LinkId, end: LinkEnd) -> anyhow::Result<()> {
+    fn handle_end(&mut self, id: LinkId, end: LinkEnd) -> Result<(), TransferError> {
         let Some(uploader) = self.links.get(&id) else { return Ok(()) };
         let or_relay = if self.is_bridged { ", or a relay on the way is at fault" } else { "" };
         match (&uploader.peer, end) {
@@ -264,14 +272,18 @@ impl Uploaders {
                 self.source_lost = true
             }
             (None, LinkEnd::Violation(Violation::BadPiece(bad))) => {
-                bail!("the source changed during the transfer{or_relay}: {bad}")
+                return Err(TransferError::SourceFailed(format!(
+                    "the source changed during the transfer{or_relay}: {bad}"
+                )));
             }
             (None, LinkEnd::Violation(violation)) => {
-                bail!("the source is at fault{or_relay}: {violation}")
+                return Err(TransferError::SourceFailed(format!(
+                    "the source is at fault{or_relay}: {violation}"
+                )));
             }
             (Some(peer), LinkEnd::Violation(violation)) => {
-                tracing::warn!(job = %self.job, "dropped the feeder {}: {violation}", peer.name);
-                self.liars.insert(peer.id);
+                tracing::warn!(job = %self.job, "dropped the uploader {}: {violation}", peer.name);
+                self.banned.insert(peer.id);
             }
             (peer, end) => {
                 let name = peer.as_ref().map_or("the source", |peer| &peer.name);
@@ -302,7 +314,9 @@ impl Uploaders {
     }
 
     fn close(&mut self, id: LinkId) {
-        self.links.remove(&id).inspect(|uploader| uploader.task.abort());
+        if let Some(uploader) = self.links.remove(&id) {
+            uploader.task.abort();
+        }
         self.download.handle_closed(id);
     }
 

@@ -12,7 +12,7 @@ use covey_swarm::HashBook;
 use tokio::sync::mpsc;
 
 use crate::Source;
-use crate::shelf::{Kept, PieceCache, Store};
+use crate::piece_cache::{Cached, PieceCache, PieceSource};
 
 const MAX_HOLE_THREADS: usize = 8;
 
@@ -20,19 +20,20 @@ pub(super) struct Hasher {
     pub(super) identity: Arc<Identity>,
     pub(super) source: Arc<Source>,
     pub(super) book: Arc<HashBook>,
-    pub(super) shelf: Arc<PieceCache>,
+    pub(super) cache: Arc<PieceCache>,
     pub(super) stopped: AtomicBool,
 }
 
 impl Hasher {
     /// Signs a page at a time, and tells `progress` how many pieces are done.
     pub(super) fn hash_pieces(&self, progress: &mpsc::Sender<anyhow::Result<u32>>) {
-        let (signer, mut buffer) = (self.identity.key().signer(), Vec::new());
+        let signer = self.identity.key().signer();
+        let mut buffer = Vec::new();
         for span in self.book.page_spans() {
             let hashes = span.clone().map(|piece| {
                 buffer.resize(self.source.length(piece), 0);
                 if self.source.read_first(piece, &mut buffer)? {
-                    self.shelf.keep(piece, Kept::Plain(buffer.clone().into()));
+                    self.cache.keep(piece, Cached::Plain(buffer.clone().into()));
                 }
                 Ok(self.source.payload().hash(piece, &buffer))
             });
@@ -47,12 +48,12 @@ impl Hasher {
         }
     }
 
-    /// Checks that nothing has changed, and signs the seal. Call it once every piece is hashed.
-    pub(super) fn trailer(&self) -> anyhow::Result<()> {
+    /// Checks that nothing has changed, and signs the trailer. Every piece must have been hashed.
+    pub(super) fn sign_trailer(&self) -> anyhow::Result<()> {
         let tree = FileTree::of(self.source.payload());
         let hash =
             tree.map(|tree| tree.fold(|piece| self.book.hash(piece), &self.hash_holes(&tree)));
-        let mut trailer = self.source.last_look(&self.book)?;
+        let mut trailer = self.source.check_unchanged(&self.book)?;
         trailer.blake3 = hash
             .map(|hash| hash.map(|it| it.0.into()).context("the source was stopped"))
             .transpose()?;
@@ -62,7 +63,8 @@ impl Hasher {
     }
 
     fn hash_holes(&self, tree: &FileTree) -> Vec<PieceHash> {
-        let (holes, next) = (tree.holes(), AtomicUsize::new(0));
+        let holes = tree.holes();
+        let next = AtomicUsize::new(0);
         let hashes = Vec::from_iter(holes.iter().map(|_| OnceLock::new()));
         let work = || {
             let turns = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));

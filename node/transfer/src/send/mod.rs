@@ -30,11 +30,11 @@ pub struct SendJob {
     pub cap: RateCap,
 }
 
-/// Files on a host, which are listed and read as `run_as`.
+/// Files on a host, which are listed and read as the user in `run_as`.
 #[derive(Clone)]
 pub struct HostSource {
     pub run_as: RunAs,
-    /// With its macros expanded.
+    /// The path, with its macros expanded.
     pub path: String,
     pub filter: FilterRules,
 }
@@ -47,39 +47,41 @@ impl Sender {
         identity: Arc<Identity>,
         job: SendJob,
         source: Source,
-        tell: impl Fn(FromEndpoint) + Send + Sync + 'static,
+        emit: impl Fn(FromEndpoint) + Send + Sync + 'static,
     ) -> Self {
-        Self::start(identity, job, |_| Ok(source), tell)
+        Self::start(identity, job, |_| Ok(source), emit)
     }
 
-    /// It first lists its files, and says what it found.
+    /// Starts a source that first lists its files, and reports them with [`FromEndpoint::Ready`].
     pub fn spawn_on_host(
         identity: Arc<Identity>,
         job: SendJob,
         (origin, write_options): (HostSource, WriteOptions),
-        tell: impl Fn(FromEndpoint) + Send + Sync + 'static,
+        emit: impl Fn(FromEndpoint) + Send + Sync + 'static,
     ) -> Self {
-        let open = move |tell: &dyn Fn(FromEndpoint)| {
+        let open = move |emit: &dyn Fn(FromEndpoint)| {
             let path = origin.run_as.assume()?.resolve(&origin.path)?;
             Source::for_push(&path, &origin.filter, &write_options)
-                .inspect(|it| tell(FromEndpoint::Ready { shape: it.descriptor().clone() }))
+                .inspect(|it| emit(FromEndpoint::Ready { shape: it.descriptor().clone() }))
         };
-        Self::start(identity, job, open, tell)
+        Self::start(identity, job, open, emit)
     }
 
     /// The tracker names far fewer downloaders at once than the queue holds.
     pub fn handle(&self, order: ToEndpoint) {
-        _ = self.0.try_send(Downloader::Named(order));
+        _ = self.0.try_send(Downloader::Ordered(order));
     }
 
     fn start(
         identity: Arc<Identity>,
         job: SendJob,
         open: impl FnOnce(&dyn Fn(FromEndpoint)) -> anyhow::Result<Source> + Send + 'static,
-        tell: impl Fn(FromEndpoint) + Send + Sync + 'static,
+        emit: impl Fn(FromEndpoint) + Send + Sync + 'static,
     ) -> Self {
-        let ((sender, downloaders), tell) = (mpsc::channel(256), Arc::new(tell));
-        let (on_loss, on_failure) = (tell.clone(), tell.clone());
+        let (sender, downloaders) = mpsc::channel(256);
+        let emit = Arc::new(emit);
+        let on_loss = emit.clone();
+        let on_failure = emit.clone();
         let fail = move |error| {
             on_failure(FromEndpoint::Failed {
                 error: short_error(format!("{error:#}")),
@@ -87,7 +89,7 @@ impl Sender {
             })
         };
         let run = move || {
-            let source = open(&*tell)?;
+            let source = open(&*emit)?;
             let lost = move |news| {
                 on_loss(news);
                 true
@@ -98,13 +100,12 @@ impl Sender {
                 Seeder::new(identity, job, source).run(downloaders, Arc::default(), lost),
             )?
         };
-        let (thread, fail_there) =
-            (std::thread::Builder::new().name("source".into()), fail.clone());
-        thread
-            .spawn(move || run().unwrap_or_else(fail_there))
-            .map(drop)
-            .context("cannot start the source")
-            .unwrap_or_else(fail);
+        let thread = std::thread::Builder::new().name("source".into());
+        let fail_there = fail.clone();
+        let spawned = thread.spawn(move || run().unwrap_or_else(fail_there));
+        if let Err(error) = spawned.context("cannot start the source") {
+            fail(error);
+        }
         Self(sender)
     }
 }
@@ -112,13 +113,14 @@ impl Sender {
 /// The first message on a pull's link: what will be sent, or why nothing will.
 pub(crate) type Offer = Result<PayloadDescriptor, String>;
 
-/// A host's part in a pull. Each link from the sink gets a fresh listing. Dropping it ends them.
+/// A host's part in a pull. Each link from the sink gets a fresh listing. Dropping the provider
+/// ends its links.
 pub struct Provider {
     identity: Arc<Identity>,
     job: SendJob,
     origin: HostSource,
     current: Option<mpsc::Sender<Downloader>>,
-    /// How much has been offered, and how much there is.
+    /// The bytes that have been offered, and the bytes that there are.
     progress: [Arc<AtomicU64>; 2],
 }
 
@@ -133,21 +135,26 @@ impl Provider {
 
     /// The caller has checked that the link is the sink's.
     pub fn serve(&mut self, mut link: Box<Link>) -> io::Result<()> {
-        let (identity, job, origin) =
-            (self.identity.clone(), self.job.clone(), self.origin.clone());
-        let ((sender, downloaders), [offered_bytes, total_bytes]) =
-            (mpsc::channel(1), self.progress.clone());
-        let (sink, agent) = (sender.downgrade(), tokio::runtime::Handle::current());
+        let identity = self.identity.clone();
+        let job = self.job.clone();
+        let origin = self.origin.clone();
+        let (sender, downloaders) = mpsc::channel(1);
+        let [offered_bytes, total_bytes] = self.progress.clone();
+        let sink = sender.downgrade();
+        let agent = tokio::runtime::Handle::current();
         self.current = Some(sender);
         let run = move || {
-            let path = origin.run_as.assume().and_then(|acting| acting.resolve(&origin.path));
+            let path =
+                origin.run_as.assume().and_then(|user_paths| user_paths.resolve(&origin.path));
             let source = path.and_then(|path| Source::open(&path, &origin.filter, Purpose::Pull));
             let descriptor = source.as_ref().map(|it| it.descriptor().clone());
             let offer: Offer = descriptor.map_err(|error| short_error(format!("{error:#}")));
             agent.block_on(frame::write(&mut link.stream, &offer))?;
             let source = source?;
             total_bytes.store(source.descriptor().data_bytes, Relaxed);
-            sink.upgrade().map(|sink| sink.try_send(Downloader::Came(link)).is_ok());
+            if let Some(sink) = sink.upgrade() {
+                _ = sink.try_send(Downloader::Accepted(link));
+            }
             let size_bytes = source.descriptor().data_bytes;
             runtime::run(
                 size_bytes,

@@ -1,4 +1,4 @@
-//! The source's loop: hash, feed the downloaders, and seal.
+//! The source's loop: hash, upload to the downloaders, and sign the trailer.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -14,20 +14,21 @@ use tokio::time::{Instant, sleep_until};
 use super::SendJob;
 use super::hasher::Hasher;
 use crate::Source;
-use crate::feed::{Downloaders, loss};
 use crate::link_end::LinkEnd;
-use crate::pace::Pacer;
-use crate::shelf::PieceCache;
+use crate::piece_cache::PieceCache;
+use crate::rate_limit::RateLimit;
+use crate::upload::{Downloaders, loss};
 
-/// How far hashing may run ahead of sending. Within this, a piece is still cached or on the shelf.
+/// How far hashing may run ahead of sending. Within this, a piece is still in the page cache or in
+/// the piece cache.
 const HASH_AHEAD_BYTES: u32 = 16 << 20;
-const SHELF_BYTES: isize = 40 << 20;
+const CACHE_BYTES: isize = 40 << 20;
 
 pub(super) enum Downloader {
-    /// One that the master has ordered.
-    Named(ToEndpoint),
-    /// A pull's sink.
-    Came(Box<Link>),
+    /// A downloader that the master has told the source to dial.
+    Ordered(ToEndpoint),
+    /// A pull's sink, which has dialled in.
+    Accepted(Box<Link>),
 }
 
 pub(super) struct Seeder {
@@ -38,7 +39,8 @@ pub(super) struct Seeder {
 
 impl Seeder {
     pub(super) fn new(identity: Arc<Identity>, job: SendJob, source: Source) -> Self {
-        let (descriptor, source) = (source.descriptor().clone(), Arc::new(source));
+        let descriptor = source.descriptor().clone();
+        let source = Arc::new(source);
         let signer = identity.key().signer().public();
         let book = Arc::new(HashBook::new(
             descriptor.piece_count,
@@ -46,16 +48,16 @@ impl Seeder {
             &job.id.0.to_be_bytes(),
             signer,
         ));
-        let shelf = Arc::new(PieceCache::new(source.clone(), &descriptor, SHELF_BYTES));
+        let cache = Arc::new(PieceCache::new(source.clone(), &descriptor, CACHE_BYTES));
         let seed = Seed::new(descriptor.piece_count).with_listing(descriptor.listing_pieces());
         Self {
             downloaders: Downloaders::new(
                 seed,
                 book.clone(),
-                Some(shelf.clone()),
-                Pacer::new(job.bytes_per_second, job.cap.up.clone()),
+                Some(cache.clone()),
+                RateLimit::new(job.bytes_per_second, job.cap.up.clone()),
             ),
-            hasher: Arc::new(Hasher { identity, source, book, shelf, stopped: false.into() }),
+            hasher: Arc::new(Hasher { identity, source, book, cache, stopped: false.into() }),
             job,
         }
     }
@@ -67,19 +69,23 @@ impl Seeder {
         offered_bytes: Arc<AtomicU64>,
         lost: impl Fn(FromEndpoint) -> bool,
     ) -> anyhow::Result<()> {
-        let (began, descriptor) = (Instant::now(), self.hasher.source.descriptor().clone());
+        let began = Instant::now();
+        let descriptor = self.hasher.source.descriptor().clone();
         // The hasher waits for room in this queue, which is emptied as pieces are needed.
-        let ((progress, mut hashed), hasher) = (mpsc::channel(1), self.hasher.clone());
+        let (progress, mut hashed) = mpsc::channel(1);
+        let hasher = self.hasher.clone();
         tokio::task::spawn_blocking(move || hasher.hash_pieces(&progress));
-        let (mut sealing, mut hashed_count) = (None, 0);
+        let mut signing = None;
+        let mut hashed_count = 0;
         loop {
-            if self.downloaders.serve.wants_trailer() && sealing.is_none() {
+            if self.downloaders.serve.wants_trailer() && signing.is_none() {
                 let hasher = self.hasher.clone();
-                sealing = Some(tokio::task::spawn_blocking(move || hasher.trailer()));
+                signing = Some(tokio::task::spawn_blocking(move || hasher.sign_trailer()));
             }
-            let (seed, ahead) =
-                (&self.downloaders.serve, HASH_AHEAD_BYTES / descriptor.listing.piece_bytes());
-            let (due, horizon) = (seed.poll_timeout(), seed.horizon(ahead));
+            let seed = &self.downloaders.serve;
+            let ahead = HASH_AHEAD_BYTES / descriptor.listing.piece_bytes();
+            let due = seed.poll_timeout();
+            let horizon = seed.horizon(ahead);
             offered_bytes.store(
                 descriptor.listing.offset(seed.offered()).min(descriptor.data_bytes),
                 Ordering::Relaxed,
@@ -94,9 +100,9 @@ impl Seeder {
                     self.downloaders.serve.handle_pages(self.hasher.book.page_number(hashed_count - 1) + 1);
                     self.downloaders.serve.handle_hashed(hashed_count);
                 }
-                Some(has_trailer) = async { Some(sealing.as_mut()?.await) } => {
-                    has_trailer??;
-                    sealing = None;
+                Some(signed) = async { Some(signing.as_mut()?.await) } => {
+                    signed??;
+                    signing = None;
                     self.downloaders.serve.handle_trailer();
                 }
                 Some((id, event)) = self.downloaders.events.recv() => match self.downloaders.handle(began.elapsed(), id, event) {
@@ -113,19 +119,20 @@ impl Seeder {
     }
 
     fn add(&mut self, downloader: Downloader) -> Result<(), FromEndpoint> {
-        let (identity, job) = (&self.hasher.identity, self.job.id);
+        let identity = &self.hasher.identity;
+        let job = self.job.id;
         match downloader {
-            Downloader::Named(ToEndpoint::UploadTo(peer)) => {
+            Downloader::Ordered(ToEndpoint::UploadTo(peer)) => {
                 self.downloaders.dial(identity, peer, PayloadHello::Upload { job, ticket: None })?
             }
-            Downloader::Named(ToEndpoint::UploadToBridge(peer)) => self.downloaders.dial(
+            Downloader::Ordered(ToEndpoint::UploadToBridge(peer)) => self.downloaders.dial(
                 identity,
                 peer,
                 PayloadHello::UploadToBridge { job, ticket: None },
             )?,
-            Downloader::Named(ToEndpoint::Forget { host }) => self.downloaders.ban_peer(host),
-            Downloader::Named(_) => {}
-            Downloader::Came(link) => {
+            Downloader::Ordered(ToEndpoint::Forget { host }) => self.downloaders.ban_peer(host),
+            Downloader::Ordered(_) => {}
+            Downloader::Accepted(link) => {
                 _ = self.downloaders.add((HostId(0), DownloaderKind::Host), async { Ok(*link) })
             }
         }

@@ -1,7 +1,7 @@
 //! The files that a transfer sends.
 
+mod changes;
 mod walk;
-mod watch;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -15,12 +15,12 @@ use covey_chunking::{
 };
 use covey_spec::WriteOptions;
 
+use self::changes::{Change, Stamp, edge_digest};
 use self::walk::Walk;
-use self::watch::{Change, Stamp, ends};
+use crate::cursor::{Cursor, RootEntry, display_path};
 use crate::os::{self, Folder, Stat, Type};
-use crate::shelf::Store;
-use crate::trailer::Spoil;
-use crate::tree::{Cursor, Site, shown};
+use crate::piece_cache::PieceSource;
+use crate::trailer::FileProblem;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Purpose {
@@ -38,13 +38,13 @@ pub struct Source {
     stamps: Vec<Stamp>,
     purpose: Purpose,
     filter: Filter,
-    spoiled: Mutex<BTreeMap<EntryId, Spoil>>,
+    bad_files: Mutex<BTreeMap<EntryId, FileProblem>>,
 }
 
 enum Root {
-    /// It stays open, since it may also be one of the destinations, and be renamed over.
+    /// The file stays open, since it may also be one of the destinations, and be renamed over.
     File(File),
-    Folder(Site),
+    Folder(RootEntry),
 }
 
 impl Source {
@@ -55,7 +55,8 @@ impl Source {
         write_options: &WriteOptions,
     ) -> anyhow::Result<Self> {
         let source = Self::open(path, rules, Purpose::Push)?;
-        let (manifest, shown) = (source.manifest(), path.display());
+        let manifest = source.manifest();
+        let shown = path.display();
         ensure!(
             !write_options.delete || !manifest.is_one_file(),
             "--delete needs a folder, and {shown} is a file"
@@ -68,12 +69,13 @@ impl Source {
     }
 
     pub(crate) fn open(path: &Path, rules: &FilterRules, purpose: Purpose) -> anyhow::Result<Self> {
-        let (filter, shown) = (Filter::new(rules).map_err(anyhow::Error::msg)?, path.display());
+        let filter = Filter::new(rules).map_err(anyhow::Error::msg)?;
+        let shown = path.display();
         let cannot_read = || format!("cannot read {shown}");
         let is_glob = path.as_os_str().as_encoded_bytes().contains(&b'*');
         let hint =
             if is_glob { "; * is not expanded, so name a folder and use --match" } else { "" };
-        // Asked first, since even opening a device may do something.
+        // Check the kind first, since even opening a device may have an effect.
         let kind =
             path.metadata().map_err(|error| anyhow::anyhow!("{}: {error}{hint}", cannot_read()))?;
         ensure!(kind.is_file() || kind.is_dir(), "{shown} is not a regular file or a folder");
@@ -86,7 +88,7 @@ impl Source {
         let (root, (manifest, stamps)) = if kind.is_dir() {
             let folder = Folder::open(path).with_context(cannot_read)?;
             let listed = walk.folder(name, &folder, Stat::of(folder.file())?)?;
-            (Root::Folder(Site::new(folder, b".")), listed)
+            (Root::Folder(RootEntry::new(folder, b".")), listed)
         } else {
             let file = os::open_source(path).with_context(cannot_read)?;
             let stat = Stat::of(&file)?;
@@ -122,7 +124,7 @@ impl Source {
             stamps,
             purpose,
             filter,
-            spoiled: Mutex::default(),
+            bad_files: Mutex::default(),
         })
     }
 
@@ -138,7 +140,7 @@ impl Source {
         &self.payload
     }
 
-    /// Reads a piece, and says whether it would be dear or unsafe to read it a second time.
+    /// Reads a piece. Returns true if reading it a second time would be costly or unsafe.
     pub(crate) fn read_first(&self, piece: PieceIndex, bytes: &mut [u8]) -> anyhow::Result<bool> {
         if piece < self.descriptor().listing_pieces() {
             bytes.copy_from_slice(
@@ -146,7 +148,8 @@ impl Source {
             );
             return Ok(false);
         }
-        let (mut cursor, mut cold) = (self.cursor(), false);
+        let mut cursor = self.cursor();
+        let mut cold = false;
         for segment @ Segment { entry, .. } in self.payload.segments(piece) {
             let bytes = &mut bytes[segment.within()];
             match (self.read_segment(&mut cursor, segment, bytes), self.purpose) {
@@ -154,15 +157,15 @@ impl Source {
                 | (Ok((Change::Grew, was_cold)), Purpose::Pull) => cold |= was_cold,
                 (read, Purpose::Pull) => {
                     bytes.fill(0);
-                    self.spoil(
+                    self.mark_bad(
                         entry,
-                        if read.is_ok() { Spoil::Changed } else { Spoil::Unreadable },
+                        if read.is_ok() { FileProblem::Changed } else { FileProblem::Unreadable },
                     );
                 }
                 (Ok(_), Purpose::Push) => return Err(self.changed(entry)),
                 (Err(error), Purpose::Push) => {
                     return Err(error).with_context(|| {
-                        format!("cannot read the source {}", self.shown(entry).display())
+                        format!("cannot read the source {}", self.display_path(entry).display())
                     });
                 }
             }
@@ -171,16 +174,16 @@ impl Source {
     }
 
     fn cursor(&self) -> Option<Cursor<'_>> {
-        let Root::Folder(site) = &self.root else { return None };
-        Some(Cursor::new(site, self.manifest()))
+        let Root::Folder(root_entry) = &self.root else { return None };
+        Some(Cursor::new(root_entry, self.manifest()))
     }
 
-    fn shown(&self, id: EntryId) -> PathBuf {
-        shown(&self.path, self.manifest(), id)
+    fn display_path(&self, id: EntryId) -> PathBuf {
+        display_path(&self.path, self.manifest(), id)
     }
 }
 
-impl Store for Source {
+impl PieceSource for Source {
     fn length(&self, piece: PieceIndex) -> usize {
         self.payload.length(piece)
     }

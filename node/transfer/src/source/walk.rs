@@ -9,9 +9,9 @@ use std::path::Path;
 use anyhow::Context;
 use covey_chunking::{BadManifest, Builder, EntryId, Filter, Item, Manifest, Meta, Skip};
 
-use super::{Purpose, Stamp, ends};
+use super::{Purpose, Stamp, edge_digest};
+use crate::cursor::is_staging;
 use crate::os::{self, Folder, Stat, Type, acl};
-use crate::tree::is_staging;
 
 /// A smaller hole is not worth an entry. It is kept all the same, as zeros that are not written.
 const MIN_HOLE_BYTES: u64 = 32 << 10;
@@ -55,7 +55,7 @@ pub(super) struct Walk<'a> {
     /// The folders on the way here that are listed only if something in them is.
     unlisted: Vec<(usize, Vec<u8>, Found)>,
     first_names: HashMap<(u64, u64), EntryId>,
-    /// From the root to the entry in hand.
+    /// The path from the root to the current entry.
     path: Vec<u8>,
 }
 
@@ -83,7 +83,7 @@ impl<'a> Walk<'a> {
         let found = Found::file_without_acl(file, stat).with_context(|| self.cannot_read())?;
         self.list(0, name, found, Item::File { size_bytes: stat.size_bytes, extents })?;
         if self.purpose == Purpose::Pull {
-            self.stamps[0].ends = ends(file, stat.size_bytes);
+            self.stamps[0].edge_digest = edge_digest(file, stat.size_bytes);
         }
         Ok((self.builder.finish()?, self.stamps))
     }
@@ -108,12 +108,17 @@ impl<'a> Walk<'a> {
         names: Option<Vec<Vec<u8>>>,
     ) -> anyhow::Result<()> {
         let parent_bytes = self.path.len();
-        let too_deep = (depth > Manifest::MAX_DEPTH).then_some(BadManifest::TooDeep);
-        let names = too_deep.map_or(names.ok_or(BadManifest::TooManyEntries), Err);
-        for name in
-            names.with_context(|| self.cannot_send())?.iter().filter(|name| !is_staging(name))
-        {
-            self.path.extend(b"/".iter().filter(|_| parent_bytes > 0).chain(name));
+        let names = if depth > Manifest::MAX_DEPTH {
+            Err(BadManifest::TooDeep)
+        } else {
+            names.ok_or(BadManifest::TooManyEntries)
+        };
+        let names = names.with_context(|| self.cannot_send())?;
+        for name in names.iter().filter(|name| !is_staging(name)) {
+            if parent_bytes > 0 {
+                self.path.push(b'/');
+            }
+            self.path.extend(name);
             self.entry(depth, folder, name)?;
             self.path.truncate(parent_bytes);
         }
@@ -125,12 +130,14 @@ impl<'a> Walk<'a> {
             Ok(Some(stat)) => stat,
             // What has gone since the listing is left out. A push notices, by its folder's time.
             Ok(None) => return Ok(()),
-            // Its kind is not known either.
+            // The entry's kind is unknown, so it is skipped only if the filter leaves out both
+            // kinds.
             Err(_) if [false, true].iter().all(|&it| !self.filter.takes(&self.path, it)) => {
                 return Ok(());
             }
             Err(_) if self.purpose == Purpose::Pull => {
-                let (stat, item) = (Stat::of(folder.file())?, Item::Skipped(Skip::Unreadable));
+                let stat = Stat::of(folder.file())?;
+                let item = Item::Skipped(Skip::Unreadable);
                 return self.list(depth, name, Found::as_it_is(stat), item).map(drop);
             }
             Err(error) => return Err(error).with_context(|| self.cannot_read()),
@@ -168,10 +175,12 @@ impl<'a> Walk<'a> {
         };
         let is_file = matches!(item, Item::File { .. });
         let id = self.list(depth, name, found, item)?;
-        self.first_names.extend((is_file && stat.links > 1).then_some((stat.id, id)));
+        if is_file && stat.links > 1 {
+            self.first_names.insert(stat.id, id);
+        }
         if is_file && self.purpose == Purpose::Pull {
-            self.stamps[id as usize].ends =
-                folder.read(name).map_or(0, |file| ends(&file, stat.size_bytes));
+            self.stamps[id as usize].edge_digest =
+                folder.read(name).map_or(0, |file| edge_digest(&file, stat.size_bytes));
         }
         Ok(())
     }

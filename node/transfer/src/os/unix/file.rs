@@ -26,7 +26,8 @@ impl From<fs::Stat> for Stat {
             FileType::Symlink => Type::Symlink,
             _ => Type::Special,
         };
-        let (modified_seconds, modified_nanos) = (stat.st_mtime as i64, stat.st_mtime_nsec as u32);
+        let modified_seconds = stat.st_mtime as i64;
+        let modified_nanos = stat.st_mtime_nsec as u32;
         Self {
             kind,
             meta: Meta { mode: (stat.st_mode & 0o7777) as u16, modified_seconds, modified_nanos },
@@ -113,8 +114,8 @@ pub(crate) fn is_own(file: &File) -> bool {
 pub(crate) struct Lock(File);
 
 impl Lock {
-    /// Fails with `WouldBlock` if another has it. `None` if the file system gives no lock, as NFS does
-    /// not for a file that is open only to read.
+    /// Fails with `WouldBlock` if another transfer holds the lock. `None` if the file system gives
+    /// no lock, as on NFS for a file that is open only to read.
     pub(crate) fn take(file: &File) -> io::Result<Option<Self>> {
         match file.try_lock() {
             Ok(()) => Ok(Some(Self(file.try_clone()?))),
@@ -125,7 +126,7 @@ impl Lock {
 }
 
 impl Drop for Lock {
-    /// Closing would not do, since other descriptors share the lock.
+    /// Unlocks explicitly. Closing the file would not, since other descriptors share the lock.
     fn drop(&mut self) {
         _ = self.0.unlock();
     }

@@ -18,7 +18,7 @@ const NAMED: OFlags =
 pub(crate) struct Folder(File);
 
 impl Folder {
-    /// A path that a user has given, and whose symlinks are followed.
+    /// Opens a path that a user has given, following its symlinks.
     pub(crate) fn open(path: &Path) -> io::Result<Self> {
         Self::open_with(|access| fs::open(path, access | OFlags::CLOEXEC, Mode::empty()))
     }
@@ -42,7 +42,7 @@ impl Folder {
         &self.0
     }
 
-    /// In order, and `None` if there are more than `most`.
+    /// The folder's names in order, or `None` if there are more than `most`.
     pub(crate) fn names_up_to(&self, most: usize) -> io::Result<Option<Vec<Vec<u8>>>> {
         let mut names = Vec::new();
         for entry in Dir::new(self.read(b".")?)? {
@@ -83,18 +83,20 @@ impl Folder {
         kernel::is_mount(&self.0, name).unwrap_or(false)
     }
 
-    /// Whether its file system is known to be no network's, so that every user of it sees its locks.
+    /// Whether the folder's file system is known to be local, so that every user of it sees its
+    /// locks.
     pub(crate) fn is_local(&self) -> bool {
         kernel::is_local(&self.0)
     }
 
-    /// Whether its mode or its ACL keeps this thread's user from changing its entries.
+    /// Whether the folder's mode or ACL keeps this thread's user from changing its entries.
     pub(crate) fn is_closed(&self) -> bool {
         let access = Access::WRITE_OK | Access::EXEC_OK;
         fs::accessat(&self.0, ".", access, AtFlags::EACCESS) == Err(Errno::ACCESS)
     }
 
-    /// The kernel makes up its files as they are read, so their sizes say nothing.
+    /// Whether the kernel makes up this folder's files as they are read, so that their sizes mean
+    /// nothing.
     pub(crate) fn is_made_up(&self) -> bool {
         kernel::is_made_up(&self.0)
     }
@@ -185,7 +187,8 @@ impl Folder {
     }
 
     pub(crate) fn set_owner(&self, name: &[u8], Owner { uid, gid }: Owner) -> io::Result<()> {
-        let (user, group) = (uid.map(Uid::from_raw), gid.map(Gid::from_raw));
+        let user = uid.map(Uid::from_raw);
+        let group = gid.map(Gid::from_raw);
         if uid.or(gid).is_some() {
             fs::chownat(&self.0, name, user, group, AtFlags::SYMLINK_NOFOLLOW)?;
         }
@@ -200,13 +203,14 @@ impl Folder {
         }
     }
 
-    /// Lets its owner change what is in it, and gives the mode to put back, if that was needed.
+    /// Lets the folder's owner change its entries. Returns the mode to put back, if it had to be
+    /// changed.
     pub(crate) fn unlock(&self) -> Option<u16> {
         let mode = Stat::of(&self.0).ok()?.meta.mode;
         (mode & 0o700 != 0o700 && self.set_own_mode(mode | 0o700).is_ok()).then_some(mode)
     }
 
-    /// Makes a change to its entries, and lifts its owner's lock for that if need be.
+    /// Changes the folder's entries, lifting its mode meanwhile if that shuts its owner out.
     pub(crate) fn unlocked<T>(&self, mut change: impl FnMut() -> io::Result<T>) -> io::Result<T> {
         change().or_else(|error| {
             let is_denied = error.kind() == io::ErrorKind::PermissionDenied;
@@ -216,8 +220,8 @@ impl Folder {
         })
     }
 
-    /// Makes its entries durable. Gives false if it cannot be synced by itself: it may not be read, or
-    /// its file system syncs no folders.
+    /// Makes the folder's entries durable. Returns false if it cannot be synced by itself, because
+    /// it may not be read or its file system syncs no folders.
     pub(crate) fn sync(&self) -> io::Result<bool> {
         match fs::fsync(&self.0) {
             Ok(()) => Ok(true),

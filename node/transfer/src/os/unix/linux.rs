@@ -34,7 +34,7 @@ pub(super) fn is_in_memory(file: &File) -> bool {
     fs::fstatfs(file).is_ok_and(|stats| stats.f_type == libc::TMPFS_MAGIC)
 }
 
-/// Makes `to` share all of `from`'s blocks, and says whether the file system could.
+/// Makes `to` share all of `from`'s blocks. Returns whether the file system could.
 pub(crate) fn clone(from: &File, to: &File) -> bool {
     fs::ioctl_ficlone(to, from).is_ok()
 }

@@ -1,7 +1,7 @@
 //! Extended attributes, which also hold ACLs, security labels and capabilities.
 //!
-//! They are read by name, since a file need not be readable to show its ACL, and since opening it
-//! would break its leases.
+//! Attributes are read by name, since a file need not be readable to show its ACL, and since
+//! opening it would break its leases.
 
 use std::ffi::{CStr, CString};
 use std::fs::File;
@@ -17,7 +17,7 @@ use super::kernel::is_at_least;
 
 /// Linux allows no larger value, and no larger list of names.
 const MAX_BYTES: usize = 64 << 10;
-/// Enough for nearly all. The kernel allocates as much as it is offered.
+/// A buffer that is enough for nearly all values. The kernel allocates as much as it is offered.
 const USUAL_BYTES: usize = 256;
 
 /// The names of an entry's attributes. A file system that has no attributes gives none.
@@ -31,7 +31,7 @@ pub(crate) fn attribute(folder: &Folder, name: &[u8], key: &[u8]) -> io::Result<
     read(|bytes| read_into(folder, name, Some(&key), bytes))
 }
 
-/// The same for a file that is open.
+/// Like [`attribute`], for a file that is open.
 pub(crate) fn attribute_of(file: &File, key: &[u8]) -> io::Result<Option<Vec<u8>>> {
     read(|bytes| fs::fgetxattr(file, key, bytes))
 }
@@ -115,8 +115,11 @@ fn read_at(
         flags: u32,
     }
 
-    let (folder, name, flags) = (folder.as_raw_fd(), name.as_ptr(), libc::AT_SYMLINK_NOFOLLOW);
-    let (buffer, size) = (bytes.as_mut_ptr(), bytes.len());
+    let folder = folder.as_raw_fd();
+    let name = name.as_ptr();
+    let flags = libc::AT_SYMLINK_NOFOLLOW;
+    let buffer = bytes.as_mut_ptr();
+    let size = bytes.len();
     let args = Args { value: buffer.expose_provenance() as u64, size: size as u32, flags: 0 };
     // SAFETY: the strings end with a zero, and they and `args` outlive the call. Either call writes at
     // most `size` bytes, to `buffer`, which has that many.

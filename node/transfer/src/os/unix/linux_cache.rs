@@ -19,7 +19,8 @@ const WRITE_AND_WAIT: libc::c_uint = libc::SYNC_FILE_RANGE_WAIT_BEFORE
     | libc::SYNC_FILE_RANGE_WRITE
     | libc::SYNC_FILE_RANGE_WAIT_AFTER;
 
-/// Reads, and then drops the pages that only this read brought in. Says whether there were any.
+/// Reads, and then drops the pages that only this read brought into the cache. Returns whether
+/// there were any.
 pub(crate) fn read_quietly(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<bool> {
     if is_in_memory(file) {
         return read_at(file, bytes, offset).map(|()| false);
@@ -33,7 +34,8 @@ pub(crate) fn read_quietly(file: &File, bytes: &mut [u8], offset: u64) -> io::Re
         // Pages that were read ahead would look like someone else's at the next read.
         _ = fadvise(file, 0, None, Advice::Random);
     }
-    let (read, mut at) = (read_at(file, bytes, offset), start);
+    let read = read_at(file, bytes, offset);
+    let mut at = start;
     for run in cached.chunk_by(|a, b| a & 1 == b & 1) {
         if run[0] & 1 == 0 {
             _ = fadvise(file, at, NonZero::new(run.len() as u64 * page), Advice::DontNeed);

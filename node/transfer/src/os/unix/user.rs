@@ -35,7 +35,8 @@ pub(crate) fn stand_in_for(name: Option<&str>) -> anyhow::Result<()> {
     become_user(name, None).map(drop)
 }
 
-/// Gives what a new thread calls to act as this one does. Here it does so from its start.
+/// Returns a function that a new thread calls to act as this thread's user. On Unix a thread
+/// inherits that, so the function does nothing.
 pub(crate) fn pass_on_user() -> impl Fn() + Send + Sync + 'static {
     || {}
 }

@@ -111,7 +111,7 @@ pub(crate) fn finish(file: &File, (folder, name): (&Folder, &[u8]), meta: Meta) 
     }
 }
 
-/// [`finish`] has done it.
+/// Does nothing, since [`finish`] has already synced the file.
 pub(crate) fn sync(_: &File) -> io::Result<()> {
     Ok(())
 }
@@ -151,7 +151,7 @@ pub(crate) fn allow_holes(file: &File) {
     _ = native::set_sparse(file, true);
 }
 
-/// There is never one to set: [`Owner::find`] refuses them all.
+/// Does nothing. There is never an owner to set, since [`Owner::find`] refuses them all.
 pub(crate) fn set_owner(_: &File, _: Owner) -> io::Result<()> {
     Ok(())
 }
@@ -166,7 +166,7 @@ pub(crate) struct Lock {
 }
 
 impl Lock {
-    /// Fails with `WouldBlock` if another has it.
+    /// Fails with `WouldBlock` if another transfer holds the lock.
     pub(crate) fn take(file: &File) -> io::Result<Option<Self>> {
         let (volume, index) = Stat::of(file)?.id;
         let claim = native::claim(&format!("covey-staging-{volume:x}-{index:x}"));

@@ -23,8 +23,8 @@ use super::file::time_of;
 use super::native::{self, How};
 use super::user::acting_user;
 use super::{check_name, name_of};
+use crate::cursor::is_staging;
 use crate::os::{Owner, Stat, Type};
-use crate::tree::is_staging;
 
 /// Nothing can be moved while a file in it is open, as one is for a peer or a virus scanner.
 const RENAME_PATIENCE: Duration = Duration::from_secs(5);
@@ -32,7 +32,7 @@ const RENAME_PATIENCE: Duration = Duration::from_secs(5);
 pub(crate) struct Folder(File);
 
 impl Folder {
-    /// A path that a user has given, and whose symlinks are followed.
+    /// Opens a path that a user has given, following its symlinks.
     pub(crate) fn open(path: &Path) -> io::Result<Self> {
         let mut options = File::options();
         options.access_mode(FILE_TRAVERSE | FILE_READ_ATTRIBUTES);
@@ -48,7 +48,7 @@ impl Folder {
         &self.0
     }
 
-    /// In order, and `None` if there are more than `most`.
+    /// The folder's names in order, or `None` if there are more than `most`.
     pub(crate) fn names_up_to(&self, most: usize) -> io::Result<Option<Vec<Vec<u8>>>> {
         let entries = native::path_of(&self.0)?.read_dir()?.take(most.saturating_add(1));
         let names = entries.map(|entry| Ok(entry?.file_name().into_encoded_bytes()));
@@ -83,7 +83,7 @@ impl Folder {
         false
     }
 
-    /// Only an attempt can tell.
+    /// On Windows, only an attempt shows whether a folder can be changed.
     pub(crate) fn is_closed(&self) -> bool {
         false
     }
@@ -138,7 +138,8 @@ impl Folder {
         if to.stat(new)?.is_some_and(|it| it.kind == Type::Folder) {
             return Err(ErrorKind::DirectoryNotEmpty.into());
         }
-        let (began, new) = (Instant::now(), units(new)?);
+        let began = Instant::now();
+        let new = units(new)?;
         let is_busy = |error: &io::Error| {
             error.kind() == ErrorKind::PermissionDenied
                 || error.raw_os_error() == Some(ERROR_SHARING_VIOLATION as i32)
@@ -182,7 +183,7 @@ impl Folder {
         Ok(())
     }
 
-    /// With no mode, it has none that could shut its owner out.
+    /// A file has no mode on Windows, and so none that could shut its owner out.
     pub(crate) fn unlock(&self) -> Option<u16> {
         None
     }
@@ -191,7 +192,7 @@ impl Folder {
         change()
     }
 
-    /// Makes its entries durable, where the user may write to it and the volume can.
+    /// Makes the folder's entries durable, where the user may write to it and the volume can.
     pub(crate) fn sync(&self) -> io::Result<bool> {
         _ = self.entry(b".", FILE_GENERIC_WRITE).and_then(|it| it.sync_all());
         Ok(true)
@@ -205,7 +206,7 @@ impl Folder {
         covey_base::disk_space(&native::path_of(&self.0).ok()?).ok().map(|it| it.free_bytes)
     }
 
-    /// The entry itself, whatever it is.
+    /// Opens the entry itself, whatever kind it is.
     fn entry(&self, name: &[u8], access: u32) -> io::Result<File> {
         let how = How { access, disposition: FILE_OPEN, options: FILE_OPEN_REPARSE_POINT };
         self.open_named(name, how, None)
@@ -232,7 +233,7 @@ impl Folder {
         let file = self.open_named(name, how, private.as_ref())?;
         match file.metadata()? {
             it if it.is_symlink() => Err(io::Error::other("it is a symlink or a junction")),
-            // A driver has its bytes, as for a file that is deduplicated.
+            // A filter driver holds the file's bytes, as for a file that is deduplicated.
             it if it.file_attributes() & FILE_ATTRIBUTE_REPARSE_POINT != 0 => native::open(
                 &file,
                 &[],

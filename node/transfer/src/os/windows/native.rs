@@ -80,9 +80,10 @@ pub(super) fn open(
     }
 }
 
-/// It replaces a file that is there. Before Windows 10, it cannot while that one is open.
+/// Renames, replacing any file of that name. Before Windows 10, this fails while that file is open.
 pub(super) fn rename(file: &File, to: &File, name: &[u16]) -> io::Result<()> {
-    let (plain, posix) = (FILE_RENAME_REPLACE_IF_EXISTS, FILE_RENAME_POSIX_SEMANTICS);
+    let plain = FILE_RENAME_REPLACE_IF_EXISTS;
+    let posix = FILE_RENAME_POSIX_SEMANTICS;
     let tries = [
         (FileRenameInformationEx, plain | posix | FILE_RENAME_IGNORE_READONLY_ATTRIBUTE),
         (FileRenameInformationEx, plain | posix),
@@ -96,7 +97,8 @@ pub(super) fn link(file: &File, to: &File, name: &[u16]) -> io::Result<()> {
 }
 
 pub(super) fn delete(file: &File) -> io::Result<()> {
-    let (plain, posix) = (FILE_DISPOSITION_DELETE, FILE_DISPOSITION_POSIX_SEMANTICS);
+    let plain = FILE_DISPOSITION_DELETE;
+    let posix = FILE_DISPOSITION_POSIX_SEMANTICS;
     let tries = [
         (
             FileDispositionInformationEx,
@@ -114,8 +116,9 @@ pub(super) fn delete(file: &File) -> io::Result<()> {
 }
 
 pub(super) fn describe(file: &File) -> io::Result<(BY_HANDLE_FILE_INFORMATION, FILE_BASIC_INFO)> {
-    let (handle, mut info, mut times) =
-        (file.as_raw_handle(), BY_HANDLE_FILE_INFORMATION::default(), FILE_BASIC_INFO::default());
+    let handle = file.as_raw_handle();
+    let mut info = BY_HANDLE_FILE_INFORMATION::default();
+    let mut times = FILE_BASIC_INFO::default();
     let bytes = size_of::<FILE_BASIC_INFO>() as u32;
     // SAFETY: each call writes one structure, of the type that it is given.
     unsafe {
@@ -125,7 +128,7 @@ pub(super) fn describe(file: &File) -> io::Result<(BY_HANDLE_FILE_INFORMATION, F
     Ok((info, times))
 }
 
-/// Where it is at this moment.
+/// The file's path at this moment.
 pub(super) fn path_of(file: &File) -> io::Result<PathBuf> {
     let mut path = vec![0; 1 << 15];
     // SAFETY: the buffer has the stated size, which is that of the longest path.
@@ -136,7 +139,8 @@ pub(super) fn path_of(file: &File) -> io::Result<PathBuf> {
 }
 
 pub(super) fn set_sparse(file: &File, is_sparse: bool) -> io::Result<()> {
-    let (handle, mut returned) = (file.as_raw_handle(), 0);
+    let handle = file.as_raw_handle();
+    let mut returned = 0;
     // SAFETY: the call waits, and reads one byte.
     check(unsafe {
         DeviceIoControl(
@@ -153,7 +157,8 @@ pub(super) fn set_sparse(file: &File, is_sparse: bool) -> io::Result<()> {
 }
 
 pub(super) fn is_dense(file: &File) -> bool {
-    let (mut info, bytes) = (FILE_STANDARD_INFO::default(), size_of::<FILE_STANDARD_INFO>() as u32);
+    let mut info = FILE_STANDARD_INFO::default();
+    let bytes = size_of::<FILE_STANDARD_INFO>() as u32;
     // SAFETY: the call writes one structure, of the type that it is given.
     let is_known = unsafe {
         GetFileInformationByHandleEx(

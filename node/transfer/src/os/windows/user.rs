@@ -10,7 +10,7 @@ use covey_windows::{Logon, User};
 use crate::os::Owner;
 
 thread_local! {
-    /// `None` while it is the agent's own user.
+    /// `None` while the thread is the agent's own user.
     static ACTING_AS: RefCell<Option<Arc<Logon>>> = const { RefCell::new(None) };
     static STANDING_IN_FOR: RefCell<Option<User>> = const { RefCell::new(None) };
 }
@@ -37,11 +37,14 @@ pub(crate) fn stand_in_for(name: Option<&str>) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Gives what a new thread calls to act as this one does. If it cannot, it must do nothing at all.
+/// Returns a function that a new thread calls to act as this thread's user. If that fails, the new
+/// thread must do nothing at all.
 pub(crate) fn pass_on_user() -> impl Fn() + Send + Sync + 'static {
     let logon = ACTING_AS.with_borrow(Clone::clone);
     move || {
-        logon.iter().for_each(|it| it.impersonate().expect("another thread has this token"));
+        if let Some(logon) = &logon {
+            logon.impersonate().expect("another thread has this token");
+        }
         ACTING_AS.set(logon.clone());
     }
 }

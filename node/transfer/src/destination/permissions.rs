@@ -6,9 +6,9 @@ use std::io::{self, ErrorKind};
 use covey_chunking::EntryId;
 
 use super::notices::Notices;
-use super::{DIFFERS, EXISTS, KEEPS_MASK, Landing, OTHER_OWNER, PASSES_RIGHTS, PLANTED};
+use super::{DIFFERS, Destination, EXISTS, KEEPS_MASK, OTHER_OWNER, PASSES_RIGHTS, PLANTED};
+use crate::cursor::Cursor;
 use crate::os::{self, Folder, Owner, Stat, Type, acl};
-use crate::tree::Cursor;
 
 const CAPABILITIES: &[u8] = b"security.capability";
 
@@ -57,9 +57,9 @@ impl OldRights {
     }
 }
 
-impl Landing {
-    /// `None` if nothing is replaced, or a new entry gets the same rights anyway. That is the usual
-    /// case, and costs one call.
+impl Destination {
+    /// The rights of the entry that `id` replaces. `None` if nothing is replaced, or if a new entry
+    /// gets the same rights anyway. That is the usual case, and costs one system call.
     pub(super) fn old_rights(
         &self,
         id: EntryId,
@@ -93,7 +93,7 @@ impl Landing {
         old: &OldRights,
         notices: &mut Notices,
     ) -> io::Result<()> {
-        let path = self.named(id);
+        let path = self.notice_path(id);
         let is_folder = old.stat.kind == Type::Folder;
         let now = Stat::of(new)?;
         // Only a user who may write a file may set its attributes.
@@ -148,10 +148,10 @@ impl Landing {
         let keeps_owner = uid.is_none_or(|uid| uid == self.user.uid);
         let keeps_group = set_owner(Owner { uid: None, gid }).is_ok();
         if !keeps_owner {
-            notices.add("could not keep the owner of", &self.named(id), "");
+            notices.add("could not keep the owner of", &self.notice_path(id), "");
         }
         if !keeps_group {
-            notices.add("could not keep the group of", &self.named(id), "");
+            notices.add("could not keep the group of", &self.notice_path(id), "");
         }
         Ok(())
     }
@@ -166,7 +166,11 @@ impl Landing {
     ) {
         let Some(value) = old.get(CAPABILITIES) else { return };
         if self.is(id, DIFFERS) || os::set_attribute(new, CAPABILITIES, Some(value)).is_err() {
-            notices.add("dropped the capabilities of", &self.named(id), ": setcap gives them back");
+            notices.add(
+                "dropped the capabilities of",
+                &self.notice_path(id),
+                ": setcap gives them back",
+            );
         }
     }
 

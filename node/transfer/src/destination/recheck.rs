@@ -11,10 +11,10 @@ use anyhow::{bail, ensure};
 use covey_chunking::{EntryId, Kind};
 use covey_swarm::HashBook;
 
-use super::{COMPARED, DIFFERS, EXISTS, KEEPABLE, LEFT_OUT, Landing, STAGED, STAGED_TOUCHED};
+use super::{COMPARED, DIFFERS, Destination, EXISTS, KEEPABLE, LEFT_OUT, STAGED, STAGED_TOUCHED};
 use crate::os::{Stat, Type};
 
-impl Landing {
+impl Destination {
     /// Notes how the destination's file stood before its bytes were looked at.
     pub(super) fn mark_old(&self, id: EntryId, stat: Stat) {
         self.marks[id as usize].old.store(old_digest(stat), Relaxed);
@@ -31,7 +31,8 @@ impl Landing {
         Ok(())
     }
 
-    /// Call it on each opening of a large staged file. A later write could hide that it was cut short.
+    /// Notes if a large staged file has been replaced or resized. Call this each time the file is
+    /// opened, since a later write could hide that it was cut short.
     pub(super) fn check_unfinished(&self, id: EntryId, file: &File) -> io::Result<()> {
         if unfinished_digest(file)? != self.marks[id as usize].staged.load(Relaxed) {
             self.set(id, STAGED_TOUCHED);
@@ -41,19 +42,21 @@ impl Landing {
 
     /// Compares every entry with the destination again, since much may have happened there meanwhile.
     pub(super) fn recheck_destination(&self, book: &HashBook) -> anyhow::Result<()> {
-        self.place.check_unmoved()?;
-        let (manifest, mut dest, mut touched) = (self.manifest(), self.at_dest(), BTreeSet::new());
+        self.location.check_unmoved()?;
+        let manifest = self.manifest();
+        let mut dest = self.at_dest();
+        let mut touched = BTreeSet::new();
         let changed =
-            |id| format!("{} was changed on the host during the transfer", self.shown(id));
+            |id| format!("{} was changed on the host during the transfer", self.display_path(id));
         for id in manifest.ids().filter(|&id| !self.is(id, LEFT_OUT)) {
-            let cannot = |error| self.cannot_write(id, error);
+            let failed = |error| self.cannot_write(id, error);
             let may_exist = id == 0 || self.is(manifest.entry(id).parent, EXISTS);
-            let old = if may_exist { dest.stat(id).map_err(cannot)? } else { None };
+            let old = if may_exist { dest.stat(id).map_err(failed)? } else { None };
             let is_file = matches!(manifest.entry(id).kind, Kind::File { .. });
             let mark = self.marks[id as usize].old.load(Relaxed);
             if !is_file || !self.is(id, EXISTS) || old.map(old_digest) != Some(mark) {
                 let was_kept = self.is(id, KEEPABLE) && !self.is(id, STAGED);
-                let state = self.compare(id, old, &mut dest).map_err(cannot)?;
+                let state = self.compare(id, old, &mut dest).map_err(failed)?;
                 self.clear(id, COMPARED);
                 self.set(id, state);
                 if was_kept && manifest.size(id) > 0 {
@@ -74,10 +77,11 @@ impl Landing {
         }
     }
 
-    /// The last look before the staging is renamed into place.
+    /// Checks the staging for the last time before it is renamed into place.
     pub(super) fn recheck_staging(&self, book: &HashBook) -> anyhow::Result<()> {
         let Some(mut staged) = self.in_staging() else { return Ok(()) };
-        let (manifest, mut touched) = (self.manifest(), BTreeSet::new());
+        let manifest = self.manifest();
+        let mut touched = BTreeSet::new();
         ensure!(self.staging.is_in_place(), self.lost_from_staging(0));
         for id in manifest.ids().filter(|&id| self.is(id, STAGED) && !self.is(id, LEFT_OUT)) {
             let stat = match staged.stat(id) {

@@ -1,8 +1,9 @@
 //! The hidden file or folder that a transfer builds in.
 //!
-//! Its name follows from the destination's and the receiver's, so that a later transfer finds it and
-//! can resume, and a host that shares the file system never does. A lock shows that it is in use, and
-//! one that is in use or is another user's makes a transfer use another.
+//! The staging's name is derived from the destination and the receiver, so that a later transfer
+//! finds it and can resume, while another host that shares the file system never does. A lock shows
+//! that a staging is in use. If the usual name is in use or is another user's, the transfer takes a
+//! random name.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -20,34 +21,36 @@ use covey_pki::PublicKey;
 use covey_spec::WriteOptions;
 
 use super::inherit::Inheritance;
-use super::place::Place;
+use super::location::Location;
+use super::permissions::is_shared;
 use super::remove::remove_all;
-use super::rights::is_shared;
+use crate::cursor::{RootEntry, is_staging};
 use crate::os::{self, FileSystem, Folder, Lock, Stat, Type};
-use crate::tree::{Site, is_staging};
 
-/// It goes into the name, so that no version takes up a staging which it would misread.
+/// The format goes into the staging's name, so that no version adopts a staging that it would
+/// misread.
 const FORMAT: &str = "covey staging 2";
-/// The same contents, under a name that did not tell hosts apart.
+/// Format 1 has the same contents, under a name that did not tell hosts apart.
 const FORMAT_1: &str = "covey staging 1";
 const COMMIT_LOCK: &str = "covey commit lock 1";
 /// The transfer that a rerun takes over from is being stopped at the same moment.
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 /// A host that has hung in its commit holds up the others for no longer than this.
-const COMMIT_PATIENCE: Duration = Duration::from_secs(300);
+const COMMIT_LOCK_TIMEOUT: Duration = Duration::from_secs(300);
 const LOCK_POLL: Duration = Duration::from_millis(10);
 
 pub(super) struct Staging {
     home: Folder,
     home_path: PathBuf,
     device: u64,
-    /// Its home is the destination itself, which may have been sent as a read-only folder.
+    /// Whether the staging is inside the destination itself, which may have been sent as a
+    /// read-only folder.
     is_inside: bool,
     usual_name: Vec<u8>,
     format_1_name: Vec<u8>,
     commit_lock_name: Vec<u8>,
     kind: Type,
-    made: OnceLock<(Site, FileSystem)>,
+    made: OnceLock<(RootEntry, FileSystem)>,
     adopted: AtomicBool,
     /// Present while the staging is this transfer's.
     hold: Mutex<Option<Hold>>,
@@ -76,9 +79,10 @@ pub(super) struct CommitLock<'a> {
 }
 
 impl Staging {
-    /// It goes inside a folder that is being merged into, which may be a file system of its own.
-    pub(super) fn for_place(
-        Place { path, real, site, site_path, is_missing, .. }: &Place,
+    /// Chooses where to stage: beside the destination or, when merging into a folder, inside it,
+    /// since that folder may be a file system of its own.
+    pub(super) fn for_location(
+        Location { path, real, root_entry, parent_path, is_missing, .. }: &Location,
         manifest: &Manifest,
         write_options: &WriteOptions,
         key: PublicKey,
@@ -87,29 +91,29 @@ impl Staging {
         let cannot_write = || format!("cannot write {}", path.display());
         let kind = if manifest.is_one_file() { Type::File } else { Type::Folder };
         let merges = kind == Type::Folder && !write_options.atomic && !is_missing;
-        let inside = site.folder.enter(&site.name).ok().filter(|_| merges);
+        let inside = root_entry.folder.enter(&root_entry.name).ok().filter(|_| merges);
         let is_inside = inside.is_some();
         let (home, home_path, name) = match inside {
             Some(inside) => (inside, PathBuf::from_iter(real.components()), &b"."[..]),
             None => {
-                let beside = Folder::open(site_path).with_context(cannot_write)?;
-                (beside, site_path.clone(), &site.name[..])
+                let beside = Folder::open(parent_path).with_context(cannot_write)?;
+                (beside, parent_path.clone(), &root_entry.name[..])
             }
         };
-        let place = [name, &os::own_uid().to_le_bytes()].concat();
+        let location = [name, &os::own_uid().to_le_bytes()].concat();
         // A client's key is its user's, who may work on several machines. A staging is of no use once
         // its home passes on other rights than it has inherited.
         let machine = gethostname::gethostname();
         let inherited = Inheritance::of(&home).ok();
-        let own_place = frame::encode(&(&place, key.0, machine.as_encoded_bytes(), inherited));
+        let own_place = frame::encode(&(&location, key.0, machine.as_encoded_bytes(), inherited));
         Ok(Self {
             device: Stat::of(home.file()).with_context(cannot_write)?.id.0,
             home,
             home_path,
             is_inside,
             usual_name: name_for(&blake3::derive_key(FORMAT, &own_place)),
-            format_1_name: name_for(&blake3::derive_key(FORMAT_1, &place)),
-            commit_lock_name: name_for(&blake3::derive_key(COMMIT_LOCK, &place)),
+            format_1_name: name_for(&blake3::derive_key(FORMAT_1, &location)),
+            commit_lock_name: name_for(&blake3::derive_key(COMMIT_LOCK, &location)),
             kind,
             made: OnceLock::new(),
             adopted: false.into(),
@@ -118,14 +122,14 @@ impl Staging {
         })
     }
 
-    /// Takes up what an earlier transfer left, and says whether there was any.
+    /// Adopts the staging that an earlier transfer left. Returns whether there was one.
     pub(super) fn adopt(&self) -> bool {
         self.adopt_named(&self.usual_name)
             || (self.home.is_local() && self.adopt_named(&self.format_1_name))
     }
 
     fn adopt_named(&self, name: &[u8]) -> bool {
-        let found = patiently(LOCK_PATIENCE, || lock_leftover(&self.home, name));
+        let found = retry_while_locked(LOCK_TIMEOUT, || lock_leftover(&self.home, name));
         // With no lock, there is no telling whether another transfer is at work in it.
         let Some(found) = found.ok().filter(|found| found.lock.is_some()) else { return false };
         let is_private = !os::HAS_MODES || found.stat.meta.mode & 0o077 == 0;
@@ -143,15 +147,15 @@ impl Staging {
         self.adopted.load(Relaxed)
     }
 
-    pub(super) fn made(&self) -> Option<&Site> {
-        self.made.get().map(|(site, _)| site)
+    pub(super) fn made(&self) -> Option<&RootEntry> {
+        self.made.get().map(|(root_entry, _)| root_entry)
     }
 
     pub(super) fn file_system(&self) -> Option<&FileSystem> {
         self.made.get().map(|(_, file_system)| file_system)
     }
 
-    pub(super) fn make(&self) -> io::Result<&Site> {
+    pub(super) fn make(&self) -> io::Result<&RootEntry> {
         let mut held = self.held();
         let mut names = [self.usual_name.clone(), random_name()].into_iter();
         while let (None, Some(name)) = (self.made(), names.next()) {
@@ -170,7 +174,7 @@ impl Staging {
         self.made().ok_or(ErrorKind::AlreadyExists.into())
     }
 
-    /// The folder that it is in, or would be.
+    /// The folder that the staging is in, or would be in.
     pub(super) fn home(&self) -> &Folder {
         &self.home
     }
@@ -188,17 +192,21 @@ impl Staging {
     }
 
     pub(super) fn path(&self) -> PathBuf {
-        self.home_path.join(os::name_of(self.made().map_or(&self.usual_name, |site| &site.name)))
+        self.home_path
+            .join(os::name_of(self.made().map_or(&self.usual_name, |root_entry| &root_entry.name)))
     }
 
-    /// Whether its name still leads to the very file or folder that was made.
+    /// Whether the staging's name still leads to the very file or folder that was made.
     pub(super) fn is_in_place(&self) -> bool {
-        self.made().is_some_and(|site| {
-            site.folder.stat(&site.name).is_ok_and(|stat| stat.map(|it| it.id) == site.pinned)
+        self.made().is_some_and(|root_entry| {
+            root_entry
+                .folder
+                .stat(&root_entry.name)
+                .is_ok_and(|stat| stat.map(|it| it.id) == root_entry.pinned)
         })
     }
 
-    /// Whether something else than this transfer has taken it away.
+    /// Whether something other than this transfer has removed the staging.
     pub(super) fn is_lost(&self) -> bool {
         self.held().as_ref().is_some_and(|hold| !hold.is_swapped) && !self.is_in_place()
     }
@@ -209,7 +217,8 @@ impl Staging {
         }
     }
 
-    /// `None` if there is no lock to be had. The commit then goes on, and may fail if it is crossed.
+    /// Takes the commit lock. Without one the commit still goes on, and may fail if another host
+    /// commits at the same time.
     pub(super) fn lock_commit(&self) -> Option<CommitLock<'_>> {
         let name = &self.commit_lock_name;
         let take = || {
@@ -224,23 +233,23 @@ impl Staging {
                 return Err(ErrorKind::PermissionDenied.into());
             }
             open_locked(&self.home, name).map_err(|error| match error.kind() {
-                // Its holder has just removed it.
+                // The lock's holder has just removed the file.
                 ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle => {
                     ErrorKind::WouldBlock.into()
                 }
                 _ => error,
             })
         };
-        let locked = patiently(COMMIT_PATIENCE, take).ok()?;
+        let locked = retry_while_locked(COMMIT_LOCK_TIMEOUT, take).ok()?;
         Some(CommitLock { staging: self, _lock: locked.lock })
     }
 
     pub(super) fn remove(&self) -> anyhow::Result<()> {
-        let (Some(hold), Some(Site { folder, name, .. })) = (self.held().take(), self.made())
+        let (Some(hold), Some(RootEntry { folder, name, .. })) = (self.held().take(), self.made())
         else {
             return Ok(());
         };
-        // Whatever else has its name by now is another transfer's.
+        // Anything else that has the staging's name by now is another transfer's.
         if !hold.is_swapped && !self.is_in_place() {
             return Ok(());
         }
@@ -249,14 +258,16 @@ impl Staging {
             .with_context(|| format!("could not remove {}", self.path().display()))
     }
 
-    /// Whether a later transfer would find it.
+    /// Whether a later transfer would find this staging.
     pub(super) fn is_resumable(&self) -> bool {
-        let is_named = |site: &Site| [&self.usual_name, &self.format_1_name].contains(&&site.name);
+        let is_named = |root_entry: &RootEntry| {
+            [&self.usual_name, &self.format_1_name].contains(&&root_entry.name)
+        };
         self.made().is_some_and(is_named) && self.is_in_place()
     }
 
-    /// Leaves it as it is.
-    pub(super) fn let_go(&self) {
+    /// Gives up the staging without removing it.
+    pub(super) fn release(&self) {
         self.held().take();
     }
 
@@ -266,8 +277,11 @@ impl Staging {
 
     fn own(&self, held: &mut Option<Hold>, locked: Locked, name: &[u8]) -> io::Result<()> {
         (self.announce)(self.home_path.join(os::name_of(name)));
-        let site = Site { pinned: Some(locked.stat.id), ..Site::new(self.home.enter(b".")?, name) };
-        _ = self.made.set((site, FileSystem::of(locked.file)));
+        let root_entry = RootEntry {
+            pinned: Some(locked.stat.id),
+            ..RootEntry::new(self.home.enter(b".")?, name)
+        };
+        _ = self.made.set((root_entry, FileSystem::of(locked.file)));
         *held = Some(Hold { _lock: locked.lock, is_swapped: false });
         Ok(())
     }
@@ -293,11 +307,14 @@ fn name_for(bytes: &[u8; 32]) -> Vec<u8> {
 }
 
 /// Tries again for as long as another holds the lock.
-fn patiently(patience: Duration, lock: impl Fn() -> io::Result<Locked>) -> io::Result<Locked> {
+fn retry_while_locked(
+    timeout: Duration,
+    lock: impl Fn() -> io::Result<Locked>,
+) -> io::Result<Locked> {
     let began = Instant::now();
     loop {
         match lock() {
-            Err(error) if error.kind() == ErrorKind::WouldBlock && began.elapsed() < patience => {
+            Err(error) if error.kind() == ErrorKind::WouldBlock && began.elapsed() < timeout => {
                 std::thread::sleep(LOCK_POLL);
             }
             locked => return locked,
@@ -333,13 +350,13 @@ fn open_locked(folder: &Folder, name: &[u8]) -> io::Result<Locked> {
     {
         lock = Lock::take(&writable)?;
     }
-    // Its last holder may have committed it, under another name.
+    // The lock's last holder may have committed the staging, under another name.
     folder.stat(name)?.filter(|named| named.id == stat.id).ok_or(ErrorKind::NotFound)?;
     Ok(Locked { file, stat, lock })
 }
 
 /// Removes a staging that is not in use and has not been written to for `keep`, acting as `run_as`.
-/// Says whether no such staging is left.
+/// Returns true if no such staging is left.
 pub fn remove_abandoned(run_as: Option<&str>, path: &Path, keep: Duration) -> bool {
     let name = path.file_name().map(OsStr::as_encoded_bytes).filter(|name| is_staging(name));
     let Some((parent, name)) = path.parent().zip(name) else { return true };

@@ -6,11 +6,12 @@ use std::sync::Mutex;
 use covey_chunking::{EntryId, Kind, PieceIndex, VerifiedPiece};
 use covey_report::Outcome;
 
-use super::cause::MOUNTED_FILE;
+use super::errors::MOUNTED_FILE;
 use super::notices::Notices;
-use super::{DIFFERS, EXISTS, KEEPABLE, Landing, PLANTED, SAME_SIZE};
+use super::{DIFFERS, Destination, EXISTS, KEEPABLE, PLANTED, SAME_SIZE};
 
-/// Beyond this, other hosts get from the source the packs that this one has fetched.
+/// A dry run holds this much of the packs that it has fetched. Other hosts get the rest from the
+/// source.
 const MAX_HELD_BYTES: usize = 64 << 20;
 
 /// The packs of small files that a dry run has fetched, to find out which of their files differ.
@@ -42,8 +43,8 @@ impl HeldPacks {
     }
 }
 
-impl Landing {
-    /// Takes the place of a write.
+impl Destination {
+    /// Compares a pack's files with the destination's, in place of writing them.
     pub(super) fn compare_pack(&self, piece: &VerifiedPiece) {
         let mut old = self.at_dest();
         for segment in self.payload.segments(piece.index()) {
@@ -60,10 +61,11 @@ impl Landing {
             || self.payload.segments(piece).iter().all(|it| is_here(it.entry))
     }
 
-    /// What a commit would do. It fails where that would be sure to.
-    pub(crate) fn rehearse(&self) -> anyhow::Result<Outcome> {
-        let (manifest, mut notices, mut dest) =
-            (self.manifest(), Notices::default(), self.at_dest());
+    /// Reports what a commit would do, and fails where a commit would be sure to fail.
+    pub(crate) fn dry_run(&self) -> anyhow::Result<Outcome> {
+        let manifest = self.manifest();
+        let mut notices = Notices::default();
+        let mut dest = self.at_dest();
         self.name_blockers(&mut notices)?;
         if self.write_options.removes() {
             let everything = self.removal_filter();
@@ -77,7 +79,8 @@ impl Landing {
         }
         let mut checked_folder = None;
         for id in manifest.ids().filter(|&id| self.changes(id)) {
-            let (path, parent) = (manifest.path(id), manifest.entry(id).parent);
+            let path = manifest.path(id);
+            let parent = manifest.entry(id).parent;
             notices.add(
                 if self.is(id, EXISTS) { "would update" } else { "would write" },
                 &path,
@@ -106,7 +109,7 @@ impl Landing {
         Ok(Outcome {
             changed: Some(notices.count() > 0),
             notices: notices.into_lines(),
-            path: Some(self.shown(0)),
+            path: Some(self.display_path(0)),
             ..Outcome::ok()
         })
     }

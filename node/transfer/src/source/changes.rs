@@ -9,28 +9,30 @@ use covey_swarm::HashBook;
 
 use super::walk::Walk;
 use super::{Purpose, Root, Source};
+use crate::cursor::{Cursor, RootEntry, display_path};
 use crate::os::{self, Stat};
-use crate::shelf::Store;
-use crate::trailer::{Spoil, Trailer};
-use crate::tree::{Cursor, Site, shown};
+use crate::piece_cache::PieceSource;
+use crate::trailer::{FileProblem, Trailer};
 
 /// What shows a change, besides the size and time that the manifest has.
 #[derive(Clone, Copy)]
 pub(super) struct Stamp {
     inode: u64,
     changed_ns: i64,
-    /// Only a difference counts, so the low bits do.
+    /// The count of hard links. Only a difference matters, so the low bits are enough.
     links: u16,
-    /// The manifest's mode may lack group bits that this has.
+    /// The mode on disk, which may have group bits that the manifest's mode lacks.
     mode: u16,
-    /// In a pull, what [`ends`] gave.
-    pub(super) ends: u32,
+    /// In a pull, what [`edge_digest`] gave.
+    pub(super) edge_digest: u32,
 }
 
 impl From<Stat> for Stamp {
     fn from(stat: Stat) -> Self {
-        let (inode, links, mode) = (stat.id.1, stat.links as u16, stat.meta.mode);
-        Self { inode, changed_ns: stat.changed_ns, links, mode, ends: 0 }
+        let inode = stat.id.1;
+        let links = stat.links as u16;
+        let mode = stat.meta.mode;
+        Self { inode, changed_ns: stat.changed_ns, links, mode, edge_digest: 0 }
     }
 }
 
@@ -43,8 +45,9 @@ pub(super) enum Change {
 
 impl Source {
     /// Looks at every entry again, once all have been read.
-    pub(crate) fn last_look(&self, book: &HashBook) -> anyhow::Result<Trailer> {
-        let (mut cursor, mut grew) = (self.cursor(), false);
+    pub(crate) fn check_unchanged(&self, book: &HashBook) -> anyhow::Result<Trailer> {
+        let mut cursor = self.cursor();
+        let mut grew = false;
         for id in self.manifest().ids() {
             let watched = match self.manifest().entry(id).kind {
                 Kind::File { .. } => true,
@@ -62,27 +65,32 @@ impl Source {
                 (Change::None, _) => {}
                 (_, Purpose::Push) => return Err(self.changed(id)),
                 (Change::Grew, _) if self.prefix_holds(id, book) => grew = true,
-                (_, Purpose::Pull) => self.spoil(id, Spoil::Changed),
+                (_, Purpose::Pull) => self.mark_bad(id, FileProblem::Changed),
             }
         }
         if self.purpose == Purpose::Push && !self.filter.is_empty() {
             self.check_nothing_is_new()?;
         }
-        let mut spoiled = Vec::from_iter(self.spoiled.lock().expect("no holder panics").clone());
-        let unnamed = spoiled.len().saturating_sub(Trailer::MAX_SPOILED) as u32;
-        spoiled.truncate(Trailer::MAX_SPOILED);
-        Ok(Trailer { blake3: None, grew, spoiled, unnamed })
+        let mut bad_files =
+            Vec::from_iter(self.bad_files.lock().expect("no holder panics").clone());
+        let unnamed = bad_files.len().saturating_sub(Trailer::MAX_BAD_FILES) as u32;
+        bad_files.truncate(Trailer::MAX_BAD_FILES);
+        Ok(Trailer { blake3: None, grew, bad_files, unnamed })
     }
 
     fn check_nothing_is_new(&self) -> anyhow::Result<()> {
-        let Root::Folder(Site { folder, .. }) = &self.root else { return Ok(()) };
-        let (then, walk) = (self.manifest(), Walk::new(&self.path, &self.filter, self.purpose));
+        let Root::Folder(RootEntry { folder, .. }) = &self.root else { return Ok(()) };
+        let then = self.manifest();
+        let walk = Walk::new(&self.path, &self.filter, self.purpose);
         let (now, _) = walk.folder(then.name(0), folder, Stat::of(folder.file())?)?;
         let is_new = |id: &EntryId| !then.ids().contains(id) || then.name(*id) != now.name(*id);
-        now.ids().find(is_new).map_or(Ok(()), |id| Err(changed(&shown(&self.path, &now, id))))
+        now.ids()
+            .find(is_new)
+            .map_or(Ok(()), |id| Err(changed(&display_path(&self.path, &now, id))))
     }
 
-    /// Also says whether it came from the disk and not the cache.
+    /// Reads a segment, and checks its file for changes. The flag is true if the bytes came from
+    /// the disk and not from the page cache.
     pub(super) fn read_segment(
         &self,
         cursor: &mut Option<Cursor>,
@@ -101,10 +109,14 @@ impl Source {
         };
         let read = crate::read_segment(&self.payload, file, segment, bytes);
         let size_bytes = self.manifest().size(segment.entry);
-        // First, because a file that has shrunk also fails the read.
+        // Check for a change before the read's error, since a file that has shrunk also fails the
+        // read.
         match self.change(segment.entry, Stat::of(file)?) {
             Change::Other => Ok((Change::Other, false)),
-            Change::Grew if ends(file, size_bytes) != self.stamps[segment.entry as usize].ends => {
+            Change::Grew
+                if edge_digest(file, size_bytes)
+                    != self.stamps[segment.entry as usize].edge_digest =>
+            {
                 Ok((Change::Other, false))
             }
             change => Ok((change, read?)),
@@ -112,8 +124,9 @@ impl Source {
     }
 
     fn change(&self, id: EntryId, now: Stat) -> Change {
-        let (entry, then, stamp) =
-            (self.manifest().entry(id), self.stamps[id as usize], Stamp::from(now));
+        let entry = self.manifest().entry(id);
+        let then = self.stamps[id as usize];
+        let stamp = Stamp::from(now);
         let size =
             if let Kind::File { size_bytes } = entry.kind { size_bytes } else { now.size_bytes };
         // Gaining or losing a name is no change to the bytes.
@@ -140,12 +153,12 @@ impl Source {
             })
     }
 
-    pub(super) fn spoil(&self, id: EntryId, why: Spoil) {
-        self.spoiled.lock().expect("no holder panics").entry(id).or_insert(why);
+    pub(super) fn mark_bad(&self, id: EntryId, why: FileProblem) {
+        self.bad_files.lock().expect("no holder panics").entry(id).or_insert(why);
     }
 
     pub(super) fn changed(&self, id: EntryId) -> anyhow::Error {
-        changed(&self.shown(id))
+        changed(&self.display_path(id))
     }
 }
 
@@ -155,9 +168,10 @@ fn changed(path: &Path) -> anyhow::Error {
 
 /// A digest of the first and last bytes of a file's first `size_bytes`. It tells a file that was added
 /// to from one that was written anew, and longer, before any of it had been hashed.
-pub(super) fn ends(file: &File, size_bytes: u64) -> u32 {
+pub(super) fn edge_digest(file: &File, size_bytes: u64) -> u32 {
     const END_BYTES: u64 = 512;
-    let (mut bytes, length) = ([[0; END_BYTES as usize]; 2], size_bytes.min(END_BYTES));
+    let mut bytes = [[0; END_BYTES as usize]; 2];
+    let length = size_bytes.min(END_BYTES);
     for (bytes, at) in bytes.iter_mut().zip([0, size_bytes - length]) {
         _ = os::read_at(file, &mut bytes[..length as usize], at);
     }

@@ -8,9 +8,9 @@ use std::io::{self, ErrorKind};
 use covey_chunking::EntryId;
 
 use super::staging::random_name;
-use super::{EXISTS, Landing, MADE, OTHER_DEVICE, PASSES_RIGHTS, PLANTED};
+use super::{Destination, EXISTS, MADE, OTHER_DEVICE, PASSES_RIGHTS, PLANTED};
+use crate::cursor::Cursor;
 use crate::os::{self, Folder, Owner, Stat, acl};
-use crate::tree::Cursor;
 
 const SET_GROUP_ID: u16 = 0o2000;
 const SELINUX_LABEL: &[u8] = b"security.selinux";
@@ -21,7 +21,7 @@ const NFS4_ACL: &[u8] = b"system.nfs4_acl";
 pub(super) struct Inheritance {
     pub(super) default_acl: Option<Vec<u8>>,
     label: Option<Vec<u8>>,
-    /// Its group, if it is setgid.
+    /// The folder's group, if the folder is setgid.
     group: Option<u32>,
 }
 
@@ -36,9 +36,9 @@ impl Inheritance {
     }
 }
 
-impl Landing {
+impl Destination {
     /// Makes the staging, unless it is there.
-    pub(super) fn making_staging(&self) -> io::Result<Cursor<'_>> {
+    pub(super) fn ensure_staging(&self) -> io::Result<Cursor<'_>> {
         let mut staged = Cursor::new(self.staging.make()?, self.manifest());
         if !self.manifest().is_one_file() {
             self.make_folder(0, &mut staged)?;
@@ -47,7 +47,7 @@ impl Landing {
     }
 
     /// Where an entry goes in staging. The folders on the way there are made if they never were.
-    pub(super) fn make_way<'a>(
+    pub(super) fn ensure_parent<'a>(
         &self,
         id: EntryId,
         staged: &'a mut Cursor,
@@ -63,7 +63,7 @@ impl Landing {
         if self.is(id, MADE) {
             return Ok(());
         }
-        let (parent, name) = self.make_way(id, staged)?;
+        let (parent, name) = self.ensure_parent(id, staged)?;
         // No thread may create a file in a folder that another is still preparing.
         let _alone = self.making_folder.lock().expect("no holder panics");
         if self.is(id, MADE) {
@@ -82,8 +82,9 @@ impl Landing {
         Ok(())
     }
 
-    /// Says whether the folder now passes on all that its counterpart does. As in rsync, that is by
-    /// the mode that the push gives it: a folder that arrives without its setgid bit passes on no group.
+    /// Makes a staged folder pass on what its counterpart does, and returns whether that fully
+    /// succeeded. As in rsync, the mode that the push gives decides: a folder that arrives without
+    /// its setgid bit passes on no group.
     pub(super) fn prepare_folder(&self, id: EntryId, folder: &Folder) -> io::Result<bool> {
         let mut dest = self.at_dest();
         // A merge copies to another file system, and the copies inherit there.
@@ -97,8 +98,9 @@ impl Landing {
         let mut now = Stat::of(folder.file())?;
         let mut is_faithful = true;
         if let Some(model) = model {
-            let (stat, wanted) = (Stat::of(model.file())?, Inheritance::of(model)?);
-            if id == 0 && self.place.is_given {
+            let stat = Stat::of(model.file())?;
+            let wanted = Inheritance::of(model)?;
+            if id == 0 && self.location.is_given {
                 mode = stat.meta.mode;
             }
             os::set_attribute(folder.file(), acl::DEFAULT, wanted.default_acl.as_deref())?;
@@ -118,10 +120,11 @@ impl Landing {
             }
         } else {
             // The staging may itself lie in the planted folder, and have inherited the planter's ACL.
-            if self.is(id, PLANTED) || (id == 0 && self.lands_in_planted()?) {
+            if self.is(id, PLANTED) || (id == 0 && self.is_in_planted_folder()?) {
                 os::set_attribute(folder.file(), acl::DEFAULT, None)?;
             }
-            // What it has inherited is not looked at, since it seldom replaces anything.
+            // A new folder's contents seldom replace anything, so assume that it passes rights on,
+            // and do not look.
             self.set(id, PASSES_RIGHTS);
         }
         if id == 0 {
@@ -140,18 +143,20 @@ impl Landing {
     }
 
     /// Whether the folder that holds the root is a planted one.
-    pub(super) fn lands_in_planted(&self) -> io::Result<bool> {
+    pub(super) fn is_in_planted_folder(&self) -> io::Result<bool> {
         let trusted = [0, self.user.uid, self.owner.uid.unwrap_or(0)];
-        Ok(self.place.is_in_planted
-            && !trusted.contains(&Stat::of(self.place.site.folder.file())?.uid))
+        Ok(self.location.is_in_planted
+            && !trusted.contains(&Stat::of(self.location.root_entry.folder.file())?.uid))
     }
 
     /// Replaces an empty staged folder with one that is created inside its counterpart, and so has
     /// inherited what this user cannot set: a group that the user is not in, or an NFSv4 ACL.
     fn borrow_folder(&self, id: EntryId, to: (&Folder, &[u8])) -> io::Result<()> {
         let mut dest = self.at_dest();
-        let (model, name) = (dest.enter(id)?, random_name());
-        let (before, mode) = (Stat::of(model.file())?, self.meta(id).mode | 0o700);
+        let model = dest.enter(id)?;
+        let name = random_name();
+        let before = Stat::of(model.file())?;
+        let mode = self.meta(id).mode | 0o700;
         model.create_folder(&name, mode)?;
         let moved = model.rename(&name, to).inspect_err(|_| _ = model.remove_folder(&name));
         _ = model.set_modified(b".", before.meta);

@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use covey_chunking::{Anchors, Chunker, EntryId, PieceIndex, Recipe, Segment};
 
-use super::{BASIS, EXISTS, Landing};
+use super::{BASIS, Destination, EXISTS};
+use crate::cursor::Cursor;
 use crate::os;
-use crate::tree::Cursor;
 
 /// A smaller piece is fetched whole: its recipe would cost a round trip to save a packet or two.
 const MIN_RECIPE_BYTES: usize = 8 << 10;
@@ -20,13 +20,13 @@ const WINDOW_BYTES: u64 = 256 << 10;
 const INDEX_BLOCK_BYTES: u64 = 4 << 20;
 
 /// The destination, and the basis if there is one.
-pub(super) type Olders<'a> = (Cursor<'a>, Option<Cursor<'a>>);
+pub(super) type OldVersions<'a> = (Cursor<'a>, Option<Cursor<'a>>);
 
-impl Landing {
+impl Destination {
     pub(crate) fn wants_recipe(&self, piece: PieceIndex) -> bool {
-        let older =
+        let old_version =
             self.payload.segments(piece).into_iter().filter(|it| self.is(it.entry, EXISTS | BASIS));
-        older.map(|segment| segment.length).sum::<usize>() >= MIN_RECIPE_BYTES
+        old_version.map(|segment| segment.length).sum::<usize>() >= MIN_RECIPE_BYTES
             && (self.fruitless.load(Relaxed) < MAX_FRUITLESS || piece.is_multiple_of(PROBE_EVERY))
     }
 
@@ -37,10 +37,12 @@ impl Landing {
         recipe: &Recipe,
         bytes: &mut [u8],
     ) -> Vec<(u32, u32)> {
-        let (mut olders, mut filled) = (self.olders(), Vec::new());
+        let mut old_versions = self.old_versions();
+        let mut filled = Vec::new();
         for segment @ Segment { entry, offset, .. } in self.payload.segments(piece) {
-            let Some(mut old) =
-                self.older(entry, &mut olders).and_then(|file| Window::new(self, entry, file))
+            let Some(mut old) = self
+                .old_version(entry, &mut old_versions)
+                .and_then(|file| Window::new(self, entry, file))
             else {
                 continue;
             };
@@ -66,18 +68,22 @@ impl Landing {
             }
             filled.extend(found);
         }
-        match filled.is_empty() {
-            true => _ = self.fruitless.fetch_add(1, Relaxed),
-            false => self.fruitless.store(0, Relaxed),
+        if filled.is_empty() {
+            self.fruitless.fetch_add(1, Relaxed);
+        } else {
+            self.fruitless.store(0, Relaxed);
         }
         Recipe::missing(bytes.len(), &filled)
     }
 
-    pub(super) fn olders(&self) -> Olders<'_> {
-        (self.at_dest(), self.place.basis.as_ref().map(|site| Cursor::new(site, self.manifest())))
+    pub(super) fn old_versions(&self) -> OldVersions<'_> {
+        (
+            self.at_dest(),
+            self.location.basis.as_ref().map(|root_entry| Cursor::new(root_entry, self.manifest())),
+        )
     }
 
-    pub(super) fn older(&self, id: EntryId, (dest, basis): &mut Olders) -> Option<File> {
+    pub(super) fn old_version(&self, id: EntryId, (dest, basis): &mut OldVersions) -> Option<File> {
         match basis {
             Some(basis) if self.is(id, BASIS) => basis.read(id).ok(),
             _ => self.is(id, EXISTS).then(|| dest.read(id).ok())?,
@@ -85,20 +91,22 @@ impl Landing {
     }
 
     pub(super) fn index(&self, id: EntryId, file: &File, is_stopped: &dyn Fn() -> bool) -> Anchors {
-        let (descriptor, size) =
-            (self.payload.descriptor(), os::Stat::of(file).map_or(0, |it| it.size_bytes));
+        let descriptor = self.payload.descriptor();
+        let size = os::Stat::of(file).map_or(0, |it| it.size_bytes);
         let chunker = Chunker::for_pieces_of(descriptor.listing.piece_bytes());
         let total_bytes = if self.payload.is_large(id) { descriptor.data_bytes } else { 0 };
-        let (mut anchors, mut block) = (Anchors::new(chunker, total_bytes), Vec::new());
+        let mut anchors = Anchors::new(chunker, total_bytes);
+        let mut block = Vec::new();
         for data in os::data_in(file, 0..size) {
             let mut offset = data.start;
             while offset < data.end && !is_stopped() {
                 block.resize((data.end - offset).min(INDEX_BLOCK_BYTES) as usize, 0);
-                if self.read_older(id, file, &mut block, offset).is_err() {
+                if self.read_old_version(id, file, &mut block, offset).is_err() {
                     break;
                 }
                 // The chunk that the block's end has cut off begins the next block.
-                let (is_last, start) = (offset + block.len() as u64 == data.end, offset);
+                let is_last = offset + block.len() as u64 == data.end;
+                let start = offset;
                 for (at, hash) in
                     chunker.chunks(&block).filter(|(at, _)| is_last || at.end < block.len())
                 {
@@ -110,7 +118,7 @@ impl Landing {
         anchors.sorted()
     }
 
-    fn read_older(
+    fn read_old_version(
         &self,
         entry: EntryId,
         file: &File,
@@ -129,7 +137,7 @@ impl Landing {
 
 /// Turns many small reads of an older file, mostly in order, into a few large ones.
 struct Window<'a> {
-    landing: &'a Landing,
+    destination: &'a Destination,
     entry: EntryId,
     file: File,
     size_bytes: u64,
@@ -138,9 +146,9 @@ struct Window<'a> {
 }
 
 impl<'a> Window<'a> {
-    fn new(landing: &'a Landing, entry: EntryId, file: File) -> Option<Self> {
+    fn new(destination: &'a Destination, entry: EntryId, file: File) -> Option<Self> {
         let size_bytes = os::Stat::of(&file).ok()?.size_bytes;
-        Some(Self { landing, entry, file, size_bytes, start: 0, bytes: Vec::new() })
+        Some(Self { destination, entry, file, size_bytes, start: 0, bytes: Vec::new() })
     }
 
     fn read(&mut self, to: &mut [u8], from: u64) -> bool {
@@ -155,7 +163,11 @@ impl<'a> Window<'a> {
                 if follows_on { WINDOW_BYTES.min(self.size_bytes - from) as usize } else { 0 };
             self.start = from;
             self.bytes.resize(length.max(to.len()), 0);
-            if self.landing.read_older(self.entry, &self.file, &mut self.bytes, from).is_err() {
+            if self
+                .destination
+                .read_old_version(self.entry, &self.file, &mut self.bytes, from)
+                .is_err()
+            {
                 self.bytes.clear();
                 return false;
             }

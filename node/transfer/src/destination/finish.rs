@@ -6,21 +6,24 @@ use std::io::{self, ErrorKind};
 use covey_chunking::{EntryId, Kind, Meta};
 
 use super::notices::Notices;
+use super::permissions::OldRights;
 use super::remove::is_gone;
-use super::rights::OldRights;
 use super::{
-    EXISTS, KEEPABLE, LATER_MODE, LATER_OWNER, LEFT_OUT, Landing, OTHER_OWNER, PLANTED, RETOUCH,
-    STAGED, WRONG_RIGHTS,
+    Destination, EXISTS, KEEPABLE, LATER_MODE, LATER_OWNER, LEFT_OUT, OTHER_OWNER, PLANTED, STAGED,
+    WRONG_METADATA, WRONG_RIGHTS,
 };
+use crate::cursor::Cursor;
 use crate::os::{self, Folder, Owner, Stat, Type};
-use crate::tree::Cursor;
 
 const SET_ID_BITS: u16 = 0o6000;
 
-impl Landing {
-    /// Stages all that has no pieces and, if the staging is to be `whole`, all that stays as it is.
+impl Destination {
+    /// Stages every entry that has no pieces. If the staging is to be `whole`, also stages the
+    /// entries that stay as they are.
     pub(super) fn finish_staging(&self, whole: bool, notices: &mut Notices) -> anyhow::Result<()> {
-        let (manifest, mut dest, mut staged) = (self.manifest(), self.at_dest(), None);
+        let manifest = self.manifest();
+        let mut dest = self.at_dest();
+        let mut staged = None;
         for id in manifest.ids().filter(|&id| !self.is(id, LEFT_OUT)) {
             let needed = match manifest.entry(id).kind {
                 Kind::Skipped(_) => false,
@@ -30,35 +33,36 @@ impl Landing {
             };
             self.note_lost_rights(id, whole, notices);
             if needed {
-                let cannot = |error| self.cannot_stage(id, error);
+                let failed = |error| self.cannot_stage(id, error);
                 let staged = match &mut staged {
                     Some(staged) => staged,
-                    None => staged.insert(self.making_staging().map_err(cannot)?),
+                    None => staged.insert(self.ensure_staging().map_err(failed)?),
                 };
-                self.stage(id, staged, &mut dest, notices).map_err(cannot)?;
+                self.stage(id, staged, &mut dest, notices).map_err(failed)?;
                 self.set(id, STAGED);
             }
         }
         match staged {
-            Some(staged) if whole => self.retouch(staged, notices),
+            Some(staged) if whole => self.apply_metadata(staged, notices),
             _ => Ok(()),
         }
     }
 
-    /// Says what an entry will lack that the source's, or the one that it replaces, has.
+    /// Adds a notice if an entry will lack rights that the source's entry, or the one that it
+    /// replaces, has.
     fn note_lost_rights(&self, id: EntryId, whole: bool, notices: &mut Notices) {
         let entry = self.manifest().entry(id);
         let is_folder = matches!(entry.kind, Kind::Folder { .. });
         if self.is(id, PLANTED) && (whole || !is_folder) {
             let remark = ": anyone could have put it there; --owner gives it one";
-            notices.add("did not keep the owner of", &self.named(id), remark);
+            notices.add("did not keep the owner of", &self.notice_path(id), remark);
         }
         if matches!(entry.kind, Kind::File { .. })
             && entry.meta.mode & SET_ID_BITS != 0
             && self.write_options.mode.is_none()
             && (self.changes(id) || self.is(id, STAGED))
         {
-            notices.add("dropped the set-id bits of", &self.named(id), "");
+            notices.add("dropped the set-id bits of", &self.notice_path(id), "");
         }
     }
 
@@ -74,7 +78,7 @@ impl Landing {
             Kind::File { .. } => {
                 self.check_not_mounted(id, dest)?;
                 if self.is(id, KEEPABLE) && !self.is(id, STAGED) {
-                    self.link_kept(id, self.make_way(id, staged)?, dest)
+                    self.link_kept(id, self.ensure_parent(id, staged)?, dest)
                 } else {
                     self.finish_staged_file(id, staged, dest, notices)
                 }
@@ -85,10 +89,10 @@ impl Landing {
                     .filter(|_| self.is(to, STAGED))
                     .unwrap_or_else(|| self.at_dest());
                 let (folder, name) = first.locate(to)?;
-                folder.link(name, self.make_way(id, staged)?)?;
+                folder.link(name, self.ensure_parent(id, staged)?)?;
                 self.note_lost_owner(id, staged, dest, notices)
             }
-            _ => self.make_symlink(id, self.make_way(id, staged)?, notices),
+            _ => self.make_symlink(id, self.ensure_parent(id, staged)?, notices),
         }
     }
 
@@ -108,7 +112,7 @@ impl Landing {
         {
             notices.add(
                 "could not keep the owner of",
-                &self.named(id),
+                &self.notice_path(id),
                 ": it is now a hard link to another file",
             );
         }
@@ -167,19 +171,19 @@ impl Landing {
         &self,
         id: EntryId,
         file: &File,
-        place: (&Folder, &[u8]),
+        location: (&Folder, &[u8]),
         old: Option<OldRights>,
         notices: &mut Notices,
     ) -> io::Result<()> {
         let Some(old) = old else {
             // A lone file is staged beside its destination, and has inherited from that folder.
-            if id == 0 && self.lands_in_planted()? {
+            if id == 0 && self.is_in_planted_folder()? {
                 os::set_attribute(file, os::acl::ACCESS, None)?;
             }
-            return self.finish_file(id, file, place);
+            return self.finish_file(id, file, location);
         };
         self.keep_rights(id, file, &old, notices)?;
-        self.finish_file(id, file, place)?;
+        self.finish_file(id, file, location)?;
         self.keep_capabilities(id, file, &old, notices);
         Ok(())
     }
@@ -203,7 +207,11 @@ impl Landing {
 
     /// Sets the modes, owners and times of folders, and of what has stayed in place. It goes
     /// backwards, since a folder's mode may shut out what is in it.
-    pub(super) fn retouch(&self, mut at: Cursor, notices: &mut Notices) -> anyhow::Result<()> {
+    pub(super) fn apply_metadata(
+        &self,
+        mut at: Cursor,
+        notices: &mut Notices,
+    ) -> anyhow::Result<()> {
         let mut dest = self.at_dest();
         for id in self.manifest().ids().rev().filter(|&id| !self.is(id, LEFT_OUT)) {
             let stayed = self.is(id, EXISTS) && !self.is(id, STAGED);
@@ -213,10 +221,10 @@ impl Landing {
                     if !stayed && let Some(old) = self.old_rights(id, &mut dest)? {
                         self.keep_rights(id, folder.file(), &old, notices)?;
                     }
-                    self.retouch_folder(id, folder)
+                    self.apply_folder_metadata(id, folder)
                 }),
-                Kind::File { .. } if stayed && self.is(id, RETOUCH) => {
-                    self.retouch_file(id, &mut at, notices)
+                Kind::File { .. } if stayed && self.is(id, WRONG_METADATA) => {
+                    self.apply_file_metadata(id, &mut at, notices)
                 }
                 Kind::Symlink { .. } if stayed => at.locate(id).and_then(|(folder, name)| {
                     let meta = self.meta(id);
@@ -232,7 +240,7 @@ impl Landing {
                         && error.kind() == ErrorKind::PermissionDenied
                         && (self.write_options.owner.is_none() || !self.is(id, WRONG_RIGHTS)) =>
                 {
-                    if self.is(id, RETOUCH) {
+                    if self.is(id, WRONG_METADATA) {
                         let path = self.manifest().path(id);
                         notices.add("could not set the mode and time of", &path, "");
                     }
@@ -243,7 +251,12 @@ impl Landing {
         Ok(())
     }
 
-    fn retouch_file(&self, id: EntryId, at: &mut Cursor, notices: &mut Notices) -> io::Result<()> {
+    fn apply_file_metadata(
+        &self,
+        id: EntryId,
+        at: &mut Cursor,
+        notices: &mut Notices,
+    ) -> io::Result<()> {
         if !self.is(id, WRONG_RIGHTS) {
             return at.locate(id).and_then(|(at, name)| at.set_modified(name, self.meta(id)));
         }
@@ -258,9 +271,10 @@ impl Landing {
         Ok(())
     }
 
-    fn retouch_folder(&self, id: EntryId, folder: &Folder) -> io::Result<()> {
-        let (now, meta, Owner { uid, gid }) =
-            (Stat::of(folder.file())?, self.meta_for(id, folder.file())?, self.owner);
+    fn apply_folder_metadata(&self, id: EntryId, folder: &Folder) -> io::Result<()> {
+        let now = Stat::of(folder.file())?;
+        let meta = self.meta_for(id, folder.file())?;
+        let Owner { uid, gid } = self.owner;
         let is_owned = uid.is_none_or(|uid| uid == now.uid) && gid.is_none_or(|gid| gid == now.gid);
         if !is_owned && !self.is(id, LATER_OWNER) {
             folder.set_owner(b".", self.owner).map_err(super::cannot_give_owner)?;
@@ -271,7 +285,7 @@ impl Landing {
         if !same_time(now, meta) {
             folder.set_modified(b".", meta)?;
         }
-        let keeps_mode = id == 0 && self.place.is_given;
+        let keeps_mode = id == 0 && self.location.is_given;
         if !keeps_mode && now.meta.mode != meta.mode {
             folder.set_own_mode(meta.mode)?;
         }

@@ -1,26 +1,26 @@
-//! Where a payload lands: what is there already, the staging beside it, and the commit.
+//! A transfer's destination: what is there already, the staging beside it, and the commit.
 //!
 //! No file at the destination changes before the commit. A file that is already as it should be
 //! is never staged, and its pieces are served from where it is. Everything here runs as the run-as
 //! user, so the kernel decides access.
 
-mod barrier;
-mod cause;
-mod claim;
 mod commit;
+mod compare;
+mod delta;
+mod dry_run;
+mod errors;
 mod finish;
 mod history;
 mod inherit;
-mod kept;
+mod local_scan;
+mod location;
 mod notices;
-mod place;
-mod plan;
-mod rehearsal;
+mod permissions;
+mod recheck;
 mod remove;
-mod reuse;
-mod rights;
 mod staging;
-mod survey;
+mod sync;
+mod written_paths;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -38,58 +38,59 @@ use covey_pki::PublicKey;
 use covey_spec::WriteOptions;
 use covey_types::JobId;
 
+use self::dry_run::HeldPacks;
 pub use self::history::CommitHistory;
-pub(crate) use self::history::Turn;
-use self::place::Place;
-use self::rehearsal::HeldPacks;
+pub(crate) use self::history::HistoryEntry;
+use self::location::Location;
 use self::staging::Staging;
 pub use self::staging::remove_abandoned;
+use crate::cursor::{Cursor, display_path};
 use crate::os::{self, Folder, Owner, Stat, WriteBehind};
-use crate::run_as::Acting;
-use crate::tree::{Cursor, shown};
+use crate::run_as::UserPaths;
 
 /// The flags that say what is known of an entry.
 type State = u32;
 
 /// The destination has this entry: a folder, a regular file, or the very link.
 const EXISTS: State = 1;
-/// Something else has its name, and a rename cannot replace that.
+/// Something of another kind has the entry's name, and a rename cannot replace that.
 const BLOCKED: State = 1 << 1;
 const SAME_SIZE: State = 1 << 2;
 /// The old file may stay, if its bytes turn out to be right.
 const KEEPABLE: State = 1 << 3;
-/// Its mode, owner or time is not as it should be.
-const RETOUCH: State = 1 << 4;
-/// Its mode or owner is not as it should be, which unlike its time counts as a change.
+/// The old entry's mode, owner or time is not as it should be.
+const WRONG_METADATA: State = 1 << 4;
+/// The old entry's mode or owner is not as it should be. Unlike a wrong time, that counts as a
+/// change.
 const WRONG_RIGHTS: State = 1 << 5;
 /// The old entry has another owner or group than this user would give a new one.
 const OTHER_OWNER: State = 1 << 6;
 /// The old folder is sticky, and anyone may write in it.
 const SHARED: State = 1 << 7;
-/// The old entry is a stranger's, in a shared folder or below a stranger's folder there. Nothing of it
-/// passes to what replaces it.
+/// The old entry may have been planted: it belongs to another user, and is in a shared folder or
+/// below another user's folder there. Nothing of it passes to what replaces it.
 const PLANTED: State = 1 << 8;
 /// The old folder is a planted one, or is below one.
 const IN_PLANTED: State = 1 << 9;
 /// The old folder is on another file system than the staging.
 const OTHER_DEVICE: State = 1 << 10;
-/// The flags above and one below, which one look at the destination gives.
+/// The flags that comparing an entry with the destination sets: all those above, and `KEEPS_MASK`.
 const COMPARED: State = ((1 << 11) - 1) | KEEPS_MASK;
 /// The old file's content is not the source's.
 const DIFFERS: State = 1 << 11;
-/// Its older version is the basis's, and not the destination's.
+/// The entry's older version is in the basis, and not at the destination.
 const BASIS: State = 1 << 12;
-/// It is in staging, from where it is served and then committed.
+/// The entry is in staging, from where it is served and then committed.
 const STAGED: State = 1 << 13;
 /// The staged file began with bytes in it: an earlier transfer's, or a clone of the older version's.
-const PRIMED: State = 1 << 14;
+const PREFILLED: State = 1 << 14;
 /// The staged file may not be the one that was written to, and must be read again.
 const STAGED_TOUCHED: State = 1 << 15;
 /// The folder has been made in staging, and is ready for entries.
 const MADE: State = 1 << 16;
 /// What is created in the staged folder may inherit an ACL or a group.
 const PASSES_RIGHTS: State = 1 << 17;
-/// The entry is not committed: the source could not send it, or a later job has overtaken it.
+/// The entry is not committed: the source could not send it, or a later job has superseded it.
 const LEFT_OUT: State = 1 << 18;
 /// A later job has given the folder its mode and time.
 const LATER_MODE: State = 1 << 19;
@@ -100,20 +101,20 @@ const KEEPS_MASK: State = 1 << 21;
 
 const BLOCK_BYTES: usize = 4096;
 
-pub(crate) struct Request {
+pub(crate) struct DestinationOptions {
     pub(crate) job: JobId,
     /// The receiver's own key.
     pub(crate) key: PublicKey,
-    pub(crate) turn: Arc<Turn>,
-    pub(crate) acting: Acting,
+    pub(crate) history: Arc<HistoryEntry>,
+    pub(crate) user_paths: UserPaths,
     pub(crate) dest: String,
     pub(crate) write_options: WriteOptions,
     pub(crate) rules: FilterRules,
-    /// Hears of the staging's path, once there is one.
+    /// Called with the staging's path, once there is one.
     pub(crate) staged_at: Box<dyn Fn(std::path::PathBuf) + Send + Sync>,
 }
 
-pub(crate) struct Landing {
+pub(crate) struct Destination {
     pub(crate) payload: Payload,
     job: JobId,
     write_options: WriteOptions,
@@ -122,14 +123,14 @@ pub(crate) struct Landing {
     /// The owner that the push gives.
     owner: Owner,
     user: User,
-    place: Place,
-    turn: Arc<Turn>,
+    location: Location,
+    history: Arc<HistoryEntry>,
     staging: Staging,
     states: Box<[AtomicU32]>,
     marks: Box<[Marks]>,
     making_folder: Mutex<()>,
     held_packs: HeldPacks,
-    behind: WriteBehind,
+    write_behind: WriteBehind,
     anchors: RwLock<HashMap<EntryId, Arc<Anchors>>>,
     /// How far from their new place older bytes were last found.
     shift: AtomicI64,
@@ -151,15 +152,25 @@ struct Marks {
     staged: AtomicU64,
 }
 
-/// The name with which `--exclude` sees each path start. It is empty for `dir/` and for one file.
+/// The name that `--exclude` sees at the start of each path. It is empty for `dir/` and for one
+/// file.
 fn folder_name(manifest: &Manifest) -> &[u8] {
     if manifest.is_one_file() { b"" } else { manifest.name(0) }
 }
 
-impl Landing {
+impl Destination {
     /// Looks at the destination, takes up any earlier staging, and checks for space.
-    pub(crate) fn open(payload: Payload, request: Request) -> anyhow::Result<Self> {
-        let Request { job, key, turn, acting, dest, mut write_options, rules, staged_at } = request;
+    pub(crate) fn open(payload: Payload, options: DestinationOptions) -> anyhow::Result<Self> {
+        let DestinationOptions {
+            job,
+            key,
+            history,
+            user_paths,
+            dest,
+            mut write_options,
+            rules,
+            staged_at,
+        } = options;
         write_options.atomic &= !payload.manifest().is_one_file();
         let filter = Filter::new(&rules)
             .and_then(|filter| filter.in_folder(folder_name(payload.manifest())))
@@ -174,10 +185,10 @@ impl Landing {
             let path = payload.manifest().path(id);
             bail!("cannot write {}: {error}", String::from_utf8_lossy(&path));
         }
-        let place = Place::find(&acting, &dest, payload.manifest(), &write_options)?;
-        let landing = Self {
-            staging: Staging::for_place(
-                &place,
+        let location = Location::find(&user_paths, &dest, payload.manifest(), &write_options)?;
+        let destination = Self {
+            staging: Staging::for_location(
+                &location,
                 payload.manifest(),
                 &write_options,
                 key,
@@ -192,18 +203,22 @@ impl Landing {
             filter,
             owner,
             user: User { uid: os::own_uid(), gid: os::own_gid() },
-            place,
-            turn,
+            location,
+            history,
             making_folder: Mutex::default(),
             held_packs: HeldPacks::default(),
-            behind: WriteBehind::default(),
+            write_behind: WriteBehind::default(),
             anchors: RwLock::default(),
             shift: 0.into(),
             fruitless: 0.into(),
         };
-        landing.turn.set_root(&claim::names_of(&landing.place.real));
-        landing.check_not_overtaken()?;
-        landing.plan().inspect_err(|_| _ = landing.close(landing.is_resumed())).map(|()| landing)
+        destination.history.set_root(&written_paths::path_names(&destination.location.real));
+        destination.check_not_superseded()?;
+        if let Err(error) = destination.prepare() {
+            destination.close(destination.is_resumed());
+            return Err(error);
+        }
+        Ok(destination)
     }
 
     pub(crate) fn write(&self, piece: &VerifiedPiece) -> anyhow::Result<()> {
@@ -216,7 +231,8 @@ impl Landing {
                 .write_range(segment, piece.bytes())
                 .map_err(|error| self.cannot_stage(segment.entry, error));
         }
-        let (mut old, mut staged) = (self.at_dest(), None);
+        let mut old = self.at_dest();
+        let mut staged = None;
         for segment @ Segment { entry, .. } in self.payload.segments(piece.index()) {
             let written =
                 self.write_small(entry, &piece.bytes()[segment.within()], &mut old, &mut staged);
@@ -230,7 +246,8 @@ impl Landing {
         if self.write_options.rehearse && self.held_packs.read(piece, bytes) {
             return Ok(());
         }
-        let (mut dest, mut staged) = (self.at_dest(), self.in_staging());
+        let mut dest = self.at_dest();
+        let mut staged = self.in_staging();
         for segment @ Segment { entry, .. } in self.payload.segments(piece) {
             let from_staging = staged
                 .as_mut()
@@ -240,24 +257,27 @@ impl Landing {
             let read = file.and_then(|file| {
                 crate::read_segment(&self.payload, &file, segment, &mut bytes[segment.within()])
             });
-            read.map_err(|error| anyhow!("cannot read back {}: {error}", self.shown(entry)))?;
+            read.map_err(|error| {
+                anyhow!("cannot read back {}: {error}", self.display_path(entry))
+            })?;
         }
         Ok(())
     }
 
-    /// Removes whatever is still staged or, with `keep`, leaves it for a later transfer if one could
-    /// find it. Says whether it was left.
+    /// Removes whatever is still staged or, with `keep`, leaves it if a later transfer could find
+    /// it. Returns true if the staging was left.
     pub(crate) fn close(&self, keep: bool) -> bool {
-        let keep = self.behind.finish().is_ok() && keep && self.staging.is_resumable();
+        let keep = self.write_behind.finish().is_ok() && keep && self.staging.is_resumable();
         if keep {
-            self.staging.let_go();
+            self.staging.release();
         } else if let Err(error) = self.staging.remove() {
             tracing::warn!("{error:#}");
         }
         keep
     }
 
-    /// It has taken up an earlier transfer's staging, which may hold far more than it has yet found.
+    /// Whether this transfer has adopted an earlier one's staging, which may hold far more than has
+    /// been found in it so far.
     pub(crate) fn is_resumed(&self) -> bool {
         self.staging.is_adopted()
     }
@@ -268,13 +288,13 @@ impl Landing {
         self.check_unfinished(entry, &file)?;
         self.write_bytes(entry, &file, bytes, offset)?;
         if crate::is_huge(&self.payload, entry) {
-            self.behind.wrote(file, offset, bytes.len() as u64)
+            self.write_behind.wrote(file, offset, bytes.len() as u64)
         } else {
             os::close(file)
         }
     }
 
-    /// Says whether the old file has just these bytes.
+    /// Whether the old file has exactly these bytes.
     fn compare_small(&self, id: EntryId, bytes: &[u8], old: &mut Cursor) -> bool {
         let mut before = vec![0; if self.is(id, SAME_SIZE) { bytes.len() } else { 0 }];
         let same = before.len() == bytes.len()
@@ -293,12 +313,12 @@ impl Landing {
         old: &mut Cursor,
         staged: &mut Option<Cursor<'a>>,
     ) -> io::Result<()> {
-        if self.compare_small(id, bytes, old) && self.is(id, KEEPABLE) && !self.is(id, PRIMED) {
+        if self.compare_small(id, bytes, old) && self.is(id, KEEPABLE) && !self.is(id, PREFILLED) {
             return Ok(());
         }
         let staged = match staged {
             Some(staged) => staged,
-            None => staged.insert(self.making_staging()?),
+            None => staged.insert(self.ensure_staging()?),
         };
         // The root is the staging itself, and stays private until the commit.
         if id == 0 {
@@ -307,8 +327,8 @@ impl Landing {
             self.mark_unfinished(0, &file)?;
             os::close(file)?;
         } else {
-            let (folder, name) = self.make_way(id, staged)?;
-            if self.is(id, PRIMED) {
+            let (folder, name) = self.ensure_parent(id, staged)?;
+            if self.is(id, PREFILLED) {
                 folder.remove(name)?;
             }
             let file = folder.create(name)?;
@@ -327,7 +347,7 @@ impl Landing {
     /// In a sparse file, blocks of zeros are left as holes.
     fn write_bytes(&self, id: EntryId, file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
         let is_hole = || os::data_in(file, offset..offset + bytes.len() as u64).next().is_none();
-        if self.manifest().extents(id).is_none() || (self.is(id, PRIMED) && !is_hole()) {
+        if self.manifest().extents(id).is_none() || (self.is(id, PREFILLED) && !is_hole()) {
             return os::write_at(file, bytes, offset);
         }
         let blank = Vec::from_iter(bytes.chunks(BLOCK_BYTES).map(is_zeros));
@@ -365,7 +385,7 @@ impl Landing {
         os::as_kept(Meta { mode, ..entry.meta }, matches!(entry.kind, Kind::Folder { .. }))
     }
 
-    /// The same for an entry that already has the ACL which it is to keep.
+    /// Like [`Self::meta`], for an entry that already has the ACL which it is to keep.
     fn meta_for(&self, id: EntryId, file: &File) -> io::Result<Meta> {
         let meta = self.meta(id);
         if !self.is(id, KEEPS_MASK) {
@@ -399,20 +419,20 @@ impl Landing {
     }
 
     fn at_dest(&self) -> Cursor<'_> {
-        Cursor::new(&self.place.site, self.manifest())
+        Cursor::new(&self.location.root_entry, self.manifest())
     }
 
     fn in_staging(&self) -> Option<Cursor<'_>> {
-        self.staging.made().map(|site| Cursor::new(site, self.manifest()))
+        self.staging.made().map(|root_entry| Cursor::new(root_entry, self.manifest()))
     }
 
-    fn shown(&self, id: EntryId) -> String {
-        shown(&self.place.path, self.manifest(), id).display().to_string()
+    fn display_path(&self, id: EntryId) -> String {
+        display_path(&self.location.path, self.manifest(), id).display().to_string()
     }
 
     /// An entry's path in a notice: from the root, or else the root's own name.
-    fn named(&self, id: EntryId) -> Vec<u8> {
-        match self.place.path.file_name() {
+    fn notice_path(&self, id: EntryId) -> Vec<u8> {
+        match self.location.path.file_name() {
             Some(name) if id == 0 => name.as_encoded_bytes().into(),
             _ => self.manifest().path(id),
         }

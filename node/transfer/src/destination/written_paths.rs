@@ -8,10 +8,10 @@ use covey_types::JobId;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-/// The names that lead to a place, with no symlink among them.
-pub(super) type Names = Vec<Vec<u8>>;
+/// The components of a path that has no symlink in it.
+pub(super) type PathNames = Vec<Vec<u8>>;
 
-pub(super) fn names_of(real_path: &Path) -> Names {
+pub(super) fn path_names(real_path: &Path) -> PathNames {
     real_path.components().map(|it| it.as_os_str().as_encoded_bytes().to_vec()).collect()
 }
 
@@ -21,39 +21,40 @@ pub(super) fn overlap(one: &[Vec<u8>], other: &[Vec<u8>]) -> bool {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Claim {
+pub(super) struct WrittenPaths {
     pub(super) job: JobId,
-    pub(super) root: Names,
+    pub(super) root: PathNames,
     /// Present if the job removes whatever its source lacks, except what these rules leave out.
     removes: Option<FilterRules>,
-    /// The name with which those rules see each path start.
+    /// The name that the rules in `removes` see at the start of each path.
     #[serde(default)]
     folder_name: Vec<u8>,
     pub(super) sets_owner: bool,
-    /// The sorted hashes of its folders' paths, from the root.
+    /// The sorted hashes of the paths of the job's folders, from the root.
     folders: Vec<u64>,
-    /// The same for its files and links.
+    /// The sorted hashes of the paths of the job's files and links.
     files: Vec<u64>,
 }
 
 /// What a later job has made of an earlier job's entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Overtaken {
+pub(super) enum Superseded {
     /// Both have a folder there. The earlier job may still add to it.
     SharedFolder,
     /// The later job has written or deleted that path, with all that was below it.
     Replaced,
 }
 
-impl Claim {
+impl WrittenPaths {
     pub(super) fn new(
         job: JobId,
-        root: Names,
+        root: PathNames,
         manifest: &Manifest,
         write_options: &WriteOptions,
         rules: &FilterRules,
     ) -> Self {
-        let (mut folders, mut files) = (Vec::new(), Vec::new());
+        let mut folders = Vec::new();
+        let mut files = Vec::new();
         let mut hashes = Vec::with_capacity(manifest.ids().len());
         for id in manifest.ids() {
             let entry = manifest.entry(id);
@@ -85,12 +86,13 @@ impl Claim {
         }
     }
 
-    /// Whether an earlier job, with this claim and `manifest`, must give up as a whole.
+    /// Whether the earlier job that would write these paths, from `manifest`, must give up as a
+    /// whole.
     pub(super) fn yields_to(&self, later: &Self, manifest: &Manifest) -> bool {
         let is_folder = !manifest.is_one_file();
         match later.effect_on(&self.root, is_folder, later.filter().as_ref()) {
-            Some(Overtaken::Replaced) => true,
-            Some(Overtaken::SharedFolder) => {
+            Some(Superseded::Replaced) => true,
+            Some(Superseded::SharedFolder) => {
                 self.removes.is_some() || (later.removes.is_some() && later.root == self.root)
             }
             None => match (self.filter(), later.root.strip_prefix(&self.root[..])) {
@@ -100,14 +102,16 @@ impl Claim {
         }
     }
 
-    /// The entries of an earlier job's manifest that this job has overtaken. Nothing that is below a
+    /// The entries of an earlier job's manifest that this job has superseded. Nothing that is below a
     /// replaced entry is listed.
-    pub(super) fn overtakes(
+    pub(super) fn supersedes(
         &self,
         root: &[Vec<u8>],
         manifest: &Manifest,
-    ) -> Vec<(EntryId, Overtaken)> {
-        let (filter, mut found, mut id) = (self.filter(), Vec::new(), 0);
+    ) -> Vec<(EntryId, Superseded)> {
+        let filter = self.filter();
+        let mut found = Vec::new();
+        let mut id = 0;
         while manifest.ids().contains(&id) {
             let mut path = root.to_vec();
             if id > 0 {
@@ -118,7 +122,7 @@ impl Claim {
                 kind => self.effect_on(&path, matches!(kind, Kind::Folder { .. }), filter.as_ref()),
             };
             found.extend(effect.map(|effect| (id, effect)));
-            id = if effect == Some(Overtaken::Replaced) { manifest.after(id) } else { id + 1 };
+            id = if effect == Some(Superseded::Replaced) { manifest.after(id) } else { id + 1 };
         }
         found
     }
@@ -128,22 +132,22 @@ impl Claim {
         path: &[Vec<u8>],
         is_folder: bool,
         removes: Option<&Filter>,
-    ) -> Option<Overtaken> {
+    ) -> Option<Superseded> {
         let inside = path.strip_prefix(&self.root[..])?;
         let mut hash = 0;
         for name in inside {
             if self.files.binary_search(&hash).is_ok() {
-                return Some(Overtaken::Replaced);
+                return Some(Superseded::Replaced);
             }
             hash = xxh3_64_with_seed(name, hash);
         }
         if self.folders.binary_search(&hash).is_ok() {
-            return Some(if is_folder { Overtaken::SharedFolder } else { Overtaken::Replaced });
+            return Some(if is_folder { Superseded::SharedFolder } else { Superseded::Replaced });
         }
         let is_deleted = removes.is_some_and(|filter| {
             !(is_folder && filter.picks_files()) && reaches(filter, inside, is_folder)
         });
-        (is_deleted || self.files.binary_search(&hash).is_ok()).then_some(Overtaken::Replaced)
+        (is_deleted || self.files.binary_search(&hash).is_ok()).then_some(Superseded::Replaced)
     }
 
     fn filter(&self) -> Option<Filter> {
@@ -164,7 +168,7 @@ pub(super) mod tests {
     use super::*;
 
     /// Reads a push like `/a: x d/ d/y --delete --exclude=d`. With no entries it is of one file.
-    pub(in crate::landing) fn push(job: u64, text: &str) -> (Claim, Manifest) {
+    pub(in crate::destination) fn push(job: u64, text: &str) -> (WrittenPaths, Manifest) {
         let (root, words) = text.split_once(':').unwrap();
         let (flags, paths): (Vec<_>, Vec<_>) =
             words.split_whitespace().partition(|word| word.starts_with("--"));
@@ -186,17 +190,19 @@ pub(super) mod tests {
         let exclude = flags.iter().filter_map(|flag| flag.strip_prefix("--exclude="));
         let rules =
             FilterRules { exclude: exclude.map(String::from).collect(), ..Default::default() };
-        let (root, manifest) = (names_of(Path::new(root)), builder.finish().unwrap());
-        (Claim::new(JobId(job), root, &manifest, &write_options, &rules), manifest)
+        let root = path_names(Path::new(root));
+        let manifest = builder.finish().unwrap();
+        (WrittenPaths::new(JobId(job), root, &manifest, &write_options, &rules), manifest)
     }
 
     fn left_out(earlier: &str, later: &str) -> String {
-        let ((earlier, manifest), (later, _)) = (push(1, earlier), push(2, later));
+        let (earlier, manifest) = push(1, earlier);
+        let (later, _) = push(2, later);
         if earlier.yields_to(&later, &manifest) {
             return "all".into();
         }
-        let overtaken = later.overtakes(&earlier.root, &manifest).into_iter();
-        let replaced = overtaken.filter(|(_, how)| *how == Overtaken::Replaced);
+        let superseded = later.supersedes(&earlier.root, &manifest).into_iter();
+        let replaced = superseded.filter(|(_, how)| *how == Superseded::Replaced);
         Vec::from_iter(replaced.map(|(id, _)| String::from_utf8(manifest.path(id)).unwrap()))
             .join(" ")
     }

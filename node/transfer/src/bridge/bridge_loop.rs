@@ -20,11 +20,12 @@ use tokio::time::{Instant, sleep_until};
 
 use super::ring::{CacheLimits, Ring};
 use super::supply::{self, Delivery};
-use crate::feed::{Downloaders, loss};
-use crate::pace::Pacer;
-use crate::shelf::{Served, cut};
+use crate::piece_cache::{Served, cut};
+use crate::rate_limit::RateLimit;
+use crate::upload::{Downloaders, loss};
 
-/// With no supply and nothing to do for this long, it takes the master to have forgotten it.
+/// After this many heartbeats with no supply and no work, a bridge assumes that the master has
+/// forgotten it, and stops.
 const MAX_IDLE_BEATS: u32 = 120;
 const BEAT_EVERY: Duration = Duration::from_secs(1);
 
@@ -33,7 +34,7 @@ pub(super) enum Input {
     Supply { link: Box<Link>, is_bridge: bool },
 }
 
-pub(super) struct Crossing {
+pub(super) struct BridgeLoop {
     identity: Arc<Identity>,
     job: JobId,
     source: PublicKey,
@@ -55,22 +56,22 @@ struct Supply {
     _task: JoinSet<()>,
 }
 
-impl Crossing {
+impl BridgeLoop {
     pub(super) fn new(
         identity: Arc<Identity>,
         job: JobId,
         &BridgeTicket { source, piece_count, listing_pieces, piece_bytes, .. }: &BridgeTicket,
         cache: Arc<CacheLimits>,
     ) -> anyhow::Result<Self> {
-        let (source, span) =
-            (PublicKey(*source), Span { piece_count, listing_pieces, piece_bytes });
+        let source = PublicKey(*source);
+        let span = Span { piece_count, listing_pieces, piece_bytes };
         let verifier = source.verifier().context("the source's key is not valid")?;
         let book =
             Arc::new(HashBook::new(piece_count, piece_bytes, &job.0.to_be_bytes(), verifier));
         let ring = Ring::new(cache, piece_count, piece_bytes);
         let bridge = Bridge::new(span, ring.slots());
         Ok(Self {
-            downloaders: Downloaders::new(bridge, book.clone(), None, Pacer::new(None, None)),
+            downloaders: Downloaders::new(bridge, book.clone(), None, RateLimit::new(None, None)),
             supply: None,
             crosses_border: true,
             pages: 0,
@@ -88,16 +89,17 @@ impl Crossing {
     pub(super) async fn run(
         mut self,
         mut inputs: mpsc::Receiver<Input>,
-        tell: impl Fn(FromEndpoint),
+        emit: impl Fn(FromEndpoint),
     ) {
-        let (mut beats, mut idle_beats) = (tokio::time::interval(BEAT_EVERY), 0);
+        let mut beats = tokio::time::interval(BEAT_EVERY);
+        let mut idle_beats = 0;
         beats.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
             let due = self.downloaders.serve.poll_timeout();
             tokio::select! {
                 biased;
                 input = inputs.recv() => match input {
-                    Some(Input::Order { pass, order }) => self.obey(pass, order).unwrap_or_else(&tell),
+                    Some(Input::Order { pass, order }) => self.handle_order(pass, order).unwrap_or_else(&emit),
                     Some(Input::Supply { link, is_bridge }) => self.accept(*link, is_bridge),
                     None => return,
                 },
@@ -106,18 +108,18 @@ impl Crossing {
                     if idle_beats > MAX_IDLE_BEATS {
                         return;
                     }
-                    tell(FromEndpoint::Alive);
+                    emit(FromEndpoint::Alive);
                 }
                 Some((id, event)) = self.downloaders.events.recv() => {
                     idle_beats = 0;
                     if let Some((who, end)) = self.downloaders.handle(self.began.elapsed(), id, event) {
-                        tell(loss(who, end));
+                        emit(loss(who, end));
                     }
                 }
                 Some(delivery) = async { Some(self.supply.as_mut()?.deliveries.recv().await) } => {
                     let handled = delivery.map(|delivery| self.handle_delivery(delivery));
                     if let Some(Err(violation)) = &handled {
-                        tracing::warn!(job = %self.job, "dropped the bridge's feeder: {violation}");
+                        tracing::warn!(job = %self.job, "dropped the bridge's uploader: {violation}");
                     }
                     if handled != Some(Ok(())) {
                         self.supply = None;
@@ -132,8 +134,9 @@ impl Crossing {
         }
     }
 
-    fn obey(&mut self, pass: Vec<u8>, order: ToEndpoint) -> Result<(), FromEndpoint> {
-        let (job, pass) = (self.job, Some(pass.into()));
+    fn handle_order(&mut self, pass: Vec<u8>, order: ToEndpoint) -> Result<(), FromEndpoint> {
+        let job = self.job;
+        let pass = Some(pass.into());
         match order {
             ToEndpoint::UploadTo(peer) => self.downloaders.dial(
                 &self.identity,
@@ -153,15 +156,18 @@ impl Crossing {
     }
 
     fn accept(&mut self, link: Link, is_bridge: bool) {
-        let (job, book, piece_bytes) = (self.job, self.book.clone(), self.span.piece_bytes);
+        let job = self.job;
+        let book = self.book.clone();
+        let piece_bytes = self.span.piece_bytes;
         if !is_bridge && link.peer().is_none_or(|peer| peer.key != self.source) {
             return tracing::warn!(%job, "refused a link that claimed to be the source's");
         }
         self.downloaders.serve.handle_supply(link.round_trip(), self.crosses_border);
-        let (outgoing, deliveries, mut task) =
-            (mpsc::unbounded_channel(), mpsc::channel(2), JoinSet::new());
+        let outgoing = mpsc::unbounded_channel();
+        let deliveries = mpsc::channel(2);
+        let mut task = JoinSet::new();
         task.spawn(async move {
-            let Err(end) = supply::take(link, (&book, piece_bytes), outgoing.1, deliveries.0).await;
+            let Err(end) = supply::run(link, &book, piece_bytes, outgoing.1, deliveries.0).await;
             tracing::info!(%job, "the bridge's supply has ended: {end}");
         });
         self.supply = Some(Supply { outgoing: outgoing.0, deliveries: deliveries.1, _task: task });
@@ -197,7 +203,9 @@ impl Crossing {
             if held.needs_cutting { cut_from(&wire?, request, self.span.piece_bytes) } else { wire }
         });
         while let Some(message) = self.downloaders.serve.poll_message(self.began.elapsed()) {
-            self.supply.as_ref().map(|supply| supply.outgoing.send(message));
+            if let Some(supply) = &self.supply {
+                _ = supply.outgoing.send(message);
+            }
         }
     }
 }
@@ -219,7 +227,8 @@ fn cut_from(wire: &[u8], Request { piece, form, .. }: &Request, piece_bytes: u32
     cut(&mut plain, ranges);
     let compressed = is_compressed.then(|| Compressor::default().compress(&plain)).flatten();
     let served = compressed.map_or(Served::Plain, |bytes| Served::Compressed(bytes.into()));
-    let ((head, body), mut answer) = (served.on_the_wire(*piece, &plain), Vec::new());
+    let (head, body) = served.on_the_wire(*piece, &plain);
+    let mut answer = Vec::new();
     frame::append(&mut answer, &head);
     answer.extend_from_slice(body);
     Some(answer.into())

@@ -8,15 +8,16 @@ use covey_chunking::{EntryId, Manifest};
 
 use crate::os::{self, Folder};
 
-/// Where a manifest's root is. The name is `.` for a folder that a user has named.
-pub(crate) struct Site {
+/// Where a manifest's root is on disk: an open folder, and a name in it. The name is `.` for a
+/// folder that a user has named.
+pub(crate) struct RootEntry {
     pub(crate) folder: Folder,
     pub(crate) name: Vec<u8>,
     /// The device and inode that the root must have. Anything else of its name counts as missing.
     pub(crate) pinned: Option<(u64, u64)>,
 }
 
-impl Site {
+impl RootEntry {
     pub(crate) fn new(folder: Folder, name: &[u8]) -> Self {
         Self { folder, name: name.into(), pinned: None }
     }
@@ -31,21 +32,22 @@ impl Site {
 
 /// Keeps open the folders that lead to the last entry, since the next is usually near it.
 pub(crate) struct Cursor<'a> {
-    site: &'a Site,
+    root_entry: &'a RootEntry,
     manifest: &'a Manifest,
     open: Vec<(EntryId, Folder)>,
 }
 
 impl<'a> Cursor<'a> {
-    pub(crate) fn new(site: &'a Site, manifest: &'a Manifest) -> Self {
-        Self { site, manifest, open: Vec::new() }
+    pub(crate) fn new(root_entry: &'a RootEntry, manifest: &'a Manifest) -> Self {
+        Self { root_entry, manifest, open: Vec::new() }
     }
 
     /// The folder that an entry is in, and its name there.
     pub(crate) fn locate(&mut self, id: EntryId) -> io::Result<(&Folder, &'a [u8])> {
-        let (site, manifest) = (self.site, self.manifest);
+        let root_entry = self.root_entry;
+        let manifest = self.manifest;
         match id {
-            0 => Ok((&site.folder, &site.name)),
+            0 => Ok((&root_entry.folder, &root_entry.name)),
             _ => Ok((self.enter(manifest.entry(id).parent)?, manifest.name(id))),
         }
     }
@@ -59,7 +61,7 @@ impl<'a> Cursor<'a> {
             let (parent, name) = self.locate(id)?;
             let folder = parent.enter(name)?;
             if id == 0 {
-                self.site.check_root(folder.file())?;
+                self.root_entry.check_root(folder.file())?;
             }
             self.open.push((id, folder));
         }
@@ -78,7 +80,7 @@ impl<'a> Cursor<'a> {
         let (folder, name) = self.locate(id)?;
         let file = open(folder, name)?;
         if id == 0 {
-            self.site.check_root(&file)?;
+            self.root_entry.check_root(&file)?;
         }
         Ok(file)
     }
@@ -89,7 +91,7 @@ impl<'a> Cursor<'a> {
 }
 
 /// An entry's path, for messages.
-pub(crate) fn shown(root: &Path, manifest: &Manifest, id: EntryId) -> PathBuf {
+pub(crate) fn display_path(root: &Path, manifest: &Manifest, id: EntryId) -> PathBuf {
     if id == 0 { root.into() } else { root.join(os::name_of(&manifest.path(id))) }
 }
 
@@ -99,7 +101,7 @@ pub(crate) fn is_staging(name: &[u8]) -> bool {
     tag.is_some_and(|tag| tag.len() == 16 && tag.iter().all(u8::is_ascii_hexdigit))
 }
 
-/// The same for any two names that a file system which ignores case takes for one.
+/// Returns the same text for any two names that a case-insensitive file system treats as one.
 pub(crate) fn fold_case(name: &[u8]) -> String {
     let upper = |letter: char| Some(letter.to_uppercase()).filter(|it| it.len() == 1)?.next();
     String::from_utf8_lossy(name).chars().map(|letter| upper(letter).unwrap_or(letter)).collect()

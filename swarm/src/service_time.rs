@@ -4,10 +4,11 @@ use std::time::Duration;
 
 /// Links that share a host's bandwidth differ by up to their number, so less than this is noise.
 const SLOW_FACTOR: u32 = 4;
-/// A busy scheduler or one retransmission can cost this much on a healthy link.
-const MIN_PATIENCE: Duration = Duration::from_millis(200);
-/// Patience before any piece has been timed.
-const FIRST_PATIENCE: Duration = Duration::from_secs(3);
+/// The shortest timeout. A busy scheduler or one retransmission can cost this much on a healthy
+/// link.
+const MIN_TIMEOUT: Duration = Duration::from_millis(200);
+/// The timeout before any piece has been timed.
+const FIRST_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A moving average of the time that a piece takes.
 #[derive(Clone, Copy, Default)]
@@ -23,8 +24,8 @@ impl ServiceTime {
     }
 
     /// The longest that a piece may take before its link counts as slow.
-    pub(crate) fn patience(self) -> Duration {
-        self.0.map_or(FIRST_PATIENCE, |average| (average * SLOW_FACTOR).max(MIN_PATIENCE))
+    pub(crate) fn timeout(self) -> Duration {
+        self.0.map_or(FIRST_TIMEOUT, |average| (average * SLOW_FACTOR).max(MIN_TIMEOUT))
     }
 }
 

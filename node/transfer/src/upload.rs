@@ -1,4 +1,4 @@
-//! The feeding ends of links, on a host, at a bridge or at the source.
+//! The uploading ends of links, on a host, at a bridge or at the source.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -22,8 +22,8 @@ use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 
 use crate::link_end::LinkEnd;
-use crate::pace::Pacer;
-use crate::shelf::PieceCache;
+use crate::piece_cache::PieceCache;
+use crate::rate_limit::RateLimit;
 
 /// Five times what the tracker gives a host, and all that it gives the source.
 const MAX_DOWNLOADERS: usize = 32;
@@ -31,7 +31,7 @@ const MAX_DOWNLOADERS: usize = 32;
 /// A link this slow may be behind a shaper, and has processor time to spare for small writes.
 const SLOW_BYTES_PER_SECOND: f64 = 4e6;
 
-pub(crate) enum FeedEvent {
+pub(crate) enum UploadEvent {
     Opened,
     Message(ToUploader),
     Sent,
@@ -41,30 +41,30 @@ pub(crate) enum FeedEvent {
 /// Connects a [`Serve`] to a task for each of its downloaders.
 pub(crate) struct Downloaders<S> {
     pub(crate) serve: S,
-    pub(crate) events: mpsc::Receiver<(LinkId, FeedEvent)>,
+    pub(crate) events: mpsc::Receiver<(LinkId, UploadEvent)>,
     shared: Arc<Shared>,
     links: BTreeMap<LinkId, Downloader>,
-    shunned: Vec<HostId>,
+    banned: Vec<HostId>,
     next_link: u32,
 }
 
 struct Shared {
     book: Arc<HashBook>,
-    /// A bridge has none, and gives each answer with its batch.
-    shelf: Option<Arc<PieceCache>>,
-    pacer: Pacer,
-    events: mpsc::Sender<(LinkId, FeedEvent)>,
+    /// `None` at a bridge, which supplies each answer along with its batch.
+    cache: Option<Arc<PieceCache>>,
+    rate_limit: RateLimit,
+    events: mpsc::Sender<(LinkId, UploadEvent)>,
 }
 
-/// A relay may be fed twice: as a host, and as a bridge.
+/// A relay may download twice from one uploader: as a host, and as a bridge.
 pub(crate) type DownloaderId = (HostId, DownloaderKind);
 
-/// With the answer to its request, as it goes on the wire, if that is not to come from the shelf.
-type Parcel = (Batch, Option<Bytes>);
+/// A batch, and the encoded answer to its request unless that is to come from the piece cache.
+type Outgoing = (Batch, Option<Bytes>);
 
 struct Downloader {
     who: DownloaderId,
-    batches: mpsc::Sender<Parcel>,
+    batches: mpsc::Sender<Outgoing>,
     task: AbortHandle,
 }
 
@@ -72,19 +72,20 @@ impl<S: Serve> Downloaders<S> {
     pub(crate) fn new(
         serve: S,
         book: Arc<HashBook>,
-        shelf: Option<Arc<PieceCache>>,
-        pacer: Pacer,
+        cache: Option<Arc<PieceCache>>,
+        rate_limit: RateLimit,
     ) -> Self {
         let (sender, events) = mpsc::channel(256);
-        let shared = Arc::new(Shared { book, shelf, pacer, events: sender });
-        Self { serve, events, shared, links: BTreeMap::new(), shunned: Vec::new(), next_link: 0 }
+        let shared = Arc::new(Shared { book, cache, rate_limit, events: sender });
+        Self { serve, events, shared, links: BTreeMap::new(), banned: Vec::new(), next_link: 0 }
     }
 
-    fn feeds(&self, host: HostId) -> bool {
+    fn uploads_to(&self, host: HostId) -> bool {
         self.links.values().any(|downloader| downloader.who == (host, DownloaderKind::Host))
     }
 
-    /// Dials and feeds a host, unless it is being fed, or else a bridge, whose older link may be dead.
+    /// Dials a downloader and uploads to it. A host that already has a link keeps that one. A
+    /// bridge always gets a new link, since its older one may be dead.
     pub(crate) fn dial(
         &mut self,
         identity: &Arc<Identity>,
@@ -93,15 +94,18 @@ impl<S: Serve> Downloaders<S> {
     ) -> Result<(), FromEndpoint> {
         let is_bridge = matches!(hello, PayloadHello::UploadToBridge { .. });
         let who = (peer.id, if is_bridge { DownloaderKind::Bridge } else { DownloaderKind::Host });
-        let (identity, is_fed) = (identity.clone(), !is_bridge && self.feeds(peer.id));
+        let identity = identity.clone();
+        let has_link = !is_bridge && self.uploads_to(peer.id);
         let open = async move { crate::dial(&identity, &peer, &hello).await };
-        (is_fed || self.add(who, open))
-            .then_some(())
-            .ok_or_else(|| loss(who, "it is feeding too many hosts"))
+        if has_link || self.add(who, open) {
+            Ok(())
+        } else {
+            Err(loss(who, "it is feeding too many hosts"))
+        }
     }
 
-    /// Feeds a downloader over the link that `open` gives, in place of any older one. Says whether there
-    /// was room.
+    /// Uploads to a downloader over the link that `open` gives, in place of any older link. Returns
+    /// false if the downloader is banned, or there is no room for it.
     pub(crate) fn add(
         &mut self,
         who: DownloaderId,
@@ -112,27 +116,32 @@ impl<S: Serve> Downloaders<S> {
         }
         let hosts =
             self.links.values().filter(|downloader| downloader.who.1 == DownloaderKind::Host);
-        if self.shunned.contains(&who.0)
+        if self.banned.contains(&who.0)
             || (who.1 == DownloaderKind::Host && hosts.count() >= MAX_DOWNLOADERS)
         {
             return false;
         }
         self.next_link += 1;
-        let (id, shared) = (LinkId(self.next_link), self.shared.clone());
+        let id = LinkId(self.next_link);
+        let shared = self.shared.clone();
         let (batches, queue) = mpsc::channel(1);
         let task = tokio::spawn(async move {
-            let Err(end) = async { shared.feed(id, open.await?, queue).await }.await;
-            _ = shared.tell(id, FeedEvent::Ended(end)).await;
+            let Err(end) = async { shared.upload(id, open.await?, queue).await }.await;
+            _ = shared.emit(id, UploadEvent::Ended(end)).await;
         });
         self.links.insert(id, Downloader { who, batches, task: task.abort_handle() });
         true
     }
 
-    /// Its ticket may still be good for minutes.
+    /// Closes and refuses the links of a revoked host, whose ticket may still be valid for minutes.
     pub(crate) fn ban_peer(&mut self, host: HostId) {
-        self.shunned.extend(Some(host).filter(|it| !self.shunned.contains(it)));
+        if !self.banned.contains(&host) {
+            self.banned.push(host);
+        }
         let links = self.links.iter().filter(|(_, downloader)| downloader.who.0 == host);
-        Vec::from_iter(links.map(|(&id, _)| id)).into_iter().for_each(|id| self.close(id));
+        for id in Vec::from_iter(links.map(|(&id, _)| id)) {
+            self.close(id);
+        }
     }
 
     /// Gives the downloader and the cause, if the event ends its link.
@@ -140,22 +149,22 @@ impl<S: Serve> Downloaders<S> {
         &mut self,
         now: Time,
         id: LinkId,
-        event: FeedEvent,
+        event: UploadEvent,
     ) -> Option<(DownloaderId, LinkEnd)> {
         let who = self.links.get(&id)?.who;
         let result = match event {
-            FeedEvent::Opened => {
+            UploadEvent::Opened => {
                 self.serve.handle_downloader(now, id, who.1);
                 Ok(())
             }
-            FeedEvent::Message(message) => {
+            UploadEvent::Message(message) => {
                 self.serve.handle_message(now, id, message).map_err(Into::into)
             }
-            FeedEvent::Sent => {
+            UploadEvent::Sent => {
                 self.serve.handle_sent(now, id);
                 Ok(())
             }
-            FeedEvent::Ended(end) => Err(end),
+            UploadEvent::Ended(end) => Err(end),
         };
         let end = result.err()?;
         self.close(id);
@@ -167,7 +176,8 @@ impl<S: Serve> Downloaders<S> {
         self.flush_with(|_, _| None);
     }
 
-    /// A link whose request neither `answer` nor the shelf can meet is ended.
+    /// Like [`Self::flush`], with answers from `answer`. A link is ended if neither `answer` nor
+    /// the piece cache can meet its request.
     pub(crate) fn flush_with(&mut self, mut answer: impl FnMut(&mut S, &Request) -> Option<Bytes>) {
         while let Some((id, batch)) = self.serve.poll_batch() {
             let answer = batch.piece.as_ref().and_then(|request| answer(&mut self.serve, request));
@@ -177,7 +187,9 @@ impl<S: Serve> Downloaders<S> {
     }
 
     fn close(&mut self, id: LinkId) {
-        self.links.remove(&id).inspect(|downloader| downloader.task.abort());
+        if let Some(downloader) = self.links.remove(&id) {
+            downloader.task.abort();
+        }
         self.serve.handle_closed(id);
     }
 }
@@ -191,31 +203,33 @@ pub(crate) fn loss((host, kind): DownloaderId, error: impl ToString) -> FromEndp
 }
 
 impl Shared {
-    async fn feed(
+    async fn upload(
         &self,
         id: LinkId,
         link: Link,
-        mut batches: mpsc::Receiver<Parcel>,
+        mut batches: mpsc::Receiver<Outgoing>,
     ) -> Result<Infallible, LinkEnd> {
         let (stream, hints) = link.into_bulk()?;
         let (mut reader, mut writer) = tokio::io::split(stream);
-        self.tell(id, FeedEvent::Opened).await?;
+        self.emit(id, UploadEvent::Opened).await?;
         let read = async {
             loop {
                 let message = frame::read(&mut reader, MAX_MESSAGE_BYTES).await?;
-                self.tell(id, FeedEvent::Message(message)).await?;
+                self.emit(id, UploadEvent::Message(message)).await?;
             }
         };
         let write = async {
-            let (mut buffer, began, mut sent_bytes) = (Buffer::default(), Instant::now(), 0.0);
+            let mut buffer = Buffer::default();
+            let began = Instant::now();
+            let mut sent_bytes = 0.0;
             while let Some((batch, answer)) = batches.recv().await {
-                if let Some((request, shelf)) = batch.piece.as_ref().zip(self.shelf.as_ref()) {
-                    let total = sent_bytes + shelf.store.length(request.piece) as f64;
+                if let Some((request, cache)) = batch.piece.as_ref().zip(self.cache.as_ref()) {
+                    let total = sent_bytes + cache.store.length(request.piece) as f64;
                     let slow = total < SLOW_BYTES_PER_SECOND * began.elapsed().as_secs_f64();
                     hints.set_small_bursts(slow);
                 }
                 sent_bytes += self.write(&mut writer, &mut buffer, (batch, answer)).await? as f64;
-                self.tell(id, FeedEvent::Sent).await?;
+                self.emit(id, UploadEvent::Sent).await?;
             }
             Err(LinkEnd::Closed)
         };
@@ -226,29 +240,31 @@ impl Shared {
         &self,
         writer: &mut (impl AsyncWrite + Unpin),
         buffer: &mut Buffer,
-        (batch, answer): Parcel,
+        (batch, answer): Outgoing,
     ) -> Result<usize, LinkEnd> {
         let Buffer { frames, piece: plain, compressor } = buffer;
         frames.clear();
-        self.encode_news(frames, &batch).map_err(LinkEnd::File)?;
+        self.encode_announcements(frames, &batch).map_err(LinkEnd::File)?;
         let mut bytes = answer.as_deref().unwrap_or_default();
         let served;
         if let Some(Request { piece, form, .. }) = batch.piece.filter(|_| answer.is_none()) {
-            let shelf = self.shelf.as_ref().context("the cache has lost a piece");
-            served = shelf.map_err(LinkEnd::File)?.serve(piece, &form, plain, compressor)?;
+            let cache = self.cache.as_ref().context("the cache has lost a piece");
+            served = cache.map_err(LinkEnd::File)?.serve(piece, &form, plain, compressor)?;
             let head;
             (head, bytes) = served.on_the_wire(piece, plain);
             frame::append(frames, &head);
         }
-        for part in bytes.chunks(self.pacer.part_bytes()).chain(bytes.is_empty().then_some(bytes)) {
-            self.pacer.admit(part.len()).await;
+        for part in
+            bytes.chunks(self.rate_limit.part_bytes()).chain(bytes.is_empty().then_some(bytes))
+        {
+            self.rate_limit.admit(part.len()).await;
             frame::write_both(writer, frames, part).await?;
             frames.clear();
         }
         Ok(bytes.len())
     }
 
-    fn encode_news(&self, frames: &mut Vec<u8>, batch: &Batch) -> anyhow::Result<()> {
+    fn encode_announcements(&self, frames: &mut Vec<u8>, batch: &Batch) -> anyhow::Result<()> {
         let asked = batch.piece.iter().filter(|request| request.hashes);
         for number in
             batch.pages.clone().chain(asked.map(|request| self.book.page_number(request.piece)))
@@ -262,19 +278,18 @@ impl Shared {
         if !batch.have.is_empty() {
             frame::append(frames, &ToDownloader::Have { runs: batch.have.clone() });
         }
-        batch
-            .offers
-            .iter()
-            .for_each(|&piece| frame::append(frames, &ToDownloader::Offer { piece }));
+        for &piece in &batch.offers {
+            frame::append(frames, &ToDownloader::Offer { piece });
+        }
         if batch.trailer {
             let trailer =
-                self.book.trailer().context("a seal was announced before it came")?.clone();
+                self.book.trailer().context("a trailer was announced before it came")?.clone();
             frame::append(frames, &ToDownloader::Trailer { trailer });
         }
         Ok(())
     }
 
-    async fn tell(&self, id: LinkId, event: FeedEvent) -> Result<(), LinkEnd> {
+    async fn emit(&self, id: LinkId, event: UploadEvent) -> Result<(), LinkEnd> {
         self.events.send((id, event)).await.map_err(|_| LinkEnd::Closed)
     }
 }

@@ -21,14 +21,14 @@ impl RateCap {
     }
 }
 
-/// One direction of one transfer.
-pub(crate) struct Pacer {
+/// Applies the limits to one direction of one transfer.
+pub(crate) struct RateLimit {
     buckets: Vec<Arc<TokenBucket>>,
     /// One part waits at a time, so jobs share a cap equally however many links each has.
     turn: tokio::sync::Mutex<()>,
 }
 
-impl Pacer {
+impl RateLimit {
     pub(crate) fn new(bytes_per_second: Option<u64>, cap: Option<Arc<TokenBucket>>) -> Self {
         Self {
             buckets: bytes_per_second.map(TokenBucket::new).into_iter().chain(cap).collect(),
@@ -40,7 +40,8 @@ impl Pacer {
         self.buckets.is_empty()
     }
 
-    /// The same for every job under one cap, or its shares would follow the size.
+    /// How much to send at once. Every job under one cap uses the same size, or the jobs' shares of
+    /// the cap would follow their sizes.
     pub(crate) fn part_bytes(&self) -> usize {
         self.buckets.last().map_or(TokenBucket::MAX_PART_BYTES, |bucket| bucket.part_bytes())
     }

@@ -6,9 +6,9 @@ use std::ops::Range;
 
 use covey_chunking::{EntryId, Kind};
 
-use super::{LEFT_OUT, Landing, OTHER_DEVICE, STAGED};
+use super::{Destination, LEFT_OUT, OTHER_DEVICE, STAGED};
+use crate::cursor::{Cursor, RootEntry};
 use crate::os::{self, Assurance, FileSystem, Folder};
-use crate::tree::{Cursor, Site};
 
 /// Up to this many entries are synced one by one. More share one sync of their whole file system.
 pub(super) const FEW_ENTRIES: usize = 16;
@@ -16,7 +16,7 @@ pub(super) const FEW_ENTRIES: usize = 16;
 const SYNC_THREADS: usize = 16;
 const MIN_ENTRIES_A_THREAD: usize = 64;
 
-impl Landing {
+impl Destination {
     /// The entries that are staged, if they are few.
     pub(super) fn few_staged(&self) -> Option<Vec<EntryId>> {
         let staged = self.manifest().ids().filter(|&id| self.is_to_move(id));
@@ -28,7 +28,8 @@ impl Landing {
     }
 
     pub(super) fn sync_staging(&self) -> anyhow::Result<()> {
-        let (Some(site), Some(file_system)) = (self.staging.made(), self.staging.file_system())
+        let (Some(root_entry), Some(file_system)) =
+            (self.staging.made(), self.staging.file_system())
         else {
             return Ok(());
         };
@@ -43,8 +44,9 @@ impl Landing {
         let count = ids.clone().filter(|&id| self.is_to_move(id)).count();
         let threads = (count / MIN_ENTRIES_A_THREAD).clamp(1, SYNC_THREADS);
         let share = ids.len().div_ceil(threads) as u32;
-        let sync_from =
-            |start: EntryId| self.sync_each(site, start..ids.end.min(start + share), assurance);
+        let sync_from = |start: EntryId| {
+            self.sync_each(root_entry, start..ids.end.min(start + share), assurance)
+        };
         std::thread::scope(|scope| {
             let spawn = |start| {
                 let act_alike = os::pass_on_user();
@@ -65,11 +67,11 @@ impl Landing {
 
     fn sync_each(
         &self,
-        site: &Site,
+        root_entry: &RootEntry,
         ids: Range<EntryId>,
         assurance: Assurance,
     ) -> anyhow::Result<()> {
-        let mut staged = Cursor::new(site, self.manifest());
+        let mut staged = Cursor::new(root_entry, self.manifest());
         for id in ids.filter(|&id| self.is_to_move(id)) {
             let synced = match (self.manifest().entry(id).kind, assurance) {
                 (Kind::File { .. }, Assurance::Attempted) => {
@@ -86,7 +88,7 @@ impl Landing {
             match synced {
                 // A finished folder may shut its own owner out.
                 Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                    self.sync_file_system(&site.folder).map(drop)
+                    self.sync_file_system(&root_entry.folder).map(drop)
                 }
                 synced => synced,
             }
@@ -95,14 +97,16 @@ impl Landing {
         Ok(())
     }
 
-    /// `moved` has what was renamed into place, if that was little and nothing else has changed.
+    /// Makes the destination durable. `moved` lists what was renamed into place, if that was little
+    /// and nothing else has changed.
     pub(super) fn sync_destination(&self, moved: Option<Vec<EntryId>>) -> io::Result<()> {
-        let (manifest, mut dest) = (self.manifest(), self.at_dest());
+        let manifest = self.manifest();
+        let mut dest = self.at_dest();
         let is_folder = |&id: &EntryId| matches!(manifest.entry(id).kind, Kind::Folder { .. });
         let folders = match moved {
             Some(moved) => {
                 if moved.contains(&0) {
-                    self.sync_folder(&self.place.site.folder)?;
+                    self.sync_folder(&self.location.root_entry.folder)?;
                 }
                 let parents =
                     moved.iter().filter(|&&id| id > 0).map(|&id| manifest.entry(id).parent);
@@ -114,7 +118,7 @@ impl Landing {
             }
             None => {
                 let is_done = self.sync_file_system(self.staging.home())? != Assurance::None;
-                self.sync_folder(&self.place.site.folder)?;
+                self.sync_folder(&self.location.root_entry.folder)?;
                 let is_left = |&id: &EntryId| {
                     !self.is(id, LEFT_OUT) && (!is_done || self.is(id, OTHER_DEVICE))
                 };
@@ -141,7 +145,8 @@ impl Landing {
         Ok(())
     }
 
-    /// `near` is a folder on that file system, for when nothing was staged.
+    /// Syncs the destination's whole file system. `near` is a folder on it, for when nothing was
+    /// staged.
     fn sync_file_system(&self, near: &Folder) -> io::Result<Assurance> {
         if let Some(file_system) = self.staging.file_system() {
             return file_system.sync();

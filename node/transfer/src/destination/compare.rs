@@ -1,28 +1,29 @@
-//! The first look at a destination, before any piece is asked for.
+//! Compares the manifest with the destination before any piece is requested, and prepares the
+//! staging.
 
 use std::fs::File;
 use std::io;
 
-use anyhow::bail;
 use covey_chunking::{EntryId, Filter, FilterRules, Kind, Meta};
-use indicatif::DecimalBytes;
 
-use super::cause::MOUNTED_FILE;
+use super::errors::{MOUNTED_FILE, decimal_size};
 use super::inherit::Inheritance;
+use super::permissions::{is_planted, is_shared};
 use super::remove::{pair_up, remove_all};
-use super::rights::{is_planted, is_shared};
 use super::{
-    BASIS, BLOCK_BYTES, BLOCKED, DIFFERS, EXISTS, IN_PLANTED, KEEPABLE, KEEPS_MASK, Landing, MADE,
-    OTHER_DEVICE, OTHER_OWNER, PLANTED, PRIMED, RETOUCH, SAME_SIZE, SHARED, STAGED, State,
-    WRONG_RIGHTS, is_zeros,
+    BASIS, BLOCK_BYTES, BLOCKED, DIFFERS, Destination, EXISTS, IN_PLANTED, KEEPABLE, KEEPS_MASK,
+    MADE, OTHER_DEVICE, OTHER_OWNER, PLANTED, PREFILLED, SAME_SIZE, SHARED, STAGED, State,
+    WRONG_METADATA, WRONG_RIGHTS, is_zeros,
 };
+use crate::cursor::Cursor;
+use crate::error::TransferError;
 use crate::os::{self, Folder, Stat, Type, acl};
-use crate::tree::Cursor;
 
-impl Landing {
-    pub(super) fn plan(&self) -> anyhow::Result<()> {
-        let (manifest, mut dest) = (self.manifest(), self.at_dest());
-        let mut id = if self.place.is_missing { manifest.ids().end } else { 0 };
+impl Destination {
+    pub(super) fn prepare(&self) -> anyhow::Result<()> {
+        let manifest = self.manifest();
+        let mut dest = self.at_dest();
+        let mut id = if self.location.is_missing { manifest.ids().end } else { 0 };
         while manifest.ids().contains(&id) {
             let state = dest.stat(id).and_then(|old| self.compare(id, old, &mut dest));
             let state = state.map_err(|error| self.cannot_write(id, error))?;
@@ -30,54 +31,67 @@ impl Landing {
             id = if state & EXISTS == 0 { manifest.after(id) } else { id + 1 };
         }
         let files = || manifest.ids().filter(|&id| manifest.size(id) > 0);
-        if let Some(mut basis) = self.place.basis.as_ref().map(|site| Cursor::new(site, manifest)) {
+        if let Some(mut basis) =
+            self.location.basis.as_ref().map(|root_entry| Cursor::new(root_entry, manifest))
+        {
             let has = |stat: Option<Stat>| stat.is_some_and(|stat| stat.kind == Type::File);
             for id in files().filter(|&id| !self.is(id, SAME_SIZE)) {
-                self.set(id, if basis.stat(id).is_ok_and(has) { BASIS } else { 0 });
+                if basis.stat(id).is_ok_and(has) {
+                    self.set(id, BASIS);
+                }
             }
         }
         if !self.write_options.rehearse
             && self.staging.adopt()
-            && let Some(site) = self.staging.made()
+            && let Some(root_entry) = self.staging.made()
         {
-            self.resume(0, &site.folder, &site.name)
+            self.resume(0, &root_entry.folder, &root_entry.name)
                 .map_err(|error| self.cannot_write(0, error))?;
         }
-        // A large file with an older version may be cloned, and is checked when it is not.
+        // A large file with an older version may be cloned. Its space is checked later, only if the
+        // clone fails.
         let may_share = |id| self.payload.is_large(id) && self.is(id, EXISTS | BASIS);
-        let new = files().filter(|&id| !self.is(id, KEEPABLE | PRIMED) && !may_share(id));
+        let new = files().filter(|&id| !self.is(id, KEEPABLE | PREFILLED) && !may_share(id));
         self.check_space(0, new.map(|id| self.needed_bytes(id)).fold(0, u64::saturating_add))?;
         if self.write_options.rehearse {
             return Ok(());
         }
-        files()
-            .filter(|&id| self.payload.is_large(id) && !self.is(id, KEEPABLE | STAGED))
-            .try_for_each(|id| self.stage_large(id).map(|()| self.set(id, STAGED)))
+        for id in files().filter(|&id| self.payload.is_large(id) && !self.is(id, KEEPABLE | STAGED))
+        {
+            self.stage_large(id)?;
+            self.set(id, STAGED);
+        }
+        Ok(())
     }
 
-    /// An atomic switch spares nothing.
+    /// For `--atomic`, a filter that takes everything, since the switch spares no old file.
     pub(super) fn removal_filter(&self) -> Option<Filter> {
         Filter::new(&FilterRules::default()).ok().filter(|_| self.write_options.atomic)
     }
 
     /// Makes a large file in staging, as a clone of its older version if the file system can.
     pub(super) fn stage_large(&self, id: EntryId) -> anyhow::Result<()> {
-        let (size, is_dense) = (self.manifest().size(id), self.manifest().extents(id).is_none());
-        let cannot = |error| self.cannot_stage(id, error);
-        let mut staged = self.making_staging().map_err(cannot)?;
-        let file = self.create_staged(id, &mut staged).map_err(cannot)?;
-        if is_dense && self.older(id, &mut self.olders()).is_some_and(|old| os::clone(&old, &file))
+        let size = self.manifest().size(id);
+        let is_dense = self.manifest().extents(id).is_none();
+        let failed = |error| self.cannot_stage(id, error);
+        let mut staged = self.ensure_staging().map_err(failed)?;
+        let file = self.create_staged(id, &mut staged).map_err(failed)?;
+        if is_dense
+            && self
+                .old_version(id, &mut self.old_versions())
+                .is_some_and(|old| os::clone(&old, &file))
         {
-            self.set(id, PRIMED);
+            self.set(id, PREFILLED);
         } else {
             self.check_space(id, self.needed_bytes(id))?;
-            match is_dense {
-                true => os::reserve(&file, size).map_err(cannot)?,
-                false => os::allow_holes(&file),
+            if is_dense {
+                os::reserve(&file, size).map_err(failed)?;
+            } else {
+                os::allow_holes(&file);
             }
         }
-        file.set_len(size).map_err(cannot)?;
-        self.mark_unfinished(id, &file).and_then(|()| os::close(file)).map_err(cannot)
+        file.set_len(size).map_err(failed)?;
+        self.mark_unfinished(id, &file).and_then(|()| os::close(file)).map_err(failed)
     }
 
     /// Gives an entry's empty file. For the root, that is the staging itself.
@@ -85,11 +99,12 @@ impl Landing {
         if id == 0 {
             return staged.open_file(0, Folder::write);
         }
-        let (folder, name) = self.make_way(id, staged)?;
+        let (folder, name) = self.ensure_parent(id, staged)?;
         folder.create(name)
     }
 
-    /// What the destination's entry `old` means for this one. Its folder must have been compared.
+    /// Compares the destination's entry `old` with the manifest's entry `id`, whose folder must
+    /// already have been compared.
     pub(super) fn compare(
         &self,
         id: EntryId,
@@ -98,7 +113,8 @@ impl Landing {
     ) -> io::Result<State> {
         let (manifest, Some(old)) = (self.manifest(), old) else { return Ok(0) };
         let Self { write_options, owner, .. } = self;
-        let (mut meta, kind) = (self.meta(id), manifest.entry(id).kind);
+        let mut meta = self.meta(id);
+        let kind = manifest.entry(id).kind;
         let clears =
             id > 0 && (write_options.atomic || (write_options.delete && self.filter.is_empty()));
         let is_mount = |(folder, name): (&Folder, &[u8])| folder.is_mount(name);
@@ -112,7 +128,7 @@ impl Landing {
         let owned = owner.uid.is_none_or(|uid| uid == old.uid)
             && owner.gid.is_none_or(|gid| gid == old.gid)
             && (ownership & PLANTED == 0 || is_merged);
-        let keeps_mode = id == 0 && self.place.is_given;
+        let keeps_mode = id == 0 && self.location.is_given;
         let state = match (kind, old.kind) {
             (Kind::Skipped(_), _) => return Ok(0),
             (_, Type::Special) if !clears => {
@@ -145,9 +161,12 @@ impl Landing {
                 self.mark_old(id, old);
                 // Another name of the old file, or a reader of the old folder, must see no change.
                 let may_own = [0, old.uid].contains(&self.user.uid);
-                let stays_as = |meta| match owned && meta == old.meta {
-                    true => may_own || !write_options.atomic,
-                    false => may_own && old.links == 1 && !write_options.atomic,
+                let stays_as = |meta| {
+                    if owned && meta == old.meta {
+                        may_own || !write_options.atomic
+                    } else {
+                        may_own && old.links == 1 && !write_options.atomic
+                    }
                 };
                 // A push gives no set-id bits, but takes none from a file that is just as the source's.
                 let with_set_id = manifest.entry(id).meta.mode;
@@ -169,14 +188,14 @@ impl Landing {
             }
             _ => return Ok(0),
         };
-        let retouch = if !owned || (meta.mode != old.meta.mode && !keeps_mode) {
-            RETOUCH | WRONG_RIGHTS
+        let metadata = if !owned || (meta.mode != old.meta.mode && !keeps_mode) {
+            WRONG_METADATA | WRONG_RIGHTS
         } else if meta != old.meta && !keeps_mode {
-            RETOUCH
+            WRONG_METADATA
         } else {
             0
         };
-        Ok(state | ownership | retouch)
+        Ok(state | ownership | metadata)
     }
 
     /// Whether the pushed mode differs from an old entry's only in showing the group's own rights in place of
@@ -202,15 +221,15 @@ impl Landing {
     fn compare_ownership(&self, id: EntryId, old: &Stat, dest: &mut Cursor) -> io::Result<State> {
         let parent = self.manifest().entry(id).parent;
         let is_in_planted = if id == 0 {
-            self.place.is_in_planted
+            self.location.is_in_planted
         } else if self.is(parent, IN_PLANTED) {
             true
         } else {
             self.is(parent, SHARED)
                 && is_planted(old, &Stat::of(dest.enter(parent)?.file())?, self.user.uid)
         };
-        let (uid, gid) =
-            (self.owner.uid.unwrap_or(self.user.uid), self.owner.gid.unwrap_or(self.user.gid));
+        let uid = self.owner.uid.unwrap_or(self.user.uid);
+        let gid = self.owner.gid.unwrap_or(self.user.gid);
         let mut state = if (old.uid, old.gid) == (uid, gid) { 0 } else { OTHER_OWNER };
         if is_in_planted {
             state |= IN_PLANTED;
@@ -240,7 +259,8 @@ impl Landing {
             (Kind::Folder { .. }, Type::Folder) if stat.uid == self.user.uid => {
                 let inner = folder.enter(name)?;
                 inner.unlock();
-                // What is in it has inherited from it, so it must still pass on the right things.
+                // The folder's contents have inherited from it, so they can be kept only if it
+                // still passes on the same rights.
                 let before = Inheritance::of(&inner)?;
                 self.prepare_folder(id, &inner)?;
                 let is_current = before == Inheritance::of(&inner)?
@@ -270,7 +290,7 @@ impl Landing {
                     self.mark_unfinished(id, &folder.read(name)?)?;
                     self.set(id, STAGED);
                 }
-                self.set(id, PRIMED);
+                self.set(id, PREFILLED);
                 Ok(())
             }
             _ if id == 0 => folder.write(name)?.set_len(0),
@@ -280,8 +300,8 @@ impl Landing {
 
     /// Whether a file has only zeros wherever the source has holes.
     fn has_holes_of(&self, id: EntryId, file: &File) -> bool {
-        let (extents, size) =
-            (self.manifest().extents(id).unwrap_or_default(), self.manifest().size(id));
+        let extents = self.manifest().extents(id).unwrap_or_default();
+        let size = self.manifest().size(id);
         let starts = [0].into_iter().chain(extents.iter().map(|extent| extent.end));
         let holes = starts.zip(extents.iter().map(|extent| extent.start).chain([size]));
         let mut bytes = vec![0; 64 * BLOCK_BYTES];
@@ -300,11 +320,12 @@ impl Landing {
     fn check_space(&self, id: EntryId, needed_bytes: u64) -> anyhow::Result<()> {
         match self.staging.home().free_bytes() {
             Some(free) if free < needed_bytes => {
-                let (needed, free) = (DecimalBytes(needed_bytes), DecimalBytes(free));
-                bail!(
+                let [needed, free] = [needed_bytes, free].map(decimal_size);
+                let message = format!(
                     "cannot write {}: not enough space: needs {needed}, {free} free",
-                    self.shown(id)
-                )
+                    self.display_path(id)
+                );
+                Err(TransferError::NoSpace(message).into())
             }
             _ => Ok(()),
         }

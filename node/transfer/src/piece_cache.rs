@@ -1,5 +1,5 @@
-//! Gives a piece in the form that a downloader asks for. It keeps the newest pieces that were dear to
-//! make: compressed ones, which are thus passed on as they came, and packs of small files.
+//! Serves a piece in the form that a downloader asks for, and caches the newest pieces that were
+//! costly to make: compressed pieces, which are passed on as they came, and packs of small files.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -15,38 +15,38 @@ use covey_swarm::{Form, ToDownloader};
 
 use crate::link_end::LinkEnd;
 
-pub(crate) trait Store: Send + Sync {
+pub(crate) trait PieceSource: Send + Sync {
     fn length(&self, piece: PieceIndex) -> usize;
     fn segments(&self, piece: PieceIndex) -> Vec<Segment>;
     fn read(&self, piece: PieceIndex, bytes: &mut [u8]) -> anyhow::Result<()>;
 }
 
 #[derive(Clone)]
-pub(crate) enum Kept {
+pub(crate) enum Cached {
     Plain(Bytes),
     Compressed(Bytes),
 }
 
 pub(crate) enum Served {
-    /// In the caller's buffer.
+    /// The bytes are in the caller's buffer.
     Plain,
     Compressed(Bytes),
     Recipe(Recipe),
 }
 
 pub(crate) struct PieceCache {
-    pub(crate) store: Arc<dyn Store>,
+    pub(crate) store: Arc<dyn PieceSource>,
     chunker: Chunker,
-    kept: Mutex<Stack>,
-    /// It has been decided, here or upstream, not to compress this piece.
+    kept: Mutex<Fifo>,
+    /// For each piece, whether this host or one upstream has decided not to compress it.
     stays_plain: Box<[AtomicBool]>,
-    thrift: Mutex<CompressionPolicy>,
+    policy: Mutex<CompressionPolicy>,
     began: Instant,
 }
 
 #[derive(Default)]
-struct Stack {
-    pieces: HashMap<PieceIndex, Kept>,
+struct Fifo {
+    pieces: HashMap<PieceIndex, Cached>,
     order: VecDeque<PieceIndex>,
     room_bytes: isize,
 }
@@ -69,7 +69,7 @@ impl Served {
     }
 }
 
-impl Kept {
+impl Cached {
     fn size(&self) -> isize {
         let (Self::Plain(bytes) | Self::Compressed(bytes)) = self;
         bytes.len() as isize + 128
@@ -78,21 +78,21 @@ impl Kept {
 
 impl PieceCache {
     pub(crate) fn new(
-        store: Arc<dyn Store>,
+        store: Arc<dyn PieceSource>,
         descriptor: &PayloadDescriptor,
         room_bytes: isize,
     ) -> Self {
         Self {
             store,
             chunker: Chunker::for_pieces_of(descriptor.listing.piece_bytes()),
-            kept: Mutex::new(Stack { room_bytes, ..Stack::default() }),
+            kept: Mutex::new(Fifo { room_bytes, ..Fifo::default() }),
             stays_plain: (0..descriptor.piece_count).map(|_| AtomicBool::new(false)).collect(),
-            thrift: Mutex::default(),
+            policy: Mutex::default(),
             began: Instant::now(),
         }
     }
 
-    pub(crate) fn keep(&self, piece: PieceIndex, kept: Kept) {
+    pub(crate) fn keep(&self, piece: PieceIndex, kept: Cached) {
         let stack = &mut *self.kept.lock().expect("no holder panics");
         stack.room_bytes -= kept.size();
         match stack.pieces.insert(piece, kept) {
@@ -118,7 +118,7 @@ impl PieceCache {
         compressor: &mut Compressor,
     ) -> Result<Served, LinkEnd> {
         let kept = self.kept.lock().expect("no holder panics").pieces.get(&piece).cloned();
-        if let (Form::Any, Some(Kept::Compressed(bytes))) = (form, &kept) {
+        if let (Form::Any, Some(Cached::Compressed(bytes))) = (form, &kept) {
             return Ok(Served::Compressed(bytes.clone()));
         }
         self.fill(piece, kept, buffer).map_err(LinkEnd::File)?;
@@ -127,10 +127,10 @@ impl PieceCache {
             Form::Any if self.stays_plain[piece as usize].load(Ordering::Relaxed) => None,
             Form::Any => {
                 let compressed = self.compress(buffer, compressor);
-                compressed.clone().map_or_else(
-                    || self.note_plain(piece),
-                    |it| self.keep(piece, Kept::Compressed(it)),
-                );
+                match &compressed {
+                    Some(bytes) => self.keep(piece, Cached::Compressed(bytes.clone())),
+                    None => self.note_plain(piece),
+                }
                 compressed
             }
             Form::Recipe => {
@@ -150,13 +150,13 @@ impl PieceCache {
     fn fill(
         &self,
         piece: PieceIndex,
-        kept: Option<Kept>,
+        kept: Option<Cached>,
         buffer: &mut Vec<u8>,
     ) -> anyhow::Result<()> {
         buffer.resize(self.store.length(piece), 0);
         match kept {
-            Some(Kept::Plain(bytes)) => buffer.copy_from_slice(&bytes),
-            Some(Kept::Compressed(bytes)) => {
+            Some(Cached::Plain(bytes)) => buffer.copy_from_slice(&bytes),
+            Some(Cached::Compressed(bytes)) => {
                 ensure!(expand(&bytes, buffer), "a kept piece is damaged")
             }
             None => self.store.read(piece, buffer)?,
@@ -165,29 +165,37 @@ impl PieceCache {
     }
 
     fn compress(&self, bytes: &[u8], compressor: &mut Compressor) -> Option<Bytes> {
-        let (thrift, start) =
-            (|| self.thrift.lock().expect("no holder panics"), self.began.elapsed());
-        thrift().should_try(start, bytes.len()).then_some(())?;
+        let policy = || self.policy.lock().expect("no holder panics");
+        let start = self.began.elapsed();
+        if !policy().should_try(start, bytes.len()) {
+            return None;
+        }
         let compressed = compressor.compress(bytes);
-        thrift().handle_tried(self.began.elapsed() - start, compressed.is_some());
+        policy().handle_tried(self.began.elapsed() - start, compressed.is_some());
         compressed.map(Bytes::from)
     }
 }
 
-/// Leaves only these ranges in the buffer. Bad ones leave nothing, and end no link: a bridge may have
-/// passed them on.
+/// Leaves only these ranges in the buffer. Invalid ranges leave nothing, but do not end the link,
+/// since a bridge may only have passed them on.
 pub(crate) fn cut(buffer: &mut Vec<u8>, ranges: &[(u32, u32)]) {
-    gather(buffer, ranges).unwrap_or_else(|| buffer.clear());
+    if gather(buffer, ranges).is_none() {
+        buffer.clear();
+    }
 }
 
-/// `None` unless they are in order and inside it.
+/// Moves the ranges to the start of the buffer. `None` unless they are in order and inside it.
 fn gather(buffer: &mut Vec<u8>, ranges: &[(u32, u32)]) -> Option<()> {
-    let (mut filled, mut passed) = (0, 0);
+    let mut filled = 0;
+    let mut passed = 0;
     for &(start, length) in ranges {
         let range = start as usize..start.checked_add(length)? as usize;
-        (passed <= range.start && range.end <= buffer.len()).then_some(())?;
+        if range.start < passed || range.end > buffer.len() {
+            return None;
+        }
         buffer.copy_within(range.clone(), filled);
-        (filled, passed) = (filled + range.len(), range.end);
+        filled = filled + range.len();
+        passed = range.end;
     }
     buffer.truncate(filled);
     Some(())

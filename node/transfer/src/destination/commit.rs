@@ -2,110 +2,117 @@
 
 use std::io::{self, ErrorKind};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::Context;
 use covey_chunking::{EntryId, FileHash, Kind, Skip};
-use covey_report::{Outcome, Status};
+use covey_report::Outcome;
 use covey_swarm::HashBook;
 
-use super::cause::MOUNTED_FILE;
-use super::claim::{Claim, Overtaken, names_of};
+use super::errors::MOUNTED_FILE;
 use super::history::Committing;
 use super::notices::Notices;
 use super::remove::{is_gone, is_not_empty, remove_all};
 use super::staging::{CommitLock, random_name};
-use super::{BLOCKED, LATER_MODE, LATER_OWNER, LEFT_OUT, Landing, STAGED, WRONG_RIGHTS};
+use super::written_paths::{Superseded, WrittenPaths, path_names};
+use super::{BLOCKED, Destination, LATER_MODE, LATER_OWNER, LEFT_OUT, STAGED, WRONG_RIGHTS};
+use crate::cursor::Cursor;
+use crate::error::TransferError;
 use crate::os::{self, Folder, Type};
-use crate::trailer::{Spoil, Trailer};
-use crate::tree::Cursor;
+use crate::trailer::{FileProblem, Trailer};
 
-impl Landing {
+impl Destination {
     pub(crate) fn commit(&self, trailer: &Trailer, book: &HashBook) -> anyhow::Result<Outcome> {
-        let (mut notices, mut failures) = (Notices::default(), Notices::default());
-        self.behind.finish().map_err(|error| self.cannot_write(0, error))?;
-        let committing = self.turn.commit();
-        self.check_not_overtaken()?;
+        let mut notices = Notices::default();
+        let mut failures = Notices::default();
+        self.write_behind.finish().map_err(|error| self.cannot_write(0, error))?;
+        let committing = self.history.commit();
+        self.check_not_superseded()?;
         let lock = if self.needs_commit_lock() { self.staging.lock_commit() } else { None };
 
-        self.leave_out_overtaken(&mut failures)?;
-        self.set_aside(trailer, &mut notices, &mut failures)?;
+        self.leave_out_superseded(&mut failures)?;
+        let is_superseded = failures.count() > 0;
+        self.leave_out_bad_files(trailer, &mut notices, &mut failures)?;
         self.recheck_destination(book)?;
         self.name_blockers(&mut notices)?;
         let mut changed = self.manifest().ids().any(|id| self.changes(id));
         if let Some(everything) = self.removal_filter() {
             changed |= self.remove_extras(&everything, true, &mut notices)?;
         }
-        if let Some(glob) = self.write_options.basis.as_ref().filter(|_| self.place.basis.is_none())
+        if let Some(glob) =
+            self.write_options.basis.as_ref().filter(|_| self.location.basis.is_none())
         {
             notices.add("found no basis like", glob.as_bytes(), "");
         }
         let switches = self.write_options.atomic && (changed || self.staging.made().is_some());
         self.finish_staging(switches, &mut notices)?;
-        self.make_ready(&committing, changed, book)?;
-        let landed = if switches {
+        self.record_and_sync(&committing, changed, book)?;
+        let committed = if switches {
             self.switch(lock, &mut notices)
         } else {
             self.merge(&committing, lock, &mut notices)
         };
-        landed.inspect_err(|_| committing.withdraw(self.job))?;
+        committed.inspect_err(|_| committing.withdraw(self.job))?;
 
         let outcome = match failures.into_lines() {
             lines if lines.is_empty() => Outcome {
                 blake3: trailer.blake3.map(|hash| FileHash(*hash).to_string()),
                 ..Outcome::ok()
             },
-            lines => Outcome::not_ok(Status::Failed, lines.join("; ")),
+            lines if is_superseded => TransferError::Superseded(lines.join("; ")).into(),
+            lines => TransferError::SourceFailed(lines.join("; ")).into(),
         };
-        let (path, changed) = (Some(self.shown(0)), Some(self.turn.has_changed()));
+        let path = Some(self.display_path(0));
+        let changed = Some(self.history.has_changed());
         Ok(Outcome { path, changed, grew: trailer.grew, notices: notices.into_lines(), ..outcome })
     }
 
     /// Fails if a later job has left this one nothing to do.
-    pub(crate) fn check_not_overtaken(&self) -> anyhow::Result<()> {
-        let later = self.turn.later();
+    pub(crate) fn check_not_superseded(&self) -> Result<(), TransferError> {
+        let later = self.history.later();
         if later.is_empty() {
             return Ok(());
         }
-        let own = self.claim();
+        let own = self.written();
         match later.iter().find(|later| own.yields_to(later, self.manifest())) {
-            Some(later) => bail!(
+            Some(later) => Err(TransferError::Superseded(format!(
                 "left {} as it is: the later job {} has already written it",
-                self.shown(0),
+                self.display_path(0),
                 later.job
-            ),
+            ))),
             None => Ok(()),
         }
     }
 
-    /// What lands by one rename needs no lock. A run that resumes takes it to clear its last run's.
+    /// A commit that is one rename needs no lock. A resumed transfer takes the lock in order to
+    /// clear the one that its last run left.
     fn needs_commit_lock(&self) -> bool {
-        let has_work = self.staging.made().is_some() || self.turn.has_changed();
+        let has_work = self.staging.made().is_some() || self.history.has_changed();
         has_work
             && !self.manifest().is_one_file()
             && self.at_dest().stat(0).is_ok_and(|root| root.is_some())
     }
 
-    fn claim(&self) -> Claim {
-        let root = names_of(&self.place.real);
-        Claim::new(self.job, root, self.manifest(), &self.write_options, &self.rules)
+    fn written(&self) -> WrittenPaths {
+        let root = path_names(&self.location.real);
+        WrittenPaths::new(self.job, root, self.manifest(), &self.write_options, &self.rules)
     }
 
     /// The last steps before the destination changes. The record and the staging go to different
     /// disks, or share a flush, so they are synced at the same time.
-    fn make_ready(
+    fn record_and_sync(
         &self,
         committing: &Committing,
         changed: bool,
         book: &HashBook,
     ) -> anyhow::Result<()> {
-        let record = || committing.record(self.claim(), changed);
-        let (claim, synced) = std::thread::scope(|scope| {
+        let record = || committing.record(self.written(), changed);
+        let (written, synced) = std::thread::scope(|scope| {
             let recording = std::thread::Builder::new().spawn_scoped(scope, record);
             let synced = self.sync_staging();
             let recorded = recording.map(|it| it.join().expect("recording does not panic"));
             (recorded.unwrap_or_else(|_| record()), synced)
         });
         match synced.and_then(|()| self.recheck_staging(book)) {
-            Ok(()) => committing.announce(claim, changed),
+            Ok(()) => committing.announce(written, changed),
             Err(error) => {
                 committing.retract();
                 return Err(error);
@@ -115,11 +122,12 @@ impl Landing {
     }
 
     /// Leaves alone each path that a later job has written or deleted.
-    fn leave_out_overtaken(&self, failures: &mut Notices) -> anyhow::Result<()> {
-        let (manifest, root) = (self.manifest(), names_of(&self.place.real));
-        for later in self.turn.later() {
-            for (id, overtaken) in later.overtakes(&root, manifest) {
-                if overtaken == Overtaken::SharedFolder {
+    fn leave_out_superseded(&self, failures: &mut Notices) -> anyhow::Result<()> {
+        let manifest = self.manifest();
+        let root = path_names(&self.location.real);
+        for later in self.history.later() {
+            for (id, superseded) in later.supersedes(&root, manifest) {
+                if superseded == Superseded::SharedFolder {
                     self.set(id, LATER_MODE | if later.sets_owner { LATER_OWNER } else { 0 });
                 } else if !self.is(id, LEFT_OUT) {
                     let remark = format!(": the later job {} has already written it", later.job);
@@ -144,7 +152,7 @@ impl Landing {
     }
 
     /// Names what the source could not send, and takes any bytes of it out of staging.
-    fn set_aside(
+    fn leave_out_bad_files(
         &self,
         trailer: &Trailer,
         notices: &mut Notices,
@@ -152,13 +160,15 @@ impl Landing {
     ) -> anyhow::Result<()> {
         let manifest = self.manifest();
         let path = |id| if id == 0 { manifest.name(0).into() } else { manifest.path(id) };
-        ensure!(
-            trailer.unnamed == 0,
-            "{} files changed or could not be read; try again when the folder is quieter",
-            trailer.spoiled.len() as u64 + u64::from(trailer.unnamed)
-        );
-        for &(id, why) in trailer.spoiled.iter().filter(|(id, _)| manifest.ids().contains(id)) {
-            let remark = if matches!(why, Spoil::Changed) {
+        if trailer.unnamed > 0 {
+            let count = trailer.bad_files.len() as u64 + u64::from(trailer.unnamed);
+            let message = format!(
+                "{count} files changed or could not be read; try again when the folder is quieter"
+            );
+            return Err(TransferError::SourceFailed(message).into());
+        }
+        for &(id, why) in trailer.bad_files.iter().filter(|(id, _)| manifest.ids().contains(id)) {
+            let remark = if matches!(why, FileProblem::Changed) {
                 ": it changed while it was read"
             } else {
                 ": it cannot be read"
@@ -183,8 +193,8 @@ impl Landing {
 
     /// Puts the whole staged folder in the old one's place, in one step.
     fn switch(&self, lock: Option<CommitLock>, notices: &mut Notices) -> anyhow::Result<()> {
-        let (staging, dest) =
-            (self.staging.made().context("nothing was staged")?, &self.place.site);
+        let staging = self.staging.made().context("nothing was staged")?;
+        let dest = &self.location.root_entry;
         let exchange = || {
             dest.folder.exchange(&staging.name, &dest.name).map_err(|error| {
                 match error.kind() {
@@ -205,7 +215,7 @@ impl Landing {
                 return exchange();
             }
             match staging.folder.rename(&staging.name, (&dest.folder, &dest.name)) {
-                Ok(()) => self.staging.let_go(),
+                Ok(()) => self.staging.release(),
                 Err(error) if is_not_empty(&error) => exchange()?,
                 Err(error) => return Err(error),
             }
@@ -213,7 +223,9 @@ impl Landing {
         };
         switch().map_err(|error| self.cannot_write(0, error))?;
         // From here on pieces are served from the destination: the staging's name is the old folder's.
-        self.manifest().ids().for_each(|id| self.clear(id, STAGED));
+        for id in self.manifest().ids() {
+            self.clear(id, STAGED);
+        }
         drop(lock);
         self.sync_folder(&dest.folder).map_err(|error| self.cannot_write(0, error))?;
         self.remove_staging(notices);
@@ -236,7 +248,8 @@ impl Landing {
     ) -> anyhow::Result<()> {
         let manifest = self.manifest();
         if let Some(mut staged) = self.in_staging() {
-            let (mut dest, mut id) = (self.at_dest(), 0);
+            let mut dest = self.at_dest();
+            let mut id = 0;
             while manifest.ids().contains(&id) {
                 let moved = self.is_to_move(id)
                     && self
@@ -244,7 +257,7 @@ impl Landing {
                         .map_err(|error| self.cannot_write(id, error))?;
                 // Once the root has been renamed, the staging's name is free for another transfer.
                 if moved && id == 0 {
-                    self.staging.let_go();
+                    self.staging.release();
                 }
                 id = if moved { manifest.after(id) } else { id + 1 };
             }
@@ -255,27 +268,27 @@ impl Landing {
         let mut deleted = false;
         if self.write_options.delete {
             // A first deletion is recorded before it is made, like any other change.
-            let is_recorded = self.turn.has_changed();
+            let is_recorded = self.history.has_changed();
             if is_recorded || self.remove_extras(&self.filter, true, &mut Notices::default())? {
                 if !is_recorded {
-                    committing.announce(committing.record(self.claim(), true), true);
+                    committing.announce(committing.record(self.written(), true), true);
                 }
                 deleted = self.remove_extras(&self.filter, false, notices)?;
             }
         }
         // The lock may be inside the root, whose time its removal would move.
         drop(lock);
-        self.retouch(self.at_dest(), notices)?;
+        self.apply_metadata(self.at_dest(), notices)?;
 
         // A run that was cut short may have left any of its changes unsynced.
-        let has_retouched =
+        let has_changed_rights =
             manifest.ids().any(|id| self.is(id, WRONG_RIGHTS) && !self.is(id, STAGED | LEFT_OUT));
-        let only_moved = !deleted && !has_retouched && !self.turn.is_resumed();
+        let only_moved = !deleted && !has_changed_rights && !self.history.is_resumed();
         let moved = self.few_staged().filter(|_| only_moved);
         self.sync_destination(moved).map_err(|error| self.cannot_write(0, error))
     }
 
-    /// Says whether all that is in it has gone with it.
+    /// Moves one entry into the destination. Returns true if everything in it has moved with it.
     fn move_in(
         &self,
         id: EntryId,
@@ -283,7 +296,8 @@ impl Landing {
         dest: &mut Cursor,
         notices: &mut Notices,
     ) -> io::Result<bool> {
-        let (from, (folder, name)) = (staged.locate(id)?, dest.locate(id)?);
+        let from = staged.locate(id)?;
+        let (folder, name) = dest.locate(id)?;
         let is_folder = matches!(self.manifest().entry(id).kind, Kind::Folder { .. });
         let mut put = || {
             // A folder that another host has made meanwhile is merged into, even if it is empty.
@@ -309,7 +323,7 @@ impl Landing {
         })
     }
 
-    /// For an entry whose folder is another file system than the staging's.
+    /// Copies an entry whose folder is on another file system than the staging.
     fn copy_in(
         &self,
         id: EntryId,

@@ -7,16 +7,18 @@ use anyhow::Context;
 use covey_chunking::{Payload, PayloadDescriptor, PieceIndex, Segment, VerifiedPiece};
 use covey_swarm::{HashBook, Violation};
 
-use crate::landing::{Landing, Request};
-use crate::shelf::Store;
+use crate::destination::{Destination, DestinationOptions};
+use crate::error::TransferError;
+use crate::piece_cache::PieceSource;
 
 pub(crate) struct PieceStore {
     pub(crate) book: Arc<HashBook>,
     pub(crate) descriptor: PayloadDescriptor,
     listing: RwLock<Vec<u8>>,
-    landing: OnceLock<Landing>,
+    destination: OnceLock<Destination>,
     claimed: Box<[AtomicBool]>,
-    /// Held for reading by each write, so that closing waits for those that are under way.
+    /// Each write holds this lock for reading, so that closing waits for the writes that are under
+    /// way.
     is_open: RwLock<bool>,
 }
 
@@ -26,25 +28,30 @@ impl PieceStore {
         Self {
             book,
             listing: descriptor.inline_listing().map_or_else(unfilled, Vec::from).into(),
-            landing: OnceLock::new(),
+            destination: OnceLock::new(),
             claimed: (0..descriptor.piece_count).map(|_| AtomicBool::new(false)).collect(),
             is_open: true.into(),
             descriptor,
         }
     }
 
-    /// Call it once the whole manifest is here.
-    pub(super) fn open_landing(&self, request: Request) -> anyhow::Result<&Landing> {
+    /// Opens the destination. The whole manifest must have arrived.
+    pub(super) fn open_destination(
+        &self,
+        options: DestinationOptions,
+    ) -> anyhow::Result<&Destination> {
         let payload = Payload::from_listing(
             &self.descriptor,
             &self.listing.read().expect("no holder panics"),
         );
-        let landing = Landing::open(payload.context("the source is at fault")?, request)?;
-        Ok(self.landing.get_or_init(|| landing))
+        let payload =
+            payload.context("the source is at fault").map_err(TransferError::source_failed)?;
+        let destination = Destination::open(payload, options)?;
+        Ok(self.destination.get_or_init(|| destination))
     }
 
-    pub(crate) fn landing(&self) -> Option<&Landing> {
-        self.landing.get()
+    pub(crate) fn destination(&self) -> Option<&Destination> {
+        self.destination.get()
     }
 
     pub(crate) fn is_data(&self, piece: PieceIndex) -> bool {
@@ -57,20 +64,21 @@ impl PieceStore {
         bytes: &'a [u8],
     ) -> Result<VerifiedPiece<'a>, Violation> {
         let expected = self.book.hash(piece).ok_or(Violation::NoHash(piece))?;
-        Ok(match self.landing() {
-            Some(landing) => landing.payload.verify(piece, bytes, &expected),
+        Ok(match self.destination() {
+            Some(destination) => destination.payload.verify(piece, bytes, &expected),
             None => self.descriptor.verify(piece, bytes, &expected),
         }?)
     }
 
-    /// Writes a piece, unless another link got there first. Says whether it did.
+    /// Writes a piece. Returns false if another link got there first, or the store is closed.
     pub(crate) fn write(&self, piece: &VerifiedPiece) -> anyhow::Result<bool> {
-        let (index, is_open) = (piece.index(), self.is_open.read().expect("no holder panics"));
+        let index = piece.index();
+        let is_open = self.is_open.read().expect("no holder panics");
         if !*is_open || self.claimed[index as usize].swap(true, Ordering::Relaxed) {
             return Ok(false);
         }
-        match self.landing().filter(|_| self.is_data(index)) {
-            Some(landing) => landing.write(piece)?,
+        match self.destination().filter(|_| self.is_data(index)) {
+            Some(destination) => destination.write(piece)?,
             None => {
                 let mut listing = self.listing.write().expect("no holder panics");
                 listing[self.descriptor.listing.offset(index) as usize..][..piece.bytes().len()]
@@ -86,19 +94,19 @@ impl PieceStore {
     }
 }
 
-impl Store for PieceStore {
+impl PieceSource for PieceStore {
     fn length(&self, piece: PieceIndex) -> usize {
-        self.landing()
+        self.destination()
             .map_or_else(|| self.descriptor.listing.length(piece), |it| it.payload.length(piece))
     }
 
     fn segments(&self, piece: PieceIndex) -> Vec<Segment> {
-        self.landing().map_or_else(Vec::new, |landing| landing.payload.segments(piece))
+        self.destination().map_or_else(Vec::new, |destination| destination.payload.segments(piece))
     }
 
     fn read(&self, piece: PieceIndex, bytes: &mut [u8]) -> anyhow::Result<()> {
-        if let Some(landing) = self.landing().filter(|_| self.is_data(piece)) {
-            return landing.read(piece, bytes);
+        if let Some(destination) = self.destination().filter(|_| self.is_data(piece)) {
+            return destination.read(piece, bytes);
         }
         let listing = self.listing.read().expect("no holder panics");
         bytes.copy_from_slice(

@@ -1,4 +1,5 @@
-//! A pull's sink: dials each host that the master admits, and takes its files as a transfer of its own.
+//! A pull's sink: dials each host that the master admits, and downloads its files as a separate
+//! transfer.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -7,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow};
 use covey_base::frame;
 use covey_chunking::FilterRules;
 use covey_link::Link;
@@ -19,6 +20,7 @@ use covey_wire::{FromEndpoint, PayloadHello, Peer, ToEndpoint};
 use tokio::sync::{mpsc, watch};
 use tokio::task::AbortHandle;
 
+use crate::error::TransferError;
 use crate::send::Offer;
 use crate::{
     CommitHistory, RateCap, ReceiveJob, Receiver, ReceiverEvent, ReceiverInput, RunAs, StagingWatch,
@@ -27,13 +29,14 @@ use crate::{
 const MAX_OFFER_BYTES: usize = 16 << 10;
 const REDIAL_EVERY: Duration = Duration::from_millis(500);
 /// How long a host that has never answered is dialled for.
-const FIRST_PATIENCE: Duration = Duration::from_secs(3);
-/// How many links may end without a gain before a host is given up.
+const FIRST_DIAL_TIMEOUT: Duration = Duration::from_secs(3);
+/// How many links may end without progress before the sink gives a host up.
 const MAX_FRUITLESS: u32 = 3;
 
 pub struct CollectJob {
     pub id: JobId,
-    /// The job that paths name.
+    /// The job whose id and time fill the destination's macros. For a flow's step, that is the
+    /// flow.
     pub whole: JobId,
     pub run_as: RunAs,
     pub dest: PathTemplate,
@@ -41,11 +44,11 @@ pub struct CollectJob {
     pub lost_after: Duration,
     pub cap: RateCap,
     pub history: CommitHistory,
-    /// The bytes that may still be stored, where that is limited. Each host's files take from it.
+    /// The bytes that may still be stored, where that is limited. Each host's files are subtracted.
     pub room: Option<Arc<AtomicU64>>,
 }
 
-/// Dropping it stops every transfer. It needs a runtime.
+/// Runs a pull's transfers on the current runtime. Dropping it stops them all.
 pub struct Collector {
     shared: Arc<Shared>,
     hosts: HashMap<HostId, Collecting>,
@@ -53,7 +56,7 @@ pub struct Collector {
 
 struct Collecting {
     task: AbortHandle,
-    /// The way to it changes when it, or a relay, moves.
+    /// The route to the host, which changes when the host or a relay moves.
     peer: watch::Sender<Peer>,
     outcome: Arc<OnceLock<Outcome>>,
 }
@@ -61,7 +64,7 @@ struct Collecting {
 struct Shared {
     identity: Arc<Identity>,
     job: CollectJob,
-    tell: Box<dyn Fn(FromEndpoint) + Send + Sync>,
+    emit: Box<dyn Fn(FromEndpoint) + Send + Sync>,
     staging: Box<dyn Fn(PathBuf, bool) + Send + Sync>,
 }
 
@@ -70,30 +73,32 @@ impl Collector {
     pub fn new(
         identity: Arc<Identity>,
         job: CollectJob,
-        tell: impl Fn(FromEndpoint) + Send + Sync + 'static,
+        emit: impl Fn(FromEndpoint) + Send + Sync + 'static,
         staging: impl Fn(PathBuf, bool) + Send + Sync + 'static,
     ) -> Self {
-        let shared = Shared { identity, job, tell: Box::new(tell), staging: Box::new(staging) };
+        let shared = Shared { identity, job, emit: Box::new(emit), staging: Box::new(staging) };
         Self { shared: shared.into(), hosts: HashMap::new() }
     }
 
     pub fn handle(&mut self, order: ToEndpoint) {
         match order {
             ToEndpoint::Collect { peer, ip, zone } => match self.hosts.get(&peer.id) {
-                // The master has not heard, or has restarted.
+                // The master has missed the result, or has restarted.
                 Some(known) => {
-                    known.outcome.get().into_iter().for_each(|it| self.shared.report(peer.id, it));
+                    if let Some(outcome) = known.outcome.get() {
+                        self.shared.report(peer.id, outcome);
+                    }
                     known.peer.send_replace(peer);
                 }
                 None => {
-                    let (host, shared, outcome) =
-                        (peer.id, self.shared.clone(), Arc::new(OnceLock::new()));
-                    let (kept, (peer, latest)) = (outcome.clone(), watch::channel(peer));
+                    let host = peer.id;
+                    let shared = self.shared.clone();
+                    let outcome = Arc::new(OnceLock::new());
+                    let kept = outcome.clone();
+                    let (peer, latest) = watch::channel(peer);
                     let task = tokio::spawn(async move {
-                        let collected = shared
-                            .collect(&latest, &ip, &zone)
-                            .await
-                            .unwrap_or_else(Outcome::failed);
+                        let collected =
+                            shared.collect(&latest, &ip, &zone).await.unwrap_or_else(Outcome::from);
                         shared.report(host, outcome.get_or_init(|| collected));
                     });
                     self.hosts.insert(
@@ -103,7 +108,9 @@ impl Collector {
                 }
             },
             ToEndpoint::Forget { host } => {
-                self.hosts.remove(&host).into_iter().for_each(|it| it.task.abort())
+                if let Some(collecting) = self.hosts.remove(&host) {
+                    collecting.task.abort();
+                }
             }
             _ => {}
         }
@@ -118,7 +125,7 @@ impl Drop for Collector {
 
 impl Shared {
     fn report(&self, host: HostId, outcome: &Outcome) {
-        (self.tell)(FromEndpoint::Collected { host, outcome: outcome.clone().into() });
+        (self.emit)(FromEndpoint::Collected { host, outcome: outcome.clone().into() });
     }
 
     /// A link that breaks is dialled again, and the next transfer resumes from the staging.
@@ -127,48 +134,58 @@ impl Shared {
         peer: &watch::Receiver<Peer>,
         ip: &str,
         zone: &str,
-    ) -> anyhow::Result<Outcome> {
-        let dest = self.dest_for(&peer.borrow().name, ip, zone).map_err(|error| anyhow!(error))?;
-        let mut give_up_at = Instant::now() + FIRST_PATIENCE;
-        let (mut received_bytes, mut taken_bytes, mut most_done, mut fruitless) = (0, 0, 0, 0);
+    ) -> Result<Outcome, TransferError> {
+        let dest =
+            self.dest_for(&peer.borrow().name, ip, zone).map_err(TransferError::CannotStart)?;
+        let mut give_up_at = Instant::now() + FIRST_DIAL_TIMEOUT;
+        let mut received_bytes = 0;
+        let mut taken_bytes = 0;
+        let mut most_done = 0;
+        let mut fruitless = 0;
         loop {
             let latest = peer.borrow().clone();
             match self.dial(&latest).await {
-                Ok((_, Err(refusal))) => bail!(refusal),
+                Ok((_, Err(refusal))) => return Err(TransferError::SourceFailed(refusal)),
                 Ok((link, Ok(descriptor))) => {
                     self.take_room(descriptor.data_bytes.saturating_sub(taken_bytes))?;
                     taken_bytes = taken_bytes.max(descriptor.data_bytes);
-                    let (outcome, broke_at) = self.receive(link, descriptor, dest.clone()).await?;
+                    let received = self.receive(link, descriptor, dest.clone()).await;
+                    let (outcome, broke_at) = received.map_err(TransferError::cannot_start)?;
                     received_bytes += outcome.received_bytes.unwrap_or(0);
                     let Some(done) = broke_at else {
                         return Ok(Outcome { received_bytes: Some(received_bytes), ..outcome });
                     };
                     fruitless += u32::from(done <= most_done);
                     most_done = most_done.max(done);
-                    anyhow::ensure!(
-                        fruitless < MAX_FRUITLESS,
-                        "the link to the host keeps breaking, or its files keep changing"
-                    );
+                    if fruitless >= MAX_FRUITLESS {
+                        let message =
+                            "the link to the host keeps breaking, or its files keep changing";
+                        return Err(TransferError::Stalled(message.into()));
+                    }
                     give_up_at = Instant::now() + self.job.lost_after;
                 }
-                Err(error) if Instant::now() > give_up_at => return Err(error),
+                Err(error) if Instant::now() > give_up_at => {
+                    return Err(TransferError::source_failed(error));
+                }
                 Err(_) => {}
             }
             tokio::time::sleep(REDIAL_EVERY).await;
         }
     }
 
-    fn take_room(&self, bytes: u64) -> anyhow::Result<()> {
+    fn take_room(&self, bytes: u64) -> Result<(), TransferError> {
         let Some(room) = &self.job.room else { return Ok(()) };
-        let taken = room.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(bytes));
-        let [bytes, left] =
-            [Ok(bytes), taken].map(|it| covey_types::format_size(it.unwrap_or_else(|left| left)));
-        taken.map(drop).map_err(|_| {
-            anyhow!("its files come to {bytes}, and the destination has room for {left}")
-        })
+        let Err(left) = room.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(bytes)) else {
+            return Ok(());
+        };
+        let [bytes, left] = [bytes, left].map(covey_types::format_size);
+        Err(TransferError::NoSpace(format!(
+            "its files come to {bytes}, and the destination has room for {left}"
+        )))
     }
 
-    /// These come from the master, and may only name a folder under the destination.
+    /// Fills in the destination's macros. The values come from the master, and are checked so that
+    /// none can lead outside the destination.
     fn dest_for(&self, host: &str, ip: &str, zone: &str) -> Result<String, String> {
         covey_hosts::check_name("host name", host)?;
         covey_hosts::check_name("zone name", zone)?;
@@ -194,7 +211,8 @@ impl Shared {
         Ok((link, offer))
     }
 
-    /// If it ended because the link did, also says how many bytes were done.
+    /// Runs one transfer. If that ended because its link broke, also returns how many bytes were
+    /// done.
     async fn receive(
         self: &Arc<Self>,
         link: Link,
@@ -216,9 +234,10 @@ impl Shared {
             cap: self.job.cap.clone(),
             history: self.job.history.clone(),
         };
-        let ((sender, mut reports), shared, watch) =
-            (mpsc::unbounded_channel(), self.clone(), StagingWatch::default());
-        // On the transfer's thread, which outlives this task if that is aborted.
+        let (sender, mut reports) = mpsc::unbounded_channel();
+        let shared = self.clone();
+        let watch = StagingWatch::default();
+        // This runs on the transfer's thread, which outlives this task if the task is aborted.
         let report = move |report| {
             if let Some((path, exists)) = watch.handle(&report) {
                 (shared.staging)(path, exists);

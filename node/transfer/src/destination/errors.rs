@@ -5,17 +5,17 @@ use std::path::PathBuf;
 
 use anyhow::anyhow;
 use covey_chunking::EntryId;
-use indicatif::DecimalBytes;
 
-use super::{EXISTS, Landing};
+use super::{Destination, EXISTS};
+use crate::cursor::display_path;
+use crate::error::TransferError;
 use crate::os::{self, Folder, Stat};
-use crate::tree::shown;
 
 pub(super) const NO_INODES: &str = "its file system has no inodes left; remove some files there";
 pub(super) const MOUNTED_FILE: &str = "it is a mount point, which a rename cannot replace; \
      push to the file that is mounted there, or mount its folder instead";
 
-impl Landing {
+impl Destination {
     pub(super) fn cannot_write(&self, id: EntryId, error: io::Error) -> anyhow::Error {
         let data_bytes = self.payload.descriptor().data_bytes;
         let cause = match error.kind() {
@@ -23,7 +23,7 @@ impl Landing {
             ErrorKind::StorageFull if data_bytes == 0 => "the disk filled up".into(),
             ErrorKind::StorageFull => {
                 let what = if self.manifest().is_one_file() { "file" } else { "folder" };
-                format!("the disk filled up; the {what} needs {}", DecimalBytes(data_bytes))
+                format!("the disk filled up; the {what} needs {}", decimal_size(data_bytes))
             }
             ErrorKind::PermissionDenied if let Some(folder) = self.closed_folder(id) => {
                 return self.folder_is_closed(id, folder);
@@ -31,10 +31,12 @@ impl Landing {
             _ if self.staging.is_lost() => return self.lost_from_staging(0),
             _ => error.to_string(),
         };
-        anyhow!("cannot write {}: {cause}", self.shown(id))
+        TransferError::of_write(&error, format!("cannot write {}: {cause}", self.display_path(id)))
+            .into()
     }
 
-    /// For an error in the staging, from which nothing should ever be missing.
+    /// Like [`Self::cannot_write`], for an error in the staging, from which nothing should ever be
+    /// missing.
     pub(super) fn cannot_stage(&self, id: EntryId, error: io::Error) -> anyhow::Error {
         match error.kind() {
             ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle => self.lost_from_staging(id),
@@ -46,7 +48,7 @@ impl Landing {
         anyhow!(
             "cannot write {}: something removed or changed its staging, {}, during the transfer; \
              keep cleaners away from .covey-*.part, and try again",
-            self.shown(id),
+            self.display_path(id),
             self.staging.path().display()
         )
     }
@@ -55,7 +57,7 @@ impl Landing {
         anyhow!(
             "cannot write {}: Permission denied: this user may not create files in the folder {}, \
              where it would be staged or renamed; open that folder, or run as another user",
-            self.shown(id),
+            self.display_path(id),
             folder.display()
         )
     }
@@ -68,15 +70,22 @@ impl Landing {
         if is_home_closed {
             return Some(self.staging.home_path().into());
         }
-        let (manifest, mut dest) = (self.manifest(), self.at_dest());
+        let manifest = self.manifest();
+        let mut dest = self.at_dest();
         let parent = manifest.entry(id).parent;
         let is_renamed_into = id > 0 && !self.write_options.atomic && self.is(parent, EXISTS);
         (is_renamed_into && dest.enter(parent).is_ok_and(stays_closed))
-            .then(|| shown(&self.place.path, manifest, parent))
+            .then(|| display_path(&self.location.path, manifest, parent))
     }
 }
 
-/// Whether this user may not change a folder's entries. One of the user's own is opened for the change.
+/// Whether this user cannot change a folder's entries. A folder that the user owns does not count,
+/// since its mode is lifted for the change.
 pub(super) fn stays_closed(folder: &Folder) -> bool {
     folder.is_closed() && !Stat::of(folder.file()).is_ok_and(|it| it.uid == os::own_uid())
+}
+
+/// A size like `8.39 MB`. Two sizes that are compared in one message have the same form.
+pub(super) fn decimal_size(bytes: u64) -> String {
+    format!("{:.2}", bytesize::ByteSize(bytes).display().si())
 }

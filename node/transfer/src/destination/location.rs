@@ -10,42 +10,43 @@ use anyhow::{Context, ensure};
 use covey_chunking::{Filter, Manifest};
 use covey_spec::WriteOptions;
 
-use super::cause::NO_INODES;
-use super::rights::is_planted;
+use super::errors::NO_INODES;
+use super::permissions::is_planted;
+use crate::cursor::{RootEntry, is_staging};
 use crate::os::{self, FileSystem, Folder, Stat, Type};
-use crate::run_as::Acting;
-use crate::tree::{Site, is_staging};
+use crate::run_as::UserPaths;
 
 /// As many as Linux follows.
 const MAX_SYMLINKS: usize = 40;
 
-pub(super) struct Place {
+pub(super) struct Location {
     /// Where the manifest's root lands.
     pub(super) path: PathBuf,
-    /// The same, with no symlink in it.
+    /// `path`, with no symlink in it.
     pub(super) real: PathBuf,
-    pub(super) site: Site,
-    /// The path of the site's folder.
-    pub(super) site_path: PathBuf,
+    pub(super) root_entry: RootEntry,
+    /// The path of the folder that holds the root.
+    pub(super) parent_path: PathBuf,
     /// The root, or a folder on the way to it, is a stranger's in a folder where anyone may write.
     pub(super) is_in_planted: bool,
     /// The root is a folder that the user named and that was there, so its mode stays.
     pub(super) is_given: bool,
-    /// Only in a rehearsal: the folder for the root is missing, and `site` is somewhere above it.
+    /// Only in a dry run: the folder for the root is missing, and `root_entry` is somewhere above it.
     pub(super) is_missing: bool,
-    pub(super) basis: Option<Site>,
+    pub(super) basis: Option<RootEntry>,
 }
 
-impl Place {
+impl Location {
     pub(super) fn find(
-        acting: &Acting,
+        user_paths: &UserPaths,
         dest: &str,
         manifest: &Manifest,
         write_options: &WriteOptions,
     ) -> anyhow::Result<Self> {
-        let given = acting.resolve(dest)?;
+        let given = user_paths.resolve(dest)?;
         let names_folder = matches!(dest.rsplit(is_separator).next(), Some("" | "." | ".." | "~"));
-        let (given, root) = (PathBuf::from_iter(given.components()), manifest.name(0));
+        let given = PathBuf::from_iter(given.components());
+        let root = manifest.name(0);
         let followed =
             follow_symlinks(&given).with_context(|| format!("cannot write {}", given.display()))?;
         let is_file_name = manifest.is_one_file() && !names_folder && !given.is_dir();
@@ -76,26 +77,27 @@ impl Place {
         let is_missing = write_options.rehearse && !folder.exists();
         let nearest = folder.ancestors().find(|it| !is_missing || it.exists()).unwrap_or(folder);
         let opened = create_folders(nearest).and_then(|()| Folder::open(nearest));
-        let site = Site::new(opened.with_context(cannot_write)?, name);
+        let root_entry = RootEntry::new(opened.with_context(cannot_write)?, name);
         let basis = write_options
             .basis
             .as_deref()
-            .and_then(|glob| find_basis(acting, glob, &real, manifest));
-        let site_path = nearest.canonicalize().unwrap_or_else(|_| nearest.into());
-        let real = if is_missing { real.clone() } else { site_path.join(os::name_of(name)) };
+            .and_then(|glob| find_basis(user_paths, glob, &real, manifest));
+        let parent_path = nearest.canonicalize().unwrap_or_else(|_| nearest.into());
+        let real = if is_missing { real.clone() } else { parent_path.join(os::name_of(name)) };
         let is_in_planted = PathBuf::from_iter(real.components()).ancestors().any(is_planted_at);
-        Ok(Self { path, real, site, site_path, is_in_planted, is_given, is_missing, basis })
+        Ok(Self { path, real, root_entry, parent_path, is_in_planted, is_given, is_missing, basis })
     }
 
-    /// The site's folder stays open, so files would otherwise follow it to wherever it was moved.
+    /// Fails if the root's folder has been moved. That folder stays open, so files would otherwise
+    /// follow it to its new place.
     pub(super) fn check_unmoved(&self) -> anyhow::Result<()> {
         let id_of = |folder: &Folder| Stat::of(folder.file()).map(|stat| stat.id).ok();
-        let now = Folder::open(&self.site_path).ok();
+        let now = Folder::open(&self.parent_path).ok();
         ensure!(
-            now.as_ref().and_then(id_of) == id_of(&self.site.folder),
+            now.as_ref().and_then(id_of) == id_of(&self.root_entry.folder),
             "cannot write {}: the folder {} was moved or removed during the transfer",
             self.path.display(),
-            self.site_path.display()
+            self.parent_path.display()
         );
         Ok(())
     }
@@ -143,7 +145,7 @@ fn create_folders(path: &Path) -> io::Result<()> {
         let nearest = path.ancestors().find_map(|folder| Folder::open(folder).ok());
         let is_full = error.kind() == io::ErrorKind::StorageFull;
         if is_full && nearest.is_some_and(|folder| folder.is_out_of_inodes()) {
-            return Err(io::Error::other(NO_INODES));
+            return Err(io::Error::new(io::ErrorKind::StorageFull, NO_INODES));
         }
         return Err(error);
     }
@@ -156,12 +158,17 @@ fn create_folders(path: &Path) -> io::Result<()> {
 }
 
 /// The newest match of the root's kind. A bare name is also looked for beside the destination.
-fn find_basis(acting: &Acting, glob: &str, dest: &Path, manifest: &Manifest) -> Option<Site> {
+fn find_basis(
+    user_paths: &UserPaths,
+    glob: &str,
+    dest: &Path,
+    manifest: &Manifest,
+) -> Option<RootEntry> {
     let beside =
         dest.parent().filter(|_| !glob.trim_end_matches(is_separator).contains(is_separator));
     let mut found = Vec::from_iter(beside.into_iter().flat_map(|it| expand(it, Path::new(glob))));
     found.extend(
-        acting.resolve_pattern(glob).into_iter().flat_map(|it| expand(Path::new("/"), &it)),
+        user_paths.resolve_pattern(glob).into_iter().flat_map(|it| expand(Path::new("/"), &it)),
     );
     let describe = |path: PathBuf| {
         let path = path.canonicalize().ok().filter(|path| path != dest)?;
@@ -170,7 +177,10 @@ fn find_basis(acting: &Acting, glob: &str, dest: &Path, manifest: &Manifest) -> 
         fits.then_some((metadata.modified().ok()?, path))
     };
     let (_, newest) = found.into_iter().filter_map(describe).max()?;
-    Some(Site::new(Folder::open(newest.parent()?).ok()?, newest.file_name()?.as_encoded_bytes()))
+    Some(RootEntry::new(
+        Folder::open(newest.parent()?).ok()?,
+        newest.file_name()?.as_encoded_bytes(),
+    ))
 }
 
 fn expand(from: &Path, pattern: &Path) -> Vec<PathBuf> {

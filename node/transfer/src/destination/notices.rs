@@ -10,14 +10,14 @@ const MAX_PATH_BYTES: usize = 200;
 
 #[derive(Default)]
 pub(super) struct Notices {
-    named: Vec<String>,
+    notice_path: Vec<String>,
     unnamed: BTreeMap<&'static str, usize>,
     warning: Option<String>,
 }
 
 impl Notices {
     pub(super) fn add(&mut self, verb: &'static str, path: &[u8], remark: &str) {
-        if self.named.len() >= MAX_NAMED {
+        if self.notice_path.len() >= MAX_NAMED {
             return *self.unnamed.entry(verb).or_default() += 1;
         }
         let end = &path[path.len().saturating_sub(MAX_PATH_BYTES)..];
@@ -28,20 +28,20 @@ impl Notices {
         } else {
             ""
         };
-        self.named.push(format!("{verb} {start}{}{remark}", String::from_utf8_lossy(end)));
+        self.notice_path.push(format!("{verb} {start}{}{remark}", String::from_utf8_lossy(end)));
     }
 
-    /// It is shown however many others there are.
+    /// Sets a warning, which is shown however many notices there are.
     pub(super) fn warn(&mut self, text: String) {
         self.warning = Some(text);
     }
 
     pub(super) fn count(&self) -> usize {
-        self.named.len() + self.unnamed.values().sum::<usize>()
+        self.notice_path.len() + self.unnamed.values().sum::<usize>()
     }
 
     pub(super) fn into_lines(self) -> Vec<String> {
         let more = self.unnamed.iter().map(|(verb, count)| format!("{verb} {count} more"));
-        self.named.into_iter().chain(more).chain(self.warning).collect()
+        self.notice_path.into_iter().chain(more).chain(self.warning).collect()
     }
 }

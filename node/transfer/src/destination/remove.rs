@@ -7,11 +7,11 @@ use std::path::Path;
 use anyhow::anyhow;
 use covey_chunking::{EntryId, Filter, Kind, Manifest};
 
-use super::cause::stays_closed;
+use super::errors::stays_closed;
 use super::notices::Notices;
-use super::{BLOCKED, EXISTS, LEFT_OUT, Landing};
+use super::{BLOCKED, Destination, EXISTS, LEFT_OUT};
+use crate::cursor::{fold_case, is_staging};
 use crate::os::{self, Folder, Type};
-use crate::tree::{fold_case, is_staging};
 
 /// Anyone may have made folders that nest deeper than a thread's stack allows.
 const MAX_DEPTH: usize = 2 * Manifest::MAX_DEPTH;
@@ -25,10 +25,10 @@ pub(super) fn remove_all(folder: &Folder, name: &[u8]) -> io::Result<()> {
         spares: &|_, _| false,
         spares_folders: false,
         notices: None,
-        pretends: false,
+        is_dry_run: false,
         checks_access: false,
     };
-    remover.remove_patiently(folder, name, &mut Vec::new()).map(drop)
+    remover.remove_with_retries(folder, name, &mut Vec::new()).map(drop)
 }
 
 /// POSIX allows two errors for a folder that is not empty. XFS gives one, and ext4 the other.
@@ -76,15 +76,16 @@ struct Remover<'a> {
     /// Takes a path, and whether it is a folder's.
     spares: &'a dyn Fn(&[u8], bool) -> bool,
     spares_folders: bool,
-    /// With the verb to use. A folder that goes whole gets one notice.
+    /// Where to report removals, and the verb to use. A folder that goes whole gets one notice.
     notices: Option<(&'a mut Notices, &'static str)>,
-    pretends: bool,
+    is_dry_run: bool,
     /// For a dry run: fail where this user would not be allowed to remove an entry.
     checks_access: bool,
 }
 
 impl Remover<'_> {
-    /// If it is gone, says how many entries went, itself included. `path` is its folder's.
+    /// Removes an entry. If it is gone, returns how many entries went, itself included. `path` is
+    /// its folder's.
     fn remove(
         &mut self,
         folder: &Folder,
@@ -93,19 +94,24 @@ impl Remover<'_> {
         depth: usize,
     ) -> io::Result<Option<u64>> {
         let Some(stat) = folder.stat(name)? else { return Ok(Some(0)) };
-        let (is_folder, parent_bytes) = (stat.kind == Type::Folder, path.len());
-        path.extend(b"/".iter().filter(|_| parent_bytes > 0).chain(name));
-        let (mut gone, mut inside) = (!(self.spares)(path, is_folder), Vec::new());
+        let is_folder = stat.kind == Type::Folder;
+        let parent_bytes = path.len();
+        if parent_bytes > 0 {
+            path.push(b'/');
+        }
+        path.extend(name);
+        let mut gone = !(self.spares)(path, is_folder);
+        let mut inside = Vec::new();
         if gone && is_folder {
-            (depth < MAX_DEPTH)
-                .then_some(())
-                .ok_or(io::Error::other("its folders nest too deep"))?;
+            if depth >= MAX_DEPTH {
+                return Err(io::Error::other("its folders nest too deep"));
+            }
             let open = || {
                 if folder.is_mount(name)? {
                     return Err(io::Error::other("it is a mount point"));
                 }
                 let inner = folder.enter(name)?;
-                let mode = (!self.pretends).then(|| inner.unlock()).flatten();
+                let mode = (!self.is_dry_run).then(|| inner.unlock()).flatten();
                 Ok((inner.names()?, inner, mode))
             };
             let (names, inner, mode) = match open() {
@@ -123,13 +129,17 @@ impl Remover<'_> {
                 }
             }
             gone &= !self.spares_folders;
-            mode.filter(|_| !gone).map_or(Ok(()), |mode| inner.set_own_mode(mode))?;
+            if !gone && let Some(mode) = mode {
+                inner.set_own_mode(mode)?;
+            }
         }
         if !gone {
-            inside.iter().for_each(|(name, count)| self.tell(path, name, *count));
+            for (name, count) in &inside {
+                self.report(path, name, *count);
+            }
         } else if self.checks_access && stays_closed(folder) {
             return Err(ErrorKind::PermissionDenied.into());
-        } else if !self.pretends {
+        } else if !self.is_dry_run {
             match if is_folder { folder.remove_folder(name) } else { folder.remove(name) } {
                 Err(error) if !is_gone(&error) => return Err(error),
                 _ => {}
@@ -139,8 +149,9 @@ impl Remover<'_> {
         Ok(gone.then(|| 1 + inside.iter().map(|(_, count)| count).sum::<u64>()))
     }
 
-    /// The same, for a folder that another transfer may still be adding to.
-    fn remove_patiently(
+    /// Like [`Self::remove`], with retries, for a folder that another transfer may still be adding
+    /// to.
+    fn remove_with_retries(
         &mut self,
         folder: &Folder,
         name: &[u8],
@@ -156,22 +167,23 @@ impl Remover<'_> {
         self.remove(folder, name, path, 0)
     }
 
-    /// The same, with a notice, and an error that names the place. `path` is from `root`.
-    fn remove_and_tell(
+    /// Like [`Self::remove_with_retries`], with a notice, and an error that names the place. `path` is
+    /// from `root`.
+    fn remove_and_report(
         &mut self,
         folder: &Folder,
         name: &[u8],
         root: &Path,
         mut path: Vec<u8>,
     ) -> anyhow::Result<()> {
-        let count = self.remove_patiently(folder, name, &mut path).map_err(|error| {
+        let count = self.remove_with_retries(folder, name, &mut path).map_err(|error| {
             anyhow!("cannot delete {}: {error}", root.join(os::name_of(&path)).display())
         })?;
-        self.tell(&path, name, count.unwrap_or(0));
+        self.report(&path, name, count.unwrap_or(0));
         Ok(())
     }
 
-    fn tell(&mut self, folder: &[u8], name: &[u8], count: u64) {
+    fn report(&mut self, folder: &[u8], name: &[u8], count: u64) {
         let Some((notices, verb)) = &mut self.notices else { return };
         let remark = match count {
             0 => return,
@@ -184,35 +196,37 @@ impl Remover<'_> {
     }
 }
 
-impl Landing {
+impl Destination {
     /// Names what must go because an entry of another kind takes its name.
     pub(super) fn name_blockers(&self, notices: &mut Notices) -> anyhow::Result<()> {
-        let (manifest, mut dest) = (self.manifest(), self.at_dest());
+        let manifest = self.manifest();
+        let mut dest = self.at_dest();
         let notices = Some((notices, self.delete_verb()));
         let mut remover = Remover {
             spares: &|_, _| false,
             spares_folders: false,
             notices,
-            pretends: true,
+            is_dry_run: true,
             checks_access: false,
         };
         for id in manifest.ids().filter(|&id| self.is(id, BLOCKED) && !self.is(id, LEFT_OUT)) {
             let (folder, name) = dest.locate(id).map_err(|error| self.cannot_write(id, error))?;
             let parent = manifest.path(manifest.entry(id).parent);
-            remover.remove_and_tell(folder, name, &self.place.path, parent)?;
+            remover.remove_and_report(folder, name, &self.location.path, parent)?;
         }
         Ok(())
     }
 
-    /// For `--delete`, which spares what `filter` leaves out. Says whether there was anything.
+    /// Removes the entries that the source lacks, except those that `filter` leaves out. Returns
+    /// whether there were any.
     pub(super) fn remove_extras(
         &self,
         filter: &Filter,
-        pretends: bool,
+        is_dry_run: bool,
         notices: &mut Notices,
     ) -> anyhow::Result<bool> {
         // With no filter, an extra folder goes whole, with any staging in it: an earlier job has been
-        // overtaken there, and a later one starts over.
+        // superseded there, and a later one starts over.
         let spares = |path: &[u8], is_folder| {
             !filter.takes(path, is_folder)
                 || (!filter.is_empty()
@@ -223,26 +237,31 @@ impl Landing {
             spares: &spares,
             spares_folders: filter.picks_files(),
             notices: Some((notices, self.delete_verb())),
-            pretends,
+            is_dry_run,
             // An atomic switch succeeds even if the old folder cannot be removed afterwards.
             checks_access: self.write_options.rehearse && !self.write_options.atomic,
         };
-        let (manifest, mut dest) = (self.manifest(), self.at_dest());
+        let manifest = self.manifest();
+        let mut dest = self.at_dest();
         let is_old_folder = |&id: &EntryId| {
             self.is(id, EXISTS) && matches!(manifest.entry(id).kind, Kind::Folder { .. })
         };
         for id in manifest.ids().filter(is_old_folder) {
-            let cannot = |error| anyhow!("cannot delete from {}: {error}", self.shown(id));
-            let folder = dest.enter(id).map_err(cannot)?;
-            for name in extras(manifest, id, folder).map_err(cannot)? {
+            let failed = |error| anyhow!("cannot delete from {}: {error}", self.display_path(id));
+            let folder = dest.enter(id).map_err(failed)?;
+            for name in extras(manifest, id, folder).map_err(failed)? {
                 if is_staging(&name) {
                     continue;
                 }
-                let mode = (!pretends).then(|| folder.unlock()).flatten();
-                let removed =
-                    remover.remove_and_tell(folder, &name, &self.place.path, manifest.path(id));
+                let mode = (!is_dry_run).then(|| folder.unlock()).flatten();
+                let removed = remover.remove_and_report(
+                    folder,
+                    &name,
+                    &self.location.path,
+                    manifest.path(id),
+                );
                 mode.map_or(Ok(()), |mode| folder.set_own_mode(mode))
-                    .map_err(cannot)
+                    .map_err(failed)
                     .and(removed)?;
             }
         }

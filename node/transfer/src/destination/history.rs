@@ -16,7 +16,7 @@ use covey_base::{disk, frame};
 use covey_types::JobId;
 use serde::{Deserialize, Serialize};
 
-use super::claim::{Claim, Names, overlap};
+use super::written_paths::{PathNames, WrittenPaths, overlap};
 use crate::os;
 
 const FORMAT: u32 = 1;
@@ -24,7 +24,8 @@ const MAX_RECORDS: usize = 256;
 /// A record takes 9 bytes an entry, so this holds over 70 pushes of 50,000 files.
 const MAX_BYTES: u64 = 32 << 20;
 
-/// The default one keeps nothing on disk, and orders only the transfers that are open together.
+/// The recent commits on this host. The default keeps nothing on disk, and so orders only the
+/// transfers that are open at the same time.
 #[derive(Clone, Default)]
 pub struct CommitHistory {
     shared: Arc<Shared>,
@@ -47,12 +48,13 @@ struct OpenTransfers {
 
 struct OpenTransfer {
     job: JobId,
-    /// Unknown until its manifest has come.
-    root: Option<Names>,
-    later: Vec<Arc<Claim>>,
+    /// The destination's path, which is unknown until the manifest has come.
+    root: Option<PathNames>,
+    later: Vec<Arc<WrittenPaths>>,
     is_committing: bool,
-    /// An earlier job has committed to its place since it began.
-    is_disturbed: bool,
+    /// Whether an earlier job has committed to this transfer's destination since the transfer
+    /// began.
+    is_invalidated: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -60,11 +62,12 @@ struct Record {
     format: u32,
     epoch: u64,
     changed: bool,
-    claim: Arc<Claim>,
+    #[serde(rename = "claim")]
+    written: Arc<WrittenPaths>,
 }
 
 /// One transfer's part in the history.
-pub(crate) struct Turn {
+pub(crate) struct HistoryEntry {
     history: CommitHistory,
     key: u64,
     record: Option<File>,
@@ -72,8 +75,8 @@ pub(crate) struct Turn {
     has_changed: AtomicBool,
 }
 
-/// While it lasts, no other transfer commits to a place that overlaps.
-pub(super) struct Committing<'a>(&'a Turn);
+/// While this guard lives, no other transfer commits to a place that overlaps.
+pub(super) struct Committing<'a>(&'a HistoryEntry);
 
 impl CommitHistory {
     pub fn open(folder: PathBuf) -> anyhow::Result<Self> {
@@ -106,8 +109,9 @@ impl CommitHistory {
         }
     }
 
-    /// Call it before the thread becomes another user. `dest` tells apart the transfers of one pull.
-    pub(crate) fn begin(&self, job: JobId, dest: &str) -> Turn {
+    /// Enters a transfer in the history. Call this before the thread becomes another user. `dest`
+    /// tells apart the transfers of one pull.
+    pub(crate) fn begin(&self, job: JobId, dest: &str) -> HistoryEntry {
         let mut open = self.shared.open();
         let key = open.next_key;
         open.next_key += 1;
@@ -116,7 +120,7 @@ impl CommitHistory {
             root: None,
             later: Vec::new(),
             is_committing: false,
-            is_disturbed: false,
+            is_invalidated: false,
         };
         open.by_key.insert(key, transfer);
         drop(open);
@@ -124,13 +128,13 @@ impl CommitHistory {
         // A commit is recorded before open transfers are told of it, so none falls between the two.
         let later = self.records().filter(|(other, _)| *other > job);
         let later = later.filter_map(|(_, path)| Record::read(&mut File::open(path).ok()?));
-        let later = Vec::from_iter(later.filter(|it| it.epoch == self.epoch).map(|it| it.claim));
+        let later = Vec::from_iter(later.filter(|it| it.epoch == self.epoch).map(|it| it.written));
         let mut record = self.open_record(job, dest);
         let is_resumed = record.as_mut().and_then(Record::read).is_some_and(|it| it.changed);
         let has_changed = AtomicBool::new(is_resumed);
-        let turn = Turn { history: self.clone(), key, record, is_resumed, has_changed };
-        turn.with_own(|own| own.later.extend(later));
-        turn
+        let history = HistoryEntry { history: self.clone(), key, record, is_resumed, has_changed };
+        history.with_own(|own| own.later.extend(later));
+        history
     }
 
     fn records(&self) -> impl Iterator<Item = (JobId, PathBuf)> {
@@ -156,7 +160,7 @@ impl Shared {
 }
 
 impl OpenTransfer {
-    fn may_overlap(&self, root: &Names) -> bool {
+    fn may_overlap(&self, root: &PathNames) -> bool {
         self.root.as_ref().is_none_or(|own| overlap(own, root))
     }
 }
@@ -169,16 +173,16 @@ impl Record {
     }
 }
 
-impl Turn {
-    pub(super) fn set_root(&self, root: &Names) {
+impl HistoryEntry {
+    pub(super) fn set_root(&self, root: &PathNames) {
         self.with_own(|own| {
-            own.later.retain(|claim| overlap(&claim.root, root));
+            own.later.retain(|written| overlap(&written.root, root));
             own.root = Some(root.clone());
         });
     }
 
     /// The later jobs that have committed to an overlapping place.
-    pub(super) fn later(&self) -> Vec<Arc<Claim>> {
+    pub(super) fn later(&self) -> Vec<Arc<WrittenPaths>> {
         self.with_own(|own| own.later.clone()).unwrap_or_default()
     }
 
@@ -203,12 +207,12 @@ impl Turn {
 
     /// Whether an earlier job has changed the place under this transfer, since the last call. It waits
     /// for that commit to end, so that another attempt finds the place at rest.
-    pub(crate) fn take_disturbance(&self) -> bool {
+    pub(crate) fn take_invalidation(&self) -> bool {
         let mut open = self.wait_for_others();
-        open.by_key.get_mut(&self.key).is_some_and(|own| std::mem::take(&mut own.is_disturbed))
+        open.by_key.get_mut(&self.key).is_some_and(|own| std::mem::take(&mut own.is_invalidated))
     }
 
-    /// The transfer has its result, and need hear of no more commits.
+    /// Leaves the history: the transfer has its result, and needs to hear of no more commits.
     pub(crate) fn end(&self) {
         self.history.shared.open().by_key.remove(&self.key);
     }
@@ -228,7 +232,7 @@ impl Turn {
     }
 }
 
-impl Drop for Turn {
+impl Drop for HistoryEntry {
     fn drop(&mut self) {
         self.end();
     }
@@ -236,11 +240,12 @@ impl Drop for Turn {
 
 impl Committing<'_> {
     /// Records a commit that is about to be made. A record of a change is durable on return.
-    pub(super) fn record(&self, claim: Claim, changed: bool) -> Arc<Claim> {
-        let claim = Arc::new(claim);
-        let (epoch, changed) = (self.0.history.epoch, changed || self.0.has_changed());
+    pub(super) fn record(&self, written: WrittenPaths, changed: bool) -> Arc<WrittenPaths> {
+        let written = Arc::new(written);
+        let epoch = self.0.history.epoch;
+        let changed = changed || self.0.has_changed();
         let write = |file: &File| -> io::Result<()> {
-            let record = Record { format: FORMAT, epoch, changed, claim: claim.clone() };
+            let record = Record { format: FORMAT, epoch, changed, written: written.clone() };
             let bytes = frame::encode(&record);
             os::write_at(file, &bytes, 0)?;
             file.set_len(bytes.len() as u64)?;
@@ -248,38 +253,38 @@ impl Committing<'_> {
         };
         // A full data folder must not stop the push that may be meant to mend it.
         if let Some(Err(error)) = self.0.record.as_ref().map(write) {
-            tracing::warn!(job = %claim.job, "cannot record the commit: {error}");
+            tracing::warn!(job = %written.job, "cannot record the commit: {error}");
         }
-        claim
+        written
     }
 
-    /// The commit that was recorded is not made after all.
+    /// Takes back the record of a commit that will not be made after all.
     pub(super) fn retract(&self) {
         if let Some(record) = self.0.record.as_ref().filter(|_| !self.0.has_changed()) {
             _ = record.set_len(0);
         }
     }
 
-    /// The commit has failed after it was announced, so no earlier job need yield to it.
+    /// Takes back a commit that failed after it was announced, so that no earlier job yields to it.
     pub(super) fn withdraw(&self, job: JobId) {
         if let Some(record) = &self.0.record {
             _ = record.set_len(0);
         }
         for other in self.0.history.shared.open().by_key.values_mut() {
-            other.later.retain(|claim| claim.job != job);
+            other.later.retain(|written| written.job != job);
         }
     }
 
-    /// The commit that was recorded is now made. Tells the transfers that it bears on.
-    pub(super) fn announce(&self, claim: Arc<Claim>, changed: bool) {
-        let Turn { history, has_changed, .. } = self.0;
+    /// Tells the transfers with overlapping places that the recorded commit is now being made.
+    pub(super) fn announce(&self, written: Arc<WrittenPaths>, changed: bool) {
+        let HistoryEntry { history, has_changed, .. } = self.0;
         has_changed.fetch_or(changed, Relaxed);
         let mut open = history.shared.open();
-        for other in open.by_key.values_mut().filter(|other| other.may_overlap(&claim.root)) {
-            if other.job < claim.job {
-                other.later.push(claim.clone());
-            } else if other.job > claim.job {
-                other.is_disturbed = true;
+        for other in open.by_key.values_mut().filter(|other| other.may_overlap(&written.root)) {
+            if other.job < written.job {
+                other.later.push(written.clone());
+            } else if other.job > written.job {
+                other.is_invalidated = true;
             }
         }
     }
@@ -294,34 +299,38 @@ impl Drop for Committing<'_> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::claim::tests::push;
+    use super::super::written_paths::tests::push;
     use super::*;
 
-    fn begin(history: &CommitHistory, job: u64, text: &str) -> (Turn, Claim) {
-        let (turn, (claim, _)) = (history.begin(JobId(job), text), push(job, text));
-        turn.set_root(&claim.root);
-        (turn, claim)
+    fn begin(history: &CommitHistory, job: u64, text: &str) -> (HistoryEntry, WrittenPaths) {
+        let history = history.begin(JobId(job), text);
+        let (written, _) = push(job, text);
+        history.set_root(&written.root);
+        (history, written)
     }
 
     fn commit(history: &CommitHistory, job: u64, text: &str, changed: bool) {
-        let (turn, claim) = begin(history, job, text);
-        let committing = turn.commit();
-        committing.announce(committing.record(claim, changed), changed);
+        let (history, written) = begin(history, job, text);
+        let committing = history.commit();
+        committing.announce(committing.record(written, changed), changed);
     }
 
-    fn later_jobs(turn: &Turn) -> Vec<u64> {
-        turn.later().iter().map(|claim| claim.job.0).collect()
+    fn later_jobs(history: &HistoryEntry) -> Vec<u64> {
+        history.later().iter().map(|written| written.job.0).collect()
     }
 
     #[test]
-    fn a_commit_overtakes_earlier_jobs_and_disturbs_later_ones_where_places_overlap() {
+    fn a_commit_supersedes_earlier_jobs_and_invalidates_later_ones_where_places_overlap() {
         let history = CommitHistory::default();
         let turns = [(1, "/a/b:"), (2, "/b:"), (4, "/: x"), (5, "/b:")]
             .map(|(job, text)| begin(&history, job, text).0);
         commit(&history, 3, "/a: x", true);
         assert_eq!(turns.each_ref().map(later_jobs), [vec![3], vec![], vec![], vec![]]);
-        assert_eq!(turns.each_ref().map(Turn::take_disturbance), [false, false, true, false]);
-        assert!(!turns[2].take_disturbance());
+        assert_eq!(
+            turns.each_ref().map(HistoryEntry::take_invalidation),
+            [false, false, true, false]
+        );
+        assert!(!turns[2].take_invalidation());
     }
 
     #[test]

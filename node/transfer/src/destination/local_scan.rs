@@ -1,0 +1,200 @@
+//! Finds the pieces that this host already has in their own places. Each is verified like any other.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use anyhow::bail;
+use covey_chunking::{EntryId, PieceIndex, Segment, VerifiedPiece};
+use covey_swarm::HashBook;
+
+use super::{BASIS, DIFFERS, Destination, EXISTS, KEEPABLE, PREFILLED, SAME_SIZE, STAGED};
+use crate::os;
+
+/// An older file up to this size is indexed at its first difference. A larger one is worth reading
+/// again only if its bytes seem to have moved: it has another size, or this many pieces in a row differ.
+const CHEAP_INDEX_BYTES: u64 = 64 << 20;
+const MOVED_AFTER_PIECES: u32 = 8;
+
+/// Goes through the pieces in order, looking for each at its own place in staging or in an older file.
+pub(crate) struct LocalScan<'a> {
+    destination: &'a Destination,
+    book: &'a HashBook,
+    bytes: Vec<u8>,
+    misses: u32,
+}
+
+impl Destination {
+    pub(crate) fn local_scan<'a>(&'a self, book: &'a HashBook) -> LocalScan<'a> {
+        LocalScan { destination: self, book, bytes: Vec::new(), misses: 0 }
+    }
+
+    /// Whether this host has anything that a piece might be made from. A dry run scans every piece,
+    /// so as to fetch none that it does not need.
+    pub(crate) fn may_have(&self, piece: PieceIndex) -> bool {
+        self.write_options.rehearse
+            || self
+                .payload
+                .segments(piece)
+                .iter()
+                .any(|it| self.is(it.entry, EXISTS | BASIS | PREFILLED))
+    }
+}
+
+impl LocalScan<'_> {
+    /// Looks for a piece among the host's own bytes, and returns whether it has been stored. Its
+    /// hash must be in the book.
+    pub(crate) fn scan(
+        &mut self,
+        piece: PieceIndex,
+        is_stopped: &dyn Fn() -> bool,
+    ) -> anyhow::Result<bool> {
+        let destination = self.destination;
+        if destination.write_options.rehearse {
+            return Ok(self.dry_run(piece));
+        }
+        let Some(Segment { entry, offset, length, .. }) = destination.payload.range(piece) else {
+            return self.scan_pack(piece);
+        };
+        if self.reuse_range(piece, entry)? {
+            self.misses = 0;
+            return Ok(true);
+        }
+        self.misses += 1;
+        destination.set(entry, DIFFERS);
+        if !destination.is(entry, STAGED) {
+            self.stage_after_first_difference(piece, entry, is_stopped)?;
+        }
+        let anchors = &destination.anchors;
+        if !anchors.read().expect("no holder panics").contains_key(&entry)
+            && let Some(old) = destination.old_version(entry, &mut destination.old_versions())
+        {
+            let old_size = os::Stat::of(&old).map_or(0, |stat| stat.size_bytes);
+            let moved =
+                old_size != destination.manifest().size(entry) || self.misses >= MOVED_AFTER_PIECES;
+            // A file that differs only from where the older one ends has merely been added to.
+            if old_size <= CHEAP_INDEX_BYTES || (moved && offset + (length as u64) < old_size) {
+                let index = Arc::new(destination.index(entry, &old, is_stopped));
+                anchors.write().expect("no holder panics").insert(entry, index);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Whether a dry run can do without the piece. A dry run fetches only a pack that differs,
+    /// since a pack's hash does not tell which of its files differ.
+    fn dry_run(&mut self, piece: PieceIndex) -> bool {
+        let destination = self.destination;
+        let entries = Vec::from_iter(destination.payload.segments(piece).iter().map(|it| it.entry));
+        let may_match =
+            |&id: &EntryId| destination.is(id, SAME_SIZE) && !destination.is(id, DIFFERS);
+        if !entries.iter().any(may_match) {
+            return true;
+        }
+        let mut dest = destination.at_dest();
+        if entries.iter().all(may_match) && self.load(piece, |id| dest.read(id).ok()).is_some() {
+            return true;
+        }
+        if let [only] = entries[..] {
+            destination.set(only, DIFFERS);
+        }
+        entries.len() == 1
+    }
+
+    fn reuse_range(&mut self, piece: PieceIndex, entry: EntryId) -> anyhow::Result<bool> {
+        let destination = self.destination;
+        let staged = || destination.in_staging()?.read(entry).ok();
+        if destination.is(entry, PREFILLED) && self.load(piece, |_| staged()).is_some() {
+            // An earlier transfer's staging says nothing of whether the old file is right too.
+            if destination.is_resumed()
+                && !destination.is(entry, DIFFERS)
+                && self.load(piece, |_| destination.at_dest().read(entry).ok()).is_none()
+            {
+                destination.set(entry, DIFFERS);
+            }
+            return Ok(true);
+        }
+        let mut old_versions = destination.old_versions();
+        let Some(verified) =
+            self.load(piece, |_| destination.old_version(entry, &mut old_versions))
+        else {
+            return Ok(false);
+        };
+        if destination.is(entry, STAGED) {
+            destination.write(&verified)?;
+        }
+        Ok(true)
+    }
+
+    /// Handles the first difference in a file that matched so far: the pieces before it must now be
+    /// staged after all.
+    fn stage_after_first_difference(
+        &mut self,
+        piece: PieceIndex,
+        entry: EntryId,
+        is_stopped: &dyn Fn() -> bool,
+    ) -> anyhow::Result<()> {
+        let destination = self.destination;
+        destination.stage_large(entry)?;
+        let is_own = |&piece: &PieceIndex| {
+            destination.payload.range(piece).is_some_and(|it| it.entry == entry)
+        };
+        let first = (0..piece).rev().take_while(is_own).last().unwrap_or(piece);
+        for piece in (first..piece).take_while(|_| !is_stopped()) {
+            let staged = |_| destination.in_staging()?.read(entry).ok();
+            if !destination.is(entry, PREFILLED) || self.load(piece, staged).is_none() {
+                let verified = self.load(piece, |_| destination.at_dest().read(entry).ok());
+                let Some(verified) = verified else {
+                    bail!(
+                        "{} changed while its bytes were being reused",
+                        destination.display_path(entry)
+                    )
+                };
+                destination.write(&verified)?;
+            }
+        }
+        destination.set(entry, STAGED);
+        Ok(())
+    }
+
+    fn scan_pack(&mut self, piece: PieceIndex) -> anyhow::Result<bool> {
+        let destination = self.destination;
+        let entries = Vec::from_iter(destination.payload.segments(piece).iter().map(|it| it.entry));
+        if !entries.iter().all(|&id| destination.is(id, SAME_SIZE | BASIS | PREFILLED)) {
+            return Ok(false);
+        }
+        let mut old_versions = destination.old_versions();
+        let mut staged = destination.in_staging();
+        let open = |id| match &mut staged {
+            Some(staged) if destination.is(id, PREFILLED) => staged.read(id).ok(),
+            _ => destination.old_version(id, &mut old_versions),
+        };
+        let Some(verified) = self.load(piece, open) else { return Ok(false) };
+        let all_stay = entries
+            .iter()
+            .all(|&id| destination.is(id, KEEPABLE) && !destination.is(id, PREFILLED));
+        if !all_stay {
+            destination.write(&verified)?;
+        }
+        Ok(true)
+    }
+
+    /// The piece, if the files that `open` gives have it at its own place.
+    fn load(
+        &mut self,
+        piece: PieceIndex,
+        mut open: impl FnMut(EntryId) -> Option<File>,
+    ) -> Option<VerifiedPiece<'_>> {
+        let payload = &self.destination.payload;
+        self.bytes.resize(payload.length(piece), 0);
+        for segment in payload.segments(piece) {
+            crate::read_segment(
+                payload,
+                &open(segment.entry)?,
+                segment,
+                &mut self.bytes[segment.within()],
+            )
+            .ok()?;
+        }
+        payload.verify(piece, &self.bytes, &self.book.hash(piece)?).ok()
+    }
+}
