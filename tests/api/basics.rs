@@ -115,3 +115,36 @@ fn garbage_and_silence_are_hung_up_on_and_harm_nothing() {
         assert_ne!(end, Err(std::io::ErrorKind::WouldBlock), "the connection was kept");
     }
 }
+
+#[test]
+fn an_http1_connection_outlives_a_body_that_no_handler_reads_or_says_that_it_closes() {
+    use rustls::pki_types::CertificateDer;
+    use rustls::pki_types::pem::PemObject;
+
+    let fleet = Fleet::start(0);
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add(CertificateDer::from_pem_file(fleet.path("master/ca.pem")).unwrap()).unwrap();
+    let config = rustls::ClientConfig::builder_with_provider(covey_pki::tls::crypto_provider());
+    let config = config.with_safe_default_protocol_versions().unwrap();
+    let config = config.with_root_certificates(roots).with_no_client_auth();
+    let name = covey_pki::ANY_MASTER.try_into().unwrap();
+    let session = rustls::ClientConnection::new(config.into(), name).unwrap();
+    let tcp = TcpStream::connect(fleet.api_address()).unwrap();
+    let mut tls = rustls::StreamOwned::new(session, tcp);
+
+    // The body is sent only once the master asks for it, and so is never there early.
+    let head = "PATCH /v1/jobs HTTP/1.1\r\nHost: m\r\nContent-Length: 2\r\n";
+    write!(tls, "{head}Expect: 100-continue\r\n\r\n").unwrap();
+    let mut invitation = [0; 12];
+    tls.read_exact(&mut invitation).unwrap();
+    assert_eq!(str::from_utf8(&invitation).unwrap(), "HTTP/1.1 100");
+    // The last request's body never comes.
+    write!(tls, "{{}}GET /healthz HTTP/1.1\r\nHost: m\r\n\r\n{head}\r\n").unwrap();
+
+    let mut rest = Vec::new();
+    _ = tls.read_to_end(&mut rest);
+    let rest = String::from_utf8(rest).unwrap();
+    let responses = rest.split("HTTP/1.1 ").skip(1);
+    let seen = Vec::from_iter(responses.map(|it| (&it[..3], it.contains("connection: close"))));
+    assert_eq!(seen, [("405", false), ("200", false), ("405", true)], "{rest}");
+}

@@ -18,6 +18,7 @@ mod routes;
 mod schedules;
 mod seals;
 mod topology;
+mod unread_body;
 mod uploads;
 mod watch;
 
@@ -134,6 +135,7 @@ pub(crate) fn router(
         .fold(open, add)
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(middleware::map_response(as_problem))
+        .layer(middleware::from_fn(unread_body::keep_connection_usable))
         .with_state(context)
 }
 
