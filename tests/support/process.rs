@@ -147,6 +147,11 @@ impl Ended {
         Vec::from_iter(self.results().into_iter().map(status)).join(", ")
     }
 
+    /// The stable code of a result that is not `ok`.
+    pub(crate) fn code_of(&self, host: &str) -> String {
+        self.results()[host]["code"].as_str().unwrap().into()
+    }
+
     pub(crate) fn error_of(&self, host: &str) -> String {
         self.results()[host]["error"].as_str().unwrap().into()
     }

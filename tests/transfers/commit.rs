@@ -232,7 +232,9 @@ fn an_earlier_push_leaves_alone_each_path_that_a_later_one_has_written() {
         if restarts {
             fleet.restart_agent(1, &[]);
         }
-        let error = resume(slow).exits(1).error_of("h1");
+        let ended = resume(slow).exits(1);
+        assert_eq!(ended.code_of("h1"), "superseded");
+        let error = ended.error_of("h1");
         assert_says(&error, &format!("left out d/both: the later job {later} has already written"));
         assert_eq!(paths_in(&copy), "big d d/both d/own single");
         let read = |name| fs::read_to_string(copy.join(name)).unwrap();
@@ -365,7 +367,10 @@ fn errors_name_their_true_cause() {
         (&["-l", "nobody", "tree/", "closed"], &closed),
         (&["-l", "nobody", "tree/", "closed", "--delete", "--dry-run"], &closed),
     ] {
-        assert_says(&push(&fleet, args).exits(1).error_of("h1"), cause);
+        let ended = push(&fleet, args).exits(1);
+        assert_says(&ended.error_of("h1"), cause);
+        let code = if args[1].starts_with("full") { "no_space" } else { "destination_failed" };
+        assert_eq!(ended.code_of("h1"), code, "{args:?}");
     }
     let (made_up, cause) = ("/sys/devices/system/cpu/online", "holds less than its stated size");
     push(&fleet, &[made_up, "x"]).refuses(cause);

@@ -151,12 +151,13 @@ fn a_file_too_large_for_the_disk_is_refused_with_both_sizes() {
     let fleet = Fleet::start(1);
     let Some(_small) = Mount::tmpfs(fleet.workdir(1), "1m") else { return };
     fleet.write_source(2 * MIB);
-    let error = fleet.push(&[]).wait().exits(1).error_of("h1");
+    let push = fleet.push(&[]).wait().exits(1);
+    assert_eq!(push.code_of("h1"), "no_space");
     assert_says(
-        &error,
+        &push.error_of("h1"),
         &format!("cannot write {}/copy: not enough space: needs ", fleet.workdir(1).display()),
     );
-    assert!(error.ends_with(" free") && names_in(&fleet.workdir(1)).is_empty());
+    assert!(push.error_of("h1").ends_with(" free") && names_in(&fleet.workdir(1)).is_empty());
 }
 
 #[test]
@@ -169,6 +170,7 @@ fn a_disk_that_fills_mid_push_fails_that_host_alone() {
     let push = push.wait().exits(1);
     assert_eq!(push.statuses(), "h1 failed, h2 ok");
     assert_says(&push.error_of("h1"), "copy: the disk filled up; the file needs 8.39 MB");
+    assert_eq!(push.code_of("h1"), "no_space");
     fs::remove_file(small.0.join("filler")).unwrap();
     fleet.assert_holds(1, b"old");
     fleet.assert_holds(2, &bytes);

@@ -119,6 +119,7 @@ fn files_are_read_as_the_user_of_the_job() {
         (pull.error_of("h1"), paths_in(&fleet.path("out"))),
         ("left out secret: it cannot be read".into(), "h1 h1/open".into())
     );
+    assert_eq!(pull.code_of("h1"), "source_failed");
     let push = fleet.run(&["push", "-w", "h2", "--source-user", "nobody", "h1:d", "x"]).exits(1);
     assert_says(&push.stdout, "d/secret: Permission denied");
     fleet.run(&["push", "-w", "h2", "h1:d", "x"]).exits(0);

@@ -7,12 +7,33 @@ use serde::de::DeserializeOwned;
 /// No message nests nearly this deep, since what a relay wraps is bytes.
 const MAX_DEPTH: usize = 32;
 
+/// Bytes that are not the CBOR of the expected type.
+#[derive(Debug)]
+pub struct Malformed(ciborium::de::Error<std::io::Error>);
+
+impl std::fmt::Display for Malformed {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "malformed data: {}", self.0)
+    }
+}
+
+impl std::error::Error for Malformed {}
+
 pub fn encode(message: &impl Serialize) -> Bytes {
     let mut bytes = Vec::new();
-    ciborium::into_writer(message, &mut bytes).expect("writing to memory cannot fail");
+    append(&mut bytes, message);
     bytes.into()
 }
 
+pub fn append(bytes: &mut Vec<u8>, message: &impl Serialize) {
+    ciborium::into_writer(message, bytes).expect("writing to memory cannot fail");
+}
+
 pub fn decode<T: DeserializeOwned>(frame: &[u8]) -> Option<T> {
-    ciborium::de::from_reader_with_recursion_limit(frame, MAX_DEPTH).ok()
+    try_decode(frame).ok()
+}
+
+/// Like [`decode`], and says what is wrong.
+pub fn try_decode<T: DeserializeOwned>(frame: &[u8]) -> Result<T, Malformed> {
+    ciborium::de::from_reader_with_recursion_limit(frame, MAX_DEPTH).map_err(Malformed)
 }

@@ -2,29 +2,26 @@
 
 use std::io::{self, ErrorKind, IoSlice};
 
+use covey_types::cbor;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-/// No message nests nearly this deep, and a peer must not be able to exhaust the stack.
-const MAX_DEPTH: usize = 32;
-
 pub fn encode(value: &impl Serialize) -> Vec<u8> {
     let mut bytes = Vec::new();
-    ciborium::into_writer(value, &mut bytes).expect("writing to memory cannot fail");
+    cbor::append(&mut bytes, value);
     bytes
 }
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
-    ciborium::de::from_reader_with_recursion_limit(bytes, MAX_DEPTH)
-        .map_err(|error| io::Error::new(ErrorKind::InvalidData, format!("malformed data: {error}")))
+    cbor::try_decode(bytes).map_err(|error| io::Error::new(ErrorKind::InvalidData, error))
 }
 
 /// Adds one frame to `buffer`.
 pub fn append(buffer: &mut Vec<u8>, message: &impl Serialize) {
     let start = buffer.len();
     buffer.extend([0; 4]);
-    ciborium::into_writer(message, &mut *buffer).expect("writing to memory cannot fail");
+    cbor::append(buffer, message);
     let length = (buffer.len() - start - 4) as u32;
     buffer[start..][..4].copy_from_slice(&length.to_be_bytes());
 }

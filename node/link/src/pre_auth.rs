@@ -55,7 +55,8 @@ impl PreAuthLimiter {
             slots.remove(busiest, serial)?.evicted.notify_one();
         }
         let evicted = Arc::new(Notify::new());
-        (slots.free, slots.serial) = (slots.free - 1, slots.serial + 1);
+        slots.free -= 1;
+        slots.serial += 1;
         let pending = PendingConnection { has_spoken: false, evicted: evicted.clone() };
         slots.taken.entry(from).or_default().insert(slots.serial, pending);
         Some(PreAuthSlot { pre_auth: self.clone(), from, serial: slots.serial, evicted })
