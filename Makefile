@@ -1,15 +1,18 @@
 # Each target first installs what it needs, or names what is missing.
-.PHONY: build demo deb dist test test-platforms test-install lint fuzz bench
+.PHONY: build demo deb dist test unit test-platforms test-install lint fuzz bench
 
 VENV := target/venv
 CONSOLE := node/master/console
 CARGO_TOOLS := target/tools/cargo/bin
 # `PROFILE=dev` makes `dist` and `test-platforms` quicker to build.
 PROFILE := release
+CRATE := covey-master-core
+# The end-to-end tests mostly wait for daemons, so several share each core.
+TEST_THREADS := $(shell echo $$((3 * $$(nproc))))
 
 build:
 	@scripts/setup build
-	cargo build --release --locked
+	cargo build --release --locked -p covey
 
 demo: build
 	target/release/covey demo
@@ -27,7 +30,12 @@ dist:
 test:
 	@scripts/setup test
 	@$(MAKE) --no-print-directory $(VENV)/ready
-	cargo test --locked --no-fail-fast
+	cargo test --locked --no-fail-fast -- --test-threads $(TEST_THREADS)
+
+# `make unit CRATE=covey-swarm FILTER=tracker` runs some unit tests of one crate. `covey` has no library
+# to test. Naming it gives every dependency the features that it has in `make test`, so none is rebuilt.
+unit:
+	cargo test --locked --lib -p $(CRATE) -p covey -- $(FILTER)
 
 test-platforms: dist
 	@scripts/setup platforms
@@ -35,7 +43,7 @@ test-platforms: dist
 
 test-install:
 	@scripts/setup install
-	cargo test --locked --test install -- --test-threads 1
+	cargo test --locked --test install -- --test-threads 2
 
 lint:
 	@scripts/setup lint
@@ -64,6 +72,7 @@ fuzz:
 bench: build
 	@scripts/setup bench
 	@$(MAKE) --no-print-directory $(VENV)/ready
+	cargo build --release --locked --bin covey-baseline --bin covey-crowd --bin covey-sim
 	$(VENV)/bin/python bench/run.py $(CASES)
 
 $(VENV)/ready: bench/requirements.txt packaging/requirements.txt tests/requirements.txt

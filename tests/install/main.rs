@@ -176,7 +176,7 @@ fn cargo_installs_from_git_a_covey_whose_demo_runs_anywhere() {
         tar c -C "$0" --exclude ./target --exclude .git --exclude node_modules . | tar x -C source
         (cd source; git init -q; git add .; git -c user.name=test -c user.email=test@localhost commit -qm source)
         export REPOSITORY=file://$PWD/source CARGO_INSTALL_ROOT=$PWD PATH=$PWD/bin:$PATH
-        cargo() { command cargo "$@" --debug --target-dir "$0/target/install"; rm -rf "${REPOSITORY#file://}"; }
+        cargo() { CARGO_PROFILE_DEV_DEBUG=false command cargo "$@" --debug --target-dir "$0/target/install"; rm -rf "${REPOSITORY#file://}"; }
         cd elsewhere
     "#;
     let (folder, block) = (tempfile::tempdir().unwrap(), &blocks_of("docs/install.md", "sh")[1]);

@@ -1,15 +1,45 @@
 //! Host sets, against ClusterShell's `nodeset` and against a real fleet.
 
 use std::collections::BTreeSet;
-use std::process::Command;
+use std::io::{BufRead, BufReader, Lines, Write};
+use std::process::{Child, ChildStdout, Command, Stdio};
 
 use fastrand::Rng;
 
 use crate::support::*;
 
-fn nodeset(verb: &str, set: &str) -> Option<String> {
-    let output = Command::new("nodeset").args([verb, set]).output().ok()?;
-    output.status.success().then(|| String::from_utf8(output.stdout).unwrap().trim().into())
+/// ClusterShell's `nodeset`, in one process for all the questions of a test.
+struct Nodeset {
+    process: Child,
+    answers: Lines<BufReader<ChildStdout>>,
+}
+
+impl Nodeset {
+    /// `None` if the test must be skipped.
+    fn start() -> Option<Self> {
+        // Only the Python that runs `nodeset` is sure to have its library.
+        let script = std::fs::read_to_string(tool("nodeset")?.get_program()).unwrap();
+        let mut python = script.lines().next().unwrap().trim_start_matches("#!").split_whitespace();
+        let mut command = Command::new(python.next().unwrap());
+        command.args(python).arg(in_repository("tests/jobs/nodeset.py"));
+        let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let answers = BufReader::new(process.stdout.take().unwrap()).lines();
+        Some(Self { process, answers })
+    }
+
+    /// `None` if it refuses the set.
+    fn ask(&mut self, flag: &str, set: &str) -> Option<String> {
+        writeln!(self.process.stdin.as_ref().unwrap(), "{flag}\t{set}").unwrap();
+        let answer = self.answers.next().unwrap().unwrap();
+        answer.strip_prefix("0\t").map(String::from)
+    }
+}
+
+impl Drop for Nodeset {
+    /// Waiting closes its input, which ends it.
+    fn drop(&mut self) {
+        _ = self.process.wait();
+    }
 }
 
 fn ours(verb: &str, set: &str) -> Option<String> {
@@ -49,15 +79,9 @@ fn set(rng: &mut Rng, shapes: &[&str]) -> String {
     set
 }
 
-fn has_nodeset() -> bool {
-    needs("nodeset, from Debian's clustershell", nodeset("-e", "n1").is_some())
-}
-
 #[test]
 fn sets_of_one_dimension_expand_and_fold_as_nodeset_does() {
-    if !has_nodeset() {
-        return;
-    }
+    let Some(mut nodeset) = Nodeset::start() else { return };
     let mut rng = Rng::with_seed(1);
     let fixed = [
         "n1[0-2]5",
@@ -72,8 +96,8 @@ fn sets_of_one_dimension_expand_and_fold_as_nodeset_does() {
     ];
     let random = std::iter::repeat_with(|| set(&mut rng, &["n#", "n#", "n#", "web-#.dc", "lb"]));
     for set in fixed.map(String::from).into_iter().chain(random.take(150)) {
-        assert_eq!(ours("--expand", &set), nodeset("-e", &set), "{set}");
-        let (folded, theirs) = (ours("--fold", &set), nodeset("-f", &set));
+        assert_eq!(ours("--expand", &set), nodeset.ask("-e", &set), "{set}");
+        let (folded, theirs) = (ours("--fold", &set), nodeset.ask("-f", &set));
         // After a padded number, `nodeset` may split a run at 100. Ours must then be the shorter.
         if folded != theirs {
             let (folded, theirs) = (folded.unwrap(), theirs.unwrap());
@@ -81,7 +105,7 @@ fn sets_of_one_dimension_expand_and_fold_as_nodeset_does() {
                 theirs.contains("99,100") && folded.len() <= theirs.len(),
                 "{folded} is not {theirs}"
             );
-            assert_eq!(nodeset("-e", &folded), nodeset("-e", &set), "{set}");
+            assert_eq!(nodeset.ask("-e", &folded), nodeset.ask("-e", &set), "{set}");
         }
     }
 }
@@ -89,18 +113,16 @@ fn sets_of_one_dimension_expand_and_fold_as_nodeset_does() {
 /// Such a set has many equally short foldings, so ours need only mean the same to `nodeset`.
 #[test]
 fn sets_of_several_dimensions_hold_the_same_hosts_as_nodesets() {
-    if !has_nodeset() {
-        return;
-    }
+    let Some(mut nodeset) = Nodeset::start() else { return };
     let hosts = |list: Option<String>| {
         list.map(|list| BTreeSet::from_iter(list.split_whitespace().map(String::from)))
     };
     let mut rng = Rng::with_seed(2);
     for set in std::iter::repeat_with(|| set(&mut rng, &["dc#n#", "dc#n#", "10.0.#.#"])).take(60) {
-        let expected = hosts(nodeset("-e", &set));
+        let expected = hosts(nodeset.ask("-e", &set));
         assert_eq!(hosts(ours("--expand", &set)), expected, "{set}");
         if let Some(folded) = ours("--fold", &set).filter(|folded| !folded.is_empty()) {
-            assert_eq!(hosts(nodeset("-e", &folded)), expected, "{set} folded to {folded}");
+            assert_eq!(hosts(nodeset.ask("-e", &folded)), expected, "{set} folded to {folded}");
         }
     }
 }
