@@ -29,14 +29,14 @@ fn a_bad_piece_is_never_written_and_its_sender_is_dropped() {
         .write_all_at(&vec![0xee; bytes.len()], 0)
         .unwrap();
     fleet.start_agent(2);
-    fleet.agent_process(2).wait_until_it_says("dropped the feeder h1: piece");
+    fleet.agent_process(2).wait_until_it_says("dropped the uploader h1: piece");
 
     let staging = fleet.workdir(2).join(&names_in(&fleet.workdir(2))[0]);
     assert!(fs::read(staging).unwrap().iter().all(|&byte| byte == 0), "a bad piece was written");
     fleet.open_gates();
     let received = push.wait().exits(0).results()["h2"]["received_bytes"].as_u64().unwrap();
     fleet.assert_holds(2, &bytes);
-    assert_eq!(fleet.agent_process(2).stderr().matches("dropped the feeder").count(), 1);
+    assert_eq!(fleet.agent_process(2).stderr().matches("dropped the uploader").count(), 1);
     assert!(received > bytes.len() as u64, "the bad piece came off the network too");
 }
 

@@ -57,7 +57,7 @@ fn mode_and_time_are_kept_and_a_pushed_program_runs_at_once() {
     let modified = UNIX_EPOCH + Duration::new(1_000_000_000, 123);
     File::open(fleet.path("source")).unwrap().set_modified(modified).unwrap();
     fs::set_permissions(fleet.path("source"), Permissions::from_mode(0o4751)).unwrap();
-    // The job stays open for the offline host, so the other is still feeding from the file.
+    // The job stays open for the offline host, so the other is still uploading from the file.
     fleet.kill_agent(2);
     let push = fleet.push(&["-t", "5m"]);
     push.wait_until_it_says(r#""status":"ok""#);
