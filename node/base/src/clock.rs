@@ -17,9 +17,9 @@ struct FilteredClock {
     filter: Mutex<JumpFilter>,
 }
 
-/// Milliseconds since 1970, by this machine's clock. See also [`filter_clock_jumps`].
-pub fn unix_ms() -> u64 {
-    let Some(clock) = FILTERED.get() else { return system_ms() };
+/// The time by this machine's clock. See also [`filter_clock_jumps`].
+pub fn wall_time() -> Timestamp {
+    let Some(clock) = FILTERED.get() else { return Timestamp::from_ms(system_ms()) };
     let mut filter = clock.filter.lock().expect("no holder panics");
     let was_holding = filter.is_holding();
     let system = system_ms();
@@ -34,21 +34,23 @@ pub fn unix_ms() -> u64 {
     } else if was_holding && !is_holding {
         tracing::info!("following this machine's clock again");
     }
-    now
+    Timestamp::from_ms(now)
 }
 
-/// Like [`unix_ms`], but it does not jump when the clock is set.
-pub fn steady_ms() -> u64 {
-    static START: LazyLock<(u64, Instant)> = LazyLock::new(|| (unix_ms(), Instant::now()));
-    START.0 + START.1.elapsed().as_millis() as u64
-}
-
-pub fn wall_time() -> Timestamp {
-    Timestamp::from_ms(unix_ms())
-}
-
+/// A time that does not jump when the clock is set. It starts at the wall time of its first reading.
 pub fn steady_time() -> MonoTime {
-    MonoTime::from_ms(steady_ms())
+    static START: LazyLock<(MonoTime, Instant)> =
+        LazyLock::new(|| (MonoTime::from_ms(wall_time().as_ms()), Instant::now()));
+    let (start, started_at) = *START;
+    start + started_at.elapsed()
+}
+
+pub fn unix_ms() -> u64 {
+    wall_time().as_ms()
+}
+
+pub fn steady_ms() -> u64 {
+    steady_time().as_ms()
 }
 
 /// Reads both clocks.
@@ -56,7 +58,7 @@ pub fn now() -> Now {
     Now { wall: wall_time(), steady: steady_time() }
 }
 
-/// From now on, [`unix_ms`] follows a jump of the system clock only once the jump has lasted.
+/// From now on, [`wall_time`] follows a jump of the system clock only once the jump has lasted.
 /// `uptime_ms` must go on counting while the machine is suspended, or waking would look like a jump.
 pub fn filter_clock_jumps(uptime_ms: fn() -> u64) {
     let filter = JumpFilter::new(DAEMON_LIMITS, uptime_ms(), system_ms());

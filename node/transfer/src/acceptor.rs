@@ -49,11 +49,11 @@ impl PayloadAcceptor {
         );
         let hello = hello.await.context("it said nothing")??;
         let input = match (hello, peer.principal) {
-            (PayloadHello::UploadToBridge { job, ticket: pass }, _) => {
-                return self.bridges.supply(job, pass.as_ref().map(|it| &it[..]), link).await;
+            (PayloadHello::UploadToBridge { job, ticket }, _) => {
+                return self.bridges.supply(job, ticket.as_ref().map(|it| &it[..]), link).await;
             }
-            (PayloadHello::Upload { job, ticket: Some(pass) }, _) => {
-                self.bridges.check(job, &pass, &link)?;
+            (PayloadHello::Upload { job, ticket: Some(ticket) }, _) => {
+                self.bridges.check(job, &ticket, &link)?;
                 (job, ReceiverInput::Bridge { link: link.into() })
             }
             // The transfer compares the link's key with the one that its job names.
@@ -114,17 +114,17 @@ mod tests {
             let source = Key::new([0; 32]);
             let ticket = ticket.clone();
             let signed = signer.sign(TICKET_PURPOSE, &ticket);
-            let pass = BridgeTicket {
+            let bridge_ticket = BridgeTicket {
                 ticket,
                 source,
                 piece_count: 1,
                 listing_pieces: 0,
                 piece_bytes: 1024,
             };
-            let pass = Some(signer.sign(BRIDGE_TICKET_PURPOSE, &pass).into());
+            let ticket = Some(signer.sign(BRIDGE_TICKET_PURPOSE, &bridge_ticket).into());
             for (hello, admitted) in [
                 (PayloadHello::Download { job, ticket: signed.clone().into() }, admitted),
-                (PayloadHello::Upload { job, ticket: pass }, admitted),
+                (PayloadHello::Upload { job, ticket }, admitted),
                 (PayloadHello::Upload { job, ticket: Some(signed.into()) }, false),
             ] {
                 let mut link = Link::dial_host(dialler, &address, None, 1).await.unwrap();

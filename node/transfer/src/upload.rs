@@ -57,7 +57,17 @@ struct Shared {
 }
 
 /// A relay may download twice from one uploader: as a host, and as a bridge.
-pub(crate) type DownloaderId = (HostId, DownloaderKind);
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct DownloaderId {
+    pub(crate) host: HostId,
+    kind: DownloaderKind,
+}
+
+impl DownloaderId {
+    pub(crate) fn host(host: HostId) -> Self {
+        Self { host, kind: DownloaderKind::Host }
+    }
+}
 
 /// A batch, and the encoded answer to its request unless that is to come from the piece cache.
 type Outgoing = (Batch, Option<Bytes>);
@@ -81,7 +91,7 @@ impl<S: Serve> Downloaders<S> {
     }
 
     fn uploads_to(&self, host: HostId) -> bool {
-        self.links.values().any(|downloader| downloader.who == (host, DownloaderKind::Host))
+        self.links.values().any(|downloader| downloader.who == DownloaderId::host(host))
     }
 
     /// Dials a downloader and uploads to it. A host that already has a link keeps that one. A
@@ -93,14 +103,15 @@ impl<S: Serve> Downloaders<S> {
         hello: PayloadHello,
     ) -> Result<(), FromEndpoint> {
         let is_bridge = matches!(hello, PayloadHello::UploadToBridge { .. });
-        let who = (peer.id, if is_bridge { DownloaderKind::Bridge } else { DownloaderKind::Host });
+        let kind = if is_bridge { DownloaderKind::Bridge } else { DownloaderKind::Host };
+        let who = DownloaderId { host: peer.id, kind };
         let identity = identity.clone();
         let has_link = !is_bridge && self.uploads_to(peer.id);
         let open = async move { crate::dial(&identity, &peer, &hello).await };
         if has_link || self.add(who, open) {
             Ok(())
         } else {
-            Err(loss(who, "it is feeding too many hosts"))
+            Err(loss(who, "it is uploading to too many hosts"))
         }
     }
 
@@ -115,9 +126,9 @@ impl<S: Serve> Downloaders<S> {
             self.close(older);
         }
         let hosts =
-            self.links.values().filter(|downloader| downloader.who.1 == DownloaderKind::Host);
-        if self.banned.contains(&who.0)
-            || (who.1 == DownloaderKind::Host && hosts.count() >= MAX_DOWNLOADERS)
+            self.links.values().filter(|downloader| downloader.who.kind == DownloaderKind::Host);
+        if self.banned.contains(&who.host)
+            || (who.kind == DownloaderKind::Host && hosts.count() >= MAX_DOWNLOADERS)
         {
             return false;
         }
@@ -138,7 +149,7 @@ impl<S: Serve> Downloaders<S> {
         if !self.banned.contains(&host) {
             self.banned.push(host);
         }
-        let links = self.links.iter().filter(|(_, downloader)| downloader.who.0 == host);
+        let links = self.links.iter().filter(|(_, downloader)| downloader.who.host == host);
         for id in Vec::from_iter(links.map(|(&id, _)| id)) {
             self.close(id);
         }
@@ -154,7 +165,7 @@ impl<S: Serve> Downloaders<S> {
         let who = self.links.get(&id)?.who;
         let result = match event {
             UploadEvent::Opened => {
-                self.serve.handle_downloader(now, id, who.1);
+                self.serve.handle_downloader(now, id, who.kind);
                 Ok(())
             }
             UploadEvent::Message(message) => {
@@ -195,7 +206,10 @@ impl<S: Serve> Downloaders<S> {
 }
 
 /// What the master is told of a link that has ended.
-pub(crate) fn loss((host, kind): DownloaderId, error: impl ToString) -> FromEndpoint {
+pub(crate) fn loss(
+    DownloaderId { host, kind }: DownloaderId,
+    error: impl ToString,
+) -> FromEndpoint {
     match kind {
         DownloaderKind::Host => FromEndpoint::DownloaderLost { host, error: error.to_string() },
         DownloaderKind::Bridge => FromEndpoint::BridgeLost { host, error: error.to_string() },

@@ -30,7 +30,7 @@ const MAX_IDLE_BEATS: u32 = 120;
 const BEAT_EVERY: Duration = Duration::from_secs(1);
 
 pub(super) enum Input {
-    Order { pass: Vec<u8>, order: ToEndpoint },
+    Order { ticket: Vec<u8>, order: ToEndpoint },
     Supply { link: Box<Link>, is_bridge: bool },
 }
 
@@ -99,7 +99,7 @@ impl BridgeLoop {
             tokio::select! {
                 biased;
                 input = inputs.recv() => match input {
-                    Some(Input::Order { pass, order }) => self.handle_order(pass, order).unwrap_or_else(&emit),
+                    Some(Input::Order { ticket, order }) => self.handle_order(ticket, order).unwrap_or_else(&emit),
                     Some(Input::Supply { link, is_bridge }) => self.accept(*link, is_bridge),
                     None => return,
                 },
@@ -134,19 +134,17 @@ impl BridgeLoop {
         }
     }
 
-    fn handle_order(&mut self, pass: Vec<u8>, order: ToEndpoint) -> Result<(), FromEndpoint> {
+    fn handle_order(&mut self, ticket: Vec<u8>, order: ToEndpoint) -> Result<(), FromEndpoint> {
         let job = self.job;
-        let pass = Some(pass.into());
+        let ticket = Some(ticket.into());
         match order {
-            ToEndpoint::UploadTo(peer) => self.downloaders.dial(
-                &self.identity,
-                peer,
-                PayloadHello::Upload { job, ticket: pass },
-            )?,
+            ToEndpoint::UploadTo(peer) => {
+                self.downloaders.dial(&self.identity, peer, PayloadHello::Upload { job, ticket })?
+            }
             ToEndpoint::UploadToBridge(peer) => self.downloaders.dial(
                 &self.identity,
                 peer,
-                PayloadHello::UploadToBridge { job, ticket: pass },
+                PayloadHello::UploadToBridge { job, ticket },
             )?,
             ToEndpoint::Forget { host } => self.downloaders.ban_peer(host),
             ToEndpoint::Open { crosses_border } => self.crosses_border = crosses_border,

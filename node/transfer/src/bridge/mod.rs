@@ -52,16 +52,16 @@ impl Bridges {
 
     /// Any order but [`ToEndpoint::Stop`] needs a signed [`BridgeTicket`], and starts the job's
     /// bridge if there is none.
-    pub fn handle(&self, job: JobId, pass: Vec<u8>, order: ToEndpoint) {
+    pub fn handle(&self, job: JobId, ticket: Vec<u8>, order: ToEndpoint) {
         self.0.running.send_modify(|running| {
             running.retain(|&id, it| !it.is_closed() && (id != job || order != ToEndpoint::Stop));
             if order != ToEndpoint::Stop && !running.contains_key(&job) {
-                match self.start(job, &pass) {
+                match self.start(job, &ticket) {
                     Ok(inputs) => _ = running.insert(job, inputs),
                     Err(error) => tracing::warn!(%job, "cannot be a bridge: {error:#}"),
                 }
             }
-            let order = Input::Order { pass, order: order.routed_from(&self.0.own_address) };
+            let order = Input::Order { ticket, order: order.routed_from(&self.0.own_address) };
             if let Some(inputs) = running.get(&job) {
                 _ = inputs.try_send(order);
             }
@@ -73,38 +73,38 @@ impl Bridges {
     pub(crate) async fn supply(
         &self,
         job: JobId,
-        pass: Option<&[u8]>,
+        ticket: Option<&[u8]>,
         link: Link,
     ) -> anyhow::Result<()> {
-        if let Some(pass) = pass {
-            self.check(job, pass, &link)?;
+        if let Some(ticket) = ticket {
+            self.check(job, ticket, &link)?;
         }
         let mut running = self.0.running.subscribe();
         let opened = running.wait_for(|it| it.get(&job).is_some_and(|inputs| !inputs.is_closed()));
         let opened = tokio::time::timeout(EARLY_FOR, opened).await;
-        let input = Input::Supply { link: link.into(), is_bridge: pass.is_some() };
+        let input = Input::Supply { link: link.into(), is_bridge: ticket.is_some() };
         ensure!(opened.context("there is no bridge for its job")??[&job].try_send(input).is_ok());
         Ok(())
     }
 
     /// Fails unless the link is from the holder of this signed [`BridgeTicket`].
-    pub(crate) fn check(&self, job: JobId, pass: &[u8], link: &Link) -> anyhow::Result<()> {
+    pub(crate) fn check(&self, job: JobId, ticket: &[u8], link: &Link) -> anyhow::Result<()> {
         let holder = link.peer().context("its certificate names no one")?.key;
-        self.open(job, pass, Key::new(holder.0)).map(drop)
+        self.open(job, ticket, Key::new(holder.0)).map(drop)
     }
 
-    fn open(&self, job: JobId, pass: &[u8], holder: Key) -> anyhow::Result<BridgeTicket> {
-        let pass: BridgeTicket =
-            self.0.identity.open(BRIDGE_TICKET_PURPOSE, pass).context("bad pass")?;
-        pass.ticket.check(covey_base::wall_time(), job, holder).context("bad pass")?;
-        Ok(pass)
+    fn open(&self, job: JobId, ticket: &[u8], holder: Key) -> anyhow::Result<BridgeTicket> {
+        let opened: BridgeTicket =
+            self.0.identity.open(BRIDGE_TICKET_PURPOSE, ticket).context("bad bridge ticket")?;
+        opened.ticket.check(covey_base::wall_time(), job, holder).context("bad bridge ticket")?;
+        Ok(opened)
     }
 
-    fn start(&self, job: JobId, pass: &[u8]) -> anyhow::Result<mpsc::Sender<Input>> {
+    fn start(&self, job: JobId, ticket: &[u8]) -> anyhow::Result<mpsc::Sender<Input>> {
         let Shared { identity, cache, emit, .. } = &*self.0;
-        let pass = self.open(job, pass, Key::new(identity.key().public().0))?;
-        let size_bytes = u64::from(pass.piece_count) * u64::from(pass.piece_bytes);
-        let bridge = BridgeLoop::new(identity.clone(), job, &pass, cache.clone())?;
+        let ticket = self.open(job, ticket, Key::new(identity.key().public().0))?;
+        let size_bytes = u64::from(ticket.piece_count) * u64::from(ticket.piece_bytes);
+        let bridge = BridgeLoop::new(identity.clone(), job, &ticket, cache.clone())?;
         let (sender, inputs) = mpsc::channel(MAX_QUEUED);
         let emit = emit.clone();
         let run = move || {

@@ -10,7 +10,7 @@ use covey_swarm::HashBook;
 use super::errors::MOUNTED_FILE;
 use super::history::Committing;
 use super::notices::Notices;
-use super::remove::{is_gone, is_not_empty, remove_all};
+use super::remove::{Removal, is_gone, is_not_empty, remove_all};
 use super::staging::{CommitLock, random_name};
 use super::written_paths::{Superseded, WrittenPaths, path_names};
 use super::{BLOCKED, Destination, LATER_MODE, LATER_OWNER, LEFT_OUT, STAGED, WRONG_RIGHTS};
@@ -35,7 +35,7 @@ impl Destination {
         self.name_blockers(&mut notices)?;
         let mut changed = self.manifest().ids().any(|id| self.changes(id));
         if let Some(everything) = self.removal_filter() {
-            changed |= self.remove_extras(&everything, true, &mut notices)?;
+            changed |= self.remove_extras(&everything, Removal::ListOnly, &mut notices)?;
         }
         if let Some(glob) =
             self.write_options.basis.as_ref().filter(|_| self.location.basis.is_none())
@@ -269,11 +269,13 @@ impl Destination {
         if self.write_options.delete {
             // A first deletion is recorded before it is made, like any other change.
             let is_recorded = self.history.has_changed();
-            if is_recorded || self.remove_extras(&self.filter, true, &mut Notices::default())? {
+            if is_recorded
+                || self.remove_extras(&self.filter, Removal::ListOnly, &mut Notices::default())?
+            {
                 if !is_recorded {
                     committing.announce(committing.record(self.written(), true), true);
                 }
-                deleted = self.remove_extras(&self.filter, false, notices)?;
+                deleted = self.remove_extras(&self.filter, Removal::Delete, notices)?;
             }
         }
         // The lock may be inside the root, whose time its removal would move.

@@ -8,6 +8,7 @@ use covey_report::Outcome;
 
 use super::errors::MOUNTED_FILE;
 use super::notices::Notices;
+use super::remove::Removal;
 use super::{DIFFERS, Destination, EXISTS, KEEPABLE, PLANTED, SAME_SIZE};
 
 /// A dry run holds this much of the packs that it has fetched. Other hosts get the rest from the
@@ -69,7 +70,11 @@ impl Destination {
         self.name_blockers(&mut notices)?;
         if self.write_options.removes() {
             let everything = self.removal_filter();
-            self.remove_extras(everything.as_ref().unwrap_or(&self.filter), true, &mut notices)?;
+            self.remove_extras(
+                everything.as_ref().unwrap_or(&self.filter),
+                Removal::ListOnly,
+                &mut notices,
+            )?;
         }
         let gives_away =
             self.user.uid != 0 && self.owner.uid.is_some_and(|uid| uid != self.user.uid);

@@ -25,7 +25,7 @@ pub(super) fn remove_all(folder: &Folder, name: &[u8]) -> io::Result<()> {
         spares: &|_, _| false,
         spares_folders: false,
         notices: None,
-        is_dry_run: false,
+        removal: Removal::Delete,
         checks_access: false,
     };
     remover.remove_with_retries(folder, name, &mut Vec::new()).map(drop)
@@ -72,13 +72,20 @@ fn extras(manifest: &Manifest, id: EntryId, folder: &Folder) -> io::Result<Vec<V
     Ok(extras.into_iter().map(|(name, _)| name).collect())
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Removal {
+    Delete,
+    /// Only report what would be deleted.
+    ListOnly,
+}
+
 struct Remover<'a> {
     /// Takes a path, and whether it is a folder's.
     spares: &'a dyn Fn(&[u8], bool) -> bool,
     spares_folders: bool,
     /// Where to report removals, and the verb to use. A folder that goes whole gets one notice.
     notices: Option<(&'a mut Notices, &'static str)>,
-    is_dry_run: bool,
+    removal: Removal,
     /// For a dry run: fail where this user would not be allowed to remove an entry.
     checks_access: bool,
 }
@@ -111,7 +118,7 @@ impl Remover<'_> {
                     return Err(io::Error::other("it is a mount point"));
                 }
                 let inner = folder.enter(name)?;
-                let mode = (!self.is_dry_run).then(|| inner.unlock()).flatten();
+                let mode = if self.removal == Removal::Delete { inner.unlock() } else { None };
                 Ok((inner.names()?, inner, mode))
             };
             let (names, inner, mode) = match open() {
@@ -139,7 +146,7 @@ impl Remover<'_> {
             }
         } else if self.checks_access && stays_closed(folder) {
             return Err(ErrorKind::PermissionDenied.into());
-        } else if !self.is_dry_run {
+        } else if self.removal == Removal::Delete {
             match if is_folder { folder.remove_folder(name) } else { folder.remove(name) } {
                 Err(error) if !is_gone(&error) => return Err(error),
                 _ => {}
@@ -206,7 +213,7 @@ impl Destination {
             spares: &|_, _| false,
             spares_folders: false,
             notices,
-            is_dry_run: true,
+            removal: Removal::ListOnly,
             checks_access: false,
         };
         for id in manifest.ids().filter(|&id| self.is(id, BLOCKED) && !self.is(id, LEFT_OUT)) {
@@ -222,7 +229,7 @@ impl Destination {
     pub(super) fn remove_extras(
         &self,
         filter: &Filter,
-        is_dry_run: bool,
+        removal: Removal,
         notices: &mut Notices,
     ) -> anyhow::Result<bool> {
         // With no filter, an extra folder goes whole, with any staging in it: an earlier job has been
@@ -237,8 +244,7 @@ impl Destination {
             spares: &spares,
             spares_folders: filter.picks_files(),
             notices: Some((notices, self.delete_verb())),
-            is_dry_run,
-            // An atomic switch succeeds even if the old folder cannot be removed afterwards.
+            removal, // An atomic switch succeeds even if the old folder cannot be removed afterwards.
             checks_access: self.write_options.rehearse && !self.write_options.atomic,
         };
         let manifest = self.manifest();
@@ -253,7 +259,7 @@ impl Destination {
                 if is_staging(&name) {
                     continue;
                 }
-                let mode = (!is_dry_run).then(|| folder.unlock()).flatten();
+                let mode = if removal == Removal::Delete { folder.unlock() } else { None };
                 let removed = remover.remove_and_report(
                     folder,
                     &name,

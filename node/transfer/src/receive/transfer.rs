@@ -11,7 +11,7 @@ use covey_base::frame;
 use covey_chunking::{FileTree, PieceIndex};
 use covey_pki::Identity;
 use covey_report::{Outcome, Status};
-use covey_swarm::{DownloaderKind, HashBook, Serve, Upload};
+use covey_swarm::{HashBook, Serve, Upload};
 use covey_types::format_duration;
 use tokio::time::{Instant, sleep_until};
 
@@ -309,10 +309,10 @@ impl Transfer {
                 self.downloaders.ban_peer(host);
                 self.uploaders.ban_peer(host);
             }
-            ReceiverInput::Source { link } => self.uploaders.accept_source(*link, false),
-            ReceiverInput::Bridge { link } => self.uploaders.accept_source(*link, true),
+            ReceiverInput::Source { link } => self.uploaders.accept_source(*link),
+            ReceiverInput::Bridge { link } => self.uploaders.accept_bridge(*link),
             ReceiverInput::Downloader { host, link } => {
-                _ = self.downloaders.add((host, DownloaderKind::Host), async { Ok(*link) })
+                _ = self.downloaders.add(DownloaderId::host(host), async { Ok(*link) })
             }
         }
     }
@@ -425,7 +425,8 @@ fn commit(store: &PieceStore, rehearse: bool) -> anyhow::Result<Outcome> {
 }
 
 fn log_downloader_end(end: Option<(DownloaderId, LinkEnd)>) {
-    if let Some(((host, _), end @ (LinkEnd::Violation(_) | LinkEnd::File(_)))) = end {
+    if let Some((DownloaderId { host, .. }, end @ (LinkEnd::Violation(_) | LinkEnd::File(_)))) = end
+    {
         tracing::warn!("stopped uploading to host {host}: {end}");
     }
 }

@@ -138,17 +138,28 @@ impl Uploaders {
         }
     }
 
-    pub(super) fn accept_source(&mut self, link: Link, is_bridge: bool) {
-        if link.node().is_some_and(|node| is_bridge && self.banned.contains(&HostId(node))) {
-            return;
-        }
-        if !is_bridge && link.peer().is_none_or(|peer| peer.key != self.source_key) {
+    /// Downloads over a link that claims to be the source's, if its key is the one that the job names.
+    pub(super) fn accept_source(&mut self, link: Link) {
+        if link.peer().is_none_or(|peer| peer.key != self.source_key) {
             return tracing::warn!(job = %self.job, "refused a link that claimed to be the source's");
         }
+        self.is_bridged = false;
+        self.replace_source_link(link);
+    }
+
+    /// Downloads from a bridge, whose ticket has been checked.
+    pub(super) fn accept_bridge(&mut self, link: Link) {
+        if link.node().is_some_and(|node| self.banned.contains(&HostId(node))) {
+            return;
+        }
+        self.is_bridged = true;
+        self.replace_source_link(link);
+    }
+
+    fn replace_source_link(&mut self, link: Link) {
         if let Some(older) = self.link_to(None) {
             self.close(older);
         }
-        self.is_bridged = is_bridge;
         self.add(None, async { Ok(link) });
     }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use covey_link::Link;
 use covey_pki::Identity;
-use covey_swarm::{DownloaderKind, HashBook, Seed, Serve};
+use covey_swarm::{HashBook, Seed, Serve};
 use covey_types::HostId;
 use covey_wire::{FromEndpoint, PayloadHello, ToEndpoint};
 use tokio::sync::mpsc;
@@ -17,7 +17,7 @@ use crate::Source;
 use crate::link_end::LinkEnd;
 use crate::piece_cache::PieceCache;
 use crate::rate_limit::RateLimit;
-use crate::upload::{Downloaders, loss};
+use crate::upload::{DownloaderId, Downloaders, loss};
 
 /// How far hashing may run ahead of sending. Within this, a piece is still in the page cache or in
 /// the piece cache.
@@ -133,7 +133,7 @@ impl Seeder {
             Downloader::Ordered(ToEndpoint::Forget { host }) => self.downloaders.ban_peer(host),
             Downloader::Ordered(_) => {}
             Downloader::Accepted(link) => {
-                _ = self.downloaders.add((HostId(0), DownloaderKind::Host), async { Ok(*link) })
+                _ = self.downloaders.add(DownloaderId::host(HostId(0)), async { Ok(*link) })
             }
         }
         Ok(())

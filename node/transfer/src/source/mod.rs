@@ -62,7 +62,7 @@ impl Source {
             "--delete needs a folder, and {shown} is a file"
         );
         ensure!(
-            !write_options.removes() || manifest.is_one_file() || has_contents(manifest, false),
+            !write_options.removes() || manifest.is_one_file() || has_entries(manifest),
             "{shown} is empty, and would empty the destination; refusing"
         );
         Ok(source)
@@ -108,8 +108,7 @@ impl Source {
             let listed = walk.file(name, &file, stat)?;
             (Root::File(file), listed)
         };
-        let taken =
-            if kind.is_dir() { has_contents(&manifest, true) } else { filter.takes(name, false) };
+        let taken = if kind.is_dir() { has_files(&manifest) } else { filter.takes(name, false) };
         let by_path = rules.matches.iter().any(|rule| rule.contains('/'));
         let hint =
             if by_path { "; a --match with a / must match the whole relative path" } else { "" };
@@ -197,11 +196,16 @@ impl PieceSource for Source {
     }
 }
 
-/// Whether anything below the root is sent or could not be read; with `files`, other than folders.
-fn has_contents(manifest: &Manifest, files: bool) -> bool {
-    manifest.ids().skip(1).any(|id| match manifest.entry(id).kind {
-        Kind::Skipped(why) => why == covey_chunking::Skip::Unreadable,
-        Kind::Folder { .. } => !files,
-        _ => true,
-    })
+fn has_entries(manifest: &Manifest) -> bool {
+    contents(manifest).next().is_some()
+}
+
+fn has_files(manifest: &Manifest) -> bool {
+    contents(manifest).any(|kind| !matches!(kind, Kind::Folder { .. }))
+}
+
+/// The kinds of the entries below the root that are sent, or that could not be read.
+fn contents(manifest: &Manifest) -> impl Iterator<Item = Kind> {
+    let kinds = manifest.ids().skip(1).map(|id| manifest.entry(id).kind);
+    kinds.filter(|kind| !matches!(kind, Kind::Skipped(covey_chunking::Skip::Special)))
 }
