@@ -73,7 +73,7 @@ fn no_acknowledged_job_is_lost_in_a_hundred_kills_and_partitions() {
             scope.spawn(move || {
                 let mut ids = String::new();
                 while !is_over.load(Relaxed) {
-                    // It prints the id only once a master has acknowledged the job.
+                    // The client prints the id only once a master has acknowledged the job.
                     ids += str::from_utf8(&client.output().unwrap().stdout).unwrap();
                     std::thread::sleep(Duration::from_millis(100));
                 }

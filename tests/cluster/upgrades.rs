@@ -32,7 +32,8 @@ fn write_stand_in(fleet: &Fleet, name: &str, version: &str, statement: &str) {
     assert!(built.unwrap().success());
 }
 
-/// Those of the job that restarts, which follow the summary of the one that sends.
+/// The events of the job that restarts the agents, which follow the summary of the job that sends
+/// the program.
 fn restarts(mut ended: Ended) -> Ended {
     let from = ended.stdout.rfind(r#"{"event":"job""#).unwrap();
     ended.stdout.drain(..from);

@@ -10,7 +10,8 @@ use std::process::Command;
 
 use crate::support::*;
 
-/// It starts sshd and the journal, and none of this machine's own services. The kernel's settings are out of its reach.
+/// A boot script that starts systemd with sshd and the journal, and none of this machine's own
+/// services. The kernel's settings are out of its reach.
 const SYSTEMD: &str = r#"
     rm -rf /etc/systemd/system/* /lib/systemd/system/*.wants /lib/systemd/system-generators /usr/sbin/policy-rc.d
     : >/etc/fstab; : >/etc/machine-id
@@ -30,7 +31,7 @@ struct Site {
     _groups: Cgroups,
 }
 
-/// Those whose names start so are removed at the end.
+/// Removes, when it is dropped, the cgroups whose names start with this text.
 struct Cgroups(String);
 
 impl Drop for Cgroups {
@@ -168,7 +169,8 @@ fn check_limits_in_virtual_machine(kernel_argument: &str) {
     assert_says(&String::from_utf8_lossy(&said), "\nall checks passed");
 }
 
-/// It is built without optimisation, and with this machine's copy of RocksDB.
+/// The program is built without optimisation or debug information, and with this machine's copy of
+/// RocksDB.
 #[test]
 fn cargo_installs_from_git_a_covey_whose_demo_runs_anywhere() {
     let script = r#"

@@ -37,7 +37,7 @@ const STUBS: &str = "
     int yp_match() { return 1; }
     int yp_get_default_domain() { return 1; }
 ";
-/// Its arguments are CentOS 7's files, the fleet's folder, and what to run.
+/// A script whose arguments are CentOS 7's files, the fleet's folder, and what to run.
 const CENTOS: &str = r#"
     set -e
     root=$1/root; mkdir -p "$root"; cd "$root"

@@ -6,7 +6,7 @@ use std::fs;
 use crate::support::*;
 use crate::wine::Wine;
 
-/// It reads its line as every program from Microsoft's compiler does.
+/// A program that reads its command line as every program from Microsoft's compiler does.
 const ECHO: &str = r#"
     #include <windows.h>
     #include <stdio.h>

@@ -22,7 +22,7 @@ pub(crate) struct Wine {
 }
 
 impl Wine {
-    /// Its `C:` has `covey.exe`. `None` if the test must be skipped.
+    /// Starts a machine whose `C:` has `covey.exe`. `None` if the test must be skipped.
     pub(crate) fn start(arch: &'static str) -> Option<Self> {
         let (program, _) = (built(&format!("covey-windows-{arch}.exe"))?, tool("wine")?);
         let wine = Self { arch, prefix: tempfile::tempdir().unwrap() };
@@ -65,7 +65,7 @@ impl Wine {
     fn words(&self, words: &[&str]) -> Vec<OsString> {
         let prefix = self.prefix.path().display();
         let places = [format!("WINEPREFIX={prefix}"), format!("HOME={prefix}")];
-        // It would offer to fetch .NET and a browser.
+        // Wine would otherwise offer to fetch .NET and a browser.
         let usual = [
             "WINEDEBUG=-all",
             "WINEDLLOVERRIDES=mscoree,mshtml,winemenubuilder.exe=",

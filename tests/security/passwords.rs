@@ -206,7 +206,8 @@ fn send_empty_password(fleet: &Fleet) -> String {
     fleet.run(&["job", "watch", "--json", &id.to_string()]).exits(1).error_of("h1")
 }
 
-/// It serves `ldaps` on port 7636, and StartTLS on 7389. Like many, it lets an empty password bind.
+/// Starts a directory that serves `ldaps` on port 7636, and StartTLS on 7389. Like many, it lets an
+/// empty password bind.
 fn start_directory(fleet: &Fleet) -> Option<Process> {
     needs("Debian's slapd", Path::new("/usr/sbin/slapd").exists()).then_some(())?;
     let ip = fleet.address(200, 0).ip();

@@ -19,7 +19,7 @@ impl Fleet {
 }
 
 impl Process {
-    /// Of a `curl` that was given `-w %{http_code}`.
+    /// Waits for a `curl` that was given `-w %{http_code}`.
     #[track_caller]
     pub(crate) fn status_and_body(self) -> (u16, String) {
         let output = self.wait().exits(0).stdout;
@@ -29,7 +29,7 @@ impl Process {
 }
 
 impl Api<'_> {
-    /// Its output ends with the status.
+    /// Starts `curl`, whose output ends with the HTTP status.
     pub(crate) fn start(&self, path: &str, flags: &[&str]) -> Process {
         let mut curl = Command::new("curl");
         curl.current_dir(self.fleet.path("")).args(["-sSN", "--noproxy", "*", "--path-as-is"]);

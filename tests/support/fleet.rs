@@ -33,7 +33,7 @@ impl Fleet {
         Self::start_with(hosts, &[])
     }
 
-    /// Nothing runs in it yet.
+    /// A fleet in which nothing runs yet.
     pub(crate) fn empty(master_flags: &'static [&'static str]) -> Self {
         let mut networks = (256..u16::MAX).map(u16::to_be_bytes);
         let claim = networks.find_map(|[a, b]| {
@@ -63,7 +63,7 @@ impl Fleet {
         fleet
     }
 
-    /// It does not wait for the host to be online.
+    /// Starts a new agent, without waiting for its host to be online.
     pub(crate) fn add_agent(&mut self, host: u8, program: Vec<OsString>, token: &str) {
         self.programs.insert(host, program);
         self.gates.insert(host, Gate::new(self.address(host, 7443), self.address(host, 7442)));
@@ -132,7 +132,7 @@ impl Fleet {
         self.agents.insert(host, Process::spawn(&mut self.agent(host)));
     }
 
-    /// `kill -9`, and a start with these flags.
+    /// Kills an agent with SIGKILL, and starts it again with these flags.
     pub(crate) fn restart_agent(&mut self, host: u8, flags: &[&str]) {
         self.replace_agent(host, self.agent(host).args(flags));
     }
@@ -144,7 +144,7 @@ impl Fleet {
         self.agents.insert(host, agent);
     }
 
-    /// The same, under a program that runs the agent in its own place.
+    /// Restarts an agent under a program that runs the agent in its own place.
     pub(crate) fn restart_agent_under(&mut self, host: u8, mut wrapper: Command) {
         let agent = self.agent(host);
         wrapper.arg(agent.get_program()).args(agent.get_args()).env_clear();
@@ -152,7 +152,7 @@ impl Fleet {
         self.replace_agent(host, &mut wrapper);
     }
 
-    /// The same, where it may not get through to the master.
+    /// Restarts an agent, without waiting for it to reach the master.
     pub(crate) fn restart_agent_alone(&mut self, host: u8) {
         self.stop_agent(host);
         self.start_agent(host);
@@ -168,7 +168,7 @@ impl Fleet {
         agent.wait().exits(0);
     }
 
-    /// Those of the daemons that are running.
+    /// The logs of the daemons that are running.
     pub(crate) fn logs(&self) -> String {
         self.masters.values().chain(self.agents.values()).map(Process::stderr).collect()
     }

@@ -30,7 +30,7 @@ impl Fleet {
         super::write_program(&self.workdir(host).join(name), &format!("#!/bin/sh\n{text}\n"));
     }
 
-    /// The same agent, under a root of its own in which these folders are those of `rootN`.
+    /// Restarts an agent under a root of its own, in which these folders are those of `rootN`.
     pub(crate) fn with_own_folders(
         &self,
         host: u8,

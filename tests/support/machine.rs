@@ -7,7 +7,8 @@ use std::process::{Command, Stdio};
 
 use super::{Ended, Network, Process, clean_command, needs, wait_for};
 
-/// Its arguments are an empty folder, the one to show at `/mnt`, the host name, and what to run.
+/// A script whose arguments are an empty folder, the one to show at `/mnt`, the host name, and what
+/// to run.
 const BOOT: &str = r#"
     set -e
     mount -t tmpfs tmpfs "$0"; cd "$0"; mkdir upper work root
@@ -35,7 +36,7 @@ impl Machine {
         Self::start(network.enter(name), network.folder.path(), name, boot)
     }
 
-    /// It has a network of its own, with nothing but loopback.
+    /// Starts a machine with a network of its own, which has nothing but loopback.
     pub(crate) fn alone(folder: &Path, name: &str, boot: &str) -> Option<Self> {
         let boot = format!("ip link set lo up; {boot}");
         Self::start(clean_command(&["/usr/bin/unshare", "--net"]), folder, name, &boot)

@@ -7,7 +7,7 @@ use super::fleet::MASTER;
 use super::{Fleet, Process, covey, wait_for};
 
 impl Fleet {
-    /// With three masters that vote.
+    /// Starts a fleet with three masters that vote.
     pub(crate) fn start_cluster(hosts: u8) -> Self {
         let mut fleet = Self::start(hosts);
         [2, 3].into_iter().for_each(|number| fleet.add_master(number, &[]));
@@ -31,7 +31,7 @@ impl Fleet {
         master
     }
 
-    /// It takes the place of one that is running, as after `kill -9`.
+    /// Starts a master, first killing it if it is running.
     pub(crate) fn start_nth_master(&mut self, number: u8, flags: &[&str]) -> &Process {
         self.masters.remove(&number);
         let master = Process::spawn(self.nth_master(number).args(flags));
@@ -43,7 +43,7 @@ impl Fleet {
         self.masters.remove(&number).unwrap()
     }
 
-    /// It joins at the first master that is running.
+    /// Adds a master, which joins at the first master that is running.
     pub(crate) fn add_master(&mut self, number: u8, flags: &[&str]) {
         let join = self.master_address(*self.masters.keys().next().unwrap(), 7440);
         let token = self.token(&["--role", "master"]);

@@ -78,7 +78,7 @@ impl Network {
         self.daemons.insert(name.into(), agent);
     }
 
-    /// Its data folder has its machine's name.
+    /// The data folder is named after the machine.
     pub(crate) fn start_master(&mut self, name: &str, flags: &[&str]) {
         self.daemons.remove(name);
         let own = ["master", "--data", name, "--name", name];
@@ -125,7 +125,7 @@ impl Network {
         command
     }
 
-    /// It runs the words that are added to it.
+    /// A command that runs, on this machine of the network, the words that are added to it.
     pub(crate) fn enter(&self, machine: &str) -> Command {
         let mut command = Command::new("/usr/bin/nsenter");
         command.arg(format!("--net=/run/netns/{}-{machine}", self.prefix));

@@ -16,7 +16,7 @@ pub(crate) fn covey(args: &[&str]) -> Command {
     clean_command(&[&[env!("CARGO_BIN_EXE_covey")], args].concat())
 }
 
-/// With nothing from this environment that could steer it.
+/// A command that inherits no variable from this environment.
 pub(crate) fn clean_command(words: &[impl AsRef<OsStr>]) -> Command {
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]).env_clear().env("XDG_CONFIG_HOME", "/nonexistent");
@@ -24,7 +24,7 @@ pub(crate) fn clean_command(words: &[impl AsRef<OsStr>]) -> Command {
     command
 }
 
-/// Dropping it kills it.
+/// A child process, which is killed when this is dropped.
 pub(crate) struct Process {
     child: Child,
     stdout: NamedTempFile,
@@ -100,7 +100,7 @@ impl Ended {
         self
     }
 
-    /// It started nothing, and named this cause.
+    /// Asserts that the command started nothing, and named this cause.
     #[track_caller]
     pub(crate) fn refuses(self, cause: &str) {
         let ended = self.exits(2);

@@ -23,7 +23,7 @@ fn start_held(fleet: &Fleet, args: &[&str]) -> Process {
     transfer
 }
 
-/// The same for a push, which then stays where it is while others pass the gate.
+/// Starts a push and holds it part way, where it stays while others pass the gate.
 fn start_suspended(fleet: &Fleet, args: &[&str]) -> Process {
     let push = start_held(fleet, &[&["push"], args].concat());
     push.signal(Signal::STOP);

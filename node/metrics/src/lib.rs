@@ -1,4 +1,7 @@
 //! Prometheus's text format, and a port that serves it.
+//!
+//! The `prometheus-client` crate writes OpenMetrics, which has another media type, and other names for
+//! counters in its `HELP` and `TYPE` lines.
 
 use std::convert::Infallible;
 use std::fmt::{Display, Write};
@@ -106,7 +109,7 @@ where
     let pre_auth = PreAuthLimiter::new(MAX_SCRAPES);
     loop {
         let (socket, from) = listener.accept().await;
-        let (Some(seat), gather) = (pre_auth.enter(from.ip()), gather.clone()) else { continue };
+        let (Some(slot), gather) = (pre_auth.enter(from.ip()), gather.clone()) else { continue };
         let service = service_fn(move |request: Request<_>| {
             let gathering = (request.uri().path() == "/metrics").then(&gather);
             async move { Ok::<_, Infallible>(answer(gathering).await) }
@@ -114,7 +117,7 @@ where
         tokio::spawn(async move {
             let scrape =
                 Builder::new().keep_alive(false).serve_connection(TokioIo::new(socket), service);
-            _ = tokio::time::timeout(SCRAPE_TIMEOUT, seat.hold(async { Ok(scrape.await) })).await;
+            _ = tokio::time::timeout(SCRAPE_TIMEOUT, slot.hold(async { Ok(scrape.await) })).await;
         });
     }
 }
@@ -131,4 +134,19 @@ async fn answer(gathering: Option<impl Future<Output = Option<Metrics>>>) -> Res
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(MEDIA_TYPE));
     response
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_label_cannot_end_its_quotes_or_its_line() {
+        let mut metrics = Metrics::default();
+        metrics.counter("runs_total", "Runs.").add(&[("zone", "a\"\\\n"), ("kind", "b")], 2);
+        let text = metrics.into_text();
+        let sample = r#"runs_total{zone="a\"\\\n",kind="b"} 2"#;
+        let expected = ["# HELP runs_total Runs.", "# TYPE runs_total counter", sample];
+        assert_eq!(Vec::from_iter(text.lines()), expected);
+    }
 }
