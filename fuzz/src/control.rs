@@ -67,7 +67,7 @@ pub fn control_up(bytes: &[u8]) -> bool {
                         Some(Up::Result { outcome, .. }) => {
                             assert!(
                                 !outcome
-                                    .made_plain()
+                                    .sanitized()
                                     .error
                                     .unwrap_or_default()
                                     .contains(char::is_control)
@@ -164,7 +164,7 @@ pub fn job(bytes: &[u8]) -> bool {
         decode::<BridgeTicket>(bytes).is_some(),
         decode::<RouteTicket>(bytes).is_some(),
         decode::<RelayAuthorization>(bytes).is_some(),
-        decode::<JobSecrets>(bytes).is_some_and(|it| it.check().is_ok() && it.outline().is_some()),
+        decode::<JobSecrets>(bytes).is_some_and(|it| it.check().is_ok() && it.summary().is_some()),
         match spec {
             Some(Operation::Exec(exec)) => {
                 exec.check().is_ok() && Policy::default().check_command(&exec, b"").is_ok()

@@ -1,9 +1,11 @@
 //! Flows and schedules' times.
 
-use covey_flow::{CronSchedule, Flow, FlowContext, HostOutcome, Run, Start, Started, Stop};
+use covey_flow::{
+    CronSchedule, Flow, FlowContext, HostOutcome, Run, StartResult, StepStart, StopLevel,
+};
 use covey_report::Status;
-use covey_spec::{JobKind, JobRequest};
-use covey_types::{HostId, JobId};
+use covey_spec::{FlowRequest, JobRequest};
+use covey_types::{HostId, JobId, Now, Timestamp};
 
 /// Two hosts, on which whatever starts is still running.
 #[derive(Default)]
@@ -16,13 +18,13 @@ impl FlowContext for Pair {
         false
     }
 
-    fn start(&mut self, _: Start) -> Started {
+    fn start(&mut self, _: StepStart) -> StartResult {
         self.1 += 1;
         self.0.push(JobId(self.1));
-        Started::Job { id: JobId(self.1), hosts: 2, note: None }
+        StartResult::Job { id: JobId(self.1), hosts: 2, note: None }
     }
 
-    fn choose(&mut self, _: Start) -> Result<Vec<(HostId, String)>, String> {
+    fn select_hosts(&mut self, _: StepStart) -> Result<Vec<(HostId, String)>, String> {
         Ok(vec![(HostId(1), "a".into()), (HostId(2), "b".into())])
     }
 
@@ -33,30 +35,28 @@ impl FlowContext for Pair {
 pub fn flow(bytes: &[u8]) -> bool {
     let text = String::from_utf8_lossy(bytes);
     if let Ok(table) = CronSchedule::new(&text, jiff::tz::TimeZone::UTC) {
-        assert!(table.after(1 << 40).is_none_or(|next| next > 1 << 40));
+        let time = Timestamp::from_ms(1 << 40);
+        assert!(table.after(time).is_none_or(|next| next > time));
         return true;
     }
-    let request = JobRequest {
-        kind: JobKind::Flow,
-        flow: Some(text.clone().into()),
-        ..JobRequest::default()
-    };
+    let request =
+        JobRequest::new(FlowRequest { text: Some(text.clone().into()), ..FlowRequest::default() });
     let (flow, findings) = Flow::check(&request);
     assert_eq!(findings.render("", &text).is_empty(), findings.iter().next().is_none());
     let Some(flow) = flow.filter(|it| it.missing_params().is_empty()) else { return false };
     _ = flow.needs_client();
     let again = || Flow::check(&request).0.expect("the same text has the same faults");
-    let ended = finish(Run::new(flow), bytes);
-    finish(Run::resume(again(), ended, 0), &bytes[bytes.len() / 2..]);
+    let ended = finish(Run::new(flow, Now::default()), bytes);
+    finish(Run::resume(again(), ended, Now::default()), &bytes[bytes.len() / 2..]);
     true
 }
 
 fn finish(mut run: Run, bytes: &[u8]) -> Run {
-    let (mut world, mut now) = (Pair::default(), 0);
+    let (mut world, mut now) = (Pair::default(), Now::default());
     for (turn, &byte) in bytes.iter().cycle().enumerate() {
         run.advance(now, &mut world);
         while run.poll_entry().is_some() {}
-        if run.verdict().is_some() {
+        if run.outcome().is_some() {
             break;
         }
         if let Some(job) = world.0.pop() {
@@ -65,7 +65,7 @@ fn finish(mut run: Run, bytes: &[u8]) -> Run {
                 .copied()
                 .unwrap_or(Status::Ok);
             let stdout = Ok(bytes.iter().skip(byte.into()).take(6).copied().collect());
-            let ends = run.listener(job).digest(vec![HostOutcome {
+            let ends = run.output_watcher(job).summarize(vec![HostOutcome {
                 host: HostId(1),
                 status,
                 code: Some(byte.into()),
@@ -74,15 +74,16 @@ fn finish(mut run: Run, bytes: &[u8]) -> Run {
             }]);
             run.handle_ended(now, job, ends, (status != Status::Ok).then(String::new));
         } else if run.handle_continue(now) == 0 {
-            now = run.poll_timeout().expect("a flow that has not ended waits for something");
+            let due = run.poll_timeout().expect("a flow that has not ended waits for something");
+            now = now.plus_ms(due.ms_since(now.steady));
         }
         match turn {
-            30 => run.handle_stop(Stop::Cancel, ""),
-            40 => run.handle_stop(Stop::Kill, ""),
+            30 => run.handle_stop(StopLevel::Cancel, ""),
+            40 => run.handle_stop(StopLevel::Kill, ""),
             _ => {}
         }
     }
-    assert!(run.verdict().is_some() && world.0.is_empty());
+    assert!(run.outcome().is_some() && world.0.is_empty());
     run
 }
 

@@ -3,12 +3,13 @@
 use covey_access::Policy;
 use covey_access::danger::{CommandText, RuleSet};
 use covey_api::*;
-use covey_chunking::Filter;
 use covey_hosts::{Host, Inventory, Selection};
 use covey_report::{Event, Tagged};
-use covey_spec::{PathTemplate, PathVariables, Program, Runner, clean_script};
+use covey_spec::{
+    Endpoint, JobAction, PathTemplate, PathVariables, Program, Runner, StoredRequest, clean_script,
+};
 use covey_tree::topology::Topology;
-use covey_types::{HostId, JobId};
+use covey_types::{HostId, JobId, Key, Timestamp};
 use covey_wire::{FromEndpoint, ToEndpoint};
 use serde::de::DeserializeOwned;
 
@@ -18,17 +19,7 @@ fn json<T: DeserializeOwned>(bytes: &[u8], then: impl FnOnce(T)) -> bool {
 
 pub fn api(bytes: &[u8]) -> bool {
     let taken = [
-        json(bytes, |mut it: JobRequest| {
-            _ = (
-                it.pace().settled(),
-                it.write_options(),
-                it.foreign_field(),
-                Filter::new(&it.filter),
-            );
-            _ = (it.shape.as_ref().map(|shape| shape.check()), it.take_secrets());
-            assert!(["password", "secrets"].iter().all(|field| it.to_json().get(field).is_none()));
-            select(&it.selection());
-        }),
+        json(bytes, job_request),
         json(bytes, |it: HostSearch| it.selection.iter().for_each(select)),
         json(bytes, |it: EventsRequest| _ = it.seen()),
         json(bytes, |it: GrantRequest| _ = it.right.map(|right| right.check())),
@@ -55,10 +46,26 @@ pub fn api(bytes: &[u8]) -> bool {
     taken.contains(&true)
 }
 
+fn job_request(mut request: JobRequest) {
+    _ = (request.check(), request.pace(), request.timeouts(), request.take_secrets());
+    _ = (request.describe(), request.audit_notes(&[]));
+    let endpoint = Endpoint { key: Key::new([0; 32]), host: None, user: None };
+    match &request.action {
+        JobAction::Exec(exec) => _ = exec.to_exec(None, 1),
+        JobAction::Push(push) => _ = push.to_push(endpoint),
+        JobAction::Pull(pull) => _ = pull.to_pull(endpoint),
+        JobAction::Ping(_) | JobAction::Flow(_) | JobAction::Upgrade(_) => {}
+    }
+    let json = request.to_json();
+    assert!(["password", "secrets"].iter().all(|field| json.get(field).is_none()));
+    assert_eq!(StoredRequest::from(&request).to_json(), json);
+    select(&request.selection);
+}
+
 pub(crate) fn api_seeds() -> Vec<Vec<u8>> {
     [
         r#"{"kind":"exec","hosts":"web[1-3]","where":["cpus>1"],"command":"a","batch":[1,"10%"],"pause":"5s","max_errors":"1%","password":"a","secrets":{"A":"b"}}"#,
-        r#"{"kind":"push","all":true,"pick":1,"source":"a:b","dest":"c","mode":"644","owner":"a:b","filter":{"matches":["a.*"],"exclude":["*.b"]}}"#,
+        r#"{"kind":"push","all":true,"pick":1,"source":"a:b","dest":"c","mode":"644","owner":"a:b","filter":{"match":["a.*"],"exclude":["*.b"]}}"#,
         r#"{"after":1,"seen":"web1:12:0,web2:7:3"}"#,
         r#"{"right":{"hosts":"web*","as":["a"],"can":["exec"]},"max_rate":1}"#,
         r#"{"approve_above":1,"dangerous":[{"name":"a","pattern":"(?i)b+","action":"warn"}]}"#,
@@ -82,7 +89,7 @@ pub fn texts(bytes: &[u8]) -> bool {
         ip: "::1",
         zone: "z",
         job: JobId(1),
-        created_ms: 0,
+        created: Timestamp::default(),
         utc_offset_seconds: 0,
     };
     _ = text.parse::<PathTemplate>().and_then(|path| path.expand(with));

@@ -80,7 +80,9 @@ async fn main() -> anyhow::Result<()> {
 
 /// Counts the jobs, and the results that it has read back. The master shows only durable ones.
 async fn ping_until(client: Client, set: String, until: Instant) -> anyhow::Result<(u64, u64)> {
-    let (request, mut counts) = (JobRequest { hosts: vec![set], ..JobRequest::default() }, (0, 0));
+    let mut request = JobRequest::default();
+    request.selection.hosts = vec![set];
+    let mut counts = (0, 0);
     while Instant::now() < until {
         let key = u128::from_ne_bytes(covey_base::random()).to_string();
         let id = client.submit(&request, &key).await?.id.context("the job has no id")?;

@@ -187,7 +187,7 @@ mod tests {
             ok_codes: vec![0],
             stdin: false,
             limits: Default::default(),
-            share: OutputBudget::among(1),
+            output_budget: OutputBudget::for_hosts(1),
             rules: Vec::new(),
             allow_dangerous,
         };

@@ -14,6 +14,7 @@ mod types;
 pub use access::*;
 pub use audit::*;
 pub use cluster::*;
+pub use covey_report::ProblemCode;
 pub use files::*;
 pub use jobs::*;
 pub use schedules::*;

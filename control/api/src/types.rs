@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use covey_access::Ability;
 use covey_hosts::Selection;
+use covey_report::ProblemCode;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -12,11 +13,25 @@ use serde::{Deserialize, Serialize};
 #[error("{detail}")]
 pub struct Problem {
     pub status: u16,
+    /// The kind of problem, for programs to branch on. It never changes its meaning.
+    #[serde(default)]
+    #[schemars(!default)]
+    pub code: ProblemCode,
     pub title: String,
     pub detail: String,
     /// With the status 202: the id under which the change waits for approval.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pending: Option<covey_types::JobId>,
+}
+
+impl Problem {
+    /// A problem with the HTTP status and the title that go with its code.
+    pub fn new(code: ProblemCode, detail: impl Into<String>) -> Self {
+        let status = code.status();
+        let title = http::StatusCode::from_u16(status).ok().and_then(|it| it.canonical_reason());
+        let title = title.unwrap_or_default().into();
+        Self { status, code, title, detail: detail.into(), pending: None }
+    }
 }
 
 /// One page of a list. `next`, if present, is the `after` that gives the following page.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::Args;
 use covey_chunking::FilterRules;
 use covey_hosts::Selection;
-use covey_spec::{JobKind, JobRequest, ScriptName};
+use covey_spec::{ExecRequest, JobOptions, PullRequest, PushRequest, ScriptName};
 
 use crate::{ExecFlags, JobFlags, PushFlags, SelectionFlags, ShowFlags, TransferFlags};
 
@@ -61,16 +61,19 @@ pub struct PullArgs {
     pub job: JobFlags,
 }
 
+/// `--cpus` is infinite or NaN, which JSON has no way to carry.
+#[derive(Debug, thiserror::Error)]
+#[error("--cpus must be a number")]
+pub struct CpusNotFinite;
+
 impl ExecArgs {
-    /// A script has no id yet.
-    pub fn request(&self) -> Result<JobRequest, String> {
+    /// The request, in which a script has no id yet.
+    pub fn request(&self) -> Result<ExecRequest, CpusNotFinite> {
         let exec = self.exec.clone();
-        // JSON has no way to carry these.
         if exec.cpus.is_some_and(|cpus| !cpus.is_finite()) {
-            return Err("--cpus must be a number".into());
+            return Err(CpusNotFinite);
         }
-        let mut request = JobRequest {
-            kind: JobKind::Exec,
+        let mut request = ExecRequest {
             cwd: exec.cwd,
             env: exec.env.into_iter().collect(),
             ok_codes: Some(exec.ok_codes).filter(|codes| !codes.is_empty()),
@@ -78,7 +81,7 @@ impl ExecArgs {
             memory_bytes: exec.memory,
             priority: exec.priority,
             allow_dangerous: exec.allow_dangerous,
-            ..JobRequest::default()
+            ..ExecRequest::default()
         };
         match exec.script {
             Some(path) => {
@@ -93,40 +96,44 @@ impl ExecArgs {
 }
 
 impl PushArgs {
-    pub fn request(&self) -> JobRequest {
+    pub fn request(&self) -> PushRequest {
         let PushFlags { delete, atomic, owner, mode, basis, source_user } = self.push.clone();
-        JobRequest {
+        PushRequest {
+            source: Some(self.source.to_string_lossy().into()),
+            dest: Some(self.dest.clone()),
+            filter: self.transfer.filter(),
+            bytes_per_second: self.transfer.limit_rate,
             delete,
             atomic,
             owner,
             mode: mode.map(|mode| format!("{mode:03o}")),
             basis,
             source_user,
-            ..self.transfer.request(JobKind::Push, &self.source.to_string_lossy(), &self.dest)
+            ..PushRequest::default()
         }
     }
 }
 
 impl PullArgs {
-    pub fn request(&self) -> JobRequest {
-        self.transfer.request(JobKind::Pull, &self.source, &self.dest)
-    }
-}
-
-impl TransferFlags {
-    fn request(&self, kind: JobKind, source: &str, dest: &str) -> JobRequest {
-        JobRequest {
-            kind,
-            source: Some(source.into()),
-            dest: Some(dest.into()),
-            filter: FilterRules { matches: self.matches.clone(), exclude: self.exclude.clone() },
-            bytes_per_second: self.limit_rate,
-            ..JobRequest::default()
+    pub fn request(&self) -> PullRequest {
+        PullRequest {
+            source: Some(self.source.clone()),
+            dest: Some(self.dest.clone()),
+            on_master: false,
+            filter: self.transfer.filter(),
+            bytes_per_second: self.transfer.limit_rate,
         }
     }
 }
 
+impl TransferFlags {
+    fn filter(&self) -> FilterRules {
+        FilterRules { matches: self.matches.clone(), exclude: self.exclude.clone() }
+    }
+}
+
 impl SelectionFlags {
+    /// The selection, without the hosts that `--hostfile` lists.
     pub fn without_files(&self) -> Selection {
         let Self { sets: mut hosts, all, groups, filters, exclude, pick, .. } = self.clone();
         let names = groups.iter().flat_map(|group| group.split(','));
@@ -136,25 +143,25 @@ impl SelectionFlags {
 }
 
 impl JobFlags {
-    /// Overrides the request's settings with each flag that was given.
-    pub fn apply_to(&self, request: JobRequest) -> JobRequest {
+    /// The options, with each flag that was given in place of its default.
+    pub fn options_over(&self, defaults: JobOptions) -> JobOptions {
         let seconds = |time: Option<Duration>| time.map(|time| time.as_secs_f64());
-        JobRequest {
-            skip_offline: self.skip_offline || request.skip_offline,
-            run_as: self.run_as.clone().or(request.run_as),
-            wait_seconds: seconds(self.wait).or(request.wait_seconds),
-            lost_after_seconds: seconds(self.lost_after).or(request.lost_after_seconds),
-            limit_seconds: seconds(self.limit).or(request.limit_seconds),
-            fanout: self.fanout.or(request.fanout),
-            batch: if self.batch.is_empty() { request.batch } else { self.batch.clone() },
-            pause: self.pause.or(request.pause),
-            max_errors: self.max_errors.or(request.max_errors),
-            ..request
+        JobOptions {
+            skip_offline: self.skip_offline || defaults.skip_offline,
+            run_as: self.run_as.clone().or(defaults.run_as),
+            wait_seconds: seconds(self.wait).or(defaults.wait_seconds),
+            lost_after_seconds: seconds(self.lost_after).or(defaults.lost_after_seconds),
+            limit_seconds: seconds(self.limit).or(defaults.limit_seconds),
+            fanout: self.fanout.or(defaults.fanout),
+            batch: if self.batch.is_empty() { defaults.batch } else { self.batch.clone() },
+            pause: self.pause.or(defaults.pause),
+            max_errors: self.max_errors.or(defaults.max_errors),
+            utc_offset_seconds: defaults.utc_offset_seconds,
         }
     }
 }
 
-/// For the words of a command that goes to a shell.
+/// A warning if the host's shell would split one of a command's words again.
 pub fn warn_of_quotes(words: &[String]) -> Option<String> {
     loses_quotes(words).map(|word| {
         format!(

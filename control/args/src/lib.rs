@@ -3,7 +3,7 @@
 mod command;
 mod flags;
 
-pub use command::{ExecArgs, PingArgs, PullArgs, PushArgs, warn_of_quotes};
+pub use command::{CpusNotFinite, ExecArgs, PingArgs, PullArgs, PushArgs, warn_of_quotes};
 pub use flags::{
     ExecFlags, JobFlags, OutputFlags, PushFlags, SelectionFlags, ShowFlags, TransferFlags,
     parse_pair,

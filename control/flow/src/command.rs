@@ -4,17 +4,16 @@ use std::path::PathBuf;
 
 use clap::FromArgMatches;
 use clap::error::{ContextKind, ErrorKind};
-use covey_args::{
-    ExecArgs, JobFlags, OutputFlags, PingArgs, PullArgs, PushArgs, SelectionFlags, ShowFlags,
-};
+use covey_args::{ExecArgs, JobFlags, OutputFlags, PingArgs, PullArgs, PushArgs, SelectionFlags};
 use covey_chunking::{Filter, FilterRules};
 use covey_hosts::{HostSet, Selection};
-use covey_spec::{JobKind, JobRequest, PathTemplate, SecretsSummary, split_host};
+use covey_spec::{JobKind, JobOptions, JobRequest, PathTemplate, SecretsSummary, split_host};
 
 use crate::condition::last_line;
 use crate::fill::{self, Lookup};
 use crate::finding::{Diagnostic, Fault, fault};
 use crate::options::{Command, EachArgs, Given};
+use crate::tree::Flow;
 use crate::words::Word;
 
 pub(crate) const SETS: [&str; 3] = ["sets", "groups", "exclude"];
@@ -26,7 +25,7 @@ pub(crate) const LATE: [&str; 9] =
 #[derive(Default)]
 pub struct StepRequest {
     pub request: JobRequest,
-    pub local: ClientNeeds,
+    pub client: ClientNeeds,
 }
 
 /// What a step needs of the client.
@@ -39,25 +38,44 @@ pub struct ClientNeeds {
     pub output: OutputFlags,
 }
 
-impl StepRequest {
-    /// The client's own end of a transfer.
-    pub fn local_path(&self) -> Option<&str> {
-        let end = match self.request.kind {
-            JobKind::Push => &self.request.source,
-            JobKind::Pull => &self.request.dest,
-            _ => &None,
-        };
-        end.as_deref().filter(|path| split_host(path).0.is_none())
-    }
+/// A step's words as clap has read them.
+struct ParsedArgs {
+    request: JobRequest,
+    selection: SelectionFlags,
+    client: ClientNeeds,
 }
 
 impl Command {
-    /// `flow` is the flow's own request, which has the defaults and the files.
-    pub(crate) fn order(
+    /// Makes the step's request. The flow's own request has the defaults and the files.
+    pub(crate) fn to_request(
         &self,
-        flow: &JobRequest,
+        flow: &Flow,
         lookup: Lookup,
     ) -> Result<StepRequest, Diagnostic> {
+        let ParsedArgs { mut request, selection, client } = self.parse_args(lookup)?;
+        let defaults = match self.kind {
+            Some(_) => flow.request.options.clone(),
+            // An `each` has a pace of its own, and starts no job.
+            None => JobOptions {
+                skip_offline: flow.request.options.skip_offline,
+                ..JobOptions::default()
+            },
+        };
+        request.options = client.flags.options_over(defaults);
+        request.selection = self.selection(&selection, flow)?;
+        request.sealed = self.sealed(&client.flags, flow)?;
+        if let Some(script) = request.as_exec_mut().and_then(|exec| exec.script.as_mut())
+            && let Some(path) = &client.script
+            && let Some(id) = flow.source().scripts.get(&*path.to_string_lossy())
+        {
+            script.id.clone_from(id);
+        }
+        self.check_request(&request)?;
+        Ok(StepRequest { request, client })
+    }
+
+    /// The words of the command line that the step stands for, with their values filled in.
+    fn fill_words(&self, lookup: Lookup) -> Result<Vec<String>, Diagnostic> {
         let mut words = Vec::new();
         for given in &self.options {
             let value =
@@ -68,55 +86,45 @@ impl Command {
         for (at, word) in self.operands.iter().enumerate() {
             words.push(self.fill_operand(at, word, lookup)?);
         }
-        let matches = self
-            .definition()
-            .clone()
-            .try_get_matches_from(words)
-            .map_err(|error| self.explain(&error))?;
-        let (mut local, mut show) = (ClientNeeds::default(), ShowFlags::default());
+        Ok(words)
+    }
+
+    fn parse_args(&self, lookup: Lookup) -> Result<ParsedArgs, Diagnostic> {
         let explain = |error| self.explain(&error);
-        let (request, selection);
-        (request, selection, local.flags) = match self.kind {
+        let words = self.fill_words(lookup)?;
+        let matches = self.definition().clone().try_get_matches_from(words).map_err(explain)?;
+        let mut client = ClientNeeds::default();
+        let (request, selection, flags) = match self.kind {
             Some(JobKind::Exec) => {
                 let args = ExecArgs::from_arg_matches(&matches).map_err(explain)?;
-                (local.script, show) = (args.exec.script.clone(), args.show.clone());
-                (args.request().map_err(|error| self.refuse(error))?, args.selection, args.job)
+                let exec = args.request().map_err(|error| self.refuse(error))?;
+                client.script = args.exec.script;
+                client.output = args.show.output;
+                (JobRequest::new(exec), args.selection, args.job)
             }
             Some(JobKind::Push) => {
                 let args = PushArgs::from_arg_matches(&matches).map_err(explain)?;
-                (args.request(), args.selection, args.job)
+                (JobRequest::new(args.request()), args.selection, args.job)
             }
             Some(JobKind::Pull) => {
                 let args = PullArgs::from_arg_matches(&matches).map_err(explain)?;
-                (args.request(), args.selection, args.job)
+                (JobRequest::new(args.request()), args.selection, args.job)
             }
-            Some(JobKind::Ping | JobKind::Flow | JobKind::Upgrade) => {
+            // The parser makes a step of no other kind than these and a ping.
+            Some(_) => {
                 let args = PingArgs::from_arg_matches(&matches).map_err(explain)?;
                 (JobRequest::default(), args.selection, args.job)
             }
             None => {
                 let EachArgs { selection, fanout, max_errors, skip_offline } =
                     EachArgs::from_arg_matches(&matches).map_err(explain)?;
-                (
-                    JobRequest::default(),
-                    selection,
-                    JobFlags { fanout, max_errors, skip_offline, ..JobFlags::default() },
-                )
+                let flags = JobFlags { fanout, max_errors, skip_offline, ..JobFlags::default() };
+                (JobRequest::default(), selection, flags)
             }
         };
-        (local.output, local.hostfiles) = (show.output, selection.hostfile.clone());
-        let request = if self.kind.is_some() {
-            with_defaults(request, flow)
-        } else {
-            JobRequest { skip_offline: flow.skip_offline, ..request }
-        };
-        let mut request =
-            local.flags.apply_to(request).with_selection(self.selection(&selection, flow)?);
-        if let Some((script, path)) = request.script.as_mut().zip(local.script.as_ref()) {
-            script.id = flow.scripts.get(&*path.to_string_lossy()).cloned().unwrap_or_default();
-        }
-        request.sealed = self.sealed(&local.flags, flow)?;
-        self.check(StepRequest { request, local })
+        client.flags = flags;
+        client.hostfiles.clone_from(&selection.hostfile);
+        Ok(ParsedArgs { request, selection, client })
     }
 
     /// Which operand is the one end of a transfer that is not among its targets.
@@ -147,15 +155,13 @@ impl Command {
         Err(wrong.at(word.at))
     }
 
-    fn selection(
-        &self,
-        flags: &SelectionFlags,
-        flow: &JobRequest,
-    ) -> Result<Selection, Diagnostic> {
+    fn selection(&self, flags: &SelectionFlags, flow: &Flow) -> Result<Selection, Diagnostic> {
         let mut selection = flags.without_files();
         let has_sets = !selection.hosts.is_empty() || !flags.hostfile.is_empty();
-        let listed =
-            flags.hostfile.iter().filter_map(|path| flow.hostfiles.get(&*path.to_string_lossy()));
+        let listed = flags
+            .hostfile
+            .iter()
+            .filter_map(|path| flow.source().hostfiles.get(&*path.to_string_lossy()));
         selection.hosts.extend(listed.flatten().cloned());
         let wrong = match (selection.all, has_sets) {
             (true, true) => fault("-a chooses all hosts", "it cannot go with -w, -g or --hostfile"),
@@ -169,12 +175,8 @@ impl Command {
         Err(wrong.at(self.at))
     }
 
-    fn sealed(
-        &self,
-        flags: &JobFlags,
-        flow: &JobRequest,
-    ) -> Result<Option<SecretsSummary>, Diagnostic> {
-        let mut sealed = flow.sealed.clone().unwrap_or_default();
+    fn sealed(&self, flags: &JobFlags, flow: &Flow) -> Result<Option<SecretsSummary>, Diagnostic> {
+        let mut sealed = flow.request.sealed.clone().unwrap_or_default();
         sealed.secrets.retain(|_| self.kind == Some(JobKind::Exec));
         sealed.password &= !matches!(self.kind, None | Some(JobKind::Ping));
         sealed.password |= flags.ask_password || flags.password_file.is_some();
@@ -192,27 +194,31 @@ impl Command {
         Ok(Some(sealed).filter(|it| *it != SecretsSummary::default()))
     }
 
-    /// What the words are wrong in together.
-    fn check(&self, order: StepRequest) -> Result<StepRequest, Diagnostic> {
-        let request = &order.request;
-        let is_empty = request.command.as_ref().is_some_and(|it| it.trim().is_empty());
-        let checked = match request.foreign_field().filter(|&field| field != "hosts") {
-            Some(field) => Err(format!("`{}` takes no {field}", self.verb())),
-            None if is_empty => Err("the command is empty".into()),
-            None if request.source_user.is_some() && order.local_path().is_some() => {
-                Err("--source-user is for a source like HOST:PATH".into())
+    /// Finds the faults that no one word has alone.
+    fn check_request(&self, request: &JobRequest) -> Result<(), Diagnostic> {
+        if let Some(field) = request.inapplicable_field() {
+            return Err(self.refuse(format!("`{}` takes no {field}", self.verb())));
+        }
+        let command = request.as_exec().and_then(|exec| exec.command.as_ref());
+        if command.is_some_and(|text| text.trim().is_empty()) {
+            return Err(self.refuse("the command is empty"));
+        }
+        request.pace().map_err(|error| self.refuse(error))?;
+        if let Some(push) = request.as_push() {
+            if push.source_user.is_some() && request.client_path().is_some() {
+                return Err(self.refuse("--source-user is for a source like HOST:PATH"));
             }
-            None => request.pace().settled().and_then(|_| request.write_options()).map(drop),
-        };
-        checked.map(|()| order).map_err(|error| self.refuse(error))
+            push.write_options().map_err(|error| self.refuse(error))?;
+        }
+        Ok(())
     }
 
-    fn refuse(&self, error: String) -> Diagnostic {
+    fn refuse(&self, error: impl ToString) -> Diagnostic {
         let hint = match self.kind {
             Some(_) => format!("see `covey {} --help`", self.verb()),
             None => "write it like `each -w SET -f 2 { … }`".into(),
         };
-        fault(error, hint).at(self.at)
+        fault(error.to_string(), hint).at(self.at)
     }
 
     fn explain(&self, error: &clap::Error) -> Diagnostic {
@@ -283,35 +289,6 @@ pub(crate) fn fill_option(id: &str, word: &Word, lookup: Lookup) -> Result<Strin
 }
 
 fn check_path(path: &str) -> Result<PathTemplate, Fault> {
-    path.parse().map_err(|error: String| {
-        fault(error, "a flow adds {each}, its parameters and {LABEL_output}")
-    })
-}
-
-fn with_defaults(request: JobRequest, flow: &JobRequest) -> JobRequest {
-    let JobRequest {
-        skip_offline,
-        wait_seconds,
-        lost_after_seconds,
-        limit_seconds,
-        fanout,
-        pause,
-        max_errors,
-        utc_offset_seconds,
-        ..
-    } = *flow;
-    let (run_as, batch) = (flow.run_as.clone(), flow.batch.clone());
-    JobRequest {
-        skip_offline,
-        run_as,
-        wait_seconds,
-        lost_after_seconds,
-        limit_seconds,
-        fanout,
-        batch,
-        pause,
-        max_errors,
-        utc_offset_seconds,
-        ..request
-    }
+    let hint = "a flow adds {each}, its parameters and {LABEL_output}";
+    path.parse::<PathTemplate>().map_err(|error| fault(error.to_string(), hint))
 }

@@ -45,7 +45,7 @@ pub struct OutputWatcher {
 
 impl OutputWatcher {
     /// Whether stdout of this size, for all hosts together, should be fetched, or else why not.
-    pub fn wants(&self, stdout_bytes: u64) -> Result<(), &'static str> {
+    pub fn should_fetch(&self, stdout_bytes: u64) -> Result<(), &'static str> {
         match stdout_bytes {
             _ if !self.keeps_text => Err(""),
             bytes if bytes <= MAX_TEXT_BYTES => Ok(()),
@@ -56,7 +56,7 @@ impl OutputWatcher {
     }
 
     /// The hosts are in the order of their names.
-    pub fn digest(&self, hosts: Vec<HostOutcome>) -> StepResults {
+    pub fn summarize(&self, hosts: Vec<HostOutcome>) -> StepResults {
         let size_bytes: usize = hosts.iter().flat_map(|it| &it.stdout).map(Vec::len).sum();
         let (mut ends, mut silent) = (StepResults::default(), BTreeMap::new());
         for HostOutcome { host, status, code, is_started, stdout } in hosts {
@@ -96,7 +96,7 @@ impl StepResults {
             is_started: status != Status::Skipped,
             stdout: Ok(Vec::new()),
         };
-        OutputWatcher::default().digest(hosts.map(end).collect())
+        OutputWatcher::default().summarize(hosts.map(end).collect())
     }
 
     /// With what another try has made of some of its hosts.

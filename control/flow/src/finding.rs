@@ -37,7 +37,9 @@ impl Fault {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+/// A fault and its place. It is displayed without the place, for a fault that shows only while the flow runs.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, thiserror::Error)]
+#[error("{message}; {hint}")]
 pub struct Diagnostic {
     #[serde(flatten)]
     at: Place,
@@ -45,13 +47,6 @@ pub struct Diagnostic {
     is_warning: bool,
     message: String,
     hint: String,
-}
-
-/// For a fault that shows only while the flow runs.
-impl From<Diagnostic> for String {
-    fn from(Diagnostic { message, hint, .. }: Diagnostic) -> Self {
-        format!("{message}; {hint}")
-    }
 }
 
 #[derive(Debug, Default)]

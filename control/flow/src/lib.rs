@@ -15,9 +15,9 @@ mod tree;
 mod words;
 
 pub use command::{ClientNeeds, StepRequest};
-pub use cron_schedule::{CronSchedule, Due};
+pub use cron_schedule::{CronSchedule, Due, InvalidCron};
 pub use ends::{HostOutcome, OutputWatcher, StepResults};
 pub use finding::{Diagnostic, Diagnostics};
-pub use outline::{Hosts, StepOutline};
-pub use run::{FlowContext, LogEntry, Run, Start, Started, Stop};
+pub use outline::{HostsKnown, StepError, StepOutline};
+pub use run::{FlowContext, LogEntry, Run, StartResult, StepStart, StopLevel, UnsetVariable};
 pub use tree::{Flow, MAX_FLOW_BYTES};

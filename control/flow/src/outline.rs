@@ -18,20 +18,29 @@ pub struct StepOutline {
     pub depth: u32,
     pub text: String,
     /// Of a job or an `each`, with stand-ins for the values that come later.
-    pub order: Option<StepRequest>,
+    pub job: Option<StepRequest>,
     pub is_each: bool,
-    pub hosts: Hosts,
+    pub hosts: HostsKnown,
     /// The other end of its transfer is a host that a later value names.
     pub has_late_end: bool,
 }
 
 /// When a step's hosts are known.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Hosts {
+pub enum HostsKnown {
     Now,
     /// They are those of the last `each`, one by one.
     OfEach,
     Later,
+}
+
+/// Why a step's request cannot be made while the flow runs.
+#[derive(Debug, thiserror::Error)]
+pub enum StepError {
+    #[error("the flow has no step {0}")]
+    NoSuchStep(String),
+    #[error(transparent)]
+    Invalid(#[from] Diagnostic),
 }
 
 impl Flow {
@@ -46,9 +55,9 @@ impl Flow {
                 line,
                 depth,
                 text: text.into(),
-                order: None,
+                job: None,
                 is_each: false,
-                hosts: Hosts::Now,
+                hosts: HostsKnown::Now,
                 has_late_end: false,
             };
             let parent = &self.steps[node.parent];
@@ -66,9 +75,9 @@ impl Flow {
             }
             let end = command.and_then(Command::end).and_then(|end| fill::split_place(&end.text).0);
             sketches.push(StepOutline {
-                order: command.and_then(|it| self.sketch_order(it).ok()),
+                job: command.and_then(|it| self.outline_request(it).ok()),
                 is_each: matches!(node.kind, Kind::Each(..)),
-                hosts: command.map_or(Hosts::Now, |it| self.hosts_of(it)),
+                hosts: command.map_or(HostsKnown::Now, |it| self.hosts_of(it)),
                 has_late_end: end.is_some_and(|host| self.is_late(host)),
                 ..plain(&node.name, depth, &node.text)
             });
@@ -78,14 +87,14 @@ impl Flow {
 
     /// Why the client must stay while the flow runs, if it must.
     pub fn needs_client(&self) -> Option<String> {
-        self.outline().into_iter().find_map(|StepOutline { line, order, .. }| {
-            let order = order?;
-            let (what, instead) = match order.local_path() {
-                Some(_) if order.request.kind == JobKind::Push => {
+        self.outline().into_iter().find_map(|StepOutline { line, job, .. }| {
+            let order = job?;
+            let (what, instead) = match order.request.client_path() {
+                Some(_) if order.request.kind() == JobKind::Push => {
                     ("reads the client's files", "write its source as HOST:PATH")
                 }
                 Some(_) => ("writes the client's files", "write its destination as HOST:PATH"),
-                None if order.local.output.outdir.is_some() => {
+                None if order.client.output.outdir.is_some() => {
                     ("writes the client's files", "leave out --outdir, or pull a file to HOST:PATH")
                 }
                 None if order.request.sealed.is_some() => (
@@ -99,22 +108,22 @@ impl Flow {
     }
 
     /// What the client makes of a step, from its own copy of the flow and the master's `values`.
-    pub fn order_of(
+    pub fn step_request(
         &self,
         step: &str,
         values: &BTreeMap<String, String>,
-    ) -> Result<StepRequest, String> {
+    ) -> Result<StepRequest, StepError> {
         let command =
             self.steps.iter().skip(1).find(|node| node.name == step).and_then(|it| it.command());
-        let command = command.ok_or_else(|| format!("the flow has no step {step}"))?;
+        let command = command.ok_or_else(|| StepError::NoSuchStep(step.into()))?;
         let given =
             |name: &str| values.get(name).filter(|_| !self.params.contains_key(name)).cloned();
-        Ok(command.order(&self.request, &|name| {
+        Ok(command.to_request(self, &|name| {
             Ok(self.stand_in(name).map(|it| given(name).unwrap_or(it)))
         })?)
     }
 
-    pub(crate) fn sketch_order(&self, command: &Command) -> Result<StepRequest, Diagnostic> {
+    pub(crate) fn outline_request(&self, command: &Command) -> Result<StepRequest, Diagnostic> {
         // No one stand-in is a time, a rate and a mode, so an option that lacks its value is left out.
         let lacks = |word: &Word| {
             fill::names(&word.text).iter().any(|(_, name)| self.params.get(*name) == Some(&None))
@@ -122,10 +131,10 @@ impl Flow {
         let mut command = command.clone();
         let is_kept = |id| LATE.contains(&id) || ["batch", "hostfile", "script"].contains(&id);
         command.options.retain(|it| is_kept(it.id) || !it.value.as_ref().is_some_and(lacks));
-        command.order(&self.request, &|name| Ok(self.stand_in(name)))
+        command.to_request(self, &|name| Ok(self.stand_in(name)))
     }
 
-    fn hosts_of(&self, command: &Command) -> Hosts {
+    fn hosts_of(&self, command: &Command) -> HostsKnown {
         let words = Vec::from_iter(command.values_of(&SETS).chain(command.values_of(&["filters"])));
         let names_a_step = |word: &Word| {
             let set = fill::set(&word.text, &|name| Ok(self.stand_in(name))).ok();
@@ -134,12 +143,12 @@ impl Flow {
         };
         match words[..] {
             [word] if word.text == "{each}" && command.has("sets") && !command.has("hostfile") => {
-                Hosts::OfEach
+                HostsKnown::OfEach
             }
             _ if words.iter().any(|word| self.is_late(&word.text) || names_a_step(word)) => {
-                Hosts::Later
+                HostsKnown::Later
             }
-            _ => Hosts::Now,
+            _ => HostsKnown::Now,
         }
     }
 

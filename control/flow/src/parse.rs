@@ -285,7 +285,7 @@ impl Parser<'_> {
                 "write the name in small letters",
             );
         }
-        let value = self.flow.request.params.get(&name.text).cloned().or(default);
+        let value = self.flow.source().params.get(&name.text).cloned().or(default);
         let is_unfit =
             value.as_ref().is_some_and(|it| it.len() > MAX_PARAM_BYTES || it.contains('\0'));
         self.flow.params.insert(name.text.clone(), value);

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use covey_spec::{JobKind, JobRequest};
+use covey_spec::{FlowRequest, JobKind, JobRequest};
 use regex::bytes::Regex;
 
 use crate::condition::Condition;
@@ -26,7 +26,7 @@ pub struct Flow {
     pub(crate) params: BTreeMap<String, Option<String>>,
     /// What conditions look for in output, each with the label of the step that writes it.
     pub(crate) patterns: Vec<(String, Regex)>,
-    /// As it was submitted.
+    /// The request as it was submitted, whose kind is `flow`.
     pub(crate) request: JobRequest,
 }
 
@@ -82,6 +82,11 @@ pub(crate) enum Again {
 }
 
 impl Flow {
+    /// The flow's text, and the parameters and files that came with it.
+    pub fn source(&self) -> &FlowRequest {
+        self.request.as_flow().expect("`Flow::check` takes no other kind of request")
+    }
+
     /// The step, and all that are inside it.
     pub(crate) fn within(&self, id: StepId) -> Range<StepId> {
         id..self.steps[id].past

@@ -4,8 +4,12 @@ use std::net::{IpAddr, SocketAddr};
 
 use rustls_pki_types::DnsName;
 
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0:?} is not an address like HOST:PORT")]
+pub struct InvalidAddress(String);
+
 /// Reads `HOST` or `HOST:PORT`, and gives the latter. A name must be one that TLS takes.
-pub fn with_port(address: &str, default_port: u16) -> Result<String, String> {
+pub fn with_port(address: &str, default_port: u16) -> Result<String, InvalidAddress> {
     if let Ok(ip) = address.trim_matches(['[', ']']).parse::<IpAddr>() {
         return Ok(SocketAddr::new(ip, default_port).to_string());
     }
@@ -18,7 +22,7 @@ pub fn with_port(address: &str, default_port: u16) -> Result<String, String> {
     };
     match port {
         Some(port) if DnsName::try_from(host).is_ok() => Ok(format!("{host}:{port}")),
-        _ => Err(format!("{address:?} is not an address like HOST:PORT")),
+        _ => Err(InvalidAddress(address.into())),
     }
 }
 

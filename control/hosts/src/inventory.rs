@@ -106,15 +106,21 @@ impl Inventory {
     }
 }
 
-/// Checks the name of a host, group or label. Such a name is safe in a set and in a path.
-pub fn check_name(what: &str, name: &str) -> Result<(), String> {
-    let valid = name.len() <= MAX_NAME_BYTES
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "{name:?} is not a valid {role}: use up to {MAX_NAME_BYTES} letters, digits, `-`, `_` \
+     and `.`, starting with a letter or digit"
+)]
+pub struct InvalidName {
+    role: &'static str,
+    name: String,
+}
+
+/// Checks the name of a host, group or label, so that it is safe in a set and in a path.
+/// `role` is what the error calls it, like `host name`.
+pub fn check_name(role: &'static str, name: &str) -> Result<(), InvalidName> {
+    let is_valid = name.len() <= MAX_NAME_BYTES
         && name.starts_with(|c: char| c.is_ascii_alphanumeric())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-    valid.then_some(()).ok_or_else(|| {
-        format!(
-            "{name:?} is not a valid {what}: use up to {MAX_NAME_BYTES} letters, digits, `-`, `_` \
-             and `.`, starting with a letter or digit"
-        )
-    })
+    if is_valid { Ok(()) } else { Err(InvalidName { role, name: name.into() }) }
 }

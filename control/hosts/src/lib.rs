@@ -9,8 +9,8 @@ mod pattern;
 mod resolve;
 mod select;
 
-pub use address::with_port;
+pub use address::{InvalidAddress, with_port};
 pub use fold::{fold, natural_key};
-pub use inventory::{Host, Inventory, ROOT_ZONE, check_name};
+pub use inventory::{Host, InvalidName, Inventory, ROOT_ZONE, check_name};
 pub use parse::{HostSet, SetError};
-pub use select::{Asker, JobHistory, Past, SelectError, Selection, Written, pick};
+pub use select::{EarlierWork, FleetView, JobHistory, SelectError, Selection, SelectionAge, pick};

@@ -8,7 +8,7 @@ use wildmatch::WildMatch;
 
 use crate::parse::Term;
 use crate::pattern::Pattern;
-use crate::{Asker, HostSet, Inventory, Past, ROOT_ZONE, SelectError, fold};
+use crate::{EarlierWork, FleetView, HostSet, Inventory, ROOT_ZONE, SelectError, fold};
 
 pub(crate) const MAX_GROUP_DEPTH: usize = 16;
 /// Bounds the names and hosts that one selection may look at, whatever its terms multiply to. No job
@@ -51,16 +51,20 @@ impl Source {
 pub(crate) struct Resolver<'a> {
     inventory: &'a Inventory,
     /// `None` for a right's set, and the groups in it.
-    asker: Option<Asker<'a>>,
+    view: Option<FleetView<'a>>,
     source: Source,
     work_left: u64,
     depth: usize,
 }
 
 impl<'a> Resolver<'a> {
-    pub(crate) fn new(inventory: &'a Inventory, asker: Option<Asker<'a>>, source: Source) -> Self {
+    pub(crate) fn new(
+        inventory: &'a Inventory,
+        view: Option<FleetView<'a>>,
+        source: Source,
+    ) -> Self {
         let work_left = BASE_WORK + WORK_A_HOST * inventory.len() as u64;
-        Self { inventory, asker, source, work_left, depth: 0 }
+        Self { inventory, view, source, work_left, depth: 0 }
     }
 
     pub(crate) fn union(&mut self, sets: &[String]) -> Resolved {
@@ -120,7 +124,7 @@ impl<'a> Resolver<'a> {
     }
 
     fn visible(&self) -> Option<&'a BTreeSet<HostId>> {
-        self.asker?.visible
+        self.view?.visible
     }
 
     fn term(&mut self, term: &Term) -> Resolved {
@@ -142,14 +146,14 @@ impl<'a> Resolver<'a> {
                 }
                 Ok(hosts)
             }
-            Term::Job { id, status } => self.past(Past::Job(id), status),
-            Term::Step { label, status } => self.past(Past::Step(label), status),
+            Term::Job { id, status } => self.past(EarlierWork::Job(id), status),
+            Term::Step { label, status } => self.past(EarlierWork::Step(label), status),
         }
     }
 
-    fn past(&mut self, work: Past, status: &str) -> Resolved {
+    fn past(&mut self, work: EarlierWork, status: &str) -> Resolved {
         self.spend(WORK_A_JOB)?;
-        let history = self.asker.ok_or(SelectError::Claimed)?.history;
+        let history = self.view.ok_or(SelectError::Claimed)?.history;
         history(work, status).map_err(SelectError::Job)
     }
 

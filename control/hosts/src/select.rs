@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use covey_report::ProblemCode;
 use covey_types::HostId;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -31,27 +32,27 @@ impl Selection {
 
 /// Earlier work that a set names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Past<'a> {
+pub enum EarlierWork<'a> {
     Job(&'a str),
     /// Of the flow that the set is in.
     Step(&'a str),
 }
 
 /// The hosts that ended earlier work with a status, or why that can't be said.
-pub type JobHistory<'a> = &'a dyn Fn(Past, &str) -> Result<BTreeSet<HostId>, String>;
+pub type JobHistory<'a> = &'a dyn Fn(EarlierWork, &str) -> Result<BTreeSet<HostId>, String>;
 
 /// When a selection was written, which decides what counts as a mistake in it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Written {
+pub enum SelectionAge {
     /// A name or a label key that no host has is a typo.
-    Now,
+    New,
     /// The set was checked when it was stored. A revoked host, and a label that no host has any more, stand for no hosts.
-    Earlier,
+    Stored,
 }
 
 /// For whom a selection is resolved.
 #[derive(Clone, Copy)]
-pub struct Asker<'a> {
+pub struct FleetView<'a> {
     /// The fleet seems to have only these hosts. `None` stands for all.
     pub visible: Option<&'a BTreeSet<HostId>>,
     pub history: JobHistory<'a>,
@@ -93,6 +94,17 @@ pub enum SelectError {
     Job(String),
 }
 
+impl SelectError {
+    /// The code with which the API reports this error.
+    pub fn code(&self) -> ProblemCode {
+        match self {
+            Self::UnknownHosts { .. } | Self::StaleGroup(_) => ProblemCode::UnknownHost,
+            Self::Empty(_) => ProblemCode::NoHosts,
+            _ => ProblemCode::InvalidRequest,
+        }
+    }
+}
+
 fn hint(nearest: &Option<String>) -> String {
     nearest.as_ref().map_or(String::new(), |name| format!("; the nearest known name is {name}"))
 }
@@ -105,7 +117,7 @@ impl Inventory {
         history: JobHistory,
         seed: u64,
     ) -> Result<Vec<HostId>, SelectError> {
-        self.select_for(Asker { visible: None, history }, selection, Written::Now, seed)
+        self.select_for(FleetView { visible: None, history }, selection, SelectionAge::New, seed)
     }
 
     /// The hosts of a right's set. Names and labels that no host has yet are no error.
@@ -116,12 +128,12 @@ impl Inventory {
     /// The hosts that a group would have with this set. It finds typos, which the stored group
     /// could not tell from labels that have gone. `self.groups` must already have it, or a loop is missed.
     pub fn try_group(&self, set: &str, history: JobHistory) -> Resolved {
-        Resolver::new(self, Some(Asker { visible: None, history }), Source::NewGroup).set(set)
+        Resolver::new(self, Some(FleetView { visible: None, history }), Source::NewGroup).set(set)
     }
 
     /// Finds mistyped label keys, in a selection that cannot be resolved yet.
-    pub fn check_labels(&self, asker: Asker, selection: &Selection) -> Result<(), SelectError> {
-        let mut resolver = Resolver::new(self, Some(asker), Source::Request);
+    pub fn check_labels(&self, view: FleetView, selection: &Selection) -> Result<(), SelectError> {
+        let mut resolver = Resolver::new(self, Some(view), Source::Request);
         for set in
             selection.hosts.iter().chain(&selection.exclude).flat_map(|it| it.parse::<HostSet>())
         {
@@ -135,16 +147,16 @@ impl Inventory {
     /// Like [`Self::select`], for someone who may not see every host.
     pub fn select_for(
         &self,
-        asker: Asker,
+        view: FleetView,
         selection: &Selection,
-        written: Written,
+        age: SelectionAge,
         seed: u64,
     ) -> Result<Vec<HostId>, SelectError> {
-        let source = match written {
-            Written::Now => Source::Request,
-            Written::Earlier => Source::Flow,
+        let source = match age {
+            SelectionAge::New => Source::Request,
+            SelectionAge::Stored => Source::Flow,
         };
-        let mut resolver = Resolver::new(self, Some(asker), source);
+        let mut resolver = Resolver::new(self, Some(view), source);
         let mut hosts = match (selection.all, selection.hosts.is_empty()) {
             (true, false) => return Err(SelectError::AllAndSome),
             (false, true) if selection.filters.is_empty() => {
@@ -226,8 +238,8 @@ mod tests {
                 _ => selection.pick = value().parse().ok(),
             }
         }
-        let history = |id: Past, status: &str| match (id, status) {
-            (Past::Job("7"), "failed") => Ok([HostId(2)].into()),
+        let history = |id: EarlierWork, status: &str| match (id, status) {
+            (EarlierWork::Job("7"), "failed") => Ok([HostId(2)].into()),
             _ => Err("no such job".into()),
         };
         let fleet = fleet();
@@ -273,10 +285,10 @@ mod tests {
         assert_eq!(check("-x web1"), SelectError::NothingChosen.to_string());
     }
 
-    fn resolve(fleet: &Inventory, visible: Option<&[u32]>, written: Written, set: &str) -> String {
+    fn resolve(fleet: &Inventory, visible: Option<&[u32]>, age: SelectionAge, set: &str) -> String {
         let visible = visible.map(|ids| ids.iter().copied().map(HostId).collect());
-        let asker = Asker { visible: visible.as_ref(), history: &|_, _| Err(String::new()) };
-        match fleet.select_for(asker, &Selection::of(set), written, 0) {
+        let view = FleetView { visible: visible.as_ref(), history: &|_, _| Err(String::new()) };
+        match fleet.select_for(view, &Selection::of(set), age, 0) {
             Ok(ids) => fold(ids.iter().map(|&id| fleet.get(id).unwrap().name.as_str())),
             Err(error) => error.to_string(),
         }
@@ -294,13 +306,11 @@ mod tests {
             ("172.17.0.1", "web1"),
         ] {
             fleet.groups.insert("g".into(), group.into());
-            assert_eq!(resolve(&fleet, Some(&[1]), Written::Now, "@g"), expected, "{group}");
+            assert_eq!(resolve(&fleet, Some(&[1]), SelectionAge::New, "@g"), expected, "{group}");
         }
         // A host that she names herself must not drop out without a word.
-        for written in [Written::Now, Written::Earlier] {
-            assert!(
-                resolve(&fleet, Some(&[1]), written, "web[1-2]").starts_with("unknown host web2")
-            );
+        for age in [SelectionAge::New, SelectionAge::Stored] {
+            assert!(resolve(&fleet, Some(&[1]), age, "web[1-2]").starts_with("unknown host web2"));
         }
     }
 
@@ -311,16 +321,16 @@ mod tests {
         ["web3", "10.0.0.3"].into_iter().for_each(|it| fleet.note_revoked(it));
         for set in ["@role:web!@maint:yes", "WEB[1-3]", "10.0.0.[1-3]"] {
             fleet.groups.insert("g".into(), set.into());
-            assert_eq!(resolve(&fleet, None, Written::Now, "@g"), "web[1-2]", "{set}");
-            assert_eq!(resolve(&fleet, None, Written::Earlier, set), "web[1-2]", "{set}");
-            assert_ne!(resolve(&fleet, None, Written::Now, set), "web[1-2]", "{set}");
+            assert_eq!(resolve(&fleet, None, SelectionAge::New, "@g"), "web[1-2]", "{set}");
+            assert_eq!(resolve(&fleet, None, SelectionAge::Stored, set), "web[1-2]", "{set}");
+            assert_ne!(resolve(&fleet, None, SelectionAge::New, set), "web[1-2]", "{set}");
         }
         for typo in ["@role:web!@mant:yes", "web[1-4]"] {
             assert!(fleet.try_group(typo, &|_, _| Err(String::new())).is_err(), "{typo}");
         }
         // The host that had this IP may have another now, and would no longer be spared.
         assert_eq!(
-            resolve(&fleet, None, Written::Earlier, "web*!10.0.0.9"),
+            resolve(&fleet, None, SelectionAge::Stored, "web*!10.0.0.9"),
             "unknown host 10.0.0.9"
         );
     }
@@ -329,7 +339,7 @@ mod tests {
     #[test]
     fn a_huge_range_costs_no_more_than_the_fleet() {
         let fleet = fleet();
-        let select = |set| resolve(&fleet, None, Written::Now, set);
+        let select = |set| resolve(&fleet, None, SelectionAge::New, set);
         assert!(select("web[1-3999999]").starts_with("unknown host web[4-1003] and more"));
         assert_eq!(select("w*[2-3999999]"), "web[2-3]");
         assert_eq!(select("web[2-3999999]*"), "web[2-3]");

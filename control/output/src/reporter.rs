@@ -78,7 +78,7 @@ impl OutputReporter {
 
     /// The whole tails, for a listener that is new.
     pub fn all_pieces(&self) -> Vec<OutputChunk> {
-        Stream::BOTH.into_iter().flat_map(|it| self.tails[it as usize].pieces(it)).collect()
+        Stream::BOTH.into_iter().flat_map(|it| self.tails[it as usize].chunks(it)).collect()
     }
 
     fn has_grown(&self) -> bool {
@@ -125,7 +125,7 @@ mod tests {
 
     #[test]
     fn a_first_line_goes_at_once_and_the_next_ones_together() {
-        let mut reporter = OutputReporter::new(OutputBudget::among(1));
+        let mut reporter = OutputReporter::new(OutputBudget::for_hosts(1));
         reporter.handle_output(Stream::Stdout, b"a\n");
         assert_eq!(spans(reporter.poll_pieces(0)), [(0, 2)]);
         (0..3).for_each(|_| reporter.handle_output(Stream::Stdout, b"b\n"));
@@ -136,7 +136,7 @@ mod tests {
 
     #[test]
     fn a_loud_task_keeps_to_its_share_and_still_leaves_the_master_its_tail() {
-        let share = OutputBudget::among(1);
+        let share = OutputBudget::for_hosts(1);
         for bytes_a_ms in [100, 1000, 100_000] {
             let (mut reporter, mut kept, mut sent) =
                 (OutputReporter::new(share), Tail::default(), 0);

@@ -1,13 +1,15 @@
-//! What a job reports: outcomes, output and events.
+//! What a job reports: outcomes, output and events; and the codes of results and of refusals.
 
 mod event;
 mod outcome;
 mod output;
+mod problem;
 mod reason;
 mod step;
 
 pub use event::{Cut, Event, HostResult, Output, Paused, WaitReason, Waiting};
 pub use outcome::{Outcome, Status, Summary, plain_text, short_error};
 pub use output::{OutputChunk, Stream, Tail};
+pub use problem::ProblemCode;
 pub use reason::Reason;
 pub use step::{FlowOutcome, Step, StepStatus, Tag, Tagged};

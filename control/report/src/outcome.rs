@@ -3,6 +3,7 @@
 use std::fmt;
 
 use schemars::JsonSchema;
+use serde::de::value::StrDeserializer;
 use serde::{Deserialize, Serialize};
 
 use crate::Reason;
@@ -119,7 +120,7 @@ impl Outcome {
     }
 
     /// Makes what a host reported fit to be stored and shown.
-    pub fn made_plain(self) -> Self {
+    pub fn sanitized(self) -> Self {
         let plain = |text: Option<String>| text.as_deref().map(plain_text);
         let unexplained = (self.status != Status::Ok).then(|| "the host gave no cause".into());
         let error = plain(self.error).or(unexplained);
@@ -178,6 +179,11 @@ impl Status {
         Self::Lost,
         Self::Skipped,
     ];
+
+    /// The status that has this name in JSON and in host sets.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::deserialize(StrDeserializer::<serde::de::value::Error>::new(name)).ok()
+    }
 }
 
 impl fmt::Display for Status {
@@ -252,7 +258,7 @@ mod tests {
 
     #[test]
     fn a_hosts_words_cannot_steer_a_terminal() {
-        let outcome = Outcome::not_ok(Status::Failed, "é\x1b[2J\nweb2: ok").made_plain();
+        let outcome = Outcome::not_ok(Status::Failed, "é\x1b[2J\nweb2: ok").sanitized();
         assert_eq!(outcome.error.unwrap(), r"é\u{1b}[2J\nweb2: ok");
     }
 }

@@ -77,12 +77,13 @@ impl Tail {
         skipped.and_then(|skipped| self.bytes.get(skipped..)).unwrap_or_default()
     }
 
-    /// The pieces that would tell someone else all of this.
-    pub fn pieces(&self, stream: Stream) -> impl Iterator<Item = OutputChunk> + use<> {
-        let piece = |offset, bytes| OutputChunk { stream, offset, bytes };
+    /// The chunks from which someone else could build the same tail.
+    pub fn chunks(&self, stream: Stream) -> impl Iterator<Item = OutputChunk> + use<> {
+        let chunk = |offset, bytes| OutputChunk { stream, offset, bytes };
         let known = (!self.bytes.is_empty())
-            .then(|| piece(self.offset, Bytes::copy_from_slice(&self.bytes)));
-        known.into_iter().chain((self.size > self.end()).then(|| piece(self.size, Bytes::new())))
+            .then(|| chunk(self.offset, Bytes::copy_from_slice(&self.bytes)));
+        let size = (self.size > self.end()).then(|| chunk(self.size, Bytes::new()));
+        known.into_iter().chain(size)
     }
 
     fn end(&self) -> u64 {
@@ -110,7 +111,7 @@ mod tests {
                 assert_eq!(tail.size(), size, "seed {seed}");
             }
             let mut copy = Tail::default();
-            tail.pieces(Stream::Stdout).for_each(|it| copy.absorb(it.offset, &it.bytes, 16));
+            tail.chunks(Stream::Stdout).for_each(|it| copy.absorb(it.offset, &it.bytes, 16));
             assert_eq!(copy, tail, "seed {seed}");
         }
     }

@@ -13,7 +13,7 @@ pub struct ElfMachine {
 pub(crate) const ELF_MAGIC: &[u8] = b"\x7fELF";
 
 impl ElfMachine {
-    /// How much of a program's start says it.
+    /// How much of a program's start names its machine.
     pub const HEAD_BYTES: usize = 20;
 
     pub fn of_program(head: &[u8]) -> Option<Self> {
@@ -26,7 +26,7 @@ impl ElfMachine {
         Some(Self { number, bits: if class == 1 { 32 } else { 64 }, is_big_endian })
     }
 
-    /// From what `uname -m` prints.
+    /// The machine of a host on which `uname -m` prints this.
     pub fn of_host(uname: &str) -> Option<Self> {
         let (number, bits, is_big_endian) = match uname {
             "x86_64" | "amd64" => (62, 64, false),
@@ -43,7 +43,7 @@ impl ElfMachine {
     }
 }
 
-/// In words, which differ for any two that differ.
+/// The machine in words. Any two machines that differ have different words.
 impl fmt::Display for ElfMachine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}-bit {}", self.bits, if self.is_big_endian { "big-endian " } else { "" })?;

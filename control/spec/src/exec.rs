@@ -6,9 +6,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteArray;
 
-use crate::{PathTemplate, Runner};
+use crate::{PathTemplate, Runner, TemplateError};
 
-/// For the command, its arguments and its variables together. Linux takes 128 KiB in one argument.
+/// The limit on a command, its arguments and its variables together. Linux takes 128 KiB in one argument.
 const MAX_TEXT_BYTES: usize = 100 << 10;
 /// What a word adds to a message, at most.
 const WORD_BYTES: usize = 4;
@@ -26,7 +26,8 @@ pub struct Exec {
     /// The job has input, which each host asks the master for.
     pub stdin: bool,
     pub limits: Limits,
-    pub share: OutputBudget,
+    #[serde(rename = "share")]
+    pub output_budget: OutputBudget,
     /// The fleet's own rules for dangerous commands, which each host checks again.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub rules: Vec<crate::Rule>,
@@ -72,7 +73,7 @@ pub enum CpuPriority {
     Batch,
 }
 
-/// One host's share of the master's memory and attention.
+/// How much of the master's memory and time one host's output and input may take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OutputBudget {
     /// How much of the end of each stream the master keeps.
@@ -86,9 +87,9 @@ pub struct OutputBudget {
 impl OutputBudget {
     pub const MAX_TAIL_BYTES: usize = 16 << 10;
 
-    /// For a job with this many hosts running at once. Until the floors are reached, they come to
+    /// The budget in a job with this many hosts running at once. Until the floors are reached, all hosts' come to
     /// 32 MiB for each stream's tails, 50,000 reports a second and 64 MiB of input on its way.
-    pub fn among(hosts: u32) -> Self {
+    pub fn for_hosts(hosts: u32) -> Self {
         let hosts = hosts.max(1) as usize;
         Self {
             tail_bytes: ((32 << 20) / hosts).clamp(512, Self::MAX_TAIL_BYTES),
@@ -98,40 +99,72 @@ impl OutputBudget {
     }
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ExecError {
+    #[error("the command is empty")]
+    EmptyCommand,
+    #[error("argv names no program")]
+    EmptyArgv,
+    #[error("{0:?} is not a file name")]
+    ScriptName(String),
+    #[error("a command or variable cannot hold a NUL")]
+    Nul,
+    #[error("the command and its variables are over 100 KiB; use a script")]
+    TooLong,
+    #[error("{0:?} is not a variable's name")]
+    VariableName(String),
+    #[error("there must be from 1 to 256 ok codes")]
+    OkCodes,
+    #[error("the limit on CPUs must be at least 0.01")]
+    CpuLimitTooLow,
+    #[error("the limit on memory must be at least 1MB; write it like 512MB")]
+    MemoryLimitTooLow,
+    #[error(transparent)]
+    Cwd(#[from] TemplateError),
+}
+
 impl Exec {
-    pub fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), ExecError> {
         let words = match &self.program {
             Program::Shell(command) if command.trim().is_empty() => {
-                return Err("the command is empty".into());
+                return Err(ExecError::EmptyCommand);
             }
             Program::Argv(words) if words.first().is_none_or(String::is_empty) => {
-                return Err("argv names no program".into());
+                return Err(ExecError::EmptyArgv);
+            }
+            Program::Script(script, _) if !is_file_name(&script.name) => {
+                return Err(ExecError::ScriptName(script.name.clone()));
             }
             Program::Shell(command) => std::slice::from_ref(command),
-            Program::Argv(words) => words,
-            Program::Script(script, words) => {
-                crate::check_file_name(&script.name).map(|()| words)?
-            }
+            Program::Argv(words) | Program::Script(_, words) => words,
         };
         let texts = || words.iter().chain(self.env.keys()).chain(self.env.values());
         if texts().any(|text| text.contains('\0')) {
-            return Err("a command or variable cannot hold a NUL".into());
+            return Err(ExecError::Nul);
         }
         if texts().map(|text| text.len() + WORD_BYTES).sum::<usize>() > MAX_TEXT_BYTES {
-            return Err("the command and its variables are over 100 KiB; use a script".into());
+            return Err(ExecError::TooLong);
         }
         if let Some(name) = self.env.keys().find(|name| name.is_empty() || name.contains('=')) {
-            return Err(format!("{name:?} is not a variable's name"));
+            return Err(ExecError::VariableName(name.clone()));
         }
         if !(1..=256).contains(&self.ok_codes.len()) {
-            return Err("there must be from 1 to 256 ok codes".into());
+            return Err(ExecError::OkCodes);
         }
         if self.limits.millicpus.is_some_and(|millicpus| millicpus < MIN_MILLICPUS) {
-            return Err("the limit on CPUs must be at least 0.01".into());
+            return Err(ExecError::CpuLimitTooLow);
         }
         if self.limits.memory_bytes.is_some_and(|bytes| bytes < MIN_MEMORY_BYTES) {
-            return Err("the limit on memory must be at least 1MB; write it like 512MB".into());
+            return Err(ExecError::MemoryLimitTooLow);
         }
-        self.cwd.iter().try_for_each(|cwd| cwd.parse::<PathTemplate>().map(drop))
+        if let Some(cwd) = &self.cwd {
+            cwd.parse::<PathTemplate>()?;
+        }
+        Ok(())
     }
+}
+
+/// Whether a name can only name an entry of the folder that it is put in.
+fn is_file_name(name: &str) -> bool {
+    !matches!(name, "" | "." | "..") && !name.contains(['/', '\0']) && name.len() <= 1024
 }

@@ -89,7 +89,7 @@ impl Operation {
         let mut required = Capabilities::default();
         match self {
             Self::Push(push) => {
-                if push.write_options.rehearse {
+                if push.write_options.dry_run {
                     required.insert(Capability::DryRun);
                 }
                 // A client applies the filter itself. Hosts read it only to delete, or as the source.
@@ -137,12 +137,6 @@ impl Operation {
     pub fn endpoint_host(&self) -> Option<HostId> {
         self.endpoint()?.host
     }
-}
-
-/// Checks that a name can only name an entry of the folder that it is put in.
-pub(crate) fn check_file_name(name: &str) -> Result<(), String> {
-    let bad = matches!(name, "" | "." | "..") || name.contains(['/', '\0']) || name.len() > 1024;
-    if bad { Err(format!("{name:?} is not a file name")) } else { Ok(()) }
 }
 
 #[cfg(test)]
@@ -195,7 +189,7 @@ mod tests {
         };
         let plain = WriteOptions::default;
         check(None, plain(), &[]);
-        check(None, WriteOptions { rehearse: true, ..plain() }, &["dry_run"]);
+        check(None, WriteOptions { dry_run: true, ..plain() }, &["dry_run"]);
         check(None, WriteOptions { delete: true, ..plain() }, &["rsync_excludes"]);
         check(Some(HostId(1)), plain(), &["rsync_excludes"]);
     }

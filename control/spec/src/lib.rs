@@ -16,14 +16,17 @@ mod upgrade;
 
 pub use capability::{Capabilities, Capability};
 pub use elf::ElfMachine;
-pub use exec::{CpuPriority, Exec, Limits, OutputBudget, Program, Script};
-use job::check_file_name;
+pub use exec::{CpuPriority, Exec, ExecError, Limits, OutputBudget, Program, Script};
 pub use job::{JobSpec, Operation};
-pub use pace::{Amount, Pace, Pause};
-pub use request::{JobKind, JobRequest, ScriptName};
+pub use pace::{Amount, Pace, PaceError, Pause};
+pub use request::{
+    EndpointPath, ExecRequest, ExecRequestError, FlowRequest, JobAction, JobKind, JobOptions,
+    JobRequest, JobTimeouts, PingRequest, PullRequest, PushRequest, RequestError, ScriptName,
+    StoredRequest, TransferRequestError, UpgradeRequest, UpgradeRequestError, shorten,
+};
 pub use rule::{Rule, RuleAction};
-pub use script::{Runner, clean_script, script_needs_cleaning};
-pub use secrets::{JobSecrets, SecretString, SecretsSummary, binding_of};
-pub use template::{PathTemplate, PathVariables};
-pub use transfer::{Endpoint, Pull, Push, WriteOptions, has_drive, split_host};
+pub use script::{Runner, ScriptError, clean_script, script_needs_cleaning};
+pub use secrets::{JobSecrets, SecretString, SecretsError, SecretsSummary, binding_of};
+pub use template::{PathTemplate, PathVariables, TemplateError};
+pub use transfer::{Endpoint, Pull, Push, WriteOptions, WriteOptionsError, has_drive, split_host};
 pub use upgrade::Upgrade;

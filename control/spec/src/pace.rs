@@ -22,20 +22,36 @@ pub struct Pace {
     pub fixed_waves: bool,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum PaceError {
+    #[error("the fanout must be at least 1")]
+    ZeroFanout,
+    #[error("a batch cannot be of no hosts")]
+    EmptyBatch,
+    #[error("give at most {MAX_BATCHES} batch sizes; the last repeats")]
+    TooManyBatches,
+    #[error("a pause comes between batches, so it needs batch sizes")]
+    PauseWithoutBatches,
+    #[error("`{0}` is not a number of hosts, or a share up to 100%")]
+    BadAmount(String),
+    #[error("{0}; or write `confirm`")]
+    BadPause(String),
+}
+
 impl Pace {
     /// Checks what a user gave, and fills in what that implies.
-    pub fn settled(mut self) -> Result<Self, String> {
+    pub fn validated(mut self) -> Result<Self, PaceError> {
         if self.fanout == Some(0) {
-            return Err("the fanout must be at least 1".into());
+            return Err(PaceError::ZeroFanout);
         }
         if self.batch.iter().any(|size| size.of(1) == 0.0) {
-            return Err("a batch cannot be of no hosts".into());
+            return Err(PaceError::EmptyBatch);
         }
         if self.batch.len() > MAX_BATCHES {
-            return Err(format!("give at most {MAX_BATCHES} batch sizes; the last repeats"));
+            return Err(PaceError::TooManyBatches);
         }
         if self.batch.is_empty() && self.pause.is_some() {
-            return Err("a pause comes between batches, so it needs batch sizes".into());
+            return Err(PaceError::PauseWithoutBatches);
         }
         if !self.batch.is_empty() {
             self.max_errors.get_or_insert(Amount::Hosts(0));
@@ -43,7 +59,7 @@ impl Pace {
         Ok(self)
     }
 
-    /// Some hosts may have to wait for others.
+    /// Whether some hosts may have to wait for others.
     pub fn takes_turns(&self) -> bool {
         self.fanout.is_some() || !self.batch.is_empty()
     }
@@ -58,6 +74,7 @@ pub enum Amount {
 }
 
 impl Amount {
+    /// The number of hosts that this stands for, out of `hosts`.
     pub fn of(self, hosts: u32) -> f64 {
         match self {
             Self::Hosts(count) => count.into(),
@@ -68,16 +85,16 @@ impl Amount {
 }
 
 impl FromStr for Amount {
-    type Err = String;
+    type Err = PaceError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, PaceError> {
         let amount = match text.trim().strip_suffix('%') {
             Some(share) => {
                 share.parse().ok().filter(|it| (0.0..=100.0).contains(it)).map(Self::Percent)
             }
             None => text.trim().parse().ok().map(Self::Hosts),
         };
-        amount.ok_or_else(|| format!("`{text}` is not a number of hosts, or a share up to 100%"))
+        amount.ok_or_else(|| PaceError::BadAmount(text.into()))
     }
 }
 
@@ -99,13 +116,13 @@ pub enum Pause {
 }
 
 impl FromStr for Pause {
-    type Err = String;
+    type Err = PaceError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, PaceError> {
         if text == "confirm" {
             return Ok(Self::Confirm);
         }
-        let time = parse_duration(text).map_err(|error| format!("{error}; or write `confirm`"))?;
+        let time = parse_duration(text).map_err(|error| PaceError::BadPause(error.to_string()))?;
         Ok(Self::Ms((time.as_secs_f64() * 1000.0).round() as u64))
     }
 }
@@ -129,9 +146,9 @@ enum Scalar {
 macro_rules! as_text {
     ($($kind:ty),*) => {$(
         impl TryFrom<Scalar> for $kind {
-            type Error = String;
+            type Error = PaceError;
 
-            fn try_from(scalar: Scalar) -> Result<Self, String> {
+            fn try_from(scalar: Scalar) -> Result<Self, PaceError> {
                 match scalar {
                     Scalar::Number(number) => number.to_string().parse(),
                     Scalar::Text(text) => text.parse(),
@@ -156,7 +173,7 @@ mod tests {
     #[test]
     fn a_pace_reads_as_people_write_it_and_as_it_is_stored() {
         let pace: Pace = serde_json::from_str(r#"{"batch":[1,"1.1%"],"pause":1.001}"#).unwrap();
-        let pace = pace.settled().unwrap();
+        let pace = pace.validated().unwrap();
         assert_eq!((pace.batch[1].of(1000), pace.pause), (11.0, Some(Pause::Ms(1001))));
         assert_eq!(pace.max_errors, Some(Amount::Hosts(0)));
         assert_eq!(serde_json::from_value::<Pace>(serde_json::json!(pace)).unwrap(), pace);

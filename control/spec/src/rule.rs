@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// One of a fleet's own rules. With no pattern, it changes the action of the built-in one of its name.
+/// One of a fleet's own rules. A rule with no pattern changes the action of the built-in rule that has its name.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Rule {

@@ -10,12 +10,30 @@ const MAX_SHEBANG_BYTES: usize = 1024;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Runner {
-    /// The kernel runs it. `machine` is only for the error when it cannot.
+    /// The kernel runs the program. `machine` is only for the error when the kernel cannot.
     Elf { machine: String },
-    /// Windows runs it.
+    /// Windows runs the program.
     Exe,
-    /// The first of `programs` that the host has runs it.
+    /// The first of `programs` that the host has runs the script.
     Interpreter { programs: Vec<String>, argument: Option<String> },
+}
+
+/// Why a program cannot be run. Each variant has the program's name.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ScriptError {
+    #[error("{0} is empty")]
+    Empty(String),
+    #[error("{0} is an ELF file that is cut short")]
+    TruncatedElf(String),
+    #[error("the #! line of {0} names no interpreter")]
+    BadShebang(String),
+    #[error("{0} is not a program for Windows")]
+    NotExe(String),
+    #[error(
+        "cannot tell how to run {0}: it is not ELF, has no #! line, and does not \
+         end in .sh, .py, .pl, .exe, .bat, .cmd or .ps1"
+    )]
+    UnknownKind(String),
 }
 
 impl Runner {
@@ -23,12 +41,12 @@ impl Runner {
     pub const HEAD_BYTES: usize = 64 << 10;
 
     /// `head` is the start of a program that has been through [`clean_script`].
-    pub fn recognise(name: &str, head: &[u8]) -> Result<Self, String> {
+    pub fn recognise(name: &str, head: &[u8]) -> Result<Self, ScriptError> {
         if head.is_empty() {
-            return Err(format!("{name} is empty"));
+            return Err(ScriptError::Empty(name.into()));
         }
         if head.starts_with(ELF_MAGIC) {
-            let cut_short = || format!("{name} is an ELF file that is cut short");
+            let cut_short = || ScriptError::TruncatedElf(name.into());
             let machine = ElfMachine::of_program(head).ok_or_else(cut_short)?.to_string();
             return Ok(Self::Elf { machine });
         }
@@ -36,7 +54,7 @@ impl Runner {
             let line = rest.split(|&byte| byte == b'\n').next().unwrap_or_default();
             let line = str::from_utf8(line).map(str::trim).unwrap_or_default();
             if line.is_empty() || line.len() > MAX_SHEBANG_BYTES || line.contains('\0') {
-                return Err(format!("the #! line of {name} names no interpreter"));
+                return Err(ScriptError::BadShebang(name.into()));
             }
             // As in the kernel, all that follows the interpreter is one argument.
             let (program, argument) = line.split_once([' ', '\t']).unwrap_or((line, ""));
@@ -51,20 +69,15 @@ impl Runner {
             Some("bat" | "cmd") => &["cmd"],
             Some("ps1") => &["powershell", "pwsh"],
             Some("exe") if is_exe(head) => return Ok(Self::Exe),
-            Some("exe") => return Err(format!("{name} is not a program for Windows")),
-            _ => {
-                return Err(format!(
-                    "cannot tell how to run {name}: it is not ELF, has no #! line, and does not \
-                     end in .sh, .py, .pl, .exe, .bat, .cmd or .ps1"
-                ));
-            }
+            Some("exe") => return Err(ScriptError::NotExe(name.into())),
+            _ => return Err(ScriptError::UnknownKind(name.into())),
         };
         let programs = programs.iter().map(|&program| program.into()).collect();
         Ok(Self::Interpreter { programs, argument: None })
     }
 }
 
-/// Whether a program that starts so was saved with a byte order mark or with CRLF. A script with
+/// Whether a program that starts with `head` was saved with a byte order mark or with CRLF. A script with
 /// plain line ends is left alone, since it may carry an archive or mean its carriage returns.
 pub fn script_needs_cleaning(head: &[u8]) -> bool {
     !head.starts_with(ELF_MAGIC)
@@ -132,7 +145,7 @@ mod tests {
             Ok(Runner::Interpreter { programs, argument }) => {
                 format!("{} {argument:?}", programs.join("|"))
             }
-            Err(error) => error,
+            Err(error) => error.to_string(),
         }
     }
 

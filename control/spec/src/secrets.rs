@@ -7,6 +7,8 @@ use covey_types::cbor::{decode, encode};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+const MAX_SECRETS: usize = 64;
+
 /// Text that no log can print by accident.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(transparent)]
@@ -15,13 +17,13 @@ pub struct SecretString(pub String);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JobSecrets {
-    /// That of the OS user, for hosts whose policy asks for it.
+    /// The OS user's password, for hosts whose policy asks for it.
     pub password: Option<SecretString>,
     /// Variables for the task.
     pub secrets: BTreeMap<String, SecretString>,
 }
 
-/// What a job says in the open of its [`JobSecrets`].
+/// Whether a job has a password, and the names of its secrets. None of that is secret.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[schemars(rename = "Sealed")]
@@ -36,67 +38,87 @@ impl std::fmt::Debug for SecretString {
     }
 }
 
+/// No error quotes a value. Nor does one quote a bad name, which may be a value given in a name's place.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SecretsError {
+    #[error("a job can have {MAX_SECRETS} secrets")]
+    TooMany,
+    #[error("a secret's name must be like DB_PASSWORD: letters, digits and _")]
+    BadName,
+    #[error("{subject} is empty")]
+    Empty { subject: String },
+    #[error("{subject} holds a NUL; encode it, as with base64")]
+    Nul { subject: String },
+    #[error("a job's secrets can have 32 KiB in all; push a larger one as a file")]
+    TooLarge,
+}
+
 impl JobSecrets {
-    /// For all the values together.
+    /// The limit on all the values together.
     pub const MAX_BYTES: usize = 32 << 10;
-    /// Also room for the names, and for what encoding and sealing add.
+    /// The limit once sealed, which leaves room for the names and for what encoding and sealing add.
     pub const MAX_SEALED_BYTES: usize = 48 << 10;
 
     /// `None` if there is nothing to seal.
-    pub fn outline(&self) -> Option<SecretsSummary> {
+    pub fn summary(&self) -> Option<SecretsSummary> {
         let secrets = self.secrets.keys().cloned().collect();
-        Some(SecretsSummary { password: self.password.is_some(), secrets })
-            .filter(|it| *it != SecretsSummary::default())
+        let summary = SecretsSummary { password: self.password.is_some(), secrets };
+        (summary != SecretsSummary::default()).then_some(summary)
     }
 
     pub fn values(&self) -> impl Iterator<Item = &SecretString> {
         self.password.iter().chain(self.secrets.values())
     }
 
-    pub fn check(&self) -> Result<(), String> {
-        self.outline().iter().try_for_each(SecretsSummary::check)?;
+    pub fn check(&self) -> Result<(), SecretsError> {
+        if let Some(summary) = self.summary() {
+            summary.check()?;
+        }
         let password = self.password.iter().map(|value| ("the password".into(), value));
         let secrets =
             self.secrets.iter().map(|(name, value)| (format!("the secret {name}"), value));
-        for (what, SecretString(value)) in password.chain(secrets) {
+        for (subject, SecretString(value)) in password.chain(secrets) {
             // To an LDAP server, an empty password asks for an anonymous bind, which succeeds.
             if value.is_empty() {
-                return Err(format!("{what} is empty"));
+                return Err(SecretsError::Empty { subject });
             }
             if value.contains('\0') {
-                return Err(format!("{what} holds a NUL; encode it, as with base64"));
+                return Err(SecretsError::Nul { subject });
             }
         }
-        let fits = self.values().map(|it| it.0.len()).sum::<usize>() <= Self::MAX_BYTES;
-        fits.then_some(())
-            .ok_or("a job's secrets can have 32 KiB in all; push a larger one as a file".into())
+        if self.values().map(|value| value.0.len()).sum::<usize>() > Self::MAX_BYTES {
+            return Err(SecretsError::TooLarge);
+        }
+        Ok(())
     }
 }
 
 impl SecretsSummary {
-    pub fn check(&self) -> Result<(), String> {
-        let is_name = |name: &&String| {
+    pub fn check(&self) -> Result<(), SecretsError> {
+        let is_valid = |name: &String| {
             (1..=128).contains(&name.len())
                 && !name.starts_with(|c: char| c.is_ascii_digit())
                 && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
         };
-        // It is not quoted, since it may be a value that was given in a name's place.
-        match self.secrets.iter().all(|name| is_name(&name)) {
-            _ if self.secrets.len() > 64 => Err("a job can have 64 secrets".into()),
-            false => Err("a secret's name must be like DB_PASSWORD: letters, digits and _".into()),
-            true => Ok(()),
+        if self.secrets.len() > MAX_SECRETS {
+            return Err(SecretsError::TooMany);
         }
+        if !self.secrets.iter().all(is_valid) {
+            return Err(SecretsError::BadName);
+        }
+        Ok(())
     }
 }
 
 /// What a seal is bound to: all of an encoded [`crate::JobSpec`], its id included, but for the shape,
-/// which a source on a host adds later. It works on the encoding, so every version gets the same.
+/// which a source on a host adds later. The binding is of the encoding, so every version gets the same.
 pub fn binding_of(spec: &[u8]) -> [u8; 32] {
     let mut spec = decode(spec).unwrap_or(Value::Null);
-    let task =
-        spec.as_map_mut().and_then(|it| it.iter_mut().find(|it| it.0.as_text() == Some("task")));
-    if let Some(task) = task.and_then(|(_, task)| task.as_map_mut()) {
-        task.retain(|(key, _)| key.as_text() != Some("shape"));
+    let operation = spec
+        .as_map_mut()
+        .and_then(|fields| fields.iter_mut().find(|(key, _)| key.as_text() == Some("task")));
+    if let Some(fields) = operation.and_then(|(_, operation)| operation.as_map_mut()) {
+        fields.retain(|(key, _)| key.as_text() != Some("shape"));
     }
     blake3::derive_key("covey sealed job 1", &encode(&spec))
 }
@@ -123,7 +145,7 @@ mod tests {
                 password: None,
                 secrets: [(name.into(), SecretString(value.into()))].into(),
             };
-            assert!(!secrets.check().unwrap_err().contains("hunter2"));
+            assert!(!secrets.check().unwrap_err().to_string().contains("hunter2"));
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use covey_types::{JobId, UnixMs};
+use covey_types::{JobId, Timestamp};
 use jiff::tz::{Offset, TimeZone};
 
 const MAX_PATH_BYTES: usize = 4096;
@@ -28,25 +28,40 @@ pub struct PathVariables<'a> {
     pub ip: &'a str,
     pub zone: &'a str,
     pub job: JobId,
-    pub created_ms: UnixMs,
+    pub created: Timestamp,
     pub utc_offset_seconds: i32,
 }
 
-impl FromStr for PathTemplate {
-    type Err = String;
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum TemplateError {
+    #[error("a path must have 1 to {MAX_PATH_BYTES} bytes, and no NUL")]
+    LengthOrNul,
+    #[error("`{0}` has an open `{{`; write `{{{{` for a brace")]
+    OpenBrace(String),
+    #[error(
+        "`{{{0}}}` is not a path macro; there are {{host}}, {{ip}}, {{zone}}, \
+         {{job}}, {{random}}, {{date}} and {{date:FORMAT}}, and `{{{{` is a brace"
+    )]
+    UnknownMacro(String),
+    #[error("cannot write the date as `{format}`: {cause}")]
+    DateFormat { format: String, cause: String },
+}
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for PathTemplate {
+    type Err = TemplateError;
+
+    fn from_str(text: &str) -> Result<Self, TemplateError> {
         if text.is_empty() || text.len() > MAX_PATH_BYTES || text.contains('\0') {
-            return Err(format!("a path must have 1 to {MAX_PATH_BYTES} bytes, and no NUL"));
+            return Err(TemplateError::LengthOrNul);
         }
-        let (mut parts, mut rest) = (Vec::new(), text);
+        let mut parts = Vec::new();
+        let mut rest = text;
         while let Some((before, after)) = rest.split_once('{') {
             parts.push(Part::Text(before.replace("}}", "}")));
             let (part, after) = match after.strip_prefix('{') {
                 Some(after) => (Part::Text("{".into()), after),
                 None => {
-                    let unclosed =
-                        || format!("`{text}` has an open `{{`; write `{{{{` for a brace");
+                    let unclosed = || TemplateError::OpenBrace(text.into());
                     let (name, after) = after.split_once('}').ok_or_else(unclosed)?;
                     (Part::named(name)?, after)
                 }
@@ -60,7 +75,7 @@ impl FromStr for PathTemplate {
 }
 
 impl Part {
-    fn named(name: &str) -> Result<Self, String> {
+    fn named(name: &str) -> Result<Self, TemplateError> {
         Ok(match name {
             "host" => Self::Host,
             "ip" => Self::Ip,
@@ -69,13 +84,11 @@ impl Part {
             "random" => Self::Random,
             "date" => Self::Date("%F".into()),
             _ => match name.strip_prefix("date:").filter(|format| !format.is_empty()) {
-                Some(format) => date(format, 0, 0).map(|_| Self::Date(format.into()))?,
-                None => {
-                    return Err(format!(
-                        "`{{{name}}}` is not a path macro; there are {{host}}, {{ip}}, {{zone}}, \
-                         {{job}}, {{random}}, {{date}} and {{date:FORMAT}}, and `{{{{` is a brace"
-                    ));
+                Some(format) => {
+                    date(format, Timestamp::default(), 0)?;
+                    Self::Date(format.into())
                 }
+                None => return Err(TemplateError::UnknownMacro(name.into())),
             },
         })
     }
@@ -93,50 +106,53 @@ impl PathTemplate {
         self.0.iter().any(|part| matches!(part, Part::Host | Part::Ip))
     }
 
-    /// It has a macro that only a host can expand.
+    /// Whether the path has a macro that only a host can expand.
     pub fn varies_by_host(&self) -> bool {
         self.0.iter().any(|part| matches!(part, Part::Host | Part::Ip | Part::Zone | Part::Random))
     }
 
-    pub fn expand(&self, with: PathVariables) -> Result<String, String> {
+    pub fn expand(&self, with: PathVariables) -> Result<String, TemplateError> {
         let text = |part: &Part| match part {
             Part::Text(text) => Ok(text.clone()),
             Part::Host => Ok(with.host.into()),
             Part::Ip => Ok(with.ip.into()),
             Part::Zone => Ok(with.zone.into()),
             Part::Job => Ok(with.job.to_string()),
-            // Derived, so that a host that starts over arrives at the same path.
+            // The value is derived, so that a host that starts over arrives at the same path.
             Part::Random => {
                 let hash = blake3::hash(format!("{} {}", with.job, with.host).as_bytes());
                 Ok(hash.to_hex()[..12].into())
             }
-            Part::Date(format) => date(format, with.created_ms, with.utc_offset_seconds),
+            Part::Date(format) => date(format, with.created, with.utc_offset_seconds),
         };
         self.0.iter().map(text).collect()
     }
 }
 
-fn date(format: &str, at: UnixMs, utc_offset_seconds: i32) -> Result<String, String> {
+fn date(format: &str, at: Timestamp, utc_offset_seconds: i32) -> Result<String, TemplateError> {
     let formatted = || {
         let zone = TimeZone::fixed(Offset::from_seconds(utc_offset_seconds)?);
-        let time = jiff::Timestamp::from_millisecond(at as i64)?.to_zoned_datetime(zone);
+        let time = jiff::Timestamp::from_millisecond(at.as_ms() as i64)?.to_zoned_datetime(zone);
         jiff::fmt::strtime::format(format, &time)
     };
-    formatted().map_err(|error| format!("cannot write the date as `{format}`: {error}"))
+    formatted().map_err(|error| TemplateError::DateFormat {
+        format: format.into(),
+        cause: error.to_string(),
+    })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn expand(text: &str) -> Result<String, String> {
+    fn expand(text: &str) -> Result<String, TemplateError> {
         text.parse::<PathTemplate>()?.expand(PathVariables {
             host: "web1",
             ip: "10.0.0.1",
             zone: "root",
             job: JobId(255),
             // 2026-01-30 23:00 UTC, which is the next day for this submitter.
-            created_ms: 1_769_814_000_000,
+            created: Timestamp::from_ms(1_769_814_000_000),
             utc_offset_seconds: 8 * 3600,
         })
     }

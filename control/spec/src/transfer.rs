@@ -4,12 +4,12 @@ use covey_chunking::{Filter, FilterRules, PayloadDescriptor};
 use covey_types::{HostId, Key};
 use serde::{Deserialize, Serialize};
 
-use crate::PathTemplate;
+use crate::{PathTemplate, TemplateError};
 
 /// The one end of a transfer that is not among its targets: a push's source, or a pull's sink.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Endpoint {
-    /// The key that its links present, and that signs a source's piece hashes.
+    /// The key that the endpoint's links present, and that signs a source's piece hashes.
     pub key: Key,
     /// `None` for the client.
     pub host: Option<HostId>,
@@ -46,7 +46,8 @@ pub struct WriteOptions {
     /// A [`PathTemplate`] with wildcards.
     pub basis: Option<String>,
     /// Each host only says what it would do.
-    pub rehearse: bool,
+    #[serde(rename = "rehearse")]
+    pub dry_run: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,36 +61,51 @@ pub struct Pull {
     pub bytes_per_second: Option<u64>,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum WriteOptionsError {
+    #[error("{0:?} is not an owner like USER, USER:GROUP or :GROUP")]
+    Owner(String),
+    #[error(transparent)]
+    BasisTemplate(#[from] TemplateError),
+    #[error("bad --basis: {0}")]
+    BasisGlob(String),
+}
+
 impl WriteOptions {
-    pub fn check(&self) -> Result<(), String> {
-        let is_owner = |text: &&String| {
-            text.len() < 512
-                && !text.contains(char::is_control)
-                && text.matches(':').count() < 2
-                && !matches!(text.as_str(), "" | ":")
-        };
-        if let Some(owner) = self.owner.as_ref().filter(|owner| !is_owner(owner)) {
-            return Err(format!("{owner:?} is not an owner like USER, USER:GROUP or :GROUP"));
+    pub fn check(&self) -> Result<(), WriteOptionsError> {
+        if let Some(owner) = &self.owner
+            && !is_owner(owner)
+        {
+            return Err(WriteOptionsError::Owner(owner.clone()));
         }
         if let Some(basis) = &self.basis {
             basis.parse::<PathTemplate>()?;
             Filter::glob(&basis.replace(['{', '}'], ""))
-                .map_err(|error| format!("bad --basis: {error}"))?;
+                .map_err(|error| WriteOptionsError::BasisGlob(error.to_string()))?;
         }
         Ok(())
     }
 
-    /// It removes from the destination whatever the source does not have.
+    /// Whether the push removes from the destination whatever the source does not have.
     pub fn removes(&self) -> bool {
         self.delete || self.atomic
     }
 }
 
+fn is_owner(text: &str) -> bool {
+    text.len() < 512
+        && !text.contains(char::is_control)
+        && text.matches(':').count() < 2
+        && !matches!(text, "" | ":")
+}
+
 impl Pull {
     /// Gives each host a folder of its own, unless `dest` already tells hosts apart.
-    pub fn dest_for_each(dest: &str) -> Result<String, String> {
-        let apart = dest.parse::<PathTemplate>()?.names_the_host();
-        Ok(if apart { dest.into() } else { format!("{}/{{host}}/", dest.trim_end_matches('/')) })
+    pub fn dest_per_host(dest: &str) -> Result<String, TemplateError> {
+        if dest.parse::<PathTemplate>()?.names_the_host() {
+            return Ok(dest.into());
+        }
+        Ok(format!("{}/{{host}}/", dest.trim_end_matches('/')))
     }
 }
 
@@ -134,7 +150,7 @@ mod tests {
 
     #[test]
     fn destinations_read_as_written() {
-        let dests = ["a", "/", "{ip}.log", "{{host}}"].map(|it| Pull::dest_for_each(it).unwrap());
+        let dests = ["a", "/", "{ip}.log", "{{host}}"].map(|it| Pull::dest_per_host(it).unwrap());
         assert_eq!(dests, ["a/{host}/", "/{host}/", "{ip}.log", "{{host}}/{host}/"]);
     }
 }

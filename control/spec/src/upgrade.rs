@@ -6,9 +6,9 @@ use serde_bytes::ByteArray;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Upgrade {
     pub blake3: ByteArray<32>,
-    /// The text of its `.minisig` file.
+    /// The text of the new program's `.minisig` file.
     pub signature: Option<String>,
-    /// How long it has to show that it works.
+    /// How long the new program has to show that it works.
     pub healthy_ms: u64,
 }
 

@@ -60,39 +60,65 @@ impl Tally {
         }
         if let Some(size_bytes) = outcome.size_bytes {
             let received_bytes = outcome.received_bytes.unwrap_or(0);
-            self.add_bytes([
-                size_bytes,
-                received_bytes,
-                outcome.peer_bytes.unwrap_or(0).min(received_bytes),
-            ]);
+            let peer_bytes = outcome.peer_bytes.unwrap_or(0).min(received_bytes);
+            self.add_bytes(size_bytes, received_bytes, peer_bytes);
         }
     }
 
     pub fn add_job(&mut self, is_ok: bool) {
-        (self.jobs, self.jobs_ok) = (self.jobs + 1, self.jobs_ok + u64::from(is_ok));
+        self.jobs += 1;
+        self.jobs_ok += u64::from(is_ok);
     }
 
-    /// How many results were failures, and how many were that or `ok`.
-    pub fn failures(&self) -> (u64, u64) {
-        let failed =
-            self.statuses.iter().filter(|(status, _)| is_failure(**status)).map(|it| it.1).sum();
-        (failed, failed + self.statuses.get(&Status::Ok).unwrap_or(&0))
+    pub fn failures(&self) -> FailureCounts {
+        let failures = self.statuses.iter().filter(|&(&status, _)| is_failure(status));
+        let failed = failures.map(|(_, count)| count).sum();
+        FailureCounts { failed, counted: failed + self.statuses.get(&Status::Ok).unwrap_or(&0) }
     }
 
     pub fn merge(&mut self, other: &Self) {
-        (self.jobs, self.jobs_ok) = (self.jobs + other.jobs, self.jobs_ok + other.jobs_ok);
-        other
-            .statuses
-            .iter()
-            .for_each(|(&status, count)| *self.statuses.entry(status).or_default() += count);
+        self.jobs += other.jobs;
+        self.jobs_ok += other.jobs_ok;
+        for (&status, count) in &other.statuses {
+            *self.statuses.entry(status).or_default() += count;
+        }
         self.latencies.merge(&other.latencies);
-        self.add_bytes([other.size_bytes, other.received_bytes, other.peer_bytes]);
+        self.add_bytes(other.size_bytes, other.received_bytes, other.peer_bytes);
     }
 
-    /// A host may claim any number.
-    fn add_bytes(&mut self, more: [u64; 3]) {
-        let sums = [&mut self.size_bytes, &mut self.received_bytes, &mut self.peer_bytes];
-        sums.into_iter().zip(more).for_each(|(sum, more)| *sum = sum.saturating_add(more));
+    /// The sums saturate, because a host may claim any number.
+    fn add_bytes(&mut self, size_bytes: u64, received_bytes: u64, peer_bytes: u64) {
+        self.size_bytes = self.size_bytes.saturating_add(size_bytes);
+        self.received_bytes = self.received_bytes.saturating_add(received_bytes);
+        self.peer_bytes = self.peer_bytes.saturating_add(peer_bytes);
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct FailureCounts {
+    pub failed: u64,
+    /// The results that were failures or `ok`. Those that were cancelled or skipped do not count.
+    pub counted: u64,
+}
+
+impl FailureCounts {
+    /// How much running counts have grown since `earlier`.
+    pub(crate) fn since(self, earlier: Self) -> Self {
+        Self { failed: self.failed - earlier.failed, counted: self.counted - earlier.counted }
+    }
+
+    /// The share that were failures.
+    pub(crate) fn share(self) -> f64 {
+        self.failed as f64 / self.counted.max(1) as f64
+    }
+}
+
+impl std::iter::Sum for FailureCounts {
+    fn sum<I: Iterator<Item = Self>>(counts: I) -> Self {
+        counts.fold(Self::default(), |sum, more| Self {
+            failed: sum.failed + more.failed,
+            counted: sum.counted + more.counted,
+        })
     }
 }
 

@@ -6,7 +6,7 @@ use covey_report::Status;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Period, Resolution, Tally, Utilization};
+use crate::{FailureCounts, Period, Resolution, Tally, Utilization};
 
 const FAILING_SHOWN: usize = 20;
 
@@ -126,13 +126,14 @@ impl Stats {
 
 impl From<&Tally> for Figures {
     fn from(tally: &Tally) -> Self {
-        let ((failed, judged), latencies) = (tally.failures(), &tally.latencies);
+        let FailureCounts { failed, counted } = tally.failures();
+        let latencies = &tally.latencies;
         Self {
             jobs: tally.jobs,
             jobs_ok: tally.jobs_ok,
             results: tally.statuses.values().sum(),
             statuses: tally.statuses.clone(),
-            success_rate: (judged > 0).then(|| (judged - failed) as f64 / judged as f64),
+            success_rate: (counted > 0).then(|| (counted - failed) as f64 / counted as f64),
             p50_seconds: latencies.percentile(0.5),
             p90_seconds: latencies.percentile(0.9),
             p99_seconds: latencies.percentile(0.99),

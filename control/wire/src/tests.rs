@@ -67,7 +67,7 @@ fn wire_bytes_are_pinned() {
         ok_codes: vec![0],
         stdin: true,
         limits: Limits { millicpus: Some(500), ..Limits::default() },
-        share: OutputBudget::among(1),
+        output_budget: OutputBudget::for_hosts(1),
         rules: vec![Rule { name: "a".into(), pattern: Some("b".into()), action: RuleAction::Warn }],
         allow_dangerous: true,
     });

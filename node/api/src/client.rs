@@ -18,7 +18,8 @@ use serde::de::DeserializeOwned;
 use tokio::sync::{Mutex, watch};
 
 use crate::{
-    Events, EventsRequest, JobRequest, Lines, MASTERS_HEADER, Page, Problem, Profile, Submitted,
+    Events, EventsRequest, JobRequest, Lines, MASTERS_HEADER, Page, Problem, ProblemCode, Profile,
+    Submitted,
 };
 
 const KEEPALIVE: Duration = Duration::from_secs(5);
@@ -68,7 +69,7 @@ pub struct Client {
     profile: std::sync::Mutex<Profile>,
     identity: Arc<Identity>,
     via: Option<String>,
-    door: watch::Sender<String>,
+    address: watch::Sender<String>,
     connection: Mutex<Option<SendRequest<Full<Bytes>>>>,
 }
 
@@ -76,12 +77,18 @@ impl Client {
     /// With `via`, it goes through the agent at that address, and not to the profile's masters.
     pub fn new(profile: &Profile, via: Option<String>) -> anyhow::Result<Self> {
         let (identity, profile) = (Arc::new(profile.identity()?), profile.clone().into());
-        Ok(Self { profile, identity, via, door: Default::default(), connection: Mutex::new(None) })
+        Ok(Self {
+            profile,
+            identity,
+            via,
+            address: Default::default(),
+            connection: Mutex::new(None),
+        })
     }
 
     /// The address that last answered, at which routes to other zones start.
-    pub fn door(&self) -> String {
-        self.door.borrow().clone()
+    pub fn address(&self) -> String {
+        self.address.borrow().clone()
     }
 
     pub fn identity(&self) -> Arc<Identity> {
@@ -201,22 +208,25 @@ impl Client {
     }
 
     async fn connect(&self) -> Result<SendRequest<Full<Bytes>>, ClientError> {
-        let doors = self.via.clone().map_or_else(|| self.profile().doors(), |agent| vec![agent]);
-        if doors.is_empty() {
+        let addresses =
+            self.via.clone().map_or_else(|| self.profile().addresses(), |agent| vec![agent]);
+        if addresses.is_empty() {
             return Err(ClientError::Malformed("the profile names no master".into()));
         }
-        let dial = async |door| match Link::dial_api(&self.identity, door, self.via.is_some()).await
+        let dial = async |address| match Link::dial_api(&self.identity, address, self.via.is_some())
+            .await
         {
             Err(DialError::Failed(_, error)) if self.via.is_some() => {
-                Err(DialError::Failed(format!("the agent at {door}"), error))
+                Err(DialError::Failed(format!("the agent at {address}"), error))
             }
-            dialled => Ok((dialled?, door)),
+            dialled => Ok((dialled?, address)),
         };
-        let (mut link, door) = first_to_answer(&doors, dial).await.map_err(|error| {
+        let (mut link, address) = first_to_answer(&addresses, dial).await.map_err(|error| {
             ClientError::Unreachable(match error {
-                DialError::Failed(first, error) if doors.len() > 1 => {
-                    let others =
-                        Vec::from_iter(doors.iter().filter(|it| **it != first).map(String::as_str));
+                DialError::Failed(first, error) if addresses.len() > 1 => {
+                    let others = Vec::from_iter(
+                        addresses.iter().filter(|it| **it != first).map(String::as_str),
+                    );
                     DialError::Failed(
                         first,
                         std::io::Error::other(format!("{error}; nor to {}", others.join(", "))),
@@ -226,10 +236,10 @@ impl Client {
             })
         })?;
         if link.is_ahead_of(&self.identity) || self.identity.credentials().are_provisional() {
-            self.renew(door).await?;
-            link = dial(door).await.map_err(ClientError::Unreachable)?.0;
+            self.renew(address).await?;
+            link = dial(address).await.map_err(ClientError::Unreachable)?.0;
         }
-        self.door.send_replace(door.into());
+        self.address.send_replace(address.into());
         let (sender, connection) = Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
             .max_frame_size(MAX_FRAME_BYTES)
@@ -243,17 +253,12 @@ impl Client {
     }
 
     /// Follows a change of the fleet's CA.
-    async fn renew(&self, door: &str) -> Result<(), ClientError> {
-        let link = Link::dial_api_to_renew(&self.identity, door, self.via.is_some()).await;
+    async fn renew(&self, address: &str) -> Result<(), ClientError> {
+        let link = Link::dial_api_to_renew(&self.identity, address, self.via.is_some()).await;
         let reply = link.map_err(ClientError::Unreachable)?.renew(&self.identity).await;
-        let failed = |error| ClientError::Unreachable(DialError::Failed(door.into(), error));
-        let refused = |detail| {
-            ClientError::Refused(Problem {
-                status: 401,
-                title: "Unauthorized".into(),
-                detail,
-                pending: None,
-            })
+        let failed = |error| ClientError::Unreachable(DialError::Failed(address.into(), error));
+        let refused = |detail: String| {
+            ClientError::Refused(Problem::new(ProblemCode::Unauthenticated, detail))
         };
         let (credentials, mut profile) =
             (reply.map_err(failed)?.map_err(refused)?.credentials, self.profile());

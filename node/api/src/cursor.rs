@@ -45,16 +45,19 @@ impl Default for EventsRequest {
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("seen must be like web1:12:0,web2:7:3")]
+pub struct InvalidSeen;
+
 impl EventsRequest {
-    pub fn seen(&self) -> Result<Vec<(String, [u64; 2])>, String> {
-        let entry = |text: &str| {
-            let ((host, stdout), stderr) = text
-                .rsplit_once(':')
-                .and_then(|(rest, last)| Some((rest.split_once(':')?, last)))?;
+    /// Reads `seen`: each host's name, with the sizes of its stdout and stderr.
+    pub fn seen(&self) -> Result<Vec<(String, [u64; 2])>, InvalidSeen> {
+        let read_entry = |text: &str| {
+            let (rest, stderr) = text.rsplit_once(':')?;
+            let (host, stdout) = rest.split_once(':')?;
             Some((host.to_owned(), [stdout.parse().ok()?, stderr.parse().ok()?]))
         };
-        let entries = self.seen.split_terminator(',').map(entry).collect::<Option<_>>();
-        entries.ok_or_else(|| "seen must be like web1:12:0,web2:7:3".into())
+        self.seen.split_terminator(',').map(|text| read_entry(text).ok_or(InvalidSeen)).collect()
     }
 }
 

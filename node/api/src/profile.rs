@@ -66,7 +66,7 @@ impl Profile {
     }
 
     /// A client that has waited long may have missed what others have since learned, and written to the file.
-    pub(crate) fn doors(&mut self) -> Vec<String> {
+    pub(crate) fn addresses(&mut self) -> Vec<String> {
         let kept = self.path.as_deref().and_then(|path| Self::load(path).ok());
         let mut news =
             kept.filter(|it| it.key == self.key).map(|it| it.learned).unwrap_or_default();

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use covey_api::{ScheduleInfo, ScheduleRequest, Submitted};
 use covey_report::{Event, plain_text};
-use covey_spec::JobRequest;
+use covey_spec::{JobOptions, JobRequest};
 use covey_types::parse_duration;
 
 use crate::Exit;
@@ -95,9 +95,11 @@ pub(crate) async fn schedule(
     let client = flags.client()?;
     match command {
         ScheduleCommand::Add { schedule, cron, tz, flow, grace, replace, run_as } => {
-            let mut job = JobRequest { run_as, ..flow.read()? };
-            let flow = job::compile(&job, Format { json: false })?;
-            job::attach_files(&client, &flow, &mut job, Some("be scheduled")).await?;
+            let mut source = flow.read()?;
+            let options = JobOptions { run_as, ..JobOptions::default() };
+            let flow = job::compile(&source, &options, Format { json: false })?;
+            job::attach_files(&client, &flow, &mut source, Some("be scheduled")).await?;
+            let job = JobRequest { options, ..JobRequest::new(source) };
             let (name, grace_seconds) = (schedule.name.clone(), grace.map(|it| it.as_secs_f64()));
             let mut request = serde_json::json!(ScheduleRequest {
                 name,

@@ -95,5 +95,5 @@ pub(crate) async fn console_link(
     address: Option<String>,
 ) -> anyhow::Result<(String, String)> {
     let Bearer { token, expires, .. } = client.post("/v1/console/links", &()).await?;
-    Ok((format!("https://{}/#login={token}", address.unwrap_or_else(|| client.door())), expires))
+    Ok((format!("https://{}/#login={token}", address.unwrap_or_else(|| client.address())), expires))
 }

@@ -1,5 +1,6 @@
 //! Why a request was not carried out.
 
+use covey_spec::RequestError;
 use covey_types::JobId;
 
 #[derive(Debug, thiserror::Error)]
@@ -36,7 +37,17 @@ pub(crate) enum Failure {
     Internal(#[from] anyhow::Error),
 }
 
+impl From<RequestError> for Failure {
+    fn from(error: RequestError) -> Self {
+        Self::invalid(error)
+    }
+}
+
 impl Failure {
+    pub(crate) fn invalid(error: impl ToString) -> Self {
+        Self::Invalid(error.to_string())
+    }
+
     /// Says where in a request it is.
     pub(crate) fn at(mut self, place: &str) -> Self {
         match &mut self {

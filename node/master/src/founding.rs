@@ -127,7 +127,7 @@ pub(crate) fn advertise(
     given: Option<&str>,
     agents: SocketAddr,
     api: SocketAddr,
-) -> Result<MasterContact, String> {
+) -> Result<MasterContact, covey_hosts::InvalidAddress> {
     let join = match given {
         Some(address) => covey_hosts::with_port(address, agents.port())?,
         None => SocketAddr::new(reachable_ips(agents)[0], agents.port()).to_string(),

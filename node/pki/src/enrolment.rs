@@ -57,6 +57,7 @@ impl MasterContact {
             .iter()
             .chain([&self.join])
             .try_for_each(|it| covey_hosts::with_port(it, 0).map(drop))
+            .map_err(|error| error.to_string())
     }
 }
 

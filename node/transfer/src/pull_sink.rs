@@ -187,18 +187,21 @@ impl Shared {
     /// Fills in the destination's macros. The values come from the master, and are checked so that
     /// none can lead outside the destination.
     fn dest_for(&self, host: &str, ip: &str, zone: &str) -> Result<String, String> {
-        covey_hosts::check_name("host name", host)?;
-        covey_hosts::check_name("zone name", zone)?;
+        covey_hosts::check_name("host name", host).map_err(|error| error.to_string())?;
+        covey_hosts::check_name("zone name", zone).map_err(|error| error.to_string())?;
         ip.parse::<std::net::IpAddr>().map_err(|_| format!("{ip:?} is not an IP"))?;
         let CollectJob { whole: job, utc_offset_seconds, .. } = self.job;
-        self.job.dest.expand(PathVariables {
-            host,
-            ip,
-            zone,
-            job,
-            created_ms: job.created_ms(),
-            utc_offset_seconds,
-        })
+        self.job
+            .dest
+            .expand(PathVariables {
+                host,
+                ip,
+                zone,
+                job,
+                created: covey_types::Timestamp::from_ms(job.created_ms()),
+                utc_offset_seconds,
+            })
+            .map_err(|error| error.to_string())
     }
 
     async fn dial(&self, peer: &Peer) -> anyhow::Result<(Link, Offer)> {

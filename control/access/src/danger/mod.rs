@@ -91,7 +91,7 @@ impl RuleSet {
         }
         let names = built_in::RULES.map(|rule| rule.0);
         let read = |rule @ Rule { name, pattern, .. }: &Rule| {
-            covey_hosts::check_name("rule name", name)?;
+            covey_hosts::check_name("rule name", name).map_err(|error| error.to_string())?;
             match (pattern, names.contains(&name.as_str())) {
                 (Some(pattern), false) => Ok((rule.clone(), Some(compile(pattern)?))),
                 (None, true) => Ok((rule.clone(), None)),

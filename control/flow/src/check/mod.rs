@@ -4,7 +4,7 @@ mod shell;
 
 use covey_hosts::HostSet;
 use covey_report::Status;
-use covey_spec::{JobKind, JobRequest, PathTemplate};
+use covey_spec::{FlowRequest, JobKind, JobRequest, PathTemplate};
 
 pub(crate) use self::shell::variables;
 use crate::command::{LATE, SETS, fill_option};
@@ -18,8 +18,12 @@ use crate::words::{Word, tidy};
 impl Flow {
     /// Gives a flow if there is no error. Its parameters need not all have values.
     pub fn check(request: &JobRequest) -> (Option<Self>, Diagnostics) {
-        let (text, mut findings) =
-            (request.flow.as_deref().unwrap_or_default(), Diagnostics::default());
+        let mut findings = Diagnostics::default();
+        let Some(text) = request.as_flow().map(FlowRequest::text) else {
+            findings
+                .add(fault("the job is not a flow", "give it the kind `flow`").at(Place::START));
+            return (None, findings);
+        };
         if text.len() > MAX_FLOW_BYTES {
             let hint = "move long commands into scripts";
             findings.add(fault("a flow can have at most 256 KiB", hint).at(Place::START));
@@ -107,14 +111,14 @@ struct Checker<'a> {
 
 impl Checker<'_> {
     fn check_whole(&mut self) {
-        let Flow { steps, params, request, .. } = self.flow;
+        let Flow { steps, params, .. } = self.flow;
         if steps.len() == 1 {
             self.add(
                 fault("the flow has no steps", "write one like `exec -w web1 -- uptime`"),
                 Place::START,
             );
         }
-        for name in request.params.keys().filter(|name| !params.contains_key(*name)) {
+        for name in self.flow.source().params.keys().filter(|name| !params.contains_key(*name)) {
             let hint = suggest(name, params.keys(), &format!("declare it with `param {name}`"));
             self.add(fault(format!("the flow has no parameter `{name}`"), hint), Place::START);
         }
@@ -187,7 +191,7 @@ impl Checker<'_> {
         } else {
             command.operands.iter().for_each(|word| is_sound &= self.check_names(id, word, "path"));
         }
-        if is_sound && let Err(finding) = self.flow.sketch_order(command) {
+        if is_sound && let Err(finding) = self.flow.outline_request(command) {
             self.findings.add(finding);
         }
     }

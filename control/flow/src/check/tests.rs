@@ -2,12 +2,8 @@ use super::*;
 
 fn check(text: &str, params: &[(&str, &str)]) -> String {
     let params = params.iter().map(|&(name, value)| (name.into(), value.into())).collect();
-    let request = JobRequest {
-        kind: JobKind::Flow,
-        flow: Some(text.into()),
-        params,
-        ..JobRequest::default()
-    };
+    let request =
+        JobRequest::new(FlowRequest { text: Some(text.into()), params, ..FlowRequest::default() });
     let (flow, findings) = Flow::check(&request);
     assert_eq!(flow.is_none(), findings.has_errors());
     findings.render("f", text)

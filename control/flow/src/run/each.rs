@@ -34,7 +34,10 @@ impl Walk<'_> {
     pub(super) fn begin_each(&mut self, key: Key, command: &Command, record: Record) {
         let steps = self.flow.within(key.step).len();
         let chosen = match record.lanes.is_empty() {
-            true => self.values(key).start(command).and_then(|(start, _)| self.world.choose(start)),
+            true => self
+                .values(key)
+                .start(command)
+                .and_then(|(start, _)| self.world.select_hosts(start)),
             false => Ok(record.lanes.clone()),
         };
         let fail = |error| {
@@ -96,10 +99,11 @@ impl Walk<'_> {
     }
 
     fn no_lanes(&self, command: &Command) -> Lanes {
-        let request = self.flow.sketch_order(command).map(|it| it.request).unwrap_or_default();
+        let options =
+            self.flow.outline_request(command).map(|it| it.request.options).unwrap_or_default();
         Lanes {
-            fanout: request.fanout.unwrap_or(MAX_OPEN).min(MAX_OPEN),
-            max_errors: request.max_errors.unwrap_or(Amount::Hosts(0)),
+            fanout: options.fanout.unwrap_or(MAX_OPEN).min(MAX_OPEN),
+            max_errors: options.max_errors.unwrap_or(Amount::Hosts(0)),
             next: 0,
             open: BTreeSet::new(),
             begun: 0,

@@ -2,6 +2,7 @@
 //! the tree from the top, passes what has ended, and begins what may. Each change of a record is an
 //! [`LogEntry`], so a log of those brings a run back as it was.
 
+mod clock;
 mod each;
 mod job;
 mod record;
@@ -15,10 +16,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use covey_report::{FlowOutcome, StepStatus, Summary};
 use covey_spec::JobRequest;
-use covey_types::{HostId, JobId, UnixMs};
+use covey_types::{HostId, JobId, MonoTime, Now, Timestamp};
 
+use self::clock::RunClock;
 use self::record::{Change, Key, RunState};
-pub use self::record::{LogEntry, Stop};
+pub use self::record::{LogEntry, StopLevel};
 use self::walk::{StepProgress, Walk};
 use crate::ends::{OutputWatcher, StepResults};
 use crate::tree::Flow;
@@ -28,9 +30,9 @@ const MAX_ENTRIES: u32 = 2_000_000;
 
 /// The fleet, as a flow sees it. A job that starts must be stored together with the entries that tell of it.
 pub trait FlowContext {
-    fn start(&mut self, start: Start) -> Started;
+    fn start(&mut self, start: StepStart) -> StartResult;
     /// The hosts of an `each`, in the order of their names. There are none where a job would be skipped.
-    fn choose(&mut self, start: Start) -> Result<Vec<(HostId, String)>, String>;
+    fn select_hosts(&mut self, start: StepStart) -> Result<Vec<(HostId, String)>, String>;
     /// It may be asked again, until the job has ended.
     fn cancel(&mut self, job: JobId, reason: &str);
     /// Starts no more of its hosts. It too may be asked again.
@@ -38,7 +40,7 @@ pub trait FlowContext {
     fn is_revoked(&self, host: HostId) -> bool;
 }
 
-pub struct Start {
+pub struct StepStart {
     pub step: String,
     pub request: JobRequest,
     /// On a further try, these take the place of the request's own choice.
@@ -49,23 +51,33 @@ pub struct Start {
     pub unset: BTreeMap<String, String>,
 }
 
-impl Start {
+/// A command mentions a variable for an earlier step's output, and would not get it.
+#[derive(Debug, thiserror::Error)]
+#[error("it uses {name}, which would be unset: {reason}")]
+pub struct UnsetVariable {
+    name: String,
+    reason: String,
+}
+
+impl StepStart {
     /// Fails if the step's command, or this text of its script, mentions a variable that it does not get.
-    pub fn check_variables(&self, script: &[u8]) -> Result<(), String> {
-        let JobRequest { command, argv, .. } = &self.request;
+    pub fn check_variables(&self, script: &[u8]) -> Result<(), UnsetVariable> {
+        let Some(exec) = self.request.as_exec() else { return Ok(()) };
         let script = String::from_utf8_lossy(script);
-        let texts =
-            command.iter().chain(argv.iter().flatten()).map(String::as_str).chain([&*script]);
+        let texts = exec.command.iter().chain(exec.argv.iter().flatten());
+        let texts = texts.map(String::as_str).chain([&*script]);
         let mut words =
             texts.flat_map(|text| text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_'));
         match words.find_map(|word| self.unset.get_key_value(word)) {
-            Some((name, why)) => Err(format!("it uses {name}, which would be unset: {why}")),
+            Some((name, reason)) => {
+                Err(UnsetVariable { name: name.clone(), reason: reason.clone() })
+            }
             None => Ok(()),
         }
     }
 }
 
-pub enum Started {
+pub enum StartResult {
     Job {
         id: JobId,
         hosts: u32,
@@ -81,13 +93,20 @@ pub enum Started {
 pub struct Run {
     flow: Flow,
     book: RunState,
-    wake_ms: Option<UnixMs>,
-    verdict: Option<FlowOutcome>,
+    clock: RunClock,
+    wake: Option<Timestamp>,
+    outcome: Option<FlowOutcome>,
 }
 
 impl Run {
-    pub fn new(flow: Flow) -> Self {
-        Self { flow, book: RunState::default(), wake_ms: None, verdict: None }
+    pub fn new(flow: Flow, now: Now) -> Self {
+        Self {
+            flow,
+            book: RunState::default(),
+            clock: RunClock::new(now),
+            wake: None,
+            outcome: None,
+        }
     }
 
     /// Takes in an entry that was stored, in its turn.
@@ -96,20 +115,24 @@ impl Run {
     }
 
     /// Call it after each `handle_*`, and at each timeout.
-    pub fn advance(&mut self, now: UnixMs, world: &mut dyn FlowContext) {
+    pub fn advance(&mut self, now: Now, world: &mut dyn FlowContext) {
         if self.book.entries > MAX_ENTRIES {
-            self.handle_stop(Stop::Kill, "the flow's steps have changed status two million times");
+            self.handle_stop(
+                StopLevel::Kill,
+                "the flow's steps have changed status two million times",
+            );
         }
+        let now = self.clock.read(now);
         let mut walk = Walk::new(&self.flow, &mut self.book, world, now);
         let mut went = walk.step(Key::ROOT);
         // Branches that were walked before an `abort` have yet to hear of it.
         if walk.has_aborted {
             went = walk.step(Key::ROOT);
         }
-        self.wake_ms = walk.wake_ms;
+        self.wake = walk.wake;
         let (flow, error) = match (went, self.book.stop.clone()) {
             (StepProgress::Running, _) => return,
-            (_, Some((Stop::Abort, reason))) => (StepStatus::Failed, Some(reason)),
+            (_, Some((StopLevel::Abort, reason))) => (StepStatus::Failed, Some(reason)),
             (StepProgress::Passed, _) => (StepStatus::Ok, None),
             (StepProgress::Failed(error), None) => (StepStatus::Failed, Some(error)),
             (StepProgress::Failed(error), Some((_, reason))) => {
@@ -117,22 +140,18 @@ impl Run {
             }
             (StepProgress::Stopped, stop) => (StepStatus::Cancelled, stop.map(|it| it.1)),
         };
-        self.verdict = Some(FlowOutcome { flow, error });
+        self.outcome = Some(FlowOutcome { flow, error });
     }
 
     /// `cause` says what went wrong, if any host is not ok.
-    pub fn handle_ended(
-        &mut self,
-        now: UnixMs,
-        job: JobId,
-        ends: StepResults,
-        cause: Option<String>,
-    ) {
+    pub fn handle_ended(&mut self, now: Now, job: JobId, ends: StepResults, cause: Option<String>) {
+        let now = self.clock.read(now);
         job::handle_ended(&self.flow, &mut self.book, now, job, ends, cause);
     }
 
     /// Says how many steps were at a `confirm`.
-    pub fn handle_continue(&mut self, now: UnixMs) -> usize {
+    pub fn handle_continue(&mut self, now: Now) -> usize {
+        let now = self.clock.read(now);
         let paused = std::mem::take(&mut self.book.paused);
         for &key in &paused {
             let record = self.book.records[&key].ended(StepStatus::Ok, None);
@@ -142,26 +161,31 @@ impl Run {
     }
 
     /// It does nothing to a run that is already stopped as hard.
-    pub fn handle_stop(&mut self, stop: Stop, reason: &str) {
+    pub fn handle_stop(&mut self, stop: StopLevel, reason: &str) {
         if self.stop() < Some(stop) {
             self.book.log(&self.flow, Change::Stop(stop, reason.into()), None);
         }
     }
 
     pub fn poll_entry(&mut self) -> Option<LogEntry> {
-        self.book.unsaved.pop_front()
+        let mut entry = self.book.unsaved.pop_front()?;
+        if let Change::Step(_, record, _) = &mut entry.change {
+            record.began = self.clock.to_wall(record.began);
+            record.due = record.due.map(|due| self.clock.to_wall(due));
+        }
+        Some(entry)
     }
 
-    pub fn poll_timeout(&self) -> Option<UnixMs> {
-        self.wake_ms
+    pub fn poll_timeout(&self) -> Option<MonoTime> {
+        self.wake.map(|time| self.clock.to_steady(time))
     }
 
     /// Present once it has ended.
-    pub fn verdict(&self) -> Option<&FlowOutcome> {
-        self.verdict.as_ref()
+    pub fn outcome(&self) -> Option<&FlowOutcome> {
+        self.outcome.as_ref()
     }
 
-    pub fn stop(&self) -> Option<Stop> {
+    pub fn stop(&self) -> Option<StopLevel> {
         self.book.stop.as_ref().map(|it| it.0)
     }
 
@@ -185,7 +209,7 @@ impl Run {
     }
 
     /// What it wants of a running job's output.
-    pub fn listener(&self, job: JobId) -> OutputWatcher {
+    pub fn output_watcher(&self, job: JobId) -> OutputWatcher {
         let node = self.book.jobs.get(&job).map(|key| &self.flow.steps[key.step]);
         let Some(node) = node.filter(|it| it.is_labelled && it.is_exec()) else {
             return OutputWatcher::default();

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::RangeInclusive;
 
 use covey_report::{Event, Step, StepStatus, Summary, Tag, Tagged, plain_text};
-use covey_types::{HostId, JobId, UnixMs};
+use covey_types::{HostId, JobId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::each::Lanes;
@@ -53,10 +53,12 @@ pub(super) struct Record {
     pub(super) status: StepStatus,
     /// Zero for a step that a resumed run has yet to take up again.
     pub(super) attempt: u32,
-    pub(super) began_ms: UnixMs,
+    /// When the step's first try began. This and `due` are by the run's clock in memory, and by the wall clock in the log.
+    #[serde(rename = "began_ms")]
+    pub(super) began: Timestamp,
     /// When its next try begins.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) due_ms: Option<UnixMs>,
+    #[serde(rename = "due_ms", skip_serializing_if = "Option::is_none")]
+    pub(super) due: Option<Timestamp>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) job: Option<JobId>,
     /// The one that an `if` has chosen.
@@ -73,14 +75,14 @@ pub(super) struct Record {
 
 impl Record {
     pub(super) fn ended(&self, status: StepStatus, error: Option<String>) -> Self {
-        Self { status, error, due_ms: None, ..self.clone() }
+        Self { status, error, due: None, ..self.clone() }
     }
 
-    pub(super) fn next_try(&self, now: UnixMs) -> Self {
-        let began_ms = if self.attempt == 0 { now } else { self.began_ms };
+    pub(super) fn next_try(&self, now: Timestamp) -> Self {
+        let began = if self.attempt == 0 { now } else { self.began };
         Self {
             attempt: self.attempt + 1,
-            began_ms,
+            began,
             job: None,
             ..self.ended(StepStatus::Running, None)
         }
@@ -90,7 +92,7 @@ impl Record {
 /// From the mildest. Each lets no further step begin, but for those of a `finally`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Stop {
+pub enum StopLevel {
     Hold,
     Abort,
     /// Running jobs are cancelled too.
@@ -113,13 +115,13 @@ pub struct LogEntry {
 pub(super) enum Change {
     /// With the results of a job that has just ended.
     Step(Key, Record, Option<Summary>),
-    Stop(Stop, String),
+    Stop(StopLevel, String),
 }
 
 #[derive(Default)]
 pub(super) struct RunState {
     pub(super) records: BTreeMap<Key, Record>,
-    pub(super) stop: Option<(Stop, String)>,
+    pub(super) stop: Option<(StopLevel, String)>,
     pub(super) counts: Summary,
     pub(super) entries: u32,
     pub(super) unsaved: VecDeque<LogEntry>,
@@ -136,7 +138,7 @@ impl RunState {
     pub(super) fn write(
         &mut self,
         flow: &Flow,
-        now: UnixMs,
+        now: Timestamp,
         key: Key,
         mut record: Record,
         add: impl FnOnce(&mut Step),
@@ -144,7 +146,7 @@ impl RunState {
         let node = &flow.steps[key.step];
         let is_lane = key.lane.is_some() && node.each.is_none();
         // A stop may have cut off a part of it, and `try` must not pass that off as done.
-        let is_stopped = self.stop_for(node, Stop::Hold).is_some();
+        let is_stopped = self.stop_for(node, StopLevel::Hold).is_some();
         if record.status == StepStatus::Failed && node.is_tried && !is_lane && is_stopped {
             record.status = StepStatus::Cancelled;
         }
@@ -160,10 +162,7 @@ impl RunState {
             attempt: record.attempt,
             hosts: None,
             counts: None,
-            seconds: record
-                .status
-                .has_ended()
-                .then(|| now.saturating_sub(record.began_ms) as f64 / 1000.0),
+            seconds: record.status.has_ended().then(|| now.ms_since(record.began) as f64 / 1000.0),
             error: record.error.as_deref().map(plain_text),
             note: None,
             is_tried: node.is_tried && !is_lane,
@@ -235,8 +234,8 @@ impl RunState {
     }
 
     /// Why this step must not go on, if a stop of at least this kind reaches it.
-    pub(super) fn stop_for(&self, node: &Node, least: Stop) -> Option<&str> {
-        let least = if node.is_cleanup { Stop::Kill } else { least };
+    pub(super) fn stop_for(&self, node: &Node, least: StopLevel) -> Option<&str> {
+        let least = if node.is_cleanup { StopLevel::Kill } else { least };
         self.stop.as_ref().filter(|(stop, _)| *stop >= least).map(|(_, reason)| reason.as_str())
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use covey_report::StepStatus;
-use covey_types::UnixMs;
+use covey_types::Now;
 
 use super::Run;
 use super::record::{Key, Record};
@@ -15,14 +15,14 @@ use crate::tree::{Flow, Kind, StepId};
 
 impl Run {
     /// `earlier` is a run of the same text that has ended. What passed there does not run again.
-    pub fn resume(flow: Flow, earlier: Self, now: UnixMs) -> Self {
+    pub fn resume(flow: Flow, earlier: Self, now: Now) -> Self {
         let mut old = Old { flow: &earlier.flow, records: earlier.book.records };
         let mut reopened = old.drop_aborts();
         old.add_unpassed(Key::ROOT, &mut reopened);
         old.reopen(&reopened);
-        let mut run = Self::new(flow);
+        let mut run = Self::new(flow, now);
         for (key, record) in old.records {
-            run.book.write(&run.flow, now, key, record, |step| {
+            run.book.write(&run.flow, now.wall, key, record, |step| {
                 (step.earlier, step.seconds) = (true, None)
             });
         }

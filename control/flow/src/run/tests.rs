@@ -1,5 +1,5 @@
 use covey_report::Status;
-use covey_spec::JobKind;
+use covey_spec::FlowRequest;
 
 use super::*;
 use crate::HostOutcome;
@@ -16,23 +16,26 @@ struct Fake {
     revoked: Option<HostId>,
     trace: Vec<String>,
     log: Vec<LogEntry>,
-    now: UnixMs,
+    now: Now,
 }
 
 impl Fake {
-    fn select(start: &Start) -> Vec<HostId> {
+    fn select(start: &StepStart) -> Vec<HostId> {
         let of = |set: &String| match set.strip_prefix("@step:").and_then(|it| it.split_once(':')) {
             Some((label, status)) => {
                 Vec::from_iter(start.sets[&(label.into(), status.into())].clone())
             }
             None => set.matches(char::is_numeric).map(|it| HostId(it.parse().unwrap())).collect(),
         };
-        start.only.clone().unwrap_or_else(|| start.request.hosts.iter().flat_map(of).collect())
+        start
+            .only
+            .clone()
+            .unwrap_or_else(|| start.request.selection.hosts.iter().flat_map(of).collect())
     }
 
     fn end(&mut self, run: &mut Run, job: JobId) {
         let (request, hosts, is_cancelled) = self.running.remove(&job).unwrap();
-        let command = request.command.unwrap_or_default();
+        let command = request.as_exec().and_then(|exec| exec.command.clone()).unwrap_or_default();
         let (spec, tries) = command
             .split_once('/')
             .map_or((&*command, u32::MAX), |(spec, it)| (spec, it.parse().unwrap()));
@@ -57,7 +60,11 @@ impl Fake {
         };
         let ends = Vec::from_iter(hosts.iter().map(end));
         let cause = ends.iter().any(|it| it.status != Status::Ok).then(|| "bad".into());
-        run.handle_ended(self.now, job, run.listener(job).digest(ends), cause);
+        run.handle_ended(self.now, job, run.output_watcher(job).summarize(ends), cause);
+    }
+
+    fn sleep_until(&mut self, time: MonoTime) {
+        self.now = self.now.plus_ms(time.ms_since(self.now.steady));
     }
 
     fn settle(&mut self, run: &mut Run) {
@@ -70,16 +77,16 @@ impl Fake {
     /// Jobs that run together end together, and `|` parts such rounds in the trace.
     fn finish(&mut self, run: &mut Run) -> String {
         self.settle(run);
-        while run.verdict().is_none() {
+        while run.outcome().is_none() {
             self.trace.push("|".into());
             match Vec::from_iter(self.running.keys().copied()) {
                 jobs if !jobs.is_empty() => jobs.into_iter().for_each(|job| self.end(run, job)),
                 _ if run.is_paused() => _ = run.handle_continue(self.now),
-                _ => self.now = run.poll_timeout().unwrap(),
+                _ => self.sleep_until(run.poll_timeout().unwrap()),
             }
             self.settle(run);
         }
-        let FlowOutcome { flow, error } = run.verdict().unwrap();
+        let FlowOutcome { flow, error } = run.outcome().unwrap();
         self.trace
             .push(error.as_ref().map_or(flow.to_string(), |error| format!("{flow}: {error}")));
         std::mem::take(&mut self.trace).join(" ")
@@ -87,19 +94,15 @@ impl Fake {
 }
 
 impl FlowContext for Fake {
-    fn start(&mut self, start: Start) -> Started {
+    fn start(&mut self, start: StepStart) -> StartResult {
         let hosts = Self::select(&start);
         if hosts.is_empty() {
-            return Started::NoHosts;
+            return StartResult::NoHosts;
         }
-        let name = start
-            .request
-            .command
-            .iter()
-            .flat_map(|it| it.split(['!', '?', '^']))
-            .next()
-            .unwrap_or("push");
-        let lane = start.request.env.get("each").map_or(String::new(), |it| format!("({it})"));
+        let exec = start.request.as_exec().cloned().unwrap_or_default();
+        let name =
+            exec.command.iter().flat_map(|it| it.split(['!', '?', '^'])).next().unwrap_or("push");
+        let lane = exec.env.get("each").map_or(String::new(), |it| format!("({it})"));
         self.trace.push(format!(
             "{name}{}{lane}",
             String::from_iter(hosts.iter().map(ToString::to_string))
@@ -107,10 +110,10 @@ impl FlowContext for Fake {
         self.last_job += 1;
         let (id, count) = (JobId(self.last_job), hosts.len() as u32);
         self.running.insert(id, (start.request, hosts, false));
-        Started::Job { id, hosts: count, note: None }
+        StartResult::Job { id, hosts: count, note: None }
     }
 
-    fn choose(&mut self, start: Start) -> Result<Vec<(HostId, String)>, String> {
+    fn select_hosts(&mut self, start: StepStart) -> Result<Vec<(HostId, String)>, String> {
         Ok(Self::select(&start).into_iter().map(|host| (host, format!("h{host}"))).collect())
     }
 
@@ -131,9 +134,35 @@ impl FlowContext for Fake {
 fn flow(text: &str) -> Flow {
     let text = text.replace('%', "exec -w ");
     let request =
-        JobRequest { kind: JobKind::Flow, flow: Some(text.clone()), ..JobRequest::default() };
+        JobRequest::new(FlowRequest { text: Some(text.clone()), ..FlowRequest::default() });
     let (flow, findings) = Flow::check(&request);
     flow.unwrap_or_else(|| panic!("{}", findings.render("", &text)))
+}
+
+fn new_run(text: &str) -> Run {
+    Run::new(flow(text), Now::default())
+}
+
+#[test]
+fn a_wait_ignores_a_jump_of_the_wall_clock_and_goes_on_under_a_new_leader() {
+    const DAY_MS: u64 = 86_400_000;
+    let text = "wait 10s; wait 10s";
+    let (mut fake, mut run) = (Fake::default(), new_run(text));
+    fake.settle(&mut run);
+    fake.now.wall = fake.now.wall.plus_ms(DAY_MS);
+    fake.settle(&mut run);
+    assert_eq!(run.poll_timeout(), Some(MonoTime::from_ms(10_000)));
+    fake.sleep_until(MonoTime::from_ms(10_000));
+    fake.settle(&mut run);
+
+    // Three seconds into the second wait, a leader with another steady clock takes over.
+    fake.now = Now { wall: fake.now.wall.plus_ms(3000), steady: MonoTime::from_ms(5) };
+    let mut restored = Run::new(flow(text), fake.now);
+    for entry in std::mem::take(&mut fake.log) {
+        restored.replay(entry);
+    }
+    fake.settle(&mut restored);
+    assert_eq!(restored.poll_timeout(), Some(MonoTime::from_ms(7005)));
 }
 
 #[test]
@@ -183,18 +212,18 @@ fn steps_run_in_the_order_that_the_text_gives() {
         ("try retry 1 { %h1 a^; x: %h2 b!2 }; %@step:x:started c", "a1 | b2 | | a1 | c2 | ok"),
         ("x: %h1 h2; %{x_output} b; if x_output == h2 { %h1 c }", "h21 | b2 | c1 | ok"),
     ] {
-        assert_eq!(Fake::default().finish(&mut Run::new(flow(text))), expected, "{text}");
+        assert_eq!(Fake::default().finish(&mut new_run(text)), expected, "{text}");
     }
 }
 
 #[test]
 fn values_reach_a_command_as_variables_and_a_path_only_if_they_stay_inside_it() {
     let text = "param p = '$(x); y'\nx: %h12 ..\n%h1 'b $p'\npush -w h1 h2:a b/{x_output}";
-    let (mut fake, mut run) = (Fake::default(), Run::new(flow(text)));
+    let (mut fake, mut run) = (Fake::default(), new_run(text));
     fake.settle(&mut run);
     fake.end(&mut run, JobId(1));
     fake.settle(&mut run);
-    let request = &fake.running[&JobId(2)].0;
+    let request = fake.running[&JobId(2)].0.as_exec().unwrap();
     assert_eq!(request.command.as_deref(), Some("b $p"));
     assert_eq!(Vec::from_iter(request.env.values()), ["$(x); y", "..\n.."]);
     assert!(fake.finish(&mut run).ends_with(
@@ -206,10 +235,10 @@ fn values_reach_a_command_as_variables_and_a_path_only_if_they_stay_inside_it() 
 fn a_cancel_stops_every_branch_and_spares_only_finally_until_the_second() {
     let text = "parallel { %h1 a; wait 1h; confirm; each -w h12 -f 1 { %{each} b; finally { %{each} g } } }; { finally { %h1 x } }; finally { %h1 f }";
     for (stop, expected) in [
-        (Stop::Cancel, "a1 b1(h1) | g1(h1) | f1 | cancelled: why"),
-        (Stop::Kill, "a1 b1(h1) | cancelled: why"),
+        (StopLevel::Cancel, "a1 b1(h1) | g1(h1) | f1 | cancelled: why"),
+        (StopLevel::Kill, "a1 b1(h1) | cancelled: why"),
     ] {
-        let (mut fake, mut run) = (Fake::default(), Run::new(flow(text)));
+        let (mut fake, mut run) = (Fake::default(), new_run(text));
         fake.settle(&mut run);
         run.handle_stop(stop, "why");
         assert_eq!(fake.finish(&mut run), expected);
@@ -245,26 +274,33 @@ fn a_resumed_run_takes_up_what_failed_and_repeats_nothing_that_passed() {
             "failed: line 1: it may have run on the hosts that were lost; `job retry --include-lost` runs it there again",
         ),
     ] {
-        let (mut fake, mut first) = (Fake::default(), Run::new(flow(text)));
+        let (mut fake, mut first) = (Fake::default(), new_run(text));
         assert!(fake.finish(&mut first).contains("failed"), "{text}");
         fake.is_mended = true;
-        assert_eq!(fake.finish(&mut Run::resume(flow(text), first, 0)), expected, "{text}");
+        assert_eq!(
+            fake.finish(&mut Run::resume(flow(text), first, Now::default())),
+            expected,
+            "{text}"
+        );
     }
 }
 
 #[test]
 fn a_stop_is_not_caught_by_try_and_an_abort_holds_back_other_branches() {
     let text = "try each -w h123 -f 1 --max-errors 5 { %{each} a!1 }";
-    let (mut fake, mut run) = (Fake::default(), Run::new(flow(text)));
+    let (mut fake, mut run) = (Fake::default(), new_run(text));
     fake.settle(&mut run);
     fake.end(&mut run, JobId(1));
     fake.settle(&mut run);
-    run.handle_stop(Stop::Cancel, "why");
+    run.handle_stop(StopLevel::Cancel, "why");
     assert_eq!(fake.finish(&mut run), "a1(h1) a2(h2) | cancelled: why");
     fake.is_mended = true;
-    assert_eq!(fake.finish(&mut Run::resume(flow(text), run, 0)), "a1(h1) | a2(h2) | a3(h3) | ok");
+    assert_eq!(
+        fake.finish(&mut Run::resume(flow(text), run, Now::default())),
+        "a1(h1) | a2(h2) | a3(h3) | ok"
+    );
 
-    fake.finish(&mut Run::new(flow("parallel { %h12 a; abort }")));
+    fake.finish(&mut new_run("parallel { %h12 a; abort }"));
     assert_eq!(fake.held, [JobId(fake.last_job)].into());
 }
 
@@ -275,10 +311,14 @@ fn a_resumed_run_leaves_out_hosts_that_have_been_revoked() {
         ("%h12 a!2; %h1 b", "b1 | ok"),
         ("each -w h123 -f 1 { %{each} a!2 }", "a3(h3) | ok"),
     ] {
-        let (mut fake, mut first) = (Fake::default(), Run::new(flow(text)));
+        let (mut fake, mut first) = (Fake::default(), new_run(text));
         fake.finish(&mut first);
         fake.revoked = Some(HostId(2));
-        assert_eq!(fake.finish(&mut Run::resume(flow(text), first, 0)), expected, "{text}");
+        assert_eq!(
+            fake.finish(&mut Run::resume(flow(text), first, Now::default())),
+            expected,
+            "{text}"
+        );
     }
 }
 
@@ -322,20 +362,20 @@ fn any_flow_ends_and_starts_each_step_once_whatever_restarts_and_cancels_come() 
         let mut random = fastrand::Rng::with_seed(seed);
         let text =
             format!("{}\nfinally {{ %h1 last }}", random_block(&mut random, &mut 0, 0, false));
-        let (mut fake, mut run) = (Fake::default(), Run::new(flow(&text)));
+        let (mut fake, mut run) = (Fake::default(), new_run(&text));
         fake.settle(&mut run);
-        while run.verdict().is_none() {
+        while run.outcome().is_none() {
             match (random.u32(..100), random.choice(Vec::from_iter(fake.running.keys().copied()))) {
-                (0, _) => run.handle_stop(Stop::Cancel, "why"),
+                (0, _) => run.handle_stop(StopLevel::Cancel, "why"),
                 (1..15, _) => {
-                    run = Run::new(flow(&text));
+                    run = Run::new(flow(&text), fake.now);
                     fake.log.iter().for_each(|entry| run.replay(entry.clone()));
                 }
                 (_, Some(job)) => fake.end(&mut run, job),
                 _ if run.is_paused() => _ = run.handle_continue(fake.now),
-                _ => {
-                    fake.now = run.poll_timeout().unwrap_or_else(|| panic!("seed {seed} is stuck"))
-                }
+                _ => fake.sleep_until(
+                    run.poll_timeout().unwrap_or_else(|| panic!("seed {seed} is stuck")),
+                ),
             }
             fake.settle(&mut run);
             assert_eq!(
@@ -348,14 +388,15 @@ fn any_flow_ends_and_starts_each_step_once_whatever_restarts_and_cancels_come() 
         assert_eq!(BTreeSet::from_iter(&fake.trace).len(), fake.trace.len(), "seed {seed}");
         assert!((0..).zip(&fake.log).all(|(number, entry)| entry.number == number), "seed {seed}");
 
-        endings.insert(run.verdict().unwrap().flow.to_string());
+        endings.insert(run.outcome().unwrap().flow.to_string());
         // A failure that `try` caught just before a stop stands, and may lead to its `abort` only now.
         for tries in 0.. {
-            if run.verdict().unwrap().flow == StepStatus::Ok {
+            if run.outcome().unwrap().flow == StepStatus::Ok {
                 break;
             }
             let mut again = flow(&text);
-            (again.request.include_lost, fake.is_mended) = (true, true);
+            again.request.as_flow_mut().unwrap().include_lost = true;
+            fake.is_mended = true;
             run = Run::resume(again, run, fake.now);
             let trace = fake.finish(&mut run);
             let is_sound = trace.ends_with("| ok") || trace.contains("| failed: aborted");

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
 use covey_hosts::HostSet;
-use covey_report::StepStatus;
-use covey_spec::{JobKind, JobRequest};
+use covey_report::{Status, StepStatus};
+use covey_spec::ExecRequest;
 use covey_types::HostId;
 
-use super::Start;
+use super::StepStart;
 use super::record::{Key, Record, RunState};
 use crate::check::variables;
 use crate::condition::Test;
@@ -31,32 +31,39 @@ impl Values<'_> {
     pub(super) fn start(
         &self,
         command: &Command,
-    ) -> Result<(Start, BTreeMap<String, String>), String> {
-        let order = command.order(&self.flow.request, &|name| self.get(name))?;
+    ) -> Result<(StepStart, BTreeMap<String, String>), String> {
+        let order = command
+            .to_request(self.flow, &|name| self.get(name))
+            .map_err(|error| error.to_string())?;
 
         let names = command
             .words()
-            .filter(|_| order.local_path().is_some())
+            .filter(|_| order.request.client_path().is_some())
             .flat_map(|word| fill::names(&word.text));
         let late = names.filter(|(_, name)| !self.flow.params.contains_key(*name));
         let for_client =
             late.filter_map(|(_, name)| Some((name.into(), self.get(name).ok()??))).collect();
         let mut request = order.request;
         let mut unset = BTreeMap::new();
-        if request.kind == JobKind::Exec {
+        if let Some(exec) = request.as_exec_mut() {
             unset = self
-                .add_variables(command, &mut request)
+                .add_variables(command, exec)
                 .map_err(|Fault(message, hint)| format!("{message}; {hint}"))?;
         }
         let parsed = Vec::from_iter(
-            request.hosts.iter().chain(&request.exclude).flat_map(|set| set.parse::<HostSet>()),
+            request
+                .selection
+                .hosts
+                .iter()
+                .chain(&request.selection.exclude)
+                .flat_map(|set| set.parse::<HostSet>()),
         );
         let sets = parsed
             .iter()
             .flat_map(HostSet::steps)
             .map(|(label, status)| ((label.into(), status.into()), self.hosts(label, status)));
         let step = self.flow.steps[self.key.step].name.clone();
-        Ok((Start { step, sets: sets.collect(), request, only: None, unset }, for_client))
+        Ok((StepStart { step, sets: sets.collect(), request, only: None, unset }, for_client))
     }
 
     pub(super) fn message(&self, text: &str) -> String {
@@ -111,7 +118,7 @@ impl Values<'_> {
     fn add_variables(
         &self,
         command: &Command,
-        request: &mut JobRequest,
+        request: &mut ExecRequest,
     ) -> Result<BTreeMap<String, String>, Fault> {
         let named =
             BTreeSet::from_iter(command.operands.iter().flat_map(|word| variables(&word.text)));
@@ -146,10 +153,11 @@ impl Values<'_> {
         Ok(unset)
     }
 
+    /// The hosts of `@step:LABEL:WANTED`. The check has made sure that `wanted` is a status or `started`.
     fn hosts(&self, label: &str, wanted: &str) -> BTreeSet<HostId> {
         let ends = self.records(label).map(|it| &it.ends);
-        if wanted != "started" {
-            return ends.flat_map(|it| it.hosts(|status| status.to_string() == wanted)).collect();
+        if let Some(wanted) = Status::named(wanted) {
+            return ends.flat_map(|it| it.hosts(move |status| status == wanted)).collect();
         }
         let before = self.book.started_before.range(self.keys(label)).flat_map(|(_, hosts)| hosts);
         ends.flat_map(|it| it.started()).chain(before.copied()).collect()

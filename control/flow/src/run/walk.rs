@@ -1,10 +1,10 @@
 //! One walk through the tree: sequences, branches, conditions and waits.
 
 use covey_report::{Step, StepStatus, plain_text};
-use covey_types::UnixMs;
+use covey_types::Timestamp;
 
 use super::FlowContext;
-use super::record::{Change, Key, Record, RunState, Stop, is_leaf};
+use super::record::{Change, Key, Record, RunState, StopLevel, is_leaf};
 use super::values::Values;
 use crate::condition::Condition;
 use crate::tree::{Again, Block, Flow, Kind, Node};
@@ -34,8 +34,8 @@ pub(super) struct Walk<'a> {
     pub(super) flow: &'a Flow,
     pub(super) book: &'a mut RunState,
     pub(super) world: &'a mut dyn FlowContext,
-    pub(super) now: UnixMs,
-    pub(super) wake_ms: Option<UnixMs>,
+    pub(super) now: Timestamp,
+    pub(super) wake: Option<Timestamp>,
     pub(super) has_aborted: bool,
 }
 
@@ -44,18 +44,18 @@ impl<'a> Walk<'a> {
         flow: &'a Flow,
         book: &'a mut RunState,
         world: &'a mut dyn FlowContext,
-        now: UnixMs,
+        now: Timestamp,
     ) -> Self {
-        Self { flow, book, world, now, wake_ms: None, has_aborted: false }
+        Self { flow, book, world, now, wake: None, has_aborted: false }
     }
 
     pub(super) fn step(&mut self, key: Key) -> StepProgress {
         let node = self.node(key);
-        let (status, attempt, due_ms) = self
+        let (status, attempt, due) = self
             .book
             .records
             .get(&key)
-            .map_or((StepStatus::Retrying, 0, None), |it| (it.status, it.attempt, it.due_ms));
+            .map_or((StepStatus::Retrying, 0, None), |it| (it.status, it.attempt, it.due));
         let is_stopped = self.is_stopped(key);
         match status {
             _ if status.has_ended() => {}
@@ -63,7 +63,7 @@ impl<'a> Walk<'a> {
             StepStatus::Retrying | StepStatus::Paused if is_stopped => {
                 self.end(key, StepProgress::Stopped)
             }
-            StepStatus::Retrying if due_ms.is_some_and(|due| !self.has_come(due)) => {}
+            StepStatus::Retrying if due.is_some_and(|due| !self.has_come(due)) => {}
             StepStatus::Retrying => {
                 self.begin(key);
                 self.resume(key);
@@ -110,7 +110,7 @@ impl<'a> Walk<'a> {
                 );
                 self.write(key, record.ended(StepStatus::Failed, Some(reason.clone())), |_| ());
                 if self.book.stop.is_none() {
-                    self.book.log(self.flow, Change::Stop(Stop::Abort, reason), None);
+                    self.book.log(self.flow, Change::Stop(StopLevel::Abort, reason), None);
                     self.has_aborted = true;
                 }
             }
@@ -145,7 +145,7 @@ impl<'a> Walk<'a> {
     }
 
     fn resume(&mut self, key: Key) {
-        let Some(&Record { status: StepStatus::Running, began_ms, arm, .. }) =
+        let Some(&Record { status: StepStatus::Running, began, arm, .. }) =
             self.book.records.get(&key)
         else {
             return;
@@ -161,7 +161,7 @@ impl<'a> Walk<'a> {
                 .and_then(|arm| arms.get(arm))
                 .map_or(StepProgress::Passed, |arm| self.block(key, &arm.1, false)),
             Kind::Wait(_) if self.is_stopped(key) => StepProgress::Stopped,
-            Kind::Wait(ms) if self.has_come(began_ms + ms) => StepProgress::Passed,
+            Kind::Wait(ms) if self.has_come(began.plus_ms(*ms)) => StepProgress::Passed,
             Kind::Wait(_) | Kind::Confirm(_) | Kind::Abort(_) => StepProgress::Running,
         };
         self.end(key, went);
@@ -198,8 +198,8 @@ impl<'a> Walk<'a> {
             && record.attempt <= retries
             && !self.is_stopped(key)
         {
-            (record.status, record.due_ms) = (StepStatus::Retrying, Some(self.now + every_ms));
-            self.wake_at(self.now + every_ms);
+            (record.status, record.due) = (StepStatus::Retrying, Some(self.now.plus_ms(every_ms)));
+            self.wake_at(self.now.plus_ms(every_ms));
         }
         self.write(key, record, |_| ());
     }
@@ -209,16 +209,16 @@ impl<'a> Walk<'a> {
     }
 
     /// If it has not, the run is woken then.
-    pub(super) fn has_come(&mut self, time: UnixMs) -> bool {
+    pub(super) fn has_come(&mut self, time: Timestamp) -> bool {
         (time > self.now).then(|| self.wake_at(time)).is_none()
     }
 
-    pub(super) fn wake_at(&mut self, time: UnixMs) {
-        self.wake_ms = Some(self.wake_ms.map_or(time, |it| it.min(time)));
+    pub(super) fn wake_at(&mut self, time: Timestamp) {
+        self.wake = Some(self.wake.map_or(time, |it| it.min(time)));
     }
 
     pub(super) fn is_stopped(&self, key: Key) -> bool {
-        self.book.stop_for(self.node(key), Stop::Hold).is_some()
+        self.book.stop_for(self.node(key), StopLevel::Hold).is_some()
     }
 
     pub(super) fn node(&self, key: Key) -> &'a Node {

@@ -21,7 +21,7 @@ fn rollout(read_only: bool) -> Rollout {
 fn pace(batch: &str, max_errors: Option<&str>) -> Pace {
     let batch = batch.split_terminator(',').map(|size| size.parse().unwrap()).collect();
     let max_errors = max_errors.map(|limit| limit.parse().unwrap());
-    Pace { batch, max_errors, ..Pace::default() }.settled().unwrap()
+    Pace { batch, max_errors, ..Pace::default() }.validated().unwrap()
 }
 
 /// A job on hosts 1 to `hosts`, all online.

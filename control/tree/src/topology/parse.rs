@@ -137,7 +137,7 @@ impl Reader<'_> {
         parent: Option<usize>,
     ) -> usize {
         let (at, line, name) = (self.topology.zones.len(), name.span().start, name.get_ref());
-        self.check(line, check_name("zone name", name));
+        self.check(line, check_name("zone name", name).map_err(|error| error.to_string()));
         let border = BorderRules {
             dial: declared.dial,
             transport: declared.transport,
@@ -196,7 +196,10 @@ impl Reader<'_> {
             }
         }
         for (name, address) in &declared.addresses {
-            self.check(name.span().start, covey_hosts::with_port(address, 0).map(drop));
+            self.check(
+                name.span().start,
+                covey_hosts::with_port(address, 0).map(drop).map_err(|error| error.to_string()),
+            );
             if let Some(relay) = self.relay(&mut relays, name) {
                 relay.address = Some(address.clone());
             }

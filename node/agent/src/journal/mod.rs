@@ -45,7 +45,7 @@ impl Stage {
     fn brief(&self) -> Option<OutcomeDigest> {
         match self {
             Self::Ended(outcome) | Self::Recorded(Some(outcome)) => {
-                Some(OutcomeDigest::of(&outcome.clone().made_plain()))
+                Some(OutcomeDigest::of(&outcome.clone().sanitized()))
             }
             Self::Recorded(None) | Self::Receiving | Self::Running(_) | Self::Repeatable => None,
         }

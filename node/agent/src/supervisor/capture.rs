@@ -39,7 +39,7 @@ impl Capture {
     pub(super) fn new(assignment: &Assignment) -> Self {
         let folder = spool::job_folder(Path::new(""), assignment.job);
         let (segment_bytes, tail_bytes) =
-            (assignment.segment_bytes, assignment.exec.share.tail_bytes as u64);
+            (assignment.segment_bytes, assignment.exec.output_budget.tail_bytes as u64);
         let spool = |stream| SpoolWriter::new(folder.clone(), stream, segment_bytes, tail_bytes);
         Self {
             pipes: [None, None],
@@ -49,7 +49,7 @@ impl Capture {
             buffer: Vec::new(),
             unspooled: Default::default(),
             turn: 0,
-            reporter: OutputReporter::new(assignment.exec.share),
+            reporter: OutputReporter::new(assignment.exec.output_budget),
             backpressure: Backpressure::new(Duration::from_millis(assignment.lost_after_ms)),
             began: Instant::now(),
         }

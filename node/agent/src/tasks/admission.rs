@@ -130,7 +130,7 @@ impl Tasks {
                         let text = self.identity.key().unseal(&seal, &binding_of(spec), &body);
                         let secrets = text.and_then(|text| frame::decode::<JobSecrets>(&text).ok());
                         let fits =
-                            |it: &JobSecrets| it.outline() == job.sealed && it.check().is_ok();
+                            |it: &JobSecrets| it.summary() == job.sealed && it.check().is_ok();
                         secrets.filter(fits).ok_or(BadSeal)?
                     }
                     _ => return Ok(None),

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use anyhow::{anyhow, bail};
+use anyhow::bail;
 use covey_report::short_error;
 use covey_spec::{Operation, Pull, Push, SecretString};
 use covey_transfer::{CollectJob, Collector, HostSource, SendJob, Sender};
@@ -127,7 +127,7 @@ impl Tasks {
                     id,
                     whole: job.outermost_id(),
                     run_as: self.run_as(&to.user, password),
-                    dest: dest.parse().map_err(|error: String| anyhow!(error))?,
+                    dest: dest.parse()?,
                     utc_offset_seconds: job.utc_offset_seconds,
                     lost_after: Duration::from_millis(job.lost_after_ms),
                     cap,

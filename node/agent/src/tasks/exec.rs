@@ -163,7 +163,7 @@ impl Tasks {
     /// Says again what the last link may have lost.
     pub(super) fn repeat_commands(&mut self) {
         let outputs = self.tails.iter().flat_map(|(&job, tails)| {
-            let pieces = Stream::BOTH.into_iter().flat_map(|it| tails[it as usize].pieces(it));
+            let pieces = Stream::BOTH.into_iter().flat_map(|it| tails[it as usize].chunks(it));
             pieces.map(move |piece| Up::Output { job, chunk: piece })
         });
         let wants = self

@@ -402,7 +402,9 @@ impl Tasks {
             ip: &self.ip,
             zone: &self.zone,
             job: job.outermost_id(),
-            created_ms: job.flow.map_or(job.created_at.as_ms(), JobId::created_ms),
+            created: job
+                .flow
+                .map_or(job.created_at, |flow| covey_types::Timestamp::from_ms(flow.created_ms())),
             utc_offset_seconds: job.utc_offset_seconds,
         };
         path.parse::<PathTemplate>()

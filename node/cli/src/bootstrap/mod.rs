@@ -179,7 +179,7 @@ impl Bootstrap {
             }
         };
         let seconds = began.elapsed().as_secs_f64();
-        (HostResult { host, outcome: outcome.made_plain(), seconds }, done)
+        (HostResult { host, outcome: outcome.sanitized(), seconds }, done)
     }
 
     async fn bring_in(&self, host: &str) -> anyhow::Result<(Outcome, String)> {

@@ -10,8 +10,8 @@ use covey_api::{Client, Cursor, EventsRequest};
 use covey_args::{JobFlags, OutputFlags};
 use covey_flow::{Flow, StepRequest};
 use covey_report::{Event, Tag, Tagged};
-use covey_spec::{JobKind, JobRequest, JobSecrets, PathTemplate, PathVariables};
-use covey_types::JobId;
+use covey_spec::{JobRequest, JobSecrets, PathTemplate, PathVariables};
+use covey_types::{JobId, Timestamp};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
@@ -44,15 +44,17 @@ impl Attendant {
     ) -> anyhow::Result<Self> {
         let (flow, findings) = Flow::check(request);
         let flow = flow.with_context(|| {
-            findings.render("flow", request.flow.as_deref().unwrap_or_default())
+            findings.render("flow", request.as_flow().map_or("", |flow| flow.text()))
         })?;
         let (mut step_secrets, mut passwords) = (BTreeMap::new(), HashMap::new());
-        for (step, line, StepRequest { mut request, local }) in
-            flow.outline().into_iter().filter_map(|it| Some((it.step, it.line, it.order?)))
+        for (step, line, StepRequest { mut request, client: local }) in
+            flow.outline().into_iter().filter_map(|it| Some((it.step, it.line, it.job?)))
         {
             let Some(sealed) = request.sealed.take() else { continue };
-            let asked =
-                passwords.get(&request.run_as).cloned().filter(|_| local.flags.ask_password);
+            let asked = passwords
+                .get(&request.options.run_as)
+                .cloned()
+                .filter(|_| local.flags.ask_password);
             let flags = JobFlags {
                 ask_password: local.flags.ask_password && asked.is_none(),
                 ..local.flags
@@ -61,7 +63,10 @@ impl Attendant {
                 .await
                 .with_context(|| format!("line {line}"))?;
             passwords.extend(
-                own.password.clone().filter(|_| flags.ask_password).map(|it| (request.run_as, it)),
+                own.password
+                    .clone()
+                    .filter(|_| flags.ask_password)
+                    .map(|it| (request.options.run_as, it)),
             );
             let password =
                 own.password.or(asked).or(given.password.clone()).filter(|_| sealed.password);
@@ -72,7 +77,7 @@ impl Attendant {
                 .chain(own.secrets)
                 .filter(|(name, _)| sealed.secrets.contains(name));
             let all = JobSecrets { password, secrets: secrets.collect() };
-            all.check().map_err(anyhow::Error::msg)?;
+            all.check()?;
             step_secrets.insert(step, all.into());
         }
         Ok(Self {
@@ -89,7 +94,7 @@ impl Attendant {
     /// How each step asks to be shown.
     pub(super) fn styles(&self) -> BTreeMap<String, (OutputFlags, bool)> {
         let steps =
-            self.flow.outline().into_iter().filter_map(|it| Some((it.step, it.order?.local)));
+            self.flow.outline().into_iter().filter_map(|it| Some((it.step, it.job?.client)));
         steps.map(|(step, local)| (step, (local.output, local.flags.quiet))).collect()
     }
 
@@ -123,7 +128,7 @@ impl Attendant {
         }
         let (client, job, secrets, patience) =
             (self.client.clone(), *job, self.secrets.get(name).cloned(), self.patience);
-        let order = self.flow.order_of(name, &step.values).map_err(anyhow::Error::msg);
+        let order = self.flow.step_request(name, &step.values).map_err(anyhow::Error::from);
         let is_transfer = matches!(step.kind.as_str(), "push" | "pull");
         let end =
             if is_transfer { order.and_then(|order| self.open_end(job, &order)) } else { Ok(None) };
@@ -166,31 +171,22 @@ impl Attendant {
     }
 
     fn open_end(&self, job: JobId, order: &StepRequest) -> anyhow::Result<Option<End>> {
-        let Some(path) = order.local_path() else { return Ok(None) };
-        let (path, client, whole) =
-            (from_here(path)?, self.client.clone(), self.whole.unwrap_or(job));
-        if order.request.kind == JobKind::Pull {
-            return End::sink(
-                client,
-                (job, whole),
-                &JobRequest { dest: Some(path), ..order.request.clone() },
-            )
-            .map(Some);
-        }
-        let (created_ms, utc_offset_seconds) =
-            (whole.created_ms(), order.request.utc_offset_seconds);
+        let Some(path) = order.request.client_path() else { return Ok(None) };
+        let path = from_here(path)?;
+        let client = self.client.clone();
+        let whole = self.whole.unwrap_or(job);
+        let Some(push) = order.request.as_push() else {
+            return End::sink(client, (job, whole), &order.request, &path).map(Some);
+        };
         let variables = PathVariables {
             host: "",
             ip: "",
             zone: "",
             job: whole,
-            created_ms,
-            utc_offset_seconds,
+            created: Timestamp::from_ms(whole.created_ms()),
+            utc_offset_seconds: order.request.options.utc_offset_seconds,
         };
-        let path = path
-            .parse::<PathTemplate>()
-            .and_then(|it| it.expand(variables))
-            .map_err(anyhow::Error::msg)?;
-        End::unlisted_source(client, job, &order.request, path).map(Some)
+        let path = path.parse::<PathTemplate>()?.expand(variables)?;
+        End::unlisted_source(client, job, push, path).map(Some)
     }
 }

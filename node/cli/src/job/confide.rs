@@ -40,11 +40,12 @@ pub(super) async fn gather(
         );
         secrets.password = Some(password);
     } else if flags.ask_password {
-        let whose = request.run_as.as_ref().map_or(String::new(), |user| format!(" for {user}"));
+        let whose =
+            request.options.run_as.as_ref().map_or(String::new(), |user| format!(" for {user}"));
         secrets.password = Some(SecretString(prompt::hidden(&format!("Password{whose}: ")).await?));
     }
-    secrets.check().map_err(anyhow::Error::msg)?;
-    let earlier = std::mem::replace(&mut request.sealed, secrets.outline()).unwrap_or_default();
+    secrets.check()?;
+    let earlier = std::mem::replace(&mut request.sealed, secrets.summary()).unwrap_or_default();
     ensure!(
         !earlier.password || secrets.password.is_some(),
         "the job had a password; give --ask-password or --password-file again"

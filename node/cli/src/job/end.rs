@@ -5,9 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
 use covey_api::{Client, ClientError, JobRequest};
-use covey_spec::Pull;
+use covey_spec::{Pull, PushRequest};
 use covey_transfer::{
     CollectJob, Collector, CommitHistory, HostSource, RateCap, RunAs, SendJob, Sender, Source,
     remove_abandoned,
@@ -38,13 +37,11 @@ impl End {
     pub(super) fn source(
         client: Arc<Client>,
         id: JobId,
-        request: &JobRequest,
+        bytes_per_second: Option<u64>,
         source: Source,
     ) -> Self {
-        let ((sender, news), job) = (
-            mpsc::unbounded_channel(),
-            SendJob { id, bytes_per_second: request.bytes_per_second, cap: RateCap::default() },
-        );
+        let ((sender, news), job) =
+            (mpsc::unbounded_channel(), SendJob { id, bytes_per_second, cap: RateCap::default() });
         let role = Role::Source(Sender::spawn(client.identity(), job, source, move |word| {
             _ = sender.send(word)
         }));
@@ -55,11 +52,11 @@ impl End {
     pub(super) fn unlisted_source(
         client: Arc<Client>,
         id: JobId,
-        request: &JobRequest,
+        request: &PushRequest,
         path: String,
     ) -> anyhow::Result<Self> {
         let origin = HostSource { run_as: RunAs::default(), path, filter: request.filter.clone() };
-        let write_options = request.write_options().map_err(anyhow::Error::msg)?;
+        let write_options = request.write_options()?;
         let (sender, news) = mpsc::unbounded_channel();
         let job =
             SendJob { id, bytes_per_second: request.bytes_per_second, cap: RateCap::default() };
@@ -75,15 +72,15 @@ impl End {
         client: Arc<Client>,
         (id, whole): (JobId, JobId),
         request: &JobRequest,
+        dest: &str,
     ) -> anyhow::Result<Self> {
-        let dest = Pull::dest_for_each(request.dest.as_deref().context("a pull needs a dest")?);
         let job = CollectJob {
             id,
             whole,
             run_as: RunAs::default(),
-            dest: dest.and_then(|dest| dest.parse()).map_err(anyhow::Error::msg)?,
-            utc_offset_seconds: request.utc_offset_seconds,
-            lost_after: request.transfer_lost_after(),
+            dest: Pull::dest_per_host(dest)?.parse()?,
+            utc_offset_seconds: request.options.utc_offset_seconds,
+            lost_after: Duration::from_millis(request.timeouts()?.lost_after_ms),
             cap: RateCap::default(),
             history: CommitHistory::default(),
             room: None,
@@ -142,7 +139,7 @@ impl End {
 async fn obey(client: &Client, path: &str, role: &mut Role) -> Result<(), ClientError> {
     let mut orders = client.lines(path).await?;
     while let Some(order) = orders.next::<ToEndpoint>().await? {
-        match (&mut *role, order.routed_from(&client.door())) {
+        match (&mut *role, order.routed_from(&client.address())) {
             (Role::Source(sender), order) => sender.handle(order),
             (Role::Sink(collector), order) => collector.handle(order),
         }

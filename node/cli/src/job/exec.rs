@@ -9,13 +9,13 @@ use covey_api::{Client, StoredScript};
 use covey_args::{ExecArgs, SelectionFlags, warn_of_quotes};
 use covey_spec::JobRequest;
 
-use super::{Attachment, Launch, confide, with_hosts};
+use super::{Attachment, Launch, confide};
 use crate::Exit;
 use crate::connect::ClientFlags;
 use crate::output::note;
 
 pub(crate) async fn exec(flags: &ClientFlags, args: ExecArgs) -> anyhow::Result<Exit> {
-    let request = args.request().map_err(anyhow::Error::msg)?;
+    let mut request = args.request()?;
     let ExecArgs { selection, exec, show, job } = args;
     let misplaced = exec.words.iter().any(|word| ["-w", "-a", "-g"].contains(&word.as_str()));
     ensure!(
@@ -45,7 +45,8 @@ pub(crate) async fn exec(flags: &ClientFlags, args: ExecArgs) -> anyhow::Result<
     let is_piped = !exec.no_stdin && crate::os::is_stdin_piped() && !confide::uses_stdin(&job);
     // A detached job is sent no input. Its tasks must not take that for an empty one, unless it is.
     let piped = is_piped && !(job.detach && crate::os::is_stdin_empty());
-    let mut request = JobRequest { stdin: piped, ..with_hosts(request, selection)? };
+    request.stdin = piped;
+    let selection = crate::selection::from_flags(selection)?;
     let client = flags.client()?;
     if let Some((script, path)) = request.script.as_mut().zip(exec.script) {
         script.id = upload(&client, read_script(&path)?).await?;
@@ -53,6 +54,7 @@ pub(crate) async fn exec(flags: &ClientFlags, args: ExecArgs) -> anyhow::Result<
     if let Some(warning) = request.command.as_ref().and_then(|_| warn_of_quotes(&exec.words)) {
         note(format_args!("covey: warning: {warning}"));
     }
+    let request = JobRequest::new(request).with_selection(selection);
     let attachment = if piped { Attachment::Stdin } else { Attachment::None };
     Launch { client, request, attachment, show }.run(flags, &job).await
 }

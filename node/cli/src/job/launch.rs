@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 use covey_api::{Client, ClientError, JobKind, JobRequest, Submitted};
 use covey_args::{JobFlags, ShowFlags};
+use covey_spec::JobOptions;
 use covey_transfer::Source;
 use covey_types::JobId;
 
@@ -43,16 +44,25 @@ pub(super) struct Launch {
     pub(super) show: ShowFlags,
 }
 
-/// The flags that were given take the place of what the request had.
-pub(super) fn with_flags(old: JobRequest, job: &JobFlags) -> JobRequest {
-    // Finding the time zone takes a millisecond, which only a path with a date is worth.
-    let dated = old.paths().chain(&old.flow).any(|path| path.contains("{date"));
-    let utc_offset_seconds = match old.resume {
-        Some(_) => old.utc_offset_seconds,
-        None if dated => jiff::ZonedDateTime::now().offset().seconds(),
-        None => 0,
-    };
-    JobRequest { dry_run: job.dry_run && !old.rehearse, utc_offset_seconds, ..job.apply_to(old) }
+/// The request, with each flag that was given in place of its own setting.
+pub(super) fn with_flags(mut request: JobRequest, job: &JobFlags) -> JobRequest {
+    let is_resumed = request.as_flow().is_some_and(|flow| flow.resume.is_some());
+    if !is_resumed {
+        // Finding the time zone takes a millisecond, which only a path with a date is worth.
+        request.options.utc_offset_seconds =
+            if request.uses_date() { jiff::ZonedDateTime::now().offset().seconds() } else { 0 };
+    }
+    request.dry_run = job.dry_run && !is_dry_run_on_hosts(&request);
+    request.options = job.options_over(request.options);
+    request
+}
+
+fn is_dry_run_on_hosts(request: &JobRequest) -> bool {
+    request.as_push().is_some_and(|push| push.dry_run_on_hosts)
+}
+
+fn sends_stdin(request: &JobRequest) -> bool {
+    request.as_exec().is_some_and(|exec| exec.stdin)
 }
 
 impl Launch {
@@ -75,19 +85,21 @@ impl Launch {
                 !job.detach || request.sealed.is_none(),
                 "a flow with a password or a secret cannot be detached: its client seals them for each step"
             );
-            request.attended = !job.detach;
+            if let Some(flow) = request.as_flow_mut() {
+                flow.attended = !job.detach;
+            }
             attendant = Some(
                 Attendant::new(client.clone(), &request, &secrets, flags.reconnect_for).await?,
             );
         }
-        if request.rehearse {
+        if is_dry_run_on_hosts(&request) {
             client.submit(&JobRequest { dry_run: true, ..request.clone() }, "dry run").await?;
-            request = JobRequest {
+            request.options = JobOptions {
                 fanout: None,
                 batch: Vec::new(),
                 pause: None,
                 max_errors: None,
-                ..request
+                ..request.options
             };
         }
         ensure!(
@@ -101,7 +113,10 @@ impl Launch {
         // With a key of its own, a submission whose answer was lost can safely be sent again.
         let own_key = || format!("{:032x}", u128::from_ne_bytes(covey_base::random()));
         let (key, format) = (
-            job.idempotency_key.clone().filter(|_| !request.rehearse).unwrap_or_else(own_key),
+            job.idempotency_key
+                .clone()
+                .filter(|_| !is_dry_run_on_hosts(&request))
+                .unwrap_or_else(own_key),
             Format { json: job.json },
         );
         if request.dry_run {
@@ -119,16 +134,17 @@ impl Launch {
             }
             return Ok((Exit::Ok, None));
         }
-        if request.kind != JobKind::Ping && !request.rehearse && !job.yes {
+        if request.kind() != JobKind::Ping && !is_dry_run_on_hosts(&request) && !job.yes {
             confirm(&client, &request, &key).await?;
         }
-        let size_bytes = request.shape.as_ref().map(|shape| shape.data_bytes);
-        let results = !matches!(request.kind, JobKind::Exec | JobKind::Flow);
+        let size_bytes =
+            request.as_push().and_then(|push| push.shape.as_ref()).map(|shape| shape.data_bytes);
+        let results = !matches!(request.kind(), JobKind::Exec | JobKind::Flow);
         let style = Style {
             json: job.json,
             quiet: job.quiet,
             results,
-            rehearsal: request.rehearse,
+            rehearsal: is_dry_run_on_hosts(&request),
             size_bytes,
             output: show.output,
             report: false,
@@ -174,7 +190,7 @@ impl Launch {
         }
         report(&submitted, &request, job);
         if job.detach {
-            if request.stdin && !submitted.repeat {
+            if sends_stdin(&request) && !submitted.repeat {
                 note(
                     "covey: a detached job is sent no stdin, so a task that reads it will fail; with -n it is empty",
                 );
@@ -185,8 +201,14 @@ impl Launch {
                 .map(|()| (Exit::Ok, None));
         }
         let mut end = match attachment {
-            Attachment::Source(source) => Some(End::source(client.clone(), id, &request, *source)),
-            Attachment::Sink => Some(End::sink(client.clone(), (id, id), &request)?),
+            Attachment::Source(source) => {
+                let bytes_per_second = request.as_push().and_then(|push| push.bytes_per_second);
+                Some(End::source(client.clone(), id, bytes_per_second, *source))
+            }
+            Attachment::Sink => {
+                let dest = request.client_path().context("a pull needs a dest")?;
+                Some(End::sink(client.clone(), (id, id), &request, dest)?)
+            }
             Attachment::Flow(first) => {
                 attendant.iter_mut().for_each(|it| it.whole = first.or(Some(id)));
                 None
@@ -269,7 +291,7 @@ fn report(submitted: &Submitted, request: &JobRequest, job: &JobFlags) {
         (true, None) => note("covey: it would wait for a second person's approval"),
         (false, _) => {}
     }
-    if submitted.awaits_approval && request.stdin && !job.detach {
+    if submitted.awaits_approval && sends_stdin(request) && !job.detach {
         note(
             "covey: it can be approved once its stdin has ended, which the approver will see; -n sends none",
         );

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, bail, ensure};
 use covey_api::{FleetStatus, InputState, JobInfo, JobKind, JobRequest};
 use covey_args::{JobFlags, ShowFlags};
-use covey_spec::split_host;
+use covey_spec::{EndpointPath, ExecRequest, JobAction, PushRequest};
 use covey_types::{JobId, parse_rate};
 
 use super::transfer::attach_source;
@@ -49,17 +49,15 @@ pub(super) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Resul
         job.dry_run.then(|| {
             note("covey: this is the whole flow; the steps that passed will not run again")
         });
-        let (request, attachment) = (
-            JobRequest { resume: Some(id), include_lost, ..request },
-            Attachment::Flow(old.resumes.or(Some(id))),
-        );
+        let request = request.into_retry(id, include_lost);
+        let attachment = Attachment::Flow(old.resumes.or(Some(id)));
         return Launch { client, request, attachment, show }.run(flags, &job).await;
     }
     if let Some(flow) = old.step_of.filter(|_| old.left_out.is_none()) {
         bail!("job {id} is a step of a flow; `covey job retry {flow}` resumes that");
     }
     // Each user's uploads are their own, so the same path could be another file.
-    if request.on_master && request.kind == JobKind::Push {
+    if request.is_on_master() && request.kind() == JobKind::Push {
         let own: FleetStatus = client.get("/v1/status").await?;
         let user = old.user;
         ensure!(own.user == user, "job {id} sends an upload of {user}, who alone can retry it");
@@ -77,43 +75,56 @@ pub(super) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Resul
         _ => {}
     }
 
-    request = request.again(id, include_lost);
-    request.bytes_per_second = limit_rate.or(request.bytes_per_second);
-    request.stdin_of = None;
-    match old.input.filter(|_| !no_stdin) {
-        // A pipe that never said anything, as ssh leaves one. It may also have been a slow program.
-        Some(InputState { bytes: 0, whole: false, .. }) => {
-            ensure!(
-                crate::os::is_stdin_piped() && !job.detach && !confide::uses_stdin(&job),
-                "job {id} ended before any of its input came; pipe the input to this command, or give -n"
-            );
-            request.stdin = true;
+    request = request.into_retry(id, include_lost);
+    let attachment = match &mut request.action {
+        JobAction::Push(push) => {
+            push.bytes_per_second = limit_rate.or(push.bytes_per_second);
+            attach_same_source(push, id)?
         }
-        Some(_) => request.stdin_of = Some(id),
-        None => {}
-    }
-    let attachment = match (request.shape.take(), request.source.clone(), &request.dest) {
-        (Some(shape), Some(path), _) => {
-            let source = attach_source(Path::new(&path), &mut request)?;
-            ensure!(
-                request.shape == Some(shape),
-                "{path:?} has changed since job {id}; push it again"
-            );
-            source
+        JobAction::Pull(pull) => {
+            pull.bytes_per_second = limit_rate.or(pull.bytes_per_second);
+            match pull.sink_path()? {
+                EndpointPath::Client(_) => Attachment::Sink,
+                EndpointPath::Master(_) | EndpointPath::Host { .. } => Attachment::None,
+            }
         }
-        // A flow's step, whose client listed the files only when it began.
-        (None, Some(path), _)
-            if request.kind == JobKind::Push
-                && !request.on_master
-                && split_host(&path).0.is_none() =>
-        {
-            attach_source(Path::new(&path), &mut request)?
-        }
-        (.., Some(dest)) if request.kind == JobKind::Pull && split_host(dest).0.is_none() => {
-            Attachment::Sink
-        }
-        _ if request.stdin => Attachment::Stdin,
+        _ if limit_rate.is_some() => bail!("this kind of job takes no bytes_per_second"),
+        JobAction::Exec(exec) => attach_input(exec, id, old.input.filter(|_| !no_stdin), &job)?,
         _ => Attachment::None,
     };
     Launch { client, request, attachment, show }.run(flags, &job).await
+}
+
+/// Lists a source at the client again, which must be as it was for the job `earlier`.
+fn attach_same_source(push: &mut PushRequest, earlier: JobId) -> anyhow::Result<Attachment> {
+    let EndpointPath::Client(path) = push.source_path()? else { return Ok(Attachment::None) };
+    let path = path.to_owned();
+    // A flow's step has no shape, since its client listed the files only when the step began.
+    let earlier_shape = push.shape.take();
+    let source = attach_source(Path::new(&path), push)?;
+    ensure!(
+        earlier_shape.is_none() || push.shape == earlier_shape,
+        "{path:?} has changed since job {earlier}; push it again"
+    );
+    Ok(source)
+}
+
+/// Gives a command the `input` that the job `earlier` had, or this command's stdin if none of that came.
+fn attach_input(
+    exec: &mut ExecRequest,
+    earlier: JobId,
+    input: Option<InputState>,
+    job: &JobFlags,
+) -> anyhow::Result<Attachment> {
+    // The first job may have had a pipe that never said anything, as ssh leaves one, or a slow program.
+    exec.stdin = matches!(input, Some(InputState { bytes: 0, whole: false, .. }));
+    exec.stdin_of = (input.is_some() && !exec.stdin).then_some(earlier);
+    if !exec.stdin {
+        return Ok(Attachment::None);
+    }
+    ensure!(
+        crate::os::is_stdin_piped() && !job.detach && !confide::uses_stdin(job),
+        "job {earlier} ended before any of its input came; pipe the input to this command, or give -n"
+    );
+    Ok(Attachment::Stdin)
 }

@@ -8,7 +8,7 @@ use anyhow::{Context, bail, ensure};
 use covey_api::{Client, PlannedStep};
 use covey_args::{JobFlags, ShowFlags, parse_pair};
 use covey_flow::{Flow, MAX_FLOW_BYTES};
-use covey_spec::{JobKind, JobRequest};
+use covey_spec::{FlowRequest, JobOptions, JobRequest};
 
 use super::{Attachment, Launch, exec};
 use crate::connect::ClientFlags;
@@ -43,8 +43,12 @@ pub(crate) async fn run(flags: &ClientFlags, args: RunArgs) -> anyhow::Result<Ex
         !show.largest_code,
         "a flow's exit code says whether it reached its end, so it takes no -S"
     );
-    let mut request = job.apply_to(flow.read()?);
-    let flow = compile(&request, Format { json: job.json && check })?;
+    let mut request = flow.read()?;
+    let flow = compile(
+        &request,
+        &job.options_over(JobOptions::default()),
+        Format { json: job.json && check },
+    )?;
     match flow.missing_params() {
         missing if check && !missing.is_empty() => {
             (!job.quiet).then(|| {
@@ -64,11 +68,12 @@ pub(crate) async fn run(flags: &ClientFlags, args: RunArgs) -> anyhow::Result<Ex
     }
     let client = flags.client()?;
     attach_files(&client, &flow, &mut request, job.detach.then_some("be detached")).await?;
+    let request = JobRequest::new(request);
     Launch { client, request, attachment: Attachment::Flow(None), show }.run(flags, &job).await
 }
 
 impl FlowArgs {
-    pub(crate) fn read(&self) -> anyhow::Result<JobRequest> {
+    pub(crate) fn read(&self) -> anyhow::Result<FlowRequest> {
         let (mut bytes, mut params) = (Vec::new(), BTreeMap::new());
         // UTF-16 takes two bytes for a letter. The check names the limit.
         let read = std::fs::File::open(&self.flow)
@@ -80,23 +85,25 @@ impl FlowArgs {
                 "--param {name} is given twice"
             );
         }
-        let (flow, name) =
-            (encoding_rs::UTF_8.decode(&bytes).0.into(), self.flow.to_string_lossy().into());
-        Ok(JobRequest {
-            kind: JobKind::Flow,
-            flow: Some(flow),
-            name: Some(name),
+        Ok(FlowRequest {
+            text: Some(encoding_rs::UTF_8.decode(&bytes).0.into()),
+            name: Some(self.flow.to_string_lossy().into()),
             params,
-            ..JobRequest::default()
+            ..FlowRequest::default()
         })
     }
 }
 
-/// Prints all that is wrong with it.
-pub(crate) fn compile(request: &JobRequest, format: Format) -> anyhow::Result<Flow> {
-    let ((flow, findings), name) =
-        (Flow::check(request), request.name.as_deref().unwrap_or("flow"));
-    match findings.render(name, request.flow.as_deref().unwrap_or_default()) {
+/// Checks a flow, and prints all that is wrong with it.
+pub(crate) fn compile(
+    source: &FlowRequest,
+    options: &JobOptions,
+    format: Format,
+) -> anyhow::Result<Flow> {
+    let request = JobRequest { options: options.clone(), ..JobRequest::new(source.clone()) };
+    let (flow, findings) = Flow::check(&request);
+    let name = source.file_name();
+    match findings.render(name, source.text()) {
         _ if format.json => findings.iter().try_for_each(output::json)?,
         text if !text.is_empty() => note(text),
         _ => {}
@@ -108,7 +115,7 @@ pub(crate) fn compile(request: &JobRequest, format: Format) -> anyhow::Result<Fl
 pub(crate) async fn attach_files(
     client: &Client,
     flow: &Flow,
-    request: &mut JobRequest,
+    request: &mut FlowRequest,
     unattended: Option<&str>,
 ) -> anyhow::Result<()> {
     if let Some(name) = flow.missing_params().first() {
@@ -123,19 +130,19 @@ pub(crate) async fn attach_files(
 /// Without a client, scripts are only read.
 async fn read_files(
     flow: &Flow,
-    request: &mut JobRequest,
+    request: &mut FlowRequest,
     client: Option<&Client>,
 ) -> anyhow::Result<()> {
     let key = |path: &Path| path.to_string_lossy().into_owned();
-    for (line, order) in flow.outline().into_iter().filter_map(|it| Some((it.line, it.order?))) {
+    for (line, order) in flow.outline().into_iter().filter_map(|it| Some((it.line, it.job?))) {
         let place = || format!("{}:{line}", request.name.as_deref().unwrap_or_default());
-        for path in &order.local.hostfiles {
+        for path in &order.client.hostfiles {
             request
                 .hostfiles
                 .insert(key(path), selection::read_host_file(path).with_context(place)?);
         }
         if let Some(path) =
-            order.local.script.filter(|path| !request.scripts.contains_key(&key(path)))
+            order.client.script.filter(|path| !request.scripts.contains_key(&key(path)))
         {
             let script = exec::read_script(&path).with_context(place)?;
             if let Some(client) = client {

@@ -6,7 +6,7 @@ use anyhow::Context;
 use covey_args::{PullArgs, PushArgs, ShowFlags};
 use covey_chunking::{Kind, Manifest};
 use covey_report::plain_text;
-use covey_spec::{JobRequest, PathTemplate, split_host};
+use covey_spec::{JobRequest, PathTemplate, PullRequest, PushRequest, split_host};
 use covey_transfer::Source;
 use indicatif::DecimalBytes;
 
@@ -18,15 +18,17 @@ use crate::output::Format;
 pub(crate) async fn push(flags: &ClientFlags, args: PushArgs) -> anyhow::Result<Exit> {
     let is_remote = args.source.to_str().is_some_and(|source| split_host(source).0.is_some());
     let source = if is_remote { args.source.clone() } else { absolute(&args.source)? };
-    let mut request = JobRequest {
+    let mut push = PushRequest {
         source: Some(source.to_string_lossy().into()),
         // Only the hosts know what they would delete.
-        rehearse: args.job.dry_run && (args.push.delete || args.push.atomic),
-        ..with_hosts(args.request(), args.selection)?
+        dry_run_on_hosts: args.job.dry_run && (args.push.delete || args.push.atomic),
+        ..args.request()
     };
+    let selection = crate::selection::from_flags(args.selection)?;
     let client = flags.client()?;
     let attachment =
-        if is_remote { Attachment::None } else { attach_source(&args.source, &mut request)? };
+        if is_remote { Attachment::None } else { attach_source(&args.source, &mut push)? };
+    let request = JobRequest::new(push).with_selection(selection);
     Launch { client, request, attachment, show: ShowFlags::default() }.run(flags, &args.job).await
 }
 
@@ -35,21 +37,18 @@ pub(crate) async fn pull(flags: &ClientFlags, args: PullArgs) -> anyhow::Result<
         (Some(_), _) => (args.dest.clone(), Attachment::None),
         _ => (from_here(&args.dest)?, Attachment::Sink),
     };
-    let request = JobRequest { dest: Some(dest), ..with_hosts(args.request(), args.selection)? };
+    let pull = PullRequest { dest: Some(dest), ..args.request() };
+    let request = with_hosts(JobRequest::new(pull), args.selection)?;
     Launch { client: flags.client()?, request, attachment, show: ShowFlags::default() }
         .run(flags, &args.job)
         .await
 }
 
 /// Lists a local source, and puts its shape in the request.
-pub(super) fn attach_source(path: &Path, request: &mut JobRequest) -> anyhow::Result<Attachment> {
+pub(super) fn attach_source(path: &Path, request: &mut PushRequest) -> anyhow::Result<Attachment> {
     // Each level of a deep tree takes a descriptor.
     _ = covey_base::raise_file_limit();
-    let source = Source::for_push(
-        path,
-        &request.filter,
-        &request.write_options().map_err(anyhow::Error::msg)?,
-    )?;
+    let source = Source::for_push(path, &request.filter, &request.write_options()?)?;
     request.shape = Some(source.descriptor().clone());
     Ok(Attachment::Source(source.into()))
 }

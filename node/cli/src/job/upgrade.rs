@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use covey_args::{JobFlags, SelectionFlags, ShowFlags};
-use covey_spec::{JobKind, JobRequest, Upgrade};
+use covey_spec::{JobRequest, PushRequest, Upgrade, UpgradeRequest};
 use covey_types::{parse_duration, parse_rate};
 
 use super::transfer::attach_source;
-use super::{Attachment, Launch, confirm, with_flags, with_hosts};
+use super::{Attachment, Launch, confirm, with_flags};
 use crate::Exit;
 use crate::connect::ClientFlags;
 use crate::output::note;
@@ -45,14 +45,13 @@ pub(crate) async fn upgrade(flags: &ClientFlags, args: UpgradeArgs) -> anyhow::R
         Ok((blake3::Hasher::new().update_reader(std::fs::File::open(&path)?)?.finalize(), path))
     };
     let (hash, path) = read().with_context(|| format!("cannot read {}", binary.display()))?;
-    let chosen = with_hosts(JobRequest::default(), selection)?;
-    let restart = JobRequest {
-        kind: JobKind::Upgrade,
+    let selection = crate::selection::from_flags(selection)?;
+    let restart = JobRequest::new(UpgradeRequest {
         blake3: Some(hash.to_string()),
         signature: read_signature(&binary, signature)?,
         healthy_seconds: healthy_within.map(|it| it.as_secs_f64()),
-        ..chosen.clone()
-    };
+    })
+    .with_selection(selection.clone());
     let launch = |request, attachment| {
         anyhow::Ok(Launch {
             client: flags.client()?,
@@ -73,14 +72,14 @@ pub(crate) async fn upgrade(flags: &ClientFlags, args: UpgradeArgs) -> anyhow::R
     }
 
     let source = Some(path.to_string_lossy().into());
-    let mut push = JobRequest {
-        kind: JobKind::Push,
+    let mut push = PushRequest {
         for_upgrade: true,
         source,
         bytes_per_second: limit_rate,
-        ..chosen
+        ..PushRequest::default()
     };
     let source = attach_source(&path, &mut push)?;
+    let push = JobRequest::new(push).with_selection(selection);
     let JobFlags { wait, skip_offline, json, quiet, max_errors, .. } = job;
     let sending = JobFlags { wait, skip_offline, json, quiet, yes: true, ..JobFlags::default() };
     let announce = |text: &str| _ = (!json && !quiet).then(|| note(text));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use covey_report::Status;
 use covey_rollout::StopReason;
-use covey_spec::{JobKind, PathTemplate};
+use covey_spec::PathTemplate;
 use covey_transfer::{
     CollectJob, Collector, CommitHistory, HostSource, RateCap, RunAs, SendJob, Sender,
 };
@@ -81,10 +81,11 @@ impl Master {
         user: u32,
         tell: impl Fn(FromEndpoint) + Send + Sync + 'static,
     ) -> Result<Obey, Failure> {
-        let request = self.replica.state().get(REQUESTS, id)?.context("the store lacks the job")?;
+        let request =
+            self.replica.state().get(REQUESTS, id)?.context("the store lacks the job")?.parse()?;
         let (identity, run_as, cap) =
             (self.certifier.identity.clone(), RunAs::default(), RateCap::default());
-        if request.kind == JobKind::Push {
+        if let Some(request) = request.as_push() {
             let path =
                 self.blob_store.find_upload(user, request.source.as_deref().unwrap_or_default())?;
             let origin = HostSource {
@@ -94,7 +95,7 @@ impl Master {
             };
             let (job, write_options) = (
                 SendJob { id, bytes_per_second: request.bytes_per_second, cap },
-                request.write_options().map_err(Failure::Invalid)?,
+                request.write_options().map_err(Failure::invalid)?,
             );
             let sender = Sender::spawn_on_host(identity, job, (origin, write_options), tell);
             return Ok(Box::new(move |order| sender.handle(order)));
@@ -102,8 +103,8 @@ impl Master {
         let folder = self.blob_store.make_folder(&format!("pulled/{id}"))?;
         let dest = format!("{}/{{host}}/", PathTemplate::quote(&folder.to_string_lossy()))
             .parse()
-            .map_err(Failure::Invalid)?;
-        let lost_after = request.transfer_lost_after();
+            .map_err(Failure::invalid)?;
+        let lost_after = std::time::Duration::from_millis(request.timeouts()?.lost_after_ms);
         let room = Some(self.blob_store.room.clone());
         let job = CollectJob {
             id,

@@ -6,9 +6,9 @@ use covey_access::Ability;
 use covey_api::Alert;
 use covey_base::{steady_ms, unix_ms};
 use covey_report::plain_text;
+use covey_spec::shorten;
 use covey_types::{JobId, UnixMs};
 
-use super::describe::shorten;
 use super::{Caller, Fleet, random_u64, timestamp};
 use crate::store::{ALERTS, NOTICES, Notice};
 

@@ -193,8 +193,10 @@ impl Fleet {
         let Some(request) = self.state.get(REQUESTS, id)?.filter(|_| is_seen) else {
             return Ok(None);
         };
+        let request = request.parse()?;
         let mut files = self.scripts_of(&user, &request)?;
-        let input = (request.stdin || request.stdin_of.is_some()).then(|| self.input_state(id));
+        let input =
+            request.as_exec().is_some_and(|exec| exec.has_input()).then(|| self.input_state(id));
         // Shown any earlier, it could grow between an approver's look and her approval.
         if let Some(input) = input.as_ref().filter(|it| !it.open) {
             let stdin = unread_file(PendingFile::STDIN, PendingFile::STDIN, input.bytes);
@@ -219,10 +221,11 @@ impl Fleet {
         user: &str,
         request: &JobRequest,
     ) -> Result<Vec<(PendingFile, FileId)>, Failure> {
-        let mut named = Vec::from_iter(request.script.iter().map(|it| (&it.name, &it.id)));
+        let script = request.as_exec().and_then(|exec| exec.script.as_ref());
+        let mut named = Vec::from_iter(script.map(|it| (&it.name, &it.id)));
         // A flow may list scripts that no step runs. Those were never checked, and must not show its author another user's.
         let user = self.live_user(user).unwrap_or_default();
-        for (path, id) in &request.scripts {
+        for (path, id) in request.as_flow().iter().flat_map(|flow| &flow.scripts) {
             if let Ok(hash) = FileId::from_hex(id)
                 && (user.can(Ability::Admin)
                     || self.state.usable_file(receipt_of(hash, user.id))?.is_some())

@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use covey_api::{AuditHead, AuditRecord};
 use covey_base::{steady_ms, unix_ms};
 use covey_report::plain_text;
+use covey_spec::shorten;
 use covey_types::{HostId, JobId, RateLimiter};
 
 use super::alerts::Trouble;
-use super::describe::shorten;
 use super::{Fleet, timestamp};
 use crate::store::{AUDIT, AUDIT_HEAD};
 

@@ -186,7 +186,7 @@ impl Fleet {
 
 /// What a host says of itself is kept and shown, so it must be small and be text.
 fn check_claims(contact: &Contact, facts: &BTreeMap<String, String>) -> Result<(), String> {
-    covey_hosts::with_port(&contact.address, 0)?;
+    covey_hosts::with_port(&contact.address, 0).map_err(|error| error.to_string())?;
     let mut texts = facts
         .keys()
         .chain(facts.values())

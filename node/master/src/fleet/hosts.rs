@@ -126,7 +126,7 @@ impl Fleet {
 
     /// Says how many hosts it would have.
     pub(super) fn check_group(&mut self, Group { name, hosts }: &Group) -> Result<usize, Failure> {
-        check_name("group name", name).map_err(Failure::Invalid)?;
+        check_name("group name", name).map_err(Failure::invalid)?;
         hosts.parse::<HostSet>().map_err(|error| Failure::Invalid(error.to_string()))?;
         // It is tried in place, which is what shows a group that contains itself.
         let old = self.inventory.groups.insert(name.clone(), hosts.clone());
@@ -212,7 +212,7 @@ fn has_text(Host { name, ips, .. }: &Host, text: &str) -> bool {
 
 pub(super) fn check_labels(labels: &BTreeMap<String, String>) -> Result<(), Failure> {
     for (key, value) in labels {
-        check_name("label key", key).map_err(Failure::Invalid)?;
+        check_name("label key", key).map_err(Failure::invalid)?;
         if matches!(key.as_str(), "zone" | "job" | "step") {
             return Err(Failure::Invalid(format!(
                 "`{key}` cannot be a label: @{key}: has its own meaning in a set"

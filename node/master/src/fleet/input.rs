@@ -78,7 +78,7 @@ impl Supplies {
             patience_ms: patience_ms.unwrap_or_default(),
             due: patience_ms.map(|ms| steady_ms() + ms),
         });
-        Self { chunk_bytes: exec.share.input_bytes, script, stdin }
+        Self { chunk_bytes: exec.output_budget.input_bytes, script, stdin }
     }
 
     pub(super) fn deadline(&self) -> Option<UnixMs> {
@@ -279,11 +279,12 @@ impl Fleet {
 
     /// Those that steps have yet to run, with their users' receipts.
     fn scripts_of_flows(&self) -> impl Iterator<Item = FileId> {
-        let running = self.flows.values().map(|it| (&it.record.user, it.run.request()));
-        let scheduled = self.schedules.all.values().map(|it| (&it.user, &it.job));
-        running.chain(scheduled).flat_map(|(user, request)| {
+        let running =
+            self.flows.values().map(|it| (&it.record.user, it.run.flow().source().scripts.clone()));
+        let scheduled = self.schedules.all.values().map(|it| (&it.user, it.job.flow_scripts()));
+        running.chain(scheduled).flat_map(|(user, scripts)| {
             let user = self.live_user(user).map_or(0, |it| it.id);
-            let ids = request.scripts.values().flat_map(FileId::from_hex);
+            let ids = scripts.into_values().flat_map(FileId::from_hex);
             ids.flat_map(move |id| [id, crate::store::receipt_of(id, user)])
         })
     }

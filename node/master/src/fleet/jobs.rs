@@ -292,7 +292,7 @@ impl Fleet {
                     job.record.input_end.is_none().then_some(job.record.patience.lost_after_ms);
                 job.supplies = Some(Supplies::new(&self.state, &job.record, exec, patience_ms));
                 job.tails = Some(LiveTails {
-                    tail_bytes: exec.share.tail_bytes,
+                    tail_bytes: exec.output_budget.tail_bytes,
                     hosts: HashMap::new(),
                     stalled_ms: HashMap::new(),
                 });

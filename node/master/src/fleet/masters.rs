@@ -33,7 +33,7 @@ impl Fleet {
         contact: MasterContact,
     ) -> Result<Enrolled, Failure> {
         let token = self.find_token(secret, true)?;
-        check_name("master name", &name).map_err(Failure::Invalid)?;
+        check_name("master name", &name).map_err(Failure::invalid)?;
         contact.check().map_err(Failure::Invalid)?;
         let clashes = |it: &&MasterRecord| {
             it.name.eq_ignore_ascii_case(&name) || it.contact.join == contact.join

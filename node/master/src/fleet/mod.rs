@@ -11,7 +11,6 @@ mod backlog;
 mod bearers;
 mod census;
 mod certificates;
-mod describe;
 mod facts;
 mod flows;
 mod health;

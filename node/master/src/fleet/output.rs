@@ -150,7 +150,7 @@ impl Fleet {
         tail.absorb(piece.offset, &piece.bytes, *tail_bytes);
         // A host may send more than its share after a restart, or because it is hostile.
         if piece.bytes.len() > *tail_bytes {
-            piece = tail.pieces(piece.stream).next().unwrap_or(piece);
+            piece = tail.chunks(piece.stream).next().unwrap_or(piece);
         }
         _ = job.news.send(News::Output { host, name, piece });
     }
@@ -166,5 +166,5 @@ impl Fleet {
 }
 
 fn pieces(tails: &[Tail; 2]) -> impl Iterator<Item = OutputChunk> {
-    Stream::BOTH.into_iter().flat_map(|stream| tails[stream as usize].pieces(stream))
+    Stream::BOTH.into_iter().flat_map(|stream| tails[stream as usize].chunks(stream))
 }

@@ -17,7 +17,7 @@ const OTHER_BYTES_A_HOST: u64 = 50;
 
 impl Fleet {
     pub(super) fn handle_result(&mut self, job: JobId, host: HostId, outcome: Outcome) {
-        let outcome = outcome.made_plain();
+        let outcome = outcome.sanitized();
         if let Some(known) = self.jobs.get(&job).filter(|job| job.rollout.is_running(host)) {
             // A host keeps no record of a ping that it has answered.
             let is_kept = known.record.kind != JobKind::Ping || outcome.status != Status::Ok;

@@ -1,7 +1,7 @@
 //! Runs a job again for a caller who will not stay to serve it.
 
 use covey_api::{RetryRequest, Submitted};
-use covey_spec::{JobKind, JobRequest, split_host};
+use covey_spec::JobKind;
 use covey_types::JobId;
 
 use super::{Caller, Failure, Fleet};
@@ -20,10 +20,8 @@ impl Fleet {
         let (record, old) = (self.state.job(id)?, self.state.get(REQUESTS, id)?);
         let counts =
             record.summary.ok_or_else(|| refuse("is still running; let it end, or cancel it"))?;
-        let old = old.ok_or_else(|| refuse("has been forgotten"))?;
-        let own_end = if old.kind == JobKind::Pull { &old.dest } else { &old.source };
-        let has_client =
-            !old.on_master && own_end.as_ref().is_some_and(|it| split_host(it).0.is_none());
+        let old = old.ok_or_else(|| refuse("has been forgotten"))?.parse()?;
+        let has_client = old.client_path().is_some();
         let is_left_out = self.state.get(LEFT_OUT, id)?.is_some();
         let request = match record.step_of {
             Some(flow) if !is_left_out => {
@@ -32,15 +30,16 @@ impl Fleet {
             _ if has_client || old.sealed.is_some() => {
                 return Err(refuse("needs its client's files or secrets; use `covey job retry`"));
             }
-            _ if old.on_master && old.kind == JobKind::Push && record.user != caller.name() => {
+            _ if old.is_on_master()
+                && old.kind() == JobKind::Push
+                && record.user != caller.name() =>
+            {
                 return Err(refuse(&format!(
                     "sends an upload of {}, who alone can retry it",
                     record.user
                 )));
             }
-            _ if old.kind == JobKind::Flow => {
-                JobRequest { resume: Some(id), include_lost, attended: false, ..old }
-            }
+            _ if old.kind() == JobKind::Flow => old.into_retry(id, include_lost),
             _ if counts.to_retry(include_lost) == 0 && !is_left_out => {
                 return Err(refuse(if counts.lost > 0 {
                     "has only lost hosts left, where it may have run; give include_lost"
@@ -48,7 +47,7 @@ impl Fleet {
                     "was ok on every host"
                 }));
             }
-            _ => old.again(id, include_lost),
+            _ => old.into_retry(id, include_lost),
         };
         self.submit(caller, &request, key)
     }

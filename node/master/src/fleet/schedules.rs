@@ -4,16 +4,15 @@
 use std::collections::BTreeMap;
 
 use covey_api::{RunStatus, ScheduleInfo, ScheduleRequest, ScheduledRun, Submitted};
-use covey_base::{steady_ms, unix_ms};
+use covey_base::{steady_ms, unix_ms, wall_time};
 use covey_flow::{CronSchedule, Flow};
 use covey_hosts::check_name;
 use covey_report::{FlowOutcome, StepStatus};
-use covey_spec::{JobKind, JobRequest};
-use covey_types::{JobId, UnixMs, format_duration};
+use covey_spec::{JobRequest, shorten};
+use covey_types::{JobId, Timestamp, UnixMs, format_duration};
 use jiff::tz::TimeZone;
 
 use super::alerts::Trouble;
-use super::describe::shorten;
 use super::{Caller, Failure, Fleet, flows, timestamp, to_ms};
 use crate::store::{SCHEDULES, ScheduleRecord};
 
@@ -47,20 +46,19 @@ impl Fleet {
         request: ScheduleRequest,
     ) -> Result<ScheduleInfo, Failure> {
         let ScheduleRequest { name, cron, tz, grace_seconds, replace, mut job } = request;
-        check_name("schedule name", &name).map_err(Failure::Invalid)?;
+        check_name("schedule name", &name).map_err(Failure::invalid)?;
         let is_plain = job.take_secrets().is_ok() && job.sealed.is_none();
-        if job.kind != JobKind::Flow
-            || job.attended
-            || job.dry_run
-            || job.resume.is_some()
-            || !is_plain
-        {
+        let flow = job.as_flow().filter(|flow| !flow.attended && flow.resume.is_none());
+        let Some(flow) = flow.filter(|_| !job.dry_run && is_plain) else {
             return Err(Failure::Invalid(
                 "a schedule's job must be a flow, with no client, secret, dry run or resume".into(),
             ));
-        }
+        };
         let tz = tz.unwrap_or("UTC".into());
-        let next_ms = cron_schedule(&cron, &tz).map_err(Failure::Invalid)?.after(unix_ms());
+        let next_ms = cron_schedule(&cron, &tz)
+            .map_err(Failure::Invalid)?
+            .after(wall_time())
+            .map(Timestamp::as_ms);
         next_ms.ok_or_else(|| Failure::Invalid(format!("the time {cron:?} never comes")))?;
         let grace_ms = to_ms("grace_seconds", grace_seconds, 1.0)?.unwrap_or(DEFAULT_GRACE_MS);
         self.submit_flow(caller, &JobRequest { dry_run: true, ..job.clone() }, None, None)?;
@@ -87,7 +85,7 @@ impl Fleet {
         let running = self.flows.values().find(is_its_run).map(|it| it.record.id);
         let (is_paused, runs) =
             old.map_or((false, Vec::new()), |it| (it.is_paused, it.runs.clone()));
-        let text = blake3::hash(job.flow.as_deref().unwrap_or_default().as_bytes());
+        let text = blake3::hash(flow.text().as_bytes());
         let detail = format!(
             "set the schedule {name} to {cron:?} in {tz}, text {text}: {}",
             flows::describe(&job, None)
@@ -100,7 +98,7 @@ impl Fleet {
             cron,
             tz,
             grace_ms,
-            job,
+            job: (&job).into(),
             has_rsync_patterns: true,
             is_paused,
             next_ms,
@@ -148,8 +146,10 @@ impl Fleet {
             self.live_user(&schedule.user)?;
             let table = cron_schedule(&schedule.cron, &schedule.tz).map_err(Failure::Invalid)?;
             // A clock that is behind must not bring a time round again.
-            let planned = schedule.next_ms.and_then(|at| table.replan(at, unix_ms()));
-            schedule.next_ms = table.after(unix_ms()).max(planned);
+            let planned = schedule.next_ms.and_then(|at| {
+                table.replan(Timestamp::from_ms(at), wall_time()).map(Timestamp::as_ms)
+            });
+            schedule.next_ms = table.after(wall_time()).map(Timestamp::as_ms).max(planned);
         }
         schedule.is_paused = is_paused;
         self.audit(
@@ -225,7 +225,7 @@ impl Fleet {
         let due = self.schedules.all.values().filter(|it| next(it).is_some_and(|at| at <= now));
         let must_wait = |it: &ScheduleRecord| {
             self.is_new_leader(steady_now)
-                && Flow::check(&it.job).0.is_some_and(|flow| flows::heeds_absence(&flow))
+                && stored_flow(it).is_some_and(|flow| flows::heeds_absence(&flow))
         };
         let (waiting, due): (Vec<_>, Vec<_>) = due.cloned().partition(must_wait);
         let least_ms = if waiting.is_empty() { 0 } else { flows::LOOK_EVERY_MS };
@@ -242,7 +242,9 @@ impl Fleet {
     fn replan_schedules(&mut self, now: UnixMs) {
         for schedule in self.schedules.all.values_mut() {
             let Ok(table) = cron_schedule(&schedule.cron, &schedule.tz) else { continue };
-            let next_ms = schedule.next_ms.and_then(|at| table.replan(at, now));
+            let next_ms = schedule.next_ms.and_then(|at| {
+                table.replan(Timestamp::from_ms(at), Timestamp::from_ms(now)).map(Timestamp::as_ms)
+            });
             if next_ms != schedule.next_ms {
                 schedule.next_ms = next_ms;
                 self.staged.push(SCHEDULES.put(schedule.key(), schedule));
@@ -253,7 +255,9 @@ impl Fleet {
     fn fire(&mut self, schedule: &mut ScheduleRecord, now: UnixMs) {
         let first = schedule.next_ms.unwrap_or(now);
         let due = match cron_schedule(&schedule.cron, &schedule.tz) {
-            Ok(table) => table.due(first, now, schedule.grace_ms),
+            Ok(table) => {
+                table.due(Timestamp::from_ms(first), Timestamp::from_ms(now), schedule.grace_ms)
+            }
             Err(error) => {
                 schedule.is_paused = true;
                 return self.note_trouble(
@@ -264,7 +268,7 @@ impl Fleet {
                 );
             }
         };
-        schedule.next_ms = due.next;
+        schedule.next_ms = due.next.map(Timestamp::as_ms);
         if due.missed > 0 {
             let more = if due.missed > 1 {
                 format!(" or at the next {}", due.missed - 1)
@@ -277,7 +281,7 @@ impl Fleet {
             );
             self.note_trouble(schedule, first, RunStatus::Missed, error);
         }
-        let Some(time) = due.run else { return };
+        let Some(time) = due.run.map(Timestamp::as_ms) else { return };
         // A corrected clock can bring a time round again.
         if has_run_at(schedule, time) {
             return;
@@ -300,8 +304,9 @@ impl Fleet {
         let caller = Caller { user: self.live_user(&schedule.user)?.into(), key: None, via: None };
         let utc_offset_seconds = cron_schedule(&schedule.cron, &schedule.tz)
             .map_err(Failure::Invalid)?
-            .utc_offset_seconds(unix_ms());
-        let request = JobRequest { utc_offset_seconds, ..schedule.job.clone() };
+            .utc_offset_seconds(wall_time());
+        let mut request = schedule.job.parse()?;
+        request.options.utc_offset_seconds = utc_offset_seconds;
         let answer = self.submit_flow(&caller, &request, None, Some(&schedule.name))?;
         schedule.running = answer.id;
         add_run(
@@ -357,6 +362,11 @@ fn cron_schedule(cron: &str, tz: &str) -> Result<CronSchedule, String> {
         cron,
         zone.ok_or_else(|| format!("there is no time zone {tz:?}; write it like Asia/Shanghai"))?,
     )
+    .map_err(|error| error.to_string())
+}
+
+fn stored_flow(schedule: &ScheduleRecord) -> Option<Flow> {
+    Flow::check(&schedule.job.parse().ok()?).0
 }
 
 fn has_run_at(schedule: &ScheduleRecord, time: UnixMs) -> bool {
@@ -367,10 +377,10 @@ fn has_run_at(schedule: &ScheduleRecord, time: UnixMs) -> bool {
 /// The one that is running always stays.
 /// No one is there to see a run delete or send what its patterns were written to spare.
 fn check_patterns(schedule: &ScheduleRecord) -> Result<(), Failure> {
-    let flow = (!schedule.has_rsync_patterns).then(|| Flow::check(&schedule.job).0).flatten();
+    let flow = (!schedule.has_rsync_patterns).then(|| stored_flow(schedule)).flatten();
     for step in flow.iter().flat_map(Flow::outline) {
         if let Some(pattern) =
-            step.order.as_ref().and_then(|it| it.request.filter.narrowed_exclusion())
+            step.job.as_ref().and_then(|it| it.request.filter()?.narrowed_exclusion())
         {
             return Err(Failure::Conflict(format!(
                 "line {}: --exclude {pattern:?} now means what it does in rsync, and spares less than when this \
@@ -401,7 +411,9 @@ fn describe(schedule: &ScheduleRecord) -> ScheduleInfo {
         cron: schedule.cron.clone(),
         tz: schedule.tz.clone(),
         grace_seconds: schedule.grace_ms as f64 / 1000.0,
-        description: shorten(&flows::describe(&schedule.job, None)),
+        description: shorten(
+            &schedule.job.parse().map_or_else(|error| error.to_string(), |job| job.describe()),
+        ),
         paused: schedule.is_paused,
         next: schedule.next_ms.filter(|_| !schedule.is_paused).map(timestamp),
         runs: schedule.runs.clone(),

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use covey_access::Scope;
-use covey_hosts::{Asker, Past, SelectError, Selection, Written};
+use covey_hosts::{EarlierWork, FleetView, SelectError, Selection, SelectionAge};
 use covey_report::Status;
 use covey_spec::JobKind;
 use covey_types::{HostId, JobId};
@@ -77,14 +77,14 @@ impl Fleet {
         viewer: Viewer,
         selection: &Selection,
     ) -> Result<(), Failure> {
-        let asker = Asker { visible: viewer.1.visible(), history: &|_, _| Ok(BTreeSet::new()) };
+        let asker = FleetView { visible: viewer.1.visible(), history: &|_, _| Ok(BTreeSet::new()) };
         let checked = self.inventory.check_labels(asker, selection);
         checked.map_err(|error| Failure::Invalid(error.to_string()))
     }
 
     /// How many hosts a group with this set would have.
     pub(super) fn try_group(&self, set: &str) -> Result<usize, SelectError> {
-        let history = |past: Past, status: &str| self.hosts_of(None, None, past, status);
+        let history = |past: EarlierWork, status: &str| self.hosts_of(None, None, past, status);
         self.inventory.try_group(set, &history).map(|hosts| hosts.len())
     }
 
@@ -95,9 +95,9 @@ impl Fleet {
         stored: Option<&StepSets>,
     ) -> Result<Vec<HostId>, SelectError> {
         let caller = viewer.map(|it| it.0);
-        let history = |past: Past, status: &str| self.hosts_of(caller, stored, past, status);
-        let asker = Asker { visible: viewer.and_then(|it| it.1.visible()), history: &history };
-        let written = if stored.is_some() { Written::Earlier } else { Written::Now };
+        let history = |past: EarlierWork, status: &str| self.hosts_of(caller, stored, past, status);
+        let asker = FleetView { visible: viewer.and_then(|it| it.1.visible()), history: &history };
+        let written = if stored.is_some() { SelectionAge::Stored } else { SelectionAge::New };
         self.inventory.select_for(asker, selection, written, random_u64())
     }
 
@@ -105,14 +105,14 @@ impl Fleet {
         &self,
         caller: Option<&Caller>,
         steps: Option<&StepSets>,
-        past: Past,
+        past: EarlierWork,
         status: &str,
     ) -> Result<BTreeSet<HostId>, String> {
         match past {
-            Past::Job(job) => {
+            EarlierWork::Job(job) => {
                 self.hosts_of_job(caller, job, status).map_err(|error| format!("{error:#}"))
             }
-            Past::Step(label) => {
+            EarlierWork::Step(label) => {
                 let hosts = steps.and_then(|steps| steps.get(&(label.into(), status.into())));
                 let hosts = hosts.ok_or("@step: has a meaning only in a flow")?;
                 Ok(hosts.iter().copied().filter(|it| self.hosts.contains_key(it)).collect())

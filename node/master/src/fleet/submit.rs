@@ -2,11 +2,11 @@
 
 use covey_access::is_user_name;
 use covey_api::{JobKind, JobRequest, Submitted};
-use covey_base::{frame, unix_ms};
-use covey_flow::Start;
+use covey_base::unix_ms;
+use covey_flow::StepStart;
 use covey_hosts::{Selection, natural_key};
 use covey_rollout::Timeouts;
-use covey_spec::{JobSpec, Operation, Pace, Program, SecretsSummary};
+use covey_spec::{JobSpec, JobTimeouts, Operation, Pace, SecretsSummary};
 use covey_types::{HostId, JobId};
 use covey_wire::InputEnd;
 use serde_bytes::ByteArray;
@@ -14,7 +14,7 @@ use serde_bytes::ByteArray;
 use super::flows::StepOf;
 use super::permit::ability_for;
 use super::select::Viewer;
-use super::{Caller, Failure, Fleet, describe, random_u64, to_ms};
+use super::{Caller, Failure, Fleet, random_u64};
 use crate::store::{
     Approval, JOBS, JobRecord, LEFT_OUT, LeftOut, Plan, REQUESTS, SUBMISSIONS, Submission,
     UNFINISHED, input_of,
@@ -22,11 +22,6 @@ use crate::store::{
 
 /// About what the rest of a job's record, and its submission, take in the store.
 pub(super) const OTHER_BYTES_A_JOB: u64 = 500;
-const DEFAULT_WAIT_MS: u64 = 15_000;
-const DEFAULT_LOST_AFTER_MS: u64 = 60_000;
-/// How many hosts one sink takes from at once. Each costs it a few threads and buffers.
-const DEFAULT_PULLS: u32 = 32;
-const MAX_PULLS: u32 = 256;
 
 /// A job that has passed its checks.
 pub(super) struct Vetted {
@@ -46,15 +41,7 @@ impl Fleet {
         key: Option<&[u8]>,
     ) -> Result<Submitted, Failure> {
         let key = key.map(|key| blake3::hash(&[caller.name().as_bytes(), b"\0", key].concat()));
-        // Daylight saving between two tries, or another shell, does not make it another request.
-        let essence = JobRequest {
-            dry_run: false,
-            utc_offset_seconds: 0,
-            stdin: false,
-            attended: false,
-            ..request.clone()
-        };
-        let request_hash = (*blake3::hash(&frame::encode(&essence.to_json())).as_bytes()).into();
+        let request_hash = (*request.idempotency_hash().as_bytes()).into();
         if let Some(first) = key.map(|key| self.submission(key)).transpose()?.flatten() {
             if first.request_hash != request_hash {
                 return Err(Failure::Conflict(
@@ -72,7 +59,7 @@ impl Fleet {
                 });
             }
         }
-        let answer = match request.kind {
+        let answer = match request.kind() {
             JobKind::Flow => self.submit_flow(caller, request, key, None)?,
             _ => self.submit_job(caller, request, key, None)?,
         };
@@ -105,18 +92,18 @@ impl Fleet {
         let Vetted { mut spec, warnings, mut pace, patience, at_once } =
             self.vet((caller, &scope), request, (&hosts, hosts.len()), id, step.is_some())?;
         spec.flow = step.as_ref().map(|it| it.flow.resumes.unwrap_or(it.flow.id));
-        let (request, end) = (
-            &JobRequest { run_as: spec.run_as.clone(), ..request.clone() },
-            spec.operation.endpoint_host(),
-        );
+        let end = spec.operation.endpoint_host();
+        let mut request = request.clone();
+        request.options.run_as.clone_from(&spec.run_as);
+        let request = &request;
         self.check_quota(&user, at_once).map_err(|failure| match user.limits.max_tasks {
             Some(most) if step.is_some() && at_once <= most => Failure::Busy(failure.to_string()),
             _ => failure,
         })?;
         let is_marked = user.limits.needs_approval;
         // A program that is only staged, and is read from no host, changes nothing. The restart into it is what waits.
-        let awaits_approval = request.kind != JobKind::Ping
-            && !(request.for_upgrade && end.is_none())
+        let awaits_approval = request.kind() != JobKind::Ping
+            && !(request.as_push().is_some_and(|push| push.for_upgrade) && end.is_none())
             && match &mut step {
                 Some(step) => {
                     self.step_needs_approval(step, hosts.iter().copied().chain(end), is_marked)
@@ -126,8 +113,12 @@ impl Fleet {
                         || self.rules.approve_above.is_some_and(|most| hosts.len() > most as usize)
                 }
             };
-        let (input_of, input_bytes) =
-            request.stdin_of.map(|old| self.find_input(caller, old)).transpose()?.unzip();
+        let (input_of, input_bytes) = request
+            .as_exec()
+            .and_then(|exec| exec.stdin_of)
+            .map(|old| self.find_input(caller, old))
+            .transpose()?
+            .unzip();
         let (listing_of, listing) = self.delivered_listing(caller, request)?.unzip();
         let mut absent =
             Vec::from_iter(hosts.iter().copied().filter(|&host| !self.tree.is_online(host)));
@@ -147,16 +138,13 @@ impl Fleet {
             return Ok(answer);
         }
 
-        let JobRequest { kind, source, dest, run_as, rehearse, .. } = request;
-        let command =
-            blake3::hash(&frame::encode(&(caller.name(), kind, source, dest, run_as, rehearse)));
+        let command = request.supersession_hash(caller.name());
         step.is_none().then(|| self.take_over(command, id, &hosts));
-        let description = describe::describe(&spec.operation, request);
+        let description = request.describe();
         let within = step.as_ref().map_or(String::new(), |it| {
             format!("step {} of the flow {}, ", it.start.step, it.flow.id)
         });
-        let detail =
-            for_audit(request, &spec, (&answer, self.fold(hosts.iter().copied())), &description);
+        let detail = for_audit(request, (&answer, self.fold(hosts.iter().copied())), &description);
         self.audit(caller.name(), "submit", Some(id), &(within + &detail));
         // The wait for offline hosts begins with their turn, and so with the approval.
         absent.retain(|_| !awaits_approval);
@@ -171,12 +159,12 @@ impl Fleet {
             patience,
             input_bytes: input_bytes.unwrap_or(0),
             input_end: input_bytes.map(|_| InputEnd::Complete),
-            is_on_master: request.on_master,
+            is_on_master: request.is_on_master(),
             step_of: step.map(|it| it.flow.id),
             ..JobRecord::new(
                 id,
-                request.kind,
-                describe::shorten(&description),
+                request.kind(),
+                covey_spec::shorten(&description),
                 &user.name,
                 answer.hosts,
             )
@@ -185,10 +173,10 @@ impl Fleet {
         if pace.takes_turns() {
             hosts.sort_by_cached_key(|&host| natural_key(self.host_name(host)));
         }
-        (request.kind == JobKind::Upgrade).then(|| self.order_upgrade(&mut hosts, &mut pace));
+        (request.kind() == JobKind::Upgrade).then(|| self.order_upgrade(&mut hosts, &mut pace));
         let plan = Plan { job: id, spec: spec.encode().into(), pace, hosts, absent };
         let request = request.clone().with_selection(Selection::default());
-        let request = REQUESTS.put(id, &request);
+        let request = REQUESTS.put(id, &(&request).into());
         record.size_bytes =
             (request.size_bytes() + record.description.len()) as u64 + OTHER_BYTES_A_JOB;
         if let Some(set) = answer.offline.clone() {
@@ -211,26 +199,17 @@ impl Fleet {
         id: JobId,
         is_step: bool,
     ) -> Result<Vetted, Failure> {
-        let mut pace = request.pace();
-        if request.kind == JobKind::Upgrade && pace.batch.is_empty() {
-            pace.batch = super::upgrade::USUAL_BATCH.into();
-        }
-        let mut pace = pace.settled().map_err(Failure::Invalid)?;
-        if request.kind == JobKind::Pull {
-            pace.fanout = Some(pace.fanout.map_or(DEFAULT_PULLS, |fanout| fanout.min(MAX_PULLS)));
-        }
-        let usual = ability_for(request.kind)
-            .filter(|_| !request.for_upgrade)
+        let pace = request.pace()?;
+        let usual = ability_for(request.kind())
+            .filter(|_| !request.as_push().is_some_and(|push| push.for_upgrade))
             .and_then(|ability| viewer.1.default_user(ability));
-        let request = &JobRequest {
-            run_as: request.run_as.clone().or(usual.map(Into::into)),
-            ..request.clone()
-        };
+        let mut request = request.clone();
+        request.options.run_as = request.options.run_as.or(usual.map(Into::into));
+        let request = &request;
         let at_once = pace.fanout.unwrap_or(u32::MAX).min(together as u32);
-        let task = self.plan(viewer, request, at_once, is_step).map_err(Failure::Invalid)?;
+        let task = self.plan(viewer, request, at_once, is_step)?;
         if let Operation::Pull(pull) = &task {
-            self.check_apart(pull, &hosts[..together.min(hosts.len())], id)
-                .map_err(Failure::Invalid)?;
+            self.check_apart(pull, &hosts[..together.min(hosts.len())], id)?;
         }
         let (spec, patience) = specify(request, task, id, unix_ms())?;
         self.check_rights(viewer.0.name(), viewer.1, &spec, hosts)?;
@@ -248,7 +227,9 @@ impl Fleet {
         caller: &Caller,
         request: &JobRequest,
     ) -> Result<Option<(JobId, ByteArray<32>)>, Failure> {
-        let Some(old) = request.same_source_as else { return Ok(None) };
+        let Some(old) = request.as_push().and_then(|push| push.same_source_as) else {
+            return Ok(None);
+        };
         let record = self.state.get(JOBS, old)?.filter(|record| caller.owns(&record.user));
         let record = record.ok_or_else(|| Failure::Invalid(format!("there is no job {old}")))?;
         let is_delivered =
@@ -284,18 +265,18 @@ impl Fleet {
         &self,
         viewer: Viewer,
         request: &JobRequest,
-        step: Option<&Start>,
+        step: Option<&StepStart>,
     ) -> Result<(Vec<HostId>, Vec<HostId>), Failure> {
-        let mut selection = request.selection();
+        let mut selection = request.selection.clone();
         if let Some(only) = step.and_then(|it| it.only.as_ref()) {
             let hosts = only.iter().map(|&host| self.host_name(host).into()).collect();
             selection = Selection { hosts, ..Selection::default() };
         }
-        let pick = selection.pick.take_if(|&mut count| request.skip_offline && count > 0);
+        let pick = selection.pick.take_if(|&mut count| request.options.skip_offline && count > 0);
         let (mut hosts, mut offline): (Vec<_>, Vec<_>) = self
             .select_with(viewer, &selection, step.map(|it| &it.sets))?
             .into_iter()
-            .partition(|&host| !request.skip_offline || self.tree.is_online(host));
+            .partition(|&host| !request.options.skip_offline || self.tree.is_online(host));
         if let Some(count) = pick {
             // An offline host is left out only where it would have been needed to make up the number.
             covey_hosts::pick(&mut offline, count.saturating_sub(hosts.len()), random_u64());
@@ -311,40 +292,19 @@ impl Fleet {
 /// The command comes last, since a long record is cut short.
 fn for_audit(
     request: &JobRequest,
-    spec: &JobSpec,
     (answer, set): (&Submitted, Option<String>),
     description: &str,
 ) -> String {
-    let set = describe::shorten(&set.unwrap_or_default());
+    let set = covey_spec::shorten(&set.unwrap_or_default());
     let mut parts = vec![if answer.hosts == 1 {
         format!("on {set}")
     } else {
         format!("on {} hosts ({set})", answer.hosts)
     }];
-    parts
-        .extend(answer.offline.iter().map(|set| format!("leaving out {}", describe::shorten(set))));
-    parts.extend(spec.run_as.iter().map(|user| format!("as {user}")));
-    let JobRequest { source_user, owner, mode, cwd, env, .. } = request;
-    for (what, value) in [("read as", source_user), ("owner", owner), ("mode", mode), ("in", cwd)] {
-        parts.extend(value.iter().map(|value| format!("{what} {}", describe::shorten(value))));
-    }
-    parts.extend((request.stdin || request.stdin_of.is_some()).then(|| "with input".into()));
-    parts.extend(request.allow_dangerous.then(|| "with --allow-dangerous".into()));
-    for SecretsSummary { password, secrets } in spec.sealed.iter() {
-        parts.extend(password.then(|| "with a password".into()));
-        parts.extend(secrets.iter().map(|name| format!("with the secret {name}")));
-    }
-    parts.extend(answer.warnings.iter().cloned());
-    if let Operation::Exec(covey_spec::Exec { program: Program::Script(script, _), .. }) =
-        &spec.operation
-    {
-        parts.push(format!("script {}", blake3::Hash::from(*script.blake3)));
-    }
-    let variables = env.iter().map(|(name, value)| format!("{name}={value}"));
     parts.extend(
-        (!env.is_empty())
-            .then(|| format!("with {}", describe::shorten(&Vec::from_iter(variables).join(" ")))),
+        answer.offline.iter().map(|set| format!("leaving out {}", covey_spec::shorten(set))),
     );
+    parts.extend(request.audit_notes(&answer.warnings));
     format!("{}: {description}", parts.join(", "))
 }
 
@@ -354,40 +314,23 @@ fn specify(
     id: JobId,
     now: u64,
 ) -> Result<(JobSpec, Timeouts), Failure> {
-    if let Some(name) =
-        request.run_as.iter().chain(&request.source_user).find(|name| !is_user_name(name))
+    if let Some(name) = request
+        .options
+        .run_as
+        .iter()
+        .chain(request.as_push().and_then(|push| push.source_user.as_ref()))
+        .find(|name| !is_user_name(name))
     {
         return Err(Failure::Invalid(format!("{name:?} is not a user name")));
     }
-    if jiff::tz::Offset::from_seconds(request.utc_offset_seconds).is_err() {
-        return Err(Failure::Invalid("utc_offset_seconds is out of range".into()));
-    }
-    let usual = match &task {
-        Operation::Push(_) | Operation::Pull(_) => JobRequest::TRANSFER_LOST_AFTER_MS,
-        Operation::Upgrade(upgrade) => DEFAULT_LOST_AFTER_MS + upgrade.healthy_ms,
-        _ => DEFAULT_LOST_AFTER_MS,
-    };
-    // As in clush, a limit of zero is no limit.
-    let limit_ms = to_ms("the limit on a task (limit_seconds)", request.limit_seconds, 0.0)?
-        .filter(|&ms| ms > 0);
-    let patience = Timeouts {
-        limit_ms,
-        wait_ms: to_ms("the wait for offline hosts (wait_seconds)", request.wait_seconds, 0.0)?
-            .unwrap_or(DEFAULT_WAIT_MS),
-        // A running host reports at most a few times a second.
-        lost_after_ms: to_ms(
-            "the time before a host is lost (lost_after_seconds)",
-            request.lost_after_seconds,
-            1.0,
-        )?
-        .unwrap_or(usual),
-        read_only: request.kind == JobKind::Ping,
-    };
+    let JobTimeouts { limit_ms, wait_ms, lost_after_ms } = request.timeouts()?;
+    let read_only = request.kind() == JobKind::Ping;
+    let patience = Timeouts { limit_ms, wait_ms, lost_after_ms, read_only };
     let spec = JobSpec {
         id,
         created_at: covey_types::Timestamp::from_ms(now),
-        utc_offset_seconds: request.utc_offset_seconds,
-        run_as: request.run_as.clone(),
+        utc_offset_seconds: request.options.utc_offset_seconds,
+        run_as: request.options.run_as.clone(),
         limit_ms,
         lost_after_ms: patience.lost_after_ms,
         sealed: request.sealed.clone().filter(|it| *it != SecretsSummary::default()),

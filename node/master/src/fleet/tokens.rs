@@ -89,7 +89,7 @@ impl Fleet {
         sealing_key: Key,
     ) -> Result<HostId, Failure> {
         let token = self.find_token(secret, false)?;
-        check_name("host name", &name).map_err(Failure::Invalid)?;
+        check_name("host name", &name).map_err(Failure::invalid)?;
         let holder = self.inventory.named(&name).map(|id| &self.hosts[&id]);
         // The same host again, which never got the first reply.
         if let Some(holder) = holder.filter(|holder| holder.key == key) {

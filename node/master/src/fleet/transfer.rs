@@ -303,7 +303,7 @@ impl Fleet {
                     error.insert_str(0, &name);
                 }
                 self.drive(id, |rollout| {
-                    rollout.handle_result(steady_ms(), host, outcome.made_plain())
+                    rollout.handle_result(steady_ms(), host, outcome.sanitized())
                 });
                 None
             }

@@ -115,7 +115,7 @@ impl Fleet {
         caller: &Caller,
         NewUser { name, key }: NewUser,
     ) -> Result<UserInfo, Failure> {
-        check_name("user name", &name).map_err(Failure::Invalid)?;
+        check_name("user name", &name).map_err(Failure::invalid)?;
         // The audit log and past jobs know users by name.
         if let Ok(known) = self.user_named(&name) {
             let was = if known.revoked {
@@ -195,7 +195,7 @@ impl Fleet {
         }
         let flows = self.flows.values().filter(|flow| flow.record.user == user.name);
         for id in Vec::from_iter(flows.map(|flow| flow.record.id)) {
-            self.stop_flow(id, covey_flow::Stop::Kill, &error);
+            self.stop_flow(id, covey_flow::StopLevel::Kill, &error);
         }
         self.pause_schedules_of(&user.name);
         self.audit(caller.name(), "user", None, &format!("revoked {}", user.name));

@@ -4,12 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use covey_api::MasterRole;
 use covey_base::{steady_ms, unix_ms};
-use covey_spec::JobKind;
-use covey_stats::{Bursts, FailureRate, Tally};
-use covey_types::{HostId, UnixMs, format_duration, format_size};
+use covey_spec::{JobKind, shorten};
+use covey_stats::{FailureCounts, FailureRate, RefusalBursts, Tally};
+use covey_types::{HostId, MonoTime, UnixMs, format_duration, format_size};
 
 use super::alerts::Trouble;
-use super::describe::shorten;
 use super::{Fleet, timestamp};
 
 const DEFAULT_PATIENCE_MS: u64 = 60_000;
@@ -34,7 +33,7 @@ pub(super) struct Vigil {
     pub(super) refusals: u64,
     pub(super) security_events: u64,
     failures: FailureRate,
-    bursts: Bursts,
+    bursts: RefusalBursts,
     short_of_disk: BTreeSet<HostId>,
     masters_seen: BTreeMap<u32, UnixMs>,
 }
@@ -44,7 +43,8 @@ impl Fleet {
     pub(crate) fn note_refusal(&mut self, source: &str, detail: &str) {
         let window_ms = WINDOW * self.patience_ms();
         self.vigil.refusals += 1;
-        if let Some(count) = self.vigil.bursts.note(steady_ms(), window_ms, source) {
+        if let Some(count) = self.vigil.bursts.record(covey_base::steady_time(), window_ms, source)
+        {
             let detail = format!(
                 "{count} refusals within {}; the last: {}",
                 format_duration(window_ms),
@@ -94,7 +94,7 @@ impl Fleet {
         self.resolve_where(Trouble::Mismatch, |subject, last_ms| {
             gone.contains(subject) && last_ms + QUIET * patience_ms < now
         });
-        self.vigil.bursts.forget_quiet(now, WINDOW * patience_ms);
+        self.vigil.bursts.forget_quiet(MonoTime::from_ms(now), WINDOW * patience_ms);
         self.forget_resolved();
         let rest_ms = (patience_ms / LOOKS_A_PATIENCE).clamp(250, 5000);
         self.vigil.look_at = now + rest_ms.max(REST_A_LOOK * steady_ms().saturating_sub(now));
@@ -166,14 +166,9 @@ impl Fleet {
     }
 
     fn watch_failures(&mut self, now: UnixMs, window_ms: u64) {
-        let counts = self
-            .vigil
-            .totals
-            .values()
-            .map(Tally::failures)
-            .fold((0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
-        match self.vigil.failures.judge(now, window_ms, counts) {
-            Some((failed, judged)) => {
+        let counts = self.vigil.totals.values().map(Tally::failures).sum();
+        match self.vigil.failures.evaluate(MonoTime::from_ms(now), window_ms, counts) {
+            Some(FailureCounts { failed, counted: judged }) => {
                 let detail = format!(
                     "{failed} of {judged} results in {} were failures; see `covey stats`",
                     format_duration(window_ms)

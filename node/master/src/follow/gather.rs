@@ -57,7 +57,7 @@ async fn gather(
     })?;
     let size_bytes =
         results.iter().map(|it| it.result.outcome.output_bytes()[0]).fold(0, u64::saturating_add);
-    let mut stdouts = match listener.wants(size_bytes) {
+    let mut stdouts = match listener.should_fetch(size_bytes) {
         Ok(()) if size_bytes > 0 => Ok(fetch(window, job, &results).await?),
         wanted => wanted.map(|()| HashMap::new()),
     };
@@ -72,7 +72,7 @@ async fn gather(
         },
     };
     Ok(maybe_long(is_large || size_bytes > 4096, || {
-        (listener.digest(results.iter().map(end).collect()), cause(&results))
+        (listener.summarize(results.iter().map(end).collect()), cause(&results))
     }))
 }
 

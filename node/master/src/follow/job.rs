@@ -67,7 +67,7 @@ impl<S: Sink> Follower<S> {
     ) -> Result<Self, Failure> {
         let EventsRequest { after, follow, output, hold, .. } = request;
         let (hosts_in_job, seen) =
-            (window.state.job(id)?.hosts, request.seen().map_err(Failure::Invalid)?);
+            (window.state.job(id)?.hosts, request.seen().map_err(Failure::invalid)?);
         let left_out = window.state.get(LEFT_OUT, id)?.map(|it| it.set);
         let attach = window.mailbox.read(move |fleet| {
             let wanted = wanted_hosts(fleet, caller.as_ref(), &request)?;

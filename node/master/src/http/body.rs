@@ -106,8 +106,9 @@ mod tests {
 
     #[test]
     fn a_whole_float_is_an_integer_and_a_list_is_no_object() {
-        let read =
-            |fields: Value| read::<JobRequest>(fields).map(|it| (it.fanout, it.wait_seconds));
+        let read = |fields: Value| {
+            read::<JobRequest>(fields).map(|it| (it.options.fanout, it.options.wait_seconds))
+        };
         assert_eq!(
             read(json!({"kind": "ping", "fanout": 5.0, "wait_seconds": 2.0})),
             Ok((Some(5), Some(2.0)))

@@ -74,14 +74,14 @@ pub(super) async fn submit(
     IdempotencyKey(key): IdempotencyKey,
     Given(mut request): Given<JobRequest>,
 ) -> Result<Started, Failure> {
-    let (secrets, submitter) = (request.take_secrets().map_err(Failure::Invalid)?, caller.clone());
-    if secrets.is_some() && request.kind == JobKind::Flow {
+    let (secrets, submitter) = (request.take_secrets()?, caller.clone());
+    if secrets.is_some() && request.kind() == JobKind::Flow {
         return Err(Failure::Invalid(
             "the master keeps no secret for later steps; a flow's client seals them step by step"
                 .into(),
         ));
     }
-    context.mailbox.wait_for_facts(&request.selection().filters).await?;
+    context.mailbox.wait_for_facts(&request.selection.filters).await?;
     let answer = context
         .mailbox
         .write(move |fleet| fleet.submit(&submitter, &request, key.as_deref()))
@@ -161,7 +161,10 @@ pub(super) async fn show(context: Shared, Path(id): Path<JobId>) -> Answer<JobIn
         job.late_results.extend(lost?.late);
     }
     if let Some(request) = context.state.get(REQUESTS, id)? {
-        job.input = (request.stdin || request.stdin_of.is_some()).then_some(input);
+        job.input = request
+            .parse()
+            .is_ok_and(|it| it.as_exec().is_some_and(|exec| exec.has_input()))
+            .then_some(input);
         job.request = Some(request.to_json());
     }
     if job.summary.is_none() {

@@ -194,11 +194,12 @@ async fn as_problem(mut response: Response) -> Response {
 }
 
 fn problem(status: StatusCode, detail: String, pending: Option<JobId>) -> Response {
+    let code = covey_api::ProblemCode::implied_by(status.as_u16(), false);
     let title = status.canonical_reason().unwrap_or_default().into();
     (
         status,
         [(CONTENT_TYPE, PROBLEM)],
-        Json(Problem { status: status.as_u16(), title, detail, pending }),
+        Json(Problem { status: status.as_u16(), code, title, detail, pending }),
     )
         .into_response()
 }

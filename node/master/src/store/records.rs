@@ -5,14 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use blake3::Hash;
 use covey_access::Right;
 use covey_api::{
-    Alert, AuditHead, AuditRecord, GrantRequest, Group, JobKind, JobRequest, LabelRequest, Rules,
-    ScheduledRun, TopologyRequest, UserLimits,
+    Alert, AuditHead, AuditRecord, GrantRequest, Group, JobKind, LabelRequest, Rules, ScheduledRun,
+    TopologyRequest, UserLimits,
 };
 use covey_link::MasterContact;
 use covey_pki::Authority;
 use covey_report::{FlowOutcome, HostResult, Summary};
 use covey_rollout::{StopReason, Timeouts};
-use covey_spec::Pace;
+use covey_spec::{Pace, StoredRequest};
 use covey_types::{HostId, JobId, Key, UnixMs};
 use covey_wire::{Contact, InputEnd};
 use serde::{Deserialize, Serialize};
@@ -39,7 +39,7 @@ pub(crate) const SUBMISSIONS: Table<Hash, Submission> = Table::new(b'k');
 /// The plan of each job that has not ended.
 pub(crate) const UNFINISHED: Table<JobId, Plan> = Table::new(b'u');
 /// What each job was submitted as, without the choice of hosts.
-pub(crate) const REQUESTS: Table<JobId, JobRequest> = Table::new(b'q');
+pub(crate) const REQUESTS: Table<JobId, StoredRequest> = Table::new(b'q');
 /// The hosts that `skip_offline` left out of a job.
 pub(crate) const LEFT_OUT: Table<JobId, LeftOut> = Table::new(b'O');
 /// The hosts that a job has waited for and that have come back, and those on which it was queued behind such a job.
@@ -286,7 +286,7 @@ pub(crate) struct ScheduleRecord {
     pub(crate) cron: String,
     pub(crate) tz: String,
     pub(crate) grace_ms: u64,
-    pub(crate) job: JobRequest,
+    pub(crate) job: StoredRequest,
     /// False for a schedule that covey 0.1 stored, whose `--exclude` patterns were written for another syntax.
     #[serde(default)]
     pub(crate) has_rsync_patterns: bool,

@@ -41,7 +41,7 @@ impl Destination {
                 }
             }
         }
-        if !self.write_options.rehearse
+        if !self.write_options.dry_run
             && self.staging.adopt()
             && let Some(root_entry) = self.staging.made()
         {
@@ -53,7 +53,7 @@ impl Destination {
         let may_share = |id| self.payload.is_large(id) && self.is(id, EXISTS | BASIS);
         let new = files().filter(|&id| !self.is(id, KEEPABLE | PREFILLED) && !may_share(id));
         self.check_space(0, new.map(|id| self.needed_bytes(id)).fold(0, u64::saturating_add))?;
-        if self.write_options.rehearse {
+        if self.write_options.dry_run {
             return Ok(());
         }
         for id in files().filter(|&id| self.payload.is_large(id) && !self.is(id, KEEPABLE | STAGED))

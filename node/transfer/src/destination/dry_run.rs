@@ -57,7 +57,7 @@ impl Destination {
     /// Whether a piece that counts as stored can be read. A dry run passes over those that it lacks.
     pub(crate) fn can_serve(&self, piece: PieceIndex) -> bool {
         let is_here = |id| self.is(id, SAME_SIZE) && !self.is(id, DIFFERS);
-        !self.write_options.rehearse
+        !self.write_options.dry_run
             || self.held_packs.has(piece)
             || self.payload.segments(piece).iter().all(|it| is_here(it.entry))
     }

@@ -31,7 +31,7 @@ impl Destination {
     /// Whether this host has anything that a piece might be made from. A dry run scans every piece,
     /// so as to fetch none that it does not need.
     pub(crate) fn may_have(&self, piece: PieceIndex) -> bool {
-        self.write_options.rehearse
+        self.write_options.dry_run
             || self
                 .payload
                 .segments(piece)
@@ -49,7 +49,7 @@ impl LocalScan<'_> {
         is_stopped: &dyn Fn() -> bool,
     ) -> anyhow::Result<bool> {
         let destination = self.destination;
-        if destination.write_options.rehearse {
+        if destination.write_options.dry_run {
             return Ok(self.dry_run(piece));
         }
         let Some(Segment { entry, offset, length, .. }) = destination.payload.range(piece) else {

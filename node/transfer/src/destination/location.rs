@@ -74,7 +74,7 @@ impl Location {
             (Some(parent), Some(name)) => (parent, name.as_encoded_bytes()),
             _ => anyhow::bail!("{}: it has no folder above it", cannot_write()),
         };
-        let is_missing = write_options.rehearse && !folder.exists();
+        let is_missing = write_options.dry_run && !folder.exists();
         let nearest = folder.ancestors().find(|it| !is_missing || it.exists()).unwrap_or(folder);
         let opened = create_folders(nearest).and_then(|()| Folder::open(nearest));
         let root_entry = RootEntry::new(opened.with_context(cannot_write)?, name);

@@ -222,7 +222,7 @@ impl Destination {
     }
 
     pub(crate) fn write(&self, piece: &VerifiedPiece) -> anyhow::Result<()> {
-        if self.write_options.rehearse {
+        if self.write_options.dry_run {
             self.compare_pack(piece);
             return Ok(());
         }
@@ -243,7 +243,7 @@ impl Destination {
 
     /// Reads a piece that has been written or kept, before, during or after the commit.
     pub(crate) fn read(&self, piece: PieceIndex, bytes: &mut [u8]) -> anyhow::Result<()> {
-        if self.write_options.rehearse && self.held_packs.read(piece, bytes) {
+        if self.write_options.dry_run && self.held_packs.read(piece, bytes) {
             return Ok(());
         }
         let mut dest = self.at_dest();

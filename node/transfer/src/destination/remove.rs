@@ -245,7 +245,7 @@ impl Destination {
             spares_folders: filter.picks_files(),
             notices: Some((notices, self.delete_verb())),
             removal, // An atomic switch succeeds even if the old folder cannot be removed afterwards.
-            checks_access: self.write_options.rehearse && !self.write_options.atomic,
+            checks_access: self.write_options.dry_run && !self.write_options.atomic,
         };
         let manifest = self.manifest();
         let mut dest = self.at_dest();
@@ -275,6 +275,6 @@ impl Destination {
     }
 
     fn delete_verb(&self) -> &'static str {
-        if self.write_options.rehearse { "would delete" } else { "deleted" }
+        if self.write_options.dry_run { "would delete" } else { "deleted" }
     }
 }

@@ -44,7 +44,7 @@ pub(super) fn receive(
         .check()
         .context("the source is at fault")
         .map_err(TransferError::source_failed)?;
-    let history = if job.write_options.rehearse { &CommitHistory::default() } else { &job.history };
+    let history = if job.write_options.dry_run { &CommitHistory::default() } else { &job.history };
     let mut run = Run {
         history: Arc::new(history.begin(job.id, &job.dest)),
         user_paths: job.run_as.assume().map_err(TransferError::cannot_start)?,
@@ -188,7 +188,7 @@ impl Transfer {
         outcome.received_bytes = Some(self.run.received_bytes);
         let committed = outcome.status == Status::Ok;
         outcome.peer_bytes = Some(self.run.peer_bytes).filter(|&it| it > 0);
-        outcome.size_bytes = (committed && !self.job.write_options.rehearse)
+        outcome.size_bytes = (committed && !self.job.write_options.dry_run)
             .then_some(self.job.descriptor.data_bytes);
         (self.run.inbox.report)(ReceiverEvent::Finished(outcome.into(), kept));
         if committed {
@@ -368,7 +368,7 @@ impl Transfer {
 
     async fn commit(&mut self) -> Result<Outcome, TransferError> {
         let store = self.store.clone();
-        let rehearse = self.job.write_options.rehearse;
+        let rehearse = self.job.write_options.dry_run;
         let committing = tokio::task::spawn_blocking(move || commit(&store, rehearse));
         let uploading = async {
             self.upload_until_dropped().await;

@@ -7,8 +7,8 @@ mod submit;
 use std::sync::Arc;
 
 use anyhow::Context;
-use covey_base::{steady_ms, unix_ms};
-use covey_flow::{Flow, Run, StepResults, Stop};
+use covey_base::unix_ms;
+use covey_flow::{Flow, Run, StepResults, StopLevel};
 use covey_report::{FlowOutcome, StepStatus, Summary};
 use covey_types::{HostId, JobId, UnixMs};
 use tokio::sync::watch;
@@ -61,7 +61,8 @@ impl Fleet {
         for plan in state.all(FLOWS) {
             let (plan, lacks) = (plan?, "the store lacks one of its flows");
             let mut record = state.get(JOBS, plan.job)?.context(lacks)?;
-            let Some(flow) = Flow::check(&state.get(REQUESTS, plan.job)?.context(lacks)?).0 else {
+            let request = state.get(REQUESTS, plan.job)?.context(lacks)?.parse();
+            let Some(flow) = request.ok().and_then(|request| Flow::check(&request).0) else {
                 let error = Some("this version of the master cannot read the flow".into());
                 self.record_end(
                     &mut record,
@@ -71,7 +72,7 @@ impl Fleet {
                 );
                 continue;
             };
-            let (id, mut run) = (plan.job, Run::new(flow));
+            let (id, mut run) = (plan.job, Run::new(flow, covey_base::now()));
             for entry in state.rows_of(ENTRIES, id, 0) {
                 let entry = entry?;
                 record.size_bytes += ENTRIES.put((id, 0), &entry).size_bytes() as u64;
@@ -112,7 +113,11 @@ impl Fleet {
     /// Call it once the end of a step's job is durable.
     pub(super) fn gather_step(&self, flow: JobId, job: JobId) {
         if let Some(live) = self.flows.get(&flow) {
-            _ = self.helpers.gather.send(Errand { flow, job, listener: live.run.listener(job) });
+            _ = self.helpers.gather.send(Errand {
+                flow,
+                job,
+                listener: live.run.output_watcher(job),
+            });
         }
     }
 
@@ -124,7 +129,7 @@ impl Fleet {
         cause: Option<String>,
     ) {
         if let Some(flow) = self.flows.get_mut(&flow) {
-            flow.run.handle_ended(steady_ms(), job, ends, cause);
+            flow.run.handle_ended(covey_base::now(), job, ends, cause);
             flow.stir();
         }
     }
@@ -135,9 +140,12 @@ impl Fleet {
             return 0;
         };
         // One that is held has not begun, or may have ended under the master that was lost.
-        let stop = if flow.is_held() || is_forced { Stop::Kill } else { Stop::Cancel };
-        let jobs =
-            if stop == Stop::Kill { flow.run.running_jobs() } else { flow.run.stoppable_jobs() };
+        let stop = if flow.is_held() || is_forced { StopLevel::Kill } else { StopLevel::Cancel };
+        let jobs = if stop == StopLevel::Kill {
+            flow.run.running_jobs()
+        } else {
+            flow.run.stoppable_jobs()
+        };
         let open = jobs
             .iter()
             .filter_map(|job| self.jobs.get(job))
@@ -151,11 +159,11 @@ impl Fleet {
     pub(super) fn hold_flow(&mut self, id: JobId) -> usize {
         let jobs = self.flows.get(&id).map(|flow| flow.run.stoppable_jobs()).unwrap_or_default();
         let held = jobs.into_iter().map(|job| self.hold(job)).sum();
-        (held > 0).then(|| self.stop_flow(id, Stop::Hold, "it was held back"));
+        (held > 0).then(|| self.stop_flow(id, StopLevel::Hold, "it was held back"));
         held
     }
 
-    pub(super) fn stop_flow(&mut self, id: JobId, stop: Stop, reason: &str) {
+    pub(super) fn stop_flow(&mut self, id: JobId, stop: StopLevel, reason: &str) {
         if let Some(flow) = self.flows.get_mut(&id).filter(|it| it.record.summary.is_none()) {
             flow.run.handle_stop(stop, reason);
             flow.stir();
@@ -167,7 +175,7 @@ impl Fleet {
         let flow = self.flows.get_mut(&id).filter(|it| it.record.summary.is_none())?;
         let was_suspended = std::mem::take(&mut flow.record.is_suspended);
         was_suspended.then(|| self.staged.push(JOBS.put(id, &flow.record)));
-        let is_moved = was_suspended || flow.run.handle_continue(steady_ms()) > 0;
+        let is_moved = was_suspended || flow.run.handle_continue(covey_base::now()) > 0;
         flow.stir();
         let waiting =
             Vec::from_iter(flow.run.running_jobs().into_iter().filter_map(|job| self.resume(job)));
@@ -195,14 +203,14 @@ impl Fleet {
     fn advance(&mut self, now: UnixMs, flow: &mut LiveFlow) {
         let is_early = flow.heeds_absence && self.is_new_leader(now);
         flow.due = match flow.run.stop() {
-            stop if flow.is_held() && stop != Some(Stop::Kill) => None,
+            stop if flow.is_held() && stop != Some(StopLevel::Kill) => None,
             None if is_early => Some(now + LOOK_EVERY_MS),
             _ => {
                 flow.run.advance(
-                    now,
+                    covey_base::now(),
                     &mut steps::Steps { fleet: self, flow: &flow.record, plan: &mut flow.plan },
                 );
-                flow.run.poll_timeout()
+                flow.run.poll_timeout().map(|time| time.as_ms())
             }
         };
         let (id, staged) = (flow.record.id, self.staged.len());
@@ -211,7 +219,7 @@ impl Fleet {
             flow.record.size_bytes += row.size_bytes() as u64;
             self.staged.push(row);
         }
-        if let Some(verdict) = flow.run.verdict().cloned() {
+        if let Some(verdict) = flow.run.outcome().cloned() {
             flow.due = None;
             self.record_end(&mut flow.record, &flow.plan, flow.run.counts(), verdict);
             self.after_commit(move |fleet| _ = fleet.flows.remove(&id));
@@ -248,9 +256,9 @@ impl Fleet {
 
 /// Whether a step would leave out, or give up on, a host that is away for a moment.
 pub(super) fn heeds_absence(flow: &Flow) -> bool {
-    flow.outline().iter().flat_map(|it| &it.order).map(|it| &it.request).any(|it| {
+    flow.outline().iter().flat_map(|it| &it.job).map(|it| &it.request).any(|it| {
         let is_hasty =
-            it.wait_seconds.is_some_and(|seconds| seconds * 1000.0 < RECONNECT_MS as f64);
-        it.skip_offline || is_hasty || !it.selection().filters.is_empty()
+            it.options.wait_seconds.is_some_and(|seconds| seconds * 1000.0 < RECONNECT_MS as f64);
+        it.options.skip_offline || is_hasty || !it.selection.filters.is_empty()
     })
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use covey_access::danger::MAX_SCRIPT_BYTES;
-use covey_flow::{FlowContext, Start, Started};
+use covey_flow::{FlowContext, StartResult, StepStart};
 use covey_hosts::natural_key;
 use covey_pki::PublicKey;
 use covey_report::Status;
@@ -21,7 +21,7 @@ pub(in crate::fleet) type StepSets = BTreeMap<(String, String), BTreeSet<HostId>
 pub(in crate::fleet) struct StepOf<'a> {
     pub(in crate::fleet) flow: &'a JobRecord,
     pub(in crate::fleet) plan: &'a mut FlowPlan,
-    pub(in crate::fleet) start: &'a Start,
+    pub(in crate::fleet) start: &'a StepStart,
 }
 
 pub(super) struct Steps<'a> {
@@ -36,16 +36,22 @@ impl Steps<'_> {
         Ok(Caller { user, key: self.plan.key.map(|key| PublicKey(*key)), via: None })
     }
 
-    fn check_variables(&self, start: &Start) -> Result<(), String> {
+    fn check_variables(&self, start: &StepStart) -> Result<(), String> {
         if start.unset.is_empty() {
             return Ok(());
         }
-        let script = match start.request.script.as_ref().map(|it| FileId::from_hex(&it.id)) {
+        let script = match start
+            .request
+            .as_exec()
+            .and_then(|exec| exec.script.as_ref())
+            .map(|it| FileId::from_hex(&it.id))
+        {
             Some(Ok(id)) => self.fleet.state.read_file(id, 0, MAX_SCRIPT_BYTES),
             _ => Ok(Vec::new()),
         };
         start
             .check_variables(&script.map_err(|error| format!("cannot read its script: {error:#}"))?)
+            .map_err(|error| error.to_string())
     }
 
     fn refusal(&mut self, step: &str, failure: Failure) -> String {
@@ -65,16 +71,16 @@ impl Steps<'_> {
 }
 
 impl FlowContext for Steps<'_> {
-    fn start(&mut self, start: Start) -> Started {
+    fn start(&mut self, start: StepStart) -> StartResult {
         if let Err(error) = self.check_variables(&start) {
-            return Started::Refused(error);
+            return StartResult::Refused(error);
         }
         let caller = self.caller();
         let step = StepOf { flow: self.flow, plan: self.plan, start: &start };
         match caller
             .and_then(|caller| self.fleet.submit_job(&caller, &start.request, None, Some(step)))
         {
-            Ok(answer) => answer.id.map_or(Started::NoHosts, |id| {
+            Ok(answer) => answer.id.map_or(StartResult::NoHosts, |id| {
                 let approval = answer
                     .awaits_approval
                     .then(|| format!("waiting for a second person: covey job approve {id}"));
@@ -87,20 +93,20 @@ impl FlowContext for Steps<'_> {
                         .chain(offline)
                         .chain(absent)
                         .chain(queued)
-                        .map(|it| crate::fleet::describe::shorten(&it)),
+                        .map(|it| covey_spec::shorten(&it)),
                 );
-                Started::Job {
+                StartResult::Job {
                     id,
                     hosts: answer.hosts,
                     note: (!notes.is_empty()).then(|| notes.join("; ")),
                 }
             }),
-            Err(Failure::Busy(_)) => Started::Busy,
-            Err(failure) => Started::Refused(self.refusal(&start.step, failure)),
+            Err(Failure::Busy(_)) => StartResult::Busy,
+            Err(failure) => StartResult::Refused(self.refusal(&start.step, failure)),
         }
     }
 
-    fn choose(&mut self, start: Start) -> Result<Vec<(HostId, String)>, String> {
+    fn select_hosts(&mut self, start: StepStart) -> Result<Vec<(HostId, String)>, String> {
         let fleet = &*self.fleet;
         let chosen = self.caller().and_then(|caller| {
             fleet.targets((&caller, &fleet.scope(&caller)), &start.request, Some(&start))

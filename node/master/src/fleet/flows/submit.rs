@@ -4,14 +4,13 @@ use std::collections::BTreeSet;
 
 use covey_api::{PlannedStep, Submitted};
 use covey_base::{steady_ms, unix_ms};
-use covey_flow::{Flow, Hosts, Run, StepOutline};
+use covey_flow::{Flow, HostsKnown, Run, StepOutline};
 use covey_report::StepStatus;
-use covey_spec::{JobKind, JobRequest};
+use covey_spec::{FlowRequest, JobKind, JobRequest, shorten};
 use covey_types::{HostId, JobId, Key};
 
 use super::StepSets;
 use crate::Failure;
-use crate::fleet::describe::shorten;
 use crate::fleet::select::Viewer;
 use crate::fleet::submit::OTHER_BYTES_A_JOB;
 use crate::fleet::{Caller, Fleet, random_u64};
@@ -42,10 +41,13 @@ impl Fleet {
     ) -> Result<Submitted, Failure> {
         let user = self.live_user(caller.name())?;
         let caller = &Caller { user: user.into(), ..caller.clone() };
-        let earlier = request.resume.map(|id| self.earlier_run(caller, id, request)).transpose()?;
-        let utc_offset_seconds =
-            earlier.as_ref().map_or(request, |(_, run)| run.request()).utc_offset_seconds;
-        let flow = compile(&JobRequest { utc_offset_seconds, dry_run: false, ..request.clone() })?;
+        let source = request.as_flow().ok_or_else(|| Failure::invalid("the job is not a flow"))?;
+        let earlier = source.resume.map(|id| self.earlier_run(caller, id, source)).transpose()?;
+        let mut to_run = JobRequest { dry_run: false, ..request.clone() };
+        if let Some((_, run)) = &earlier {
+            to_run.options.utc_offset_seconds = run.request().options.utc_offset_seconds;
+        }
+        let flow = compile(&to_run)?;
         if self.flows.values().filter(|it| it.record.user == caller.name()).count()
             >= MAX_FLOWS_EACH
         {
@@ -54,7 +56,7 @@ impl Fleet {
             )));
         }
         let id = JobId::next(self.last_job, unix_ms(), random_u64());
-        let is_stored = schedule.is_some() || request.resume.is_some();
+        let is_stored = schedule.is_some() || source.resume.is_some();
         let (mut survey, scope) = (Survey { is_stored, ..Survey::default() }, self.scope(caller));
         for sketch in flow.outline() {
             let line = sketch.line;
@@ -71,9 +73,8 @@ impl Fleet {
             return Ok(Submitted { set, ..answer });
         }
 
-        let (description, text) =
-            (describe(request, schedule), request.flow.as_deref().unwrap_or_default());
-        let resumes = request.resume.map_or(String::new(), |id| format!(", resuming {id}"));
+        let (description, text) = (describe(request, schedule), source.text());
+        let resumes = source.resume.map_or(String::new(), |id| format!(", resuming {id}"));
         let detail = format!(
             "on {} hosts ({}), text {}{resumes}: {description}",
             answer.hosts,
@@ -86,10 +87,10 @@ impl Fleet {
         self.staged
             .extend(old.map(|it| JOBS.put(it.id, &JobRecord { resumed_by: Some(id), ..it })));
         let run = match earlier {
-            Some(earlier) => Run::resume(flow, earlier, steady_ms()),
-            None => Run::new(flow),
+            Some(earlier) => Run::resume(flow, earlier, covey_base::now()),
+            None => Run::new(flow, covey_base::now()),
         };
-        let stored = REQUESTS.put(id, run.request());
+        let stored = REQUESTS.put(id, &run.request().into());
         let record = JobRecord {
             size_bytes: stored.size_bytes() as u64 + OTHER_BYTES_A_JOB,
             submission: key.map(|key| (*key.as_bytes()).into()),
@@ -97,7 +98,7 @@ impl Fleet {
             resumes: first,
             ..JobRecord::new(id, JobKind::Flow, shorten(&description), caller.name(), answer.hosts)
         };
-        let key = caller.key.filter(|_| request.attended).map(|key| Key::new(key.0));
+        let key = caller.key.filter(|_| source.attended).map(|key| Key::new(key.0));
         let plan = FlowPlan { job: id, key, hosts: named, schedule: schedule.map(Into::into) };
         self.staged.extend([JOBS.put(id, &record), FLOWS.put(id, &plan), stored]);
         self.last_job = Some(id);
@@ -112,7 +113,7 @@ impl Fleet {
         sketch: StepOutline,
         survey: &mut Survey,
     ) -> Result<(), Failure> {
-        let StepOutline { step, line, depth, text, order, is_each, hosts: when, has_late_end } =
+        let StepOutline { step, line, depth, text, job: order, is_each, hosts: when, has_late_end } =
             sketch;
         let mut planned = PlannedStep {
             step,
@@ -120,37 +121,34 @@ impl Fleet {
             depth,
             text,
             set: None,
-            hosts_come_later: when == Hosts::Later,
+            hosts_come_later: when == HostsKnown::Later,
         };
         if let Some(order) = order {
-            if let Some(path) = order
-                .local
-                .script
-                .iter()
-                .find(|_| order.request.script.iter().any(|it| it.id.is_empty()))
+            let script = order.request.as_exec().and_then(|exec| exec.script.as_ref());
+            if let Some(path) = &order.client.script
+                && script.is_some_and(|script| script.id.is_empty())
             {
                 return Err(Failure::Invalid(format!("the request's scripts lack {path:?}")));
             }
             // Who is offline, and who is picked, is decided when the step starts.
-            let (pick, skips_offline, request) = (
-                order.request.pick,
-                order.request.skip_offline,
-                JobRequest { skip_offline: false, pick: None, ..order.request },
-            );
+            let mut request = order.request;
+            let pick = request.selection.pick.take();
+            let skips_offline = std::mem::take(&mut request.options.skip_offline);
             let hosts = match when {
-                Hosts::Now => {
+                HostsKnown::Now => {
                     let no_steps = survey.is_stored.then(StepSets::new);
-                    self.select_with(viewer, &request.selection(), no_steps.as_ref())?
+                    self.select_with(viewer, &request.selection, no_steps.as_ref())?
                 }
-                Hosts::OfEach => survey.each.clone(),
-                Hosts::Later if survey.is_stored => Vec::new(),
-                Hosts::Later => {
-                    self.check_label_keys(viewer, &request.selection())?;
+                HostsKnown::OfEach => survey.each.clone(),
+                HostsKnown::Later if survey.is_stored => Vec::new(),
+                HostsKnown::Later => {
+                    self.check_label_keys(viewer, &request.selection)?;
                     Vec::new()
                 }
             };
             if !is_each && !has_late_end {
-                let sample = if when == Hosts::OfEach || pick.is_some() { 1 } else { hosts.len() };
+                let sample =
+                    if when == HostsKnown::OfEach || pick.is_some() { 1 } else { hosts.len() };
                 let vetted = self.vet(viewer, &request, (&hosts, sample), id, true)?;
                 let user = &viewer.0.user;
                 if !skips_offline && user.limits.max_tasks.is_some_and(|most| vetted.at_once > most)
@@ -163,8 +161,8 @@ impl Fleet {
                     .warnings
                     .extend(vetted.warnings.iter().map(|it| format!("line {line}: {it}")));
             }
-            survey.changes_hosts |= request.kind != JobKind::Ping;
-            planned.set = self.fold(hosts.iter().copied().take_while(|_| when == Hosts::Now));
+            survey.changes_hosts |= request.kind() != JobKind::Ping;
+            planned.set = self.fold(hosts.iter().copied().take_while(|_| when == HostsKnown::Now));
             survey.targets.extend(&hosts);
             is_each.then(|| survey.each = hosts);
         }
@@ -177,7 +175,7 @@ impl Fleet {
         &self,
         caller: &Caller,
         id: JobId,
-        request: &JobRequest,
+        request: &FlowRequest,
     ) -> Result<(JobRecord, Run), Failure> {
         let record = self
             .state
@@ -186,7 +184,8 @@ impl Fleet {
         let found = record.zip(self.state.get(REQUESTS, id)?);
         let (record, old) =
             found.ok_or_else(|| Failure::Invalid(format!("there is no flow {id}")))?;
-        let live = self.flows.values().find(|it| it.run.request().resume == Some(id));
+        let old = old.parse()?;
+        let live = self.flows.values().find(|it| it.run.flow().source().resume == Some(id));
         if let Some(next) = record.resumed_by.or(live.map(|it| it.record.id)) {
             return Err(Failure::Conflict(format!(
                 "the flow {id} has been resumed as job {next}; retry that one"
@@ -205,11 +204,14 @@ impl Fleet {
                 )));
             }
             Some(StepStatus::Ok) => "reached its end, so there is nothing to retry",
-            _ if (&old.flow, &old.params) != (&request.flow, &request.params) => {
+            _ if old
+                .as_flow()
+                .is_none_or(|old| (&old.text, &old.params) != (&request.text, &request.params)) =>
+            {
                 "had another text or other parameters"
             }
             _ => {
-                let mut run = Run::new(compile(&old)?);
+                let mut run = Run::new(compile(&old)?, covey_base::now());
                 self.state
                     .rows_of(ENTRIES, id, 0)
                     .try_for_each(|entry| entry.map(|it| run.replay(it)))?;
@@ -222,16 +224,14 @@ impl Fleet {
 
 fn compile(request: &JobRequest) -> Result<Flow, Failure> {
     let invalid = |error: String| Err(Failure::Invalid(error));
-    if let Some(field) = request.foreign_field() {
-        return invalid(format!("a flow takes no {field}; its steps do"));
-    }
-    let Some(text) = &request.flow else { return invalid("a flow needs its text, in flow".into()) };
+    request.check()?;
     let (flow, findings) = Flow::check(request);
+    let Some(request) = request.as_flow() else { return invalid("the job is not a flow".into()) };
     let Some(flow) = flow else {
-        return invalid(findings.render(request.name.as_deref().unwrap_or("flow"), text));
+        return invalid(findings.render(request.file_name(), request.text()));
     };
     let mut hostfiles =
-        flow.outline().into_iter().flat_map(|it| it.order).flat_map(|it| it.local.hostfiles);
+        flow.outline().into_iter().flat_map(|it| it.job).flat_map(|it| it.client.hostfiles);
     if let Some(name) = flow.missing_params().first() {
         return invalid(format!("the parameter {name} has no value; give --param {name}=VALUE"));
     }
@@ -246,8 +246,6 @@ fn compile(request: &JobRequest) -> Result<Flow, Failure> {
 }
 
 pub(in crate::fleet) fn describe(request: &JobRequest, schedule: Option<&str>) -> String {
-    let params =
-        String::from_iter(request.params.iter().map(|(name, value)| format!(" {name}={value}")));
     let by = schedule.map_or(String::new(), |name| format!("schedule {name}: "));
-    format!("{by}run {}{params}", request.name.as_deref().unwrap_or("a flow"))
+    by + &request.describe()
 }

@@ -1,0 +1,99 @@
+//! A pull: files go from each host to one sink.
+
+use covey_chunking::FilterRules;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::kind::KindRules;
+use super::transfer::{self, EndpointPath, TransferRequestError};
+use super::{JobAction, JobRequest, RequestError};
+use crate::{Endpoint, Pace, Pull};
+
+/// How many hosts one sink downloads from at once. Each costs the sink a few threads and buffers.
+const DEFAULT_FANOUT: u32 = 32;
+const MAX_FANOUT: u32 = 256;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct PullRequest {
+    /// The path on each host.
+    pub source: Option<String>,
+    /// `HOST:PATH`, or else a path of the submitter's.
+    pub dest: Option<String>,
+    /// The pull takes no `dest`, and the master keeps its files for the submitter to download.
+    pub on_master: bool,
+    pub filter: FilterRules,
+    /// The limit for each host.
+    pub bytes_per_second: Option<u64>,
+}
+
+impl PullRequest {
+    pub fn sink_path(&self) -> Result<EndpointPath<'_>, TransferRequestError> {
+        let dest = transfer::given_dest(self.dest.as_deref(), self.on_master)?;
+        Ok(EndpointPath::parse(dest, self.on_master))
+    }
+
+    /// What hosts receive. `to` is the endpoint that [`Self::sink_path`] stands for.
+    pub fn to_pull(&self, to: Endpoint) -> Result<Pull, TransferRequestError> {
+        Ok(Pull {
+            source: transfer::target_path(self.source()?)?,
+            filter: self.filter.clone(),
+            to,
+            dest: Pull::dest_per_host(self.sink_path()?.path())?,
+            bytes_per_second: self.bytes_per_second,
+        })
+    }
+
+    fn source(&self) -> Result<&str, TransferRequestError> {
+        self.source.as_deref().ok_or(TransferRequestError::MissingPath)
+    }
+}
+
+impl JobRequest {
+    pub fn as_pull(&self) -> Option<&PullRequest> {
+        match &self.action {
+            JobAction::Pull(pull) => Some(pull),
+            _ => None,
+        }
+    }
+
+    pub fn as_pull_mut(&mut self) -> Option<&mut PullRequest> {
+        match &mut self.action {
+            JobAction::Pull(pull) => Some(pull),
+            _ => None,
+        }
+    }
+}
+
+impl KindRules for PullRequest {
+    fn describe(&self) -> String {
+        format!("pull {}", transfer::describe_paths([&self.source, &self.dest], &self.filter))
+    }
+
+    fn inapplicable_field(&self, request: &JobRequest) -> Option<&'static str> {
+        request.secret_field()
+    }
+
+    fn check(&self, _request: &JobRequest) -> Result<(), RequestError> {
+        transfer::check_filter_and_rate(&self.filter, self.bytes_per_second)?;
+        self.sink_path()?;
+        self.source()?;
+        Ok(())
+    }
+
+    fn adjust_pace(&self, pace: &mut Pace) {
+        pace.fanout = Some(pace.fanout.unwrap_or(DEFAULT_FANOUT).min(MAX_FANOUT));
+    }
+
+    fn default_lost_after_ms(&self) -> u64 {
+        transfer::DEFAULT_LOST_AFTER_MS
+    }
+
+    fn endpoint_path(&self) -> Option<EndpointPath<'_>> {
+        self.sink_path().ok()
+    }
+
+    fn templates(&self) -> Vec<&String> {
+        self.source.iter().chain(&self.dest).collect()
+    }
+}

@@ -1,0 +1,112 @@
+//! What the requests for a push and for a pull have in common.
+
+use covey_chunking::{Filter, FilterRules};
+
+use crate::{PathTemplate, TemplateError, WriteOptionsError, split_host};
+
+/// Ten times as long as for a command.
+pub(super) const DEFAULT_LOST_AFTER_MS: u64 = 600_000;
+const MIN_BYTES_PER_SECOND: u64 = 1000;
+
+/// Where a push's source or a pull's sink is, and the path there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EndpointPath<'a> {
+    /// The submitter's own machine. The submitter must serve the job, with its certificate's key.
+    Client(&'a str),
+    /// The master, which stands in for the submitter.
+    Master(&'a str),
+    /// A host of the fleet, which the request gave as `written`.
+    Host { name: &'a str, path: &'a str, written: &'a str },
+}
+
+impl<'a> EndpointPath<'a> {
+    pub(super) fn parse(written: &'a str, on_master: bool) -> Self {
+        match split_host(written) {
+            _ if on_master => Self::Master(written),
+            (Some(name), path) => Self::Host { name, path, written },
+            (None, _) => Self::Client(written),
+        }
+    }
+
+    pub fn path(self) -> &'a str {
+        match self {
+            Self::Client(path) | Self::Master(path) | Self::Host { path, .. } => path,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum TransferRequestError {
+    #[error("a push or a pull needs a source and a dest")]
+    MissingPath,
+    #[error("it takes no dest, since Covey decides where it lands")]
+    NeedlessDest,
+    #[error(
+        "{0:?} is a path on each chosen host, and cannot name one; choose hosts with -w, \
+         or write ./ before a name with a colon"
+    )]
+    HostInTargetPath(String),
+    #[error("{0}")]
+    Filter(String),
+    #[error("bytes_per_second must be at least {MIN_BYTES_PER_SECOND}")]
+    RateTooLow,
+    #[error("{0}")]
+    Mode(String),
+    #[error("--delete spares what a filter leaves out, and --atomic does not; give one of them")]
+    DeleteAndAtomicWithFilter,
+    #[error("with for_upgrade, the agent decides how the file lands")]
+    WriteOptionsForUpgrade,
+    #[error("with on_master it takes no shape")]
+    ShapeOnMaster,
+    #[error("cannot send it: {0}")]
+    BadShape(String),
+    #[error("a push needs either a source like HOST:PATH, or a shape")]
+    NeitherHostNorShape,
+    #[error("a source user is for a source like HOST:PATH")]
+    SourceUserWithoutHost,
+    #[error(transparent)]
+    Template(#[from] TemplateError),
+    #[error(transparent)]
+    WriteOptions(#[from] WriteOptionsError),
+}
+
+pub(super) fn check_filter_and_rate(
+    filter: &FilterRules,
+    bytes_per_second: Option<u64>,
+) -> Result<(), TransferRequestError> {
+    Filter::new(filter).map_err(|error| TransferRequestError::Filter(error.to_string()))?;
+    if bytes_per_second.is_some_and(|rate| rate < MIN_BYTES_PER_SECOND) {
+        return Err(TransferRequestError::RateTooLow);
+    }
+    Ok(())
+}
+
+/// The destination that a request gives or, if Covey chooses the destination, a placeholder.
+pub(super) fn given_dest(
+    dest: Option<&str>,
+    is_chosen_by_covey: bool,
+) -> Result<&str, TransferRequestError> {
+    match dest {
+        Some(_) if is_chosen_by_covey => Err(TransferRequestError::NeedlessDest),
+        Some(dest) => Ok(dest),
+        None if is_chosen_by_covey => Ok("."),
+        None => Err(TransferRequestError::MissingPath),
+    }
+}
+
+/// Checks the path that each target writes in a push, or reads in a pull.
+pub(super) fn target_path(path: &str) -> Result<String, TransferRequestError> {
+    if split_host(path).0.is_some() {
+        return Err(TransferRequestError::HostInTargetPath(path.into()));
+    }
+    path.parse::<PathTemplate>()?;
+    Ok(path.into())
+}
+
+/// A transfer's paths and filter, as the command line has them.
+pub(super) fn describe_paths(paths: [&Option<String>; 2], filter: &FilterRules) -> String {
+    let paths = paths.into_iter().flatten().map(String::as_str);
+    let matches = filter.matches.iter().flat_map(|rule| ["--match", rule]);
+    let excludes = filter.exclude.iter().flat_map(|rule| ["--exclude", rule]);
+    Vec::from_iter(paths.chain(matches).chain(excludes)).join(" ")
+}
