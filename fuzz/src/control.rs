@@ -96,8 +96,8 @@ pub fn control_down(bytes: &[u8]) -> bool {
         HostSecrets::new(SECRET).verify_down(message)
     {
         let mut clock = MasterClock::default();
-        clock.note(NOW, now_ms);
-        clock.at_least(NOW + 1000);
+        clock.note(covey_types::MonoTime::from_ms(NOW), now_ms);
+        clock.at_least(covey_types::MonoTime::from_ms(NOW + 1000));
     }
     true
 }

@@ -1,6 +1,7 @@
 //! Load for the benchmarks of scale: thousands of agents, or many clients, in one process.
 
 mod chorus;
+mod stand_in;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
@@ -42,7 +43,7 @@ async fn main() -> anyhow::Result<()> {
             let (mut agents, mut turns) = (JoinSet::new(), tokio::time::interval(START_EVERY));
             for number in first..=last {
                 let ip = Ipv4Addr::from_bits(FIRST_ADDRESS.to_bits() + number);
-                agents.spawn(covey_agent::stand_in(Config {
+                agents.spawn(stand_in::run(Config {
                     data: data.join(number.to_string()),
                     join: Some(join.clone()),
                     token: Some(token.clone()),

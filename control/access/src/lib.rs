@@ -7,6 +7,6 @@ mod rights;
 mod scope;
 
 pub use login_throttle::LoginThrottle;
-pub use policy::{Ldap, Pam, PasswordCheck, Policy};
+pub use policy::{Ldap, Pam, PasswordCheck, Policy, PolicyDenial, PolicyError};
 pub use rights::{ANY_USER, Ability, Right, is_user_name};
 pub use scope::Scope;

@@ -6,19 +6,20 @@ use covey_spec::{Exec, Program, RuleAction, Runner};
 use minisign_verify::PublicKey;
 use serde::{Deserialize, Serialize};
 
-use crate::danger::{self, CommandText, MAX_SCRIPT_BYTES, RuleSet};
+use crate::danger::{self, CommandText, MAX_SCRIPT_BYTES, RuleError, RuleMatch, RuleSet};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Policy {
-    /// Any, if absent.
+    /// The OS users that jobs may act as. Without the list, any user will do.
     run_as: Option<Vec<String>>,
     auth: Auth,
     pam: Option<Pam>,
     ldap: Option<Ldap>,
+    /// Regular expressions for commands that are refused, even with `--allow-dangerous`.
     deny: Vec<String>,
     upgrade: Option<bool>,
-    /// Those of minisign. With any, a new program needs the signature of one.
+    /// Public keys of minisign. If there are any, a new program needs a signature by one of them.
     upgrade_keys: Vec<String>,
     /// A signed program may be older than the running one. A supervisor is not told: it has no use
     /// for this, and may be of a version that refuses a policy with a key that it does not know.
@@ -52,61 +53,108 @@ pub struct Pam {
 #[serde(deny_unknown_fields)]
 pub struct Ldap {
     pub url: String,
-    /// With `{user}` in it.
+    /// The DN to bind as, with `{user}` in place of the user's name.
     pub bind_dn: String,
     /// A file of the CAs to trust, in place of the system's.
     pub ca: Option<String>,
 }
 
-impl FromStr for Policy {
-    type Err = String;
+/// Why a policy's file cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum PolicyError {
+    #[error("{0}")]
+    Syntax(String),
+    #[error("it is empty; for no limits, write auth = \"fleet\" in it")]
+    Empty,
+    #[error(transparent)]
+    Pattern(#[from] RuleError),
+    #[error("{0:?} in upgrade_keys is not the last line of a minisign public key")]
+    BadUpgradeKey(String),
+    #[error("downgrade has no effect without upgrade_keys; remove it")]
+    DowngradeWithoutKeys,
+    #[error("auth = \"ldap\" needs an [ldap] table, with url and bind_dn")]
+    NoLdapTable,
+    #[error("it has a [pam] or [ldap] table that its auth does not use")]
+    UnusedTable,
+    #[error("ldap.url must be like ldaps://HOST:PORT, or ldap://HOST:PORT for StartTLS")]
+    BadLdapUrl,
+    #[error("ldap.bind_dn must hold {{user}}, as in uid={{user}},dc=example,dc=com")]
+    BindDnWithoutUser,
+}
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        let policy: Self = toml::from_str(text).map_err(|error| error.to_string())?;
+/// Why a host's policy refuses a job.
+#[derive(Debug, thiserror::Error)]
+pub enum PolicyDenial {
+    #[error("this host's policy allows jobs as {allowed}, and not as {user}")]
+    User { user: String, allowed: String },
+    #[error("this host's policy has upgrade = false")]
+    UpgradeForbidden,
+    #[error("this host's policy limits jobs, and has neither upgrade = true nor upgrade_keys")]
+    UpgradeNotAllowed,
+    #[error("this host's policy denies `{command}`, by {pattern:?}")]
+    Command { command: String, pattern: String },
+    #[error("the script is over 1 MiB, too long for this host's policy to check")]
+    ScriptTooLong,
+    #[error(transparent)]
+    Dangerous(RuleMatch),
+    /// The rules that came with the job cannot be checked.
+    #[error(transparent)]
+    BadRule(#[from] RuleError),
+}
+
+impl FromStr for Policy {
+    type Err = PolicyError;
+
+    fn from_str(text: &str) -> Result<Self, PolicyError> {
+        let policy: Self =
+            toml::from_str(text).map_err(|error| PolicyError::Syntax(error.to_string()))?;
         // A file that a failed copy has left empty must not open the host to everything.
         if text.trim().is_empty() {
-            return Err("it is empty; for no limits, write auth = \"fleet\" in it".into());
+            return Err(PolicyError::Empty);
         }
-        policy.deny.iter().try_for_each(|pattern| danger::compile(pattern).map(drop))?;
-        if let Some(key) = policy.upgrade_keys.iter().find(|it| PublicKey::from_base64(it).is_err())
+        for pattern in &policy.deny {
+            danger::compile(pattern)?;
+        }
+        if let Some(key) =
+            policy.upgrade_keys.iter().find(|key| PublicKey::from_base64(key).is_err())
         {
-            return Err(format!(
-                "{key:?} in upgrade_keys is not the last line of a minisign public key"
-            ));
+            return Err(PolicyError::BadUpgradeKey(key.clone()));
         }
         if policy.downgrade.is_some() && policy.upgrade_keys.is_empty() {
-            return Err("downgrade has no effect without upgrade_keys; remove it".into());
+            return Err(PolicyError::DowngradeWithoutKeys);
         }
         match (policy.auth, &policy.pam, &policy.ldap) {
             (Auth::Ldap, None, Some(ldap)) => ldap.check()?,
-            (Auth::Ldap, _, None) => {
-                return Err("auth = \"ldap\" needs an [ldap] table, with url and bind_dn".into());
-            }
+            (Auth::Ldap, _, None) => return Err(PolicyError::NoLdapTable),
             (Auth::Pam, _, None) | (Auth::Fleet, None, None) => {}
-            _ => return Err("it has a [pam] or [ldap] table that its auth does not use".into()),
+            _ => return Err(PolicyError::UnusedTable),
         }
         Ok(policy)
     }
 }
 
 impl Ldap {
-    fn check(&self) -> Result<(), String> {
+    fn check(&self) -> Result<(), PolicyError> {
         let server = self.url.strip_prefix("ldaps://").or(self.url.strip_prefix("ldap://"));
-        if server.is_none_or(|it| covey_hosts::with_port(it.trim_end_matches('/'), 0).is_err()) {
-            return Err(
-                "ldap.url must be like ldaps://HOST:PORT, or ldap://HOST:PORT for StartTLS".into(),
-            );
+        if server
+            .is_none_or(|server| covey_hosts::with_port(server.trim_end_matches('/'), 0).is_err())
+        {
+            return Err(PolicyError::BadLdapUrl);
         }
-        // Without it, one password would open every account.
-        let names_user = self.bind_dn.contains("{user}");
-        names_user
-            .then_some(())
-            .ok_or("ldap.bind_dn must hold {user}, as in uid={user},dc=example,dc=com".into())
+        // Without the user's name in the DN, one password would open every account.
+        if !self.bind_dn.contains("{user}") {
+            return Err(PolicyError::BindDnWithoutUser);
+        }
+        Ok(())
     }
 }
 
 impl Policy {
-    /// `None` if jobs need no password.
+    pub fn needs_password(&self) -> bool {
+        self.auth != Auth::Fleet
+    }
+
+    /// How passwords are checked, or `None` if jobs need no password.
     pub fn password_check(&self) -> Option<PasswordCheck> {
         match self.auth {
             Auth::Fleet => None,
@@ -117,31 +165,31 @@ impl Policy {
         }
     }
 
-    pub fn check_user(&self, name: &str) -> Result<(), String> {
+    pub fn check_user(&self, name: &str) -> Result<(), PolicyDenial> {
         match &self.run_as {
-            Some(allowed) if !allowed.iter().any(|it| it == name) => {
-                let others = if allowed.is_empty() { "no one".into() } else { allowed.join(", ") };
-                Err(format!("this host's policy allows jobs as {others}, and not as {name}"))
+            Some(allowed) if !allowed.iter().any(|user| user == name) => {
+                let allowed = if allowed.is_empty() { "no one".into() } else { allowed.join(", ") };
+                Err(PolicyDenial::User { user: name.into(), allowed })
             }
             _ => Ok(()),
         }
     }
 
-    /// A new program can waive all else, so a policy with any boundary must say that it allows one.
-    pub fn check_upgrade(&self) -> Result<(), String> {
-        let is_open = self.run_as.is_none() && self.auth == Auth::Fleet;
+    /// A new program can waive all other limits, so a policy that limits users or asks for passwords must
+    /// say that it allows upgrades.
+    pub fn check_upgrade(&self) -> Result<(), PolicyDenial> {
+        let is_open = !self.limits_users() && !self.needs_password();
         match self.upgrade {
-            Some(false) => Err("this host's policy has upgrade = false".into()),
-            None if !is_open && self.upgrade_keys.is_empty() => Err(
-                "this host's policy limits jobs, and has neither upgrade = true nor upgrade_keys"
-                    .into(),
-            ),
+            Some(false) => Err(PolicyDenial::UpgradeForbidden),
+            None if !is_open && self.upgrade_keys.is_empty() => {
+                Err(PolicyDenial::UpgradeNotAllowed)
+            }
             _ => Ok(()),
         }
     }
 
     pub fn upgrade_keys(&self) -> Vec<PublicKey> {
-        self.upgrade_keys.iter().flat_map(|it| PublicKey::from_base64(it)).collect()
+        self.upgrade_keys.iter().flat_map(|key| PublicKey::from_base64(key)).collect()
     }
 
     pub fn allows_downgrade(&self) -> bool {
@@ -152,12 +200,13 @@ impl Policy {
         self.run_as.is_some()
     }
 
-    /// Also checks the fleet's rules again. `script` is the start of the job's, if it has one.
-    pub fn check_command(&self, exec: &Exec, script: &[u8]) -> Result<(), String> {
-        let suspect = CommandText::of(&exec.program, script);
+    /// Checks a command against the host's `deny` patterns, and again against the fleet's rules. `script`
+    /// is the start of the command's script, if it has one.
+    pub fn check_command(&self, exec: &Exec, script: &[u8]) -> Result<(), PolicyDenial> {
+        let text = CommandText::of(&exec.program, script);
         for pattern in &self.deny {
-            if let Some(command) = suspect.find(&danger::compile(pattern)?) {
-                return Err(format!("this host's policy denies `{command}`, by {pattern:?}"));
+            if let Some(command) = text.find(&danger::compile(pattern)?) {
+                return Err(PolicyDenial::Command { command, pattern: pattern.clone() });
             }
         }
         if let Program::Script(script, _) = &exec.program
@@ -165,11 +214,13 @@ impl Policy {
             && script.size_bytes > MAX_SCRIPT_BYTES as u64
             && !self.deny.is_empty()
         {
-            return Err("the script is over 1 MiB, too long for this host's policy to check".into());
+            return Err(PolicyDenial::ScriptTooLong);
         }
-        let mut findings = RuleSet::new(&exec.rules)?.check(&suspect).into_iter();
-        let blocked = findings.find(|it| it.action == RuleAction::Block && !exec.allow_dangerous);
-        blocked.map_or(Ok(()), |finding| Err(finding.to_string()))
+        let mut matches = RuleSet::new(&exec.rules)?.check(&text).into_iter();
+        match matches.find(|found| found.action == RuleAction::Block) {
+            Some(blocked) if !exec.allow_dangerous => Err(PolicyDenial::Dangerous(blocked)),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -191,7 +242,12 @@ mod tests {
             rules: Vec::new(),
             allow_dangerous,
         };
-        policy.parse::<Policy>().unwrap().check_command(&exec, &[]).err()
+        policy
+            .parse::<Policy>()
+            .unwrap()
+            .check_command(&exec, &[])
+            .err()
+            .map(|denial| denial.to_string())
     }
 
     #[test]

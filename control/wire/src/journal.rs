@@ -75,7 +75,7 @@ impl From<OutcomeDigest> for DigestArray {
 }
 
 impl OutcomeDigest {
-    /// `outcome` must have been through [`Outcome::made_plain`], as the master's stored copy has.
+    /// `outcome` must have been through [`Outcome::sanitized`], as the master's stored copy has.
     pub fn of(outcome: &Outcome) -> Self {
         let details = (outcome.signal, outcome.output_bytes(), &outcome.blake3, &outcome.path);
         let mut hash = [0; 8];

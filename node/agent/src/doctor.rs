@@ -15,7 +15,7 @@ use serde::Serialize;
 
 use crate::Config;
 use crate::enrol::{self, Enrolment};
-use crate::uplink::KeptPlace;
+use crate::uplink::StoredUplinkConfig;
 
 const NOTABLE_SKEW_MS: u64 = 30_000;
 const LEAST_FREE_BYTES: u64 = 100_000_000;
@@ -83,7 +83,7 @@ fn upstreams(
     known: Option<&Enrolment>,
     instead: Option<String>,
 ) -> anyhow::Result<Option<Vec<Vec<String>>>> {
-    let place = KeptPlace::load(&config.data).get().filter(|_| instead.is_none());
+    let place = StoredUplinkConfig::load(&config.data).get().filter(|_| instead.is_none());
     Ok(match place {
         Some(place) if place.border.as_ref().is_some_and(|it| it.dial == Dial::Down) => None,
         Some(place) => Some(place.upstreams.iter().map(|it| it.addresses.clone()).collect()),

@@ -12,8 +12,8 @@ use covey_wire::HostSecret;
 use serde::{Deserialize, Serialize};
 
 use crate::Config;
-use crate::journal::Journal;
-use crate::uplink::KeptPlace;
+use crate::journal_file;
+use crate::uplink::StoredUplinkConfig;
 
 const FORMAT: u32 = 1;
 const KEY_FILE: &str = "key.pem";
@@ -103,7 +103,7 @@ pub(crate) async fn load_or_enrol(
         tracing::warn!("--name is ignored: this host is enrolled as {}", stored.name);
     }
     if config.join.is_some() && config.join != stored.join {
-        KeptPlace::forget(&config.data);
+        StoredUplinkConfig::forget(&config.data);
         stored.join.clone_from(&config.join);
         stored.save(&config.data)?;
     }
@@ -162,7 +162,7 @@ async fn enrol(
         Some(key) => key,
         None => {
             let key = SecretKey::generate();
-            Journal::create(&config.data)?;
+            journal_file::create(&config.data)?;
             disk::replace(&config.data.join(KEY_FILE), key.to_pem().as_bytes(), 0o600)?;
             key
         }

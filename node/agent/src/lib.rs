@@ -1,46 +1,54 @@
-//! The agent: keeps a link to its master or relay, checks each job's grant, and runs the task.
+//! The agent daemon. Its decisions are made in `covey-agent-core`; this crate does its I/O.
+//!
+//! | Module | Does |
+//! |---|---|
+//! | `driver` | The loop around the core, with a module for each kind of job |
+//! | `enrol`, `uplink`, `connection` | Gets a certificate, and keeps a link to the master or a relay |
+//! | `journal_file` | Stores the core's journal |
+//! | `supervisor`, `spool` | Runs commands in processes that outlive the agent, and keeps their output |
+//! | `password` | Checks a user's password with PAM, LDAP or Windows |
+//! | `upgrade` | Checks, tries and adopts a new program |
+//! | `staging_gc` | Removes what interrupted transfers have left |
+//! | `facts`, `doctor` | Describes the host, to the master and to an operator |
+//! | `os` | The calls that differ between operating systems |
 
+mod connection;
 mod doctor;
+mod driver;
 mod enrol;
-mod host;
-mod journal;
-mod leftovers;
+mod facts;
+mod journal_file;
 mod os;
 mod password;
 mod spool;
-#[cfg(feature = "stand-in")]
-mod stand_in;
+mod staging_gc;
 mod supervisor;
-mod supervisors;
-mod tasks;
 mod upgrade;
 mod uplink;
-mod voice;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
-pub use covey_access::Policy;
+pub use covey_access::{Policy, PolicyError};
 use covey_base::disk;
 use covey_link::{Listener, PEER_PORT};
-use covey_transfer::PayloadAcceptor;
 use futures_util::future::LocalBoxFuture;
-use futures_util::future::OptionFuture;
-use tokio::sync::mpsc;
 
+pub use crate::connection::{Connection, HostKeys, LinkLost};
 pub use crate::doctor::{Check, Health, examine};
+use crate::driver::{Driver, Exit};
 pub use crate::enrol::{Known, enrol_now};
-use crate::journal::Journal;
+use crate::facts::PeerAddress;
 pub use crate::password::{CHECK_PASSWORD, check_password};
 pub use crate::spool::SpoolLimits;
-#[cfg(feature = "stand-in")]
-pub use crate::stand_in::stand_in;
 pub use crate::supervisor::{SUPERVISE, supervise};
-use crate::tasks::{Ending, Tasks};
 use crate::upgrade::Programs;
 pub use crate::upgrade::{GUARD, guard};
-use crate::uplink::KeptPlace;
+
+/// How often an agent sends the master its facts.
+pub const FACTS_EVERY: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub struct Config {
@@ -61,7 +69,7 @@ pub struct Config {
     /// For all transfers together, in each direction.
     pub bytes_per_second: Option<u64>,
     /// How long an interrupted transfer's staging waits to be resumed.
-    pub staging_keep: std::time::Duration,
+    pub staging_keep: Duration,
     /// The disk that pushes may use on their way through this host, as a relay.
     pub relay_cache_bytes: Option<u64>,
     /// Where to serve metrics.
@@ -96,9 +104,10 @@ async fn run_until(mut config: Config, stop: impl Future<Output = ()>) -> anyhow
     config.data = std::path::absolute(&config.data)?;
     let programs = Programs::of(&config.data);
     os::reap_inherited();
-    let scrapes = config.metrics.map(|it| Listener::bind(Some(it), 0)).transpose()?;
+    let metrics_listener =
+        config.metrics.map(|address| Listener::bind(Some(address), 0)).transpose()?;
     let listener = Listener::bind(config.listen, PEER_PORT)?;
-    let reach = host::Reach::new(listener.address(), config.advertise.as_deref())?;
+    let address = PeerAddress::new(listener.address(), config.advertise.as_deref())?;
 
     let mut stop = std::pin::pin!(async {
         tokio::select! { () = stop => {}, () = upgrade::end_of_trial() => {} }
@@ -107,26 +116,23 @@ async fn run_until(mut config: Config, stop: impl Future<Output = ()>) -> anyhow
         enrolment = enrol::load_or_enrol(&config, &listener) => enrolment?,
         () = &mut stop => return Ok(()),
     };
-    let journal = Journal::open(&config.data, covey_base::unix_ms())?;
-    tracing::info!("agent {} is listening on {}", enrolment.name, listener.address());
+    let ready = format!("agent {} is listening on {}", enrolment.name, listener.address());
+    let driver = Driver::open(&config, listener, address, enrolment)?;
+    tracing::info!("{ready}");
+    if let Some(listener) = metrics_listener {
+        tokio::spawn(driver.serve_metrics(listener));
+    }
 
-    let (identity, (peer_links, peers)) = (enrolment.identity.clone(), mpsc::channel(64));
-    let (place, proxy) = (KeptPlace::load(&config.data), config.proxy.clone());
-    let known_as = (enrolment.name.clone(), enrolment.secret);
-    let tasks = Tasks::new(identity.clone(), known_as, config, reach, journal)?;
-    let acceptor = PayloadAcceptor::new(identity, tasks.bridges.clone(), Some(peer_links));
-    let uplink = uplink::start(listener, enrolment, proxy, place, Some(acceptor))?;
-    tokio::spawn(OptionFuture::from(scrapes.map(|listener| tasks.serve_metrics(listener))));
     programs.count_start()?;
-    let lasted = programs.clone();
+    let lasting_programs = programs.clone();
     tokio::spawn(async move {
         tokio::time::sleep(upgrade::LASTING).await;
-        lasted.forget_starts();
+        lasting_programs.forget_starts();
     });
-    let ending = tasks.run(uplink, peers, stop).await;
+    let exit = driver.run(stop).await;
     programs.forget_starts();
-    match ending {
-        Ending::Stop => Ok(()),
-        Ending::Upgrade => Err(programs.begin_trial()),
+    match exit {
+        Exit::Stop => Ok(()),
+        Exit::Upgrade => Err(programs.begin_trial()),
     }
 }

@@ -143,7 +143,11 @@ impl Heartbeat for &Acceptor {
         let (stance, now) = (self.stance.borrow(), steady_ms());
         encode(&match stance.offer {
             Some(RelayOffer { is_attached: false, .. }) => Down::UpstreamLost,
-            _ => Down::Heartbeat { now_ms: stance.clock.map_or(now, |clock| clock.at_least(now)) },
+            _ => Down::Heartbeat {
+                now_ms: stance
+                    .clock
+                    .map_or(now, |clock| clock.at_least(covey_types::MonoTime::from_ms(now))),
+            },
         })
     }
 }

@@ -89,8 +89,9 @@ impl Relay {
     }
 
     pub fn note_clock(&mut self, now_ms: u64) {
-        self.stance
-            .send_modify(|it| it.clock.iter_mut().for_each(|it| it.note(steady_ms(), now_ms)));
+        self.stance.send_modify(|it| {
+            it.clock.iter_mut().for_each(|it| it.note(covey_base::steady_time(), now_ms))
+        });
     }
 
     pub fn pass_down(&mut self, hosts: Vec<HostId>, frame: Bytes) {

@@ -73,7 +73,7 @@ impl World<'_> {
         match decode(frame).expect("the master writes what agents read") {
             Down::Welcome { now_ms: reading, .. } => {
                 agent.clock = MasterClock::default();
-                agent.clock.note(now_ms, reading);
+                agent.clock.note(covey_types::MonoTime::from_ms(now_ms), reading);
                 for (job, stage) in agent.journal.clone() {
                     if let Stage::Ended(status) = stage {
                         self.report(host, job, status);
@@ -125,7 +125,9 @@ impl World<'_> {
             HostId(host),
             spec,
         );
-        let is_late = by_ms.is_some_and(|by_ms| agent.clock.at_least(now_ms) > by_ms);
+        let is_late = by_ms.is_some_and(|by_ms| {
+            agent.clock.at_least(covey_types::MonoTime::from_ms(now_ms)) > by_ms
+        });
         let forgets = self.scenario.defect == Some(Defect::DenialsAreForgotten);
         match (agent.stage(job), self.scenario.task) {
             (Some(Stage::Recorded), _) => self.report(host, job, Status::Lost),

@@ -36,7 +36,32 @@ pub struct CommandText {
 
 /// The built-in rules, and a fleet's own.
 #[derive(Default)]
-pub struct RuleSet(Vec<(Rule, Option<Regex>)>);
+pub struct RuleSet(Vec<CompiledRule>);
+
+/// One of a fleet's own rules. Without a pattern, it changes the action of a built-in rule.
+struct CompiledRule {
+    rule: Rule,
+    pattern: Option<Regex>,
+}
+
+/// Why a rule, or a pattern in a host's policy, cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum RuleError {
+    #[error("a fleet can have at most {MAX_RULES} rules")]
+    TooMany,
+    #[error(transparent)]
+    BadName(#[from] covey_hosts::InvalidName),
+    #[error("{0} is a built-in rule, and takes no pattern")]
+    BuiltInWithPattern(String),
+    #[error("the rule {0} needs a pattern; only these need none: {names}", names = built_in_names().join(", "))]
+    NoPattern(String),
+    #[error("a pattern can have at most {MAX_PATTERN_BYTES} bytes")]
+    PatternTooLong,
+    #[error("an empty pattern would match every command")]
+    EmptyPattern,
+    #[error("{pattern:?} is not a regular expression: {cause}")]
+    BadPattern { pattern: String, cause: String },
+}
 
 impl CommandText {
     /// `script` is the start of the program's script, if it has one.
@@ -78,77 +103,93 @@ impl CommandText {
         }
     }
 
-    /// The first line or command that it matches, cut short.
+    /// The first line or command that `pattern` matches, shortened for quoting.
     pub fn find(&self, pattern: &Regex) -> Option<String> {
         self.lines.iter().find(|line| pattern.is_match(line)).map(|line| quote(line))
     }
 }
 
 impl RuleSet {
-    pub fn new(rules: &[Rule]) -> Result<Self, String> {
+    pub fn new(rules: &[Rule]) -> Result<Self, RuleError> {
         if rules.len() > MAX_RULES {
-            return Err(format!("a fleet can have at most {MAX_RULES} rules"));
+            return Err(RuleError::TooMany);
         }
-        let names = built_in::RULES.map(|rule| rule.0);
-        let read = |rule @ Rule { name, pattern, .. }: &Rule| {
-            covey_hosts::check_name("rule name", name).map_err(|error| error.to_string())?;
-            match (pattern, names.contains(&name.as_str())) {
-                (Some(pattern), false) => Ok((rule.clone(), Some(compile(pattern)?))),
-                (None, true) => Ok((rule.clone(), None)),
-                (Some(_), true) => Err(format!("{name} is a built-in rule, and takes no pattern")),
-                (None, false) => Err(format!(
-                    "the rule {name} needs a pattern; only these need none: {}",
-                    names.join(", ")
-                )),
-            }
-        };
-        rules.iter().map(read).collect::<Result<_, _>>().map(Self)
+        rules.iter().map(CompiledRule::new).collect::<Result<_, _>>().map(Self)
     }
 
     pub fn rules(&self) -> Vec<Rule> {
-        self.0.iter().map(|(rule, _)| rule.clone()).collect()
+        self.0.iter().map(|compiled| compiled.rule.clone()).collect()
     }
 
-    /// At most one for each rule.
-    pub fn check(&self, suspect: &CommandText) -> Vec<RuleMatch> {
-        let known = built_in::RULES.into_iter().filter_map(|(name, usual, test)| {
-            let found = suspect.commands.iter().find(|it| built_in::matches(name, test, it))?;
-            let action = self.0.iter().find(|it| it.0.name == name).map_or(usual, |it| it.0.action);
-            let writes = found.writes.iter().map(|path| format!(">{path}"));
-            let command =
-                quote(&Vec::from_iter(found.words.iter().cloned().chain(writes)).join(" "));
-            Some(RuleMatch { rule: name.into(), action, command })
-        });
-        let own = self.0.iter().filter_map(|(Rule { name, action, .. }, pattern)| {
-            Some(RuleMatch {
-                rule: name.clone(),
-                action: *action,
-                command: suspect.find(pattern.as_ref()?)?,
-            })
-        });
-        known.chain(own).filter(|finding| finding.action != RuleAction::Allow).collect()
+    /// Returns at most one match for each rule that warns or blocks.
+    pub fn check(&self, text: &CommandText) -> Vec<RuleMatch> {
+        let mut matches = Vec::new();
+        for (name, default_action, test) in built_in::RULES {
+            if let Some(found) =
+                text.commands.iter().find(|command| built_in::matches(name, test, command))
+            {
+                let overridden = self.0.iter().find(|compiled| compiled.rule.name == name);
+                let action = overridden.map_or(default_action, |compiled| compiled.rule.action);
+                let redirections = found.writes.iter().map(|path| format!(">{path}"));
+                let words = Vec::from_iter(found.words.iter().cloned().chain(redirections));
+                matches.push(RuleMatch {
+                    rule: name.into(),
+                    action,
+                    command: quote(&words.join(" ")),
+                });
+            }
+        }
+        for CompiledRule { rule, pattern } in &self.0 {
+            if let Some(command) = pattern.as_ref().and_then(|pattern| text.find(pattern)) {
+                matches.push(RuleMatch { rule: rule.name.clone(), action: rule.action, command });
+            }
+        }
+        matches.retain(|found| found.action != RuleAction::Allow);
+        matches
     }
 }
 
-/// A command may be going to hosts of either kind.
+impl CompiledRule {
+    fn new(rule: &Rule) -> Result<Self, RuleError> {
+        let name = &rule.name;
+        covey_hosts::check_name("rule name", name)?;
+        let is_built_in = built_in_names().contains(&name.as_str());
+        let pattern = match &rule.pattern {
+            Some(_) if is_built_in => return Err(RuleError::BuiltInWithPattern(name.clone())),
+            Some(pattern) => Some(compile(pattern)?),
+            None if is_built_in => None,
+            None => return Err(RuleError::NoPattern(name.clone())),
+        };
+        Ok(Self { rule: rule.clone(), pattern })
+    }
+}
+
+fn built_in_names() -> Vec<&'static str> {
+    built_in::RULES.iter().map(|&(name, ..)| name).collect()
+}
+
+/// Reads the text both as a Unix shell and as `cmd` would, since it may go to hosts of either kind.
 fn for_any_shell(text: &str) -> Vec<Command> {
     let mut commands = shell::of_text(text);
-    // Only `cmd` has use for this, and it takes one line.
+    // `cmd` takes only one line, so a longer text cannot be meant for it.
     if !text.trim_end().contains('\n') {
         commands.extend(windows::of_text(text));
     }
     commands
 }
 
-pub fn compile(pattern: &str) -> Result<Regex, String> {
+pub fn compile(pattern: &str) -> Result<Regex, RuleError> {
     if pattern.len() > MAX_PATTERN_BYTES {
-        return Err(format!("a pattern can have at most {MAX_PATTERN_BYTES} bytes"));
+        return Err(RuleError::PatternTooLong);
     }
     if pattern.is_empty() {
-        return Err("an empty pattern would match every command".into());
+        return Err(RuleError::EmptyPattern);
     }
     let built = RegexBuilder::new(pattern).size_limit(MAX_COMPILED_BYTES).build();
-    built.map_err(|error| format!("{pattern:?} is not a regular expression: {error}"))
+    built.map_err(|error| RuleError::BadPattern {
+        pattern: pattern.into(),
+        cause: error.to_string(),
+    })
 }
 
 fn quote(text: &str) -> String {

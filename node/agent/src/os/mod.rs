@@ -12,12 +12,17 @@ use std::ffi::OsString;
 use std::io;
 use std::path::PathBuf;
 
-use covey_spec::Limits;
+use covey_spec::{JobSecrets, Limits, SecretString};
 
 #[cfg(unix)]
 pub(crate) use self::unix::*;
 #[cfg(windows)]
 pub(crate) use self::windows::*;
+
+/// A job's password, where the system needs it to log the user on. Elsewhere it has no use past its check.
+pub(crate) fn logon_password(secrets: &JobSecrets) -> Option<SecretString> {
+    if cfg!(windows) { secrets.password.clone() } else { None }
+}
 
 pub(crate) struct Launch {
     pub(crate) account: Account,

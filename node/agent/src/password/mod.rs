@@ -3,8 +3,8 @@
 //! Each check is made by a process of its own: a PAM module may block, leak or crash, and may expect
 //! to have its process to itself.
 
-mod guesses;
 mod ldap;
+mod throttle;
 
 use std::io::{Read, Write};
 use std::path::Path;
@@ -21,13 +21,13 @@ use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 
-use self::guesses::Tallies;
+use self::throttle::Throttles;
 use crate::os::{self, Account};
 
 /// The first argument with which an agent starts this program to check a password.
 pub const CHECK_PASSWORD: &str = "check-password";
 /// For the wait behind that user's other checks, and again for the check itself.
-const PATIENCE: Duration = Duration::from_secs(15);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(15);
 /// What sshd, too, tells PAM of a peer that has no address. It must be something, or the job is local.
 const UNKNOWN_ORIGIN: &str = "UNKNOWN";
 
@@ -59,7 +59,7 @@ pub(crate) struct Passwords {
     check: Option<PasswordCheck>,
     /// The name or IP of the master or relay that jobs come from.
     origin: String,
-    tallies: Arc<Tallies>,
+    throttles: Arc<Throttles>,
 }
 
 impl Passwords {
@@ -68,7 +68,7 @@ impl Passwords {
         if let Some(PasswordCheck::Ldap(ldap)) = &check {
             ldap::tls_config(ldap)?;
         }
-        Ok(Self { check, origin: UNKNOWN_ORIGIN.into(), tallies: Tallies::new(data).into() })
+        Ok(Self { check, origin: UNKNOWN_ORIGIN.into(), throttles: Throttles::new(data).into() })
     }
 
     /// `address` is the `HOST:PORT` of the control link's other end, if this host has dialled it.
@@ -77,50 +77,64 @@ impl Passwords {
         self.origin = host.unwrap_or(UNKNOWN_ORIGIN).trim_matches(['[', ']']).into();
     }
 
-    /// False if [`Self::check`] would pass whatever it is given.
-    pub(crate) fn may_matter(&self, user: &Option<String>) -> bool {
-        self.check.is_some() || (cfg!(windows) && user.is_some())
-    }
-
-    /// With no name, it is the agent's own user. The error is the cause of the denial.
+    /// Checks the password of `user`. `None` stands for the agent's own user.
     pub(crate) async fn check(
         self,
         user: Option<String>,
         password: Option<SecretString>,
-    ) -> Result<(), String> {
+    ) -> Result<(), PasswordDenial> {
         let find = tokio::task::spawn_blocking(move || Account::find(user.as_deref()));
-        let account = find.await.map_err(|it| it.to_string())?.map_err(|it| format!("{it:#}"))?;
-        let (name, asker) = match self.check {
-            Some(_) => (&account.name, "this host's policy"),
-            None if account.needs_password() => (&account.name, "Windows"),
+        let found = find.await.map_err(anyhow::Error::from).flatten();
+        let account = found.map_err(|error| PasswordDenial::NoAccount(format!("{error:#}")))?;
+        let user = account.name.clone();
+        let asker = match self.check {
+            Some(_) => "this host's policy",
+            None if account.needs_password() => "Windows",
             None => return Ok(()),
         };
-        let password = password.filter(|it| !it.0.is_empty()).ok_or_else(|| {
-            format!("{asker} needs the password of {name}; give --ask-password or --password-file")
-        })?;
-        let cannot = |cause: &str| format!("cannot check the password of {name}: {cause}");
-        let turn = self.tallies.of(account.id());
-        let mut tally = timeout(PATIENCE, turn.lock())
-            .await
-            .map_err(|_| cannot("too many checks are waiting"))?;
-        if let Some(wait_ms) = tally.wait_ms() {
-            let wait = format_duration(wait_ms.next_multiple_of(1000));
-            return Err(format!("too many wrong passwords for {name}; try again in {wait}"));
+        let Some(password) = password.filter(|password| !password.0.is_empty()) else {
+            return Err(PasswordDenial::Missing { asker, user });
+        };
+        let cannot_check =
+            |cause: &str| PasswordDenial::CannotCheck { user: user.clone(), cause: cause.into() };
+        let throttle = self.throttles.of(account.id());
+        let Ok(mut throttle) = timeout(CHECK_TIMEOUT, throttle.lock()).await else {
+            return Err(cannot_check("too many checks are waiting"));
+        };
+        if let Some(wait_ms) = throttle.wait_ms() {
+            return Err(PasswordDenial::Throttled { user, wait_ms });
         }
         let question =
-            Question { check: self.check, user: name.clone(), password, origin: self.origin };
-        let refusal = match timeout(PATIENCE, ask(question)).await {
+            Question { check: self.check, user: user.clone(), password, origin: self.origin };
+        // A check that breaks off may still have told the guesser something, so it counts as a guess.
+        let denial = match timeout(CHECK_TIMEOUT, ask(question)).await {
             Ok(Ok(Ok(()))) => return Ok(()),
-            Ok(Ok(Err(Rejection::Unavailable(cause)))) => return Err(cannot(&cause)),
-            Ok(Ok(Err(Rejection::Refused(reason)))) => reason,
-            Ok(Err(error)) => cannot(&format!("{error:#}")),
-            Err(_) => cannot("there was no answer within 15s"),
+            Ok(Ok(Err(Rejection::Unavailable(cause)))) => return Err(cannot_check(&cause)),
+            Ok(Ok(Err(Rejection::Refused(reason)))) => PasswordDenial::Wrong(reason),
+            Ok(Err(error)) => cannot_check(&format!("{error:#}")),
+            Err(_) => cannot_check("there was no answer within 15s"),
         };
-        tally.note_wrong().await;
-        Err(refusal)
+        throttle.note_wrong().await;
+        Err(denial)
     }
 }
 
+/// Why a job does not get past its password.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum PasswordDenial {
+    #[error("{0}")]
+    NoAccount(String),
+    #[error("{asker} needs the password of {user}; give --ask-password or --password-file")]
+    Missing { asker: &'static str, user: String },
+    #[error("too many wrong passwords for {user}; try again in {}", format_duration(.wait_ms.next_multiple_of(1000)))]
+    Throttled { user: String, wait_ms: u64 },
+    #[error("cannot check the password of {user}: {cause}")]
+    CannotCheck { user: String, cause: String },
+    #[error("{0}")]
+    Wrong(String),
+}
+
+/// Puts the question to a helper process.
 async fn ask(question: Question) -> anyhow::Result<Result<(), Rejection>> {
     let mut command = os::own_command(CHECK_PASSWORD);
     let mut helper =

@@ -12,7 +12,7 @@ use anyhow::ensure;
 use covey_report::Stream;
 use covey_types::JobId;
 
-pub(crate) use self::read::{Librarian, sizes};
+pub(crate) use self::read::{QueuedRead, SpoolReader, sizes};
 pub(crate) use self::sweep::Sweeper;
 pub(crate) use self::write::SpoolWriter;
 

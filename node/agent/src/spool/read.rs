@@ -7,42 +7,58 @@ use std::sync::mpsc::{self, SyncSender};
 
 use bytes::Bytes;
 use covey_report::Stream;
+use covey_types::JobId;
 use covey_types::cbor::encode;
 use covey_wire::{HostSecret, ReadReply, ReadRequest, Up};
 
-use super::segment_path;
+use super::{job_folder, segment_path};
 use crate::os;
 
 const MAX_QUEUED: usize = 256;
 
-type Uplink = (tokio::sync::mpsc::Sender<Bytes>, HostSecret);
-type Request = (u64, PathBuf, ReadRequest, Uplink);
+/// A read of a job's output, and where to send the reply.
+pub(crate) struct QueuedRead {
+    pub(crate) id: u64,
+    pub(crate) job: JobId,
+    pub(crate) request: ReadRequest,
+    pub(crate) secret: HostSecret,
+    pub(crate) replies: tokio::sync::mpsc::Sender<Bytes>,
+}
 
-#[derive(Default)]
-pub(crate) struct Librarian(Option<SyncSender<Request>>);
+/// Too many reads are waiting, or no thread could be started for them.
+pub(crate) struct Busy;
 
-impl Librarian {
-    /// Sends the answer to `uplink`, in its turn. False if it has too much to do.
-    pub(crate) fn ask(
-        &mut self,
-        id: u64,
-        folder: PathBuf,
-        what: ReadRequest,
-        uplink: Uplink,
-    ) -> bool {
-        self.0 = self.0.take().or_else(|| {
-            let (sender, requests) = mpsc::sync_channel::<Request>(MAX_QUEUED);
-            let serve = move || {
-                for (id, folder, what, (uplink, secret)) in requests {
-                    let answer =
-                        Up::ReadReply { id, reply: read(&folder, what), mac: Default::default() };
-                    _ = uplink.blocking_send(encode(&secret.authenticate_up(answer)));
-                }
-            };
-            std::thread::Builder::new().name("spool".into()).spawn(serve).ok().map(|_| sender)
-        });
-        self.0.as_ref().is_some_and(|sender| sender.try_send((id, folder, what, uplink)).is_ok())
+/// Answers reads in the order of asking. Its thread starts with the first read.
+pub(crate) struct SpoolReader {
+    data: PathBuf,
+    queue: Option<SyncSender<QueuedRead>>,
+}
+
+impl SpoolReader {
+    pub(crate) fn new(data: PathBuf) -> Self {
+        Self { data, queue: None }
     }
+
+    pub(crate) fn enqueue(&mut self, read: QueuedRead) -> Result<(), Busy> {
+        let queue = match &self.queue {
+            Some(queue) => queue,
+            None => self.queue.insert(spawn_thread(self.data.clone()).map_err(|_| Busy)?),
+        };
+        queue.try_send(read).map_err(|_| Busy)
+    }
+}
+
+fn spawn_thread(data: PathBuf) -> io::Result<SyncSender<QueuedRead>> {
+    let (queue, reads) = mpsc::sync_channel(MAX_QUEUED);
+    std::thread::Builder::new().name("spool".into()).spawn(move || {
+        for QueuedRead { id, job, request, secret, replies } in reads {
+            let reply = read(&job_folder(&data, job), request);
+            let message =
+                secret.authenticate_up(Up::ReadReply { id, reply, mac: Default::default() });
+            _ = replies.blocking_send(encode(&message));
+        }
+    })?;
+    Ok(queue)
 }
 
 /// How far each stream got, for a task whose supervisor cannot say.

@@ -24,19 +24,25 @@ impl Sweeper {
         Self { data, limits, last: None, added_bytes: 0 }
     }
 
+    pub(crate) fn note_written(&mut self, bytes: u64) {
+        self.added_bytes = self.added_bytes.saturating_add(bytes);
+    }
+
     /// Sweeps, on another thread, if enough time has passed or enough has been written.
-    pub(crate) fn consider(&mut self, added_bytes: u64, running: impl Iterator<Item = JobId>) {
-        let (limits, every) = (self.limits, SWEEP_EVERY.min(self.limits.keep));
-        self.added_bytes = self.added_bytes.saturating_add(added_bytes);
-        let grown = self.added_bytes > limits.total_bytes / 8;
-        let due = |(at, thread): &(Instant, JoinHandle<()>)| {
-            thread.is_finished() && (grown || at.elapsed() >= every)
-        };
-        if self.last.as_ref().is_none_or(due) {
-            let (data, running) = (self.data.clone(), Vec::from_iter(running));
-            let thread = std::thread::Builder::new().spawn(move || sweep(&data, limits, &running));
-            (self.last, self.added_bytes) = (thread.ok().map(|it| (Instant::now(), it)), 0);
+    pub(crate) fn sweep_if_due(&mut self, running: impl Iterator<Item = JobId>) {
+        let limits = self.limits;
+        if let Some((began, thread)) = &self.last {
+            let has_grown = self.added_bytes > limits.total_bytes / 8;
+            let is_time = began.elapsed() >= SWEEP_EVERY.min(limits.keep);
+            if !thread.is_finished() || !(has_grown || is_time) {
+                return;
+            }
         }
+        let data = self.data.clone();
+        let running = Vec::from_iter(running);
+        let thread = std::thread::Builder::new().spawn(move || sweep(&data, limits, &running));
+        self.last = thread.ok().map(|thread| (Instant::now(), thread));
+        self.added_bytes = 0;
     }
 }
 

@@ -10,7 +10,7 @@ use covey_report::{OutputChunk, Stream};
 use covey_wire::ReadRequest;
 use tokio::time::Instant;
 
-use super::protocol::{Assignment, Report};
+use super::protocol::{Assignment, FromSupervisor};
 use crate::os::Output;
 use crate::spool::{self, SpoolWriter};
 
@@ -117,17 +117,21 @@ impl Capture {
         output.into_iter().chain(self.backpressure.poll_timeout()).min().map(|due| self.began + due)
     }
 
-    pub(super) fn poll_reports(&mut self) -> Vec<Report> {
+    pub(super) fn poll_reports(&mut self) -> Vec<FromSupervisor> {
         let now = self.began.elapsed();
         if self.backpressure.poll_fetch(now) {
             // With a full disk, the tails are the only way for output to reach the client.
-            let tails = self.reporter.flush().into_iter().map(Report::Output);
-            return tails.chain([Report::Stalled]).collect();
+            let tails = self.reporter.flush().into_iter().map(FromSupervisor::Output);
+            return tails.chain([FromSupervisor::Stalled]).collect();
         }
         if self.backpressure.needed_from().is_none() {
             self.spool_waiting();
         }
-        self.reporter.poll_pieces(now.as_millis() as u64).into_iter().map(Report::Output).collect()
+        self.reporter
+            .poll_pieces(now.as_millis() as u64)
+            .into_iter()
+            .map(FromSupervisor::Output)
+            .collect()
     }
 
     pub(super) fn tails(&self) -> Vec<OutputChunk> {

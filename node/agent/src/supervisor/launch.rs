@@ -8,11 +8,11 @@ use anyhow::{anyhow, bail};
 use covey_spec::{Program, Runner};
 
 use super::protocol::Assignment;
-use crate::os::{self, Account, Call, Child, Family, Launch, SpawnError, Step};
+use crate::os::{self, Account, Call, Child, Launch, ProcessTree, SpawnError, Step};
 
 /// `script` is where the job's script is, if it has one.
 pub(super) fn start(
-    family: &mut Family,
+    processes: &mut ProcessTree,
     assignment: &Assignment,
     account: Account,
     script: &Path,
@@ -50,7 +50,7 @@ pub(super) fn start(
         limits: exec.limits,
         stdin: exec.stdin,
     };
-    family.spawn(launch).map_err(|SpawnError(step, error)| match step {
+    processes.spawn(launch).map_err(|SpawnError(step, error)| match step {
         Step::Process => anyhow!("cannot start a process: {error}"),
         Step::Limits => anyhow!("cannot enforce the limits: {error}"),
         Step::User => anyhow!("cannot run as {user}: {error}"),

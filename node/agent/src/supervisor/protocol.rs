@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use covey_base::frame;
 use covey_report::{Outcome, OutputChunk};
@@ -17,14 +17,14 @@ use crate::os::Socket;
 
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "t", rename_all = "snake_case")]
-pub(crate) enum Order {
+pub(crate) enum ToSupervisor {
     /// Sent only once the journal has the job.
     Run(Box<Assignment>),
     Cancel,
     Input(InputChunk),
     /// A client that the task waits for is reading the spool here.
     Reading(ReadRequest),
-    /// The master's answer to [`Report::Stalled`].
+    /// The master's answer to [`FromSupervisor::Stalled`].
     Delivered {
         offsets: Option<[u64; 2]>,
     },
@@ -36,9 +36,10 @@ pub(crate) enum Order {
 
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "t", rename_all = "snake_case")]
-pub(crate) enum Report {
+pub(crate) enum FromSupervisor {
     Output(OutputChunk),
-    Want(InputRequest),
+    #[serde(rename = "want")]
+    NeedsInput(InputRequest),
     /// Output waits for room in the spool.
     Stalled,
     /// A supervisor that is not `reusable` has the task's daemons below it.
@@ -72,51 +73,9 @@ pub(crate) struct Assignment {
 
 /// What a supervisor leaves on disk when no agent is there to take the result.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Ending {
+pub(crate) struct StoredResult {
     pub(crate) outcome: Box<Outcome>,
     pub(crate) tails: Vec<OutputChunk>,
-}
-
-/// One of the tasks that one supervisor takes. Both ends count them, and name files by them.
-/// The paths start at the agent's data folder.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Turn {
-    pub(crate) supervisor: u64,
-    number: u64,
-}
-
-impl Turn {
-    pub(crate) const FOLDER: &str = "supervisors";
-
-    pub(crate) fn first(supervisor: u64) -> Self {
-        Self { supervisor, number: 0 }
-    }
-
-    pub(super) fn of(socket_name: &str) -> Option<Self> {
-        u64::from_str_radix(socket_name, 16).ok().map(Self::first)
-    }
-
-    pub(crate) fn next(self) -> Self {
-        Self { number: self.number + 1, ..self }
-    }
-
-    pub(crate) fn socket_name(self) -> String {
-        format!("{:016x}", self.supervisor)
-    }
-
-    pub(crate) fn socket_path(self) -> PathBuf {
-        Path::new(Self::FOLDER).join(self.socket_name())
-    }
-
-    /// Holds the [`Ending`].
-    pub(crate) fn ending_path(self) -> PathBuf {
-        self.socket_path().with_extension(format!("{}.ended", self.number))
-    }
-
-    /// Proves that the agent died before it gave this task, which may therefore start over.
-    pub(crate) fn unused_path(self) -> PathBuf {
-        self.socket_path().with_extension(format!("{}.unused", self.number))
-    }
 }
 
 /// Frames on a local socket. Sending never waits, so neither end can hold up the other.

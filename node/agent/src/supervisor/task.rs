@@ -8,13 +8,13 @@ use covey_spec::{Program, Script};
 use covey_types::{format_duration, format_size};
 use tokio::time::Instant;
 
-use super::agent::{Agent, Heard};
+use super::agent_link::{AgentEvent, AgentLink};
 use super::capture::Capture;
 use super::launch;
-use super::protocol::{Assignment, Order, Report};
+use super::protocol::{Assignment, FromSupervisor, ToSupervisor};
 use super::script::{self, Fetch};
 use super::stdin::Stdin;
-use crate::os::{self, Account, Exit, Family, ScriptFolder, Shutdown, Stop};
+use crate::os::{self, Account, Exit, ProcessTree, ScriptFolder, Shutdown, Stop};
 
 /// How long processes have after TERM, and how long they then get KILL.
 const GRACE: Duration = Duration::from_secs(3);
@@ -26,15 +26,15 @@ const STRAGGLERS_QUIET: Duration = Duration::from_millis(200);
 const STRAGGLERS_FOR: Duration = Duration::from_millis(500);
 
 struct Task<'a> {
-    agent: &'a mut Agent,
-    family: &'a mut Family,
+    agent: &'a mut AgentLink,
+    processes: &'a mut ProcessTree,
     capture: &'a mut Capture,
     assignment: &'a Assignment,
     limit_at: Option<Instant>,
     stdin: Option<Stdin>,
 }
 
-enum Happened {
+enum TaskEvent {
     ChildEnded,
     Cancelled,
     TimeIsUp,
@@ -44,13 +44,13 @@ enum Happened {
 
 /// Also gives the task's stdin, if its input has not ended.
 pub(super) async fn run(
-    agent: &mut Agent,
-    family: &mut Family,
+    agent: &mut AgentLink,
+    processes: &mut ProcessTree,
     capture: &mut Capture,
     assignment: &Assignment,
 ) -> (Outcome, Option<os::Input>) {
     let limit_at = assignment.limit_ms.map(|ms| Instant::now() + Duration::from_millis(ms));
-    let mut task = Task { agent, family, capture, assignment, limit_at, stdin: None };
+    let mut task = Task { agent, processes, capture, assignment, limit_at, stdin: None };
     let shutdown = Shutdown::watch();
     let outcome = task.run().await.unwrap_or_else(|outcome| *outcome);
     let was_ended = outcome.signal.is_some() || outcome.exit_code.is_some_and(|it| it as u32 > 128);
@@ -80,8 +80,8 @@ impl Task<'_> {
         .unzip();
         let text = script.as_deref().map(script::head).transpose().map_err(failed)?;
         let checked = assignment.policy.check_command(&assignment.exec, &text.unwrap_or_default());
-        checked.map_err(|denial| Outcome::not_ok(Status::Denied, denial))?;
-        let child = launch::start(self.family, assignment, account, &script.unwrap_or_default());
+        checked.map_err(|denial| Outcome::not_ok(Status::Denied, denial.to_string()))?;
+        let child = launch::start(self.processes, assignment, account, &script.unwrap_or_default());
         let child = child.map_err(failed)?;
         self.capture.attach(child.outputs);
         match child.stdin.map(Stdin::new).transpose() {
@@ -92,8 +92,8 @@ impl Task<'_> {
 
         let outcome = loop {
             let happened = self.next(self.limit_at).await;
-            if let Some(exit) = self.family.reap().exit {
-                let outcome = self.judge(exit, self.family.saw_oom_kill());
+            if let Some(exit) = self.processes.reap().exit {
+                let outcome = self.judge(exit, self.processes.saw_oom_kill());
                 if let Some(stopped) = self.feed_stragglers().await {
                     break stopped;
                 }
@@ -109,17 +109,17 @@ impl Task<'_> {
     }
 
     /// Stops the task, if what has happened calls for that.
-    async fn stop_for(&mut self, happened: Happened) -> Option<Outcome> {
+    async fn stop_for(&mut self, happened: TaskEvent) -> Option<Outcome> {
         let outcome = match happened {
-            Happened::Cancelled => Outcome::cancelled(),
-            Happened::TimeIsUp if self.limit_at.is_some_and(|at| Instant::now() >= at) => {
+            TaskEvent::Cancelled => Outcome::cancelled(),
+            TaskEvent::TimeIsUp if self.limit_at.is_some_and(|at| Instant::now() >= at) => {
                 self.timed_out()
             }
-            Happened::Starved(reason) => Outcome::not_ok(
+            TaskEvent::Starved(reason) => Outcome::not_ok(
                 Status::Failed,
                 format!("stopped, since its input was cut short: {reason}"),
             ),
-            Happened::TimeIsUp | Happened::ChildEnded => return None,
+            TaskEvent::TimeIsUp | TaskEvent::ChildEnded => return None,
         };
         Some(self.stop(outcome).await)
     }
@@ -129,7 +129,7 @@ impl Task<'_> {
     async fn feed_stragglers(&mut self) -> Option<Outcome> {
         let (mut last_read, mut quiet_at) = (None, Instant::now());
         while let Some(stdin) = self.stdin.as_ref().filter(|it| it.is_open())
-            && self.family.reap().any_left
+            && self.processes.reap().any_left
         {
             let read = Some(stdin.read_bytes());
             if std::mem::replace(&mut last_read, read) != read
@@ -182,7 +182,7 @@ impl Task<'_> {
             }
             tokio::select! {
                 heard = self.agent.next() => match heard {
-                    Heard::Order(Order::Cancel) => self.capture.release(),
+                    AgentEvent::Message(ToSupervisor::Cancel) => self.capture.release(),
                     heard => self.handle(heard),
                 },
                 () = sleep_until(self.limit_at) => self.capture.release(),
@@ -199,19 +199,21 @@ impl Task<'_> {
         let mut fetch = Fetch::begin(script, account).map_err(failed)?;
         let patience_ms = self.assignment.lost_after_ms;
         while let Some(want) = fetch.want() {
-            self.agent.send(&Report::Want(want));
+            self.agent.send(&FromSupervisor::NeedsInput(want));
             let silent_at = Instant::now() + Duration::from_millis(patience_ms);
             let due = self.limit_at.map_or(silent_at, |limit_at| limit_at.min(silent_at));
             loop {
                 match tokio::time::timeout_at(due, self.agent.next()).await {
-                    Ok(Heard::Order(Order::Input(input))) => {
+                    Ok(AgentEvent::Message(ToSupervisor::Input(input))) => {
                         if fetch.handle_input(&input).map_err(failed)? {
                             break;
                         }
                     }
-                    Ok(Heard::Order(Order::Cancel)) => return Err(Outcome::cancelled().into()),
-                    Ok(Heard::Connected) => self.agent.send(&Report::Want(want)),
-                    Ok(Heard::Order(_) | Heard::Gone) => {}
+                    Ok(AgentEvent::Message(ToSupervisor::Cancel)) => {
+                        return Err(Outcome::cancelled().into());
+                    }
+                    Ok(AgentEvent::Connected) => self.agent.send(&FromSupervisor::NeedsInput(want)),
+                    Ok(AgentEvent::Message(_) | AgentEvent::Gone) => {}
                     Err(_) if due < silent_at => return Err(self.timed_out().into()),
                     Err(_) => {
                         let time = format_duration(patience_ms);
@@ -228,9 +230,9 @@ impl Task<'_> {
     /// Ends every process of the task.
     async fn stop(&mut self, mut outcome: Outcome) -> Outcome {
         let kill_at = Instant::now() + GRACE;
-        self.family.stop(Stop::Politely);
+        self.processes.stop(Stop::Politely);
         self.capture.release();
-        while self.family.reap().any_left {
+        while self.processes.reap().any_left {
             let now = Instant::now();
             if now > kill_at + GRACE {
                 outcome
@@ -240,7 +242,7 @@ impl Task<'_> {
                 break;
             }
             if now >= kill_at {
-                self.family.stop(Stop::ByForce);
+                self.processes.stop(Stop::ByForce);
             }
             self.next(Some(kill_at.max(now + KILL_EVERY))).await;
         }
@@ -248,24 +250,24 @@ impl Task<'_> {
     }
 
     /// Moves output and input until something calls for a decision.
-    async fn next(&mut self, deadline: Option<Instant>) -> Happened {
+    async fn next(&mut self, deadline: Option<Instant>) -> TaskEvent {
         let mut time_is_up = std::pin::pin!(sleep_until(deadline));
         loop {
             let report_at = self.report();
             let look_at = self.stdin.as_ref().and_then(Stdin::look_at);
             tokio::select! {
                 heard = self.agent.next() => match heard {
-                    Heard::Order(Order::Cancel) => return Happened::Cancelled,
+                    AgentEvent::Message(ToSupervisor::Cancel) => return TaskEvent::Cancelled,
                     heard => self.handle(heard),
                 },
-                () = self.family.changed() => return Happened::ChildEnded,
-                () = &mut time_is_up => return Happened::TimeIsUp,
+                () = self.processes.changed() => return TaskEvent::ChildEnded,
+                () = &mut time_is_up => return TaskEvent::TimeIsUp,
                 () = self.capture.take_some() => {}
                 Some(()) = async { self.stdin.as_mut()?.drain().await } => self.ask_for_input(),
                 () = sleep_until(report_at) => {}
                 () = sleep_until(look_at) => {
                     if let Some(reason) = self.stdin.as_mut().and_then(Stdin::starves_task) {
-                        return Happened::Starved(reason);
+                        return TaskEvent::Starved(reason);
                     }
                 }
             }
@@ -283,25 +285,27 @@ impl Task<'_> {
         self.capture.report_due()
     }
 
-    fn handle(&mut self, heard: Heard) {
+    fn handle(&mut self, heard: AgentEvent) {
         match (heard, &mut self.stdin) {
-            (Heard::Order(Order::Input(input)), Some(stdin)) => stdin.handle_input(input),
-            (Heard::Order(Order::Reading(read)), _) => self.capture.handle_read(read),
-            (Heard::Order(Order::Delivered { offsets }), _) => {
+            (AgentEvent::Message(ToSupervisor::Input(input)), Some(stdin)) => {
+                stdin.handle_input(input)
+            }
+            (AgentEvent::Message(ToSupervisor::Reading(read)), _) => self.capture.handle_read(read),
+            (AgentEvent::Message(ToSupervisor::Delivered { offsets }), _) => {
                 self.capture.handle_delivered(offsets)
             }
-            (Heard::Connected, _) => {
+            (AgentEvent::Connected, _) => {
                 let pieces = self.capture.tails().into_iter();
-                pieces.for_each(|piece| self.agent.send(&Report::Output(piece)));
+                pieces.for_each(|piece| self.agent.send(&FromSupervisor::Output(piece)));
                 self.ask_for_input();
             }
-            (Heard::Order(_) | Heard::Gone, _) => {}
+            (AgentEvent::Message(_) | AgentEvent::Gone, _) => {}
         }
     }
 
     fn ask_for_input(&mut self) {
         if let Some(want) = self.stdin.as_ref().and_then(Stdin::want) {
-            self.agent.send(&Report::Want(want));
+            self.agent.send(&FromSupervisor::NeedsInput(want));
         }
     }
 

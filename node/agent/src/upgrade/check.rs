@@ -36,17 +36,25 @@ struct Examined {
     signed_at: Option<u64>,
 }
 
-/// Puts the staged program on trial. Says `false` if it is the one that is already running.
+pub(crate) enum Checked {
+    /// The program has passed, and is linked as the trial.
+    New,
+    AlreadyRunning,
+}
+
+/// Checks the staged program. An error that is a [`Denial`] comes from the host's policy.
 pub(crate) async fn check(
     programs: Programs,
     upgrade: Upgrade,
     policy: Policy,
-) -> anyhow::Result<bool> {
+) -> anyhow::Result<Checked> {
     let (keys, hash) = (policy.upgrade_keys(), blake3::Hash::from(*upgrade.blake3));
     let must_be_newer = !keys.is_empty() && !policy.allows_downgrade();
     let examined = programs.clone();
     let examined = tokio::task::spawn_blocking(move || examine(&examined, &upgrade, &keys));
-    let Some(Examined { own, signed_at }) = examined.await?? else { return Ok(false) };
+    let Some(Examined { own, signed_at }) = examined.await?? else {
+        return Ok(Checked::AlreadyRunning);
+    };
     let printed = ask_version(&programs.path(Slot::Trial)).await?;
     if must_be_newer {
         let unknown = || Denial::NotNewer("this gives no version like 1.2.3".into());
@@ -57,10 +65,10 @@ pub(crate) async fn check(
     }
     if signed_at.is_some() || must_be_newer {
         // The file's own time is the sender's to choose, so it must never stand in for this one.
-        let seconds = signed_at.unwrap_or(covey_base::unix_ms() / 1000);
+        let seconds = signed_at.unwrap_or(covey_base::wall_time().as_ms() / 1000);
         tokio::task::spawn_blocking(move || programs.note_signed_at(hash, seconds)).await??;
     }
-    Ok(true)
+    Ok(Checked::New)
 }
 
 async fn ask_version(trial: &Path) -> anyhow::Result<String> {

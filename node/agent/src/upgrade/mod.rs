@@ -13,11 +13,11 @@ use std::time::Duration;
 
 use anyhow::Context;
 use covey_base::disk;
-use covey_report::{Outcome, Status};
+use covey_report::{Outcome, Reason};
 use covey_types::JobId;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::check::{Denial, check};
+pub(crate) use self::check::{Checked, Denial, check};
 pub use self::guard::{GUARD, guard};
 pub(crate) use self::guard::{end_of_trial, is_on_trial, report_health};
 use crate::os;
@@ -75,7 +75,7 @@ impl Programs {
     }
 
     /// Makes room for a push, and gives its destination.
-    pub(crate) fn await_push(&self) -> anyhow::Result<PathBuf> {
+    pub(crate) fn prepare_staging(&self) -> anyhow::Result<PathBuf> {
         let path = self.path(Slot::Staged);
         _ = fs::remove_dir_all(&path);
         disk::create_private_folder(&self.folder).map(|()| path)
@@ -146,7 +146,7 @@ impl Programs {
     }
 
     /// Records what is about to be tried.
-    pub(crate) fn commit_to(
+    pub(crate) fn record_pending(
         &self,
         job: JobId,
         upgrade: &covey_spec::Upgrade,
@@ -177,14 +177,14 @@ impl Programs {
         pending.transpose().with_context(|| format!("cannot use {}", path.display()))
     }
 
-    /// Call it once the result is in the journal. A program that has failed stays staged, for a retry.
-    pub(crate) fn clear(&self, is_done: bool) {
-        let staged = is_done.then(|| self.path(Slot::Staged));
-        for path in
-            [self.folder.join(PENDING_FILE), self.path(Slot::Trial)].into_iter().chain(staged)
-        {
-            _ = fs::remove_file(path);
-        }
+    /// Call it once the upgrade's result is in the journal.
+    pub(crate) fn remove_trial(&self) {
+        _ = fs::remove_file(self.folder.join(PENDING_FILE));
+        _ = fs::remove_file(self.path(Slot::Trial));
+    }
+
+    pub(crate) fn remove_staged(&self) {
+        _ = fs::remove_file(self.path(Slot::Staged));
     }
 
     fn save(&self, pending: &Pending) -> anyhow::Result<()> {
@@ -194,28 +194,30 @@ impl Programs {
 }
 
 impl Pending {
-    /// It goes by the program that is running, wherever a crash may have come.
+    /// Judges the upgrade by the program that is running now, wherever a crash may have come.
     pub(crate) fn outcome(self) -> Outcome {
-        match hash_of(os::own_program()) {
-            Ok(own) if own.to_string() == self.blake3 => upgraded(own, true),
-            _ => {
-                let cause = self
-                    .error
-                    .unwrap_or("the agent was stopped during the new program's trial".into());
-                Outcome::not_ok(Status::Failed, format!("rolled back to covey {VERSION}: {cause}"))
-            }
+        if let Ok(own) = hash_of(os::own_program())
+            && own.to_string() == self.blake3
+        {
+            return Outcome { changed: Some(true), ..succeeded(own, "now") };
         }
+        let cause =
+            self.error.unwrap_or("the agent was stopped during the new program's trial".into());
+        Outcome::failed(format!("rolled back to covey {VERSION}: {cause}"))
+            .with_code(Reason::UpgradeFailed)
     }
 }
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-pub(crate) fn upgraded(program: blake3::Hash, changed: bool) -> Outcome {
-    let notices = vec![format!(
-        "{} runs covey {VERSION} ({program:.8})",
-        if changed { "now" } else { "already" }
-    )];
-    Outcome { blake3: Some(program.to_string()), changed: Some(changed), notices, ..Outcome::ok() }
+/// The result of an upgrade to the program that is already running.
+pub(crate) fn already_running(program: blake3::Hash) -> Outcome {
+    Outcome { changed: Some(false), ..succeeded(program, "already") }
+}
+
+fn succeeded(program: blake3::Hash, when: &str) -> Outcome {
+    let notices = vec![format!("{when} runs covey {VERSION} ({program:.8})")];
+    Outcome { blake3: Some(program.to_string()), notices, ..Outcome::ok() }
 }
 
 fn hash_of(path: &Path) -> std::io::Result<blake3::Hash> {

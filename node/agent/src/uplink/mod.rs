@@ -1,14 +1,15 @@
 //! Keeps the control link up, to the master or a relay, and moves it when there is a better one.
 
-mod place;
 mod renewal;
 mod search;
+mod stored_config;
 
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use covey_agent_core::LinkInfo;
 use covey_base::{Backoff, frame};
 use covey_link::{
     Border, HEARTBEAT_EVERY, Heartbeat, Listener, Outgoing, Protocol, Router, UpstreamRoute,
@@ -23,10 +24,10 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
-pub(crate) use self::place::KeptPlace;
 pub(crate) use self::renewal::Renewal;
 use self::renewal::Renewer;
-use self::search::{Finder, Found, Rank, Route, Wish, is_several_masters};
+use self::search::{Finder, Found, Rank, RelayPreference, Route, is_several_masters};
+pub(crate) use self::stored_config::StoredUplinkConfig;
 use crate::enrol::Enrolment;
 
 const MAX_QUEUED: usize = 4096;
@@ -50,26 +51,22 @@ pub(crate) struct Uplink {
     /// For chunks of output, which must delay nothing else.
     pub(crate) bulk: mpsc::Sender<Bytes>,
     /// This end's address.
-    pub(crate) outbound: IpAddr,
+    pub(crate) local_ip: IpAddr,
     pub(crate) router: Arc<Router>,
-    pub(crate) zone: String,
-    /// These go in a hello.
-    pub(crate) parent: covey_types::HostId,
-    pub(crate) place: u32,
-    pub(crate) dialled: Option<String>,
 }
 
 pub(crate) enum UplinkEvent {
-    Connected(Uplink),
-    /// One that needs vouching has had it.
+    Connected(Uplink, LinkInfo),
+    Disconnected,
+    /// A message whose MAC, if it needs one, has been verified.
     Message(Down),
     Forgery,
     Renewed(Renewal),
 }
 
-struct Keeper {
+struct UplinkTask {
     finder: Arc<Finder>,
-    place: KeptPlace,
+    place: StoredUplinkConfig,
     relay: Relay,
     events: mpsc::Sender<UplinkEvent>,
     secrets: HostSecrets,
@@ -100,7 +97,7 @@ pub(crate) fn start(
     listener: Listener,
     enrolment: Enrolment,
     proxy: Option<String>,
-    place: KeptPlace,
+    place: StoredUplinkConfig,
     acceptor: Option<PayloadAcceptor>,
 ) -> anyhow::Result<mpsc::Receiver<UplinkEvent>> {
     let ((relay, doorway), (events, receiver)) = (Relay::new(), mpsc::channel(64));
@@ -127,11 +124,11 @@ pub(crate) fn start(
         renewals: renewed,
     };
     tokio::spawn(renewer.run());
-    tokio::spawn(Keeper { finder, place, relay, events, secrets, renew, renewals }.run());
+    tokio::spawn(UplinkTask { finder, place, relay, events, secrets, renew, renewals }.run());
     Ok(receiver)
 }
 
-impl Keeper {
+impl UplinkTask {
     async fn run(mut self) {
         let (mut backoff, mut last_error, mut next) = (self.backoff(), String::new(), None);
         let mut calls = self.finder.router.watch_borders();
@@ -140,7 +137,10 @@ impl Keeper {
             let (began, place) = (Instant::now(), self.place.get());
             let found = match next.take() {
                 Some(found) => Ok(found),
-                None => self.meanwhile(self.finder.clone().search(place.clone(), Wish::Any)).await,
+                None => {
+                    self.meanwhile(self.finder.clone().search(place.clone(), RelayPreference::Any))
+                        .await
+                }
             };
             match found {
                 Ok(found) => {
@@ -148,6 +148,7 @@ impl Keeper {
                     let ended = self.hold(found).await;
                     self.relay.detach();
                     self.finder.router.set_upstream(None);
+                    _ = self.events.send(UplinkEvent::Disconnected).await;
                     if began.elapsed() > STEADY_AFTER {
                         (backoff, last_error) = (self.backoff(), String::new());
                     }
@@ -194,16 +195,18 @@ impl Keeper {
             urgent: urgent.0,
             bulk: bulk.0.clone(),
             router: self.finder.router.clone(),
-            outbound: link.local_address().ip().to_canonical(),
-            place: self.place.get().map_or(0, |place| place.digest),
-            zone: self
-                .place
-                .get()
-                .map_or(covey_hosts::ROOT_ZONE.into(), |place| place.zone.clone()),
-            dialled: route.address(),
-            parent: covey_types::HostId(route.way.node()),
+            local_ip: link.local_address().ip().to_canonical(),
         };
-        _ = self.events.send(UplinkEvent::Connected(uplink)).await;
+        let config = self.place.get();
+        let info = LinkInfo {
+            parent: covey_types::HostId(route.way.node()),
+            dialled: route.address(),
+            zone: config
+                .as_ref()
+                .map_or(covey_hosts::ROOT_ZONE.into(), |config| config.zone.clone()),
+            uplink_digest: config.map_or(0, |config| config.digest),
+        };
+        _ = self.events.send(UplinkEvent::Connected(uplink, info)).await;
         self.finder.router.set_upstream(Some(route.way.clone()));
 
         let outgoing = Outgoing { urgent: urgent.1, relayed: Some(relayed.1), bulk: Some(bulk.1) };
@@ -249,11 +252,11 @@ impl Keeper {
                     }
                 }
                 () = sleep_until(due.unwrap_or(now)), if due.is_some() => {
-                    let wish = match std::mem::take(&mut session.is_unsettled) {
-                        true => Wish::Listed,
-                        false => Wish::Above { rank: self.rank(&session), but: session.route.way.node() },
+                    let preference = match std::mem::take(&mut session.is_unsettled) {
+                        true => RelayPreference::Listed,
+                        false => RelayPreference::Above { rank: self.rank(&session), but: session.route.way.node() },
                     };
-                    search = self.finder.clone().search(self.place.get(), wish).boxed().fuse();
+                    search = self.finder.clone().search(self.place.get(), preference).boxed().fuse();
                 }
                 () = sleep_until(give_up_at.unwrap_or(now)), if give_up_at.is_some() => {
                     return Err(std::io::Error::other("the master has not answered for a minute"));

@@ -37,7 +37,7 @@ pub(super) struct Finder {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Wish {
+pub(super) enum RelayPreference {
     /// The host has no link. One to the wrong place will at least tell it the right one.
     Any,
     /// A fresh draw among those that its place lists.
@@ -72,12 +72,12 @@ impl Finder {
     pub(super) async fn search(
         self: Arc<Self>,
         place: Option<Arc<UplinkConfig>>,
-        wish: Wish,
+        preference: RelayPreference,
     ) -> Result<Found, String> {
         let (place, mut errors, mut adrift) = (place.unwrap_or_default(), Vec::new(), None);
         let mut random = fastrand::Rng::with_seed(covey_base::random_u64());
-        let is_wished = |it: &&Upstream| match wish {
-            Wish::Above { rank, but } => {
+        let is_wished = |it: &&Upstream| match preference {
+            RelayPreference::Above { rank, but } => {
                 rank_of(it) > rank
                     && (it.host.0 != but || place.border.is_some() || is_several_masters(it))
             }
@@ -94,12 +94,15 @@ impl Finder {
             let (mut ready, others): (Vec<_>, _) =
                 answers.into_iter().partition(|it| it.0.offer.is_attached);
             if let Some(at) = choose(&Vec::from_iter(ready.iter().map(|it| it.1)), random.f64()) {
-                return Ok(Found { is_drawn: wish == Wish::Listed, ..ready.swap_remove(at).0 });
+                return Ok(Found {
+                    is_drawn: preference == RelayPreference::Listed,
+                    ..ready.swap_remove(at).0
+                });
             }
             adrift = adrift.or(others.into_iter().next());
         }
         let mut adrift = adrift.map(|(found, _)| found);
-        if wish == Wish::Any {
+        if preference == RelayPreference::Any {
             match self.find_any(&place).await {
                 Ok(found) if found.offer.is_attached => return Ok(found),
                 Ok(found) => adrift = adrift.or(Some(found)),

@@ -169,7 +169,9 @@ pub(crate) fn check_agent_flags(words: &[String]) -> anyhow::Result<()> {
 pub(crate) fn read_policy(path: &Path) -> anyhow::Result<(String, Policy)> {
     let read = || {
         let text = crate::selection::read_text(path)?;
-        text.parse().map(|policy| (text, policy)).map_err(anyhow::Error::msg::<String>)
+        text.parse()
+            .map(|policy| (text, policy))
+            .map_err(anyhow::Error::new::<covey_agent::PolicyError>)
     };
     read().with_context(|| format!("cannot use the policy {}", path.display()))
 }

@@ -293,7 +293,7 @@ impl Fleet {
                 "approve_changes needs a second user who can approve; add one first".into(),
             ));
         }
-        RuleSet::new(&rules.dangerous).map_err(Failure::Invalid)
+        RuleSet::new(&rules.dangerous).map_err(|error| Failure::Invalid(error.to_string()))
     }
 
     fn forget_lapsed(&mut self) {

@@ -23,4 +23,4 @@ pub(crate) use self::pipes::{Input, Output, input_of, readers_gone, unread_bytes
 pub(crate) use self::process::is_unknown_format;
 pub(crate) use self::program::*;
 pub(crate) use self::supervisor::*;
-pub(crate) use self::tree::{Family, Shutdown, signal_name};
+pub(crate) use self::tree::{ProcessTree, Shutdown, signal_name};

@@ -10,7 +10,7 @@ use tokio::signal::unix::{self, SignalKind};
 use super::kernel::{self, Cgroups, Logins};
 use crate::os::{Child, Exit, Launch, Reaped, SpawnError, Step, Stop};
 
-pub(crate) struct Family {
+pub(crate) struct ProcessTree {
     children: unix::Signal,
     /// The latest task's first process, which also names its group.
     first: Option<Pid>,
@@ -18,7 +18,7 @@ pub(crate) struct Family {
     logins: Logins,
 }
 
-impl Family {
+impl ProcessTree {
     pub(crate) fn new() -> io::Result<Self> {
         let children = unix::signal(SignalKind::child())?;
         Ok(Self { children, first: None, cgroups: Cgroups::default(), logins: Logins::default() })

@@ -23,7 +23,7 @@ pub(crate) use self::pipes::{
 };
 pub(crate) use self::process::is_unknown_format;
 pub(crate) use self::supervisor::*;
-pub(crate) use self::tree::{Family, Shutdown, signal_name};
+pub(crate) use self::tree::{ProcessTree, Shutdown, signal_name};
 pub(crate) use crate::password::no_pam as pam;
 
 /// An upgrade puts another program in the agent's process, which Windows cannot do.

@@ -20,7 +20,7 @@ use crate::os::{Child, Exit, Launch, Reaped, SpawnError, Step, Stop};
 const LOOK_EVERY: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
-pub(crate) struct Family {
+pub(crate) struct ProcessTree {
     job: Option<OwnedHandle>,
     /// The latest task's first process, until its end has been told.
     first: Option<Arc<OwnedHandle>>,
@@ -30,7 +30,7 @@ pub(crate) struct Family {
     _account: Option<super::Account>,
 }
 
-impl Family {
+impl ProcessTree {
     pub(crate) fn new() -> io::Result<Self> {
         Ok(Self::default())
     }

@@ -1,0 +1,44 @@
+//! A job as a driver gets it: checked, and with this host's values in its paths.
+
+use covey_spec::{JobSecrets, JobSpec, PathTemplate, PathVariables, TemplateError};
+use covey_types::Timestamp;
+use covey_wire::CheckedJob;
+
+use crate::admission::Admitted;
+use crate::context::Context;
+
+/// All that a driver needs to start an operation of the kind `T`.
+#[derive(Debug)]
+pub struct Prepared<T> {
+    pub spec: CheckedJob,
+    /// The spec's operation, with the paths that belong to this host expanded. Use this one.
+    pub operation: T,
+    pub secrets: JobSecrets,
+    /// The fleet's epoch, by which transfers order their commits.
+    pub epoch: u64,
+}
+
+impl<T> Prepared<T> {
+    pub(super) fn new(cx: &Context, admitted: Admitted, operation: T) -> Box<Self> {
+        let Admitted { spec, secrets } = admitted;
+        Box::new(Self { spec, operation, secrets, epoch: cx.journal.epoch() })
+    }
+}
+
+/// Puts this host's values in place of a path's macros.
+pub(super) fn expand_path(
+    cx: &Context,
+    spec: &JobSpec,
+    path: &str,
+) -> Result<String, TemplateError> {
+    let variables = PathVariables {
+        host: &cx.config.name,
+        ip: cx.session.ip(),
+        zone: cx.session.zone(),
+        job: spec.outermost_id(),
+        // All steps of a flow get the same date.
+        created: spec.flow.map_or(spec.created_at, |flow| Timestamp::from_ms(flow.created_ms())),
+        utc_offset_seconds: spec.utc_offset_seconds,
+    };
+    path.parse::<PathTemplate>()?.expand(variables)
+}

@@ -1,0 +1,159 @@
+//! Commands: passes messages between the core and each command's supervisor.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use covey_access::Policy;
+use covey_agent_core::{CommandEffect, CommandEvent, Input, Prepared, Remains};
+use covey_base::disk;
+use covey_spec::Exec;
+use covey_types::JobId;
+
+use super::EventSender;
+use crate::spool::{self, Sweeper};
+use crate::supervisor::pool::{Supervisor, SupervisorPool};
+use crate::supervisor::protocol::{Assignment, FromSupervisor, StoredResult, ToSupervisor};
+use crate::{Config, os};
+
+pub(super) struct Commands {
+    pool: SupervisorPool,
+    supervisors: BTreeMap<JobId, Supervisor>,
+    /// The job of each supervisor in `supervisors`.
+    jobs: BTreeMap<u64, JobId>,
+    sweeper: Sweeper,
+    data: PathBuf,
+    workdir: Option<PathBuf>,
+    policy: Policy,
+    segment_bytes: u64,
+}
+
+impl Commands {
+    pub(super) fn open(config: &Config, events: EventSender) -> anyhow::Result<Self> {
+        disk::create_private_folder(&config.data.join(spool::FOLDER))?;
+        Ok(Self {
+            pool: SupervisorPool::open(&config.data, events)?,
+            supervisors: BTreeMap::new(),
+            jobs: BTreeMap::new(),
+            sweeper: Sweeper::new(config.data.clone(), config.spool),
+            data: config.data.clone(),
+            workdir: config.workdir.clone(),
+            policy: config.policy.clone(),
+            segment_bytes: config.spool.segment_bytes(),
+        })
+    }
+
+    /// Call it once the core has adopted the supervisors that the journal names.
+    pub(super) fn finish_recovery(&mut self) {
+        let in_use = Vec::from_iter(self.supervisors.values().map(Supervisor::run));
+        self.pool.remove_stray_files(&in_use);
+        self.pool.warm_up();
+    }
+
+    pub(super) fn carry_out(&mut self, job: JobId, effect: CommandEffect) -> Option<CommandEvent> {
+        match effect {
+            CommandEffect::ReserveSupervisor => {
+                let reserved =
+                    self.pool.take().map_err(|error| format!("{error:#}")).map(|supervisor| {
+                        tracing::info!(%job, "running a command");
+                        let run = supervisor.run();
+                        self.assign(job, supervisor);
+                        run
+                    });
+                return Some(CommandEvent::Reserved(reserved));
+            }
+            CommandEffect::AdoptSupervisor(run) => self.assign(job, self.pool.adopt(run)),
+            CommandEffect::Run(prepared) => {
+                self.send(job, ToSupervisor::Run(self.assignment(*prepared)))
+            }
+            CommandEffect::Cancel => self.send(job, ToSupervisor::Cancel),
+            CommandEffect::Input(chunk) => self.send(job, ToSupervisor::Input(chunk)),
+            CommandEffect::Reading(request) => self.send(job, ToSupervisor::Reading(request)),
+            CommandEffect::Delivered(offsets) => {
+                self.send(job, ToSupervisor::Delivered { offsets })
+            }
+            CommandEffect::ReleaseSupervisor { is_reusable } => {
+                let supervisor = self.supervisors.remove(&job)?;
+                self.jobs.remove(&supervisor.run().supervisor);
+                if is_reusable {
+                    self.pool.recycle(supervisor);
+                } else {
+                    self.pool.dismiss(supervisor);
+                }
+            }
+        }
+        None
+    }
+
+    /// Translates a supervisor's report for the core. `None` stands for the supervisor's exit.
+    pub(super) fn handle_report(
+        &mut self,
+        supervisor: u64,
+        report: Option<FromSupervisor>,
+    ) -> Option<Input> {
+        let job = *self.jobs.get(&supervisor)?;
+        let event = match report {
+            Some(FromSupervisor::Output(chunk)) => CommandEvent::Output(chunk),
+            Some(FromSupervisor::NeedsInput(request)) => CommandEvent::NeedsInput(request),
+            Some(FromSupervisor::Stalled) => CommandEvent::Stalled,
+            Some(FromSupervisor::Ended { outcome, reusable }) => {
+                self.note_spooled(outcome.output_bytes());
+                CommandEvent::Ended { outcome, is_reusable: reusable }
+            }
+            Some(FromSupervisor::Unknown) => return None,
+            None => CommandEvent::SupervisorGone(self.remains_of(job)),
+        };
+        Some(Input::Command { job, event })
+    }
+
+    /// Removes old spools, if that is due.
+    pub(super) fn sweep_spools(&mut self) {
+        self.sweeper.sweep_if_due(self.supervisors.keys().copied());
+    }
+
+    fn note_spooled(&mut self, output_bytes: [u64; 2]) {
+        self.sweeper.note_written(output_bytes.iter().sum());
+        self.sweep_spools();
+    }
+
+    fn remains_of(&mut self, job: JobId) -> Remains {
+        let run = self.supervisors[&job].run();
+        if let Some(StoredResult { outcome, tails }) = self.pool.stored_result(run) {
+            self.note_spooled(outcome.output_bytes());
+            return Remains::Result { outcome, tails };
+        }
+        if self.pool.was_unused(run) {
+            return Remains::Unused;
+        }
+        let output_bytes = spool::sizes(&spool::job_folder(&self.data, job));
+        self.note_spooled(output_bytes);
+        Remains::Nothing { output_bytes }
+    }
+
+    fn assign(&mut self, job: JobId, supervisor: Supervisor) {
+        self.jobs.insert(supervisor.run().supervisor, job);
+        self.supervisors.insert(job, supervisor);
+    }
+
+    fn send(&self, job: JobId, message: ToSupervisor) {
+        if let Some(supervisor) = self.supervisors.get(&job) {
+            supervisor.send(message);
+        }
+    }
+
+    fn assignment(&self, prepared: Prepared<Exec>) -> Box<Assignment> {
+        let Prepared { spec, operation: exec, secrets, .. } = prepared;
+        Box::new(Assignment {
+            job: spec.id,
+            exec,
+            masked: secrets.values().cloned().collect(),
+            password: os::logon_password(&secrets),
+            secrets: secrets.secrets,
+            run_as: spec.run_as.clone(),
+            workdir: self.workdir.clone(),
+            policy: self.policy.clone(),
+            limit_ms: spec.limit_ms,
+            lost_after_ms: spec.lost_after_ms,
+            segment_bytes: self.segment_bytes,
+        })
+    }
+}

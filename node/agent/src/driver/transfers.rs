@@ -1,0 +1,84 @@
+//! What all of a host's transfers share: its identity and rate cap, its staging, and a relay's bridges.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use covey_agent_core::{Input, Prepared};
+use covey_pki::Identity;
+use covey_transfer::{Bridges, CacheLimits, CommitHistory, RateCap, RunAs};
+use covey_types::JobId;
+use covey_wire::ToEndpoint;
+
+use super::EventSender;
+use crate::staging_gc::{Staging, StagingGc};
+use crate::upgrade::Programs;
+use crate::{Config, os};
+
+const HISTORY_FOLDER: &str = "commits";
+
+pub(super) struct Transfers {
+    pub(super) identity: Arc<Identity>,
+    pub(super) cap: RateCap,
+    pub(super) events: EventSender,
+    /// Where the agent reaches its own port, at which its routes to other zones start.
+    pub(super) own_address: String,
+    pub(super) programs: Programs,
+    workdir: Option<PathBuf>,
+    history: CommitHistory,
+    staging_gc: StagingGc,
+    bridges: Bridges,
+}
+
+impl Transfers {
+    pub(super) fn open(
+        config: &Config,
+        identity: Arc<Identity>,
+        own_address: String,
+        events: EventSender,
+    ) -> anyhow::Result<Self> {
+        let cache = CacheLimits::new(config.data.clone(), config.relay_cache_bytes);
+        let bridge_events = events.clone();
+        let bridges =
+            Bridges::new(identity.clone(), own_address.clone(), cache, move |job, message| {
+                bridge_events.input(Input::Bridge { job, message });
+            });
+        Ok(Self {
+            identity,
+            cap: RateCap::new(config.bytes_per_second),
+            events,
+            own_address,
+            programs: Programs::of(&config.data),
+            workdir: config.workdir.clone(),
+            history: CommitHistory::open(config.data.join(HISTORY_FOLDER))?,
+            staging_gc: StagingGc::open(&config.data, config.staging_keep)?,
+            bridges,
+        })
+    }
+
+    pub(super) fn run_as<T>(&self, prepared: &Prepared<T>, user: &Option<String>) -> RunAs {
+        let password = os::logon_password(&prepared.secrets);
+        RunAs { user: user.clone(), password, workdir: self.workdir.clone() }
+    }
+
+    pub(super) fn history(&self, epoch: u64) -> CommitHistory {
+        self.history.in_epoch(epoch)
+    }
+
+    pub(super) fn bridges(&self) -> Bridges {
+        self.bridges.clone()
+    }
+
+    pub(super) fn steer_bridge(&self, job: JobId, ticket: Vec<u8>, message: ToEndpoint) {
+        self.bridges.handle(job, ticket, message);
+    }
+
+    pub(super) fn note_staging(&self, staging: &Staging) {
+        self.staging_gc.note(staging);
+    }
+
+    /// Removes old records of commits, and staging that no transfer has resumed.
+    pub(super) fn collect_garbage(&mut self) {
+        self.history.prune();
+        self.staging_gc.sweep();
+    }
+}
