@@ -10,17 +10,17 @@ export function bytes(count) {
   return `${Number((count / 1000 ** power).toPrecision(3))} ${UNITS[power]}`;
 }
 
-/** @type {(time: number | null) => string} */
+/** @type {(time?: number | null) => string} */
 export const seconds = (time) =>
-  time === null
+  time == null
     ? "–"
     : time < 1
       ? `${Math.round(time * 1000)} ms`
       : `${time.toFixed(time < 100 ? 1 : 0)} s`;
 
 /** A share that is short of all never shows as 100%.
- * @type {(share: number | null) => string} */
-export const percent = (share) => (share === null ? "–" : `${Math.floor(share * 1000) / 10}%`);
+ * @type {(share?: number | null) => string} */
+export const percent = (share) => (share == null ? "–" : `${Math.floor(share * 1000) / 10}%`);
 
 /** In the browser's time zone, like `2026-01-31 14:05:00`.
  * @type {(time: string) => string} */

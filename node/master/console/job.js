@@ -126,7 +126,7 @@ class Drawer {
 }
 
 /** @param {StepEvent} step */
-function stepLine({ status, step, kind, text, seconds: took }) {
+function stepLine({ status, step = "", kind, text, seconds: took }) {
   const label = /^\d/.test(step) || kind === "host" ? "" : `${step}: `;
   return element(
     "div",

@@ -53,13 +53,13 @@ export function overview(signal) {
 
 /** @param {Zone[]} zones Each comes after its parent. */
 function zoneTree(zones) {
-  /** @type {Map<string | null, number>} */
+  /** @type {Map<string | null | undefined, number>} */
   const depths = new Map();
   zones.forEach((it) => depths.set(it.zone, (depths.get(it.parent) ?? -1) + 1));
   /** @param {Zone} zone */
   const health = ({ parent, hosts, online, relays }) => {
     const live = relays.filter((it) => it.state === "online").length;
-    if (parent !== null && live === 0) return state("cut off");
+    if (parent != null && live === 0) return state("cut off");
     return state(online < hosts || live < relays.length ? "degraded" : "ok");
   };
   /** @param {Zone} zone */
@@ -67,7 +67,7 @@ function zoneTree(zones) {
     const made = element(
       "div",
       "",
-      parent !== null && element("span", "faint", "└ "),
+      parent != null && element("span", "faint", "└ "),
       link(`#/hosts/${encodeURIComponent(`@zone:${zone}`)}`, zone),
     );
     made.style.marginLeft = `${18 * Math.max((depths.get(zone) ?? 0) - 1, 0)}px`;

@@ -5,7 +5,7 @@ import { card, choice, element, live, table } from "./dom.js";
 import { bytes, percent, seconds } from "./format.js";
 import { plot, spark } from "./plot.js";
 
-/** @import { Figures, Headroom, Stats, View } from "./types.js" */
+/** @import { Figures, Headroom, NamedFigures, Stats, View } from "./types.js" */
 
 /** @type {View} */
 export function trends(signal) {
@@ -19,8 +19,12 @@ export function trends(signal) {
     /** @type {Stats} */
     const stats = await get("/v1/stats", signal, { since_seconds: since.value });
     const times = stats.periods.map((it) => it.name);
-    /** @type {(name: string, tone: string, of: (period: Figures) => number | null) => import("./plot.js").Series} */
-    const series = (name, tone, of) => ({ name, tone, values: stats.periods.map(of) });
+    /** @type {(name: string, tone: string, of: (period: Figures) => number | null | undefined) => import("./plot.js").Series} */
+    const series = (name, tone, of) => ({
+      name,
+      tone,
+      values: stats.periods.map((it) => of(it) ?? null),
+    });
     return [
       element(
         "div",
@@ -96,7 +100,7 @@ export function trends(signal) {
 }
 
 /** @param {string} name
- * @param {Figures[]} rows */
+ * @param {NamedFigures[]} rows */
 function figures(name, rows) {
   return card(
     `By ${name.toLowerCase()}`,

@@ -58,7 +58,7 @@ export class Watcher {
     part.changes++;
     if (event.event === "step") this.steps.set(`${event.step} ${event.each ?? ""}`, event);
     if (event.event === "summary") this.hasEnded = true;
-    if ("hosts" in event && event.hosts) part.count = event.hosts;
+    if ((event.event === "job" || event.event === "step") && event.hosts) part.count = event.hosts;
     if (!("host" in event)) return;
     const host = part.hosts.get(event.host) ?? { status: "running", share: 0, text: "" };
     part.hosts.set(event.host, host);
@@ -81,7 +81,7 @@ export class Watcher {
     }
     const bytes = event.base64
       ? Uint8Array.from(atob(event.base64), (char) => char.charCodeAt(0))
-      : new TextEncoder().encode(event.text);
+      : new TextEncoder().encode(event.text ?? "");
     this.#offsets.set(key, event.offset + Math.max(bytes.length, known));
     this.#outputBytes += Math.max(bytes.length - known, 0);
     this.takesOutput &&= this.#outputBytes < MAX_OUTPUT_BYTES;

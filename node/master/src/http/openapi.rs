@@ -44,8 +44,13 @@ pub(super) trait Described<Arguments> {
 pub fn openapi() -> String {
     let settings = SchemaSettings::draft2020_12()
         .with(|it| it.definitions_path = "/components/schemas".into());
-    let (mut schemas, mut paths) =
-        (settings.with_transform(RecursiveTransform(tidy)).into_generator(), json!({}));
+    let (mut schemas, mut paths) = (
+        settings
+            .with_transform(RecursiveTransform(tidy))
+            .with_transform(RecursiveTransform(separate_reference))
+            .into_generator(),
+        json!({}),
+    );
     for (path, summary, kind) in [
         ("/healthz", "Answers `ok` while this master has a leader.", "text/plain"),
         ("/openapi.json", "This document.", JSON),
@@ -95,6 +100,17 @@ fn tidy(schema: &mut Schema) {
     }
     if let Some(Value::String(text)) = schema.get_mut("description") {
         *text = text.replace('\n', " ");
+    }
+}
+
+/// Rewrites a `$ref` that has properties beside it as an `allOf`. The two mean the same, but
+/// generators of clients drop those properties, and so an enum's tag.
+fn separate_reference(schema: &mut Schema) {
+    if schema.get("properties").is_some()
+        && let Some(reference) = schema.remove("$ref")
+    {
+        let own = std::mem::take(schema);
+        schema.insert("allOf".into(), json!([{"$ref": reference}, own]));
     }
 }
 
