@@ -180,6 +180,26 @@ fn a_newer_peer_falls_back_and_its_new_messages_are_ignored() {
 
 #[test]
 fn a_kind_of_job_that_a_host_does_not_know_fails_there_alone() {
+    let error = error_for_a_job_from_a_newer_master(|spec| {
+        let at = memchr::memmem::find(spec, b"exec").unwrap();
+        spec[at..at + 4].copy_from_slice(b"warp");
+    });
+    let version = env!("CARGO_PKG_VERSION");
+    assert_eq!(error, format!("covey {version} on this host does not know this kind of job"));
+}
+
+#[test]
+fn a_job_that_requires_a_capability_that_a_host_lacks_fails_there_by_that_name() {
+    let error = error_for_a_job_from_a_newer_master(|spec| {
+        let requires = covey_spec::Capabilities::from_names(["isolation"]);
+        *spec = covey_spec::JobSpec { requires, ..frame::decode(spec).unwrap() }.encode();
+    });
+    let version = env!("CARGO_PKG_VERSION");
+    assert_eq!(error, format!("covey {version} on this host lacks the capability isolation"));
+}
+
+/// Runs a command on two hosts, one of which gets the spec that `edit` makes. Returns that host's error.
+fn error_for_a_job_from_a_newer_master(edit: impl FnOnce(&mut Vec<u8>)) -> String {
     let mut fleet = Fleet::start(3);
     fleet.add_master(2, &["--standby"]);
     let member: toml::Table =
@@ -188,11 +208,9 @@ fn a_kind_of_job_that_a_host_does_not_know_fails_there_alone() {
     let master = Identity::new(key, member["credentials"].clone().try_into().unwrap()).unwrap();
     let rogue = HostileRelay::take_over(&mut fleet);
 
-    // As a newer master would have sent it.
     let exec = fleet.spawn(&["exec", "-w", "h[2-3]", "--json", "true"]);
     let Down::Start { job, mut spec, by_ms, .. } = rogue.intercept() else { panic!() };
-    let at = memchr::memmem::find(&spec, b"exec").unwrap();
-    spec[at..at + 4].copy_from_slice(b"warp");
+    edit(&mut spec);
     let grant =
         Grant::new(covey_base::wall_time(), 1, &spec, &[StolenIdentity::from(&fleet, 2).id]);
     rogue.tell_host(Down::Start {
@@ -203,9 +221,6 @@ fn a_kind_of_job_that_a_host_does_not_know_fails_there_alone() {
     });
     let ended = exec.wait().exits(1);
     assert_eq!(ended.statuses(), "h2 failed, h3 ok");
-    let version = env!("CARGO_PKG_VERSION");
-    assert_eq!(
-        ended.error_of("h2"),
-        format!("covey {version} on this host does not know this kind of job")
-    );
+    assert!(ended.json().iter().any(|line| line["host"] == "h2" && line["code"] == "unsupported"));
+    ended.error_of("h2").to_owned()
 }

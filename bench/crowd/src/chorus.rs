@@ -19,7 +19,8 @@ pub(crate) async fn run(count: u32, master: &str, token: &JoinToken) -> anyhow::
     let (relay, secret) = enrol("chorus".into(), master, token).await?;
     let mut link = Link::dial_upstream(&relay, master, None).await?;
     let contact = Contact { address: "127.0.0.1:1".into(), ..Contact::default() };
-    let (hello, own) = (Hello { contact, ..Hello::default() }, id_of(&relay)?);
+    let hello = Hello { contact, ..Hello::default() };
+    let own = id_of(&relay)?;
     let secrets = hosts.iter().map(|(host, secret)| Ok((id_of(host)?, *secret)));
     let secrets = secrets.collect::<anyhow::Result<std::collections::HashMap<_, _>>>()?;
     let from = |host, key, message: &Up| Up::From {
@@ -48,12 +49,12 @@ pub(crate) async fn run(count: u32, master: &str, token: &JoinToken) -> anyhow::
             Down::For { hosts, frame } => {
                 let Some(Down::Start { job, .. }) = decode(&frame) else { continue };
                 let result = Up::Result { job, outcome: Outcome::ok() };
-                hosts.into_iter().for_each(|it| {
+                for host in hosts {
                     frame::append(
                         &mut answers,
-                        &from(it, None, &secrets[&it].authenticate_up(result.clone())),
-                    )
-                });
+                        &from(host, None, &secrets[&host].authenticate_up(result.clone())),
+                    );
+                }
             }
             Down::Heartbeat { .. } => frame::append(&mut answers, &Up::Heartbeat),
             _ => {}
@@ -72,7 +73,8 @@ async fn enrol(
     master: &str,
     token: &JoinToken,
 ) -> anyhow::Result<(Identity, HostSecret)> {
-    let (key, link) = (SecretKey::generate(), Link::dial_to_enrol(token, master, None).await?);
+    let key = SecretKey::generate();
+    let link = Link::dial_to_enrol(token, master, None).await?;
     let enrolled = link.enrol(token, &name, &key).await?.map_err(anyhow::Error::msg)?;
     let secret = HostSecret(enrolled.secret.context("the master gave no secret")?);
     Ok((Identity::new(key, enrolled.credentials)?, secret))

@@ -18,7 +18,7 @@ use tokio::task::JoinSet;
 const START_EVERY: Duration = Duration::from_millis(4);
 /// Agent `n` listens this far into 127.0.0.0/8.
 const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 1, 0, 0);
-/// The relay beside them has the usual one, on every address.
+/// The stand-ins' port. The relay beside them has the usual port, on every address.
 const PORT: u16 = 7443;
 
 #[derive(Parser)]
@@ -40,7 +40,8 @@ async fn main() -> anyhow::Result<()> {
     covey_base::raise_file_limit()?;
     match Command::parse() {
         Command::Agents { first, last, join, token, data } => {
-            let (mut agents, mut turns) = (JoinSet::new(), tokio::time::interval(START_EVERY));
+            let mut agents = JoinSet::new();
+            let mut turns = tokio::time::interval(START_EVERY);
             for number in first..=last {
                 let ip = Ipv4Addr::from_bits(FIRST_ADDRESS.to_bits() + number);
                 agents.spawn(stand_in::run(Config {
@@ -61,8 +62,10 @@ async fn main() -> anyhow::Result<()> {
         Command::Fill { data, count } => covey_master::fill(&data, count),
         Command::History { data, jobs, hosts } => covey_master::fill_history(&data, jobs, hosts),
         Command::Clients { profile, seconds, sets } => {
-            let (profile, began) = (Profile::load(&profile)?, Instant::now());
-            let (mut clients, until) = (JoinSet::new(), began + Duration::from_secs(seconds));
+            let profile = Profile::load(&profile)?;
+            let began = Instant::now();
+            let mut clients = JoinSet::new();
+            let until = began + Duration::from_secs(seconds);
             for set in sets {
                 clients.spawn(ping_until(Client::new(&profile, None)?, set, until));
             }
@@ -79,7 +82,7 @@ async fn main() -> anyhow::Result<()> {
     }
 }
 
-/// Counts the jobs, and the results that it has read back. The master shows only durable ones.
+/// Counts the jobs, and the results that it has read back. The master shows only durable results.
 async fn ping_until(client: Client, set: String, until: Instant) -> anyhow::Result<(u64, u64)> {
     let mut request = JobRequest::default();
     request.selection.hosts = vec![set];

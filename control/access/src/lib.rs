@@ -8,5 +8,5 @@ mod scope;
 
 pub use login_throttle::LoginThrottle;
 pub use policy::{Ldap, Pam, PasswordCheck, Policy, PolicyDenial, PolicyError};
-pub use rights::{ANY_USER, Ability, Right, is_user_name};
+pub use rights::{ANY_USER, Ability, Right, RightError, is_user_name};
 pub use scope::Scope;

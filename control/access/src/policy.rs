@@ -252,7 +252,8 @@ mod tests {
 
     #[test]
     fn a_host_checks_the_rules_again_and_its_own_denial_cannot_be_waived() {
-        let (open, strict) = ("auth = 'fleet'", "deny = ['^reboot']");
+        let open = "auth = 'fleet'";
+        let strict = "deny = ['^reboot']";
         assert_eq!(
             check(open, "reboot", false).unwrap(),
             "`reboot` matches the rule reboot for dangerous commands"

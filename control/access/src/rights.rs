@@ -6,7 +6,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// In a right's OS users, it stands for all of them.
+/// Among a right's OS users, this name stands for all of them.
 pub const ANY_USER: &str = "*";
 
 #[derive(
@@ -52,31 +52,58 @@ pub struct Right {
     pub can: BTreeSet<Ability>,
 }
 
-impl Right {
-    pub fn check(&self) -> Result<(), String> {
-        use Ability::*;
-        let has = |abilities: &[Ability]| self.can.iter().find(|it| abilities.contains(it));
-        if let Some(name) = self.run_as.iter().find(|name| !is_user_name(name)) {
-            return Err(format!("{name:?} is not a user name"));
-        }
-        match (has(&[Exec, Push, Pull, Dangerous, Approve]), has(&[Exec, Push, Pull, Dangerous])) {
-            _ if self.can.is_empty() => Err("a right needs at least one action, in --can".into()),
-            // It would look like a limit, and be none.
-            _ if self.can.contains(&Admin) && (self.hosts.is_some() || !self.run_as.is_empty()) => {
-                Err("admin is for the whole fleet, and takes no --hosts or --as".into())
-            }
-            _ if self.can.contains(&Admin) => Ok(()),
-            (Some(it), _) if self.hosts.is_none() => {
-                Err(format!("a right to {it} needs its hosts, in --hosts"))
-            }
-            (_, Some(it)) if self.run_as.is_empty() => {
-                Err(format!("a right to {it} needs its OS users, in --as"))
-            }
-            _ => Ok(()),
-        }
+/// Why a right cannot be granted.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum RightError {
+    #[error("{0:?} is not a user name")]
+    BadUserName(String),
+    #[error("a right needs at least one action, in --can")]
+    NoAbility,
+    #[error("admin is for the whole fleet, and takes no --hosts or --as")]
+    LimitedAdmin,
+    #[error("a right to {0} needs its hosts, in --hosts")]
+    NoHosts(Ability),
+    #[error("a right to {0} needs its OS users, in --as")]
+    NoUsers(Ability),
+}
+
+impl Ability {
+    fn needs_users(self) -> bool {
+        matches!(self, Self::Exec | Self::Push | Self::Pull | Self::Dangerous)
     }
 
-    /// With no name, it is the agent's own user.
+    fn needs_hosts(self) -> bool {
+        self.needs_users() || self == Self::Approve
+    }
+}
+
+impl Right {
+    pub fn check(&self) -> Result<(), RightError> {
+        if let Some(name) = self.run_as.iter().find(|name| !is_user_name(name)) {
+            return Err(RightError::BadUserName(name.clone()));
+        }
+        if self.can.is_empty() {
+            return Err(RightError::NoAbility);
+        }
+        if self.can.contains(&Ability::Admin) {
+            // Hosts or users would look like a limit on an admin, and be none.
+            let looks_limited = self.hosts.is_some() || !self.run_as.is_empty();
+            return if looks_limited { Err(RightError::LimitedAdmin) } else { Ok(()) };
+        }
+        if self.hosts.is_none()
+            && let Some(&ability) = self.can.iter().find(|ability| ability.needs_hosts())
+        {
+            return Err(RightError::NoHosts(ability));
+        }
+        if self.run_as.is_empty()
+            && let Some(&ability) = self.can.iter().find(|ability| ability.needs_users())
+        {
+            return Err(RightError::NoUsers(ability));
+        }
+        Ok(())
+    }
+
+    /// Whether the right covers an OS user. `None` stands for the agent's own user.
     pub fn allows_user(&self, name: Option<&str>) -> bool {
         self.run_as.iter().any(|allowed| allowed == ANY_USER || Some(allowed.as_str()) == name)
     }
@@ -96,7 +123,9 @@ impl fmt::Display for Ability {
 impl fmt::Display for Right {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&Vec::from_iter(self.can.iter().map(ToString::to_string)).join(","))?;
-        self.hosts.iter().try_for_each(|hosts| write!(f, " on {hosts}"))?;
+        if let Some(hosts) = &self.hosts {
+            write!(f, " on {hosts}")?;
+        }
         if self.run_as.is_empty() { Ok(()) } else { write!(f, " as {}", self.run_as.join(",")) }
     }
 }

@@ -9,7 +9,7 @@ use crate::{ANY_USER, Ability, Right};
 
 pub struct Scope<'a> {
     rights: Vec<(&'a Right, BTreeSet<HostId>)>,
-    /// `None` for an admin.
+    /// The hosts on which the user has any right, or `None` for an admin.
     visible: Option<BTreeSet<HostId>>,
 }
 
@@ -29,7 +29,7 @@ impl<'a> Scope<'a> {
         self.visible.as_ref()
     }
 
-    /// Whom a job runs as, if it does not say. `None` is the agent's own user.
+    /// The user that a job runs as if it names none. `None` is the agent's own user.
     pub fn default_user(&self, ability: Ability) -> Option<&'a str> {
         let rights = self.rights.iter().filter(|(right, _)| right.can.contains(&ability));
         rights
@@ -39,7 +39,7 @@ impl<'a> Scope<'a> {
             .filter(|it| *it != ANY_USER)
     }
 
-    /// Those of `hosts` on which no one right allows this, as this user. To approve needs no user.
+    /// The `hosts` on which no single right allows `ability` as `user`. Approving needs no user.
     pub fn denied_hosts(
         &self,
         ability: Ability,
@@ -57,7 +57,7 @@ impl<'a> Scope<'a> {
         hosts.iter().filter(lacks).copied().collect()
     }
 
-    /// Whether a right that names hosts allows this on one of these, as some user or other.
+    /// Whether a right that names hosts allows `ability` on one of `hosts`, as any user at all.
     pub fn allows_as_some_user(&self, ability: Ability, hosts: &[HostId]) -> bool {
         let mut rights = self.rights.iter().filter(|(right, _)| right.can.contains(&ability));
         rights.any(|(_, granted)| hosts.iter().any(|host| granted.contains(host)))
@@ -75,8 +75,8 @@ mod tests {
     fn rights_do_not_combine_and_never_follow_what_a_host_claims() {
         let mut inventory = Inventory::default();
         for (id, name) in [(1, "web1"), (2, "db1"), (3, "spy")] {
-            let (ips, facts) =
-                (vec![[10, 0, 0, id as u8].into()], [("role".into(), "web".into())].into());
+            let ips = vec![[10, 0, 0, id as u8].into()];
+            let facts = [("role".into(), "web".into())].into();
             inventory.insert(HostId(id), Host { name: name.into(), ips, facts, ..Host::default() });
         }
         inventory.groups.insert("net".into(), "*!10.9.0.0/16".into());
@@ -89,7 +89,8 @@ mod tests {
         let mut rights = vec![right("web[1-9]", "deploy", Exec), right("db*", "*", Pull)];
         rights.extend(claimed.map(|hosts| right(hosts, "*", Exec)));
 
-        let (scope, all) = (Scope::new(&rights, &inventory), [1, 2, 3].map(HostId));
+        let scope = Scope::new(&rights, &inventory);
+        let all = [1, 2, 3].map(HostId);
         assert_eq!(scope.visible(), Some(&[HostId(1), HostId(2)].into()));
         assert_eq!([scope.default_user(Exec), scope.default_user(Pull)], [Some("deploy"), None]);
         assert_eq!(scope.denied_hosts(Exec, Some("deploy"), &all), all[1..]);

@@ -16,7 +16,7 @@ pub struct Backpressure {
     /// How much of stdout and stderr the client is known to have. `None` if no client is waited for.
     delivered: Option<[u64; 2]>,
     /// How long the task waits for a master that does not answer.
-    patience: Duration,
+    master_timeout: Duration,
     stall: Option<Stall>,
     /// Until the master has answered once, reads are the only sign of the client's progress.
     has_answer: bool,
@@ -33,10 +33,10 @@ struct Stall {
 
 impl Backpressure {
     /// Until the master says otherwise, a client is taken to be attached and to have read nothing.
-    pub fn new(patience: Duration) -> Self {
+    pub fn new(master_timeout: Duration) -> Self {
         Self {
             delivered: Some([0; 2]),
-            patience,
+            master_timeout,
             stall: None,
             has_answer: false,
             is_released: false,
@@ -48,7 +48,7 @@ impl Backpressure {
         self.delivered
     }
 
-    /// Takes word of whether any output is waiting for room.
+    /// Notes whether any output is waiting for room.
     pub fn set_stalled(&mut self, now: Duration, is_stalled: bool) {
         if !is_stalled {
             self.stall = None;
@@ -62,11 +62,13 @@ impl Backpressure {
             return;
         }
         let has_advanced = delivered != self.delivered;
-        (self.delivered, self.has_answer) = (delivered, true);
+        self.delivered = delivered;
+        self.has_answer = true;
         if let Some(stall) = &mut self.stall {
             stall.give_up_at = None;
             if has_advanced {
-                (stall.ask_at, stall.interval) = (now + MIN_ASK_INTERVAL, MIN_ASK_INTERVAL);
+                stall.ask_at = now + MIN_ASK_INTERVAL;
+                stall.interval = MIN_ASK_INTERVAL;
             }
         }
     }
@@ -82,27 +84,30 @@ impl Backpressure {
             delivered[read.stream as usize] = read.offset.saturating_sub(in_flight);
         }
         if let Some(stall) = &mut self.stall {
-            (stall.ask_at, stall.give_up_at) = (now, None);
+            stall.ask_at = now;
+            stall.give_up_at = None;
         }
     }
 
     pub fn release(&mut self) {
-        (self.delivered, self.is_released) = (None, true);
+        self.delivered = None;
+        self.is_released = true;
     }
 
-    /// Says whether to ask the master now. It gives the client up once the master has been silent for too long.
-    pub fn poll_fetch(&mut self, now: Duration) -> bool {
+    /// Returns whether to ask the master now. The client is given up once the master has been silent for too long.
+    pub fn poll_ask(&mut self, now: Duration) -> bool {
         let Some(stall) = &mut self.stall else { return false };
         if stall.give_up_at.is_some_and(|at| now >= at) {
-            (self.delivered, self.stall) = (None, None);
+            self.delivered = None;
+            self.stall = None;
             return false;
         }
         if now < stall.ask_at {
             return false;
         }
         stall.ask_at = now + stall.interval;
-        stall.interval = (stall.interval * 2).min(MAX_ASK_INTERVAL).min(self.patience / 4);
-        stall.give_up_at.get_or_insert(now + self.patience);
+        stall.interval = (stall.interval * 2).min(MAX_ASK_INTERVAL).min(self.master_timeout / 4);
+        stall.give_up_at.get_or_insert(now + self.master_timeout);
         true
     }
 
@@ -116,7 +121,7 @@ impl Backpressure {
 mod tests {
     use super::*;
 
-    const PATIENCE: Duration = Duration::from_secs(60);
+    const MASTER_TIMEOUT: Duration = Duration::from_secs(60);
     const DAY: Duration = Duration::from_secs(86_400);
 
     const READ: ReadRequest = ReadRequest {
@@ -127,7 +132,7 @@ mod tests {
     };
 
     fn stalled() -> Backpressure {
-        let mut backpressure = Backpressure::new(PATIENCE);
+        let mut backpressure = Backpressure::new(MASTER_TIMEOUT);
         assert_eq!(backpressure.poll_timeout(), None);
         backpressure.set_stalled(Duration::ZERO, true);
         backpressure
@@ -135,26 +140,28 @@ mod tests {
 
     #[test]
     fn a_client_that_reads_nothing_is_waited_for_however_long() {
-        let (mut backpressure, mut questions) = (stalled(), 0);
+        let mut backpressure = stalled();
+        let mut questions = 0;
         while let Some(now) = backpressure.poll_timeout().filter(|&now| now < DAY) {
-            assert!(backpressure.poll_fetch(now));
+            assert!(backpressure.poll_ask(now));
             backpressure.handle_answer(now, Some([7, 0]));
             questions += 1;
         }
         assert_eq!(backpressure.needed_from(), Some([7, 0]));
         assert!(questions < DAY.as_secs() / MAX_ASK_INTERVAL.as_secs() + 20, "{questions}");
         backpressure.handle_read(DAY, READ);
-        assert!(backpressure.poll_fetch(DAY) && backpressure.needed_from() == Some([7, 0]));
+        assert!(backpressure.poll_ask(DAY) && backpressure.needed_from() == Some([7, 0]));
     }
 
     #[test]
     fn a_silent_master_is_given_up_and_a_later_reader_is_waited_for_again() {
-        let (mut backpressure, mut last) = (stalled(), Duration::ZERO);
+        let mut backpressure = stalled();
+        let mut last = Duration::ZERO;
         while let Some(now) = backpressure.poll_timeout() {
-            backpressure.poll_fetch(now);
+            backpressure.poll_ask(now);
             last = now;
         }
-        assert_eq!((last, backpressure.needed_from()), (PATIENCE, None));
+        assert_eq!((last, backpressure.needed_from()), (MASTER_TIMEOUT, None));
         backpressure.handle_read(DAY, READ);
         assert_eq!(backpressure.needed_from(), Some([16_960, 0]));
     }

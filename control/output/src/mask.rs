@@ -1,9 +1,9 @@
-//! Hides secrets in a stream of output, however that is cut into pieces.
+//! Hides secrets in a stream of output, however that is cut into chunks.
 
 use aho_corasick::AhoCorasick;
 
 const MASK: &[u8] = b"***";
-/// A shorter line of a longer secret, such as a brace, would hide much that is none.
+/// A shorter line of a longer secret, such as a brace, would hide much that is not secret.
 const MIN_LINE_BYTES: usize = 8;
 
 #[derive(Clone)]
@@ -17,7 +17,7 @@ pub struct SecretMask {
 }
 
 impl SecretMask {
-    /// `None` if there is nothing to hide. Each line counts too, since a shell may join or split them.
+    /// Returns `None` if there is nothing to hide. Each line counts too, since a shell may join or split them.
     pub fn new<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Option<Self> {
         let forms = |secret: &'a str| {
             let lines = secret.lines().map(str::trim).filter(|line| line.len() >= MIN_LINE_BYTES);
@@ -28,19 +28,22 @@ impl SecretMask {
         );
         patterns.sort();
         patterns.dedup();
-        patterns.first()?;
+        if patterns.is_empty() {
+            return None;
+        }
         let finder = AhoCorasick::new(&patterns).expect("a job's secrets are far under its limits");
         Some(Self { patterns, finder, held: Vec::new(), masked: 0 })
     }
 
-    /// Gives what can be shown so far. With `is_end` it holds nothing back.
-    pub fn pass(&mut self, bytes: &[u8], is_end: bool) -> Vec<u8> {
+    /// Returns what can be shown so far. With `is_end`, nothing is held back.
+    pub fn apply(&mut self, bytes: &[u8], is_end: bool) -> Vec<u8> {
         self.held.extend_from_slice(bytes);
         let until = self.held.len() - if is_end { 0 } else { self.undecided_bytes() };
         let found = self.finder.find_overlapping_iter(&self.held).filter(|it| it.start() < until);
         let mut spans = Vec::from_iter(found.map(|it| (it.start(), it.end())));
         spans.sort_unstable();
-        let (mut shown, mut at) = (Vec::with_capacity(until), self.masked);
+        let mut shown = Vec::with_capacity(until);
+        let mut at = self.masked;
         for (start, end) in spans {
             if start >= at {
                 shown.extend_from_slice(&self.held[at..start]);
@@ -66,10 +69,10 @@ impl SecretMask {
 mod tests {
     use super::*;
 
-    fn masked<'a>(secrets: &[&str], pieces: impl Iterator<Item = &'a [u8]>) -> String {
+    fn masked<'a>(secrets: &[&str], chunks: impl Iterator<Item = &'a [u8]>) -> String {
         let mut mask = SecretMask::new(secrets.iter().copied()).unwrap();
-        let shown = Vec::from_iter(pieces.flat_map(|piece| mask.pass(piece, false)));
-        String::from_utf8([shown, mask.pass(&[], true)].concat()).unwrap()
+        let shown = Vec::from_iter(chunks.flat_map(|chunk| mask.apply(chunk, false)));
+        String::from_utf8([shown, mask.apply(&[], true)].concat()).unwrap()
     }
 
     #[test]
@@ -83,7 +86,7 @@ mod tests {
         ] {
             assert_eq!(masked(&secrets, text.as_bytes().chunks(3)), expected);
         }
-        assert_eq!(SecretMask::new(["abcd"]).unwrap().pass(b"a line\nab", false), b"a line\n");
+        assert_eq!(SecretMask::new(["abcd"]).unwrap().apply(b"a line\nab", false), b"a line\n");
     }
 
     #[test]
@@ -91,7 +94,9 @@ mod tests {
         for seed in 0..500 {
             let mut random = fastrand::Rng::with_seed(seed);
             let mut word = |length| String::from_iter((0..length).map(|_| random.char('a'..='b')));
-            let (one, other, text) = (word(3), word(5), word(60));
+            let one = word(3);
+            let other = word(5);
+            let text = word(60);
             let whole = masked(&[&one, &other], [text.as_bytes()].into_iter());
             assert!(!whole.contains(&one) && !whole.contains(&other), "seed {seed}");
             for size in 1..7 {

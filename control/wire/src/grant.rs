@@ -176,7 +176,8 @@ mod tests {
 
     #[test]
     fn a_grant_holds_for_its_job_hosts_epoch_and_time_only() {
-        let (job, host) = (spec("deploy"), HostId(7));
+        let job = spec("deploy");
+        let host = HostId(7);
         let grant = Grant::new(START, 2, &job, &[host]);
         assert_eq!(grant.check(EXPIRY, 2, host, &job).unwrap().id, JobId(1));
         assert_eq!(grant.check(START, 2, host, &spec("root")).unwrap_err(), GrantError::Altered);
@@ -190,7 +191,8 @@ mod tests {
 
     #[test]
     fn a_ticket_holds_for_its_job_holder_and_time_only() {
-        let (job, key) = (JobId(1), Key::new([1; 32]));
+        let job = JobId(1);
+        let key = Key::new([1; 32]);
         let ticket = Ticket::new(START, job, key);
         assert_eq!(ticket.check(START, job, key), Ok(()));
         assert_eq!(ticket.check(START, JobId(2), key), Err(GrantError::NotTheHolder));

@@ -29,7 +29,9 @@ fn pinned<T: Serialize + DeserializeOwned + PartialEq + std::fmt::Debug>(value: 
 
 #[test]
 fn wire_bytes_are_pinned() {
-    let (job, key, bytes) = (JobId(1), Key::new([9; 32]), || ByteBuf::from([1, 2]));
+    let job = JobId(1);
+    let key = Key::new([9; 32]);
+    let bytes = || ByteBuf::from([1, 2]);
     let now = Timestamp::from_ms(1);
     let mut builder = Builder::default();
     builder.push(0, b"a", Meta::default(), Item::File { size_bytes: 5, extents: None }).unwrap();
@@ -71,10 +73,12 @@ fn wire_bytes_are_pinned() {
         rules: vec![Rule { name: "a".into(), pattern: Some("b".into()), action: RuleAction::Warn }],
         allow_dangerous: true,
     });
-    let (stream, some) = (Stream::Stderr, || Bytes::from_static(&[1, 2]));
+    let stream = Stream::Stderr;
+    let some = || Bytes::from_static(&[1, 2]);
     let want = InputRequest { source: InputSource::Stdin, offset: 1 };
     let input = InputChunk { request: want, bytes: some(), end: Some(InputEnd::Cut("why".into())) };
-    let (host, addresses) = (HostId(2), || vec!["r:1".to_owned()]);
+    let host = HostId(2);
+    let addresses = || vec!["r:1".to_owned()];
     let child = Child {
         name: "r".into(),
         host: Some(host),

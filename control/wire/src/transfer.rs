@@ -12,15 +12,15 @@ use serde_bytes::ByteBuf;
 #[serde(tag = "event", rename_all = "snake_case")]
 #[schemars(rename = "ToEnd")]
 pub enum ToEndpoint {
-    /// Dial this host and feed it.
+    /// Dial this host, and upload the payload to it.
     #[serde(rename = "feed")]
     UploadTo(Peer),
-    /// Dial this relay's bridge, and give it what it asks for.
+    /// Dial this relay's bridge, and upload what it asks for.
     #[serde(rename = "supply")]
     UploadToBridge(Peer),
-    /// To a bridge: it is about to be supplied.
+    /// To a bridge: an uploader is about to dial it.
     Open { crosses_border: bool },
-    /// Dial this host and take its files.
+    /// Dial this host, and download its files.
     Collect { peer: Peer, ip: String, zone: String },
     /// This host has its result, or has been revoked.
     Forget { host: HostId },
@@ -45,17 +45,17 @@ pub enum FromEndpoint {
         host: HostId,
         error: String,
     },
-    /// The same for a bridge.
+    /// A bridge could not be reached, or its link has ended.
     BridgeLost {
         host: HostId,
         error: String,
     },
-    /// A bridge says this each second.
+    /// A bridge sends this each second.
     Alive,
     /// The job cannot succeed.
     Failed {
         error: String,
-        /// It is the host that will not have it.
+        /// The host's policy or password check refused the job.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         is_denial: bool,
     },

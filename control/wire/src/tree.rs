@@ -133,12 +133,14 @@ pub struct RelayOffer {
 /// Reads a SOCKS5 proxy's URL, and returns its `HOST:PORT`.
 pub fn parse_proxy(url: &str) -> Result<String, String> {
     let address = url.strip_prefix("socks5://").or(url.strip_prefix("socks5h://"));
-    let address = address
-        .map(|it| it.trim_end_matches('/'))
-        .filter(|it| with_port(it, 0).is_ok_and(|it| !it.ends_with(":0")));
-    address
-        .map(String::from)
-        .ok_or("a proxy is written socks5://HOST:PORT, with no user or password".into())
+    let address = address.map(|address| address.trim_end_matches('/'));
+    match address {
+        // The default port of zero shows that the address gave none.
+        Some(address) if with_port(address, 0).is_ok_and(|full| !full.ends_with(":0")) => {
+            Ok(address.into())
+        }
+        _ => Err("a proxy is written socks5://HOST:PORT, with no user or password".into()),
+    }
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
-use covey_base::{frame, unix_ms};
+use covey_base::frame;
 use covey_link::probe::{self, Probed, WANTED_BUFFER_BYTES};
 use covey_link::{Link, PEER_PORT};
 use covey_types::{format_duration, format_size};
@@ -47,59 +47,64 @@ impl std::fmt::Display for Health {
     }
 }
 
-/// A status, what was found, and any advice.
-type Finding = (Health, String, String);
-/// An address that has answered.
-type Way = (String, Probed);
+/// The result of one check.
+struct Finding {
+    status: Health,
+    detail: String,
+    advice: Option<String>,
+}
 
-/// `instead` is a master or relay to try in place of those that the agent would.
+/// The address of a master or relay that has answered, and what its probe showed.
+type Reached = (String, Probed);
+
+/// Runs every check. `instead` is a master or relay to try in place of those that the agent would.
 pub async fn examine(config: &Config, instead: Option<String>) -> anyhow::Result<Vec<Check>> {
     let enrolment = enrol::load(&config.data);
-    let (known, proxy) =
-        (enrolment.as_ref().ok().and_then(Option::as_ref), config.proxy.as_deref());
-    let (reach, way) = check_reach(upstreams(config, known, instead)?, proxy).await;
-    let way = way.as_ref();
+    let known = enrolment.as_ref().ok().and_then(Option::as_ref);
+    let proxy = config.proxy.as_deref();
+    let (reachability, reached) = check_reach(upstreams(config, known, instead)?, proxy).await;
+    let reached = reached.as_ref();
     let findings = [
-        ("reachability", reach),
-        ("port", check_port(config, way).await),
-        ("clock", check_clock(way)),
-        ("certificate", check_certificate(config, &enrolment, way).await),
-        ("udp", check_udp(way).await),
+        ("reachability", reachability),
+        ("port", check_port(config, reached).await),
+        ("clock", check_clock(reached)),
+        ("certificate", check_certificate(config, &enrolment, reached).await),
+        ("udp", check_udp(reached).await),
         ("socket buffers", check_buffers()),
         ("disk", check_disk(&config.data)),
     ];
-    let check = |(check, (status, detail, advice)): (_, Finding)| Check {
-        check,
-        status,
-        detail,
-        advice: Some(advice).filter(|it| !it.is_empty()),
-    };
+    let check =
+        |(check, Finding { status, detail, advice })| Check { check, status, detail, advice };
     Ok(findings.map(check).into())
 }
 
-/// The addresses of each master or relay that it may dial. `None` if it waits to be dialled.
+/// The addresses of each master or relay that the host may dial. `None` if the host waits to be dialled.
 fn upstreams(
     config: &Config,
     known: Option<&Enrolment>,
     instead: Option<String>,
 ) -> anyhow::Result<Option<Vec<Vec<String>>>> {
-    let place = StoredUplinkConfig::load(&config.data).get().filter(|_| instead.is_none());
-    Ok(match place {
-        Some(place) if place.border.as_ref().is_some_and(|it| it.dial == Dial::Down) => None,
-        Some(place) => Some(place.upstreams.iter().map(|it| it.addresses.clone()).collect()),
-        None => {
-            let given = Some(enrol::addresses(&instead.or(config.join.clone()))?)
-                .filter(|it| !it.is_empty());
-            Some(given.or(known.map(|it| it.join.clone())).into_iter().collect())
+    let stored = StoredUplinkConfig::load(&config.data).get().filter(|_| instead.is_none());
+    let mut upstreams = match stored {
+        Some(stored) if stored.border.as_ref().is_some_and(|rules| rules.dial == Dial::Down) => {
+            return Ok(None);
         }
-    }
-    .map(|all: Vec<Vec<String>>| all.into_iter().filter(|it| !it.is_empty()).collect()))
+        Some(stored) => {
+            stored.upstreams.iter().map(|upstream| upstream.addresses.clone()).collect()
+        }
+        None => match (enrol::addresses(&instead.or(config.join.clone()))?, known) {
+            (given, Some(enrolment)) if given.is_empty() => vec![enrolment.join.clone()],
+            (given, _) => vec![given],
+        },
+    };
+    upstreams.retain(|addresses| !addresses.is_empty());
+    Ok(Some(upstreams))
 }
 
 async fn check_reach(
     upstreams: Option<Vec<Vec<String>>>,
     proxy: Option<&str>,
-) -> (Finding, Option<Way>) {
+) -> (Finding, Option<Reached>) {
     let Some(upstreams) = upstreams else { return (skipped("this relay's parent dials it"), None) };
     let reach = async |addresses: &Vec<String>| {
         let answers = join_all(addresses.iter().map(|it| probe::probe(it, proxy))).await;
@@ -115,29 +120,28 @@ async fn check_reach(
     let answers = join_all(upstreams.iter().map(reach)).await;
     let errors =
         Vec::from_iter(answers.iter().filter_map(|it| it.as_ref().err().cloned())).join("; ");
-    let (way, advice) =
-        (answers.into_iter().flatten().next(), "start that daemon, or let TCP through to it");
-    let finding = match &way {
-        None if upstreams.is_empty() => (
-            Health::Failed,
+    let reached = answers.into_iter().flatten().next();
+    let advice = "start that daemon, or let TCP through to it";
+    let finding = match &reached {
+        None if upstreams.is_empty() => failed(
             "it knows of no master or relay".into(),
             "give --join HOST:PORT, or the agent's --data or --config".into(),
         ),
-        None => (Health::Failed, errors, advice.into()),
+        None => failed(errors, advice.into()),
         Some((address, _)) if !errors.is_empty() => {
-            (Health::Warning, format!("{address} answers, but not {errors}"), advice.into())
+            warning(format!("{address} answers, but not {errors}"), advice.into())
         }
         Some((address, probed)) => {
             fine(format!("{address} answers in {:.1} ms", probed.round_trip.as_secs_f64() * 1000.0))
         }
     };
-    (finding, way)
+    (finding, reached)
 }
 
-/// A firewall on the way from other hosts does not show here.
-async fn check_port(config: &Config, way: Option<&Way>) -> Finding {
+/// Dials the agent's own port. A firewall on the way from other hosts does not show here.
+async fn check_port(config: &Config, reached: Option<&Reached>) -> Finding {
     let listen = config.listen.unwrap_or(([0, 0, 0, 0], PEER_PORT).into());
-    let own = match way.filter(|_| listen.ip().is_unspecified()) {
+    let own = match reached.filter(|_| listen.ip().is_unspecified()) {
         Some((_, probed)) => SocketAddr::new(probed.local.ip(), listen.port()).to_string(),
         None => covey_link::own_address(listen),
     };
@@ -148,20 +152,19 @@ async fn check_port(config: &Config, way: Option<&Way>) -> Finding {
         Ok(_) => {
             fine(format!("an agent answers at {address}, which other hosts must be able to dial"))
         }
-        Err(error) => (
-            Health::Failed,
+        Err(error) => failed(
             format!("no agent answers at {address}: {error}"),
             "start it, or give its --listen and --advertise".into(),
         ),
     }
 }
 
-fn check_clock(way: Option<&Way>) -> Finding {
-    let Some((address, probed)) = way else {
+fn check_clock(reached: Option<&Reached>) -> Finding {
+    let Some((address, probed)) = reached else {
         return skipped("there is no other to compare it with");
     };
-    let (skew_ms, advice) =
-        (probed.ahead_ms.unsigned_abs(), "set both clocks by NTP; at 5m ahead, jobs are refused");
+    let skew_ms = probed.ahead_ms.unsigned_abs();
+    let advice = "set both clocks by NTP; at 5m ahead, jobs are refused";
     let detail = format!(
         "it is {} {} that of {address}",
         format_duration(skew_ms),
@@ -169,32 +172,39 @@ fn check_clock(way: Option<&Way>) -> Finding {
     );
     match skew_ms {
         ..NOTABLE_SKEW_MS => fine(detail),
-        covey_wire::GRANT_VALID_MS.. if probed.ahead_ms > 0 => {
-            (Health::Failed, detail, advice.into())
-        }
-        _ => (Health::Warning, detail, advice.into()),
+        covey_wire::GRANT_VALID_MS.. if probed.ahead_ms > 0 => failed(detail, advice.into()),
+        _ => warning(detail, advice.into()),
     }
 }
 
 async fn check_certificate(
     config: &Config,
     enrolment: &anyhow::Result<Option<Enrolment>>,
-    way: Option<&Way>,
+    reached: Option<&Reached>,
 ) -> Finding {
     let Enrolment { name, identity, .. } = match enrolment {
         Ok(Some(enrolment)) => enrolment,
-        Ok(None) => return (Health::Failed, format!("there is none in {}", config.data.display()), "start the agent with --join and --token, or give its --data".into()),
-        Err(error) => return (Health::Failed, format!("{error:#}"), "run this as the agent's user; if a file is damaged, enrol again with an empty data folder".into()),
+        Ok(None) => {
+            let advice = "start the agent with --join and --token, or give its --data";
+            return failed(format!("there is none in {}", config.data.display()), advice.into());
+        }
+        Err(error) => {
+            let advice = "run this as the agent's user; if a file is damaged, enrol again with an \
+                          empty data folder";
+            return failed(format!("{error:#}"), advice.into());
+        }
     };
-    let Some(left_ms) = identity.credentials().expires_at.as_ms().checked_sub(unix_ms()) else {
-        return (
-            Health::Failed,
+    let expires_at = identity.credentials().expires_at;
+    let now = covey_base::wall_time();
+    if now > expires_at {
+        return failed(
             format!("that of {name} has expired"),
             "check the clock; a running agent renews it once it reaches a master".into(),
         );
-    };
-    let detail = format!("that of {name} is good for {:.1} days", left_ms as f64 / 86_400_000.0);
-    let Some((address, _)) = way else { return fine(detail) };
+    }
+    let days_left = expires_at.ms_since(now) as f64 / 86_400_000.0;
+    let detail = format!("that of {name} is good for {days_left:.1} days");
+    let Some((address, _)) = reached else { return fine(detail) };
     // In TLS 1.3 a dialler hears that it is refused only when it reads.
     let greet = async {
         let mut link = Link::dial_upstream(identity, address, config.proxy.as_deref()).await?;
@@ -202,27 +212,29 @@ async fn check_certificate(
     };
     match tokio::time::timeout(ANSWER_TIMEOUT, greet).await {
         Ok(Ok(_)) => fine(format!("{detail}, and {address} accepts it")),
-        Ok(Err(error)) => (
-            Health::Failed,
+        Ok(Err(error)) => failed(
             format!("{detail}, but: {error}"),
             "check the clock and --join; for another fleet, enrol again with an empty data folder"
                 .into(),
         ),
-        Err(_) => (
-            Health::Warning,
+        Err(_) => warning(
             format!("{detail}, but {address} did not answer to it"),
             "look in that daemon's log".into(),
         ),
     }
 }
 
-async fn check_udp(way: Option<&Way>) -> Finding {
-    let Some(address) = way.and_then(|(_, probed)| probed.udp) else {
+async fn check_udp(reached: Option<&Reached>) -> Finding {
+    let Some(address) = reached.and_then(|(_, probed)| probed.udp) else {
         return skipped("no daemon that takes UDP is in direct reach");
     };
     match probe::udp_gets_through(address).await {
         Ok(true) => fine(format!("it gets through to {address}")),
-        _ => (Health::Warning, format!("it does not get through to {address}"), "if this host is a relay, let it through: over a long or lossy link, TCP alone is slower".into()),
+        _ => {
+            let advice = "if this host is a relay, let it through: over a long or lossy link, TCP \
+                          alone is slower";
+            warning(format!("it does not get through to {address}"), advice.into())
+        }
     }
 }
 
@@ -231,8 +243,7 @@ fn check_buffers() -> Finding {
         Ok(bytes @ WANTED_BUFFER_BYTES..) => {
             fine(format!("UDP gets {}", format_size(bytes as u64)))
         }
-        Ok(bytes) => (
-            Health::Warning,
+        Ok(bytes) => warning(
             format!(
                 "UDP gets {}, of the {} that a border asks for",
                 format_size(bytes as u64),
@@ -258,13 +269,10 @@ fn check_disk(data: &Path) -> Finding {
         format_size(space.size_bytes)
     );
     match space.free_bytes {
-        ..LEAST_FREE_BYTES => (
-            Health::Failed,
-            detail,
-            "make room: with none for its journal, a host starts no job".into(),
-        ),
-        LEAST_FREE_BYTES..AMPLE_FREE_BYTES => (
-            Health::Warning,
+        ..LEAST_FREE_BYTES => {
+            failed(detail, "make room: with none for its journal, a host starts no job".into())
+        }
+        LEAST_FREE_BYTES..AMPLE_FREE_BYTES => warning(
             detail,
             "make room, or lower --spool-total and --relay-cache, which may take 3 GiB".into(),
         ),
@@ -273,11 +281,19 @@ fn check_disk(data: &Path) -> Finding {
 }
 
 fn fine(detail: String) -> Finding {
-    (Health::Ok, detail, String::new())
+    Finding { status: Health::Ok, detail, advice: None }
 }
 
 fn skipped(why: &str) -> Finding {
-    (Health::Skipped, why.into(), String::new())
+    Finding { status: Health::Skipped, detail: why.into(), advice: None }
+}
+
+fn warning(detail: String, advice: String) -> Finding {
+    Finding { status: Health::Warning, detail, advice: Some(advice) }
+}
+
+fn failed(detail: String, advice: String) -> Finding {
+    Finding { status: Health::Failed, detail, advice: Some(advice) }
 }
 
 #[cfg(test)]
@@ -292,11 +308,12 @@ mod tests {
             (-600_000, Health::Warning, "10m behind"),
             (300_000, Health::Failed, "5m ahead of"),
         ] {
-            let (round_trip, local) = (Duration::ZERO, ([127, 0, 0, 1], 1).into());
-            let way = ("m1".into(), Probed { round_trip, ahead_ms, local, udp: None });
-            let found = check_clock(Some(&way));
-            assert_eq!(found.1, format!("it is {detail} that of m1"));
-            assert!(found.0 == health, "{detail}");
+            let round_trip = Duration::ZERO;
+            let local = ([127, 0, 0, 1], 1).into();
+            let reached = ("m1".into(), Probed { round_trip, ahead_ms, local, udp: None });
+            let found = check_clock(Some(&reached));
+            assert_eq!(found.detail, format!("it is {detail} that of m1"));
+            assert!(found.status == health, "{detail}");
         }
     }
 }

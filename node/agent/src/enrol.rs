@@ -32,30 +32,30 @@ pub(crate) struct Enrolment {
 struct Stored {
     format: u32,
     name: String,
-    /// As it was given. A relay that its parent dials may have none.
+    /// The `--join` address as it was given. A relay that its parent dials may have none.
     join: Option<String>,
     #[serde(flatten)]
     credentials: Credentials,
-    /// In hex.
+    /// The host's secret, in hex.
     secret: String,
 }
 
 impl Enrolment {
-    pub(crate) fn keep(&self, renewed: Enrolled) -> anyhow::Result<()> {
+    pub(crate) fn store(&self, renewed: Enrolled) -> anyhow::Result<()> {
         Stored::new(renewed, self.given_join.clone())?.save(&self.data)
     }
 }
 
 #[derive(Clone, Copy)]
-enum Tries {
-    One,
+enum Retry {
+    Never,
     UntilItWorks,
 }
 
-impl Tries {
-    fn excuse(self, error: impl std::fmt::Display) -> anyhow::Result<()> {
+impl Retry {
+    fn tolerate(self, error: impl std::fmt::Display) -> anyhow::Result<()> {
         match self {
-            Self::One => bail!("cannot enrol: {error}"),
+            Self::Never => bail!("cannot enrol: {error}"),
             Self::UntilItWorks => tracing::warn!("cannot enrol yet: {error}"),
         }
         Ok(())
@@ -63,13 +63,13 @@ impl Tries {
 }
 
 /// A host's name in its fleet.
-pub enum Known {
+pub enum EnrolledAs {
     Already(String),
     Newly(String),
 }
 
 /// Enrols this host if it has not enrolled, and runs no agent. It fails if the fleet is out of reach.
-pub async fn enrol_now(config: &Config) -> anyhow::Result<Known> {
+pub async fn enrol_now(config: &Config) -> anyhow::Result<EnrolledAs> {
     if let Some(enrolment) = load(&config.data)? {
         // A token from before a rotation of the CA does not fit either, but comes with the same address.
         if let Some(token) = config.token.as_ref().filter(|_| config.join != enrolment.given_join) {
@@ -81,11 +81,13 @@ pub async fn enrol_now(config: &Config) -> anyhow::Result<Known> {
                 config.data.display()
             );
         }
-        return Ok(Known::Already(enrolment.name));
+        return Ok(EnrolledAs::Already(enrolment.name));
     }
     let _lock = disk::lock_folder(&config.data)?;
     let listener = Listener::bind(config.listen, PEER_PORT)?;
-    Ok(Known::Newly(enrol(config, &addresses(&config.join)?, &listener, Tries::One).await?.name))
+    Ok(EnrolledAs::Newly(
+        enrol(config, &addresses(&config.join)?, &listener, Retry::Never).await?.name,
+    ))
 }
 
 pub(crate) async fn load_or_enrol(
@@ -97,7 +99,7 @@ pub(crate) async fn load_or_enrol(
     let unusable = || format!("cannot use {}", path.display());
     let mut stored = match disk::read_if_present(&path)? {
         Some(text) => disk::parse_toml(&text, FORMAT).with_context(unusable)?,
-        None => enrol(config, &given, listener, Tries::UntilItWorks).await?,
+        None => enrol(config, &given, listener, Retry::UntilItWorks).await?,
     };
     if config.name.as_ref().is_some_and(|name| !name.eq_ignore_ascii_case(&stored.name)) {
         tracing::warn!("--name is ignored: this host is enrolled as {}", stored.name);
@@ -110,7 +112,7 @@ pub(crate) async fn load_or_enrol(
     open(&config.data, stored).with_context(unusable)
 }
 
-/// Changes nothing. `None` for a host that has not enrolled.
+/// Reads the enrolment, and changes nothing. Returns `None` for a host that has not enrolled.
 pub(crate) fn load(data: &Path) -> anyhow::Result<Option<Enrolment>> {
     let path = data.join(ENROLMENT_FILE);
     let opened =
@@ -133,7 +135,7 @@ fn open(data: &Path, stored: Stored) -> anyhow::Result<Enrolment> {
     })
 }
 
-/// Without a port, it may be a master or a relay.
+/// The addresses that `--join` stands for. Without a port, it may name a master or a relay.
 pub(crate) fn addresses(join: &Option<String>) -> anyhow::Result<Vec<String>> {
     let each =
         join.iter().flat_map(|join| [MASTER_PORT, PEER_PORT].map(|port| with_port(join, port)));
@@ -147,7 +149,7 @@ async fn enrol(
     config: &Config,
     join: &[String],
     listener: &Listener,
-    tries: Tries,
+    retry: Retry,
 ) -> anyhow::Result<Stored> {
     let Some(token) = &config.token else {
         bail!(
@@ -157,7 +159,7 @@ async fn enrol(
     let token: JoinToken = token.parse().map_err(anyhow::Error::msg)?;
     let name = config.name.clone().unwrap_or_else(covey_base::host_name);
     covey_hosts::check_name("host name", &name).map_err(anyhow::Error::msg)?;
-    // Kept before it is used, so that a host that dies before the reply can ask again as itself.
+    // The key is stored before it is used, so that a host that dies before the reply can ask again as itself.
     let key = match read_key(&config.data)? {
         Some(key) => key,
         None => {
@@ -174,7 +176,7 @@ async fn enrol(
     let mut backoff = Backoff::new(Backoff::FOR_HOSTS);
     loop {
         let link = tokio::select! {
-            dialled = dial(join, config.proxy.as_deref(), &token, tries, &mut backoff), if !join.is_empty() => dialled?,
+            dialled = dial(join, config.proxy.as_deref(), &token, retry, &mut backoff), if !join.is_empty() => dialled?,
             called = listener.enrol_when_dialled(&token) => called,
         };
         match link.enrol(&token, &name, &key).await {
@@ -183,7 +185,7 @@ async fn enrol(
                 return stored.save(&config.data).map(|()| stored);
             }
             Ok(Err(reason)) => bail!("the master refused to enrol {name}: {reason}"),
-            Err(error) => tries.excuse(error)?,
+            Err(error) => retry.tolerate(error)?,
         }
         tokio::time::sleep(backoff.wait()).await;
     }
@@ -193,7 +195,7 @@ async fn dial(
     join: &[String],
     proxy: Option<&str>,
     token: &JoinToken,
-    tries: Tries,
+    retry: Retry,
     backoff: &mut Backoff,
 ) -> anyhow::Result<Link> {
     loop {
@@ -202,7 +204,7 @@ async fn dial(
             Err(error @ DialError::OtherFleet(_)) => {
                 bail!("{error} than the one that made this token")
             }
-            Err(error) => tries.excuse(error)?,
+            Err(error) => retry.tolerate(error)?,
         }
         tokio::time::sleep(backoff.wait()).await;
     }

@@ -39,7 +39,7 @@ use futures_util::future::LocalBoxFuture;
 pub use crate::connection::{Connection, HostKeys, LinkLost};
 pub use crate::doctor::{Check, Health, examine};
 use crate::driver::{Driver, Exit};
-pub use crate::enrol::{Known, enrol_now};
+pub use crate::enrol::{EnrolledAs, enrol_now};
 use crate::facts::PeerAddress;
 pub use crate::password::{CHECK_PASSWORD, check_password};
 pub use crate::spool::SpoolLimits;

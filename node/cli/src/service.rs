@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use covey_agent::Known;
+use covey_agent::EnrolledAs;
 use covey_base::disk;
 use tracing::level_filters::LevelFilter;
 
@@ -72,8 +72,8 @@ async fn install(given: AgentArgs) -> anyhow::Result<()> {
         (settings(AgentArgs::default(), &service.places)?, settings(given, &service.places)?);
     let config = args.clone().into_config()?;
     match covey_agent::enrol_now(&config).await? {
-        Known::Newly(name) => note(format_args!("enrolled as {name}")),
-        Known::Already(name) => note(format_args!(
+        EnrolledAs::Newly(name) => note(format_args!("enrolled as {name}")),
+        EnrolledAs::Already(name) => note(format_args!(
             "already enrolled as {name}, in {}; no token is used",
             config.data.display()
         )),

@@ -1,4 +1,4 @@
-//! Windows' users and access rules, for the other crates' OS modules. Elsewhere it is empty.
+//! Windows' users and access rules, for the other crates' OS modules. On other systems this crate is empty.
 #![cfg(windows)]
 #![expect(unsafe_code, reason = "this crate is the safe wrapper")]
 
@@ -20,9 +20,10 @@ pub use crate::user::User;
 /// Text as Windows takes it, with a NUL after it.
 pub fn wide(text: impl AsRef<OsStr>) -> io::Result<Vec<u16>> {
     let units = Vec::from_iter(text.as_ref().encode_wide().chain([0]));
-    match units[..units.len() - 1].contains(&0) {
-        true => Err(io::Error::new(io::ErrorKind::InvalidInput, "it holds a NUL")),
-        false => Ok(units),
+    if units[..units.len() - 1].contains(&0) {
+        Err(io::Error::new(io::ErrorKind::InvalidInput, "it holds a NUL"))
+    } else {
+        Ok(units)
     }
 }
 
@@ -31,12 +32,12 @@ pub fn narrow(units: &[u16]) -> OsString {
     OsString::from_wide(units.split(|&unit| unit == 0).next().unwrap_or_default())
 }
 
-/// For a call that gives zero when it fails.
+/// Checks the result of a call that returns zero when it fails.
 pub fn check(result: i32) -> io::Result<()> {
     if result == 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-/// For a call that gives a handle.
+/// Takes ownership of the handle that a call has returned, or gives its error.
 ///
 /// # Safety
 ///
@@ -45,7 +46,7 @@ pub unsafe fn own(handle: HANDLE) -> io::Result<OwnedHandle> {
     if handle.is_null() || handle == INVALID_HANDLE_VALUE {
         return Err(io::Error::last_os_error());
     }
-    // SAFETY: it is open, and the caller gives it up.
+    // SAFETY: the handle is open, and the caller gives it up.
     Ok(unsafe { OwnedHandle::from_raw_handle(handle) })
 }
 
@@ -60,7 +61,7 @@ impl<T> Local<T> {
 
 impl<T> Drop for Local<T> {
     fn drop(&mut self) {
-        // SAFETY: it is null, or came from `LocalAlloc` and is freed only here.
+        // SAFETY: the pointer is null, or came from `LocalAlloc` and is freed only here.
         unsafe { LocalFree(self.0.cast()) };
     }
 }

@@ -28,7 +28,7 @@ pub struct Logon {
 }
 
 impl Logon {
-    /// With no name, it is this process's own user, who alone needs no password.
+    /// Logs a user on. `None` stands for this process's own user, who alone needs no password.
     pub fn new(name: Option<&str>, password: Option<&str>) -> anyhow::Result<Self> {
         let user = name.map_or_else(|| Ok(User::own()?.clone()), User::find)?;
         if user.is_own() {
@@ -59,7 +59,8 @@ impl Logon {
     }
 
     pub fn home(&self) -> Option<PathBuf> {
-        let (mut path, mut units) = ([0; 1024], 1024);
+        let mut path = [0; 1024];
+        let mut units = 1024;
         // SAFETY: the buffer has its stated size.
         let found = check(unsafe {
             GetUserProfileDirectoryW(self.token.as_raw_handle(), path.as_mut_ptr(), &mut units)
@@ -67,9 +68,10 @@ impl Logon {
         found.ok().map(|()| narrow(&path).into())
     }
 
-    /// What a new session gets, with nothing of this process's own.
+    /// The variables that a new session gets, with nothing of this process's own.
     pub fn environment(&self) -> io::Result<Vec<(String, OsString)>> {
-        let (mut block, mut pairs) = (null_mut(), Vec::new());
+        let mut block = null_mut();
+        let mut pairs = Vec::new();
         // SAFETY: the block is texts that each end in a NUL, up to an empty one. None is kept.
         unsafe {
             check(CreateEnvironmentBlock(&mut block, self.token.as_raw_handle(), 0))?;
@@ -101,7 +103,7 @@ impl AsHandle for Logon {
 impl Drop for Logon {
     fn drop(&mut self) {
         if let Some(profile) = self.profile {
-            // SAFETY: it was loaded with this token, and is unloaded only here.
+            // SAFETY: the profile was loaded with this token, and is unloaded only here.
             unsafe { UnloadUserProfile(self.token.as_raw_handle(), profile as _) };
         }
     }
@@ -110,7 +112,8 @@ impl Drop for Logon {
 /// This kind of logon needs no right to sit at the machine, is not cut down by UAC, and reaches shares.
 fn log_on(name: &str, password: &str) -> io::Result<OwnedHandle> {
     let (domain, name) = name.split_once('\\').map_or((None, name), |it| (Some(it.0), it.1));
-    let (domain, mut token) = (domain.map(wide).transpose()?, null_mut());
+    let domain = domain.map(wide).transpose()?;
+    let mut token = null_mut();
     // SAFETY: each text ends in a NUL, and the call writes one new handle.
     unsafe {
         check(LogonUserW(

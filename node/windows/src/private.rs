@@ -39,7 +39,8 @@ impl Private {
     fn new(owner: String, user: &User) -> io::Result<Self> {
         let sids = TRUSTED.into_iter().chain([&*user.sid]);
         let rules = String::from_iter(sids.map(|sid| format!("(A;OICI;FA;;;{sid})")));
-        let (text, mut descriptor) = (wide(format!("{owner}D:P{rules}"))?, Local::empty());
+        let text = wide(format!("{owner}D:P{rules}"))?;
+        let mut descriptor = Local::empty();
         // SAFETY: the text ends in a NUL, and the call writes one pointer.
         check(unsafe {
             ConvertStringSecurityDescriptorToSecurityDescriptorW(
@@ -52,7 +53,7 @@ impl Private {
         Ok(Self(descriptor))
     }
 
-    /// It points into `self`.
+    /// The result points into `self`.
     pub fn attributes(&self) -> SECURITY_ATTRIBUTES {
         SECURITY_ATTRIBUTES {
             nLength: size_of::<SECURITY_ATTRIBUTES>() as u32,
@@ -61,7 +62,7 @@ impl Private {
         }
     }
 
-    /// It has these rules from its first moment.
+    /// Makes a folder that has these rules from its first moment.
     pub fn create_folder(&self, path: &Path) -> io::Result<()> {
         // SAFETY: the path ends in a NUL, and the rules outlive the call.
         check(unsafe { CreateDirectoryW(wide(path)?.as_ptr(), &self.attributes()) })
@@ -69,7 +70,9 @@ impl Private {
 
     /// Replaces the rules of something that is open with `WRITE_DAC` and `READ_CONTROL`.
     pub fn impose(&self, on: impl AsHandle) -> io::Result<()> {
-        let (mut is_present, mut rules, mut is_default) = (0, null_mut(), 0);
+        let mut is_present = 0;
+        let mut rules = null_mut();
+        let mut is_default = 0;
         // SAFETY: the descriptor is valid, and keeps the rules that the call points to.
         unsafe {
             check(GetSecurityDescriptorDacl(
@@ -87,15 +90,17 @@ impl Private {
 pub fn inherit_access(of: impl AsHandle) -> io::Result<()> {
     #[repr(align(4))]
     struct Aligned(ACL);
-    let (revision, size) = (ACL_REVISION as u8, size_of::<ACL>() as u16);
+    let revision = ACL_REVISION as u8;
+    let size = size_of::<ACL>() as u16;
     let none = Aligned(ACL { AclRevision: revision, AclSize: size, ..Default::default() });
     // SAFETY: a header alone is a valid list.
     unsafe { set_rules(of, &none.0, UNPROTECTED_DACL_SECURITY_INFORMATION) }
 }
 
-/// Whether its owner is this user, the system or the administrators. No one else can give it those.
+/// Whether the owner is this user, the system or the administrators. No one else can set those owners.
 pub fn is_own(it: impl AsHandle, user: &User) -> bool {
-    let (mut owner, mut descriptor) = (null_mut(), Local::empty());
+    let mut owner = null_mut();
+    let mut descriptor = Local::empty();
     // SAFETY: the call writes two pointers, and `descriptor` keeps what `owner` points to.
     unsafe {
         let error = GetSecurityInfo(
@@ -117,7 +122,8 @@ pub fn is_own(it: impl AsHandle, user: &User) -> bool {
 ///
 /// `rules` must point to a valid list.
 unsafe fn set_rules(of: impl AsHandle, rules: *const ACL, flag: u32) -> io::Result<()> {
-    let (handle, what) = (of.as_handle().as_raw_handle(), DACL_SECURITY_INFORMATION | flag);
+    let handle = of.as_handle().as_raw_handle();
+    let what = DACL_SECURITY_INFORMATION | flag;
     // SAFETY: the call only reads the list.
     match unsafe {
         SetSecurityInfo(handle, SE_FILE_OBJECT, what, null_mut(), null_mut(), rules, null())

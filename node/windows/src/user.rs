@@ -1,4 +1,4 @@
-//! Who a name stands for.
+//! Looks up users, by name or from this process.
 
 use std::io;
 use std::os::windows::io::{AsRawHandle, OwnedHandle};
@@ -23,19 +23,22 @@ type SidBuffer = [u64; 16];
 #[derive(Clone)]
 pub struct User {
     pub name: String,
-    /// Like `S-1-5-18`.
+    /// The user's SID, like `S-1-5-18`.
     pub sid: String,
 }
 
 impl User {
-    /// The one that this process runs as.
+    /// The user that this process runs as.
     pub fn own() -> io::Result<&'static Self> {
         static OWN: OnceLock<User> = OnceLock::new();
         if let Some(user) = OWN.get() {
             return Ok(user);
         }
-        let (token, mut buffer, mut size) = (own_token()?, SidBuffer::default(), 0);
-        let (place, room) = (buffer.as_mut_ptr().cast(), size_of::<SidBuffer>() as u32);
+        let token = own_token()?;
+        let mut buffer = SidBuffer::default();
+        let mut size = 0;
+        let place = buffer.as_mut_ptr().cast();
+        let room = size_of::<SidBuffer>() as u32;
         // SAFETY: the buffer has the stated size, and then starts with a pointer to a SID in itself.
         let user = unsafe {
             check(GetTokenInformation(token.as_raw_handle(), TokenUser, place, room, &mut size))?;
@@ -52,8 +55,11 @@ impl User {
         if name.eq_ignore_ascii_case(&own.name) {
             return Ok(own.clone());
         }
-        let (mut sid, mut domain, mut kind) = (SidBuffer::default(), [0; MAX_NAME_UNITS], 0);
-        let (mut sid_bytes, mut domain_units) = (size_of_val(&sid) as u32, domain.len() as u32);
+        let mut sid = SidBuffer::default();
+        let mut domain = [0; MAX_NAME_UNITS];
+        let mut kind = 0;
+        let mut sid_bytes = size_of_val(&sid) as u32;
+        let mut domain_units = domain.len() as u32;
         // SAFETY: the name ends in a NUL, and each buffer has its stated size.
         let found = check(unsafe {
             LookupAccountNameW(
@@ -80,8 +86,8 @@ impl User {
 }
 
 pub(crate) fn own_token() -> io::Result<OwnedHandle> {
-    let (mut token, access) =
-        (std::ptr::null_mut(), TOKEN_QUERY | TOKEN_DUPLICATE | TOKEN_IMPERSONATE);
+    let mut token = std::ptr::null_mut();
+    let access = TOKEN_QUERY | TOKEN_DUPLICATE | TOKEN_IMPERSONATE;
     // SAFETY: the call writes one new handle.
     unsafe {
         check(OpenProcessToken(GetCurrentProcess(), access, &mut token))?;
@@ -91,7 +97,7 @@ pub(crate) fn own_token() -> io::Result<OwnedHandle> {
 
 /// # Safety
 ///
-/// `sid` must point to one.
+/// `sid` must point to a valid SID.
 pub(crate) unsafe fn sid_text(sid: PSID) -> io::Result<String> {
     let mut text = Local::empty();
     // SAFETY: the call gives text that ends in a NUL, and that `text` keeps.
@@ -103,9 +109,10 @@ pub(crate) unsafe fn sid_text(sid: PSID) -> io::Result<String> {
 
 /// # Safety
 ///
-/// `sid` must point to one.
+/// `sid` must point to a valid SID.
 unsafe fn name_of(sid: PSID) -> io::Result<String> {
-    let ([mut name, mut domain], mut kind) = ([[0; MAX_NAME_UNITS]; 2], 0);
+    let [mut name, mut domain] = [[0; MAX_NAME_UNITS]; 2];
+    let mut kind = 0;
     let [mut name_units, mut domain_units] = [MAX_NAME_UNITS as u32; 2];
     // SAFETY: each buffer has its stated size.
     check(unsafe {

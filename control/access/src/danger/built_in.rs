@@ -44,7 +44,7 @@ fn removes_the_system(program: &str, rest: &[&str]) -> bool {
     }
 }
 
-/// If the variable is unset, that is the root. `${NAME:?}` is safe.
+/// Finds a removal under `$NAME/`, which is the root if the variable is unset. `${NAME:?}` is safe.
 fn removes_under_a_variable(program: &str, rest: &[&str]) -> bool {
     let is_bare = |path: &&str| {
         let split = path.strip_prefix('$').and_then(|path| path.split_once('/'));
@@ -109,7 +109,7 @@ fn has_flag(word: &str, letters: &[char]) -> bool {
     word.starts_with('-') && !word.starts_with("--") && word.contains(letters)
 }
 
-/// The root, a home, or a folder of the system's, or all that is in one.
+/// Whether a path is the root, a home, or a folder of the system's, or all that is in one.
 fn is_system(path: &str) -> bool {
     let (top, below) = path.split_once('/').unwrap_or((path, ""));
     let mut names = Vec::new();

@@ -75,8 +75,8 @@ impl CommandText {
                 (words.join(" "), commands)
             }
             Program::Script(shipped, words) => {
-                let (mut text, mut commands) =
-                    (format!("{} {}\n", shipped.name, words.join(" ")), Vec::new());
+                let mut text = format!("{} {}\n", shipped.name, words.join(" "));
+                let mut commands = Vec::new();
                 if let Runner::Interpreter { programs, argument } = &shipped.runner {
                     let script =
                         String::from_utf8_lossy(&script[..script.len().min(MAX_SCRIPT_BYTES)]);

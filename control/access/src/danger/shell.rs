@@ -1,9 +1,9 @@
-//! Finds the commands in shell text. It expands nothing, and never fails: bad syntax gives odd words.
+//! Finds the commands in shell text. The scan expands nothing, and never fails: bad syntax gives odd words.
 
 use std::iter::Peekable;
 use std::str::Chars;
 
-/// Of substitutions, and of shells within shells.
+/// The deepest nesting of substitutions, and of shells within shells.
 const MAX_DEPTH: usize = 8;
 const SHELLS: [&str; 7] = ["sh", "bash", "dash", "ash", "ksh", "zsh", "su"];
 const KEYWORDS: [&str; 9] = ["if", "then", "elif", "else", "while", "until", "do", "!", "{"];
@@ -28,9 +28,9 @@ const WRAPPERS: [(&str, &[&str]); 15] = [
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct Command {
-    /// Without quotes or wrappers. The first is the program's name, without its folder.
+    /// The words, without quotes or wrappers. The first is the program's name, without its folder.
     pub(super) words: Vec<String>,
-    /// Where its output is redirected.
+    /// The files to which the command's output is redirected.
     pub(super) writes: Vec<String>,
 }
 
@@ -82,7 +82,9 @@ fn unwrap(Command { words, writes }: Command, depth: usize, found: &mut Vec<Comm
         }
     }
     let mut words = rest.to_vec();
-    words.iter_mut().take(1).for_each(|program| *program = name_of(program).into());
+    if let Some(program) = words.first_mut() {
+        *program = name_of(program).into();
+    }
     let inner = match words.split_first() {
         Some((program, rest)) if program == "eval" => Some(rest.join(" ")),
         Some((program, rest)) if is_shell(program) => {
@@ -92,8 +94,14 @@ fn unwrap(Command { words, writes }: Command, depth: usize, found: &mut Vec<Comm
         }
         _ => None,
     };
-    inner.filter(|_| depth < MAX_DEPTH).into_iter().for_each(|text| scan(&text, depth + 1, found));
-    found.extend((!words.is_empty() || !writes.is_empty()).then_some(Command { words, writes }));
+    if let Some(text) = inner
+        && depth < MAX_DEPTH
+    {
+        scan(&text, depth + 1, found);
+    }
+    if !words.is_empty() || !writes.is_empty() {
+        found.push(Command { words, writes });
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -101,7 +109,7 @@ enum Role {
     Argument,
     Written,
     Read,
-    /// It ends a here-document.
+    /// The word ends a here-document.
     Delimiter,
 }
 
@@ -110,11 +118,11 @@ struct Scanner<'a, 'b> {
     found: &'a mut Vec<Command>,
     depth: usize,
     command: Command,
-    /// One of its words names a shell.
+    /// Whether one of the command's words names a shell.
     has_shell: bool,
     word: Option<String>,
     role: Role,
-    /// Those of this line, each with whether a shell reads it.
+    /// The delimiters of this line's here-documents, each with whether a shell reads it.
     documents: Vec<(String, bool)>,
 }
 
@@ -141,7 +149,7 @@ impl<'a, 'b> Scanner<'a, 'b> {
                     self.end_command();
                     self.pass_documents();
                 }
-                // What stands before it is a function's name, or a pattern of `case`.
+                // What stands before `()` is a function's name, or a pattern of `case`.
                 '(' if self.text.next_if_eq(&')').is_some() => {
                     (self.word, self.command, self.has_shell) = Default::default()
                 }
@@ -171,7 +179,7 @@ impl<'a, 'b> Scanner<'a, 'b> {
         self.end_command();
     }
 
-    /// What means the same inside double quotes and outside.
+    /// Adds a character that means the same inside double quotes and outside.
     fn add(&mut self, c: char) {
         let added = match c {
             '\\' => self.text.next().filter(|&c| c != '\n'),
@@ -179,10 +187,12 @@ impl<'a, 'b> Scanner<'a, 'b> {
             '$' if self.text.next_if_eq(&'(').is_some() => Some(self.nest(')')),
             _ => Some(c),
         };
-        added.into_iter().for_each(|c| self.word.get_or_insert_default().push(c));
+        if let Some(c) = added {
+            self.word.get_or_insert_default().push(c);
+        }
     }
 
-    /// Gives what stands for the output of those commands.
+    /// Scans a nested substitution, and returns the character that stands for its output.
     fn nest(&mut self, until: char) -> char {
         if self.depth < MAX_DEPTH {
             Scanner::new(self.text, self.depth + 1, self.found).run(Some(until));
@@ -210,7 +220,7 @@ impl<'a, 'b> Scanner<'a, 'b> {
                 self.command.words.push(word);
             }
             Role::Written => self.command.writes.push(word),
-            // In `$((1 << 4))` it is a shift.
+            // In `$((1 << 4))`, `<<` is a shift and starts no here-document.
             Role::Delimiter if word.starts_with(|c: char| c.is_alphabetic() || c == '_') => {
                 self.documents.push((word, self.has_shell))
             }

@@ -15,7 +15,7 @@ const KNOWN: [&str; 11] = [
     "stop-computer",
     "shutdown",
 ];
-/// Each runs the words after its options.
+/// Programs that run the words after their options.
 const WRAPPERS: [&str; 5] = ["cmd", "powershell", "pwsh", "call", "start"];
 const SYSTEM: [&str; 6] = [
     "windows",
@@ -32,7 +32,7 @@ pub(super) fn is_shell(program: &str) -> bool {
     matches!(program, "cmd" | "powershell")
 }
 
-/// Their words are in lower case.
+/// Returns the commands in the text, with their words in lower case.
 pub(super) fn of_text(text: &str) -> Vec<Command> {
     let is_remark = |line: &&str| ["#", "::", "rem "].iter().any(|it| line.starts_with(it));
     let text = text.to_lowercase();
@@ -53,7 +53,7 @@ fn command(text: &str, may_nest: bool) -> Option<Command> {
     KNOWN.contains(&name).then_some(Command { words, writes: Vec::new() })
 }
 
-/// At any of these characters, outside quotes.
+/// Splits the text at any of the `separators`, outside quotes.
 fn split(text: &str, separators: &str) -> Vec<String> {
     let mut quote = None;
     let parts = text.split(|c| {
@@ -66,9 +66,12 @@ fn split(text: &str, separators: &str) -> Vec<String> {
 }
 
 pub(super) fn removes_the_system(program: &str, rest: &[&str]) -> bool {
-    let is_deep = |word: &&str| match word.starts_with('/') {
-        true => word.split('/').any(|it| it == "s"),
-        false => word.len() > 1 && "-recurse".starts_with(word),
+    let is_deep = |word: &&str| {
+        if word.starts_with('/') {
+            word.split('/').any(|it| it == "s")
+        } else {
+            word.len() > 1 && "-recurse".starts_with(word)
+        }
     };
     matches!(program, "rd" | "rmdir" | "del" | "erase" | "remove-item")
         && rest.iter().any(is_deep)
@@ -80,7 +83,7 @@ pub(super) fn formats(program: &str, rest: &[&str]) -> bool {
         || (program == "format" && rest.iter().any(|it| below_drive(it) == Some("")))
 }
 
-/// A drive, or a folder of the system's, or all that is in one.
+/// Whether a path is a drive, or a folder of the system's, or all that is in one.
 fn is_system(path: &str) -> bool {
     let path = path.trim_end_matches("*.*").trim_end_matches(['*', '\\', '/']);
     let variable =

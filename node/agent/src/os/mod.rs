@@ -24,12 +24,13 @@ pub(crate) fn logon_password(secrets: &JobSecrets) -> Option<SecretString> {
     if cfg!(windows) { secrets.password.clone() } else { None }
 }
 
+/// How to start a task's first process.
 pub(crate) struct Launch {
     pub(crate) account: Account,
-    /// The first that the user can enter.
+    /// The task starts in the first of these folders that the user can enter.
     pub(crate) folders: Vec<PathBuf>,
     pub(crate) call: Call,
-    /// On top of those of a login.
+    /// Variables to set on top of a login's.
     pub(crate) env: BTreeMap<String, OsString>,
     pub(crate) limits: Limits,
     pub(crate) stdin: bool,
@@ -43,11 +44,12 @@ pub(crate) enum Call {
 }
 
 pub(crate) struct Child {
-    /// Both ends: the reader shows what the task has left unread.
+    /// Both ends of the pipe. The reader shows what the task has left unread.
     pub(crate) stdin: Option<(io::PipeReader, io::PipeWriter)>,
     pub(crate) outputs: [Output; 2],
 }
 
+/// The step at which starting a process can fail.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Step {
     Process,
@@ -79,5 +81,5 @@ pub(crate) enum Stop {
     ByForce,
 }
 
-/// Each is `None` where the host does not say.
+/// The names and values of the system's facts. A value is `None` where the host does not give it.
 pub(crate) type Facts = [(&'static str, Option<String>); 8];

@@ -42,11 +42,11 @@ fn connect(ldap: &Ldap) -> anyhow::Result<LdapConn> {
     if let Some(config) = tls_config(ldap)? {
         settings = settings.set_config(config);
     }
-    // Its text already has its cause.
+    // The error's text already includes its cause.
     LdapConn::with_settings(settings, &ldap.url).map_err(|error| anyhow::anyhow!("{error}"))
 }
 
-/// `None` where the system's own CAs are to be trusted.
+/// Returns `None` where the system's own CAs are to be trusted.
 pub(super) fn tls_config(ldap: &Ldap) -> anyhow::Result<Option<Arc<ClientConfig>>> {
     let Some(path) = &ldap.ca else { return Ok(None) };
     let read = || {

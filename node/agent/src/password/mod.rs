@@ -26,9 +26,9 @@ use crate::os::{self, Account};
 
 /// The first argument with which an agent starts this program to check a password.
 pub const CHECK_PASSWORD: &str = "check-password";
-/// For the wait behind that user's other checks, and again for the check itself.
+/// The limit for the wait behind a user's other checks, and again for the check itself.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(15);
-/// What sshd, too, tells PAM of a peer that has no address. It must be something, or the job is local.
+/// What sshd, too, tells PAM of a peer that has no address. With no origin, PAM takes the job for local.
 const UNKNOWN_ORIGIN: &str = "UNKNOWN";
 
 /// Whatever knows the users' passwords.
@@ -39,7 +39,7 @@ trait Verifier {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Rejection {
-    /// It counts as a guess.
+    /// The password is wrong, which counts as a guess.
     Refused(String),
     /// Nothing was learnt about the password.
     Unavailable(String),
@@ -55,7 +55,7 @@ struct Question {
 
 #[derive(Clone)]
 pub(crate) struct Passwords {
-    /// The policy's.
+    /// The check that the host's policy asks for.
     check: Option<PasswordCheck>,
     /// The name or IP of the master or relay that jobs come from.
     origin: String,
@@ -146,9 +146,10 @@ async fn ask(question: Question) -> anyhow::Result<Result<(), Rejection>> {
         .with_context(|| format!("the check broke off ({})", ended.status))
 }
 
-/// Answers the question on stdin.
+/// The helper process: checks the password on its stdin, and answers on its stdout.
 pub fn check_password() -> anyhow::Result<()> {
-    let (mut question, mut answer) = (Vec::new(), os::take_stdout()?);
+    let mut question = Vec::new();
+    let mut answer = os::take_stdout()?;
     std::io::stdin().read_to_end(&mut question)?;
     let Question { check, user, password, origin } =
         frame::decode(&question).context("only an agent asks this")?;

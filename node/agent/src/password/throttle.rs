@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use covey_access::LoginThrottle;
-use covey_base::{disk, steady_ms, unix_ms};
+use covey_base::disk;
+use covey_types::Timestamp;
 
 pub(super) struct Throttles {
-    /// Has a file for each account, with the time at which its guesses will all have been forgiven.
+    /// The folder has a file for each account, with the time at which its guesses will all have been forgiven.
     folder: PathBuf,
     by_account: Mutex<HashMap<String, Arc<tokio::sync::Mutex<AccountThrottle>>>>,
 }
@@ -34,26 +35,30 @@ impl Throttles {
 impl AccountThrottle {
     fn load(path: PathBuf) -> Self {
         let text = std::fs::read_to_string(&path).unwrap_or_default();
-        let owed_ms = text.trim().parse::<u64>().unwrap_or(0).saturating_sub(unix_ms());
-        Self { path, guesses: LoginThrottle::owing(owed_ms, steady_ms()) }
+        let forgiven_at = Timestamp::from_ms(text.trim().parse().unwrap_or(0));
+        let now = covey_base::now();
+        Self {
+            path,
+            guesses: LoginThrottle::with_penalty(forgiven_at.ms_since(now.wall), now.steady),
+        }
     }
 
     /// How long until another password may be tried, if that is not now.
     pub(super) fn wait_ms(&self) -> Option<u64> {
-        self.guesses.wait_ms(steady_ms())
+        self.guesses.wait_ms(covey_base::steady_time())
     }
 
     pub(super) async fn note_wrong(&mut self) {
-        self.guesses.note_wrong(steady_ms());
-        let (path, forgiven_at) =
-            (self.path.clone(), unix_ms() + self.guesses.owed_ms(steady_ms()));
+        let now = covey_base::now();
+        self.guesses.note_wrong(now.steady);
+        let forgiven_at = now.wall.plus_ms(self.guesses.penalty_ms(now.steady));
+        let path = self.path.clone();
         let save = move || {
-            let saved = disk::create_private_folder(path.parent().expect("it is in a folder"))
-                .and_then(|()| disk::replace(&path, forgiven_at.to_string().as_bytes(), 0o600));
-            if let Err(error) = saved {
-                tracing::warn!("cannot keep the count of wrong passwords: {error:#}");
-            }
+            disk::create_private_folder(path.parent().expect("it is in a folder"))?;
+            disk::replace(&path, forgiven_at.as_ms().to_string().as_bytes(), 0o600)
         };
-        _ = tokio::task::spawn_blocking(save).await;
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(save).await {
+            tracing::warn!("cannot keep the count of wrong passwords: {error:#}");
+        }
     }
 }

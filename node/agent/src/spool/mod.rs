@@ -22,9 +22,9 @@ const SEGMENTS: u64 = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub struct SpoolLimits {
-    /// For each of a task's two streams.
+    /// The limit for each of a task's two streams.
     stream_bytes: u64,
-    /// For all tasks that have ended.
+    /// The limit for the spools of all tasks that have ended.
     total_bytes: u64,
     keep: Duration,
 }
@@ -36,7 +36,7 @@ impl Default for SpoolLimits {
 }
 
 impl SpoolLimits {
-    /// Each has a default.
+    /// A limit that is not given gets its default.
     pub fn new(
         stream_bytes: Option<u64>,
         total_bytes: Option<u64>,
@@ -79,7 +79,9 @@ mod tests {
         let folder = data.path().join("job");
         let written = Vec::from_iter(0..=204u8);
         let mut writer = SpoolWriter::new(folder.clone(), Stream::Stderr, 10, 0);
-        written.chunks(7).for_each(|bytes| assert_eq!(writer.write(bytes, None), bytes.len()));
+        for bytes in written.chunks(7) {
+            assert_eq!(writer.write(bytes, None), bytes.len());
+        }
         assert_eq!(sizes(&folder), [0, 205]);
 
         let read = |offset| match read::read(

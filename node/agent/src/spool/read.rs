@@ -81,7 +81,8 @@ pub(super) fn read(
         }
         Err(error) => return gone(u64::MAX, &format!("cannot read the host's spool: {error}")),
     };
-    let (mut bytes, mut filled) = (vec![0; length.min(ReadRequest::MAX_BYTES) as usize], 0);
+    let mut bytes = vec![0; length.min(ReadRequest::MAX_BYTES) as usize];
+    let mut filled = 0;
     let later = starts.partition_point(|&start| start <= offset);
     for &start in &starts[later.saturating_sub(1)..] {
         let within = offset.saturating_add(filled as u64).checked_sub(start);

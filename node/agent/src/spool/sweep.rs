@@ -55,7 +55,7 @@ fn sweep(data: &Path, limits: SpoolLimits, running: &[JobId]) {
         let files = fs::read_dir(entry.path()).into_iter().flatten().flatten().chain([entry]);
         let files = Vec::from_iter(files.filter_map(|file| file.metadata().ok()));
         let written = files.iter().filter_map(|file| file.modified().ok()).max();
-        // One that is newer than this sweep is of a task that has started since.
+        // A spool that is newer than this sweep belongs to a task that has started since.
         let Some(Ok(age)) = written.map(|written| began.duration_since(written)) else { continue };
         spools.push((age, job, files.iter().map(os::allocated_bytes).sum::<u64>()));
     }

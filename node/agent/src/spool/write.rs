@@ -44,7 +44,7 @@ impl SpoolWriter {
         }
     }
 
-    /// Takes as many bytes as it can without losing any from the offset `needed_from` on, and says how many.
+    /// Takes as many bytes as it can without losing any from the offset `needed_from` on, and returns how many.
     /// With no such offset it takes them all, and what does not fit becomes a gap.
     pub(crate) fn write(&mut self, bytes: &[u8], needed_from: Option<u64>) -> usize {
         let mut taken = 0;
@@ -93,7 +93,7 @@ impl SpoolWriter {
         self.segments.get(1).filter(|_| self.room() == 0 && self.segments.len() as u64 == SEGMENTS)
     }
 
-    /// Puts some of the bytes on the disk. `None` if that takes none, as when it is full.
+    /// Puts some of the bytes on the disk. Returns `None` if the disk takes none, as when it is full.
     fn store(&mut self, bytes: &[u8]) -> Option<usize> {
         let written = self.write_some(bytes).ok().filter(|&written| written > 0);
         if written.is_none() {
@@ -118,13 +118,16 @@ impl SpoolWriter {
             self.file = Some(File::create(segment_path(&self.folder, self.stream, self.size))?);
             self.segments.push_back(self.size..self.size);
             if self.segments.len() as u64 > SEGMENTS {
-                self.segments.remove(1).into_iter().for_each(|oldest| self.remove(oldest));
+                let oldest = self.segments.remove(1).expect("there are several");
+                self.remove(oldest);
             }
         }
         let length = self.room().min(bytes.len() as u64) as usize;
         let written = self.file.as_ref().map_or(Ok(0), |mut file| file.write(&bytes[..length]))?;
         self.size += written as u64;
-        self.segments.back_mut().into_iter().for_each(|last| last.end = self.size);
+        if let Some(last) = self.segments.back_mut() {
+            last.end = self.size;
+        }
         Ok(written)
     }
 

@@ -11,7 +11,7 @@ pub(super) struct AgentLink {
 }
 
 pub(super) enum AgentEvent {
-    /// It may be a new agent, which knows only that the task is running.
+    /// An agent has connected. It may be a new one, which knows only that the task is running.
     Connected,
     Message(ToSupervisor),
     Gone,
@@ -22,13 +22,15 @@ impl AgentLink {
         Self { listener, channel: None }
     }
 
-    /// Cancel-safe.
+    /// Waits for an agent, or for its next message. Cancel-safe.
     pub(super) async fn next(&mut self) -> AgentEvent {
         loop {
             if let Some(channel) = &mut self.channel {
-                let order = channel.receive().await;
-                self.channel.take_if(|_| order.is_none());
-                return order.map_or(AgentEvent::Gone, AgentEvent::Message);
+                if let Some(message) = channel.receive().await {
+                    return AgentEvent::Message(message);
+                }
+                self.channel = None;
+                return AgentEvent::Gone;
             }
             match self.listener.accept().await {
                 Ok(socket) => {
@@ -40,9 +42,11 @@ impl AgentLink {
         }
     }
 
-    /// Does nothing while there is no agent.
+    /// The report is dropped while there is no agent.
     pub(super) fn send(&mut self, report: &FromSupervisor) {
-        self.channel.iter_mut().for_each(|channel| channel.send(report));
+        if let Some(channel) = &mut self.channel {
+            channel.send(report);
+        }
     }
 
     pub(super) fn is_connected(&self) -> bool {

@@ -22,24 +22,24 @@ pub(super) struct Capture {
     /// Output that waits for room in the spool. Its pipe is not read meanwhile, which holds the task back.
     unspooled: [Vec<u8>; 2],
     /// The stream that is tried first, so that neither can starve the other.
-    turn: usize,
+    first_stream: usize,
     reporter: OutputReporter,
     backpressure: Backpressure,
     began: Instant,
 }
 
-pub(super) struct Ending {
+pub(super) struct FinalOutput {
     pub(super) sizes: [u64; 2],
-    /// What the present agent has not had of `tails`.
-    pub(super) lacking: Vec<OutputChunk>,
+    /// The part of `tails` that the present agent has not been sent.
+    pub(super) unsent: Vec<OutputChunk>,
     pub(super) tails: Vec<OutputChunk>,
 }
 
 impl Capture {
     pub(super) fn new(assignment: &Assignment) -> Self {
         let folder = spool::job_folder(Path::new(""), assignment.job);
-        let (segment_bytes, tail_bytes) =
-            (assignment.segment_bytes, assignment.exec.output_budget.tail_bytes as u64);
+        let segment_bytes = assignment.segment_bytes;
+        let tail_bytes = assignment.exec.output_budget.tail_bytes as u64;
         let spool = |stream| SpoolWriter::new(folder.clone(), stream, segment_bytes, tail_bytes);
         Self {
             pipes: [None, None],
@@ -48,7 +48,7 @@ impl Capture {
                 .map(|it| [it.clone(), it]),
             buffer: Vec::new(),
             unspooled: Default::default(),
-            turn: 0,
+            first_stream: 0,
             reporter: OutputReporter::new(assignment.exec.output_budget),
             backpressure: Backpressure::new(Duration::from_millis(assignment.lost_after_ms)),
             began: Instant::now(),
@@ -63,7 +63,7 @@ impl Capture {
         self.pipes.iter().any(Option::is_some)
     }
 
-    /// Some output waits for the client to make room.
+    /// Whether some output waits for the client to make room.
     pub(super) fn is_stalled(&self) -> bool {
         self.unspooled.iter().any(|bytes| !bytes.is_empty())
     }
@@ -78,7 +78,7 @@ impl Capture {
         self.spool_waiting();
     }
 
-    /// A task that is being stopped is kept waiting by no one.
+    /// Stops waiting for clients, which must not hold up a task that is being stopped.
     pub(super) fn release(&mut self) {
         self.backpressure.release();
         self.spool_waiting();
@@ -87,7 +87,7 @@ impl Capture {
     /// Spools some output of a stream that is not stalled. Cancel-safe.
     pub(super) async fn take_some(&mut self) {
         let stream = self.read(self.unspooled.each_ref().map(Vec::is_empty)).await;
-        self.keep(stream);
+        self.spool_buffer(stream);
     }
 
     /// Spools what the pipes hold now.
@@ -96,7 +96,7 @@ impl Capture {
             let Some(mut pipe) = self.pipes[stream as usize].take() else { continue };
             self.buffer.clear();
             let is_open = pipe.read_rest(&mut self.buffer).await;
-            self.keep(stream);
+            self.spool_buffer(stream);
             self.pipes[stream as usize] = is_open.then_some(pipe);
         }
     }
@@ -119,7 +119,7 @@ impl Capture {
 
     pub(super) fn poll_reports(&mut self) -> Vec<FromSupervisor> {
         let now = self.began.elapsed();
-        if self.backpressure.poll_fetch(now) {
+        if self.backpressure.poll_ask(now) {
             // With a full disk, the tails are the only way for output to reach the client.
             let tails = self.reporter.flush().into_iter().map(FromSupervisor::Output);
             return tails.chain([FromSupervisor::Stalled]).collect();
@@ -128,20 +128,20 @@ impl Capture {
             self.spool_waiting();
         }
         self.reporter
-            .poll_pieces(now.as_millis() as u64)
+            .poll_chunks(now.as_millis() as u64)
             .into_iter()
             .map(FromSupervisor::Output)
             .collect()
     }
 
     pub(super) fn tails(&self) -> Vec<OutputChunk> {
-        self.reporter.all_pieces()
+        self.reporter.all_chunks()
     }
 
-    pub(super) fn ending(&self) -> Ending {
-        Ending {
+    pub(super) fn final_output(&self) -> FinalOutput {
+        FinalOutput {
             sizes: self.reporter.sizes(),
-            lacking: self.reporter.last_pieces(),
+            unsent: self.reporter.unsent_chunks(),
             tails: self.tails(),
         }
     }
@@ -149,12 +149,14 @@ impl Capture {
     /// Fills the buffer from one of the `wanted` pipes.
     async fn read(&mut self, wanted: [bool; 2]) -> Stream {
         std::future::poll_fn(|task| {
-            for at in [self.turn, 1 - self.turn].into_iter().filter(|&at| wanted[at]) {
+            for at in
+                [self.first_stream, 1 - self.first_stream].into_iter().filter(|&at| wanted[at])
+            {
                 let Some(pipe) = &mut self.pipes[at] else { continue };
                 self.buffer.clear();
                 if let Poll::Ready(is_open) = pipe.poll_read(task, &mut self.buffer) {
                     self.pipes[at].take_if(|_| !is_open);
-                    self.turn = 1 - at;
+                    self.first_stream = 1 - at;
                     return Poll::Ready(Stream::BOTH[at]);
                 }
             }
@@ -163,10 +165,11 @@ impl Capture {
         .await
     }
 
-    /// With no pipe left, the buffer has the last of the stream.
-    fn keep(&mut self, stream: Stream) {
-        let (at, is_end) = (stream as usize, self.pipes[stream as usize].is_none());
-        let masked = self.masks.as_mut().map(|masks| masks[at].pass(&self.buffer, is_end));
+    /// Masks the buffer and spools it. If the stream's pipe has closed, the buffer has its last bytes.
+    fn spool_buffer(&mut self, stream: Stream) {
+        let at = stream as usize;
+        let is_end = self.pipes[stream as usize].is_none();
+        let masked = self.masks.as_mut().map(|masks| masks[at].apply(&self.buffer, is_end));
         let bytes = masked.as_ref().unwrap_or(&self.buffer);
         if self.unspooled[at].is_empty() {
             let needed_from = self.backpressure.needed_from().map(|offsets| offsets[at]);

@@ -10,7 +10,7 @@ use covey_spec::{Program, Runner};
 use super::protocol::Assignment;
 use crate::os::{self, Account, Call, Child, Launch, ProcessTree, SpawnError, Step};
 
-/// `script` is where the job's script is, if it has one.
+/// Starts the task's first process. `script` is where the job's script is, if it has one.
 pub(super) fn start(
     processes: &mut ProcessTree,
     assignment: &Assignment,
@@ -38,10 +38,11 @@ pub(super) fn start(
             Err(_) => vec![base.join(cwd)],
         },
         (None, Some(_)) => vec![base.clone()],
-        // As at a login: a service's account often has no home.
+        // Fall back to the root, as a login does: a service's account often has no home.
         (None, None) => vec![base.clone(), "/".into()],
     };
-    let (user, folder) = (account.name.clone(), folders[0].clone());
+    let user = account.name.clone();
+    let folder = folders[0].clone();
     let launch = Launch {
         account,
         folders,

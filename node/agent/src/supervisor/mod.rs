@@ -1,7 +1,9 @@
 //! The supervisor: a small process that owns one task at a time, so that the task outlives its agent.
 //!
-//! Starting one costs more than most commands do, so one that has nothing left below it takes the
-//! next task. It has a single thread, which lets it fork safely.
+//! Starting a supervisor costs more than most commands do, so one that has no process left below it takes
+//! the next task. A supervisor has a single thread, which lets it fork safely.
+//!
+//! `pool` is the agent's side, and `protocol` and `files` are shared. The rest runs in the supervisor.
 
 mod agent_link;
 mod capture;
@@ -21,7 +23,7 @@ use covey_base::{disk, frame};
 use covey_report::Outcome;
 
 use self::agent_link::{AgentEvent, AgentLink};
-use self::capture::Capture;
+use self::capture::{Capture, FinalOutput};
 use self::protocol::{Assignment, FromSupervisor, StoredResult, ToSupervisor};
 use crate::os::{self, Listener, ProcessTree};
 
@@ -35,8 +37,8 @@ pub fn supervise() -> anyhow::Result<()> {
         files::first_run_of(&inherited.name).context("its socket has no supervisor's name")?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let ended = runtime.block_on(async {
-        let (mut agent, mut processes) =
-            (AgentLink::new(Listener::new(inherited)?), ProcessTree::new()?);
+let mut agent = AgentLink::new(Listener::new(inherited)?);
+let mut processes = ProcessTree::new()?;
         os::trim_heap();
         while let Some(assignment) = next_assignment(&mut agent).await {
             let mut capture = Capture::new(&assignment);
@@ -45,7 +47,7 @@ pub fn supervise() -> anyhow::Result<()> {
             processes.release();
             let reusable = !processes.reap().any_left && !capture.is_open();
             let taken = tokio::select! {
-                taken = hand_over(&mut agent, run, outcome, capture.ending(), reusable) => taken,
+                taken = hand_over(&mut agent, run, outcome, capture.final_output(), reusable) => taken,
                 never = capture.discard() => match never {},
             };
             if !taken || !reusable {
@@ -55,7 +57,8 @@ pub fn supervise() -> anyhow::Result<()> {
             }
             run = run.next();
         }
-        // An agent that has dismissed it has removed the socket, and then nothing is left behind.
+        // Leave proof that this run never got a command. If the agent dismissed this supervisor, it has
+        // removed the socket, and nothing is left behind.
         _ = std::fs::rename(files::socket(run), files::unused_marker(run));
         Ok(())
     });
@@ -74,19 +77,21 @@ async fn next_assignment(agent: &mut AgentLink) -> Option<Assignment> {
     }
 }
 
-/// Gives the result to the agent, or else leaves it on disk. Says whether an agent took it.
+/// Gives the result to the agent, or else leaves it on disk. Returns whether an agent took it.
 async fn hand_over(
     agent: &mut AgentLink,
     run: RunId,
     outcome: Outcome,
-    capture::Ending { sizes, lacking, tails }: capture::Ending,
+    FinalOutput { sizes, unsent, tails }: FinalOutput,
     reusable: bool,
 ) -> bool {
     let outcome = Box::new(outcome.with_output_bytes(sizes));
-    let mut pieces = lacking;
+    let mut chunks = unsent;
     loop {
         if agent.is_connected() {
-            pieces.into_iter().for_each(|piece| agent.send(&FromSupervisor::Output(piece)));
+            for chunk in chunks {
+                agent.send(&FromSupervisor::Output(chunk));
+            }
             agent.send(&FromSupervisor::Ended { outcome: outcome.clone(), reusable });
             loop {
                 match agent.next().await {
@@ -96,12 +101,12 @@ async fn hand_over(
                 }
             }
         }
-        pieces = tails.clone();
-        let ending =
+        chunks = tails.clone();
+        let stored =
             frame::encode(&StoredResult { outcome: outcome.clone(), tails: tails.clone() });
-        // With a full disk it waits for an agent. With its socket gone, none will come.
+        // On a full disk the supervisor waits for an agent, unless its socket is gone and none can come.
         if !files::socket(run).exists()
-            || disk::replace(&files::result(run), &ending, 0o600).is_ok()
+            || disk::replace(&files::result(run), &stored, 0o600).is_ok()
         {
             return false;
         }

@@ -1,4 +1,4 @@
-//! What an agent and a supervisor say to each other. A supervisor may be older than its agent.
+//! The messages between an agent and a supervisor. A supervisor may be older than its agent.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
@@ -51,17 +51,18 @@ pub(crate) enum FromSupervisor {
     Unknown,
 }
 
+/// All that a supervisor needs to run one command.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Assignment {
     pub(crate) job: JobId,
-    /// With its `cwd` expanded, and Covey's own variables added.
+    /// The command, with its `cwd` expanded and Covey's own variables added.
     pub(crate) exec: Exec,
-    /// More variables.
+    /// Further environment variables.
     pub(crate) secrets: BTreeMap<String, SecretString>,
     /// What the output must not show.
     pub(crate) masked: Vec<SecretString>,
     pub(crate) run_as: Option<String>,
-    /// That user's, for Windows to log them on with.
+    /// The password of `run_as`, which Windows needs to log the user on.
     #[serde(default)]
     pub(crate) password: Option<SecretString>,
     pub(crate) workdir: Option<PathBuf>,
@@ -100,13 +101,14 @@ impl Channel {
         !self.unsent.is_empty()
     }
 
-    /// `None` once the other end has gone. Cancel-safe.
+    /// Returns `None` once the other end has gone. Cancel-safe.
     pub(crate) async fn receive<T: DeserializeOwned>(&mut self) -> Option<T> {
         loop {
             if let Some((length, rest)) = self.arrived.split_first_chunk()
                 && let Some(body) = rest.get(..u32::from_be_bytes(*length) as usize)
             {
-                let (message, used) = (frame::decode(body).ok(), length.len() + body.len());
+                let message = frame::decode(body).ok();
+                let used = length.len() + body.len();
                 self.arrived.drain(..used);
                 return message;
             }

@@ -4,14 +4,14 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use covey_access::danger::MAX_SCRIPT_BYTES;
 use covey_spec::Script;
 use covey_wire::{InputChunk, InputEnd, InputRequest, InputSource};
 
 use crate::os::{self, Account, ScriptFolder};
 
-/// As much as rules are checked against.
+/// Reads the start of a script: as much as rules are checked against.
 pub(super) fn head(path: &Path) -> anyhow::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let read =
@@ -30,8 +30,8 @@ impl<'a> Fetch<'a> {
     pub(super) fn begin(script: &'a Script, account: &Account) -> anyhow::Result<Self> {
         os::check_script_name(&script.name).context("cannot store the script")?;
         let mut failure = anyhow::anyhow!("no temporary folder allows programs");
-        for place in os::script_places() {
-            match Self::begin_in(&place, script, account) {
+        for parent in os::script_parents() {
+            match Self::begin_in(&parent, script, account) {
                 Ok(fetch) => return Ok(fetch),
                 Err(error) => failure = error.into(),
             }
@@ -39,10 +39,10 @@ impl<'a> Fetch<'a> {
         Err(failure.context("cannot store the script"))
     }
 
-    fn begin_in(place: &Path, script: &'a Script, account: &Account) -> std::io::Result<Self> {
-        let folder = os::script_folder(place, account)?;
+    fn begin_in(parent: &Path, script: &'a Script, account: &Account) -> std::io::Result<Self> {
+        let folder = os::script_folder(parent, account)?;
         let file = File::create_new(folder.path().join(&script.name))?;
-        // A place that is full fails now, and the next one is tried.
+        // A folder on a full disk fails now, and the next one is tried.
         os::reserve_ahead(&file, script.size_bytes).or_else(|error| match error.kind() {
             std::io::ErrorKind::StorageFull => Err(error),
             _ => Ok(()),
@@ -50,19 +50,26 @@ impl<'a> Fetch<'a> {
         Ok(Self { script, folder, file, hasher: blake3::Hasher::new() })
     }
 
-    pub(super) fn want(&self) -> Option<InputRequest> {
+    pub(super) fn next_request(&self) -> Option<InputRequest> {
         let offset = self.hasher.count();
         (offset < self.script.size_bytes)
             .then_some(InputRequest { source: InputSource::Script, offset })
     }
 
-    /// Says whether it was the answer to [`Self::want`].
-    pub(super) fn handle_input(&mut self, input: &InputChunk) -> anyhow::Result<bool> {
-        if self.want() != Some(input.request) {
-            return Ok(false);
+    /// Why the rest of the script will never come, if this answer to the open request says so.
+    pub(super) fn cut_by<'c>(&self, input: &'c InputChunk) -> Option<&'c str> {
+        match &input.end {
+            Some(InputEnd::Cut(reason)) if self.next_request() == Some(input.request) => {
+                Some(reason)
+            }
+            _ => None,
         }
-        if let Some(InputEnd::Cut(reason)) = &input.end {
-            bail!("cannot fetch the script: {reason}");
+    }
+
+    /// Stores a chunk. Returns whether it was the answer to [`Self::next_request`].
+    pub(super) fn handle_input(&mut self, input: &InputChunk) -> anyhow::Result<bool> {
+        if self.next_request() != Some(input.request) {
+            return Ok(false);
         }
         ensure!(!input.bytes.is_empty(), "the master's copy of the script is cut short");
         self.hasher.update(&input.bytes);
@@ -70,14 +77,15 @@ impl<'a> Fetch<'a> {
         Ok(true)
     }
 
-    /// Gives the script's path, and the folder whose dropping removes it.
+    /// Returns the script's path, and the folder whose dropping removes it.
     pub(super) fn finish(self, account: &Account) -> anyhow::Result<(PathBuf, ScriptFolder)> {
         let Self { script, folder, file, hasher } = self;
         ensure!(
             hasher.finalize() == *script.blake3,
             "the script is not the one that the job names"
         );
-        os::hand_script(script, file, folder.path(), account).context("cannot store the script")?;
+        os::give_script_to_user(script, file, folder.path(), account)
+            .context("cannot store the script")?;
         Ok((folder.path().join(&script.name), folder))
     }
 }

@@ -1,4 +1,4 @@
-//! Feeds a job's input to a task, as fast as the task takes it.
+//! Passes a job's input to a task, as fast as the task reads it.
 //!
 //! The pipe is closed only where the producer ended the input. After a cut it stays open, since a task
 //! cannot tell one end from another, and would act on a part as if it were the whole.
@@ -41,19 +41,20 @@ impl Stdin {
     }
 
     /// What to ask the master for, if all that has come is in the pipe.
-    pub(super) fn want(&self) -> Option<InputRequest> {
-        let want = InputRequest { source: InputSource::Stdin, offset: self.received_bytes };
-        (self.unwritten.is_empty() && self.end.is_none()).then_some(want)
+    pub(super) fn next_request(&self) -> Option<InputRequest> {
+        let request = InputRequest { source: InputSource::Stdin, offset: self.received_bytes };
+        (self.unwritten.is_empty() && self.end.is_none()).then_some(request)
     }
 
-    /// An answer may come twice, or to an old question.
-    pub(super) fn handle_input(&mut self, InputChunk { request: want, bytes, end }: InputChunk) {
-        if self.want() == Some(want) {
+    /// Takes the answer to the open request. An answer may come twice, or to an older request.
+    pub(super) fn handle_input(&mut self, InputChunk { request, bytes, end }: InputChunk) {
+        if self.next_request() == Some(request) {
             self.received_bytes += bytes.len() as u64;
             if matches!(end, Some(InputEnd::Cut(_))) {
                 self.next_look = Some((Instant::now(), MIN_LOOK_INTERVAL));
             }
-            (self.unwritten, self.end) = (bytes, end);
+            self.unwritten = bytes;
+            self.end = end;
             self.close_if_done();
         }
     }
@@ -74,7 +75,7 @@ impl Stdin {
     }
 
     /// Why the input was cut, if the task has read all that came and is blocked on a read for more.
-    /// Gives that only once. A task that does not read, or needed only the start, is left to finish.
+    /// The reason is returned only once. A task that does not read, or needed only the start, is left to finish.
     pub(super) fn starves_task(&mut self) -> Option<String> {
         let (_, interval) = self.next_look.take()?;
         let Some(InputEnd::Cut(reason)) = &self.end else { return None };
@@ -100,7 +101,7 @@ impl Stdin {
         &self.reader
     }
 
-    /// The writing end, unless the input has ended. To drop it is to tell any reader that it has.
+    /// The writing end, unless the input has ended. Dropping that end tells any reader that the input has ended.
     pub(super) fn into_open_end(self) -> Option<os::Input> {
         self.writer
     }

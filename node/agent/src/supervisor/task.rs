@@ -1,9 +1,9 @@
-//! One task, from its script to its outcome.
+//! One task, from fetching its script to its outcome. A task is the tree of processes that a command starts.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-use covey_report::{Outcome, Status};
+use covey_report::{Outcome, Reason, Status};
 use covey_spec::{Program, Script};
 use covey_types::{format_duration, format_size};
 use tokio::time::Instant;
@@ -21,7 +21,8 @@ const GRACE: Duration = Duration::from_secs(3);
 /// A process may have forked just as the last KILL went round.
 const KILL_EVERY: Duration = Duration::from_millis(50);
 const RETRY_REPORT_AFTER: Duration = Duration::from_millis(20);
-/// What a task has left behind, as in `exec > >(tee log)`, may write until it is this quiet, and for this long in all.
+/// Stragglers are the processes that outlive a task's first one, as in `exec > >(tee log)`. They may write
+/// until they have been quiet for the first of these times, and for the second in all.
 const STRAGGLERS_QUIET: Duration = Duration::from_millis(200);
 const STRAGGLERS_FOR: Duration = Duration::from_millis(500);
 
@@ -42,7 +43,7 @@ enum TaskEvent {
     Starved(String),
 }
 
-/// Also gives the task's stdin, if its input has not ended.
+/// Runs the task. Returns its outcome, and its stdin if the input has not ended.
 pub(super) async fn run(
     agent: &mut AgentLink,
     processes: &mut ProcessTree,
@@ -53,18 +54,25 @@ pub(super) async fn run(
     let mut task = Task { agent, processes, capture, assignment, limit_at, stdin: None };
     let shutdown = Shutdown::watch();
     let outcome = task.run().await.unwrap_or_else(|outcome| *outcome);
-    let was_ended = outcome.signal.is_some() || outcome.exit_code.is_some_and(|it| it as u32 > 128);
+    // A shell reports a child's death by a signal as a code above 128.
+    let was_signalled =
+        outcome.signal.is_some() || outcome.exit_code.is_some_and(|code| code as u32 > 128);
     let outcome = match outcome.status {
-        Status::Failed if was_ended && shutdown.has_begun() => {
+        Status::Failed if was_signalled && shutdown.has_begun() => {
             Outcome::not_ok(Status::Lost, "the host was shutting down, and ended the task")
+                .with_code(Reason::HostLost)
         }
         _ => outcome,
     };
     (outcome, task.stdin.and_then(Stdin::into_open_end))
 }
 
-fn failed(error: impl Into<anyhow::Error>) -> Box<Outcome> {
-    Outcome::failed(error.into()).into()
+fn cannot_start(error: impl Into<anyhow::Error>) -> Box<Outcome> {
+    Outcome::failed(error.into()).with_code(Reason::CannotStart).into()
+}
+
+fn input_cut(error: impl std::fmt::Display) -> Outcome {
+    Outcome::failed(error).with_code(Reason::InputCut)
 }
 
 impl Task<'_> {
@@ -72,34 +80,36 @@ impl Task<'_> {
         let assignment = self.assignment;
         let password = assignment.password.as_ref().map(|it| it.0.as_str());
         let account = Account::find(assignment.run_as.as_deref());
-        let account = account.and_then(|it| it.log_on(password)).map_err(failed)?;
+        let account = account.and_then(|it| it.log_on(password)).map_err(cannot_start)?;
         let (script, _folder) = match &assignment.exec.program {
             Program::Script(script, _) => Some(self.fetch(script, &account).await?),
             Program::Shell(_) | Program::Argv(_) => None,
         }
         .unzip();
-        let text = script.as_deref().map(script::head).transpose().map_err(failed)?;
+        let text = script.as_deref().map(script::head).transpose().map_err(cannot_start)?;
         let checked = assignment.policy.check_command(&assignment.exec, &text.unwrap_or_default());
-        checked.map_err(|denial| Outcome::not_ok(Status::Denied, denial.to_string()))?;
+        checked.map_err(|denial| {
+            Outcome::not_ok(Status::Denied, denial.to_string()).with_code(Reason::PolicyDenied)
+        })?;
         let child = launch::start(self.processes, assignment, account, &script.unwrap_or_default());
-        let child = child.map_err(failed)?;
+        let child = child.map_err(cannot_start)?;
         self.capture.attach(child.outputs);
         match child.stdin.map(Stdin::new).transpose() {
             Ok(stdin) => self.stdin = stdin,
-            Err(error) => return Ok(self.stop(*failed(error)).await),
+            Err(error) => return Ok(self.stop(*cannot_start(error)).await),
         }
         self.ask_for_input();
 
         let outcome = loop {
-            let happened = self.next(self.limit_at).await;
+            let event = self.next(self.limit_at).await;
             if let Some(exit) = self.processes.reap().exit {
-                let outcome = self.judge(exit, self.processes.saw_oom_kill());
-                if let Some(stopped) = self.feed_stragglers().await {
+                let outcome = self.outcome_of(exit);
+                if let Some(stopped) = self.pass_input_to_stragglers().await {
                     break stopped;
                 }
                 break self.drain_stragglers().await.unwrap_or(outcome);
             }
-            if let Some(stopped) = self.stop_for(happened).await {
+            if let Some(stopped) = self.stop_for(event).await {
                 break stopped;
             }
         };
@@ -108,26 +118,26 @@ impl Task<'_> {
         Ok(outcome)
     }
 
-    /// Stops the task, if what has happened calls for that.
-    async fn stop_for(&mut self, happened: TaskEvent) -> Option<Outcome> {
-        let outcome = match happened {
+    /// Stops the task if the event calls for that, and then returns its outcome.
+    async fn stop_for(&mut self, event: TaskEvent) -> Option<Outcome> {
+        let outcome = match event {
             TaskEvent::Cancelled => Outcome::cancelled(),
             TaskEvent::TimeIsUp if self.limit_at.is_some_and(|at| Instant::now() >= at) => {
                 self.timed_out()
             }
-            TaskEvent::Starved(reason) => Outcome::not_ok(
-                Status::Failed,
-                format!("stopped, since its input was cut short: {reason}"),
-            ),
+            TaskEvent::Starved(reason) => {
+                input_cut(format!("stopped, since its input was cut short: {reason}"))
+            }
             TaskEvent::TimeIsUp | TaskEvent::ChildEnded => return None,
         };
         Some(self.stop(outcome).await)
     }
 
-    /// What the task has left behind, as with `setsid -f`, gets the input for as long as it reads.
-    /// Gives an outcome if that had to be stopped.
-    async fn feed_stragglers(&mut self) -> Option<Outcome> {
-        let (mut last_read, mut quiet_at) = (None, Instant::now());
+    /// Passes the input to stragglers, as after `setsid -f`, for as long as they read it.
+    /// Returns an outcome if they had to be stopped.
+    async fn pass_input_to_stragglers(&mut self) -> Option<Outcome> {
+        let mut last_read = None;
+        let mut quiet_at = Instant::now();
         while let Some(stdin) = self.stdin.as_ref().filter(|it| it.is_open())
             && self.processes.reap().any_left
         {
@@ -139,17 +149,17 @@ impl Task<'_> {
             } else if Instant::now() >= quiet_at {
                 break;
             }
-            let happened =
+            let event =
                 self.next(Some(self.limit_at.map_or(quiet_at, |at| at.min(quiet_at)))).await;
-            if let Some(stopped) = self.stop_for(happened).await {
+            if let Some(stopped) = self.stop_for(event).await {
                 return Some(stopped);
             }
         }
         None
     }
 
-    /// Takes the output of what the task has left behind: all of a filter's, and a moment of a daemon's.
-    /// Time that is spent waiting for the client does not count. Gives an outcome if they had to be stopped.
+    /// Takes the output of stragglers: all of a filter's, and a moment of a daemon's.
+    /// Time that is spent waiting for the client does not count. Returns an outcome if they had to be stopped.
     async fn drain_stragglers(&mut self) -> Option<Outcome> {
         let mut time_left = STRAGGLERS_FOR;
         while self.capture.is_open() {
@@ -164,8 +174,8 @@ impl Task<'_> {
             if !os::has_busy_filter(self.stdin.as_ref().map(Stdin::pipe)) {
                 break;
             }
-            let happened = self.next(Some(Instant::now() + STRAGGLERS_QUIET)).await;
-            if let Some(stopped) = self.stop_for(happened).await {
+            let event = self.next(Some(Instant::now() + STRAGGLERS_QUIET)).await;
+            if let Some(stopped) = self.stop_for(event).await {
                 return Some(stopped);
             }
             time_left = STRAGGLERS_FOR;
@@ -181,9 +191,9 @@ impl Task<'_> {
                 break;
             }
             tokio::select! {
-                heard = self.agent.next() => match heard {
+                event = self.agent.next() => match event {
                     AgentEvent::Message(ToSupervisor::Cancel) => self.capture.release(),
-                    heard => self.handle(heard),
+                    event => self.handle(event),
                 },
                 () = sleep_until(self.limit_at) => self.capture.release(),
                 () = sleep_until(report_at) => {}
@@ -196,35 +206,42 @@ impl Task<'_> {
         script: &Script,
         account: &Account,
     ) -> Result<(PathBuf, ScriptFolder), Box<Outcome>> {
-        let mut fetch = Fetch::begin(script, account).map_err(failed)?;
-        let patience_ms = self.assignment.lost_after_ms;
-        while let Some(want) = fetch.want() {
-            self.agent.send(&FromSupervisor::NeedsInput(want));
-            let silent_at = Instant::now() + Duration::from_millis(patience_ms);
+        let mut fetch = Fetch::begin(script, account).map_err(cannot_start)?;
+        let timeout_ms = self.assignment.lost_after_ms;
+        while let Some(request) = fetch.next_request() {
+            self.agent.send(&FromSupervisor::NeedsInput(request));
+            let silent_at = Instant::now() + Duration::from_millis(timeout_ms);
             let due = self.limit_at.map_or(silent_at, |limit_at| limit_at.min(silent_at));
             loop {
                 match tokio::time::timeout_at(due, self.agent.next()).await {
                     Ok(AgentEvent::Message(ToSupervisor::Input(input))) => {
-                        if fetch.handle_input(&input).map_err(failed)? {
+                        if let Some(reason) = fetch.cut_by(&input) {
+                            return Err(
+                                input_cut(format!("cannot fetch the script: {reason}")).into()
+                            );
+                        }
+                        if fetch.handle_input(&input).map_err(cannot_start)? {
                             break;
                         }
                     }
                     Ok(AgentEvent::Message(ToSupervisor::Cancel)) => {
                         return Err(Outcome::cancelled().into());
                     }
-                    Ok(AgentEvent::Connected) => self.agent.send(&FromSupervisor::NeedsInput(want)),
+                    Ok(AgentEvent::Connected) => {
+                        self.agent.send(&FromSupervisor::NeedsInput(request))
+                    }
                     Ok(AgentEvent::Message(_) | AgentEvent::Gone) => {}
                     Err(_) if due < silent_at => return Err(self.timed_out().into()),
                     Err(_) => {
-                        let time = format_duration(patience_ms);
-                        return Err(failed(anyhow::anyhow!(
-                            "no more of the script came for {time}"
-                        )));
+                        let time = format_duration(timeout_ms);
+                        return Err(
+                            input_cut(format!("no more of the script came for {time}")).into()
+                        );
                     }
                 }
             }
         }
-        fetch.finish(account).map_err(failed)
+        fetch.finish(account).map_err(cannot_start)
     }
 
     /// Ends every process of the task.
@@ -256,9 +273,9 @@ impl Task<'_> {
             let report_at = self.report();
             let look_at = self.stdin.as_ref().and_then(Stdin::look_at);
             tokio::select! {
-                heard = self.agent.next() => match heard {
+                event = self.agent.next() => match event {
                     AgentEvent::Message(ToSupervisor::Cancel) => return TaskEvent::Cancelled,
-                    heard => self.handle(heard),
+                    event => self.handle(event),
                 },
                 () = self.processes.changed() => return TaskEvent::ChildEnded,
                 () = &mut time_is_up => return TaskEvent::TimeIsUp,
@@ -274,7 +291,7 @@ impl Task<'_> {
         }
     }
 
-    /// Tells the agent what is due, and says when to call again.
+    /// Sends the agent the reports that are due, and returns when to call again.
     fn report(&mut self) -> Option<Instant> {
         if self.agent.is_backed_up() {
             return Some(Instant::now() + RETRY_REPORT_AFTER);
@@ -285,8 +302,8 @@ impl Task<'_> {
         self.capture.report_due()
     }
 
-    fn handle(&mut self, heard: AgentEvent) {
-        match (heard, &mut self.stdin) {
+    fn handle(&mut self, event: AgentEvent) {
+        match (event, &mut self.stdin) {
             (AgentEvent::Message(ToSupervisor::Input(input)), Some(stdin)) => {
                 stdin.handle_input(input)
             }
@@ -295,8 +312,9 @@ impl Task<'_> {
                 self.capture.handle_delivered(offsets)
             }
             (AgentEvent::Connected, _) => {
-                let pieces = self.capture.tails().into_iter();
-                pieces.for_each(|piece| self.agent.send(&FromSupervisor::Output(piece)));
+                for chunk in self.capture.tails() {
+                    self.agent.send(&FromSupervisor::Output(chunk));
+                }
                 self.ask_for_input();
             }
             (AgentEvent::Message(_) | AgentEvent::Gone, _) => {}
@@ -304,8 +322,8 @@ impl Task<'_> {
     }
 
     fn ask_for_input(&mut self) {
-        if let Some(want) = self.stdin.as_ref().and_then(Stdin::want) {
-            self.agent.send(&FromSupervisor::NeedsInput(want));
+        if let Some(request) = self.stdin.as_ref().and_then(Stdin::next_request) {
+            self.agent.send(&FromSupervisor::NeedsInput(request));
         }
     }
 
@@ -313,23 +331,31 @@ impl Task<'_> {
         Outcome::timed_out(self.assignment.limit_ms.unwrap_or_default())
     }
 
-    fn judge(&self, exit: Exit, out_of_memory: bool) -> Outcome {
+    fn outcome_of(&self, exit: Exit) -> Outcome {
         let exec = &self.assignment.exec;
-        let error = match exit {
-            _ if out_of_memory => Some(match exec.limits.memory_bytes {
-                Some(bytes) => {
-                    format!("out of memory: killed at the limit of {}", format_size(bytes))
-                }
-                None => "out of memory: killed because the host ran short".into(),
-            }),
-            Exit::Code(code) if exec.ok_codes.iter().any(|&ok| i32::from(ok) == code) => None,
-            // Windows' faults are known by their hexadecimal.
-            Exit::Code(code @ ..0) => Some(format!("exited with code {code} ({code:#X})")),
-            Exit::Code(code) => Some(format!("exited with code {code}")),
-            Exit::Signal(signal) => Some(format!("killed by signal {}", os::signal_name(signal))),
+        let failed = |reason, error: String| Outcome::failed(error).with_code(reason);
+        let outcome = match exit {
+            _ if self.processes.saw_oom_kill() => {
+                let error = match exec.limits.memory_bytes {
+                    Some(bytes) => {
+                        format!("out of memory: killed at the limit of {}", format_size(bytes))
+                    }
+                    None => "out of memory: killed because the host ran short".into(),
+                };
+                failed(Reason::OutOfMemory, error)
+            }
+            Exit::Code(code) if exec.ok_codes.iter().any(|&ok| i32::from(ok) == code) => {
+                Outcome::ok()
+            }
+            // Windows' faults are known by their hexadecimal codes.
+            Exit::Code(code @ ..0) => {
+                failed(Reason::Exited, format!("exited with code {code} ({code:#X})"))
+            }
+            Exit::Code(code) => failed(Reason::Exited, format!("exited with code {code}")),
+            Exit::Signal(signal) => {
+                failed(Reason::Signalled, format!("killed by signal {}", os::signal_name(signal)))
+            }
         };
-        let outcome =
-            error.map_or_else(Outcome::ok, |error| Outcome::not_ok(Status::Failed, error));
         match exit {
             Exit::Code(code) => Outcome { exit_code: Some(code), ..outcome },
             Exit::Signal(signal) => Outcome { signal: Some(signal), ..outcome },

@@ -1,4 +1,4 @@
-//! All that a program must pass before it is tried. Nothing of it runs until its signature has.
+//! All that a program must pass before it is tried. None of its code runs before its signature has passed.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -12,7 +12,7 @@ use covey_base::disk;
 use covey_spec::{ElfMachine, Upgrade};
 use minisign_verify::{PublicKey, Signature};
 
-use super::release::{Release, parse_timestamp, parse_version};
+use super::release::{NotNewer, Release, parse_timestamp, parse_version};
 use super::{Programs, Slot, VERSION, hash_of};
 use crate::os;
 
@@ -26,7 +26,7 @@ pub(crate) enum Denial {
     #[error(
         "this host runs covey {VERSION}, and {0}; going back needs downgrade = true in its policy"
     )]
-    NotNewer(String),
+    NotNewer(NotNewer),
 }
 
 /// What is known of a program that is linked as the trial, before it has run.
@@ -48,7 +48,8 @@ pub(crate) async fn check(
     upgrade: Upgrade,
     policy: Policy,
 ) -> anyhow::Result<Checked> {
-    let (keys, hash) = (policy.upgrade_keys(), blake3::Hash::from(*upgrade.blake3));
+    let keys = policy.upgrade_keys();
+    let hash = blake3::Hash::from(*upgrade.blake3);
     let must_be_newer = !keys.is_empty() && !policy.allows_downgrade();
     let examined = programs.clone();
     let examined = tokio::task::spawn_blocking(move || examine(&examined, &upgrade, &keys));
@@ -57,7 +58,7 @@ pub(crate) async fn check(
     };
     let printed = ask_version(&programs.path(Slot::Trial)).await?;
     if must_be_newer {
-        let unknown = || Denial::NotNewer("this gives no version like 1.2.3".into());
+        let unknown = || Denial::NotNewer(NotNewer::NoVersion);
         let new = Release { version: parse_version(&printed).ok_or_else(unknown)?, signed_at };
         let running =
             Release { version: VERSION.parse()?, signed_at: Some(programs.own_signed_at(own)?) };
@@ -88,14 +89,16 @@ async fn ask_version(trial: &Path) -> anyhow::Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into())
 }
 
-/// `None` if the program is the one that is already running.
+/// Links the staged program as the trial, and checks its hash, signature and platform. Returns `None` if
+/// the program is the one that is already running.
 fn examine(
     programs: &Programs,
     upgrade: &Upgrade,
     keys: &[PublicKey],
 ) -> anyhow::Result<Option<Examined>> {
-    let (staged, trial, own) =
-        (programs.path(Slot::Staged), programs.path(Slot::Trial), os::own_program());
+    let staged = programs.path(Slot::Staged);
+    let trial = programs.path(Slot::Trial);
+    let own = os::own_program();
     let own_hash = hash_of(own)?;
     if own_hash == *upgrade.blake3 {
         return Ok(None);
@@ -121,7 +124,8 @@ fn examine(
             .read_to_end(&mut header)
             .map(|_| platform_of(&header))
     });
-    let (new, own) = (new?, own?);
+    let new = new?;
+    let own = own?;
     ensure!(new == own, "it is {new}, and this agent is {own}");
     Ok(Some(Examined { own: own_hash, signed_at }))
 }
@@ -139,7 +143,8 @@ fn check_signature(
             "the one given is by none of its upgrade_keys, or is of minisign's legacy kind"
         ));
     };
-    let (mut file, mut block) = (File::open(path)?, vec![0; 64 << 10]);
+    let mut file = File::open(path)?;
+    let mut block = vec![0; 64 << 10];
     while let length @ 1.. = file.read(&mut block)? {
         verifier.update(&block[..length]);
     }
@@ -147,7 +152,7 @@ fn check_signature(
     Ok(signature)
 }
 
-/// In words, which differ for any two that cannot stand in for each other.
+/// Describes a program's platform. Two programs can stand in for each other only if the texts are equal.
 fn platform_of(header: &[u8]) -> String {
     match ElfMachine::of_program(header) {
         Some(machine) => format!("a program for {machine}"),

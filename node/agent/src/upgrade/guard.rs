@@ -1,6 +1,6 @@
-//! A new program's trial. The old one stays as its parent, so going back needs nothing of the new one.
+//! A new program's trial. The old program stays as its parent, so going back needs nothing of the new one.
 //!
-//! The new one runs as the agent, with `COVEY_ON_TRIAL` set. It writes `healthy` to stdout once it has
+//! The new program runs as the agent, with `COVEY_ON_TRIAL` set. It writes `healthy` to stdout once it has
 //! been connected for a while, and stops when its stdin ends. It stores nothing that the old one cannot
 //! read. Every version must keep to that.
 
@@ -24,11 +24,11 @@ const ON_TRIAL: &str = "COVEY_ON_TRIAL";
 const HEALTHY: &str = "healthy";
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Tries the new program, and then becomes the agent again: the new or the old. It returns only if it cannot.
+/// Tries the new program, and then becomes the agent again: the new or the old. Returns only if that fails.
 pub fn guard() -> anyhow::Error {
     let mut args = std::env::args_os().skip(2);
-    let (programs, args) =
-        (Programs::of(Path::new(&args.next().unwrap_or_default())), Vec::from_iter(args));
+    let programs = Programs::of(Path::new(&args.next().unwrap_or_default()));
+    let args = Vec::from_iter(args);
     if let Ok(Some(pending)) = programs.pending() {
         let error =
             match try_out(&programs, &args, pending.healthy_ms).and_then(|()| adopt(&programs)) {
@@ -46,18 +46,20 @@ fn try_out(programs: &Programs, args: &[OsString], healthy_ms: u64) -> anyhow::R
     os::tie_to_parent(&mut command);
     let child =
         command.args(args).env(ON_TRIAL, "1").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
-    let (mut child, (sender, word)) =
-        (child.context("cannot start the new program")?, mpsc::channel());
+    let mut child = child.context("cannot start the new program")?;
+    let (sender, healthy) = mpsc::channel();
     let mut lines = BufReader::new(child.stdout.take().expect("it is piped").take(1 << 20)).lines();
     std::thread::spawn(move || {
-        lines.any(|it| it.is_ok_and(|it| it == HEALTHY)).then(|| sender.send(()))
+        if lines.any(|line| line.is_ok_and(|line| line == HEALTHY)) {
+            _ = sender.send(());
+        }
     });
-    let heard = word.recv_timeout(Duration::from_millis(healthy_ms));
+    let report = healthy.recv_timeout(Duration::from_millis(healthy_ms));
     let status = stop(
         &mut child,
-        if heard == Err(RecvTimeoutError::Timeout) { Duration::ZERO } else { STOP_TIMEOUT },
+        if report == Err(RecvTimeoutError::Timeout) { Duration::ZERO } else { STOP_TIMEOUT },
     )?;
-    match heard {
+    match report {
         Ok(()) if status.success() => Ok(()),
         Err(RecvTimeoutError::Timeout) => Err(anyhow!(
             "the new program was not back with the master within {}",
@@ -67,8 +69,8 @@ fn try_out(programs: &Programs, args: &[OsString], healthy_ms: u64) -> anyhow::R
     }
 }
 
-fn stop(child: &mut Child, patience: Duration) -> std::io::Result<std::process::ExitStatus> {
-    let until = Instant::now() + patience;
+fn stop(child: &mut Child, timeout: Duration) -> std::io::Result<std::process::ExitStatus> {
+    let until = Instant::now() + timeout;
     drop(child.stdin.take());
     while child.try_wait()?.is_none() && Instant::now() < until {
         std::thread::sleep(Duration::from_millis(10));

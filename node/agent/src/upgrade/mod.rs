@@ -1,6 +1,6 @@
 //! An agent's new programs. They are kept in its data folder, and the installed one is never written.
 //!
-//! A push leaves one as `staged`. Once it has been checked, the old program becomes its [`guard`], and runs
+//! A push leaves a program as `staged`. Once it has been checked, the old program becomes its [`guard`], and runs
 //! it as `trial`. Only one that has worked there becomes `current`, which every later start hands over to.
 
 mod check;
@@ -28,9 +28,10 @@ const PENDING_FILE: &str = "pending.toml";
 const INSTALLED_FILE: &str = "installed";
 /// A byte for each start of `current` that has neither lasted nor ended cleanly.
 const STARTS_FILE: &str = "starts";
-/// Has a file for each signed program that was let in, named by its hash, with its signature's time.
+/// This folder has a file for each signed program that was let in, named by its hash, with its signature's time.
 const SIGNED_FOLDER: &str = "signed";
 const MAX_BRIEF_STARTS: usize = 5;
+/// A start that has run for this long no longer counts as a crash.
 pub(crate) const LASTING: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy)]
@@ -63,7 +64,7 @@ impl Programs {
         Self { data: data.into(), folder: data.join("upgrade") }
     }
 
-    /// Each has a folder of its own, so that process listings still say `covey`.
+    /// Each slot has a folder of its own, so that process listings still say `covey`.
     pub(crate) fn path(&self, slot: Slot) -> PathBuf {
         let name = match slot {
             Slot::Staged => "staged",
@@ -74,7 +75,7 @@ impl Programs {
         self.folder.join(name).join("covey")
     }
 
-    /// Makes room for a push, and gives its destination.
+    /// Makes room for a push, and returns its destination.
     pub(crate) fn prepare_staging(&self) -> anyhow::Result<PathBuf> {
         let path = self.path(Slot::Staged);
         _ = fs::remove_dir_all(&path);
@@ -100,7 +101,8 @@ impl Programs {
 
     /// Fails if this is an upgraded program that keeps crashing. The next start is then of the one before it.
     pub(crate) fn count_start(&self) -> anyhow::Result<()> {
-        let (current, path) = (self.path(Slot::Current), self.folder.join(STARTS_FILE));
+        let current = self.path(Slot::Current);
+        let path = self.folder.join(STARTS_FILE);
         if !os::is_own_program(&current) {
             return Ok(());
         }
@@ -164,7 +166,7 @@ impl Programs {
         })
     }
 
-    /// It returns only if it fails.
+    /// Turns this process into the guard of a trial. Returns only if that fails.
     pub(crate) fn begin_trial(&self) -> anyhow::Error {
         let args =
             [GUARD.into(), self.data.clone().into()].into_iter().chain(std::env::args_os().skip(1));
@@ -224,6 +226,7 @@ fn hash_of(path: &Path) -> std::io::Result<blake3::Hash> {
     Ok(blake3::Hasher::new().update_reader(fs::File::open(path)?)?.finalize())
 }
 
+/// Identifies the running program by its size and modification time.
 fn own_mark() -> std::io::Result<String> {
     let own = fs::metadata(os::own_program())?;
     Ok(format!("{} {}\n", own.len(), modified_seconds(&own)?))
@@ -233,7 +236,7 @@ fn modified_seconds(file: &fs::Metadata) -> std::io::Result<u64> {
     Ok(file.modified()?.duration_since(std::time::UNIX_EPOCH).unwrap_or_default().as_secs())
 }
 
-/// By its own name, where that still leads to it.
+/// This program's path: its own name, where that still leads to it.
 fn own_path() -> PathBuf {
     std::env::current_exe()
         .ok()

@@ -1,4 +1,4 @@
-//! Which of two programs is the newer, for a host that takes only signed ones.
+//! Which of two programs is the newer, for a host that takes only signed programs.
 
 use semver::Version;
 
@@ -10,9 +10,19 @@ pub(super) struct Release {
     pub(super) signed_at: Option<u64>,
 }
 
+/// Why a program is not an upgrade. Each text completes the sentence "this host runs covey X, and …".
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum NotNewer {
+    #[error("this is the older {0}")]
+    Older(Version),
+    #[error("this is another build of that version, with no later signature")]
+    SameVersion,
+    #[error("this gives no version like 1.2.3")]
+    NoVersion,
+}
+
 impl Release {
-    /// The error completes the sentence "this host runs covey X, and …".
-    pub(super) fn check_follows(&self, running: &Self) -> Result<(), String> {
+    pub(super) fn check_follows(&self, running: &Self) -> Result<(), NotNewer> {
         let is_signed_later = match (self.signed_at, running.signed_at) {
             (Some(new), Some(old)) => new > old,
             _ => false,
@@ -20,10 +30,8 @@ impl Release {
         match self.version.cmp_precedence(&running.version) {
             std::cmp::Ordering::Greater => Ok(()),
             std::cmp::Ordering::Equal if is_signed_later => Ok(()),
-            std::cmp::Ordering::Equal => {
-                Err("this is another build of that version, with no later signature".into())
-            }
-            std::cmp::Ordering::Less => Err(format!("this is the older {}", self.version)),
+            std::cmp::Ordering::Equal => Err(NotNewer::SameVersion),
+            std::cmp::Ordering::Less => Err(NotNewer::Older(self.version.clone())),
         }
     }
 }

@@ -1,5 +1,5 @@
 //! Renews the host's certificate: when it is due, when the master asks, or when it seems to be why the
-//! host has no link. Only the key is needed, so one that has expired is renewed in the same way.
+//! host has no link. Only the key is needed, so a certificate that has expired is renewed in the same way.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use covey_wire::tree::{Dial, MASTER, UplinkConfig};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::search::Finder;
+use super::search::UpstreamFinder;
 use crate::enrol::Enrolment;
 
 /// The wall clock may jump, as after a suspension, so it is looked at this often.
@@ -30,9 +30,9 @@ pub(crate) struct Renewal {
 }
 
 pub(super) struct Renewer {
-    pub(super) finder: Arc<Finder>,
+    pub(super) finder: Arc<UpstreamFinder>,
     pub(super) enrolment: Enrolment,
-    pub(super) place: watch::Receiver<Option<Arc<UplinkConfig>>>,
+    pub(super) config: watch::Receiver<Option<Arc<UplinkConfig>>>,
     /// The master's requests, each with the time that it allows.
     pub(super) asked: watch::Receiver<u64>,
     pub(super) renewals: mpsc::Sender<Renewal>,
@@ -40,8 +40,9 @@ pub(super) struct Renewer {
 
 impl Renewer {
     pub(super) async fn run(mut self) {
-        let (mut backoff, mut not_before) = (Backoff::new(Backoff::FOR_HOSTS), Instant::now());
-        while self.wait_for_cause(not_before).await.is_some() {
+        let mut backoff = Backoff::new(Backoff::FOR_HOSTS);
+        let mut not_before = Instant::now();
+        while self.wait_until_due(not_before).await.is_some() {
             let mut last_error = String::new();
             let reply = loop {
                 self.asked.mark_unchanged();
@@ -70,7 +71,7 @@ impl Renewer {
             let generation = renewed.credentials.generation;
             let renewal =
                 renewed.secret.map(|secret| Renewal { generation, secret: HostSecret(secret) });
-            match self.enrolment.keep(renewed) {
+            match self.enrolment.store(renewed) {
                 Ok(()) => tracing::info!("renewed the certificate"),
                 Err(error) => {
                     tracing::warn!("renewed the certificate, but only in memory: {error:#}")
@@ -79,7 +80,7 @@ impl Renewer {
             if let Some(renewal) = renewal {
                 _ = self.renewals.send(renewal).await;
             }
-            // One that is still cut off may doubt its certificate again at once.
+            // A host that is still cut off may suspect its certificate again at once, so it keeps backing off.
             if self.finder.router.upstream().is_some() {
                 backoff = Backoff::new(Backoff::FOR_HOSTS);
             }
@@ -87,11 +88,11 @@ impl Renewer {
         }
     }
 
-    /// `None` when the agent is stopping.
-    async fn wait_for_cause(&mut self, not_before: Instant) -> Option<()> {
-        let Finder { identity, router, .. } = &*self.finder;
+    /// Waits until the certificate should be renewed. Returns `None` when the agent is stopping.
+    async fn wait_until_due(&mut self, not_before: Instant) -> Option<()> {
+        let UpstreamFinder { identity, router, .. } = &*self.finder;
         let Credentials { renew_at, expires_at, .. } = identity.credentials();
-        // A clock that is behind would find it due too late.
+        // A clock that is behind would find the renewal due too late.
         let latest = Instant::now() + expires_at.since(renew_at);
         loop {
             let left =
@@ -113,38 +114,38 @@ impl Renewer {
     }
 
     async fn ask(&self) -> anyhow::Result<EnrolReply> {
-        let Finder { identity, router, join, .. } = &*self.finder;
-        let place = self.place.borrow().clone().unwrap_or_default();
-        let is_called = place.border.as_ref().map_or(join.is_empty(), |it| it.dial == Dial::Down);
-        // A parent does not call again while its border is open, whatever the certificates on it.
+        let UpstreamFinder { identity, router, join, .. } = &*self.finder;
+        let config = self.config.borrow().clone().unwrap_or_default();
+        let is_dialled = config.border.as_ref().map_or(join.is_empty(), |it| it.dial == Dial::Down);
+        // A parent does not dial again while its border is open, whatever the certificates on it.
         let border = || {
             router
                 .borders()
                 .into_iter()
                 .rfind(Border::is_to_parent)
-                .filter(|_| is_called)
+                .filter(|_| is_dialled)
                 .map(UpstreamRoute::Border)
         };
         let link = match router.upstream().or_else(border) {
             Some(way) => router.dial_to_renew(&way).await?,
-            None if is_called => {
-                let called = timeout(CALL_TIMEOUT, router.renew_when_dialled());
+            None if is_dialled => {
+                let dialled = timeout(CALL_TIMEOUT, router.renew_when_dialled());
                 tokio::select! {
-                    called = called => called.context("no parent relay has dialled in")??,
-                    Ok(link) = self.dial(&place) => link,
+                    dialled = dialled => dialled.context("no parent relay has dialled in")??,
+                    Ok(link) = self.dial(&config) => link,
                 }
             }
-            None => self.dial(&place).await?,
+            None => self.dial(&config).await?,
         };
         Ok(link.renew(identity).await?)
     }
 
     /// Tries each relay, and then where the host was told to join.
-    async fn dial(&self, place: &UplinkConfig) -> anyhow::Result<Link> {
-        let Finder { identity, join, proxy, .. } = &*self.finder;
-        let mut ways = Vec::from_iter(place.upstreams.iter().map(|it| {
-            let crosses = place.border.is_some() || it.host == MASTER;
-            let declared = place.border.as_ref().and_then(|rules| rules.proxy.as_deref());
+    async fn dial(&self, config: &UplinkConfig) -> anyhow::Result<Link> {
+        let UpstreamFinder { identity, join, proxy, .. } = &*self.finder;
+        let mut ways = Vec::from_iter(config.upstreams.iter().map(|it| {
+            let crosses = config.border.is_some() || it.host == MASTER;
+            let declared = config.border.as_ref().and_then(|rules| rules.proxy.as_deref());
             (&it.addresses, declared.or(proxy.as_deref().filter(|_| crosses)))
         }));
         fastrand::Rng::with_seed(covey_base::random_u64()).shuffle(&mut ways);

@@ -16,9 +16,9 @@ use covey_wire::{Down, MAX_DOWN_BYTES};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::time::{Instant, timeout, timeout_at};
 
-/// More would cost every relay a handshake from every host.
+/// More probes would cost every relay a handshake from every host.
 const PROBES_AT_ONCE: usize = 3;
-/// Once one has answered, the others have as long again, and this much more.
+/// Once one relay has answered, the others have as long again, and this much more.
 const GRACE: Duration = Duration::from_millis(200);
 const OFFER_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -26,9 +26,9 @@ const REPLACED: &str = "it serves a master that has since been replaced";
 
 #[derive(Debug, thiserror::Error)]
 #[error("it does not lead, and names {0}")]
-struct Elsewhere(String);
+struct Redirected(String);
 
-pub(super) struct Finder {
+pub(super) struct UpstreamFinder {
     pub(super) identity: Arc<Identity>,
     pub(super) router: Arc<Router>,
     /// Where the host was told to join, which may be the master or any relay.
@@ -38,20 +38,19 @@ pub(super) struct Finder {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum RelayPreference {
-    /// The host has no link. One to the wrong place will at least tell it the right one.
+    /// The host has no link. Even a link to the wrong relay will tell it the right ones.
     Any,
-    /// A fresh draw among those that its place lists.
+    /// A fresh draw among the relays that its configuration lists.
     Listed,
-    Above {
-        rank: Rank,
-        but: Node,
-    },
+    /// A relay that ranks above the present one, and is not that one.
+    Above { rank: Rank, except: Node },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Rank {
-    /// Not one that the place lists, or not reached as it says.
+    /// The configuration does not list this upstream, or not by this kind of route.
     Poor,
+    /// The upstream has a weight of zero, and is a last resort.
     Drained,
     Good,
 }
@@ -60,6 +59,7 @@ pub(super) struct Found {
     pub(super) link: Link,
     pub(super) offer: RelayOffer,
     pub(super) route: Route,
+    /// The upstream was chosen by [`RelayPreference::Listed`].
     pub(super) is_drawn: bool,
 }
 
@@ -68,29 +68,31 @@ pub(super) struct Route {
     pub(super) name: String,
 }
 
-impl Finder {
+impl UpstreamFinder {
     pub(super) async fn search(
         self: Arc<Self>,
-        place: Option<Arc<UplinkConfig>>,
+        config: Option<Arc<UplinkConfig>>,
         preference: RelayPreference,
     ) -> Result<Found, String> {
-        let (place, mut errors, mut adrift) = (place.unwrap_or_default(), Vec::new(), None);
+        let config = config.unwrap_or_default();
+        let mut errors = Vec::new();
+        let mut detached = None;
         let mut random = fastrand::Rng::with_seed(covey_base::random_u64());
-        let is_wished = |it: &&Upstream| match preference {
-            RelayPreference::Above { rank, but } => {
+        let is_wanted = |it: &&Upstream| match preference {
+            RelayPreference::Above { rank, except } => {
                 rank_of(it) > rank
-                    && (it.host.0 != but || place.border.is_some() || is_several_masters(it))
+                    && (it.host.0 != except || config.border.is_some() || is_several_masters(it))
             }
             _ => true,
         };
-        let mut listed = Vec::from_iter(place.upstreams.iter().filter(is_wished));
+        let mut listed = Vec::from_iter(config.upstreams.iter().filter(is_wanted));
         random.shuffle(&mut listed);
         listed.sort_by_key(|it| it.weight == 0);
         for batch in listed
             .chunk_by(|a, b| rank_of(a) == rank_of(b))
             .flat_map(|it| it.chunks(PROBES_AT_ONCE))
         {
-            let answers = self.probe(&place, batch, &mut errors).await;
+            let answers = self.probe(&config, batch, &mut errors).await;
             let (mut ready, others): (Vec<_>, _) =
                 answers.into_iter().partition(|it| it.0.offer.is_attached);
             if let Some(at) = choose(&Vec::from_iter(ready.iter().map(|it| it.1)), random.f64()) {
@@ -99,41 +101,45 @@ impl Finder {
                     ..ready.swap_remove(at).0
                 });
             }
-            adrift = adrift.or(others.into_iter().next());
+            detached = detached.or(others.into_iter().next());
         }
-        let mut adrift = adrift.map(|(found, _)| found);
+        let mut detached = detached.map(|(found, _)| found);
         if preference == RelayPreference::Any {
-            match self.find_any(&place).await {
+            match self.find_any(&config).await {
                 Ok(found) if found.offer.is_attached => return Ok(found),
-                Ok(found) => adrift = adrift.or(Some(found)),
+                Ok(found) => detached = detached.or(Some(found)),
                 Err(error) if errors.is_empty() => errors.push(format!("{error:#}")),
                 Err(_) => {}
             }
         }
         errors.sort();
-        adrift.ok_or(errors.join("; "))
+        detached.ok_or(errors.join("; "))
     }
 
     async fn probe(
         &self,
-        place: &UplinkConfig,
+        config: &UplinkConfig,
         batch: &[&Upstream],
         errors: &mut Vec<String>,
     ) -> Vec<(Found, RelayProbe)> {
         let mut probes = FuturesUnordered::new();
-        batch.iter().for_each(|&it| probes.push(async move { (it, self.reach(place, it).await) }));
-        let (began, mut until, mut answers) = (Instant::now(), None, Vec::new());
+        for &upstream in batch {
+            probes.push(async move { (upstream, self.reach(config, upstream).await) });
+        }
+        let began = Instant::now();
+        let mut until = None;
+        let mut answers = Vec::new();
         while let Some((upstream, reached)) = match until {
             Some(until) => timeout_at(until, probes.next()).await.ok().flatten(),
             None => probes.next().await,
         } {
             match reached {
                 Ok(found) => {
-                    until = until.or(found
-                        .offer
-                        .is_attached
-                        .then(|| Instant::now() + began.elapsed() + GRACE));
-                    let (round_trip, loss) = (found.link.round_trip(), found.link.loss());
+                    if until.is_none() && found.offer.is_attached {
+                        until = Some(Instant::now() + began.elapsed() + GRACE);
+                    }
+                    let round_trip = found.link.round_trip();
+                    let loss = found.link.loss();
                     let probe = RelayProbe {
                         weight: upstream.weight,
                         round_trip,
@@ -148,24 +154,25 @@ impl Finder {
         answers
     }
 
-    async fn reach(&self, place: &UplinkConfig, upstream: &Upstream) -> anyhow::Result<Found> {
+    async fn reach(&self, config: &UplinkConfig, upstream: &Upstream) -> anyhow::Result<Found> {
         // The address that the host was given for the master may be the only one that works from here.
         let given = self.join.iter().filter(|_| upstream.host == tree::MASTER);
         let others =
             upstream.addresses.iter().filter(|it| !given.clone().any(|given| given == *it));
         let addresses = Vec::from_iter(given.clone().chain(others).cloned());
         let node = Some(upstream.host.0);
-        let found = match (&place.border, self.router.border(upstream.host.0)) {
-            (None, _) => self.dial(place, &addresses, node, None).await,
-            (Some(_), Some(border)) => self.enter(place, border).await,
+        let found = match (&config.border, self.router.border(upstream.host.0)) {
+            (None, _) => self.dial(config, &addresses, node, None).await,
+            (Some(_), Some(border)) => self.dial_across(config, border).await,
             (Some(rules), None) if rules.dial == Dial::Down => bail!("it has not dialled in"),
             (Some(rules), None) => {
                 let tcp_only = rules.transport == Transport::Tcp;
                 let proxy = rules.proxy.as_deref().or(self.proxy.as_deref());
                 let how = BorderDial { as_parent: false, tcp_only, proxy, node };
                 let dial_border = async |address: &str| {
-                    let entered =
-                        self.enter(place, self.router.dial_border(address, how).await?).await;
+                    let entered = self
+                        .dial_across(config, self.router.dial_border(address, how).await?)
+                        .await;
                     entered.map_err(|error| failed(address, &error))
                 };
                 Ok(first_to_answer(&addresses, dial_border).await?)
@@ -174,19 +181,19 @@ impl Finder {
         Ok(Found { route: Route { name: upstream.name.clone(), ..found.route }, ..found })
     }
 
-    async fn find_any(&self, place: &UplinkConfig) -> anyhow::Result<Found> {
+    async fn find_any(&self, config: &UplinkConfig) -> anyhow::Result<Found> {
         for border in self.router.borders().into_iter().rev().filter(Border::is_to_parent) {
-            if let Ok(found) = self.enter(place, border).await {
+            if let Ok(found) = self.dial_across(config, border).await {
                 return Ok(found);
             }
         }
         ensure!(!self.join.is_empty(), "no parent relay has dialled in, and there is no --join");
-        self.dial(place, &self.join, None, self.proxy.as_deref()).await
+        self.dial(config, &self.join, None, self.proxy.as_deref()).await
     }
 
     async fn dial(
         &self,
-        place: &UplinkConfig,
+        config: &UplinkConfig,
         addresses: &[String],
         node: Option<Node>,
         proxy: Option<&str>,
@@ -205,11 +212,11 @@ impl Finder {
                 address: address.into(),
                 proxy: proxy.map(Into::into),
             };
-            Ok(self.read_offer(place, link, Route { way, name: address.into() }).await)
+            Ok(self.read_offer(config, link, Route { way, name: address.into() }).await)
         };
         let dial = async |address: &str| {
             let found = match dial(address).await?.map_err(anyhow::Error::downcast) {
-                Err(Ok(Elsewhere(leader))) => dial(&leader).await?,
+                Err(Ok(Redirected(leader))) => dial(&leader).await?,
                 Err(Err(error)) => Err(error),
                 Ok(found) => Ok(found),
             };
@@ -224,22 +231,24 @@ impl Finder {
         })
     }
 
-    async fn enter(&self, place: &UplinkConfig, border: Border) -> anyhow::Result<Found> {
-        // Its other end may have died without a word, and must then be dialled afresh.
+    async fn dial_across(&self, config: &UplinkConfig, border: Border) -> anyhow::Result<Found> {
+        // The border's other end may have died silently, and must then be dialled afresh.
         let link =
             border.dial(&self.identity, "its border").await.inspect_err(|_| border.close())?;
         link.expect("its border", Some(border.node()))?;
         let route =
             Route { way: UpstreamRoute::Border(border.clone()), name: "a parent relay".into() };
         // Another master may be the one to have a border with.
-        self.read_offer(place, link, route)
-            .await
-            .inspect_err(|_| _ = (border.node() == MASTER).then(|| border.close()))
+        let found = self.read_offer(config, link, route).await;
+        if found.is_err() && border.node() == MASTER {
+            border.close();
+        }
+        found
     }
 
     async fn read_offer(
         &self,
-        place: &UplinkConfig,
+        config: &UplinkConfig,
         mut link: Link,
         route: Route,
     ) -> anyhow::Result<Found> {
@@ -253,21 +262,22 @@ impl Finder {
             Down::Refused { reason } => {
                 bail!(covey_report::plain_text(&reason))
             }
-            Down::Redirect { address } if route.is_to_master() => bail!(Elsewhere(address)),
+            Down::Redirect { address } if route.is_to_master() => bail!(Redirected(address)),
             _ => bail!("it made no offer"),
         };
-        ensure!(offer.epoch.is_none_or(|epoch| epoch >= place.version.epoch), REPLACED);
+        ensure!(offer.epoch.is_none_or(|epoch| epoch >= config.version.epoch), REPLACED);
         if !route.is_to_master() {
             let signed =
                 offer.authorization.as_ref().context("it has no appointment as a relay")?;
-            let it: RelayAuthorization =
+            let authorization: RelayAuthorization =
                 self.identity.open(AUTHORIZATION_PURPOSE, signed).context("bad appointment")?;
-            ensure!(it.relay.0 == route.way.node(), "its appointment is another's");
-            ensure!(it.version.epoch >= place.version.epoch, REPLACED);
-            // One that is listed now may only be late in hearing of the latest topology.
-            let is_listed = place.upstreams.iter().any(|upstream| upstream.host == it.relay);
+            ensure!(authorization.relay.0 == route.way.node(), "its appointment is another's");
+            ensure!(authorization.version.epoch >= config.version.epoch, REPLACED);
+            // A relay that is listed now may only be late in hearing of the latest topology.
+            let is_listed =
+                config.upstreams.iter().any(|upstream| upstream.host == authorization.relay);
             ensure!(
-                is_listed || it.version >= place.version,
+                is_listed || authorization.version >= config.version,
                 "its appointment as a relay is out of date"
             );
         }
@@ -276,9 +286,9 @@ impl Finder {
 }
 
 impl Route {
-    pub(super) fn rank(&self, place: &UplinkConfig) -> Rank {
-        let fits = place.border.is_some() == matches!(self.way, UpstreamRoute::Border(_));
-        let listed = place.upstreams.iter().find(|it| fits && it.host.0 == self.way.node());
+    pub(super) fn rank(&self, config: &UplinkConfig) -> Rank {
+        let fits = config.border.is_some() == matches!(self.way, UpstreamRoute::Border(_));
+        let listed = config.upstreams.iter().find(|it| fits && it.host.0 == self.way.node());
         listed.map_or(Rank::Poor, rank_of)
     }
 

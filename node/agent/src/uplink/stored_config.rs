@@ -1,4 +1,4 @@
-//! The host's place in the tree, kept on disk so that it finds its relays after a restart.
+//! The host's [`UplinkConfig`], kept on disk so that the host finds its relays after a restart.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,35 +11,35 @@ const FILE: &str = "place.toml";
 
 pub(crate) struct StoredUplinkConfig {
     path: PathBuf,
-    place: watch::Sender<Option<Arc<UplinkConfig>>>,
+    config: watch::Sender<Option<Arc<UplinkConfig>>>,
 }
 
 impl StoredUplinkConfig {
-    /// One that cannot be read is done without, since the master sends it again.
+    /// A file that cannot be read is ignored, since the master sends the configuration again.
     pub(crate) fn load(data: &Path) -> Self {
         let path = data.join(FILE);
         let text = disk::read_if_present(&path).ok().flatten();
-        Self { place: watch::Sender::new(text.and_then(|text| toml::from_str(&text).ok())), path }
+        Self { config: watch::Sender::new(text.and_then(|text| toml::from_str(&text).ok())), path }
     }
 
-    /// For a host that has been told to join somewhere else.
+    /// Removes the file, for a host that has been told to join somewhere else.
     pub(crate) fn forget(data: &Path) {
         _ = std::fs::remove_file(data.join(FILE));
     }
 
     pub(crate) fn get(&self) -> Option<Arc<UplinkConfig>> {
-        self.place.borrow().clone()
+        self.config.borrow().clone()
     }
 
     pub(super) fn watch(&self) -> watch::Receiver<Option<Arc<UplinkConfig>>> {
-        self.place.subscribe()
+        self.config.subscribe()
     }
 
-    pub(super) fn set(&mut self, place: UplinkConfig) {
-        let save = || disk::replace(&self.path, toml::to_string(&place)?.as_bytes(), 0o644);
+    pub(super) fn set(&mut self, config: UplinkConfig) {
+        let save = || disk::replace(&self.path, toml::to_string(&config)?.as_bytes(), 0o644);
         if let Err(error) = save() {
             tracing::warn!("cannot keep this host's place in the tree: {error:#}");
         }
-        self.place.send_replace(Some(place.into()));
+        self.config.send_replace(Some(config.into()));
     }
 }

@@ -150,7 +150,7 @@ impl Fleet {
         request: GrantRequest,
     ) -> Result<UserInfo, Failure> {
         let GrantRequest { right, replace, max_tasks, max_rate, needs_approval, dry_run } = request;
-        right.iter().try_for_each(Right::check).map_err(Failure::Invalid)?;
+        right.iter().try_for_each(Right::check).map_err(Failure::invalid)?;
         let hosts = right.iter().filter_map(|right| right.hosts.as_ref());
         hosts
             .map(|set| self.inventory.granted(set))

@@ -18,12 +18,12 @@ pub(crate) struct Account {
     pub(super) shell: PathBuf,
     pub(super) uid: Uid,
     pub(super) gid: Gid,
-    /// `None` where this process is not root, and the task stays as it is.
+    /// `None` where this process is not root, so that the task keeps this process's groups.
     groups: Option<Vec<Gid>>,
 }
 
 impl Account {
-    /// With no name, it is the agent's own user.
+    /// Looks a user up. `None` stands for the agent's own user.
     pub(crate) fn find(name: Option<&str>) -> anyhow::Result<Self> {
         let own = unistd::geteuid();
         let user = match name {
@@ -50,16 +50,17 @@ impl Account {
 
     /// Containers often run under an id that no user has.
     fn nameless(uid: Uid) -> Self {
-        let (name, gid) = (uid.to_string(), unistd::getegid());
+        let name = uid.to_string();
+        let gid = unistd::getegid();
         Self { name, home: "/".into(), shell: PLAIN_SHELL.into(), uid, gid, groups: None }
     }
 
-    /// The same for every name that the user has.
+    /// An id that is the same under every name that the user has.
     pub(crate) fn id(&self) -> String {
         self.uid.to_string()
     }
 
-    /// Root becomes any user without one.
+    /// Root becomes any user without a password.
     pub(crate) fn needs_password(&self) -> bool {
         false
     }
@@ -70,9 +71,10 @@ impl Account {
 
     /// Makes this user the owner of a file or pipe.
     pub(super) fn give(&self, file: impl AsFd) -> io::Result<()> {
-        match self.is_another() {
-            true => std::os::unix::fs::fchown(file, Some(self.uid.into()), Some(self.gid.into())),
-            false => Ok(()),
+        if self.is_another() {
+            std::os::unix::fs::fchown(file, Some(self.uid.into()), Some(self.gid.into()))
+        } else {
+            Ok(())
         }
     }
 

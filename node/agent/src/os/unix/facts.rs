@@ -4,15 +4,17 @@ use std::fs::read_to_string;
 
 const MB: u64 = 1_000_000;
 
-/// Differs after every boot.
+/// An id that differs after every boot.
 pub(crate) fn boot_id() -> String {
     read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
 }
 
 pub(crate) fn facts() -> crate::os::Facts {
     let text = |path| read_to_string(path).unwrap_or_default();
-    let (uname, disk) = (rustix::system::uname(), rustix::fs::statvfs("/").ok());
-    let (memory, release) = (text("/proc/meminfo"), text("/etc/os-release"));
+    let uname = rustix::system::uname();
+    let disk = rustix::fs::statvfs("/").ok();
+    let memory = text("/proc/meminfo");
+    let release = text("/etc/os-release");
     let memory_mb = |key| {
         let kib: u64 = value_of(&memory, key)?.strip_suffix(" kB")?.parse().ok()?;
         Some((kib * 1024 / MB).to_string())

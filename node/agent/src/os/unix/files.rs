@@ -32,8 +32,9 @@ pub(crate) fn path_of(bytes: &[u8]) -> Cow<'_, Path> {
     Path::new(OsStr::from_bytes(bytes)).into()
 }
 
-/// Every user can reach these, as the data folder need not let them. The last is that folder.
-pub(crate) fn script_places() -> Vec<PathBuf> {
+/// The folders in which to try to put a script. Every user can reach the first ones, which need not be
+/// true of the last, the data folder.
+pub(crate) fn script_parents() -> Vec<PathBuf> {
     #[cfg(target_os = "linux")]
     let no_programs = StatVfsMountFlags::NOEXEC;
     #[cfg(not(target_os = "linux"))]
@@ -44,12 +45,12 @@ pub(crate) fn script_places() -> Vec<PathBuf> {
     places.into_iter().filter(allows_programs).collect()
 }
 
-/// Dropping it removes it.
+/// A script's private folder, which is removed when this value is dropped.
 pub(crate) type ScriptFolder = tempfile::TempDir;
 
-pub(crate) fn script_folder(place: &Path, _: &Account) -> io::Result<ScriptFolder> {
+pub(crate) fn script_folder(parent: &Path, _: &Account) -> io::Result<ScriptFolder> {
     let mut folder = tempfile::Builder::new();
-    folder.prefix("covey-script-").permissions(Permissions::from_mode(0o700)).tempdir_in(place)
+    folder.prefix("covey-script-").permissions(Permissions::from_mode(0o700)).tempdir_in(parent)
 }
 
 pub(crate) fn check_script_name(_: &str) -> io::Result<()> {
@@ -57,7 +58,12 @@ pub(crate) fn check_script_name(_: &str) -> io::Result<()> {
 }
 
 /// Lets the user, and no other, run a script that has arrived in `folder`.
-pub(crate) fn hand_script(_: &Script, file: File, folder: &Path, to: &Account) -> io::Result<()> {
+pub(crate) fn give_script_to_user(
+    _: &Script,
+    file: File,
+    folder: &Path,
+    to: &Account,
+) -> io::Result<()> {
     file.set_permissions(Permissions::from_mode(0o500))?;
     to.give(&file)?;
     std::fs::set_permissions(folder, Permissions::from_mode(0o711))

@@ -1,4 +1,4 @@
-//! Unix.
+//! The calls that every Unix shares. `linux` and `other` have the rest.
 
 mod account;
 mod facts;

@@ -31,12 +31,12 @@ pub(crate) fn trim_heap() {}
 /// A program on trial still stops when its stdin ends.
 pub(crate) fn tie_to_parent(_: &mut std::process::Command) {}
 
-/// This system does not say, so a task whose input was cut waits for a cancel.
+/// This system does not show a blocked reader, so a task whose input was cut waits for a cancel.
 pub(crate) fn has_blocked_reader(_: &io::PipeReader) -> bool {
     false
 }
 
-/// This system does not say, so a filter gets only the time that any straggler does.
+/// This system does not show a busy filter, so a filter gets only the time that any straggler does.
 pub(crate) fn has_busy_filter(_task_stdin: Option<&io::PipeReader>) -> bool {
     false
 }
@@ -84,7 +84,7 @@ impl Cgroups {
         Ok(Self(()))
     }
 
-    pub(super) fn doors(&self) -> anyhow::Result<Vec<File>> {
+    pub(super) fn procs_files(&self) -> anyhow::Result<Vec<File>> {
         Ok(Vec::new())
     }
 

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 use tokio::io::Interest;
 use tokio::net::unix::pipe;
 
-/// A pipe's usual size. One that is found full is widened, as is the buffer.
+/// A pipe's usual size. A pipe that is found full is widened, as is the buffer.
 const NARROW_BYTES: usize = 64 << 10;
 const WIDE_BYTES: usize = 1 << 20;
 const WIDE_BUFFER_BYTES: usize = 256 << 10;
@@ -34,7 +34,7 @@ impl Output {
         pipe::Receiver::from_owned_fd(pipe.into()).map(Self)
     }
 
-    /// Fills an empty buffer with some output. Says whether the pipe is still open.
+    /// Fills an empty buffer with some output. Returns whether the pipe is still open.
     pub(crate) fn poll_read(&mut self, task: &mut Context, buffer: &mut Vec<u8>) -> Poll<bool> {
         buffer.reserve_exact(NARROW_BYTES);
         loop {
@@ -51,7 +51,7 @@ impl Output {
         }
     }
 
-    /// The same with what the pipe holds now, and no more: a daemon may go on writing for ever.
+    /// Like [`Self::poll_read`], but takes what the pipe holds now, and no more: a daemon may go on writing for ever.
     pub(crate) async fn read_rest(&mut self, buffer: &mut Vec<u8>) -> bool {
         buffer.resize(unread_bytes(&self.0) + 1, 0);
         let mut filled = 0;

@@ -18,23 +18,24 @@ use crate::os::{Call, Child, Launch, SpawnError, Step};
 
 pub(super) const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// Starts a task in a session of its own, and gives its id. `cgroups` has the `cgroup.procs` of each
-/// that it joins. The caller must have no other thread.
+/// Starts a task in a session of its own, and returns its id. `cgroups` has the `cgroup.procs` of each
+/// cgroup that the task joins. The caller must have no other thread.
 #[expect(unsafe_code, reason = "no safe wrapper lets a child change between fork and exec")]
 pub(super) fn spawn(
     launch: &Launch,
     login: &Login,
     cgroups: &[File],
 ) -> Result<(i32, Child), SpawnError> {
-    let unstarted = |error| SpawnError(Step::Process, error);
+    let process_error = |error| SpawnError(Step::Process, error);
     // The user owns each pipe, or it could not open /dev/stdout.
     let pipe = || io::pipe().and_then(|ends| launch.account.give(&ends.0).map(|()| ends));
     let output = || pipe().and_then(|(reader, writer)| Ok((Output::new(reader)?, writer)));
-    let (stdout, stderr) = (output().map_err(unstarted)?, output().map_err(unstarted)?);
-    let stdin = launch.stdin.then(pipe).transpose().map_err(unstarted)?;
-    let (mut failures, mut failed) = io::pipe().map_err(unstarted)?;
+    let stdout = output().map_err(process_error)?;
+    let stderr = output().map_err(process_error)?;
+    let stdin = launch.stdin.then(pipe).transpose().map_err(process_error)?;
+    let (mut failures, mut failed) = io::pipe().map_err(process_error)?;
 
-    let image = Image::of(launch, login).map_err(unstarted)?;
+    let image = Image::of(launch, login).map_err(process_error)?;
     let become_task = || {
         let stdin = stdin.as_ref().map(|(reader, _)| reader);
         let Err((step, errno)) =
@@ -46,7 +47,7 @@ pub(super) fn spawn(
     // becomes another user, or is given limits, must not have that memory in common with it.
     let plain = !launch.account.is_another() && cgroups.is_empty();
     // SAFETY: this process has one thread, which holds no lock here.
-    let id = unsafe { kernel::fork(become_task, plain) }.map_err(|it| unstarted(it.into()))?;
+    let id = unsafe { kernel::fork(become_task, plain) }.map_err(|it| process_error(it.into()))?;
 
     drop(failed);
     let mut failure = [0; 2];
@@ -106,7 +107,8 @@ fn enter(
     Err((Step::Program, failure))
 }
 
-/// The arguments of `execve`. What a child allocated in shared memory would never be freed.
+/// The arguments of `execve`. The parent builds them: what a child allocated in shared memory would
+/// never be freed.
 #[derive(Default)]
 struct Image {
     texts: Vec<CString>,
@@ -128,7 +130,7 @@ impl Image {
         };
         let arguments = image.list(arguments)?;
         for name in names {
-            for program in places(name, env["PATH"]) {
+            for program in candidate_paths(name, env["PATH"]) {
                 let first = image.list([program.as_os_str(), name])?;
                 image.programs.push((first[0], [&first[1..2], &arguments].concat()));
             }
@@ -136,7 +138,7 @@ impl Image {
         Ok(image)
     }
 
-    /// Pointers to the texts, and then a null.
+    /// Returns pointers to the texts, and then a null.
     fn list(
         &mut self,
         texts: impl IntoIterator<Item: AsRef<OsStr>>,
@@ -163,10 +165,11 @@ fn environment<'a>(launch: &'a Launch, login: &'a Login) -> BTreeMap<&'a str, &'
     of_account.into_iter().chain(given.map(|(key, value)| (&**key, &**value))).collect()
 }
 
-/// Where a program of this name may be.
-fn places(name: &OsString, path: &OsStr) -> Vec<PathBuf> {
-    match name.as_bytes().contains(&b'/') {
-        true => vec![name.into()],
-        false => std::env::split_paths(path).map(|it| it.join(name)).collect(),
+/// The paths at which a program of this name may be.
+fn candidate_paths(name: &OsString, path: &OsStr) -> Vec<PathBuf> {
+    if name.as_bytes().contains(&b'/') {
+        vec![name.into()]
+    } else {
+        std::env::split_paths(path).map(|it| it.join(name)).collect()
     }
 }

@@ -17,13 +17,14 @@ pub(crate) fn is_own_program(path: &Path) -> bool {
     place(path).is_some_and(|it| Some(it) == place(own_program()))
 }
 
-/// The process keeps its id, so a service manager sees no restart. It returns only if it fails.
+/// Replaces this program. The process keeps its id, so a service manager sees no restart. Returns only on
+/// failure.
 pub(crate) fn become_program(path: &Path, args: impl IntoIterator<Item = OsString>) -> io::Error {
     std::process::Command::new(path).args(args).exec()
 }
 
-/// The children of the program that this one has replaced would else stay as zombies.
-/// Call it before any is started.
+/// Reaps the children of the program that this one has replaced, which would else stay as zombies.
+/// Call it before any child is started.
 pub(crate) fn reap_inherited() {
     let children = std::fs::read_to_string("/proc/thread-self/children").unwrap_or_default();
     let children =

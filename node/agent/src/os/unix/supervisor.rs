@@ -14,7 +14,7 @@ use rustix::fs::Mode;
 
 use super::kernel;
 
-/// What a login gets. Programs that use `select` break with more.
+/// The limit on open files that a login gets. Programs that use `select` break with more.
 const USUAL_OPEN_FILES: u64 = 1024;
 
 pub(crate) type Socket = tokio::net::UnixStream;
@@ -30,11 +30,12 @@ impl Sockets {
         File::open(path).map(|it| Self { path: kernel::short_path(&it, path), _folder: it })
     }
 
-    /// Starts a supervisor, with its listener as stdin. It is connected first, so that it sees this
-    /// agent's death however soon that is.
-    pub(crate) fn start(&self, word: &str, data: &Path, name: &str) -> io::Result<Socket> {
+    /// Starts a supervisor, with its listener as stdin. The agent connects first, so that the supervisor sees the
+    /// agent's death however soon that comes.
+    pub(crate) fn start(&self, subcommand: &str, data: &Path, name: &str) -> io::Result<Socket> {
         let listener = UnixListener::bind(self.path.join(name))?;
-        let (socket, mut command) = (self.connect(name)?, own_command(word));
+        let socket = self.connect(name)?;
+        let mut command = own_command(subcommand);
         command.current_dir(data).stdin(OwnedFd::from(listener)).stdout(Stdio::null());
         let mut child = command.spawn()?;
         tokio::spawn(async move { child.wait().await });
@@ -47,7 +48,7 @@ impl Sockets {
     }
 }
 
-/// What a supervisor has from its agent, until it has a runtime.
+/// What a supervisor inherits from its agent, in the form that it has before a runtime exists.
 pub(crate) struct Inherited {
     pub(crate) name: String,
     listener: UnixListener,
@@ -61,27 +62,27 @@ impl Listener {
         tokio::net::UnixListener::from_std(listener).map(Self)
     }
 
-    /// Cancel-safe.
+    /// Waits for an agent to connect. Cancel-safe.
     pub(crate) async fn accept(&mut self) -> io::Result<Socket> {
         Ok(self.0.accept().await?.0)
     }
 }
 
-/// Gives stdout, and leaves none for a library to print to.
+/// Takes stdout, and leaves none for a library to print to.
 pub(crate) fn take_stdout() -> io::Result<File> {
     let stdout = io::stdout().as_fd().try_clone_to_owned()?;
     rustix::stdio::dup2_stdout(File::options().write(true).open("/dev/null")?)?;
     Ok(stdout.into())
 }
 
-/// This same program, even if its file has since been replaced.
-pub(crate) fn own_command(word: &str) -> tokio::process::Command {
+/// A command that runs this same program, even if its file has since been replaced.
+pub(crate) fn own_command(subcommand: &str) -> tokio::process::Command {
     let mut command = tokio::process::Command::new(super::own_program());
-    command.arg0("covey").arg(word).env_clear().stderr(Stdio::null());
+    command.arg0("covey").arg(subcommand).env_clear().stderr(Stdio::null());
     command
 }
 
-/// Sheds all that this process has inherited from the agent, and gives its listener.
+/// Drops all that this process has inherited from the agent, and returns its listener.
 ///
 /// Call it before anything is opened.
 #[expect(unsafe_code, reason = "no safe wrapper closes a bare descriptor or resets a signal")]
@@ -91,7 +92,9 @@ pub(crate) fn become_supervisor() -> io::Result<Inherited> {
     // SAFETY: nothing in this process owns a descriptor past stderr yet, and the default action
     // runs none of its code. SIGPIPE stays ignored here, and is reset in each child.
     unsafe {
-        open.into_iter().filter(|&fd| fd > 2).for_each(|fd| _ = libc::close(fd));
+        for fd in open.into_iter().filter(|&fd| fd > 2) {
+            _ = libc::close(fd);
+        }
         for signal in (1..32).filter(|&signal| signal != libc::SIGPIPE) {
             libc::signal(signal, libc::SIG_DFL);
         }

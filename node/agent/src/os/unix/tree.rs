@@ -26,16 +26,19 @@ impl ProcessTree {
 
     /// The caller must have no other thread.
     pub(crate) fn spawn(&mut self, launch: Launch) -> Result<Child, SpawnError> {
-        let unlimited = |error| SpawnError(Step::Limits, io::Error::other(format!("{error:#}")));
-        self.cgroups = Cgroups::create(launch.limits).map_err(unlimited)?;
+        let limits_error = |error| SpawnError(Step::Limits, io::Error::other(format!("{error:#}")));
+        self.cgroups = Cgroups::create(launch.limits).map_err(limits_error)?;
         let login = self.logins.login_of(&launch.account);
-        let (id, child) =
-            super::process::spawn(&launch, &login, &self.cgroups.doors().map_err(unlimited)?)?;
+        let (id, child) = super::process::spawn(
+            &launch,
+            &login,
+            &self.cgroups.procs_files().map_err(limits_error)?,
+        )?;
         self.first = Pid::from_raw(id);
         Ok(child)
     }
 
-    /// Completes when one may have ended. Cancel-safe.
+    /// Completes when a process may have ended. Cancel-safe.
     pub(crate) async fn changed(&mut self) {
         self.children.recv().await;
     }
@@ -60,15 +63,20 @@ impl ProcessTree {
     }
 
     pub(crate) fn stop(&mut self, stop: Stop) {
-        // All are frozen first. Otherwise the end of a pipeline could see its writer die, and take that for the end of its input.
+        // All processes are frozen first. Otherwise the end of a pipeline could see its writer die, and
+        // take that for the end of its input.
         let signals: &[Signal] = match stop {
             Stop::Politely => &[Signal::STOP, Signal::TERM, Signal::CONT],
             Stop::ByForce => &[Signal::STOP, Signal::KILL],
         };
         let descendants = kernel::descendants();
         for &signal in signals {
-            descendants.iter().for_each(|&pid| _ = process::kill_process(pid, signal));
-            self.group().inspect(|&group| _ = process::kill_process_group(group, signal));
+            for &pid in &descendants {
+                _ = process::kill_process(pid, signal);
+            }
+            if let Some(group) = self.group() {
+                _ = process::kill_process_group(group, signal);
+            }
         }
     }
 
@@ -76,12 +84,12 @@ impl ProcessTree {
         self.cgroups.saw_oom_kill()
     }
 
-    /// Call it when a task has ended.
+    /// Lets go of what belonged to the task that has just ended.
     pub(crate) fn release(&mut self) {
         self.cgroups = Cgroups::default();
     }
 
-    /// Only Linux can list the descendants themselves.
+    /// The task's process group. Systems other than Linux know its processes only by that.
     fn group(&self) -> Option<Pid> {
         self.first.filter(|_| cfg!(not(target_os = "linux")))
     }
@@ -102,7 +110,7 @@ impl Shutdown {
     }
 }
 
-/// Like `9 (KILL)`.
+/// Names a signal, like `9 (KILL)`.
 pub(crate) fn signal_name(signal: i32) -> String {
     match nix::sys::signal::Signal::try_from(signal) {
         Ok(known) => format!("{signal} ({})", known.as_str().trim_start_matches("SIG")),

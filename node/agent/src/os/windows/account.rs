@@ -13,13 +13,13 @@ pub(crate) struct Account {
 }
 
 impl Account {
-    /// With no name, it is the agent's own user.
+    /// Looks a user up. `None` stands for the agent's own user.
     pub(crate) fn find(name: Option<&str>) -> anyhow::Result<Self> {
         let user = name.map_or_else(|| Ok(User::own()?.clone()), User::find)?;
         Ok(Self { name: user.name.clone(), home: PathBuf::new(), user, logon: None })
     }
 
-    /// The same for every name that the user has.
+    /// An id that is the same under every name that the user has.
     pub(crate) fn id(&self) -> String {
         self.user.sid.clone()
     }

@@ -9,13 +9,13 @@ use super::facts::{cygwin, system_root};
 use crate::os::Call;
 use crate::os::windows_text::quoting::{for_batch, for_cygwin, for_program};
 
-/// Tried in turn after a name that has none of [`RUNNABLE`].
+/// The extensions that are tried in turn after a name that has none of [`RUNNABLE`].
 const IMPLIED: [&str; 4] = ["exe", "com", "bat", "cmd"];
 const RUNNABLE: [&str; 6] = ["exe", "com", "bat", "cmd", "ps1", "sh"];
 const BATCH_LINE: &str = "COVEY_BATCH_LINE";
 const MAX_CMD_UNITS: usize = 8000;
 
-/// By the upper case of each name, which is also the order that Windows needs.
+/// Variables, keyed by the upper case of each name, which is also the order that Windows needs.
 #[derive(Default)]
 pub(super) struct Environment(pub(super) BTreeMap<String, (String, OsString)>);
 
@@ -110,7 +110,7 @@ impl CommandLine {
         let mut line = vec![format!("\"{}\"", program.display())];
         let stem = program.file_stem().unwrap_or_default().to_ascii_lowercase();
         if let Some(bin) = program.parent().filter(|it| it.join("cygwin1.dll").exists()) {
-            // Or a script's `find` and `sort` would be Windows' own.
+            // Without this, a script's `find` and `sort` would be Windows' own.
             env.set("PATH", [bin.into(), env.get("PATH")].join(";".as_ref() as &std::ffi::OsStr));
             line.extend(words.iter().map(|it| for_cygwin(it)));
             return Self { program, line: line.join(" ") };
@@ -124,7 +124,7 @@ impl CommandLine {
     }
 }
 
-/// In lower case.
+/// A path's extension, in lower case.
 pub(super) fn extension_of(path: &Path) -> String {
     path.extension().unwrap_or_default().to_string_lossy().to_ascii_lowercase()
 }
@@ -135,7 +135,7 @@ fn is_batch(path: &Path) -> bool {
 
 fn find(name: &str, folder: &Path, env: &Environment) -> Option<PathBuf> {
     let bare = match name {
-        // As in a `#!` line. It would be on the current drive, in whose root any user may make `\bin`.
+        // A Unix path, as in a `#!` line, would be on the current drive, in whose root any user may make `\bin`.
         _ if name.starts_with('/') && !name.starts_with("//") => name.rsplit('/').next()?,
         _ if name.contains(['/', '\\']) => return runnable(&folder.join(name)),
         _ => name,
@@ -156,8 +156,9 @@ fn find(name: &str, folder: &Path, env: &Environment) -> Option<PathBuf> {
 /// Windows drops a name's last dots and spaces, and would then find a batch file where none was seen.
 fn runnable(path: &Path) -> Option<PathBuf> {
     let path = std::path::absolute(path).ok()?;
-    match RUNNABLE.contains(&&*extension_of(&path)) {
-        true => path.is_file().then_some(path),
-        false => IMPLIED.iter().map(|it| path.with_added_extension(it)).find(|it| it.is_file()),
+    if RUNNABLE.contains(&&*extension_of(&path)) {
+        path.is_file().then_some(path)
+    } else {
+        IMPLIED.iter().map(|it| path.with_added_extension(it)).find(|it| it.is_file())
     }
 }

@@ -17,7 +17,7 @@ use windows_sys::Win32::System::SystemInformation::{
 const MB: u64 = 1_000_000;
 const MEMORY: &str = r"SYSTEM\CurrentControlSet\Control\Session Manager\Memory Management";
 
-/// Differs after every boot.
+/// An id that differs after every boot.
 pub(crate) fn boot_id() -> String {
     let count = registry(&format!(r"{MEMORY}\PrefetchParameters"), "BootId");
     count.map_or(String::new(), |units| format!("{units:?}"))
@@ -36,7 +36,7 @@ pub(crate) fn facts() -> crate::os::Facts {
         let has_memory = check(GlobalMemoryStatusEx(&mut memory)).is_ok();
         (system.Anonymous.Anonymous.wProcessorArchitecture, has_memory)
     };
-    // As Linux names them, so that one filter fits both.
+    // Architectures are named as on Linux, so that one filter fits both.
     let arch = match processor {
         PROCESSOR_ARCHITECTURE_AMD64 => Some("x86_64"),
         PROCESSOR_ARCHITECTURE_INTEL => Some("i686"),
@@ -44,7 +44,8 @@ pub(crate) fn facts() -> crate::os::Facts {
         _ => None,
     };
     let release = format!("{}.{}", version.dwMajorVersion, version.dwMinorVersion);
-    let (disk, mb) = (covey_base::disk_space(&system_root()).ok(), |it: u64| (it / MB).to_string());
+    let disk = covey_base::disk_space(&system_root()).ok();
+    let mb = |it: u64| (it / MB).to_string();
     [
         ("arch", arch.map(String::from)),
         ("kernel", Some(format!("{release}.{}", version.dwBuildNumber))),
@@ -57,7 +58,7 @@ pub(crate) fn facts() -> crate::os::Facts {
     ]
 }
 
-/// Like `C:\Windows`.
+/// The system's folder, like `C:\Windows`.
 pub(super) fn system_root() -> PathBuf {
     let mut path = [0; 1024];
     // SAFETY: the buffer has the stated size.
@@ -70,13 +71,16 @@ pub(super) fn cygwin() -> Option<PathBuf> {
     registry(r"SOFTWARE\Cygwin\setup", "rootdir").map(|it| PathBuf::from(narrow(&it)).join("bin"))
 }
 
-/// One of the machine's values, as 64-bit or else 32-bit programs see it.
+/// One of the machine's registry values, as 64-bit or else 32-bit programs see it.
 fn registry(key: &str, name: &str) -> Option<Vec<u16>> {
-    let (key, name) = (wide(key).ok()?, wide(name).ok()?);
+    let key = wide(key).ok()?;
+    let name = wide(name).ok()?;
     [RRF_SUBKEY_WOW6464KEY, RRF_SUBKEY_WOW6432KEY].into_iter().find_map(|view| {
         let mut units = [0u16; 1024];
-        let (mut bytes, flags) = (size_of_val(&units) as u32, RRF_RT_ANY | view);
-        let (root, place) = (HKEY_LOCAL_MACHINE, units.as_mut_ptr().cast());
+        let mut bytes = size_of_val(&units) as u32;
+        let flags = RRF_RT_ANY | view;
+        let root = HKEY_LOCAL_MACHINE;
+        let place = units.as_mut_ptr().cast();
         // SAFETY: both names end in a NUL, and the buffer has the stated size.
         let error = unsafe {
             RegGetValueW(root, key.as_ptr(), name.as_ptr(), flags, null_mut(), place, &mut bytes)

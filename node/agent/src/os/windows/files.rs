@@ -14,7 +14,7 @@ use super::command_line::extension_of;
 use crate::os::windows_text::encode_script;
 
 pub(crate) const REPLACES_OPEN_FILES: bool = false;
-/// The most that is read into memory to be given its line ends.
+/// The largest script that is read into memory to have its line ends converted.
 const MAX_DRESSED_BYTES: u64 = 16 << 20;
 
 pub(crate) fn reserve_ahead(_: &File, _bytes: u64) -> io::Result<()> {
@@ -39,17 +39,17 @@ pub(crate) fn path_of(bytes: &[u8]) -> Cow<'_, Path> {
     PathBuf::from(&*String::from_utf8_lossy(bytes)).into()
 }
 
-/// The system's own, unless the agent may not write there.
-pub(crate) fn script_places() -> Vec<PathBuf> {
+/// The folders in which to try to put a script: the system's own, unless the agent may not write there.
+pub(crate) fn script_parents() -> Vec<PathBuf> {
     vec![super::facts::system_root().join("Temp"), std::env::temp_dir()]
 }
 
-/// Dropping it removes it.
+/// A script's private folder, which is removed when this value is dropped.
 pub(crate) struct ScriptFolder(PathBuf);
 
-/// It is private from its first moment, since others may make files in its place.
-pub(crate) fn script_folder(place: &Path, account: &Account) -> io::Result<ScriptFolder> {
-    let path = place.join(format!("covey-script-{:x}", covey_base::random_u64()));
+/// Makes a folder that is private from its first moment, since others may make files in its parent.
+pub(crate) fn script_folder(parent: &Path, account: &Account) -> io::Result<ScriptFolder> {
+    let path = parent.join(format!("covey-script-{:x}", covey_base::random_u64()));
     Private::to(&account.user)?.create_folder(&path)?;
     Ok(ScriptFolder(path))
 }
@@ -71,7 +71,7 @@ pub(crate) fn check_script_name(name: &str) -> io::Result<()> {
 }
 
 /// Makes a script that has arrived fit to run. Its folder already lets the user in.
-pub(crate) fn hand_script(
+pub(crate) fn give_script_to_user(
     script: &Script,
     mut file: File,
     _: &Path,

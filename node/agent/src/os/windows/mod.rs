@@ -1,4 +1,4 @@
-//! Windows.
+//! The calls for Windows.
 #![expect(unsafe_code, reason = "no safe wrapper makes these calls")]
 
 mod account;

@@ -24,17 +24,18 @@ pub(crate) fn input_of(pipe: PipeWriter) -> io::Result<Input> {
     Ok(file_of(pipe))
 }
 
-/// Windows says so only to a writer that has something to write, so this completes at once.
+/// Windows reports that the readers are gone only to a writer that writes, so this completes at once.
 pub(crate) async fn readers_gone(_: &Input) {}
 
 pub(crate) fn unread_bytes(pipe: &PipeReader) -> usize {
-    let (handle, mut bytes) = (pipe.as_raw_handle(), 0);
+    let handle = pipe.as_raw_handle();
+    let mut bytes = 0;
     // SAFETY: the call is given no buffer, and writes one number.
     unsafe { PeekNamedPipe(handle, null_mut(), 0, null_mut(), &mut bytes, null_mut()) };
     bytes as usize
 }
 
-/// Windows does not say, so a task whose input was cut waits for a cancel.
+/// Windows does not show a blocked reader, so a task whose input was cut waits for a cancel.
 pub(crate) fn has_blocked_reader(_: &PipeReader) -> bool {
     false
 }
@@ -56,7 +57,7 @@ impl Output {
         Self { pipe: file_of(pipe), bytes: vec![0; READ_BYTES], transcoder }
     }
 
-    /// Adds some output to the buffer. Says whether the pipe is still open.
+    /// Adds some output to the buffer. Returns whether the pipe is still open.
     pub(crate) fn poll_read(&mut self, task: &mut Context, buffer: &mut Vec<u8>) -> Poll<bool> {
         let mut read = ReadBuf::new(&mut self.bytes);
         _ = ready!(Pin::new(&mut self.pipe).poll_read(task, &mut read));
@@ -65,7 +66,7 @@ impl Output {
         Poll::Ready(!is_end)
     }
 
-    /// The same with what the pipe holds now, and little more: a daemon may go on writing for ever.
+    /// Like [`Self::poll_read`], but takes what the pipe holds now, and little more: a daemon may go on writing for ever.
     pub(crate) async fn read_rest(&mut self, buffer: &mut Vec<u8>) -> bool {
         let rest = async {
             while buffer.len() < READ_BYTES {
@@ -92,7 +93,8 @@ impl CodePage for Page {
     }
 
     fn decode(&self, bytes: &[u8]) -> String {
-        let (mut units, length) = (vec![0; bytes.len()], bytes.len() as i32);
+        let mut units = vec![0; bytes.len()];
+        let length = bytes.len() as i32;
         // SAFETY: both buffers have the stated length.
         let count = unsafe {
             MultiByteToWideChar(self.0, 0, bytes.as_ptr(), length, units.as_mut_ptr(), length)

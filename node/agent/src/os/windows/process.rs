@@ -21,10 +21,10 @@ use super::Output;
 use super::command_line::{CommandLine, Environment};
 use crate::os::{Child, Launch, SpawnError, Step};
 
-/// A job sets it where its programs write in another than the console's.
+/// A job sets this variable where its programs write in another code page than the console's.
 const CODE_PAGE: &str = "COVEY_CODE_PAGE";
 
-/// Starts a task in `job`, with a hidden console of its own, and gives its first process.
+/// Starts a task in `job`, with a hidden console of its own, and returns its first process.
 pub(super) fn spawn(
     launch: &Launch,
     job: &OwnedHandle,
@@ -32,16 +32,22 @@ pub(super) fn spawn(
     let at = |step| move |error| SpawnError(step, error);
     let logon = launch.account.logon.as_ref().expect("a task's user has logged on");
     let mut env = Environment::default();
-    logon.environment().map_err(at(Step::Process))?.into_iter().for_each(|it| env.set(&it.0, it.1));
-    // Or whoever may write to the task's folder could put a `hostname.bat` there.
+    for (name, value) in logon.environment().map_err(at(Step::Process))? {
+        env.set(&name, value);
+    }
+    // Without this, whoever may write to the task's folder could put a `hostname.bat` there.
     env.set("NoDefaultCurrentDirectoryInExePath", "1");
-    launch.env.iter().for_each(|(name, value)| env.set(name, value));
+    for (name, value) in &launch.env {
+        env.set(name, value);
+    }
     let code_page = code_page(&env).map_err(at(Step::Process))?;
     let folder = first_folder(launch).map_err(at(Step::Folder))?;
     let command = CommandLine::of(&launch.call, &folder, &mut env).map_err(at(Step::Program))?;
 
     let pipe = || io::pipe().map_err(at(Step::Process));
-    let (stdin, stdout, stderr) = (launch.stdin.then(pipe).transpose()?, pipe()?, pipe()?);
+    let stdin = launch.stdin.then(pipe).transpose()?;
+    let stdout = pipe()?;
+    let stderr = pipe()?;
     let nothing = File::open("NUL").map_err(at(Step::Process))?;
     let input = stdin.as_ref().map_or(nothing.as_handle(), |(reader, _)| reader.as_handle());
     let handles = [input, stdout.1.as_handle(), stderr.1.as_handle()];
@@ -49,7 +55,7 @@ pub(super) fn spawn(
         if launch.limits.priority == CpuPriority::Batch { IDLE_PRIORITY_CLASS } else { 0 };
     let (process, thread) =
         create(logon, &command, (&env, &folder), handles, priority).map_err(at(Step::Program))?;
-    // SAFETY: the handles are open. It is in the job before it runs, so no child of it can be outside.
+    // SAFETY: the handles are open. The process is in the job before it runs, so no child of it can be outside.
     unsafe {
         let joined = check(AssignProcessToJobObject(job.as_raw_handle(), process.as_raw_handle()));
         if let Err(error) = joined {
@@ -85,7 +91,7 @@ fn first_folder(launch: &Launch) -> io::Result<std::path::PathBuf> {
     launch.folders.iter().map(is_there).reduce(Result::or).expect("a task has a folder")
 }
 
-/// Gives the process, suspended, and its thread. It inherits `handles` and no other.
+/// Returns the process, suspended, and its thread. The process inherits `handles` and no other.
 fn create(
     logon: &Logon,
     command: &CommandLine,
@@ -93,21 +99,23 @@ fn create(
     handles: [BorrowedHandle; 3],
     priority: u32,
 ) -> io::Result<(OwnedHandle, OwnedHandle)> {
-    let (program, mut line, folder) =
-        (wide(&command.program)?, wide(&command.line)?, wide(folder)?);
+    let program = wide(&command.program)?;
+    let mut line = wide(&command.line)?;
+    let folder = wide(folder)?;
     let mut block = Vec::new();
     for (name, value) in env.0.values() {
         block.extend(name.encode_utf16().chain([b'='.into()]).chain(wide(value)?));
     }
     block.push(0);
     let handles @ [stdin, stdout, stderr] = handles.map(|it| it.as_raw_handle());
-    let (mut attributes, mut no_desktop) = ([0usize; 64], [0]);
-    let (list, mut list_bytes) =
-        (attributes.as_mut_ptr().cast::<c_void>(), size_of_val(&attributes));
+    let mut attributes = [0usize; 64];
+    let mut no_desktop = [0];
+    let list = attributes.as_mut_ptr().cast::<c_void>();
+    let mut list_bytes = size_of_val(&attributes);
     let startup = STARTUPINFOEXW {
         StartupInfo: STARTUPINFOW {
             cb: size_of::<STARTUPINFOEXW>() as u32,
-            // The agent's own would not let another user in. An empty name makes one for the logon.
+            // The agent's own desktop would not let another user in. An empty name makes one for the logon.
             lpDesktop: if logon.user.is_own() { null_mut() } else { no_desktop.as_mut_ptr() },
             dwFlags: STARTF_USESTDHANDLES,
             hStdInput: stdin,
@@ -130,11 +138,16 @@ fn create(
             check(SetHandleInformation(handle, HANDLE_FLAG_INHERIT, HANDLE_FLAG_INHERIT))?;
         }
         check(InitializeProcThreadAttributeList(list, 1, 0, &mut list_bytes))?;
-        let (kind, bytes) = (PROC_THREAD_ATTRIBUTE_HANDLE_LIST as usize, size_of_val(&handles));
+        let kind = PROC_THREAD_ATTRIBUTE_HANDLE_LIST as usize;
+        let bytes = size_of_val(&handles);
         let only = handles.as_ptr().cast();
         check(UpdateProcThreadAttribute(list, 0, kind, only, bytes, null_mut(), null()))?;
-        let (program, line, folder) = (program.as_ptr(), line.as_mut_ptr(), folder.as_ptr());
-        let (env, startup, no) = (block.as_ptr().cast(), (&raw const startup).cast(), null());
+        let program = program.as_ptr();
+        let line = line.as_mut_ptr();
+        let folder = folder.as_ptr();
+        let env = block.as_ptr().cast();
+        let startup = (&raw const startup).cast();
+        let no = null();
         let created = check(if logon.user.is_own() {
             CreateProcessW(program, line, no, no, 1, flags, env, folder, startup, &mut info)
         } else {

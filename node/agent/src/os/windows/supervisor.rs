@@ -23,7 +23,7 @@ use windows_sys::Win32::System::Threading::{CREATE_BREAKAWAY_FROM_JOB, DETACHED_
 
 const PIPE_BYTES: u32 = 64 << 10;
 
-/// Either end: once connected, they do not differ.
+/// Either end of a named pipe: once connected, the two do not differ.
 pub(crate) type Socket = tokio::net::windows::named_pipe::NamedPipeServer;
 
 pub(crate) struct Sockets(PathBuf);
@@ -33,14 +33,15 @@ impl Sockets {
         Ok(Self(path.into()))
     }
 
-    /// Starts a supervisor, with its pipe as stdin. It is connected first, so that it sees this
-    /// agent's death however soon that is.
-    pub(crate) fn start(&self, word: &str, data: &Path, name: &str) -> io::Result<Socket> {
+    /// Starts a supervisor, with its pipe as stdin. The agent connects first, so that the supervisor sees the
+    /// agent's death however soon that comes.
+    pub(crate) fn start(&self, subcommand: &str, data: &Path, name: &str) -> io::Result<Socket> {
         File::create_new(self.0.join(name))?;
         let pipe = create_pipe(name, FILE_FLAG_FIRST_PIPE_INSTANCE)?;
-        let (socket, mut command) = (self.connect(name)?, own_command(word));
+        let socket = self.connect(name)?;
+        let mut command = own_command(subcommand);
         command.arg(name).current_dir(data).stdin(pipe).stdout(Stdio::null());
-        // It must outlive whatever the agent runs in, where that allows it.
+        // A supervisor must outlive the agent's job object, where that allows it.
         let free = command.creation_flags(DETACHED_PROCESS | CREATE_BREAKAWAY_FROM_JOB).spawn();
         free.or_else(|_| command.creation_flags(DETACHED_PROCESS).spawn()).map(|_| socket)
     }
@@ -64,13 +65,13 @@ impl Sockets {
     }
 }
 
-/// What a supervisor has from its agent, until it has a runtime.
+/// What a supervisor inherits from its agent, in the form that it has before a runtime exists.
 pub(crate) struct Inherited {
     pub(crate) name: String,
     pipe: OwnedHandle,
 }
 
-/// It always has an instance of the pipe waiting for the next agent.
+/// The listener always has an instance of the pipe waiting for the next agent.
 pub(crate) struct Listener {
     name: String,
     waiting: Socket,
@@ -81,7 +82,7 @@ impl Listener {
         Ok(Self { name, waiting: socket_of(pipe)? })
     }
 
-    /// Cancel-safe.
+    /// Waits for an agent to connect. Cancel-safe.
     pub(crate) async fn accept(&mut self) -> io::Result<Socket> {
         self.waiting.connect().await?;
         Ok(std::mem::replace(&mut self.waiting, socket_of(create_pipe(&self.name, 0)?)?))
@@ -92,18 +93,18 @@ pub(crate) fn take_stdout() -> io::Result<File> {
     io::stdout().as_handle().try_clone_to_owned().map(File::from)
 }
 
-/// This same program. Windows' own libraries need some of the variables, so only Covey's are dropped.
-pub(crate) fn own_command(word: &str) -> tokio::process::Command {
+/// A command that runs this same program. Windows' own libraries need some of the variables, so only Covey's are dropped.
+pub(crate) fn own_command(subcommand: &str) -> tokio::process::Command {
     let mut command = tokio::process::Command::new(super::own_program());
     let names = std::env::vars_os().map(|(name, _)| name);
-    names
-        .filter(|it| it.as_encoded_bytes().starts_with(b"COVEY_"))
-        .for_each(|it| _ = command.env_remove(it));
-    command.arg(word).stderr(Stdio::null());
+    for name in names.filter(|name| name.as_encoded_bytes().starts_with(b"COVEY_")) {
+        _ = command.env_remove(name);
+    }
+    command.arg(subcommand).stderr(Stdio::null());
     command
 }
 
-/// Call it before anything has used stdin.
+/// Takes the pipe that the agent gave as stdin. Call it before anything has used stdin.
 pub(crate) fn become_supervisor() -> io::Result<Inherited> {
     let name = std::env::args().nth(2).ok_or(io::ErrorKind::InvalidInput)?;
     // SAFETY: the handle's one other holder is this process's table, from which it is then taken.
@@ -137,6 +138,6 @@ fn create_pipe(name: &str, flags: u32) -> io::Result<OwnedHandle> {
 }
 
 fn socket_of(pipe: OwnedHandle) -> io::Result<Socket> {
-    // SAFETY: it is a named pipe that was opened for overlapped I/O, and has no other owner.
+    // SAFETY: the handle is a named pipe that was opened for overlapped I/O, and has no other owner.
     unsafe { Socket::from_raw_handle(pipe.into_raw_handle()) }
 }

@@ -16,17 +16,17 @@ use windows_sys::Win32::UI::WindowsAndMessaging::{GetSystemMetrics, SM_SHUTTINGD
 
 use crate::os::{Child, Exit, Launch, Reaped, SpawnError, Step, Stop};
 
-/// Nothing tells of the end of a process other than the first.
+/// Nothing reports the end of a process other than the first, so a task that is stopping is polled.
 const LOOK_EVERY: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
 pub(crate) struct ProcessTree {
     job: Option<OwnedHandle>,
-    /// The latest task's first process, until its end has been told.
+    /// The latest task's first process, until its end has been reported.
     first: Option<Arc<OwnedHandle>>,
     first_ended: Arc<Notify>,
     is_stopping: bool,
-    /// Its profile stays loaded, for the processes that may outlive the task.
+    /// The user's profile stays loaded, for the processes that may outlive the task.
     _account: Option<super::Account>,
 }
 
@@ -38,7 +38,8 @@ impl ProcessTree {
     pub(crate) fn spawn(&mut self, launch: Launch) -> Result<Child, SpawnError> {
         let job = create_job(launch.limits).map_err(|error| SpawnError(Step::Limits, error))?;
         let (process, child) = super::process::spawn(&launch, &job)?;
-        let (first, ended) = (Arc::new(process), self.first_ended.clone());
+        let first = Arc::new(process);
+        let ended = self.first_ended.clone();
         (self.job, self.first, self.is_stopping) = (Some(job), Some(first.clone()), false);
         self._account = Some(launch.account);
         tokio::task::spawn_blocking(move || {
@@ -49,17 +50,20 @@ impl ProcessTree {
         Ok(child)
     }
 
-    /// Completes when one may have ended. Cancel-safe.
+    /// Completes when a process may have ended. Cancel-safe.
     pub(crate) async fn changed(&mut self) {
-        match self.is_stopping {
-            true => tokio::time::sleep(LOOK_EVERY).await,
-            false => self.first_ended.notified().await,
+        if self.is_stopping {
+            tokio::time::sleep(LOOK_EVERY).await
+        } else {
+            self.first_ended.notified().await
         }
     }
 
     pub(crate) fn reap(&mut self) -> Reaped {
-        let (mut code, mut counts) = (0, JOBOBJECT_BASIC_ACCOUNTING_INFORMATION::default());
-        let (kind, bytes) = (JobObjectBasicAccountingInformation, size_of_val(&counts) as u32);
+        let mut code = 0;
+        let mut counts = JOBOBJECT_BASIC_ACCOUNTING_INFORMATION::default();
+        let kind = JobObjectBasicAccountingInformation;
+        let bytes = size_of_val(&counts) as u32;
         // SAFETY: the handles are open, and each call writes only what it is given.
         let ended = unsafe {
             if let Some(job) = &self.job {
@@ -80,8 +84,9 @@ impl ProcessTree {
     /// Windows has no way to ask a program with no window to stop.
     pub(crate) fn stop(&mut self, _: Stop) {
         self.is_stopping = true;
+        let Some(job) = &self.job else { return };
         // SAFETY: the handle is open.
-        self.job.iter().for_each(|job| _ = unsafe { TerminateJobObject(job.as_raw_handle(), 1) });
+        unsafe { TerminateJobObject(job.as_raw_handle(), 1) };
     }
 
     /// At its limit a process is refused memory, and not killed.
@@ -89,7 +94,7 @@ impl ProcessTree {
         false
     }
 
-    /// Call it when a task has ended.
+    /// Lets go of what belonged to the task that has just ended.
     pub(crate) fn release(&mut self) {
         self.is_stopping = false;
         if !self.reap().any_left {
@@ -127,7 +132,7 @@ fn create_job(Limits { millicpus, memory_bytes, .. }: Limits) -> io::Result<Owne
     }
     set(&job, JobObjectExtendedLimitInformation, &limits)?;
     if let Some(millicpus) = millicpus {
-        // It is in hundredths of a percent of the whole machine.
+        // The rate is in hundredths of a percent of the whole machine.
         let cpus = std::thread::available_parallelism()?.get() as u64;
         let mut rate = JOBOBJECT_CPU_RATE_CONTROL_INFORMATION {
             ControlFlags: JOB_OBJECT_CPU_RATE_CONTROL_ENABLE | JOB_OBJECT_CPU_RATE_CONTROL_HARD_CAP,
@@ -140,7 +145,8 @@ fn create_job(Limits { millicpus, memory_bytes, .. }: Limits) -> io::Result<Owne
 }
 
 fn set<T>(job: &OwnedHandle, kind: JOBOBJECTINFOCLASS, info: &T) -> io::Result<()> {
-    let (place, bytes) = (std::ptr::from_ref(info).cast(), size_of::<T>() as u32);
+    let place = std::ptr::from_ref(info).cast();
+    let bytes = size_of::<T>() as u32;
     // SAFETY: the call reads only the stated size, and checks it against the kind.
     check(unsafe { SetInformationJobObject(job.as_raw_handle(), kind, place, bytes) })
 }

@@ -72,8 +72,11 @@ mod tests {
         let legacy = |text| encoding_rs::GBK.encode(text).0.into_owned();
         let given = [legacy("中文 目录\r\n"), "é 中\n".into(), legacy("拒绝访问")].concat();
         for size in 1..given.len() {
-            let (mut transcoder, mut read) = (Transcoder::new(Some(Gbk)), Vec::new());
-            given.chunks(size).for_each(|bytes| transcoder.pass(bytes, false, &mut read));
+            let mut transcoder = Transcoder::new(Some(Gbk));
+            let mut read = Vec::new();
+            for bytes in given.chunks(size) {
+                transcoder.pass(bytes, false, &mut read);
+            }
             transcoder.pass(&[], true, &mut read);
             assert_eq!(String::from_utf8(read).unwrap(), "中文 目录\r\né 中\n拒绝访问", "{size}");
         }
@@ -81,7 +84,8 @@ mod tests {
 
     #[test]
     fn a_binary_stream_is_left_alone() {
-        let (mut transcoder, mut read) = (Transcoder::new(Some(Gbk)), Vec::new());
+        let mut transcoder = Transcoder::new(Some(Gbk));
+        let mut read = Vec::new();
         for bytes in [&b"\x1f\x8b\0"[..], b"\xd6\xd0\n"] {
             transcoder.pass(bytes, false, &mut read);
         }

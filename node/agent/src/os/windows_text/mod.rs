@@ -1,4 +1,4 @@
-//! Text as Windows' programs take and give it. It makes no call, and so is tested on every system.
+//! Text as Windows' programs take and give it. This module makes no system call, and so is tested on every system.
 
 pub(super) mod code_page;
 pub(super) mod quoting;

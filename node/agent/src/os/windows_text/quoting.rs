@@ -1,6 +1,6 @@
 //! Windows gives a program one line, which each kind of program splits in its own way.
 
-/// For a program that splits its line as Microsoft's C library does, which is nearly every one.
+/// Quotes a word for a program that splits its line as Microsoft's C library does, which is nearly every one.
 pub(crate) fn for_program(word: &str) -> String {
     if !word.is_empty() && !word.contains([' ', '\t', '\n', '\x0b', '"']) {
         return word.into();
@@ -8,7 +8,7 @@ pub(crate) fn for_program(word: &str) -> String {
     in_quotes(word, r#"\""#)
 }
 
-/// For `cmd`, as an argument of a batch file. The line must reach it in a variable, whose value it does
+/// Quotes a word for `cmd`, as an argument of a batch file. The line must reach it in a variable, whose value it does
 /// not search for `%` again.
 pub(crate) fn for_batch(word: &str) -> Result<String, &'static str> {
     let is_plain = |it: char| it.is_alphanumeric() || r"#$*+-./:?@\_".contains(it);
@@ -19,9 +19,9 @@ pub(crate) fn for_batch(word: &str) -> Result<String, &'static str> {
     }
 }
 
-/// For a Cygwin program, which expands wildcards outside quotes, and takes any `\` as an escape.
+/// Quotes a word for a Cygwin program, which expands wildcards outside quotes, and takes any `\` as an escape.
 pub(crate) fn for_cygwin(word: &str) -> String {
-    // It takes none as one, if a word starts with a drive or with a quote and a drive.
+    // Cygwin takes no backslash as an escape if a word starts with a drive or with a quote and a drive.
     let has_drive = matches!(word.as_bytes(), [letter, b':', ..] if letter.is_ascii_alphabetic());
     let (drive, rest) = word.split_at(has_drive.into());
     format!("{drive}\"{}\"", rest.replace('\\', r"\\").replace('"', r#"\""#))

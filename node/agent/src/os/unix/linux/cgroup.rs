@@ -38,7 +38,7 @@ struct Hierarchy {
 }
 
 impl Cgroups {
-    /// Makes none if there is nothing to limit.
+    /// Makes no cgroup if there is nothing to limit.
     pub(crate) fn create(limits: Limits) -> anyhow::Result<Self> {
         let cpu = limits.millicpus.is_some() || limits.priority == CpuPriority::Batch;
         let mut groups: Vec<(Hierarchy, Vec<&str>)> = Vec::new();
@@ -55,7 +55,7 @@ impl Cgroups {
         let Some((first, _)) = groups.first() else { return Ok(made) };
         let subtree = first.delegated_subtree(limits.priority)?;
         if subtree.is_some() && !first.unified {
-            // systemd moves a process back to the cgroups of the unit that these two place it in.
+            // systemd moves a process back to the cgroups of the unit in which these two hierarchies have it.
             let tracking = [SYSTEMD_V1, ANY_V2].into_iter().flat_map(Hierarchy::of);
             groups.extend(tracking.map(|hierarchy| (hierarchy, Vec::new())));
         }
@@ -76,8 +76,8 @@ impl Cgroups {
         Ok(made)
     }
 
-    /// The files that a process writes `0` to, to join them.
-    pub(crate) fn doors(&self) -> anyhow::Result<Vec<File>> {
+    /// Opens each cgroup's `cgroup.procs`, to which a process writes `0` to join it.
+    pub(crate) fn procs_files(&self) -> anyhow::Result<Vec<File>> {
         self.folders.iter().map(|folder| open(&folder.join("cgroup.procs"))).collect()
     }
 
@@ -107,7 +107,9 @@ fn set_oom_alarm(folder: &Path) -> anyhow::Result<OwnedFd> {
 
 impl Drop for Cgroups {
     fn drop(&mut self) {
-        self.folders.iter().for_each(|folder| _ = fs::remove_dir(folder));
+        for folder in &self.folders {
+            _ = fs::remove_dir(folder);
+        }
     }
 }
 
@@ -125,8 +127,10 @@ impl Hierarchy {
         // A controller is in one hierarchy at most, so the order of the search does not matter.
         mounts.lines().rev().find_map(|line| {
             let (mount, system) = line.split_once(" - ")?;
-            let (mut fields, mut system) = (mount.split(' ').skip(3), system.split(' '));
-            let (root, mount) = (fields.next()?, Path::new(fields.next()?));
+            let mut fields = mount.split(' ').skip(3);
+            let mut system = system.split(' ');
+            let root = fields.next()?;
+            let mount = Path::new(fields.next()?);
             let unified = match (system.next()?, system.nth(1)?) {
                 ("cgroup2", _) if controller == ANY_V2 => true,
                 ("cgroup2", _) if names(&read(&mount.join("cgroup.controllers"))) => true,
@@ -178,7 +182,7 @@ impl Hierarchy {
     }
 
     /// Makes a cgroup as near to the agent's own as it can be, so that any limit on the agent
-    /// holds too. A batch task's goes as high as it can, since a weight counts only among siblings.
+    /// holds too. A batch task's cgroup goes as high as it can, since a weight counts only among siblings.
     fn create_nearby(&self, controllers: &[&str], limits: Limits) -> anyhow::Result<PathBuf> {
         let mut parents =
             Vec::from_iter(self.own.ancestors().filter(|it| it.starts_with(&self.mount)));
@@ -270,7 +274,8 @@ fn settings(unified: bool, limits: Limits) -> Vec<(&'static str, String, Need)> 
     settings
 }
 
-/// A cgroup that held a task's daemons outlives its supervisor. The kernel keeps one in use.
+/// Removes the cgroups that held a task's daemons, and so outlived their supervisor. The kernel refuses
+/// to remove one that is still in use.
 fn remove_abandoned(parent: &Path) {
     for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
         let name = entry.file_name();

@@ -32,9 +32,9 @@ const KEEPER_COMMAND: [&str; 3] = ["/bin/sh", "-c", "sleep 2147483647 &"];
 /// The systemd that manages the agent's cgroup.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Manager {
-    /// The top of the cgroups that it manages.
+    /// The top of the cgroups that this systemd manages.
     root: PathBuf,
-    /// The user whose own systemd it is. `None` for the system's.
+    /// The user whose own systemd this is. `None` for the system's.
     user: Option<u32>,
 }
 
@@ -51,7 +51,7 @@ impl Manager {
         Some(Self { root: root.into(), user: Some(uid) })
     }
 
-    /// Gives a cgroup that holds no process, and in which systemd changes nothing.
+    /// Returns a cgroup that holds no process, and in which systemd changes nothing.
     pub(super) fn subtree(&self, priority: CpuPriority) -> anyhow::Result<PathBuf> {
         let unit = self.unit(priority);
         let folder = self.folder_of(&unit);

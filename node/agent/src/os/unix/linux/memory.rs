@@ -1,6 +1,6 @@
 //! Keeps an agent's process small.
 
-/// Lets each transfer use the memory that the last one freed. Each has threads of its own, and glibc
+/// Lets each transfer use the memory that the last one freed. Each transfer has threads of its own, and glibc
 /// would give those up to eight arenas a core, which each keep the most that they ever held.
 #[cfg_attr(target_env = "gnu", expect(unsafe_code, reason = "no safe wrapper tunes the allocator"))]
 pub(crate) fn share_one_heap() {
@@ -25,13 +25,12 @@ pub(crate) fn trim_heap() {
         // is not writable equals its file, so dropping its pages cannot change what a read sees.
         // Only whole pages inside the segment are named.
         unsafe {
-            let (program, page) = (&*program, libc::sysconf(libc::_SC_PAGESIZE) as usize);
+            let program = &*program;
+            let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
             for header in std::slice::from_raw_parts(program.dlpi_phdr, program.dlpi_phnum.into()) {
                 let start = (program.dlpi_addr + header.p_vaddr) as usize;
-                let (first, end) = (
-                    start.next_multiple_of(page),
-                    (start + header.p_filesz as usize) / page * page,
-                );
+                let first = start.next_multiple_of(page);
+                let end = (start + header.p_filesz as usize) / page * page;
                 if header.p_type == libc::PT_LOAD && header.p_flags & libc::PF_W == 0 && first < end
                 {
                     libc::madvise(first as *mut libc::c_void, end - first, libc::MADV_DONTNEED);

@@ -24,7 +24,7 @@ pub(crate) use self::readers::{has_blocked_reader, has_busy_filter};
 
 pub(super) const OPEN_FILES: &str = "/proc/self/fd";
 
-/// It opens even after its file has been replaced.
+/// A path to this program that opens even after its file has been replaced.
 pub(crate) fn own_program() -> &'static Path {
     Path::new("/proc/self/exe")
 }

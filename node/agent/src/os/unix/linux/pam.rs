@@ -50,7 +50,7 @@ struct Conversation {
 
 /// This program's side of a conversation.
 struct Answers {
-    /// With none, a prompt for it fails.
+    /// Without a password, a prompt for one fails.
     password: Option<CString>,
     was_asked: Cell<bool>,
 }
@@ -62,14 +62,14 @@ type SetItem = unsafe extern "C" fn(Handle, c_int, *const c_void) -> c_int;
 type Step = unsafe extern "C" fn(Handle, c_int) -> c_int;
 type Describe = unsafe extern "C" fn(Handle, c_int) -> *const c_char;
 
-/// It opens no session.
+/// A PAM transaction that only authenticates, and opens no session.
 struct PamLogin {
     handle: Handle,
     authenticate: Step,
     check_account: Step,
     end: Step,
     describe: Describe,
-    /// The handle points into this, and into the library.
+    /// The handle points into these answers, and into the library.
     answers: Box<Answers>,
     _library: Library,
 }
@@ -81,7 +81,8 @@ impl PamLogin {
         user: &str,
         password: Option<&str>,
     ) -> anyhow::Result<Self> {
-        let (service, user) = (CString::new(service)?, CString::new(user)?);
+        let service = CString::new(service)?;
+        let user = CString::new(user)?;
         let origin = CString::new(origin)?;
         let password =
             password.map(CString::new).transpose().ok().context("the password holds a NUL")?;
@@ -92,11 +93,12 @@ impl PamLogin {
         // conversation; the answers and the library outlive the handle.
         unsafe {
             let library = Library::new("libpam.so.0").context("cannot load PAM")?;
-            let (start, set_item) =
-                (*library.get::<Start>(b"pam_start")?, *library.get::<SetItem>(b"pam_set_item")?);
-            let (authenticate, check_account) =
-                (*library.get(b"pam_authenticate")?, *library.get(b"pam_acct_mgmt")?);
-            let (end, describe) = (*library.get(b"pam_end")?, *library.get(b"pam_strerror")?);
+            let start = *library.get::<Start>(b"pam_start")?;
+            let set_item = *library.get::<SetItem>(b"pam_set_item")?;
+            let authenticate = *library.get(b"pam_authenticate")?;
+            let check_account = *library.get(b"pam_acct_mgmt")?;
+            let end = *library.get(b"pam_end")?;
+            let describe = *library.get(b"pam_strerror")?;
             let mut handle = ptr::null_mut();
             let code = start(service.as_ptr(), user.as_ptr(), &conversation, &mut handle);
             ensure!(code == SUCCESS, "PAM cannot start the service {service:?} (error {code})");
@@ -186,7 +188,7 @@ unsafe extern "C" fn converse(
     SUCCESS
 }
 
-/// Call it only in a process of its own, whose real user it changes.
+/// Checks a password. Call it only in a process of its own, since it changes the real user.
 pub(crate) fn verify(
     service: &str,
     origin: &str,

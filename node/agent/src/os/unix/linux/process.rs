@@ -7,10 +7,10 @@ use std::os::unix::process::CommandExt;
 use nix::sched::CloneFlags;
 use rustix::process::{self, Pid};
 
-/// For the child, until it becomes the task.
+/// The size of the child's stack, until the child becomes the task.
 const STACK_BYTES: usize = 64 << 10;
 
-/// Runs `child` in a new process. With `shares_memory`, this one waits until it has called `execve`.
+/// Runs `child` in a new process. With `shares_memory`, this process waits until the child has called `execve`.
 ///
 /// # Safety
 ///
@@ -28,7 +28,7 @@ pub(crate) unsafe fn fork(
     unsafe { nix::sched::clone(Box::new(child), &mut stack, flags, Some(libc::SIGCHLD)) }
 }
 
-/// Goes last for the CPU and the disk, and first when memory runs out.
+/// Makes this process go last for the CPU and the disk, and first when memory runs out.
 #[expect(unsafe_code, reason = "no safe wrapper sets an I/O priority")]
 pub(crate) fn yield_to_others() {
     const THIS_PROCESS: (libc::c_long, libc::c_long) = (1, 0);
@@ -41,20 +41,20 @@ pub(crate) fn yield_to_others() {
     };
 }
 
-/// The child is killed when this thread ends. Its own children are not.
+/// Has the child killed when this thread ends. Its own children are not.
 #[expect(unsafe_code, reason = "the child must ask for it itself")]
 pub(crate) fn tie_to_parent(command: &mut std::process::Command) {
     // SAFETY: `prctl` is one system call, and allocates nothing.
     unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(nix::sys::signal::SIGKILL)?)) };
 }
 
-/// From then on, no process that this one starts can leave its descendants.
+/// Makes this process adopt orphans, so that nothing that it starts can leave its descendants.
 pub(crate) fn adopt_orphans() -> io::Result<()> {
     process::set_child_subreaper(Some(process::getpid()))?;
     Ok(rustix::thread::set_name(c"covey-super")?)
 }
 
-/// Parents before their children.
+/// This process's descendants, with parents before their children.
 pub(crate) fn descendants() -> Vec<Pid> {
     let mut children = BTreeMap::<i32, Vec<i32>>::new();
     for entry in std::fs::read_dir("/proc").into_iter().flatten().flatten() {
@@ -62,7 +62,8 @@ pub(crate) fn descendants() -> Vec<Pid> {
         let stat = std::fs::read(entry.path().join("stat")).unwrap_or_default();
         children.entry(parent_in(&stat).unwrap_or(0)).or_default().push(pid);
     }
-    let (mut parents, mut found) = (vec![process::getpid().as_raw_pid()], Vec::new());
+    let mut parents = vec![process::getpid().as_raw_pid()];
+    let mut found = Vec::new();
     while let Some(parent) = parents.pop() {
         for child in children.remove(&parent).unwrap_or_default() {
             parents.push(child);
@@ -72,7 +73,7 @@ pub(crate) fn descendants() -> Vec<Pid> {
     found
 }
 
-/// A process's name may hold any bytes, so the fields are counted from its last bracket.
+/// Reads the parent's id. A process's name may hold any bytes, so the fields are counted from its last bracket.
 fn parent_in(stat: &[u8]) -> Option<i32> {
     let fields = stat.rsplit(|&byte| byte == b')').next()?;
     str::from_utf8(fields).ok()?.split_whitespace().nth(1)?.parse().ok()

@@ -10,7 +10,7 @@ const SETTLES_WITHIN_SECONDS: u64 = 2;
 
 #[derive(Default)]
 pub(super) struct Files {
-    /// `None` for a file that was missing.
+    /// The stamp of each file that was read, or `None` for one that was missing.
     stamps: BTreeMap<PathBuf, Option<Stamp>>,
     is_unsure: bool,
 }
@@ -36,7 +36,7 @@ impl Stamp {
 }
 
 impl Files {
-    /// `None` if it is missing or closed to this process.
+    /// Returns `None` if the file is missing or closed to this process.
     pub(super) fn read(&mut self, path: impl AsRef<Path>) -> Option<Vec<u8>> {
         self.watch(path.as_ref())?;
         fs::read(path).inspect_err(|_| self.is_unsure = true).ok()
@@ -63,7 +63,7 @@ impl Files {
     /// The stamp is taken before the read, so that an edit between the two is noticed next time.
     fn watch(&mut self, path: &Path) -> Option<Stamp> {
         let stamp = (*self.stamps.entry(path.into()).or_insert_with(|| Stamp::of(path)))?;
-        let now_seconds = (covey_base::unix_ms() / 1000) as i64;
+        let now_seconds = (covey_base::wall_time().as_ms() / 1000) as i64;
         self.is_unsure |= now_seconds.abs_diff(stamp.changed_seconds) <= SETTLES_WITHIN_SECONDS;
         Some(stamp)
     }
@@ -76,7 +76,8 @@ mod tests {
     #[test]
     fn a_file_that_appears_or_is_edited_is_a_change_and_a_fresh_one_is_not_trusted() {
         let folder = tempfile::tempdir().unwrap();
-        let (path, mut files) = (folder.path().join("a"), Files::default());
+        let path = folder.path().join("a");
+        let mut files = Files::default();
         assert_eq!((files.read(&path), files.may_have_changed()), (None, false));
         fs::write(&path, "1").unwrap();
         assert!(files.may_have_changed());

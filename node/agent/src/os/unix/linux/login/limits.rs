@@ -14,7 +14,7 @@ pub(super) trait User {
     fn gid(&self) -> u32;
     fn is_in_gid(&self, gid: u32) -> bool;
     fn is_in_group(&self, name: &str) -> bool;
-    /// No line for a group or for `*` applies to this user.
+    /// Whether this user is exempt from the lines for a group or for `*`.
     fn needs_own_line(&self) -> bool;
 }
 
@@ -75,7 +75,8 @@ impl LimitRules {
     /// the last line counts.
     pub(super) fn grant(&self, user: &impl User) -> Granted {
         let mut granted = Granted::default();
-        let (mut soft_ranks, mut hard_ranks) = (BTreeMap::new(), BTreeMap::new());
+        let mut soft_ranks = BTreeMap::new();
+        let mut hard_ranks = BTreeMap::new();
         for (domain, setting) in self.0.iter().filter(|(domain, _)| domain.covers(user)) {
             match *setting {
                 Setting::Limit(resource, Pair { soft, hard }) => {
@@ -185,7 +186,7 @@ fn parse_setting(kind: &str, item: &str, value: &str) -> Option<Setting> {
     Some(Setting::Limit(resource, pair))
 }
 
-/// With the kernel's units in one of the file's.
+/// Returns the resource, and how many of the kernel's units make one of the file's.
 fn resource_named(item: &str) -> Option<(Resource, u64)> {
     const KIB: u64 = 1024;
     const MINUTE: u64 = 60;
@@ -217,7 +218,7 @@ fn leading_number<T: std::str::FromStr>(text: &str) -> Option<T> {
 mod tests {
     use super::*;
 
-    /// Has the uid 1000 and the gid 100, and is also in `staff`, which is 50.
+    /// A user who has the uid 1000 and the gid 100, and is also in `staff`, which is 50.
     struct Ada {
         needs_own_line: bool,
     }

@@ -174,7 +174,7 @@ impl limits::User for Member<'_> {
     }
 }
 
-/// One user's.
+/// One user's login settings.
 pub(crate) struct Login {
     pub(crate) variables: BTreeMap<String, OsString>,
     limits: Vec<Limit>,
@@ -212,7 +212,7 @@ struct Limit {
 }
 
 impl Limit {
-    /// What the settings leave open stays as the supervisor has it.
+    /// A limit that the settings leave open stays as the supervisor has it.
     fn new(resource: Resource, wanted: limits::Pair) -> Option<Self> {
         let (inherited_soft, inherited_hard) = getrlimit(resource).ok()?;
         let most = match resource {

@@ -3,18 +3,18 @@
 use std::path::Path;
 
 const FOLDER: &str = "/etc/pam.d";
-/// For a host that has no sshd: what Debian's and Red Hat's packages of it would set up.
+/// The stack for a host that has no sshd: what Debian's and Red Hat's packages of it would set up.
 const USUAL_STACK: &str = "
     session required pam_limits.so
     session required pam_env.so
     session required pam_env.so envfile=/etc/default/locale";
-/// Ends a loop of files that include each other.
+/// This limit ends a loop of files that include each other.
 const MAX_FILES: usize = 64;
 
 type Read<'a> = &'a mut dyn FnMut(&Path) -> Option<Vec<u8>>;
 
 pub(super) struct Module {
-    /// Like `pam_env.so`.
+    /// The module's file, like `pam_env.so`.
     pub(super) name: String,
     arguments: Vec<String>,
 }
@@ -30,7 +30,7 @@ impl Module {
     }
 }
 
-/// In the order in which sshd runs them. A module counts even if an earlier one could skip it.
+/// The modules, in the order in which sshd runs them. A module counts even if an earlier one could skip it.
 pub(super) fn of_sshd(read: Read) -> Vec<Module> {
     let text = read(&Path::new(FOLDER).join("sshd")).unwrap_or(USUAL_STACK.into());
     let mut walk = Walk { read, files_left: MAX_FILES, modules: Vec::new() };
@@ -81,7 +81,7 @@ impl Walk<'_> {
     }
 }
 
-/// A word in square brackets may hold spaces.
+/// Splits off the first word. A word in square brackets may hold spaces.
 fn split_word(text: &str) -> (&str, &str) {
     let text = text.trim_start();
     let split = match text.strip_prefix('[') {

@@ -9,7 +9,7 @@ pub(super) struct Assignment {
 
 enum Value {
     Plain(Vec<u8>),
-    /// Both may refer to variables and items. `overriding` counts unless it expands to nothing.
+    /// Both values may refer to variables and items. `overriding` counts unless it expands to nothing.
     Rule {
         default: Option<Vec<u8>>,
         overriding: Option<Vec<u8>>,
@@ -24,9 +24,10 @@ pub(super) struct Items<'a> {
     pub(super) shell: &'a [u8],
 }
 
-/// PAM's lines: a `#` starts a comment even between quotes, and a last backslash joins the next line.
+/// Splits a file into lines as PAM does: a `#` starts a comment even between quotes, and a last backslash joins the next line.
 pub(super) fn logical_lines(text: &[u8]) -> Vec<Vec<u8>> {
-    let (mut lines, mut pending) = (Vec::new(), Vec::new());
+    let mut lines = Vec::new();
+    let mut pending = Vec::new();
     for line in text.split(|&byte| byte == b'\n').filter(|line| !line.contains(&0)) {
         let comment = line.iter().position(|&byte| byte == b'#');
         let line = &line[..comment.unwrap_or(line.len())];
@@ -73,7 +74,7 @@ fn parse_pair(line: &[u8]) -> Option<Assignment> {
     Some(Assignment { name, value })
 }
 
-/// Lines of `NAME [DEFAULT=VALUE] [OVERRIDE=VALUE]`. One of any other form is left out.
+/// Lines of `NAME [DEFAULT=VALUE] [OVERRIDE=VALUE]`. A line of any other form is left out.
 pub(super) fn parse_rules(text: &[u8]) -> Vec<Assignment> {
     logical_lines(text).iter().filter_map(|line| parse_rule(line)).collect()
 }
@@ -81,7 +82,8 @@ pub(super) fn parse_rules(text: &[u8]) -> Vec<Assignment> {
 fn parse_rule(line: &[u8]) -> Option<Assignment> {
     let (name, mut rest) = split_word(line);
     let name = str::from_utf8(name).ok().filter(|it| !it.is_empty() && !it.contains('='))?;
-    let (mut default, mut overriding) = (None, None);
+    let mut default = None;
+    let mut overriding = None;
     while !rest.trim_ascii_start().is_empty() {
         let option = rest.trim_ascii_start();
         let (slot, value) = match option.strip_prefix(b"DEFAULT=") {
