@@ -24,7 +24,7 @@ pub fn api(bytes: &[u8]) -> bool {
         json(bytes, |it: EventsRequest| _ = it.seen()),
         json(bytes, |it: GrantRequest| _ = it.right.map(|right| right.check())),
         json(bytes, |it: Rules| _ = RuleSet::new(&it.dangerous)),
-        json(bytes, |it: AuditRecord| _ = AuditHead::default().follow(&it)),
+        json(bytes, |it: AuditRecord| _ = AuditHead::default().verify_next(&it)),
         json(bytes, |it: Tagged| {
             if let Event::Output(output) = it.event {
                 _ = output.decode()

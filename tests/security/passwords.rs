@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
-use covey_api::{Client, Profile, Recipients, Submitted};
+use covey_api::{Client, Profile};
 use covey_spec::{JobSecrets, SecretString};
 use rustix::pty::{self, OpenptFlags};
 
@@ -197,11 +197,15 @@ fn send_empty_password(fleet: &Fleet) -> String {
     let job = serde_json::json!({"kind": "exec", "all": true, "run_as": "user00", "command": "true", "sealed": {"password": true}});
     let empty = JobSecrets { password: Some(SecretString(String::new())), ..JobSecrets::default() };
     let id = tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let id = client.post::<Submitted>("/v1/jobs", &job).await.unwrap().id.unwrap();
-        let path = format!("/v1/jobs/{id}/seals");
-        let seals =
-            covey_api::seal_secrets(&empty, &client.get::<Recipients>(&path).await.unwrap());
-        client.post::<Recipients>(&path, &seals).await.map(|_| id).unwrap()
+        let id = client
+            .submit(&serde_json::from_value(job).unwrap(), "empty password")
+            .await
+            .unwrap()
+            .id
+            .unwrap();
+        let seals = covey_api::seal_secrets(&empty, &client.seal_recipients(id).await.unwrap());
+        client.send_seals(id, &seals.unwrap()).await.unwrap();
+        id
     });
     fleet.run(&["job", "watch", "--json", &id.to_string()]).exits(1).error_of("h1")
 }

@@ -64,7 +64,8 @@ impl AuditHead {
     pub fn append(&mut self, mut record: AuditRecord) -> AuditRecord {
         record.number = self.records + 1;
         let AuditRecord { number, time, actor, action, job, detail, .. } = &record;
-        let (number, job) = (number.to_string(), job.map_or(String::new(), String::from));
+        let number = number.to_string();
+        let job = job.map_or(String::new(), String::from);
         let mut hasher = blake3::Hasher::new();
         for field in [&self.hash, &number, time, actor, action, &job, detail] {
             hasher.update(&(field.len() as u64).to_be_bytes()).update(field.as_bytes());
@@ -74,20 +75,36 @@ impl AuditHead {
         record
     }
 
-    /// Takes the next record of a log that is being checked.
-    pub fn follow(&mut self, record: &AuditRecord) -> Result<(), String> {
-        if let Some(hash) = record.previous.clone().filter(|_| self.records == 0) {
+    /// Checks that `record` is the next of the log, and moves past it.
+    pub fn verify_next(&mut self, record: &AuditRecord) -> Result<(), ChainFault> {
+        if self.records == 0
+            && let Some(hash) = record.previous.clone()
+        {
             *self = Self { records: record.number.saturating_sub(1), hash };
         }
-        match (self.records + 1, record.number) {
-            (next, found) if next < found => Err(format!("record {next} is missing")),
-            (next, found) if next > found => Err(format!("record {found} is out of its place")),
-            (next, _) if self.append(record.clone()) != *record => {
-                Err(format!("record {next} has been edited"))
-            }
-            _ => Ok(()),
+        let expected = self.records + 1;
+        if record.number > expected {
+            return Err(ChainFault::Missing(expected));
         }
+        if record.number < expected {
+            return Err(ChainFault::OutOfPlace(record.number));
+        }
+        if self.append(record.clone()) != *record {
+            return Err(ChainFault::Edited(expected));
+        }
+        Ok(())
     }
+}
+
+/// What is wrong with an audit log, at the record with this number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ChainFault {
+    #[error("record {0} is missing")]
+    Missing(u64),
+    #[error("record {0} is out of its place")]
+    OutOfPlace(u64),
+    #[error("record {0} has been edited")]
+    Edited(u64),
 }
 
 #[cfg(test)]
@@ -112,7 +129,7 @@ mod tests {
             AuditRecord { job: Some(JobId(0)), ..record.clone() },
             AuditRecord { detail: text(""), ..record.clone() },
         ] {
-            assert_eq!(AuditHead::default().follow(&edited), Err(text("record 1 has been edited")));
+            assert_eq!(AuditHead::default().verify_next(&edited), Err(ChainFault::Edited(1)));
         }
     }
 }

@@ -32,6 +32,15 @@ impl Problem {
         let title = title.unwrap_or_default().into();
         Self { status, code, title, detail: detail.into(), pending: None }
     }
+
+    /// Replaces a missing or unknown code with the one that the status implies. Covey 0.1 sends no code,
+    /// and a later version may send a new one.
+    pub fn with_known_code(mut self, has_retry_after: bool) -> Self {
+        if self.code == ProblemCode::Unknown {
+            self.code = ProblemCode::implied_by(self.status, has_retry_after);
+        }
+        self
+    }
 }
 
 /// One page of a list. `next`, if present, is the `after` that gives the following page.
@@ -148,4 +157,27 @@ pub struct Revoked {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Affected {
     pub hosts: usize,
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_problem_from_an_older_or_a_newer_master_gets_the_code_of_its_status() {
+        for (status, code, expected) in [
+            (404, None, ProblemCode::NotFound),
+            (409, Some("no_fit"), ProblemCode::Conflict),
+            (400, Some("no_hosts"), ProblemCode::NoHosts),
+        ] {
+            let mut json = json!({"status": status, "title": "", "detail": ""});
+            if let Some(code) = code {
+                json["code"] = code.into();
+            }
+            let problem: Problem = serde_json::from_value(json).unwrap();
+            assert_eq!(problem.with_known_code(false).code, expected);
+        }
+    }
 }

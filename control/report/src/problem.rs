@@ -86,6 +86,16 @@ impl ProblemCode {
         }
     }
 
+    /// Whether the request itself is at fault, so that it must be corrected before it is sent again.
+    pub fn is_invalid_request(self) -> bool {
+        self.status() == Self::InvalidRequest.status()
+    }
+
+    /// Whether the master could not serve the request just then, so that it may succeed later.
+    pub fn is_unavailable(self) -> bool {
+        matches!(self, Self::Busy | Self::NotLeader | Self::Interrupted)
+    }
+
     /// The most general code for a response that has only its HTTP status, and perhaps a `Retry-After`.
     pub fn implied_by(status: u16, has_retry_after: bool) -> Self {
         match status {

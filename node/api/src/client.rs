@@ -1,290 +1,454 @@
-//! Requests to a master, all over one HTTP/2 connection that is opened again when it breaks.
+//! The API's routes, each as a method with its own types.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use covey_link::{DialError, Link, first_to_answer};
 use covey_pki::Identity;
 use covey_types::JobId;
-use http_body_util::{BodyExt, Full, Limited};
-use hyper::body::Incoming;
-use hyper::client::conn::http2::{Builder, SendRequest};
+use covey_wire::FromEndpoint;
+use http_body_util::Full;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Method, Request};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::sync::{Mutex, watch};
 
+use crate::connection::{Connection, read_json};
 use crate::{
-    Events, EventsRequest, JobRequest, Lines, MASTERS_HEADER, Page, Problem, ProblemCode, Profile,
-    Submitted,
+    Affected, Alert, Applied, AuditHead, AuditRecord, Bearer, BearerRequest, CaState, ClientError,
+    Events, EventsRequest, FleetStatus, GrantRequest, Group, HostInfo, HostSearch, InputState,
+    JobInfo, JobRequest, LabelRequest, Lines, MasterInfo, NewUser, Page, Pending, Profile,
+    Recipients, ReconcileRequest, RetireRequest, RevokeRequest, Revoked, RouteInfo, Rules,
+    ScheduleInfo, ScheduleRequest, SealBatch, Stats, StoredScript, Submitted, Token, TokenRequest,
+    TopologyInfo, TopologyRequest, UserInfo,
 };
 
-const KEEPALIVE: Duration = Duration::from_secs(5);
-/// Of a request that is over its user's rate.
-const MAX_TRIES: u32 = 30;
-/// Two elections' time.
-const LEADER_PATIENCE: Duration = Duration::from_secs(6);
-const MAX_BODY_BYTES: usize = 256 << 20;
-/// HTTP/2's default of 16 KiB would cut output into four times the frames.
-const MAX_FRAME_BYTES: u32 = 256 << 10;
+type Result<T> = std::result::Result<T, ClientError>;
 
-#[derive(Debug, thiserror::Error)]
-pub enum ClientError {
-    /// The request was never sent.
-    #[error("no master can be reached: {0}")]
-    Unreachable(DialError),
-    /// The request was not carried out.
-    #[error("{0}")]
-    Leaderless(String),
-    /// The request may or may not have taken effect.
-    #[error("lost the master: {0}")]
-    Broken(String),
-    #[error(transparent)]
-    Refused(Problem),
-    #[error("{0}")]
-    Malformed(String),
+const JSON: &str = "application/json";
+
+/// Which records of the audit log to list.
+#[derive(Clone, Debug, Default)]
+pub struct AuditQuery {
+    /// Only the records after the one with this number.
+    pub after: u64,
+    pub actor: Option<String>,
+    pub action: Option<String>,
 }
 
-impl ClientError {
-    /// Whether the same request might succeed later.
-    pub fn is_retryable(&self) -> bool {
-        match self {
-            Self::Unreachable(_) | Self::Leaderless(_) | Self::Broken(_) => true,
-            Self::Refused(problem) => problem.status == 503,
-            Self::Malformed(_) => false,
-        }
-    }
-
-    pub(crate) fn broken(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
-        let error = error.into();
-        let causes = std::iter::successors(Some(&*error as &dyn std::error::Error), |e| e.source());
-        Self::Broken(causes.last().map(ToString::to_string).unwrap_or_default())
-    }
+/// Which part of the history to report on.
+#[derive(Clone, Debug)]
+pub struct StatsQuery {
+    pub since_seconds: u64,
+    pub user: Option<String>,
 }
 
+/// A user's way to the fleet. It connects at the first request, and moves to another master when it must.
 pub struct Client {
-    profile: std::sync::Mutex<Profile>,
-    identity: Arc<Identity>,
-    via: Option<String>,
-    address: watch::Sender<String>,
-    connection: Mutex<Option<SendRequest<Full<Bytes>>>>,
+    connection: Connection,
 }
 
 impl Client {
-    /// With `via`, it goes through the agent at that address, and not to the profile's masters.
+    /// With `via`, the client goes through the agent at that address, and not to the profile's masters.
     pub fn new(profile: &Profile, via: Option<String>) -> anyhow::Result<Self> {
-        let (identity, profile) = (Arc::new(profile.identity()?), profile.clone().into());
-        Ok(Self {
-            profile,
-            identity,
-            via,
-            address: Default::default(),
-            connection: Mutex::new(None),
-        })
+        Ok(Self { connection: Connection::new(profile, via)? })
     }
 
     /// The address that last answered, at which routes to other zones start.
     pub fn address(&self) -> String {
-        self.address.borrow().clone()
+        self.connection.address()
     }
 
     pub fn identity(&self) -> Arc<Identity> {
-        self.identity.clone()
+        self.connection.identity()
     }
 
-    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, ClientError> {
-        parse(self.send(request(Method::GET, path, None::<&()>)?).await?).await
+    // Jobs
+
+    /// Submits a job. A repeat with the same `idempotency_key` gives the same job.
+    pub async fn submit(&self, job: &JobRequest, idempotency_key: &str) -> Result<Submitted> {
+        let key = HeaderValue::from_str(idempotency_key).map_err(|_| {
+            ClientError::Malformed("an idempotency key cannot hold control characters".into())
+        })?;
+        let mut request = post("/v1/jobs", &job.to_json())?;
+        request.headers_mut().insert("idempotency-key", key);
+        self.call(request).await
+    }
+
+    pub async fn job(&self, id: JobId) -> Result<JobInfo> {
+        self.call(get(&format!("/v1/jobs/{id}"))?).await
+    }
+
+    /// The newest jobs, up to `limit` of them.
+    pub async fn jobs(&self, limit: usize) -> Result<Vec<JobInfo>> {
+        let mut jobs = Vec::new();
+        let mut after = None;
+        while jobs.len() < limit {
+            let wanted = (limit - jobs.len()).to_string();
+            let path =
+                with_query("/v1/jobs", [("limit", Some(&*wanted)), ("after", after.as_deref())]);
+            let page: Page<JobInfo> = self.call(get(&path)?).await?;
+            jobs.extend(page.items);
+            after = page.next;
+            if after.is_none() {
+                break;
+            }
+        }
+        Ok(jobs)
+    }
+
+    pub async fn events(&self, id: JobId, which: &EventsRequest) -> Result<Events> {
+        self.stream(post(&format!("/v1/jobs/{id}/events"), which)?).await.map(Events::new)
+    }
+
+    /// Stops a job. A flow still runs its `finally`.
+    pub async fn cancel(&self, id: JobId) -> Result<Affected> {
+        self.call(post(&format!("/v1/jobs/{id}/cancel"), &())?).await
+    }
+
+    /// Stops a job, and a flow's `finally` too.
+    pub async fn force_cancel(&self, id: JobId) -> Result<Affected> {
+        self.call(post(&format!("/v1/jobs/{id}/cancel?force=true"), &())?).await
+    }
+
+    /// Starts no more of a job's hosts, and lets those that are running end.
+    pub async fn hold(&self, id: JobId) -> Result<Affected> {
+        self.call(post(&format!("/v1/jobs/{id}/hold"), &())?).await
+    }
+
+    /// Starts the next wave of a job that has paused, or takes a flow past its `confirm`.
+    pub async fn continue_job(&self, id: JobId) -> Result<Affected> {
+        self.call(post(&format!("/v1/jobs/{id}/continue"), &())?).await
+    }
+
+    // What a job needs of its submitter
+
+    pub async fn upload_script(&self, script: Bytes) -> Result<StoredScript> {
+        self.call(post_bytes("/v1/scripts", script)?).await
+    }
+
+    /// Sends the bytes of a command's stdin that begin at `offset`. With `is_end`, they are its last.
+    pub async fn send_input(
+        &self,
+        id: JobId,
+        offset: u64,
+        bytes: Bytes,
+        is_end: bool,
+    ) -> Result<InputState> {
+        let path = format!("/v1/jobs/{id}/input?offset={offset}&end={is_end}");
+        self.call(post_bytes(&path, bytes)?).await
+    }
+
+    /// Says that a command's stdin is cut short, and that no more of it will come.
+    pub async fn abort_input(&self, id: JobId) -> Result<InputState> {
+        self.call(post_bytes(&format!("/v1/jobs/{id}/input?abort=true"), Bytes::new())?).await
+    }
+
+    /// Some of the hosts for which the job's secrets have yet to be sealed.
+    pub async fn seal_recipients(&self, id: JobId) -> Result<Recipients> {
+        self.call(get(&format!("/v1/jobs/{id}/seals"))?).await
+    }
+
+    /// Sends seals, and gives the next hosts that need one.
+    pub async fn send_seals(&self, id: JobId, seals: &SealBatch) -> Result<Recipients> {
+        self.call(post(&format!("/v1/jobs/{id}/seals"), seals)?).await
+    }
+
+    /// The master's messages to the client as a transfer's source or sink: a `ToEndpoint` on each line.
+    pub async fn endpoint_messages(&self, id: JobId) -> Result<Lines> {
+        self.stream(get(&format!("/v1/jobs/{id}/end"))?).await
+    }
+
+    pub async fn send_from_endpoint(&self, id: JobId, message: &FromEndpoint) -> Result<()> {
+        self.call(post(&format!("/v1/jobs/{id}/end"), message)?).await
+    }
+
+    // Approvals
+
+    pub async fn pending_approvals(&self) -> Result<Vec<Pending>> {
+        self.list("/v1/approvals").await
+    }
+
+    /// All the bytes of a script or of the input of a job that waits for approval.
+    pub async fn pending_file(&self, id: JobId, file: &str) -> Result<Lines> {
+        self.stream(get(&format!("/v1/approvals/{id}/files/{}", escape(file)))?).await
+    }
+
+    pub async fn approve(&self, id: JobId) -> Result<Pending> {
+        self.call(post(&format!("/v1/jobs/{id}/approve"), &())?).await
+    }
+
+    pub async fn reject(&self, id: JobId) -> Result<Pending> {
+        self.call(post(&format!("/v1/jobs/{id}/reject"), &())?).await
+    }
+
+    // Schedules
+
+    pub async fn schedules(&self) -> Result<Vec<ScheduleInfo>> {
+        self.list("/v1/schedules").await
+    }
+
+    pub async fn schedule(&self, name: &str) -> Result<ScheduleInfo> {
+        self.call(get(&format!("/v1/schedules/{}", escape(name)))?).await
+    }
+
+    pub async fn add_schedule(&self, schedule: &ScheduleRequest) -> Result<ScheduleInfo> {
+        let mut body = serde_json::json!(schedule);
+        body["job"] = schedule.job.to_json();
+        self.call(post("/v1/schedules", &body)?).await
+    }
+
+    pub async fn run_schedule(&self, name: &str) -> Result<Submitted> {
+        self.call(post(&format!("/v1/schedules/{}/run", escape(name)), &())?).await
+    }
+
+    pub async fn pause_schedule(&self, name: &str) -> Result<ScheduleInfo> {
+        self.call(post(&format!("/v1/schedules/{}/pause", escape(name)), &())?).await
+    }
+
+    pub async fn resume_schedule(&self, name: &str) -> Result<ScheduleInfo> {
+        self.call(post(&format!("/v1/schedules/{}/resume", escape(name)), &())?).await
+    }
+
+    pub async fn remove_schedule(&self, name: &str) -> Result<ScheduleInfo> {
+        self.call(delete(&format!("/v1/schedules/{}", escape(name)))?).await
+    }
+
+    // Hosts, groups and zones
+
+    /// All the pages of the hosts that a search finds.
+    pub async fn search_hosts(&self, mut search: HostSearch) -> Result<Vec<HostInfo>> {
+        let mut hosts = Vec::new();
+        loop {
+            let page: Page<HostInfo> = self.call(post("/v1/hosts/search", &search)?).await?;
+            hosts.extend(page.items);
+            search.after = page.next;
+            if search.after.is_none() {
+                return Ok(hosts);
+            }
+        }
+    }
+
+    pub async fn label_hosts(&self, request: &LabelRequest) -> Result<Affected> {
+        self.call(post("/v1/hosts/labels", request)?).await
+    }
+
+    pub async fn revoke_hosts(&self, request: &RevokeRequest) -> Result<Revoked> {
+        self.call(post("/v1/hosts/revoke", request)?).await
+    }
+
+    pub async fn create_join_token(&self, request: &TokenRequest) -> Result<Token> {
+        self.call(post("/v1/tokens", request)?).await
+    }
+
+    pub async fn groups(&self) -> Result<Vec<Group>> {
+        self.list("/v1/groups").await
+    }
+
+    pub async fn set_group(&self, group: &Group) -> Result<Affected> {
+        self.call(post("/v1/groups", group)?).await
+    }
+
+    pub async fn remove_group(&self, name: &str) -> Result<Group> {
+        self.call(delete(&format!("/v1/groups/{}", escape(name)))?).await
+    }
+
+    pub async fn topology(&self) -> Result<TopologyInfo> {
+        self.call(get("/v1/topology")?).await
+    }
+
+    pub async fn apply_topology(&self, request: &TopologyRequest) -> Result<Applied> {
+        self.call(post("/v1/topology", request)?).await
+    }
+
+    /// The hops from the master to the host with this name or IP.
+    pub async fn route_to(&self, host: &str) -> Result<RouteInfo> {
+        self.call(get(&format!("/v1/topology/route/{}", escape(host)))?).await
+    }
+
+    // Users, rules and the audit log
+
+    pub async fn users(&self) -> Result<Vec<UserInfo>> {
+        self.list("/v1/users").await
+    }
+
+    pub async fn add_user(&self, user: &NewUser) -> Result<UserInfo> {
+        self.call(post("/v1/users", user)?).await
+    }
+
+    pub async fn change_rights(&self, user: &str, request: &GrantRequest) -> Result<UserInfo> {
+        self.call(post(&format!("/v1/users/{}/grant", escape(user)), request)?).await
+    }
+
+    pub async fn revoke_user(&self, user: &str) -> Result<UserInfo> {
+        self.call(post(&format!("/v1/users/{}/revoke", escape(user)), &())?).await
+    }
+
+    pub async fn create_bearer_token(&self, user: &str, request: &BearerRequest) -> Result<Bearer> {
+        self.call(post(&format!("/v1/users/{}/tokens", escape(user)), request)?).await
+    }
+
+    /// A token that logs a browser in to the console, once.
+    pub async fn create_console_token(&self) -> Result<Bearer> {
+        self.call(post("/v1/console/links", &())?).await
+    }
+
+    pub async fn rules(&self) -> Result<Rules> {
+        self.call(get("/v1/rules")?).await
+    }
+
+    pub async fn set_rules(&self, rules: &Rules) -> Result<Rules> {
+        self.call(post("/v1/rules", rules)?).await
+    }
+
+    /// Gives `visit` each record in turn, a page at a time, since the log may not fit in memory.
+    pub async fn for_each_audit_record<E: From<ClientError>>(
+        &self,
+        query: &AuditQuery,
+        mut visit: impl FnMut(AuditRecord) -> std::result::Result<(), E>,
+    ) -> std::result::Result<(), E> {
+        let mut next = Some(query.after.to_string());
+        while let Some(after) = next {
+            let pairs = [
+                ("actor", query.actor.as_deref()),
+                ("action", query.action.as_deref()),
+                ("after", Some(&*after)),
+            ];
+            let page: Page<AuditRecord> = self.call(get(&with_query("/v1/audit", pairs))?).await?;
+            page.items.into_iter().try_for_each(&mut visit)?;
+            next = page.next;
+        }
+        Ok(())
+    }
+
+    pub async fn audit_head(&self) -> Result<AuditHead> {
+        self.call(get("/v1/audit/head")?).await
+    }
+
+    /// Compares hosts' journals with the master's record: a `Reconciled` on each line.
+    pub async fn compare_journals(&self, request: &ReconcileRequest) -> Result<Lines> {
+        self.stream(post("/v1/audit/reconcile", request)?).await
+    }
+
+    // Masters
+
+    pub async fn masters(&self) -> Result<Vec<MasterInfo>> {
+        self.list("/v1/cluster").await
+    }
+
+    pub async fn remove_master(&self, name: &str) -> Result<MasterInfo> {
+        self.call(delete(&format!("/v1/cluster/{}", escape(name)))?).await
+    }
+
+    /// The bytes of a backup.
+    pub async fn backup(&self) -> Result<Lines> {
+        self.stream(get("/v1/backup")?).await
+    }
+
+    pub async fn ca(&self) -> Result<CaState> {
+        self.call(get("/v1/ca")?).await
+    }
+
+    pub async fn rotate_ca(&self) -> Result<CaState> {
+        self.call(post("/v1/ca/rotate", &())?).await
+    }
+
+    pub async fn retire_ca(&self, request: &RetireRequest) -> Result<CaState> {
+        self.call(post("/v1/ca/retire", request)?).await
+    }
+
+    // Monitoring
+
+    pub async fn status(&self) -> Result<FleetStatus> {
+        self.call(get("/v1/status")?).await
+    }
+
+    pub async fn alerts(&self) -> Result<Vec<Alert>> {
+        self.list("/v1/alerts").await
+    }
+
+    pub async fn stats(&self, query: &StatsQuery) -> Result<Stats> {
+        self.call(get(&query.add_to("/v1/stats"))?).await
+    }
+
+    /// Every host's result in the time that the query covers: a `PastResult` on each line.
+    pub async fn past_results(&self, query: &StatsQuery) -> Result<Lines> {
+        self.stream(get(&query.add_to("/v1/stats/results"))?).await
+    }
+
+    async fn call<T: DeserializeOwned>(&self, request: Request<Full<Bytes>>) -> Result<T> {
+        read_json(self.connection.send(request).await?).await
+    }
+
+    async fn stream(&self, request: Request<Full<Bytes>>) -> Result<Lines> {
+        self.connection.send(request).await.map(Lines::new)
     }
 
     /// All the pages of a list.
-    pub async fn list<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<T>, ClientError> {
-        let mut page: Page<T> = self.get(path).await?;
+    async fn list<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<T>> {
+        let mut page: Page<T> = self.call(get(path)?).await?;
         let mut items = std::mem::take(&mut page.items);
         while let Some(next) = page.next {
-            let after = String::from_iter(next.bytes().map(|byte| format!("%{byte:02x}")));
-            page = self.get(&format!("{path}?after={after}")).await?;
+            page = self.call(get(&with_query(path, [("after", Some(&*next))]))?).await?;
             items.append(&mut page.items);
         }
         Ok(items)
     }
+}
 
-    pub async fn post<T: DeserializeOwned>(
-        &self,
-        path: &str,
-        body: &impl Serialize,
-    ) -> Result<T, ClientError> {
-        parse(self.send(request(Method::POST, path, Some(body))?).await?).await
+impl StatsQuery {
+    fn add_to(&self, path: &str) -> String {
+        let since = self.since_seconds.to_string();
+        with_query(path, [("since_seconds", Some(&*since)), ("user", self.user.as_deref())])
     }
+}
 
-    pub async fn delete<T: DeserializeOwned>(&self, path: &str) -> Result<T, ClientError> {
-        parse(self.send(request(Method::DELETE, path, None::<&()>)?).await?).await
-    }
+fn get(path: &str) -> Result<Request<Full<Bytes>>> {
+    request(Method::GET, path, JSON, Bytes::new())
+}
 
-    /// Submits a job. A repeat with the same `key` gives the same job.
-    pub async fn submit(&self, job: &JobRequest, key: &str) -> Result<Submitted, ClientError> {
-        let mut request = request(Method::POST, "/v1/jobs", Some(&job.to_json()))?;
-        let bad_key =
-            |_| ClientError::Malformed("an idempotency key cannot hold control characters".into());
-        request
-            .headers_mut()
-            .insert("idempotency-key", HeaderValue::from_str(key).map_err(bad_key)?);
-        parse(self.send(request).await?).await
-    }
+fn delete(path: &str) -> Result<Request<Full<Bytes>>> {
+    request(Method::DELETE, path, JSON, Bytes::new())
+}
 
-    /// Opens a response of JSON lines.
-    pub async fn lines(&self, path: &str) -> Result<Lines, ClientError> {
-        let body = self.send(request(Method::GET, path, None::<&()>)?).await?;
-        Ok(Lines::new(body))
-    }
+fn post(path: &str, body: &impl Serialize) -> Result<Request<Full<Bytes>>> {
+    let body = serde_json::to_vec(body).map_err(ClientError::malformed)?;
+    request(Method::POST, path, JSON, body.into())
+}
 
-    pub async fn post_for_lines(
-        &self,
-        path: &str,
-        body: &impl Serialize,
-    ) -> Result<Lines, ClientError> {
-        self.send(request(Method::POST, path, Some(body))?).await.map(Lines::new)
-    }
-
-    pub async fn events(&self, id: JobId, which: &EventsRequest) -> Result<Events, ClientError> {
-        self.post_for_lines(&format!("/v1/jobs/{id}/events"), which).await.map(Events::new)
-    }
-
-    /// Posts bytes as they are.
-    pub async fn upload<T: DeserializeOwned>(
-        &self,
-        path: &str,
-        bytes: Bytes,
-    ) -> Result<T, ClientError> {
-        let mut request = request(Method::POST, path, None::<&()>)?.map(|_| Full::new(bytes));
-        request
-            .headers_mut()
-            .insert(CONTENT_TYPE, HeaderValue::from_static("application/octet-stream"));
-        parse(self.send(request).await?).await
-    }
-
-    async fn send(&self, request: Request<Full<Bytes>>) -> Result<Incoming, ClientError> {
-        let (began, mut tries) = (Instant::now(), 1);
-        loop {
-            let mut sender = {
-                let mut connection = self.connection.lock().await;
-                let sender = match connection.take().filter(|sender| !sender.is_closed()) {
-                    Some(sender) => sender,
-                    None => self.connect().await?,
-                };
-                connection.insert(sender).clone()
-            };
-            let response =
-                sender.send_request(request.clone()).await.map_err(ClientError::broken)?;
-            if let Some(Ok(masters)) =
-                response.headers().get(MASTERS_HEADER).map(HeaderValue::to_str)
-            {
-                let mut profile = self.profile();
-                profile.learn(masters.split(',').map(String::from)).then(|| profile.keep());
-            }
-            match (response.status().as_u16(), response.headers().contains_key("retry-after")) {
-                (429, true) if tries < MAX_TRIES => {
-                    tokio::time::sleep(Duration::from_secs(1)).await;
-                    tries += 1;
-                }
-                (503, true) => {
-                    *self.connection.lock().await = None;
-                    let Problem { detail, .. } = parse(response.into_body()).await?;
-                    if began.elapsed() > LEADER_PATIENCE {
-                        return Err(ClientError::Leaderless(detail));
-                    }
-                    tokio::time::sleep(Duration::from_millis(100)).await;
-                }
-                (200 | 201, _) => return Ok(response.into_body()),
-                _ => return Err(ClientError::Refused(parse(response.into_body()).await?)),
-            }
-        }
-    }
-
-    fn profile(&self) -> std::sync::MutexGuard<'_, Profile> {
-        self.profile.lock().expect("no holder panics")
-    }
-
-    async fn connect(&self) -> Result<SendRequest<Full<Bytes>>, ClientError> {
-        let addresses =
-            self.via.clone().map_or_else(|| self.profile().addresses(), |agent| vec![agent]);
-        if addresses.is_empty() {
-            return Err(ClientError::Malformed("the profile names no master".into()));
-        }
-        let dial = async |address| match Link::dial_api(&self.identity, address, self.via.is_some())
-            .await
-        {
-            Err(DialError::Failed(_, error)) if self.via.is_some() => {
-                Err(DialError::Failed(format!("the agent at {address}"), error))
-            }
-            dialled => Ok((dialled?, address)),
-        };
-        let (mut link, address) = first_to_answer(&addresses, dial).await.map_err(|error| {
-            ClientError::Unreachable(match error {
-                DialError::Failed(first, error) if addresses.len() > 1 => {
-                    let others = Vec::from_iter(
-                        addresses.iter().filter(|it| **it != first).map(String::as_str),
-                    );
-                    DialError::Failed(
-                        first,
-                        std::io::Error::other(format!("{error}; nor to {}", others.join(", "))),
-                    )
-                }
-                error => error,
-            })
-        })?;
-        if link.is_ahead_of(&self.identity) || self.identity.credentials().are_provisional() {
-            self.renew(address).await?;
-            link = dial(address).await.map_err(ClientError::Unreachable)?.0;
-        }
-        self.address.send_replace(address.into());
-        let (sender, connection) = Builder::new(TokioExecutor::new())
-            .timer(TokioTimer::new())
-            .max_frame_size(MAX_FRAME_BYTES)
-            .keep_alive_interval(KEEPALIVE)
-            .keep_alive_timeout(KEEPALIVE * 2)
-            .handshake(TokioIo::new(link.stream))
-            .await
-            .map_err(ClientError::broken)?;
-        tokio::spawn(connection);
-        Ok(sender)
-    }
-
-    /// Follows a change of the fleet's CA.
-    async fn renew(&self, address: &str) -> Result<(), ClientError> {
-        let link = Link::dial_api_to_renew(&self.identity, address, self.via.is_some()).await;
-        let reply = link.map_err(ClientError::Unreachable)?.renew(&self.identity).await;
-        let failed = |error| ClientError::Unreachable(DialError::Failed(address.into(), error));
-        let refused = |detail: String| {
-            ClientError::Refused(Problem::new(ProblemCode::Unauthenticated, detail))
-        };
-        let (credentials, mut profile) =
-            (reply.map_err(failed)?.map_err(refused)?.credentials, self.profile());
-        if credentials.generation != profile.credentials.generation {
-            profile.credentials = credentials;
-            profile.keep();
-        }
-        Ok(())
-    }
+fn post_bytes(path: &str, body: Bytes) -> Result<Request<Full<Bytes>>> {
+    request(Method::POST, path, "application/octet-stream", body)
 }
 
 fn request(
     method: Method,
     path: &str,
-    body: Option<&impl Serialize>,
-) -> Result<Request<Full<Bytes>>, ClientError> {
-    let body = body.map(serde_json::to_vec).transpose().map_err(malformed)?.unwrap_or_default();
+    content_type: &str,
+    body: Bytes,
+) -> Result<Request<Full<Bytes>>> {
     let builder = Request::builder().method(method).uri(format!("https://covey{path}"));
-    builder.header(CONTENT_TYPE, "application/json").body(body.into()).map_err(malformed)
+    builder.header(CONTENT_TYPE, content_type).body(Full::new(body)).map_err(ClientError::malformed)
 }
 
-async fn parse<T: DeserializeOwned>(body: Incoming) -> Result<T, ClientError> {
-    let body = Limited::new(body, MAX_BODY_BYTES).collect().await.map_err(ClientError::broken)?;
-    serde_json::from_slice(&body.to_bytes()).map_err(malformed)
+/// The path, with a query of the pairs that have a value.
+fn with_query<const N: usize>(path: &str, pairs: [(&str, Option<&str>); N]) -> String {
+    let given = pairs.into_iter().filter_map(|(key, value)| Some((key, value?)));
+    let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish();
+    format!("{path}?{query}")
 }
 
-pub(crate) fn malformed(error: impl std::fmt::Display) -> ClientError {
-    ClientError::Malformed(format!("malformed API message: {error}"))
+/// Makes a name one segment of a path. Only a query may have `+` for a space.
+fn escape(name: &str) -> String {
+    String::from_iter(form_urlencoded::byte_serialize(name.as_bytes())).replace('+', "%20")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_or_a_value_cannot_add_to_a_path_or_a_query() {
+        assert_eq!(escape("a/b?c d+é"), "a%2Fb%3Fc%20d%2B%C3%A9");
+        let pairs = [("actor", Some("host a&b=c")), ("action", None)];
+        assert_eq!(with_query("/v1/audit", pairs), "/v1/audit?actor=host+a%26b%3Dc");
+    }
 }

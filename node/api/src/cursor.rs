@@ -12,9 +12,9 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct EventsRequest {
-    /// How many results the client already has. Of a flow: one more than its last step event's number.
+    /// How many results the client already has. For a flow, it is one more than its last step event's number.
     pub after: u32,
-    /// How much stdout and stderr it already has from other hosts, like `web1:12:0,web2:7:3`.
+    /// How much stdout and stderr the client already has from other hosts, like `web1:12:0,web2:7:3`.
     pub seen: String,
     /// With `false`, the stream ends at what has happened so far.
     pub follow: bool,
@@ -25,7 +25,7 @@ pub struct EventsRequest {
     pub raw: bool,
     /// A task whose spool is full waits for this client.
     pub hold: bool,
-    /// For a flow, by the job of each running step. One that is not here is sent from its start.
+    /// How far the client has come in each running step of a flow, by the step's job. A step that is not here is sent from its start.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub steps: BTreeMap<JobId, StepCursor>,
 }
@@ -69,7 +69,7 @@ pub struct StepCursor {
     pub seen: String,
 }
 
-/// Notes each event that a client has taken.
+/// A client's place in a job's events.
 #[derive(Default)]
 pub struct Cursor {
     after: u32,
@@ -79,31 +79,35 @@ pub struct Cursor {
 }
 
 impl Cursor {
-    /// `length` is that of the event's output.
+    /// Moves past an event that the client has taken. `length` is the size of the event's output.
     pub fn note(&mut self, Tagged { event, tag }: &Tagged, length: u64) {
         let job = tag.as_ref().and_then(|tag| tag.job);
         match (event, job) {
             (Event::Step(Step { number, status, .. }), _) => {
                 self.after = number + 1;
-                job.filter(|_| !status.is_running()).map(|job| self.steps.remove(&job));
+                if let Some(job) = job
+                    && !status.is_running()
+                {
+                    self.steps.remove(&job);
+                }
             }
-            (_, Some(job)) => self.steps.entry(job).or_default().note_own(event, length),
-            (_, None) => self.note_own(event, length),
+            (_, Some(job)) => self.steps.entry(job).or_default().note_job_event(event, length),
+            (_, None) => self.note_job_event(event, length),
         }
     }
 
-    /// The client has, or does not want, a stream up to this offset.
+    /// Notes that the client has, or does not want, a stream up to this offset.
     pub fn skip(&mut self, host: &str, stream: Stream, offset: u64) {
         self.seen.entry(host.into()).or_default()[stream as usize] = offset;
     }
 
     /// Makes a request go on from here.
     pub fn apply(&self, request: &mut EventsRequest) {
-        StepCursor { after: request.after, seen: request.seen } = self.own();
-        request.steps = self.steps.iter().map(|(&job, cursor)| (job, cursor.own())).collect();
+        StepCursor { after: request.after, seen: request.seen } = self.position();
+        request.steps = self.steps.iter().map(|(&job, cursor)| (job, cursor.position())).collect();
     }
 
-    fn note_own(&mut self, event: &Event, length: u64) {
+    fn note_job_event(&mut self, event: &Event, length: u64) {
         match event {
             Event::Output(Output { host, stream, offset, .. }) => {
                 self.skip(host, *stream, offset + length);
@@ -119,7 +123,7 @@ impl Cursor {
         }
     }
 
-    fn own(&self) -> StepCursor {
+    fn position(&self) -> StepCursor {
         let mut seen = String::new();
         for (host, [stdout, stderr]) in &self.seen {
             _ = write!(seen, "{host}:{stdout}:{stderr},");

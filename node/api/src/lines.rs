@@ -7,7 +7,6 @@ use hyper::body::Incoming;
 use serde::de::DeserializeOwned;
 
 use crate::ClientError;
-use crate::client::malformed;
 
 const MAX_LINE_BYTES: usize = 1 << 20;
 
@@ -28,7 +27,7 @@ impl Lines {
             if let Some(end) = memchr::memchr(b'\n', &self.unread) {
                 return serde_json::from_slice(&self.unread.split_to(end + 1))
                     .map(Some)
-                    .map_err(malformed);
+                    .map_err(ClientError::malformed);
             }
             if !self.fill().await? {
                 return Ok(None);
@@ -36,14 +35,15 @@ impl Lines {
         }
     }
 
-    /// For a response that is plain bytes.
+    /// The next part of a response that is plain bytes, and not lines.
     pub async fn next_bytes(&mut self) -> Result<Option<Bytes>, ClientError> {
         Ok(self.fill().await?.then(|| self.unread.split().freeze()))
     }
 
+    /// Reads more of the response, and says whether there was more.
     async fn fill(&mut self) -> Result<bool, ClientError> {
         if self.unread.len() > MAX_LINE_BYTES {
-            return Err(malformed("a line is too long"));
+            return Err(ClientError::malformed("a line is too long"));
         }
         let Some(frame) = self.body.frame().await else { return Ok(false) };
         self.unread.extend_from_slice(
@@ -81,7 +81,10 @@ impl Events {
                     }
                     self.lines.unread.split_to(length).freeze()
                 }
-                None => output.decode().ok_or_else(|| malformed("output has no bytes"))?.into(),
+                None => output
+                    .decode()
+                    .ok_or_else(|| ClientError::malformed("output has no bytes"))?
+                    .into(),
             },
             _ => Bytes::new(),
         };

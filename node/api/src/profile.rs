@@ -15,27 +15,26 @@ pub struct Profile {
     pub user: String,
     /// The API's addresses, as `HOST:PORT`. The first that answers is used.
     pub masters: Vec<String>,
-    /// Those of the other masters, as the fleet last gave them.
+    /// The addresses of the other masters, as the fleet last gave them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     learned: Vec<String>,
     #[serde(flatten)]
     pub credentials: Credentials,
     key: String,
-    /// Where it was loaded from.
+    /// The file that the profile was loaded from.
     #[serde(skip)]
     path: Option<PathBuf>,
 }
 
 impl Profile {
     pub fn new(user: &str, key: &SecretKey, credentials: Credentials) -> Self {
-        let (user, key) = (user.into(), key.to_pem());
         Self {
             format: FORMAT,
-            user,
+            user: user.into(),
             masters: Vec::new(),
             learned: Vec::new(),
             credentials,
-            key,
+            key: key.to_pem(),
             path: None,
         }
     }
@@ -59,24 +58,25 @@ impl Profile {
             .context("the profile is damaged")
     }
 
-    /// Takes the fleet's word for where its masters are, and says whether that was news.
+    /// Notes the masters' addresses as the fleet gives them, and says whether they have changed.
     pub fn learn(&mut self, addresses: impl IntoIterator<Item = String>) -> bool {
         let learned = Vec::from_iter(addresses.into_iter().filter(|it| !self.masters.contains(it)));
         std::mem::replace(&mut self.learned, learned) != self.learned
     }
 
-    /// A client that has waited long may have missed what others have since learned, and written to the file.
+    /// Every address to try. The file is read again, since other clients may have written new addresses to it
+    /// while this one waited.
     pub(crate) fn addresses(&mut self) -> Vec<String> {
-        let kept = self.path.as_deref().and_then(|path| Self::load(path).ok());
-        let mut news =
-            kept.filter(|it| it.key == self.key).map(|it| it.learned).unwrap_or_default();
-        news.retain(|it| !self.learned.contains(it));
-        self.learned.extend(news);
+        let on_disk = self.path.as_deref().and_then(|path| Self::load(path).ok());
+        let mut new_addresses =
+            on_disk.filter(|it| it.key == self.key).map(|it| it.learned).unwrap_or_default();
+        new_addresses.retain(|it| !self.learned.contains(it));
+        self.learned.extend(new_addresses);
         [&self.masters[..], &self.learned].concat()
     }
 
-    /// Writes it back, if the file is this user's to change. One that stays as it is learns again at each use.
-    pub(crate) fn keep(&self) {
+    /// Saves the profile, if its file is this user's to change. If not, each use of it learns the same again.
+    pub(crate) fn write_back(&self) {
         if let Some((path, text)) = self.path.as_ref().zip(toml::to_string(self).ok()) {
             _ = disk::update_own(path, text.as_bytes());
         }

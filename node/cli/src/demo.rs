@@ -7,14 +7,14 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-use covey_api::{Client, FleetStatus, Profile, Token, TokenRequest};
+use covey_api::{Client, Profile, TokenRequest};
 use indicatif::DecimalBytes;
 use tempfile::TempDir;
 
-use crate::Exit;
+use crate::common::output::{host_count, line, quote};
+use crate::exit::Exit;
+use crate::monitor::console::ConsoleLink;
 use crate::os::Signals;
-use crate::output::{host_count, line, quote};
-use crate::status::console_link;
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 const ANY_PORT: &str = "127.0.0.1:0";
@@ -35,7 +35,7 @@ pub(crate) async fn run(args: DemoArgs) -> anyhow::Result<Exit> {
         .prefix("covey-demo-")
         .tempdir()
         .context("cannot make a temporary folder")?;
-    let mut fleet = Fleet { program: std::env::current_exe()?, daemons: Vec::new(), folder };
+    let mut fleet = DemoFleet { program: std::env::current_exe()?, daemons: Vec::new(), folder };
     tokio::select! {
         shown = fleet.show(args.hosts) => shown?,
         _ = signals.next() => return Ok(Exit::Interrupted),
@@ -49,14 +49,14 @@ pub(crate) async fn run(args: DemoArgs) -> anyhow::Result<Exit> {
     Ok(Exit::Ok)
 }
 
-/// Dropping it ends its processes and removes its folder.
-struct Fleet {
+/// The demo's fleet. Dropping it ends its processes and removes its folder.
+struct DemoFleet {
     program: PathBuf,
     daemons: Vec<(String, Child)>,
     folder: TempDir,
 }
 
-impl Fleet {
+impl DemoFleet {
     async fn show(&mut self, hosts: u32) -> anyhow::Result<()> {
         line(format_args!(
             "Starting a master and {} on loopback, in {}",
@@ -65,8 +65,8 @@ impl Fleet {
         ))?;
         let names = Vec::from_iter((1..=hosts).map(|number| format!("h{number}")));
         self.start(&names).await?;
-        let (set, program) =
-            (covey_hosts::fold(names.iter().map(String::as_str)), self.program.clone());
+        let set = covey_hosts::fold(names.iter().map(String::as_str));
+        let program = self.program.clone();
         self.run(&["hosts"]).await?;
         self.run(&["ping", "-a"]).await?;
 
@@ -75,15 +75,14 @@ impl Fleet {
         self.run(&["push", "--yes", "-w", &set, source, "bin/covey"]).await?;
         let seconds = began.elapsed().as_secs_f64();
 
-        let (expected, size_bytes) = (hash(&program)?, program.metadata()?.len());
+        let expected = hash(&program)?;
+        let size_bytes = program.metadata()?.len();
         for name in &names {
             let copy = self.folder.path().join(name).join("work/bin/covey");
             ensure!(hash(&copy)? == expected, "{} differs from the source", copy.display());
         }
-        let (size, rate) = (
-            DecimalBytes(size_bytes),
-            DecimalBytes((size_bytes as f64 * f64::from(hosts) / seconds) as u64),
-        );
+        let size = DecimalBytes(size_bytes);
+        let rate = DecimalBytes((size_bytes as f64 * f64::from(hosts) / seconds) as u64);
         line(format_args!(
             "\nSent {size} to {} in {seconds:.2} s, {rate}/s in all.",
             host_count(names.len())
@@ -108,10 +107,9 @@ impl Fleet {
         self.wait_for("the master", async || Ok(profile.exists())).await?;
 
         let client = Client::new(&Profile::load(&profile)?, None)?;
-        let status = async || client.get::<FleetStatus>("/v1/status").await;
         let request = TokenRequest { uses: Some(names.len() as u32), ..TokenRequest::default() };
-        let (Token { token, .. }, join) =
-            (client.post("/v1/tokens", &request).await?, status().await?.join);
+        let token = client.create_join_token(&request).await?.token;
+        let join = client.status().await?.join;
         for name in names {
             let home = self.folder.path().join(name);
             let mut agent =
@@ -119,7 +117,7 @@ impl Fleet {
             agent.env("COVEY_TOKEN", &token).arg("--data").arg(home.join("data"));
             self.spawn(name, agent.arg("--workdir").arg(home.join("work")))?;
         }
-        self.wait_for("the agents", async || Ok(status().await?.online == names.len())).await
+        self.wait_for("the agents", async || Ok(client.status().await?.online == names.len())).await
     }
 
     /// Shows a command as a user would type it, and runs it.
@@ -136,8 +134,8 @@ impl Fleet {
     }
 
     async fn keep(mut self) -> anyhow::Result<()> {
-        let (link, _) =
-            console_link(&Client::new(&Profile::load(&self.profile())?, None)?, None).await?;
+        let client = Client::new(&Profile::load(&self.profile())?, None)?;
+        let link = ConsoleLink::create(&client, None).await?.url;
         let pids =
             Vec::from_iter(self.daemons.iter().map(|(_, child)| child.id().to_string())).join(" ");
         let [folder, profile, covey] = [self.folder.path(), &self.profile(), &self.program]
@@ -159,9 +157,9 @@ impl Fleet {
     fn command(&self, args: &[&str]) -> Command {
         let mut command = Command::new(&self.program);
         let inherited = std::env::vars_os().map(|(name, _)| name);
-        inherited
-            .filter(|name| name.as_encoded_bytes().starts_with(b"COVEY_"))
-            .for_each(|name| _ = command.env_remove(name));
+        for name in inherited.filter(|name| name.as_encoded_bytes().starts_with(b"COVEY_")) {
+            command.env_remove(name);
+        }
         command.args(args).stdin(Stdio::null());
         command
     }
@@ -203,7 +201,7 @@ impl Fleet {
     }
 }
 
-impl Drop for Fleet {
+impl Drop for DemoFleet {
     fn drop(&mut self) {
         for (_, child) in self.daemons.iter_mut().rev() {
             _ = child.kill().and_then(|()| child.wait());

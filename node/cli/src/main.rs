@@ -1,35 +1,33 @@
-//! The one binary, `covey`: its commands and its exit codes.
+//! The one binary, `covey`: the list of its commands, and the function that runs each.
 
-mod audit;
-mod bootstrap;
-mod ca;
-mod cluster;
-mod connect;
+mod access;
+mod common;
 mod daemon;
 #[cfg(feature = "master")]
 mod demo;
-mod hosts;
+mod exit;
+mod fleet;
 mod job;
+mod masters;
+mod monitor;
 mod os;
-mod output;
-mod prompt;
 mod reference;
-mod schedule;
-mod selection;
-mod service;
-mod stats;
-mod status;
-mod token;
-mod topology;
-mod users;
 mod view;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::connect::ClientFlags;
-use crate::output::{StdoutClosed, note};
+use crate::access::{audit, rules, users};
+use crate::common::connect::ClientFlags;
+use crate::common::output::{self, StdoutClosed, note};
+use crate::common::prompt;
+use crate::daemon::service;
+use crate::exit::Exit;
+use crate::fleet::{bootstrap, groups, hosts, join_tokens, topology};
+use crate::job::{manage, schedule, start};
+use crate::masters::{backup, ca, cluster};
+use crate::monitor::{console, stats, status};
 
 /// Moves files to, and runs commands on, fleets of servers.
 #[derive(Parser)]
@@ -65,7 +63,7 @@ enum Command {
     #[command(
         after_help = "Examples:\n  covey run release.flow --check\n  covey run release.flow --param version=1.4\n\nJob options are defaults for the steps."
     )]
-    Run(job::RunArgs),
+    Run(start::RunArgs),
     /// Run flows by the clock
     #[command(subcommand, after_help = "Example:\n  covey schedule list")]
     Schedule(schedule::ScheduleCommand),
@@ -74,7 +72,7 @@ enum Command {
     Alerts(output::Format),
     /// List, show, follow, approve, cancel or retry jobs
     #[command(subcommand, after_help = "Example:\n  covey job list")]
-    Job(job::JobCommand),
+    Job(manage::JobCommand),
     /// List or label hosts, or expand and fold a set
     #[command(
         after_help = "Examples:\n  covey hosts -w 'web*'\n  covey hosts --expand 'web[01-20]!web13'"
@@ -82,19 +80,19 @@ enum Command {
     Hosts(hosts::HostsArgs),
     /// Name sets of hosts
     #[command(subcommand, after_help = "Example:\n  covey group set web 'web[01-20]'")]
-    Group(hosts::GroupCommand),
+    Group(groups::GroupCommand),
     /// Declare zones and their relays, and see how they stand
     #[command(subcommand, after_help = "Example:\n  covey topology show")]
     Topology(topology::TopologyCommand),
     /// Let new hosts or masters join
     #[command(subcommand, after_help = "Example:\n  covey token create --uses 20")]
-    Token(token::TokenCommand),
+    Token(join_tokens::TokenCommand),
     /// Add users, and give or take their rights
     #[command(subcommand, after_help = "Example:\n  covey user list")]
     User(users::UserCommand),
     /// Set what needs a second person, and which commands are dangerous
     #[command(subcommand, after_help = "Example:\n  covey rules show")]
-    Rules(users::RulesCommand),
+    Rules(rules::RulesCommand),
     /// Read and check the log of who did what
     #[command(subcommand, after_help = "Example:\n  covey audit verify")]
     Audit(audit::AuditCommand),
@@ -103,7 +101,7 @@ enum Command {
     Cluster(cluster::ClusterCommand),
     /// Save all that the masters hold, the fleet's keys included
     #[command(after_help = "Example:\n  covey backup /backups/covey.backup")]
-    Backup(cluster::BackupArgs),
+    Backup(backup::BackupArgs),
     /// Show or replace the fleet's certificate authority
     #[command(subcommand, after_help = "Example:\n  covey ca show")]
     Ca(ca::CaCommand),
@@ -117,7 +115,7 @@ enum Command {
     Stats(stats::StatsArgs),
     /// Print a link that logs a browser in to the console, once
     #[command(after_help = "Example:\n  covey console")]
-    Console(status::ConsoleArgs),
+    Console(console::ConsoleArgs),
     /// Check this host's way to the fleet, clock, certificate, UDP, socket buffers and disk
     #[command(
         after_help = "Examples:\n  covey doctor --data /var/lib/covey\n  covey doctor --join master1"
@@ -132,7 +130,7 @@ enum Command {
     #[command(
         after_help = "Example:\n  covey upgrade -a --where arch=x86_64 ./covey\n\nThe waves are 1,10%,25% unless --batch gives others."
     )]
-    Upgrade(job::UpgradeArgs),
+    Upgrade(start::UpgradeArgs),
     /// Run the daemon of a host
     #[command(
         after_help = "Example:\n  covey agent --data /var/lib/covey --join master1 --token \"$TOKEN\""
@@ -162,36 +160,11 @@ enum Command {
     Man(reference::ManArgs),
 }
 
-/// How a command ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Exit {
-    Ok,
-    SomeNotOk,
-    NothingStarted,
-    MasterLost,
-    Interrupted,
-    /// The largest of the hosts' own codes.
-    Remote(u8),
-}
-
-/// Scripts depend on these numbers.
-impl From<Exit> for ExitCode {
-    fn from(exit: Exit) -> Self {
-        Self::from(match exit {
-            Exit::Ok => 0,
-            Exit::SomeNotOk => 1,
-            Exit::NothingStarted => 2,
-            Exit::MasterLost => 3,
-            Exit::Interrupted => 130,
-            Exit::Remote(code) => code,
-        })
-    }
-}
-
 fn main() -> ExitCode {
     os::enter(dispatch).into()
 }
 
+/// Runs one of the agent's helper processes, which take no flags, or else a command.
 fn dispatch() -> Exit {
     let ended = match std::env::args_os().nth(1) {
         Some(word) if word == covey_agent::SUPERVISE => covey_agent::supervise().map(|()| Exit::Ok),
@@ -201,7 +174,7 @@ fn dispatch() -> Exit {
         Some(word) if word == covey_agent::GUARD => Err(covey_agent::guard()),
         word => {
             if word.is_some_and(|it| it == "agent") {
-                covey_agent::hand_over(&daemon::agents_data());
+                covey_agent::hand_over(&daemon::find_agent_data());
             }
             run(Cli::parse())
         }
@@ -227,29 +200,29 @@ fn run(Cli { command, client }: Cli) -> anyhow::Result<Exit> {
     let done = |()| Exit::Ok;
     block_on(builder, async {
         match command {
-            Command::Exec(args) => job::exec(&client, args).await,
-            Command::Push(args) => job::push(&client, args).await,
-            Command::Pull(args) => job::pull(&client, args).await,
-            Command::Ping(args) => job::ping(&client, args).await,
-            Command::Run(args) => job::run(&client, args).await,
+            Command::Exec(args) => start::exec(&client, args).await,
+            Command::Push(args) => start::push(&client, args).await,
+            Command::Pull(args) => start::pull(&client, args).await,
+            Command::Ping(args) => start::ping(&client, args).await,
+            Command::Run(args) => start::run(&client, args).await,
             Command::Schedule(command) => schedule::schedule(&client, command).await,
             Command::Alerts(format) => status::alerts(&client, format).await.map(done),
-            Command::Job(command) => job::manage(&client, command).await,
+            Command::Job(command) => manage::manage(&client, command).await,
             Command::Hosts(args) => hosts::hosts(&client, args).await.map(done),
-            Command::Group(command) => hosts::group(&client, command).await.map(done),
+            Command::Group(command) => groups::group(&client, command).await.map(done),
             Command::Topology(command) => topology::topology(&client, command).await,
-            Command::Token(command) => token::token(&client, command).await.map(done),
+            Command::Token(command) => join_tokens::token(&client, command).await.map(done),
             Command::User(command) => users::user(&client, command).await.map(done),
-            Command::Rules(command) => users::rules(&client, command).await.map(done),
+            Command::Rules(command) => rules::rules(&client, command).await.map(done),
             Command::Audit(command) => audit::audit(&client, command).await,
             Command::Cluster(command) => cluster::cluster(&client, command).await.map(done),
-            Command::Backup(args) => cluster::backup(&client, args).await.map(done),
+            Command::Backup(args) => backup::backup(&client, args).await.map(done),
             Command::Ca(command) => ca::ca(&client, command).await.map(done),
             Command::Status(format) => status::status(&client, format).await.map(done),
             Command::Stats(args) => stats::stats(&client, args).await.map(done),
-            Command::Console(args) => status::console(&client, args).await.map(done),
+            Command::Console(args) => console::console(&client, args).await.map(done),
             Command::Doctor(args) => daemon::doctor(args).await,
-            Command::Upgrade(args) => job::upgrade(&client, args).await,
+            Command::Upgrade(args) => start::upgrade(&client, args).await,
             Command::Agent(args) => daemon::agent(*args).await.map(done),
             Command::Service(command) => service::service(command).await.map(done),
             Command::Bootstrap(args) => bootstrap::bootstrap(&client, *args).await,

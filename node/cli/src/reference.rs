@@ -9,7 +9,8 @@ use clap_complete::Shell;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, roman};
 
-use crate::{Cli, output};
+use crate::Cli;
+use crate::common::output;
 
 const EXIT_STATUS: &str = "0    Done, and in a job every host is ok
     1    Some host is not ok, or a check has failed
@@ -33,7 +34,7 @@ pub(crate) fn completions(args: CompletionsArgs) -> anyhow::Result<()> {
     // The generator panics if it cannot write.
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut Cli::command(), "covey", &mut script);
-    output::judge(io::stdout().write_all(&script))
+    output::check_stdout(io::stdout().write_all(&script))
 }
 
 pub(crate) fn man(ManArgs { folder }: ManArgs) -> anyhow::Result<()> {
@@ -44,13 +45,12 @@ pub(crate) fn man(ManArgs { folder }: ManArgs) -> anyhow::Result<()> {
         .with_context(|| format!("cannot write man pages to {}", folder.display()))
 }
 
-/// The generator's own synopsis leaves out values, and it has no heading for examples.
+/// Writes the pages of a command and of its subcommands, a section at a time, because the generator's
+/// own synopsis leaves out values, and it has no heading for examples.
 fn write_pages(mut command: clap::Command, folder: &Path) -> io::Result<()> {
     let shown = Vec::from_iter(command.get_subcommands().filter(|it| !it.is_hide_set()).cloned());
-    let (man, mut page) = (
-        Man::new(command.clone()).source(concat!("covey ", env!("CARGO_PKG_VERSION"))),
-        Vec::new(),
-    );
+    let man = Man::new(command.clone()).source(concat!("covey ", env!("CARGO_PKG_VERSION")));
+    let mut page = Vec::new();
     let usage = command.render_usage().to_string();
     let examples = command.get_after_help().map(ToString::to_string).unwrap_or_default();
     man.render_title(&mut page)?;
@@ -75,6 +75,8 @@ fn section<'a>(
 ) -> io::Result<()> {
     let mut roff = Roff::new();
     roff.control("SH", [title]).control("nf", []);
-    lines.for_each(|line| _ = roff.text([roman(line.trim())]));
+    for line in lines {
+        roff.text([roman(line.trim())]);
+    }
     roff.control("fi", []).to_writer(page)
 }

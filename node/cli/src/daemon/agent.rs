@@ -1,4 +1,4 @@
-//! `covey agent`.
+//! `covey agent`: the agent's settings, from its flags and its config file.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -12,10 +12,10 @@ use covey_wire::tree::parse_proxy;
 use serde::{Deserialize, Serialize};
 
 use super::log::{LogFile, read_level};
-use super::{NO_DATA, become_daemon, read, read_config};
+use super::{NO_DATA, become_daemon, parse_flag, read_config};
 
 #[derive(clap::Args, Clone, Default, Deserialize, Serialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub(crate) struct AgentArgs {
     /// Where this host keeps its key, its journal and its commands' output
     #[arg(long, env = "COVEY_DATA", value_name = "DIR")]
@@ -46,27 +46,21 @@ pub(crate) struct AgentArgs {
     policy: Option<PathBuf>,
     /// How much of a command's stdout, and of its stderr, is kept [default: 256MiB]
     #[arg(long, env = "COVEY_SPOOL_SIZE", value_name = "SIZE")]
-    #[serde(rename = "spool-size", alias = "spool_size")]
     spool_size: Option<String>,
     /// How much output is kept of all ended commands [default: 8 × --spool-size]
     #[arg(long, env = "COVEY_SPOOL_TOTAL", value_name = "SIZE")]
-    #[serde(rename = "spool-total", alias = "spool_total")]
     spool_total: Option<String>,
     /// How long output is kept [default: 7d]
     #[arg(long, env = "COVEY_SPOOL_KEEP", value_name = "TIME")]
-    #[serde(rename = "spool-keep", alias = "spool_keep")]
     spool_keep: Option<String>,
     /// At most this much for all transfers together, in each direction, like 50MB/s
     #[arg(long, env = "COVEY_LIMIT_RATE", value_name = "RATE")]
-    #[serde(rename = "limit-rate", alias = "limit_rate")]
     limit_rate: Option<String>,
     /// How long an interrupted transfer's staging waits to be resumed [default: 1d]
     #[arg(long, env = "COVEY_STAGING_KEEP", value_name = "TIME")]
-    #[serde(rename = "staging-keep", alias = "staging_keep")]
     staging_keep: Option<String>,
     /// The disk that pushes may use on their way between zones [default: 1GiB]
     #[arg(long, env = "COVEY_RELAY_CACHE", value_name = "SIZE")]
-    #[serde(rename = "relay-cache", alias = "relay_cache")]
     relay_cache: Option<String>,
     /// Serve Prometheus metrics there, over plain HTTP and to anyone
     #[arg(long, env = "COVEY_METRICS", value_name = "IP:PORT")]
@@ -76,7 +70,6 @@ pub(crate) struct AgentArgs {
     log: Option<String>,
     /// Log there and not to stderr. At 10 MiB it becomes FILE.1, and starts anew
     #[arg(long, env = "COVEY_LOG_FILE", value_name = "FILE")]
-    #[serde(rename = "log-file", alias = "log_file")]
     pub(crate) log_file: Option<PathBuf>,
     /// A TOML file with any of these flags as keys
     #[arg(long, env = "COVEY_CONFIG", value_name = "FILE")]
@@ -91,7 +84,11 @@ pub(crate) async fn agent(args: AgentArgs) -> anyhow::Result<()> {
         let stop = become_daemon(args.log.clone(), log.clone())?;
         covey_agent::run(args.into_config()?, stop).await
     };
-    ended.await.inspect_err(|error| log.iter().for_each(|it| it.line(format_args!("{error:#}"))))
+    let ended = ended.await;
+    if let (Err(error), Some(log)) = (&ended, &log) {
+        log.line(format_args!("{error:#}"));
+    }
+    ended
 }
 
 impl AgentArgs {
@@ -99,7 +96,7 @@ impl AgentArgs {
         Self { config: Some(config.into()), ..Self::default() }
     }
 
-    /// These settings, then those of their config file, and then the `others`.
+    /// Takes each setting from these flags, or else from their config file, or else from `others`.
     pub(crate) fn on_top_of(self, others: Self) -> anyhow::Result<Self> {
         let file: Self = read_config(self.config.as_deref())?;
         macro_rules! first_given {
@@ -126,21 +123,21 @@ impl AgentArgs {
         let data = self.data.context(NO_DATA)?;
         Ok(covey_agent::Config {
             join: self.join,
-            proxy: read("--proxy", self.proxy, parse_proxy)?,
+            proxy: parse_flag("--proxy", self.proxy, parse_proxy)?,
             token: self.token,
             name: self.name,
             listen: self.listen,
             advertise: self.advertise,
-            relay_cache_bytes: read("--relay-cache", self.relay_cache, parse_size)?,
+            relay_cache_bytes: parse_flag("--relay-cache", self.relay_cache, parse_size)?,
             workdir: self.workdir,
             metrics: self.metrics,
             spool: SpoolLimits::new(
-                read("--spool-size", self.spool_size, parse_size)?,
-                read("--spool-total", self.spool_total, parse_size)?,
-                read("--spool-keep", self.spool_keep, parse_duration)?,
+                parse_flag("--spool-size", self.spool_size, parse_size)?,
+                parse_flag("--spool-total", self.spool_total, parse_size)?,
+                parse_flag("--spool-keep", self.spool_keep, parse_duration)?,
             )?,
-            bytes_per_second: read("--limit-rate", self.limit_rate, parse_rate)?,
-            staging_keep: read("--staging-keep", self.staging_keep, parse_duration)?
+            bytes_per_second: parse_flag("--limit-rate", self.limit_rate, parse_rate)?,
+            staging_keep: parse_flag("--staging-keep", self.staging_keep, parse_duration)?
                 .unwrap_or(Duration::from_secs(86_400)),
             policy: find_policy(&data, self.policy)?,
             data,
@@ -148,7 +145,7 @@ impl AgentArgs {
     }
 }
 
-/// Finds a flag that no agent takes, or that `covey bootstrap` gives.
+/// Refuses a flag that no agent takes, or that `covey bootstrap` itself gives.
 pub(crate) fn check_agent_flags(words: &[String]) -> anyhow::Result<()> {
     let command = clap::Command::new("covey agent").no_binary_name(true).disable_help_flag(true);
     let given = <AgentArgs as clap::Args>::augment_args(command).try_get_matches_from(words);
@@ -168,7 +165,7 @@ pub(crate) fn check_agent_flags(words: &[String]) -> anyhow::Result<()> {
 
 pub(crate) fn read_policy(path: &Path) -> anyhow::Result<(String, Policy)> {
     let read = || {
-        let text = crate::selection::read_text(path)?;
+        let text = crate::common::read_text(path)?;
         text.parse()
             .map(|policy| (text, policy))
             .map_err(anyhow::Error::new::<covey_agent::PolicyError>)
@@ -176,7 +173,7 @@ pub(crate) fn read_policy(path: &Path) -> anyhow::Result<(String, Policy)> {
     read().with_context(|| format!("cannot use the policy {}", path.display()))
 }
 
-/// Its path is remembered, so that a start without the flag does not open the host.
+/// Reads the host's policy. Its path is remembered, so that a start without the flag does not open the host.
 fn find_policy(data: &Path, given: Option<PathBuf>) -> anyhow::Result<Policy> {
     let link = data.join("policy.link");
     let Some(path) =
@@ -192,10 +189,10 @@ fn find_policy(data: &Path, given: Option<PathBuf>) -> anyhow::Result<Policy> {
     Ok(policy)
 }
 
-/// The agent's data folder, whatever its other settings are.
-pub(crate) fn agents_data() -> PathBuf {
+/// Finds the agent's data folder without parsing its other settings, which may be a later version's.
+pub(crate) fn find_agent_data() -> PathBuf {
     #[derive(Default, Deserialize)]
-    struct Only {
+    struct DataSetting {
         data: Option<PathBuf>,
     }
     let given = |flag: &str, variable: &str| {
@@ -204,6 +201,7 @@ pub(crate) fn agents_data() -> PathBuf {
         let next = std::env::args_os().skip_while(|it| it != flag).nth(1);
         joined.or(next).or(std::env::var_os(variable)).map(PathBuf::from)
     };
-    let from_file = || read_config::<Only>(given("--config", "COVEY_CONFIG").as_deref()).ok()?.data;
+    let from_file =
+        || read_config::<DataSetting>(given("--config", "COVEY_CONFIG").as_deref()).ok()?.data;
     given("--data", "COVEY_DATA").or_else(from_file).unwrap_or_else(crate::os::agent_data)
 }

@@ -17,11 +17,11 @@ pub(super) fn read_level(level: Option<String>) -> anyhow::Result<LevelFilter> {
     level.map_or(Ok(LevelFilter::INFO), |level| level.parse()).context("bad --log")
 }
 
-/// Without a file, it goes to stderr.
+/// Starts logging to the file, or else to stderr.
 pub(crate) fn start_log(level: LevelFilter, file: Option<LogFile>) {
     let targets =
         Targets::new().with_target("covey", level).with_default(level.min(LevelFilter::ERROR));
-    // It tells of every failed try. The master tells of the first, and of all that stops it.
+    // openraft logs every failed try. The master itself logs the first, and whatever stops it.
     let targets = targets.with_target(
         "openraft",
         if level >= LevelFilter::DEBUG { LevelFilter::WARN } else { LevelFilter::OFF },
@@ -34,7 +34,7 @@ pub(crate) fn start_log(level: LevelFilter, file: Option<LogFile>) {
     tracing_subscriber::registry().with(layer.log_internal_errors(false)).with(targets).init();
 }
 
-/// It is opened for each line, so that it can be moved or removed at any time.
+/// A log file. It is opened for each line, so that it can be moved or removed at any time.
 #[derive(Clone)]
 pub(crate) struct LogFile(PathBuf);
 
@@ -76,7 +76,8 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let log = LogFile::open(folder.path().join("agent.log")).unwrap();
         log.file().unwrap().set_len(MAX_FILE_BYTES).unwrap();
-        ["last", "first"].iter().for_each(|text| log.line(text));
+        log.line("last");
+        log.line("first");
         assert_eq!(fs::read(&log.0).unwrap(), b"first\n");
         assert!(fs::read(folder.path().join("agent.log.1")).unwrap().ends_with(b"last\n"));
     }

@@ -1,4 +1,4 @@
-//! `covey master`.
+//! `covey master`: the master's settings, from its flags and its config file.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -7,10 +7,10 @@ use anyhow::Context;
 use covey_types::{parse_duration, parse_size};
 use serde::Deserialize;
 
-use super::{NO_DATA, become_daemon, read, read_config};
+use super::{NO_DATA, become_daemon, parse_flag, read_config};
 
 #[derive(clap::Args, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub(crate) struct MasterArgs {
     /// Where the fleet's store, ca.pem and admin.toml are kept
     #[arg(long, env = "COVEY_DATA", value_name = "DIR")]
@@ -29,7 +29,6 @@ pub(crate) struct MasterArgs {
     advertise: Option<String>,
     /// The disk that pushes may use on their way between zones [default: 1GiB]
     #[arg(long, env = "COVEY_RELAY_CACHE", value_name = "SIZE")]
-    #[serde(rename = "relay-cache", alias = "relay_cache")]
     relay_cache: Option<String>,
     /// A master of the fleet to join; needed at the first start only [default port: 7440]
     #[arg(long, env = "COVEY_JOIN", value_name = "HOST:PORT")]
@@ -50,46 +49,36 @@ pub(crate) struct MasterArgs {
     restore: Option<PathBuf>,
     /// How long ended jobs are kept [default: 90d]
     #[arg(long, env = "COVEY_KEEP_JOBS", value_name = "TIME")]
-    #[serde(rename = "keep-jobs", alias = "keep_jobs")]
     keep_jobs: Option<String>,
     /// How long audit records are kept [default: 400d]
     #[arg(long, env = "COVEY_KEEP_AUDIT", value_name = "TIME")]
-    #[serde(rename = "keep-audit", alias = "keep_audit")]
     keep_audit: Option<String>,
     /// How much is kept of ended jobs, and again of audit records [default: 10GB]
     #[arg(long, env = "COVEY_KEEP_SIZE", value_name = "SIZE")]
-    #[serde(rename = "keep-size", alias = "keep_size")]
     keep_size: Option<String>,
     /// How long the certificates of hosts and masters last [default: 7d]
     #[arg(long, env = "COVEY_CERTIFICATE_LIFETIME", value_name = "TIME")]
-    #[serde(rename = "certificate-lifetime", alias = "certificate_lifetime")]
     certificate_lifetime: Option<String>,
     /// How often each host's journal is compared with the store; 0 is never [default: 1h]
     #[arg(long, env = "COVEY_RECONCILE_EVERY", value_name = "TIME")]
-    #[serde(rename = "reconcile-every", alias = "reconcile_every")]
     reconcile_every: Option<String>,
     /// Your own certificate chain for browsers and other HTTPS clients, in PEM; read again when it changes
     #[arg(long, env = "COVEY_API_CERT", value_name = "FILE")]
-    #[serde(rename = "api-cert", alias = "api_cert")]
     api_cert: Option<PathBuf>,
-    /// Its key
+    /// The key of that certificate
     #[arg(long, env = "COVEY_API_KEY", value_name = "FILE")]
-    #[serde(rename = "api-key", alias = "api_key")]
     api_key: Option<PathBuf>,
     /// The disk that the API's uploads and downloads may use [default: 10GB]
     #[arg(long, env = "COVEY_FILES_SIZE", value_name = "SIZE")]
-    #[serde(rename = "files-size", alias = "files_size")]
     files_size: Option<String>,
     /// How long trouble must last to raise an alert [default: 1m]
     #[arg(long, env = "COVEY_ALERT_AFTER", value_name = "TIME")]
-    #[serde(rename = "alert-after", alias = "alert_after")]
     alert_after: Option<String>,
     /// Post each alert there when it fires, and when it is resolved
     #[arg(long, env = "COVEY_WEBHOOK", value_name = "URL", hide_env_values = true)]
     webhook: Option<String>,
     /// A file with the secret that signs those posts
     #[arg(long, env = "COVEY_WEBHOOK_SECRET", value_name = "FILE")]
-    #[serde(rename = "webhook-secret", alias = "webhook_secret")]
     webhook_secret: Option<PathBuf>,
     /// Serve Prometheus metrics there, over plain HTTP and to anyone
     #[arg(long, env = "COVEY_METRICS", value_name = "IP:PORT")]
@@ -105,8 +94,8 @@ pub(crate) struct MasterArgs {
 
 pub(crate) async fn master(args: MasterArgs) -> anyhow::Result<()> {
     let file: MasterArgs = read_config(args.config.as_deref())?;
-    let usual = covey_master::Retention::default();
-    let webhook = both(
+    let defaults = covey_master::Retention::default();
+    let webhook = both_or_neither(
         "--webhook and --webhook-secret",
         args.webhook.or(file.webhook),
         args.webhook_secret.or(file.webhook_secret),
@@ -115,13 +104,17 @@ pub(crate) async fn master(args: MasterArgs) -> anyhow::Result<()> {
         join: args.join.or(file.join),
         token: args.token.or(file.token),
         standby: args.standby || file.standby,
-        api_certificate: both(
+        api_certificate: both_or_neither(
             "--api-cert and --api-key",
             args.api_cert.or(file.api_cert),
             args.api_key.or(file.api_key),
         )?,
-        files_bytes: read("--files-size", args.files_size.or(file.files_size), parse_size)?,
-        alert_after: read("--alert-after", args.alert_after.or(file.alert_after), parse_duration)?,
+        files_bytes: parse_flag("--files-size", args.files_size.or(file.files_size), parse_size)?,
+        alert_after: parse_flag(
+            "--alert-after",
+            args.alert_after.or(file.alert_after),
+            parse_duration,
+        )?,
         webhook: webhook
             .map(|(url, secret)| covey_master::Webhook::new(&url, &secret))
             .transpose()?,
@@ -129,29 +122,29 @@ pub(crate) async fn master(args: MasterArgs) -> anyhow::Result<()> {
         promote: args.promote,
         restore: args.restore,
         retention: covey_master::Retention {
-            jobs: read("--keep-jobs", args.keep_jobs.or(file.keep_jobs), parse_age)?
-                .unwrap_or(usual.jobs),
-            audit: read("--keep-audit", args.keep_audit.or(file.keep_audit), parse_age)?
-                .unwrap_or(usual.audit),
-            bytes: read("--keep-size", args.keep_size.or(file.keep_size), parse_size)?
-                .unwrap_or(usual.bytes),
+            jobs: parse_flag("--keep-jobs", args.keep_jobs.or(file.keep_jobs), parse_age)?
+                .unwrap_or(defaults.jobs),
+            audit: parse_flag("--keep-audit", args.keep_audit.or(file.keep_audit), parse_age)?
+                .unwrap_or(defaults.audit),
+            bytes: parse_flag("--keep-size", args.keep_size.or(file.keep_size), parse_size)?
+                .unwrap_or(defaults.bytes),
         },
         data: args.data.or(file.data).context(NO_DATA)?,
         name: args.name.or(file.name),
         listen: args.listen.or(file.listen),
         api: args.api.or(file.api),
-        certificate_lifetime: read(
+        certificate_lifetime: parse_flag(
             "--certificate-lifetime",
             args.certificate_lifetime.or(file.certificate_lifetime),
             parse_duration,
         )?,
-        reconcile_every: read(
+        reconcile_every: parse_flag(
             "--reconcile-every",
             args.reconcile_every.or(file.reconcile_every),
             parse_duration,
         )?,
         advertise: args.advertise.or(file.advertise),
-        relay_cache_bytes: read(
+        relay_cache_bytes: parse_flag(
             "--relay-cache",
             args.relay_cache.or(file.relay_cache),
             parse_size,
@@ -160,16 +153,17 @@ pub(crate) async fn master(args: MasterArgs) -> anyhow::Result<()> {
     covey_master::run(config, become_daemon(args.log.or(file.log), None)?).await
 }
 
-fn both<A, B>(flags: &str, one: Option<A>, other: Option<B>) -> anyhow::Result<Option<(A, B)>> {
+fn both_or_neither<A, B>(
+    flags: &str,
+    one: Option<A>,
+    other: Option<B>,
+) -> anyhow::Result<Option<(A, B)>> {
     anyhow::ensure!(one.is_some() == other.is_some(), "{flags} go together");
     Ok(one.zip(other))
 }
 
-/// A bare number would be seconds, and a forgotten `d` would then erase the history.
-fn parse_age(text: &str) -> Result<std::time::Duration, String> {
-    if text.trim().parse::<f64>().is_ok() {
-        Err(format!("give a unit, like {text}d"))
-    } else {
-        parse_duration(text)
-    }
+/// Reads how long something is kept. A bare number would be seconds, and a forgotten `d` would then erase the history.
+fn parse_age(text: &str) -> anyhow::Result<std::time::Duration> {
+    anyhow::ensure!(text.trim().parse::<f64>().is_err(), "give a unit, like {text}d");
+    parse_duration(text).map_err(anyhow::Error::msg)
 }

@@ -1,18 +1,19 @@
-//! `covey agent` and `covey master`, and `covey doctor`, which takes an agent's settings.
-//! A flag beats its variable, which beats the config file.
+//! `covey agent` and `covey master`; and `covey doctor` and `covey service`, which take an agent's settings.
+//! A flag overrides its environment variable, which overrides the config file.
 
 mod agent;
 mod doctor;
 mod log;
 #[cfg(feature = "master")]
 mod master;
+pub(crate) mod service;
 
 use std::path::Path;
 
 use anyhow::Context;
 use serde::de::DeserializeOwned;
 
-pub(crate) use self::agent::{AgentArgs, agent, agents_data, check_agent_flags, read_policy};
+pub(crate) use self::agent::{AgentArgs, agent, check_agent_flags, find_agent_data, read_policy};
 pub(crate) use self::doctor::{DoctorArgs, doctor};
 pub(crate) use self::log::start_log;
 #[cfg(feature = "master")]
@@ -23,10 +24,11 @@ use crate::os::Signals;
 
 const NO_DATA: &str = "a data folder is needed: give --data DIR";
 
-fn read<T>(
+/// Parses a setting that is kept as text, since it may come from the config file.
+fn parse_flag<T, E: std::fmt::Display>(
     flag: &str,
     text: Option<String>,
-    parse: fn(&str) -> Result<T, String>,
+    parse: fn(&str) -> Result<T, E>,
 ) -> anyhow::Result<Option<T>> {
     text.map(|text| parse(&text))
         .transpose()
@@ -35,7 +37,7 @@ fn read<T>(
 
 fn read_config<T: DeserializeOwned + Default>(path: Option<&Path>) -> anyhow::Result<T> {
     let Some(path) = path else { return Ok(T::default()) };
-    let read = || anyhow::Ok(toml::from_str(&crate::selection::read_text(path)?)?);
+    let read = || anyhow::Ok(toml::from_str(&crate::common::read_text(path)?)?);
     read().with_context(|| format!("cannot use the config file {}", path.display()))
 }
 

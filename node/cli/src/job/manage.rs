@@ -1,18 +1,19 @@
 //! `covey job`: what has run, and what is running.
 
-use covey_api::{Affected, Client, EventsRequest, JobInfo, JobKind, Page, Pending};
+use covey_api::{Client, EventsRequest, JobInfo, JobKind};
 use covey_args::{OutputFlags, SelectionFlags, ShowFlags};
 use covey_hosts::Selection;
 use covey_report::{Event, Tagged};
 use covey_types::JobId;
 
-use super::follow::Follower;
-use super::pending::{self, PendingArgs};
-use super::retry::{RetryArgs, retry};
-use crate::connect::ClientFlags;
-use crate::output::{self, Format, host_count};
+use super::approvals::{self, PendingArgs};
+use super::attached::follow::Follower;
+use super::start::retry::{RetryArgs, retry};
+use crate::common::connect::ClientFlags;
+use crate::common::output::{self, Format, host_count};
+use crate::common::selection;
+use crate::exit::Exit;
 use crate::view::{self, Style, View};
-use crate::{Exit, hosts, selection};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum JobCommand {
@@ -90,80 +91,77 @@ pub(crate) async fn manage(flags: &ClientFlags, command: JobCommand) -> anyhow::
         JobCommand::List { limit, format } => list(&client, limit, format).await?,
         JobCommand::Show(job) => show(&client, job).await?,
         JobCommand::Watch { job: OneJob { id, format }, quiet, show } => {
-            return watch(flags, client, id, (format, quiet), show).await;
+            return watch(flags, client, id, WatchOptions { json: format.json, quiet, show }).await;
         }
         JobCommand::Output { job, selection, output } => {
             return print_output(&client, job, selection, output).await;
         }
         JobCommand::Retry(args) => return retry(flags, args).await,
         JobCommand::Continue(OneJob { id, format }) => {
-            let waiting: Affected = client.post(&format!("/v1/jobs/{id}/continue"), &()).await?;
-            let text = match kind_of(&client, id).await? {
+            let waiting = client.continue_job(id).await?;
+            let text = match client.job(id).await?.kind {
                 JobKind::Flow => format!("job {id} goes on"),
                 _ => format!("job {id} goes on, with {} left to start", host_count(waiting.hosts)),
             };
             format.print(&waiting, text)?;
         }
-        JobCommand::Pending(args) => pending::show(&client, args).await?,
+        JobCommand::Pending(args) => approvals::show(&client, args).await?,
         JobCommand::Approve(OneJob { id, format }) => {
-            let approved: Pending = client.post(&format!("/v1/jobs/{id}/approve"), &()).await?;
-            format.print(&approved, format_args!("approved {}", pending::describe(&approved)))?;
+            let approved = client.approve(id).await?;
+            format.print(&approved, format_args!("approved {}", approvals::describe(&approved)))?;
         }
         JobCommand::Reject(OneJob { id, format }) => {
-            let rejected: Pending = client.post(&format!("/v1/jobs/{id}/reject"), &()).await?;
-            format.print(&rejected, format_args!("rejected {}", pending::describe(&rejected)))?;
+            let rejected = client.reject(id).await?;
+            format.print(&rejected, format_args!("rejected {}", approvals::describe(&rejected)))?;
         }
-        JobCommand::Cancel { job: OneJob { id, format }, force } => {
-            let stopped: Affected =
-                client.post(&format!("/v1/jobs/{id}/cancel?force={force}"), &()).await?;
-            let text = match stopped.hosts {
-                0 => format!("job {id} had already ended"),
-                _ if kind_of(&client, id).await.is_ok_and(|it| it == JobKind::Flow) => {
-                    let rest =
-                        if force { "" } else { "; any `finally` runs, which --force would stop" };
-                    format!("cancelling job {id}{rest}")
-                }
-                hosts => format!("cancelling job {id} on {}", host_count(hosts)),
-            };
-            format.print(&stopped, text)?;
+        JobCommand::Cancel { job, force } => {
+            cancel(&client, job, force).await?;
         }
     }
     Ok(Exit::Ok)
 }
 
-pub(crate) async fn watch(
+async fn cancel(client: &Client, OneJob { id, format }: OneJob, force: bool) -> anyhow::Result<()> {
+    let stopped = if force { client.force_cancel(id).await? } else { client.cancel(id).await? };
+    let text = if stopped.hosts == 0 {
+        format!("job {id} had already ended")
+    } else if client.job(id).await.is_ok_and(|job| job.kind == JobKind::Flow) {
+        let rest = if force { "" } else { "; any `finally` runs, which --force would stop" };
+        format!("cancelling job {id}{rest}")
+    } else {
+        format!("cancelling job {id} on {}", host_count(stopped.hosts))
+    };
+    format.print(&stopped, text)
+}
+
+/// How `covey job watch` shows a job.
+#[derive(Default)]
+pub(super) struct WatchOptions {
+    pub(super) json: bool,
+    pub(super) quiet: bool,
+    pub(super) show: ShowFlags,
+}
+
+pub(super) async fn watch(
     flags: &ClientFlags,
     client: Client,
     id: JobId,
-    (Format { json }, quiet): (Format, bool),
-    show: ShowFlags,
+    WatchOptions { json, quiet, show }: WatchOptions,
 ) -> anyhow::Result<Exit> {
-    let results = !matches!(kind_of(&client, id).await?, JobKind::Exec | JobKind::Flow);
-    let view = View::open(Style { json, quiet, results, output: show.output, ..Style::default() })?;
-    let follower = Follower::new(client.into(), id, view, json, flags.reconnect_for);
+    let lists_results = Style::lists_results_of(client.job(id).await?.kind);
+    let style = Style { json, quiet, lists_results, output: show.output, ..Style::default() };
+    let follower = Follower::new(client.into(), id, View::open(style)?, json, flags.reconnect_for);
     follower.with_largest_code(show.largest_code).follow().await
 }
 
-async fn kind_of(client: &Client, id: JobId) -> anyhow::Result<JobKind> {
-    Ok(client.get::<JobInfo>(&format!("/v1/jobs/{id}")).await?.kind)
-}
-
 async fn list(client: &Client, limit: usize, format: Format) -> anyhow::Result<()> {
-    let (mut jobs, mut after) = (Vec::new(), String::new());
-    while jobs.len() < limit {
-        let page: Page<JobInfo> =
-            client.get(&format!("/v1/jobs?limit={}{after}", limit - jobs.len())).await?;
-        jobs.extend(page.items);
-        let Some(next) = page.next else { break };
-        after = format!("&after={next}");
-    }
+    let jobs = client.jobs(limit).await?;
     format.table(&jobs, ["ID", "CREATED", "USER", "HOSTS", "RESULT", "JOB"], |job| {
-        let ended = job
-            .verdict
-            .as_ref()
-            .map(|it| it.flow.to_string())
-            .or(job.summary.map(|it| it.to_string()));
-        let result = ended.unwrap_or(state(job).into());
+        let result = match (&job.verdict, job.summary) {
+            (Some(outcome), _) => outcome.flow.to_string(),
+            (None, Some(counts)) => counts.to_string(),
+            (None, None) => state(job).into(),
+        };
         [
             job.id.to_string(),
             job.created.clone(),
@@ -176,12 +174,12 @@ async fn list(client: &Client, limit: usize, format: Format) -> anyhow::Result<(
 }
 
 async fn show(client: &Client, OneJob { id, format }: OneJob) -> anyhow::Result<()> {
-    let job: JobInfo = client.get(&format!("/v1/jobs/{id}")).await?;
+    let job = client.job(id).await?;
     if !format.json {
-        let (what, hosts) =
-            (covey_report::plain_text(&job.description), host_count(job.hosts as usize));
-        let (state, resumes) =
-            (state(&job), job.resumes.map_or(String::new(), |id| format!(", resuming {id}")));
+        let what = covey_report::plain_text(&job.description);
+        let resumes = job.resumes.map_or(String::new(), |id| format!(", resuming {id}"));
+        let hosts = host_count(job.hosts as usize);
+        let state = state(&job);
         output::line(format_args!(
             "{what}{resumes}, on {hosts}, by {} at {}: {state}",
             job.user, job.created
@@ -189,8 +187,8 @@ async fn show(client: &Client, OneJob { id, format }: OneJob) -> anyhow::Result<
     }
     let mut view = View::open(Style {
         json: format.json,
-        results: job.kind != JobKind::Flow,
-        report: true,
+        lists_results: job.kind != JobKind::Flow,
+        lists_steps: true,
         ..Style::default()
     })?;
     let request = EventsRequest { follow: false, output: false, ..EventsRequest::default() };
@@ -206,9 +204,9 @@ async fn show(client: &Client, OneJob { id, format }: OneJob) -> anyhow::Result<
     if let Some(set) = job.left_out.as_ref().filter(|_| !format.json) {
         output::line(format_args!("{set}: skipped: offline, and left out by --skip-offline"))?;
     }
-    job.late_results
-        .iter()
-        .for_each(|late| view.note(format_args!("late result: {}", view::describe(late))));
+    for late in &job.late_results {
+        view.note(format_args!("late result: {}", view::describe(late)));
+    }
     Ok(())
 }
 
@@ -218,20 +216,24 @@ async fn print_output(
     selection: SelectionFlags,
     output: OutputFlags,
 ) -> anyhow::Result<Exit> {
-    if client.get::<JobInfo>(&format!("/v1/jobs/{id}")).await?.summary.is_none() {
+    if client.job(id).await?.summary.is_none() {
         output::note(format_args!(
             "covey: job {id} is still running; this is what has come so far"
         ));
     }
     let mut selection = selection::from_flags(selection)?;
-    let chosen = selection != Selection::default();
-    selection.all |= selection.hosts.is_empty();
-    let names = if chosen { Some(hosts::names_of(client, selection).await?) } else { None };
+    let names = if selection == Selection::default() {
+        None
+    } else {
+        selection.all |= selection.hosts.is_empty();
+        Some(selection::resolve(client, selection).await?)
+    };
     let set = names.as_ref().map(|names| covey_hosts::fold(names.iter().map(String::as_str)));
     let request =
         EventsRequest { follow: false, raw: !json, hosts: set, ..EventsRequest::default() };
     let mut view = View::open(Style { json, quiet: true, output, ..Style::default() })?;
-    let (names, mut exit) = (names.as_ref(), Exit::Ok);
+    let names = names.as_ref();
+    let mut exit = Exit::Ok;
     replay(client, id, &request, &mut view, |event| match event.event {
         Event::Output(_) => Some(event),
         Event::Cut(_) => {
@@ -252,7 +254,7 @@ async fn print_output(
     Ok(exit)
 }
 
-/// Shows what has happened so far, as `keep` has it.
+/// Shows a job's events so far. `keep` may change each event, or drop it.
 async fn replay(
     client: &Client,
     id: JobId,
@@ -262,17 +264,17 @@ async fn replay(
 ) -> anyhow::Result<()> {
     let mut events = client.events(id, request).await?;
     loop {
-        let room = view.room();
-        let (room, next) = tokio::select! {
+        let slot = view.reserve_slot();
+        let (slot, next) = tokio::select! {
             Err(error) = view.ended() => return Err(error),
-            next = async { (room.await, events.next().await) } => next,
+            next = async { (slot.await, events.next().await) } => next,
         };
         let Ok(Some((event, bytes))) = next else {
             view.finish().await?;
             return next.map(drop).map_err(Into::into);
         };
         if let Some(event) = keep(event) {
-            view.show(room, event, bytes);
+            view.show(slot, event, bytes);
         }
     }
 }

@@ -6,8 +6,9 @@ mod system;
 
 pub(crate) use self::system::*;
 
+/// How a command was asked to stop.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Stop {
+pub(crate) enum StopSignal {
     CtrlC,
     Terminate,
 }

@@ -6,16 +6,18 @@ use std::collections::HashMap;
 use covey_hosts::{fold, natural_key};
 use covey_report::Stream;
 
-use super::held::Held;
+use super::buffer::OutputBuffer;
 use super::sink::Sink;
-use crate::output::judge;
+use crate::common::output::check_stdout;
 
 const RULE: &str = "---------------";
 
 #[derive(Default)]
 pub(super) struct Gather {
-    running: HashMap<String, Held>,
-    groups: HashMap<blake3::Hash, (Held, Vec<String>)>,
+    running: HashMap<String, OutputBuffer>,
+    /// Each different stdout by its hash, with the hosts that gave it.
+    groups: HashMap<blake3::Hash, (OutputBuffer, Vec<String>)>,
+    /// The hosts that ran the command, and printed nothing.
     silent: Vec<String>,
 }
 
@@ -43,9 +45,9 @@ impl Gather {
 
     /// The largest sets come first, so the odd hosts are what is left on the screen.
     pub(super) fn print(mut self, sink: &mut Sink, headers: bool) -> anyhow::Result<()> {
-        Vec::from_iter(self.running.keys().cloned())
-            .iter()
-            .try_for_each(|it| self.finish(it, true))?;
+        for host in Vec::from_iter(self.running.keys().cloned()) {
+            self.finish(&host, true)?;
+        }
         let mut groups = Vec::from_iter(self.groups.into_values());
         groups.sort_by_cached_key(|(_, hosts)| {
             (Reverse(hosts.len()), hosts.iter().map(|host| natural_key(host)).min())
@@ -59,7 +61,7 @@ impl Gather {
                     fold(hosts.iter().map(String::as_str))
                 ));
             }
-            held.replay(|bytes| judge(sink.write("", Stream::Stdout, b"", bytes)))?;
+            held.replay(|bytes| check_stdout(sink.write("", Stream::Stdout, b"", bytes)))?;
             sink.end_line();
         }
         Ok(())

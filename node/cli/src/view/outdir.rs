@@ -35,15 +35,19 @@ impl Outdir {
 
     /// A host that printed nothing gets an empty file.
     pub(super) fn finish(&mut self, host: &str) -> anyhow::Result<()> {
-        self.append(host, "", &[]).map(|()| _ = self.begun.remove(host))
+        self.append(host, "", &[])?;
+        self.begun.remove(host);
+        Ok(())
     }
 
     /// No file stays open, since there may be more hosts than descriptors.
     fn append(&mut self, host: &str, suffix: &str, bytes: &[u8]) -> anyhow::Result<()> {
         let path = |suffix| self.folder.join(format!("{host}{suffix}"));
         if !self.begun.contains(host) {
-            covey_hosts::check_name("host name", host).map_err(anyhow::Error::msg)?;
-            ["", STDERR, CUT].into_iter().for_each(|suffix| _ = fs::remove_file(path(suffix)));
+            covey_hosts::check_name("host name", host)?;
+            for suffix in ["", STDERR, CUT] {
+                _ = fs::remove_file(path(suffix));
+            }
             self.begun.insert(host.into());
         }
         let file = OpenOptions::new().append(true).create(true).open(path(suffix));

@@ -12,47 +12,61 @@ use covey_report::{
 use covey_types::{JobId, format_duration};
 
 use super::Style;
-use super::bars::Bars;
-use super::lines::Lines;
-use super::part::Part;
+use super::failures::describe;
+use super::flow_steps::StepTree;
+use super::host_lines::HostLines;
+use super::job_state::JobState;
+use super::progress::ProgressDisplay;
 use super::sink::Sink;
-use super::tally::describe;
-use super::tree::Tree;
+use crate::common::output::host_count;
 use crate::os;
-use crate::output::host_count;
 
-/// A failure is told at once only in a job that is not about to end with a summary of it.
-const TELL_AFTER: Duration = Duration::from_millis(500);
+/// How long a failure waits to be printed. A job that ends within this time has it in its summary instead.
+const FAILURE_DELAY: Duration = Duration::from_millis(500);
 
 pub(super) struct Screen {
     style: Style,
     id: JobId,
-    lines: Lines,
-    /// By the job of a step, and `None` for the whole.
-    parts: BTreeMap<Option<JobId>, Part>,
+    lines: HostLines,
+    /// The state of each running step by its job, and under `None` that of the job that is followed.
+    jobs: BTreeMap<Option<JobId>, JobState>,
     /// Present once a flow has had a step.
-    tree: Option<Tree>,
-    bars: Bars,
-    untold: Vec<(Instant, Option<JobId>, String)>,
+    tree: Option<StepTree>,
+    bars: ProgressDisplay,
+    delayed_failures: Vec<DelayedFailure>,
+}
+
+struct DelayedFailure {
+    due: Instant,
+    /// The job of the step that has failed, or `None` outside a flow.
+    job: Option<JobId>,
+    text: String,
 }
 
 impl Screen {
     pub(super) fn new(style: Style) -> anyhow::Result<Self> {
-        let (stdout, stderr) = (os::direct(io::stdout())?, os::direct(io::stderr())?);
+        let stdout = os::direct(io::stdout())?;
+        let stderr = os::direct(io::stderr())?;
         // A folder that cannot be written stops a flow before it starts.
-        style.steps.values().try_for_each(|(output, _)| Part::new(output, true).map(drop))?;
-        let same = os::is_stderr_stdout();
+        for step in style.steps.values() {
+            JobState::new(&step.output, step.quiet)?;
+        }
+        let is_one_file = os::is_stderr_stdout();
         let sink = |file: File| {
             let terminal = file.is_terminal();
             Sink::new(file, terminal)
         };
         Ok(Self {
             id: JobId(0),
-            lines: Lines::new(sink(stdout), (!same).then(|| sink(stderr)), !style.output.no_labels),
-            parts: [(None, Part::new(&style.output, style.quiet)?)].into(),
+            lines: HostLines::new(
+                sink(stdout),
+                (!is_one_file).then(|| sink(stderr)),
+                !style.output.no_labels,
+            ),
+            jobs: [(None, JobState::new(&style.output, style.quiet)?)].into(),
             tree: None,
-            bars: Bars::new(!style.json && !style.quiet, style.size_bytes),
-            untold: Vec::new(),
+            bars: ProgressDisplay::new(!style.json && !style.quiet, style.size_bytes),
+            delayed_failures: Vec::new(),
             style,
         })
     }
@@ -68,45 +82,45 @@ impl Screen {
         {
             self.lines.sink(Stream::Stdout).line(&serde_json::to_string(tagged)?);
         }
-        // A part is out of the map while it is in use.
-        let Some(mut part) = self.parts.remove(&job) else { return Ok(()) };
-        let mut shown = save(&mut part, &tagged.event, bytes);
+        // A job's state is out of the map while it is in use.
+        let Some(mut state) = self.jobs.remove(&job) else { return Ok(()) };
+        let mut shown = save(&mut state, &tagged.event, bytes);
         if shown.is_ok() && !self.style.json {
-            self.tree
-                .iter_mut()
-                .zip(job)
-                .for_each(|(tree, job)| tree.handle_progress(job, &tagged.event));
-            shown = self.show_in(&mut part, &tagged.event, bytes);
+            if let (Some(tree), Some(job)) = (&mut self.tree, job) {
+                tree.handle_progress(job, &tagged.event);
+            }
+            shown = self.show_in(&mut state, &tagged.event, bytes);
         }
-        self.parts.insert(job, part);
+        self.jobs.insert(job, state);
         shown
     }
 
-    fn show_in(&mut self, part: &mut Part, event: &Event, bytes: &[u8]) -> anyhow::Result<()> {
+    fn show_in(&mut self, state: &mut JobState, event: &Event, bytes: &[u8]) -> anyhow::Result<()> {
         match event {
             Event::Job { id, hosts } => {
-                (self.id, self.lines.alone) = (*id, *hosts == 1);
+                self.id = *id;
+                self.lines.is_single_host = *hosts == 1;
                 self.bars.start(*hosts);
             }
             Event::Progress { host, done_bytes, total_bytes } if self.tree.is_none() => {
                 self.bars.advance(host, *done_bytes, *total_bytes)
             }
-            Event::Output(Output { host, stream, .. }) => match &mut part.gather {
+            Event::Output(Output { host, stream, .. }) => match &mut state.gather {
                 Some(gather) if *stream == Stream::Stdout => gather.push(host, bytes)?,
-                _ => self.lines.push(Instant::now(), &part.writer(host), *stream, bytes)?,
+                _ => self.lines.push(Instant::now(), &state.writer(host), *stream, bytes)?,
             },
             Event::Cut(cut) => {
-                self.lines.finish(&part.writer(&cut.host), cut.stream)?;
-                part.tally.add_cut(&cut.host);
+                self.lines.finish(&state.writer(&cut.host), cut.stream)?;
+                state.failures.add_cut(&cut.host);
                 self.note(&format!("covey: {}: {}", cut.host, describe_cut(cut)));
             }
-            Event::Result(result) => self.show_result(part, result)?,
+            Event::Result(result) => self.show_result(state, result)?,
             Event::Paused(paused) => {
-                self.print_gathered(part)?;
+                self.print_gathered(state)?;
                 self.show_pause(paused);
             }
             Event::Summary { counts, verdict, .. } => {
-                self.show_summary(part, counts, verdict.as_ref())?
+                self.show_summary(state, counts, verdict.as_ref())?
             }
             Event::Progress { .. }
             | Event::Waiting(_)
@@ -122,17 +136,22 @@ impl Screen {
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.untold.first().map(|&(due, ..)| due).into_iter().chain(self.lines.deadline()).min()
+        self.delayed_failures
+            .first()
+            .map(|failure| failure.due)
+            .into_iter()
+            .chain(self.lines.deadline())
+            .min()
     }
 
     pub(super) fn handle_timeout(&mut self, now: Instant) -> anyhow::Result<()> {
-        self.tell(Some(now));
+        self.print_failures(Some(now));
         self.lines.handle_timeout(now)
     }
 
     pub(super) fn flush(&mut self) -> anyhow::Result<()> {
         // The tree is never drawn beside a line that has not ended, whose text it would wipe out.
-        let tree = self.tree.as_ref().filter(|_| self.bars.is_shown() && !self.style.report);
+        let tree = self.tree.as_ref().filter(|_| self.bars.is_shown() && !self.style.lists_steps);
         if tree.is_some() && self.lines.has_open_line() {
             self.bars.show_lines(Vec::new());
         }
@@ -147,45 +166,51 @@ impl Screen {
 
     /// Shows all that has been held back.
     pub(super) fn finish(&mut self) -> anyhow::Result<()> {
-        if let Some(tree) = self.tree.take().filter(|_| self.style.report) {
-            tree.report().for_each(|line| self.lines.sink(Stream::Stdout).line(&line));
+        if let Some(tree) = self.tree.take().filter(|_| self.style.lists_steps) {
+            for line in tree.report() {
+                self.lines.sink(Stream::Stdout).line(&line);
+            }
         }
         self.bars.clear();
         self.lines.finish_all()?;
         self.flush()?;
-        std::mem::take(&mut self.parts)
+        std::mem::take(&mut self.jobs)
             .values_mut()
-            .try_for_each(|part| self.print_gathered(part))?;
-        self.tell(None);
+            .try_for_each(|state| self.print_gathered(state))?;
+        self.print_failures(None);
         self.flush()
     }
 
     fn show_step(&mut self, tag: &Tag, step: &Step) -> anyhow::Result<()> {
         let mut remarks = Vec::new();
-        self.lines.alone = false;
+        self.lines.is_single_host = false;
         if tag.job.is_some() && step.status.is_running() {
-            self.parts.insert(tag.job, Part::of_step(&self.style, tag, step.kind == "exec")?);
-        } else if let Some(mut part) = tag.job.and_then(|job| self.parts.remove(&Some(job))) {
-            self.untold.retain(|(_, job, _)| *job != tag.job);
-            self.print_gathered(&mut part)?;
-            // The step's own line has the first cause.
-            remarks = [
-                part.tally.notices(),
-                Some(part.tally.lines()).filter(|it| it.len() > 1).unwrap_or_default(),
-            ]
-            .concat();
+            self.jobs.insert(tag.job, JobState::of_step(&self.style, tag, step.kind == "exec")?);
+        } else if let Some(mut state) = tag.job.and_then(|job| self.jobs.remove(&Some(job))) {
+            self.delayed_failures.retain(|failure| failure.job != tag.job);
+            self.print_gathered(&mut state)?;
+            remarks = state.failures.notices();
+            // A single cause is already on the step's own line.
+            let causes = state.failures.lines();
+            if causes.len() > 1 {
+                remarks.extend(causes);
+            }
         }
         if self.style.json {
             return Ok(());
         }
         let tree = self.tree.get_or_insert_default();
-        if self.style.report {
+        if self.style.lists_steps {
             tree.keep_step(tag, step, remarks);
             return Ok(());
         }
         let lines = tree.handle_step(tag, step, remarks, self.bars.is_shown());
         let is_paused = step.status == StepStatus::Paused;
-        lines.filter(|_| !self.style.quiet || is_paused).iter().for_each(|it| self.note(it));
+        if let Some(lines) = lines
+            && (!self.style.quiet || is_paused)
+        {
+            self.note(&lines);
+        }
         if is_paused {
             self.note(&format!("covey: `covey job continue {}` goes on", self.id));
         }
@@ -194,61 +219,70 @@ impl Screen {
 
     fn show_summary(
         &mut self,
-        part: &mut Part,
+        state: &mut JobState,
         counts: &Summary,
         verdict: Option<&FlowOutcome>,
     ) -> anyhow::Result<()> {
-        self.untold.clear();
-        let to = if self.style.rehearsal { Stream::Stdout } else { Stream::Stderr };
-        part.tally.notices().iter().for_each(|notice| self.lines.sink(to).line(notice));
+        self.delayed_failures.clear();
+        let to = if self.style.is_dry_run { Stream::Stdout } else { Stream::Stderr };
+        for notice in state.failures.notices() {
+            self.lines.sink(to).line(&notice);
+        }
         self.finish()?;
-        self.print_gathered(part)?;
-        let (ending, wrongs) = match verdict {
+        self.print_gathered(state)?;
+        let (ending, failures) = match verdict {
             Some(FlowOutcome { flow, error }) => (
                 flow.to_string(),
                 Vec::from_iter(error.iter().map(|it| format!("  {}", plain_text(it)))),
             ),
-            None => (counts.to_string(), part.tally.lines()),
+            None => (counts.to_string(), state.failures.lines()),
         };
-        if !self.style.quiet || !wrongs.is_empty() {
+        if !self.style.quiet || !failures.is_empty() {
             self.note(&format!("job {}: {ending}", self.id));
         }
-        wrongs.iter().for_each(|line| self.note(line));
+        for line in &failures {
+            self.note(line);
+        }
         Ok(())
     }
 
-    fn print_gathered(&mut self, part: &mut Part) -> anyhow::Result<()> {
-        let Some(gather) = part.gather.as_mut().map(std::mem::take) else { return Ok(()) };
+    fn print_gathered(&mut self, state: &mut JobState) -> anyhow::Result<()> {
+        let Some(gather) = state.gather.as_mut().map(std::mem::take) else { return Ok(()) };
         let silent = gather.silent();
         let sink = self.lines.sink(Stream::Stdout);
-        self.bars.suspend(|| gather.print(sink, part.labels))?;
-        silent.iter().for_each(|set| self.note(&format!("covey: no stdout from {set}")));
+        self.bars.suspend(|| gather.print(sink, state.labels))?;
+        if let Some(set) = silent {
+            self.note(&format!("covey: no stdout from {set}"));
+        }
         self.flush()
     }
 
-    fn show_result(&mut self, part: &mut Part, result: &HostResult) -> anyhow::Result<()> {
-        let (host, writer) = (&result.host, part.writer(&result.host));
+    fn show_result(&mut self, state: &mut JobState, result: &HostResult) -> anyhow::Result<()> {
+        let host = &result.host;
+        let writer = state.writer(host);
         self.bars.end(host);
         Stream::BOTH.into_iter().try_for_each(|stream| self.lines.finish(&writer, stream))?;
-        part.gather
-            .iter_mut()
-            .try_for_each(|gather| gather.finish(host, result.outcome.exit_code.is_some()))?;
-        let new_cause = part.tally.add(result);
-        let is_news = result.outcome.notices.is_empty() || !self.style.rehearsal;
-        if self.style.results && (result.outcome.status != Status::Ok || (!part.quiet && is_news)) {
+        if let Some(gather) = &mut state.gather {
+            gather.finish(host, result.outcome.exit_code.is_some())?;
+        }
+        let new_cause = state.failures.add(result);
+        let is_worth_a_line = result.outcome.notices.is_empty() || !self.style.is_dry_run;
+        if self.style.lists_results
+            && (result.outcome.status != Status::Ok || (!state.quiet && is_worth_a_line))
+        {
             self.lines.sink(Stream::Stdout).line(&describe(result));
-        } else if new_cause && !part.quiet {
-            self.untold.push((
-                Instant::now() + TELL_AFTER,
-                part.job,
-                format!("covey: {}", describe(result)),
-            ));
+        } else if new_cause && !state.quiet {
+            self.delayed_failures.push(DelayedFailure {
+                due: Instant::now() + FAILURE_DELAY,
+                job: state.job,
+                text: format!("covey: {}", describe(result)),
+            });
         }
         Ok(())
     }
 
     fn show_pause(&mut self, &Paused { started, waiting, seconds }: &Paused) {
-        self.tell(None);
+        self.print_failures(None);
         let state = format!("with {} done and {waiting} waiting", host_count(started as usize));
         match seconds.map(|seconds| format_duration((seconds * 1000.0).round() as u64)) {
             Some(_) if self.style.quiet => {}
@@ -258,15 +292,19 @@ impl Screen {
         }
     }
 
-    /// Tells the failures that are due by `now`, or else all of them.
-    fn tell(&mut self, now: Option<Instant>) {
-        let due = self.untold.partition_point(|&(due, ..)| now.is_none_or(|now| due <= now));
-        Vec::from_iter(self.untold.drain(..due)).iter().for_each(|(.., text)| self.note(text));
+    /// Prints the delayed failures that are due by `now`, or with `None` all of them.
+    fn print_failures(&mut self, now: Option<Instant>) {
+        let is_due = |failure: &DelayedFailure| now.is_none_or(|now| failure.due <= now);
+        let count = self.delayed_failures.partition_point(is_due);
+        for failure in self.delayed_failures.drain(..count) {
+            self.lines.sink(Stream::Stderr).line(&failure.text);
+        }
     }
 }
 
-fn save(part: &mut Part, event: &Event, bytes: &[u8]) -> anyhow::Result<()> {
-    match (&mut part.outdir, event) {
+/// Writes what an event has for `--outdir`.
+fn save(state: &mut JobState, event: &Event, bytes: &[u8]) -> anyhow::Result<()> {
+    match (&mut state.outdir, event) {
         (Some(outdir), Event::Output(output)) => outdir.push(&output.host, output.stream, bytes),
         (Some(outdir), Event::Cut(cut)) => outdir.mark_cut(&cut.host, &describe_cut(cut)),
         (Some(outdir), Event::Result(result)) => outdir.finish(&result.host),

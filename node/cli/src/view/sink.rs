@@ -10,7 +10,7 @@ const FLUSH_AT_BYTES: usize = 256 << 10;
 
 pub(super) struct Sink {
     file: Box<dyn Write + Send>,
-    /// Present on a terminal.
+    /// The filter for escape codes, which only a terminal has.
     safe: Option<SafeLine>,
     unwritten: Vec<u8>,
     /// Whose line has been begun and not ended.
@@ -35,7 +35,7 @@ impl Sink {
         self.open.as_ref().is_some_and(|open| (open.0.as_str(), open.1) == (host, stream))
     }
 
-    /// Writes a host's bytes, with `label` before each line. Another's open line is ended first.
+    /// Writes a host's bytes, with `label` before each line. Another writer's open line is ended first.
     pub(super) fn write(
         &mut self,
         host: &str,
@@ -48,7 +48,8 @@ impl Sink {
             self.end_line();
             self.unwritten.extend_from_slice(label);
         }
-        let (to, text) = (&mut self.unwritten, bytes.strip_suffix(b"\n").unwrap_or(bytes));
+        let to = &mut self.unwritten;
+        let text = bytes.strip_suffix(b"\n").unwrap_or(bytes);
         match &mut self.safe {
             Some(safe) => {
                 for (number, line) in text.split(|&byte| byte == b'\n').enumerate() {
@@ -85,7 +86,9 @@ impl Sink {
 
     pub(super) fn end_line(&mut self) {
         if self.open.take().is_some() {
-            self.safe.iter_mut().for_each(|safe| safe.end(&mut self.unwritten));
+            if let Some(safe) = &mut self.safe {
+                safe.end(&mut self.unwritten);
+            }
             self.unwritten.push(b'\n');
         }
     }

@@ -8,15 +8,16 @@ use vte::{Params, Parser, Perform};
 #[derive(Default)]
 pub(super) struct SafeLine {
     parser: Parser,
+    /// A colour is in force, and must be reset at the end of the line.
     coloured: bool,
-    /// A carriage return has come. It takes effect at the next text, so that CRLF erases nothing.
+    /// A carriage return has come, which takes effect at the next text, so that CRLF erases nothing.
     returned: bool,
 }
 
 impl SafeLine {
     pub(super) fn write(&mut self, to: &mut Vec<u8>, label: &[u8], bytes: &[u8]) {
         let Self { parser, coloured, returned } = self;
-        parser.advance(&mut Pen { to, label, coloured, returned }, bytes);
+        parser.advance(&mut EscapeFilter { to, label, coloured, returned }, bytes);
     }
 
     /// Leaves nothing of this line's state to the next.
@@ -27,14 +28,14 @@ impl SafeLine {
     }
 }
 
-struct Pen<'a> {
+struct EscapeFilter<'a> {
     to: &'a mut Vec<u8>,
     label: &'a [u8],
     coloured: &'a mut bool,
     returned: &'a mut bool,
 }
 
-impl Pen<'_> {
+impl EscapeFilter<'_> {
     fn redraw_if_returned(&mut self) {
         if std::mem::take(self.returned) {
             self.to.extend_from_slice(b"\r\x1b[0m\x1b[K");
@@ -43,7 +44,7 @@ impl Pen<'_> {
     }
 }
 
-impl Perform for Pen<'_> {
+impl Perform for EscapeFilter<'_> {
     fn print(&mut self, c: char) {
         if c == '\t' || !c.is_control() {
             self.redraw_if_returned();

@@ -12,9 +12,9 @@ use rustix::fs::{FileType, Stat, fstat, stat};
 use rustix::termios::{LocalModes, OptionalActions, Termios, tcgetattr, tcsetattr};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use super::Stop;
+use super::StopSignal;
 
-/// Those that ask a command to stop.
+/// The signals that ask a command to stop.
 pub(crate) struct Signals {
     interrupt: Signal,
     terminate: Signal,
@@ -29,10 +29,10 @@ impl Signals {
         })
     }
 
-    pub(crate) async fn next(&mut self) -> Stop {
+    pub(crate) async fn next(&mut self) -> StopSignal {
         tokio::select! {
-            _ = self.interrupt.recv() => Stop::CtrlC,
-            _ = self.terminate.recv() => Stop::Terminate,
+            _ = self.interrupt.recv() => StopSignal::CtrlC,
+            _ = self.terminate.recv() => StopSignal::Terminate,
         }
     }
 }
@@ -61,21 +61,22 @@ pub(crate) fn is_stdin_piped() -> bool {
 
 /// Whether piped stdin has ended with no bytes left. A parent that closes it at once is given a moment to do so.
 pub(crate) fn is_stdin_empty() -> bool {
-    let (stdin, moment) = (io::stdin(), Timespec { tv_sec: 0, tv_nsec: 20_000_000 });
+    let stdin = io::stdin();
+    let moment = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
     let is_ready =
         rustix::event::poll(&mut [PollFd::new(&stdin, PollFlags::IN)], Some(&moment)) == Ok(1);
     is_ready && rustix::io::ioctl_fionread(&stdin) == Ok(0)
 }
 
 pub(crate) fn is_stdin(path: &Path) -> bool {
-    stat(path).map(place) == fstat(io::stdin()).map(place)
+    stat(path).map(file_identity) == fstat(io::stdin()).map(file_identity)
 }
 
 pub(crate) fn is_stderr_stdout() -> bool {
-    fstat(io::stdout()).map(place) == fstat(io::stderr()).map(place)
+    fstat(io::stdout()).map(file_identity) == fstat(io::stderr()).map(file_identity)
 }
 
-fn place(stat: Stat) -> impl PartialEq {
+fn file_identity(stat: Stat) -> impl PartialEq {
     (stat.st_dev, stat.st_ino)
 }
 
@@ -90,16 +91,17 @@ pub(crate) fn open_terminal() -> io::Result<(File, File)> {
     Ok((terminal.try_clone()?, terminal))
 }
 
-/// Until it is dropped, the terminal does not show what is typed.
+/// Until this is dropped, the terminal does not show what is typed.
 pub(crate) struct NoEcho(File, Termios);
 
 impl NoEcho {
     pub(crate) fn on(keys: &File) -> io::Result<Self> {
-        let (usual, keys) = (tcgetattr(keys)?, keys.try_clone()?);
-        let mut quiet = usual.clone();
+        let original = tcgetattr(keys)?;
+        let keys = keys.try_clone()?;
+        let mut quiet = original.clone();
         quiet.local_modes.remove(LocalModes::ECHO);
         tcsetattr(&keys, OptionalActions::Now, &quiet)?;
-        Ok(Self(keys, usual))
+        Ok(Self(keys, original))
     }
 }
 

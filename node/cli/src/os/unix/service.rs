@@ -8,19 +8,20 @@ use anyhow::{Context, ensure};
 use covey_base::disk;
 use rustix::process::{Pid, Signal, geteuid, kill_process};
 
+use crate::common::output::note;
 use crate::daemon::AgentArgs;
-use crate::output::note;
-use crate::service::{PACKAGED, Places, await_stop, folder_of};
+use crate::daemon::service::{InstallPaths, PACKAGED, await_stop, folder_of};
 
 const UNIT: &str = "covey-agent.service";
 const UNIT_TEXT: &str = include_str!("../../../../../packaging/covey-agent.service");
 const PACKAGED_UNIT: &str = "/lib/systemd/system/covey-agent.service";
 const OWN_UNIT: &str = "/etc/systemd/system/covey-agent.service";
-/// The unit's first line, when it is one that may be replaced or removed.
-const MARK: &str = "# Written by `covey service install`. To change it, use `systemctl edit`.\n";
+/// The first line of a unit that may be replaced or removed.
+const OWN_UNIT_HEADER: &str =
+    "# Written by `covey service install`. To change it, use `systemctl edit`.\n";
 
 pub(crate) struct Service {
-    pub(crate) places: Places,
+    pub(crate) paths: InstallPaths,
     has_systemd: bool,
 }
 
@@ -29,20 +30,20 @@ type IsRunning = Box<dyn FnMut() -> anyhow::Result<bool>>;
 impl Service {
     pub(crate) fn find() -> anyhow::Result<Self> {
         let is_root = geteuid().is_root();
-        let mut places = if is_root {
+        let mut paths = if is_root {
             let (program, config) = ("/usr/local/bin/covey".into(), "/etc/covey/agent.toml".into());
-            Places { program, config, data: super::agent_data() }
+            InstallPaths { program, config, data: super::agent_data() }
         } else {
             let home = std::env::home_dir().context("this user has no home folder")?;
             let [program, config, data] =
                 [".local/bin/covey", ".config/covey/agent.toml", ".local/state/covey"]
                     .map(|it| home.join(it));
-            Places { program, config, data }
+            InstallPaths { program, config, data }
         };
         if std::env::current_exe().is_ok_and(|it| it == *PACKAGED) {
-            places.program = PACKAGED.into();
+            paths.program = PACKAGED.into();
         }
-        Ok(Self { places, has_systemd: is_root && Path::new("/run/systemd/system").is_dir() })
+        Ok(Self { paths, has_systemd: is_root && Path::new("/run/systemd/system").is_dir() })
     }
 
     pub(crate) fn keeps_log(&self) -> bool {
@@ -50,15 +51,15 @@ impl Service {
     }
 
     pub(crate) fn create_config_folder(&self) -> anyhow::Result<()> {
-        Ok(std::fs::create_dir_all(folder_of(&self.places.config))?)
+        Ok(std::fs::create_dir_all(folder_of(&self.paths.config))?)
     }
 
-    /// A running program can be replaced here.
+    /// Does nothing, since a running program can be replaced on Unix.
     pub(crate) fn make_way_for_program(&self) {}
 
     pub(crate) fn stop(&self, settings: &AgentArgs) -> anyhow::Result<()> {
         if self.has_systemd {
-            // It fails if there is no such unit.
+            // `stop` fails if there is no such unit, which is no fault.
             _ = systemctl(&["stop", UNIT]);
         }
         let holder = || disk::holder_of(settings.data.as_deref()?);
@@ -68,16 +69,16 @@ impl Service {
         await_stop(|| Ok(holder().is_none()))
     }
 
-    /// Gives a check of whether it is still running.
+    /// Starts the agent, and gives a check of whether it is still running.
     pub(crate) fn start(&self) -> anyhow::Result<IsRunning> {
         if self.has_systemd { self.start_unit() } else { self.start_in_background() }
     }
 
     pub(crate) fn remove(&self, settings: &AgentArgs) -> anyhow::Result<()> {
-        ensure!(self.places.config.exists(), "no agent is installed for this user");
+        ensure!(self.paths.config.exists(), "no agent is installed for this user");
         self.stop(settings)?;
         if self.has_systemd {
-            // It fails if the unit has already been removed.
+            // `disable` fails if the unit has already been removed.
             _ = systemctl(&["disable", UNIT]);
             put_unit(None)?;
         }
@@ -85,7 +86,7 @@ impl Service {
     }
 
     fn start_unit(&self) -> anyhow::Result<IsRunning> {
-        let program = self.places.program.display().to_string();
+        let program = self.paths.program.display().to_string();
         let is_packaged = program == PACKAGED && Path::new(PACKAGED_UNIT).exists();
         put_unit((!is_packaged).then(|| UNIT_TEXT.replace(PACKAGED, &program)))?;
         systemctl(&["enable", UNIT])?;
@@ -95,7 +96,7 @@ impl Service {
 
     #[expect(unsafe_code, reason = "the standard library cannot start a session")]
     fn start_in_background(&self) -> anyhow::Result<IsRunning> {
-        let Places { program, config, .. } = &self.places;
+        let InstallPaths { program, config, .. } = &self.paths;
         let mut agent = Command::new(program);
         agent.args(["agent", "--config"]).arg(config).current_dir("/");
         agent.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
@@ -119,10 +120,12 @@ impl Service {
 fn put_unit(text: Option<String>) -> anyhow::Result<()> {
     let path = Path::new(OWN_UNIT);
     match (disk::read_if_present(path)?, text) {
-        (Some(old), _) if !old.starts_with(MARK) => {
+        (Some(old), _) if !old.starts_with(OWN_UNIT_HEADER) => {
             note(format_args!("{OWN_UNIT} is left as it is"))
         }
-        (_, Some(text)) => drop(disk::replace(path, (MARK.to_owned() + &text).as_bytes(), 0o644)?),
+        (_, Some(text)) => {
+            drop(disk::replace(path, (OWN_UNIT_HEADER.to_owned() + &text).as_bytes(), 0o644)?)
+        }
         (Some(_), None) => std::fs::remove_file(path)?,
         (None, None) => {}
     }

@@ -15,15 +15,14 @@ use tokio::signal::windows::{CtrlBreak, CtrlC, ctrl_break, ctrl_c};
 use windows_sys::Win32::Globalization::CP_UTF8;
 use windows_sys::Win32::Storage::FileSystem::{FILE_TYPE_DISK, FILE_TYPE_PIPE, GetFileType};
 use windows_sys::Win32::System::Console::*;
-
 use windows_sys::Win32::System::Pipes::PeekNamedPipe;
 
-use super::Stop;
+use super::StopSignal;
 
-/// As Unix gives. Windows' own is an eighth of that.
+/// The main thread's stack on Unix. Windows gives an eighth of that.
 const STACK_BYTES: usize = 8 << 20;
 
-/// Those that ask a command to stop.
+/// The console events that ask a command to stop.
 pub(crate) struct Signals(CtrlC, CtrlBreak);
 
 impl Signals {
@@ -32,11 +31,11 @@ impl Signals {
         Ok(Self(ctrl_c()?, ctrl_break()?))
     }
 
-    pub(crate) async fn next(&mut self) -> Stop {
+    pub(crate) async fn next(&mut self) -> StopSignal {
         tokio::select! {
-            _ = self.0.recv() => Stop::CtrlC,
-            _ = self.1.recv() => Stop::Terminate,
-            () = service::STOP.notified() => Stop::Terminate,
+            _ = self.0.recv() => StopSignal::CtrlC,
+            _ = self.1.recv() => StopSignal::Terminate,
+            () = service::STOP.notified() => StopSignal::Terminate,
         }
     }
 }
@@ -49,7 +48,7 @@ pub(crate) fn config_folder() -> Option<PathBuf> {
     std::env::var_os("APPDATA").map(PathBuf::from)
 }
 
-/// Only a write can tell.
+/// On Windows only a write can tell whether stdout is closed.
 pub(crate) fn is_stdout_closed() -> bool {
     false
 }
@@ -78,7 +77,7 @@ pub(crate) fn is_stderr_stdout() -> bool {
         || (is_file(io::stdout()) && is_same(Handle::stdout(), Handle::stderr()))
 }
 
-/// All pipes seem to be the same one.
+/// Only files can be compared by their handles, since all pipes seem to be the same one.
 fn is_file(stream: impl AsRawHandle) -> bool {
     // SAFETY: the call only asks about the handle.
     unsafe { GetFileType(stream.as_raw_handle()) == FILE_TYPE_DISK }
@@ -99,7 +98,7 @@ pub(crate) fn open_terminal() -> io::Result<(File, File)> {
     Ok((open("CONIN$")?, open("CONOUT$")?))
 }
 
-/// Until it is dropped, the console does not show what is typed.
+/// Until this is dropped, the console does not show what is typed.
 pub(crate) struct NoEcho(File, CONSOLE_MODE);
 
 impl NoEcho {
@@ -131,11 +130,13 @@ pub(crate) fn enter<T: Send>(work: impl FnOnce() -> T + Send) -> T {
         let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work);
         thread.expect("a new process can start a thread").join()
     });
-    usual.map(swap_pages);
+    if let Some(pages) = usual {
+        swap_pages(pages);
+    }
     done.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-/// Gives the mode that it had.
+/// Changes a console's mode, and gives the mode that it had.
 fn change_mode(
     console: &impl AsRawHandle,
     change: impl FnOnce(CONSOLE_MODE) -> CONSOLE_MODE,

@@ -10,16 +10,16 @@ use windows_service::service::*;
 use windows_service::service_control_handler::{self, ServiceControlHandlerResult as Handled};
 use windows_service::service_manager::{ServiceManager, ServiceManagerAccess};
 
+use crate::common::output::note;
+use crate::daemon::service::{InstallPaths, await_stop, folder_of};
 use crate::daemon::{self, AgentArgs};
-use crate::output::note;
-use crate::service::{Places, await_stop, folder_of};
 
 const NAME: &str = "covey";
 
 pub(super) static STOP: Notify = Notify::const_new();
 
 pub(crate) struct Service {
-    pub(crate) places: Places,
+    pub(crate) paths: InstallPaths,
     manager: ServiceManager,
 }
 
@@ -33,7 +33,7 @@ impl Service {
         let (program, data) = (programs.join(r"Covey\covey.exe"), super::agent_data());
         // Any user may make folders in ProgramData, so nothing in it is read until it is known to be private.
         covey_base::disk::create_private_folder(&data)?;
-        Ok(Self { places: Places { program, config: config(), data }, manager })
+        Ok(Self { paths: InstallPaths { program, config: config(), data }, manager })
     }
 
     pub(crate) fn keeps_log(&self) -> bool {
@@ -41,27 +41,30 @@ impl Service {
     }
 
     pub(crate) fn create_config_folder(&self) -> anyhow::Result<()> {
-        covey_base::disk::create_private_folder(folder_of(&self.places.config))
+        covey_base::disk::create_private_folder(folder_of(&self.paths.config))
     }
 
     /// A program that is running can be renamed but not replaced, and supervisors outlive their agent.
     pub(crate) fn make_way_for_program(&self) {
-        let folder = folder_of(&self.places.program);
+        let folder = folder_of(&self.paths.program);
         let paths = folder.read_dir().into_iter().flatten().flatten().map(|it| it.path());
-        paths
-            .filter(|it| it.extension() == Some("old".as_ref()))
-            .for_each(|it| _ = fs::remove_file(it));
-        _ = fs::rename(&self.places.program, folder.join(format!("{}.old", covey_base::unix_ms())));
+        for old in paths.filter(|path| path.extension() == Some("old".as_ref())) {
+            _ = fs::remove_file(old);
+        }
+        _ = fs::rename(
+            &self.paths.program,
+            folder.join(format!("{}.old", covey_base::wall_time().as_ms())),
+        );
     }
 
     pub(crate) fn stop(&self, _: &AgentArgs) -> anyhow::Result<()> {
         let Ok(service) = self.open() else { return Ok(()) };
-        // It fails if it has already stopped.
+        // `stop` fails if the service has already stopped.
         _ = service.stop();
         await_stop(|| Ok(service.query_status()?.current_state == ServiceState::Stopped))
     }
 
-    /// Gives a check of whether it is still running.
+    /// Starts the agent, and gives a check of whether it is still running.
     pub(crate) fn start(&self) -> anyhow::Result<impl FnMut() -> anyhow::Result<bool>> {
         let info = ServiceInfo {
             name: NAME.into(),
@@ -69,7 +72,7 @@ impl Service {
             service_type: ServiceType::OWN_PROCESS,
             start_type: ServiceStartType::AutoStart,
             error_control: ServiceErrorControl::Normal,
-            executable_path: self.places.program.clone(),
+            executable_path: self.paths.program.clone(),
             launch_arguments: vec!["service".into(), "run".into()],
             dependencies: Vec::new(),
             account_name: None,
@@ -112,7 +115,7 @@ fn restart_on_failure(service: &windows_service::service::Service) -> windows_se
     service.set_failure_actions_on_non_crash_failures(true)
 }
 
-/// Is the service, until Windows stops it.
+/// Runs as the service, until Windows stops it.
 pub(crate) fn run() -> anyhow::Result<()> {
     windows_service::service_dispatcher::start(NAME, entry).context("only Windows runs this")
 }

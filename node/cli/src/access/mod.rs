@@ -1,0 +1,5 @@
+//! The commands about who may do what, and who has done what.
+
+pub(crate) mod audit;
+pub(crate) mod rules;
+pub(crate) mod users;

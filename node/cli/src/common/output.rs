@@ -1,0 +1,103 @@
+//! Data to stdout, and everything else to stderr.
+
+use std::fmt::Display;
+use std::io::{ErrorKind, Write};
+
+use anyhow::Context;
+use serde::Serialize;
+use unicode_width::UnicodeWidthStr;
+
+const COLUMN_GAP: usize = 2;
+
+#[derive(clap::Args, Clone, Copy)]
+pub(crate) struct Format {
+    /// Print JSON, one object a line
+    #[arg(long)]
+    pub(crate) json: bool,
+}
+
+/// Whoever was reading stdout has gone, as `head` does. That is no fault to report.
+#[derive(Debug, thiserror::Error)]
+#[error("stdout is closed")]
+pub(crate) struct StdoutClosed;
+
+pub(crate) fn line(text: impl Display) -> anyhow::Result<()> {
+    check_stdout(writeln!(std::io::stdout(), "{text}"))
+}
+
+/// Turns the result of a write to stdout into the error that a user should see, if any.
+pub(crate) fn check_stdout(written: std::io::Result<()>) -> anyhow::Result<()> {
+    match written {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(StdoutClosed.into()),
+        written => written.context("cannot write to stdout"),
+    }
+}
+
+pub(crate) fn json(value: &impl Serialize) -> anyhow::Result<()> {
+    line(serde_json::to_string(value)?)
+}
+
+/// Prints a line to stderr. Unlike `eprintln!`, this does not panic when stderr is closed.
+pub(crate) fn note(text: impl Display) {
+    _ = writeln!(std::io::stderr(), "{text}");
+}
+
+/// A count in words, like `1 host` or `32 hosts`.
+pub(crate) fn host_count(count: usize) -> String {
+    format!("{count} host{}", if count == 1 { "" } else { "s" })
+}
+
+/// Quotes a word for a POSIX shell, if it needs that.
+pub(crate) fn quote(word: &str) -> String {
+    let quoted = shlex::Quoter::new().allow_nul(true).quote(word);
+    quoted.expect("a NUL is the only error, and is allowed").into_owned()
+}
+
+impl Format {
+    /// Prints `value` as JSON, or else `text`.
+    pub(crate) fn print(self, value: &impl Serialize, text: impl Display) -> anyhow::Result<()> {
+        if self.json { json(value) } else { line(text) }
+    }
+
+    /// Prints `items` as JSON, or else as aligned columns.
+    pub(crate) fn table<T: Serialize, const N: usize>(
+        self,
+        items: &[T],
+        header: [&str; N],
+        cells: impl Fn(&T) -> [String; N],
+    ) -> anyhow::Result<()> {
+        if self.json {
+            return items.iter().try_for_each(json);
+        }
+        let plain = |item| cells(item).map(|cell| covey_report::plain_text(&cell));
+        let mut rows = vec![header.map(String::from)];
+        rows.extend(items.iter().map(plain));
+        align(&rows).try_for_each(line)
+    }
+}
+
+/// Pads each cell to the width of its column on a terminal, where a CJK character takes two places.
+fn align<const N: usize>(rows: &[[String; N]]) -> impl Iterator<Item = String> {
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].width()).max().unwrap_or(0));
+    rows.iter().map(move |row| {
+        let mut text = String::new();
+        for (cell, width) in row.iter().zip(widths) {
+            text += cell;
+            text += &" ".repeat(width - cell.width() + COLUMN_GAP);
+        }
+        text.trim_end().into()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn columns_line_up_after_wide_and_combining_characters() {
+        let rows = [["JOB", "USER"], ["发布", "ada"], ["e\u{301}", "bob"]];
+        let lines = Vec::from_iter(align(&rows.map(|row| row.map(String::from))));
+        assert_eq!(lines, ["JOB   USER", "发布  ada", "e\u{301}     bob"]);
+    }
+}

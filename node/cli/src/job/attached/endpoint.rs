@@ -1,0 +1,170 @@
+//! This command as a push's source or a pull's sink. It stays in touch with the master through any restart of that.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use covey_api::{Client, ClientError, JobRequest, ProblemCode};
+use covey_spec::{PathTemplate, Pull, PushRequest};
+use covey_transfer::{
+    CollectJob, Collector, CommitHistory, HostSource, RateCap, RunAs, SendJob, Sender, Source,
+    remove_abandoned,
+};
+use covey_types::JobId;
+use covey_wire::{FromEndpoint, ToEndpoint};
+use tokio::sync::mpsc;
+
+use super::RETRY_EVERY;
+use crate::common::output::note;
+
+/// How long an interrupted pull's staging waits to be resumed.
+const KEEP_STAGING: Duration = Duration::from_secs(86_400);
+/// How long a sink's transfers have to put their staging in order when the command ends.
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub(in crate::job) struct ClientEndpoint {
+    client: Arc<Client>,
+    id: JobId,
+    role: Role,
+    /// Messages for the master. Each answers something that the master has said, which bounds this queue.
+    outbox: mpsc::UnboundedReceiver<FromEndpoint>,
+}
+
+enum Role {
+    Source(Sender),
+    Sink(Collector),
+}
+
+impl ClientEndpoint {
+    /// A source whose files have been listed already.
+    pub(in crate::job) fn source(
+        client: Arc<Client>,
+        id: JobId,
+        bytes_per_second: Option<u64>,
+        source: Source,
+    ) -> Self {
+        let (send, outbox) = new_outbox();
+        let job = SendJob { id, bytes_per_second, cap: RateCap::default() };
+        let role = Role::Source(Sender::spawn(client.identity(), job, source, send));
+        Self { client, id, role, outbox }
+    }
+
+    /// A source that first lists the files at `path`, and tells the master what it has found.
+    pub(super) fn unlisted_source(
+        client: Arc<Client>,
+        id: JobId,
+        request: &PushRequest,
+        path: String,
+    ) -> anyhow::Result<Self> {
+        let origin = HostSource { run_as: RunAs::default(), path, filter: request.filter.clone() };
+        let write_options = request.write_options()?;
+        let (send, outbox) = new_outbox();
+        let job =
+            SendJob { id, bytes_per_second: request.bytes_per_second, cap: RateCap::default() };
+        let sender = Sender::spawn_on_host(client.identity(), job, (origin, write_options), send);
+        Ok(Self { client, id, role: Role::Source(sender), outbox })
+    }
+
+    /// `outermost_id` is the job whose id and time fill the macros in `dest`: for a step, its flow.
+    pub(in crate::job) fn sink(
+        client: Arc<Client>,
+        id: JobId,
+        outermost_id: JobId,
+        request: &JobRequest,
+        dest: &str,
+    ) -> anyhow::Result<Self> {
+        let job = CollectJob {
+            id,
+            whole: outermost_id,
+            run_as: RunAs::default(),
+            dest: Pull::dest_per_host(dest)?.parse()?,
+            utc_offset_seconds: request.options.utc_offset_seconds,
+            lost_after: Duration::from_millis(request.timeouts()?.lost_after_ms),
+            cap: RateCap::default(),
+            history: CommitHistory::default(),
+            room: None,
+        };
+        let (send, outbox) = new_outbox();
+        let role = Role::Sink(Collector::new(client.identity(), job, send, remove_old_staging));
+        Ok(Self { client, id, role, outbox })
+    }
+
+    /// Exchanges messages with the master for as long as the job needs this endpoint.
+    pub(in crate::job) async fn serve(&mut self) {
+        let Self { client, id, role, outbox } = self;
+        let receive = async {
+            loop {
+                match receive_messages(client, *id, role).await {
+                    // The job has ended.
+                    Err(error) if error.code() == Some(ProblemCode::NotFound) => return,
+                    Err(error) if !error.is_retryable() => {
+                        return note(format_args!("covey: cannot serve the job: {error}"));
+                    }
+                    _ => tokio::time::sleep(RETRY_EVERY).await,
+                }
+            }
+        };
+        let send = async {
+            while let Some(message) = outbox.recv().await {
+                while let Err(error) = client.send_from_endpoint(*id, &message).await
+                    && error.is_retryable()
+                {
+                    tokio::time::sleep(RETRY_EVERY).await;
+                }
+            }
+        };
+        tokio::select! {
+            () = receive => {}
+            () = send => {}
+        }
+    }
+
+    /// Gives a sink's transfers a moment to put their staging in order.
+    pub(in crate::job) async fn stop(self) {
+        let Self { role: Role::Sink(collector), mut outbox, .. } = self else { return };
+        drop(collector);
+        // The queue closes when the last transfer has ended.
+        let all_ended = async { while outbox.recv().await.is_some() {} };
+        _ = tokio::time::timeout(STOP_TIMEOUT, all_ended).await;
+    }
+}
+
+fn new_outbox() -> (impl Fn(FromEndpoint), mpsc::UnboundedReceiver<FromEndpoint>) {
+    let (sender, outbox) = mpsc::unbounded_channel();
+    (move |message| _ = sender.send(message), outbox)
+}
+
+async fn receive_messages(client: &Client, id: JobId, role: &mut Role) -> Result<(), ClientError> {
+    let mut messages = client.endpoint_messages(id).await?;
+    while let Some(message) = messages.next::<ToEndpoint>().await? {
+        let message = message.routed_from(&client.address());
+        match role {
+            Role::Source(sender) => sender.handle(message),
+            Role::Sink(collector) => collector.handle(message),
+        }
+    }
+    Ok(())
+}
+
+/// Removes abandoned staging beside this pull's own. No daemon here cleans up after a pull that died,
+/// so the next pull into that folder does.
+fn remove_old_staging(staging: PathBuf, exists: bool) {
+    let Some(folder) = staging.parent().filter(|_| exists) else { return };
+    let Ok(entries) = folder.read_dir() else { return };
+    for entry in entries.flatten() {
+        if entry.path() != staging {
+            remove_abandoned(None, &entry.path(), KEEP_STAGING);
+        }
+    }
+}
+
+/// Makes a [`PathTemplate`] absolute, from the current folder.
+pub(in crate::job) fn absolute_template(path: &str) -> anyhow::Result<String> {
+    if Path::new(path).has_root() || path.is_empty() {
+        return Ok(path.into());
+    }
+    let here = std::env::current_dir()?;
+    let here = here.to_str().context("the name of the current folder is not UTF-8")?;
+    Ok(format!("{}/{path}", PathTemplate::quote(here)))
+}

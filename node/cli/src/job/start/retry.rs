@@ -1,0 +1,131 @@
+//! `covey job retry`: the same request again, for the hosts on which it did not succeed.
+
+use std::path::Path;
+
+use anyhow::{Context, bail, ensure};
+use covey_api::{InputState, JobKind, JobRequest};
+use covey_args::{JobFlags, ShowFlags};
+use covey_spec::{EndpointPath, ExecRequest, JobAction, PushRequest};
+use covey_types::{JobId, parse_rate};
+
+use super::transfer::attach_source;
+use crate::common::connect::ClientFlags;
+use crate::common::output::{host_count, note};
+use crate::exit::Exit;
+use crate::job::attached::secrets;
+use crate::job::launch::{Attachment, Launch};
+
+#[derive(clap::Args)]
+pub(crate) struct RetryArgs {
+    id: JobId,
+    /// Also the hosts that were lost, where it may already have run
+    #[arg(long)]
+    include_lost: bool,
+    /// Give the command no input, whatever it had the first time
+    #[arg(short = 'n')]
+    no_stdin: bool,
+    /// Give a transfer this limit for each host and direction, like 50MB/s
+    #[arg(long, value_name = "RATE", value_parser = parse_rate)]
+    limit_rate: Option<u64>,
+    #[command(flatten)]
+    show: ShowFlags,
+    #[command(flatten)]
+    job: JobFlags,
+}
+
+pub(crate) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Result<Exit> {
+    let RetryArgs { id, include_lost, no_stdin, limit_rate, show, job } = args;
+    let client = flags.client()?;
+    let old = client.job(id).await?;
+    let running = || format!("job {id} is still running; let it end, or cancel it");
+    let counts = old.summary.with_context(running)?;
+    let request = serde_json::from_value::<JobRequest>(old.request.unwrap_or_default());
+    let mut request =
+        request.with_context(|| format!("this covey is too old to retry job {id}"))?;
+    if old.kind == JobKind::Flow {
+        ensure!(
+            limit_rate.is_none(),
+            "a flow is resumed as it was written, and takes no --limit-rate"
+        );
+        if job.dry_run {
+            note("covey: this is the whole flow; the steps that passed will not run again");
+        }
+        let request = request.into_retry(id, include_lost);
+        let attachment = Attachment::Flow { first_run: Some(old.resumes.unwrap_or(id)) };
+        return Launch::new(client, request, attachment).shown_as(show).run(flags, &job).await;
+    }
+    if let Some(flow) = old.step_of.filter(|_| old.left_out.is_none()) {
+        bail!("job {id} is a step of a flow; `covey job retry {flow}` resumes that");
+    }
+    // Each user's uploads are their own, so the same path could be another file.
+    if request.is_on_master() && request.kind() == JobKind::Push {
+        let own_name = client.status().await?.user;
+        let user = old.user;
+        ensure!(own_name == user, "job {id} sends an upload of {user}, who alone can retry it");
+    }
+    let left_out = if include_lost { 0 } else { counts.lost };
+    let hint = format!(
+        "{} lost, where it may have run; --include-lost runs it there too",
+        host_count(left_out as usize)
+    );
+    match (counts.to_retry(include_lost), left_out) {
+        (0, 0) if old.left_out.is_some() => {}
+        (0, 0) => bail!("job {id} was ok on every host, so there is nothing to retry"),
+        (0, _) if old.left_out.is_none() => bail!("there is nothing to retry but {hint}"),
+        (_, 1..) => note(format_args!("covey: leaving out {hint}")),
+        _ => {}
+    }
+
+    request = request.into_retry(id, include_lost);
+    let attachment = match &mut request.action {
+        JobAction::Push(push) => {
+            push.bytes_per_second = limit_rate.or(push.bytes_per_second);
+            attach_same_source(push, id)?
+        }
+        JobAction::Pull(pull) => {
+            pull.bytes_per_second = limit_rate.or(pull.bytes_per_second);
+            match pull.sink_path()? {
+                EndpointPath::Client(_) => Attachment::Sink,
+                EndpointPath::Master(_) | EndpointPath::Host { .. } => Attachment::None,
+            }
+        }
+        _ if limit_rate.is_some() => bail!("this kind of job takes no bytes_per_second"),
+        JobAction::Exec(exec) => attach_input(exec, id, old.input.filter(|_| !no_stdin), &job)?,
+        _ => Attachment::None,
+    };
+    Launch::new(client, request, attachment).shown_as(show).run(flags, &job).await
+}
+
+/// Lists a source at the client again, which must be as it was for the job `earlier`.
+fn attach_same_source(push: &mut PushRequest, earlier: JobId) -> anyhow::Result<Attachment> {
+    let EndpointPath::Client(path) = push.source_path()? else { return Ok(Attachment::None) };
+    let path = path.to_owned();
+    // A flow's step has no shape, since its client listed the files only when the step began.
+    let earlier_shape = push.shape.take();
+    let source = attach_source(Path::new(&path), push)?;
+    ensure!(
+        earlier_shape.is_none() || push.shape == earlier_shape,
+        "{path:?} has changed since job {earlier}; push it again"
+    );
+    Ok(source)
+}
+
+/// Gives a command the `input` that the job `earlier` had, or this command's stdin if none of that came.
+fn attach_input(
+    exec: &mut ExecRequest,
+    earlier: JobId,
+    input: Option<InputState>,
+    job: &JobFlags,
+) -> anyhow::Result<Attachment> {
+    // The first job may have had a pipe that never said anything, as ssh leaves one, or a slow program.
+    exec.stdin = matches!(input, Some(InputState { bytes: 0, whole: false, .. }));
+    exec.stdin_of = (input.is_some() && !exec.stdin).then_some(earlier);
+    if !exec.stdin {
+        return Ok(Attachment::None);
+    }
+    ensure!(
+        crate::os::is_stdin_piped() && !job.detach && !secrets::are_read_from_stdin(job),
+        "job {earlier} ended before any of its input came; pipe the input to this command, or give -n"
+    );
+    Ok(Attachment::Stdin)
+}

@@ -1,0 +1,54 @@
+//! `covey push` and `covey pull`.
+
+use std::path::{Path, PathBuf};
+
+use covey_args::{PullArgs, PushArgs};
+use covey_spec::{JobRequest, PullRequest, PushRequest, split_host};
+use covey_transfer::Source;
+
+use crate::common::connect::ClientFlags;
+use crate::common::selection;
+use crate::exit::Exit;
+use crate::job::attached::endpoint::absolute_template;
+use crate::job::launch::{Attachment, Launch};
+
+pub(crate) async fn push(flags: &ClientFlags, args: PushArgs) -> anyhow::Result<Exit> {
+    let is_remote = args.source.to_str().is_some_and(|source| split_host(source).0.is_some());
+    let source = if is_remote { args.source.clone() } else { absolute(&args.source)? };
+    let mut push = PushRequest {
+        source: Some(source.to_string_lossy().into()),
+        // Only the hosts know what they would delete.
+        dry_run_on_hosts: args.job.dry_run && (args.push.delete || args.push.atomic),
+        ..args.request()
+    };
+    let selection = selection::from_flags(args.selection)?;
+    let client = flags.client()?;
+    let attachment =
+        if is_remote { Attachment::None } else { attach_source(&args.source, &mut push)? };
+    let request = JobRequest::new(push).with_selection(selection);
+    Launch::new(client, request, attachment).run(flags, &args.job).await
+}
+
+pub(crate) async fn pull(flags: &ClientFlags, args: PullArgs) -> anyhow::Result<Exit> {
+    let (dest, attachment) = match split_host(&args.dest) {
+        (Some(_), _) => (args.dest.clone(), Attachment::None),
+        _ => (absolute_template(&args.dest)?, Attachment::Sink),
+    };
+    let pull = PullRequest { dest: Some(dest), ..args.request() };
+    let request = JobRequest::new(pull).with_selection(selection::from_flags(args.selection)?);
+    Launch::new(flags.client()?, request, attachment).run(flags, &args.job).await
+}
+
+/// Lists a local source, and puts its shape in the request.
+pub(super) fn attach_source(path: &Path, request: &mut PushRequest) -> anyhow::Result<Attachment> {
+    // Each level of a deep tree takes a file descriptor.
+    _ = covey_base::raise_file_limit();
+    let source = Source::for_push(path, &request.filter, &request.write_options()?)?;
+    request.shape = Some(source.descriptor().clone());
+    Ok(Attachment::Source(source.into()))
+}
+
+/// Unlike `std::path::absolute`, this keeps a last `.`, which stands for a folder's contents.
+fn absolute(path: &Path) -> anyhow::Result<PathBuf> {
+    Ok(if path.is_absolute() { path.into() } else { std::env::current_dir()?.join(path) })
+}
