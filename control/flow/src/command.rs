@@ -9,16 +9,17 @@ use covey_chunking::{Filter, FilterRules};
 use covey_hosts::{HostSet, Selection};
 use covey_spec::{JobKind, JobOptions, JobRequest, PathTemplate, SecretsSummary, split_host};
 
-use crate::condition::last_line;
+use crate::ast::Flow;
+use crate::condition::regex_cause;
+use crate::diagnostic::{Diagnostic, Fault, fault};
 use crate::fill::{self, Lookup};
-use crate::finding::{Diagnostic, Fault, fault};
-use crate::options::{Command, EachArgs, Given};
-use crate::tree::Flow;
+use crate::options::{Command, EachArgs, GivenOption};
 use crate::words::Word;
 
-pub(crate) const SETS: [&str; 3] = ["sets", "groups", "exclude"];
+/// The options whose value is a host set.
+pub(crate) const SET_OPTIONS: [&str; 3] = ["sets", "groups", "exclude"];
 /// The options that may take a value which is known only while the flow runs.
-pub(crate) const LATE: [&str; 9] =
+pub(crate) const LATE_OPTIONS: [&str; 9] =
     ["sets", "groups", "exclude", "filters", "cwd", "basis", "matches", "exclude_files", "env"];
 
 /// What a step asks for.
@@ -31,7 +32,7 @@ pub struct StepRequest {
 /// What a step needs of the client.
 #[derive(Default)]
 pub struct ClientNeeds {
-    /// These two are read before the flow starts, and go with it.
+    /// The script and the host files are read before the flow starts, and are submitted with it.
     pub script: Option<PathBuf>,
     pub hostfiles: Vec<PathBuf>,
     pub flags: JobFlags,
@@ -83,8 +84,8 @@ impl Command {
             words.push(value.map_or(given.flag.clone(), |value| format!("{}={value}", given.flag)));
         }
         words.push("--".into());
-        for (at, word) in self.operands.iter().enumerate() {
-            words.push(self.fill_operand(at, word, lookup)?);
+        for (index, word) in self.operands.iter().enumerate() {
+            words.push(self.fill_operand(index, word, lookup)?);
         }
         Ok(words)
     }
@@ -127,26 +128,35 @@ impl Command {
         Ok(ParsedArgs { request, selection, client })
     }
 
-    /// Which operand is the one end of a transfer that is not among its targets.
-    pub(crate) fn end(&self) -> Option<&Word> {
-        self.operands.get(self.end_index()?)
+    /// The operand that is a push's source or a pull's sink.
+    pub(crate) fn endpoint(&self) -> Option<&Word> {
+        self.operands.get(self.endpoint_index()?)
     }
 
-    fn end_index(&self) -> Option<usize> {
-        [JobKind::Push, JobKind::Pull].into_iter().position(|it| Some(it) == self.kind)
+    fn endpoint_index(&self) -> Option<usize> {
+        match self.kind? {
+            JobKind::Push => Some(0),
+            JobKind::Pull => Some(1),
+            _ => None,
+        }
     }
 
-    fn fill_operand(&self, at: usize, word: &Word, lookup: Lookup) -> Result<String, Diagnostic> {
-        let Some(end) = self.end_index() else { return Ok(word.text.clone()) };
-        let filled = fill::place(&word.text, lookup).map_err(|fault| fault.at(word.at))?;
+    fn fill_operand(
+        &self,
+        index: usize,
+        word: &Word,
+        lookup: Lookup,
+    ) -> Result<String, Diagnostic> {
+        let Some(endpoint) = self.endpoint_index() else { return Ok(word.text.clone()) };
+        let filled = fill::host_and_path(&word.text, lookup).map_err(|fault| fault.at(word.at))?;
         let (host, path) = split_host(&filled);
         let template = check_path(path).map_err(|fault| fault.at(word.at))?;
         let wrong = match host {
-            Some(_) if at != end && at < 2 => fault(
+            Some(_) if index != endpoint && index < 2 => fault(
                 "this is a path on each chosen host, and cannot name one",
                 "choose hosts with -w, or write ./ before a name with a colon",
             ),
-            None if at == 0 && end == 0 && template.varies_by_host() => fault(
+            None if index == 0 && endpoint == 0 && template.varies_by_host() => fault(
                 "a source at the client is the same for all hosts",
                 "use `each`, and {each} in the path",
             ),
@@ -177,17 +187,16 @@ impl Command {
 
     fn sealed(&self, flags: &JobFlags, flow: &Flow) -> Result<Option<SecretsSummary>, Diagnostic> {
         let mut sealed = flow.request.sealed.clone().unwrap_or_default();
-        sealed.secrets.retain(|_| self.kind == Some(JobKind::Exec));
+        if self.kind != Some(JobKind::Exec) {
+            sealed.secrets.clear();
+        }
         sealed.password &= !matches!(self.kind, None | Some(JobKind::Ping));
         sealed.password |= flags.ask_password || flags.password_file.is_some();
         for secret in &flags.secret {
-            let name = secret
-                .split_once("=@")
-                .ok_or_else(|| {
-                    fault("a secret cannot be written in a flow", "write --secret NAME=@FILE")
-                        .at(self.at)
-                })?
-                .0;
+            let Some((name, _)) = secret.split_once("=@") else {
+                let hint = "write --secret NAME=@FILE";
+                return Err(fault("a secret cannot be written in a flow", hint).at(self.at));
+            };
             sealed.secrets.insert(name.into());
         }
         sealed.check().map_err(|error| self.refuse(error))?;
@@ -214,38 +223,39 @@ impl Command {
     }
 
     fn refuse(&self, error: impl ToString) -> Diagnostic {
+        self.with_help(error).at(self.at)
+    }
+
+    fn with_help(&self, error: impl ToString) -> Fault {
         let hint = match self.kind {
             Some(_) => format!("see `covey {} --help`", self.verb()),
             None => "write it like `each -w SET -f 2 { … }`".into(),
         };
-        fault(error.to_string(), hint).at(self.at)
+        fault(error.to_string(), hint)
     }
 
+    /// Turns clap's error into a diagnostic at the word that it is about.
     fn explain(&self, error: &clap::Error) -> Diagnostic {
         let text = error.to_string();
         let first = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
         let named = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
-        let is_named = |it: &&Given| named.split(' ').next() == Some(&it.flag);
-        let place = match (error.kind(), self.options.iter().rfind(is_named)) {
+        let is_named = |it: &&GivenOption| named.split(' ').next() == Some(&it.flag);
+        let position = match (error.kind(), self.options.iter().rfind(is_named)) {
             (ErrorKind::UnknownArgument, _) => {
                 self.operands.iter().rfind(|it| it.text == named).map(|it| it.at)
             }
             (ErrorKind::ArgumentConflict, given) => given.map(|it| it.at),
             (_, given) => given.and_then(|it| it.value.as_ref()).map(|it| it.at),
         };
-        let at = Self { at: place.unwrap_or(self.at), ..self.clone() };
-        at.refuse(Vec::from_iter(first.split_whitespace()).join(" "))
+        let message = Vec::from_iter(first.split_whitespace()).join(" ");
+        self.with_help(message).at(position.unwrap_or(self.at))
     }
 }
 
+/// Fills in the value of the option with this id, under the guard that suits it.
 pub(crate) fn fill_option(id: &str, word: &Word, lookup: Lookup) -> Result<String, Diagnostic> {
     let text = word.text.as_str();
-    let filter = |rules: FilterRules, hint| {
-        Filter::new(&rules).map(drop).map_err(|error| {
-            let cause = last_line(&error);
-            fault(if cause == error { error.clone() } else { format!("bad regex: {cause}") }, hint)
-        })
-    };
+
     let fill = || match id {
         "sets" | "exclude" | "groups" => {
             let set = fill::set(text, lookup)?;
@@ -262,26 +272,28 @@ pub(crate) fn fill_option(id: &str, word: &Word, lookup: Lookup) -> Result<Strin
         "matches" => {
             let rule = fill::regex(text, lookup)?;
             let rules = FilterRules { matches: vec![rule.clone()], ..FilterRules::default() };
-            filter(rules, "--match takes a regex, and not a glob: write .* for *").map(|()| rule)
+            check_filter(&rules, "--match takes a regex, and not a glob: write .* for *")?;
+            Ok(rule)
         }
         "exclude_files" => {
             let rule = fill::glob(text, lookup)?;
             let rules = FilterRules { exclude: vec![rule.clone()], ..FilterRules::default() };
-            filter(rules, "--exclude takes a glob, like '*.tmp'").map(|()| rule)
+            check_filter(&rules, "--exclude takes a glob, like '*.tmp'")?;
+            Ok(rule)
         }
         "env" | "secret" | "filters" => {
             let value_at = text
                 .find(['=', '<', '>'])
                 .ok_or_else(|| fault(format!("`{text}` has no value"), "write it as KEY=VALUE"))?;
             let (key, value) = text.split_at(value_at + 1);
-            match (fill::names(key).is_empty(), id) {
-                (false, _) => Err(fault("only the value can hold {name}", "write the key itself")),
-                (true, "secret") => {
-                    let path = value.trim_start_matches('@');
-                    fill::path(path, lookup).and_then(|_| fill::text(text, lookup))
-                }
-                _ => Ok(format!("{key}{}", fill::text(value, lookup)?)),
+            if !fill::names(key).is_empty() {
+                return Err(fault("only the value can hold {name}", "write the key itself"));
             }
+            if id == "secret" {
+                fill::path(value.trim_start_matches('@'), lookup)?;
+                return fill::text(text, lookup);
+            }
+            Ok(format!("{key}{}", fill::text(value, lookup)?))
         }
         _ => fill::text(text, lookup),
     };
@@ -291,4 +303,13 @@ pub(crate) fn fill_option(id: &str, word: &Word, lookup: Lookup) -> Result<Strin
 fn check_path(path: &str) -> Result<PathTemplate, Fault> {
     let hint = "a flow adds {each}, its parameters and {LABEL_output}";
     path.parse::<PathTemplate>().map_err(|error| fault(error.to_string(), hint))
+}
+
+fn check_filter(rules: &FilterRules, hint: &str) -> Result<(), Fault> {
+    let Err(error) = Filter::new(rules) else { return Ok(()) };
+    let error = error.to_string();
+    Err(fault(
+        regex_cause(&error).map_or(error.clone(), |cause| format!("bad regex: {cause}")),
+        hint,
+    ))
 }

@@ -5,9 +5,9 @@ use std::collections::VecDeque;
 
 use regex::bytes::RegexBuilder;
 
+use crate::ast::{Flow, MAX_DEPTH};
+use crate::diagnostic::{Diagnostic, Position, fault, suggest};
 use crate::fill;
-use crate::finding::{Diagnostic, Place, fault, suggest};
-use crate::tree::{Flow, MAX_DEPTH};
 use crate::words::Word;
 
 const MAX_PATTERNS: usize = 64;
@@ -18,7 +18,7 @@ pub(crate) enum Condition {
     Any(Vec<Condition>),
     All(Vec<Condition>),
     Not(Box<Condition>),
-    /// Of the step, parameter or `each` that the word names.
+    /// A test of the step, the parameter or the `each` that the word names.
     Test(Word, Test),
 }
 
@@ -27,19 +27,28 @@ pub(crate) enum Test {
     Ok,
     Failed,
     Skipped,
-    /// How the step's code may compare with this one.
-    Exit(&'static [Ordering], i32),
-    /// Its place among the flow's patterns, and whether a match is wanted.
-    Output(usize, bool),
-    /// A value is this text, or is not.
-    Equals(String, bool),
+    /// The step's exit code compares with `code` in one of these ways.
+    Exit {
+        orderings: &'static [Ordering],
+        code: i32,
+    },
+    /// The step's output matches the flow's pattern with this index.
+    Output {
+        pattern: usize,
+        is_negated: bool,
+    },
+    /// A value is this text.
+    Equals {
+        text: String,
+        is_negated: bool,
+    },
 }
 
 impl Test {
-    /// That of the step that it asks about, if it asks about one.
+    /// The label of the step that the test asks about, if it asks about one.
     pub(crate) fn label<'a>(&self, subject: &'a Word) -> Option<&'a str> {
         match self {
-            Self::Equals(..) => subject.text.strip_suffix("_output"),
+            Self::Equals { .. } => subject.text.strip_suffix("_output"),
             _ => Some(&subject.text),
         }
     }
@@ -48,14 +57,13 @@ impl Test {
 type Parsed<T> = Result<T, Diagnostic>;
 
 impl Condition {
-    pub(crate) fn parse(at: Place, words: VecDeque<Word>, flow: &mut Flow) -> Parsed<Self> {
+    pub(crate) fn parse(at: Position, words: VecDeque<Word>, flow: &mut Flow) -> Parsed<Self> {
         let mut reader =
-            Reader { words: words.iter().flat_map(without_brackets).collect(), at, flow };
+            Reader { words: words.iter().flat_map(split_brackets).collect(), at, flow };
         let condition = reader.any(0)?;
-        reader.words.front().map_or(Ok(condition), |word| {
-            let hint = "join tests with `and` or `or`, and put a space before `{`";
-            Err(fault(format!("`{}` has no place in this condition", word.text), hint).at(word.at))
-        })
+        let Some(word) = reader.words.front() else { return Ok(condition) };
+        let hint = "join tests with `and` or `or`, and put a space before `{`";
+        Err(fault(format!("`{}` has no place in this condition", word.text), hint).at(word.at))
     }
 
     pub(crate) fn tests(&self) -> Vec<(&Word, &Test)> {
@@ -66,26 +74,37 @@ impl Condition {
         }
     }
 
-    /// It stops at the first part that decides it.
+    /// Evaluates the condition, and stops at the first part that decides it. `evaluate` is given each
+    /// test with its subject's name, and its error is a message for the user.
     pub(crate) fn holds(
         &self,
-        test: &impl Fn(&str, &Test) -> Result<bool, String>,
+        evaluate: &impl Fn(&str, &Test) -> Result<bool, String>,
     ) -> Result<bool, String> {
-        let first = |parts: &[Self], deciding: bool| {
-            let mut answers = parts.iter().map(|part| part.holds(test));
-            answers.find(|it| *it != Ok(!deciding)).unwrap_or(Ok(!deciding))
-        };
         match self {
-            Self::Any(parts) => first(parts, true),
-            Self::All(parts) => first(parts, false),
-            Self::Not(inner) => inner.holds(test).map(|it| !it),
-            Self::Test(word, kind) => test(&word.text, kind),
+            Self::Any(parts) => {
+                for part in parts {
+                    if part.holds(evaluate)? {
+                        return Ok(true);
+                    }
+                }
+                Ok(false)
+            }
+            Self::All(parts) => {
+                for part in parts {
+                    if !part.holds(evaluate)? {
+                        return Ok(false);
+                    }
+                }
+                Ok(true)
+            }
+            Self::Not(inner) => Ok(!inner.holds(evaluate)?),
+            Self::Test(subject, test) => evaluate(&subject.text, test),
         }
     }
 }
 
-/// Parts the unquoted brackets at a word's ends from it.
-fn without_brackets(word: &Word) -> Vec<Word> {
+/// Makes each unquoted bracket at a word's start or end a word of its own.
+fn split_brackets(word: &Word) -> Vec<Word> {
     let length = word.text.len();
     let quoted = word.quoted.clone().unwrap_or(length..0);
     let start = (length - word.text.trim_start_matches('(').len()).min(quoted.start);
@@ -98,8 +117,8 @@ fn without_brackets(word: &Word) -> Vec<Word> {
 
 struct Reader<'a> {
     words: VecDeque<Word>,
-    /// That of the last word that was read.
-    at: Place,
+    /// The position of the last word that was read.
+    at: Position,
     flow: &'a mut Flow,
 }
 
@@ -129,18 +148,24 @@ impl Reader<'_> {
             return Ok(Condition::Not(self.one(depth + 1)?.into()));
         }
         if self.take("(") {
-            let (open, inner) = (self.at, self.any(depth + 1)?);
-            let unclosed = || fault("this `(` is never closed", "add a `)`").at(open);
-            return self.take(")").then_some(inner).ok_or_else(unclosed);
+            let open = self.at;
+            let inner = self.any(depth + 1)?;
+            if !self.take(")") {
+                return Err(fault("this `(` is never closed", "add a `)`").at(open));
+            }
+            return Ok(inner);
         }
-        let (subject, word) = (self.next("a label")?, self.next("a test")?);
+        let subject = self.next("a label")?;
+        let word = self.next("a test")?;
         let test = match word.text.as_str() {
             "ok" => Test::Ok,
             "failed" => Test::Failed,
             "skipped" => Test::Skipped,
             "exit" => self.exit()?,
             "output" => self.output(&subject.text)?,
-            "==" | "!=" => Test::Equals(self.next("a text")?.text, word.text == "=="),
+            "==" | "!=" => {
+                Test::Equals { text: self.next("a text")?.text, is_negated: word.text == "!=" }
+            }
             other => {
                 let hint = suggest(other, ["ok", "failed", "skipped", "exit", "output"], FORMS);
                 return Err(fault(format!("`{other}` is not a test"), hint).at(word.at));
@@ -152,7 +177,7 @@ impl Reader<'_> {
     fn exit(&mut self) -> Parsed<Test> {
         use Ordering::*;
         let hint = "write it like `exit == 3`; there are also != < <= > >=";
-        let orders: &[Ordering] = match self.next("a comparison")?.text.as_str() {
+        let orderings: &[Ordering] = match self.next("a comparison")?.text.as_str() {
             "==" => &[Equal],
             "!=" => &[Less, Greater],
             "<" => &[Less],
@@ -163,13 +188,13 @@ impl Reader<'_> {
         };
         let code = self.next("an exit code")?.text;
         let wrong = |_| fault(format!("`{code}` is not an exit code"), hint).at(self.at);
-        code.parse().map(|code| Test::Exit(orders, code)).map_err(wrong)
+        code.parse().map(|code| Test::Exit { orderings, code }).map_err(wrong)
     }
 
     fn output(&mut self, label: &str) -> Parsed<Test> {
-        let (sign, hint) =
-            (self.next("=~")?, "write it like `output =~ '^ready'`, or !~ for no match");
+        let sign = self.next("=~")?;
         if sign.text != "=~" && sign.text != "!~" {
+            let hint = "write it like `output =~ '^ready'`, or !~ for no match";
             return Err(fault(format!("`{}` is not =~ or !~", sign.text), hint).at(sign.at));
         }
         let word = self.next("a regex")?;
@@ -187,24 +212,31 @@ impl Reader<'_> {
             .build();
         let hint = "write \\ before a character that stands for itself; {NAME} is a parameter declared above";
         let regex = built.map_err(|error| {
-            fault(format!("bad regex: {}", last_line(&error.to_string())), hint).at(word.at)
+            let error = error.to_string();
+            fault(format!("bad regex: {}", regex_cause(&error).unwrap_or(&error)), hint).at(word.at)
         })?;
         self.flow.patterns.push((label.into(), regex));
-        Ok(Test::Output(self.flow.patterns.len() - 1, sign.text == "=~"))
+        Ok(Test::Output { pattern: self.flow.patterns.len() - 1, is_negated: sign.text == "!~" })
     }
 
+    /// Reads the next word if it is this keyword.
     fn take(&mut self, keyword: &str) -> bool {
-        self.words.pop_front_if(|word| word.is(keyword)).map(|word| self.at = word.at).is_some()
+        let Some(word) = self.words.pop_front_if(|word| word.is(keyword)) else { return false };
+        self.at = word.at;
+        true
     }
 
+    /// Reads the next word. `what` is what the error calls it if there is none.
     fn next(&mut self, what: &str) -> Parsed<Word> {
-        let missing = || fault(format!("{what} must follow this"), FORMS).at(self.at);
-        self.words.pop_front().ok_or_else(missing).inspect(|word| self.at = word.at)
+        let Some(word) = self.words.pop_front() else {
+            return Err(fault(format!("{what} must follow this"), FORMS).at(self.at));
+        };
+        self.at = word.at;
+        Ok(word)
     }
 }
 
-/// A regex's error draws the pattern first, and ends with the cause.
-pub(crate) fn last_line(error: &str) -> &str {
-    let cause = error.lines().rev().find_map(|line| line.strip_prefix("error: "));
-    cause.unwrap_or(error)
+/// The cause in a regex's syntax error, without the drawing of the pattern that comes before it.
+pub(crate) fn regex_cause(error: &str) -> Option<&str> {
+    error.lines().rev().find_map(|line| line.strip_prefix("error: "))
 }

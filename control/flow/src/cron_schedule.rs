@@ -6,7 +6,7 @@ use croner::parser::{CronParser, FixedTimeRule, Year};
 use jiff::ZonedDateTime;
 use jiff::tz::TimeZone;
 
-/// Past this many, missed times are no longer counted one by one.
+/// No more than this many missed times are counted.
 const MAX_COUNTED: u32 = 1000;
 const MAX_CRON_BYTES: usize = 256;
 /// A clock that goes back by more than this has been corrected, and not merely adjusted.

@@ -4,7 +4,7 @@ use covey_hosts::{HostSet, check_name};
 use covey_report::plain_text;
 use covey_spec::{PathTemplate, split_host};
 
-use crate::finding::{Fault, fault};
+use crate::diagnostic::{Fault, fault};
 
 /// A name's value, or `None` for one that is not the flow's, and whose braces are left as they are.
 pub(crate) type Lookup<'a> = &'a dyn Fn(&str) -> Result<Option<String>, Fault>;
@@ -17,7 +17,8 @@ pub(crate) fn is_name(text: &str) -> bool {
 
 /// Each `{name}` in a word, with its offset. `{{` is no opening, and nor is a regex's `\p{` or `\x{`.
 pub(crate) fn names(word: &str) -> Vec<(usize, &str)> {
-    let (mut names, mut from) = (Vec::new(), 0);
+    let mut names = Vec::new();
+    let mut from = 0;
     while let Some(at) = word[from..].find('{').map(|at| from + at) {
         let rest = &word[at + 1..];
         from = at + 1 + usize::from(rest.starts_with('{'));
@@ -35,7 +36,8 @@ fn replace(
     guard: impl Fn(&str, String) -> Result<String, Fault>,
 ) -> Result<String, Fault> {
     const MAX_BYTES: usize = 128 << 10;
-    let (mut filled, mut from) = (String::new(), 0);
+    let mut filled = String::new();
+    let mut from = 0;
     for (at, name) in names(word) {
         if let Some(value) = lookup(name)? {
             filled += &word[from..at];
@@ -57,22 +59,23 @@ fn unfit(name: &str, value: &str, why: &str, hint: &str) -> Fault {
     fault(format!("{{{name}}} is `{value}`, which {why}"), hint)
 }
 
-/// For a word in which no character has a meaning.
+/// Fills in a word in which no character has a special meaning.
 pub(crate) fn text(word: &str, lookup: Lookup) -> Result<String, Fault> {
     replace(word, lookup, |_, value| Ok(value))
 }
 
-/// A value matches only itself.
+/// Fills in a regex, in which a value matches only itself.
 pub(crate) fn regex(word: &str, lookup: Lookup) -> Result<String, Fault> {
     replace(word, lookup, |_, value| Ok(format!("(?:{})", regex::escape(&value))))
 }
 
+/// Fills in a glob, in which a value may have no wildcards.
 pub(crate) fn glob(word: &str, lookup: Lookup) -> Result<String, Fault> {
     let filled = replace(word, lookup, |name, value| {
-        match value.contains(['*', '?', '[', ']', '{', '}', ',', '\\']) {
-            true => Err(unfit(name, &value, "has wildcards", "write them in the flow itself")),
-            false => Ok(value),
+        if value.contains(['*', '?', '[', ']', '{', '}', ',', '\\']) {
+            return Err(unfit(name, &value, "has wildcards", "write them in the flow itself"));
         }
+        Ok(value)
     })?;
     // A value must not turn an `--exclude` into one of rsync's other kinds of rule.
     let is_rule = |text: &str| text == "!" || text.starts_with("+ ") || text.starts_with("- ");
@@ -88,70 +91,68 @@ pub(crate) fn glob(word: &str, lookup: Lookup) -> Result<String, Fault> {
     Ok(filled)
 }
 
-/// Only a parameter that is the whole word can be a set, and only an output a list of names.
-/// Any other value is a name, or a part of one.
+/// Fills in a host set. A parameter that is the whole word may be a set, and an output that is the
+/// whole word may be a list of names. Any other value must be a name, or a part of one.
 pub(crate) fn set(word: &str, lookup: Lookup) -> Result<String, Fault> {
     replace(word, lookup, |name, value| {
-        let (is_whole, is_output) = (word.len() == name.len() + 2, name.ends_with("_output"));
-        let is_part = |part: &str| !part.is_empty() && check_name("", &format!("x{part}")).is_ok();
-        let parts = Vec::from_iter(value.split_whitespace());
-        match is_whole {
-            true if !is_output => match value.parse::<HostSet>() {
+        let is_whole_word = word.len() == name.len() + 2;
+        if is_whole_word && !name.ends_with("_output") {
+            return match value.parse::<HostSet>() {
                 Ok(set) if set.steps().next().is_none() => Ok(value),
                 Ok(_) => {
                     Err(unfit(name, &value, "names a step", "write @step: in the flow itself"))
                 }
                 Err(error) => Err(unfit(name, &value, "is no set of hosts", &error.to_string())),
-            },
-            true if !parts.is_empty() && parts.iter().all(|it| is_part(it)) => Ok(parts.join(",")),
-            false if is_part(&value) => Ok(value),
-            _ => Err(unfit(
-                name,
-                &value,
-                "is not a host's name",
-                "here a value has only letters, digits, - _ and .",
-            )),
+            };
         }
+        let parts = if is_whole_word { value.split_whitespace().collect() } else { vec![&*value] };
+        let fits_a_name =
+            |part: &&str| !part.is_empty() && check_name("", &format!("x{part}")).is_ok();
+        if parts.is_empty() || !parts.iter().all(fits_a_name) {
+            let hint = "here a value has only letters, digits, - _ and .";
+            return Err(unfit(name, &value, "is not a host's name", hint));
+        }
+        Ok(parts.join(","))
     })
 }
 
-/// Gives a [`PathTemplate`] that names something below the folders that are written before each value.
+/// Fills in a [`PathTemplate`]. No value can lead out of the folders that are written before it.
 pub(crate) fn path(word: &str, lookup: Lookup) -> Result<String, Fault> {
     let filled = replace(word, lookup, |name, value| {
-        let starts_the_path = word.starts_with(&format!("{{{name}}}"));
-        let (why, hint) = match () {
-            _ if value.is_empty() => ("is empty", "a path needs a value".into()),
-            _ if value.contains(char::is_control) => {
-                ("is not one plain line", "a path takes one".into())
-            }
-            _ if value.ends_with('/') => {
-                ("ends with a slash", "leave it out, or write it in the flow".into())
-            }
-            _ if value.starts_with(['/', '~']) && starts_the_path => (
-                "leaves the folder that the path starts in",
-                format!("to allow any folder, write /{{{name}}}"),
-            ),
-            _ if value.split('/').any(|part| part == ".." || part == ".") => (
-                "leads out of the path that is written",
-                "no value can have a `..` or `.` part".into(),
-            ),
-            _ => return Ok(PathTemplate::quote(&value)),
-        };
-        Err(unfit(name, &value, why, &hint))
+        let refuse = |why: &str, hint: &str| Err(unfit(name, &value, why, hint));
+        if value.is_empty() {
+            return refuse("is empty", "a path needs a value");
+        }
+        if value.contains(char::is_control) {
+            return refuse("is not one plain line", "a path takes one");
+        }
+        if value.ends_with('/') {
+            return refuse("ends with a slash", "leave it out, or write it in the flow");
+        }
+        if value.starts_with(['/', '~']) && word.starts_with(&format!("{{{name}}}")) {
+            let hint = format!("to allow any folder, write /{{{name}}}");
+            return refuse("leaves the folder that the path starts in", &hint);
+        }
+        if count_dot_parts(&value) > 0 {
+            let hint = "no value can have a `..` or `.` part";
+            return refuse("leads out of the path that is written", hint);
+        }
+        Ok(PathTemplate::quote(&value))
     })?;
     // Written dots can still stand alone beside a value's slash, as in `..{name}`.
-    let dots = |path: &str| path.split('/').filter(|part| matches!(*part, "." | "..")).count();
-    match dots(&filled) > dots(word) {
-        true => Err(fault(
-            format!("`{}` leads out of the path that is written", plain_text(&filled)),
-            "no value can make a `..` part",
-        )),
-        false => Ok(filled),
+    if count_dot_parts(&filled) > count_dot_parts(word) {
+        let message = format!("`{}` leads out of the path that is written", plain_text(&filled));
+        return Err(fault(message, "no value can make a `..` part"));
     }
+    Ok(filled)
+}
+
+fn count_dot_parts(path: &str) -> usize {
+    path.split('/').filter(|part| matches!(*part, "." | "..")).count()
 }
 
 /// Divides `HOST:PATH` as it is written, so that no value decides which machine a path is on.
-pub(crate) fn split_place(word: &str) -> (Option<&str>, &str) {
+pub(crate) fn split_host_as_written(word: &str) -> (Option<&str>, &str) {
     let mut blanked = word.to_owned();
     for (at, name) in
         names(word).into_iter().filter(|(_, name)| !PathTemplate::MACROS.contains(name))
@@ -164,21 +165,19 @@ pub(crate) fn split_place(word: &str) -> (Option<&str>, &str) {
     }
 }
 
-/// A path, with or without `HOST:` before it.
-pub(crate) fn place(word: &str, lookup: Lookup) -> Result<String, Fault> {
-    let (host, rest) = split_place(word);
+/// Fills in a path that may have `HOST:` before it.
+pub(crate) fn host_and_path(word: &str, lookup: Lookup) -> Result<String, Fault> {
+    let (host, rest) = split_host_as_written(word);
     let path = path(rest, lookup)?;
     let Some(host) = host else {
         return Ok(if split_host(&path).0.is_some() { format!("./{path}") } else { path });
     };
     let filled = text(host, lookup)?;
-    match filled == host || check_name("", &filled).is_ok() {
-        true => Ok(format!("{filled}:{path}")),
-        false => Err(fault(
-            format!("`{host}` is `{}`, which is not a host's name", plain_text(&filled)),
-            "HOST:PATH takes one host",
-        )),
+    if filled != host && check_name("", &filled).is_err() {
+        let message = format!("`{host}` is `{}`, which is not a host's name", plain_text(&filled));
+        return Err(fault(message, "HOST:PATH takes one host"));
     }
+    Ok(format!("{filled}:{path}"))
 }
 
 #[cfg(test)]
@@ -194,19 +193,24 @@ mod tests {
     #[test]
     fn a_value_stays_data() {
         for (with, word, value, expected) in [
-            (place as Filler, "/a/{v}/{host}{{v}}", "b/{c}", Some("/a/b/{{c}}/{host}{{v}}")),
-            (place, "{v}:/{v}", "db1", Some("db1:/db1")),
-            (place, "[::1]:{v}", "a", Some("[::1]:a")),
-            (place, "{v}", "db1:/etc", Some("./db1:/etc")),
-            (place, "/{v}", "/etc", Some("//etc")),
-            (place, "{v}:a", "db[1-2]", None),
-            (place, "db1:{v}", "/etc", None),
-            (place, "db1:{v}/a", "~", None),
-            (place, "a/{v}", "../b", None),
-            (place, "a/..{v}", "/b", None),
-            (place, "a/{v}", "", None),
-            (place, "a/{v}", "b/", None),
-            (place, "a/{v}", "b\nc", None),
+            (
+                host_and_path as Filler,
+                "/a/{v}/{host}{{v}}",
+                "b/{c}",
+                Some("/a/b/{{c}}/{host}{{v}}"),
+            ),
+            (host_and_path, "{v}:/{v}", "db1", Some("db1:/db1")),
+            (host_and_path, "[::1]:{v}", "a", Some("[::1]:a")),
+            (host_and_path, "{v}", "db1:/etc", Some("./db1:/etc")),
+            (host_and_path, "/{v}", "/etc", Some("//etc")),
+            (host_and_path, "{v}:a", "db[1-2]", None),
+            (host_and_path, "db1:{v}", "/etc", None),
+            (host_and_path, "db1:{v}/a", "~", None),
+            (host_and_path, "a/{v}", "../b", None),
+            (host_and_path, "a/..{v}", "/b", None),
+            (host_and_path, "a/{v}", "", None),
+            (host_and_path, "a/{v}", "b/", None),
+            (host_and_path, "a/{v}", "b\nc", None),
             (set, "{v}", "web[1-3],@db", Some("web[1-3],@db")),
             (set, "{v_output}", "a\nb", Some("a,b")),
             (set, "{v_output}", "*", None),
@@ -234,7 +238,7 @@ mod tests {
             };
             let value = some(&[".", "/", "a", ":", "{host}", "}", "{", "-", "..", "~"]);
             let word = some(&["{v}", "{v}", ".", "b/", "c"]);
-            let Some(filled) = fill(place, &word, &value) else { continue };
+            let Some(filled) = fill(host_and_path, &word, &value) else { continue };
             let ups = |path: &str| path.split('/').filter(|it| *it == "..").count();
             assert!(
                 ups(&filled) <= ups(&word) && !filled.starts_with(['/', '~']),

@@ -1,23 +1,23 @@
 //! The flow language. [`Flow::check`] reads a text, and a [`Run`] carries the result out.
 
+mod ast;
 mod check;
 mod command;
 mod condition;
 mod cron_schedule;
-mod ends;
+mod diagnostic;
 mod fill;
-mod finding;
 mod options;
 mod outline;
 mod parse;
+mod results;
 mod run;
-mod tree;
 mod words;
 
+pub use ast::{Flow, MAX_FLOW_BYTES};
 pub use command::{ClientNeeds, StepRequest};
 pub use cron_schedule::{CronSchedule, Due, InvalidCron};
-pub use ends::{HostOutcome, OutputWatcher, StepResults};
-pub use finding::{Diagnostic, Diagnostics};
+pub use diagnostic::{Diagnostic, Diagnostics};
 pub use outline::{HostsKnown, StepError, StepOutline};
+pub use results::{HostOutcome, OutputWatcher, StepResults};
 pub use run::{FlowContext, LogEntry, Run, StartResult, StepStart, StopLevel, UnsetVariable};
-pub use tree::{Flow, MAX_FLOW_BYTES};

@@ -1,4 +1,4 @@
-//! Sorts a step's words into options and operands, by the CLI's own definitions. It is done before any
+//! Sorts a step's words into options and operands, by the CLI's own definitions. This comes before any
 //! value is filled in, so no value can become a flag.
 
 use std::collections::VecDeque;
@@ -8,11 +8,12 @@ use clap::{Arg, Args};
 use covey_args::{ExecArgs, PingArgs, PullArgs, PushArgs, SelectionFlags};
 use covey_spec::{Amount, JobKind};
 
-use crate::finding::{Diagnostic, Diagnostics, Fault, Place, fault, suggest};
+use crate::diagnostic::{Diagnostic, Diagnostics, Fault, Position, fault, suggest};
 use crate::words::Word;
 
-/// They say something of a whole run.
-const RUN_ONLY: [&str; 5] = ["detach", "dry_run", "json", "idempotency_key", "largest_code"];
+/// The options that apply to a whole run, and so to no single step.
+const RUN_ONLY_OPTIONS: [&str; 5] =
+    ["detach", "dry_run", "json", "idempotency_key", "largest_code"];
 
 #[derive(Args)]
 pub(crate) struct EachArgs {
@@ -30,28 +31,28 @@ pub(crate) struct EachArgs {
 pub(crate) struct Command {
     /// `None` for an `each`.
     pub(crate) kind: Option<JobKind>,
-    pub(crate) at: Place,
-    pub(crate) options: Vec<Given>,
+    pub(crate) at: Position,
+    pub(crate) options: Vec<GivenOption>,
     pub(crate) operands: Vec<Word>,
-    /// A word has been found wrong, so that what is left may not make a whole.
+    /// One of the step's words was wrong and has been dropped, so the rest may not make a valid command.
     pub(crate) is_faulty: bool,
 }
 
 #[derive(Clone)]
-pub(crate) struct Given {
-    /// The name of its field.
+pub(crate) struct GivenOption {
+    /// The option's id in clap, which is the name of its field.
     pub(crate) id: &'static str,
     pub(crate) flag: String,
-    pub(crate) at: Place,
+    pub(crate) at: Position,
     pub(crate) value: Option<Word>,
 }
 
 impl Command {
     pub(crate) fn scan(
         kind: Option<JobKind>,
-        at: Place,
+        at: Position,
         mut words: VecDeque<Word>,
-        findings: &mut Diagnostics,
+        diagnostics: &mut Diagnostics,
     ) -> Self {
         let mut command =
             Self { kind, at, options: Vec::new(), operands: Vec::new(), is_faulty: false };
@@ -59,8 +60,8 @@ impl Command {
             if word.text == "--" {
                 break;
             } else if word.text.starts_with('-') && word.text != "-" {
-                if let Err(finding) = command.add_options(&word, &mut words) {
-                    findings.add(finding);
+                if let Err(diagnostic) = command.add_options(&word, &mut words) {
+                    diagnostics.add(diagnostic);
                     command.is_faulty = true;
                 }
             } else {
@@ -108,7 +109,7 @@ impl Command {
         self.options.iter().any(|it| it.id == id)
     }
 
-    /// Its options' values, and its operands.
+    /// The values of the command's options, and then its operands.
     pub(crate) fn words(&self) -> impl Iterator<Item = &Word> {
         self.options.iter().flat_map(|it| &it.value).chain(&self.operands)
     }
@@ -117,25 +118,28 @@ impl Command {
         self.options.iter().filter(|it| ids.contains(&it.id)).flat_map(|it| &it.value)
     }
 
-    /// One long option, or any number of short ones.
+    /// Reads one long option, or any number of short ones. A value may be the first word of `rest`.
     fn add_options(&mut self, word: &Word, rest: &mut VecDeque<Word>) -> Result<(), Diagnostic> {
-        let (text, tail) = (word.text.as_str(), |from: usize| word.part(from..word.text.len()));
+        let text = word.text.as_str();
+        let tail = |from: usize| word.part(from..text.len());
         if text.starts_with("--") {
-            let (flag, value) = text
-                .split_once('=')
-                .map_or((text, None), |(flag, _)| (flag, Some(tail(flag.len() + 1))));
+            let (flag, value) = match text.split_once('=') {
+                Some((flag, _)) => (flag, Some(tail(flag.len() + 1))),
+                None => (text, None),
+            };
             let arg = self.find(flag).map_err(|fault| fault.at(word.at))?;
-            return self.add(arg, (flag.into(), word.at), value, rest);
+            return self.add(arg, flag, word.at, value, rest);
         }
-        for (at, letter) in text.char_indices().skip(1) {
-            let (flag, next) = (format!("-{letter}"), at + letter.len_utf8());
+        for (offset, letter) in text.char_indices().skip(1) {
+            let flag = format!("-{letter}");
             let arg = self.find(&flag).map_err(|fault| fault.at(word.at))?;
             if arg.get_action().takes_values() {
-                let value = (next < text.len())
-                    .then(|| tail(next + usize::from(text[next..].starts_with('='))));
-                return self.add(arg, (flag, word.at), value, rest);
+                let next = offset + letter.len_utf8();
+                let value_start = next + usize::from(text[next..].starts_with('='));
+                let value = (next < text.len()).then(|| tail(value_start));
+                return self.add(arg, &flag, word.at, value, rest);
             }
-            self.add(arg, (flag, word.at), None, rest)?;
+            self.add(arg, &flag, word.at, None, rest)?;
         }
         Ok(())
     }
@@ -143,15 +147,17 @@ impl Command {
     fn add(
         &mut self,
         arg: &'static Arg,
-        (flag, at): (String, Place),
+        flag: &str,
+        at: Position,
         value: Option<Word>,
         rest: &mut VecDeque<Word>,
     ) -> Result<(), Diagnostic> {
-        let (id, takes_value) = (arg.get_id().as_str(), arg.get_action().takes_values());
+        let id = arg.get_id().as_str();
+        let takes_value = arg.get_action().takes_values();
         let value =
             value.or_else(|| rest.pop_front_if(|it| takes_value && !it.text.starts_with('-')));
         let wrong = match (takes_value, &value) {
-            _ if RUN_ONLY.contains(&id) => fault(
+            _ if RUN_ONLY_OPTIONS.contains(&id) => fault(
                 format!("a step cannot have {flag}"),
                 "give it to `covey run`, for the whole flow",
             ),
@@ -160,7 +166,7 @@ impl Command {
                 fault(format!("{flag} takes no value"), format!("write {flag} alone"))
             }
             _ => {
-                self.options.push(Given { id, flag, at, value });
+                self.options.push(GivenOption { id, flag: flag.into(), at, value });
                 return Ok(());
             }
         };

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use covey_hosts::HostSet;
 use covey_spec::JobKind;
 
-use crate::command::{LATE, SETS, StepRequest};
+use crate::ast::{Flow, Kind};
+use crate::command::{LATE_OPTIONS, SET_OPTIONS, StepRequest};
+use crate::diagnostic::Diagnostic;
 use crate::fill;
-use crate::finding::Diagnostic;
 use crate::options::Command;
-use crate::tree::{Flow, Kind};
 use crate::words::Word;
 
 pub struct StepOutline {
@@ -17,11 +17,11 @@ pub struct StepOutline {
     pub line: u32,
     pub depth: u32,
     pub text: String,
-    /// Of a job or an `each`, with stand-ins for the values that come later.
+    /// The request of a job or an `each`, with placeholders for the values that come later.
     pub job: Option<StepRequest>,
     pub is_each: bool,
     pub hosts: HostsKnown,
-    /// The other end of its transfer is a host that a later value names.
+    /// The step is a transfer, and its source or sink is a host that a later value names.
     pub has_late_end: bool,
 }
 
@@ -29,7 +29,7 @@ pub struct StepOutline {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum HostsKnown {
     Now,
-    /// They are those of the last `each`, one by one.
+    /// The step runs on the hosts of the `each` that it is in, one by one.
     OfEach,
     Later,
 }
@@ -44,15 +44,14 @@ pub enum StepError {
 }
 
 impl Flow {
-    /// One for each step, and for each further arm of an `if`, in the order of the text.
+    /// An outline of each step, and of each `else` or `else if`, in the order of the text.
     pub fn outline(&self) -> Vec<StepOutline> {
-        let mut sketches = Vec::new();
+        let mut outlines = Vec::new();
         for (id, node) in self.steps.iter().enumerate().skip(1) {
-            let (line, depth, command) =
-                (node.at.line, self.around(id).count() as u32 - 1, node.command());
+            let depth = self.around(id).count() as u32 - 1;
             let plain = |step: &str, depth, text: &str| StepOutline {
                 step: step.into(),
-                line,
+                line: node.at.line,
                 depth,
                 text: text.into(),
                 job: None,
@@ -61,43 +60,40 @@ impl Flow {
                 has_late_end: false,
             };
             let parent = &self.steps[node.parent];
-            if let Kind::If(arms) = &parent.kind {
-                let opened = arms[1..]
-                    .iter()
-                    .find(|(_, it)| it.steps.iter().chain(&it.finally).min() == Some(&id));
-                sketches.extend(opened.map(|(condition, _)| {
-                    plain(
-                        &parent.name,
-                        depth - 1,
-                        if condition.is_some() { "else if …" } else { "else" },
-                    )
-                }));
+            if let Kind::If(arms) = &parent.kind
+                && let Some(arm) =
+                    arms[1..].iter().find(|arm| arm.block.children().min() == Some(id))
+            {
+                let text = if arm.condition.is_some() { "else if …" } else { "else" };
+                outlines.push(plain(&parent.name, depth - 1, text));
             }
-            let end = command.and_then(Command::end).and_then(|end| fill::split_place(&end.text).0);
-            sketches.push(StepOutline {
+            let command = node.command();
+            let endpoint = command.and_then(Command::endpoint);
+            let endpoint_host = endpoint.and_then(|word| fill::split_host_as_written(&word.text).0);
+            outlines.push(StepOutline {
                 job: command.and_then(|it| self.outline_request(it).ok()),
                 is_each: matches!(node.kind, Kind::Each(..)),
                 hosts: command.map_or(HostsKnown::Now, |it| self.hosts_of(it)),
-                has_late_end: end.is_some_and(|host| self.is_late(host)),
+                has_late_end: endpoint_host.is_some_and(|host| self.is_late(host)),
                 ..plain(&node.name, depth, &node.text)
             });
         }
-        sketches
+        outlines
     }
 
     /// Why the client must stay while the flow runs, if it must.
     pub fn needs_client(&self) -> Option<String> {
         self.outline().into_iter().find_map(|StepOutline { line, job, .. }| {
-            let order = job?;
-            let (what, instead) = match order.request.client_path() {
-                Some(_) if order.request.kind() == JobKind::Push => {
+            let step_request = job?;
+            let (what, instead) = match step_request.request.client_path() {
+                Some(_) if step_request.request.kind() == JobKind::Push => {
                     ("reads the client's files", "write its source as HOST:PATH")
                 }
                 Some(_) => ("writes the client's files", "write its destination as HOST:PATH"),
-                None if order.client.output.outdir.is_some() => {
+                None if step_request.client.output.outdir.is_some() => {
                     ("writes the client's files", "leave out --outdir, or pull a file to HOST:PATH")
                 }
-                None if order.request.sealed.is_some() => (
+                None if step_request.request.sealed.is_some() => (
                     "has a password or a secret, which the client seals",
                     "keep it in a file on the hosts",
                 ),
@@ -119,25 +115,27 @@ impl Flow {
         let given =
             |name: &str| values.get(name).filter(|_| !self.params.contains_key(name)).cloned();
         Ok(command.to_request(self, &|name| {
-            Ok(self.stand_in(name).map(|it| given(name).unwrap_or(it)))
+            Ok(self.value_or_placeholder(name).map(|it| given(name).unwrap_or(it)))
         })?)
     }
 
     pub(crate) fn outline_request(&self, command: &Command) -> Result<StepRequest, Diagnostic> {
-        // No one stand-in is a time, a rate and a mode, so an option that lacks its value is left out.
+        // No one placeholder is valid as a time, a rate and a mode, so an option that lacks its value is left out.
         let lacks = |word: &Word| {
             fill::names(&word.text).iter().any(|(_, name)| self.params.get(*name) == Some(&None))
         };
         let mut command = command.clone();
-        let is_kept = |id| LATE.contains(&id) || ["batch", "hostfile", "script"].contains(&id);
+        let is_kept =
+            |id| LATE_OPTIONS.contains(&id) || ["batch", "hostfile", "script"].contains(&id);
         command.options.retain(|it| is_kept(it.id) || !it.value.as_ref().is_some_and(lacks));
-        command.to_request(self, &|name| Ok(self.stand_in(name)))
+        command.to_request(self, &|name| Ok(self.value_or_placeholder(name)))
     }
 
     fn hosts_of(&self, command: &Command) -> HostsKnown {
-        let words = Vec::from_iter(command.values_of(&SETS).chain(command.values_of(&["filters"])));
+        let words =
+            Vec::from_iter(command.values_of(&SET_OPTIONS).chain(command.values_of(&["filters"])));
         let names_a_step = |word: &Word| {
-            let set = fill::set(&word.text, &|name| Ok(self.stand_in(name))).ok();
+            let set = fill::set(&word.text, &|name| Ok(self.value_or_placeholder(name))).ok();
             set.and_then(|it| it.parse::<HostSet>().ok())
                 .is_some_and(|it| it.steps().next().is_some())
         };
@@ -152,8 +150,11 @@ impl Flow {
         }
     }
 
+    /// Whether a word has a value that is known only while the flow runs.
     fn is_late(&self, word: &str) -> bool {
-        let is_late = |name: &str| self.stand_in(name).is_some() && !self.params.contains_key(name);
+        let is_late = |name: &str| {
+            self.value_or_placeholder(name).is_some() && !self.params.contains_key(name)
+        };
         fill::names(word).into_iter().any(|(_, name)| is_late(name))
     }
 }

@@ -5,18 +5,19 @@ use std::collections::{BTreeMap, VecDeque};
 use covey_spec::{JobKind, JobRequest, PathTemplate};
 use covey_types::parse_duration;
 
+use crate::ast::{Arm, Block, Flow, Kind, MAX_DEPTH, MAX_STEPS, Node, ROOT, Retry, StepId};
 use crate::condition::Condition;
+use crate::diagnostic::{Diagnostic, Diagnostics, Position, fault, suggest};
 use crate::fill::{self, is_name};
-use crate::finding::{Diagnostic, Diagnostics, Place, fault, suggest};
 use crate::options::Command;
-use crate::tree::{Again, Block, Flow, Kind, MAX_DEPTH, MAX_STEPS, Node, ROOT, StepId};
 use crate::words::{self, Token, Word};
 
 const KEYWORDS: [&str; 15] = [
     "exec", "push", "pull", "ping", "parallel", "each", "if", "else", "wait", "confirm", "abort",
     "finally", "param", "try", "retry",
 ];
-const STEERING: [&str; 7] = ["PATH", "HOME", "SHELL", "IFS", "ENV", "BASH_ENV", "ZDOTDIR"];
+/// The variables that decide what a command runs. No parameter may have one of these names.
+const UNSAFE_VARIABLES: [&str; 7] = ["PATH", "HOME", "SHELL", "IFS", "ENV", "BASH_ENV", "ZDOTDIR"];
 const MAX_RETRIES: u32 = 1000;
 const MAX_PARAM_BYTES: usize = 32 << 10;
 const DEFAULT_EVERY_MS: u64 = 1000;
@@ -29,27 +30,35 @@ struct Parser<'a> {
     text: &'a str,
     tokens: VecDeque<Token>,
     flow: Flow,
-    findings: &'a mut Diagnostics,
-    /// The line of the last step, and how many have begun there.
-    on_line: (u32, u32),
+    diagnostics: &'a mut Diagnostics,
+    /// The line of the last step.
+    line: u32,
+    /// How many steps have begun on that line.
+    steps_on_line: u32,
     depth: usize,
 }
 
 /// The words of one step, up to its end or its brace.
 struct Head {
     words: VecDeque<Word>,
-    at: Place,
+    at: Position,
 }
 
-/// `text` is tidy.
-pub(crate) fn parse(text: &str, request: &JobRequest, findings: &mut Diagnostics) -> Flow {
-    let (labels, params) = (BTreeMap::new(), BTreeMap::new());
-    let flow =
-        Flow { steps: Vec::new(), labels, params, patterns: Vec::new(), request: request.clone() };
-    let tokens = words::split(text, findings).into();
-    let mut parser = Parser { text, tokens, flow, findings, on_line: (0, 0), depth: 0 };
-    parser.add_node(ROOT, Place::START, String::new());
-    parser.on_line = (0, 0);
+/// Parses a text that has been through [`words::normalize`].
+pub(crate) fn parse(text: &str, request: &JobRequest, diagnostics: &mut Diagnostics) -> Flow {
+    let flow = Flow {
+        steps: Vec::new(),
+        labels: BTreeMap::new(),
+        params: BTreeMap::new(),
+        patterns: Vec::new(),
+        request: request.clone(),
+    };
+    let tokens = words::split(text, diagnostics).into();
+    let mut parser =
+        Parser { text, tokens, flow, diagnostics, line: 0, steps_on_line: 0, depth: 0 };
+    parser.add_node(ROOT, Position::START, String::new());
+    // The root does not count among the steps of line 1.
+    parser.steps_on_line = 0;
     let block = parser.block(ROOT, None);
     parser.close_node(ROOT, Kind::Block(block));
     parser.flow
@@ -57,7 +66,7 @@ pub(crate) fn parse(text: &str, request: &JobRequest, findings: &mut Diagnostics
 
 impl Parser<'_> {
     /// The steps up to the brace that closes the one at `open`, or else up to the text's end.
-    fn block(&mut self, owner: StepId, open: Option<Place>) -> Block {
+    fn block(&mut self, owner: StepId, open: Option<Position>) -> Block {
         let mut block = Block::default();
         loop {
             match (self.tokens.front(), open) {
@@ -68,24 +77,24 @@ impl Parser<'_> {
                         return block;
                     }
                     let hint = "remove it, or quote it if it is a command's word";
-                    self.findings.add(fault("this `}` closes nothing", hint).at(at));
+                    self.diagnostics.add(fault("this `}` closes nothing", hint).at(at));
                 }
                 (Some(Token::Word(Word { at, .. }) | Token::Open(at)), _) => {
-                    if let Err(finding) = self.statement(owner, *at, &mut block) {
-                        self.findings.add(finding);
+                    if let Err(diagnostic) = self.statement(owner, *at, &mut block) {
+                        self.diagnostics.add(diagnostic);
                     }
                 }
                 (None, None) => return block,
                 (None, Some(at)) => {
                     let hint = "add a `}`, with a space before it";
-                    self.findings.add(fault("this `{` is never closed", hint).at(at));
+                    self.diagnostics.add(fault("this `{` is never closed", hint).at(at));
                     return block;
                 }
             }
         }
     }
 
-    fn statement(&mut self, owner: StepId, at: Place, block: &mut Block) -> Parsed<()> {
+    fn statement(&mut self, owner: StepId, at: Position, block: &mut Block) -> Parsed<()> {
         let mut head = self.head(at);
         if head.take("param").is_some() {
             return self.param(owner, head);
@@ -97,15 +106,19 @@ impl Parser<'_> {
         }
         let label = head.words.pop_front_if(|word| word.bare().is_some_and(|it| it.ends_with(':')));
         let id = self.add_node(owner, at, self.written(&head));
-        if let Err(finding) = label.map_or(Ok(()), |label| self.label(id, &label)) {
-            self.findings.add(finding);
+        if let Some(label) = label
+            && let Err(diagnostic) = self.label(id, &label)
+        {
+            self.diagnostics.add(diagnostic);
         }
         let kind = self.prefixes(id, &mut head).and_then(|()| self.kind(id, head));
-        let kind = kind.unwrap_or_else(|finding| {
-            self.findings.add(finding);
+        let kind = kind.unwrap_or_else(|diagnostic| {
+            self.diagnostics.add(diagnostic);
             // What is inside is still checked, and its labels still count.
-            let is_open = matches!(self.tokens.front(), Some(Token::Open(_)));
-            Kind::Block(is_open.then(|| self.body(id, at).ok()).flatten().unwrap_or_default())
+            match self.tokens.front() {
+                Some(Token::Open(_)) => Kind::Block(self.body(id, at).unwrap_or_default()),
+                _ => Kind::Block(Block::default()),
+            }
         });
         let is_finally = matches!(kind, Kind::Finally(_));
         self.close_node(id, kind);
@@ -126,8 +139,9 @@ impl Parser<'_> {
             };
             let word = head.words.pop_front().ok_or_else(|| wrong(retry.at))?;
             let retries = self.with_params(&word)?.parse().ok().filter(|&it| it <= MAX_RETRIES);
-            let (retries, every_ms) = (retries.ok_or_else(|| wrong(word.at))?, self.every(head)?);
-            self.flow.steps[id].again = Again::Times { retries, every_ms };
+            let retries = retries.ok_or_else(|| wrong(word.at))?;
+            let every_ms = self.every(head)?;
+            self.flow.steps[id].retry = Retry::Times { retries, every_ms };
             self.flow.steps[id].is_tried |= head.take("try").is_some();
         }
         Ok(())
@@ -140,10 +154,12 @@ impl Parser<'_> {
                 _ => Err(fault("a step is missing here", "put it on the same line").at(head.at)),
             };
         };
-        let Node { is_tried, again, .. } = self.flow.steps[id];
-        let (keyword, at) = (first.bare().unwrap_or_default(), first.at);
-        let is_plain = ["each", "if", "wait", "confirm", "abort", "finally"].contains(&keyword);
-        if is_plain && !matches!(again, Again::Never) {
+        let Node { is_tried, retry, .. } = self.flow.steps[id];
+        let keyword = first.bare().unwrap_or_default();
+        let at = first.at;
+        let takes_no_retry =
+            ["each", "if", "wait", "confirm", "abort", "finally"].contains(&keyword);
+        if takes_no_retry && !matches!(retry, Retry::Never) {
             let hint = "it goes before a job, a block or `parallel`";
             return Err(fault(format!("`{keyword}` cannot have `retry`"), hint).at(at));
         }
@@ -158,7 +174,7 @@ impl Parser<'_> {
                 Err(fault("an `each` cannot be inside another", hint).at(at))
             }
             "each" => {
-                let command = Command::scan(None, at, head.words, self.findings);
+                let command = Command::scan(None, at, head.words, self.diagnostics);
                 self.flow.steps[id].kind = Kind::Each(command.clone(), Block::default());
                 Ok(Kind::Each(command, self.body(id, at)?))
             }
@@ -195,10 +211,10 @@ impl Parser<'_> {
                 return Err(fault(format!("`{other}` is not a step"), hint).at(verb.at));
             }
         };
-        Ok(Kind::Job(Command::scan(Some(kind), verb.at, head.words, self.findings)))
+        Ok(Kind::Job(Command::scan(Some(kind), verb.at, head.words, self.diagnostics)))
     }
 
-    fn wait(&mut self, id: StepId, at: Place, mut head: Head) -> Parsed<Kind> {
+    fn wait(&mut self, id: StepId, at: Position, mut head: Head) -> Parsed<Kind> {
         let within_ms = self.time(&mut head, at)?;
         if head.words.is_empty() {
             return Ok(Kind::Wait(within_ms));
@@ -208,46 +224,48 @@ impl Parser<'_> {
             let hint = "write it like `wait 2m every 5s until exec …`";
             fault("after its time, `wait` takes `until` and a job", hint).at(at)
         })?;
-        self.flow.steps[id].again = Again::Until { within_ms, every_ms };
+        self.flow.steps[id].retry = Retry::Until { within_ms, every_ms };
         self.job(&verb, head)
     }
 
-    fn arms(&mut self, id: StepId, mut head: Head) -> Parsed<Vec<(Option<Condition>, Block)>> {
-        let (mut arms, mut is_last) = (Vec::new(), false);
+    fn arms(&mut self, id: StepId, mut head: Head) -> Parsed<Vec<Arm>> {
+        let mut arms = Vec::new();
+        let mut is_else = false;
         loop {
             let at = head.at;
-            let condition = match is_last {
-                true => head.done().map(|()| None),
-                false => Condition::parse(at, head.words, &mut self.flow).map(Some),
+            let condition = if is_else {
+                head.done().map(|()| None)
+            } else {
+                Condition::parse(at, head.words, &mut self.flow).map(Some)
             };
-            let condition = condition.unwrap_or_else(|finding| {
-                self.findings.add(finding);
+            let condition = condition.unwrap_or_else(|diagnostic| {
+                self.diagnostics.add(diagnostic);
                 None
             });
-            arms.push((condition, self.body(id, at)?));
-            let next = self.tokens.iter().position(|it| *it != Token::End).filter(|_| !is_last);
-            match next.map(|next| (next, &self.tokens[next])) {
-                Some((next, Token::Word(word))) if word.is("else") => {
+            arms.push(Arm { condition, block: self.body(id, at)? });
+            match self.peek_past_ends() {
+                Some((index, Token::Word(word))) if !is_else && word.is("else") => {
                     let at = word.at;
-                    self.tokens.drain(..=next);
+                    self.tokens.drain(..=index);
                     head = self.head(at);
-                    is_last = head.take("if").is_none();
+                    is_else = head.take("if").is_none();
                 }
                 _ => return Ok(arms),
             }
         }
     }
 
-    fn body(&mut self, owner: StepId, at: Place) -> Parsed<Block> {
-        let next = self.tokens.iter().position(|it| *it != Token::End);
-        let Some((next, &Token::Open(open))) = next.map(|next| (next, &self.tokens[next])) else {
-            return Err(fault(
-                "a block must follow",
-                "write `{ … }`, with spaces around each brace",
-            )
-            .at(at));
+    /// The next token that is no end of a line or of a step, with its index.
+    fn peek_past_ends(&self) -> Option<(usize, &Token)> {
+        self.tokens.iter().enumerate().find(|(_, token)| **token != Token::End)
+    }
+
+    fn body(&mut self, owner: StepId, at: Position) -> Parsed<Block> {
+        let Some((index, &Token::Open(open))) = self.peek_past_ends() else {
+            let hint = "write `{ … }`, with spaces around each brace";
+            return Err(fault("a block must follow", hint).at(at));
         };
-        self.tokens.drain(..=next);
+        self.tokens.drain(..=index);
         if self.depth == MAX_DEPTH {
             self.tokens.clear();
             let message = format!("blocks can nest at most {MAX_DEPTH} deep");
@@ -279,7 +297,7 @@ impl Parser<'_> {
                 "no name starts with COVEY_ or ends with _output",
             );
         }
-        if STEERING.contains(&name.text.as_str()) || name.text.starts_with("LD_") {
+        if UNSAFE_VARIABLES.contains(&name.text.as_str()) || name.text.starts_with("LD_") {
             return wrong(
                 "is a variable that decides what a command runs",
                 "write the name in small letters",
@@ -289,22 +307,25 @@ impl Parser<'_> {
         let is_unfit =
             value.as_ref().is_some_and(|it| it.len() > MAX_PARAM_BYTES || it.contains('\0'));
         self.flow.params.insert(name.text.clone(), value);
-        match owner {
-            _ if is_unfit => wrong("is over 32 KiB, or holds a NUL", "push it as a file"),
-            ROOT => Ok(()),
-            _ => wrong("is declared inside a block", "move it to the top of the flow"),
+        if is_unfit {
+            return wrong("is over 32 KiB, or holds a NUL", "push it as a file");
         }
+        if owner != ROOT {
+            return wrong("is declared inside a block", "move it to the top of the flow");
+        }
+        Ok(())
     }
 
     fn label(&mut self, id: StepId, word: &Word) -> Parsed<()> {
         let name = &word.text[..word.text.len() - 1];
         self.check_name("label", name, word.at)?;
         self.flow.labels.insert(name.into(), id);
-        (self.flow.steps[id].name, self.flow.steps[id].is_labelled) = (name.into(), true);
+        self.flow.steps[id].name = name.into();
+        self.flow.steps[id].is_labelled = true;
         Ok(())
     }
 
-    fn check_name(&self, what: &str, name: &str, at: Place) -> Parsed<()> {
+    fn check_name(&self, what: &str, name: &str, at: Position) -> Parsed<()> {
         let taken = |by: String| {
             fault(format!("`{name}` is already {by}"), format!("give this {what} another name"))
         };
@@ -326,7 +347,7 @@ impl Parser<'_> {
         Ok(time.unwrap_or(DEFAULT_EVERY_MS).max(LEAST_EVERY_MS))
     }
 
-    fn time(&self, head: &mut Head, after: Place) -> Parsed<u64> {
+    fn time(&self, head: &mut Head, after: Position) -> Parsed<u64> {
         let hint = "write it like `wait 30s`, or `wait 2m every 5s until exec …`";
         let word =
             head.words.pop_front().ok_or_else(|| fault("a time must follow", hint).at(after))?;
@@ -341,7 +362,7 @@ impl Parser<'_> {
         fill::text(&word.text, &value).map_err(|fault| fault.at(word.at))
     }
 
-    fn head(&mut self, at: Place) -> Head {
+    fn head(&mut self, at: Position) -> Head {
         let mut words = VecDeque::new();
         while let Some(Token::Word(word)) =
             self.tokens.pop_front_if(|it| matches!(it, Token::Word(_)))
@@ -370,27 +391,32 @@ impl Parser<'_> {
         covey_report::plain_text(&end.map_or(text.clone(), |(end, _)| format!("{}…", &text[..end])))
     }
 
-    fn add_node(&mut self, parent: StepId, at: Place, text: String) -> StepId {
-        let (id, outer) = (self.flow.steps.len(), self.flow.steps.get(parent));
-        self.on_line = (at.line, if self.on_line.0 == at.line { self.on_line.1 + 1 } else { 1 });
-        let name = match self.on_line {
-            (line, 1) => line.to_string(),
-            (line, count) => format!("{line}.{count}"),
+    /// Adds a step whose kind is not known yet. [`Self::close_node`] completes it.
+    fn add_node(&mut self, parent: StepId, at: Position, text: String) -> StepId {
+        if self.line != at.line {
+            self.line = at.line;
+            self.steps_on_line = 0;
+        }
+        self.steps_on_line += 1;
+        let name = match self.steps_on_line {
+            1 => at.line.to_string(),
+            count => format!("{}.{count}", at.line),
         };
+        let id = self.flow.steps.len();
+        let outer = self.flow.steps.get(parent);
         let each =
             outer.and_then(|it| if let Kind::Each(..) = it.kind { Some(parent) } else { it.each });
-        let (is_cleanup, kind) = (outer.is_some_and(|it| it.is_cleanup), Kind::Wait(0));
-        let (is_labelled, is_tried, again) = (false, false, Again::Never);
+        let is_cleanup = outer.is_some_and(|it| it.is_cleanup);
         self.flow.steps.push(Node {
-            kind,
+            kind: Kind::Wait(0),
             name,
-            is_labelled,
+            is_labelled: false,
             at,
             text,
-            is_tried,
-            again,
+            is_tried: false,
+            retry: Retry::Never,
             parent,
-            past: id + 1,
+            end: id + 1,
             each,
             is_cleanup,
         });
@@ -398,7 +424,8 @@ impl Parser<'_> {
     }
 
     fn close_node(&mut self, id: StepId, kind: Kind) {
-        (self.flow.steps[id].kind, self.flow.steps[id].past) = (kind, self.flow.steps.len());
+        self.flow.steps[id].kind = kind;
+        self.flow.steps[id].end = self.flow.steps.len();
     }
 }
 
@@ -407,11 +434,11 @@ impl Head {
         self.words.pop_front_if(|word| word.is(keyword))
     }
 
+    /// Fails if any word is left.
     fn done(&self) -> Parsed<()> {
-        self.words.front().map_or(Ok(()), |word| {
-            let hint = "a `{` comes next, with spaces around it";
-            Err(fault(format!("`{}` has no place here", word.text), hint).at(word.at))
-        })
+        let Some(word) = self.words.front() else { return Ok(()) };
+        let hint = "a `{` comes next, with spaces around it";
+        Err(fault(format!("`{}` has no place here", word.text), hint).at(word.at))
     }
 
     fn message(self) -> String {

@@ -4,20 +4,20 @@ use std::iter::Peekable;
 use std::ops::Range;
 use std::str::CharIndices;
 
-use crate::finding::{Diagnostics, Place, fault};
+use crate::diagnostic::{Diagnostics, Position, fault};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Word {
     pub(crate) text: String,
-    pub(crate) at: Place,
-    /// From the first quoted byte of `text` to past the last.
+    pub(crate) at: Position,
+    /// The bytes of `text` from the first that was quoted to the last.
     pub(crate) quoted: Option<Range<usize>>,
-    /// Its bytes in the flow's text.
+    /// Where the word is in the flow's text, in bytes.
     pub(crate) span: Range<usize>,
 }
 
 impl Word {
-    /// Its text, if no part is quoted. Only such a word can be a keyword.
+    /// The word's text, if no part is quoted. Only such a word can be a keyword.
     pub(crate) fn bare(&self) -> Option<&str> {
         self.quoted.is_none().then_some(&self.text)
     }
@@ -26,14 +26,14 @@ impl Word {
         self.bare() == Some(keyword)
     }
 
-    /// A part of it, as a word of its own.
+    /// A part of the word, as a word of its own.
     pub(crate) fn part(&self, bytes: Range<usize>) -> Self {
         let before = self.text[..bytes.start].chars().count() as u32;
         let is_quoted = |it: &Range<usize>| it.start <= bytes.end && bytes.start <= it.end;
         Self {
             quoted: self.quoted.clone().filter(is_quoted).map(|_| 0..bytes.len()),
             text: self.text[bytes].into(),
-            at: Place { column: self.at.column + before, ..self.at },
+            at: Position { column: self.at.column + before, ..self.at },
             span: self.span.clone(),
         }
     }
@@ -44,27 +44,37 @@ pub(crate) enum Token {
     Word(Word),
     /// A new line, or `;`.
     End,
-    Open(Place),
-    Close(Place),
+    Open(Position),
+    Close(Position),
 }
 
-/// Without byte order marks at the starts of lines, and with only LF to end them.
-pub(crate) fn tidy(text: &str) -> String {
+/// Removes byte order marks from the starts of lines, and makes every line end in LF.
+pub(crate) fn normalize(text: &str) -> String {
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
     text.replace("\n\u{feff}", "\n")
 }
 
-/// `text` is tidy.
-pub(crate) fn split(text: &str, findings: &mut Diagnostics) -> Vec<Token> {
+/// Splits a text that has been through [`normalize`].
+pub(crate) fn split(text: &str, diagnostics: &mut Diagnostics) -> Vec<Token> {
     let mut reader =
-        Reader { text, chars: text.char_indices().peekable(), at: Place::START, findings };
+        Reader { text, chars: text.char_indices().peekable(), at: Position::START, diagnostics };
     let mut tokens = Vec::new();
     while let Some(c) = reader.peek() {
         match c {
             ' ' | '\t' => _ = reader.next(),
-            '\\' if reader.rest().starts_with("\\\n") => _ = (reader.next(), reader.next()),
-            '#' => while reader.peek().is_some_and(|c| c != '\n') && reader.next().is_some() {},
-            '\n' | ';' => tokens.extend(reader.next().map(|_| Token::End)),
+            '\\' if reader.rest().starts_with("\\\n") => {
+                reader.next();
+                reader.next();
+            }
+            '#' => {
+                while reader.peek().is_some_and(|c| c != '\n') {
+                    reader.next();
+                }
+            }
+            '\n' | ';' => {
+                reader.next();
+                tokens.push(Token::End);
+            }
             _ => tokens.push(match reader.word() {
                 word if word.is("{") => Token::Open(word.at),
                 word if word.is("}") => Token::Close(word.at),
@@ -78,26 +88,29 @@ pub(crate) fn split(text: &str, findings: &mut Diagnostics) -> Vec<Token> {
 struct Reader<'a> {
     text: &'a str,
     chars: Peekable<CharIndices<'a>>,
-    at: Place,
-    findings: &'a mut Diagnostics,
+    at: Position,
+    diagnostics: &'a mut Diagnostics,
 }
 
 impl Reader<'_> {
     fn word(&mut self) -> Word {
-        let (at, start) = (self.at, self.offset());
-        let (mut text, mut quoted) = (String::new(), None::<Range<usize>>);
+        let at = self.at;
+        let start = self.offset();
+        let mut text = String::new();
+        let mut quoted = None::<Range<usize>>;
         while let Some(c) = self.peek().filter(|c| !" \t\n;".contains(*c)) {
-            let (place, length) = (self.at, text.len());
+            let position = self.at;
+            let length = text.len();
             self.next();
             match c {
                 '\\' if self.peek() == Some('\n') => {
                     self.next();
                     continue;
                 }
-                '\\' => self.escaped(place, &mut text),
-                '\'' | '"' => self.quotation(c, place, &mut text),
+                '\\' => self.escaped(position, &mut text),
+                '\'' | '"' => self.quotation(c, position, &mut text),
                 _ => {
-                    self.check_bare(c, place, length == 0);
+                    self.check_bare(c, position, length == 0);
                     text.push(c);
                     continue;
                 }
@@ -106,21 +119,21 @@ impl Reader<'_> {
         }
         if text.contains(['\0', char::REPLACEMENT_CHARACTER]) {
             let hint = "save the flow as UTF-8 text";
-            self.findings.add(fault("this word has bytes that are not text", hint).at(at));
+            self.diagnostics.add(fault("this word has bytes that are not text", hint).at(at));
         }
         Word { text, at, quoted, span: start..self.offset() }
     }
 
-    fn escaped(&mut self, at: Place, text: &mut String) {
+    fn escaped(&mut self, at: Position, text: &mut String) {
         let rest = self.rest().split('\n').next().unwrap_or_default();
         if rest.trim().is_empty() {
             let hint = "to go on in the next line, make it this line's very last character";
-            self.findings.add(fault("this backslash quotes nothing", hint).at(at));
+            self.diagnostics.add(fault("this backslash quotes nothing", hint).at(at));
         }
         text.extend(self.next());
     }
 
-    fn quotation(&mut self, quote: char, at: Place, text: &mut String) {
+    fn quotation(&mut self, quote: char, at: Position, text: &mut String) {
         while let Some(c) = self.next() {
             match (c, self.peek()) {
                 _ if c == quote => return,
@@ -130,16 +143,16 @@ impl Reader<'_> {
             }
         }
         let hint = format!("close it, or write \\{quote} for the character itself");
-        self.findings.add(fault(format!("this {quote} is never closed"), hint).at(at));
+        self.diagnostics.add(fault(format!("this {quote} is never closed"), hint).at(at));
     }
 
-    /// What a word processor or a web page leaves in a text would else pass for a space or a quote.
-    fn check_bare(&mut self, c: char, at: Place, is_first: bool) {
+    /// Refuses the characters from word processors and web pages that look like a space, a quote or a dash.
+    fn check_bare(&mut self, c: char, at: Position, is_first: bool) {
         let is_unseen = c.is_whitespace() || c.is_control() || "\u{200b}\u{feff}".contains(c);
         if is_unseen || (is_first && "‘’“”–—".contains(c)) {
             let message = format!("the character {} has no meaning here", c.escape_unicode());
             let hint = "write a plain space, quote or dash; if it is meant, put it in quotes";
-            self.findings.add(fault(message, hint).at(at));
+            self.diagnostics.add(fault(message, hint).at(at));
         }
     }
 
@@ -158,8 +171,8 @@ impl Reader<'_> {
     fn next(&mut self) -> Option<char> {
         let (_, c) = self.chars.next()?;
         self.at = match c {
-            '\n' => Place { line: self.at.line + 1, column: 1 },
-            _ => Place { column: self.at.column + 1, ..self.at },
+            '\n' => Position { line: self.at.line + 1, column: 1 },
+            _ => Position { column: self.at.column + 1, ..self.at },
         };
         Some(c)
     }
@@ -170,15 +183,15 @@ mod tests {
     use super::*;
 
     fn words(text: &str) -> Vec<String> {
-        let mut findings = Diagnostics::default();
+        let mut diagnostics = Diagnostics::default();
         let show = |token| match token {
             Token::Word(word) => word.text,
             Token::End => "END".into(),
             Token::Open(_) => "OPEN".into(),
             Token::Close(_) => "CLOSE".into(),
         };
-        let words = Vec::from_iter(split(&tidy(text), &mut findings).into_iter().map(show));
-        assert_eq!(findings.render("", text), "");
+        let words = Vec::from_iter(split(&normalize(text), &mut diagnostics).into_iter().map(show));
+        assert_eq!(diagnostics.render("", text), "");
         words
     }
 

@@ -7,33 +7,35 @@ use covey_report::Status;
 use covey_spec::{FlowRequest, JobKind, JobRequest, PathTemplate};
 
 pub(crate) use self::shell::variables;
-use crate::command::{LATE, SETS, fill_option};
+use crate::ast::{Arm, Flow, Kind, MAX_FLOW_BYTES, ROOT, StepId, tests_of};
+use crate::command::{LATE_OPTIONS, SET_OPTIONS, fill_option};
 use crate::condition::Test;
+use crate::diagnostic::{Diagnostics, Fault, Position, fault, suggest};
 use crate::fill;
-use crate::finding::{Diagnostics, Fault, Place, fault, suggest};
 use crate::options::Command;
-use crate::tree::{Flow, Kind, MAX_FLOW_BYTES, ROOT, StepId};
-use crate::words::{Word, tidy};
+use crate::words::{Word, normalize};
 
 impl Flow {
-    /// Gives a flow if there is no error. Its parameters need not all have values.
+    /// Parses and checks a flow, and gives it unless it has an error. A parameter may still lack its value.
     pub fn check(request: &JobRequest) -> (Option<Self>, Diagnostics) {
-        let mut findings = Diagnostics::default();
+        let mut diagnostics = Diagnostics::default();
         let Some(text) = request.as_flow().map(FlowRequest::text) else {
-            findings
-                .add(fault("the job is not a flow", "give it the kind `flow`").at(Place::START));
-            return (None, findings);
+            diagnostics
+                .add(fault("the job is not a flow", "give it the kind `flow`").at(Position::START));
+            return (None, diagnostics);
         };
         if text.len() > MAX_FLOW_BYTES {
             let hint = "move long commands into scripts";
-            findings.add(fault("a flow can have at most 256 KiB", hint).at(Place::START));
-            return (None, findings);
+            diagnostics.add(fault("a flow can have at most 256 KiB", hint).at(Position::START));
+            return (None, diagnostics);
         }
-        let flow = crate::parse::parse(&tidy(text), request, &mut findings);
-        let mut checker = Checker { flow: &flow, findings: &mut findings };
+        let flow = crate::parse::parse(&normalize(text), request, &mut diagnostics);
+        let mut checker = Checker { flow: &flow, diagnostics: &mut diagnostics };
         checker.check_whole();
-        (1..flow.steps.len()).for_each(|id| checker.check_step(id));
-        (Some(flow).filter(|_| !findings.has_errors()), findings)
+        for id in 1..flow.steps.len() {
+            checker.check_step(id);
+        }
+        (Some(flow).filter(|_| !diagnostics.has_errors()), diagnostics)
     }
 
     /// The parameters that have no default, and were not given.
@@ -47,35 +49,40 @@ impl Flow {
 
     /// Why step `from` cannot know how step `of` ended, if it cannot.
     pub(crate) fn hidden_from(&self, from: StepId, of: StepId) -> Option<&'static str> {
-        let shared =
+        let ancestor =
             self.around(of).find(|&outer| self.within(outer).contains(&from)).unwrap_or(ROOT);
-        let branch = |id| {
-            std::iter::once(id)
-                .chain(self.around(id))
-                .find(|&it| self.steps[it].parent == shared && it != shared)
+        if self.within(of).contains(&from) || from == ancestor {
+            return Some("has not ended here");
+        }
+        // The child of the common ancestor that is, or holds, a step.
+        let branch_of = |id| {
+            let mut upwards = std::iter::once(id).chain(self.around(id));
+            upwards.find(|&it| self.steps[it].parent == ancestor && it != ancestor)
         };
-        let is_finally = |id: Option<StepId>| {
-            id.is_some_and(|id| matches!(self.steps[id].kind, Kind::Finally(_)))
+        let ours = branch_of(from);
+        let theirs = branch_of(of);
+        if let Kind::If(arms) = &self.steps[ancestor].kind
+            && arm_of(arms, ours) != arm_of(arms, theirs)
+        {
+            return Some("is in another arm of this `if`");
+        }
+        let is_finally = |branch: Option<StepId>| {
+            branch.is_some_and(|id| matches!(self.steps[id].kind, Kind::Finally(_)))
         };
-        let arm = |id: Option<StepId>| match &self.steps[shared].kind {
-            Kind::If(arms) => arms.iter().position(|(_, it)| {
-                id.is_some_and(|id| it.steps.contains(&id)) || (id.is_some() && it.finally == id)
-            }),
-            _ => Some(0),
-        };
-        let (ours, theirs) = (branch(from), branch(of));
-        match &self.steps[shared].kind {
-            _ if self.within(of).contains(&from) || from == shared => Some("has not ended here"),
-            _ if arm(ours) != arm(theirs) => Some("is in another arm of this `if`"),
-            _ if is_finally(ours) => None,
-            _ if is_finally(theirs) => Some("is in a `finally` that runs later"),
-            Kind::Parallel(_) => Some("runs at the same time, in another branch"),
-            _ if of > from => Some("comes later"),
-            _ => None,
+        if is_finally(ours) {
+            None
+        } else if is_finally(theirs) {
+            Some("is in a `finally` that runs later")
+        } else if matches!(self.steps[ancestor].kind, Kind::Parallel(_)) {
+            Some("runs at the same time, in another branch")
+        } else if of > from {
+            Some("comes later")
+        } else {
+            None
         }
     }
 
-    /// Each labelled command whose output a step has, with its label.
+    /// The labelled commands whose output the step `from` can use, each with its label.
     pub(crate) fn outputs_for(&self, from: StepId) -> impl Iterator<Item = (&str, StepId)> {
         let has = move |&(_, of): &(&str, StepId)| self.check_output(from, of).is_ok();
         self.labels.iter().map(|(label, &of)| (label.as_str(), of)).filter(has)
@@ -93,8 +100,9 @@ impl Flow {
         }
     }
 
-    /// A parameter's value, and a stand-in for what is not known yet.
-    pub(crate) fn stand_in(&self, name: &str) -> Option<String> {
+    /// A parameter's value, or a placeholder for a value that is not known yet. `None` if the flow has
+    /// nothing of this name.
+    pub(crate) fn value_or_placeholder(&self, name: &str) -> Option<String> {
         let is_late = name == "each"
             || name.strip_suffix("_output").is_some_and(|it| self.labels.contains_key(it));
         match self.params.get(name) {
@@ -104,9 +112,15 @@ impl Flow {
     }
 }
 
+/// The index of the arm that has this step directly in its block.
+fn arm_of(arms: &[Arm], step: Option<StepId>) -> Option<usize> {
+    let step = step?;
+    arms.iter().position(|arm| arm.block.children().any(|child| child == step))
+}
+
 struct Checker<'a> {
     flow: &'a Flow,
-    findings: &'a mut Diagnostics,
+    diagnostics: &'a mut Diagnostics,
 }
 
 impl Checker<'_> {
@@ -115,12 +129,12 @@ impl Checker<'_> {
         if steps.len() == 1 {
             self.add(
                 fault("the flow has no steps", "write one like `exec -w web1 -- uptime`"),
-                Place::START,
+                Position::START,
             );
         }
         for name in self.flow.source().params.keys().filter(|name| !params.contains_key(*name)) {
             let hint = suggest(name, params.keys(), &format!("declare it with `param {name}`"));
-            self.add(fault(format!("the flow has no parameter `{name}`"), hint), Place::START);
+            self.add(fault(format!("the flow has no parameter `{name}`"), hint), Position::START);
         }
     }
 
@@ -129,14 +143,14 @@ impl Checker<'_> {
         match &node.kind {
             Kind::Job(command) | Kind::Each(command, _) => self.check_command(id, command),
             Kind::If(arms) => {
-                for (word, test) in arms.iter().flat_map(|arm| &arm.0).flat_map(|it| it.tests()) {
+                for (word, test) in tests_of(arms) {
                     self.check_test(id, word, test);
                 }
             }
             Kind::Abort(text) | Kind::Confirm(text) => {
-                fill::names(text)
-                    .into_iter()
-                    .for_each(|(_, name)| _ = self.check_value(id, name, node.at));
+                for (_, name) in fill::names(text) {
+                    self.check_value(id, name, node.at);
+                }
             }
             _ => {}
         }
@@ -145,8 +159,10 @@ impl Checker<'_> {
     fn check_test(&mut self, id: StepId, Word { text: name, at, .. }: &Word, test: &Test) {
         let hint =
             "a step's tests are ok, failed, skipped, exit and output; a value's are == and !=";
-        if let Test::Equals(text, _) = test {
-            fill::names(text).into_iter().for_each(|(_, name)| _ = self.check_value(id, name, *at));
+        if let Test::Equals { text, .. } = test {
+            for (_, name) in fill::names(text) {
+                self.check_value(id, name, *at);
+            }
             if self.flow.labels.contains_key(name) {
                 return self.add(fault(format!("`{name}` is a step"), hint), *at);
             }
@@ -161,11 +177,11 @@ impl Checker<'_> {
             self.flow.steps[id].is_cleanup || self.flow.around(of).chain([of]).any(is_caught);
         if *test == Test::Failed && !may_be_seen {
             let message = format!("a failure of `{name}` ends the flow before it comes here");
-            self.findings.add(fault(message, format!("write `{name}: try …`")).warning_at(*at));
+            self.diagnostics.add(fault(message, format!("write `{name}: try …`")).warning_at(*at));
         }
         let lacks = match test {
-            Test::Output(..) if !source.is_exec() => "output",
-            Test::Exit(..) if !matches!(source.kind, Kind::Job(_)) => "exit code",
+            Test::Output { .. } if !source.is_exec() => "output",
+            Test::Exit { .. } if !matches!(source.kind, Kind::Job(_)) => "exit code",
             _ => return,
         };
         self.add(fault(format!("`{name}` has no {lacks}"), "label the command itself"), *at);
@@ -173,15 +189,19 @@ impl Checker<'_> {
 
     fn check_command(&mut self, id: StepId, command: &Command) {
         let mut is_sound = !command.is_faulty;
-        for (given, word) in command.options.iter().filter_map(|it| Some((it, it.value.as_ref()?)))
-        {
+        for given in &command.options {
+            let Some(word) = &given.value else { continue };
             let is_sound_word = self.check_names(id, word, given.id);
-            let filled = fill_option(given.id, word, &|name| Ok(self.flow.stand_in(name)));
+            let filled =
+                fill_option(given.id, word, &|name| Ok(self.flow.value_or_placeholder(name)));
             match filled {
-                Ok(set) if SETS.contains(&given.id) => self.check_set(id, &set, word.at),
+                Ok(set) if SET_OPTIONS.contains(&given.id) => self.check_set(id, &set, word.at),
                 Ok(_) => {}
-                Err(finding) => {
-                    is_sound_word.then(|| self.findings.add(finding));
+                Err(diagnostic) => {
+                    // A word with a wrong name has had its diagnostic already.
+                    if is_sound_word {
+                        self.diagnostics.add(diagnostic);
+                    }
                     is_sound = false;
                 }
             }
@@ -189,22 +209,28 @@ impl Checker<'_> {
         if command.kind == Some(JobKind::Exec) {
             self.check_shell_text(id, command);
         } else {
-            command.operands.iter().for_each(|word| is_sound &= self.check_names(id, word, "path"));
+            for word in &command.operands {
+                is_sound &= self.check_names(id, word, "path");
+            }
         }
-        if is_sound && let Err(finding) = self.flow.outline_request(command) {
-            self.findings.add(finding);
+        if is_sound && let Err(diagnostic) = self.flow.outline_request(command) {
+            self.diagnostics.add(diagnostic);
         }
     }
 
-    /// `option` is the name of the word's option, or `path`.
+    /// Checks each `{name}` in a word, and says whether all can be used. `option` is the id of the word's
+    /// option, or `path` for an operand.
     fn check_names(&mut self, id: StepId, word: &Word, option: &str) -> bool {
-        for name in variables(&word.text).filter(|name| self.flow.stand_in(name).is_some()) {
+        for name in
+            variables(&word.text).filter(|name| self.flow.value_or_placeholder(name).is_some())
+        {
             let message = format!("no shell reads this word, so ${name} stays as it is written");
-            self.findings.add(fault(message, format!("write {{{name}}}")).warning_at(word.at));
+            self.diagnostics.add(fault(message, format!("write {{{name}}}")).warning_at(word.at));
         }
         let mut is_sound = true;
         for (offset, name) in fill::names(&word.text) {
-            let (at, is_known) = (word.part(offset..offset).at, self.flow.stand_in(name).is_some());
+            let at = word.part(offset..offset).at;
+            let is_known = self.flow.value_or_placeholder(name).is_some();
             let is_macro =
                 ["path", "cwd", "basis"].contains(&option) && PathTemplate::MACROS.contains(&name);
             if is_macro {
@@ -222,7 +248,7 @@ impl Checker<'_> {
             if is_known
                 && !self.flow.params.contains_key(name)
                 && option != "path"
-                && !LATE.contains(&option)
+                && !LATE_OPTIONS.contains(&option)
             {
                 let hint = "this option takes only parameters; paths, sets, filters and --env take any value";
                 self.add(
@@ -237,7 +263,8 @@ impl Checker<'_> {
         is_sound
     }
 
-    fn check_value(&mut self, id: StepId, name: &str, at: Place) -> bool {
+    /// Reports a name that has no value at this step, and says whether it has one.
+    fn check_value(&mut self, id: StepId, name: &str, at: Position) -> bool {
         let flow = self.flow;
         let source =
             name.strip_suffix("_output").and_then(|label| Some((label, *flow.labels.get(label)?)));
@@ -249,7 +276,7 @@ impl Checker<'_> {
             ),
             None if flow.params.contains_key(name) => return true,
             None if name == "each" && flow.steps[id].each.is_some() => return true,
-            None if self.findings.is_full(false) => return false,
+            None if !self.diagnostics.takes_errors() => return false,
             None if name == "each" => {
                 fault("this is not inside an `each`", "on a path, {host} is the step's own host")
             }
@@ -279,7 +306,7 @@ impl Checker<'_> {
         false
     }
 
-    fn check_set(&mut self, id: StepId, set: &str, at: Place) {
+    fn check_set(&mut self, id: StepId, set: &str, at: Position) {
         let statuses =
             Vec::from_iter(Status::ALL.iter().map(ToString::to_string).chain(["started".into()]));
         for (label, status) in set.parse::<HostSet>().iter().flat_map(HostSet::steps) {
@@ -300,16 +327,20 @@ impl Checker<'_> {
         }
     }
 
-    /// With no `otherwise` for a hint, only a name that is close to one of the flow's gets a warning.
-    fn warn_of_unknown(&mut self, message: String, name: &str, otherwise: &str, at: Place) {
-        if !self.findings.is_full(true) {
-            let outputs = self.flow.labels.keys().map(|label| format!("{label}_output"));
-            let hint = suggest(name, self.flow.params.keys().cloned().chain(outputs), otherwise);
-            (!hint.is_empty()).then(|| self.findings.add(fault(message, hint).warning_at(at)));
+    /// Warns of a name that the flow does not have. If `otherwise`, the fallback hint, is empty, only a
+    /// name that is close to one of the flow's gets a warning.
+    fn warn_of_unknown(&mut self, message: String, name: &str, otherwise: &str, at: Position) {
+        if !self.diagnostics.takes_warnings() {
+            return;
+        }
+        let outputs = self.flow.labels.keys().map(|label| format!("{label}_output"));
+        let hint = suggest(name, self.flow.params.keys().cloned().chain(outputs), otherwise);
+        if !hint.is_empty() {
+            self.diagnostics.add(fault(message, hint).warning_at(at));
         }
     }
 
-    fn find_label(&mut self, from: StepId, label: &str, at: Place) -> Option<StepId> {
+    fn find_label(&mut self, from: StepId, label: &str, at: Position) -> Option<StepId> {
         let wrong = match self
             .flow
             .labels
@@ -320,7 +351,7 @@ impl Checker<'_> {
             Some((_, Some(why))) => {
                 fault(format!("the step `{label}` {why}"), "name a step that has ended by now")
             }
-            None if self.findings.is_full(false) => return None,
+            None if !self.diagnostics.takes_errors() => return None,
             None => fault(
                 format!("no step has the label `{label}`"),
                 suggest(label, self.flow.labels.keys(), &format!("write `{label}:` before a step")),
@@ -330,8 +361,8 @@ impl Checker<'_> {
         None
     }
 
-    fn add(&mut self, fault: Fault, at: Place) {
-        self.findings.add(fault.at(at));
+    fn add(&mut self, fault: Fault, at: Position) {
+        self.diagnostics.add(fault.at(at));
     }
 }
 

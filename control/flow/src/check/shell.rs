@@ -1,12 +1,13 @@
-//! A command's text is never rewritten, so only what is likely to be a slip in it can be pointed out.
+//! Warnings about a command's text. Values are never filled into that text, so a likely slip is all
+//! that can be pointed out.
 
 use covey_args::warn_of_quotes;
 
 use super::Checker;
+use crate::ast::StepId;
+use crate::diagnostic::fault;
 use crate::fill;
-use crate::finding::fault;
 use crate::options::Command;
-use crate::tree::StepId;
 use crate::words::Word;
 
 impl Checker<'_> {
@@ -18,10 +19,12 @@ impl Checker<'_> {
             for name in variables(&word.text) {
                 let is_output = name.ends_with("_output");
                 let is_set = || words.iter().any(|it| it.contains(&format!("{name}=")));
-                if self.flow.stand_in(name).is_some() {
-                    is_output.then(|| self.check_value(id, name, word.at));
+                if self.flow.value_or_placeholder(name).is_some() {
+                    if is_output {
+                        self.check_value(id, name, word.at);
+                    }
                 } else if name.contains(char::is_lowercase)
-                    && !self.findings.is_full(true)
+                    && self.diagnostics.takes_warnings()
                     && !is_set()
                 {
                     let otherwise =
@@ -37,22 +40,21 @@ impl Checker<'_> {
         }
         if let Some(warning) = warn_of_quotes(&words).filter(|_| has_shell) {
             let (message, hint) = warning.rsplit_once("; ").unwrap_or_default();
-            self.findings.add(fault(message, hint).warning_at(command.operands[0].at));
+            self.diagnostics.add(fault(message, hint).warning_at(command.operands[0].at));
         }
     }
 
-    /// Of the flow's values in one word.
+    /// Warns where a word mentions one of the flow's values in a way that will not give the value.
     fn check_spelling(&mut self, Word { text, at, quoted, .. }: &Word, has_shell: bool) {
         let mut warn = |message: String, name: &str| {
-            let hint = match has_shell {
-                true => format!("write '\"${name}\"', so that the host's shell gets the quotes"),
-                false => {
-                    format!("no shell reads these words; the program has {name} in its environment")
-                }
+            let hint = if has_shell {
+                format!("write '\"${name}\"', so that the host's shell gets the quotes")
+            } else {
+                format!("no shell reads these words; the program has {name} in its environment")
             };
-            self.findings.add(fault(message, hint).warning_at(*at));
+            self.diagnostics.add(fault(message, hint).warning_at(*at));
         };
-        let is_value = |name: &str| self.flow.stand_in(name).is_some();
+        let is_value = |name: &str| self.flow.value_or_placeholder(name).is_some();
         for (offset, name) in fill::names(text) {
             if !text[..offset].ends_with('$') && is_value(name) {
                 warn(format!("{{{name}}} goes to the host as it is written"), name);

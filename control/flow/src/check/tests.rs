@@ -4,9 +4,9 @@ fn check(text: &str, params: &[(&str, &str)]) -> String {
     let params = params.iter().map(|&(name, value)| (name.into(), value.into())).collect();
     let request =
         JobRequest::new(FlowRequest { text: Some(text.into()), params, ..FlowRequest::default() });
-    let (flow, findings) = Flow::check(&request);
-    assert_eq!(flow.is_none(), findings.has_errors());
-    findings.render("f", text)
+    let (flow, diagnostics) = Flow::check(&request);
+    assert_eq!(flow.is_none(), diagnostics.has_errors());
+    diagnostics.render("f", text)
 }
 
 #[test]

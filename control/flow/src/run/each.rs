@@ -8,37 +8,38 @@ use covey_spec::Amount;
 use super::job::NO_HOSTS;
 use super::record::{Key, Record};
 use super::walk::{StepProgress, Walk};
-use crate::ends::StepResults;
 use crate::options::Command;
+use crate::results::StepResults;
 
-/// Every event walks all the open lanes.
+/// The most lanes that run at once. Every event walks all of them.
 const MAX_OPEN: u32 = 256;
-/// Hosts times steps. Each of those has a record in memory.
+/// The limit on an `each`'s hosts times its steps, since each such pair has a record in memory.
 const MAX_RECORDS: usize = 500_000;
-/// Steps that need no job end at once, and must not keep the master from its other work.
-const ENTRIES_A_WALK: usize = 2000;
+/// A walk opens no more lanes once it has logged this many entries. Steps that need no job end at once,
+/// and a long `each` of those must not keep the master from its other work.
+const MAX_ENTRIES_PER_WALK: usize = 2000;
 
-/// It starts empty after a restart, and catches up with the records.
+/// The progress of a running `each`. It is not stored: after a restart it catches up with the records.
 pub(super) struct Lanes {
     fanout: u32,
     max_errors: Amount,
-    /// All before it have been opened or passed over.
+    /// The first lane that has been neither opened nor passed over.
     next: u32,
     open: BTreeSet<u32>,
     begun: u32,
     failed: u32,
-    went: StepProgress,
+    /// The combined progress of the lanes that have ended.
+    progress: StepProgress,
 }
 
 impl Walk<'_> {
     pub(super) fn begin_each(&mut self, key: Key, command: &Command, record: Record) {
         let steps = self.flow.within(key.step).len();
-        let chosen = match record.lanes.is_empty() {
-            true => self
-                .values(key)
-                .start(command)
-                .and_then(|(start, _)| self.world.select_hosts(start)),
-            false => Ok(record.lanes.clone()),
+        let chosen = if record.lanes.is_empty() {
+            let prepared = self.values(key).prepare(command);
+            prepared.and_then(|prepared| self.context.select_hosts(prepared.start))
+        } else {
+            Ok(record.lanes.clone())
         };
         let fail = |error| {
             record.ended(StepStatus::Failed, Some(format!("{}: {error}", self.node(key).title())))
@@ -52,23 +53,25 @@ impl Walk<'_> {
             Ok(lanes) => Record { lanes, ..record },
             Err(error) => fail(error),
         };
-        let (hosts, note) = (
-            record.lanes.len() as u32,
-            (record.status == StepStatus::Skipped).then(|| NO_HOSTS.into()),
-        );
-        self.write(key, record, |step| (step.hosts, step.note) = (Some(hosts), note));
+        let hosts = record.lanes.len() as u32;
+        let note = (record.status == StepStatus::Skipped).then(|| NO_HOSTS.into());
+        self.write(key, record, |step| {
+            step.hosts = Some(hosts);
+            step.note = note;
+        });
     }
 
-    pub(super) fn tend_each(&mut self, key: Key, command: &Command) {
-        let mut lanes = self.book.lanes.remove(&key.step).unwrap_or_else(|| self.no_lanes(command));
-        let count = self.book.records[&key].lanes.len() as u32;
+    pub(super) fn drive_each(&mut self, key: Key, command: &Command) {
+        let mut lanes =
+            self.state.lanes.remove(&key.step).unwrap_or_else(|| self.new_lanes(command));
+        let count = self.state.records[&key].lanes.len() as u32;
         for lane in lanes.open.clone() {
             self.walk_lane(key, lane, &mut lanes);
         }
         while lanes.next < count {
             let lane = lanes.next;
             let has_begun = self
-                .book
+                .state
                 .records
                 .get(&Key { lane: Some(lane), ..key })
                 .is_some_and(|it| it.attempt > 0);
@@ -77,28 +80,31 @@ impl Walk<'_> {
             if !has_begun && !is_over && lanes.open.len() as u32 >= lanes.fanout {
                 break;
             }
-            if self.book.unsaved.len() > ENTRIES_A_WALK {
+            if self.state.unsaved.len() > MAX_ENTRIES_PER_WALK {
                 self.wake_at(self.now);
                 break;
             }
             lanes.next += 1;
-            if !has_begun && self.world.is_revoked(self.book.records[&key].lanes[lane as usize].0) {
+            if !has_begun
+                && self.context.is_revoked(self.state.records[&key].lanes[lane as usize].0)
+            {
                 continue;
             }
             if has_begun || !is_over {
                 lanes.begun += 1;
                 self.walk_lane(key, lane, &mut lanes);
             } else {
-                lanes.went = lanes.went.and(StepProgress::Stopped);
+                lanes.progress = lanes.progress.and(StepProgress::Stopped);
             }
         }
-        match lanes.next == count && lanes.open.is_empty() {
-            true => self.end_each(key, lanes),
-            false => _ = self.book.lanes.insert(key.step, lanes),
+        if lanes.next == count && lanes.open.is_empty() {
+            self.end_each(key, lanes);
+        } else {
+            self.state.lanes.insert(key.step, lanes);
         }
     }
 
-    fn no_lanes(&self, command: &Command) -> Lanes {
+    fn new_lanes(&self, command: &Command) -> Lanes {
         let options =
             self.flow.outline_request(command).map(|it| it.request.options).unwrap_or_default();
         Lanes {
@@ -108,13 +114,13 @@ impl Walk<'_> {
             open: BTreeSet::new(),
             begun: 0,
             failed: 0,
-            went: StepProgress::Passed,
+            progress: StepProgress::Passed,
         }
     }
 
     fn walk_lane(&mut self, each: Key, lane: u32, lanes: &mut Lanes) {
         let key = Key { lane: Some(lane), ..each };
-        let went = match self.step(key) {
+        let progress = match self.step(key) {
             StepProgress::Running => {
                 lanes.open.insert(lane);
                 return;
@@ -123,19 +129,19 @@ impl Walk<'_> {
                 lanes.failed += 1;
                 StepProgress::Failed(format!(
                     "for {}, {error}",
-                    self.book.host_of(self.flow, key).unwrap_or_default()
+                    self.state.host_of(self.flow, key).unwrap_or_default()
                 ))
             }
-            went => went,
+            progress => progress,
         };
         lanes.open.remove(&lane);
-        lanes.went = std::mem::replace(&mut lanes.went, StepProgress::Passed).and(went);
+        lanes.progress = std::mem::replace(&mut lanes.progress, StepProgress::Passed).and(progress);
     }
 
-    fn end_each(&mut self, key: Key, Lanes { went, failed, .. }: Lanes) {
-        let record = &self.book.records[&key];
+    fn end_each(&mut self, key: Key, Lanes { progress, failed, .. }: Lanes) {
+        let record = &self.state.records[&key];
         let status = |lane| match self
-            .book
+            .state
             .records
             .get(&Key { lane: Some(lane), ..key })
             .map(|it| it.status)
@@ -145,17 +151,17 @@ impl Walk<'_> {
             Some(StepStatus::Cancelled) => Status::Cancelled,
             _ => Status::Skipped,
         };
-        let ends = StepResults::of(
+        let results = StepResults::of(
             (0..).zip(&record.lanes).map(|(lane, (host, _))| (*host, status(lane))),
         );
-        let record = match went {
+        let record = match progress {
             StepProgress::Failed(error) if failed > 1 => record
                 .ended(StepStatus::Failed, Some(format!("{error}; and for {} more", failed - 1))),
             StepProgress::Failed(error) => record.ended(StepStatus::Failed, Some(error)),
             StepProgress::Stopped => record.ended(StepStatus::Cancelled, None),
             StepProgress::Passed | StepProgress::Running => record.ended(StepStatus::Ok, None),
         };
-        let counts = ends.counts();
-        self.write(key, Record { ends, ..record }, |step| step.counts = Some(counts));
+        let counts = results.counts();
+        self.write(key, Record { results, ..record }, |step| step.counts = Some(counts));
     }
 }

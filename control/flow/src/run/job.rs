@@ -1,17 +1,22 @@
 //! A step that is a job, and its further tries.
 
+use std::collections::BTreeMap;
+
 use covey_report::{Status, StepStatus};
 use covey_types::{HostId, JobId, Timestamp, format_duration};
 
 use super::record::{Key, Record, RunState, StopLevel};
+use super::values::PreparedStep;
 use super::walk::Walk;
 use super::{StartResult, StepStart};
-use crate::ends::StepResults;
+use crate::ast::{Flow, Retry};
 use crate::options::Command;
-use crate::tree::{Again, Flow};
+use crate::results::StepResults;
 
-const BUSY_REST_MS: u64 = 200;
+/// How long a step waits before it asks again for a job that its user's quota has no room for.
+const BUSY_RETRY_MS: u64 = 200;
 pub(super) const NO_HOSTS: &str = "no host is in its set";
+/// The last try of a `wait … until` begins this long before its time is up.
 const LAST_TRY_MS: u64 = 1000;
 const REVOKED: &str = "the hosts that were not ok have been revoked";
 const LOST: &str =
@@ -19,34 +24,35 @@ const LOST: &str =
 
 impl Walk<'_> {
     pub(super) fn begin_job(&mut self, key: Key, command: &Command, mut record: Record) {
-        if !record.ends.is_empty() {
-            record.ends.retain(|host| !self.world.is_revoked(host));
-            if record.ends.are_ok() {
+        if !record.results.is_empty() {
+            record.results.retain(|host| !self.context.is_revoked(host));
+            if record.results.are_ok() {
                 return self.write(key, record.ended(StepStatus::Ok, None), |step| {
                     step.note = Some(REVOKED.into())
                 });
             }
         }
-        let is_probe = matches!(self.node(key).again, Again::Until { .. });
+        let is_probe = matches!(self.node(key).retry, Retry::Until { .. });
         let takes_lost = is_probe || (record.attempt == 1 && self.flow.source().include_lost);
-        let only = (!record.ends.is_empty()).then(|| to_retry(&record.ends, takes_lost));
-        let (started, values) = match self.values(key).start(command) {
-            Ok(_) if only.as_ref().is_some_and(Vec::is_empty) => {
-                (StartResult::Refused(LOST.into()), None)
-            }
-            Ok((mut start, values)) => {
-                // To leave out the hosts that are awaited would defeat the wait.
+        let only = (!record.results.is_empty()).then(|| to_retry(&record.results, takes_lost));
+        let mut values = BTreeMap::new();
+        let started = match self.values(key).prepare(command) {
+            Ok(_) if only.as_ref().is_some_and(Vec::is_empty) => StartResult::Refused(LOST.into()),
+            Ok(PreparedStep { mut start, client_values }) => {
+                values = client_values;
+                // A retry or a `wait … until` is for the very hosts that may be offline, so it does not skip them by default.
                 start.request.options.skip_offline &=
                     only.is_none() && (!is_probe || command.has("skip_offline"));
-                (self.world.start(StepStart { only, ..start }), Some(values))
+                self.context.start(StepStart { only, ..start })
             }
-            Err(error) => (StartResult::Refused(error), None),
+            Err(error) => StartResult::Refused(error),
         };
         match started {
             StartResult::Job { id, hosts, note } => {
                 self.write(key, Record { job: Some(id), ..record }, |step| {
-                    (step.hosts, step.note, step.values) =
-                        (Some(hosts), note, values.unwrap_or_default());
+                    step.hosts = Some(hosts);
+                    step.note = note;
+                    step.values = values;
                 })
             }
             StartResult::NoHosts => {
@@ -54,64 +60,63 @@ impl Walk<'_> {
                     step.note = Some(NO_HOSTS.into())
                 })
             }
-            StartResult::Busy => self.wake_at(self.now.plus_ms(BUSY_REST_MS)),
+            StartResult::Busy => self.wake_at(self.now.plus_ms(BUSY_RETRY_MS)),
             StartResult::Refused(error) => {
                 self.write(key, record.ended(StepStatus::Failed, Some(error)), |_| ())
             }
         }
     }
 
-    pub(super) fn tend_job(&mut self, key: Key) {
-        let (node, &Record { job: Some(job), began, .. }) =
-            (self.node(key), &self.book.records[&key])
-        else {
-            return;
-        };
-        if let Some(reason) = self.book.stop_for(node, StopLevel::Cancel) {
-            self.world.cancel(job, reason);
-        } else if let Again::Until { within_ms, .. } = node.again
-            && self.has_come(began.plus_ms(within_ms))
+    /// Cancels or holds a step's running job, if the run is stopped or the step's time is up.
+    pub(super) fn drive_job(&mut self, key: Key) {
+        let Record { job: Some(job), began, .. } = self.state.records[&key] else { return };
+        let node = self.node(key);
+        if let Some(reason) = self.state.stop_for(node, StopLevel::Cancel) {
+            self.context.cancel(job, reason);
+        } else if let Retry::Until { within_ms, .. } = node.retry
+            && self.is_due_or_wake(began.plus_ms(within_ms))
         {
-            self.world.cancel(job, "the time of its `wait` was up");
-        } else if self.book.stop_for(node, StopLevel::Hold).is_some() {
-            self.world.hold(job);
+            self.context.cancel(job, "the time of its `wait` was up");
+        } else if self.state.stop_for(node, StopLevel::Hold).is_some() {
+            self.context.hold(job);
         }
     }
 }
 
 pub(super) fn handle_ended(
     flow: &Flow,
-    book: &mut RunState,
+    state: &mut RunState,
     now: Timestamp,
     job: JobId,
-    ends: StepResults,
+    results: StepResults,
     cause: Option<String>,
 ) {
-    let Some(&key) = book.jobs.get(&job) else { return };
-    let (node, counts, mut record) =
-        (&flow.steps[key.step], ends.counts(), book.records[&key].clone());
-    record.ends = std::mem::take(&mut record.ends).merged(ends);
-    let error = cause.or_else(|| (!record.ends.are_ok()).then(|| LOST.into()));
-    let is_stopped = book.stop_for(node, StopLevel::Hold).is_some();
+    let Some(&key) = state.jobs.get(&job) else { return };
+    let node = &flow.steps[key.step];
+    let counts = results.counts();
+    let mut record = state.records[&key].clone();
+    record.results = std::mem::take(&mut record.results).merged(results);
+    let error = cause.or_else(|| (!record.results.are_ok()).then(|| LOST.into()));
+    let is_stopped = state.stop_for(node, StopLevel::Hold).is_some();
     let was_cut = is_stopped
         && counts.cancelled + counts.skipped > 0
         && counts.ok + counts.cancelled + counts.skipped == counts.total();
     let last_try =
         |within_ms: u64| record.began.plus_ms(within_ms).minus_ms(LAST_TRY_MS.min(within_ms / 4));
-    let (status, due, error) = match (error, node.again) {
+    let (status, due, error) = match (error, node.retry) {
         (None, _) => (StepStatus::Ok, None, None),
         (error, _) if was_cut => (StepStatus::Cancelled, None, error),
-        (error, Again::Times { retries, every_ms })
+        (error, Retry::Times { retries, every_ms })
             if !is_stopped
                 && record.attempt <= retries
-                && !to_retry(&record.ends, false).is_empty() =>
+                && !to_retry(&record.results, false).is_empty() =>
         {
             (StepStatus::Retrying, Some(now.plus_ms(every_ms)), error)
         }
-        (error, Again::Until { within_ms, every_ms }) if now < last_try(within_ms) => {
+        (error, Retry::Until { within_ms, every_ms }) if now < last_try(within_ms) => {
             (StepStatus::Retrying, Some(last_try(within_ms).min(now.plus_ms(every_ms))), error)
         }
-        (Some(error), Again::Until { within_ms, .. }) => (
+        (Some(error), Retry::Until { within_ms, .. }) => (
             StepStatus::Failed,
             None,
             Some(format!("it was not ok within {}: {error}", format_duration(within_ms))),
@@ -119,13 +124,13 @@ pub(super) fn handle_ended(
         (error, _) => (StepStatus::Failed, None, error),
     };
     if status == StepStatus::Ok && !node.is_labelled {
-        record.ends = StepResults::default();
+        record.results = StepResults::default();
     }
-    book.write(flow, now, key, Record { status, due, error, ..record }, |step| {
+    state.write(flow, now, key, Record { status, due, error, ..record }, |step| {
         step.counts = Some(counts)
     });
 }
 
-fn to_retry(ends: &StepResults, takes_lost: bool) -> Vec<HostId> {
-    ends.hosts(|status| status != Status::Ok && (takes_lost || status != Status::Lost)).collect()
+fn to_retry(results: &StepResults, takes_lost: bool) -> Vec<HostId> {
+    results.hosts(|status| status != Status::Ok && (takes_lost || status != Status::Lost)).collect()
 }

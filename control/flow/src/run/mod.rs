@@ -1,5 +1,5 @@
 //! The interpreter. All that it knows is a record for each step that has begun. At every event it walks
-//! the tree from the top, passes what has ended, and begins what may. Each change of a record is an
+//! the tree from the top, passes what has ended, and begins what may. Each change of a record is a
 //! [`LogEntry`], so a log of those brings a run back as it was.
 
 mod clock;
@@ -19,13 +19,13 @@ use covey_spec::JobRequest;
 use covey_types::{HostId, JobId, MonoTime, Now, Timestamp};
 
 use self::clock::RunClock;
-use self::record::{Change, Key, RunState};
+use self::record::{Change, Key, RunState, Stop};
 pub use self::record::{LogEntry, StopLevel};
 use self::walk::{StepProgress, Walk};
-use crate::ends::{OutputWatcher, StepResults};
-use crate::tree::Flow;
+use crate::ast::Flow;
+use crate::results::{OutputWatcher, StepResults};
 
-/// Retries could else make a log without end.
+/// The limit on a run's log, which retries could otherwise make endless.
 const MAX_ENTRIES: u32 = 2_000_000;
 
 /// The fleet, as a flow sees it. A job that starts must be stored together with the entries that tell of it.
@@ -33,9 +33,9 @@ pub trait FlowContext {
     fn start(&mut self, start: StepStart) -> StartResult;
     /// The hosts of an `each`, in the order of their names. There are none where a job would be skipped.
     fn select_hosts(&mut self, start: StepStart) -> Result<Vec<(HostId, String)>, String>;
-    /// It may be asked again, until the job has ended.
+    /// Cancels a job. The run may repeat this call until the job has ended.
     fn cancel(&mut self, job: JobId, reason: &str);
-    /// Starts no more of its hosts. It too may be asked again.
+    /// Starts no more of a job's hosts. The run may repeat this call until the job has ended.
     fn hold(&mut self, job: JobId);
     fn is_revoked(&self, host: HostId) -> bool;
 }
@@ -43,7 +43,7 @@ pub trait FlowContext {
 pub struct StepStart {
     pub step: String,
     pub request: JobRequest,
-    /// On a further try, these take the place of the request's own choice.
+    /// On a further try, the hosts to run on in place of the request's selection.
     pub only: Option<Vec<HostId>>,
     /// The hosts of each `@step:LABEL:STATUS` in the request, by label and status.
     pub sets: BTreeMap<(String, String), BTreeSet<HostId>>,
@@ -83,16 +83,16 @@ pub enum StartResult {
         hosts: u32,
         note: Option<String>,
     },
-    /// It names earlier steps' hosts, and comes to none.
+    /// The selection names earlier steps' hosts, and there are none.
     NoHosts,
-    /// Its user's quota is taken for now.
+    /// The user's quota is used up for now, so the step is tried again shortly.
     Busy,
     Refused(String),
 }
 
 pub struct Run {
     flow: Flow,
-    book: RunState,
+    state: RunState,
     clock: RunClock,
     wake: Option<Timestamp>,
     outcome: Option<FlowOutcome>,
@@ -102,73 +102,81 @@ impl Run {
     pub fn new(flow: Flow, now: Now) -> Self {
         Self {
             flow,
-            book: RunState::default(),
+            state: RunState::default(),
             clock: RunClock::new(now),
             wake: None,
             outcome: None,
         }
     }
 
-    /// Takes in an entry that was stored, in its turn.
+    /// Applies an entry that was stored. Entries must come in their order.
     pub fn replay(&mut self, entry: LogEntry) {
-        self.book.apply(&self.flow, entry.change);
+        self.state.apply(&self.flow, entry.change);
     }
 
-    /// Call it after each `handle_*`, and at each timeout.
-    pub fn advance(&mut self, now: Now, world: &mut dyn FlowContext) {
-        if self.book.entries > MAX_ENTRIES {
+    /// Begins and ends whatever steps can. Call this after each `handle_*`, and at each timeout.
+    pub fn advance(&mut self, now: Now, context: &mut dyn FlowContext) {
+        if self.state.entries > MAX_ENTRIES {
             self.handle_stop(
                 StopLevel::Kill,
                 "the flow's steps have changed status two million times",
             );
         }
         let now = self.clock.read(now);
-        let mut walk = Walk::new(&self.flow, &mut self.book, world, now);
-        let mut went = walk.step(Key::ROOT);
+        let mut walk = Walk::new(&self.flow, &mut self.state, context, now);
+        let mut progress = walk.step(Key::ROOT);
         // Branches that were walked before an `abort` have yet to hear of it.
         if walk.has_aborted {
-            went = walk.step(Key::ROOT);
+            progress = walk.step(Key::ROOT);
         }
         self.wake = walk.wake;
-        let (flow, error) = match (went, self.book.stop.clone()) {
+        let (flow, error) = match (progress, self.state.stop.clone()) {
             (StepProgress::Running, _) => return,
-            (_, Some((StopLevel::Abort, reason))) => (StepStatus::Failed, Some(reason)),
+            (_, Some(Stop { level: StopLevel::Abort, reason })) => {
+                (StepStatus::Failed, Some(reason))
+            }
             (StepProgress::Passed, _) => (StepStatus::Ok, None),
             (StepProgress::Failed(error), None) => (StepStatus::Failed, Some(error)),
-            (StepProgress::Failed(error), Some((_, reason))) => {
+            (StepProgress::Failed(error), Some(Stop { reason, .. })) => {
                 (StepStatus::Cancelled, Some(format!("{reason}; {error}")))
             }
-            (StepProgress::Stopped, stop) => (StepStatus::Cancelled, stop.map(|it| it.1)),
+            (StepProgress::Stopped, stop) => (StepStatus::Cancelled, stop.map(|stop| stop.reason)),
         };
         self.outcome = Some(FlowOutcome { flow, error });
     }
 
-    /// `cause` says what went wrong, if any host is not ok.
-    pub fn handle_ended(&mut self, now: Now, job: JobId, ends: StepResults, cause: Option<String>) {
+    /// Records the end of a step's job. `cause` says what went wrong, if any host is not ok.
+    pub fn handle_ended(
+        &mut self,
+        now: Now,
+        job: JobId,
+        results: StepResults,
+        cause: Option<String>,
+    ) {
         let now = self.clock.read(now);
-        job::handle_ended(&self.flow, &mut self.book, now, job, ends, cause);
+        job::handle_ended(&self.flow, &mut self.state, now, job, results, cause);
     }
 
-    /// Says how many steps were at a `confirm`.
+    /// Passes every `confirm` that is waiting, and says how many there were.
     pub fn handle_continue(&mut self, now: Now) -> usize {
         let now = self.clock.read(now);
-        let paused = std::mem::take(&mut self.book.paused);
+        let paused = std::mem::take(&mut self.state.paused);
         for &key in &paused {
-            let record = self.book.records[&key].ended(StepStatus::Ok, None);
-            self.book.write(&self.flow, now, key, record, |_| ());
+            let record = self.state.records[&key].ended(StepStatus::Ok, None);
+            self.state.write(&self.flow, now, key, record, |_| ());
         }
         paused.len()
     }
 
-    /// It does nothing to a run that is already stopped as hard.
+    /// Stops the run, unless it is already stopped at this level or a harder one.
     pub fn handle_stop(&mut self, stop: StopLevel, reason: &str) {
         if self.stop() < Some(stop) {
-            self.book.log(&self.flow, Change::Stop(stop, reason.into()), None);
+            self.state.log(&self.flow, Change::Stop(stop, reason.into()), None);
         }
     }
 
     pub fn poll_entry(&mut self) -> Option<LogEntry> {
-        let mut entry = self.book.unsaved.pop_front()?;
+        let mut entry = self.state.unsaved.pop_front()?;
         if let Change::Step(_, record, _) = &mut entry.change {
             record.began = self.clock.to_wall(record.began);
             record.due = record.due.map(|due| self.clock.to_wall(due));
@@ -180,37 +188,37 @@ impl Run {
         self.wake.map(|time| self.clock.to_steady(time))
     }
 
-    /// Present once it has ended.
+    /// How the run has ended, or `None` while it is running.
     pub fn outcome(&self) -> Option<&FlowOutcome> {
         self.outcome.as_ref()
     }
 
     pub fn stop(&self) -> Option<StopLevel> {
-        self.book.stop.as_ref().map(|it| it.0)
+        self.state.stop.as_ref().map(|stop| stop.level)
     }
 
     pub fn is_paused(&self) -> bool {
-        !self.book.paused.is_empty()
+        !self.state.paused.is_empty()
     }
 
-    /// The results of all its jobs.
+    /// The counts of the results of all the run's jobs.
     pub fn counts(&self) -> Summary {
-        self.book.counts
+        self.state.counts
     }
 
     pub fn running_jobs(&self) -> Vec<JobId> {
-        self.book.jobs.keys().copied().collect()
+        self.state.jobs.keys().copied().collect()
     }
 
-    /// Those that are in no `finally`.
+    /// The running jobs that are in no `finally`.
     pub fn stoppable_jobs(&self) -> Vec<JobId> {
-        let jobs = self.book.jobs.iter().filter(|(_, key)| !self.flow.steps[key.step].is_cleanup);
+        let jobs = self.state.jobs.iter().filter(|(_, key)| !self.flow.steps[key.step].is_cleanup);
         jobs.map(|(&job, _)| job).collect()
     }
 
-    /// What it wants of a running job's output.
+    /// What the run needs to know of a running job's output.
     pub fn output_watcher(&self, job: JobId) -> OutputWatcher {
-        let node = self.book.jobs.get(&job).map(|key| &self.flow.steps[key.step]);
+        let node = self.state.jobs.get(&job).map(|key| &self.flow.steps[key.step]);
         let Some(node) = node.filter(|it| it.is_labelled && it.is_exec()) else {
             return OutputWatcher::default();
         };

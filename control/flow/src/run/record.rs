@@ -8,11 +8,11 @@ use covey_types::{HostId, JobId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::each::Lanes;
-use crate::ends::StepResults;
-use crate::tree::{Flow, Kind, Node, ROOT, StepId};
+use crate::ast::{Flow, Kind, Node, ROOT, StepId};
+use crate::results::StepResults;
 
-/// A step, and in an `each` the place of its host. The `each` itself has a record with no lane,
-/// and one for each host's way through it.
+/// Names a record: a step and, inside an `each`, a lane. A lane is one host's way through the `each`,
+/// numbered by the host's index. The `each` itself has a record with no lane, and one for each lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Key {
     pub(super) step: StepId,
@@ -22,11 +22,16 @@ pub(super) struct Key {
 impl Key {
     pub(super) const ROOT: Self = Self { step: ROOT, lane: None };
 
+    /// Whether this names a lane itself, and not a step inside one.
+    pub(super) fn is_lane(self, flow: &Flow) -> bool {
+        self.lane.is_some() && flow.steps[self.step].each.is_none()
+    }
+
     pub(super) fn at(self, step: StepId) -> Self {
         Self { step, ..self }
     }
 
-    /// Another step, in this key's lane if both are in one `each`.
+    /// The key of another step, in this key's lane if both steps are in the same `each`.
     pub(super) fn beside(self, flow: &Flow, step: StepId) -> Self {
         let each = flow.steps[step].each;
         Self {
@@ -35,13 +40,14 @@ impl Key {
         }
     }
 
-    /// What it knows of another step: one record, or one for each lane of an `each` that it is not in.
+    /// The records of another step that this key's step can read. That is one record, or all the lanes'
+    /// if the other step is in an `each` and this one is not.
     pub(super) fn sees(self, flow: &Flow, step: StepId) -> RangeInclusive<Self> {
         let key = self.beside(flow, step);
         if flow.steps[step].each.is_some() { key.lanes() } else { key..=key }
     }
 
-    /// Itself if it has a lane, and else with its step's key in every lane.
+    /// This key alone if it has a lane. Otherwise this key, and its step's key in every lane.
     pub(super) fn lanes(self) -> RangeInclusive<Self> {
         self..=Self { lane: self.lane.or(Some(u32::MAX)), ..self }
     }
@@ -56,19 +62,19 @@ pub(super) struct Record {
     /// When the step's first try began. This and `due` are by the run's clock in memory, and by the wall clock in the log.
     #[serde(rename = "began_ms")]
     pub(super) began: Timestamp,
-    /// When its next try begins.
+    /// When the step's next try begins.
     #[serde(rename = "due_ms", skip_serializing_if = "Option::is_none")]
     pub(super) due: Option<Timestamp>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) job: Option<JobId>,
-    /// The one that an `if` has chosen.
+    /// The index of the arm that an `if` has chosen.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) arm: Option<usize>,
     /// The hosts of an `each`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) lanes: Vec<(HostId, String)>,
-    #[serde(skip_serializing_if = "StepResults::is_empty")]
-    pub(super) ends: StepResults,
+    #[serde(rename = "ends", skip_serializing_if = "StepResults::is_empty")]
+    pub(super) results: StepResults,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) error: Option<String>,
 }
@@ -89,7 +95,7 @@ impl Record {
     }
 }
 
-/// From the mildest. Each lets no further step begin, but for those of a `finally`.
+/// How hard a run is stopped, from the mildest. At every level no further step begins, except in a `finally`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum StopLevel {
@@ -103,9 +109,9 @@ pub enum StopLevel {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LogEntry {
-    /// Its place in the log, from zero.
+    /// The entry's index in the log.
     pub number: u32,
-    /// What followers are told of it.
+    /// The event that the flow's followers get for this entry.
     pub event: Option<Tagged>,
     pub(super) change: Change,
 }
@@ -113,19 +119,25 @@ pub struct LogEntry {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Change {
-    /// With the results of a job that has just ended.
+    /// A step's new record, with the counts of its job if that has just ended.
     Step(Key, Record, Option<Summary>),
     Stop(StopLevel, String),
+}
+
+#[derive(Clone)]
+pub(super) struct Stop {
+    pub(super) level: StopLevel,
+    pub(super) reason: String,
 }
 
 #[derive(Default)]
 pub(super) struct RunState {
     pub(super) records: BTreeMap<Key, Record>,
-    pub(super) stop: Option<(StopLevel, String)>,
+    pub(super) stop: Option<Stop>,
     pub(super) counts: Summary,
     pub(super) entries: u32,
     pub(super) unsaved: VecDeque<LogEntry>,
-    /// These three follow from the records.
+    /// The running jobs. This field, `paused` and `lanes` are derived from the records.
     pub(super) jobs: BTreeMap<JobId, Key>,
     pub(super) paused: BTreeSet<Key>,
     pub(super) lanes: BTreeMap<StepId, Lanes>,
@@ -134,7 +146,7 @@ pub(super) struct RunState {
 }
 
 impl RunState {
-    /// `add` puts in the event what the record does not have.
+    /// Logs a step's new record, with an event for it. `add` gives the event what the record does not have.
     pub(super) fn write(
         &mut self,
         flow: &Flow,
@@ -144,8 +156,8 @@ impl RunState {
         add: impl FnOnce(&mut Step),
     ) {
         let node = &flow.steps[key.step];
-        let is_lane = key.lane.is_some() && node.each.is_none();
-        // A stop may have cut off a part of it, and `try` must not pass that off as done.
+        let is_lane = key.is_lane(flow);
+        // A stop may have cut off a part of the step, and `try` must not pass that off as done.
         let is_stopped = self.stop_for(node, StopLevel::Hold).is_some();
         if record.status == StepStatus::Failed && node.is_tried && !is_lane && is_stopped {
             record.status = StepStatus::Cancelled;
@@ -170,10 +182,8 @@ impl RunState {
             values: BTreeMap::new(),
         };
         add(&mut step);
-        let (tag, counts) = (
-            Some(Tag { step: node.name.clone(), each, job: record.job }),
-            step.counts.filter(|_| record.job.is_some()),
-        );
+        let tag = Some(Tag { step: node.name.clone(), each, job: record.job });
+        let counts = step.counts.filter(|_| record.job.is_some());
         let event = (key != Key::ROOT && record.attempt > 0)
             .then_some(Tagged { event: Event::Step(step), tag });
         self.log(flow, Change::Step(key, record, counts), event);
@@ -187,7 +197,10 @@ impl RunState {
     pub(super) fn apply(&mut self, flow: &Flow, change: Change) {
         self.entries += 1;
         let (key, record, counts) = match change {
-            Change::Stop(stop, reason) => return self.stop = Some((stop, reason)),
+            Change::Stop(level, reason) => {
+                self.stop = Some(Stop { level, reason });
+                return;
+            }
             Change::Step(key, record, counts) => (key, record, counts),
         };
         self.counts.add_all(counts.unwrap_or_default());
@@ -204,7 +217,7 @@ impl RunState {
         }
     }
 
-    /// A block that is tried again starts afresh.
+    /// Drops the records inside a block, so that its next try starts afresh.
     fn forget_inside(&mut self, flow: &Flow, key: Key) {
         for step in flow.within(key.step).skip(1) {
             self.lanes.remove(&step);
@@ -212,13 +225,13 @@ impl RunState {
             for key in keys {
                 let record = self.records.remove(&key).filter(|_| flow.steps[step].is_labelled);
                 if let Some(record) = record {
-                    self.started_before.entry(key).or_default().extend(record.ends.started());
+                    self.started_before.entry(key).or_default().extend(record.results.started());
                 }
             }
         }
     }
 
-    /// A step's record in one lane, or else all that it has.
+    /// A step's record in one lane or, with no lane given, all its records.
     pub(super) fn records_of(
         &self,
         step: StepId,
@@ -236,11 +249,11 @@ impl RunState {
     /// Why this step must not go on, if a stop of at least this kind reaches it.
     pub(super) fn stop_for(&self, node: &Node, least: StopLevel) -> Option<&str> {
         let least = if node.is_cleanup { StopLevel::Kill } else { least };
-        self.stop.as_ref().filter(|(stop, _)| *stop >= least).map(|(_, reason)| reason.as_str())
+        self.stop.as_ref().filter(|stop| stop.level >= least).map(|stop| stop.reason.as_str())
     }
 }
 
-/// Its own error is the cause, and not that of a step inside it.
+/// Whether a step has no steps inside it, so that its own error is the cause of its failure.
 pub(super) fn is_leaf(node: &Node) -> bool {
     matches!(node.kind, Kind::Job(_) | Kind::Wait(_) | Kind::Confirm(_))
 }

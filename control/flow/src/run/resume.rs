@@ -7,43 +7,46 @@ use covey_types::Now;
 
 use super::Run;
 use super::record::{Key, Record};
+use crate::ast::{Flow, Kind, StepId, tests_of};
 use crate::check::variables;
 use crate::condition::Test;
 use crate::fill;
 use crate::options::Command;
-use crate::tree::{Flow, Kind, StepId};
 
 impl Run {
-    /// `earlier` is a run of the same text that has ended. What passed there does not run again.
+    /// Resumes `earlier`, a run of the same text that has ended. The steps that passed there do not run again.
     pub fn resume(flow: Flow, earlier: Self, now: Now) -> Self {
-        let mut old = Old { flow: &earlier.flow, records: earlier.book.records };
+        let mut old = EarlierRun { flow: &earlier.flow, records: earlier.state.records };
         let mut reopened = old.drop_aborts();
         old.add_unpassed(Key::ROOT, &mut reopened);
         old.reopen(&reopened);
         let mut run = Self::new(flow, now);
         for (key, record) in old.records {
-            run.book.write(&run.flow, now.wall, key, record, |step| {
-                (step.earlier, step.seconds) = (true, None)
+            run.state.write(&run.flow, now.wall, key, record, |step| {
+                step.earlier = true;
+                step.seconds = None;
             });
         }
         run
     }
 }
 
-struct Old<'a> {
+struct EarlierRun<'a> {
     flow: &'a Flow,
     records: BTreeMap<Key, Record>,
 }
 
-impl Old<'_> {
-    /// An `abort` is no fault of its own: the steps that led its `if` there run again, whole, since the
-    /// `if` may have undone their work. So do those that went by how they ended. Gives the blocks that all are in.
+impl EarlierRun<'_> {
+    /// Drops the records of the steps that made an `if` reach its `abort`, so that they run again in full:
+    /// the `if` may have undone their work. The steps that read their results are dropped too. Returns the
+    /// blocks that hold any dropped step.
     fn drop_aborts(&mut self) -> BTreeSet<Key> {
         let flow = self.flow;
         let aborts =
             self.records.keys().filter(|key| matches!(flow.steps[key.step].kind, Kind::Abort(_)));
         let mut due = Vec::from_iter(aborts.flat_map(|&key| self.causes(key)));
-        let (readers, mut dropped) = (readers(flow), BTreeSet::new());
+        let readers = readers(flow);
+        let mut dropped = BTreeSet::new();
         while let Some(key) = due.pop() {
             if dropped.insert(key) {
                 let inside = flow.within(key.step);
@@ -58,7 +61,9 @@ impl Old<'_> {
                 );
             }
         }
-        dropped.iter().for_each(|&key| self.drop_whole(key));
+        for &key in &dropped {
+            self.drop_whole(key);
+        }
         dropped.into_iter().flat_map(|key| self.holders(key)).collect()
     }
 
@@ -70,7 +75,7 @@ impl Old<'_> {
             _ => None,
         });
         let Some((branch, arms)) = branch else { return vec![abort] };
-        let tests = Vec::from_iter(arms.iter().flat_map(|arm| &arm.0).flat_map(|it| it.tests()));
+        let tests = Vec::from_iter(tests_of(arms));
         let read = |from: Key, keep: &dyn Fn(&Test, &Record) -> bool| {
             let steps = tests
                 .iter()
@@ -86,7 +91,7 @@ impl Old<'_> {
             causes =
                 read(branch, &|test, _| !matches!(test, Test::Ok | Test::Failed | Test::Skipped));
         }
-        // Other lanes may have failed alike, and been stopped before they came to this `if`.
+        // Other lanes may have failed in the same way, and been stopped before they came to this `if`.
         let each = flow.steps[branch.step].each.map(|step| Key { step, lane: None });
         let lanes = each.into_iter().flat_map(|each| self.records.range(each.lanes()).skip(1));
         let cut = lanes
@@ -100,15 +105,14 @@ impl Old<'_> {
         causes
     }
 
-    /// A failure that `try` caught has passed, and all that is inside it stands.
+    /// Adds to `reopened` each step from `key` down that has not passed. A failure that `try` caught counts
+    /// as passed, with all that is inside it.
     fn add_unpassed(&self, key: Key, reopened: &mut BTreeSet<Key>) {
-        let (node, Some(record)) = (&self.flow.steps[key.step], self.records.get(&key)) else {
-            return;
-        };
-        let is_lane = key.lane.is_some() && node.each.is_none();
+        let Some(record) = self.records.get(&key) else { return };
+        let node = &self.flow.steps[key.step];
         let has_passed = match record.status {
             StepStatus::Ok | StepStatus::Skipped => true,
-            status => status == StepStatus::Failed && node.is_tried && !is_lane,
+            status => status == StepStatus::Failed && node.is_tried && !key.is_lane(self.flow),
         };
         if has_passed && !reopened.contains(&key) {
             return;
@@ -120,16 +124,16 @@ impl Old<'_> {
             .skip(1)
             .filter(|&step| self.flow.steps[step].parent == key.step);
         let lanes = (0..record.lanes.len() as u32).map(|lane| Key { lane: Some(lane), ..key });
-        inside
-            .map(|step| key.at(step))
-            .chain(lanes)
-            .for_each(|key| self.add_unpassed(key, reopened));
+        for child in inside.map(|step| key.at(step)).chain(lanes) {
+            self.add_unpassed(child, reopened);
+        }
     }
 
     fn reopen(&mut self, reopened: &BTreeSet<Key>) {
         for &key in reopened {
             let Some(record) = self.records.get_mut(&key) else { continue };
-            (record.attempt, record.job) = (0, None);
+            record.attempt = 0;
+            record.job = None;
             *record = record.ended(StepStatus::Retrying, None);
         }
         // A `finally` runs again after its block, unless it is the only part that failed.
@@ -140,7 +144,7 @@ impl Old<'_> {
         for key in Vec::from_iter(finallies.copied()) {
             let block = self.flow.steps[key.step].parent;
             let steps = match (&self.flow.steps[block].kind, self.records.get(&key.at(block))) {
-                (Kind::If(arms), Some(&Record { arm: Some(arm), .. })) => &arms[arm].1.steps,
+                (Kind::If(arms), Some(&Record { arm: Some(arm), .. })) => &arms[arm].block.steps,
                 (
                     Kind::Block(it) | Kind::Parallel(it) | Kind::Finally(it) | Kind::Each(_, it),
                     _,
@@ -153,23 +157,26 @@ impl Old<'_> {
                 self.drop_whole(key);
             }
         }
-        self.records.values_mut().for_each(|record| record.job = None);
+        for record in self.records.values_mut() {
+            record.job = None;
+        }
     }
 
+    /// Drops the records of a step, and of all the steps inside it.
     fn drop_whole(&mut self, key: Key) {
         for step in self.flow.within(key.step) {
             self.records.extract_if(key.at(step).lanes(), |_, _| true).for_each(drop);
         }
     }
 
-    /// The records of all that a step is in, with its lane's.
+    /// The keys of the blocks that a step is inside, and of its lane.
     fn holders(&self, key: Key) -> Vec<Key> {
         let lane = self.flow.steps[key.step].each.map(|each| key.at(each));
         self.flow.around(key.step).map(|step| key.beside(self.flow, step)).chain(lane).collect()
     }
 }
 
-/// For each labelled step, those whose condition, hosts or values come from it.
+/// For each labelled step, the steps whose condition, hosts or values come from it.
 fn readers(flow: &Flow) -> BTreeMap<StepId, BTreeSet<StepId>> {
     let mut readers = BTreeMap::<_, BTreeSet<_>>::new();
     for (id, node) in flow.steps.iter().enumerate() {
@@ -177,9 +184,9 @@ fn readers(flow: &Flow) -> BTreeMap<StepId, BTreeSet<StepId>> {
             Vec::from_iter(node.command().into_iter().flat_map(Command::words).map(|it| &it.text));
         let mut labels = Vec::new();
         if let Kind::If(arms) = &node.kind {
-            for (word, test) in arms.iter().flat_map(|arm| &arm.0).flat_map(|it| it.tests()) {
+            for (word, test) in tests_of(arms) {
                 labels.extend(test.label(word));
-                if let Test::Equals(text, _) = test {
+                if let Test::Equals { text, .. } = test {
                     texts.push(text);
                 }
             }

@@ -43,13 +43,16 @@ impl Fake {
         let tried = *self.tries.entry(name.into()).and_modify(|it| *it += 1).or_insert(1);
         let bad = if name.ends_with('^') && tried > 1 { "123" } else { bad };
         let end = |host: &HostId| {
-            let (status, code) =
-                match bad.contains(&host.to_string()) && tried <= tries && !self.is_mended {
-                    _ if is_cancelled => (Status::Cancelled, None),
-                    true if spec.contains('?') => (Status::Lost, None),
-                    true => (Status::Failed, Some(host.0 as i32)),
-                    false => (Status::Ok, Some(0)),
-                };
+            let fails = bad.contains(&host.to_string()) && tried <= tries && !self.is_mended;
+            let (status, code) = if is_cancelled {
+                (Status::Cancelled, None)
+            } else if !fails {
+                (Status::Ok, Some(0))
+            } else if spec.contains('?') {
+                (Status::Lost, None)
+            } else {
+                (Status::Failed, Some(host.0 as i32))
+            };
             HostOutcome {
                 host: *host,
                 status,
@@ -58,9 +61,9 @@ impl Fake {
                 stdout: Ok(format!("{name}\n").into()),
             }
         };
-        let ends = Vec::from_iter(hosts.iter().map(end));
-        let cause = ends.iter().any(|it| it.status != Status::Ok).then(|| "bad".into());
-        run.handle_ended(self.now, job, run.output_watcher(job).summarize(ends), cause);
+        let results = Vec::from_iter(hosts.iter().map(end));
+        let cause = results.iter().any(|it| it.status != Status::Ok).then(|| "bad".into());
+        run.handle_ended(self.now, job, run.output_watcher(job).summarize(results), cause);
     }
 
     fn sleep_until(&mut self, time: MonoTime) {
@@ -135,8 +138,8 @@ fn flow(text: &str) -> Flow {
     let text = text.replace('%', "exec -w ");
     let request =
         JobRequest::new(FlowRequest { text: Some(text.clone()), ..FlowRequest::default() });
-    let (flow, findings) = Flow::check(&request);
-    flow.unwrap_or_else(|| panic!("{}", findings.render("", &text)))
+    let (flow, diagnostics) = Flow::check(&request);
+    flow.unwrap_or_else(|| panic!("{}", diagnostics.render("", &text)))
 }
 
 fn new_run(text: &str) -> Run {

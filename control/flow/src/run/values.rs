@@ -10,111 +10,118 @@ use covey_types::HostId;
 
 use super::StepStart;
 use super::record::{Key, Record, RunState};
+use crate::ast::Flow;
 use crate::check::variables;
 use crate::condition::Test;
+use crate::diagnostic::{Fault, fault};
 use crate::fill;
-use crate::finding::{Fault, fault};
 use crate::options::Command;
-use crate::tree::Flow;
 
-/// For the outputs that a command's text does not name, and that a script may still read.
+/// The limit on the outputs that a command gets although its text does not name them. Its script may read them.
 const MAX_UNNAMED_BYTES: usize = 48 << 10;
 
 pub(super) struct Values<'a> {
     pub(super) flow: &'a Flow,
-    pub(super) book: &'a RunState,
+    pub(super) state: &'a RunState,
     pub(super) key: Key,
 }
 
-impl Values<'_> {
-    /// Also gives what the client needs to fill the step in for itself.
-    pub(super) fn start(
-        &self,
-        command: &Command,
-    ) -> Result<(StepStart, BTreeMap<String, String>), String> {
-        let order = command
-            .to_request(self.flow, &|name| self.get(name))
-            .map_err(|error| error.to_string())?;
+pub(super) struct PreparedStep {
+    pub(super) start: StepStart,
+    /// The values that the client needs to fill the step in for itself.
+    pub(super) client_values: BTreeMap<String, String>,
+}
 
-        let names = command
-            .words()
-            .filter(|_| order.request.client_path().is_some())
-            .flat_map(|word| fill::names(&word.text));
-        let late = names.filter(|(_, name)| !self.flow.params.contains_key(*name));
-        let for_client =
-            late.filter_map(|(_, name)| Some((name.into(), self.get(name).ok()??))).collect();
-        let mut request = order.request;
+impl Values<'_> {
+    /// Fills in a step's values, and makes the request for its job.
+    pub(super) fn prepare(&self, command: &Command) -> Result<PreparedStep, String> {
+        let filled = command.to_request(self.flow, &|name| self.get(name));
+        let mut request = filled.map_err(|error| error.to_string())?.request;
+        let mut client_values = BTreeMap::new();
+        if request.client_path().is_some() {
+            for (_, name) in command.words().flat_map(|word| fill::names(&word.text)) {
+                if !self.flow.params.contains_key(name)
+                    && let Ok(Some(value)) = self.get(name)
+                {
+                    client_values.insert(name.into(), value);
+                }
+            }
+        }
         let mut unset = BTreeMap::new();
         if let Some(exec) = request.as_exec_mut() {
-            unset = self
-                .add_variables(command, exec)
-                .map_err(|Fault(message, hint)| format!("{message}; {hint}"))?;
+            unset = self.add_variables(command, exec).map_err(|fault| fault.to_string())?;
         }
-        let parsed = Vec::from_iter(
-            request
-                .selection
-                .hosts
-                .iter()
-                .chain(&request.selection.exclude)
-                .flat_map(|set| set.parse::<HostSet>()),
-        );
-        let sets = parsed
-            .iter()
-            .flat_map(HostSet::steps)
-            .map(|(label, status)| ((label.into(), status.into()), self.hosts(label, status)));
+        let mut sets = BTreeMap::new();
+        let written_sets = request.selection.hosts.iter().chain(&request.selection.exclude);
+        for set in written_sets.flat_map(|set| set.parse::<HostSet>()) {
+            for (label, status) in set.steps() {
+                sets.insert((label.into(), status.into()), self.hosts(label, status));
+            }
+        }
         let step = self.flow.steps[self.key.step].name.clone();
-        Ok((StepStart { step, sets: sets.collect(), request, only: None, unset }, for_client))
+        Ok(PreparedStep {
+            start: StepStart { step, sets, request, only: None, unset },
+            client_values,
+        })
     }
 
     pub(super) fn message(&self, text: &str) -> String {
         fill::text(text, &|name| Ok(self.get(name).unwrap_or(None))).unwrap_or_else(|_| text.into())
     }
 
+    /// Evaluates one test of the step, parameter or `each` that has this name.
     pub(super) fn test(&self, name: &str, test: &Test) -> Result<bool, String> {
-        let (records, has) =
-            (|| self.records(name), |status| self.records(name).any(|it| it.status == status));
-        let has_failed = || has(StepStatus::Failed) || has(StepStatus::Cancelled);
+        let records = || self.records(name);
+        let has_failed =
+            || records().any(|it| matches!(it.status, StepStatus::Failed | StepStatus::Cancelled));
         Ok(match test {
             Test::Ok => records().next().is_some() && !has_failed(),
             Test::Failed => has_failed(),
             Test::Skipped => records().all(|it| it.status == StepStatus::Skipped),
-            Test::Exit(orders, code) => {
+            Test::Exit { orderings, code } => {
                 let refused = |it: &Record| (it.status == StepStatus::Failed).then_some(255);
-                let largest = records().filter_map(|it| it.ends.code().or(refused(it))).max();
-                largest.is_some_and(|it| orders.contains(&it.cmp(code)))
+                let largest = records().filter_map(|it| it.results.code().or(refused(it))).max();
+                largest.is_some_and(|it| orderings.contains(&it.cmp(code)))
             }
-            Test::Output(pattern, is_wanted) => {
-                let mut answers = records().map(|it| it.ends.matches(*pattern));
-                let found = answers.find(|it| *it != Ok(false)).unwrap_or(Ok(false));
-                found.map_err(|why| format!("cannot search the output of {name}: {why}"))?
-                    == *is_wanted
+            Test::Output { pattern, is_negated } => {
+                self.output_matches(name, *pattern)? != *is_negated
             }
-            Test::Equals(text, is_wanted) => {
-                let value = self.get(name).map_err(|Fault(message, _)| message)?;
-                (value == Some(self.message(text))) == *is_wanted
+            Test::Equals { text, is_negated } => {
+                let value = self.get(name).map_err(|fault| fault.message)?;
+                (value == Some(self.message(text))) != *is_negated
             }
         })
     }
 
-    fn get(&self, name: &str) -> Result<Option<String>, Fault> {
-        match name.strip_suffix("_output").filter(|label| self.flow.labels.contains_key(*label)) {
-            Some(label) => self
-                .records(label)
-                .next()
-                .map_or(Ok(String::new()), |it| it.ends.text())
-                .map(Some)
-                .map_err(|why| {
-                    fault(
-                        format!("cannot use the output of {label}: {why}"),
-                        "write it to a file, and move that with push",
-                    )
-                }),
-            None if name == "each" => Ok(self.book.host_of(self.flow, self.key).map(Into::into)),
-            None => Ok(self.flow.params.get(name).cloned().flatten()),
+    fn output_matches(&self, label: &str, pattern: usize) -> Result<bool, String> {
+        for record in self.records(label) {
+            let found = record.results.matches(pattern);
+            if found.map_err(|why| format!("cannot search the output of {label}: {why}"))? {
+                return Ok(true);
+            }
         }
+        Ok(false)
     }
 
-    /// Gives the outputs that it had to leave out, each with the reason. The step's own `--env` wins.
+    /// The value of a parameter, of `each` or of `LABEL_output`. `None` if the flow has no such name.
+    fn get(&self, name: &str) -> Result<Option<String>, Fault> {
+        if let Some(label) = name.strip_suffix("_output")
+            && self.flow.labels.contains_key(label)
+        {
+            let Some(record) = self.records(label).next() else { return Ok(Some(String::new())) };
+            return record.results.text().map(Some).map_err(|why| {
+                let hint = "write it to a file, and move that with push";
+                fault(format!("cannot use the output of {label}: {why}"), hint)
+            });
+        }
+        if name == "each" {
+            return Ok(self.state.host_of(self.flow, self.key).map(Into::into));
+        }
+        Ok(self.flow.params.get(name).cloned().flatten())
+    }
+
+    /// Adds the flow's values to a command's environment, where its own `--env` has not set them. Returns the
+    /// outputs that had to be left out, each with the reason.
     fn add_variables(
         &self,
         command: &Command,
@@ -122,7 +129,8 @@ impl Values<'_> {
     ) -> Result<BTreeMap<String, String>, Fault> {
         let named =
             BTreeSet::from_iter(command.operands.iter().flat_map(|word| variables(&word.text)));
-        let (mut room, mut unset) = (MAX_UNNAMED_BYTES, BTreeMap::new());
+        let mut room = MAX_UNNAMED_BYTES;
+        let mut unset = BTreeMap::new();
         let mut outputs = Vec::from_iter(self.flow.outputs_for(self.key.step));
         outputs.sort_by_key(|&(_, step)| std::cmp::Reverse(step));
         let outputs = outputs.into_iter().map(|(label, _)| format!("{label}_output"));
@@ -136,7 +144,7 @@ impl Values<'_> {
                 }
                 left_out => {
                     let why = match left_out {
-                        Err(Fault(message, hint)) => format!("{message}; {hint}"),
+                        Err(fault) => fault.to_string(),
                         Ok(_) => {
                             "later steps' outputs take up the 48 KiB that a script can have".into()
                         }
@@ -145,9 +153,9 @@ impl Values<'_> {
                     None
                 }
             };
-            value
-                .into_iter()
-                .for_each(|value| _ = request.env.entry(name.clone()).or_insert(value));
+            if let Some(value) = value {
+                request.env.entry(name).or_insert(value);
+            }
         }
         unset.retain(|name, _| !request.env.contains_key(name));
         Ok(unset)
@@ -155,17 +163,17 @@ impl Values<'_> {
 
     /// The hosts of `@step:LABEL:WANTED`. The check has made sure that `wanted` is a status or `started`.
     fn hosts(&self, label: &str, wanted: &str) -> BTreeSet<HostId> {
-        let ends = self.records(label).map(|it| &it.ends);
+        let results = self.records(label).map(|it| &it.results);
         if let Some(wanted) = Status::named(wanted) {
-            return ends.flat_map(|it| it.hosts(move |status| status == wanted)).collect();
+            return results.flat_map(|it| it.hosts(move |status| status == wanted)).collect();
         }
-        let before = self.book.started_before.range(self.keys(label)).flat_map(|(_, hosts)| hosts);
-        ends.flat_map(|it| it.started()).chain(before.copied()).collect()
+        let before = self.state.started_before.range(self.keys(label)).flat_map(|(_, hosts)| hosts);
+        results.flat_map(|it| it.started()).chain(before.copied()).collect()
     }
 
-    /// None if it never began.
+    /// The records of a labelled step that this step can read. There are none if that step never began.
     fn records(&self, label: &str) -> impl Iterator<Item = &Record> {
-        let records = self.book.records.range(self.keys(label));
+        let records = self.state.records.range(self.keys(label));
         records.map(|(_, record)| record).filter(|it| it.attempt > 0)
     }
 

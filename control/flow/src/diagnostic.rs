@@ -5,44 +5,50 @@ use std::fmt::Write;
 use covey_report::plain_text;
 use serde::Serialize;
 
-const MAX_FINDINGS: usize = 100;
+const MAX_DIAGNOSTICS: usize = 100;
 const MAX_SHOWN_CHARS: usize = 200;
 
-/// Both count from 1, and a column counts characters.
+/// A position in a flow's text. Lines and columns count from 1, and a column counts characters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub(crate) struct Place {
+pub(crate) struct Position {
     pub(crate) line: u32,
     pub(crate) column: u32,
 }
 
-impl Place {
+impl Position {
     pub(crate) const START: Self = Self { line: 1, column: 1 };
 }
 
-/// A message, and a hint at what to write instead.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Fault(pub(crate) String, pub(crate) String);
+/// A diagnostic that has no position yet.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}; {hint}")]
+pub(crate) struct Fault {
+    pub(crate) message: String,
+    /// What to write instead.
+    pub(crate) hint: String,
+}
 
 pub(crate) fn fault(message: impl Into<String>, hint: impl Into<String>) -> Fault {
-    Fault(message.into(), hint.into())
+    Fault { message: message.into(), hint: hint.into() }
 }
 
 impl Fault {
-    pub(crate) fn at(self, at: Place) -> Diagnostic {
-        Diagnostic { at, is_warning: false, message: self.0, hint: self.1 }
+    pub(crate) fn at(self, at: Position) -> Diagnostic {
+        Diagnostic { at, is_warning: false, message: self.message, hint: self.hint }
     }
 
-    pub(crate) fn warning_at(self, at: Place) -> Diagnostic {
+    pub(crate) fn warning_at(self, at: Position) -> Diagnostic {
         Diagnostic { is_warning: true, ..self.at(at) }
     }
 }
 
-/// A fault and its place. It is displayed without the place, for a fault that shows only while the flow runs.
+/// An error or a warning at a position. `Display` leaves the position out, which suits a fault that
+/// shows only while the flow runs.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, thiserror::Error)]
 #[error("{message}; {hint}")]
 pub struct Diagnostic {
     #[serde(flatten)]
-    at: Place,
+    at: Position,
     #[serde(rename = "warning")]
     is_warning: bool,
     message: String,
@@ -53,16 +59,22 @@ pub struct Diagnostic {
 pub struct Diagnostics(Vec<Diagnostic>);
 
 impl Diagnostics {
-    pub(crate) fn add(&mut self, finding: Diagnostic) {
-        if !self.is_full(finding.is_warning) && !self.0.contains(&finding) {
-            self.0.insert(self.0.partition_point(|it| it.at <= finding.at), finding);
+    pub(crate) fn add(&mut self, diagnostic: Diagnostic) {
+        let has_room =
+            if diagnostic.is_warning { self.takes_warnings() } else { self.takes_errors() };
+        if has_room && !self.0.contains(&diagnostic) {
+            self.0.insert(self.0.partition_point(|it| it.at <= diagnostic.at), diagnostic);
         }
     }
 
-    /// Hints take long to find, and there is no use in looking for more.
-    pub(crate) fn is_full(&self, of_warnings: bool) -> bool {
-        // Warnings must not crowd out the error that stops the flow.
-        self.0.len() >= if of_warnings { MAX_FINDINGS / 2 } else { MAX_FINDINGS }
+    /// Whether one more error would be kept. A caller asks before it works out a hint, which is slow.
+    pub(crate) fn takes_errors(&self) -> bool {
+        self.0.len() < MAX_DIAGNOSTICS
+    }
+
+    /// Warnings get only half the room, so that they cannot crowd out the error that stops the flow.
+    pub(crate) fn takes_warnings(&self) -> bool {
+        self.0.len() < MAX_DIAGNOSTICS / 2
     }
 
     pub(crate) fn has_errors(&self) -> bool {
@@ -73,10 +85,12 @@ impl Diagnostics {
         self.0.iter()
     }
 
-    /// As a compiler prints them, each with its line of the text.
+    /// Writes the diagnostics as a compiler would, each with its line of `text`.
     pub fn render(&self, name: &str, text: &str) -> String {
-        let (text, name, mut shown) = (crate::words::tidy(text), plain_text(name), String::new());
-        for Diagnostic { at: Place { line, column }, is_warning, message, hint } in &self.0 {
+        let text = crate::words::normalize(text);
+        let name = plain_text(name);
+        let mut shown = String::new();
+        for Diagnostic { at: Position { line, column }, is_warning, message, hint } in &self.0 {
             let kind = if *is_warning { "warning" } else { "error" };
             _ = writeln!(shown, "{name}:{line}:{column}: {kind}: {}", plain_text(message));
             let source = text.lines().nth(*line as usize - 1).unwrap_or_default();
