@@ -63,7 +63,7 @@ lint:
 	$(VENV)/bin/ruff check bench tests
 	$(VENV)/bin/mypy --config-file bench/pyproject.toml bench
 
-# `make fuzz SECONDS=600 TARGETS='door api'` runs only some, for longer.
+# `make fuzz SECONDS=600 TARGETS='handshake api'` runs only some, for longer.
 fuzz:
 	@scripts/setup build
 	scripts/fuzz $(or $(SECONDS),60) $(TARGETS)

@@ -8,9 +8,10 @@ const SAMPLE_BYTES: usize = 8 << 10;
 const MIN_SAVING: usize = 10;
 /// The most pieces that are passed over after one that would not shrink.
 const MAX_SKIP: u32 = 32;
-/// How long each way is tried, and how long a verdict for compressing stands.
+/// How long each way, compressed and plain, is tried.
 const TRIAL: Duration = Duration::from_millis(200);
-const VERDICT: Duration = Duration::from_secs(5);
+/// How long a decision to compress stands.
+const SETTLED_FOR: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Compressor(Option<zstd::bulk::Compressor<'static>>);
@@ -69,7 +70,7 @@ impl CompressionPolicy {
             let rate = self.sent_bytes as f64 / elapsed.as_secs_f64();
             match self.to_beat {
                 Some(compressed) if rate < compressed => {
-                    (self.to_beat, self.settled_until) = (None, now + VERDICT)
+                    (self.to_beat, self.settled_until) = (None, now + SETTLED_FOR)
                 }
                 None if self.spent > elapsed / 3 && now >= self.settled_until => {
                     self.to_beat = Some(rate)
@@ -111,14 +112,14 @@ mod tests {
 
     /// The share of 1 MB pieces that are tried, where one takes 3 ms to shrink to a quarter.
     fn tried(link_us_a_piece: u64, shrinks: bool) -> f64 {
-        let mut thrift = CompressionPolicy::default();
+        let mut policy = CompressionPolicy::default();
         let mut now = Duration::ZERO;
         let mut tried = 0;
         for _ in 0..10_000 {
-            let tries = thrift.should_try(now, 1_000_000);
+            let tries = policy.should_try(now, 1_000_000);
             let cost = if shrinks { 3000 } else { 20 };
             if tries {
-                thrift.handle_tried(Duration::from_micros(cost), shrinks);
+                policy.handle_tried(Duration::from_micros(cost), shrinks);
                 tried += 1;
             }
             let link_us = link_us_a_piece / if tries && shrinks { 4 } else { 1 };

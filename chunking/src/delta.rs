@@ -154,7 +154,9 @@ mod tests {
     fn sent(old: &[u8], new: &[u8], total_bytes: u64) -> u32 {
         let chunker = Chunker::for_pieces_of(PIECE as u32);
         let mut anchors = Anchors::new(chunker, total_bytes);
-        chunker.chunks(old).for_each(|(at, hash)| anchors.add(hash, at.start as u64));
+        for (at, hash) in chunker.chunks(old) {
+            anchors.add(hash, at.start as u64);
+        }
         let anchors = anchors.sorted();
         let mut shift = 0;
         let mut sent = 0;

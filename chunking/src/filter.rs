@@ -1,5 +1,6 @@
 //! `--match` and `--exclude`, over paths from the root of a transfer.
 
+mod error;
 mod exclude;
 mod glob;
 
@@ -7,6 +8,7 @@ use regex::{Regex, RegexBuilder};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::error::{FilterError, PatternError};
 use self::exclude::Excludes;
 pub use self::glob::Glob;
 
@@ -52,11 +54,11 @@ struct Match {
 }
 
 impl Filter {
-    pub fn new(FilterRules { matches, exclude }: &FilterRules) -> Result<Self, String> {
+    pub fn new(FilterRules { matches, exclude }: &FilterRules) -> Result<Self, FilterError> {
         let rules = || matches.iter().chain(exclude);
         if rules().count() > MAX_RULES || rules().map(String::len).sum::<usize>() > MAX_RULES_BYTES
         {
-            return Err(format!("a filter can have at most {MAX_RULES} rules, of 32 KiB in all"));
+            return Err(FilterError::TooLarge);
         }
         let regex = |text: &String| {
             let build = |text: &str| {
@@ -68,14 +70,9 @@ impl Filter {
             // Compile the pattern alone first, or a stray bracket could close the group that
             // anchors it.
             let whole = build(text).and_then(|_| build(&format!("^(?:{text})$")));
-            let hint = if text.starts_with('*') {
-                "\nit takes a regex and not a glob: write .* for *"
-            } else {
-                ""
-            };
-            whole
-                .map(|regex| Match { regex, is_for_path: text.contains('/') })
-                .map_err(|error| format!("bad --match: {error}{hint}"))
+            whole.map(|regex| Match { regex, is_for_path: text.contains('/') }).map_err(|error| {
+                FilterError::BadMatch { regex: text.clone(), cause: error.to_string() }
+            })
         };
         Ok(Self {
             matches: matches.iter().map(regex).collect::<Result<_, _>>()?,
@@ -85,7 +82,7 @@ impl Filter {
 
     /// The filter for the contents of a source folder that is sent under this name, which is empty
     /// if the source ends with a slash. As in rsync, `--exclude` sees that name before each path.
-    pub fn in_folder(mut self, name: &[u8]) -> Result<Self, String> {
+    pub fn in_folder(mut self, name: &[u8]) -> Result<Self, FilterError> {
         if !name.is_empty() {
             self.excludes.enter(name)?;
         }
@@ -93,7 +90,7 @@ impl Filter {
     }
 
     /// rsync's wildcards, without the rules by which `--exclude` anchors them.
-    pub fn glob(text: &str) -> Result<Glob, String> {
+    pub fn glob(text: &str) -> Result<Glob, PatternError> {
         Glob::new(&glob::parse(text)?)
     }
 
@@ -128,6 +125,7 @@ mod tests {
     fn filter(matches: &[&str], exclude: &[&str]) -> Result<Filter, String> {
         let owned = |rules: &[&str]| rules.iter().map(|&rule| rule.into()).collect();
         Filter::new(&FilterRules { matches: owned(matches), exclude: owned(exclude) })
+            .map_err(|error| error.to_string())
     }
 
     #[test]
@@ -189,8 +187,10 @@ mod tests {
         check(&in_site("/site/a").unwrap(), "a", "b/a site/a");
         check(&in_site("site/a").unwrap(), "a b/site/a", "b/a");
         check(&in_site("/s**a").unwrap(), "a b/a", "b");
-        assert!(in_site("/a").err().unwrap().ends_with("write /site/a"));
-        assert!(in_site("s*").err().unwrap().contains("leaves out the source site itself"));
+        assert!(in_site("/a").err().unwrap().to_string().ends_with("write /site/a"));
+        assert!(
+            in_site("s*").err().unwrap().to_string().contains("leaves out the source site itself")
+        );
         let by_path = filter(&["a/b"], &[]).unwrap().in_folder(b"site").unwrap();
         check(&by_path, "site/a/b", "a/b");
     }

@@ -10,7 +10,7 @@ mod payload;
 
 pub use compress::{CompressionPolicy, Compressor, expand, expand_within};
 pub use delta::{Anchors, Chunker, Recipe};
-pub use filter::{Filter, FilterRules, Glob};
+pub use filter::{Filter, FilterError, FilterRules, Glob, PatternError};
 pub use hash::{BadPiece, FileHash, FileTree, PieceHash, VerifiedPiece};
 pub use layout::{BadLayout, Layout, PieceIndex};
 pub use manifest::{BadManifest, Builder, Entry, EntryId, Item, Kind, Manifest, Meta, Skip};

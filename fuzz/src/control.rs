@@ -31,34 +31,36 @@ static SIGNER: LazyLock<Identity> =
 
 /// A stream from a host, by way of a relay.
 pub fn control_up(bytes: &[u8]) -> bool {
-    let (relay, host, messages) = (HostId(1), HostId(2), crate::frames::<Up>(bytes));
-    let (mut hub, mut routing_table, mut holder, mut tail) = (
-        RelayAggregator::default(),
-        RoutingTable::default(),
-        CloneDetector::default(),
-        Tail::default(),
-    );
-    hub.handle_attached(true);
+    let relay = HostId(1);
+    let host = HostId(2);
+    let messages = crate::frames::<Up>(bytes);
+    let mut aggregator = RelayAggregator::default();
+    let mut routing_table = RoutingTable::default();
+    let mut clone_detector = CloneDetector::default();
+    let mut tail = Tail::default();
+    aggregator.handle_attached(true);
     assert!(routing_table.admit(relay, MASTER) && routing_table.admit(host, relay));
     for (message, frame) in &messages {
-        hub.handle_message(NOW, (host, KEY), message, frame.clone().into());
+        aggregator.handle_message(NOW, (host, KEY), message, frame.clone().into());
         for frame in [TrafficClass::Urgent, TrafficClass::Bulk]
             .into_iter()
-            .filter_map(|it| hub.poll_frame(it))
+            .filter_map(|it| aggregator.poll_frame(it))
         {
             assert!(frame.len() <= MAX_UP_BYTES + WRAPPING_BYTES);
             routing_table.handle_message(relay, KEY, decode(&frame).unwrap());
         }
-        while let Some(heard) = routing_table.poll_inbound() {
-            match heard {
+        while let Some(inbound) = routing_table.poll_inbound() {
+            match inbound {
                 Inbound::Hello { host, parent, hello, .. } => {
                     _ = (
                         SECRET.verify_hello(parent, &hello),
-                        holder.judge(hello.incarnation, || 1),
+                        clone_detector.judge(hello.incarnation, || 1),
                     );
-                    (host != MASTER).then(|| routing_table.admit(host, parent));
+                    if host != MASTER {
+                        routing_table.admit(host, parent);
+                    }
                 }
-                // A hostile host can vouch for anything.
+                // A hostile host can put its MAC on anything.
                 Inbound::Message { message, .. } => {
                     match HostSecrets::new(SECRET).verify_up(SECRET.authenticate_up(message)) {
                         Some(Up::Output { chunk: piece, .. }) => {
@@ -102,10 +104,10 @@ pub fn control_down(bytes: &[u8]) -> bool {
     true
 }
 
-/// A connection's first words, and the others that stand alone.
-pub fn door(bytes: &[u8]) -> bool {
+/// A connection's first messages, and the other messages that are read outside a control link.
+pub fn handshake(bytes: &[u8]) -> bool {
     let shape = frame::decode::<Result<PayloadDescriptor, String>>(bytes);
-    let extract = frame::decode::<JournalPage>(bytes);
+    let journal_page = frame::decode::<JournalPage>(bytes);
     let taken = [
         covey_link::fuzzing::read(bytes),
         covey_transfer::fuzzing::read(bytes),
@@ -115,14 +117,14 @@ pub fn door(bytes: &[u8]) -> bool {
         }),
         frame::decode::<PayloadHello>(bytes).is_ok(),
         shape.is_ok_and(|it| it.is_ok_and(|shape| shape.check().is_ok())),
-        extract.is_ok_and(|it| {
+        journal_page.is_ok_and(|it| {
             it.entries.into_iter().all(|entry| mismatch(Some(entry), None).is_some())
         }),
     ];
     taken.contains(&true)
 }
 
-pub(crate) fn door_seeds() -> Vec<Vec<u8>> {
+pub(crate) fn handshake_seeds() -> Vec<Vec<u8>> {
     let credentials = SIGNER.credentials();
     let key = [7u8; 32];
     [

@@ -9,9 +9,12 @@ use covey_types::{HostId, JobId, Now, Timestamp};
 
 /// Two hosts, on which whatever starts is still running.
 #[derive(Default)]
-struct Pair(Vec<JobId>, u64);
+struct TwoHosts {
+    running: Vec<JobId>,
+    last_job: u64,
+}
 
-impl FlowContext for Pair {
+impl FlowContext for TwoHosts {
     fn hold(&mut self, _: JobId) {}
 
     fn is_revoked(&self, _: HostId) -> bool {
@@ -19,9 +22,9 @@ impl FlowContext for Pair {
     }
 
     fn start(&mut self, _: StepStart) -> StartResult {
-        self.1 += 1;
-        self.0.push(JobId(self.1));
-        StartResult::Job { id: JobId(self.1), hosts: 2, note: None }
+        self.last_job += 1;
+        self.running.push(JobId(self.last_job));
+        StartResult::Job { id: JobId(self.last_job), hosts: 2, note: None }
     }
 
     fn select_hosts(&mut self, _: StepStart) -> Result<Vec<(HostId, String)>, String> {
@@ -41,8 +44,8 @@ pub fn flow(bytes: &[u8]) -> bool {
     }
     let request =
         JobRequest::new(FlowRequest { text: Some(text.clone().into()), ..FlowRequest::default() });
-    let (flow, findings) = Flow::check(&request);
-    assert_eq!(findings.render("", &text).is_empty(), findings.iter().next().is_none());
+    let (flow, diagnostics) = Flow::check(&request);
+    assert_eq!(diagnostics.render("", &text).is_empty(), diagnostics.iter().next().is_none());
     let Some(flow) = flow.filter(|it| it.missing_params().is_empty()) else { return false };
     _ = flow.needs_client();
     let again = || Flow::check(&request).0.expect("the same text has the same faults");
@@ -52,27 +55,28 @@ pub fn flow(bytes: &[u8]) -> bool {
 }
 
 fn finish(mut run: Run, bytes: &[u8]) -> Run {
-    let (mut world, mut now) = (Pair::default(), Now::default());
+    let mut context = TwoHosts::default();
+    let mut now = Now::default();
     for (turn, &byte) in bytes.iter().cycle().enumerate() {
-        run.advance(now, &mut world);
+        run.advance(now, &mut context);
         while run.poll_entry().is_some() {}
         if run.outcome().is_some() {
             break;
         }
-        if let Some(job) = world.0.pop() {
+        if let Some(job) = context.running.pop() {
             let status = [Status::Failed, Status::Lost]
                 .get(usize::from(byte % 8))
                 .copied()
                 .unwrap_or(Status::Ok);
             let stdout = Ok(bytes.iter().skip(byte.into()).take(6).copied().collect());
-            let ends = run.output_watcher(job).summarize(vec![HostOutcome {
+            let results = run.output_watcher(job).summarize(vec![HostOutcome {
                 host: HostId(1),
                 status,
                 code: Some(byte.into()),
                 is_started: true,
                 stdout,
             }]);
-            run.handle_ended(now, job, ends, (status != Status::Ok).then(String::new));
+            run.handle_ended(now, job, results, (status != Status::Ok).then(String::new));
         } else if run.handle_continue(now) == 0 {
             let due = run.poll_timeout().expect("a flow that has not ended waits for something");
             now = now.plus_ms(due.ms_since(now.steady));
@@ -83,7 +87,7 @@ fn finish(mut run: Run, bytes: &[u8]) -> Run {
             _ => {}
         }
     }
-    assert!(run.outcome().is_some() && world.0.is_empty());
+    assert!(run.outcome().is_some() && context.running.is_empty());
     run
 }
 

@@ -7,7 +7,7 @@ mod payload;
 mod requests;
 mod swarm;
 
-pub use control::{control_down, control_up, door, job, signed};
+pub use control::{control_down, control_up, handshake, job, signed};
 pub use flows::flow;
 pub use payload::{compressed, manifest, recipe};
 pub use requests::{api, texts};
@@ -17,7 +17,7 @@ use covey_base::frame;
 use futures_util::FutureExt;
 use serde::de::DeserializeOwned;
 
-/// Its name, the target itself, and inputs to start from.
+/// A target's name, its function, and the inputs to start from.
 pub type Target = (&'static str, fn(&[u8]) -> bool, Vec<Vec<u8>>);
 
 pub fn targets() -> Vec<Target> {
@@ -30,7 +30,7 @@ pub fn targets() -> Vec<Target> {
     vec![
         ("control_up", control_up, framed(&control)),
         ("control_down", control_down, control.clone()),
-        ("door", door, [control::door_seeds(), control.clone()].concat()),
+        ("handshake", handshake, [control::handshake_seeds(), control.clone()].concat()),
         ("signed", signed, control::signed_seeds()),
         ("job", job, control),
         ("api", api, requests::api_seeds()),
@@ -50,7 +50,7 @@ fn pinned(snapshot: &str) -> Vec<Vec<u8>> {
     lines.flat_map(|line| data_encoding::HEXLOWER.decode(line.as_bytes())).collect()
 }
 
-/// Each as a frame, and then all of them as one stream.
+/// Each message as a frame, and then all the frames as one stream.
 fn framed(messages: &[Vec<u8>]) -> Vec<Vec<u8>> {
     let mut all = Vec::from_iter(
         messages.iter().map(|it| [&(it.len() as u32).to_be_bytes()[..], it].concat()),
@@ -71,7 +71,8 @@ mod tests {
     fn mutate(original: &[u8], random: &mut fastrand::Rng) -> Vec<u8> {
         let mut bytes = original.to_vec();
         for _ in 0..random.usize(1..4) {
-            let (at, from) = (random.usize(..bytes.len()), random.usize(..bytes.len()));
+            let at = random.usize(..bytes.len());
+            let from = random.usize(..bytes.len());
             match random.u8(..6) {
                 0 => bytes[at] ^= 1 << random.u8(..8),
                 1 => bytes[at] = [0, 1, b'.', b'/', 0x7f, 0x80, 0xff][random.usize(..7)],

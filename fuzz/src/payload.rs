@@ -9,7 +9,7 @@ static TEXT: LazyLock<Vec<u8>> = LazyLock::new(|| {
     (0..1500u32).flat_map(|number| format!("{} ", number * number).into_bytes()).collect()
 });
 
-/// Any that decodes stays inside its root, and divides soundly.
+/// Any manifest that decodes stays inside its root, and divides soundly into pieces.
 pub fn manifest(bytes: &[u8]) -> bool {
     let Ok(manifest) = Manifest::decode(bytes) else { return false };
     assert_eq!(Manifest::decode(&manifest.encode()).as_ref(), Ok(&manifest));
@@ -52,9 +52,10 @@ pub(crate) fn manifest_seed() -> Vec<u8> {
     builder.finish().unwrap().encode()
 }
 
-/// None passes for another piece.
+/// No compressed bytes pass for a piece that they do not expand to.
 pub fn compressed(bytes: &[u8]) -> bool {
-    let (mut builder, mut piece) = (Builder::default(), vec![0; TEXT.len()]);
+    let mut builder = Builder::default();
+    let mut piece = vec![0; TEXT.len()];
     let file = Item::File { size_bytes: TEXT.len() as u64, extents: None };
     builder.push(0, b"f", Meta::default(), file).unwrap();
     let (payload, _) = Payload::of(builder.finish().unwrap()).unwrap();
@@ -67,7 +68,7 @@ pub(crate) fn compressed_seed() -> Vec<u8> {
     Compressor::default().compress(&TEXT).unwrap()
 }
 
-/// Any leaves gaps that are in order and inside the piece.
+/// Any recipe leaves gaps that are in order and inside the piece.
 pub fn recipe(bytes: &[u8]) -> bool {
     let (Ok(recipe), mut piece) = (frame::decode::<Recipe>(bytes), vec![0; TEXT.len()]) else {
         return false;
@@ -84,7 +85,7 @@ pub fn recipe(bytes: &[u8]) -> bool {
         let gap = start as usize..end as usize;
         piece[gap.clone()].copy_from_slice(&TEXT[gap]);
     }
-    // One that is made up may name true chunks in another order, which the piece's hash then shows.
+    // A recipe that is made up may name true chunks in another order, which the piece's hash then shows.
     assert!(
         piece == *TEXT || filled.iter().any(|range| piece[range.clone()] != TEXT[range.clone()])
     );

@@ -119,8 +119,8 @@ pub(crate) fn text_seeds() -> Vec<Vec<u8>> {
 
 fn select(selection: &Selection) {
     let mut inventory = Inventory::default();
-    let (labels, facts) =
-        ([("role".into(), "a".into())].into(), [("cpus".into(), "2".into())].into());
+    let labels = [("role".into(), "a".into())].into();
+    let facts = [("cpus".into(), "2".into())].into();
     inventory.insert(
         HostId(1),
         Host {

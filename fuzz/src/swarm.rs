@@ -15,10 +15,13 @@ static SOURCE: LazyLock<SecretKey> = LazyLock::new(SecretKey::generate);
 pub fn to_uploader(bytes: &[u8]) -> bool {
     let messages = crate::frames::<ToUploader>(bytes);
     for kind in [DownloaderKind::Host, DownloaderKind::Bridge] {
-        let (mut upload, mut seed) = (Upload::new(PIECES), Seed::new(PIECES));
+        let mut upload = Upload::new(PIECES);
+        let mut seed = Seed::new(PIECES);
         let mut bridge =
             Bridge::new(Span { piece_count: PIECES, listing_pieces: 0, piece_bytes: 1 << 15 }, 8);
-        (0..PIECES / 2).for_each(|piece| upload.handle_stored(Duration::ZERO, piece));
+        for piece in 0..PIECES / 2 {
+            upload.handle_stored(Duration::ZERO, piece);
+        }
         seed.handle_hashed(PIECES / 2);
         bridge.handle_supply(Duration::ZERO, true);
         bridge.handle_hashed(1, PIECES / 2);
@@ -42,8 +45,8 @@ pub fn to_uploader(bytes: &[u8]) -> bool {
 
 /// What an uploader says. It does not have the source's key.
 pub fn to_downloader(bytes: &[u8]) -> bool {
-    let (messages, mut download) =
-        (crate::frames::<ToDownloader>(bytes), Download::new(Duration::ZERO, PIECES, 0));
+    let messages = crate::frames::<ToDownloader>(bytes);
+    let mut download = Download::new(Duration::ZERO, PIECES, 0);
     let book = HashBook::new(PIECES, 1 << 15, b"job", SOURCE.signer().public());
     download.handle_uploader(LINK, UploaderKind::Source, Duration::from_millis(1));
     for (now, (message, _)) in (1..).map(Duration::from_millis).zip(&messages) {

@@ -51,7 +51,9 @@ impl Picker {
     }
 
     pub(crate) fn remove_holdings(&mut self, has: &FixedBitSet) {
-        has.ones().for_each(|piece| self.holders[piece] -= 1);
+        for piece in has.ones() {
+            self.holders[piece] -= 1;
+        }
     }
 
     /// Chooses among the wanted pieces that an uploader `has`, leaving out those that `skip` names.

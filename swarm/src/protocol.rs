@@ -41,7 +41,7 @@ pub enum ToDownloader {
     },
     /// From a bridge: an answer that it must fetch takes this much longer.
     Distance { ms: u32 },
-    /// From a newer version, and ignored.
+    /// A message from a newer version, which is ignored.
     #[serde(other)]
     Unknown,
 }
@@ -57,7 +57,7 @@ pub enum ToUploader {
     Subscribe,
     /// From a bridge: it expects to ask for nothing before `from`, and needs hashes up to `until`.
     Reach { from: PieceIndex, until: PieceIndex },
-    /// From a newer version, and ignored.
+    /// A message from a newer version, which is ignored.
     #[serde(other)]
     Unknown,
 }

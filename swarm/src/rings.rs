@@ -37,7 +37,9 @@ impl Rings {
     pub(crate) fn insert(&mut self, hosts: &[(Member, Option<Rack>)]) {
         for &(host, rack) in hosts {
             self.nodes.insert(host, Node { rack, before: [host; RINGS], after: [host; RINGS] });
-            (0..RINGS).for_each(|ring| self.place(host, ring));
+            for ring in 0..RINGS {
+                self.place(host, ring);
+            }
             self.draws.entry(None).or_default().push(host);
             if rack.is_some() {
                 self.draws.entry(rack).or_default().push(host);
@@ -61,7 +63,9 @@ impl Rings {
         for rack in [None, node.rack] {
             self.draws.entry(rack).or_default().retain(|&member| member != host);
         }
-        (0..RINGS).for_each(|ring| self.unlink(host, ring));
+        for ring in 0..RINGS {
+            self.unlink(host, ring);
+        }
         self.nodes.remove(&host);
     }
 

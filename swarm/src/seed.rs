@@ -151,7 +151,9 @@ impl Seed {
             if self.has_trailer && self.has_offered_all() {
                 // Downloaders now fetch whatever the swarm has lost.
                 self.open = true;
-                (0..self.piece_count).for_each(|it| self.upload.handle_stored(Time::ZERO, it));
+                for it in 0..self.piece_count {
+                    self.upload.handle_stored(Time::ZERO, it);
+                }
                 return;
             }
             let eligible = self.downloaders.iter_mut().filter(|downloader| {

@@ -14,9 +14,9 @@ use crate::{LinkId, MAX_BRIDGE_WINDOW, MAX_WINDOW, Request, Time, ToUploader, Vi
 const MAX_ANNOUNCED: usize = 1024;
 const PAGES_A_BATCH: u32 = 32;
 
-/// News waits for a later piece to carry it, for at most this many of the usual gaps.
+/// An announcement waits for a later piece to carry it, for at most this many of the usual gaps.
 const QUIET_GAPS: u32 = 3;
-const MAX_NEWS_DELAY: Duration = Duration::from_millis(50);
+const MAX_ANNOUNCEMENT_DELAY: Duration = Duration::from_millis(50);
 
 /// What to write to one link, in the order of the fields.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -40,7 +40,7 @@ pub enum DownloaderKind {
 
 /// The uploading side of links, as a host, a bridge and the source have it.
 ///
-/// A link gets one [`Batch`] at a time. News gathers while it is being written, so a busy link
+/// A link gets one [`Batch`] at a time. Announcements gather while that is being written, so a busy link
 /// spends no packets on it, and a downloader that never reads grows no queue.
 pub trait Serve {
     fn handle_downloader(&mut self, now: Time, link: LinkId, kind: DownloaderKind);
@@ -108,7 +108,7 @@ impl Upload {
     /// A piece has been verified and written.
     ///
     /// Telling every downloader of every piece would cost more packets and wake-ups than the pieces do.
-    /// Each piece is news at once to the downloader that is furthest behind, and the rest hear in turn.
+    /// Each piece is announced at once to the downloader that is furthest behind, and the rest hear in turn.
     pub fn handle_stored(&mut self, now: Time, piece: PieceIndex) {
         if self.held.put(piece as usize) {
             return;
@@ -118,7 +118,7 @@ impl Upload {
             self.gap.record(now.saturating_sub(last));
         }
         match self.gap.average().filter(|_| self.arrivals.len() < self.held.len()) {
-            Some(gap) => self.quiet_at = Some(now + (gap * QUIET_GAPS).min(MAX_NEWS_DELAY)),
+            Some(gap) => self.quiet_at = Some(now + (gap * QUIET_GAPS).min(MAX_ANNOUNCEMENT_DELAY)),
             None => self.announce_all(),
         }
         let idle = self.downloaders.iter_mut().filter(|downloader| !downloader.writing);
@@ -179,12 +179,13 @@ impl Upload {
     ) -> Option<(LinkId, Batch)> {
         let downloader = self.downloaders.iter_mut().find(|downloader| {
             let pages = downloader.told_pages.is_some_and(|announced| announced < self.pages);
-            let news = pages
+            let has_announcement = pages
                 || downloader.announced < downloader.to_announce
-                || downloader.told_trailer != self.has_trailer;
-            let news =
-                news || downloader.told_distance != self.distance || !downloader.offers.is_empty();
-            !downloader.writing && (news || downloader.requests.front().is_some_and(&is_ready))
+                || downloader.told_trailer != self.has_trailer
+                || downloader.told_distance != self.distance
+                || !downloader.offers.is_empty();
+            !downloader.writing
+                && (has_announcement || downloader.requests.front().is_some_and(&is_ready))
         })?;
         let unannounced = &self.arrivals[downloader.announced..];
         let unannounced = &unannounced[..unannounced.len().min(MAX_ANNOUNCED)];
@@ -288,14 +289,16 @@ mod tests {
     }
 
     #[test]
-    fn news_gathers_while_a_link_is_writing() {
+    fn announcements_gather_while_a_link_is_writing() {
         let mut upload = Upload::new(10);
         upload.handle_downloader(Time::ZERO, LINK, DownloaderKind::Host);
         upload.handle_stored(Time::ZERO, 4);
         let first = Batch { have: vec![(4, 1)], ..Batch::default() };
         assert_eq!(upload.poll_batch(), Some((LINK, first)));
 
-        [7, 1, 6].into_iter().for_each(|piece| upload.handle_stored(Time::ZERO, piece));
+        for piece in [7, 1, 6] {
+            upload.handle_stored(Time::ZERO, piece);
+        }
         upload.handle_trailer();
         assert_eq!(upload.poll_batch(), None);
         upload.handle_sent(Time::ZERO, LINK);
@@ -313,7 +316,9 @@ mod tests {
         let mut key = |piece| upload.handle_message(Time::ZERO, LINK, request(piece));
         assert_eq!(key(5), Err(Violation::NotAnnounced(5)));
         assert_eq!(key(u32::MAX), Err(Violation::NotAnnounced(u32::MAX)));
-        (0..MAX_WINDOW).for_each(|_| key(4).unwrap());
+        for _ in 0..MAX_WINDOW {
+            key(4).unwrap();
+        }
         assert_eq!(key(4), Err(Violation::Flood));
     }
 

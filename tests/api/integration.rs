@@ -14,14 +14,17 @@ fn curl_can_upload_push_pull_and_download_across_a_border() {
     }
     let fleet = Fleet::start(3);
     fleet.apply_zones("[zone.a]\nrelays = 'h2'\nhosts = 'h3'");
-    let (api, bytes) = (fleet.api("admin"), fleet.write_source(3 * MIB));
+    let api = fleet.api("admin");
+    let bytes = fleet.write_source(3 * MIB);
     let upload = api.json("/v1/files/v1/app", &["-T", "source"]);
     assert_eq!(upload["blake3"], blake3::hash(&bytes).to_string());
     assert_eq!(api.list("/v1/files", "path"), ["v1/app"]);
     let push =
         json!({"kind": "push", "all": true, "on_master": true, "source": "v1/app", "dest": "copy"});
     assert_says(&api.run(&push).1, r#""ok":3"#);
-    (1..=3).for_each(|host| fleet.assert_holds(host, &bytes));
+    for host in 1..=3 {
+        fleet.assert_holds(host, &bytes);
+    }
 
     let (job, events) =
         api.run(&json!({"kind": "pull", "hosts": "h[1,3]", "on_master": true, "source": "copy"}));
@@ -40,7 +43,8 @@ fn files_on_the_master_are_their_users_alone_and_lead_nowhere_else() {
     }
     let fleet = Fleet::start_with(1, &["--files-size", "1MB"]);
     fleet.add_user("ada", &["--hosts", "h1", "--as", "*", "--can", "push,pull"]);
-    let (admin, ada) = (fleet.api("admin"), fleet.api("ada"));
+    let admin = fleet.api("admin");
+    let ada = fleet.api("ada");
     fleet.write_source(100);
     admin.json("/v1/files/secret", &["-T", "source"]);
     assert!(ada.list("/v1/files", "path").is_empty());
@@ -117,7 +121,9 @@ fn lists_are_filtered_and_paged_and_a_refusal_names_the_field() {
     assert_eq!(api.list("/v1/jobs?state=not_ok", "kind"), ["exec"]);
     assert_eq!(api.list("/v1/jobs?kind=ping&user=admin", "kind"), ["ping"]);
     assert_eq!(api.list("/v1/hosts?search=2&online=true", "host"), ["h2"]);
-    ["b", "a", "c"].iter().for_each(|it| _ = fleet.run(&["group", "set", it, "h1"]).exits(0));
+    for it in ["b", "a", "c"].iter() {
+        _ = fleet.run(&["group", "set", it, "h1"]).exits(0);
+    }
     assert_eq!(api.json("/v1/groups?limit=2", &[])["next"], "b");
     assert_eq!(api.list("/v1/groups?after=b", "name"), ["c"]);
 

@@ -11,7 +11,9 @@ fn start() -> Option<(Network, [Machine; 2])> {
     let [one, two] =
         ["web1", "web2"].map(|name| Machine::on(&network, name, &format!("{SSHD}; exec $sshd")));
     let machines = [one?, two?];
-    machines.iter().for_each(|it| it.first.wait_until_it_says("Server listening"));
+    for it in machines.iter() {
+        it.first.wait_until_it_says("Server listening");
+    }
     Some((network, machines))
 }
 
@@ -28,9 +30,9 @@ fn hosts_are_brought_in_over_ssh_and_a_second_run_changes_nothing() {
             .exits(0)
             .stdout
     };
-    let rehearsed = bootstrap(&network, &["-w", "web[1-3]", "--dry-run"]).exits(1);
-    assert_eq!(rehearsed.statuses(), "web1 ok, web2 ok, web3 unreachable");
-    assert_says(&rehearsed.error_of("web3"), "Connection refused");
+    let dry_run = bootstrap(&network, &["-w", "web[1-3]", "--dry-run"]).exits(1);
+    assert_eq!(dry_run.statuses(), "web1 ok, web2 ok, web3 unreachable");
+    assert_says(&dry_run.error_of("web3"), "Connection refused");
     assert_eq!(left(&web1), "");
 
     let policy = "deny = ['secret'] # it's $(touch /ran)\n";

@@ -71,7 +71,8 @@ fn every_kind_of_job_works_three_borders_away_and_between_branches() {
     let expected = "quic ra, quic bastion, tcp rc, tcp db1";
     wait_for("QUIC where it gets through", || (route(&net, "db1") == expected).then_some(()));
     assert_eq!(route(&net, "web"), "tcp rb, tcp web");
-    let (path, bytes) = (|name: &str| net.folder.path().join(name), random_bytes(3 * MIB));
+    let path = |name: &str| net.folder.path().join(name);
+    let bytes = random_bytes(3 * MIB);
     fs::write(path("file"), &bytes).unwrap();
 
     net.run(&["push", "-a", "file", "./"]).exits(0);

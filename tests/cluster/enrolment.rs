@@ -7,9 +7,11 @@ use crate::support::*;
 
 #[test]
 fn a_token_that_will_not_do_is_refused_with_the_reason() {
-    let (fleet, other) = (Fleet::start(1), Fleet::start(0));
+    let fleet = Fleet::start(1);
+    let other = Fleet::start(0);
     let enrol = |host, flags: &[&str]| Process::spawn(fleet.agent(host).args(flags));
-    let (spent, brief) = (fleet.token(&[]), fleet.token(&["--ttl", "1ms"]));
+    let spent = fleet.token(&[]);
+    let brief = fleet.token(&["--ttl", "1ms"]);
     enrol(2, &["--token", &spent]).wait_until_it_says("connected to the master");
     let mut guessed = fleet.token(&[]);
     guessed.replace_range(guessed.len() - 8.., "AAAAAAAA");
@@ -55,7 +57,8 @@ fn a_token_labels_its_hosts_and_is_needed_only_once() {
 
 #[test]
 fn a_certificate_from_another_fleet_is_named_as_such() {
-    let (mut ours, theirs) = (Fleet::start(1), Fleet::start(1));
+    let mut ours = Fleet::start(1);
+    let theirs = Fleet::start(1);
     ours.kill_agent(1);
     let stray = Process::spawn(ours.agent(1).args(["--join", &theirs.join_address()]));
     stray.wait_until_it_says("has a certificate from another fleet");
@@ -97,8 +100,10 @@ fn a_data_folder_serves_one_daemon() {
 #[test]
 fn a_daemons_flags_can_come_from_a_file() {
     let fleet = Fleet::start(0);
-    let (data, join, listen, token) =
-        (fleet.path("data"), fleet.join_address(), fleet.address(1, 0), fleet.token(&[]));
+    let data = fleet.path("data");
+    let join = fleet.join_address();
+    let listen = fleet.address(1, 0);
+    let token = fleet.token(&[]);
     let config = format!(
         "data = {data:?}\njoin = '{join}'\nlisten = '{listen}'\ntoken = '{token}'\nname = 'filed'\n"
     );

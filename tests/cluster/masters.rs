@@ -12,7 +12,9 @@ fn one_master_grows_to_five_and_shrinks_while_a_job_runs() {
     fleet.add_user("ada", &["--hosts", "*", "--as", "*", "--can", "exec"]);
     let exec = fleet.spawn(&["exec", "-a", &format!("echo before; {HOLD}; echo after")]);
     exec.wait_until_it_says("before");
-    (2..=5).for_each(|number| fleet.add_master(number, &[]));
+    for number in 2..=5 {
+        fleet.add_master(number, &[]);
+    }
     fleet.wait_for_roles("m1 leader, m2 follower, m3 follower, m4 follower, m5 follower");
     assert_eq!(fleet.agent_process(1).stderr().matches("lost the link").count(), 0);
     // Her profile names only m1, until this.
@@ -77,13 +79,15 @@ fn only_a_masters_token_makes_a_master_and_no_removal_breaks_the_majority() {
         .refuses("the token is for a master");
     fleet.run(&["cluster", "remove", "m1"]).refuses("m1 is the only master with a vote");
 
-    [2, 3].into_iter().for_each(|number| fleet.add_master(number, &[]));
+    for number in [2, 3] {
+        fleet.add_master(number, &[]);
+    }
     fleet.wait_for_voters(3);
     fleet.take_master(3);
     fleet.wait_for_voters(2);
     fleet.run(&["cluster", "remove", "m2"]).refuses("that would leave no majority");
 
-    // So begins any P-256 key in PKCS #8, and only the CA's is ever stored.
+    // Every P-256 key in PKCS #8 begins with these bytes, and only the CA's key is ever stored.
     let key = b"\x02\x01\x00\x30\x13\x06\x07\x2a\x86\x48\xce\x3d\x02\x01";
     assert!(file_containing(&fleet.master_folder(2), key, &[]).is_some());
     assert_eq!(
@@ -126,7 +130,7 @@ fn a_frozen_leader_is_left_and_steps_down_when_it_wakes() {
     let frozen = fleet.take_master(1);
     frozen.signal(Signal::STOP);
     fleet.run(&["exec", "-a", "-t", "1m", "echo $$ >>runs"]).exits(0);
-    // It did not wait for the link's own time to run out.
+    // The agent moved without waiting for its link to time out.
     assert!(!fleet.agent_process(1).stderr().contains("lost the link"));
     let leader = fleet.leader();
     frozen.signal(Signal::CONT);
@@ -146,7 +150,9 @@ fn with_every_master_down_tasks_and_swarms_go_on() {
     ]);
     exec.wait_until_it_says("before");
     let (push, bytes) = fleet.push_and_hold(&[]);
-    (1..=3).for_each(|number| drop(fleet.take_master(number)));
+    for number in 1..=3 {
+        drop(fleet.take_master(number));
+    }
     fleet.release();
     fleet.open_gates();
     let has_copy = |host| fs::read(fleet.workdir(host).join("copy")).is_ok_and(|it| it == bytes);
@@ -154,7 +160,9 @@ fn with_every_master_down_tasks_and_swarms_go_on() {
         (fleet.path("ended").exists() && has_copy(1) && has_copy(2)).then_some(())
     });
 
-    [2, 3].into_iter().for_each(|number| _ = fleet.start_nth_master(number, &[]));
+    for number in [2, 3] {
+        _ = fleet.start_nth_master(number, &[]);
+    }
     assert_eq!(exec.wait().exits(0).stdout, "h1: before\nh1: after\n");
     assert_eq!(push.wait().exits(0).statuses(), "h1 ok, h2 ok");
 }
@@ -167,7 +175,8 @@ fn a_master_with_a_full_disk_stops_and_goes_on_once_there_is_room() {
     fleet.run(&["group", "set", "kept", "h*"]).exits(0);
     assert!(fs::write(disk.0.join("filler"), vec![1; 256 * MIB]).is_err());
     // The log has room set aside, which these use up.
-    let (mut count, wide) = (0, vec!["h".repeat(200) + "*"; 600].join(","));
+    let mut count = 0;
+    let wide = vec!["h".repeat(200) + "*"; 600].join(",");
     let set = || {
         count += 1;
         let ended = fleet.run(&["group", "set", &format!("g{count}"), &wide]);
@@ -260,7 +269,9 @@ fn a_push_never_sends_an_outdated_upload_or_half_of_a_folder() {
     };
     let job = r#"{"kind":"push","all":true,"on_master":true,"source":"site","dest":"./"}"#;
     let push = |fleet: &Fleet| ask(fleet, "/v1/jobs", &["--json", job]);
-    ["a", "b"].into_iter().for_each(|name| upload(&fleet, name, "old\n"));
+    for name in ["a", "b"] {
+        upload(&fleet, name, "old\n");
+    }
 
     fleet.take_master(1);
     let second = fleet.leader();

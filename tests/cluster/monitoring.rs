@@ -45,8 +45,10 @@ fn statistics_add_up_by_zone_user_and_kind_and_outlast_a_restart() {
     fleet.kill_master();
     fleet.start_master();
 
-    let (all, own) = (stats(&fleet, "master/admin"), stats(&fleet, "ada"));
-    let (push, ada) = (row(&all, "kinds", "push").unwrap(), row(&all, "users", "ada").unwrap());
+    let all = stats(&fleet, "master/admin");
+    let own = stats(&fleet, "ada");
+    let push = row(&all, "kinds", "push").unwrap();
+    let ada = row(&all, "users", "ada").unwrap();
     assert_eq!(
         (&push["jobs"], &push["results"], &push["size_bytes"]),
         (&json!(2), &json!(8), &json!(32 * MIB))
@@ -82,7 +84,8 @@ fn metrics_and_rules_pass_promtool_and_no_label_grows() {
             .stdout
     };
     let series = || ports.each_ref().map(|it| scrape(it).lines().count());
-    let (before, token) = (series(), fleet.token(&[]));
+    let before = series();
+    let token = fleet.token(&[]);
     let _second = Process::spawn(fleet.agent(2).args(["--token", &token]));
     fleet.wait_until_online(2);
     fleet.run(&["exec", "-a", "false"]).exits(1);
@@ -131,12 +134,13 @@ fn take_post(listener: &TcpListener, secret: &str, status: u16) -> (String, Valu
 
 #[test]
 fn an_alert_fires_once_and_resolves_and_its_webhook_is_signed_and_retried() {
-    let (mut fleet, secret) = (Fleet::start(1), "a secret of some length");
+    let mut fleet = Fleet::start(1);
+    let secret = "a secret of some length";
     let listener = TcpListener::bind(fleet.address(200, 8080)).unwrap();
     listener.set_nonblocking(true).unwrap();
     fs::write(fleet.path("secret"), secret).unwrap();
-    let (url, file) =
-        (format!("http://{}/hook", listener.local_addr().unwrap()), fleet.path("secret"));
+    let url = format!("http://{}/hook", listener.local_addr().unwrap());
+    let file = fleet.path("secret");
     let restart = |fleet: &mut Fleet| {
         fleet.kill_master();
         let flags =
@@ -195,7 +199,9 @@ fn failures_refusals_and_a_lost_relay_raise_alerts_that_resolve() {
 #[test]
 fn a_lost_master_puts_the_quorum_at_risk() {
     let mut fleet = Fleet::start_with(0, EAGER);
-    (2..=3).for_each(|number| fleet.add_master(number, &[]));
+    for number in 2..=3 {
+        fleet.add_master(number, &[]);
+    }
     fleet.wait_for_voters(3);
     drop(fleet.take_master(3));
     assert_says(
@@ -209,10 +215,8 @@ fn a_lost_master_puts_the_quorum_at_risk() {
 #[test]
 fn a_certificate_near_its_end_raises_an_alert() {
     let mut fleet = Fleet::empty(EAGER);
-    let (key, mut own) = (
-        rcgen::KeyPair::generate().unwrap(),
-        rcgen::CertificateParams::new(["covey.example".into()]).unwrap(),
-    );
+    let key = rcgen::KeyPair::generate().unwrap();
+    let mut own = rcgen::CertificateParams::new(["covey.example".into()]).unwrap();
     own.not_after = (std::time::SystemTime::now() + std::time::Duration::from_secs(86_400)).into();
     let files = ["own.pem", "own.key"].map(|it| fleet.path(it).display().to_string());
     fs::write(&files[0], own.self_signed(&key).unwrap().pem()).unwrap();

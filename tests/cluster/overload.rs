@@ -61,9 +61,11 @@ fn a_leader_whose_disk_hangs_gives_way_and_says_so() {
     let Some(disk) = Freezable::at(fleet.master_folder(1)).filter(|_| has_curl()) else { return };
     fleet.start_master();
     add_host(&mut fleet);
-    [2, 3].into_iter().for_each(|number| fleet.add_master(number, &[]));
+    for number in [2, 3] {
+        fleet.add_master(number, &[]);
+    }
     fleet.wait_for_roles("m1 leader, m2 follower, m3 follower");
-    // Its profile is on the frozen disk, and is written when it learns of masters.
+    // The usual profile is on the frozen disk, and a client writes to it when it learns of masters.
     fs::copy(fleet.path("master/admin.toml"), fleet.path("copy.toml")).unwrap();
 
     assert!(disk.fsfreeze("--freeze"));
@@ -150,7 +152,8 @@ fn a_brief_jump_of_the_clock_changes_nothing_and_a_long_one_loses_nothing() {
 fn jobs_start_while_a_large_topology_is_read() {
     let fleet = Fleet::start(1);
     fs::write(fleet.path("zones.toml"), "[zone.a]\nrelays = 'r'\nhosts = 'n[1-100000]'").unwrap();
-    let (began, apply) = (Instant::now(), fleet.spawn(&["topology", "apply", "zones.toml"]));
+    let began = Instant::now();
+    let apply = fleet.spawn(&["topology", "apply", "zones.toml"]);
     let mut slowest = Duration::ZERO;
     while apply.stdout().is_empty() && apply.stderr().is_empty() {
         let asked = Instant::now();
@@ -176,12 +179,12 @@ fn event_streams_are_refused_before_they_use_up_the_masters_files() {
     let streams =
         fleet.api("admin").start(&format!("/v1/jobs/{job}/events?after=[1-{STREAMS}]"), &flags);
     let answers = |text: &str| streams.stdout().matches(text).count();
-    let (taken, refused) =
-        (r#""event":"job""#, "too many connections for its limit of 256 open files");
+    let taken = r#""event":"job""#;
+    let refused = "too many connections for its limit of 256 open files";
     wait_for("every answer", || (answers(taken) + answers(refused) == STREAMS).then_some(()));
     assert!(answers(taken) > 100 && answers(refused) > 50);
 
-    // This one makes the store write new files.
+    // A rotation of the CA makes the store write new files.
     fleet.run(&["ca", "rotate"]).exits(0);
     fleet.restart_agent(1, &[]);
     fleet.release();
@@ -247,15 +250,17 @@ fn a_paused_reader_keeps_its_connection_a_dead_one_loses_it_and_a_quiet_stream_i
         curl
     };
     let paused = ["--http1.1", "--http2"].map(|version| follow("live", &loud, version));
-    paused.iter().for_each(|curl| curl.signal(Signal::STOP));
+    for curl in paused.iter() {
+        curl.signal(Signal::STOP);
+    }
     fs::create_dir_all(network.folder.path().join("live")).unwrap();
     fs::write(network.folder.path().join("live/release"), "").unwrap();
     // HTTP/2 may stop at its own window first.
     wait_for("a shut window", || {
         sockets_to(&network, "live").contains("timer:(persist").then_some(())
     });
-    let (waiting, _unplugged) =
-        (follow("live", &quiet, "--http2"), follow("dead", &quiet, "--http2"));
+    let waiting = follow("live", &quiet, "--http2");
+    let _unplugged = follow("dead", &quiet, "--http2");
     network.set_plugged("dead", 1, false);
     // With no route to it, the kernel does not back off, and always has data on its way.
     network.ip("master", &format!("neighbour flush to {}", network.address("dead", 1)));
@@ -284,7 +289,9 @@ server = socket.socket(socket.AF_INET, socket.SOCK_DGRAM); server.bind(("127.0.0
 print("silent", flush=True); signal.pause()' &
         /mnt/covey master --data /run/master"#;
     let Some(machine) = Machine::alone(folder.path(), "m", boot) else { return };
-    ["silent", "agents join at"].into_iter().for_each(|it| machine.first.wait_until_it_says(it));
+    for it in ["silent", "agents join at"] {
+        machine.first.wait_until_it_says(it);
+    }
     let script = "export COVEY_PROFILE=/run/master/admin.toml
         /mnt/covey agent --data /run/agent --join m.test --token $(/mnt/covey token create) 2>/run/log &
         until grep -q 'connected to the master' /run/log; do ! grep cannot /run/log || exit 1; sleep 0.1; done";

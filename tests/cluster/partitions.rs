@@ -14,7 +14,9 @@ fn start() -> Option<Network> {
     let machines = MASTERS.iter().chain(&HOSTS).chain(&["client"]).map(|&name| (name, &[1][..]));
     let mut network = Network::start(&Vec::from_iter(machines))?;
     let join = network.address("master", 1);
-    HOSTS.iter().for_each(|host| network.start_agent(host, &["--join", &join]));
+    for host in HOSTS.iter() {
+        network.start_agent(host, &["--join", &join]);
+    }
     network.wait_until_online();
     let token =
         network.run(&["token", "create", "--role", "master", "--uses", "2"]).exits(0).stdout;
@@ -66,8 +68,8 @@ fn no_acknowledged_job_is_lost_in_a_hundred_kills_and_partitions() {
     let Some(mut network) = start() else { return };
     let submit =
         ["exec", "-a", "-t", "10m", "--lost-after", "10m", "--detach", "echo $COVEY_JOB >>runs"];
-    let (clients, is_over) =
-        ([(); 3].map(|()| network.command("client", &submit)), &AtomicBool::new(false));
+    let clients = [(); 3].map(|()| network.command("client", &submit));
+    let is_over = &AtomicBool::new(false);
     let acknowledged = std::thread::scope(|scope| {
         let load = clients.map(|mut client| {
             scope.spawn(move || {

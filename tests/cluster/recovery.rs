@@ -31,7 +31,9 @@ fn assert_finishes_without_repeats(fleet: &Fleet, id: &str) {
         wait_for_results(fleet, id, results);
     }
     fleet.run(&["job", "watch", id]).exits(0);
-    (1..=3).for_each(|host| assert_eq!(fleet.written(host, "runs"), format!("{id}\n")));
+    for host in 1..=3 {
+        assert_eq!(fleet.written(host, "runs"), format!("{id}\n"));
+    }
     fleet.run(&["audit", "verify"]).exits(0);
 }
 
@@ -106,7 +108,8 @@ fn a_restored_rollout_does_not_go_on_by_itself_and_a_retry_repeats_no_host() {
 #[test]
 fn a_backup_brings_the_fleet_back_and_hosts_shun_the_master_that_it_replaced() {
     let mut fleet = Fleet::start(3);
-    let (id, token) = (start_rollout(&fleet), fleet.token(&[]));
+    let id = start_rollout(&fleet);
+    let token = fleet.token(&[]);
     fleet.run(&["backup", "backup"]).exits(0);
     assert_eq!(fleet.path("backup").metadata().unwrap().mode() & 0o777, 0o600);
     fleet.run(&["job", "continue", &id]).exits(0);
@@ -141,7 +144,8 @@ fn history_is_forgotten_by_size_and_by_age_but_not_a_running_job() {
     let mut fleet = Fleet::start_with(1, &["--keep-size", "20kB"]);
     fs::write(fleet.path("early"), fleet.run(&["audit", "list", "--json"]).stdout).unwrap();
     let running = fleet.spawn(&["exec", "-a", "--json", HOLD]);
-    let (held, long) = (running.job_id(), format!(": {}", "x".repeat(1500)));
+    let held = running.job_id();
+    let long = format!(": {}", "x".repeat(1500));
     let ids = [(); 20].map(|()| fleet.run(&["exec", "-a", "--json", &long]).exits(0).id());
     let has =
         |fleet: &Fleet, id: &str| fleet.run(&["job", "show", id, "--json"]).stdout.contains(id);

@@ -34,7 +34,9 @@ fn stored_fleets() -> Vec<Fleet> {
 }
 
 fn assert_whole(mut fleet: Fleet) {
-    [1, 2].into_iter().for_each(|host| fleet.start_agent(host));
+    for host in [1, 2] {
+        fleet.start_agent(host);
+    }
     fleet.wait_until_online(2);
     let text = |args: &[&str]| fleet.run(args).exits(0).stdout;
     assert_eq!(text(&["hosts", "--fold", "@role:web&@web"]), "h[1-2]\n");
@@ -95,8 +97,8 @@ fn a_staging_file_of_format_1_is_resumed() {
         return;
     }
     let fleet = Fleet::start(1);
-    let (mut bytes, staging) =
-        (fleet.write_source(4 * MIB), fleet.workdir(1).join(".covey-1b4883f05594bae2.part"));
+    let mut bytes = fleet.write_source(4 * MIB);
+    let staging = fleet.workdir(1).join(".covey-1b4883f05594bae2.part");
     bytes[3 * MIB..].fill(0);
     fs::create_dir_all(fleet.workdir(1)).and_then(|()| fs::write(&staging, bytes)).unwrap();
     fs::set_permissions(&staging, fs::Permissions::from_mode(0o600)).unwrap();
@@ -206,7 +208,7 @@ fn error_for_a_job_from_a_newer_master(edit: impl FnOnce(&mut Vec<u8>)) -> Strin
         fs::read_to_string(fleet.path("master2/store/member.toml")).unwrap().parse().unwrap();
     let key = SecretKey::from_pem(member["key"].as_str().unwrap()).unwrap();
     let master = Identity::new(key, member["credentials"].clone().try_into().unwrap()).unwrap();
-    let rogue = HostileRelay::take_over(&mut fleet);
+    let rogue = HostileRelay::replace_h1(&mut fleet);
 
     let exec = fleet.spawn(&["exec", "-w", "h[2-3]", "--json", "true"]);
     let Down::Start { job, mut spec, by_ms, .. } = rogue.intercept() else { panic!() };

@@ -45,7 +45,9 @@ fn agents_restart_in_waves_with_relays_last_and_their_tasks_go_on() {
     let mut fleet = Fleet::start(2);
     fleet.apply_zones("[zone.a]\nrelays = 'h1'\nhosts = 'h2'");
     let task = fleet.spawn(&["exec", "-a", "--json", &format!("echo >begun; {HOLD}; echo done")]);
-    (1..=2).for_each(|host| _ = fleet.written(host, "begun"));
+    for host in 1..=2 {
+        _ = fleet.written(host, "begun");
+    }
     write_new(&fleet, "new");
     let upgrade = |fleet: &Fleet| restarts(fleet.run(&["upgrade", "-a", "--json", "new"]).exits(0));
     let ended = upgrade(&fleet);
@@ -163,7 +165,8 @@ fn a_signed_program_that_is_not_newer_needs_the_policys_leave() {
         return;
     }
     let mut fleet = Fleet::start(1);
-    let (policy, key) = (fleet.path("policy.toml"), make_key(&fleet, "publisher"));
+    let policy = fleet.path("policy.toml");
+    let key = make_key(&fleet, "publisher");
     fs::write(&policy, format!("upgrade_keys = ['{key}']")).unwrap();
     fleet.restart_agent(1, &["--policy", policy.to_str().unwrap()]);
     let upgrade = |fleet: &Fleet, signed_at: u64| {

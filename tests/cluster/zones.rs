@@ -36,8 +36,8 @@ fn start_held(fleet: &Fleet, hosts: &str) -> Process {
 
 #[track_caller]
 fn assert_ran_once(fleet: &Fleet, exec: Process, hosts: &[u8]) {
-    let (ended, expected) =
-        (exec.wait().exits(0), String::from_iter((1..=40_000).map(|it| format!("{it}\n"))));
+    let ended = exec.wait().exits(0);
+    let expected = String::from_iter((1..=40_000).map(|it| format!("{it}\n")));
     for &host in hosts {
         assert!(ended.output(&format!("h{host}"), "stdout") == expected.as_bytes());
         assert_eq!(fleet.written(host, "runs").lines().count(), 1);
@@ -141,10 +141,10 @@ fn a_zone_with_no_live_relay_is_unreachable_by_name_and_reports_later() {
 
 /// A SOCKS5 server for IPv4 addresses, and how many connections it has carried.
 fn socks_server(fleet: &Fleet) -> (String, Arc<AtomicUsize>) {
-    let (listener, count) =
-        (TcpListener::bind(fleet.address(200, 1080)).unwrap(), Arc::<AtomicUsize>::default());
-    let (address, counted) =
-        (format!("socks5://{}", listener.local_addr().unwrap()), count.clone());
+    let listener = TcpListener::bind(fleet.address(200, 1080)).unwrap();
+    let count = Arc::<AtomicUsize>::default();
+    let address = format!("socks5://{}", listener.local_addr().unwrap());
+    let counted = count.clone();
     let serve = move |mut client: TcpStream| {
         let mut request = [0; 10];
         client.read_exact(&mut request[..3]).and_then(|()| client.write_all(&[5, 0]))?;
@@ -206,12 +206,14 @@ fn bridges_carry_any_payload_and_outlive_a_restart_of_the_master() {
     let mut fleet = Fleet::start(5);
     apply(&fleet, "[zone.a]\nrelays = 'h1'\nhosts = 'h2'\n[zone.b]\nrelays = 'h3'\nhosts = 'h4'")
         .exits(0);
-    ["h1 h2", "h3 h4"].iter().for_each(|route| wait_for_route(&fleet, route));
+    for route in ["h1 h2", "h3 h4"].iter() {
+        wait_for_route(&fleet, route);
+    }
     // Enough names for the manifest to be pieces of its own.
     fs::create_dir(fleet.path("tree")).unwrap();
-    (0..3000).for_each(|it| {
-        fs::write(fleet.path(&format!("tree/file-{it}")), "a".repeat(it % 3)).unwrap()
-    });
+    for it in 0..3000 {
+        fs::write(fleet.path(&format!("tree/file-{it}")), "a".repeat(it % 3)).unwrap();
+    }
     for flags in [&["--dry-run", "--delete", "tree/"][..], &["tree/"], &["tree/file-0"]] {
         fleet.run(&[&["push", "-a"], flags, &["got/"]].concat()).exits(0);
     }
@@ -225,23 +227,29 @@ fn bridges_carry_any_payload_and_outlive_a_restart_of_the_master() {
     fleet.start_master();
     fleet.open_gates();
     push.wait().exits(0);
-    (1..=5).for_each(|host| fleet.assert_holds(host, &bytes));
+    for host in 1..=5 {
+        fleet.assert_holds(host, &bytes);
+    }
 }
 
 #[test]
 fn a_push_outlives_a_frozen_bridge_and_the_removal_of_a_zone() {
     let fleet = Fleet::start(5);
-    let (kept, removed) = (
-        "[zone.a]\nrelays = 'h[1-2]'\nhosts = 'h3'\n",
-        "[zone.b]\nparent = 'a'\nrelays = 'h4'\nhosts = 'h5'",
-    );
+    let kept = "[zone.a]\nrelays = 'h[1-2]'\nhosts = 'h3'\n";
+    let removed = "[zone.b]\nparent = 'a'\nrelays = 'h4'\nhosts = 'h5'";
     apply(&fleet, &format!("{kept}weights = {{ h2 = 0 }}\n{removed}")).exits(0);
-    ["h1 h3", "h1 h4 h5"].iter().for_each(|route| wait_for_route(&fleet, route));
+    for route in ["h1 h3", "h1 h4 h5"].iter() {
+        wait_for_route(&fleet, route);
+    }
     apply(&fleet, &format!("{kept}{removed}")).exits(0);
     let bytes = fleet.write_source(8 * MIB);
-    [3, 5].iter().for_each(|&host| fleet.gate(host).allow(MIB));
+    for &host in [3, 5].iter() {
+        fleet.gate(host).allow(MIB);
+    }
     let push = fleet.spawn(&["push", "-w", "h3,h5", "source", "copy"]);
-    [3, 5].iter().for_each(|&host| fleet.gate(host).wait_until_shut());
+    for &host in [3, 5].iter() {
+        fleet.gate(host).wait_until_shut();
+    }
     let bridge = (1..=2)
         .map(|it| fleet.agent_process(it))
         .find(|it| it.stderr().contains("bridging"))
@@ -250,5 +258,7 @@ fn a_push_outlives_a_frozen_bridge_and_the_removal_of_a_zone() {
     assert_says(&apply(&fleet, kept).exits(0).stderr, "these hosts change zone");
     fleet.open_gates();
     push.wait().exits(0);
-    [3, 5].iter().for_each(|&host| fleet.assert_holds(host, &bytes));
+    for &host in [3, 5].iter() {
+        fleet.assert_holds(host, &bytes);
+    }
 }

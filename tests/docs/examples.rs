@@ -45,12 +45,12 @@ fn a_release_rolls_out_and_a_bad_one_rolls_back() {
         let version = format!("version={version}");
         let flags = params(&[&version, "balancer=h1", "builder=h1", "at_once=1", "patience=3"]);
         fleet.run(&[&["run", &example("release")], &flags[..]].concat()).exits(code);
-        (2..=4).for_each(|host| {
+        for host in 2..=4 {
             assert_eq!(
                 fs::read_link(fleet.workdir(host).join("current")).unwrap(),
                 Path::new("releases/1")
-            )
-        });
+            );
+        }
     }
     assert_eq!(
         fleet.trace(),
@@ -60,7 +60,8 @@ fn a_release_rolls_out_and_a_bad_one_rolls_back() {
 
 #[test]
 fn a_backup_reaches_each_vault_as_a_delta_and_old_ones_go() {
-    let (fleet, mut data) = (Fleet::start(3), random_bytes(4 * MIB));
+    let fleet = Fleet::start(3);
+    let mut data = random_bytes(4 * MIB);
     fleet.give_program(1, "dump", "cp data $1/$COVEY_JOB.sql && echo $COVEY_JOB.sql");
     for night in 0..3 {
         data[night] ^= 1;
@@ -89,7 +90,9 @@ fn a_backup_reaches_each_vault_as_a_delta_and_old_ones_go() {
 fn schedules_pull_logs_and_keep_config_in_sync() {
     let fleet = Fleet::start(3);
     let [logs, store, config] = ["logs", "store", "config"].map(|it| fleet.path(it));
-    ["gamesvr1.log", "gamesvr1.log.gz"].iter().for_each(|name| write(&logs.join(name), "log"));
+    for name in ["gamesvr1.log", "gamesvr1.log.gz"].iter() {
+        write(&logs.join(name), "log");
+    }
     let [from, to] =
         [("from", &logs), ("to", &store)].map(|(name, path)| format!("{name}={}", path.display()));
     let add = [
@@ -105,7 +108,9 @@ fn schedules_pull_logs_and_keep_config_in_sync() {
     fleet.run(&[&add[..], &params(&["hosts=h[2-3]", "store=h1", &from, &to])].concat()).exits(0);
     fleet.run(&["schedule", "run", "logs"]).exits(0);
     let day = store.join(names_in(&store).pop().unwrap());
-    ["h2", "h3"].iter().for_each(|host| assert_eq!(names_in(&day.join(host)), ["gamesvr1.log"]));
+    for host in ["h2", "h3"].iter() {
+        assert_eq!(names_in(&day.join(host)), ["gamesvr1.log"]);
+    }
 
     // These hosts share one disk, so each has the folder in a place of its own.
     let text = fs::read_to_string(example("sync-config"))
@@ -130,7 +135,8 @@ fn schedules_pull_logs_and_keep_config_in_sync() {
 #[test]
 fn the_manuals_flow_runs_as_it_stands() {
     let manual = include_str!("../../docs/flows.md");
-    let (text, mut fleet) = (manual.split("```").nth(1).unwrap(), Fleet::empty(&[]));
+    let text = manual.split("```").nth(1).unwrap();
+    let mut fleet = Fleet::empty(&[]);
     let names = ["build1", "lb1", "web1", "web2", "db1", "db2", "game1", "files1"];
     fleet.start_master();
     let token = fleet.token(&["--uses", "8"]);

@@ -11,8 +11,8 @@ const OF_INSTALLING: [&str; 3] = ["bootstrap", "first-fleet", "install"];
 
 /// Runs a page's shell blocks, and the last column of the tables for newcomers, in one shell.
 fn follow(page: &str) {
-    let (folder, page) =
-        (tempfile::tempdir().unwrap(), format!("docs/{}.md", page.replace('_', "-")));
+    let folder = tempfile::tempdir().unwrap();
+    let page = format!("docs/{}.md", page.replace('_', "-"));
     let write = |name: &str, text: &str| fs::write(folder.path().join(name), text).unwrap();
     fs::set_permissions(&folder, fs::Permissions::from_mode(0o755)).unwrap();
     let mut copy = Command::new("cp");

@@ -29,7 +29,7 @@ fn steps_keep_their_order_and_each_event_names_its_step() {
         ended.steps()
     );
     let events = ended.json();
-    assert_eq!((events[0]["hosts"].as_u64(), ended.verdict()), (Some(3), "ok".into()));
+    assert_eq!((events[0]["hosts"].as_u64(), ended.flow_outcome()), (Some(3), "ok".into()));
     assert!(events[1..events.len() - 1].iter().all(|it| it["step"].is_string()));
     assert!(events.iter().any(|it| it["step"] == "first" && it["text"] == "one\n"));
 
@@ -106,7 +106,7 @@ fn values_pass_between_hosts_and_never_become_syntax_a_flag_or_another_path() {
 
     let long = "a: exec -w h1 'seq 100000; seq 99999 >&2'\nif a output =~ '^99999$' { exec -w h2 'echo $a_output' }";
     assert_says(
-        &fleet.flow(long, &["--json"]).exits(1).verdict(),
+        &fleet.flow(long, &["--json"]).exits(1).flow_outcome(),
         "line 2: cannot use the output of a: it is over 32 KiB",
     );
 }
@@ -142,7 +142,7 @@ fn retry_and_wait_try_again_only_where_it_is_needed() {
         flaky("b")
     );
     assert_says(
-        &fleet.flow(&text, &["--json"]).exits(1).verdict(),
+        &fleet.flow(&text, &["--json"]).exits(1).flow_outcome(),
         "line 4: it was not ok within 0.3s",
     );
     assert_eq!(fleet.trace(), "a:h1 a:h2 a:h2 b:h1 b:h2 b:h2");

@@ -24,7 +24,7 @@ fn a_cancel_stops_every_branch_and_runs_finally_unless_it_is_forced() {
     let pids = [1, 2].map(|host| fleet.written(host, "pid"));
     client.signal(Signal::INT);
     let ended = client.wait().exits(130);
-    assert_eq!(ended.verdict(), "cancelled: cancelled by admin");
+    assert_eq!(ended.flow_outcome(), "cancelled: cancelled by admin");
     let shown = fleet.run(&["job", "show", &ended.id()]).exits(0).stdout;
     let states = Vec::from_iter(shown.lines().skip(1).filter_map(|it| it.split(' ').next()));
     assert_eq!(states.concat(), "cancelled".repeat(6) + "okok", "{shown}");
@@ -96,7 +96,9 @@ fn leaders_that_die_in_a_flow_repeat_no_step_and_its_client_sees_each_line_once(
         fleet.release();
         fleet.start_nth_master(leader, &[]);
     };
-    ["begun", ": 5\n", ": 30\n"].into_iter().for_each(|line| kill_leader_at(&mut fleet, line));
+    for line in ["begun", ": 5\n", ": 30\n"] {
+        kill_leader_at(&mut fleet, line);
+    }
     let lines = String::from_iter((1..=60).map(|n| format!("h{}: {n}\n", n % 2 + 1)));
     assert_eq!(client.wait().exits(0).stdout, format!("h1: begun\nh1: ended\n{lines}"));
     assert_eq!(
@@ -116,7 +118,7 @@ fn each_step_needs_the_rights_of_the_moment_and_waits_for_its_users_quota() {
     start("ping -w h1\npush -w h1 h2:a b").wait().refuses("line 2: ada lacks the right `push`");
     start("ping -w h1\nexec -a true").wait().refuses("line 2: ada may run on 1 host at once");
     assert_says(
-        &start("x: exec -w h1 echo h3\nexec -w {x_output} true").wait().exits(1).verdict(),
+        &start("x: exec -w h1 echo h3\nexec -w {x_output} true").wait().exits(1).flow_outcome(),
         "unknown host h3",
     );
     start("each -a { exec -w {each} 'mkdir ../alone && sleep 0.1 && rmdir ../alone' }")
@@ -141,7 +143,7 @@ fn each_step_needs_the_rights_of_the_moment_and_waits_for_its_users_quota() {
         ])
         .exits(0);
     fleet.run(&["job", "continue", &client.job_id()]).exits(0);
-    assert_says(&client.wait().exits(1).verdict(), "line 3: ada lacks the right `exec`");
+    assert_says(&client.wait().exits(1).flow_outcome(), "line 3: ada lacks the right `exec`");
     assert_says(&fleet.audited("refusal"), "step 3: ada lacks");
     assert_eq!(fleet.trace(), "before:h2");
 }

@@ -55,9 +55,9 @@ fn a_schedule_is_checked_when_it_is_added_and_can_be_run_paused_and_removed() {
     assert_says(&fleet.run(&["schedule", "list"]).exits(0).stdout, "ok    paused");
 
     fleet.add_user("ada", &["--hosts", "h1", "--as", "*", "--can", "exec"]);
-    ["run", "resume", "remove", "show"].iter().for_each(|verb| {
-        fleet.run_as("ada", &["schedule", verb, "s"]).refuses("no schedule named s")
-    });
+    for verb in ["run", "resume", "remove", "show"].iter() {
+        fleet.run_as("ada", &["schedule", verb, "s"]).refuses("no schedule named s");
+    }
     fleet.run(&["schedule", "remove", "s"]).exits(0);
     assert_eq!(fleet.run(&["schedule", "list", "--json"]).exits(0).stdout, "");
 }

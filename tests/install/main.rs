@@ -68,7 +68,7 @@ impl Site {
         Some(site)
     }
 
-    /// As `make deb` does, with the program under test.
+    /// Packs the program under test, as `make deb` does.
     fn pack(&self, revision: &str) {
         let mut deb = Command::new(in_repository("scripts/deb"));
         deb.arg(covey(&[]).get_program()).arg(self.network.folder.path().join(revision));
@@ -118,7 +118,9 @@ fn a_first_fleet_is_made_from_the_package_and_survives_an_upgrade() {
         machine.run(&format!("dpkg -i /mnt/2/*.deb; systemctl is-active {unit}")).exits(0);
         assert_ne!(main(), before);
     }
-    [web1, web2].iter().for_each(|host| _ = host.run("touch /go").exits(0));
+    for host in [web1, web2].iter() {
+        _ = host.run("touch /go").exits(0);
+    }
     let watched = site
         .follow(&format!("until covey status; do sleep 0.1; done >&2; covey job watch -N {job}"));
     assert_eq!(watched.exits(0).stdout, "done\ndone\n");
@@ -134,8 +136,8 @@ fn a_first_fleet_is_made_from_the_package_and_survives_an_upgrade() {
 #[test]
 fn the_page_on_bootstrap_is_followed() {
     let Some(site) = Site::start("bootstrap") else { return };
-    let (master, page) =
-        (&blocks_of("docs/first-fleet.md", "sh")[0], blocks_of("docs/bootstrap.md", "sh"));
+    let master = &blocks_of("docs/first-fleet.md", "sh")[0];
+    let page = blocks_of("docs/bootstrap.md", "sh");
     let followed = site.follow(&format!("{master}{}covey exec -a -N pwd", page.concat())).exits(0);
     assert_says(&followed.stdout, "as web1, with its package");
     assert!(followed.stdout.ends_with("/srv\n/srv\n"), "{}", followed.stdout);
@@ -181,7 +183,8 @@ fn cargo_installs_from_git_a_covey_whose_demo_runs_anywhere() {
         cargo() { CARGO_PROFILE_DEV_DEBUG=false command cargo "$@" --debug --target-dir "$0/target/install"; rm -rf "${REPOSITORY#file://}"; }
         cd elsewhere
     "#;
-    let (folder, block) = (tempfile::tempdir().unwrap(), &blocks_of("docs/install.md", "sh")[1]);
+    let folder = tempfile::tempdir().unwrap();
+    let block = &blocks_of("docs/install.md", "sh")[1];
     let mut sh = Command::new("sh");
     sh.current_dir(&folder).args(["-ec", &format!("{script}{block}")]).arg(in_repository(""));
     let ended = sh.output().unwrap();

@@ -58,7 +58,9 @@ fn after_a_reboot_a_task_is_lost_and_runs_again_only_if_asked_to() {
     let mut fleet = Fleet::start(1);
     let (exec, pids) = start_held(&fleet, &[]);
     fleet.kill_agent(1);
-    pids.iter().rev().for_each(|pid| kill(pid));
+    for pid in pids.iter().rev() {
+        kill(pid);
+    }
     fleet.release();
     fleet.start_agent(1);
     let lost = exec.wait().exits(1);
@@ -95,7 +97,8 @@ fn an_offline_host_runs_a_command_only_if_it_returns_in_time() {
 
 #[test]
 fn no_job_runs_twice_or_goes_missing_while_daemons_are_killed_at_random() {
-    let (mut fleet, mut random) = (Fleet::start(2), fastrand::Rng::with_seed(3));
+    let mut fleet = Fleet::start(2);
+    let mut random = fastrand::Rng::with_seed(3);
     let mut ids = Vec::new();
     for _ in 0..12 {
         let submit = ["exec", "-a", "-t", "5m", "--detach", "echo $COVEY_JOB | tee -a runs"];

@@ -40,7 +40,8 @@ fn a_task_starts_afresh_in_the_folder_that_was_asked_for() {
     let mut fleet = Fleet::start(1);
     fleet.kill_agent(1);
     // An agent started as from a careless shell: with a descriptor open, and a signal ignored.
-    let (agent, mut shell) = (fleet.agent(1), Command::new("/bin/sh"));
+    let agent = fleet.agent(1);
+    let mut shell = Command::new("/bin/sh");
     shell.args(["-c", "trap '' INT; exec \"$@\" 7</dev/null", "sh"]).arg(agent.get_program());
     shell.args(agent.get_args()).envs(agent.get_envs().filter_map(|(k, v)| Some((k, v?))));
     let _agent = Process::spawn(&mut shell);

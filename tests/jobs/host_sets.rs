@@ -51,8 +51,8 @@ fn ours(verb: &str, set: &str) -> Option<String> {
 }
 
 fn range(rng: &mut Rng) -> String {
-    let (first, width) =
-        (rng.u32(..14) + rng.choice([0, 0, 0, 90]).unwrap(), rng.choice([1, 1, 2, 3]).unwrap());
+    let first = rng.u32(..14) + rng.choice([0, 0, 0, 90]).unwrap();
+    let width = rng.choice([1, 1, 2, 3]).unwrap();
     let last = first + rng.u32(..12);
     match rng.u8(..4) {
         0 => format!("{first:0width$}"),
@@ -97,10 +97,12 @@ fn sets_of_one_dimension_expand_and_fold_as_nodeset_does() {
     let random = std::iter::repeat_with(|| set(&mut rng, &["n#", "n#", "n#", "web-#.dc", "lb"]));
     for set in fixed.map(String::from).into_iter().chain(random.take(150)) {
         assert_eq!(ours("--expand", &set), nodeset.ask("-e", &set), "{set}");
-        let (folded, theirs) = (ours("--fold", &set), nodeset.ask("-f", &set));
+        let folded = ours("--fold", &set);
+        let theirs = nodeset.ask("-f", &set);
         // After a padded number, `nodeset` may split a run at 100. Ours must then be the shorter.
         if folded != theirs {
-            let (folded, theirs) = (folded.unwrap(), theirs.unwrap());
+            let folded = folded.unwrap();
+            let theirs = theirs.unwrap();
             assert!(
                 theirs.contains("99,100") && folded.len() <= theirs.len(),
                 "{folded} is not {theirs}"
@@ -194,7 +196,8 @@ fn a_group_stands_for_a_users_own_hosts() {
 #[test]
 fn stored_sets_outlive_a_label_and_a_revoked_host_and_typos_are_still_refused() {
     let mut fleet = Fleet::start(3);
-    let (spared, ip) = ("h*!@maint:yes", fleet.address(3, 0).ip());
+    let spared = "h*!@maint:yes";
+    let ip = fleet.address(3, 0).ip();
     fleet.run(&["hosts", "label", "h1", "maint=yes"]).exits(0);
     fleet.run(&["group", "set", "live", spared]).exits(0);
     fleet.run(&["group", "set", "named", &format!("h[1-3],{ip}")]).exits(0);

@@ -35,7 +35,9 @@ fn piped_stdin_reaches_every_host_in_every_wave_and_in_a_retry() {
     assert_eq!(first.statuses(), "h1 ok, h2 failed, h3 skipped");
     fleet.release();
     fleet.run(&["job", "retry", &first.id()]).exits(0);
-    (1..=3).for_each(|host| fleet.assert_holds(host, &bytes));
+    for host in 1..=3 {
+        fleet.assert_holds(host, &bytes);
+    }
     assert_eq!(piped(&["-n", "-b", "-N", "wc -c"]).exits(0).stdout, "0\n");
     piped(&["true"]).exits(0);
 }
@@ -102,7 +104,7 @@ fn what_a_task_leaves_behind_gets_all_the_input_or_never_its_end() {
     exec.wait().exits(0);
     wait_for("the new file", || (installed(&fleet) == "half\nrest").then_some(()));
 
-    // This one reads only when the job is over. `timeout` gives 124 if `cat` was still waiting.
+    // This command reads only when the job is over. `timeout` gives 124 if `cat` was still waiting.
     let late = format!("setsid -f sh -c '{HOLD}; timeout 0.3 cat; echo $? >code' >/dev/null 2>&1");
     let (exec, _open) = piped(&fleet, &[&late]);
     exec.wait().exits(0);

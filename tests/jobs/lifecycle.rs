@@ -63,14 +63,18 @@ fn a_push_goes_on_through_a_master_restart() {
     push.wait_until_it_says(r#""event":"progress""#);
     fleet.kill_master();
     fleet.open_gates();
-    // These finish with no master at all, and report when there is one again.
-    (1..=3).for_each(|host| fleet.agent_process(host).wait_until_it_says("INFO ok"));
+    // The commands finish with no master at all, and report when there is one again.
+    for host in 1..=3 {
+        fleet.agent_process(host).wait_until_it_says("INFO ok");
+    }
     fleet.start_master();
     fleet.start_agent(4);
     let push = push.wait().exits(0);
     assert_eq!(push.statuses(), "h1 ok, h2 ok, h3 ok, h4 ok");
     assert_eq!(push.stdout.matches(r#""event":"job""#).count(), 1);
-    (1..=4).for_each(|host| fleet.assert_holds(host, &bytes));
+    for host in 1..=4 {
+        fleet.assert_holds(host, &bytes);
+    }
     assert_eq!(fleet.agent_process(1).stderr().matches("receiving").count(), 1, "it ran twice");
 }
 
@@ -139,7 +143,9 @@ fn a_repeat_of_a_running_push_stands_by_and_takes_over_as_its_source() {
     drop(first);
     fleet.open_gates();
     second.wait().exits(0);
-    (1..=2).for_each(|host| fleet.assert_holds(host, &bytes));
+    for host in 1..=2 {
+        fleet.assert_holds(host, &bytes);
+    }
 }
 
 #[test]

@@ -75,7 +75,8 @@ impl Site {
 
     fn start_agent(&self, user: &str, name: &str, port: u16) {
         let token = self.network.run(&["token", "create"]).exits(0).stdout;
-        let (token, master) = (token.trim(), self.network.address("master", 1));
+        let token = token.trim();
+        let master = self.network.address("master", 1);
         let agent = format!(
             "/mnt/covey agent --data /tmp/agent-{name} --name {name} --listen 0.0.0.0:{port} \
              --join {master} --token {token}"

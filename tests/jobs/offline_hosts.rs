@@ -124,7 +124,8 @@ fn a_retry_reaches_the_hosts_that_were_left_out() {
         let args = [&["exec", "-a", "--json", "--skip-offline"], more, &["true"]].concat();
         fleet.run(&args).exits(0)
     };
-    let (ended, picked) = (exec(&[]), exec(&["--pick", "2"]).id());
+    let ended = exec(&[]);
+    let picked = exec(&["--pick", "2"]).id();
     assert_eq!(ended.statuses(), "h1 ok, h3 ok");
     assert_eq!(ended.json().last().unwrap()["left_out"], "h2");
     let id = ended.id();
@@ -165,7 +166,8 @@ fn hosts_that_a_flow_left_out_are_caught_up_a_step_at_a_time() {
     let bytes = fleet.write_source(10);
     fleet.kill_agent(2);
     let ended = fleet.flow("push -a source copy", &["--json", "--skip-offline"]).exits(0);
-    let (flow, step) = (ended.id(), ended.results()["h1"]["job"].as_str().unwrap().to_owned());
+    let flow = ended.id();
+    let step = ended.results()["h1"]["job"].as_str().unwrap().to_owned();
     assert_says(&fleet.run(&["job", "show", &flow]).stdout, "h2: skipped: offline");
     fleet.run(&["job", "retry", &flow]).refuses(&format!("in turn: {step} (h2)"));
     fleet.start_agent(2);

@@ -44,7 +44,9 @@ fn hosts_never_share_a_line_however_long() {
         lines
             == [1, 1, 2, 2, 3, 3].map(|it| format!("h{it}: {}", it.to_string().repeat(2_000_000)))
     );
-    (1..=3).for_each(|host| assert_says(&ended.stderr, &format!("h{host}: end\n")));
+    for host in 1..=3 {
+        assert_says(&ended.stderr, &format!("h{host}: end\n"));
+    }
 }
 
 #[test]

@@ -28,7 +28,9 @@ fn a_detached_rollout_keeps_to_its_fanout_through_a_master_restart() {
     let mut fleet = Fleet::start(4);
     let command = format!("echo + >>../log; echo >started; {HOLD}; sleep 0.1; echo - >>../log");
     let id = fleet.run(&["exec", "-a", "-f", "2", "--detach", &command]).exits(0).stdout;
-    (1..=2).for_each(|host| _ = fleet.written(host, "started"));
+    for host in 1..=2 {
+        _ = fleet.written(host, "started");
+    }
     fleet.run(&["job", "retry", id.trim()]).refuses("is still running");
     assert_says(
         &fleet.run(&["job", "show", id.trim()]).stdout,
@@ -63,7 +65,9 @@ fn a_push_pauses_between_waves_until_it_is_continued() {
     );
     fleet.run(&["job", "continue", &push.job_id()]).exits(0);
     let id = push.wait().exits(0).id();
-    (1..=3).for_each(|host| fleet.assert_holds(host, &bytes));
+    for host in 1..=3 {
+        fleet.assert_holds(host, &bytes);
+    }
     fleet.run(&["job", "continue", &id]).refuses("is not paused");
 }
 

@@ -32,7 +32,7 @@ fn every_platform_runs_commands_and_passes_files_of_any_size() {
     let chosen =
         |filter| fleet.run(&["exec", "-b", "--where", filter, "echo hello"]).exits(0).stdout;
     assert_says(&chosen("os=windows"), "h[3-4] (2)\n---------------\nhello");
-    // It is the machine's, and not the build's.
+    // The reported architecture is the machine's, and not the build's.
     assert_says(
         &fleet.run(&["ping", "--dry-run", "--where", "arch=x86_64"]).exits(0).stdout,
         "h[1-4]",
@@ -46,8 +46,12 @@ fn every_platform_runs_commands_and_passes_files_of_any_size() {
     fleet.run(&["push", "-a", "tree", "in/"]).exits(0);
     fleet.run(&["push", "-w", "h[1-3]", "h4:in/tree", "passed/"]).exits(0);
     fleet.run(&["pull", "-a", "in/tree", "back"]).exits(0);
-    (1..=3).for_each(|host| assert_same(&tree, &fleet.workdir(host).join("passed/tree")));
-    (1..=4).for_each(|host| assert_same(&tree, &fleet.path(&format!("back/h{host}/tree"))));
+    for host in 1..=3 {
+        assert_same(&tree, &fleet.workdir(host).join("passed/tree"));
+    }
+    for host in 1..=4 {
+        assert_same(&tree, &fleet.path(&format!("back/h{host}/tree")));
+    }
 
     // Most of it is a hole. An offset that was cut to 32 bits would land on other bytes.
     let huge = File::create(fleet.path("huge")).unwrap();
@@ -69,5 +73,7 @@ fn every_platform_runs_commands_and_passes_files_of_any_size() {
     // A relay on Windows, with Linux hosts behind it.
     fleet.apply_zones("[zone.a]\nrelays = 'h3'\nhosts = 'h[2,4]'");
     fleet.run(&["push", "-a", "tree", "relayed/"]).exits(0);
-    (1..=4).for_each(|host| assert_same(&tree, &fleet.workdir(host).join("relayed/tree")));
+    for host in 1..=4 {
+        assert_same(&tree, &fleet.workdir(host).join("relayed/tree"));
+    }
 }

@@ -80,7 +80,8 @@ impl Rig {
 const TOOL: &str = r"C:\my tools\echo.exe";
 
 fn the_service_is_installed(Rig { wine, fleet }: &Rig) {
-    let (join, listen) = (fleet.join_address(), fleet.address(1, 7442).to_string());
+    let join = fleet.join_address();
+    let listen = fleet.address(1, 7442).to_string();
     let install = ["service", "install", "--name", "h1", "--workdir", r"C:\work"];
     let install = [&install[..], &["--join", &join, "--listen", &listen, "--token"]].concat();
     let other = fleet.token(&["--names", "h2"]);
@@ -132,7 +133,8 @@ fn scripts_are_known_by_their_extension(rig: &Rig) {
     }
     let run =
         |name| rig.printed(&["--env", r"PATH=C:\shells;C:\unix", "--script", name, "--", "a b"]);
-    let (powershell, bash) = (run("a.ps1"), run("a.sh"));
+    let powershell = run("a.ps1");
+    let bash = run("a.sh");
     assert!(
         powershell.contains("[Bypass][-File][C:") && powershell.ends_with("a.ps1][a b]"),
         "{powershell}"

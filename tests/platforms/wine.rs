@@ -26,7 +26,7 @@ impl Wine {
     pub(crate) fn start(arch: &'static str) -> Option<Self> {
         let (program, _) = (built(&format!("covey-windows-{arch}.exe"))?, tool("wine")?);
         let wine = Self { arch, prefix: tempfile::tempdir().unwrap() };
-        // Or it would stop, and its services with it, whenever no program has a window.
+        // Unless it is persistent, the server stops with its services whenever no program has a window.
         wine.unix(&["wineserver", "--persistent"]).wait().exits(0);
         // The first program boots it. `wineboot --init` would then start a second service manager.
         wine.unix(&["wine", "cmd", "/c", "exit"]).wait().exits(0);

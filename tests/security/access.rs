@@ -43,8 +43,8 @@ fn no_route_shows_or_does_anything_for_a_stranger_or_a_new_user() {
     fleet.run(&["schedule", "add", "admin", "--cron", "@yearly", "flow"]).exits(0);
     fleet.run(&["schedule", "run", "admin"]).exits(1);
     fleet.add_user("new", &[]);
-    let (token, changes) =
-        (token_of(&fleet, "new", &[]), fleet.audited("change") + &fleet.audited("user"));
+    let token = token_of(&fleet, "new", &[]);
+    let changes = fleet.audited("change") + &fleet.audited("user");
     let lists = [
         "/v1/status",
         "/v1/hosts",
@@ -167,8 +167,9 @@ fn revoking_ends_open_streams_and_jobs_and_tokens_expire_and_are_not_stored() {
     add_on_h1(&fleet, "ada", "exec", &[]);
     let exec = fleet.spawn_as("ada", &["exec", "-a", "--json", &format!("echo begun; {HOLD}")]);
     exec.wait_until_it_says("begun");
-    let (id, token, brief) =
-        (exec.job_id(), token_of(&fleet, "ada", &[]), token_of(&fleet, "ada", &["--ttl", "1"]));
+    let id = exec.job_id();
+    let token = token_of(&fleet, "ada", &[]);
+    let brief = token_of(&fleet, "ada", &["--ttl", "1"]);
     let events = format!("/v1/jobs/{id}/events");
     assert!(!start_curl(&fleet, &brief, "GET", &events).wait().stdout.contains("summary"));
     assert_eq!(curl(&fleet, &brief, "GET", "/v1/status").0, 401);
@@ -213,10 +214,8 @@ fn a_large_job_or_a_marked_user_waits_for_a_second_person() {
         assert_says(&submitted.stderr, "waiting for a second person");
         submitted.stdout.trim().to_owned()
     };
-    let (large, marked) = (
-        submit("ada", &["push", "-a", "h1:file", "copy"]),
-        submit("bob", &["exec", "-a", "touch ran"]),
-    );
+    let large = submit("ada", &["push", "-a", "h1:file", "copy"]);
+    let marked = submit("bob", &["exec", "-a", "touch ran"]);
     fleet.kill_master();
     fleet.start_master();
     fleet.wait_until_online(2);
@@ -232,7 +231,9 @@ fn a_large_job_or_a_marked_user_waits_for_a_second_person() {
 
     fleet.run(&["job", "approve", &large]).exits(0);
     fleet.run_as("ada", &["job", "approve", &marked]).exits(0);
-    [&large, &marked].iter().for_each(|id| _ = fleet.run(&["job", "watch", id]).exits(0));
+    for id in [&large, &marked].iter() {
+        _ = fleet.run(&["job", "watch", id]).exits(0);
+    }
     assert_eq!(names_in(&fleet.workdir(1)), ["copy", "file", "ran"]);
 
     // One of its hosts is revoked while it waits.

@@ -59,13 +59,16 @@ fn reconciling_finds_work_that_one_side_lacks_or_has_otherwise_and_also_runs_by_
     assert_eq!(fleet.audited("mismatch"), "");
 
     copy(&fleet, "data1/journal", "old-journal");
-    let (forgotten, edited) = (exec(&fleet, "h1", "true"), exec(&fleet, "h2", "exit 3"));
+    let forgotten = exec(&fleet, "h1", "true");
+    let edited = exec(&fleet, "h2", "exit 3");
     fleet.kill_master();
     copy(&fleet, "master", "earlier");
     fleet.start_master();
     let hidden = exec(&fleet, "h3", "true");
     let read = fleet.run(&["pull", "-w", "h3", "--json", "copy", "got"]).exits(0).id();
-    [1, 2].into_iter().for_each(|host| fleet.stop_agent_gently(host));
+    for host in [1, 2] {
+        fleet.stop_agent_gently(host);
+    }
     copy(&fleet, "old-journal", "data1/journal");
     edit_journal(&fleet, 2, "failed", "denied");
     go_back_to_earlier_store(&mut fleet);
@@ -73,7 +76,9 @@ fn reconciling_finds_work_that_one_side_lacks_or_has_otherwise_and_also_runs_by_
         fleet.run(&["audit", "reconcile", "-w", "h1"]).exits(1).stdout,
         "h1: not checked: it is offline\n"
     );
-    [1, 2].into_iter().for_each(|host| fleet.start_agent(host));
+    for host in [1, 2] {
+        fleet.start_agent(host);
+    }
     fleet.wait_until_online(3);
 
     wait_for("the patrol", || (fleet.audited("mismatch").lines().count() >= 4).then_some(()));
@@ -144,6 +149,8 @@ fn the_log_tells_who_did_what_and_shows_when_it_has_been_tampered_with() {
     // An older store is whole in itself, and only an export shows what it has lost.
     go_back_to_earlier_store(&mut fleet);
     assert_says(&verify(&fleet, &export).exits(1).stdout, "is missing");
-    (0..3).for_each(|_| _ = fleet.run(&["audit", "verify"]).exits(0));
+    for _ in 0..3 {
+        _ = fleet.run(&["audit", "verify"]).exits(0);
+    }
     assert_says(&verify(&fleet, &export).exits(1).stdout, "has been rewritten");
 }

@@ -46,13 +46,17 @@ fn assert_works(fleet: &Fleet) {
 fn certificates_renew_themselves_and_a_host_that_was_off_comes_back_unless_it_is_revoked() {
     let mut fleet = Fleet::start_with(4, &["--certificate-lifetime", "15s"]);
     arrange(&fleet);
-    [2, 3, 4].into_iter().for_each(|host| fleet.stop_agent(host));
+    for host in [2, 3, 4] {
+        fleet.stop_agent(host);
+    }
     fleet.run(&["hosts", "revoke", "h4"]).exits(0);
     let last_ms = [1, 2, 3, 4].map(|host| expires_ms(&fleet, host)).into_iter().max().unwrap();
     wait_for("them to expire", || (covey_base::wall_time().as_ms() > last_ms + 1000).then_some(()));
     assert!(expires_ms(&fleet, 1) > last_ms);
 
-    [2, 3].into_iter().for_each(|host| restart_walled_in(&mut fleet, host));
+    for host in [2, 3] {
+        restart_walled_in(&mut fleet, host);
+    }
     fleet.start_agent(4);
     fleet.agent_process(4).wait_until_it_says("it has been revoked");
     assert!(expires_ms(&fleet, 4) <= last_ms);
@@ -71,7 +75,8 @@ fn the_ca_is_replaced_while_work_goes_on_and_those_who_were_away_catch_up() {
     arrange(&fleet);
     fleet.add_user("ada", &["--hosts", "h*", "--as", "*", "--can", "exec"]);
     fleet.add_user("bob", &[]);
-    let (token, old) = (fleet.token(&[]), StolenIdentity::from(&fleet, 4));
+    let token = fleet.token(&[]);
+    let old = StolenIdentity::from(&fleet, 4);
     fs::copy(fleet.path("master/ca.pem"), fleet.path("old.pem")).unwrap();
     let settled = |fleet: &Fleet| {
         let behind = || fleet.run(&["ca", "show", "--json"]).exits(0).json()[0]["behind"].clone();
@@ -84,7 +89,9 @@ fn the_ca_is_replaced_while_work_goes_on_and_those_who_were_away_catch_up() {
     fleet.run(&["ca", "retire"]).refuses("there is no old CA");
     let held = fleet
         .spawn_as("ada", &["exec", "-a", "--json", &format!("echo >began; {HOLD}; echo done")]);
-    (1..=4).for_each(|host| _ = fleet.written(host, "began"));
+    for host in 1..=4 {
+        _ = fleet.written(host, "began");
+    }
     let before = sessions(&fleet);
     for step in ["rotate", "retire"] {
         fleet.run(&["ca", step]).exits(0);
@@ -104,7 +111,9 @@ fn the_ca_is_replaced_while_work_goes_on_and_those_who_were_away_catch_up() {
     assert_says(&heard.unwrap_err().to_string(), "UnknownCA");
 
     // Two hosts, a profile, a token and a copy of ca.pem miss the whole of a second rotation.
-    [2, 3].into_iter().for_each(|host| fleet.stop_agent(host));
+    for host in [2, 3] {
+        fleet.stop_agent(host);
+    }
     fleet.wait_until_online(2);
     fleet.run(&["user", "revoke", "bob"]).exits(0);
     fleet.agent_process(4).signal(rustix::process::Signal::STOP);
@@ -116,7 +125,9 @@ fn the_ca_is_replaced_while_work_goes_on_and_those_who_were_away_catch_up() {
     fleet.kill_master();
     fleet.start_master();
     fleet.wait_until_online(2);
-    [2, 3].into_iter().for_each(|host| restart_walled_in(&mut fleet, host));
+    for host in [2, 3] {
+        restart_walled_in(&mut fleet, host);
+    }
     let _new =
         Process::spawn(fleet.agent(5).args(["--token", &token]).env_remove("COVEY_ADVERTISE"));
     fleet.wait_until_online(5);
@@ -154,6 +165,6 @@ fn a_skewed_clock_is_named_as_the_cause_and_shown() {
         ["h1"]
     );
     assert_says(&fleet.run(&["hosts"]).exits(0).stdout, "online, clock +3");
-    // It removes the library's shared memory only if it exits by itself.
+    // The agent removes the library's shared memory only if it exits by itself.
     fleet.stop_agent_gently(1);
 }

@@ -13,7 +13,8 @@ fn a_user_cannot_read_replace_or_delete_roots_files_by_any_job_or_link() {
     if ![1, 2].iter().all(|&host| fleet.give_accounts(host, "auth = 'fleet'")) {
         return;
     }
-    let (roots, home) = (fleet.path("roots"), fleet.workdir(1));
+    let roots = fleet.path("roots");
+    let home = fleet.workdir(1);
     for folder in [&roots, &home, &fleet.workdir(2), &fleet.path("tree/folder")] {
         fs::create_dir_all(folder).unwrap();
     }
@@ -30,8 +31,8 @@ fn a_user_cannot_read_replace_or_delete_roots_files_by_any_job_or_link() {
     ["tree/folder/public", "tree/link", "new"]
         .iter()
         .for_each(|it| fs::write(fleet.path(it), "new").unwrap());
-    let (before, at) =
-        (describe_folder(&roots), |name: &str| roots.join(name).display().to_string());
+    let before = describe_folder(&roots);
+    let at = |name: &str| roots.join(name).display().to_string();
     let run =
         |args: &[&str]| fleet.run(&[&args[..1], &["-l", "user00", "--json"], &args[1..]].concat());
 
@@ -68,7 +69,7 @@ fn a_user_cannot_read_replace_or_delete_roots_files_by_any_job_or_link() {
         );
     }
 
-    // These are the user's to do, and go no further than the links themselves.
+    // The user may make the next pushes, and they go no further than the links themselves.
     fs::copy(roots.join("private"), fleet.path("guess")).unwrap();
     let reused = run(&["push", "-w", "h1", "guess", "guessed", "--basis", &at("priv*")]).exits(0);
     assert!(reused.results()["h1"]["received_bytes"].as_u64() > Some(0));

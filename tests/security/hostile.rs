@@ -25,7 +25,7 @@ use crate::support::*;
 
 fn start() -> (Fleet, HostileRelay) {
     let mut fleet = Fleet::start(3);
-    let rogue = HostileRelay::take_over(&mut fleet);
+    let rogue = HostileRelay::replace_h1(&mut fleet);
     (fleet, rogue)
 }
 
@@ -103,7 +103,8 @@ fn a_relay_cannot_forge_a_result_output_or_input_or_draw_a_host_to_itself() {
     let (fleet, rogue) = start();
     let [below, outside] = [2, 3].map(|host| StolenIdentity::from(&fleet, host));
     let (job, exec) = submit(&fleet, "h[2-3]", &format!("{HOLD}; exit 7"));
-    let (start, lie) = (rogue.intercept(), Up::Result { job, outcome: Outcome::ok() });
+    let start = rogue.intercept();
+    let lie = Up::Result { job, outcome: Outcome::ok() };
     let output = Up::Output {
         job,
         chunk: OutputChunk { stream: Stream::Stdout, offset: 0, bytes: "lie".into() },
@@ -132,13 +133,15 @@ fn a_relay_cannot_forge_a_result_output_or_input_or_draw_a_host_to_itself() {
     let exec = Process::spawn(client.stdin(fs::File::open(fleet.path("input")).unwrap()));
     let job = exec.job_id().parse().unwrap();
     rogue.tell_host(rogue.intercept());
-    let (true_input, want) =
-        (rogue.intercept(), InputRequest { source: InputSource::Stdin, offset: 0 });
+    let true_input = rogue.intercept();
+    let want = InputRequest { source: InputSource::Stdin, offset: 0 };
     let lie = Down::Input {
         job,
         chunk: InputChunk { request: want, bytes: "lie".into(), end: Some(InputEnd::Complete) },
     };
-    [rogue.own.secret.authenticate_down(&lie), lie].into_iter().for_each(|it| rogue.tell_host(it));
+    for it in [rogue.own.secret.authenticate_down(&lie), lie] {
+        rogue.tell_host(it);
+    }
     rogue.tell_host(Down::Cancel { job, discard: true });
     wait_for_alarm(&fleet, "host h2: got an order that the master has not vouched for");
     rogue.tell_host(true_input);
@@ -168,12 +171,16 @@ fn a_relay_cannot_read_a_secret_or_move_it_to_another_job() {
     };
     let (first, [seal, body, start]) = submit("the first secret");
     let Down::Sealed { body: first_body, .. } = body.clone() else { panic!() };
-    [seal, body, start].into_iter().for_each(|it| rogue.tell_host(it));
+    for it in [seal, body, start] {
+        rogue.tell_host(it);
+    }
     assert_eq!(first.wait().exits(0).output("h2", "stdout"), b"16\n");
 
     let (second, [seal, _, start]) = submit("the second");
     let swapped = Down::Sealed { job: second.job_id().parse().unwrap(), body: first_body };
-    [seal, swapped, start].into_iter().for_each(|it| rogue.tell_host(it));
+    for it in [seal, swapped, start] {
+        rogue.tell_host(it);
+    }
     assert_eq!(second.wait().exits(1).statuses(), "h2 denied");
     wait_for_alarm(&fleet, "its secrets were not sealed for this job and host");
 }
@@ -212,8 +219,8 @@ fn an_agent_gets_no_piece_of_a_job_that_it_is_not_in() {
     let bytes = fleet.write_source(8 * MIB);
     let ask = |hello: PayloadHello| {
         tokio::runtime::Runtime::new().unwrap().block_on(async {
-            let (address, node) =
-                (fleet.address(1, 7442).to_string(), StolenIdentity::from(&fleet, 1).id.0);
+            let address = fleet.address(1, 7442).to_string();
+            let node = StolenIdentity::from(&fleet, 1).id.0;
             let mut link = Link::dial_host(&thief, &address, None, node).await.unwrap();
             frame::write(&mut link.stream, &hello).await.unwrap();
             assert!(frame::read_bytes(&mut link.stream, &mut [0]).await.is_err(), "{hello:?}");
@@ -242,8 +249,8 @@ fn an_agent_gets_no_piece_of_a_job_that_it_is_not_in() {
 #[test]
 fn a_revoked_host_that_has_a_ticket_loses_its_open_link_to_a_peer() {
     let mut fleet = Fleet::start(2);
-    let (stolen, uploader) =
-        (StolenIdentity::from(&fleet, 2), StolenIdentity::from(&fleet, 1).id.0);
+    let stolen = StolenIdentity::from(&fleet, 2);
+    let uploader = StolenIdentity::from(&fleet, 1).id.0;
     fleet.kill_agent(2);
     fleet.write_source(8 * MIB);
     fleet.gate(1).allow(MIB);
@@ -336,7 +343,7 @@ fn idle_connections_keep_no_one_out() {
     let ports = [fleet.join_address(), fleet.api_address()];
     let mut idle =
         Vec::from_iter(ports.iter().cycle().take(3000).map(|it| TcpStream::connect(it).unwrap()));
-    // Each that is closed comes again, so that the lobby never has room.
+    // Each connection that is closed is opened again, so that pending connections are always at their limit.
     let is_closed =
         |it: &TcpStream| it.set_nonblocking(true).and_then(|()| it.peek(&mut [0])).is_ok();
     let is_done = std::sync::atomic::AtomicBool::new(false);
@@ -354,7 +361,9 @@ fn idle_connections_keep_no_one_out() {
         // A client tries only once.
         let pings = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
             fleet.restart_agent(1, &[]);
-            (0..10).for_each(|_| _ = fleet.run(&["ping", "-a"]).exits(0));
+            for _ in 0..10 {
+                _ = fleet.run(&["ping", "-a"]).exits(0);
+            }
         }));
         is_done.store(true, Relaxed);
         pings.unwrap();

@@ -143,7 +143,9 @@ fn both_ends_of_a_transfer_want_the_password() {
     if ![1, 2].iter().all(|&host| fleet.give_accounts(host, "auth = 'pam'")) {
         return;
     }
-    [1, 2].into_iter().for_each(|host| open_workdir(&fleet, host));
+    for host in [1, 2] {
+        open_workdir(&fleet, host);
+    }
     let bytes = fleet.write_source(MIB);
     fs::copy(fleet.path("source"), fleet.workdir(2).join("file")).unwrap();
     for args in [
@@ -190,7 +192,7 @@ fn a_password_that_is_asked_for_is_not_shown() {
     assert_eq!(&shown[..2], b"\r\n");
 }
 
-/// As a client would that made no check of its own. Gives the host's denial.
+/// Seals an empty password, as a client with no check of its own would. Gives the host's denial.
 fn send_empty_password(fleet: &Fleet) -> String {
     let client =
         Client::new(&Profile::load(&fleet.path("master/admin.toml")).unwrap(), None).unwrap();
@@ -249,7 +251,8 @@ fn start_directory(fleet: &Fleet) -> Option<Process> {
 fn a_directory_checks_the_password_and_only_over_tls_that_is_trusted() {
     let mut fleet = Fleet::start(1);
     let Some(slapd) = start_directory(&fleet) else { return };
-    let (ip, right) = (fleet.address(200, 0).ip(), Some("from the directory"));
+    let ip = fleet.address(200, 0).ip();
+    let right = Some("from the directory");
     let [own, other] = ["ldap/ca.pem", "master/ca.pem"].map(|it| fleet.path(it));
     let policy = |url: &str, ca: &Path| {
         format!("auth = 'ldap'\n[ldap]\nurl = '{url}'\nbind_dn = 'cn={{user}},o=test'\nca = {ca:?}")
@@ -279,7 +282,7 @@ fn a_directory_checks_the_password_and_only_over_tls_that_is_trusted() {
     assert_says(&send_empty_password(&fleet), "its secrets were not sealed for this job and host");
     drop(slapd);
     // A directory that is down counts against no one.
-    (0..6).for_each(|_| {
-        assert_denied(&fleet, "user00", right, "cannot check the password of user00: ldap://")
-    });
+    for _ in 0..6 {
+        assert_denied(&fleet, "user00", right, "cannot check the password of user00: ldap://");
+    }
 }

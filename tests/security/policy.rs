@@ -72,7 +72,7 @@ fn a_hosts_policy_has_the_last_word_on_every_kind_of_job() {
     fleet.run(&["exec", "-a", "echo touch >file"]).exits(0);
 
     restart(&mut fleet, "run_as = ['deploy']");
-    // It is remembered.
+    // The agent remembers its policy when it is started without the flag.
     fleet.restart_agent(1, &[]);
     let cause = "this host's policy allows jobs as deploy, and not as";
     for args in [&["exec", "touch c"][..], &["push", "run.sh", "./"], &["pull", "file", "got"]] {

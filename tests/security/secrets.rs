@@ -13,7 +13,7 @@ const SECRET: &str = "s3cr3t-of-the-job";
 fn a_secret_reaches_its_tasks_and_is_nowhere_else() {
     let mut fleet = Fleet::start(2);
     fs::write(fleet.path("secret"), format!("{SECRET}\r\n")).unwrap();
-    // It is printed in two parts, and its start is the last that is printed.
+    // The secret is printed in two parts, and its start is the last that is printed.
     let command = format!(
         "echo ${{#KEY}} | tee length; printf %.5s $KEY; {HOLD}; echo ${{KEY#?????}}; echo \"<$KEY>\" >&2; printf %.3s $KEY; [ $COVEY_HOST = h1 ] || [ -e ../mended ]"
     );

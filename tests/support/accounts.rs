@@ -18,8 +18,10 @@ impl Fleet {
         }
         let crypt = format!("print crypt('{PASSWORD}', '$6$covey$')");
         let hash = Command::new("perl").args(["-e", &crypt]).output().unwrap().stdout;
-        let (hash, etc) = (String::from_utf8(hash).unwrap(), self.path(&format!("etc{host}")));
-        let (mut passwd, mut shadow) = ("root:x:0:0::/root:/bin/sh\n".to_owned(), String::new());
+        let hash = String::from_utf8(hash).unwrap();
+        let etc = self.path(&format!("etc{host}"));
+        let mut passwd = "root:x:0:0::/root:/bin/sh\n".to_owned();
+        let mut shadow = String::new();
         for (uid, (name, hash, expires)) in
             (61_000..).zip([("user00", &*hash, ""), ("expired", &hash, "1"), ("blank", "", "")])
         {
@@ -33,7 +35,8 @@ impl Fleet {
         {
             fs::write(etc.join(name), text).unwrap();
         }
-        let (agent, mut unshare) = (self.agent(host), Command::new("unshare"));
+        let agent = self.agent(host);
+        let mut unshare = Command::new("unshare");
         let script = r#"for it in passwd shadow pam.d; do mount --bind "$0/$it" /etc/$it || exit; done; exec "$@""#;
         unshare.args(["--mount", "sh", "-c", script]).arg(&etc).arg(agent.get_program());
         unshare.args(agent.get_args()).arg("--policy").arg(etc.join("policy"));

@@ -257,7 +257,9 @@ impl Fleet {
             gate.allow(super::MIB / 2);
         }
         let push = self.push(flags);
-        self.agents.keys().for_each(|host| self.gates[host].wait_until_shut());
+        for host in self.agents.keys() {
+            self.gates[host].wait_until_shut();
+        }
         (push, bytes)
     }
 

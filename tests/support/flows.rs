@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::{Ended, Fleet, Process, is_root, needs};
 
 impl Fleet {
-    /// Writes it as the file `flow`.
+    /// Writes the text as the file `flow`, and starts `covey run` on that.
     pub(crate) fn start_flow(&self, text: &str, flags: &[&str]) -> Process {
         std::fs::write(self.path("flow"), text).unwrap();
         self.spawn(&[&["run", "flow"], flags].concat())
@@ -38,8 +38,9 @@ impl Fleet {
         folders: &[&str],
     ) -> Option<Command> {
         let unshared = Command::new("unshare").args(["--mount", "true"]).status();
-        needs("a mount namespace", is_root() && unshared.is_ok_and(|it| it.success()))
-            .then_some(())?;
+        if !needs("a mount namespace", is_root() && unshared.is_ok_and(|it| it.success())) {
+            return None;
+        }
         // The new root is a tmpfs that only the namespace sees, so that removing the test's folder reaches nothing else.
         let script = r#"set -e; own=$1; new=$1.new; mkdir -p "$new"; mount -t tmpfs tmpfs "$new"
             for it in $2; do mkdir -p "$own/$it" "$new/$it"; mount --bind "$own/$it" "$new/$it"; done
@@ -64,7 +65,7 @@ impl Fleet {
 }
 
 impl Ended {
-    /// Like `drain ok, 7 failed`, in the order in which they ended.
+    /// The steps' statuses in the order in which they ended, like `drain ok, 7 failed`.
     pub(crate) fn steps(&self) -> String {
         let text = |it: &Value| it.as_str().unwrap().to_owned();
         let ended = self.json().into_iter().filter(|it| {
@@ -74,8 +75,8 @@ impl Ended {
             .join(", ")
     }
 
-    /// Like `failed: why`.
-    pub(crate) fn verdict(&self) -> String {
+    /// How the flow ended, like `failed: why`.
+    pub(crate) fn flow_outcome(&self) -> String {
         let summary = self.json().pop().unwrap();
         let error = summary["error"].as_str().map_or(String::new(), |error| format!(": {error}"));
         format!("{}{error}", summary["flow"].as_str().unwrap())

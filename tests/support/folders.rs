@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-/// Each is a path and its contents. A path that ends with a slash is a folder.
+/// Each entry is a path and its contents. A path that ends with a slash is a folder.
 pub(crate) fn make_folder(root: &Path, entries: &[(&str, &str)]) {
     for (path, contents) in entries {
         let (folder, name) = path.rsplit_once('/').unwrap_or(("", path));
@@ -18,12 +18,15 @@ pub(crate) fn make_folder(root: &Path, entries: &[(&str, &str)]) {
 
 /// All that a push keeps of each entry below `root`.
 pub(crate) fn describe_folder(root: &Path) -> BTreeMap<PathBuf, String> {
-    let (mut described, mut first_names) = (BTreeMap::new(), BTreeMap::new());
+    let mut described = BTreeMap::new();
+    let mut first_names = BTreeMap::new();
     for path in entries_below(root) {
-        let (it, name) = (path.symlink_metadata().unwrap(), path.strip_prefix(root).unwrap());
-        let contents = match it.is_file() {
-            true => blake3::hash(&fs::read(&path).unwrap()).to_string(),
-            false => format!("{:?}", fs::read_link(&path).ok()),
+        let it = path.symlink_metadata().unwrap();
+        let name = path.strip_prefix(root).unwrap();
+        let contents = if it.is_file() {
+            blake3::hash(&fs::read(&path).unwrap()).to_string()
+        } else {
+            format!("{:?}", fs::read_link(&path).ok())
         };
         let first = first_names.entry(it.ino()).or_insert(name.to_owned());
         let text =
@@ -33,7 +36,7 @@ pub(crate) fn describe_folder(root: &Path) -> BTreeMap<PathBuf, String> {
     described
 }
 
-/// Like `a a/b c`.
+/// The paths below `root`, like `a a/b c`.
 pub(crate) fn paths_in(root: &Path) -> String {
     let paths = entries_below(root).into_iter();
     Vec::from_iter(paths.map(|it| it.strip_prefix(root).unwrap().display().to_string())).join(" ")

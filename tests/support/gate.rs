@@ -12,10 +12,8 @@ pub(crate) struct Gate(Arc<(Mutex<usize>, Condvar)>);
 
 impl Gate {
     pub(super) fn new(front: SocketAddr, back: SocketAddr) -> Self {
-        let (gate, listener) = (
-            Self(Arc::new((usize::MAX.into(), Condvar::new()))),
-            TcpListener::bind(front).unwrap(),
-        );
+        let gate = Self(Arc::new((usize::MAX.into(), Condvar::new())));
+        let listener = TcpListener::bind(front).unwrap();
         let shared = gate.clone();
         std::thread::spawn(move || {
             for outer in listener.incoming().flatten() {

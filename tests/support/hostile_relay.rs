@@ -50,7 +50,9 @@ impl StolenIdentity {
     pub(crate) async fn connect(&self, fleet: &Fleet, machine: u8) -> Link {
         let mut link =
             Link::dial_upstream(&self.identity, &fleet.join_address(), None).await.unwrap();
-        let (address, id, mut nonce) = (fleet.address(machine, 7442), fastrand::u64(..), None);
+        let address = fleet.address(machine, 7442);
+        let id = fastrand::u64(..);
+        let mut nonce = None;
         loop {
             let contact = Contact {
                 address: address.to_string(),
@@ -77,8 +79,8 @@ impl StolenIdentity {
 }
 
 impl HostileRelay {
-    /// In a fleet of three: h1 is the rogue, h2 hangs from it, and h3 from the master.
-    pub(crate) fn take_over(fleet: &mut Fleet) -> Self {
+    /// Takes the place of h1, in a fleet of three where h2 hangs from h1, and h3 from the master.
+    pub(crate) fn replace_h1(fleet: &mut Fleet) -> Self {
         fs::write(fleet.path("zones.toml"), "[zone.a]\nrelays = 'h1'\nhosts = 'h2'").unwrap();
         fleet.run(&["topology", "apply", "zones.toml"]).exits(0);
         fleet.agent_process(2).wait_until_it_says("through");
@@ -89,13 +91,15 @@ impl HostileRelay {
     }
 
     pub(crate) fn start(fleet: &Fleet, relay: u8, host: u8) -> Self {
-        let (own, below) = (StolenIdentity::from(fleet, relay), StolenIdentity::from(fleet, host));
-        let (runtime, address) =
-            (tokio::runtime::Runtime::new().unwrap(), fleet.address(relay, 7442));
+        let own = StolenIdentity::from(fleet, relay);
+        let below = StolenIdentity::from(fleet, host);
+        let runtime = tokio::runtime::Runtime::new().unwrap();
+        let address = fleet.address(relay, 7442);
         let ((to_master, mut upward), (to_host, mut downward)) =
             (unbounded_channel(), unbounded_channel());
         let ((hold, held), (up, down)) = (mpsc::channel(), (to_master.clone(), to_host.clone()));
-        let (host, key) = (below.id, Key::new(below.identity.key().public().0));
+        let host = below.id;
+        let key = Key::new(below.identity.key().public().0);
         runtime.block_on(async {
             let mut link = own.connect(fleet, relay).await;
             let offer = loop {
@@ -109,16 +113,17 @@ impl HostileRelay {
                     };
                 }
             };
-            let (greeted, mut links) = unbounded_channel();
+            let (accepted, mut links) = unbounded_channel();
             Router::open(
                 Listener::bind(Some(address), 0).unwrap(),
                 own.identity.clone(),
                 move |mut link, _| {
-                    let (offer, greeted) = (Down::Offer(offer.clone()), greeted.clone());
+                    let offer = Down::Offer(offer.clone());
+                    let accepted = accepted.clone();
                     async move {
                         _ = frame::write(&mut link.stream, &offer).await;
                         if let Ok(hello) = frame::read_encoded(&mut link.stream, MAX_BYTES).await {
-                            _ = greeted.send((link, hello));
+                            _ = accepted.send((link, hello));
                         }
                     }
                 },
@@ -197,7 +202,7 @@ impl HostileRelay {
     }
 }
 
-/// What is vouched for is not hidden.
+/// A message with a MAC is not encrypted, so a relay can read it.
 pub(crate) fn inside(message: &Down) -> Down {
     if let Down::Authenticated { frame, .. } = message {
         decode(frame).unwrap()

@@ -64,7 +64,7 @@ impl Machine {
         Some(Self { first, _layer: layer })
     }
 
-    /// As root.
+    /// Runs a shell command on the machine, as root.
     #[track_caller]
     pub(crate) fn run(&self, script: &str) -> Ended {
         let id = self.first.id();

@@ -10,7 +10,9 @@ impl Fleet {
     /// Starts a fleet with three masters that vote.
     pub(crate) fn start_cluster(hosts: u8) -> Self {
         let mut fleet = Self::start(hosts);
-        [2, 3].into_iter().for_each(|number| fleet.add_master(number, &[]));
+        for number in [2, 3] {
+            fleet.add_master(number, &[]);
+        }
         fleet.wait_for_roles("m1 leader, m2 follower, m3 follower");
         fleet
     }
@@ -56,7 +58,7 @@ impl Fleet {
         wait_for("a leader", status)["leader"].as_str().unwrap()[1..].parse().unwrap()
     }
 
-    /// Like `m1 leader, m2 standby`, of those that are online and have every commit.
+    /// The roles of the masters that are online and have every commit, like `m1 leader, m2 standby`.
     pub(crate) fn roles(&self) -> String {
         let mut masters = self.run(&["cluster", "list", "--json"]).json();
         masters.retain(|it| it["online"] == true && it["behind"] == 0);

@@ -147,13 +147,12 @@ pub(crate) fn assert_nowhere(fleet: &Fleet, text: &str, allowed: &[&str]) {
 /// A file at or below `path`, and outside those `allowed`, that has these bytes.
 pub(crate) fn file_containing(path: &Path, bytes: &[u8], allowed: &[PathBuf]) -> Option<PathBuf> {
     let kind = path.symlink_metadata().ok().filter(|_| !allowed.iter().any(|it| it == path))?;
-    match kind.is_dir() {
-        true => path
-            .read_dir()
-            .ok()?
-            .flatten()
-            .find_map(|it| file_containing(&it.path(), bytes, allowed)),
-        false => memchr::memmem::find(&kind.is_file().then(|| std::fs::read(path))?.ok()?, bytes)
-            .map(|_| path.into()),
+    if kind.is_dir() {
+        let mut entries = path.read_dir().ok()?.flatten();
+        return entries.find_map(|it| file_containing(&it.path(), bytes, allowed));
     }
+    if !kind.is_file() {
+        return None;
+    }
+    memchr::memmem::find(&std::fs::read(path).ok()?, bytes).map(|_| path.into())
 }

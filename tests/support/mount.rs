@@ -8,7 +8,7 @@ use super::{is_root, needs, tool};
 
 pub(crate) struct Mount(pub(crate) PathBuf);
 
-/// Each of these gives `None` if the test must be skipped.
+/// Each constructor gives `None` if the test must be skipped.
 impl Mount {
     /// `size` may be followed by other options, as in `1m,nr_inodes=9`.
     pub(crate) fn tmpfs(folder: PathBuf, size: &str) -> Option<Self> {

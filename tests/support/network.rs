@@ -99,7 +99,8 @@ impl Network {
 
     /// What a machine has received and sent on one network, by the kernel's count.
     pub(crate) fn traffic(&self, machine: &str, net: u8) -> u64 {
-        let (space, device) = (format!("{}-{machine}", self.prefix), format!("eth{net}"));
+        let space = format!("{}-{machine}", self.prefix);
+        let device = format!("eth{net}");
         let shown =
             Command::new("ip").args(["-n", &space, "-s", "-j", "link", "show", &device]).output();
         let link: serde_json::Value = serde_json::from_slice(&shown.unwrap().stdout).unwrap();
@@ -136,7 +137,8 @@ impl Network {
 
     #[track_caller]
     pub(crate) fn ip(&self, machine: &str, words: &str) {
-        let (space, adds) = (format!("{}-{machine}", self.prefix), words.starts_with("netns"));
+        let space = format!("{}-{machine}", self.prefix);
+        let adds = words.starts_with("netns");
         let within = ["-n", &space].into_iter().filter(|_| !adds);
         let status = Command::new("ip").args(within).args(words.split(' ')).status();
         assert!(status.unwrap().success(), "ip {words}");

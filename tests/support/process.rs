@@ -33,7 +33,8 @@ pub(crate) struct Process {
 
 impl Process {
     pub(crate) fn spawn(command: &mut Command) -> Self {
-        let (stdout, stderr) = (NamedTempFile::new().unwrap(), NamedTempFile::new().unwrap());
+        let stdout = NamedTempFile::new().unwrap();
+        let stderr = NamedTempFile::new().unwrap();
         let child = command
             .stdout(stdout.reopen().unwrap())
             .stderr(stderr.reopen().unwrap())
@@ -100,12 +101,24 @@ impl Ended {
         self
     }
 
-    /// Asserts that the command started nothing, and named this cause.
+    /// Asserts that the command started nothing, and named this cause. With `--json`, the master's
+    /// problem may be on stdout.
     #[track_caller]
     pub(crate) fn refuses(self, cause: &str) {
         let ended = self.exits(2);
         assert_says(&ended.stderr, cause);
-        assert_eq!(ended.stdout, "");
+        if !ended.stdout.is_empty() {
+            ended.problem_code();
+        }
+    }
+
+    /// The code of the master's problem, which must be all that a `--json` command has printed.
+    #[track_caller]
+    pub(crate) fn problem_code(&self) -> String {
+        let [problem] = &self.json()[..] else { panic!("not one line:\n{}", self.stdout) };
+        assert_eq!(problem["event"], "problem");
+        assert_says(&self.stderr, problem["detail"].as_str().unwrap());
+        problem["code"].as_str().unwrap().into()
     }
 
     pub(crate) fn json(&self) -> Vec<Value> {
@@ -139,7 +152,7 @@ impl Ended {
         results
     }
 
-    /// Like `h1 ok, h2 lost`.
+    /// The hosts' statuses, like `h1 ok, h2 lost`.
     pub(crate) fn statuses(&self) -> String {
         let status = |(host, result): (String, Value)| {
             format!("{host} {}", result["status"].as_str().unwrap())

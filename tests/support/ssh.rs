@@ -21,8 +21,8 @@ pub(crate) const SSHD: &str = r#"
 impl Network {
     /// Writes what [`SSHD`] needs, and a client's config named `ssh`. `None` if the test must be skipped.
     pub(crate) fn prepare_ssh(&self) -> Option<()> {
-        let (package, folder) =
-            (in_repository("target/tools/openssh-server.deb"), self.folder.path());
+        let package = in_repository("target/tools/openssh-server.deb");
+        let folder = self.folder.path();
         needs("OpenSSH's server, which `make test` fetches", package.exists()).then_some(())?;
         fs::set_permissions(folder, fs::Permissions::from_mode(0o755)).unwrap();
         fs::copy(package, folder.join("sshd.deb")).unwrap();

@@ -98,7 +98,8 @@ fn assert_within(range: std::ops::Range<f64>, costs: &[f64]) {
 fn a_payload_crosses_each_border_once_and_a_change_costs_only_its_size() {
     let Some(sites) = Sites::start(ZONES) else { return };
     // More than a bridge's memory holds.
-    let (size, all) = (48 * MIB, ["a1", "a2", "b1", "b2", "d1", "d2", "d3"]);
+    let size = 48 * MIB;
+    let all = ["a1", "a2", "b1", "b2", "d1", "d2", "d3"];
     let mut bytes = random_bytes(size);
     sites.write("file", &bytes);
     assert_within(1.0..1.1, &sites.cost(size, &["push", "-w", HOSTS, "file", "./"]));
@@ -110,9 +111,12 @@ fn a_payload_crosses_each_border_once_and_a_change_costs_only_its_size() {
     sites.assert_all_hold(&all, "file", &bytes);
 
     // Upwards, to relays too, and with older files of no use in one zone.
-    let (size, bytes) = (12 * MIB, random_bytes(12 * MIB));
+    let size = 12 * MIB;
+    let bytes = random_bytes(12 * MIB);
     sites.write("d1/other", &bytes);
-    ["b1/copy", "b2/copy"].iter().for_each(|old| sites.write(old, &random_bytes(size + 1)));
+    for old in ["b1/copy", "b2/copy"].iter() {
+        sites.write(old, &random_bytes(size + 1));
+    }
     assert_within(1.0..1.1, &sites.cost(size, &["push", "-a", "d1:other", "copy"]));
     sites.assert_all_hold(&[&all[..], &["ra", "rb", "rd1", "rd2"]].concat(), "copy", &bytes);
 
@@ -137,7 +141,9 @@ fn a_rate_holds_for_all_jobs_together_and_a_push_outlives_its_bridge() {
     let together = |sites: &Sites, jobs: [&[&str]; 2]| {
         let began = Instant::now();
         let jobs = jobs.map(|args| Process::spawn(&mut sites.0.command("master", args)));
-        jobs.into_iter().for_each(|job| _ = job.wait().exits(0));
+        for job in jobs {
+            _ = job.wait().exits(0);
+        }
         began.elapsed().as_secs_f64()
     };
     let pushes: [&[_]; 2] =

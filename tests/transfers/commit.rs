@@ -84,7 +84,8 @@ fn a_file_whose_staging_is_removed_or_replaced_is_not_committed() {
 fn a_folder_that_has_lost_anything_from_its_staging_is_not_committed() {
     let fleet = Fleet::start(1);
     // Each of the first two fills a pack, so the first travels ahead of the large file.
-    let (tree, text) = (fleet.workdir(1).join("tree"), "x".repeat(30_000));
+    let tree = fleet.workdir(1).join("tree");
+    let text = "x".repeat(30_000);
     make_release(&tree, &[("a/1", &text), ("a/2", &text)]);
     let cleaners: [fn(&Path) -> std::io::Result<()>; 5] = [
         |staging| fs::remove_dir_all(staging),
@@ -149,7 +150,9 @@ fn hosts_that_share_a_file_system_both_end_right_even_if_it_gives_no_locks() {
         }
         // Each has a staging of its own, however late it starts.
         let bytes = fleet.write_source(4 * MIB + usize::from(has_locks));
-        [1, 2].into_iter().for_each(|host| fleet.gate(host).allow(MIB / 2));
+        for host in [1, 2] {
+            fleet.gate(host).allow(MIB / 2);
+        }
         let file = fleet.spawn(&["push", "-a", "source", &at("file")]);
         let stagings = || names_in(&shared.0).iter().filter(|it| it.ends_with(".part")).count();
         wait_for("two stagings", || (stagings() == 2).then_some(()));
@@ -372,7 +375,8 @@ fn errors_name_their_true_cause() {
         let code = if args[1].starts_with("full") { "no_space" } else { "destination_failed" };
         assert_eq!(ended.code_of("h1"), code, "{args:?}");
     }
-    let (made_up, cause) = ("/sys/devices/system/cpu/online", "holds less than its stated size");
+    let made_up = "/sys/devices/system/cpu/online";
+    let cause = "holds less than its stated size";
     push(&fleet, &[made_up, "x"]).refuses(cause);
     assert_says(&fleet.run(&["pull", "-a", made_up, "out"]).exits(1).stdout, cause);
 }

@@ -14,7 +14,7 @@ fn push_with_a_latecomer() -> (Fleet, Process, Vec<u8>) {
     let bytes = fleet.write_source(4 * MIB);
     let push = fleet.push(&["-t", "5m"]);
     push.wait_until_it_says(r#""status":"ok""#);
-    // So that `h2` has only `h1` to take from, until a test lets the source in.
+    // With its gate shut, `h2` has only `h1` to take from, until a test lets the source in.
     fleet.gate(2).allow(0);
     (fleet, push, bytes)
 }
@@ -66,7 +66,9 @@ fn killed_and_frozen_agents_hold_up_no_one_and_keep_their_old_file() {
     let push = push.wait().exits(1);
     assert_eq!(push.statuses(), "h1 lost, h2 lost, h3 lost, h4 ok, h5 ok, h6 ok");
     assert_eq!(push.error_of("h1"), "started, then out of touch for 4s");
-    (4..=6).for_each(|host| fleet.assert_holds(host, &bytes));
+    for host in 4..=6 {
+        fleet.assert_holds(host, &bytes);
+    }
     assert_eq!(fs::read(fleet.workdir(2).join("copy")).unwrap(), b"old");
 
     // One that restarts clears its staging file, and one that wakes reports beside its `lost`.
@@ -91,10 +93,14 @@ fn an_agent_that_restarts_mid_push_still_gets_the_file() {
     fleet.agent_process(2).signal(Signal::TERM);
     fleet.wait_until_online(1);
     fleet.assert_holds(2, b"old");
-    (1..=2).for_each(|host| fleet.start_agent(host));
+    for host in 1..=2 {
+        fleet.start_agent(host);
+    }
     fleet.open_gates();
     push.wait().exits(0);
-    (1..=3).for_each(|host| fleet.assert_holds(host, &bytes));
+    for host in 1..=3 {
+        fleet.assert_holds(host, &bytes);
+    }
 }
 
 #[test]
@@ -102,7 +108,7 @@ fn a_source_that_changes_fails_the_job_with_that_cause() {
     let changes: [fn(&File) -> std::io::Result<()>; 3] = [
         |file| file.set_len(10),
         |file| file.write_all_at(b"more", file.metadata()?.len()),
-        // In a part that has already been sent, with the time put back.
+        // This change is in a part that has already been sent, and the file's time is put back.
         |file| {
             let modified = file.metadata()?.modified()?;
             file.write_all_at(b"x", 0)?;
@@ -117,7 +123,9 @@ fn a_source_that_changes_fails_the_job_with_that_cause() {
         let push = push.wait().exits(1);
         assert_eq!(push.statuses(), "h1 failed, h2 failed");
         assert_says(&push.error_of("h1"), "changed during the push");
-        (1..=2).for_each(|host| fleet.assert_holds(host, b"old"));
+        for host in 1..=2 {
+            fleet.assert_holds(host, b"old");
+        }
     }
 }
 
@@ -135,7 +143,7 @@ fn a_source_that_dies_fails_the_job_after_lost_after() {
 #[test]
 fn a_host_that_nothing_can_reach_fails_and_names_its_address() {
     let fleet = Fleet::start(0);
-    // It advertises a gate, and this host has none.
+    // The fleet's usual agent advertises a gate, and this host has none.
     let _agent = Process::spawn(fleet.agent(1).args(["--token", &fleet.token(&[])]));
     fleet.wait_until_online(1);
     fleet.write_source(1);

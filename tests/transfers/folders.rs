@@ -43,8 +43,8 @@ fn grow(random: &mut fastrand::Rng, folder: &Path, depth: u32, files: &mut Vec<P
                 random.fill(&mut fresh);
                 let at = random.usize(..=bytes.len());
                 bytes.splice(at..(at + random.usize(..2) * fresh.len()).min(bytes.len()), fresh);
-                let (file, hole) =
-                    (File::create(&path).unwrap(), if kind == 5 { 300_000 } else { 0 });
+                let file = File::create(&path).unwrap();
+                let hole = if kind == 5 { 300_000 } else { 0 };
                 file.write_all_at(&bytes, hole).unwrap();
                 file.set_len(bytes.len() as u64 + 2 * hole).unwrap();
                 file.set_modified(UNIX_EPOCH + Duration::new(random.u64(..3), 7)).unwrap();
@@ -62,7 +62,8 @@ fn grow(random: &mut fastrand::Rng, folder: &Path, depth: u32, files: &mut Vec<P
 
 #[test]
 fn any_generated_tree_arrives_identical_over_whatever_was_there() {
-    let (fleet, mut files) = (Fleet::start(2), Vec::new());
+    let fleet = Fleet::start(2);
+    let mut files = Vec::new();
     for seed in 0..24 {
         grow(&mut fastrand::Rng::with_seed(seed), &fleet.path("tree"), 0, &mut files);
         let expected = describe_folder(&fleet.path("tree"));
@@ -95,9 +96,9 @@ fn many_files_travel_in_packs_behind_a_manifest_of_many_pieces() {
     );
     push(&fleet, &["tree", "a/b"]).exits(0);
     let expected = describe_folder(&fleet.path("tree"));
-    (1..=10).for_each(|host| {
-        assert!(describe_folder(&fleet.workdir(host).join("a/b/tree")) == expected)
-    });
+    for host in 1..=10 {
+        assert!(describe_folder(&fleet.workdir(host).join("a/b/tree")) == expected);
+    }
 }
 
 #[test]
@@ -178,13 +179,15 @@ fn no_symlink_at_the_destination_leads_a_write_or_a_delete_outside_it() {
 #[test]
 fn an_atomic_push_swaps_the_folder_and_reuses_what_is_unchanged() {
     let fleet = Fleet::start(1);
-    let (tree, copy) = (fleet.path("tree"), fleet.workdir(1).join("copy"));
+    let tree = fleet.path("tree");
+    let copy = fleet.workdir(1).join("copy");
     make_folder(&tree, &[("version", "1"), ("gone", "")]);
     fs::write(tree.join("big"), random_bytes(MIB)).unwrap();
     push(&fleet, &["tree/", "copy", "--atomic"]).exits(0);
     let inode = |name| copy.join(name).metadata().unwrap().ino();
-    let (folder, big, mut reader) =
-        (inode("."), inode("big"), File::open(copy.join("version")).unwrap());
+    let folder = inode(".");
+    let big = inode("big");
+    let mut reader = File::open(copy.join("version")).unwrap();
 
     fs::remove_file(tree.join("gone")).unwrap();
     make_folder(&tree, &[("version", "2")]);
@@ -205,7 +208,8 @@ fn a_running_program_is_replaced_and_its_other_names_are_left_alone() {
     let fleet = Fleet::start(1);
     fs::copy("/bin/sleep", fleet.path("source")).unwrap();
     fleet.push(&[]).wait().exits(0);
-    let (copy, other) = (fleet.workdir(1).join("copy"), fleet.path("other"));
+    let copy = fleet.workdir(1).join("copy");
+    let other = fleet.path("other");
     fs::hard_link(&copy, &other).unwrap();
     let _running = Process::spawn(std::process::Command::new(&copy).arg("100"));
     assert_eq!(fleet.push(&["--mode", "700"]).wait().exits(0).results()["h1"]["changed"], true);
@@ -358,7 +362,8 @@ fn a_user_updates_its_read_only_folder_and_hears_of_what_it_cannot_remove() {
         return;
     }
     let fleet = Fleet::start(1);
-    let (tree, home) = (fleet.path("tree"), fleet.workdir(1).join("home"));
+    let tree = fleet.path("tree");
+    let home = fleet.workdir(1).join("home");
     let set_mode =
         |path: &Path, mode| fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
     fs::create_dir_all(&home).unwrap();

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-use covey_chunking::{Filter, FilterRules};
+use covey_chunking::{Filter, FilterError, FilterRules};
 
 use crate::support::*;
 
@@ -92,7 +92,7 @@ fn compare_with_rsync(folder: &Path, seed: u64, everything: &BTreeSet<String>) -
             assert_eq!(Some(&taken), expected.as_ref(), "seed {seed}: {source} {patterns:?}");
             return taken != *everything;
         }
-        Err(error) if error.contains("leaves out the source") => {
+        Err(error @ FilterError::ExcludesSource { .. }) => {
             assert_eq!(expected, None, "seed {seed}: {error}");
         }
         // Any other pattern is refused only if it has no effect in rsync.
@@ -132,7 +132,8 @@ fn generated_patterns_take_what_rsync_takes() {
 /// Pushes `source` with `--delete` over another tree, once with covey and once with rsync.
 #[track_caller]
 fn assert_mirrors_like_rsync(fleet: &Fleet, source: &str, patterns: &[impl AsRef<str>]) {
-    let (ours, theirs) = (fleet.workdir(1).join("dest"), fleet.path("dest"));
+    let ours = fleet.workdir(1).join("dest");
+    let theirs = fleet.path("dest");
     for dest in [&ours, &theirs] {
         _ = fs::remove_dir_all(dest);
         let old = if source.ends_with('/') { dest.clone() } else { dest.join(source) };
@@ -146,7 +147,7 @@ fn assert_mirrors_like_rsync(fleet: &Fleet, source: &str, patterns: &[impl AsRef
     assert!(differing.is_empty(), "{source} {:?}: {differing:?}", exclude_flags(patterns));
 }
 
-/// With `site` ready to be pushed. `None` if the test must be skipped.
+/// Starts a fleet, with `site` ready to be pushed. `None` if the test must be skipped.
 fn start_with_site() -> Option<Fleet> {
     tool("rsync")?;
     let fleet = Fleet::start(1);

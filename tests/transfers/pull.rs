@@ -47,7 +47,8 @@ fn each_hosts_matching_files_land_in_a_place_of_its_own() {
 
 #[test]
 fn a_log_that_grows_arrives_as_it_was_and_a_rewritten_file_fails_alone() {
-    let (fleet, bytes) = (Fleet::start(1), random_bytes(3 * MIB));
+    let fleet = Fleet::start(1);
+    let bytes = random_bytes(3 * MIB);
     let log = |name: &str| fleet.workdir(1).join("log").join(name);
     make_folder(&log(""), &[("a", "small"), ("b", "small"), ("c", "still")]);
     ["grows", "rewritten", "both"]
@@ -79,7 +80,8 @@ fn a_log_that_grows_arrives_as_it_was_and_a_rewritten_file_fails_alone() {
 
 #[test]
 fn hosts_at_both_ends_need_no_client() {
-    let (mut fleet, bytes) = (Fleet::start(3), random_bytes(2 * MIB));
+    let mut fleet = Fleet::start(3);
+    let bytes = random_bytes(2 * MIB);
     make_folder(&fleet.workdir(1), &[("out/small", "x")]);
     fs::write(fleet.workdir(1).join("out/big"), &bytes).unwrap();
     fleet.kill_agent(1);

@@ -18,7 +18,8 @@ fn files_of_every_size_arrive_whole_with_their_hash() {
     for size in [0, 1, 65_535, 65_536, 65_537, 5 * MIB + 3] {
         let bytes = fleet.write_source(size);
         let push = fleet.push(&[]).wait().exits(0);
-        let (events, results) = (push.json(), push.results());
+        let events = push.json();
+        let results = push.results();
         let id = &events[0]["id"];
         assert_eq!(events[0], json!({"event": "job", "id": id, "hosts": 12}));
         let summary = json!({"event": "summary", "id": id, "ok": 12, "failed": 0, "timeout": 0,
@@ -38,7 +39,9 @@ fn a_file_large_enough_for_several_threads_arrives() {
     let fleet = Fleet::start(2);
     let bytes = fleet.write_source(300 * MIB + 1);
     fleet.push(&[]).wait().exits(0);
-    (1..=2).for_each(|host| fleet.assert_holds(host, &bytes));
+    for host in 1..=2 {
+        fleet.assert_holds(host, &bytes);
+    }
 }
 
 #[test]
@@ -104,7 +107,8 @@ fn destinations_take_macros_and_get_their_folders() {
 fn only_a_file_or_a_link_is_replaced() {
     let fleet = Fleet::start(1);
     let bytes = fleet.write_source(10);
-    let (work, target) = (fleet.workdir(1), fleet.path("target"));
+    let work = fleet.workdir(1);
+    let target = fleet.path("target");
     fs::create_dir_all(&work).unwrap();
     fs::write(&target, "kept").unwrap();
     symlink(&target, work.join("source")).unwrap();

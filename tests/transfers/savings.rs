@@ -43,7 +43,9 @@ fn a_host_that_has_the_content_receives_nothing_and_serves_the_others() {
     assert_eq!(["h1", "h2"].map(|host| push.results()[host]["changed"].clone()), [false, true]);
     assert_eq!((received(&push, "h1"), inode()), (0, before));
     assert_eq!(push.results()["h1"]["blake3"], blake3::hash(&bytes).to_string());
-    (1..=2).for_each(|host| fleet.assert_holds(host, &bytes));
+    for host in 1..=2 {
+        fleet.assert_holds(host, &bytes);
+    }
 }
 
 #[test]
@@ -51,7 +53,9 @@ fn only_what_differs_from_an_older_version_is_received() {
     let fleet = Fleet::start(5);
     let new = fleet.write_source(SIZE);
     let mut in_place = new.clone();
-    (1..16).for_each(|at| in_place[at * MIB + 5000..][..4096].fill(0));
+    for at in 1..16 {
+        in_place[at * MIB + 5000..][..4096].fill(0);
+    }
     put(&fleet, 1, "copy", &in_place);
     put(&fleet, 2, "copy", &[&new[..1000], &new[1100..]].concat());
     put(&fleet, 3, "copy", &[&new[SIZE / 2 + 1..], &new[..SIZE / 2 + 1]].concat());
@@ -59,7 +63,9 @@ fn only_what_differs_from_an_older_version_is_received() {
     put(&fleet, 5, "copy", &random_bytes(SIZE + 1));
     let push = fleet.push(&["--basis", "night-*"]).wait().exits(0);
     fs::remove_file(fleet.workdir(4).join("night-2")).unwrap();
-    (1..=5).for_each(|host| fleet.assert_holds(host, &new));
+    for host in 1..=5 {
+        fleet.assert_holds(host, &new);
+    }
     for host in ["h1", "h2", "h3", "h4"] {
         assert!(received(&push, host) < SIZE / 40, "{host} received {}", received(&push, host));
     }
@@ -100,10 +106,13 @@ fn a_push_resumes_after_the_death_of_its_target_or_its_client() {
 
 #[test]
 fn a_folder_resumes_after_the_death_of_a_source_host_or_of_a_pulling_client() {
-    let (mut fleet, bytes) = (Fleet::start(2), random_bytes(SIZE));
+    let mut fleet = Fleet::start(2);
+    let bytes = random_bytes(SIZE);
     fs::create_dir_all(fleet.workdir(2).join("d")).unwrap();
     let parts = bytes[..SIZE / 4].chunks(20_000).chain([&bytes[SIZE / 4..]]);
-    parts.enumerate().for_each(|(at, part)| put(&fleet, 2, &format!("d/{at:04}"), part));
+    for (at, part) in parts.enumerate() {
+        put(&fleet, 2, &format!("d/{at:04}"), part);
+    }
     let expected = describe_folder(&fleet.workdir(2));
 
     let push = start_and_hold(&fleet, &["push", "-w", "h1", "h2:d", "."]);
@@ -155,7 +164,7 @@ fn staging_that_is_never_resumed_is_removed_and_stale_bytes_in_it_are_not_truste
     fleet.assert_holds(1, &bytes);
 }
 
-/// Only that it cannot be fast: how near it comes to the limit is a benchmark's business.
+/// This tests only that a limited transfer cannot be fast. A benchmark measures how near it comes to the limit.
 #[test]
 fn a_jobs_limit_and_an_agents_cap_each_hold_a_transfer_back() {
     let mut fleet = Fleet::start(1);
@@ -173,7 +182,8 @@ fn a_jobs_limit_and_an_agents_cap_each_hold_a_transfer_back() {
 
 #[test]
 fn a_huge_file_leaves_the_page_cache_as_it_found_it() {
-    let (fleet, cached_mib) = (Fleet::start(1), |path: std::path::PathBuf| {
+    let fleet = Fleet::start(1);
+    let cached_mib = |path: std::path::PathBuf| {
         let bytes = std::process::Command::new("fincore")
             .args(["-nbo", "RES"])
             .arg(path)
@@ -181,7 +191,7 @@ fn a_huge_file_leaves_the_page_cache_as_it_found_it() {
             .unwrap()
             .stdout;
         str::from_utf8(&bytes).unwrap().trim().parse::<usize>().unwrap() / MIB
-    });
+    };
     fleet.write_source(160 * MIB);
     let source = fs::File::open(fleet.path("source")).unwrap();
     source.sync_all().unwrap();

@@ -51,16 +51,19 @@ fn main() -> anyhow::Result<()> {
     Ok(())
 }
 
-/// In the smallest pieces, which cost the most for each byte.
+/// Times the tries at compressing a file, in the smallest pieces, which cost the most for each byte.
 fn probe(file: &Path) -> anyhow::Result<Duration> {
-    let (mut file, mut piece) = (File::open(file)?, vec![0; 32 << 10]);
-    let (mut thrift, mut compressor) = (CompressionPolicy::default(), Compressor::default());
-    let (began, mut spent) = (Instant::now(), Duration::ZERO);
+    let mut file = File::open(file)?;
+    let mut piece = vec![0; 32 << 10];
+    let mut policy = CompressionPolicy::default();
+    let mut compressor = Compressor::default();
+    let began = Instant::now();
+    let mut spent = Duration::ZERO;
     while file.read_exact(&mut piece).is_ok() {
         let start = began.elapsed();
-        if thrift.should_try(start, piece.len()) {
+        if policy.should_try(start, piece.len()) {
             ensure!(compressor.compress(&piece).is_none(), "the file is not noise");
-            thrift.handle_tried(began.elapsed() - start, false);
+            policy.handle_tried(began.elapsed() - start, false);
         }
         spent += began.elapsed() - start;
     }
@@ -71,7 +74,8 @@ fn bare_loop(file: &Path, copies: &[PathBuf]) -> anyhow::Result<()> {
     let (client, server) = tls_configs()?;
     std::thread::scope(|scope| {
         let stream = |first| {
-            let (client, server) = (&client, &server);
+            let client = &client;
+            let server = &server;
             scope.spawn(move || {
                 copies
                     .iter()
@@ -97,8 +101,9 @@ fn copy(
     let mut sender = StreamOwned::new(connection, TcpStream::connect(listener.local_addr()?)?);
     let mut receiver =
         StreamOwned::new(ServerConnection::new(server.clone())?, listener.accept()?.0);
-    let (source, size_bytes, mut dest) =
-        (File::open(from)?, from.metadata()?.len(), File::create(to)?);
+    let source = File::open(from)?;
+    let size_bytes = from.metadata()?.len();
+    let mut dest = File::create(to)?;
     std::thread::scope(|scope| {
         let sending = scope.spawn(|| {
             each_block(source, size_bytes, |block| sender.write_all(block))

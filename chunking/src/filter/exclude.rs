@@ -5,6 +5,7 @@
 
 use regex::bytes::Regex;
 
+use super::error::{FilterError, PatternError};
 use super::glob::{self, Glob, Token};
 
 /// The first rule that matches a path decides.
@@ -29,13 +30,13 @@ struct Rule {
 }
 
 impl Excludes {
-    pub(super) fn new(patterns: &[String]) -> Result<Self, String> {
+    pub(super) fn new(patterns: &[String]) -> Result<Self, FilterError> {
         let mut rules = Vec::new();
         for text in patterns {
             match text.as_str() {
                 "" => {}
                 "!" => rules.clear(),
-                _ => rules.push(Rule::new(text).map_err(|cause| bad_pattern(text, &cause))?),
+                _ => rules.push(Rule::new(text).map_err(|cause| bad_pattern(text, cause))?),
             }
         }
         Ok(Self { rules, prefix: b"/".into() })
@@ -46,23 +47,18 @@ impl Excludes {
     }
 
     /// From now on, paths are inside a folder whose name rules see too.
-    pub(super) fn enter(&mut self, name: &[u8]) -> Result<(), String> {
-        let shown = String::from_utf8_lossy(name);
+    pub(super) fn enter(&mut self, name: &[u8]) -> Result<(), FilterError> {
+        let folder = String::from_utf8_lossy(name).into_owned();
         if let Some(rule) = self.excluding_rule(name, true) {
-            return Err(format!(
-                "the filter matches nothing, since --exclude `{}` leaves out the source {shown} \
-                 itself; for what is inside, give the source as {shown}/",
-                rule.text
-            ));
+            return Err(FilterError::ExcludesSource { pattern: rule.text.clone(), folder });
         }
         for rule in self.rules.iter().filter(|rule| !rule.is_exception) {
             if rule.top_folders.as_ref().is_some_and(|it| !it.matches_bytes(name)) {
-                let pattern = rule.text.trim_start_matches("- ");
-                let cause = format!(
-                    "it matches nothing, since the source has no slash at its end and so every path \
-                     starts with /{shown}; write /{shown}{pattern}"
-                );
-                return Err(bad_pattern(&rule.text, &cause));
+                let pattern = rule.text.trim_start_matches("- ").into();
+                return Err(bad_pattern(
+                    &rule.text,
+                    PatternError::OutsideSource { pattern, folder },
+                ));
             }
         }
         self.prefix.extend(name);
@@ -88,12 +84,12 @@ impl Excludes {
     }
 }
 
-fn bad_pattern(text: &str, cause: &str) -> String {
-    format!("bad --exclude `{text}`: {cause}")
+fn bad_pattern(text: &str, cause: PatternError) -> FilterError {
+    FilterError::BadExclude { pattern: text.into(), cause }
 }
 
 impl Rule {
-    fn new(text: &str) -> Result<Self, String> {
+    fn new(text: &str) -> Result<Self, PatternError> {
         let is_exception = text.starts_with("+ ");
         let written = if is_exception || text.starts_with("- ") { &text[2..] } else { text };
         let only_folders = written.ends_with('/');
@@ -106,16 +102,12 @@ impl Rule {
         let dot = Token::Byte(b'.');
         let is_impossible = |name: &[Token]| name.len() <= 2 && name.iter().all(|it| *it == dot);
         if tokens.split(is_slash).any(is_impossible) {
-            return Err("it matches nothing, since no path has an empty name, . or .. in it; \
-                        for something at the top, write /NAME"
-                .into());
+            return Err(PatternError::ImpossibleName);
         }
         // rsync counts every slash to decide how many names to compare, even one in a class.
         let slashes = tokens.iter().filter(|token| is_slash(token)).count();
         if !is_anchored && !pattern.contains("**") && pattern.matches('/').count() != slashes {
-            return Err("with a slash in a class it matches nothing; no class matches a slash, \
-                        so leave that out"
-                .into());
+            return Err(PatternError::SlashInClass);
         }
 
         let start = if is_anchored {

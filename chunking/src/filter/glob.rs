@@ -4,13 +4,13 @@ use std::ffi::OsStr;
 
 use regex::bytes::{Regex, RegexBuilder};
 
-use super::MAX_COMPILED_BYTES;
+use super::{MAX_COMPILED_BYTES, PatternError};
 
 /// A pattern for one whole name or path.
 pub struct Glob(Regex);
 
 impl Glob {
-    pub(super) fn new(tokens: &[Token]) -> Result<Self, String> {
+    pub(super) fn new(tokens: &[Token]) -> Result<Self, PatternError> {
         compile("^", tokens).map(Self)
     }
 
@@ -35,7 +35,7 @@ pub(super) enum Token {
     Any,
 }
 
-pub(super) fn parse(pattern: &str) -> Result<Vec<Token>, String> {
+pub(super) fn parse(pattern: &str) -> Result<Vec<Token>, PatternError> {
     // A backslash escapes only in a pattern that has a wildcard.
     if !pattern.contains(['*', '?', '[']) {
         return Ok(pattern.bytes().map(Token::Byte).collect());
@@ -44,7 +44,7 @@ pub(super) fn parse(pattern: &str) -> Result<Vec<Token>, String> {
     let mut rest = pattern.as_bytes();
     while let Some(byte) = take(&mut rest) {
         tokens.push(match byte {
-            b'\\' => Token::Byte(take(&mut rest).ok_or(LONE_BACKSLASH)?),
+            b'\\' => Token::Byte(take(&mut rest).ok_or(PatternError::LoneBackslash)?),
             b'?' => one_of(|_| true),
             b'[' => parse_class(&mut rest)?,
             b'*' if rest.starts_with(b"*") => {
@@ -60,9 +60,6 @@ pub(super) fn parse(pattern: &str) -> Result<Vec<Token>, String> {
     Ok(tokens)
 }
 
-const LONE_BACKSLASH: &str = r"it ends with a backslash; write \\ for one";
-const OPEN_CLASS: &str = r"it has a [ with no ]; write \[ for a bracket";
-
 fn take(rest: &mut &[u8]) -> Option<u8> {
     rest.split_off_first().copied()
 }
@@ -72,7 +69,7 @@ fn one_of(is_member: impl Fn(u8) -> bool) -> Token {
 }
 
 /// Reads what follows a `[`, up to and including its `]`.
-fn parse_class(rest: &mut &[u8]) -> Result<Token, String> {
+fn parse_class(rest: &mut &[u8]) -> Result<Token, PatternError> {
     let is_negated = matches!(rest.first(), Some(b'!' | b'^'));
     if is_negated {
         take(rest);
@@ -107,20 +104,20 @@ fn parse_class(rest: &mut &[u8]) -> Result<Token, String> {
     }
 }
 
-fn take_member(rest: &mut &[u8]) -> Result<u8, &'static str> {
+fn take_member(rest: &mut &[u8]) -> Result<u8, PatternError> {
     match take(rest) {
         Some(b'\\') => take(rest),
         other => other,
     }
-    .ok_or(OPEN_CLASS)
+    .ok_or(PatternError::OpenClass)
 }
 
 type IsMember = fn(&u8) -> bool;
 
 /// Reads a member like `[:digit:]`, if one comes next.
-fn parse_named_class(rest: &mut &[u8]) -> Result<Option<IsMember>, String> {
+fn parse_named_class(rest: &mut &[u8]) -> Result<Option<IsMember>, PatternError> {
     let Some(inside) = rest.strip_prefix(b"[:") else { return Ok(None) };
-    let end = inside.iter().position(|&byte| byte == b']').ok_or(OPEN_CLASS)?;
+    let end = inside.iter().position(|&byte| byte == b']').ok_or(PatternError::OpenClass)?;
     let Some(name) = inside[..end].strip_suffix(b":") else { return Ok(None) };
     *rest = &inside[end + 1..];
     Ok(Some(match name {
@@ -137,20 +134,19 @@ fn parse_named_class(rest: &mut &[u8]) -> Result<Option<IsMember>, String> {
         b"upper" => u8::is_ascii_uppercase,
         b"xdigit" => u8::is_ascii_hexdigit,
         _ => {
-            let name = String::from_utf8_lossy(name);
-            return Err(format!("[:{name}:] is not a class like [:alpha:] or [:digit:]"));
+            return Err(PatternError::UnknownClass(String::from_utf8_lossy(name).into()));
         }
     }))
 }
 
 /// The regex matches `start`, which is regex text, and then the tokens up to the end.
-pub(super) fn compile(start: &str, tokens: &[Token]) -> Result<Regex, String> {
+pub(super) fn compile(start: &str, tokens: &[Token]) -> Result<Regex, PatternError> {
     let mut text = start.to_owned();
     for token in tokens {
         match token {
             Token::Byte(byte) => text += &format!(r"\x{byte:02x}"),
             Token::OneOf(bytes) if bytes.is_empty() => {
-                return Err("it has a class that matches nothing, not even a slash".into());
+                return Err(PatternError::EmptyClass);
             }
             Token::OneOf(bytes) => {
                 text += "[";
@@ -168,5 +164,5 @@ pub(super) fn compile(start: &str, tokens: &[Token]) -> Result<Regex, String> {
         .dot_matches_new_line(true)
         .size_limit(MAX_COMPILED_BYTES)
         .build()
-        .map_err(|_| "it is too long; split it into several".into())
+        .map_err(|_| PatternError::TooLong)
 }

@@ -25,7 +25,7 @@ pub struct UserInfo {
     #[serde(flatten)]
     pub limits: UserLimits,
     pub revoked: bool,
-    /// In PEM, for a user who has just been added with a key.
+    /// The certificate, in PEM, of a user who has just been added with a key.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub certificate: Option<String>,
 }
@@ -34,13 +34,13 @@ pub struct UserInfo {
 pub struct UserLimits {
     /// How many hosts may be running this user's jobs at once.
     pub max_tasks: Option<u32>,
-    /// Requests a second.
+    /// How many requests the user may make in a second.
     pub max_rate: Option<u32>,
     /// Every job but a ping waits for a second person.
     pub needs_approval: bool,
 }
 
-/// What is absent stays as it is. A limit of zero is no limit.
+/// A change of a user's rights and limits. What is absent stays as it is. A limit of zero is no limit.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct GrantRequest {
@@ -50,7 +50,7 @@ pub struct GrantRequest {
     pub max_tasks: Option<u32>,
     pub max_rate: Option<u32>,
     pub needs_approval: Option<bool>,
-    /// Only checks it. The user need not exist.
+    /// The change is only checked. The user need not exist.
     pub dry_run: bool,
 }
 
@@ -73,7 +73,7 @@ pub struct Rules {
     /// A job on more hosts than this waits for a second person.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub approve_above: Option<u32>,
-    /// So does a change of rights, labels, groups, the topology or these rules.
+    /// A change of rights, labels, groups, the topology or these rules waits for a second person.
     pub approve_changes: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub dangerous: Vec<Rule>,
@@ -90,10 +90,10 @@ pub struct Pending {
     pub hosts: Option<String>,
     /// All that was asked for.
     pub request: Value,
-    /// The scripts that it would run, and its piped input once that has ended.
+    /// The scripts that the job would run, and its piped input once that has ended.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub files: Vec<PendingFile>,
-    /// How its piped input stands. It cannot be approved while that is open.
+    /// The state of the job's piped input. The job cannot be approved while that is open.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub input: Option<InputState>,
 }
@@ -103,10 +103,10 @@ pub struct Pending {
 pub struct PendingFile {
     /// A script's id, or `stdin`. `GET /v1/approvals/{id}/files/{file}` gives all its bytes.
     pub file: String,
-    /// What the job calls it.
+    /// The file's name in the job.
     pub name: String,
     pub size_bytes: u64,
-    /// Its start, up to any line that holds a NUL. A job's texts come to at most 1 MiB.
+    /// The file's start, up to any line that holds a NUL. A job's texts come to at most 1 MiB.
     pub text: String,
     /// How many bytes follow `text`.
     pub omitted_bytes: u64,
@@ -119,9 +119,9 @@ impl PendingFile {
 /// The fleet's certificate authority.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct CaState {
-    /// The BLAKE3 of its certificate.
+    /// The BLAKE3 hash of the CA's certificate.
     pub fingerprint: String,
-    /// The CA before it is trusted too.
+    /// The previous CA is still trusted too.
     pub rotating: bool,
     /// The online hosts that have yet to hear of the last change, as one set.
     pub behind: Option<String>,
@@ -133,6 +133,6 @@ pub struct CaState {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RetireRequest {
-    /// Even if that cuts some hosts off for a moment, or breaks a transfer.
+    /// Retire the old CA even if that cuts some hosts off for a moment, or breaks a transfer.
     pub force: bool,
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct AuditRecord {
-    /// From 1 on, with no gaps.
+    /// Records are numbered from 1, with no gaps.
     pub number: u64,
     pub time: String,
     pub actor: String,
@@ -18,7 +18,7 @@ pub struct AuditRecord {
     /// The hash of the record before, on the first of a log whose start has been forgotten.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub previous: Option<String>,
-    /// Covers the other fields, and the hash of the record before.
+    /// The hash of the other fields, and of the previous record's hash.
     pub hash: String,
 }
 
@@ -32,7 +32,7 @@ pub struct AuditHead {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ReconcileRequest {
-    /// All hosts, if absent.
+    /// The set of hosts to check. The default is all.
     pub hosts: Option<String>,
     /// Only mismatches of jobs that are no older than this.
     pub since_seconds: Option<u64>,
@@ -42,13 +42,13 @@ pub struct ReconcileRequest {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Reconciled {
     pub host: String,
-    /// How many its journal has.
+    /// How many jobs the host's journal has.
     pub jobs: usize,
-    /// It has forgotten jobs from before this time.
+    /// The journal has forgotten jobs from before this time.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub since: Option<String>,
     pub mismatches: Vec<Mismatch>,
-    /// Why it could not be checked.
+    /// Why the journal could not be checked.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
 }

@@ -3,20 +3,21 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// On every answer to a user of a fleet with several masters: their APIs' addresses, apart by commas.
+/// The header that lists the masters' API addresses, separated by commas. A fleet with several masters
+/// puts it on every answer to a user.
 pub const MASTERS_HEADER: &str = "covey-masters";
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct MasterInfo {
     pub name: String,
-    /// Its Raft id, which is never used again.
+    /// The master's Raft id, which is never used again.
     pub id: u32,
     pub role: MasterRole,
     pub online: bool,
-    /// Why it is not.
+    /// Why the master is not online.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
-    /// How many of the leader's commits it lacks.
+    /// How many of the leader's commits the master lacks.
     pub behind: u64,
     pub join: String,
     pub api: String,
@@ -28,7 +29,7 @@ pub enum MasterRole {
     Leader,
     Follower,
     Standby,
-    /// It gets its vote once it has caught up.
+    /// The master gets its vote once it has caught up.
     Joining,
     Leaving,
 }

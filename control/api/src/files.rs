@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 pub struct FileInfo {
     pub path: String,
     pub size_bytes: u64,
-    /// Of a file that has just been uploaded.
+    /// The hash of a file that has just been uploaded.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub blake3: Option<String>,
 }

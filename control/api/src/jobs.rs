@@ -24,7 +24,7 @@ impl StoredScript {
 pub struct InputState {
     pub bytes: u64,
     pub open: bool,
-    /// It came to its end, and was not cut short.
+    /// The input came to its end, and was not cut short.
     pub whole: bool,
     /// Why the rest will never come, if it was cut short.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -48,7 +48,7 @@ impl InputState {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Submitted {
-    /// Absent after a dry run.
+    /// The job's id, which a dry run does not have.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub id: Option<JobId>,
     pub hosts: u32,
@@ -67,13 +67,13 @@ pub struct Submitted {
     /// The idempotency key had been used, and this is that job.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub repeat: bool,
-    /// Nothing starts until a second person has approved it.
+    /// Nothing starts until a second person has approved the job.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub awaits_approval: bool,
-    /// The rules for dangerous commands that it matches.
+    /// The rules for dangerous commands that the job matches.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
-    /// After a flow's dry run.
+    /// The steps of a flow, after its dry run.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub steps: Vec<PlannedStep>,
 }
@@ -82,10 +82,10 @@ pub struct Submitted {
 pub struct PlannedStep {
     pub step: String,
     pub line: u32,
-    /// How many blocks it is in.
+    /// How many blocks the step is inside.
     pub depth: u32,
     pub text: String,
-    /// Absent where it has no hosts of its own, or an earlier step decides them.
+    /// The step's hosts as one set, unless it has none of its own or an earlier step decides them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub set: Option<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -101,18 +101,18 @@ pub struct JobInfo {
     pub user: String,
     pub created: String,
     pub hosts: u32,
-    /// Absent while the job runs.
+    /// The counts of the results, once the job has ended.
     pub summary: Option<Summary>,
-    /// Once it has ended: whether every host was `ok`, or a flow reached its end.
+    /// Once the job has ended: whether every host was `ok`, or a flow reached its end.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ok: Option<bool>,
     /// How a flow has ended.
     #[serde(flatten)]
     pub verdict: Option<FlowOutcome>,
-    /// The first run of the flow that it resumes, which its paths and `COVEY_JOB` name.
+    /// The first run of the flow that this job resumes, which its paths and `COVEY_JOB` name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resumes: Option<JobId>,
-    /// The flow of which it is a step. Lists leave such jobs out.
+    /// The flow of which this job is a step. Lists leave such jobs out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub step_of: Option<JobId>,
     /// The job is between two waves, or at a `confirm`.
@@ -149,6 +149,6 @@ pub struct JobInfo {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RetryRequest {
-    /// Also the hosts that were lost, where it may already have run.
+    /// Also retry the hosts that were lost, where the job may already have run.
     pub include_lost: bool,
 }

@@ -10,14 +10,14 @@ use serde::{Deserialize, Serialize};
 pub struct ScheduleRequest {
     pub name: String,
     pub cron: String,
-    /// Like `Asia/Shanghai`. The default is UTC.
+    /// The time zone, like `Asia/Shanghai`. The default is UTC.
     pub tz: Option<String>,
     /// How late a run may still start.
     pub grace_seconds: Option<f64>,
-    /// It takes the place of the caller's schedule of this name, if there is one.
+    /// The new schedule takes the place of the caller's schedule of this name, if there is one.
     #[serde(default)]
     pub replace: bool,
-    /// A flow.
+    /// The job to run, which must be a flow.
     pub job: JobRequest,
 }
 
@@ -31,18 +31,18 @@ pub struct ScheduleInfo {
     /// The flow in a few words, for people.
     pub description: String,
     pub paused: bool,
-    /// Absent while it is paused, and once it has no more times.
+    /// When the next run is due. It is absent while the schedule is paused, and once it has no more times.
     pub next: Option<String>,
-    /// The latest, newest first.
+    /// The latest runs, newest first.
     pub runs: Vec<ScheduledRun>,
-    /// Lists leave it out.
+    /// The request of each run. Lists leave it out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub job: Option<serde_json::Value>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ScheduledRun {
-    /// When it was due, or was asked for.
+    /// When the run was due, or was asked for.
     pub time: String,
     pub status: RunStatus,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -68,17 +68,17 @@ impl std::fmt::Display for RunStatus {
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Alert {
-    /// The kind of trouble, like `schedule`.
+    /// The kind of alert, like `schedule`.
     pub alert: String,
-    /// What has it.
+    /// What the alert is about, such as a host.
     pub subject: String,
-    /// The latest word on it.
+    /// The latest description of the problem.
     pub detail: String,
     pub since: String,
-    /// Absent while it fires.
+    /// When the alert was resolved. It is absent while the alert fires.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resolved: Option<String>,
-    /// Who may see it, besides those with the `audit` right.
+    /// The user who may see the alert, besides those with the `audit` right.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
 }

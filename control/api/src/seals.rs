@@ -14,7 +14,7 @@ covey_types::schema_of!(Base64, {"type": "string", "contentEncoding": "base64", 
 /// Some of the hosts that a job has no seal for yet.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Recipients {
-    /// Stands for the job.
+    /// The bytes that bind each seal to this job.
     pub binding: Base64,
     pub hosts: Vec<Recipient>,
 }

@@ -15,7 +15,7 @@ pub struct PastResult {
     pub user: String,
     pub kind: JobKind,
     pub description: String,
-    /// The flow of which its job is a step.
+    /// The flow of which the result's job is a step.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub step_of: Option<JobId>,
     pub zone: String,

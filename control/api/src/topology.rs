@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TopologyRequest {
-    /// The whole file.
+    /// The whole topology file.
     pub text: String,
     #[serde(default)]
     pub dry_run: bool,
@@ -18,7 +18,7 @@ pub struct Applied {
     /// The version that is now in force.
     pub version: u64,
     pub changes: Vec<String>,
-    /// The online hosts that it puts in another zone, as one set.
+    /// The online hosts that the topology puts in another zone, as one set.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub moved: Option<String>,
     /// The set of relays that no host has enrolled as.
@@ -40,7 +40,7 @@ pub struct ZoneInfo {
     #[serde(flatten)]
     pub border: BorderRules,
     pub bytes_per_second: Option<u64>,
-    /// Enrolled, its relays included.
+    /// How many hosts have enrolled in the zone, its relays included.
     pub hosts: usize,
     pub online: usize,
     pub relays: Vec<RelayInfo>,
@@ -51,7 +51,7 @@ pub struct RelayInfo {
     pub host: String,
     pub state: RelayState,
     pub weight: u32,
-    /// How many hosts and relays hang from it.
+    /// How many hosts and relays are linked to this relay.
     pub links: usize,
 }
 
@@ -75,8 +75,8 @@ pub struct RouteInfo {
 pub struct Hop {
     pub host: String,
     pub zone: String,
-    /// What carries payload to it from the hop before: `tcp` or `quic`.
+    /// What carries payload to this host from the hop before: `tcp` or `quic`.
     pub transport: String,
-    /// From the master, through every hop before it.
+    /// The round trip from the master, through every hop before this one.
     pub round_trip_ms: Option<f64>,
 }

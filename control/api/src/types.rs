@@ -60,10 +60,10 @@ pub struct FleetStatus {
     pub hosts: usize,
     pub online: usize,
     pub running_jobs: usize,
-    /// Standbys included.
+    /// How many masters there are, standbys included.
     pub masters: usize,
     pub masters_online: usize,
-    /// Those that fire. Like the counts of hosts and jobs, these are of what the caller may see.
+    /// How many alerts fire. Like the counts of hosts and jobs, this covers only what the caller may see.
     pub alerts: usize,
     /// The jobs and changes that wait for a second person.
     pub pending: usize,
@@ -80,9 +80,9 @@ pub struct TokenRequest {
     pub role: TokenRole,
     pub uses: Option<u32>,
     pub ttl_seconds: Option<f64>,
-    /// The set of names that may enrol with it.
+    /// The set of names that may enrol with the token.
     pub names: Option<String>,
-    /// Given to each host that enrols with it.
+    /// The labels of each host that enrols with the token.
     pub labels: BTreeMap<String, String>,
 }
 
@@ -115,9 +115,9 @@ pub struct HostInfo {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct HostSearch {
-    /// All hosts, if absent.
+    /// The hosts to list. The default is all.
     pub selection: Option<Selection>,
-    /// Only those with this text in their name, or at the start of an IP.
+    /// Only the hosts with this text in their name, or at the start of an IP.
     pub search: Option<String>,
     pub online: Option<bool>,
     pub after: Option<String>,

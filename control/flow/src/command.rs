@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::FromArgMatches;
 use clap::error::{ContextKind, ErrorKind};
 use covey_args::{ExecArgs, JobFlags, OutputFlags, PingArgs, PullArgs, PushArgs, SelectionFlags};
-use covey_chunking::{Filter, FilterRules};
+use covey_chunking::{Filter, FilterError, FilterRules};
 use covey_hosts::{HostSet, Selection};
 use covey_spec::{JobKind, JobOptions, JobRequest, PathTemplate, SecretsSummary, split_host};
 
@@ -307,9 +307,10 @@ fn check_path(path: &str) -> Result<PathTemplate, Fault> {
 
 fn check_filter(rules: &FilterRules, hint: &str) -> Result<(), Fault> {
     let Err(error) = Filter::new(rules) else { return Ok(()) };
-    let error = error.to_string();
-    Err(fault(
-        regex_cause(&error).map_or(error.clone(), |cause| format!("bad regex: {cause}")),
-        hint,
-    ))
+    if let FilterError::BadMatch { cause, .. } = &error
+        && let Some(cause) = regex_cause(cause)
+    {
+        return Err(fault(format!("bad regex: {cause}"), hint));
+    }
+    Err(fault(error.to_string(), hint))
 }

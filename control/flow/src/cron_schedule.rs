@@ -114,7 +114,8 @@ mod tests {
 
     #[test]
     fn only_a_clock_that_goes_far_back_brings_times_round_again() {
-        let (hourly, planned) = (in_berlin("0 * * * *"), at("2026-06-05T12:00Z"));
+        let hourly = in_berlin("0 * * * *");
+        let planned = at("2026-06-05T12:00Z");
         assert_eq!(hourly.replan(planned, at("2026-06-05T09:30Z")), Some(planned));
         assert_eq!(hourly.replan(planned, at("2026-06-01T09:30Z")), Some(at("2026-06-01T10:00Z")));
         let new_year = at("2026-12-31T23:00Z");
@@ -144,8 +145,10 @@ mod tests {
 
     #[test]
     fn of_the_times_that_have_passed_only_the_latest_runs_and_only_within_its_grace() {
-        let (schedule, first) = (in_berlin("0 * * * *"), at("2026-01-01T00:00Z"));
-        let (last, next) = (at("2026-01-01T03:00Z"), Some(at("2026-01-01T04:00Z")));
+        let schedule = in_berlin("0 * * * *");
+        let first = at("2026-01-01T00:00Z");
+        let last = at("2026-01-01T03:00Z");
+        let next = Some(at("2026-01-01T04:00Z"));
         assert_eq!(
             schedule.due(first, last.plus_ms(60_000), 60_000),
             Due { run: Some(last), missed: 3, next }

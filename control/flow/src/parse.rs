@@ -352,7 +352,8 @@ impl Parser<'_> {
         let word =
             head.words.pop_front().ok_or_else(|| fault("a time must follow", hint).at(after))?;
         let time = parse_duration(&self.with_params(&word)?);
-        time.map(|it| it.as_millis() as u64).map_err(|error| fault(error, hint).at(word.at))
+        time.map(|it| it.as_millis() as u64)
+            .map_err(|error| fault(error.to_string(), hint).at(word.at))
     }
 
     /// A parameter with no value stands for 1, which is both a number and a time.

@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use crate::{Host, SelectError};
 
-/// The one fact that is a list, apart by spaces. It equals each of its members.
+/// The one fact that is a list, separated by spaces. A filter finds it equal to each of its members.
 const ADDRESSES: &str = "addresses";
 
 pub(crate) struct Filter<'a> {
@@ -13,7 +13,8 @@ pub(crate) struct Filter<'a> {
 }
 
 enum Test<'a> {
-    Equal(bool, &'a str),
+    Equal(&'a str),
+    NotEqual(&'a str),
     Compares(f64, fn(Ordering) -> bool),
 }
 
@@ -25,8 +26,8 @@ impl<'a> Filter<'a> {
             rest.split_at(1 + usize::from(!rest.starts_with('=') && rest[1..].starts_with('=')));
         let number = || value.trim().parse().ok().filter(|it: &f64| it.is_finite()).ok_or_else(bad);
         let test = match operator {
-            "=" => Test::Equal(true, value.trim()),
-            "!=" => Test::Equal(false, value.trim()),
+            "=" => Test::Equal(value.trim()),
+            "!=" => Test::NotEqual(value.trim()),
             "<" => Test::Compares(number()?, Ordering::is_lt),
             "<=" => Test::Compares(number()?, Ordering::is_le),
             ">" => Test::Compares(number()?, Ordering::is_gt),
@@ -44,11 +45,12 @@ impl<'a> Filter<'a> {
     /// A host that lacks the key never passes, so a mistyped one cannot choose every host.
     pub(crate) fn passes(&self, host: &Host) -> bool {
         let Some(found) = self.value_of(host) else { return false };
+        let equals = |value: &str| {
+            found == value || (self.key == ADDRESSES && found.split(' ').any(|it| it == value))
+        };
         match self.test {
-            Test::Equal(wanted, value) => {
-                let listed = self.key == ADDRESSES && found.split(' ').any(|it| it == value);
-                (listed || found == value) == wanted
-            }
+            Test::Equal(value) => equals(value),
+            Test::NotEqual(value) => !equals(value),
             Test::Compares(value, holds) => {
                 found.parse::<f64>().ok().and_then(|it| it.partial_cmp(&value)).is_some_and(holds)
             }

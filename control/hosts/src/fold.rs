@@ -37,7 +37,9 @@ pub fn fold<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
 
 /// Takes the numbers out of a name, leaving a `%` for each.
 fn split(name: &str) -> (String, Vec<Number<'_>>) {
-    let (mut skeleton, mut numbers, mut rest) = (String::new(), Vec::new(), name);
+    let mut skeleton = String::new();
+    let mut numbers = Vec::new();
+    let mut rest = name;
     while let Some(first) = rest.chars().next() {
         let numeric = first.is_ascii_digit();
         let end = rest.find(|c: char| c.is_ascii_digit() != numeric).unwrap_or(rest.len());
@@ -88,9 +90,8 @@ fn ranges(numbers: &BTreeSet<Number>) -> String {
             _ => runs.push((digits, digits)),
         }
     }
-    let text = |&(first, last): &(&str, &str)| match first == last {
-        true => first.to_owned(),
-        false => format!("{first}-{last}"),
+    let text = |&(first, last): &(&str, &str)| {
+        if first == last { first.to_owned() } else { format!("{first}-{last}") }
     };
     runs.iter().map(text).collect::<Vec<_>>().join(",")
 }

@@ -8,16 +8,16 @@ use covey_types::HostId;
 /// The zone of every host that no topology places elsewhere.
 pub const ROOT_ZONE: &str = "root";
 
-/// The limit that DNS sets.
+/// The longest name that DNS allows.
 pub(crate) const MAX_NAME_BYTES: usize = 253;
 
 #[derive(Clone, Debug, Default)]
 pub struct Host {
     pub name: String,
-    /// The first is the one that peers dial.
+    /// The host's addresses. Peers dial the first.
     pub ips: Vec<IpAddr>,
     pub zone: String,
-    /// Set by an admin.
+    /// What an admin says of the host.
     pub labels: BTreeMap<String, String>,
     /// What the host says of itself.
     pub facts: BTreeMap<String, String>,
@@ -26,7 +26,7 @@ pub struct Host {
 #[derive(Default)]
 pub struct Inventory {
     hosts: BTreeMap<HostId, Host>,
-    /// Keyed by the name in lower case.
+    /// Each host's id, by its name in lower case.
     names: BTreeMap<String, HostId>,
     ips: BTreeSet<(IpAddr, HostId)>,
     /// The names of revoked hosts, in lower case, and their IPs.
@@ -49,11 +49,13 @@ impl Inventory {
     pub fn remove(&mut self, id: HostId) {
         if let Some(old) = self.hosts.remove(&id) {
             self.names.remove(&old.name.to_ascii_lowercase());
-            old.ips.iter().for_each(|&ip| _ = self.ips.remove(&(ip, id)));
+            for &ip in old.ips.iter() {
+                self.ips.remove(&(ip, id));
+            }
         }
     }
 
-    /// A stored set that has this name or IP goes on without it.
+    /// Remembers a revoked host, so that a stored set which names it still resolves, without that host.
     pub fn note_revoked(&mut self, name_or_ip: &str) {
         self.revoked.insert(name_or_ip.to_ascii_lowercase());
     }
@@ -68,11 +70,15 @@ impl Inventory {
     }
 
     pub fn set_facts(&mut self, id: HostId, facts: BTreeMap<String, String>) {
-        self.hosts.entry(id).and_modify(|host| host.facts = facts);
+        if let Some(host) = self.hosts.get_mut(&id) {
+            host.facts = facts;
+        }
     }
 
     pub fn set_zone(&mut self, id: HostId, zone: &str) {
-        self.hosts.entry(id).and_modify(|host| zone.clone_into(&mut host.zone));
+        if let Some(host) = self.hosts.get_mut(&id) {
+            zone.clone_into(&mut host.zone);
+        }
     }
 
     pub fn get(&self, id: HostId) -> Option<&Host> {
@@ -96,7 +102,7 @@ impl Inventory {
         self.hosts.iter().filter(|(_, host)| test(host)).map(|(&id, _)| id).collect()
     }
 
-    /// The names that start so, in lower case.
+    /// The names that start with `prefix`, in lower case.
     pub(crate) fn names_from<'a>(
         &'a self,
         prefix: &'a str,

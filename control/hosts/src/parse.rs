@@ -6,9 +6,9 @@ use std::str::FromStr;
 use ipnet::IpNet;
 
 use crate::inventory::MAX_NAME_BYTES;
-use crate::pattern::Pattern;
+use crate::pattern::{Pattern, PatternError};
 
-/// Four times the largest fleet that Covey is built for. More is a slip of the finger.
+/// The most names in a set: four times the largest fleet that Covey is built for. More must be a typo.
 const MAX_NAMES: u64 = 4_000_000;
 
 /// A parsed host set.
@@ -41,7 +41,30 @@ pub(crate) enum Term {
 #[error("bad host set `{set}`: {reason}")]
 pub struct SetError {
     set: String,
-    reason: String,
+    reason: SyntaxError,
+}
+
+/// What is wrong with a set, or with one term of it.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum SyntaxError {
+    #[error("it is empty")]
+    Empty,
+    #[error("an operator has no host beside it")]
+    LoneOperator,
+    #[error("it stands for more than {MAX_NAMES} names")]
+    TooManyNames,
+    #[error("a name can have at most {MAX_NAME_BYTES} characters")]
+    NameTooLong,
+    #[error("it is not a network like 10.1.0.0/16")]
+    Network,
+    #[error("after `@` comes a group, KEY:VALUE, zone:NAME or job:ID:STATUS")]
+    Reference,
+    #[error("write it as @job:ID:STATUS")]
+    JobReference,
+    #[error("write it as @step:LABEL:STATUS")]
+    StepReference,
+    #[error(transparent)]
+    Pattern(#[from] PatternError),
 }
 
 impl FromStr for HostSet {
@@ -52,17 +75,18 @@ impl FromStr for HostSet {
         let mut terms = Vec::new();
         for (operator, term) in split(text) {
             if term.is_empty() {
-                let reason = match text.trim() {
-                    "" => "it is empty",
-                    _ => "an operator has no host beside it",
+                let reason = if text.trim().is_empty() {
+                    SyntaxError::Empty
+                } else {
+                    SyntaxError::LoneOperator
                 };
-                return Err(error(text, reason.into()));
+                return Err(error(text, reason));
             }
             terms.push((operator, Term::parse(term).map_err(|reason| error(term, reason))?));
         }
         let set = Self { terms };
         if set.name_count() > MAX_NAMES {
-            return Err(error(text, format!("it stands for more than {MAX_NAMES} names")));
+            return Err(error(text, SyntaxError::TooManyNames));
         }
         Ok(set)
     }
@@ -130,7 +154,11 @@ impl HostSet {
             match operator {
                 Operator::Union if set.is_empty() => set = other,
                 Operator::Union => set.extend(other),
-                Operator::Difference => other.iter().for_each(|member| _ = set.remove(member)),
+                Operator::Difference => {
+                    for member in &other {
+                        set.remove(member);
+                    }
+                }
                 Operator::Intersection => set.retain(|member| other.contains(member)),
                 Operator::EitherButNotBoth => {
                     for member in other {
@@ -147,7 +175,10 @@ impl HostSet {
 
 /// Splits at the operators that stand outside brackets.
 fn split(text: &str) -> Vec<(Operator, &str)> {
-    let (mut terms, mut operator, mut start, mut inside) = (Vec::new(), Operator::Union, 0, false);
+    let mut terms = Vec::new();
+    let mut operator = Operator::Union;
+    let mut start = 0;
+    let mut inside = false;
     for (at, c) in text.char_indices() {
         inside = c == '[' || (inside && c != ']');
         let next = match c {
@@ -159,39 +190,37 @@ fn split(text: &str) -> Vec<(Operator, &str)> {
             _ => continue,
         };
         terms.push((operator, text[start..at].trim()));
-        (operator, start) = (next, at + 1);
+        operator = next;
+        start = at + 1;
     }
     terms.push((operator, text[start..].trim()));
     terms
 }
 
 impl Term {
-    fn parse(text: &str) -> Result<Self, String> {
+    fn parse(text: &str) -> Result<Self, SyntaxError> {
         if let Some(reference) = text.strip_prefix('@') {
             return Self::parse_reference(reference);
         }
         if text.contains('/') && !text.contains('[') {
-            let network = text.parse().map_err(|_| "it is not a network like 10.1.0.0/16")?;
+            let network = text.parse().map_err(|_| SyntaxError::Network)?;
             return Ok(Self::Network(network));
         }
         let pattern = bounded_pattern(text)?;
         Ok(if pattern.has_wildcard() { Self::Wildcard(pattern) } else { Self::Names(pattern) })
     }
 
-    fn parse_reference(text: &str) -> Result<Self, String> {
+    fn parse_reference(text: &str) -> Result<Self, SyntaxError> {
         match text.split_once(':') {
             None if !text.is_empty() => Ok(Self::Group(bounded_pattern(text)?)),
-            None | Some(("", _) | (_, "")) => {
-                Err("after `@` comes a group, KEY:VALUE, zone:NAME or job:ID:STATUS".into())
-            }
+            None | Some(("", _) | (_, "")) => Err(SyntaxError::Reference),
             Some(("zone", name)) => Ok(Self::Zone(name.into())),
             Some(("job", rest)) => {
-                let (id, status) = rest.split_once(':').ok_or("write it as @job:ID:STATUS")?;
+                let (id, status) = rest.split_once(':').ok_or(SyntaxError::JobReference)?;
                 Ok(Self::Job { id: id.into(), status: status.into() })
             }
             Some(("step", rest)) => {
-                let (label, status) =
-                    rest.split_once(':').ok_or("write it as @step:LABEL:STATUS")?;
+                let (label, status) = rest.split_once(':').ok_or(SyntaxError::StepReference)?;
                 Ok(Self::Step { label: label.into(), status: status.into() })
             }
             Some((key, value)) => Ok(Self::Label { key: key.into(), value: value.into() }),
@@ -199,10 +228,10 @@ impl Term {
     }
 }
 
-fn bounded_pattern(text: &str) -> Result<Pattern, String> {
+fn bounded_pattern(text: &str) -> Result<Pattern, SyntaxError> {
     let pattern = Pattern::parse(text)?;
     if pattern.longest() > MAX_NAME_BYTES {
-        return Err(format!("a name can have at most {MAX_NAME_BYTES} characters"));
+        return Err(SyntaxError::NameTooLong);
     }
     Ok(pattern)
 }
@@ -215,7 +244,7 @@ mod tests {
         match text.parse::<HostSet>().map(|set| set.plain_names()) {
             Ok(Some(names)) => Vec::from_iter(names).join(" "),
             Ok(None) => "needs a fleet".into(),
-            Err(error) => error.reason,
+            Err(error) => error.reason.to_string(),
         }
     }
 

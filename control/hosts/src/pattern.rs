@@ -18,21 +18,46 @@ struct Range {
     width: usize,
 }
 
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum PatternError {
+    #[error("a `[` is never closed")]
+    OpenBracket,
+    #[error("a `]` has no `[`")]
+    StrayBracket,
+    #[error("two brackets need text between them")]
+    AdjacentBrackets,
+    #[error(
+        "a range that changes its number of digits is ambiguous after a digit; \
+         move that digit inside the brackets"
+    )]
+    AmbiguousRange,
+    #[error("separate hosts with commas, not spaces")]
+    Space,
+    #[error("a host name cannot hold {0:?}")]
+    Character(char),
+    #[error("`{0}` is not a range like 1-20, 01-20 or 1-9/2")]
+    NotARange(String),
+    #[error("the ends of `{0}` are padded to different widths")]
+    UnevenPadding(String),
+    #[error("`{0}` runs backwards")]
+    Backwards(String),
+    #[error("`{0}` has a step of zero")]
+    ZeroStep(String),
+}
+
 impl Pattern {
-    pub(crate) fn parse(mut text: &str) -> Result<Self, String> {
+    pub(crate) fn parse(mut text: &str) -> Result<Self, PatternError> {
         let mut pattern = Self { texts: Vec::new(), brackets: Vec::new() };
         while let Some((before, rest)) = text.split_once('[') {
-            let (inside, after) = rest.split_once(']').ok_or("a `[` is never closed")?;
+            let (inside, after) = rest.split_once(']').ok_or(PatternError::OpenBracket)?;
             if before.is_empty() && !pattern.brackets.is_empty() {
-                return Err("two brackets need text between them".into());
+                return Err(PatternError::AdjacentBrackets);
             }
             let ranges = inside.split(',').map(Range::parse).collect::<Result<Vec<_>, _>>()?;
             // ClusterShell reads `n1[8-10]` as n18 to n110, where most people mean three hosts.
             let after_digit = before.ends_with(|c: char| c.is_ascii_digit());
             if after_digit && ranges.iter().any(Range::grows) {
-                return Err("a range that changes its number of digits is ambiguous after a \
-                            digit; move that digit inside the brackets"
-                    .into());
+                return Err(PatternError::AmbiguousRange);
             }
             pattern.texts.push(checked_text(before)?);
             pattern.brackets.push(ranges);
@@ -46,7 +71,7 @@ impl Pattern {
         self.texts.iter().any(|text| text.contains(['*', '?']))
     }
 
-    /// How many names it stands for, repeats included, without listing them.
+    /// How many names the pattern stands for, repeats included, without listing them.
     pub(crate) fn count(&self) -> u64 {
         let in_bracket = |ranges: &Vec<Range>| {
             ranges.iter().map(|range| range.count()).fold(0, u64::saturating_add)
@@ -54,12 +79,12 @@ impl Pattern {
         self.brackets.iter().map(in_bracket).fold(1, u64::saturating_mul)
     }
 
-    /// How many ranges its brackets have in all.
+    /// How many ranges the pattern's brackets have in all.
     pub(crate) fn range_count(&self) -> usize {
         self.brackets.iter().map(Vec::len).sum()
     }
 
-    /// The text before its first bracket, which may have wildcards.
+    /// The text before the first bracket, which may have wildcards.
     pub(crate) fn head(&self) -> &str {
         &self.texts[0]
     }
@@ -69,7 +94,7 @@ impl Pattern {
         bytes.clone().any(|it| it == b':') || bytes.all(|it| it == b'.' || it.is_ascii_digit())
     }
 
-    /// Visits its names in order, until a visit fails.
+    /// Visits the pattern's names in order, until a visit fails.
     pub(crate) fn try_for_each<E>(
         &self,
         mut visit: impl FnMut(&str) -> Result<(), E>,
@@ -96,7 +121,7 @@ impl Pattern {
         Ok(())
     }
 
-    /// Whether it stands for `name`, in any letter case. Its cost does not grow with a range's length.
+    /// Whether the pattern stands for `name`, in any letter case. The cost does not grow with a range's length.
     pub(crate) fn matches(&self, name: &str) -> bool {
         let name = name.as_bytes();
         // The places in `name` at which the part read so far can end, in order.
@@ -110,7 +135,9 @@ impl Pattern {
                 }
                 let fits = |found: &u8| wanted == b'?' || found.eq_ignore_ascii_case(&wanted);
                 ends.retain(|&end| name.get(end).is_some_and(fits));
-                ends.iter_mut().for_each(|end| *end += 1);
+                for end in ends.iter_mut() {
+                    *end += 1;
+                }
             }
             if let Some(ranges) = self.brackets.get(at) {
                 ends = ends_of_numbers(name, &ends, ranges);
@@ -119,7 +146,7 @@ impl Pattern {
         ends.last() == Some(&name.len())
     }
 
-    /// The length of its longest name.
+    /// The length of the pattern's longest name.
     pub(crate) fn longest(&self) -> usize {
         let widest = |ranges: &Vec<Range>| {
             ranges.iter().map(|range| range.width.max(digits(range.last))).max().unwrap_or(0)
@@ -149,36 +176,39 @@ fn ends_of_numbers(name: &[u8], starts: &[usize], ranges: &[Range]) -> Vec<usize
     ends
 }
 
-fn checked_text(text: &str) -> Result<String, String> {
+fn checked_text(text: &str) -> Result<String, PatternError> {
     match text.chars().find(|&c| !c.is_ascii_alphanumeric() && !"-_.:*?".contains(c)) {
         None => Ok(text.to_owned()),
-        Some(']') => Err("a `]` has no `[`".into()),
-        Some(c) if c.is_whitespace() => Err("separate hosts with commas, not spaces".into()),
-        Some(c) => Err(format!("a host name cannot hold {c:?}")),
+        Some(']') => Err(PatternError::StrayBracket),
+        Some(c) if c.is_whitespace() => Err(PatternError::Space),
+        Some(c) => Err(PatternError::Character(c)),
     }
 }
 
 impl Range {
-    fn parse(text: &str) -> Result<Self, String> {
+    fn parse(text: &str) -> Result<Self, PatternError> {
         let text = text.trim();
         let number = |part: &str| {
             let part = Some(part.trim()).filter(|part| part.bytes().all(|b| b.is_ascii_digit()));
             part.and_then(|part| part.parse::<u64>().ok())
-                .ok_or_else(|| format!("`{text}` is not a range like 1-20, 01-20 or 1-9/2"))
+                .ok_or_else(|| PatternError::NotARange(text.into()))
         };
         let (span, step) = text.split_once('/').unwrap_or((text, "1"));
         let (from, to) = span.split_once('-').unwrap_or((span, span));
-        let (from, to) = (from.trim(), to.trim());
-        let (first, last, step) = (number(from)?, number(to)?, number(step)?);
+        let from = from.trim();
+        let to = to.trim();
+        let first = number(from)?;
+        let last = number(to)?;
+        let step = number(step)?;
         let padded = |part: &str| part.len() > 1 && part.starts_with('0');
         if (padded(from) || padded(to)) && from.len() != to.len() {
-            return Err(format!("the ends of `{text}` are padded to different widths"));
+            return Err(PatternError::UnevenPadding(text.into()));
         }
         if first > last {
-            return Err(format!("`{text}` runs backwards"));
+            return Err(PatternError::Backwards(text.into()));
         }
         if step == 0 {
-            return Err(format!("`{text}` has a step of zero"));
+            return Err(PatternError::ZeroStep(text.into()));
         }
         Ok(Self { first, last, step, width: from.len() })
     }
@@ -187,7 +217,7 @@ impl Range {
         ((self.last - self.first) / self.step).saturating_add(1)
     }
 
-    /// Whether it has `number`, and writes it with this many digits.
+    /// Whether the range has `number`, and writes it with this many digits.
     fn spells(&self, number: u64, length: usize) -> bool {
         (self.first..=self.last).contains(&number)
             && (number - self.first).is_multiple_of(self.step)
@@ -211,7 +241,8 @@ mod tests {
 
     #[test]
     fn matching_agrees_with_listing() {
-        let (mut rng, mut matched) = (fastrand::Rng::with_seed(1), 0);
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut matched = 0;
         let parts = ["n", "N", "0", "1", "*", "?", "[0-12]", "[08-11]", "[1-9/2,100]"];
         for _ in 0..2000 {
             let text = String::from_iter((0..rng.u8(1..5)).map(|_| rng.choice(parts).unwrap()));

@@ -14,18 +14,18 @@ pub(crate) const MAX_GROUP_DEPTH: usize = 16;
 /// Bounds the names and hosts that one selection may look at, whatever its terms multiply to. No job
 /// starts meanwhile, and a million take about a tenth of a second.
 const BASE_WORK: u64 = 1_000_000;
-const WORK_A_HOST: u64 = 32;
+const WORK_PER_HOST: u64 = 32;
 /// Parsing this much of a set costs about as much as looking at one host.
-const BYTES_A_WORK: usize = 4;
+const BYTES_PER_WORK: usize = 4;
 /// What it costs to read an earlier job from the store.
-const WORK_A_JOB: usize = 100;
+const WORK_PER_JOB: usize = 100;
 /// How many unknown names an error lists.
 const MAX_UNKNOWN: usize = 1000;
 const MAX_UNKNOWN_SETS: usize = 10;
 
 pub(crate) type Resolved = Result<BTreeSet<HostId>, SelectError>;
 
-/// Where a set is written, which decides what it may name in vain.
+/// Where a set is written, which decides whether a name or a label that no host has is an error.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Source {
     Request,
@@ -63,13 +63,15 @@ impl<'a> Resolver<'a> {
         view: Option<FleetView<'a>>,
         source: Source,
     ) -> Self {
-        let work_left = BASE_WORK + WORK_A_HOST * inventory.len() as u64;
+        let work_left = BASE_WORK + WORK_PER_HOST * inventory.len() as u64;
         Self { inventory, view, source, work_left, depth: 0 }
     }
 
     pub(crate) fn union(&mut self, sets: &[String]) -> Resolved {
         // A host file is a set for each line, and one error should name all its unknown hosts.
-        let (mut hosts, mut unknown, mut first_hint) = (BTreeSet::new(), Vec::new(), None);
+        let mut hosts = BTreeSet::new();
+        let mut unknown = Vec::new();
+        let mut first_hint = None;
         for set in sets {
             match self.set(set) {
                 Err(SelectError::UnknownHosts { names, nearest }) => {
@@ -82,12 +84,14 @@ impl<'a> Resolver<'a> {
                 break;
             }
         }
-        let error = |nearest| Err(SelectError::UnknownHosts { names: unknown.join(","), nearest });
-        first_hint.map_or(Ok(hosts), error)
+        match first_hint {
+            Some(nearest) => Err(SelectError::UnknownHosts { names: unknown.join(","), nearest }),
+            None => Ok(hosts),
+        }
     }
 
     pub(crate) fn set(&mut self, text: &str) -> Resolved {
-        self.spend(1 + text.len() / BYTES_A_WORK)?;
+        self.spend(1 + text.len() / BYTES_PER_WORK)?;
         text.parse::<HostSet>()?.evaluate(|term| {
             let hosts = self.term(term)?;
             self.spend(hosts.len())?;
@@ -128,7 +132,8 @@ impl<'a> Resolver<'a> {
     }
 
     fn term(&mut self, term: &Term) -> Resolved {
-        let (inventory, is_right) = (self.inventory, self.source == Source::Right);
+        let inventory = self.inventory;
+        let is_right = self.source == Source::Right;
         match term {
             Term::Names(pattern) if is_right => self.granted_names(pattern),
             Term::Names(pattern) => self.names(pattern),
@@ -152,14 +157,15 @@ impl<'a> Resolver<'a> {
     }
 
     fn past(&mut self, work: EarlierWork, status: &str) -> Resolved {
-        self.spend(WORK_A_JOB)?;
+        self.spend(WORK_PER_JOB)?;
         let history = self.view.ok_or(SelectError::Claimed)?.history;
         history(work, status).map_err(SelectError::Job)
     }
 
-    /// Stops once it has enough unknown names, so a huge range is never listed in full.
+    /// Looks up each name of a pattern. This stops once it has enough unknown names, so a huge range is never listed in full.
     fn names(&mut self, pattern: &Pattern) -> Resolved {
-        let (mut hosts, mut unknown) = (BTreeSet::new(), Vec::new());
+        let mut hosts = BTreeSet::new();
+        let mut unknown = Vec::new();
         pattern.try_for_each(|name| {
             self.spend(1)?;
             if let Some(host) = self.find(name)? {
@@ -279,7 +285,8 @@ impl<'a> Resolver<'a> {
         }
         self.depth += 1;
         let hosts = self.set(set);
-        (self.source, self.depth) = (outer, self.depth - 1);
+        self.depth -= 1;
+        self.source = outer;
         match hosts {
             // Only an admin may read a group's set.
             Err(SelectError::UnknownHosts { .. }) if self.visible().is_some() => {

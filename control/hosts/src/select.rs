@@ -34,7 +34,7 @@ impl Selection {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum EarlierWork<'a> {
     Job(&'a str),
-    /// Of the flow that the set is in.
+    /// A labelled step of the flow that the set is in.
     Step(&'a str),
 }
 
@@ -227,7 +227,8 @@ mod tests {
     }
 
     fn check(flags: &str) -> String {
-        let (mut selection, mut words) = (Selection::default(), flags.split_whitespace());
+        let mut selection = Selection::default();
+        let mut words = flags.split_whitespace();
         while let Some(flag) = words.next() {
             let mut value = || words.next().unwrap().to_owned();
             match flag {
@@ -318,7 +319,9 @@ mod tests {
     fn a_stored_set_outlives_labels_and_revoked_hosts_and_a_new_one_has_its_typos_found() {
         let mut fleet = fleet();
         fleet.remove(HostId(3));
-        ["web3", "10.0.0.3"].into_iter().for_each(|it| fleet.note_revoked(it));
+        for it in ["web3", "10.0.0.3"] {
+            fleet.note_revoked(it);
+        }
         for set in ["@role:web!@maint:yes", "WEB[1-3]", "10.0.0.[1-3]"] {
             fleet.groups.insert("g".into(), set.into());
             assert_eq!(resolve(&fleet, None, SelectionAge::New, "@g"), "web[1-2]", "{set}");

@@ -37,7 +37,7 @@ pub enum Event {
     },
     /// Sent after 15 s with no other event, so that proxies keep the stream open.
     Keepalive,
-    /// From a newer version.
+    /// A kind of event from a newer version.
     #[schemars(skip)]
     #[serde(other)]
     Unknown,
@@ -48,7 +48,7 @@ pub struct HostResult {
     pub host: String,
     #[serde(flatten)]
     pub outcome: Outcome,
-    /// From the host's grant to its result, by the master's clock.
+    /// The time from the host's grant to its result, by the master's clock.
     pub seconds: f64,
 }
 
@@ -68,7 +68,7 @@ pub struct Output {
 }
 
 impl Output {
-    /// As text if the bytes are UTF-8, and else as base64.
+    /// Encodes the bytes as text if they are UTF-8, and else as base64.
     pub fn encode(host: String, stream: Stream, offset: u64, bytes: Vec<u8>) -> Self {
         let (text, base64) = match String::from_utf8(bytes) {
             Ok(text) => (Some(text), None),
@@ -107,13 +107,13 @@ pub struct Paused {
 /// Why some of a job's hosts are not getting on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Waiting {
-    /// As one set.
+    /// The hosts that wait, as one set.
     pub hosts: String,
     pub reason: WaitReason,
     /// The job that must end on these hosts first.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub earlier_job: Option<JobId>,
-    /// The same for people, as in `waiting for the source to list its files`.
+    /// The reason in words, as in `waiting for the source to list its files`.
     pub message: String,
 }
 
@@ -136,7 +136,7 @@ pub enum WaitReason {
     Input,
     /// The task has started, and its client is not reading its output.
     Client,
-    /// From a newer version.
+    /// A reason from a newer version.
     #[schemars(skip)]
     #[serde(other)]
     Unknown,

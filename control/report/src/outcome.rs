@@ -29,7 +29,7 @@ pub struct Outcome {
     /// Files' bytes as they came off the network: compressed or not, and with any repeats.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub received_bytes: Option<u64>,
-    /// The part of those that came from other hosts, and so spared the source.
+    /// The part of `received_bytes` that came from other hosts, and so spared the source.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub peer_bytes: Option<u64>,
     /// What the files of a transfer that is `ok` come to, without their holes.
@@ -46,7 +46,7 @@ pub struct Outcome {
     /// A pulled file grew, and arrived as it was at the start.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub grew: bool,
-    /// What a transfer skipped or removed, or what a rehearsal would do.
+    /// What a transfer skipped or removed, or what a dry run found that it would do.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notices: Vec<String>,
     /// How much a command wrote, whether or not all of it was kept.
@@ -94,7 +94,7 @@ impl Outcome {
         Self { code: implied.map(|implied| self.code.unwrap_or(implied)), ..self }
     }
 
-    /// With the whole chain of the error's causes.
+    /// A failure whose message has the whole chain of the error's causes.
     pub fn failed(error: impl std::fmt::Display) -> Self {
         Self::not_ok(Status::Failed, format!("{error:#}"))
     }
@@ -130,7 +130,7 @@ impl Outcome {
     }
 }
 
-/// A long error loses its middle, since its cause comes last.
+/// Bounds an error's length. A long one loses its middle, since its cause comes last.
 pub fn short_error(mut error: String) -> String {
     if error.len() > MAX_ERROR_BYTES {
         let ends = [MAX_ERROR_BYTES / 2, error.len() - MAX_ERROR_BYTES / 2];
@@ -160,11 +160,11 @@ pub enum Status {
     Timeout,
     Cancelled,
     Denied,
-    /// It never started, and never will.
+    /// The job never started on the host, and never will.
     Unreachable,
-    /// It may have run.
+    /// The job may have run on the host.
     Lost,
-    /// It was held back.
+    /// The job was held back from the host.
     Skipped,
 }
 
@@ -240,7 +240,7 @@ impl Summary {
     }
 }
 
-/// Like `31 ok, 1 lost`.
+/// The counts in words, like `31 ok, 1 lost`.
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut counts = *self;

@@ -16,7 +16,7 @@ pub enum Stream {
 }
 
 impl Stream {
-    /// In the order of every `[_; 2]` that is indexed by `stream as usize`.
+    /// Both streams, in the order of every `[_; 2]` that is indexed by `stream as usize`.
     pub const BOTH: [Self; 2] = [Self::Stdout, Self::Stderr];
 }
 
@@ -45,9 +45,8 @@ pub struct Tail {
 impl Tail {
     /// Takes in bytes in any order and any number of times, and keeps at most `cap` of them.
     pub fn absorb(&mut self, offset: u64, bytes: &[u8], cap: usize) {
-        let (Some(end), known_end) = (offset.checked_add(bytes.len() as u64), self.end()) else {
-            return;
-        };
+        let Some(end) = offset.checked_add(bytes.len() as u64) else { return };
+        let known_end = self.end();
         self.size = self.size.max(end);
         if bytes.is_empty() || end < known_end {
             return;
@@ -99,8 +98,9 @@ mod tests {
     fn a_tail_holds_only_true_bytes_whatever_order_they_come_in() {
         let stream = Vec::from_iter(0..=255u8);
         for seed in 0..500 {
-            let (mut random, mut tail, mut size) =
-                (fastrand::Rng::with_seed(seed), Tail::default(), 0);
+            let mut random = fastrand::Rng::with_seed(seed);
+            let mut tail = Tail::default();
+            let mut size = 0;
             for _ in 0..20 {
                 let start = random.usize(..200);
                 let end = start + random.usize(..40);
@@ -111,7 +111,9 @@ mod tests {
                 assert_eq!(tail.size(), size, "seed {seed}");
             }
             let mut copy = Tail::default();
-            tail.chunks(Stream::Stdout).for_each(|it| copy.absorb(it.offset, &it.bytes, 16));
+            for it in tail.chunks(Stream::Stdout) {
+                copy.absorb(it.offset, &it.bytes, 16);
+            }
             assert_eq!(copy, tail, "seed {seed}");
         }
     }

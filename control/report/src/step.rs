@@ -26,12 +26,12 @@ impl From<Event> for Tagged {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Tag {
-    /// Its label, or else its line: `7`, and `7.2` for the second that begins there.
+    /// The step's label, or else its line: `7`, and `7.2` for the second that begins there.
     pub step: String,
-    /// The host that an `each` is taking through it.
+    /// The host that an `each` is taking through the step.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub each: Option<String>,
-    /// The job that carries out this try of it.
+    /// The job that carries out this try of the step.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub job: Option<JobId>,
 }
@@ -40,13 +40,13 @@ pub struct Tag {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Step {
     pub status: StepStatus,
-    /// It rises with each such event of a flow.
+    /// A number that rises with each `step` event of a flow.
     pub number: u32,
-    /// Its first word, like `exec` or `parallel`; `block`; or `host` for one host of an `each`.
+    /// The step's first word, like `exec` or `parallel`; `block`; or `host` for one host of an `each`.
     pub kind: String,
     pub line: u32,
     pub text: String,
-    /// The step that it is in.
+    /// The step that this one is inside.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub parent: Option<String>,
     /// Which try this is, from 1.
@@ -55,22 +55,22 @@ pub struct Step {
     pub hosts: Option<u32>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub counts: Option<Summary>,
-    /// Since it began, once it has ended.
+    /// How long the step took, once it has ended.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub seconds: Option<f64>,
-    /// The cause, if it has failed.
+    /// The cause, if the step has failed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
     /// What a `confirm` asks, why a step was skipped, or what its job waits for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
-    /// Its failure does not end the flow.
+    /// The step's failure does not end the flow.
     #[serde(default, rename = "try", skip_serializing_if = "std::ops::Not::not")]
     pub is_tried: bool,
-    /// It ended so in the run that this one resumes.
+    /// The step ended with this status in the earlier run that this one resumes.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub earlier: bool,
-    /// Those that the client needs, to find its own end of a transfer.
+    /// The values that the client needs to find its own end of a transfer.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub values: BTreeMap<String, String>,
 }
@@ -82,13 +82,13 @@ pub enum StepStatus {
     Running,
     /// A try has failed, and another will follow.
     Retrying,
-    /// At a `confirm`.
+    /// The step is a `confirm` that waits for its answer.
     Paused,
     Ok,
     Failed,
-    /// Its hosts were those of an earlier step, and there were none.
+    /// The step's hosts were those of an earlier step, and there were none.
     Skipped,
-    /// The flow was cancelled or aborted while it ran.
+    /// The flow was cancelled or aborted while the step ran.
     Cancelled,
 }
 

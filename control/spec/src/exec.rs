@@ -19,7 +19,7 @@ const MIN_MEMORY_BYTES: u64 = 1_000_000;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Exec {
     pub program: Program,
-    /// A [`PathTemplate`].
+    /// The folder to start in, as a [`PathTemplate`].
     pub cwd: Option<String>,
     pub env: BTreeMap<String, String>,
     pub ok_codes: Vec<u8>,

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use covey_types::{format_duration, parse_duration};
+use covey_types::{UnitError, format_duration, parse_duration};
 use serde::{Deserialize, Serialize};
 
 const MAX_BATCHES: usize = 100;
@@ -35,7 +35,7 @@ pub enum PaceError {
     #[error("`{0}` is not a number of hosts, or a share up to 100%")]
     BadAmount(String),
     #[error("{0}; or write `confirm`")]
-    BadPause(String),
+    BadPause(UnitError),
 }
 
 impl Pace {
@@ -122,7 +122,7 @@ impl FromStr for Pause {
         if text == "confirm" {
             return Ok(Self::Confirm);
         }
-        let time = parse_duration(text).map_err(|error| PaceError::BadPause(error.to_string()))?;
+        let time = parse_duration(text).map_err(PaceError::BadPause)?;
         Ok(Self::Ms((time.as_secs_f64() * 1000.0).round() as u64))
     }
 }

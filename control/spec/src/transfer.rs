@@ -19,12 +19,12 @@ pub struct Endpoint {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Push {
     pub from: Endpoint,
-    /// A [`PathTemplate`], where the source is a host.
+    /// The source's path as a [`PathTemplate`], if the source is a host. Otherwise it is empty.
     pub source: String,
     pub filter: FilterRules,
-    /// No target is granted the job until the source has given this.
+    /// What the source will send. No target is granted the job until the source has given this.
     pub shape: Option<PayloadDescriptor>,
-    /// A [`PathTemplate`].
+    /// The path on each target, as a [`PathTemplate`].
     pub dest: String,
     #[serde(rename = "placing")]
     pub write_options: WriteOptions,
@@ -43,7 +43,7 @@ pub struct WriteOptions {
     /// `USER`, `USER:GROUP` or `:GROUP`.
     pub owner: Option<String>,
     pub mode: Option<u16>,
-    /// A [`PathTemplate`] with wildcards.
+    /// Where to find old files whose bytes can be reused, as a [`PathTemplate`] with wildcards.
     pub basis: Option<String>,
     /// Each host only says what it would do.
     #[serde(rename = "rehearse")]
@@ -52,11 +52,11 @@ pub struct WriteOptions {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pull {
-    /// A [`PathTemplate`].
+    /// The path on each target, as a [`PathTemplate`].
     pub source: String,
     pub filter: FilterRules,
     pub to: Endpoint,
-    /// A [`PathTemplate`] that differs for each host.
+    /// The path at the sink, as a [`PathTemplate`] that differs for each host.
     pub dest: String,
     pub bytes_per_second: Option<u64>,
 }
@@ -68,7 +68,7 @@ pub enum WriteOptionsError {
     #[error(transparent)]
     BasisTemplate(#[from] TemplateError),
     #[error("bad --basis: {0}")]
-    BasisGlob(String),
+    BasisGlob(covey_chunking::PatternError),
 }
 
 impl WriteOptions {
@@ -80,8 +80,7 @@ impl WriteOptions {
         }
         if let Some(basis) = &self.basis {
             basis.parse::<PathTemplate>()?;
-            Filter::glob(&basis.replace(['{', '}'], ""))
-                .map_err(|error| WriteOptionsError::BasisGlob(error.to_string()))?;
+            Filter::glob(&basis.replace(['{', '}'], "")).map_err(WriteOptionsError::BasisGlob)?;
         }
         Ok(())
     }

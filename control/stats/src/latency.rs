@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-const BUCKETS_AN_OCTAVE: f64 = 8.0;
+const BUCKETS_PER_OCTAVE: f64 = 8.0;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Latencies {
@@ -21,11 +21,13 @@ impl Latencies {
     }
 
     pub(crate) fn merge(&mut self, other: &Self) {
-        other.buckets.iter().for_each(|(&at, count)| *self.buckets.entry(at).or_default() += count);
+        for (&at, count) in other.buckets.iter() {
+            *self.buckets.entry(at).or_default() += count;
+        }
         self.total_ms = self.total_ms.saturating_add(other.total_ms);
     }
 
-    /// It is exact for a power of two of milliseconds.
+    /// How many times are at most this long. The count is exact for a power of two of milliseconds.
     pub fn count_within(&self, seconds: f64) -> u64 {
         self.buckets.range(..=bucket_of((seconds * 1000.0).round())).map(|(_, count)| count).sum()
     }
@@ -34,20 +36,20 @@ impl Latencies {
         self.total_ms as f64 / 1000.0
     }
 
-    /// In seconds, to the millisecond.
+    /// The time within which this share of the times lie, in seconds and to the millisecond.
     pub(crate) fn percentile(&self, share: f64) -> Option<f64> {
-        let (rank, mut below) =
-            ((share * self.count_within(f64::INFINITY) as f64).ceil() as u64, 0);
+        let rank = (share * self.count_within(f64::INFINITY) as f64).ceil() as u64;
+        let mut below = 0;
         let (&bucket, _) = self.buckets.iter().find(|&(_, count)| {
             below += count;
             below >= rank
         })?;
-        Some(((f64::from(bucket) - 0.5) / BUCKETS_AN_OCTAVE).exp2().round() / 1000.0)
+        Some(((f64::from(bucket) - 0.5) / BUCKETS_PER_OCTAVE).exp2().round() / 1000.0)
     }
 }
 
 fn bucket_of(ms: f64) -> u8 {
-    (ms.max(1.0).log2() * BUCKETS_AN_OCTAVE).ceil() as u8
+    (ms.max(1.0).log2() * BUCKETS_PER_OCTAVE).ceil() as u8
 }
 
 #[cfg(test)]
@@ -64,7 +66,9 @@ mod tests {
             let mut all = Latencies::default();
             for part in times.chunks(7) {
                 let mut some = Latencies::default();
-                part.iter().for_each(|&time| some.add(time));
+                for &time in part.iter() {
+                    some.add(time);
+                }
                 all.merge(&some);
             }
             times.sort_by(f64::total_cmp);

@@ -27,12 +27,12 @@ impl Resolution {
         Self { seconds: DAY, kept_seconds: 1830 * DAY },
     ];
 
-    /// The finest that goes back so far.
+    /// The finest resolution whose periods are kept for this long.
     pub fn reaching(seconds: u64) -> Option<Self> {
         Self::ALL.into_iter().find(|it| it.kept_seconds >= seconds)
     }
 
-    /// That of the period which has this time. Both are in seconds since 1970.
+    /// The start of the period that holds `time`. Both are in seconds since 1970.
     pub fn start_of(self, time: u64) -> u64 {
         time - time % self.seconds
     }
@@ -44,9 +44,9 @@ pub struct Tally {
     pub jobs: u64,
     pub jobs_ok: u64,
     pub statuses: BTreeMap<Status, u64>,
-    /// Of the hosts that ran the job to its end or its limit.
+    /// The times of the hosts that ran the job to its end or its limit.
     pub latencies: Latencies,
-    /// These three are of the transfers that were `ok`.
+    /// This and the other counts of bytes cover only the transfers that were `ok`.
     pub size_bytes: u64,
     pub received_bytes: u64,
     pub peer_bytes: u64,
@@ -131,11 +131,11 @@ fn is_failure(status: Status) -> bool {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Utilization {
-    /// The share that was used of its tightest limit, and which that is. A border may have none.
+    /// The share that was used of the tightest limit, and that limit's name. A border may have no limit.
     pub used: Option<(f64, String)>,
     pub links: u64,
     pub bytes_per_second: u64,
-    /// This one is a sum.
+    /// All the bytes that were carried. Unlike the other fields, this is a sum and not a peak.
     pub bytes: u64,
 }
 
@@ -159,7 +159,7 @@ pub struct Period {
     pub kinds: BTreeMap<String, Tally>,
     pub failing: BTreeMap<String, u64>,
     pub relays: BTreeMap<String, Utilization>,
-    /// By the zone below each.
+    /// Each border, by the name of the zone below it.
     pub borders: BTreeMap<String, Utilization>,
 }
 
@@ -173,8 +173,8 @@ impl Period {
         merge_each(&mut self.borders, &other.borders, Utilization::merge);
     }
 
-    /// Merges into one that is stored. A fifth of the failing hosts that it keeps are the latest, so that
-    /// one which starts to fail can rise.
+    /// Merges `fresh` into a stored period. A fifth of the failing hosts that are kept are the latest, so that
+    /// a host which starts to fail can climb the list.
     pub fn absorb(&mut self, fresh: &Self) {
         self.merge(fresh);
         if self.failing.len() > MAX_FAILING {
@@ -192,7 +192,9 @@ impl Period {
 
     pub(crate) fn total(&self) -> Tally {
         let mut total = Tally::default();
-        self.kinds.values().for_each(|it| total.merge(it));
+        for it in self.kinds.values() {
+            total.merge(it);
+        }
         total
     }
 }
@@ -225,7 +227,7 @@ impl JobTally {
         }
     }
 
-    /// It counts once in each zone that it had a host in.
+    /// Gives the job's period. The job counts once in each zone that it had a host in.
     pub fn finish(mut self, user: &str, kind: JobKind, is_ok: bool) -> Period {
         let mut all = Tally::default();
         for zone in self.0.zones.values_mut() {
@@ -250,7 +252,9 @@ mod tests {
         let failing = |hosts: BTreeMap<String, u64>| Period { failing: hosts, ..Period::default() };
         let mut period = Period::default();
         period.absorb(&failing((0..2000).map(|it| (format!("a{it}"), 3)).collect()));
-        (0..9).for_each(|_| period.absorb(&failing([("z".into(), 1)].into())));
+        for _ in 0..9 {
+            period.absorb(&failing([("z".into(), 1)].into()));
+        }
         assert_eq!(
             (period.most_failing(1), period.failing.len()),
             (vec![("z".into(), 9)], MAX_FAILING)

@@ -12,18 +12,18 @@ const FAILING_SHOWN: usize = 20;
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Stats {
-    /// The start of the first period. It is the last such at or before the time that was asked for.
+    /// The start of the first period, which holds the time that was asked for.
     pub since: String,
     pub step_seconds: u64,
     pub total: Figures,
-    /// Each is named by its start. A job counts in the one in which it ended.
+    /// The periods, each named by its start. A job counts in the period in which it ended.
     pub periods: Vec<Named>,
     pub zones: Vec<Named>,
     pub users: Vec<Named>,
     pub kinds: Vec<Named>,
     pub failing_hosts: Vec<FailingHost>,
     pub relays: Vec<Headroom>,
-    /// Each is named by the zone below it.
+    /// The borders, each named by the zone below it.
     pub borders: Vec<Headroom>,
 }
 
@@ -42,7 +42,7 @@ pub struct Figures {
     pub statuses: BTreeMap<Status, u64>,
     /// The share that were `ok`, of the results that were not `cancelled` or `skipped`.
     pub success_rate: Option<f64>,
-    /// From a host's grant to its result, within 5%.
+    /// The median time from a host's grant to its result, within 5%.
     pub p50_seconds: Option<f64>,
     pub p90_seconds: Option<f64>,
     pub p99_seconds: Option<f64>,
@@ -51,7 +51,7 @@ pub struct Figures {
     pub received_bytes: u64,
     /// What hosts did not need to receive, by deltas and compression.
     pub saved_by_deltas_bytes: u64,
-    /// What they received from each other, and not from the source.
+    /// What hosts received from each other, and not from the source.
     pub saved_by_swarm_bytes: u64,
 }
 
@@ -64,16 +64,16 @@ pub struct FailingHost {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Headroom {
     pub name: String,
-    /// The share that was left of its tightest limit, at its busiest. A border with no `rate` has none.
+    /// The share of the tightest limit that was left at the busiest time. A border with no `rate` has none.
     pub headroom: Option<f64>,
-    /// `processor`, `open files` or `rate`.
+    /// The tightest limit: `processor`, `open files` or `rate`.
     pub limit: Option<String>,
     pub peak_links: u64,
     pub peak_bytes_per_second: u64,
     pub bytes: u64,
     /// For each period: the share of the limit that was used or, with no limit, the bytes a second.
     pub load: Vec<Option<f64>>,
-    /// Of that load, once two periods have one.
+    /// The trend of `load`, once two periods have a value.
     pub trend: Option<Trend>,
 }
 
@@ -101,7 +101,9 @@ impl Stats {
         let named =
             |(name, tally): (&String, &Tally)| Named { name: name.clone(), figures: tally.into() };
         let mut all = Period::default();
-        periods.iter().for_each(|it| all.merge(it));
+        for it in periods.iter() {
+            all.merge(it);
+        }
         let headrooms = |of: fn(&Period) -> &BTreeMap<String, Utilization>| {
             let each = |(name, peak): (&String, _)| {
                 Headroom::of(name, peak, periods.iter().map(|it| of(it).get(name)))
@@ -151,9 +153,9 @@ impl Headroom {
         peak: &Utilization,
         periods: impl Iterator<Item = Option<&'a Utilization>>,
     ) -> Self {
-        let load = Vec::from_iter(periods.map(|strain| match peak.used {
-            Some(_) => strain?.used.as_ref().map(|it| it.0),
-            None => Some(strain?.bytes_per_second as f64),
+        let load = Vec::from_iter(periods.map(|period| match peak.used {
+            Some(_) => period?.used.as_ref().map(|it| it.0),
+            None => Some(period?.bytes_per_second as f64),
         }));
         Self {
             name: name.into(),
@@ -205,13 +207,13 @@ mod tests {
             ] {
                 job.add(zone, &HostResult { host: host.into(), outcome, seconds: 0.5 });
             }
-            let strain = Utilization {
+            let period = Utilization {
                 used: Some((used, "rate".into())),
                 bytes: 7,
                 ..Utilization::default()
             };
             Period {
-                borders: [("b".into(), strain)].into(),
+                borders: [("b".into(), period)].into(),
                 ..job.finish(user, JobKind::Push, false)
             }
         });

@@ -10,23 +10,24 @@ const REMEMBERED: usize = 8;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CloneVerdict {
     Admit,
-    /// An earlier holder is back, so the one that is online is a copy.
+    /// An earlier incarnation is back, so the one that is online is a copy.
     AdmitOverCopy,
     Copy,
-    /// It must say it again, with this nonce.
+    /// The host must repeat its hello, with this nonce.
     Prove(u64),
-    /// It was held up, and a later one has overtaken it.
+    /// The hello was delayed, and a later one has overtaken it.
     Stale,
 }
 
 #[derive(Default)]
 pub struct CloneDetector {
-    /// As of its last hello.
+    /// The incarnation that was admitted last, as of its last hello.
     current: Option<Incarnation>,
-    /// Those that were admitted before it, oldest first.
+    /// The ids of the incarnations that were admitted before that one, oldest first.
     earlier: Vec<u64>,
     copies: Vec<u64>,
-    /// It stays until it is used, so that two who are asked at once cannot keep each other out.
+    /// The nonce that a newcomer must repeat. It stays until it is used, so that two newcomers that are
+    /// asked at once cannot keep each other out.
     nonce: Option<u64>,
 }
 
@@ -78,7 +79,8 @@ mod tests {
     /// Each is a process, the count of its hellos, and whether it is there to answer for itself.
     #[track_caller]
     fn check<const N: usize>(hellos: [(u64, u32, bool); N], expected: [CloneVerdict; N]) {
-        let (mut holder, mut clock_ms) = (CloneDetector::default(), 0);
+        let mut holder = CloneDetector::default();
+        let mut clock_ms = 0;
         let judge = |(id, hellos, is_alive)| {
             clock_ms += 1;
             let incarnation = Incarnation {

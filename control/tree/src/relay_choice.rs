@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// Round trips that differ by less than this are alike.
+/// This is added to each round trip, so that smaller differences hardly count.
 const ROUND_TRIP_FLOOR: Duration = Duration::from_millis(2);
 /// How far load may raise or lower a relay's chance.
 const MAX_LOAD_FACTOR: f64 = 16.0;
@@ -22,11 +22,11 @@ pub struct RelayProbe {
 /// 10% loss, and with load beyond its share. `draw` is uniform, from 0 to 1.
 pub fn choose(probes: &[RelayProbe], draw: f64) -> Option<usize> {
     let weight = |probe: &RelayProbe| f64::from(probe.weight.max(1));
-    let load_a_weight = probes.iter().map(|it| f64::from(it.load)).sum::<f64>()
+    let load_per_weight = probes.iter().map(|it| f64::from(it.load)).sum::<f64>()
         / probes.iter().map(weight).sum::<f64>();
     let chance = |probe: &RelayProbe| {
         let room =
-            (load_a_weight * weight(probe) + LOAD_FLOOR) / (f64::from(probe.load) + LOAD_FLOOR);
+            (load_per_weight * weight(probe) + LOAD_FLOOR) / (f64::from(probe.load) + LOAD_FLOOR);
         let distance = (probe.round_trip + ROUND_TRIP_FLOOR).as_secs_f64();
         weight(probe)
             * room.powi(2).clamp(1.0 / MAX_LOAD_FACTOR, MAX_LOAD_FACTOR)
@@ -50,8 +50,11 @@ mod tests {
 
     /// How many of 1,000 hosts choose this relay over a plain one.
     fn share(relay: RelayProbe) -> u32 {
-        let (mut probes, mut random) = ([relay, PLAIN], fastrand::Rng::with_seed(1));
-        (0..1000).for_each(|_| probes[choose(&probes, random.f64()).unwrap()].load += 1);
+        let mut probes = [relay, PLAIN];
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..1000 {
+            probes[choose(&probes, random.f64()).unwrap()].load += 1;
+        }
         probes[0].load - relay.load
     }
 

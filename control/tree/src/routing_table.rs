@@ -13,14 +13,14 @@ use crate::aggregator::may_fold;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum RoutingAction {
-    /// On the master's own link to this host.
+    /// Sends a frame on the master's own link to this host.
     Send(HostId, Bytes),
     Close(HostId),
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Inbound {
-    /// Answer with [`RoutingTable::admit`] or [`RoutingTable::refuse`].
+    /// A host's hello, to be answered with [`RoutingTable::admit`] or [`RoutingTable::refuse`].
     Hello {
         host: HostId,
         parent: HostId,
@@ -43,11 +43,11 @@ pub struct RoutingTable {
     /// For each relay, the last message to its hosts, which more of them may yet join.
     open: BTreeMap<HostId, (Vec<HostId>, Bytes)>,
     actions: VecDeque<RoutingAction>,
-    heard: VecDeque<Inbound>,
+    inbound: VecDeque<Inbound>,
 }
 
 impl RoutingTable {
-    /// A message on one of the master's own links, whose key that is.
+    /// Takes a message from one of the master's own links. `key` is the key of the link's peer.
     pub fn handle_message(&mut self, host: HostId, key: Key, message: Up) {
         self.unwrap(MASTER, host, Some(key), message);
     }
@@ -56,13 +56,14 @@ impl RoutingTable {
         self.unwrap(MASTER, host, None, Up::Left);
     }
 
-    /// Ends any older session of the host's, and with it those below. Says whether it is now online.
+    /// Starts a host's session. Any older one ends, with those of the hosts below it. Says whether the host
+    /// is now online.
     pub fn admit(&mut self, host: HostId, parent: HostId) -> bool {
         if let Some(old) = self.parent(host).filter(|&old| old != parent) {
             self.cut(old, host);
         }
         self.remove(host);
-        // In a tree that is being turned over, its new parent may have been below it.
+        // If the tree is being rearranged, the new parent may have been below this host, and so be offline now.
         let has_way = parent == MASTER || self.parents.contains_key(&parent);
         if has_way {
             self.parents.insert(host, parent);
@@ -71,24 +72,28 @@ impl RoutingTable {
         has_way
     }
 
-    /// Sends these last words to the host at `parent`, and ends that link. A session elsewhere goes on.
-    pub fn refuse(&mut self, host: HostId, parent: HostId, words: &[Down]) {
-        words.iter().for_each(|message| self.pass(parent, host, encode(message)));
+    /// Sends these last messages to the host at `parent`, and ends that link. A session elsewhere goes on.
+    pub fn refuse(&mut self, host: HostId, parent: HostId, messages: &[Down]) {
+        for message in messages {
+            self.pass(parent, host, encode(message));
+        }
         self.cut(parent, host);
         if self.parent(host) == Some(parent) {
             self.remove(host);
         }
     }
 
-    /// To whoever has just said hello as the host at `parent`.
+    /// Sends a message to whoever has just said hello as this host at `parent`.
     pub fn answer(&mut self, host: HostId, parent: HostId, message: &Down) {
         self.pass(parent, host, encode(message));
     }
 
-    /// Does nothing for an offline host.
+    /// Sends a message to each of the hosts that is online.
     pub fn send(&mut self, hosts: &[HostId], message: &Down) {
         let frame = encode(message);
-        hosts.iter().for_each(|&host| self.send_frame(host, frame.clone()));
+        for &host in hosts.iter() {
+            self.send_frame(host, frame.clone());
+        }
     }
 
     pub fn parent(&self, host: HostId) -> Option<HostId> {
@@ -110,7 +115,7 @@ impl RoutingTable {
     }
 
     pub fn poll_inbound(&mut self) -> Option<Inbound> {
-        self.heard.pop_front()
+        self.inbound.pop_front()
     }
 
     /// The later this is called, the more hosts share a message.
@@ -121,11 +126,12 @@ impl RoutingTable {
         self.actions.pop_front()
     }
 
-    /// A relay can thus speak only for the hosts that hang from it.
+    /// Unwraps a message, and drops it unless `host` is linked to `parent`. A relay can thus speak only
+    /// for the hosts below it.
     fn unwrap(&mut self, parent: HostId, host: HostId, key: Option<Key>, message: Up) {
         match (message, key) {
             (Up::Hello(hello), Some(key)) => {
-                self.heard.push_back(Inbound::Hello { host, parent, key, hello })
+                self.inbound.push_back(Inbound::Hello { host, parent, key, hello })
             }
             _ if self.parent(host) != Some(parent) => {}
             (Up::Left, _) => self.remove(host),
@@ -140,7 +146,7 @@ impl RoutingTable {
                 }
             }
             (Up::Hello(_) | Up::Heartbeat | Up::Unknown, _) => {}
-            (message, _) => self.heard.push_back(Inbound::Message { host, message }),
+            (message, _) => self.inbound.push_back(Inbound::Message { host, message }),
         }
     }
 
@@ -151,7 +157,7 @@ impl RoutingTable {
             self.children.remove(&(parent, host));
             self.open.remove(&host);
             going.extend(self.children(host));
-            self.heard.push_back(Inbound::Offline { host });
+            self.inbound.push_back(Inbound::Offline { host });
         }
     }
 
@@ -204,7 +210,7 @@ mod tests {
     /// The master, the relay `TOP`, below it the relay `LOWER`, and below that 2,000 hosts.
     struct Chain {
         routing_table: RoutingTable,
-        hubs: [RelayAggregator; 2],
+        aggregators: [RelayAggregator; 2],
     }
 
     fn leaves() -> Vec<HostId> {
@@ -214,13 +220,17 @@ mod tests {
     impl Chain {
         fn new() -> Self {
             let mut chain =
-                Self { routing_table: RoutingTable::default(), hubs: Default::default() };
-            chain.hubs.iter_mut().for_each(|hub| hub.handle_attached(true));
+                Self { routing_table: RoutingTable::default(), aggregators: Default::default() };
+            for aggregator in chain.aggregators.iter_mut() {
+                aggregator.handle_attached(true);
+            }
             assert!(
                 chain.routing_table.admit(TOP, MASTER) && chain.routing_table.admit(LOWER, TOP)
             );
-            for heard in chain.say(0, &leaves(), &Up::Hello(Hello::default())).1 {
-                let Inbound::Hello { host, parent: LOWER, .. } = heard else { panic!("{heard:?}") };
+            for inbound in chain.say(0, &leaves(), &Up::Hello(Hello::default())).1 {
+                let Inbound::Hello { host, parent: LOWER, .. } = inbound else {
+                    panic!("{inbound:?}")
+                };
                 chain.routing_table.admit(host, LOWER);
             }
             chain
@@ -228,7 +238,7 @@ mod tests {
 
         /// How many frames reach the master, and what it makes of them.
         fn say(&mut self, now: u64, hosts: &[HostId], message: &Up) -> (usize, Vec<Inbound>) {
-            let ([top, lower], mut frames) = (&mut self.hubs, 0);
+            let ([top, lower], mut frames) = (&mut self.aggregators, 0);
             hosts
                 .iter()
                 .for_each(|&it| lower.handle_message(now, (it, KEY), message, encode(message)));
@@ -245,7 +255,8 @@ mod tests {
 
     #[test]
     fn thousands_of_hosts_cost_a_few_frames_each_way() {
-        let (mut chain, job) = (Chain::new(), JobId(1));
+        let mut chain = Chain::new();
+        let job = JobId(1);
         let result = Up::Result { job, outcome: Outcome::ok() };
         let each =
             leaves().into_iter().map(|host| Inbound::Message { host, message: result.clone() });
@@ -272,7 +283,8 @@ mod tests {
 
     #[test]
     fn a_relay_is_not_heard_for_a_host_that_hangs_elsewhere() {
-        let (mut chain, moved) = (Chain::new(), HostId(10));
+        let mut chain = Chain::new();
+        let moved = HostId(10);
         chain.routing_table.admit(moved, MASTER);
         assert_eq!(chain.routing_table.poll_inbound(), Some(Inbound::Offline { host: moved }));
         for message in [Up::Result { job: JobId(1), outcome: Outcome::ok() }, Up::Left] {
@@ -288,9 +300,9 @@ mod tests {
         let from =
             |hosts, inner: &Up| Up::From { hosts, key: None, frame: encode(inner), is_bulk: false };
         let inner = from(vec![HostId(10); 3], &Up::Echo { id: 1, has_quic: false });
-        for (copies, heard) in [(1, 3), (2, 0)] {
+        for (copies, inbound) in [(1, 3), (2, 0)] {
             chain.routing_table.handle_message(TOP, KEY, from(vec![LOWER; copies], &inner));
-            assert_eq!(std::iter::from_fn(|| chain.routing_table.poll_inbound()).count(), heard);
+            assert_eq!(std::iter::from_fn(|| chain.routing_table.poll_inbound()).count(), inbound);
         }
     }
 

@@ -10,4 +10,6 @@ mod units;
 pub use ids::{HostId, JobId, Key};
 pub use rate_limiter::RateLimiter;
 pub use time::{MonoTime, Now, Timestamp, UnixMs};
-pub use units::{format_duration, format_size, parse_duration, parse_mode, parse_rate, parse_size};
+pub use units::{
+    UnitError, format_duration, format_size, parse_duration, parse_mode, parse_rate, parse_size,
+};

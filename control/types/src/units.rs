@@ -2,16 +2,36 @@
 
 use std::time::Duration;
 
+/// A text that is not a time, a size, a rate or a mode. Each variant has the text.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum UnitError {
+    #[error("`{0}` is not a time; write seconds, or like 500ms, 30s, 5m, 1h or 2d")]
+    Time(String),
+    #[error("`{0}` is more than ten years")]
+    TimeTooLong(String),
+    #[error("`{0}` is not a size like 512MB or 2GiB")]
+    Size(String),
+    #[error("`{text}` may be bytes or bits; write {number}B/s or {number}bit/s")]
+    AmbiguousRate { text: String, number: String },
+    #[error("`{0}` has no unit; write it like 50MB/s")]
+    RateWithoutUnit(String),
+    #[error("`{0}` is not a rate like 50MB/s, of at least 1kB/s")]
+    Rate(String),
+    #[error("`{0}` is not an octal mode like 644")]
+    Mode(String),
+}
+
 const UNITS: [(&str, f64); 5] =
     [("d", 86_400.0), ("h", 3600.0), ("m", 60.0), ("s", 1.0), ("ms", 0.001)];
 const MIN_RATE: u64 = 1000;
 const TEN_YEARS_SECONDS: f64 = 3650.0 * 86_400.0;
 
 /// Reads seconds (`1.5`), or amounts with units (`5m`, `1h30m`).
-pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    let bad = || format!("`{text}` is not a time; write seconds, or like 500ms, 30s, 5m, 1h or 2d");
+pub fn parse_duration(text: &str) -> Result<Duration, UnitError> {
+    let bad = || UnitError::Time(text.into());
     let numeric = |c: char| c.is_ascii_digit() || c == '.';
-    let (mut rest, mut seconds) = (text.trim(), 0.0);
+    let mut rest = text.trim();
+    let mut seconds = 0.0;
     let bare = rest.chars().all(numeric);
     loop {
         let (amount, tail) = rest.split_at(rest.find(|c| !numeric(c)).unwrap_or(rest.len()));
@@ -21,7 +41,7 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
         seconds += amount.parse::<f64>().map_err(|_| bad())? * scale;
         rest = tail;
         if seconds > TEN_YEARS_SECONDS {
-            return Err(format!("`{text}` is more than ten years"));
+            return Err(UnitError::TimeTooLong(text.into()));
         }
         if rest.is_empty() {
             return Ok(Duration::from_secs_f64(seconds));
@@ -38,9 +58,9 @@ pub fn format_duration(ms: u64) -> String {
 }
 
 /// Reads a size like `512MB`, `2GiB` or `4096`.
-pub fn parse_size(text: &str) -> Result<u64, String> {
+pub fn parse_size(text: &str) -> Result<u64, UnitError> {
     let size = text.trim().parse::<bytesize::ByteSize>().ok().filter(|size| size.0 < 1 << 62);
-    size.map(|size| size.0).ok_or_else(|| format!("`{text}` is not a size like 512MB or 2GiB"))
+    size.map(|size| size.0).ok_or_else(|| UnitError::Size(text.into()))
 }
 
 /// Writes a size in the kind of unit that it was probably given in.
@@ -51,29 +71,27 @@ pub fn format_size(bytes: u64) -> String {
 }
 
 /// Reads a rate like `50MB/s` or `400Mbit/s`, as bytes a second.
-pub fn parse_rate(text: &str) -> Result<u64, String> {
+pub fn parse_rate(text: &str) -> Result<u64, UnitError> {
     let size = text.trim().strip_suffix("/s").unwrap_or(text.trim());
     if let Some(number) = size.strip_suffix('b') {
-        return Err(format!("`{text}` may be bytes or bits; write {number}B/s or {number}bit/s"));
+        return Err(UnitError::AmbiguousRate { text: text.into(), number: number.into() });
     }
-    // rsync would read it as KiB.
+    // A bare number is refused, since rsync would read it as KiB.
     if size.ends_with(|it: char| it.is_ascii_digit()) {
-        return Err(format!("`{text}` has no unit; write it like 50MB/s"));
+        return Err(UnitError::RateWithoutUnit(text.into()));
     }
-    let bytes = size
-        .strip_suffix("bit")
-        .map_or_else(|| parse_size(size), |bits| parse_size(bits).map(|it| it / 8));
-    bytes
-        .ok()
-        .filter(|&bytes| bytes >= MIN_RATE)
-        .ok_or_else(|| format!("`{text}` is not a rate like 50MB/s, of at least 1kB/s"))
+    let bytes = match size.strip_suffix("bit") {
+        Some(bits) => parse_size(bits).map(|bits| bits / 8),
+        None => parse_size(size),
+    };
+    bytes.ok().filter(|&bytes| bytes >= MIN_RATE).ok_or_else(|| UnitError::Rate(text.into()))
 }
 
-pub fn parse_mode(text: &str) -> Result<u16, String> {
+pub fn parse_mode(text: &str) -> Result<u16, UnitError> {
     let mode = u16::from_str_radix(text, 8)
         .ok()
         .filter(|&mode| mode <= 0o7777 && text.len() >= 3 && !text.starts_with('+'));
-    mode.ok_or_else(|| format!("`{text}` is not an octal mode like 644"))
+    mode.ok_or_else(|| UnitError::Mode(text.into()))
 }
 
 #[cfg(test)]

@@ -14,7 +14,7 @@ pub struct PreAuthLimiter(Arc<Mutex<Slots>>);
 struct Slots {
     free: usize,
     serial: u64,
-    /// For each address, oldest first.
+    /// Each address's pending connections, oldest first.
     taken: BTreeMap<IpAddr, BTreeMap<u64, PendingConnection>>,
 }
 
@@ -119,7 +119,9 @@ mod tests {
         let pre_auth = PreAuthLimiter::new(3);
         let [many, one] = [1, 2].map(|it| IpAddr::from([10, 0, 0, it]));
         let slots = [(); 3].map(|()| pre_auth.enter(many).unwrap());
-        [0, 2].into_iter().for_each(|at| slots[at].note_spoken());
+        for at in [0, 2] {
+            slots[at].note_spoken();
+        }
         let fourth = pre_auth.enter(many).unwrap();
         assert_eq!(slots.each_ref().map(is_evicted), [false, true, false]);
         fourth.note_spoken();

@@ -23,9 +23,9 @@ static NAMES: LazyLock<Mutex<HashMap<String, watch::Sender<Name>>>> = LazyLock::
 
 #[derive(Default)]
 struct Name {
-    /// From the last lookup that succeeded.
+    /// The answer of the last lookup that succeeded.
     addresses: Vec<SocketAddr>,
-    /// From the last lookup that failed.
+    /// The error of the last lookup that failed.
     error: String,
     /// Present while a lookup is under way.
     asked_at: Option<Instant>,

@@ -194,7 +194,7 @@ impl Socket {
         Poll::Ready(Ok(sent))
     }
 
-    /// For a read or a write that has to wait. It is ready only if the peer is gone.
+    /// Watches the peer while a read or a write has to wait. This is ready only if the peer is gone.
     fn poll_peer<T>(
         &mut self,
         task: &mut Context,

@@ -97,22 +97,22 @@ impl Identity {
         self.certified().roots.roots.iter().any(|root| *root.subject == *certificate.issuer())
     }
 
-    /// For dialling a member whose name is known.
+    /// The TLS settings for dialling a member whose name is known.
     pub fn client_config(&self) -> Arc<ClientConfig> {
         self.certified().client.clone()
     }
 
-    /// For dialling any member, and learning from its certificate which one answered.
+    /// The TLS settings for dialling any member, and learning from its certificate which one answered.
     pub fn any_member_config(&self) -> Arc<ClientConfig> {
         self.certified().any_member.clone()
     }
 
-    /// For dialling a master without showing a certificate, which might be refused.
+    /// The TLS settings for dialling a master without showing a certificate, which might be refused.
     pub fn anonymous_config(&self) -> Result<ClientConfig, rustls::Error> {
         tls::anonymous_client(&self.certified().roots)
     }
 
-    /// For accepting connections under this member's own certificate.
+    /// The TLS settings for accepting connections under this member's own certificate.
     pub fn server_config(&self, clients: tls::Clients) -> anyhow::Result<ServerConfig> {
         self.certified().server_config(&self.key, clients)
     }
@@ -133,7 +133,7 @@ impl Identity {
         Ok(certified.server.get_or_init(|| config.into()).clone())
     }
 
-    /// For the API, which has a certificate of its own. A client's certificate is optional.
+    /// The TLS settings for the API, which has a certificate of its own. A client's certificate is optional.
     pub fn api_server_config(
         &self,
         chain: Vec<CertificateDer<'static>>,

@@ -36,7 +36,7 @@ static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
     Arc::new(CryptoProvider { cipher_suites, kx_groups, ..ring::default_provider() })
 });
 
-/// For TLS with something outside the fleet, which may need TLS 1.2.
+/// The settings for TLS with something outside the fleet, which may need TLS 1.2.
 #[expect(deprecated, reason = "ring has no post-quantum key exchange")]
 pub fn crypto_provider() -> Arc<CryptoProvider> {
     ring::default_provider().into()
@@ -54,14 +54,14 @@ pub(crate) fn client(
     Ok(config)
 }
 
-/// For a dialler that learns from the certificate who has answered.
+/// The settings for a dialler that learns from the certificate who has answered.
 pub(crate) fn for_any_member(client: &ClientConfig, roots: &Arc<RootCertStore>) -> ClientConfig {
     let mut config = client.clone();
     config.dangerous().set_certificate_verifier(Arc::new(Trust::AnyMember(roots.clone())));
     config
 }
 
-/// For a host that has no certificate yet, and knows the CA only by its fingerprint.
+/// The settings for a host that has no certificate yet, and knows the CA only by its fingerprint.
 pub fn enrolling_client(fingerprint: [u8; 32]) -> Result<ClientConfig, Error> {
     let verifier = Arc::new(Trust::PinnedCa(fingerprint));
     Ok(client_builder()?
@@ -70,7 +70,7 @@ pub fn enrolling_client(fingerprint: [u8; 32]) -> Result<ClientConfig, Error> {
         .with_no_client_auth())
 }
 
-/// For a member whose certificate may be refused.
+/// The settings for a member whose certificate may be refused.
 pub(crate) fn anonymous_client(roots: &Arc<RootCertStore>) -> Result<ClientConfig, Error> {
     Ok(client_builder()?.with_root_certificates(roots.clone()).with_no_client_auth())
 }
@@ -139,9 +139,9 @@ impl ResolvesServerCert for ByName {
 /// Which clients a server lets through the handshake.
 #[derive(Clone, Copy)]
 pub enum Clients {
-    /// Only those with a certificate of this fleet.
+    /// Only clients with a certificate of this fleet.
     MembersOnly,
-    /// Also those that show no certificate.
+    /// Also clients that show no certificate.
     Anyone,
 }
 

@@ -119,7 +119,9 @@ impl Collector {
 
 impl Drop for Collector {
     fn drop(&mut self) {
-        self.hosts.values().for_each(|it| it.task.abort());
+        for it in self.hosts.values() {
+            it.task.abort();
+        }
     }
 }
 

@@ -53,7 +53,9 @@ impl Cache {
 
     pub(super) fn shrink(&mut self, slots: usize) {
         self.slots = slots;
-        (slots..self.arrivals.len()).for_each(|_| self.evict());
+        for _ in slots..self.arrivals.len() {
+            self.evict();
+        }
     }
 
     /// Whether the answer is here, or on its way.

@@ -65,7 +65,7 @@ pub struct Bridge {
     supply: Option<Supply>,
     /// When each downloader last showed that it is at work.
     heard_at: BTreeMap<LinkId, Time>,
-    /// The links that are writing an answer. News that a downloader has not asked for shows nothing.
+    /// The links that are writing an answer. An announcement, which no downloader asks for, does not count.
     answering: BTreeSet<LinkId>,
     /// Whether the bridge has had downloaders, and has none now.
     has_lost_downloaders: bool,
@@ -115,7 +115,9 @@ impl Bridge {
 
     pub fn handle_supply_lost(&mut self) {
         self.supply = None;
-        self.asked.drain(..).for_each(|key| self.cache.unexpect(&key));
+        for key in self.asked.drain(..) {
+            self.cache.unexpect(&key);
+        }
         self.want_all();
     }
 

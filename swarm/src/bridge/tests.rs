@@ -51,7 +51,9 @@ impl Rig {
     }
 
     fn ask_in_order(&mut self, link: LinkId, count: u32) -> (usize, usize) {
-        (0..count).for_each(|piece| self.key(link, piece, Form::Any));
+        for piece in 0..count {
+            self.key(link, piece, Form::Any);
+        }
         (self.fetched.len(), self.served.len())
     }
 }

@@ -82,7 +82,9 @@ impl Download {
 
     /// Asks for no piece from `first` on, until [`Self::handle_scanned`] has passed it.
     pub fn gated_from(mut self, first: PieceIndex) -> Self {
-        (first..self.gate).for_each(|piece| self.picker.set_wanted(piece, false));
+        for piece in first..self.gate {
+            self.picker.set_wanted(piece, false);
+        }
         Self { gate: first, ..self }
     }
 
@@ -96,7 +98,9 @@ impl Download {
         for piece in std::mem::replace(&mut self.gate, gate)..gate {
             if !self.arrived.contains(piece as usize) {
                 self.picker.set_wanted(piece, true);
-                self.uploaders.iter_mut().for_each(|uploader| uploader.useful = true);
+                for uploader in self.uploaders.iter_mut() {
+                    uploader.useful = true;
+                }
             }
         }
         self.starved_at = self.starved_at.max(now + STARVED_AFTER);
@@ -284,7 +288,9 @@ impl Download {
         for piece in self.uploaders[at].give_up_requests() {
             self.picker.set_wanted(piece, !self.arrived.contains(piece as usize));
         }
-        self.uploaders.iter_mut().for_each(|uploader| uploader.useful = true);
+        for uploader in self.uploaders.iter_mut() {
+            uploader.useful = true;
+        }
     }
 
     fn position(&self, link: LinkId) -> Option<usize> {

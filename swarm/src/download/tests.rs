@@ -11,7 +11,9 @@ fn ms(ms: u64) -> Time {
 /// A download with four peers, so that each has a window of one.
 fn download(piece_count: u32) -> Download {
     let mut download = Download::new(ms(0), piece_count, 1);
-    (0..4).for_each(|link| download.handle_uploader(LinkId(link), UploaderKind::Peer, ms(0)));
+    for link in 0..4 {
+        download.handle_uploader(LinkId(link), UploaderKind::Peer, ms(0));
+    }
     download
 }
 
@@ -89,10 +91,14 @@ fn uploaders_and_what_they_claim_are_bounded() {
     assert_eq!(download.handle_have(A, &[(u32::MAX, u32::MAX)]), Err(Violation::OutOfRange));
     assert_eq!(download.handle_have(B, &[(0, 10), (0, 10)]), Err(Violation::OutOfRange));
     assert_eq!(download.handle_offer(A, 10), Err(Violation::OutOfRange));
-    (0..MAX_WINDOW).for_each(|_| download.handle_offer(A, 0).unwrap());
+    for _ in 0..MAX_WINDOW {
+        download.handle_offer(A, 0).unwrap();
+    }
     assert_eq!(download.handle_offer(A, 0), Err(Violation::Flood));
 
-    (4..100).for_each(|link| download.handle_uploader(LinkId(link), UploaderKind::Peer, ms(0)));
+    for link in 4..100 {
+        download.handle_uploader(LinkId(link), UploaderKind::Peer, ms(0));
+    }
     assert_eq!(download.uploaders.len(), MAX_UPLOADERS);
 }
 
@@ -100,7 +106,9 @@ fn uploaders_and_what_they_claim_are_bounded() {
 fn nothing_past_the_gate_is_asked_for_or_declined() {
     let mut download = Download::new(ms(0), 3, 1).gated_from(0);
     download.handle_uploader(A, UploaderKind::Source, ms(1));
-    (0..3).for_each(|piece| download.handle_offer(A, piece).unwrap());
+    for piece in 0..3 {
+        download.handle_offer(A, piece).unwrap();
+    }
     assert_eq!(actions(&mut download, ms(0)), []);
     download.handle_reused(0);
     download.handle_scanned(ms(0), 2);

@@ -20,7 +20,8 @@ fn a_finding_has_its_place_its_line_and_a_hint() {
 
 #[test]
 fn each_kind_of_slip_is_found() {
-    let (deep, long) = ("{ ".repeat(33), "wait 1;".repeat(2001));
+    let deep = "{ ".repeat(33);
+    let long = "wait 1;".repeat(2001);
     for (text, expected) in [
         ("", "1:1: error: the flow has no steps"),
         ("exce -a true", "1:1: error: `exce` is not a step"),

@@ -26,7 +26,8 @@ impl RunClock {
 
     /// Converts a run time to be stored, by how the wall clock was set at the latest reading.
     pub(super) fn to_wall(&self, run_time: Timestamp) -> Timestamp {
-        let (run_now, wall_now) = (self.origin.to_wall(self.latest.steady), self.latest.wall);
+        let run_now = self.origin.to_wall(self.latest.steady);
+        let wall_now = self.latest.wall;
         run_time.plus_ms(wall_now.ms_since(run_now)).minus_ms(run_now.ms_since(wall_now))
     }
 }

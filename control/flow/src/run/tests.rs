@@ -111,7 +111,8 @@ impl FlowContext for Fake {
             String::from_iter(hosts.iter().map(ToString::to_string))
         ));
         self.last_job += 1;
-        let (id, count) = (JobId(self.last_job), hosts.len() as u32);
+        let id = JobId(self.last_job);
+        let count = hosts.len() as u32;
         self.running.insert(id, (start.request, hosts, false));
         StartResult::Job { id, hosts: count, note: None }
     }
@@ -150,7 +151,8 @@ fn new_run(text: &str) -> Run {
 fn a_wait_ignores_a_jump_of_the_wall_clock_and_goes_on_under_a_new_leader() {
     const DAY_MS: u64 = 86_400_000;
     let text = "wait 10s; wait 10s";
-    let (mut fake, mut run) = (Fake::default(), new_run(text));
+    let mut fake = Fake::default();
+    let mut run = new_run(text);
     fake.settle(&mut run);
     fake.now.wall = fake.now.wall.plus_ms(DAY_MS);
     fake.settle(&mut run);
@@ -222,7 +224,8 @@ fn steps_run_in_the_order_that_the_text_gives() {
 #[test]
 fn values_reach_a_command_as_variables_and_a_path_only_if_they_stay_inside_it() {
     let text = "param p = '$(x); y'\nx: %h12 ..\n%h1 'b $p'\npush -w h1 h2:a b/{x_output}";
-    let (mut fake, mut run) = (Fake::default(), new_run(text));
+    let mut fake = Fake::default();
+    let mut run = new_run(text);
     fake.settle(&mut run);
     fake.end(&mut run, JobId(1));
     fake.settle(&mut run);
@@ -241,7 +244,8 @@ fn a_cancel_stops_every_branch_and_spares_only_finally_until_the_second() {
         (StopLevel::Cancel, "a1 b1(h1) | g1(h1) | f1 | cancelled: why"),
         (StopLevel::Kill, "a1 b1(h1) | cancelled: why"),
     ] {
-        let (mut fake, mut run) = (Fake::default(), new_run(text));
+        let mut fake = Fake::default();
+        let mut run = new_run(text);
         fake.settle(&mut run);
         run.handle_stop(stop, "why");
         assert_eq!(fake.finish(&mut run), expected);
@@ -277,7 +281,8 @@ fn a_resumed_run_takes_up_what_failed_and_repeats_nothing_that_passed() {
             "failed: line 1: it may have run on the hosts that were lost; `job retry --include-lost` runs it there again",
         ),
     ] {
-        let (mut fake, mut first) = (Fake::default(), new_run(text));
+        let mut fake = Fake::default();
+        let mut first = new_run(text);
         assert!(fake.finish(&mut first).contains("failed"), "{text}");
         fake.is_mended = true;
         assert_eq!(
@@ -291,7 +296,8 @@ fn a_resumed_run_takes_up_what_failed_and_repeats_nothing_that_passed() {
 #[test]
 fn a_stop_is_not_caught_by_try_and_an_abort_holds_back_other_branches() {
     let text = "try each -w h123 -f 1 --max-errors 5 { %{each} a!1 }";
-    let (mut fake, mut run) = (Fake::default(), new_run(text));
+    let mut fake = Fake::default();
+    let mut run = new_run(text);
     fake.settle(&mut run);
     fake.end(&mut run, JobId(1));
     fake.settle(&mut run);
@@ -314,7 +320,8 @@ fn a_resumed_run_leaves_out_hosts_that_have_been_revoked() {
         ("%h12 a!2; %h1 b", "b1 | ok"),
         ("each -w h123 -f 1 { %{each} a!2 }", "a3(h3) | ok"),
     ] {
-        let (mut fake, mut first) = (Fake::default(), new_run(text));
+        let mut fake = Fake::default();
+        let mut first = new_run(text);
         fake.finish(&mut first);
         fake.revoked = Some(HostId(2));
         assert_eq!(
@@ -330,7 +337,8 @@ fn random_block(random: &mut fastrand::Rng, names: &mut u32, depth: u32, in_each
     let mut steps = Vec::new();
     for _ in 0..random.usize(1..4) {
         *names += 1;
-        let (name, prefix) = (*names, ["", "", "try "][random.usize(..3)]);
+        let name = *names;
+        let prefix = ["", "", "try "][random.usize(..3)];
         let mut inner =
             |random: &mut fastrand::Rng, in_each| random_block(random, names, depth + 1, in_each);
         steps.push(match random.u32(..if depth < 3 { 12 } else { 7 }) {
@@ -365,14 +373,17 @@ fn any_flow_ends_and_starts_each_step_once_whatever_restarts_and_cancels_come() 
         let mut random = fastrand::Rng::with_seed(seed);
         let text =
             format!("{}\nfinally {{ %h1 last }}", random_block(&mut random, &mut 0, 0, false));
-        let (mut fake, mut run) = (Fake::default(), new_run(&text));
+        let mut fake = Fake::default();
+        let mut run = new_run(&text);
         fake.settle(&mut run);
         while run.outcome().is_none() {
             match (random.u32(..100), random.choice(Vec::from_iter(fake.running.keys().copied()))) {
                 (0, _) => run.handle_stop(StopLevel::Cancel, "why"),
                 (1..15, _) => {
                     run = Run::new(flow(&text), fake.now);
-                    fake.log.iter().for_each(|entry| run.replay(entry.clone()));
+                    for entry in fake.log.iter() {
+                        run.replay(entry.clone());
+                    }
                 }
                 (_, Some(job)) => fake.end(&mut run, job),
                 _ if run.is_paused() => _ = run.handle_continue(fake.now),

@@ -61,7 +61,7 @@ impl PushRequest {
             delete: self.delete,
             atomic: self.atomic,
             owner: self.owner.clone(),
-            mode: mode.map_err(|error| TransferRequestError::Mode(error.to_string()))?,
+            mode: mode.map_err(TransferRequestError::Mode)?,
             basis: self.basis.clone(),
             dry_run: self.dry_run_on_hosts,
         };

@@ -1,10 +1,10 @@
 //! What the requests for a push and for a pull have in common.
 
-use covey_chunking::{Filter, FilterRules};
+use covey_chunking::{Filter, FilterError, FilterRules};
 
 use crate::{PathTemplate, TemplateError, WriteOptionsError, split_host};
 
-/// Ten times as long as for a command.
+/// A transfer may be out of touch ten times as long as a command.
 pub(super) const DEFAULT_LOST_AFTER_MS: u64 = 600_000;
 const MIN_BYTES_PER_SECOND: u64 = 1000;
 
@@ -46,12 +46,12 @@ pub enum TransferRequestError {
          or write ./ before a name with a colon"
     )]
     HostInTargetPath(String),
-    #[error("{0}")]
-    Filter(String),
+    #[error(transparent)]
+    Filter(#[from] FilterError),
     #[error("bytes_per_second must be at least {MIN_BYTES_PER_SECOND}")]
     RateTooLow,
-    #[error("{0}")]
-    Mode(String),
+    #[error(transparent)]
+    Mode(covey_types::UnitError),
     #[error("--delete spares what a filter leaves out, and --atomic does not; give one of them")]
     DeleteAndAtomicWithFilter,
     #[error("with for_upgrade, the agent decides how the file lands")]
@@ -74,7 +74,7 @@ pub(super) fn check_filter_and_rate(
     filter: &FilterRules,
     bytes_per_second: Option<u64>,
 ) -> Result<(), TransferRequestError> {
-    Filter::new(filter).map_err(|error| TransferRequestError::Filter(error.to_string()))?;
+    Filter::new(filter)?;
     if bytes_per_second.is_some_and(|rate| rate < MIN_BYTES_PER_SECOND) {
         return Err(TransferRequestError::RateTooLow);
     }

@@ -7,45 +7,65 @@ use covey_wire::tree::{Dial, Transport};
 
 use super::{Topology, TreePosition};
 
-/// Of one zone: its settings, and its relays, hosts and networks.
+/// What can be compared of one zone.
 #[derive(Default)]
 struct Facets<'a> {
     settings: BTreeMap<String, String>,
-    members: [BTreeSet<std::borrow::Cow<'a, str>>; 3],
+    relays: BTreeSet<&'a str>,
+    hosts: BTreeSet<&'a str>,
+    networks: BTreeSet<String>,
+}
+
+impl Facets<'_> {
+    fn changes_from(&self, old: &Self) -> Vec<String> {
+        let mut changes = Vec::new();
+        for (what, new, old) in
+            [("relays", &self.relays, &old.relays), ("hosts", &self.hosts, &old.hosts)]
+        {
+            for (verb, names) in differences(new, old) {
+                changes.push(format!("{verb} {what} {}", covey_hosts::fold(names)));
+            }
+        }
+        for (verb, networks) in differences(&self.networks, &old.networks) {
+            changes.push(format!("{verb} cidrs {}", networks.join(", ")));
+        }
+        for key in BTreeSet::from_iter(self.settings.keys().chain(old.settings.keys())) {
+            match (old.settings.get(key), self.settings.get(key)) {
+                (Some(old), Some(new)) if old != new => {
+                    changes.push(format!("{key} {old} → {new}"))
+                }
+                (None, Some(new)) => changes.push(format!("{key} {new}")),
+                (Some(old), None) => changes.push(format!("{key} {old} → unset")),
+                _ => {}
+            }
+        }
+        changes
+    }
+}
+
+/// `add` with the members that are new, and `remove` with those that are gone, if there are any.
+fn differences<T: Clone + Ord>(
+    new: &BTreeSet<T>,
+    old: &BTreeSet<T>,
+) -> impl Iterator<Item = (&'static str, Vec<T>)> {
+    let added = Vec::from_iter(new.difference(old).cloned());
+    let removed = Vec::from_iter(old.difference(new).cloned());
+    [("add", added), ("remove", removed)].into_iter().filter(|(_, members)| !members.is_empty())
 }
 
 impl Topology {
-    /// Each line starts with `+`, `-` or `~`, and a zone.
+    /// A line for each change. It starts with `+`, `-` or `~`, and the zone's name.
     pub fn changes_from(&self, old: &Self) -> Vec<String> {
-        let (mut before, blank, mut lines) =
-            (BTreeMap::from_iter(old.facets()), Facets::default(), Vec::new());
-        for (name, now) in self.facets() {
-            let then = before.remove(name);
-            let (sign, then) =
-                (if then.is_some() { '~' } else { '+' }, then.as_ref().unwrap_or(&blank));
-            let mut say = |text: String| lines.push(format!("{sign} {name}: {text}"));
-            for (what, (now, then)) in
-                ["relays", "hosts", "cidrs"].into_iter().zip(now.members.iter().zip(&then.members))
-            {
-                for (verb, one, other) in [("add", now, then), ("remove", then, now)] {
-                    let members = Vec::from_iter(one.difference(other).map(|it| &**it));
-                    match what {
-                        _ if members.is_empty() => {}
-                        "cidrs" => say(format!("{verb} {what} {}", members.join(", "))),
-                        _ => say(format!("{verb} {what} {}", covey_hosts::fold(members))),
-                    }
-                }
-            }
-            for key in BTreeSet::from_iter(now.settings.keys().chain(then.settings.keys())) {
-                match (then.settings.get(key), now.settings.get(key)) {
-                    (Some(then), Some(now)) if then != now => say(format!("{key} {then} → {now}")),
-                    (None, Some(now)) => say(format!("{key} {now}")),
-                    (Some(then), None) => say(format!("{key} {then} → unset")),
-                    _ => {}
-                }
+        let mut old_zones = BTreeMap::from_iter(old.facets());
+        let mut lines = Vec::new();
+        for (name, facets) in self.facets() {
+            let old_facets = old_zones.remove(name);
+            let sign = if old_facets.is_some() { '~' } else { '+' };
+            for change in facets.changes_from(&old_facets.unwrap_or_default()) {
+                lines.push(format!("{sign} {name}: {change}"));
             }
         }
-        lines.extend(before.keys().map(|name| format!("- {name}")));
+        lines.extend(old_zones.keys().map(|name| format!("- {name}")));
         lines
     }
 
@@ -70,10 +90,16 @@ impl Topology {
             all.push((zone.name.as_str(), Facets { settings, ..Facets::default() }));
         }
         for (name, &TreePosition { zone, is_relay }) in &self.named {
-            all[zone].1.members[usize::from(!is_relay)].insert(name.into());
+            let (_, facets) = &mut all[zone];
+            if is_relay {
+                facets.relays.insert(name);
+            } else {
+                facets.hosts.insert(name);
+            }
         }
         for &(network, zone) in self.networks.values() {
-            all[zone].1.members[2].insert(network.to_string().into());
+            let (_, facets) = &mut all[zone];
+            facets.networks.insert(network.to_string());
         }
         all
     }

@@ -18,9 +18,9 @@ pub use self::parse::BadTopology;
 pub struct Topology {
     /// The root first, and each zone just before those below it.
     zones: Vec<Zone>,
-    /// By name in lower case, or by IP.
+    /// The hosts that the file lists, by name in lower case or by IP.
     named: BTreeMap<String, TreePosition>,
-    /// By first address. None overlaps another.
+    /// Each network with its zone, by its first address. No two overlap.
     networks: BTreeMap<IpAddr, (IpNet, usize)>,
 }
 
@@ -37,7 +37,7 @@ pub struct Zone {
 pub struct Relay {
     pub name: String,
     pub weight: u32,
-    /// As written, which may be without a port.
+    /// The relay's address as it was written, which may be without a port.
     pub address: Option<String>,
 }
 
@@ -60,7 +60,7 @@ impl Topology {
         &self.zones
     }
 
-    /// A name beats an IP, and an IP a network.
+    /// Finds a host's position. A listed name beats a listed IP, and that beats a network.
     pub fn seat(&self, name: &str, ips: &[IpAddr]) -> TreePosition {
         if self.named.is_empty() && self.networks.is_empty() {
             return TreePosition::default();
@@ -77,22 +77,22 @@ impl Topology {
             .unwrap_or_default()
     }
 
-    /// The zone whose relays a host in this seat links to. The root's relays have only the master.
-    pub fn above(&self, seat: TreePosition) -> Option<usize> {
-        if seat.is_relay { self.zones[seat.zone].parent } else { Some(seat.zone) }
+    /// The zone whose relays a host in this position links to. The root's relays have only the master.
+    pub fn above(&self, position: TreePosition) -> Option<usize> {
+        if position.is_relay { self.zones[position.zone].parent } else { Some(position.zone) }
     }
 
-    /// Whether a host in `seat` may link to the relay in `upstream`, or with `None` to the master.
-    pub fn allows(&self, seat: TreePosition, upstream: Option<TreePosition>) -> bool {
+    /// Whether a host in `position` may link to the relay in `upstream`, or with `None` to the master.
+    pub fn allows(&self, position: TreePosition, upstream: Option<TreePosition>) -> bool {
         match upstream {
-            Some(upstream) => upstream.is_relay && self.above(seat) == Some(upstream.zone),
-            None => self.above(seat).is_none_or(|zone| zone == 0),
+            Some(upstream) => upstream.is_relay && self.above(position) == Some(upstream.zone),
+            None => self.above(position).is_none_or(|zone| zone == 0),
         }
     }
 
-    /// The zones whose relays lie between the master and this seat, from the top.
-    pub fn way_to(&self, seat: TreePosition) -> Vec<usize> {
-        let upwards = std::iter::successors(self.above(seat), |&zone| self.zones[zone].parent);
+    /// The zones whose relays lie between the master and this position, from the top.
+    pub fn way_to(&self, position: TreePosition) -> Vec<usize> {
+        let upwards = std::iter::successors(self.above(position), |&zone| self.zones[zone].parent);
         let mut way = Vec::from_iter(upwards.filter(|&zone| zone != 0));
         way.reverse();
         way

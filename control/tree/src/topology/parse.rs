@@ -88,7 +88,8 @@ impl Reader<'_> {
         for (name, declared) in file.zone.iter().filter(|(name, _)| *name.get_ref() != ROOT_ZONE) {
             below.entry(parent_of(declared)).or_default().push((name, declared));
         }
-        let (root, blank) = (Spanned::new(0..0, ROOT_ZONE.to_owned()), Declared::default());
+        let root = Spanned::new(0..0, ROOT_ZONE.to_owned());
+        let blank = Declared::default();
         let mut next =
             vec![(file.zone.get_key_value(ROOT_ZONE).unwrap_or((&root, &blank)), None, 0)];
         while let Some(((name, declared), parent, depth)) = next.pop() {
@@ -111,10 +112,10 @@ impl Reader<'_> {
         }
     }
 
-    /// For a zone that does not lead to the root. One that only hangs below the fault is passed over.
+    /// Reports why a zone does not lead to the root, unless it only hangs below the zone that is at fault.
     fn explain_orphan(&mut self, file: &File, name: &str, declared: &Declared) {
-        let (parent, at) =
-            (parent_of(declared), declared.parent.as_ref().map_or(0, |it| it.span().start));
+        let parent = parent_of(declared);
+        let at = declared.parent.as_ref().map_or(0, |it| it.span().start);
         if !file.zone.contains_key(parent) {
             return self.fault(at, format!("the parent of {name}, {parent:?}, is not a zone"));
         }
@@ -136,8 +137,10 @@ impl Reader<'_> {
         declared: &Declared,
         parent: Option<usize>,
     ) -> usize {
-        let (at, line, name) = (self.topology.zones.len(), name.span().start, name.get_ref());
-        self.check(line, check_name("zone name", name).map_err(|error| error.to_string()));
+        let at = self.topology.zones.len();
+        let line = name.span().start;
+        let name = name.get_ref();
+        self.check(line, check_name("zone name", name));
         let border = BorderRules {
             dial: declared.dial,
             transport: declared.transport,
@@ -158,7 +161,7 @@ impl Reader<'_> {
         self.topology.zones[at].relays = self.read_relays(declared, at);
         if let Some(hosts) = &declared.hosts {
             let names = self.names(hosts);
-            self.seat_all(hosts.span().start, &names, TreePosition { zone: at, is_relay: false });
+            self.assign_all(hosts.span().start, &names, TreePosition { zone: at, is_relay: false });
         }
         for (line, cidr) in declared.cidrs.iter().flat_map(each) {
             let added = self.add_network(cidr, at);
@@ -168,8 +171,8 @@ impl Reader<'_> {
     }
 
     fn read_relays(&mut self, declared: &Declared, zone: usize) -> Vec<Relay> {
-        let (faults, line) =
-            (self.faults.len(), declared.relays.as_ref().map(|it| it.span().start));
+        let faults = self.faults.len();
+        let line = declared.relays.as_ref().map(|it| it.span().start);
         let mut names = declared.relays.as_ref().map_or_else(Vec::new, |it| self.names(it));
         if self.faults.len() > faults {
             return Vec::new();
@@ -185,7 +188,7 @@ impl Reader<'_> {
                     format!("give the relay {ip} by name, since an IP is only a host's claim"),
                 );
             }
-            self.seat_all(line, &names, TreePosition { zone, is_relay: true });
+            self.assign_all(line, &names, TreePosition { zone, is_relay: true });
         }
         names.sort_by_cached_key(|name| natural_key(name));
         let mut relays =
@@ -196,10 +199,7 @@ impl Reader<'_> {
             }
         }
         for (name, address) in &declared.addresses {
-            self.check(
-                name.span().start,
-                covey_hosts::with_port(address, 0).map(drop).map_err(|error| error.to_string()),
-            );
+            self.check(name.span().start, covey_hosts::with_port(address, 0));
             if let Some(relay) = self.relay(&mut relays, name) {
                 relay.address = Some(address.clone());
             }
@@ -241,20 +241,20 @@ impl Reader<'_> {
         names
     }
 
-    /// A zone's hosts may include its own relays.
-    fn seat_all(&mut self, line: usize, names: &[String], seat: TreePosition) {
+    /// Gives each name this position, unless it has one already. A zone's hosts may include its own relays.
+    fn assign_all(&mut self, line: usize, names: &[String], position: TreePosition) {
         let mut taken = BTreeMap::<usize, Vec<&str>>::new();
         for name in names {
             match self.topology.named.entry(name.clone()) {
-                Entry::Vacant(free) => _ = free.insert(seat),
-                Entry::Occupied(other) if other.get().zone == seat.zone => {}
+                Entry::Vacant(free) => _ = free.insert(position),
+                Entry::Occupied(other) if other.get().zone == position.zone => {}
                 Entry::Occupied(other) => taken.entry(other.get().zone).or_default().push(name),
             }
         }
         for (other, names) in taken {
-            let [one, other] = [seat.zone, other].map(|zone| &self.topology.zones[zone].name);
-            let (verb, set) =
-                (if names.len() == 1 { "is" } else { "are" }, covey_hosts::fold(names));
+            let [one, other] = [position.zone, other].map(|zone| &self.topology.zones[zone].name);
+            let verb = if names.len() == 1 { "is" } else { "are" };
+            let set = covey_hosts::fold(names);
             self.fault(line, format!("{set} {verb} in two zones, {other} and {one}"));
         }
     }
@@ -277,16 +277,17 @@ impl Reader<'_> {
         Ok(())
     }
 
-    fn value<T>(
+    fn value<T, E: fmt::Display>(
         &mut self,
         given: &Option<Spanned<String>>,
-        read: fn(&str) -> Result<T, String>,
+        read: fn(&str) -> Result<T, E>,
     ) -> Option<T> {
         given.as_ref().and_then(|text| self.check(text.span().start, read(text.get_ref())))
     }
 
-    fn check<T>(&mut self, offset: usize, checked: Result<T, String>) -> Option<T> {
-        checked.map_err(|cause| self.fault(offset, cause)).ok()
+    /// Gives the value, or else records the error as a fault at this offset of the text.
+    fn check<T>(&mut self, offset: usize, checked: Result<T, impl fmt::Display>) -> Option<T> {
+        checked.map_err(|cause| self.fault(offset, cause.to_string())).ok()
     }
 
     fn fault(&mut self, offset: usize, cause: impl Into<String>) {

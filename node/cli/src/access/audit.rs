@@ -70,7 +70,7 @@ enum LogFault {
 }
 
 /// The head of a log that is whole, or the first fault in one that is not.
-type Verdict = Result<AuditHead, LogFault>;
+type Verified = Result<AuditHead, LogFault>;
 
 pub(crate) async fn audit(flags: &ClientFlags, command: AuditCommand) -> anyhow::Result<Exit> {
     let client = flags.client()?;
@@ -100,7 +100,10 @@ async fn reconcile(
     format: Format,
 ) -> anyhow::Result<Exit> {
     let mut lines = client.compare_journals(request).await?;
-    let (mut agree, mut differ, mut unchecked, mut jobs) = (0, 0, 0, 0);
+    let mut agree = 0;
+    let mut differ = 0;
+    let mut unchecked = 0;
+    let mut jobs = 0;
     while let Some(journal) = lines.next::<Reconciled>().await? {
         if journal.error.is_some() {
             unchecked += 1;
@@ -152,7 +155,7 @@ async fn verify(client: &Client, export: Option<&Path>, format: Format) -> anyho
 }
 
 /// Checks the master's chain of records, and that it passes through the head of an earlier export.
-async fn verify_masters_log(client: &Client, exported: &AuditHead) -> anyhow::Result<Verdict> {
+async fn verify_masters_log(client: &Client, exported: &AuditHead) -> anyhow::Result<Verified> {
     let stored = client.audit_head().await?;
     let mut head = AuditHead::default();
     let mut check = |record: &AuditRecord| {
@@ -191,7 +194,7 @@ fn contradicts(record: &AuditRecord, known: &AuditHead) -> bool {
     }
 }
 
-fn verify_export(path: &Path) -> anyhow::Result<Verdict> {
+fn verify_export(path: &Path) -> anyhow::Result<Verified> {
     let cannot_read = || format!("cannot read {}", path.display());
     let file = File::open(path).with_context(cannot_read)?;
     let mut head = AuditHead::default();

@@ -165,5 +165,5 @@ fn both_or_neither<A, B>(
 /// Reads how long something is kept. A bare number would be seconds, and a forgotten `d` would then erase the history.
 fn parse_age(text: &str) -> anyhow::Result<std::time::Duration> {
     anyhow::ensure!(text.trim().parse::<f64>().is_err(), "give a unit, like {text}d");
-    parse_duration(text).map_err(anyhow::Error::msg)
+    Ok(parse_duration(text)?)
 }

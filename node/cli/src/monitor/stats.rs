@@ -61,8 +61,8 @@ pub(crate) async fn stats(flags: &ClientFlags, args: StatsArgs) -> anyhow::Resul
                     [it.host.clone(), it.failures.to_string()]
                 })?;
             }
-            print_headroom("RELAY", &stats.relays)?;
-            print_headroom("BORDER", &stats.borders)
+            print_headroom("RELAY", &stats.relays, |relay| relay.peak_links.to_string())?;
+            print_headroom("BORDER", &stats.borders, |_| "-".into())
         }
     }
 }
@@ -127,7 +127,11 @@ fn print_figures(format: Format, name: &str, rows: &[Named]) -> anyhow::Result<(
     )
 }
 
-fn print_headroom(name: &str, rows: &[Headroom]) -> anyhow::Result<()> {
+fn print_headroom(
+    name: &str,
+    rows: &[Headroom],
+    links: fn(&Headroom) -> String,
+) -> anyhow::Result<()> {
     if rows.is_empty() {
         return Ok(());
     }
@@ -138,7 +142,7 @@ fn print_headroom(name: &str, rows: &[Headroom]) -> anyhow::Result<()> {
             it.name.clone(),
             percent(it.headroom),
             it.limit.clone().unwrap_or("none".into()),
-            if name == "RELAY" { it.peak_links.to_string() } else { "-".into() },
+            links(it),
             format!("{}/s", DecimalBytes(it.peak_bytes_per_second)),
             DecimalBytes(it.bytes).to_string(),
             sparkline(&it.load) + &trend,

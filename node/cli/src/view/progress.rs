@@ -81,7 +81,9 @@ impl ProgressDisplay {
     }
 
     pub(super) fn clear(&mut self) {
-        self.bars.drain(..).for_each(|bar| bar.finish_and_clear());
+        for bar in self.bars.drain(..) {
+            bar.finish_and_clear();
+        }
     }
 
     /// Lets `print` write without the bars in its way.

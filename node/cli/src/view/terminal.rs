@@ -87,8 +87,11 @@ mod tests {
             (b"1%\r2%", "1%\r\x1b[0m\x1b[Kh: 2%"),
         ] {
             for step in [1, written.len()] {
-                let (mut line, mut to) = (SafeLine::default(), Vec::new());
-                written.chunks(step).for_each(|bytes| line.write(&mut to, b"h: ", bytes));
+                let mut line = SafeLine::default();
+                let mut to = Vec::new();
+                for bytes in written.chunks(step) {
+                    line.write(&mut to, b"h: ", bytes);
+                }
                 line.end(&mut to);
                 assert_eq!(String::from_utf8(to).unwrap(), shown);
             }

@@ -88,7 +88,7 @@ impl Router {
         }
         match self.admit(socket, caller, slot, pressure).await? {
             Some((link, _)) if link.protocol() == Some(Protocol::Handover) => {
-                let (socket, caller) = self.take_over(link).await?;
+                let (socket, caller) = self.accept_handover(link).await?;
                 let Some(slot) = self.handshakes.enter(caller.from.ip()) else { return Ok(None) };
                 Box::pin(self.admit(socket, caller, slot, pressure)).await
             }

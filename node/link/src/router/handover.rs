@@ -39,7 +39,9 @@ impl Router {
     /// Only the leader keeps borders.
     pub fn set_leader_route(&self, leader: LeaderRoute) {
         if leader != LeaderRoute::Own {
-            self.borders().iter().for_each(|border| border.close());
+            for border in self.borders().iter() {
+                border.close();
+            }
         }
         self.leader.send_if_modified(|old| std::mem::replace(old, leader.clone()) != leader);
     }
@@ -81,7 +83,7 @@ impl Router {
 
     /// The leader's end of a handover. A master that has only just been elected may need a moment
     /// to learn that it leads.
-    pub(super) async fn take_over(&self, mut link: Link) -> io::Result<(Socket, Handover)> {
+    pub(super) async fn accept_handover(&self, mut link: Link) -> io::Result<(Socket, Handover)> {
         if !matches!(link.peer().map(|it| it.principal), Some(Principal::Master(_))) {
             return Err(io::Error::other("only a master may hand a connection over"));
         }

@@ -108,7 +108,7 @@ impl Bridges {
         let (sender, inputs) = mpsc::channel(MAX_QUEUED);
         let emit = emit.clone();
         let run = move || {
-            let ran = runtime::run(size_bytes, bridge.run(inputs, move |news| emit(job, news)));
+            let ran = runtime::run(size_bytes, bridge.run(inputs, move |event| emit(job, event)));
             ran.unwrap_or_else(|error| tracing::warn!(%job, "the bridge has failed: {error}"));
         };
         std::thread::Builder::new().name("bridge".into()).spawn(run)?;

@@ -115,7 +115,9 @@ mod tests {
 
     fn filled(limits: &Arc<CacheLimits>) -> Ring {
         let mut ring = Ring::new(limits.clone(), 100, PIECE_BYTES);
-        (0..30).for_each(|serial| ring.push(vec![serial; 1 + serial as usize].into()));
+        for serial in 0..30 {
+            ring.push(vec![serial; 1 + serial as usize].into());
+        }
         ring
     }
 
@@ -139,7 +141,9 @@ mod tests {
         let mut ring =
             Ring::new(CacheLimits::new(folder.path().into(), None).into(), 10, PIECE_BYTES);
         drop(folder);
-        (0..10).for_each(|serial| ring.push(vec![serial].into()));
+        for serial in 0..10 {
+            ring.push(vec![serial].into());
+        }
         assert_eq!((ring.slots(), ring.get(1), ring.get(2)), (8, None, Some(vec![2].into())));
     }
 }

@@ -38,7 +38,9 @@ pub(super) async fn run(
         let mut buffer = Vec::new();
         while outgoing.recv_many(&mut messages, usize::MAX).await > 0 {
             buffer.clear();
-            messages.drain(..).for_each(|message| frame::append(&mut buffer, &message));
+            for message in messages.drain(..) {
+                frame::append(&mut buffer, &message);
+            }
             frame::write_bytes(&mut writer, &buffer).await?;
         }
         Err(LinkEnd::Closed)

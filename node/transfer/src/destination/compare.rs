@@ -111,7 +111,8 @@ impl Destination {
         old: Option<Stat>,
         dest: &mut Cursor,
     ) -> io::Result<State> {
-        let (manifest, Some(old)) = (self.manifest(), old) else { return Ok(0) };
+        let Some(old) = old else { return Ok(0) };
+        let manifest = self.manifest();
         let Self { write_options, owner, .. } = self;
         let mut meta = self.meta(id);
         let kind = manifest.entry(id).kind;
@@ -254,7 +255,8 @@ impl Destination {
 
     /// Keeps of an earlier transfer's staging only what this one could have made.
     fn resume(&self, id: EntryId, folder: &Folder, name: &[u8]) -> io::Result<()> {
-        let (manifest, Some(stat)) = (self.manifest(), folder.stat(name)?) else { return Ok(()) };
+        let Some(stat) = folder.stat(name)? else { return Ok(()) };
+        let manifest = self.manifest();
         match (manifest.entry(id).kind, stat.kind) {
             (Kind::Folder { .. }, Type::Folder) if stat.uid == self.user.uid => {
                 let inner = folder.enter(name)?;

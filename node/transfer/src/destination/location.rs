@@ -16,7 +16,7 @@ use crate::cursor::{RootEntry, is_staging};
 use crate::os::{self, FileSystem, Folder, Stat, Type};
 use crate::run_as::UserPaths;
 
-/// As many as Linux follows.
+/// Linux follows this many symlinks in one path.
 const MAX_SYMLINKS: usize = 40;
 
 pub(super) struct Location {

@@ -172,9 +172,7 @@ impl Destination {
             staged_at,
         } = options;
         write_options.atomic &= !payload.manifest().is_one_file();
-        let filter = Filter::new(&rules)
-            .and_then(|filter| filter.in_folder(folder_name(payload.manifest())))
-            .map_err(anyhow::Error::msg)?;
+        let filter = Filter::new(&rules)?.in_folder(folder_name(payload.manifest()))?;
         let owner =
             write_options.owner.as_deref().map(Owner::find).transpose()?.unwrap_or_default();
         ensure!(

@@ -368,8 +368,8 @@ impl Transfer {
 
     async fn commit(&mut self) -> Result<Outcome, TransferError> {
         let store = self.store.clone();
-        let rehearse = self.job.write_options.dry_run;
-        let committing = tokio::task::spawn_blocking(move || commit(&store, rehearse));
+        let dry_run = self.job.write_options.dry_run;
+        let committing = tokio::task::spawn_blocking(move || commit(&store, dry_run));
         let uploading = async {
             self.upload_until_dropped().await;
             std::future::pending::<Infallible>().await
@@ -403,7 +403,7 @@ impl Transfer {
     }
 }
 
-fn commit(store: &PieceStore, rehearse: bool) -> anyhow::Result<Outcome> {
+fn commit(store: &PieceStore, dry_run: bool) -> anyhow::Result<Outcome> {
     let mismatch = || {
         let message =
             "the source changed during the transfer: its trailer does not match its hashes";
@@ -412,7 +412,7 @@ fn commit(store: &PieceStore, rehearse: bool) -> anyhow::Result<Outcome> {
     let destination = store.destination().context("the destination was never opened")?;
     let trailer: Trailer = frame::decode(store.book.trailer_body().ok_or_else(mismatch)?)
         .map_err(TransferError::source_failed)?;
-    if rehearse {
+    if dry_run {
         return destination.dry_run();
     }
     // Only the source hashes holes, so for a sparse file the trailer's hash cannot be checked here.

@@ -251,7 +251,9 @@ impl Uploaders {
     }
 
     pub(super) fn close_all(&mut self) {
-        std::mem::take(&mut self.links).values().for_each(|uploader| uploader.task.abort());
+        for uploader in std::mem::take(&mut self.links).values() {
+            uploader.task.abort();
+        }
     }
 
     fn add(

@@ -90,8 +90,8 @@ impl Sender {
         };
         let run = move || {
             let source = open(&*emit)?;
-            let lost = move |news| {
-                on_loss(news);
+            let lost = move |event| {
+                on_loss(event);
                 true
             };
             let size_bytes = source.descriptor().data_bytes;

@@ -69,7 +69,7 @@ impl Source {
     }
 
     pub(crate) fn open(path: &Path, rules: &FilterRules, purpose: Purpose) -> anyhow::Result<Self> {
-        let filter = Filter::new(rules).map_err(anyhow::Error::msg)?;
+        let filter = Filter::new(rules)?;
         let shown = path.display();
         let cannot_read = || format!("cannot read {shown}");
         let is_glob = path.as_os_str().as_encoded_bytes().contains(&b'*');
@@ -83,7 +83,7 @@ impl Source {
             path.as_os_str().as_encoded_bytes().rsplit(|&byte| is_separator(byte.into())).next();
         let name = last.filter(|name| !matches!(*name, b"." | b"..")).unwrap_or_default();
         let folder_name = if kind.is_dir() { name } else { b"" };
-        let filter = filter.in_folder(folder_name).map_err(anyhow::Error::msg)?;
+        let filter = filter.in_folder(folder_name)?;
         let walk = Walk::new(path, &filter, purpose);
         let (root, (manifest, stamps)) = if kind.is_dir() {
             let folder = Folder::open(path).with_context(cannot_read)?;

@@ -53,14 +53,14 @@ pub(crate) async fn run(flags: &ClientFlags, args: RunArgs) -> anyhow::Result<Ex
     )?;
     if check {
         let missing = flow.missing_params();
-        let verdict = if missing.is_empty() {
+        let message = if missing.is_empty() {
             read_files(&flow, &mut request, None).await?;
             "covey: no errors".into()
         } else {
             format!("covey: no errors; to run, it needs --param for {}", missing.join(", "))
         };
         if !job.quiet {
-            note(verdict);
+            note(message);
         }
         return Ok(Exit::Ok);
     }

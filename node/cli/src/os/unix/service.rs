@@ -31,7 +31,8 @@ impl Service {
     pub(crate) fn find() -> anyhow::Result<Self> {
         let is_root = geteuid().is_root();
         let mut paths = if is_root {
-            let (program, config) = ("/usr/local/bin/covey".into(), "/etc/covey/agent.toml".into());
+            let program = "/usr/local/bin/covey".into();
+            let config = "/etc/covey/agent.toml".into();
             InstallPaths { program, config, data: super::agent_data() }
         } else {
             let home = std::env::home_dir().context("this user has no home folder")?;

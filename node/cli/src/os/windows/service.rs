@@ -30,7 +30,8 @@ impl Service {
         let programs = ["ProgramW6432", "ProgramFiles"].into_iter().find_map(std::env::var_os);
         let programs = PathBuf::from(programs.context("ProgramFiles is not set")?);
         let manager = manager.context("run this as an administrator")?;
-        let (program, data) = (programs.join(r"Covey\covey.exe"), super::agent_data());
+        let program = programs.join(r"Covey\covey.exe");
+        let data = super::agent_data();
         // Any user may make folders in ProgramData, so nothing in it is read until it is known to be private.
         covey_base::disk::create_private_folder(&data)?;
         Ok(Self { paths: InstallPaths { program, config: config(), data }, manager })

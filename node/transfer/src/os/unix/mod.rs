@@ -38,10 +38,10 @@ pub(crate) fn name_of(bytes: &[u8]) -> Cow<'_, OsStr> {
 
 /// Checks a path that a user has given. In a mixed fleet, it may have been meant for other hosts.
 pub(crate) fn check_path(path: &Path) -> io::Result<()> {
-    match path.to_str().is_some_and(covey_spec::has_drive) {
-        true => Err(io::Error::other("it is a Windows path, and this host is not Windows")),
-        false => Ok(()),
+    if path.to_str().is_some_and(covey_spec::has_drive) {
+        return Err(io::Error::other("it is a Windows path, and this host is not Windows"));
     }
+    Ok(())
 }
 
 /// A manifest has only names that Unix can hold.

@@ -25,12 +25,12 @@ impl Stat {
     pub(crate) fn of(file: &File) -> io::Result<Self> {
         let (info, times) = native::describe(file)?;
         let has = |attribute| info.dwFileAttributes & attribute != 0;
-        let kind = match has(FILE_ATTRIBUTE_DIRECTORY) {
-            _ if has(FILE_ATTRIBUTE_REPARSE_POINT) && file.metadata()?.is_symlink() => {
-                Type::Symlink
-            }
-            true => Type::Folder,
-            false => Type::File,
+        let kind = if has(FILE_ATTRIBUTE_REPARSE_POINT) && file.metadata()?.is_symlink() {
+            Type::Symlink
+        } else if has(FILE_ATTRIBUTE_DIRECTORY) {
+            Type::Folder
+        } else {
+            Type::File
         };
         let join = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
         let size_bytes = join(info.nFileSizeHigh, info.nFileSizeLow);
@@ -98,10 +98,11 @@ pub(crate) fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()>
 /// would move the time again when it is closed, unless it has set it itself.
 pub(crate) fn finish(file: &File, (folder, name): (&Folder, &[u8]), meta: Meta) -> io::Result<()> {
     // Hyper-V, for one, takes no file that is marked as sparse. Only a sync settles what is allocated.
-    if file.metadata()?.file_attributes() & FILE_ATTRIBUTE_SPARSE_FILE != 0 {
-        _ = file
-            .sync_all()
-            .map(|()| native::is_dense(file).then(|| native::set_sparse(file, false)));
+    if file.metadata()?.file_attributes() & FILE_ATTRIBUTE_SPARSE_FILE != 0
+        && file.sync_all().is_ok()
+        && native::is_dense(file)
+    {
+        _ = native::set_sparse(file, false);
     }
     match file.set_modified(time_of(meta)) {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {

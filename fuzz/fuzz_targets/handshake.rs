@@ -1,5 +1,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    covey_fuzz::door(bytes);
+    covey_fuzz::handshake(bytes);
 });
