@@ -70,9 +70,8 @@ pub(crate) fn compressed_seed() -> Vec<u8> {
 
 /// Any recipe leaves gaps that are in order and inside the piece.
 pub fn recipe(bytes: &[u8]) -> bool {
-    let (Ok(recipe), mut piece) = (frame::decode::<Recipe>(bytes), vec![0; TEXT.len()]) else {
-        return false;
-    };
+    let Ok(recipe) = frame::decode::<Recipe>(bytes) else { return false };
+    let mut piece = vec![0; TEXT.len()];
     let read = |bytes: &mut [u8], from: u64| {
         TEXT.get(from as usize..from as usize + bytes.len())
             .map(|it| bytes.copy_from_slice(it))

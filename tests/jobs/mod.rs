@@ -1,6 +1,7 @@
 //! Commands, and what all kinds of job share.
 
 mod durability;
+mod error_codes;
 mod exec;
 mod host_sets;
 mod input;

@@ -6,6 +6,8 @@ mod output;
 mod problem;
 mod reason;
 mod step;
+#[cfg(test)]
+mod tests;
 
 pub use event::{Cut, Event, HostResult, Output, Paused, WaitReason, Waiting};
 pub use outcome::{Outcome, Status, Summary, plain_text, short_error};

@@ -16,7 +16,7 @@ mod view;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::access::{audit, rules, users};
 use crate::common::connect::ClientFlags;
@@ -176,7 +176,7 @@ fn dispatch() -> Exit {
             if word.is_some_and(|it| it == "agent") {
                 covey_agent::hand_over(&daemon::find_agent_data());
             }
-            run(Cli::parse())
+            parse_and_run()
         }
     };
     ended.unwrap_or_else(|error| {
@@ -189,6 +189,26 @@ fn dispatch() -> Exit {
         note(format_args!("covey: {error:#}"));
         Exit::NothingStarted
     })
+}
+
+/// Runs the command. If it has `--json` and the master refuses it, the problem is printed as JSON too.
+fn parse_and_run() -> anyhow::Result<Exit> {
+    let matches = Cli::command().get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let ended = run(cli);
+    if let Err(error) = &ended
+        && has_json_flag(&matches)
+    {
+        output::print_problem(error);
+    }
+    ended
+}
+
+fn has_json_flag(matches: &ArgMatches) -> bool {
+    match matches.subcommand() {
+        Some((_, inner)) => has_json_flag(inner),
+        None => matches!(matches.try_get_one("json"), Ok(Some(true))),
+    }
 }
 
 fn run(Cli { command, client }: Cli) -> anyhow::Result<Exit> {

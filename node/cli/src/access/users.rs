@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, ensure};
 use covey_access::{Ability, Right};
 use covey_api::{BearerRequest, Client, GrantRequest, NewUser, Profile, UserInfo, UserLimits};
 use covey_pki::SecretKey;
@@ -149,7 +149,7 @@ async fn add(
         return Ok(UserInfo { certificate: None, ..user });
     }
     let granted = client.change_rights(&user.name, &grant.request()).await;
-    granted.map_err(|error| anyhow!("{} has been added, with no rights yet: {error}", user.name))
+    granted.with_context(|| format!("{} has been added, with no rights yet", user.name))
 }
 
 fn describe_limits(UserLimits { max_tasks, max_rate, needs_approval }: UserLimits) -> String {

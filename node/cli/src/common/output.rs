@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::{ErrorKind, Write};
 
 use anyhow::Context;
+use covey_api::ClientError;
 use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
 
@@ -35,6 +36,16 @@ pub(crate) fn check_stdout(written: std::io::Result<()>) -> anyhow::Result<()> {
 
 pub(crate) fn json(value: &impl Serialize) -> anyhow::Result<()> {
     line(serde_json::to_string(value)?)
+}
+
+/// Prints a `problem` event, if the cause of an error is the master's refusal.
+pub(crate) fn print_problem(error: &anyhow::Error) {
+    if let Some(ClientError::Refused(problem)) = error.downcast_ref() {
+        let mut event = serde_json::json!(problem);
+        event["event"] = "problem".into();
+        // The error is on stderr too, so nothing is lost if stdout is closed.
+        _ = json(&event);
+    }
 }
 
 /// Prints a line to stderr. Unlike `eprintln!`, this does not panic when stderr is closed.

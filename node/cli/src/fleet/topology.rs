@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use covey_api::{Client, ClientError, RelayInfo, RelayState, TopologyRequest, ZoneInfo};
 use covey_types::format_size;
 use covey_wire::tree::{Dial, Transport};
@@ -76,8 +76,9 @@ async fn apply(
     let text = crate::common::read_text(&file)
         .with_context(|| format!("cannot read {}", file.display()))?;
     let applied = match client.apply_topology(&TopologyRequest { text, dry_run }).await {
-        Err(ClientError::Refused(problem)) if problem.code.is_invalid_request() => {
-            return Err(anyhow!("{} was not applied:\n{problem}", file.display()));
+        Err(ClientError::Refused(mut problem)) if problem.code.is_invalid_request() => {
+            problem.detail = format!("{} was not applied:\n{problem}", file.display());
+            return Err(ClientError::Refused(problem).into());
         }
         answer => answer?,
     };

@@ -186,7 +186,7 @@ impl Bootstrap {
             }
         };
         let seconds = began.elapsed().as_secs_f64();
-        (HostResult { host, outcome: outcome.sanitized(), seconds }, done)
+        (HostResult { host, outcome: outcome.sanitized().with_implied_code(), seconds }, done)
     }
 
     async fn install_or_update(&self, host: &str) -> anyhow::Result<(Outcome, String)> {
