@@ -223,12 +223,12 @@ def guest(_: int) -> list[Figure]:
             beside = median(timed(ping) for _ in range(20))
         text = lab.folder / "text"
         text.write_text("".join(f"12:00:{n % 60:02} GET /item/{n} 200\n" for n in range(3_500_000)))
-        squeezed = timed([push("h1", "text", source=text)]) / text.stat().st_size * 1e8
+        compressed = timed([push("h1", "text", source=text)]) / text.stat().st_size * 1e8
     return [
         Figure("a push's rate / its limit", 5 / limited, at_least=0.95, at_most=1.05),
         Figure("a pull's rate / its limit", 5 / pulled, at_least=0.95, at_most=1.05),
         Figure("two jobs' rate / their agent's cap", 5 / max(shared), at_least=0.95, at_most=1.05),
         Figure("the slower of them / the faster", max(shared) / min(shared), at_most=1.1),
         Figure("a ping on a saturated link, ms", 1000 * beside, at_most=100),
-        Figure("speed of a log / of noise, at 100 Mbit/s", saturating.result() / squeezed),
+        Figure("speed of a log / of noise, at 100 Mbit/s", saturating.result() / compressed),
     ]

@@ -29,7 +29,7 @@ impl Chunker {
         self.average * 4
     }
 
-    /// Each chunk's place and hash.
+    /// Each chunk's range in `bytes`, and its hash.
     pub fn chunks(self, bytes: &[u8]) -> impl Iterator<Item = (Range<usize>, u64)> {
         let cuts =
             FastCDC::new(bytes, (self.average / 4) as _, self.average as _, self.max_bytes() as _);
@@ -97,23 +97,24 @@ impl Recipe {
     pub fn rebuild(
         &self,
         piece: &mut [u8],
-        (part, offset): (Range<usize>, u64),
+        part: Range<usize>,
+        offset: u64,
         anchors: Option<&Anchors>,
         shift: &mut i64,
         mut read: impl FnMut(&mut [u8], u64) -> bool,
     ) -> Vec<Range<usize>> {
         let inside = |(at, _): &(Range<usize>, u64)| at.start >= part.start && at.end <= part.end;
         let chunks = Vec::from_iter(self.chunks().filter(inside));
-        let place = |at: &Range<usize>| (offset + (at.start - part.start) as u64) as i64;
+        let file_offset = |at: &Range<usize>| (offset + (at.start - part.start) as u64) as i64;
         let mut is_at = |(at, hash): &(Range<usize>, u64), shift: i64| {
-            let from = u64::try_from(place(at).saturating_add(shift));
+            let from = u64::try_from(file_offset(at).saturating_add(shift));
             let bytes = &mut piece[at.clone()];
             from.is_ok_and(|from| read(bytes, from)) && xxh3_64(bytes) == *hash
         };
         let mut found = Vec::new();
         for chunk @ (at, hash) in &chunks {
             let anchored =
-                anchors.and_then(|it| it.find(*hash)).map(|from| from as i64 - place(at));
+                anchors.and_then(|it| it.find(*hash)).map(|from| from as i64 - file_offset(at));
             let mut guesses =
                 anchored.into_iter().chain([*shift]).chain((*shift != 0).then_some(0));
             found.push(guesses.find(|&guess| is_at(chunk, guess)).inspect(|&good| *shift = good));
@@ -170,7 +171,8 @@ mod tests {
             let mut piece = vec![0; wanted.len()];
             let filled = recipe.rebuild(
                 &mut piece,
-                (0..wanted.len(), offset),
+                0..wanted.len(),
+                offset,
                 Some(&anchors),
                 &mut shift,
                 read,

@@ -63,8 +63,8 @@ pub fn control_up(bytes: &[u8]) -> bool {
                 // A hostile host can put its MAC on anything.
                 Inbound::Message { message, .. } => {
                     match HostSecrets::new(SECRET).verify_up(SECRET.authenticate_up(message)) {
-                        Some(Up::Output { chunk: piece, .. }) => {
-                            tail.absorb(piece.offset, &piece.bytes, 64)
+                        Some(Up::Output { chunk, .. }) => {
+                            tail.absorb(chunk.offset, &chunk.bytes, 64)
                         }
                         Some(Up::Result { outcome, .. }) => {
                             assert!(

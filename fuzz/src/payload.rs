@@ -77,7 +77,7 @@ pub fn recipe(bytes: &[u8]) -> bool {
             .map(|it| bytes.copy_from_slice(it))
             .is_some()
     };
-    let filled = recipe.rebuild(&mut piece, (0..TEXT.len(), 0), None, &mut 0, read);
+    let filled = recipe.rebuild(&mut piece, 0..TEXT.len(), 0, None, &mut 0, read);
     let mut end = 0;
     for (start, length) in Recipe::missing(TEXT.len(), &filled) {
         assert!(start >= std::mem::replace(&mut end, start + length));

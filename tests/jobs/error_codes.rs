@@ -32,6 +32,7 @@ fn a_result_has_a_code_only_if_it_is_not_ok() {
         (&["exit 3"], "exited"),
         (&["kill -9 $$"], "signalled"),
         (&["-u", "100ms", "sleep 60"], "time_limit"),
+        (&["--argv", "/no/such/program"], "cannot_start"),
     ];
     for &(args, code) in cases {
         let ended = exec(args).exits(1);

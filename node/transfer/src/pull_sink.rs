@@ -255,7 +255,7 @@ impl Shared {
         let mut broke = false;
         loop {
             match reports.recv().await.context("the transfer has crashed")? {
-                ReceiverEvent::Finished(outcome, _) => {
+                ReceiverEvent::Finished { outcome, .. } => {
                     let broke = broke && outcome.status == Status::Cancelled;
                     return Ok((*outcome, broke.then(|| receiver.done_bytes())));
                 }

@@ -64,10 +64,14 @@ impl Cache {
     }
 
     pub(super) fn find(&self, Request { piece, form, .. }: &Request) -> Option<Held> {
-        let held = |form, needs_cutting| {
-            Some(Held { serial: (*self.entries.get(&(*piece, form))?)?, needs_cutting })
-        };
-        held(form.clone(), false)
-            .or_else(|| matches!(form, Form::Ranges(_)).then(|| held(Form::Any, true))?)
+        let serial_of = |form| *self.entries.get(&(*piece, form))?;
+        if let Some(serial) = serial_of(form.clone()) {
+            return Some(Held { serial, needs_cutting: false });
+        }
+        // Ranges can be cut from the whole piece.
+        match form {
+            Form::Ranges(_) => Some(Held { serial: serial_of(Form::Any)?, needs_cutting: true }),
+            _ => None,
+        }
     }
 }

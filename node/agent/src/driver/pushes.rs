@@ -70,7 +70,7 @@ impl Pushes {
         match event {
             ReceiverEvent::Replace(uploader) => Some(PushEvent::ReplaceUploader(uploader)),
             ReceiverEvent::Starved => Some(PushEvent::Starved { done_bytes: self.done_bytes(job) }),
-            ReceiverEvent::Finished(outcome, _) => {
+            ReceiverEvent::Finished { outcome, .. } => {
                 self.unfinished.remove(&job);
                 Some(PushEvent::Finished(outcome))
             }

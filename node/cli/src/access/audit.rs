@@ -83,7 +83,7 @@ pub(crate) async fn audit(flags: &ClientFlags, command: AuditCommand) -> anyhow:
         }
         AuditCommand::Reconcile { hosts, since, format } => {
             let since_seconds = since.map(|time| time.as_secs());
-            reconcile(&client, &ReconcileRequest { hosts, since_seconds }, format).await
+            compare_journals(&client, &ReconcileRequest { hosts, since_seconds }, format).await
         }
         AuditCommand::Verify { file, format } => verify(&client, file.as_deref(), format).await,
     }
@@ -94,7 +94,7 @@ fn describe(AuditRecord { number, time, actor, action, job, detail, .. }: &Audit
     plain_text(&format!("{number:>6}  {time}  {action:<8}  {actor}: {job}{detail}"))
 }
 
-async fn reconcile(
+async fn compare_journals(
     client: &Client,
     request: &ReconcileRequest,
     format: Format,

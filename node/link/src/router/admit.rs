@@ -79,10 +79,10 @@ impl Router {
             // A connection that is handed over takes a second descriptor, for as long as it lasts.
             pressure = pressure.max(FilePressure::now());
             if pressure == FilePressure::Low
-                && let Some(leader) = slot.hold(self.find_leader(&caller).map(Ok)).await?
+                && let Some((link, leader)) = slot.hold(self.find_leader(&caller).map(Ok)).await?
             {
                 drop(slot);
-                self.hand_over(socket, leader).await;
+                self.hand_over(socket, link, leader).await;
                 return Ok(None);
             }
         }

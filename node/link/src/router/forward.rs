@@ -29,22 +29,24 @@ impl Router {
         let pre_auth =
             if let Preamble::Tunnel { .. } = preamble { &self.tunnels } else { &self.upstream };
         match pre_auth.enter(from.ip()).inspect(PreAuthSlot::note_spoken) {
-            Some(slot) => slot.hold(self.pass_on(socket, preamble, true)).await,
-            None => self.pass_on(socket, preamble, false).await,
+            Some(slot) => {
+                let forward =
+                    async { Self::pass_on(socket, preamble, self.open_next(preamble).await).await };
+                slot.hold(forward).await
+            }
+            None => {
+                let full = anyhow!("a relay on the way carries too many connections");
+                Self::pass_on(socket, preamble, Err(full)).await
+            }
         }
     }
 
+    /// Tells the caller whether the next hop is open, and then carries the connection over it.
     async fn pass_on(
-        &self,
         mut socket: Socket,
         preamble: &Preamble,
-        has_room: bool,
+        next: anyhow::Result<Socket>,
     ) -> io::Result<()> {
-        let next = if has_room {
-            self.open_next(preamble).await
-        } else {
-            Err(anyhow!("a relay on the way carries too many connections"))
-        };
         let answer = match &next {
             Ok(_) => Answer::Open,
             Err(error) => Answer::Refused { reason: format!("{error:#}") },

@@ -72,7 +72,7 @@ impl Router {
 
     /// Forwards a connection to the leader until the leader changes, since a leader that has hung
     /// would never close it.
-    pub(super) async fn hand_over(&self, socket: Socket, (link, leader): (Link, LeaderRoute)) {
+    pub(super) async fn hand_over(&self, socket: Socket, link: Link, leader: LeaderRoute) {
         let mut leaders = self.leader.subscribe();
         let local = link.local_address();
         tokio::select! {

@@ -49,13 +49,9 @@ impl Destination {
             let is_large = self.payload.is_large(entry);
             let mut shift = if is_large { self.shift.load(Relaxed) } else { 0 };
             let mut rebuild = |anchors: Option<&Anchors>, old: &mut Window| {
-                recipe.rebuild(
-                    bytes,
-                    (segment.within(), offset),
-                    anchors,
-                    &mut shift,
-                    |to, from| old.read(to, from),
-                )
+                recipe.rebuild(bytes, segment.within(), offset, anchors, &mut shift, |to, from| {
+                    old.read(to, from)
+                })
             };
             let anchors = self.anchors.read().expect("no holder panics").get(&entry).cloned();
             let mut found = rebuild(anchors.as_deref(), &mut old);

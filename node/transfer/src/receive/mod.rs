@@ -71,9 +71,13 @@ pub enum ReceiverEvent {
     SourceLost,
     /// There is now something at this path to remove, should the transfer never end.
     Staging(PathBuf),
-    /// The result, and whether staging has been left for a later transfer. It comes exactly once.
+    /// The result, which comes exactly once.
     /// After an `ok`, the host goes on uploading to others.
-    Finished(Box<Outcome>, bool),
+    Finished {
+        outcome: Box<Outcome>,
+        /// The staging has been left for a later transfer.
+        is_staging_kept: bool,
+    },
 }
 
 /// Follows one transfer's reports, to tell where it has staging.
@@ -86,7 +90,9 @@ impl StagingWatch {
         let mut latest = self.0.lock().expect("no holder panics");
         match report {
             ReceiverEvent::Staging(path) => Some((latest.insert(path.clone()).clone(), true)),
-            ReceiverEvent::Finished(_, kept) => Some((latest.take()?, *kept)),
+            ReceiverEvent::Finished { is_staging_kept, .. } => {
+                Some((latest.take()?, *is_staging_kept))
+            }
             _ => None,
         }
     }
@@ -128,7 +134,8 @@ impl Receiver {
         std::thread::Builder::new().name("transfer".into()).spawn(move || {
             let ready = ready().map_err(TransferError::cannot_start);
             if let Err(error) = ready.and_then(|()| transfer::receive(identity, job, inbox)) {
-                report(ReceiverEvent::Finished(Outcome::from(error).into(), false));
+                let outcome = Outcome::from(error).into();
+                report(ReceiverEvent::Finished { outcome, is_staging_kept: false });
             }
         })?;
         Ok(Self { inputs: inputs.0, cancel: cancel.0, done_bytes })

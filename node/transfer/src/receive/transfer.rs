@@ -190,7 +190,10 @@ impl Transfer {
         outcome.peer_bytes = Some(self.run.peer_bytes).filter(|&it| it > 0);
         outcome.size_bytes = (committed && !self.job.write_options.dry_run)
             .then_some(self.job.descriptor.data_bytes);
-        (self.run.inbox.report)(ReceiverEvent::Finished(outcome.into(), kept));
+        (self.run.inbox.report)(ReceiverEvent::Finished {
+            outcome: outcome.into(),
+            is_staging_kept: kept,
+        });
         if committed {
             self.upload_until_dropped().await;
         }

@@ -63,7 +63,14 @@ fn cached_pages(file: &File, offset: u64, length: usize) -> Option<Vec<u8>> {
 
 /// Sends what is written on to the disk at once, and drops it from the cache a little later.
 #[derive(Default)]
-pub(crate) struct WriteBehind(Mutex<VecDeque<(File, u64, u64)>>);
+pub(crate) struct WriteBehind(Mutex<VecDeque<WrittenRange>>);
+
+/// Bytes of a file that are on their way to the disk.
+struct WrittenRange {
+    file: File,
+    offset: u64,
+    length: u64,
+}
 
 impl WriteBehind {
     pub(crate) fn wrote(&self, file: File, offset: u64, length: u64) -> io::Result<()> {
@@ -72,14 +79,14 @@ impl WriteBehind {
         }
         sync_range(&file, offset, length, libc::SYNC_FILE_RANGE_WRITE)?;
         let mut written = self.0.lock().expect("no holder panics");
-        written.push_back((file, offset, length));
-        let is_full = written.iter().map(|&(.., length)| length).sum::<u64>() > BEHIND_BYTES;
+        written.push_back(WrittenRange { file, offset, length });
+        let is_full = written.iter().map(|range| range.length).sum::<u64>() > BEHIND_BYTES;
         let oldest = written.pop_front_if(|_| is_full);
         drop(written);
         oldest.map_or(Ok(()), settle)
     }
 
-    /// Also closes the files, so that a program among them can be run.
+    /// Waits for all that was written, and closes the files, so that a program among them can be run.
     pub(crate) fn finish(&self) -> io::Result<()> {
         std::mem::take(&mut *self.0.lock().expect("no holder panics"))
             .into_iter()
@@ -87,8 +94,9 @@ impl WriteBehind {
     }
 }
 
-/// A write error that this reports is not reported again, so it must not be ignored.
-fn settle((file, offset, length): (File, u64, u64)) -> io::Result<()> {
+/// Waits for a range to reach the disk, and drops it from the cache. A write error that this reports is
+/// not reported again, so it must not be ignored.
+fn settle(WrittenRange { file, offset, length }: WrittenRange) -> io::Result<()> {
     sync_range(&file, offset, length, WRITE_AND_WAIT)?;
     _ = fadvise(&file, offset, NonZero::new(length), Advice::DontNeed);
     close(file)
