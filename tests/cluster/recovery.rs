@@ -147,8 +147,10 @@ fn history_is_forgotten_by_size_and_by_age_but_not_a_running_job() {
     let held = running.job_id();
     let long = format!(": {}", "x".repeat(1500));
     let ids = [(); 20].map(|()| fleet.run(&["exec", "-a", "--json", &long]).exits(0).id());
-    let has =
-        |fleet: &Fleet, id: &str| fleet.run(&["job", "show", id, "--json"]).stdout.contains(id);
+    let has = |fleet: &Fleet, id: &str| {
+        let events = fleet.run(&["job", "show", id, "--json"]).json();
+        events.iter().any(|event| event["id"] == id)
+    };
     wait_for("the oldest to go", || (!has(&fleet, &ids[0])).then_some(()));
     fleet.run(&["job", "show", &ids[0]]).refuses("there is no job");
     assert!(has(&fleet, &ids[19]) && has(&fleet, &held));

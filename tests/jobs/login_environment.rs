@@ -36,7 +36,7 @@ deploy  soft  nofile  2000   # The user's own line beats the group's later one.
 @ops    hard  nofile  2800
 *       soft  stack   7000
 *       hard  locks   400
-@ops    -     priority 5
+@ops    -     priority 19
 plain   -     nonewprivs 1
 1000:   soft  msgqueue 4000
 :0      soft  cpu     500
@@ -106,7 +106,8 @@ impl Site {
 fn a_command_has_the_variables_and_limits_of_a_login_by_ssh() {
     let Some(site) = Site::start() else { return };
     let [deploy, ..] = ["deploy", "plain", "root"].map(|user| site.assert_like_ssh("web1", user));
-    for part in ["LANG=C.UTF-8\n", "CACHE=/home/deploy/data/deploy/cache\n", "\n5\n3\n", " 2000 "] {
+    for part in ["LANG=C.UTF-8\n", "CACHE=/home/deploy/data/deploy/cache\n", "\n19\n3\n", " 2000 "]
+    {
         assert_says(&deploy, part);
     }
     site.start_agent("deploy", "own", 7443);

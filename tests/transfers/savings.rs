@@ -192,16 +192,28 @@ fn a_huge_file_leaves_the_page_cache_as_it_found_it() {
             .stdout;
         str::from_utf8(&bytes).unwrap().trim().parse::<usize>().unwrap() / MIB
     };
-    fleet.write_source(160 * MIB);
-    let source = fs::File::open(fleet.path("source")).unwrap();
-    source.sync_all().unwrap();
-    rustix::fs::fadvise(&source, 40 << 20, None, rustix::fs::Advice::DontNeed).unwrap();
+    // This leaves only the first 40 MiB of a file in the cache.
+    let load = |name: &str, size_mib: usize| {
+        fs::write(fleet.path(name), random_bytes(size_mib * MIB)).unwrap();
+        let file = fs::File::open(fleet.path(name)).unwrap();
+        file.sync_all().unwrap();
+        rustix::fs::fadvise(&file, 40 << 20, None, rustix::fs::Advice::DontNeed).unwrap();
+    };
     // The kernel may reclaim a few pages of its own accord.
     let is_as_loaded = |mib| (30..=40).contains(&mib);
-    if !needs("a temporary folder on a disk", is_as_loaded(cached_mib(fleet.path("source")))) {
+    load("bystander", 50);
+    if !needs("a temporary folder on a disk", cached_mib(fleet.path("bystander")) <= 40) {
         return;
     }
-    fleet.push(&[]).wait().exits(0);
-    let [source, copy] = [fleet.path("source"), fleet.workdir(1).join("copy")].map(cached_mib);
+    // If a file that the push never touches has left the cache too, the kernel was short of memory.
+    let [source, copy] = wait_for("a push during which the kernel kept its cache", || {
+        let copy = fleet.workdir(1).join("copy");
+        _ = fs::remove_file(&copy);
+        load("bystander", 50);
+        load("source", 160);
+        fleet.push(&[]).wait().exits(0);
+        let cached = [fleet.path("source"), copy].map(cached_mib);
+        is_as_loaded(cached_mib(fleet.path("bystander"))).then_some(cached)
+    });
     assert!(is_as_loaded(source) && copy == 0, "{source} and {copy} MiB are cached");
 }
