@@ -165,8 +165,8 @@ impl Payload {
                         if u64::from(*length) + size <= step && packed < MAX_PACKED_FILES =>
                     {
                         *last = entry;
-                        *length = *length + size as u32;
-                        packed = packed + 1;
+                        *length += size as u32;
+                        packed += 1;
                     }
                     _ => {
                         slots.extend(pack.replace(Slot::Pack {

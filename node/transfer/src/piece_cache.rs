@@ -194,7 +194,7 @@ fn gather(buffer: &mut Vec<u8>, ranges: &[(u32, u32)]) -> Option<()> {
             return None;
         }
         buffer.copy_within(range.clone(), filled);
-        filled = filled + range.len();
+        filled += range.len();
         passed = range.end;
     }
     buffer.truncate(filled);

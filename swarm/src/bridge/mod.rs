@@ -106,10 +106,13 @@ impl Bridge {
     /// A link from the source, or from a bridge nearer to it, in place of any older one.
     pub fn handle_supply(&mut self, round_trip: Duration, crosses_border: bool) {
         self.handle_supply_lost();
-        let crosses_border = crosses_border;
-        let is_stale = true;
-        self.supply =
-            Some(Supply { crosses_border, round_trip, announced: None, told_until: 0, is_stale });
+        self.supply = Some(Supply {
+            crosses_border,
+            round_trip,
+            announced: None,
+            told_until: 0,
+            is_stale: true,
+        });
         self.handle_distance(Duration::ZERO);
     }
 
