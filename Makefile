@@ -53,6 +53,7 @@ lint:
 	cargo clippy --locked --test platforms --test install -- -D warnings
 	cargo clippy --locked -p covey --no-default-features -- -D warnings
 	cargo clippy --locked -p covey-fuzz --features libfuzzer -- -D warnings
+	cargo tree --locked --workspace --edges normal --format '{p} {f}' | (! grep defects)
 	scripts/cross clippy x86_64-pc-windows-gnu -- -D warnings
 	scripts/cross clippy x86_64-unknown-freebsd -- -D warnings
 	$(CARGO_TOOLS)/cargo-deny --locked check --hide-inclusion-graph --deny warnings bans licenses sources

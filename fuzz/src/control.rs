@@ -41,7 +41,12 @@ pub fn control_up(bytes: &[u8]) -> bool {
     aggregator.handle_attached(true);
     assert!(routing_table.admit(relay, MASTER) && routing_table.admit(host, relay));
     for (message, frame) in &messages {
-        aggregator.handle_message(NOW, (host, KEY), message, frame.clone().into());
+        aggregator.handle_message(
+            covey_types::MonoTime::from_ms(NOW),
+            (host, KEY),
+            message,
+            frame.clone().into(),
+        );
         for frame in [TrafficClass::Urgent, TrafficClass::Bulk]
             .into_iter()
             .filter_map(|it| aggregator.poll_frame(it))

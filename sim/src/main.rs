@@ -13,16 +13,10 @@ use serde_json::{Value, json};
 enum Command {
     /// One push, through the real swarm code.
     Push(PushArgs),
-    /// One ping, through the real tree and rollout.
+    /// One ping, through the real master, relays and agents.
     Job(JobArgs),
-    /// Small pushes and commands, with faults that each seed decides, against the invariants.
-    Faults {
-        /// The first seed
-        #[arg(long, default_value_t = 0)]
-        seed: u64,
-        #[arg(long, default_value_t = 10_000)]
-        seeds: u64,
-    },
+    /// Small pushes, commands and flows, with faults that each seed decides, against the invariants.
+    Faults(FaultsArgs),
 }
 
 #[derive(clap::Args)]
@@ -90,11 +84,32 @@ struct JobArgs {
     seed: u64,
 }
 
+#[derive(clap::Args)]
+struct FaultsArgs {
+    /// The first seed
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    #[arg(long, default_value_t = 10_000)]
+    seeds: u64,
+    /// Run only one of each seed's two simulations
+    #[arg(long)]
+    only: Option<Simulation>,
+    /// Print the fleet's scenario and its every event to stderr
+    #[arg(long)]
+    trace: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Simulation {
+    Push,
+    Fleet,
+}
+
 fn main() -> Result<(), String> {
     let figures = match Command::parse() {
         Command::Push(args) => push(args),
         Command::Job(args) => job(args),
-        Command::Faults { seed, seeds } => faults(seed, seeds),
+        Command::Faults(args) => faults(&args),
     };
     let mut figures = figures.map_err(|error| error.to_string())?;
     figures["simulated"] = true.into();
@@ -139,9 +154,8 @@ fn push(args: PushArgs) -> Result<Value, Box<dyn Error>> {
 
 fn job(args: JobArgs) -> Result<Value, Box<dyn Error>> {
     let cost = |us: f64| Duration::try_from_secs_f64(us / 1e6);
-    let scenario = fleet::Scenario {
+    let mut scenario = fleet::Scenario {
         relays_each: args.relays,
-        targets: args.targets.unwrap_or(args.hosts).min(args.hosts),
         costs: Costs {
             master: cost(args.master_us)?,
             relay: cost(args.relay_us)?,
@@ -150,7 +164,8 @@ fn job(args: JobArgs) -> Result<Value, Box<dyn Error>> {
         idle: Duration::from_secs(args.idle_seconds),
         ..fleet::Scenario::flat(args.seed, args.zones.into(), args.hosts)
     };
-    let outcome = scenario.run()?;
+    scenario.ping(args.targets.unwrap_or(args.hosts));
+    let outcome = fleet::run(&scenario)?;
     Ok(json!({
         "job_seconds": outcome.job_time.as_secs_f64(),
         "idle_bytes_per_second": outcome.idle_bytes_per_second,
@@ -158,11 +173,33 @@ fn job(args: JobArgs) -> Result<Value, Box<dyn Error>> {
     }))
 }
 
-fn faults(first: u64, seeds: u64) -> Result<Value, Box<dyn Error>> {
-    for seed in (first..).take(seeds as usize) {
-        let (push, job) = (push::Scenario::random(seed), fleet::Scenario::random(seed));
-        push.run().map_err(|broken| format!("seed {seed} breaks {broken}, in {push:?}"))?;
-        job.run().map_err(|broken| format!("seed {seed} breaks {broken}, in {job:?}"))?;
+/// Runs every seed, and names each that fails, since one fault often shows in several ways.
+fn faults(args: &FaultsArgs) -> Result<Value, Box<dyn Error>> {
+    let mut failures = 0;
+    for seed in (args.seed..).take(args.seeds as usize) {
+        let checked = std::panic::catch_unwind(|| check_seed(args, seed));
+        if let Err(error) = checked.unwrap_or(Err("panics".into())) {
+            eprintln!("seed {seed} {error}");
+            failures += 1;
+        }
     }
-    Ok(json!({ "seeds": seeds }))
+    if failures > 0 {
+        return Err(format!("{failures} of {} seeds have failed", args.seeds).into());
+    }
+    Ok(json!({ "seeds": args.seeds }))
+}
+
+fn check_seed(args: &FaultsArgs, seed: u64) -> Result<(), String> {
+    if args.only != Some(Simulation::Fleet) {
+        let scenario = push::Scenario::random(seed);
+        scenario.run().map_err(|broken| format!("breaks {broken}, in {scenario:?}"))?;
+    }
+    if args.only != Some(Simulation::Push) {
+        let scenario = fleet::Scenario { is_traced: args.trace, ..fleet::Scenario::random(seed) };
+        if args.trace {
+            eprintln!("{scenario:?}");
+        }
+        fleet::run(&scenario).map_err(|violation| format!("breaks {violation}"))?;
+    }
+    Ok(())
 }

@@ -1,68 +1,136 @@
-//! Jobs on a tree of zones, in simulated time.
+//! Jobs and flows on the real cores, in simulated time.
 
 use std::time::Duration;
 
-use covey_sim::Broken;
-use covey_sim::fleet::{Defect, Fault, Scenario};
+use covey_agent_core::Defect as AgentDefect;
+use covey_master_core::Defect as MasterDefect;
+use covey_sim::fleet::{Defect, Invariant, Scenario, run};
 
-const RELAY: u32 = 1;
-const HOST: u32 = 2;
+/// `covey-sim faults` runs more.
+const QUICK_SEEDS: u64 = 300;
+/// A search ends at its first find, so this limit costs nothing while the tests pass.
+const SEARCHED_SEEDS: u64 = 50_000;
 
-/// A command of 5 s on one host behind one relay. The fault's times are in milliseconds.
-fn check(fault: (u32, Fault, u64, u64), defect: Defect, expected: Broken) {
-    let (machine, fault, [from, to]) =
-        (fault.0, fault.1, [fault.2, fault.3].map(Duration::from_millis));
-    let (task, faults) = (Some(Duration::from_secs(5)), vec![(machine, fault, from..to)]);
-    let sound = Scenario { relays_each: 1, task, faults, ..Scenario::flat(1, 1, 1) };
-    assert_eq!(sound.run().err(), None);
-    assert_eq!(Scenario { defect: Some(defect), ..sound }.run(), Err(expected));
-}
-
-#[test]
-fn each_invariant_catches_the_flaw_that_breaks_it() {
-    check((HOST, Fault::Down, 100, 200), Defect::JournalIsLost, Broken::AtMostOneRun(HOST));
-    check(
-        (HOST, Fault::Partitioned, 1000, 90_000),
-        Defect::MasterRecordsRepeats,
-        Broken::ExactlyOneStatus(HOST),
-    );
-    check((RELAY, Fault::Down, 100, 200), Defect::HostsDoNotRedial, Broken::Completion(HOST));
-}
-
-#[test]
-fn a_host_that_runs_what_it_has_denied_is_caught() {
-    // A grant is repeated to a host that denied it, once that host's clock is right.
-    let sound = Scenario::random(12_729);
-    assert_eq!(sound.run().err(), None);
-    let flawed = Scenario { defect: Some(Defect::DenialsAreForgotten), ..sound };
-    assert_eq!(flawed.run(), Err(Broken::TrueStatus(3)));
+/// Searches for a seed that breaks the invariant with the defect, and breaks none without it.
+#[track_caller]
+fn assert_caught(defect: Defect, invariant: Invariant) {
+    let is_broken = |sound: &Scenario| {
+        let flawed = Scenario { defect: Some(defect), ..sound.clone() };
+        run(&flawed).is_err_and(|violation| violation.invariant == invariant)
+    };
+    let Some(sound) = (0..SEARCHED_SEEDS).map(Scenario::random).find(is_broken) else {
+        panic!("with {defect:?}, no seed breaks \"{invariant}\"");
+    };
+    println!("seed {} shows {defect:?}", sound.seed);
+    assert_eq!(run(&sound).err(), None);
 }
 
 #[test]
 fn no_mix_of_faults_breaks_an_invariant() {
-    for seed in 0..2000 {
-        if let Err(broken) = Scenario::random(seed).run() {
-            panic!("{broken}; `covey-sim faults --seed {seed} --seeds 1` replays it");
+    for seed in 0..QUICK_SEEDS {
+        if let Err(violation) = run(&Scenario::random(seed)) {
+            panic!("{violation}; `covey-sim faults --seed {seed} --seeds 1 --trace` replays it");
         }
     }
 }
 
 #[test]
 fn a_seed_replays_exactly() {
-    let runs = || Vec::from_iter((0..20).map(|seed| Scenario::random(seed).run()));
-    assert_eq!(runs(), runs());
-    assert!(runs().windows(2).any(|pair| pair[0] != pair[1]));
+    // Each hash map of the standard library has other keys, also in one thread.
+    let digests =
+        || Vec::from_iter((0..50).map(|seed| run(&Scenario::random(seed)).unwrap().digest));
+    let first = digests();
+    assert_eq!(first, digests());
+    assert!(first.windows(2).all(|pair| pair[0] != pair[1]));
+}
+
+#[test]
+fn an_agent_that_loses_its_journal_runs_a_job_twice() {
+    assert_caught(Defect::Agent(AgentDefect::JournalIsLost), Invariant::AtMostOneRun);
+}
+
+#[test]
+fn an_agent_that_starts_before_its_journal_is_synced_runs_a_job_twice() {
+    assert_caught(Defect::Agent(AgentDefect::StartsBeforeJournal), Invariant::AtMostOneRun);
+}
+
+#[test]
+fn an_agent_that_ignores_its_horizon_runs_a_job_twice() {
+    assert_caught(Defect::Agent(AgentDefect::HorizonIsIgnored), Invariant::AtMostOneRun);
+}
+
+#[test]
+fn an_agent_that_starts_lost_commands_over_runs_a_job_twice() {
+    assert_caught(Defect::Agent(AgentDefect::LostCommandsStartOver), Invariant::AtMostOneRun);
+}
+
+#[test]
+fn an_agent_that_forgets_a_refusal_makes_it_untrue() {
+    assert_caught(Defect::Agent(AgentDefect::DenialsAreForgotten), Invariant::TrueResult);
+}
+
+#[test]
+fn an_agent_that_sends_a_result_once_leaves_an_end_unreported() {
+    assert_caught(Defect::Agent(AgentDefect::ResultsAreNotResent), Invariant::EveryEndIsReported);
+}
+
+#[test]
+fn a_master_that_records_a_repeat_gives_a_host_two_results() {
+    assert_caught(
+        Defect::Master(MasterDefect::RecordsRepeatedResults),
+        Invariant::ExactlyOneResult,
+    );
+}
+
+#[test]
+fn a_master_that_believes_a_forgery_records_an_untrue_ok() {
+    assert_caught(Defect::Master(MasterDefect::BelievesForgeries), Invariant::TrueResult);
+}
+
+#[test]
+fn a_master_that_grants_before_its_commit_acts_too_early() {
+    assert_caught(Defect::Master(MasterDefect::GrantsBeforeCommit), Invariant::DurableBeforeAction);
+}
+
+#[test]
+fn a_master_that_acknowledges_before_its_commit_acts_too_early() {
+    let defect = Defect::Master(MasterDefect::AcknowledgesBeforeCommit);
+    assert_caught(defect, Invariant::DurableBeforeAction);
+}
+
+#[test]
+fn a_leader_that_forgets_unfinished_jobs_never_ends_them() {
+    assert_caught(Defect::Master(MasterDefect::ForgetsUnfinishedJobs), Invariant::Completion);
+}
+
+#[test]
+fn a_leader_that_forgets_a_flows_log_submits_a_step_twice() {
+    assert_caught(Defect::Master(MasterDefect::ForgetsFlowLogs), Invariant::OneJobForEachStep);
+}
+
+#[test]
+fn a_master_that_forgets_idempotency_keys_makes_two_jobs_of_a_request() {
+    let defect = Defect::Master(MasterDefect::ForgetsIdempotencyKeys);
+    assert_caught(defect, Invariant::OneJobForEachRequest);
+}
+
+#[test]
+fn a_leader_that_forgets_what_awaits_approval_runs_it() {
+    assert_caught(Defect::Master(MasterDefect::ForgetsApprovals), Invariant::NoRunWithoutApproval);
+}
+
+#[test]
+fn a_master_that_does_not_store_an_approval_loses_it() {
+    assert_caught(Defect::Master(MasterDefect::DoesNotStoreApprovals), Invariant::ApprovalIsKept);
 }
 
 #[test]
 fn the_masters_idle_traffic_grows_with_zones_and_not_with_hosts() {
     let traffic = |zones, hosts| {
-        let scenario = Scenario {
-            targets: 1,
-            idle: Duration::from_secs(300),
-            ..Scenario::flat(1, zones, hosts)
-        };
-        scenario.run().unwrap().idle_bytes_per_second
+        let mut scenario =
+            Scenario { idle: Duration::from_secs(300), ..Scenario::flat(1, zones, hosts) };
+        scenario.ping(1);
+        run(&scenario).unwrap().idle_bytes_per_second
     };
     let few = traffic(2, 800);
     assert!((0.9..1.1).contains(&(traffic(2, 4000) / few)));

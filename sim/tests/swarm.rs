@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use covey_chunking::Layout;
-use covey_sim::Broken;
+use covey_sim::push::Broken;
 use covey_sim::push::{Border, Defect, Fault, Scenario};
 
 /// 64 MiB to 32 hosts at 50 Mbit/s.

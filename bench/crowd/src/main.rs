@@ -1,6 +1,7 @@
 //! Load for the benchmarks of scale: thousands of agents, or many clients, in one process.
 
 mod chorus;
+mod fill;
 mod stand_in;
 
 use std::net::{Ipv4Addr, SocketAddr};
@@ -59,8 +60,8 @@ async fn main() -> anyhow::Result<()> {
         Command::Chorus { count, master, token } => {
             chorus::run(count, &master, &token.parse().map_err(anyhow::Error::msg)?).await
         }
-        Command::Fill { data, count } => covey_master::fill(&data, count),
-        Command::History { data, jobs, hosts } => covey_master::fill_history(&data, jobs, hosts),
+        Command::Fill { data, count } => fill::fill_hosts(&data, count),
+        Command::History { data, jobs, hosts } => fill::fill_history(&data, jobs, hosts),
         Command::Clients { profile, seconds, sets } => {
             let profile = Profile::load(&profile)?;
             let began = Instant::now();

@@ -61,7 +61,8 @@ impl<K: Keys> Agent<K> {
         defect: Planted,
     ) -> Result<Self, NewerFormat> {
         let stored = if defect.is(Defect::JournalIsLost) { StoredJournal::fresh() } else { stored };
-        let mut cx = Context::new(now, config, Journal::recover(now.wall, stored)?, defect);
+        let journal = Journal::recover(now.wall, stored, config.remembered_jobs)?;
+        let mut cx = Context::new(now, config, journal, defect);
         let jobs = Jobs::recover(&mut cx);
         Ok(Self { cx, admission: Admission::new(keys), jobs, has_worked: false })
     }

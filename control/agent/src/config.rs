@@ -3,7 +3,7 @@
 use covey_access::Policy;
 use covey_spec::Capabilities;
 use covey_types::HostId;
-use covey_wire::{Grant, HostSecret};
+use covey_wire::{Grant, HostSecret, JournalPage};
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -19,6 +19,9 @@ pub struct Config {
     pub boot_id: String,
     pub capabilities: Capabilities,
     pub policy: Policy,
+    /// How many jobs the journal keeps at least. The master's audit counts on
+    /// [`JournalPage::REMEMBERED`], so only a simulator lowers it.
+    pub remembered_jobs: usize,
     /// The size of a spool's segments.
     pub spool_segment_bytes: u64,
     /// The system needs a user's password to act as that user, whatever the policy says. Windows does.
@@ -41,6 +44,7 @@ impl Config {
             boot_id: String::new(),
             capabilities: Capabilities::all(),
             policy: Policy::default(),
+            remembered_jobs: JournalPage::REMEMBERED,
             spool_segment_bytes: 1 << 20,
             logon_needs_password: false,
             can_upgrade: true,

@@ -39,7 +39,7 @@ pub struct HostOutcome {
 }
 
 /// What a flow wants to know of one step's output. The search may take long, so it is kept apart from the run.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct OutputWatcher {
     pub(crate) keeps_text: bool,
     pub(crate) patterns: Vec<(usize, Regex)>,

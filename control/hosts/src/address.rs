@@ -3,10 +3,34 @@
 use std::net::{IpAddr, SocketAddr};
 
 use rustls_pki_types::DnsName;
+use serde::{Deserialize, Serialize};
+
+/// The port at which an agent takes links from its peers, unless it is told another.
+pub const PEER_PORT: u16 = 7442;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0:?} is not an address like HOST:PORT")]
 pub struct InvalidAddress(String);
+
+/// The addresses at which others can reach a master.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MasterContact {
+    /// The address for agents and for other masters.
+    pub join: String,
+    /// The API's addresses, best first. Never empty.
+    pub api: Vec<String>,
+    /// The names and IPs that the API's certificate must cover.
+    pub names: Vec<String>,
+}
+
+impl MasterContact {
+    pub fn check(&self) -> Result<(), InvalidAddress> {
+        if self.api.is_empty() {
+            return Err(InvalidAddress(String::new()));
+        }
+        self.api.iter().chain([&self.join]).try_for_each(|it| with_port(it, 0).map(drop))
+    }
+}
 
 /// Reads `HOST` or `HOST:PORT`, and gives the latter. A name must be one that TLS takes.
 pub fn with_port(address: &str, default_port: u16) -> Result<String, InvalidAddress> {

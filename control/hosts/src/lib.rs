@@ -9,7 +9,7 @@ mod pattern;
 mod resolve;
 mod select;
 
-pub use address::{InvalidAddress, with_port};
+pub use address::{InvalidAddress, MasterContact, PEER_PORT, with_port};
 pub use fold::{fold, natural_key};
 pub use inventory::{Host, InvalidName, Inventory, ROOT_ZONE, check_name};
 pub use parse::{HostSet, SetError};

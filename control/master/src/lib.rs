@@ -1,5 +1,64 @@
-//! The master's decisions, as a state machine with no I/O.
+//! The master's decisions, as a state machine with no I/O, clock or closures.
+//!
+//! A driver (`covey-master`, or the simulator) builds a [`Master`] with a [`Loader`] each time that it
+//! becomes the leader. In each turn it passes some [`Input`]s to [`Master::handle`], calls
+//! [`Master::end_turn`], carries out every [`Effect`] that [`Master::poll_effect`] gives, and sleeps
+//! until more input comes or [`Master::poll_timeout`] is due.
+//!
+//! A decision changes memory at once and stages its writes. Whatever depends on the writes being
+//! durable (a reply, a grant, an acknowledgement) waits for [`Input::Committed`]. One commit is in flight
+//! at a time, and all that is staged meanwhile shares the next. If a commit fails, the driver drops the
+//! core: the next leader starts from the store.
+//!
+//! Each subsystem has private state, and imports only those above it in this table.
+//!
+//! | Module | Decides |
+//! |---|---|
+//! | `store`, `api` | Nothing: they are the stored records, and the inputs and effects |
+//! | `context` | Nothing: it collects what a turn writes, sends and audits, and has every deadline |
+//! | `cluster` | Which masters the fleet has, and the state of its CA |
+//! | `hosts` | Which hosts are enrolled, which are online, where each is in the tree, and what a set selects |
+//! | `access` | Users, their tokens, join tokens, and the fleet's rules |
+//! | `alerts`, `utilization`, `output_reads` | What is wrong, how busy relays are, and which reads await a host |
+//! | `jobs` | The life of each job, from its first grant to its last result |
+//! | `submit` | Whether a request becomes a job |
+//! | `flows`, `schedules` | When a flow's steps start, and when a scheduled flow does |
+//! | `proposals` | Which changes wait for a second person |
+//! | `handlers`, `queries` | Which subsystems an input concerns, and in what order |
 
+mod access;
+mod alerts;
+mod api;
+mod cluster;
+mod config;
+mod context;
+mod defect;
+mod error;
+mod flows;
+mod handlers;
+mod hosts;
+mod index;
+mod jobs;
 mod journal_audit;
+mod master;
+mod output_reads;
+mod proposals;
+mod queries;
+mod schedules;
+pub mod store;
+mod submit;
+mod subsystems;
+#[cfg(test)]
+mod testing;
+mod text;
+mod utilization;
 
+pub use api::*;
+pub use config::{Config, RouteHop, Signer, Statement, is_postdated};
+#[cfg(feature = "defects")]
+pub use defect::Defect;
+pub use error::ApiError;
 pub use journal_audit::{RecordedResult, mismatch};
+pub use master::{Loader, Master};
+pub use submit::retry_request;
+pub use text::rfc3339;

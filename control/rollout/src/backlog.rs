@@ -1,6 +1,6 @@
 //! The jobs that have waited for a host. One user's run there one at a time, in the order of their submission.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use covey_types::{HostId, JobId};
@@ -8,7 +8,10 @@ use covey_types::{HostId, JobId};
 /// A job stays in a host's backlog until it has ended there, and a flow until it has ended altogether: its
 /// steps share its place. Job ids sort by submission.
 #[derive(Default)]
-pub struct Backlog(BTreeMap<(HostId, JobId), Entry>);
+pub struct Backlog {
+    by_host: BTreeMap<(HostId, JobId), Entry>,
+    by_job: BTreeSet<(JobId, HostId)>,
+}
 
 struct Entry {
     user: Arc<str>,
@@ -18,35 +21,34 @@ struct Entry {
 
 impl Backlog {
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.by_host.is_empty()
     }
 
-    /// Says whether the job is new there.
+    /// Returns whether the job is new there.
     pub fn add(&mut self, host: HostId, job: JobId, user: Arc<str>, has_waited: bool) -> bool {
-        let is_new = !self.contains(host, job);
-        self.0.entry((host, job)).or_insert(Entry { user, has_waited });
-        is_new
+        self.by_host.entry((host, job)).or_insert(Entry { user, has_waited });
+        self.by_job.insert((job, host))
     }
 
-    /// Says whether the job was there.
+    /// Returns whether the job was there.
     pub fn remove(&mut self, host: HostId, job: JobId) -> bool {
-        self.0.remove(&(host, job)).is_some()
+        self.by_host.remove(&(host, job)).is_some() && self.by_job.remove(&(job, host))
     }
 
     pub fn contains(&self, host: HostId, job: JobId) -> bool {
-        self.0.contains_key(&(host, job))
+        self.by_host.contains_key(&(host, job))
     }
 
     pub fn has_waited(&self, host: HostId, job: JobId) -> bool {
-        self.0.get(&(host, job)).is_some_and(|entry| entry.has_waited)
+        self.by_host.get(&(host, job)).is_some_and(|entry| entry.has_waited)
     }
 
     pub fn hosts_of(&self, job: JobId) -> impl Iterator<Item = HostId> {
-        self.0.keys().filter(move |(_, other)| *other == job).map(|&(host, _)| host)
+        self.by_job.range((job, HostId(0))..=(job, HostId(u32::MAX))).map(|&(_, host)| host)
     }
 
     pub fn jobs_on(&self, host: HostId) -> impl Iterator<Item = JobId> {
-        self.0.range((host, JobId(0))..=(host, JobId(u64::MAX))).map(|(&(_, job), _)| job)
+        self.by_host.range((host, JobId(0))..=(host, JobId(u64::MAX))).map(|(&(_, job), _)| job)
     }
 
     /// This user's jobs on a host that were submitted before `job`, oldest first.
@@ -56,7 +58,7 @@ impl Backlog {
         job: JobId,
         user: &str,
     ) -> impl DoubleEndedIterator<Item = JobId> {
-        let earlier = self.0.range((host, JobId(0))..(host, job));
+        let earlier = self.by_host.range((host, JobId(0))..(host, job));
         earlier.filter(move |(_, entry)| *entry.user == *user).map(|(&(_, job), _)| job)
     }
 }

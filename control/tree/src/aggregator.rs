@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
 use covey_types::cbor::encode;
-use covey_types::{HostId, Key, UnixMs};
+use covey_types::{HostId, Key, MonoTime};
 use covey_wire::{Contact, MAX_COALESCED_HOSTS, MAX_UP_BYTES, Up, WRAPPING_BYTES};
 
 /// Facts pass at this pace in all, so that an idle zone costs the master the same at any size.
@@ -26,9 +26,9 @@ pub enum TrafficClass {
 pub struct RelayAggregator {
     is_attached: bool,
     /// Each host's contact as the master has it, and when its facts last went up.
-    hosts: BTreeMap<HostId, (Contact, UnixMs)>,
+    hosts: BTreeMap<HostId, (Contact, MonoTime)>,
     /// When the facts that have gone up will have been paid for.
-    facts_paid_at: UnixMs,
+    facts_paid_at: MonoTime,
     lanes: [VecDeque<Waiting>; 2],
     backlog_bytes: usize,
 }
@@ -49,13 +49,13 @@ impl RelayAggregator {
     /// `frame` is the message as it came, so that one from a newer version passes unchanged.
     pub fn handle_message(
         &mut self,
-        now: UnixMs,
+        now: MonoTime,
         (host, key): (HostId, Key),
         message: &Up,
         frame: Bytes,
     ) {
         let facts_every = self.hosts.len() as u64 * MS_BETWEEN_FACTS;
-        let has_room = self.facts_paid_at < now + FACTS_AHEAD_MS;
+        let has_room = self.facts_paid_at < now.plus_ms(FACTS_AHEAD_MS);
         let lane = match message {
             _ if !self.is_attached => return,
             Up::Hello(hello) => {
@@ -63,8 +63,10 @@ impl RelayAggregator {
                 return self.push(TrafficClass::Urgent, host, Some(key), frame, false);
             }
             Up::Facts { contact, .. } => match self.hosts.get_mut(&host) {
-                Some(last) if last.0 != *contact || (has_room && now >= last.1 + facts_every) => {
-                    self.facts_paid_at = self.facts_paid_at.max(now) + MS_BETWEEN_FACTS;
+                Some(last)
+                    if last.0 != *contact || (has_room && now >= last.1.plus_ms(facts_every)) =>
+                {
+                    self.facts_paid_at = self.facts_paid_at.max(now).plus_ms(MS_BETWEEN_FACTS);
                     *last = (contact.clone(), now);
                     TrafficClass::Urgent
                 }

@@ -118,6 +118,19 @@ impl RoutingTable {
         self.inbound.pop_front()
     }
 
+    /// Removes each [`Inbound::Offline`] that has yet to be polled, and returns its host.
+    pub fn take_offline(&mut self) -> Vec<HostId> {
+        let mut offline = Vec::new();
+        self.inbound.retain(|inbound| match inbound {
+            Inbound::Offline { host } => {
+                offline.push(*host);
+                false
+            }
+            Inbound::Hello { .. } | Inbound::Message { .. } => true,
+        });
+        offline
+    }
+
     /// The later this is called, the more hosts share a message.
     pub fn poll_action(&mut self) -> Option<RoutingAction> {
         while self.actions.is_empty() {
@@ -238,6 +251,7 @@ mod tests {
 
         /// How many frames reach the master, and what it makes of them.
         fn say(&mut self, now: u64, hosts: &[HostId], message: &Up) -> (usize, Vec<Inbound>) {
+            let now = covey_types::MonoTime::from_ms(now);
             let ([top, lower], mut frames) = (&mut self.aggregators, 0);
             hosts
                 .iter()

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::UnixMs;
+use crate::Timestamp;
 
 /// A host's number in its fleet. It is never reused.
 #[derive(
@@ -34,13 +34,15 @@ crate::schema_of!(JobId, {"type": "string", "pattern": "^[0-9a-fA-F]{16}$"});
 impl JobId {
     const RANDOM_BITS: u32 = 20;
 
-    pub fn created_ms(self) -> UnixMs {
-        self.0 >> Self::RANDOM_BITS
+    pub fn created(self) -> Timestamp {
+        Timestamp::from_ms(self.0 >> Self::RANDOM_BITS)
     }
 
+    
+
     /// An id above `last`, even if the clock has gone back.
-    pub fn next(last: Option<JobId>, now: UnixMs, random: u64) -> Self {
-        let id = (now << Self::RANDOM_BITS) | (random % (1 << Self::RANDOM_BITS));
+    pub fn next(last: Option<JobId>, now: Timestamp, random: u64) -> Self {
+        let id = (now.as_ms() << Self::RANDOM_BITS) | (random % (1 << Self::RANDOM_BITS));
         Self(id.max(last.map_or(0, |last| last.0 + 1)))
     }
 }

@@ -5,11 +5,13 @@ mod ids;
 mod rate_limiter;
 mod schema;
 mod time;
+mod timer_queue;
 mod units;
 
 pub use ids::{HostId, JobId, Key};
 pub use rate_limiter::RateLimiter;
-pub use time::{MonoTime, Now, Timestamp, UnixMs};
+pub use time::{MonoTime, Now, Timestamp};
+pub use timer_queue::TimerQueue;
 pub use units::{
     UnitError, format_duration, format_size, parse_duration, parse_mode, parse_rate, parse_size,
 };

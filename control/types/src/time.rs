@@ -6,8 +6,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// Milliseconds since 1970.
-pub type UnixMs = u64;
+
 
 /// A reading of a wall clock, in milliseconds since 1970. It means the same on every machine and after
 /// a restart, so it may be stored and sent. It can jump, so it must not measure a timeout.
@@ -84,6 +83,13 @@ macro_rules! arithmetic_in_milliseconds {
 
 arithmetic_in_milliseconds!(Timestamp);
 arithmetic_in_milliseconds!(MonoTime);
+
+impl MonoTime {
+    /// Earlier than any reading.
+    pub const ZERO: Self = Self(0);
+    /// Later than any reading.
+    pub const NEVER: Self = Self(u64::MAX);
+}
 
 /// Both clocks, read at one moment. A driver passes it to a core with each input.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -45,14 +45,6 @@ pub fn steady_time() -> MonoTime {
     start + started_at.elapsed()
 }
 
-pub fn unix_ms() -> u64 {
-    wall_time().as_ms()
-}
-
-pub fn steady_ms() -> u64 {
-    steady_time().as_ms()
-}
-
 /// Reads both clocks.
 pub fn now() -> Now {
     Now { wall: wall_time(), steady: steady_time() }

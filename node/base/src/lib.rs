@@ -10,9 +10,7 @@ mod random;
 mod token_bucket;
 
 pub use backoff::Backoff;
-pub use clock::{
-    JumpFilter, JumpLimits, filter_clock_jumps, now, steady_ms, steady_time, unix_ms, wall_time,
-};
+pub use clock::{JumpFilter, JumpLimits, filter_clock_jumps, now, steady_time, wall_time};
 pub use descriptors::FilePressure;
 pub use os::{Space, Usage, disk_space, file_limit, host_name, local_ips, raise_file_limit, usage};
 pub use random::{random, random_u64};

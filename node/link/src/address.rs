@@ -3,13 +3,13 @@
 use std::io;
 use std::time::Duration;
 
+pub use covey_hosts::PEER_PORT;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 
 use crate::DialError;
 
 pub const MASTER_PORT: u16 = 7440;
 pub const API_PORT: u16 = 7441;
-pub const PEER_PORT: u16 = 7442;
 /// The head start that each address has over the next.
 const STAGGER: Duration = Duration::from_millis(250);
 

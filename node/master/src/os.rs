@@ -1,4 +1,4 @@
-//! The calls that differ between operating systems. This is Linux's.
+//! The calls that differ between operating systems. A master runs only on Linux.
 
 use std::fs::{File, Permissions};
 use std::io;

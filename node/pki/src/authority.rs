@@ -85,8 +85,9 @@ impl Authority {
         Ok(())
     }
 
-    /// Ends a rotation: the old CA is no longer trusted.
-    pub fn retire(&mut self) {
+    /// Ends a rotation, as the master's core does to the stored record.
+    #[cfg(test)]
+    pub(crate) fn retire(&mut self) {
         if self.is_rotating() {
             self.generation += 1;
         }
@@ -99,11 +100,6 @@ impl Authority {
 
     pub fn is_rotating(&self) -> bool {
         is_rotating(self.generation)
-    }
-
-    /// How many CAs ago a certificate of this generation was issued.
-    pub fn age_of(&self, generation: u32) -> Option<u32> {
-        self.generation.div_ceil(2).checked_sub(generation.div_ceil(2))
     }
 
     pub fn certificate(&self) -> Certificate {

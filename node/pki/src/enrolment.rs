@@ -1,5 +1,6 @@
 //! The request for a certificate, and the master's reply.
 
+pub use covey_hosts::MasterContact;
 use serde::{Deserialize, Serialize};
 use serde_bytes::{ByteArray, ByteBuf};
 
@@ -28,17 +29,6 @@ pub enum Claim {
     User { number: u32 },
 }
 
-/// The addresses at which others can reach a master.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct MasterContact {
-    /// The address for agents and for other masters.
-    pub join: String,
-    /// The API's addresses, best first. Never empty.
-    pub api: Vec<String>,
-    /// The names and IPs that the API's certificate must cover.
-    pub names: Vec<String>,
-}
-
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Enrolled {
     pub name: String,
@@ -49,17 +39,6 @@ pub struct Enrolled {
 
 /// The error is the master's reason to refuse.
 pub type EnrolReply = Result<Enrolled, String>;
-
-impl MasterContact {
-    pub fn check(&self) -> Result<(), String> {
-        self.api.first().ok_or("it has no address for its API")?;
-        self.api
-            .iter()
-            .chain([&self.join])
-            .try_for_each(|it| covey_hosts::with_port(it, 0).map(drop))
-            .map_err(|error| error.to_string())
-    }
-}
 
 impl EnrolRequest {
     /// `session` is a value that only the two ends of the request's TLS session share.

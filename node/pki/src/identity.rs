@@ -290,9 +290,5 @@ mod tests {
         });
         assert_eq!(opened, [[true, true, false], [true; 3], [false, true, true]]);
         assert!(fleet.has_issued(&masters[0].credentials()));
-        assert_eq!(
-            [0, 1, 2, 3].map(|generation| fleet.age_of(generation)),
-            [Some(1), Some(0), Some(0), None]
-        );
     }
 }

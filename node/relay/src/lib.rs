@@ -1,15 +1,9 @@
-//! The upper ends of control links: a relay's, which pass messages on, and the master's.
+//! The upper ends of control links, at a relay or at the master, and an agent's work as a relay.
 
-mod bridges;
-mod calls;
 mod links;
 mod relay;
-mod routes;
-mod swarms;
-mod tree;
+mod reverse_dialer;
 
-pub use calls::ReverseDialer;
-pub use links::{Acceptor, LinkEvent};
+pub use links::{Acceptor, Advertisement, LinkEvent, LinkNews, Links};
 pub use relay::{Relay, UplinkQueues};
-pub use routes::Region;
-pub use tree::{LiveTree, Member, TreeEvent};
+pub use reverse_dialer::ReverseDialer;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use covey_agent_core::MasterClock;
-use covey_base::{frame, steady_ms};
+use covey_base::{frame, steady_time};
 use covey_link::{HEARTBEAT_EVERY, Heartbeat, Link, Outgoing};
 use covey_pki::Principal;
 use covey_types::cbor::encode;
@@ -28,6 +28,8 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(15);
 /// For hosts that could move to another relay or master, so that they soon miss a dead one.
 const QUICK_HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
 
+const MAX_QUEUED_EVENTS: usize = 1024;
+
 /// Takes in control links.
 #[derive(Clone)]
 pub struct Acceptor {
@@ -37,12 +39,12 @@ pub struct Acceptor {
 
 /// What links tell their hosts of their own accord.
 #[derive(Clone, Default)]
-pub(crate) struct Advertisement {
+pub struct Advertisement {
     /// `None` on an agent that is not a relay.
-    pub(crate) offer: Option<RelayOffer>,
-    pub(crate) has_siblings: bool,
+    pub offer: Option<RelayOffer>,
+    pub has_siblings: bool,
     /// `None` on the master itself.
-    pub(crate) clock: Option<MasterClock>,
+    pub clock: Option<MasterClock>,
 }
 
 pub struct LinkEvent {
@@ -60,13 +62,13 @@ enum Happened {
 }
 
 #[expect(clippy::large_enum_variant, reason = "nearly all news is a message")]
-pub(crate) enum LinkNews {
+pub enum LinkNews {
     Message { key: Key, message: Up, frame: Bytes },
     Closed,
 }
 
 #[derive(Default)]
-pub(crate) struct Links(HashMap<HostId, HostLink>);
+pub struct Links(HashMap<HostId, HostLink>);
 
 struct HostLink {
     serial: u64,
@@ -92,6 +94,12 @@ impl Drop for Queued {
 }
 
 impl Acceptor {
+    /// Returns the acceptor, and the events of its links for [`Links::handle`].
+    pub fn new(advertisement: watch::Receiver<Advertisement>) -> (Self, mpsc::Receiver<LinkEvent>) {
+        let (events, receiver) = mpsc::channel(MAX_QUEUED_EVENTS);
+        (Self { stance: advertisement, events }, receiver)
+    }
+
     /// Runs a link until it ends. The host's identity is its certificate's, never a message's.
     pub async fn serve(self, mut link: Link) {
         static SERIALS: AtomicU64 = AtomicU64::new(0);
@@ -140,13 +148,12 @@ impl Heartbeat for &Acceptor {
     }
 
     fn message(&self) -> Bytes {
-        let (stance, now) = (self.stance.borrow(), steady_ms());
+        let stance = self.stance.borrow();
+        let now = steady_time();
         encode(&match stance.offer {
             Some(RelayOffer { is_attached: false, .. }) => Down::UpstreamLost,
             _ => Down::Heartbeat {
-                now_ms: stance
-                    .clock
-                    .map_or(now, |clock| clock.at_least(covey_types::MonoTime::from_ms(now))),
+                now_ms: stance.clock.map_or(now.as_ms(), |clock| clock.at_least(now)),
             },
         })
     }
@@ -154,7 +161,7 @@ impl Heartbeat for &Acceptor {
 
 impl Links {
     /// A link that replaces another is no news: its hello follows.
-    pub(crate) fn handle(
+    pub fn handle(
         &mut self,
         LinkEvent { host, serial, what }: LinkEvent,
     ) -> Option<(HostId, LinkNews)> {
@@ -179,7 +186,7 @@ impl Links {
 
     /// Says false if the host has no link, or has lost it by being too far behind. Only one that
     /// `may_relay`, and has done so, gets a relay's allowance.
-    pub(crate) fn send(&mut self, host: HostId, frame: Bytes, may_relay: bool) -> bool {
+    pub fn send(&mut self, host: HostId, frame: Bytes, may_relay: bool) -> bool {
         let sent = self.0.get(&host).is_some_and(|link| {
             let most =
                 if may_relay && link.has_relayed { MAX_TRUNK_BYTES } else { MAX_QUEUED_BYTES };
@@ -192,11 +199,11 @@ impl Links {
     }
 
     /// What is queued is still sent.
-    pub(crate) fn close(&mut self, host: HostId) {
+    pub fn close(&mut self, host: HostId) {
         self.0.remove(&host);
     }
 
-    pub(crate) fn hosts(&self) -> impl ExactSizeIterator<Item = HostId> {
+    pub fn hosts(&self) -> impl ExactSizeIterator<Item = HostId> {
         self.0.keys().copied()
     }
 }

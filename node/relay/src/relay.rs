@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use covey_agent_core::MasterClock;
-use covey_base::steady_ms;
 use covey_link::Router;
 use covey_tree::{RelayAggregator, TrafficClass};
 use covey_types::HostId;
@@ -137,7 +136,7 @@ impl Relay {
     }
 
     fn handle_events(&mut self, events: &mut Vec<LinkEvent>) {
-        let now = steady_ms();
+        let now = covey_base::steady_time();
         for (host, news) in events.drain(..).filter_map(|event| self.links.handle(event)) {
             match news {
                 LinkNews::Message { key, message, frame } => {

@@ -200,7 +200,7 @@ impl Shared {
                 ip,
                 zone,
                 job,
-                created: covey_types::Timestamp::from_ms(job.created_ms()),
+                created: job.created(),
                 utc_offset_seconds,
             })
             .map_err(|error| error.to_string())

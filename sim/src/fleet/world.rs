@@ -1,352 +1,282 @@
-//! A fleet's machines, their processors and the control links between them.
+//! One run: the fleet comes up, gets its requests and faults, comes to rest, and is checked.
 
-use std::collections::BTreeMap;
-use std::fmt::Write;
-use std::net::{IpAddr, Ipv4Addr};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
-use bytes::Bytes;
-use covey_report::Status;
 use covey_swarm::Time;
-use covey_tree::topology::{Topology, TreePosition};
-use covey_tree::{RelayProbe, choose};
-use covey_types::{JobId, UnixMs};
+use covey_types::HostId;
+use covey_types::cbor::decode;
+use covey_wire::{Down, Up};
 
-use super::agent::{Agent, Relay};
-use super::master::Master;
-use super::{Defect, Fault, Outcome, Scenario};
-use crate::Broken;
-use crate::queue::Queue;
+use super::context::Context;
+use super::dial::{dial, index};
+use super::host::{Host, HostEvent};
+use super::invariant::{Invariant, Violation};
+use super::masters::{LeaderEvent, Masters};
+use super::network::{Arrival, End, Upstream};
+use super::scenario::{Fault, MAX_LEADER_SKEW, ScheduledFault};
+use super::schedule::Event;
+use super::users::Users;
+use super::work::{Command, Request, Work};
+use super::{Outcome, Scenario};
 
-pub(super) const MASTER: u32 = 0;
-/// When the simulation starts, by the master's clock.
-const EPOCH_MS: UnixMs = 1 << 40;
-const ZONE_DELAY: Duration = Duration::from_micros(250);
-/// The end of a link that has not been told of its closing finds out after this.
-const SILENT_AFTER: Duration = Duration::from_secs(16);
-const SLOW_MESSAGE: Duration = Duration::from_millis(500);
-/// Longer than any wait that follows a fault.
-const SETTLES_IN: Duration = Duration::from_secs(1000);
+/// Longer than all the timeouts and commands of a scenario together.
+const RESTS_WITHIN: Duration = Duration::from_secs(3600);
+/// Longer than any frame is on its way, or any dead link goes unnoticed, once the faults have stopped.
+const LINKS_SETTLE_IN: Duration = Duration::from_secs(25);
+/// How often to look whether the fleet has come to rest.
+const LOOK_EVERY: Duration = Duration::from_secs(5);
+/// An agent reports its facts this often.
+const FACTS_EVERY: Duration = Duration::from_secs(15);
 
 pub(super) struct World<'a> {
-    pub(super) scenario: &'a Scenario,
-    pub(super) now: Time,
-    pub(super) queue: Queue<Event>,
-    pub(super) rng: fastrand::Rng,
-    pub(super) topology: Topology,
-    pub(super) master: Master,
-    /// By machine. The master's are unused.
-    pub(super) agents: Vec<Agent>,
-    pub(super) relays: Vec<Relay>,
-    pub(super) machines: Vec<Machine>,
-    /// The links from below, with their serials, of the master and of each relay.
-    pub(super) doors: Vec<BTreeMap<u32, u32>>,
-    pub(super) master_bytes: u64,
-    /// When the first job was submitted.
-    began: Option<Time>,
-    serial: u32,
-}
-
-#[derive(Default)]
-pub(super) struct Machine {
-    pub(super) seat: TreePosition,
-    pub(super) is_down: bool,
-    /// Its upstream, and the link's serial.
-    pub(super) link: Option<(u32, u32)>,
-    free_at: Time,
-    /// Of the last message on its link, up and down.
-    arrivals: [Time; 2],
-}
-
-pub(super) enum Event {
-    /// It has died, or is back.
-    Power(u32, bool),
-    Dial(u32),
-    /// No frame means that the other end has closed the link.
-    Up {
-        host: u32,
-        to: u32,
-        serial: u32,
-        frame: Option<Bytes>,
-    },
-    Down {
-        host: u32,
-        serial: u32,
-        frame: Option<Bytes>,
-    },
-    /// The host ends this link, unless the master has welcomed it there.
-    Doubt {
-        host: u32,
-        serial: u32,
-    },
-    PassUp(u32),
-    Chores(u32),
-    TaskEnds(u32, JobId),
-    Commit,
-    Timer,
+    cx: Context<'a>,
+    hosts: Vec<Host>,
+    masters: Masters,
+    users: Users,
+    /// Hashes every frame, with its time and its link.
+    traffic: DefaultHasher,
 }
 
 impl<'a> World<'a> {
     pub(super) fn new(scenario: &'a Scenario) -> Self {
-        let (relays, zones, each) =
-            (scenario.relays(), scenario.parents.len() as u32, scenario.relays_each);
-        let network = |zone: u32| Ipv4Addr::from_bits((11 << 24) + (zone << 16));
-        let mut text = String::new();
-        for (zone, &parent) in (1..).zip(&scenario.parents) {
-            let parent = if parent == 0 { "root".into() } else { format!("z{parent}") };
-            let (first, last) = ((zone - 1) * each + 1, zone * each);
-            _ = writeln!(text, "[zone.z{zone}]\nparent = '{parent}'\nrelays = 'm[{first}-{last}]'");
-            _ = writeln!(text, "cidrs = ['{}/16']", network(zone));
-        }
-        let topology: Topology = text.parse().expect("the scenario's zones are a tree");
-        let machine = |number: u32| {
-            let ips = [IpAddr::from(network(number % zones + 1))];
-            let seat = topology.seat(&format!("m{number}"), &ips[..usize::from(number > relays)]);
-            Machine { seat, ..Machine::default() }
-        };
+        let mut cx = Context::new(scenario);
         Self {
-            scenario,
-            now: Time::ZERO,
-            queue: Queue::new(),
-            rng: fastrand::Rng::with_seed(scenario.seed),
-            master: Master::default(),
-            agents: (0..=relays + scenario.hosts).map(|_| Agent::default()).collect(),
-            relays: (0..=relays).map(|_| Relay::default()).collect(),
-            machines: (0..=relays + scenario.hosts).map(machine).collect(),
-            doors: vec![BTreeMap::new(); relays as usize + 1],
-            topology,
-            master_bytes: 0,
-            began: None,
-            serial: 0,
+            hosts: scenario.host_numbers().map(HostId).map(Host::new).collect(),
+            masters: Masters::found(&mut cx),
+            users: Users::default(),
+            traffic: DefaultHasher::new(),
+            cx,
         }
     }
 
-    pub(super) fn run(mut self) -> Result<Outcome, Broken> {
-        let Scenario { hosts, targets, idle, faults, .. } = self.scenario;
-        let (relays, mut outcome) = (self.scenario.relays(), Outcome::default());
-        for machines in [1..=relays, relays + 1..=relays + hosts] {
-            machines.for_each(|machine| self.queue.push(self.now, Event::Dial(machine)));
-            self.pass(SETTLES_IN);
-        }
-        outcome.busiest_relay_links = self.doors[1..].iter().map(BTreeMap::len).max().unwrap_or(0);
-        if !idle.is_zero() {
-            (1..=relays).for_each(|relay| self.queue.push(self.now, Event::Chores(relay)));
-            self.pass(*idle);
-            self.master_bytes = 0;
-            self.pass(*idle);
-            outcome.idle_bytes_per_second = self.master_bytes as f64 / idle.as_secs_f64();
-        }
+    pub(super) fn run(mut self) -> Result<Outcome, Violation> {
+        let scenario = self.cx.scenario;
+        self.start_agents()?;
+        let relays = &mut self.hosts[..scenario.relays() as usize];
+        let links = relays.iter_mut().filter_map(|it| Some(it.open_relay(&self.cx)?.links.count()));
+        let busiest_relay_links = links.max().unwrap_or(0);
+        let idle_bytes_per_second = self.measure_idle_traffic()?;
 
-        let began = *self.began.insert(self.now);
-        for (machine, fault, times) in faults {
-            self.schedule(*machine, *fault, began + times.start..began + times.end);
+        let origin = self.cx.schedule.now;
+        self.cx.costs = scenario.costs;
+        for request in &scenario.requests {
+            self.users.add(&mut self.cx, origin, request.clone());
         }
-        let targets = Vec::from_iter((1..=*targets).map(|host| relays + host));
-        let first = self.submit(&targets);
-        self.pass(faults.iter().map(|it| it.2.end).max().unwrap_or_default() + SETTLES_IN);
-        self.check(first, &targets)?;
-        outcome.job_time = self.master.last_result_at - began;
-        let last = if faults.is_empty() { first } else { self.submit(&targets) };
-        self.pass(SETTLES_IN);
-        let failed = targets.iter().find(|&&it| self.master.statuses(last, it) != [Status::Ok]);
-        failed.map_or(Ok(()), |&host| Err(Broken::Completion(host)))?;
-        Ok(outcome)
+        for fault in &scenario.faults {
+            self.schedule_fault(origin, fault);
+        }
+        let last_end = scenario.faults.iter().map(|fault| fault.during.end).max();
+        self.pass_until(origin + last_end.unwrap_or_default())?;
+        self.come_to_rest()?;
+        let job_time = self.masters.last_result_at().saturating_sub(origin);
+
+        if scenario.faults.is_empty() {
+            self.check_pings_were_answered()?;
+        } else {
+            self.check_fleet_works()?;
+        }
+        self.cx.checker.check_final_state()?;
+        let digest = self.traffic.finish();
+        Ok(Outcome { job_time, idle_bytes_per_second, busiest_relay_links, digest })
     }
 
-    fn check(&self, job: JobId, targets: &[u32]) -> Result<(), Broken> {
-        let runs = |host: u32| self.agents[host as usize].runs(job);
-        let twice = targets.iter().find(|&&host| runs(host) > 1);
-        twice.map_or(Ok(()), |&host| Err(Broken::AtMostOneRun(host)))?;
-        targets.iter().try_for_each(|&host| match (self.master.statuses(job, host), runs(host)) {
-            ([Status::Ok], 1) | ([Status::Lost], _) => Ok(()),
-            ([Status::Unreachable | Status::Denied | Status::Skipped], 0) => Ok(()),
-            ([_], _) => Err(Broken::TrueStatus(host)),
-            _ => Err(Broken::ExactlyOneStatus(host)),
-        })
+    /// The relays start first, so that hosts can choose among all of them.
+    fn start_agents(&mut self) -> Result<(), Violation> {
+        let all = self.cx.scenario.host_numbers();
+        let first_host = self.cx.scenario.relays() + 1;
+        for group in [all.start..first_host, first_host..all.end] {
+            for host in group.clone().map(HostId) {
+                let delay = self.cx.schedule.up_to(Duration::from_secs(1));
+                self.cx.schedule.after(delay, Event::Host(host, HostEvent::Start));
+            }
+            self.pass_while(|world| {
+                let mut hosts = group.clone().map(HostId);
+                let absent = hosts.find(|&host| !world.hosts[index(host)].is_at_rest())?;
+                Some(format!("m{absent} has not come online"))
+            })?;
+        }
+        Ok(())
     }
 
-    fn schedule(&mut self, machine: u32, fault: Fault, times: std::ops::Range<Time>) {
-        if fault == Fault::Down {
-            self.queue.push(times.start, Event::Power(machine, false));
-            self.queue.push(times.end, Event::Power(machine, true));
+    fn measure_idle_traffic(&mut self) -> Result<f64, Violation> {
+        let idle = self.cx.scenario.idle;
+        if idle.is_zero() {
+            return Ok(0.0);
         }
-        let link = self.machines[machine as usize].link.filter(|_| fault == Fault::Partitioned);
-        let at = times.start + SILENT_AFTER;
-        if let Some((to, serial)) = link.filter(|_| at < times.end) {
-            // Each end gives up by itself. One whose process was frozen reads its backlog first.
-            self.queue.push(at, Event::Up { host: machine, to, serial, frame: None });
-            let at = if self.rng.bool() { at } else { times.end + Duration::from_secs(1) };
-            self.queue.push(at, Event::Down { host: machine, serial, frame: None });
+        // A relay repeats its hosts' facts, so each host need report only once.
+        self.idle(self.cx.scenario.host_numbers().end - 1, Duration::from_secs(1))?;
+        let rounds = idle.as_secs().div_ceil(FACTS_EVERY.as_secs()) as u32;
+        let mut bytes = 0;
+        for round in 0..2 * rounds {
+            if round == rounds {
+                bytes = self.cx.network.leader_bytes;
+            }
+            self.idle(self.cx.scenario.relays(), FACTS_EVERY)?;
+        }
+        Ok((self.cx.network.leader_bytes - bytes) as f64 / (FACTS_EVERY * rounds).as_secs_f64())
+    }
+
+    /// Has the hosts up to this number report, and lets the time pass.
+    fn idle(&mut self, last_host: u32, time: Duration) -> Result<(), Violation> {
+        for host in (1..=last_host).map(HostId) {
+            self.hosts[index(host)].handle(&mut self.cx, HostEvent::IdleReport);
+        }
+        self.pass_until(self.cx.schedule.now + time)
+    }
+
+    fn schedule_fault(&mut self, origin: Time, scheduled: &ScheduledFault) {
+        let until = origin + scheduled.during.end;
+        let event = match scheduled.fault {
+            Fault::Host(host, fault) => Event::Host(host, HostEvent::Fault { fault, until }),
+            Fault::Leader(fault) => Event::LeaderFault { fault, until },
+        };
+        self.cx.schedule.at(origin + scheduled.during.start, event);
+    }
+
+    /// Waits until nothing is left to do, and until that has lasted for long enough to be believed.
+    fn come_to_rest(&mut self) -> Result<(), Violation> {
+        loop {
+            self.pass_while(Self::unfinished_work)?;
+            let last_harm = self.cx.schedule.now.max(self.cx.last_replay_at);
+            self.pass_until(last_harm + LINKS_SETTLE_IN)?;
+            if self.unfinished_work().is_none() {
+                return Ok(());
+            }
         }
     }
 
-    fn pass(&mut self, time: Duration) {
-        let until = self.now + time;
-        while let Some((now, event)) = self.queue.pop_until(until) {
-            self.now = now;
+    fn unfinished_work(&self) -> Option<String> {
+        if let Some(request) = self.users.unanswered_request() {
+            return Some(format!("request {request} has no answer"));
+        }
+        if let Some(job) = self.cx.checker.unfinished_job() {
+            return Some(format!("{job} has not ended"));
+        }
+        if !self.masters.is_stable() {
+            return Some("the lead is changing".into());
+        }
+        let busy = self.hosts.iter().position(|host| !host.is_at_rest())?;
+        Some(format!("m{} is offline or busy", busy + 1))
+    }
+
+    fn check_pings_were_answered(&self) -> Result<(), Violation> {
+        let requests = self.cx.scenario.requests.iter().enumerate();
+        for (number, request) in requests {
+            if matches!(request.work, Work::Ping { .. }) && request.interruption.is_none() {
+                self.check_succeeded(number)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Once the faults have healed, a command must succeed on every host.
+    fn check_fleet_works(&mut self) -> Result<(), Violation> {
+        self.pass_until((self.cx.skew_passed_at + MAX_LEADER_SKEW).max(self.cx.schedule.now))?;
+        let hosts = self.cx.scenario.host_numbers();
+        let command = Command { tag: 0, hosts, takes: Duration::ZERO, fails_percent: 0 };
+        let now = self.cx.schedule.now;
+        let number = self.users.add(&mut self.cx, now, Request::by_admin(Work::Command(command)));
+        self.come_to_rest()?;
+        self.check_succeeded(number)
+    }
+
+    fn check_succeeded(&self, request: usize) -> Result<(), Violation> {
+        let job = self.users.job_of(request).expect("the fleet is at rest");
+        if self.cx.checker.job(job).is_some_and(|job| job.is_ok) {
+            return Ok(());
+        }
+        let evidence = format!("{job} met no fault, and is not ok");
+        Err(Violation { invariant: Invariant::Completion, evidence })
+    }
+
+    /// Lets time pass for as long as `obstacle` names one.
+    fn pass_while(&mut self, obstacle: impl Fn(&Self) -> Option<String>) -> Result<(), Violation> {
+        let give_up_at = self.cx.schedule.now + RESTS_WITHIN;
+        while let Some(evidence) = obstacle(self) {
+            if self.cx.schedule.now >= give_up_at {
+                return Err(Violation { invariant: Invariant::Completion, evidence });
+            }
+            self.pass_until(self.cx.schedule.now + LOOK_EVERY)?;
+        }
+        Ok(())
+    }
+
+    fn pass_until(&mut self, time: Time) -> Result<(), Violation> {
+        while let Some(event) = self.cx.schedule.next_until(time) {
             self.handle(event);
+            self.cx.checker.verdict()?;
         }
-        self.now = until;
+        Ok(())
     }
 
     fn handle(&mut self, event: Event) {
+        let cx = &mut self.cx;
+        if !matches!(event, Event::Arrival(_) | Event::Dial(_)) {
+            cx.trace(format_args!("{event:?}"));
+        }
         match event {
-            Event::Power(machine, is_on) => self.power(machine, is_on),
-            Event::Dial(host) => self.dial(host),
-            Event::Up { host, to, serial, frame } => {
-                if self.doors[to as usize].get(&host) == Some(&serial) {
-                    frame.is_none().then(|| self.doors[to as usize].remove(&host));
-                    if to == MASTER {
-                        self.master_hears(host, frame)
-                    } else {
-                        self.relay_hears(to, host, frame)
-                    }
-                }
-            }
-            Event::Down { host, serial, frame } if self.has_link(host, serial) => match frame {
-                Some(frame) => self.agent_hears(host, &frame),
-                None => self.hang_up(host),
-            },
-            Event::Doubt { host, serial } => {
-                if self.has_link(host, serial) && !self.agents[host as usize].is_welcomed {
-                    self.hang_up(host);
-                }
-            }
-            Event::Down { .. } => {}
-            Event::PassUp(relay) => self.pass_up(relay),
-            Event::Chores(relay) if self.began.is_none() => self.do_chores(relay),
-            Event::Chores(_) => {}
-            Event::TaskEnds(host, job) => self.end_task(host, job),
-            Event::Commit => self.commit(),
-            Event::Timer => self.wake_master(),
+            Event::Arrival(arrival) => self.deliver(arrival),
+            Event::Dial(host) => dial(cx, &mut self.hosts, &mut self.masters, host),
+            Event::Host(host, event) => self.hosts[index(host)].handle(cx, event),
+            Event::Leader(term, event) => self.masters.handle(cx, term, event),
+            Event::LeaderFault { fault, until } => self.masters.begin_fault(cx, fault, until),
+            Event::Election { skew_ms } => self.masters.elect(cx, skew_ms),
+            Event::User(event) => self.users.handle(cx, &self.masters, event),
         }
     }
 
-    fn power(&mut self, machine: u32, is_on: bool) {
-        if std::mem::replace(&mut self.machines[machine as usize].is_down, !is_on) != is_on {
+    fn deliver(&mut self, arrival: Arrival) {
+        let cx = &mut self.cx;
+        if !cx.network.admit(&arrival) {
             return;
         }
-        let below = self.doors.get(machine as usize).into_iter().flat_map(BTreeMap::keys);
-        Vec::from_iter(below.copied()).into_iter().for_each(|host| self.close_door(machine, host));
-        match (machine, is_on) {
-            (MASTER, false) => self.master.crash(),
-            (MASTER, true) => self.restore_master(),
-            (_, false) => self.crash_agent(machine),
-            (_, true) => self.dial(machine),
+        (cx.schedule.now, arrival.link, &arrival.frame).hash(&mut self.traffic);
+        let host = cx.network.host(arrival.link);
+        let upstream = cx.network.upstream(arrival.link);
+        if cx.scenario.is_traced {
+            let arrow = if arrival.end == End::Host { "<-" } else { "->" };
+            cx.trace(format_args!("m{host} {arrow} {upstream:?}: {}", describe(&arrival)));
+        }
+        match (arrival.end, upstream) {
+            (End::Host, _) => self.hosts[index(host)].handle(cx, HostEvent::Arrival(arrival)),
+            (End::Upstream, Upstream::Relay(relay)) => {
+                self.hosts[index(relay)].handle(cx, HostEvent::Arrival(arrival));
+            }
+            (End::Upstream, Upstream::Leader(term)) => {
+                self.masters.handle(cx, term, LeaderEvent::Arrival(arrival));
+            }
         }
     }
+}
 
-    /// Links the host to one of the relays that its seat allows, as an agent's search does.
-    fn dial(&mut self, host: u32) {
-        let Machine { seat, is_down: false, link: None, .. } = self.machines[host as usize] else {
-            return;
-        };
-        let relays =
-            self.topology.above(seat).map_or(&[][..], |it| &self.topology.zones()[it].relays);
-        let number = |name: &str| name[1..].parse().expect("a machine is named for its number");
-        let mut answering = Vec::from_iter(relays.iter().map(|relay| number(&relay.name)));
-        answering.extend(self.topology.allows(seat, None).then_some(MASTER));
-        let is_cut_off = self.suffers(host, Fault::Partitioned).is_some();
-        answering.retain(|&it| !is_cut_off && !self.machines[it as usize].is_down);
-        self.rng.shuffle(&mut answering);
-        let is_attached = |&it: &u32| it == MASTER || self.agents[it as usize].is_welcomed;
-        let ready = Vec::from_iter(answering.iter().copied().filter(is_attached).take(3));
-        let probe = |&it: &u32| RelayProbe {
-            weight: 1,
-            load: self.doors[it as usize].len() as u32,
-            ..RelayProbe::default()
-        };
-        let drawn = choose(&Vec::from_iter(ready.iter().map(probe)), self.rng.f64());
-        let Some(to) = drawn.map(|at| ready[at]).or(answering.pop()) else {
-            return self.redial(host);
-        };
-        self.serial += 1;
-        self.machines[host as usize].link = Some((to, self.serial));
-        self.doors[to as usize].insert(host, self.serial);
-        self.say_hello(host);
+fn describe(arrival: &Arrival) -> String {
+    match (&arrival.frame, arrival.end) {
+        (None, _) => "closed".into(),
+        (Some(frame), End::Host) => describe_down(frame),
+        (Some(frame), End::Upstream) => describe_up(frame),
     }
+}
 
-    fn redial(&mut self, host: u32) {
-        if self.began.is_none() || self.scenario.defect != Some(Defect::HostsDoNotRedial) {
-            self.queue
-                .push(self.now + Duration::from_millis(self.rng.u64(50..5000)), Event::Dial(host));
+/// Describes the message inside all of a frame's envelopes.
+fn describe_down(frame: &[u8]) -> String {
+    match decode(frame).unwrap_or(Down::Unknown) {
+        Down::For { hosts, frame } => format!("for {hosts:?}: {}", describe_down(&frame)),
+        Down::Authenticated { frame, .. } => describe_down(&frame),
+        Down::Start { job, by_ms, .. } => format!("Start {{ job: {job:?}, by_ms: {by_ms:?} }}"),
+        message => format!("{message:?}"),
+    }
+}
+
+/// Describes the message inside all of a frame's envelopes.
+fn describe_up(frame: &[u8]) -> String {
+    match decode(frame).unwrap_or(Up::Unknown) {
+        Up::From { hosts, frame, .. } => format!("from {hosts:?}: {}", describe_up(&frame)),
+        Up::Authenticated { frame, .. } => describe_up(&frame),
+        Up::Hello(hello) => format!("Hello {:?} {:?}", hello.jobs, hello.incarnation),
+        Up::Result { job, outcome } => {
+            format!("Result {job:?} {} {:?}", outcome.status, outcome.error)
         }
-    }
-
-    pub(super) fn hang_up(&mut self, host: u32) {
-        self.send_up(host, None);
-        self.machines[host as usize].link = None;
-        self.detach(host);
-        self.redial(host);
-    }
-
-    pub(super) fn close_door(&mut self, upstream: u32, host: u32) {
-        self.send_down(upstream, host, None, Duration::ZERO);
-        self.doors[upstream as usize].remove(&host);
-    }
-
-    pub(super) fn send_up(&mut self, host: u32, frame: Option<Bytes>) {
-        if let Some((to, serial)) = self.machines[host as usize].link {
-            let at = self.carry(host, (host, to), frame.as_ref());
-            self.queue.push(at, Event::Up { host, to, serial, frame });
-        }
-    }
-
-    /// One that is `late` does not hold up those that follow.
-    pub(super) fn send_down(&mut self, from: u32, host: u32, frame: Option<Bytes>, late: Duration) {
-        if let Some(&serial) = self.doors[from as usize].get(&host) {
-            let at = self.carry(host, (from, from), frame.as_ref()) + late;
-            self.queue.push(at, Event::Down { host, serial, frame });
-        }
-    }
-
-    /// When a message on `host`'s link will arrive. It leaves once its sender is free.
-    fn carry(&mut self, host: u32, (sender, upstream): (u32, u32), frame: Option<&Bytes>) -> Time {
-        self.master_bytes +=
-            frame.filter(|_| upstream == MASTER).map_or(0, |it| it.len() as u64 + 4);
-        let TreePosition { zone, is_relay } = self.machines[host as usize].seat;
-        let delay = if is_relay {
-            self.scenario.border_delay * (zone as u32 % 10 + 1) / 10
-        } else {
-            ZONE_DELAY
-        };
-        let resent = self.suffers(host, Fault::Lossy).map_or(0, |_| self.rng.u64(..3000));
-        let held = self.suffers(host, Fault::Partitioned).unwrap_or_default();
-        let at = self.free_at(sender).max(held) + delay + Duration::from_millis(resent);
-        let last = &mut self.machines[host as usize].arrivals[usize::from(sender == upstream)];
-        *last = at.max(*last);
-        *last
-    }
-
-    /// Keeps the machine's one core busy.
-    pub(super) fn spend(&mut self, machine: u32, cost: Duration) {
-        let cost = self.suffers(machine, Fault::Slow).map_or(cost, |_| SLOW_MESSAGE);
-        self.machines[machine as usize].free_at = self.free_at(machine) + cost;
-    }
-
-    pub(super) fn free_at(&self, machine: u32) -> Time {
-        self.machines[machine as usize].free_at.max(self.now)
-    }
-
-    /// Until when, if it has this fault now.
-    pub(super) fn suffers(&self, machine: u32, fault: Fault) -> Option<Time> {
-        self.faults_of(machine).filter(|it| it.0 == fault).map(|it| it.1).max()
-    }
-
-    pub(super) fn faults_of(&self, machine: u32) -> impl Iterator<Item = (Fault, Time)> {
-        self.scenario.faults.iter().filter_map(move |(it, fault, times)| {
-            let began = self
-                .began
-                .filter(|&began| *it == machine && times.contains(&(self.now - began)))?;
-            Some((*fault, began + times.end))
-        })
-    }
-
-    pub(super) fn now_ms(&self) -> UnixMs {
-        EPOCH_MS + self.now.as_millis() as u64
-    }
-
-    fn has_link(&self, host: u32, serial: u32) -> bool {
-        self.machines[host as usize].link.is_some_and(|link| link.1 == serial)
+        message => format!("{message:?}"),
     }
 }

@@ -8,9 +8,9 @@ use covey_swarm::{
     Tracker, Upload, UploaderKind,
 };
 
+use super::Broken;
 use super::world::{Event, World};
 use super::{Defect, Fault, Scenario};
-use crate::Broken;
 
 const RESTART_TAKES: Duration = Duration::from_secs(1);
 

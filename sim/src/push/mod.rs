@@ -10,7 +10,6 @@ use std::time::Duration;
 use covey_chunking::Layout;
 
 use self::world::World;
-use crate::Broken;
 
 #[derive(Clone, Debug)]
 pub struct Scenario {
@@ -75,6 +74,15 @@ pub struct Outcome {
     pub received_bytes: u64,
     /// For each border.
     pub crossed_bytes: Vec<u64>,
+}
+
+/// An invariant that a push has broken, and the host that shows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Broken {
+    #[error("no unverified byte: host {0} committed one")]
+    NoUnverifiedByte(u32),
+    #[error("completion: host {0} did not finish, though every fault had healed")]
+    Completion(u32),
 }
 
 impl Scenario {

@@ -6,11 +6,11 @@ use std::time::Duration;
 use covey_chunking::PieceIndex;
 use covey_swarm::{Batch, DownloaderKind, LinkId, Member, Seed, Serve, Time, ToUploader, Tracker};
 
+use super::Broken;
 use super::bridges::Relay;
 use super::hosts::{Content, Host, Verifier};
 use super::network::{Flow, Network};
 use super::{Fault, Outcome, Scenario};
-use crate::Broken;
 use crate::queue::Queue;
 
 /// What one core reads and hashes.

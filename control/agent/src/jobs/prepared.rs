@@ -1,7 +1,6 @@
 //! A job as a driver gets it: checked, and with this host's values in its paths.
 
 use covey_spec::{JobSecrets, JobSpec, PathTemplate, PathVariables, TemplateError};
-use covey_types::Timestamp;
 use covey_wire::CheckedJob;
 
 use crate::admission::Admitted;
@@ -37,7 +36,7 @@ pub(super) fn expand_path(
         zone: cx.session.zone(),
         job: spec.outermost_id(),
         // All steps of a flow get the same date.
-        created: spec.flow.map_or(spec.created_at, |flow| Timestamp::from_ms(flow.created_ms())),
+        created: spec.flow.map_or(spec.created_at, |flow| flow.created()),
         utc_offset_seconds: spec.utc_offset_seconds,
     };
     path.parse::<PathTemplate>()?.expand(variables)

@@ -25,7 +25,7 @@ impl LateGrants {
 
     /// When the job was first granted. For a job that was not granted late, that is its submission.
     pub(super) fn granted_at(&self, job: JobId) -> Timestamp {
-        self.granted_at.get(&job).copied().unwrap_or(Timestamp::from_ms(job.created_ms()))
+        self.granted_at.get(&job).copied().unwrap_or(job.created())
     }
 
     /// Returns what to store, unless the grant is known already or may have been forgotten.

@@ -21,9 +21,8 @@ pub use self::record::{
 };
 pub(crate) use self::record::{Running, Stage};
 
-const REMEMBERED: usize = JournalPage::REMEMBERED;
-/// A command leaves three records, so the journal is compacted about once for each 1,000 commands.
-const COMPACT_AFTER_APPENDS: usize = 3 * REMEMBERED;
+/// The journal is compacted once it has grown by about as many commands as it remembers.
+const RECORDS_A_COMMAND: usize = 3;
 
 struct JobEntry {
     stage: Stage,
@@ -33,6 +32,8 @@ struct JobEntry {
 
 pub(crate) struct Journal {
     jobs: BTreeMap<JobId, JobEntry>,
+    /// How many jobs are kept at least.
+    remembered: usize,
     /// The transfers in which this host's part as the source or sink is over.
     closed_endpoints: BTreeSet<JobId>,
     /// Nothing is known of the jobs up to this one that are not in `jobs`.
@@ -49,9 +50,14 @@ pub(crate) struct Journal {
 
 impl Journal {
     /// Replays the stored records, and asks for them to be rewritten in compact form.
-    pub(crate) fn recover(now: Timestamp, stored: StoredJournal) -> Result<Self, NewerFormat> {
+    pub(crate) fn recover(
+        now: Timestamp,
+        stored: StoredJournal,
+        remembered: usize,
+    ) -> Result<Self, NewerFormat> {
         let mut journal = Self {
             jobs: BTreeMap::new(),
+            remembered,
             closed_endpoints: BTreeSet::new(),
             horizon: JobId(0),
             late_grants: LateGrants::default(),
@@ -65,7 +71,7 @@ impl Journal {
             journal.replay(entry)?;
         }
         if !stored.is_whole {
-            journal.horizon = JobId::next(Some(journal.horizon), now.as_ms(), 0);
+            journal.horizon = JobId::next(Some(journal.horizon), now, 0);
             journal.late_grants.forget_until(now);
         }
         journal.compact(None);
@@ -222,7 +228,7 @@ impl Journal {
         let sync = durability == Durability::Synced;
         let id = self.write(JournalChange::Append { record: Record(entry), sync }, waiter);
         self.appends_since_compaction += 1;
-        if self.appends_since_compaction > COMPACT_AFTER_APPENDS {
+        if self.appends_since_compaction > RECORDS_A_COMMAND * self.remembered {
             self.compact(None);
         }
         id
@@ -242,7 +248,7 @@ impl Journal {
 
     /// Only jobs that need nothing more are forgotten, in the order in which they were granted.
     fn forget_oldest(&mut self) {
-        let excess = self.jobs.len().saturating_sub(REMEMBERED);
+        let excess = self.jobs.len().saturating_sub(self.remembered);
         let mut settled: Vec<JobId> = self
             .jobs()
             .filter(|(_, stage)| matches!(stage, Stage::Recorded(_) | Stage::Repeatable))
@@ -255,7 +261,7 @@ impl Journal {
             self.late_grants.forget(job);
         }
         self.late_grants.prune(|job| self.jobs.contains_key(&job));
-        while self.closed_endpoints.len() > REMEMBERED {
+        while self.closed_endpoints.len() > self.remembered {
             self.closed_endpoints.pop_first();
         }
     }

@@ -2,6 +2,8 @@ use covey_report::Outcome;
 
 use super::*;
 
+const REMEMBERED: usize = JournalPage::REMEMBERED;
+
 /// A journal, and what it has written.
 struct Stored {
     journal: Journal,
@@ -10,7 +12,11 @@ struct Stored {
 
 impl Stored {
     fn open(now_ms: u64, disk: StoredJournal) -> Self {
-        Self { journal: Journal::recover(Timestamp::from_ms(now_ms), disk.clone()).unwrap(), disk }
+        Self {
+            journal: Journal::recover(Timestamp::from_ms(now_ms), disk.clone(), REMEMBERED)
+                .unwrap(),
+            disk,
+        }
     }
 
     fn reopen(mut self, now_ms: u64) -> Self {
@@ -32,7 +38,7 @@ fn fresh() -> Stored {
 }
 
 fn submitted_at(ms: u64) -> JobId {
-    JobId::next(None, ms, 0)
+    JobId::next(None, Timestamp::from_ms(ms), 0)
 }
 
 #[test]
@@ -134,5 +140,8 @@ fn a_journal_of_a_newer_format_is_not_opened() {
         late_grants: LateGrants::default(),
     };
     let stored = StoredJournal { records: vec![Record(header)], is_whole: true };
-    assert!(matches!(Journal::recover(Timestamp::default(), stored), Err(NewerFormat(2))));
+    assert!(matches!(
+        Journal::recover(Timestamp::default(), stored, REMEMBERED),
+        Err(NewerFormat(2))
+    ));
 }

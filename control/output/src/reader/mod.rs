@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use bytes::Bytes;
 use covey_report::{OutputChunk, Stream, Tail};
 use covey_spec::OutputBudget;
-use covey_types::{HostId, UnixMs};
+use covey_types::{HostId, MonoTime};
 use covey_wire::{ReadReply, ReadRequest};
 
 /// Reads in flight for one follower: 128 × 60 KiB is the most that a stalled one holds.
@@ -25,7 +25,7 @@ pub struct OutputReader<R> {
     cursors: BTreeMap<(HostId, Stream), Cursor>,
     /// Those with bytes to ask for, in turn.
     behind: VecDeque<(HostId, Stream)>,
-    resting: VecDeque<(UnixMs, (HostId, Stream))>,
+    resting: VecDeque<(MonoTime, (HostId, Stream))>,
     flying: u32,
     results: VecDeque<(HostId, R)>,
     ended: BTreeSet<HostId>,
@@ -120,7 +120,7 @@ impl<R> OutputReader<R> {
         self.results.push_back((host, result));
     }
 
-    pub fn handle_answer(&mut self, now: UnixMs, ask: Fetch, answer: FetchReply) {
+    pub fn handle_answer(&mut self, now: MonoTime, ask: Fetch, answer: FetchReply) {
         let (key, patient) = ((ask.host, ask.stream), self.patient);
         self.flying -= 1;
         let Some(cursor) = self.cursors.get_mut(&key) else { return };
@@ -153,12 +153,12 @@ impl<R> OutputReader<R> {
             FetchReply::Offline { .. } | FetchReply::Chunk(_) => cursor.broken = true,
         }
         if cursor.broken && cursor.flying == 0 && !std::mem::replace(&mut cursor.queued, true) {
-            self.resting.push_back((now + RETRY_MS, key));
+            self.resting.push_back((now.plus_ms(RETRY_MS), key));
         }
         self.advance(key);
     }
 
-    pub fn poll_fetch(&mut self, now: UnixMs) -> Option<Fetch> {
+    pub fn poll_fetch(&mut self, now: MonoTime) -> Option<Fetch> {
         while let Some((_, key)) = self.resting.pop_front_if(|(until, _)| *until <= now) {
             self.cursors.entry(key).and_modify(|it| (it.queued, it.broken) = (false, false));
             self.advance(key);
@@ -169,7 +169,7 @@ impl<R> OutputReader<R> {
             cursor.queued = false;
             if cursor.broken && cursor.flying == 0 {
                 cursor.queued = true;
-                self.resting.push_back((now + RETRY_MS, key));
+                self.resting.push_back((now.plus_ms(RETRY_MS), key));
             } else if let Some(offset) = cursor.next_read() {
                 let length =
                     (cursor.tail.size() - offset).min(ReadRequest::MAX_BYTES.into()) as u32;
@@ -182,7 +182,7 @@ impl<R> OutputReader<R> {
         None
     }
 
-    pub fn poll_timeout(&self) -> Option<UnixMs> {
+    pub fn poll_timeout(&self) -> Option<MonoTime> {
         self.resting.front().map(|&(until, _)| until)
     }
 

@@ -3,6 +3,10 @@ use super::*;
 const A: HostId = HostId(1);
 const B: HostId = HostId(2);
 
+fn at(ms: u64) -> MonoTime {
+    MonoTime::from_ms(ms)
+}
+
 fn piece(offset: u64, bytes: &[u8]) -> OutputChunk {
     OutputChunk { stream: Stream::Stdout, offset, bytes: Bytes::copy_from_slice(bytes) }
 }
@@ -24,20 +28,20 @@ fn what_is_told_needs_no_read_and_is_shown_once() {
     reader.handle_result(A, [4, 0], ());
     assert_eq!(shown(&mut reader), ["1 bc", "1 d", "1 ended"]);
     reader.handle_piece(A, &piece(0, b"abcd"));
-    assert!(reader.poll_fetch(0).is_none() && reader.is_idle());
+    assert!(reader.poll_fetch(at(0)).is_none() && reader.is_idle());
 }
 
 #[test]
 fn a_running_host_is_waited_for_and_an_ended_one_leaves_its_tail() {
     let mut reader = OutputReader::new(true);
     reader.handle_piece(A, &piece(10, b"end"));
-    let ask = reader.poll_fetch(0).unwrap();
-    reader.handle_answer(0, ask, FetchReply::Offline { lasting: true });
+    let ask = reader.poll_fetch(at(0)).unwrap();
+    reader.handle_answer(at(0), ask, FetchReply::Offline { lasting: true });
     reader.handle_result(A, [13, 0], ());
     reader.handle_result(B, [0, 0], ());
-    assert_eq!((reader.poll_fetch(0), reader.poll_timeout()), (None, Some(RETRY_MS)));
-    assert_eq!((reader.poll_event(), reader.poll_fetch(RETRY_MS)), (None, Some(ask)));
-    reader.handle_answer(RETRY_MS, ask, FetchReply::Offline { lasting: true });
+    assert_eq!((reader.poll_fetch(at(0)), reader.poll_timeout()), (None, Some(at(RETRY_MS))));
+    assert_eq!((reader.poll_event(), reader.poll_fetch(at(RETRY_MS))), (None, Some(ask)));
+    reader.handle_answer(at(RETRY_MS), ask, FetchReply::Offline { lasting: true });
     assert_eq!(
         shown(&mut reader),
         ["1 lacks 10: the host cannot be reached", "1 end", "1 ended", "2 ended"]
@@ -48,19 +52,19 @@ fn a_running_host_is_waited_for_and_an_ended_one_leaves_its_tail() {
 fn a_gap_that_the_tail_has_filled_meanwhile_is_no_cut() {
     let mut reader = OutputReader::<()>::new(true);
     reader.handle_piece(A, &piece(6, b""));
-    let ask = reader.poll_fetch(0).unwrap();
+    let ask = reader.poll_fetch(at(0)).unwrap();
     [piece(0, b"abc"), piece(6, b"gh")].iter().for_each(|piece| reader.handle_piece(A, piece));
     let gone = ReadReply::Gone { until: u64::MAX, reason: String::new() };
-    reader.handle_answer(0, ask, FetchReply::Chunk(gone));
+    reader.handle_answer(at(0), ask, FetchReply::Chunk(gone));
     assert_eq!(shown(&mut reader), ["1 abc"]);
-    assert_eq!(reader.poll_fetch(0).map(|ask| ask.offset), Some(3));
+    assert_eq!(reader.poll_fetch(at(0)).map(|ask| ask.offset), Some(3));
 }
 
 #[test]
 fn a_stalled_follower_has_a_bounded_amount_on_its_way() {
     let mut reader = OutputReader::<()>::new(true);
     (0..200).for_each(|host| reader.handle_piece(HostId(host), &piece(u64::MAX, b"")));
-    let asks = Vec::from_iter(std::iter::from_fn(|| reader.poll_fetch(0)));
+    let asks = Vec::from_iter(std::iter::from_fn(|| reader.poll_fetch(at(0))));
     assert_eq!(BTreeSet::from_iter(asks.iter().map(|ask| ask.host)).len(), MAX_FLYING as usize);
     assert_eq!(asks.len(), MAX_FLYING as usize);
 }
@@ -75,7 +79,7 @@ fn every_byte_is_shown_or_marked_as_cut_exactly_once() {
         let gap = gap_start..gap_start + random.usize(..150_000);
         let (mut reader, mut asks) = (OutputReader::new(true), VecDeque::new());
         let (mut size, mut seen, mut ended) = (0, 0, false);
-        for now in (0..200_000).step_by(10) {
+        for now in (0..200_000).step_by(10).map(at) {
             if size < written.len() && random.u8(..4) == 0 {
                 size = (size + random.usize(..40_000)).min(written.len());
                 let from = size.saturating_sub(random.usize(..3) * 8000);

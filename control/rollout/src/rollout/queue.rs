@@ -7,9 +7,9 @@ use covey_types::HostId;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Presence {
     Online,
-    /// It has been online during the job.
+    /// The host is offline, and has been online during the job.
     Away,
-    /// It has been offline ever since the job was submitted.
+    /// The host has been offline ever since the job was submitted.
     Absent,
     /// The host is online, and has earlier jobs to run first.
     Queued,
@@ -18,16 +18,16 @@ pub(super) enum Presence {
 #[derive(Default)]
 pub(super) struct Queue {
     hosts: BTreeMap<HostId, (u32, Presence)>,
-    /// By presence, and then by place in the order.
+    /// By presence, and then by index in the order.
     lines: [BTreeSet<(u32, HostId)>; 4],
 }
 
 impl Queue {
     pub(super) fn new(hosts: impl IntoIterator<Item = (HostId, Presence)>) -> Self {
         let mut queue = Self::default();
-        for (place, (host, presence)) in (0..).zip(hosts) {
-            queue.hosts.insert(host, (place, presence));
-            queue.lines[presence as usize].insert((place, host));
+        for (index, (host, presence)) in (0..).zip(hosts) {
+            queue.hosts.insert(host, (index, presence));
+            queue.lines[presence as usize].insert((index, host));
         }
         queue
     }
@@ -49,22 +49,22 @@ impl Queue {
     }
 
     pub(super) fn set(&mut self, host: HostId, presence: Presence) {
-        if let Some((place, old)) = self.hosts.get_mut(&host) {
-            self.lines[std::mem::replace(old, presence) as usize].remove(&(*place, host));
-            self.lines[presence as usize].insert((*place, host));
+        if let Some((index, old)) = self.hosts.get_mut(&host) {
+            self.lines[std::mem::replace(old, presence) as usize].remove(&(*index, host));
+            self.lines[presence as usize].insert((*index, host));
         }
     }
 
     pub(super) fn remove(&mut self, host: HostId) -> bool {
         let found = self.hosts.remove(&host);
-        found.is_some_and(|(place, presence)| self.lines[presence as usize].remove(&(place, host)))
+        found.is_some_and(|(index, presence)| self.lines[presence as usize].remove(&(index, host)))
     }
 
-    pub(super) fn first_place(&self) -> Option<u32> {
+    pub(super) fn first_index(&self) -> Option<u32> {
         self.lines.iter().filter_map(|line| Some(line.first()?.0)).min()
     }
 
-    /// How many hosts are online before this place, up to `most`.
+    /// How many hosts are online before this index, up to `most`.
     pub(super) fn online_before(&self, end: u32, most: usize) -> usize {
         self.lines[Presence::Online as usize].iter().take(most).take_while(|it| it.0 < end).count()
     }

@@ -3,7 +3,7 @@
 //! Waves follow from the count of started hosts alone, so a restarted master finds its place again.
 
 use covey_spec::{Pace, Pause};
-use covey_types::UnixMs;
+use covey_types::MonoTime;
 
 pub(super) struct Waves {
     pace: Pace,
@@ -13,8 +13,8 @@ pub(super) struct Waves {
     /// How many waves have opened, and how many hosts they hold together.
     opened: usize,
     allowed: u32,
-    /// When the present pause ends. One that waits for a person never does.
-    pub(super) paused_until: Option<UnixMs>,
+    /// When the present pause ends, which is never for one that waits for a person.
+    pub(super) paused_until: Option<MonoTime>,
 }
 
 impl Waves {
@@ -36,14 +36,14 @@ impl Waves {
         }
     }
 
-    /// Where waves are fixed, the hosts before the first that waits have had their turn. Call it while none runs.
-    pub(super) fn pass_on_to(&mut self, first: u32) {
+    /// Where waves are fixed, the hosts before the first that waits have had their turn. No host may be running.
+    pub(super) fn skip_to(&mut self, first: u32) {
         if self.pace.fixed_waves {
             self.count_started(first.saturating_sub(self.started));
         }
     }
 
-    /// The first place in the order whose host may not start yet.
+    /// The index, in the order of starting, of the first host that may not start yet.
     pub(super) fn end(&self) -> u32 {
         if self.pace.fixed_waves { self.allowed } else { u32::MAX }
     }
@@ -53,7 +53,7 @@ impl Waves {
     }
 
     /// Why no more hosts may start, if there have been too many errors.
-    pub(super) fn verdict(&self) -> Option<String> {
+    pub(super) fn too_many_errors(&self) -> Option<String> {
         let Self { not_ok, started, .. } = *self;
         let limit = self.pace.max_errors.filter(|limit| f64::from(not_ok) > limit.of(started))?;
         Some(format!(
@@ -61,17 +61,17 @@ impl Waves {
         ))
     }
 
-    /// Whether the last wave that was opened has.
+    /// Whether every host of the last wave that was opened has ended.
     pub(super) fn has_ended(&self, running: usize) -> bool {
         running == 0 && self.started == self.allowed
     }
 
-    /// How many hosts may start now. It opens the next wave if that is due.
-    pub(super) fn room(&mut self, now: UnixMs, running: usize) -> usize {
+    /// Opens the next wave if that is due, and returns how many hosts may start now.
+    pub(super) fn room(&mut self, now: MonoTime, running: usize) -> usize {
         if self.has_ended(running) {
             let until = self.paused_until.get_or_insert(match self.pace.pause {
-                Some(Pause::Ms(ms)) => now + ms,
-                Some(Pause::Confirm) => UnixMs::MAX,
+                Some(Pause::Ms(ms)) => now.plus_ms(ms),
+                Some(Pause::Confirm) => MonoTime::NEVER,
                 None => now,
             });
             if now >= *until {
@@ -86,6 +86,7 @@ impl Waves {
         let size = self.pace.batch.get(self.opened).or(self.pace.batch.last());
         let size = size.map_or(u32::MAX, |size| size.of(self.total).ceil() as u32);
         self.allowed = self.allowed.saturating_add(size.max(1));
-        (self.opened, self.paused_until) = (self.opened + 1, None);
+        self.opened += 1;
+        self.paused_until = None;
     }
 }

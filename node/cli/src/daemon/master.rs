@@ -138,7 +138,7 @@ pub(crate) async fn master(args: MasterArgs) -> anyhow::Result<()> {
             args.certificate_lifetime.or(file.certificate_lifetime),
             parse_duration,
         )?,
-        reconcile_every: parse_flag(
+        audit_journals_every: parse_flag(
             "--reconcile-every",
             args.reconcile_every.or(file.reconcile_every),
             parse_duration,

@@ -1,79 +1,74 @@
-//! Which master has each upload. The files are not replicated, but this is. Without it, a master that
-//! leads again would push an upload that has since been replaced, and a new one half of a folder.
+//! Compares this master's uploads with the replicated record of which master has each.
 
-use covey_base::unix_ms;
-use covey_types::UnixMs;
-use serde::{Deserialize, Serialize};
+use covey_base::wall_time;
+use covey_master_core::ApiError;
+use covey_types::Timestamp;
 
-use super::{KEEP, files_in};
-use crate::Failure;
-use crate::cluster::Master;
-use crate::store::{CLUSTER_META, Change, State, Table};
+use super::{BlobStore, KEEP, files_in};
+use crate::raft::Peers;
+use crate::store::{Database, FIRST_MASTER, ReadTables, StoreError, UPLOADS, UploadRecord};
 
-/// By the user, and the hash of the path.
-const UPLOADS: Table<(u32, blake3::Hash), UploadRecord> = Table::new(b'D');
-
-#[derive(Serialize, Deserialize)]
-struct UploadRecord {
-    user: u32,
-    path: String,
-    master: u32,
-    uploaded_ms: UnixMs,
+pub(crate) struct UploadLedger<'a> {
+    pub(crate) store: &'a Database,
+    pub(crate) peers: &'a Peers,
+    pub(crate) blob_store: &'a BlobStore,
 }
 
-impl UploadRecord {
-    fn key(&self) -> (u32, blake3::Hash) {
-        key_of(self.user, &self.path)
-    }
-
-    fn has_expired(&self, now: UnixMs) -> bool {
-        self.uploaded_ms + (KEEP.as_millis() as u64) < now
-    }
-}
-
-fn key_of(user: u32, path: &str) -> (u32, blake3::Hash) {
-    (user, blake3::hash(path.as_bytes()))
-}
-
-impl Master {
-    pub(crate) fn record_upload(&self, user: u32, path: &str) -> Change {
-        let (path, master) = (path.into(), self.peers.number);
-        let record = UploadRecord { user, path, master, uploaded_ms: unix_ms() };
-        UPLOADS.put(record.key(), &record)
-    }
-
-    /// Removes the records of a file or a folder, on whichever masters its files are.
-    pub(crate) fn forget_uploads(&self, user: u32, path: &str) -> anyhow::Result<Vec<Change>> {
-        Ok(self.uploads_at(user, path)?.iter().map(|it| UPLOADS.delete(it.key())).collect())
+impl UploadLedger<'_> {
+    /// Returns the records of a file, or of the files in a folder, whichever masters have them.
+    pub(crate) fn records_at(
+        &self,
+        user: u32,
+        path: &str,
+    ) -> Result<Vec<UploadRecord>, StoreError> {
+        let path = path.trim_end_matches('/');
+        let mut found = Vec::new();
+        for record in self.store.rows_of(UPLOADS, user, [0; 32].into()) {
+            let record = record?;
+            if record
+                .path
+                .strip_prefix(path)
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+            {
+                found.push(record);
+            }
+        }
+        Ok(found)
     }
 
     /// Fails unless this master has all of the file or folder.
-    pub(crate) fn check_upload(&self, user: u32, path: &str) -> Result<(), Failure> {
-        let now = unix_ms();
-        let mut elsewhere = self.uploads_at(user, path)?;
-        elsewhere.retain(|it| it.master != self.peers.number && !it.has_expired(now));
-        match elsewhere.iter().min_by_key(|it| &it.path) {
-            None => self.blob_store.find_upload(user, path).map(drop),
-            Some(UploadRecord { path, master, .. }) => Err(Failure::Conflict(format!(
+    pub(crate) fn check_complete(&self, user: u32, path: &str) -> Result<(), ApiError> {
+        let now = wall_time();
+        let mut elsewhere = self.records_at(user, path)?;
+        elsewhere.retain(|it| it.master != self.peers.own.number && !has_expired(it, now));
+        if let Some(UploadRecord { path, master, .. }) = elsewhere.iter().min_by_key(|it| &it.path)
+        {
+            return Err(ApiError::conflict(format!(
                 "{path:?} was uploaded to {}, which no longer leads; upload it again, or delete it",
                 self.peers.name_of(*master)
-            ))),
+            )));
         }
+        self.blob_store.find_upload(user, path).map(drop)
     }
 
-    /// At the start of a lead, removes the uploads that have been replaced or deleted under other leaders.
-    pub(crate) fn drop_stale_uploads(&self) -> anyhow::Result<()> {
-        let (state, root) = (self.replica.state(), self.blob_store.root.join("uploads"));
-        if state.get(CLUSTER_META, ())?.is_none_or(|cluster_meta| cluster_meta.last_master == 1) {
+    /// Returns the records of the uploads whose day is over.
+    pub(crate) fn expired(&self, now: Timestamp) -> Result<Vec<UploadRecord>, StoreError> {
+        let mut records = self.store.all(UPLOADS).collect::<Result<Vec<_>, _>>()?;
+        records.retain(|it| has_expired(it, now));
+        Ok(records)
+    }
+
+    /// Removes the uploads that have been replaced or deleted under other leaders.
+    pub(crate) fn remove_outdated_files(&self) -> Result<(), StoreError> {
+        if self.store.cluster_meta()?.last_master == FIRST_MASTER {
             return Ok(());
         }
+        let root = self.blob_store.root.join("uploads");
         for file in files_in(&root) {
-            let Some((Ok(user), path)) = file.path.split_once('/').map(|it| (it.0.parse(), it.1))
-            else {
-                continue;
-            };
-            let record = state.get(UPLOADS, key_of(user, path))?;
-            if record.is_none_or(|it| it.master != self.peers.number)
+            let Some((user, path)) = file.path.split_once('/') else { continue };
+            let Ok(user) = user.parse() else { continue };
+            let record = self.store.get(UPLOADS, UploadRecord::key_of(user, path))?;
+            if record.is_none_or(|it| it.master != self.peers.own.number)
                 && let Err(error) =
                     self.blob_store.remove_with_empty_parents(&root.join(&file.path))
             {
@@ -83,22 +78,8 @@ impl Master {
         self.blob_store.recount();
         Ok(())
     }
-
-    fn uploads_at(&self, user: u32, path: &str) -> anyhow::Result<Vec<UploadRecord>> {
-        let (state, path) = (self.replica.state(), path.trim_end_matches('/'));
-        let is_inside = |record: &UploadRecord| {
-            record
-                .path
-                .strip_prefix(path)
-                .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
-        };
-        let records = state.rows_of(UPLOADS, user, [0; 32].into());
-        records.filter(|record| record.as_ref().map_or(true, is_inside)).collect()
-    }
 }
 
-/// The changes that forget the uploads whose day is over.
-pub(crate) fn expired_uploads(state: &State, now: UnixMs) -> anyhow::Result<Vec<Change>> {
-    let records = state.all(UPLOADS).collect::<anyhow::Result<Vec<_>>>()?;
-    Ok(records.iter().filter(|it| it.has_expired(now)).map(|it| UPLOADS.delete(it.key())).collect())
+fn has_expired(record: &UploadRecord, now: Timestamp) -> bool {
+    record.uploaded_at + KEEP < now
 }

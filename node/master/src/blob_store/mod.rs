@@ -5,7 +5,6 @@
 //! reads from there, and no download follows one.
 
 mod ledger;
-mod serve;
 
 use std::convert::Infallible;
 use std::fs::{self, File, Metadata};
@@ -16,14 +15,15 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use anyhow::Context;
 use covey_api::FileInfo;
 use covey_base::disk;
+use covey_master_core::ApiError;
+use covey_report::ProblemCode;
 use covey_types::{JobId, format_size};
 use tempfile::NamedTempFile;
 
-pub(crate) use self::ledger::expired_uploads;
-use crate::{Failure, os};
+pub(crate) use self::ledger::UploadLedger;
+use crate::os;
 
 const DEFAULT_BYTES: u64 = 10_000_000_000;
 const KEEP: Duration = Duration::from_secs(86_400);
@@ -31,26 +31,29 @@ const TIDY_EVERY: Duration = Duration::from_secs(60);
 /// A file or a folder counts as at least this, so that empty ones are not free.
 const LEAST_BYTES: u64 = 16 << 10;
 const MAX_DEPTH: usize = 16;
-const CANNOT: &str = "the master cannot store the file";
 
 pub(crate) struct BlobStore {
     root: PathBuf,
     most_bytes: u64,
-    /// Whatever writes takes from it first. It is counted anew from the disk each minute, and after a removal.
+    /// The bytes that may still be written. A writer takes from it first. It is counted anew from the
+    /// disk each minute, and after a removal.
     room: Arc<AtomicU64>,
     /// What the store needs of the free disk.
     reserve_bytes: AtomicU64,
 }
 
-/// Dropping it before its end leaves nothing.
+/// A file on its way in. If it is dropped before [`BlobStore::end_upload`], nothing of it is left.
 pub(crate) struct Upload {
     file: NamedTempFile,
     hasher: blake3::Hasher,
-    taken: Taken,
+    reservation: Reservation,
 }
 
 /// Room that is given back when it is dropped.
-struct Taken(Arc<AtomicU64>, u64);
+struct Reservation {
+    room: Arc<AtomicU64>,
+    bytes: u64,
+}
 
 impl BlobStore {
     pub(crate) fn open(data: &Path, most_bytes: Option<u64>) -> anyhow::Result<Self> {
@@ -76,13 +79,14 @@ impl BlobStore {
         }
     }
 
-    pub(crate) fn begin_upload(&self) -> Result<Upload, Failure> {
-        let (folder, mut taken) = (self.make_folder("incoming")?, Taken(self.room.clone(), 0));
-        taken.grow_to(LEAST_BYTES)?;
+    pub(crate) fn begin_upload(&self) -> Result<Upload, ApiError> {
+        let folder = self.make_folder("incoming")?;
+        let mut reservation = Reservation { room: self.room.clone(), bytes: 0 };
+        reservation.grow_to(LEAST_BYTES)?;
         Ok(Upload {
-            file: NamedTempFile::new_in(folder).context(CANNOT)?,
+            file: NamedTempFile::new_in(folder).map_err(cannot_store)?,
             hasher: blake3::Hasher::new(),
-            taken,
+            reservation,
         })
     }
 
@@ -91,11 +95,14 @@ impl BlobStore {
         user: u32,
         path: &str,
         upload: Upload,
-    ) -> Result<FileInfo, Failure> {
-        let (Upload { file, hasher, mut taken }, place) =
-            (upload, self.uploads_of(user).join(checked(path)?));
+    ) -> Result<FileInfo, ApiError> {
+        check_path(path)?;
+        let Upload { file, hasher, mut reservation } = upload;
+        let place = self.uploads_of(user).join(path);
         let replaced = if place.is_file() { cost_of(&place) } else { 0 };
-        os::make_plain(file.as_file()).and_then(|()| file.as_file().sync_all()).context(CANNOT)?;
+        os::make_plain(file.as_file())
+            .and_then(|()| file.as_file().sync_all())
+            .map_err(cannot_store)?;
         let placed = fs::create_dir_all(place.parent().expect("it is in a folder"))
             .and_then(|()| Ok(file.persist(&place)?));
         match placed.as_ref().map_err(io::Error::kind) {
@@ -104,13 +111,14 @@ impl BlobStore {
                 | io::ErrorKind::NotADirectory
                 | io::ErrorKind::AlreadyExists,
             ) => {
-                return Err(Failure::Conflict(format!(
+                return Err(ApiError::conflict(format!(
                     "{path:?} clashes with another upload, as a file and a folder"
                 )));
             }
-            _ => placed.context(CANNOT)?,
+            _ => placed.map_err(cannot_store)?,
         };
-        taken.1 = replaced;
+        // The new file keeps its room, and that of the file which it replaces is given back.
+        reservation.bytes = replaced;
         Ok(FileInfo {
             path: path.into(),
             size_bytes: hasher.count(),
@@ -118,23 +126,23 @@ impl BlobStore {
         })
     }
 
-    /// A file or a folder. A slash at its end is kept.
-    pub(crate) fn find_upload(&self, user: u32, path: &str) -> Result<PathBuf, Failure> {
-        checked(path.strip_suffix('/').unwrap_or(path))?;
+    /// Finds an uploaded file or folder. A slash at the end of `path` is kept.
+    pub(crate) fn find_upload(&self, user: u32, path: &str) -> Result<PathBuf, ApiError> {
+        check_path(path.strip_suffix('/').unwrap_or(path))?;
         let missing = || {
-            Failure::NotFound(format!(
+            ApiError::not_found(format!(
                 "you have uploaded no {path:?} to this master in the last day"
             ))
         };
         Some(self.uploads_of(user).join(path)).filter(|it| it.exists()).ok_or_else(missing)
     }
 
-    pub(crate) fn remove_upload(&self, user: u32, path: &str) -> Result<FileInfo, Failure> {
+    pub(crate) fn remove_upload(&self, user: u32, path: &str) -> Result<FileInfo, ApiError> {
         let place = self.find_upload(user, path)?;
         let size_bytes = files_in(&place).iter().map(|it| it.size_bytes).sum();
         let removed = self.remove_with_empty_parents(&place);
         self.recount();
-        removed.context("cannot remove it")?;
+        removed.map_err(|error| ApiError::internal(format!("cannot remove it: {error}")))?;
         Ok(FileInfo { path: path.into(), size_bytes, blake3: None })
     }
 
@@ -142,21 +150,30 @@ impl BlobStore {
         files_in(&self.uploads_of(user))
     }
 
-    pub(crate) fn pulled(&self, job: JobId) -> Result<Vec<FileInfo>, Failure> {
+    pub(crate) fn make_pull_folder(&self, job: JobId) -> Result<PathBuf, ApiError> {
+        self.make_folder(&format!("pulled/{job}"))
+    }
+
+    /// Returns the count of bytes that may still be written, for a pull to take from.
+    pub(crate) fn room(&self) -> Arc<AtomicU64> {
+        self.room.clone()
+    }
+
+    pub(crate) fn pulled(&self, job: JobId) -> Result<Vec<FileInfo>, ApiError> {
         self.find_pulled(job).map(|it| files_in(&it))
     }
 
-    pub(crate) fn open_pulled(&self, job: JobId, path: &str) -> Result<File, Failure> {
-        let missing = || Failure::NotFound(format!("job {job} has pulled no file {path:?}"));
+    pub(crate) fn open_pulled(&self, job: JobId, path: &str) -> Result<File, ApiError> {
+        let missing = || ApiError::not_found(format!("job {job} has pulled no file {path:?}"));
         let file = os::open_below(&self.find_pulled(job)?, path).map_err(|_| missing())?;
-        file.metadata().is_ok_and(|it| it.is_file()).then_some(file).ok_or_else(missing)
+        if file.metadata().is_ok_and(|it| it.is_file()) { Ok(file) } else { Err(missing()) }
     }
 
-    /// Makes room before their day is over.
-    pub(crate) fn remove_pulled(&self, job: JobId) -> Result<(), Failure> {
+    /// Removes a pull's files before their day is over.
+    pub(crate) fn remove_pulled(&self, job: JobId) -> Result<(), ApiError> {
         let removed = fs::remove_dir_all(self.find_pulled(job)?);
         self.recount();
-        Ok(removed.context("cannot remove them")?)
+        removed.map_err(|error| ApiError::internal(format!("cannot remove them: {error}")))
     }
 
     fn remove_with_empty_parents(&self, upload: &Path) -> io::Result<()> {
@@ -166,9 +183,9 @@ impl BlobStore {
         Ok(())
     }
 
-    fn find_pulled(&self, job: JobId) -> Result<PathBuf, Failure> {
+    fn find_pulled(&self, job: JobId) -> Result<PathBuf, ApiError> {
         let missing = || {
-            Failure::NotFound(format!(
+            ApiError::not_found(format!(
                 "this master has no files of job {job}; it keeps those of a pull with on_master, for a day"
             ))
         };
@@ -181,15 +198,15 @@ impl BlobStore {
         self.root.join("uploads").join(user.to_string())
     }
 
-    fn make_folder(&self, name: &str) -> anyhow::Result<PathBuf> {
+    fn make_folder(&self, name: &str) -> Result<PathBuf, ApiError> {
         let folder = self.root.join(name);
-        disk::create_private_folder(&self.root)
-            .and_then(|()| disk::create_private_folder(&folder))
-            .map(|()| folder)
+        disk::create_private_folder(&self.root).map_err(ApiError::internal)?;
+        disk::create_private_folder(&folder).map_err(ApiError::internal)?;
+        Ok(folder)
     }
 
     fn tidy(&self) {
-        let now = std::time::UNIX_EPOCH + Duration::from_millis(covey_base::unix_ms());
+        let now = std::time::UNIX_EPOCH + Duration::from_millis(covey_base::wall_time().as_ms());
         let is_old = |path: &Path| {
             path.metadata()
                 .and_then(|it| it.modified())
@@ -202,14 +219,13 @@ impl BlobStore {
             _ = self.remove_with_empty_parents(&path);
         }
         let pulled = self.root.join("pulled").read_dir().into_iter().flatten().flatten();
-        pulled
-            .map(|it| it.path())
-            .filter(|it| is_old(it))
-            .for_each(|it| _ = fs::remove_dir_all(it));
+        for folder in pulled.map(|it| it.path()).filter(|it| is_old(it)) {
+            _ = fs::remove_dir_all(folder);
+        }
         self.recount();
     }
 
-    /// The depot leaves the store its reserve, and half of the free disk beyond that.
+    /// Counts the room afresh. The replicated store is left its reserve, and half of the free disk beyond that.
     fn recount(&self) {
         let space = self.root.parent().and_then(|it| covey_base::disk_space(it).ok());
         let room = self.most_bytes.saturating_sub(cost_of(&self.root));
@@ -220,47 +236,52 @@ impl BlobStore {
 }
 
 impl Upload {
-    pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<(), Failure> {
-        self.taken.grow_to(self.hasher.update(bytes).count())?;
-        Ok(self.file.write_all(bytes).context(CANNOT)?)
+    pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<(), ApiError> {
+        self.reservation.grow_to(self.hasher.update(bytes).count())?;
+        self.file.write_all(bytes).map_err(cannot_store)
     }
 }
 
-impl Taken {
-    fn grow_to(&mut self, bytes: u64) -> Result<(), Failure> {
-        let more = bytes.saturating_sub(self.1);
-        self.0.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(more)).map_err(|left| {
-            Failure::TooLarge(format!(
+impl Reservation {
+    fn grow_to(&mut self, bytes: u64) -> Result<(), ApiError> {
+        let more = bytes.saturating_sub(self.bytes);
+        self.room.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(more)).map_err(|left| {
+            ApiError::new(ProblemCode::NoSpace, format!(
                 "the master has room for only {}; remove some files, make room on its disk, or raise its --files-size",
-                format_size(left + self.1)
+                format_size(left + self.bytes)
             ))
         })?;
-        self.1 += more;
+        self.bytes += more;
         Ok(())
     }
 }
 
-impl Drop for Taken {
+impl Drop for Reservation {
     fn drop(&mut self) {
-        self.0.fetch_add(self.1, Relaxed);
+        self.room.fetch_add(self.bytes, Relaxed);
     }
 }
 
-/// A path that can only lead down.
-pub(crate) fn checked(path: &str) -> Result<&str, Failure> {
+fn cannot_store(error: io::Error) -> ApiError {
+    ApiError::internal(format!("the master cannot store the file: {error}"))
+}
+
+/// Makes sure that a path can only lead down.
+pub(crate) fn check_path(path: &str) -> Result<(), ApiError> {
     let is_name = |name: &str| {
         !matches!(name, "" | "." | "..") && name.len() <= 255 && !name.contains(char::is_control)
     };
     let is_sound =
         path.split('/').all(is_name) && path.split('/').count() <= MAX_DEPTH && path.len() <= 1024;
-    is_sound.then_some(path).ok_or_else(|| {
-        Failure::Invalid(format!(
+    if !is_sound {
+        return Err(ApiError::invalid(format!(
             "the path {path:?} is not up to {MAX_DEPTH} plain names with / between them"
-        ))
-    })
+        )));
+    }
+    Ok(())
 }
 
-/// A hole costs nothing.
+/// Returns the room that a file or a folder takes. The holes of a sparse file take none.
 fn cost_of(path: &Path) -> u64 {
     walk(path).map(|(_, it)| os::disk_bytes(&it).max(LEAST_BYTES)).fold(0, u64::saturating_add)
 }
@@ -275,7 +296,7 @@ fn files_in(root: &Path) -> Vec<FileInfo> {
     walk(root).filter(|(_, it)| it.is_file()).map(describe).collect()
 }
 
-/// It follows no symlink.
+/// Yields `root` and all below it, and follows no symlink.
 fn walk(root: &Path) -> impl Iterator<Item = (PathBuf, Metadata)> {
     let mut unread = vec![root.to_owned()];
     let next = move || {
@@ -308,7 +329,7 @@ mod tests {
             .unwrap();
         blob_store.tidy();
         upload("a/b/c").unwrap();
-        assert!(matches!(upload("d"), Err(Failure::TooLarge(_))));
+        assert_eq!(upload("d").unwrap_err().code(), ProblemCode::NoSpace);
         blob_store.remove_upload(1, "a/b/c").unwrap();
         upload("a").unwrap();
     }

@@ -16,7 +16,7 @@ pub(crate) struct Encoder {
     raw: bool,
     /// Present for the job of a step, which has no first and last event of its own.
     tag: Option<Tag>,
-    /// The start of a character whose end has not come yet, and its offset.
+    /// For each host and stream, the offset and the first bytes of a character whose end has not come yet.
     unfinished: BTreeMap<(String, Stream), (u64, Vec<u8>)>,
     written: Vec<u8>,
 }
@@ -43,7 +43,9 @@ impl Sink for Encoder {
         match event {
             Event::Cut(cut) => self.flush(&cut.host, cut.stream),
             Event::Result(result) => {
-                Stream::BOTH.into_iter().for_each(|it| self.flush(&result.host, it))
+                for stream in Stream::BOTH {
+                    self.flush(&result.host, stream);
+                }
             }
             Event::Job { .. } | Event::Summary { .. } if self.tag.is_some() => return,
             _ => {}

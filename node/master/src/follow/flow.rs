@@ -1,99 +1,106 @@
 //! One client's stream of a flow's events: its log, with the events of each step's job set in.
-//! Those come after the entry that begins the job, and before the one that ends it.
+//! A job's events come after the entry that begins the job, and before the one that ends it.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use covey_api::EventsRequest;
-use covey_report::{Event, Tag, Tagged};
+use covey_master_core::request::FollowJob;
+use covey_master_core::{ApiError, Caller};
+use covey_report::{Event, Paused, ProblemCode, Tag, Tagged};
 use covey_types::JobId;
 use futures_util::stream::{self, BoxStream, SelectAll};
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::{Stream, StreamExt, TryStreamExt};
 use tokio::sync::watch;
 use tokio::task::block_in_place;
 
-use super::clients::Attachment;
-use super::job::wanted_hosts;
-use super::{Encoder, Follower, Window, append_line};
-use crate::Failure;
-use crate::fleet::Caller;
-use crate::store::ENTRIES;
+use super::{Audience, Encoder, EventSources, JobFollower, append_line};
+use crate::leader::Attachment;
+use crate::store::{Database, FLOW_LOG, ReadTables, StoreError};
 
 const ENTRIES_A_READ: usize = 256;
 
-/// `None` is the end of that job's events.
-type Part = (JobId, Option<Result<Vec<u8>, Failure>>);
-
 pub(crate) struct FlowFollower {
-    window: Window,
+    sources: EventSources,
     caller: Caller,
     id: JobId,
+    /// `request.after` counts the entries that have been read.
     request: EventsRequest,
     /// Present if the tasks of every step should wait for this client.
     attachment: Option<Arc<Attachment>>,
-    /// Absent once the flow has ended, or if it is not followed.
-    logged: Option<watch::Receiver<()>>,
+    /// Changes when the log grows. Absent once the flow has ended, or if only its past is wanted.
+    logged: Option<watch::Receiver<Option<Paused>>>,
+    /// The log's events that wait for the events of a job to end.
     unsent: VecDeque<Tagged>,
-    open: BTreeSet<JobId>,
-    jobs: SelectAll<BoxStream<'static, Part>>,
+    /// The jobs whose events are in `job_events`.
+    open_jobs: BTreeSet<JobId>,
+    job_events: SelectAll<BoxStream<'static, JobPart>>,
     written: Vec<u8>,
-    ended: bool,
+    has_ended: bool,
+}
+
+enum JobPart {
+    Events(Result<Vec<u8>, ApiError>),
+    End(JobId),
+}
+
+/// An event of the log that begins or ends a step's job.
+struct StepJob<'a> {
+    job: JobId,
+    tag: &'a Tag,
+    has_just_begun: bool,
 }
 
 impl FlowFollower {
     pub(crate) async fn new(
-        window: Window,
+        sources: EventSources,
         caller: Caller,
         id: JobId,
         request: EventsRequest,
-    ) -> Result<Self, Failure> {
-        let holder = request.hold.then(|| (caller.clone(), request.clone()));
-        let attach = window.mailbox.read(move |fleet| {
-            let wanted =
-                holder.map(|(caller, request)| wanted_hosts(fleet, Some(&caller), &request));
-            let attachment = wanted.transpose()?.map(|it| Arc::new(fleet.clients().attach(id, it)));
-            Ok((fleet.watch_flow(id), attachment))
-        });
-        let (logged, attachment) = attach.await?;
-        let (mut running, mut written) = (BTreeMap::new(), Vec::new());
-        append_line(&mut written, &Event::Job { id, hosts: window.state.job(id)?.hosts });
-        block_in_place(|| {
-            for entry in window.state.rows_of(ENTRIES, id, 0).take(request.after as usize) {
-                match entry?.event.as_ref().and_then(job_of) {
-                    Some((job, tag, true)) => running.insert(job, tag.clone()),
-                    Some((job, _, false)) => running.remove(&job),
-                    None => None,
-                };
-            }
-            anyhow::Ok(())
-        })?;
-        let (logged, unsent, open, jobs) =
-            (logged.filter(|_| request.follow), VecDeque::new(), BTreeSet::new(), SelectAll::new());
+    ) -> Result<Self, ApiError> {
+        let set = request.hosts.clone().filter(|_| request.hold);
+        let hosts = set.map(|set| (caller.clone(), set));
+        let follow = FollowJob { job: id, hosts, names: Vec::new(), with_output: false };
+        let (start, subscription) = sources.leader.ask_and_subscribe(follow, id, 0).await?;
+        let wanted = if request.output { start.hosts } else { Some(BTreeSet::new()) };
+        let attachment = request.hold.then(|| sources.leader.attach_reader(id, wanted).into());
+
+        let mut written = Vec::new();
+        append_line(&mut written, &Event::Job { id, hosts: sources.store.job(id)?.hosts });
+        let running = block_in_place(|| running_jobs(&sources.store, id, request.after))?;
         let mut follower = Self {
-            window,
+            sources,
             caller,
             id,
-            request,
             attachment,
-            logged,
-            unsent,
-            open,
-            jobs,
+            logged: subscription.filter(|_| request.follow).map(|it| it.recorded),
+            request,
+            unsent: VecDeque::new(),
+            open_jobs: BTreeSet::new(),
+            job_events: SelectAll::new(),
             written,
-            ended: false,
+            has_ended: false,
         };
-        running.into_iter().for_each(|(job, tag)| follower.open(job, tag));
+        for (job, tag) in running {
+            follower.open_job(job, tag);
+        }
         Ok(follower)
     }
 
-    /// The next part of the response, or `None` at its end.
-    pub(crate) async fn next(&mut self) -> Result<Option<Vec<u8>>, Failure> {
+    pub(crate) fn into_stream(self) -> impl Stream<Item = Result<Vec<u8>, ApiError>> {
+        stream::try_unfold(self, async |mut follower| {
+            Ok(follower.next().await?.map(|bytes| (bytes, follower)))
+        })
+    }
+
+    /// Returns the next part of the response, or `None` at its end.
+    async fn next(&mut self) -> Result<Option<Vec<u8>>, ApiError> {
         loop {
             self.send_steps();
             if !self.written.is_empty() {
                 return Ok(Some(std::mem::take(&mut self.written)));
             }
-            if self.ended {
+            if self.has_ended {
                 if let Some(attachment) = &self.attachment {
                     attachment.note_finished(self.id);
                 }
@@ -106,92 +113,107 @@ impl FlowFollower {
     }
 
     fn send_steps(&mut self) {
-        let is_free = |open: &BTreeSet<JobId>, event: &Tagged| {
-            job_of(event).is_none_or(|it| !open.contains(&it.0))
+        let may_send = |open_jobs: &BTreeSet<JobId>, event: &Tagged| {
+            StepJob::of(event).is_none_or(|step| !open_jobs.contains(&step.job))
         };
-        while let Some(event) = self.unsent.pop_front_if(|event| is_free(&self.open, event)) {
+        while let Some(event) = self.unsent.pop_front_if(|event| may_send(&self.open_jobs, event)) {
             append_line(&mut self.written, &event);
-            if let Some((job, tag, true)) = job_of(&event) {
-                self.open(job, tag.clone());
+            if let Some(StepJob { job, tag, has_just_begun: true }) = StepJob::of(&event) {
+                self.open_job(job, tag.clone());
             }
         }
     }
 
-    /// Says whether it has got any further.
-    fn read_log(&mut self) -> Result<bool, Failure> {
-        self.logged.iter_mut().for_each(watch::Receiver::mark_unchanged);
-        // Read first: a summary is committed with the last entry, so no entry can come after it.
-        let (record, before) = (self.window.state.job(self.id)?, self.request.after);
-        for entry in self.window.state.rows_of(ENTRIES, self.id, before).take(ENTRIES_A_READ) {
+    /// Returns whether the follower has got any further.
+    fn read_log(&mut self) -> Result<bool, ApiError> {
+        if let Some(logged) = &mut self.logged {
+            logged.mark_unchanged();
+        }
+        // The record is read first. Its summary is committed with the last entry, so none can come after it.
+        let record = self.sources.store.job(self.id)?;
+        let before = self.request.after;
+        for entry in self.sources.store.rows_of(FLOW_LOG, self.id, before).take(ENTRIES_A_READ) {
             self.unsent.extend(entry?.event);
             self.request.after += 1;
         }
-        if self.request.after == before && self.open.is_empty() {
-            self.ended = record.summary.is_some() || self.logged.is_none();
+        if self.request.after == before && self.open_jobs.is_empty() {
+            self.has_ended = record.has_ended() || self.logged.is_none();
             if let Some(counts) = record.summary {
-                append_line(
-                    &mut self.written,
-                    &Event::Summary {
-                        id: self.id,
-                        counts,
-                        verdict: record.verdict,
-                        left_out: None,
-                    },
-                );
+                let summary = Event::Summary {
+                    id: self.id,
+                    counts,
+                    verdict: record.flow_outcome,
+                    left_out: None,
+                };
+                append_line(&mut self.written, &summary);
             }
         }
-        Ok(self.ended || self.request.after > before)
+        Ok(self.has_ended || self.request.after > before)
     }
 
-    async fn wait(&mut self) -> Result<(), Failure> {
+    async fn wait(&mut self) -> Result<(), ApiError> {
         let logged = self.logged.as_mut().filter(|_| self.unsent.is_empty());
         tokio::select! {
-            Some((job, part)) = self.jobs.next() => match part {
-                Some(bytes) => self.written = bytes?,
-                None => _ = self.open.remove(&job),
+            Some(part) = self.job_events.next() => match part {
+                JobPart::Events(bytes) => self.written = bytes?,
+                JobPart::End(job) => _ = self.open_jobs.remove(&job),
             },
             Some(changed) = async { Some(logged?.changed().await) } => {
-                self.logged.take_if(|_| changed.is_err());
+                if changed.is_err() {
+                    self.logged = None;
+                }
             }
         }
         Ok(())
     }
 
-    fn open(&mut self, job: JobId, tag: Tag) {
+    fn open_job(&mut self, job: JobId, tag: Tag) {
         let cursor = self.request.steps.remove(&job).unwrap_or_default();
-        let EventsRequest { follow, output, raw, hold, .. } = self.request;
-        let (hosts, steps) = (self.request.hosts.clone(), BTreeMap::new());
         let request = EventsRequest {
             after: cursor.after,
             seen: cursor.seen,
-            follow,
-            output,
-            hosts,
-            raw,
-            hold,
-            steps,
+            hosts: self.request.hosts.clone(),
+            steps: BTreeMap::new(),
+            ..self.request
         };
-        let follower = Follower::new(
-            self.window.clone(),
-            Some(self.caller.clone()),
-            job,
-            request,
-            self.attachment.clone(),
-            Encoder::new(raw, Some(tag)),
-        );
-        // History may have forgotten the job of an early step.
-        let parts = stream::once(follower)
-            .map_ok(Follower::into_stream)
-            .try_flatten()
-            .filter(|it| std::future::ready(!matches!(it, Err(Failure::NotFound(_)))));
-        self.jobs
-            .push(parts.map(Some).chain(stream::iter([None])).map(move |part| (job, part)).boxed());
-        self.open.insert(job);
+        let audience = Audience::FlowClient(self.caller.clone(), self.attachment.clone());
+        let encoder = Encoder::new(request.raw, Some(tag));
+        let follower = JobFollower::new(self.sources.clone(), audience, job, request, encoder);
+        let parts = stream::once(follower).map_ok(JobFollower::into_stream).try_flatten();
+        // Retention may have forgotten the job of an early step.
+        let parts = parts.filter(|part| {
+            let is_forgotten =
+                part.as_ref().is_err_and(|error| error.code() == ProblemCode::NotFound);
+            std::future::ready(!is_forgotten)
+        });
+        self.job_events
+            .push(parts.map(JobPart::Events).chain(stream::iter([JobPart::End(job)])).boxed());
+        self.open_jobs.insert(job);
     }
 }
 
-/// The job that a step's event tells of, and whether it has just begun.
-fn job_of(Tagged { event, tag }: &Tagged) -> Option<(JobId, &Tag, bool)> {
-    let Event::Step(step) = event else { return None };
-    Some((tag.as_ref()?.job?, tag.as_ref()?, step.status.is_running()))
+/// Returns the jobs that were running after the first `entries` of a flow's log.
+fn running_jobs(
+    store: &Database,
+    flow: JobId,
+    entries: u32,
+) -> Result<BTreeMap<JobId, Tag>, StoreError> {
+    let mut running = BTreeMap::new();
+    for entry in store.rows_of(FLOW_LOG, flow, 0).take(entries as usize) {
+        let entry = entry?;
+        let Some(step) = entry.event.as_ref().and_then(StepJob::of) else { continue };
+        if step.has_just_begun {
+            running.insert(step.job, step.tag.clone());
+        } else {
+            running.remove(&step.job);
+        }
+    }
+    Ok(running)
+}
+
+impl<'a> StepJob<'a> {
+    fn of(event: &'a Tagged) -> Option<Self> {
+        let Tagged { event: Event::Step(step), tag: Some(tag) } = event else { return None };
+        Some(Self { job: tag.job?, tag, has_just_begun: step.status.is_running() })
+    }
 }

@@ -1,36 +1,42 @@
-//! Reads a job's events out of the store and the fleet: for clients, and for the flow of which it is a step.
+//! Reads a job's events out of the store and the leader: for clients, and for the flow of which the job is a step.
 
-mod clients;
 mod encode;
 mod flow;
-mod gather;
 mod job;
 
 use covey_report::{Event, Stream};
 
-pub(crate) use self::clients::{Clients, REATTACH_MS};
 pub(crate) use self::encode::{Encoder, append_line};
 pub(crate) use self::flow::FlowFollower;
-pub(crate) use self::gather::{Errand, run_errands};
-pub(crate) use self::job::Follower;
-use crate::fleet::Mailbox;
-use crate::store::{State, Tails};
+pub(crate) use self::job::{Audience, JobFollower};
+use crate::leader::Leader;
+use crate::node::Node;
+use crate::store::{Database, Tails};
 
-/// Where events come from.
+/// Where a follower finds a job's results and output.
 #[derive(Clone)]
-pub(crate) struct Window {
-    pub(crate) mailbox: Mailbox,
-    pub(crate) state: State,
-    pub(crate) tails: Tails,
+pub(crate) struct EventSources {
+    pub(crate) leader: Leader,
+    pub(crate) store: Database,
+    tails: Tails,
 }
 
-/// Where they go.
+impl EventSources {
+    pub(crate) fn new(node: &Node, leader: Leader) -> Self {
+        Self { leader, store: node.store.clone(), tails: node.tails.clone() }
+    }
+}
+
+/// Where a follower puts the events.
 pub(crate) trait Sink {
     fn event(&mut self, event: &Event);
+
     fn output(&mut self, host: &str, stream: Stream, offset: u64, bytes: &[u8]);
-    /// Nothing more will come.
+
+    /// Called once, after the last event.
     fn end(&mut self) {}
-    /// It has something that should be taken before any more is read.
+
+    /// Whether the sink has something that should be taken out before any more is read.
     fn is_due(&self) -> bool {
         false
     }

@@ -1,20 +1,15 @@
-//! The console's files, which anyone may fetch, and the routes by which a browser gets its token.
+//! The console's files, which anyone may fetch.
 
 use std::sync::Arc;
 
-use axum::extract::FromRequestParts;
+use axum::Router;
 use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY};
-use axum::http::request::Parts;
+
 use axum::routing::get;
-use axum::{Extension, Json, Router};
-use covey_api::Bearer;
 
-use super::answers::Created;
-use super::openapi::Input;
-use super::{Answer, Context, Shared, Who, gate};
-use crate::Failure;
+use super::context::Context;
 
-/// Nothing from elsewhere, nothing inline, and no way from text to markup.
+/// The policy allows nothing from elsewhere, nothing inline, and no way from text to markup.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
@@ -59,38 +54,4 @@ pub(super) fn files() -> Router<Arc<Context>> {
         ];
         router.route(path, get(move || std::future::ready((headers.clone(), text))))
     })
-}
-
-/// The hash of the request's bearer token.
-pub(super) struct Shown(blake3::Hash);
-
-impl<S: Sync> FromRequestParts<S> for Shown {
-    type Rejection = Failure;
-
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Failure> {
-        gate::token_of(parts)
-            .map(Self)
-            .ok_or_else(|| Failure::Forbidden("this is no session of the console".into()))
-    }
-}
-
-impl Input for Shown {}
-
-pub(super) async fn link(
-    context: Shared,
-    Extension(caller): Who,
-) -> Result<Created<Bearer>, Failure> {
-    context.mailbox.write(move |fleet| fleet.create_login(&caller)).await.map(Created)
-}
-
-pub(super) async fn log_in(
-    context: Shared,
-    Extension(caller): Who,
-    Shown(token): Shown,
-) -> Result<Created<Bearer>, Failure> {
-    context.mailbox.write(move |fleet| fleet.open_session(&caller, token)).await.map(Created)
-}
-
-pub(super) async fn log_out(context: Shared, Shown(token): Shown) -> Answer<()> {
-    context.mailbox.write(move |fleet| fleet.close_session(token)).await.map(Json)
 }

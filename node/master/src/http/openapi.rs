@@ -1,4 +1,7 @@
 //! The OpenAPI document. All but each route's summary follows from its handler's signature.
+//!
+//! The `aide` crate does the same, but only an alpha of it works with this version of `schemars`, and its
+//! model of the document alone adds about 470 kB to a program that is sent to every host.
 
 use axum::body::{Body, Bytes};
 use axum::extract::{Path, Query, State};
@@ -10,11 +13,11 @@ use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::{Value, json};
 
-use super::answers::{JSON, OCTETS};
-use super::body::Given;
-use super::gate::Needs;
-use super::{PROBLEM, routes};
-use crate::Failure;
+use super::auth::Needs;
+use super::error::{HttpError, PROBLEM_JSON};
+use super::json_body::JsonBody;
+use super::responses::{JSON, OCTETS};
+use super::routes::Route;
 
 pub(super) struct Operation<'a> {
     json: Value,
@@ -22,35 +25,33 @@ pub(super) struct Operation<'a> {
 }
 
 /// An argument of a handler.
-pub(super) trait Input {
+pub(super) trait HandlerInput {
     const IS_QUERY: bool = false;
 
     fn describe(_: &mut Operation) {}
 }
 
-/// What a handler gives.
-pub(super) trait Output {
+/// What a handler returns.
+pub(super) trait HandlerOutput {
     fn describe(operation: &mut Operation);
 }
 
-/// A handler.
+/// A handler whose arguments and result all describe themselves.
 pub(super) trait Described<Arguments> {
     const TAKES_QUERY: bool;
 
     fn describe(operation: &mut Operation);
 }
 
-/// As it is served, and as `docs/openapi.json` has it.
-pub fn openapi() -> String {
+/// Returns the document as it is served, and as `docs/openapi.json` has it.
+pub(super) fn document(routes: Vec<Route>) -> String {
     let settings = SchemaSettings::draft2020_12()
         .with(|it| it.definitions_path = "/components/schemas".into());
-    let (mut schemas, mut paths) = (
-        settings
-            .with_transform(RecursiveTransform(tidy))
-            .with_transform(RecursiveTransform(separate_reference))
-            .into_generator(),
-        json!({}),
-    );
+    let mut schemas = settings
+        .with_transform(RecursiveTransform(tidy))
+        .with_transform(RecursiveTransform(separate_reference))
+        .into_generator();
+    let mut paths = json!({});
     for (path, summary, kind) in [
         ("/healthz", "Answers `ok` while this master has a leader.", "text/plain"),
         ("/openapi.json", "This document.", JSON),
@@ -60,13 +61,14 @@ pub fn openapi() -> String {
         operation.gives_bytes(kind, "It needs no credentials.");
         paths[path]["get"] = operation.json;
     }
-    for route in routes::all() {
-        let (method, path) = (route.method.as_str().to_lowercase(), route.path.replace("{*", "{"));
+    for route in routes {
+        let method = route.method.as_str().to_lowercase();
+        let path = route.path.replace("{*", "{");
         let mut operation = Operation::new(&mut schemas, &method, &path, route.summary);
         operation.json["description"] = match route.needs {
             Needs::User => "For any user, within their rights.".into(),
             Needs::Right(ability) => format!("Needs the right `{ability}`.").into(),
-            Needs::TheJob => "For the job's submitter, or an admin.".into(),
+            Needs::JobOwner => "For the job's submitter, or an admin.".into(),
             Needs::Login => "Needs the token of a link to the console.".into(),
         };
         (route.describe)(&mut operation);
@@ -131,8 +133,8 @@ impl<'a> Operation<'a> {
             operation
                 .takes(json!({"name": name, "in": "path", "required": true, "schema": schema}));
         }
-        operation.gives::<Problem>("4XX", PROBLEM, "It is refused.");
-        operation.gives::<Problem>("5XX", PROBLEM, "With `Retry-After`, nothing was done.");
+        operation.gives::<Problem>("4XX", PROBLEM_JSON, "It is refused.");
+        operation.gives::<Problem>("5XX", PROBLEM_JSON, "With `Retry-After`, nothing was done.");
         operation
     }
 
@@ -152,16 +154,18 @@ impl<'a> Operation<'a> {
     }
 }
 
-impl<T> Input for State<T> {}
-impl<T> Input for Extension<T> {}
-impl<T> Input for Path<T> {}
+impl<T> HandlerInput for State<T> {}
+impl<T> HandlerInput for Extension<T> {}
+impl<T> HandlerInput for Path<T> {}
 
-impl<T: JsonSchema> Input for Query<T> {
+impl<T: JsonSchema> HandlerInput for Query<T> {
     const IS_QUERY: bool = true;
 
     fn describe(operation: &mut Operation) {
         let mut whole = T::json_schema(operation.schemas);
-        operation.schemas.transforms_mut().for_each(|it| it.transform(&mut whole));
+        for transform in operation.schemas.transforms_mut() {
+            transform.transform(&mut whole);
+        }
         let Some(Value::Object(fields)) = whole.remove("properties") else { return };
         // A query has no way to write a map, or null.
         for (name, mut schema) in fields.into_iter().filter(|(_, it)| it["type"] != "object") {
@@ -173,13 +177,15 @@ impl<T: JsonSchema> Input for Query<T> {
             }
             let schema = schema["anyOf"].get(0).unwrap_or(&schema);
             let mut parameter = json!({"name": name, "in": "query", "schema": schema});
-            description.into_iter().for_each(|it| parameter["description"] = it);
+            if let Some(description) = description {
+                parameter["description"] = description;
+            }
             operation.takes(parameter);
         }
     }
 }
 
-impl<T: JsonSchema> Input for Given<T> {
+impl<T: JsonSchema> HandlerInput for JsonBody<T> {
     fn describe(operation: &mut Operation) {
         let schema = operation.schemas.subschema_for::<T>();
         operation.json["requestBody"] =
@@ -187,26 +193,26 @@ impl<T: JsonSchema> Input for Given<T> {
     }
 }
 
-impl Input for Body {
+impl HandlerInput for Body {
     fn describe(operation: &mut Operation) {
         operation.json["requestBody"] =
             json!({"content": {OCTETS: {"schema": {"type": "string", "format": "binary"}}}});
     }
 }
 
-impl Input for Bytes {
+impl HandlerInput for Bytes {
     fn describe(operation: &mut Operation) {
-        <Body as Input>::describe(operation);
+        <Body as HandlerInput>::describe(operation);
     }
 }
 
-impl<T: JsonSchema> Output for Json<T> {
+impl<T: JsonSchema> HandlerOutput for Json<T> {
     fn describe(operation: &mut Operation) {
         operation.gives::<T>("200", JSON, "It has been done.");
     }
 }
 
-impl<T: Output> Output for Result<T, Failure> {
+impl<T: HandlerOutput> HandlerOutput for Result<T, HttpError> {
     fn describe(operation: &mut Operation) {
         T::describe(operation);
     }
@@ -214,10 +220,10 @@ impl<T: Output> Output for Result<T, Failure> {
 
 macro_rules! describe_handlers {
     ($(($($argument:ident),*)),*) => {$(
-        impl<H, F, $($argument: Input),*> Described<($($argument,)*)> for H
+        impl<H, F, $($argument: HandlerInput),*> Described<($($argument,)*)> for H
         where
             H: FnOnce($($argument),*) -> F,
-            F: Future<Output: Output>,
+            F: Future<Output: HandlerOutput>,
         {
             const TAKES_QUERY: bool = $($argument::IS_QUERY)||*;
 

@@ -9,7 +9,7 @@ const MAX_PAGE: usize = 1000;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Paging {
+pub(crate) struct Paging {
     /// Only the items with this text in their name.
     search: Option<String>,
     /// The `next` of the page before.
@@ -19,8 +19,8 @@ pub(super) struct Paging {
 }
 
 impl Paging {
-    /// The items are put in the order of their names, which all differ.
-    pub(super) fn page<T>(self, items: Vec<T>, name_of: impl Fn(&T) -> String) -> Json<Page<T>> {
+    /// Sorts the items by their names, which must all differ, and returns the page that was asked for.
+    pub(crate) fn page<T>(self, items: Vec<T>, name_of: impl Fn(&T) -> String) -> Json<Page<T>> {
         let mut named = Vec::from_iter(items.into_iter().map(|it| (name_of(&it), it)));
         named.retain(|(name, _)| {
             Some(name) > self.after.as_ref()

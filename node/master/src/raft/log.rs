@@ -8,44 +8,46 @@ use openraft::storage::{LogFlushed, RaftLogStorage};
 use openraft::{Entry, LogId, LogState, RaftLogReader, StorageError, Vote};
 use rocksdb::{WriteBatch, WriteOptions};
 
-use super::{Types, blocking};
-use crate::store::{self, State, Table};
+use super::{IfMissing, Types, blocking};
+use crate::store::{self, Database, ReadTables, StoreError, Table};
 
-/// Under an empty first key, so that they can be read from any index on.
+/// Keyed by the index, under an empty first key, so that entries can be read from any index on.
 const ENTRIES: Table<((), u64), Entry<Types>> = Table::new(b'e');
 const VOTE: Table<(), Vote<u64>> = Table::new(b'v');
 const PURGED: Table<(), LogId<u64>> = Table::new(b'p');
 
-/// One request to another master has no more, but for its last entry.
+/// A request to another master ends with the entry that takes it past this size.
 const MAX_SENT_BYTES: usize = 1 << 20;
 
 type Stored<T> = Result<T, StorageError<u64>>;
 
 #[derive(Clone)]
-pub(super) struct Log(State);
+pub(super) struct Log(Database);
 
 impl Log {
-    pub(super) fn open(path: &Path, may_create: bool) -> anyhow::Result<Self> {
-        // RocksDB would open without it, and the newest commits would be gone without a word.
-        let is_wal =
-            |file: std::fs::DirEntry| file.path().extension().is_some_and(|it| it == "log");
-        let has_wal = path.read_dir().into_iter().flatten().flatten().any(is_wal);
-        anyhow::ensure!(may_create || has_wal, "a .log file is missing from {}", path.display());
-        State::open(path, may_create).map(Self)
+    pub(super) fn open(path: &Path, if_missing: IfMissing) -> anyhow::Result<Self> {
+        if if_missing == IfMissing::Fail {
+            // RocksDB would open without its write-ahead log, and the newest commits would be gone without a word.
+            let is_wal =
+                |file: std::fs::DirEntry| file.path().extension().is_some_and(|it| it == "log");
+            let has_wal = path.read_dir().into_iter().flatten().flatten().any(is_wal);
+            anyhow::ensure!(has_wal, "a .log file is missing from {}", path.display());
+        }
+        if_missing.open(path).map(Self)
     }
 
-    pub(super) fn purged(&self) -> anyhow::Result<Option<LogId<u64>>> {
+    pub(super) fn purged(&self) -> Result<Option<LogId<u64>>, StoreError> {
         self.0.get(PURGED, ())
     }
 
     pub(super) fn entries_from(
         &self,
         index: u64,
-    ) -> impl Iterator<Item = anyhow::Result<Entry<Types>>> {
+    ) -> impl Iterator<Item = Result<Entry<Types>, StoreError>> {
         self.0.rows_of(ENTRIES, (), index)
     }
 
-    /// For an empty log.
+    /// Makes an empty log look as if it had been cut after `start`.
     pub(super) fn start_after(&self, start: LogId<u64>, vote: Vote<u64>) -> anyhow::Result<()> {
         self.0.write(store::batch([PURGED.put((), &start), VOTE.put((), &vote)]))?;
         self.0.flush()
@@ -53,10 +55,10 @@ impl Log {
 
     async fn read<T: Send + 'static>(
         &self,
-        read: impl FnOnce(&State) -> anyhow::Result<T> + Send + 'static,
+        read: impl FnOnce(&Database) -> Result<T, StoreError> + Send + 'static,
     ) -> Stored<T> {
         let state = self.0.clone();
-        blocking(move || read(&state)).await
+        blocking(move || Ok(read(&state)?)).await
     }
 
     async fn write(&self, batch: WriteBatch) -> Stored<()> {
@@ -92,16 +94,19 @@ impl RaftLogReader<Types> for Log {
     }
 
     async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> Stored<Vec<Entry<Types>>> {
-        let (log, mut bytes) = (self.clone(), 0);
-        let fits = move |entry: &Entry<Types>| {
-            let has_room = bytes < MAX_SENT_BYTES;
-            bytes += super::size_of_entry(entry);
-            has_room
-        };
+        let log = self.clone();
         blocking(move || {
-            let mut fits = fits;
-            let wanted = log.entries_from(start).take((end - start) as usize);
-            wanted.take_while(|row| row.as_ref().map_or(true, &mut fits)).collect()
+            let mut entries = Vec::new();
+            let mut bytes = 0;
+            for entry in log.entries_from(start).take((end - start) as usize) {
+                let entry = entry?;
+                bytes += super::size_of_entry(&entry);
+                entries.push(entry);
+                if bytes >= MAX_SENT_BYTES {
+                    break;
+                }
+            }
+            Ok(entries)
         })
         .await
     }
@@ -154,13 +159,12 @@ impl RaftLogStorage<Types> for Log {
 
     async fn purge(&mut self, through: LogId<u64>) -> Stored<()> {
         let mut batch = store::batch([PURGED.put((), &through)]);
-        let (from, until) = (ENTRIES.key(0u64), ENTRIES.key(through.index + 1));
+        let from = ENTRIES.key(0u64);
+        let until = ENTRIES.key(through.index + 1);
         batch.delete_range(&from, &until);
         self.write(batch).await?;
         // Files that lie wholly in the range need not wait for a compaction.
-        self.read(move |state| {
-            Ok(state.db.delete_file_in_range(from, ENTRIES.key(through.index))?)
-        })
-        .await
+        let db = self.0.db.clone();
+        blocking(move || Ok(db.delete_file_in_range(from, ENTRIES.key(through.index))?)).await
     }
 }

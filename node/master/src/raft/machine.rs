@@ -15,25 +15,26 @@ use openraft::{
 };
 use rocksdb::{IteratorMode, WriteBatch};
 
-use super::{Types, blocking};
-use crate::store::{self, CLUSTER_META, Change, KeyRange, MASTERS, State, Table};
+use super::{IfMissing, Types, blocking};
+use crate::store::{self, CLUSTER_META, Change, Database, KeyRange, MASTERS, ReadTables, Table};
 
 pub(super) type Membership = StoredMembership<u64, BasicNode>;
+/// The last entry that has been applied, and the membership as of then.
 pub(super) type Position = (Option<LogId<u64>>, Membership);
 type Stored<T> = Result<T, StorageError<u64>>;
 
 pub(super) const POSITION: Table<(), Position> = Table::new(b'#');
-/// A whole snapshot from another master, until it has been installed.
+/// The folder of a whole snapshot from another master, until it has been installed.
 const RECEIVED: &str = "received";
 const BATCH_BYTES: usize = 4 << 20;
 
 #[derive(Clone)]
 pub(super) struct Machine {
-    pub(super) state: State,
+    pub(super) state: Database,
     /// Holds a checkpoint under each applied index, padded so that names sort.
     snapshots: PathBuf,
-    /// A checkpoint of a state that is being replaced would be of neither.
-    turn: Arc<Mutex<()>>,
+    /// Held while a checkpoint is taken or installed. One of a half-replaced state would be useless.
+    snapshot_lock: Arc<Mutex<()>>,
     pub(super) bytes_since_snapshot: Arc<AtomicUsize>,
     /// The keys of scripts and inputs that have been removed, and may still take room.
     cleared_files: Arc<Mutex<Vec<KeyRange>>>,
@@ -41,15 +42,20 @@ pub(super) struct Machine {
 
 impl Machine {
     /// Finishes an installation that was cut short.
-    pub(super) fn open(folder: &Path, may_create: bool) -> anyhow::Result<Self> {
-        let (state, snapshots) =
-            (State::open(&folder.join("state"), may_create)?, folder.join("snapshots"));
+    pub(super) fn open(folder: &Path, if_missing: IfMissing) -> anyhow::Result<Self> {
+        let state = if_missing.open(&folder.join("state"))?;
+        let snapshots = folder.join("snapshots");
         fs::create_dir_all(&snapshots)?;
-        let (turn, bytes_since_snapshot, cleared_files) = Default::default();
-        let machine = Self { state, snapshots, turn, bytes_since_snapshot, cleared_files };
+        let machine = Self {
+            state,
+            snapshots,
+            snapshot_lock: Arc::default(),
+            bytes_since_snapshot: Arc::default(),
+            cleared_files: Arc::default(),
+        };
         let received = machine.snapshots.join(RECEIVED);
         if received.exists()
-            && position(&State::open_checkpoint(&received)?)?.0 > position(&machine.state)?.0
+            && position(&Database::open_checkpoint(&received)?)?.0 > position(&machine.state)?.0
         {
             machine.install(&received)?;
         }
@@ -59,44 +65,48 @@ impl Machine {
 
     /// Stores another master's dump, and gives it as a snapshot to install.
     pub(super) fn receive(&self, dump: impl std::io::Read) -> anyhow::Result<Snapshot<Types>> {
-        let (incoming, received) =
-            (tempfile::tempdir_in(&self.snapshots)?, self.snapshots.join(RECEIVED));
-        State::open(incoming.path(), true)?.load(dump)?;
-        let _turn = self.turn.lock().expect("no holder panics");
+        let incoming = tempfile::tempdir_in(&self.snapshots)?;
+        let received = self.snapshots.join(RECEIVED);
+        Database::open_or_create(incoming.path())?.load(dump)?;
+        let _lock = self.snapshot_lock.lock().expect("no holder panics");
         self.remove_snapshots(|name| name == RECEIVED)?;
         fs::rename(incoming.path(), &received)?;
         fs::File::open(&self.snapshots)?.sync_all()?;
         read_snapshot(received)
     }
 
-    /// Says of each whether it took effect.
+    /// Returns whether each entry took effect.
     pub(super) fn apply_now(&self, entries: Vec<Entry<Types>>) -> anyhow::Result<Vec<bool>> {
-        let (mut position, mut changes, mut effects) =
-            (position(&self.state)?, Vec::new(), Vec::new());
+        let (mut applied, mut membership) = position(&self.state)?;
+        let mut changes = Vec::new();
+        let mut effects = Vec::new();
         for Entry { log_id, payload } in entries {
-            position.0 = Some(log_id);
+            applied = Some(log_id);
             effects.push(match payload {
-                // Its master has lost the lead and won it again, and decided it on what it knew before.
+                // The commit's master has lost the lead and won it again, and decided on what it knew before.
                 EntryPayload::Normal(commit) if commit.term != log_id.leader_id.term => false,
                 EntryPayload::Normal(commit) => {
                     changes.extend(commit.changes);
                     true
                 }
                 EntryPayload::Membership(members) => {
-                    position.1 = Membership::new(position.0, members);
+                    membership = Membership::new(applied, members);
                     true
                 }
                 EntryPayload::Blank => true,
             });
         }
-        // A master that has restarted needs these to reach the others, and so before any replay.
+        // A master that has restarted needs these two tables to reach the others, before any replay.
         let is_vital = changes.iter().any(|it: &Change| CLUSTER_META.has(it) || MASTERS.has(it));
-        let cleared = Vec::from_iter(changes.iter().filter_map(store::cleared_file));
-        let batch = store::batch(changes.into_iter().chain([POSITION.put((), &position)]));
+        let cleared = Vec::from_iter(changes.iter().filter_map(store::cleared_chunks));
+        let batch =
+            store::batch(changes.into_iter().chain([POSITION.put((), &(applied, membership))]));
         self.bytes_since_snapshot.fetch_add(batch.size_in_bytes(), Relaxed);
         self.state.write(batch)?;
         self.cleared_files.lock().expect("no holder panics").extend(cleared);
-        is_vital.then(|| self.state.flush()).transpose()?;
+        if is_vital {
+            self.state.flush()?;
+        }
         Ok(effects)
     }
 
@@ -105,7 +115,7 @@ impl Machine {
     }
 
     fn checkpoint(&self) -> anyhow::Result<Snapshot<Types>> {
-        let _turn = self.turn.lock().expect("no holder panics");
+        let _lock = self.snapshot_lock.lock().expect("no holder panics");
         let fresh = tempfile::tempdir_in(&self.snapshots)?;
         self.bytes_since_snapshot.store(0, Relaxed);
         self.state.checkpoint(&fresh.path().join("new"))?;
@@ -120,15 +130,16 @@ impl Machine {
     }
 
     fn newest_snapshot(&self) -> anyhow::Result<Option<Snapshot<Types>>> {
-        let _turn = self.turn.lock().expect("no holder panics");
+        let _lock = self.snapshot_lock.lock().expect("no holder panics");
         let newest = self.snapshot_names()?.into_iter().filter(|name| is_checkpoint(name)).max();
         newest.map(|name| read_snapshot(self.snapshots.join(name))).transpose()
     }
 
     /// The position goes first and comes last, so that a state which is half replaced has none.
     fn install(&self, checkpoint: &Path) -> anyhow::Result<()> {
-        let turn = self.turn.lock().expect("no holder panics");
-        let (source, mut batch) = (State::open_checkpoint(checkpoint)?, WriteBatch::default());
+        let lock = self.snapshot_lock.lock().expect("no holder panics");
+        let source = Database::open_checkpoint(checkpoint)?;
+        let mut batch = WriteBatch::default();
         batch.delete_range([u8::MIN], [u8::MAX]);
         for row in source.db.iterator(IteratorMode::Start) {
             let (key, value) = row?;
@@ -143,7 +154,7 @@ impl Machine {
         self.state.write(store::batch([POSITION.put((), &position(&source)?)]))?;
         self.state.flush()?;
         self.remove_snapshots(|name| name == RECEIVED)?;
-        drop(turn);
+        drop(lock);
         self.checkpoint().map(drop)
     }
 
@@ -154,16 +165,16 @@ impl Machine {
     }
 
     fn remove_snapshots(&self, is_unwanted: impl Fn(&str) -> bool) -> std::io::Result<()> {
-        let mut unwanted = self.snapshot_names()?.into_iter().filter(|name| is_unwanted(name));
-        unwanted.try_for_each(|name| {
-            // Renamed first, so that no crash leaves half of one under its name.
+        for name in self.snapshot_names()?.into_iter().filter(|name| is_unwanted(name)) {
+            // A snapshot is renamed first, so that no crash leaves half of one under its name.
             let bin = tempfile::tempdir_in(&self.snapshots)?;
-            fs::rename(self.snapshots.join(name), bin.path().join("old"))
-        })
+            fs::rename(self.snapshots.join(name), bin.path().join("old"))?;
+        }
+        Ok(())
     }
 }
 
-pub(super) fn position(state: &State) -> anyhow::Result<Position> {
+pub(super) fn position(state: &Database) -> anyhow::Result<Position> {
     Ok(state.get(POSITION, ())?.unwrap_or_default())
 }
 
@@ -172,7 +183,7 @@ fn is_checkpoint(name: &str) -> bool {
 }
 
 fn read_snapshot(path: PathBuf) -> anyhow::Result<Snapshot<Types>> {
-    let (last_log_id, last_membership) = position(&State::open_checkpoint(&path)?)?;
+    let (last_log_id, last_membership) = position(&Database::open_checkpoint(&path)?)?;
     let snapshot_id = format!("{:020}", last_log_id.map_or(0, |id| id.index + 1));
     Ok(Snapshot {
         meta: SnapshotMeta { last_log_id, last_membership, snapshot_id },
@@ -199,7 +210,8 @@ impl RaftStateMachine<Types> for Machine {
     where
         I: IntoIterator<Item = Entry<Types>> + Send,
     {
-        let (machine, entries) = (self.clone(), Vec::from_iter(entries));
+        let machine = self.clone();
+        let entries = Vec::from_iter(entries);
         blocking(move || machine.apply_now(entries)).await
     }
 

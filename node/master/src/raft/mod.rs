@@ -1,8 +1,12 @@
-//! openraft over RocksDB.
+//! Replicates the store: openraft over RocksDB, on links between masters.
 
+mod election;
 mod log;
 mod machine;
+pub(crate) mod membership;
 mod network;
+mod peers;
+mod stopped;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
@@ -20,17 +24,20 @@ use openraft::{
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
+pub(crate) use self::election::Election;
 use self::log::Log;
 use self::machine::{Machine, Membership, POSITION, position};
 use self::network::Network;
-use crate::cluster::peers::Peers;
-use crate::store::{self, Change, State};
+pub(crate) use self::peers::{OwnMaster, PeerRequest, Peers, ask};
+pub use self::stopped::StoppedStore;
+use crate::store::{self, Change, Database};
 
 /// A snapshot is taken after this much log. The log is kept back to the snapshot before, so that a master
 /// which is only a little behind needs no snapshot.
 const SNAPSHOT_ENTRIES: u64 = 5000;
 const SNAPSHOT_BYTES: usize = 64 << 20;
-/// For a master that is catching up, it is kept this much further. That one would else need snapshot after snapshot.
+/// For a master that is catching up, the log is kept back this many snapshots further. That master would
+/// otherwise need snapshot after snapshot.
 const MAX_HELD_SNAPSHOTS: u32 = 50;
 const CATCHING_UP_WITHIN: Duration = Duration::from_secs(30);
 
@@ -43,9 +50,25 @@ pub(crate) type Metrics = RaftMetrics<u64, BasicNode>;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Commit {
-    /// That in which it was decided. In any other it has no effect.
+    /// The term in which the commit was decided. If it is logged in any other, it has no effect.
     term: u64,
     changes: Vec<Change>,
+}
+
+/// Only a new master may create its log and state. One that had lost its log would break its word to the others.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum IfMissing {
+    Create,
+    Fail,
+}
+
+impl IfMissing {
+    fn open(self, path: &Path) -> anyhow::Result<Database> {
+        match self {
+            Self::Create => Database::open_or_create(path),
+            Self::Fail => Database::open(path),
+        }
+    }
 }
 
 /// A master's log and state, while Raft is not running.
@@ -54,8 +77,10 @@ pub(crate) struct Storage {
     machine: Machine,
 }
 
+/// This master's running Raft node.
 #[derive(Clone)]
 pub(crate) struct Replica {
+    peers: Arc<Peers>,
     pub(crate) raft: Raft<Types>,
     machine: Machine,
     reports: Arc<Mutex<Reports>>,
@@ -65,7 +90,7 @@ pub(crate) struct Replica {
 /// each write of the log, so the reports stop while the disk hangs.
 struct Reports {
     metrics: watch::Receiver<Metrics>,
-    /// When the latest was first seen. They are looked at every 50 ms.
+    /// When the latest report was first seen. Reports are looked at every 50 ms.
     seen_at: Instant,
 }
 
@@ -80,10 +105,9 @@ impl Reports {
 }
 
 impl Storage {
-    /// Only a new master `may_create` them: one that had lost its log would break its word to the others.
-    pub(crate) fn open(folder: &Path, may_create: bool) -> anyhow::Result<Self> {
-        let (log, machine) =
-            (Log::open(&folder.join("log"), may_create)?, Machine::open(folder, may_create)?);
+    pub(crate) fn open(folder: &Path, if_missing: IfMissing) -> anyhow::Result<Self> {
+        let log = Log::open(&folder.join("log"), if_missing)?;
+        let machine = Machine::open(folder, if_missing)?;
         ensure!(
             log.purged()? <= position(&machine.state)?.0,
             "its state is older than its log goes back"
@@ -91,7 +115,7 @@ impl Storage {
         Ok(Self { log, machine })
     }
 
-    pub(crate) fn state(&self) -> State {
+    pub(crate) fn state(&self) -> Database {
         self.machine.state.clone()
     }
 
@@ -112,7 +136,8 @@ impl Storage {
         address: &str,
         changes: Vec<Change>,
     ) -> anyhow::Result<()> {
-        let (id, node) = (u64::from(number), BasicNode::new(address));
+        let id = u64::from(number);
+        let node = BasicNode::new(address);
         let start = LogId::new(CommittedLeaderId::new(1, id), 1);
         let members =
             openraft::Membership::new(vec![BTreeSet::from([id])], BTreeMap::from([(id, node)]));
@@ -124,7 +149,7 @@ impl Storage {
 }
 
 impl Replica {
-    /// It calls no election until it is told that it may.
+    /// The replica calls no election until [`Election::run`] allows it.
     pub(crate) async fn start(
         Storage { log, machine }: Storage,
         peers: Arc<Peers>,
@@ -140,22 +165,22 @@ impl Replica {
             ..Default::default()
         };
         let raft = Raft::new(
-            peers.number.into(),
+            peers.own.number.into(),
             Arc::new(config.validate()?),
-            Network(peers),
+            Network(peers.clone()),
             log,
             machine.clone(),
         );
         let raft = raft.await.map_err(cause_of)?;
         let reports = Mutex::new(Reports { metrics: raft.metrics(), seen_at: Instant::now() });
-        Ok(Self { raft, machine, reports: reports.into() })
+        Ok(Self { peers, raft, machine, reports: reports.into() })
     }
 
-    pub(crate) fn state(&self) -> State {
+    pub(crate) fn state(&self) -> Database {
         self.machine.state.clone()
     }
 
-    /// Its `millis_since_quorum_ack` is as of now, and not as of the core's last turn.
+    /// In the result, `millis_since_quorum_ack` is as of now, and not as of openraft's last turn.
     pub(crate) fn metrics(&self) -> Metrics {
         let mut reports = self.reports.lock().expect("no holder panics");
         let age_ms = reports.age().as_millis() as u64;
@@ -164,12 +189,12 @@ impl Replica {
         metrics
     }
 
-    /// How long ago Raft's core last ended a turn.
+    /// How long ago openraft's core last ended a turn.
     pub(crate) fn stalled_for(&self) -> Duration {
         self.reports.lock().expect("no holder panics").age()
     }
 
-    /// Those whose vote no change that is under way could still take back.
+    /// Returns the voters whose vote no change that is under way could still take back.
     pub(crate) fn settled_voters(&self) -> anyhow::Result<BTreeSet<u64>> {
         let members = position(&self.machine.state)?.1;
         let configs = members.membership().get_joint_config().iter().cloned();
@@ -181,7 +206,8 @@ impl Replica {
     pub(crate) async fn commit(&self, term: u64, changes: Vec<Change>) -> anyhow::Result<()> {
         let written =
             self.raft.client_write(Commit { term, changes }).await.context("cannot commit")?;
-        written.data.then_some(()).context("another master has led meanwhile")
+        ensure!(written.data, "another master has led meanwhile");
+        Ok(())
     }
 
     pub(crate) fn receive_snapshot(
@@ -196,7 +222,8 @@ impl Replica {
     pub(crate) async fn reclaim_room(&self) -> anyhow::Result<Infallible> {
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
-            let (cleared, state) = (self.machine.take_cleared_files(), self.state());
+            let cleared = self.machine.take_cleared_files();
+            let state = self.state();
             if !cleared.is_empty()
                 && tokio::task::spawn_blocking(move || state.compact_if_large(&cleared)).await?
             {
@@ -205,9 +232,11 @@ impl Replica {
         }
     }
 
-    /// Keeps the log short, until the store fails.
-    pub(crate) async fn compact(&self, peers: &Peers) -> anyhow::Error {
-        let (mut last, mut held) = (self.metrics().snapshot, 0);
+    /// Takes snapshots, and cuts the log behind them. Returns only once the store has failed.
+    pub(crate) async fn keep_log_short(&self) -> anyhow::Error {
+        let index = |id: Option<LogId<u64>>| id.map_or(0, |id| id.index);
+        let mut last_snapshot = self.metrics().snapshot;
+        let mut held_snapshots = 0;
         loop {
             tokio::time::sleep(Duration::from_millis(100)).await;
             let Metrics { running_state, last_applied, snapshot, replication, .. } = self.metrics();
@@ -216,22 +245,18 @@ impl Replica {
             {
                 return fault;
             }
-            let index = |id: Option<LogId<u64>>| id.map_or(0, |id| id.index);
-            if let Some(before) =
-                std::mem::replace(&mut last, snapshot).filter(|&it| Some(it) != snapshot)
-            {
-                let needs_it = |(id, matched): (u64, _)| {
-                    matched < Some(before) && peers.has_answered(id as u32, CATCHING_UP_WITHIN)
+            let previous = std::mem::replace(&mut last_snapshot, snapshot);
+            if previous.is_some() && previous != snapshot {
+                let is_catching_up = |(id, matched): (u64, _)| {
+                    matched < previous && self.peers.has_answered(id as u32, CATCHING_UP_WITHIN)
                 };
-                held = if held < MAX_HELD_SNAPSHOTS
-                    && replication.into_iter().flatten().any(needs_it)
+                if held_snapshots < MAX_HELD_SNAPSHOTS
+                    && replication.into_iter().flatten().any(is_catching_up)
                 {
-                    held + 1
+                    held_snapshots += 1;
                 } else {
-                    0
-                };
-                if held == 0 {
-                    _ = self.raft.trigger().purge_log(before.index).await;
+                    held_snapshots = 0;
+                    _ = self.raft.trigger().purge_log(index(previous)).await;
                 }
             } else if index(last_applied) >= index(snapshot) + SNAPSHOT_ENTRIES
                 || self.machine.bytes_since_snapshot.load(Relaxed) >= SNAPSHOT_BYTES
@@ -242,7 +267,7 @@ impl Replica {
     }
 }
 
-/// Without openraft's own wrapping, which would hide the disk's word from an operator.
+/// Strips openraft's own wrapping from the message, which would hide the disk's error from an operator.
 fn cause_of(fatal: Fatal<u64>) -> anyhow::Error {
     let text = fatal.to_string();
     anyhow!("{}", text.split_once("when Write Store: ").map_or(&*text, |it| it.1))
@@ -269,7 +294,7 @@ mod tests {
     use tempfile::TempDir;
 
     use super::*;
-    use crate::store::Table;
+    use crate::store::{ReadTables, Table};
 
     const NUMBERS: Table<u32, u32> = Table::new(b'n');
 
@@ -278,7 +303,7 @@ mod tests {
     impl StoreBuilder<Types, Log, Machine, TempDir> for Builder {
         async fn build(&self) -> Result<(TempDir, Log, Machine), StorageError<u64>> {
             let folder = tempfile::tempdir().unwrap();
-            let Storage { log, machine } = Storage::open(folder.path(), true).unwrap();
+            let Storage { log, machine } = Storage::open(folder.path(), IfMissing::Create).unwrap();
             Ok((folder, log, machine))
         }
     }
@@ -303,7 +328,7 @@ mod tests {
     #[test]
     fn a_decision_from_an_earlier_term_has_no_effect() {
         let folder = tempfile::tempdir().unwrap();
-        let storage = Storage::open(folder.path(), true).unwrap();
+        let storage = Storage::open(folder.path(), IfMissing::Create).unwrap();
         let effects = storage.machine.apply_now(vec![entry(1, (1, 1), 10), entry(2, (1, 3), 20)]);
         assert_eq!((effects.unwrap(), numbers(&storage)), (vec![true, false], vec![10]));
     }
@@ -312,13 +337,13 @@ mod tests {
     fn a_snapshot_that_was_received_before_a_crash_is_installed_after_it() {
         let folders = [(); 2].map(|()| tempfile::tempdir().unwrap());
         let [leader, follower] =
-            folders.each_ref().map(|it| Storage::open(it.path(), true).unwrap());
+            folders.each_ref().map(|it| Storage::open(it.path(), IfMissing::Create).unwrap());
         follower.machine.apply_now(vec![entry(1, (1, 1), 10)]).unwrap();
         leader.machine.apply_now(vec![entry(9, (1, 1), 20)]).unwrap();
         let mut dump = Vec::new();
         leader.state().dump(&mut dump).unwrap();
         follower.machine.receive(&dump[..]).unwrap();
         drop(follower);
-        assert_eq!(numbers(&Storage::open(folders[1].path(), false).unwrap()), [20]);
+        assert_eq!(numbers(&Storage::open(folders[1].path(), IfMissing::Fail).unwrap()), [20]);
     }
 }

@@ -15,20 +15,21 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::Types;
-use crate::cluster::peers::{Peers, Request, ask};
-use crate::store::stream_of;
+use super::peers::{PeerRequest, Peers, ask};
+use crate::store::stream_dump;
 
 const RETRY_EVERY: Duration = Duration::from_millis(250);
 /// A link that has silently died is given up after this, and a second more for each 100 kB.
 const APPEND_TIMEOUT: Duration = Duration::from_secs(2);
-/// For each block of a snapshot, and for its installation, which copies it.
+/// How long each block of a snapshot may take to send.
 const BLOCK_TIMEOUT: Duration = Duration::from_secs(30);
+/// The receiver installs a snapshot by copying all of it.
 const INSTALL_TIMEOUT: Duration = Duration::from_secs(3600);
 
 type Reply<T> = Result<T, RPCError<u64, BasicNode, RaftError<u64>>>;
 type Appended = anyhow::Result<(Link, AppendEntriesResponse<u64>)>;
 
-/// A request's vote, the entry that it follows, and its last. A heartbeat's two are the same.
+/// Identifies a request to append entries. For a heartbeat, `after` and `last` are the same.
 #[derive(Clone, Copy, PartialEq)]
 struct Sent {
     vote: Vote<u64>,
@@ -37,6 +38,7 @@ struct Sent {
 }
 
 impl Sent {
+    /// Whether the answer to this request also tells how far `other` would get.
     fn answers(self, other: Self) -> bool {
         (self.vote, self.after) == (other.vote, other.after) && self.last <= other.last
     }
@@ -46,29 +48,39 @@ pub(super) struct Network(pub(super) Arc<Peers>);
 
 pub(super) struct Connection {
     peers: Arc<Peers>,
-    target: (u32, String),
+    number: u32,
+    address: String,
     link: Option<Link>,
     /// openraft waits only one heartbeat for an answer, and then asks again. A large entry, or a distant
     /// standby, takes longer, so the first request goes on, and whichever comes next waits for it.
-    flying: JoinSet<Appended>,
+    in_flight: JoinSet<Appended>,
     sent: Option<Sent>,
     /// The answer for some entries, until they are offered again.
-    landed: Option<(Sent, AppendEntriesResponse<u64>)>,
+    answered: Option<(Sent, AppendEntriesResponse<u64>)>,
 }
 
 impl RaftNetworkFactory<Types> for Network {
     type Network = Connection;
 
     async fn new_client(&mut self, target: u64, node: &BasicNode) -> Connection {
-        let (peers, target) = (self.0.clone(), (target as u32, node.addr.clone()));
-        Connection { peers, target, link: None, flying: JoinSet::new(), sent: None, landed: None }
+        Connection {
+            peers: self.0.clone(),
+            number: target as u32,
+            address: node.addr.clone(),
+            link: None,
+            in_flight: JoinSet::new(),
+            sent: None,
+            answered: None,
+        }
     }
 }
 
 impl Connection {
     fn link(&mut self) -> impl Future<Output = anyhow::Result<Link>> + use<> {
-        let (link, peers, (number, address)) =
-            (self.link.take(), self.peers.clone(), self.target.clone());
+        let link = self.link.take();
+        let peers = self.peers.clone();
+        let number = self.number;
+        let address = self.address.clone();
         async move {
             match link {
                 Some(link) => Ok(link),
@@ -78,19 +90,20 @@ impl Connection {
     }
 
     fn send(&mut self, request: AppendEntriesRequest<Types>, sent: Sent) {
-        let (link, bytes) =
-            (self.link(), request.entries.iter().map(super::size_of_entry).sum::<usize>());
-        (self.flying, self.sent) = (JoinSet::new(), Some(sent));
-        self.flying.spawn(async move {
-            let (mut link, patience) =
-                (link.await?, APPEND_TIMEOUT + Duration::from_micros(10) * bytes as u32);
-            let response = timeout(patience, ask(&mut link, &Request::Append(request))).await??;
+        let link = self.link();
+        let bytes = request.entries.iter().map(super::size_of_entry).sum::<usize>();
+        self.in_flight = JoinSet::new();
+        self.sent = Some(sent);
+        self.in_flight.spawn(async move {
+            let mut link = link.await?;
+            let limit = APPEND_TIMEOUT + Duration::from_micros(10) * bytes as u32;
+            let response = timeout(limit, ask(&mut link, &PeerRequest::Append(request))).await??;
             Ok((link, response))
         });
     }
 
     fn unreachable(&self, error: anyhow::Error) -> Unreachable {
-        self.peers.note_failure(self.target.0, format!("{error:#}"));
+        self.peers.note_failure(self.number, format!("{error:#}"));
         Unreachable::new(&AnyError::error(format!("{error:#}")))
     }
 
@@ -100,24 +113,24 @@ impl Connection {
         snapshot: Snapshot<Types>,
     ) -> anyhow::Result<SnapshotResponse<u64>> {
         let mut link = self.link().await?;
-        let mut blocks = stream_of(self.peers.state.open_own_checkpoint(&snapshot.snapshot)?);
-        frame::write(&mut link.stream, &Request::Snapshot(vote)).await?;
+        let mut blocks = stream_dump(self.peers.store.open_own_checkpoint(&snapshot.snapshot)?);
+        frame::write(&mut link.stream, &PeerRequest::Snapshot(vote)).await?;
         loop {
             let block = blocks.recv().await.unwrap_or_default();
             let length = (block.len() as u32).to_be_bytes();
             timeout(BLOCK_TIMEOUT, frame::write_both(&mut link.stream, &length, &block)).await??;
-            self.peers.note_answer(self.target.0);
+            self.peers.note_answer(self.number);
             if block.is_empty() {
                 break;
             }
         }
         let mut installed =
             std::pin::pin!(timeout(INSTALL_TIMEOUT, frame::read(&mut link.stream, 1024)));
-        // It is at work, and the log that it will need next must be kept.
+        // The other master is at work, and the log that it will need next must be kept.
         loop {
             match timeout(RETRY_EVERY, &mut installed).await {
                 Ok(answer) => return Ok(answer??),
-                Err(_) => self.peers.note_answer(self.target.0),
+                Err(_) => self.peers.note_answer(self.number),
             }
         }
     }
@@ -137,7 +150,7 @@ impl RaftNetwork<Types> for Connection {
         };
         let mut request = Some(request);
         loop {
-            if let Some((sent, response)) = self.landed.take_if(|it| it.0.answers(wanted)) {
+            if let Some((sent, response)) = self.answered.take_if(|it| it.0.answers(wanted)) {
                 return Ok(match response {
                     AppendEntriesResponse::Success if sent != wanted => {
                         AppendEntriesResponse::PartialSuccess(sent.last)
@@ -148,24 +161,25 @@ impl RaftNetwork<Types> for Connection {
             if self.sent.is_none_or(|sent| sent.vote != wanted.vote) {
                 self.send(request.take().expect("its own answer ends the loop"), wanted);
             }
-            let answer = self.flying.join_next().await.expect("a request has been sent");
+            let answer = self.in_flight.join_next().await.expect("a request has been sent");
             let sent = self.sent.take().expect("it goes with the request");
             let (link, response) = answer
                 .unwrap_or_else(|panic| Err(panic.into()))
                 .map_err(|it| self.unreachable(it))?;
             self.link = Some(link);
-            self.peers.note_answer(self.target.0);
-            match sent.last == sent.after {
-                true if sent == wanted => return Ok(response),
-                true => {}
-                false => self.landed = Some((sent, response)),
+            self.peers.note_answer(self.number);
+            let was_heartbeat = sent.last == sent.after;
+            if !was_heartbeat {
+                self.answered = Some((sent, response));
+            } else if sent == wanted {
+                return Ok(response);
             }
         }
     }
 
     async fn vote(&mut self, request: VoteRequest<u64>, _: RPCOption) -> Reply<VoteResponse<u64>> {
         let mut link = self.link().await.map_err(|it| self.unreachable(it))?;
-        Ok(ask(&mut link, &Request::Vote(request)).await.map_err(|it| self.unreachable(it))?)
+        Ok(ask(&mut link, &PeerRequest::Vote(request)).await.map_err(|it| self.unreachable(it))?)
     }
 
     async fn full_snapshot(

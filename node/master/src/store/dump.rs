@@ -8,48 +8,60 @@ use std::io::{self, BufRead, BufWriter, Read, Write};
 use anyhow::{Context, ensure};
 use rocksdb::{IteratorMode, ReadOptions, WriteBatch};
 
-use super::{FORMAT, State};
+use super::{Database, FORMAT};
 
 const HEADING: &str = "covey backup ";
 const BATCH_BYTES: usize = 4 << 20;
 const BLOCK_BYTES: usize = 256 << 10;
 
-/// Hashes what passes.
-struct Hashed<T>(T, blake3::Hasher);
+/// A reader or a writer that hashes the bytes that pass through it.
+struct Hashed<T> {
+    inner: T,
+    hasher: blake3::Hasher,
+}
 
-impl State {
-    /// As of one moment, whatever is committed meanwhile.
+impl<T> Hashed<T> {
+    fn new(inner: T) -> Self {
+        Self { inner, hasher: blake3::Hasher::new() }
+    }
+}
+
+impl Database {
+    /// Writes the state as of one moment, whatever is committed meanwhile.
     pub(crate) fn dump(&self, to: impl Write) -> anyhow::Result<()> {
-        let mut to = BufWriter::with_capacity(BLOCK_BYTES, Hashed(to, blake3::Hasher::new()));
+        let mut to = BufWriter::with_capacity(BLOCK_BYTES, Hashed::new(to));
         writeln!(to, "{HEADING}{FORMAT}")?;
         let mut options = ReadOptions::default();
         options.fill_cache(false);
         for row in
             self.db.iterator_opt(IteratorMode::Start, options).chain([Ok(Default::default())])
         {
-            let (key, value) = self.checked(row.map_err(Into::into))?;
+            let (key, value) = row.inspect_err(|error| self.note_fault(error))?;
             for part in [key, value] {
                 to.write_all(&(part.len() as u32).to_be_bytes())?;
                 to.write_all(&part)?;
             }
         }
-        let Hashed(mut to, hasher) = to.into_inner().map_err(|it| it.into_error())?;
+        let Hashed { inner: mut to, hasher } = to.into_inner().map_err(|it| it.into_error())?;
         Ok(to.write_all(hasher.finalize().as_bytes())?)
     }
 
-    /// Into an empty state, which is of no use if this fails.
+    /// Reads a dump into an empty database, which is of no use if this fails.
     pub(crate) fn load(&self, from: impl Read) -> anyhow::Result<()> {
-        let (mut from, mut line) = (io::BufReader::with_capacity(BLOCK_BYTES, from), Vec::new());
+        let mut from = io::BufReader::with_capacity(BLOCK_BYTES, from);
+        let mut line = Vec::new();
         (&mut from).take(64).read_until(b'\n', &mut line)?;
         let format = str::from_utf8(&line)
             .ok()
             .and_then(|it| it.strip_prefix(HEADING)?.trim_end().parse::<u32>().ok());
         let format = format.context("it is not a backup")?;
         ensure!(format == FORMAT, "it has format {format}, from a newer covey");
-        let (mut from, mut batch) = (Hashed(from, blake3::Hasher::new()), WriteBatch::default());
-        from.1.update(&line);
+        let mut from = Hashed::new(from);
+        let mut batch = WriteBatch::default();
+        from.hasher.update(&line);
         loop {
-            let (key, value) = (read_part(&mut from)?, read_part(&mut from)?);
+            let key = read_part(&mut from)?;
+            let value = read_part(&mut from)?;
             if key.is_empty() {
                 break;
             }
@@ -58,10 +70,12 @@ impl State {
                 self.write(std::mem::take(&mut batch))?;
             }
         }
-        let (Hashed(from, hasher), mut hash) = (from, Vec::new());
+        let Hashed { inner: from, hasher } = from;
+        let mut hash = Vec::new();
         from.take(blake3::OUT_LEN as u64 + 1).read_to_end(&mut hash)?;
         ensure!(hasher.finalize().as_bytes()[..] == hash, "it is damaged");
-        self.write(batch).and_then(|()| self.flush())
+        self.write(batch)?;
+        self.flush()
     }
 }
 
@@ -78,22 +92,26 @@ fn read_part(from: &mut impl Read) -> anyhow::Result<Vec<u8>> {
 
 impl<T: Write> Write for Hashed<T> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.write(bytes).inspect(|&count| _ = self.1.update(&bytes[..count]))
+        let count = self.inner.write(bytes)?;
+        self.hasher.update(&bytes[..count]);
+        Ok(count)
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.0.flush()
+        self.inner.flush()
     }
 }
 
 impl<T: Read> Read for Hashed<T> {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        self.0.read(bytes).inspect(|&count| _ = self.1.update(&bytes[..count]))
+        let count = self.inner.read(bytes)?;
+        self.hasher.update(&bytes[..count]);
+        Ok(count)
     }
 }
 
 /// Dumps on a thread, as fast as the stream is read. A dump that fails only ends early.
-pub(crate) fn stream_of(state: State) -> tokio::sync::mpsc::Receiver<Vec<u8>> {
+pub(crate) fn stream_dump(state: Database) -> tokio::sync::mpsc::Receiver<Vec<u8>> {
     struct Blocks(tokio::sync::mpsc::Sender<Vec<u8>>);
 
     impl Write for Blocks {
@@ -115,7 +133,7 @@ pub(crate) fn stream_of(state: State) -> tokio::sync::mpsc::Receiver<Vec<u8>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::store::{Table, batch};
+    use crate::store::{ReadTables, Table, batch};
 
     const NUMBERS: Table<u32, u32> = Table::new(b'n');
 
@@ -123,13 +141,13 @@ mod tests {
     fn a_dump_is_of_one_moment() {
         let folder = tempfile::tempdir().unwrap();
         let [from, to] =
-            ["from", "to"].map(|name| State::open(&folder.path().join(name), true).unwrap());
+            ["from", "to"].map(|name| Database::open_or_create(&folder.path().join(name)).unwrap());
         let fill =
             |value| from.write(batch((0..200_000).map(|key| NUMBERS.put(key, &value)))).unwrap();
         fill(1);
-        // It has more blocks than can wait to be read.
+        // The dump has more blocks than can wait to be read.
         let runtime = tokio::runtime::Runtime::new().unwrap();
-        let mut blocks = runtime.block_on(async { stream_of(from.clone()) });
+        let mut blocks = runtime.block_on(async { stream_dump(from.clone()) });
         let first = blocks.blocking_recv();
         fill(2);
         let dump =
@@ -142,7 +160,7 @@ mod tests {
     fn only_a_whole_dump_of_this_format_loads() {
         let folder = tempfile::tempdir().unwrap();
         let [from, to] =
-            ["from", "to"].map(|name| State::open(&folder.path().join(name), true).unwrap());
+            ["from", "to"].map(|name| Database::open_or_create(&folder.path().join(name)).unwrap());
         from.write(batch([NUMBERS.put(1, &10), NUMBERS.put(2, &20)])).unwrap();
         let mut dump = Vec::new();
         from.dump(&mut dump).unwrap();

@@ -20,9 +20,10 @@ const TAILS: Table<(JobId, HostId), Vec<OutputChunk>> = Table::new(b'o');
 pub(crate) struct Tails(Arc<DB>);
 
 impl Tails {
-    /// They go soon after `keep`, as their jobs do.
+    /// A tail is deleted soon after it is as old as `keep`, as its job is.
     pub(crate) fn open(path: &Path, keep: Duration) -> anyhow::Result<Self> {
-        let (mut options, mut fifo) = (super::options(), FifoCompactOptions::default());
+        let mut options = super::database::options();
+        let mut fifo = FifoCompactOptions::default();
         fifo.set_max_table_files_size(MAX_BYTES);
         options.set_compaction_style(DBCompactionStyle::Fifo);
         options.set_fifo_compaction_options(&fifo);
@@ -35,8 +36,8 @@ impl Tails {
         Ok(Self(db.with_context(|| format!("cannot open {}", path.display()))?.into()))
     }
 
-    pub(crate) fn put(&self, job: JobId, host: HostId, pieces: &[OutputChunk]) {
-        if let Err(error) = self.0.put(TAILS.key((job, host)), frame::encode(&pieces)) {
+    pub(crate) fn put(&self, job: JobId, host: HostId, chunks: &[OutputChunk]) {
+        if let Err(error) = self.0.put(TAILS.key((job, host)), frame::encode(&chunks)) {
             tracing::warn!(%job, "cannot keep a tail of output: {error}");
         }
     }
@@ -55,7 +56,8 @@ mod tests {
     fn old_tails_go_when_newer_ones_are_written() {
         let folder = tempfile::tempdir().unwrap();
         let tails = Tails::open(folder.path(), Duration::from_secs(1)).unwrap();
-        let (began, mut job) = (std::time::Instant::now(), 0);
+        let began = std::time::Instant::now();
+        let mut job = 0;
         while job == 0 || tails.0.get(TAILS.key((JobId(1), HostId(1)))).unwrap().is_some() {
             job += 1;
             tails.put(JobId(job), HostId(1), &[]);

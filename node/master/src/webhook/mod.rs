@@ -1,4 +1,4 @@
-//! Posts each change of an alert, in order, until it is taken. It is signed as Standard Webhooks has it.
+//! Posts a change of an alert to the operator's URL, signed as Standard Webhooks has it.
 
 mod client;
 
@@ -6,23 +6,19 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use covey_base::unix_ms;
+use covey_api::Alert;
+use covey_types::JobId;
 use data_encoding::BASE64;
 use hyper::Request;
 use hyper::header::{CONTENT_TYPE, USER_AGENT};
 use hyper_util::client::proxy::matcher::Matcher;
 use ring::hmac;
 use serde_json::json;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use self::client::Client;
-use crate::fleet::Mailbox;
-use crate::store::{NOTICES, Notice, State};
 
-const LOOK_EVERY: Duration = Duration::from_millis(500);
 const POST_TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_REST: Duration = Duration::from_secs(60);
-const GIVE_UP_MS: u64 = 86_400_000;
 const LEAST_SECRET_BYTES: usize = 16;
 
 #[derive(Clone)]
@@ -41,47 +37,15 @@ impl Webhook {
         Ok(Self { client, key })
     }
 
-    /// Runs until the lead ends.
-    pub(crate) async fn deliver(self, mailbox: Mailbox, state: State) {
-        let mut rest = LOOK_EVERY;
-        loop {
-            let Ok(first) = state.all(NOTICES).next().transpose() else { return };
-            let Some(notice) = first else {
-                sleep(LOOK_EVERY).await;
-                continue;
-            };
-            let is_stale = notice.id.created_ms() + GIVE_UP_MS < unix_ms();
-            let what = format!("{} {}", notice.alert.alert, notice.alert.subject);
-            if is_stale {
-                tracing::error!(
-                    "the webhook has not taken the alert {what} within a day, and will not get it"
-                );
-            } else if let Err(error) = timeout(POST_TIMEOUT, self.post(&notice))
-                .await
-                .context("no answer within 10s")
-                .flatten()
-            {
-                rest = (2 * rest).min(MAX_REST);
-                tracing::warn!(
-                    "the webhook has not taken the alert {what}: {error:#}; will try again"
-                );
-                sleep(rest).await;
-                continue;
-            }
-            rest = LOOK_EVERY;
-            if mailbox.change(move |fleet| fleet.stage([NOTICES.delete(notice.id)])).await.is_err()
-            {
-                return;
-            }
-        }
-    }
-
-    async fn post(&self, Notice { id, alert }: &Notice) -> anyhow::Result<()> {
-        let (state, time) =
-            alert.resolved.as_ref().map_or(("firing", &alert.since), |at| ("resolved", at));
+    /// `id` is the same each time that one change is posted.
+    pub(crate) async fn post(&self, id: JobId, alert: &Alert) -> anyhow::Result<()> {
+        let (state, time) = match &alert.resolved {
+            None => ("firing", &alert.since),
+            Some(resolved) => ("resolved", resolved),
+        };
         let body =
             json!({"type": format!("alert.{state}"), "timestamp": time, "data": alert}).to_string();
-        let now = unix_ms() / 1000;
+        let now = covey_base::wall_time().as_ms() / 1000;
         let request = Request::post("/")
             .header(CONTENT_TYPE, "application/json")
             .header(USER_AGENT, concat!("covey/", env!("CARGO_PKG_VERSION")))
@@ -89,7 +53,10 @@ impl Webhook {
             .header("webhook-timestamp", now)
             .header("webhook-signature", signature(&self.key, &format!("{id}.{now}.{body}")))
             .body(body)?;
-        let status = self.client.send(request).await?;
+        let status = timeout(POST_TIMEOUT, self.client.send(request))
+            .await
+            .ok()
+            .context("no answer within 10s")??;
         ensure!(status.is_success(), "it answered {status}");
         Ok(())
     }

@@ -10,7 +10,7 @@ use covey_api::{Client, EventsRequest};
 use covey_flow::{Flow, StepRequest};
 use covey_report::{Event, Step, Tag, Tagged};
 use covey_spec::{JobRequest, JobSecrets, PathTemplate, PathVariables};
-use covey_types::{JobId, Timestamp};
+use covey_types::JobId;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
@@ -142,7 +142,7 @@ impl StepServer {
             ip: "",
             zone: "",
             job: outermost_id,
-            created: Timestamp::from_ms(outermost_id.created_ms()),
+            created: outermost_id.created(),
             utc_offset_seconds: request.options.utc_offset_seconds,
         };
         let path = path.parse::<PathTemplate>()?.expand(variables)?;

@@ -1,0 +1,116 @@
+//! Group commit: one commit is in flight, and all that is staged meanwhile shares the next.
+
+use std::collections::VecDeque;
+use std::mem::take;
+
+use super::events::Event;
+use crate::api::Effect;
+use crate::store::{Change, HISTORY, History};
+
+/// Past this many staged writes and waiting actions, the core takes nothing in until the store catches up.
+const MAX_STAGED: usize = 50_000;
+
+/// What waits for a commit.
+pub(super) enum Deferred {
+    Event(Event),
+    Effect(Box<Effect>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum CommitStart {
+    /// A commit is in flight already, or nothing waits for one.
+    None,
+    Started,
+    /// Something waits for a commit, and the store already has everything. The commit counts as durable.
+    NothingToWrite,
+}
+
+pub(super) struct Commits {
+    staged: Vec<Change>,
+    deferred: Vec<Deferred>,
+    /// What waits for the commit in flight, if there is one.
+    in_flight: Option<Vec<Deferred>>,
+    started: u64,
+    /// Nearly every commit changes this record several times, so it is staged once, at the start.
+    history: History,
+    has_history_changed: bool,
+}
+
+impl Commits {
+    pub(super) fn new(history: History) -> Self {
+        Self {
+            staged: Vec::new(),
+            deferred: Vec::new(),
+            in_flight: None,
+            started: 0,
+            history,
+            has_history_changed: false,
+        }
+    }
+
+    pub(super) fn stage(&mut self, change: Change) {
+        self.staged.push(change);
+    }
+
+    pub(super) fn defer(&mut self, deferred: Deferred) {
+        self.deferred.push(deferred);
+    }
+
+    pub(super) fn history_mut(&mut self) -> &mut History {
+        self.has_history_changed = true;
+        &mut self.history
+    }
+
+    pub(super) fn next_number(&self) -> u64 {
+        self.started + 1
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        self.staged.len() + self.deferred.len() < MAX_STAGED
+    }
+
+    pub(super) fn start(&mut self, effects: &mut VecDeque<Effect>) -> CommitStart {
+        if self.in_flight.is_some() {
+            return CommitStart::None;
+        }
+        if take(&mut self.has_history_changed) {
+            self.staged.push(HISTORY.put((), &self.history));
+        }
+        if self.staged.is_empty() && self.deferred.is_empty() {
+            return CommitStart::None;
+        }
+        self.started += 1;
+        self.in_flight = Some(take(&mut self.deferred));
+        if self.staged.is_empty() {
+            return CommitStart::NothingToWrite;
+        }
+        effects.push_back(Effect::Commit(take(&mut self.staged)));
+        CommitStart::Started
+    }
+
+    pub(super) fn finish(&mut self) -> Vec<Deferred> {
+        self.in_flight.take().unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::MASTERS;
+
+    #[test]
+    fn what_is_staged_during_a_commit_waits_for_the_next() {
+        let mut commits = Commits::new(History::default());
+        let mut effects = VecDeque::new();
+        assert_eq!(commits.start(&mut effects), CommitStart::None);
+        commits.stage(MASTERS.delete(1));
+        assert_eq!(commits.start(&mut effects), CommitStart::Started);
+
+        commits.defer(Deferred::Event(Event::MastersStored));
+        assert_eq!(commits.start(&mut effects), CommitStart::None);
+        assert!(commits.finish().is_empty());
+        assert_eq!(commits.start(&mut effects), CommitStart::NothingToWrite);
+        assert_eq!(commits.finish().len(), 1);
+        assert_eq!(effects.len(), 1);
+    }
+}

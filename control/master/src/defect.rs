@@ -1,0 +1,43 @@
+//! Flaws that a simulator plants in the core, to show that its invariants can fail.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(
+    not(feature = "defects"),
+    allow(unreachable_pub, reason = "only that feature exports it")
+)]
+pub enum Defect {
+    /// A result that a host sends again is recorded again. A host can get two results.
+    RecordsRepeatedResults,
+    /// A grant is sent before its wave is durable. The next leader can report a host that ran as unreachable.
+    GrantsBeforeCommit,
+    /// A result is acknowledged before it is durable. A change of leader can lose it.
+    AcknowledgesBeforeCommit,
+    /// A new leader does not load unfinished jobs. They never end.
+    ForgetsUnfinishedJobs,
+    /// A new leader does not replay the logs of flows. Their steps can start twice.
+    ForgetsFlowLogs,
+    /// A new leader takes the jobs that await approval for approved.
+    ForgetsApprovals,
+    /// An approval is confirmed and not stored. A change of leader can lose it.
+    DoesNotStoreApprovals,
+    /// A submission that is sent again makes another job.
+    ForgetsIdempotencyKeys,
+    /// A message's MAC is not checked. A relay can make up its hosts' results.
+    BelievesForgeries,
+}
+
+/// The defect that has been planted, if any. Without the feature `defects` there can be none.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Planted(#[cfg(feature = "defects")] pub(crate) Option<Defect>);
+
+impl Planted {
+    #[cfg(feature = "defects")]
+    pub(crate) fn is(self, defect: Defect) -> bool {
+        self.0 == Some(defect)
+    }
+
+    #[cfg(not(feature = "defects"))]
+    pub(crate) fn is(self, _: Defect) -> bool {
+        false
+    }
+}

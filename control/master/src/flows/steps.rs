@@ -1,0 +1,126 @@
+//! Starts a flow's steps for the interpreter, each with the rights that the submitter has at that moment.
+
+use covey_access::danger::MAX_SCRIPT_BYTES;
+use covey_api_types::Submitted;
+use covey_flow::{FlowContext, StartResult, StepStart};
+use covey_hosts::natural_key;
+use covey_report::{ProblemCode, Reason};
+use covey_rollout::StopReason;
+use covey_spec::shorten;
+use covey_types::{HostId, JobId, MonoTime};
+
+use crate::api::{AuditAction, Caller};
+use crate::error::ApiError;
+use crate::hosts::Viewer;
+use crate::store::{FileId, JobRecord, UnfinishedFlow, read_file};
+use crate::submit::{JobEnv, Origin, StepOf, select_targets, submit_job};
+
+pub(super) struct StepStarter<'a, 'env> {
+    pub(super) env: &'a mut JobEnv<'env>,
+    pub(super) flow: &'a JobRecord,
+    pub(super) unfinished: &'a mut UnfinishedFlow,
+    pub(super) client_expected_until: MonoTime,
+}
+
+impl StepStarter<'_, '_> {
+    fn caller(&self) -> Result<Caller, ApiError> {
+        Ok(Caller {
+            user: self.env.access.users.active(&self.flow.user)?,
+            key: self.unfinished.key,
+            via: None,
+        })
+    }
+
+    fn submit(&mut self, start: &StepStart) -> Result<Submitted, ApiError> {
+        if !start.unset.is_empty() {
+            let script = start
+                .request
+                .as_exec()
+                .and_then(|exec| FileId::from_hex(&exec.script.as_ref()?.id).ok());
+            let text = script
+                .map(|id| read_file(&*self.env.cx.store, id, 0, MAX_SCRIPT_BYTES))
+                .transpose()?;
+            start.check_variables(&text.unwrap_or_default()).map_err(ApiError::invalid)?;
+        }
+        let caller = self.caller()?;
+        let step = StepOf {
+            flow: self.flow,
+            unfinished: self.unfinished,
+            start,
+            client_expected_until: self.client_expected_until,
+        };
+        submit_job(self.env, &caller, &start.request, Origin::Step(step))
+    }
+
+    fn select(&mut self, start: &StepStart) -> Result<Vec<HostId>, ApiError> {
+        let caller = self.caller()?;
+        let viewer = Viewer::new(&caller, &self.env.hosts.registry);
+        Ok(select_targets(self.env, &viewer, &start.request, Some(start))?.hosts)
+    }
+
+    /// Returns the step's error, and audits it if it is a refusal.
+    fn report(&mut self, step: &str, error: &ApiError) -> String {
+        if let Some(reason) = error.refusal_reason() {
+            let detail = format!("step {step}: {reason}");
+            self.env.cx.audit_limited(
+                &self.flow.user,
+                AuditAction::Refusal,
+                Some(self.flow.id),
+                &detail,
+            );
+        }
+        error.to_string()
+    }
+}
+
+impl FlowContext for StepStarter<'_, '_> {
+    fn start(&mut self, start: StepStart) -> StartResult {
+        match self.submit(&start) {
+            Ok(answer) => match answer.id {
+                Some(id) => StartResult::Job { id, hosts: answer.hosts, note: note_of(id, answer) },
+                None => StartResult::NoHosts,
+            },
+            Err(error) if error.code() == ProblemCode::Busy => StartResult::Busy,
+            Err(error) => StartResult::Refused(self.report(&start.step, &error)),
+        }
+    }
+
+    fn select_hosts(&mut self, start: StepStart) -> Result<Vec<(HostId, String)>, String> {
+        let hosts = self.select(&start).map_err(|error| self.report(&start.step, &error))?;
+        let mut named = Vec::from_iter(
+            hosts.into_iter().map(|host| (host, self.env.hosts.name(host).to_owned())),
+        );
+        named.sort_by_cached_key(|(_, name)| natural_key(name));
+        Ok(named)
+    }
+
+    fn is_revoked(&self, host: HostId) -> bool {
+        !self.env.hosts.registry.is_enrolled(host)
+    }
+
+    fn hold(&mut self, job: JobId) {
+        self.env.jobs.hold(self.env.cx, self.env.hosts, job);
+    }
+
+    fn cancel(&mut self, job: JobId, reason: &str) {
+        let JobEnv { cx, hosts, jobs, .. } = self.env;
+        if jobs.get(job).is_some_and(|job| job.record().stop.is_none()) {
+            // A failed read stops the master, and the next leader cancels the job again.
+            _ = jobs.cancel(cx, hosts, job, StopReason::cancelled(Reason::Cancelled, reason));
+        }
+    }
+}
+
+/// What a step's first event tells of the way in which its job was taken in.
+fn note_of(id: JobId, answer: Submitted) -> Option<String> {
+    let notes = [
+        answer
+            .awaits_approval
+            .then(|| format!("waiting for a second person: covey job approve {id}")),
+        answer.offline.map(|set| format!("leaving out offline hosts: {set}")),
+        answer.absent.map(|set| format!("offline, and waited for: {set}")),
+        answer.queued.map(|set| format!("earlier jobs run first on {set}")),
+    ];
+    let notes = Vec::from_iter(notes.into_iter().flatten().map(|note| shorten(&note)));
+    (!notes.is_empty()).then(|| notes.join("; "))
+}

@@ -1,0 +1,167 @@
+//! Takes each command to its handler.
+
+use super::{approvals, certificates, changes, history, job_control, membership, security, users};
+use crate::api::request::{self as req, Command};
+use crate::api::{AuditAction, Reply};
+use crate::context::Context;
+use crate::error::ApiError;
+use crate::store::{UPLOADS, UploadRecord, WEBHOOK_QUEUE};
+use crate::subsystems::Subsystems;
+
+#[expect(clippy::unit_arg, reason = "a command without an answer reads like the others")]
+pub(super) fn carry_out(
+    state: &mut Subsystems,
+    cx: &mut Context,
+    command: Command,
+) -> Result<Reply, ApiError> {
+    Ok(match command {
+        Command::Submit(it) => Reply::Submit(job_control::submit(state, cx, it)?),
+        Command::ControlJob(it) => Reply::ControlJob(job_control::control(state, cx, it)?),
+        Command::ExchangeSeals(it) => {
+            Reply::ExchangeSeals(job_control::exchange_seals(state, cx, it)?)
+        }
+        Command::EndpointMessage(it) => {
+            Reply::EndpointMessage(job_control::endpoint_message(state, cx, it)?)
+        }
+        Command::AppendInput(it) => Reply::AppendInput(job_control::append_input(state, cx, it)?),
+        Command::CutInput(it) => Reply::CutInput(job_control::cut_input(state, cx, it)?),
+        Command::StoreScript(it) => Reply::StoreScript(job_control::store_script(cx, it)?),
+
+        Command::Propose(it) => Reply::Propose(changes::propose(state, cx, it)?),
+        Command::Approve(it) => Reply::Approve(approvals::approve(state, cx, it)?),
+        Command::Reject(it) => Reply::Reject(approvals::reject(state, cx, &it.caller, it.id)?),
+
+        Command::AddSchedule(it) => {
+            let (schedules, mut env) = state.schedules(cx);
+            Reply::AddSchedule(schedules.add(&mut env, &it.caller, it.request)?)
+        }
+        Command::RemoveSchedule(it) => {
+            let (schedules, mut env) = state.schedules(cx);
+            Reply::RemoveSchedule(schedules.remove(&mut env, &it.caller, &it.name)?)
+        }
+        Command::PauseSchedule(it) => {
+            let (schedules, mut env) = state.schedules(cx);
+            Reply::PauseSchedule(schedules.set_paused(
+                &mut env,
+                &it.caller,
+                &it.name,
+                it.is_paused,
+            )?)
+        }
+        Command::RunSchedule(it) => {
+            let (schedules, mut env) = state.schedules(cx);
+            Reply::RunSchedule(schedules.run_now(&mut env, &it.caller, &it.name)?)
+        }
+
+        Command::AddUser(it) => Reply::AddUser(users::add_user(state, cx, it)?),
+        Command::RevokeUser(it) => {
+            Reply::RevokeUser(users::revoke_user(state, cx, &it.caller, &it.name)?)
+        }
+        Command::ResetAdmin(it) => {
+            Reply::ResetAdmin(users::reset_admin(state, cx, it.key_pem, it.public_key))
+        }
+        Command::CreateBearer(it) => Reply::CreateBearer(users::create_bearer(state, cx, it)?),
+        Command::CreateLogin(it) => {
+            Reply::CreateLogin(users::create_login(state, cx, &it.caller, it.token)?)
+        }
+        Command::OpenSession(it) => Reply::OpenSession(users::open_session(state, cx, it)?),
+        Command::CloseSession(it) => {
+            Reply::CloseSession(users::close_session(state, cx, it.session)?)
+        }
+
+        Command::CreateJoinToken(it) => {
+            Reply::CreateJoinToken(membership::create_join_token(state, cx, it)?)
+        }
+        Command::Enrol(it) => Reply::Enrol(membership::enrol(state, cx, it.claim, it.key)?),
+        Command::RevokeHosts(it) => {
+            Reply::RevokeHosts(membership::revoke_hosts(state, cx, &it.caller, it.request)?)
+        }
+
+        Command::RotateCa(it) => Reply::RotateCa(certificates::rotate_ca(state, cx, it)?),
+        Command::RetireCa(it) => Reply::RetireCa(certificates::retire_ca(state, cx, it)?),
+        Command::RemoveMaster(it) => {
+            let leaving = state.cluster.remove_master(cx, &it.name, &it.masters)?;
+            cx.audit(
+                it.caller.name(),
+                AuditAction::Change,
+                None,
+                &format!("removed the master {}", leaving.name),
+            );
+            Reply::RemoveMaster(leaving)
+        }
+        Command::ForgetMaster(it) => {
+            Reply::ForgetMaster(state.cluster.forget_master(cx, it.number))
+        }
+        Command::MoveMaster(it) => {
+            Reply::MoveMaster(state.cluster.move_master(cx, it.number, it.contact))
+        }
+        Command::AuthorizeBackup(it) => {
+            state.access.check_disclosure(&it.caller)?;
+            Reply::AuthorizeBackup(cx.audit(
+                it.caller.name(),
+                AuditAction::Change,
+                None,
+                "took a backup",
+            ))
+        }
+
+        Command::RecordUpload(it) => Reply::RecordUpload(record_upload(cx, it)),
+        Command::ForgetUploads(it) => {
+            let keys = it.uploads.iter().map(|(user, path)| UploadRecord::key_of(*user, path));
+            Reply::ForgetUploads(cx.stage_all(keys.map(|key| UPLOADS.delete(key))))
+        }
+
+        Command::AuditLogin(it) => Reply::AuditLogin(audit_login(cx, it)),
+        Command::AuditRefusal(it) => Reply::AuditRefusal(audit_refusal(state, cx, it)),
+        Command::AskForJournal(it) => {
+            Reply::AskForJournal(security::ask_for_journal(state, cx, it.host, it.id, it.after))
+        }
+        Command::RecordMismatches(it) => Reply::RecordMismatches(security::record_mismatches(
+            state,
+            cx,
+            it.host,
+            &it.mismatches,
+        )?),
+        Command::RecordUnchecked(it) => {
+            Reply::RecordUnchecked(security::record_unchecked(state, cx, it.host, &it.error))
+        }
+
+        Command::ForgetHistory(it) => Reply::ForgetHistory(history::forget(state, cx, it.step)?),
+        Command::SaveRollup(it) => Reply::SaveRollup(history::save_rollup(cx, it)),
+        Command::DequeueWebhook(it) => Reply::DequeueWebhook(cx.stage(WEBHOOK_QUEUE.delete(it.id))),
+        Command::Barrier(_) => Reply::Barrier(()),
+        Command::TestStore(_) => Reply::TestStore(cx.test_store()),
+    })
+}
+
+fn record_upload(cx: &mut Context, req::RecordUpload { caller, path, detail }: req::RecordUpload) {
+    let key = UploadRecord::key_of(caller.user.id, &path);
+    let record = UploadRecord {
+        user: caller.user.id,
+        path,
+        master: cx.config.number,
+        uploaded_at: cx.now.wall,
+    };
+    cx.stage(UPLOADS.put(key, &record));
+    cx.audit(caller.name(), AuditAction::Submit, None, &detail);
+}
+
+fn audit_login(cx: &mut Context, req::AuditLogin { user, detail }: req::AuditLogin) {
+    // A user without rights has no other way to fill the log, and is not given this one.
+    if user.rights.is_empty() {
+        cx.audit_limited(&user.name, AuditAction::Login, None, &detail);
+    } else {
+        cx.audit(&user.name, AuditAction::Login, None, &detail);
+    }
+}
+
+fn audit_refusal(
+    state: &mut Subsystems,
+    cx: &mut Context,
+    req::AuditRefusal { actor, source, detail }: req::AuditRefusal,
+) {
+    cx.audit_limited(&actor, AuditAction::Refusal, None, &detail);
+    if let Some(source) = source {
+        state.alert_evaluator.note_refusal(cx, &mut state.alerts, &source, &detail);
+    }
+}

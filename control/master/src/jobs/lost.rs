@@ -1,0 +1,50 @@
+//! Hosts that were given up as lost, and may have run the job all the same. Their job may have ended.
+
+use covey_report::Outcome;
+use covey_rollout::StopReason;
+use covey_types::{HostId, JobId};
+use covey_wire::Down;
+
+use super::results::host_result;
+use crate::context::{Context, Event, JobEvent};
+use crate::hosts::Hosts;
+use crate::store::{JOBS, JobRecord, LOST, LostHost, ReadTables, StoreError};
+
+/// Takes a result that no job was waiting for. It is kept if the host was lost, and is otherwise a repeat.
+pub(super) fn record_late_result(
+    cx: &mut Context,
+    hosts: &Hosts,
+    job: JobId,
+    host: HostId,
+    outcome: Outcome,
+) {
+    match cx.store.get(LOST, (job, host)) {
+        Ok(Some(LostHost { started_at, late: None, .. })) => {
+            let late = Some(host_result(hosts, host, outcome, cx.now.wall.ms_since(started_at)));
+            cx.stage(LOST.put((job, host), &LostHost { host, started_at, late }));
+        }
+        Ok(_) => {}
+        Err(error) => return tracing::error!(%job, "cannot record a late result: {error}"),
+    }
+    cx.emit_after_commit(Event::Job(job, JobEvent::Acknowledge(host)));
+}
+
+/// Cancels a command on the lost hosts that have not reported since, and returns how many those are. The
+/// reason is stored, so that a host which is offline now is told when it connects.
+pub(super) fn cancel(
+    cx: &mut Context,
+    mut record: JobRecord,
+    reason: StopReason,
+) -> Result<usize, StoreError> {
+    let mut lost = cx.store.rows_of(LOST, record.id, HostId(0)).collect::<Result<Vec<_>, _>>()?;
+    lost.retain(|lost| lost.late.is_none());
+    if record.stop.is_none() && !lost.is_empty() {
+        record.stop = Some(reason);
+        cx.stage(JOBS.put(record.id, &record));
+    }
+    cx.send_all(
+        lost.iter().map(|lost| lost.host).collect(),
+        Down::Cancel { job: record.id, discard: false },
+    );
+    Ok(lost.len())
+}

@@ -1,0 +1,105 @@
+//! Lists hosts and groups, as far as the caller may see them.
+
+use covey_api_types::{Group, HostInfo, HostSearch, Page};
+use covey_hosts::{Host, Selection};
+use covey_types::HostId;
+
+use crate::api::Caller;
+use crate::context::Context;
+use crate::error::ApiError;
+use crate::hosts::{Hosts, Selector, Viewer};
+
+const MAX_PAGE: usize = 10_000;
+
+pub(super) fn search(
+    cx: &mut Context,
+    hosts: &Hosts,
+    caller: &Caller,
+    search: &HostSearch,
+) -> Result<Page<HostInfo>, ApiError> {
+    // No host has the number zero.
+    let after = search.after.as_ref().map_or(Ok(0), |after| after.parse());
+    let after =
+        HostId(after.map_err(|_| ApiError::invalid("after must be an earlier page's next"))?);
+    let viewer = Viewer::new(caller, &hosts.registry);
+    let text = search.search.as_ref().map(|text| text.to_ascii_lowercase());
+    let is_wanted = |&id: &HostId| {
+        let has_text =
+            |text| hosts.registry.inventory().get(id).is_some_and(|host| has_text(host, text));
+        search.online.is_none_or(|online| online == hosts.is_online(id))
+            && text.as_deref().is_none_or(has_text)
+    };
+
+    let mut limit = search.limit.unwrap_or(MAX_PAGE).clamp(1, MAX_PAGE);
+    let found = match &search.selection {
+        Some(selection) => {
+            // Each request would pick anew, so a pick is never split into pages.
+            limit = selection.pick.unwrap_or(limit);
+            let selected = Selector::new(cx, &hosts.registry).select(&viewer, selection)?;
+            Vec::from_iter(selected.into_iter().filter(|&id| id > after).filter(is_wanted))
+        }
+        None => {
+            let is_visible =
+                |id: &HostId| viewer.scope.visible().is_none_or(|visible| visible.contains(id));
+            hosts
+                .registry
+                .ids_after(after)
+                .filter(is_visible)
+                .filter(is_wanted)
+                .take(limit + 1)
+                .collect()
+        }
+    };
+    let next = (found.len() > limit).then(|| found[limit - 1].to_string());
+    Ok(Page {
+        items: found.into_iter().take(limit).filter_map(|id| describe(hosts, id)).collect(),
+        next,
+    })
+}
+
+pub(super) fn name_all(
+    cx: &mut Context,
+    hosts: &Hosts,
+    set: Option<&str>,
+) -> Result<Vec<(HostId, String)>, ApiError> {
+    let selected = match set {
+        Some(set) => Selector::new(cx, &hosts.registry).select_any(set)?,
+        None => hosts.registry.ids().collect(),
+    };
+    Ok(selected.into_iter().map(|host| (host, hosts.name(host).into())).collect())
+}
+
+/// Anyone but an admin gets the hosts that they can see, and not the set as it was written.
+pub(super) fn groups(cx: &mut Context, hosts: &Hosts, caller: &Caller) -> Vec<Group> {
+    let viewer = Viewer::new(caller, &hosts.registry);
+    let selector = Selector::new(cx, &hosts.registry);
+    let show = |(name, set): (&String, &String)| {
+        let set = match viewer.scope.visible() {
+            None => set.clone(),
+            Some(_) => {
+                hosts.fold(selector.select(&viewer, &Selection::of(format!("@{name}"))).ok()?)?
+            }
+        };
+        Some(Group { name: name.clone(), hosts: set })
+    };
+    hosts.registry.inventory().groups.iter().filter_map(show).collect()
+}
+
+fn describe(hosts: &Hosts, id: HostId) -> Option<HostInfo> {
+    let Host { name, ips, zone, labels, facts } = hosts.registry.inventory().get(id)?.clone();
+    let version = hosts.registry.get(id)?.contact.as_ref().map(|contact| contact.version.clone());
+    let ip = ips.first().map(ToString::to_string);
+    Some(HostInfo { host: name, ip, zone, online: hosts.is_online(id), version, labels, facts })
+}
+
+/// Whether `text`, which is in lower case, is in the host's name or starts one of its IPs.
+fn has_text(host: &Host, text: &str) -> bool {
+    let is_in_name = text.is_empty()
+        || host
+            .name
+            .as_bytes()
+            .windows(text.len())
+            .any(|part| part.eq_ignore_ascii_case(text.as_bytes()));
+    is_in_name
+        || (text.contains(['.', ':']) && host.ips.iter().any(|ip| ip.to_string().starts_with(text)))
+}

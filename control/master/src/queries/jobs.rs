@@ -1,0 +1,104 @@
+//! What the store does not show of a job, and the requests of the clients that follow or serve one.
+
+use std::collections::BTreeSet;
+
+use covey_api_types::InputState;
+use covey_hosts::Selection;
+use covey_types::JobId;
+
+use crate::api::request::{AttachEndpoint, FollowJob};
+use crate::api::{Caller, FollowStart, JobUpdate, LiveJob, OpenInput};
+use crate::context::Context;
+use crate::error::ApiError;
+use crate::flows::LiveFlow;
+use crate::hosts::{Selector, Viewer};
+use crate::jobs::{Job, closed_input};
+use crate::store::{JOBS, ReadTables};
+use crate::subsystems::Subsystems;
+
+pub(super) fn show(state: &Subsystems, cx: &Context, id: JobId) -> Result<LiveJob, ApiError> {
+    let (mut running, mut waiting) = (None, None);
+    if let Some(rollout) = state.jobs.get(id).map(Job::rollout) {
+        let (queued, started): (Vec<_>, Vec<_>) =
+            rollout.running().partition(|&host| rollout.is_queued(host));
+        running = state.hosts.fold(started);
+        waiting = state.hosts.fold(rollout.waiting().chain(queued));
+    }
+    let waiting_for = state.jobs.explain_waiting(cx, &state.hosts, id);
+    Ok(LiveJob {
+        running,
+        waiting,
+        waiting_for,
+        input: input_state(state, cx, id)?,
+        is_paused: is_paused(state, id),
+    })
+}
+
+/// A flow also counts as paused while one of its steps is.
+pub(super) fn is_paused(state: &Subsystems, id: JobId) -> bool {
+    state.flows.get(id).is_some_and(LiveFlow::is_paused)
+        || state.jobs.within(id).any(Job::is_paused)
+}
+
+pub(super) fn follow(
+    state: &Subsystems,
+    cx: &mut Context,
+    request: FollowJob,
+) -> Result<FollowStart, ApiError> {
+    let FollowJob { job: id, hosts, names, with_output } = request;
+    let registry = &state.hosts.registry;
+    let select = |(caller, set): (Caller, String)| {
+        Selector::new(cx, registry).select(&Viewer::new(&caller, registry), &Selection::of(set))
+    };
+    Ok(FollowStart {
+        is_live: state.jobs.get(id).is_some() || state.flows.get(id).is_some(),
+        paused: state.jobs.get(id).and_then(Job::published_pause),
+        hosts: hosts.map(select).transpose()?.map(BTreeSet::from_iter),
+        named: names.iter().map(|name| registry.named(name)).collect(),
+        output: if with_output { live_output(state, id) } else { Vec::new() },
+    })
+}
+
+pub(super) fn live_output(state: &Subsystems, id: JobId) -> Vec<JobUpdate> {
+    state.jobs.get(id).map(|job| job.live_output(&state.hosts)).unwrap_or_default()
+}
+
+pub(super) fn attach_endpoint(
+    state: &mut Subsystems,
+    cx: &mut Context,
+    request: AttachEndpoint,
+) -> Result<(), ApiError> {
+    let AttachEndpoint { caller, job: id, client } = request;
+    let hosts = &state.hosts;
+    let attached = state
+        .jobs
+        .update_transfer(cx, hosts, id, |job, cx| job.attach_client(cx, hosts, &caller, client));
+    attached.unwrap_or_else(|| Err(ApiError::no_such_transfer(id)))
+}
+
+pub(super) fn touch_input(
+    state: &mut Subsystems,
+    cx: &mut Context,
+    caller: &Caller,
+    id: JobId,
+) -> Result<Option<OpenInput>, ApiError> {
+    if state.jobs.get(id).is_some_and(|job| job.record().user != caller.name()) {
+        return Err(ApiError::forbidden(format!("another user gives job {id} its input")));
+    }
+    Ok(state.jobs.update_exec(cx, &state.hosts, id, |job, cx| job.touch_input(cx)).flatten())
+}
+
+/// While an input is open, its size is only in memory.
+pub(crate) fn input_state(
+    state: &Subsystems,
+    cx: &Context,
+    id: JobId,
+) -> Result<InputState, ApiError> {
+    if let Some(job) = state.jobs.get(id) {
+        return Ok(job.input_state());
+    }
+    Ok(match cx.store.get(JOBS, id)? {
+        Some(record) => closed_input(&record),
+        None => InputState::closed(0, None),
+    })
+}

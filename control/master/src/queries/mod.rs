@@ -1,0 +1,70 @@
+//! Answers queries from memory.
+
+mod fleet;
+mod hosts;
+mod jobs;
+mod pending;
+mod topology;
+
+pub(crate) use self::fleet::{ca_status, hosts_behind};
+pub(crate) use self::jobs::input_state;
+pub(crate) use self::pending::find_pending;
+use crate::api::Reply;
+use crate::api::request::Query;
+use crate::context::Context;
+use crate::error::ApiError;
+use crate::hosts::is_changing_fact;
+use crate::subsystems::Subsystems;
+
+pub(crate) fn answer(
+    state: &mut Subsystems,
+    cx: &mut Context,
+    query: Query,
+) -> Result<Reply, ApiError> {
+    Ok(match query {
+        Query::Ping(_) => Reply::Ping(()),
+        Query::AwaitsFacts(it) => Reply::AwaitsFacts(
+            state.hosts.may_be_reconnecting(cx)
+                && it.filters.iter().any(|filter| is_changing_fact(filter)),
+        ),
+        Query::ShowJob(it) => Reply::ShowJob(jobs::show(state, cx, it.job)?),
+        Query::PausedJobs(it) => Reply::PausedJobs(
+            it.jobs.into_iter().filter(|&id| jobs::is_paused(state, id)).collect(),
+        ),
+        Query::FollowJob(it) => Reply::FollowJob(jobs::follow(state, cx, it)?),
+        Query::LiveOutput(it) => Reply::LiveOutput(jobs::live_output(state, it.job)),
+        Query::AttachEndpoint(it) => Reply::AttachEndpoint(jobs::attach_endpoint(state, cx, it)?),
+        Query::TouchInput(it) => {
+            Reply::TouchInput(jobs::touch_input(state, cx, &it.caller, it.job)?)
+        }
+        Query::ShowInput(it) => Reply::ShowInput(input_state(state, cx, it.job)?),
+
+        Query::ListPending(it) => Reply::ListPending(pending::list(state, cx, &it.caller)?),
+        Query::ShowPending(it) => Reply::ShowPending(find_pending(state, cx, &it.caller, it.id)?),
+        Query::ListSchedules(it) => Reply::ListSchedules(state.schedules.list(&it.caller)),
+        Query::ShowSchedule(it) => Reply::ShowSchedule(state.schedules.show(&it.caller, &it.name)?),
+
+        Query::SearchHosts(it) => {
+            Reply::SearchHosts(hosts::search(cx, &state.hosts, &it.caller, &it.search)?)
+        }
+        Query::NameHosts(it) => {
+            Reply::NameHosts(hosts::name_all(cx, &state.hosts, it.set.as_deref())?)
+        }
+        Query::ListGroups(it) => Reply::ListGroups(hosts::groups(cx, &state.hosts, &it.caller)),
+        Query::ShowTopology(_) => Reply::ShowTopology(topology::describe(&state.hosts)),
+        Query::CurrentTopology(_) => Reply::CurrentTopology(state.hosts.zones.topology().clone()),
+        Query::TraceRoute(it) => {
+            Reply::TraceRoute(topology::trace_route(cx, &state.hosts, &it.host, it.id)?)
+        }
+
+        Query::FindUser(it) => Reply::FindUser(state.access.users.active(&it.name)?),
+        Query::ShowRules(_) => Reply::ShowRules(state.access.rules.get().clone()),
+        Query::ShowCa(_) => Reply::ShowCa(ca_status(state)),
+        Query::ListAlerts(it) => {
+            Reply::ListAlerts(state.alerts.visible_to(&it.caller).cloned().collect())
+        }
+        Query::CountFleet(it) => Reply::CountFleet(fleet::count(state, cx, &it.caller)?),
+        Query::ReadMetrics(_) => Reply::ReadMetrics(fleet::metrics(state, cx)),
+        Query::TakeUtilization(_) => Reply::TakeUtilization(state.utilization.take()),
+    })
+}

@@ -1,0 +1,97 @@
+//! Records about users, tokens and the changes that wait for approval.
+
+use std::collections::BTreeMap;
+
+use covey_access::{Ability, Right};
+use covey_api_types::{
+    GrantRequest, Group, LabelRequest, Rules, TopologyRequest, UserInfo, UserLimits,
+};
+use covey_types::{JobId, Key, Timestamp};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteArray;
+
+/// The first user, whose profile every master writes to its `admin.toml`.
+pub const ADMIN_ID: u32 = 1;
+pub const ADMIN_NAME: &str = "admin";
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct UserRecord {
+    pub id: u32,
+    pub name: String,
+    /// The key of the user's one valid profile.
+    pub key: Option<Key>,
+    pub rights: Vec<Right>,
+    pub limits: UserLimits,
+    pub revoked: bool,
+}
+
+impl UserRecord {
+    /// The first user, with the public half of [`super::ClusterMeta::admin_key`].
+    pub fn admin(key: Key) -> Self {
+        let rights = vec![Right { can: [Ability::Admin].into(), ..Right::default() }];
+        Self { id: ADMIN_ID, name: ADMIN_NAME.into(), key: Some(key), rights, ..Self::default() }
+    }
+
+    /// Whether the user has this ability on any host at all.
+    pub fn can(&self, ability: Ability) -> bool {
+        let allows =
+            |right: &Right| right.can.contains(&ability) || right.can.contains(&Ability::Admin);
+        !self.revoked && self.rights.iter().any(allows)
+    }
+
+    pub fn describe(&self) -> UserInfo {
+        let Self { name, rights, limits, revoked, .. } = self.clone();
+        UserInfo { name, rights, limits, revoked, certificate: None }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BearerRecord {
+    pub hash: ByteArray<32>,
+    pub user: u32,
+    #[serde(rename = "expires_ms")]
+    pub expires_at: Timestamp,
+    #[serde(default)]
+    pub purpose: BearerPurpose,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BearerPurpose {
+    #[default]
+    Api,
+    /// The token of a link to the console, which can only be exchanged, once, for a session's.
+    Login,
+    Session,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct JoinTokenRecord {
+    pub hash: ByteArray<32>,
+    pub is_for_master: bool,
+    pub uses_left: u32,
+    #[serde(rename = "expires_ms")]
+    pub expires_at: Timestamp,
+    /// The set of names that may enrol with the token.
+    pub names: Option<String>,
+    pub labels: BTreeMap<String, String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ProposalRecord {
+    pub id: JobId,
+    pub user: String,
+    pub proposal: Proposal,
+}
+
+/// A change that can alter who may do what, or how jobs travel.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Proposal {
+    Grant { user: String, request: GrantRequest },
+    Labels(LabelRequest),
+    Group(Group),
+    RemoveGroup(String),
+    Topology(TopologyRequest),
+    Rules(Rules),
+}

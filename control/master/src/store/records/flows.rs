@@ -1,0 +1,46 @@
+//! Records about flows and their schedules. A flow also has a [`super::JobRecord`].
+
+use std::collections::BTreeSet;
+
+use covey_api_types::ScheduledRun;
+use covey_spec::StoredRequest;
+use covey_types::{HostId, JobId, Key, Timestamp};
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+pub struct UnfinishedFlow {
+    pub job: JobId,
+    /// The key of the client that serves the flow's steps, if one stays.
+    pub key: Option<Key>,
+    /// The hosts by which the need for approval has been judged.
+    pub hosts: BTreeSet<HostId>,
+    /// The name of the schedule that started the flow.
+    pub schedule: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ScheduleRecord {
+    pub name: String,
+    pub user: String,
+    pub cron: String,
+    pub tz: String,
+    /// How late a run may still start.
+    pub grace_ms: u64,
+    pub job: StoredRequest,
+    /// False for a schedule that covey 0.1 stored, whose `--exclude` patterns were written for another syntax.
+    #[serde(default)]
+    pub has_rsync_patterns: bool,
+    pub is_paused: bool,
+    /// The first time for which no run has been started or noted as missed.
+    #[serde(rename = "next_ms")]
+    pub next: Option<Timestamp>,
+    pub running: Option<JobId>,
+    /// The latest runs, newest first.
+    pub runs: Vec<ScheduledRun>,
+}
+
+impl ScheduleRecord {
+    pub fn key(&self) -> blake3::Hash {
+        blake3::hash(self.name.as_bytes())
+    }
+}

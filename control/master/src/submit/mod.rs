@@ -1,0 +1,311 @@
+//! Turns a request into a job: chooses its hosts, checks it, audits it and starts it.
+
+mod earlier_jobs;
+mod idempotency;
+mod operation;
+mod permission;
+#[cfg(test)]
+mod tests;
+mod validation;
+
+use std::collections::BTreeSet;
+
+use covey_api_types::Submitted;
+use covey_flow::StepStart;
+use covey_hosts::{Selection, natural_key};
+use covey_report::ProblemCode;
+use covey_spec::{JobKind, JobRequest, Pace, shorten};
+use covey_types::{HostId, MonoTime};
+use covey_wire::InputEnd;
+
+pub use self::earlier_jobs::retry_request;
+pub(crate) use self::idempotency::Submissions;
+pub(crate) use self::permission::{check_quota, recheck_rights};
+use self::validation::Validated;
+pub(crate) use self::validation::{Candidate, validate};
+use crate::access::Access;
+use crate::api::{AuditAction, Caller};
+use crate::context::Context;
+use crate::error::ApiError;
+use crate::hosts::{Hosts, Selector, Viewer};
+use crate::jobs::{ATTACH_MS, Jobs, NewJob};
+use crate::store::{
+    Approval, JobRecord, LEFT_OUT, LeftOut, REQUESTS, UNFINISHED_FLOWS, UnfinishedFlow,
+    UnfinishedJob, UserRecord,
+};
+
+/// About what the rest of a job's record, and its submission, take in the store.
+pub(crate) const OTHER_BYTES_A_JOB: u64 = 500;
+
+/// All that is needed to start and control jobs.
+pub(crate) struct JobEnv<'a> {
+    pub(crate) cx: &'a mut Context,
+    pub(crate) hosts: &'a Hosts,
+    pub(crate) access: &'a Access,
+    pub(crate) jobs: &'a mut Jobs,
+}
+
+/// Where a job's request comes from.
+pub(crate) enum Origin<'a> {
+    Api {
+        /// The job's key in the table of submissions.
+        submission: Option<blake3::Hash>,
+        /// Why this master cannot send the upload that the request names.
+        upload_error: Option<String>,
+    },
+    Step(StepOf<'a>),
+}
+
+/// What a job has from the flow of which it is a step.
+pub(crate) struct StepOf<'a> {
+    pub(crate) flow: &'a JobRecord,
+    pub(crate) unfinished: &'a mut UnfinishedFlow,
+    pub(crate) start: &'a StepStart,
+    /// A flow's client has been there since the flow began, and not only since this step did.
+    pub(crate) client_expected_until: MonoTime,
+}
+
+pub(crate) struct Targets {
+    pub(crate) hosts: Vec<HostId>,
+    /// The hosts that `skip_offline` leaves out.
+    left_out: Vec<HostId>,
+}
+
+impl Origin<'_> {
+    fn step(&self) -> Option<&StepOf<'_>> {
+        if let Self::Step(step) = self { Some(step) } else { None }
+    }
+}
+
+/// A step that comes to no hosts gets no id. One that must wait for its user's quota fails as busy.
+pub(crate) fn submit_job(
+    env: &mut JobEnv,
+    caller: &Caller,
+    request: &JobRequest,
+    mut origin: Origin,
+) -> Result<Submitted, ApiError> {
+    let caller = &env.access.users.refreshed(caller)?;
+    let viewer = Viewer::new(caller, &env.hosts.registry);
+    let targets = select_targets(env, &viewer, request, origin.step().map(|step| step.start))?;
+    if targets.hosts.is_empty() {
+        return Ok(Submitted::default());
+    }
+
+    let id = env.cx.next_job_id();
+    let is_step = origin.step().is_some();
+    let candidate = Candidate {
+        id,
+        request,
+        hosts: &targets.hosts,
+        hosts_in_one_job: targets.hosts.len(),
+        is_step,
+    };
+    let validated = validate(env, &viewer, candidate)?;
+    if let Origin::Api { upload_error: Some(error), .. } = &origin {
+        return Err(ApiError::invalid(error));
+    }
+    if let Err(error) = check_quota(env.jobs, &caller.user, validated.max_tasks) {
+        let fits_later =
+            is_step && caller.user.limits.max_tasks.is_some_and(|most| validated.max_tasks <= most);
+        return Err(if fits_later { ApiError::busy(error) } else { error });
+    }
+
+    let mut record = new_record(env.cx, caller, &validated, &origin)?;
+    record.hosts = targets.hosts.len() as u32;
+    if needs_approval(env, &caller.user, &validated, &targets.hosts, &mut origin) {
+        record.approval = Some(Approval::Awaited);
+    }
+    let absent =
+        Vec::from_iter(targets.hosts.iter().copied().filter(|&host| !env.hosts.is_online(host)));
+    let set = env.hosts.fold(targets.hosts.iter().copied());
+    let answer = Submitted {
+        hosts: record.hosts,
+        offline: env.hosts.fold(targets.left_out.iter().copied()),
+        absent: env.hosts.fold(absent.iter().copied()),
+        awaits_approval: record.awaits_approval(),
+        warnings: validated.warnings.clone(),
+        ..Submitted::default()
+    };
+    if request.dry_run {
+        return Ok(Submitted { set, ..answer });
+    }
+
+    let detail = audit_detail(&validated.request, &answer, &set.unwrap_or_default(), origin.step());
+    env.cx.audit(caller.name(), AuditAction::Submit, Some(id), &detail);
+    tracing::info!(job = %id, "{} submitted {:?} on {} hosts", caller.name(), record.description, record.hosts);
+    if let Some(set) = answer.offline.clone() {
+        let row = LEFT_OUT.put(id, &LeftOut { hosts: targets.left_out, set });
+        record.size_bytes += row.size_bytes() as u64;
+        env.cx.stage(row);
+    }
+    let queued = start(env, record, validated, targets.hosts, absent, origin.step());
+    Ok(Submitted { id: Some(id), queued: env.hosts.fold(queued), ..answer })
+}
+
+pub(crate) fn select_targets(
+    env: &mut JobEnv,
+    viewer: &Viewer,
+    request: &JobRequest,
+    step: Option<&StepStart>,
+) -> Result<Targets, ApiError> {
+    let mut selection = match step.and_then(|step| step.only.as_ref()) {
+        Some(only) => Selection {
+            hosts: only.iter().map(|&host| env.hosts.name(host).into()).collect(),
+            ..Selection::default()
+        },
+        None => request.selection.clone(),
+    };
+    let skips_offline = request.options.skip_offline;
+    // With `skip_offline`, the pick is made among the online hosts.
+    let pick = selection.pick.take_if(|&mut count| skips_offline && count > 0);
+    let selected = Selector::new(env.cx, &env.hosts.registry).select_with(
+        viewer,
+        &selection,
+        step.map(|step| &step.sets),
+    )?;
+    let (mut hosts, mut left_out): (Vec<_>, Vec<_>) =
+        selected.into_iter().partition(|&host| !skips_offline || env.hosts.is_online(host));
+    if let Some(count) = pick {
+        // An offline host counts as left out only where it would have been needed to make up the number.
+        covey_hosts::pick(&mut left_out, count.saturating_sub(hosts.len()), env.cx.random());
+        covey_hosts::pick(&mut hosts, count, env.cx.random());
+    }
+    if hosts.is_empty() && !left_out.is_empty() {
+        return Err(ApiError::new(ProblemCode::HostsOffline, "every selected host is offline"));
+    }
+    Ok(Targets { hosts, left_out })
+}
+
+fn new_record(
+    cx: &Context,
+    caller: &Caller,
+    validated: &Validated,
+    origin: &Origin,
+) -> Result<JobRecord, ApiError> {
+    let Validated { request, spec, timeouts, .. } = validated;
+    let mut record = JobRecord {
+        description: shorten(&request.describe()),
+        supersession_hash: (*request.supersession_hash(caller.name()).as_bytes()).into(),
+        timeouts: *timeouts,
+        endpoint: spec.operation.endpoint_host(),
+        is_on_master: request.is_on_master(),
+        ..JobRecord::new(spec.id, request.kind(), caller.name(), cx.now.wall)
+    };
+    match origin {
+        Origin::Api { submission, .. } => {
+            record.submission = submission.map(|key| (*key.as_bytes()).into())
+        }
+        Origin::Step(step) => record.step_of = Some(step.flow.id),
+    }
+    if let Some(earlier) = request.as_exec().and_then(|exec| exec.stdin_of) {
+        let input = earlier_jobs::stored_input(&*cx.store, caller, earlier)?;
+        record.input_of = Some(input.job);
+        record.input_bytes = input.size_bytes;
+        record.input_end = Some(InputEnd::Complete);
+    }
+    if let Some(earlier) = request.as_push().and_then(|push| push.same_source_as) {
+        (record.listing_of, record.listing) =
+            earlier_jobs::delivered_listing(&*cx.store, caller, earlier)?.unzip();
+    }
+    Ok(record)
+}
+
+fn needs_approval(
+    env: &mut JobEnv,
+    user: &UserRecord,
+    validated: &Validated,
+    targets: &[HostId],
+    origin: &mut Origin,
+) -> bool {
+    let endpoint = validated.spec.operation.endpoint_host();
+    // A program that is only staged, and is read from no host, changes nothing. The restart into it is what waits.
+    let only_stages =
+        validated.request.as_push().is_some_and(|push| push.for_upgrade) && endpoint.is_none();
+    if validated.request.kind() == JobKind::Ping || only_stages {
+        return false;
+    }
+    let rules = &env.access.rules;
+    let Origin::Step(StepOf { flow, unfinished, .. }) = origin else {
+        return user.limits.needs_approval || rules.is_large(targets.len());
+    };
+
+    // The flow was judged by the hosts that it named. A step that reaches others counts together with those,
+    // so that no run of small steps gets round the limit.
+    let new = BTreeSet::from_iter(
+        targets.iter().copied().chain(endpoint).filter(|host| !unfinished.hosts.contains(host)),
+    );
+    if new.is_empty() && matches!(flow.approval, Some(Approval::By(_))) {
+        return false;
+    }
+    if user.limits.needs_approval || rules.is_large(unfinished.hosts.len() + new.len()) {
+        return true;
+    }
+    if rules.get().approve_above.is_some() && !new.is_empty() {
+        unfinished.hosts.extend(new);
+        env.cx.stage(UNFINISHED_FLOWS.put(flow.id, unfinished));
+    }
+    false
+}
+
+/// Returns the online hosts on which the job must wait for earlier ones.
+fn start(
+    env: &mut JobEnv,
+    mut record: JobRecord,
+    validated: Validated,
+    mut hosts: Vec<HostId>,
+    mut absent: Vec<HostId>,
+    step: Option<&StepOf>,
+) -> Vec<HostId> {
+    let Validated { request, mut spec, mut pace, .. } = validated;
+    let id = record.id;
+    spec.flow = step.map(|step| step.flow.resumes.unwrap_or(step.flow.id));
+    if step.is_none() {
+        env.jobs.supersede(env.cx, env.hosts, (*record.supersession_hash).into(), id, &hosts);
+    }
+    // The wait for an offline host begins with its turn, and so with the approval.
+    if record.awaits_approval() {
+        absent.clear();
+    }
+    put_in_order(env.hosts, record.kind, &mut hosts, &mut pace);
+
+    let stored_request = REQUESTS.put(id, &(&request.with_selection(Selection::default())).into());
+    record.size_bytes +=
+        (stored_request.size_bytes() + record.description.len()) as u64 + OTHER_BYTES_A_JOB;
+    env.cx.stage(stored_request);
+
+    let unfinished = UnfinishedJob { job: id, spec: spec.encode().into(), pace, hosts, absent };
+    let client_expected_until =
+        step.map_or(env.cx.now.steady.plus_ms(ATTACH_MS), |step| step.client_expected_until);
+    env.jobs.start(env.cx, env.hosts, NewJob { record, spec, unfinished, client_expected_until })
+}
+
+/// Hosts that take turns start in the order of their names. An upgrade restarts relays last, in waves of their own.
+fn put_in_order(fleet: &Hosts, kind: JobKind, hosts: &mut Vec<HostId>, pace: &mut Pace) {
+    if pace.takes_turns() {
+        hosts.sort_by_cached_key(|&host| natural_key(fleet.name(host)));
+    }
+    if kind == JobKind::Upgrade {
+        let positions = Vec::from_iter(hosts.iter().map(|&host| (host, fleet.position(host))));
+        (*hosts, pace.batch) =
+            covey_rollout::order_restarts(fleet.topology(), &positions, &pace.batch);
+    }
+}
+
+/// The command comes last, since a long record is cut short.
+fn audit_detail(
+    request: &JobRequest,
+    answer: &Submitted,
+    set: &str,
+    step: Option<&StepOf>,
+) -> String {
+    let mut parts = Vec::from_iter(
+        step.map(|step| format!("step {} of the flow {}", step.start.step, step.flow.id)),
+    );
+    parts.push(match answer.hosts {
+        1 => format!("on {}", shorten(set)),
+        count => format!("on {count} hosts ({})", shorten(set)),
+    });
+    parts.extend(answer.offline.iter().map(|set| format!("leaving out {}", shorten(set))));
+    parts.extend(request.audit_notes(&answer.warnings));
+    format!("{}: {}", parts.join(", "), request.describe())
+}

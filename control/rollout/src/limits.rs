@@ -1,0 +1,48 @@
+//! How long a job waits for its hosts, and why it may be stopped. Both are stored with the job.
+
+use covey_report::{Outcome, Reason, Status};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Timeouts {
+    /// The wait for an offline host: from the submission or, if the host has been online since, from its turn.
+    pub wait_ms: u64,
+    /// The wait for word from a host that has started.
+    pub lost_after_ms: u64,
+    /// The limit on the whole task. The host enforces it, and is lost if it does not.
+    pub limit_ms: Option<u64>,
+    /// The job changes nothing, so a silent host is `unreachable`, and never `lost`.
+    #[serde(rename = "harmless")]
+    pub read_only: bool,
+}
+
+/// Why a job was stopped. It becomes the result of each host that it stops.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StopReason {
+    pub status: Status,
+    /// Absent in what covey 0.1 stored.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub code: Option<Reason>,
+    pub error: String,
+    /// What a transfer has staged is of no use to a later one.
+    #[serde(default)]
+    pub discard: bool,
+}
+
+impl StopReason {
+    pub fn failed(code: Reason, error: impl Into<String>) -> Self {
+        Self::new(Status::Failed, code, error)
+    }
+
+    pub fn cancelled(code: Reason, error: impl Into<String>) -> Self {
+        Self::new(Status::Cancelled, code, error)
+    }
+
+    pub(crate) fn new(status: Status, code: Reason, error: impl Into<String>) -> Self {
+        Self { status, code: Some(code), error: error.into(), discard: false }
+    }
+
+    pub(crate) fn to_outcome(&self) -> Outcome {
+        Outcome { code: self.code, ..Outcome::not_ok(self.status, &self.error) }
+    }
+}

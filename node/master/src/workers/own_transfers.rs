@@ -1,0 +1,106 @@
+//! The master as a transfer's source or sink. It does what a client would, under its own key.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use covey_master_core::request::{EndpointMessage, FindUser};
+use covey_master_core::{ApiError, Caller, Input};
+use covey_report::ProblemCode;
+use covey_spec::PathTemplate;
+use covey_transfer::{
+    CollectJob, Collector, CommitHistory, HostSource, RateCap, RunAs, SendJob, Sender,
+};
+use covey_types::JobId;
+use covey_wire::{FromEndpoint, ToEndpoint};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use crate::leader::Leader;
+use crate::node::Node;
+use crate::store::{REQUESTS, ReadTables};
+
+enum Endpoint {
+    Source(Sender),
+    Sink(Box<Collector>),
+}
+
+pub(super) async fn run(node: Arc<Node>, leader: Leader, mut jobs: mpsc::UnboundedReceiver<JobId>) {
+    let mut serving = JoinSet::new();
+    while let Some(job) = jobs.recv().await {
+        while serving.try_join_next().is_some() {}
+        let node = node.clone();
+        let leader = leader.clone();
+        serving.spawn(async move {
+            let Err(error) = serve(&node, &leader, job).await else { return };
+            // The core refuses this master's key if the job was submitted under another leader.
+            let error = if error.code() == ProblemCode::Forbidden {
+                "its files are with a master that no longer leads".into()
+            } else {
+                error.to_string()
+            };
+            leader.notify(Input::OwnEndpointFailed { job, error }).await;
+        });
+    }
+}
+
+async fn serve(node: &Node, leader: &Leader, job: JobId) -> Result<(), ApiError> {
+    let user = leader.ask(FindUser { name: node.store.job(job)?.user }).await?;
+    let key = node.certificates.identity.key().public().0.into();
+    let caller = Caller { user, key: Some(key), via: None };
+    let mut client = leader.attach_endpoint(caller.clone(), job).await?;
+    let (sender, mut reports) = mpsc::unbounded_channel();
+    let mut endpoint = start_endpoint(node, job, caller.user.id, sender)?;
+    loop {
+        tokio::select! {
+            order = client.next() => match (order, &mut endpoint) {
+                (Some(ToEndpoint::Stop), _) => return Ok(()),
+                (Some(order), Endpoint::Source(source)) => source.handle(order.routed_from(&node.own_api_address)),
+                (Some(order), Endpoint::Sink(sink)) => sink.handle(order.routed_from(&node.own_api_address)),
+                (None, _) => client = leader.attach_endpoint(caller.clone(), job).await?,
+            },
+            Some(message) = reports.recv() => leader.tell(EndpointMessage { caller: caller.clone(), job, message }).await,
+        }
+    }
+}
+
+fn start_endpoint(
+    node: &Node,
+    id: JobId,
+    user: u32,
+    reports: mpsc::UnboundedSender<FromEndpoint>,
+) -> Result<Endpoint, ApiError> {
+    let request =
+        node.store.get(REQUESTS, id)?.ok_or_else(|| ApiError::no_such_job(id))?.parse()?;
+    let identity = node.certificates.identity.clone();
+    let report = move |message| _ = reports.send(message);
+    if let Some(push) = request.as_push() {
+        let path = node.blob_store.find_upload(user, push.source.as_deref().unwrap_or_default())?;
+        let source = HostSource {
+            run_as: RunAs::default(),
+            path: path.to_string_lossy().into(),
+            filter: push.filter.clone(),
+        };
+        let job = SendJob { id, bytes_per_second: push.bytes_per_second, cap: RateCap::default() };
+        let write_options = push.write_options().map_err(ApiError::invalid)?;
+        return Ok(Endpoint::Source(Sender::spawn_on_host(
+            identity,
+            job,
+            (source, write_options),
+            report,
+        )));
+    }
+    let folder = node.blob_store.make_pull_folder(id)?;
+    let dest = format!("{}/{{host}}/", PathTemplate::quote(&folder.to_string_lossy()));
+    let job = CollectJob {
+        id,
+        whole: id,
+        run_as: RunAs::default(),
+        dest: dest.parse().map_err(ApiError::invalid)?,
+        utc_offset_seconds: 0,
+        lost_after: Duration::from_millis(request.timeouts()?.lost_after_ms),
+        cap: RateCap::default(),
+        history: CommitHistory::default(),
+        room: Some(node.blob_store.room()),
+    };
+    Ok(Endpoint::Sink(Collector::new(identity, job, report, |_, _| ()).into()))
+}
