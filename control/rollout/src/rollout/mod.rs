@@ -256,9 +256,17 @@ impl Rollout {
         let Some(running) = self.running.remove(&host) else { return };
         // A host knows only that it was cancelled, and not why.
         if let Some((reason, _)) = running.stop.filter(|_| outcome.status == Status::Cancelled) {
-            outcome.status = reason.status;
-            outcome.code = reason.code;
-            outcome.error = Some(reason.error);
+            // A grant can still be on its way when the host is taken for one that never got it. Only a
+            // command that has started has output to count.
+            let has_started = outcome.stdout_bytes.is_some();
+            if has_started && matches!(reason.status, Status::Unreachable | Status::Skipped) {
+                outcome.error =
+                    Some("its grant came late, and it was stopped after it had started".into());
+            } else {
+                outcome.status = reason.status;
+                outcome.code = reason.code;
+                outcome.error = Some(reason.error);
+            }
         }
         self.end_running(host, outcome, now.ms_since(running.started));
         self.start_more(now);

@@ -128,6 +128,17 @@ fn a_grant_that_never_arrived_is_not_sent_again_after_the_wait() {
 }
 
 #[test]
+fn a_host_whose_grant_overtakes_its_cancel_is_not_reported_as_never_started() {
+    let mut rollout = rollout(false);
+    rollout.handle_online(at(15_001), [A]);
+    rollout.handle_result(at(15_002), A, Outcome::cancelled().with_output_bytes([0, 0]));
+    assert_eq!(
+        actions(&mut rollout)[2],
+        "1 cancelled: its grant came late, and it was stopped after it had started"
+    );
+}
+
+#[test]
 fn a_cancel_does_not_wait_long_for_a_silent_host() {
     let mut rollout = rollout(false);
     rollout.handle_stop(at(14_000), &cancel());
