@@ -217,6 +217,10 @@ impl<K: Keys> Admission<K> {
             Err(
                 error @ (GrantError::Expired(_) | GrantError::OldEpoch | GrantError::Unreadable),
             ) => {
+                // The refusal must outlast the journal's memory of the job, as a run would.
+                if let Some(first_granted_at) = grant.first_granted_at() {
+                    cx.journal.note_late_grant(offered.job, first_granted_at);
+                }
                 return Err(Refusal::Grant(error));
             }
             Err(

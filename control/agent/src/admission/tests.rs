@@ -5,7 +5,7 @@ use covey_wire::{Down, GRANT_VALID_MS, Grant};
 
 use super::*;
 use crate::testing::*;
-use crate::{CommandEvent, RunId};
+use crate::{CommandEvent, Config, RunId};
 
 const RESERVE: &str = "command ReserveSupervisor";
 
@@ -62,6 +62,27 @@ fn a_job_that_was_reported_as_denied_stays_denied_even_after_a_crash() {
         host.restart();
         host.start(&job);
         assert_eq!(!host.take().contains(&RESERVE.into()), stays_denied, "{defect:?}");
+    }
+}
+
+#[test]
+fn a_late_grant_cannot_run_a_job_that_was_refused_and_then_forgotten() {
+    let job = spec(JOB, exec());
+    let late_grant = |issued_at| {
+        let grant = Grant::new(issued_at, 0, &job.encode(), &[HOST]);
+        start_with(&job, &grant.with_first_granted_at(Some(START.wall)))
+    };
+    let expired = late_grant(START.wall.minus_ms(GRANT_VALID_MS + 1));
+    for cause in [expired, Down::Cancel { job: JOB, discard: false }] {
+        let mut host = Host::with_config(Config { remembered_jobs: 0, ..config() });
+        host.receive(cause);
+        host.flush_journal();
+        host.receive(Down::Recorded { job: JOB });
+        host.flush_journal();
+        host.restart();
+        host.take();
+        host.receive(late_grant(START.wall));
+        assert_eq!(host.take(), ["alarm 1", "result 1 lost HostLost"]);
     }
 }
 

@@ -225,6 +225,7 @@ impl Jobs {
                     _ => Liveness::Live,
                 };
                 self.settle(cx, job, liveness);
+                cx.journal.expect_late_grant(job, cx.now.wall);
                 cx.refuse(job, Outcome::cancelled());
             }
         }

@@ -10,6 +10,7 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Bound;
+use std::time::Duration;
 
 use covey_types::{HostId, JobId, Timestamp};
 use covey_wire::{JournalEntry, JournalPage, OutcomeDigest};
@@ -23,6 +24,9 @@ pub(crate) use self::record::{Running, Stage};
 
 /// The journal is compacted once it has grown by about as many commands as it remembers.
 const RECORDS_A_COMMAND: usize = 3;
+/// How far the master's wall clock is taken to be ahead of this host's, at most. Taking a grant for later
+/// than it was only keeps its job in the journal for longer.
+const MASTER_CLOCK_SLACK: Duration = Duration::from_secs(3600);
 
 struct JobEntry {
     stage: Stage,
@@ -173,6 +177,14 @@ impl Journal {
         if let Some(late_grants) = self.late_grants.add(job, first_granted_at) {
             // The record of the job's start comes next, and syncs this one with it.
             self.append(self.header(late_grants), Durability::Unsynced, None);
+        }
+    }
+
+    /// Notes that a job is ending here though its grant may never have been seen. That grant may be a
+    /// late one, which the horizon of late grants must cover once the job is forgotten.
+    pub(crate) fn expect_late_grant(&mut self, job: JobId, now: Timestamp) {
+        if self.stage(job).is_none() && !self.is_forgotten(job) {
+            self.note_late_grant(job, now + MASTER_CLOCK_SLACK);
         }
     }
 
