@@ -162,6 +162,9 @@ impl<K: Keys> Agent<K> {
 
     fn handle_written(&mut self, written: JournalWritten) {
         self.cx.journal.handle_written(&written);
+        if written.id == Journal::RECOVERY_WRITE {
+            self.cx.release_recovered_results();
+        }
         if let Some(job) = written.id.waiter {
             self.cx.release_refusal(job, written.id);
             self.jobs.handle_written(&mut self.cx, job, written);

@@ -32,8 +32,9 @@ impl Context {
     pub(crate) fn new(now: Now, config: Config, journal: Journal, defect: Planted) -> Self {
         let mut results = Results::default();
         for (job, stage) in journal.jobs() {
+            // The last agent may have died between the write of a refusal and its sync.
             if let Stage::Ended(_) = stage {
-                results.add(job);
+                results.hold(job, Journal::RECOVERY_WRITE);
             }
         }
         Self {
@@ -124,6 +125,13 @@ impl Context {
     pub(crate) fn release_refusal(&mut self, job: JobId, write: WriteId) {
         if self.results.handle_written(job, write) {
             self.send_stored_result(job);
+        }
+    }
+
+    /// Sends the results that an earlier agent left, now that they are certainly durable.
+    pub(crate) fn release_recovered_results(&mut self) {
+        for job in Vec::from_iter(self.results.jobs()) {
+            self.release_refusal(job, Journal::RECOVERY_WRITE);
         }
     }
 

@@ -87,6 +87,17 @@ fn a_late_grant_cannot_run_a_job_that_was_refused_and_then_forgotten() {
 }
 
 #[test]
+fn a_refusal_that_a_restarted_agent_reads_is_sent_only_once_it_is_certainly_durable() {
+    let mut host = Host::new();
+    host.receive(expired(&spec(JOB, exec())));
+    host.flush_journal();
+    host.restart();
+    assert_eq!(host.take(), ["hello [1]"]);
+    host.flush_journal();
+    assert_eq!(host.take(), ["result 1 denied BadGrant"]);
+}
+
+#[test]
 fn a_grant_from_before_a_restore_is_refused() {
     let mut host = Host::new();
     let ping = spec(JobId(2), Operation::Ping);

@@ -104,6 +104,10 @@ impl Journal {
         Ok(())
     }
 
+    /// The rewrite that follows the recovery. Until it has finished, what was read may be only in the
+    /// page cache.
+    pub(crate) const RECOVERY_WRITE: WriteId = WriteId { serial: 0, waiter: None };
+
     pub(crate) fn stage(&self, job: JobId) -> Option<&Stage> {
         self.jobs.get(&job).map(|entry| &entry.stage)
     }
