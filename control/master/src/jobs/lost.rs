@@ -23,7 +23,9 @@ pub(super) fn record_late_result(
             let late = Some(host_result(hosts, host, outcome, cx.now.wall.ms_since(started_at)));
             cx.stage(LOST.put((job, host), &LostHost { host, started_at, late }));
         }
-        Ok(_) => {}
+        // A leader that has been deposed knows nothing of the jobs that its successor has started. Only a
+        // commit that writes something shows that this master still leads.
+        Ok(_) => _ = cx.history_mut(),
         Err(error) => return tracing::error!(%job, "cannot record a late result: {error}"),
     }
     cx.emit_after_commit(Event::Job(job, JobEvent::Acknowledge(host)));

@@ -77,6 +77,17 @@ fn a_repeated_result_is_acknowledged_and_not_recorded() {
 }
 
 #[test]
+fn a_leader_that_cannot_commit_does_not_acknowledge_the_result_of_a_job_that_it_does_not_know() {
+    let mut fleet = TestFleet::with_hosts(1);
+    let job = JobId(7);
+    fleet.hold_commits();
+    fleet.finish(host(1), job, Outcome::ok());
+    assert_eq!(fleet.take_sent(host(1)), []);
+    fleet.release_commits();
+    assert_eq!(fleet.take_sent(host(1)), [Down::Recorded { job }]);
+}
+
+#[test]
 fn a_new_leader_grants_again_only_where_there_is_no_result() {
     let mut fleet = TestFleet::with_hosts(2);
     let job = fleet.submit(exec("web[1-2]"));
