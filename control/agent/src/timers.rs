@@ -1,9 +1,8 @@
 //! Every deadline of the agent, in order.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use covey_types::{JobId, MonoTime};
+use covey_types::{JobId, MonoTime, TimerQueue};
 
 /// How often a transfer reports its progress.
 pub(crate) const PROGRESS_EVERY: Duration = Duration::from_millis(400);
@@ -18,23 +17,18 @@ pub(crate) enum Timer {
 
 #[derive(Default)]
 pub(crate) struct Timers {
-    queue: BTreeSet<(MonoTime, Timer)>,
-    deadlines: BTreeMap<Timer, MonoTime>,
+    queue: TimerQueue<Timer>,
     next_progress_round: MonoTime,
 }
 
 impl Timers {
     /// Replaces any deadline that the timer had.
     pub(crate) fn set(&mut self, timer: Timer, deadline: MonoTime) {
-        self.cancel(timer);
-        self.deadlines.insert(timer, deadline);
-        self.queue.insert((deadline, timer));
+        self.queue.set(timer, deadline);
     }
 
     pub(crate) fn cancel(&mut self, timer: Timer) {
-        if let Some(deadline) = self.deadlines.remove(&timer) {
-            self.queue.remove(&(deadline, timer));
-        }
+        self.queue.cancel(timer);
     }
 
     /// Adds a new transfer to the next round of progress reports, which on an idle host is now. All
@@ -50,13 +44,11 @@ impl Timers {
     }
 
     pub(crate) fn earliest(&self) -> Option<MonoTime> {
-        self.queue.first().map(|&(deadline, _)| deadline)
+        self.queue.earliest()
     }
 
     pub(crate) fn pop_due(&mut self, now: MonoTime) -> Option<Timer> {
-        let &(_, timer) = self.queue.first().filter(|&&(deadline, _)| deadline <= now)?;
-        self.cancel(timer);
-        Some(timer)
+        self.queue.pop_due(now)
     }
 }
 
@@ -66,19 +58,6 @@ mod tests {
 
     const fn at(ms: u64) -> MonoTime {
         MonoTime::from_ms(ms)
-    }
-
-    #[test]
-    fn a_timer_fires_once_and_only_at_its_latest_deadline() {
-        let mut timers = Timers::default();
-        timers.set(Timer::TrialHealth, at(10));
-        timers.set(Timer::Job(JobId(1)), at(20));
-        timers.set(Timer::TrialHealth, at(30));
-        assert_eq!(timers.pop_due(at(19)), None);
-        assert_eq!(timers.pop_due(at(25)), Some(Timer::Job(JobId(1))));
-        assert_eq!(timers.earliest(), Some(at(30)));
-        timers.cancel(Timer::TrialHealth);
-        assert_eq!(timers.earliest(), None);
     }
 
     #[test]
