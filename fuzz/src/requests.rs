@@ -93,7 +93,7 @@ pub fn texts(bytes: &[u8]) -> bool {
         utc_offset_seconds: 0,
     };
     _ = text.parse::<PathTemplate>().and_then(|path| path.expand(with));
-    _ = text.parse::<Topology>().map(|it| it.seat("web1", &[[10, 0, 0, 1].into()]));
+    _ = text.parse::<Topology>().map(|it| it.position_of("web1", &[[10, 0, 0, 1].into()]));
     _ = (
         text.parse::<Policy>(),
         text.parse::<covey_pki::JoinToken>(),

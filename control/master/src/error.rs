@@ -89,6 +89,10 @@ impl ApiError {
         Self { message: format!("{place}: {}", self.message), ..self }
     }
 
+    pub(crate) fn with_hint(self, hint: impl Display) -> Self {
+        Self { message: format!("{}; {hint}", self.message), ..self }
+    }
+
     pub fn code(&self) -> ProblemCode {
         self.code
     }

@@ -7,29 +7,29 @@ use covey_wire::{JournalEntry, OutcomeDigest};
 #[derive(Clone, Copy, Debug)]
 pub enum RecordedResult {
     /// The host was to be a transfer's source or sink, which has no result.
-    End,
+    Endpoint,
     /// A pull's sink gives the result, and the host never hears it.
     Pulled(Status),
     Result(OutcomeDigest),
 }
 
-/// Says how they differ. The job is one that the host would still remember.
+/// Says how a host's journal and the master's record differ on a job that the host should still remember.
 pub fn mismatch(journal: Option<JournalEntry>, master: Option<RecordedResult>) -> Option<String> {
     let only_master = |what: String| {
         Some(format!("the master has it as {what}, and the host has no record of it"))
     };
     match (journal, master) {
-        (Some(JournalEntry { has_begun: true, outcome: ending, .. }), None) => {
-            let ending = ending.map_or(String::new(), |brief| format!(" ({brief})"));
-            Some(format!("the host has run it{ending}, and the master has no record of that"))
+        (Some(JournalEntry { has_begun: true, outcome, .. }), None) => {
+            let outcome = outcome.map_or(String::new(), |digest| format!(" ({digest})"));
+            Some(format!("the host has run it{outcome}, and the master has no record of that"))
         }
         (None, Some(RecordedResult::Pulled(Status::Ok))) => only_master("ok".into()),
         (Some(JournalEntry { has_begun: false, .. }), Some(RecordedResult::Pulled(Status::Ok))) => {
             Some("the master has it as ok, and the host never began it".into())
         }
         // The master makes up no exit code.
-        (None, Some(RecordedResult::Result(brief))) if brief.exit_code.is_some() => {
-            only_master(brief.to_string())
+        (None, Some(RecordedResult::Result(digest))) if digest.exit_code.is_some() => {
+            only_master(digest.to_string())
         }
         (
             Some(JournalEntry { has_begun, outcome: Some(own), .. }),
@@ -85,7 +85,7 @@ mod tests {
             (refused, None, ""),
             (refused, has(&not_ok(Status::Unreachable)), ""),
             (None, has(&not_ok(Status::Unreachable)), ""),
-            (None, Some(RecordedResult::End), ""),
+            (None, Some(RecordedResult::Endpoint), ""),
             (ran(&failed), None, "the host has run it (failed with code 3), and the master has no"),
             (None, has(&failed), "the master has it as failed with code 3, and the host has no"),
             (None, Some(RecordedResult::Pulled(Status::Ok)), "the master has it as ok"),

@@ -1,4 +1,5 @@
-//! The master's decisions, as a state machine with no I/O, clock or closures.
+//! The master's decisions, as a state machine that takes typed inputs and gives typed effects. It has no
+//! clock and writes nothing. It reads only the committed store and the system's time zones.
 //!
 //! A driver (`covey-master`, or the simulator) builds a [`Master`] with a [`Loader`] each time that it
 //! becomes the leader. In each turn it passes some [`Input`]s to [`Master::handle`], calls
@@ -19,7 +20,8 @@
 //! | `cluster` | Which masters the fleet has, and the state of its CA |
 //! | `hosts` | Which hosts are enrolled, which are online, where each is in the tree, and what a set selects |
 //! | `access` | Users, their tokens, join tokens, and the fleet's rules |
-//! | `alerts`, `utilization`, `output_reads` | What is wrong, how busy relays are, and which reads await a host |
+//! | `alerts`, `utilization` | What is wrong, and how busy relays are |
+//! | `scripts`, `output_reads` | Which scripts are being stored, and which reads of output await a host |
 //! | `jobs` | The life of each job, from its first grant to its last result |
 //! | `submit` | Whether a request becomes a job |
 //! | `flows`, `schedules` | When a flow's steps start, and when a scheduled flow does |
@@ -45,6 +47,7 @@ mod output_reads;
 mod proposals;
 mod queries;
 mod schedules;
+mod scripts;
 pub mod store;
 mod submit;
 mod subsystems;

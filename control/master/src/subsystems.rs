@@ -12,6 +12,7 @@ use crate::jobs::Jobs;
 use crate::output_reads::OutputReads;
 use crate::proposals::Proposals;
 use crate::schedules::{ScheduleEnv, Schedules};
+use crate::scripts::Scripts;
 use crate::store::StoreError;
 use crate::submit::{JobEnv, Submissions};
 use crate::utilization::UtilizationLog;
@@ -25,6 +26,7 @@ pub(crate) struct Subsystems {
     pub(crate) alert_evaluator: AlertEvaluator,
     pub(crate) utilization: UtilizationLog,
     pub(crate) output_reads: OutputReads,
+    pub(crate) scripts: Scripts,
     pub(crate) jobs: Jobs,
     pub(crate) submissions: Submissions,
     pub(crate) flows: Flows,
@@ -52,6 +54,7 @@ impl Subsystems {
             utilization: UtilizationLog::default(),
             output_reads: OutputReads::new(cx),
             jobs,
+            scripts: Scripts::default(),
             submissions: Submissions::default(),
             flows,
             schedules: Schedules::load(cx)?,
@@ -66,11 +69,12 @@ impl Subsystems {
             || self.flows.get(id).is_some_and(|flow| flow.record().awaits_approval())
     }
 
-    /// Returns the tree's configuration with what it is worked out from. The next two do the like.
+    /// Returns the tree's configuration with what it is worked out from.
     pub(crate) fn tree(&mut self) -> (&mut TreeConfig, TreeView<'_>) {
         (&mut self.tree_config, TreeView { hosts: &self.hosts, cluster: &self.cluster })
     }
 
+    /// Returns the flows with what they act on.
     pub(crate) fn flows<'a>(&'a mut self, cx: &'a mut Context) -> (&'a mut Flows, JobEnv<'a>) {
         (
             &mut self.flows,
@@ -78,6 +82,7 @@ impl Subsystems {
         )
     }
 
+    /// Returns the schedules with what they act on.
     pub(crate) fn schedules<'a>(
         &'a mut self,
         cx: &'a mut Context,

@@ -15,10 +15,10 @@ pub fn order_restarts(
     batch: &[Amount],
 ) -> (Vec<HostId>, Vec<Amount>) {
     let (mut groups, mut turns) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
-    for &(host, seat) in hosts {
-        let place = seat.is_relay.then(|| {
-            let turn = *turns.entry(seat.zone).and_modify(|it| *it += 1).or_insert(0u32);
-            (Reverse((topology.way_to(seat).len(), seat.zone != 0)), turn)
+    for &(host, position) in hosts {
+        let place = position.is_relay.then(|| {
+            let turn = *turns.entry(position.zone).and_modify(|it| *it += 1).or_insert(0u32);
+            (Reverse((topology.way_to(position).len(), position.zone != 0)), turn)
         });
         groups.entry(place).or_default().push(host);
     }
@@ -43,8 +43,9 @@ mod tests {
     fn relays_go_last_the_deepest_first_and_one_of_a_zone_at_a_time() {
         let text = "[zone.a]\nrelays = 'h[1-2]'\n[zone.b]\nparent = 'a'\nrelays = 'h3'\n[zone.c]\nrelays = 'h4'";
         let topology: Topology = text.parse().unwrap();
-        let hosts =
-            Vec::from_iter((1..=8).map(|it| (HostId(it), topology.seat(&format!("h{it}"), &[]))));
+        let hosts = Vec::from_iter(
+            (1..=8).map(|it| (HostId(it), topology.position_of(&format!("h{it}"), &[]))),
+        );
         let (order, waves) =
             order_restarts(&topology, &hosts, &[Amount::Hosts(1), Amount::Percent(100.0)]);
         assert_eq!(order, [5, 6, 7, 8, 3, 1, 4, 2].map(HostId));

@@ -77,7 +77,7 @@ impl Layout {
     }
 
     fn position(&self, host: HostId) -> TreePosition {
-        self.topology.seat(&name_of(host), &[self.ip(host)])
+        self.topology.position_of(&name_of(host), &[self.ip(host)])
     }
 
     fn ip(&self, host: HostId) -> IpAddr {

@@ -1,7 +1,7 @@
 //! What the API's handlers and the leader's workers can ask of the core.
 //!
 //! A command is answered only once all that has been decided so far is durable, also when it fails.
-//! A query is answered at once, from memory.
+//! A query is answered without waiting for a commit.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

@@ -67,7 +67,7 @@ pub enum Subject {
     User(u32),
 }
 
-/// The core's leave to issue a certificate for the request's key. A daemon's must last for
+/// The driver is to issue this certificate for the request's key. A daemon's must last for
 /// [`crate::Config::certificate_lifetime`] from `issued_at`.
 #[derive(Clone, Debug)]
 pub struct CertificateOrder {

@@ -65,6 +65,10 @@ impl Commits {
         self.started + 1
     }
 
+    pub(super) fn is_durable(&self, number: u64) -> bool {
+        number < self.started || (number == self.started && self.in_flight.is_none())
+    }
+
     pub(super) fn has_room(&self) -> bool {
         self.staged.len() + self.deferred.len() < MAX_STAGED
     }

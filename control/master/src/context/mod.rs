@@ -129,17 +129,26 @@ impl Context {
         self.commits.history_mut()
     }
 
-    /// Causes a commit that changes nothing. Anyone may ask for one, so there is at most one a second.
+    /// Makes the next commit go through Raft, even if nothing has changed.
+    pub(crate) fn force_commit(&mut self) {
+        self.commits.history_mut();
+    }
+
+    /// Like [`Self::force_commit`], for a health check. Anyone may ask for one, so there is at most one a second.
     pub(crate) fn test_store(&mut self) {
         if self.store_tested_at.is_none_or(|at| self.now.steady.ms_since(at) >= 1000) {
             self.store_tested_at = Some(self.now.steady);
-            self.commits.history_mut();
+            self.force_commit();
         }
     }
 
     /// The number of the commit that what is staged now will be in.
     pub(crate) fn next_commit(&self) -> u64 {
         self.commits.next_number()
+    }
+
+    pub(crate) fn is_committed(&self, commit: u64) -> bool {
+        self.commits.is_durable(commit)
     }
 
     /// Adds a record to the audit log. It is committed together with the change that it tells of.

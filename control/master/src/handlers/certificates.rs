@@ -3,7 +3,7 @@
 use covey_types::HostId;
 use covey_wire::Down;
 
-use super::hello;
+use super::offline;
 use crate::api::request::{RetireCa, RotateCa};
 use crate::api::{AuditAction, CaStatus};
 use crate::cluster::Cluster;
@@ -94,7 +94,7 @@ pub(super) fn retire_ca(
     }
     state.cluster.retire_ca(cx);
     for host in behind {
-        hello::disconnect(state, cx, host, Some(Down::Renew { within_ms: 0 }));
+        offline::disconnect(state, cx, host, Some(Down::Renew { within_ms: 0 }));
     }
     cx.audit(
         caller.name(),

@@ -157,7 +157,7 @@ fn describe_topology_change(hosts: &Hosts, parsed: &ParsedTopology) -> Applied {
     let is_moved = |&host: &HostId| {
         let known = hosts.registry.inventory().get(host);
         known.is_some_and(|host| {
-            zones[parsed.topology.seat(&host.name, &host.ips).zone].name != host.zone
+            zones[parsed.topology.position_of(&host.name, &host.ips).zone].name != host.zone
         })
     };
     Applied {

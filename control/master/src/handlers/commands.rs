@@ -1,11 +1,13 @@
 //! Takes each command to its handler.
 
-use super::{approvals, certificates, changes, history, job_control, membership, security, users};
-use crate::api::request::{self as req, Command};
+use super::{
+    approvals, certificates, changes, history, job_control, membership, security, uploads, users,
+};
+use crate::api::request::Command;
 use crate::api::{AuditAction, Reply};
 use crate::context::Context;
 use crate::error::ApiError;
-use crate::store::{UPLOADS, UploadRecord, WEBHOOK_QUEUE};
+use crate::store::WEBHOOK_QUEUE;
 use crate::subsystems::Subsystems;
 
 #[expect(clippy::unit_arg, reason = "a command without an answer reads like the others")]
@@ -25,7 +27,7 @@ pub(super) fn carry_out(
         }
         Command::AppendInput(it) => Reply::AppendInput(job_control::append_input(state, cx, it)?),
         Command::CutInput(it) => Reply::CutInput(job_control::cut_input(state, cx, it)?),
-        Command::StoreScript(it) => Reply::StoreScript(job_control::store_script(cx, it)?),
+        Command::StoreScript(it) => Reply::StoreScript(state.scripts.store_part(cx, it)?),
 
         Command::Propose(it) => Reply::Propose(changes::propose(state, cx, it)?),
         Command::Approve(it) => Reply::Approve(approvals::approve(state, cx, it)?),
@@ -105,14 +107,13 @@ pub(super) fn carry_out(
             ))
         }
 
-        Command::RecordUpload(it) => Reply::RecordUpload(record_upload(cx, it)),
+        Command::RecordUpload(it) => Reply::RecordUpload(uploads::record_upload(cx, it)),
         Command::ForgetUploads(it) => {
-            let keys = it.uploads.iter().map(|(user, path)| UploadRecord::key_of(*user, path));
-            Reply::ForgetUploads(cx.stage_all(keys.map(|key| UPLOADS.delete(key))))
+            Reply::ForgetUploads(uploads::forget_uploads(cx, &it.uploads))
         }
 
-        Command::AuditLogin(it) => Reply::AuditLogin(audit_login(cx, it)),
-        Command::AuditRefusal(it) => Reply::AuditRefusal(audit_refusal(state, cx, it)),
+        Command::AuditLogin(it) => Reply::AuditLogin(security::audit_login(cx, it)),
+        Command::AuditRefusal(it) => Reply::AuditRefusal(security::audit_refusal(state, cx, it)),
         Command::AskForJournal(it) => {
             Reply::AskForJournal(security::ask_for_journal(state, cx, it.host, it.id, it.after))
         }
@@ -132,36 +133,4 @@ pub(super) fn carry_out(
         Command::Barrier(_) => Reply::Barrier(()),
         Command::TestStore(_) => Reply::TestStore(cx.test_store()),
     })
-}
-
-fn record_upload(cx: &mut Context, req::RecordUpload { caller, path, detail }: req::RecordUpload) {
-    let key = UploadRecord::key_of(caller.user.id, &path);
-    let record = UploadRecord {
-        user: caller.user.id,
-        path,
-        master: cx.config.number,
-        uploaded_at: cx.now.wall,
-    };
-    cx.stage(UPLOADS.put(key, &record));
-    cx.audit(caller.name(), AuditAction::Submit, None, &detail);
-}
-
-fn audit_login(cx: &mut Context, req::AuditLogin { user, detail }: req::AuditLogin) {
-    // A user without rights has no other way to fill the log, and is not given this one.
-    if user.rights.is_empty() {
-        cx.audit_limited(&user.name, AuditAction::Login, None, &detail);
-    } else {
-        cx.audit(&user.name, AuditAction::Login, None, &detail);
-    }
-}
-
-fn audit_refusal(
-    state: &mut Subsystems,
-    cx: &mut Context,
-    req::AuditRefusal { actor, source, detail }: req::AuditRefusal,
-) {
-    cx.audit_limited(&actor, AuditAction::Refusal, None, &detail);
-    if let Some(source) = source {
-        state.alert_evaluator.note_refusal(cx, &mut state.alerts, &source, &detail);
-    }
 }

@@ -1,13 +1,13 @@
-//! A host that comes online or goes offline: whether its hello is its own, where it may link, and what it says of itself.
-
-use std::collections::BTreeMap;
+//! A host that comes online: whether its hello is its own, and whether it may link where it has.
 
 use covey_hosts::ROOT_ZONE;
 use covey_tree::CloneVerdict;
 use covey_types::{HostId, Key};
 use covey_wire::tree::MASTER;
-use covey_wire::{Contact, Down, Hello, HostSecret, HostSecrets};
+use covey_wire::{Down, Hello, HostSecret, HostSecrets};
 
+use super::facts::record_facts;
+use super::offline::handle_offline;
 use super::{certificates, security};
 use crate::context::Context;
 use crate::hosts::{Session, check_claims};
@@ -76,7 +76,7 @@ pub(super) fn handle_hello(
     state.hosts.registry.store_lasting_facts(cx, host);
     let (tree_config, view) = state.tree();
     tree_config.update_host(cx, view, host);
-    // A relay with a leg in two networks is dialled by its zone's swarms where its hosts reach it.
+    // A relay may have addresses in two networks. Its zone's swarms must dial the one that its hosts use.
     if let Some(address) = dialled
         && view.hosts.network.session(parent).is_some_and(|relay| relay.address != address)
         && view.is_address_of(parent, &address)
@@ -91,72 +91,6 @@ pub(super) fn handle_hello(
         state.hosts.registry.len(),
     );
     state.jobs.handle_online(cx, &state.hosts, host, &jobs);
-}
-
-pub(super) fn handle_offline(state: &mut Subsystems, cx: &mut Context, host: HostId) {
-    tracing::info!("{} is offline", state.hosts.name(host));
-    state.tree_config.handle_offline(host);
-    state.output_reads.handle_offline(cx, host);
-    state.jobs.handle_offline(cx, &state.hosts, host);
-}
-
-/// Ends an online host's link after this message, and takes it and the hosts below it offline at once.
-pub(super) fn disconnect(
-    state: &mut Subsystems,
-    cx: &mut Context,
-    host: HostId,
-    last_message: Option<Down>,
-) {
-    for offline in state.hosts.network.disconnect(cx, host, last_message.as_slice()) {
-        handle_offline(state, cx, offline);
-    }
-}
-
-/// Ends the links that still go to a relay which the topology has taken from their hosts.
-pub(super) fn disconnect_misplaced(state: &mut Subsystems, cx: &mut Context) {
-    let (tree_config, view) = state.tree();
-    tree_config.end_settling();
-    let is_misplaced = |&host: &HostId| {
-        view.hosts.network.parent(host).is_some_and(|parent| {
-            parent != MASTER && !view.may_link(view.hosts.position(host), parent)
-        })
-    };
-    for host in Vec::from_iter(view.hosts.network.online().filter(is_misplaced)) {
-        disconnect(state, cx, host, None);
-    }
-}
-
-/// An online host has sent its facts again.
-pub(super) fn handle_facts(
-    state: &mut Subsystems,
-    cx: &mut Context,
-    host: HostId,
-    contact: Contact,
-    facts: BTreeMap<String, String>,
-) {
-    match check_claims(&contact, &facts) {
-        Ok(()) => record_facts(state, cx, host, contact, facts),
-        Err(reason) => disconnect(state, cx, host, Some(Down::Refused { reason })),
-    }
-}
-
-fn record_facts(
-    state: &mut Subsystems,
-    cx: &mut Context,
-    host: HostId,
-    contact: Contact,
-    mut facts: BTreeMap<String, String>,
-) {
-    if state.hosts.registry.set_contact(cx, host, contact, state.hosts.zones.topology()) {
-        let (tree_config, view) = state.tree();
-        tree_config.update_host(cx, view, host);
-    }
-    if let Some(Ok(clock_ms)) = facts.remove("clock_ms").map(|text| text.parse::<i64>()) {
-        let skew_seconds = clock_ms.saturating_sub(cx.now.wall.as_ms() as i64) / 1000;
-        facts.insert("clock_skew_seconds".into(), skew_seconds.to_string());
-    }
-    state.alert_evaluator.note_facts(host, &facts);
-    state.hosts.registry.set_facts(host, facts);
 }
 
 /// Checks that a hello comes from the one machine that should have this host's key, and returns the host's secret.

@@ -82,7 +82,8 @@ fn forget_files(
     let scheduled = state.schedules.needed_files(&state.access);
     for file in files {
         let id = FileId::from(*file.id);
-        let is_needed = state.jobs.needs_file(id)
+        let is_needed = state.scripts.is_being_stored(cx, id)
+            || state.jobs.needs_file(id)
             || state.flows.needs_file(id)
             || scheduled.contains(id.as_bytes());
         if !is_needed

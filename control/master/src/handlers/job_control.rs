@@ -6,14 +6,14 @@ use covey_rollout::StopReason;
 use covey_spec::JobKind;
 
 use crate::api::request::{
-    AppendInput, ControlJob, CutInput, EndpointMessage, ExchangeSeals, StoreScript, Submit,
+    AppendInput, ControlJob, CutInput, EndpointMessage, ExchangeSeals, Submit,
 };
 use crate::api::{AuditAction, JobControl};
 use crate::context::Context;
 use crate::error::ApiError;
 use crate::flows::FlowOrigin;
 use crate::queries::input_state;
-use crate::store::{FileRecord, input_of, receipt_of, usable_file, write_file};
+use crate::store::{FileRecord, input_of};
 use crate::submit::{Origin, Submissions, submit_job};
 use crate::subsystems::Subsystems;
 
@@ -144,22 +144,4 @@ pub(super) fn cut_input(
         cx.stage(FileRecord::expired(input_of(id), before.bytes).put());
     }
     input_state(state, cx, id)
-}
-
-/// All of a script is written each time, in case an old copy is being forgotten at this moment.
-pub(super) fn store_script(cx: &mut Context, request: StoreScript) -> Result<(), ApiError> {
-    let StoreScript { user, file, size_bytes, offset, bytes } = request;
-    let record = FileRecord::usable(file, size_bytes, cx.now.wall);
-    cx.stage_all(write_file(file, offset, &bytes));
-    if offset + bytes.len() as u64 >= size_bytes {
-        cx.stage_all([
-            record.put(),
-            FileRecord::usable(receipt_of(file, user), 0, cx.now.wall).put(),
-        ]);
-    } else if offset == 0 {
-        // With a record, an upload that breaks off is forgotten in time. A whole copy stays usable meanwhile.
-        let is_usable = usable_file(&*cx.store, file)?.is_some();
-        cx.stage(FileRecord { is_usable, ..record }.put());
-    }
-    Ok(())
 }

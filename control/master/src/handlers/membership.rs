@@ -5,7 +5,7 @@ use covey_hosts::check_name;
 use covey_types::{HostId, Key};
 use covey_wire::Down;
 
-use super::hello;
+use super::{hello, offline};
 use crate::access::JoinTokens;
 use crate::api::request::CreateJoinToken;
 use crate::api::{AuditAction, Caller, CertificateOrder, EnrolClaim, IssuedToken, Subject};
@@ -85,7 +85,7 @@ pub(super) fn revoke_hosts(
     for host in hosts {
         let error = format!("{} was revoked by {}", state.hosts.name(host), caller.name());
         state.jobs.handle_revoked(cx, &state.hosts, host, &error);
-        hello::disconnect(state, cx, host, Some(Down::Refused { reason: hello::REVOKED.into() }));
+        offline::disconnect(state, cx, host, Some(Down::Refused { reason: hello::REVOKED.into() }));
         state.hosts.network.forget(host);
         state.hosts.registry.revoke(cx, host);
     }

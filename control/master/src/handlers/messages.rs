@@ -3,7 +3,7 @@
 use covey_types::{HostId, JobId};
 use covey_wire::{Down, Up};
 
-use super::{certificates, hello, security};
+use super::{certificates, facts, security};
 use crate::api::{Effect, HostAnswer};
 use crate::context::Context;
 use crate::jobs::SwarmMessage;
@@ -26,7 +26,7 @@ pub(super) fn handle_message(state: &mut Subsystems, cx: &mut Context, host: Hos
                 .update_exec(cx, hosts, job, |job, cx| job.handle_output(cx, hosts, host, chunk))
         }
         Up::Progress { job, done_bytes, total_bytes } => {
-            jobs.update_transfer(cx, hosts, job, |job, cx| {
+            jobs.update(cx, hosts, job, |job, cx| {
                 job.handle_progress(cx, hosts, host, done_bytes, total_bytes)
             });
         }
@@ -45,7 +45,7 @@ pub(super) fn handle_message(state: &mut Subsystems, cx: &mut Context, host: Hos
         Up::Alarm { job, reason } => {
             security::raise_alarm(state, cx, host, (job != JobId(0)).then_some(job), &reason)
         }
-        Up::Facts { contact, facts, .. } => hello::handle_facts(state, cx, host, contact, facts),
+        Up::Facts { contact, facts, .. } => facts::handle_facts(state, cx, host, contact, facts),
         Up::Renewed { generation } => certificates::handle_renewed(state, cx, host, generation),
         Up::ReadReply { id, reply, .. } => state.output_reads.handle_reply(cx, host, id, reply),
         Up::Load(load) => state.utilization.record(cx, hosts, host, &load),

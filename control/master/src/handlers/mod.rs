@@ -4,12 +4,15 @@ mod approvals;
 mod certificates;
 mod changes;
 mod commands;
+mod facts;
 mod hello;
 mod history;
 mod job_control;
 mod membership;
 mod messages;
+mod offline;
 mod security;
+mod uploads;
 mod users;
 
 use covey_wire::Down;
@@ -30,7 +33,7 @@ pub(crate) fn handle_start(state: &mut Subsystems, cx: &mut Context) {
     state.cluster.move_master(cx, cx.config.number, cx.config.contact.clone());
     cx.timers.set(Timer::RefreshTree, cx.now.steady);
     cx.timers.set(Timer::EvaluateAlerts, cx.now.steady);
-    settle(state, cx);
+    drain(state, cx);
 }
 
 pub(crate) fn handle_input(state: &mut Subsystems, cx: &mut Context, input: Input) {
@@ -94,7 +97,7 @@ pub(crate) fn handle_input(state: &mut Subsystems, cx: &mut Context, input: Inpu
         }
         Input::OwnLoad(load) => state.utilization.record(cx, hosts, MASTER, &load),
     }
-    settle(state, cx);
+    drain(state, cx);
 }
 
 pub(crate) fn handle_timer(state: &mut Subsystems, cx: &mut Context, timer: Timer) {
@@ -117,10 +120,10 @@ pub(crate) fn handle_timer(state: &mut Subsystems, cx: &mut Context, timer: Time
             tree_config.update_all(cx, view);
             cx.emit(Event::ZonesChanged);
         }
-        Timer::SettleTree => hello::disconnect_misplaced(state, cx),
+        Timer::SettleTree => offline::disconnect_misplaced(state, cx),
         Timer::EvaluateAlerts => cx.effect(Effect::ReportHealth),
     }
-    settle(state, cx);
+    drain(state, cx);
 }
 
 fn handle_event(state: &mut Subsystems, cx: &mut Context, event: Event) {
@@ -152,7 +155,7 @@ fn handle_event(state: &mut Subsystems, cx: &mut Context, event: Event) {
 }
 
 /// Handles all that has been heard and emitted, and routes what has been sent, until nothing is left.
-fn settle(state: &mut Subsystems, cx: &mut Context) {
+fn drain(state: &mut Subsystems, cx: &mut Context) {
     loop {
         state.hosts.network.route_outgoing(cx);
         if let Some(event) = cx.poll_event() {
@@ -169,7 +172,7 @@ fn settle(state: &mut Subsystems, cx: &mut Context) {
             Some(Heard::Forged { host, parent }) => {
                 security::report_forgery(state, cx, host, parent)
             }
-            Some(Heard::Offline(host)) => hello::handle_offline(state, cx, host),
+            Some(Heard::Offline(host)) => offline::handle_offline(state, cx, host),
             None => return,
         }
     }

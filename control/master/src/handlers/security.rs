@@ -1,4 +1,4 @@
-//! Signs of an attack or of a grave fault, which go in the audit log and raise an alert.
+//! What the audit log and the alerts are told of logins, refusals, forgeries and journals that do not match.
 
 use std::collections::BTreeSet;
 
@@ -9,6 +9,7 @@ use covey_wire::Down;
 use covey_wire::tree::MASTER;
 
 use crate::alerts::AlertKind;
+use crate::api::request::{AuditLogin, AuditRefusal};
 use crate::api::{AuditAction, JournalAsked};
 use crate::context::Context;
 use crate::error::ApiError;
@@ -94,5 +95,25 @@ pub(super) fn record_unchecked(state: &Subsystems, cx: &mut Context, host: HostI
             None,
             &format!("not checked: {error}"),
         );
+    }
+}
+
+pub(super) fn audit_login(cx: &mut Context, AuditLogin { user, detail }: AuditLogin) {
+    // A user without rights has no other way to fill the log, and is not given this one.
+    if user.rights.is_empty() {
+        cx.audit_limited(&user.name, AuditAction::Login, None, &detail);
+    } else {
+        cx.audit(&user.name, AuditAction::Login, None, &detail);
+    }
+}
+
+pub(super) fn audit_refusal(
+    state: &mut Subsystems,
+    cx: &mut Context,
+    AuditRefusal { actor, source, detail }: AuditRefusal,
+) {
+    cx.audit_limited(&actor, AuditAction::Refusal, None, &detail);
+    if let Some(source) = source {
+        state.alert_evaluator.note_refusal(cx, &mut state.alerts, &source, &detail);
     }
 }

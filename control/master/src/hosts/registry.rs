@@ -223,7 +223,7 @@ impl Registry {
         self.inventory.zones = zones.iter().map(|zone| zone.name.clone()).collect();
         for (&id, enrolled) in &mut self.enrolled {
             if let Some(host) = self.inventory.get(id) {
-                enrolled.position = topology.seat(&host.name, &host.ips);
+                enrolled.position = topology.position_of(&host.name, &host.ips);
                 self.inventory.set_zone(id, &zones[enrolled.position.zone].name);
             }
         }
@@ -235,7 +235,7 @@ impl Registry {
             Some(known) => known.facts.clone(),
             None => decode_lasting(&record.facts),
         };
-        let position = topology.seat(&record.name, &ips);
+        let position = topology.position_of(&record.name, &ips);
         let zone = topology.zones()[position.zone].name.clone();
         let host =
             Host { name: record.name.clone(), ips, zone, labels: record.labels.clone(), facts };

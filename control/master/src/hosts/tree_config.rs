@@ -147,7 +147,7 @@ impl TreeConfig {
 impl TreeView<'_> {
     /// The position that a host of this name would have with these addresses.
     pub(crate) fn position_with(self, name: &str, contact: &Contact) -> TreePosition {
-        self.hosts.topology().seat(name, &ips_of(contact))
+        self.hosts.topology().position_of(name, &ips_of(contact))
     }
 
     /// Whether a host in this position may have its link to `parent`.

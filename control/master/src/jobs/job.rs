@@ -359,8 +359,24 @@ impl Job {
         }
     }
 
+    /// A running host of any kind of job sends its progress as its heartbeat.
+    pub(crate) fn handle_progress(
+        &mut self,
+        cx: &mut Context,
+        hosts: &Hosts,
+        host: HostId,
+        done_bytes: u64,
+        total_bytes: u64,
+    ) {
+        if self.common.hear_from(cx, host)
+            && let Some(transfer) = self.transfer_mut()
+        {
+            transfer.handle_progress(cx, hosts, host, done_bytes, total_bytes);
+        }
+    }
+
     /// Carries out all that the rollout and the swarm have decided. Returns the hosts that have got their results.
-    pub(super) fn settle(&mut self, cx: &mut Context, hosts: &Hosts) -> Vec<HostId> {
+    pub(super) fn carry_out_decisions(&mut self, cx: &mut Context, hosts: &Hosts) -> Vec<HostId> {
         let mut ended = Vec::new();
         loop {
             if let Some((host, reason)) =
@@ -398,8 +414,19 @@ impl Job {
     /// Sends the grants of hosts that were all started together.
     pub(super) fn grant(&mut self, cx: &mut Context, hosts: &Hosts, mut targets: Vec<HostId>) {
         targets.retain(|&host| {
-            self.common.rollout.may_grant(host)
-                && self.common.grants.missing_capability(hosts, host).is_none()
+            let common = &mut self.common;
+            let Some(error) = common.grants.missing_capability(hosts, host) else {
+                return common.rollout.may_grant(host);
+            };
+            // The host had the capability when it was started, so an earlier grant may have run the job.
+            if common.rollout.start_by(host).is_some() {
+                common.end_host(
+                    cx,
+                    host,
+                    Outcome::not_ok(Status::Lost, error).with_code(Reason::Unsupported),
+                );
+            }
+            false
         });
         // Hosts below one relay share their grants, and so the messages that carry them.
         targets.sort_by_cached_key(|&host| hosts.network.parent(host));

@@ -1,5 +1,7 @@
 //! Hosts that were given up as lost, and may have run the job all the same. Their job may have ended.
 
+use std::collections::BTreeSet;
+
 use covey_report::Outcome;
 use covey_rollout::StopReason;
 use covey_types::{HostId, JobId};
@@ -25,7 +27,7 @@ pub(super) fn record_late_result(
         }
         // A leader that has been deposed knows nothing of the jobs that its successor has started. Only a
         // commit that writes something shows that this master still leads.
-        Ok(_) => _ = cx.history_mut(),
+        Ok(_) => cx.force_commit(),
         Err(error) => return tracing::error!(%job, "cannot record a late result: {error}"),
     }
     cx.emit_after_commit(Event::Job(job, JobEvent::Acknowledge(host)));
@@ -36,17 +38,20 @@ pub(super) fn record_late_result(
 pub(super) fn cancel(
     cx: &mut Context,
     mut record: JobRecord,
+    newly_lost: &[HostId],
     reason: StopReason,
 ) -> Result<usize, StoreError> {
-    let mut lost = cx.store.rows_of(LOST, record.id, HostId(0)).collect::<Result<Vec<_>, _>>()?;
-    lost.retain(|lost| lost.late.is_none());
+    let mut lost = BTreeSet::from_iter(newly_lost.iter().copied());
+    for row in cx.store.rows_of(LOST, record.id, HostId(0)) {
+        match row? {
+            LostHost { host, late: None, .. } => lost.insert(host),
+            LostHost { host, late: Some(_), .. } => lost.remove(&host),
+        };
+    }
     if record.stop.is_none() && !lost.is_empty() {
         record.stop = Some(reason);
         cx.stage(JOBS.put(record.id, &record));
     }
-    cx.send_all(
-        lost.iter().map(|lost| lost.host).collect(),
-        Down::Cancel { job: record.id, discard: false },
-    );
+    cx.send_all(lost.iter().copied().collect(), Down::Cancel { job: record.id, discard: false });
     Ok(lost.len())
 }

@@ -136,7 +136,7 @@ impl Jobs {
     ) -> Option<T> {
         let job = self.table.get_mut(id)?;
         let answer = change(job, cx);
-        let ended = job.settle(cx, hosts);
+        let ended = job.carry_out_decisions(cx, hosts);
         cx.timers.set_or_cancel(Timer::Job(id), job.deadline());
         for host in ended {
             self.table.note_result(id, host);
@@ -192,12 +192,12 @@ impl Jobs {
         reason: StopReason,
     ) -> Result<usize, StoreError> {
         let open = self.stop(cx, hosts, id, reason.clone());
-        let record = match self.get(id) {
-            Some(job) => Some(job.record().clone()),
-            None => cx.store.get(JOBS, id)?,
+        let (record, newly_lost) = match self.get(id) {
+            Some(job) => (Some(job.record().clone()), job.common.results.newly_lost()),
+            None => (cx.store.get(JOBS, id)?, &[][..]),
         };
         match record.filter(|record| record.kind == JobKind::Exec) {
-            Some(record) => Ok(open + lost::cancel(cx, record, reason)?),
+            Some(record) => Ok(open + lost::cancel(cx, record, newly_lost, reason)?),
             None => Ok(open),
         }
     }

@@ -22,13 +22,19 @@ const OTHER_BYTES_A_HOST: u64 = 50;
 pub(super) struct Results {
     counts: Summary,
     stored_bytes: u64,
+    /// The hosts that this leader has given up as lost. The store may not have their rows yet.
+    lost: Vec<HostId>,
 }
 
 impl Results {
     pub(super) fn restored(results: &[(HostId, Status)], stored_bytes: u64) -> Self {
         let mut counts = Summary::default();
         results.iter().for_each(|&(_, status)| counts.add(status));
-        Self { counts, stored_bytes }
+        Self { counts, stored_bytes, lost: Vec::new() }
+    }
+
+    pub(super) fn newly_lost(&self) -> &[HostId] {
+        &self.lost
     }
 
     pub(super) fn count(&self) -> u32 {
@@ -80,6 +86,7 @@ impl Results {
             );
         }
         if status == Status::Lost {
+            self.lost.push(host);
             note_lost(cx, job, host, took_ms);
         }
     }

@@ -325,3 +325,62 @@ fn ended_jobs_leave_nothing_in_memory() {
     assert!(fleet.master.subsystems().jobs.is_empty());
     assert_eq!(fleet.master.poll_timeout(), None);
 }
+
+#[test]
+fn a_quiet_command_that_reports_progress_is_never_lost() {
+    let mut fleet = TestFleet::with_hosts(1);
+    let job = fleet.submit(exec("web1"));
+    for _ in 0..20 {
+        fleet.advance(10_000);
+        fleet.say(host(1), Up::Progress { job, done_bytes: 0, total_bytes: 0 });
+    }
+    assert_eq!(fleet.results(job), []);
+}
+
+#[test]
+fn a_cancel_reaches_a_host_that_has_only_just_been_given_up() {
+    let mut fleet = TestFleet::with_hosts(1);
+    let job = fleet.submit(exec("web1"));
+    fleet.hold_commits();
+    fleet.advance(120_000);
+    fleet.take_sent(host(1));
+    fleet.try_ask(ControlJob {
+        caller: admin(),
+        job,
+        control: JobControl::Cancel { force: false },
+    });
+    fleet.release_commits();
+    assert_eq!(fleet.take_sent(host(1)), [Down::Cancel { job, discard: false }]);
+    assert!(fleet.record(job).stop.is_some());
+}
+
+#[test]
+fn a_started_host_that_comes_back_without_a_capability_is_lost_by_name() {
+    let mut fleet = TestFleet::with_hosts(1);
+    let mut dry_run = push_from_client("web1");
+    dry_run.as_push_mut().unwrap().dry_run_on_hosts = true;
+    let job = fleet.submit(dry_run);
+    fleet.take_sent(host(1));
+    fleet.capabilities = Capabilities::default();
+    fleet.connect(host(1));
+    assert_eq!(fleet.take_grants(host(1)), []);
+    assert_eq!(fleet.results(job), [(Status::Lost, Some(Reason::Unsupported))]);
+}
+
+#[test]
+fn a_retry_refuses_a_changed_source_also_if_the_leader_changed_during_the_push() {
+    let mut fleet = TestFleet::with_hosts(3);
+    let job = fleet.submit(request(
+        json!({"kind": "push", "hosts": ["web[2-3]"], "source": "web1:a", "dest": "/srv/"}),
+    ));
+    let ready =
+        |job, size| Up::Endpoint { job, message: FromEndpoint::Ready { shape: payload(size) } };
+    fleet.say(host(1), ready(job, 5));
+    fleet.change_leader();
+    (1..=3).for_each(|number| fleet.connect(host(number)));
+    fleet.finish(host(2), job, Outcome::ok());
+    fleet.finish(host(3), job, Outcome::failed("no"));
+    let retry = fleet.submit(crate::retry_request(&fleet.store, &admin(), job, false).unwrap());
+    fleet.say(host(1), ready(retry, 6));
+    assert!(fleet.record(retry).stop.unwrap().error.contains("the source has changed since"));
+}

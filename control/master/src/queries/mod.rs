@@ -1,4 +1,4 @@
-//! Answers queries from memory.
+//! Answers the requests that need wait for no commit.
 
 mod fleet;
 mod hosts;

@@ -77,10 +77,8 @@ fn endpoint(
             )),
         },
         EndpointPath::Host { name, written, .. } => {
-            let with_hint = |error| {
-                ApiError::invalid(format!(
-                    "{error}; if {written:?} is a local path, write ./ before it"
-                ))
+            let with_hint = |error: ApiError| {
+                error.with_hint(format_args!("if {written:?} is a local path, write ./ before it"))
             };
             let selected = Selector::new(env.cx, &env.hosts.registry)
                 .select(viewer, &Selection::of(name))

@@ -43,6 +43,12 @@ fn a_host_outside_the_callers_rights_looks_unknown_and_is_audited_as_a_refusal()
         (hidden.code(), hidden.refusal_reason()),
         (ProblemCode::UnknownHost, Some("no rights on web2"))
     );
+    let from_hidden =
+        request(json!({"kind": "push", "hosts": ["web1"], "source": "web2:a", "dest": "b"}));
+    assert_eq!(
+        fleet.submit_as(&ann, from_hidden).unwrap_err().refusal_reason(),
+        Some("no rights on web2")
+    );
     assert_eq!(fleet.submit_as(&ann, exec("web3")).unwrap_err().refusal_reason(), None);
 }
 

@@ -61,7 +61,7 @@ impl Topology {
     }
 
     /// Finds a host's position. A listed name beats a listed IP, and that beats a network.
-    pub fn seat(&self, name: &str, ips: &[IpAddr]) -> TreePosition {
+    pub fn position_of(&self, name: &str, ips: &[IpAddr]) -> TreePosition {
         if self.named.is_empty() && self.networks.is_empty() {
             return TreePosition::default();
         }

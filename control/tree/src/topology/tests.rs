@@ -22,26 +22,29 @@ fn tree() -> Topology {
 
 #[test]
 fn a_name_beats_an_ip_and_an_ip_a_network() {
-    let (tree, seat) = (tree(), |zone, is_relay| TreePosition { zone, is_relay });
+    let (tree, position) = (tree(), |zone, is_relay| TreePosition { zone, is_relay });
     for (name, ips, expected) in [
-        ("SZ-Relay2", "172.16.0.9", seat(1, true)),
-        ("sz-web900", "", seat(1, false)),
-        ("other", "172.16.0.9 10.9.0.1", seat(1, false)),
-        ("other", "::1 172.16.0.255", seat(2, false)),
-        ("other", "2001:db8::1", seat(1, false)),
-        ("other", "172.16.1.0", seat(0, false)),
+        ("SZ-Relay2", "172.16.0.9", position(1, true)),
+        ("sz-web900", "", position(1, false)),
+        ("other", "172.16.0.9 10.9.0.1", position(1, false)),
+        ("other", "::1 172.16.0.255", position(2, false)),
+        ("other", "2001:db8::1", position(1, false)),
+        ("other", "172.16.1.0", position(0, false)),
     ] {
         let ips = Vec::from_iter(ips.split_whitespace().map(|ip| ip.parse().unwrap()));
-        assert_eq!(tree.seat(name, &ips), expected, "{name} {ips:?}");
+        assert_eq!(tree.position_of(name, &ips), expected, "{name} {ips:?}");
     }
     let allowed = |own| {
-        [None, Some(seat(1, true)), Some(seat(1, false)), Some(seat(2, true))]
+        [None, Some(position(1, true)), Some(position(1, false)), Some(position(2, true))]
             .map(|it| tree.allows(own, it))
     };
-    assert_eq!(allowed(seat(1, true)), [true, false, false, false]);
-    assert_eq!(allowed(seat(2, true)), [false, true, false, false]);
-    assert_eq!(allowed(seat(2, false)), [false, false, false, true]);
-    assert_eq!([seat(2, false), seat(2, true)].map(|it| tree.way_to(it)), [vec![1, 2], vec![1]]);
+    assert_eq!(allowed(position(1, true)), [true, false, false, false]);
+    assert_eq!(allowed(position(2, true)), [false, true, false, false]);
+    assert_eq!(allowed(position(2, false)), [false, false, false, true]);
+    assert_eq!(
+        [position(2, false), position(2, true)].map(|it| tree.way_to(it)),
+        [vec![1, 2], vec![1]]
+    );
 }
 
 #[test]

@@ -229,7 +229,7 @@ impl JournalAuditor {
         if self.store.get(JOBS, job)?.is_none() {
             return Ok(None);
         }
-        let Some(number) = result else { return Ok(Some(RecordedResult::End)) };
+        let Some(number) = result else { return Ok(Some(RecordedResult::Endpoint)) };
         let Some(row) = self.store.get(RESULTS, (job, number))?.filter(|row| row.id == host) else {
             return Ok(None);
         };

@@ -34,7 +34,7 @@ impl TransferJob<'_> {
     ) -> Result<(), ApiError> {
         self.check_is_endpoint(caller)?;
         self.transfer.attach_client(client, caller.via)?;
-        self.transfer.brief_endpoint(cx, hosts, &self.job.rollout);
+        self.transfer.resend_orders(cx, hosts, &self.job.rollout);
         Ok(())
     }
 
@@ -75,19 +75,6 @@ impl TransferJob<'_> {
         );
     }
 
-    pub(crate) fn handle_progress(
-        &mut self,
-        cx: &mut Context,
-        hosts: &Hosts,
-        host: HostId,
-        done_bytes: u64,
-        total_bytes: u64,
-    ) {
-        if self.job.hear_from(cx, host) {
-            self.transfer.handle_progress(cx, hosts, host, done_bytes, total_bytes);
-        }
-    }
-
     pub(crate) fn handle_swarm(
         &mut self,
         cx: &mut Context,
@@ -114,7 +101,7 @@ impl TransferJob<'_> {
         }
         self.job.send_seals(cx, &[host]);
         self.job.grants.send_to_endpoint(cx, host);
-        self.transfer.brief_endpoint(cx, hosts, &self.job.rollout);
+        self.transfer.resend_orders(cx, hosts, &self.job.rollout);
     }
 
     pub(super) fn handle_timeout(&mut self, cx: &mut Context, hosts: &Hosts) {
@@ -138,6 +125,8 @@ impl TransferJob<'_> {
             EndpointOutcome::Nothing => {}
             EndpointOutcome::Listed(payload) => {
                 self.job.grants.add_payload(cx, &self.job.record, payload);
+                // The record now has the hash of the listing, which a retry must find under any leader.
+                self.job.save(cx);
                 self.job.awaits_listing = false;
                 self.job.start_if_ready(cx);
             }

@@ -115,7 +115,7 @@ impl Transfer {
     }
 
     /// Tells an endpoint that has just come all that it should be doing.
-    pub(in crate::jobs) fn brief_endpoint(
+    pub(in crate::jobs) fn resend_orders(
         &mut self,
         cx: &mut Context,
         hosts: &Hosts,
