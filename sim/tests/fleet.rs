@@ -70,6 +70,11 @@ fn an_agent_that_forgets_a_refusal_makes_it_untrue() {
 }
 
 #[test]
+fn an_agent_that_reports_a_refusal_before_its_sync_makes_it_untrue() {
+    assert_caught(Defect::Agent(AgentDefect::RefusalsAreSentEarly), Invariant::TrueResult);
+}
+
+#[test]
 fn an_agent_that_sends_a_result_once_leaves_an_end_unreported() {
     assert_caught(Defect::Agent(AgentDefect::ResultsAreNotResent), Invariant::EveryEndIsReported);
 }

@@ -98,6 +98,7 @@ mod tests {
         host.end_command(JOB, Outcome::ok());
         host.flush_journal();
         host.restart();
+        host.flush_journal();
         assert_eq!(host.take(), ["hello [1]", "result 1 ok"]);
     }
 

@@ -38,8 +38,6 @@ impl JobId {
         Timestamp::from_ms(self.0 >> Self::RANDOM_BITS)
     }
 
-    
-
     /// An id above `last`, even if the clock has gone back.
     pub fn next(last: Option<JobId>, now: Timestamp, random: u64) -> Self {
         let id = (now.as_ms() << Self::RANDOM_BITS) | (random % (1 << Self::RANDOM_BITS));

@@ -6,8 +6,6 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-
-
 /// A reading of a wall clock, in milliseconds since 1970. It means the same on every machine and after
 /// a restart, so it may be stored and sent. It can jump, so it must not measure a timeout.
 #[derive(

@@ -239,6 +239,9 @@ impl Host {
         if self.agent.is_some() || cx.schedule.now < self.down_until {
             return;
         }
+        if self.disk.has_failed() {
+            cx.checker.note_unwritten_journal(self.machine.host);
+        }
         self.run += 1;
         self.machine.clock = Clock::start(self.machine.clock.skew_ms);
         self.agent = Some(AgentProcess::start(cx, &self.machine, self.disk.open()));
