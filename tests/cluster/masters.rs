@@ -177,12 +177,13 @@ fn a_master_with_a_full_disk_stops_and_goes_on_once_there_is_room() {
     // The log has room set aside, which these use up.
     let mut count = 0;
     let wide = vec!["h".repeat(200) + "*"; 600].join(",");
-    let set = || {
+    let mut is_refused = || {
         count += 1;
         let ended = fleet.run(&["group", "set", &format!("g{count}"), &wide]);
-        (!ended.stderr.is_empty()).then_some(())
+        !ended.stderr.is_empty()
     };
-    wait_for("a refusal", set);
+    // The tries are bounded by their number, since on a busy machine they take longer than a wait may.
+    assert!((0..1000).any(|_| is_refused()), "every change was taken");
     let stopped = fleet.take_master(1).wait().exits(2);
     assert_says(&stopped.stderr, "No space left on device; make room, and start the master again");
 
