@@ -130,7 +130,6 @@ impl Leader {
     }
 }
 
-#[expect(clippy::boxed_local, reason = "replies come in boxes")]
 fn answer_to<R: Ask>(reply: Box<Reply>) -> R::Answer {
     R::answer(*reply).expect("the core answers each request in kind")
 }
