@@ -27,6 +27,7 @@
 //! | `flows`, `schedules` | When a flow's steps start, and when a scheduled flow does |
 //! | `proposals` | Which changes wait for a second person |
 //! | `handlers`, `queries` | Which subsystems an input concerns, and in what order |
+//! | `master`, `subsystems` | Nothing: they are the core as a driver sees it, and the struct that holds its parts |
 
 mod access;
 mod alerts;

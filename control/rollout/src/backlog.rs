@@ -1,4 +1,4 @@
-//! The jobs that have waited for a host. One user's run there one at a time, in the order of their submission.
+//! The jobs that have waited for a host. Each user's jobs run there one at a time, in the order of their submission.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

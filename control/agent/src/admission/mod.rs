@@ -29,7 +29,7 @@ pub(crate) struct Admitted {
     pub(crate) secrets: JobSecrets,
 }
 
-/// Why a host will not take a part that the master has really granted it.
+/// Why a host refuses a job whose grant is authentic.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Refusal {
     #[error("refused the grant: {0}")]
@@ -217,7 +217,7 @@ impl<K: Keys> Admission<K> {
             Err(
                 error @ (GrantError::Expired(_) | GrantError::OldEpoch | GrantError::Unreadable),
             ) => {
-                // The refusal must outlast the journal's memory of the job, as a run would.
+                // A replay of this grant must not run the job, even after the journal has forgotten the refusal.
                 if let Some(first_granted_at) = grant.first_granted_at() {
                     cx.journal.note_late_grant(offered.job, first_granted_at);
                 }

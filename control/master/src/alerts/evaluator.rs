@@ -237,7 +237,7 @@ fn resolve_quiet(cx: &mut Context, alerts: &mut Alerts, hosts: &Hosts) {
     for kind in [AlertKind::Security, AlertKind::Refusals] {
         alerts.resolve_where(cx, kind, |_, last_cause| last_cause < quiet_since);
     }
-    // A mismatch lasts until a check finds none, and a revoked host is never checked again.
+    // A mismatch between a host's journal and the store lasts until a check finds none, and a revoked host is never checked again.
     let prefix = host_actor("");
     alerts.resolve_where(cx, AlertKind::Mismatch, |subject, last_cause| {
         let host = subject.strip_prefix(&prefix).and_then(|name| hosts.registry.named(name));

@@ -18,7 +18,7 @@ use crate::store::{AuthorityRecord, FileId, FileRecord};
 pub enum AuditAction {
     Submit,
     /// A job was cancelled, held back or continued, or a schedule was run or missed.
-    Steer,
+    Control,
     Propose,
     Approve,
     Reject,
@@ -36,7 +36,7 @@ impl AuditAction {
     pub fn name(self) -> &'static str {
         match self {
             Self::Submit => "submit",
-            Self::Steer => "steer",
+            Self::Control => "steer",
             Self::Propose => "propose",
             Self::Approve => "approve",
             Self::Reject => "reject",

@@ -21,7 +21,7 @@ pub(crate) struct LiveFlow {
     run: Run,
     /// Until when the tasks of its steps wait for a first client that may be on its way.
     client_expected_until: MonoTime,
-    minds_absent_hosts: bool,
+    skips_offline_hosts: bool,
 }
 
 impl LiveFlow {
@@ -31,13 +31,13 @@ impl LiveFlow {
         unfinished: UnfinishedFlow,
         run: Run,
     ) -> Self {
-        let minds_absent_hosts = minds_absent_hosts(run.flow());
+        let skips_offline_hosts = skips_offline_hosts(run.flow());
         Self {
             record,
             unfinished,
             run,
             client_expected_until: cx.now.steady.plus_ms(ATTACH_MS),
-            minds_absent_hosts,
+            skips_offline_hosts,
         }
     }
 
@@ -155,7 +155,7 @@ impl LiveFlow {
         let id = self.record.id;
         let deadline = match self.run.stop() {
             level if self.is_held() && level != Some(StopLevel::Kill) => None,
-            None if self.minds_absent_hosts && env.hosts.may_be_reconnecting(env.cx) => {
+            None if self.skips_offline_hosts && env.hosts.may_be_reconnecting(env.cx) => {
                 Some(env.cx.now.steady.plus_ms(RECHECK_MS))
             }
             _ => {
@@ -220,7 +220,7 @@ pub(super) fn store_end(
 }
 
 /// Whether a step would leave out, or give up on, a host that is away for a moment.
-pub(crate) fn minds_absent_hosts(flow: &Flow) -> bool {
+pub(crate) fn skips_offline_hosts(flow: &Flow) -> bool {
     flow.outline().iter().flat_map(|step| &step.job).map(|job| &job.request).any(|request| {
         let is_hasty = request
             .options

@@ -16,7 +16,7 @@ use covey_spec::JobRequest;
 use covey_types::JobId;
 
 pub(crate) use self::admission::{FlowOrigin, describe};
-pub(crate) use self::live_flow::{LiveFlow, RECHECK_MS, minds_absent_hosts};
+pub(crate) use self::live_flow::{LiveFlow, RECHECK_MS, skips_offline_hosts};
 use crate::api::{Caller, Effect, JobUpdate};
 use crate::context::{Context, Timer};
 use crate::defect::Defect;
@@ -38,7 +38,7 @@ pub(crate) struct Flows {
     by_schedule: JobsBy<String>,
     /// By the earlier run that each resumes.
     by_resumed: JobsBy<JobId>,
-    /// By the scripts that steps may yet run, and their users' receipts.
+    /// By the scripts that steps may yet run, and the files that show who has sent each.
     by_file: JobsBy<[u8; 32]>,
     awaiting_approval: BTreeSet<JobId>,
 }

@@ -194,7 +194,12 @@ fn hold_unpermitted_jobs(state: &mut Subsystems, cx: &mut Context) {
             refused.into_iter().filter(|(_, error)| error.code() == ProblemCode::Forbidden)
         {
             jobs.hold(cx, hosts, id);
-            cx.audit(THE_MASTER, AuditAction::Steer, Some(id), &format!("held it back: {refusal}"));
+            cx.audit(
+                THE_MASTER,
+                AuditAction::Control,
+                Some(id),
+                &format!("held it back: {refusal}"),
+            );
         }
     }
 }

@@ -80,7 +80,12 @@ pub(super) fn control(
             JobControl::Hold => "held it back",
             JobControl::Continue => "let it go on",
         };
-        cx.audit(caller.name(), AuditAction::Steer, Some(id), &format!("{what}, on {hosts} hosts"));
+        cx.audit(
+            caller.name(),
+            AuditAction::Control,
+            Some(id),
+            &format!("{what}, on {hosts} hosts"),
+        );
     }
     Ok(Affected { hosts })
 }

@@ -56,7 +56,7 @@ impl Schedules {
         Ok(ScheduleInfo { job: Some(schedule.job.to_json()), ..describe(&schedule) })
     }
 
-    /// Returns the scripts that schedules would run, and their users' receipts.
+    /// Returns the scripts that schedules would run, and the files that show who has sent each.
     pub(crate) fn needed_files(&self, access: &Access) -> BTreeSet<[u8; 32]> {
         let mut files = BTreeSet::new();
         for schedule in self.all.values() {
@@ -195,7 +195,7 @@ impl Schedules {
         let mut schedule = self.find(caller, name)?;
         let answer = runs::start(env, &mut schedule, env.jobs.cx.now.wall)?;
         let detail = format!("started the schedule {name} by hand");
-        env.jobs.cx.audit(caller.name(), AuditAction::Steer, answer.id, &detail);
+        env.jobs.cx.audit(caller.name(), AuditAction::Control, answer.id, &detail);
         self.save(env.jobs.cx, schedule);
         Ok(answer)
     }
@@ -224,7 +224,7 @@ impl Schedules {
         let may_be_reconnecting = env.jobs.hosts.may_be_reconnecting(env.jobs.cx);
         let must_wait = |schedule: &ScheduleRecord| {
             may_be_reconnecting
-                && stored_flow(schedule).is_some_and(|flow| flows::minds_absent_hosts(&flow))
+                && stored_flow(schedule).is_some_and(|flow| flows::skips_offline_hosts(&flow))
         };
         let due = self
             .all

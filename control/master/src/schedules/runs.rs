@@ -152,7 +152,7 @@ fn record_not_started(
     );
     env.jobs.cx.audit_limited(
         &format!("schedule {}", schedule.name),
-        AuditAction::Steer,
+        AuditAction::Control,
         None,
         &detail,
     );

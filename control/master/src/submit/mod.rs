@@ -1,9 +1,11 @@
 //! Turns a request into a job: chooses its hosts, checks it, audits it and starts it.
 
+mod dangerous_commands;
 mod earlier_jobs;
 mod idempotency;
 mod operation;
-mod permission;
+mod quota;
+mod rights;
 #[cfg(test)]
 mod tests;
 mod validation;
@@ -20,7 +22,8 @@ use covey_wire::InputEnd;
 
 pub use self::earlier_jobs::retry_request;
 pub(crate) use self::idempotency::Submissions;
-pub(crate) use self::permission::{check_quota, recheck_rights};
+pub(crate) use self::quota::check_quota;
+pub(crate) use self::rights::recheck_rights;
 use self::validation::Validated;
 pub(crate) use self::validation::{Candidate, validate};
 use crate::access::Access;

@@ -5,7 +5,7 @@ use covey_rollout::Timeouts;
 use covey_spec::{JobKind, JobRequest, JobSpec, JobTimeouts, Pace, SecretsSummary};
 use covey_types::{HostId, JobId};
 
-use super::{JobEnv, operation, permission};
+use super::{JobEnv, dangerous_commands, operation, rights};
 use crate::error::ApiError;
 use crate::hosts::Viewer;
 
@@ -69,14 +69,8 @@ pub(crate) fn validate(
         operation,
         flow: None,
     };
-    permission::check_rights(
-        env.hosts,
-        viewer.caller.name(),
-        &viewer.scope,
-        &spec,
-        candidate.hosts,
-    )?;
-    let warnings = permission::check_dangers(env, &spec.operation)?;
+    rights::check_rights(env.hosts, viewer.caller.name(), &viewer.scope, &spec, candidate.hosts)?;
+    let warnings = dangerous_commands::check_dangers(env, &spec.operation)?;
     Ok(Validated { request, spec, warnings, pace, timeouts, max_tasks })
 }
 

@@ -15,7 +15,7 @@ use covey_types::{HostId, MonoTime, format_duration};
 use self::queue::{Presence, Queue};
 use self::running::Running;
 use self::waves::Waves;
-use crate::limits::{StopReason, Timeouts};
+use crate::{StopReason, Timeouts};
 
 /// The least time between two scans of the running hosts. It keeps a large job from being scanned
 /// once for each of its hosts.

@@ -3,7 +3,7 @@
 use covey_report::{Outcome, Reason, Status};
 use covey_types::{MonoTime, format_duration};
 
-use crate::limits::{StopReason, Timeouts};
+use crate::{StopReason, Timeouts};
 
 /// How long a host has to stop, once it is cancelled or over its limit. It spends up to 3 s on TERM
 /// and 3 s on KILL. One whose disk hangs never stops.

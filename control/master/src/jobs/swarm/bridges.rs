@@ -24,7 +24,7 @@ pub(super) struct Bridges {
     by_zone: BTreeMap<usize, Bridge>,
     /// The relays whose bridges have failed, each with when it may be tried again.
     passed_over: BTreeMap<HostId, MonoTime>,
-    /// The uploaders that have lost their orders since [`Self::take_restarted`] was last called.
+    /// The uploaders that have forgotten whom to upload to since [`Self::take_restarted`] was last called.
     restarted: Vec<Uploader>,
 }
 
@@ -205,7 +205,7 @@ impl Bridges {
         Some(())
     }
 
-    /// Prefers a relay that the payload must pass anyway, then the zone's gateway, then one drawn by weight.
+    /// Prefers a relay that the payload must pass anyway, then the one that keeps a border's rate limit, then one drawn by weight.
     /// In the root zone the master is the last resort.
     fn choose_relay(
         &self,

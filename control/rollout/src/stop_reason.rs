@@ -1,20 +1,7 @@
-//! How long a job waits for its hosts, and why it may be stopped. Both are stored with the job.
+//! Why a job was stopped, which is stored with the job.
 
 use covey_report::{Outcome, Reason, Status};
 use serde::{Deserialize, Serialize};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Timeouts {
-    /// The wait for an offline host: from the submission or, if the host has been online since, from its turn.
-    pub wait_ms: u64,
-    /// The wait for word from a host that has started.
-    pub lost_after_ms: u64,
-    /// The limit on the whole task. The host enforces it, and is lost if it does not.
-    pub limit_ms: Option<u64>,
-    /// The job changes nothing, so a silent host is `unreachable`, and never `lost`.
-    #[serde(rename = "harmless")]
-    pub read_only: bool,
-}
 
 /// Why a job was stopped. It becomes the result of each host that it stops.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
