@@ -44,7 +44,7 @@ pub(crate) struct Job {
 enum KindState {
     /// A ping or an upgrade.
     Plain,
-    Exec(ExecState),
+    Exec(Box<ExecState>),
     Transfer(Box<Transfer>),
 }
 
@@ -115,7 +115,7 @@ impl Job {
     ) -> Self {
         let UnfinishedJob { spec: spec_bytes, pace, hosts, absent, .. } = unfinished;
         let kind = match &spec.operation {
-            Operation::Exec(exec) => KindState::Exec(ExecState::new(cx, &record, exec)),
+            Operation::Exec(exec) => KindState::Exec(ExecState::new(cx, &record, exec).into()),
             Operation::Push(push) => KindState::Transfer(Transfer::push(cx, &record, push).into()),
             Operation::Pull(pull) => KindState::Transfer(Transfer::pull(cx, &record, pull).into()),
             Operation::Ping | Operation::Upgrade(_) | Operation::Unknown => KindState::Plain,
