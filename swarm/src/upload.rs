@@ -12,7 +12,7 @@ use crate::{LinkId, MAX_BRIDGE_WINDOW, MAX_WINDOW, Request, Time, ToUploader, Vi
 
 /// At 11 bytes a run, the worst case, this many pieces fit one message.
 const MAX_ANNOUNCED: usize = 1024;
-const PAGES_A_BATCH: u32 = 32;
+const PAGES_PER_BATCH: u32 = 32;
 
 /// An announcement waits for a later piece to carry it, for at most this many of the usual gaps.
 const QUIET_GAPS: u32 = 3;
@@ -192,7 +192,7 @@ impl Upload {
         downloader.announced += unannounced.len();
         downloader.writing = true;
         let pages = downloader.told_pages.as_mut().map_or(0..0, |announced| {
-            let first = std::mem::replace(announced, self.pages.min(*announced + PAGES_A_BATCH));
+            let first = std::mem::replace(announced, self.pages.min(*announced + PAGES_PER_BATCH));
             first..*announced
         });
         let told_distance = std::mem::replace(&mut downloader.told_distance, self.distance);

@@ -14,7 +14,7 @@ use covey_report::{HostResult, Outcome, Status, Summary};
 use covey_types::{HostId, JobId};
 
 const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(100, 64, 0, 0);
-const ROWS_A_WRITE: usize = 50_000;
+const ROWS_PER_WRITE: usize = 50_000;
 const HISTORY_SPAN_MS: u64 = 80 * 86_400_000;
 
 /// Adds copies of the store's last host, and for each a copy of the last job, with all its rows.
@@ -58,7 +58,7 @@ pub(crate) fn fill_hosts(data: &Path, count: u32) -> anyhow::Result<()> {
                 .put((host.id, job.id), &HostJob { job: job.id, result: Some(0), is_pull: false }),
             AUDIT.put(record.number, &record),
         ]);
-        if rows.len() >= ROWS_A_WRITE {
+        if rows.len() >= ROWS_PER_WRITE {
             store.write(std::mem::take(&mut rows))?;
         }
     }

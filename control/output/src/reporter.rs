@@ -9,7 +9,7 @@ use covey_report::{OutputChunk, Stream, Tail};
 use covey_spec::OutputBudget;
 
 /// The allowance of bytes is one tail's worth, and refills over this many reports.
-const REPORTS_A_REFILL: u64 = 50;
+const REPORTS_PER_REFILL: u64 = 50;
 
 /// Times are in milliseconds since the task's start.
 pub struct OutputReporter {
@@ -104,7 +104,7 @@ impl OutputReporter {
     }
 
     fn refill_ms(&self) -> u64 {
-        self.budget.report_every_ms * REPORTS_A_REFILL
+        self.budget.report_every_ms * REPORTS_PER_REFILL
     }
 
     /// The bytes of a tail that the master lacks, and their offset.

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 /// How much of a pause may be made up for afterwards.
 const CREDIT: Duration = Duration::from_millis(100);
 const MIN_PART_BYTES: u64 = 1 << 10;
-const PARTS_A_SECOND: u64 = 100;
+const PARTS_PER_SECOND: u64 = 100;
 
 pub struct TokenBucket {
     bytes_per_second: AtomicU64,
@@ -42,7 +42,7 @@ impl TokenBucket {
 
     /// How much to charge at once, for an even flow.
     pub fn part_bytes(&self) -> usize {
-        (self.rate() / PARTS_A_SECOND).clamp(MIN_PART_BYTES, Self::MAX_PART_BYTES as u64) as usize
+        (self.rate() / PARTS_PER_SECOND).clamp(MIN_PART_BYTES, Self::MAX_PART_BYTES as u64) as usize
     }
 
     pub fn rate(&self) -> u64 {

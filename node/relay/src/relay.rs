@@ -17,7 +17,7 @@ use crate::links::{Acceptor, Advertisement, LinkEvent, LinkNews, Links};
 
 /// Past this, hosts are not listened to until the link up has caught up.
 const MAX_BACKLOG_BYTES: usize = 32 << 20;
-const EVENTS_A_TURN: usize = 1024;
+const EVENTS_PER_TURN: usize = 1024;
 
 /// The queues of the agent's own link that its hosts' messages go on.
 #[derive(Clone)]
@@ -39,7 +39,7 @@ pub struct Relay {
 
 impl Relay {
     pub fn new() -> (Self, Acceptor) {
-        let (sender, events) = mpsc::channel(EVENTS_A_TURN);
+        let (sender, events) = mpsc::channel(EVENTS_PER_TURN);
         let stance = watch::channel(Advertisement {
             clock: Some(MasterClock::default()),
             ..Advertisement::default()
@@ -116,7 +116,7 @@ impl Relay {
                 Some((lane, queue.clone().reserve_owned().await.ok()?))
             };
             let (lane, slot) = tokio::select! {
-                1.. = self.events.recv_many(&mut events, EVENTS_A_TURN), if self.hub.backlog_bytes() < MAX_BACKLOG_BYTES => {
+                1.. = self.events.recv_many(&mut events, EVENTS_PER_TURN), if self.hub.backlog_bytes() < MAX_BACKLOG_BYTES => {
                     self.handle_events(&mut events);
                     continue;
                 }

@@ -23,7 +23,7 @@ pub use self::record::{
 pub(crate) use self::record::{Running, Stage};
 
 /// The journal is compacted once it has grown by about as many commands as it remembers.
-const RECORDS_A_COMMAND: usize = 3;
+const RECORDS_PER_COMMAND: usize = 3;
 /// How far the master's wall clock is taken to be ahead of this host's, at most. Taking a grant for later
 /// than it was only keeps its job in the journal for longer.
 const MASTER_CLOCK_SLACK: Duration = Duration::from_secs(3600);
@@ -244,7 +244,7 @@ impl Journal {
         let sync = durability == Durability::Synced;
         let id = self.write(JournalChange::Append { record: Record(entry), sync }, waiter);
         self.appends_since_compaction += 1;
-        if self.appends_since_compaction > RECORDS_A_COMMAND * self.remembered {
+        if self.appends_since_compaction > RECORDS_PER_COMMAND * self.remembered {
             self.compact(None);
         }
         id

@@ -18,9 +18,9 @@ const RATE_WINDOW: u64 = 5;
 /// How long an alert about an event outlasts the last such event, as a multiple of `--alert-after`.
 const AUTO_RESOLVE_AFTER: u64 = 10;
 /// How many evaluations there are within `--alert-after`.
-const EVALUATIONS_A_DELAY: u64 = 12;
+const EVALUATIONS_PER_DELAY: u64 = 12;
 /// An evaluation visits every host. With a rest of 1 ms for this many, it takes about 1% of the time.
-const HOSTS_A_MS_OF_REST: u64 = 100;
+const HOSTS_PER_MS_OF_REST: u64 = 100;
 /// A disk is short of room when less than one part in this many is free.
 const LEAST_FREE_ON_MASTER: u64 = 10;
 const LEAST_FREE_ON_HOST: u64 = 20;
@@ -97,8 +97,8 @@ impl AlertEvaluator {
         self.refusal_bursts.forget_quiet(cx.now.steady, RATE_WINDOW * delay_ms(cx));
         alerts.forget_old(cx);
 
-        let rest_ms = (delay_ms(cx) / EVALUATIONS_A_DELAY).clamp(250, 5000);
-        let rest_ms = rest_ms.max(hosts.registry.len() as u64 / HOSTS_A_MS_OF_REST);
+        let rest_ms = (delay_ms(cx) / EVALUATIONS_PER_DELAY).clamp(250, 5000);
+        let rest_ms = rest_ms.max(hosts.registry.len() as u64 / HOSTS_PER_MS_OF_REST);
         cx.timers.set(Timer::EvaluateAlerts, cx.now.steady.plus_ms(rest_ms));
     }
 
@@ -126,7 +126,7 @@ impl AlertEvaluator {
             }
         }
         // The first evaluation was when the lead began, so by now a master that was already down counts as down.
-        if !has_led_for(cx, delay_ms + 2 * (delay_ms / EVALUATIONS_A_DELAY)) {
+        if !has_led_for(cx, delay_ms + 2 * (delay_ms / EVALUATIONS_PER_DELAY)) {
             return;
         }
         let mut quorum = Findings::new();

@@ -18,7 +18,7 @@ use crate::text::rfc3339;
 
 const KEEP_RESOLVED_MS: u64 = 86_400_000;
 /// The most alerts of one kind, resolved or not. Further subjects share one, so that no stranger can fill the store.
-const MAX_OF_A_KIND: usize = 1000;
+const MAX_PER_KIND: usize = 1000;
 const OTHER_SUBJECTS: &str = "(others)";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -114,7 +114,7 @@ impl Alerts {
     ) {
         let of_kind = self.all.entry(kind.name().into()).or_default();
         let (subject, user, detail) =
-            if of_kind.len() < MAX_OF_A_KIND || of_kind.contains_key(subject) {
+            if of_kind.len() < MAX_PER_KIND || of_kind.contains_key(subject) {
                 (subject, user, plain_text(detail))
             } else {
                 (OTHER_SUBJECTS, None, plain_text(&format!("{subject}: {detail}")))
@@ -236,9 +236,9 @@ mod tests {
     fn subjects_past_the_limit_share_one_alert() {
         let mut cx = context();
         let mut alerts = Alerts::default();
-        for source in 0..2 * MAX_OF_A_KIND {
+        for source in 0..2 * MAX_PER_KIND {
             alerts.fire(&mut cx, AlertKind::Refusals, &source.to_string(), None, "many");
         }
-        assert_eq!(alerts.firing(AlertKind::Refusals).count(), MAX_OF_A_KIND + 1);
+        assert_eq!(alerts.firing(AlertKind::Refusals).count(), MAX_PER_KIND + 1);
     }
 }

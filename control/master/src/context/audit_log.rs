@@ -12,7 +12,7 @@ use crate::store::{AUDIT, AUDIT_HEAD, ReadTables, Store, StoreError};
 use crate::text::rfc3339;
 
 /// With these limits no one can fill the disk by being refused, or drown out another's refusals.
-const LIMITED_A_SECOND: u32 = 2;
+const LIMITED_PER_SECOND: u32 = 2;
 const LIMITED_BURST: u32 = 100;
 
 pub(super) struct AuditLog {
@@ -63,7 +63,7 @@ impl AuditLog {
         detail: &str,
     ) -> Option<String> {
         let limit = self.limits.entry((action, actor.into())).or_default();
-        if !limit.rate.take(now, LIMITED_A_SECOND, LIMITED_BURST) {
+        if !limit.rate.take(now, LIMITED_PER_SECOND, LIMITED_BURST) {
             limit.left_out += 1;
             return None;
         }

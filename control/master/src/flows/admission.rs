@@ -17,7 +17,7 @@ use crate::store::{
     Approval, FLOW_LOG, JOBS, JobRecord, REQUESTS, ReadTables, UNFINISHED_FLOWS, UnfinishedFlow,
     left_out_hosts,
 };
-use crate::submit::{Candidate, JobEnv, OTHER_BYTES_A_JOB, check_quota, validate};
+use crate::submit::{Candidate, JobEnv, OTHER_BYTES_PER_JOB, check_quota, validate};
 
 #[derive(Clone, Copy)]
 pub(crate) enum FlowOrigin<'a> {
@@ -119,7 +119,7 @@ pub(super) fn admit(
         None => Run::new(flow, cx.now),
     };
     let stored_request = REQUESTS.put(id, &run.request().into());
-    record.size_bytes = stored_request.size_bytes() as u64 + OTHER_BYTES_A_JOB;
+    record.size_bytes = stored_request.size_bytes() as u64 + OTHER_BYTES_PER_JOB;
     let key = caller.key.filter(|_| source.attended);
     let unfinished =
         UnfinishedFlow { job: id, key, hosts: named, schedule: schedule.map(Into::into) };

@@ -15,7 +15,7 @@ use crate::queries::{ca_status, hosts_behind};
 use crate::subsystems::Subsystems;
 
 /// Hosts that are asked to renew spread their requests over this long for each of them: 500 a second.
-const RENEWAL_MS_A_HOST: u64 = 2;
+const RENEWAL_MS_PER_HOST: u64 = 2;
 
 pub(super) fn handle_renewed(
     state: &mut Subsystems,
@@ -127,5 +127,5 @@ fn obstacle_to_retiring(
 }
 
 fn ask_to_renew(cx: &mut Context, hosts: Vec<HostId>, among: usize) {
-    cx.send_all(hosts, Down::Renew { within_ms: among as u64 * RENEWAL_MS_A_HOST });
+    cx.send_all(hosts, Down::Renew { within_ms: among as u64 * RENEWAL_MS_PER_HOST });
 }

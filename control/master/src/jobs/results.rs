@@ -16,7 +16,7 @@ use crate::store::{
 use crate::text::host_actor;
 
 /// About what a host takes in the store besides its result: in its wave, and in the index of its jobs.
-const OTHER_BYTES_A_HOST: u64 = 50;
+const OTHER_BYTES_PER_HOST: u64 = 50;
 
 #[derive(Default)]
 pub(super) struct Results {
@@ -94,7 +94,7 @@ impl Results {
     /// Call it with the last result, so that the two are committed together.
     pub(super) fn end_job(&self, cx: &mut Context, job: &mut JobRecord) {
         tracing::info!(job = %job.id, "ended: {}", self.counts);
-        job.size_bytes += self.stored_bytes + u64::from(job.hosts) * OTHER_BYTES_A_HOST;
+        job.size_bytes += self.stored_bytes + u64::from(job.hosts) * OTHER_BYTES_PER_HOST;
         cx.stage(UNFINISHED_JOBS.delete(job.id));
         store_summary(cx, job, self.counts);
     }

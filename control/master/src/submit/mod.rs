@@ -38,7 +38,7 @@ use crate::store::{
 };
 
 /// About what the rest of a job's record, and its submission, take in the store.
-pub(crate) const OTHER_BYTES_A_JOB: u64 = 500;
+pub(crate) const OTHER_BYTES_PER_JOB: u64 = 500;
 
 /// All that is needed to start and control jobs.
 pub(crate) struct JobEnv<'a> {
@@ -273,7 +273,7 @@ fn start(
 
     let stored_request = REQUESTS.put(id, &(&request.with_selection(Selection::default())).into());
     record.size_bytes +=
-        (stored_request.size_bytes() + record.description.len()) as u64 + OTHER_BYTES_A_JOB;
+        (stored_request.size_bytes() + record.description.len()) as u64 + OTHER_BYTES_PER_JOB;
     env.cx.stage(stored_request);
 
     let unfinished = UnfinishedJob { job: id, spec: spec.encode().into(), pace, hosts, absent };

@@ -18,7 +18,7 @@ use super::{Audience, Encoder, EventSources, JobFollower, append_line};
 use crate::leader::Attachment;
 use crate::store::{Database, FLOW_LOG, ReadTables, StoreError};
 
-const ENTRIES_A_READ: usize = 256;
+const ENTRIES_PER_READ: usize = 256;
 
 pub(crate) struct FlowFollower {
     sources: EventSources,
@@ -132,7 +132,7 @@ impl FlowFollower {
         // The record is read first. Its summary is committed with the last entry, so none can come after it.
         let record = self.sources.store.job(self.id)?;
         let before = self.request.after;
-        for entry in self.sources.store.rows_of(FLOW_LOG, self.id, before).take(ENTRIES_A_READ) {
+        for entry in self.sources.store.rows_of(FLOW_LOG, self.id, before).take(ENTRIES_PER_READ) {
             self.unsent.extend(entry?.event);
             self.request.after += 1;
         }

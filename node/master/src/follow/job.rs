@@ -19,7 +19,7 @@ use crate::store::{LEFT_OUT, LOST, RESULTS, ReadTables, ResultRecord, StoreError
 
 /// The most results that wait for their hosts' output.
 const MAX_HELD_RESULTS: usize = 512;
-const UPDATES_A_TURN: usize = 512;
+const UPDATES_PER_TURN: usize = 512;
 
 /// For whom a job is followed.
 pub(crate) enum Audience {
@@ -158,7 +158,7 @@ impl<S: Sink> JobFollower<S> {
     async fn catch_up(&mut self) -> Result<(), ApiError> {
         let now = steady_time();
         // Live updates come before results, so that no progress follows its host's result.
-        for _ in 0..UPDATES_A_TURN {
+        for _ in 0..UPDATES_PER_TURN {
             match self.subscription.as_mut().map(|it| it.live.try_recv()) {
                 Some(Ok(update)) => self.handle_live(update),
                 Some(Err(TryRecvError::Lagged(_))) => self.has_missed_updates = true,

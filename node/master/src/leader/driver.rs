@@ -22,7 +22,7 @@ use crate::raft::membership;
 use crate::store::Change;
 
 /// The more that a turn takes in, the more hosts share a message and a commit.
-const LINK_EVENTS_A_TURN: usize = 256;
+const LINK_EVENTS_PER_TURN: usize = 256;
 
 pub(crate) struct Driver {
     node: Arc<Node>,
@@ -80,7 +80,7 @@ impl Driver {
                 },
                 Some(input) = urgent_inputs.recv(), if has_room => self.handle(*input),
                 Some(message) = messages.recv(), if has_room => self.handle_message(message),
-                1.. = events.recv_many(&mut link_events, LINK_EVENTS_A_TURN), if has_room => {
+                1.. = events.recv_many(&mut link_events, LINK_EVENTS_PER_TURN), if has_room => {
                     for event in link_events.drain(..) {
                         self.handle_link_event(event);
                     }

@@ -18,7 +18,7 @@ use crate::node::Node;
 use crate::store::{HOSTS, ReadTables, StoreError};
 
 const MAX_QUEUED_MESSAGES: usize = 1024;
-const HOSTS_A_BATCH: usize = 1024;
+const HOSTS_PER_BATCH: usize = 1024;
 const MAX_QUEUED_BATCHES: usize = 16;
 
 pub(crate) struct Loaded {
@@ -100,7 +100,7 @@ fn load_core(node: &Node) -> Result<Master, StoreError> {
         scope.spawn(move || {
             let mut hosts = node.store.all(HOSTS);
             loop {
-                let batch = Vec::from_iter(hosts.by_ref().take(HOSTS_A_BATCH));
+                let batch = Vec::from_iter(hosts.by_ref().take(HOSTS_PER_BATCH));
                 if batch.is_empty() || sender.send(batch).is_err() {
                     return;
                 }

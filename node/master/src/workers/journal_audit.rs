@@ -22,9 +22,9 @@ const DEFAULT_EVERY: Duration = Duration::from_secs(3600);
 /// The store can have been tampered with only while the master was down, so the first pass comes soon.
 const FIRST_AFTER: Duration = Duration::from_secs(300);
 /// A periodic pass reads at most 2,000 entries a second.
-const TIME_AN_ENTRY: Duration = Duration::from_micros(500);
+const TIME_PER_ENTRY: Duration = Duration::from_micros(500);
 /// For that rate, a host counts as at least this many entries.
-const MIN_ENTRIES_A_HOST: usize = 100;
+const MIN_ENTRIES_PER_HOST: usize = 100;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 /// An honest journal has only a few pages.
 const MAX_PAGES: usize = 20;
@@ -106,7 +106,7 @@ impl JournalAuditor {
     }
 
     async fn check_slowly(&self, host: HostId) {
-        let mut entries = MIN_ENTRIES_A_HOST;
+        let mut entries = MIN_ENTRIES_PER_HOST;
         match self.check(host).await {
             Ok(report) => entries = entries.max(report.jobs),
             Err(Unchecked::Offline) => {}
@@ -114,7 +114,7 @@ impl JournalAuditor {
                 self.leader.tell(RecordUnchecked { host, error: error.to_string() }).await
             }
         }
-        sleep(TIME_AN_ENTRY * (entries * HOSTS_AT_ONCE) as u32).await;
+        sleep(TIME_PER_ENTRY * (entries * HOSTS_AT_ONCE) as u32).await;
     }
 
     async fn check(&self, host: HostId) -> Result<Reconciled, Unchecked> {

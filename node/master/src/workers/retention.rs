@@ -21,7 +21,7 @@ const FIRST_PASS_WITHIN: Duration = Duration::from_secs(60);
 /// Each pass leaves a few range tombstones, which RocksDB wants to be rare.
 const MAX_BETWEEN_PASSES: Duration = Duration::from_secs(600);
 const BETWEEN_PASSES_WHEN_DISK_IS_SHORT: Duration = Duration::from_secs(3);
-const ROWS_A_COMMIT: usize = 5000;
+const ROWS_PER_COMMIT: usize = 5000;
 /// When room is short, a job that was passed over while it ran stays this long after its end. It is the
 /// oldest, and would otherwise be the first to go.
 const STRAGGLER_STAYS: Duration = Duration::from_secs(3600);
@@ -133,7 +133,7 @@ impl Sweeper {
         let first = JobId(self.store.history()?.swept + 1);
         let mut jobs = Vec::new();
         let mut straggler = None;
-        for job in self.store.up_from(JOBS, first).take(ROWS_A_COMMIT) {
+        for job in self.store.up_from(JOBS, first).take(ROWS_PER_COMMIT) {
             let job = job?;
             if job.created_at >= cutoff && *excess == 0 {
                 break;
@@ -170,7 +170,7 @@ impl Sweeper {
             })?;
             for host in targets.into_iter().chain(job.endpoint) {
                 host_jobs.push((host, job.id));
-                if host_jobs.len() >= ROWS_A_COMMIT {
+                if host_jobs.len() >= ROWS_PER_COMMIT {
                     self.commit(RetentionStep::ForgetHostJobs(std::mem::take(&mut host_jobs)))
                         .await?;
                 }
@@ -200,8 +200,11 @@ impl Sweeper {
         excess: &mut u64,
     ) -> Result<bool, ApiError> {
         let first = self.store.history()?.audit_base.records + 1;
-        let mut records =
-            self.store.up_from(AUDIT, first).take(ROWS_A_COMMIT).collect::<Result<Vec<_>, _>>()?;
+        let mut records = self
+            .store
+            .up_from(AUDIT, first)
+            .take(ROWS_PER_COMMIT)
+            .collect::<Result<Vec<_>, _>>()?;
         // The newest record always stays, as the end of the chain.
         records.pop();
         let cutoff = rfc3339(cutoff);

@@ -20,13 +20,13 @@ use crate::store::{
 
 const ROLL_EVERY: Duration = Duration::from_secs(5);
 /// Old periods are deleted once an hour.
-const ROLLS_A_SWEEP: u64 = 720;
+const ROLLS_PER_SWEEP: u64 = 720;
 /// How long a report waits for the latest jobs to be counted.
 const FRESH_WITHIN: Duration = Duration::from_millis(300);
 /// A commit counts about this many results.
-const RESULTS_A_COMMIT: u64 = 50_000;
+const RESULTS_PER_COMMIT: u64 = 50_000;
 /// Besides its results, a job takes as long to count as this many of them.
-const RESULTS_A_JOB: u64 = 10;
+const RESULTS_PER_JOB: u64 = 10;
 /// The whole fleet's periods are stored as those of a user with this name.
 const FLEET: &str = "";
 
@@ -51,7 +51,7 @@ impl Rollup {
         for roll in 1.. {
             sleep(ROLL_EVERY).await;
             let mut rolled = self.catch_up().await;
-            if rolled.is_ok() && roll % ROLLS_A_SWEEP == 0 {
+            if rolled.is_ok() && roll % ROLLS_PER_SWEEP == 0 {
                 rolled = self.forget_old_periods().await;
             }
             if let Err(error) = rolled {
@@ -112,7 +112,7 @@ impl Rollup {
         let mut queue = self.store.up_from(PENDING_ROLLUP, from);
         let mut jobs = Vec::new();
         let mut results = 0;
-        while results < RESULTS_A_COMMIT
+        while results < RESULTS_PER_COMMIT
             && let Some(id) = queue.next()
         {
             let id = id?;
@@ -127,7 +127,7 @@ impl Rollup {
             let ended_seconds = job.ended_at.unwrap_or(job.created_at).as_ms() / 1000;
             additions.add(ended_seconds, FLEET, &period);
             additions.add(ended_seconds, &job.user, &period);
-            results += RESULTS_A_JOB + u64::from(job.hosts);
+            results += RESULTS_PER_JOB + u64::from(job.hosts);
         }
         let mut periods = Vec::new();
         for ((length, start, user), addition) in additions.0 {
@@ -136,7 +136,7 @@ impl Rollup {
             period.absorb(&addition);
             periods.push((key, period));
         }
-        Ok((SaveRollup { jobs, periods, oldest_kept: Vec::new() }, results < RESULTS_A_COMMIT))
+        Ok((SaveRollup { jobs, periods, oldest_kept: Vec::new() }, results < RESULTS_PER_COMMIT))
     }
 
     async fn forget_old_periods(&self) -> Result<(), ApiError> {

@@ -14,7 +14,7 @@ use crate::os::{self, Assurance, FileSystem, Folder};
 pub(super) const FEW_ENTRIES: usize = 16;
 /// Syncs that wait together share one flush of the disk's cache, or one round trip's time.
 const SYNC_THREADS: usize = 16;
-const MIN_ENTRIES_A_THREAD: usize = 64;
+const MIN_ENTRIES_PER_THREAD: usize = 64;
 
 impl Destination {
     /// The entries that are staged, if they are few.
@@ -42,7 +42,7 @@ impl Destination {
         }
         let ids = self.manifest().ids();
         let count = ids.clone().filter(|&id| self.is_to_move(id)).count();
-        let threads = (count / MIN_ENTRIES_A_THREAD).clamp(1, SYNC_THREADS);
+        let threads = (count / MIN_ENTRIES_PER_THREAD).clamp(1, SYNC_THREADS);
         let share = ids.len().div_ceil(threads) as u32;
         let sync_from = |start: EntryId| {
             self.sync_each(root_entry, start..ids.end.min(start + share), assurance)

@@ -31,7 +31,7 @@ const LONGEST_RELAY_BACKOFF: Duration = Duration::from_secs(2);
 /// A Linux host reports this many facts, of about the length of those below.
 const FACTS: usize = 12;
 /// A link carries this many heartbeats each way between two reports of facts.
-const HEARTBEATS_A_REPORT: usize = 3;
+const HEARTBEATS_PER_REPORT: usize = 3;
 
 /// A grant counts as signed if it can be decoded. No simulated job has secrets.
 struct PlainKeys;
@@ -251,7 +251,7 @@ impl AgentProcess {
         self.read_facts(cx, machine);
         if let Some(relay) = &mut self.relay {
             relay.repeat_facts(cx, machine);
-            for _ in 0..HEARTBEATS_A_REPORT {
+            for _ in 0..HEARTBEATS_PER_REPORT {
                 self.send(cx, machine, &Up::Heartbeat);
             }
         }

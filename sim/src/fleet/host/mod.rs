@@ -24,7 +24,7 @@ use super::scenario::HostFault;
 use super::schedule::{Clock, Event};
 
 /// A sync takes as long as this many appends to the page cache.
-const APPENDS_A_SYNC: u32 = 4;
+const APPENDS_PER_SYNC: u32 = 4;
 /// The longest that a host which is [`HostFault::Flapping`] stays down.
 const MAX_FLAP: Duration = Duration::from_secs(1);
 
@@ -222,7 +222,7 @@ impl Host {
         {
             self.is_disk_busy = true;
             let sync = cx.scenario.delays.sync;
-            let mean = if work == DiskWork::Sync { sync } else { sync / APPENDS_A_SYNC };
+            let mean = if work == DiskWork::Sync { sync } else { sync / APPENDS_PER_SYNC };
             let takes = cx.schedule.around(mean);
             cx.schedule.after(takes, Event::Host(host, HostEvent::Disk { run: self.run }));
             if self.machine.suffers(cx, HostFault::Flapping) && cx.schedule.one_in(4) {

@@ -24,7 +24,7 @@ use crate::store::{Database, JOBS, RESULTS, ReadTables, StoreError};
 
 const DAY_SECONDS: u64 = 86_400;
 /// The most jobs and results, together, behind one part of an export.
-const ROWS_A_READ: usize = 2000;
+const ROWS_PER_READ: usize = 2000;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -150,7 +150,7 @@ impl Export {
             }
             let first = if job.id == start.job { start.result } else { 0 };
             rows += 1;
-            if rows >= ROWS_A_READ {
+            if rows >= ROWS_PER_READ {
                 self.next = Some(ExportCursor { job: job.id, result: first });
                 break;
             }
@@ -159,7 +159,7 @@ impl Export {
             }
             for (number, row) in (first..).zip(self.store.rows_of(RESULTS, job.id, first)) {
                 rows += 1;
-                if rows > ROWS_A_READ {
+                if rows > ROWS_PER_READ {
                     self.next = Some(ExportCursor { job: job.id, result: number });
                     break 'jobs;
                 }

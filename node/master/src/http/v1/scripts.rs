@@ -22,7 +22,7 @@ use crate::store::{Database, FileId, StoreError, receipt_of, usable_file};
 const CANNOT_STORE: &str = "the master cannot store the script";
 /// A script is cleaned in memory.
 const MAX_CLEANED_BYTES: u64 = 16 << 20;
-const BYTES_A_COMMIT: u64 = 1 << 20;
+const BYTES_PER_COMMIT: u64 = 1 << 20;
 /// A script that was stored this recently cannot be about to be forgotten.
 const FRESH_FOR: Duration = Duration::from_secs(300);
 
@@ -40,8 +40,8 @@ pub(crate) async fn store(
         is_fresh(&context.store, file)? && is_fresh(&context.store, receipt_of(file, user))?;
     if !is_stored {
         // An empty script has one empty part.
-        for offset in (0..size_bytes.max(1)).step_by(BYTES_A_COMMIT as usize) {
-            let bytes = block_in_place(|| read(&mut upload, offset, BYTES_A_COMMIT))
+        for offset in (0..size_bytes.max(1)).step_by(BYTES_PER_COMMIT as usize) {
+            let bytes = block_in_place(|| read(&mut upload, offset, BYTES_PER_COMMIT))
                 .context(CANNOT_STORE)?;
             context.node.disk_budget.admit(bytes.len() as u64, size_bytes).await?;
             context.leader.ask(StoreScript { user, file, size_bytes, offset, bytes }).await?;

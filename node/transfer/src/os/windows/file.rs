@@ -16,7 +16,7 @@ use super::{Folder, native};
 use crate::os::{Assurance, Owner, Stat, Type};
 
 /// Times are in ticks of 100 ns, from 1601.
-const TICKS_A_SECOND: i64 = 10_000_000;
+const TICKS_PER_SECOND: i64 = 10_000_000;
 const SECONDS_TO_1970: i64 = 11_644_473_600;
 /// The last second of the year 9999.
 const MAX_SECONDS: i64 = 253_402_300_799;
@@ -36,8 +36,8 @@ impl Stat {
         let size_bytes = join(info.nFileSizeHigh, info.nFileSizeLow);
         let meta = Meta {
             mode: 0,
-            modified_seconds: times.LastWriteTime / TICKS_A_SECOND - SECONDS_TO_1970,
-            modified_nanos: (times.LastWriteTime % TICKS_A_SECOND) as u32 * 100,
+            modified_seconds: times.LastWriteTime / TICKS_PER_SECOND - SECONDS_TO_1970,
+            modified_nanos: (times.LastWriteTime % TICKS_PER_SECOND) as u32 * 100,
         };
         Ok(Self {
             kind,
@@ -48,7 +48,7 @@ impl Stat {
             gid: 0,
             links: info.nNumberOfLinks.into(),
             id: (info.dwVolumeSerialNumber.into(), join(info.nFileIndexHigh, info.nFileIndexLow)),
-            changed_ns: (times.ChangeTime - SECONDS_TO_1970 * TICKS_A_SECOND).wrapping_mul(100),
+            changed_ns: (times.ChangeTime - SECONDS_TO_1970 * TICKS_PER_SECOND).wrapping_mul(100),
         })
     }
 }
