@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use covey_report::Outcome;
 use covey_rollout::StopReason;
 use covey_types::{HostId, JobId};
-use covey_wire::Down;
 
 use super::results::host_result;
 use crate::context::{Context, Event, JobEvent};
@@ -52,6 +51,9 @@ pub(super) fn cancel(
         record.stop = Some(reason);
         cx.stage(JOBS.put(record.id, &record));
     }
-    cx.send_all(lost.iter().copied().collect(), Down::Cancel { job: record.id, discard: false });
+    // A host journals a cancel, so it must not hear of one before the store has the host as lost.
+    for &host in &lost {
+        cx.emit_after_commit(Event::Job(record.id, JobEvent::Cancel { host, discard: false }));
+    }
     Ok(lost.len())
 }

@@ -349,6 +349,7 @@ fn a_cancel_reaches_a_host_that_has_only_just_been_given_up() {
         job,
         control: JobControl::Cancel { force: false },
     });
+    assert_eq!(fleet.take_sent(host(1)), [], "the next leader may not have the host as lost");
     fleet.release_commits();
     assert_eq!(fleet.take_sent(host(1)), [Down::Cancel { job, discard: false }]);
     assert!(fleet.record(job).stop.is_some());
