@@ -9,7 +9,7 @@ use crate::error::ApiError;
 
 const MAX_FACTS: usize = 64;
 
-/// These facts are stored, so that a host which is offline still has them.
+/// The facts that are stored with a host, so that a host which is offline still has them.
 const LASTING_FACTS: [&str; 8] =
     ["os", "distro", "arch", "kernel", "cpus", "memory_mb", "disk_mb", "addresses"];
 /// An old value of these facts would be worse than none.

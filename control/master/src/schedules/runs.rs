@@ -102,13 +102,7 @@ pub(super) fn record_end(
     let error = outcome.error.as_deref().map(shorten);
     if !is_ok {
         let detail = format!("job {job} failed: {}", error.as_deref().unwrap_or_default());
-        env.alerts.fire(
-            env.jobs.cx,
-            AlertKind::Schedule,
-            &schedule.name,
-            Some(&schedule.user),
-            &detail,
-        );
+        fire_alert(env, schedule, &detail);
     } else if schedule.runs.first().is_none_or(|latest| latest.job == Some(job)) {
         // A run that overran has not made up for the runs that it kept out, so only the latest resolves the alert.
         env.alerts.resolve(env.jobs.cx, AlertKind::Schedule, &schedule.name);
@@ -143,13 +137,7 @@ fn record_not_started(
     let (time, error) = (rfc3339(time), shorten(error));
     let what = if status == RunStatus::Missed { "was missed" } else { "could not start" };
     let detail = format!("the run of {time} {what}: {error}");
-    env.alerts.fire(
-        env.jobs.cx,
-        AlertKind::Schedule,
-        &schedule.name,
-        Some(&schedule.user),
-        &detail,
-    );
+    fire_alert(env, schedule, &detail);
     env.jobs.cx.audit_limited(
         &format!("schedule {}", schedule.name),
         AuditAction::Control,
@@ -157,6 +145,11 @@ fn record_not_started(
         &detail,
     );
     add_run(schedule, ScheduledRun { time, status, job: None, error: Some(error) });
+}
+
+/// The schedule's owner may see the alert, besides those who may audit.
+fn fire_alert(env: &mut ScheduleEnv, schedule: &ScheduleRecord, detail: &str) {
+    env.alerts.fire(env.jobs.cx, AlertKind::Schedule, &schedule.name, Some(&schedule.user), detail);
 }
 
 fn has_run_at(schedule: &ScheduleRecord, time: Timestamp) -> bool {

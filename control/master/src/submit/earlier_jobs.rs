@@ -16,7 +16,7 @@ pub(super) struct StoredInput {
 }
 
 /// Returns the request that runs a job again where it was not ok, for a caller who will not stay to serve it.
-/// It is submitted as a new job of the caller's, with the caller's rights.
+/// The request is submitted as a new job of the caller's, with the caller's rights.
 pub fn retry_request(
     store: &dyn Store,
     caller: &Caller,

@@ -132,7 +132,7 @@ impl Transfer {
         }
     }
 
-    /// These hosts have been sent their grants.
+    /// Adds hosts that have been sent their grants to a push's swarm, or tells a pull's sink of them.
     pub(in crate::jobs) fn add_targets(
         &mut self,
         cx: &mut Context,
