@@ -115,10 +115,7 @@ fn a_relay_cannot_forge_a_result_output_or_input_or_draw_a_host_to_itself() {
     }
     rogue.speak_for(&outside, &rogue.own.secret.authenticate_hello(rogue.own.id, Hello::default()));
     for name in ["h2", "h3"] {
-        wait_for_alarm(
-            &fleet,
-            &format!("host h1: passed on a message that {name} has not vouched for"),
-        );
+        wait_for_alarm(&fleet, &format!("host h1: passed on a message without the MAC of {name}"));
     }
     rogue.tell_host(start);
     fleet.release();
@@ -143,7 +140,7 @@ fn a_relay_cannot_forge_a_result_output_or_input_or_draw_a_host_to_itself() {
         rogue.tell_host(it);
     }
     rogue.tell_host(Down::Cancel { job, discard: true });
-    wait_for_alarm(&fleet, "host h2: got an order that the master has not vouched for");
+    wait_for_alarm(&fleet, "host h2: got a message without the master's MAC");
     rogue.tell_host(true_input);
     exec.wait_until_it_says("true input");
 }

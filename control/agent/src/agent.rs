@@ -87,7 +87,7 @@ impl<K: Keys> Agent<K> {
                 self.handle_message(message);
             }
             Input::Forgery => {
-                cx.raise_alarm(JobId(0), "got an order that the master has not vouched for".into());
+                cx.raise_alarm(JobId(0), "got a message without the master's MAC".into());
             }
             Input::Renewed { generation, secret } => {
                 if let Some(notice) = cx.session.renew(now.steady, generation, secret) {
@@ -162,11 +162,8 @@ impl<K: Keys> Agent<K> {
 
     fn handle_written(&mut self, written: JournalWritten) {
         self.cx.journal.handle_written(&written);
-        if written.id == Journal::RECOVERY_WRITE {
-            self.cx.release_recovered_results();
-        }
+        self.cx.release_results(&written);
         if let Some(job) = written.id.waiter {
-            self.cx.release_refusal(job, written.id);
             self.jobs.handle_written(&mut self.cx, job, written);
         }
     }
@@ -251,7 +248,7 @@ impl<K: Keys> Agent<K> {
                 cx.send(Up::Journal { id, page: page.into(), signature: signature.into() });
             }
 
-            // These are for whoever holds the link, or for the relay.
+            // The driver handles the messages about its link, and those for its relay.
             Down::Offer(_)
             | Down::Redirect { .. }
             | Down::UpstreamLost

@@ -11,7 +11,7 @@ use crate::journal::{Journal, Stage};
 use crate::results::Results;
 use crate::session::Session;
 use crate::timers::{Timer, Timers};
-use crate::{Config, Effect, LogEvent, WriteId};
+use crate::{Config, Effect, JournalWritten, LogEvent, WriteId};
 
 pub(crate) const FORGOTTEN: &str =
     "the job is older than this host's journal, so it may have run before";
@@ -120,19 +120,41 @@ impl Context {
         write
     }
 
-    /// Sends a refusal that was waiting for this write. It is sent even if the write has failed: a
-    /// host with a full disk must still answer, and its memory refuses the job until it restarts.
-    pub(crate) fn release_refusal(&mut self, job: JobId, write: WriteId) {
-        if self.results.handle_written(job, write) {
+    /// Sends the results that were waiting for this write.
+    pub(crate) fn release_results(&mut self, written: &JournalWritten) {
+        let is_recovery = written.id == Journal::RECOVERY_WRITE;
+        let jobs = match written.id.waiter {
+            Some(job) => vec![job],
+            None if is_recovery => self.results.jobs().collect(),
+            None => return,
+        };
+        for job in jobs {
+            if !self.results.handle_written(job, written.id) {
+                continue;
+            }
+            // An earlier agent synced the start of each job that it began.
+            let cannot_run_again = is_recovery && self.journal.has_begun(job);
+            if let Err(cause) = &written.result
+                && !cannot_run_again
+            {
+                self.withdraw_refusal(job, cause);
+            }
             self.send_stored_result(job);
         }
     }
 
-    /// Sends the results that an earlier agent left, now that they are certainly durable.
-    pub(crate) fn release_recovered_results(&mut self) {
-        for job in Vec::from_iter(self.results.jobs()) {
-            self.release_refusal(job, Journal::RECOVERY_WRITE);
+    /// Makes a job `lost` whose refusal is not on the disk. The next agent would not know of the refusal,
+    /// and a late or replayed grant could start the job.
+    fn withdraw_refusal(&mut self, job: JobId, cause: &str) {
+        let Some(Stage::Ended(refusal)) = self.journal.stage(job) else { return };
+        if refusal.status == Status::Lost {
+            return;
         }
+        let reason = refusal.error.clone().unwrap_or(refusal.status.to_string());
+        let error = format!(
+            "the job has not started ({reason}), but may yet, since this host cannot record that: {cause}"
+        );
+        self.journal.set(job, Stage::Ended(lost(&error).into()));
     }
 
     pub(crate) fn is_forgotten(&self, job: JobId) -> bool {

@@ -69,6 +69,7 @@ impl Results {
 #[cfg(test)]
 mod tests {
     use covey_report::Outcome;
+    use covey_types::JobId;
     use covey_wire::Down;
 
     use crate::CommandEvent;
@@ -110,5 +111,27 @@ mod tests {
         assert_eq!(host.take(), ["hello [1]"]);
         host.flush_journal();
         assert_eq!(host.take(), ["result 1 cancelled Cancelled"]);
+    }
+
+    #[test]
+    fn a_job_whose_refusal_cannot_be_written_is_lost() {
+        let mut host = Host::new();
+        host.receive(Down::Cancel { job: JOB, discard: false });
+        host.fail_journal();
+        assert_eq!(host.take(), ["result 1 lost HostLost"]);
+        host.connect();
+        assert_eq!(host.take(), ["hello [1]", "result 1 lost HostLost"]);
+    }
+
+    #[test]
+    fn a_failed_write_after_a_restart_withdraws_a_refusal_but_no_result() {
+        let mut host = Host::new();
+        host.run_command(JOB);
+        host.end_command(JOB, Outcome::ok());
+        host.receive(Down::Cancel { job: JobId(JOB.0 + 1), discard: false });
+        host.flush_journal();
+        host.restart();
+        host.fail_journal();
+        assert_eq!(host.take(), ["hello [1, 2]", "result 1 ok", "result 2 lost HostLost"]);
     }
 }

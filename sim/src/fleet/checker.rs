@@ -14,7 +14,7 @@ use super::work::{Command, Request, Step, Submitter};
 #[derive(Debug)]
 pub(super) enum Committed {
     Job(JobId, JobState),
-    /// These hosts may be granted the job.
+    /// The hosts that may be granted the job.
     Started {
         job: JobId,
         hosts: Vec<HostId>,
@@ -96,7 +96,6 @@ pub(super) struct Checker {
     tries: BTreeMap<(u32, HostId), Vec<Status>>,
     runs: BTreeMap<(JobId, HostId), Run>,
     deleted_journals: BTreeSet<HostId>,
-    unwritten_journals: BTreeSet<HostId>,
     /// The first violation.
     violation: Option<Violation>,
 }
@@ -106,7 +105,7 @@ impl Checker {
         Self { approve_above, ..Self::default() }
     }
 
-    pub(super) fn verdict(&self) -> Result<(), Violation> {
+    pub(super) fn result(&self) -> Result<(), Violation> {
         self.violation.clone().map_or(Ok(()), Err)
     }
 
@@ -231,12 +230,6 @@ impl Checker {
         self.deleted_journals.insert(host);
     }
 
-    /// An agent has restarted while its disk lacked a write. A host with a full disk must still answer, and
-    /// can then promise only until its restart that it will never run a job that it has refused.
-    pub(super) fn note_unwritten_journal(&mut self, host: HostId) {
-        self.unwritten_journals.insert(host);
-    }
-
     /// Makes the checks that need every job to have ended, and every message to have arrived.
     pub(super) fn check_final_state(&self) -> Result<(), Violation> {
         for (&id, job) in &self.jobs {
@@ -284,7 +277,6 @@ impl Checker {
         for (&host, report) in job.results.iter().chain(&job.late_results) {
             let run = self.runs.get(&(id, host));
             let is_true = match job.state.tag {
-                Some(_) if report.fits(None) && self.unwritten_journals.contains(&host) => true,
                 Some(_) => report.fits(run),
                 None => report.status != Status::Ok || job.granted.contains(&host),
             };

@@ -205,7 +205,7 @@ impl<'a> World<'a> {
     fn pass_until(&mut self, time: Time) -> Result<(), Violation> {
         while let Some(event) = self.cx.schedule.next_until(time) {
             self.handle(event);
-            self.cx.checker.verdict()?;
+            self.cx.checker.result()?;
         }
         Ok(())
     }

@@ -112,6 +112,10 @@ impl Journal {
         self.jobs.get(&job).map(|entry| &entry.stage)
     }
 
+    pub(crate) fn has_begun(&self, job: JobId) -> bool {
+        self.jobs.get(&job).is_some_and(|entry| entry.has_begun)
+    }
+
     /// Whether nothing in the journal stands in the way of starting the job.
     pub(crate) fn is_unstarted(&self, job: JobId) -> bool {
         matches!(self.stage(job), None | Some(Stage::Repeatable))
@@ -231,8 +235,8 @@ impl Journal {
         durability: Durability,
         waiter: Option<JobId>,
     ) -> WriteId {
-        let had_begun = self.jobs.get(&job).is_some_and(|entry| entry.has_begun);
-        let has_begun = had_begun || !matches!(stage, Stage::Ended(_) | Stage::Recorded(_));
+        let has_begun =
+            self.has_begun(job) || !matches!(stage, Stage::Ended(_) | Stage::Recorded(_));
         self.jobs.insert(job, JobEntry { stage: stage.clone(), has_begun });
         self.append(Entry::Job(job, stage, has_begun), durability, waiter)
     }

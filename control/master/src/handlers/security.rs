@@ -40,7 +40,7 @@ pub(super) fn report_forgery(
     host: HostId,
     parent: HostId,
 ) {
-    let reason = format!("passed on a message that {} has not vouched for", state.hosts.name(host));
+    let reason = format!("passed on a message without the MAC of {}", state.hosts.name(host));
     raise_alarm(state, cx, if parent == MASTER { host } else { parent }, None, &reason);
 }
 

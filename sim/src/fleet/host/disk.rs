@@ -17,8 +17,6 @@ pub(super) struct Disk {
     queue: VecDeque<JournalWrite>,
     /// The first write in the queue has been appended, and waits for its sync.
     is_syncing: bool,
-    /// A write has failed since the last rewrite, so the file lacks something that the agent knows.
-    has_failed: bool,
 }
 
 /// The kind of work that the disk does next.
@@ -32,14 +30,7 @@ impl Disk {
     pub(super) fn new() -> Self {
         let file = StoredJournal::fresh();
         let synced = file.records.len();
-        Self {
-            file,
-            synced,
-            can_append: true,
-            queue: VecDeque::new(),
-            is_syncing: false,
-            has_failed: false,
-        }
+        Self { file, synced, can_append: true, queue: VecDeque::new(), is_syncing: false }
     }
 
     /// Opens the file for a new agent. The writes that the last one had queued are gone.
@@ -48,10 +39,6 @@ impl Disk {
         self.is_syncing = false;
         self.can_append = self.file.is_whole;
         self.file.clone()
-    }
-
-    pub(super) fn has_failed(&self) -> bool {
-        self.has_failed
     }
 
     pub(super) fn enqueue(&mut self, write: JournalWrite) {
@@ -75,7 +62,6 @@ impl Disk {
                 self.file = StoredJournal { records: records.clone(), is_whole: true };
                 self.synced = records.len();
                 self.can_append = true;
-                self.has_failed = false;
                 Ok(())
             }
             JournalChange::Append { .. } if !self.can_append => {
@@ -101,7 +87,6 @@ impl Disk {
                 Ok(())
             }
         };
-        self.has_failed |= result.is_err();
         let needs_answer = write.needs_answer || result.is_err();
         needs_answer.then_some(JournalWritten { id: write.id, result, can_append: self.can_append })
     }

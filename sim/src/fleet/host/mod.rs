@@ -239,9 +239,6 @@ impl Host {
         if self.agent.is_some() || cx.schedule.now < self.down_until {
             return;
         }
-        if self.disk.has_failed() {
-            cx.checker.note_unwritten_journal(self.machine.host);
-        }
         self.run += 1;
         self.machine.clock = Clock::start(self.machine.clock.skew_ms);
         self.agent = Some(AgentProcess::start(cx, &self.machine, self.disk.open()));
@@ -305,7 +302,7 @@ impl Host {
             (HostFault::Partitioned, Some(link)) => cx.network.block(&mut cx.schedule, link, until),
             (HostFault::LinkReset, Some(link)) => cx.network.reset(&mut cx.schedule, link),
             (HostFault::Lossy, Some(link)) => cx.network.make_lossy(link, until),
-            // These faults are looked up wherever they matter.
+            // Nothing happens when such a fault begins: the code that it affects asks whether it is on.
             (HostFault::Partitioned | HostFault::LinkReset | HostFault::Lossy, None)
             | (HostFault::Flapping | HostFault::Slow | HostFault::DiskFull | HostFault::Lying, _) =>
                 {}

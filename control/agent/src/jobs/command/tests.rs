@@ -54,11 +54,11 @@ fn no_crash_makes_a_command_run_twice_unless_a_defect_is_planted() {
 }
 
 #[test]
-fn a_command_that_cannot_be_journalled_fails_without_running() {
+fn a_command_that_cannot_be_journalled_does_not_run() {
     let mut host = Host::new();
     host.reserve_command(JOB);
     host.fail_journal();
-    assert_eq!(host.take(), ["result 1 failed CannotStart", RELEASE]);
+    assert_eq!(host.take(), ["result 1 lost HostLost", RELEASE]);
 }
 
 #[test]
