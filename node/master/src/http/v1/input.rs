@@ -29,7 +29,7 @@ const MAX_WAIT: Duration = Duration::from_secs(2);
 pub(crate) struct InputQuery {
     #[serde(default)]
     offset: u64,
-    /// These are the last bytes.
+    /// The input ends with this request's body.
     #[serde(default)]
     end: bool,
     /// The producer has failed, so the rest will never come. No task sees the input end.
