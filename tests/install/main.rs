@@ -176,10 +176,13 @@ fn check_limits_in_virtual_machine(kernel_argument: &str) {
 #[test]
 fn cargo_installs_from_git_a_covey_whose_demo_runs_anywhere() {
     let script = r#"
-        mkdir source elsewhere
-        tar c -C "$0" --exclude ./target --exclude .git --exclude node_modules . | tar x -C source
-        (cd source; git init -q; git add .; git -c user.name=test -c user.email=test@localhost commit -qm source)
-        export REPOSITORY=file://$PWD/source CARGO_INSTALL_ROOT=$PWD PATH=$PWD/bin:$PATH
+        source=$0/target/install/source
+        rm -rf "$source"; mkdir -p "$source" elsewhere
+        tar c -C "$0" --exclude ./target --exclude .git --exclude node_modules . | tar x -C "$source"
+        # The same files make the same commit at the same address, which cargo need not compile again.
+        export GIT_AUTHOR_DATE=2000-01-01T00:00Z GIT_COMMITTER_DATE=2000-01-01T00:00Z
+        (cd "$source"; git init -q; git add .; git -c user.name=test -c user.email=test@localhost commit -qm source)
+        export REPOSITORY=file://$source CARGO_INSTALL_ROOT=$PWD PATH=$PWD/bin:$PATH
         cargo() { CARGO_PROFILE_DEV_DEBUG=false command cargo "$@" --debug --target-dir "$0/target/install"; rm -rf "${REPOSITORY#file://}"; }
         cd elsewhere
     "#;
