@@ -41,7 +41,7 @@ pub fn api(bytes: &[u8]) -> bool {
             | json(bytes, drop::<RevokeRequest>),
         json(bytes, drop::<TopologyRequest>)
             | json(bytes, drop::<RetireRequest>)
-            | json(bytes, drop::<ReconcileRequest>),
+            | json(bytes, drop::<JournalCheckRequest>),
     ];
     taken.contains(&true)
 }

@@ -28,7 +28,7 @@ struct PushArgs {
     /// Each host's link, in each direction
     #[arg(long, default_value_t = 300e6)]
     bytes_per_second: f64,
-    /// The same for the source and the relays [default: a host's]
+    /// The link of the source and of each relay [default: a host's]
     #[arg(long)]
     source_bytes_per_second: Option<f64>,
     /// One-way delay inside a zone, in microseconds
@@ -71,10 +71,10 @@ struct JobArgs {
     /// The processor time that a host costs the master, in microseconds
     #[arg(long)]
     master_us: f64,
-    /// The same for its relay
+    /// The processor time that a host costs its relay, in microseconds
     #[arg(long)]
     relay_us: f64,
-    /// The same for its agent
+    /// The processor time that a host costs its agent, in microseconds
     #[arg(long)]
     agent_us: f64,
     /// How long to measure the idle fleet for

@@ -31,7 +31,8 @@ pub struct AuditHead {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct ReconcileRequest {
+#[schemars(rename = "ReconcileRequest")]
+pub struct JournalCheckRequest {
     /// The set of hosts to check. The default is all.
     pub hosts: Option<String>,
     /// Only mismatches of jobs that are no older than this.
@@ -40,7 +41,8 @@ pub struct ReconcileRequest {
 
 /// How one host's journal compares with the master's record.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-pub struct Reconciled {
+#[schemars(rename = "Reconciled")]
+pub struct JournalCheck {
     pub host: String,
     /// How many jobs the host's journal has.
     pub jobs: usize,

@@ -75,11 +75,12 @@ pub struct Submitted {
     pub warnings: Vec<String>,
     /// The steps of a flow, after its dry run.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub steps: Vec<PlannedStep>,
+    pub steps: Vec<DryRunStep>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct PlannedStep {
+#[schemars(rename = "PlannedStep")]
+pub struct DryRunStep {
     pub step: String,
     pub line: u32,
     /// How many blocks the step is inside.
@@ -108,7 +109,7 @@ pub struct JobInfo {
     pub ok: Option<bool>,
     /// How a flow has ended.
     #[serde(flatten)]
-    pub verdict: Option<FlowOutcome>,
+    pub flow_outcome: Option<FlowOutcome>,
     /// The first run of the flow that this job resumes, which its paths and `COVEY_JOB` name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resumes: Option<JobId>,

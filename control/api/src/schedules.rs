@@ -1,5 +1,6 @@
 //! The bodies of requests and responses about schedules and alerts.
 
+pub use covey_report::RunStatus;
 use covey_spec::JobRequest;
 use covey_types::JobId;
 use schemars::JsonSchema;
@@ -49,21 +50,6 @@ pub struct ScheduledRun {
     pub job: Option<JobId>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum RunStatus {
-    Running,
-    Ok,
-    Failed,
-    Missed,
-}
-
-impl std::fmt::Display for RunStatus {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.serialize(f)
-    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

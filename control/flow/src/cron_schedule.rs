@@ -57,13 +57,13 @@ impl CronSchedule {
         to_timestamp(&self.cron.find_next_occurrence(&self.in_zone(time)?, false).ok()?)
     }
 
-    /// The time to wait for, where `planned` was chosen by an earlier reading of the clock. A clock that is
+    /// The time to wait for, where `next` was chosen by an earlier reading of the clock. A clock that is
     /// a little behind brings no time round again. One that is over three hours behind has been corrected,
     /// and the schedule must not rest until it has caught up.
-    pub fn replan(&self, planned: Timestamp, now: Timestamp) -> Option<Timestamp> {
+    pub fn corrected_next(&self, next: Timestamp, now: Timestamp) -> Option<Timestamp> {
         match self.after(now.plus_ms(CORRECTION_MS)) {
-            Some(latest) if planned > latest => self.after(now),
-            _ => Some(planned),
+            Some(latest) if next > latest => self.after(now),
+            _ => Some(next),
         }
     }
 
@@ -115,11 +115,17 @@ mod tests {
     #[test]
     fn only_a_clock_that_goes_far_back_brings_times_round_again() {
         let hourly = in_berlin("0 * * * *");
-        let planned = at("2026-06-05T12:00Z");
-        assert_eq!(hourly.replan(planned, at("2026-06-05T09:30Z")), Some(planned));
-        assert_eq!(hourly.replan(planned, at("2026-06-01T09:30Z")), Some(at("2026-06-01T10:00Z")));
+        let next = at("2026-06-05T12:00Z");
+        assert_eq!(hourly.corrected_next(next, at("2026-06-05T09:30Z")), Some(next));
+        assert_eq!(
+            hourly.corrected_next(next, at("2026-06-01T09:30Z")),
+            Some(at("2026-06-01T10:00Z"))
+        );
         let new_year = at("2026-12-31T23:00Z");
-        assert_eq!(in_berlin("@yearly").replan(new_year, at("2026-06-01T09:30Z")), Some(new_year));
+        assert_eq!(
+            in_berlin("@yearly").corrected_next(new_year, at("2026-06-01T09:30Z")),
+            Some(new_year)
+        );
     }
 
     #[test]

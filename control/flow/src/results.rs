@@ -101,7 +101,7 @@ impl StepResults {
         OutputWatcher::default().summarize(hosts.map(end).collect())
     }
 
-    /// These results, with those of a later try in place of the earlier ones of its hosts.
+    /// Merges in a later try, whose results replace the earlier ones of the same hosts.
     pub(crate) fn merged(mut self, later: Self) -> Self {
         let retried = BTreeSet::from_iter(later.hosts(|_| true));
         let started = BTreeSet::from_iter(self.started());

@@ -1,4 +1,4 @@
-//! The reads of output that followers make on hosts' spools, until each is answered or given up.
+//! The reads of output that subscribers make on hosts' spools, until each is answered or given up.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -21,7 +21,7 @@ pub(crate) struct OutputReads {
 }
 
 struct PendingRead {
-    follower: ClientId,
+    subscriber: ClientId,
     fetch: Fetch,
     deadline: MonoTime,
 }
@@ -36,7 +36,7 @@ impl OutputReads {
         &mut self,
         cx: &mut Context,
         hosts: &Hosts,
-        follower: ClientId,
+        subscriber: ClientId,
         job: JobId,
         reader: Option<u64>,
         fetch: Fetch,
@@ -45,13 +45,13 @@ impl OutputReads {
         if let Some(since) = hosts.network.offline_since(cx, host) {
             let reply =
                 FetchReply::Offline { lasting: cx.now.steady.ms_since(since) > RECONNECT_MS };
-            return cx.effect(Effect::Fetched { follower, fetch, reply });
+            return cx.effect(Effect::Fetched { subscriber, fetch, reply });
         }
         self.last_id += 1;
         let id = self.last_id;
         self.pending.insert(
             id,
-            PendingRead { follower, fetch, deadline: cx.now.steady.plus_ms(READ_TIMEOUT_MS) },
+            PendingRead { subscriber, fetch, deadline: cx.now.steady.plus_ms(READ_TIMEOUT_MS) },
         );
         self.by_host.insert((host, id));
         self.set_timer(cx);
@@ -89,10 +89,10 @@ impl OutputReads {
     }
 
     fn answer(&mut self, cx: &mut Context, id: u64, reply: FetchReply) {
-        if let Some(PendingRead { follower, fetch, .. }) = self.pending.remove(&id) {
+        if let Some(PendingRead { subscriber, fetch, .. }) = self.pending.remove(&id) {
             self.by_host.remove(&(fetch.host, id));
             self.set_timer(cx);
-            cx.effect(Effect::Fetched { follower, fetch, reply });
+            cx.effect(Effect::Fetched { subscriber, fetch, reply });
         }
     }
 
@@ -124,7 +124,7 @@ mod tests {
         let mut fleet = TestFleet::with_hosts(2);
         let fetches = vec![Fetch { host: host(1), stream: Stream::Stdout, offset: 0, length: 9 }];
         fleet.handle(Input::FetchOutput {
-            follower: ClientId(1),
+            subscriber: ClientId(1),
             job: JobId(1),
             reader: None,
             fetches,

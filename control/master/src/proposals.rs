@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use covey_types::JobId;
 
+use crate::api::Proposal;
 use crate::context::Context;
 use crate::error::ApiError;
-use crate::store::{PROPOSALS, Proposal, ProposalRecord, ReadTables, Store, StoreError};
+use crate::store::{PROPOSALS, ProposalRecord, ReadTables, Store, StoreError};
 
 const LAPSES_AFTER_MS: u64 = 86_400_000;
 const MAX_PROPOSALS: usize = 100;
@@ -43,7 +44,7 @@ impl Proposals {
             )));
         }
         let id = cx.next_job_id();
-        let record = ProposalRecord { id, user: user.into(), proposal };
+        let record = ProposalRecord { id, user: user.into(), change: proposal.into() };
         cx.stage(PROPOSALS.put(id, &record));
         self.0.insert(id, record);
         Ok(id)

@@ -17,7 +17,7 @@ use serde_bytes::ByteBuf;
 use serde_json::{Value, json};
 
 use crate::api::request::{AddUser, FindUser, Propose, Submit};
-use crate::api::{Ask, Caller, Effect, Input, RequestId};
+use crate::api::{Ask, Caller, Effect, Input, Proposal, RequestId};
 use crate::config::{Config, Signer, Statement};
 use crate::context::Context;
 use crate::error::ApiError;

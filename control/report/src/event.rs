@@ -30,7 +30,7 @@ pub enum Event {
         #[serde(flatten)]
         counts: Summary,
         #[serde(flatten)]
-        verdict: Option<FlowOutcome>,
+        flow_outcome: Option<FlowOutcome>,
         /// The hosts that `skip_offline` left out, as one set. They are in none of the counts.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         left_out: Option<String>,

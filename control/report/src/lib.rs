@@ -5,6 +5,7 @@ mod outcome;
 mod output;
 mod problem;
 mod reason;
+mod run_status;
 mod step;
 #[cfg(test)]
 mod tests;
@@ -14,4 +15,5 @@ pub use outcome::{Outcome, Status, Summary, plain_text, short_error};
 pub use output::{OutputChunk, Stream, Tail};
 pub use problem::ProblemCode;
 pub use reason::Reason;
+pub use run_status::RunStatus;
 pub use step::{FlowOutcome, Step, StepStatus, Tag, Tagged};

@@ -10,7 +10,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 /// A feature that covey 0.1 lacks, and that some jobs cannot do without.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Capability {
-    /// A push that only reports what it would change. Covey 0.1 would write the files.
+    /// A push that only reports what it would change. Covey 0.1 compares no contents, and so
+    /// misses some changes.
     DryRun,
     /// Exclusions with slashes, `**`, `?` or classes, read as rsync reads them. Covey 0.1 reads them
     /// otherwise, and would delete or send files that are excluded.

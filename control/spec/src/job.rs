@@ -4,7 +4,9 @@ use ciborium::Value;
 use covey_types::{HostId, JobId, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::{Capabilities, Capability, Endpoint, Exec, Pull, Push, SecretsSummary, Upgrade};
+use crate::{
+    Capabilities, Capability, Endpoint, Exec, Pull, Push, SecretsSummary, Upgrade, WriteOptions,
+};
 
 /// What a host is to do. A grant names the encoded spec by its hash, so no relay can alter it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -85,25 +87,50 @@ pub enum Operation {
 
 impl Operation {
     /// The capabilities that every host in this operation must have, a source or sink included.
+    ///
+    /// Every field is named here, so that whoever adds one must decide whether an older agent may ignore it.
     pub fn requirements(&self) -> Capabilities {
         let mut required = Capabilities::default();
         match self {
-            Self::Push(push) => {
-                if push.write_options.dry_run {
+            Self::Push(Push {
+                from,
+                filter,
+                write_options:
+                    WriteOptions { delete, dry_run, atomic: _, owner: _, mode: _, basis: _ },
+                source: _,
+                shape: _,
+                dest: _,
+                bytes_per_second: _,
+                for_upgrade: _,
+            }) => {
+                if *dry_run {
                     required.insert(Capability::DryRun);
                 }
                 // A client applies the filter itself. Hosts read it only to delete, or as the source.
-                let hosts_filter = push.write_options.delete || push.from.host.is_some();
-                if hosts_filter && !push.filter.has_only_plain_names() {
+                let hosts_filter = *delete || from.host.is_some();
+                if hosts_filter && !filter.has_only_plain_names() {
                     required.insert(Capability::RsyncExcludes);
                 }
             }
-            Self::Pull(pull) => {
-                if !pull.filter.has_only_plain_names() {
+            Self::Pull(Pull { filter, source: _, to: _, dest: _, bytes_per_second: _ }) => {
+                if !filter.has_only_plain_names() {
                     required.insert(Capability::RsyncExcludes);
                 }
             }
-            Self::Ping | Self::Exec(_) | Self::Upgrade(_) | Self::Unknown => {}
+            Self::Exec(Exec {
+                program: _,
+                cwd: _,
+                env: _,
+                ok_codes: _,
+                stdin: _,
+                limits: _,
+                output_budget: _,
+                rules: _,
+                allow_dangerous: _,
+            })
+            | Self::Upgrade(Upgrade { blake3: _, signature: _, healthy_ms: _ })
+            | Self::Ping
+            | Self::Unknown => {}
         }
         required
     }
@@ -145,7 +172,6 @@ mod tests {
     use covey_types::Key;
 
     use super::*;
-    use crate::WriteOptions;
 
     fn excluding(pattern: &str) -> FilterRules {
         FilterRules { exclude: vec![pattern.into()], ..FilterRules::default() }

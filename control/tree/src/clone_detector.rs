@@ -37,7 +37,7 @@ impl CloneDetector {
         incarnation: Incarnation,
         random: impl FnOnce() -> u64,
     ) -> CloneVerdict {
-        let verdict = match self.current {
+        let decision = match self.current {
             None => CloneVerdict::Admit,
             // A copy of a running machine has its memory too.
             Some(it)
@@ -67,7 +67,7 @@ impl CloneDetector {
             ids.drain(..ids.len().saturating_sub(REMEMBERED));
         }
         self.current = Some(incarnation);
-        verdict
+        decision
     }
 }
 
@@ -93,7 +93,7 @@ mod tests {
                 Prove(nonce) if is_alive => {
                     holder.judge(Incarnation { nonce: Some(nonce), ..incarnation }, || 7)
                 }
-                verdict => verdict,
+                decision => decision,
             }
         };
         assert_eq!(hellos.map(judge), expected);

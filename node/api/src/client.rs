@@ -16,8 +16,8 @@ use crate::connection::{Connection, read_json};
 use crate::{
     Affected, Alert, Applied, AuditHead, AuditRecord, Bearer, BearerRequest, CaState, ClientError,
     Events, EventsRequest, FleetStatus, GrantRequest, Group, HostInfo, HostSearch, InputState,
-    JobInfo, JobRequest, LabelRequest, Lines, MasterInfo, NewUser, Page, Pending, Profile,
-    Recipients, ReconcileRequest, RetireRequest, RevokeRequest, Revoked, RouteInfo, Rules,
+    JobInfo, JobRequest, JournalCheckRequest, LabelRequest, Lines, MasterInfo, NewUser, Page,
+    Pending, Profile, Recipients, RetireRequest, RevokeRequest, Revoked, RouteInfo, Rules,
     ScheduleInfo, ScheduleRequest, SealBatch, Stats, StoredScript, Submitted, Token, TokenRequest,
     TopologyInfo, TopologyRequest, UserInfo,
 };
@@ -324,8 +324,8 @@ impl Client {
         self.call(get("/v1/audit/head")?).await
     }
 
-    /// Compares hosts' journals with the master's record: a `Reconciled` on each line.
-    pub async fn compare_journals(&self, request: &ReconcileRequest) -> Result<Lines> {
+    /// Compares hosts' journals with the master's record: a `JournalCheck` on each line.
+    pub async fn compare_journals(&self, request: &JournalCheckRequest) -> Result<Lines> {
         self.stream(post("/v1/audit/reconcile", request)?).await
     }
 

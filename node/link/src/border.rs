@@ -63,13 +63,13 @@ impl Border {
 
         let mut waiting = None::<oneshot::Sender<_>>;
         let handle = border.clone();
-        let carry = poll_fn(move |task| {
+        let carry = poll_fn(move |cx| {
             loop {
                 if waiting.is_none() {
-                    let Poll::Ready(Some(next)) = wanted.poll_recv(task) else { break };
+                    let Poll::Ready(Some(next)) = wanted.poll_recv(cx) else { break };
                     waiting = Some(next);
                 }
-                match connection.poll_new_outbound(task) {
+                match connection.poll_new_outbound(cx) {
                     Poll::Ready(Ok(stream)) => {
                         if let Some(opener) = waiting.take() {
                             _ = opener.send(stream);
@@ -79,7 +79,7 @@ impl Border {
                     Poll::Pending => break,
                 }
             }
-            while let Some(Ok(stream)) = ready!(connection.poll_next_inbound(task)) {
+            while let Some(Ok(stream)) = ready!(connection.poll_next_inbound(cx)) {
                 accept(Socket::pipe(stream.compat(), local));
             }
             Poll::Ready(())

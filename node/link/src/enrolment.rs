@@ -37,7 +37,8 @@ impl Link {
     pub async fn enrol_master(
         self,
         token: &JoinToken,
-        (name, is_standby): (&str, bool),
+        name: &str,
+        is_standby: bool,
         contact: &MasterContact,
         key: &SecretKey,
     ) -> io::Result<EnrolReply> {

@@ -39,9 +39,9 @@ pub(crate) struct PeerCheck {
 
 impl PeerCheck {
     /// Fails if the peer is gone, and else has the task woken for the next check.
-    pub(crate) fn poll(&mut self, tcp: &TcpStream, task: &mut Context) -> io::Result<()> {
+    pub(crate) fn poll(&mut self, tcp: &TcpStream, cx: &mut Context) -> io::Result<()> {
         let timer = self.timer.get_or_insert_with(|| Box::pin(sleep(CHECK_EVERY)));
-        while timer.as_mut().poll(task).is_ready() {
+        while timer.as_mut().poll(cx).is_ready() {
             let present = os::acknowledgements(tcp).unwrap_or_default();
             if is_dead(std::mem::replace(&mut self.previous, present), present) {
                 return Err(io::Error::new(ErrorKind::TimedOut, "it has answered nothing for 30s"));

@@ -149,27 +149,27 @@ impl Socket {
         }
     }
 
-    fn poll_send(&mut self, task: &mut Context, slices: &[IoSlice]) -> Poll<io::Result<usize>> {
+    fn poll_send(&mut self, cx: &mut Context, slices: &[IoSlice]) -> Poll<io::Result<usize>> {
         let bucket =
             self.bucket.as_ref().filter(|it| self.is_payload && it.rate() != TokenBucket::FREE);
         if let Some(bucket) = bucket.cloned() {
-            return self.poll_write_capped(task, slices, &bucket);
+            return self.poll_write_capped(cx, slices, &bucket);
         }
         let Self { carrier, hints, awaits_reply, .. } = self;
         let tcp = match carrier {
             Carrier::Tcp(tcp) => tcp,
-            Carrier::Pipe(pipe) => return Pin::new(pipe).poll_write_vectored(task, slices),
+            Carrier::Pipe(pipe) => return Pin::new(pipe).poll_write_vectored(cx, slices),
         };
         if let bytes @ 1.. = hints.reply_bytes.swap(0, Relaxed) {
             os::wake_reader_at(tcp, bytes)?;
             *awaits_reply = true;
         }
         if !hints.small_bursts.load(Relaxed) {
-            return Pin::new(tcp).poll_write_vectored(task, slices);
+            return Pin::new(tcp).poll_write_vectored(cx, slices);
         }
         let burst = first_bytes(slices, SMALL_BURST_BYTES);
         loop {
-            ready!(tcp.poll_write_ready(task))?;
+            ready!(tcp.poll_write_ready(cx))?;
             match tcp.try_io(Interest::WRITABLE, || os::send_burst(tcp, &burst)) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 sent => return Poll::Ready(sent),
@@ -179,15 +179,15 @@ impl Socket {
 
     fn poll_write_capped(
         &mut self,
-        task: &mut Context,
+        cx: &mut Context,
         slices: &[IoSlice],
         bucket: &TokenBucket,
     ) -> Poll<io::Result<usize>> {
         if let Some(rate_limit_timer) = &mut self.rate_limit_timer {
-            ready!(rate_limit_timer.as_mut().poll(task));
+            ready!(rate_limit_timer.as_mut().poll(cx));
         }
         let part = first_bytes(slices, bucket.part_bytes());
-        let sent = ready!(self.stream().poll_write_vectored(task, &part))?;
+        let sent = ready!(self.stream().poll_write_vectored(cx, &part))?;
         let now = Instant::now();
         let due = bucket.charge(now, sent);
         self.rate_limit_timer = (due > now).then(|| Box::pin(sleep_until(due)));
@@ -197,11 +197,11 @@ impl Socket {
     /// Watches the peer while a read or a write has to wait. This is ready only if the peer is gone.
     fn poll_peer<T>(
         &mut self,
-        task: &mut Context,
+        cx: &mut Context,
         direction: fn(&mut PeerChecks) -> &mut PeerCheck,
     ) -> Poll<io::Result<T>> {
         if let (Carrier::Tcp(tcp), Some(checks)) = (&self.carrier, &mut self.checks) {
-            direction(checks).poll(tcp, task)?;
+            direction(checks).poll(tcp, cx)?;
         }
         Poll::Pending
     }
@@ -242,11 +242,11 @@ pub(crate) async fn with_dial_timeout<T>(
 impl AsyncRead for Socket {
     fn poll_read(
         mut self: Pin<&mut Self>,
-        task: &mut Context,
+        cx: &mut Context,
         buffer: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
-        if self.stream().poll_read(task, buffer)?.is_pending() {
-            return self.poll_peer(task, |checks| &mut checks.reading);
+        if self.stream().poll_read(cx, buffer)?.is_pending() {
+            return self.poll_peer(cx, |checks| &mut checks.reading);
         }
         // Part of the reply may now have been read, so the rest could fall short of the mark.
         if std::mem::take(&mut self.awaits_reply) {
@@ -257,22 +257,18 @@ impl AsyncRead for Socket {
 }
 
 impl AsyncWrite for Socket {
-    fn poll_write(
-        self: Pin<&mut Self>,
-        task: &mut Context,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        self.poll_write_vectored(task, &[IoSlice::new(bytes)])
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
     }
 
     fn poll_write_vectored(
         self: Pin<&mut Self>,
-        task: &mut Context,
+        cx: &mut Context,
         slices: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
         let this = self.get_mut();
-        let Poll::Ready(sent) = this.poll_send(task, slices)? else {
-            return this.poll_peer(task, |checks| &mut checks.writing);
+        let Poll::Ready(sent) = this.poll_send(cx, slices)? else {
+            return this.poll_peer(cx, |checks| &mut checks.writing);
         };
         if let Some(bucket) = this.bucket.as_ref().filter(|_| this.is_payload) {
             bucket.sent_bytes.fetch_add(sent as u64, Relaxed);
@@ -284,11 +280,11 @@ impl AsyncWrite for Socket {
         true
     }
 
-    fn poll_flush(mut self: Pin<&mut Self>, task: &mut Context) -> Poll<io::Result<()>> {
-        self.stream().poll_flush(task)
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        self.stream().poll_flush(cx)
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, task: &mut Context) -> Poll<io::Result<()>> {
-        self.stream().poll_shutdown(task)
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        self.stream().poll_shutdown(cx)
     }
 }

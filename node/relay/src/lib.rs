@@ -4,6 +4,6 @@ mod links;
 mod relay;
 mod reverse_dialer;
 
-pub use links::{Acceptor, Advertisement, LinkEvent, LinkNews, Links};
+pub use links::{Acceptor, Advertisement, LinkEvent, LinkUpdate, Links};
 pub use relay::{Relay, UplinkQueues};
 pub use reverse_dialer::ReverseDialer;

@@ -61,8 +61,8 @@ enum Happened {
     Closed,
 }
 
-#[expect(clippy::large_enum_variant, reason = "nearly all news is a message")]
-pub enum LinkNews {
+#[expect(clippy::large_enum_variant, reason = "nearly every update is a message")]
+pub enum LinkUpdate {
     Message { key: Key, message: Up, frame: Bytes },
     Closed,
 }
@@ -160,13 +160,13 @@ impl Heartbeat for &Acceptor {
 }
 
 impl Links {
-    /// A link that replaces another is no news: its hello follows.
+    /// A link that replaces another gives no update: its hello follows.
     pub fn handle(
         &mut self,
         LinkEvent { host, serial, what }: LinkEvent,
-    ) -> Option<(HostId, LinkNews)> {
+    ) -> Option<(HostId, LinkUpdate)> {
         let current = self.0.get_mut(&host).filter(|link| link.serial == serial);
-        let news = match what {
+        let update = match what {
             Happened::Opened { key, sender } => {
                 let (queued_bytes, has_relayed) = Default::default();
                 self.0.insert(host, HostLink { serial, key, sender, queued_bytes, has_relayed });
@@ -175,13 +175,15 @@ impl Links {
             Happened::Message(message, frame) => {
                 let link = current?;
                 link.has_relayed |= matches!(message, Up::From { .. });
-                LinkNews::Message { key: link.key, message, frame }
+                LinkUpdate::Message { key: link.key, message, frame }
             }
             Happened::Closed => {
-                current.and(Some(LinkNews::Closed)).inspect(|_| self.close(host))?
+                current?;
+                self.close(host);
+                LinkUpdate::Closed
             }
         };
-        Some((host, news))
+        Some((host, update))
     }
 
     /// Says false if the host has no link, or has lost it by being too far behind. Only one that
@@ -194,7 +196,9 @@ impl Links {
             let frame = Bytes::from_owner(Queued(frame, link.queued_bytes.clone()));
             before < most && link.sender.try_send(frame).is_ok()
         });
-        (!sent).then(|| self.close(host));
+        if !sent {
+            self.close(host);
+        }
         sent
     }
 

@@ -13,7 +13,7 @@ use covey_wire::tree::{RelayConfig, RelayOffer};
 use tokio::sync::{mpsc, watch};
 
 use crate::ReverseDialer;
-use crate::links::{Acceptor, Advertisement, LinkEvent, LinkNews, Links};
+use crate::links::{Acceptor, Advertisement, LinkEvent, LinkUpdate, Links};
 
 /// Past this, hosts are not listened to until the link up has caught up.
 const MAX_BACKLOG_BYTES: usize = 32 << 20;
@@ -26,7 +26,7 @@ pub struct UplinkQueues {
     pub bulk: mpsc::Sender<Bytes>,
 }
 
-/// Every agent has one, which refuses hosts until it is given a duty.
+/// Every agent has one, which refuses hosts until the master makes it a relay.
 pub struct Relay {
     links: Links,
     events: mpsc::Receiver<LinkEvent>,
@@ -53,7 +53,7 @@ impl Relay {
         Self { router: Some((router.clone(), ReverseDialer::new(router))), ..self }
     }
 
-    /// Links that it already holds go on after a duty has ended, until their hosts have moved.
+    /// Links that it already holds go on after it has ceased to be a relay, until their hosts have moved.
     pub fn set_relay_config(&mut self, relay_config: Option<RelayConfig>) {
         let (is_attached, load) = (self.trunk.is_some(), self.links.hosts().len() as u32);
         self.stance.send_modify(|stance| {
@@ -137,12 +137,12 @@ impl Relay {
 
     fn handle_events(&mut self, events: &mut Vec<LinkEvent>) {
         let now = covey_base::steady_time();
-        for (host, news) in events.drain(..).filter_map(|event| self.links.handle(event)) {
-            match news {
-                LinkNews::Message { key, message, frame } => {
+        for (host, update) in events.drain(..).filter_map(|event| self.links.handle(event)) {
+            match update {
+                LinkUpdate::Message { key, message, frame } => {
                     self.hub.handle_message(now, (host, key), &message, frame)
                 }
-                LinkNews::Closed => self.hub.handle_closed(host),
+                LinkUpdate::Closed => self.hub.handle_closed(host),
             }
         }
         let load = self.links.hosts().len() as u32;

@@ -249,8 +249,8 @@ impl Shared {
             }
             _ = sender.send(report);
         };
-        let receiver = Receiver::spawn(self.identity.clone(), job, || Ok(()), report)
-            .context("cannot start a thread")?;
+        let receiver =
+            Receiver::spawn(self.identity.clone(), job, report).context("cannot start a thread")?;
         receiver.offer(ReceiverInput::Source { link: link.into() });
         let mut broke = false;
         loop {

@@ -58,7 +58,7 @@ impl World<'_> {
     }
 
     pub(super) fn relay_receives(&mut self, zone: usize, piece: PieceIndex) {
-        self.relays[zone].bridge.handle_answer(piece, false).expect("feeders answer in order");
+        self.relays[zone].bridge.handle_answer(piece, false).expect("uploaders answer in order");
         if let Some(border) = zone.checked_sub(1) {
             self.outcome.crossed_bytes[border] += self.scenario.layout.length(piece) as u64;
         }

@@ -65,7 +65,7 @@ impl Host {
 
     pub(super) fn hear(&mut self, id: LinkId, batch: Batch) {
         batch.distance.into_iter().for_each(|it| self.download.handle_distance(id, it));
-        self.download.handle_have(id, &batch.have).expect("feeders announce honestly");
+        self.download.handle_have(id, &batch.have).expect("uploaders announce honestly");
         for piece in batch.offers {
             self.download.handle_offer(id, piece).expect("the source is honest");
         }

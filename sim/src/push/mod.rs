@@ -18,17 +18,17 @@ pub struct Scenario {
     pub hosts: u32,
     /// Each host's link, in each direction.
     pub bytes_per_second: f64,
-    /// The same for the source and the relays.
+    /// The link of the source and of each relay, in each direction.
     pub source_bytes_per_second: f64,
     /// One way, between any two machines of a zone.
     pub delay: Duration,
     /// How many hosts share a rack, if racks are labelled.
     pub rack_size: Option<u32>,
-    /// Those of the zones from 1 on, which share the hosts. With none, all are with the source.
+    /// The border of each zone from 1 on. Those zones share the hosts; with none, all hosts are in the source's.
     pub borders: Vec<Border>,
     /// How many pieces a bridge keeps.
     pub cache_slots: usize,
-    /// The first hosts get one of these each.
+    /// One fault for each of the first hosts.
     pub faults: Vec<Fault>,
     /// A zone, and when its relay is down or cut off.
     pub outages: Vec<(usize, std::ops::Range<Duration>)>,
@@ -45,17 +45,17 @@ pub struct Border {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
-    /// Its link has this share of the usual rate.
+    /// The host's link has this share of the usual rate.
     Slow(f64),
-    /// It dies then, and its links are reset.
+    /// The host dies at this time, and its links are reset.
     Killed(Duration),
-    /// The same, but it is back a second later, with nothing.
+    /// The host dies at this time, and is back a second later, with nothing.
     Restarted(Duration),
-    /// It goes silent then, with its links open and no one told.
+    /// The host goes silent at this time, with its links open and no one told.
     Stalled(Duration),
-    /// It alters every piece that it sends.
+    /// The host alters every piece that it sends.
     Lying,
-    /// It joins only then.
+    /// The host joins only at this time.
     Late(Duration),
 }
 

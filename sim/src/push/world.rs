@@ -64,7 +64,7 @@ pub(super) enum Event {
     Writable(LinkId),
     /// A segment of this size has left the uploader.
     Sent(LinkId, usize),
-    News(LinkId, Batch),
+    Announcements(LinkId, Batch),
     Piece(LinkId, PieceIndex, Content),
 }
 
@@ -189,16 +189,20 @@ impl<'a> World<'a> {
             }
             Event::ToUploader(id, message) => {
                 if let Some((from, _)) = self.live(id) {
-                    self.serve(from).handle_message(now, id, message).expect("takers are honest");
+                    self.serve(from)
+                        .handle_message(now, id, message)
+                        .expect("downloaders are honest");
                     self.flush(from);
                 }
             }
             Event::Writable(id) => self.write(id),
             Event::Sent(id, bytes) => self.sent(id, bytes),
-            Event::News(id, batch) => self.arrive(id, |world, to| match world.relay_zone(to) {
-                Some(zone) => world.relays[zone].hear(batch),
-                None => world.hosts[to].hear(id, batch),
-            }),
+            Event::Announcements(id, batch) => {
+                self.arrive(id, |world, to| match world.relay_zone(to) {
+                    Some(zone) => world.relays[zone].hear(batch),
+                    None => world.hosts[to].hear(id, batch),
+                })
+            }
             Event::Piece(id, piece, content) => {
                 self.arrive(id, |world, to| match world.relay_zone(to) {
                     Some(zone) => world.relay_receives(zone, piece),
@@ -268,7 +272,7 @@ impl<'a> World<'a> {
             link.writing = Some((piece, left - bytes));
             return self.write(id);
         }
-        // News that gathered meanwhile shares the piece's last packet, and is read with it.
+        // Announcements that gathered meanwhile share the piece's last packet, and are read with it.
         self.serve(from).handle_sent(now, id);
         self.flush(from);
         self.queue.push(arrival, Event::Piece(id, piece, self.content_from(from, piece)));
@@ -287,10 +291,10 @@ impl<'a> World<'a> {
         let now = self.now;
         while let Some((id, batch)) = self.serve(machine).poll_batch() {
             let link = &mut self.links[id.0 as usize];
-            let (piece, news) =
+            let (piece, announcements) =
                 (batch.piece.as_ref().map(|it| it.piece), Batch { piece: None, ..batch });
-            if news != Batch::default() {
-                self.queue.push(link.flow.signal(now), Event::News(id, news));
+            if announcements != Batch::default() {
+                self.queue.push(link.flow.signal(now), Event::Announcements(id, announcements));
             }
             link.writing = piece.map(|piece| (piece, self.scenario.layout.length(piece)));
             match piece {

@@ -111,7 +111,7 @@ pub enum StopLevel {
 pub struct LogEntry {
     /// The entry's index in the log.
     pub number: u32,
-    /// The event that the flow's followers get for this entry.
+    /// The event that the flow's subscribers get for this entry.
     pub event: Option<Tagged>,
     pub(super) change: Change,
 }

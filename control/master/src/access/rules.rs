@@ -15,7 +15,7 @@ pub(crate) struct FleetRules {
 
 impl FleetRules {
     pub(super) fn load(store: &dyn Store) -> Result<Self, StoreError> {
-        let rules = store.get(RULES, ())?.unwrap_or_default();
+        let rules = Rules::from(store.get(RULES, ())?.unwrap_or_default());
         let dangerous = RuleSet::new(&rules.dangerous)
             .map_err(|error| StoreError::Malformed(error.to_string()))?;
         Ok(Self { rules, dangerous })
@@ -47,11 +47,11 @@ impl FleetRules {
 
     pub(crate) fn replace(&mut self, cx: &mut Context, new: Self) {
         *self = new;
-        cx.stage(RULES.put((), &self.rules));
+        cx.stage(RULES.put((), &self.rules.clone().into()));
     }
 
     pub(crate) fn stop_approving_changes(&mut self, cx: &mut Context) {
         self.rules.approve_changes = false;
-        cx.stage(RULES.put((), &self.rules));
+        cx.stage(RULES.put((), &self.rules.clone().into()));
     }
 }

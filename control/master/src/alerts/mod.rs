@@ -5,7 +5,6 @@ mod evaluator;
 use std::collections::BTreeMap;
 
 use covey_access::Ability;
-use covey_api_types::Alert;
 use covey_report::plain_text;
 use covey_spec::shorten;
 use covey_types::{JobId, MonoTime};
@@ -13,7 +12,7 @@ use covey_types::{JobId, MonoTime};
 pub(crate) use self::evaluator::AlertEvaluator;
 use crate::api::Caller;
 use crate::context::Context;
-use crate::store::{ALERTS, ReadTables, StoreError, WEBHOOK_QUEUE, WebhookMessage};
+use crate::store::{ALERTS, AlertRecord, ReadTables, StoreError, WEBHOOK_QUEUE, WebhookMessage};
 use crate::text::rfc3339;
 
 const KEEP_RESOLVED_MS: u64 = 86_400_000;
@@ -76,7 +75,7 @@ pub(crate) struct Alerts {
 }
 
 struct Entry {
-    alert: Alert,
+    alert: AlertRecord,
     /// When the alert's cause last came.
     last_cause: MonoTime,
 }
@@ -91,7 +90,7 @@ impl Alerts {
         Ok(alerts)
     }
 
-    pub(crate) fn visible_to(&self, caller: &Caller) -> impl Iterator<Item = &Alert> {
+    pub(crate) fn visible_to(&self, caller: &Caller) -> impl Iterator<Item = &AlertRecord> {
         let all = self.all.values().flat_map(BTreeMap::values).map(|entry| &entry.alert);
         all.filter(|alert| {
             caller.user.can(Ability::Audit) || alert.user.as_deref() == Some(caller.name())
@@ -126,8 +125,8 @@ impl Alerts {
             return;
         }
         tracing::warn!("alert: {} {subject}: {}", kind.name(), shorten(&detail));
-        let alert = Alert {
-            alert: kind.name().into(),
+        let alert = AlertRecord {
+            kind: kind.name().into(),
             subject: subject.into(),
             detail,
             since: rfc3339(cx.now.wall),
@@ -141,7 +140,7 @@ impl Alerts {
         let entry = self.all.get(kind.name()).and_then(|of_kind| of_kind.get(subject));
         if let Some(Entry { alert, .. }) = entry.filter(|entry| entry.alert.resolved.is_none()) {
             tracing::info!("resolved: {} {subject}", kind.name());
-            let alert = Alert { resolved: Some(rfc3339(cx.now.wall)), ..alert.clone() };
+            let alert = AlertRecord { resolved: Some(rfc3339(cx.now.wall)), ..alert.clone() };
             self.announce(cx, alert);
         }
     }
@@ -188,7 +187,7 @@ impl Alerts {
     }
 
     /// Stores a change of an alert, in one commit with the webhook's message about it.
-    fn announce(&mut self, cx: &mut Context, alert: Alert) {
+    fn announce(&mut self, cx: &mut Context, alert: AlertRecord) {
         cx.stage(ALERTS.put(key_of(&alert), &alert));
         if cx.config.has_webhook {
             let id = JobId::next(self.last_webhook_id, cx.now.wall, cx.random());
@@ -198,14 +197,14 @@ impl Alerts {
         self.insert(cx.now.steady, alert);
     }
 
-    fn insert(&mut self, now: MonoTime, alert: Alert) {
-        let of_kind = self.all.entry(alert.alert.clone()).or_default();
+    fn insert(&mut self, now: MonoTime, alert: AlertRecord) {
+        let of_kind = self.all.entry(alert.kind.clone()).or_default();
         of_kind.insert(alert.subject.clone(), Entry { alert, last_cause: now });
     }
 }
 
-fn key_of(alert: &Alert) -> blake3::Hash {
-    blake3::hash(format!("{}\0{}", alert.alert, alert.subject).as_bytes())
+fn key_of(alert: &AlertRecord) -> blake3::Hash {
+    blake3::hash(format!("{}\0{}", alert.kind, alert.subject).as_bytes())
 }
 
 #[cfg(test)]

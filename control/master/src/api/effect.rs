@@ -36,7 +36,7 @@ pub enum Effect {
     /// End a link once what is queued on it has been sent. The core has already taken it for closed.
     CloseLink(HostId),
 
-    /// Tell the followers of a job or a flow.
+    /// Tell the subscribers of a job or a flow.
     JobUpdate(JobId, JobUpdate),
     /// Keep the last bytes of an ended task's output, outside the replicated store. It comes before the
     /// task's result is durable.
@@ -47,7 +47,7 @@ pub enum Effect {
     },
     /// Answers one fetch of [`super::Input::FetchOutput`].
     Fetched {
-        follower: ClientId,
+        subscriber: ClientId,
         fetch: Fetch,
         reply: FetchReply,
     },
@@ -109,9 +109,9 @@ pub enum Effect {
 
 #[derive(Clone, Debug)]
 pub enum JobUpdate {
-    /// A transfer's progress on a host. A follower may miss it.
+    /// A transfer's progress on a host. A subscriber may miss it.
     Progress { host: HostId, event: Box<Event> },
-    /// Output that a host sent unasked. A follower that misses some asks for [`super::request::LiveOutput`].
+    /// Output that a host sent unasked. A subscriber that misses some asks for [`super::request::LiveOutput`].
     Output { host: HostId, name: Arc<str>, chunk: OutputChunk },
     /// The store has more of a job's results or of a flow's log, or the job's pause has changed.
     Recorded { paused: Option<Paused> },

@@ -44,15 +44,15 @@ pub enum Input {
     },
     /// Asks hosts for a job's output. Each fetch gets one [`super::Effect::Fetched`].
     FetchOutput {
-        follower: ClientId,
+        subscriber: ClientId,
         job: JobId,
         /// The number by which hosts know a reader that their tasks wait for.
         reader: Option<u64>,
         fetches: Vec<Fetch>,
     },
     /// A client that tasks should wait for has begun to follow this job or flow.
-    FollowerAttached(JobId),
-    FollowerDetached(JobId),
+    SubscriberAttached(JobId),
+    SubscriberDetached(JobId),
     /// Answers [`super::Effect::TaskStalled`], with how much of each stream the task's slowest client has
     /// been sent. `None` if the task need wait for no one.
     Delivered {

@@ -4,6 +4,7 @@ mod caller;
 mod effect;
 mod input;
 mod parsed_topology;
+mod records;
 pub mod request;
 mod values;
 

@@ -25,7 +25,7 @@ use super::effect::JobUpdate;
 use super::input::ClientId;
 use super::parsed_topology::ParsedTopology;
 use super::values::*;
-use crate::store::{AuthorityRecord, FileId, PeriodKey, Proposal, UserRecord};
+use crate::store::{AuthorityRecord, FileId, PeriodKey, UserRecord};
 
 /// Ties a request to the type of its answer, so that a driver can offer one typed call for all of them.
 pub trait Ask: Into<Request> {
@@ -195,7 +195,7 @@ requests! {
     }
 
     Query {
-        /// Its answer shows only that the loop is running.
+        /// Asks only whether the loop is running.
         Ping {} -> ();
         /// Whether these filters test a fact that hosts may not yet have told this leader. A driver holds
         /// a submission back while they do.
@@ -212,7 +212,7 @@ requests! {
             names: Vec<String>,
             with_output: bool,
         } -> FollowStart;
-        /// All that is known of the running hosts' output, for a follower that has missed some.
+        /// All that is known of the running hosts' output, for a subscriber that has missed some.
         LiveOutput { job: JobId } -> Vec<JobUpdate>;
         /// Makes the caller the job's source or sink, until it is detached. The messages for it come as
         /// effects, perhaps before this answer.

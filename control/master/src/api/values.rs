@@ -2,16 +2,31 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use covey_api_types::{AuditHead, Hop, InputState, Pending};
+use covey_api_types::{
+    AuditHead, GrantRequest, Group, Hop, InputState, LabelRequest, Pending, Rules, TopologyRequest,
+};
 use covey_hosts::MasterContact;
 use covey_report::{Paused, Waiting};
 use covey_spec::JobKind;
 use covey_stats::Tally;
 use covey_types::{HostId, JobId, Key, Timestamp};
 use covey_wire::HostSecret;
+use serde::Serialize;
 
 use super::effect::JobUpdate;
 use crate::store::{AuthorityRecord, FileId, FileRecord};
+
+/// A change that can alter who may do what, or how jobs travel. Approvers and the audit log get its JSON.
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Proposal {
+    Grant { user: String, request: GrantRequest },
+    Labels(LabelRequest),
+    Group(Group),
+    RemoveGroup(String),
+    Topology(TopologyRequest),
+    Rules(Rules),
+}
 
 /// The kinds of audit record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

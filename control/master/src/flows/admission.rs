@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use covey_api_types::{PlannedStep, Submitted};
+use covey_api_types::{DryRunStep, Submitted};
 use covey_flow::{Flow, HostsKnown, Run, StepOutline, StepRequest};
 use covey_report::{ProblemCode, StepStatus};
 use covey_spec::{FlowRequest, JobKind, JobRequest, shorten};
@@ -39,7 +39,7 @@ struct Preflight<'a> {
     /// The hosts of the last `each`.
     each_hosts: Vec<HostId>,
     changes_hosts: bool,
-    steps: Vec<PlannedStep>,
+    steps: Vec<DryRunStep>,
     warnings: Vec<String>,
 }
 
@@ -181,7 +181,7 @@ impl<'a> Preflight<'a> {
             }
         }
         let StepOutline { step, line, depth, text, hosts, .. } = outline;
-        self.steps.push(PlannedStep {
+        self.steps.push(DryRunStep {
             step,
             line,
             depth,

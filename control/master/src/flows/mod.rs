@@ -173,9 +173,15 @@ impl Flows {
     pub(crate) fn handle_stored(&mut self, env: &mut JobEnv, id: JobId) {
         let Some(flow) = self.live.remove(&id) else { return };
         self.by_user.remove(flow.record().user.clone(), id);
-        flow.schedule().into_iter().for_each(|name| self.by_schedule.remove(name.into(), id));
-        flow.source().resume.into_iter().for_each(|earlier| self.by_resumed.remove(earlier, id));
-        files_of(env, &flow).into_iter().for_each(|file| self.by_file.remove(file.into(), id));
+        if let Some(name) = flow.schedule() {
+            self.by_schedule.remove(name.into(), id);
+        }
+        if let Some(earlier) = flow.source().resume {
+            self.by_resumed.remove(earlier, id);
+        }
+        for file in files_of(env, &flow) {
+            self.by_file.remove(file.into(), id);
+        }
         self.awaiting_approval.remove(&id);
         env.cx.effect(Effect::JobUpdate(id, JobUpdate::Ended));
     }
@@ -187,9 +193,15 @@ impl Flows {
     fn insert(&mut self, env: &mut JobEnv, flow: LiveFlow) {
         let id = flow.record().id;
         self.by_user.insert(flow.record().user.clone(), id);
-        flow.schedule().into_iter().for_each(|name| self.by_schedule.insert(name.into(), id));
-        flow.source().resume.into_iter().for_each(|earlier| self.by_resumed.insert(earlier, id));
-        files_of(env, &flow).into_iter().for_each(|file| self.by_file.insert(file.into(), id));
+        if let Some(name) = flow.schedule() {
+            self.by_schedule.insert(name.into(), id);
+        }
+        if let Some(earlier) = flow.source().resume {
+            self.by_resumed.insert(earlier, id);
+        }
+        for file in files_of(env, &flow) {
+            self.by_file.insert(file.into(), id);
+        }
         if flow.record().awaits_approval() {
             self.awaiting_approval.insert(id);
         }

@@ -4,8 +4,8 @@ use covey_report::{Outcome, ProblemCode, StepStatus};
 use covey_types::JobId;
 
 use crate::api::JobControl;
+use crate::api::Proposal;
 use crate::api::request::{ControlJob, ShowJob};
-use crate::store::Proposal;
 use crate::submit::retry_request;
 use crate::testing::{TestFleet, admin, exec, flow, host};
 

@@ -35,12 +35,12 @@ pub(super) fn approve(
         )));
     }
 
-    if let Some(ProposalRecord { proposal, .. }) = state.proposals.remove(cx, id) {
+    if let Some(ProposalRecord { change, .. }) = state.proposals.remove(cx, id) {
         if !state.access.users.active(author)?.can(Ability::Admin) {
             return Err(ApiError::conflict(format!("{author} is no longer an admin")));
         }
         cx.audit(caller.name(), AuditAction::Approve, Some(id), &format!("a change by {author}"));
-        if let Err(error) = changes::make(state, cx, author, &proposal, topology) {
+        if let Err(error) = changes::make(state, cx, author, &change.into(), topology) {
             cx.audit(
                 author,
                 AuditAction::Refusal,
@@ -100,8 +100,8 @@ mod tests {
     use covey_report::{ProblemCode, Status};
 
     use super::*;
+    use crate::api::Proposal;
     use crate::api::request::{ListGroups, Propose, Reject};
-    use crate::store::Proposal;
     use crate::testing::{TestFleet, admin, exec, host};
 
     fn approve(fleet: &mut TestFleet, caller: &Caller, id: JobId) -> Result<(), ProblemCode> {

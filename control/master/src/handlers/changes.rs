@@ -2,18 +2,18 @@
 //! made or kept for a second person.
 
 use covey_access::{Ability, Scope};
-use covey_api_types::{Affected, Applied, GrantRequest, TopologyRequest};
+use covey_api_types::{Affected, Applied, GrantRequest, TopologyRequest, UserInfo};
 use covey_report::ProblemCode;
 use covey_types::HostId;
 use serde_json::{Value, json};
 
 use crate::access::FleetRules;
 use crate::api::request::Propose;
-use crate::api::{AuditAction, ParsedTopology};
+use crate::api::{AuditAction, ParsedTopology, Proposal};
 use crate::context::Context;
 use crate::error::ApiError;
 use crate::hosts::{Hosts, Selector, check_labels};
-use crate::store::{Proposal, UserRecord};
+use crate::store::UserRecord;
 use crate::submit::recheck_rights;
 use crate::subsystems::Subsystems;
 use crate::text::THE_MASTER;
@@ -115,7 +115,7 @@ fn check(
     Ok(match proposal {
         Proposal::Grant { user, request } => {
             let user = state.access.users.with_grant(user, request, registry.inventory())?;
-            let answer = json!(user.describe());
+            let answer = json!(UserInfo::from(&user));
             (Checked::User(user), answer)
         }
         Proposal::Labels(request) => {

@@ -61,13 +61,13 @@ pub(crate) fn handle_input(state: &mut Subsystems, cx: &mut Context, input: Inpu
         Input::StepGathered { flow, job, results, cause } => {
             state.flows.handle_step_gathered(cx, flow, job, results, cause)
         }
-        Input::FetchOutput { follower, job, reader, fetches } => {
+        Input::FetchOutput { subscriber, job, reader, fetches } => {
             for fetch in fetches {
-                state.output_reads.fetch(cx, hosts, follower, job, reader, fetch);
+                state.output_reads.fetch(cx, hosts, subscriber, job, reader, fetch);
             }
         }
-        Input::FollowerAttached(id) => state.jobs.note_follower(id, true),
-        Input::FollowerDetached(id) => state.jobs.note_follower(id, false),
+        Input::SubscriberAttached(id) => state.jobs.note_subscriber(id, true),
+        Input::SubscriberDetached(id) => state.jobs.note_subscriber(id, false),
         Input::Delivered { job, host, offsets } => {
             state.jobs.update_exec(cx, hosts, job, |job, cx| {
                 job.note_waiting_for_client(cx, host, offsets.is_some())

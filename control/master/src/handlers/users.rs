@@ -29,7 +29,7 @@ pub(super) fn add_user(
     cx.audit(caller.name(), AuditAction::User, None, &format!("added {}", user.name));
     let order =
         key.map(|_| state.cluster.order_certificate(cx, Subject::User(user.id), &user.name));
-    Ok((user.describe(), order))
+    Ok((UserInfo::from(&*user), order))
 }
 
 /// A revocation never waits for approval, and stops all that the user has running, proposed or scheduled.
@@ -50,7 +50,7 @@ pub(super) fn revoke_user(
         state.flows.kill(cx, id, &error);
     }
     cx.audit(caller.name(), AuditAction::User, None, &format!("revoked {}", user.name));
-    Ok(user.describe())
+    Ok(UserInfo::from(&*user))
 }
 
 /// Shuts out every copy of `admin.toml`, and lets the new one act alone.

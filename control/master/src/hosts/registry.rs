@@ -13,7 +13,7 @@ use super::claims::{Facts, decode_lasting, encode_lasting};
 use crate::context::{Context, Timer};
 use crate::error::ApiError;
 use crate::store::{
-    GROUPS, HOSTS, HostRecord, REVOKED, REVOKED_IPS, ReadTables, Store, StoreError,
+    GROUPS, GroupRecord, HOSTS, HostRecord, REVOKED, REVOKED_IPS, ReadTables, Store, StoreError,
 };
 
 #[derive(Default)]
@@ -41,7 +41,7 @@ impl Registry {
             ips?.iter().for_each(|ip| registry.inventory.note_revoked(ip));
         }
         for group in store.all(GROUPS) {
-            let Group { name, hosts } = group?;
+            let GroupRecord { name, hosts } = group?;
             registry.inventory.groups.insert(name, hosts);
         }
         registry.place_in(topology);
@@ -199,7 +199,8 @@ impl Registry {
         }
     }
 
-    pub(crate) fn save_group(&mut self, cx: &mut Context, group: Group) {
+    pub(crate) fn save_group(&mut self, cx: &mut Context, Group { name, hosts }: Group) {
+        let group = GroupRecord { name, hosts };
         cx.stage(GROUPS.put(blake3::hash(group.name.as_bytes()), &group));
         self.inventory.groups.insert(group.name, group.hosts);
     }

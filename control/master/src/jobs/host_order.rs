@@ -17,7 +17,7 @@ pub(super) struct HostOrder {
     backlog: Backlog,
     paused_flows: BTreeSet<JobId>,
     /// How many clients follow each job or flow that has any.
-    followers: BTreeMap<JobId, usize>,
+    subscribers: BTreeMap<JobId, usize>,
 }
 
 /// Under which id, and for which user, a job stands in a host's backlog.
@@ -160,11 +160,11 @@ impl HostOrder {
         }
     }
 
-    pub(super) fn note_follower(&mut self, id: JobId, is_attached: bool) {
-        let count = self.followers.entry(id).or_default();
+    pub(super) fn note_subscriber(&mut self, id: JobId, is_attached: bool) {
+        let count = self.subscribers.entry(id).or_default();
         *count = if is_attached { *count + 1 } else { count.saturating_sub(1) };
         if *count == 0 {
-            self.followers.remove(&id);
+            self.subscribers.remove(&id);
         }
     }
 
@@ -191,7 +191,7 @@ impl HostOrder {
             jobs.get(id).and_then(Job::exec).is_some_and(|exec| exec.inputs.open_bytes().is_some())
         };
         let may_have_client = |id| {
-            self.followers.contains_key(&id)
+            self.subscribers.contains_key(&id)
                 || jobs.get(id).is_some_and(|job| job.is_fresh(cx.now.steady))
         };
         pair.into_iter().any(has_open_input) && pair.into_iter().all(may_have_client)

@@ -34,9 +34,9 @@ pub(crate) struct Job {
     /// `None` if an earlier leader took the job in.
     submitted_at: Option<MonoTime>,
     client_expected_until: MonoTime,
-    /// The pause that followers know of.
+    /// The pause that subscribers know of.
     published_pause: Option<Paused>,
-    /// For each commit that followers must hear of, its number and the job's pause as of that commit.
+    /// For each commit that subscribers must hear of, its number and the job's pause as of that commit.
     unpublished: VecDeque<(u64, Option<Paused>)>,
 }
 
@@ -498,7 +498,7 @@ impl Job {
         }
     }
 
-    /// Followers hear once of each commit, however many results it has.
+    /// Subscribers hear once of each commit, however many results it has.
     fn publish_after_commit(&mut self, cx: &mut Context) {
         let entry = (cx.next_commit(), self.common.rollout.paused());
         match self.unpublished.back_mut() {

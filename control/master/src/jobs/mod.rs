@@ -338,8 +338,8 @@ impl Jobs {
     }
 
     /// Whether a client that tasks should wait for has come to a job or a flow, or has left it.
-    pub(crate) fn note_follower(&mut self, id: JobId, is_attached: bool) {
-        self.order.note_follower(id, is_attached);
+    pub(crate) fn note_subscriber(&mut self, id: JobId, is_attached: bool) {
+        self.order.note_subscriber(id, is_attached);
     }
 
     pub(crate) fn note_flow_paused(&mut self, flow: JobId, is_paused: bool) {

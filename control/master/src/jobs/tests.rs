@@ -157,7 +157,7 @@ fn jobs_that_waited_for_a_host_run_there_in_their_order() {
 }
 
 #[test]
-fn followers_hear_of_a_pause_only_with_the_results_that_led_to_it() {
+fn subscribers_hear_of_a_pause_only_with_the_results_that_led_to_it() {
     let mut fleet = TestFleet::with_hosts(3);
     let job = fleet.submit(request(
         json!({"kind": "exec", "all": true, "command": "true", "batch": [2], "pause": "confirm"}),

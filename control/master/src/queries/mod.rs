@@ -60,9 +60,9 @@ pub(crate) fn answer(
         Query::FindUser(it) => Reply::FindUser(state.access.users.active(&it.name)?),
         Query::ShowRules(_) => Reply::ShowRules(state.access.rules.get().clone()),
         Query::ShowCa(_) => Reply::ShowCa(ca_status(state)),
-        Query::ListAlerts(it) => {
-            Reply::ListAlerts(state.alerts.visible_to(&it.caller).cloned().collect())
-        }
+        Query::ListAlerts(it) => Reply::ListAlerts(
+            state.alerts.visible_to(&it.caller).cloned().map(Into::into).collect(),
+        ),
         Query::CountFleet(it) => Reply::CountFleet(fleet::count(state, cx, &it.caller)?),
         Query::ReadMetrics(_) => Reply::ReadMetrics(fleet::metrics(state, cx)),
         Query::TakeUtilization(_) => Reply::TakeUtilization(state.utilization.take()),

@@ -7,6 +7,7 @@ use covey_types::{HostId, JobId};
 use serde_json::json;
 
 use super::jobs::input_state;
+use crate::api::Proposal;
 use crate::api::{Caller, PendingApproval};
 use crate::context::Context;
 use crate::error::ApiError;
@@ -56,7 +57,7 @@ fn describe(
         // A change may concern any host.
         let is_visible = may_see(&state.hosts, viewer, &record.user, state.hosts.registry.ids());
         return Ok(is_visible.then(|| PendingApproval {
-            pending: bare(id, &record.user, json!(record.proposal)),
+            pending: bare(id, &record.user, json!(Proposal::from(record.change.clone()))),
             stored: Vec::new(),
         }));
     }

@@ -170,7 +170,8 @@ impl Schedules {
             env.jobs.access.users.active(&schedule.user)?;
             let cron = cron_of(&schedule.cron, &schedule.tz)?;
             // A clock that is behind must not bring a time round again.
-            schedule.next = cron.after(cx.now.wall).max(replanned(&cron, &schedule, cx.now.wall));
+            schedule.next =
+                cron.after(cx.now.wall).max(corrected_next(&cron, &schedule, cx.now.wall));
         }
         schedule.is_paused = is_paused;
         let verb = if is_paused { "paused" } else { "resumed" };
@@ -219,7 +220,7 @@ impl Schedules {
     pub(crate) fn handle_timeout(&mut self, env: &mut ScheduleEnv) {
         let now = env.jobs.cx.now;
         if self.last_checked.replace(now.wall).is_none_or(|last| now.wall < last) {
-            self.replan(env.jobs.cx);
+            self.correct_next_times(env.jobs.cx);
         }
         let may_be_reconnecting = env.jobs.hosts.may_be_reconnecting(env.jobs.cx);
         let must_wait = |schedule: &ScheduleRecord| {
@@ -245,11 +246,11 @@ impl Schedules {
             .set_or_cancel(Timer::Schedules, sleep_ms.map(|ms| now.steady.plus_ms(ms)));
     }
 
-    /// The clock has gone back, or may have since another leader planned the next times.
-    fn replan(&mut self, cx: &mut Context) {
+    /// The clock has gone back, or may have since another leader chose the next times.
+    fn correct_next_times(&mut self, cx: &mut Context) {
         for schedule in self.all.values_mut() {
             let Ok(cron) = cron_of(&schedule.cron, &schedule.tz) else { continue };
-            let next = replanned(&cron, schedule, cx.now.wall);
+            let next = corrected_next(&cron, schedule, cx.now.wall);
             if next != schedule.next {
                 schedule.next = next;
                 cx.stage(SCHEDULES.put(schedule.key(), schedule));
@@ -279,8 +280,12 @@ fn next_time(schedule: &ScheduleRecord) -> Option<Timestamp> {
     schedule.next.filter(|_| !schedule.is_paused)
 }
 
-fn replanned(cron: &CronSchedule, schedule: &ScheduleRecord, now: Timestamp) -> Option<Timestamp> {
-    cron.replan(schedule.next?, now)
+fn corrected_next(
+    cron: &CronSchedule,
+    schedule: &ScheduleRecord,
+    now: Timestamp,
+) -> Option<Timestamp> {
+    cron.corrected_next(schedule.next?, now)
 }
 
 fn describe(schedule: &ScheduleRecord) -> ScheduleInfo {
@@ -295,7 +300,7 @@ fn describe(schedule: &ScheduleRecord) -> ScheduleInfo {
         description: shorten(&description),
         paused: schedule.is_paused,
         next: next_time(schedule).map(rfc3339),
-        runs: schedule.runs.clone(),
+        runs: schedule.runs.iter().cloned().map(Into::into).collect(),
         job: None,
     }
 }

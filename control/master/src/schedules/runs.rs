@@ -1,6 +1,6 @@
 //! The runs of one schedule: starting them, and recording how each went or why it was missed.
 
-use covey_api_types::{RunStatus, ScheduledRun, Submitted};
+use covey_api_types::{RunStatus, Submitted};
 use covey_flow::{CronSchedule, Flow};
 use covey_report::{FlowOutcome, StepStatus};
 use covey_spec::shorten;
@@ -11,6 +11,7 @@ use crate::alerts::{AlertKind, Alerts};
 use crate::api::{AuditAction, Caller};
 use crate::error::ApiError;
 use crate::flows::{FlowOrigin, Flows};
+use crate::store::RunRecord;
 use crate::store::ScheduleRecord;
 use crate::submit::JobEnv;
 use crate::text::rfc3339;
@@ -82,12 +83,7 @@ pub(super) fn start(
     schedule.running = answer.id;
     add_run(
         schedule,
-        ScheduledRun {
-            time: rfc3339(time),
-            status: RunStatus::Running,
-            job: answer.id,
-            error: None,
-        },
+        RunRecord { time: rfc3339(time), status: RunStatus::Running, job: answer.id, error: None },
     );
     Ok(answer)
 }
@@ -144,7 +140,7 @@ fn record_not_started(
         None,
         &detail,
     );
-    add_run(schedule, ScheduledRun { time, status, job: None, error: Some(error) });
+    add_run(schedule, RunRecord { time, status, job: None, error: Some(error) });
 }
 
 /// The schedule's owner may see the alert, besides those who may audit.
@@ -178,7 +174,7 @@ fn check_patterns(schedule: &ScheduleRecord) -> Result<(), ApiError> {
 }
 
 /// The oldest run makes room, unless it is still running.
-fn add_run(schedule: &mut ScheduleRecord, run: ScheduledRun) {
+fn add_run(schedule: &mut ScheduleRecord, run: RunRecord) {
     schedule.runs.insert(0, run);
     if schedule.runs.len() > RUNS_KEPT
         && let Some(oldest) = schedule.runs.iter().rposition(|run| run.status != RunStatus::Running)

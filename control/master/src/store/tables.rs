@@ -2,7 +2,7 @@
 //! files' two tables are `f` and `F`.
 
 use blake3::Hash;
-use covey_api_types::{Alert, AuditHead, AuditRecord, Group, Rules};
+use covey_api_types::{AuditHead, AuditRecord};
 use covey_flow::LogEntry;
 use covey_spec::StoredRequest;
 use covey_stats::Period;
@@ -22,7 +22,7 @@ pub const REVOKED: Table<HostId, (HostId, String)> = Table::new(b'x');
 /// The IPs that each revoked host had, which stored sets may still name.
 pub const REVOKED_IPS: Table<HostId, Vec<String>> = Table::new(b'X');
 /// Keyed by the hash of the name.
-pub const GROUPS: Table<Hash, Group> = Table::new(b'g');
+pub const GROUPS: Table<Hash, GroupRecord> = Table::new(b'g');
 /// Keyed by the hash of the secret, which itself is kept nowhere.
 pub const JOIN_TOKENS: Table<Hash, JoinTokenRecord> = Table::new(b't');
 
@@ -61,15 +61,16 @@ pub const SCHEDULES: Table<Hash, ScheduleRecord> = Table::new(b'S');
 pub const USERS: Table<u32, UserRecord> = Table::new(b'U');
 /// Keyed by the hash of the token, which itself is kept nowhere.
 pub const BEARERS: Table<Hash, BearerRecord> = Table::new(b'B');
-pub const RULES: Table<(), Rules> = Table::new(b'R');
+pub const RULES: Table<(), RulesRecord> = Table::new(b'R');
 /// The changes that wait for a second person.
 pub const PROPOSALS: Table<JobId, ProposalRecord> = Table::new(b'P');
+/// The audit log alone is stored as the API's types, since clients check its hashes over those very fields.
 pub const AUDIT: Table<u64, AuditRecord> = Table::new(b'a');
 /// The audit log's last number and hash, which show records that are missing from its end.
 pub const AUDIT_HEAD: Table<(), AuditHead> = Table::new(b'A');
 
 /// Keyed by the hash of the kind and the subject.
-pub const ALERTS: Table<Hash, Alert> = Table::new(b'!');
+pub const ALERTS: Table<Hash, AlertRecord> = Table::new(b'!');
 /// The changes of alerts that the webhook has yet to take, oldest first.
 pub const WEBHOOK_QUEUE: Table<JobId, WebhookMessage> = Table::new(b'N');
 /// The jobs that have ended, and are not yet counted in any period.

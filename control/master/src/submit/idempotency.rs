@@ -43,7 +43,7 @@ impl Submissions {
                 "that idempotency key was used for a different job",
             ));
         }
-        Ok(Some(answer))
+        Ok(Some(answer.into()))
     }
 
     pub(crate) fn record(
@@ -53,8 +53,10 @@ impl Submissions {
         request: &JobRequest,
         answer: Submitted,
     ) {
-        let submission =
-            Submission { request_hash: (*request.idempotency_hash().as_bytes()).into(), answer };
+        let submission = Submission {
+            request_hash: (*request.idempotency_hash().as_bytes()).into(),
+            answer: answer.into(),
+        };
         cx.stage(SUBMISSIONS.put(key, &submission));
         cx.emit_after_commit(Event::SubmissionStored(key));
         self.0.insert(key.into(), submission);

@@ -4,8 +4,8 @@ use covey_report::{Outcome, ProblemCode, Reason, Status};
 use serde_json::json;
 
 use super::retry_request;
+use crate::api::Proposal;
 use crate::api::request::{RevokeUser, Submit};
-use crate::store::Proposal;
 use crate::testing::{TestFleet, admin, exec, host, request};
 
 #[test]

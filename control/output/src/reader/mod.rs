@@ -1,7 +1,7 @@
-//! One follower's way through a job's output: each byte once and in order, then each result.
+//! One subscriber's way through a job's output: each byte once and in order, then each result.
 //!
-//! It holds no more than a tail for each host. Whatever lies between that and what the follower
-//! has seen is asked of the host's spool, and only as fast as the follower takes it.
+//! It holds no more than a tail for each host. Whatever lies between that and what the subscriber
+//! has seen is asked of the host's spool, and only as fast as the subscriber takes it.
 
 #[cfg(test)]
 mod tests;
@@ -14,19 +14,19 @@ use covey_spec::OutputBudget;
 use covey_types::{HostId, MonoTime};
 use covey_wire::{ReadReply, ReadRequest};
 
-/// Reads in flight for one follower: 128 × 60 KiB is the most that a stalled one holds.
-const MAX_FLYING: u32 = 128;
+/// Reads in flight for one subscriber: 128 × 60 KiB is the most that a stalled one holds.
+const MAX_READS_IN_FLIGHT: u32 = 128;
 const RETRY_MS: u64 = 250;
 
 /// `R` is a host's result, which is held until all of that host's output has been shown.
 pub struct OutputReader<R> {
-    /// Whether to wait for a running host that is offline.
-    patient: bool,
+    waits_for_offline_hosts: bool,
     cursors: BTreeMap<(HostId, Stream), Cursor>,
-    /// Those with bytes to ask for, in turn.
+    /// The streams that have bytes to fetch, in the order in which they get a read.
     behind: VecDeque<(HostId, Stream)>,
-    resting: VecDeque<(MonoTime, (HostId, Stream))>,
-    flying: u32,
+    /// The streams whose last read failed, each with the time of its next try.
+    retries: VecDeque<(MonoTime, (HostId, Stream))>,
+    reads_in_flight: u32,
     results: VecDeque<(HostId, R)>,
     ended: BTreeSet<HostId>,
     shown: VecDeque<ReaderEvent<R>>,
@@ -37,8 +37,8 @@ struct Cursor {
     shown: u64,
     /// Where the next read starts, while any is in flight.
     asked: u64,
-    flying: u32,
-    /// It is in `behind` or in `resting`.
+    reads_in_flight: u32,
+    /// The stream is in `behind` or in `retries`.
     queued: bool,
     /// A read has failed, so those after it are of no use, and the next must wait.
     broken: bool,
@@ -71,20 +71,20 @@ pub enum ReaderEvent<R> {
 }
 
 impl<R> OutputReader<R> {
-    pub fn new(patient: bool) -> Self {
+    pub fn new(waits_for_offline_hosts: bool) -> Self {
         Self {
-            patient,
+            waits_for_offline_hosts,
             cursors: BTreeMap::new(),
             behind: VecDeque::new(),
-            resting: VecDeque::new(),
-            flying: 0,
+            retries: VecDeque::new(),
+            reads_in_flight: 0,
             results: VecDeque::new(),
             ended: BTreeSet::new(),
             shown: VecDeque::new(),
         }
     }
 
-    /// The follower already has this much, from an earlier connection. Call it first.
+    /// The subscriber already has this much, from an earlier connection. Call it first.
     pub fn skip(&mut self, host: HostId, stream: Stream, bytes: u64) {
         self.cursors.entry((host, stream)).or_default().shown = bytes;
     }
@@ -99,7 +99,7 @@ impl<R> OutputReader<R> {
         self.ended.contains(&host)
     }
 
-    pub fn handle_piece(
+    pub fn handle_chunk(
         &mut self,
         host: HostId,
         OutputChunk { stream, offset, bytes }: &OutputChunk,
@@ -114,17 +114,17 @@ impl<R> OutputReader<R> {
     /// Results are shown in the order in which they are given.
     pub fn handle_result(&mut self, host: HostId, sizes: [u64; 2], result: R) {
         for (stream, offset) in Stream::BOTH.into_iter().zip(sizes).filter(|&(_, size)| size > 0) {
-            self.handle_piece(host, &OutputChunk { stream, offset, bytes: Bytes::new() });
+            self.handle_chunk(host, &OutputChunk { stream, offset, bytes: Bytes::new() });
         }
         self.ended.insert(host);
         self.results.push_back((host, result));
     }
 
     pub fn handle_answer(&mut self, now: MonoTime, ask: Fetch, answer: FetchReply) {
-        let (key, patient) = ((ask.host, ask.stream), self.patient);
-        self.flying -= 1;
+        let (key, waits_for_offline_hosts) = ((ask.host, ask.stream), self.waits_for_offline_hosts);
+        self.reads_in_flight -= 1;
         let Some(cursor) = self.cursors.get_mut(&key) else { return };
-        cursor.flying -= 1;
+        cursor.reads_in_flight -= 1;
         let (shown, size) = (cursor.shown, cursor.tail.size());
         match answer {
             _ if ask.offset + u64::from(ask.length) <= shown => {}
@@ -140,41 +140,49 @@ impl<R> OutputReader<R> {
             }
             // The host's disk is full. Its tail will come when the task ends or goes quiet.
             FetchReply::Chunk(ReadReply::Gone { until: u64::MAX, .. })
-                if patient && !self.ended.contains(&ask.host) && cursor.tail.offset() <= shown =>
+                if waits_for_offline_hosts
+                    && !self.ended.contains(&ask.host)
+                    && cursor.tail.offset() <= shown =>
             {
                 cursor.broken = true
             }
             FetchReply::Chunk(ReadReply::Gone { until, reason }) if until > ask.offset => {
                 cursor.cut(key, until.min(size), reason, &mut self.shown);
             }
-            FetchReply::Offline { lasting: true } if !patient || self.ended.contains(&ask.host) => {
+            FetchReply::Offline { lasting: true }
+                if !waits_for_offline_hosts || self.ended.contains(&ask.host) =>
+            {
                 cursor.cut(key, size, "the host cannot be reached".into(), &mut self.shown);
             }
             FetchReply::Offline { .. } | FetchReply::Chunk(_) => cursor.broken = true,
         }
-        if cursor.broken && cursor.flying == 0 && !std::mem::replace(&mut cursor.queued, true) {
-            self.resting.push_back((now.plus_ms(RETRY_MS), key));
+        if cursor.broken
+            && cursor.reads_in_flight == 0
+            && !std::mem::replace(&mut cursor.queued, true)
+        {
+            self.retries.push_back((now.plus_ms(RETRY_MS), key));
         }
         self.advance(key);
     }
 
     pub fn poll_fetch(&mut self, now: MonoTime) -> Option<Fetch> {
-        while let Some((_, key)) = self.resting.pop_front_if(|(until, _)| *until <= now) {
+        while let Some((_, key)) = self.retries.pop_front_if(|(until, _)| *until <= now) {
             self.cursors.entry(key).and_modify(|it| (it.queued, it.broken) = (false, false));
             self.advance(key);
         }
-        while self.flying < MAX_FLYING {
+        while self.reads_in_flight < MAX_READS_IN_FLIGHT {
             let key @ (host, stream) = self.behind.pop_front()?;
             let Some(cursor) = self.cursors.get_mut(&key) else { continue };
             cursor.queued = false;
-            if cursor.broken && cursor.flying == 0 {
+            if cursor.broken && cursor.reads_in_flight == 0 {
                 cursor.queued = true;
-                self.resting.push_back((now.plus_ms(RETRY_MS), key));
+                self.retries.push_back((now.plus_ms(RETRY_MS), key));
             } else if let Some(offset) = cursor.next_read() {
                 let length =
                     (cursor.tail.size() - offset).min(ReadRequest::MAX_BYTES.into()) as u32;
-                (cursor.asked, cursor.flying) = (offset + u64::from(length), cursor.flying + 1);
-                self.flying += 1;
+                (cursor.asked, cursor.reads_in_flight) =
+                    (offset + u64::from(length), cursor.reads_in_flight + 1);
+                self.reads_in_flight += 1;
                 self.advance(key);
                 return Some(Fetch { host, stream, offset, length });
             }
@@ -183,7 +191,7 @@ impl<R> OutputReader<R> {
     }
 
     pub fn poll_timeout(&self) -> Option<MonoTime> {
-        self.resting.front().map(|&(until, _)| until)
+        self.retries.front().map(|&(until, _)| until)
     }
 
     pub fn poll_event(&mut self) -> Option<ReaderEvent<R>> {
@@ -205,8 +213,8 @@ impl<R> OutputReader<R> {
 
     /// All that it has been told of has been shown.
     pub fn is_idle(&self) -> bool {
-        let queues = [self.shown.len(), self.results.len(), self.behind.len(), self.resting.len()];
-        self.flying == 0 && queues == [0; 4]
+        let queues = [self.shown.len(), self.results.len(), self.behind.len(), self.retries.len()];
+        self.reads_in_flight == 0 && queues == [0; 4]
     }
 
     /// Shows what the tail can supply, and queues the cursor if there is more to ask for.
@@ -231,8 +239,9 @@ impl Cursor {
     }
 
     fn next_read(&self) -> Option<u64> {
-        let offset = if self.flying == 0 { self.shown } else { self.asked.max(self.shown) };
-        (!self.broken && self.flying < ReadRequest::MAX_AHEAD && offset < self.tail.size())
+        let offset =
+            if self.reads_in_flight == 0 { self.shown } else { self.asked.max(self.shown) };
+        (!self.broken && self.reads_in_flight < ReadRequest::MAX_AHEAD && offset < self.tail.size())
             .then_some(offset)
     }
 

@@ -7,7 +7,7 @@ fn at(ms: u64) -> MonoTime {
     MonoTime::from_ms(ms)
 }
 
-fn piece(offset: u64, bytes: &[u8]) -> OutputChunk {
+fn chunk(offset: u64, bytes: &[u8]) -> OutputChunk {
     OutputChunk { stream: Stream::Stdout, offset, bytes: Bytes::copy_from_slice(bytes) }
 }
 
@@ -24,17 +24,17 @@ fn shown(reader: &mut OutputReader<()>) -> Vec<String> {
 fn what_is_told_needs_no_read_and_is_shown_once() {
     let mut reader = OutputReader::new(true);
     reader.skip(A, Stream::Stdout, 1);
-    [piece(0, b"abc"), piece(0, b"abcd")].iter().for_each(|piece| reader.handle_piece(A, piece));
+    [chunk(0, b"abc"), chunk(0, b"abcd")].iter().for_each(|chunk| reader.handle_chunk(A, chunk));
     reader.handle_result(A, [4, 0], ());
     assert_eq!(shown(&mut reader), ["1 bc", "1 d", "1 ended"]);
-    reader.handle_piece(A, &piece(0, b"abcd"));
+    reader.handle_chunk(A, &chunk(0, b"abcd"));
     assert!(reader.poll_fetch(at(0)).is_none() && reader.is_idle());
 }
 
 #[test]
 fn a_running_host_is_waited_for_and_an_ended_one_leaves_its_tail() {
     let mut reader = OutputReader::new(true);
-    reader.handle_piece(A, &piece(10, b"end"));
+    reader.handle_chunk(A, &chunk(10, b"end"));
     let ask = reader.poll_fetch(at(0)).unwrap();
     reader.handle_answer(at(0), ask, FetchReply::Offline { lasting: true });
     reader.handle_result(A, [13, 0], ());
@@ -51,9 +51,9 @@ fn a_running_host_is_waited_for_and_an_ended_one_leaves_its_tail() {
 #[test]
 fn a_gap_that_the_tail_has_filled_meanwhile_is_no_cut() {
     let mut reader = OutputReader::<()>::new(true);
-    reader.handle_piece(A, &piece(6, b""));
+    reader.handle_chunk(A, &chunk(6, b""));
     let ask = reader.poll_fetch(at(0)).unwrap();
-    [piece(0, b"abc"), piece(6, b"gh")].iter().for_each(|piece| reader.handle_piece(A, piece));
+    [chunk(0, b"abc"), chunk(6, b"gh")].iter().for_each(|chunk| reader.handle_chunk(A, chunk));
     let gone = ReadReply::Gone { until: u64::MAX, reason: String::new() };
     reader.handle_answer(at(0), ask, FetchReply::Chunk(gone));
     assert_eq!(shown(&mut reader), ["1 abc"]);
@@ -61,12 +61,15 @@ fn a_gap_that_the_tail_has_filled_meanwhile_is_no_cut() {
 }
 
 #[test]
-fn a_stalled_follower_has_a_bounded_amount_on_its_way() {
+fn a_stalled_subscriber_has_a_bounded_amount_on_its_way() {
     let mut reader = OutputReader::<()>::new(true);
-    (0..200).for_each(|host| reader.handle_piece(HostId(host), &piece(u64::MAX, b"")));
+    (0..200).for_each(|host| reader.handle_chunk(HostId(host), &chunk(u64::MAX, b"")));
     let asks = Vec::from_iter(std::iter::from_fn(|| reader.poll_fetch(at(0))));
-    assert_eq!(BTreeSet::from_iter(asks.iter().map(|ask| ask.host)).len(), MAX_FLYING as usize);
-    assert_eq!(asks.len(), MAX_FLYING as usize);
+    assert_eq!(
+        BTreeSet::from_iter(asks.iter().map(|ask| ask.host)).len(),
+        MAX_READS_IN_FLIGHT as usize
+    );
+    assert_eq!(asks.len(), MAX_READS_IN_FLIGHT as usize);
 }
 
 /// Links break, pieces are repeated or missed, and the spool has a gap.
@@ -83,7 +86,7 @@ fn every_byte_is_shown_or_marked_as_cut_exactly_once() {
             if size < written.len() && random.u8(..4) == 0 {
                 size = (size + random.usize(..40_000)).min(written.len());
                 let from = size.saturating_sub(random.usize(..3) * 8000);
-                reader.handle_piece(A, &piece(from as u64, &written[from..size]));
+                reader.handle_chunk(A, &chunk(from as u64, &written[from..size]));
                 if size == written.len() {
                     reader.handle_result(A, [size as u64, 0], ());
                 }

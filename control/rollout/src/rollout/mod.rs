@@ -191,7 +191,7 @@ impl Rollout {
         Some(Paused { started: self.waves.started, waiting, seconds })
     }
 
-    /// These hosts are online and free to start: at the submission, because they have just connected,
+    /// Notes that `hosts` are online and free to start: at the submission, because they have just connected,
     /// or because they are no longer queued.
     pub fn handle_online(&mut self, now: MonoTime, hosts: impl IntoIterator<Item = HostId>) {
         self.end_overdue_waiting(now);

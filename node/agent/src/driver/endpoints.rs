@@ -52,7 +52,7 @@ fn start_source(transfers: &Transfers, prepared: Prepared<Push>) -> Sender {
         SendJob { id: job, bytes_per_second: push.bytes_per_second, cap: transfers.cap.clone() };
     let events = transfers.events.clone();
     let report = move |message| events.input(Input::Endpoint { job, message });
-    Sender::spawn_on_host(transfers.identity.clone(), send, (source, push.write_options), report)
+    Sender::spawn_on_host(transfers.identity.clone(), send, source, push.write_options, report)
 }
 
 fn start_sink(transfers: &Transfers, prepared: &Prepared<Pull>, dest: PathTemplate) -> Collector {

@@ -124,6 +124,5 @@ fn spawn_receiver(transfers: &Transfers, prepared: Prepared<Push>) -> anyhow::Re
         }
         events.send(Event::Receiver { job, event });
     };
-    Receiver::spawn(transfers.identity.clone(), receive, || Ok(()), report)
-        .context("cannot start a thread")
+    Receiver::spawn(transfers.identity.clone(), receive, report).context("cannot start a thread")
 }

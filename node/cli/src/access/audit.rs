@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 use covey_api::{
-    AuditHead, AuditQuery, AuditRecord, ChainFault, Client, Mismatch, ReconcileRequest, Reconciled,
+    AuditHead, AuditQuery, AuditRecord, ChainFault, Client, JournalCheck, JournalCheckRequest,
+    Mismatch,
 };
 use covey_report::plain_text;
 
@@ -83,7 +84,7 @@ pub(crate) async fn audit(flags: &ClientFlags, command: AuditCommand) -> anyhow:
         }
         AuditCommand::Reconcile { hosts, since, format } => {
             let since_seconds = since.map(|time| time.as_secs());
-            compare_journals(&client, &ReconcileRequest { hosts, since_seconds }, format).await
+            compare_journals(&client, &JournalCheckRequest { hosts, since_seconds }, format).await
         }
         AuditCommand::Verify { file, format } => verify(&client, file.as_deref(), format).await,
     }
@@ -96,7 +97,7 @@ fn describe(AuditRecord { number, time, actor, action, job, detail, .. }: &Audit
 
 async fn compare_journals(
     client: &Client,
-    request: &ReconcileRequest,
+    request: &JournalCheckRequest,
     format: Format,
 ) -> anyhow::Result<Exit> {
     let mut lines = client.compare_journals(request).await?;
@@ -104,7 +105,7 @@ async fn compare_journals(
     let mut differ = 0;
     let mut unchecked = 0;
     let mut jobs = 0;
-    while let Some(journal) = lines.next::<Reconciled>().await? {
+    while let Some(journal) = lines.next::<JournalCheck>().await? {
         if journal.error.is_some() {
             unchecked += 1;
         } else if journal.mismatches.is_empty() {

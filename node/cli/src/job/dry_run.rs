@@ -1,6 +1,6 @@
 //! `--dry-run`: what the master would do with a request, and which files a push would send.
 
-use covey_api::{PlannedStep, Submitted};
+use covey_api::{DryRunStep, Submitted};
 use covey_chunking::{Kind, Manifest};
 use covey_report::plain_text;
 use indicatif::DecimalBytes;
@@ -17,7 +17,7 @@ pub(super) fn print_answer(mut answer: Submitted, format: Format) -> anyhow::Res
 }
 
 fn describe_step(
-    PlannedStep { step, line, depth, text, set, hosts_come_later }: &PlannedStep,
+    DryRunStep { step, line, depth, text, set, hosts_come_later }: &DryRunStep,
 ) -> String {
     // A step with no label is named by its line, and an `else` by its `if`.
     let has_label = !step.starts_with(|c: char| c.is_ascii_digit()) && !text.starts_with("else");

@@ -14,7 +14,7 @@ use covey_types::JobId;
 
 use super::attached::endpoint::ClientEndpoint;
 use super::attached::flow_steps::StepServer;
-use super::attached::follow::Follower;
+use super::attached::follow::Subscriber;
 use super::attached::{RETRY_EVERY, secrets, stdin};
 use super::dry_run;
 use crate::common::connect::ClientFlags;
@@ -128,9 +128,10 @@ impl Launch {
             self.detach(id, &submitted, job).await?;
             return Ok(Exit::Ok.into());
         }
-        let follower = Follower::new(self.client.clone(), id, view, job.json, reconnect_for)
+        let subscriber = Subscriber::new(self.client.clone(), id, view, job.json, reconnect_for)
             .with_largest_code(self.show.largest_code);
-        let exit = self.stay_with(id, follower.follow_own_job(signals, step_server), stdin_signals);
+        let exit =
+            self.stay_with(id, subscriber.follow_own_job(signals, step_server), stdin_signals);
         Ok(Ended { exit: exit.await?, followed: Some(id) })
     }
 

@@ -7,7 +7,7 @@ use covey_report::{Event, Tagged};
 use covey_types::JobId;
 
 use super::approvals::{self, PendingArgs};
-use super::attached::follow::Follower;
+use super::attached::follow::Subscriber;
 use super::start::retry::{RetryArgs, retry};
 use crate::common::connect::ClientFlags;
 use crate::common::output::{self, Format, host_count};
@@ -150,14 +150,15 @@ pub(super) async fn watch(
 ) -> anyhow::Result<Exit> {
     let lists_results = Style::lists_results_of(client.job(id).await?.kind);
     let style = Style { json, quiet, lists_results, output: show.output, ..Style::default() };
-    let follower = Follower::new(client.into(), id, View::open(style)?, json, flags.reconnect_for);
-    follower.with_largest_code(show.largest_code).follow().await
+    let subscriber =
+        Subscriber::new(client.into(), id, View::open(style)?, json, flags.reconnect_for);
+    subscriber.with_largest_code(show.largest_code).follow().await
 }
 
 async fn list(client: &Client, limit: usize, format: Format) -> anyhow::Result<()> {
     let jobs = client.jobs(limit).await?;
     format.table(&jobs, ["ID", "CREATED", "USER", "HOSTS", "RESULT", "JOB"], |job| {
-        let result = match (&job.verdict, job.summary) {
+        let result = match (&job.flow_outcome, job.summary) {
             (Some(outcome), _) => outcome.flow.to_string(),
             (None, Some(counts)) => counts.to_string(),
             (None, None) => state(job).into(),

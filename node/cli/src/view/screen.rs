@@ -119,8 +119,8 @@ impl Screen {
                 self.print_gathered(state)?;
                 self.show_pause(paused);
             }
-            Event::Summary { counts, verdict, .. } => {
-                self.show_summary(state, counts, verdict.as_ref())?
+            Event::Summary { counts, flow_outcome, .. } => {
+                self.show_summary(state, counts, flow_outcome.as_ref())?
             }
             Event::Progress { .. }
             | Event::Waiting(_)
@@ -221,7 +221,7 @@ impl Screen {
         &mut self,
         state: &mut JobState,
         counts: &Summary,
-        verdict: Option<&FlowOutcome>,
+        flow_outcome: Option<&FlowOutcome>,
     ) -> anyhow::Result<()> {
         self.delayed_failures.clear();
         let to = if self.style.is_dry_run { Stream::Stdout } else { Stream::Stderr };
@@ -230,7 +230,7 @@ impl Screen {
         }
         self.finish()?;
         self.print_gathered(state)?;
-        let (ending, failures) = match verdict {
+        let (ending, failures) = match flow_outcome {
             Some(FlowOutcome { flow, error }) => (
                 flow.to_string(),
                 Vec::from_iter(error.iter().map(|it| format!("  {}", plain_text(it)))),

@@ -123,7 +123,7 @@ impl Member {
         let credentials = loop {
             let asked = match Link::dial_to_enrol(&token, &address, None).await {
                 Ok(link) => link
-                    .enrol_master(&token, (&self.name, config.standby), contact, &key)
+                    .enrol_master(&token, &self.name, config.standby, contact, &key)
                     .await
                     .map_err(Into::into),
                 Err(error @ DialError::OtherFleet(_)) => {

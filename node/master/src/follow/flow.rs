@@ -14,13 +14,13 @@ use futures_util::{Stream, StreamExt, TryStreamExt};
 use tokio::sync::watch;
 use tokio::task::block_in_place;
 
-use super::{Audience, Encoder, EventSources, JobFollower, append_line};
+use super::{Audience, Encoder, EventSources, JobSubscriber, append_line};
 use crate::leader::Attachment;
 use crate::store::{Database, FLOW_LOG, ReadTables, StoreError};
 
 const ENTRIES_PER_READ: usize = 256;
 
-pub(crate) struct FlowFollower {
+pub(crate) struct FlowSubscriber {
     sources: EventSources,
     caller: Caller,
     id: JobId,
@@ -51,7 +51,7 @@ struct StepJob<'a> {
     has_just_begun: bool,
 }
 
-impl FlowFollower {
+impl FlowSubscriber {
     pub(crate) async fn new(
         sources: EventSources,
         caller: Caller,
@@ -68,7 +68,7 @@ impl FlowFollower {
         let mut written = Vec::new();
         append_line(&mut written, &Event::Job { id, hosts: sources.store.job(id)?.hosts });
         let running = block_in_place(|| running_jobs(&sources.store, id, request.after))?;
-        let mut follower = Self {
+        let mut subscriber = Self {
             sources,
             caller,
             id,
@@ -82,14 +82,14 @@ impl FlowFollower {
             has_ended: false,
         };
         for (job, tag) in running {
-            follower.open_job(job, tag);
+            subscriber.open_job(job, tag);
         }
-        Ok(follower)
+        Ok(subscriber)
     }
 
     pub(crate) fn into_stream(self) -> impl Stream<Item = Result<Vec<u8>, ApiError>> {
-        stream::try_unfold(self, async |mut follower| {
-            Ok(follower.next().await?.map(|bytes| (bytes, follower)))
+        stream::try_unfold(self, async |mut subscriber| {
+            Ok(subscriber.next().await?.map(|bytes| (bytes, subscriber)))
         })
     }
 
@@ -124,7 +124,7 @@ impl FlowFollower {
         }
     }
 
-    /// Returns whether the follower has got any further.
+    /// Returns whether the subscriber has got any further.
     fn read_log(&mut self) -> Result<bool, ApiError> {
         if let Some(logged) = &mut self.logged {
             logged.mark_unchanged();
@@ -142,7 +142,7 @@ impl FlowFollower {
                 let summary = Event::Summary {
                     id: self.id,
                     counts,
-                    verdict: record.flow_outcome,
+                    flow_outcome: record.flow_outcome,
                     left_out: None,
                 };
                 append_line(&mut self.written, &summary);
@@ -178,8 +178,8 @@ impl FlowFollower {
         };
         let audience = Audience::FlowClient(self.caller.clone(), self.attachment.clone());
         let encoder = Encoder::new(request.raw, Some(tag));
-        let follower = JobFollower::new(self.sources.clone(), audience, job, request, encoder);
-        let parts = stream::once(follower).map_ok(JobFollower::into_stream).try_flatten();
+        let subscriber = JobSubscriber::new(self.sources.clone(), audience, job, request, encoder);
+        let parts = stream::once(subscriber).map_ok(JobSubscriber::into_stream).try_flatten();
         // Retention may have forgotten the job of an early step.
         let parts = parts.filter(|part| {
             let is_forgotten =

@@ -1,4 +1,4 @@
-//! Produces one reader's stream of a job's events. A follower does nothing unless its reader is reading.
+//! Produces one subscriber's stream of a job's events, and works only while that stream is read.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -30,10 +30,10 @@ pub(crate) enum Audience {
     FlowClient(Caller, Option<Arc<Attachment>>),
 }
 
-pub(crate) struct JobFollower<S> {
+pub(crate) struct JobSubscriber<S> {
     sources: EventSources,
     id: JobId,
-    /// Present if tasks should wait for this follower.
+    /// Present if tasks should wait for this subscriber.
     attachment: Option<Arc<Attachment>>,
     /// Whose output is wanted, if not everyone's.
     wanted: Option<BTreeSet<HostId>>,
@@ -56,16 +56,16 @@ pub(crate) struct JobFollower<S> {
     has_ended: bool,
 }
 
-impl JobFollower<Encoder> {
+impl JobSubscriber<Encoder> {
     pub(crate) fn into_stream(self) -> impl futures_util::Stream<Item = Result<Vec<u8>, ApiError>> {
-        futures_util::stream::try_unfold(self, async |mut follower| {
-            follower.advance().await?;
-            Ok(follower.sink.take().map(|bytes| (bytes, follower)))
+        futures_util::stream::try_unfold(self, async |mut subscriber| {
+            subscriber.advance().await?;
+            Ok(subscriber.sink.take().map(|bytes| (bytes, subscriber)))
         })
     }
 }
 
-impl<S: Sink> JobFollower<S> {
+impl<S: Sink> JobSubscriber<S> {
     pub(crate) async fn new(
         sources: EventSources,
         audience: Audience,
@@ -96,7 +96,7 @@ impl<S: Sink> JobFollower<S> {
         }
 
         let (fetch_answers, fetched) = mpsc::unbounded_channel();
-        let mut follower = Self {
+        let mut subscriber = Self {
             sources,
             id,
             attachment,
@@ -116,18 +116,18 @@ impl<S: Sink> JobFollower<S> {
             sink,
             has_ended: false,
         };
-        follower.sink.event(&Event::Job { id, hosts: hosts_in_job });
+        subscriber.sink.event(&Event::Job { id, hosts: hosts_in_job });
         for (host, sizes) in start.named.into_iter().zip(seen_sizes) {
             let Some(host) = host else { continue };
             for (stream, size) in Stream::BOTH.into_iter().zip(sizes) {
-                follower.reader.skip(host, stream, size);
-                follower.note_sent(host, stream, size);
+                subscriber.reader.skip(host, stream, size);
+                subscriber.note_sent(host, stream, size);
             }
         }
         for update in start.output {
-            follower.handle_live(update);
+            subscriber.handle_live(update);
         }
-        Ok(follower)
+        Ok(subscriber)
     }
 
     /// Reads all the events into the sink, and returns the sink.
@@ -229,7 +229,7 @@ impl<S: Sink> JobFollower<S> {
         }
         if let Some(counts) = self.summary {
             let left_out = self.left_out.take();
-            self.sink.event(&Event::Summary { id: self.id, counts, verdict: None, left_out });
+            self.sink.event(&Event::Summary { id: self.id, counts, flow_outcome: None, left_out });
         } else if self.shown_paused != self.paused {
             self.shown_paused = self.paused;
             if let Some(paused) = self.paused {
@@ -283,7 +283,7 @@ impl<S: Sink> JobFollower<S> {
                 if self.wants(host) && !self.reader.has_ended(host) =>
             {
                 self.names.entry(host).or_insert(name);
-                self.reader.handle_piece(host, &chunk);
+                self.reader.handle_chunk(host, &chunk);
             }
             _ => {}
         }
@@ -316,7 +316,7 @@ impl<S: Sink> JobFollower<S> {
             if self.reader.lacks(host, sizes) {
                 self.names.entry(host).or_insert_with(|| result.host.as_str().into());
                 for chunk in self.sources.tails.get(self.id, host) {
-                    self.reader.handle_piece(host, &chunk);
+                    self.reader.handle_chunk(host, &chunk);
                 }
             }
             self.reader.handle_result(host, sizes, result);

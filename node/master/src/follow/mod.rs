@@ -7,13 +7,13 @@ mod job;
 use covey_report::{Event, Stream};
 
 pub(crate) use self::encode::{Encoder, append_line};
-pub(crate) use self::flow::FlowFollower;
-pub(crate) use self::job::{Audience, JobFollower};
+pub(crate) use self::flow::FlowSubscriber;
+pub(crate) use self::job::{Audience, JobSubscriber};
 use crate::leader::Leader;
 use crate::node::Node;
 use crate::store::{Database, Tails};
 
-/// Where a follower finds a job's results and output.
+/// Where a subscriber finds a job's results and output.
 #[derive(Clone)]
 pub(crate) struct EventSources {
     pub(crate) leader: Leader,
@@ -27,7 +27,7 @@ impl EventSources {
     }
 }
 
-/// Where a follower puts the events.
+/// Where a subscriber puts the events.
 pub(crate) trait Sink {
     fn event(&mut self, event: &Event);
 

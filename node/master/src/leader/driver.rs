@@ -111,8 +111,8 @@ impl Driver {
                 }
             }
             Message::FetchOutput { job, reader, fetches, answers } => {
-                let follower = self.subscribers.add_fetches(fetches.len(), answers);
-                self.handle(Input::FetchOutput { follower, job, reader, fetches });
+                let subscriber = self.subscribers.add_fetches(fetches.len(), answers);
+                self.handle(Input::FetchOutput { subscriber, job, reader, fetches });
             }
         }
     }
@@ -160,8 +160,8 @@ impl Driver {
             Effect::CloseLink(link) => outputs.links.close(link),
             Effect::JobUpdate(job, update) => subscribers.update_job(job, update),
             Effect::SaveTails { job, host, chunks } => node.tails.put(job, host, &chunks),
-            Effect::Fetched { follower, fetch, reply } => {
-                subscribers.answer_fetch(follower, fetch, reply)
+            Effect::Fetched { subscriber, fetch, reply } => {
+                subscribers.answer_fetch(subscriber, fetch, reply)
             }
             Effect::TaskStalled { job, flow, host, client_expected_until } => {
                 let offsets = outputs.readers.delivered(job, flow, host, client_expected_until);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use covey_link::Router;
 use covey_master_core::Input;
-use covey_relay::{Acceptor, Advertisement, LinkEvent, LinkNews, Links, ReverseDialer};
+use covey_relay::{Acceptor, Advertisement, LinkEvent, LinkUpdate, Links, ReverseDialer};
 use covey_types::HostId;
 use covey_wire::tree::{Child, RelayOffer};
 use tokio::sync::{mpsc, watch};
@@ -33,8 +33,10 @@ impl ControlLinks {
 
     pub(super) fn handle(&mut self, event: LinkEvent) -> Option<Input> {
         Some(match self.links.handle(event)? {
-            (link, LinkNews::Message { key, message, .. }) => Input::Message { link, key, message },
-            (link, LinkNews::Closed) => Input::LinkClosed(link),
+            (link, LinkUpdate::Message { key, message, .. }) => {
+                Input::Message { link, key, message }
+            }
+            (link, LinkUpdate::Closed) => Input::LinkClosed(link),
         })
     }
 

@@ -9,7 +9,7 @@ use covey_report::Stream;
 use covey_types::{HostId, JobId, MonoTime};
 use tokio::sync::mpsc;
 
-/// Followers write to the registry as they send output. The loop reads it when a task's spool is full.
+/// Subscribers write to the registry as they send output. The loop reads it when a task's spool is full.
 #[derive(Clone)]
 pub(super) struct Readers {
     registry: Arc<Mutex<Registry>>,
@@ -49,7 +49,7 @@ impl Readers {
         let number = covey_base::random_u64();
         let client = Client { hosts, sent: HashMap::new() };
         self.lock().attached.entry(followed).or_default().insert(number, client);
-        _ = self.inputs.send(Input::FollowerAttached(followed).into());
+        _ = self.inputs.send(Input::SubscriberAttached(followed).into());
         Attachment { readers: self.clone(), followed, number }
     }
 
@@ -112,7 +112,7 @@ impl Attachment {
             registry.attached.remove(&self.followed);
         }
         if was_attached {
-            _ = self.readers.inputs.send(Input::FollowerDetached(self.followed).into());
+            _ = self.readers.inputs.send(Input::SubscriberDetached(self.followed).into());
         }
         was_attached
     }

@@ -12,7 +12,7 @@ use tokio::sync::{broadcast, mpsc, oneshot, watch};
 
 use super::message::{ReplySender, Subscription};
 
-/// The channel's length is bounded by the fetches that one follower may have in flight.
+/// The channel's length is bounded by the fetches that one subscriber may have in flight.
 pub(crate) type FetchAnswers = mpsc::UnboundedSender<(Fetch, FetchReply)>;
 
 /// The updates of a live job or flow. Every channel closes once the summary is durable.
@@ -44,10 +44,10 @@ pub(super) struct Subscribers {
 
 struct PendingRequest {
     reply: ReplySender,
-    follower: Option<NewFollower>,
+    subscriber: Option<NewSubscriber>,
 }
 
-struct NewFollower {
+struct NewSubscriber {
     job: JobId,
     hosts: u32,
     sender: oneshot::Sender<JobSubscription>,
@@ -77,11 +77,11 @@ impl Subscribers {
         reply: ReplySender,
         subscription: Option<Subscription>,
     ) -> Option<RequestId> {
-        let mut follower = None;
+        let mut subscriber = None;
         match subscription {
             None => {}
             Some(Subscription::Job { job, hosts, sender }) => {
-                follower = Some(NewFollower { job, hosts, sender })
+                subscriber = Some(NewSubscriber { job, hosts, sender })
             }
             Some(Subscription::HostAnswers { id, sender }) => {
                 self.host_answers.retain(|_, awaited| !awaited.sender.is_closed());
@@ -95,18 +95,18 @@ impl Subscribers {
             }
         }
         let id = RequestId(self.next_id());
-        self.requests.insert(id, PendingRequest { reply, follower });
+        self.requests.insert(id, PendingRequest { reply, subscriber });
         Some(id)
     }
 
     pub(super) fn reply(&mut self, id: RequestId, result: Result<Box<Reply>, ApiError>) {
-        let Some(PendingRequest { reply, follower }) = self.requests.remove(&id) else { return };
+        let Some(PendingRequest { reply, subscriber }) = self.requests.remove(&id) else { return };
         let is_job_live = match result.as_deref() {
             Ok(Reply::FollowJob(start)) => start.is_live,
             Ok(Reply::TouchInput(open)) => open.is_some(),
             _ => false,
         };
-        if is_job_live && let Some(NewFollower { job, hosts, sender }) = follower {
+        if is_job_live && let Some(NewSubscriber { job, hosts, sender }) = subscriber {
             let channels = self.jobs.entry(job).or_insert_with(|| JobChannels::new(hosts));
             _ = sender.send(channels.subscribe());
         }

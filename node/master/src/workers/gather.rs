@@ -13,7 +13,7 @@ use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc;
 use tokio::task::block_in_place;
 
-use crate::follow::{Audience, EventSources, JobFollower, Sink};
+use crate::follow::{Audience, EventSources, JobSubscriber, Sink};
 use crate::leader::GatherRequest;
 use crate::store::{RESULTS, ReadTables, ResultRecord, StoreError, WAVES};
 
@@ -117,7 +117,7 @@ async fn fetch_stdouts(
     }
     let mut request = EventsRequest::default();
     cursor.apply(&mut request);
-    JobFollower::new(sources.clone(), Audience::Master, job, request, Stdouts(stdouts))
+    JobSubscriber::new(sources.clone(), Audience::Master, job, request, Stdouts(stdouts))
         .await?
         .read_to_end()
         .await

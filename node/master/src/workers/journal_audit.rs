@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use covey_api::{Mismatch, Reconciled};
+use covey_api::{JournalCheck, Mismatch};
 use covey_base::frame;
 use covey_master_core::request::{AskForJournal, NameHosts, RecordMismatches, RecordUnchecked};
 use covey_master_core::{ApiError, HostAnswer, JournalAsked, RecordedResult, mismatch, rfc3339};
@@ -90,16 +90,16 @@ impl JournalAuditor {
         self,
         hosts: Vec<(HostId, String)>,
         since: Timestamp,
-    ) -> impl Stream<Item = Reconciled> {
+    ) -> impl Stream<Item = JournalCheck> {
         let report = move |(id, host)| {
             let auditor = self.clone();
             async move {
-                let mut report = auditor.check(id).await.unwrap_or_else(|error| Reconciled {
+                let mut report = auditor.check(id).await.unwrap_or_else(|error| JournalCheck {
                     error: Some(error.to_string()),
-                    ..Reconciled::default()
+                    ..JournalCheck::default()
                 });
                 report.mismatches.retain(|it| it.job.created() >= since);
-                Reconciled { host, ..report }
+                JournalCheck { host, ..report }
             }
         };
         stream::iter(hosts).map(report).buffered(HOSTS_AT_ONCE)
@@ -117,13 +117,18 @@ impl JournalAuditor {
         sleep(TIME_PER_ENTRY * (entries * HOSTS_AT_ONCE) as u32).await;
     }
 
-    async fn check(&self, host: HostId) -> Result<Reconciled, Unchecked> {
+    async fn check(&self, host: HostId) -> Result<JournalCheck, Unchecked> {
         let journal = self.fetch(host).await?;
         let mismatches =
             tokio::task::block_in_place(|| self.compare(host, &journal)).map_err(ApiError::from)?;
         self.leader.ask(RecordMismatches { host, mismatches: mismatches.clone() }).await?;
         let since = (journal.horizon > 0).then(|| rfc3339(JobId(journal.horizon).created()));
-        Ok(Reconciled { jobs: journal.entries.len(), since, mismatches, ..Reconciled::default() })
+        Ok(JournalCheck {
+            jobs: journal.entries.len(),
+            since,
+            mismatches,
+            ..JournalCheck::default()
+        })
     }
 
     async fn fetch(&self, host: HostId) -> Result<Journal, Unchecked> {

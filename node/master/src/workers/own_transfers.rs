@@ -85,7 +85,8 @@ fn start_endpoint(
         return Ok(Endpoint::Source(Sender::spawn_on_host(
             identity,
             job,
-            (source, write_options),
+            source,
+            write_options,
             report,
         )));
     }

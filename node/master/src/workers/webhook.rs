@@ -21,12 +21,12 @@ pub(super) async fn run(webhook: Webhook, leader: Leader, store: Database) {
             sleep(POLL_EVERY).await;
             continue;
         };
-        let name = format!("{} {}", message.alert.alert, message.alert.subject);
+        let name = format!("{} {}", message.alert.kind, message.alert.subject);
         if message.id.created() + GIVE_UP_AFTER < covey_base::wall_time() {
             tracing::error!(
                 "the webhook has not taken the alert {name} within a day, and will not get it"
             );
-        } else if let Err(error) = webhook.post(message.id, &message.alert).await {
+        } else if let Err(error) = webhook.post(message.id, &message.alert.into()).await {
             tracing::warn!("the webhook has not taken the alert {name}: {error:#}; will try again");
             backoff = (2 * backoff).min(MAX_BACKOFF);
             sleep(backoff).await;

@@ -20,7 +20,6 @@ use covey_wire::Peer;
 use tokio::sync::{mpsc, watch};
 
 pub(crate) use self::piece_store::PieceStore;
-use crate::error::TransferError;
 use crate::{CommitHistory, RateCap, RunAs};
 
 #[derive(Clone)]
@@ -114,11 +113,10 @@ struct Inbox {
 }
 
 impl Receiver {
-    /// Starts a transfer on a thread of its own, which does nothing until `ready` has returned.
+    /// Starts a transfer on a thread of its own.
     pub fn spawn(
         identity: Arc<Identity>,
         job: ReceiveJob,
-        ready: impl FnOnce() -> anyhow::Result<()> + Send + 'static,
         report: impl Fn(ReceiverEvent) + Send + Sync + 'static,
     ) -> std::io::Result<Self> {
         let inputs = mpsc::channel(64);
@@ -132,8 +130,7 @@ impl Receiver {
             report: report.clone(),
         };
         std::thread::Builder::new().name("transfer".into()).spawn(move || {
-            let ready = ready().map_err(TransferError::cannot_start);
-            if let Err(error) = ready.and_then(|()| transfer::receive(identity, job, inbox)) {
+            if let Err(error) = transfer::receive(identity, job, inbox) {
                 let outcome = Outcome::from(error).into();
                 report(ReceiverEvent::Finished { outcome, is_staging_kept: false });
             }

@@ -56,7 +56,8 @@ impl Sender {
     pub fn spawn_on_host(
         identity: Arc<Identity>,
         job: SendJob,
-        (origin, write_options): (HostSource, WriteOptions),
+        origin: HostSource,
+        write_options: WriteOptions,
         emit: impl Fn(FromEndpoint) + Send + Sync + 'static,
     ) -> Self {
         let open = move |emit: &dyn Fn(FromEndpoint)| {

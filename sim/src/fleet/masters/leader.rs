@@ -274,7 +274,7 @@ impl Leader {
             }
             Effect::DirectoryChanged(directory) => self.directory = directory,
             Effect::ReportHealth => self.input(cx, Input::Health(LeaderHealth::default())),
-            // The rest concern followers, output, transfers and certificates, which are not simulated.
+            // The rest concern subscribers, output, transfers and certificates, which are not simulated.
             _ => {}
         }
     }

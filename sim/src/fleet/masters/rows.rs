@@ -4,13 +4,12 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use covey_access::{ANY_USER, Ability, Right};
-use covey_api_types::{Rules, UserLimits};
 use covey_flow::HostOutcome;
 use covey_hosts::MasterContact;
 use covey_master_core::store::{
     ADMIN_ID, Approval, AuthorityRecord, CLUSTER_META, Change, ClusterMeta, FIRST_MASTER, HOSTS,
-    HostRecord, JOBS, JobRecord, LOST, MASTERS, MasterRecord, MemoryStore, RESULTS, RULES,
-    ReadTables, TOPOLOGY, Table, TopologyRecord, USERS, UserRecord, WAVES,
+    HostRecord, JOBS, JobRecord, LOST, LimitsRecord, MASTERS, MasterRecord, MemoryStore, RESULTS,
+    RULES, ReadTables, RulesRecord, TOPOLOGY, Table, TopologyRecord, USERS, UserRecord, WAVES,
 };
 use covey_spec::JobKind;
 use covey_types::cbor::decode;
@@ -52,7 +51,7 @@ pub(super) fn founded_store(cx: &Context) -> MemoryStore {
     };
     let text = cx.layout.text.clone();
     let topology = TopologyRecord { version: u64::from(!text.is_empty()), text };
-    let rules = Rules { approve_above: cx.scenario.approve_above, ..Rules::default() };
+    let rules = RulesRecord { approve_above: cx.scenario.approve_above, ..RulesRecord::default() };
     let store = MemoryStore::default();
     store.apply([
         CLUSTER_META.put((), &meta),
@@ -82,7 +81,7 @@ fn users() -> [UserRecord; 3] {
         ..UserRecord::default()
     };
     let trainee = UserRecord {
-        limits: UserLimits { needs_approval: true, ..UserLimits::default() },
+        limits: LimitsRecord { needs_approval: true, ..LimitsRecord::default() },
         ..user(Person::Trainee, "trainee", &[Ability::Exec, Ability::Approve])
     };
     [

@@ -27,7 +27,7 @@ impl Tails {
         Self { limit, tails: BTreeMap::new(), waiting_for_client: BTreeMap::new() }
     }
 
-    /// Returns the part of the chunk to pass on to followers.
+    /// Returns the part of the chunk to pass on to subscribers.
     pub(in crate::jobs) fn absorb(&mut self, host: HostId, chunk: OutputChunk) -> OutputChunk {
         let tail = &mut self.tails.entry(host).or_default()[chunk.stream as usize];
         tail.absorb(chunk.offset, &chunk.bytes, self.limit);

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use covey_access::{Ability, Right};
-use covey_api_types::{
-    GrantRequest, Group, LabelRequest, Rules, TopologyRequest, UserInfo, UserLimits,
-};
+use covey_spec::Rule;
 use covey_types::{JobId, Key, Timestamp};
 use serde::{Deserialize, Serialize};
+
+use super::GroupRecord;
 use serde_bytes::ByteArray;
 
 /// The first user, whose profile every master writes to its `admin.toml`.
@@ -21,8 +21,16 @@ pub struct UserRecord {
     /// The key of the user's one valid profile.
     pub key: Option<Key>,
     pub rights: Vec<Right>,
-    pub limits: UserLimits,
+    pub limits: LimitsRecord,
     pub revoked: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct LimitsRecord {
+    pub max_tasks: Option<u32>,
+    /// Requests in a second.
+    pub max_rate: Option<u32>,
+    pub needs_approval: bool,
 }
 
 impl UserRecord {
@@ -37,11 +45,6 @@ impl UserRecord {
         let allows =
             |right: &Right| right.can.contains(&ability) || right.can.contains(&Ability::Admin);
         !self.revoked && self.rights.iter().any(allows)
-    }
-
-    pub fn describe(&self) -> UserInfo {
-        let Self { name, rights, limits, revoked, .. } = self.clone();
-        UserInfo { name, rights, limits, revoked, certificate: None }
     }
 }
 
@@ -81,17 +84,46 @@ pub struct JoinTokenRecord {
 pub struct ProposalRecord {
     pub id: JobId,
     pub user: String,
-    pub proposal: Proposal,
+    #[serde(rename = "proposal")]
+    pub change: ChangeRecord,
 }
 
-/// A change that can alter who may do what, or how jobs travel.
+/// A change that waits for a second person.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Proposal {
-    Grant { user: String, request: GrantRequest },
-    Labels(LabelRequest),
-    Group(Group),
+pub enum ChangeRecord {
+    #[serde(rename = "grant")]
+    Rights {
+        user: String,
+        #[serde(rename = "request")]
+        change: RightsChange,
+    },
+    Labels {
+        hosts: String,
+        labels: BTreeMap<String, String>,
+    },
+    Group(GroupRecord),
     RemoveGroup(String),
-    Topology(TopologyRequest),
-    Rules(Rules),
+    Topology {
+        text: String,
+    },
+    Rules(RulesRecord),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RightsChange {
+    pub right: Option<Right>,
+    pub replace: bool,
+    pub max_tasks: Option<u32>,
+    pub max_rate: Option<u32>,
+    pub needs_approval: Option<bool>,
+}
+
+/// A master that does not know one of the rules must not run the fleet without it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RulesRecord {
+    pub approve_above: Option<u32>,
+    pub approve_changes: bool,
+    pub dangerous: Vec<Rule>,
 }

@@ -1,6 +1,6 @@
 //! Records about the masters, their keys and their history.
 
-use covey_api_types::{Alert, AuditHead};
+use covey_api_types::AuditHead;
 use covey_hosts::MasterContact;
 use covey_types::{JobId, Key, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -117,7 +117,22 @@ pub struct History {
 pub struct WebhookMessage {
     /// Made like a job's id, so it is unique, ordered, and tells its time.
     pub id: JobId,
-    pub alert: Alert,
+    pub alert: AlertRecord,
+}
+
+/// An alert, with its times in RFC 3339.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AlertRecord {
+    /// The kind's name, which may be that of a later version's kind.
+    #[serde(rename = "alert")]
+    pub kind: String,
+    pub subject: String,
+    pub detail: String,
+    pub since: String,
+    /// Absent while the alert fires.
+    pub resolved: Option<String>,
+    /// The user who may see the alert, besides those who may audit.
+    pub user: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]

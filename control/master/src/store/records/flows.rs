@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use covey_api_types::ScheduledRun;
+use covey_report::RunStatus;
 use covey_spec::StoredRequest;
 use covey_types::{HostId, JobId, Key, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -36,7 +36,17 @@ pub struct ScheduleRecord {
     pub next: Option<Timestamp>,
     pub running: Option<JobId>,
     /// The latest runs, newest first.
-    pub runs: Vec<ScheduledRun>,
+    pub runs: Vec<RunRecord>,
+}
+
+/// One run of a schedule.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RunRecord {
+    /// When the run was due or was asked for, in RFC 3339.
+    pub time: String,
+    pub status: RunStatus,
+    pub job: Option<JobId>,
+    pub error: Option<String>,
 }
 
 impl ScheduleRecord {

@@ -46,3 +46,10 @@ impl HostRecord {
         }
     }
 }
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GroupRecord {
+    pub name: String,
+    /// The host set, as it was written.
+    pub hosts: String,
+}

@@ -1,6 +1,5 @@
 //! Records about jobs and their results.
 
-use covey_api_types::Submitted;
 use covey_hosts::ROOT_ZONE;
 use covey_report::{FlowOutcome, HostResult, StepStatus, Summary};
 use covey_rollout::{StopReason, Timeouts};
@@ -144,7 +143,20 @@ pub enum Approval {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Submission {
     pub request_hash: ByteArray<32>,
-    pub answer: Submitted,
+    pub answer: SubmissionAnswer,
+}
+
+/// What a submitter was told. Each group of hosts is written as one set.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SubmissionAnswer {
+    pub id: Option<JobId>,
+    pub hosts: u32,
+    pub offline: Option<String>,
+    pub absent: Option<String>,
+    pub queued: Option<String>,
+    pub awaits_approval: bool,
+    pub warnings: Vec<String>,
 }
 
 /// What a new leader needs to carry a job on. It goes when the job ends.

@@ -35,10 +35,10 @@ impl Output {
     }
 
     /// Fills an empty buffer with some output. Returns whether the pipe is still open.
-    pub(crate) fn poll_read(&mut self, task: &mut Context, buffer: &mut Vec<u8>) -> Poll<bool> {
+    pub(crate) fn poll_read(&mut self, cx: &mut Context, buffer: &mut Vec<u8>) -> Poll<bool> {
         buffer.reserve_exact(NARROW_BYTES);
         loop {
-            _ = ready!(self.0.poll_read_ready(task));
+            _ = ready!(self.0.poll_read_ready(cx));
             match self.0.try_read_buf(buffer) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
                 Ok(NARROW_BYTES) => {

@@ -58,9 +58,9 @@ impl Output {
     }
 
     /// Adds some output to the buffer. Returns whether the pipe is still open.
-    pub(crate) fn poll_read(&mut self, task: &mut Context, buffer: &mut Vec<u8>) -> Poll<bool> {
+    pub(crate) fn poll_read(&mut self, cx: &mut Context, buffer: &mut Vec<u8>) -> Poll<bool> {
         let mut read = ReadBuf::new(&mut self.bytes);
-        _ = ready!(Pin::new(&mut self.pipe).poll_read(task, &mut read));
+        _ = ready!(Pin::new(&mut self.pipe).poll_read(cx, &mut read));
         let is_end = read.filled().is_empty();
         self.transcoder.pass(read.filled(), is_end, buffer);
         Poll::Ready(!is_end)
@@ -70,7 +70,7 @@ impl Output {
     pub(crate) async fn read_rest(&mut self, buffer: &mut Vec<u8>) -> bool {
         let rest = async {
             while buffer.len() < READ_BYTES {
-                if !std::future::poll_fn(|task| self.poll_read(task, buffer)).await {
+                if !std::future::poll_fn(|cx| self.poll_read(cx, buffer)).await {
                     return false;
                 }
             }

@@ -62,7 +62,7 @@ impl ClientEndpoint {
         let (send, outbox) = new_outbox();
         let job =
             SendJob { id, bytes_per_second: request.bytes_per_second, cap: RateCap::default() };
-        let sender = Sender::spawn_on_host(client.identity(), job, (origin, write_options), send);
+        let sender = Sender::spawn_on_host(client.identity(), job, origin, write_options, send);
         Ok(Self { client, id, role: Role::Source(sender), outbox })
     }
 

@@ -27,7 +27,7 @@ const LEAVE_TIMEOUT: Duration = Duration::from_millis(500);
 /// How many lines are read for a yes or a no. The end of input must not become a busy loop.
 const MAX_ANSWER_LINES: usize = 100;
 
-pub(in crate::job) struct Follower {
+pub(in crate::job) struct Subscriber {
     client: Arc<Client>,
     id: JobId,
     view: View,
@@ -60,7 +60,7 @@ enum Stopping {
     Cancelled,
 }
 
-impl Follower {
+impl Subscriber {
     pub(in crate::job) fn new(
         client: Arc<Client>,
         id: JobId,
@@ -235,13 +235,13 @@ impl Follower {
                 self.is_cut = true;
                 self.largest_code = self.largest_code.map(|largest| largest.max(1));
             }
-            Event::Summary { counts, verdict, .. } => {
-                let is_ok = match verdict {
-                    Some(verdict) => verdict.flow == StepStatus::Ok,
+            Event::Summary { counts, flow_outcome, .. } => {
+                let is_ok = match flow_outcome {
+                    Some(flow_outcome) => flow_outcome.flow == StepStatus::Ok,
                     None => counts.ok == counts.total(),
                 };
                 self.exit = Some(match self.largest_code {
-                    Some(code) if verdict.is_none() => Exit::Remote(code),
+                    Some(code) if flow_outcome.is_none() => Exit::Remote(code),
                     _ if is_ok && !self.is_cut => Exit::Ok,
                     _ => Exit::SomeNotOk,
                 });

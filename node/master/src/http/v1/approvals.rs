@@ -17,7 +17,8 @@ use crate::http::context::{Answer, Authenticated, Context, Shared};
 use crate::http::error::HttpError;
 use crate::http::paging::Paging;
 use crate::http::responses::{Changed, Download};
-use crate::store::{Database, PROPOSALS, Proposal, ReadTables, StoreError, read_file};
+use crate::store::{ChangeRecord, Database, PROPOSALS, ReadTables, StoreError, read_file};
+use covey_master_core::Proposal;
 
 /// The most text that is shown of all the files of one job. The rest can be downloaded.
 const MAX_TEXT_BYTES: usize = 1 << 20;
@@ -89,9 +90,9 @@ pub(crate) async fn approve(
 ) -> Answer<Pending> {
     let mut topology = HeldTopology(None);
     if caller.user.can(Ability::Approve)
-        && let Some(Proposal::Topology(request)) = context.store.get(PROPOSALS, id)?.map(|it| it.proposal)
+        && let Some(ChangeRecord::Topology { text }) = context.store.get(PROPOSALS, id)?.map(|it| it.change)
         // An error in the file is for the core to report, and only to a user who may know of it.
-        && let Ok(parsed) = HeldTopology::parse(&context, request.text).await
+        && let Ok(parsed) = HeldTopology::parse(&context, text).await
     {
         topology = parsed;
     }

@@ -2,7 +2,7 @@
 
 use axum::Json;
 use axum::extract::Query;
-use covey_api::{AuditHead, AuditRecord, Page, ReconcileRequest, Reconciled};
+use covey_api::{AuditHead, AuditRecord, JournalCheck, JournalCheckRequest, Page};
 use covey_master_core::request::{Barrier, NameHosts};
 use covey_types::{JobId, Timestamp};
 use schemars::JsonSchema;
@@ -99,8 +99,8 @@ pub(crate) async fn head(context: Shared) -> Answer<AuditHead> {
 /// Answers with a line for each host.
 pub(crate) async fn check_journals(
     context: Shared,
-    JsonBody(request): JsonBody<ReconcileRequest>,
-) -> Result<Lines<Reconciled>, HttpError> {
+    JsonBody(request): JsonBody<JournalCheckRequest>,
+) -> Result<Lines<JournalCheck>, HttpError> {
     let since = match request.since_seconds {
         Some(seconds) => covey_base::wall_time().minus_ms(seconds.saturating_mul(1000)),
         None => Timestamp::default(),

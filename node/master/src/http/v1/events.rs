@@ -16,7 +16,7 @@ use covey_wire::{FromEndpoint, ToEndpoint};
 use futures_util::{Stream, StreamExt, stream};
 use tokio::time::timeout;
 
-use crate::follow::{Audience, Encoder, EventSources, FlowFollower, JobFollower, append_line};
+use crate::follow::{Audience, Encoder, EventSources, FlowSubscriber, JobSubscriber, append_line};
 use crate::http::context::{Answer, Authenticated, Shared};
 use crate::http::error::HttpError;
 use crate::http::json_body::JsonBody;
@@ -44,11 +44,11 @@ pub(crate) async fn post(
     let is_raw = request.raw;
     let sources = EventSources::new(&context.node, context.leader.clone());
     let body = if context.store.job(id)?.kind == JobKind::Flow {
-        with_keepalives(FlowFollower::new(sources, caller, id, request).await?.into_stream())
+        with_keepalives(FlowSubscriber::new(sources, caller, id, request).await?.into_stream())
     } else {
         let encoder = Encoder::new(is_raw, None);
         with_keepalives(
-            JobFollower::new(sources, Audience::Client(caller), id, request, encoder)
+            JobSubscriber::new(sources, Audience::Client(caller), id, request, encoder)
                 .await?
                 .into_stream(),
         )

@@ -16,7 +16,7 @@ use crate::http::error::HttpError;
 use crate::http::json_body::JsonBody;
 use crate::http::paging::Paging;
 use crate::http::responses::Changed;
-use crate::store::Proposal;
+use covey_master_core::Proposal;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

@@ -160,7 +160,7 @@ fn describe(job: JobRecord) -> JobInfo {
         created: rfc3339(job.created_at),
         hosts: job.hosts,
         summary: job.summary,
-        verdict: job.flow_outcome,
+        flow_outcome: job.flow_outcome,
         resumes: job.resumes,
         step_of: job.step_of,
         paused: false,

@@ -15,7 +15,7 @@ use crate::http::context::{Answer, Authenticated, Shared};
 use crate::http::error::HttpError;
 use crate::http::json_body::JsonBody;
 use crate::http::responses::Changed;
-use crate::store::Proposal;
+use covey_master_core::Proposal;
 
 const ECHO_TIMEOUT: Duration = Duration::from_secs(5);
 

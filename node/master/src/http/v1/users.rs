@@ -16,7 +16,7 @@ use crate::http::error::HttpError;
 use crate::http::json_body::JsonBody;
 use crate::http::paging::Paging;
 use crate::http::responses::{Changed, Created};
-use crate::store::Proposal;
+use covey_master_core::Proposal;
 
 pub(crate) async fn list(
     context: Shared,
@@ -28,7 +28,7 @@ pub(crate) async fn list(
         .users
         .values()
         .filter(|it| it.id == caller.user.id || caller.user.can(Ability::Audit));
-    paging.page(visible.map(|user| user.describe()).collect(), |it| it.name.clone())
+    paging.page(visible.map(|user| UserInfo::from(&**user)).collect(), |it| it.name.clone())
 }
 
 pub(crate) async fn add(
