@@ -14,8 +14,10 @@ build:
 	@scripts/setup build
 	cargo build --release --locked -p covey
 
-demo: build
-	target/release/covey demo
+demo:
+	@scripts/setup build
+	cargo build --profile demo --locked -p covey
+	target/demo/covey demo
 
 deb: build
 	@scripts/setup deb
