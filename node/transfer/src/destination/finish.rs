@@ -180,7 +180,7 @@ impl Destination {
             if id == 0 && self.is_in_planted_folder()? {
                 os::set_attribute(file, os::acl::ACCESS, None)?;
             }
-            return self.finish_file(id, file, location);
+            return self.finish_file(id, file, location).map(drop);
         };
         self.keep_rights(id, file, &old, notices)?;
         self.finish_file(id, file, location)?;

@@ -329,13 +329,14 @@ impl Destination {
             if self.is(id, PREFILLED) {
                 folder.remove(name)?;
             }
-            let file = folder.create(name)?;
+            // The staging is private, so a file can start with its mode, which saves changing it.
+            let file = folder.create_with_mode(name, (self.meta(id).mode & 0o777) | 0o600)?;
             self.write_bytes(id, &file, bytes, 0)?;
             if self.manifest().extents(id).is_some() {
                 file.set_len(bytes.len() as u64)?;
             }
-            self.finish_file(id, &file, (folder, name))?;
-            self.mark_finished(id, Stat::of(&file)?);
+            let finished = self.finish_file(id, &file, (folder, name))?;
+            self.mark_finished(id, finished);
             os::close(file)?;
         }
         self.set(id, STAGED);
@@ -366,7 +367,7 @@ impl Destination {
         id: EntryId,
         file: &File,
         (folder, name): (&Folder, &[u8]),
-    ) -> io::Result<()> {
+    ) -> io::Result<Stat> {
         let meta = self.meta_for(id, file)?;
         os::set_owner(file, self.owner).map_err(cannot_give_owner)?;
         os::finish(file, (folder, name), meta)

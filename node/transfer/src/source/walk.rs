@@ -50,6 +50,8 @@ pub(super) struct Walk<'a> {
     root: &'a Path,
     filter: &'a Filter,
     purpose: Purpose,
+    /// Whether the user is root, who need not be asked about each file.
+    reads_everything: bool,
     builder: Builder,
     stamps: Vec<Stamp>,
     /// The folders on the way here that are listed only if something in them is.
@@ -65,6 +67,7 @@ impl<'a> Walk<'a> {
             root,
             filter,
             purpose,
+            reads_everything: os::HAS_MODES && os::own_uid() == 0,
             builder: Builder::default(),
             stamps: Vec::new(),
             unlisted: Vec::new(),
@@ -207,7 +210,9 @@ impl<'a> Walk<'a> {
         if let Some(&first) = self.first_names.get(&stat.id) {
             return Ok(Item::HardLink(first));
         }
-        folder.check_readable(name)?;
+        if !self.reads_everything {
+            folder.check_readable(name)?;
+        }
         let extents = has_holes(stat).then(|| folder.read(name).map(|file| extents(&file, stat)));
         Ok(Item::File { size_bytes: stat.size_bytes, extents: extents.transpose()? })
     }

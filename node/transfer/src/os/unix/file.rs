@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use covey_chunking::Meta;
-use rustix::fs::{self, FileType};
+use rustix::fs::{self, FileType, Timespec, Timestamps};
 
 use super::{Folder, kernel, own_uid};
 use crate::os::{Assurance, Owner, Stat, Type};
@@ -57,10 +57,26 @@ pub(crate) fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()>
     file.write_all_at(bytes, offset)
 }
 
-/// Gives a file its mode and its time.
-pub(crate) fn finish(file: &File, (folder, name): (&Folder, &[u8]), meta: Meta) -> io::Result<()> {
+/// Gives a file its time and its mode, and returns its status. Only Windows needs the file's location.
+pub(crate) fn finish(file: &File, _location: (&Folder, &[u8]), meta: Meta) -> io::Result<Stat> {
+    fs::futimens(file, &timestamps(meta))?;
+    let stat = Stat::of(file)?;
+    if stat.meta.mode == meta.mode {
+        return Ok(stat);
+    }
     set_mode(file, meta.mode)?;
-    folder.set_modified(name, meta)
+    Stat::of(file)
+}
+
+/// Sets the time of modification, and leaves the time of access alone.
+pub(super) fn timestamps(meta: Meta) -> Timestamps {
+    Timestamps {
+        last_access: Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT },
+        last_modification: Timespec {
+            tv_sec: meta.modified_seconds,
+            tv_nsec: meta.modified_nanos as _,
+        },
+    }
 }
 
 pub(crate) fn set_mode(file: &File, mode: u16) -> io::Result<()> {

@@ -6,9 +6,10 @@ use std::io;
 use std::path::Path;
 
 use covey_chunking::Meta;
-use rustix::fs::{self, Access, AtFlags, Dir, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
+use rustix::fs::{self, Access, AtFlags, Dir, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 
+use super::file::timestamps;
 use super::{kernel, own_uid};
 use crate::os::{Owner, Stat};
 
@@ -102,9 +103,6 @@ impl Folder {
     }
 
     pub(crate) fn check_readable(&self, name: &[u8]) -> io::Result<()> {
-        if own_uid() == 0 {
-            return Ok(());
-        }
         match fs::accessat(&self.0, name, Access::READ_OK, AtFlags::EACCESS) {
             // Before 5.8, Linux can answer only for the real user.
             Err(Errno::NOSYS) => self.read(name).map(drop),
@@ -138,8 +136,13 @@ impl Folder {
 
     /// Makes a private file, which must be new.
     pub(crate) fn create(&self, name: &[u8]) -> io::Result<File> {
+        self.create_with_mode(name, 0o600)
+    }
+
+    /// Makes a file, which must be new. The umask, or the folder's default ACL, may narrow the mode.
+    pub(crate) fn create_with_mode(&self, name: &[u8], mode: u16) -> io::Result<File> {
         let flags = NAMED | OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
-        Ok(fs::openat(&self.0, name, flags, Mode::RUSR | Mode::WUSR)?.into())
+        Ok(fs::openat(&self.0, name, flags, Mode::from_raw_mode(mode as _))?.into())
     }
 
     pub(crate) fn create_folder(&self, name: &[u8], mode: u16) -> io::Result<()> {
@@ -176,14 +179,7 @@ impl Folder {
     }
 
     pub(crate) fn set_modified(&self, name: &[u8], meta: Meta) -> io::Result<()> {
-        let times = Timestamps {
-            last_access: Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT },
-            last_modification: Timespec {
-                tv_sec: meta.modified_seconds,
-                tv_nsec: meta.modified_nanos as _,
-            },
-        };
-        Ok(fs::utimensat(&self.0, name, &times, AtFlags::SYMLINK_NOFOLLOW)?)
+        Ok(fs::utimensat(&self.0, name, &timestamps(meta), AtFlags::SYMLINK_NOFOLLOW)?)
     }
 
     pub(crate) fn set_owner(&self, name: &[u8], Owner { uid, gid }: Owner) -> io::Result<()> {

@@ -96,7 +96,11 @@ pub(crate) fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()>
 
 /// Gives a file its time, and makes it durable: no later barrier could. A handle that has written
 /// would move the time again when it is closed, unless it has set it itself.
-pub(crate) fn finish(file: &File, (folder, name): (&Folder, &[u8]), meta: Meta) -> io::Result<()> {
+pub(crate) fn finish(
+    file: &File,
+    (folder, name): (&Folder, &[u8]),
+    meta: Meta,
+) -> io::Result<Stat> {
     // Hyper-V, for one, takes no file that is marked as sparse. Only a sync settles what is allocated.
     if file.metadata()?.file_attributes() & FILE_ATTRIBUTE_SPARSE_FILE != 0
         && file.sync_all().is_ok()
@@ -106,10 +110,11 @@ pub(crate) fn finish(file: &File, (folder, name): (&Folder, &[u8]), meta: Meta) 
     }
     match file.set_modified(time_of(meta)) {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-            folder.set_modified(name, meta)
+            folder.set_modified(name, meta)?
         }
-        set => set.and_then(|()| file.sync_all()),
+        set => set.and_then(|()| file.sync_all())?,
     }
+    Stat::of(file)
 }
 
 /// Does nothing, since [`finish`] has already synced the file.

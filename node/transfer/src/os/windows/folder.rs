@@ -116,6 +116,10 @@ impl Folder {
         self.contents(name, FILE_GENERIC_WRITE, FILE_CREATE, FILE_NON_DIRECTORY_FILE)
     }
 
+    pub(crate) fn create_with_mode(&self, name: &[u8], _mode: u16) -> io::Result<File> {
+        self.create(name)
+    }
+
     pub(crate) fn create_folder(&self, name: &[u8], _mode: u16) -> io::Result<()> {
         self.contents(name, FILE_TRAVERSE, FILE_CREATE, FILE_DIRECTORY_FILE).map(drop)
     }
