@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 
 from figures import Figure, medians
-from fleet import BINARIES, Fleet, memory_mb
+from fleet import BINARIES, COVEY, Fleet, memory_mb
 from lab import Lab, Process, open_lab, read_line, run, stop, wait_for
 from peers import timed
 
@@ -21,9 +21,9 @@ SECONDS = 600
 class Crowd:
     """The zone `a`, with the lab's hosts as its relays, and stand-ins on the machine of `h1`."""
 
-    def __init__(self, lab: Lab, count: int, weights: str = "") -> None:
+    def __init__(self, lab: Lab, count: int, weights: str = "", program: Path = COVEY) -> None:
         self.zones = f"[zone.a]\nrelays = '{','.join(lab.hosts)}'\nhosts = 's[1-{count}]'\n"
-        self.fleet, self.count = Fleet(lab, zones=self.zones + weights), count
+        self.fleet, self.count = Fleet(lab, zones=self.zones + weights, program=program), count
         self.relay_idle_mb = memory_mb(self.fleet.agents[0].pid, "VmRSS")
         self.processes: list[Process] = []
         for first in range(1, count + 1, AGENTS_A_PROCESS):

@@ -19,10 +19,14 @@ COVEY = BINARIES / "covey"
 
 class Fleet:
     def __init__(
-        self, lab: Lab, flags: dict[str, list[str]] | None = None, zones: str = ""
+        self,
+        lab: Lab,
+        flags: dict[str, list[str]] | None = None,
+        zones: str = "",
+        program: Path = COVEY,
     ) -> None:
         """Each host joins at the master, unless its `flags` say otherwise."""
-        self.lab = lab
+        self.lab, self.program = lab, program
         # On a disk, so that the store's and the journals' syncs cost what they do in use.
         data = Path(lab.stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
         self.profile = data / "master" / "admin.toml"
@@ -38,12 +42,12 @@ class Fleet:
     def start_master(self, machine: str, *flags: str) -> Process:
         master: list[Word] = ["master", "--data", self.data / machine, "--name", machine, *flags]
         own = self.flags.get(machine, [])
-        return self.lab.start(machine, COVEY, *master, *own, stderr=self.lab.log)
+        return self.lab.start(machine, self.program, *master, *own, stderr=self.lab.log)
 
     def start_agent(self, host: str) -> Process:
         defaults = [f"COVEY_JOIN={self.lab.address('master')}", f"COVEY_DATA={self.data / host}"]
         agent = ["agent", "--name", host, "--token", self.token, *self.flags.get(host, [])]
-        return self.lab.start(host, "env", *defaults, COVEY, *agent, stderr=self.lab.log)
+        return self.lab.start(host, "env", *defaults, self.program, *agent, stderr=self.lab.log)
 
     def apply(self, zones: str) -> None:
         (self.data / "zones.toml").write_text(zones)
@@ -54,7 +58,7 @@ class Fleet:
         )
 
     def command(self, *words: Word) -> list[Word]:
-        return self.lab.on("source", COVEY, "--profile", self.profile, *words)
+        return self.lab.on("source", self.program, "--profile", self.profile, *words)
 
     def status(self, field: str) -> int:
         return int(json.loads(run(*self.command("status", "--json")))[field])
@@ -76,7 +80,9 @@ class Fleet:
         ]
         with lab.copies_to(awaited):
             began = time.monotonic()
-            process = lab.start("source", COVEY, "--profile", self.profile, *push, stderr=lab.log)
+            process = lab.start(
+                "source", self.program, "--profile", self.profile, *push, stderr=lab.log
+            )
             while waiting:
                 event = json.loads(read_line(process))
                 if event["event"] == "result":

@@ -148,7 +148,7 @@ class Lab:
         shutil.rmtree(self.folder / "copies")
 
     def _namespace(self, machine: str) -> str:
-        return f"covey-{os.getpid()}-{machine}"
+        return f"{self.folder.name}-{machine}"
 
     def _add_namespace(self, machine: str) -> None:
         run("ip", "netns", "add", self._namespace(machine))

@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import median
 
 import peers
+from builds import beside
 from commands import latency, loud, short, stream
 from crowds import crowd, failover, recording
 from figures import Figure, medians
@@ -101,7 +102,7 @@ def main() -> int:
     zones = (borders, through, capped, lossy, crowd, failover, recording)
     masters = (election, restart, soak, stats, search)
     simulations = (simulated, zoned, million, faults)
-    groups = (pushes, transfers, commands, zones, masters, simulations)
+    groups = (pushes, transfers, commands, zones, masters, simulations, (beside,))
     cases = {case.__name__: case for group in groups for case in group}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(cases)}")

@@ -1,12 +1,13 @@
 """Pushes across borders."""
 
 import json
+from pathlib import Path
 from statistics import median
 from subprocess import CalledProcessError
 
 import peers
 from figures import Figure, medians
-from fleet import Fleet, memory_mb
+from fleet import COVEY, Fleet, memory_mb
 from lab import Lab, open_lab, run, wait_for
 
 MIB = 1 << 20
@@ -27,9 +28,11 @@ def wait_for_transport(fleet: Fleet, host: str, transport: str) -> None:
     wait_for(transport, is_ready)
 
 
-def behind_one_border(lab: Lab, zones: str = ONE_ZONE, relay: list[str] | None = None) -> Fleet:
+def behind_one_border(
+    lab: Lab, zones: str = ONE_ZONE, relay: list[str] | None = None, program: Path = COVEY
+) -> Fleet:
     joins = {host: ["--join", lab.address("h1", 1)] for host in lab.hosts[1:]}
-    fleet = Fleet(lab, {"h1": relay or [], **joins}, zones)
+    fleet = Fleet(lab, {"h1": relay or [], **joins}, zones, program)
     wait_for_transport(fleet, "h2", "tcp" if "tcp" in zones else "quic")
     return fleet
 

@@ -1,0 +1,139 @@
+"""This build beside another, such as the last release, on the work that the processor limits.
+
+Each build has a fleet of its own, and the two take turns. So the ratios hold even where the
+machine's speed changes from one minute to the next.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from pathlib import Path
+from statistics import median, quantiles
+
+from commands import counted
+from crowds import Crowd
+from figures import Figure
+from fleet import COVEY, Fleet
+from lab import open_lab
+from peers import timed
+from transfers import b3sum, pushing_tree
+from zones import ONE_BORDER, ONE_ZONE, behind_one_border
+
+MIB = 1 << 20
+# Below this, a loss is more than the noise of a median of ratios.
+LEAST_SPEED = 0.93
+
+# Does a piece of work once, and returns its seconds.
+Trial = Callable[[], float]
+Workload = Callable[[Path], AbstractContextManager[Trial]]
+
+
+@contextmanager
+def command(program: Path) -> Iterator[Trial]:
+    with open_lab(32, 0) as lab:
+        yield partial(timed, [Fleet(lab, program=program).exec("-a", "true")])
+
+
+@contextmanager
+def flow(program: Path) -> Iterator[Trial]:
+    with open_lab(1, 0) as lab:
+        lab.payload.write_text("exec -w h1 true\n" * 50)
+        yield partial(timed, [Fleet(lab, program=program).command("run", "--quiet", lab.payload)])
+
+
+@contextmanager
+def output(program: Path) -> Iterator[Trial]:
+    with open_lab(1, 0) as lab:
+        lines = 2_000_000
+        lab.payload.write_bytes((b"x" * 99 + b"\n") * lines)
+        cat = Fleet(lab, program=program).exec("-a", f"cat {lab.payload}")
+        yield partial(counted, cat, lines * (len("h1: ") + 100))
+
+
+@contextmanager
+def file(program: Path) -> Iterator[Trial]:
+    with open_lab(8, 128 * MIB) as lab:
+        yield partial(Fleet(lab, program=program).push, lab.hosts)
+
+
+@contextmanager
+def folder(program: Path) -> Iterator[Trial]:
+    with open_lab(2, 0) as lab:
+        tree = lab.folder / "tree"
+        for number in range(20_000):
+            path = tree / str(number // 100) / str(number)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(os.urandom(number % 4000).hex())
+        yield partial(pushing_tree, Fleet(lab, program=program), tree)
+
+
+@contextmanager
+def delta(program: Path) -> Iterator[Trial]:
+    with open_lab(1, 256 * MIB) as lab:
+        old, copy = lab.payload.read_bytes(), lab.folder / "copy"
+        lab.payload.write_bytes(old[:5000] + os.urandom(100) + old[5000:])
+        push = Fleet(lab, program=program).command("push", "-a", "--quiet", lab.payload, copy)
+
+        def trial() -> float:
+            copy.write_bytes(old)
+            seconds = timed([push])
+            if b3sum(copy) != b3sum(lab.payload):
+                raise RuntimeError("the copy differs")
+            return seconds
+
+        yield trial
+
+
+@contextmanager
+def border(program: Path) -> Iterator[Trial]:
+    with open_lab(3, 256 * MIB, networks=ONE_BORDER) as lab:
+        fleet = behind_one_border(lab, ONE_ZONE, program=program)
+        yield partial(fleet.push, lab.hosts[1:], only_those=True)
+
+
+@contextmanager
+def ping(program: Path) -> Iterator[Trial]:
+    with open_lab(1, 0) as lab:
+        yield Crowd(lab, 5000, program=program).ping
+
+
+# Each with its number of turns for every run that is asked for.
+WORKLOADS: list[tuple[str, Workload, int]] = [
+    ("`true` on 32 hosts", command, 30),
+    ("a flow of 50 steps", flow, 8),
+    ("200 MB of output", output, 5),
+    ("128 MiB to 8 hosts", file, 5),
+    ("20,000 files to 2 hosts", folder, 4),
+    ("a delta of 256 MiB", delta, 4),
+    ("256 MiB through a relay", border, 4),
+    ("a ping of 5,000 hosts", ping, 8),
+]
+
+
+def speed_ratios(own: Trial, other: Trial, turns: int) -> list[float]:
+    """After a turn to warm up, each build goes first in every other turn."""
+    own()
+    other()
+    ratios = []
+    for turn in range(turns):
+        seconds = {trial: trial() for trial in ((own, other) if turn % 2 else (other, own))}
+        ratios.append(seconds[other] / seconds[own])
+    return ratios
+
+
+def beside(runs: int) -> list[Figure]:
+    """This build's speed / that of the program that $BESIDE names"""
+    if not (other_program := os.environ.get("BESIDE")):
+        print("  SKIPPED: BESIDE is not set")
+        return []
+    figures = []
+    for name, workload, turns in WORKLOADS:
+        with workload(COVEY) as own, workload(Path(other_program).resolve()) as other:
+            ratios = speed_ratios(own, other, turns * runs)
+        low, _, high = quantiles(ratios)
+        print(
+            f"  {name}: half of {len(ratios)} ratios are from {low:.2f} to {high:.2f}", flush=True
+        )
+        figures.append(Figure(name, median(ratios), at_least=LEAST_SPEED))
+    return figures
