@@ -33,10 +33,6 @@ pub struct PayloadDescriptor {
     pub piece_count: u32,
     /// What the pieces of files come to.
     pub data_bytes: u64,
-    /// The source has read the job's exclusions as rsync does. It says so only where a host would
-    /// otherwise delete files that a source of covey 0.1 leaves out.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub has_rsync_excludes: bool,
 }
 
 impl PayloadDescriptor {
@@ -122,15 +118,12 @@ impl Payload {
             return Err(other());
         }
         let most = descriptor.piece_count.into();
-        let mut payload =
+        let payload =
             Self::divide(Manifest::decode(bytes)?, bytes, descriptor.listing.piece_bytes(), most);
-        if let Some(payload) = &mut payload {
-            payload.descriptor.has_rsync_excludes = descriptor.has_rsync_excludes;
-        }
         payload.filter(|it| it.descriptor == *descriptor).ok_or_else(|| {
             match descriptor.data_bytes {
                 0 => BadManifest::Malformed(
-                    "it lacks its files' data, as in a dry run by covey 0.1; upgrade the source",
+                    "it lacks its files' data, as in a dry run by covey 0.1; upgrade the client, or the host that is the source",
                 ),
                 _ => other(),
             }
@@ -145,7 +138,6 @@ impl Payload {
             inline: (bytes.len() <= MAX_INLINE_BYTES).then(|| bytes.to_vec().into()),
             piece_count: 0,
             data_bytes: 0,
-            has_rsync_excludes: false,
         };
         let room = most.checked_sub(descriptor.listing_pieces().into())? as usize;
         let mut slots = Vec::new();
@@ -194,11 +186,6 @@ impl Payload {
 
     pub fn manifest(&self) -> &Manifest {
         &self.manifest
-    }
-
-    /// See [`PayloadDescriptor::has_rsync_excludes`].
-    pub fn note_rsync_excludes(&mut self) {
-        self.descriptor.has_rsync_excludes = true;
     }
 
     pub fn descriptor(&self) -> &PayloadDescriptor {

@@ -157,6 +157,7 @@ impl JobFlags {
             pause: self.pause.or(defaults.pause),
             max_errors: self.max_errors.or(defaults.max_errors),
             utc_offset_seconds: defaults.utc_offset_seconds,
+            rsync_patterns: defaults.rsync_patterns,
         }
     }
 }

@@ -41,6 +41,19 @@ impl JobSpec {
         self.flow.unwrap_or(self.id)
     }
 
+    /// An exclusion that hosts would apply, that spared more in covey 0.1, and that a master of 0.1 has
+    /// accepted: any later master requires a capability for it.
+    pub fn outdated_exclusion(&self) -> Option<&str> {
+        let filter = match &self.operation {
+            Operation::Push(push) => &push.filter,
+            Operation::Pull(pull) => &pull.filter,
+            _ => return None,
+        };
+        let lacks_requirement = self.operation.requirements().contains(Capability::RsyncExcludes)
+            && !self.requires.contains(Capability::RsyncExcludes);
+        filter.narrowed_exclusion().filter(|_| lacks_requirement)
+    }
+
     /// Reads the id of an encoded spec, even from a version whose other fields this one cannot read.
     pub fn id_of(spec: &[u8]) -> Option<JobId> {
         #[derive(Deserialize)]

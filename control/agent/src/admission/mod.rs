@@ -38,6 +38,10 @@ pub(crate) enum Refusal {
     BadSeal,
     #[error("covey {VERSION} on this host lacks the capability {0}")]
     MissingCapability(String),
+    #[error(
+        "--exclude {0:?} was accepted by covey 0.1, and spares less on this host; check it, and submit the job anew"
+    )]
+    OutdatedExclusion(String),
     #[error(transparent)]
     Policy(PolicyDenial),
     #[error("the host or its link stalled, and the job came too late to start")]
@@ -54,14 +58,18 @@ impl Refusal {
             Self::Grant(_) | Self::BadSeal | Self::Policy(_) | Self::NotTheEndpoint => {
                 Status::Denied
             }
-            Self::MissingCapability(_) | Self::EndpointClosed => Status::Failed,
+            Self::MissingCapability(_) | Self::OutdatedExclusion(_) | Self::EndpointClosed => {
+                Status::Failed
+            }
             Self::TooLate => Status::Unreachable,
         }
     }
 
     fn outcome(&self) -> Outcome {
         let reason = match self {
-            Self::Grant(GrantError::Unreadable) | Self::MissingCapability(_) => Reason::Unsupported,
+            Self::Grant(GrantError::Unreadable)
+            | Self::MissingCapability(_)
+            | Self::OutdatedExclusion(_) => Reason::Unsupported,
             Self::Grant(_) | Self::NotTheEndpoint | Self::EndpointClosed => Reason::BadGrant,
             Self::BadSeal => Reason::SecretsMissing,
             Self::Policy(_) => Reason::PolicyDenied,
@@ -187,6 +195,9 @@ impl<K: Keys> Admission<K> {
         };
         let opened = opened.inspect_err(|refusal| cx.raise_alarm(offered.job, refusal.to_string()));
         let Some(admitted) = opened? else { return Ok(None) };
+        if let Some(pattern) = admitted.spec.outdated_exclusion() {
+            return Err(Refusal::OutdatedExclusion(pattern.into()));
+        }
         match admitted.spec.requires.first_missing_from(&cx.config.capabilities) {
             Some(name) => Err(Refusal::MissingCapability(name.into())),
             None => Ok(Some(admitted)),

@@ -125,6 +125,28 @@ fn a_job_that_requires_an_unknown_capability_fails_by_its_name_in_either_role() 
 }
 
 #[test]
+fn a_host_applies_no_exclusion_that_spared_more_when_the_job_was_accepted() {
+    for (pattern, is_from_first_release, expected) in [
+        ("*.{tmp,log}", true, "result 1 failed Unsupported"),
+        ("a/**/b", true, "result 1 failed Unsupported"),
+        ("a/**/b", false, "push Start"),
+        ("/cache", true, "push Start"),
+    ] {
+        let Operation::Push(mut push) = push(None) else { unreachable!() };
+        push.write_options.delete = true;
+        push.filter.exclude = vec![pattern.into()];
+        let mut job = spec(JOB, Operation::Push(push));
+        if is_from_first_release {
+            job.requires = Capabilities::default();
+        }
+        let mut host = Host::new();
+        host.start(&job);
+        host.flush_journal();
+        assert_eq!(host.take(), [expected], "{pattern}");
+    }
+}
+
+#[test]
 fn the_policy_judges_the_agents_own_user_by_name() {
     for (policy, expected) in
         [("run_as = ['root']", RESERVE), ("run_as = ['app']", "result 1 denied PolicyDenied")]

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use covey_report::{Outcome, Reason, Status};
+use covey_report::{Outcome, Status};
 use covey_spec::WriteOptions;
 use covey_types::{HostId, JobId};
 use covey_wire::{Peer, Up};
@@ -90,17 +90,6 @@ impl Push {
         let Some(payload) = &push.shape else {
             return Err(cannot_start("the job does not say what it sends").into());
         };
-        // The source has left out files that this host would not spare.
-        if let Some(pattern) = push.filter.narrowed_exclusion()
-            && push.write_options.delete
-            && !payload.has_rsync_excludes
-        {
-            let error = format!(
-                "the client or the master has covey 0.1, in which --exclude {pattern:?} spares more \
-                 than it does on this host; upgrade it, and check the pattern"
-            );
-            return Err(Outcome::failed(error).with_code(Reason::Unsupported).into());
-        }
         if push.for_upgrade {
             if spec.run_as.is_some() {
                 return Err(upgrade::failed("an upgrade runs as the agent's own user").into());
@@ -265,25 +254,6 @@ mod tests {
         host.flush_journal();
         assert_eq!(host.take(), ["push Start"]);
         host
-    }
-
-    #[test]
-    fn a_push_deletes_nothing_if_its_source_may_have_read_an_exclusion_otherwise() {
-        for (pattern, has_rsync_excludes, expected) in [
-            ("*.{tmp,log}", false, "result 1 failed Unsupported"),
-            ("a/**/b", false, "result 1 failed Unsupported"),
-            ("a/**/b", true, "push Start"),
-            ("*.log", false, "push Start"),
-        ] {
-            let Operation::Push(mut push) = push(None) else { unreachable!() };
-            push.write_options.delete = true;
-            push.filter.exclude = vec![pattern.into()];
-            push.shape.as_mut().unwrap().has_rsync_excludes = has_rsync_excludes;
-            let mut host = Host::new();
-            host.start(&spec(JOB, Operation::Push(push)));
-            host.flush_journal();
-            assert_eq!(host.take(), [expected], "{pattern}");
-        }
     }
 
     fn finish(host: &mut Host, outcome: Outcome) {

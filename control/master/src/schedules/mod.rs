@@ -131,7 +131,6 @@ impl Schedules {
             tz,
             grace_ms,
             job: (&job).into(),
-            has_rsync_patterns: true,
             is_paused: old.is_some_and(|old| old.is_paused),
             next,
             running,

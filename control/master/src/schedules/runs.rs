@@ -72,7 +72,6 @@ pub(super) fn start(
     if let Some(job) = schedule.running {
         return Err(ApiError::conflict(format!("the last run, job {job}, has not ended")));
     }
-    check_patterns(schedule)?;
     let caller =
         Caller { user: env.jobs.access.users.active(&schedule.user)?, key: None, via: None };
     let mut request = schedule.job.parse()?;
@@ -151,26 +150,6 @@ fn fire_alert(env: &mut ScheduleEnv, schedule: &ScheduleRecord, detail: &str) {
 fn has_run_at(schedule: &ScheduleRecord, time: Timestamp) -> bool {
     let time = rfc3339(time);
     schedule.runs.iter().any(|run| run.job.is_some() && run.time == time)
-}
-
-/// Refuses a schedule of covey 0.1 whose patterns spare less than they did. No one would be there to see a
-/// run delete or send what the patterns were written to spare.
-fn check_patterns(schedule: &ScheduleRecord) -> Result<(), ApiError> {
-    if schedule.has_rsync_patterns {
-        return Ok(());
-    }
-    for step in stored_flow(schedule).iter().flat_map(Flow::outline) {
-        if let Some(pattern) =
-            step.job.as_ref().and_then(|job| job.request.filter()?.narrowed_exclusion())
-        {
-            return Err(ApiError::conflict(format!(
-                "line {}: --exclude {pattern:?} now means what it does in rsync, and spares less than when this \
-                 schedule was added; check it, and add the schedule again",
-                step.line
-            )));
-        }
-    }
-    Ok(())
 }
 
 /// The oldest run makes room, unless it is still running.

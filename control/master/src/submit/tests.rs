@@ -121,3 +121,19 @@ fn a_retry_runs_only_where_the_job_was_not_ok() {
         (vec![job], vec![job, retry])
     );
 }
+
+#[test]
+fn a_pattern_that_spared_more_in_the_first_release_needs_the_mark_also_in_a_flow() {
+    let mut fleet = TestFleet::with_hosts(2);
+    let filter = json!({"exclude": ["*.{tmp,log}"]});
+    for job in [
+        json!({"kind": "push", "hosts": ["web1"], "source": "web2:a/", "dest": "b", "filter": filter}),
+        json!({"kind": "pull", "hosts": ["web1"], "source": "a", "dest": "web2:b/", "filter": filter}),
+        json!({"kind": "flow", "flow": "push -w web1 web2:a/ b --delete --exclude 'a/**/b'"}),
+    ] {
+        let mut submit = |request| fleet.submit_as(&admin(), request);
+        let error = submit(request(job.clone())).unwrap_err().to_string();
+        assert!(error.contains("spares less than it did in covey 0.1"), "{error}");
+        submit(request(job).with_rsync_patterns()).unwrap();
+    }
+}

@@ -14,6 +14,11 @@ pub enum RequestError {
     TimeOutOfRange { field: &'static str, min_seconds: u32 },
     #[error("utc_offset_seconds is out of range")]
     UtcOffset,
+    #[error(
+        "--exclude {0:?} spares less than it did in covey 0.1, for which this job may have been written; \
+         check it, and submit the job anew with a newer client, or with rsync_patterns in the API"
+    )]
+    NarrowedExclusion(String),
     #[error("give sealed, or else password and secrets")]
     SealedAndPlainSecrets,
     #[error("a flow needs its text, in flow")]

@@ -67,6 +67,20 @@ impl JobRequest {
         Self { selection, ..self }
     }
 
+    /// Marks a request whose patterns a user has just given to this version. The mark is left out where it
+    /// cannot matter, since a master of covey 0.1 refuses it.
+    pub fn with_rsync_patterns(mut self) -> Self {
+        // A step's pattern may be known only while the flow runs.
+        let flow_has_patterns =
+            self.as_flow().is_some_and(|flow| flow.text().contains("--exclude"));
+        self.options.rsync_patterns = flow_has_patterns || self.narrowed_exclusion().is_some();
+        self
+    }
+
+    fn narrowed_exclusion(&self) -> Option<&str> {
+        self.filter()?.narrowed_exclusion()
+    }
+
     pub fn kind(&self) -> JobKind {
         self.action.kind()
     }
@@ -83,6 +97,9 @@ impl JobRequest {
             return Err(RequestError::ForeignField { kind: self.kind(), field });
         }
         self.action.rules().check(self)?;
+        if let Some(pattern) = self.narrowed_exclusion().filter(|_| !self.options.rsync_patterns) {
+            return Err(RequestError::NarrowedExclusion(pattern.into()));
+        }
         self.options.check()
     }
 
@@ -185,6 +202,7 @@ impl JobRequest {
         let mut request = self.clone();
         request.dry_run = false;
         request.options.utc_offset_seconds = 0;
+        request.options.rsync_patterns = false;
         request.action.rules_mut().forget_client();
         blake3::hash(&cbor::encode(&request.to_json()))
     }

@@ -33,6 +33,8 @@ pub struct JobOptions {
     pub max_errors: Option<Amount>,
     /// The submitter's time zone, for dates in paths.
     pub utc_offset_seconds: i32,
+    /// The exclusions were written for rsync's syntax. Without this, one that spared more in covey 0.1 is refused.
+    pub rsync_patterns: bool,
 }
 
 /// A request's timeouts, checked and with their defaults.

@@ -106,7 +106,7 @@ pub(crate) async fn schedule(
                 tz,
                 grace_seconds: grace.map(|time| time.as_secs_f64()),
                 replace,
-                job: JobRequest { options, ..JobRequest::new(source) },
+                job: JobRequest { options, ..JobRequest::new(source) }.with_rsync_patterns(),
             };
             schedule.print_next_run(client.add_schedule(&request).await?)?;
         }

@@ -54,10 +54,7 @@ impl Source {
         rules: &FilterRules,
         write_options: &WriteOptions,
     ) -> anyhow::Result<Self> {
-        let mut source = Self::open(path, rules, Purpose::Push)?;
-        if write_options.delete && rules.narrowed_exclusion().is_some() {
-            source.payload.note_rsync_excludes();
-        }
+        let source = Self::open(path, rules, Purpose::Push)?;
         let manifest = source.manifest();
         let shown = path.display();
         ensure!(

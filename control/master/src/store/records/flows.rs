@@ -27,9 +27,6 @@ pub struct ScheduleRecord {
     /// How late a run may still start.
     pub grace_ms: u64,
     pub job: StoredRequest,
-    /// False for a schedule that covey 0.1 stored, whose `--exclude` patterns were written for another syntax.
-    #[serde(default)]
-    pub has_rsync_patterns: bool,
     pub is_paused: bool,
     /// The first time for which no run has been started or noted as missed.
     #[serde(rename = "next_ms")]

@@ -71,7 +71,8 @@ pub(crate) async fn run(flags: &ClientFlags, args: RunArgs) -> anyhow::Result<Ex
     }
     read_files(&flow, &mut request, Some(&client)).await?;
     let attachment = Attachment::Flow { first_run: None };
-    Launch::new(client, JobRequest::new(request), attachment).shown_as(show).run(flags, &job).await
+    let request = JobRequest::new(request).with_rsync_patterns();
+    Launch::new(client, request, attachment).shown_as(show).run(flags, &job).await
 }
 
 impl FlowArgs {

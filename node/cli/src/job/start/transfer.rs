@@ -25,7 +25,7 @@ pub(crate) async fn push(flags: &ClientFlags, args: PushArgs) -> anyhow::Result<
     let client = flags.client()?;
     let attachment =
         if is_remote { Attachment::None } else { attach_source(&args.source, &mut push)? };
-    let request = JobRequest::new(push).with_selection(selection);
+    let request = JobRequest::new(push).with_selection(selection).with_rsync_patterns();
     Launch::new(client, request, attachment).run(flags, &args.job).await
 }
 
@@ -35,7 +35,9 @@ pub(crate) async fn pull(flags: &ClientFlags, args: PullArgs) -> anyhow::Result<
         _ => (absolute_template(&args.dest)?, Attachment::Sink),
     };
     let pull = PullRequest { dest: Some(dest), ..args.request() };
-    let request = JobRequest::new(pull).with_selection(selection::from_flags(args.selection)?);
+    let request = JobRequest::new(pull)
+        .with_selection(selection::from_flags(args.selection)?)
+        .with_rsync_patterns();
     Launch::new(flags.client()?, request, attachment).run(flags, &args.job).await
 }
 
