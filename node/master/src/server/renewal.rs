@@ -29,6 +29,7 @@ pub(super) async fn keep_files_current(server: &Server) -> anyhow::Result<Infall
         replace_admin_key(server).await?;
     }
     let mut is_serving = false;
+    let mut committed_at_start = None;
     let mut noted_heartbeat = None::<Instant>;
     let mut logged_line = String::new();
     loop {
@@ -49,7 +50,14 @@ pub(super) async fn keep_files_current(server: &Server) -> anyhow::Result<Infall
                 }
             }
         }
-        if !is_serving && node.certificates.has_written_admin_files() && server.roles.knows_leader()
+        committed_at_start =
+            committed_at_start.or(server.election.last_heartbeat().map(|it| it.committed));
+        // A standby that has only just joined would be promoted without the fleet's hosts.
+        let has_copy = || had_profile || has_caught_up(server, committed_at_start);
+        if !is_serving
+            && node.certificates.has_written_admin_files()
+            && server.roles.knows_leader()
+            && has_copy()
         {
             announce(server)?;
             is_serving = true;
@@ -72,6 +80,12 @@ pub(super) async fn keep_files_current(server: &Server) -> anyhow::Result<Infall
 pub(super) async fn reset_admin(leader: &Leader) -> Result<(), ApiError> {
     let key = SecretKey::generate();
     leader.ask(ResetAdmin { key_pem: key.to_pem(), public_key: key.public().0.into() }).await
+}
+
+/// Whether this master leads, or has applied all that the leader had committed when it first heard from it.
+fn has_caught_up(server: &Server, committed: Option<u64>) -> bool {
+    let applied = server.node.replica.metrics().last_applied.map_or(0, |it| it.index);
+    server.roles.leader().is_some() || committed.is_some_and(|committed| applied >= committed)
 }
 
 fn announce(server: &Server) -> anyhow::Result<()> {
