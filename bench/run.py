@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import tempfile
 from pathlib import Path
 from statistics import median
 
@@ -17,6 +18,7 @@ from lab import open_lab
 from masters import election, restart, soak
 from reports import search, stats
 from simulations import faults, million, simulated, zoned
+from syncs import unchanged
 from transfers import cloned, delta, guest, large, scale, sparse, tree
 from zones import borders, capped, lossy, through
 
@@ -98,7 +100,7 @@ def memory(_: int) -> list[Figure]:
 
 def main() -> int:
     pushes, commands = (shaped, slow, unshaped, memory), (short, latency, stream, loud, flow)
-    transfers = (tree, large, delta, cloned, scale, sparse, guest)
+    transfers = (tree, large, unchanged, delta, cloned, scale, sparse, guest)
     zones = (borders, through, capped, lossy, crowd, failover, recording)
     masters = (election, restart, soak, stats, search)
     simulations = (simulated, zoned, million, faults)
@@ -115,11 +117,14 @@ def main() -> int:
         parser.error("making network namespaces needs root")
 
     missed = False
-    for name in chosen:
-        print(f"{name}: {cases[name].__doc__}", flush=True)
-        for figure in cases[name](args.runs):
-            print(figure, flush=True)
-            missed |= figure.is_missed()
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as cache:
+        # A client's hash index goes here, and not into the user's own cache.
+        os.environ["XDG_CACHE_HOME"] = cache
+        for name in chosen:
+            print(f"{name}: {cases[name].__doc__}", flush=True)
+            for figure in cases[name](args.runs):
+                print(figure, flush=True)
+                missed |= figure.is_missed()
     return int(missed)
 
 

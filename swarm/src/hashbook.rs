@@ -61,8 +61,8 @@ impl HashBook {
     pub fn sign_page(&self, key: &Keypair, first: PieceIndex, hashes: &[PieceHash]) {
         let page = self.page_number(first);
         let payload = [&page.to_be_bytes()[..], hashes.as_flattened()].concat();
-        let signed = self.sign(key, "page", payload);
-        self.add_page(signed).expect("the source signs whole pages, with the job's key");
+        let signed = self.sign(key, "page", payload.clone());
+        self.keep_page(&payload, signed).expect("the source signs whole pages");
     }
 
     /// Signs and keeps the trailer: a digest of all the hashes, and then `body`. `None` while a
@@ -74,7 +74,10 @@ impl HashBook {
     }
 
     pub fn add_page(&self, signed: Signed) -> Result<(), Violation> {
-        let payload = self.open(&signed, "page")?;
+        self.keep_page(&self.open(&signed, "page")?, signed)
+    }
+
+    fn keep_page(&self, payload: &[u8], signed: Signed) -> Result<(), Violation> {
         let (page, hashes) = payload.split_first_chunk().ok_or(Violation::Forged)?;
         let page = u32::from_be_bytes(*page);
         let slot = self.pages.get(page as usize).ok_or(Violation::OutOfRange)?;

@@ -198,6 +198,7 @@ impl Fleet {
     pub(crate) fn client(&self, args: &[&str]) -> Command {
         let mut command = covey(args);
         command.current_dir(&self.folder).env("COVEY_PROFILE", self.path("master/admin.toml"));
+        command.env("XDG_CACHE_HOME", self.path("cache"));
         command
     }
 

@@ -20,6 +20,7 @@ pub(crate) fn covey(args: &[&str]) -> Command {
 pub(crate) fn clean_command(words: &[impl AsRef<OsStr>]) -> Command {
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]).env_clear().env("XDG_CONFIG_HOME", "/nonexistent");
+    command.env("XDG_CACHE_HOME", "/dev/null");
     command.stdin(Stdio::null());
     command
 }

@@ -4,6 +4,7 @@ mod bridges;
 mod commit;
 mod faults;
 mod folders;
+mod hash_index;
 mod patterns;
 mod permissions;
 mod pull;

@@ -71,6 +71,7 @@ pub(crate) fn push(source: Option<HostId>) -> Operation {
         dest: "/srv/{host}".into(),
         write_options: Default::default(),
         bytes_per_second: None,
+        rehash: false,
         for_upgrade: false,
     })
 }
@@ -82,6 +83,7 @@ pub(crate) fn pull(sink: Option<HostId>) -> Operation {
         to: Endpoint { key: [2; 32].into(), host: sink, user: None },
         dest: "{host}".into(),
         bytes_per_second: None,
+        rehash: false,
     })
 }
 

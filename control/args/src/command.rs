@@ -103,6 +103,7 @@ impl PushArgs {
             dest: Some(self.dest.clone()),
             filter: self.transfer.filter(),
             bytes_per_second: self.transfer.limit_rate,
+            rehash: self.transfer.rehash,
             delete,
             atomic,
             owner,
@@ -122,6 +123,7 @@ impl PullArgs {
             on_master: false,
             filter: self.transfer.filter(),
             bytes_per_second: self.transfer.limit_rate,
+            rehash: self.transfer.rehash,
         }
     }
 }

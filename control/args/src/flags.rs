@@ -143,6 +143,9 @@ pub struct TransferFlags {
     /// At most this much for each host and direction, like 50MB/s
     #[arg(long, value_name = "RATE", value_parser = parse_rate)]
     pub limit_rate: Option<u64>,
+    /// Read every byte at both ends, also of files that have not changed since they were last read
+    #[arg(long)]
+    pub rehash: bool,
 }
 
 #[derive(Args, Clone, Debug)]

@@ -115,6 +115,8 @@ impl Operation {
                 dest: _,
                 bytes_per_second: _,
                 for_upgrade: _,
+                // An agent that does not know it remembers no hashes.
+                rehash: _,
             }) => {
                 if *dry_run {
                     required.insert(Capability::DryRun);
@@ -125,7 +127,14 @@ impl Operation {
                     required.insert(Capability::RsyncExcludes);
                 }
             }
-            Self::Pull(Pull { filter, source: _, to: _, dest: _, bytes_per_second: _ }) => {
+            Self::Pull(Pull {
+                filter,
+                source: _,
+                to: _,
+                dest: _,
+                bytes_per_second: _,
+                rehash: _,
+            }) => {
                 if !filter.has_only_plain_names() {
                     required.insert(Capability::RsyncExcludes);
                 }
@@ -205,6 +214,7 @@ mod tests {
                 to: endpoint(None),
                 dest: "b".into(),
                 bytes_per_second: None,
+                rehash: false,
             });
             let required = pull.requirements();
             assert_eq!(required.contains(Capability::RsyncExcludes), is_required, "{pattern}");
@@ -222,6 +232,7 @@ mod tests {
                 dest: "b".into(),
                 write_options,
                 bytes_per_second: None,
+                rehash: false,
                 for_upgrade: false,
             });
             assert_eq!(push.requirements().names(), expected);

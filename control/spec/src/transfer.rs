@@ -29,6 +29,9 @@ pub struct Push {
     #[serde(rename = "placing")]
     pub write_options: WriteOptions,
     pub bytes_per_second: Option<u64>,
+    /// Both ends read every byte, and trust no remembered hash.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub rehash: bool,
     /// The file goes where the agent keeps its next program, whatever `dest` says.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub for_upgrade: bool,
@@ -59,6 +62,9 @@ pub struct Pull {
     /// The path at the sink, as a [`PathTemplate`] that differs for each host.
     pub dest: String,
     pub bytes_per_second: Option<u64>,
+    /// Both ends read every byte, and trust no remembered hash.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub rehash: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

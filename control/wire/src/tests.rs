@@ -56,6 +56,7 @@ fn wire_bytes_are_pinned() {
             dest: "/srv/".into(),
             write_options: WriteOptions::default(),
             bytes_per_second: Some(1000),
+            rehash: false,
             for_upgrade: false,
         }),
     };
@@ -110,6 +111,7 @@ fn wire_bytes_are_pinned() {
             to: end,
             dest: "b".into(),
             bytes_per_second: None,
+            rehash: false,
         })),
         pinned(Down::StartEndpoint { job, spec: bytes(), grant: bytes() }),
         pinned(Down::Endpoint {

@@ -160,7 +160,7 @@ impl DemoFleet {
         for name in inherited.filter(|name| name.as_encoded_bytes().starts_with(b"COVEY_")) {
             command.env_remove(name);
         }
-        command.args(args).stdin(Stdio::null());
+        command.args(args).env("XDG_CACHE_HOME", self.folder.path()).stdin(Stdio::null());
         command
     }
 

@@ -11,6 +11,7 @@ mod cursor;
 mod destination;
 mod download;
 mod error;
+mod hash_index;
 mod link_end;
 mod os;
 mod piece_cache;
@@ -33,6 +34,7 @@ use covey_wire::{PayloadHello, Peer};
 pub use acceptor::PayloadAcceptor;
 pub use bridge::{Bridges, CacheLimits};
 pub use destination::{CommitHistory, remove_abandoned};
+pub use hash_index::HashIndex;
 #[cfg(windows)]
 pub use os::windows_names::check_name;
 pub use pull_sink::{CollectJob, Collector};

@@ -23,7 +23,8 @@ use tokio::task::AbortHandle;
 use crate::error::TransferError;
 use crate::send::Offer;
 use crate::{
-    CommitHistory, RateCap, ReceiveJob, Receiver, ReceiverEvent, ReceiverInput, RunAs, StagingWatch,
+    CommitHistory, HashIndex, RateCap, ReceiveJob, Receiver, ReceiverEvent, ReceiverInput, RunAs,
+    StagingWatch,
 };
 
 const MAX_OFFER_BYTES: usize = 16 << 10;
@@ -44,6 +45,7 @@ pub struct CollectJob {
     pub lost_after: Duration,
     pub cap: RateCap,
     pub history: CommitHistory,
+    pub hash_index: HashIndex,
     /// The bytes that may still be stored, where that is limited. Each host's files are subtracted.
     pub room: Option<Arc<AtomicU64>>,
 }
@@ -238,6 +240,7 @@ impl Shared {
             bytes_per_second: None,
             cap: self.job.cap.clone(),
             history: self.job.history.clone(),
+            hash_index: self.job.hash_index.clone(),
         };
         let (sender, mut reports) = mpsc::unbounded_channel();
         let shared = self.clone();

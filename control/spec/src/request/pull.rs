@@ -25,6 +25,8 @@ pub struct PullRequest {
     pub filter: FilterRules,
     /// The limit for each host.
     pub bytes_per_second: Option<u64>,
+    /// Both ends read every byte, and trust no remembered hash.
+    pub rehash: bool,
 }
 
 impl PullRequest {
@@ -41,6 +43,7 @@ impl PullRequest {
             to,
             dest: Pull::dest_per_host(self.sink_path()?.path())?,
             bytes_per_second: self.bytes_per_second,
+            rehash: self.rehash,
         })
     }
 

@@ -25,6 +25,8 @@ pub struct PushRequest {
     pub filter: FilterRules,
     /// The limit for each host and direction.
     pub bytes_per_second: Option<u64>,
+    /// Both ends read every byte, and trust no remembered hash.
+    pub rehash: bool,
     /// What the submitter will send, if the source is the submitter's.
     pub shape: Option<PayloadDescriptor>,
     /// Removes what the source does not have, except what the filter leaves out.
@@ -90,6 +92,7 @@ impl PushRequest {
             dest: transfer::target_path(self.dest()?)?,
             write_options: self.write_options()?,
             bytes_per_second: self.bytes_per_second,
+            rehash: self.rehash,
             for_upgrade: self.for_upgrade,
         })
     }

@@ -48,8 +48,12 @@ fn start_source(transfers: &Transfers, prepared: Prepared<Push>) -> Sender {
     let push = prepared.operation;
     tracing::info!(%job, "sending {:?}", push.source);
     let source = HostSource { run_as, path: push.source, filter: push.filter };
-    let send =
-        SendJob { id: job, bytes_per_second: push.bytes_per_second, cap: transfers.cap.clone() };
+    let send = SendJob {
+        id: job,
+        bytes_per_second: push.bytes_per_second,
+        cap: transfers.cap.clone(),
+        hash_index: transfers.hash_index.for_job(push.rehash),
+    };
     let events = transfers.events.clone();
     let report = move |message| events.input(Input::Endpoint { job, message });
     Sender::spawn_on_host(transfers.identity.clone(), send, source, push.write_options, report)
@@ -68,6 +72,7 @@ fn start_sink(transfers: &Transfers, prepared: &Prepared<Pull>, dest: PathTempla
         lost_after: Duration::from_millis(spec.lost_after_ms),
         cap: transfers.cap.clone(),
         history: transfers.history(prepared.epoch),
+        hash_index: transfers.hash_index.for_job(pull.rehash),
         room: None,
     };
     let events = transfers.events.clone();

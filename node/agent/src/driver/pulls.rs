@@ -62,6 +62,7 @@ fn offer(transfers: &Transfers, prepared: Prepared<Pull>) -> Offer {
         id: spec.id,
         bytes_per_second: pull.bytes_per_second,
         cap: transfers.cap.clone(),
+        hash_index: transfers.hash_index.for_job(pull.rehash),
     };
     Offer { provider: Provider::new(transfers.identity.clone(), send, source), sink: pull.to.key }
 }

@@ -114,6 +114,7 @@ fn spawn_receiver(transfers: &Transfers, prepared: Prepared<Push>) -> anyhow::Re
         bytes_per_second: push.bytes_per_second,
         cap: transfers.cap.clone(),
         history: transfers.history(epoch),
+        hash_index: transfers.hash_index.for_job(push.rehash),
     };
     let events = transfers.events.clone();
     let user = spec.run_as.clone();

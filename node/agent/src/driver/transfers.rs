@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use covey_agent_core::{Input, Prepared};
 use covey_pki::Identity;
-use covey_transfer::{Bridges, CacheLimits, CommitHistory, RateCap, RunAs};
+use covey_transfer::{Bridges, CacheLimits, CommitHistory, HashIndex, RateCap, RunAs};
 use covey_types::JobId;
 use covey_wire::ToEndpoint;
 
@@ -15,10 +15,12 @@ use crate::upgrade::Programs;
 use crate::{Config, os};
 
 const HISTORY_FOLDER: &str = "commits";
+const HASH_INDEX_FOLDER: &str = "hash-index";
 
 pub(super) struct Transfers {
     pub(super) identity: Arc<Identity>,
     pub(super) cap: RateCap,
+    pub(super) hash_index: HashIndex,
     pub(super) events: EventSender,
     /// Where the agent reaches its own port, at which its routes to other zones start.
     pub(super) own_address: String,
@@ -45,6 +47,7 @@ impl Transfers {
         Ok(Self {
             identity,
             cap: RateCap::new(config.bytes_per_second),
+            hash_index: HashIndex::open(config.data.join(HASH_INDEX_FOLDER)),
             events,
             own_address,
             programs: Programs::of(&config.data),

@@ -311,8 +311,8 @@ impl Launch {
         let Self { client, request, attachment, .. } = self;
         let mut endpoint = match attachment {
             Attachment::Source(source) => {
-                let bytes_per_second = request.as_push().and_then(|push| push.bytes_per_second);
-                Some(ClientEndpoint::source(client.clone(), id, bytes_per_second, *source))
+                let push = request.as_push().context("only a push has a source")?;
+                Some(ClientEndpoint::source(client.clone(), id, push, *source))
             }
             Attachment::Sink => {
                 let dest = request.client_path().context("a pull needs a dest")?;

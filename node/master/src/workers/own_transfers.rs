@@ -8,7 +8,7 @@ use covey_master_core::{ApiError, Caller, Input};
 use covey_report::ProblemCode;
 use covey_spec::PathTemplate;
 use covey_transfer::{
-    CollectJob, Collector, CommitHistory, HostSource, RateCap, RunAs, SendJob, Sender,
+    CollectJob, Collector, CommitHistory, HashIndex, HostSource, RateCap, RunAs, SendJob, Sender,
 };
 use covey_types::JobId;
 use covey_wire::{FromEndpoint, ToEndpoint};
@@ -80,7 +80,12 @@ fn start_endpoint(
             path: path.to_string_lossy().into(),
             filter: push.filter.clone(),
         };
-        let job = SendJob { id, bytes_per_second: push.bytes_per_second, cap: RateCap::default() };
+        let job = SendJob {
+            id,
+            bytes_per_second: push.bytes_per_second,
+            cap: RateCap::default(),
+            hash_index: HashIndex::default(),
+        };
         let write_options = push.write_options().map_err(ApiError::invalid)?;
         return Ok(Endpoint::Source(Sender::spawn_on_host(
             identity,
@@ -101,6 +106,7 @@ fn start_endpoint(
         lost_after: Duration::from_millis(request.timeouts()?.lost_after_ms),
         cap: RateCap::default(),
         history: CommitHistory::default(),
+        hash_index: HashIndex::default(),
         room: Some(node.blob_store.room()),
     };
     Ok(Endpoint::Sink(Collector::new(identity, job, report, |_, _| ()).into()))

@@ -13,9 +13,12 @@ use super::notices::Notices;
 use super::remove::{Removal, is_gone, is_not_empty, remove_all};
 use super::staging::{CommitLock, random_name};
 use super::written_paths::{Superseded, WrittenPaths, path_names};
-use super::{BLOCKED, Destination, LATER_MODE, LATER_OWNER, LEFT_OUT, STAGED, WRONG_RIGHTS};
+use super::{
+    BLOCKED, Destination, LATER_MODE, LATER_OWNER, LEFT_OUT, OTHER_DEVICE, STAGED, WRONG_RIGHTS,
+};
 use crate::cursor::Cursor;
 use crate::error::TransferError;
+use crate::hash_index::Renames;
 use crate::os::{self, Folder, Type};
 use crate::trailer::{FileProblem, Trailer};
 
@@ -32,6 +35,9 @@ impl Destination {
         let is_superseded = failures.count() > 0;
         self.leave_out_bad_files(trailer, &mut notices, &mut failures)?;
         self.recheck_destination(book)?;
+        for id in self.manifest().ids().filter(|&id| !self.may_stay(id)) {
+            self.hash_index.distrust(id);
+        }
         self.name_blockers(&mut notices)?;
         let mut changed = self.manifest().ids().any(|id| self.changes(id));
         if let Some(everything) = self.removal_filter() {
@@ -51,6 +57,7 @@ impl Destination {
             self.merge(&committing, lock, &mut notices)
         };
         committed.inspect_err(|_| committing.withdraw(self.job))?;
+        self.hash_index.save(&self.payload, book);
 
         let outcome = match failures.into_lines() {
             lines if lines.is_empty() => Outcome {
@@ -249,11 +256,12 @@ impl Destination {
         let manifest = self.manifest();
         if let Some(mut staged) = self.in_staging() {
             let mut dest = self.at_dest();
+            let mut renames = Renames::new(&self.hash_index);
             let mut id = 0;
             while manifest.ids().contains(&id) {
                 let moved = self.is_to_move(id)
                     && self
-                        .move_in(id, &mut staged, &mut dest, notices)
+                        .move_in(id, &mut staged, &mut dest, &mut renames, notices)
                         .map_err(|error| self.cannot_write(id, error))?;
                 // Once the root has been renamed, the staging's name is free for another transfer.
                 if moved && id == 0 {
@@ -261,6 +269,7 @@ impl Destination {
                 }
                 id = if moved { manifest.after(id) } else { id + 1 };
             }
+            drop(renames);
             // Before Windows 10, a folder stays for as long as it is open.
             drop(staged);
             self.remove_staging(notices);
@@ -296,9 +305,15 @@ impl Destination {
         id: EntryId,
         staged: &mut Cursor,
         dest: &mut Cursor,
+        renames: &mut Renames,
         notices: &mut Notices,
     ) -> io::Result<bool> {
         let from = staged.locate(id)?;
+        if self.is(id, BLOCKED) || self.is(self.manifest().entry(id).parent, OTHER_DEVICE) {
+            renames.release_all();
+        } else {
+            renames.before(id, self.manifest().size(id), from);
+        }
         let (folder, name) = dest.locate(id)?;
         let is_folder = matches!(self.manifest().entry(id).kind, Kind::Folder { .. });
         let mut put = || {

@@ -17,6 +17,7 @@ use super::{
 };
 use crate::cursor::Cursor;
 use crate::error::TransferError;
+use crate::hash_index::Version;
 use crate::os::{self, Folder, Stat, Type, acl};
 
 impl Destination {
@@ -25,11 +26,16 @@ impl Destination {
         let mut dest = self.at_dest();
         let mut id = if self.location.is_missing { manifest.ids().end } else { 0 };
         while manifest.ids().contains(&id) {
-            let state = dest.stat(id).and_then(|old| self.compare(id, old, &mut dest));
-            let state = state.map_err(|error| self.cannot_write(id, error))?;
+            let failed = |error| self.cannot_write(id, error);
+            let old = dest.stat(id).map_err(failed)?;
+            let state = self.compare(id, old, &mut dest).map_err(failed)?;
             self.set(id, state);
+            if let Some(old) = old.filter(|_| state & SAME_SIZE != 0) {
+                self.hash_index.list(id, Version::of(&old));
+            }
             id = if state & EXISTS == 0 { manifest.after(id) } else { id + 1 };
         }
+        self.hash_index.load(&self.payload);
         let files = || manifest.ids().filter(|&id| manifest.size(id) > 0);
         if let Some(mut basis) =
             self.location.basis.as_ref().map(|root_entry| Cursor::new(root_entry, manifest))

@@ -7,6 +7,7 @@ use anyhow::bail;
 use covey_chunking::{EntryId, PieceIndex, Segment, VerifiedPiece};
 use covey_swarm::HashBook;
 
+use super::delta::OldVersions;
 use super::{BASIS, DIFFERS, Destination, EXISTS, KEEPABLE, PREFILLED, SAME_SIZE, STAGED};
 use crate::os;
 
@@ -49,6 +50,11 @@ impl LocalScan<'_> {
         is_stopped: &dyn Fn() -> bool,
     ) -> anyhow::Result<bool> {
         let destination = self.destination;
+        if self.is_remembered(piece) {
+            destination.hash_index.note_used(&destination.payload, piece);
+            self.misses = 0;
+            return Ok(true);
+        }
         if destination.write_options.dry_run {
             return Ok(self.dry_run(piece));
         }
@@ -78,6 +84,15 @@ impl LocalScan<'_> {
             }
         }
         Ok(false)
+    }
+
+    /// Whether the index shows that the piece is in its place, in files that need not be staged.
+    fn is_remembered(&self, piece: PieceIndex) -> bool {
+        let destination = self.destination;
+        let stays =
+            |it: &Segment| destination.write_options.dry_run || destination.may_stay(it.entry);
+        destination.hash_index.remembered(piece).is_some_and(|it| Some(it) == self.book.hash(piece))
+            && destination.payload.segments(piece).iter().all(stays)
     }
 
     /// Whether a dry run can do without the piece. A dry run fetches only a pack that differs,
@@ -115,7 +130,7 @@ impl LocalScan<'_> {
         }
         let mut old_versions = destination.old_versions();
         let Some(verified) =
-            self.load(piece, |_| destination.old_version(entry, &mut old_versions))
+            self.load(piece, |id| open_old_version(destination, id, &mut old_versions))
         else {
             return Ok(false);
         };
@@ -144,6 +159,7 @@ impl LocalScan<'_> {
             if !destination.is(entry, PREFILLED) || self.load(piece, staged).is_none() {
                 let verified = self.load(piece, |_| destination.at_dest().read(entry).ok());
                 let Some(verified) = verified else {
+                    destination.hash_index.forget();
                     bail!(
                         "{} changed while its bytes were being reused",
                         destination.display_path(entry)
@@ -166,7 +182,7 @@ impl LocalScan<'_> {
         let mut staged = destination.in_staging();
         let open = |id| match &mut staged {
             Some(staged) if destination.is(id, PREFILLED) => staged.read(id).ok(),
-            _ => destination.old_version(id, &mut old_versions),
+            _ => open_old_version(destination, id, &mut old_versions),
         };
         let Some(verified) = self.load(piece, open) else { return Ok(false) };
         let all_stay = entries
@@ -196,5 +212,17 @@ impl LocalScan<'_> {
             .ok()?;
         }
         payload.verify(piece, &self.bytes, &self.book.hash(piece)?).ok()
+    }
+}
+
+fn open_old_version(
+    destination: &Destination,
+    id: EntryId,
+    old_versions: &mut OldVersions,
+) -> Option<File> {
+    if destination.is(id, SAME_SIZE) {
+        destination.open_old(id, &mut old_versions.0)
+    } else {
+        destination.old_version(id, old_versions)
     }
 }

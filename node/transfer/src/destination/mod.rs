@@ -45,6 +45,7 @@ use self::location::Location;
 use self::staging::Staging;
 pub use self::staging::remove_abandoned;
 use crate::cursor::{Cursor, display_path};
+use crate::hash_index::{HashIndex, TreeIndex};
 use crate::os::{self, Folder, Owner, Stat, WriteBehind};
 use crate::run_as::UserPaths;
 
@@ -106,6 +107,7 @@ pub(crate) struct DestinationOptions {
     /// The receiver's own key.
     pub(crate) key: PublicKey,
     pub(crate) history: Arc<HistoryEntry>,
+    pub(crate) hash_index: HashIndex,
     pub(crate) user_paths: UserPaths,
     pub(crate) dest: String,
     pub(crate) write_options: WriteOptions,
@@ -126,6 +128,7 @@ pub(crate) struct Destination {
     location: Location,
     history: Arc<HistoryEntry>,
     staging: Staging,
+    hash_index: TreeIndex,
     states: Box<[AtomicU32]>,
     marks: Box<[Marks]>,
     making_folder: Mutex<()>,
@@ -165,6 +168,7 @@ impl Destination {
             job,
             key,
             history,
+            hash_index,
             user_paths,
             dest,
             mut write_options,
@@ -184,14 +188,12 @@ impl Destination {
             bail!("cannot write {}: {error}", String::from_utf8_lossy(&path));
         }
         let location = Location::find(&user_paths, &dest, payload.manifest(), &write_options)?;
+        let staging =
+            Staging::for_location(&location, payload.manifest(), &write_options, key, staged_at)?;
+        let root = (location.real.as_path(), staging.home().file());
         let destination = Self {
-            staging: Staging::for_location(
-                &location,
-                payload.manifest(),
-                &write_options,
-                key,
-                staged_at,
-            )?,
+            hash_index: TreeIndex::new(&hash_index, root, &rules, &payload),
+            staging,
             states: payload.manifest().ids().map(|_| AtomicU32::new(0)).collect(),
             marks: payload.manifest().ids().map(|_| Marks::default()).collect(),
             payload,
@@ -292,11 +294,29 @@ impl Destination {
         }
     }
 
+    /// Opens the destination's file, in order to compare it with the source's.
+    fn open_old(&self, id: EntryId, dest: &mut Cursor) -> Option<File> {
+        let file = dest.read(id).ok()?;
+        if self.may_stay(id) {
+            self.hash_index.before_read(id, &file);
+        } else {
+            self.hash_index.distrust(id);
+        }
+        Some(file)
+    }
+
+    /// Whether the destination's file can stay as it is, as far as it has been compared.
+    fn may_stay(&self, id: EntryId) -> bool {
+        self.is(id, KEEPABLE) && !self.is(id, DIFFERS | STAGED | PREFILLED | LEFT_OUT)
+    }
+
     /// Whether the old file has exactly these bytes.
     fn compare_small(&self, id: EntryId, bytes: &[u8], old: &mut Cursor) -> bool {
         let mut before = vec![0; if self.is(id, SAME_SIZE) { bytes.len() } else { 0 }];
         let same = before.len() == bytes.len()
-            && old.read(id).is_ok_and(|file| os::read_at(&file, &mut before, 0).is_ok())
+            && self
+                .open_old(id, old)
+                .is_some_and(|file| os::read_at(&file, &mut before, 0).is_ok())
             && before == bytes;
         if !same {
             self.set(id, DIFFERS);

@@ -96,6 +96,9 @@ impl Destination {
                 let mark = self.marks[id as usize].staged.load(Relaxed);
                 if finished_digest(stat) != mark || self.is(id, STAGED_TOUCHED) {
                     touched.insert(id);
+                } else if stat.links == 1 {
+                    // A file with another name may be one of the destination's own, which others can write.
+                    self.hash_index.trust_written(id, &stat);
                 }
             }
         }

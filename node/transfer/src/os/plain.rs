@@ -48,3 +48,40 @@ pub(crate) fn set_attribute(_: &File, _key: &[u8], value: Option<&[u8]>) -> io::
 pub(crate) fn check_written(file: &File) -> io::Result<()> {
     super::sync(file)
 }
+
+/// No file system here is known to keep ctime, so nothing is ever indexed.
+pub(crate) fn keeps_ctime(_: &File) -> bool {
+    false
+}
+
+pub(crate) fn file_clock_ns() -> i64 {
+    0
+}
+
+pub(crate) fn boot_id() -> Option<[u8; 16]> {
+    None
+}
+
+pub(crate) fn has_no_writer(_: &File) -> bool {
+    false
+}
+
+pub(crate) fn flush(_: &File) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub(crate) enum Lease {}
+
+impl Lease {
+    pub(crate) fn take(_: File) -> Option<Self> {
+        None
+    }
+
+    pub(crate) fn file(&self) -> &File {
+        match *self {}
+    }
+
+    pub(crate) fn is_held(&self) -> bool {
+        match *self {}
+    }
+}

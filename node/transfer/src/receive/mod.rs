@@ -20,7 +20,7 @@ use covey_wire::Peer;
 use tokio::sync::{mpsc, watch};
 
 pub(crate) use self::piece_store::PieceStore;
-use crate::{CommitHistory, RateCap, RunAs};
+use crate::{CommitHistory, HashIndex, RateCap, RunAs};
 
 #[derive(Clone)]
 pub struct ReceiveJob {
@@ -42,6 +42,7 @@ pub struct ReceiveJob {
     pub bytes_per_second: Option<u64>,
     pub cap: RateCap,
     pub history: CommitHistory,
+    pub hash_index: HashIndex,
 }
 
 /// What a running transfer is told of: new peers and links, and peers to drop.

@@ -116,6 +116,7 @@ impl Transfer {
             job: job.id,
             key: identity.key().public(),
             history: run.history.clone(),
+            hash_index: job.hash_index.clone(),
             user_paths: run.user_paths.clone(),
             dest: job.dest.clone(),
             write_options: job.write_options.clone(),

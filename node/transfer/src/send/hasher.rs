@@ -11,14 +11,14 @@ use covey_pki::Identity;
 use covey_swarm::HashBook;
 use tokio::sync::mpsc;
 
-use crate::Source;
-use crate::piece_cache::{Cached, PieceCache, PieceSource};
+use super::indexed_source::{Hashed, IndexedSource};
+use crate::piece_cache::{Cached, PieceCache};
 
 const MAX_HOLE_THREADS: usize = 8;
 
 pub(super) struct Hasher {
     pub(super) identity: Arc<Identity>,
-    pub(super) source: Arc<Source>,
+    pub(super) files: Arc<IndexedSource>,
     pub(super) book: Arc<HashBook>,
     pub(super) cache: Arc<PieceCache>,
     pub(super) stopped: AtomicBool,
@@ -31,11 +31,11 @@ impl Hasher {
         let mut buffer = Vec::new();
         for span in self.book.page_spans() {
             let hashes = span.clone().map(|piece| {
-                buffer.resize(self.source.length(piece), 0);
-                if self.source.read_first(piece, &mut buffer)? {
+                let Hashed { hash, is_worth_keeping } = self.files.hash(piece, &mut buffer)?;
+                if is_worth_keeping {
                     self.cache.keep(piece, Cached::Plain(buffer.clone().into()));
                 }
-                Ok(self.source.payload().hash(piece, &buffer))
+                Ok(hash)
             });
             let signed = hashes.collect::<anyhow::Result<Vec<_>>>().map(|hashes| {
                 self.book.sign_page(&signer, span.start, &hashes);
@@ -50,10 +50,12 @@ impl Hasher {
 
     /// Checks that nothing has changed, and signs the trailer. Every piece must have been hashed.
     pub(super) fn sign_trailer(&self) -> anyhow::Result<()> {
-        let tree = FileTree::of(self.source.payload());
+        self.files.save(&self.book);
+        let source = &self.files.source;
+        let tree = FileTree::of(source.payload());
         let hash =
             tree.map(|tree| tree.fold(|piece| self.book.hash(piece), &self.hash_holes(&tree)));
-        let mut trailer = self.source.check_unchanged(&self.book)?;
+        let mut trailer = source.check_unchanged(&self.book)?;
         trailer.blake3 = hash
             .map(|hash| hash.map(|it| it.0.into()).context("the source was stopped"))
             .transpose()?;

@@ -1,6 +1,7 @@
 //! The sending ends: a push's source, and a host that is pulled from.
 
 mod hasher;
+mod indexed_source;
 mod seeder;
 
 use std::io;
@@ -21,13 +22,14 @@ use tokio::sync::mpsc;
 
 use self::seeder::{Downloader, Seeder};
 use crate::source::Purpose;
-use crate::{RateCap, RunAs, Source, runtime};
+use crate::{HashIndex, RateCap, RunAs, Source, runtime};
 
 #[derive(Clone)]
 pub struct SendJob {
     pub id: JobId,
     pub bytes_per_second: Option<u64>,
     pub cap: RateCap,
+    pub hash_index: HashIndex,
 }
 
 /// Files on a host, which are listed and read as the user in `run_as`.

@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::SendJob;
 use super::hasher::Hasher;
+use super::indexed_source::IndexedSource;
 use crate::Source;
 use crate::link_end::LinkEnd;
 use crate::piece_cache::PieceCache;
@@ -40,7 +41,7 @@ pub(super) struct Seeder {
 impl Seeder {
     pub(super) fn new(identity: Arc<Identity>, job: SendJob, source: Source) -> Self {
         let descriptor = source.descriptor().clone();
-        let source = Arc::new(source);
+        let files = Arc::new(IndexedSource::new(source, &job.hash_index));
         let signer = identity.key().signer().public();
         let book = Arc::new(HashBook::new(
             descriptor.piece_count,
@@ -48,7 +49,7 @@ impl Seeder {
             &job.id.0.to_be_bytes(),
             signer,
         ));
-        let cache = Arc::new(PieceCache::new(source.clone(), &descriptor, CACHE_BYTES));
+        let cache = Arc::new(PieceCache::new(files.clone(), &descriptor, CACHE_BYTES));
         let seed = Seed::new(descriptor.piece_count).with_listing(descriptor.listing_pieces());
         Self {
             downloaders: Downloaders::new(
@@ -57,7 +58,7 @@ impl Seeder {
                 Some(cache.clone()),
                 RateLimit::new(job.bytes_per_second, job.cap.up.clone()),
             ),
-            hasher: Arc::new(Hasher { identity, source, book, cache, stopped: false.into() }),
+            hasher: Arc::new(Hasher { identity, files, book, cache, stopped: false.into() }),
             job,
         }
     }
@@ -70,7 +71,7 @@ impl Seeder {
         lost: impl Fn(FromEndpoint) -> bool,
     ) -> anyhow::Result<()> {
         let began = Instant::now();
-        let descriptor = self.hasher.source.descriptor().clone();
+        let descriptor = self.hasher.files.source.descriptor().clone();
         // The hasher waits for room in this queue, which is emptied as pieces are needed.
         let (progress, mut hashed) = mpsc::channel(1);
         let hasher = self.hasher.clone();

@@ -10,8 +10,8 @@ use covey_swarm::HashBook;
 use super::walk::Walk;
 use super::{Purpose, Root, Source};
 use crate::cursor::{Cursor, RootEntry, display_path};
+use crate::hash_index::Version;
 use crate::os::{self, Stat};
-use crate::piece_cache::PieceSource;
 use crate::trailer::{FileProblem, Trailer};
 
 /// What shows a change, besides the size and time that the manifest has.
@@ -25,6 +25,7 @@ pub(super) struct Stamp {
     mode: u16,
     /// In a pull, what [`edge_digest`] gave.
     pub(super) edge_digest: u32,
+    pub(super) version: Version,
 }
 
 impl From<Stat> for Stamp {
@@ -32,7 +33,14 @@ impl From<Stat> for Stamp {
         let inode = stat.id.1;
         let links = stat.links as u16;
         let mode = stat.meta.mode;
-        Self { inode, changed_ns: stat.changed_ns, links, mode, edge_digest: 0 }
+        Self {
+            inode,
+            changed_ns: stat.changed_ns,
+            links,
+            mode,
+            edge_digest: 0,
+            version: Version::of(&stat),
+        }
     }
 }
 
@@ -96,6 +104,7 @@ impl Source {
         cursor: &mut Option<Cursor>,
         segment: Segment,
         bytes: &mut [u8],
+        before_read: &dyn Fn(EntryId, &File),
     ) -> io::Result<(Change, bool)> {
         let opened = match cursor.as_mut().map(|cursor| cursor.read(segment.entry)).transpose() {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
@@ -107,6 +116,7 @@ impl Source {
             (Some(file), _) | (None, Root::File(file)) => file,
             (None, Root::Folder(_)) => unreachable!("a folder has a cursor"),
         };
+        before_read(segment.entry, file);
         let read = crate::read_segment(&self.payload, file, segment, bytes);
         let size_bytes = self.manifest().size(segment.entry);
         // Check for a change before the read's error, since a file that has shrunk also fails the
@@ -126,14 +136,13 @@ impl Source {
     fn change(&self, id: EntryId, now: Stat) -> Change {
         let entry = self.manifest().entry(id);
         let then = self.stamps[id as usize];
-        let stamp = Stamp::from(now);
         let size =
             if let Kind::File { size_bytes } = entry.kind { size_bytes } else { now.size_bytes };
         // Gaining or losing a name is no change to the bytes.
-        let untouched = stamp.changed_ns == then.changed_ns || stamp.links != then.links;
+        let untouched = now.changed_ns == then.changed_ns || now.links as u16 != then.links;
         let same_meta = now.meta == Meta { mode: then.mode, ..entry.meta };
         match now.size_bytes.cmp(&size) {
-            _ if stamp.inode != then.inode => Change::Other,
+            _ if now.id.1 != then.inode => Change::Other,
             std::cmp::Ordering::Equal if same_meta && untouched => Change::None,
             std::cmp::Ordering::Greater => Change::Grew,
             _ => Change::Other,
@@ -148,7 +157,7 @@ impl Source {
         !self.payload.is_large(id)
             || self.payload.data_pieces().filter(own).all(|piece| {
                 bytes.resize(self.payload.length(piece), 0);
-                self.read(piece, &mut bytes).is_ok()
+                self.read(piece, &mut bytes, &|_, _| ()).is_ok()
                     && book.hash(piece) == Some(self.payload.hash(piece, &bytes))
             })
     }

@@ -18,8 +18,8 @@ use covey_spec::WriteOptions;
 use self::changes::{Change, Stamp, edge_digest};
 use self::walk::Walk;
 use crate::cursor::{Cursor, RootEntry, display_path};
+use crate::hash_index::{HashIndex, TreeIndex};
 use crate::os::{self, Folder, Stat, Type};
-use crate::piece_cache::PieceSource;
 use crate::trailer::FileProblem;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,6 +37,7 @@ pub struct Source {
     listing: Vec<u8>,
     stamps: Vec<Stamp>,
     purpose: Purpose,
+    rules: FilterRules,
     filter: Filter,
     bad_files: Mutex<BTreeMap<EntryId, FileProblem>>,
 }
@@ -122,6 +123,7 @@ impl Source {
             listing,
             stamps,
             purpose,
+            rules: rules.clone(),
             filter,
             bad_files: Mutex::default(),
         })
@@ -135,12 +137,42 @@ impl Source {
         self.payload.manifest()
     }
 
+    pub(crate) fn purpose(&self) -> Purpose {
+        self.purpose
+    }
+
     pub(crate) fn payload(&self) -> &Payload {
         &self.payload
     }
 
-    /// Reads a piece. Returns true if reading it a second time would be costly or unsafe.
-    pub(crate) fn read_first(&self, piece: PieceIndex, bytes: &mut [u8]) -> anyhow::Result<bool> {
+    /// What the index remembers of the files as they were listed.
+    pub(crate) fn look_up(&self, index: &HashIndex) -> TreeIndex {
+        let root = match &self.root {
+            Root::File(file) => file,
+            Root::Folder(root_entry) => root_entry.folder.file(),
+        };
+        let path = self.path.canonicalize().unwrap_or_else(|_| self.path.clone());
+        let tree = TreeIndex::new(index, (&path, root), &self.rules, &self.payload);
+        for (id, stamp) in self.manifest().ids().zip(&self.stamps) {
+            tree.list(id, stamp.version);
+        }
+        tree.load(&self.payload);
+        tree
+    }
+
+    /// The files of a pull that have changed or could not be read, so far.
+    pub(crate) fn bad_files(&self) -> Vec<EntryId> {
+        self.bad_files.lock().expect("no holder panics").keys().copied().collect()
+    }
+
+    /// Reads a piece, and shows each file to `before_read` first. Returns true if reading the piece a
+    /// second time would be costly or unsafe.
+    pub(crate) fn read(
+        &self,
+        piece: PieceIndex,
+        bytes: &mut [u8],
+        before_read: &dyn Fn(EntryId, &File),
+    ) -> anyhow::Result<bool> {
         if piece < self.descriptor().listing_pieces() {
             bytes.copy_from_slice(
                 &self.listing[self.descriptor().listing.offset(piece) as usize..][..bytes.len()],
@@ -151,7 +183,7 @@ impl Source {
         let mut cold = false;
         for segment @ Segment { entry, .. } in self.payload.segments(piece) {
             let bytes = &mut bytes[segment.within()];
-            match (self.read_segment(&mut cursor, segment, bytes), self.purpose) {
+            match (self.read_segment(&mut cursor, segment, bytes, before_read), self.purpose) {
                 (Ok((Change::None, was_cold)), _)
                 | (Ok((Change::Grew, was_cold)), Purpose::Pull) => cold |= was_cold,
                 (read, Purpose::Pull) => {
@@ -177,22 +209,8 @@ impl Source {
         Some(Cursor::new(root_entry, self.manifest()))
     }
 
-    fn display_path(&self, id: EntryId) -> PathBuf {
+    pub(crate) fn display_path(&self, id: EntryId) -> PathBuf {
         display_path(&self.path, self.manifest(), id)
-    }
-}
-
-impl PieceSource for Source {
-    fn length(&self, piece: PieceIndex) -> usize {
-        self.payload.length(piece)
-    }
-
-    fn segments(&self, piece: PieceIndex) -> Vec<Segment> {
-        self.payload.segments(piece)
-    }
-
-    fn read(&self, piece: PieceIndex, bytes: &mut [u8]) -> anyhow::Result<()> {
-        self.read_first(piece, bytes).map(drop)
     }
 }
 

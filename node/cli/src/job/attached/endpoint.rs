@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use anyhow::Context;
 use covey_api::{Client, ClientError, JobRequest, ProblemCode};
-use covey_spec::{PathTemplate, Pull, PushRequest};
+use covey_spec::{JobAction, PathTemplate, Pull, PushRequest};
 use covey_transfer::{
-    CollectJob, Collector, CommitHistory, HostSource, RateCap, RunAs, SendJob, Sender, Source,
-    remove_abandoned,
+    CollectJob, Collector, CommitHistory, HashIndex, HostSource, RateCap, RunAs, SendJob, Sender,
+    Source, remove_abandoned,
 };
 use covey_types::JobId;
 use covey_wire::{FromEndpoint, ToEndpoint};
@@ -41,11 +41,11 @@ impl ClientEndpoint {
     pub(in crate::job) fn source(
         client: Arc<Client>,
         id: JobId,
-        bytes_per_second: Option<u64>,
+        request: &PushRequest,
         source: Source,
     ) -> Self {
         let (send, outbox) = new_outbox();
-        let job = SendJob { id, bytes_per_second, cap: RateCap::default() };
+        let job = send_job(id, request);
         let role = Role::Source(Sender::spawn(client.identity(), job, source, send));
         Self { client, id, role, outbox }
     }
@@ -60,8 +60,7 @@ impl ClientEndpoint {
         let origin = HostSource { run_as: RunAs::default(), path, filter: request.filter.clone() };
         let write_options = request.write_options()?;
         let (send, outbox) = new_outbox();
-        let job =
-            SendJob { id, bytes_per_second: request.bytes_per_second, cap: RateCap::default() };
+        let job = send_job(id, request);
         let sender = Sender::spawn_on_host(client.identity(), job, origin, write_options, send);
         Ok(Self { client, id, role: Role::Source(sender), outbox })
     }
@@ -83,6 +82,9 @@ impl ClientEndpoint {
             lost_after: Duration::from_millis(request.timeouts()?.lost_after_ms),
             cap: RateCap::default(),
             history: CommitHistory::default(),
+            hash_index: own_hash_index(
+                matches!(&request.action, JobAction::Pull(pull) if pull.rehash),
+            ),
             room: None,
         };
         let (send, outbox) = new_outbox();
@@ -128,6 +130,21 @@ impl ClientEndpoint {
         let all_ended = async { while outbox.recv().await.is_some() {} };
         _ = tokio::time::timeout(STOP_TIMEOUT, all_ended).await;
     }
+}
+
+fn send_job(id: JobId, request: &PushRequest) -> SendJob {
+    SendJob {
+        id,
+        bytes_per_second: request.bytes_per_second,
+        cap: RateCap::default(),
+        hash_index: own_hash_index(request.rehash),
+    }
+}
+
+/// The hash index in this user's cache.
+fn own_hash_index(rehash: bool) -> HashIndex {
+    let folder = crate::os::cache_folder().map(|cache| cache.join("covey/hash-index"));
+    folder.map(HashIndex::open).unwrap_or_default().for_job(rehash)
 }
 
 fn new_outbox() -> (impl Fn(FromEndpoint), mpsc::UnboundedReceiver<FromEndpoint>) {

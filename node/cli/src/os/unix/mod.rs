@@ -42,8 +42,19 @@ pub(crate) fn agent_data() -> PathBuf {
 }
 
 pub(crate) fn config_folder() -> Option<PathBuf> {
-    let given = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from);
-    given.filter(|path| path.is_absolute()).or_else(|| Some(std::env::home_dir()?.join(".config")))
+    xdg_folder("XDG_CONFIG_HOME", ".config")
+}
+
+/// `None` if the folder is another user's, as it may be under `sudo`.
+pub(crate) fn cache_folder() -> Option<PathBuf> {
+    let folder = xdg_folder("XDG_CACHE_HOME", ".cache")?;
+    let nearest = folder.ancestors().find_map(|it| rustix::fs::stat(it).ok())?;
+    (nearest.st_uid == rustix::process::geteuid().as_raw()).then_some(folder)
+}
+
+fn xdg_folder(variable: &str, in_home: &str) -> Option<PathBuf> {
+    let given = std::env::var_os(variable).map(PathBuf::from);
+    given.filter(|path| path.is_absolute()).or_else(|| Some(std::env::home_dir()?.join(in_home)))
 }
 
 /// Whether the reader of a pipe has gone, though nothing has been written since.

@@ -48,6 +48,10 @@ pub(crate) fn config_folder() -> Option<PathBuf> {
     std::env::var_os("APPDATA").map(PathBuf::from)
 }
 
+pub(crate) fn cache_folder() -> Option<PathBuf> {
+    std::env::var_os("LOCALAPPDATA").map(PathBuf::from)
+}
+
 /// On Windows only a write can tell whether stdout is closed.
 pub(crate) fn is_stdout_closed() -> bool {
     false

@@ -17,6 +17,7 @@ use crate::os::Assurance;
 
 /// Opens a folder that can be entered but not read.
 pub(super) const ENTER_ONLY: OFlags = OFlags::PATH;
+pub(super) const XFS_SUPER_MAGIC: u32 = 0x5846_5342;
 
 /// Claims a file's space at once, since pieces arrive out of order.
 pub(crate) fn reserve(file: &File, size_bytes: u64) -> io::Result<()> {
@@ -90,7 +91,6 @@ pub(super) fn assurance(file: &File) -> Assurance {
 #[allow(clippy::unnecessary_cast, reason = "the field's type differs between processors")]
 pub(super) fn is_local(file: &File) -> bool {
     const ZFS_SUPER_MAGIC: u32 = 0x2fc1_2fc1;
-    const XFS_SUPER_MAGIC: u32 = 0x5846_5342;
     let kinds = [
         libc::EXT4_SUPER_MAGIC as u32,
         libc::BTRFS_SUPER_MAGIC as u32,

@@ -15,7 +15,7 @@ use super::{close, read_at};
 
 /// Peers ask for a piece soon after it is written, or not at all.
 const BEHIND_BYTES: u64 = 32 << 20;
-const WRITE_AND_WAIT: libc::c_uint = libc::SYNC_FILE_RANGE_WAIT_BEFORE
+pub(super) const WRITE_AND_WAIT: libc::c_uint = libc::SYNC_FILE_RANGE_WAIT_BEFORE
     | libc::SYNC_FILE_RANGE_WRITE
     | libc::SYNC_FILE_RANGE_WAIT_AFTER;
 
@@ -108,11 +108,23 @@ pub(crate) fn check_written(file: &File) -> io::Result<()> {
     sync_range(file, 0, 0, WRITE_AND_WAIT)
 }
 
-#[expect(unsafe_code, reason = "no safe wrapper starts the writing of a range")]
+/// Does nothing where the call is not supported.
 fn sync_range(file: &File, offset: u64, length: u64, flags: libc::c_uint) -> io::Result<()> {
+    match sync_file_range(file, offset, length, flags) {
+        Err(error) if error.kind() == io::ErrorKind::Unsupported => Ok(()),
+        synced => synced,
+    }
+}
+
+#[expect(unsafe_code, reason = "no safe wrapper starts the writing of a range")]
+pub(super) fn sync_file_range(
+    file: &File,
+    offset: u64,
+    length: u64,
+    flags: libc::c_uint,
+) -> io::Result<()> {
     // SAFETY: the call takes only integers, and touches no memory of this process.
     let status =
         unsafe { libc::sync_file_range(file.as_raw_fd(), offset as _, length as _, flags) };
-    let error = (status != 0).then(io::Error::last_os_error);
-    error.filter(|error| error.kind() != io::ErrorKind::Unsupported).map_or(Ok(()), Err)
+    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }

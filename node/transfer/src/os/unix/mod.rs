@@ -9,6 +9,8 @@ mod kernel;
 mod linux_attributes;
 #[cfg(target_os = "linux")]
 mod linux_cache;
+#[cfg(target_os = "linux")]
+mod linux_ctime;
 mod user;
 
 use std::borrow::Cow;
@@ -28,6 +30,7 @@ pub(crate) use self::{
     kernel::{clone, data_in},
     linux_attributes::{attribute, attribute_names, attribute_of, set_attribute},
     linux_cache::{WriteBehind, check_written, read_quietly},
+    linux_ctime::{Lease, boot_id, file_clock_ns, flush, has_no_writer, keeps_ctime},
 };
 
 pub(crate) const HAS_MODES: bool = true;

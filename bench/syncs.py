@@ -1,0 +1,74 @@
+"""Pushes to a host that already has all, or nearly all, of a folder. They need ext4 under /var/tmp."""
+
+import os
+from collections.abc import Callable
+from itertools import count
+from pathlib import Path
+
+from figures import Figure, medians
+from fleet import Fleet
+from lab import Lab, Word, open_lab, run
+from peers import Ssh, timed
+
+MIB = 1 << 20
+
+
+def make_tree(root: Path, files: int, size_bytes: Callable[[int], int]) -> Path:
+    for number in range(files):
+        path = root / str(number // 100) / str(number)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(os.urandom(size_bytes(number)))
+    return root
+
+
+class Mirrors:
+    """A tree, of which Covey and rsync each keep a copy on the one host."""
+
+    def __init__(self, lab: Lab, fleet: Fleet, ssh: Ssh, tree: Path) -> None:
+        self.lab, self.tree, self.names = lab, tree, count()
+        self.copies = {name: tree.with_suffix(f".{name}") for name in ("covey", "rsync")}
+        remote = f"{lab.address('h1')}:{self.copies['rsync']}"
+        self.commands: dict[str, list[Word]] = {
+            "covey": fleet.command("push", "-a", "--quiet", f"{tree}/", self.copies["covey"]),
+            "rsync": lab.on("source", "rsync", "-a", "-e", ssh.ssh, f"{tree}/", remote),
+        }
+        os.sync()
+        for command in self.commands.values():
+            timed([command])
+        os.sync()
+
+    def time_ratio(self, runs: int, adds_a_file: bool = False) -> float:
+        """Covey's time / rsync's. A new file comes first in the tree, and so moves all the others."""
+
+        def covey() -> float:
+            if adds_a_file:
+                (self.tree / "0" / f"+{next(self.names)}").write_bytes(os.urandom(3000))
+            return timed([self.commands["covey"]])
+
+        times = medians(runs, {"covey": covey, "rsync": lambda: timed([self.commands["rsync"]])})
+        for copy in self.copies.values():
+            run("diff", "-rq", self.tree, copy)
+        return times["covey"] / times["rsync"]
+
+    def received_bytes(self) -> int:
+        before = self.lab.received_bytes("h1")
+        timed([self.commands["covey"]])
+        return self.lab.received_bytes("h1") - before
+
+
+def unchanged(runs: int) -> list[Figure]:
+    """Folders that a host already has, on disk, beside rsync -a"""
+    with open_lab(1, 0, under=Path("/var/tmp")) as lab:
+        fleet, ssh = Fleet(lab), Ssh(lab)
+        few = make_tree(lab.folder / "few", 11, lambda _: 1024 * MIB // 11)
+        large = Mirrors(lab, fleet, ssh, few)
+        many = make_tree(lab.folder / "many", 50_000, lambda number: 1 + number * 7919 % 8000)
+        small = Mirrors(lab, fleet, ssh, many)
+        turns = 3 * runs
+        return [
+            Figure("11 files, 1 GiB: time / rsync's", large.time_ratio(turns), at_most=1),
+            Figure("11 files, 1 GiB: kB received", large.received_bytes() / 1e3),
+            Figure("50,000 files: time / rsync's", small.time_ratio(turns), at_most=1),
+            Figure("50,000 files: kB received", small.received_bytes() / 1e3),
+            Figure("and one new file: time / rsync's", small.time_ratio(turns, True), at_most=1),
+        ]
