@@ -14,6 +14,7 @@ mod error;
 mod hash_index;
 mod link_end;
 mod os;
+mod parallel;
 mod piece_cache;
 mod pull_sink;
 mod rate_limit;
@@ -22,6 +23,7 @@ mod run_as;
 mod runtime;
 mod send;
 mod source;
+mod stat_ahead;
 mod trailer;
 mod upload;
 

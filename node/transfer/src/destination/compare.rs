@@ -19,15 +19,17 @@ use crate::cursor::Cursor;
 use crate::error::TransferError;
 use crate::hash_index::Version;
 use crate::os::{self, Folder, Stat, Type, acl};
+use crate::stat_ahead::StatAhead;
 
 impl Destination {
     pub(super) fn prepare(&self) -> anyhow::Result<()> {
         let manifest = self.manifest();
         let mut dest = self.at_dest();
+        let mut ahead = StatAhead::new(&self.location.root_entry, manifest);
         let mut id = if self.location.is_missing { manifest.ids().end } else { 0 };
         while manifest.ids().contains(&id) {
             let failed = |error| self.cannot_write(id, error);
-            let old = dest.stat(id).map_err(failed)?;
+            let old = ahead.stat(id).map_err(failed)?;
             let state = self.compare(id, old, &mut dest).map_err(failed)?;
             self.set(id, state);
             if let Some(old) = old.filter(|_| state & SAME_SIZE != 0) {

@@ -13,6 +13,7 @@ use covey_swarm::HashBook;
 
 use super::{COMPARED, DIFFERS, Destination, EXISTS, KEEPABLE, LEFT_OUT, STAGED, STAGED_TOUCHED};
 use crate::os::{Stat, Type};
+use crate::stat_ahead::StatAhead;
 
 impl Destination {
     /// Notes how the destination's file stood before its bytes were looked at.
@@ -45,13 +46,14 @@ impl Destination {
         self.location.check_unmoved()?;
         let manifest = self.manifest();
         let mut dest = self.at_dest();
+        let mut ahead = StatAhead::new(&self.location.root_entry, manifest);
         let mut touched = BTreeSet::new();
         let changed =
             |id| format!("{} was changed on the host during the transfer", self.display_path(id));
         for id in manifest.ids().filter(|&id| !self.is(id, LEFT_OUT)) {
             let failed = |error| self.cannot_write(id, error);
             let may_exist = id == 0 || self.is(manifest.entry(id).parent, EXISTS);
-            let old = if may_exist { dest.stat(id).map_err(failed)? } else { None };
+            let old = if may_exist { ahead.stat(id).map_err(failed)? } else { None };
             let is_file = matches!(manifest.entry(id).kind, Kind::File { .. });
             let mark = self.marks[id as usize].old.load(Relaxed);
             if !is_file || !self.is(id, EXISTS) || old.map(old_digest) != Some(mark) {
@@ -79,8 +81,9 @@ impl Destination {
 
     /// Checks the staging for the last time before it is renamed into place.
     pub(super) fn recheck_staging(&self, book: &HashBook) -> anyhow::Result<()> {
-        let Some(mut staged) = self.in_staging() else { return Ok(()) };
+        let Some(root_entry) = self.staging.made() else { return Ok(()) };
         let manifest = self.manifest();
+        let mut staged = StatAhead::new(root_entry, manifest);
         let mut touched = BTreeSet::new();
         ensure!(self.staging.is_in_place(), self.lost_from_staging(0));
         for id in manifest.ids().filter(|&id| self.is(id, STAGED) && !self.is(id, LEFT_OUT)) {

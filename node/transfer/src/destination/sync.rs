@@ -9,6 +9,7 @@ use covey_chunking::{EntryId, Kind};
 use super::{Destination, LEFT_OUT, OTHER_DEVICE, STAGED};
 use crate::cursor::{Cursor, RootEntry};
 use crate::os::{self, Assurance, FileSystem, Folder};
+use crate::parallel::map_shares;
 
 /// Up to this many entries are synced one by one. More share one sync of their whole file system.
 pub(super) const FEW_ENTRIES: usize = 16;
@@ -43,26 +44,9 @@ impl Destination {
         let ids = self.manifest().ids();
         let count = ids.clone().filter(|&id| self.is_to_move(id)).count();
         let threads = (count / MIN_ENTRIES_PER_THREAD).clamp(1, SYNC_THREADS);
-        let share = ids.len().div_ceil(threads) as u32;
-        let sync_from = |start: EntryId| {
-            self.sync_each(root_entry, start..ids.end.min(start + share), assurance)
-        };
-        std::thread::scope(|scope| {
-            let spawn = |start| {
-                let act_alike = os::pass_on_user();
-                std::thread::Builder::new().spawn_scoped(scope, move || {
-                    act_alike();
-                    sync_from(start)
-                })
-            };
-            let starts = ids.clone().step_by(share as usize).skip(1);
-            let others = Vec::from_iter(starts.map(|start| (start, spawn(start))));
-            sync_from(0)?;
-            others.into_iter().try_for_each(|(start, thread)| match thread {
-                Ok(thread) => thread.join().expect("a sync does not panic"),
-                Err(_) => sync_from(start),
-            })
-        })
+        map_shares(ids, threads, |ids| self.sync_each(root_entry, ids, assurance))
+            .into_iter()
+            .collect()
     }
 
     fn sync_each(

@@ -12,6 +12,7 @@ use super::{Purpose, Root, Source};
 use crate::cursor::{Cursor, RootEntry, display_path};
 use crate::hash_index::Version;
 use crate::os::{self, Stat};
+use crate::stat_ahead::StatAhead;
 use crate::trailer::{FileProblem, Trailer};
 
 /// What shows a change, besides the size and time that the manifest has.
@@ -54,7 +55,10 @@ pub(super) enum Change {
 impl Source {
     /// Looks at every entry again, once all have been read.
     pub(crate) fn check_unchanged(&self, book: &HashBook) -> anyhow::Result<Trailer> {
-        let mut cursor = self.cursor();
+        let mut ahead = match &self.root {
+            Root::File(_) => None,
+            Root::Folder(root_entry) => Some(StatAhead::new(root_entry, self.manifest())),
+        };
         let mut grew = false;
         for id in self.manifest().ids() {
             let watched = match self.manifest().entry(id).kind {
@@ -64,10 +68,10 @@ impl Source {
                 Kind::Symlink { .. } | Kind::HardLink { .. } => self.purpose == Purpose::Push,
                 Kind::Skipped(_) => false,
             };
-            let stat = match (&self.root, &mut cursor) {
+            let stat = match (&self.root, &mut ahead) {
                 _ if !watched => continue,
                 (Root::File(file), _) => Stat::of(file).ok(),
-                (_, cursor) => cursor.as_mut().and_then(|cursor| cursor.stat(id).ok()?),
+                (_, ahead) => ahead.as_mut().and_then(|ahead| ahead.stat(id).ok()?),
             };
             match (stat.map_or(Change::Other, |stat| self.change(id, stat)), self.purpose) {
                 (Change::None, _) => {}
