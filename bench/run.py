@@ -18,7 +18,7 @@ from lab import open_lab
 from masters import election, restart, soak
 from reports import search, stats
 from simulations import faults, million, simulated, zoned
-from syncs import unchanged
+from syncs import inserted, unchanged
 from transfers import cloned, delta, guest, large, scale, sparse, tree
 from zones import borders, capped, lossy, through
 
@@ -100,7 +100,7 @@ def memory(_: int) -> list[Figure]:
 
 def main() -> int:
     pushes, commands = (shaped, slow, unshaped, memory), (short, latency, stream, loud, flow)
-    transfers = (tree, large, unchanged, delta, cloned, scale, sparse, guest)
+    transfers = (tree, large, unchanged, inserted, delta, cloned, scale, sparse, guest)
     zones = (borders, through, capped, lossy, crowd, failover, recording)
     masters = (election, restart, soak, stats, search)
     simulations = (simulated, zoned, million, faults)

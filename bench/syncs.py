@@ -1,7 +1,8 @@
-"""Pushes to a host that already has all, or nearly all, of a folder. They need ext4 under /var/tmp."""
+"""Pushes to a host that already has all, or nearly all, of what is sent."""
 
 import os
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from figures import Figure, medians
 from fleet import Fleet
 from lab import Lab, Word, open_lab, run
 from peers import Ssh, timed
+from transfers import b3sum
 
 MIB = 1 << 20
 
@@ -38,7 +40,7 @@ class Mirrors:
         os.sync()
 
     def time_ratio(self, runs: int, adds_a_file: bool = False) -> float:
-        """Covey's time / rsync's. A new file comes first in the tree, and so moves all the others."""
+        """Covey's time / rsync's. A new file comes first, and so moves all the others."""
 
         def covey() -> float:
             if adds_a_file:
@@ -57,7 +59,7 @@ class Mirrors:
 
 
 def unchanged(runs: int) -> list[Figure]:
-    """Folders that a host already has, on disk, beside rsync -a"""
+    """Folders that a host already has, beside rsync -a; it needs ext4 or XFS under /var/tmp"""
     with open_lab(1, 0, under=Path("/var/tmp")) as lab:
         fleet, ssh = Fleet(lab), Ssh(lab)
         few = make_tree(lab.folder / "few", 11, lambda _: 1024 * MIB // 11)
@@ -71,4 +73,34 @@ def unchanged(runs: int) -> list[Figure]:
             Figure("50,000 files: time / rsync's", small.time_ratio(turns), at_most=1),
             Figure("50,000 files: kB received", small.received_bytes() / 1e3),
             Figure("and one new file: time / rsync's", small.time_ratio(turns, True), at_most=1),
+        ]
+
+
+def inserted(runs: int) -> list[Figure]:
+    """8 bytes inserted near the start of 384 MiB, and then also near the end, beside rsync -I"""
+    with open_lab(1, 384 * MIB) as lab:
+        copy, old = lab.folder / "copy", lab.payload.read_bytes()
+        rsync = ["rsync", "-I", "-e", Ssh(lab).ssh, str(lab.payload), f"{lab.address('h1')}:{copy}"]
+        commands = {
+            "covey": Fleet(lab).command("push", "-a", "--quiet", lab.payload, copy),
+            "rsync": lab.on("source", *rsync),
+        }
+
+        def updating(command: list[Word]) -> float:
+            copy.write_bytes(old)
+            seconds = timed([command])
+            if b3sum(copy) != b3sum(lab.payload):
+                raise RuntimeError("the copy differs")
+            return seconds
+
+        def time_ratio(*parts: bytes) -> float:
+            lab.payload.write_bytes(b"inserted".join(parts))
+            times = medians(runs, {name: partial(updating, it) for name, it in commands.items()})
+            return times["covey"] / times["rsync"]
+
+        once = time_ratio(old[:5000], old[5000:])
+        twice = time_ratio(old[:5000], old[5000:-5000], old[-5000:])
+        return [
+            Figure("near the start: time / rsync's", once, at_most=1),
+            Figure("near both ends: time / rsync's", twice),
         ]

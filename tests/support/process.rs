@@ -48,6 +48,12 @@ impl Process {
         self.child.id()
     }
 
+    /// How many bytes it has read from files. Reads from sockets are not counted.
+    pub(crate) fn bytes_read(&self) -> usize {
+        let io = std::fs::read_to_string(format!("/proc/{}/io", self.id())).unwrap();
+        io.lines().find_map(|it| it.strip_prefix("rchar: ")).unwrap().parse().unwrap()
+    }
+
     pub(crate) fn stdout(&self) -> String {
         String::from_utf8_lossy(&std::fs::read(&self.stdout).unwrap()).into()
     }

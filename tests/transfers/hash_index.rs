@@ -63,13 +63,9 @@ impl Hosts {
         ended.results()["h2"]["changed"].as_bool().unwrap()
     }
 
-    /// How many bytes each agent reads from files during `work`. Reads from sockets are not counted.
+    /// How many bytes each agent reads from files during `work`.
     fn bytes_read(&self, work: impl FnOnce()) -> [usize; 2] {
-        let count = |host| {
-            let id = self.fleet.agent_process(host).id();
-            let io = fs::read_to_string(format!("/proc/{id}/io")).unwrap();
-            io.lines().find_map(|it| it.strip_prefix("rchar: ")).unwrap().parse::<usize>().unwrap()
-        };
+        let count = |host| self.fleet.agent_process(host).bytes_read();
         let before = [1, 2].map(count);
         work();
         [count(1) - before[0], count(2) - before[1]]

@@ -49,6 +49,29 @@ fn a_host_that_has_the_content_receives_nothing_and_serves_the_others() {
 }
 
 #[test]
+fn a_large_older_file_is_read_once_after_an_insertion_or_a_deletion() {
+    let fleet = Fleet::start(1);
+    let new = fleet.write_source(80 * MIB);
+    let edit_at = 3 * MIB + 1000;
+    let shorter = [&new[..edit_at], &new[edit_at + 8..]].concat();
+    let longer = [&new[..edit_at], b"deleted", &new[edit_at..]].concat();
+    for old in [shorter, longer] {
+        put(&fleet, 1, "copy", &old);
+        let before = fleet.agent_process(1).bytes_read();
+        let push = fleet.push(&[]).wait().exits(0);
+        let read = fleet.agent_process(1).bytes_read() - before;
+        assert!(read < 82 * MIB && received(&push, "h1") < MIB / 4, "{read} {}", push.stdout);
+        fleet.assert_holds(1, &new);
+    }
+
+    // Between two edits, bytes are at neither their old place nor their old distance from the end.
+    let twice = [&new[..edit_at], &new[edit_at + 8..60 * MIB], &new[60 * MIB + 5..]].concat();
+    put(&fleet, 1, "copy", &twice);
+    assert!(received(&fleet.push(&[]).wait().exits(0), "h1") < MIB);
+    fleet.assert_holds(1, &new);
+}
+
+#[test]
 fn only_what_differs_from_an_older_version_is_received() {
     let fleet = Fleet::start(5);
     let new = fleet.write_source(SIZE);

@@ -1,4 +1,5 @@
-//! Finds the pieces that this host already has in their own places. Each is verified like any other.
+//! Finds the pieces that this host already has, without asking for their recipes. Each is verified like
+//! any other.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -12,21 +13,30 @@ use super::{BASIS, DIFFERS, Destination, EXISTS, KEEPABLE, PREFILLED, SAME_SIZE,
 use crate::os;
 
 /// An older file up to this size is indexed at its first difference. A larger one is worth reading
-/// again only if its bytes seem to have moved: it has another size, or this many pieces in a row differ.
+/// again only if its bytes seem to have moved: this many pieces in a row differ, or two if it has another size.
 const CHEAP_INDEX_BYTES: u64 = 64 << 20;
 const MOVED_AFTER_PIECES: u32 = 8;
 
-/// Goes through the pieces in order, looking for each at its own place in staging or in an older file.
+/// Goes through the pieces in order, looking for each at its own place in staging or in an older file,
+/// and at its own distance from the older file's end.
 pub(crate) struct LocalScan<'a> {
     destination: &'a Destination,
     book: &'a HashBook,
     bytes: Vec<u8>,
     misses: u32,
+    /// Whether the last piece was found by its distance from the end.
+    is_past_last_edit: bool,
 }
 
 impl Destination {
     pub(crate) fn local_scan<'a>(&'a self, book: &'a HashBook) -> LocalScan<'a> {
-        LocalScan { destination: self, book, bytes: Vec::new(), misses: 0 }
+        LocalScan {
+            destination: self,
+            book,
+            bytes: Vec::new(),
+            misses: 0,
+            is_past_last_edit: false,
+        }
     }
 
     /// Whether this host has anything that a piece might be made from. A dry run scans every piece,
@@ -61,7 +71,7 @@ impl LocalScan<'_> {
         let Some(Segment { entry, offset, length, .. }) = destination.payload.range(piece) else {
             return self.scan_pack(piece);
         };
-        if self.reuse_range(piece, entry)? {
+        if self.reuse_anywhere(piece, entry)? {
             self.misses = 0;
             return Ok(true);
         }
@@ -75,8 +85,8 @@ impl LocalScan<'_> {
             && let Some(old) = destination.old_version(entry, &mut destination.old_versions())
         {
             let old_size = os::Stat::of(&old).map_or(0, |stat| stat.size_bytes);
-            let moved =
-                old_size != destination.manifest().size(entry) || self.misses >= MOVED_AFTER_PIECES;
+            let is_resized = old_size != destination.manifest().size(entry);
+            let moved = self.misses >= if is_resized { 2 } else { MOVED_AFTER_PIECES };
             // A file that differs only from where the older one ends has merely been added to.
             if old_size <= CHEAP_INDEX_BYTES || (moved && offset + (length as u64) < old_size) {
                 let index = Arc::new(destination.index(entry, &old, is_stopped));
@@ -113,6 +123,45 @@ impl LocalScan<'_> {
             destination.set(only, DIFFERS);
         }
         entries.len() == 1
+    }
+
+    /// Looks first where the last piece was.
+    fn reuse_anywhere(&mut self, piece: PieceIndex, entry: EntryId) -> anyhow::Result<bool> {
+        if self.is_past_last_edit && self.reuse_from_end(piece, entry)? {
+            return Ok(true);
+        }
+        let has_tried = std::mem::take(&mut self.is_past_last_edit);
+        if self.reuse_range(piece, entry)? {
+            return Ok(true);
+        }
+        // A file that is wholly new would otherwise be read and hashed twice.
+        let is_worth_trying =
+            self.misses < MOVED_AFTER_PIECES || self.misses.is_multiple_of(MOVED_AFTER_PIECES);
+        self.is_past_last_edit =
+            !has_tried && is_worth_trying && self.reuse_from_end(piece, entry)?;
+        Ok(self.is_past_last_edit)
+    }
+
+    /// After a file's last insertion or deletion, each byte is as far from the end as it was.
+    fn reuse_from_end(&mut self, piece: PieceIndex, entry: EntryId) -> anyhow::Result<bool> {
+        let destination = self.destination;
+        let payload = &destination.payload;
+        let size = payload.manifest().size(entry);
+        let mut find = || {
+            let old = destination.old_version(entry, &mut destination.old_versions())?;
+            let old_size = os::Stat::of(&old).ok()?.size_bytes;
+            let segment = payload.range(piece).filter(|_| old_size != size)?;
+            let offset = old_size.checked_sub(size - segment.offset)?;
+            self.bytes.resize(segment.length, 0);
+            crate::read_segment(payload, &old, Segment { offset, ..segment }, &mut self.bytes)
+                .ok()?;
+            self.book.hash(piece)
+        };
+        let hash = if destination.is(entry, STAGED) { find() } else { None };
+        match hash.and_then(|hash| payload.verify(piece, &self.bytes, &hash).ok()) {
+            Some(verified) => destination.write(&verified).map(|()| true),
+            None => Ok(false),
+        }
     }
 
     fn reuse_range(&mut self, piece: PieceIndex, entry: EntryId) -> anyhow::Result<bool> {
