@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from lab import Lab, Process, Word, read_line, run, wait_for
+from processor import Load
 
 BINARIES = (
     Path(os.environ.get("CARGO_TARGET_DIR", Path(__file__).parent.parent / "target")) / "release"
@@ -26,7 +27,7 @@ class Fleet:
         program: Path = COVEY,
     ) -> None:
         """Each host joins at the master, unless its `flags` say otherwise."""
-        self.lab, self.program = lab, program
+        self.lab, self.program, self.push_load = lab, program, Load()
         # On a disk, so that the store's and the journals' syncs cost what they do in use.
         data = Path(lab.stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
         self.profile = data / "master" / "admin.toml"
@@ -78,7 +79,7 @@ class Fleet:
             str(lab.payload),
             f"{lab.inbox('{host}')}/",
         ]
-        with lab.copies_to(awaited):
+        with lab.copies_to(awaited), self.push_load.measured():
             began = time.monotonic()
             process = lab.start(
                 "source", self.program, "--profile", self.profile, *push, stderr=lab.log

@@ -8,9 +8,11 @@ from pathlib import Path
 
 from fleet import BINARIES
 from lab import Lab, Word, read_line, run, stop, wait_for
+from processor import Load
 
 BASELINE = BINARIES / "covey-baseline"
 TORRENT_PEER = Path(__file__).with_name("torrent_peer.py")
+CHAIN_PEER = Path(__file__).with_name("chain_peer.py")
 
 
 def timed(commands: list[list[Word]]) -> float:
@@ -35,6 +37,30 @@ def bare_loop(lab: Lab) -> float:
     copies = [lab.inbox(host) / lab.payload.name for host in lab.hosts]
     with lab.copies_to(lab.hosts):
         return timed([lab.on("source", BASELINE, "loop", lab.payload, *copies)])
+
+
+def tls_chain(lab: Lab, load: Load) -> float:
+    """Each host passes the bytes on to the next. Starting the processes is not timed."""
+    pem, machines = lab.folder / "chain.pem", ["source", *lab.hosts]
+    key = ["-newkey", "ed25519", "-nodes", "-keyout", "-", "-addext", "subjectAltName=DNS:chain"]
+    request = ["openssl", "req", "-x509", "-subj", "/CN=chain", *key]
+    pem.write_bytes(subprocess.run(request, check=True, capture_output=True).stdout)
+    addresses = ["-", *map(lab.address, lab.hosts), "-"]
+    files = [lab.payload, *(lab.inbox(host) / lab.payload.name for host in lab.hosts)]
+    with lab.copies_to(lab.hosts):
+        peers = [
+            lab.start(machine, sys.executable, CHAIN_PEER, pem, files[at], *addresses[at : at + 2])
+            for at, machine in enumerate(machines)
+        ]
+        for peer in peers:
+            read_line(peer)
+        began = time.monotonic()
+        with load.measured():
+            for peer in peers:
+                print("go", file=peer.stdin, flush=True)
+            for peer in peers:
+                read_line(peer)
+        return time.monotonic() - began
 
 
 def libtorrent(lab: Lab, tuning: str, awaited: list[str]) -> float:

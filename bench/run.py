@@ -16,6 +16,7 @@ from fleet import Fleet
 from flows import flow
 from lab import open_lab
 from masters import election, restart, soak
+from processor import Load
 from reports import search, stats
 from simulations import faults, million, simulated, zoned
 from syncs import inserted, unchanged
@@ -23,6 +24,8 @@ from transfers import cloned, delta, guest, large, scale, sparse, tree
 from zones import borders, capped, lossy, through
 
 MIB = 1 << 20
+# Above this share, hosts wait for a core more than for their links.
+MAX_BUSY = 0.85
 
 
 def on_shaped_links(runs: int, slow_hosts: int, limit: float) -> list[Figure]:
@@ -37,19 +40,33 @@ def on_shaped_links(runs: int, slow_hosts: int, limit: float) -> list[Figure]:
             sent.append(lab.sent_bytes("source") - before)
             return seconds
 
-        times = medians(
-            runs,
-            {
-                "bare TCP copy": lambda: peers.bare_copy(lab),
-                "covey": covey,
-                "libtorrent": lambda: peers.libtorrent(lab, "shaped", awaited),
-            },
-        )
-    return [
+        contenders = {
+            "bare TCP copy": lambda: peers.bare_copy(lab),
+            "covey": covey,
+            "libtorrent": lambda: peers.libtorrent(lab, "shaped", awaited),
+        }
+        chain = Load()
+        # A chain goes at the pace of its slowest host.
+        if not slow_hosts:
+            contenders["TLS chain"] = lambda: peers.tls_chain(lab, chain)
+        times = medians(runs, contenders)
+    busy = fleet.push_load.median_share()
+    if busy > MAX_BUSY:
+        print("  THE CORES HAD NO ROOM: these times depend on them as well as on the links")
+    figures = [
+        Figure("share of the cores that covey kept busy", busy),
         Figure("covey / bare copy", times["covey"] / times["bare TCP copy"], at_most=limit),
         Figure("libtorrent / bare copy", times["libtorrent"] / times["bare TCP copy"]),
         Figure("source's bytes / file", median(sent) / (64 * MIB), at_most=1.15),
     ]
+    if not slow_hosts:
+        seconds = fleet.push_load.median_seconds()
+        figures += [
+            Figure("covey / TLS chain", times["covey"] / times["TLS chain"], at_most=1.15),
+            Figure("covey's processor time for each GB, s", seconds / (32 * 64 * MIB / 1e9)),
+            Figure("that / the TLS chain's", seconds / chain.median_seconds(), at_most=1.15),
+        ]
+    return figures
 
 
 def shaped(runs: int) -> list[Figure]:
