@@ -37,7 +37,7 @@ stop() {
     done
 }
 
-# What a reader does besides the commands: they go to another machine, stop a master, or type a password.
+# What a reader does besides the commands: they go to another machine, stop a master, type a password, or wait.
 covey() {
     case "$*" in
         master*--standby) master standby 3 "$real" "$@" ;;
@@ -45,7 +45,7 @@ covey() {
         master*--restore*) stop standby && master restored 1 "$real" "$@" ;;
         master*) master master2 2 "$real" "$@" ;;
         *--ask-password*) echo secret | script -qec "$real $*" /dev/null ;;
-        'ca retire') until_it "$real" "$@" ;;
+        'ca retire' | 'topology route'*) until_it "$real" "$@" ;;
         *) "$real" "$@" ;;
     esac
 }
