@@ -18,7 +18,7 @@ demo:
 	@scripts/setup build
 	cargo build --profile demo --locked -p covey
 	target/demo/covey demo
-	@echo 'That was the quick build. `make build` makes target/release/covey, which is several times as fast.'
+	@echo 'That was the quick build. `make build` makes target/release/covey, which is fully optimized.'
 
 deb: build
 	@scripts/setup deb

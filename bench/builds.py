@@ -17,7 +17,7 @@ from figures import Figure
 from fleet import COVEY, Fleet
 from lab import open_lab
 from peers import timed
-from transfers import b3sum, pushing_tree
+from transfers import make_tree, pushing_tree, updating
 from zones import ONE_BORDER, ONE_ZONE, behind_one_border
 
 MIB = 1 << 20
@@ -60,11 +60,7 @@ def file(program: Path) -> Iterator[Trial]:
 @contextmanager
 def folder(program: Path) -> Iterator[Trial]:
     with open_lab(2, 0) as lab:
-        tree = lab.folder / "tree"
-        for number in range(20_000):
-            path = tree / str(number // 100) / str(number)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(os.urandom(number % 4000).hex())
+        tree = make_tree(lab.folder / "tree", 20_000, lambda n: os.urandom(n % 4000).hex().encode())
         yield partial(pushing_tree, Fleet(lab, program=program), tree)
 
 
@@ -74,15 +70,7 @@ def delta(program: Path) -> Iterator[Trial]:
         old, copy = lab.payload.read_bytes(), lab.folder / "copy"
         lab.payload.write_bytes(old[:5000] + os.urandom(100) + old[5000:])
         push = Fleet(lab, program=program).command("push", "-a", "--quiet", lab.payload, copy)
-
-        def trial() -> float:
-            copy.write_bytes(old)
-            seconds = timed([push])
-            if b3sum(copy) != b3sum(lab.payload):
-                raise RuntimeError("the copy differs")
-            return seconds
-
-        yield trial
+        yield partial(updating, lab, copy, old, push)
 
 
 @contextmanager

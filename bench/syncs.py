@@ -1,7 +1,6 @@
 """Pushes to a host that already has all, or nearly all, of what is sent."""
 
 import os
-from collections.abc import Callable
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -10,17 +9,9 @@ from figures import Figure, medians
 from fleet import Fleet
 from lab import Lab, Word, open_lab, run
 from peers import Ssh, timed
-from transfers import b3sum
+from transfers import make_tree, updating
 
 MIB = 1 << 20
-
-
-def make_tree(root: Path, files: int, size_bytes: Callable[[int], int]) -> Path:
-    for number in range(files):
-        path = root / str(number // 100) / str(number)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(os.urandom(size_bytes(number)))
-    return root
 
 
 class Mirrors:
@@ -62,9 +53,9 @@ def unchanged(runs: int) -> list[Figure]:
     """Folders that a host already has, beside rsync -a; it needs ext4 or XFS under /var/tmp"""
     with open_lab(1, 0, under=Path("/var/tmp")) as lab:
         fleet, ssh = Fleet(lab), Ssh(lab)
-        few = make_tree(lab.folder / "few", 11, lambda _: 1024 * MIB // 11)
+        few = make_tree(lab.folder / "few", 11, lambda _: os.urandom(1024 * MIB // 11))
         large = Mirrors(lab, fleet, ssh, few)
-        many = make_tree(lab.folder / "many", 50_000, lambda number: 1 + number * 7919 % 8000)
+        many = make_tree(lab.folder / "many", 50_000, lambda n: os.urandom(1 + n * 7919 % 8000))
         small = Mirrors(lab, fleet, ssh, many)
         turns = 3 * runs
         return [
@@ -86,16 +77,10 @@ def inserted(runs: int) -> list[Figure]:
             "rsync": lab.on("source", *rsync),
         }
 
-        def updating(command: list[Word]) -> float:
-            copy.write_bytes(old)
-            seconds = timed([command])
-            if b3sum(copy) != b3sum(lab.payload):
-                raise RuntimeError("the copy differs")
-            return seconds
-
         def time_ratio(*parts: bytes) -> float:
             lab.payload.write_bytes(b"inserted".join(parts))
-            times = medians(runs, {name: partial(updating, it) for name, it in commands.items()})
+            updates = {name: partial(updating, lab, copy, old, it) for name, it in commands.items()}
+            times = medians(runs, updates)
             return times["covey"] / times["rsync"]
 
         once = time_ratio(old[:5000], old[5000:])

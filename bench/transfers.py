@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -42,6 +43,24 @@ def copying_tree(lab: Lab, tree: Path, commands: list[list[Word]]) -> float:
 def pushing_tree(fleet: Fleet, tree: Path) -> float:
     push = fleet.command("push", "-a", "--quiet", f"{tree}/", fleet.lab.inbox("{host}"))
     return copying_tree(fleet.lab, tree, [push])
+
+
+def updating(lab: Lab, copy: Path, old: bytes, command: list[Word]) -> float:
+    """Times a command that must bring `copy` from its `old` bytes to the payload's."""
+    copy.write_bytes(old)
+    seconds = timed([command])
+    if b3sum(copy) != b3sum(lab.payload):
+        raise RuntimeError(f"{command} left a copy that differs")
+    return seconds
+
+
+def make_tree(root: Path, files: int, contents: Callable[[int], bytes]) -> Path:
+    """A hundred files to a folder."""
+    for number in range(files):
+        path = root / str(number // 100) / str(number)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(contents(number))
+    return root
 
 
 def overwritten(old: bytes) -> bytes:
@@ -118,11 +137,8 @@ def delta(_: int) -> list[Figure]:
         ):
             lab.payload.write_bytes(new)
             for name, command in commands.items():
-                copy.write_bytes(old)
-                before, seconds = lab.received_bytes("h1"), timed([command])
+                before, seconds = lab.received_bytes("h1"), updating(lab, copy, old, command)
                 share = 100 * (lab.received_bytes("h1") - before) / GIB
-                if b3sum(copy) != b3sum(lab.payload):
-                    raise RuntimeError(f"{name}'s copy differs")
                 most = limit if name == "covey" else None
                 figures += [Figure(f"{change}: {name}, % received", share, at_most=most)]
                 figures += [Figure(f"{change}: {name}, s", seconds)]

@@ -17,7 +17,6 @@ use crate::os::Assurance;
 
 /// Opens a folder that can be entered but not read.
 pub(super) const ENTER_ONLY: OFlags = OFlags::PATH;
-pub(super) const XFS_SUPER_MAGIC: u32 = 0x5846_5342;
 
 /// Claims a file's space at once, since pieces arrive out of order.
 pub(crate) fn reserve(file: &File, size_bytes: u64) -> io::Result<()> {
@@ -87,19 +86,29 @@ pub(super) fn assurance(file: &File) -> Assurance {
     }
 }
 
+const XFS_SUPER_MAGIC: u32 = 0x5846_5342;
+const ZFS_SUPER_MAGIC: u32 = 0x2fc1_2fc1;
+const KEEP_CTIME: [u32; 4] = [
+    libc::EXT4_SUPER_MAGIC as u32,
+    libc::BTRFS_SUPER_MAGIC as u32,
+    libc::F2FS_SUPER_MAGIC as u32,
+    XFS_SUPER_MAGIC,
+];
+
 /// Whether a file system is known to be this kernel's own, on a disk or in memory.
-#[allow(clippy::unnecessary_cast, reason = "the field's type differs between processors")]
 pub(super) fn is_local(file: &File) -> bool {
-    const ZFS_SUPER_MAGIC: u32 = 0x2fc1_2fc1;
-    let kinds = [
-        libc::EXT4_SUPER_MAGIC as u32,
-        libc::BTRFS_SUPER_MAGIC as u32,
-        libc::F2FS_SUPER_MAGIC as u32,
-        libc::TMPFS_MAGIC as u32,
-        XFS_SUPER_MAGIC,
-        ZFS_SUPER_MAGIC,
-    ];
-    fs::fstatfs(file).is_ok_and(|stats| kinds.contains(&(stats.f_type as u32)))
+    let others = [libc::TMPFS_MAGIC as u32, ZFS_SUPER_MAGIC];
+    magic_of(file).is_some_and(|magic| KEEP_CTIME.contains(&magic) || others.contains(&magic))
+}
+
+/// Whether the file system moves the ctime at every write, and at the first through `mmap` to a clean page.
+pub(crate) fn keeps_ctime(file: &File) -> bool {
+    magic_of(file).is_some_and(|magic| KEEP_CTIME.contains(&magic))
+}
+
+#[allow(clippy::unnecessary_cast, reason = "the field's type differs between processors")]
+fn magic_of(file: &File) -> Option<u32> {
+    fs::fstatfs(file).ok().map(|stats| stats.f_type as u32)
 }
 
 /// Compares the running kernel's version. One that cannot be read counts as old.

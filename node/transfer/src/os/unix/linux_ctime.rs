@@ -8,20 +8,7 @@ use std::sync::LazyLock;
 use rustix::fs::{self, SeekFrom};
 use rustix::time::{ClockId, clock_gettime};
 
-use super::kernel::XFS_SUPER_MAGIC;
 use super::linux_cache::{WRITE_AND_WAIT, sync_file_range};
-
-/// Whether the file system moves the ctime at every write, and at the first through `mmap` to a clean page.
-#[allow(clippy::unnecessary_cast, reason = "the field's type differs between processors")]
-pub(crate) fn keeps_ctime(file: &File) -> bool {
-    let kinds = [
-        libc::EXT4_SUPER_MAGIC as u32,
-        libc::BTRFS_SUPER_MAGIC as u32,
-        libc::F2FS_SUPER_MAGIC as u32,
-        XFS_SUPER_MAGIC,
-    ];
-    fs::fstatfs(file).is_ok_and(|stats| kinds.contains(&(stats.f_type as u32)))
-}
 
 /// The earliest time that the kernel may still give to a file. It moves once in each tick.
 pub(crate) fn file_clock_ns() -> i64 {
