@@ -110,14 +110,42 @@ def speed_ratios(own: Trial, other: Trial, turns: int) -> list[float]:
     return ratios
 
 
+def other_program() -> Path | None:
+    if program := os.environ.get("BESIDE"):
+        return Path(program).resolve()
+    print("  SKIPPED: BESIDE is not set")
+    return None
+
+
+def master(runs: int) -> list[Figure]:
+    """The master's processor time for a host of a ping of 10,000, beside that of $BESIDE"""
+    if not (program := other_program()):
+        return []
+    turns, hosts = 5 * runs, 10_000
+    with open_lab(1, 0) as lab, open_lab(1, 0) as other_lab:
+        crowds = [Crowd(lab, hosts), Crowd(other_lab, hosts, program=program)]
+        before = [crowd.cpu_seconds()["master"] for crowd in crowds]
+        for _ in range(turns):
+            for crowd in crowds:
+                crowd.ping()
+        after = [crowd.cpu_seconds()["master"] for crowd in crowds]
+    own, other = (
+        (now - was) / (turns * hosts) * 1e6 for was, now in zip(before, after, strict=True)
+    )
+    return [
+        Figure("this build, us", own),
+        Figure("the other, us", other),
+        Figure("this build's / the other's", own / other, at_most=0.5),
+    ]
+
+
 def beside(runs: int) -> list[Figure]:
     """This build's speed / that of the program that $BESIDE names"""
-    if not (other_program := os.environ.get("BESIDE")):
-        print("  SKIPPED: BESIDE is not set")
+    if not (program := other_program()):
         return []
     figures = []
     for name, workload, turns in WORKLOADS:
-        with workload(COVEY) as own, workload(Path(other_program).resolve()) as other:
+        with workload(COVEY) as own, workload(program) as other:
             ratios = speed_ratios(own, other, turns * runs)
         low, _, high = quantiles(ratios)
         print(

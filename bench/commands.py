@@ -32,7 +32,8 @@ def short(runs: int) -> list[Figure]:
         times = medians(5 * runs, {name: contenders[name] for name in first})
         supervisor_mb = max(memory_mb(pid, "VmRSS") for pid in fleet.supervisors())
     return [
-        Figure("covey's speed / clush's", times["clush"] / times["covey"], at_least=4),
+        Figure("covey's speed / clush's", times["clush"] / times["covey"], at_least=9),
+        Figure("  with no work but the shells' own", times["clush"] / times["32 local shells"]),
         Figure("covey's speed / pdsh's", times["pdsh"] / times["covey"], at_least=4),
         Figure("covey's first command ever, s", first["covey"]),
         Figure("an idle supervisor's memory, MB", supervisor_mb, at_most=20),

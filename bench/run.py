@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 
 import peers
-from builds import beside
+from builds import beside, master
 from commands import latency, loud, short, stream
 from crowds import crowd, failover, recording
 from figures import Figure, medians
@@ -20,6 +20,7 @@ from processor import Load
 from reports import search, stats
 from simulations import faults, million, simulated, zoned
 from syncs import inserted, unchanged
+from threads import threads
 from transfers import cloned, delta, guest, large, scale, sparse, tree
 from zones import borders, capped, lossy, through
 
@@ -57,7 +58,7 @@ def on_shaped_links(runs: int, slow_hosts: int, limit: float) -> list[Figure]:
         Figure("share of the cores that covey kept busy", busy),
         Figure("covey / bare copy", times["covey"] / times["bare TCP copy"], at_most=limit),
         Figure("libtorrent / bare copy", times["libtorrent"] / times["bare TCP copy"]),
-        Figure("source's bytes / file", median(sent) / (64 * MIB), at_most=1.15),
+        Figure("source's bytes / file", median(sent) / (64 * MIB), at_most=1.1),
     ]
     if not slow_hosts:
         seconds = fleet.push_load.median_seconds()
@@ -79,25 +80,48 @@ def slow(runs: int) -> list[Figure]:
     return on_shaped_links(runs, slow_hosts=1, limit=1.25)
 
 
-def unshaped(runs: int) -> list[Figure]:
-    """512 MiB to 8 hosts, unshaped"""
-    with open_lab(8, 512 * MIB) as lab:
+def roomy(runs: int) -> list[Figure]:
+    """32 MiB to 32 hosts, on links so slow (20 Mbit/s) that the cores have room"""
+    with open_lab(32, 32 * MIB) as lab:
+        for machine in lab.machines:
+            lab.shape(machine, 20)
         fleet = Fleet(lab)
+        contenders = {
+            "bare TCP copy": lambda: peers.bare_copy(lab),
+            "covey": lambda: fleet.push(lab.hosts),
+        }
+        times = medians(runs, contenders)
+    busy = fleet.push_load.median_share()
+    return [
+        Figure("share of the cores that covey kept busy", busy, at_most=MAX_BUSY),
+        Figure("covey / bare copy", times["covey"] / times["bare TCP copy"], at_most=1.05),
+    ]
+
+
+def unshaped(runs: int) -> list[Figure]:
+    """512 MiB to 8 hosts, unshaped; and 50 MB"""
+    with open_lab(8, 512 * MIB) as lab, open_lab(8, 50_000_000) as small_lab:
+        fleet, small_fleet = Fleet(lab), Fleet(small_lab)
         times = medians(
             runs,
             {
                 "bare loop": lambda: peers.bare_loop(lab),
                 "covey": lambda: fleet.push(lab.hosts),
+                "covey, 50 MB": lambda: median(small_fleet.push(lab.hosts) for _ in range(5)),
                 "libtorrent": lambda: peers.libtorrent(lab, "unshaped", lab.hosts),
                 "rsync": peers.Ssh(lab).rsync,
             },
         )
         peak = fleet.memory_mb("VmHWM")
+    rate, small_rate = 512 * MIB / times["covey"], 50e6 / times["covey, 50 MB"]
     return [
-        Figure("covey's MB/s, all hosts together", 8 * 512 * MIB / 1e6 / times["covey"]),
+        Figure("covey's MB/s, all hosts together", 8 * rate / 1e6),
         Figure("covey's speed / libtorrent's", times["libtorrent"] / times["covey"], at_least=1),
         Figure("covey's speed / rsync's", times["rsync"] / times["covey"], at_least=1.6),
-        Figure("covey's speed / the bare loop's", times["bare loop"] / times["covey"]),
+        Figure(
+            "covey's speed / the bare loop's", times["bare loop"] / times["covey"], at_least=0.85
+        ),
+        Figure("the rate of 50 MB / that of 512 MiB", small_rate / rate, at_least=0.75),
         Figure("agent's peak memory, MB", peak, at_most=100),
     ]
 
@@ -116,12 +140,12 @@ def memory(_: int) -> list[Figure]:
 
 
 def main() -> int:
-    pushes, commands = (shaped, slow, unshaped, memory), (short, latency, stream, loud, flow)
-    transfers = (tree, large, unchanged, inserted, delta, cloned, scale, sparse, guest)
+    pushes, commands = (shaped, slow, roomy, unshaped, memory), (short, latency, stream, loud, flow)
+    transfers = (tree, large, unchanged, inserted, delta, cloned, scale, sparse, guest, threads)
     zones = (borders, through, capped, lossy, crowd, failover, recording)
     masters = (election, restart, soak, stats, search)
     simulations = (simulated, zoned, million, faults)
-    groups = (pushes, transfers, commands, zones, masters, simulations, (beside,))
+    groups = (pushes, transfers, commands, zones, masters, simulations, (beside, master))
     cases = {case.__name__: case for group in groups for case in group}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(cases)}")

@@ -60,7 +60,7 @@ def unchanged(runs: int) -> list[Figure]:
         turns = 3 * runs
         return [
             Figure("11 files, 1 GiB: time / rsync's", large.time_ratio(turns), at_most=1),
-            Figure("11 files, 1 GiB: kB received", large.received_bytes() / 1e3),
+            Figure("11 files, 1 GiB: kB received", large.received_bytes() / 1e3, at_most=40),
             Figure("50,000 files: time / rsync's", small.time_ratio(turns), at_most=1),
             Figure("50,000 files: kB received", small.received_bytes() / 1e3),
             Figure("and one new file: time / rsync's", small.time_ratio(turns, True), at_most=1),

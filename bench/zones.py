@@ -1,6 +1,8 @@
 """Pushes across borders."""
 
 import json
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from statistics import median
 from subprocess import CalledProcessError
@@ -31,16 +33,18 @@ def wait_for_transport(fleet: Fleet, host: str, transport: str) -> None:
 def behind_one_border(
     lab: Lab, zones: str = ONE_ZONE, relay: list[str] | None = None, program: Path = COVEY
 ) -> Fleet:
+    """Waits for QUIC only if `zones` asks for it."""
     joins = {host: ["--join", lab.address("h1", 1)] for host in lab.hosts[1:]}
     fleet = Fleet(lab, {"h1": relay or [], **joins}, zones, program)
-    wait_for_transport(fleet, "h2", "tcp" if "tcp" in zones else "quic")
+    if "quic" in zones:
+        wait_for_transport(fleet, "h2", "quic")
     return fleet
 
 
 def three_borders(runs: int, transport: str) -> list[Figure]:
     size, relays = 128 * MIB, {"h1": [0, 1], "h2": [1, 2], "h3": [2, 3]}
     hosts = {f"h{number}": [3] for number in range(4, 12)}
-    rule = f"transport = '{'tcp' if transport == 'tcp' else 'auto'}'\n"
+    rule = f"transport = '{transport}'\n"
     zones = f"[zone.a]\nrelays = 'h1'\n{rule}[zone.b]\nparent = 'a'\nrelays = 'h2'\n{rule}"
     zones += f"[zone.c]\nparent = 'b'\nrelays = 'h3'\nhosts = 'h[4-11]'\n{rule}"
     with open_lab(11, size, networks=relays | hosts) as lab:
@@ -75,15 +79,21 @@ def borders(runs: int) -> list[Figure]:
 
 def through(runs: int) -> list[Figure]:
     """2 GiB to 2 hosts, unshaped, through a relay whose disk has 320 MiB"""
-    figures, size = [], 2048 * MIB
-    for transport, rule in (("quic", ""), ("tcp", "transport = 'tcp'")):
-        with open_lab(3, size, networks=ONE_BORDER) as lab:
+    size, fleets = 2048 * MIB, {}
+    with ExitStack() as stack:
+        for transport in ("auto", "quic", "tcp"):
+            lab = stack.enter_context(open_lab(3, size, networks=ONE_BORDER))
             disk = ["--data", str(lab.mount("xfs", 320 * MIB) / "data")]
-            fleet, before = behind_one_border(lab, ONE_ZONE + rule, disk), lab.received_bytes("h1")
-            seconds = median(fleet.push(lab.hosts[1:], only_those=True) for _ in range(runs))
-            share = (lab.received_bytes("h1") - before) / runs / size
+            zones = f"{ONE_ZONE}transport = '{transport}'"
+            fleets[transport] = behind_one_border(lab, zones, disk)
+        pushes = {name: partial(it.push, ["h2", "h3"], True) for name, it in fleets.items()}
+        times = medians(runs, pushes)
+        fastest = min(times["quic"], times["tcp"])
+        figures = [Figure("auto's speed / the faster one's", fastest / times["auto"], at_least=0.9)]
+        for transport, fleet in fleets.items():
+            share = fleet.lab.received_bytes("h1") / runs / size
             figures += [
-                Figure(f"MB/s over {transport}", size / 1e6 / seconds),
+                Figure(f"MB/s with {transport}", size / 1e6 / times[transport]),
                 Figure("border's bytes / file", share, at_most=1.1),
                 Figure("relay's peak memory, MB", memory_mb(fleet.agents[0].pid, "VmHWM"), 100),
             ]
@@ -104,6 +114,7 @@ def on_a_long_link(runs: int, size: int, rival: str, at_least: float | None) -> 
         lab.lengthen("h1", one_way_ms=50, loss_percent=1)
         lab.ip("source", f"route add {lab.address('h1')} dev eth0 congctl {rival}")
         fleet, name = behind_one_border(lab), f"rsync with {rival}"
+        wait_for_transport(fleet, "h2", "quic")
         rsync = peers.Ssh(lab, ["h1"]).rsync
         times = medians(runs, {name: rsync, "covey": lambda: fleet.push(lab.hosts[1:], True)})
     return [

@@ -24,7 +24,7 @@ pub fn to_uploader(bytes: &[u8]) -> bool {
         }
         seed.handle_hashed(PIECES / 2);
         bridge.handle_supply(Duration::ZERO, true);
-        bridge.handle_hashed(1, PIECES / 2);
+        bridge.handle_hashed(PIECES / 2);
         for uploader in [&mut upload as &mut dyn Serve, &mut seed, &mut bridge] {
             uploader.handle_downloader(Duration::ZERO, LINK, kind);
             for (now, (message, _)) in (1..).map(Duration::from_secs).zip(&messages) {
@@ -57,6 +57,8 @@ pub fn to_downloader(bytes: &[u8]) -> bool {
                 download.handle_distance(LINK, Duration::from_millis(ms.into()))
             }
             ToDownloader::Hashes { page, .. } => assert!(book.add_page(page).is_err()),
+            ToDownloader::Summary { summary } => assert!(book.add_summary(summary).is_err()),
+            ToDownloader::ProvedHashes(page) => assert!(book.add_proved_page(page).is_err()),
             ToDownloader::Trailer { trailer } => assert!(book.add_trailer(trailer).is_err()),
             ToDownloader::Piece { .. } | ToDownloader::Recipe { .. } | ToDownloader::Unknown => {}
         }

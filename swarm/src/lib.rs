@@ -8,11 +8,13 @@
 mod bridge;
 mod download;
 mod hashbook;
+mod parallel_links;
 mod picker;
 mod protocol;
 mod rings;
 mod seed;
 mod service_time;
+mod subscription;
 mod tracker;
 mod upload;
 
@@ -20,12 +22,14 @@ use std::time::Duration;
 
 pub use bridge::{Bridge, Held, Span};
 pub use download::{Download, DownloadAction, UploaderKind};
-pub use hashbook::{HashBook, Signed};
+pub use hashbook::{HashBook, Signatures, Signed};
+pub use parallel_links::ParallelLinks;
 use protocol::MAX_BRIDGE_WINDOW;
 pub use protocol::{
-    Form, MAX_MESSAGE_BYTES, MAX_WINDOW, Request, ToDownloader, ToUploader, Violation,
+    Form, MAX_MESSAGE_BYTES, MAX_WINDOW, ProvedPage, Request, ToDownloader, ToUploader, Violation,
 };
 pub use seed::Seed;
+pub use subscription::Subscription;
 pub use tracker::{Introduction, Member, Rack, Tracker};
 pub use upload::{Batch, DownloaderKind, Serve, Upload};
 

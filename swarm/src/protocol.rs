@@ -22,6 +22,10 @@ pub enum ToDownloader {
     Offer { piece: PieceIndex },
     /// A page of piece hashes: ahead of a piece that was requested with `hashes`, or for a subscriber.
     Hashes { number: u32, page: Signed },
+    /// For a subscriber: stands for a run of pages, which are sent only after [`ToUploader::Expand`].
+    Summary { summary: Signed },
+    /// Like `Hashes`, from a host that has the source's signature only for the page's summary.
+    ProvedHashes(ProvedPage),
     /// Answers the oldest request. The bytes that it asked for follow, outside the frame.
     Piece {
         piece: PieceIndex,
@@ -52,14 +56,35 @@ pub enum ToUploader {
     #[serde(rename = "get")]
     Request(Request),
     /// The downloader has no use for an offered piece.
-    Decline { piece: PieceIndex },
-    /// The downloader has older files to compare, and so wants every page of hashes as soon as may be.
+    Decline {
+        piece: PieceIndex,
+        /// The downloader also holds this many of the pieces that follow.
+        #[serde(default, skip_serializing_if = "is_default")]
+        more: u32,
+    },
+    /// The downloader has older files to compare, and so wants every page of hashes, or its summary, as
+    /// soon as may be.
     Subscribe,
+    /// The downloader wants these pages of a summary.
+    Expand { from: u32, until: u32 },
+    /// The downloader is fast enough to use one more link, and asks the end that dialled to open it.
+    DialAgain,
     /// From a bridge: it expects to ask for nothing before `from`, and needs hashes up to `until`.
     Reach { from: PieceIndex, until: PieceIndex },
     /// A message from a newer version, which is ignored.
     #[serde(other)]
     Unknown,
+}
+
+/// A page's hashes, and the Merkle proof that leads from them to the root of a summary.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProvedPage {
+    pub number: u32,
+    #[serde(with = "serde_bytes")]
+    pub(crate) hashes: Vec<u8>,
+    #[serde(with = "serde_bytes")]
+    pub(crate) proof: Vec<u8>,
+    pub(crate) summary: Signed,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -131,7 +156,7 @@ mod tests {
             cbor_hex(&ToDownloader::Offer { piece: 7 }),
             cbor_hex(&ToDownloader::Hashes { number: 1, page: signed.clone() }),
             cbor_hex(&ToDownloader::Piece { piece: 7, length: 9, is_compressed: true }),
-            cbor_hex(&ToDownloader::Trailer { trailer: signed }),
+            cbor_hex(&ToDownloader::Trailer { trailer: signed.clone() }),
             cbor_hex(&ToUploader::Request(Request { piece: 7, ..Request::default() })),
             cbor_hex(&ToUploader::Request(Request {
                 piece: 7,
@@ -140,9 +165,19 @@ mod tests {
                 form: Form::Ranges(vec![(1, 2)]),
             })),
             cbor_hex(&ToUploader::Subscribe),
-            cbor_hex(&ToUploader::Decline { piece: 7 }),
+            cbor_hex(&ToUploader::Decline { piece: 7, more: 0 }),
             cbor_hex(&ToDownloader::Distance { ms: 100 }),
             cbor_hex(&ToUploader::Reach { from: 1, until: 2 }),
+            cbor_hex(&ToUploader::Decline { piece: 7, more: 3 }),
+            cbor_hex(&ToUploader::Expand { from: 1, until: 2 }),
+            cbor_hex(&ToUploader::DialAgain),
+            cbor_hex(&ToDownloader::Summary { summary: signed.clone() }),
+            cbor_hex(&ToDownloader::ProvedHashes(ProvedPage {
+                number: 1,
+                hashes: vec![3],
+                proof: vec![4],
+                summary: signed,
+            })),
         ];
         insta::assert_snapshot!(lines.join("\n"));
     }

@@ -66,10 +66,6 @@ impl Seed {
         Self { listing: pieces, ..self }
     }
 
-    pub fn handle_pages(&mut self, count: u32) {
-        self.upload.handle_pages(count);
-    }
-
     /// The first `count` pieces now have signed hashes.
     pub fn handle_hashed(&mut self, count: u32) {
         self.hashed = count;
@@ -222,10 +218,8 @@ impl Serve for Seed {
             {
                 return self.upload.enqueue(link, request);
             }
-            ToUploader::Request(Request { piece, .. }) | ToUploader::Decline { piece } => piece,
-            ToUploader::Subscribe | ToUploader::Reach { .. } | ToUploader::Unknown => {
-                return self.upload.handle_message(now, link, message);
-            }
+            ToUploader::Request(Request { piece, .. }) | ToUploader::Decline { piece, .. } => piece,
+            _ => return Ok(()),
         };
         let Some(at) = self.downloaders.iter().position(|downloader| downloader.link == link)
         else {
@@ -240,7 +234,10 @@ impl Serve for Seed {
             downloader.ahead = usize::from(request.ahead).min(MAX_WINDOW - 1);
             self.upload.enqueue(link, request)?;
             self.time_downloader(now, at, piece);
-        } else {
+        } else if let ToUploader::Decline { more, .. } = message {
+            // The swarm has what one host holds, so those pieces need no offer.
+            let held_until = piece.saturating_add(more).saturating_add(1);
+            self.offered = self.offered.max(held_until.min(self.hashed));
             // A downloader that has the pieces should not need a round trip to decline each.
             downloader.ahead = (downloader.ahead + 1).min(MAX_WINDOW / 2);
             downloader.last = None;
@@ -323,6 +320,24 @@ mod tests {
         assert!(seed.wants_trailer());
         seed.handle_trailer();
         assert_eq!(take(&mut seed, B, 0), Ok(()));
+    }
+
+    #[test]
+    fn pieces_that_a_downloader_holds_are_not_offered_and_are_announced_as_one_run() {
+        let mut seed = seed(100_000);
+        seed.handle_hashed(99_000);
+        assert_eq!(offers(&mut seed), [(A, 0), (B, 1)]);
+        let decline = |piece, more| ToUploader::Decline { piece, more };
+        seed.handle_message(Time::ZERO, A, decline(0, 49_999)).unwrap();
+        assert_eq!(offers(&mut seed), [(A, 50_000), (A, 50_001)]);
+        seed.handle_message(Time::ZERO, B, decline(1, u32::MAX)).unwrap();
+        assert_eq!((offers(&mut seed), seed.offered()), (vec![], 99_000));
+
+        seed.handle_hashed(100_000);
+        offers(&mut seed);
+        seed.handle_message(Time::ZERO, B, decline(99_000, 999)).unwrap();
+        seed.handle_trailer();
+        assert_eq!(seed.poll_batch().unwrap().1.have, [(0, 100_000)]);
     }
 
     #[test]

@@ -1,7 +1,6 @@
 //! The uploading half of a host: announces what it holds, and serves requests in order.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::time::Duration;
 
 use covey_chunking::PieceIndex;
@@ -10,9 +9,8 @@ use fixedbitset::FixedBitSet;
 use crate::service_time::ServiceTime;
 use crate::{LinkId, MAX_BRIDGE_WINDOW, MAX_WINDOW, Request, Time, ToUploader, Violation};
 
-/// At 11 bytes a run, the worst case, this many pieces fit one message.
+/// At 11 bytes a run, the worst case, this many runs of pieces fit one message.
 const MAX_ANNOUNCED: usize = 1024;
-const PAGES_PER_BATCH: u32 = 32;
 
 /// An announcement waits for a later piece to carry it, for at most this many of the usual gaps.
 const QUIET_GAPS: u32 = 3;
@@ -22,8 +20,6 @@ const MAX_ANNOUNCEMENT_DELAY: Duration = Duration::from_millis(50);
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Batch {
     pub distance: Option<Duration>,
-    /// Pages of hashes, for a subscriber.
-    pub pages: Range<u32>,
     pub have: Vec<(PieceIndex, u32)>,
     pub offers: Vec<PieceIndex>,
     pub trailer: bool,
@@ -66,8 +62,6 @@ pub struct Upload {
     gap: ServiceTime,
     /// When to tell every downloader, should no further piece arrive.
     quiet_at: Option<Time>,
-    /// The pages of hashes below this are all here.
-    pages: u32,
     has_trailer: bool,
     distance: Duration,
     downloaders: Vec<Downloader>,
@@ -82,8 +76,6 @@ struct Downloader {
     to_announce: usize,
     told_trailer: bool,
     told_distance: Duration,
-    /// How many pages this downloader has been sent, once it has subscribed.
-    told_pages: Option<u32>,
     offers: Vec<PieceIndex>,
     requests: VecDeque<Request>,
     writing: bool,
@@ -98,7 +90,6 @@ impl Upload {
             last_arrival: None,
             gap: ServiceTime::default(),
             quiet_at: None,
-            pages: 0,
             has_trailer: false,
             distance: Duration::ZERO,
             downloaders: Vec::new(),
@@ -127,10 +118,6 @@ impl Upload {
         {
             downloader.to_announce = self.arrivals.len();
         }
-    }
-
-    pub fn handle_pages(&mut self, count: u32) {
-        self.pages = count;
     }
 
     pub fn handle_trailer(&mut self) {
@@ -178,9 +165,7 @@ impl Upload {
         is_ready: impl Fn(&Request) -> bool,
     ) -> Option<(LinkId, Batch)> {
         let downloader = self.downloaders.iter_mut().find(|downloader| {
-            let pages = downloader.told_pages.is_some_and(|announced| announced < self.pages);
-            let has_announcement = pages
-                || downloader.announced < downloader.to_announce
+            let has_announcement = downloader.announced < downloader.to_announce
                 || downloader.told_trailer != self.has_trailer
                 || downloader.told_distance != self.distance
                 || !downloader.offers.is_empty();
@@ -188,17 +173,13 @@ impl Upload {
                 && (has_announcement || downloader.requests.front().is_some_and(&is_ready))
         })?;
         let unannounced = &self.arrivals[downloader.announced..];
-        let unannounced = &unannounced[..unannounced.len().min(MAX_ANNOUNCED)];
+        let in_order = unannounced.chunk_by(|a, b| a + 1 == *b).take(MAX_ANNOUNCED);
+        let unannounced = &unannounced[..in_order.map(<[_]>::len).sum()];
         downloader.announced += unannounced.len();
         downloader.writing = true;
-        let pages = downloader.told_pages.as_mut().map_or(0..0, |announced| {
-            let first = std::mem::replace(announced, self.pages.min(*announced + PAGES_PER_BATCH));
-            first..*announced
-        });
         let told_distance = std::mem::replace(&mut downloader.told_distance, self.distance);
         let batch = Batch {
             distance: Some(self.distance).filter(|&distance| distance != told_distance),
-            pages,
             have: runs(unannounced),
             offers: std::mem::take(&mut downloader.offers),
             trailer: std::mem::replace(&mut downloader.told_trailer, self.has_trailer)
@@ -216,14 +197,7 @@ impl Upload {
 impl Serve for Upload {
     fn handle_downloader(&mut self, _: Time, link: LinkId, kind: DownloaderKind) {
         let to_announce = self.arrivals.len();
-        let told_pages = (kind == DownloaderKind::Bridge).then_some(0);
-        self.downloaders.push(Downloader {
-            link,
-            kind,
-            to_announce,
-            told_pages,
-            ..Downloader::default()
-        });
+        self.downloaders.push(Downloader { link, kind, to_announce, ..Downloader::default() });
     }
 
     fn handle_message(
@@ -237,13 +211,7 @@ impl Serve for Upload {
                 self.enqueue(link, request)
             }
             ToUploader::Request(request) => Err(Violation::NotAnnounced(request.piece)),
-            ToUploader::Subscribe => {
-                if let Some(downloader) = self.downloader(link) {
-                    downloader.told_pages.get_or_insert(0);
-                }
-                Ok(())
-            }
-            ToUploader::Decline { .. } | ToUploader::Reach { .. } | ToUploader::Unknown => Ok(()),
+            _ => Ok(()),
         }
     }
 

@@ -9,17 +9,20 @@ const ZONES: &str = r#"
 [zone.a]
 relays = "ra"
 cidrs = ["10.2.0.0/24"]
+transport = "quic"
 
 [zone.dmz]
 parent = "a"
 relays = "bastion"
 dial = "down"
+transport = "quic"
 addresses = { bastion = "10.2.0.3" }
 
 [zone.core]
 parent = "dmz"
 relays = "rc"
 cidrs = ["10.4.0.0/24"]
+transport = "quic"
 
 [zone.b]
 relays = "rb"
@@ -63,6 +66,27 @@ fn route(net: &Network, host: &str) -> String {
     let hop =
         |hop: &serde_json::Value| format!("{} {}", hop["transport"], hop["host"]).replace('"', "");
     Vec::from_iter(route["hops"].as_array().unwrap().iter().map(hop)).join(", ")
+}
+
+#[test]
+fn a_near_border_takes_up_quic_only_once_it_loses_packets() {
+    let Some(mut net) = Network::start(&[("master", &[1]), ("relay", &[1])]) else { return };
+    fs::write(net.folder.path().join("zones.toml"), "[zone.a]\nrelays = 'relay'").unwrap();
+    net.run(&["topology", "apply", "zones.toml"]).exits(0);
+    net.start_agent("relay", &["--join", &net.address("master", 1)]);
+    net.wait_until_online();
+    fs::write(net.folder.path().join("file"), random_bytes(4 * MIB)).unwrap();
+    net.run(&["push", "-a", "file", "first"]).exits(0);
+    assert_eq!(route(&net, "relay"), "tcp relay");
+
+    // A queue this short drops the end of every burst.
+    let shaper = "qdisc add dev eth1 root tbf rate 100mbit burst 4kb limit 8kb";
+    assert!(net.enter("master").arg("/usr/sbin/tc").args(shaper.split(' ')).status().unwrap().success());
+    let mut copies = 0..;
+    wait_for("QUIC", || {
+        net.run(&["push", "-a", "file", &format!("copy{}", copies.next().unwrap())]).exits(0);
+        (route(&net, "relay") == "quic relay").then_some(())
+    });
 }
 
 #[test]

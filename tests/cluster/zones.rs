@@ -170,7 +170,7 @@ fn a_border_goes_through_a_socks_proxy_whichever_end_dials() {
     for dial in ["up", "down"] {
         let fleet = Fleet::start(2);
         let (proxy, carried) = socks_server(&fleet);
-        apply(&fleet, "[zone.a]\nrelays = 'h1'").exits(0);
+        apply(&fleet, "[zone.a]\nrelays = 'h1'\ntransport = 'quic'").exits(0);
         let route = || fleet.run(&["topology", "route", "h1"]).stdout;
         wait_for("a direct border", || route().contains("quic").then_some(()));
         apply(

@@ -131,6 +131,7 @@ impl Network {
         let mut command = Command::new("/usr/bin/nsenter");
         command.arg(format!("--net=/run/netns/{}-{machine}", self.prefix));
         command.env_clear().env("COVEY_PROFILE", "master/admin.toml");
+        command.env("XDG_CACHE_HOME", self.folder.path().join("cache"));
         command.current_dir(&self.folder).stdin(std::process::Stdio::null());
         command
     }

@@ -303,3 +303,58 @@ fn each_user_has_an_index_that_only_the_agent_can_read() {
     let files = Vec::from_iter(names_in(&folder).iter().map(|name| rights(folder.join(name))));
     assert_eq!((rights(folder), files), ((0, 0o700), vec![(0, 0o600); 2]));
 }
+
+#[test]
+fn an_unchanged_file_costs_no_traffic_for_its_pieces_and_its_holders_can_still_serve_it() {
+    let machines: [(_, &[u8]); 6] = [
+        ("master", &[1]),
+        ("near", &[1]),
+        ("relay", &[1, 2]),
+        ("far1", &[2]),
+        ("far2", &[2]),
+        ("far3", &[2]),
+    ];
+    let Some(mut net) = Network::start(&machines) else { return };
+    let folder = net.folder.path().to_owned();
+    let Some(mount) = Mount::image(folder.join("disk"), &["mkfs.ext4"], &folder.join("image"))
+    else {
+        return;
+    };
+    fs::write(folder.join("zones.toml"), "[zone.far]\nrelays = 'relay'\nhosts = 'far[1-3]'")
+        .unwrap();
+    net.run(&["topology", "apply", "zones.toml"]).exits(0);
+    for (name, upstream, on) in [
+        ("near", "master", 1),
+        ("relay", "master", 1),
+        ("far1", "relay", 2),
+        ("far2", "relay", 2),
+        ("far3", "relay", 2),
+    ] {
+        net.start_agent(name, &["--join", &net.address(upstream, on)]);
+    }
+    net.wait_until_online();
+    // 1,000 pieces, whose hashes alone are 32 kB.
+    let bytes = new_bytes(1000 * (32 << 10));
+    let source = mount.0.join("file");
+    fs::write(&source, &bytes).unwrap();
+    let push = |hosts| {
+        let [source, dest] = [&source, &mount.0.join("{host}")].map(|it| it.display().to_string());
+        net.run(&["push", "--json", "-w", hosts, &source, &dest]).exits(0).results()
+    };
+    push("near,far[1-2]");
+
+    for (hosts, machine) in [("near", "near"), ("far[1-2]", "relay")] {
+        let before = net.traffic(machine, 1);
+        assert!(push(hosts).values().all(|result| result["changed"] == false));
+        let traffic = net.traffic(machine, 1) - before;
+        assert!(traffic < 32_000, "{machine}: {traffic}");
+    }
+
+    overwrite_unseen(&mount.0.join("far2"));
+    let results = push("near,far[1-3]");
+    for (host, has_changed) in [("near", false), ("far1", false), ("far2", true), ("far3", true)] {
+        assert_eq!(results[host]["changed"], has_changed, "{host}");
+        assert!(fs::read(mount.0.join(host)).unwrap() == bytes, "{host}");
+    }
+    assert!(results["far3"]["peer_bytes"].as_u64() > Some(0), "{results:?}");
+}

@@ -18,15 +18,23 @@ pub fn natural_key(name: &str) -> impl Ord + use<> {
 }
 
 pub fn fold<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
-    let mut shapes = BTreeMap::<String, BTreeSet<Vec<Number>>>::new();
+    let mut shapes = BTreeMap::<String, Vec<Vec<Number>>>::new();
     for (skeleton, numbers) in names.into_iter().map(split) {
-        shapes.entry(skeleton).or_default().insert(numbers);
+        shapes.entry(skeleton).or_default().push(numbers);
     }
     let mut terms = Vec::new();
-    for (skeleton, points) in shapes {
-        let block = |point: Vec<_>| point.into_iter().map(|n| BTreeSet::from([n])).collect();
-        let mut blocks: Vec<Block> = points.into_iter().map(block).collect();
-        for axis in (0..blocks[0].len()).rev() {
+    for (skeleton, mut points) in shapes {
+        points.sort_unstable();
+        // Sorted names that differ only in their last number are neighbours, and make a block at once.
+        let last_axis = points[0].len().saturating_sub(1);
+        let rows = points.chunk_by(|a, b| a[..last_axis] == b[..last_axis]);
+        let block = |row: &[Vec<Number<'a>>]| {
+            Block::from_iter(
+                (0..row[0].len()).map(|axis| row.iter().map(|point| point[axis]).collect()),
+            )
+        };
+        let mut blocks = Vec::from_iter(rows.map(block));
+        for axis in (0..last_axis).rev() {
             blocks = merge_along(blocks, axis);
         }
         blocks.sort();
@@ -100,6 +108,7 @@ fn ranges(numbers: &BTreeSet<Number>) -> String {
 fn continues(first: &str, last: &str, next: &str) -> bool {
     let width = first.len();
     let padded = width > 1 && first.starts_with('0');
-    let follows = last.parse::<u64>().is_ok_and(|last| format!("{:0width$}", last + 1) == next);
-    follows && (!padded || next.len() == width)
+    let follows = last.parse::<u64>().is_ok_and(|last| next.parse() == Ok(last + 1));
+    follows
+        && if padded { next.len() == width } else { !next.starts_with('0') && next.len() >= width }
 }

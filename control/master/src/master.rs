@@ -101,7 +101,7 @@ impl Master {
 
     /// When [`Self::end_turn`] must next be called, if no input comes first. It may be in the past.
     pub fn poll_timeout(&self) -> Option<MonoTime> {
-        self.cx.timers.earliest()
+        self.cx.poll_timeout()
     }
 
     /// Closing a link takes hosts offline, and that may cause more to be sent.

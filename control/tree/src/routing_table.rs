@@ -8,6 +8,7 @@ use covey_types::cbor::{decode, encode};
 use covey_types::{HostId, Key};
 use covey_wire::tree::MASTER;
 use covey_wire::{Down, Hello, MAX_COALESCED_HOSTS, Up};
+use rustc_hash::FxHashMap;
 
 use crate::aggregator::may_fold;
 
@@ -38,7 +39,8 @@ pub enum Inbound {
 
 #[derive(Default)]
 pub struct RoutingTable {
-    parents: BTreeMap<HostId, HostId>,
+    /// Each online host's parent. The master gives out the numbers, so no one can make them collide.
+    parents: FxHashMap<HostId, HostId>,
     children: BTreeSet<(HostId, HostId)>,
     /// For each relay, the last message to its hosts, which more of them may yet join.
     open: BTreeMap<HostId, (Vec<HostId>, Bytes)>,
@@ -109,9 +111,11 @@ impl RoutingTable {
         self.children.range((parent, HostId(0))..=(parent, HostId(u32::MAX))).map(|&(_, host)| host)
     }
 
-    /// Each online host, with its parent.
+    /// Each online host, with its parent, in the order of the hosts' numbers.
     pub fn online(&self) -> impl ExactSizeIterator<Item = (HostId, HostId)> {
-        self.parents.iter().map(|(&host, &parent)| (host, parent))
+        let mut online = Vec::from_iter(self.children.iter().map(|&(parent, host)| (host, parent)));
+        online.sort_unstable();
+        online.into_iter()
     }
 
     pub fn poll_inbound(&mut self) -> Option<Inbound> {
@@ -154,8 +158,8 @@ impl RoutingTable {
                 if is_fold && (hosts.len() > MAX_COALESCED_HOSTS || !may_fold(&inner, &frame)) {
                     return;
                 }
-                for below in hosts {
-                    self.unwrap(host, below, key.filter(|_| !is_fold), inner.clone());
+                for (inner, below) in std::iter::repeat_n(inner, hosts.len()).zip(hosts) {
+                    self.unwrap(host, below, key.filter(|_| !is_fold), inner);
                 }
             }
             (Up::Hello(_) | Up::Heartbeat | Up::Unknown, _) => {}

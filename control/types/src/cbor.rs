@@ -4,12 +4,9 @@ use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// No message nests nearly this deep, since what a relay wraps is bytes.
-const MAX_DEPTH: usize = 32;
-
 /// Bytes that are not the CBOR of the expected type.
 #[derive(Debug)]
-pub struct Malformed(ciborium::de::Error<std::io::Error>);
+pub struct Malformed(serde_cbor_2::Error);
 
 impl std::fmt::Display for Malformed {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -35,5 +32,6 @@ pub fn decode<T: DeserializeOwned>(frame: &[u8]) -> Option<T> {
 
 /// Like [`decode`], and says what is wrong.
 pub fn try_decode<T: DeserializeOwned>(frame: &[u8]) -> Result<T, Malformed> {
-    ciborium::de::from_reader_with_recursion_limit(frame, MAX_DEPTH).map_err(Malformed)
+    // This decoder reads a slice in place, and refuses to nest more than 128 deep.
+    T::deserialize(&mut serde_cbor_2::Deserializer::from_slice(frame)).map_err(Malformed)
 }

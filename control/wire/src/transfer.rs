@@ -120,4 +120,6 @@ pub enum PayloadHello {
     },
     /// The dialler is the sink that the job names. The answer is a [`PayloadDescriptor`], or else an error.
     Collect { job: JobId },
+    /// The dialler already has a link for this job, as its source, bridge or sink, and adds this one to it.
+    Parallel { job: JobId },
 }

@@ -61,8 +61,21 @@ pub struct Upstream {
 pub struct BorderRules {
     pub dial: Dial,
     pub transport: Transport,
+    /// With `auto`: use QUIC wherever UDP gets through, also where TCP would be faster.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub prefers_quic: bool,
     /// A SOCKS5 server, as `HOST:PORT`, for whichever end dials.
     pub proxy: Option<String>,
+}
+
+impl BorderRules {
+    /// The zone's `transport` as a topology file has it, unless that is `auto`.
+    pub fn chosen_transport(&self) -> Option<&'static str> {
+        match self.transport {
+            Transport::Tcp => Some("tcp"),
+            Transport::Auto => self.prefers_quic.then_some("quic"),
+        }
+    }
 }
 
 #[derive(

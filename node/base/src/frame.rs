@@ -110,6 +110,6 @@ mod tests {
             assert!(refusal(&frame).await.starts_with("malformed"));
         }
         let nested = [&[0, 0, 0, 200][..], &[0x81; 199], &[0]].concat();
-        assert!(refusal(&nested).await.contains("RecursionLimit"));
+        assert!(refusal(&nested).await.contains("recursion limit"));
     }
 }

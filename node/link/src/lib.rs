@@ -2,6 +2,7 @@
 
 mod address;
 mod border;
+mod carriers;
 mod control;
 mod enrolment;
 mod link;
@@ -25,7 +26,9 @@ pub use link::{DialError, Link, Protocol, Stream};
 pub use listen::Listener;
 pub use pre_auth::{PreAuthLimiter, PreAuthSlot};
 pub use preamble::{Hop, ROUTE_TICKET_PURPOSE, RouteTicket};
-pub use router::{BorderDial, ELECTION_TIMEOUT, LeaderRoute, Origin, Router, UpstreamRoute};
+pub use router::{
+    BorderDial, ELECTION_TIMEOUT, LeaderRoute, Origin, QuicUse, Router, UpstreamRoute,
+};
 pub use socket::{TrafficHints, connect_tcp};
 
 #[cfg(feature = "fuzzing")]

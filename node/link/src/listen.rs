@@ -40,6 +40,7 @@ impl Listener {
             }
             socket.set_reuse_address(os::REUSES_ADDRESSES)?;
             socket.set_nonblocking(true)?;
+            os::avoid_pacing(SockRef::from(&socket));
             socket.bind(&address.into())?;
             socket.listen(BACKLOG)?;
             TcpListener::from_std(socket.into())

@@ -42,7 +42,7 @@ pub(crate) fn configure(identity: &Identity) -> anyhow::Result<(ServerConfig, Cl
         .keep_alive_interval(Some(IDLE_TIMEOUT / 4))
         .max_idle_timeout(Some(IDLE_TIMEOUT.try_into()?));
     let transport = Arc::new(transport);
-    let protocols = vec![Protocol::Border.alpn()];
+    let protocols = Protocol::Border.alpns();
 
     let mut server = identity.server_config(tls::Clients::MembersOnly)?;
     let mut client = rustls::ClientConfig::clone(&identity.any_member_config());

@@ -12,7 +12,7 @@ use std::time::Duration;
 use covey_base::{FilePressure, TokenBucket};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::{Instant, Sleep, sleep_until, timeout};
 use tokio_socks::tcp::Socks5Stream;
 
@@ -23,6 +23,8 @@ use crate::resolver::resolve;
 
 /// Ten full packets at an MTU of 1,500, which with their headers fit a bucket of 16 kB.
 const SMALL_BURST_BYTES: usize = 10 * 1448;
+/// A round trip under this is taken to stay inside one site.
+const NEARBY: Duration = Duration::from_millis(10);
 const DIAL_TIMEOUT: Duration = Duration::from_secs(5);
 /// A proxy may itself wait 5 s for a silent name server before it dials.
 const PROXY_TIMEOUT: Duration = Duration::from_secs(12);
@@ -86,6 +88,9 @@ impl Socket {
         let keepalive = TcpKeepalive::new().with_time(DEAD_AFTER / 2).with_interval(DEAD_AFTER / 6);
         SockRef::from(&tcp).set_tcp_keepalive(&keepalive)?;
         os::limit_backoff(&tcp, DEAD_AFTER / 3);
+        if os::min_round_trip(&tcp).is_some_and(|round_trip| round_trip >= NEARBY) {
+            os::allow_pacing(SockRef::from(&tcp));
+        }
         Ok(Self::on(tcp.local_addr()?, Carrier::Tcp(tcp)))
     }
 
@@ -225,10 +230,16 @@ fn first_bytes<'a>(slices: &'a [IoSlice], mut room: usize) -> Vec<IoSlice<'a>> {
 /// Dials `HOST:PORT`. The lookup has a time limit of its own, and a silent address does not keep the name's others waiting.
 pub async fn connect_tcp(address: &str) -> io::Result<TcpStream> {
     let addresses = resolve(address).await?;
-    let connect = |address| with_dial_timeout(TcpStream::connect(address));
+    let connect = |address| with_dial_timeout(connect_unpaced(address));
     first_success(addresses.into_iter(), connect, |_| false)
         .await
         .map_err(|error| error.unwrap_or_else(|| io::Error::other("its name has no address")))
+}
+
+async fn connect_unpaced(address: SocketAddr) -> io::Result<TcpStream> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    os::avoid_pacing(SockRef::from(&socket));
+    socket.connect(address).await
 }
 
 /// Runs one step of a dial, with a timeout.

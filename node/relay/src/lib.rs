@@ -6,4 +6,4 @@ mod reverse_dialer;
 
 pub use links::{Acceptor, Advertisement, LinkEvent, LinkUpdate, Links};
 pub use relay::{Relay, UplinkQueues};
-pub use reverse_dialer::ReverseDialer;
+pub use reverse_dialer::{ReverseDialer, quic_use};

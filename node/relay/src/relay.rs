@@ -5,12 +5,13 @@ use std::sync::Arc;
 use bytes::Bytes;
 use covey_agent_core::MasterClock;
 use covey_link::Router;
-use covey_tree::{RelayAggregator, TrafficClass};
-use covey_types::HostId;
+use covey_tree::{Batching, RelayAggregator, TrafficClass};
 use covey_types::cbor::encode;
+use covey_types::{HostId, MonoTime};
 use covey_wire::Down;
 use covey_wire::tree::{RelayConfig, RelayOffer};
 use tokio::sync::{mpsc, watch};
+use tokio::time::sleep;
 
 use crate::ReverseDialer;
 use crate::links::{Acceptor, Advertisement, LinkEvent, LinkUpdate, Links};
@@ -32,6 +33,9 @@ pub struct Relay {
     events: mpsc::Receiver<LinkEvent>,
     stance: watch::Sender<Advertisement>,
     hub: RelayAggregator,
+    batching: Batching,
+    /// Until when the urgent messages wait for more to join them.
+    held_until: Option<MonoTime>,
     trunk: Option<UplinkQueues>,
     /// Present once the agent has opened its port.
     router: Option<(Arc<Router>, ReverseDialer)>,
@@ -45,7 +49,16 @@ impl Relay {
             ..Advertisement::default()
         });
         let (links, hub) = Default::default();
-        let relay = Self { links, events, stance: stance.0, hub, trunk: None, router: None };
+        let relay = Self {
+            links,
+            events,
+            stance: stance.0,
+            hub,
+            batching: Batching::default(),
+            held_until: None,
+            trunk: None,
+            router: None,
+        };
         (relay, Acceptor { stance: stance.1, events: sender })
     }
 
@@ -115,12 +128,17 @@ impl Relay {
                 let queue = if lane == TrafficClass::Urgent { &trunk.urgent } else { &trunk.bulk };
                 Some((lane, queue.clone().reserve_owned().await.ok()?))
             };
+            let held_for = self.held_until.map(|until| until.since(covey_base::steady_time()));
             let (lane, slot) = tokio::select! {
                 1.. = self.events.recv_many(&mut events, EVENTS_PER_TURN), if self.hub.backlog_bytes() < MAX_BACKLOG_BYTES => {
                     self.handle_events(&mut events);
                     continue;
                 }
-                Some(room) = room(TrafficClass::Urgent) => room,
+                () = sleep(held_for.unwrap_or_default()), if held_for.is_some() => {
+                    self.held_until = None;
+                    continue;
+                }
+                Some(room) = room(TrafficClass::Urgent), if held_for.is_none() => room,
                 Some(room) = room(TrafficClass::Bulk) => room,
                 else => std::future::pending().await,
             };
@@ -137,6 +155,9 @@ impl Relay {
 
     fn handle_events(&mut self, events: &mut Vec<LinkEvent>) {
         let now = covey_base::steady_time();
+        let until = self.batching.handle_messages(now, events.len());
+        // A hold that is due ends before the next one begins.
+        self.held_until = self.held_until.or(until).filter(|&it| now < it);
         for (host, update) in events.drain(..).filter_map(|event| self.links.handle(event)) {
             match update {
                 LinkUpdate::Message { key, message, frame } => {

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use covey_base::Backoff;
-use covey_link::{BorderDial, Router, first_to_answer};
-use covey_wire::tree::{Child, Transport};
+use covey_link::{BorderDial, QuicUse, Router, first_to_answer};
+use covey_wire::tree::{BorderRules, Child, Transport};
 use tokio::task::AbortHandle;
 
 pub struct ReverseDialer {
@@ -39,8 +39,8 @@ impl Drop for ReverseDialer {
 }
 
 async fn call(router: Arc<Router>, Child { name, host, addresses, border }: Child) {
-    let (node, tcp_only) = (host.map(|host| host.0), border.transport == Transport::Tcp);
-    let how = BorderDial { as_parent: true, tcp_only, proxy: border.proxy.as_deref(), node };
+    let (node, quic) = (host.map(|host| host.0), quic_use(&border));
+    let how = BorderDial { as_parent: true, quic, proxy: border.proxy.as_deref(), node };
     let (mut backoff, mut last_error) = (Backoff::new(Backoff::FOR_RELAYS), String::new());
     loop {
         // The child closes a border whose rules have changed.
@@ -61,5 +61,14 @@ async fn call(router: Arc<Router>, Child { name, host, addresses, border }: Chil
             Err(_) => {}
         }
         tokio::time::sleep(backoff.wait()).await;
+    }
+}
+
+/// What a zone's rules ask of whichever end dials its border.
+pub fn quic_use(rules: &BorderRules) -> QuicUse {
+    match rules.transport {
+        Transport::Tcp => QuicUse::Never,
+        Transport::Auto if rules.prefers_quic => QuicUse::Always,
+        Transport::Auto => QuicUse::WhereFaster,
     }
 }

@@ -61,6 +61,9 @@ impl PayloadAcceptor {
                 (job, ReceiverInput::Source { link: link.into() })
             }
             (PayloadHello::Collect { job }, _) => (job, ReceiverInput::Sink { link: link.into() }),
+            (PayloadHello::Parallel { job }, _) => {
+                (job, ReceiverInput::Parallel { link: link.into() })
+            }
             (PayloadHello::Download { job, ticket }, Principal::Host(host)) => {
                 let ticket: Ticket =
                     self.identity.open(TICKET_PURPOSE, &ticket).context("bad ticket")?;

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -16,8 +16,8 @@ use covey_swarm::{
 };
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::mpsc::{self, OwnedPermit};
-use tokio::task::JoinHandle;
 
+use crate::buffer_pool::PooledBuffer;
 use crate::link_end::LinkEnd;
 use crate::piece_cache::{Cached, PieceCache, PieceSource};
 use crate::rate_limit::RateLimit;
@@ -25,19 +25,20 @@ use crate::receive::PieceStore;
 
 /// After this many pieces in a row have come uncompressed, peers are asked to leave them so.
 const PLAIN_RUN: u32 = 8;
-/// When a transfer has one link, pieces of at least this size are stored on other threads.
-/// Otherwise one core would limit its speed.
-const OFFLOAD_BYTES: usize = 256 << 10;
-/// How many pieces other threads may hold at once: some are hashed while others are written.
-const MAX_OFFLOADED: usize = 4;
 
 pub(crate) enum DownloadEvent {
-    Opened { round_trip: Duration },
+    Opened {
+        round_trip: Duration,
+    },
     Have(Vec<(PieceIndex, u32)>),
     Offer(PieceIndex),
     Distance(Duration),
+    /// The book has gained a page or a summary.
     Page,
-    Piece { piece: PieceIndex, stored: bool },
+    Piece {
+        piece: PieceIndex,
+        stored: bool,
+    },
     Trailer,
     Ended(LinkEnd),
 }
@@ -52,19 +53,11 @@ pub(crate) struct DownloadContext {
     /// The part of `received_bytes` that came from other hosts, and not from the source.
     pub(crate) peer_bytes: AtomicU64,
     pub(crate) plain_run: AtomicU32,
-    pub(crate) has_one_link: AtomicBool,
 }
 
 /// Reserved room for a piece's event. The link may end at any wait, and a piece that has been
 /// written must be reported.
 type Slot = OwnedPermit<(LinkId, DownloadEvent)>;
-
-#[derive(Default)]
-struct Buffers {
-    next: Vec<u8>,
-    /// The buffers that other threads hold. Each comes back once its piece has been stored.
-    offloaded: VecDeque<JoinHandle<Vec<u8>>>,
-}
 
 /// A request that has been sent. `rebuilt` is the piece without its `Form::Ranges`.
 struct InFlight {
@@ -81,7 +74,7 @@ struct PieceHeader {
 }
 
 struct DownloadLink<'a> {
-    context: &'a Arc<DownloadContext>,
+    context: &'a DownloadContext,
     id: LinkId,
     is_from_peer: bool,
     /// The requests that have been sent, in the order in which their answers must come.
@@ -93,7 +86,7 @@ struct DownloadLink<'a> {
 
 impl DownloadContext {
     pub(crate) async fn run_link(
-        self: &Arc<Self>,
+        &self,
         id: LinkId,
         kind: UploaderKind,
         link: Link,
@@ -110,17 +103,11 @@ impl DownloadContext {
             in_flight: Mutex::default(),
             again,
         };
-        let mut buffers = Buffers::default();
-        let end = tokio::select! {
+        tokio::select! {
             biased;
             end = download.write(writer, kind, outgoing, follow_ups, &hints) => end,
-            end = download.read(reader, &mut buffers) => end,
-        };
-        // Wait for the verdicts, so that a peer cannot hide a bad piece by hanging up.
-        for storing in buffers.offloaded {
-            _ = storing.await;
+            end = download.read(reader) => end,
         }
-        end
     }
 
     pub(crate) async fn emit(&self, id: LinkId, event: DownloadEvent) -> Result<(), LinkEnd> {
@@ -131,22 +118,25 @@ impl DownloadContext {
         self.events.clone().reserve_owned().await.map_err(|_| LinkEnd::Closed)
     }
 
-    /// Verifies and writes a piece that came whole, and caches it if it is costly to make again.
+    /// Verifies and writes a piece that came whole, and caches it for the peers that will ask for it.
     fn store(
         &self,
         piece: PieceIndex,
-        bytes: &[u8],
+        bytes: PooledBuffer,
         compressed: Option<Vec<u8>>,
     ) -> Result<DownloadEvent, LinkEnd> {
-        let Self { store, cache, .. } = self;
-        let stored = store.write(&store.verify(piece, bytes)?).map_err(LinkEnd::File)?;
+        let Self { store, cache, peer_bytes, .. } = self;
+        let is_in_swarm = peer_bytes.load(Relaxed) > 0;
+        let stored = store.write(&store.verify(piece, &bytes)?).map_err(LinkEnd::File)?;
         match compressed {
             _ if !stored => {}
             Some(compressed) => cache.keep(piece, Cached::Compressed(compressed.into())),
             None => {
                 cache.note_plain(piece);
                 if store.segments(piece).len() > 1 {
-                    cache.keep(piece, Cached::Plain(Bytes::copy_from_slice(bytes)));
+                    cache.keep(piece, Cached::Plain(Bytes::copy_from_slice(&bytes)));
+                } else if is_in_swarm && 2 * bytes.len() > bytes.capacity() {
+                    cache.keep(piece, Cached::Plain(Bytes::from_owner(bytes)));
                 }
             }
         }
@@ -217,11 +207,7 @@ impl DownloadLink<'_> {
         }
     }
 
-    async fn read(
-        &self,
-        mut reader: impl AsyncRead + Unpin,
-        buffers: &mut Buffers,
-    ) -> Result<Infallible, LinkEnd> {
+    async fn read(&self, mut reader: impl AsyncRead + Unpin) -> Result<Infallible, LinkEnd> {
         let book = &self.context.store.book;
         loop {
             let event = match frame::read(&mut reader, MAX_MESSAGE_BYTES).await? {
@@ -233,15 +219,20 @@ impl DownloadLink<'_> {
                 ToDownloader::Trailer { trailer } => {
                     book.add_trailer(trailer).map(|()| DownloadEvent::Trailer)?
                 }
-                ToDownloader::Hashes { number, page } if book.page(number).is_none() => {
+                ToDownloader::Hashes { number, page } if !book.has_page(number) => {
                     book.add_page(page).map(|()| DownloadEvent::Page)?
+                }
+                ToDownloader::ProvedHashes(page) => {
+                    book.add_proved_page(page).map(|()| DownloadEvent::Page)?
+                }
+                ToDownloader::Summary { summary } => {
+                    book.add_summary(summary).map(|()| DownloadEvent::Page)?
                 }
                 ToDownloader::Hashes { .. } | ToDownloader::Unknown => continue,
                 ToDownloader::Piece { piece, length, is_compressed } => {
                     self.read_piece(
                         &mut reader,
                         PieceHeader { piece, wire_bytes: length as usize, is_compressed },
-                        buffers,
                     )
                     .await?;
                     continue;
@@ -259,9 +250,8 @@ impl DownloadLink<'_> {
         &self,
         reader: &mut (impl AsyncRead + Unpin),
         PieceHeader { piece, wire_bytes, is_compressed }: PieceHeader,
-        Buffers { next: buffer, offloaded }: &mut Buffers,
     ) -> Result<(), LinkEnd> {
-        let DownloadContext { store, plain_run, has_one_link, .. } = &**self.context;
+        let DownloadContext { store, plain_run, .. } = self.context;
         let length = match self
             .in_flight()
             .front()
@@ -275,10 +265,11 @@ impl DownloadLink<'_> {
         if wire_bytes > length || (wire_bytes < length && !is_compressed) {
             return Err(Violation::Garbled(piece).into());
         }
+        let mut buffer = self.context.cache.buffers.take();
         buffer.resize(length, 0);
         let mut wire = vec![0; if is_compressed { wire_bytes } else { 0 }];
-        self.read_paced(reader, piece, if is_compressed { &mut wire } else { buffer }).await?;
-        if is_compressed && !expand(&wire, buffer) {
+        self.read_paced(reader, piece, if is_compressed { &mut wire } else { &mut buffer }).await?;
+        if is_compressed && !expand(&wire, &mut buffer) {
             return Err(Violation::Garbled(piece).into());
         }
         let Some(InFlight { form, mut rebuilt, .. }) = self.in_flight().pop_front() else {
@@ -297,28 +288,8 @@ impl DownloadLink<'_> {
             (false, Form::Any) => _ = plain_run.fetch_add(1, Relaxed),
             (false, _) => {}
         }
-        let id = self.id;
         let slot = self.context.slot().await?;
-        let wire = is_compressed.then_some(wire);
-        if length < OFFLOAD_BYTES || !has_one_link.load(Relaxed) {
-            slot.send((id, self.context.store(piece, buffer, wire)?));
-            return Ok(());
-        }
-        let is_full = offloaded.len() == MAX_OFFLOADED;
-        let spare = match offloaded.front_mut().filter(|_| is_full) {
-            Some(oldest) => oldest.await.map_err(|_| LinkEnd::Closed),
-            None => Ok(Vec::new()),
-        };
-        offloaded.pop_front_if(|_| is_full);
-        let context = self.context.clone();
-        let bytes = std::mem::replace(buffer, spare?);
-        offloaded.push_back(tokio::task::spawn_blocking(move || {
-            slot.send((
-                id,
-                context.store(piece, &bytes, wire).unwrap_or_else(DownloadEvent::Ended),
-            ));
-            bytes
-        }));
+        slot.send((self.id, self.context.store(piece, buffer, is_compressed.then_some(wire))?));
         Ok(())
     }
 
@@ -375,7 +346,7 @@ impl DownloadLink<'_> {
         piece: PieceIndex,
         bytes: &mut [u8],
     ) -> Result<(), LinkEnd> {
-        let DownloadContext { rate_limit, store, .. } = &**self.context;
+        let DownloadContext { rate_limit, store, .. } = self.context;
         for part in bytes.chunks_mut(if rate_limit.is_free() {
             usize::MAX
         } else {

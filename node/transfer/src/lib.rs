@@ -7,10 +7,12 @@
 
 mod acceptor;
 mod bridge;
+mod buffer_pool;
 mod cursor;
 mod destination;
 mod download;
 mod error;
+mod hash_ahead;
 mod hash_index;
 mod link_end;
 mod os;

@@ -1,20 +1,18 @@
-//! Shares work on a manifest's entries among threads that act as the same user.
+//! Shares work on a run of entries or pieces among threads that act as the same user.
 
 use std::ops::Range;
-
-use covey_chunking::EntryId;
 
 use crate::os;
 
 /// Does `work` on equal shares of `ids`, and returns the results in order. This thread does the first
 /// share, and any for which no thread can be started.
 pub(crate) fn map_shares<T: Send>(
-    ids: Range<EntryId>,
+    ids: Range<u32>,
     threads: usize,
-    work: impl Fn(Range<EntryId>) -> T + Sync,
+    work: impl Fn(Range<u32>) -> T + Sync,
 ) -> Vec<T> {
     let share = ids.len().div_ceil(threads).max(1);
-    let work_from = &|start: EntryId| work(start..ids.end.min(start + share as EntryId));
+    let work_from = &|start: u32| work(start..ids.end.min(start + share as u32));
     std::thread::scope(|scope| {
         let spawn = |start| {
             let act_alike = os::pass_on_user();

@@ -1,5 +1,5 @@
-//! Serves a piece in the form that a downloader asks for, and caches the newest pieces that were
-//! costly to make: compressed pieces, which are passed on as they came, and packs of small files.
+//! Serves a piece in the form that a downloader asks for, and caches the newest pieces as they came,
+//! so that passing one on takes no reading and no compressing.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,6 +13,7 @@ use covey_chunking::{
 };
 use covey_swarm::{Form, ToDownloader};
 
+use crate::buffer_pool::BufferPool;
 use crate::link_end::LinkEnd;
 
 pub(crate) trait PieceSource: Send + Sync {
@@ -30,12 +31,14 @@ pub(crate) enum Cached {
 pub(crate) enum Served {
     /// The bytes are in the caller's buffer.
     Plain,
+    Kept(Bytes),
     Compressed(Bytes),
     Recipe(Recipe),
 }
 
 pub(crate) struct PieceCache {
     pub(crate) store: Arc<dyn PieceSource>,
+    pub(crate) buffers: BufferPool,
     chunker: Chunker,
     kept: Mutex<Fifo>,
     /// For each piece, whether this host or one upstream has decided not to compress it.
@@ -60,6 +63,7 @@ impl Served {
     ) -> (ToDownloader, &'a [u8]) {
         let (bytes, is_compressed) = match self {
             Self::Plain => (plain, false),
+            Self::Kept(bytes) => (&bytes[..], false),
             Self::Compressed(bytes) => (&bytes[..], true),
             Self::Recipe(recipe) => {
                 return (ToDownloader::Recipe { piece, recipe: recipe.clone() }, &[]);
@@ -84,6 +88,7 @@ impl PieceCache {
     ) -> Self {
         Self {
             store,
+            buffers: BufferPool::default(),
             chunker: Chunker::for_pieces_of(descriptor.listing.piece_bytes()),
             kept: Mutex::new(Fifo { room_bytes, ..Fifo::default() }),
             stays_plain: (0..descriptor.piece_count).map(|_| AtomicBool::new(false)).collect(),
@@ -120,6 +125,11 @@ impl PieceCache {
         let kept = self.kept.lock().expect("no holder panics").pieces.get(&piece).cloned();
         if let (Form::Any, Some(Cached::Compressed(bytes))) = (form, &kept) {
             return Ok(Served::Compressed(bytes.clone()));
+        }
+        if let (Form::Any | Form::Plain, Some(Cached::Plain(bytes))) = (form, &kept)
+            && (*form == Form::Plain || self.stays_plain[piece as usize].load(Ordering::Relaxed))
+        {
+            return Ok(Served::Kept(bytes.clone()));
         }
         self.fill(piece, kept, buffer).map_err(LinkEnd::File)?;
         let compressed = match form {

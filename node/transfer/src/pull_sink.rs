@@ -18,7 +18,7 @@ use covey_spec::{PathTemplate, PathVariables, WriteOptions};
 use covey_types::{HostId, JobId};
 use covey_wire::{FromEndpoint, PayloadHello, Peer, ToEndpoint};
 use tokio::sync::{mpsc, watch};
-use tokio::task::AbortHandle;
+use tokio::task::{AbortHandle, JoinSet};
 
 use crate::error::TransferError;
 use crate::send::Offer;
@@ -153,7 +153,7 @@ impl Shared {
                 Ok((link, Ok(descriptor))) => {
                     self.take_room(descriptor.data_bytes.saturating_sub(taken_bytes))?;
                     taken_bytes = taken_bytes.max(descriptor.data_bytes);
-                    let received = self.receive(link, descriptor, dest.clone()).await;
+                    let received = self.receive(&latest, link, descriptor, dest.clone()).await;
                     let (outcome, broke_at) = received.map_err(TransferError::cannot_start)?;
                     received_bytes += outcome.received_bytes.unwrap_or(0);
                     let Some(done) = broke_at else {
@@ -222,6 +222,7 @@ impl Shared {
     /// done.
     async fn receive(
         self: &Arc<Self>,
+        peer: &Peer,
         link: Link,
         descriptor: covey_chunking::PayloadDescriptor,
         dest: String,
@@ -256,8 +257,23 @@ impl Shared {
             Receiver::spawn(self.identity.clone(), job, report).context("cannot start a thread")?;
         receiver.offer(ReceiverInput::Source { link: link.into() });
         let mut broke = false;
+        let mut dials = JoinSet::new();
         loop {
-            match reports.recv().await.context("the transfer has crashed")? {
+            let report = tokio::select! {
+                report = reports.recv() => report.context("the transfer has crashed")?,
+                Some(dialled) = dials.join_next() => {
+                    if let Ok(Ok(link)) = dialled {
+                        receiver.offer(ReceiverInput::Parallel { link: Box::new(link) });
+                    }
+                    continue;
+                }
+            };
+            match report {
+                ReceiverEvent::WantsParallelLink => {
+                    let (identity, peer) = (self.identity.clone(), peer.clone());
+                    let hello = PayloadHello::Parallel { job: self.job.id };
+                    dials.spawn(async move { crate::dial(&identity, &peer, &hello).await });
+                }
                 ReceiverEvent::Finished { outcome, .. } => {
                     let broke = broke && outcome.status == Status::Cancelled;
                     return Ok((*outcome, broke.then(|| receiver.done_bytes())));

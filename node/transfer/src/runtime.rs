@@ -4,19 +4,28 @@ use std::io;
 
 use tokio::runtime::Builder;
 
-/// A core moves about 1 GB/s, so four fill a 25 Gbit/s link.
-const MAX_WORKERS: usize = 4;
+/// A core moves 1 to 2 GB/s, so these fill a link of 50 Gbit/s.
+pub(crate) const MAX_WORKERS: usize = 8;
 /// A smaller payload is over before more threads would pay for their start.
 const BYTES_PER_WORKER: u64 = 64 << 20;
+
+/// How many threads a stage of a transfer of this size should have.
+pub(crate) fn threads_for(size_bytes: u64) -> usize {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    cores.min((size_bytes / BYTES_PER_WORKER).clamp(1, MAX_WORKERS as u64) as usize)
+}
+
+/// A link is served by one thread at a time, so this many keep the current runtime busy.
+pub(crate) fn useful_links() -> usize {
+    tokio::runtime::Handle::current().metrics().num_workers()
+}
 
 /// Runs `task` on a new runtime. Its threads act as the same user as this one.
 pub(crate) fn run<T: Send + 'static>(
     size_bytes: u64,
     task: impl Future<Output = T> + Send + 'static,
 ) -> io::Result<T> {
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let useful = (size_bytes / BYTES_PER_WORKER).min(MAX_WORKERS as u64) as usize;
-    let workers = cores.min(useful).max(1);
+    let workers = threads_for(size_bytes);
     let mut builder =
         if workers > 1 { Builder::new_multi_thread() } else { Builder::new_current_thread() };
     builder.worker_threads(workers).on_thread_start(crate::os::pass_on_user());

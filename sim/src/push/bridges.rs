@@ -3,7 +3,7 @@
 use covey_chunking::PieceIndex;
 use covey_swarm::{Batch, Bridge, LinkId, Span, Tracker};
 
-use super::world::World;
+use super::world::{Event, World};
 use super::{Defect, Scenario};
 
 pub(super) struct Relay {
@@ -23,8 +23,6 @@ impl Relay {
 
     pub(super) fn hear(&mut self, batch: Batch) {
         batch.distance.into_iter().for_each(|it| self.bridge.handle_distance(it));
-        self.hashed = self.hashed.max(batch.pages.end);
-        self.bridge.handle_hashed(self.hashed, self.hashed);
         batch.trailer.then(|| self.bridge.handle_trailer());
     }
 }
@@ -43,8 +41,7 @@ impl World<'_> {
             return;
         }
         self.relays[zone] = Relay { up: true, ..Relay::new(scenario) };
-        let children = (1..).zip(&scenario.borders).filter(|(_, border)| border.parent == zone);
-        children.map(|(child, _)| child).chain([zone]).for_each(|zone| self.supply(zone));
+        self.children(zone).into_iter().chain([zone]).for_each(|zone| self.supply(zone));
         self.track_zone(zone, Tracker::handle_source_attached);
     }
 
@@ -55,6 +52,29 @@ impl World<'_> {
         if self.is_up(uploader) && self.is_up(downloader) {
             self.relays[zone].supply = Some(self.dial(uploader, downloader));
         }
+    }
+
+    /// Tells a zone's bridge how many hashes its uploader has. Each hash is a page of its own.
+    pub(super) fn send_hashes(&mut self, zone: usize) {
+        let Some(id) = self.relays.get(zone).and_then(|relay| relay.supply) else { return };
+        let hashed = match zone.checked_sub(1) {
+            Some(border) => self.relays[self.scenario.borders[border].parent].hashed,
+            None => self.hashed,
+        };
+        let delay = self.links[id.0 as usize].flow.delay;
+        self.queue.push(self.now + delay, Event::Hashes(id, hashed));
+    }
+
+    pub(super) fn relay_hears_hashes(&mut self, zone: usize, hashed: u32) {
+        let relay = &mut self.relays[zone];
+        relay.hashed = relay.hashed.max(hashed);
+        relay.bridge.handle_hashed(relay.hashed);
+        self.children(zone).into_iter().for_each(|child| self.send_hashes(child));
+    }
+
+    fn children(&self, zone: usize) -> Vec<usize> {
+        let borders = (1..).zip(&self.scenario.borders);
+        borders.filter(|(_, border)| border.parent == zone).map(|(child, _)| child).collect()
     }
 
     pub(super) fn relay_receives(&mut self, zone: usize, piece: PieceIndex) {

@@ -186,8 +186,8 @@ impl World<'_> {
                     link,
                     ToUploader::Request(Request { piece, ahead, ..Request::default() }),
                 ),
-                DownloadAction::Decline { link, piece } => {
-                    self.tell_uploader(link, ToUploader::Decline { piece })
+                DownloadAction::Decline { link, piece, more } => {
+                    self.tell_uploader(link, ToUploader::Decline { piece, more })
                 }
                 DownloadAction::Replace { link } => self.queue.push(
                     soon,

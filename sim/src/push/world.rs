@@ -34,7 +34,7 @@ pub(super) struct World<'a> {
     pub(super) outcome: Outcome,
     pub(super) broken: Option<Broken>,
     seed: Seed,
-    hashed: u32,
+    pub(super) hashed: u32,
     is_hashing: bool,
     /// When each machine is next woken.
     timers: Vec<Time>,
@@ -44,7 +44,7 @@ pub(super) struct Link {
     pub(super) uploader: usize,
     pub(super) downloader: usize,
     pub(super) open: bool,
-    flow: Flow,
+    pub(super) flow: Flow,
     /// The piece being written, and how much of it is left.
     writing: Option<(PieceIndex, usize)>,
 }
@@ -65,6 +65,8 @@ pub(super) enum Event {
     /// A segment of this size has left the uploader.
     Sent(LinkId, usize),
     Announcements(LinkId, Batch),
+    /// A bridge hears how many hashes its uploader has.
+    Hashes(LinkId, u32),
     Piece(LinkId, PieceIndex, Content),
 }
 
@@ -173,8 +175,7 @@ impl<'a> World<'a> {
             Event::Outage(zone, is_down) => self.set_outage(zone, is_down),
             Event::Hashed => {
                 (self.hashed, self.is_hashing) = (self.hashed + 1, false);
-                // Each hash is a page of its own.
-                self.seed.handle_pages(self.hashed);
+                self.send_hashes(0);
                 self.seed.handle_hashed(self.hashed);
                 self.flush(self.source());
             }
@@ -203,6 +204,11 @@ impl<'a> World<'a> {
                     None => world.hosts[to].hear(id, batch),
                 })
             }
+            Event::Hashes(id, hashed) => self.arrive(id, |world, to| {
+                if let Some(zone) = world.relay_zone(to) {
+                    world.relay_hears_hashes(zone, hashed);
+                }
+            }),
             Event::Piece(id, piece, content) => {
                 self.arrive(id, |world, to| match world.relay_zone(to) {
                     Some(zone) => world.relay_receives(zone, piece),
@@ -227,7 +233,10 @@ impl<'a> World<'a> {
         };
         let (now, zone) = (self.now, self.relay_zone(to));
         match zone {
-            Some(zone) => self.relays[zone].bridge.handle_supply(delay * 2, zone > 0),
+            Some(zone) => {
+                self.relays[zone].bridge.handle_supply(delay * 2, zone > 0);
+                self.send_hashes(zone);
+            }
             None => self.add_uploader(id, delay * 2),
         }
         self.serve(from).handle_downloader(

@@ -130,9 +130,8 @@ impl Bridge {
         self.seed.upload.set_distance(own + distance);
     }
 
-    /// The first `pages` pages of hashes are here, and cover this many `pieces`.
-    pub fn handle_hashed(&mut self, pages: u32, pieces: u32) {
-        self.seed.handle_pages(pages);
+    /// The hashes of this many of the first pieces are here, or their summaries are.
+    pub fn handle_hashed(&mut self, pieces: u32) {
         self.seed.handle_hashed(pieces);
     }
 

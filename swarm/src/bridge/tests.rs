@@ -16,7 +16,7 @@ impl Rig {
     fn new(slots: usize, crosses_border: bool) -> Self {
         let mut bridge = Bridge::new(SPAN, slots);
         bridge.handle_supply(Duration::ZERO, crosses_border);
-        bridge.handle_hashed(0, SPAN.piece_count);
+        bridge.handle_hashed(SPAN.piece_count);
         for link in [QUICK, SLOW] {
             bridge.handle_downloader(Time::ZERO, link, DownloaderKind::Bridge);
         }
@@ -79,8 +79,8 @@ fn a_silent_downloader_is_waited_for_only_so_long() {
     while let Some(due) = rig.bridge.poll_timeout() {
         rig.now = due;
         rig.bridge.handle_timeout(due);
-        // Hashes that it is sent are no sign of life.
-        rig.bridge.handle_hashed(due.as_secs().min(60) as u32, SPAN.piece_count);
+        // An announcement that it is sent is no sign of life.
+        rig.bridge.handle_distance(due);
         rig.settle();
     }
     assert_eq!((rig.now, rig.served.len()), (BRIDGE_TIMEOUT, 10));

@@ -19,6 +19,10 @@ use crate::{LinkId, MAX_WINDOW, Time, Violation};
 const MAX_UPLOADERS: usize = 12;
 /// With few uploaders, their windows add up to this, so that none idles while a piece is checked.
 const MIN_IN_FLIGHT: usize = 4;
+/// What the two ends add to a round trip, in waking up and checking a piece.
+const TURNAROUND: Duration = Duration::from_millis(1);
+/// The same where each thread must wait some time slices for a core.
+const BUSY_TURNAROUND: Duration = Duration::from_millis(30);
 /// How long nothing may arrive before the tracker is asked for help, and between such calls.
 const STARVED_AFTER: Duration = Duration::from_secs(2);
 
@@ -38,6 +42,8 @@ pub enum DownloadAction {
     Decline {
         link: LinkId,
         piece: PieceIndex,
+        /// How many of the pieces that follow have arrived too.
+        more: u32,
     },
     /// Ask the tracker for an uploader to stand in for this slow one, which stays as a last resort.
     Replace {
@@ -61,6 +67,7 @@ pub struct Download {
     uploaders: Vec<Uploader>,
     /// The pace of all peers together, against which each is judged.
     peers: ServiceTime,
+    turnaround: Duration,
     starved_at: Time,
     actions: VecDeque<DownloadAction>,
 }
@@ -75,6 +82,7 @@ impl Download {
             has_trailer: false,
             uploaders: Vec::new(),
             peers: ServiceTime::default(),
+            turnaround: TURNAROUND,
             starved_at: now + STARVED_AFTER,
             actions: VecDeque::new(),
         }
@@ -192,6 +200,12 @@ impl Download {
         self.has_trailer = true;
     }
 
+    /// Whether more threads want this machine's cores than it has. Deeper windows then let each wake-up
+    /// handle several pieces. Where links are the limit, they would only delay fresh pieces.
+    pub fn set_cores_busy(&mut self, are_busy: bool) {
+        self.turnaround = if are_busy { BUSY_TURNAROUND } else { TURNAROUND };
+    }
+
     pub fn handle_timeout(&mut self, now: Time) {
         let timeout = self.peers.timeout();
         for at in 0..self.uploaders.len() {
@@ -237,15 +251,15 @@ impl Download {
         now: Time,
         eligible: impl Fn(&Uploader) -> bool,
     ) -> Option<DownloadAction> {
-        let least_window = match &self.uploaders[..] {
-            [lone] => lone.lone_window(),
-            all => MIN_IN_FLIGHT.div_ceil(all.len().max(1)),
-        };
+        let count = self.uploaders.len();
+        let is_alone =
+            count == 1 || self.uploaders.iter().all(|it| it.kind == UploaderKind::Source);
         for at in 0..self.uploaders.len() {
             let (before, rest) = self.uploaders.split_at_mut(at);
             let (uploader, after) = rest.split_first_mut().expect("it is within the list");
             let link = uploader.link;
-            let window = uploader.window().max(least_window);
+            let in_flight = if is_alone { uploader.lone_window() } else { MIN_IN_FLIGHT };
+            let window = uploader.window(self.turnaround).max(in_flight.div_ceil(count));
             if !eligible(uploader) || uploader.requests.len() >= window {
                 continue;
             }
@@ -259,7 +273,11 @@ impl Download {
             };
             let piece = match offer {
                 Some(piece) if self.picker.wants(piece) => piece,
-                Some(piece) => return Some(DownloadAction::Decline { link, piece }),
+                Some(piece) => {
+                    let later = piece as usize + 1..self.arrived.len();
+                    let more = later.take_while(|&it| self.arrived.contains(it)).count() as u32;
+                    return Some(DownloadAction::Decline { link, piece, more });
+                }
                 None if !uploader.useful => continue,
                 None => {
                     match self.picker.pick(&uploader.has, |it| uploader.owes(it) || is_nearer(it)) {

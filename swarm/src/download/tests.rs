@@ -71,7 +71,10 @@ fn an_offer_is_taken_first_or_declined() {
     download.handle_have(A, &[(9, 1)]).unwrap();
     download.handle_offer(A, 3).unwrap();
     download.handle_offer(A, 4).unwrap();
-    assert_eq!(actions(&mut download, ms(0)), [Decline { link: A, piece: 3 }, request(A, 4)]);
+    assert_eq!(
+        actions(&mut download, ms(0)),
+        [Decline { link: A, piece: 3, more: 0 }, request(A, 4)]
+    );
 }
 
 #[test]
@@ -129,4 +132,24 @@ fn a_lone_uploader_owes_what_it_serves_in_20_ms() {
         download.handle_piece(now, A, piece, true);
         assert_eq!(5 + actions(&mut download, now).len(), window);
     }
+}
+
+#[test]
+fn busy_cores_deepen_a_window_and_a_decline_covers_all_that_follows_and_is_held() {
+    for (are_busy, expected) in [(false, 1), (true, 4)] {
+        let mut download = download(20);
+        download.set_cores_busy(are_busy);
+        download.handle_have(A, &[(0, 1)]).unwrap();
+        assert_eq!(actions(&mut download, ms(0)), [request(A, 0)]);
+        download.handle_piece(ms(10), A, 0, true);
+        download.handle_have(A, &[(1, 5)]).unwrap();
+        assert_eq!(actions(&mut download, ms(10)).len(), expected);
+    }
+
+    let mut download = Download::new(ms(0), 20, 1).gated_from(0);
+    download.handle_uploader(A, UploaderKind::Source, ms(0));
+    (0..20).filter(|&piece| piece != 15).for_each(|piece| download.handle_reused(piece));
+    download.handle_scanned(ms(0), 20);
+    download.handle_offer(A, 3).unwrap();
+    assert_eq!(actions(&mut download, ms(0)), [Decline { link: A, piece: 3, more: 11 }]);
 }

@@ -10,8 +10,6 @@ use super::UploaderKind;
 use crate::service_time::ServiceTime;
 use crate::{LinkId, MAX_WINDOW, Time};
 
-/// What the two ends add to a round trip, in waking up and checking a piece.
-const TURNAROUND: Duration = Duration::from_millis(1);
 /// A few of a scheduler's time slices.
 const LONE_PAUSE: Duration = Duration::from_millis(20);
 const MIN_LONE_WINDOW: u128 = 6;
@@ -77,17 +75,16 @@ impl Uploader {
     /// a link that its window holds back grow; anything deeper would only delay fresh pieces.
     ///
     /// A host that has fallen behind asks for one more, which wins it a larger share of the uploader.
-    pub(super) fn window(&self) -> usize {
+    pub(super) fn window(&self, turnaround: Duration) -> usize {
         let Some(service) = self.service.average() else { return 1 };
-        let horizon = (self.round_trip + self.distance.unwrap_or_default()) * 2 + TURNAROUND;
+        let horizon = (self.round_trip + self.distance.unwrap_or_default()) * 2 + turnaround;
         let ahead = horizon.as_nanos() / service.as_nanos().max(1);
         let catching_up = usize::from(self.lead > BEHIND);
         (1 + catching_up + ahead.min(MAX_WINDOW as u128) as usize).min(MAX_WINDOW)
     }
 
-    /// The window of a host's only uploader. With no other link to keep the host busy, it must
-    /// outlast a thread's wait for a core at either end. Pieces that other threads are still
-    /// checking also count against it.
+    /// The window of a host's only uploader, which its links share. With no other to keep the host
+    /// busy, it must outlast a thread's wait for a core at either end.
     pub(super) fn lone_window(&self) -> usize {
         let served = |service: Duration| LONE_PAUSE.as_nanos() / service.as_nanos().max(1);
         self.service.average().map_or(0, served).clamp(MIN_LONE_WINDOW, MAX_LONE_WINDOW) as usize

@@ -3,12 +3,24 @@
 use std::collections::VecDeque;
 use std::mem::take;
 
+use covey_types::MonoTime;
+
 use super::events::Event;
 use crate::api::Effect;
 use crate::store::{Change, HISTORY, History};
 
 /// Past this many staged writes and waiting actions, the core takes nothing in until the store catches up.
 const MAX_STAGED: usize = 50_000;
+/// How long writes that are in no hurry wait for more, and how many of them are enough. A commit costs
+/// as much as some tens of results do.
+const MAX_DELAY_MS: u64 = 20;
+const ENOUGH_STAGED: usize = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Urgency {
+    AtOnce,
+    CanWait,
+}
 
 /// What waits for a commit.
 pub(super) enum Deferred {
@@ -18,7 +30,7 @@ pub(super) enum Deferred {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum CommitStart {
-    /// A commit is in flight already, or nothing waits for one.
+    /// A commit is in flight already, or nothing needs one yet.
     None,
     Started,
     /// Something waits for a commit, and the store already has everything. The commit counts as durable.
@@ -34,6 +46,11 @@ pub(super) struct Commits {
     /// Nearly every commit changes this record several times, so it is staged once, at the start.
     history: History,
     has_history_changed: bool,
+    /// The urgency of whatever is staged or deferred from now on.
+    pub(super) urgency: Urgency,
+    is_urgent: bool,
+    /// When the next commit starts, while nothing in it is urgent.
+    due: Option<MonoTime>,
 }
 
 impl Commits {
@@ -45,18 +62,24 @@ impl Commits {
             started: 0,
             history,
             has_history_changed: false,
+            urgency: Urgency::AtOnce,
+            is_urgent: false,
+            due: None,
         }
     }
 
     pub(super) fn stage(&mut self, change: Change) {
+        self.is_urgent |= self.urgency == Urgency::AtOnce;
         self.staged.push(change);
     }
 
     pub(super) fn defer(&mut self, deferred: Deferred) {
+        self.is_urgent |= self.urgency == Urgency::AtOnce;
         self.deferred.push(deferred);
     }
 
     pub(super) fn history_mut(&mut self) -> &mut History {
+        self.is_urgent |= self.urgency == Urgency::AtOnce;
         self.has_history_changed = true;
         &mut self.history
     }
@@ -73,7 +96,11 @@ impl Commits {
         self.staged.len() + self.deferred.len() < MAX_STAGED
     }
 
-    pub(super) fn start(&mut self, effects: &mut VecDeque<Effect>) -> CommitStart {
+    pub(super) fn poll_timeout(&self) -> Option<MonoTime> {
+        self.due
+    }
+
+    pub(super) fn start(&mut self, now: MonoTime, effects: &mut VecDeque<Effect>) -> CommitStart {
         if self.in_flight.is_some() {
             return CommitStart::None;
         }
@@ -83,6 +110,12 @@ impl Commits {
         if self.staged.is_empty() && self.deferred.is_empty() {
             return CommitStart::None;
         }
+        let due = *self.due.get_or_insert(now.plus_ms(MAX_DELAY_MS));
+        if !self.is_urgent && now < due && self.staged.len() < ENOUGH_STAGED {
+            return CommitStart::None;
+        }
+        self.is_urgent = false;
+        self.due = None;
         self.started += 1;
         self.in_flight = Some(take(&mut self.deferred));
         if self.staged.is_empty() {
@@ -106,15 +139,33 @@ mod tests {
     fn what_is_staged_during_a_commit_waits_for_the_next() {
         let mut commits = Commits::new(History::default());
         let mut effects = VecDeque::new();
-        assert_eq!(commits.start(&mut effects), CommitStart::None);
+        assert_eq!(commits.start(MonoTime::ZERO, &mut effects), CommitStart::None);
         commits.stage(MASTERS.delete(1));
-        assert_eq!(commits.start(&mut effects), CommitStart::Started);
+        assert_eq!(commits.start(MonoTime::ZERO, &mut effects), CommitStart::Started);
 
         commits.defer(Deferred::Event(Event::MastersStored));
-        assert_eq!(commits.start(&mut effects), CommitStart::None);
+        assert_eq!(commits.start(MonoTime::ZERO, &mut effects), CommitStart::None);
         assert!(commits.finish().is_empty());
-        assert_eq!(commits.start(&mut effects), CommitStart::NothingToWrite);
+        assert_eq!(commits.start(MonoTime::ZERO, &mut effects), CommitStart::NothingToWrite);
         assert_eq!(commits.finish().len(), 1);
         assert_eq!(effects.len(), 1);
+    }
+
+    #[test]
+    fn what_can_wait_does_so_until_it_is_due_or_something_urgent_comes() {
+        let mut commits = Commits::new(History::default());
+        let mut stage_and_start = |urgency, ms| {
+            commits.urgency = urgency;
+            commits.stage(MASTERS.delete(1));
+            let has_started =
+                commits.start(MonoTime::from_ms(ms), &mut VecDeque::new()) == CommitStart::Started;
+            commits.finish();
+            (has_started, commits.poll_timeout().map(MonoTime::as_ms))
+        };
+        assert_eq!(stage_and_start(Urgency::CanWait, 100), (false, Some(120)));
+        assert_eq!(stage_and_start(Urgency::CanWait, 119), (false, Some(120)));
+        assert_eq!(stage_and_start(Urgency::CanWait, 120), (true, None));
+        assert_eq!(stage_and_start(Urgency::CanWait, 121), (false, Some(141)));
+        assert_eq!(stage_and_start(Urgency::AtOnce, 122), (true, None));
     }
 }

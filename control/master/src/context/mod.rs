@@ -14,7 +14,7 @@ use covey_types::{HostId, JobId, MonoTime, Now, TimerQueue};
 use covey_wire::Down;
 
 use self::audit_log::AuditLog;
-pub(crate) use self::commits::CommitStart;
+pub(crate) use self::commits::{CommitStart, Urgency};
 use self::commits::{Commits, Deferred};
 pub(crate) use self::events::{Event, JobEvent, Timer};
 use crate::api::{AuditAction, Effect};
@@ -209,7 +209,19 @@ impl Context {
     }
 
     pub(crate) fn start_commit(&mut self) -> CommitStart {
-        self.commits.start(&mut self.effects)
+        self.commits.start(self.now.steady, &mut self.effects)
+    }
+
+    /// Sets how soon whatever `work` stages or defers must be committed.
+    pub(crate) fn with_urgency(&mut self, urgency: Urgency, work: impl FnOnce(&mut Self)) {
+        let outer = std::mem::replace(&mut self.commits.urgency, urgency);
+        work(self);
+        self.commits.urgency = outer;
+    }
+
+    /// The next deadline of a timer or of a commit.
+    pub(crate) fn poll_timeout(&self) -> Option<MonoTime> {
+        self.timers.earliest().into_iter().chain(self.commits.poll_timeout()).min()
     }
 
     /// Queues all that waited for the commit in flight, in its order.

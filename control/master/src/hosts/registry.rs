@@ -1,6 +1,6 @@
 //! The enrolled hosts with their labels, facts and groups, and the hosts that have been revoked.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use covey_api_types::Group;
@@ -8,6 +8,7 @@ use covey_hosts::{Host, Inventory};
 use covey_tree::topology::{Topology, TreePosition};
 use covey_types::{HostId, Timestamp};
 use covey_wire::Contact;
+use rustc_hash::FxHashMap;
 
 use super::claims::{Facts, decode_lasting, encode_lasting};
 use crate::context::{Context, Timer};
@@ -20,7 +21,9 @@ use crate::store::{
 pub(crate) struct Registry {
     /// What sets are resolved against. It has the same hosts as `enrolled`.
     inventory: Inventory,
-    enrolled: BTreeMap<HostId, Enrolled>,
+    enrolled: FxHashMap<HostId, Box<Enrolled>>,
+    /// The keys of `enrolled`, in order.
+    ids: BTreeSet<HostId>,
     /// The name that each revoked host had.
     revoked: BTreeMap<HostId, String>,
 }
@@ -69,19 +72,19 @@ impl Registry {
     }
 
     pub(crate) fn ids(&self) -> impl Iterator<Item = HostId> {
-        self.enrolled.keys().copied()
+        self.ids.iter().copied()
     }
 
     pub(crate) fn ids_after(&self, after: HostId) -> impl Iterator<Item = HostId> {
-        self.enrolled.range(after..).map(|(&id, _)| id).filter(move |&id| id != after)
+        self.ids.range(after..).copied().filter(move |&id| id != after)
     }
 
     pub(crate) fn records(&self) -> impl Iterator<Item = &HostRecord> {
-        self.enrolled.values().map(|it| &it.record)
+        self.ids.iter().map(|id| &self.enrolled[id].record)
     }
 
     pub(crate) fn positions(&self) -> impl Iterator<Item = (HostId, TreePosition)> {
-        self.enrolled.iter().map(|(&id, it)| (id, it.position))
+        self.ids().map(|id| (id, self.enrolled[&id].position))
     }
 
     pub(crate) fn named(&self, name: &str) -> Option<HostId> {
@@ -101,7 +104,7 @@ impl Registry {
 
     /// Returns a number that no host has ever had, and that is at least `first_free`.
     pub(crate) fn next_id(&self, first_free: HostId) -> HostId {
-        let last = self.enrolled.keys().next_back().max(self.revoked.keys().next_back());
+        let last = self.ids.last().max(self.revoked.keys().next_back());
         last.map_or(first_free, |last| HostId(last.0 + 1).max(first_free))
     }
 
@@ -151,7 +154,7 @@ impl Registry {
     /// Call it only when a host connects, since a size may waver with every report.
     pub(crate) fn store_lasting_facts(&mut self, cx: &mut Context, host: HostId) {
         if let Some(known) = self.inventory.get(host)
-            && let Some(Enrolled { record, .. }) = self.enrolled.get_mut(&host)
+            && let Some(record) = self.enrolled.get_mut(&host).map(|it| &mut it.record)
             && let lasting = encode_lasting(&known.facts)
             && lasting != record.facts
         {
@@ -175,7 +178,10 @@ impl Registry {
 
     /// The host's name becomes free, and its number never does.
     pub(crate) fn revoke(&mut self, cx: &mut Context, host: HostId) {
-        let Some(Enrolled { record, position }) = self.enrolled.remove(&host) else { return };
+        let Some(Enrolled { record, position }) = self.enrolled.remove(&host).map(|it| *it) else {
+            return;
+        };
+        self.ids.remove(&host);
         if position.is_relay {
             cx.timers.set(Timer::RefreshTree, cx.now.steady);
         }
@@ -241,7 +247,8 @@ impl Registry {
         let host =
             Host { name: record.name.clone(), ips, zone, labels: record.labels.clone(), facts };
         self.inventory.insert(record.id, host);
-        self.enrolled.insert(record.id, Enrolled { record, position });
+        self.ids.insert(record.id);
+        self.enrolled.insert(record.id, Enrolled { record, position }.into());
         position
     }
 }

@@ -17,7 +17,7 @@ use super::results::Results;
 use super::seals::Seals;
 use super::transfer::{Transfer, TransferJob};
 use crate::api::{Effect, JobUpdate, REATTACH_MS};
-use crate::context::{Context, JobEvent, RECONNECT_MS};
+use crate::context::{Context, JobEvent, RECONNECT_MS, Urgency};
 use crate::defect::Defect;
 use crate::error::ApiError;
 use crate::hosts::Hosts;
@@ -25,6 +25,8 @@ use crate::store::{Approval, BACKLOG, JobRecord, SealRecord, UnfinishedJob, Wave
 
 /// How long after a submission its client may take to ask for the events.
 pub(crate) const ATTACH_MS: u64 = 5000;
+/// While more of a job's hosts than this are running, a result waits for others to share its commit.
+const MANY_RUNNING: usize = 64;
 
 pub(crate) struct Job {
     pub(super) common: Common,
@@ -229,6 +231,14 @@ impl Job {
         self.common.rollout.is_running(host)
     }
 
+    pub(super) fn urgency_of_results(&self) -> Urgency {
+        if self.common.rollout.running().len() > MANY_RUNNING {
+            Urgency::CanWait
+        } else {
+            Urgency::AtOnce
+        }
+    }
+
     /// Whether the job is so new that its client may not have attached yet.
     pub(super) fn is_fresh(&self, now: MonoTime) -> bool {
         self.submitted_at.is_some_and(|at| now < at.plus_ms(ATTACH_MS))
@@ -387,7 +397,9 @@ impl Job {
             }
             let Some(action) = self.common.rollout.poll_action() else { break };
             match action {
-                RolloutAction::Start(targets) => self.start_wave(cx, hosts, targets),
+                RolloutAction::Start(targets) => {
+                    cx.with_urgency(Urgency::AtOnce, |cx| self.start_wave(cx, hosts, targets))
+                }
                 RolloutAction::Resend(host) => {
                     self.common.after_commit(cx, JobEvent::Grant(vec![host]))
                 }

@@ -316,12 +316,14 @@ impl Jobs {
         // A host keeps no record of a ping that it has answered.
         let needs_acknowledging =
             job.record().kind != JobKind::Ping || outcome.status != Status::Ok;
-        self.update(cx, hosts, id, |job, cx| job.common.end_host(cx, host, outcome));
-        if cx.defect.is(Defect::AcknowledgesBeforeCommit) {
-            cx.send(host, Down::Recorded { job: id });
-        } else if needs_acknowledging {
-            cx.emit_after_commit(Event::Job(id, JobEvent::Acknowledge(host)));
-        }
+        cx.with_urgency(job.urgency_of_results(), |cx| {
+            self.update(cx, hosts, id, |job, cx| job.common.end_host(cx, host, outcome));
+            if cx.defect.is(Defect::AcknowledgesBeforeCommit) {
+                cx.send(host, Down::Recorded { job: id });
+            } else if needs_acknowledging {
+                cx.emit_after_commit(Event::Job(id, JobEvent::Acknowledge(host)));
+            }
+        });
     }
 
     pub(crate) fn handle_input_request(

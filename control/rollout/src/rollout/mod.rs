@@ -129,7 +129,7 @@ impl Rollout {
         self.start_more(now);
     }
 
-    pub fn running(&self) -> impl Iterator<Item = HostId> {
+    pub fn running(&self) -> impl ExactSizeIterator<Item = HostId> {
         self.running.keys().copied()
     }
 

@@ -24,12 +24,13 @@ pub(super) struct Queue {
 
 impl Queue {
     pub(super) fn new(hosts: impl IntoIterator<Item = (HostId, Presence)>) -> Self {
-        let mut queue = Self::default();
-        for (index, (host, presence)) in (0..).zip(hosts) {
-            queue.hosts.insert(host, (index, presence));
-            queue.lines[presence as usize].insert((index, host));
-        }
-        queue
+        let hosts =
+            BTreeMap::from_iter((0..).zip(hosts).map(|(index, (host, it))| (host, (index, it))));
+        let line = |line| {
+            let within = hosts.iter().filter(|(_, (_, presence))| *presence as usize == line);
+            within.map(|(&host, &(index, _))| (index, host)).collect()
+        };
+        Self { lines: std::array::from_fn(line), hosts }
     }
 
     pub(super) fn len(&self) -> usize {

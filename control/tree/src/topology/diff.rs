@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use covey_types::format_size;
-use covey_wire::tree::{Dial, Transport};
+use covey_wire::tree::Dial;
 
 use super::{Topology, TreePosition};
 
@@ -76,7 +76,7 @@ impl Topology {
             let own = [
                 ("parent", parent.map(|parent| self.zones[parent].name.clone())),
                 ("dial", (zone.border.dial == Dial::Down).then(|| "down".into())),
-                ("transport", (zone.border.transport == Transport::Tcp).then(|| "tcp".into())),
+                ("transport", zone.border.chosen_transport().map(String::from)),
                 ("proxy", zone.border.proxy.clone()),
                 ("rate", zone.bytes_per_second.map(|rate| format_size(rate) + "/s")),
             ];

@@ -47,8 +47,17 @@ struct Declared {
     addresses: BTreeMap<Spanned<String>, String>,
     rate: Option<Spanned<String>>,
     dial: Dial,
-    transport: Transport,
+    transport: DeclaredTransport,
     proxy: Option<Spanned<String>>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum DeclaredTransport {
+    #[default]
+    Auto,
+    Tcp,
+    Quic,
 }
 
 #[derive(Deserialize)]
@@ -143,7 +152,11 @@ impl Reader<'_> {
         self.check(line, check_name("zone name", name));
         let border = BorderRules {
             dial: declared.dial,
-            transport: declared.transport,
+            transport: match declared.transport {
+                DeclaredTransport::Auto | DeclaredTransport::Quic => Transport::Auto,
+                DeclaredTransport::Tcp => Transport::Tcp,
+            },
+            prefers_quic: declared.transport == DeclaredTransport::Quic,
             proxy: self.value(&declared.proxy, parse_proxy),
         };
         let bytes_per_second = self.value(&declared.rate, parse_rate);

@@ -278,6 +278,7 @@ impl Driver {
                 }
             }
             link if self.pushes.contains(job) => self.pushes.offer(job, link),
+            ReceiverInput::Parallel { link } => self.pulls.serve_parallel(job, link),
             link if self.core.may_start_transfer(job) => {
                 self.early_links.hold(steady_time(), job, link)
             }

@@ -43,13 +43,24 @@ impl Pulls {
 
     /// Serves a link from a peer that claims to be the sink.
     pub(super) fn serve(&mut self, job: JobId, link: Box<Link>) -> Option<PullEvent> {
+        let error = self.provider_for(job, &link)?.serve(link).err()?;
+        Some(PullEvent::Failed(format!("cannot start a thread: {error}")))
+    }
+
+    /// Serves a further link from a peer that claims to be the sink.
+    pub(super) fn serve_parallel(&mut self, job: JobId, link: Box<Link>) {
+        if let Some(provider) = self.provider_for(job, &link) {
+            provider.serve_parallel(link);
+        }
+    }
+
+    fn provider_for(&mut self, job: JobId, link: &Link) -> Option<&mut Provider> {
         let offer = self.0.get_mut(&job)?;
         if link.peer().is_none_or(|peer| peer.key.0 != *offer.sink) {
             tracing::warn!(%job, "refused a link that claimed to be the sink's");
             return None;
         }
-        let error = offer.provider.serve(link).err()?;
-        Some(PullEvent::Failed(format!("cannot start a thread: {error}")))
+        Some(&mut offer.provider)
     }
 }
 

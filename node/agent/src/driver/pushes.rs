@@ -74,7 +74,9 @@ impl Pushes {
                 self.unfinished.remove(&job);
                 Some(PushEvent::Finished(outcome))
             }
-            ReceiverEvent::SourceLost | ReceiverEvent::Staging(_) => None,
+            ReceiverEvent::SourceLost
+            | ReceiverEvent::WantsParallelLink
+            | ReceiverEvent::Staging(_) => None,
         }
     }
 

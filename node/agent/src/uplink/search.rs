@@ -9,8 +9,7 @@ use covey_link::{Border, BorderDial, DialError, Link, Router, UpstreamRoute, fir
 use covey_pki::{Identity, MASTER, Node};
 use covey_tree::{RelayProbe, choose};
 use covey_wire::tree::{
-    self, AUTHORIZATION_PURPOSE, Dial, RelayAuthorization, RelayOffer, Transport, UplinkConfig,
-    Upstream,
+    self, AUTHORIZATION_PURPOSE, Dial, RelayAuthorization, RelayOffer, UplinkConfig, Upstream,
 };
 use covey_wire::{Down, MAX_DOWN_BYTES};
 use futures_util::stream::{FuturesUnordered, StreamExt};
@@ -166,9 +165,9 @@ impl UpstreamFinder {
             (Some(_), Some(border)) => self.dial_across(config, border).await,
             (Some(rules), None) if rules.dial == Dial::Down => bail!("it has not dialled in"),
             (Some(rules), None) => {
-                let tcp_only = rules.transport == Transport::Tcp;
+                let quic = covey_relay::quic_use(rules);
                 let proxy = rules.proxy.as_deref().or(self.proxy.as_deref());
-                let how = BorderDial { as_parent: false, tcp_only, proxy, node };
+                let how = BorderDial { as_parent: false, quic, proxy, node };
                 let dial_border = async |address: &str| {
                     let entered = self
                         .dial_across(config, self.router.dial_border(address, how).await?)

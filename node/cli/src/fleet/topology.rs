@@ -163,6 +163,7 @@ fn describe_zone(
         is_cut_off.then(|| "NO LIVE RELAY".into()),
         (border.dial == Dial::Down).then(|| "dialled down".into()),
         (border.transport == Transport::Tcp).then(|| "TCP only".into()),
+        border.prefers_quic.then(|| "QUIC preferred".into()),
         border.proxy.as_ref().map(|proxy| format!("through {proxy}")),
         bytes_per_second.map(|rate| format!("at most {}/s", format_size(rate))),
     ];

@@ -175,7 +175,7 @@ impl Link {
             let socket = unbuffered(socket.await?);
             let connector = TlsConnector::from(config);
             let began = Instant::now();
-            let connector = connector.with_alpn(vec![protocol.alpn()]);
+            let connector = connector.with_alpn(protocol.alpns());
             let stream = with_dial_timeout(connector.connect(name, socket)).await?.into();
             Ok(Self { stream, handshake: began.elapsed() })
         };

@@ -20,8 +20,8 @@ use crate::socket::{Socket, TrafficHints};
 /// Spreads one system call over many TLS records, while still fitting a core's cache.
 const BULK_BUFFER_BYTES: usize = 128 << 10;
 
-/// A round trip under this is taken to stay inside one site.
-const NEARBY: Duration = Duration::from_millis(10);
+/// Version 2 adds summaries of hashes.
+const PAYLOAD_VERSION_1: &str = "covey-payload/1";
 
 pub type Stream = TlsStream<BufReader<Socket>>;
 
@@ -51,18 +51,20 @@ impl Protocol {
         Self::Http1,
     ];
 
-    pub(crate) fn alpn(self) -> Vec<u8> {
+    /// The names of the versions that this end speaks, the newest first.
+    pub(crate) fn alpns(self) -> Vec<Vec<u8>> {
         let name = match self {
             Self::Enrol => "covey-enrol/1",
             Self::Control => "covey-control/1",
-            Self::Payload => "covey-payload/1",
+            Self::Payload => "covey-payload/2",
             Self::Border => "covey-border/1",
             Self::Peer => "covey-peer/1",
             Self::Handover => "covey-handover/1",
             Self::Http2 => "h2",
             Self::Http1 => "http/1.1",
         };
-        name.into()
+        let older = (self == Self::Payload).then_some(PAYLOAD_VERSION_1);
+        std::iter::once(name).chain(older).map(Vec::from).collect()
     }
 }
 
@@ -93,7 +95,11 @@ impl Link {
 
     pub fn protocol(&self) -> Option<Protocol> {
         let chosen = self.session().alpn_protocol()?;
-        Protocol::ALL.into_iter().find(|protocol| protocol.alpn() == chosen)
+        Protocol::ALL.into_iter().find(|protocol| protocol.alpns().iter().any(|it| it == chosen))
+    }
+
+    pub fn is_payload_version_1(&self) -> bool {
+        self.session().alpn_protocol() == Some(PAYLOAD_VERSION_1.as_bytes())
     }
 
     /// The daemon at the other end.
@@ -121,11 +127,6 @@ impl Link {
 
     /// Moves the link to the current runtime, and gives it buffers for payload. Call it once.
     pub fn into_bulk(mut self) -> io::Result<(Stream, Arc<TrafficHints>)> {
-        if let Some(tcp) = self.socket().tcp()
-            && self.round_trip() < NEARBY
-        {
-            os::avoid_pacing(tcp);
-        }
         let placeholder = unbuffered(Socket::pipe(tokio::io::empty(), self.local_address()));
         let mut socket = std::mem::replace(self.stream.get_mut().0, placeholder).into_inner();
         socket.move_here()?;

@@ -2,8 +2,10 @@
 
 use std::io;
 use std::os::fd::AsRawFd;
+use std::sync::LazyLock;
 use std::time::Duration;
 
+use socket2::{Domain, SockRef, Socket, Type};
 use tokio::net::TcpStream;
 
 use crate::liveness::Acknowledgements;
@@ -32,22 +34,38 @@ pub(crate) fn asked_for(buffer_bytes: usize) -> usize {
 }
 
 pub(crate) fn limit_unsent(socket: &TcpStream, bytes: u32) {
-    _ = socket2::SockRef::from(socket).set_tcp_notsent_lowat(bytes);
+    _ = SockRef::from(socket).set_tcp_notsent_lowat(bytes);
 }
 
 /// Swaps BBR for CUBIC, where that is allowed. BBR paces a link at the share that it last had, and
 /// a swarm's links must take up at once whatever the others leave. Any other choice is kept.
-pub(crate) fn avoid_pacing(socket: &TcpStream) {
-    let socket = socket2::SockRef::from(socket);
-    if socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr")) {
+///
+/// Call it before the socket connects or listens: one that has begun with BBR stays paced, at the cost of
+/// a timer for each burst.
+pub(crate) fn avoid_pacing(socket: SockRef) {
+    if system_bbr().is_some() {
         _ = socket.set_tcp_congestion(b"cubic");
     }
 }
 
+/// Undoes [`avoid_pacing`].
+pub(crate) fn allow_pacing(socket: SockRef) {
+    if let Some(name) = system_bbr() {
+        _ = socket.set_tcp_congestion(name);
+    }
+}
+
+/// The name of the system's congestion control, if that is a version of BBR.
+fn system_bbr() -> Option<&'static [u8]> {
+    static NAME: LazyLock<Option<Vec<u8>>> = LazyLock::new(|| {
+        Socket::new(Domain::IPV4, Type::STREAM, None).and_then(|it| it.tcp_congestion()).ok()
+    });
+    NAME.as_deref().filter(|name| name.starts_with(b"bbr"))
+}
+
 /// Sends bytes that the kernel will not join to later ones.
 pub(crate) fn send_burst(socket: &TcpStream, slices: &[io::IoSlice]) -> io::Result<usize> {
-    socket2::SockRef::from(socket)
-        .send_vectored_with_flags(slices, libc::MSG_EOR | libc::MSG_NOSIGNAL)
+    SockRef::from(socket).send_vectored_with_flags(slices, libc::MSG_EOR | libc::MSG_NOSIGNAL)
 }
 
 /// The socket counts as readable only with this much waiting, or at its end, or when it is full.
@@ -70,7 +88,7 @@ fn set_option(
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-pub(crate) fn min_round_trip(socket: &TcpStream) -> Option<Duration> {
+pub(crate) fn min_round_trip(socket: &impl AsRawFd) -> Option<Duration> {
     // An old kernel leaves the field at zero, and a new one has all ones before the first sample.
     let micros = Some(tcp_info(socket)?.tcpi_min_rtt).filter(|&us| us != 0 && us != u32::MAX)?;
     Some(Duration::from_micros(micros.into()))
@@ -86,8 +104,18 @@ pub(crate) fn resent_share(socket: &TcpStream) -> Option<f64> {
     Some(f64::from(info.tcpi_total_retrans) / f64::from(info.tcpi_segs_out))
 }
 
+/// The share of packets, in both directions, that were sent again or came out of order. The first few
+/// do not count for much.
+pub(crate) fn troubled_share(socket: &impl AsRawFd) -> Option<f64> {
+    const MIN_PACKETS: f64 = 10_000.0;
+    let info = tcp_info(socket)?;
+    let packets = f64::from(info.tcpi_data_segs_out) + f64::from(info.tcpi_data_segs_in);
+    let troubled = f64::from(info.tcpi_total_retrans) + f64::from(info.tcpi_rcv_ooopack);
+    Some(troubled / packets.max(MIN_PACKETS))
+}
+
 #[expect(unsafe_code, reason = "no safe wrapper reads TCP_INFO")]
-fn tcp_info(socket: &TcpStream) -> Option<libc::tcp_info> {
+fn tcp_info(socket: &impl AsRawFd) -> Option<libc::tcp_info> {
     let mut length = size_of::<libc::tcp_info>() as libc::socklen_t;
     // SAFETY: `tcp_info` is plain integers, for which zero is valid, and the kernel writes at most
     // `length` bytes to it.

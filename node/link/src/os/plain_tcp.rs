@@ -19,7 +19,9 @@ pub(crate) fn asked_for(buffer_bytes: usize) -> usize {
 
 pub(crate) fn limit_unsent(_: &TcpStream, _: u32) {}
 
-pub(crate) fn avoid_pacing(_: &TcpStream) {}
+pub(crate) fn avoid_pacing(_: socket2::SockRef) {}
+
+pub(crate) fn allow_pacing(_: socket2::SockRef) {}
 
 pub(crate) fn send_burst(socket: &TcpStream, slices: &[io::IoSlice]) -> io::Result<usize> {
     socket2::SockRef::from(socket).send_vectored(slices)
@@ -29,7 +31,7 @@ pub(crate) fn wake_reader_at(_: &TcpStream, _: usize) -> io::Result<()> {
     Ok(())
 }
 
-pub(crate) fn min_round_trip(_: &TcpStream) -> Option<Duration> {
+pub(crate) fn min_round_trip<S>(_: &S) -> Option<Duration> {
     None
 }
 
@@ -38,5 +40,9 @@ pub(crate) fn is_hung_up(_: &TcpStream) -> bool {
 }
 
 pub(crate) fn resent_share(_: &TcpStream) -> Option<f64> {
+    None
+}
+
+pub(crate) fn troubled_share<S>(_: &S) -> Option<f64> {
     None
 }

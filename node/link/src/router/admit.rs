@@ -33,7 +33,7 @@ impl Router {
         // A stream with no slot is dropped. If it waited, it would hold whatever its sender had put
         // in its window.
         if let Some(slot) = self.handshakes.enter(from.ip()) {
-            tokio::spawn(self.clone().receive(socket, from, Port::Members, slot));
+            self.control.spawn(self.clone().receive(socket, from, Port::Members, slot));
         }
     }
 

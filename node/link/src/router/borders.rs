@@ -6,13 +6,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use covey_pki::{ANY_MASTER, Node};
+use socket2::SockRef;
+use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio_util::io::InspectReader;
 
 use super::Router;
 use crate::preamble::{Answer, Preamble};
 use crate::socket::Socket;
-use crate::{Border, DialError, Link, Protocol, quic};
+use crate::{Border, DialError, Link, Protocol, carriers, os, quic};
 
 const MAX_BORDERS: usize = 4096;
 /// An agent that is no relay is dialled only by those who are about to make it one.
@@ -21,12 +23,26 @@ const MAX_EARLY_BORDERS: usize = 32;
 /// oldest is closed.
 const MAX_BORDERS_EACH: usize = 3;
 const QUIC_RETRY: Duration = Duration::from_secs(15);
+/// Under this round trip, TCP recovers from a loss before its window has drained.
+const NEAR: Duration = Duration::from_millis(2);
+/// The share of packets that a near border may lose, or reorder, and still be faster by TCP.
+const MAX_LOSS: f64 = 0.005;
+const LOSS_CHECK_EVERY: Duration = Duration::from_secs(2);
+
+/// When a border adds a QUIC connection to its TCP one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum QuicUse {
+    Never,
+    /// QUIC keeps its speed over distance and loss. Elsewhere TCP is faster, since each byte costs less.
+    WhereFaster,
+    Always,
+}
 
 /// How a border is dialled.
 #[derive(Clone, Copy)]
 pub struct BorderDial<'a> {
     pub as_parent: bool,
-    pub tcp_only: bool,
+    pub quic: QuicUse,
     pub proxy: Option<&'a str>,
     /// Who must answer, if that is known.
     pub node: Option<Node>,
@@ -66,12 +82,20 @@ impl Router {
             Link::with_member(&self.identity, address, async { Ok(socket) }, Protocol::Border)
                 .await?;
         link.expect(address, how.node)?;
+        let watched = link.socket().tcp().filter(|_| how.quic == QuicUse::WhereFaster);
+        let watched = watched.map(duplicate).transpose().map_err(failed)?;
         let border = self.add_border(link, from, false, yamux::Mode::Client).map_err(failed)?;
-        if !how.tcp_only && how.proxy.is_none() {
+        if how.quic != QuicUse::Never && how.proxy.is_none() {
             let router = self.clone();
             let border = border.clone();
-            tokio::spawn(async move {
-                tokio::select! { () = border.closed() => {}, _ = router.keep_quic(&border, from) => {} }
+            carriers::runtime().map_err(failed)?.spawn(async move {
+                let quic = async {
+                    while watched.as_ref().is_some_and(is_near_and_clean) {
+                        tokio::time::sleep(LOSS_CHECK_EVERY).await;
+                    }
+                    router.keep_quic(&border, from).await
+                };
+                tokio::select! { () = border.closed() => {}, _ = quic => {} }
             });
         }
         Ok(border)
@@ -85,6 +109,8 @@ impl Router {
         mode: yamux::Mode,
     ) -> io::Result<Border> {
         let node = link.node().ok_or(io::Error::other("only a daemon may open a border"))?;
+        // The border's socket and task go to the runtime that is current.
+        let _carriers = carriers::runtime()?.enter();
         self.endpoint();
         let router = self.clone();
         let mut state = self.state();
@@ -132,6 +158,7 @@ impl Router {
 
     pub(super) fn endpoint(self: &Arc<Self>) -> Option<&quinn::Endpoint> {
         let bind = || {
+            let _carriers = carriers::runtime().ok()?.enter();
             let endpoint = quic::bind(self.listening, &self.identity).inspect_err(|error| {
                 tracing::warn!(
                     "borders will use only TCP: cannot use UDP {}: {error}",
@@ -165,4 +192,15 @@ impl Router {
             });
         }
     }
+}
+
+/// A second handle on a socket, for its statistics. It is in no runtime, and so is never woken.
+fn duplicate(tcp: &TcpStream) -> io::Result<socket2::Socket> {
+    SockRef::from(tcp).try_clone()
+}
+
+/// False where the system keeps no such figures.
+fn is_near_and_clean(tcp: &socket2::Socket) -> bool {
+    os::min_round_trip(tcp).is_some_and(|it| it < NEAR)
+        && os::troubled_share(tcp).is_some_and(|it| it <= MAX_LOSS)
 }

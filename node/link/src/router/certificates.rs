@@ -28,7 +28,7 @@ impl Router {
         if let Some(own) = own {
             own.add_to(&mut config);
         }
-        config.alpn_protocols = protocols.map(Protocol::alpn).into();
+        config.alpn_protocols = protocols.map(Protocol::alpns).concat();
         self.state().api = Some(Arc::new(config).into());
         Ok(())
     }
@@ -58,7 +58,7 @@ impl Router {
             if is_master {
                 protocols.extend([Protocol::Enrol, Protocol::Peer, Protocol::Handover]);
             }
-            protocols.into_iter().map(Protocol::alpn).collect()
+            protocols.into_iter().flat_map(Protocol::alpns).collect()
         };
         self.identity.shared_server_config(clients, alpn_protocols).ok().map(TlsAcceptor::from)
     }

@@ -9,11 +9,12 @@ use anyhow::{Context, anyhow, bail, ensure};
 use covey_base::{TokenBucket, frame, wall_time};
 use covey_pki::MASTER;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::task::JoinSet;
 
 use super::{Port, Router, UpstreamRoute};
-use crate::PreAuthSlot;
 use crate::preamble::{Answer, Hop, Preamble, ROUTE_TICKET_PURPOSE, RouteTicket};
 use crate::socket::{Socket, with_dial_timeout};
+use crate::{PreAuthSlot, carriers};
 
 const BUFFER_BYTES: usize = 64 << 10;
 /// Once one direction of a forwarded connection has ended, the other has this long to end.
@@ -53,8 +54,21 @@ impl Router {
         };
         with_dial_timeout(frame::write(&mut socket, &answer)).await?;
         socket.is_payload = matches!(preamble, Preamble::Tunnel { .. });
-        splice(socket, next.map_err(io::Error::other)?).await;
-        Ok(())
+        let mut next = next.map_err(io::Error::other)?;
+        if !socket.is_payload {
+            splice(socket, next).await;
+            return Ok(());
+        }
+        let tunnel = async move {
+            socket.move_here()?;
+            next.move_here()?;
+            splice(socket, next).await;
+            Ok(())
+        };
+        // A set ends its tasks when it is dropped.
+        let mut task = JoinSet::new();
+        task.spawn_on(tunnel, carriers::runtime()?);
+        task.join_all().await.into_iter().collect()
     }
 
     /// Whether a signed route has this daemon as its only hop. A client near the master reaches the

@@ -22,7 +22,7 @@ use tokio::sync::{oneshot, watch};
 use tokio_rustls::TlsAcceptor;
 
 pub(crate) use self::admit::read_preamble;
-pub use self::borders::BorderDial;
+pub use self::borders::{BorderDial, QuicUse};
 pub use self::handover::{ELECTION_TIMEOUT, LeaderRoute};
 use covey_base::{FilePressure, TokenBucket};
 use covey_pki::{Identity, MASTER, Node};
@@ -58,6 +58,8 @@ pub struct Router {
     identity: Arc<Identity>,
     node: Node,
     listening: SocketAddr,
+    /// The runtime that serves the links which are for this daemon.
+    control: tokio::runtime::Handle,
     handle: Box<dyn Fn(Link, Origin) -> BoxFuture<'static, ()> + Send + Sync>,
     handshakes: PreAuthLimiter,
     tunnels: PreAuthLimiter,
@@ -102,6 +104,7 @@ impl Router {
             identity,
             node,
             listening: listener.address(),
+            control: tokio::runtime::Handle::current(),
             handle: Box::new(move |link, origin| handle(link, origin).boxed()),
             handshakes: PreAuthLimiter::new(MAX_HANDSHAKES),
             tunnels: PreAuthLimiter::new(MAX_TUNNELS),

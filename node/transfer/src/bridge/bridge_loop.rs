@@ -1,5 +1,6 @@
 //! One bridge's loop.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,7 +23,7 @@ use super::ring::{CacheLimits, Ring};
 use super::supply::{self, Delivery};
 use crate::piece_cache::{Served, cut};
 use crate::rate_limit::RateLimit;
-use crate::upload::{Downloaders, loss};
+use crate::upload::{Downloaders, UploadEvent, loss};
 
 /// After this many heartbeats with no supply and no work, a bridge assumes that the master has
 /// forgotten it, and stops.
@@ -44,8 +45,10 @@ pub(super) struct BridgeLoop {
     ring: Ring,
     supply: Option<Supply>,
     crosses_border: bool,
-    /// The pages of hashes below this are all here.
+    /// The pages of hashes below this are all here, or their summaries are.
     pages: u32,
+    /// The first page and the end of each summary whose pages have been asked for.
+    expanded: BTreeMap<u32, u32>,
     began: Instant,
 }
 
@@ -75,6 +78,7 @@ impl BridgeLoop {
             supply: None,
             crosses_border: true,
             pages: 0,
+            expanded: BTreeMap::new(),
             began: Instant::now(),
             identity,
             job,
@@ -112,6 +116,9 @@ impl BridgeLoop {
                 }
                 Some((id, event)) = self.downloaders.events.recv() => {
                     idle_beats = 0;
+                    if let UploadEvent::NeedsPage(page) = event {
+                        self.expand(page);
+                    }
                     if let Some((who, end)) = self.downloaders.handle(self.began.elapsed(), id, event) {
                         emit(loss(who, end));
                     }
@@ -171,6 +178,25 @@ impl BridgeLoop {
         self.supply = Some(Supply { outgoing: outgoing.0, deliveries: deliveries.1, _task: task });
         // A page may have come on a link that was replaced before it could say so.
         self.count_pages();
+        for (&first, &end) in &self.expanded {
+            self.ask_for_pages(first, end);
+        }
+    }
+
+    /// Asks once for the pages of this page's summary.
+    fn expand(&mut self, page: u32) {
+        if let Some(pages) = self.book.unexpanded(page)
+            && self.expanded.insert(pages.start, pages.end).is_none()
+        {
+            self.ask_for_pages(pages.start, pages.end);
+        }
+    }
+
+    fn ask_for_pages(&self, first: u32, until: u32) {
+        let from = self.book.next_missing_page(first);
+        if let Some(supply) = self.supply.as_ref().filter(|_| from < until) {
+            _ = supply.outgoing.send(ToUploader::Expand { from, until });
+        }
     }
 
     fn handle_delivery(&mut self, delivery: Delivery) -> Result<(), Violation> {
@@ -189,8 +215,9 @@ impl BridgeLoop {
     }
 
     fn count_pages(&mut self) {
-        self.pages = self.book.next_missing_page(self.pages);
-        self.downloaders.serve.handle_hashed(self.pages, self.book.pieces_in(self.pages));
+        self.pages = self.book.next_unknown_page(self.pages);
+        self.downloaders.handle_hashes();
+        self.downloaders.serve.handle_hashed(self.book.pieces_in(self.pages));
     }
 
     fn flush(&mut self) {

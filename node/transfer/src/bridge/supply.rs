@@ -67,8 +67,11 @@ async fn read(
         }
         ToDownloader::Piece { piece, .. } => return Err(Violation::Garbled(piece).into()),
         ToDownloader::Recipe { piece, .. } => (piece, 0, true),
-        ToDownloader::Hashes { number, page } if book.page(number).is_none() => {
+        ToDownloader::Hashes { number, page } if !book.has_page(number) => {
             return Ok(book.add_page(page).map(|()| Some(Delivery::Page))?);
+        }
+        ToDownloader::Summary { summary } => {
+            return Ok(book.add_summary(summary).map(|()| Some(Delivery::Page))?);
         }
         ToDownloader::Trailer { trailer } => {
             return Ok(book.add_trailer(trailer).map(|()| Some(Delivery::Trailer))?);

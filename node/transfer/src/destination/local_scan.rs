@@ -5,11 +5,12 @@ use std::fs::File;
 use std::sync::Arc;
 
 use anyhow::bail;
-use covey_chunking::{EntryId, PieceIndex, Segment, VerifiedPiece};
+use covey_chunking::{EntryId, PieceHash, PieceIndex, Segment, VerifiedPiece};
 use covey_swarm::HashBook;
 
 use super::delta::OldVersions;
 use super::{BASIS, DIFFERS, Destination, EXISTS, KEEPABLE, PREFILLED, SAME_SIZE, STAGED};
+use crate::hash_ahead::HashAhead;
 use crate::os;
 
 /// An older file up to this size is indexed at its first difference. A larger one is worth reading
@@ -23,6 +24,7 @@ pub(crate) struct LocalScan<'a> {
     destination: &'a Destination,
     book: &'a HashBook,
     bytes: Vec<u8>,
+    ahead: HashAhead<'a>,
     misses: u32,
     /// Whether the last piece was found by its distance from the end.
     is_past_last_edit: bool,
@@ -34,9 +36,15 @@ impl Destination {
             destination: self,
             book,
             bytes: Vec::new(),
+            ahead: HashAhead::new(&self.payload),
             misses: 0,
             is_past_last_edit: false,
         }
+    }
+
+    /// The hash that the index has for the bytes which are in a piece's place.
+    pub(crate) fn remembered(&self, piece: PieceIndex) -> Option<PieceHash> {
+        self.hash_index.remembered(piece)
     }
 
     /// Whether this host has anything that a piece might be made from. A dry run scans every piece,
@@ -60,8 +68,7 @@ impl LocalScan<'_> {
         is_stopped: &dyn Fn() -> bool,
     ) -> anyhow::Result<bool> {
         let destination = self.destination;
-        if self.is_remembered(piece) {
-            destination.hash_index.note_used(&destination.payload, piece);
+        if self.take_remembered(piece) || self.is_in_place(piece) {
             self.misses = 0;
             return Ok(true);
         }
@@ -97,12 +104,32 @@ impl LocalScan<'_> {
     }
 
     /// Whether the index shows that the piece is in its place, in files that need not be staged.
-    fn is_remembered(&self, piece: PieceIndex) -> bool {
+    pub(crate) fn take_remembered(&self, piece: PieceIndex) -> bool {
         let destination = self.destination;
         let stays =
             |it: &Segment| destination.write_options.dry_run || destination.may_stay(it.entry);
-        destination.hash_index.remembered(piece).is_some_and(|it| Some(it) == self.book.hash(piece))
-            && destination.payload.segments(piece).iter().all(stays)
+        let is_there =
+            destination.remembered(piece).is_some_and(|it| Some(it) == self.book.hash(piece))
+                && destination.payload.segments(piece).iter().all(stays);
+        if is_there {
+            destination.hash_index.note_used(&destination.payload, piece);
+        }
+        is_there
+    }
+
+    /// Whether a large file that may stay has the piece in its place, by hashes that several threads
+    /// take ahead of the scan.
+    fn is_in_place(&mut self, piece: PieceIndex) -> bool {
+        let destination = self.destination;
+        let Some(Segment { entry, offset, .. }) = destination.payload.range(piece) else {
+            return false;
+        };
+        // A file that differs mostly does so at its start, which then costs no reading ahead.
+        if offset == 0 || !destination.may_stay(entry) {
+            return false;
+        }
+        let open = || destination.open_old(entry, &mut destination.at_dest());
+        self.ahead.hash(piece, open).is_some_and(|it| Some(it) == self.book.hash(piece))
     }
 
     /// Whether a dry run can do without the piece. A dry run fetches only a pack that differs,

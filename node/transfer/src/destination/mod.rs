@@ -101,6 +101,7 @@ const LATER_OWNER: State = 1 << 20;
 const KEEPS_MASK: State = 1 << 21;
 
 const BLOCK_BYTES: usize = 4096;
+const WRITE_LOCKS: usize = 16;
 
 pub(crate) struct DestinationOptions {
     pub(crate) job: JobId,
@@ -132,6 +133,8 @@ pub(crate) struct Destination {
     states: Box<[AtomicU32]>,
     marks: Box<[Marks]>,
     making_folder: Mutex<()>,
+    /// The kernel lets one thread at a time write to a file, and the others spin. Here they sleep.
+    writing: [Mutex<()>; WRITE_LOCKS],
     held_packs: HeldPacks,
     write_behind: WriteBehind,
     anchors: RwLock<HashMap<EntryId, Arc<Anchors>>>,
@@ -206,6 +209,7 @@ impl Destination {
             location,
             history,
             making_folder: Mutex::default(),
+            writing: Default::default(),
             held_packs: HeldPacks::default(),
             write_behind: WriteBehind::default(),
             anchors: RwLock::default(),
@@ -286,7 +290,9 @@ impl Destination {
         let mut staged = self.in_staging().ok_or(ErrorKind::NotFound)?;
         let file = staged.open_file(entry, Folder::write)?;
         self.check_unfinished(entry, &file)?;
+        let turn = self.writing[entry as usize % WRITE_LOCKS].lock();
         self.write_bytes(entry, &file, bytes, offset)?;
+        drop(turn);
         if crate::is_huge(&self.payload, entry) {
             self.write_behind.wrote(file, offset, bytes.len() as u64)
         } else {

@@ -6,22 +6,29 @@ use std::ops::Range;
 
 use covey_chunking::{EntryId, Kind};
 
-use super::{Destination, LEFT_OUT, OTHER_DEVICE, STAGED};
+use super::{BLOCK_BYTES, Destination, LEFT_OUT, OTHER_DEVICE, STAGED};
 use crate::cursor::{Cursor, RootEntry};
 use crate::os::{self, Assurance, FileSystem, Folder};
 use crate::parallel::map_shares;
 
-/// Up to this many entries are synced one by one. More share one sync of their whole file system.
+/// Up to this many entries are synced one by one. More share one sync of their whole file system,
+/// unless that would wait longer for what other programs have written.
 pub(super) const FEW_ENTRIES: usize = 16;
+/// The sync of one entry costs about as much as writing this much to a disk.
+const BYTES_PER_SYNC: u64 = 128 << 10;
 /// Syncs that wait together share one flush of the disk's cache, or one round trip's time.
 const SYNC_THREADS: usize = 16;
-const MIN_ENTRIES_PER_THREAD: usize = 64;
+const MIN_ENTRIES_PER_THREAD: usize = 16;
 
 impl Destination {
-    /// The entries that are staged, if they are few.
-    pub(super) fn few_staged(&self) -> Option<Vec<EntryId>> {
-        let staged = self.manifest().ids().filter(|&id| self.is_to_move(id));
-        Some(Vec::from_iter(staged.take(FEW_ENTRIES + 1))).filter(|it| it.len() <= FEW_ENTRIES)
+    /// The entries that are staged, if syncing them one by one is the quicker way. `own_dirty_bytes` of
+    /// them may still be on their way to the disk.
+    pub(super) fn few_staged(&self, own_dirty_bytes: u64) -> Option<Vec<EntryId>> {
+        let staged = Vec::from_iter(self.manifest().ids().filter(|&id| self.is_to_move(id)));
+        let others_dirty_bytes = || os::dirty_bytes().unwrap_or(0).saturating_sub(own_dirty_bytes);
+        let is_few = staged.len() <= FEW_ENTRIES
+            || staged.len() as u64 * BYTES_PER_SYNC < others_dirty_bytes();
+        is_few.then_some(staged)
     }
 
     pub(super) fn is_to_move(&self, id: EntryId) -> bool {
@@ -34,7 +41,11 @@ impl Destination {
         else {
             return Ok(());
         };
-        let assurance = match self.few_staged() {
+        let is_dirty = |&id: &EntryId| self.is_to_move(id) && !crate::is_huge(&self.payload, id);
+        let dirty = self.manifest().ids().filter(is_dirty);
+        let dirty_bytes =
+            dirty.map(|id| self.manifest().size(id).next_multiple_of(BLOCK_BYTES as u64));
+        let assurance = match self.few_staged(dirty_bytes.sum()) {
             Some(_) => Assurance::None,
             None => file_system.sync().map_err(|error| self.cannot_write(0, error))?,
         };

@@ -141,12 +141,7 @@ impl Table {
         self.bytes[*at..].as_chunks().0.get((piece - pieces.start) as usize).copied()
     }
 
-    /// The end of the large file, or of the pack, that a remembered piece belongs to.
-    pub(super) fn end_of_run(&self, piece: PieceIndex) -> Option<PieceIndex> {
-        self.run(piece).map(|(pieces, _)| pieces.end)
-    }
-
-    fn run(&self, piece: PieceIndex) -> Option<&(Range<PieceIndex>, usize)> {
+    pub(super) fn run(&self, piece: PieceIndex) -> Option<&(Range<PieceIndex>, usize)> {
         let at = self.runs.partition_point(|(pieces, _)| pieces.end <= piece);
         self.runs.get(at).filter(|(pieces, _)| pieces.contains(&piece))
     }
@@ -243,7 +238,7 @@ mod tests {
         let version_of = |id| if id == 1 { None } else { unchanged(id - 1) };
         let table = Table::new(saved(unchanged), &payload, BOOT, version_of);
         assert_eq!([3, 4, 9].map(|piece| table.hash(piece)), [None, Some([0; 32]), Some([5; 32])]);
-        assert_eq!(table.end_of_run(5), Some(7));
+        assert_eq!(table.run(5).unwrap().0, 4..7);
     }
 
     #[test]

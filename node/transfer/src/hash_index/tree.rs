@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
@@ -89,9 +90,9 @@ impl TreeIndex {
         self.table.get()?.hash(piece)
     }
 
-    /// The end of the large file, or of the pack, that a remembered piece belongs to.
-    pub(crate) fn end_of_run(&self, piece: PieceIndex) -> Option<PieceIndex> {
-        self.table.get()?.end_of_run(piece)
+    /// The pieces of the large file, or of the pack, that a remembered piece belongs to.
+    pub(crate) fn run(&self, piece: PieceIndex) -> Option<Range<PieceIndex>> {
+        self.table.get()?.run(piece).map(|(pieces, _)| pieces.clone())
     }
 
     /// Notes that the transfer has used a piece's remembered hash, in place of reading it.

@@ -85,3 +85,11 @@ impl Lease {
         match *self {}
     }
 }
+
+pub(crate) fn dirty_bytes() -> Option<u64> {
+    None
+}
+
+pub(crate) fn threads_wait_for_cores() -> Option<bool> {
+    None
+}

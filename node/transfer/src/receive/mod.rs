@@ -1,5 +1,6 @@
 //! The receiving end of a transfer, and its handle.
 
+mod core_watch;
 mod piece_store;
 mod scan_thread;
 mod transfer;
@@ -59,6 +60,8 @@ pub enum ReceiverInput {
     Bridge { link: Box<Link> },
     /// A link from a peer that claims to be a pull's sink. Only a [`crate::Provider`] uses it.
     Sink { link: Box<Link> },
+    /// A further link from a peer that claims to have one already, as the source, a bridge or a sink.
+    Parallel { link: Box<Link> },
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -69,6 +72,8 @@ pub enum ReceiverEvent {
     Starved,
     /// The link to the source has ended.
     SourceLost,
+    /// A pull is fast enough to use one more link.
+    WantsParallelLink,
     /// There is now something at this path to remove, should the transfer never end.
     Staging(PathBuf),
     /// The result, which comes exactly once.

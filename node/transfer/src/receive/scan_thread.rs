@@ -1,24 +1,29 @@
 //! The thread that opens the destination, and then stays ahead of the download, looking for each
 //! piece among the host's own bytes.
 
+use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex};
 
 use covey_chunking::PieceIndex;
+use covey_swarm::HashBook;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
 use super::PieceStore;
-use crate::destination::DestinationOptions;
+use crate::destination::{Destination, DestinationOptions};
 
 pub(super) enum ScanEvent {
     NeedsHashes,
-    /// The scan has looked for every piece below `gate`, and has stored the last of them if
-    /// `reused`.
+    /// The host does not remember the hashes that a summary of these pages stands for.
+    NeedsPages(Range<u32>),
+    /// The book has gained the pages of a summary from the hash index.
+    FilledSummary,
+    /// The scan has looked for every piece below `gate`, and has stored the last `reused` of them.
     Passed {
         gate: PieceIndex,
-        reused: bool,
+        reused: u32,
     },
     Ended(anyhow::Result<()>),
 }
@@ -88,31 +93,66 @@ impl Shared {
         let destination = store.open_destination(options)?;
         let pieces = store.descriptor.listing_pieces()..store.descriptor.piece_count;
         let mut local_scan = destination.local_scan(&store.book);
-        let mut gate = None;
         let is_stopped = || self.stopped.load(Relaxed);
-        for piece in pieces.clone().filter(|&piece| destination.may_have(piece)) {
-            if gate.is_none() {
-                emit(ScanEvent::NeedsHashes);
+        let mut wanted = pieces.clone().filter(|&piece| destination.may_have(piece)).peekable();
+        if wanted.peek().is_some() {
+            emit(ScanEvent::NeedsHashes);
+        }
+        let mut gate = pieces.start;
+        let mut asked_for = None;
+        while let Some(first) = wanted.next() {
+            if first != gate {
+                emit(ScanEvent::Passed { gate: first, reused: 0 });
             }
-            if gate.replace(piece + 1) != Some(piece) {
-                emit(ScanEvent::Passed { gate: piece, reused: false });
+            while let Some(pages) = self.wait_for_page(&store.book, first, asked_for.as_ref()) {
+                emit(take_summary(destination, &store.book, pages.clone()));
+                asked_for = Some(pages);
             }
-            let mut awaits_page = self.awaits_page.lock().expect("no holder panics");
-            while store.book.hash(piece).is_none() && !is_stopped() {
-                *awaits_page = true;
-                awaits_page = self.page_came.wait(awaits_page).expect("no holder panics");
-                *awaits_page = false;
-            }
-            drop(awaits_page);
             if is_stopped() {
                 return Ok(());
             }
-            emit(ScanEvent::Passed {
-                gate: piece + 1,
-                reused: local_scan.scan(piece, &is_stopped)?,
-            });
+            gate = first + 1;
+            if !local_scan.scan(first, &is_stopped)? {
+                emit(ScanEvent::Passed { gate, reused: 0 });
+                continue;
+            }
+            // Pieces that need no reading share one event, and so one message to each peer.
+            while wanted.next_if(|&next| next == gate && local_scan.take_remembered(next)).is_some()
+            {
+                gate += 1;
+            }
+            emit(ScanEvent::Passed { gate, reused: gate - first });
         }
-        emit(ScanEvent::Passed { gate: pieces.end, reused: false });
+        emit(ScanEvent::Passed { gate: pieces.end, reused: 0 });
         Ok(())
+    }
+
+    /// Waits until the book has a piece's hash, or the scan is stopped. Returns early with the pages of
+    /// the piece's summary, unless those have been `asked_for`.
+    fn wait_for_page(
+        &self,
+        book: &HashBook,
+        piece: PieceIndex,
+        asked_for: Option<&Range<u32>>,
+    ) -> Option<Range<u32>> {
+        let mut awaits_page = self.awaits_page.lock().expect("no holder panics");
+        while book.hash(piece).is_none() && !self.stopped.load(Relaxed) {
+            let summary = book.unexpanded(book.page_number(piece));
+            if summary.is_some() && summary.as_ref() != asked_for {
+                return summary;
+            }
+            *awaits_page = true;
+            awaits_page = self.page_came.wait(awaits_page).expect("no holder panics");
+            *awaits_page = false;
+        }
+        None
+    }
+}
+
+fn take_summary(destination: &Destination, book: &HashBook, pages: Range<u32>) -> ScanEvent {
+    if book.fill_summary(pages.start, |piece| destination.remembered(piece)) {
+        ScanEvent::FilledSummary
+    } else {
+        ScanEvent::NeedsPages(pages)
     }
 }

@@ -86,8 +86,6 @@ struct Transfer {
     staged_at: Arc<OnceLock<PathBuf>>,
     listing_missing: u32,
     is_scanned: bool,
-    /// The pages of hashes below this are all here.
-    pages: u32,
     gained_at: Duration,
 }
 
@@ -145,7 +143,6 @@ impl Transfer {
             scan: ScanThread::new(options),
             listing_missing: descriptor.listing_pieces(),
             is_scanned: false,
-            pages: 0,
             gained_at: run.began.elapsed(),
             job,
             run,
@@ -283,7 +280,7 @@ impl Transfer {
             return Err(Stop::Interrupted(Outcome::timed_out(limit.as_millis() as u64).into()));
         }
         // A page may have come on a link that ended before it could say so.
-        self.scan.wake();
+        self.handle_hashes();
         if self.scan.is_busy() || self.uploaders.has_received_more() {
             self.gained_at = now;
         }
@@ -303,7 +300,13 @@ impl Transfer {
         Ok(())
     }
 
+    fn handle_hashes(&self) {
+        self.downloaders.handle_hashes();
+        self.scan.wake();
+    }
+
     fn handle_input(&mut self, input: ReceiverInput) {
+        let now = self.run.began.elapsed();
         match input {
             ReceiverInput::Uploaders { ticket, uploaders } => {
                 self.uploaders.dial(&ticket, uploaders)
@@ -313,11 +316,10 @@ impl Transfer {
                 self.downloaders.ban_peer(host);
                 self.uploaders.ban_peer(host);
             }
-            ReceiverInput::Source { link } => self.uploaders.accept_source(*link),
-            ReceiverInput::Bridge { link } => self.uploaders.accept_bridge(*link),
-            ReceiverInput::Downloader { host, link } => {
-                _ = self.downloaders.add(DownloaderId::host(host), async { Ok(*link) })
-            }
+            ReceiverInput::Source { link } => self.uploaders.accept_source(now, *link),
+            ReceiverInput::Bridge { link } => self.uploaders.accept_bridge(now, *link),
+            ReceiverInput::Parallel { link } => self.uploaders.accept_parallel(*link),
+            ReceiverInput::Downloader { host, link } => self.downloaders.accept(host, *link),
         }
     }
 
@@ -326,11 +328,7 @@ impl Transfer {
         match gain {
             Gain::Trailer => self.downloaders.serve.handle_trailer(),
             Gain::Piece(piece) => self.handle_stored(now, piece),
-            Gain::Page => {
-                self.pages = self.store.book.next_missing_page(self.pages);
-                self.downloaders.serve.handle_pages(self.pages);
-                self.scan.wake();
-            }
+            Gain::Page => self.handle_hashes(),
         }
     }
 
@@ -338,10 +336,12 @@ impl Transfer {
         let now = self.run.began.elapsed();
         match event {
             ScanEvent::NeedsHashes => self.uploaders.subscribe(),
+            ScanEvent::NeedsPages(pages) => self.uploaders.expand(pages),
+            ScanEvent::FilledSummary => self.downloaders.handle_hashes(),
             ScanEvent::Passed { gate, reused } => {
-                if reused {
-                    self.uploaders.download.handle_reused(gate - 1);
-                    self.handle_gain(now, Gain::Piece(gate - 1));
+                for piece in gate - reused..gate {
+                    self.uploaders.download.handle_reused(piece);
+                    self.handle_gain(now, Gain::Piece(piece));
                 }
                 self.uploaders.download.handle_scanned(now, gate);
             }
@@ -389,9 +389,9 @@ impl Transfer {
 
     /// Uploads to others until the handle is dropped.
     async fn upload_until_dropped(&mut self) {
+        // A page may have come with no event left to say so.
+        self.downloaders.handle_hashes();
         loop {
-            // A page may have come with no event left to say so.
-            self.downloaders.serve.handle_pages(self.store.book.next_missing_page(self.pages));
             self.downloaders.flush();
             tokio::select! {
                 input = self.run.inbox.inputs.recv() => match input {

@@ -1,6 +1,7 @@
 //! Connects a [`Download`] to a task for each of its uploaders.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -9,20 +10,22 @@ use covey_chunking::PieceIndex;
 use covey_link::Link;
 use covey_pki::{Identity, PublicKey};
 use covey_swarm::{
-    Download, DownloadAction, LinkId, MAX_WINDOW, Request, Time, ToUploader, UploaderKind,
-    Violation,
+    Download, DownloadAction, LinkId, MAX_WINDOW, ParallelLinks, Request, Time, ToUploader,
+    UploaderKind, Violation,
 };
 use covey_types::{HostId, JobId};
 use covey_wire::{PayloadHello, Peer};
 use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 
+use super::core_watch::CoreWatch;
 use super::{PieceStore, ReceiveJob, ReceiverEvent};
 use crate::download::{DownloadContext, DownloadEvent};
 use crate::error::TransferError;
 use crate::link_end::LinkEnd;
 use crate::piece_cache::PieceCache;
 use crate::rate_limit::RateLimit;
+use crate::runtime;
 
 /// The most open links and pending dials, together.
 const MAX_LINKS: usize = 32;
@@ -46,10 +49,14 @@ pub(super) struct Uploaders {
     pub(super) events: mpsc::Receiver<(LinkId, DownloadEvent)>,
     pub(super) download: Download,
     subscribed: bool,
+    /// The pages of the summary that the scan has last asked for.
+    expanding: Option<Range<u32>>,
+    source: Option<SourceLink>,
     is_pull: bool,
     source_lost: bool,
     is_bridged: bool,
     seen_bytes: u64,
+    cores: CoreWatch,
     identity: Arc<Identity>,
     job: JobId,
     source_key: PublicKey,
@@ -59,6 +66,13 @@ pub(super) struct Uploaders {
     losses: u32,
     banned: BTreeSet<HostId>,
     to_replace: Vec<HostId>,
+}
+
+/// The first link from the source or its bridge. Any parallel ones end with it, and it with them.
+struct SourceLink {
+    id: LinkId,
+    key: PublicKey,
+    parallel: ParallelLinks,
 }
 
 struct Uploader {
@@ -88,10 +102,13 @@ impl Uploaders {
             job: job.id,
             source_key: job.source_key,
             subscribed: false,
+            expanding: None,
+            source: None,
             is_pull: job.is_pull,
             source_lost: false,
             is_bridged: false,
             seen_bytes: 0,
+            cores: CoreWatch::default(),
             context: Arc::new(DownloadContext {
                 store,
                 cache,
@@ -100,7 +117,6 @@ impl Uploaders {
                 received_bytes: 0.into(),
                 peer_bytes: 0.into(),
                 plain_run: 0.into(),
-                has_one_link: false.into(),
             }),
             links: BTreeMap::new(),
             next_link: 0,
@@ -129,38 +145,52 @@ impl Uploaders {
             let uploader = peer.clone();
             let stagger = STAGGER * turn.saturating_sub(FIRST_DIALS);
             let delay = (stagger + DIAL_DELAY * self.losses).min(MAX_DIAL_DELAY);
-            self.add(Some(peer), async move {
+            let id = self.add(Some(peer), async move {
                 if !delay.is_zero() {
                     tokio::time::sleep(delay).await;
                 }
                 crate::dial(&identity, &uploader, &hello).await
             });
+            self.ask_for_hashes(id);
         }
     }
 
     /// Downloads over a link that claims to be the source's, if its key is the one that the job names.
-    pub(super) fn accept_source(&mut self, link: Link) {
+    pub(super) fn accept_source(&mut self, now: Time, link: Link) {
         if link.peer().is_none_or(|peer| peer.key != self.source_key) {
             return tracing::warn!(job = %self.job, "refused a link that claimed to be the source's");
         }
         self.is_bridged = false;
-        self.replace_source_link(link);
+        self.replace_source_link(now, link);
     }
 
     /// Downloads from a bridge, whose ticket has been checked.
-    pub(super) fn accept_bridge(&mut self, link: Link) {
+    pub(super) fn accept_bridge(&mut self, now: Time, link: Link) {
         if link.node().is_some_and(|node| self.banned.contains(&HostId(node))) {
             return;
         }
         self.is_bridged = true;
-        self.replace_source_link(link);
+        self.replace_source_link(now, link);
     }
 
-    fn replace_source_link(&mut self, link: Link) {
+    /// Downloads over one more link, if it is from the same peer as the source's link.
+    pub(super) fn accept_parallel(&mut self, link: Link) {
+        let is_same =
+            link.peer().zip(self.source.as_ref()).is_some_and(|(new, old)| new.key == old.key);
+        if is_same && self.links.len() < runtime::MAX_WORKERS {
+            self.add(None, async { Ok(link) });
+        }
+    }
+
+    fn replace_source_link(&mut self, now: Time, link: Link) {
+        let Some(key) = link.peer().map(|peer| peer.key) else { return };
         if let Some(older) = self.link_to(None) {
             self.close(older);
         }
-        self.add(None, async { Ok(link) });
+        let id = self.add(None, async { Ok(link) });
+        let parallel = ParallelLinks::new(now, self.received_bytes(), runtime::useful_links());
+        self.source = Some(SourceLink { id, key, parallel });
+        self.ask_for_hashes(id);
     }
 
     pub(super) fn ban_peer(&mut self, host: HostId) {
@@ -216,8 +246,33 @@ impl Uploaders {
     /// Asks every uploader, now and from now on, for all the pages of hashes.
     pub(super) fn subscribe(&mut self) {
         self.subscribed = true;
-        for id in Vec::from_iter(self.links.keys().copied()) {
+        self.send_to_each_uploader(&ToUploader::Subscribe);
+    }
+
+    /// Asks every uploader, now and until the next call, for the pages of a summary.
+    pub(super) fn expand(&mut self, pages: Range<u32>) {
+        self.send_to_each_uploader(&ToUploader::Expand { from: pages.start, until: pages.end });
+        self.expanding = Some(pages);
+    }
+
+    fn send_to_each_uploader(&mut self, message: &ToUploader) {
+        let peers = self.links.iter().filter(|(_, uploader)| uploader.peer.is_some());
+        let source = self.source.as_ref().map(|source| source.id);
+        for id in Vec::from_iter(peers.map(|(&id, _)| id).chain(source)) {
+            self.send(id, message.clone());
+        }
+    }
+
+    /// Tells a new uploader what the others have been asked for.
+    fn ask_for_hashes(&mut self, id: LinkId) {
+        if self.subscribed {
             self.send(id, ToUploader::Subscribe);
+        }
+        if let Some(pages) = &self.expanding
+            && let from = self.context.store.book.next_missing_page(pages.start)
+            && from < pages.end
+        {
+            self.send(id, ToUploader::Expand { from, until: pages.end });
         }
     }
 
@@ -229,7 +284,16 @@ impl Uploaders {
     }
 
     pub(super) fn flush(&mut self, now: Time, report: &dyn Fn(ReceiverEvent)) {
-        self.context.has_one_link.store(self.links.len() == 1, Ordering::Relaxed);
+        self.download.set_cores_busy(self.cores.are_busy(now));
+        let received_bytes = self.received_bytes();
+        if let Some(SourceLink { id, parallel, .. }) = &mut self.source
+            && parallel.wants_another(now, received_bytes, self.links.len())
+        {
+            match (*id, self.is_pull) {
+                (_, true) => report(ReceiverEvent::WantsParallelLink),
+                (id, false) => self.send(id, ToUploader::DialAgain),
+            }
+        }
         while let Some(action) = self.download.poll_action(now) {
             match action {
                 DownloadAction::Request { link, piece, ahead } => {
@@ -238,8 +302,8 @@ impl Uploaders {
                         ToUploader::Request(Request { piece, ahead, ..Request::default() }),
                     );
                 }
-                DownloadAction::Decline { link, piece } => {
-                    self.send(link, ToUploader::Decline { piece })
+                DownloadAction::Decline { link, piece, more } => {
+                    self.send(link, ToUploader::Decline { piece, more })
                 }
                 DownloadAction::Replace { link } => self.replace(link),
                 DownloadAction::Close { link } => self.close(link),
@@ -260,14 +324,11 @@ impl Uploaders {
         &mut self,
         peer: Option<Peer>,
         open: impl Future<Output = Result<Link, LinkEnd>> + Send + 'static,
-    ) {
+    ) -> LinkId {
         self.next_link += 1;
         let id = LinkId(self.next_link);
         let context = self.context.clone();
         let (outgoing, queue) = mpsc::channel(2 * MAX_WINDOW);
-        if self.subscribed {
-            _ = outgoing.try_send(ToUploader::Subscribe);
-        }
         let kind = if peer.is_some() { UploaderKind::Peer } else { UploaderKind::Source };
         let task = tokio::spawn(async move {
             let Err(end) = async { context.run_link(id, kind, open.await?, queue).await }.await;
@@ -275,6 +336,7 @@ impl Uploaders {
         });
         self.links
             .insert(id, Uploader { peer, outgoing, task: task.abort_handle(), replaced: false });
+        id
     }
 
     fn handle_end(&mut self, id: LinkId, end: LinkEnd) -> Result<(), TransferError> {
@@ -312,8 +374,8 @@ impl Uploaders {
 
     fn send(&mut self, id: LinkId, message: ToUploader) {
         // A full queue means an uploader that makes offers and does not read the answers.
-        if let Err(mpsc::error::TrySendError::Full(_)) = self.links[&id].outgoing.try_send(message)
-        {
+        let sent = self.links.get(&id).map(|uploader| uploader.outgoing.try_send(message));
+        if let Some(Err(mpsc::error::TrySendError::Full(_))) = sent {
             self.close(id);
         }
     }
@@ -327,10 +389,13 @@ impl Uploaders {
     }
 
     fn close(&mut self, id: LinkId) {
-        if let Some(uploader) = self.links.remove(&id) {
-            uploader.task.abort();
-        }
         self.download.handle_closed(id);
+        let Some(uploader) = self.links.remove(&id) else { return };
+        uploader.task.abort();
+        if uploader.peer.is_none() {
+            self.source = None;
+            self.link_to(None).into_iter().for_each(|other| self.close(other));
+        }
     }
 
     fn link_to(&self, host: Option<HostId>) -> Option<LinkId> {

@@ -1,51 +1,50 @@
 //! The source's hashing: of pieces just ahead of their sending, and of a lone file's holes.
 
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::Context;
 use covey_base::frame;
 use covey_chunking::{FileTree, PieceHash};
-use covey_pki::Identity;
 use covey_swarm::HashBook;
-use tokio::sync::mpsc;
 
+use super::hash_queue::{HashQueue, Work};
 use super::indexed_source::{Hashed, IndexedSource};
 use crate::piece_cache::{Cached, PieceCache};
 
 const MAX_HOLE_THREADS: usize = 8;
 
 pub(super) struct Hasher {
-    pub(super) identity: Arc<Identity>,
     pub(super) files: Arc<IndexedSource>,
     pub(super) book: Arc<HashBook>,
     pub(super) cache: Arc<PieceCache>,
-    pub(super) stopped: AtomicBool,
+    pub(super) queue: HashQueue,
 }
 
 impl Hasher {
-    /// Signs a page at a time, and tells `progress` how many pieces are done.
-    pub(super) fn hash_pieces(&self, progress: &mpsc::Sender<anyhow::Result<u32>>) {
-        let signer = self.identity.key().signer();
+    /// Does the queue's work, beside any other threads, and calls `signed` after each page or summary.
+    pub(super) fn hash_pieces(&self, signed: impl Fn()) -> anyhow::Result<()> {
         let mut buffer = Vec::new();
-        for span in self.book.page_spans() {
-            let hashes = span.clone().map(|piece| {
-                let Hashed { hash, is_worth_keeping } = self.files.hash(piece, &mut buffer)?;
-                if is_worth_keeping {
-                    self.cache.keep(piece, Cached::Plain(buffer.clone().into()));
+        while let Some(work) = self.queue.take(|piece| self.files.remembered_run(piece)) {
+            match work {
+                Work::Summarize(pages) => {
+                    let summary =
+                        self.book.sign_summary(pages, |it| self.files.take_remembered(it));
+                    summary.context("the index has lost a hash")?;
                 }
-                Ok(hash)
-            });
-            let signed = hashes.collect::<anyhow::Result<Vec<_>>>().map(|hashes| {
-                self.book.sign_page(&signer, span.start, &hashes);
-                span.end
-            });
-            let failed = signed.is_err();
-            if progress.blocking_send(signed).is_err() || failed {
-                return;
+                Work::Hash(piece) => {
+                    let Hashed { hash, is_worth_keeping } = self.files.hash(piece, &mut buffer)?;
+                    if is_worth_keeping {
+                        self.cache.keep(piece, Cached::Plain(buffer.clone().into()));
+                    }
+                    let Some(hashes) = self.queue.finish(piece, hash) else { continue };
+                    self.book.sign_page(self.book.page_number(piece), &hashes);
+                }
             }
+            signed();
         }
+        Ok(())
     }
 
     /// Checks that nothing has changed, and signs the trailer. Every piece must have been hashed.
@@ -59,9 +58,7 @@ impl Hasher {
         trailer.blake3 = hash
             .map(|hash| hash.map(|it| it.0.into()).context("the source was stopped"))
             .transpose()?;
-        self.book
-            .sign_trailer(&self.identity.key().signer(), &frame::encode(&trailer))
-            .context("a page is unsigned")
+        self.book.sign_trailer(&frame::encode(&trailer)).context("a page is unsigned")
     }
 
     fn hash_holes(&self, tree: &FileTree) -> Vec<PieceHash> {
@@ -70,7 +67,7 @@ impl Hasher {
         let hashes = Vec::from_iter(holes.iter().map(|_| OnceLock::new()));
         let work = || {
             let turns = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
-            for at in turns.take_while(|&at| at < holes.len() && !self.stopped.load(Relaxed)) {
+            for at in turns.take_while(|&at| at < holes.len() && !self.queue.is_stopped()) {
                 hashes[at].get_or_init(|| FileTree::hash_hole(holes[at].clone()));
             }
         };

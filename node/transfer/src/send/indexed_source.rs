@@ -1,8 +1,7 @@
 //! A source whose hashes come from the index where they can, so that it reads only what has changed
 //! or is asked for.
 
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::ops::Range;
 
 use anyhow::bail;
 use covey_chunking::{PieceHash, PieceIndex, Segment};
@@ -13,17 +12,9 @@ use crate::piece_cache::PieceSource;
 use crate::source::Purpose;
 use crate::{HashIndex, Source};
 
-/// A host that lacks one remembered piece is taken to lack the rest of its file, and at least this much.
-const READ_AHEAD_BYTES: u32 = 64 << 20;
-
 pub(super) struct IndexedSource {
     pub(super) source: Source,
     index: TreeIndex,
-    /// For each piece, whether its hash was taken from the index.
-    is_unread: Box<[AtomicBool]>,
-    /// Pieces below this are likely to be asked for. Hashing reads them, so that sending need not wait
-    /// for the disk.
-    read_until: AtomicU32,
 }
 
 pub(super) struct Hashed {
@@ -34,29 +25,28 @@ pub(super) struct Hashed {
 
 impl IndexedSource {
     pub(super) fn new(source: Source, index: &HashIndex) -> Self {
-        Self {
-            index: source.look_up(index),
-            is_unread: (0..source.descriptor().piece_count).map(|_| false.into()).collect(),
-            read_until: 0.into(),
-            source,
-        }
+        Self { index: source.look_up(index), source }
+    }
+
+    /// The hash that the index has for a piece, which the source then relies on.
+    pub(super) fn take_remembered(&self, piece: PieceIndex) -> Option<PieceHash> {
+        self.index.remembered(piece).inspect(|_| self.index.note_used(self.source.payload(), piece))
+    }
+
+    /// The pieces of the remembered file, or pack, that a piece belongs to.
+    pub(super) fn remembered_run(&self, piece: PieceIndex) -> Option<Range<PieceIndex>> {
+        self.index.run(piece)
     }
 
     pub(super) fn hash(&self, piece: PieceIndex, buffer: &mut Vec<u8>) -> anyhow::Result<Hashed> {
-        let payload = self.source.payload();
-        if piece >= self.read_until.load(Relaxed)
-            && let Some(hash) = self.index.remembered(piece)
-        {
-            self.index.note_used(payload, piece);
-            self.is_unread[piece as usize].store(true, Relaxed);
+        if let Some(hash) = self.take_remembered(piece) {
             return Ok(Hashed { hash, is_worth_keeping: false });
         }
+        let payload = self.source.payload();
         buffer.resize(payload.length(piece), 0);
         let before_read = |id, file: &_| self.index.before_read(id, file);
         let is_worth_keeping = self.source.read(piece, buffer, &before_read)?;
-        let hash = payload.hash(piece, buffer);
-        self.check_remembered(piece, hash)?;
-        Ok(Hashed { hash, is_worth_keeping })
+        Ok(Hashed { hash: payload.hash(piece, buffer), is_worth_keeping })
     }
 
     /// Every piece must have been hashed.
@@ -68,8 +58,12 @@ impl IndexedSource {
     }
 
     /// Forgets the tree if a piece does not have its remembered hash. That fails a push.
-    fn check_remembered(&self, piece: PieceIndex, hash: PieceHash) -> anyhow::Result<()> {
-        if self.index.remembered(piece).is_none_or(|remembered| remembered == hash) {
+    fn check_remembered(&self, piece: PieceIndex, bytes: &[u8]) -> anyhow::Result<()> {
+        if self
+            .index
+            .remembered(piece)
+            .is_none_or(|hash| hash == self.source.payload().hash(piece, bytes))
+        {
             return Ok(());
         }
         self.index.forget();
@@ -98,11 +92,6 @@ impl PieceSource for IndexedSource {
 
     fn read(&self, piece: PieceIndex, bytes: &mut [u8]) -> anyhow::Result<()> {
         self.source.read(piece, bytes, &|_, _| ())?;
-        if !self.is_unread[piece as usize].load(Relaxed) {
-            return Ok(());
-        }
-        let ahead = piece + READ_AHEAD_BYTES / self.source.descriptor().listing.piece_bytes();
-        self.read_until.fetch_max(ahead.max(self.index.end_of_run(piece).unwrap_or(0)), Relaxed);
-        self.check_remembered(piece, self.source.payload().hash(piece, bytes))
+        self.check_remembered(piece, bytes)
     }
 }

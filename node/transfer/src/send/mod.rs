@@ -1,5 +1,6 @@
 //! The sending ends: a push's source, and a host that is pulled from.
 
+mod hash_queue;
 mod hasher;
 mod indexed_source;
 mod seeder;
@@ -136,12 +137,19 @@ impl Provider {
         self.progress.each_ref().map(|bytes| bytes.load(Relaxed))
     }
 
+    /// Adds a link to the one that is being served. The caller has checked that it is the sink's.
+    pub fn serve_parallel(&self, link: Box<Link>) {
+        if let Some(current) = &self.current {
+            _ = current.try_send(Downloader::Parallel(link));
+        }
+    }
+
     /// The caller has checked that the link is the sink's.
     pub fn serve(&mut self, mut link: Box<Link>) -> io::Result<()> {
         let identity = self.identity.clone();
         let job = self.job.clone();
         let origin = self.origin.clone();
-        let (sender, downloaders) = mpsc::channel(1);
+        let (sender, downloaders) = mpsc::channel(runtime::MAX_WORKERS);
         let [offered_bytes, total_bytes] = self.progress.clone();
         let sink = sender.downgrade();
         let agent = tokio::runtime::Handle::current();

@@ -12,27 +12,33 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
 use super::SendJob;
+use super::hash_queue::HashQueue;
 use super::hasher::Hasher;
 use super::indexed_source::IndexedSource;
-use crate::Source;
 use crate::link_end::LinkEnd;
 use crate::piece_cache::PieceCache;
 use crate::rate_limit::RateLimit;
-use crate::upload::{DownloaderId, Downloaders, loss};
+use crate::upload::{Downloaders, loss};
+use crate::{Source, runtime};
 
 /// How far hashing may run ahead of sending. Within this, a piece is still in the page cache or in
 /// the piece cache.
 const HASH_AHEAD_BYTES: u32 = 16 << 20;
 const CACHE_BYTES: isize = 40 << 20;
+/// A pull has one downloader, which need not be a host.
+const SINK: HostId = HostId(0);
 
 pub(super) enum Downloader {
     /// A downloader that the master has told the source to dial.
     Ordered(ToEndpoint),
     /// A pull's sink, which has dialled in.
     Accepted(Box<Link>),
+    /// A further link from a pull's sink.
+    Parallel(Box<Link>),
 }
 
 pub(super) struct Seeder {
+    identity: Arc<Identity>,
     job: SendJob,
     hasher: Arc<Hasher>,
     downloaders: Downloaders<Seed>,
@@ -42,23 +48,24 @@ impl Seeder {
     pub(super) fn new(identity: Arc<Identity>, job: SendJob, source: Source) -> Self {
         let descriptor = source.descriptor().clone();
         let files = Arc::new(IndexedSource::new(source, &job.hash_index));
-        let signer = identity.key().signer().public();
-        let book = Arc::new(HashBook::new(
+        let book = Arc::new(HashBook::for_source(
             descriptor.piece_count,
             descriptor.listing.piece_bytes(),
             &job.id.0.to_be_bytes(),
-            signer,
+            identity.key().signer(),
         ));
         let cache = Arc::new(PieceCache::new(files.clone(), &descriptor, CACHE_BYTES));
         let seed = Seed::new(descriptor.piece_count).with_listing(descriptor.listing_pieces());
+        let queue = HashQueue::new(book.clone(), descriptor.piece_count);
         Self {
+            identity,
             downloaders: Downloaders::new(
                 seed,
                 book.clone(),
                 Some(cache.clone()),
                 RateLimit::new(job.bytes_per_second, job.cap.up.clone()),
             ),
-            hasher: Arc::new(Hasher { identity, files, book, cache, stopped: false.into() }),
+            hasher: Arc::new(Hasher { files, book, cache, queue }),
             job,
         }
     }
@@ -72,12 +79,16 @@ impl Seeder {
     ) -> anyhow::Result<()> {
         let began = Instant::now();
         let descriptor = self.hasher.files.source.descriptor().clone();
-        // The hasher waits for room in this queue, which is emptied as pieces are needed.
-        let (progress, mut hashed) = mpsc::channel(1);
-        let hasher = self.hasher.clone();
-        tokio::task::spawn_blocking(move || hasher.hash_pieces(&progress));
+        let (progress, mut hashed) = mpsc::unbounded_channel();
+        for _ in 0..runtime::threads_for(descriptor.data_bytes) {
+            let (hasher, progress) = (self.hasher.clone(), progress.clone());
+            tokio::task::spawn_blocking(move || {
+                let ended = hasher.hash_pieces(|| _ = progress.send(Ok(())));
+                _ = progress.send(ended);
+            });
+        }
         let mut signing = None;
-        let mut hashed_count = 0;
+        let mut pages = 0;
         loop {
             if self.downloaders.serve.wants_trailer() && signing.is_none() {
                 let hasher = self.hasher.clone();
@@ -86,7 +97,7 @@ impl Seeder {
             let seed = &self.downloaders.serve;
             let ahead = HASH_AHEAD_BYTES / descriptor.listing.piece_bytes();
             let due = seed.poll_timeout();
-            let horizon = seed.horizon(ahead);
+            self.hasher.queue.set_horizon(seed.horizon(ahead));
             offered_bytes.store(
                 descriptor.listing.offset(seed.offered()).min(descriptor.data_bytes),
                 Ordering::Relaxed,
@@ -96,10 +107,11 @@ impl Seeder {
                     Some(downloader) => _ = self.add(downloader).map_err(&lost),
                     None => return Ok(()),
                 },
-                Some(count) = hashed.recv(), if hashed_count < horizon => {
-                    hashed_count = count?;
-                    self.downloaders.serve.handle_pages(self.hasher.book.page_number(hashed_count - 1) + 1);
-                    self.downloaders.serve.handle_hashed(hashed_count);
+                Some(result) = hashed.recv() => {
+                    result?;
+                    pages = self.hasher.book.next_missing_page(pages);
+                    self.downloaders.handle_hashes();
+                    self.downloaders.serve.handle_hashed(self.hasher.book.pieces_in(pages));
                 }
                 Some(signed) = async { Some(signing.as_mut()?.await) } => {
                     signed??;
@@ -120,7 +132,7 @@ impl Seeder {
     }
 
     fn add(&mut self, downloader: Downloader) -> Result<(), FromEndpoint> {
-        let identity = &self.hasher.identity;
+        let identity = &self.identity;
         let job = self.job.id;
         match downloader {
             Downloader::Ordered(ToEndpoint::UploadTo(peer)) => {
@@ -133,9 +145,8 @@ impl Seeder {
             )?,
             Downloader::Ordered(ToEndpoint::Forget { host }) => self.downloaders.ban_peer(host),
             Downloader::Ordered(_) => {}
-            Downloader::Accepted(link) => {
-                _ = self.downloaders.add(DownloaderId::host(HostId(0)), async { Ok(*link) })
-            }
+            Downloader::Accepted(link) => self.downloaders.accept(SINK, *link),
+            Downloader::Parallel(link) => self.downloaders.accept_parallel(SINK, *link),
         }
         Ok(())
     }
@@ -143,6 +154,6 @@ impl Seeder {
 
 impl Drop for Seeder {
     fn drop(&mut self) {
-        self.hasher.stopped.store(true, Ordering::Relaxed);
+        self.hasher.queue.stop();
     }
 }

@@ -131,6 +131,14 @@ pub(super) fn switch_thread(user: &User) -> io::Result<()> {
     Ok(set_thread_res_uid(None, Uid::from_raw(user.uid.as_raw()), None)?)
 }
 
+/// Whether, at this instant, the whole machine has more runnable threads than cores.
+pub(crate) fn threads_wait_for_cores() -> Option<bool> {
+    let cores = nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_ONLN).ok()??;
+    let load = std::fs::read_to_string("/proc/loadavg").ok()?;
+    let (runnable, _all) = load.split(' ').nth(3)?.split_once('/')?;
+    Some(runnable.parse::<libc::c_long>().ok()? > cores)
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

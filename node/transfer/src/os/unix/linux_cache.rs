@@ -61,6 +61,16 @@ fn cached_pages(file: &File, offset: u64, length: usize) -> Option<Vec<u8>> {
     }
 }
 
+/// How much of the page cache has yet to reach a disk, on the whole machine.
+pub(crate) fn dirty_bytes() -> Option<u64> {
+    let text = std::fs::read_to_string("/proc/meminfo").ok()?;
+    let kib = |name| {
+        let value = text.lines().find_map(|line| line.strip_prefix(name))?;
+        value.strip_suffix("kB")?.trim().parse::<u64>().ok()
+    };
+    Some((kib("Dirty:")? + kib("Writeback:")?) << 10)
+}
+
 /// Sends what is written on to the disk at once, and drops it from the cache a little later.
 #[derive(Default)]
 pub(crate) struct WriteBehind(Mutex<VecDeque<WrittenRange>>);

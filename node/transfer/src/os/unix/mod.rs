@@ -27,9 +27,9 @@ pub(crate) use self::kernel::reserve;
 pub(crate) use self::user::{become_user, own_gid, own_uid, pass_on_user, stand_in_for};
 #[cfg(target_os = "linux")]
 pub(crate) use self::{
-    kernel::{clone, data_in, keeps_ctime},
+    kernel::{clone, data_in, keeps_ctime, threads_wait_for_cores},
     linux_attributes::{attribute, attribute_names, attribute_of, set_attribute},
-    linux_cache::{WriteBehind, check_written, read_quietly},
+    linux_cache::{WriteBehind, check_written, dirty_bytes, read_quietly},
     linux_ctime::{Lease, boot_id, file_clock_ns, flush, has_no_writer},
 };
 
