@@ -21,12 +21,19 @@ def thread_seconds(pid: int) -> dict[str, float]:
     seconds = {}
     for task in Path(f"/proc/{pid}/task").iterdir():
         with suppress(OSError):
-            seconds[task.name] = int((task / "schedstat").read_text().split()[0]) / 1e9
+            thread = f"{(task / 'comm').read_text().strip()} {task.name}"
+            seconds[thread] = int((task / "schedstat").read_text().split()[0]) / 1e9
     return seconds
 
 
+def join_border(seconds: dict[str, float]) -> dict[str, float]:
+    """A border is one task, which moves between threads. Its time counts as one thread's."""
+    others = {name: it for name, it in seconds.items() if not name.startswith("tunnels")}
+    return others | {"border": sum(seconds.values()) - sum(others.values())}
+
+
 @contextmanager
-def watching(pids: dict[str, int], spent: dict[str, list[list[float]]]) -> Iterator[None]:
+def watching(pids: dict[str, int], spent: dict[str, list[dict[str, float]]]) -> Iterator[None]:
     """Adds to `spent`, for each process, the processor time of each of its threads."""
     first = {name: thread_seconds(pid) for name, pid in pids.items()}
     last: dict[str, dict[str, float]] = {name: {} for name in pids}
@@ -45,13 +52,15 @@ def watching(pids: dict[str, int], spent: dict[str, list[list[float]]]) -> Itera
         has_ended.set()
         sampler.join()
     for name, threads in last.items():
-        spent[name].append([now - first[name].get(it, 0) for it, now in threads.items()])
+        spent[name].append(
+            join_border({it: now - first[name].get(it, 0) for it, now in threads.items()})
+        )
 
 
 def costs(
     runs: int, fleet: Fleet, source: Word, hosts: list[str], pids: dict[str, int]
 ) -> list[Figure]:
-    spent: dict[str, list[list[float]]] = {name: [] for name in pids}
+    spent: dict[str, list[dict[str, float]]] = {name: [] for name in pids}
     push = fleet.command(
         "push", "--quiet", "-w", ",".join(hosts), source, f"{fleet.lab.inbox('{host}')}/"
     )
@@ -60,7 +69,9 @@ def costs(
             timed([push])
     figures = []
     for name, samples in spent.items():
-        whole, busiest = (median(map(of, samples)) / (SIZE_BYTES / 1e9) for of in (sum, max))
+        whole, busiest = (
+            median(of(it.values()) for it in samples) / (SIZE_BYTES / 1e9) for of in (sum, max)
+        )
         figures += [
             Figure(f"{name}: all threads, s a GB", whole),
             Figure(f"{name}: busiest thread, s a GB", busiest),

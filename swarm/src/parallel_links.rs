@@ -1,4 +1,4 @@
-//! When a host that downloads from the source alone should have one more link to it.
+//! When a host should have one more link to the source.
 //!
 //! One thread at each end does all the work of a link. A link that is fast may thus be held back by a
 //! core, and not by the network.

@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
-use crate::{HashBook, Signatures, ToDownloader, Violation};
+use crate::{DownloaderKind, HashBook, Signatures, ToDownloader, Violation};
 
-/// An honest downloader waits for far fewer runs of pages.
+/// An honest bridge waits for far fewer runs of pages.
 const MAX_EXPANSIONS: usize = 1024;
 
 pub struct Subscription {
+    kind: DownloaderKind,
     takes: Signatures,
     /// The first page that the downloader has had no word of, once it has subscribed.
     next: Option<u32>,
@@ -16,8 +17,14 @@ pub struct Subscription {
 }
 
 impl Subscription {
-    pub fn new(takes: Signatures) -> Self {
-        Self { takes, next: None, expansions: Vec::new() }
+    /// A bridge is subscribed from the start.
+    pub fn new(kind: DownloaderKind, takes: Signatures) -> Self {
+        Self {
+            kind,
+            takes,
+            next: (kind == DownloaderKind::Bridge).then_some(0),
+            expansions: Vec::new(),
+        }
     }
 
     pub fn subscribe(&mut self) {
@@ -25,6 +32,10 @@ impl Subscription {
     }
 
     pub fn expand(&mut self, pages: Range<u32>) -> Result<(), Violation> {
+        // A host goes through its files in order, and so has the earlier pages by now.
+        if self.kind == DownloaderKind::Host {
+            self.expansions.clear();
+        }
         if self.expansions.len() >= MAX_EXPANSIONS {
             return Err(Violation::Flood);
         }

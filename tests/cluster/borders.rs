@@ -81,7 +81,9 @@ fn a_near_border_takes_up_quic_only_once_it_loses_packets() {
 
     // A queue this short drops the end of every burst.
     let shaper = "qdisc add dev eth1 root tbf rate 100mbit burst 4kb limit 8kb";
-    assert!(net.enter("master").arg("/usr/sbin/tc").args(shaper.split(' ')).status().unwrap().success());
+    assert!(
+        net.enter("master").arg("/usr/sbin/tc").args(shaper.split(' ')).status().unwrap().success()
+    );
     let mut copies = 0..;
     wait_for("QUIC", || {
         net.run(&["push", "-a", "file", &format!("copy{}", copies.next().unwrap())]).exits(0);

@@ -156,8 +156,10 @@ impl Relay {
     fn handle_events(&mut self, events: &mut Vec<LinkEvent>) {
         let now = covey_base::steady_time();
         let until = self.batching.handle_messages(now, events.len());
-        // A hold that is due ends before the next one begins.
-        self.held_until = self.held_until.or(until).filter(|&it| now < it);
+        // What has been held goes up before the next hold begins.
+        if !self.hub.has_waiting(TrafficClass::Urgent) {
+            self.held_until = until;
+        }
         for (host, update) in events.drain(..).filter_map(|event| self.links.handle(event)) {
             match update {
                 LinkUpdate::Message { key, message, frame } => {

@@ -17,6 +17,8 @@ mod hash_index;
 mod link_end;
 mod os;
 mod parallel;
+#[cfg(test)]
+mod parallel_link_tests;
 mod piece_cache;
 mod pull_sink;
 mod rate_limit;

@@ -5,6 +5,7 @@ mod tests;
 mod uploader;
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::Duration;
 
 use covey_chunking::PieceIndex;
@@ -60,6 +61,8 @@ pub enum DownloadAction {
 pub struct Download {
     picker: Picker,
     arrived: FixedBitSet,
+    /// The last run of arrived pieces that was counted, so that no decline counts it again.
+    arrived_run: Range<PieceIndex>,
     missing: u32,
     /// Pieces from here on are not asked for yet: the host may turn out to have them.
     gate: PieceIndex,
@@ -77,6 +80,7 @@ impl Download {
         Self {
             picker: Picker::new(piece_count, seed),
             arrived: FixedBitSet::with_capacity(piece_count as usize),
+            arrived_run: 0..0,
             missing: piece_count,
             gate: piece_count,
             has_trailer: false,
@@ -274,8 +278,7 @@ impl Download {
             let piece = match offer {
                 Some(piece) if self.picker.wants(piece) => piece,
                 Some(piece) => {
-                    let later = piece as usize + 1..self.arrived.len();
-                    let more = later.take_while(|&it| self.arrived.contains(it)).count() as u32;
+                    let more = self.count_arrived_after(piece);
                     return Some(DownloadAction::Decline { link, piece, more });
                 }
                 None if !uploader.useful => continue,
@@ -299,6 +302,18 @@ impl Download {
             return Some(DownloadAction::Request { link, piece, ahead });
         }
         None
+    }
+
+    /// How many pieces in a row have arrived after this one.
+    fn count_arrived_after(&mut self, piece: PieceIndex) -> u32 {
+        let next = piece + 1;
+        if !self.arrived_run.contains(&next) {
+            self.arrived_run = next..next;
+        }
+        while self.arrived.contains(self.arrived_run.end as usize) {
+            self.arrived_run.end += 1;
+        }
+        self.arrived_run.end - next
     }
 
     /// Lets other uploaders be asked for what this one owes.

@@ -1,5 +1,5 @@
 use super::*;
-use crate::Subscription;
+use crate::{DownloaderKind, Subscription};
 
 fn key(seed: u8) -> Keypair {
     Keypair::ed25519_from_bytes([seed; 32]).unwrap()
@@ -95,7 +95,7 @@ fn deliver(subscription: &mut Subscription, from: &HashBook, to: &HashBook) -> u
 }
 
 fn subscribed(takes: Signatures) -> Subscription {
-    let mut subscription = Subscription::new(takes);
+    let mut subscription = Subscription::new(DownloaderKind::Host, takes);
     subscription.subscribe();
     subscription
 }
@@ -167,5 +167,13 @@ fn an_altered_proof_and_a_summary_that_overlaps_or_overruns_are_refused() {
         other.sign_summary(pages.clone(), hash_of).unwrap();
         let signed = other.summary(pages.start).unwrap().signed.clone();
         assert_eq!(holder.add_summary(signed), Err(Violation::OutOfRange));
+    }
+}
+
+#[test]
+fn a_host_may_run_far_ahead_of_its_uploader_and_a_bridge_may_not() {
+    for (kind, is_allowed) in [(DownloaderKind::Host, true), (DownloaderKind::Bridge, false)] {
+        let mut subscription = Subscription::new(kind, Signatures::OfPagesAndSummaries);
+        assert_eq!((0..5000).all(|page| subscription.expand(page..page + 1).is_ok()), is_allowed);
     }
 }

@@ -103,7 +103,8 @@ impl LocalScan<'_> {
         Ok(false)
     }
 
-    /// Whether the index shows that the piece is in its place, in files that need not be staged.
+    /// Whether the index shows that the piece is in its place, in files that need not be staged. If so,
+    /// those files stay in the index.
     pub(crate) fn take_remembered(&self, piece: PieceIndex) -> bool {
         let destination = self.destination;
         let stays =

@@ -68,7 +68,7 @@ pub(super) struct Uploaders {
     to_replace: Vec<HostId>,
 }
 
-/// The first link from the source or its bridge. Any parallel ones end with it, and it with them.
+/// The first link from the source or its bridge. Any parallel ones end with it.
 struct SourceLink {
     id: LinkId,
     key: PublicKey,
@@ -187,8 +187,9 @@ impl Uploaders {
         if let Some(older) = self.link_to(None) {
             self.close(older);
         }
+        let most = if link.is_payload_version_1() { 1 } else { runtime::useful_links() };
         let id = self.add(None, async { Ok(link) });
-        let parallel = ParallelLinks::new(now, self.received_bytes(), runtime::useful_links());
+        let parallel = ParallelLinks::new(now, self.received_bytes(), most);
         self.source = Some(SourceLink { id, key, parallel });
         self.ask_for_hashes(id);
     }
@@ -360,6 +361,9 @@ impl Uploaders {
                 tracing::warn!(job = %self.job, "dropped the uploader {}: {violation}", peer.name);
                 self.banned.insert(peer.id);
             }
+            (None, end) if self.source.as_ref().is_some_and(|source| source.id != id) => {
+                tracing::debug!(job = %self.job, "lost a parallel link: {end}");
+            }
             (peer, end) => {
                 let name = peer.as_ref().map_or("the source", |peer| &peer.name);
                 tracing::info!(job = %self.job, "lost the link to {name}: {end}");
@@ -392,9 +396,10 @@ impl Uploaders {
         self.download.handle_closed(id);
         let Some(uploader) = self.links.remove(&id) else { return };
         uploader.task.abort();
-        if uploader.peer.is_none() {
-            self.source = None;
-            self.link_to(None).into_iter().for_each(|other| self.close(other));
+        if self.source.take_if(|source| source.id == id).is_some() {
+            while let Some(parallel) = self.link_to(None) {
+                self.close(parallel);
+            }
         }
     }
 

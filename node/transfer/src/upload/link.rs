@@ -1,17 +1,18 @@
 //! The uploading end of one link: writes batches, and the hashes that its downloader has asked for.
 
 use std::convert::Infallible;
+use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use bytes::Bytes;
 use covey_base::frame;
 use covey_chunking::Compressor;
 use covey_link::{Link, TrafficHints};
 use covey_swarm::{
-    Batch, HashBook, LinkId, MAX_MESSAGE_BYTES, Request, Signatures, Subscription, ToDownloader,
-    ToUploader,
+    Batch, DownloaderKind, HashBook, LinkId, MAX_MESSAGE_BYTES, Request, Signatures, Subscription,
+    ToDownloader, ToUploader,
 };
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{mpsc, watch};
@@ -28,7 +29,7 @@ const PAGES_PER_WRITE: usize = 32;
 pub(crate) enum UploadEvent {
     Opened,
     Message(ToUploader),
-    /// The downloader waits for a page of which the book has only the summary.
+    /// The downloader waits for a page of which this bridge has only the summary.
     NeedsPage(u32),
     Sent,
     Ended(LinkEnd),
@@ -67,7 +68,7 @@ impl UploadContext {
         &self,
         id: LinkId,
         link: Link,
-        is_subscribed: bool,
+        kind: DownloaderKind,
         batches: mpsc::Receiver<Outgoing>,
     ) -> Result<Infallible, LinkEnd> {
         let takes = match link.is_payload_version_1() {
@@ -82,16 +83,13 @@ impl UploadContext {
             stream,
             hints,
             takes,
-            subscription: Subscription::new(takes),
+            subscription: Subscription::new(kind, takes),
             book_changed: self.book_changed.subscribe(),
             frames: Vec::new(),
             compressor: Compressor::default(),
             began: Instant::now(),
             sent_bytes: 0,
         };
-        if is_subscribed {
-            writer.subscription.subscribe();
-        }
         let (to_writer, about_hashes) = mpsc::channel(64);
         self.emit(id, UploadEvent::Opened).await?;
         tokio::select! {
@@ -125,7 +123,8 @@ impl UploadContext {
     }
 
     async fn report_need(&self, id: LinkId, page: u32) -> Result<(), LinkEnd> {
-        if self.book.unexpanded(page).is_some() {
+        let is_bridge = self.cache.is_none();
+        if is_bridge && self.book.unexpanded(page).is_some() {
             self.emit(id, UploadEvent::NeedsPage(page)).await?;
         }
         Ok(())
@@ -213,7 +212,7 @@ impl<W: AsyncWrite + Unpin> Writer<'_, W> {
             _ = self.book_changed.changed().await;
         }
         book.page_message(page, self.takes).ok_or_else(|| {
-            LinkEnd::File(anyhow!("it is too old to check the hashes that this host has"))
+            io::Error::other("it is too old to check the hashes that this host has").into()
         })
     }
 

@@ -57,7 +57,7 @@ struct Downloader {
 enum Role {
     /// A downloader's first link, and the way to open another if this end has dialled it.
     First(Option<Redial>),
-    /// A further link to the same downloader. It ends with the first, and its own end is not reported.
+    /// A further link to the same downloader. It ends with the first, which goes on without it.
     Parallel,
 }
 
@@ -173,10 +173,8 @@ impl<S: Serve> Downloaders<S> {
         let id = LinkId(self.next_link);
         let context = self.context.clone();
         let (batches, queue) = mpsc::channel(1);
-        let is_subscribed = who.kind == DownloaderKind::Bridge;
         let task = tokio::spawn(async move {
-            let Err(end) =
-                async { context.run_link(id, open.await?, is_subscribed, queue).await }.await;
+            let Err(end) = async { context.run_link(id, open.await?, who.kind, queue).await }.await;
             _ = context.emit(id, UploadEvent::Ended(end)).await;
         });
         self.links.insert(id, Downloader { who, role, batches, task: task.abort_handle() });
