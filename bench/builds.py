@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median, quantiles
 
 from commands import counted
-from crowds import Crowd
+from crowds import Crowd, time_pings
 from figures import Figure
 from fleet import COVEY, Fleet
 from lab import open_lab
@@ -121,17 +121,10 @@ def master(runs: int) -> list[Figure]:
     """The master's processor time for a host of a ping of 10,000, beside that of $BESIDE"""
     if not (program := other_program()):
         return []
-    turns, hosts = 5 * runs, 10_000
     with open_lab(1, 0) as lab, open_lab(1, 0) as other_lab:
-        crowds = [Crowd(lab, hosts), Crowd(other_lab, hosts, program=program)]
-        before = [crowd.cpu_seconds()["master"] for crowd in crowds]
-        for _ in range(turns):
-            for crowd in crowds:
-                crowd.ping()
-        after = [crowd.cpu_seconds()["master"] for crowd in crowds]
-    own, other = (
-        (now - was) / (turns * hosts) * 1e6 for was, now in zip(before, after, strict=True)
-    )
+        crowds = [Crowd(lab, 10_000), Crowd(other_lab, 10_000, program=program)]
+        turns = [[time_pings(runs, crowd)[1]["master"] for crowd in crowds] for _ in range(3)]
+    own, other = map(median, zip(*turns, strict=True))
     return [
         Figure("this build, us", own),
         Figure("the other, us", other),

@@ -2,7 +2,7 @@
 
 use covey_types::MonoTime;
 
-const PERIOD_MS: u64 = 5;
+const PERIOD_MS: u64 = 10;
 /// With more messages than this in a period, those of the next one wait for its end.
 const BUSY_MESSAGES: usize = 32;
 
@@ -36,8 +36,8 @@ mod tests {
         let mut batching = Batching::default();
         let mut wait =
             |ms, count| batching.handle_messages(MonoTime::from_ms(ms), count).map(MonoTime::as_ms);
-        assert_eq!([wait(100, 30), wait(104, 30)], [None, None]);
-        assert_eq!([wait(105, 20), wait(109, 20), wait(111, 1)], [Some(110), Some(110), Some(116)]);
-        assert_eq!([wait(116, 100), wait(200, 1)], [None, None]);
+        assert_eq!([wait(100, 30), wait(109, 30)], [None, None]);
+        assert_eq!([wait(110, 20), wait(119, 20), wait(121, 1)], [Some(120), Some(120), Some(131)]);
+        assert_eq!([wait(131, 100), wait(200, 1)], [None, None]);
     }
 }

@@ -13,7 +13,7 @@ use crate::store::{Change, HISTORY, History};
 const MAX_STAGED: usize = 50_000;
 /// How long writes that are in no hurry wait for more, and how many of them are enough. A commit costs
 /// as much as some tens of results do.
-const MAX_DELAY_MS: u64 = 20;
+const MAX_DELAY_MS: u64 = 100;
 const ENOUGH_STAGED: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -162,10 +162,10 @@ mod tests {
             commits.finish();
             (has_started, commits.poll_timeout().map(MonoTime::as_ms))
         };
-        assert_eq!(stage_and_start(Urgency::CanWait, 100), (false, Some(120)));
-        assert_eq!(stage_and_start(Urgency::CanWait, 119), (false, Some(120)));
-        assert_eq!(stage_and_start(Urgency::CanWait, 120), (true, None));
-        assert_eq!(stage_and_start(Urgency::CanWait, 121), (false, Some(141)));
-        assert_eq!(stage_and_start(Urgency::AtOnce, 122), (true, None));
+        assert_eq!(stage_and_start(Urgency::CanWait, 100), (false, Some(200)));
+        assert_eq!(stage_and_start(Urgency::CanWait, 199), (false, Some(200)));
+        assert_eq!(stage_and_start(Urgency::CanWait, 200), (true, None));
+        assert_eq!(stage_and_start(Urgency::CanWait, 201), (false, Some(301)));
+        assert_eq!(stage_and_start(Urgency::AtOnce, 202), (true, None));
     }
 }

@@ -1,4 +1,4 @@
-//! Whether this machine's cores are all taken, by a sample now and then.
+//! Whether a download is held back by this machine's cores, by a sample now and then.
 
 use std::time::Duration;
 
@@ -6,6 +6,8 @@ use covey_swarm::Time;
 
 use crate::os;
 
+/// A slower download is taken to wait for its links, however busy the cores are.
+const MIN_BYTES_PER_SECOND: f64 = 10e6;
 const SAMPLE_EVERY: Duration = Duration::from_millis(20);
 /// A sample shows one instant, so a busy one counts for this long.
 const BUSY_FOR: Duration = Duration::from_millis(100);
@@ -17,8 +19,9 @@ pub(super) struct CoreWatch {
 }
 
 impl CoreWatch {
-    pub(super) fn are_busy(&mut self, now: Time) -> bool {
-        if now >= self.sample_at.max(self.busy_until) {
+    pub(super) fn are_the_limit(&mut self, now: Time, received_bytes: u64) -> bool {
+        let is_fast = received_bytes as f64 >= MIN_BYTES_PER_SECOND * now.as_secs_f64();
+        if is_fast && now >= self.sample_at.max(self.busy_until) {
             self.sample_at = now + SAMPLE_EVERY;
             if os::threads_wait_for_cores() == Some(true) {
                 self.busy_until = now + BUSY_FOR;

@@ -285,8 +285,8 @@ impl Uploaders {
     }
 
     pub(super) fn flush(&mut self, now: Time, report: &dyn Fn(ReceiverEvent)) {
-        self.download.set_cores_busy(self.cores.are_busy(now));
         let received_bytes = self.received_bytes();
+        self.download.set_cores_busy(self.cores.are_the_limit(now, received_bytes));
         if let Some(SourceLink { id, parallel, .. }) = &mut self.source
             && parallel.wants_another(now, received_bytes, self.links.len())
         {
