@@ -81,8 +81,8 @@ def slow(runs: int) -> list[Figure]:
 
 
 def roomy(runs: int) -> list[Figure]:
-    """32 MiB to 32 hosts, on links so slow (20 Mbit/s) that the cores have room"""
-    with open_lab(32, 32 * MIB) as lab:
+    """64 MiB to 32 hosts, on links so slow (20 Mbit/s) that the cores have room"""
+    with open_lab(32, 64 * MIB) as lab:
         for machine in lab.machines:
             lab.shape(machine, 20)
         fleet = Fleet(lab)

@@ -269,11 +269,13 @@ impl Download {
             }
             let answerable = uploader.offers.iter().position(|&piece| piece < self.gate);
             let offer = answerable.and_then(|at| uploader.offers.remove(at));
-            // Prefer a peer to a bridge, which may have to fetch the piece again across a border.
+            // Prefer a peer to the source, and to a bridge, which may have to fetch the piece again
+            // across a border.
             let is_nearer = |piece: PieceIndex| {
-                let mut others = before.iter().chain(&*after);
-                uploader.distance.is_some()
-                    && others.any(|it| it.rest_until <= now && it.has.contains(piece as usize))
+                let mut peers =
+                    before.iter().chain(&*after).filter(|it| it.kind == UploaderKind::Peer);
+                uploader.kind == UploaderKind::Source
+                    && peers.any(|it| it.rest_until <= now && it.has.contains(piece as usize))
             };
             let piece = match offer {
                 Some(piece) if self.picker.wants(piece) => piece,
