@@ -78,7 +78,7 @@ pub struct JobFlags {
     /// Print the job's id and leave it running
     #[arg(long)]
     pub detach: bool,
-    /// Make the master's checks and show the hosts, but start nothing
+    /// Make the master's checks and show the hosts, but change nothing on them
     #[arg(long)]
     pub dry_run: bool,
     /// Say nothing of progress, or of hosts that are ok

@@ -20,10 +20,6 @@ use crate::{LinkId, MAX_WINDOW, Time, Violation};
 const MAX_UPLOADERS: usize = 12;
 /// With few uploaders, their windows add up to this, so that none idles while a piece is checked.
 const MIN_IN_FLIGHT: usize = 4;
-/// What the two ends add to a round trip, in waking up and checking a piece.
-const TURNAROUND: Duration = Duration::from_millis(1);
-/// The same where each thread must wait some time slices for a core.
-const BUSY_TURNAROUND: Duration = Duration::from_millis(30);
 /// How long nothing may arrive before the tracker is asked for help, and between such calls.
 const STARVED_AFTER: Duration = Duration::from_secs(2);
 
@@ -70,7 +66,7 @@ pub struct Download {
     uploaders: Vec<Uploader>,
     /// The pace of all peers together, against which each is judged.
     peers: ServiceTime,
-    turnaround: Duration,
+    are_cores_busy: bool,
     starved_at: Time,
     actions: VecDeque<DownloadAction>,
 }
@@ -86,7 +82,7 @@ impl Download {
             has_trailer: false,
             uploaders: Vec::new(),
             peers: ServiceTime::default(),
-            turnaround: TURNAROUND,
+            are_cores_busy: false,
             starved_at: now + STARVED_AFTER,
             actions: VecDeque::new(),
         }
@@ -207,7 +203,7 @@ impl Download {
     /// Whether more threads want this machine's cores than it has. Deeper windows then let each wake-up
     /// handle several pieces. Where links are the limit, they would only delay fresh pieces.
     pub fn set_cores_busy(&mut self, are_busy: bool) {
-        self.turnaround = if are_busy { BUSY_TURNAROUND } else { TURNAROUND };
+        self.are_cores_busy = are_busy;
     }
 
     pub fn handle_timeout(&mut self, now: Time) {
@@ -263,7 +259,8 @@ impl Download {
             let (uploader, after) = rest.split_first_mut().expect("it is within the list");
             let link = uploader.link;
             let in_flight = if is_alone { uploader.lone_window() } else { MIN_IN_FLIGHT };
-            let window = uploader.window(self.turnaround).max(in_flight.div_ceil(count));
+            let while_busy = if self.are_cores_busy { uploader.busy_window() } else { 0 };
+            let window = uploader.window().max(in_flight.div_ceil(count)).max(while_busy);
             if !eligible(uploader) || uploader.requests.len() >= window {
                 continue;
             }

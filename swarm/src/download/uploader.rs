@@ -10,10 +10,16 @@ use super::UploaderKind;
 use crate::service_time::ServiceTime;
 use crate::{LinkId, MAX_WINDOW, Time};
 
+/// What the two ends add to a round trip, in waking up and checking a piece.
+const TURNAROUND: Duration = Duration::from_millis(1);
+/// The same where each thread must wait some time slices for a core.
+const BUSY_TURNAROUND: Duration = Duration::from_millis(30);
+/// What is in flight takes memory at every relay on the way.
+const MAX_BUSY_WINDOW: usize = 8;
 /// A few of a scheduler's time slices.
 const LONE_PAUSE: Duration = Duration::from_millis(20);
-const MIN_LONE_WINDOW: u128 = 6;
-const MAX_LONE_WINDOW: u128 = 32;
+const MIN_LONE_WINDOW: usize = 6;
+const MAX_LONE_WINDOW: usize = 32;
 
 /// A host is behind when an uploader has more than this many pieces that it wants.
 const BEHIND: usize = 6;
@@ -75,19 +81,27 @@ impl Uploader {
     /// a link that its window holds back grow; anything deeper would only delay fresh pieces.
     ///
     /// A host that has fallen behind asks for one more, which wins it a larger share of the uploader.
-    pub(super) fn window(&self, turnaround: Duration) -> usize {
-        let Some(service) = self.service.average() else { return 1 };
-        let horizon = (self.round_trip + self.distance.unwrap_or_default()) * 2 + turnaround;
-        let ahead = horizon.as_nanos() / service.as_nanos().max(1);
+    pub(super) fn window(&self) -> usize {
+        let horizon = (self.round_trip + self.distance.unwrap_or_default()) * 2 + TURNAROUND;
         let catching_up = usize::from(self.lead > BEHIND);
-        (1 + catching_up + ahead.min(MAX_WINDOW as u128) as usize).min(MAX_WINDOW)
+        (1 + catching_up + self.served_in(horizon)).min(MAX_WINDOW)
+    }
+
+    /// The least window while the host's cores are all taken.
+    pub(super) fn busy_window(&self) -> usize {
+        (1 + self.served_in(BUSY_TURNAROUND)).min(MAX_BUSY_WINDOW)
     }
 
     /// The window of a host's only uploader, which its links share. With no other to keep the host
     /// busy, it must outlast a thread's wait for a core at either end.
     pub(super) fn lone_window(&self) -> usize {
-        let served = |service: Duration| LONE_PAUSE.as_nanos() / service.as_nanos().max(1);
-        self.service.average().map_or(0, served).clamp(MIN_LONE_WINDOW, MAX_LONE_WINDOW) as usize
+        self.served_in(LONE_PAUSE).clamp(MIN_LONE_WINDOW, MAX_LONE_WINDOW)
+    }
+
+    /// How many pieces this link serves in a span of time, up to a full window.
+    fn served_in(&self, span: Duration) -> usize {
+        let served = |service: Duration| span.as_nanos() / service.as_nanos().max(1);
+        self.service.average().map_or(0, served).min(MAX_WINDOW as u128) as usize
     }
 
     pub(super) fn is_busy(&self) -> bool {
