@@ -31,6 +31,7 @@ pub(crate) enum Cached {
 pub(crate) enum Served {
     /// The bytes are in the caller's buffer.
     Plain,
+    /// The uncompressed piece, straight from the cache.
     Kept(Bytes),
     Compressed(Bytes),
     Recipe(Recipe),

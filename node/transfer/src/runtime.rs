@@ -11,8 +11,12 @@ const BYTES_PER_WORKER: u64 = 64 << 20;
 
 /// How many threads a stage of a transfer of this size should have.
 pub(crate) fn threads_for(size_bytes: u64) -> usize {
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    cores.min((size_bytes / BYTES_PER_WORKER).clamp(1, MAX_WORKERS as u64) as usize)
+    let useful = (size_bytes / BYTES_PER_WORKER).min(MAX_WORKERS as u64) as usize;
+    // Counting the cores reads the cgroup's files, which a small transfer can do without.
+    if useful <= 1 {
+        return 1;
+    }
+    std::thread::available_parallelism().map_or(1, usize::from).min(useful)
 }
 
 /// A link is served by one thread at a time, so this many keep the current runtime busy.

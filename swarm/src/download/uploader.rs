@@ -12,7 +12,7 @@ use crate::{LinkId, MAX_WINDOW, Time};
 
 /// What the two ends add to a round trip, in waking up and checking a piece.
 const TURNAROUND: Duration = Duration::from_millis(1);
-/// The same where each thread must wait some time slices for a core.
+/// What the two ends add to a round trip where each thread must wait some time slices for a core.
 const BUSY_TURNAROUND: Duration = Duration::from_millis(30);
 /// What is in flight takes memory at every relay on the way.
 const MAX_BUSY_WINDOW: usize = 8;

@@ -295,7 +295,7 @@ impl Destination {
         let has_changed_rights =
             manifest.ids().any(|id| self.is(id, WRONG_RIGHTS) && !self.is(id, STAGED | LEFT_OUT));
         let only_moved = !deleted && !has_changed_rights && !self.history.is_resumed();
-        let moved = self.few_staged(0).filter(|_| only_moved);
+        let moved = if only_moved { self.few_staged(0) } else { None };
         self.sync_destination(moved).map_err(|error| self.cannot_write(0, error))
     }
 

@@ -13,7 +13,7 @@ use crate::parallel::map_shares;
 
 /// Up to this many entries are synced one by one. More share one sync of their whole file system,
 /// unless that would wait longer for what other programs have written.
-pub(super) const FEW_ENTRIES: usize = 16;
+const FEW_ENTRIES: usize = 16;
 /// The sync of one entry costs about as much as writing this much to a disk.
 const BYTES_PER_SYNC: u64 = 128 << 10;
 /// Syncs that wait together share one flush of the disk's cache, or one round trip's time.

@@ -7,13 +7,13 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use covey_chunking::{PieceHash, PieceIndex};
 use covey_swarm::HashBook;
 
-/// One page is as short as its summary.
+/// A summary of a single page would save next to nothing.
 const MIN_SUMMARY_PAGES: usize = 2;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Work {
     Hash(PieceIndex),
-    /// These pages lie inside one remembered file.
+    /// Sign one summary for a run of pages that lies inside one remembered file.
     Summarize(Range<u32>),
 }
 
