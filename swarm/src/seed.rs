@@ -28,6 +28,8 @@ pub struct Seed {
     downloaders: Vec<Downloader>,
     /// Each bridge's last [`ToUploader::Reach`].
     pub(crate) bridges: BTreeMap<LinkId, Range<PieceIndex>>,
+    /// For each link of a bridge, that bridge's first link.
+    first_links: BTreeMap<LinkId, LinkId>,
     pace: ServiceTime,
     has_trailer: bool,
     /// Whether every piece has been offered and the trailer is signed, so that anyone may now ask
@@ -56,6 +58,7 @@ impl Seed {
             returned: VecDeque::new(),
             downloaders: Vec::new(),
             bridges: BTreeMap::new(),
+            first_links: BTreeMap::new(),
             pace: ServiceTime::default(),
             has_trailer: false,
             open: false,
@@ -110,6 +113,11 @@ impl Seed {
             .flat_map(|downloader| downloader.offers.iter().copied().chain([self.offered]))
     }
 
+    /// The first link of the bridge that `link` leads to. `None` if it leads to a host.
+    pub(crate) fn bridge_of(&self, link: LinkId) -> Option<LinkId> {
+        self.first_links.get(&link).copied()
+    }
+
     pub(crate) fn has_hosts(&self) -> bool {
         !self.downloaders.is_empty()
     }
@@ -135,7 +143,9 @@ impl Seed {
                 self.upload.enqueue(link, request)?
             }
             ToUploader::Request(_) => return Err(Violation::OutOfRange),
-            ToUploader::Reach { from, until } => _ = self.bridges.insert(link, from..until),
+            ToUploader::Reach { from, until } => {
+                _ = self.bridges.entry(link).and_modify(|reach| *reach = from..until)
+            }
             _ => {}
         }
         Ok(())
@@ -197,7 +207,11 @@ impl Serve for Seed {
             DownloaderKind::Host => {
                 self.downloaders.push(Downloader { link, ..Downloader::default() })
             }
-            DownloaderKind::Bridge => _ = self.bridges.insert(link, 0..0),
+            DownloaderKind::Bridge => {
+                self.bridges.insert(link, 0..0);
+                self.first_links.insert(link, link);
+            }
+            DownloaderKind::ParallelToBridge { first } => _ = self.first_links.insert(link, first),
         }
         self.make_offers();
     }
@@ -209,7 +223,7 @@ impl Serve for Seed {
         message: ToUploader,
     ) -> Result<(), Violation> {
         let piece = match message {
-            _ if self.bridges.contains_key(&link) => {
+            _ if self.bridge_of(link).is_some() => {
                 return self.handle_bridge_message(link, message);
             }
             // A request for ranges follows one for the recipe, which used up the offer.
@@ -253,6 +267,7 @@ impl Serve for Seed {
     fn handle_closed(&mut self, link: LinkId) {
         self.upload.handle_closed(link);
         self.bridges.remove(&link);
+        self.first_links.remove(&link);
         for downloader in self.downloaders.extract_if(.., |downloader| downloader.link == link) {
             self.returned.extend(downloader.offers);
         }

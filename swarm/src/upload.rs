@@ -32,6 +32,8 @@ pub enum DownloaderKind {
     Host,
     /// A bridge gets every page of hashes, and may ask for any piece.
     Bridge,
+    /// A further link of the bridge that has the link `first`. It carries only requests and their answers.
+    ParallelToBridge { first: LinkId },
 }
 
 /// The uploading side of links, as a host, a bridge and the source have it.
@@ -151,7 +153,7 @@ impl Upload {
     pub(crate) fn enqueue(&mut self, link: LinkId, request: Request) -> Result<(), Violation> {
         let Some(downloader) = self.downloader(link) else { return Ok(()) };
         let window =
-            if downloader.kind == DownloaderKind::Bridge { MAX_BRIDGE_WINDOW } else { MAX_WINDOW };
+            if downloader.kind == DownloaderKind::Host { MAX_WINDOW } else { MAX_BRIDGE_WINDOW };
         if downloader.requests.len() >= window {
             return Err(Violation::Flood);
         }

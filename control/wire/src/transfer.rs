@@ -122,4 +122,6 @@ pub enum PayloadHello {
     Collect { job: JobId },
     /// The dialler already has a link for this job, as its source, bridge or sink, and adds this one to it.
     Parallel { job: JobId },
+    /// Like `Parallel`, for a link that began with `UploadToBridge`.
+    ParallelToBridge { job: JobId },
 }

@@ -2,6 +2,7 @@
 
 mod backoff;
 mod clock;
+mod cores;
 mod descriptors;
 pub mod disk;
 pub mod frame;
@@ -11,6 +12,7 @@ mod token_bucket;
 
 pub use backoff::Backoff;
 pub use clock::{JumpFilter, JumpLimits, filter_clock_jumps, now, steady_time, wall_time};
+pub use cores::core_count;
 pub use descriptors::FilePressure;
 pub use os::{Space, Usage, disk_space, file_limit, host_name, local_ips, raise_file_limit, usage};
 pub use random::{random, random_u64};

@@ -7,12 +7,14 @@
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
+use std::pin::Pin;
 use std::sync::{Arc, Mutex};
-use std::task::{Poll, ready};
+use std::task::{Context, Poll, ready};
 
 use covey_pki::{Identity, Node};
-use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio_util::compat::{FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
 use crate::preamble::Preamble;
 use crate::socket::{Socket, with_dial_timeout};
@@ -24,16 +26,47 @@ pub(crate) const MAX_STREAMS: u32 = 4096;
 const GROWTH_BYTES: usize = 256 << 20;
 /// What the kernel may hold unsent, and so the most payload that a control message waits behind.
 const MAX_UNSENT_BYTES: u32 = 256 << 10;
+/// Connections beside one border. Each can keep a core busy at both ends.
+pub(crate) const MAX_PARALLEL: usize = 16;
+
+/// Which end of its TCP connection a daemon is.
+pub(crate) enum BorderEnd {
+    Dialler(BorderAddress),
+    Dialled {
+        /// The other end has dialled in as this daemon's parent.
+        is_parent: bool,
+    },
+}
+
+pub(crate) struct BorderAddress {
+    pub(crate) address: String,
+    pub(crate) proxy: Option<String>,
+}
+
+/// One of a border's places for a parallel connection. That connection ends when the border does.
+pub(crate) struct Lease {
+    _place: OwnedSemaphorePermit,
+    border_closed: Pin<Box<WaitForCancellationFutureOwned>>,
+}
+
+impl Lease {
+    pub(crate) fn poll_expiry(&mut self, cx: &mut Context) -> io::Result<()> {
+        if self.border_closed.as_mut().poll(cx).is_ready() { Err(closed()) } else { Ok(()) }
+    }
+}
 
 #[derive(Clone)]
 pub struct Border(Arc<Shared>);
 
 struct Shared {
     node: Node,
-    is_parent: bool,
+    end: BorderEnd,
     local: SocketAddr,
     opens: mpsc::Sender<oneshot::Sender<yamux::Stream>>,
-    closing: Notify,
+    closing: CancellationToken,
+    parallel_places: Arc<Semaphore>,
+    /// Who waits for the other end to call back.
+    expected_calls: Mutex<Vec<oneshot::Sender<Link>>>,
     quic: Mutex<Option<quinn::Connection>>,
 }
 
@@ -43,8 +76,7 @@ impl Border {
     pub(crate) fn new(
         link: Link,
         node: Node,
-        is_parent: bool,
-        mode: yamux::Mode,
+        end: BorderEnd,
         accept: impl Fn(Socket),
     ) -> io::Result<(Self, impl Future<Output = ()>)> {
         let local = link.local_address();
@@ -56,10 +88,21 @@ impl Border {
         let first_windows = MAX_STREAMS as usize * yamux::DEFAULT_CREDIT as usize;
         config.set_max_connection_receive_window(Some(first_windows + GROWTH_BYTES));
         config.set_max_num_streams(MAX_STREAMS as usize).set_split_send_size(64 << 10);
+        let mode = match end {
+            BorderEnd::Dialler(_) => yamux::Mode::Client,
+            BorderEnd::Dialled { .. } => yamux::Mode::Server,
+        };
         let mut connection = yamux::Connection::new(link.into_bulk()?.0.compat(), config, mode);
-        let closing = Notify::new();
-        let quic = Mutex::default();
-        let border = Self(Arc::new(Shared { node, is_parent, local, opens, closing, quic }));
+        let border = Self(Arc::new(Shared {
+            node,
+            end,
+            local,
+            opens,
+            closing: CancellationToken::new(),
+            parallel_places: Semaphore::new(MAX_PARALLEL).into(),
+            expected_calls: Mutex::default(),
+            quic: Mutex::default(),
+        }));
 
         let mut waiting = None::<oneshot::Sender<_>>;
         let handle = border.clone();
@@ -85,7 +128,8 @@ impl Border {
             Poll::Ready(())
         });
         Ok((border, async move {
-            tokio::select! { () = carry => {}, () = handle.0.closing.notified() => {} }
+            handle.0.closing.run_until_cancelled(carry).await;
+            handle.close();
             handle.set_quic(None);
         }))
     }
@@ -97,7 +141,7 @@ impl Border {
 
     /// Whether the other end has dialled in as this daemon's parent.
     pub fn is_to_parent(&self) -> bool {
-        self.0.is_parent
+        matches!(self.0.end, BorderEnd::Dialled { is_parent: true })
     }
 
     pub fn has_quic(&self) -> bool {
@@ -105,7 +149,7 @@ impl Border {
     }
 
     pub fn close(&self) {
-        self.0.closing.notify_one();
+        self.0.closing.cancel();
     }
 
     pub async fn closed(&self) {
@@ -124,6 +168,36 @@ impl Border {
 
     pub(crate) fn local(&self) -> SocketAddr {
         self.0.local
+    }
+
+    /// Where this end has dialled the border. `None` at the other end.
+    pub(crate) fn dialled_at(&self) -> Option<&BorderAddress> {
+        if let BorderEnd::Dialler(address) = &self.0.end { Some(address) } else { None }
+    }
+
+    pub(crate) fn lease(&self) -> io::Result<Lease> {
+        let place = self.0.parallel_places.clone().try_acquire_owned();
+        Ok(Lease {
+            _place: place.map_err(|_| io::Error::other("too many connections are beside it"))?,
+            border_closed: Box::pin(self.0.closing.clone().cancelled_owned()),
+        })
+    }
+
+    /// Gives the next connection that the other end dials in answer to [`Preamble::CallBack`].
+    pub(crate) fn expect_call(&self) -> oneshot::Receiver<Link> {
+        let (sender, call) = oneshot::channel();
+        let mut expected = self.0.expected_calls.lock().expect("no holder panics");
+        expected.retain(|it| !it.is_closed());
+        expected.push(sender);
+        call
+    }
+
+    /// Drops the link if no one waits for it.
+    pub(crate) fn deliver_call(&self, link: Link) {
+        let mut expected = self.0.expected_calls.lock().expect("no holder panics");
+        if let Some(waiting) = expected.extract_if(.., |it| !it.is_closed()).next() {
+            _ = waiting.send(link);
+        }
     }
 
     pub(crate) fn set_quic(&self, connection: Option<quinn::Connection>) {
@@ -151,9 +225,7 @@ impl Border {
         let open = async {
             let (sender, stream) = oneshot::channel();
             _ = self.0.opens.send(sender).await;
-            stream
-                .await
-                .map_err(|_| io::Error::new(ErrorKind::NotConnected, "the border has closed"))
+            stream.await.map_err(|_| closed())
         };
         let mut socket = Socket::pipe(with_dial_timeout(open).await?.compat(), self.0.local);
         socket.preamble(preamble).await.map(|_| socket)
@@ -167,4 +239,8 @@ impl Border {
             .clone()
             .filter(|it| it.close_reason().is_none())
     }
+}
+
+fn closed() -> io::Error {
+    io::Error::new(ErrorKind::NotConnected, "the border has closed")
 }

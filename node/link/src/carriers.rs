@@ -12,7 +12,7 @@ const MAX_THREADS: usize = 8;
 pub(crate) fn runtime() -> io::Result<&'static Handle> {
     static RUNTIME: OnceLock<Runtime> = OnceLock::new();
     if RUNTIME.get().is_none() {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let cores = covey_base::core_count();
         let mut builder = Builder::new_multi_thread();
         builder.worker_threads(cores.min(MAX_THREADS)).thread_name("tunnels");
         if let Err(spare) = RUNTIME.set(builder.enable_all().build()?) {

@@ -32,6 +32,13 @@ pub(crate) enum Preamble {
     Border {
         is_parent: bool,
     },
+    /// The connection is to carry one tunnel, beside a border that its dialler has.
+    Parallel {
+        /// The other end has asked for it, and will open that tunnel.
+        is_call_back: bool,
+    },
+    /// On a border's stream: asks the end that dialled the border for a [`Self::Parallel`] connection.
+    CallBack,
     /// The connection goes up the tree to a master, for a certificate.
     Enrol,
     /// The connection goes up the tree to a master's API. `via` is the agent that it came in by.
@@ -44,11 +51,21 @@ pub(crate) enum Preamble {
         #[serde(rename = "permit")]
         ticket: ByteBuf,
         passed: usize,
+        /// The tunnel is a further link of a transfer that one thread cannot keep up with.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_parallel: bool,
     },
     /// Asks for the time, and has a relay or a master open its UDP port.
     Probe,
     #[serde(other)]
     Unknown,
+}
+
+impl Preamble {
+    /// For the first hop of a signed route.
+    pub(crate) fn tunnel(ticket: &[u8], is_parallel: bool) -> Self {
+        Self::Tunnel { ticket: ticket.to_vec().into(), passed: 0, is_parallel }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -10,6 +10,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use covey_base::{FilePressure, TokenBucket};
+use covey_pki::Node;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::{TcpSocket, TcpStream};
@@ -17,6 +18,7 @@ use tokio::time::{Instant, Sleep, sleep_until, timeout};
 use tokio_socks::tcp::Socks5Stream;
 
 use crate::address::first_success;
+use crate::border::Lease;
 use crate::liveness::{DEAD_AFTER, PeerCheck};
 use crate::os;
 use crate::resolver::resolve;
@@ -55,7 +57,7 @@ impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Duplex for T {}
 
 enum Carrier {
     Tcp(TcpStream),
-    /// One of a border's streams.
+    /// One of a border's streams, or the inside of a connection beside it.
     Pipe(Box<dyn Duplex>),
 }
 
@@ -69,6 +71,10 @@ pub struct Socket {
     /// set.
     pub(crate) bucket: Option<Arc<TokenBucket>>,
     pub(crate) is_payload: bool,
+    /// The daemon that has opened this socket, if it did so across a border.
+    pub(crate) opened_across: Option<Node>,
+    /// Held by a connection that is beside a border.
+    pub(crate) lease: Option<Lease>,
     /// Fires when the rate limit allows the next write.
     rate_limit_timer: Option<Pin<Box<Sleep>>>,
     awaits_reply: bool,
@@ -148,6 +154,8 @@ impl Socket {
             is_tunnel: false,
             bucket,
             is_payload: false,
+            opened_across: None,
+            lease: None,
             rate_limit_timer,
             awaits_reply: false,
             checks: Some(PeerChecks::default()),
@@ -207,6 +215,9 @@ impl Socket {
     ) -> Poll<io::Result<T>> {
         if let (Carrier::Tcp(tcp), Some(checks)) = (&self.carrier, &mut self.checks) {
             direction(checks).poll(tcp, cx)?;
+        }
+        if let Some(lease) = &mut self.lease {
+            lease.poll_expiry(cx)?;
         }
         Poll::Pending
     }

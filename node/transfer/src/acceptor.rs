@@ -52,6 +52,9 @@ impl PayloadAcceptor {
             (PayloadHello::UploadToBridge { job, ticket }, _) => {
                 return self.bridges.supply(job, ticket.as_ref().map(|it| &it[..]), link).await;
             }
+            (PayloadHello::ParallelToBridge { job }, _) => {
+                return self.bridges.supply_in_parallel(job, link);
+            }
             (PayloadHello::Upload { job, ticket: Some(ticket) }, _) => {
                 self.bridges.check(job, &ticket, &link)?;
                 (job, ReceiverInput::Bridge { link: link.into() })

@@ -78,7 +78,12 @@ async fn dial(
     hello: &PayloadHello,
 ) -> Result<Link, link_end::LinkEnd> {
     let route = peer.route.as_ref().map(|route| route.as_slice());
-    let mut link = Link::dial_host(identity, &peer.address, route, peer.id.0).await?;
+    let mut link = match hello {
+        PayloadHello::Parallel { .. } | PayloadHello::ParallelToBridge { .. } => {
+            Link::dial_parallel(identity, &peer.address, route, peer.id.0).await?
+        }
+        _ => Link::dial_host(identity, &peer.address, route, peer.id.0).await?,
+    };
     frame::write(&mut link.stream, hello).await?;
     Ok(link)
 }

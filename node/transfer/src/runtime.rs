@@ -16,7 +16,7 @@ pub(crate) fn threads_for(size_bytes: u64) -> usize {
     if useful <= 1 {
         return 1;
     }
-    std::thread::available_parallelism().map_or(1, usize::from).min(useful)
+    covey_base::core_count().min(useful)
 }
 
 /// A link is served by one thread at a time, so this many keep the current runtime busy.

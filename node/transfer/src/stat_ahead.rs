@@ -48,7 +48,7 @@ impl<'a> StatAhead<'a> {
         if wanted < 2 {
             return Vec::new();
         }
-        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(wanted);
+        let threads = covey_base::core_count().min(wanted);
         let (root_entry, manifest) = (self.root_entry, self.manifest);
         map_shares(self.batch.clone(), threads, |ids| look_up(root_entry, manifest, ids)).concat()
     }

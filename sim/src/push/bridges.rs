@@ -78,7 +78,10 @@ impl World<'_> {
     }
 
     pub(super) fn relay_receives(&mut self, zone: usize, piece: PieceIndex) {
-        self.relays[zone].bridge.handle_answer(piece, false).expect("uploaders answer in order");
+        self.relays[zone]
+            .bridge
+            .handle_answer(Bridge::FIRST_SUPPLY, piece, false)
+            .expect("uploaders answer in order");
         if let Some(border) = zone.checked_sub(1) {
             self.outcome.crossed_bytes[border] += self.scenario.layout.length(piece) as u64;
         }
@@ -86,7 +89,7 @@ impl World<'_> {
 
     pub(super) fn flush_relay(&mut self, zone: usize) {
         while let Some(id) = self.relays[zone].supply
-            && let Some(message) = self.relays[zone].bridge.poll_message(self.now)
+            && let Some((_, message)) = self.relays[zone].bridge.poll_message(self.now)
         {
             self.tell_uploader(id, message);
         }

@@ -58,8 +58,8 @@ pub struct Bridge {
     span: Span,
     cache: Cache,
     wanted: BTreeSet<AnswerKey>,
-    /// The requests that have been sent to the uploader, which answers in this order.
-    asked: VecDeque<AnswerKey>,
+    /// The requests that have been sent on each link to the uploader, which answers in this order.
+    asked: BTreeMap<LinkId, VecDeque<AnswerKey>>,
     /// Just past the furthest piece that has been asked for.
     frontier: PieceIndex,
     supply: Option<Supply>,
@@ -85,6 +85,9 @@ struct Supply {
 }
 
 impl Bridge {
+    /// The first link to the uploader. It carries everything but the requests of parallel links.
+    pub const FIRST_SUPPLY: LinkId = LinkId(0);
+
     /// `slots` is how many of the latest answers the caller can keep.
     pub fn new(span: Span, slots: usize) -> Self {
         Self {
@@ -92,7 +95,7 @@ impl Bridge {
             span,
             cache: Cache::new(slots),
             wanted: BTreeSet::new(),
-            asked: VecDeque::new(),
+            asked: BTreeMap::new(),
             frontier: 0,
             supply: None,
             heard_at: BTreeMap::new(),
@@ -113,12 +116,26 @@ impl Bridge {
             told_until: 0,
             is_stale: true,
         });
+        self.asked.insert(Self::FIRST_SUPPLY, VecDeque::new());
         self.handle_distance(Duration::ZERO);
+    }
+
+    /// One more link from the same uploader. It is lost along with the first.
+    pub fn handle_parallel_supply(&mut self, link: LinkId) {
+        self.asked.entry(link).or_default();
     }
 
     pub fn handle_supply_lost(&mut self) {
         self.supply = None;
-        for key in self.asked.drain(..) {
+        self.give_up_on(|_| true);
+    }
+
+    pub fn handle_parallel_supply_lost(&mut self, lost: LinkId) {
+        self.give_up_on(|link| link == lost);
+    }
+
+    fn give_up_on(&mut self, is_lost: impl Fn(LinkId) -> bool) {
+        for key in self.asked.extract_if(.., |&link, _| is_lost(link)).flat_map(|(_, keys)| keys) {
             self.cache.unexpect(&key);
         }
         self.want_all();
@@ -139,10 +156,16 @@ impl Bridge {
         self.seed.handle_trailer();
     }
 
-    /// The uploader has answered the oldest request.
-    pub fn handle_answer(&mut self, piece: PieceIndex, is_recipe: bool) -> Result<(), Violation> {
+    /// The uploader has answered the oldest request on `link`.
+    pub fn handle_answer(
+        &mut self,
+        link: LinkId,
+        piece: PieceIndex,
+        is_recipe: bool,
+    ) -> Result<(), Violation> {
         let fits = |key: &mut AnswerKey| key.0 == piece && (key.1 == Form::Recipe) == is_recipe;
-        let key = self.asked.pop_front_if(fits).ok_or(Violation::NotRequested(piece))?;
+        let key = self.asked.get_mut(&link).and_then(|asked| asked.pop_front_if(fits));
+        let key = key.ok_or(Violation::NotRequested(piece))?;
         self.cache.add(key);
         Ok(())
     }
@@ -157,16 +180,17 @@ impl Bridge {
         self.cache.find(request)
     }
 
-    /// What to send the uploader. Poll the batches first, which frees room in the cache.
-    pub fn poll_message(&mut self, now: Time) -> Option<ToUploader> {
+    /// What to send the uploader, and on which link. Poll the batches first, which frees room in the cache.
+    pub fn poll_message(&mut self, now: Time) -> Option<(LinkId, ToUploader)> {
         self.now = now;
         self.supply.as_ref()?;
         self.want_evicted();
-        self.next_request().or_else(|| self.next_reach())
+        self.next_request().or_else(|| Some((Self::FIRST_SUPPLY, self.next_reach()?)))
     }
 
-    fn next_request(&mut self) -> Option<ToUploader> {
-        let piece = self.wanted.first().filter(|_| self.asked.len() < MAX_BRIDGE_WINDOW)?.0;
+    fn next_request(&mut self) -> Option<(LinkId, ToUploader)> {
+        let open_requests: usize = self.asked.values().map(VecDeque::len).sum();
+        let piece = self.wanted.first().filter(|_| open_requests < MAX_BRIDGE_WINDOW)?.0;
         while !self.cache.has_room() {
             // A piece that comes before the oldest cached one goes ahead, or a downloader could end
             // up waiting for itself.
@@ -179,10 +203,11 @@ impl Bridge {
         }
         let key = self.wanted.pop_first()?;
         self.cache.expect(key.clone());
-        self.asked.push_back(key.clone());
+        let (&link, asked) = self.asked.iter_mut().min_by_key(|(_, asked)| asked.len())?;
+        asked.push_back(key.clone());
         self.frontier = self.frontier.max(piece + 1);
         self.supply.as_mut()?.is_stale = true;
-        Some(ToUploader::Request(Request { piece, form: key.1, ..Request::default() }))
+        Some((link, ToUploader::Request(Request { piece, form: key.1, ..Request::default() })))
     }
 
     fn next_reach(&mut self) -> Option<ToUploader> {
@@ -204,10 +229,13 @@ impl Bridge {
     fn is_awaited(&self, piece: PieceIndex) -> bool {
         let crosses_border = self.supply.as_ref().is_some_and(|supply| supply.crosses_border);
         let is_near = |at| piece.checked_sub(at).is_some_and(|by| (by as usize) < self.cache.slots);
-        // A downloader that is itself waiting for room would never reach the piece.
-        let mut moving = self
+        // A downloader that is itself waiting for room, on any of its links, would never reach the piece.
+        let downloader_of = |link| self.seed.bridge_of(link).unwrap_or(link);
+        let blocked = self
             .active()
-            .filter(|(_, queue)| queue.front().is_none_or(|it| self.key_to_fetch(it).is_none()));
+            .filter(|(_, queue)| queue.front().is_some_and(|it| self.key_to_fetch(it).is_some()));
+        let blocked = BTreeSet::from_iter(blocked.map(|(link, _)| downloader_of(link)));
+        let mut moving = self.active().filter(|&(link, _)| !blocked.contains(&downloader_of(link)));
         moving.any(|(link, queue)| {
             queue.iter().any(|it| it.piece == piece)
                 || (crosses_border && self.next_pieces(link).any(is_near))
@@ -222,7 +250,7 @@ impl Bridge {
     /// The downloaders that are at work, or that wait for this bridge.
     fn active(&self) -> impl Iterator<Item = (LinkId, &VecDeque<Request>)> {
         self.seed.upload.queues().filter_map(|(link, queue, is_writing)| {
-            let is_bridge = self.seed.bridges.contains_key(&link);
+            let is_bridge = self.seed.bridge_of(link).is_some();
             let timeout = if is_bridge { BRIDGE_TIMEOUT } else { HOST_TIMEOUT };
             let is_heard = self.heard_at.get(&link).is_some_and(|&at| self.now < at + timeout);
             (is_heard || !(is_writing || queue.is_empty())).then_some((link, queue))

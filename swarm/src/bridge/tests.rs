@@ -1,6 +1,8 @@
 use super::*;
 
 const SPAN: Span = Span { piece_count: 100, listing_pieces: 0, piece_bytes: 1 << 20 };
+const FIRST: LinkId = Bridge::FIRST_SUPPLY;
+const PARALLEL: LinkId = LinkId(9);
 const QUICK: LinkId = LinkId(1);
 const SLOW: LinkId = LinkId(2);
 
@@ -40,8 +42,8 @@ impl Rig {
                 self.bridge.handle_sent(self.now, link);
             }
             match self.bridge.poll_message(self.now) {
-                Some(ToUploader::Request(Request { piece, form, .. })) => {
-                    self.bridge.handle_answer(piece, form == Form::Recipe).unwrap();
+                Some((link, ToUploader::Request(Request { piece, form, .. }))) => {
+                    self.bridge.handle_answer(link, piece, form == Form::Recipe).unwrap();
                     self.fetched.push((piece, form));
                 }
                 Some(_) => {}
@@ -107,9 +109,44 @@ fn a_new_uploader_is_asked_for_what_the_old_one_owed_and_may_send_nothing_else()
     bridge.handle_message(now, QUICK, request.clone()).unwrap();
     for _ in 0..2 {
         bridge.handle_supply(Duration::ZERO, true);
-        assert_eq!(bridge.poll_message(now), Some(request.clone()));
+        assert_eq!(bridge.poll_message(now), Some((FIRST, request.clone())));
     }
-    assert_eq!(bridge.handle_answer(6, false), Err(Violation::NotRequested(6)));
-    assert_eq!(bridge.handle_answer(5, true), Err(Violation::NotRequested(5)));
-    assert_eq!(bridge.handle_answer(5, false), Ok(()));
+    assert_eq!(bridge.handle_answer(FIRST, 6, false), Err(Violation::NotRequested(6)));
+    assert_eq!(bridge.handle_answer(FIRST, 5, true), Err(Violation::NotRequested(5)));
+    assert_eq!(bridge.handle_answer(FIRST, 5, false), Ok(()));
+}
+
+#[test]
+fn requests_are_shared_among_supply_links_and_a_lost_ones_are_asked_again() {
+    let Rig { mut bridge, now, .. } = Rig::new(9, true);
+    let requests = |bridge: &mut Bridge| {
+        let messages = std::iter::from_fn(|| bridge.poll_message(now));
+        Vec::from_iter(messages.filter_map(|(link, message)| match message {
+            ToUploader::Request(request) => Some((link, request.piece)),
+            _ => None,
+        }))
+    };
+    bridge.handle_parallel_supply(PARALLEL);
+    for piece in 0..4 {
+        let request = ToUploader::Request(Request { piece, ..Request::default() });
+        bridge.handle_message(now, QUICK, request).unwrap();
+    }
+    assert_eq!(requests(&mut bridge), [(FIRST, 0), (PARALLEL, 1), (FIRST, 2), (PARALLEL, 3)]);
+    assert_eq!(bridge.handle_answer(FIRST, 1, false), Err(Violation::NotRequested(1)));
+    assert_eq!(bridge.handle_answer(PARALLEL, 1, false), Ok(()));
+    bridge.handle_parallel_supply_lost(PARALLEL);
+    assert_eq!(requests(&mut bridge), [(FIRST, 3)]);
+}
+
+#[test]
+fn a_bridge_whose_parallel_link_waits_for_room_is_not_waited_for_on_its_first() {
+    let mut rig = Rig::new(4, true);
+    rig.bridge.handle_closed(SLOW);
+    rig.bridge.handle_downloader(
+        rig.now,
+        PARALLEL,
+        DownloaderKind::ParallelToBridge { first: QUICK },
+    );
+    // The first link's reach stays at piece 0.
+    assert_eq!(rig.ask_in_order(PARALLEL, 10), (10, 10));
 }

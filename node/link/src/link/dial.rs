@@ -59,13 +59,32 @@ impl Link {
         ticket: Option<&[u8]>,
         node: Node,
     ) -> Result<Self, DialError> {
-        let preamble =
-            ticket.map(|ticket| Preamble::Tunnel { ticket: ticket.to_vec().into(), passed: 0 });
-        let label = if ticket.is_some() { "a host in another zone" } else { address };
+        let tunnel = ticket.map(|ticket| Preamble::tunnel(ticket, false));
+        Self::dial_payload(identity, address, tunnel, node).await
+    }
+
+    /// Like [`Self::dial_host`], for a further link of a fast transfer. It gets a connection of its own across each border.
+    pub async fn dial_parallel(
+        identity: &Identity,
+        address: &str,
+        ticket: Option<&[u8]>,
+        node: Node,
+    ) -> Result<Self, DialError> {
+        let tunnel = ticket.map(|ticket| Preamble::tunnel(ticket, true));
+        Self::dial_payload(identity, address, tunnel, node).await
+    }
+
+    async fn dial_payload(
+        identity: &Identity,
+        address: &str,
+        tunnel: Option<Preamble>,
+        node: Node,
+    ) -> Result<Self, DialError> {
+        let label = if tunnel.is_some() { "a host in another zone" } else { address };
         let name =
             if node == MASTER { ANY_MASTER.into() } else { Principal::Host(node).dns_name() };
         let config = identity.client_config();
-        let socket = reach(address, preamble);
+        let socket = reach(address, tunnel);
         Self::dial(config, label, socket, name, Protocol::Payload).await
     }
 

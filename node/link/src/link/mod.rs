@@ -14,8 +14,9 @@ use tokio_rustls::{TlsAcceptor, TlsStream};
 pub use self::dial::DialError;
 use covey_pki::{Identity, Node, Peer};
 
-use crate::os;
+use crate::border::Lease;
 use crate::socket::{Socket, TrafficHints};
+use crate::{carriers, os};
 
 /// Spreads one system call over many TLS records, while still fitting a core's cache.
 const BULK_BUFFER_BYTES: usize = 128 << 10;
@@ -132,11 +133,20 @@ impl Link {
         socket.move_here()?;
         let hints = socket.hints.clone();
         *self.stream.get_mut().0 = BufReader::with_capacity(BULK_BUFFER_BYTES, socket);
-        match &mut self.stream {
-            TlsStream::Client(stream) => stream.get_mut().1.set_buffer_limit(None),
-            TlsStream::Server(stream) => stream.get_mut().1.set_buffer_limit(None),
-        }
+        limit_unsent(&mut self.stream, None);
         Ok((self.stream, hints))
+    }
+
+    /// Makes a connection beside a border into the carrier of one tunnel.
+    pub(crate) fn into_pipe(self, lease: Lease) -> io::Result<Socket> {
+        let local = self.local_address();
+        let _carriers = carriers::runtime()?.enter();
+        let mut stream = self.into_bulk()?.0;
+        // A relay that passes the tunnel on flushes only when it has nothing to read.
+        limit_unsent(&mut stream, Some(2 * BULK_BUFFER_BYTES));
+        let mut socket = Socket::pipe(stream, local);
+        socket.lease = Some(lease);
+        Ok(socket)
     }
 
     pub(crate) fn session_secret(&self) -> [u8; 32] {
@@ -154,6 +164,13 @@ impl Link {
 
     pub(crate) fn socket(&self) -> &Socket {
         self.stream.get_ref().0.get_ref()
+    }
+}
+
+fn limit_unsent(stream: &mut Stream, bytes: Option<usize>) {
+    match stream {
+        TlsStream::Client(stream) => stream.get_mut().1.set_buffer_limit(bytes),
+        TlsStream::Server(stream) => stream.get_mut().1.set_buffer_limit(bytes),
     }
 }
 

@@ -10,6 +10,7 @@ use futures_util::future::{BoxFuture, FutureExt};
 
 use super::handover::Handover;
 use super::{LeaderRoute, Origin, Port, Router};
+use crate::border::BorderEnd;
 use crate::preamble::{Answer, MAX_PREAMBLE_BYTES, Preamble, WRONG_PORT};
 use crate::socket::{Socket, with_dial_timeout};
 use crate::{Link, Listener, PreAuthSlot, Protocol};
@@ -30,6 +31,7 @@ impl Router {
     /// Takes a stream that a border's other end has opened.
     pub(super) fn accept(self: &Arc<Self>, mut socket: Socket, from: SocketAddr, node: Node) {
         socket.bucket = Some(self.bucket(node));
+        socket.opened_across = Some(node);
         // A stream with no slot is dropped. If it waited, it would hold whatever its sender had put
         // in its window.
         if let Some(slot) = self.handshakes.enter(from.ip()) {
@@ -114,6 +116,13 @@ impl Router {
             let refusal = Answer::Refused { reason: "that master does not lead".into() };
             return with_dial_timeout(frame::write(&mut socket, &refusal)).await.map(|()| None);
         }
+        if let (Some(Preamble::CallBack), Some(node)) = (&preamble, socket.opened_across) {
+            let answer = match self.call_back(node, address).await {
+                Ok(()) => Answer::Open,
+                Err(error) => Answer::Refused { reason: error.to_string() },
+            };
+            return with_dial_timeout(frame::write(&mut socket, &answer)).await.map(|()| None);
+        }
         let mut origin = Origin { address, is_for_api: port == Port::Api, via: None, pressure };
         let is_master = self.node == MASTER;
         let is_parent = matches!(preamble, Some(Preamble::Border { is_parent: true }));
@@ -130,9 +139,10 @@ impl Router {
                 origin.via = *via;
                 self.state().api.clone()
             }
-            (None | Some(Preamble::Here | Preamble::Border { .. }), Port::Members) => {
-                self.member_acceptor()
-            }
+            (
+                None | Some(Preamble::Here | Preamble::Border { .. } | Preamble::Parallel { .. }),
+                Port::Members,
+            ) => self.member_acceptor(),
             (Some(Preamble::Enrol), Port::Members) if is_master => self.member_acceptor(),
             (Some(Preamble::Tunnel { ticket, .. }), Port::Api) if self.is_whole_route(ticket) => {
                 origin.is_for_api = false;
@@ -162,7 +172,10 @@ impl Router {
         if link.protocol() != Some(Protocol::Border) {
             return Ok(Some((link, origin)));
         }
-        self.add_border(link, address, is_parent, yamux::Mode::Server).map(|_| None)
+        if let Some(Preamble::Parallel { is_call_back }) = preamble {
+            return self.accept_parallel(link, address, is_call_back).map(|()| None);
+        }
+        self.add_border(link, address, BorderEnd::Dialled { is_parent }).map(|_| None)
     }
 }
 

@@ -12,6 +12,7 @@ use tokio::sync::watch;
 use tokio_util::io::InspectReader;
 
 use super::Router;
+use crate::border::{BorderAddress, BorderEnd};
 use crate::preamble::{Answer, Preamble};
 use crate::socket::Socket;
 use crate::{Border, DialError, Link, Protocol, carriers, os, quic};
@@ -84,7 +85,9 @@ impl Router {
         link.expect(address, how.node)?;
         let watched = link.socket().tcp().filter(|_| how.quic == QuicUse::WhereFaster);
         let watched = watched.map(duplicate).transpose().map_err(failed)?;
-        let border = self.add_border(link, from, false, yamux::Mode::Client).map_err(failed)?;
+        let dialled_at =
+            BorderAddress { address: address.into(), proxy: how.proxy.map(Into::into) };
+        let border = self.add_border(link, from, BorderEnd::Dialler(dialled_at)).map_err(failed)?;
         if how.quic != QuicUse::Never && how.proxy.is_none() {
             let router = self.clone();
             let border = border.clone();
@@ -105,8 +108,7 @@ impl Router {
         self: &Arc<Self>,
         link: Link,
         from: SocketAddr,
-        is_parent: bool,
-        mode: yamux::Mode,
+        end: BorderEnd,
     ) -> io::Result<Border> {
         let node = link.node().ok_or(io::Error::other("only a daemon may open a border"))?;
         // The border's socket and task go to the runtime that is current.
@@ -121,10 +123,10 @@ impl Router {
             return Err(io::Error::other("too many borders are open"));
         }
         let accept = move |socket| router.accept(socket, from, node);
-        let (border, carrying) = Border::new(link, node, is_parent, mode, accept)?;
+        let (border, carrying) = Border::new(link, node, end, accept)?;
         tokio::spawn(carrying);
         state.borders.push(border.clone());
-        if is_parent {
+        if border.is_to_parent() {
             self.parent_dialled.send_replace(());
         }
         Ok(border)

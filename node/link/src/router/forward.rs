@@ -100,8 +100,8 @@ impl Router {
             Preamble::Enrol if !is_relay => bail!("that agent is not a relay"),
             Preamble::Enrol => Preamble::Enrol,
             Preamble::Api { via } => Preamble::Api { via: via.or(Some(self.node)) },
-            Preamble::Tunnel { ticket, passed } => {
-                return self.follow(ticket, *passed, upstream).await;
+            Preamble::Tunnel { ticket, passed, is_parallel } => {
+                return self.follow(ticket, *passed, *is_parallel, upstream).await;
             }
             _ => bail!("covey {} does not know that request", env!("CARGO_PKG_VERSION")),
         };
@@ -115,6 +115,7 @@ impl Router {
         &self,
         signed: &[u8],
         passed: usize,
+        is_parallel: bool,
         upstream: Option<UpstreamRoute>,
     ) -> anyhow::Result<Socket> {
         let ticket = self.open_ticket(signed)?;
@@ -124,7 +125,9 @@ impl Router {
         ensure!(here.node == self.node, "the route does not pass here");
         let preamble = match rest {
             [] => Preamble::Here,
-            _ => Preamble::Tunnel { ticket: signed.to_vec().into(), passed: passed + 1 },
+            _ => {
+                Preamble::Tunnel { ticket: signed.to_vec().into(), passed: passed + 1, is_parallel }
+            }
         };
         let known = upstream
             .filter(|it| it.node() == *node)
@@ -137,7 +140,13 @@ impl Router {
             address: address.clone(),
             proxy: None,
         });
-        let mut socket = route.open(&preamble).await.map_err(|error| match error.kind() {
+        let opened = match &route {
+            UpstreamRoute::Border(border) if is_parallel => {
+                self.open_parallel(border, &preamble).await
+            }
+            _ => route.open(&preamble).await,
+        };
+        let mut socket = opened.map_err(|error| match error.kind() {
             // A later hop has said what is wrong.
             ErrorKind::ConnectionRefused if error.raw_os_error().is_none() => error.into(),
             _ => anyhow!("{} cannot reach {name}: {error}", here.name),

@@ -10,6 +10,7 @@ mod borders;
 mod certificates;
 mod forward;
 mod handover;
+mod parallel;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;

@@ -14,7 +14,7 @@ const REPORT_EVERY: Duration = Duration::from_secs(15);
 
 pub(super) async fn run(router: Arc<Router>, leader: Leader) {
     // Unlike an agent, a master can use every core.
-    let cores = std::thread::available_parallelism().map_or(1, usize::from) as u64;
+    let cores = covey_base::core_count() as u64;
     // What was sent before this lead belongs to no report.
     router.take_sent_bytes();
     let mut since = Instant::now();

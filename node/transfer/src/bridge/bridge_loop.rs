@@ -10,17 +10,15 @@ use covey_base::frame;
 use covey_chunking::{Compressor, expand_within};
 use covey_link::Link;
 use covey_pki::{Identity, PublicKey};
-use covey_swarm::{
-    Bridge, Form, HashBook, Request, Serve, Span, ToDownloader, ToUploader, Violation,
-};
+use covey_swarm::{Bridge, Form, HashBook, LinkId, Request, Serve, Span, ToDownloader, ToUploader};
 use covey_types::JobId;
 use covey_wire::{BridgeTicket, FromEndpoint, PayloadHello, ToEndpoint};
 use tokio::sync::mpsc;
-use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
 use super::ring::{CacheLimits, Ring};
-use super::supply::{self, Delivery};
+use super::supply::{Delivery, Supply};
+use crate::link_end::LinkEnd;
 use crate::piece_cache::{Served, cut};
 use crate::rate_limit::RateLimit;
 use crate::upload::{Downloaders, UploadEvent, loss};
@@ -33,6 +31,7 @@ const BEAT_EVERY: Duration = Duration::from_secs(1);
 pub(super) enum Input {
     Order { ticket: Vec<u8>, order: ToEndpoint },
     Supply { link: Box<Link>, is_bridge: bool },
+    ParallelSupply(Box<Link>),
 }
 
 pub(super) struct BridgeLoop {
@@ -50,13 +49,6 @@ pub(super) struct BridgeLoop {
     /// The first page and the end of each summary whose pages have been asked for.
     expanded: BTreeMap<u32, u32>,
     began: Instant,
-}
-
-struct Supply {
-    /// The bridge's window bounds its requests, and each other message follows one from a downloader.
-    outgoing: mpsc::UnboundedSender<ToUploader>,
-    deliveries: mpsc::Receiver<Delivery>,
-    _task: JoinSet<()>,
 }
 
 impl BridgeLoop {
@@ -105,6 +97,7 @@ impl BridgeLoop {
                 input = inputs.recv() => match input {
                     Some(Input::Order { ticket, order }) => self.handle_order(ticket, order).unwrap_or_else(&emit),
                     Some(Input::Supply { link, is_bridge }) => self.accept(*link, is_bridge),
+                    Some(Input::ParallelSupply(link)) => self.accept_parallel(*link),
                     None => return,
                 },
                 _ = beats.tick() => {
@@ -123,12 +116,9 @@ impl BridgeLoop {
                         emit(loss(who, end));
                     }
                 }
-                Some(delivery) = async { Some(self.supply.as_mut()?.deliveries.recv().await) } => {
-                    let handled = delivery.map(|delivery| self.handle_delivery(delivery));
-                    if let Some(Err(violation)) = &handled {
-                        tracing::warn!(job = %self.job, "dropped the bridge's uploader: {violation}");
-                    }
-                    if handled != Some(Ok(())) {
+                Some((link, delivery)) = async { Some(self.supply.as_mut()?.next().await) } => {
+                    if let Err(end) = self.handle_delivery(link, delivery).await {
+                        tracing::info!(job = %self.job, "the bridge's supply has ended: {end}");
                         self.supply = None;
                         self.downloaders.serve.handle_supply_lost();
                     }
@@ -161,25 +151,24 @@ impl BridgeLoop {
     }
 
     fn accept(&mut self, link: Link, is_bridge: bool) {
-        let job = self.job;
-        let book = self.book.clone();
-        let piece_bytes = self.span.piece_bytes;
-        if !is_bridge && link.peer().is_none_or(|peer| peer.key != self.source) {
-            return tracing::warn!(%job, "refused a link that claimed to be the source's");
-        }
+        let uploader = link.peer().map(|peer| peer.key);
+        let Some(uploader) = uploader.filter(|&key| is_bridge || key == self.source) else {
+            return tracing::warn!(job = %self.job, "refused a link that claimed to be the source's");
+        };
         self.downloaders.serve.handle_supply(link.round_trip(), self.crosses_border);
-        let outgoing = mpsc::unbounded_channel();
-        let deliveries = mpsc::channel(2);
-        let mut task = JoinSet::new();
-        task.spawn(async move {
-            let Err(end) = supply::run(link, &book, piece_bytes, outgoing.1, deliveries.0).await;
-            tracing::info!(%job, "the bridge's supply has ended: {end}");
-        });
-        self.supply = Some(Supply { outgoing: outgoing.0, deliveries: deliveries.1, _task: task });
+        let now = self.began.elapsed();
+        self.supply =
+            Some(Supply::new(now, link, uploader, self.book.clone(), self.span.piece_bytes));
         // A page may have come on a link that was replaced before it could say so.
         self.count_pages();
         for (&first, &end) in &self.expanded {
             self.ask_for_pages(first, end);
+        }
+    }
+
+    fn accept_parallel(&mut self, link: Link) {
+        if let Some(id) = self.supply.as_mut().and_then(|supply| supply.add(link)) {
+            self.downloaders.serve.handle_parallel_supply(id);
         }
     }
 
@@ -195,21 +184,27 @@ impl BridgeLoop {
     fn ask_for_pages(&self, first: u32, until: u32) {
         let from = self.book.next_missing_page(first);
         if let Some(supply) = self.supply.as_ref().filter(|_| from < until) {
-            _ = supply.outgoing.send(ToUploader::Expand { from, until });
+            supply.send(Bridge::FIRST_SUPPLY, ToUploader::Expand { from, until });
         }
     }
 
-    fn handle_delivery(&mut self, delivery: Delivery) -> Result<(), Violation> {
+    /// Fails if the uploader is lost.
+    async fn handle_delivery(&mut self, link: LinkId, delivery: Delivery) -> Result<(), LinkEnd> {
         let bridge = &mut self.downloaders.serve;
         match delivery {
             Delivery::Page => self.count_pages(),
             Delivery::Trailer => bridge.handle_trailer(),
             Delivery::Distance(distance) => bridge.handle_distance(distance),
             Delivery::Answer { piece, is_recipe, wire } => {
-                bridge.handle_answer(piece, is_recipe)?;
-                self.ring.push(wire);
+                bridge.handle_answer(link, piece, is_recipe)?;
+                if let Some(supply) = &mut self.supply {
+                    supply.count_answer(self.began.elapsed(), wire.len());
+                }
+                self.ring.push(wire).await;
                 bridge.handle_shrunk(self.ring.slots());
             }
+            Delivery::Ended(end) if link == Bridge::FIRST_SUPPLY => return Err(end),
+            Delivery::Ended(_) => bridge.handle_parallel_supply_lost(link),
         }
         Ok(())
     }
@@ -227,9 +222,10 @@ impl BridgeLoop {
             bridge.handle_shrunk(self.ring.slots());
             if held.needs_cutting { cut_from(&wire?, request, self.span.piece_bytes) } else { wire }
         });
-        while let Some(message) = self.downloaders.serve.poll_message(self.began.elapsed()) {
+        while let Some((link, message)) = self.downloaders.serve.poll_message(self.began.elapsed())
+        {
             if let Some(supply) = &self.supply {
-                _ = supply.outgoing.send(message);
+                supply.send(link, message);
             }
         }
     }

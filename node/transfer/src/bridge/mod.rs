@@ -87,6 +87,14 @@ impl Bridges {
         Ok(())
     }
 
+    /// Accepts a further link from a peer that claims to supply the job's bridge already.
+    pub(crate) fn supply_in_parallel(&self, job: JobId, link: Link) -> anyhow::Result<()> {
+        let running = self.0.running.borrow();
+        let inputs = running.get(&job).context("there is no bridge for its job")?;
+        ensure!(inputs.try_send(Input::ParallelSupply(link.into())).is_ok());
+        Ok(())
+    }
+
     /// Fails unless the link is from the holder of this signed [`BridgeTicket`].
     pub(crate) fn check(&self, job: JobId, ticket: &[u8], link: &Link) -> anyhow::Result<()> {
         let holder = link.peer().context("its certificate names no one")?.key;

@@ -71,7 +71,7 @@ impl Hasher {
                 hashes[at].get_or_init(|| FileTree::hash_hole(holes[at].clone()));
             }
         };
-        let threads = std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = covey_base::core_count();
         std::thread::scope(|scope| {
             for _ in 1..threads.min(MAX_HOLE_THREADS).min(holes.len()) {
                 _ = std::thread::Builder::new().spawn_scoped(scope, work);

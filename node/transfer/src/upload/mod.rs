@@ -49,6 +49,8 @@ impl DownloaderId {
 
 struct Downloader {
     who: DownloaderId,
+    /// What this link is, where `who` has the kind of the first one.
+    kind: DownloaderKind,
     role: Role,
     batches: mpsc::Sender<Outgoing>,
     task: AbortHandle,
@@ -58,7 +60,7 @@ enum Role {
     /// A downloader's first link, and the way to open another if this end has dialled it.
     First(Option<Redial>),
     /// A further link to the same downloader. It ends with the first, which goes on without it.
-    Parallel,
+    Parallel { first: LinkId },
 }
 
 #[derive(Clone)]
@@ -93,8 +95,9 @@ impl<S: Serve> Downloaders<S> {
         self.context.book_changed.send_replace(());
     }
 
-    fn uploads_to(&self, host: HostId) -> bool {
-        self.links.values().any(|downloader| downloader.who == DownloaderId::host(host))
+    /// The first link on which a host downloads its own copy.
+    fn link_to(&self, host: HostId) -> Option<LinkId> {
+        self.links.iter().find(|(_, it)| it.who == DownloaderId::host(host)).map(|(&id, _)| id)
     }
 
     /// Dials a downloader and uploads to it. A host that already has a link keeps that one. A
@@ -108,11 +111,14 @@ impl<S: Serve> Downloaders<S> {
         let is_bridge = matches!(hello, PayloadHello::UploadToBridge { .. });
         let kind = if is_bridge { DownloaderKind::Bridge } else { DownloaderKind::Host };
         let who = DownloaderId { host: peer.id, kind };
-        let has_link = !is_bridge && self.uploads_to(peer.id);
+        let has_link = !is_bridge && self.link_to(peer.id).is_some();
         let first = Redial { identity: identity.clone(), peer, hello };
         let redial = match first.hello {
             PayloadHello::Upload { job, .. } => {
                 Some(Redial { hello: PayloadHello::Parallel { job }, ..first.clone() })
+            }
+            PayloadHello::UploadToBridge { job, .. } => {
+                Some(Redial { hello: PayloadHello::ParallelToBridge { job }, ..first.clone() })
             }
             _ => None,
         };
@@ -130,8 +136,10 @@ impl<S: Serve> Downloaders<S> {
 
     /// Uploads over one more link from a host that has dialled in.
     pub(crate) fn accept_parallel(&mut self, host: HostId, link: Link) {
-        if self.uploads_to(host) && self.links.len() < runtime::MAX_WORKERS {
-            self.spawn(DownloaderId::host(host), Role::Parallel, async { Ok(link) });
+        if let Some(first) = self.link_to(host)
+            && self.links.len() < runtime::MAX_WORKERS
+        {
+            self.spawn(DownloaderId::host(host), Role::Parallel { first }, async { Ok(link) });
         }
     }
 
@@ -159,7 +167,7 @@ impl<S: Serve> Downloaders<S> {
         if let Downloader { who, role: Role::First(Some(redial)), .. } = &self.links[&id]
             && self.links.len() < runtime::useful_links()
         {
-            self.spawn(*who, Role::Parallel, redial.clone().open());
+            self.spawn(*who, Role::Parallel { first: id }, redial.clone().open());
         }
     }
 
@@ -173,11 +181,17 @@ impl<S: Serve> Downloaders<S> {
         let id = LinkId(self.next_link);
         let context = self.context.clone();
         let (batches, queue) = mpsc::channel(1);
+        let kind = match (who.kind, &role) {
+            (DownloaderKind::Bridge, &Role::Parallel { first }) => {
+                DownloaderKind::ParallelToBridge { first }
+            }
+            (kind, _) => kind,
+        };
         let task = tokio::spawn(async move {
-            let Err(end) = async { context.run_link(id, open.await?, who.kind, queue).await }.await;
+            let Err(end) = async { context.run_link(id, open.await?, kind, queue).await }.await;
             _ = context.emit(id, UploadEvent::Ended(end)).await;
         });
-        self.links.insert(id, Downloader { who, role, batches, task: task.abort_handle() });
+        self.links.insert(id, Downloader { who, kind, role, batches, task: task.abort_handle() });
     }
 
     /// Closes and refuses the links of a revoked host, whose ticket may still be valid for minutes.
@@ -195,10 +209,10 @@ impl<S: Serve> Downloaders<S> {
         id: LinkId,
         event: UploadEvent,
     ) -> Option<(DownloaderId, LinkEnd)> {
-        let who = self.links.get(&id)?.who;
+        let &Downloader { who, kind, .. } = self.links.get(&id)?;
         let result = match event {
             UploadEvent::Opened => {
-                self.serve.handle_downloader(now, id, who.kind);
+                self.serve.handle_downloader(now, id, kind);
                 Ok(())
             }
             UploadEvent::Message(ToUploader::DialAgain) => {
@@ -216,7 +230,8 @@ impl<S: Serve> Downloaders<S> {
             UploadEvent::Ended(end) => Err(end),
         };
         let end = result.err()?;
-        if matches!(self.links[&id].role, Role::Parallel) && !matches!(end, LinkEnd::File(_)) {
+        if matches!(self.links[&id].role, Role::Parallel { .. }) && !matches!(end, LinkEnd::File(_))
+        {
             self.close(id);
             return None;
         }
@@ -261,6 +276,8 @@ pub(crate) fn loss(
 ) -> FromEndpoint {
     match kind {
         DownloaderKind::Host => FromEndpoint::DownloaderLost { host, error: error.to_string() },
-        DownloaderKind::Bridge => FromEndpoint::BridgeLost { host, error: error.to_string() },
+        DownloaderKind::Bridge | DownloaderKind::ParallelToBridge { .. } => {
+            FromEndpoint::BridgeLost { host, error: error.to_string() }
+        }
     }
 }
