@@ -1,6 +1,7 @@
 //! The files that a transfer sends.
 
 mod changes;
+mod look_up;
 mod walk;
 
 use std::collections::BTreeMap;

@@ -1,64 +1,40 @@
-//! Lists what a source holds.
+//! Goes through a source depth first, and builds its manifest.
 
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
-use std::ops::Range;
 use std::path::Path;
 
 use anyhow::Context;
 use covey_chunking::{BadManifest, Builder, EntryId, Filter, Item, Manifest, Meta, Skip};
 
-use super::{Purpose, Stamp, edge_digest};
-use crate::cursor::is_staging;
-use crate::os::{self, Folder, Stat, Type, acl};
+use super::look_up::{Content, Entry, LookUp, join, names};
+use super::{Purpose, Stamp};
+use crate::os::{self, Folder, Stat};
 
-/// A smaller hole is not worth an entry. It is kept all the same, as zeros that are not written.
-const MIN_HOLE_BYTES: u64 = 32 << 10;
-
-/// An entry as it was found, and the mode that it is sent with.
-#[derive(Clone, Copy)]
-struct Found {
-    stat: Stat,
-    mode: u16,
-}
-
-impl Found {
-    fn as_it_is(stat: Stat) -> Self {
-        Self { stat, mode: stat.meta.mode }
-    }
-
-    /// An ACL is not sent, so its mask must not arrive as the rights of the entry's group.
-    fn without_acl(folder: &Folder, name: &[u8], stat: Stat) -> io::Result<Self> {
-        if stat.meta.mode & 0o070 == 0 || !matches!(stat.kind, Type::File | Type::Folder) {
-            return Ok(Self::as_it_is(stat));
-        }
-        Ok(Self::without(os::attribute(folder, name, acl::ACCESS)?, stat))
-    }
-
-    fn file_without_acl(file: &File, stat: Stat) -> io::Result<Self> {
-        Ok(Self::without(os::attribute_of(file, acl::ACCESS)?, stat))
-    }
-
-    fn without(acl: Option<Vec<u8>>, stat: Stat) -> Self {
-        let mode = stat.meta.mode;
-        Self { stat, mode: acl.map_or(mode, |acl| acl::mode_without(&acl, mode)) }
-    }
-}
+/// These bound what has been looked up and not yet listed, at each depth, to about 5 MB.
+const NAMES_AT_ONCE: usize = 16 << 10;
+const FOLDERS_AT_ONCE: usize = 32;
 
 pub(super) struct Walk<'a> {
     root: &'a Path,
     filter: &'a Filter,
     purpose: Purpose,
-    /// Whether the user is root, who need not be asked about each file.
-    reads_everything: bool,
+    look_up: LookUp<'a>,
     builder: Builder,
     stamps: Vec<Stamp>,
-    /// The folders on the way here that are listed only if something in them is.
-    unlisted: Vec<(usize, Vec<u8>, Found)>,
+    /// The folders on the way here that are listed only if something in them is, with their depths.
+    unlisted: Vec<(usize, Entry)>,
     first_names: HashMap<(u64, u64), EntryId>,
-    /// The path from the root to the current entry.
-    path: Vec<u8>,
+}
+
+/// An open folder, and where it is.
+#[derive(Clone, Copy)]
+struct Parent<'a> {
+    folder: &'a Folder,
+    path: &'a [u8],
+    /// That of its entries.
+    depth: usize,
 }
 
 impl<'a> Walk<'a> {
@@ -67,12 +43,11 @@ impl<'a> Walk<'a> {
             root,
             filter,
             purpose,
-            reads_everything: os::HAS_MODES && os::own_uid() == 0,
+            look_up: LookUp::new(filter, purpose),
             builder: Builder::default(),
             stamps: Vec::new(),
             unlisted: Vec::new(),
             first_names: HashMap::new(),
-            path: Vec::new(),
         }
     }
 
@@ -82,12 +57,8 @@ impl<'a> Walk<'a> {
         file: &File,
         stat: Stat,
     ) -> anyhow::Result<(Manifest, Vec<Stamp>)> {
-        let extents = has_holes(stat).then(|| extents(file, stat));
-        let found = Found::file_without_acl(file, stat).with_context(|| self.cannot_read())?;
-        self.list(0, name, found, Item::File { size_bytes: stat.size_bytes, extents })?;
-        if self.purpose == Purpose::Pull {
-            self.stamps[0].edge_digest = edge_digest(file, stat.size_bytes);
-        }
+        let root = self.look_up.root(name, file, stat).with_context(|| self.cannot_read(b""))?;
+        self.list(0, root)?;
         Ok((self.builder.finish()?, self.stamps))
     }
 
@@ -97,143 +68,128 @@ impl<'a> Walk<'a> {
         folder: &Folder,
         stat: Stat,
     ) -> anyhow::Result<(Manifest, Vec<Stamp>)> {
-        let found = Found::file_without_acl(folder.file(), stat);
-        let names = names(folder).with_context(|| self.cannot_read())?;
-        self.list(0, name, found.with_context(|| self.cannot_read())?, Item::Folder)?;
-        self.contents(1, folder, names)?;
+        let names = names(folder, Manifest::MAX_ENTRIES).with_context(|| self.cannot_read(b""))?;
+        let root = self.look_up.root(name, folder.file(), stat);
+        self.list(0, root.with_context(|| self.cannot_read(b""))?)?;
+        self.visit_names(Parent { folder, path: b"", depth: 1 }, names)?;
         Ok((self.builder.finish()?, self.stamps))
     }
 
-    fn contents(
-        &mut self,
-        depth: usize,
-        folder: &Folder,
-        names: Option<Vec<Vec<u8>>>,
-    ) -> anyhow::Result<()> {
-        let parent_bytes = self.path.len();
-        let names = if depth > Manifest::MAX_DEPTH {
-            Err(BadManifest::TooDeep)
-        } else {
-            names.ok_or(BadManifest::TooManyEntries)
-        };
-        let names = names.with_context(|| self.cannot_send())?;
-        for name in names.iter().filter(|name| !is_staging(name)) {
-            if parent_bytes > 0 {
-                self.path.push(b'/');
-            }
-            self.path.extend(name);
-            self.entry(depth, folder, name)?;
-            self.path.truncate(parent_bytes);
+    fn visit_names(&mut self, parent: Parent, names: Option<Vec<Vec<u8>>>) -> anyhow::Result<()> {
+        let names = names.ok_or(BadManifest::TooManyEntries).with_context(|| self.cannot_send())?;
+        for names in names.chunks(NAMES_AT_ONCE) {
+            let entries = self.look_up.entries(parent.folder, parent.path, names);
+            self.visit_entries(parent, entries.with_context(|| self.cannot_read(parent.path))?)?;
         }
         Ok(())
     }
 
-    fn entry(&mut self, depth: usize, folder: &Folder, name: &[u8]) -> anyhow::Result<()> {
-        let stat = match folder.stat(name) {
-            Ok(Some(stat)) => stat,
-            // What has gone since the listing is left out. A push notices, by its folder's time.
-            Ok(None) => return Ok(()),
-            // The entry's kind is unknown, so it is skipped only if the filter leaves out both
-            // kinds.
-            Err(_) if [false, true].iter().all(|&it| !self.filter.takes(&self.path, it)) => {
-                return Ok(());
+    fn visit_entries(&mut self, parent: Parent, entries: Vec<Entry>) -> anyhow::Result<()> {
+        let is_folder = |entry: &Entry| matches!(entry.content, Ok(Content::Folder));
+        let mut entries = entries.into_iter();
+        let mut read_ahead = Vec::new().into_iter();
+        while let Some(entry) = entries.next() {
+            if !is_folder(&entry) {
+                self.list_readable(parent, entry)?;
+                continue;
             }
-            Err(_) if self.purpose == Purpose::Pull => {
-                let stat = Stat::of(folder.file())?;
-                let item = Item::Skipped(Skip::Unreadable);
-                return self.list(depth, name, Found::as_it_is(stat), item).map(drop);
+            if read_ahead.len() == 0 {
+                let folders =
+                    [&entry].into_iter().chain(entries.as_slice()).filter(|it| is_folder(it));
+                let folders = Vec::from_iter(folders.map(|it| &it.name[..]).take(FOLDERS_AT_ONCE));
+                read_ahead =
+                    self.look_up.read_ahead(parent.folder, parent.path, &folders).into_iter();
             }
-            Err(error) => return Err(error).with_context(|| self.cannot_read()),
-        };
-        if !self.filter.takes(&self.path, stat.kind == Type::Folder) {
-            return Ok(());
-        }
-        let found = match Found::without_acl(folder, name, stat) {
-            Ok(found) => found,
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-            Err(_) if self.purpose == Purpose::Pull => {
-                let item = Item::Skipped(Skip::Unreadable);
-                return self.list(depth, name, Found::as_it_is(stat), item).map(drop);
-            }
-            Err(error) => return Err(error).with_context(|| self.cannot_read()),
-        };
-        let mut target = Vec::new();
-        let item = match stat.kind {
-            Type::Folder => {
-                match folder.enter(name).and_then(|inner| Ok((names(&inner)?, inner))) {
-                    Ok((names, inner)) => return self.descend(depth, name, found, &inner, names),
-                    Err(error) => Err(error),
-                }
-            }
-            Type::File => self.file_item(folder, name, stat),
-            Type::Symlink => folder.read_link(name).map(|read| {
-                target = read;
-                Item::Symlink(&target)
-            }),
-            Type::Special => Ok(Item::Skipped(Skip::Special)),
-        };
-        let item = match item {
-            Err(_) if self.purpose == Purpose::Pull => Item::Skipped(Skip::Unreadable),
-            item => item.with_context(|| self.cannot_read())?,
-        };
-        let is_file = matches!(item, Item::File { .. });
-        let id = self.list(depth, name, found, item)?;
-        if is_file && stat.links > 1 {
-            self.first_names.insert(stat.id, id);
-        }
-        if is_file && self.purpose == Purpose::Pull {
-            self.stamps[id as usize].edge_digest =
-                folder.read(name).map_or(0, |file| edge_digest(&file, stat.size_bytes));
+            self.descend(parent, entry, read_ahead.next().flatten())?;
         }
         Ok(())
     }
 
+    /// `entries` are those of the folder, if they have been read ahead.
     fn descend(
         &mut self,
-        depth: usize,
-        name: &[u8],
-        found: Found,
-        folder: &Folder,
-        names: Option<Vec<Vec<u8>>>,
+        parent: Parent,
+        entry: Entry,
+        entries: Option<Vec<Entry>>,
     ) -> anyhow::Result<()> {
-        if self.filter.picks_files() {
-            self.unlisted.push((depth, name.into(), found));
-        } else {
-            self.list(depth, name, found, Item::Folder)?;
+        if parent.depth >= Manifest::MAX_DEPTH {
+            return Err(BadManifest::TooDeep).with_context(|| self.cannot_send());
         }
-        self.contents(depth + 1, folder, names)?;
+        let open = || {
+            let folder = parent.folder.enter(&entry.name)?;
+            let names =
+                if entries.is_none() { names(&folder, Manifest::MAX_ENTRIES)? } else { None };
+            io::Result::Ok((folder, names))
+        };
+        let (folder, names) = match open() {
+            Ok(opened) => opened,
+            Err(error) => {
+                return self.list_readable(parent, Entry { content: Err(error), ..entry });
+            }
+        };
+        let path = join(parent.path, &entry.name);
+        if self.filter.picks_files() {
+            self.unlisted.push((parent.depth, entry));
+        } else {
+            self.list(parent.depth, entry)?;
+        }
+        let inner = Parent { folder: &folder, path: &path, depth: parent.depth + 1 };
+        match entries {
+            Some(entries) => self.visit_entries(inner, entries)?,
+            None => self.visit_names(inner, names)?,
+        }
         self.unlisted.pop();
         Ok(())
     }
 
-    fn file_item(&self, folder: &Folder, name: &[u8], stat: Stat) -> io::Result<Item<'static>> {
-        if let Some(&first) = self.first_names.get(&stat.id) {
-            return Ok(Item::HardLink(first));
+    /// What cannot be read fails a push. A pull lists it as skipped.
+    fn list_readable(&mut self, parent: Parent, entry: Entry) -> anyhow::Result<()> {
+        match entry.content {
+            // A push notices what has gone, by its folder's time.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            Err(error) if self.purpose == Purpose::Push => {
+                Err(error).with_context(|| self.cannot_read(&join(parent.path, &entry.name)))
+            }
+            _ => self.list(parent.depth, entry),
         }
-        if !self.reads_everything {
-            folder.check_readable(name)?;
-        }
-        let extents = has_holes(stat).then(|| folder.read(name).map(|file| extents(&file, stat)));
-        Ok(Item::File { size_bytes: stat.size_bytes, extents: extents.transpose()? })
     }
 
     fn list(
         &mut self,
         depth: usize,
-        name: &[u8],
-        found: Found,
-        item: Item,
-    ) -> anyhow::Result<EntryId> {
-        for (depth, name, found) in std::mem::take(&mut self.unlisted) {
-            self.list(depth, &name, found, Item::Folder)?;
+        Entry { name, stat, mode, content }: Entry,
+    ) -> anyhow::Result<()> {
+        for (depth, folder) in std::mem::take(&mut self.unlisted) {
+            self.list(depth, folder)?;
         }
-        self.stamps.push(found.stat.into());
-        let meta = Meta { mode: found.mode, ..found.stat.meta };
-        self.builder.push(depth, name, meta, item).with_context(|| self.cannot_send())
+        let mut stamp = Stamp::from(stat);
+        let target;
+        let item = match (content, self.first_names.get(&stat.id)) {
+            (Ok(Content::File { .. }), Some(&first)) => Item::HardLink(first),
+            (Ok(Content::File { extents, edge_digest }), None) => {
+                stamp.edge_digest = edge_digest;
+                Item::File { size_bytes: stat.size_bytes, extents }
+            }
+            (Ok(Content::Folder), _) => Item::Folder,
+            (Ok(Content::Symlink(read)), _) => {
+                target = read;
+                Item::Symlink(&target)
+            }
+            (Ok(Content::Special), _) => Item::Skipped(Skip::Special),
+            (Err(_), _) => Item::Skipped(Skip::Unreadable),
+        };
+        let has_other_names = matches!(item, Item::File { .. }) && stat.links > 1;
+        let id = self.builder.push(depth, &name, Meta { mode, ..stat.meta }, item);
+        let id = id.with_context(|| self.cannot_send())?;
+        self.stamps.push(stamp);
+        if has_other_names {
+            self.first_names.insert(stat.id, id);
+        }
+        Ok(())
     }
 
-    fn cannot_read(&self) -> String {
-        format!("cannot read {}", self.root.join(os::name_of(&self.path)).display())
+    fn cannot_read(&self, path: &[u8]) -> String {
+        format!("cannot read {}", self.root.join(os::name_of(path)).display())
     }
 
     fn cannot_send(&self) -> String {
@@ -241,24 +197,33 @@ impl<'a> Walk<'a> {
     }
 }
 
-fn names(folder: &Folder) -> io::Result<Option<Vec<Vec<u8>>>> {
-    if folder.is_made_up() {
-        return Err(io::Error::other("its files have no true size; send a copy of them"));
-    }
-    folder.names_up_to(Manifest::MAX_ENTRIES)
-}
+#[cfg(test)]
+mod tests {
+    use std::fs;
 
-fn has_holes(stat: Stat) -> bool {
-    stat.allocated_bytes + 4096 <= stat.size_bytes
-}
+    use super::*;
 
-fn extents(file: &File, stat: Stat) -> Vec<Range<u64>> {
-    let mut extents = Vec::<Range<u64>>::new();
-    for data in os::data_in(file, 0..stat.size_bytes) {
-        match extents.last_mut() {
-            Some(last) if data.start - last.end < MIN_HOLE_BYTES => last.end = data.end,
-            _ => extents.push(data),
+    #[test]
+    fn a_tree_that_threads_share_is_listed_whole_and_in_order() {
+        let root = tempfile::tempdir().unwrap();
+        let mut expected = vec![String::new()];
+        for folder in 100..100 + FOLDERS_AT_ONCE + 9 {
+            let files = if folder == 105 { 1100 } else { folder % 3 };
+            let paths = (1000..1000 + files).map(|file| format!("{folder}/in/{file}"));
+            fs::create_dir_all(root.path().join(format!("{folder}/in"))).unwrap();
+            expected.extend([folder.to_string(), format!("{folder}/in")]);
+            for path in paths.chain([format!("{folder}x")]) {
+                fs::write(root.path().join(&path), "").unwrap();
+                expected.push(path);
+            }
         }
+        let folder = Folder::open(root.path()).unwrap();
+        let filter = Filter::new(&Default::default()).unwrap();
+        let walk = Walk::new(root.path(), &filter, Purpose::Push);
+        let (manifest, stamps) =
+            walk.folder(b"", &folder, Stat::of(folder.file()).unwrap()).unwrap();
+        let paths = manifest.ids().map(|id| String::from_utf8(manifest.path(id)).unwrap());
+        assert_eq!(stamps.len(), expected.len());
+        assert_eq!(Vec::from_iter(paths), expected);
     }
-    extents
 }
