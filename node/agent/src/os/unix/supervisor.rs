@@ -1,23 +1,68 @@
 //! Starts this program again, as a supervisor or a helper, and cleans that process.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::SigSet;
 use nix::unistd;
+use rustix::buffer::spare_capacity;
 use rustix::fs::Mode;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 
 use super::kernel;
 
 /// The limit on open files that a login gets. Programs that use `select` break with more.
 const USUAL_OPEN_FILES: u64 = 1024;
 
-pub(crate) type Socket = tokio::net::UnixStream;
+/// A socket between an agent and a supervisor. Tokio's own would wake its task whenever the other end had read a message.
+pub(crate) struct Socket(AsyncFd<UnixStream>);
+
+impl Socket {
+    fn new(stream: UnixStream) -> io::Result<Self> {
+        stream.set_nonblocking(true)?;
+        watch(stream, Interest::READABLE).map(Self)
+    }
+
+    pub(crate) async fn ready(&self, interest: Interest) -> io::Result<()> {
+        tokio::select! {
+            biased;
+            ready = self.0.readable() => ready.map(drop),
+            () = self.writable(), if interest.is_writable() => Ok(()),
+        }
+    }
+
+    /// Watches a copy of the descriptor. With none to spare, it only waits a moment.
+    async fn writable(&self) {
+        let copy = self.0.get_ref().try_clone();
+        match copy.and_then(|copy| watch(copy, Interest::WRITABLE)) {
+            Ok(watched) => _ = watched.writable().await,
+            Err(_) => tokio::time::sleep(Duration::from_millis(20)).await,
+        }
+    }
+
+    pub(crate) fn try_read_buf(&self, buffer: &mut Vec<u8>) -> io::Result<usize> {
+        self.0.try_io(Interest::READABLE, |stream| {
+            Ok(rustix::io::read(stream, spare_capacity(buffer))?)
+        })
+    }
+
+    pub(crate) fn try_write(&self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.get_ref().write(bytes)
+    }
+}
+
+#[expect(unsafe_code, reason = "only AsyncFd watches a socket in one direction")]
+fn watch(stream: UnixStream, interest: Interest) -> io::Result<AsyncFd<UnixStream>> {
+    // SAFETY: a `UnixStream` owns one open descriptor for its whole life, and nothing here replaces the stream.
+    Ok(unsafe { AsyncFd::register_with_interest(stream, interest) }?)
+}
 
 /// The folder in which supervisors have their sockets.
 pub(crate) struct Sockets {
@@ -43,8 +88,7 @@ impl Sockets {
     }
 
     pub(crate) fn connect(&self, name: &str) -> io::Result<Socket> {
-        let socket = UnixStream::connect(self.path.join(name))?;
-        socket.set_nonblocking(true).and_then(|()| Socket::from_std(socket))
+        Socket::new(UnixStream::connect(self.path.join(name))?)
     }
 }
 
@@ -64,7 +108,7 @@ impl Listener {
 
     /// Waits for an agent to connect. Cancel-safe.
     pub(crate) async fn accept(&mut self) -> io::Result<Socket> {
-        Ok(self.0.accept().await?.0)
+        Socket::new(self.0.accept().await?.0.into_std()?)
     }
 }
 
