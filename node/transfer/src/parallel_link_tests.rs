@@ -8,9 +8,11 @@ use covey_base::frame;
 use covey_link::{Link, Listener, Router};
 use covey_pki::{Identity, Principal, testing};
 use covey_report::Status;
-use covey_swarm::{MAX_MESSAGE_BYTES, ToDownloader, ToUploader};
-use covey_types::{HostId, JobId};
-use covey_wire::{FromEndpoint, PayloadHello, Peer, ToEndpoint};
+use covey_swarm::{MAX_MESSAGE_BYTES, Request, ToDownloader, ToUploader};
+use covey_types::{HostId, JobId, Key};
+use covey_wire::{
+    BRIDGE_TICKET_PURPOSE, BridgeTicket, FromEndpoint, PayloadHello, Peer, Ticket, ToEndpoint,
+};
 use tokio::sync::mpsc;
 
 use crate::send::Offer;
@@ -23,6 +25,9 @@ struct Hosts {
     identities: [Arc<Identity>; 3],
     first: Peer,
     links: mpsc::Receiver<(JobId, ReceiverInput)>,
+    master: Identity,
+    /// Those of host 1.
+    bridges: Bridges,
 }
 
 impl Hosts {
@@ -36,11 +41,17 @@ impl Hosts {
         let own = identities[0].clone();
         let cache = CacheLimits::new(std::env::temp_dir(), Some(0));
         let bridges = Bridges::new(own.clone(), address.clone(), cache, |_, _| ());
-        let acceptor = PayloadAcceptor::new(own.clone(), bridges, Some(sender));
+        let acceptor = PayloadAcceptor::new(own.clone(), bridges.clone(), Some(sender));
         Router::open(listener, own, move |link, from| acceptor.clone().serve(link, from.address))
             .unwrap();
         let first = Peer { id: HostId(1), name: "h1".into(), address, route: None };
-        Self { identities, first, links }
+        Self {
+            identities,
+            first,
+            links,
+            master: testing::identity(&fleet, Principal::Master(1)),
+            bridges,
+        }
     }
 
     async fn accept(&mut self) -> Box<Link> {
@@ -171,4 +182,48 @@ async fn a_source_dials_again_when_asked_and_ends_that_link_with_the_first() {
         assert!(next_message(&mut link).await.is_err());
     }
     assert!(events.is_empty());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_bridge_asks_on_its_uploaders_parallel_link_and_drops_a_strangers() {
+    let hosts = Hosts::start();
+    let [relay, source, stranger] = &hosts.identities;
+    let key_of = |identity: &Identity| Key::new(identity.key().public().0);
+    let ticket = BridgeTicket {
+        ticket: Ticket::new(covey_base::wall_time(), JOB, key_of(relay)),
+        source: key_of(source),
+        piece_count: 500,
+        listing_pieces: 0,
+        piece_bytes: 32 << 10,
+    };
+    let listener = Listener::bind(Some(([127, 0, 0, 1], 0).into()), 0).unwrap();
+    let beyond =
+        Peer { id: HostId(3), address: listener.address().to_string(), ..hosts.first.clone() };
+    // The bridge beyond asks for one piece after another, and gets none.
+    Router::open(listener, stranger.clone(), |mut link, _| async move {
+        for piece in 0..500 {
+            let request = ToUploader::Request(Request { piece, ..Request::default() });
+            _ = frame::write(&mut link.stream, &request).await;
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    })
+    .unwrap();
+    let ticket = hosts.master.sign(BRIDGE_TICKET_PURPOSE, &ticket);
+    hosts.bridges.handle(JOB, ticket, ToEndpoint::UploadToBridge(beyond));
+
+    let is_asked_for_piece = async |link: &mut Link| loop {
+        match frame::read(&mut link.stream, MAX_MESSAGE_BYTES).await {
+            Ok(ToUploader::Request(_)) => return true,
+            Ok(_) => {}
+            Err(_) => return false,
+        }
+    };
+    let hello = PayloadHello::UploadToBridge { job: JOB, ticket: None };
+    let mut first = dial(source, &hosts.first, &hello).await.unwrap();
+    assert!(is_asked_for_piece(&mut first).await);
+    for (dialler, is_used) in [(stranger, false), (source, true)] {
+        let hello = PayloadHello::ParallelToBridge { job: JOB };
+        let mut link = dial(dialler, &hosts.first, &hello).await.unwrap();
+        assert_eq!(is_asked_for_piece(&mut link).await, is_used);
+    }
 }
