@@ -171,8 +171,9 @@ fn a_newer_peer_falls_back_and_its_new_messages_are_ignored() {
                 break job;
             }
         };
-        let result =
-            host.secret.authenticate_up(Up::Result { job, outcome: covey_report::Outcome::ok() });
+        let result = host
+            .secret
+            .authenticate_up(Up::Result { job, outcome: covey_report::Outcome::ok().into() });
         let mut result: ciborium::Value = frame::decode(&frame::encode(&result)).unwrap();
         result.as_map_mut().unwrap().push(("news".into(), true.into()));
         frame::write(&mut link.stream, &result).await.unwrap();

@@ -104,7 +104,7 @@ fn a_relay_cannot_forge_a_result_output_or_input_or_draw_a_host_to_itself() {
     let [below, outside] = [2, 3].map(|host| StolenIdentity::from(&fleet, host));
     let (job, exec) = submit(&fleet, "h[2-3]", &format!("{HOLD}; exit 7"));
     let start = rogue.intercept();
-    let lie = Up::Result { job, outcome: Outcome::ok() };
+    let lie = Up::Result { job, outcome: Outcome::ok().into() };
     let output = Up::Output {
         job,
         chunk: OutputChunk { stream: Stream::Stdout, offset: 0, bytes: "lie".into() },

@@ -48,7 +48,7 @@ pub(crate) async fn run(count: u32, master: &str, token: &JoinToken) -> anyhow::
             }
             Down::For { hosts, frame } => {
                 let Some(Down::Start { job, .. }) = decode(&frame) else { continue };
-                let result = Up::Result { job, outcome: Outcome::ok() };
+                let result = Up::Result { job, outcome: Outcome::ok().into() };
                 for host in hosts {
                     frame::append(
                         &mut answers,

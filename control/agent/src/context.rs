@@ -168,7 +168,7 @@ impl Context {
             Some(Stage::Recorded(None)) => lost("this host has already run the job"),
             Some(Stage::Receiving | Stage::Running(_) | Stage::Repeatable) | None => return,
         };
-        self.send(Up::Result { job, outcome });
+        self.send(Up::Result { job, outcome: outcome.into() });
     }
 
     /// The master has made the job's result durable.
@@ -202,7 +202,7 @@ impl Context {
     /// 0.1 has no code of its own.
     fn announce(&mut self, job: JobId, outcome: Outcome) -> Outcome {
         let outcome = outcome.with_implied_code();
-        self.send(Up::Result { job, outcome: outcome.clone() });
+        self.send(Up::Result { job, outcome: outcome.clone().into() });
         self.log_end(job, &outcome);
         outcome
     }

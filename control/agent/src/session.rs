@@ -249,7 +249,7 @@ mod tests {
 
     fn hello(session: &mut Session, now: Now) -> Option<Hello> {
         match session.hello(now, HostFacts::default(), Vec::new())? {
-            Up::Hello(hello) => Some(hello),
+            Up::Hello(hello) => Some(*hello),
             other => panic!("{other:?}"),
         }
     }

@@ -294,7 +294,7 @@ impl TestFleet {
     }
 
     pub(crate) fn finish(&mut self, host: HostId, job: JobId, outcome: Outcome) {
-        self.say(host, Up::Result { job, outcome });
+        self.say(host, Up::Result { job, outcome: outcome.into() });
     }
 
     pub(crate) fn take_sent(&mut self, host: HostId) -> Vec<Down> {

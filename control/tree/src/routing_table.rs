@@ -5,10 +5,9 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use bytes::Bytes;
 use covey_types::cbor::{decode, encode};
-use covey_types::{HostId, Key};
+use covey_types::{HostId, HostMap, Key};
 use covey_wire::tree::MASTER;
 use covey_wire::{Down, Hello, MAX_COALESCED_HOSTS, Up};
-use rustc_hash::FxHashMap;
 
 use crate::aggregator::may_fold;
 
@@ -26,7 +25,7 @@ pub enum Inbound {
         host: HostId,
         parent: HostId,
         key: Key,
-        hello: Hello,
+        hello: Box<Hello>,
     },
     Message {
         host: HostId,
@@ -39,8 +38,8 @@ pub enum Inbound {
 
 #[derive(Default)]
 pub struct RoutingTable {
-    /// Each online host's parent. The master gives out the numbers, so no one can make them collide.
-    parents: FxHashMap<HostId, HostId>,
+    /// Each online host's parent.
+    parents: HostMap<HostId>,
     children: BTreeSet<(HostId, HostId)>,
     /// For each relay, the last message to its hosts, which more of them may yet join.
     open: BTreeMap<HostId, (Vec<HostId>, Bytes)>,
@@ -66,7 +65,7 @@ impl RoutingTable {
         }
         self.remove(host);
         // If the tree is being rearranged, the new parent may have been below this host, and so be offline now.
-        let has_way = parent == MASTER || self.parents.contains_key(&parent);
+        let has_way = parent == MASTER || self.parents.contains(parent);
         if has_way {
             self.parents.insert(host, parent);
             self.children.insert((parent, host));
@@ -99,7 +98,7 @@ impl RoutingTable {
     }
 
     pub fn parent(&self, host: HostId) -> Option<HostId> {
-        self.parents.get(&host).copied()
+        self.parents.get(host).copied()
     }
 
     /// The host, each relay above it, and the master. It ends early for an offline host.
@@ -112,10 +111,8 @@ impl RoutingTable {
     }
 
     /// Each online host, with its parent, in the order of the hosts' numbers.
-    pub fn online(&self) -> impl ExactSizeIterator<Item = (HostId, HostId)> {
-        let mut online = Vec::from_iter(self.children.iter().map(|&(parent, host)| (host, parent)));
-        online.sort_unstable();
-        online.into_iter()
+    pub fn online(&self) -> impl Iterator<Item = (HostId, HostId)> {
+        self.parents.iter().map(|(host, &parent)| (host, parent))
     }
 
     pub fn poll_inbound(&mut self) -> Option<Inbound> {
@@ -170,7 +167,7 @@ impl RoutingTable {
     fn remove(&mut self, top: HostId) {
         let mut going = vec![top];
         while let Some(host) = going.pop() {
-            let Some(parent) = self.parents.remove(&host) else { continue };
+            let Some(parent) = self.parents.remove(host) else { continue };
             self.children.remove(&(parent, host));
             self.open.remove(&host);
             going.extend(self.children(host));
@@ -244,7 +241,7 @@ mod tests {
             assert!(
                 chain.routing_table.admit(TOP, MASTER) && chain.routing_table.admit(LOWER, TOP)
             );
-            for inbound in chain.say(0, &leaves(), &Up::Hello(Hello::default())).1 {
+            for inbound in chain.say(0, &leaves(), &Up::Hello(Box::default())).1 {
                 let Inbound::Hello { host, parent: LOWER, .. } = inbound else {
                     panic!("{inbound:?}")
                 };
@@ -275,7 +272,7 @@ mod tests {
     fn thousands_of_hosts_cost_a_few_frames_each_way() {
         let mut chain = Chain::new();
         let job = JobId(1);
-        let result = Up::Result { job, outcome: Outcome::ok() };
+        let result = Up::Result { job, outcome: Outcome::ok().into() };
         let each =
             leaves().into_iter().map(|host| Inbound::Message { host, message: result.clone() });
         assert_eq!(chain.say(0, &leaves(), &result), (2, each.collect()));
@@ -305,7 +302,7 @@ mod tests {
         let moved = HostId(10);
         chain.routing_table.admit(moved, MASTER);
         assert_eq!(chain.routing_table.poll_inbound(), Some(Inbound::Offline { host: moved }));
-        for message in [Up::Result { job: JobId(1), outcome: Outcome::ok() }, Up::Left] {
+        for message in [Up::Result { job: JobId(1), outcome: Outcome::ok().into() }, Up::Left] {
             assert_eq!(chain.say(0, &[moved, TOP], &message).1, []);
         }
         chain.routing_table.handle_closed(TOP);
@@ -328,7 +325,7 @@ mod tests {
     fn a_relay_cannot_come_to_hang_below_itself() {
         let mut chain = Chain::new();
         assert!(!chain.routing_table.admit(TOP, LOWER));
-        assert_eq!(chain.routing_table.online().len(), 0);
+        assert_eq!(chain.routing_table.online().count(), 0);
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! The small types that every other crate shares: ids, times and units.
 
 pub mod cbor;
+mod host_map;
 mod ids;
 mod rate_limiter;
 mod schema;
@@ -8,6 +9,7 @@ mod time;
 mod timer_queue;
 mod units;
 
+pub use host_map::HostMap;
 pub use ids::{HostId, JobId, Key};
 pub use rate_limiter::RateLimiter;
 pub use time::{MonoTime, Now, Timestamp};

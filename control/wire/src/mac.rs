@@ -75,7 +75,7 @@ impl HostSecret {
     pub fn authenticate_hello(&self, parent: HostId, mut hello: Hello) -> Up {
         hello.mac = self.mac_of_hello(parent, &hello);
         hello.capabilities_mac = self.mac_of_capabilities(&hello.mac, &hello.capabilities);
-        Up::Hello(hello)
+        Up::Hello(hello.into())
     }
 
     /// Whether this secret's host sent the hello through `parent`, with these capabilities.
@@ -212,7 +212,7 @@ mod tests {
             facts: Default::default(),
             mac: Mac::default(),
         };
-        let result = Up::Result { job: JobId(1), outcome: Outcome::ok() };
+        let result = Up::Result { job: JobId(1), outcome: Outcome::ok().into() };
         let reply =
             Up::ReadReply { id: 1, reply: ReadReply::Bytes("true".into()), mac: Mac::default() };
         let mut secrets = HostSecrets::new(own);
@@ -248,7 +248,7 @@ mod tests {
             panic!()
         };
         assert!(own.verify_hello(HostId(3), &hello) && !own.verify_hello(HostId(4), &hello));
-        assert!(!own.verify_hello(HostId(3), &Hello { jobs: vec![JobId(1)], ..hello }));
+        assert!(!own.verify_hello(HostId(3), &Hello { jobs: vec![JobId(1)], ..*hello }));
     }
 
     #[test]
@@ -256,7 +256,7 @@ mod tests {
         let secret = HostSecret::derive(&[7; 32], HostId(1));
         let parent = HostId(3);
         let send = |hello| match secret.authenticate_hello(parent, hello) {
-            Up::Hello(hello) => hello,
+            Up::Hello(hello) => *hello,
             other => panic!("{other:?}"),
         };
         let capabilities = Capabilities::from_names(["dry_run", "from_a_newer_version"]);

@@ -184,7 +184,7 @@ pub enum Down {
 #[serde(tag = "t", rename_all = "snake_case")]
 pub enum Up {
     /// The first message on a link.
-    Hello(Hello),
+    Hello(Box<Hello>),
     Heartbeat,
     /// From a relay: an encoded [`Up`], which each of these hosts of its own has sent.
     From {
@@ -290,7 +290,7 @@ pub enum Up {
     /// Sent again on each new link until it is [`Down::Recorded`].
     Result {
         job: JobId,
-        outcome: Outcome,
+        outcome: Box<Outcome>,
     },
     /// From a newer version, and ignored.
     #[serde(other)]

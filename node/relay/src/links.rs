@@ -54,14 +54,12 @@ pub struct LinkEvent {
     what: Happened,
 }
 
-#[expect(clippy::large_enum_variant, reason = "nearly all that happens is a message")]
 enum Happened {
     Opened { key: Key, sender: mpsc::Sender<Bytes> },
     Message(Up, Bytes),
     Closed,
 }
 
-#[expect(clippy::large_enum_variant, reason = "nearly every update is a message")]
 pub enum LinkUpdate {
     Message { key: Key, message: Up, frame: Bytes },
     Closed,

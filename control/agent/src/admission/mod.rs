@@ -164,7 +164,7 @@ impl<K: Keys> Admission<K> {
         let Some(admitted) = self.open(cx, offered)? else { return Ok(None) };
         // A ping changes nothing, so it needs no policy and no record.
         if admitted.spec.operation == Operation::Ping {
-            cx.send(Up::Result { job, outcome: Outcome::ok() });
+            cx.send(Up::Result { job, outcome: Outcome::ok().into() });
             return Ok(None);
         }
         if admitted.spec.operation.is_for_upgrade() {
@@ -174,7 +174,7 @@ impl<K: Keys> Admission<K> {
         }
         if cx.is_forgotten(job) {
             cx.raise_alarm(job, FORGOTTEN.into());
-            cx.send(Up::Result { job, outcome: forgotten() });
+            cx.send(Up::Result { job, outcome: forgotten().into() });
             return Ok(None);
         }
         let is_late = deadline_ms.is_some_and(|ms| cx.session.is_past(cx.now.steady, ms));

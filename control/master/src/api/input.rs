@@ -17,7 +17,6 @@ pub struct RequestId(pub u64);
 pub struct ClientId(pub u64);
 
 #[derive(Debug)]
-#[expect(clippy::large_enum_variant, reason = "nearly every input is a message")]
 pub enum Input {
     /// A message on one of the master's own control links. `key` is that of the link's certificate.
     Message {

@@ -11,15 +11,17 @@ use crate::store::{Change, HISTORY, History};
 
 /// Past this many staged writes and waiting actions, the core takes nothing in until the store catches up.
 const MAX_STAGED: usize = 50_000;
-/// How long writes that are in no hurry wait for more, and how many of them are enough. A commit costs
-/// as much as some tens of results do.
-const MAX_DELAY_MS: u64 = 100;
+/// This many writes are committed without waiting for more. A commit costs as much as some tens of results do.
 const ENOUGH_STAGED: usize = 4096;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Urgency {
-    AtOnce,
-    CanWait,
+/// How long a write may wait for others to share its commit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Urgency {
+    pub(crate) within_ms: u64,
+}
+
+impl Urgency {
+    pub(crate) const AT_ONCE: Self = Self { within_ms: 0 };
 }
 
 /// What waits for a commit.
@@ -48,8 +50,9 @@ pub(super) struct Commits {
     has_history_changed: bool,
     /// The urgency of whatever is staged or deferred from now on.
     pub(super) urgency: Urgency,
-    is_urgent: bool,
-    /// When the next commit starts, while nothing in it is urgent.
+    /// The most urgent of what has come since `due` was last set.
+    most_urgent: Option<Urgency>,
+    /// When the next commit starts.
     due: Option<MonoTime>,
 }
 
@@ -62,26 +65,30 @@ impl Commits {
             started: 0,
             history,
             has_history_changed: false,
-            urgency: Urgency::AtOnce,
-            is_urgent: false,
+            urgency: Urgency::AT_ONCE,
+            most_urgent: None,
             due: None,
         }
     }
 
     pub(super) fn stage(&mut self, change: Change) {
-        self.is_urgent |= self.urgency == Urgency::AtOnce;
+        self.note_urgency();
         self.staged.push(change);
     }
 
     pub(super) fn defer(&mut self, deferred: Deferred) {
-        self.is_urgent |= self.urgency == Urgency::AtOnce;
+        self.note_urgency();
         self.deferred.push(deferred);
     }
 
     pub(super) fn history_mut(&mut self) -> &mut History {
-        self.is_urgent |= self.urgency == Urgency::AtOnce;
+        self.note_urgency();
         self.has_history_changed = true;
         &mut self.history
+    }
+
+    fn note_urgency(&mut self) {
+        self.most_urgent = Some(self.most_urgent.map_or(self.urgency, |it| it.min(self.urgency)));
     }
 
     pub(super) fn next_number(&self) -> u64 {
@@ -110,11 +117,11 @@ impl Commits {
         if self.staged.is_empty() && self.deferred.is_empty() {
             return CommitStart::None;
         }
-        let due = *self.due.get_or_insert(now.plus_ms(MAX_DELAY_MS));
-        if !self.is_urgent && now < due && self.staged.len() < ENOUGH_STAGED {
+        let newly_due = self.most_urgent.take().map(|urgency| now.plus_ms(urgency.within_ms));
+        self.due = self.due.into_iter().chain(newly_due).min();
+        if self.due.is_some_and(|due| now < due) && self.staged.len() < ENOUGH_STAGED {
             return CommitStart::None;
         }
-        self.is_urgent = false;
         self.due = None;
         self.started += 1;
         self.in_flight = Some(take(&mut self.deferred));
@@ -154,18 +161,19 @@ mod tests {
     #[test]
     fn what_can_wait_does_so_until_it_is_due_or_something_urgent_comes() {
         let mut commits = Commits::new(History::default());
-        let mut stage_and_start = |urgency, ms| {
-            commits.urgency = urgency;
+        let mut stage_and_start = |within_ms, ms| {
+            commits.urgency = Urgency { within_ms };
             commits.stage(MASTERS.delete(1));
             let has_started =
                 commits.start(MonoTime::from_ms(ms), &mut VecDeque::new()) == CommitStart::Started;
             commits.finish();
             (has_started, commits.poll_timeout().map(MonoTime::as_ms))
         };
-        assert_eq!(stage_and_start(Urgency::CanWait, 100), (false, Some(200)));
-        assert_eq!(stage_and_start(Urgency::CanWait, 199), (false, Some(200)));
-        assert_eq!(stage_and_start(Urgency::CanWait, 200), (true, None));
-        assert_eq!(stage_and_start(Urgency::CanWait, 201), (false, Some(301)));
-        assert_eq!(stage_and_start(Urgency::AtOnce, 202), (true, None));
+        assert_eq!(stage_and_start(100, 100), (false, Some(200)));
+        assert_eq!(stage_and_start(100, 199), (false, Some(200)));
+        assert_eq!(stage_and_start(100, 200), (true, None));
+        assert_eq!(stage_and_start(100, 201), (false, Some(301)));
+        assert_eq!(stage_and_start(5, 202), (false, Some(207)));
+        assert_eq!(stage_and_start(0, 203), (true, None));
     }
 }

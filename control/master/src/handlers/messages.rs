@@ -20,7 +20,7 @@ pub(super) fn handle_message(state: &mut Subsystems, cx: &mut Context, host: Hos
         Up::ReplaceUploader { job, uploader } => tell_swarm(job, SwarmMessage::Replace(uploader)),
         Up::Starved { job, done_bytes } => tell_swarm(job, SwarmMessage::Starved { done_bytes }),
         Up::Bridge { job, message } => tell_swarm(job, SwarmMessage::FromBridge(message)),
-        Up::Result { job, outcome } => jobs.handle_result(cx, hosts, job, host, outcome),
+        Up::Result { job, outcome } => jobs.handle_result(cx, hosts, job, host, *outcome),
         Up::Output { job, chunk } => {
             _ = jobs
                 .update_exec(cx, hosts, job, |job, cx| job.handle_output(cx, hosts, host, chunk))

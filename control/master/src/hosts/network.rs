@@ -1,11 +1,12 @@
 //! The live tree: which hosts are online, the way to each, and the secrets that authenticate its messages.
 
+use std::collections::BTreeMap;
+
 use covey_spec::Capabilities;
 use covey_tree::{CloneDetector, CloneVerdict, Inbound, RoutingAction, RoutingTable};
-use covey_types::{HostId, Key, MonoTime, cbor};
+use covey_types::{HostId, HostMap, Key, MonoTime, cbor};
 use covey_wire::tree::MASTER;
 use covey_wire::{Down, Hello, HostSecret, HostSecrets, Incarnation, Up};
-use rustc_hash::FxHashMap;
 
 use crate::context::{Context, Outgoing};
 use crate::defect::Defect;
@@ -15,10 +16,10 @@ use crate::defect::Defect;
 #[derive(Default)]
 pub(crate) struct Network {
     routing_table: RoutingTable,
-    sessions: FxHashMap<HostId, Session>,
+    sessions: HostMap<Session>,
     /// A host that is offline and not in this map has been so since the lead began.
-    offline_since: FxHashMap<HostId, MonoTime>,
-    clone_detectors: FxHashMap<HostId, CloneDetector>,
+    offline_since: HostMap<MonoTime>,
+    clone_detectors: BTreeMap<HostId, CloneDetector>,
 }
 
 /// What is known of a host while it is online.
@@ -33,7 +34,6 @@ pub(crate) struct Session {
 }
 
 /// What has come up the tree. A [`Heard::Message`] has passed its check of authenticity.
-#[expect(clippy::large_enum_variant, reason = "nearly all that is heard is a message")]
 pub(crate) enum Heard {
     Hello {
         host: HostId,
@@ -55,7 +55,7 @@ pub(crate) enum Heard {
 
 impl Network {
     pub(crate) fn is_online(&self, host: HostId) -> bool {
-        self.sessions.contains_key(&host)
+        self.sessions.contains(host)
     }
 
     pub(crate) fn online_count(&self) -> usize {
@@ -68,13 +68,13 @@ impl Network {
     }
 
     pub(crate) fn session(&self, host: HostId) -> Option<&Session> {
-        self.sessions.get(&host)
+        self.sessions.get(host)
     }
 
     /// For a host that is offline, returns since when.
     pub(crate) fn offline_since(&self, cx: &Context, host: HostId) -> Option<MonoTime> {
         (!self.is_online(host))
-            .then(|| self.offline_since.get(&host).copied().unwrap_or(cx.lead_began))
+            .then(|| self.offline_since.get(host).copied().unwrap_or(cx.lead_began))
     }
 
     /// The relay or master to which a host has its link.
@@ -104,14 +104,14 @@ impl Network {
         loop {
             match self.routing_table.poll_inbound()? {
                 Inbound::Hello { host, parent, key, hello } => {
-                    return Some(Heard::Hello { host, parent, key, hello: hello.into() });
+                    return Some(Heard::Hello { host, parent, key, hello });
                 }
                 Inbound::Offline { host } => {
                     self.end_session(cx.now.steady, host);
                     return Some(Heard::Offline(host));
                 }
                 Inbound::Message { host, message } => {
-                    let Some(session) = self.sessions.get(&host) else { continue };
+                    let Some(session) = self.sessions.get(host) else { continue };
                     if cx.defect.is(Defect::BelievesForgeries)
                         && let Up::Authenticated { frame, .. } = &message
                         && let Some(message) = cbor::decode(frame)
@@ -152,20 +152,19 @@ impl Network {
 
     pub(crate) fn begin_session(&mut self, cx: &mut Context, host: HostId, session: Session) {
         self.route_outgoing(cx);
-        self.offline_since.remove(&host);
+        self.offline_since.remove(host);
         self.sessions.insert(host, session);
     }
 
     pub(crate) fn set_address(&mut self, host: HostId, address: String) {
-        if let Some(session) = self.sessions.get_mut(&host) {
+        if let Some(session) = self.sessions.get_mut(host) {
             session.address = address;
         }
     }
 
     /// A host has a certificate of a later generation, and with it this secret.
     pub(crate) fn renew(&mut self, host: HostId, generation: u32, secret: HostSecret) {
-        if let Some(session) = self.sessions.get_mut(&host).filter(|it| it.generation < generation)
-        {
+        if let Some(session) = self.sessions.get_mut(host).filter(|it| it.generation < generation) {
             session.generation = generation;
             session.secrets.renew(secret);
         }
@@ -203,7 +202,7 @@ impl Network {
 
     pub(crate) fn forget(&mut self, host: HostId) {
         self.clone_detectors.remove(&host);
-        self.offline_since.remove(&host);
+        self.offline_since.remove(host);
     }
 
     /// Routes what the subsystems have sent. Hosts below one relay that are sent the same bytes share a
@@ -229,7 +228,7 @@ impl Network {
     }
 
     fn end_session(&mut self, now: MonoTime, host: HostId) {
-        self.sessions.remove(&host);
+        self.sessions.remove(host);
         self.offline_since.insert(host, now);
     }
 
@@ -238,7 +237,7 @@ impl Network {
             return self.routing_table.send(hosts, message);
         }
         for &host in hosts {
-            if let Some(session) = self.sessions.get(&host) {
+            if let Some(session) = self.sessions.get(host) {
                 self.routing_table
                     .send(&[host], &session.secrets.current.authenticate_down(message));
             }

@@ -1,14 +1,13 @@
 //! The enrolled hosts with their labels, facts and groups, and the hosts that have been revoked.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use covey_api_types::Group;
 use covey_hosts::{Host, Inventory};
 use covey_tree::topology::{Topology, TreePosition};
-use covey_types::{HostId, Timestamp};
+use covey_types::{HostId, HostMap, Timestamp};
 use covey_wire::Contact;
-use rustc_hash::FxHashMap;
 
 use super::claims::{Facts, decode_lasting, encode_lasting};
 use crate::context::{Context, Timer};
@@ -21,9 +20,7 @@ use crate::store::{
 pub(crate) struct Registry {
     /// What sets are resolved against. It has the same hosts as `enrolled`.
     inventory: Inventory,
-    enrolled: FxHashMap<HostId, Box<Enrolled>>,
-    /// The keys of `enrolled`, in order.
-    ids: BTreeSet<HostId>,
+    enrolled: HostMap<Box<Enrolled>>,
     /// The name that each revoked host had.
     revoked: BTreeMap<HostId, String>,
 }
@@ -60,11 +57,11 @@ impl Registry {
     }
 
     pub(crate) fn get(&self, host: HostId) -> Option<&HostRecord> {
-        self.enrolled.get(&host).map(|it| &it.record)
+        self.enrolled.get(host).map(|it| &it.record)
     }
 
     pub(crate) fn is_enrolled(&self, host: HostId) -> bool {
-        self.enrolled.contains_key(&host)
+        self.enrolled.contains(host)
     }
 
     pub(crate) fn is_revoked(&self, host: HostId) -> bool {
@@ -72,19 +69,19 @@ impl Registry {
     }
 
     pub(crate) fn ids(&self) -> impl Iterator<Item = HostId> {
-        self.ids.iter().copied()
+        self.enrolled.iter().map(|(id, _)| id)
     }
 
     pub(crate) fn ids_after(&self, after: HostId) -> impl Iterator<Item = HostId> {
-        self.ids.range(after..).copied().filter(move |&id| id != after)
+        self.enrolled.iter_from(after).map(|(id, _)| id).filter(move |&id| id != after)
     }
 
     pub(crate) fn records(&self) -> impl Iterator<Item = &HostRecord> {
-        self.ids.iter().map(|id| &self.enrolled[id].record)
+        self.enrolled.iter().map(|(_, it)| &it.record)
     }
 
     pub(crate) fn positions(&self) -> impl Iterator<Item = (HostId, TreePosition)> {
-        self.ids().map(|id| (id, self.enrolled[&id].position))
+        self.enrolled.iter().map(|(id, it)| (id, it.position))
     }
 
     pub(crate) fn named(&self, name: &str) -> Option<HostId> {
@@ -99,12 +96,17 @@ impl Registry {
 
     /// The master, and a host that is not enrolled, count as plain hosts of the root zone.
     pub(crate) fn position(&self, host: HostId) -> TreePosition {
-        self.enrolled.get(&host).map(|it| it.position).unwrap_or_default()
+        self.enrolled.get(host).map(|it| it.position).unwrap_or_default()
     }
 
     /// Returns a number that no host has ever had, and that is at least `first_free`.
     pub(crate) fn next_id(&self, first_free: HostId) -> HostId {
-        let last = self.ids.last().max(self.revoked.keys().next_back());
+        let last = self
+            .enrolled
+            .iter()
+            .next_back()
+            .map(|(id, _)| id)
+            .max(self.revoked.keys().next_back().copied());
         last.map_or(first_free, |last| HostId(last.0 + 1).max(first_free))
     }
 
@@ -154,7 +156,7 @@ impl Registry {
     /// Call it only when a host connects, since a size may waver with every report.
     pub(crate) fn store_lasting_facts(&mut self, cx: &mut Context, host: HostId) {
         if let Some(known) = self.inventory.get(host)
-            && let Some(record) = self.enrolled.get_mut(&host).map(|it| &mut it.record)
+            && let Some(record) = self.enrolled.get_mut(host).map(|it| &mut it.record)
             && let lasting = encode_lasting(&known.facts)
             && lasting != record.facts
         {
@@ -170,7 +172,7 @@ impl Registry {
         host: HostId,
         until: Timestamp,
     ) -> Option<Timestamp> {
-        let record = &mut self.enrolled.get_mut(&host)?.record;
+        let record = &mut self.enrolled.get_mut(host)?.record;
         let last = std::mem::replace(&mut record.certified_until, until);
         cx.stage(HOSTS.put(host, record));
         (last != Timestamp::default()).then_some(last)
@@ -178,10 +180,9 @@ impl Registry {
 
     /// The host's name becomes free, and its number never does.
     pub(crate) fn revoke(&mut self, cx: &mut Context, host: HostId) {
-        let Some(Enrolled { record, position }) = self.enrolled.remove(&host).map(|it| *it) else {
+        let Some(Enrolled { record, position }) = self.enrolled.remove(host).map(|it| *it) else {
             return;
         };
-        self.ids.remove(&host);
         if position.is_relay {
             cx.timers.set(Timer::RefreshTree, cx.now.steady);
         }
@@ -228,8 +229,8 @@ impl Registry {
     pub(crate) fn place_in(&mut self, topology: &Topology) {
         let zones = topology.zones();
         self.inventory.zones = zones.iter().map(|zone| zone.name.clone()).collect();
-        for (&id, enrolled) in &mut self.enrolled {
-            if let Some(host) = self.inventory.get(id) {
+        for id in Vec::from_iter(self.ids()) {
+            if let Some((enrolled, host)) = self.enrolled.get_mut(id).zip(self.inventory.get(id)) {
                 enrolled.position = topology.position_of(&host.name, &host.ips);
                 self.inventory.set_zone(id, &zones[enrolled.position.zone].name);
             }
@@ -247,7 +248,6 @@ impl Registry {
         let host =
             Host { name: record.name.clone(), ips, zone, labels: record.labels.clone(), facts };
         self.inventory.insert(record.id, host);
-        self.ids.insert(record.id);
         self.enrolled.insert(record.id, Enrolled { record, position }.into());
         position
     }

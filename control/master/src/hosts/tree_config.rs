@@ -5,12 +5,11 @@ use std::net::SocketAddr;
 
 use covey_hosts::{PEER_PORT, with_port};
 use covey_tree::topology::{Relay, TreePosition};
-use covey_types::{HostId, cbor};
+use covey_types::{HostId, HostMap, cbor};
 use covey_wire::tree::{
     Child, Dial, MASTER, RelayAuthorization, RelayConfig, TreeVersion, UplinkConfig, Upstream,
 };
 use covey_wire::{Contact, Down};
-use rustc_hash::FxHashMap;
 
 use super::Hosts;
 use super::registry::ips_of;
@@ -30,7 +29,7 @@ pub(crate) struct TreeConfig {
     /// A cache, since all hosts in one position get the same.
     uplinks: BTreeMap<TreePosition, UplinkConfig>,
     /// The digest of the uplink configuration that each online host has. Most fleets have none to send.
-    uplink_digests: FxHashMap<HostId, u32>,
+    uplink_digests: HostMap<u32>,
     /// What each online relay has been told.
     relay_configs: BTreeMap<HostId, RelayConfig>,
     is_settling: bool,
@@ -67,7 +66,7 @@ impl TreeConfig {
     }
 
     pub(crate) fn handle_offline(&mut self, host: HostId) {
-        self.uplink_digests.remove(&host);
+        self.uplink_digests.remove(host);
         self.relay_configs.remove(&host);
     }
 
@@ -113,7 +112,7 @@ impl TreeConfig {
     }
 
     fn send_uplink(&mut self, cx: &mut Context, view: TreeView, host: HostId) {
-        let known = self.uplink_digests.get(&host).copied();
+        let known = self.uplink_digests.get(host).copied();
         let uplink = self.uplink_for(view, view.hosts.position(host));
         if let Some(uplink) =
             uplink.filter(|it| view.hosts.is_online(host) && known != Some(it.digest)).cloned()

@@ -25,8 +25,9 @@ use crate::store::{Approval, BACKLOG, JobRecord, SealRecord, UnfinishedJob, Wave
 
 /// How long after a submission its client may take to ask for the events.
 pub(crate) const ATTACH_MS: u64 = 5000;
-/// While more of a job's hosts than this are running, a result waits for others to share its commit.
-const MANY_RUNNING: usize = 64;
+/// A result waits for others to share its commit: a millisecond for each so many hosts that are still running, up to a limit.
+const RUNNING_PER_MS_OF_DELAY: usize = 4;
+const MAX_RESULT_DELAY_MS: usize = 100;
 
 pub(crate) struct Job {
     pub(super) common: Common,
@@ -232,11 +233,8 @@ impl Job {
     }
 
     pub(super) fn urgency_of_results(&self) -> Urgency {
-        if self.common.rollout.running().len() > MANY_RUNNING {
-            Urgency::CanWait
-        } else {
-            Urgency::AtOnce
-        }
+        let delay_ms = self.common.rollout.running().len() / RUNNING_PER_MS_OF_DELAY;
+        Urgency { within_ms: delay_ms.min(MAX_RESULT_DELAY_MS) as u64 }
     }
 
     /// Whether the job is so new that its client may not have attached yet.
@@ -398,7 +396,7 @@ impl Job {
             let Some(action) = self.common.rollout.poll_action() else { break };
             match action {
                 RolloutAction::Start(targets) => {
-                    cx.with_urgency(Urgency::AtOnce, |cx| self.start_wave(cx, hosts, targets))
+                    cx.with_urgency(Urgency::AT_ONCE, |cx| self.start_wave(cx, hosts, targets))
                 }
                 RolloutAction::Resend(host) => {
                     self.common.after_commit(cx, JobEvent::Grant(vec![host]))

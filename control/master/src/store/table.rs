@@ -6,6 +6,10 @@ use covey_types::{HostId, JobId, cbor};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+/// Most rows are results, which fit these without growing.
+const USUAL_KEY_BYTES: usize = 24;
+const USUAL_VALUE_BYTES: usize = 120;
+
 /// One write. The leader makes every decision and logs only its effect, so a replica can apply a
 /// change that it does not understand.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,7 +46,8 @@ impl<K, V> Table<K, V> {
     }
 
     pub fn key(self, key: impl RowKey) -> Vec<u8> {
-        let mut bytes = vec![self.0];
+        let mut bytes = Vec::with_capacity(USUAL_KEY_BYTES);
+        bytes.push(self.0);
         key.write(&mut bytes);
         bytes
     }
@@ -61,7 +66,7 @@ impl<K, V> Table<K, V> {
 
 impl<K: RowKey, V: Serialize> Table<K, V> {
     pub fn put(self, key: K, value: &V) -> Change {
-        let mut bytes = Vec::new();
+        let mut bytes = Vec::with_capacity(USUAL_VALUE_BYTES);
         cbor::append(&mut bytes, value);
         Change::Put(self.key(key).into(), bytes.into())
     }

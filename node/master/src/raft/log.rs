@@ -1,8 +1,10 @@
 //! Raft's log and vote, in a RocksDB of their own whose every write is synced.
 
 use std::fmt::Debug;
-use std::ops::{Bound, RangeBounds};
+use std::mem::take;
+use std::ops::{Bound, Range, RangeBounds};
 use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use openraft::storage::{LogFlushed, RaftLogStorage};
 use openraft::{Entry, LogId, LogState, RaftLogReader, StorageError, Vote};
@@ -22,7 +24,11 @@ const MAX_SENT_BYTES: usize = 1 << 20;
 type Stored<T> = Result<T, StorageError<u64>>;
 
 #[derive(Clone)]
-pub(super) struct Log(Database);
+pub(super) struct Log {
+    database: Database,
+    /// The entries of the last append, until they are read. Raft reads each entry back to apply it.
+    newest: Arc<Mutex<Vec<Entry<Types>>>>,
+}
 
 impl Log {
     pub(super) fn open(path: &Path, if_missing: IfMissing) -> anyhow::Result<Self> {
@@ -33,36 +39,46 @@ impl Log {
             let has_wal = path.read_dir().into_iter().flatten().flatten().any(is_wal);
             anyhow::ensure!(has_wal, "a .log file is missing from {}", path.display());
         }
-        if_missing.open(path).map(Self)
+        if_missing.open(path).map(|database| Self { database, newest: Arc::default() })
     }
 
     pub(super) fn purged(&self) -> Result<Option<LogId<u64>>, StoreError> {
-        self.0.get(PURGED, ())
+        self.database.get(PURGED, ())
     }
 
     pub(super) fn entries_from(
         &self,
         index: u64,
     ) -> impl Iterator<Item = Result<Entry<Types>, StoreError>> {
-        self.0.rows_of(ENTRIES, (), index)
+        self.database.rows_of(ENTRIES, (), index)
     }
 
     /// Makes an empty log look as if it had been cut after `start`.
     pub(super) fn start_after(&self, start: LogId<u64>, vote: Vote<u64>) -> anyhow::Result<()> {
-        self.0.write(store::batch([PURGED.put((), &start), VOTE.put((), &vote)]))?;
-        self.0.flush()
+        self.database.write(store::batch([PURGED.put((), &start), VOTE.put((), &vote)]))?;
+        self.database.flush()
+    }
+
+    fn newest(&self) -> MutexGuard<'_, Vec<Entry<Types>>> {
+        self.newest.lock().expect("no holder panics")
+    }
+
+    /// Takes the entries of the last append, if they are exactly those with these indexes.
+    fn take_newest(&self, indexes: Range<u64>) -> Option<Vec<Entry<Types>>> {
+        let mut newest = self.newest();
+        newest.iter().map(|entry| entry.log_id.index).eq(indexes).then(|| take(&mut *newest))
     }
 
     async fn read<T: Send + 'static>(
         &self,
         read: impl FnOnce(&Database) -> Result<T, StoreError> + Send + 'static,
     ) -> Stored<T> {
-        let state = self.0.clone();
+        let state = self.database.clone();
         blocking(move || Ok(read(&state)?)).await
     }
 
     async fn write(&self, batch: WriteBatch) -> Stored<()> {
-        let db = self.0.db.clone();
+        let db = self.database.db.clone();
         blocking(move || {
             let mut options = WriteOptions::default();
             options.set_sync(true);
@@ -83,6 +99,11 @@ impl RaftLogReader<Types> for Log {
             Bound::Excluded(before) => before + 1,
             Bound::Unbounded => 0,
         };
+        if let Bound::Excluded(end) = range.1
+            && let Some(entries) = self.take_newest(first..end)
+        {
+            return Ok(entries);
+        }
         let past = move |entry: &Entry<Types>| !range.contains(&entry.log_id.index);
         self.read(move |state| {
             state
@@ -143,15 +164,17 @@ impl RaftLogStorage<Types> for Log {
     where
         I: IntoIterator<Item = Entry<Types>> + Send,
     {
-        let batch = store::batch(
-            entries.into_iter().map(|entry| ENTRIES.put(((), entry.log_id.index), &entry)),
-        );
+        let entries = Vec::from_iter(entries);
+        let rows = entries.iter().map(|entry| ENTRIES.put(((), entry.log_id.index), entry));
+        let batch = store::batch(rows);
         self.write(batch).await?;
+        *self.newest() = entries;
         callback.log_io_completed(Ok(()));
         Ok(())
     }
 
     async fn truncate(&mut self, since: LogId<u64>) -> Stored<()> {
+        self.newest().clear();
         let mut batch = WriteBatch::default();
         batch.delete_range(ENTRIES.key(since.index), ENTRIES.key(u64::MAX));
         self.write(batch).await
@@ -164,7 +187,7 @@ impl RaftLogStorage<Types> for Log {
         batch.delete_range(&from, &until);
         self.write(batch).await?;
         // Files that lie wholly in the range need not wait for a compaction.
-        let db = self.0.db.clone();
+        let db = self.database.db.clone();
         blocking(move || Ok(db.delete_file_in_range(from, ENTRIES.key(through.index))?)).await
     }
 }

@@ -316,7 +316,7 @@ impl AgentProcess {
     /// Says `ok` for every other host, under the only secret that this host has.
     fn forge_results(&mut self, cx: &mut Context, machine: &Machine, job: JobId) {
         let others = cx.scenario.host_numbers().map(HostId).filter(|&host| host != machine.host);
-        let result = Up::Result { job, outcome: Outcome::ok() };
+        let result = Up::Result { job, outcome: Outcome::ok().into() };
         let frame = encode(&self.secrets.current.authenticate_up(result));
         let message = Up::From { hosts: others.collect(), key: None, frame, is_bulk: false };
         self.send(cx, machine, &message);
