@@ -32,7 +32,7 @@ pub enum DownloaderKind {
     Host,
     /// A bridge gets every page of hashes, and may ask for any piece.
     Bridge,
-    /// A further link of the bridge that has the link `first`. It carries only requests and their answers.
+    /// A further link of the bridge that has the link `first`. It gets no hashes, and has no reach of its own.
     ParallelToBridge { first: LinkId },
 }
 

@@ -4,7 +4,7 @@ use crate::HostId;
 
 const PAGE_HOSTS: usize = 64;
 
-/// The master gives out numbers in a row, so a number can index a table. That costs one miss of the cache, where a hash
+/// The master gives out numbers in a row, but for a gap of a million after a restore, which costs 125 kB here. So a number can index a table. That costs one miss of the cache, where a hash
 /// map costs two, and keeps the hosts in order. A page goes with its last host.
 pub struct HostMap<T> {
     pages: Vec<Option<Box<[Option<T>; PAGE_HOSTS]>>>,

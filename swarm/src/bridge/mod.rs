@@ -85,7 +85,7 @@ struct Supply {
 }
 
 impl Bridge {
-    /// The first link to the uploader. It carries everything but the requests of parallel links.
+    /// The first link to the uploader. Every message but a request goes on this one.
     pub const FIRST_SUPPLY: LinkId = LinkId(0);
 
     /// `slots` is how many of the latest answers the caller can keep.
@@ -229,7 +229,7 @@ impl Bridge {
     fn is_awaited(&self, piece: PieceIndex) -> bool {
         let crosses_border = self.supply.as_ref().is_some_and(|supply| supply.crosses_border);
         let is_near = |at| piece.checked_sub(at).is_some_and(|by| (by as usize) < self.cache.slots);
-        // A downloader that is itself waiting for room, on any of its links, would never reach the piece.
+        // A downloader that is itself waiting for room would never reach the piece. A bridge's links count as one.
         let downloader_of = |link| self.seed.bridge_of(link).unwrap_or(link);
         let blocked = self
             .active()

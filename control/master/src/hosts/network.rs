@@ -11,8 +11,6 @@ use covey_wire::{Down, Hello, HostSecret, HostSecrets, Incarnation, Up};
 use crate::context::{Context, Outgoing};
 use crate::defect::Defect;
 
-/// The maps are keyed by numbers that the master gives out, so no one can make them collide. Their hasher
-/// has no random state, so a simulation replays exactly.
 #[derive(Default)]
 pub(crate) struct Network {
     routing_table: RoutingTable,

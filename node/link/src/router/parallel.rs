@@ -25,10 +25,23 @@ impl Router {
     ) -> io::Result<Socket> {
         // Where QUIC is the faster, pieces on a TCP connection would hold up those behind them.
         if !border.has_quic() {
-            match self.new_connection(border).await {
-                Ok(mut socket) => return socket.preamble(preamble).await.map(|_| socket),
-                Err(error) => tracing::debug!("a parallel tunnel shares its border: {error}"),
-            }
+            let error = match self.new_connection(border).await {
+                Ok(mut socket) => match socket.preamble(preamble).await {
+                    Ok(_) => return Ok(socket),
+                    // These are a later hop's doing. Any other shows that the other end has dropped the connection.
+                    Err(error)
+                        if matches!(
+                            error.kind(),
+                            ErrorKind::ConnectionRefused | ErrorKind::TimedOut
+                        ) =>
+                    {
+                        return Err(error);
+                    }
+                    Err(error) => error,
+                },
+                Err(error) => error,
+            };
+            tracing::debug!("a parallel tunnel shares its border: {error}");
         }
         border.open(preamble).await
     }
@@ -183,6 +196,14 @@ mod tests {
         for mut link in links {
             assert!(frame::read::<u32>(&mut link.stream, 9).await.is_err());
         }
+    }
+
+    #[tokio::test]
+    async fn a_tunnel_shares_a_border_whose_other_end_has_no_place_for_it() {
+        let relays = Relays::start(usize::MAX).await;
+        let border = relays.routers[1].border(1).unwrap();
+        let _leases = Vec::from_iter(std::iter::from_fn(|| border.lease().ok()));
+        relays.tunnel(1, 2).await;
     }
 
     #[tokio::test]

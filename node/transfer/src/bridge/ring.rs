@@ -9,14 +9,14 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-use tokio::task::JoinHandle;
+use tokio::task::{JoinHandle, spawn_blocking};
 
 use crate::os;
 
 /// The memory for a bridge's answers. This also bounds what is in flight to a bridge that has no
 /// disk: 100 ms at 300 MB/s.
 const MEMORY_BYTES: usize = 32 << 20;
-/// The kernel lets one thread at a time write to a file, so neighbouring slots are in different ones.
+/// This many answers are written at once, each to another file, since the kernel lets one thread at a time write to a file.
 const FILES: usize = 4;
 const DEFAULT_DISK_BYTES: u64 = 1 << 30;
 
@@ -78,7 +78,7 @@ impl Ring {
         }
     }
 
-    /// How many answers the ring keeps. Those that are being written have two slots. A disk error lowers this.
+    /// How many answers the ring keeps. One that is being written takes a slot on disk and one in memory. A disk error lowers this.
     pub(super) fn slots(&self) -> usize {
         self.memory_slots + self.lengths.len().saturating_sub(FILES)
     }
@@ -119,7 +119,7 @@ impl Ring {
         let file = self.files[slot % FILES].clone();
         let offset = self.offset_of(slot);
         self.lengths[slot] = answer.len() as u32;
-        self.writes.push_back(tokio::spawn(async move { os::write_at(&file, &answer, offset) }));
+        self.writes.push_back(spawn_blocking(move || os::write_at(&file, &answer, offset)));
         Ok(())
     }
 
@@ -157,7 +157,9 @@ mod tests {
             ring.push(vec![serial; 1 + serial as usize].into()).await;
         }
         // Writes that are under way must not reach an answer that is still kept.
-        tokio::task::yield_now().await;
+        while !ring.writes.iter().all(JoinHandle::is_finished) {
+            tokio::task::yield_now().await;
+        }
         ring
     }
 

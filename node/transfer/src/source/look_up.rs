@@ -1,8 +1,8 @@
-//! Reads what a listing needs of each entry in a source. A large tree is shared among threads.
+//! Reads what a listing needs of each entry in a source, but for what may be large: a symlink's target and a sparse
+//! file's extents. A large tree is shared among threads.
 
 use std::fs::File;
 use std::io;
-use std::ops::Range;
 use std::sync::OnceLock;
 
 use covey_chunking::Filter;
@@ -13,8 +13,6 @@ use crate::os::{self, Folder, Stat, Type, acl};
 use crate::parallel::map_shares;
 use crate::runtime::MAX_WORKERS;
 
-/// A smaller hole is not worth an entry. It is kept all the same, as zeros that are not written.
-const MIN_HOLE_BYTES: u64 = 32 << 10;
 /// Less work than either of these takes less time than starting a thread does.
 const MIN_NAMES_PER_THREAD: usize = 256;
 const MIN_FOLDERS_PER_THREAD: usize = 4;
@@ -33,12 +31,10 @@ pub(super) struct Entry {
 pub(super) enum Content {
     Folder,
     File {
-        /// Where the data is, if the file has holes.
-        extents: Option<Vec<Range<u64>>>,
         /// Zero in a push.
         edge_digest: u32,
     },
-    Symlink(Vec<u8>),
+    Symlink,
     Special,
 }
 
@@ -147,16 +143,16 @@ impl<'a> LookUp<'a> {
     fn content(&self, folder: &Folder, name: &[u8], stat: Stat) -> io::Result<Content> {
         match stat.kind {
             Type::Folder => Ok(Content::Folder),
-            Type::File if has_holes(stat) || self.purpose == Purpose::Pull => {
+            Type::File if self.purpose == Purpose::Pull => {
                 Ok(self.open_file(&folder.read(name)?, stat))
             }
             Type::File => {
                 if !self.reads_everything {
                     folder.check_readable(name)?;
                 }
-                Ok(Content::File { extents: None, edge_digest: 0 })
+                Ok(Content::File { edge_digest: 0 })
             }
-            Type::Symlink => folder.read_link(name).map(Content::Symlink),
+            Type::Symlink => Ok(Content::Symlink),
             Type::Special => Ok(Content::Special),
         }
     }
@@ -166,7 +162,7 @@ impl<'a> LookUp<'a> {
             Purpose::Pull => edge_digest(file, stat.size_bytes),
             Purpose::Push => 0,
         };
-        Content::File { extents: has_holes(stat).then(|| extents(file, stat)), edge_digest }
+        Content::File { edge_digest }
     }
 }
 
@@ -186,19 +182,4 @@ pub(super) fn join(path: &[u8], name: &[u8]) -> Vec<u8> {
 /// An ACL is not sent, so its mask must not arrive as the rights of the entry's group.
 fn mode_without(acl: Option<Vec<u8>>, stat: Stat) -> u16 {
     acl.map_or(stat.meta.mode, |acl| acl::mode_without(&acl, stat.meta.mode))
-}
-
-fn has_holes(stat: Stat) -> bool {
-    stat.allocated_bytes + 4096 <= stat.size_bytes
-}
-
-fn extents(file: &File, stat: Stat) -> Vec<Range<u64>> {
-    let mut extents = Vec::<Range<u64>>::new();
-    for data in os::data_in(file, 0..stat.size_bytes) {
-        match extents.last_mut() {
-            Some(last) if data.start - last.end < MIN_HOLE_BYTES => last.end = data.end,
-            _ => extents.push(data),
-        }
-    }
-    extents
 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::Context;
@@ -12,6 +13,8 @@ use super::look_up::{Content, Entry, LookUp, join, names};
 use super::{Purpose, Stamp};
 use crate::os::{self, Folder, Stat};
 
+/// A smaller hole is not worth an entry. It is kept all the same, as zeros that are not written.
+const MIN_HOLE_BYTES: u64 = 32 << 10;
 /// These bound what has been looked up and not yet listed, at each depth, to about 5 MB.
 const NAMES_AT_ONCE: usize = 16 << 10;
 const FOLDERS_AT_ONCE: usize = 32;
@@ -37,6 +40,12 @@ struct Parent<'a> {
     depth: usize,
 }
 
+enum Contents {
+    ReadAhead(Vec<Entry>),
+    /// `None` if there are too many.
+    Names(Option<Vec<Vec<u8>>>),
+}
+
 impl<'a> Walk<'a> {
     pub(super) fn new(root: &'a Path, filter: &'a Filter, purpose: Purpose) -> Self {
         Self {
@@ -58,7 +67,8 @@ impl<'a> Walk<'a> {
         stat: Stat,
     ) -> anyhow::Result<(Manifest, Vec<Stamp>)> {
         let root = self.look_up.root(name, file, stat).with_context(|| self.cannot_read(b""))?;
-        self.list(0, root)?;
+        let extents = has_holes(stat).then(|| extents(file, stat));
+        self.list(0, &root, Item::File { size_bytes: stat.size_bytes, extents })?;
         Ok((self.builder.finish()?, self.stamps))
     }
 
@@ -70,7 +80,7 @@ impl<'a> Walk<'a> {
     ) -> anyhow::Result<(Manifest, Vec<Stamp>)> {
         let names = names(folder, Manifest::MAX_ENTRIES).with_context(|| self.cannot_read(b""))?;
         let root = self.look_up.root(name, folder.file(), stat);
-        self.list(0, root.with_context(|| self.cannot_read(b""))?)?;
+        self.list(0, &root.with_context(|| self.cannot_read(b""))?, Item::Folder)?;
         self.visit_names(Parent { folder, path: b"", depth: 1 }, names)?;
         Ok((self.builder.finish()?, self.stamps))
     }
@@ -90,7 +100,7 @@ impl<'a> Walk<'a> {
         let mut read_ahead = Vec::new().into_iter();
         while let Some(entry) = entries.next() {
             if !is_folder(&entry) {
-                self.list_readable(parent, entry)?;
+                self.list_leaf(parent, entry)?;
                 continue;
             }
             if read_ahead.len() == 0 {
@@ -117,72 +127,87 @@ impl<'a> Walk<'a> {
         }
         let open = || {
             let folder = parent.folder.enter(&entry.name)?;
-            let names =
-                if entries.is_none() { names(&folder, Manifest::MAX_ENTRIES)? } else { None };
-            io::Result::Ok((folder, names))
+            let contents = match entries {
+                Some(entries) => Contents::ReadAhead(entries),
+                None => Contents::Names(names(&folder, Manifest::MAX_ENTRIES)?),
+            };
+            io::Result::Ok((folder, contents))
         };
-        let (folder, names) = match open() {
+        let (folder, contents) = match open() {
             Ok(opened) => opened,
-            Err(error) => {
-                return self.list_readable(parent, Entry { content: Err(error), ..entry });
-            }
+            Err(error) => return self.list_unreadable(parent, &entry, error),
         };
         let path = join(parent.path, &entry.name);
         if self.filter.picks_files() {
             self.unlisted.push((parent.depth, entry));
         } else {
-            self.list(parent.depth, entry)?;
+            self.list(parent.depth, &entry, Item::Folder)?;
         }
         let inner = Parent { folder: &folder, path: &path, depth: parent.depth + 1 };
-        match entries {
-            Some(entries) => self.visit_entries(inner, entries)?,
-            None => self.visit_names(inner, names)?,
+        match contents {
+            Contents::ReadAhead(entries) => self.visit_entries(inner, entries)?,
+            Contents::Names(names) => self.visit_names(inner, names)?,
         }
         self.unlisted.pop();
         Ok(())
     }
 
-    /// What cannot be read fails a push. A pull lists it as skipped.
-    fn list_readable(&mut self, parent: Parent, entry: Entry) -> anyhow::Result<()> {
-        match entry.content {
-            // A push notices what has gone, by its folder's time.
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            Err(error) if self.purpose == Purpose::Push => {
-                Err(error).with_context(|| self.cannot_read(&join(parent.path, &entry.name)))
-            }
-            _ => self.list(parent.depth, entry),
+    fn list_leaf(&mut self, parent: Parent, entry: Entry) -> anyhow::Result<()> {
+        let Entry { name, stat, .. } = &entry;
+        let mut target = Vec::new();
+        let item = match (&entry.content, self.first_names.get(&stat.id)) {
+            (Ok(Content::File { .. }), Some(&first)) => Ok(Item::HardLink(first)),
+            (Ok(Content::File { .. }), None) => has_holes(*stat)
+                .then(|| parent.folder.read(name).map(|file| extents(&file, *stat)))
+                .transpose()
+                .map(|extents| Item::File { size_bytes: stat.size_bytes, extents }),
+            (Ok(Content::Symlink), _) => parent.folder.read_link(name).map(|read| {
+                target = read;
+                Item::Symlink(&target)
+            }),
+            (Ok(Content::Folder), _) => Ok(Item::Folder),
+            (Ok(Content::Special), _) => Ok(Item::Skipped(Skip::Special)),
+            (Err(error), _) => Err(io::Error::new(error.kind(), error.to_string())),
+        };
+        match item {
+            Ok(item) => self.list(parent.depth, &entry, item),
+            Err(error) => self.list_unreadable(parent, &entry, error),
         }
     }
 
-    fn list(
+    /// What cannot be read fails a push, and a pull lists it as skipped. What has gone is left out, as it would have been a moment later.
+    fn list_unreadable(
         &mut self,
-        depth: usize,
-        Entry { name, stat, mode, content }: Entry,
+        parent: Parent,
+        entry: &Entry,
+        error: io::Error,
     ) -> anyhow::Result<()> {
-        for (depth, folder) in std::mem::take(&mut self.unlisted) {
-            self.list(depth, folder)?;
+        // The error does not show that: a mount point whose mount fails is not found either.
+        if parent.folder.stat(&entry.name).is_ok_and(|now| now.is_none()) {
+            return Ok(());
         }
-        let mut stamp = Stamp::from(stat);
-        let target;
-        let item = match (content, self.first_names.get(&stat.id)) {
-            (Ok(Content::File { .. }), Some(&first)) => Item::HardLink(first),
-            (Ok(Content::File { extents, edge_digest }), None) => {
-                stamp.edge_digest = edge_digest;
-                Item::File { size_bytes: stat.size_bytes, extents }
+        match self.purpose {
+            Purpose::Push => {
+                Err(error).with_context(|| self.cannot_read(&join(parent.path, &entry.name)))
             }
-            (Ok(Content::Folder), _) => Item::Folder,
-            (Ok(Content::Symlink(read)), _) => {
-                target = read;
-                Item::Symlink(&target)
-            }
-            (Ok(Content::Special), _) => Item::Skipped(Skip::Special),
-            (Err(_), _) => Item::Skipped(Skip::Unreadable),
-        };
-        let has_other_names = matches!(item, Item::File { .. }) && stat.links > 1;
-        let id = self.builder.push(depth, &name, Meta { mode, ..stat.meta }, item);
+            Purpose::Pull => self.list(parent.depth, entry, Item::Skipped(Skip::Unreadable)),
+        }
+    }
+
+    fn list(&mut self, depth: usize, entry: &Entry, item: Item) -> anyhow::Result<()> {
+        for (depth, folder) in std::mem::take(&mut self.unlisted) {
+            self.list(depth, &folder, Item::Folder)?;
+        }
+        let &Entry { stat, mode, .. } = entry;
+        let is_file = matches!(item, Item::File { .. });
+        let id = self.builder.push(depth, &entry.name, Meta { mode, ..stat.meta }, item);
         let id = id.with_context(|| self.cannot_send())?;
+        let mut stamp = Stamp::from(stat);
+        if is_file && let Ok(Content::File { edge_digest }) = entry.content {
+            stamp.edge_digest = edge_digest;
+        }
         self.stamps.push(stamp);
-        if has_other_names {
+        if is_file && stat.links > 1 {
             self.first_names.insert(stat.id, id);
         }
         Ok(())
@@ -195,6 +220,21 @@ impl<'a> Walk<'a> {
     fn cannot_send(&self) -> String {
         format!("cannot send {}", self.root.display())
     }
+}
+
+fn has_holes(stat: Stat) -> bool {
+    stat.allocated_bytes + 4096 <= stat.size_bytes
+}
+
+fn extents(file: &File, stat: Stat) -> Vec<Range<u64>> {
+    let mut extents = Vec::<Range<u64>>::new();
+    for data in os::data_in(file, 0..stat.size_bytes) {
+        match extents.last_mut() {
+            Some(last) if data.start - last.end < MIN_HOLE_BYTES => last.end = data.end,
+            _ => extents.push(data),
+        }
+    }
+    extents
 }
 
 #[cfg(test)]
@@ -225,5 +265,19 @@ mod tests {
         let paths = manifest.ids().map(|id| String::from_utf8(manifest.path(id)).unwrap());
         assert_eq!(stamps.len(), expected.len());
         assert_eq!(Vec::from_iter(paths), expected);
+    }
+
+    #[test]
+    fn an_entry_that_is_not_found_is_left_out_only_if_it_has_gone() {
+        let root = tempfile::tempdir().unwrap();
+        fs::create_dir(root.path().join("mount")).unwrap();
+        let folder = Folder::open(root.path()).unwrap();
+        let filter = Filter::new(&Default::default()).unwrap();
+        let mut walk = Walk::new(root.path(), &filter, Purpose::Push);
+        let entry = walk.look_up.entries(&folder, b"", &[b"mount".into()]).unwrap().remove(0);
+        let parent = Parent { folder: &folder, path: b"", depth: 1 };
+        assert!(walk.list_unreadable(parent, &entry, io::ErrorKind::NotFound.into()).is_err());
+        fs::remove_dir(root.path().join("mount")).unwrap();
+        assert!(walk.list_unreadable(parent, &entry, io::ErrorKind::NotFound.into()).is_ok());
     }
 }

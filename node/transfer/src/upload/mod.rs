@@ -49,7 +49,7 @@ impl DownloaderId {
 
 struct Downloader {
     who: DownloaderId,
-    /// What this link is, where `who` has the kind of the first one.
+    /// It differs from `who.kind` on a parallel link to a bridge.
     kind: DownloaderKind,
     role: Role,
     batches: mpsc::Sender<Outgoing>,

@@ -30,6 +30,7 @@ impl Socket {
         watch(stream, Interest::READABLE).map(Self)
     }
 
+    /// Waits until the socket can be read or, if `interest` has that, written.
     pub(crate) async fn ready(&self, interest: Interest) -> io::Result<()> {
         tokio::select! {
             biased;
@@ -38,7 +39,7 @@ impl Socket {
         }
     }
 
-    /// Watches a copy of the descriptor. With none to spare, it only waits a moment.
+    /// Watches a copy of the descriptor. If the process has no descriptor to spare, it only waits a moment.
     async fn writable(&self) {
         let copy = self.0.get_ref().try_clone();
         match copy.and_then(|copy| watch(copy, Interest::WRITABLE)) {
