@@ -276,7 +276,9 @@ impl Launch {
         }
         if !job.quiet && !job.json {
             if let Some(set) = &submitted.absent {
-                note(format_args!("covey: offline, and waited for as long as -t allows: {set}"));
+                note(format_args!(
+                    "covey: waiting for offline hosts, for as long as -t allows: {set}"
+                ));
             }
             if let Some(set) = &submitted.queued {
                 note(format_args!(
