@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import median
 
 import peers
+from backups import archive
 from builds import beside, master
 from commands import latency, loud, short, stream
 from crowds import crowd, failover, recording
@@ -145,7 +146,8 @@ def main() -> int:
     zones = (borders, through, capped, lossy, crowd, failover, recording)
     masters = (election, restart, soak, stats, search)
     simulations = (simulated, zoned, million, faults)
-    groups = (pushes, transfers, commands, zones, masters, simulations, (beside, master))
+    backups = (archive,)
+    groups = (pushes, transfers, backups, commands, zones, masters, simulations, (beside, master))
     cases = {case.__name__: case for group in groups for case in group}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(cases)}")

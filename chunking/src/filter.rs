@@ -12,7 +12,6 @@ pub use self::error::{FilterError, PatternError};
 use self::exclude::Excludes;
 pub use self::glob::Glob;
 
-const MAX_RULES: usize = 256;
 const MAX_RULES_BYTES: usize = 32 << 10;
 const MAX_COMPILED_BYTES: usize = 2 << 20;
 
@@ -26,6 +25,10 @@ pub struct FilterRules {
 }
 
 impl FilterRules {
+    pub const MAX_RULES: usize = 2048;
+    /// Each of these may take megabytes to compile.
+    const MAX_MATCHES: usize = 256;
+
     /// Whether each exclusion is a name with at most single stars, which covey 0.1 reads as rsync does.
     pub fn has_only_plain_names(&self) -> bool {
         let is_special = |c: char| "/?[{\\!".contains(c);
@@ -56,7 +59,9 @@ struct Match {
 impl Filter {
     pub fn new(FilterRules { matches, exclude }: &FilterRules) -> Result<Self, FilterError> {
         let rules = || matches.iter().chain(exclude);
-        if rules().count() > MAX_RULES || rules().map(String::len).sum::<usize>() > MAX_RULES_BYTES
+        if matches.len() > FilterRules::MAX_MATCHES
+            || rules().count() > FilterRules::MAX_RULES
+            || rules().map(String::len).sum::<usize>() > MAX_RULES_BYTES
         {
             return Err(FilterError::TooLarge);
         }

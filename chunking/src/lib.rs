@@ -13,5 +13,8 @@ pub use delta::{Anchors, Chunker, Recipe};
 pub use filter::{Filter, FilterError, FilterRules, Glob, PatternError};
 pub use hash::{BadPiece, FileHash, FileTree, PieceHash, VerifiedPiece};
 pub use layout::{BadLayout, Layout, PieceIndex};
-pub use manifest::{BadManifest, Builder, Entry, EntryId, Item, Kind, Manifest, Meta, Skip};
+pub use manifest::{
+    Account, Archive, ArchiveBuilder, BadManifest, Builder, Entry, EntryId, Item, Kind, Manifest,
+    Meta, Rights, Skip, Special,
+};
 pub use payload::{Payload, PayloadDescriptor, Segment};

@@ -38,7 +38,7 @@ pub fn targets() -> Vec<Target> {
         ("flow", flow, flows::seeds()),
         ("to_uploader", to_uploader, framed(&swarm)),
         ("to_downloader", to_downloader, framed(&swarm)),
-        ("manifest", manifest, vec![payload::manifest_seed()]),
+        ("manifest", manifest, [false, true].map(payload::manifest_seed).into()),
         ("compressed", compressed, vec![payload::compressed_seed()]),
         ("recipe", recipe, vec![payload::recipe_seed()]),
     ]

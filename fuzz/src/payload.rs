@@ -34,7 +34,7 @@ pub fn manifest(bytes: &[u8]) -> bool {
     true
 }
 
-pub(crate) fn manifest_seed() -> Vec<u8> {
+pub(crate) fn manifest_seed(is_archive: bool) -> Vec<u8> {
     let mut builder = Builder::default();
     let file = |size_bytes, extents| Item::File { size_bytes, extents };
     let items = [
@@ -49,7 +49,22 @@ pub(crate) fn manifest_seed() -> Vec<u8> {
     for (depth, name, item) in items {
         builder.push(depth, name.as_bytes(), Meta::default(), item).unwrap();
     }
-    builder.finish().unwrap().encode()
+    let archive = is_archive.then(|| {
+        builder
+            .push(1, b"g", Meta::default(), Item::Special(Special::Block { major: 8, minor: 1 }))
+            .unwrap();
+        builder.push(1, b"h", Meta::default(), Item::HardLink(4)).unwrap();
+        let mut archive = ArchiveBuilder::default();
+        for uid in [0, 0, 5, 5, 0, 6, 6, 5, 0] {
+            archive
+                .push(Rights::new(uid, 7, &[(b"user.a".into(), vec![1; uid as usize])].into()))
+                .unwrap();
+        }
+        let mut archive = archive.finish();
+        archive.add_name(Account::User(5), "games").unwrap();
+        archive
+    });
+    builder.finish_with(archive).unwrap().encode()
 }
 
 /// No compressed bytes pass for a piece that they do not expand to.

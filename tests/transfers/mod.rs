@@ -1,5 +1,6 @@
 //! Pushes and pulls.
 
+mod archive;
 mod bridges;
 mod commit;
 mod faults;
@@ -10,3 +11,4 @@ mod permissions;
 mod pull;
 mod push;
 mod savings;
+mod snapshots;

@@ -196,3 +196,26 @@ fn a_source_with_no_slash_at_its_end_is_the_start_of_every_path() {
     fleet.run(&["pull", "-a", "conf", "got", "--exclude", "/conf/key"]).exits(0);
     assert_eq!(paths_in(&fleet.path("got/h1")), "conf conf/prod conf/prod/key");
 }
+
+#[test]
+fn a_file_of_patterns_takes_its_place_among_the_flags_also_in_a_flow() {
+    let fleet = Fleet::start(1);
+    std::fs::create_dir(fleet.path("data")).unwrap();
+    for name in ["a.log", "keep.log", "late.log", "pid", "table"] {
+        std::fs::write(fleet.path("data").join(name), name).unwrap();
+    }
+    std::fs::write(fleet.path("skip.txt"), "\u{feff}# not for backups\r\n*.log \r\n\r\npid")
+        .unwrap();
+    let flags = "-a --include keep.log --exclude-from skip.txt --include late.log";
+    std::fs::write(fleet.path("backup.flow"), format!("push {flags} data/ by_flow\n")).unwrap();
+    for (words, copy) in [
+        (format!("push {flags} data/ pushed"), "h1/pushed"),
+        (format!("pull {flags} ../data/ pulled"), "pulled/h1"),
+        ("run backup.flow".into(), "h1/by_flow"),
+    ] {
+        fleet.run(&Vec::from_iter(words.split(' '))).exits(0);
+        assert_eq!(names_in(&fleet.path(copy)), ["keep.log", "table"], "{words}");
+    }
+    let missing = fleet.run(&["push", "-a", "--exclude-from", "none.txt", "data/", "other"]);
+    assert_says(&missing.exits(2).stderr, "cannot use the patterns in none.txt: No such file");
+}

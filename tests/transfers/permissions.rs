@@ -6,14 +6,14 @@ use std::process::Command;
 use crate::support::*;
 
 /// `None` if the test must be skipped.
-fn start() -> Option<Fleet> {
+pub(super) fn start() -> Option<Fleet> {
     let has_tools = ["setfacl", "setfattr", "setcap", "rsync"].iter().all(|it| tool(it).is_some());
     (has_tools && needs("root", is_root())).then(|| Fleet::start(1))
 }
 
 /// Runs a script in the fleet's folder, where the host's work folder is `h1`, and gives its output.
 #[track_caller]
-fn sh(fleet: &Fleet, script: &str) -> String {
+pub(super) fn sh(fleet: &Fleet, script: &str) -> String {
     let mut shell = Command::new("sh");
     let output = shell.args(["-ec", script]).current_dir(fleet.path("")).output().unwrap();
     assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));

@@ -1,10 +1,14 @@
 //! Why a filter, or one pattern of it, is refused.
 
-use super::MAX_RULES;
+use super::FilterRules;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum FilterError {
-    #[error("a filter can have at most {MAX_RULES} rules, of 32 KiB in all")]
+    #[error(
+        "a filter can have at most {} rules, {} of them for --match, and 32 KiB in all",
+        FilterRules::MAX_RULES,
+        FilterRules::MAX_MATCHES
+    )]
     TooLarge,
     #[error("bad --match: {cause}{}", glob_hint(.regex))]
     BadMatch { regex: String, cause: String },

@@ -1,13 +1,29 @@
-//! A manifest as bytes: a version, and then each entry as a postcard record.
+//! A manifest as bytes: a version, any extensions, and then each entry as a postcard record.
 
 use std::ops::Range;
 
 use serde::de::{Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{BadManifest, Builder, Item, Kind, Manifest, Meta};
+use super::records::{append, records, take};
+use super::{Archive, BadManifest, Builder, Item, Kind, Manifest, Meta};
 
-const VERSION: u8 = 1;
+/// A manifest with no extension has this version, which every receiver reads.
+const PLAIN: u8 = 1;
+/// After this version come the count of extensions, in one byte, and then those.
+const EXTENDED: u8 = 2;
+const RIGHTS: &str = "rights";
+const NAMES: &str = "names";
+const FROM_NEWER: BadManifest = BadManifest::Malformed("it is from a newer covey");
+
+#[derive(Serialize, Deserialize)]
+struct Extension<'a> {
+    name: &'a str,
+    /// A receiver that does not know the extension must refuse the manifest.
+    is_required: bool,
+    #[serde(with = "serde_bytes")]
+    body: &'a [u8],
+}
 
 #[derive(Serialize, Deserialize)]
 struct Record<'a> {
@@ -21,7 +37,7 @@ struct Record<'a> {
 
 impl Manifest {
     pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = vec![VERSION];
+        let mut bytes = self.archive().map_or(vec![PLAIN], encode_extensions);
         let mut ends = Vec::new();
         for id in self.ids() {
             let entry = self.entry(id);
@@ -38,25 +54,52 @@ impl Manifest {
                 Kind::Symlink { .. } => Item::Symlink(self.target(id)),
                 Kind::HardLink { to } => Item::HardLink(to),
                 Kind::Skipped(why) => Item::Skipped(why),
+                Kind::Special(special) => Item::Special(special),
             };
-            let record = Record { depth, name: self.name(id), meta: entry.meta, item };
-            bytes = postcard::to_extend(&record, bytes).expect("writing to memory cannot fail");
+            append(&mut bytes, &Record { depth, name: self.name(id), meta: entry.meta, item });
         }
         bytes
     }
 
-    pub fn decode(bytes: &[u8]) -> Result<Self, BadManifest> {
-        let newer = BadManifest::Malformed("it is from a newer covey");
-        let mut rest = bytes.strip_prefix(&[VERSION]).ok_or(newer)?;
+    pub fn decode(mut bytes: &[u8]) -> Result<Self, BadManifest> {
+        let archive = match bytes.split_off_first() {
+            Some(&PLAIN) => None,
+            Some(&EXTENDED) => decode_extensions(&mut bytes)?,
+            _ => return Err(FROM_NEWER),
+        };
         let mut builder = Builder::default();
-        while !rest.is_empty() {
-            let (Record { depth, name, meta, item }, after) =
-                postcard::take_from_bytes(rest).map_err(|_| BadManifest::Malformed("a record"))?;
+        for record in records(bytes) {
+            let Record { depth, name, meta, item } = record?;
             builder.push(depth.into(), name, meta, item)?;
-            rest = after;
         }
-        builder.finish()
+        builder.finish_with(archive)
     }
+}
+
+fn encode_extensions(archive: &Archive) -> Vec<u8> {
+    let extensions = [(RIGHTS, archive.encode_rights()), (NAMES, archive.encode_names())];
+    let mut bytes = vec![EXTENDED, extensions.len() as u8];
+    for (name, body) in &extensions {
+        append(&mut bytes, &Extension { name, is_required: true, body });
+    }
+    bytes
+}
+
+fn decode_extensions(bytes: &mut &[u8]) -> Result<Option<Archive>, BadManifest> {
+    let mut archive = None::<Archive>;
+    for _ in 0..take::<u8>(bytes)? {
+        match take(bytes)? {
+            Extension { name: RIGHTS, body, .. } => {
+                archive.get_or_insert_default().decode_rights(body)?
+            }
+            Extension { name: NAMES, body, .. } => {
+                archive.get_or_insert_default().decode_names(body)?
+            }
+            Extension { is_required: true, .. } => return Err(FROM_NEWER),
+            Extension { .. } => {}
+        }
+    }
+    Ok(archive)
 }
 
 /// An extent takes up to eight times more memory than its record, so their number is checked first.
@@ -96,6 +139,7 @@ impl<'a> Visitor<'a> for Extents {
 #[cfg(test)]
 mod tests {
     use super::super::tests::sample;
+    use super::super::{Account, ArchiveBuilder, Rights, Special};
     use super::*;
 
     #[test]
@@ -103,6 +147,55 @@ mod tests {
         let bytes = sample().encode();
         insta::assert_snapshot!(bytes.escape_ascii());
         assert_eq!(Manifest::decode(&bytes), Ok(sample()));
+    }
+
+    fn archived(rights: &[Rights]) -> Result<Manifest, BadManifest> {
+        let mut builder = Builder::default();
+        builder.push(0, b"", Meta::default(), Item::Folder)?;
+        builder.push(
+            1,
+            b"a",
+            Meta::default(),
+            Item::Special(Special::Block { major: 8, minor: 1 }),
+        )?;
+        builder.push(1, b"b", Meta::default(), Item::HardLink(1))?;
+        let mut archive = ArchiveBuilder::default();
+        rights.iter().try_for_each(|it| archive.push(it.clone()))?;
+        let mut archive = archive.finish();
+        archive.add_name(Account::User(105), "postgres")?;
+        builder.finish_with(Some(archive))
+    }
+
+    fn rights(uid: u32, key: &[u8]) -> Rights {
+        Rights::new(uid, 7, &[(key.into(), b"v".into())].into())
+    }
+
+    #[test]
+    fn an_archives_bytes_are_pinned_and_read_back() {
+        let manifest = archived(&[105, 0, 105].map(|uid| rights(uid, b"user.k"))).unwrap();
+        let bytes = manifest.encode();
+        insta::assert_snapshot!(bytes.escape_ascii());
+        assert_eq!(manifest.archive().unwrap().distinct().len(), 2);
+        assert_eq!(Manifest::decode(&bytes), Ok(manifest));
+    }
+
+    #[test]
+    fn an_archive_has_sound_rights_for_each_entry() {
+        let good = rights(1, b"user.k");
+        assert!(archived(&[good.clone(), good.clone()]).is_err());
+        for bad in [rights(u32::MAX, b"user.k"), rights(1, b""), rights(1, b"user.\0")] {
+            assert!(archived(&[good.clone(), good.clone(), bad]).is_err());
+        }
+    }
+
+    #[test]
+    fn an_unknown_extension_is_passed_over_unless_it_is_required() {
+        for (is_required, expected) in [(false, Ok(sample())), (true, Err(FROM_NEWER))] {
+            let mut bytes = vec![EXTENDED, 1];
+            append(&mut bytes, &Extension { name: "flags", is_required, body: b"abc" });
+            bytes.extend(&sample().encode()[1..]);
+            assert_eq!(Manifest::decode(&bytes), expected);
+        }
     }
 
     #[test]

@@ -3,12 +3,16 @@
 //! An entry has a parent and a name, and never a path. Since a parent is always an earlier folder
 //! and a name is always one component, no manifest can describe a place outside its root.
 
+mod archive;
 mod codec;
+mod records;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
+
+pub use self::archive::{Account, Archive, ArchiveBuilder, Rights};
 
 /// An entry's place in the list. The root is 0, and a folder's contents follow it.
 pub type EntryId = u32;
@@ -24,6 +28,7 @@ pub struct Manifest {
     text: Vec<u8>,
     /// Where each sparse file has data.
     extents: BTreeMap<EntryId, Vec<Range<u64>>>,
+    archive: Option<Archive>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +63,16 @@ pub enum Kind {
         to: EntryId,
     },
     Skipped(Skip),
+    Special(Special),
+}
+
+/// A FIFO, a socket or a device. Only an archive has one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Special {
+    Fifo,
+    Socket,
+    Character { major: u16, minor: u32 },
+    Block { major: u16, minor: u32 },
 }
 
 /// Why something at the source is not sent.
@@ -79,9 +94,10 @@ pub enum Item<'a> {
         extents: Option<Vec<Range<u64>>>,
     },
     Symlink(#[serde(with = "serde_bytes")] &'a [u8]),
-    /// Another name of an earlier file.
+    /// Another name of an earlier file. In an archive, that may also be a symlink or a special file.
     HardLink(EntryId),
     Skipped(Skip),
+    Special(Special),
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -108,6 +124,11 @@ impl Manifest {
 
     pub fn entry(&self, id: EntryId) -> &Entry {
         &self.entries[id as usize]
+    }
+
+    /// Present if the source was listed with `--archive`.
+    pub fn archive(&self) -> Option<&Archive> {
+        self.archive.as_ref()
     }
 
     pub fn is_one_file(&self) -> bool {
@@ -175,6 +196,8 @@ pub struct Builder {
     /// The open folders, each with the last entry in it.
     open: Vec<(EntryId, Option<EntryId>)>,
     extents: usize,
+    /// Whether there is an entry that only an archive may have.
+    needs_archive: bool,
 }
 
 impl Builder {
@@ -217,7 +240,18 @@ impl Builder {
         Ok(id)
     }
 
-    pub fn finish(mut self) -> Result<Manifest, BadManifest> {
+    pub fn finish(self) -> Result<Manifest, BadManifest> {
+        self.finish_with(None)
+    }
+
+    pub fn finish_with(mut self, archive: Option<Archive>) -> Result<Manifest, BadManifest> {
+        match &archive {
+            Some(it) => {
+                demand(it.entry_count() == self.manifest.entries.len(), "its list of rights")?
+            }
+            None => demand(!self.needs_archive, "an entry that only an archive may have")?,
+        }
+        self.manifest.archive = archive;
         let end = self.manifest.entries.len() as u32;
         for (folder, _) in self.open {
             self.manifest.entries[folder as usize].kind = Kind::Folder { end };
@@ -245,6 +279,10 @@ impl Builder {
         let kind = match item {
             Item::Folder => Kind::Folder { end: id + 1 },
             Item::Skipped(why) => Kind::Skipped(why),
+            Item::Special(special) => {
+                self.needs_archive = true;
+                Kind::Special(special)
+            }
             Item::File { size_bytes, extents } => {
                 demand(size_bytes <= MAX_FILE_BYTES, "a size")?;
                 if let Some(extents) = extents {
@@ -257,11 +295,11 @@ impl Builder {
                 Kind::File { size_bytes }
             }
             Item::HardLink(to) => {
-                let first = self.manifest.entries.get(to as usize);
-                demand(
-                    first.is_some_and(|it| matches!(it.kind, Kind::File { .. })),
-                    "a hard link",
-                )?;
+                match self.manifest.entries.get(to as usize).map(|first| first.kind) {
+                    Some(Kind::File { .. }) => {}
+                    Some(Kind::Symlink { .. } | Kind::Special(_)) => self.needs_archive = true,
+                    _ => return Err(BadManifest::Malformed("a hard link")),
+                }
                 Kind::HardLink { to }
             }
             Item::Symlink(target) => {
@@ -333,6 +371,7 @@ pub(crate) mod tests {
             (0, "other", Item::Folder),
             (1, "b", Item::HardLink(1)),
             (1, "b", Item::HardLink(9)),
+            (1, "b", Item::Special(Special::Fifo)),
             (1, "b", Item::File { size_bytes: 5, extents: Some(vec![0..3, 4..6]) }),
         ] {
             let items = vec![(0, "", Item::Folder), (1, "a", link()), second.clone()];

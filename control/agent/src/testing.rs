@@ -72,6 +72,7 @@ pub(crate) fn push(source: Option<HostId>) -> Operation {
         write_options: Default::default(),
         bytes_per_second: None,
         rehash: false,
+        read_options: Default::default(),
         for_upgrade: false,
     })
 }
@@ -84,6 +85,7 @@ pub(crate) fn pull(sink: Option<HostId>) -> Operation {
         dest: "{host}".into(),
         bytes_per_second: None,
         rehash: false,
+        read_options: Default::default(),
     })
 }
 

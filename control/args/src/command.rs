@@ -1,5 +1,5 @@
 //! The commands that start a job, which the CLI and flows share, and the requests that they stand for.
-//! No file is read here, so host files and scripts are left to the caller.
+//! No file is read here, so host files, files of patterns and scripts are left to the caller.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,7 +9,9 @@ use covey_chunking::FilterRules;
 use covey_hosts::Selection;
 use covey_spec::{ExecRequest, JobOptions, PullRequest, PushRequest, ScriptName};
 
-use crate::{ExecFlags, JobFlags, PushFlags, SelectionFlags, ShowFlags, TransferFlags};
+use crate::{
+    ExcludeFiles, ExecFlags, JobFlags, PushFlags, SelectionFlags, ShowFlags, TransferFlags,
+};
 
 #[derive(Args)]
 pub struct PingArgs {
@@ -96,19 +98,23 @@ impl ExecArgs {
 }
 
 impl PushArgs {
-    pub fn request(&self) -> PushRequest {
-        let PushFlags { delete, atomic, owner, mode, basis, source_user } = self.push.clone();
+    pub fn request(&self, files: &ExcludeFiles) -> PushRequest {
+        let PushFlags { delete, atomic, owner, mode, basis, link_dest, source_user } =
+            self.push.clone();
         PushRequest {
             source: Some(self.source.to_string_lossy().into()),
             dest: Some(self.dest.clone()),
-            filter: self.transfer.filter(),
+            filter: self.transfer.filter(files),
             bytes_per_second: self.transfer.limit_rate,
             rehash: self.transfer.rehash,
+            archive: self.transfer.archive,
+            numeric_ids: self.transfer.numeric_ids,
             delete,
             atomic,
             owner,
             mode: mode.map(|mode| format!("{mode:03o}")),
             basis,
+            link_dest,
             source_user,
             ..PushRequest::default()
         }
@@ -116,21 +122,23 @@ impl PushArgs {
 }
 
 impl PullArgs {
-    pub fn request(&self) -> PullRequest {
+    pub fn request(&self, files: &ExcludeFiles) -> PullRequest {
         PullRequest {
             source: Some(self.source.clone()),
             dest: Some(self.dest.clone()),
             on_master: false,
-            filter: self.transfer.filter(),
+            filter: self.transfer.filter(files),
             bytes_per_second: self.transfer.limit_rate,
             rehash: self.transfer.rehash,
+            archive: self.transfer.archive,
+            numeric_ids: self.transfer.numeric_ids,
         }
     }
 }
 
 impl TransferFlags {
-    fn filter(&self) -> FilterRules {
-        FilterRules { matches: self.matches.clone(), exclude: self.exclude.clone() }
+    fn filter(&self, files: &ExcludeFiles) -> FilterRules {
+        FilterRules { matches: self.matches.clone(), exclude: self.patterns.rules(files) }
     }
 }
 

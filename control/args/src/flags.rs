@@ -7,6 +7,8 @@ use clap::Args;
 use covey_spec::{Amount, CpuPriority, Pause};
 use covey_types::{parse_duration, parse_mode, parse_rate, parse_size};
 
+use crate::PatternFlags;
+
 #[derive(Args, Clone, Debug, Default, PartialEq, Eq)]
 #[command(next_help_heading = "Choosing hosts")]
 pub struct SelectionFlags {
@@ -137,9 +139,14 @@ pub struct TransferFlags {
     /// Only files whose whole name matches, or whole relative path if it holds a /
     #[arg(long = "match", value_name = "REGEX")]
     pub matches: Vec<String>,
-    /// Leave out the files and folders that match, as in rsync; --delete spares them
-    #[arg(id = "exclude_files", long = "exclude", value_name = "GLOB")]
-    pub exclude: Vec<String>,
+    #[command(flatten)]
+    pub patterns: PatternFlags,
+    /// Also keep owners, groups, set-id bits, ACLs, extended attributes, devices and FIFOs
+    #[arg(long)]
+    pub archive: bool,
+    /// With --archive, keep the numbers of owners and groups, and not their names
+    #[arg(long, requires = "archive")]
+    pub numeric_ids: bool,
     /// At most this much for each host and direction, like 50MB/s
     #[arg(long, value_name = "RATE", value_parser = parse_rate)]
     pub limit_rate: Option<u64>,
@@ -166,6 +173,9 @@ pub struct PushFlags {
     /// Reuse bytes of the newest file or folder on each host that matches
     #[arg(long, value_name = "GLOB")]
     pub basis: Option<String>,
+    /// Make hard links to the unchanged files of the newest folder on each host that matches
+    #[arg(long, value_name = "GLOB", conflicts_with = "basis")]
+    pub link_dest: Option<String>,
     /// The OS user that reads a HOST:PATH source [default: that of -l]
     #[arg(long, value_name = "USER")]
     pub source_user: Option<String>,

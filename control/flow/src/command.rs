@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use clap::FromArgMatches;
 use clap::error::{ContextKind, ErrorKind};
-use covey_args::{ExecArgs, JobFlags, OutputFlags, PingArgs, PullArgs, PushArgs, SelectionFlags};
+use covey_args::{
+    ExcludeFiles, ExecArgs, JobFlags, OutputFlags, PingArgs, PullArgs, PushArgs, SelectionFlags,
+};
 use covey_chunking::{Filter, FilterError, FilterRules};
 use covey_hosts::{HostSet, Selection};
 use covey_spec::{JobKind, JobOptions, JobRequest, PathTemplate, SecretsSummary, split_host};
@@ -19,8 +21,19 @@ use crate::words::Word;
 /// The options whose value is a host set.
 pub(crate) const SET_OPTIONS: [&str; 3] = ["sets", "groups", "exclude"];
 /// The options that may take a value which is known only while the flow runs.
-pub(crate) const LATE_OPTIONS: [&str; 9] =
-    ["sets", "groups", "exclude", "filters", "cwd", "basis", "matches", "exclude_files", "env"];
+pub(crate) const LATE_OPTIONS: [&str; 11] = [
+    "sets",
+    "groups",
+    "exclude",
+    "filters",
+    "cwd",
+    "basis",
+    "link_dest",
+    "matches",
+    "exclude_files",
+    "include",
+    "env",
+];
 
 /// What a step asks for.
 #[derive(Default)]
@@ -32,9 +45,10 @@ pub struct StepRequest {
 /// What a step needs of the client.
 #[derive(Default)]
 pub struct ClientNeeds {
-    /// The script and the host files are read before the flow starts, and are submitted with it.
+    /// The script, the host files and the files of patterns are read before the flow starts, and are submitted with it.
     pub script: Option<PathBuf>,
     pub hostfiles: Vec<PathBuf>,
+    pub exclude_files: Vec<String>,
     pub flags: JobFlags,
     pub output: OutputFlags,
 }
@@ -53,7 +67,8 @@ impl Command {
         flow: &Flow,
         lookup: Lookup,
     ) -> Result<StepRequest, Diagnostic> {
-        let ParsedArgs { mut request, selection, client } = self.parse_args(lookup)?;
+        let ParsedArgs { mut request, selection, client } =
+            self.parse_args(&flow.source().exclude_files, lookup)?;
         let defaults = match self.kind {
             Some(_) => flow.request.options.clone(),
             // An `each` has a pace of its own, and starts no job.
@@ -90,7 +105,11 @@ impl Command {
         Ok(words)
     }
 
-    fn parse_args(&self, lookup: Lookup) -> Result<ParsedArgs, Diagnostic> {
+    fn parse_args(
+        &self,
+        exclude_files: &ExcludeFiles,
+        lookup: Lookup,
+    ) -> Result<ParsedArgs, Diagnostic> {
         let explain = |error| self.explain(&error);
         let words = self.fill_words(lookup)?;
         let matches = self.definition().clone().try_get_matches_from(words).map_err(explain)?;
@@ -105,11 +124,13 @@ impl Command {
             }
             Some(JobKind::Push) => {
                 let args = PushArgs::from_arg_matches(&matches).map_err(explain)?;
-                (JobRequest::new(args.request()), args.selection, args.job)
+                client.exclude_files.extend(args.transfer.patterns.files().map(String::from));
+                (JobRequest::new(args.request(exclude_files)), args.selection, args.job)
             }
             Some(JobKind::Pull) => {
                 let args = PullArgs::from_arg_matches(&matches).map_err(explain)?;
-                (JobRequest::new(args.request()), args.selection, args.job)
+                client.exclude_files.extend(args.transfer.patterns.files().map(String::from));
+                (JobRequest::new(args.request(exclude_files)), args.selection, args.job)
             }
             // The parser makes a step of no other kind than these and a ping.
             Some(_) => {
@@ -263,10 +284,10 @@ pub(crate) fn fill_option(id: &str, word: &Word, lookup: Lookup) -> Result<Strin
             set.parse::<HostSet>().map(|_| set).map_err(|error| fault(error.to_string(), hint))
         }
         "cwd" => fill::path(text, lookup).and_then(|path| check_path(&path).map(|_| path)),
-        "basis" => fill::glob(text, lookup)
+        "basis" | "link_dest" => fill::glob(text, lookup)
             .and_then(|_| fill::path(text, lookup))
             .and_then(|path| check_path(&path).map(|_| path)),
-        "script" | "hostfile" | "outdir" | "password_file" => {
+        "script" | "hostfile" | "exclude_from" | "outdir" | "password_file" => {
             fill::path(text, lookup).and_then(|_| fill::text(text, lookup))
         }
         "matches" => {
@@ -275,10 +296,10 @@ pub(crate) fn fill_option(id: &str, word: &Word, lookup: Lookup) -> Result<Strin
             check_filter(&rules, "--match takes a regex, and not a glob: write .* for *")?;
             Ok(rule)
         }
-        "exclude_files" => {
+        "exclude_files" | "include" => {
             let rule = fill::glob(text, lookup)?;
             let rules = FilterRules { exclude: vec![rule.clone()], ..FilterRules::default() };
-            check_filter(&rules, "--exclude takes a glob, like '*.tmp'")?;
+            check_filter(&rules, "it takes a glob, like '*.tmp'")?;
             Ok(rule)
         }
         "env" | "secret" | "filters" => {

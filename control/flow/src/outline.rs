@@ -125,8 +125,10 @@ impl Flow {
             fill::names(&word.text).iter().any(|(_, name)| self.params.get(*name) == Some(&None))
         };
         let mut command = command.clone();
-        let is_kept =
-            |id| LATE_OPTIONS.contains(&id) || ["batch", "hostfile", "script"].contains(&id);
+        let is_kept = |id| {
+            LATE_OPTIONS.contains(&id)
+                || ["batch", "hostfile", "exclude_from", "script"].contains(&id)
+        };
         command.options.retain(|it| is_kept(it.id) || !it.value.as_ref().is_some_and(lacks));
         command.to_request(self, &|name| Ok(self.value_or_placeholder(name)))
     }

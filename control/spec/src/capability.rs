@@ -16,16 +16,22 @@ pub enum Capability {
     /// Exclusions with slashes, `**`, `?` or classes, read as rsync reads them. Covey 0.1 reads them
     /// otherwise, and would delete or send files that are excluded.
     RsyncExcludes,
+    /// A transfer that keeps owners, attributes and special files.
+    Archive,
+    /// A push whose unchanged files become hard links to those of an earlier one.
+    LinkDest,
 }
 
 impl Capability {
-    pub const ALL: [Self; 2] = [Self::DryRun, Self::RsyncExcludes];
+    pub const ALL: [Self; 4] = [Self::DryRun, Self::RsyncExcludes, Self::Archive, Self::LinkDest];
 
     /// The name on the wire and in messages. It is signed, so it never changes.
     pub const fn name(self) -> &'static str {
         match self {
             Self::DryRun => "dry_run",
             Self::RsyncExcludes => "rsync_excludes",
+            Self::Archive => "archive",
+            Self::LinkDest => "link_dest",
         }
     }
 

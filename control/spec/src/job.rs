@@ -5,7 +5,8 @@ use covey_types::{HostId, JobId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Capabilities, Capability, Endpoint, Exec, Pull, Push, SecretsSummary, Upgrade, WriteOptions,
+    Capabilities, Capability, Endpoint, Exec, Pull, Push, ReadOptions, SecretsSummary, Upgrade,
+    WriteOptions,
 };
 
 /// What a host is to do. A grant names the encoded spec by its hash, so no relay can alter it.
@@ -108,8 +109,9 @@ impl Operation {
             Self::Push(Push {
                 from,
                 filter,
+                read_options: ReadOptions { archive, numeric_ids: _ },
                 write_options:
-                    WriteOptions { delete, dry_run, atomic: _, owner: _, mode: _, basis: _ },
+                    WriteOptions { delete, dry_run, link_dest, atomic: _, owner: _, mode: _, basis: _ },
                 source: _,
                 shape: _,
                 dest: _,
@@ -121,6 +123,12 @@ impl Operation {
                 if *dry_run {
                     required.insert(Capability::DryRun);
                 }
+                if *archive {
+                    required.insert(Capability::Archive);
+                }
+                if link_dest.is_some() {
+                    required.insert(Capability::LinkDest);
+                }
                 // A client applies the filter itself. Hosts read it only to delete, or as the source.
                 let hosts_filter = *delete || from.host.is_some();
                 if hosts_filter && !filter.has_only_plain_names() {
@@ -129,12 +137,16 @@ impl Operation {
             }
             Self::Pull(Pull {
                 filter,
+                read_options: ReadOptions { archive, numeric_ids: _ },
                 source: _,
                 to: _,
                 dest: _,
                 bytes_per_second: _,
                 rehash: _,
             }) => {
+                if *archive {
+                    required.insert(Capability::Archive);
+                }
                 if !filter.has_only_plain_names() {
                     required.insert(Capability::RsyncExcludes);
                 }
@@ -215,6 +227,7 @@ mod tests {
                 dest: "b".into(),
                 bytes_per_second: None,
                 rehash: false,
+                read_options: Default::default(),
             });
             let required = pull.requirements();
             assert_eq!(required.contains(Capability::RsyncExcludes), is_required, "{pattern}");
@@ -233,6 +246,7 @@ mod tests {
                 write_options,
                 bytes_per_second: None,
                 rehash: false,
+                read_options: Default::default(),
                 for_upgrade: false,
             });
             assert_eq!(push.requirements().names(), expected);
@@ -241,6 +255,7 @@ mod tests {
         check(None, plain(), &[]);
         check(None, WriteOptions { dry_run: true, ..plain() }, &["dry_run"]);
         check(None, WriteOptions { delete: true, ..plain() }, &["rsync_excludes"]);
+        check(None, WriteOptions { link_dest: Some("*".into()), ..plain() }, &["link_dest"]);
         check(Some(HostId(1)), plain(), &["rsync_excludes"]);
     }
 }

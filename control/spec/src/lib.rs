@@ -28,5 +28,7 @@ pub use rule::{Rule, RuleAction};
 pub use script::{Runner, ScriptError, clean_script, script_needs_cleaning};
 pub use secrets::{JobSecrets, SecretString, SecretsError, SecretsSummary, binding_of};
 pub use template::{PathTemplate, PathVariables, TemplateError};
-pub use transfer::{Endpoint, Pull, Push, WriteOptions, WriteOptionsError, has_drive, split_host};
+pub use transfer::{
+    Endpoint, Pull, Push, ReadOptions, WriteOptions, WriteOptionsError, has_drive, split_host,
+};
 pub use upgrade::Upgrade;

@@ -22,6 +22,8 @@ pub struct Push {
     /// The source's path as a [`PathTemplate`], if the source is a host. Otherwise it is empty.
     pub source: String,
     pub filter: FilterRules,
+    #[serde(default, skip_serializing_if = "ReadOptions::is_default")]
+    pub read_options: ReadOptions,
     /// What the source will send. No target is granted the job until the source has given this.
     pub shape: Option<PayloadDescriptor>,
     /// The path on each target, as a [`PathTemplate`].
@@ -37,6 +39,22 @@ pub struct Push {
     pub for_upgrade: bool,
 }
 
+/// What a source sends, besides names, contents, modes and times.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ReadOptions {
+    /// Owners, groups, set-id bits, extended attributes and special files are sent too.
+    pub archive: bool,
+    /// An archive has no names for its users and groups, so they keep their numbers.
+    pub numeric_ids: bool,
+}
+
+impl ReadOptions {
+    fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
 /// What a push does at its destination, besides writing files.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -48,6 +66,9 @@ pub struct WriteOptions {
     pub mode: Option<u16>,
     /// Where to find old files whose bytes can be reused, as a [`PathTemplate`] with wildcards.
     pub basis: Option<String>,
+    /// Like `basis`, for folders whose unchanged files are to be linked to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub link_dest: Option<String>,
     /// Each host only says what it would do.
     #[serde(rename = "rehearse")]
     pub dry_run: bool,
@@ -58,6 +79,8 @@ pub struct Pull {
     /// The path on each target, as a [`PathTemplate`].
     pub source: String,
     pub filter: FilterRules,
+    #[serde(default, skip_serializing_if = "ReadOptions::is_default")]
+    pub read_options: ReadOptions,
     pub to: Endpoint,
     /// The path at the sink, as a [`PathTemplate`] that differs for each host.
     pub dest: String,
@@ -73,8 +96,10 @@ pub enum WriteOptionsError {
     Owner(String),
     #[error(transparent)]
     BasisTemplate(#[from] TemplateError),
-    #[error("bad --basis: {0}")]
-    BasisGlob(covey_chunking::PatternError),
+    #[error("bad {0}: {1}")]
+    Glob(&'static str, covey_chunking::PatternError),
+    #[error("the folder of --link-dest is the basis too; give one of them")]
+    BasisAndLinkDest,
 }
 
 impl WriteOptions {
@@ -84,10 +109,15 @@ impl WriteOptions {
         {
             return Err(WriteOptionsError::Owner(owner.clone()));
         }
-        if let Some(basis) = &self.basis {
-            basis.parse::<PathTemplate>()?;
-            Filter::glob(&basis.replace(['{', '}'], "")).map_err(WriteOptionsError::BasisGlob)?;
-        }
+        let (flag, glob) = match (&self.basis, &self.link_dest) {
+            (None, None) => return Ok(()),
+            (Some(basis), None) => ("--basis", basis),
+            (None, Some(link_dest)) => ("--link-dest", link_dest),
+            (Some(_), Some(_)) => return Err(WriteOptionsError::BasisAndLinkDest),
+        };
+        glob.parse::<PathTemplate>()?;
+        Filter::glob(&glob.replace(['{', '}'], ""))
+            .map_err(|error| WriteOptionsError::Glob(flag, error))?;
         Ok(())
     }
 

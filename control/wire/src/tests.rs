@@ -57,6 +57,7 @@ fn wire_bytes_are_pinned() {
             write_options: WriteOptions::default(),
             bytes_per_second: Some(1000),
             rehash: false,
+            read_options: Default::default(),
             for_upgrade: false,
         }),
     };
@@ -112,6 +113,7 @@ fn wire_bytes_are_pinned() {
             dest: "b".into(),
             bytes_per_second: None,
             rehash: false,
+            read_options: Default::default(),
         })),
         pinned(Down::StartEndpoint { job, spec: bytes(), grant: bytes() }),
         pinned(Down::Endpoint {

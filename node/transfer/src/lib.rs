@@ -6,6 +6,7 @@
 //! holds up only its own transfer.
 
 mod acceptor;
+mod archive;
 mod bridge;
 mod buffer_pool;
 mod cursor;

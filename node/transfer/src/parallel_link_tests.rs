@@ -91,8 +91,12 @@ async fn a_pull_shares_its_pieces_among_links_outlasts_a_refused_one_and_takes_n
     let mut bytes = vec![0; 4 << 20];
     blake3::Hasher::new().finalize_xof().fill(&mut bytes);
     std::fs::write(&source, &bytes).unwrap();
-    let origin =
-        HostSource { run_as: RunAs::default(), path: text_of(&source), filter: Default::default() };
+    let origin = HostSource {
+        run_as: RunAs::default(),
+        path: text_of(&source),
+        filter: Default::default(),
+        read_options: Default::default(),
+    };
     let mut provider =
         Provider::new(hosts.identities[0].clone(), send_job(Some(4_000_000)), origin);
     let (mut first, accepted) = hosts.connect(2, PayloadHello::Collect { job: JOB }).await;
@@ -113,6 +117,7 @@ async fn a_pull_shares_its_pieces_among_links_outlasts_a_refused_one_and_takes_n
         descriptor: offer.unwrap(),
         source_key: hosts.identities[0].key().public(),
         is_pull: true,
+        archive: false,
         run_as: RunAs::default(),
         dest: text_of(&dest),
         write_options: Default::default(),
@@ -161,7 +166,9 @@ async fn a_source_dials_again_when_asked_and_ends_that_link_with_the_first() {
     let mut hosts = Hosts::start();
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, vec![1; SIZE_BYTES]).unwrap();
-    let source = Source::for_push(file.path(), &Default::default(), &Default::default()).unwrap();
+    let source =
+        Source::for_push(file.path(), &Default::default(), Default::default(), &Default::default())
+            .unwrap();
     let (sender, mut events) = mpsc::unbounded_channel();
     let sender = Sender::spawn(hosts.identities[1].clone(), send_job(None), source, move |it| {
         _ = sender.send(it)

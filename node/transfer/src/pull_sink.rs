@@ -46,6 +46,8 @@ pub struct CollectJob {
     pub cap: RateCap,
     pub history: CommitHistory,
     pub hash_index: HashIndex,
+    /// Whether hosts are to send archives.
+    pub archive: bool,
     /// The bytes that may still be stored, where that is limited. Each host's files are subtracted.
     pub room: Option<Arc<AtomicU64>>,
 }
@@ -237,6 +239,7 @@ impl Shared {
             filter: FilterRules::default(),
             limit: None,
             is_pull: true,
+            archive: self.job.archive,
             idle_limit: self.job.lost_after,
             bytes_per_second: None,
             cap: self.job.cap.clone(),

@@ -103,12 +103,14 @@ impl Push {
             }
             // The job has no say in where the file lands, or how: a policy's `upgrade` allows no more.
             push.dest.clear();
+            push.read_options = Default::default();
             push.write_options = WriteOptions { mode: Some(0o700), ..WriteOptions::default() };
             admitted.secrets = Default::default();
         } else {
             push.dest = expand_path(cx, spec, &push.dest).map_err(cannot_start)?;
-            if let Some(basis) = &mut push.write_options.basis {
-                *basis = expand_path(cx, spec, basis).map_err(cannot_start)?;
+            let WriteOptions { basis, link_dest, .. } = &mut push.write_options;
+            for glob in basis.iter_mut().chain(link_dest) {
+                *glob = expand_path(cx, spec, glob).map_err(cannot_start)?;
             }
         }
         let job = admitted.spec.id;

@@ -231,12 +231,12 @@ impl Checker<'_> {
         for (offset, name) in fill::names(&word.text) {
             let at = word.part(offset..offset).at;
             let is_known = self.flow.value_or_placeholder(name).is_some();
-            let is_macro =
-                ["path", "cwd", "basis"].contains(&option) && PathTemplate::MACROS.contains(&name);
+            let is_macro = ["path", "cwd", "basis", "link_dest"].contains(&option)
+                && PathTemplate::MACROS.contains(&name);
             if is_macro {
                 continue;
             }
-            if !is_known && ["env", "exclude_files"].contains(&option) {
+            if !is_known && ["env", "exclude_files", "include"].contains(&option) {
                 self.warn_of_unknown(
                     format!("{{{name}}} is no parameter, and stays as it is written"),
                     name,

@@ -325,6 +325,14 @@ fn compile(request: &JobRequest, source: &FlowRequest) -> Result<Flow, ApiError>
     {
         return Err(ApiError::invalid(format!("the request's hostfiles lack {path:?}")));
     }
+    let mut exclude_files = flow
+        .outline()
+        .into_iter()
+        .flat_map(|step| step.job)
+        .flat_map(|job| job.client.exclude_files);
+    if let Some(path) = exclude_files.find(|path| !source.exclude_files.contains_key(path)) {
+        return Err(ApiError::invalid(format!("the request's exclude_files lack {path:?}")));
+    }
     match flow.needs_client() {
         Some(why) if !source.attended => Err(ApiError::invalid(why)),
         _ => Ok(flow),

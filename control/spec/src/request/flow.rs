@@ -23,6 +23,8 @@ pub struct FlowRequest {
     pub scripts: BTreeMap<String, String>,
     /// The sets that each `--hostfile` in the flow lists, by its path.
     pub hostfiles: BTreeMap<String, Vec<String>>,
+    /// The patterns that each `--exclude-from` in the flow holds, by its path.
+    pub exclude_files: BTreeMap<String, Vec<String>>,
     /// The submitter stays, to serve the steps that need its files or its secrets.
     pub attended: bool,
     /// An earlier run of the same flow, whose passed steps are not run again.

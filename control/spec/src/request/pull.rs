@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::kind::KindRules;
 use super::transfer::{self, EndpointPath, TransferRequestError};
 use super::{JobAction, JobRequest, RequestError};
-use crate::{Endpoint, Pace, Pull};
+use crate::{Endpoint, Pace, Pull, ReadOptions};
 
 /// How many hosts one sink downloads from at once. Each costs the sink a few threads and buffers.
 const DEFAULT_FANOUT: u32 = 32;
@@ -27,12 +27,20 @@ pub struct PullRequest {
     pub bytes_per_second: Option<u64>,
     /// Both ends read every byte, and trust no remembered hash.
     pub rehash: bool,
+    /// Also sends owners, groups, set-id bits, ACLs, extended attributes, devices and FIFOs.
+    pub archive: bool,
+    /// With `archive`, owners and groups keep their numbers, and not their names.
+    pub numeric_ids: bool,
 }
 
 impl PullRequest {
     pub fn sink_path(&self) -> Result<EndpointPath<'_>, TransferRequestError> {
         let dest = transfer::given_dest(self.dest.as_deref(), self.on_master)?;
         Ok(EndpointPath::parse(dest, self.on_master))
+    }
+
+    pub fn read_options(&self) -> ReadOptions {
+        ReadOptions { archive: self.archive, numeric_ids: self.numeric_ids }
     }
 
     /// What hosts receive. `to` is the endpoint that [`Self::sink_path`] stands for.
@@ -44,6 +52,7 @@ impl PullRequest {
             dest: Pull::dest_per_host(self.sink_path()?.path())?,
             bytes_per_second: self.bytes_per_second,
             rehash: self.rehash,
+            read_options: self.read_options(),
         })
     }
 
@@ -70,7 +79,8 @@ impl JobRequest {
 
 impl KindRules for PullRequest {
     fn describe(&self) -> String {
-        format!("pull {}", transfer::describe_paths([&self.source, &self.dest], &self.filter))
+        let flag = if self.archive { "--archive " } else { "" };
+        format!("pull {flag}{}", transfer::describe_paths([&self.source, &self.dest], &self.filter))
     }
 
     fn inapplicable_field(&self, request: &JobRequest) -> Option<&'static str> {
@@ -79,6 +89,7 @@ impl KindRules for PullRequest {
 
     fn check(&self, _request: &JobRequest) -> Result<(), RequestError> {
         transfer::check_filter_and_rate(&self.filter, self.bytes_per_second)?;
+        transfer::check_read_options(self.read_options(), self.on_master)?;
         self.sink_path()?;
         self.source()?;
         Ok(())

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::kind::KindRules;
 use super::transfer::{self, EndpointPath, TransferRequestError};
 use super::{JobAction, JobRequest, RequestError, shorten};
-use crate::{Endpoint, PathTemplate, Push, WriteOptions};
+use crate::{Endpoint, PathTemplate, Push, ReadOptions, WriteOptions};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -27,6 +27,10 @@ pub struct PushRequest {
     pub bytes_per_second: Option<u64>,
     /// Both ends read every byte, and trust no remembered hash.
     pub rehash: bool,
+    /// Also sends owners, groups, set-id bits, ACLs, extended attributes, devices and FIFOs.
+    pub archive: bool,
+    /// With `archive`, owners and groups keep their numbers, and not their names.
+    pub numeric_ids: bool,
     /// What the submitter will send, if the source is the submitter's.
     pub shape: Option<PayloadDescriptor>,
     /// Removes what the source does not have, except what the filter leaves out.
@@ -39,6 +43,8 @@ pub struct PushRequest {
     pub mode: Option<String>,
     /// A glob for a file or folder on each host, whose bytes are reused.
     pub basis: Option<String>,
+    /// A glob for folders on each host. Files that are unchanged in the newest become hard links to it.
+    pub link_dest: Option<String>,
     /// The OS user that reads a source like `HOST:PATH`. The default is `run_as`.
     pub source_user: Option<String>,
     /// An earlier push from `HOST:PATH`. This one fails if the source is not as that one delivered it.
@@ -65,6 +71,7 @@ impl PushRequest {
             owner: self.owner.clone(),
             mode: mode.map_err(TransferRequestError::Mode)?,
             basis: self.basis.clone(),
+            link_dest: self.link_dest.clone(),
             dry_run: self.dry_run_on_hosts,
         };
         options.check()?;
@@ -82,6 +89,10 @@ impl PushRequest {
         }
     }
 
+    pub fn read_options(&self) -> ReadOptions {
+        ReadOptions { archive: self.archive, numeric_ids: self.numeric_ids }
+    }
+
     /// What hosts receive. `from` is the endpoint that [`Self::source_path`] stands for.
     pub fn to_push(&self, from: Endpoint) -> Result<Push, TransferRequestError> {
         Ok(Push {
@@ -93,6 +104,7 @@ impl PushRequest {
             write_options: self.write_options()?,
             bytes_per_second: self.bytes_per_second,
             rehash: self.rehash,
+            read_options: self.read_options(),
             for_upgrade: self.for_upgrade,
         })
     }
@@ -140,6 +152,7 @@ impl KindRules for PushRequest {
     fn describe(&self) -> String {
         let flags = [
             (self.dry_run_on_hosts, "--dry-run "),
+            (self.archive, "--archive "),
             (self.delete, "--delete "),
             (self.atomic, "--atomic "),
         ];
@@ -159,6 +172,7 @@ impl KindRules for PushRequest {
 
     fn check(&self, _request: &JobRequest) -> Result<(), RequestError> {
         transfer::check_filter_and_rate(&self.filter, self.bytes_per_second)?;
+        transfer::check_read_options(self.read_options(), self.on_master || self.for_upgrade)?;
         self.dest()?;
         if self.for_upgrade && self.write_options()? != WriteOptions::default() {
             return Err(TransferRequestError::WriteOptionsForUpgrade.into());
@@ -176,12 +190,16 @@ impl KindRules for PushRequest {
     }
 
     fn templates(&self) -> Vec<&String> {
-        [&self.source, &self.dest, &self.basis].into_iter().flatten().collect()
+        [&self.source, &self.dest, &self.basis, &self.link_dest].into_iter().flatten().collect()
     }
 
     fn audited_settings(&self) -> Vec<String> {
-        let settings =
-            [("read as", &self.source_user), ("owner", &self.owner), ("mode", &self.mode)];
+        let settings = [
+            ("read as", &self.source_user),
+            ("owner", &self.owner),
+            ("mode", &self.mode),
+            ("links to", &self.link_dest),
+        ];
         let note = |(label, value): (&str, &Option<String>)| {
             Some(format!("{label} {}", shorten(value.as_ref()?)))
         };

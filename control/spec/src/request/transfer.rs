@@ -2,7 +2,7 @@
 
 use covey_chunking::{Filter, FilterError, FilterRules};
 
-use crate::{PathTemplate, TemplateError, WriteOptionsError, split_host};
+use crate::{PathTemplate, ReadOptions, TemplateError, WriteOptionsError, split_host};
 
 /// A transfer may be out of touch ten times as long as a command.
 pub(super) const DEFAULT_LOST_AFTER_MS: u64 = 600_000;
@@ -56,6 +56,12 @@ pub enum TransferRequestError {
     DeleteAndAtomicWithFilter,
     #[error("with for_upgrade, the agent decides how the file lands")]
     WriteOptionsForUpgrade,
+    #[error(
+        "archive is for files at a client or on a host: an upload, a download or an upgrade has no owners"
+    )]
+    ArchiveWithoutOwners,
+    #[error("numeric_ids is for an archive")]
+    NumericIdsWithoutArchive,
     #[error("with on_master it takes no shape")]
     ShapeOnMaster,
     #[error("cannot send it: {0}")]
@@ -79,6 +85,17 @@ pub(super) fn check_filter_and_rate(
         return Err(TransferRequestError::RateTooLow);
     }
     Ok(())
+}
+
+pub(super) fn check_read_options(
+    ReadOptions { archive, numeric_ids }: ReadOptions,
+    is_kept_by_covey: bool,
+) -> Result<(), TransferRequestError> {
+    match (archive, numeric_ids) {
+        (true, _) if is_kept_by_covey => Err(TransferRequestError::ArchiveWithoutOwners),
+        (false, true) => Err(TransferRequestError::NumericIdsWithoutArchive),
+        _ => Ok(()),
+    }
 }
 
 /// The destination that a request gives or, if Covey chooses the destination, a placeholder.

@@ -47,7 +47,12 @@ fn start_source(transfers: &Transfers, prepared: Prepared<Push>) -> Sender {
     let job = prepared.spec.id;
     let push = prepared.operation;
     tracing::info!(%job, "sending {:?}", push.source);
-    let source = HostSource { run_as, path: push.source, filter: push.filter };
+    let source = HostSource {
+        run_as,
+        path: push.source,
+        filter: push.filter,
+        read_options: push.read_options,
+    };
     let send = SendJob {
         id: job,
         bytes_per_second: push.bytes_per_second,
@@ -73,6 +78,7 @@ fn start_sink(transfers: &Transfers, prepared: &Prepared<Pull>, dest: PathTempla
         cap: transfers.cap.clone(),
         history: transfers.history(prepared.epoch),
         hash_index: transfers.hash_index.for_job(pull.rehash),
+        archive: pull.read_options.archive,
         room: None,
     };
     let events = transfers.events.clone();

@@ -68,7 +68,12 @@ fn offer(transfers: &Transfers, prepared: Prepared<Pull>) -> Offer {
     let run_as = transfers.run_as(&prepared, &prepared.spec.run_as);
     let Prepared { spec, operation: pull, .. } = prepared;
     tracing::info!(job = %spec.id, "offering {:?}", pull.source);
-    let source = HostSource { run_as, path: pull.source, filter: pull.filter };
+    let source = HostSource {
+        run_as,
+        path: pull.source,
+        filter: pull.filter,
+        read_options: pull.read_options,
+    };
     let send = SendJob {
         id: spec.id,
         bytes_per_second: pull.bytes_per_second,

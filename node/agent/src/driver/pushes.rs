@@ -112,6 +112,7 @@ fn spawn_receiver(transfers: &Transfers, prepared: Prepared<Push>) -> anyhow::Re
         filter: push.filter,
         limit: spec.limit_ms.map(Duration::from_millis),
         is_pull: false,
+        archive: push.read_options.archive,
         idle_limit: Duration::from_millis(spec.lost_after_ms),
         bytes_per_second: push.bytes_per_second,
         cap: transfers.cap.clone(),

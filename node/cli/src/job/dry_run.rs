@@ -43,6 +43,7 @@ pub(super) fn print_files(manifest: &Manifest, format: Format) -> anyhow::Result
             }
             Kind::Symlink { .. } => ("symlink", "send", " (a symlink)".into()),
             Kind::HardLink { .. } => ("hard_link", "send", " (a hard link)".into()),
+            Kind::Special(_) => ("special", "send", " (a socket, device or FIFO)".into()),
             Kind::Skipped(_) => ("skipped", "skip", ": it is a socket, device or FIFO".into()),
         };
         let entry =

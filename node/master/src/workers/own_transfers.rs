@@ -79,6 +79,7 @@ fn start_endpoint(
             run_as: RunAs::default(),
             path: path.to_string_lossy().into(),
             filter: push.filter.clone(),
+            read_options: Default::default(),
         };
         let job = SendJob {
             id,
@@ -107,6 +108,7 @@ fn start_endpoint(
         cap: RateCap::default(),
         history: CommitHistory::default(),
         hash_index: HashIndex::default(),
+        archive: false,
         room: Some(node.blob_store.room()),
     };
     Ok(Endpoint::Sink(Collector::new(identity, job, report, |_, _| ()).into()))

@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind};
 use anyhow::Context;
 use covey_chunking::{EntryId, FileHash, Kind, Skip};
 use covey_report::Outcome;
+use covey_spec::WriteOptions;
 use covey_swarm::HashBook;
 
 use super::errors::MOUNTED_FILE;
@@ -14,7 +15,8 @@ use super::remove::{Removal, is_gone, is_not_empty, remove_all};
 use super::staging::{CommitLock, random_name};
 use super::written_paths::{Superseded, WrittenPaths, path_names};
 use super::{
-    BLOCKED, Destination, LATER_MODE, LATER_OWNER, LEFT_OUT, OTHER_DEVICE, STAGED, WRONG_RIGHTS,
+    BLOCKED, Destination, LATER_MODE, LATER_OWNER, LEFT_OUT, LINKS, OTHER_DEVICE, STAGED,
+    WRONG_RIGHTS,
 };
 use crate::cursor::Cursor;
 use crate::error::TransferError;
@@ -43,11 +45,7 @@ impl Destination {
         if let Some(everything) = self.removal_filter() {
             changed |= self.remove_extras(&everything, Removal::ListOnly, &mut notices)?;
         }
-        if let Some(glob) =
-            self.write_options.basis.as_ref().filter(|_| self.location.basis.is_none())
-        {
-            notices.add("found no basis like", glob.as_bytes(), "");
-        }
+        self.note_what_is_missing(&mut notices);
         let switches = self.write_options.atomic && (changed || self.staging.made().is_some());
         self.finish_staging(switches, &mut notices)?;
         self.record_and_sync(&committing, changed, book)?;
@@ -70,6 +68,21 @@ impl Destination {
         let path = Some(self.display_path(0));
         let changed = Some(self.history.has_changed());
         Ok(Outcome { path, changed, grew: trailer.grew, notices: notices.into_lines(), ..outcome })
+    }
+
+    /// Names what the job has counted on this host to have, and has done without.
+    fn note_what_is_missing(&self, notices: &mut Notices) {
+        let WriteOptions { basis, link_dest, .. } = &self.write_options;
+        for (verb, glob) in
+            [("found no basis like", basis), ("found nothing to link to in", link_dest)]
+        {
+            if let Some(glob) = glob.as_ref().filter(|_| self.location.basis.is_none()) {
+                notices.add(verb, glob.as_bytes(), "");
+            }
+        }
+        for (account, number) in self.archive.iter().flat_map(|archive| &archive.unknown) {
+            notices.add("found no", account.as_bytes(), &format!(", and kept the number {number}"));
+        }
     }
 
     /// Fails if a later job has left this one nothing to do.
@@ -231,7 +244,7 @@ impl Destination {
         switch().map_err(|error| self.cannot_write(0, error))?;
         // From here on pieces are served from the destination: the staging's name is the old folder's.
         for id in self.manifest().ids() {
-            self.clear(id, STAGED);
+            self.clear(id, STAGED | LINKS);
         }
         drop(lock);
         self.sync_folder(&dest.folder).map_err(|error| self.cannot_write(0, error))?;
@@ -351,12 +364,13 @@ impl Destination {
         let temporary = &random_name()[..];
         let made = match self.manifest().entry(id).kind {
             Kind::Folder { .. } => {
-                let mode = self.meta(id).mode | 0o700;
+                let mode = self.mode_while_open(id);
                 folder.create_folder(name, mode)?;
                 folder.enter(name)?.set_own_mode(mode)?;
                 return self.sync_folder(folder);
             }
             Kind::Symlink { .. } => self.make_symlink(id, (folder, temporary), notices),
+            Kind::Special(special) => self.make_special(id, special, (folder, temporary)),
             Kind::HardLink { to } => self
                 .at_dest()
                 .locate(to)

@@ -38,6 +38,7 @@ impl Destination {
             id = if state & EXISTS == 0 { manifest.after(id) } else { id + 1 };
         }
         self.hash_index.load(&self.payload);
+        self.find_linkable()?;
         let files = || manifest.ids().filter(|&id| manifest.size(id) > 0);
         if let Some(mut basis) =
             self.location.basis.as_ref().map(|root_entry| Cursor::new(root_entry, manifest))
@@ -121,7 +122,8 @@ impl Destination {
     ) -> io::Result<State> {
         let Some(old) = old else { return Ok(0) };
         let manifest = self.manifest();
-        let Self { write_options, owner, .. } = self;
+        let write_options = &self.write_options;
+        let owner = self.owner_of(id);
         let mut meta = self.meta(id);
         let kind = manifest.entry(id).kind;
         let clears =
@@ -136,11 +138,17 @@ impl Destination {
         let is_merged = old.kind == Type::Folder && !write_options.atomic;
         let owned = owner.uid.is_none_or(|uid| uid == old.uid)
             && owner.gid.is_none_or(|gid| gid == old.gid)
-            && (ownership & PLANTED == 0 || is_merged);
-        let keeps_mode = id == 0 && self.location.is_given;
+            && (ownership & PLANTED == 0 || is_merged)
+            && self.has_archived_attributes(id, dest);
+        let keeps_mode = self.keeps_mode(id);
+        let is_link_to_special = matches!(kind, Kind::HardLink { to } if matches!(manifest.entry(to).kind, Kind::Special(_)));
         let state = match (kind, old.kind) {
             (Kind::Skipped(_), _) => return Ok(0),
-            (_, Type::Special) if !clears => {
+            (Kind::Special(special), Type::Special(present)) => {
+                let is_right = owned && special == present && meta.mode == old.meta.mode;
+                return Ok(if is_right { EXISTS } else { 0 });
+            }
+            (_, Type::Special(_)) if !clears && !is_link_to_special => {
                 return Err(io::Error::other("it is a device, socket or FIFO"));
             }
             (_, Type::Folder) if write_options.atomic && dest.locate(id).and_then(is_mount)? => {
@@ -217,6 +225,7 @@ impl Destination {
             (Kind::File { .. }, Type::File) | (Kind::Folder { .. }, Type::Folder)
         );
         if !is_same_kind
+            || self.archive.is_some()
             || self.write_options.mode.is_some()
             || group_bits(old.meta.mode) & !pushed == 0
         {
@@ -237,8 +246,8 @@ impl Destination {
             self.is(parent, SHARED)
                 && is_planted(old, &Stat::of(dest.enter(parent)?.file())?, self.user.uid)
         };
-        let uid = self.owner.uid.unwrap_or(self.user.uid);
-        let gid = self.owner.gid.unwrap_or(self.user.gid);
+        let uid = self.owner_of(id).uid.unwrap_or(self.user.uid);
+        let gid = self.owner_of(id).gid.unwrap_or(self.user.gid);
         let mut state = if (old.uid, old.gid) == (uid, gid) { 0 } else { OTHER_OWNER };
         if is_in_planted {
             state |= IN_PLANTED;
@@ -309,7 +318,7 @@ impl Destination {
     }
 
     /// Whether a file has only zeros wherever the source has holes.
-    fn has_holes_of(&self, id: EntryId, file: &File) -> bool {
+    pub(super) fn has_holes_of(&self, id: EntryId, file: &File) -> bool {
         let extents = self.manifest().extents(id).unwrap_or_default();
         let size = self.manifest().size(id);
         let starts = [0].into_iter().chain(extents.iter().map(|extent| extent.end));

@@ -47,7 +47,7 @@ impl HeldPacks {
 impl Destination {
     /// Compares a pack's files with the destination's, in place of writing them.
     pub(super) fn compare_pack(&self, piece: &VerifiedPiece) {
-        let mut old = self.at_dest();
+        let mut old = self.old_versions();
         for segment in self.payload.segments(piece.index()) {
             self.compare_small(segment.entry, &piece.bytes()[segment.within()], &mut old);
         }
@@ -76,10 +76,14 @@ impl Destination {
                 &mut notices,
             )?;
         }
-        let gives_away =
-            self.user.uid != 0 && self.owner.uid.is_some_and(|uid| uid != self.user.uid);
-        if let Some(id) = manifest.ids().find(|&id| gives_away && self.changes(id)) {
-            let refusal = super::cannot_give_owner(std::io::ErrorKind::PermissionDenied.into());
+        let gives_away = |id| {
+            self.user.uid != 0 && self.owner_of(id).uid.is_some_and(|uid| uid != self.user.uid)
+        };
+        if let Some(id) = manifest.ids().find(|&id| gives_away(id) && self.changes(id)) {
+            let refusal = super::cannot_give_owner(
+                self.owner_of(id),
+                std::io::ErrorKind::PermissionDenied.into(),
+            );
             return Err(self.cannot_write(id, refusal));
         }
         let mut checked_folder = None;
@@ -105,6 +109,7 @@ impl Destination {
                 }
                 if self.is(id, DIFFERS)
                     && !self.is(id, PLANTED)
+                    && self.archive.is_none()
                     && self.has_capabilities(id, &mut dest)
                 {
                     notices.add("would drop the capabilities of", &path, "");

@@ -3,15 +3,17 @@
 use std::fs::File;
 use std::io::{self, ErrorKind};
 
-use covey_chunking::{EntryId, Kind, Meta};
+use covey_chunking::{EntryId, Kind, Meta, Special};
 
+use super::delta::OldVersions;
 use super::notices::Notices;
 use super::permissions::OldRights;
 use super::remove::is_gone;
 use super::{
-    Destination, EXISTS, KEEPABLE, LATER_MODE, LATER_OWNER, LEFT_OUT, OTHER_OWNER, PLANTED, STAGED,
-    WRONG_METADATA, WRONG_RIGHTS,
+    Destination, EXISTS, KEEPABLE, LATER_MODE, LATER_OWNER, LEFT_OUT, LINKS, OTHER_OWNER, PLANTED,
+    STAGED, WRONG_METADATA, WRONG_RIGHTS, cannot_give_owner,
 };
+use crate::archive::{Holder, LocalRights};
 use crate::cursor::Cursor;
 use crate::os::{self, Folder, Owner, Stat, Type};
 
@@ -22,23 +24,25 @@ impl Destination {
     /// entries that stay as they are.
     pub(super) fn finish_staging(&self, whole: bool, notices: &mut Notices) -> anyhow::Result<()> {
         let manifest = self.manifest();
-        let mut dest = self.at_dest();
+        let mut old = self.old_versions();
         let mut staged = None;
         for id in manifest.ids().filter(|&id| !self.is(id, LEFT_OUT)) {
             let needed = match manifest.entry(id).kind {
                 Kind::Skipped(_) => false,
-                Kind::File { .. } => whole || self.is(id, STAGED) || !self.is(id, KEEPABLE),
+                Kind::File { .. } => whole || self.is(id, STAGED | LINKS) || !self.is(id, KEEPABLE),
                 Kind::HardLink { to } if self.is(to, STAGED) => true,
                 _ => whole || !self.is(id, EXISTS),
             };
-            self.note_lost_rights(id, whole, notices);
+            if self.archive.is_none() {
+                self.note_lost_rights(id, whole, notices);
+            }
             if needed {
                 let failed = |error| self.cannot_stage(id, error);
                 let staged = match &mut staged {
                     Some(staged) => staged,
                     None => staged.insert(self.ensure_staging().map_err(failed)?),
                 };
-                self.stage(id, staged, &mut dest, notices).map_err(failed)?;
+                self.stage(id, staged, &mut old, notices).map_err(failed)?;
                 self.set(id, STAGED);
             }
         }
@@ -70,15 +74,16 @@ impl Destination {
         &self,
         id: EntryId,
         staged: &mut Cursor,
-        dest: &mut Cursor,
+        old: &mut OldVersions,
         notices: &mut Notices,
     ) -> io::Result<()> {
+        let dest = &mut old.0;
         match self.manifest().entry(id).kind {
             Kind::Folder { .. } => self.make_folder(id, staged),
             Kind::File { .. } => {
                 self.check_not_mounted(id, dest)?;
                 if self.is(id, KEEPABLE) && !self.is(id, STAGED) {
-                    self.link_kept(id, self.ensure_parent(id, staged)?, dest)
+                    self.link_kept(id, self.ensure_parent(id, staged)?, old)
                 } else {
                     self.finish_staged_file(id, staged, dest, notices)
                 }
@@ -91,6 +96,9 @@ impl Destination {
                 let (folder, name) = first.locate(to)?;
                 folder.link(name, self.ensure_parent(id, staged)?)?;
                 self.note_lost_owner(id, staged, dest, notices)
+            }
+            Kind::Special(special) => {
+                self.make_special(id, special, self.ensure_parent(id, staged)?)
             }
             _ => self.make_symlink(id, self.ensure_parent(id, staged)?, notices),
         }
@@ -106,7 +114,7 @@ impl Destination {
     ) -> io::Result<()> {
         let may_replace = self.is(self.manifest().entry(id).parent, EXISTS);
         if may_replace
-            && self.write_options.owner.is_none()
+            && self.owner_of(id) == Owner::default()
             && let Some(old) = dest.stat(id)?.filter(|old| old.kind == Type::File)
             && staged.stat(id)?.is_some_and(|new| (new.uid, new.gid) != (old.uid, old.gid))
         {
@@ -119,11 +127,18 @@ impl Destination {
         Ok(())
     }
 
-    fn link_kept(&self, id: EntryId, to: (&Folder, &[u8]), dest: &mut Cursor) -> io::Result<()> {
-        let link = |dest: &mut Cursor| dest.locate(id).and_then(|(at, name)| at.link(name, to));
-        match link(dest) {
+    fn link_kept(
+        &self,
+        id: EntryId,
+        to: (&Folder, &[u8]),
+        old: &mut OldVersions,
+    ) -> io::Result<()> {
+        let link = |old: &mut OldVersions| {
+            self.holder_of_old(id, old).locate(id).and_then(|(at, name)| at.link(name, to))
+        };
+        match link(old) {
             // A host that shares the file system has swapped the folder that the cursor has open.
-            Err(error) if is_gone(&error) => link(&mut self.at_dest()),
+            Err(error) if is_gone(&error) => link(&mut self.old_versions()),
             linked => linked,
         }
     }
@@ -195,6 +210,9 @@ impl Destination {
         notices: &mut Notices,
     ) -> io::Result<()> {
         folder.symlink(name, self.manifest().target(id))?;
+        if let Some(rights) = self.archived(id) {
+            return self.finish_unopened(id, rights, (folder, name));
+        }
         if self.is(id, EXISTS | OTHER_OWNER)
             && !self.is(id, PLANTED)
             && let Some(old) = self.at_dest().stat(id)?.filter(|old| old.kind == Type::Symlink)
@@ -203,6 +221,38 @@ impl Destination {
         }
         folder.set_owner(name, self.owner)?;
         folder.set_modified(name, self.meta(id))
+    }
+
+    pub(super) fn make_special(
+        &self,
+        id: EntryId,
+        special: Special,
+        (folder, name): (&Folder, &[u8]),
+    ) -> io::Result<()> {
+        let rights = self.archived(id).expect("only an archive has special files");
+        os::create_special(folder, name, special).map_err(|error| {
+            io::Error::other(format!("cannot make a device, socket or FIFO: {error}"))
+        })?;
+        self.finish_unopened(id, rights, (folder, name))
+    }
+
+    /// Gives a new symlink or special file all that an archive has of it.
+    fn finish_unopened(
+        &self,
+        id: EntryId,
+        rights: &LocalRights,
+        (folder, name): (&Folder, &[u8]),
+    ) -> io::Result<()> {
+        let meta = self.meta(id);
+        folder
+            .set_owner(name, rights.owner)
+            .map_err(|error| cannot_give_owner(rights.owner, error))?;
+        rights.give_attributes(Holder::Named(folder, name), meta.mode)?;
+        if let Kind::Special(_) = self.manifest().entry(id).kind {
+            os::set_mode_at(folder, name, meta.mode)?;
+        }
+        folder.set_modified(name, meta)?;
+        rights.check_given(&folder.stat(name)?.ok_or(ErrorKind::NotFound)?, meta.mode)
     }
 
     /// Sets the modes, owners and times of folders, and of what has stayed in place. It goes
@@ -226,17 +276,20 @@ impl Destination {
                 Kind::File { .. } if stayed && self.is(id, WRONG_METADATA) => {
                     self.apply_file_metadata(id, &mut at, notices)
                 }
-                Kind::Symlink { .. } if stayed => at.locate(id).and_then(|(folder, name)| {
-                    let meta = self.meta(id);
-                    let stale = folder.stat(name)?.is_some_and(|it| !same_time(it, meta));
-                    if stale { folder.set_modified(name, meta) } else { Ok(()) }
-                }),
+                Kind::Symlink { .. } | Kind::Special(_) if stayed => {
+                    at.locate(id).and_then(|(folder, name)| {
+                        let meta = self.meta(id);
+                        let stale = folder.stat(name)?.is_some_and(|it| !same_time(it, meta));
+                        if stale { folder.set_modified(name, meta) } else { Ok(()) }
+                    })
+                }
                 _ => Ok(()),
             };
             match retouched {
                 // Anyone who may write in a folder may push to it, and need not own it.
                 Err(error)
                     if stayed
+                        && self.archive.is_none()
                         && error.kind() == ErrorKind::PermissionDenied
                         && (self.write_options.owner.is_none() || !self.is(id, WRONG_RIGHTS)) =>
                 {
@@ -274,10 +327,10 @@ impl Destination {
     fn apply_folder_metadata(&self, id: EntryId, folder: &Folder) -> io::Result<()> {
         let now = Stat::of(folder.file())?;
         let meta = self.meta_for(id, folder.file())?;
-        let Owner { uid, gid } = self.owner;
+        let owner @ Owner { uid, gid } = self.owner_of(id);
         let is_owned = uid.is_none_or(|uid| uid == now.uid) && gid.is_none_or(|gid| gid == now.gid);
         if !is_owned && !self.is(id, LATER_OWNER) {
-            folder.set_owner(b".", self.owner).map_err(super::cannot_give_owner)?;
+            folder.set_owner(b".", owner).map_err(|error| cannot_give_owner(owner, error))?;
         }
         if self.is(id, LATER_MODE) && !self.is(id, STAGED) {
             return Ok(());
@@ -285,8 +338,18 @@ impl Destination {
         if !same_time(now, meta) {
             folder.set_modified(b".", meta)?;
         }
-        let keeps_mode = id == 0 && self.location.is_given;
-        if !keeps_mode && now.meta.mode != meta.mode {
+        if let Some(rights) = self.archived(id) {
+            rights.give_attributes(Holder::Open(folder.file()), meta.mode)?;
+            if Stat::of(folder.file())?.meta.mode != meta.mode {
+                folder.set_own_mode(meta.mode)?;
+            }
+            return if self.is(id, LATER_OWNER) {
+                Ok(())
+            } else {
+                rights.check_given(&Stat::of(folder.file())?, meta.mode)
+            };
+        }
+        if !self.keeps_mode(id) && now.meta.mode != meta.mode {
             folder.set_own_mode(meta.mode)?;
         }
         Ok(())

@@ -129,7 +129,7 @@ impl LocalScan<'_> {
         if offset == 0 || !destination.may_stay(entry) {
             return false;
         }
-        let open = || destination.open_old(entry, &mut destination.at_dest());
+        let open = || destination.open_old(entry, &mut destination.old_versions());
         self.ahead.hash(piece, open).is_some_and(|it| Some(it) == self.book.hash(piece))
     }
 
@@ -143,8 +143,9 @@ impl LocalScan<'_> {
         if !entries.iter().any(may_match) {
             return true;
         }
-        let mut dest = destination.at_dest();
-        if entries.iter().all(may_match) && self.load(piece, |id| dest.read(id).ok()).is_some() {
+        let mut old = destination.old_versions();
+        let open = |id| destination.holder_of_old(id, &mut old).read(id).ok();
+        if entries.iter().all(may_match) && self.load(piece, open).is_some() {
             return true;
         }
         if let [only] = entries[..] {
@@ -199,7 +200,7 @@ impl LocalScan<'_> {
             // An earlier transfer's staging says nothing of whether the old file is right too.
             if destination.is_resumed()
                 && !destination.is(entry, DIFFERS)
-                && self.load(piece, |_| destination.at_dest().read(entry).ok()).is_none()
+                && self.load(piece, |_| read_in_place(destination, entry)).is_none()
             {
                 destination.set(entry, DIFFERS);
             }
@@ -234,7 +235,7 @@ impl LocalScan<'_> {
         for piece in (first..piece).take_while(|_| !is_stopped()) {
             let staged = |_| destination.in_staging()?.read(entry).ok();
             if !destination.is(entry, PREFILLED) || self.load(piece, staged).is_none() {
-                let verified = self.load(piece, |_| destination.at_dest().read(entry).ok());
+                let verified = self.load(piece, |_| read_in_place(destination, entry));
                 let Some(verified) = verified else {
                     destination.hash_index.forget();
                     bail!(
@@ -292,13 +293,17 @@ impl LocalScan<'_> {
     }
 }
 
+fn read_in_place(destination: &Destination, id: EntryId) -> Option<File> {
+    destination.holder_of_old(id, &mut destination.old_versions()).read(id).ok()
+}
+
 fn open_old_version(
     destination: &Destination,
     id: EntryId,
     old_versions: &mut OldVersions,
 ) -> Option<File> {
     if destination.is(id, SAME_SIZE) {
-        destination.open_old(id, &mut old_versions.0)
+        destination.open_old(id, old_versions)
     } else {
         destination.old_version(id, old_versions)
     }

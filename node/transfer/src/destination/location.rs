@@ -11,6 +11,7 @@ use covey_chunking::{Filter, Manifest};
 use covey_spec::WriteOptions;
 
 use super::errors::NO_INODES;
+use super::link_dest::find_snapshot;
 use super::permissions::is_planted;
 use crate::cursor::{RootEntry, is_staging};
 use crate::os::{self, FileSystem, Folder, Stat, Type};
@@ -36,12 +37,21 @@ pub(super) struct Location {
     pub(super) basis: Option<RootEntry>,
 }
 
+/// Whether a root must be below a folder that only this user can enter.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Privacy {
+    Any,
+    /// For an archive from a host that is not trusted, whose set-id programs and devices no other user may reach.
+    Required,
+}
+
 impl Location {
     pub(super) fn find(
         user_paths: &UserPaths,
         dest: &str,
         manifest: &Manifest,
         write_options: &WriteOptions,
+        privacy: Privacy,
     ) -> anyhow::Result<Self> {
         let given = user_paths.resolve(dest)?;
         let names_folder = matches!(dest.rsplit(is_separator).next(), Some("" | "." | ".." | "~"));
@@ -76,15 +86,29 @@ impl Location {
         };
         let is_missing = write_options.dry_run && !folder.exists();
         let nearest = folder.ancestors().find(|it| !is_missing || it.exists()).unwrap_or(folder);
-        let opened = create_folders(nearest).and_then(|()| Folder::open(nearest));
+        let opened = create_folders(nearest, privacy).and_then(|()| Folder::open(nearest));
         let root_entry = RootEntry::new(opened.with_context(cannot_write)?, name);
-        let basis = write_options
-            .basis
-            .as_deref()
-            .and_then(|glob| find_basis(user_paths, glob, &real, manifest));
+        let basis = write_options.basis.as_deref();
+        let mut basis = basis.and_then(|glob| find_basis(user_paths, glob, &real, manifest));
         let parent_path = nearest.canonicalize().unwrap_or_else(|_| nearest.into());
         let real = if is_missing { real.clone() } else { parent_path.join(os::name_of(name)) };
-        let is_in_planted = PathBuf::from_iter(real.components()).ancestors().any(is_planted_at);
+        let plain = PathBuf::from_iter(real.components());
+        if let Some(glob) = &write_options.link_dest {
+            ensure!(
+                !manifest.is_one_file(),
+                "--link-dest needs a folder, and the source is a file"
+            );
+            basis = find_snapshot(user_paths, glob, &plain, !root.is_empty())?;
+        }
+        if privacy == Privacy::Required && !plain.ancestors().skip(1).any(is_private) {
+            anyhow::bail!(
+                "{}: a host's archive may hold set-id programs and devices, so it lands only below a folder that \
+                 no other user can enter; run chmod 700 on {}, or pull into a new folder",
+                cannot_write(),
+                plain.parent().unwrap_or(&plain).display()
+            );
+        }
+        let is_in_planted = plain.ancestors().any(is_planted_at);
         Ok(Self { path, real, root_entry, parent_path, is_in_planted, is_given, is_missing, basis })
     }
 
@@ -108,6 +132,12 @@ fn stat_with_folder(path: &Path) -> Option<(Stat, Stat)> {
     let folder = Folder::open(path.parent()?).ok()?;
     let entry = folder.stat(path.file_name()?.as_encoded_bytes()).ok()??;
     Some((entry, Stat::of(folder.file()).ok()?))
+}
+
+/// Where a folder has an ACL, the group's bits are its mask, so they also stand for the users that it names.
+fn is_private(path: &Path) -> bool {
+    let stat = Folder::open(path).and_then(|folder| Stat::of(folder.file()));
+    stat.is_ok_and(|stat| stat.uid == os::own_uid() && stat.meta.mode & 0o011 == 0)
 }
 
 fn is_planted_at(path: &Path) -> bool {
@@ -136,12 +166,16 @@ fn follow_symlinks(path: &Path) -> io::Result<PathBuf> {
 }
 
 /// Creates what is missing of a path, durably: the commit syncs only the last folder.
-fn create_folders(path: &Path) -> io::Result<()> {
+fn create_folders(path: &Path, privacy: Privacy) -> io::Result<()> {
     let missing = path.ancestors().take_while(|folder| !folder.exists()).count();
     if missing == 0 {
         return Ok(());
     }
-    if let Err(error) = std::fs::create_dir_all(path) {
+    let created = match privacy {
+        Privacy::Any => std::fs::create_dir_all(path),
+        Privacy::Required => os::create_private_folders(path),
+    };
+    if let Err(error) = created {
         let nearest = path.ancestors().find_map(|folder| Folder::open(folder).ok());
         let is_full = error.kind() == io::ErrorKind::StorageFull;
         if is_full && nearest.is_some_and(|folder| folder.is_out_of_inodes()) {
@@ -157,19 +191,25 @@ fn create_folders(path: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// The newest match of the root's kind. A bare name is also looked for beside the destination.
-fn find_basis(
-    user_paths: &UserPaths,
-    glob: &str,
-    dest: &Path,
-    manifest: &Manifest,
-) -> Option<RootEntry> {
+/// The paths that match. A bare name is also looked for beside `dest`.
+pub(super) fn expand_near(user_paths: &UserPaths, glob: &str, dest: &Path) -> Vec<PathBuf> {
     let beside =
         dest.parent().filter(|_| !glob.trim_end_matches(is_separator).contains(is_separator));
     let mut found = Vec::from_iter(beside.into_iter().flat_map(|it| expand(it, Path::new(glob))));
     found.extend(
         user_paths.resolve_pattern(glob).into_iter().flat_map(|it| expand(Path::new("/"), &it)),
     );
+    found
+}
+
+/// The newest match of the root's kind.
+fn find_basis(
+    user_paths: &UserPaths,
+    glob: &str,
+    dest: &Path,
+    manifest: &Manifest,
+) -> Option<RootEntry> {
+    let found = expand_near(user_paths, glob, dest);
     let describe = |path: PathBuf| {
         let path = path.canonicalize().ok().filter(|path| path != dest)?;
         let metadata = path.metadata().ok()?;

@@ -12,6 +12,7 @@ mod errors;
 mod finish;
 mod history;
 mod inherit;
+mod link_dest;
 mod local_scan;
 mod location;
 mod notices;
@@ -38,12 +39,14 @@ use covey_pki::PublicKey;
 use covey_spec::WriteOptions;
 use covey_types::JobId;
 
+use self::delta::OldVersions;
 use self::dry_run::HeldPacks;
 pub use self::history::CommitHistory;
 pub(crate) use self::history::HistoryEntry;
-use self::location::Location;
+use self::location::{Location, Privacy};
 use self::staging::Staging;
 pub use self::staging::remove_abandoned;
+use crate::archive::{Holder, LocalArchive, LocalRights};
 use crate::cursor::{Cursor, display_path};
 use crate::hash_index::{HashIndex, TreeIndex};
 use crate::os::{self, Folder, Owner, Stat, WriteBehind};
@@ -99,6 +102,8 @@ const LATER_MODE: State = 1 << 19;
 const LATER_OWNER: State = 1 << 20;
 /// The old entry has an ACL that gives its group just what the push does, so the ACL's mask stays.
 const KEEPS_MASK: State = 1 << 21;
+/// The file that may stay is in the snapshot of `--link-dest`, and the destination is to get a hard link to it.
+const LINKS: State = 1 << 22;
 
 const BLOCK_BYTES: usize = 4096;
 const WRITE_LOCKS: usize = 16;
@@ -113,6 +118,8 @@ pub(crate) struct DestinationOptions {
     pub(crate) dest: String,
     pub(crate) write_options: WriteOptions,
     pub(crate) rules: FilterRules,
+    pub(crate) archive: bool,
+    pub(crate) is_pull: bool,
     /// Called with the staging's path, once there is one.
     pub(crate) staged_at: Box<dyn Fn(std::path::PathBuf) + Send + Sync>,
 }
@@ -123,8 +130,9 @@ pub(crate) struct Destination {
     write_options: WriteOptions,
     rules: FilterRules,
     filter: Filter,
-    /// The owner that the push gives.
+    /// The owner that `--owner` gives.
     owner: Owner,
+    archive: Option<LocalArchive>,
     user: User,
     location: Location,
     history: Arc<HistoryEntry>,
@@ -176,6 +184,8 @@ impl Destination {
             dest,
             mut write_options,
             rules,
+            archive,
+            is_pull,
             staged_at,
         } = options;
         write_options.atomic &= !payload.manifest().is_one_file();
@@ -190,7 +200,18 @@ impl Destination {
             let path = payload.manifest().path(id);
             bail!("cannot write {}: {error}", String::from_utf8_lossy(&path));
         }
-        let location = Location::find(&user_paths, &dest, payload.manifest(), &write_options)?;
+        ensure!(
+            archive == payload.manifest().archive().is_some(),
+            "the source's list of files disagrees with the job about --archive"
+        );
+        if archive {
+            crate::archive::check_supported()?;
+        }
+        let privacy = if archive && is_pull { Privacy::Required } else { Privacy::Any };
+        let archive =
+            payload.manifest().archive().map(|it| LocalArchive::new(it, owner)).transpose()?;
+        let location =
+            Location::find(&user_paths, &dest, payload.manifest(), &write_options, privacy)?;
         let staging =
             Staging::for_location(&location, payload.manifest(), &write_options, key, staged_at)?;
         let root = (location.real.as_path(), staging.home().file());
@@ -205,6 +226,7 @@ impl Destination {
             rules,
             filter,
             owner,
+            archive,
             user: User { uid: os::own_uid(), gid: os::own_gid() },
             location,
             history,
@@ -235,7 +257,7 @@ impl Destination {
                 .write_range(segment, piece.bytes())
                 .map_err(|error| self.cannot_stage(segment.entry, error));
         }
-        let mut old = self.at_dest();
+        let mut old = self.old_versions();
         let mut staged = None;
         for segment @ Segment { entry, .. } in self.payload.segments(piece.index()) {
             let written =
@@ -250,14 +272,19 @@ impl Destination {
         if self.write_options.dry_run && self.held_packs.read(piece, bytes) {
             return Ok(());
         }
-        let mut dest = self.at_dest();
+        let mut old = self.old_versions();
         let mut staged = self.in_staging();
         for segment @ Segment { entry, .. } in self.payload.segments(piece) {
             let from_staging = staged
                 .as_mut()
                 .filter(|_| self.is(entry, STAGED))
                 .and_then(|it| it.read(entry).ok());
-            let file = from_staging.map_or_else(|| dest.read(entry), Ok);
+            let holder = if self.is(entry, STAGED) {
+                &mut old.0
+            } else {
+                self.holder_of_old(entry, &mut old)
+            };
+            let file = from_staging.map_or_else(|| holder.read(entry), Ok);
             let read = file.and_then(|file| {
                 crate::read_segment(&self.payload, &file, segment, &mut bytes[segment.within()])
             });
@@ -300,9 +327,18 @@ impl Destination {
         }
     }
 
-    /// Opens the destination's file, in order to compare it with the source's.
-    fn open_old(&self, id: EntryId, dest: &mut Cursor) -> Option<File> {
-        let file = dest.read(id).ok()?;
+    /// The tree that has the file which may stay: the destination, or else the snapshot of `--link-dest`.
+    fn holder_of_old<'a, 'b>(
+        &self,
+        id: EntryId,
+        (dest, basis): &'a mut OldVersions<'b>,
+    ) -> &'a mut Cursor<'b> {
+        basis.as_mut().filter(|_| self.is(id, LINKS)).unwrap_or(dest)
+    }
+
+    /// Opens the file that may stay, in order to compare it with the source's.
+    fn open_old(&self, id: EntryId, old: &mut OldVersions) -> Option<File> {
+        let file = self.holder_of_old(id, old).read(id).ok()?;
         if self.may_stay(id) {
             self.hash_index.before_read(id, &file);
         } else {
@@ -317,7 +353,7 @@ impl Destination {
     }
 
     /// Whether the old file has exactly these bytes.
-    fn compare_small(&self, id: EntryId, bytes: &[u8], old: &mut Cursor) -> bool {
+    fn compare_small(&self, id: EntryId, bytes: &[u8], old: &mut OldVersions) -> bool {
         let mut before = vec![0; if self.is(id, SAME_SIZE) { bytes.len() } else { 0 }];
         let same = before.len() == bytes.len()
             && self
@@ -334,7 +370,7 @@ impl Destination {
         &'a self,
         id: EntryId,
         bytes: &[u8],
-        old: &mut Cursor,
+        old: &mut OldVersions,
         staged: &mut Option<Cursor<'a>>,
     ) -> io::Result<()> {
         if self.compare_small(id, bytes, old) && self.is(id, KEEPABLE) && !self.is(id, PREFILLED) {
@@ -395,17 +431,52 @@ impl Destination {
         (folder, name): (&Folder, &[u8]),
     ) -> io::Result<Stat> {
         let meta = self.meta_for(id, file)?;
-        os::set_owner(file, self.owner).map_err(cannot_give_owner)?;
-        os::finish(file, (folder, name), meta)
+        let owner = self.owner_of(id);
+        os::set_owner(file, owner).map_err(|error| cannot_give_owner(owner, error))?;
+        let Some(rights) = self.archived(id) else { return os::finish(file, (folder, name), meta) };
+        rights.give_attributes(Holder::Open(file), meta.mode)?;
+        let finished = os::finish(file, (folder, name), meta)?;
+        rights.check_given(&finished, meta.mode).map(|()| finished)
     }
 
-    /// A file's set-id bits are dropped unless `--mode` gives them, since its owner is not kept.
+    /// An entry's rights, if the source has sent an archive.
+    fn archived(&self, id: EntryId) -> Option<&LocalRights> {
+        Some(&self.archive.as_ref()?.distinct[self.manifest().archive()?.index_of(id)])
+    }
+
+    /// The owner that the transfer gives an entry.
+    fn owner_of(&self, id: EntryId) -> Owner {
+        self.archived(id).map_or(self.owner, |rights| rights.owner)
+    }
+
+    /// Whether the entry in `tree` has the attributes that an archive gives it. True if there is no archive.
+    fn has_archived_attributes(&self, id: EntryId, tree: &mut Cursor) -> bool {
+        self.archived(id).is_none_or(|rights| {
+            let mode = self.meta(id).mode;
+            tree.locate(id)
+                .is_ok_and(|(at, name)| rights.are_attributes_of(Holder::Named(at, name), mode))
+        })
+    }
+
+    /// Whether the entry is a DEST that was there, and so keeps its mode and time.
+    fn keeps_mode(&self, id: EntryId) -> bool {
+        id == 0 && self.location.is_given && self.archive.is_none()
+    }
+
+    /// A new folder's mode while it is being filled. In an archive, the source's mode is safe only with its owner, group and ACL.
+    fn mode_while_open(&self, id: EntryId) -> u16 {
+        if self.archive.is_some() { 0o700 } else { self.meta(id).mode | 0o700 }
+    }
+
+    /// Outside an archive, a file's set-id bits are dropped unless `--mode` gives them, since its owner is not kept.
     fn meta(&self, id: EntryId) -> Meta {
         let entry = self.manifest().entry(id);
         let mode = match (entry.kind, self.write_options.mode) {
             (Kind::Folder { .. }, Some(mode)) => (mode & 0o777) | (mode & 0o444) >> 2,
             (Kind::Folder { .. }, None) => entry.meta.mode,
-            (_, given) => given.unwrap_or(entry.meta.mode & 0o777),
+            (_, Some(given)) => given,
+            (_, None) if self.archive.is_some() => entry.meta.mode,
+            (_, None) => entry.meta.mode & 0o777,
         };
         os::as_kept(Meta { mode, ..entry.meta }, matches!(entry.kind, Kind::Folder { .. }))
     }
@@ -464,10 +535,50 @@ impl Destination {
     }
 }
 
-fn cannot_give_owner(error: io::Error) -> io::Error {
-    io::Error::other(format!("cannot give it that owner: {error}"))
+fn cannot_give_owner(Owner { uid, gid }: Owner, error: io::Error) -> io::Error {
+    let uid = uid.map(|it| it.to_string()).unwrap_or_default();
+    let gid = gid.map(|it| format!(":{it}")).unwrap_or_default();
+    io::Error::other(format!("cannot give it the owner {uid}{gid}: {error}"))
 }
 
 fn is_zeros(bytes: &[u8]) -> bool {
     bytes.chunks(BLOCK_BYTES).all(|block| *block == [0; BLOCK_BYTES][..block.len()])
+}
+
+#[cfg(test)]
+mod tests {
+    use covey_chunking::{ArchiveBuilder, Builder, Item, Rights, Special};
+
+    use super::*;
+
+    #[test]
+    fn a_source_cannot_send_an_archive_that_the_job_has_not_asked_for() {
+        let mut builder = Builder::default();
+        let mut archive = ArchiveBuilder::default();
+        let disk = Item::Special(Special::Block { major: 8, minor: 0 });
+        for (depth, name, item) in [(0, "", Item::Folder), (1, "disk", disk)] {
+            builder.push(depth, name.as_bytes(), Meta::default(), item).unwrap();
+            archive.push(Rights::default()).unwrap();
+        }
+        let (payload, _) =
+            Payload::of(builder.finish_with(Some(archive.finish())).unwrap()).unwrap();
+        let folder = tempfile::tempdir().unwrap();
+        let dest = folder.path().join("h1").to_str().unwrap().to_owned();
+        let options = DestinationOptions {
+            job: JobId(1),
+            key: PublicKey([0; 32]),
+            history: CommitHistory::default().begin(JobId(1), &dest).into(),
+            hash_index: HashIndex::default(),
+            user_paths: crate::RunAs::default().assume().unwrap(),
+            dest,
+            write_options: WriteOptions::default(),
+            rules: FilterRules::default(),
+            archive: false,
+            is_pull: true,
+            staged_at: Box::new(drop),
+        };
+        let error = Destination::open(payload, options).err().unwrap();
+        assert!(error.to_string().contains("--archive"), "{error}");
+        assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+    }
 }

@@ -58,14 +58,14 @@ impl OldRights {
 }
 
 impl Destination {
-    /// The rights of the entry that `id` replaces. `None` if nothing is replaced, or if a new entry
+    /// The rights of the entry that `id` replaces. `None` if nothing is replaced, in an archive, or if a new entry
     /// gets the same rights anyway. That is the usual case, and costs one system call.
     pub(super) fn old_rights(
         &self,
         id: EntryId,
         dest: &mut Cursor,
     ) -> io::Result<Option<OldRights>> {
-        if !self.is(id, EXISTS) || self.is(id, PLANTED) {
+        if !self.is(id, EXISTS) || self.is(id, PLANTED) || self.archive.is_some() {
             return Ok(None);
         }
         let (folder, name) = dest.locate(id)?;

@@ -7,11 +7,14 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::io::{self, ErrorKind};
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, bail, ensure};
 use covey_chunking::{EntryId, Kind};
 use covey_swarm::HashBook;
 
-use super::{COMPARED, DIFFERS, Destination, EXISTS, KEEPABLE, LEFT_OUT, STAGED, STAGED_TOUCHED};
+use super::{
+    BLOCKED, COMPARED, DIFFERS, Destination, EXISTS, KEEPABLE, LEFT_OUT, LINKS, STAGED,
+    STAGED_TOUCHED,
+};
 use crate::os::{Stat, Type};
 use crate::stat_ahead::StatAhead;
 
@@ -45,7 +48,7 @@ impl Destination {
     pub(super) fn recheck_destination(&self, book: &HashBook) -> anyhow::Result<()> {
         self.location.check_unmoved()?;
         let manifest = self.manifest();
-        let mut dest = self.at_dest();
+        let (mut dest, mut snapshot) = self.old_versions();
         let mut ahead = StatAhead::new(&self.location.root_entry, manifest);
         let mut touched = BTreeSet::new();
         let changed =
@@ -56,6 +59,21 @@ impl Destination {
             let old = if may_exist { ahead.stat(id).map_err(failed)? } else { None };
             let is_file = matches!(manifest.entry(id).kind, Kind::File { .. });
             let mark = self.marks[id as usize].old.load(Relaxed);
+            if let Some(snapshot) =
+                snapshot.as_mut().filter(|_| self.is(id, LINKS) && !self.is(id, STAGED))
+            {
+                self.set(id, self.compare(id, old, &mut dest).map_err(failed)? & BLOCKED);
+                let now =
+                    snapshot.stat(id).ok().flatten().filter(|now| self.can_link(id, now, snapshot));
+                let now = now.with_context(|| {
+                    format!("the file that {} was to be linked to was changed or removed during the transfer", self.display_path(id))
+                })?;
+                if old_digest(now) != mark && manifest.size(id) > 0 {
+                    touched.insert(id);
+                }
+                self.mark_finished(id, now);
+                continue;
+            }
             if !is_file || !self.is(id, EXISTS) || old.map(old_digest) != Some(mark) {
                 let was_kept = self.is(id, KEEPABLE) && !self.is(id, STAGED);
                 let state = self.compare(id, old, &mut dest).map_err(failed)?;

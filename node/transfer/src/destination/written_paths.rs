@@ -80,7 +80,7 @@ impl WrittenPaths {
             root,
             removes,
             folder_name,
-            sets_owner: write_options.owner.is_some(),
+            sets_owner: write_options.owner.is_some() || manifest.archive().is_some(),
             folders,
             files,
         }

@@ -10,7 +10,7 @@ mod windows;
 #[cfg(any(windows, test))]
 pub(crate) mod windows_names;
 
-use covey_chunking::Meta;
+use covey_chunking::{Meta, Special};
 
 #[cfg(not(target_os = "linux"))]
 pub(crate) use self::plain::*;
@@ -25,7 +25,7 @@ pub(crate) enum Type {
     Folder,
     Symlink,
     #[cfg_attr(windows, expect(dead_code, reason = "it has no such files"))]
-    Special,
+    Special(Special),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

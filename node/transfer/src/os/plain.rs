@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 
+use covey_chunking::{Account, Special};
+
 pub(crate) fn read_quietly(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<bool> {
     super::read_at(file, bytes, offset).map(|()| false)
 }
@@ -43,6 +45,39 @@ pub(crate) fn attribute_of(_: &File, _key: &[u8]) -> io::Result<Option<Vec<u8>>>
 
 pub(crate) fn set_attribute(_: &File, _key: &[u8], value: Option<&[u8]>) -> io::Result<()> {
     if value.is_some() { Err(io::ErrorKind::Unsupported.into()) } else { Ok(()) }
+}
+
+pub(crate) fn attribute_names_of(_: &File) -> io::Result<Vec<Vec<u8>>> {
+    Ok(Vec::new())
+}
+
+pub(crate) fn set_attribute_at(
+    _: &super::Folder,
+    _: &[u8],
+    _key: &[u8],
+    _: Option<&[u8]>,
+) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub(crate) fn create_private_folders(_: &std::path::Path) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub(crate) fn create_special(_: &super::Folder, _name: &[u8], _: Special) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub(crate) fn set_mode_at(_: &super::Folder, _name: &[u8], _mode: u16) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub(crate) fn name_of_account(_: Account) -> io::Result<Option<String>> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub(crate) fn number_named(_like: Account, _name: &str) -> io::Result<Option<u32>> {
+    Err(io::ErrorKind::Unsupported.into())
 }
 
 pub(crate) fn check_written(file: &File) -> io::Result<()> {

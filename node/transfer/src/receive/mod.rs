@@ -31,6 +31,8 @@ pub struct ReceiveJob {
     /// In a pull, the source lists its files again for each link, so a piece that has changed ends
     /// only the link.
     pub is_pull: bool,
+    /// Whether the job has `--archive`. A manifest that says otherwise is refused.
+    pub archive: bool,
     pub run_as: RunAs,
     /// The destination, with its macros expanded. So is the basis in `write_options`.
     pub dest: String,

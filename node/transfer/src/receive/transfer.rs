@@ -119,6 +119,8 @@ impl Transfer {
             dest: job.dest.clone(),
             write_options: job.write_options.clone(),
             rules: job.filter.clone(),
+            archive: job.archive,
+            is_pull: job.is_pull,
             staged_at: Box::new(move |path| {
                 report(ReceiverEvent::Staging(noted.get_or_init(|| path).clone()))
             }),

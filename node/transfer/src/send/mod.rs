@@ -16,7 +16,7 @@ use covey_chunking::{FilterRules, PayloadDescriptor};
 use covey_link::Link;
 use covey_pki::Identity;
 use covey_report::short_error;
-use covey_spec::WriteOptions;
+use covey_spec::{ReadOptions, WriteOptions};
 use covey_types::JobId;
 use covey_wire::{FromEndpoint, ToEndpoint};
 use tokio::sync::mpsc;
@@ -40,6 +40,7 @@ pub struct HostSource {
     /// The path, with its macros expanded.
     pub path: String,
     pub filter: FilterRules,
+    pub read_options: ReadOptions,
 }
 
 /// The handle of a push's source. Dropping it stops the source.
@@ -65,7 +66,7 @@ impl Sender {
     ) -> Self {
         let open = move |emit: &dyn Fn(FromEndpoint)| {
             let path = origin.run_as.assume()?.resolve(&origin.path)?;
-            Source::for_push(&path, &origin.filter, &write_options)
+            Source::for_push(&path, &origin.filter, origin.read_options, &write_options)
                 .inspect(|it| emit(FromEndpoint::Ready { shape: it.descriptor().clone() }))
         };
         Self::start(identity, job, open, emit)
@@ -157,7 +158,9 @@ impl Provider {
         let run = move || {
             let path =
                 origin.run_as.assume().and_then(|user_paths| user_paths.resolve(&origin.path));
-            let source = path.and_then(|path| Source::open(&path, &origin.filter, Purpose::Pull));
+            let source = path.and_then(|path| {
+                Source::open(&path, &origin.filter, origin.read_options, Purpose::Pull)
+            });
             let descriptor = source.as_ref().map(|it| it.descriptor().clone());
             let offer: Offer = descriptor.map_err(|error| short_error(format!("{error:#}")));
             agent.block_on(frame::write(&mut link.stream, &offer))?;

@@ -65,7 +65,9 @@ impl Source {
                 Kind::File { .. } => true,
                 // A folder's time also moves with the files that a filter leaves out.
                 Kind::Folder { .. } => self.purpose == Purpose::Push && self.filter.is_empty(),
-                Kind::Symlink { .. } | Kind::HardLink { .. } => self.purpose == Purpose::Push,
+                Kind::Symlink { .. } | Kind::HardLink { .. } | Kind::Special(_) => {
+                    self.purpose == Purpose::Push
+                }
                 Kind::Skipped(_) => false,
             };
             let stat = match (&self.root, &mut ahead) {
@@ -93,7 +95,7 @@ impl Source {
     fn check_nothing_is_new(&self) -> anyhow::Result<()> {
         let Root::Folder(RootEntry { folder, .. }) = &self.root else { return Ok(()) };
         let then = self.manifest();
-        let walk = Walk::new(&self.path, &self.filter, self.purpose);
+        let walk = Walk::new(&self.path, &self.filter, Default::default(), self.purpose);
         let (now, _) = walk.folder(then.name(0), folder, Stat::of(folder.file())?)?;
         let is_new = |id: &EntryId| !then.ids().contains(id) || then.name(*id) != now.name(*id);
         now.ids()

@@ -1,13 +1,14 @@
-//! Reads what a listing needs of each entry in a source, but for what may be large: a symlink's target and a sparse
-//! file's extents. A large tree is shared among threads.
+//! Reads what a listing needs of each entry in a source, but for what may be large: a symlink's target, a sparse
+//! file's extents and the values of attributes. A large tree is shared among threads.
 
 use std::fs::File;
 use std::io;
 use std::sync::OnceLock;
 
-use covey_chunking::Filter;
+use covey_chunking::{Filter, Special};
 
 use super::{Purpose, edge_digest};
+use crate::archive::Holder;
 use crate::cursor::is_staging;
 use crate::os::{self, Folder, Stat, Type, acl};
 use crate::parallel::map_shares;
@@ -25,6 +26,8 @@ pub(super) struct Entry {
     pub(super) stat: Stat,
     /// The mode that the entry is sent with.
     pub(super) mode: u16,
+    /// Whether an archive needs any attribute of the entry.
+    pub(super) has_attributes: bool,
     pub(super) content: io::Result<Content>,
 }
 
@@ -35,29 +38,37 @@ pub(super) enum Content {
         edge_digest: u32,
     },
     Symlink,
-    Special,
+    Special(Special),
 }
 
 pub(super) struct LookUp<'a> {
     filter: &'a Filter,
     purpose: Purpose,
+    is_archive: bool,
     /// Whether the user is root, who need not be asked about each file.
     reads_everything: bool,
     cores: OnceLock<usize>,
 }
 
 impl<'a> LookUp<'a> {
-    pub(super) fn new(filter: &'a Filter, purpose: Purpose) -> Self {
+    pub(super) fn new(filter: &'a Filter, is_archive: bool, purpose: Purpose) -> Self {
         let reads_everything = os::HAS_MODES && os::own_uid() == 0;
-        Self { filter, purpose, reads_everything, cores: OnceLock::new() }
+        Self { filter, purpose, is_archive, reads_everything, cores: OnceLock::new() }
     }
 
     /// The file or folder that a user has named.
     pub(super) fn root(&self, name: &[u8], file: &File, stat: Stat) -> io::Result<Entry> {
-        let mode = mode_without(os::attribute_of(file, acl::ACCESS)?, stat);
+        let acl = if self.is_archive { None } else { os::attribute_of(file, acl::ACCESS)? };
+        let mode = mode_without(acl, stat);
         let content =
             if stat.kind == Type::Folder { Content::Folder } else { self.open_file(file, stat) };
-        Ok(Entry { name: name.into(), stat, mode, content: Ok(content) })
+        Ok(Entry {
+            name: name.into(),
+            stat,
+            mode,
+            has_attributes: self.is_archive,
+            content: Ok(content),
+        })
     }
 
     /// The entries with these names, in order, but for those that are filtered out or have gone. `path` leads from
@@ -119,9 +130,14 @@ impl<'a> LookUp<'a> {
 
     /// What has gone since its name was read is left out. A push notices, by its folder's time.
     fn entry(&self, folder: &Folder, path: &[u8], name: &[u8]) -> io::Result<Option<Entry>> {
-        let entry =
-            |stat: Stat, mode, content| Ok(Some(Entry { name: name.into(), stat, mode, content }));
-        let unreadable = |stat: Stat, error| entry(stat, stat.meta.mode, Err(error));
+        let entry = |stat: Stat, content| Entry {
+            name: name.into(),
+            stat,
+            mode: stat.meta.mode,
+            has_attributes: false,
+            content,
+        };
+        let unreadable = |stat, error| Ok(Some(entry(stat, Err(error))));
         let stat = match folder.stat(name) {
             Ok(Some(stat)) if self.filter.takes(path, stat.kind == Type::Folder) => stat,
             Ok(_) => return Ok(None),
@@ -131,11 +147,18 @@ impl<'a> LookUp<'a> {
             }
             Err(error) => return unreadable(Stat::of(folder.file())?, error),
         };
-        let may_have_mask =
-            stat.meta.mode & 0o070 != 0 && matches!(stat.kind, Type::File | Type::Folder);
-        match if may_have_mask { os::attribute(folder, name, acl::ACCESS) } else { Ok(None) } {
-            Ok(acl) => entry(stat, mode_without(acl, stat), self.content(folder, name, stat)),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        let complete = || {
+            let mut entry = entry(stat, self.content(folder, name, stat));
+            if self.is_archive {
+                entry.has_attributes = !Holder::Named(folder, name).keys()?.is_empty();
+            } else if stat.meta.mode & 0o070 != 0 && matches!(stat.kind, Type::File | Type::Folder)
+            {
+                entry.mode = mode_without(os::attribute(folder, name, acl::ACCESS)?, stat);
+            }
+            io::Result::Ok(entry)
+        };
+        match complete() {
+            Ok(entry) => Ok(Some(entry)),
             Err(error) => unreadable(stat, error),
         }
     }
@@ -153,7 +176,7 @@ impl<'a> LookUp<'a> {
                 Ok(Content::File { edge_digest: 0 })
             }
             Type::Symlink => Ok(Content::Symlink),
-            Type::Special => Ok(Content::Special),
+            Type::Special(special) => Ok(Content::Special(special)),
         }
     }
 
@@ -179,7 +202,7 @@ pub(super) fn join(path: &[u8], name: &[u8]) -> Vec<u8> {
     if path.is_empty() { name.into() } else { [path, b"/", name].concat() }
 }
 
-/// An ACL is not sent, so its mask must not arrive as the rights of the entry's group.
+/// Where an ACL is not sent, its mask must not arrive as the rights of the entry's group.
 fn mode_without(acl: Option<Vec<u8>>, stat: Stat) -> u16 {
     acl.map_or(stat.meta.mode, |acl| acl::mode_without(&acl, stat.meta.mode))
 }

@@ -14,10 +14,11 @@ use anyhow::{Context, ensure};
 use covey_chunking::{
     EntryId, Filter, FilterRules, Kind, Manifest, Payload, PayloadDescriptor, PieceIndex, Segment,
 };
-use covey_spec::WriteOptions;
+use covey_spec::{ReadOptions, WriteOptions};
 
 use self::changes::{Change, Stamp, edge_digest};
 use self::walk::Walk;
+use crate::archive;
 use crate::cursor::{Cursor, RootEntry, display_path};
 use crate::hash_index::{HashIndex, TreeIndex};
 use crate::os::{self, Folder, Stat, Type};
@@ -54,15 +55,20 @@ impl Source {
     pub fn for_push(
         path: &Path,
         rules: &FilterRules,
+        read_options: ReadOptions,
         write_options: &WriteOptions,
     ) -> anyhow::Result<Self> {
-        let source = Self::open(path, rules, Purpose::Push)?;
+        let source = Self::open(path, rules, read_options, Purpose::Push)?;
         let manifest = source.manifest();
         let shown = path.display();
-        ensure!(
-            !write_options.delete || !manifest.is_one_file(),
-            "--delete needs a folder, and {shown} is a file"
-        );
+        for (flag, is_given) in
+            [("--delete", write_options.delete), ("--link-dest", write_options.link_dest.is_some())]
+        {
+            ensure!(
+                !is_given || !manifest.is_one_file(),
+                "{flag} needs a folder, and {shown} is a file"
+            );
+        }
         ensure!(
             !write_options.removes() || manifest.is_one_file() || has_entries(manifest),
             "{shown} is empty, and would empty the destination; refusing"
@@ -70,7 +76,15 @@ impl Source {
         Ok(source)
     }
 
-    pub(crate) fn open(path: &Path, rules: &FilterRules, purpose: Purpose) -> anyhow::Result<Self> {
+    pub(crate) fn open(
+        path: &Path,
+        rules: &FilterRules,
+        read_options: ReadOptions,
+        purpose: Purpose,
+    ) -> anyhow::Result<Self> {
+        if read_options.archive {
+            archive::check_supported()?;
+        }
         let filter = Filter::new(rules)?;
         let shown = path.display();
         let cannot_read = || format!("cannot read {shown}");
@@ -86,7 +100,7 @@ impl Source {
         let name = last.filter(|name| !matches!(*name, b"." | b"..")).unwrap_or_default();
         let folder_name = if kind.is_dir() { name } else { b"" };
         let filter = filter.in_folder(folder_name)?;
-        let walk = Walk::new(path, &filter, purpose);
+        let walk = Walk::new(path, &filter, read_options, purpose);
         let (root, (manifest, stamps)) = if kind.is_dir() {
             let folder = Folder::open(path).with_context(cannot_read)?;
             let listed = walk.folder(name, &folder, Stat::of(folder.file())?)?;

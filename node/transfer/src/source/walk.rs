@@ -7,10 +7,14 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::Context;
-use covey_chunking::{BadManifest, Builder, EntryId, Filter, Item, Manifest, Meta, Skip};
+use covey_chunking::{
+    ArchiveBuilder, BadManifest, Builder, EntryId, Filter, Item, Manifest, Meta, Rights, Skip,
+};
+use covey_spec::ReadOptions;
 
 use super::look_up::{Content, Entry, LookUp, join, names};
 use super::{Purpose, Stamp};
+use crate::archive::{self, Holder};
 use crate::os::{self, Folder, Stat};
 
 /// A smaller hole is not worth an entry. It is kept all the same, as zeros that are not written.
@@ -25,9 +29,12 @@ pub(super) struct Walk<'a> {
     purpose: Purpose,
     look_up: LookUp<'a>,
     builder: Builder,
+    read_options: ReadOptions,
+    /// Stays empty unless an archive is wanted.
+    archive: ArchiveBuilder,
     stamps: Vec<Stamp>,
     /// The folders on the way here that are listed only if something in them is, with their depths.
-    unlisted: Vec<(usize, Entry)>,
+    unlisted: Vec<(usize, Entry, Rights)>,
     first_names: HashMap<(u64, u64), EntryId>,
 }
 
@@ -47,12 +54,19 @@ enum Contents {
 }
 
 impl<'a> Walk<'a> {
-    pub(super) fn new(root: &'a Path, filter: &'a Filter, purpose: Purpose) -> Self {
+    pub(super) fn new(
+        root: &'a Path,
+        filter: &'a Filter,
+        read_options: ReadOptions,
+        purpose: Purpose,
+    ) -> Self {
         Self {
             root,
             filter,
             purpose,
-            look_up: LookUp::new(filter, purpose),
+            look_up: LookUp::new(filter, read_options.archive, purpose),
+            read_options,
+            archive: ArchiveBuilder::default(),
             builder: Builder::default(),
             stamps: Vec::new(),
             unlisted: Vec::new(),
@@ -66,10 +80,9 @@ impl<'a> Walk<'a> {
         file: &File,
         stat: Stat,
     ) -> anyhow::Result<(Manifest, Vec<Stamp>)> {
-        let root = self.look_up.root(name, file, stat).with_context(|| self.cannot_read(b""))?;
         let extents = has_holes(stat).then(|| extents(file, stat));
-        self.list(0, &root, Item::File { size_bytes: stat.size_bytes, extents })?;
-        Ok((self.builder.finish()?, self.stamps))
+        self.list_root(name, file, stat, Item::File { size_bytes: stat.size_bytes, extents })?;
+        self.finish()
     }
 
     pub(super) fn folder(
@@ -79,10 +92,29 @@ impl<'a> Walk<'a> {
         stat: Stat,
     ) -> anyhow::Result<(Manifest, Vec<Stamp>)> {
         let names = names(folder, Manifest::MAX_ENTRIES).with_context(|| self.cannot_read(b""))?;
-        let root = self.look_up.root(name, folder.file(), stat);
-        self.list(0, &root.with_context(|| self.cannot_read(b""))?, Item::Folder)?;
+        self.list_root(name, folder.file(), stat, Item::Folder)?;
         self.visit_names(Parent { folder, path: b"", depth: 1 }, names)?;
-        Ok((self.builder.finish()?, self.stamps))
+        self.finish()
+    }
+
+    fn list_root(
+        &mut self,
+        name: &[u8],
+        file: &File,
+        stat: Stat,
+        item: Item,
+    ) -> anyhow::Result<()> {
+        let root = self.look_up.root(name, file, stat).with_context(|| self.cannot_read(b""))?;
+        let rights = rights_of(&root, Holder::Open(file)).with_context(|| self.cannot_read(b""))?;
+        self.list(0, &root, rights, item)
+    }
+
+    fn finish(self) -> anyhow::Result<(Manifest, Vec<Stamp>)> {
+        let mut archive = self.read_options.archive.then(|| self.archive.finish());
+        if let Some(archive) = archive.as_mut().filter(|_| !self.read_options.numeric_ids) {
+            archive::add_names(archive)?;
+        }
+        Ok((self.builder.finish_with(archive)?, self.stamps))
     }
 
     fn visit_names(&mut self, parent: Parent, names: Option<Vec<Vec<u8>>>) -> anyhow::Result<()> {
@@ -131,17 +163,18 @@ impl<'a> Walk<'a> {
                 Some(entries) => Contents::ReadAhead(entries),
                 None => Contents::Names(names(&folder, Manifest::MAX_ENTRIES)?),
             };
-            io::Result::Ok((folder, contents))
+            let rights = rights_of(&entry, Holder::Open(folder.file()))?;
+            io::Result::Ok((folder, rights, contents))
         };
-        let (folder, contents) = match open() {
+        let (folder, rights, contents) = match open() {
             Ok(opened) => opened,
             Err(error) => return self.list_unreadable(parent, &entry, error),
         };
         let path = join(parent.path, &entry.name);
         if self.filter.picks_files() {
-            self.unlisted.push((parent.depth, entry));
+            self.unlisted.push((parent.depth, entry, rights));
         } else {
-            self.list(parent.depth, &entry, Item::Folder)?;
+            self.list(parent.depth, &entry, rights, Item::Folder)?;
         }
         let inner = Parent { folder: &folder, path: &path, depth: parent.depth + 1 };
         match contents {
@@ -156,7 +189,7 @@ impl<'a> Walk<'a> {
         let Entry { name, stat, .. } = &entry;
         let mut target = Vec::new();
         let item = match (&entry.content, self.first_names.get(&stat.id)) {
-            (Ok(Content::File { .. }), Some(&first)) => Ok(Item::HardLink(first)),
+            (Ok(_), Some(&first)) => Ok(Item::HardLink(first)),
             (Ok(Content::File { .. }), None) => has_holes(*stat)
                 .then(|| parent.folder.read(name).map(|file| extents(&file, *stat)))
                 .transpose()
@@ -166,11 +199,16 @@ impl<'a> Walk<'a> {
                 Item::Symlink(&target)
             }),
             (Ok(Content::Folder), _) => Ok(Item::Folder),
-            (Ok(Content::Special), _) => Ok(Item::Skipped(Skip::Special)),
+            (&Ok(Content::Special(special)), _) if self.read_options.archive => {
+                Ok(Item::Special(special))
+            }
+            (Ok(Content::Special(_)), _) => Ok(Item::Skipped(Skip::Special)),
             (Err(error), _) => Err(io::Error::new(error.kind(), error.to_string())),
         };
-        match item {
-            Ok(item) => self.list(parent.depth, &entry, item),
+        match item
+            .and_then(|item| Ok((rights_of(&entry, Holder::Named(parent.folder, name))?, item)))
+        {
+            Ok((rights, item)) => self.list(parent.depth, &entry, rights, item),
             Err(error) => self.list_unreadable(parent, &entry, error),
         }
     }
@@ -190,16 +228,29 @@ impl<'a> Walk<'a> {
             Purpose::Push => {
                 Err(error).with_context(|| self.cannot_read(&join(parent.path, &entry.name)))
             }
-            Purpose::Pull => self.list(parent.depth, entry, Item::Skipped(Skip::Unreadable)),
+            Purpose::Pull => {
+                self.list(parent.depth, entry, Rights::default(), Item::Skipped(Skip::Unreadable))
+            }
         }
     }
 
-    fn list(&mut self, depth: usize, entry: &Entry, item: Item) -> anyhow::Result<()> {
-        for (depth, folder) in std::mem::take(&mut self.unlisted) {
-            self.list(depth, &folder, Item::Folder)?;
+    fn list(
+        &mut self,
+        depth: usize,
+        entry: &Entry,
+        rights: Rights,
+        item: Item,
+    ) -> anyhow::Result<()> {
+        for (depth, folder, rights) in std::mem::take(&mut self.unlisted) {
+            self.list(depth, &folder, rights, Item::Folder)?;
         }
         let &Entry { stat, mode, .. } = entry;
         let is_file = matches!(item, Item::File { .. });
+        let may_be_linked_to = is_file
+            || (self.read_options.archive && matches!(item, Item::Symlink(_) | Item::Special(_)));
+        if self.read_options.archive {
+            self.archive.push(rights).with_context(|| self.cannot_send())?;
+        }
         let id = self.builder.push(depth, &entry.name, Meta { mode, ..stat.meta }, item);
         let id = id.with_context(|| self.cannot_send())?;
         let mut stamp = Stamp::from(stat);
@@ -207,7 +258,7 @@ impl<'a> Walk<'a> {
             stamp.edge_digest = edge_digest;
         }
         self.stamps.push(stamp);
-        if is_file && stat.links > 1 {
+        if may_be_linked_to && stat.links > 1 {
             self.first_names.insert(stat.id, id);
         }
         Ok(())
@@ -220,6 +271,11 @@ impl<'a> Walk<'a> {
     fn cannot_send(&self) -> String {
         format!("cannot send {}", self.root.display())
     }
+}
+
+fn rights_of(entry: &Entry, holder: Holder) -> io::Result<Rights> {
+    let attributes = if entry.has_attributes { holder.read_all()? } else { Default::default() };
+    Ok(Rights::new(entry.stat.uid, entry.stat.gid, &attributes))
 }
 
 fn has_holes(stat: Stat) -> bool {
@@ -259,7 +315,7 @@ mod tests {
         }
         let folder = Folder::open(root.path()).unwrap();
         let filter = Filter::new(&Default::default()).unwrap();
-        let walk = Walk::new(root.path(), &filter, Purpose::Push);
+        let walk = Walk::new(root.path(), &filter, ReadOptions::default(), Purpose::Push);
         let (manifest, stamps) =
             walk.folder(b"", &folder, Stat::of(folder.file()).unwrap()).unwrap();
         let paths = manifest.ids().map(|id| String::from_utf8(manifest.path(id)).unwrap());
@@ -273,7 +329,7 @@ mod tests {
         fs::create_dir(root.path().join("mount")).unwrap();
         let folder = Folder::open(root.path()).unwrap();
         let filter = Filter::new(&Default::default()).unwrap();
-        let mut walk = Walk::new(root.path(), &filter, Purpose::Push);
+        let mut walk = Walk::new(root.path(), &filter, ReadOptions::default(), Purpose::Push);
         let entry = walk.look_up.entries(&folder, b"", &[b"mount".into()]).unwrap().remove(0);
         let parent = Parent { folder: &folder, path: b"", depth: 1 };
         assert!(walk.list_unreadable(parent, &entry, io::ErrorKind::NotFound.into()).is_err());

@@ -57,7 +57,12 @@ impl ClientEndpoint {
         request: &PushRequest,
         path: String,
     ) -> anyhow::Result<Self> {
-        let origin = HostSource { run_as: RunAs::default(), path, filter: request.filter.clone() };
+        let origin = HostSource {
+            run_as: RunAs::default(),
+            path,
+            filter: request.filter.clone(),
+            read_options: request.read_options(),
+        };
         let write_options = request.write_options()?;
         let (send, outbox) = new_outbox();
         let job = send_job(id, request);
@@ -85,6 +90,7 @@ impl ClientEndpoint {
             hash_index: own_hash_index(
                 matches!(&request.action, JobAction::Pull(pull) if pull.rehash),
             ),
+            archive: request.as_pull().is_some_and(|pull| pull.archive),
             room: None,
         };
         let (send, outbox) = new_outbox();

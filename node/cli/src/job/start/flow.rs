@@ -11,6 +11,7 @@ use covey_flow::{Flow, MAX_FLOW_BYTES, StepRequest};
 use covey_spec::{FlowRequest, JobOptions, JobRequest};
 
 use super::exec;
+use super::transfer::read_exclude_files;
 use crate::common::connect::ClientFlags;
 use crate::common::output::{self, Format, note};
 use crate::common::selection;
@@ -144,6 +145,8 @@ pub(in crate::job) async fn read_files(
             let sets = selection::read_host_file(path).context(position.clone())?;
             request.hostfiles.insert(key(path), sets);
         }
+        let exclude_files = read_exclude_files(needs.exclude_files.iter().map(String::as_str));
+        request.exclude_files.extend(exclude_files.context(position.clone())?);
         if let Some(path) = needs.script
             && !request.scripts.contains_key(&key(&path))
         {

@@ -2,12 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use covey_args::{PullArgs, PushArgs};
+use anyhow::Context;
+use covey_args::{ExcludeFiles, PullArgs, PushArgs, parse_exclude_file};
 use covey_spec::{JobRequest, PullRequest, PushRequest, split_host};
 use covey_transfer::Source;
 
 use crate::common::connect::ClientFlags;
-use crate::common::selection;
+use crate::common::{read_text, selection};
 use crate::exit::Exit;
 use crate::job::attached::endpoint::absolute_template;
 use crate::job::launch::{Attachment, Launch};
@@ -15,11 +16,12 @@ use crate::job::launch::{Attachment, Launch};
 pub(crate) async fn push(flags: &ClientFlags, args: PushArgs) -> anyhow::Result<Exit> {
     let is_remote = args.source.to_str().is_some_and(|source| split_host(source).0.is_some());
     let source = if is_remote { args.source.clone() } else { absolute(&args.source)? };
+    let exclude_files = read_exclude_files(args.transfer.patterns.files())?;
     let mut push = PushRequest {
         source: Some(source.to_string_lossy().into()),
         // Only the hosts know what they would delete.
         dry_run_on_hosts: args.job.dry_run && (args.push.delete || args.push.atomic),
-        ..args.request()
+        ..args.request(&exclude_files)
     };
     let selection = selection::from_flags(args.selection)?;
     let client = flags.client()?;
@@ -34,18 +36,30 @@ pub(crate) async fn pull(flags: &ClientFlags, args: PullArgs) -> anyhow::Result<
         (Some(_), _) => (args.dest.clone(), Attachment::None),
         _ => (absolute_template(&args.dest)?, Attachment::Sink),
     };
-    let pull = PullRequest { dest: Some(dest), ..args.request() };
+    let exclude_files = read_exclude_files(args.transfer.patterns.files())?;
+    let pull = PullRequest { dest: Some(dest), ..args.request(&exclude_files) };
     let request = JobRequest::new(pull)
         .with_selection(selection::from_flags(args.selection)?)
         .with_rsync_patterns();
     Launch::new(flags.client()?, request, attachment).run(flags, &args.job).await
 }
 
+pub(super) fn read_exclude_files<'a>(
+    paths: impl Iterator<Item = &'a str>,
+) -> anyhow::Result<ExcludeFiles> {
+    let read = |path: &str| {
+        let rules = read_text(path.as_ref()).and_then(|text| Ok(parse_exclude_file(&text)?));
+        Ok((path.into(), rules.with_context(|| format!("cannot use the patterns in {path}"))?))
+    };
+    paths.map(read).collect()
+}
+
 /// Lists a local source, and puts its shape in the request.
 pub(super) fn attach_source(path: &Path, request: &mut PushRequest) -> anyhow::Result<Attachment> {
     // Each level of a deep tree takes a file descriptor.
     _ = covey_base::raise_file_limit();
-    let source = Source::for_push(path, &request.filter, &request.write_options()?)?;
+    let source =
+        Source::for_push(path, &request.filter, request.read_options(), &request.write_options()?)?;
     request.shape = Some(source.descriptor().clone());
     Ok(Attachment::Source(source.into()))
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
-use covey_chunking::Meta;
+use covey_chunking::{Meta, Special};
 use rustix::fs::{self, FileType, Timespec, Timestamps};
 
 use super::{Folder, kernel, own_uid};
@@ -20,11 +20,16 @@ impl Stat {
 impl From<fs::Stat> for Stat {
     #[allow(clippy::unnecessary_cast, reason = "the fields' types differ between processors")]
     fn from(stat: fs::Stat) -> Self {
+        let device = stat.st_rdev as fs::Dev;
+        let (major, minor) = (fs::major(device) as u16, fs::minor(device));
         let kind = match FileType::from_raw_mode(stat.st_mode) {
             FileType::RegularFile => Type::File,
             FileType::Directory => Type::Folder,
             FileType::Symlink => Type::Symlink,
-            _ => Type::Special,
+            FileType::CharacterDevice => Type::Special(Special::Character { major, minor }),
+            FileType::BlockDevice => Type::Special(Special::Block { major, minor }),
+            FileType::Fifo => Type::Special(Special::Fifo),
+            FileType::Socket | FileType::Unknown => Type::Special(Special::Socket),
         };
         let modified_seconds = stat.st_mtime as i64;
         let modified_nanos = stat.st_mtime_nsec as u32;

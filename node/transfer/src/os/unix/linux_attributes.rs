@@ -22,8 +22,20 @@ const USUAL_BYTES: usize = 256;
 
 /// The names of an entry's attributes. A file system that has no attributes gives none.
 pub(crate) fn attribute_names(folder: &Folder, name: &[u8]) -> io::Result<Vec<Vec<u8>>> {
-    let list = read(|bytes| read_into(folder, name, None, bytes))?.unwrap_or_default();
-    Ok(list.split(|&byte| byte == 0).filter(|key| !key.is_empty()).map(Vec::from).collect())
+    read(|bytes| read_into(folder, name, None, bytes)).map(split_names)
+}
+
+/// Like [`attribute_names`], for a file that is open.
+pub(crate) fn attribute_names_of(file: &File) -> io::Result<Vec<Vec<u8>>> {
+    read(|bytes| fs::flistxattr(file, bytes)).map(split_names)
+}
+
+fn split_names(list: Option<Vec<u8>>) -> Vec<Vec<u8>> {
+    list.unwrap_or_default()
+        .split(|&byte| byte == 0)
+        .filter(|key| !key.is_empty())
+        .map(Vec::from)
+        .collect()
 }
 
 pub(crate) fn attribute(folder: &Folder, name: &[u8], key: &[u8]) -> io::Result<Option<Vec<u8>>> {
@@ -47,6 +59,24 @@ pub(crate) fn set_attribute(file: &File, key: &[u8], value: Option<&[u8]>) -> io
             Err(error) => Err(error.into()),
         },
     }
+}
+
+/// Like [`set_attribute`], for a symlink or a special file, which cannot be opened.
+pub(crate) fn set_attribute_at(
+    folder: &Folder,
+    name: &[u8],
+    key: &[u8],
+    value: Option<&[u8]>,
+) -> io::Result<()> {
+    let path = path_through_proc(folder, name);
+    Ok(match value {
+        Some(value) => fs::lsetxattr(path, key, value, XattrFlags::empty()),
+        None => fs::lremovexattr(path, key),
+    }?)
+}
+
+fn path_through_proc(folder: &Folder, name: &[u8]) -> Vec<u8> {
+    [format!("/proc/self/fd/{}/", folder.file().as_raw_fd()).as_bytes(), name].concat()
 }
 
 fn read(fill: impl Fn(&mut [u8]) -> rustix::io::Result<usize>) -> io::Result<Option<Vec<u8>>> {
@@ -80,7 +110,7 @@ fn read_into(
             length => return length,
         }
     }
-    let path = [format!("/proc/self/fd/{}/", folder.file().as_raw_fd()).as_bytes(), name].concat();
+    let path = path_through_proc(folder, name);
     let length = match key {
         Some(key) => fs::lgetxattr(path, key, &mut *bytes),
         None => fs::llistxattr(path, &mut *bytes),

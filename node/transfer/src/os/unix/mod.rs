@@ -6,6 +6,8 @@ mod folder;
 #[cfg_attr(not(target_os = "linux"), path = "other.rs")]
 mod kernel;
 #[cfg(target_os = "linux")]
+mod linux_archive;
+#[cfg(target_os = "linux")]
 mod linux_attributes;
 #[cfg(target_os = "linux")]
 mod linux_cache;
@@ -28,7 +30,13 @@ pub(crate) use self::user::{become_user, own_gid, own_uid, pass_on_user, stand_i
 #[cfg(target_os = "linux")]
 pub(crate) use self::{
     kernel::{clone, data_in, keeps_ctime, threads_wait_for_cores},
-    linux_attributes::{attribute, attribute_names, attribute_of, set_attribute},
+    linux_archive::{
+        create_private_folders, create_special, name_of_account, number_named, set_mode_at,
+    },
+    linux_attributes::{
+        attribute, attribute_names, attribute_names_of, attribute_of, set_attribute,
+        set_attribute_at,
+    },
     linux_cache::{WriteBehind, check_written, dirty_bytes, read_quietly},
     linux_ctime::{Lease, boot_id, file_clock_ns, flush, has_no_writer},
 };

@@ -1,0 +1,84 @@
+//! `--link-dest`: decides which files may become hard links to those of an earlier snapshot.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use covey_chunking::{EntryId, Kind};
+
+use super::location::expand_near;
+use super::{BASIS, Destination, EXISTS, KEEPABLE, LINKS, SAME_SIZE};
+use crate::cursor::{Cursor, RootEntry};
+use crate::os::{Folder, Stat, Type};
+use crate::run_as::UserPaths;
+use crate::stat_ahead::StatAhead;
+
+/// ext4 allows a file 65,000 names. A copy starts the count again.
+const MAX_LINKS: u64 = 60_000;
+
+/// The root's counterpart in the newest folder that matches. As in rsync, that folder stands for DEST, so a
+/// source that is sent under its own name is looked for inside it.
+pub(super) fn find_snapshot(
+    user_paths: &UserPaths,
+    glob: &str,
+    root: &Path,
+    is_named: bool,
+) -> anyhow::Result<Option<RootEntry>> {
+    let (dest, name) = match (root.parent(), root.file_name()) {
+        (Some(dest), Some(name)) if is_named => (dest, Some(name)),
+        _ => (root, None),
+    };
+    let describe = |folder: PathBuf| {
+        let path = name.map_or(folder.clone(), |name| folder.join(name)).canonicalize().ok()?;
+        let metadata = folder.metadata().ok().filter(|_| path.is_dir() && path != root)?;
+        // A push gives its root the source's time, which need not move from one night to the next.
+        Some((metadata.modified().ok()?, metadata.created().ok(), path))
+    };
+    let newest = expand_near(user_paths, glob, dest).into_iter().filter_map(describe).max();
+    let Some((.., path)) = newest else { return Ok(None) };
+    let folder =
+        Folder::open(&path).with_context(|| format!("cannot link to {}", path.display()))?;
+    Ok(Some(RootEntry::new(folder, b".")))
+}
+
+impl Destination {
+    /// Marks each file that the destination lacks, and that the snapshot has with the right size, time and rights.
+    /// The scan then compares its bytes, as it does those of any file that may stay.
+    pub(super) fn find_linkable(&self) -> anyhow::Result<()> {
+        let (Some(glob), Some(snapshot)) = (&self.write_options.link_dest, &self.location.basis)
+        else {
+            return Ok(());
+        };
+        ensure!(
+            Stat::of(snapshot.folder.file())?.id.0 == self.staging.device(),
+            "cannot link {} to the newest folder like {glob}: they are on different file systems; give --basis to reuse its bytes",
+            self.display_path(0)
+        );
+        let manifest = self.manifest();
+        let mut ahead = StatAhead::new(snapshot, manifest);
+        let mut cursor = Cursor::new(snapshot, manifest);
+        for id in manifest.ids().filter(|&id| !self.is(id, EXISTS)) {
+            if let Ok(Some(old)) = ahead.stat(id)
+                && self.can_link(id, &old, &mut cursor)
+            {
+                self.mark_old(id, old);
+                self.set(id, BASIS | LINKS | SAME_SIZE | KEEPABLE);
+            }
+        }
+        Ok(())
+    }
+
+    /// A link shares everything with the snapshot's file, so nothing of that may need changing.
+    pub(super) fn can_link(&self, id: EntryId, old: &Stat, snapshot: &mut Cursor) -> bool {
+        let owner = self.owner_of(id);
+        self.manifest().entry(id).kind == Kind::File { size_bytes: old.size_bytes }
+            && old.kind == Type::File
+            && old.meta == self.meta(id)
+            && old.links < MAX_LINKS
+            && [0, old.uid].contains(&self.user.uid)
+            && owner.uid.unwrap_or(self.user.uid) == old.uid
+            && owner.gid.is_none_or(|gid| gid == old.gid)
+            && self.has_archived_attributes(id, snapshot)
+            && (self.manifest().extents(id).is_none()
+                || snapshot.read(id).is_ok_and(|it| self.has_holes_of(id, &it)))
+    }
+}
