@@ -150,7 +150,7 @@ fn filters_choose_what_is_sent_and_spare_the_rest_from_delete() {
         (&["tree", "x", "--mode", "64"], "is not an octal mode"),
         (&["tree", "x", "--limit-rate", "16Mb/s"], "write 16MB/s or 16Mbit/s"),
         (&["tree", "h1:/srv"], "choose hosts with -w"),
-        (&["tree/*.log", "x"], "name a folder and use --match"),
+        (&["tree/*.none", "x"], "nothing matches"),
         (&["tree", "x", "--owner", "a:b:c"], "is not an owner"),
     ] {
         push(&fleet, args).refuses(cause);

@@ -11,4 +11,5 @@ mod permissions;
 mod pull;
 mod push;
 mod savings;
+mod several;
 mod snapshots;

@@ -14,6 +14,8 @@ const PLAIN: u8 = 1;
 const EXTENDED: u8 = 2;
 const RIGHTS: &str = "rights";
 const NAMES: &str = "names";
+/// It has no body.
+const SEVERAL_SOURCES: &str = "several_sources";
 const FROM_NEWER: BadManifest = BadManifest::Malformed("it is from a newer covey");
 
 #[derive(Serialize, Deserialize)]
@@ -37,7 +39,7 @@ struct Record<'a> {
 
 impl Manifest {
     pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = self.archive().map_or(vec![PLAIN], encode_extensions);
+        let mut bytes = encode_head(self);
         let mut ends = Vec::new();
         for id in self.ids() {
             let entry = self.entry(id);
@@ -62,12 +64,11 @@ impl Manifest {
     }
 
     pub fn decode(mut bytes: &[u8]) -> Result<Self, BadManifest> {
-        let archive = match bytes.split_off_first() {
-            Some(&PLAIN) => None,
+        let (mut builder, archive) = match bytes.split_off_first() {
+            Some(&PLAIN) => Default::default(),
             Some(&EXTENDED) => decode_extensions(&mut bytes)?,
             _ => return Err(FROM_NEWER),
         };
-        let mut builder = Builder::default();
         for record in records(bytes) {
             let Record { depth, name, meta, item } = record?;
             builder.push(depth.into(), name, meta, item)?;
@@ -76,8 +77,18 @@ impl Manifest {
     }
 }
 
-fn encode_extensions(archive: &Archive) -> Vec<u8> {
-    let extensions = [(RIGHTS, archive.encode_rights()), (NAMES, archive.encode_names())];
+/// The version, and any extensions.
+fn encode_head(manifest: &Manifest) -> Vec<u8> {
+    let mut extensions = Vec::new();
+    if let Some(archive) = manifest.archive() {
+        extensions.extend([(RIGHTS, archive.encode_rights()), (NAMES, archive.encode_names())]);
+    }
+    if manifest.has_several_sources() {
+        extensions.push((SEVERAL_SOURCES, Vec::new()));
+    }
+    if extensions.is_empty() {
+        return vec![PLAIN];
+    }
     let mut bytes = vec![EXTENDED, extensions.len() as u8];
     for (name, body) in &extensions {
         append(&mut bytes, &Extension { name, is_required: true, body });
@@ -85,7 +96,8 @@ fn encode_extensions(archive: &Archive) -> Vec<u8> {
     bytes
 }
 
-fn decode_extensions(bytes: &mut &[u8]) -> Result<Option<Archive>, BadManifest> {
+fn decode_extensions(bytes: &mut &[u8]) -> Result<(Builder, Option<Archive>), BadManifest> {
+    let mut builder = Builder::default();
     let mut archive = None::<Archive>;
     for _ in 0..take::<u8>(bytes)? {
         match take(bytes)? {
@@ -95,11 +107,12 @@ fn decode_extensions(bytes: &mut &[u8]) -> Result<Option<Archive>, BadManifest> 
             Extension { name: NAMES, body, .. } => {
                 archive.get_or_insert_default().decode_names(body)?
             }
+            Extension { name: SEVERAL_SOURCES, .. } => builder = Builder::for_several_sources(),
             Extension { is_required: true, .. } => return Err(FROM_NEWER),
             Extension { .. } => {}
         }
     }
-    Ok(archive)
+    Ok((builder, archive))
 }
 
 /// An extent takes up to eight times more memory than its record, so their number is checked first.

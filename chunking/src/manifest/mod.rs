@@ -29,6 +29,7 @@ pub struct Manifest {
     /// Where each sparse file has data.
     extents: BTreeMap<EntryId, Vec<Range<u64>>>,
     archive: Option<Archive>,
+    has_several_sources: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -131,6 +132,11 @@ impl Manifest {
         self.archive.as_ref()
     }
 
+    /// Whether the root only holds the sources together, and stands for no folder of theirs.
+    pub fn has_several_sources(&self) -> bool {
+        self.has_several_sources
+    }
+
     pub fn is_one_file(&self) -> bool {
         matches!(self.entry(0).kind, Kind::File { .. })
     }
@@ -201,6 +207,14 @@ pub struct Builder {
 }
 
 impl Builder {
+    /// For a manifest whose root, a folder with no name, has the sources as its entries.
+    pub fn for_several_sources() -> Self {
+        Self {
+            manifest: Manifest { has_several_sources: true, ..Manifest::default() },
+            ..Self::default()
+        }
+    }
+
     /// `depth` is 0 for the root, whose name may be empty if it is a folder.
     pub fn push(
         &mut self,
@@ -266,6 +280,7 @@ impl Builder {
         let plain = !matches!(name, b"" | b"." | b"..") && name.len() <= MAX_NAME_BYTES;
         let nameless_root = is_root && name.is_empty() && *item == Item::Folder;
         demand(nameless_root || (plain && !name.contains(&b'/') && !name.contains(&0)), "a name")?;
+        demand(nameless_root || !is_root || !self.manifest.has_several_sources, "its root")?;
         let before = depth.checked_sub(1).and_then(|parent| self.open[parent].1);
         demand(before.is_none_or(|it| self.manifest.name(it) < name), "names are out of order")?;
         if depth > Manifest::MAX_DEPTH { Err(BadManifest::TooDeep) } else { Ok(()) }

@@ -73,6 +73,7 @@ pub(crate) fn push(source: Option<HostId>) -> Operation {
         bytes_per_second: None,
         rehash: false,
         read_options: Default::default(),
+        more_sources: Vec::new(),
         for_upgrade: false,
     })
 }
@@ -86,6 +87,7 @@ pub(crate) fn pull(sink: Option<HostId>) -> Operation {
         bytes_per_second: None,
         rehash: false,
         read_options: Default::default(),
+        more_sources: Vec::new(),
     })
 }
 

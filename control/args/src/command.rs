@@ -1,7 +1,7 @@
 //! The commands that start a job, which the CLI and flows share, and the requests that they stand for.
 //! No file is read here, so host files, files of patterns and scripts are left to the caller.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Args;
@@ -34,11 +34,14 @@ pub struct ExecArgs {
 }
 
 #[derive(Args)]
+#[command(override_usage = "covey push [OPTIONS] <SOURCE>... <DEST>")]
 pub struct PushArgs {
-    /// A file or a folder, here or at HOST:PATH. With a slash at its end, only a folder's contents
-    pub source: PathBuf,
-    /// A folder, or a file's new name. It may hold {host}, {ip}, {zone}, {job}, {random} and {date}
-    pub dest: String,
+    /// Files or folders, here or at HOST:PATH. With a slash at its end, only a folder's contents
+    source: PathBuf,
+    /// A folder, or one file's new name. It may hold {host}, {ip}, {zone}, {job}, {random} and {date}
+    // Any further sources, and then DEST. Were those part of SOURCE, clap would allow no flag between the paths.
+    #[arg(value_name = "DEST", required = true)]
+    rest: Vec<PathBuf>,
     #[command(flatten)]
     pub selection: SelectionFlags,
     #[command(flatten)]
@@ -50,11 +53,14 @@ pub struct PushArgs {
 }
 
 #[derive(Args)]
+#[command(override_usage = "covey pull [OPTIONS] <SOURCE>... <DEST>")]
 pub struct PullArgs {
-    /// A file or a folder on each host. With a slash at its end, only a folder's contents
-    pub source: String,
+    /// Files or folders on each host, which expands any wildcards. With a slash at its end, only a folder's contents
+    source: String,
     /// A folder, here or at HOST:PATH. Files land in DEST/{host}/ unless it holds {host} or {ip}
-    pub dest: String,
+    // Any further sources, and then DEST.
+    #[arg(value_name = "DEST", required = true)]
+    rest: Vec<String>,
     #[command(flatten)]
     pub selection: SelectionFlags,
     #[command(flatten)]
@@ -98,12 +104,25 @@ impl ExecArgs {
 }
 
 impl PushArgs {
+    pub fn sources(&self) -> Vec<PathBuf> {
+        [&self.source].into_iter().chain(split_dest(&self.rest).1).cloned().collect()
+    }
+
+    pub fn dest(&self) -> &Path {
+        split_dest(&self.rest).0
+    }
+
     pub fn request(&self, files: &ExcludeFiles) -> PushRequest {
         let PushFlags { delete, atomic, owner, mode, basis, link_dest, source_user } =
             self.push.clone();
         PushRequest {
             source: Some(self.source.to_string_lossy().into()),
-            dest: Some(self.dest.clone()),
+            more_sources: split_dest(&self.rest)
+                .1
+                .iter()
+                .map(|it| it.to_string_lossy().into())
+                .collect(),
+            dest: Some(self.dest().to_string_lossy().into()),
             filter: self.transfer.filter(files),
             bytes_per_second: self.transfer.limit_rate,
             rehash: self.transfer.rehash,
@@ -122,10 +141,15 @@ impl PushArgs {
 }
 
 impl PullArgs {
+    pub fn dest(&self) -> &str {
+        split_dest::<String>(&self.rest).0
+    }
+
     pub fn request(&self, files: &ExcludeFiles) -> PullRequest {
         PullRequest {
             source: Some(self.source.clone()),
-            dest: Some(self.dest.clone()),
+            more_sources: split_dest(&self.rest).1.into(),
+            dest: Some(self.dest().into()),
             on_master: false,
             filter: self.transfer.filter(files),
             bytes_per_second: self.transfer.limit_rate,
@@ -134,6 +158,11 @@ impl PullArgs {
             numeric_ids: self.transfer.numeric_ids,
         }
     }
+}
+
+/// DEST, and the sources after the first.
+fn split_dest<T>(rest: &[T]) -> (&T, &[T]) {
+    rest.split_last().expect("clap requires DEST")
 }
 
 impl TransferFlags {

@@ -157,9 +157,14 @@ impl Command {
     fn endpoint_index(&self) -> Option<usize> {
         match self.kind? {
             JobKind::Push => Some(0),
-            JobKind::Pull => Some(1),
+            JobKind::Pull => Some(self.dest_index()),
             _ => None,
         }
+    }
+
+    /// The operands before this one are sources.
+    fn dest_index(&self) -> usize {
+        self.operands.len().max(2) - 1
     }
 
     fn fill_operand(
@@ -170,14 +175,19 @@ impl Command {
     ) -> Result<String, Diagnostic> {
         let Some(endpoint) = self.endpoint_index() else { return Ok(word.text.clone()) };
         let filled = fill::host_and_path(&word.text, lookup).map_err(|fault| fault.at(word.at))?;
+        let is_source = index < self.dest_index();
+        if is_source {
+            fill::check_source(&word.text, lookup).map_err(|fault| fault.at(word.at))?;
+        }
+        let is_endpoint = is_source == (endpoint == 0);
         let (host, path) = split_host(&filled);
         let template = check_path(path).map_err(|fault| fault.at(word.at))?;
         let wrong = match host {
-            Some(_) if index != endpoint && index < 2 => fault(
+            Some(_) if !is_endpoint => fault(
                 "this is a path on each chosen host, and cannot name one",
                 "choose hosts with -w, or write ./ before a name with a colon",
             ),
-            None if index == 0 && endpoint == 0 && template.varies_by_host() => fault(
+            None if is_source && is_endpoint && template.varies_by_host() => fault(
                 "a source at the client is the same for all hosts",
                 "use `each`, and {each} in the path",
             ),

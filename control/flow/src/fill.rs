@@ -69,6 +69,15 @@ pub(crate) fn regex(word: &str, lookup: Lookup) -> Result<String, Fault> {
     replace(word, lookup, |_, value| Ok(format!("(?:{})", regex::escape(&value))))
 }
 
+/// Checks a transfer's source, whose wildcards are expanded, so that a value may have none.
+pub(crate) fn check_source(word: &str, lookup: Lookup) -> Result<(), Fault> {
+    let check = |name: &str, value: String| match value.contains(['*', '?', '[']) {
+        true => Err(unfit(name, &value, "has wildcards", "write them in the flow itself")),
+        false => Ok(value),
+    };
+    replace(word, lookup, check).map(drop)
+}
+
 /// Fills in a glob, in which a value may have no wildcards.
 pub(crate) fn glob(word: &str, lookup: Lookup) -> Result<String, Fault> {
     let filled = replace(word, lookup, |name, value| {

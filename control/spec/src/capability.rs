@@ -20,10 +20,13 @@ pub enum Capability {
     Archive,
     /// A push whose unchanged files become hard links to those of an earlier one.
     LinkDest,
+    /// A transfer of more than one source.
+    SeveralSources,
 }
 
 impl Capability {
-    pub const ALL: [Self; 4] = [Self::DryRun, Self::RsyncExcludes, Self::Archive, Self::LinkDest];
+    pub const ALL: [Self; 5] =
+        [Self::DryRun, Self::RsyncExcludes, Self::Archive, Self::LinkDest, Self::SeveralSources];
 
     /// The name on the wire and in messages. It is signed, so it never changes.
     pub const fn name(self) -> &'static str {
@@ -32,6 +35,7 @@ impl Capability {
             Self::RsyncExcludes => "rsync_excludes",
             Self::Archive => "archive",
             Self::LinkDest => "link_dest",
+            Self::SeveralSources => "several_sources",
         }
     }
 

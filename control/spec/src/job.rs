@@ -113,6 +113,7 @@ impl Operation {
                 write_options:
                     WriteOptions { delete, dry_run, link_dest, atomic: _, owner: _, mode: _, basis: _ },
                 source: _,
+                more_sources,
                 shape: _,
                 dest: _,
                 bytes_per_second: _,
@@ -122,6 +123,9 @@ impl Operation {
             }) => {
                 if *dry_run {
                     required.insert(Capability::DryRun);
+                }
+                if !more_sources.is_empty() {
+                    required.insert(Capability::SeveralSources);
                 }
                 if *archive {
                     required.insert(Capability::Archive);
@@ -139,11 +143,15 @@ impl Operation {
                 filter,
                 read_options: ReadOptions { archive, numeric_ids: _ },
                 source: _,
+                more_sources,
                 to: _,
                 dest: _,
                 bytes_per_second: _,
                 rehash: _,
             }) => {
+                if !more_sources.is_empty() {
+                    required.insert(Capability::SeveralSources);
+                }
                 if *archive {
                     required.insert(Capability::Archive);
                 }
@@ -228,6 +236,7 @@ mod tests {
                 bytes_per_second: None,
                 rehash: false,
                 read_options: Default::default(),
+                more_sources: Vec::new(),
             });
             let required = pull.requirements();
             assert_eq!(required.contains(Capability::RsyncExcludes), is_required, "{pattern}");
@@ -247,6 +256,7 @@ mod tests {
                 bytes_per_second: None,
                 rehash: false,
                 read_options: Default::default(),
+                more_sources: Vec::new(),
                 for_upgrade: false,
             });
             assert_eq!(push.requirements().names(), expected);

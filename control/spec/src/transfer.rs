@@ -21,6 +21,9 @@ pub struct Push {
     pub from: Endpoint,
     /// The source's path as a [`PathTemplate`], if the source is a host. Otherwise it is empty.
     pub source: String,
+    /// Further sources, like `source`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub more_sources: Vec<String>,
     pub filter: FilterRules,
     #[serde(default, skip_serializing_if = "ReadOptions::is_default")]
     pub read_options: ReadOptions,
@@ -78,6 +81,9 @@ pub struct WriteOptions {
 pub struct Pull {
     /// The path on each target, as a [`PathTemplate`].
     pub source: String,
+    /// Further sources, like `source`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub more_sources: Vec<String>,
     pub filter: FilterRules,
     #[serde(default, skip_serializing_if = "ReadOptions::is_default")]
     pub read_options: ReadOptions,

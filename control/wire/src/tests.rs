@@ -58,6 +58,7 @@ fn wire_bytes_are_pinned() {
             bytes_per_second: Some(1000),
             rehash: false,
             read_options: Default::default(),
+            more_sources: Vec::new(),
             for_upgrade: false,
         }),
     };
@@ -114,6 +115,7 @@ fn wire_bytes_are_pinned() {
             bytes_per_second: None,
             rehash: false,
             read_options: Default::default(),
+            more_sources: Vec::new(),
         })),
         pinned(Down::StartEndpoint { job, spec: bytes(), grant: bytes() }),
         pinned(Down::Endpoint {

@@ -1,5 +1,6 @@
 //! Reaches a manifest's entries on disk one name at a time, so that no symlink leads elsewhere.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -15,11 +16,27 @@ pub(crate) struct RootEntry {
     pub(crate) name: Vec<u8>,
     /// The device and inode that the root must have. Anything else of its name counts as missing.
     pub(crate) pinned: Option<(u64, u64)>,
+    /// At a source, where the root's entries are, if the root only holds several sources together.
+    pub(crate) members: Option<Members>,
+}
+
+/// Sources that are sent together.
+pub(crate) struct Members {
+    pub(crate) folders: Vec<(PathBuf, Folder)>,
+    /// By the name that each is sent under.
+    pub(crate) by_name: BTreeMap<Vec<u8>, Member>,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Member {
+    /// An index into [`Members::folders`].
+    pub(crate) folder: usize,
+    pub(crate) name: Vec<u8>,
 }
 
 impl RootEntry {
     pub(crate) fn new(folder: Folder, name: &[u8]) -> Self {
-        Self { folder, name: name.into(), pinned: None }
+        Self { folder, name: name.into(), pinned: None, members: None }
     }
 
     fn check_root(&self, root: &File) -> io::Result<()> {
@@ -46,8 +63,12 @@ impl<'a> Cursor<'a> {
     pub(crate) fn locate(&mut self, id: EntryId) -> io::Result<(&Folder, &'a [u8])> {
         let root_entry = self.root_entry;
         let manifest = self.manifest;
-        match id {
-            0 => Ok((&root_entry.folder, &root_entry.name)),
+        match (id, &root_entry.members) {
+            (0, _) => Ok((&root_entry.folder, &root_entry.name)),
+            (_, Some(members)) if manifest.entry(id).parent == 0 => {
+                let member = members.by_name.get(manifest.name(id)).ok_or(ErrorKind::NotFound)?;
+                Ok((&members.folders[member.folder].1, &member.name))
+            }
             _ => Ok((self.enter(manifest.entry(id).parent)?, manifest.name(id))),
         }
     }

@@ -93,7 +93,7 @@ async fn a_pull_shares_its_pieces_among_links_outlasts_a_refused_one_and_takes_n
     std::fs::write(&source, &bytes).unwrap();
     let origin = HostSource {
         run_as: RunAs::default(),
-        path: text_of(&source),
+        paths: vec![text_of(&source)],
         filter: Default::default(),
         read_options: Default::default(),
     };
@@ -166,9 +166,13 @@ async fn a_source_dials_again_when_asked_and_ends_that_link_with_the_first() {
     let mut hosts = Hosts::start();
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, vec![1; SIZE_BYTES]).unwrap();
-    let source =
-        Source::for_push(file.path(), &Default::default(), Default::default(), &Default::default())
-            .unwrap();
+    let source = Source::for_push(
+        &[file.path().into()],
+        &Default::default(),
+        Default::default(),
+        &Default::default(),
+    )
+    .unwrap();
     let (sender, mut events) = mpsc::unbounded_channel();
     let sender = Sender::spawn(hosts.identities[1].clone(), send_job(None), source, move |it| {
         _ = sender.send(it)

@@ -39,7 +39,9 @@ impl Endpoint {
         cx.journal.note_repeatable(job);
         let effect = match admitted.spec.operation.clone() {
             Operation::Push(mut push) => {
-                push.source = expand_path(cx, &admitted.spec, &push.source)?;
+                for source in [&mut push.source].into_iter().chain(&mut push.more_sources) {
+                    *source = expand_path(cx, &admitted.spec, source)?;
+                }
                 EndpointEffect::StartSource(Prepared::new(cx, admitted, push))
             }
             Operation::Pull(pull) => {

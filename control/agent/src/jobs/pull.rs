@@ -44,7 +44,9 @@ impl Pull {
         mut pull: covey_spec::Pull,
     ) -> Result<Self, Box<Outcome>> {
         let spec = &admitted.spec;
-        pull.source = expand_path(cx, spec, &pull.source).map_err(cannot_start)?;
+        for source in [&mut pull.source].into_iter().chain(&mut pull.more_sources) {
+            *source = expand_path(cx, spec, source).map_err(cannot_start)?;
+        }
         let offer = Self { job: spec.id, started_at: cx.now.steady, limit_ms: spec.limit_ms };
         cx.journal.note_repeatable(offer.job);
         cx.timers.join_progress_round(cx.now.steady, offer.job);

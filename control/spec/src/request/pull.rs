@@ -18,6 +18,8 @@ const MAX_FANOUT: u32 = 256;
 pub struct PullRequest {
     /// The path on each host.
     pub source: Option<String>,
+    /// Further sources, on the same machine as `source`. They all land in the folder `dest`.
+    pub more_sources: Vec<String>,
     /// `HOST:PATH`, or else a path of the submitter's.
     pub dest: Option<String>,
     /// The pull takes no `dest`, and the master keeps its files for the submitter to download.
@@ -47,6 +49,11 @@ impl PullRequest {
     pub fn to_pull(&self, to: Endpoint) -> Result<Pull, TransferRequestError> {
         Ok(Pull {
             source: transfer::target_path(self.source()?)?,
+            more_sources: self
+                .more_sources
+                .iter()
+                .map(|it| transfer::target_path(it))
+                .collect::<Result<_, _>>()?,
             filter: self.filter.clone(),
             to,
             dest: Pull::dest_per_host(self.sink_path()?.path())?,
@@ -80,7 +87,7 @@ impl JobRequest {
 impl KindRules for PullRequest {
     fn describe(&self) -> String {
         let flag = if self.archive { "--archive " } else { "" };
-        format!("pull {flag}{}", transfer::describe_paths([&self.source, &self.dest], &self.filter))
+        format!("pull {flag}{}", transfer::describe_paths(self.templates(), &self.filter))
     }
 
     fn inapplicable_field(&self, request: &JobRequest) -> Option<&'static str> {
@@ -92,6 +99,7 @@ impl KindRules for PullRequest {
         transfer::check_read_options(self.read_options(), self.on_master)?;
         self.sink_path()?;
         self.source()?;
+        transfer::check_size(&self.more_sources)?;
         Ok(())
     }
 
@@ -108,6 +116,6 @@ impl KindRules for PullRequest {
     }
 
     fn templates(&self) -> Vec<&String> {
-        self.source.iter().chain(&self.dest).collect()
+        self.source.iter().chain(&self.more_sources).chain(&self.dest).collect()
     }
 }

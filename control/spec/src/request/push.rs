@@ -16,6 +16,8 @@ pub struct PushRequest {
     /// A push's `source` and a pull's `dest` are `HOST:PATH`, or else are the submitter's, who must then
     /// serve the job with its certificate's key.
     pub source: Option<String>,
+    /// Further sources, on the same machine as `source`. They all land in the folder `dest`.
+    pub more_sources: Vec<String>,
     pub dest: Option<String>,
     /// The master stands in for the submitter. A push's `source` is then among their uploads, and a pull,
     /// which takes no `dest`, is kept for them to download.
@@ -98,6 +100,7 @@ impl PushRequest {
         Ok(Push {
             from,
             source: self.source_for_hosts()?,
+            more_sources: self.more_sources_for_hosts()?,
             filter: self.filter.clone(),
             shape: self.shape.clone(),
             dest: transfer::target_path(self.dest()?)?,
@@ -111,6 +114,26 @@ impl PushRequest {
 
     fn dest(&self) -> Result<&str, TransferRequestError> {
         transfer::given_dest(self.dest.as_deref(), self.for_upgrade)
+    }
+
+    /// The paths of `more_sources` if a host is the source. Fails unless they are where `source` is.
+    fn more_sources_for_hosts(&self) -> Result<Vec<String>, TransferRequestError> {
+        let first = self.source_path()?;
+        let mut paths = Vec::new();
+        for written in &self.more_sources {
+            match (first, EndpointPath::parse(written, self.on_master)) {
+                (EndpointPath::Host { name, .. }, EndpointPath::Host { name: other, path, .. })
+                    if name == other =>
+                {
+                    path.parse::<PathTemplate>()?;
+                    paths.push(path.into());
+                }
+                (EndpointPath::Client(_), EndpointPath::Client(_)) => {}
+                (EndpointPath::Master(_), _) => return Err(TransferRequestError::SeveralUploads),
+                _ => return Err(TransferRequestError::SourcesApart(written.clone())),
+            }
+        }
+        transfer::check_size(&paths).map(|()| paths)
     }
 
     /// The source's path if a host is the source. Hosts are not told the client's or the master's paths.
@@ -158,7 +181,8 @@ impl KindRules for PushRequest {
         ];
         let flags =
             String::from_iter(flags.iter().filter_map(|&(is_set, it)| is_set.then_some(it)));
-        let paths = transfer::describe_paths([&self.source, &self.dest], &self.filter);
+        let paths = self.source.iter().chain(&self.more_sources).chain(&self.dest);
+        let paths = transfer::describe_paths(paths, &self.filter);
         let purpose = if self.for_upgrade { ", for an upgrade" } else { "" };
         format!("push {flags}{paths}{purpose}")
     }
@@ -177,7 +201,7 @@ impl KindRules for PushRequest {
         if self.for_upgrade && self.write_options()? != WriteOptions::default() {
             return Err(TransferRequestError::WriteOptionsForUpgrade.into());
         }
-        self.source_path()?;
+        self.more_sources_for_hosts()?;
         Ok(())
     }
 
@@ -190,7 +214,11 @@ impl KindRules for PushRequest {
     }
 
     fn templates(&self) -> Vec<&String> {
-        [&self.source, &self.dest, &self.basis, &self.link_dest].into_iter().flatten().collect()
+        [&self.source, &self.dest, &self.basis, &self.link_dest]
+            .into_iter()
+            .flatten()
+            .chain(&self.more_sources)
+            .collect()
     }
 
     fn audited_settings(&self) -> Vec<String> {

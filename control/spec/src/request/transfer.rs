@@ -6,6 +6,8 @@ use crate::{PathTemplate, ReadOptions, TemplateError, WriteOptionsError, split_h
 
 /// A transfer may be out of touch ten times as long as a command.
 pub(super) const DEFAULT_LOST_AFTER_MS: u64 = 600_000;
+/// Sources on hosts go in the job, which must fit one message.
+const MAX_SOURCES_BYTES: usize = 64 << 10;
 const MIN_BYTES_PER_SECOND: u64 = 1000;
 
 /// Where a push's source or a pull's sink is, and the path there.
@@ -60,6 +62,14 @@ pub enum TransferRequestError {
         "archive is for files at a client or on a host: an upload, a download or an upgrade has no owners"
     )]
     ArchiveWithoutOwners,
+    #[error("the sources must all be on one machine, and {0:?} is not where the first is")]
+    SourcesApart(String),
+    #[error("with on_master it takes one source, which may be a folder of uploads")]
+    SeveralUploads,
+    #[error(
+        "the paths of the sources come to over 64 KiB; quote a wildcard, so that the host expands it"
+    )]
+    TooManySources,
     #[error("numeric_ids is for an archive")]
     NumericIdsWithoutArchive,
     #[error("with on_master it takes no shape")]
@@ -85,6 +95,11 @@ pub(super) fn check_filter_and_rate(
         return Err(TransferRequestError::RateTooLow);
     }
     Ok(())
+}
+
+pub(super) fn check_size(sources: &[String]) -> Result<(), TransferRequestError> {
+    let size_bytes: usize = sources.iter().map(|path| path.len() + 1).sum();
+    if size_bytes > MAX_SOURCES_BYTES { Err(TransferRequestError::TooManySources) } else { Ok(()) }
 }
 
 pub(super) fn check_read_options(
@@ -121,8 +136,11 @@ pub(super) fn target_path(path: &str) -> Result<String, TransferRequestError> {
 }
 
 /// A transfer's paths and filter, as the command line has them.
-pub(super) fn describe_paths(paths: [&Option<String>; 2], filter: &FilterRules) -> String {
-    let paths = paths.into_iter().flatten().map(String::as_str);
+pub(super) fn describe_paths<'a>(
+    paths: impl IntoIterator<Item = &'a String>,
+    filter: &'a FilterRules,
+) -> String {
+    let paths = paths.into_iter().map(String::as_str);
     let matches = filter.matches.iter().flat_map(|rule| ["--match", rule]);
     let excludes = filter.exclude.iter().flat_map(|rule| ["--exclude", rule]);
     Vec::from_iter(paths.chain(matches).chain(excludes)).join(" ")

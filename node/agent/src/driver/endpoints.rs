@@ -49,7 +49,7 @@ fn start_source(transfers: &Transfers, prepared: Prepared<Push>) -> Sender {
     tracing::info!(%job, "sending {:?}", push.source);
     let source = HostSource {
         run_as,
-        path: push.source,
+        paths: [push.source].into_iter().chain(push.more_sources).collect(),
         filter: push.filter,
         read_options: push.read_options,
     };

@@ -70,7 +70,7 @@ fn offer(transfers: &Transfers, prepared: Prepared<Pull>) -> Offer {
     tracing::info!(job = %spec.id, "offering {:?}", pull.source);
     let source = HostSource {
         run_as,
-        path: pull.source,
+        paths: [pull.source].into_iter().chain(pull.more_sources).collect(),
         filter: pull.filter,
         read_options: pull.read_options,
     };

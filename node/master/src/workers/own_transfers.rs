@@ -77,7 +77,7 @@ fn start_endpoint(
         let path = node.blob_store.find_upload(user, push.source.as_deref().unwrap_or_default())?;
         let source = HostSource {
             run_as: RunAs::default(),
-            path: path.to_string_lossy().into(),
+            paths: vec![path.to_string_lossy().into()],
             filter: push.filter.clone(),
             read_options: Default::default(),
         };

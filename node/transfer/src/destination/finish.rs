@@ -263,7 +263,9 @@ impl Destination {
         notices: &mut Notices,
     ) -> anyhow::Result<()> {
         let mut dest = self.at_dest();
-        for id in self.manifest().ids().rev().filter(|&id| !self.is(id, LEFT_OUT)) {
+        for id in
+            self.manifest().ids().rev().filter(|&id| self.is_sent(id) && !self.is(id, LEFT_OUT))
+        {
             let stayed = self.is(id, EXISTS) && !self.is(id, STAGED);
             let retouched = match self.manifest().entry(id).kind {
                 Kind::Folder { .. } => at.enter(id).and_then(|folder| {

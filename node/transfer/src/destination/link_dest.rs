@@ -7,7 +7,7 @@ use covey_chunking::{EntryId, Kind};
 
 use super::location::expand_near;
 use super::{BASIS, Destination, EXISTS, KEEPABLE, LINKS, SAME_SIZE};
-use crate::cursor::{Cursor, RootEntry};
+use crate::cursor::{Cursor, RootEntry, is_staging};
 use crate::os::{Folder, Stat, Type};
 use crate::run_as::UserPaths;
 use crate::stat_ahead::StatAhead;
@@ -29,7 +29,10 @@ pub(super) fn find_snapshot(
     };
     let describe = |folder: PathBuf| {
         let path = name.map_or(folder.clone(), |name| folder.join(name)).canonicalize().ok()?;
-        let metadata = folder.metadata().ok().filter(|_| path.is_dir() && path != root)?;
+        // A push that has failed may have left an empty folder.
+        let is_empty =
+            path.read_dir().ok()?.flatten().all(|it| is_staging(it.file_name().as_encoded_bytes()));
+        let metadata = folder.metadata().ok().filter(|_| !is_empty && path != root)?;
         // A push gives its root the source's time, which need not move from one night to the next.
         Some((metadata.modified().ok()?, metadata.created().ok(), path))
     };

@@ -68,6 +68,12 @@ impl Location {
             given.join(name)
         };
         let cannot_write = || format!("cannot write {}", path.display());
+        if manifest.has_several_sources()
+            && !write_options.dry_run
+            && path.symlink_metadata().is_err()
+        {
+            create_folders(&path, privacy).with_context(cannot_write)?;
+        }
         let is_there = root.is_empty() && path.symlink_metadata().is_ok();
         ensure!(!is_there || path.is_dir(), "{}: it is not a folder", cannot_write());
 
@@ -100,12 +106,15 @@ impl Location {
             );
             basis = find_snapshot(user_paths, glob, &plain, !root.is_empty())?;
         }
-        if privacy == Privacy::Required && !plain.ancestors().skip(1).any(is_private) {
+        // The source chooses the mode of the root, unless that only holds several sources.
+        let own_folder =
+            plain.parent().filter(|_| !manifest.has_several_sources()).unwrap_or(&plain);
+        if privacy == Privacy::Required && !own_folder.ancestors().any(is_private) {
             anyhow::bail!(
                 "{}: a host's archive may hold set-id programs and devices, so it lands only below a folder that \
                  no other user can enter; run chmod 700 on {}, or pull into a new folder",
                 cannot_write(),
-                plain.parent().unwrap_or(&plain).display()
+                own_folder.display()
             );
         }
         let is_in_planted = plain.ancestors().any(is_planted_at);

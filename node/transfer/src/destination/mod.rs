@@ -189,6 +189,10 @@ impl Destination {
             staged_at,
         } = options;
         write_options.atomic &= !payload.manifest().is_one_file();
+        ensure!(
+            !write_options.atomic || !payload.manifest().has_several_sources(),
+            "--atomic needs one folder"
+        );
         let filter = Filter::new(&rules)?.in_folder(folder_name(payload.manifest()))?;
         let owner =
             write_options.owner.as_deref().map(Owner::find).transpose()?.unwrap_or_default();
@@ -439,14 +443,23 @@ impl Destination {
         rights.check_given(&finished, meta.mode).map(|()| finished)
     }
 
+    /// False for the root of several sources. That stands for DEST, of which nothing is to change but the entries that are sent.
+    fn is_sent(&self, id: EntryId) -> bool {
+        id > 0 || !self.manifest().has_several_sources()
+    }
+
     /// An entry's rights, if the source has sent an archive.
     fn archived(&self, id: EntryId) -> Option<&LocalRights> {
-        Some(&self.archive.as_ref()?.distinct[self.manifest().archive()?.index_of(id)])
+        Some(
+            &self.archive.as_ref().filter(|_| self.is_sent(id))?.distinct
+                [self.manifest().archive()?.index_of(id)],
+        )
     }
 
     /// The owner that the transfer gives an entry.
     fn owner_of(&self, id: EntryId) -> Owner {
-        self.archived(id).map_or(self.owner, |rights| rights.owner)
+        let given = if self.is_sent(id) { self.owner } else { Owner::default() };
+        self.archived(id).map_or(given, |rights| rights.owner)
     }
 
     /// Whether the entry in `tree` has the attributes that an archive gives it. True if there is no archive.
@@ -460,7 +473,7 @@ impl Destination {
 
     /// Whether the entry is a DEST that was there, and so keeps its mode and time.
     fn keeps_mode(&self, id: EntryId) -> bool {
-        id == 0 && self.location.is_given && self.archive.is_none()
+        id == 0 && self.location.is_given && self.archived(0).is_none()
     }
 
     /// A new folder's mode while it is being filled. In an archive, the source's mode is safe only with its owner, group and ACL.
@@ -508,8 +521,7 @@ impl Destination {
 
     /// Whether the commit alters anything of this entry but its time.
     fn changes(&self, id: EntryId) -> bool {
-        let is_sent = !matches!(self.manifest().entry(id).kind, Kind::Skipped(_));
-        is_sent
+        !matches!(self.manifest().entry(id).kind, Kind::Skipped(_))
             && !self.is(id, LEFT_OUT)
             && (!self.is(id, EXISTS) || self.is(id, DIFFERS | WRONG_RIGHTS))
     }

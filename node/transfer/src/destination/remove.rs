@@ -250,7 +250,9 @@ impl Destination {
         let manifest = self.manifest();
         let mut dest = self.at_dest();
         let is_old_folder = |&id: &EntryId| {
-            self.is(id, EXISTS) && matches!(manifest.entry(id).kind, Kind::Folder { .. })
+            self.is_sent(id)
+                && self.is(id, EXISTS)
+                && matches!(manifest.entry(id).kind, Kind::Folder { .. })
         };
         for id in manifest.ids().filter(is_old_folder) {
             let failed = |error| anyhow!("cannot delete from {}: {error}", self.display_path(id));

@@ -6,6 +6,7 @@ mod indexed_source;
 mod seeder;
 
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -37,10 +38,22 @@ pub struct SendJob {
 #[derive(Clone)]
 pub struct HostSource {
     pub run_as: RunAs,
-    /// The path, with its macros expanded.
-    pub path: String,
+    /// At least one. Their macros have been expanded, and their wildcards not yet.
+    pub paths: Vec<String>,
     pub filter: FilterRules,
     pub read_options: ReadOptions,
+}
+
+impl HostSource {
+    /// Makes this thread act as the user, and gives the absolute paths.
+    fn assume(&self) -> anyhow::Result<Vec<PathBuf>> {
+        let user_paths = self.run_as.assume()?;
+        let resolve = |path: &String| match path.contains(['*', '?']) {
+            true => user_paths.resolve_pattern(path),
+            false => user_paths.resolve(path),
+        };
+        self.paths.iter().map(resolve).collect()
+    }
 }
 
 /// The handle of a push's source. Dropping it stops the source.
@@ -65,8 +78,7 @@ impl Sender {
         emit: impl Fn(FromEndpoint) + Send + Sync + 'static,
     ) -> Self {
         let open = move |emit: &dyn Fn(FromEndpoint)| {
-            let path = origin.run_as.assume()?.resolve(&origin.path)?;
-            Source::for_push(&path, &origin.filter, origin.read_options, &write_options)
+            Source::for_push(&origin.assume()?, &origin.filter, origin.read_options, &write_options)
                 .inspect(|it| emit(FromEndpoint::Ready { shape: it.descriptor().clone() }))
         };
         Self::start(identity, job, open, emit)
@@ -156,10 +168,8 @@ impl Provider {
         let agent = tokio::runtime::Handle::current();
         self.current = Some(sender);
         let run = move || {
-            let path =
-                origin.run_as.assume().and_then(|user_paths| user_paths.resolve(&origin.path));
-            let source = path.and_then(|path| {
-                Source::open(&path, &origin.filter, origin.read_options, Purpose::Pull)
+            let source = origin.assume().and_then(|paths| {
+                Source::open(&paths, &origin.filter, origin.read_options, Purpose::Pull)
             });
             let descriptor = source.as_ref().map(|it| it.descriptor().clone());
             let offer: Offer = descriptor.map_err(|error| short_error(format!("{error:#}")));

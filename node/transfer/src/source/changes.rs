@@ -63,6 +63,7 @@ impl Source {
         for id in self.manifest().ids() {
             let watched = match self.manifest().entry(id).kind {
                 Kind::File { .. } => true,
+                Kind::Folder { .. } if id == 0 && self.manifest().has_several_sources() => false,
                 // A folder's time also moves with the files that a filter leaves out.
                 Kind::Folder { .. } => self.purpose == Purpose::Push && self.filter.is_empty(),
                 Kind::Symlink { .. } | Kind::HardLink { .. } | Kind::Special(_) => {
@@ -93,10 +94,14 @@ impl Source {
     }
 
     fn check_nothing_is_new(&self) -> anyhow::Result<()> {
-        let Root::Folder(RootEntry { folder, .. }) = &self.root else { return Ok(()) };
+        let Root::Folder(RootEntry { folder, members, .. }) = &self.root else { return Ok(()) };
         let then = self.manifest();
         let walk = Walk::new(&self.path, &self.filter, Default::default(), self.purpose);
-        let (now, _) = walk.folder(then.name(0), folder, Stat::of(folder.file())?)?;
+        let stat = Stat::of(folder.file())?;
+        let (now, _) = match members {
+            Some(members) => walk.several(members, stat)?,
+            None => walk.folder(then.name(0), folder, stat)?,
+        };
         let is_new = |id: &EntryId| !then.ids().contains(id) || then.name(*id) != now.name(*id);
         now.ids()
             .find(is_new)

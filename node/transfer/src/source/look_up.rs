@@ -22,6 +22,8 @@ const MAX_NAMES_AHEAD: usize = 1024;
 
 pub(super) struct Entry {
     pub(super) name: Vec<u8>,
+    /// For one of several sources: its name in the manifest. That differs if a symlink was followed to it.
+    pub(super) sent_as: Option<Vec<u8>>,
     /// That of the entry's folder, if the entry has none that can be read.
     pub(super) stat: Stat,
     /// The mode that the entry is sent with.
@@ -29,6 +31,12 @@ pub(super) struct Entry {
     /// Whether an archive needs any attribute of the entry.
     pub(super) has_attributes: bool,
     pub(super) content: io::Result<Content>,
+}
+
+impl Entry {
+    pub(super) fn sent_name(&self) -> &[u8] {
+        self.sent_as.as_ref().unwrap_or(&self.name)
+    }
 }
 
 pub(super) enum Content {
@@ -64,6 +72,7 @@ impl<'a> LookUp<'a> {
             if stat.kind == Type::Folder { Content::Folder } else { self.open_file(file, stat) };
         Ok(Entry {
             name: name.into(),
+            sent_as: None,
             stat,
             mode,
             has_attributes: self.is_archive,
@@ -129,9 +138,15 @@ impl<'a> LookUp<'a> {
     }
 
     /// What has gone since its name was read is left out. A push notices, by its folder's time.
-    fn entry(&self, folder: &Folder, path: &[u8], name: &[u8]) -> io::Result<Option<Entry>> {
+    pub(super) fn entry(
+        &self,
+        folder: &Folder,
+        path: &[u8],
+        name: &[u8],
+    ) -> io::Result<Option<Entry>> {
         let entry = |stat: Stat, content| Entry {
             name: name.into(),
+            sent_as: None,
             stat,
             mode: stat.meta.mode,
             has_attributes: false,
@@ -191,10 +206,15 @@ impl<'a> LookUp<'a> {
 
 /// A folder's names in order, or `None` if there are more than `most`.
 pub(super) fn names(folder: &Folder, most: usize) -> io::Result<Option<Vec<Vec<u8>>>> {
+    check_has_sizes(folder)?;
+    folder.names_up_to(most)
+}
+
+pub(super) fn check_has_sizes(folder: &Folder) -> io::Result<()> {
     if folder.is_made_up() {
         return Err(io::Error::other("its files have no true size; send a copy of them"));
     }
-    folder.names_up_to(most)
+    Ok(())
 }
 
 /// Adds a name to a path from the root.

@@ -2,6 +2,7 @@
 
 mod changes;
 mod look_up;
+mod several;
 mod walk;
 
 use std::collections::BTreeMap;
@@ -33,7 +34,10 @@ pub(crate) enum Purpose {
 }
 
 pub struct Source {
+    /// Empty if there are several sources.
     path: PathBuf,
+    /// The first source, by which the hash index knows them all.
+    index_path: PathBuf,
     root: Root,
     payload: Payload,
     listing: Vec<u8>,
@@ -50,17 +54,66 @@ enum Root {
     Folder(RootEntry),
 }
 
+impl Root {
+    fn open(path: &Path) -> anyhow::Result<Self> {
+        let shown = path.display();
+        let cannot_read = || format!("cannot read {shown}");
+        // Check the kind first, since even opening a device may have an effect.
+        let kind = path.metadata().with_context(cannot_read)?;
+        ensure!(kind.is_file() || kind.is_dir(), "{shown} is not a regular file or a folder");
+        if kind.is_dir() {
+            return Ok(Self::Folder(RootEntry::new(
+                Folder::open(path).with_context(cannot_read)?,
+                b".",
+            )));
+        }
+        let file = os::open_source(path).with_context(cannot_read)?;
+        let stat = Stat::of(&file)?;
+        // Files under /proc claim to be empty, and would arrive so.
+        let understated =
+            os::read_at(&file, &mut [0], stat.size_bytes).is_ok() && Stat::of(&file)? == stat;
+        ensure!(
+            stat.kind == Type::File && !understated,
+            "{shown} holds more than its stated size; send a copy of it"
+        );
+        // Files under /sys claim to have a page of bytes, whatever they hold.
+        let overstated = stat.size_bytes > 0
+            && os::read_at(&file, &mut [0], stat.size_bytes - 1)
+                .is_err_and(|error| error.kind() == ErrorKind::UnexpectedEof)
+            && Stat::of(&file)? == stat;
+        ensure!(!overstated, "{shown} holds less than its stated size; send a copy of it");
+        Ok(Self::File(file))
+    }
+
+    fn of_several(paths: &[PathBuf]) -> anyhow::Result<Self> {
+        let members = several::gather(paths)?;
+        let any_folder = members.folders.first().context("there is no source")?.1.enter(b".")?;
+        Ok(Self::Folder(RootEntry { members: Some(members), ..RootEntry::new(any_folder, b".") }))
+    }
+
+    fn file(&self) -> &File {
+        match self {
+            Self::File(file) => file,
+            Self::Folder(root_entry) => root_entry.folder.file(),
+        }
+    }
+}
+
 impl Source {
     /// Lists a push's source. As in rsync, a folder with a slash after it stands for its contents.
     pub fn for_push(
-        path: &Path,
+        paths: &[PathBuf],
         rules: &FilterRules,
         read_options: ReadOptions,
         write_options: &WriteOptions,
     ) -> anyhow::Result<Self> {
-        let source = Self::open(path, rules, read_options, Purpose::Push)?;
+        let source = Self::open(paths, rules, read_options, Purpose::Push)?;
         let manifest = source.manifest();
-        let shown = path.display();
+        let shown = shown(&source.path);
+        ensure!(
+            !write_options.atomic || !manifest.has_several_sources(),
+            "--atomic needs one folder to take DEST's place, and not several sources or a wildcard"
+        );
         for (flag, is_given) in
             [("--delete", write_options.delete), ("--link-dest", write_options.link_dest.is_some())]
         {
@@ -76,8 +129,9 @@ impl Source {
         Ok(source)
     }
 
+    /// `paths` has at least one.
     pub(crate) fn open(
-        path: &Path,
+        paths: &[PathBuf],
         rules: &FilterRules,
         read_options: ReadOptions,
         purpose: Purpose,
@@ -85,46 +139,24 @@ impl Source {
         if read_options.archive {
             archive::check_supported()?;
         }
-        let filter = Filter::new(rules)?;
-        let shown = path.display();
-        let cannot_read = || format!("cannot read {shown}");
-        let is_glob = path.as_os_str().as_encoded_bytes().contains(&b'*');
-        let hint =
-            if is_glob { "; * is not expanded, so name a folder and use --match" } else { "" };
-        // Check the kind first, since even opening a device may have an effect.
-        let kind =
-            path.metadata().map_err(|error| anyhow::anyhow!("{}: {error}{hint}", cannot_read()))?;
-        ensure!(kind.is_file() || kind.is_dir(), "{shown} is not a regular file or a folder");
-        let last =
-            path.as_os_str().as_encoded_bytes().rsplit(|&byte| is_separator(byte.into())).next();
-        let name = last.filter(|name| !matches!(*name, b"." | b"..")).unwrap_or_default();
-        let folder_name = if kind.is_dir() { name } else { b"" };
-        let filter = filter.in_folder(folder_name)?;
-        let walk = Walk::new(path, &filter, read_options, purpose);
-        let (root, (manifest, stamps)) = if kind.is_dir() {
-            let folder = Folder::open(path).with_context(cannot_read)?;
-            let listed = walk.folder(name, &folder, Stat::of(folder.file())?)?;
-            (Root::Folder(RootEntry::new(folder, b".")), listed)
-        } else {
-            let file = os::open_source(path).with_context(cannot_read)?;
-            let stat = Stat::of(&file)?;
-            // Files under /proc claim to be empty, and would arrive so.
-            let understated =
-                os::read_at(&file, &mut [0], stat.size_bytes).is_ok() && Stat::of(&file)? == stat;
-            ensure!(
-                stat.kind == Type::File && !understated,
-                "{shown} holds more than its stated size; send a copy of it"
-            );
-            // Files under /sys claim to have a page of bytes, whatever they hold.
-            let overstated = stat.size_bytes > 0
-                && os::read_at(&file, &mut [0], stat.size_bytes - 1)
-                    .is_err_and(|error| error.kind() == ErrorKind::UnexpectedEof)
-                && Stat::of(&file)? == stat;
-            ensure!(!overstated, "{shown} holds less than its stated size; send a copy of it");
-            let listed = walk.file(name, &file, stat)?;
-            (Root::File(file), listed)
+        let (path, root) = match paths {
+            [path] if !several::is_pattern(path) => (path.as_path(), Root::open(path)?),
+            _ => (Path::new(""), Root::of_several(paths)?),
         };
-        let taken = if kind.is_dir() { has_files(&manifest) } else { filter.takes(name, false) };
+        let shown = shown(path);
+        let name = sent_name(path);
+        let is_folder = matches!(root, Root::Folder(_));
+        let filter = Filter::new(rules)?.in_folder(if is_folder { name } else { b"" })?;
+        let walk = Walk::new(path, &filter, read_options, purpose);
+        let stat = Stat::of(root.file())?;
+        let (manifest, stamps) = match &root {
+            Root::File(file) => walk.file(name, file, stat)?,
+            Root::Folder(RootEntry { members: Some(members), .. }) => {
+                walk.several(members, stat)?
+            }
+            Root::Folder(RootEntry { folder, .. }) => walk.folder(name, folder, stat)?,
+        };
+        let taken = if is_folder { has_files(&manifest) } else { filter.takes(name, false) };
         let by_path = rules.matches.iter().any(|rule| rule.contains('/'));
         let hint =
             if by_path { "; a --match with a / must match the whole relative path" } else { "" };
@@ -133,6 +165,7 @@ impl Source {
             Payload::of(manifest).with_context(|| format!("cannot send {shown}"))?;
         Ok(Self {
             path: path.into(),
+            index_path: paths[0].canonicalize().unwrap_or_else(|_| paths[0].clone()),
             root,
             payload,
             listing,
@@ -162,12 +195,8 @@ impl Source {
 
     /// What the index remembers of the files as they were listed.
     pub(crate) fn look_up(&self, index: &HashIndex) -> TreeIndex {
-        let root = match &self.root {
-            Root::File(file) => file,
-            Root::Folder(root_entry) => root_entry.folder.file(),
-        };
-        let path = self.path.canonicalize().unwrap_or_else(|_| self.path.clone());
-        let tree = TreeIndex::new(index, (&path, root), &self.rules, &self.payload);
+        let tree =
+            TreeIndex::new(index, (&self.index_path, self.root.file()), &self.rules, &self.payload);
         for (id, stamp) in self.manifest().ids().zip(&self.stamps) {
             tree.list(id, stamp.version);
         }
@@ -226,6 +255,21 @@ impl Source {
 
     pub(crate) fn display_path(&self, id: EntryId) -> PathBuf {
         display_path(&self.path, self.manifest(), id)
+    }
+}
+
+/// The name that a source is sent under. It is empty for one that stands for a folder's contents.
+fn sent_name(path: &Path) -> &[u8] {
+    let last = path.as_os_str().as_encoded_bytes().rsplit(|&byte| is_separator(byte.into())).next();
+    last.filter(|name| !matches!(*name, b"." | b"..")).unwrap_or_default()
+}
+
+/// What messages call a source, whose path is empty if there are several.
+fn shown(path: &Path) -> String {
+    if path.as_os_str().is_empty() {
+        "the set of sources".into()
+    } else {
+        path.display().to_string()
     }
 }
 

@@ -6,15 +6,16 @@ use std::io;
 use std::ops::Range;
 use std::path::Path;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use covey_chunking::{
     ArchiveBuilder, BadManifest, Builder, EntryId, Filter, Item, Manifest, Meta, Rights, Skip,
 };
 use covey_spec::ReadOptions;
 
 use super::look_up::{Content, Entry, LookUp, join, names};
-use super::{Purpose, Stamp};
+use super::{Purpose, Stamp, shown};
 use crate::archive::{self, Holder};
+use crate::cursor::{Member, Members};
 use crate::os::{self, Folder, Stat};
 
 /// A smaller hole is not worth an entry. It is kept all the same, as zeros that are not written.
@@ -97,6 +98,48 @@ impl<'a> Walk<'a> {
         self.finish()
     }
 
+    /// `stat` is that of any folder. It fills the root's place, which nothing looks at.
+    pub(super) fn several(
+        mut self,
+        members: &Members,
+        stat: Stat,
+    ) -> anyhow::Result<(Manifest, Vec<Stamp>)> {
+        self.builder = Builder::for_several_sources();
+        let stat = Stat { meta: Meta::default(), ..stat };
+        let root = Entry {
+            name: Vec::new(),
+            sent_as: None,
+            stat,
+            mode: 0,
+            has_attributes: false,
+            content: Ok(Content::Folder),
+        };
+        self.list(0, &root, Rights::default(), Item::Folder)?;
+        for (sent_as, Member { folder, name }) in &members.by_name {
+            let (path, folder) = &members.folders[*folder];
+            let cannot_read = || format!("cannot read {}", path.join(os::name_of(name)).display());
+            let Some(entry) =
+                self.look_up.entry(folder, sent_as, name).with_context(cannot_read)?
+            else {
+                // No folder's time would show that it has gone.
+                let is_there = !folder.stat(name).is_ok_and(|it| it.is_none());
+                ensure!(
+                    is_there || self.purpose == Purpose::Pull,
+                    "{}: it has just been removed",
+                    cannot_read()
+                );
+                continue;
+            };
+            let entry = Entry { sent_as: Some(sent_as.clone()), ..entry };
+            let parent = Parent { folder, path: b"", depth: 1 };
+            match entry.content {
+                Ok(Content::Folder) => self.descend(parent, entry, None)?,
+                _ => self.list_leaf(parent, entry)?,
+            }
+        }
+        self.finish()
+    }
+
     fn list_root(
         &mut self,
         name: &[u8],
@@ -170,7 +213,7 @@ impl<'a> Walk<'a> {
             Ok(opened) => opened,
             Err(error) => return self.list_unreadable(parent, &entry, error),
         };
-        let path = join(parent.path, &entry.name);
+        let path = join(parent.path, entry.sent_name());
         if self.filter.picks_files() {
             self.unlisted.push((parent.depth, entry, rights));
         } else {
@@ -226,7 +269,7 @@ impl<'a> Walk<'a> {
         }
         match self.purpose {
             Purpose::Push => {
-                Err(error).with_context(|| self.cannot_read(&join(parent.path, &entry.name)))
+                Err(error).with_context(|| self.cannot_read(&join(parent.path, entry.sent_name())))
             }
             Purpose::Pull => {
                 self.list(parent.depth, entry, Rights::default(), Item::Skipped(Skip::Unreadable))
@@ -251,7 +294,7 @@ impl<'a> Walk<'a> {
         if self.read_options.archive {
             self.archive.push(rights).with_context(|| self.cannot_send())?;
         }
-        let id = self.builder.push(depth, &entry.name, Meta { mode, ..stat.meta }, item);
+        let id = self.builder.push(depth, entry.sent_name(), Meta { mode, ..stat.meta }, item);
         let id = id.with_context(|| self.cannot_send())?;
         let mut stamp = Stamp::from(stat);
         if is_file && let Ok(Content::File { edge_digest }) = entry.content {
@@ -269,7 +312,7 @@ impl<'a> Walk<'a> {
     }
 
     fn cannot_send(&self) -> String {
-        format!("cannot send {}", self.root.display())
+        format!("cannot send {}", shown(self.root))
     }
 }
 

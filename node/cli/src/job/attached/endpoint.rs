@@ -50,16 +50,16 @@ impl ClientEndpoint {
         Self { client, id, role, outbox }
     }
 
-    /// A source that first lists the files at `path`, and tells the master what it has found.
+    /// A source that first lists the files at `paths`, and tells the master what it has found.
     pub(super) fn unlisted_source(
         client: Arc<Client>,
         id: JobId,
         request: &PushRequest,
-        path: String,
+        paths: Vec<String>,
     ) -> anyhow::Result<Self> {
         let origin = HostSource {
             run_as: RunAs::default(),
-            path,
+            paths,
             filter: request.filter.clone(),
             read_options: request.read_options(),
         };

@@ -145,8 +145,12 @@ impl StepServer {
             created: outermost_id.created(),
             utc_offset_seconds: request.options.utc_offset_seconds,
         };
-        let path = path.parse::<PathTemplate>()?.expand(variables)?;
-        ClientEndpoint::unlisted_source(client, job, push, path).map(Some)
+        let expand = |path: &String| {
+            anyhow::Ok(absolute_template(path)?.parse::<PathTemplate>()?.expand(variables)?)
+        };
+        let paths =
+            push.source.iter().chain(&push.more_sources).map(expand).collect::<Result<_, _>>()?;
+        ClientEndpoint::unlisted_source(client, job, push, paths).map(Some)
     }
 }
 

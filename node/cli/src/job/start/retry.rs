@@ -1,6 +1,6 @@
 //! `covey job retry`: the same request again, for the hosts on which it did not succeed.
 
-use std::path::Path;
+use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
 use covey_api::{InputState, JobKind, JobRequest};
@@ -100,9 +100,10 @@ pub(crate) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Resul
 fn attach_same_source(push: &mut PushRequest, earlier: JobId) -> anyhow::Result<Attachment> {
     let EndpointPath::Client(path) = push.source_path()? else { return Ok(Attachment::None) };
     let path = path.to_owned();
+    let paths = Vec::from_iter([&path].into_iter().chain(&push.more_sources).map(PathBuf::from));
     // A flow's step has no shape, since its client listed the files only when the step began.
     let earlier_shape = push.shape.take();
-    let source = attach_source(Path::new(&path), push)?;
+    let source = attach_source(&paths, push)?;
     ensure!(
         earlier_shape.is_none() || push.shape == earlier_shape,
         "{path:?} has changed since job {earlier}; push it again"

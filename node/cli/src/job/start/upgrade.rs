@@ -67,7 +67,7 @@ pub(crate) async fn upgrade(flags: &ClientFlags, args: UpgradeArgs) -> anyhow::R
         bytes_per_second: limit_rate,
         ..PushRequest::default()
     };
-    let source = attach_source(&path, &mut push)?;
+    let source = attach_source(std::slice::from_ref(&path), &mut push)?;
     let push = JobRequest::new(push).with_selection(selection);
     let JobFlags { wait, skip_offline, json, quiet, max_errors, .. } = job;
     let push_flags = JobFlags { wait, skip_offline, json, quiet, yes: true, ..JobFlags::default() };
