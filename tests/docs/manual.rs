@@ -117,7 +117,7 @@ fn completions_and_man_pages_have_the_commands() {
     "#;
     let mut bash = Command::new("bash");
     let completed = Process::spawn(bash.args(["-c", script]).arg(covey(&[]).get_program())).wait();
-    assert_eq!(completed.exits(0).stdout, "--limit-rate\n");
+    assert_eq!(completed.exits(0).stdout, "--limit-rate --link-dest\n");
     for shell in ["zsh", "fish", "powershell", "elvish"] {
         assert_says(
             &Process::spawn(&mut covey(&["completions", shell])).wait().exits(0).stdout,

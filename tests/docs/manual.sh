@@ -17,6 +17,7 @@ daemon() {
     # shellcheck disable=SC2016 # The inner shell expands them.
     unshare --mount sh -ec 'mount --bind "$0" /var/lib/covey-master
         for it in /srv /backup /etc/app; do mount -t tmpfs -o mode=1777 tmpfs $it; done
+        mkdir /srv/pgdata; echo 17 >/srv/pgdata/PG_VERSION
         cp -r /mnt/backup/. /backup; exec "$@"' "$name" "$@" 2>"$name.log" &
     echo $! >"$name.pid"
 }

@@ -97,6 +97,26 @@ fn rights_that_have_drifted_are_put_right_with_no_bytes_sent() {
 }
 
 #[test]
+fn no_other_user_comes_by_a_set_id_program() {
+    let Some(fleet) = start() else { return };
+    sh(
+        &fleet,
+        "mkdir -p tree h1/copy; cp /bin/true tree/program; cp -a tree/program h1/copy; chown 33 h1/copy/program; chmod 6755 tree/program",
+    );
+    // The old file's owner could have it open to write.
+    let old = std::fs::File::open(fleet.path("h1/copy/program")).unwrap();
+    run(&fleet, "push tree/ copy --archive", 0);
+    assert_eq!(std::os::unix::fs::MetadataExt::mode(&old.metadata().unwrap()) & 0o7777, 0o755);
+
+    let result = run(&fleet, "push tree/ given --archive --owner 33", 0);
+    assert_eq!(result["notices"][0], "dropped the set-id bits of program");
+    assert_eq!(
+        sh(&fleet, "stat -c '%u:%g %a' h1/copy/program h1/given/program"),
+        "0:0 6755\n33:0 2755\n"
+    );
+}
+
+#[test]
 fn owners_go_by_name_unless_their_numbers_are_asked_for() {
     let Some(mut fleet) = start() else { return };
     sh(

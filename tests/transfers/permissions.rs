@@ -272,6 +272,6 @@ fn a_dry_run_fails_where_its_user_could_not_give_an_owner_or_delete() {
     dry_run(&[]).exits(0);
     assert_says(
         &dry_run(&["--owner", "daemon"]).exits(1).error_of("h1"),
-        "cannot give it that owner",
+        "cannot give it the owner 1",
     );
 }

@@ -26,7 +26,10 @@ fn only_files_with_the_same_bytes_time_and_rights_are_linked_and_the_old_snapsho
     for (round, flags) in ["", " --archive", " --atomic"].into_iter().enumerate() {
         sh(&fleet, &format!("rm -rf data h1/* before; {MAKE_DATA}"));
         let push_to = |night| push(&fleet, &format!("data/ {night} --link-dest night*{flags}"));
-        assert_eq!(push_to("night1")["notices"][0], "found nothing to link to in night*");
+        assert_eq!(
+            push_to("night1")["notices"][0],
+            "found no readable folder to link to in night*"
+        );
         let unchanged = push_to("night2");
         assert_eq!(
             (&unchanged["changed"], &unchanged["received_bytes"]),
@@ -73,6 +76,28 @@ fn the_folder_that_matches_stands_for_dest_and_an_archives_rights_must_match_too
     let of_a_file =
         fleet.run(&["push", "-a", "data/small", "backups/3/", "--link-dest", "backups/*"]);
     assert_says(&of_a_file.exits(2).stderr, "--link-dest needs a folder");
+}
+
+#[test]
+fn the_last_snapshot_to_be_made_is_used_and_files_that_have_parted_stay_apart() {
+    let Some(fleet) = start() else { return };
+    sh(&fleet, MAKE_DATA);
+    push(&fleet, "data/ all/monday --archive");
+    sh(
+        &fleet,
+        "touch -d tomorrow h1/all/monday; cd data; rm twin; cp -a small twin; echo more >>edited",
+    );
+    push(&fleet, "data/ all/friday --archive --link-dest ../*");
+    assert_eq!(
+        sh(&fleet, "cd h1/all; find friday -type f -links 1 | sort"),
+        "friday/edited\nfriday/twin\n"
+    );
+    push(&fleet, "data/ all/sunday --archive --link-dest ../*");
+    assert_eq!(sh(&fleet, "find h1/all/sunday -type f -links 1"), "");
+
+    sh(&fleet, "cp -al h1/all/sunday h1/linked; touch -h -d 2020-01-02 data/link");
+    push(&fleet, "data/ linked");
+    assert_eq!(sh(&fleet, "find h1 -type l -mtime +1"), "h1/linked/link\n");
 }
 
 #[test]

@@ -10,6 +10,7 @@ use super::{BadManifest, EntryId, Manifest, demand};
 
 /// Linux's limits.
 const MAX_KEY_BYTES: usize = 255;
+const MAX_KEYS_BYTES: usize = 64 << 10;
 const MAX_VALUE_BYTES: usize = 64 << 10;
 const MAX_NAME_BYTES: usize = 256;
 /// A receiver looks each name up, perhaps in a directory service.
@@ -59,9 +60,13 @@ impl Rights {
         // To `chown`, that number means "leave it as it is".
         demand(self.uid != u32::MAX && self.gid != u32::MAX, "an owner")?;
         let mut last: &[u8] = b"";
+        let mut keys_bytes = 0;
         for attribute in records(&self.attributes) {
             let (key, value): (&[u8], &[u8]) = attribute?;
-            let fits = key.len() <= MAX_KEY_BYTES && value.len() <= MAX_VALUE_BYTES;
+            keys_bytes += key.len() + 1;
+            let fits = keys_bytes <= MAX_KEYS_BYTES
+                && key.len() <= MAX_KEY_BYTES
+                && value.len() <= MAX_VALUE_BYTES;
             demand(fits && key > last && !key.contains(&0), "an attribute")?;
             last = key;
         }
@@ -74,9 +79,8 @@ impl Archive {
         &self.distinct
     }
 
-    /// Where an entry's rights are in [`Self::distinct`].
-    pub fn index_of(&self, id: EntryId) -> usize {
-        self.indexes[id as usize] as usize
+    pub fn rights(&self, id: EntryId) -> &Rights {
+        &self.distinct[self.indexes[id as usize] as usize]
     }
 
     pub fn names(&self) -> &BTreeMap<Account, String> {

@@ -1,6 +1,7 @@
 //! The commands that start a job, which the CLI and flows share, and the requests that they stand for.
 //! No file is read here, so host files, files of patterns and scripts are left to the caller.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -41,7 +42,7 @@ pub struct PushArgs {
     /// A folder, or one file's new name. It may hold {host}, {ip}, {zone}, {job}, {random} and {date}
     // Any further sources, and then DEST. Were those part of SOURCE, clap would allow no flag between the paths.
     #[arg(value_name = "DEST", required = true)]
-    rest: Vec<PathBuf>,
+    rest: Vec<OsString>,
     #[command(flatten)]
     pub selection: SelectionFlags,
     #[command(flatten)]
@@ -105,11 +106,14 @@ impl ExecArgs {
 
 impl PushArgs {
     pub fn sources(&self) -> Vec<PathBuf> {
-        [&self.source].into_iter().chain(split_dest(&self.rest).1).cloned().collect()
+        [self.source.clone()]
+            .into_iter()
+            .chain(split_dest(&self.rest).1.iter().map(Into::into))
+            .collect()
     }
 
     pub fn dest(&self) -> &Path {
-        split_dest(&self.rest).0
+        split_dest(&self.rest).0.as_ref()
     }
 
     pub fn request(&self, files: &ExcludeFiles) -> PushRequest {

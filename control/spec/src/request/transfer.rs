@@ -104,10 +104,10 @@ pub(super) fn check_size(sources: &[String]) -> Result<(), TransferRequestError>
 
 pub(super) fn check_read_options(
     ReadOptions { archive, numeric_ids }: ReadOptions,
-    is_kept_by_covey: bool,
+    has_no_owners: bool,
 ) -> Result<(), TransferRequestError> {
     match (archive, numeric_ids) {
-        (true, _) if is_kept_by_covey => Err(TransferRequestError::ArchiveWithoutOwners),
+        (true, _) if has_no_owners => Err(TransferRequestError::ArchiveWithoutOwners),
         (false, true) => Err(TransferRequestError::NumericIdsWithoutArchive),
         _ => Ok(()),
     }

@@ -4,27 +4,30 @@ use std::collections::BTreeMap;
 use std::io;
 
 use anyhow::Context;
-use covey_chunking::{Account, Archive};
+use covey_chunking::{Account, Archive, Rights};
 
 use super::attributes::{Attributes, Holder, is_archived};
 use super::{kind_of, number_of};
-use crate::os::{self, Owner, Stat, Type, acl};
+use crate::os::{self, CAPABILITIES, Owner, Stat, Type, acl};
 
-pub(crate) struct LocalArchive {
-    /// In the order of [`Archive::distinct`].
-    pub(crate) distinct: Vec<LocalRights>,
+/// What an archive's users and groups are on this machine.
+pub(crate) struct LocalAccounts {
+    numbers: BTreeMap<Account, u32>,
+    /// Takes the place of the archive's owner or group.
+    given: Owner,
     /// The users and groups that this machine does not know, as `user postgres`, with the numbers that they keep.
     pub(crate) unknown: Vec<(String, u32)>,
 }
 
-pub(crate) struct LocalRights {
+#[derive(Clone, Copy)]
+pub(crate) struct LocalRights<'a> {
     pub(crate) owner: Owner,
-    attributes: Attributes,
+    rights: &'a Rights,
+    accounts: &'a LocalAccounts,
 }
 
-impl LocalArchive {
-    /// Whatever `given` has takes the place of the archive's owner or group.
-    pub(crate) fn new(archive: &Archive, given: Owner) -> anyhow::Result<Self> {
+impl LocalAccounts {
+    pub(crate) fn find(archive: &Archive, given: Owner) -> anyhow::Result<Self> {
         let mut numbers = BTreeMap::new();
         let mut unknown = Vec::new();
         for (&account, name) in archive.names() {
@@ -35,31 +38,33 @@ impl LocalArchive {
                 None => unknown.push((described, number_of(account))),
             }
         }
-        let local = |account| numbers.get(&account).copied().unwrap_or(number_of(account));
-        let localize = |(key, value): (&[u8], &[u8])| {
-            (
-                key.into(),
-                if acl::is_acl(key) { acl::renumbered(value, local) } else { value.into() },
-            )
-        };
-        let distinct = archive.distinct().iter().map(|rights| LocalRights {
-            owner: Owner {
-                uid: given.uid.or(Some(local(Account::User(rights.uid)))),
-                gid: given.gid.or(Some(local(Account::Group(rights.gid)))),
-            },
-            attributes: rights
-                .attributes()
-                .filter(|(key, _)| is_archived(key))
-                .map(localize)
-                .collect(),
-        });
-        Ok(Self { distinct: distinct.collect(), unknown })
+        Ok(Self { numbers, given, unknown })
+    }
+
+    pub(crate) fn localize<'a>(&'a self, rights: &'a Rights) -> LocalRights<'a> {
+        let uid = self.given.uid.or(Some(self.number(Account::User(rights.uid))));
+        let gid = self.given.gid.or(Some(self.number(Account::Group(rights.gid))));
+        LocalRights { owner: Owner { uid, gid }, rights, accounts: self }
+    }
+
+    fn number(&self, account: Account) -> u32 {
+        self.numbers.get(&account).copied().unwrap_or(number_of(account))
     }
 }
 
-impl LocalRights {
+impl LocalRights<'_> {
+    /// A file's mode without the set-id bit of an owner or a group that has been replaced, which the file was never meant to run as.
+    pub(crate) fn file_mode(&self, mode: u16) -> u16 {
+        let keeps = |given, account| given == Some(self.accounts.number(account));
+        let set_user =
+            if keeps(self.owner.uid, Account::User(self.rights.uid)) { 0o4000 } else { 0 };
+        let set_group =
+            if keeps(self.owner.gid, Account::Group(self.rights.gid)) { 0o2000 } else { 0 };
+        mode & (0o1777 | set_user | set_group)
+    }
+
     /// Whether an entry that is to have this mode has just these attributes.
-    pub(crate) fn are_attributes_of(&self, holder: Holder, mode: u16) -> bool {
+    pub(crate) fn match_attributes(&self, holder: Holder, mode: u16) -> bool {
         holder.read_all().is_ok_and(|present| self.changes(&present, mode).is_empty())
     }
 
@@ -104,22 +109,27 @@ impl LocalRights {
 
     /// What to set, and with no value what to remove. The ACL is last, since it sets the mode too.
     fn changes(&self, present: &Attributes, mode: u16) -> Vec<(Vec<u8>, Option<Vec<u8>>)> {
-        let is_extra = |key: &&Vec<u8>| !self.attributes.contains_key(*key) && !is_label(key);
-        let removed = present.keys().filter(is_extra).map(|key| (key.clone(), None));
-        let wanted = self.attributes.iter().map(|(key, value)| {
-            (
-                key.clone(),
-                if key == acl::ACCESS { acl::with_mode(value, mode) } else { value.clone() },
-            )
-        });
-        let set = wanted.filter(|(key, value)| present.get(key) != Some(value));
-        let mut changes = Vec::from_iter(removed.chain(set.map(|(key, value)| (key, Some(value)))));
+        let localize = |(key, value): (&[u8], &[u8])| {
+            let renumbered = || acl::renumbered(value, |account| self.accounts.number(account));
+            let value = match key {
+                acl::ACCESS => acl::with_mode(&renumbered(), mode),
+                acl::DEFAULT => renumbered(),
+                _ => value.into(),
+            };
+            (key.to_vec(), value)
+        };
+        let wanted = Attributes::from_iter(
+            self.rights.attributes().filter(|(key, _)| is_archived(key)).map(localize),
+        );
+        let extra = present.keys().filter(|key| !wanted.contains_key(*key) && !is_label(key));
+        let removed = Vec::from_iter(extra.map(|key| (key.clone(), None)));
+        let set = wanted.into_iter().filter(|(key, value)| present.get(key) != Some(value));
+        let mut changes =
+            Vec::from_iter(removed.into_iter().chain(set.map(|(key, value)| (key, Some(value)))));
         changes.sort_by_key(|(key, _)| key == acl::ACCESS);
         changes
     }
 }
-
-const CAPABILITIES: &[u8] = b"security.capability";
 
 /// A security module gives every entry its label, and lets none be without.
 fn is_label(key: &[u8]) -> bool {

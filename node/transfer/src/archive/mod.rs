@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 use covey_chunking::{Account, Archive, Rights};
 
 pub(crate) use self::attributes::Holder;
-pub(crate) use self::local_rights::{LocalArchive, LocalRights};
+pub(crate) use self::local_rights::{LocalAccounts, LocalRights};
 use crate::os::{self, acl};
 
 /// Elsewhere no ACL or attribute is read or written, and an archive would lack them without a word.

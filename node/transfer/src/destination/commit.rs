@@ -70,11 +70,11 @@ impl Destination {
         Ok(Outcome { path, changed, grew: trailer.grew, notices: notices.into_lines(), ..outcome })
     }
 
-    /// Names what the job has counted on this host to have, and has done without.
+    /// Adds a notice for a missing basis, snapshot, user or group.
     fn note_what_is_missing(&self, notices: &mut Notices) {
         let WriteOptions { basis, link_dest, .. } = &self.write_options;
         for (verb, glob) in
-            [("found no basis like", basis), ("found nothing to link to in", link_dest)]
+            [("found no basis like", basis), ("found no readable folder to link to in", link_dest)]
         {
             if let Some(glob) = glob.as_ref().filter(|_| self.location.basis.is_none()) {
                 notices.add(verb, glob.as_bytes(), "");
@@ -364,7 +364,7 @@ impl Destination {
         let temporary = &random_name()[..];
         let made = match self.manifest().entry(id).kind {
             Kind::Folder { .. } => {
-                let mode = self.mode_while_open(id);
+                let mode = self.wanted().mode_while_open(id);
                 folder.create_folder(name, mode)?;
                 folder.enter(name)?.set_own_mode(mode)?;
                 return self.sync_folder(folder);

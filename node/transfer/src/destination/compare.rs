@@ -7,6 +7,7 @@ use std::io;
 use covey_chunking::{EntryId, Filter, FilterRules, Kind, Meta};
 
 use super::errors::{MOUNTED_FILE, decimal_size};
+use super::finish::{SET_ID_BITS, same_time};
 use super::inherit::Inheritance;
 use super::permissions::{is_planted, is_shared};
 use super::remove::{pair_up, remove_all};
@@ -123,8 +124,8 @@ impl Destination {
         let Some(old) = old else { return Ok(0) };
         let manifest = self.manifest();
         let write_options = &self.write_options;
-        let owner = self.owner_of(id);
-        let mut meta = self.meta(id);
+        let owner = self.wanted().owner_of(id);
+        let mut meta = self.wanted().meta(id);
         let kind = manifest.entry(id).kind;
         let clears =
             id > 0 && (write_options.atomic || (write_options.delete && self.filter.is_empty()));
@@ -139,13 +140,17 @@ impl Destination {
         let owned = owner.uid.is_none_or(|uid| uid == old.uid)
             && owner.gid.is_none_or(|gid| gid == old.gid)
             && (ownership & PLANTED == 0 || is_merged)
-            && self.has_archived_attributes(id, dest);
-        let keeps_mode = self.keeps_mode(id);
+            && self.wanted().has_archived_attributes(id, dest);
+        let keeps_mode = self.wanted().keeps_mode(id);
+        // A symlink or a special file gets its time in place, which its other names must not see.
+        let can_get_time = old.links == 1 || same_time(old, meta);
+        // Such a link is expected to find a special file under its name.
         let is_link_to_special = matches!(kind, Kind::HardLink { to } if matches!(manifest.entry(to).kind, Kind::Special(_)));
         let state = match (kind, old.kind) {
             (Kind::Skipped(_), _) => return Ok(0),
             (Kind::Special(special), Type::Special(present)) => {
-                let is_right = owned && special == present && meta.mode == old.meta.mode;
+                let is_right =
+                    owned && can_get_time && special == present && meta.mode == old.meta.mode;
                 return Ok(if is_right { EXISTS } else { 0 });
             }
             (_, Type::Special(_)) if !clears && !is_link_to_special => {
@@ -168,7 +173,8 @@ impl Destination {
             }
             (Kind::Symlink { .. }, Type::Symlink) => {
                 let (folder, name) = dest.locate(id)?;
-                let is_right = owned && folder.read_link(name)? == manifest.target(id);
+                let is_right =
+                    owned && can_get_time && folder.read_link(name)? == manifest.target(id);
                 return Ok(ownership | if is_right { EXISTS } else { 0 });
             }
             (Kind::File { size_bytes }, Type::File) => {
@@ -178,11 +184,18 @@ impl Destination {
                 self.mark_old(id, old);
                 // Another name of the old file, or a reader of the old folder, must see no change.
                 let may_own = [0, old.uid].contains(&self.user.uid);
-                let stays_as = |meta| {
+                // Whoever has the old file open to write must not come to hold a set-id program, and an ACL and an
+                // owner cannot be changed in one step.
+                let grants_privileges = self.archive.is_some() || meta.mode & SET_ID_BITS != 0;
+                let stays_as = |meta: Meta| {
                     if owned && meta == old.meta {
                         may_own || !write_options.atomic
                     } else {
-                        may_own && old.links == 1 && !write_options.atomic
+                        let has_rights = owned && meta.mode == old.meta.mode;
+                        may_own
+                            && old.links == 1
+                            && !write_options.atomic
+                            && (has_rights || !grants_privileges)
                     }
                 };
                 // A push gives no set-id bits, but takes none from a file that is just as the source's.
@@ -219,7 +232,7 @@ impl Destination {
     /// an ACL's mask. To make that the mask would shut out the users whom the ACL names.
     fn keeps_mask(&self, id: EntryId, old: &Stat, dest: &mut Cursor) -> io::Result<bool> {
         let group_bits = |mode: u16| mode & 0o070;
-        let pushed = group_bits(self.meta(id).mode);
+        let pushed = group_bits(self.wanted().meta(id).mode);
         let is_same_kind = matches!(
             (self.manifest().entry(id).kind, old.kind),
             (Kind::File { .. }, Type::File) | (Kind::Folder { .. }, Type::Folder)
@@ -246,8 +259,8 @@ impl Destination {
             self.is(parent, SHARED)
                 && is_planted(old, &Stat::of(dest.enter(parent)?.file())?, self.user.uid)
         };
-        let uid = self.owner_of(id).uid.unwrap_or(self.user.uid);
-        let gid = self.owner_of(id).gid.unwrap_or(self.user.gid);
+        let uid = self.wanted().owner_of(id).uid.unwrap_or(self.user.uid);
+        let gid = self.wanted().owner_of(id).gid.unwrap_or(self.user.gid);
         let mut state = if (old.uid, old.gid) == (uid, gid) { 0 } else { OTHER_OWNER };
         if is_in_planted {
             state |= IN_PLANTED;

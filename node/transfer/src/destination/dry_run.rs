@@ -77,11 +77,12 @@ impl Destination {
             )?;
         }
         let gives_away = |id| {
-            self.user.uid != 0 && self.owner_of(id).uid.is_some_and(|uid| uid != self.user.uid)
+            self.user.uid != 0
+                && self.wanted().owner_of(id).uid.is_some_and(|uid| uid != self.user.uid)
         };
         if let Some(id) = manifest.ids().find(|&id| gives_away(id) && self.changes(id)) {
             let refusal = super::cannot_give_owner(
-                self.owner_of(id),
+                self.wanted().owner_of(id),
                 std::io::ErrorKind::PermissionDenied.into(),
             );
             return Err(self.cannot_write(id, refusal));

@@ -17,7 +17,7 @@ use crate::archive::{Holder, LocalRights};
 use crate::cursor::Cursor;
 use crate::os::{self, Folder, Owner, Stat, Type};
 
-const SET_ID_BITS: u16 = 0o6000;
+pub(super) const SET_ID_BITS: u16 = 0o6000;
 
 impl Destination {
     /// Stages every entry that has no pieces. If the staging is to be `whole`, also stages the
@@ -33,9 +33,7 @@ impl Destination {
                 Kind::HardLink { to } if self.is(to, STAGED) => true,
                 _ => whole || !self.is(id, EXISTS),
             };
-            if self.archive.is_none() {
-                self.note_lost_rights(id, whole, notices);
-            }
+            self.note_lost_rights(id, whole, notices);
             if needed {
                 let failed = |error| self.cannot_stage(id, error);
                 let staged = match &mut staged {
@@ -57,12 +55,12 @@ impl Destination {
     fn note_lost_rights(&self, id: EntryId, whole: bool, notices: &mut Notices) {
         let entry = self.manifest().entry(id);
         let is_folder = matches!(entry.kind, Kind::Folder { .. });
-        if self.is(id, PLANTED) && (whole || !is_folder) {
+        if self.is(id, PLANTED) && self.archive.is_none() && (whole || !is_folder) {
             let remark = ": anyone could have put it there; --owner gives it one";
             notices.add("did not keep the owner of", &self.notice_path(id), remark);
         }
         if matches!(entry.kind, Kind::File { .. })
-            && entry.meta.mode & SET_ID_BITS != 0
+            && entry.meta.mode & SET_ID_BITS & !self.wanted().meta(id).mode != 0
             && self.write_options.mode.is_none()
             && (self.changes(id) || self.is(id, STAGED))
         {
@@ -114,7 +112,7 @@ impl Destination {
     ) -> io::Result<()> {
         let may_replace = self.is(self.manifest().entry(id).parent, EXISTS);
         if may_replace
-            && self.owner_of(id) == Owner::default()
+            && self.wanted().owner_of(id) == Owner::default()
             && let Some(old) = dest.stat(id)?.filter(|old| old.kind == Type::File)
             && staged.stat(id)?.is_some_and(|new| (new.uid, new.gid) != (old.uid, old.gid))
         {
@@ -134,7 +132,7 @@ impl Destination {
         old: &mut OldVersions,
     ) -> io::Result<()> {
         let link = |old: &mut OldVersions| {
-            self.holder_of_old(id, old).locate(id).and_then(|(at, name)| at.link(name, to))
+            self.tree_of_old(id, old).locate(id).and_then(|(at, name)| at.link(name, to))
         };
         match link(old) {
             // A host that shares the file system has swapped the folder that the cursor has open.
@@ -172,7 +170,7 @@ impl Destination {
         self.finish_replacement(id, &file, staged.locate(id)?, old, notices)?;
         self.mark_finished(id, Stat::of(&file)?);
         // The root is in no private folder, so its mode cannot be lifted later to sync it.
-        if id == 0 && self.meta(0).mode & 0o400 == 0 {
+        if id == 0 && self.wanted().meta(0).mode & 0o400 == 0 {
             os::sync(&file)?;
         }
         os::close(file)
@@ -210,7 +208,7 @@ impl Destination {
         notices: &mut Notices,
     ) -> io::Result<()> {
         folder.symlink(name, self.manifest().target(id))?;
-        if let Some(rights) = self.archived(id) {
+        if let Some(rights) = self.wanted().archived(id) {
             return self.finish_unopened(id, rights, (folder, name));
         }
         if self.is(id, EXISTS | OTHER_OWNER)
@@ -220,7 +218,7 @@ impl Destination {
             self.keep_owner(id, &old, |owner| folder.set_owner(name, owner), notices)?;
         }
         folder.set_owner(name, self.owner)?;
-        folder.set_modified(name, self.meta(id))
+        folder.set_modified(name, self.wanted().meta(id))
     }
 
     pub(super) fn make_special(
@@ -229,7 +227,7 @@ impl Destination {
         special: Special,
         (folder, name): (&Folder, &[u8]),
     ) -> io::Result<()> {
-        let rights = self.archived(id).expect("only an archive has special files");
+        let rights = self.wanted().archived(id).expect("only an archive has special files");
         os::create_special(folder, name, special).map_err(|error| {
             io::Error::other(format!("cannot make a device, socket or FIFO: {error}"))
         })?;
@@ -240,10 +238,10 @@ impl Destination {
     fn finish_unopened(
         &self,
         id: EntryId,
-        rights: &LocalRights,
+        rights: LocalRights,
         (folder, name): (&Folder, &[u8]),
     ) -> io::Result<()> {
-        let meta = self.meta(id);
+        let meta = self.wanted().meta(id);
         folder
             .set_owner(name, rights.owner)
             .map_err(|error| cannot_give_owner(rights.owner, error))?;
@@ -263,8 +261,11 @@ impl Destination {
         notices: &mut Notices,
     ) -> anyhow::Result<()> {
         let mut dest = self.at_dest();
-        for id in
-            self.manifest().ids().rev().filter(|&id| self.is_sent(id) && !self.is(id, LEFT_OUT))
+        for id in self
+            .manifest()
+            .ids()
+            .rev()
+            .filter(|&id| self.wanted().is_sent(id) && !self.is(id, LEFT_OUT))
         {
             let stayed = self.is(id, EXISTS) && !self.is(id, STAGED);
             let retouched = match self.manifest().entry(id).kind {
@@ -280,7 +281,7 @@ impl Destination {
                 }
                 Kind::Symlink { .. } | Kind::Special(_) if stayed => {
                     at.locate(id).and_then(|(folder, name)| {
-                        let meta = self.meta(id);
+                        let meta = self.wanted().meta(id);
                         let stale = folder.stat(name)?.is_some_and(|it| !same_time(it, meta));
                         if stale { folder.set_modified(name, meta) } else { Ok(()) }
                     })
@@ -313,12 +314,18 @@ impl Destination {
         notices: &mut Notices,
     ) -> io::Result<()> {
         if !self.is(id, WRONG_RIGHTS) {
-            return at.locate(id).and_then(|(at, name)| at.set_modified(name, self.meta(id)));
+            return at
+                .locate(id)
+                .and_then(|(at, name)| at.set_modified(name, self.wanted().meta(id)));
         }
         // Setting an owner, even the same one, drops the file's capabilities.
         let old = if self.owner == Owner::default() { None } else { self.old_rights(id, at)? };
         let (folder, name) = at.locate(id)?;
         let file = folder.read(name)?;
+        if self.owner != Owner::default() {
+            // The new owner and group must not have the old mode, even for a moment.
+            os::set_mode(&file, Stat::of(&file)?.meta.mode & self.meta_for(id, &file)?.mode)?;
+        }
         self.finish_file(id, &file, (folder, name))?;
         if let Some(old) = old {
             self.keep_capabilities(id, &file, &old, notices);
@@ -326,10 +333,52 @@ impl Destination {
         Ok(())
     }
 
+    /// What a later job has given the folder stays.
+    fn apply_archived_to_folder(
+        &self,
+        id: EntryId,
+        rights: LocalRights,
+        folder: &Folder,
+    ) -> io::Result<()> {
+        let now = Stat::of(folder.file())?;
+        let meta = if self.is(id, LATER_MODE) && !self.is(id, STAGED) {
+            now.meta
+        } else {
+            self.wanted().meta(id)
+        };
+        let holder = Holder::Open(folder.file());
+        let is_owned = rights.owner == Owner { uid: Some(now.uid), gid: Some(now.gid) };
+        let has_rights =
+            self.is(id, LATER_OWNER) || (is_owned && rights.match_attributes(holder, meta.mode));
+        if !has_rights {
+            // No mix of the old and the new owner, group, ACL and mode may open the folder to anyone.
+            folder.set_own_mode(0o700)?;
+            let given = folder
+                .set_owner(b".", rights.owner)
+                .map_err(|error| cannot_give_owner(rights.owner, error));
+            given.inspect_err(|_| _ = folder.set_own_mode(now.meta.mode))?;
+            rights.give_attributes(holder, meta.mode)?;
+        }
+        if !same_time(now, meta) {
+            folder.set_modified(b".", meta)?;
+        }
+        if !has_rights || now.meta.mode != meta.mode {
+            folder.set_own_mode(meta.mode)?;
+        }
+        if self.is(id, LATER_OWNER) {
+            Ok(())
+        } else {
+            rights.check_given(&Stat::of(folder.file())?, meta.mode)
+        }
+    }
+
     fn apply_folder_metadata(&self, id: EntryId, folder: &Folder) -> io::Result<()> {
+        if let Some(rights) = self.wanted().archived(id) {
+            return self.apply_archived_to_folder(id, rights, folder);
+        }
         let now = Stat::of(folder.file())?;
         let meta = self.meta_for(id, folder.file())?;
-        let owner @ Owner { uid, gid } = self.owner_of(id);
+        let owner @ Owner { uid, gid } = self.wanted().owner_of(id);
         let is_owned = uid.is_none_or(|uid| uid == now.uid) && gid.is_none_or(|gid| gid == now.gid);
         if !is_owned && !self.is(id, LATER_OWNER) {
             folder.set_owner(b".", owner).map_err(|error| cannot_give_owner(owner, error))?;
@@ -340,24 +389,13 @@ impl Destination {
         if !same_time(now, meta) {
             folder.set_modified(b".", meta)?;
         }
-        if let Some(rights) = self.archived(id) {
-            rights.give_attributes(Holder::Open(folder.file()), meta.mode)?;
-            if Stat::of(folder.file())?.meta.mode != meta.mode {
-                folder.set_own_mode(meta.mode)?;
-            }
-            return if self.is(id, LATER_OWNER) {
-                Ok(())
-            } else {
-                rights.check_given(&Stat::of(folder.file())?, meta.mode)
-            };
-        }
-        if !self.keeps_mode(id) && now.meta.mode != meta.mode {
+        if !self.wanted().keeps_mode(id) && now.meta.mode != meta.mode {
             folder.set_own_mode(meta.mode)?;
         }
         Ok(())
     }
 }
 
-fn same_time(stat: Stat, meta: Meta) -> bool {
+pub(super) fn same_time(stat: Stat, meta: Meta) -> bool {
     Meta { mode: meta.mode, ..stat.meta } == meta
 }

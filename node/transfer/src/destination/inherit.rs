@@ -72,7 +72,7 @@ impl Destination {
         if id == 0 {
             self.prepare_folder(0, staged.enter(0)?)?;
         } else {
-            parent.create_folder(name, self.mode_while_open(id))?;
+            parent.create_folder(name, self.wanted().mode_while_open(id))?;
             if !self.prepare_folder(id, &parent.enter(name)?)? {
                 // If this fails, the user could not have created files in that folder either.
                 _ = self.borrow_folder(id, (parent, name));
@@ -94,13 +94,13 @@ impl Destination {
             Err(error) if error.kind() == ErrorKind::NotFound => None,
             model => model?,
         };
-        let mut mode = self.mode_while_open(id);
+        let mut mode = self.wanted().mode_while_open(id);
         let mut now = Stat::of(folder.file())?;
         let mut is_faithful = true;
         if let Some(model) = model {
             let stat = Stat::of(model.file())?;
             let wanted = Inheritance::of(model)?;
-            if self.keeps_mode(id) {
+            if self.wanted().keeps_mode(id) {
                 mode = stat.meta.mode;
             }
             os::set_attribute(folder.file(), acl::DEFAULT, wanted.default_acl.as_deref())?;
@@ -144,7 +144,7 @@ impl Destination {
 
     /// Whether the folder that holds the root is a planted one.
     pub(super) fn is_in_planted_folder(&self) -> io::Result<bool> {
-        let trusted = [0, self.user.uid, self.owner_of(0).uid.unwrap_or(0)];
+        let trusted = [0, self.user.uid, self.wanted().owner_of(0).uid.unwrap_or(0)];
         Ok(self.location.is_in_planted
             && !trusted.contains(&Stat::of(self.location.root_entry.folder.file())?.uid))
     }
@@ -156,7 +156,7 @@ impl Destination {
         let model = dest.enter(id)?;
         let name = random_name();
         let before = Stat::of(model.file())?;
-        let mode = self.mode_while_open(id);
+        let mode = self.wanted().mode_while_open(id);
         model.create_folder(&name, mode)?;
         let moved = model.rename(&name, to).inspect_err(|_| _ = model.remove_folder(&name));
         _ = model.set_modified(b".", before.meta);

@@ -1,11 +1,12 @@
 //! `--link-dest`: decides which files may become hard links to those of an earlier snapshot.
 
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use covey_chunking::{EntryId, Kind};
 
-use super::location::expand_near;
+use super::location::{expand, expand_near};
 use super::{BASIS, Destination, EXISTS, KEEPABLE, LINKS, SAME_SIZE};
 use crate::cursor::{Cursor, RootEntry, is_staging};
 use crate::os::{Folder, Stat, Type};
@@ -33,10 +34,15 @@ pub(super) fn find_snapshot(
         let is_empty =
             path.read_dir().ok()?.flatten().all(|it| is_staging(it.file_name().as_encoded_bytes()));
         let metadata = folder.metadata().ok().filter(|_| !is_empty && path != root)?;
-        // A push gives its root the source's time, which need not move from one night to the next.
-        Some((metadata.modified().ok()?, metadata.created().ok(), path))
+        // A push gives its root the source's time of modification, which says nothing of when the push was.
+        Some((metadata.created().or(metadata.modified()).ok()?, path))
     };
-    let newest = expand_near(user_paths, glob, dest).into_iter().filter_map(describe).max();
+    // As in rsync, `../monday` is beside DEST, which need not exist yet.
+    let matches = match glob.strip_prefix("../").zip(dest.parent()) {
+        Some((rest, beside)) => expand(beside, Path::new(rest)),
+        None => expand_near(user_paths, glob, dest),
+    };
+    let newest = matches.into_iter().filter_map(describe).max();
     let Some((.., path)) = newest else { return Ok(None) };
     let folder =
         Folder::open(&path).with_context(|| format!("cannot link to {}", path.display()))?;
@@ -59,9 +65,19 @@ impl Destination {
         let manifest = self.manifest();
         let mut ahead = StatAhead::new(snapshot, manifest);
         let mut cursor = Cursor::new(snapshot, manifest);
+        let mut further_names = HashMap::<EntryId, u64>::new();
+        for id in manifest.ids() {
+            if let Kind::HardLink { to } = manifest.entry(id).kind {
+                *further_names.entry(to).or_default() += 1;
+            }
+        }
+        // Two files that were one at the snapshot's time must not become one again.
+        let mut claimed = HashSet::new();
         for id in manifest.ids().filter(|&id| !self.is(id, EXISTS)) {
             if let Ok(Some(old)) = ahead.stat(id)
                 && self.can_link(id, &old, &mut cursor)
+                && old.links + further_names.get(&id).unwrap_or(&0) < MAX_LINKS
+                && claimed.insert(old.id)
             {
                 self.mark_old(id, old);
                 self.set(id, BASIS | LINKS | SAME_SIZE | KEEPABLE);
@@ -72,15 +88,14 @@ impl Destination {
 
     /// A link shares everything with the snapshot's file, so nothing of that may need changing.
     pub(super) fn can_link(&self, id: EntryId, old: &Stat, snapshot: &mut Cursor) -> bool {
-        let owner = self.owner_of(id);
+        let owner = self.wanted().owner_of(id);
         self.manifest().entry(id).kind == Kind::File { size_bytes: old.size_bytes }
             && old.kind == Type::File
-            && old.meta == self.meta(id)
-            && old.links < MAX_LINKS
+            && old.meta == self.wanted().meta(id)
             && [0, old.uid].contains(&self.user.uid)
             && owner.uid.unwrap_or(self.user.uid) == old.uid
             && owner.gid.is_none_or(|gid| gid == old.gid)
-            && self.has_archived_attributes(id, snapshot)
+            && self.wanted().has_archived_attributes(id, snapshot)
             && (self.manifest().extents(id).is_none()
                 || snapshot.read(id).is_ok_and(|it| self.has_holes_of(id, &it)))
     }

@@ -144,7 +144,7 @@ impl LocalScan<'_> {
             return true;
         }
         let mut old = destination.old_versions();
-        let open = |id| destination.holder_of_old(id, &mut old).read(id).ok();
+        let open = |id| destination.tree_of_old(id, &mut old).read(id).ok();
         if entries.iter().all(may_match) && self.load(piece, open).is_some() {
             return true;
         }
@@ -294,7 +294,7 @@ impl LocalScan<'_> {
 }
 
 fn read_in_place(destination: &Destination, id: EntryId) -> Option<File> {
-    destination.holder_of_old(id, &mut destination.old_versions()).read(id).ok()
+    destination.tree_of_old(id, &mut destination.old_versions()).read(id).ok()
 }
 
 fn open_old_version(

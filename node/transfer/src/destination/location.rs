@@ -232,7 +232,7 @@ fn find_basis(
     ))
 }
 
-fn expand(from: &Path, pattern: &Path) -> Vec<PathBuf> {
+pub(super) fn expand(from: &Path, pattern: &Path) -> Vec<PathBuf> {
     let step = |found: Vec<PathBuf>, part: Component| {
         let wild = part.as_os_str().to_str().filter(|text| text.contains(['*', '?', '[']));
         let Some(Ok(glob)) = wild.map(Filter::glob) else {

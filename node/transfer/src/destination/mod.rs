@@ -21,6 +21,7 @@ mod recheck;
 mod remove;
 mod staging;
 mod sync;
+mod wanted;
 mod written_paths;
 
 use std::collections::HashMap;
@@ -46,8 +47,9 @@ pub(crate) use self::history::HistoryEntry;
 use self::location::{Location, Privacy};
 use self::staging::Staging;
 pub use self::staging::remove_abandoned;
-use crate::archive::{Holder, LocalArchive, LocalRights};
-use crate::cursor::{Cursor, display_path};
+use self::wanted::Wanted;
+use crate::archive::{Holder, LocalAccounts};
+use crate::cursor::{Cursor, display_path, is_staging};
 use crate::hash_index::{HashIndex, TreeIndex};
 use crate::os::{self, Folder, Owner, Stat, WriteBehind};
 use crate::run_as::UserPaths;
@@ -132,7 +134,8 @@ pub(crate) struct Destination {
     filter: Filter,
     /// The owner that `--owner` gives.
     owner: Owner,
-    archive: Option<LocalArchive>,
+    /// Present if the source has sent an archive.
+    archive: Option<LocalAccounts>,
     user: User,
     location: Location,
     history: Arc<HistoryEntry>,
@@ -172,6 +175,12 @@ fn folder_name(manifest: &Manifest) -> &[u8] {
     if manifest.is_one_file() { b"" } else { manifest.name(0) }
 }
 
+/// No honest source sends such a name. An entry that had one would pass for this host's own staging or lock.
+fn find_reserved(manifest: &Manifest) -> Option<(EntryId, io::Error)> {
+    let id = manifest.ids().find(|&id| is_staging(manifest.name(id)))?;
+    Some((id, io::Error::other("names like .covey-*.part are kept for staging")))
+}
+
 impl Destination {
     /// Looks at the destination, takes up any earlier staging, and checks for space.
     pub(crate) fn open(payload: Payload, options: DestinationOptions) -> anyhow::Result<Self> {
@@ -200,7 +209,9 @@ impl Destination {
             os::HAS_MODES || write_options.mode.is_none(),
             "--mode does not apply on Windows, where a file takes its folder's access rules"
         );
-        if let Some((id, error)) = os::find_unfit(payload.manifest()) {
+        if let Some((id, error)) =
+            find_reserved(payload.manifest()).or_else(|| os::find_unfit(payload.manifest()))
+        {
             let path = payload.manifest().path(id);
             bail!("cannot write {}: {error}", String::from_utf8_lossy(&path));
         }
@@ -213,7 +224,7 @@ impl Destination {
         }
         let privacy = if archive && is_pull { Privacy::Required } else { Privacy::Any };
         let archive =
-            payload.manifest().archive().map(|it| LocalArchive::new(it, owner)).transpose()?;
+            payload.manifest().archive().map(|it| LocalAccounts::find(it, owner)).transpose()?;
         let location =
             Location::find(&user_paths, &dest, payload.manifest(), &write_options, privacy)?;
         let staging =
@@ -283,12 +294,9 @@ impl Destination {
                 .as_mut()
                 .filter(|_| self.is(entry, STAGED))
                 .and_then(|it| it.read(entry).ok());
-            let holder = if self.is(entry, STAGED) {
-                &mut old.0
-            } else {
-                self.holder_of_old(entry, &mut old)
-            };
-            let file = from_staging.map_or_else(|| holder.read(entry), Ok);
+            let tree =
+                if self.is(entry, STAGED) { &mut old.0 } else { self.tree_of_old(entry, &mut old) };
+            let file = from_staging.map_or_else(|| tree.read(entry), Ok);
             let read = file.and_then(|file| {
                 crate::read_segment(&self.payload, &file, segment, &mut bytes[segment.within()])
             });
@@ -332,7 +340,7 @@ impl Destination {
     }
 
     /// The tree that has the file which may stay: the destination, or else the snapshot of `--link-dest`.
-    fn holder_of_old<'a, 'b>(
+    fn tree_of_old<'a, 'b>(
         &self,
         id: EntryId,
         (dest, basis): &'a mut OldVersions<'b>,
@@ -342,7 +350,7 @@ impl Destination {
 
     /// Opens the file that may stay, in order to compare it with the source's.
     fn open_old(&self, id: EntryId, old: &mut OldVersions) -> Option<File> {
-        let file = self.holder_of_old(id, old).read(id).ok()?;
+        let file = self.tree_of_old(id, old).read(id).ok()?;
         if self.may_stay(id) {
             self.hash_index.before_read(id, &file);
         } else {
@@ -396,7 +404,8 @@ impl Destination {
                 folder.remove(name)?;
             }
             // The staging is private, so a file can start with its mode, which saves changing it.
-            let file = folder.create_with_mode(name, (self.meta(id).mode & 0o777) | 0o600)?;
+            let file =
+                folder.create_with_mode(name, (self.wanted().meta(id).mode & 0o777) | 0o600)?;
             self.write_bytes(id, &file, bytes, 0)?;
             if self.manifest().extents(id).is_some() {
                 file.set_len(bytes.len() as u64)?;
@@ -435,68 +444,29 @@ impl Destination {
         (folder, name): (&Folder, &[u8]),
     ) -> io::Result<Stat> {
         let meta = self.meta_for(id, file)?;
-        let owner = self.owner_of(id);
+        let owner = self.wanted().owner_of(id);
         os::set_owner(file, owner).map_err(|error| cannot_give_owner(owner, error))?;
-        let Some(rights) = self.archived(id) else { return os::finish(file, (folder, name), meta) };
+        let Some(rights) = self.wanted().archived(id) else {
+            return os::finish(file, (folder, name), meta);
+        };
         rights.give_attributes(Holder::Open(file), meta.mode)?;
         let finished = os::finish(file, (folder, name), meta)?;
         rights.check_given(&finished, meta.mode).map(|()| finished)
     }
 
-    /// False for the root of several sources. That stands for DEST, of which nothing is to change but the entries that are sent.
-    fn is_sent(&self, id: EntryId) -> bool {
-        id > 0 || !self.manifest().has_several_sources()
+    fn wanted(&self) -> Wanted<'_> {
+        Wanted {
+            manifest: self.manifest(),
+            mode: self.write_options.mode,
+            owner: self.owner,
+            accounts: self.archive.as_ref(),
+            is_root_given: self.location.is_given,
+        }
     }
 
-    /// An entry's rights, if the source has sent an archive.
-    fn archived(&self, id: EntryId) -> Option<&LocalRights> {
-        Some(
-            &self.archive.as_ref().filter(|_| self.is_sent(id))?.distinct
-                [self.manifest().archive()?.index_of(id)],
-        )
-    }
-
-    /// The owner that the transfer gives an entry.
-    fn owner_of(&self, id: EntryId) -> Owner {
-        let given = if self.is_sent(id) { self.owner } else { Owner::default() };
-        self.archived(id).map_or(given, |rights| rights.owner)
-    }
-
-    /// Whether the entry in `tree` has the attributes that an archive gives it. True if there is no archive.
-    fn has_archived_attributes(&self, id: EntryId, tree: &mut Cursor) -> bool {
-        self.archived(id).is_none_or(|rights| {
-            let mode = self.meta(id).mode;
-            tree.locate(id)
-                .is_ok_and(|(at, name)| rights.are_attributes_of(Holder::Named(at, name), mode))
-        })
-    }
-
-    /// Whether the entry is a DEST that was there, and so keeps its mode and time.
-    fn keeps_mode(&self, id: EntryId) -> bool {
-        id == 0 && self.location.is_given && self.archived(0).is_none()
-    }
-
-    /// A new folder's mode while it is being filled. In an archive, the source's mode is safe only with its owner, group and ACL.
-    fn mode_while_open(&self, id: EntryId) -> u16 {
-        if self.archive.is_some() { 0o700 } else { self.meta(id).mode | 0o700 }
-    }
-
-    /// Outside an archive, a file's set-id bits are dropped unless `--mode` gives them, since its owner is not kept.
-    fn meta(&self, id: EntryId) -> Meta {
-        let entry = self.manifest().entry(id);
-        let mode = match (entry.kind, self.write_options.mode) {
-            (Kind::Folder { .. }, Some(mode)) => (mode & 0o777) | (mode & 0o444) >> 2,
-            (Kind::Folder { .. }, None) => entry.meta.mode,
-            (_, Some(given)) => given,
-            (_, None) if self.archive.is_some() => entry.meta.mode,
-            (_, None) => entry.meta.mode & 0o777,
-        };
-        os::as_kept(Meta { mode, ..entry.meta }, matches!(entry.kind, Kind::Folder { .. }))
-    }
-
-    /// Like [`Self::meta`], for an entry that already has the ACL which it is to keep.
+    /// Like [`Wanted::meta`], for an entry that already has the ACL which it is to keep.
     fn meta_for(&self, id: EntryId, file: &File) -> io::Result<Meta> {
-        let meta = self.meta(id);
+        let meta = self.wanted().meta(id);
         if !self.is(id, KEEPS_MASK) {
             return Ok(meta);
         }
@@ -565,10 +535,21 @@ mod tests {
 
     #[test]
     fn a_source_cannot_send_an_archive_that_the_job_has_not_asked_for() {
+        assert!(refusal_of_a_disk("disk", false).contains("--archive"));
+    }
+
+    #[test]
+    fn a_source_cannot_put_a_device_where_the_commit_lock_would_be() {
+        assert!(
+            refusal_of_a_disk(".covey-063a6f5de091294f.part", true).contains("kept for staging")
+        );
+    }
+
+    fn refusal_of_a_disk(name: &str, is_archive_wanted: bool) -> String {
         let mut builder = Builder::default();
         let mut archive = ArchiveBuilder::default();
         let disk = Item::Special(Special::Block { major: 8, minor: 0 });
-        for (depth, name, item) in [(0, "", Item::Folder), (1, "disk", disk)] {
+        for (depth, name, item) in [(0, "", Item::Folder), (1, name, disk)] {
             builder.push(depth, name.as_bytes(), Meta::default(), item).unwrap();
             archive.push(Rights::default()).unwrap();
         }
@@ -585,12 +566,12 @@ mod tests {
             dest,
             write_options: WriteOptions::default(),
             rules: FilterRules::default(),
-            archive: false,
+            archive: is_archive_wanted,
             is_pull: true,
             staged_at: Box::new(drop),
         };
         let error = Destination::open(payload, options).err().unwrap();
-        assert!(error.to_string().contains("--archive"), "{error}");
         assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+        error.to_string()
     }
 }

@@ -8,9 +8,7 @@ use covey_chunking::EntryId;
 use super::notices::Notices;
 use super::{DIFFERS, Destination, EXISTS, KEEPS_MASK, OTHER_OWNER, PASSES_RIGHTS, PLANTED};
 use crate::cursor::Cursor;
-use crate::os::{self, Folder, Owner, Stat, Type, acl};
-
-const CAPABILITIES: &[u8] = b"security.capability";
+use crate::os::{self, CAPABILITIES, Folder, Owner, Stat, Type, acl};
 
 /// What the entry that is being replaced has.
 pub(super) struct OldRights {
@@ -102,7 +100,7 @@ impl Destination {
         }
         self.keep_owner(id, &old.stat, |owner| os::set_owner(new, owner), notices)?;
         // A folder stays open to its owner until all that is in it is finished.
-        let mut mode = self.meta(id).mode | if is_folder { 0o700 } else { 0o200 };
+        let mut mode = self.wanted().meta(id).mode | if is_folder { 0o700 } else { 0o200 };
         if self.is(id, KEEPS_MASK) {
             mode = acl::with_mask_of(mode, old.stat.meta.mode);
         }

@@ -250,7 +250,7 @@ impl Destination {
         let manifest = self.manifest();
         let mut dest = self.at_dest();
         let is_old_folder = |&id: &EntryId| {
-            self.is_sent(id)
+            self.wanted().is_sent(id)
                 && self.is(id, EXISTS)
                 && matches!(manifest.entry(id).kind, Kind::Folder { .. })
         };

@@ -226,10 +226,11 @@ impl Staging {
                 Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
                 _ => {}
             }
-            // A stranger's file could be kept locked for ever.
-            if self.home.stat(name)?.is_some_and(|it| it.uid != os::own_uid())
-                && is_shared(&Stat::of(self.home.file())?)
-            {
+            // A stranger's file could be kept locked for ever, and opening a device may have an effect.
+            let found = self.home.stat(name)?;
+            let is_strangers = found.is_some_and(|it| it.uid != os::own_uid())
+                && is_shared(&Stat::of(self.home.file())?);
+            if is_strangers || found.is_some_and(|it| it.kind != Type::File) {
                 return Err(ErrorKind::PermissionDenied.into());
             }
             open_locked(&self.home, name).map_err(|error| match error.kind() {

@@ -19,6 +19,9 @@ pub(crate) use self::unix::*;
 #[cfg(windows)]
 pub(crate) use self::windows::*;
 
+/// The extended attribute that holds a file's capabilities.
+pub(crate) const CAPABILITIES: &[u8] = b"security.capability";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Type {
     File,

@@ -16,6 +16,7 @@ use crate::job::launch::{Attachment, Launch};
 pub(crate) async fn push(flags: &ClientFlags, args: PushArgs) -> anyhow::Result<Exit> {
     let sources = args.sources();
     ensure!(args.dest().to_str().is_some(), "DEST is not UTF-8: {}", args.dest().display());
+    ensure!(sources.iter().all(|it| !it.as_os_str().is_empty()), "a source is empty");
     let is_remote = |path: &Path| path.to_str().is_some_and(|path| split_host(path).0.is_some());
     let in_request = |path: &PathBuf| {
         let path = if is_remote(path) { path.clone() } else { absolute(path)? };
