@@ -17,7 +17,9 @@ fn run(fleet: &Fleet, words: &str, code: i32) -> Ended {
 fn listing(fleet: &Fleet, folder: &str) -> String {
     sh(
         fleet,
-        &format!("cd {folder}; echo $(find . -mindepth 1 -printf '%P:%y\\n' | LC_ALL=C sort)"),
+        &format!(
+            "cd {folder}; set -f; echo $(find . -mindepth 1 -printf '%P:%y\\n' | LC_ALL=C sort)"
+        ),
     )
 }
 
@@ -70,11 +72,14 @@ fn dest_itself_is_left_alone_and_only_the_folders_that_are_sent_are_cleared() {
 fn wildcards_match_as_in_a_shell_and_no_match_is_followed() {
     let Some(fleet) = start() else { return };
     sh(&fleet, MAKE_SOURCES);
+    sh(&fleet, "cd in/conf; ln -s ../notes '*'; ln -s ../notes '[ab]'");
     for (number, (source, expected)) in [
         ("logs/*.log", "1.log:f 2.log:f link.log:l"),
         ("logs/.*", ".3.log:f"),
         ("*/[4o]*", "4.txt:f old:d"),
         ("e*/", "c:f"),
+        ("conf/*", "*:l [ab]:l a:f deep/b:f deep:d"),
+        ("conf/[ab]", "[ab]:l"),
         ("logs/x[1].txt", "x[1].txt:f"),
     ]
     .into_iter()
@@ -89,7 +94,10 @@ fn wildcards_match_as_in_a_shell_and_no_match_is_followed() {
 fn sources_that_cannot_be_sent_together_are_refused_by_name() {
     let Some(fleet) = start() else { return };
     sh(&fleet, MAKE_SOURCES);
-    sh(&fleet, "touch in/extra/notes; mkdir -m 700 in/logs/closed; chmod 755 . h1");
+    sh(
+        &fleet,
+        "touch in/extra/notes; ln -s ../conf in/extra/planted; mkdir -p h1/kept/notes/inner; mkdir -m 700 in/logs/closed; chmod 755 . h1",
+    );
     std::fs::write(fleet.path("wild.flow"), "param name\npull -a /var/log/{name} out\n").unwrap();
     for (words, code, cause) in [
         ("push in/notes in/extra/ out", 2, "in/extra/notes would land under the same name"),
@@ -97,6 +105,9 @@ fn sources_that_cannot_be_sent_together_are_refused_by_name() {
         ("push in/notes in/dump out --atomic", 2, "--atomic needs one folder"),
         ("push in/notes h1:$IN/dump out", 2, "must all be on one machine"),
         ("push in/notes /proc/uptime out", 2, "no true size"),
+        ("pull $IN/e*/planted/* out", 1, "extra/planted is a symlink to a folder"),
+        ("pull $IN/extra/p*/a out", 1, "extra/planted is a symlink to a folder"),
+        ("push in/notes in/dump kept --delete", 1, "kept/notes: a folder has that name"),
         ("pull $IN/logs/*.gz out", 1, "nothing matches"),
         ("pull $IN/logs/*/* out -l nobody", 1, "closed: Permission denied"),
     ] {

@@ -112,7 +112,7 @@ impl Operation {
                 read_options: ReadOptions { archive, numeric_ids: _ },
                 write_options:
                     WriteOptions { delete, dry_run, link_dest, atomic: _, owner: _, mode: _, basis: _ },
-                source: _,
+                source,
                 more_sources,
                 shape: _,
                 dest: _,
@@ -124,7 +124,7 @@ impl Operation {
                 if *dry_run {
                     required.insert(Capability::DryRun);
                 }
-                if !more_sources.is_empty() {
+                if !more_sources.is_empty() || source.contains(['*', '?']) {
                     required.insert(Capability::SeveralSources);
                 }
                 if *archive {
@@ -142,14 +142,14 @@ impl Operation {
             Self::Pull(Pull {
                 filter,
                 read_options: ReadOptions { archive, numeric_ids: _ },
-                source: _,
+                source,
                 more_sources,
                 to: _,
                 dest: _,
                 bytes_per_second: _,
                 rehash: _,
             }) => {
-                if !more_sources.is_empty() {
+                if !more_sources.is_empty() || source.contains(['*', '?']) {
                     required.insert(Capability::SeveralSources);
                 }
                 if *archive {

@@ -116,7 +116,7 @@ impl PushRequest {
         transfer::given_dest(self.dest.as_deref(), self.for_upgrade)
     }
 
-    /// The paths of `more_sources` if a host is the source. Fails unless they are where `source` is.
+    /// The paths of `more_sources` if a host is the source. One empty path stands for a client's. Fails unless they are where `source` is.
     fn more_sources_for_hosts(&self) -> Result<Vec<String>, TransferRequestError> {
         let first = self.source_path()?;
         let mut paths = Vec::new();
@@ -132,6 +132,11 @@ impl PushRequest {
                 (EndpointPath::Master(_), _) => return Err(TransferRequestError::SeveralUploads),
                 _ => return Err(TransferRequestError::SourcesApart(written.clone())),
             }
+        }
+        if let EndpointPath::Client(path) = first
+            && (!self.more_sources.is_empty() || path.contains(['*', '?']))
+        {
+            paths.push(String::new());
         }
         transfer::check_size(&paths).map(|()| paths)
     }

@@ -127,8 +127,9 @@ impl Destination {
         let owner = self.wanted().owner_of(id);
         let mut meta = self.wanted().meta(id);
         let kind = manifest.entry(id).kind;
-        let clears =
-            id > 0 && (write_options.atomic || (write_options.delete && self.filter.is_empty()));
+        let clears = id > 0
+            && self.wanted().is_sent(manifest.entry(id).parent)
+            && (write_options.atomic || (write_options.delete && self.filter.is_empty()));
         let is_mount = |(folder, name): (&Folder, &[u8])| folder.is_mount(name);
         let mut ownership = self.compare_ownership(id, &old, dest)?;
         if ownership & PLANTED == 0 && self.keeps_mask(id, &old, dest)? {
