@@ -182,6 +182,10 @@ fn cargo_installs_from_git_a_covey_whose_demo_runs_anywhere() {
         # The same files make the same commit at the same address, which cargo need not compile again.
         export GIT_AUTHOR_DATE=2000-01-01T00:00Z GIT_COMMITTER_DATE=2000-01-01T00:00Z
         (cd "$source"; git init -q; git add .; git -c user.name=test -c user.email=test@localhost commit -qm source)
+        # Cargo takes a crate from git for unchanged while its address is, so it must forget another commit's.
+        commit=$(git -C "$source" rev-parse HEAD)
+        [ "$commit" = "$(cat "$source.built" 2>/dev/null)" ] || rm -rf "$0"/target/install/debug/.fingerprint/covey*
+        echo "$commit" >"$source.built"
         export REPOSITORY=file://$source CARGO_INSTALL_ROOT=$PWD PATH=$PWD/bin:$PATH
         cargo() { CARGO_PROFILE_DEV_DEBUG=false command cargo "$@" --debug --target-dir "$0/target/install"; rm -rf "${REPOSITORY#file://}"; }
         cd elsewhere
