@@ -14,7 +14,7 @@ const PLAIN: u8 = 1;
 const EXTENDED: u8 = 2;
 const RIGHTS: &str = "rights";
 const NAMES: &str = "names";
-/// It has no body.
+/// The extension that marks a manifest of several sources. Its body is empty.
 const SEVERAL_SOURCES: &str = "several_sources";
 const FROM_NEWER: BadManifest = BadManifest::Malformed("it is from a newer covey");
 

@@ -69,9 +69,9 @@ pub(crate) fn regex(word: &str, lookup: Lookup) -> Result<String, Fault> {
     replace(word, lookup, |_, value| Ok(format!("(?:{})", regex::escape(&value))))
 }
 
-/// Checks a transfer's source, whose wildcards are expanded, so that a value may have no `*` or `?`. Real names often have brackets.
+/// Checks a transfer's source, whose wildcards are expanded, so that a value may have no `*` or `?`.
 pub(crate) fn check_source(word: &str, lookup: Lookup) -> Result<(), Fault> {
-    let check = |name: &str, value: String| match value.contains(['*', '?']) {
+    let check = |name: &str, value: String| match covey_spec::has_star_or_question_mark(&value) {
         true => Err(unfit(name, &value, "has wildcards", "write them in the flow itself")),
         false => Ok(value),
     };

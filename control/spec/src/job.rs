@@ -124,7 +124,7 @@ impl Operation {
                 if *dry_run {
                     required.insert(Capability::DryRun);
                 }
-                if !more_sources.is_empty() || source.contains(['*', '?']) {
+                if !more_sources.is_empty() || crate::has_star_or_question_mark(source) {
                     required.insert(Capability::SeveralSources);
                 }
                 if *archive {
@@ -149,7 +149,7 @@ impl Operation {
                 bytes_per_second: _,
                 rehash: _,
             }) => {
-                if !more_sources.is_empty() || source.contains(['*', '?']) {
+                if !more_sources.is_empty() || crate::has_star_or_question_mark(source) {
                     required.insert(Capability::SeveralSources);
                 }
                 if *archive {

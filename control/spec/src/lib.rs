@@ -29,6 +29,7 @@ pub use script::{Runner, ScriptError, clean_script, script_needs_cleaning};
 pub use secrets::{JobSecrets, SecretString, SecretsError, SecretsSummary, binding_of};
 pub use template::{PathTemplate, PathVariables, TemplateError};
 pub use transfer::{
-    Endpoint, Pull, Push, ReadOptions, WriteOptions, WriteOptionsError, has_drive, split_host,
+    Endpoint, Pull, Push, ReadOptions, WriteOptions, WriteOptionsError, has_drive,
+    has_star_or_question_mark, split_host,
 };
 pub use upgrade::Upgrade;

@@ -158,6 +158,11 @@ pub fn has_drive(path: &str) -> bool {
     )
 }
 
+/// Whether a source has `*` or `?`. A bracket does not count, since real names often have one.
+pub fn has_star_or_question_mark(source: &str) -> bool {
+    source.contains(['*', '?'])
+}
+
 /// Splits `HOST:PATH`. As in rsync, a local name with a colon needs a slash before it.
 pub fn split_host(text: &str) -> (Option<&str>, &str) {
     if has_drive(text) {

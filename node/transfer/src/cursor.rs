@@ -111,6 +111,11 @@ impl<'a> Cursor<'a> {
     }
 }
 
+/// Adds a name to a path from the root, whose own path is empty.
+pub(crate) fn join(path: &[u8], name: &[u8]) -> Vec<u8> {
+    if path.is_empty() { name.into() } else { [path, b"/", name].concat() }
+}
+
 /// An entry's path, for messages.
 pub(crate) fn display_path(root: &Path, manifest: &Manifest, id: EntryId) -> PathBuf {
     if id == 0 { root.into() } else { root.join(os::name_of(&manifest.path(id))) }

@@ -26,7 +26,7 @@ struct Hosts {
     first: Peer,
     links: mpsc::Receiver<(JobId, ReceiverInput)>,
     master: Identity,
-    /// Those of host 1.
+    /// The bridges of host 1.
     bridges: Bridges,
 }
 

@@ -134,7 +134,7 @@ impl PushRequest {
             }
         }
         if let EndpointPath::Client(path) = first
-            && (!self.more_sources.is_empty() || path.contains(['*', '?']))
+            && (!self.more_sources.is_empty() || crate::has_star_or_question_mark(path))
         {
             paths.push(String::new());
         }

@@ -24,25 +24,17 @@ impl Router {
         preamble: &Preamble,
     ) -> io::Result<Socket> {
         // Where QUIC is the faster, pieces on a TCP connection would hold up those behind them.
-        if !border.has_quic() {
-            let error = match self.new_connection(border).await {
-                Ok(mut socket) => match socket.preamble(preamble).await {
-                    Ok(_) => return Ok(socket),
-                    // These are a later hop's doing. Any other shows that the other end has dropped the connection.
-                    Err(error)
-                        if matches!(
-                            error.kind(),
-                            ErrorKind::ConnectionRefused | ErrorKind::TimedOut
-                        ) =>
-                    {
-                        return Err(error);
-                    }
-                    Err(error) => error,
-                },
-                Err(error) => error,
-            };
-            tracing::debug!("a parallel tunnel shares its border: {error}");
+        if border.has_quic() {
+            return border.open(preamble).await;
         }
+        let error = match self.new_connection(border).await {
+            Ok(mut socket) => match socket.preamble(preamble).await {
+                Err(error) if !is_from_later_hop(&error) => error,
+                answer => return answer.map(|_| socket),
+            },
+            Err(error) => error,
+        };
+        tracing::debug!("a parallel tunnel shares its border: {error}");
         border.open(preamble).await
     }
 
@@ -103,6 +95,12 @@ impl Router {
         link.expect(address, Some(border.node())).map_err(io::Error::other)?;
         Ok(link)
     }
+}
+
+/// A refusal or a silence comes from further along the route. Any other error in a preamble shows that the border's
+/// other end has dropped the connection.
+fn is_from_later_hop(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::ConnectionRefused | ErrorKind::TimedOut)
 }
 
 #[cfg(test)]

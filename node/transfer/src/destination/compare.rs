@@ -145,7 +145,7 @@ impl Destination {
         let keeps_mode = self.wanted().keeps_mode(id);
         // A symlink or a special file gets its time in place, which its other names must not see.
         let can_get_time = old.links == 1 || same_time(old, meta);
-        // Such a link is expected to find a special file under its name.
+        // A hard link to a special file is expected to find a special file under its own name.
         let is_link_to_special = matches!(kind, Kind::HardLink { to } if matches!(manifest.entry(to).kind, Kind::Special(_)));
         let state = match (kind, old.kind) {
             (Kind::Skipped(_), _) => return Ok(0),

@@ -10,7 +10,7 @@ use covey_chunking::{EntryId, Filter, Kind, Manifest};
 use super::errors::stays_closed;
 use super::notices::Notices;
 use super::{BLOCKED, Destination, EXISTS, LEFT_OUT};
-use crate::cursor::{fold_case, is_staging};
+use crate::cursor::{fold_case, is_staging, join};
 use crate::os::{self, Folder, Type};
 
 /// Anyone may have made folders that nest deeper than a thread's stack allows.
@@ -198,8 +198,7 @@ impl Remover<'_> {
             2 => " and the entry in it".into(),
             _ => format!(" and the {} entries in it", count - 1),
         };
-        let path = if folder.is_empty() { name.into() } else { [folder, b"/", name].concat() };
-        notices.add(verb, &path, &remark);
+        notices.add(verb, &join(folder, name), &remark);
     }
 }
 

@@ -48,7 +48,7 @@ impl HostSource {
     /// Makes this thread act as the user, and gives the absolute paths.
     fn assume(&self) -> anyhow::Result<Vec<PathBuf>> {
         let user_paths = self.run_as.assume()?;
-        let resolve = |path: &String| match path.contains(['*', '?']) {
+        let resolve = |path: &String| match covey_spec::has_star_or_question_mark(path) {
             true => user_paths.resolve_pattern(path),
             false => user_paths.resolve(path),
         };

@@ -9,7 +9,7 @@ use covey_chunking::{Filter, Special};
 
 use super::{Purpose, edge_digest};
 use crate::archive::Holder;
-use crate::cursor::is_staging;
+use crate::cursor::{is_staging, join};
 use crate::os::{self, Folder, Stat, Type, acl};
 use crate::parallel::map_shares;
 use crate::runtime::MAX_WORKERS;
@@ -24,7 +24,7 @@ pub(super) struct Entry {
     pub(super) name: Vec<u8>,
     /// For one of several sources: its name in the manifest. That differs if a symlink was followed to it.
     pub(super) sent_as: Option<Vec<u8>>,
-    /// That of the entry's folder, if the entry has none that can be read.
+    /// The entry's status, or its folder's if the entry's own cannot be read.
     pub(super) stat: Stat,
     /// The mode that the entry is sent with.
     pub(super) mode: u16,
@@ -215,11 +215,6 @@ pub(super) fn check_has_sizes(folder: &Folder) -> io::Result<()> {
         return Err(io::Error::other("its files have no true size; send a copy of them"));
     }
     Ok(())
-}
-
-/// Adds a name to a path from the root.
-pub(super) fn join(path: &[u8], name: &[u8]) -> Vec<u8> {
-    if path.is_empty() { name.into() } else { [path, b"/", name].concat() }
 }
 
 /// Where an ACL is not sent, its mask must not arrive as the rights of the entry's group.

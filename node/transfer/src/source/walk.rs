@@ -12,15 +12,15 @@ use covey_chunking::{
 };
 use covey_spec::ReadOptions;
 
-use super::look_up::{Content, Entry, LookUp, join, names};
+use super::look_up::{Content, Entry, LookUp, names};
 use super::{Purpose, Stamp, shown};
 use crate::archive::{self, Holder};
-use crate::cursor::{Member, Members};
+use crate::cursor::{Member, Members, join};
 use crate::os::{self, Folder, Stat};
 
 /// A smaller hole is not worth an entry. It is kept all the same, as zeros that are not written.
 const MIN_HOLE_BYTES: u64 = 32 << 10;
-/// These bound what has been looked up and not yet listed, at each depth, to about 5 MB.
+/// The sizes of a batch of look-ups. They hold the entries that wait to be listed, at each depth, to about 5 MB.
 const NAMES_AT_ONCE: usize = 16 << 10;
 const FOLDERS_AT_ONCE: usize = 32;
 
@@ -44,7 +44,7 @@ pub(super) struct Walk<'a> {
 struct Parent<'a> {
     folder: &'a Folder,
     path: &'a [u8],
-    /// That of its entries.
+    /// The depth of the folder's entries.
     depth: usize,
 }
 

@@ -49,8 +49,6 @@ impl DownloaderId {
 
 struct Downloader {
     who: DownloaderId,
-    /// It differs from `who.kind` on a parallel link to a bridge.
-    kind: DownloaderKind,
     role: Role,
     batches: mpsc::Sender<Outgoing>,
     task: AbortHandle,
@@ -61,6 +59,18 @@ enum Role {
     First(Option<Redial>),
     /// A further link to the same downloader. It ends with the first, which goes on without it.
     Parallel { first: LinkId },
+}
+
+impl Role {
+    /// What a link in this role is to the swarm's logic.
+    fn link_kind(&self, who: DownloaderId) -> DownloaderKind {
+        match (who.kind, self) {
+            (DownloaderKind::Bridge, &Self::Parallel { first }) => {
+                DownloaderKind::ParallelToBridge { first }
+            }
+            (kind, _) => kind,
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -181,17 +191,12 @@ impl<S: Serve> Downloaders<S> {
         let id = LinkId(self.next_link);
         let context = self.context.clone();
         let (batches, queue) = mpsc::channel(1);
-        let kind = match (who.kind, &role) {
-            (DownloaderKind::Bridge, &Role::Parallel { first }) => {
-                DownloaderKind::ParallelToBridge { first }
-            }
-            (kind, _) => kind,
-        };
+        let kind = role.link_kind(who);
         let task = tokio::spawn(async move {
             let Err(end) = async { context.run_link(id, open.await?, kind, queue).await }.await;
             _ = context.emit(id, UploadEvent::Ended(end)).await;
         });
-        self.links.insert(id, Downloader { who, kind, role, batches, task: task.abort_handle() });
+        self.links.insert(id, Downloader { who, role, batches, task: task.abort_handle() });
     }
 
     /// Closes and refuses the links of a revoked host, whose ticket may still be valid for minutes.
@@ -209,10 +214,10 @@ impl<S: Serve> Downloaders<S> {
         id: LinkId,
         event: UploadEvent,
     ) -> Option<(DownloaderId, LinkEnd)> {
-        let &Downloader { who, kind, .. } = self.links.get(&id)?;
+        let who = self.links.get(&id)?.who;
         let result = match event {
             UploadEvent::Opened => {
-                self.serve.handle_downloader(now, id, kind);
+                self.serve.handle_downloader(now, id, self.links[&id].role.link_kind(who));
                 Ok(())
             }
             UploadEvent::Message(ToUploader::DialAgain) => {

@@ -130,11 +130,11 @@ impl StepServer {
     ) -> anyhow::Result<Option<ClientEndpoint>> {
         let request = self.flow.step_request(&tag.step, &step.values)?.request;
         let Some(path) = request.client_path() else { return Ok(None) };
-        let path = absolute_template(path)?;
         let client = self.client.clone();
         let outermost_id = self.first_run.unwrap_or(flow_id);
         let Some(push) = request.as_push() else {
-            return ClientEndpoint::sink(client, job, outermost_id, &request, &path).map(Some);
+            let dest = absolute_template(path)?;
+            return ClientEndpoint::sink(client, job, outermost_id, &request, &dest).map(Some);
         };
         // The flow's check has refused the macros that differ by host.
         let variables = PathVariables {
