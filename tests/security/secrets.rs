@@ -20,10 +20,7 @@ fn a_secret_reaches_its_tasks_and_is_nowhere_else() {
     let exec =
         fleet.spawn(&["exec", "-a", "--json", "-f", "1", "--secret", "KEY=@secret", &command]);
     assert_eq!(fleet.written(1, "length"), format!("{}\n", SECRET.len()));
-    for process in fs::read_dir("/proc").unwrap().flatten() {
-        let words = fs::read(process.path().join("cmdline")).unwrap_or_default();
-        assert!(!String::from_utf8_lossy(&words).contains(SECRET));
-    }
+    assert_eq!(processes_naming(SECRET), 0);
     // The second host's seal must come from the store.
     fleet.kill_master();
     fleet.start_master();
@@ -51,9 +48,11 @@ fn a_secret_reaches_its_tasks_and_is_nowhere_else() {
 
 #[test]
 fn a_slip_is_named_without_showing_the_secret() {
+    // This one goes on a command line, and another test searches all of those for `SECRET`.
+    const MISPLACED: &str = "s3cr3t-in-an-argument";
     let fleet = Fleet::start(1);
     for (name, bytes) in [
-        ("secret", SECRET.as_bytes()),
+        ("secret", MISPLACED.as_bytes()),
         ("empty", b"\n"),
         ("binary", b"\xff\x00"),
         ("long", &[b'a'; 40_000]),
@@ -61,7 +60,7 @@ fn a_slip_is_named_without_showing_the_secret() {
         fs::write(fleet.path(name), bytes).unwrap();
     }
     let cases: [(&[&str], _); _] = [
-        (&["--secret", &format!("KEY={SECRET}")], "write --secret NAME=@FILE"),
+        (&["--secret", &format!("KEY={MISPLACED}")], "write --secret NAME=@FILE"),
         (&["--secret", "KEY=@missing"], "cannot read the secret in missing"),
         (&["--secret", "KEY=@empty"], "the secret KEY is empty"),
         (&["--secret", "KEY=@binary"], "it is not text"),
@@ -72,7 +71,7 @@ fn a_slip_is_named_without_showing_the_secret() {
     ];
     for (flags, cause) in cases {
         let ended = fleet.run(&[&["exec", "-a"], flags, &["true"]].concat());
-        assert!(!ended.stderr.contains(SECRET));
+        assert!(!ended.stderr.contains(MISPLACED));
         ended.refuses(cause);
     }
     fleet.run(&["push", "-a", "--secret", "KEY=@secret", "empty", "./"]).refuses("takes no secret");
