@@ -38,17 +38,20 @@ class Fleet:
         if zones:
             self.apply(zones)
         self.agents = [self.start_agent(host) for host in lab.hosts]
-        wait_for("the agents", lambda: self.status("online") == len(lab.hosts))
+        wait_for("the agents", lambda: self.has_online(len(lab.hosts)))
 
     def start_master(self, machine: str, *flags: str) -> Process:
         master: list[Word] = ["master", "--data", self.data / machine, "--name", machine, *flags]
         own = self.flags.get(machine, [])
         return self.lab.start(machine, self.program, *master, *own, stderr=self.lab.log)
 
-    def start_agent(self, host: str) -> Process:
+    def start_agent(self, host: str, machine: str = "") -> Process:
+        """It runs on the machine of its own name, unless another is given."""
         defaults = [f"COVEY_JOIN={self.lab.address('master')}", f"COVEY_DATA={self.data / host}"]
         agent = ["agent", "--name", host, "--token", self.token, *self.flags.get(host, [])]
-        return self.lab.start(host, "env", *defaults, self.program, *agent, stderr=self.lab.log)
+        return self.lab.start(
+            machine or host, "env", *defaults, self.program, *agent, stderr=self.lab.log
+        )
 
     def apply(self, zones: str) -> None:
         (self.data / "zones.toml").write_text(zones)
@@ -63,6 +66,9 @@ class Fleet:
 
     def status(self, field: str) -> int:
         return int(json.loads(run(*self.command("status", "--json")))[field])
+
+    def has_online(self, count: int) -> bool:
+        return self.status("online") == count
 
     def push(self, awaited: list[str], only_those: bool = False) -> float:
         """Pushes to every host, or `only_those`, and times the whole command.

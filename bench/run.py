@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 
 import peers
-from backups import archive
+from backups import archive, collect, dump, long_dump, piped, verify
 from builds import beside, master
 from commands import latency, loud, short, stream
 from crowds import crowd, failover, recording
@@ -146,7 +146,7 @@ def main() -> int:
     zones = (borders, through, capped, lossy, crowd, failover, recording)
     masters = (election, restart, soak, stats, search)
     simulations = (simulated, zoned, million, faults)
-    backups = (archive,)
+    backups = (archive, dump, piped, long_dump, verify, collect)
     groups = (pushes, transfers, backups, commands, zones, masters, simulations, (beside, master))
     cases = {case.__name__: case for group in groups for case in group}
     parser = argparse.ArgumentParser(description=__doc__)

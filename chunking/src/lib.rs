@@ -7,6 +7,7 @@ mod hash;
 mod layout;
 mod manifest;
 mod payload;
+mod stream;
 
 pub use compress::{CompressionPolicy, Compressor, expand, expand_within};
 pub use delta::{Anchors, Chunker, Recipe};
@@ -18,3 +19,4 @@ pub use manifest::{
     Meta, Rights, Skip, Special,
 };
 pub use payload::{Payload, PayloadDescriptor, Segment};
+pub use stream::{StreamLayout, StreamTree};

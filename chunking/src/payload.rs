@@ -12,7 +12,7 @@ use serde_bytes::{ByteArray, ByteBuf};
 use crate::layout::MAX_PIECES;
 use crate::{
     BadLayout, BadManifest, BadPiece, EntryId, Layout, Manifest, PieceHash, PieceIndex,
-    VerifiedPiece,
+    StreamLayout, VerifiedPiece,
 };
 
 /// A manifest this small travels in the job, and so costs no round trip.
@@ -33,9 +33,24 @@ pub struct PayloadDescriptor {
     pub piece_count: u32,
     /// What the pieces of files come to.
     pub data_bytes: u64,
+    /// The payload is one file of unknown length. It has no manifest, and its counts are zero.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_stream: bool,
 }
 
 impl PayloadDescriptor {
+    /// The descriptor that all streams have.
+    pub fn stream() -> Self {
+        Self {
+            listing: Layout::new(0, StreamLayout::PIECE_BYTES).expect("it is a valid size"),
+            listing_hash: ByteArray::new([0; 32]),
+            inline: Some(ByteBuf::new()),
+            piece_count: 0,
+            data_bytes: 0,
+            is_stream: true,
+        }
+    }
+
     /// Checks a descriptor that came from another machine.
     pub fn check(&self) -> Result<(), BadManifest> {
         let inline_fits = self.inline.as_ref().is_none_or(|bytes| bytes.len() <= MAX_INLINE_BYTES);
@@ -43,9 +58,17 @@ impl PayloadDescriptor {
             (self.listing_pieces().into()..=MAX_PIECES).contains(&self.piece_count.into());
         match self.listing.size_bytes() {
             bytes if bytes > Manifest::MAX_BYTES => Err(BadManifest::TooLarge),
+            _ if self.is_stream && *self != Self::stream() => {
+                Err(BadManifest::Malformed("it gives a stream a size"))
+            }
             _ if inline_fits && counts_fit => Ok(()),
             _ => Err(BadManifest::Malformed("its count of pieces")),
         }
+    }
+
+    /// `None` for a stream.
+    pub fn known_piece_count(&self) -> Option<u32> {
+        (!self.is_stream).then_some(self.piece_count)
     }
 
     pub fn listing_pieces(&self) -> u32 {
@@ -111,6 +134,13 @@ impl Payload {
         ))
     }
 
+    /// The file that a stream has become. It has no pieces, since the stream has brought its bytes.
+    pub fn of_stream(manifest: Manifest) -> Self {
+        let descriptor =
+            PayloadDescriptor { data_bytes: manifest.size(0), ..PayloadDescriptor::stream() };
+        Self { manifest, descriptor, slots: Vec::new() }
+    }
+
     /// Rebuilds the source's division from the manifest's bytes, at a host.
     pub fn from_listing(descriptor: &PayloadDescriptor, bytes: &[u8]) -> Result<Self, BadManifest> {
         let other = || BadManifest::Malformed("it is not the one that the job names");
@@ -138,6 +168,7 @@ impl Payload {
             inline: (bytes.len() <= MAX_INLINE_BYTES).then(|| bytes.to_vec().into()),
             piece_count: 0,
             data_bytes: 0,
+            is_stream: false,
         };
         let room = most.checked_sub(descriptor.listing_pieces().into())? as usize;
         let mut slots = Vec::new();

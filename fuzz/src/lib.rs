@@ -5,12 +5,14 @@ mod control;
 mod flows;
 mod payload;
 mod requests;
+mod stream;
 mod swarm;
 
 pub use control::{control_down, control_up, handshake, job, signed};
 pub use flows::flow;
 pub use payload::{compressed, manifest, recipe};
 pub use requests::{api, texts};
+pub use stream::stream;
 pub use swarm::{to_downloader, to_uploader};
 
 use covey_base::frame;
@@ -38,6 +40,7 @@ pub fn targets() -> Vec<Target> {
         ("flow", flow, flows::seeds()),
         ("to_uploader", to_uploader, framed(&swarm)),
         ("to_downloader", to_downloader, framed(&swarm)),
+        ("stream", stream, stream::seeds()),
         ("manifest", manifest, [false, true].map(payload::manifest_seed).into()),
         ("compressed", compressed, vec![payload::compressed_seed()]),
         ("recipe", recipe, vec![payload::recipe_seed()]),

@@ -15,10 +15,12 @@ static SOURCE: LazyLock<SecretKey> = LazyLock::new(SecretKey::generate);
 pub fn to_uploader(bytes: &[u8]) -> bool {
     let messages = crate::frames::<ToUploader>(bytes);
     for kind in [DownloaderKind::Host, DownloaderKind::Bridge] {
-        let mut upload = Upload::new(PIECES);
-        let mut seed = Seed::new(PIECES);
-        let mut bridge =
-            Bridge::new(Span { piece_count: PIECES, listing_pieces: 0, piece_bytes: 1 << 15 }, 8);
+        let mut upload = Upload::new(Some(PIECES));
+        let mut seed = Seed::new(Some(PIECES));
+        let mut bridge = Bridge::new(
+            Span { piece_count: Some(PIECES), listing_pieces: 0, piece_bytes: 1 << 15 },
+            8,
+        );
         for piece in 0..PIECES / 2 {
             upload.handle_stored(Duration::ZERO, piece);
         }
@@ -46,8 +48,8 @@ pub fn to_uploader(bytes: &[u8]) -> bool {
 /// What an uploader says. It does not have the source's key.
 pub fn to_downloader(bytes: &[u8]) -> bool {
     let messages = crate::frames::<ToDownloader>(bytes);
-    let mut download = Download::new(Duration::ZERO, PIECES, 0);
-    let book = HashBook::new(PIECES, 1 << 15, b"job", SOURCE.signer().public());
+    let mut download = Download::new(Duration::ZERO, Some(PIECES), 0);
+    let book = HashBook::new(Some(PIECES), 1 << 15, b"job", SOURCE.signer().public());
     download.handle_uploader(LINK, UploaderKind::Source, Duration::from_millis(1));
     for (now, (message, _)) in (1..).map(Duration::from_millis).zip(&messages) {
         match message.clone() {

@@ -10,6 +10,7 @@ mod download;
 mod hashbook;
 mod parallel_links;
 mod picker;
+mod piece_set;
 mod protocol;
 mod rings;
 mod seed;
@@ -17,6 +18,7 @@ mod service_time;
 mod subscription;
 mod tracker;
 mod upload;
+mod window;
 
 use std::time::Duration;
 
@@ -24,6 +26,7 @@ pub use bridge::{Bridge, Held, Span};
 pub use download::{Download, DownloadAction, UploaderKind};
 pub use hashbook::{HashBook, Signatures, Signed};
 pub use parallel_links::ParallelLinks;
+pub use piece_set::PieceSet;
 use protocol::MAX_BRIDGE_WINDOW;
 pub use protocol::{
     Form, MAX_MESSAGE_BYTES, MAX_WINDOW, ProvedPage, Request, ToDownloader, ToUploader, Violation,
@@ -32,6 +35,7 @@ pub use seed::Seed;
 pub use subscription::Subscription;
 pub use tracker::{Introduction, Member, Rack, Tracker};
 pub use upload::{Batch, DownloaderKind, Serve, Upload};
+pub use window::Window;
 
 /// Time since any fixed moment of the caller's choosing.
 pub type Time = Duration;

@@ -2,19 +2,25 @@
 //! A bridge gets no offers, and may ask for any piece.
 
 use std::collections::{BTreeMap, VecDeque};
-
 use std::ops::Range;
+use std::time::Duration;
 
 use covey_chunking::PieceIndex;
 
 use crate::service_time::{ServiceTime, rest_after};
+use crate::window::tracked_around;
 use crate::{
     Batch, DownloaderKind, Form, LinkId, MAX_WINDOW, Request, Serve, Time, ToUploader, Upload,
     Violation,
 };
 
+/// A source that has had nothing new to offer for this long serves what it has offered to anyone. A piece that
+/// was lost with its only holder would otherwise keep a window from ever moving.
+const OPEN_AFTER: Duration = Duration::from_secs(1);
+
 pub struct Seed {
     pub(crate) upload: Upload,
+    /// The largest number, until a stream has ended.
     piece_count: u32,
     /// How many pieces hold the manifest. Every downloader needs them before it can use any other,
     /// so they are served to all at once.
@@ -23,6 +29,10 @@ pub struct Seed {
     hashed: u32,
     /// Pieces below this have been offered.
     offered: u32,
+    /// Anyone may ask for the pieces below this.
+    opened: u32,
+    /// When to look next whether the offers have stopped, and how many there were at the last look.
+    idle_check: (Time, u32),
     /// Pieces to offer again, because their downloader went away or is slow to pass them on.
     returned: VecDeque<PieceIndex>,
     downloaders: Vec<Downloader>,
@@ -48,13 +58,16 @@ struct Downloader {
 }
 
 impl Seed {
-    pub fn new(piece_count: u32) -> Self {
+    /// `piece_count` is `None` for a stream.
+    pub fn new(piece_count: Option<u32>) -> Self {
         Self {
             upload: Upload::new(piece_count),
-            piece_count,
+            piece_count: piece_count.unwrap_or(PieceIndex::MAX),
             listing: 0,
             hashed: 0,
             offered: 0,
+            opened: 0,
+            idle_check: (Time::ZERO, 0),
             returned: VecDeque::new(),
             downloaders: Vec::new(),
             bridges: BTreeMap::new(),
@@ -99,7 +112,9 @@ impl Seed {
         !self.has_trailer && (is_bridged || self.has_offered_all())
     }
 
-    pub fn handle_trailer(&mut self) {
+    /// `piece_count` is news only in a stream.
+    pub fn handle_trailer(&mut self, piece_count: u32) {
+        self.piece_count = piece_count;
         self.has_trailer = true;
         self.upload.handle_trailer();
         self.make_offers();
@@ -157,10 +172,7 @@ impl Seed {
             if self.has_trailer && self.has_offered_all() {
                 // Downloaders now fetch whatever the swarm has lost.
                 self.open = true;
-                for it in 0..self.piece_count {
-                    self.upload.handle_stored(Time::ZERO, it);
-                }
-                return;
+                return self.open_offered();
             }
             let eligible = self.downloaders.iter_mut().filter(|downloader| {
                 (all_resting || downloader.rest_until.is_none())
@@ -180,6 +192,20 @@ impl Seed {
             downloader.offers.push(piece);
             self.upload.offer(downloader.link, piece);
         }
+    }
+
+    fn open_offered(&mut self) {
+        let tracked =
+            if self.upload.is_for_stream() { tracked_around(self.offered).start } else { 0 };
+        for piece in std::mem::replace(&mut self.opened, self.offered).max(tracked)..self.offered {
+            self.upload.handle_stored(Time::ZERO, piece);
+        }
+        self.upload.announce_all();
+    }
+
+    /// When to look whether the offers have stopped. `None` while some are still to be made.
+    fn idle_check_due(&self) -> Option<Time> {
+        (self.opened < self.offered && self.offered == self.hashed).then_some(self.idle_check.0)
     }
 
     /// Rests a downloader that is much slower than the others: whatever it alone held would lag.
@@ -275,10 +301,18 @@ impl Serve for Seed {
     }
 
     fn poll_timeout(&self) -> Option<Time> {
-        self.downloaders.iter().filter_map(|downloader| downloader.rest_until).min()
+        let rests = self.downloaders.iter().filter_map(|downloader| downloader.rest_until);
+        rests.chain(self.idle_check_due()).min()
     }
 
     fn handle_timeout(&mut self, now: Time) {
+        if self.idle_check_due().is_some_and(|due| due <= now) {
+            let (_, before) =
+                std::mem::replace(&mut self.idle_check, (now + OPEN_AFTER, self.offered));
+            if before == self.offered {
+                self.open_offered();
+            }
+        }
         for downloader in &mut self.downloaders {
             if downloader.rest_until.take_if(|until| *until <= now).is_some() {
                 downloader.last = None;
@@ -300,7 +334,7 @@ mod tests {
     const B: LinkId = LinkId(1);
 
     fn seed(piece_count: u32) -> Seed {
-        let mut seed = Seed::new(piece_count);
+        let mut seed = Seed::new(Some(piece_count));
         seed.handle_downloader(Time::ZERO, A, DownloaderKind::Host);
         seed.handle_downloader(Time::ZERO, B, DownloaderKind::Host);
         seed
@@ -333,7 +367,7 @@ mod tests {
         seed.handle_hashed(3);
         assert_eq!(offers(&mut seed), [(B, 2)]);
         assert!(seed.wants_trailer());
-        seed.handle_trailer();
+        seed.handle_trailer(3);
         assert_eq!(take(&mut seed, B, 0), Ok(()));
     }
 
@@ -351,8 +385,20 @@ mod tests {
         seed.handle_hashed(100_000);
         offers(&mut seed);
         seed.handle_message(Time::ZERO, B, decline(99_000, 999)).unwrap();
-        seed.handle_trailer();
+        seed.handle_trailer(100_000);
         assert_eq!(seed.poll_batch().unwrap().1.have, [(0, 100_000)]);
+    }
+
+    #[test]
+    fn a_source_with_nothing_new_serves_what_it_has_offered_to_anyone() {
+        let mut seed = seed(9);
+        seed.handle_hashed(2);
+        offers(&mut seed);
+        seed.handle_timeout(Time::ZERO);
+        assert_eq!((offers(&mut seed), seed.poll_timeout()), (vec![], Some(OPEN_AFTER)));
+        assert_eq!(take(&mut seed, B, 0), Err(Violation::NotAnnounced(0)));
+        seed.handle_timeout(OPEN_AFTER);
+        assert_eq!((take(&mut seed, B, 0), seed.poll_timeout()), (Ok(()), None));
     }
 
     #[test]

@@ -56,6 +56,7 @@ impl Subscription {
 
     fn next_in_order(&mut self, book: &HashBook) -> Option<ToDownloader> {
         let next = self.next.as_mut()?;
+        *next = book.first_page().max(*next);
         if self.takes == Signatures::OfPagesAndSummaries
             && let Some(summary) = book.summary(*next)
         {

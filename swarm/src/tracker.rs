@@ -35,6 +35,8 @@ pub struct Tracker {
     downloaders: BTreeSet<Member>,
     complete: BTreeSet<Member>,
     is_remote: bool,
+    /// In a payload with a window, the most bytes that any starved host has held.
+    most_starved_bytes: Option<u64>,
     introductions: VecDeque<Introduction>,
 }
 
@@ -55,8 +57,14 @@ impl Tracker {
             downloaders: BTreeSet::new(),
             complete: BTreeSet::new(),
             is_remote: false,
+            most_starved_bytes: None,
             introductions: VecDeque::new(),
         }
+    }
+
+    /// For a payload with a [`crate::Window`], in which a host that nothing reaches holds all the others back.
+    pub fn with_window(self) -> Self {
+        Self { most_starved_bytes: Some(0), ..self }
     }
 
     /// A remote source is across a border. Once any host here is complete, it uploads only to
@@ -127,7 +135,9 @@ impl Tracker {
         if std::mem::replace(&mut state.starved_with_bytes, done_bytes) != done_bytes {
             state.strikes = 0;
         }
-        if state.strikes >= MAX_STRIKES && !source_uploads {
+        self.most_starved_bytes = self.most_starved_bytes.map(|most| most.max(done_bytes));
+        let holds_others_back = self.most_starved_bytes.is_some_and(|most| done_bytes < most);
+        if state.strikes >= MAX_STRIKES && (!source_uploads || holds_others_back) {
             return self.introductions.push_back(Introduction::CutOff { host });
         }
         // An uploader that failed before may be back, so it can be drawn again.
@@ -273,6 +283,19 @@ mod tests {
             tracker.handle_starved(0, 0);
         }
         assert!(!tracker.introductions.contains(&Introduction::CutOff { host: 0 }));
+    }
+
+    #[test]
+    fn with_a_window_a_host_is_cut_off_once_another_has_got_further_and_waits_for_it() {
+        let mut tracker = joined(2, |_| None).0.with_window();
+        let cut_off = Introduction::CutOff { host: 0 };
+        for other_bytes in [0, 0, 0, 0, 1] {
+            assert!(!tracker.introductions.contains(&cut_off));
+            tracker.handle_starved(1, other_bytes);
+            tracker.handle_downloader_lost(0);
+            tracker.handle_starved(0, 0);
+        }
+        assert!(tracker.introductions.contains(&cut_off));
     }
 
     #[test]

@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use covey_chunking::PieceIndex;
-use fixedbitset::FixedBitSet;
 
 use crate::service_time::ServiceTime;
-use crate::{LinkId, MAX_BRIDGE_WINDOW, MAX_WINDOW, Request, Time, ToUploader, Violation};
+use crate::{
+    LinkId, MAX_BRIDGE_WINDOW, MAX_WINDOW, PieceSet, Request, Time, ToUploader, Violation,
+};
 
 /// At 11 bytes a run, the worst case, this many runs of pieces fit one message.
 const MAX_ANNOUNCED: usize = 1024;
@@ -57,7 +58,7 @@ pub trait Serve {
 }
 
 pub struct Upload {
-    held: FixedBitSet,
+    held: PieceSet,
     /// The held pieces in order of arrival. Each downloader has been told of a prefix.
     arrivals: Vec<PieceIndex>,
     last_arrival: Option<Time>,
@@ -84,10 +85,10 @@ struct Downloader {
 }
 
 impl Upload {
-    pub fn new(piece_count: u32) -> Self {
-        let held = FixedBitSet::with_capacity(piece_count as usize);
+    /// `piece_count` is `None` for a stream.
+    pub fn new(piece_count: Option<u32>) -> Self {
         Self {
-            held,
+            held: PieceSet::new(piece_count),
             arrivals: Vec::new(),
             last_arrival: None,
             gap: ServiceTime::default(),
@@ -103,14 +104,18 @@ impl Upload {
     /// Telling every downloader of every piece would cost more packets and wake-ups than the pieces do.
     /// Each piece is announced at once to the downloader that is furthest behind, and the rest hear in turn.
     pub fn handle_stored(&mut self, now: Time, piece: PieceIndex) {
-        if self.held.put(piece as usize) {
+        if self.held.slide_to(piece) > 0 {
+            self.forget_old_arrivals();
+        }
+        if !self.held.insert(piece) {
             return;
         }
         self.arrivals.push(piece);
         if let Some(last) = self.last_arrival.replace(now) {
             self.gap.record(now.saturating_sub(last));
         }
-        match self.gap.average().filter(|_| self.arrivals.len() < self.held.len()) {
+        let expects_more = self.held.is_sliding() || self.arrivals.len() < self.held.range().len();
+        match self.gap.average().filter(|_| expects_more) {
             Some(gap) => self.quiet_at = Some(now + (gap * QUIET_GAPS).min(MAX_ANNOUNCEMENT_DELAY)),
             None => self.announce_all(),
         }
@@ -126,6 +131,10 @@ impl Upload {
         self.has_trailer = true;
     }
 
+    pub(crate) fn is_for_stream(&self) -> bool {
+        self.held.is_sliding()
+    }
+
     pub(crate) fn set_distance(&mut self, distance: Duration) {
         self.distance = distance;
     }
@@ -137,7 +146,8 @@ impl Upload {
             .map(|downloader| (downloader.link, &downloader.requests, downloader.writing))
     }
 
-    pub(crate) fn announce_all(&mut self) {
+    /// Tells every downloader now of all the pieces that it has not heard of.
+    pub fn announce_all(&mut self) {
         self.quiet_at = None;
         self.downloaders
             .iter_mut()
@@ -191,6 +201,16 @@ impl Upload {
         Some((downloader.link, batch))
     }
 
+    /// Drops the first arrivals of a stream, as far as they have left the tracked range.
+    fn forget_old_arrivals(&mut self) {
+        let count = self.arrivals.iter().take_while(|&&piece| !self.held.contains(piece)).count();
+        self.arrivals.drain(..count);
+        for downloader in &mut self.downloaders {
+            downloader.announced = downloader.announced.saturating_sub(count);
+            downloader.to_announce = downloader.to_announce.saturating_sub(count);
+        }
+    }
+
     fn downloader(&mut self, link: LinkId) -> Option<&mut Downloader> {
         self.downloaders.iter_mut().find(|downloader| downloader.link == link)
     }
@@ -209,7 +229,7 @@ impl Serve for Upload {
         message: ToUploader,
     ) -> Result<(), Violation> {
         match message {
-            ToUploader::Request(request) if self.held.contains(request.piece as usize) => {
+            ToUploader::Request(request) if self.held.contains(request.piece) => {
                 self.enqueue(link, request)
             }
             ToUploader::Request(request) => Err(Violation::NotAnnounced(request.piece)),
@@ -260,7 +280,7 @@ mod tests {
 
     #[test]
     fn announcements_gather_while_a_link_is_writing() {
-        let mut upload = Upload::new(10);
+        let mut upload = Upload::new(Some(10));
         upload.handle_downloader(Time::ZERO, LINK, DownloaderKind::Host);
         upload.handle_stored(Time::ZERO, 4);
         let first = Batch { have: vec![(4, 1)], ..Batch::default() };
@@ -280,7 +300,7 @@ mod tests {
 
     #[test]
     fn only_held_pieces_are_served_and_only_a_window_of_them() {
-        let mut upload = Upload::new(10);
+        let mut upload = Upload::new(Some(10));
         upload.handle_downloader(Time::ZERO, LINK, DownloaderKind::Host);
         upload.handle_stored(Time::ZERO, 4);
         let mut key = |piece| upload.handle_message(Time::ZERO, LINK, request(piece));

@@ -3,3 +3,4 @@
 mod basics;
 mod console;
 mod integration;
+mod uploads;

@@ -6,8 +6,8 @@ use std::process::Command;
 
 use crate::support::*;
 
-/// `make test-install` runs those of these pages, which build and install.
-const OF_INSTALLING: [&str; 3] = ["bootstrap", "first-fleet", "install"];
+/// `postgres.rs` runs the commands of the first of these pages, and `make test-install` those of the others.
+const FOLLOWED_ELSEWHERE: [&str; 4] = ["databases", "bootstrap", "first-fleet", "install"];
 
 /// Runs a page's shell blocks, and the last column of the tables for newcomers, in one shell.
 fn follow(page: &str) {
@@ -45,7 +45,7 @@ macro_rules! pages {
         })*
     };
 }
-pages!(access api coming_from exec hosts jobs monitoring operations policy schedules security transfers zones);
+pages!(access api coming_from exec hosts jobs monitoring operations policy schedules security streams transfers zones);
 
 fn pages() -> Vec<(String, String)> {
     let names = names_in(&in_repository("docs"));
@@ -57,7 +57,7 @@ fn pages() -> Vec<(String, String)> {
 fn every_page_that_has_commands_is_followed() {
     for (name, page) in pages() {
         let is_followed =
-            FOLLOWED.contains(&&*name.replace('-', "_")) || OF_INSTALLING.contains(&&*name);
+            FOLLOWED.contains(&&*name.replace('-', "_")) || FOLLOWED_ELSEWHERE.contains(&&*name);
         assert_eq!(is_followed, !commands_of(&page).is_empty(), "{page}");
     }
 }
@@ -117,7 +117,7 @@ fn completions_and_man_pages_have_the_commands() {
     "#;
     let mut bash = Command::new("bash");
     let completed = Process::spawn(bash.args(["-c", script]).arg(covey(&[]).get_program())).wait();
-    assert_eq!(completed.exits(0).stdout, "--limit-rate --link-dest\n");
+    assert_eq!(completed.exits(0).stdout, "--limit-rate --link-dest --live\n");
     for shell in ["zsh", "fish", "powershell", "elvish"] {
         assert_says(
             &Process::spawn(&mut covey(&["completions", shell])).wait().exits(0).stdout,

@@ -172,6 +172,16 @@ impl Ended {
         self.results()[host]["code"].as_str().unwrap().into()
     }
 
+    /// What a dry run or a `verify` has found, like `content a, create b`.
+    pub(crate) fn changes_of(&self, host: &str) -> String {
+        let describe = |it: &Value| format!("{} {}", it["change"], it["path"]).replace('"', "");
+        let mut changes = Vec::from_iter(
+            self.results()[host]["changes"].as_array().unwrap().iter().map(describe),
+        );
+        changes.sort();
+        changes.join(", ")
+    }
+
     pub(crate) fn error_of(&self, host: &str) -> String {
         self.results()[host]["error"].as_str().unwrap().into()
     }

@@ -95,6 +95,17 @@ fn assert_within(range: std::ops::Range<f64>, costs: &[f64]) {
 }
 
 #[test]
+fn a_stream_crosses_each_border_once() {
+    let Some(sites) = Sites::start(ZONES) else { return };
+    // More than the source's window.
+    let bytes = random_bytes(64 * MIB);
+    sites.write("dump", &bytes);
+    let push = ["push", "-w", HOSTS, "--from-exec", "b1:cat ../dump", "copy"];
+    assert_within(1.0..1.1, &sites.cost(bytes.len(), &push));
+    sites.assert_all_hold(&["a1", "a2", "b1", "b2", "d1", "d2", "d3"], "copy", &bytes);
+}
+
+#[test]
 fn a_payload_crosses_each_border_once_and_a_change_costs_only_its_size() {
     let Some(sites) = Sites::start(ZONES) else { return };
     // More than a bridge's memory holds.

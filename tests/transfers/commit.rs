@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rustix::process::Signal;
-use serde_json::json;
 
 use crate::support::*;
 
@@ -337,10 +336,13 @@ fn a_dry_run_compares_contents_and_agrees_with_the_real_push() {
 
     let before = [1, 2, 3].map(|host| describe_folder(&fleet.workdir(host)));
     for flag in ["--delete", "--atomic"] {
-        let dry = push(&fleet, &["tree/", "copy", flag, "--dry-run"]).exits(0).results();
-        assert_eq!(dry["h1"]["notices"], json!(["would update b", "would update big"]));
+        let ended = push(&fleet, &["tree/", "copy", flag, "--dry-run"]).exits(0);
+        assert_eq!(
+            ["h1", "h3"].map(|host| ended.changes_of(host)),
+            ["content b, content big", "metadata d"]
+        );
+        let dry = ended.results();
         assert!(dry["h1"]["received_bytes"].as_u64() < Some(1000));
-        assert_eq!(dry["h3"]["notices"], json!(["would update d"]));
         assert_eq!(["h1", "h2", "h3"].map(|host| &dry[host]["changed"]), [true, false, true]);
     }
     assert_eq!([1, 2, 3].map(|host| describe_folder(&fleet.workdir(host))), before);

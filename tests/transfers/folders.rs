@@ -120,14 +120,12 @@ fn filters_choose_what_is_sent_and_spare_the_rest_from_delete() {
     let before = describe_folder(&fleet.workdir(1));
     assert_eq!(
         fleet.run(&[&args[..], &["--dry-run"]].concat()).exits(0).stdout,
-        "h1: would delete old.log\nh1: would delete z/old.log\nh1: would write a.log\nh1: would write x\nh1: would write x/b.log\n"
+        "h1: would create a.log\nh1: would delete old.log\nh1: would create x\nh1: would create x/b.log\nh1: would delete z/old.log\n"
     );
     assert_says(
         &fleet.run(&["push", "-a", "--dry-run", "tree", "new"]).exits(0).stdout,
-        "would send x/b.log (0 B)",
+        "h1: would create x/b.log",
     );
-    let listed = push(&fleet, &["--dry-run", "tree", "new"]).exits(0).json();
-    assert_eq!(listed[1], serde_json::json!({"path": "a.log", "kind": "file", "size_bytes": 0}));
     assert_eq!(describe_folder(&fleet.workdir(1)), before);
 
     assert_says(
@@ -321,12 +319,13 @@ fn every_deletion_is_named_in_a_dry_run_and_again_when_it_is_made() {
     for flag in ["--delete", "--atomic"] {
         _ = fs::remove_dir_all(fleet.workdir(1).join("copy"));
         make_folder(&fleet.workdir(1).join("copy"), &[("conf/precious", ""), ("old/a/b", "")]);
-        for (more, verb) in [(&["--dry-run"][..], "would delete"), (&[], "deleted")] {
-            let ended = push(&fleet, &[&["tree/", "copy", flag], more].concat()).exits(0);
-            let notices = &ended.results()["h1"]["notices"];
-            assert_eq!(notices[0], format!("{verb} conf and the entry in it"));
-            assert_eq!(notices[1], format!("{verb} old and the 2 entries in it"));
-        }
+        assert_eq!(
+            push(&fleet, &["tree/", "copy", flag, "--dry-run"]).exits(0).changes_of("h1"),
+            "create conf, delete conf, delete conf/precious, delete old, delete old/a, delete old/a/b"
+        );
+        let notices = &push(&fleet, &["tree/", "copy", flag]).exits(0).results()["h1"]["notices"];
+        assert_eq!(notices[0], "deleted conf and the entry in it");
+        assert_eq!(notices[1], "deleted old and the 2 entries in it");
         assert_says(&fleet.run(&["job", "list", "--limit", "1"]).stdout, &format!("push {flag} /"));
     }
 }

@@ -131,7 +131,7 @@ fn capabilities_and_set_id_bits_stay_only_with_the_content_that_was_given_them()
     }
     sh(&fleet, "echo >>bin/program");
     let dry = push(&fleet, &["bin/", "bin", "--delete", "--dry-run"]);
-    assert_eq!(dry["notices"][1], "would drop the capabilities of program");
+    assert_eq!(dry["notices"][0], "would drop the capabilities of program");
     let real = push(&fleet, &["bin/", "bin"]);
     assert_says(&real["notices"].to_string(), "dropped the capabilities of program");
     assert!(!has_them());

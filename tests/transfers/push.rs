@@ -146,7 +146,7 @@ fn what_cannot_start_says_why_and_makes_no_job() {
         fleet.run(&[&["push"], args].concat()).refuses(cause);
     }
     assert_eq!(
-        fleet.run(&["push", "-a", "--dry-run", "source", "x"]).exits(0).stdout,
+        fleet.run(&["push", "-a", "--dry-run", "-", "x"]).exits(0).stdout,
         "would run on 1 host: h1\n"
     );
     assert_eq!(fleet.run(&["job", "list", "--json"]).exits(0).stdout, "");

@@ -119,3 +119,20 @@ fn sources_that_cannot_be_sent_together_are_refused_by_name() {
     );
     assert_eq!(sh(&fleet, "find . -name out"), "");
 }
+
+#[test]
+fn a_path_need_not_be_utf8_at_either_end() {
+    use std::os::unix::ffi::OsStrExt;
+
+    let fleet = Fleet::start(2);
+    let bytes = fleet.write_source(100);
+    let path = |bytes: &'static [u8]| std::ffi::OsStr::from_bytes(bytes);
+    for (verb, host, from, to) in [
+        ("push", "h1", path(b"source"), path(b"caf\xe9/{host}\xff")),
+        ("push", "h2", path(b"h1:caf\xe9/h1\xff"), path(b"\xfe")),
+        ("pull", "h2", path(b"\xfe"), path(b"r\xe9sum\xe9")),
+    ] {
+        Process::spawn(fleet.client(&[verb, "-w", host]).args([from, to])).wait().exits(0);
+    }
+    assert_eq!(std::fs::read(fleet.path("").join(path(b"r\xe9sum\xe9/h2/\xfe"))).unwrap(), bytes);
+}

@@ -219,6 +219,9 @@ impl<K: Keys> Agent<K> {
             }
 
             Down::Cancel { job, discard } => self.jobs.cancel(cx, job, discard),
+            Down::SetRate { job, bytes_per_second } => {
+                self.jobs.set_rate(cx, job, bytes_per_second)
+            }
             Down::Release { job } => self.jobs.release(cx, job),
             Down::Recorded { job } => cx.handle_recorded(job),
             Down::Input { job, chunk } => self.jobs.handle_input(cx, job, chunk),

@@ -174,8 +174,8 @@ impl Context {
     /// The master has made the job's result durable.
     pub(crate) fn handle_recorded(&mut self, job: JobId) {
         if let Some(Stage::Ended(outcome)) = self.journal.stage(job) {
-            // Notices can be long, and no comparison with the master's record needs them.
-            let kept = Outcome { notices: Vec::new(), ..Outcome::clone(outcome) };
+            // Notices and changes can be long, and no comparison with the master's record needs them.
+            let kept = Outcome { notices: Vec::new(), changes: None, ..Outcome::clone(outcome) };
             self.journal.set(job, Stage::Recorded(Some(kept.into())));
             self.results.handle_recorded(job);
         }

@@ -64,6 +64,7 @@ pub(crate) fn payload() -> PayloadDescriptor {
 
 pub(crate) fn push(source: Option<HostId>) -> Operation {
     Operation::Push(Push {
+        producer: None,
         from: Endpoint { key: [2; 32].into(), host: source, user: None },
         source: "a".into(),
         filter: FilterRules::default(),
@@ -80,6 +81,7 @@ pub(crate) fn push(source: Option<HostId>) -> Operation {
 
 pub(crate) fn pull(sink: Option<HostId>) -> Operation {
     Operation::Pull(Pull {
+        to_stdout: false,
         source: "a".into(),
         filter: FilterRules::default(),
         to: Endpoint { key: [2; 32].into(), host: sink, user: None },

@@ -1,6 +1,6 @@
 //! The bodies of requests and responses about jobs. A request with an unknown field is refused.
 
-use covey_report::{FlowOutcome, HostResult, Summary, Waiting};
+use covey_report::{FlowOutcome, HostResult, Summary, TransferProgress, Waiting};
 use covey_spec::JobKind;
 use covey_types::JobId;
 use covey_wire::InputEnd;
@@ -136,6 +136,9 @@ pub struct JobInfo {
     /// Lists leave it out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub left_out: Option<String>,
+    /// How far a running transfer has got, or a flow's running transfers together. Lists leave it out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub progress: Option<TransferProgress>,
     /// How much of a command's input has come, and whether that is all of it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub input: Option<InputState>,
@@ -152,4 +155,15 @@ pub struct JobInfo {
 pub struct RetryRequest {
     /// Also retry the hosts that were lost, where the job may already have run.
     pub include_lost: bool,
+    /// Retry only the hosts in this set.
+    pub hosts: Option<String>,
+}
+
+/// What can be changed while a job runs.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct JobSettings {
+    /// A transfer's limit for each host and direction. `null` lifts it.
+    #[serde(deserialize_with = "Option::deserialize")]
+    pub bytes_per_second: Option<u64>,
 }

@@ -2,16 +2,17 @@
 //! No file is read here, so host files, files of patterns and scripts are left to the caller.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
 use covey_chunking::FilterRules;
 use covey_hosts::Selection;
-use covey_spec::{ExecRequest, JobOptions, PullRequest, PushRequest, ScriptName};
+use covey_spec::{ExecRequest, JobOptions, PathTemplate, PullRequest, PushRequest, ScriptName};
 
 use crate::{
-    ExcludeFiles, ExecFlags, JobFlags, PushFlags, SelectionFlags, ShowFlags, TransferFlags,
+    CopyFlags, ExcludeFiles, ExecFlags, JobFlags, PushFlags, SelectionFlags, ShowFlags,
+    TransferFlags,
 };
 
 #[derive(Args)]
@@ -34,12 +35,13 @@ pub struct ExecArgs {
     pub job: JobFlags,
 }
 
+// All the arguments of `verify`, which a push has too.
 #[derive(Args)]
-#[command(override_usage = "covey push [OPTIONS] <SOURCE>... <DEST>")]
-pub struct PushArgs {
-    /// Files or folders, here or at HOST:PATH. With a slash at its end, only a folder's contents
-    source: PathBuf,
-    /// A folder, or one file's new name. It may hold {host}, {ip}, {zone}, {job}, {random} and {date}
+#[command(override_usage = "covey verify [OPTIONS] <SOURCE>... <DEST>")]
+pub struct CopyArgs {
+    /// Files or folders, here or at HOST:PATH. With a slash at its end, only a folder's contents. In a push, - is stdin
+    source: OsString,
+    /// A folder, or one file's name. It may hold {host}, {ip}, {zone}, {job}, {random} and {date}
     // Any further sources, and then DEST. Were those part of SOURCE, clap would allow no flag between the paths.
     #[arg(value_name = "DEST", required = true)]
     rest: Vec<OsString>,
@@ -48,20 +50,32 @@ pub struct PushArgs {
     #[command(flatten)]
     pub transfer: TransferFlags,
     #[command(flatten)]
-    pub push: PushFlags,
+    pub wanted: CopyFlags,
     #[command(flatten)]
     pub job: JobFlags,
+}
+
+#[derive(Args)]
+#[command(
+    override_usage = "covey push [OPTIONS] <SOURCE>... <DEST>\n       covey push [OPTIONS] --from-exec <HOST:COMMAND> <DEST>"
+)]
+#[command(mut_arg("rest", |dest| dest.required(false).required_unless_present("from_exec")))]
+pub struct PushArgs {
+    #[command(flatten)]
+    pub copy: CopyArgs,
+    #[command(flatten)]
+    pub push: PushFlags,
 }
 
 #[derive(Args)]
 #[command(override_usage = "covey pull [OPTIONS] <SOURCE>... <DEST>")]
 pub struct PullArgs {
     /// Files or folders on each host, which expands any wildcards. With a slash at its end, only a folder's contents
-    source: String,
-    /// A folder, here or at HOST:PATH. Files land in DEST/{host}/ unless it holds {host} or {ip}
+    source: OsString,
+    /// A folder, here or at HOST:PATH. Files land in DEST/{host}/ unless it holds {host} or {ip}. For one file, - is stdout
     // Any further sources, and then DEST.
     #[arg(value_name = "DEST", required = true)]
-    rest: Vec<String>,
+    rest: Vec<OsString>,
     #[command(flatten)]
     pub selection: SelectionFlags,
     #[command(flatten)]
@@ -104,56 +118,68 @@ impl ExecArgs {
     }
 }
 
-impl PushArgs {
+impl CopyArgs {
+    /// With `--from-exec` there are none.
     pub fn sources(&self) -> Vec<PathBuf> {
-        [self.source.clone()]
-            .into_iter()
-            .chain(split_dest(&self.rest).1.iter().map(Into::into))
-            .collect()
+        let mut paths =
+            Vec::from_iter([&self.source].into_iter().chain(&self.rest).map(PathBuf::from));
+        paths.pop();
+        paths
     }
 
-    pub fn dest(&self) -> &Path {
-        split_dest(&self.rest).0.as_ref()
+    pub fn verify_request(&self, files: &ExcludeFiles) -> PushRequest {
+        PushRequest { verify: true, ..self.request(files) }
     }
 
-    pub fn request(&self, files: &ExcludeFiles) -> PushRequest {
-        let PushFlags { delete, atomic, owner, mode, basis, link_dest, source_user } =
-            self.push.clone();
+    fn request(&self, files: &ExcludeFiles) -> PushRequest {
+        let CopyFlags { delete, owner, mode, diff, source_user, on_master } = self.wanted.clone();
+        let mut paths = templates(&self.source, &self.rest);
         PushRequest {
-            source: Some(self.source.to_string_lossy().into()),
-            more_sources: split_dest(&self.rest)
-                .1
-                .iter()
-                .map(|it| it.to_string_lossy().into())
-                .collect(),
-            dest: Some(self.dest().to_string_lossy().into()),
+            dest: paths.next_back(),
+            source: paths.next(),
+            more_sources: paths.collect(),
             filter: self.transfer.filter(files),
             bytes_per_second: self.transfer.limit_rate,
             rehash: self.transfer.rehash,
             archive: self.transfer.archive,
             numeric_ids: self.transfer.numeric_ids,
             delete,
-            atomic,
             owner,
             mode: mode.map(|mode| format!("{mode:03o}")),
-            basis,
-            link_dest,
+            diff,
             source_user,
+            on_master,
             ..PushRequest::default()
         }
     }
 }
 
-impl PullArgs {
-    pub fn dest(&self) -> &str {
-        split_dest::<String>(&self.rest).0
+impl PushArgs {
+    pub fn request(&self, files: &ExcludeFiles) -> PushRequest {
+        let PushFlags { atomic, basis, link_dest, live, inplace, from_exec, env, allow_dangerous } =
+            self.push.clone();
+        PushRequest {
+            dry_run_on_hosts: self.copy.job.dry_run,
+            atomic,
+            basis,
+            link_dest,
+            live,
+            inplace,
+            from_exec,
+            env: env.into_iter().collect(),
+            allow_dangerous,
+            ..self.copy.request(files)
+        }
     }
+}
 
+impl PullArgs {
     pub fn request(&self, files: &ExcludeFiles) -> PullRequest {
+        let mut paths = templates(&self.source, &self.rest);
         PullRequest {
-            source: Some(self.source.clone()),
-            more_sources: split_dest(&self.rest).1.into(),
-            dest: Some(self.dest().into()),
+            dest: paths.next_back(),
+            source: paths.next(),
+            more_sources: paths.collect(),
             on_master: false,
             filter: self.transfer.filter(files),
             bytes_per_second: self.transfer.limit_rate,
@@ -164,9 +190,12 @@ impl PullArgs {
     }
 }
 
-/// DEST, and the sources after the first.
-fn split_dest<T>(rest: &[T]) -> (&T, &[T]) {
-    rest.split_last().expect("clap requires DEST")
+/// A transfer's sources, and then its DEST.
+fn templates<'a>(
+    first: &'a OsString,
+    rest: &'a [OsString],
+) -> impl DoubleEndedIterator<Item = String> {
+    [first].into_iter().chain(rest).map(|path| PathTemplate::from_os(path))
 }
 
 impl TransferFlags {

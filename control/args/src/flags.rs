@@ -44,7 +44,7 @@ pub struct JobFlags {
     /// How long to wait for an offline host [default: 15s]
     #[arg(short = 't', value_name = "TIME", value_parser = parse_duration)]
     pub wait: Option<Duration>,
-    /// How long a started host may be out of touch [default: 1m; transfers 10m]
+    /// How long a started host may be out of touch [default: 1m; transfers 10m; streams and --live 30s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub lost_after: Option<Duration>,
     /// Limit on each host's task
@@ -80,7 +80,7 @@ pub struct JobFlags {
     /// Print the job's id and leave it running
     #[arg(long)]
     pub detach: bool,
-    /// Make the master's checks and show the hosts, but change nothing on them
+    /// Make the master's checks, and change nothing. In a push, each host says what it would change
     #[arg(long)]
     pub dry_run: bool,
     /// Say nothing of progress, or of hosts that are ok
@@ -155,30 +155,57 @@ pub struct TransferFlags {
     pub rehash: bool,
 }
 
+/// What a push's hosts should have, which `verify` compares them with.
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Transferring")]
+pub struct CopyFlags {
+    /// DEST must not have what the source does not, except what a filter leaves out. A push removes it
+    #[arg(long)]
+    pub delete: bool,
+    /// Everything in DEST gets, or must have, this owner
+    #[arg(long, value_name = "USER:GROUP")]
+    pub owner: Option<String>,
+    /// Files get, or must have, this octal mode, and folders the same with x wherever there is r
+    #[arg(long, value_parser = parse_mode)]
+    pub mode: Option<u16>,
+    /// With --dry-run or `verify`, show how text files differ. It needs the right to pull them
+    #[arg(long)]
+    pub diff: bool,
+    /// The OS user that reads a HOST:PATH source, or runs --from-exec [default: that of -l]
+    #[arg(long, value_name = "USER")]
+    pub source_user: Option<String>,
+    /// SOURCE is a file or folder that you have uploaded to the master by its API
+    #[arg(long)]
+    pub on_master: bool,
+}
+
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Transferring")]
 pub struct PushFlags {
-    /// Remove what the source does not have, except what a filter leaves out
-    #[arg(long)]
-    pub delete: bool,
     /// Switch the whole folder at once, for one that holds exactly the source
     #[arg(long)]
     pub atomic: bool,
-    /// Give everything this owner
-    #[arg(long, value_name = "USER:GROUP")]
-    pub owner: Option<String>,
-    /// Give files this octal mode, and folders the same with x wherever there is r
-    #[arg(long, value_parser = parse_mode)]
-    pub mode: Option<u16>,
     /// Reuse bytes of the newest file or folder on each host that matches
     #[arg(long, value_name = "GLOB")]
     pub basis: Option<String>,
     /// Make hard links to the unchanged files of the newest folder on each host that matches
     #[arg(long, value_name = "GLOB", conflicts_with = "basis")]
     pub link_dest: Option<String>,
-    /// The OS user that reads a HOST:PATH source [default: that of -l]
-    #[arg(long, value_name = "USER")]
-    pub source_user: Option<String>,
+    /// Files may change or vanish while they are read, as in a database's base backup
+    #[arg(long)]
+    pub live: bool,
+    /// Write into each existing file once all of it is verified, as a bind mount needs
+    #[arg(long)]
+    pub inplace: bool,
+    /// Send this command's stdout in place of a SOURCE. It lands only if the command exits with 0
+    #[arg(long, value_name = "HOST:COMMAND")]
+    pub from_exec: Option<String>,
+    /// Set a variable for that command
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_pair, requires = "from_exec")]
+    pub env: Vec<(String, String)>,
+    /// Run that command even if a rule for dangerous commands blocks it. It needs a right of its own
+    #[arg(long, requires = "from_exec")]
+    pub allow_dangerous: bool,
 }
 
 /// How a command's job is shown.

@@ -4,9 +4,11 @@ mod command;
 mod flags;
 mod patterns;
 
-pub use command::{CpusNotFinite, ExecArgs, PingArgs, PullArgs, PushArgs, warn_of_quotes};
+pub use command::{
+    CopyArgs, CpusNotFinite, ExecArgs, PingArgs, PullArgs, PushArgs, warn_of_quotes,
+};
 pub use flags::{
-    ExecFlags, JobFlags, OutputFlags, PushFlags, SelectionFlags, ShowFlags, TransferFlags,
-    parse_pair,
+    CopyFlags, ExecFlags, JobFlags, OutputFlags, PushFlags, SelectionFlags, ShowFlags,
+    TransferFlags, parse_pair,
 };
 pub use patterns::{BadExcludeFile, ExcludeFiles, PatternFlags, parse_exclude_file};

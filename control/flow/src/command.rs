@@ -5,11 +5,14 @@ use std::path::PathBuf;
 use clap::FromArgMatches;
 use clap::error::{ContextKind, ErrorKind};
 use covey_args::{
-    ExcludeFiles, ExecArgs, JobFlags, OutputFlags, PingArgs, PullArgs, PushArgs, SelectionFlags,
+    CopyArgs, ExcludeFiles, ExecArgs, JobFlags, OutputFlags, PingArgs, PullArgs, PushArgs,
+    SelectionFlags,
 };
 use covey_chunking::{Filter, FilterError, FilterRules};
 use covey_hosts::{HostSet, Selection};
-use covey_spec::{JobKind, JobOptions, JobRequest, PathTemplate, SecretsSummary, split_host};
+use covey_spec::{
+    JobKind, JobOptions, JobRequest, PathTemplate, STANDARD_STREAM, SecretsSummary, split_host,
+};
 
 use crate::ast::Flow;
 use crate::condition::regex_cause;
@@ -123,9 +126,15 @@ impl Command {
                 (JobRequest::new(exec), args.selection, args.job)
             }
             Some(JobKind::Push) => {
-                let args = PushArgs::from_arg_matches(&matches).map_err(explain)?;
+                let (push, args) = if self.is_verify {
+                    let args = CopyArgs::from_arg_matches(&matches).map_err(explain)?;
+                    (args.verify_request(exclude_files), args)
+                } else {
+                    let args = PushArgs::from_arg_matches(&matches).map_err(explain)?;
+                    (args.request(exclude_files), args.copy)
+                };
                 client.exclude_files.extend(args.transfer.patterns.files().map(String::from));
-                (JobRequest::new(args.request(exclude_files)), args.selection, args.job)
+                (JobRequest::new(push), args.selection, args.job)
             }
             Some(JobKind::Pull) => {
                 let args = PullArgs::from_arg_matches(&matches).map_err(explain)?;
@@ -149,9 +158,9 @@ impl Command {
         Ok(ParsedArgs { request, selection, client })
     }
 
-    /// The operand that is a push's source or a pull's sink.
+    /// The word that names a push's source or a pull's sink.
     pub(crate) fn endpoint(&self) -> Option<&Word> {
-        self.operands.get(self.endpoint_index()?)
+        self.values_of(&["from_exec"]).next().or(self.operands.get(self.endpoint_index()?))
     }
 
     fn endpoint_index(&self) -> Option<usize> {
@@ -164,7 +173,7 @@ impl Command {
 
     /// The operands before this one are sources.
     fn dest_index(&self) -> usize {
-        self.operands.len().max(2) - 1
+        self.operands.len().max(if self.has("from_exec") { 1 } else { 2 }) - 1
     }
 
     fn fill_operand(
@@ -174,7 +183,12 @@ impl Command {
         lookup: Lookup,
     ) -> Result<String, Diagnostic> {
         let Some(endpoint) = self.endpoint_index() else { return Ok(word.text.clone()) };
-        let filled = fill::host_and_path(&word.text, lookup).map_err(|fault| fault.at(word.at))?;
+        let mut filled =
+            fill::host_and_path(&word.text, lookup).map_err(|fault| fault.at(word.at))?;
+        // A value names a file, even if it is a dash.
+        if filled == STANDARD_STREAM && word.text != STANDARD_STREAM {
+            filled.insert_str(0, "./");
+        }
         let is_source = index < self.dest_index();
         if is_source {
             fill::check_source(&word.text, lookup).map_err(|fault| fault.at(word.at))?;
@@ -186,6 +200,10 @@ impl Command {
             Some(_) if !is_endpoint => fault(
                 "this is a path on each chosen host, and cannot name one",
                 "choose hosts with -w, or write ./ before a name with a colon",
+            ),
+            None if is_endpoint && filled == STANDARD_STREAM => fault(
+                "a step has no stdin or stdout for a transfer",
+                "stream with --from-exec HOST:COMMAND, or write ./- for a file of that name",
             ),
             None if is_source && is_endpoint && template.varies_by_host() => fault(
                 "a source at the client is the same for all hosts",
@@ -249,6 +267,11 @@ impl Command {
                 return Err(self.refuse("--source-user is for a source like HOST:PATH"));
             }
             push.write_options().map_err(|error| self.refuse(error))?;
+            if push.is_stream() {
+                push.source_path()
+                    .and_then(|_| push.check_stream())
+                    .map_err(|error| self.refuse(error))?;
+            }
         }
         Ok(())
     }
@@ -300,6 +323,11 @@ pub(crate) fn fill_option(id: &str, word: &Word, lookup: Lookup) -> Result<Strin
         "script" | "hostfile" | "exclude_from" | "outdir" | "password_file" => {
             fill::path(text, lookup).and_then(|_| fill::text(text, lookup))
         }
+        // No value is filled into a command's text. The command has the values in its environment.
+        "from_exec" => match fill::split_host_as_written(text) {
+            (Some(host), command) => Ok(format!("{}:{command}", fill::host(host, lookup)?)),
+            (None, _) => Err(fault("this names no host", "write --from-exec 'HOST:COMMAND'")),
+        },
         "matches" => {
             let rule = fill::regex(text, lookup)?;
             let rules = FilterRules { matches: vec![rule.clone()], ..FilterRules::default() };

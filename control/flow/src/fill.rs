@@ -181,12 +181,17 @@ pub(crate) fn host_and_path(word: &str, lookup: Lookup) -> Result<String, Fault>
     let Some(host) = host else {
         return Ok(if split_host(&path).0.is_some() { format!("./{path}") } else { path });
     };
-    let filled = text(host, lookup)?;
-    if filled != host && check_name("", &filled).is_err() {
-        let message = format!("`{host}` is `{}`, which is not a host's name", plain_text(&filled));
+    Ok(format!("{}:{path}", self::host(host, lookup)?))
+}
+
+/// Fills in the one host before a colon.
+pub(crate) fn host(word: &str, lookup: Lookup) -> Result<String, Fault> {
+    let filled = text(word, lookup)?;
+    if filled != word && check_name("", &filled).is_err() {
+        let message = format!("`{word}` is `{}`, which is not a host's name", plain_text(&filled));
         return Err(fault(message, "HOST:PATH takes one host"));
     }
-    Ok(format!("{filled}:{path}"))
+    Ok(filled)
 }
 
 #[cfg(test)]

@@ -5,15 +5,14 @@ use std::collections::VecDeque;
 use std::sync::LazyLock;
 
 use clap::{Arg, Args};
-use covey_args::{ExecArgs, PingArgs, PullArgs, PushArgs, SelectionFlags};
+use covey_args::{CopyArgs, ExecArgs, PingArgs, PullArgs, PushArgs, SelectionFlags};
 use covey_spec::{Amount, JobKind};
 
 use crate::diagnostic::{Diagnostic, Diagnostics, Fault, Position, fault, suggest};
 use crate::words::Word;
 
 /// The options that apply to a whole run, and so to no single step.
-const RUN_ONLY_OPTIONS: [&str; 5] =
-    ["detach", "dry_run", "json", "idempotency_key", "largest_code"];
+const RUN_ONLY_OPTIONS: [&str; 4] = ["detach", "json", "idempotency_key", "largest_code"];
 
 #[derive(Args)]
 pub(crate) struct EachArgs {
@@ -31,6 +30,8 @@ pub(crate) struct EachArgs {
 pub(crate) struct Command {
     /// `None` for an `each`.
     pub(crate) kind: Option<JobKind>,
+    /// The step is a `verify`, whose job is a push that only compares.
+    pub(crate) is_verify: bool,
     pub(crate) at: Position,
     pub(crate) options: Vec<GivenOption>,
     pub(crate) operands: Vec<Word>,
@@ -48,31 +49,37 @@ pub(crate) struct GivenOption {
 }
 
 impl Command {
-    pub(crate) fn scan(
-        kind: Option<JobKind>,
-        at: Position,
-        mut words: VecDeque<Word>,
-        diagnostics: &mut Diagnostics,
-    ) -> Self {
-        let mut command =
-            Self { kind, at, options: Vec::new(), operands: Vec::new(), is_faulty: false };
+    pub(crate) fn new(kind: Option<JobKind>, verb: &Word) -> Self {
+        let is_verify = verb.text == "verify";
+        Self {
+            kind,
+            is_verify,
+            at: verb.at,
+            options: Vec::new(),
+            operands: Vec::new(),
+            is_faulty: false,
+        }
+    }
+
+    /// Takes the words that follow the verb.
+    pub(crate) fn scan(mut self, mut words: VecDeque<Word>, diagnostics: &mut Diagnostics) -> Self {
         while let Some(word) = words.pop_front() {
             if word.text == "--" {
                 break;
             } else if word.text.starts_with('-') && word.text != "-" {
-                if let Err(diagnostic) = command.add_options(&word, &mut words) {
+                if let Err(diagnostic) = self.add_options(&word, &mut words) {
                     diagnostics.add(diagnostic);
-                    command.is_faulty = true;
+                    self.is_faulty = true;
                 }
             } else {
-                command.operands.push(word);
-                if kind == Some(JobKind::Exec) {
+                self.operands.push(word);
+                if self.kind == Some(JobKind::Exec) {
                     break;
                 }
             }
         }
-        command.operands.extend(words);
-        command
+        self.operands.extend(words);
+        self
     }
 
     pub(crate) fn verb(&self) -> &'static str {
@@ -87,17 +94,19 @@ impl Command {
             command.build();
             command
         }
-        static ALL: LazyLock<[clap::Command; 5]> = LazyLock::new(|| {
+        static ALL: LazyLock<[clap::Command; 6]> = LazyLock::new(|| {
             [
                 define::<ExecArgs>("exec"),
                 define::<PushArgs>("push"),
                 define::<PullArgs>("pull"),
                 define::<PingArgs>("ping"),
                 define::<EachArgs>("each"),
+                define::<CopyArgs>("verify"),
             ]
         });
         &ALL[match self.kind {
             Some(JobKind::Exec) => 0,
+            Some(JobKind::Push) if self.is_verify => 5,
             Some(JobKind::Push) => 1,
             Some(JobKind::Pull) => 2,
             Some(JobKind::Ping | JobKind::Flow | JobKind::Upgrade) => 3,
@@ -107,6 +116,14 @@ impl Command {
 
     pub(crate) fn has(&self, id: &str) -> bool {
         self.options.iter().any(|it| it.id == id)
+    }
+
+    /// The words that a host's shell or program gets: a command's, or that of a push's `--from-exec`.
+    pub(crate) fn shell_words(&self) -> Vec<&Word> {
+        match self.kind {
+            Some(JobKind::Exec) => self.operands.iter().collect(),
+            _ => self.values_of(&["from_exec"]).collect(),
+        }
     }
 
     /// The values of the command's options, and then its operands.
@@ -157,10 +174,12 @@ impl Command {
         let value =
             value.or_else(|| rest.pop_front_if(|it| takes_value && !it.text.starts_with('-')));
         let wrong = match (takes_value, &value) {
-            _ if RUN_ONLY_OPTIONS.contains(&id) => fault(
-                format!("a step cannot have {flag}"),
-                "give it to `covey run`, for the whole flow",
-            ),
+            _ if RUN_ONLY_OPTIONS.contains(&id) || (id == "dry_run" && self.verb() != "push") => {
+                fault(
+                    format!("a step cannot have {flag}"),
+                    "give it to `covey run`, for the whole flow",
+                )
+            }
             (true, None) => fault(format!("{flag} needs a value"), format!("write {arg}")),
             (false, Some(_)) => {
                 fault(format!("{flag} takes no value"), format!("write {flag} alone"))

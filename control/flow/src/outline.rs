@@ -86,9 +86,10 @@ impl Flow {
         self.outline().into_iter().find_map(|StepOutline { line, job, .. }| {
             let step_request = job?;
             let (what, instead) = match step_request.request.client_path() {
-                Some(_) if step_request.request.kind() == JobKind::Push => {
-                    ("reads the client's files", "write its source as HOST:PATH")
-                }
+                Some(_) if step_request.request.kind() == JobKind::Push => (
+                    "reads the client's files",
+                    "write its source as HOST:PATH, or upload it and give --on-master",
+                ),
                 Some(_) => ("writes the client's files", "write its destination as HOST:PATH"),
                 None if step_request.client.output.outdir.is_some() => {
                     ("writes the client's files", "leave out --outdir, or pull a file to HOST:PATH")

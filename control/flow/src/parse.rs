@@ -12,9 +12,9 @@ use crate::fill::{self, is_name};
 use crate::options::Command;
 use crate::words::{self, Token, Word};
 
-const KEYWORDS: [&str; 15] = [
-    "exec", "push", "pull", "ping", "parallel", "each", "if", "else", "wait", "confirm", "abort",
-    "finally", "param", "try", "retry",
+const KEYWORDS: [&str; 16] = [
+    "exec", "push", "pull", "verify", "ping", "parallel", "each", "if", "else", "wait", "confirm",
+    "abort", "finally", "param", "try", "retry",
 ];
 /// The variables that decide what a command runs. No parameter may have one of these names.
 const UNSAFE_VARIABLES: [&str; 7] = ["PATH", "HOME", "SHELL", "IFS", "ENV", "BASH_ENV", "ZDOTDIR"];
@@ -174,7 +174,7 @@ impl Parser<'_> {
                 Err(fault("an `each` cannot be inside another", hint).at(at))
             }
             "each" => {
-                let command = Command::scan(None, at, head.words, self.diagnostics);
+                let command = Command::new(None, &first).scan(head.words, self.diagnostics);
                 self.flow.steps[id].kind = Kind::Each(command.clone(), Block::default());
                 Ok(Kind::Each(command, self.body(id, at)?))
             }
@@ -192,7 +192,7 @@ impl Parser<'_> {
     fn job(&mut self, verb: &Word, head: Head) -> Parsed<Kind> {
         let kind = match verb.text.as_str() {
             "exec" => JobKind::Exec,
-            "push" => JobKind::Push,
+            "push" | "verify" => JobKind::Push,
             "pull" => JobKind::Pull,
             "ping" => JobKind::Ping,
             other => {
@@ -211,7 +211,7 @@ impl Parser<'_> {
                 return Err(fault(format!("`{other}` is not a step"), hint).at(verb.at));
             }
         };
-        Ok(Kind::Job(Command::scan(Some(kind), verb.at, head.words, self.diagnostics)))
+        Ok(Kind::Job(Command::new(Some(kind), verb).scan(head.words, self.diagnostics)))
     }
 
     fn wait(&mut self, id: StepId, at: Position, mut head: Head) -> Parsed<Kind> {

@@ -17,6 +17,7 @@ pub enum Event {
     Progress {
         host: String,
         done_bytes: u64,
+        /// Zero for a stream, whose length is not known.
         total_bytes: u64,
     },
     Output(Output),
@@ -24,6 +25,8 @@ pub enum Event {
     Result(HostResult),
     Paused(Paused),
     Waiting(Waiting),
+    /// Only `covey job show` gives this, for a transfer that is running.
+    Transfer(crate::TransferProgress),
     Step(Step),
     Summary {
         id: JobId,

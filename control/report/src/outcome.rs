@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::de::value::StrDeserializer;
 use serde::{Deserialize, Serialize};
 
-use crate::Reason;
+use crate::{Change, Reason};
 
 /// An error may quote a user's text of any length, and must still fit a message.
 const MAX_ERROR_BYTES: usize = 2000;
@@ -43,10 +43,17 @@ pub struct Outcome {
     /// Whether a transfer altered anything but modification times.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub changed: Option<bool>,
+    /// What a dry run or a `verify` has found. If these are not all, or have diffs, the host's stdout has the whole
+    /// list, with one change as JSON on each line.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub changes: Option<Vec<Change>>,
+    /// How many changes there are besides those in `changes`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub more_changes: Option<u64>,
     /// A pulled file grew, and arrived as it was at the start.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub grew: bool,
-    /// What a transfer skipped or removed, or what a dry run found that it would do.
+    /// What a transfer skipped or removed, and what else its user should know.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notices: Vec<String>,
     /// How much a command wrote, whether or not all of it was kept.
@@ -73,6 +80,8 @@ impl Outcome {
             blake3: None,
             path: None,
             changed: None,
+            changes: None,
+            more_changes: None,
             grew: false,
             notices: Vec::new(),
             stdout_bytes: None,
@@ -126,7 +135,8 @@ impl Outcome {
         let error = plain(self.error).or(unexplained);
         let notices =
             self.notices.iter().take(Self::MAX_NOTICES).map(|it| plain_text(it)).collect();
-        Self { error, notices, blake3: plain(self.blake3), path: plain(self.path), ..self }
+        let changes = self.changes.as_deref().map(Change::inline);
+        Self { error, notices, changes, blake3: plain(self.blake3), path: plain(self.path), ..self }
     }
 }
 

@@ -29,6 +29,8 @@ pub enum Reason {
     NoSpace,
     /// No peer could supply a transfer's pieces.
     TransferStalled,
+    /// A `verify` has found that the host's copy is not as the source is.
+    Differs,
     /// A newer job has taken this one's place.
     Superseded,
     /// The job needs a capability that the host's agent lacks. Upgrade the agent.

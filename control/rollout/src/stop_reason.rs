@@ -29,6 +29,12 @@ impl StopReason {
         Self { status, code: Some(code), error: error.into(), discard: false }
     }
 
+    /// The reason as it applies to a host that has not started, which a cancel only skips.
+    pub(crate) fn before_start(&self) -> Self {
+        let status = if self.status == Status::Cancelled { Status::Skipped } else { self.status };
+        Self { status, ..self.clone() }
+    }
+
     pub(crate) fn to_outcome(&self) -> Outcome {
         Outcome { code: self.code, ..Outcome::not_ok(self.status, &self.error) }
     }

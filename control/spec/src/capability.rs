@@ -22,11 +22,28 @@ pub enum Capability {
     LinkDest,
     /// A transfer of more than one source.
     SeveralSources,
+    /// A push of stdin or of a command's output, a pull to stdout, and a bridge for any payload with a window.
+    Streams,
+    /// A push of files that are in use.
+    Live,
+    /// A push that writes into the files that are there.
+    InPlace,
+    /// A change of a running transfer's rate.
+    SetRate,
 }
 
 impl Capability {
-    pub const ALL: [Self; 5] =
-        [Self::DryRun, Self::RsyncExcludes, Self::Archive, Self::LinkDest, Self::SeveralSources];
+    pub const ALL: [Self; 9] = [
+        Self::DryRun,
+        Self::RsyncExcludes,
+        Self::Archive,
+        Self::LinkDest,
+        Self::SeveralSources,
+        Self::Streams,
+        Self::Live,
+        Self::InPlace,
+        Self::SetRate,
+    ];
 
     /// The name on the wire and in messages. It is signed, so it never changes.
     pub const fn name(self) -> &'static str {
@@ -36,6 +53,10 @@ impl Capability {
             Self::Archive => "archive",
             Self::LinkDest => "link_dest",
             Self::SeveralSources => "several_sources",
+            Self::Streams => "streams",
+            Self::Live => "live",
+            Self::InPlace => "inplace",
+            Self::SetRate => "set_rate",
         }
     }
 
@@ -89,6 +110,13 @@ impl Capabilities {
 
     pub fn insert(&mut self, capability: Capability) {
         self.known |= capability.bit();
+    }
+
+    /// Adds each capability whose condition holds.
+    pub(crate) fn extend_where(&mut self, cases: impl IntoIterator<Item = (bool, Capability)>) {
+        for (_, capability) in cases.into_iter().filter(|&(holds, _)| holds) {
+            self.insert(capability);
+        }
     }
 
     /// The set without the names that this version does not know. A master keeps this much of a hello:

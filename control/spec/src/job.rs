@@ -106,33 +106,46 @@ impl Operation {
     pub fn requirements(&self) -> Capabilities {
         let mut required = Capabilities::default();
         match self {
-            Self::Push(Push {
-                from,
-                filter,
-                read_options: ReadOptions { archive, numeric_ids: _ },
-                write_options:
-                    WriteOptions { delete, dry_run, link_dest, atomic: _, owner: _, mode: _, basis: _ },
-                source,
-                more_sources,
-                shape: _,
-                dest: _,
-                bytes_per_second: _,
-                for_upgrade: _,
-                // An agent that does not know it remembers no hashes.
-                rehash: _,
-            }) => {
-                if *dry_run {
-                    required.insert(Capability::DryRun);
-                }
-                if !more_sources.is_empty() || crate::has_star_or_question_mark(source) {
-                    required.insert(Capability::SeveralSources);
-                }
-                if *archive {
-                    required.insert(Capability::Archive);
-                }
-                if link_dest.is_some() {
-                    required.insert(Capability::LinkDest);
-                }
+            Self::Push(
+                push @ Push {
+                    from,
+                    filter,
+                    read_options: ReadOptions { archive, live, numeric_ids: _ },
+                    producer: _,
+                    write_options:
+                        WriteOptions {
+                            delete,
+                            dry_run,
+                            link_dest,
+                            in_place,
+                            verify: _,
+                            diff: _,
+                            atomic: _,
+                            owner: _,
+                            mode: _,
+                            basis: _,
+                        },
+                    source,
+                    more_sources,
+                    shape: _,
+                    dest: _,
+                    bytes_per_second: _,
+                    for_upgrade: _,
+                    // An agent that does not know it remembers no hashes.
+                    rehash: _,
+                },
+            ) => {
+                let has_several_sources =
+                    !more_sources.is_empty() || crate::has_star_or_question_mark(source);
+                required.extend_where([
+                    (*dry_run, Capability::DryRun),
+                    (has_several_sources, Capability::SeveralSources),
+                    (*archive, Capability::Archive),
+                    (link_dest.is_some(), Capability::LinkDest),
+                    (push.is_stream(), Capability::Streams),
+                    (*live, Capability::Live),
+                    (*in_place, Capability::InPlace),
+                ]);
                 // A client applies the filter itself. Hosts read it only to delete, or as the source.
                 let hosts_filter = *delete || from.host.is_some();
                 if hosts_filter && !filter.has_only_plain_names() {
@@ -141,7 +154,8 @@ impl Operation {
             }
             Self::Pull(Pull {
                 filter,
-                read_options: ReadOptions { archive, numeric_ids: _ },
+                read_options: ReadOptions { archive, numeric_ids: _, live: _ },
+                to_stdout,
                 source,
                 more_sources,
                 to: _,
@@ -149,15 +163,14 @@ impl Operation {
                 bytes_per_second: _,
                 rehash: _,
             }) => {
-                if !more_sources.is_empty() || crate::has_star_or_question_mark(source) {
-                    required.insert(Capability::SeveralSources);
-                }
-                if *archive {
-                    required.insert(Capability::Archive);
-                }
-                if !filter.has_only_plain_names() {
-                    required.insert(Capability::RsyncExcludes);
-                }
+                let has_several_sources =
+                    !more_sources.is_empty() || crate::has_star_or_question_mark(source);
+                required.extend_where([
+                    (has_several_sources, Capability::SeveralSources),
+                    (*archive, Capability::Archive),
+                    (!filter.has_only_plain_names(), Capability::RsyncExcludes),
+                    (*to_stdout, Capability::Streams),
+                ]);
             }
             Self::Exec(Exec {
                 program: _,
@@ -191,6 +204,15 @@ impl Operation {
     /// Whether the operation brings, or starts, a new program for the agent.
     pub fn is_for_upgrade(&self) -> bool {
         matches!(self, Self::Upgrade(_) | Self::Push(Push { for_upgrade: true, .. }))
+    }
+
+    /// The command that targets run, or that a push's source does.
+    pub fn command(&self) -> Option<&Exec> {
+        match self {
+            Self::Exec(exec) => Some(exec),
+            Self::Push(push) => push.producer.as_deref(),
+            Self::Ping | Self::Pull(_) | Self::Upgrade(_) | Self::Unknown => None,
+        }
     }
 
     /// A push's source, or a pull's sink.
@@ -229,6 +251,7 @@ mod tests {
             [("*.log", false), ("cache/", false), ("/cache", true), ("a**", true)]
         {
             let pull = Operation::Pull(Pull {
+                to_stdout: false,
                 source: "a".into(),
                 filter: excluding(pattern),
                 to: endpoint(None),
@@ -247,6 +270,7 @@ mod tests {
     fn a_push_requires_only_what_its_hosts_must_do() {
         let check = |source_host, write_options, expected: &[&str]| {
             let push = Operation::Push(Push {
+                producer: None,
                 from: endpoint(source_host),
                 source: "a".into(),
                 filter: excluding("/cache"),

@@ -21,15 +21,16 @@ pub use job::{JobSpec, Operation};
 pub use pace::{Amount, Pace, PaceError, Pause};
 pub use request::{
     EndpointPath, ExecRequest, ExecRequestError, FlowRequest, JobAction, JobKind, JobOptions,
-    JobRequest, JobTimeouts, PingRequest, PullRequest, PushRequest, RequestError, ScriptName,
-    StoredRequest, TransferRequestError, UpgradeRequest, UpgradeRequestError, shorten,
+    JobRequest, JobTimeouts, MIN_BYTES_PER_SECOND, PingRequest, PullRequest, PushRequest,
+    RequestError, ScriptName, StoredRequest, TransferRequestError, UpgradeRequest,
+    UpgradeRequestError, shorten,
 };
 pub use rule::{Rule, RuleAction};
 pub use script::{Runner, ScriptError, clean_script, script_needs_cleaning};
 pub use secrets::{JobSecrets, SecretString, SecretsError, SecretsSummary, binding_of};
 pub use template::{PathTemplate, PathVariables, TemplateError};
 pub use transfer::{
-    Endpoint, Pull, Push, ReadOptions, WriteOptions, WriteOptionsError, has_drive,
+    Endpoint, Pull, Push, ReadOptions, STANDARD_STREAM, WriteOptions, WriteOptionsError, has_drive,
     has_star_or_question_mark, split_host,
 };
 pub use upgrade::Upgrade;

@@ -1,11 +1,14 @@
 //! Paths with `{host}`, `{date}` and the other macros.
 
+use std::ffi::OsStr;
 use std::str::FromStr;
 
 use covey_types::{JobId, Timestamp};
 use jiff::tz::{Offset, TimeZone};
 
 const MAX_PATH_BYTES: usize = 4096;
+/// In an expanded path, this comes before the two hex digits of a byte that text cannot hold. No real path has it.
+const BYTE_MARK: char = '\0';
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PathTemplate(Vec<Part>);
@@ -19,6 +22,8 @@ enum Part {
     Job,
     Random,
     Date(String),
+    /// A byte that is not part of any UTF-8 character.
+    Byte(u8),
 }
 
 /// What the macros stand for on one host.
@@ -40,7 +45,7 @@ pub enum TemplateError {
     OpenBrace(String),
     #[error(
         "`{{{0}}}` is not a path macro; there are {{host}}, {{ip}}, {{zone}}, \
-         {{job}}, {{random}}, {{date}} and {{date:FORMAT}}, and `{{{{` is a brace"
+         {{job}}, {{random}}, {{date}}, {{date:FORMAT}} and {{byte:80}} to {{byte:FF}}, and `{{{{` is a brace"
     )]
     UnknownMacro(String),
     #[error("cannot write the date as `{format}`: {cause}")]
@@ -83,6 +88,11 @@ impl Part {
             "job" => Self::Job,
             "random" => Self::Random,
             "date" => Self::Date("%F".into()),
+            _ if let Some(hex) = name.strip_prefix("byte:")
+                && let Ok(byte @ 0x80..) = u8::from_str_radix(hex, 16) =>
+            {
+                Self::Byte(byte)
+            }
             _ => match name.strip_prefix("date:").filter(|format| !format.is_empty()) {
                 Some(format) => {
                     date(format, Timestamp::default(), 0)?;
@@ -102,6 +112,26 @@ impl PathTemplate {
         text.replace('{', "{{").replace('}', "}}")
     }
 
+    /// A template that a user has typed, with a macro for each byte that is not UTF-8.
+    pub fn from_os(typed: &OsStr) -> String {
+        spell_bytes(typed, str::to_owned)
+    }
+
+    /// The template that stands for exactly this path.
+    pub fn quote_os(path: &OsStr) -> String {
+        spell_bytes(path, Self::quote)
+    }
+
+    /// The bytes of a path that [`Self::expand`] has given.
+    pub fn bytes_of(expanded: &str) -> Vec<u8> {
+        let mut parts = expanded.split(BYTE_MARK);
+        let mut bytes = Vec::from(parts.next().unwrap_or_default());
+        for (hex, text) in parts.filter_map(|part| part.split_at_checked(2)) {
+            bytes.extend(u8::from_str_radix(hex, 16).into_iter().chain(text.bytes()));
+        }
+        bytes
+    }
+
     pub(crate) fn names_the_host(&self) -> bool {
         self.0.iter().any(|part| matches!(part, Part::Host | Part::Ip))
     }
@@ -114,6 +144,7 @@ impl PathTemplate {
     pub fn expand(&self, with: PathVariables) -> Result<String, TemplateError> {
         let text = |part: &Part| match part {
             Part::Text(text) => Ok(text.clone()),
+            Part::Byte(byte) => Ok(format!("{BYTE_MARK}{byte:02X}")),
             Part::Host => Ok(with.host.into()),
             Part::Ip => Ok(with.ip.into()),
             Part::Zone => Ok(with.zone.into()),
@@ -127,6 +158,15 @@ impl PathTemplate {
         };
         self.0.iter().map(text).collect()
     }
+}
+
+fn spell_bytes(path: &OsStr, spell_text: fn(&str) -> String) -> String {
+    let mut template = String::new();
+    for chunk in path.as_encoded_bytes().utf8_chunks() {
+        template += &spell_text(chunk.valid());
+        template.extend(chunk.invalid().iter().map(|byte| format!("{{byte:{byte:02X}}}")));
+    }
+    template
 }
 
 fn date(format: &str, at: Timestamp, utc_offset_seconds: i32) -> Result<String, TemplateError> {

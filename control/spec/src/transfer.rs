@@ -4,7 +4,7 @@ use covey_chunking::{Filter, FilterRules, PayloadDescriptor};
 use covey_types::{HostId, Key};
 use serde::{Deserialize, Serialize};
 
-use crate::{PathTemplate, TemplateError};
+use crate::{Exec, PathTemplate, TemplateError};
 
 /// The one end of a transfer that is not among its targets: a push's source, or a pull's sink.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,6 +40,20 @@ pub struct Push {
     /// The file goes where the agent keeps its next program, whatever `dest` says.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub for_upgrade: bool,
+    /// The command whose stdout the source sends, in place of any files.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub producer: Option<Box<Exec>>,
+}
+
+impl Push {
+    pub fn is_stream(&self) -> bool {
+        self.producer.is_some() || self.shape.as_ref().is_some_and(|shape| shape.is_stream)
+    }
+
+    /// Whether the source reads each piece only once, and so must hold it until every host has it.
+    pub fn has_window(&self) -> bool {
+        self.is_stream() || self.read_options.live
+    }
 }
 
 /// What a source sends, besides names, contents, modes and times.
@@ -50,6 +64,9 @@ pub struct ReadOptions {
     pub archive: bool,
     /// An archive has no names for its users and groups, so they keep their numbers.
     pub numeric_ids: bool,
+    /// Files may change or vanish while they are read.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub live: bool,
 }
 
 impl ReadOptions {
@@ -75,6 +92,15 @@ pub struct WriteOptions {
     /// Each host only says what it would do.
     #[serde(rename = "rehearse")]
     pub dry_run: bool,
+    /// The dry run fails where it finds a difference, and does not ask whether the host could be written to.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub verify: bool,
+    /// The dry run also shows how text files differ.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub diff: bool,
+    /// A file that is there is written into, and not replaced.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub in_place: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -94,6 +120,9 @@ pub struct Pull {
     /// Both ends read every byte, and trust no remembered hash.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub rehash: bool,
+    /// The sink cannot take back what it has written, so a file that changes must end the transfer at once.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub to_stdout: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -106,6 +135,10 @@ pub enum WriteOptionsError {
     Glob(&'static str, covey_chunking::PatternError),
     #[error("the folder of --link-dest is the basis too; give one of them")]
     BasisAndLinkDest,
+    #[error("--inplace changes files that {0} needs left as they are; give one of them")]
+    InPlaceWith(&'static str),
+    #[error("--diff is for --dry-run and `verify`")]
+    DiffWithoutDryRun,
 }
 
 impl WriteOptions {
@@ -114,6 +147,16 @@ impl WriteOptions {
             && !is_owner(owner)
         {
             return Err(WriteOptionsError::Owner(owner.clone()));
+        }
+        if self.diff && !self.dry_run {
+            return Err(WriteOptionsError::DiffWithoutDryRun);
+        }
+        for (flag, is_given) in
+            [("--atomic", self.atomic), ("--link-dest", self.link_dest.is_some())]
+        {
+            if self.in_place && is_given {
+                return Err(WriteOptionsError::InPlaceWith(flag));
+            }
         }
         let (flag, glob) = match (&self.basis, &self.link_dest) {
             (None, None) => return Ok(()),
@@ -149,6 +192,9 @@ impl Pull {
         Ok(format!("{}/{{host}}/", dest.trim_end_matches('/')))
     }
 }
+
+/// As a push's source this path stands for stdin, and as a pull's destination for stdout.
+pub const STANDARD_STREAM: &str = "-";
 
 /// Whether a path starts as `C:\`, `c:\` or `C:/` does. `c:/` is a path on the host `c`.
 pub fn has_drive(path: &str) -> bool {

@@ -136,6 +136,8 @@ pub struct BridgeTicket {
     pub piece_count: u32,
     pub listing_pieces: u32,
     pub piece_bytes: u32,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_stream: bool,
 }
 
 fn hash(spec: &[u8]) -> ByteArray<32> {

@@ -146,6 +146,11 @@ pub enum Down {
         /// Whether to remove a transfer's staged bytes, which no later transfer can use.
         discard: bool,
     },
+    /// A running transfer has a new limit for each direction.
+    SetRate {
+        job: JobId,
+        bytes_per_second: Option<u64>,
+    },
     /// Asks for output from the spool. [`Up::ReadReply`] answers, in the order of asking.
     Read {
         id: u64,
@@ -218,6 +223,11 @@ pub enum Up {
         job: JobId,
         done_bytes: u64,
         total_bytes: u64,
+    },
+    /// In a push with a window: the host has this many of the first pieces.
+    Stored {
+        job: JobId,
+        pieces: u32,
     },
     #[serde(rename = "end")]
     Endpoint {
@@ -313,6 +323,7 @@ impl Down {
             | Self::Endpoint { .. }
             | Self::Bridge { .. }
             | Self::Cancel { .. }
+            | Self::SetRate { .. }
             | Self::Read { .. }
             | Self::Input { .. }
             | Self::Delivered { .. }
@@ -351,6 +362,7 @@ impl Up {
             | Self::Output { .. }
             | Self::InputRequest { .. }
             | Self::Stalled { .. }
+            | Self::Stored { .. }
             | Self::Alarm { .. }
             | Self::Result { .. } => true,
             // Relays read these messages, so each has a MAC in a field of its own instead of an envelope.

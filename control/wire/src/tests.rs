@@ -49,6 +49,7 @@ fn wire_bytes_are_pinned() {
         sealed: Some(SecretsSummary { password: true, secrets: ["A".into()].into() }),
         requires: Default::default(),
         operation: Operation::Push(Push {
+            producer: None,
             from: end.clone(),
             source: "a".into(),
             filter: filter.clone(),
@@ -108,6 +109,7 @@ fn wire_bytes_are_pinned() {
         pinned(PayloadHello::Upload { job, ticket: None }),
         pinned(exec),
         pinned(Operation::Pull(Pull {
+            to_stdout: false,
             source: "a".into(),
             filter,
             to: end,
@@ -195,6 +197,7 @@ fn wire_bytes_are_pinned() {
         pinned(Up::From { hosts: vec![host], key: Some(key), frame: some(), is_bulk: false }),
         pinned([Up::Left, Up::Echo { id: 1, has_quic: true }]),
         pinned(BridgeTicket {
+            is_stream: false,
             ticket: Ticket::new(now, job, key),
             source: key,
             piece_count: 3,

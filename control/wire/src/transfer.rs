@@ -24,6 +24,12 @@ pub enum ToEndpoint {
     Collect { peer: Peer, ip: String, zone: String },
     /// This host has its result, or has been revoked.
     Forget { host: HostId },
+    /// Every host has this many of the first pieces, so the source need hold them no longer.
+    Delivered { pieces: u32 },
+    /// Answers [`FromEndpoint::Produced`]: the stream may land.
+    Finish,
+    /// The job's limit for each direction has changed.
+    SetRate { bytes_per_second: Option<u64> },
     /// The job is over.
     Stop,
     #[schemars(skip)]
@@ -39,6 +45,8 @@ pub enum FromEndpoint {
     Ready {
         shape: PayloadDescriptor,
     },
+    /// A stream has come to its end, and any command that made it has succeeded.
+    Produced,
     /// A downloader could not be reached, or its link has ended, as it also does when it is complete.
     #[serde(rename = "taker_lost")]
     DownloaderLost {

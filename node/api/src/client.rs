@@ -16,10 +16,10 @@ use crate::connection::{Connection, read_json};
 use crate::{
     Affected, Alert, Applied, AuditHead, AuditRecord, Bearer, BearerRequest, CaState, ClientError,
     Events, EventsRequest, FleetStatus, GrantRequest, Group, HostInfo, HostSearch, InputState,
-    JobInfo, JobRequest, JournalCheckRequest, LabelRequest, Lines, MasterInfo, NewUser, Page,
-    Pending, Profile, Recipients, RetireRequest, RevokeRequest, Revoked, RouteInfo, Rules,
-    ScheduleInfo, ScheduleRequest, SealBatch, Stats, StoredScript, Submitted, Token, TokenRequest,
-    TopologyInfo, TopologyRequest, UserInfo,
+    JobInfo, JobRequest, JobSettings, JournalCheckRequest, LabelRequest, Lines, MasterInfo,
+    NewUser, Page, Pending, Profile, Recipients, RetireRequest, RevokeRequest, Revoked, RouteInfo,
+    Rules, ScheduleInfo, ScheduleRequest, SealBatch, Stats, StoredScript, Submitted, Token,
+    TokenRequest, TopologyInfo, TopologyRequest, UserInfo,
 };
 
 type Result<T> = std::result::Result<T, ClientError>;
@@ -103,6 +103,16 @@ impl Client {
     /// Stops a job. A flow still runs its `finally`.
     pub async fn cancel(&self, id: JobId) -> Result<Affected> {
         self.call(post(&format!("/v1/jobs/{id}/cancel"), &())?).await
+    }
+
+    /// Stops a job, or a flow's running steps, on the hosts of a set.
+    pub async fn cancel_on(&self, id: JobId, set: &str) -> Result<Affected> {
+        let path = with_query(&format!("/v1/jobs/{id}/cancel"), [("hosts", Some(set))]);
+        self.call(post(&path, &())?).await
+    }
+
+    pub async fn set_job(&self, id: JobId, settings: &JobSettings) -> Result<Affected> {
+        self.call(post(&format!("/v1/jobs/{id}/set"), settings)?).await
     }
 
     /// Stops a job, and a flow's `finally` too.

@@ -48,7 +48,7 @@ enum Command {
     Exec(covey_args::ExecArgs),
     /// Send a file or a folder to hosts, which pass it among themselves
     #[command(
-        after_help = "Examples:\n  covey push -w 'web[1-32]' app.tar /srv/\n  covey push -g web --atomic build1:/out/site/ /srv/site"
+        after_help = "Examples:\n  covey push -w 'web[1-32]' app.tar /srv/\n  covey push -g web --atomic build1:/out/site/ /srv/site\n  covey push -w 'bk[1-2]' --from-exec 'db1:pg_dump shop' '/backup/shop-{date}.sql'"
     )]
     Push(covey_args::PushArgs),
     /// Collect a file or a folder from each host
@@ -56,6 +56,11 @@ enum Command {
         after_help = "Example:\n  covey pull -w @game /var/log/game/ 'logs/{date}/{ip}/' --match '.*\\.log'"
     )]
     Pull(covey_args::PullArgs),
+    /// Compare hosts' copies with a source. It reads every byte, writes nothing, and exits with 1 if one differs
+    #[command(
+        after_help = "Example:\n  covey verify -w 'bk[1-2]' --delete db1:/srv/dumps/ /backup/dumps"
+    )]
+    Verify(covey_args::CopyArgs),
     /// Check that hosts can take a job
     #[command(after_help = "Example:\n  covey ping -a -t 2")]
     Ping(covey_args::PingArgs),
@@ -223,6 +228,7 @@ fn run(Cli { command, client }: Cli) -> anyhow::Result<Exit> {
             Command::Exec(args) => start::exec(&client, args).await,
             Command::Push(args) => start::push(&client, args).await,
             Command::Pull(args) => start::pull(&client, args).await,
+            Command::Verify(args) => start::verify(&client, args).await,
             Command::Ping(args) => start::ping(&client, args).await,
             Command::Run(args) => start::run(&client, args).await,
             Command::Schedule(command) => schedule::schedule(&client, command).await,

@@ -5,11 +5,24 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use rustix::fs::{Mode, OFlags, openat};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, Timespec, Timestamps, openat};
 
-/// Gives a file the mode that a new one usually has.
-pub(crate) fn make_plain(file: &File) -> io::Result<()> {
-    file.set_permissions(Permissions::from_mode(0o644))
+/// Gives an upload its mode, without any set-id or sticky bit. The master must be able to read it.
+pub(crate) fn set_upload_mode(path: &Path, mode: u32) -> io::Result<()> {
+    std::fs::set_permissions(path, Permissions::from_mode(mode & 0o777 | 0o400))
+}
+
+/// Makes a folder and those above it. Each new one has the mode 755, whatever the umask.
+pub(crate) fn make_folders(path: &Path) -> io::Result<()> {
+    let missing = Vec::from_iter(path.ancestors().take_while(|it| !it.exists()));
+    std::fs::create_dir_all(path)?;
+    missing.into_iter().try_for_each(|folder| set_upload_mode(folder, 0o755))
+}
+
+/// Sets a file's times, or a symlink's own.
+pub(crate) fn set_time(path: &Path, time: Timespec) -> io::Result<()> {
+    let times = Timestamps { last_access: time, last_modification: time };
+    Ok(rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
 }
 
 /// Opens one name after another, and follows no symlink and no `..`.

@@ -126,6 +126,7 @@ mod tests {
                 piece_count: 1,
                 listing_pieces: 0,
                 piece_bytes: 1024,
+                is_stream: false,
             };
             let ticket = Some(signer.sign(BRIDGE_TICKET_PURPOSE, &bridge_ticket).into());
             for (hello, admitted) in [

@@ -18,6 +18,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::mpsc::{self, OwnedPermit};
 
 use crate::buffer_pool::PooledBuffer;
+use crate::error::TransferError;
 use crate::link_end::LinkEnd;
 use crate::piece_cache::{Cached, PieceCache, PieceSource};
 use crate::rate_limit::RateLimit;
@@ -126,6 +127,10 @@ impl DownloadContext {
         compressed: Option<Vec<u8>>,
     ) -> Result<DownloadEvent, LinkEnd> {
         let Self { store, cache, peer_bytes, .. } = self;
+        // A copy that comes late may be of a piece whose hash a stream has forgotten.
+        if store.has(piece) {
+            return Ok(DownloadEvent::Piece { piece, stored: false });
+        }
         let is_in_swarm = peer_bytes.load(Relaxed) > 0;
         let stored = store.write(&store.verify(piece, &bytes)?).map_err(LinkEnd::File)?;
         match compressed {
@@ -144,8 +149,8 @@ impl DownloadContext {
     }
 
     fn form_for(&self, piece: PieceIndex, kind: UploaderKind) -> Form {
-        match self.store.destination().filter(|_| self.store.is_data(piece)) {
-            Some(destination) if destination.wants_recipe(piece) => Form::Recipe,
+        match self.store.target_of(piece) {
+            Some(target) if target.wants_recipe(piece) => Form::Recipe,
             _ if kind == UploaderKind::Peer
                 && self.plain_run.load(Relaxed) >= PLAIN_RUN
                 && !piece.is_multiple_of(PLAIN_RUN) =>
@@ -262,6 +267,9 @@ impl DownloadLink<'_> {
             Some(Form::Ranges(ranges)) => ranges.iter().map(|&(_, length)| length as usize).sum(),
             Some(Form::Recipe) | None => return Err(Violation::NotRequested(piece).into()),
         };
+        if wire_bytes == 0 && length > 0 && !self.is_from_peer {
+            return self.handle_expired(piece).await;
+        }
         if wire_bytes > length || (wire_bytes < length && !is_compressed) {
             return Err(Violation::Garbled(piece).into());
         }
@@ -293,15 +301,32 @@ impl DownloadLink<'_> {
         Ok(())
     }
 
+    /// The source has let a piece go, which it does once every host that it waits for has it.
+    async fn handle_expired(&self, piece: PieceIndex) -> Result<(), LinkEnd> {
+        self.in_flight().pop_front();
+        if !self.context.store.has(piece) {
+            let message =
+                "this host has fallen behind, and the source no longer holds what it lacks";
+            return Err(LinkEnd::File(TransferError::Stalled(message.into()).into()));
+        }
+        self.context.emit(self.id, DownloadEvent::Piece { piece, stored: false }).await
+    }
+
     async fn handle_recipe(&self, piece: PieceIndex, recipe: &Recipe) -> Result<(), LinkEnd> {
         let store = &self.context.store;
         let asked = self
             .in_flight()
             .pop_front_if(|in_flight| in_flight.piece == piece && in_flight.form == Form::Recipe);
-        let destination = asked.and(store.destination()).ok_or(Violation::NotRequested(piece))?;
+        let target = asked.and(store.target_of(piece)).ok_or(Violation::NotRequested(piece))?;
         self.count(recipe.wire_bytes());
+        let slot = self.context.slot().await?;
+        if store.has(piece) || target.compare(piece, recipe) {
+            slot.send((self.id, DownloadEvent::Piece { piece, stored: store.claim(piece) }));
+            return Ok(());
+        }
+        drop(slot);
         let mut rebuilt = vec![0; store.length(piece)];
-        match destination.rebuild(piece, recipe, &mut rebuilt) {
+        match target.rebuild(piece, recipe, &mut rebuilt) {
             missing if missing.is_empty() => self.finish_rebuilt(piece, rebuilt, 0).await,
             missing => self.ask_again(piece, missing, rebuilt),
         }
@@ -318,6 +343,10 @@ impl DownloadLink<'_> {
         let slot = self.context.slot().await?;
         let store = &self.context.store;
         match store.verify(piece, &rebuilt) {
+            _ if store.has(piece) => {
+                slot.send((self.id, DownloadEvent::Piece { piece, stored: false }));
+                Ok(())
+            }
             Err(Violation::BadPiece(_)) if fetched_bytes < rebuilt.len() => {
                 self.ask_again(piece, vec![(0, rebuilt.len() as u32)], rebuilt)
             }

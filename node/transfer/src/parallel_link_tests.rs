@@ -98,7 +98,7 @@ async fn a_pull_shares_its_pieces_among_links_outlasts_a_refused_one_and_takes_n
         read_options: Default::default(),
     };
     let mut provider =
-        Provider::new(hosts.identities[0].clone(), send_job(Some(4_000_000)), origin);
+        Provider::new(hosts.identities[0].clone(), send_job(Some(4_000_000)), origin, false);
     let (mut first, accepted) = hosts.connect(2, PayloadHello::Collect { job: JOB }).await;
     provider.serve(accepted).unwrap();
     let offer: Offer = frame::read(&mut first.stream, MAX_MESSAGE_BYTES).await.unwrap();
@@ -113,6 +113,8 @@ async fn a_pull_shares_its_pieces_among_links_outlasts_a_refused_one_and_takes_n
     }
 
     let job = ReceiveJob {
+        has_window: false,
+        to_stdout: false,
         id: JOB,
         descriptor: offer.unwrap(),
         source_key: hosts.identities[0].key().public(),
@@ -201,6 +203,7 @@ async fn a_bridge_asks_on_its_uploaders_parallel_link_and_drops_a_strangers() {
     let [relay, source, stranger] = &hosts.identities;
     let key_of = |identity: &Identity| Key::new(identity.key().public().0);
     let ticket = BridgeTicket {
+        is_stream: false,
         ticket: Ticket::new(covey_base::wall_time(), JOB, key_of(relay)),
         source: key_of(source),
         piece_count: 500,

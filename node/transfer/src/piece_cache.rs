@@ -2,7 +2,7 @@
 //! so that passing one on takes no reading and no compressing.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
@@ -11,7 +11,7 @@ use bytes::Bytes;
 use covey_chunking::{
     Chunker, CompressionPolicy, Compressor, PayloadDescriptor, PieceIndex, Recipe, Segment, expand,
 };
-use covey_swarm::{Form, ToDownloader};
+use covey_swarm::{Form, ToDownloader, Window};
 
 use crate::buffer_pool::BufferPool;
 use crate::link_end::LinkEnd;
@@ -20,7 +20,22 @@ pub(crate) trait PieceSource: Send + Sync {
     fn length(&self, piece: PieceIndex) -> usize;
     fn segments(&self, piece: PieceIndex) -> Vec<Segment>;
     fn read(&self, piece: PieceIndex, bytes: &mut [u8]) -> anyhow::Result<()>;
+
+    /// A piece that is in memory anyway.
+    fn held(&self, _piece: PieceIndex) -> Option<Bytes> {
+        None
+    }
+
+    /// The recipe of a piece whose bytes are not here.
+    fn held_recipe(&self, _piece: PieceIndex) -> Option<Recipe> {
+        None
+    }
 }
+
+/// The error of reading a piece that has left a source's window. Such a piece is answered with no bytes.
+#[derive(Debug, thiserror::Error)]
+#[error("the piece is no longer held")]
+pub(crate) struct Expired;
 
 #[derive(Clone)]
 pub(crate) enum Cached {
@@ -42,8 +57,8 @@ pub(crate) struct PieceCache {
     pub(crate) buffers: BufferPool,
     chunker: Chunker,
     kept: Mutex<Fifo>,
-    /// For each piece, whether this host or one upstream has decided not to compress it.
-    stays_plain: Box<[AtomicBool]>,
+    /// The pieces that this host or one upstream has decided not to compress, each at its index modulo the length.
+    stays_plain: Box<[AtomicU32]>,
     policy: Mutex<CompressionPolicy>,
     began: Instant,
 }
@@ -87,12 +102,13 @@ impl PieceCache {
         descriptor: &PayloadDescriptor,
         room_bytes: isize,
     ) -> Self {
+        let slots = descriptor.piece_count.max(2 * Window::OF_STREAM.pieces);
         Self {
             store,
             buffers: BufferPool::default(),
             chunker: Chunker::for_pieces_of(descriptor.listing.piece_bytes()),
             kept: Mutex::new(Fifo { room_bytes, ..Fifo::default() }),
-            stays_plain: (0..descriptor.piece_count).map(|_| AtomicBool::new(false)).collect(),
+            stays_plain: (0..slots).map(|_| AtomicU32::new(PieceIndex::MAX)).collect(),
             policy: Mutex::default(),
             began: Instant::now(),
         }
@@ -113,7 +129,11 @@ impl PieceCache {
     }
 
     pub(crate) fn note_plain(&self, piece: PieceIndex) {
-        self.stays_plain[piece as usize].store(true, Ordering::Relaxed);
+        self.stays_plain[piece as usize % self.stays_plain.len()].store(piece, Ordering::Relaxed);
+    }
+
+    fn stays_plain(&self, piece: PieceIndex) -> bool {
+        self.stays_plain[piece as usize % self.stays_plain.len()].load(Ordering::Relaxed) == piece
     }
 
     pub(crate) fn serve(
@@ -124,26 +144,31 @@ impl PieceCache {
         compressor: &mut Compressor,
     ) -> Result<Served, LinkEnd> {
         let kept = self.kept.lock().expect("no holder panics").pieces.get(&piece).cloned();
-        if let (Form::Any, Some(Cached::Compressed(bytes))) = (form, &kept) {
-            return Ok(Served::Compressed(bytes.clone()));
+        let kept = kept.or_else(|| self.store.held(piece).map(Cached::Plain));
+        match (form, &kept) {
+            (Form::Any, Some(Cached::Compressed(bytes))) => {
+                return Ok(Served::Compressed(bytes.clone()));
+            }
+            (Form::Any, Some(Cached::Plain(bytes))) => {
+                let compressed = self.compress_whole(piece, bytes, compressor);
+                return Ok(compressed.map_or(Served::Kept(bytes.clone()), Served::Compressed));
+            }
+            (Form::Plain, Some(Cached::Plain(bytes))) => return Ok(Served::Kept(bytes.clone())),
+            (Form::Recipe, _) if let Some(recipe) = self.store.held_recipe(piece) => {
+                return Ok(Served::Recipe(recipe));
+            }
+            _ => {}
         }
-        if let (Form::Any | Form::Plain, Some(Cached::Plain(bytes))) = (form, &kept)
-            && (*form == Form::Plain || self.stays_plain[piece as usize].load(Ordering::Relaxed))
-        {
-            return Ok(Served::Kept(bytes.clone()));
+        match self.fill(piece, kept, buffer) {
+            Err(error) if error.is::<Expired>() && *form == Form::Recipe => {
+                return Ok(Served::Recipe(self.chunker.describe(std::iter::empty())));
+            }
+            Err(error) if error.is::<Expired>() => return Ok(Served::Kept(Bytes::new())),
+            filled => filled.map_err(LinkEnd::File)?,
         }
-        self.fill(piece, kept, buffer).map_err(LinkEnd::File)?;
         let compressed = match form {
             Form::Plain => None,
-            Form::Any if self.stays_plain[piece as usize].load(Ordering::Relaxed) => None,
-            Form::Any => {
-                let compressed = self.compress(buffer, compressor);
-                match &compressed {
-                    Some(bytes) => self.keep(piece, Cached::Compressed(bytes.clone())),
-                    None => self.note_plain(piece),
-                }
-                compressed
-            }
+            Form::Any => self.compress_whole(piece, buffer, compressor),
             Form::Recipe => {
                 let segments = self.store.segments(piece);
                 return Ok(Served::Recipe(
@@ -173,6 +198,24 @@ impl PieceCache {
             None => self.store.read(piece, buffer)?,
         }
         Ok(())
+    }
+
+    /// Remembers how it went, for whoever asks for the piece next.
+    fn compress_whole(
+        &self,
+        piece: PieceIndex,
+        bytes: &[u8],
+        compressor: &mut Compressor,
+    ) -> Option<Bytes> {
+        if self.stays_plain(piece) {
+            return None;
+        }
+        let compressed = self.compress(bytes, compressor);
+        match &compressed {
+            Some(bytes) => self.keep(piece, Cached::Compressed(bytes.clone())),
+            None => self.note_plain(piece),
+        }
+        compressed
     }
 
     fn compress(&self, bytes: &[u8], compressor: &mut Compressor) -> Option<Bytes> {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
 use covey_base::frame;
-use covey_chunking::FilterRules;
+use covey_chunking::{FilterRules, PayloadDescriptor};
 use covey_link::Link;
 use covey_pki::Identity;
 use covey_report::{Outcome, Status};
@@ -48,6 +48,8 @@ pub struct CollectJob {
     pub hash_index: HashIndex,
     /// Whether hosts are to send archives.
     pub archive: bool,
+    /// The one host's one file goes to this process's stdout, whatever `dest` says.
+    pub to_stdout: bool,
     /// The bytes that may still be stored, where that is limited. Each host's files are subtracted.
     pub room: Option<Arc<AtomicU64>>,
 }
@@ -155,12 +157,16 @@ impl Shared {
                 Ok((link, Ok(descriptor))) => {
                     self.take_room(descriptor.data_bytes.saturating_sub(taken_bytes))?;
                     taken_bytes = taken_bytes.max(descriptor.data_bytes);
-                    let received = self.receive(&latest, link, descriptor, dest.clone()).await;
+                    let received =
+                        self.receive(&latest, link, descriptor.clone(), dest.clone()).await;
                     let (outcome, broke_at) = received.map_err(TransferError::cannot_start)?;
                     received_bytes += outcome.received_bytes.unwrap_or(0);
                     let Some(done) = broke_at else {
                         return Ok(Outcome { received_bytes: Some(received_bytes), ..outcome });
                     };
+                    if self.job.to_stdout {
+                        return Err(self.explain_cut(&latest, &descriptor).await);
+                    }
                     fruitless += u32::from(done <= most_done);
                     most_done = most_done.max(done);
                     if fruitless >= MAX_FRUITLESS {
@@ -177,6 +183,16 @@ impl Shared {
             }
             tokio::time::sleep(REDIAL_EVERY).await;
         }
+    }
+
+    /// What has gone to stdout cannot be taken back, so such a pull is not resumed. A new listing shows why it broke off.
+    async fn explain_cut(&self, peer: &Peer, listed: &PayloadDescriptor) -> TransferError {
+        let cause = match self.dial(peer).await {
+            Ok((_, Ok(now))) if now != *listed => "the file changed while it was read".into(),
+            Ok((_, Err(refusal))) => refusal,
+            _ => "the link to the host broke, or the host could not read the file".into(),
+        };
+        TransferError::SourceFailed(format!("the output is incomplete: {cause}"))
     }
 
     fn take_room(&self, bytes: u64) -> Result<(), TransferError> {
@@ -226,7 +242,7 @@ impl Shared {
         self: &Arc<Self>,
         peer: &Peer,
         link: Link,
-        descriptor: covey_chunking::PayloadDescriptor,
+        descriptor: PayloadDescriptor,
         dest: String,
     ) -> anyhow::Result<(Outcome, Option<u64>)> {
         let job = ReceiveJob {
@@ -239,6 +255,8 @@ impl Shared {
             filter: FilterRules::default(),
             limit: None,
             is_pull: true,
+            has_window: false,
+            to_stdout: self.job.to_stdout,
             archive: self.job.archive,
             idle_limit: self.job.lost_after,
             bytes_per_second: None,

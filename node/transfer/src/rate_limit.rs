@@ -21,6 +21,26 @@ impl RateCap {
     }
 }
 
+/// One job's own limit in each direction, which can be changed while the job runs.
+#[derive(Clone)]
+pub(crate) struct JobRate {
+    pub(crate) up: Arc<TokenBucket>,
+    pub(crate) down: Arc<TokenBucket>,
+}
+
+impl JobRate {
+    pub(crate) fn new(bytes_per_second: Option<u64>) -> Self {
+        let bucket = || TokenBucket::new(bytes_per_second.unwrap_or(TokenBucket::FREE));
+        Self { up: bucket(), down: bucket() }
+    }
+
+    pub(crate) fn set(&self, bytes_per_second: Option<u64>) {
+        for bucket in [&self.up, &self.down] {
+            bucket.set_rate(bytes_per_second.unwrap_or(TokenBucket::FREE));
+        }
+    }
+}
+
 /// Applies the limits to one direction of one transfer.
 pub(crate) struct RateLimit {
     buckets: Vec<Arc<TokenBucket>>,
@@ -29,15 +49,12 @@ pub(crate) struct RateLimit {
 }
 
 impl RateLimit {
-    pub(crate) fn new(bytes_per_second: Option<u64>, cap: Option<Arc<TokenBucket>>) -> Self {
-        Self {
-            buckets: bytes_per_second.map(TokenBucket::new).into_iter().chain(cap).collect(),
-            turn: ().into(),
-        }
+    pub(crate) fn new(own: Option<Arc<TokenBucket>>, cap: Option<Arc<TokenBucket>>) -> Self {
+        Self { buckets: own.into_iter().chain(cap).collect(), turn: ().into() }
     }
 
     pub(crate) fn is_free(&self) -> bool {
-        self.buckets.is_empty()
+        self.buckets.iter().all(|bucket| bucket.rate() == TokenBucket::FREE)
     }
 
     /// How much to send at once. Every job under one cap uses the same size, or the jobs' shares of
@@ -50,10 +67,16 @@ impl RateLimit {
         if !self.is_free() {
             let _turn = self.turn.lock().await;
             for bucket in &self.buckets {
-                let now = Instant::now();
-                let due = bucket.charge(now, bytes);
-                if due > now {
-                    tokio::time::sleep_until(due).await;
+                // No wait is longer than one part's, so a new rate soon applies.
+                let mut unpaid = bytes;
+                while unpaid > 0 {
+                    let part = unpaid.min(bucket.part_bytes());
+                    unpaid -= part;
+                    let now = Instant::now();
+                    let due = bucket.charge(now, part);
+                    if due > now {
+                        tokio::time::sleep_until(due).await;
+                    }
                 }
             }
         }

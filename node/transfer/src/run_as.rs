@@ -1,8 +1,9 @@
 //! Who a transfer acts as, and where that user's paths start.
 
-use std::path::{Path, PathBuf, is_separator};
+use std::path::{PathBuf, is_separator};
 
 use anyhow::Context;
+use covey_spec::PathTemplate;
 
 use crate::os;
 
@@ -46,8 +47,13 @@ impl UserPaths {
             }
             _ => (self.workdir.as_ref().or(self.home.as_ref()), path.into()),
         };
-        if Path::new(&path).is_absolute() {
-            return Ok(path.into());
+        let bytes = PathTemplate::bytes_of(&path);
+        if cfg!(windows) && str::from_utf8(&bytes).is_err() {
+            anyhow::bail!("a path on Windows must be text, and {} is not", bytes.escape_ascii());
+        }
+        let path = PathBuf::from(&*os::name_of(&bytes));
+        if path.is_absolute() {
+            return Ok(path);
         }
         Ok(base.context("the user has no home folder; give an absolute path")?.join(path))
     }

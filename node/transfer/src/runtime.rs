@@ -2,12 +2,20 @@
 
 use std::io;
 
+use covey_chunking::PayloadDescriptor;
 use tokio::runtime::Builder;
 
 /// A core moves 1 to 2 GB/s, so these fill a link of 50 Gbit/s.
 pub(crate) const MAX_WORKERS: usize = 8;
 /// A smaller payload is over before more threads would pay for their start.
 const BYTES_PER_WORKER: u64 = 64 << 20;
+/// One thread reads and hashes a stream, and this gives as many workers as can be kept busy by it.
+pub(crate) const STREAM_BYTES: u64 = 4 * BYTES_PER_WORKER;
+
+/// The size for which a payload's threads are chosen.
+pub(crate) fn expected_bytes(descriptor: &PayloadDescriptor) -> u64 {
+    if descriptor.is_stream { STREAM_BYTES } else { descriptor.data_bytes }
+}
 
 /// How many threads a stage of a transfer of this size should have.
 pub(crate) fn threads_for(size_bytes: u64) -> usize {

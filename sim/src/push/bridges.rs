@@ -11,19 +11,22 @@ pub(super) struct Relay {
     pub(super) up: bool,
     supply: Option<LinkId>,
     hashed: u32,
+    piece_count: u32,
 }
 
 impl Relay {
     pub(super) fn new(Scenario { layout, cache_slots, .. }: &Scenario) -> Self {
         let (piece_count, piece_bytes) = (layout.piece_count(), layout.piece_bytes());
-        let bridge =
-            Bridge::new(Span { piece_count, listing_pieces: 0, piece_bytes }, *cache_slots);
-        Self { bridge, up: false, supply: None, hashed: 0 }
+        let bridge = Bridge::new(
+            Span { piece_count: Some(piece_count), listing_pieces: 0, piece_bytes },
+            *cache_slots,
+        );
+        Self { bridge, up: false, supply: None, hashed: 0, piece_count }
     }
 
     pub(super) fn hear(&mut self, batch: Batch) {
         batch.distance.into_iter().for_each(|it| self.bridge.handle_distance(it));
-        batch.trailer.then(|| self.bridge.handle_trailer());
+        batch.trailer.then(|| self.bridge.handle_trailer(self.piece_count));
     }
 }
 

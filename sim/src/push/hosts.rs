@@ -54,8 +54,8 @@ impl Host {
     pub(super) fn new(scenario: &Scenario, number: usize, now: Time) -> Self {
         let pieces = scenario.layout.piece_count();
         Self {
-            download: Download::new(now, pieces, scenario.seed ^ ((number as u64) << 32)),
-            upload: Upload::new(pieces),
+            download: Download::new(now, Some(pieces), scenario.seed ^ ((number as u64) << 32)),
+            upload: Upload::new(Some(pieces)),
             stored: vec![None; pieces as usize],
             up: false,
             uploaders: Vec::new(),
@@ -70,7 +70,7 @@ impl Host {
             self.download.handle_offer(id, piece).expect("the source is honest");
         }
         if batch.trailer {
-            self.download.handle_trailer();
+            self.download.handle_trailer(self.stored.len() as u32);
             self.upload.handle_trailer();
         }
     }

@@ -119,7 +119,7 @@ impl<'a> World<'a> {
                 crossed_bytes: vec![0; zones - 1],
             },
             broken: None,
-            seed: Seed::new(scenario.layout.piece_count()),
+            seed: Seed::new(Some(scenario.layout.piece_count())),
             hashed: 0,
             is_hashing: false,
             timers: vec![Time::MAX; count + 1 + zones],
@@ -323,7 +323,7 @@ impl<'a> World<'a> {
     fn flush_source(&mut self) {
         let layout = self.scenario.layout;
         if self.seed.wants_trailer() {
-            self.seed.handle_trailer();
+            self.seed.handle_trailer(layout.piece_count());
         }
         if !self.is_hashing
             && self.hashed < self.seed.horizon(HASH_AHEAD_BYTES / layout.piece_bytes())

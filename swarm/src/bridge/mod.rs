@@ -31,14 +31,15 @@ const WHOLE_ABOVE: u32 = 8;
 /// All that a bridge knows of a payload.
 #[derive(Clone, Copy, Debug)]
 pub struct Span {
-    pub piece_count: u32,
+    /// `None` for a stream.
+    pub piece_count: Option<u32>,
     pub listing_pieces: u32,
     pub piece_bytes: u32,
 }
 
 impl From<&PayloadDescriptor> for Span {
     fn from(descriptor: &PayloadDescriptor) -> Self {
-        let piece_count = descriptor.piece_count;
+        let piece_count = descriptor.known_piece_count();
         let listing_pieces = descriptor.listing_pieces();
         Self { piece_count, listing_pieces, piece_bytes: descriptor.listing.piece_bytes() }
     }
@@ -152,8 +153,8 @@ impl Bridge {
         self.seed.handle_hashed(pieces);
     }
 
-    pub fn handle_trailer(&mut self) {
-        self.seed.handle_trailer();
+    pub fn handle_trailer(&mut self, piece_count: u32) {
+        self.seed.handle_trailer(piece_count);
     }
 
     /// The uploader has answered the oldest request on `link`.
@@ -216,7 +217,8 @@ impl Bridge {
         let next_pieces = self.active().flat_map(|(link, _)| self.next_pieces(link));
         let unfetched = next_pieces.filter(|&piece| !self.cache.covers(&(piece, Form::Any)));
         let from = unfetched.chain(self.wanted.first().map(|key| key.0)).min();
-        let next = if self.has_lost_downloaders { self.span.piece_count } else { self.frontier };
+        let end = self.span.piece_count.unwrap_or(PieceIndex::MAX);
+        let next = if self.has_lost_downloaders { end } else { self.frontier };
         let reach = ToUploader::Reach { from: from.unwrap_or(next), until };
         let supply = self.supply.as_mut()?;
         supply.is_stale = false;

@@ -1,6 +1,7 @@
 use super::*;
 
-const SPAN: Span = Span { piece_count: 100, listing_pieces: 0, piece_bytes: 1 << 20 };
+const PIECES: u32 = 100;
+const SPAN: Span = Span { piece_count: Some(PIECES), listing_pieces: 0, piece_bytes: 1 << 20 };
 const FIRST: LinkId = Bridge::FIRST_SUPPLY;
 const PARALLEL: LinkId = LinkId(9);
 const QUICK: LinkId = LinkId(1);
@@ -18,7 +19,7 @@ impl Rig {
     fn new(slots: usize, crosses_border: bool) -> Self {
         let mut bridge = Bridge::new(SPAN, slots);
         bridge.handle_supply(Duration::ZERO, crosses_border);
-        bridge.handle_hashed(SPAN.piece_count);
+        bridge.handle_hashed(PIECES);
         for link in [QUICK, SLOW] {
             bridge.handle_downloader(Time::ZERO, link, DownloaderKind::Bridge);
         }
@@ -26,7 +27,7 @@ impl Rig {
     }
 
     fn key(&mut self, link: LinkId, piece: PieceIndex, form: Form) {
-        let reach = ToUploader::Reach { from: piece + 1, until: SPAN.piece_count };
+        let reach = ToUploader::Reach { from: piece + 1, until: PIECES };
         for message in [ToUploader::Request(Request { piece, form, ..Request::default() }), reach] {
             self.bridge.handle_message(self.now, link, message).unwrap();
         }

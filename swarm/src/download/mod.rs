@@ -9,12 +9,11 @@ use std::ops::Range;
 use std::time::Duration;
 
 use covey_chunking::PieceIndex;
-use fixedbitset::FixedBitSet;
 
 use self::uploader::Uploader;
 use crate::picker::{Pick, Picker};
 use crate::service_time::{ServiceTime, rest_after};
-use crate::{LinkId, MAX_WINDOW, Time, Violation};
+use crate::{LinkId, MAX_WINDOW, PieceSet, Time, Violation};
 
 /// Each uploader costs a piece of buffer: 12 × 4 MiB bounds a transfer's buffers at 48 MiB.
 const MAX_UPLOADERS: usize = 12;
@@ -22,6 +21,8 @@ const MAX_UPLOADERS: usize = 12;
 const MIN_IN_FLIGHT: usize = 4;
 /// How long nothing may arrive before the tracker is asked for help, and between such calls.
 const STARVED_AFTER: Duration = Duration::from_secs(2);
+/// A stream's producer may pause for hours, so there the calls for help grow this far apart.
+const MAX_STARVED_GAP: Duration = Duration::from_secs(16);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum UploaderKind {
@@ -56,10 +57,15 @@ pub enum DownloadAction {
 
 pub struct Download {
     picker: Picker,
-    arrived: FixedBitSet,
+    /// `None` until a stream's trailer has come.
+    piece_count: Option<u32>,
+    /// The pieces of which a verified copy has come, which may still be on its way to the store.
+    arrived: PieceSet,
     /// The last run of arrived pieces that was counted, so that no decline counts it again.
     arrived_run: Range<PieceIndex>,
-    missing: u32,
+    stored: PieceSet,
+    /// Every piece below this is stored.
+    stored_prefix: PieceIndex,
     /// Pieces from here on are not asked for yet: the host may turn out to have them.
     gate: PieceIndex,
     has_trailer: bool,
@@ -68,29 +74,34 @@ pub struct Download {
     peers: ServiceTime,
     are_cores_busy: bool,
     starved_at: Time,
+    starved_gap: Duration,
     actions: VecDeque<DownloadAction>,
 }
 
 impl Download {
-    pub fn new(now: Time, piece_count: u32, seed: u64) -> Self {
+    /// `piece_count` is `None` for a stream.
+    pub fn new(now: Time, piece_count: Option<u32>, seed: u64) -> Self {
         Self {
             picker: Picker::new(piece_count, seed),
-            arrived: FixedBitSet::with_capacity(piece_count as usize),
+            piece_count,
+            arrived: PieceSet::new(piece_count),
             arrived_run: 0..0,
-            missing: piece_count,
-            gate: piece_count,
+            stored: PieceSet::new(piece_count),
+            stored_prefix: 0,
+            gate: piece_count.unwrap_or(PieceIndex::MAX),
             has_trailer: false,
             uploaders: Vec::new(),
             peers: ServiceTime::default(),
             are_cores_busy: false,
             starved_at: now + STARVED_AFTER,
+            starved_gap: STARVED_AFTER,
             actions: VecDeque::new(),
         }
     }
 
     /// Asks for no piece from `first` on, until [`Self::handle_scanned`] has passed it.
     pub fn gated_from(mut self, first: PieceIndex) -> Self {
-        for piece in first..self.gate {
+        for piece in first..self.arrived.range().end {
             self.picker.set_wanted(piece, false);
         }
         Self { gate: first, ..self }
@@ -98,13 +109,14 @@ impl Download {
 
     /// The host has stored a piece, at or past the gate, from bytes of its own.
     pub fn handle_reused(&mut self, piece: PieceIndex) {
-        self.missing -= u32::from(!self.arrived.put(piece as usize));
+        self.arrived.insert(piece);
+        self.note_stored(piece);
     }
 
     /// The host has looked among its own bytes for every piece below `gate`.
     pub fn handle_scanned(&mut self, now: Time, gate: PieceIndex) {
-        for piece in std::mem::replace(&mut self.gate, gate)..gate {
-            if !self.arrived.contains(piece as usize) {
+        for piece in std::mem::replace(&mut self.gate, gate)..gate.min(self.arrived.range().end) {
+            if !self.arrived.contains(piece) {
                 self.picker.set_wanted(piece, true);
                 for uploader in self.uploaders.iter_mut() {
                     uploader.useful = true;
@@ -114,13 +126,18 @@ impl Download {
         self.starved_at = self.starved_at.max(now + STARVED_AFTER);
     }
 
+    /// How many pieces are stored, from the first up to the first gap.
+    pub fn stored_prefix(&self) -> u32 {
+        self.stored_prefix
+    }
+
     pub fn has_every_piece(&self) -> bool {
-        self.missing == 0
+        self.piece_count == Some(self.stored_prefix)
     }
 
     /// Whether every piece is stored and the trailer has come.
     pub fn is_complete(&self) -> bool {
-        self.missing == 0 && self.has_trailer
+        self.has_every_piece() && self.has_trailer
     }
 
     pub fn handle_uploader(&mut self, link: LinkId, kind: UploaderKind, round_trip: Duration) {
@@ -133,7 +150,7 @@ impl Download {
             self.handle_closed(link);
             self.actions.push_back(DownloadAction::Close { link });
         }
-        self.uploaders.push(Uploader::new(link, kind, round_trip, self.arrived.len()));
+        self.uploaders.push(Uploader::new(link, kind, round_trip, self.arrived.emptied()));
     }
 
     pub fn handle_closed(&mut self, link: LinkId) {
@@ -153,14 +170,14 @@ impl Download {
         let Some(at) = self.position(link) else { return Ok(()) };
         let uploader = &mut self.uploaders[at];
         for &(start, length) in runs {
-            // An honest uploader names each piece once, which bounds the work that one can cause.
-            uploader.announced += u64::from(length);
+            // An honest uploader names each piece once, which bounds the work that one can cause. In a
+            // stream, the tracked range bounds it.
+            uploader.announced += if self.arrived.is_sliding() { 0 } else { u64::from(length) };
             let end = u64::from(start) + u64::from(length);
-            if end.max(uploader.announced) > self.arrived.len() as u64 {
+            if end.max(uploader.announced) > self.arrived.range().end.into() {
                 return Err(Violation::OutOfRange);
             }
-            uploader.useful |=
-                self.picker.add_holdings(&mut uploader.has, start as usize..end as usize);
+            uploader.useful |= self.picker.add_holdings(&mut uploader.has, start..end as u32);
         }
         Ok(())
     }
@@ -168,7 +185,7 @@ impl Download {
     pub fn handle_offer(&mut self, link: LinkId, piece: PieceIndex) -> Result<(), Violation> {
         let Some(at) = self.position(link) else { return Ok(()) };
         let uploader = &mut self.uploaders[at];
-        if piece as usize >= self.arrived.len() {
+        if piece >= self.arrived.range().end {
             return Err(Violation::OutOfRange);
         }
         if uploader.offers.len() >= MAX_WINDOW {
@@ -180,15 +197,18 @@ impl Download {
 
     /// A verified piece came over `link`. `stored` is false for a copy that lost a race.
     pub fn handle_piece(&mut self, now: Time, link: LinkId, piece: PieceIndex, stored: bool) {
-        self.arrived.insert(piece as usize);
+        self.arrived.insert(piece);
         self.picker.set_wanted(piece, false);
-        self.missing -= u32::from(stored);
+        if stored {
+            self.note_stored(piece);
+        }
 
         let timeout = self.peers.timeout();
         let Some(at) = self.position(link) else { return };
         let uploader = &mut self.uploaders[at];
         let Some(took) = uploader.finish_request(now, piece) else { return };
         self.starved_at = now + STARVED_AFTER.max(took * 2);
+        self.starved_gap = STARVED_AFTER;
         if uploader.kind == UploaderKind::Peer {
             uploader.rest_until = if took > timeout { now + rest_after(took) } else { Time::ZERO };
             // One straggler must not set the pace, but a slowing of every link soon does.
@@ -196,7 +216,9 @@ impl Download {
         }
     }
 
-    pub fn handle_trailer(&mut self) {
+    /// `piece_count` is news only in a stream.
+    pub fn handle_trailer(&mut self, piece_count: u32) {
+        self.piece_count = Some(piece_count);
         self.has_trailer = true;
     }
 
@@ -223,7 +245,10 @@ impl Download {
             }
         }
         if now >= self.starved_at && !self.is_complete() {
-            self.starved_at = now + STARVED_AFTER;
+            self.starved_at = now + self.starved_gap;
+            if self.arrived.is_sliding() {
+                self.starved_gap = (self.starved_gap * 2).min(MAX_STARVED_GAP);
+            }
             self.actions.push_back(DownloadAction::Starved);
         }
     }
@@ -272,7 +297,7 @@ impl Download {
                 let mut peers =
                     before.iter().chain(&*after).filter(|it| it.kind == UploaderKind::Peer);
                 uploader.kind == UploaderKind::Source
-                    && peers.any(|it| it.rest_until <= now && it.has.contains(piece as usize))
+                    && peers.any(|it| it.rest_until <= now && it.has.contains(piece))
             };
             let piece = match offer {
                 Some(piece) if self.picker.wants(piece) => piece,
@@ -303,13 +328,28 @@ impl Download {
         None
     }
 
+    fn note_stored(&mut self, piece: PieceIndex) {
+        self.stored.insert(piece);
+        while self.stored.contains(self.stored_prefix) {
+            self.stored_prefix += 1;
+        }
+        let position = self.stored_prefix;
+        if self.stored.slide_to(position) > 0 {
+            self.arrived.slide_to(position);
+            self.picker.slide_to(position);
+            for uploader in &mut self.uploaders {
+                uploader.has.slide_to(position);
+            }
+        }
+    }
+
     /// How many pieces in a row have arrived after this one.
     fn count_arrived_after(&mut self, piece: PieceIndex) -> u32 {
         let next = piece + 1;
         if !self.arrived_run.contains(&next) {
-            self.arrived_run = next..next;
+            self.arrived_run = next..next.max(self.stored_prefix);
         }
-        while self.arrived.contains(self.arrived_run.end as usize) {
+        while self.arrived.contains(self.arrived_run.end) {
             self.arrived_run.end += 1;
         }
         self.arrived_run.end - next
@@ -318,7 +358,7 @@ impl Download {
     /// Lets other uploaders be asked for what this one owes.
     fn release(&mut self, at: usize) {
         for piece in self.uploaders[at].give_up_requests() {
-            self.picker.set_wanted(piece, !self.arrived.contains(piece as usize));
+            self.picker.set_wanted(piece, !self.arrived.contains(piece));
         }
         for uploader in self.uploaders.iter_mut() {
             uploader.useful = true;

@@ -10,7 +10,7 @@ fn ms(ms: u64) -> Time {
 
 /// A download with four peers, so that each has a window of one.
 fn download(piece_count: u32) -> Download {
-    let mut download = Download::new(ms(0), piece_count, 1);
+    let mut download = Download::new(ms(0), Some(piece_count), 1);
     for link in 0..4 {
         download.handle_uploader(LinkId(link), UploaderKind::Peer, ms(0));
     }
@@ -49,7 +49,7 @@ fn a_stalled_uploader_is_left_for_another() {
     download.handle_piece(ms(210), B, 0, true);
     download.handle_piece(ms(900), A, 0, false);
     assert!(!download.is_complete());
-    download.handle_trailer();
+    download.handle_trailer(2);
     assert!(download.is_complete());
     assert_eq!(download.poll_timeout(), None);
 }
@@ -107,7 +107,7 @@ fn uploaders_and_what_they_claim_are_bounded() {
 
 #[test]
 fn nothing_past_the_gate_is_asked_for_or_declined() {
-    let mut download = Download::new(ms(0), 3, 1).gated_from(0);
+    let mut download = Download::new(ms(0), Some(3), 1).gated_from(0);
     download.handle_uploader(A, UploaderKind::Source, ms(1));
     for piece in 0..3 {
         download.handle_offer(A, piece).unwrap();
@@ -122,7 +122,7 @@ fn nothing_past_the_gate_is_asked_for_or_declined() {
 #[test]
 fn a_lone_uploader_owes_what_it_serves_in_20_ms() {
     for (service_us, window) in [(100, 32), (1000, 20), (50_000, 6)] {
-        let mut download = Download::new(ms(0), 100, 1);
+        let mut download = Download::new(ms(0), Some(100), 1);
         download.handle_uploader(A, UploaderKind::Peer, ms(0));
         download.handle_have(A, &[(0, 100)]).unwrap();
         let first = actions(&mut download, ms(0));
@@ -146,7 +146,7 @@ fn busy_cores_deepen_a_window_and_a_decline_covers_all_that_follows_and_is_held(
         assert_eq!(actions(&mut download, ms(10)).len(), expected);
     }
 
-    let mut download = Download::new(ms(0), 20, 1).gated_from(0);
+    let mut download = Download::new(ms(0), Some(20), 1).gated_from(0);
     download.handle_uploader(A, UploaderKind::Source, ms(0));
     (0..20).filter(|&piece| piece != 15).for_each(|piece| download.handle_reused(piece));
     download.handle_scanned(ms(0), 20);

@@ -4,11 +4,10 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use covey_chunking::PieceIndex;
-use fixedbitset::FixedBitSet;
 
 use super::UploaderKind;
 use crate::service_time::ServiceTime;
-use crate::{LinkId, MAX_WINDOW, Time};
+use crate::{LinkId, MAX_WINDOW, PieceSet, Time};
 
 /// What the two ends add to a round trip, in waking up and checking a piece.
 const TURNAROUND: Duration = Duration::from_millis(1);
@@ -27,7 +26,7 @@ const BEHIND: usize = 6;
 pub(super) struct Uploader {
     pub(super) link: LinkId,
     pub(super) kind: UploaderKind,
-    pub(super) has: FixedBitSet,
+    pub(super) has: PieceSet,
     pub(super) announced: u64,
     /// False once a pick has found nothing here, until that may have changed.
     pub(super) useful: bool,
@@ -57,12 +56,12 @@ impl Uploader {
         link: LinkId,
         kind: UploaderKind,
         round_trip: Duration,
-        pieces: usize,
+        has: PieceSet,
     ) -> Self {
         Self {
             link,
             kind,
-            has: FixedBitSet::with_capacity(pieces),
+            has,
             announced: 0,
             useful: false,
             lead: 0,

@@ -1,6 +1,7 @@
 //! The piece hashes that the source has signed, a page or a summary at a time, and its closing trailer.
 
 mod envelope;
+mod pages;
 mod summary;
 #[cfg(test)]
 mod tests;
@@ -9,13 +10,14 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock, RwLock};
 
-use covey_chunking::{PieceHash, PieceIndex};
+use covey_chunking::{FileHash, PieceHash, PieceIndex, StreamLayout};
 use libp2p_identity::{Keypair, PublicKey};
 
 pub use self::envelope::Signed;
 use self::envelope::{Envelopes, Kind};
+use self::pages::{Page, Pages};
 use self::summary::{Summary, tree_over};
-use crate::{ProvedPage, ToDownloader, Violation};
+use crate::{ProvedPage, ToDownloader, Violation, Window};
 
 /// A page covers about this much of the payload, so that the first is ready within milliseconds.
 const PAGE_SPAN_BYTES: u32 = 4 << 20;
@@ -30,34 +32,37 @@ pub enum Signatures {
     OfPagesAndSummaries,
 }
 
-/// What one job's source has signed. Pages are written once, so links read hashes without a lock.
+/// What one job's source has signed.
 pub struct HashBook {
-    piece_count: u32,
+    /// `None` for a stream.
+    piece_count: Option<u32>,
+    /// A stream's length, once its last page or its trailer has come.
+    stream_bytes: OnceLock<u64>,
     page_hashes: u32,
     envelopes: Envelopes,
-    pages: Box<[OnceLock<Page>]>,
+    pages: Pages,
     /// By their first page. None overlaps another.
     summaries: RwLock<BTreeMap<u32, Arc<Summary>>>,
     trailer: OnceLock<(Vec<u8>, Signed)>,
 }
 
-enum Page {
-    Signed {
-        signed: Signed,
-        /// Where the hashes start within `signed`, which spares keeping them twice.
-        hashes_at: usize,
-    },
-    /// Hashes that lead to the root of a summary.
-    Proved(Box<[PieceHash]>),
-}
-
 impl HashBook {
     /// `job` is bound into every signature, so that nothing signed for one job serves another.
-    pub fn new(piece_count: u32, piece_bytes: u32, job: &[u8], source: PublicKey) -> Self {
+    /// `piece_count` is `None` for a stream.
+    pub fn new(piece_count: Option<u32>, piece_bytes: u32, job: &[u8], source: PublicKey) -> Self {
         let page_hashes = (PAGE_SPAN_BYTES / piece_bytes).clamp(MIN_PAGE_HASHES, MAX_PAGE_HASHES);
-        let pages = (0..piece_count.div_ceil(page_hashes)).map(|_| OnceLock::new()).collect();
+        let pages = match piece_count {
+            Some(count) => {
+                Pages::All((0..count.div_ceil(page_hashes)).map(|_| OnceLock::new()).collect())
+            }
+            None => {
+                let depth = 3 * Window::OF_STREAM.pieces / page_hashes;
+                Pages::Latest { depth, pages: RwLock::default() }
+            }
+        };
         Self {
             piece_count,
+            stream_bytes: OnceLock::new(),
             page_hashes,
             envelopes: Envelopes { job: job.to_vec(), source, key: None },
             pages,
@@ -67,10 +72,30 @@ impl HashBook {
     }
 
     /// The source's own book, which alone can sign.
-    pub fn for_source(piece_count: u32, piece_bytes: u32, job: &[u8], key: Keypair) -> Self {
+    pub fn for_source(
+        piece_count: Option<u32>,
+        piece_bytes: u32,
+        job: &[u8],
+        key: Keypair,
+    ) -> Self {
         let mut book = Self::new(piece_count, piece_bytes, job, key.public());
         book.envelopes.key = Some(key);
         book
+    }
+
+    /// The largest number, until a stream's length is known.
+    pub fn piece_count(&self) -> u32 {
+        self.piece_count.or(self.stream_layout().piece_count()).unwrap_or(PieceIndex::MAX)
+    }
+
+    /// What is known of a stream's length. That is enough for each piece whose page has come.
+    pub fn stream_layout(&self) -> StreamLayout {
+        StreamLayout { size_bytes: self.stream_bytes.get().copied() }
+    }
+
+    /// The pages below this one have been forgotten, as a stream's are.
+    pub fn first_page(&self) -> u32 {
+        self.pages.first()
     }
 
     pub fn page_number(&self, piece: PieceIndex) -> u32 {
@@ -84,12 +109,31 @@ impl HashBook {
 
     /// How many pieces the first `pages` pages cover.
     pub fn pieces_in(&self, pages: u32) -> u32 {
-        pages.saturating_mul(self.page_hashes).min(self.piece_count)
+        pages.saturating_mul(self.page_hashes).min(self.piece_count())
     }
 
     pub fn sign_page(&self, page: u32, hashes: &[PieceHash]) {
         let (payload, signed) = self.signed_page(page, hashes);
         self.keep_page(&payload, signed).expect("the source signs whole pages");
+    }
+
+    /// Signs the page in which a stream ends, and which therefore has the stream's length too.
+    pub fn sign_last_page(&self, page: u32, hashes: &[PieceHash], size_bytes: u64) {
+        let payload =
+            [&page.to_be_bytes()[..], hashes.as_flattened(), &size_bytes.to_be_bytes()].concat();
+        let signed = self.envelopes.sign(Kind::Page, payload.clone());
+        self.keep_page(&payload, signed).expect("the source signs whole pages");
+    }
+
+    /// Signs and keeps a stream's trailer, which has its hash and its length.
+    pub fn sign_stream_trailer(&self, hash: FileHash, size_bytes: u64) {
+        let payload = [&hash.0[..], &size_bytes.to_be_bytes()].concat();
+        self.add_trailer(self.envelopes.sign(Kind::Trailer, payload)).expect("it is its own");
+    }
+
+    /// The hash and the length that a stream's trailer gives.
+    pub fn stream_trailer(&self) -> Option<(FileHash, u64)> {
+        parse_stream_trailer(&self.trailer.get()?.0)
     }
 
     /// Signs one summary for these pages. `None` if a hash is missing.
@@ -116,6 +160,12 @@ impl HashBook {
         Some(())
     }
 
+    /// Signs any bytes as a page and as a trailer, as a hostile source could.
+    #[cfg(feature = "fuzzing")]
+    pub fn sign_unchecked(&self, payload: &[u8]) -> [Signed; 2] {
+        [Kind::Page, Kind::Trailer].map(|kind| self.envelopes.sign(kind, payload.into()))
+    }
+
     pub fn add_page(&self, signed: Signed) -> Result<(), Violation> {
         self.keep_page(&self.envelopes.open(&signed, Kind::Page)?, signed)
     }
@@ -128,7 +178,8 @@ impl HashBook {
             Some((u32::from_be_bytes(start)..u32::from_be_bytes(end), root.try_into().ok()?))
         };
         let (pages, root): (Range<u32>, _) = parse().ok_or(Violation::Forged)?;
-        if pages.is_empty() || pages.end as usize > self.pages.len() {
+        if pages.is_empty() || pages.end > self.piece_count.unwrap_or(0).div_ceil(self.page_hashes)
+        {
             return Err(Violation::OutOfRange);
         }
         if self.summary(pages.start).is_some_and(|known| known.pages == pages) {
@@ -173,18 +224,21 @@ impl HashBook {
     pub fn add_trailer(&self, signed: Signed) -> Result<(), Violation> {
         if self.trailer.get().is_none() {
             let payload = self.envelopes.open(&signed, Kind::Trailer)?;
+            if self.piece_count.is_none() {
+                self.end_stream(parse_stream_trailer(&payload).ok_or(Violation::Forged)?.1)?;
+            }
             self.trailer.get_or_init(|| (payload, signed));
         }
         Ok(())
     }
 
     pub fn has_page(&self, number: u32) -> bool {
-        self.page(number).is_some()
+        self.pages.with(number, |_| ()).is_some()
     }
 
     /// The message that carries a page. `None` if the page is missing, or the downloader could not check it.
     pub fn page_message(&self, number: u32, takes: Signatures) -> Option<ToDownloader> {
-        match self.page(number)? {
+        self.pages.with(number, |page| match page {
             Page::Signed { signed, .. } => {
                 Some(ToDownloader::Hashes { number, page: signed.clone() })
             }
@@ -202,7 +256,7 @@ impl HashBook {
                     summary: summary.signed.clone(),
                 }))
             }
-        }
+        })?
     }
 
     /// If only a summary of this page is here, all the pages of that summary.
@@ -210,9 +264,9 @@ impl HashBook {
         if self.has_page(page) { None } else { Some(self.summary(page)?.pages.clone()) }
     }
 
-    /// The first page, from `number` on, that is not here.
+    /// The first page, from `number` on, that is neither here nor forgotten.
     pub fn next_missing_page(&self, number: u32) -> u32 {
-        (number..).find(|&number| !self.has_page(number)).unwrap_or(number)
+        (number.max(self.first_page())..).find(|&number| !self.has_page(number)).unwrap_or(number)
     }
 
     /// The first page, from `number` on, that is neither here nor in a summary.
@@ -235,14 +289,14 @@ impl HashBook {
     }
 
     pub fn hash(&self, piece: PieceIndex) -> Option<PieceHash> {
-        let hashes = match self.page(self.page_number(piece))? {
-            Page::Signed { signed, hashes_at } => signed.0[*hashes_at..].as_chunks().0,
-            Page::Proved(hashes) => hashes,
-        };
-        hashes
-            .get((piece % self.page_hashes) as usize)
-            .copied()
-            .filter(|_| piece < self.piece_count)
+        let hash = self.pages.with(self.page_number(piece), |page| {
+            let hashes = match page {
+                Page::Signed { signed, hashes_at } => signed.0[*hashes_at..].as_chunks().0,
+                Page::Proved(hashes) => &hashes[..],
+            };
+            hashes.get((piece % self.page_hashes) as usize).copied()
+        });
+        hash?.filter(|_| piece < self.piece_count())
     }
 
     /// The summary that covers a page.
@@ -252,8 +306,13 @@ impl HashBook {
         summary.pages.contains(&page).then(|| summary.clone())
     }
 
-    fn page(&self, number: u32) -> Option<&Page> {
-        self.pages.get(number as usize)?.get()
+    /// Fails for a length that is too great, or is not the one that the source has given before.
+    fn end_stream(&self, size_bytes: u64) -> Result<(), Violation> {
+        if size_bytes > StreamLayout::MAX_BYTES {
+            return Err(Violation::OutOfRange);
+        }
+        let is_same = *self.stream_bytes.get_or_init(|| size_bytes) == size_bytes;
+        if is_same { Ok(()) } else { Err(Violation::Forged) }
     }
 
     /// A page's payload, and its envelope.
@@ -271,21 +330,30 @@ impl HashBook {
     }
 
     fn keep_page(&self, payload: &[u8], signed: Signed) -> Result<(), Violation> {
-        let (page, hashes) = payload.split_first_chunk().ok_or(Violation::Forged)?;
+        let (page, mut hashes) = payload.split_first_chunk().ok_or(Violation::Forged)?;
         let page = u32::from_be_bytes(*page);
-        let slot = self.pages.get(page as usize).ok_or(Violation::OutOfRange)?;
+        if self.piece_count.is_none()
+            && let (whole, rest) = hashes.as_chunks::<{ size_of::<PieceHash>() }>()
+            && let Ok(size_bytes) = rest.try_into()
+        {
+            self.end_stream(u64::from_be_bytes(size_bytes))?;
+            hashes = whole.as_flattened();
+        }
+        if self.pieces_of(page).is_empty() {
+            return Err(Violation::OutOfRange);
+        }
         if hashes.len() != self.pieces_of(page).len() * size_of::<PieceHash>() {
             return Err(Violation::Forged);
         }
         let hashes_at = signed.0.windows(hashes.len()).position(|window| window == hashes);
         let hashes_at = hashes_at.ok_or(Violation::Forged)?;
-        slot.get_or_init(|| Page::Signed { signed, hashes_at });
+        self.pages.keep(page, Page::Signed { signed, hashes_at });
         Ok(())
     }
 
     fn keep_proved(&self, pages: Range<u32>, hashes: Vec<Box<[PieceHash]>>) {
         for (page, hashes) in pages.zip(hashes) {
-            self.pages[page as usize].get_or_init(|| Page::Proved(hashes));
+            self.pages.keep(page, Page::Proved(hashes));
         }
     }
 
@@ -304,9 +372,14 @@ impl HashBook {
 
     fn digest(&self) -> Option<blake3::Hash> {
         let mut hasher = blake3::Hasher::new();
-        for piece in 0..self.piece_count {
+        for piece in 0..self.piece_count? {
             hasher.update(&self.hash(piece)?);
         }
         Some(hasher.finalize())
     }
+}
+
+fn parse_stream_trailer(payload: &[u8]) -> Option<(FileHash, u64)> {
+    let (&hash, size_bytes) = payload.split_first_chunk()?;
+    Some((FileHash(hash), u64::from_be_bytes(size_bytes.try_into().ok()?)))
 }

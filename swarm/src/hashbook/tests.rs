@@ -6,11 +6,11 @@ fn key(seed: u8) -> Keypair {
 }
 
 fn empty(job: &[u8], source: &Keypair) -> HashBook {
-    HashBook::new(100, 1024, job, source.public())
+    HashBook::new(Some(100), 1024, job, source.public())
 }
 
 fn signed(job: &[u8], source: &Keypair) -> HashBook {
-    let book = HashBook::for_source(100, 1024, job, source.clone());
+    let book = HashBook::for_source(Some(100), 1024, job, source.clone());
     for page in 0..2 {
         book.sign_page(page, &Vec::from_iter(book.pieces_of(page).filter_map(hash_of)));
     }
@@ -41,7 +41,7 @@ fn hashes_are_known_once_their_page_is_here_and_the_trailer_needs_every_page() {
     host.add_page(envelope(&source, 0)).unwrap();
     assert_eq!((host.trailer_body(), host.next_missing_page(0)), (Some(&b"word"[..]), 2));
 
-    let mixed = HashBook::for_source(100, 1024, b"job", key(1));
+    let mixed = HashBook::for_source(Some(100), 1024, b"job", key(1));
     mixed.sign_page(0, &[[0; 32]; 64]);
     mixed.add_page(envelope(&source, 1)).unwrap();
     mixed.add_trailer(source.trailer().unwrap().clone()).unwrap();
@@ -76,11 +76,11 @@ fn a_page_with_any_byte_changed_or_added_is_refused() {
 /// A source of `pages` pages, all but the first of which are in one summary, and an empty book for a host.
 fn summarized(pages: u32) -> (HashBook, impl Fn() -> HashBook) {
     let piece_count = 64 * pages - 5;
-    let source = HashBook::for_source(piece_count, 1024, b"job", key(1));
+    let source = HashBook::for_source(Some(piece_count), 1024, b"job", key(1));
     source.sign_page(0, &Vec::from_iter((0..64).filter_map(hash_of)));
     source.sign_summary(1..pages, hash_of).unwrap();
     source.sign_trailer(b"word").unwrap();
-    (source, move || HashBook::new(piece_count, 1024, b"job", key(1).public()))
+    (source, move || HashBook::new(Some(piece_count), 1024, b"job", key(1).public()))
 }
 
 /// Delivers all that a subscription has for now, and returns how many messages that took.
@@ -163,7 +163,7 @@ fn an_altered_proof_and_a_summary_that_overlaps_or_overruns_are_refused() {
         assert!((0..10).all(|page| !host.has_page(page)));
     }
     for pages in [0..2, 9..10, 10..12] {
-        let other = HashBook::for_source(64 * 20, 1024, b"job", key(1));
+        let other = HashBook::for_source(Some(64 * 20), 1024, b"job", key(1));
         other.sign_summary(pages.clone(), hash_of).unwrap();
         let signed = other.summary(pages.start).unwrap().signed.clone();
         assert_eq!(holder.add_summary(signed), Err(Violation::OutOfRange));

@@ -50,6 +50,8 @@ pub(crate) enum Refusal {
     NotTheEndpoint,
     #[error("refused a transfer in which this host has already played its part")]
     EndpointClosed,
+    #[error("its agent has restarted, and a stream or a --live source cannot be read again")]
+    SourceInterrupted,
 }
 
 impl Refusal {
@@ -58,9 +60,10 @@ impl Refusal {
             Self::Grant(_) | Self::BadSeal | Self::Policy(_) | Self::NotTheEndpoint => {
                 Status::Denied
             }
-            Self::MissingCapability(_) | Self::OutdatedExclusion(_) | Self::EndpointClosed => {
-                Status::Failed
-            }
+            Self::MissingCapability(_)
+            | Self::OutdatedExclusion(_)
+            | Self::EndpointClosed
+            | Self::SourceInterrupted => Status::Failed,
             Self::TooLate => Status::Unreachable,
         }
     }
@@ -74,6 +77,7 @@ impl Refusal {
             Self::BadSeal => Reason::SecretsMissing,
             Self::Policy(_) => Reason::PolicyDenied,
             Self::TooLate => Reason::HostOffline,
+            Self::SourceInterrupted => Reason::SourceFailed,
         };
         Outcome::not_ok(self.status(), self.to_string()).with_code(reason)
     }
@@ -134,17 +138,23 @@ impl<K: Keys> Admission<K> {
     }
 
     /// Decides on a transfer for which this host is the source or sink, and which is not live here.
-    /// The part may be repeated until the master has stopped it, so it needs no check of the horizon.
+    /// Without a window, the part may be repeated until the master has stopped it, and needs no check of the horizon.
     pub(crate) fn admit_endpoint(
         &mut self,
         cx: &mut Context,
         offered: Offered,
     ) -> Result<Option<Admitted>, Refusal> {
-        if cx.journal.is_endpoint_closed(offered.job) {
+        let Some(admitted) = self.open(cx, offered)? else { return Ok(None) };
+        let is_closed = cx.journal.is_endpoint_closed(offered.job);
+        let has_window =
+            matches!(&admitted.spec.operation, Operation::Push(push) if push.has_window());
+        if has_window && (is_closed || cx.is_forgotten(offered.job)) {
+            return Err(Refusal::SourceInterrupted);
+        }
+        if is_closed {
             cx.raise_alarm(offered.job, Refusal::EndpointClosed.to_string());
             return Err(Refusal::EndpointClosed);
         }
-        let Some(admitted) = self.open(cx, offered)? else { return Ok(None) };
         match admitted.spec.operation.endpoint() {
             Some(endpoint) if endpoint.host == Some(cx.config.host) => {
                 check_user(cx, &endpoint.user)?

@@ -1,22 +1,29 @@
 //! This host as a push's source or a pull's sink. An endpoint has no result of its own.
 //!
-//! Each may be repeated until the master stops it: a source only reads, and a sink that starts over resumes.
+//! Most may be repeated until the master stops them: a source only reads, and a sink that starts over resumes.
+//! A source with a window would not read the same bytes again, so it starts once, after the journal has that.
 
 use covey_report::{Status, short_error};
 use covey_spec::{Operation, PathTemplate, Pull, Push, TemplateError};
 use covey_types::JobId;
 use covey_wire::{FromEndpoint, ToEndpoint, Up};
 
-use super::prepared::{Prepared, expand_path};
-use crate::Effect;
+use super::MAX_HELD_MESSAGES;
+use super::prepared::{Prepared, add_variables, expand_path};
+use super::producer::Producer;
 use crate::admission::Admitted;
 use crate::context::Context;
+use crate::{CommandEvent, Effect, JournalWritten, WriteId};
 
 /// A source or sink reports back with [`crate::Input::Endpoint`].
 #[derive(Debug)]
 pub enum EndpointEffect {
     /// List the files, and upload them to the peers that the master names.
     StartSource(Box<Prepared<Push>>),
+    /// Start the push's producer, which reports as a command does, and upload its stdout.
+    StartProducer(Box<Prepared<Push>>),
+    /// The producer has succeeded, so the stream ends where its stdout does.
+    EndStream,
     /// Download from the hosts that the master names. `dest` is expanded for each of them.
     StartSink {
         prepared: Box<Prepared<Pull>>,
@@ -29,51 +36,126 @@ pub enum EndpointEffect {
 pub(super) struct Endpoint {
     job: JobId,
     is_source: bool,
-    /// A source's last word on its payload, which a master that has missed it must hear again.
-    status: Option<Box<FromEndpoint>>,
+    /// Present while the record that a source with a window has begun is on its way to the disk.
+    pending: Option<Pending>,
+    producer: Option<Producer>,
+    /// What a source has said of its payload, which a master that has missed it must hear again.
+    statuses: Vec<FromEndpoint>,
+}
+
+struct Pending {
+    write: WriteId,
+    prepared: Box<Prepared<Push>>,
+    held: Vec<ToEndpoint>,
 }
 
 impl Endpoint {
     pub(super) fn start(cx: &mut Context, admitted: Admitted) -> Result<Self, TemplateError> {
         let job = admitted.spec.id;
         cx.journal.note_repeatable(job);
-        let effect = match admitted.spec.operation.clone() {
-            Operation::Push(mut push) => {
-                for source in [&mut push.source].into_iter().chain(&mut push.more_sources) {
-                    *source = expand_path(cx, &admitted.spec, source)?;
-                }
-                EndpointEffect::StartSource(Prepared::new(cx, admitted, push))
-            }
+        let mut endpoint =
+            Self { job, is_source: false, pending: None, producer: None, statuses: Vec::new() };
+        match admitted.spec.operation.clone() {
+            Operation::Push(push) => endpoint.prepare_source(cx, admitted, push)?,
             Operation::Pull(pull) => {
                 let dest = pull.dest.parse()?;
-                EndpointEffect::StartSink { prepared: Prepared::new(cx, admitted, pull), dest }
+                let prepared = Prepared::new(cx, admitted, pull);
+                endpoint.emit(cx, EndpointEffect::StartSink { prepared, dest });
             }
             _ => unreachable!("only a transfer is admitted for an endpoint"),
-        };
-        let is_source = matches!(effect, EndpointEffect::StartSource(_));
-        cx.emit(Effect::Endpoint { job, effect });
-        Ok(Self { job, is_source, status: None })
+        }
+        Ok(endpoint)
     }
 
-    pub(super) fn remember(&mut self, message: &FromEndpoint) {
-        let is_status = matches!(message, FromEndpoint::Ready { .. } | FromEndpoint::Failed { .. });
-        if self.is_source && is_status {
-            self.status = Some(message.clone().into());
+    pub(super) fn handle_written(&mut self, cx: &mut Context, written: &JournalWritten) {
+        let Some(pending) = self.pending.take_if(|it| it.write == written.id) else { return };
+        if let Err(error) = &written.result {
+            let error = short_error(error.to_string());
+            return self.report(cx, FromEndpoint::Failed { error, is_denial: false });
         }
+        if pending.prepared.operation.producer.is_some() {
+            self.producer = Some(Producer::new(self.job));
+            self.emit(cx, EndpointEffect::StartProducer(pending.prepared));
+        } else {
+            self.emit(cx, EndpointEffect::StartSource(pending.prepared));
+        }
+        for message in pending.held {
+            self.steer(cx, message);
+        }
+    }
+
+    pub(super) fn handle_command_event(&mut self, cx: &mut Context, event: CommandEvent) {
+        if let Some(failure) = self.producer.as_mut().and_then(|it| it.handle_event(cx, event)) {
+            self.report(cx, failure);
+        }
+    }
+
+    /// Passes a message on to the master.
+    pub(super) fn report(&mut self, cx: &mut Context, message: FromEndpoint) {
+        let has_succeeded = self.producer.as_ref().is_some_and(Producer::has_succeeded);
+        match message {
+            FromEndpoint::Produced if !has_succeeded => return,
+            FromEndpoint::Ready { .. } | FromEndpoint::Produced | FromEndpoint::Failed { .. }
+                if self.is_source =>
+            {
+                self.statuses.push(message.clone())
+            }
+            _ => {}
+        }
+        cx.send(Up::Endpoint { job: self.job, message });
     }
 
     pub(super) fn repeat_status(&self, cx: &mut Context) {
-        if let Some(status) = &self.status {
-            cx.send(Up::Endpoint { job: self.job, message: FromEndpoint::clone(status) });
+        if let Some(producer) = &self.producer {
+            producer.repeat_stderr(cx);
+        }
+        for status in &self.statuses {
+            cx.send(Up::Endpoint { job: self.job, message: status.clone() });
         }
     }
 
-    pub(super) fn steer(&self, cx: &mut Context, message: ToEndpoint) {
-        cx.emit(Effect::Endpoint { job: self.job, effect: EndpointEffect::Message(message) });
+    pub(super) fn steer(&mut self, cx: &mut Context, message: ToEndpoint) {
+        match &mut self.pending {
+            Some(pending) if pending.held.len() >= MAX_HELD_MESSAGES => {}
+            Some(pending) => pending.held.push(message),
+            None => self.emit(cx, EndpointEffect::Message(message)),
+        }
     }
 
     pub(super) fn stop(self, cx: &mut Context) {
-        cx.emit(Effect::Endpoint { job: self.job, effect: EndpointEffect::Stop });
+        self.emit(cx, EndpointEffect::Stop);
+        if let Some(producer) = self.producer {
+            producer.stop(cx);
+        }
+    }
+
+    fn prepare_source(
+        &mut self,
+        cx: &mut Context,
+        admitted: Admitted,
+        mut push: Push,
+    ) -> Result<(), TemplateError> {
+        self.is_source = true;
+        match &mut push.producer {
+            Some(exec) => add_variables(cx, &admitted.spec, exec),
+            None => {
+                for source in [&mut push.source].into_iter().chain(&mut push.more_sources) {
+                    *source = expand_path(cx, &admitted.spec, source)?;
+                }
+            }
+        }
+        let prepared = Prepared::new(cx, admitted, push);
+        if prepared.operation.has_window() {
+            let write = cx.journal.close_endpoint_durably(self.job);
+            self.pending = Some(Pending { write, prepared, held: Vec::new() });
+        } else {
+            self.emit(cx, EndpointEffect::StartSource(prepared));
+        }
+        Ok(())
+    }
+
+    fn emit(&self, cx: &mut Context, effect: EndpointEffect) {
+        cx.emit(Effect::Endpoint { job: self.job, effect });
     }
 }
 
@@ -86,6 +168,7 @@ pub(crate) fn report_failure(cx: &mut Context, job: JobId, status: Status, error
 
 #[cfg(test)]
 mod tests {
+    use covey_report::Outcome;
     use covey_types::HostId;
     use covey_wire::Down;
 
@@ -117,6 +200,40 @@ mod tests {
         host.restart();
         host.start_endpoint(&job);
         assert_eq!(host.take(), ["hello []", "alarm 1", "endpoint 1 failed"]);
+    }
+
+    fn producing() -> (Host, covey_spec::JobSpec) {
+        let (Operation::Push(plain), Operation::Exec(exec)) = (push(Some(HOST)), exec()) else {
+            unreachable!()
+        };
+        let job = spec(JOB, Operation::Push(Push { producer: Some(exec.into()), ..plain }));
+        let mut host = Host::new();
+        host.start_endpoint(&job);
+        host.assert_quiet();
+        host.flush_journal();
+        assert_eq!(host.take(), ["endpoint StartProducer"]);
+        (host, job)
+    }
+
+    #[test]
+    fn a_producer_runs_once_even_if_its_agent_restarts() {
+        let (mut host, job) = producing();
+        host.restart();
+        host.start_endpoint(&job);
+        host.flush_journal();
+        assert_eq!(host.take(), ["hello []", "endpoint 1 failed"]);
+    }
+
+    #[test]
+    fn a_stream_has_an_end_only_if_its_producer_has_succeeded() {
+        let ended = |outcome| {
+            let (mut host, _) = producing();
+            host.end_command(JOB, outcome);
+            host.input(Input::Endpoint { job: JOB, message: FromEndpoint::Produced });
+            host.take().split_off(1)
+        };
+        assert_eq!(ended(Outcome::ok()), ["endpoint EndStream", "endpoint 1 Produced"]);
+        assert_eq!(ended(Outcome::failed("exited with code 1")), ["endpoint 1 failed"]);
     }
 
     #[test]

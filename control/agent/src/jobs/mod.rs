@@ -7,6 +7,7 @@ pub(crate) mod command;
 pub(crate) mod endpoint;
 mod password;
 mod prepared;
+mod producer;
 pub(crate) mod pull;
 pub(crate) mod push;
 pub(crate) mod upgrade;
@@ -146,6 +147,7 @@ impl Jobs {
                 for message in held {
                     match message {
                         HeldMessage::Push(effect) => self.steer_push(cx, job, effect),
+                        HeldMessage::Rate(rate) => self.set_rate(cx, job, rate),
                         HeldMessage::Endpoint(message) => self.steer_endpoint(cx, job, message),
                     }
                 }
@@ -242,6 +244,9 @@ impl Jobs {
     }
 
     pub(crate) fn handle_written(&mut self, cx: &mut Context, job: JobId, written: JournalWritten) {
+        if let Some(endpoint) = self.endpoint(job) {
+            endpoint.handle_written(cx, &written);
+        }
         let liveness = match self.target(job) {
             Some(Live::Command(command)) => command.handle_written(cx, written),
             Some(Live::Push(push)) => push.handle_written(cx, written),
@@ -276,6 +281,9 @@ impl Jobs {
         job: JobId,
         event: CommandEvent,
     ) {
+        if let Some(endpoint) = self.endpoint(job) {
+            return endpoint.handle_command_event(cx, event);
+        }
         let Some(Live::Command(command)) = self.target(job) else {
             return command::handle_stray_event(cx, job, &event);
         };
@@ -323,6 +331,18 @@ impl Jobs {
         }
     }
 
+    /// Gives a transfer a new limit, now or when it starts.
+    pub(crate) fn set_rate(&mut self, cx: &mut Context, job: JobId, bytes_per_second: Option<u64>) {
+        match self.target(job) {
+            Some(Live::AwaitingPassword(awaiting)) => {
+                awaiting.hold(HeldMessage::Rate(bytes_per_second))
+            }
+            Some(Live::Push(push)) => push.steer(cx, PushEffect::SetRate(bytes_per_second)),
+            Some(Live::Pull(pull)) => pull.set_rate(cx, bytes_per_second),
+            _ => {}
+        }
+    }
+
     pub(crate) fn handle_pull_event(&mut self, cx: &mut Context, job: JobId, event: PullEvent) {
         if let Some(Live::Pull(pull)) = self.target(job) {
             let liveness = pull.handle_event(cx, event);
@@ -351,11 +371,14 @@ impl Jobs {
         job: JobId,
         message: FromEndpoint,
     ) {
-        if let Some(Live::Endpoint(endpoint)) = self.live.get_mut(&(job, Role::Endpoint)) {
-            endpoint.remember(&message);
+        match (self.endpoint(job), message) {
+            (Some(endpoint), message) => endpoint.report(cx, message),
+            // A sink that has been stopped may still report a host that it had just collected.
+            (None, message @ FromEndpoint::Collected { .. }) => {
+                cx.send(Up::Endpoint { job, message })
+            }
+            (None, _) => {}
         }
-        // A sink that has been stopped may still report a host that it had just collected.
-        cx.send(Up::Endpoint { job, message });
     }
 
     /// Passes the master's message to a source or sink, now or when it starts.
@@ -385,6 +408,13 @@ impl Jobs {
 
     fn target(&mut self, job: JobId) -> Option<&mut Live> {
         self.live.get_mut(&(job, Role::Target))
+    }
+
+    fn endpoint(&mut self, job: JobId) -> Option<&mut Endpoint> {
+        match self.live.get_mut(&(job, Role::Endpoint))? {
+            Live::Endpoint(endpoint) => Some(endpoint),
+            _ => None,
+        }
     }
 
     fn take_awaiting_password(&mut self, job: JobId, role: Role) -> Option<Box<AwaitingPassword>> {

@@ -15,6 +15,7 @@ pub(super) struct AwaitingPassword {
 
 pub(super) enum HeldMessage {
     Push(PushEffect),
+    Rate(Option<u64>),
     Endpoint(ToEndpoint),
 }
 

@@ -1,6 +1,6 @@
 //! A job as a driver gets it: checked, and with this host's values in its paths.
 
-use covey_spec::{JobSecrets, JobSpec, PathTemplate, PathVariables, TemplateError};
+use covey_spec::{Exec, JobSecrets, JobSpec, PathTemplate, PathVariables, TemplateError};
 use covey_wire::CheckedJob;
 
 use crate::admission::Admitted;
@@ -40,4 +40,15 @@ pub(super) fn expand_path(
         utc_offset_seconds: spec.utc_offset_seconds,
     };
     path.parse::<PathTemplate>()?.expand(variables)
+}
+
+/// Sets the variables that tell a command where, and for which job, it runs.
+pub(super) fn add_variables(cx: &Context, spec: &JobSpec, exec: &mut Exec) {
+    let variables = [
+        ("COVEY_HOST", cx.config.name.clone()),
+        ("COVEY_IP", cx.session.ip().into()),
+        ("COVEY_ZONE", cx.session.zone().into()),
+        ("COVEY_JOB", spec.outermost_id().to_string()),
+    ];
+    exec.env.extend(variables.map(|(name, value)| (name.into(), value)));
 }

@@ -18,6 +18,7 @@ pub enum PullEffect {
     Start(Box<Prepared<covey_spec::Pull>>),
     /// Answer with [`PullEvent::Progress`].
     ReadProgress,
+    SetRate(Option<u64>),
     Stop,
 }
 
@@ -78,6 +79,10 @@ impl Pull {
         cx.timers.repeat_progress(cx.now.steady, self.job);
         self.emit(cx, PullEffect::ReadProgress);
         Liveness::Live
+    }
+
+    pub(super) fn set_rate(&self, cx: &mut Context, bytes_per_second: Option<u64>) {
+        self.emit(cx, PullEffect::SetRate(bytes_per_second));
     }
 
     /// The sink has given the master this host's result, so no later grant may open the offer again.

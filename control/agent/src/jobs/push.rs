@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use covey_report::{Outcome, Status};
+use covey_report::{Outcome, Reason, Status};
 use covey_spec::WriteOptions;
 use covey_types::{HostId, JobId};
 use covey_wire::{Peer, Up};
@@ -34,6 +34,7 @@ pub enum PushEffect {
         uploaders: Vec<Peer>,
     },
     BanPeer(HostId),
+    SetRate(Option<u64>),
     /// Answer with [`PushEvent::Progress`].
     ReadProgress,
     /// With `discard`, the staged bytes are removed too.
@@ -49,6 +50,8 @@ pub enum PushEvent {
     Progress {
         done_bytes: u64,
     },
+    /// In a push with a window: the host has this many of the first pieces.
+    Stored(u32),
     /// This uploader is dead, slow or lying.
     ReplaceUploader(HostId),
     /// No pieces are arriving.
@@ -61,6 +64,10 @@ pub enum PushEvent {
 pub(super) struct Push {
     job: JobId,
     state: State,
+    /// The last [`PushEvent::Stored`], which is repeated in case the master has missed it.
+    stored_pieces: Option<u32>,
+    /// An earlier agent began this push, whose source has a window and may have let go of what this host lacks.
+    is_interrupted: bool,
 }
 
 enum State {
@@ -95,6 +102,7 @@ impl Push {
                 return Err(upgrade::failed("an upgrade runs as the agent's own user").into());
             }
             if payload.data_bytes > MAX_PROGRAM_BYTES
+                || push.has_window()
                 || payload.listing.size_bytes() > MAX_PROGRAM_LISTING_BYTES
             {
                 return Err(
@@ -114,15 +122,25 @@ impl Push {
             }
         }
         let job = admitted.spec.id;
+        // A host that is also the source has noted the job in that role.
+        let is_interrupted = push.has_window()
+            && push.from.host != Some(cx.config.host)
+            && cx.journal.stage(job) == Some(&Stage::Repeatable);
+        let cancel = is_interrupted.then_some(push.is_stream());
         let pending = Pending {
             prepared: Prepared::new(cx, admitted, push),
             write: cx.journal.set_durable(job, Stage::Receiving),
             held: Vec::new(),
-            cancel: None,
+            cancel,
             is_released: false,
         };
         cx.timers.join_progress_round(cx.now.steady, job);
-        let mut push = Self { job, state: State::Journalling(pending.into()) };
+        let mut push = Self {
+            job,
+            state: State::Journalling(pending.into()),
+            stored_pieces: None,
+            is_interrupted,
+        };
         if cx.defect.is(Defect::StartsBeforeJournal) {
             _ = push.start_transfer(cx);
         }
@@ -146,10 +164,24 @@ impl Push {
         let job = self.job;
         match event {
             PushEvent::Progress { done_bytes } => {
-                cx.send(Up::Progress { job, done_bytes, total_bytes: 0 })
+                cx.send(Up::Progress { job, done_bytes, total_bytes: 0 });
+                if let Some(pieces) = self.stored_pieces {
+                    cx.send(Up::Stored { job, pieces });
+                }
+            }
+            PushEvent::Stored(pieces) => {
+                self.stored_pieces = Some(pieces);
+                cx.send(Up::Stored { job, pieces });
             }
             PushEvent::ReplaceUploader(uploader) => cx.send(Up::ReplaceUploader { job, uploader }),
             PushEvent::Starved { done_bytes } => cx.send(Up::Starved { job, done_bytes }),
+            PushEvent::Finished(outcome)
+                if self.is_interrupted && outcome.status == Status::Cancelled =>
+            {
+                let error = "its agent restarted, and a stream or a --live push cannot be resumed";
+                cx.finish(job, Outcome::failed(error).with_code(Reason::TransferStalled));
+                return self.stop(cx);
+            }
             PushEvent::Finished(outcome) => {
                 let has_landed = outcome.status == Status::Ok;
                 cx.finish(job, *outcome);

@@ -202,6 +202,12 @@ impl Journal {
         }
     }
 
+    /// For a part that must not be repeated. The answer means that the record survives the host's crash.
+    pub(crate) fn close_endpoint_durably(&mut self, job: JobId) -> WriteId {
+        self.closed_endpoints.insert(job);
+        self.append(Entry::EndpointClosed(job), Durability::Synced, Some(job))
+    }
+
     pub(crate) fn raise_epoch(&mut self, epoch: u64) {
         if epoch > self.epoch {
             self.epoch = epoch;

@@ -191,7 +191,11 @@ impl Checker<'_> {
         let mut is_sound = !command.is_faulty;
         for given in &command.options {
             let Some(word) = &given.value else { continue };
-            let is_sound_word = self.check_names(id, word, given.id);
+            let is_sound_word = if given.id == "from_exec" {
+                self.check_producer(id, word)
+            } else {
+                self.check_names(id, word, given.id)
+            };
             let filled =
                 fill_option(given.id, word, &|name| Ok(self.flow.value_or_placeholder(name)));
             match filled {
@@ -207,7 +211,8 @@ impl Checker<'_> {
             }
         }
         if command.kind == Some(JobKind::Exec) {
-            self.check_shell_text(id, command);
+            let has_shell = !command.has("argv") && !command.has("script");
+            self.check_shell_text(id, &command.operands, has_shell);
         } else {
             for word in &command.operands {
                 is_sound &= self.check_names(id, word, "path");
@@ -216,6 +221,13 @@ impl Checker<'_> {
         if is_sound && let Err(diagnostic) = self.flow.outline_request(command) {
             self.diagnostics.add(diagnostic);
         }
+    }
+
+    /// Checks the `HOST:COMMAND` of `--from-exec`, and says whether its host can be filled in.
+    fn check_producer(&mut self, id: StepId, word: &Word) -> bool {
+        let (Some(host), _) = fill::split_host_as_written(&word.text) else { return true };
+        self.check_shell_text(id, &[word.part(host.len() + 1..word.text.len())], true);
+        self.check_names(id, &word.part(0..host.len()), "path")
     }
 
     /// Checks each `{name}` in a word, and says whether all can be used. `option` is the id of the word's

@@ -7,14 +7,12 @@ use super::Checker;
 use crate::ast::StepId;
 use crate::diagnostic::fault;
 use crate::fill;
-use crate::options::Command;
 use crate::words::Word;
 
 impl Checker<'_> {
-    pub(super) fn check_shell_text(&mut self, id: StepId, command: &Command) {
-        let has_shell = !command.has("argv") && !command.has("script");
-        let words = Vec::from_iter(command.operands.iter().map(|word| word.text.clone()));
-        for word in &command.operands {
+    pub(super) fn check_shell_text(&mut self, id: StepId, operands: &[Word], has_shell: bool) {
+        let words = Vec::from_iter(operands.iter().map(|word| word.text.clone()));
+        for word in operands {
             self.check_spelling(word, has_shell);
             for name in variables(&word.text) {
                 let is_output = name.ends_with("_output");
@@ -40,7 +38,7 @@ impl Checker<'_> {
         }
         if let Some(warning) = warn_of_quotes(&words).filter(|_| has_shell) {
             let (message, hint) = warning.rsplit_once("; ").unwrap_or_default();
-            self.diagnostics.add(fault(message, hint).warning_at(command.operands[0].at));
+            self.diagnostics.add(fault(message, hint).warning_at(operands[0].at));
         }
     }
 

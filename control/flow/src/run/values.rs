@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use covey_hosts::HostSet;
 use covey_report::{Status, StepStatus};
-use covey_spec::ExecRequest;
+use covey_spec::JobAction;
 use covey_types::HostId;
 
 use super::StepStart;
@@ -49,7 +49,13 @@ impl Values<'_> {
         }
         let mut unset = BTreeMap::new();
         if let Some(exec) = request.as_exec_mut() {
-            unset = self.add_variables(command, exec).map_err(|fault| fault.to_string())?;
+            unset =
+                self.add_variables(command, &mut exec.env).map_err(|fault| fault.to_string())?;
+        }
+        if let JobAction::Push(push) = &mut request.action
+            && push.from_exec.is_some()
+        {
+            self.add_variables(command, &mut push.env).map_err(|fault| fault.to_string())?;
         }
         let mut sets = BTreeMap::new();
         let written_sets = request.selection.hosts.iter().chain(&request.selection.exclude);
@@ -125,10 +131,11 @@ impl Values<'_> {
     fn add_variables(
         &self,
         command: &Command,
-        request: &mut ExecRequest,
+        env: &mut BTreeMap<String, String>,
     ) -> Result<BTreeMap<String, String>, Fault> {
-        let named =
-            BTreeSet::from_iter(command.operands.iter().flat_map(|word| variables(&word.text)));
+        let named = BTreeSet::from_iter(
+            command.shell_words().into_iter().flat_map(|word| variables(&word.text)),
+        );
         let mut room = MAX_UNNAMED_BYTES;
         let mut unset = BTreeMap::new();
         let mut outputs = Vec::from_iter(self.flow.outputs_for(self.key.step));
@@ -154,10 +161,10 @@ impl Values<'_> {
                 }
             };
             if let Some(value) = value {
-                request.env.entry(name).or_insert(value);
+                env.entry(name).or_insert(value);
             }
         }
-        unset.retain(|name, _| !request.env.contains_key(name));
+        unset.retain(|name, _| !env.contains_key(name));
         Ok(unset)
     }
 

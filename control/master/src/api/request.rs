@@ -88,6 +88,10 @@ requests! {
         } -> Submitted;
         /// Cancels, holds or continues a job or a flow. The driver has checked that the caller owns it.
         ControlJob { caller: Caller, job: JobId, control: JobControl } -> Affected;
+        /// Cancels a job, or a flow's running steps, on the hosts of a set. The driver has checked that the caller owns it.
+        CancelHosts { caller: Caller, job: JobId, set: String } -> Affected;
+        /// Changes the limit of a transfer, or of a flow's running ones. The driver has checked that the caller owns it.
+        SetRate { caller: Caller, job: JobId, bytes_per_second: Option<u64> } -> Affected;
         /// Takes a batch of sealed secrets, if there is one, and names the hosts for the next. The driver
         /// has checked the length of each seal.
         ExchangeSeals { caller: Caller, job: JobId, batch: Option<SealBatch> } -> Recipients;

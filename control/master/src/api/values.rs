@@ -6,7 +6,7 @@ use covey_api_types::{
     AuditHead, GrantRequest, Group, Hop, InputState, LabelRequest, Pending, Rules, TopologyRequest,
 };
 use covey_hosts::MasterContact;
-use covey_report::{Paused, Waiting};
+use covey_report::{Paused, TransferProgress, Waiting};
 use covey_spec::JobKind;
 use covey_stats::Tally;
 use covey_types::{HostId, JobId, Key, Timestamp};
@@ -135,6 +135,7 @@ pub struct LiveJob {
     pub running: Option<String>,
     pub waiting: Option<String>,
     pub waiting_for: Vec<Waiting>,
+    pub progress: Option<TransferProgress>,
     pub input: InputState,
     pub is_paused: bool,
 }

@@ -50,6 +50,8 @@ pub(crate) enum JobEvent {
     Cancel { host: HostId, discard: bool },
     /// The job may be granted to the host that is its source or sink.
     StartEndpoint,
+    /// This master still leads after a stream has come to its end, so the stream may land.
+    FinishStream,
     /// The store has more results, or the job's pause has changed.
     Recorded,
     /// The store has this host's result, so the host may forget it.

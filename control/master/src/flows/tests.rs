@@ -97,7 +97,7 @@ fn a_failed_flow_is_resumed_once_and_from_the_step_that_failed() {
         let step = granted(&mut fleet);
         fleet.finish(host(1), step, outcome);
     }
-    let retry = retry_request(&fleet.store, &admin(), id, false).unwrap();
+    let retry = retry_request(&fleet.store, &admin(), id, Default::default()).unwrap();
     fleet.submit(retry.clone());
     let step = granted(&mut fleet);
     assert!(fleet.record(step).description.contains("second"));

@@ -19,6 +19,8 @@ pub(super) fn carry_out(
     Ok(match command {
         Command::Submit(it) => Reply::Submit(job_control::submit(state, cx, it)?),
         Command::ControlJob(it) => Reply::ControlJob(job_control::control(state, cx, it)?),
+        Command::CancelHosts(it) => Reply::CancelHosts(job_control::cancel_hosts(state, cx, it)?),
+        Command::SetRate(it) => Reply::SetRate(job_control::set_rate(state, cx, it)?),
         Command::ExchangeSeals(it) => {
             Reply::ExchangeSeals(job_control::exchange_seals(state, cx, it)?)
         }

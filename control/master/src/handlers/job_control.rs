@@ -1,17 +1,20 @@
 //! Requests that submit a job or a flow, control it, or feed it its secrets and input.
 
 use covey_api_types::{Affected, InputState, Recipients, Submitted};
+use covey_hosts::Selection;
 use covey_report::Reason;
 use covey_rollout::StopReason;
-use covey_spec::JobKind;
+use covey_spec::{JobKind, MIN_BYTES_PER_SECOND, shorten};
+use covey_types::format_size;
 
 use crate::api::request::{
-    AppendInput, ControlJob, CutInput, EndpointMessage, ExchangeSeals, Submit,
+    AppendInput, CancelHosts, ControlJob, CutInput, EndpointMessage, ExchangeSeals, SetRate, Submit,
 };
 use crate::api::{AuditAction, JobControl};
 use crate::context::Context;
 use crate::error::ApiError;
 use crate::flows::FlowOrigin;
+use crate::hosts::{Selector, Viewer};
 use crate::queries::input_state;
 use crate::store::{FileRecord, input_of};
 use crate::submit::{Origin, Submissions, submit_job};
@@ -88,6 +91,57 @@ pub(super) fn control(
         );
     }
     Ok(Affected { hosts })
+}
+
+pub(super) fn cancel_hosts(
+    state: &mut Subsystems,
+    cx: &mut Context,
+    CancelHosts { caller, job: id, set }: CancelHosts,
+) -> Result<Affected, ApiError> {
+    let Subsystems { hosts, jobs, .. } = state;
+    let viewer = Viewer::new(&caller, &hosts.registry);
+    let chosen = Selector::new(cx, &hosts.registry).select(&viewer, &Selection::of(&set))?;
+    let reason =
+        StopReason::cancelled(Reason::Cancelled, format!("cancelled by {}", caller.name()));
+    let live = Vec::from_iter(jobs.within(id).map(|job| job.record().id));
+    let count = live.into_iter().map(|job| jobs.cancel_on(cx, hosts, job, &chosen, &reason)).sum();
+    if count > 0 {
+        let detail = format!("cancelled it, on {count} hosts of {}", shorten(&set));
+        cx.audit(caller.name(), AuditAction::Control, Some(id), &detail);
+    }
+    Ok(Affected { hosts: count })
+}
+
+pub(super) fn set_rate(
+    state: &mut Subsystems,
+    cx: &mut Context,
+    SetRate { caller, job: id, bytes_per_second }: SetRate,
+) -> Result<Affected, ApiError> {
+    if bytes_per_second.is_some_and(|rate| rate < MIN_BYTES_PER_SECOND) {
+        return Err(ApiError::invalid("the rate must be at least 1kB/s"));
+    }
+    let Subsystems { hosts, jobs, .. } = state;
+    let is_transfer = |kind| matches!(kind, JobKind::Push | JobKind::Pull);
+    let records = jobs.within(id).map(|job| job.record());
+    let transfers = Vec::from_iter(
+        records.filter(|it| is_transfer(it.kind) && !it.has_ended()).map(|it| it.id),
+    );
+    if transfers.is_empty() {
+        return Err(ApiError::conflict(format!("job {id} has no push or pull running")));
+    }
+    for &job in &transfers {
+        jobs.update_transfer(cx, hosts, job, |job, _| job.check_rate_can_change(hosts))
+            .transpose()?;
+    }
+    let set =
+        |job| jobs.update_transfer(cx, hosts, job, |job, cx| job.set_rate(cx, bytes_per_second));
+    let count = transfers.into_iter().filter_map(set).sum();
+    let detail = match bytes_per_second {
+        Some(rate) => format!("limited it to {}/s", format_size(rate)),
+        None => "lifted its rate limit".into(),
+    };
+    cx.audit(caller.name(), AuditAction::Control, Some(id), &detail);
+    Ok(Affected { hosts: count })
 }
 
 pub(super) fn exchange_seals(

@@ -21,9 +21,17 @@ pub(super) fn handle_message(state: &mut Subsystems, cx: &mut Context, host: Hos
         Up::Starved { job, done_bytes } => tell_swarm(job, SwarmMessage::Starved { done_bytes }),
         Up::Bridge { job, message } => tell_swarm(job, SwarmMessage::FromBridge(message)),
         Up::Result { job, outcome } => jobs.handle_result(cx, hosts, job, host, *outcome),
+        Up::Output { job, chunk } if jobs.get(job).is_some_and(|job| job.record().has_producer) => {
+            _ = jobs.update_transfer(cx, hosts, job, |job, cx| {
+                job.handle_output(cx, hosts, host, chunk)
+            })
+        }
         Up::Output { job, chunk } => {
             _ = jobs
                 .update_exec(cx, hosts, job, |job, cx| job.handle_output(cx, hosts, host, chunk))
+        }
+        Up::Stored { job, pieces } => {
+            _ = jobs.update_transfer(cx, hosts, job, |job, cx| job.handle_stored(cx, host, pieces))
         }
         Up::Progress { job, done_bytes, total_bytes } => {
             jobs.update(cx, hosts, job, |job, cx| {

@@ -59,6 +59,11 @@ impl Hosts {
         self.registry.position(host)
     }
 
+    /// Whether a host is online, with an agent that is too old for this.
+    pub(crate) fn lacks(&self, host: HostId, capability: covey_spec::Capability) -> bool {
+        self.network.session(host).is_some_and(|session| !session.capabilities.contains(capability))
+    }
+
     pub(crate) fn is_online(&self, host: HostId) -> bool {
         self.network.is_online(host)
     }

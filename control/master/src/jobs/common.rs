@@ -8,7 +8,7 @@ use super::grants::Grants;
 use super::results::Results;
 use super::seals::Seals;
 use crate::context::{Context, Event, JobEvent};
-use crate::store::{Approval, JOBS, JobRecord};
+use crate::store::{Approval, JOBS, JobRecord, StoppedHosts};
 
 /// A kind's own module acts on the job through this struct.
 pub(super) struct Common {
@@ -54,6 +54,24 @@ impl Common {
             self.save(cx);
         }
         open as usize
+    }
+
+    /// Returns how many of these hosts had not ended.
+    pub(super) fn stop_some(
+        &mut self,
+        cx: &mut Context,
+        hosts: &[HostId],
+        reason: &StopReason,
+    ) -> usize {
+        let mut hosts = self.rollout.handle_stop_some(cx.now.steady, hosts, reason);
+        let count = hosts.len();
+        // The others have their results in this commit.
+        hosts.retain(|&host| self.rollout.is_running(host));
+        if !hosts.is_empty() {
+            self.record.stopped_hosts.push(StoppedHosts { hosts, reason: reason.clone() });
+            self.save(cx);
+        }
+        count
     }
 
     /// Notes that a host has shown that it has the job. Returns false if it is not running the job.

@@ -4,7 +4,7 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use covey_api_types::{InputState, Recipients, SealBatch};
-use covey_report::{Outcome, Paused, Reason, Status};
+use covey_report::{Outcome, Paused, Reason, Status, TransferProgress};
 use covey_rollout::{Rollout, RolloutAction, StopReason};
 use covey_spec::{JobSpec, Operation};
 use covey_types::{HostId, MonoTime};
@@ -103,6 +103,9 @@ impl Job {
         job.common.results = Results::restored(&results, result_bytes);
         let started = job.common.grants.restore(cx, waves);
         job.common.rollout.restore(now, now.plus_ms(RECONNECT_MS), started, results);
+        for stopped in &job.common.record.stopped_hosts {
+            job.common.rollout.handle_stop_some(now, &stopped.hosts, &stopped.reason);
+        }
         if let Some(reason) = &job.common.record.stop {
             job.common.rollout.handle_stop(now, reason);
         }
@@ -183,7 +186,17 @@ impl Job {
 
     /// Returns all that is known of the running hosts' output.
     pub(crate) fn live_output(&self, hosts: &Hosts) -> Vec<JobUpdate> {
-        self.exec().map(|exec| exec.tails.replay(hosts)).unwrap_or_default()
+        let tails = match &self.kind {
+            KindState::Plain => None,
+            KindState::Exec(exec) => Some(&exec.tails),
+            KindState::Transfer(transfer) => transfer.stderr.as_ref(),
+        };
+        tails.map(|tails| tails.replay(hosts)).unwrap_or_default()
+    }
+
+    /// `None` unless the job is a transfer.
+    pub(crate) fn progress(&self) -> Option<TransferProgress> {
+        self.transfer().map(|transfer| transfer.progress(self.open_hosts()))
     }
 
     /// A running task's spool is full, so the driver must say how far the job's clients have read.
@@ -316,6 +329,9 @@ impl Job {
 
     /// A host that has connected says that it has this job. Returns whether it should keep it.
     pub(super) fn handle_claimed(&mut self, cx: &mut Context, hosts: &Hosts, host: HostId) -> bool {
+        if let Some(transfer) = self.as_transfer() {
+            transfer.send_rate(cx, vec![host]);
+        }
         if self.common.hear_from(cx, host) {
             return true;
         }
@@ -442,8 +458,9 @@ impl Job {
         targets.sort_by_cached_key(|&host| hosts.network.parent(host));
         self.common.send_seals(cx, &targets);
         self.common.grants.send(cx, &self.common.record, &self.common.rollout, &targets);
-        if let Some(transfer) = self.transfer_mut() {
-            transfer.add_targets(cx, hosts, &targets);
+        if let Some(job) = self.as_transfer() {
+            job.send_rate(cx, targets.clone());
+            job.transfer.add_targets(cx, hosts, &targets);
         }
     }
 
@@ -466,6 +483,9 @@ impl Job {
         }
         self.common.results.record(cx, hosts, &self.common.record, host, outcome, took_ms);
         if self.common.results.count() == self.common.record.hosts {
+            if let KindState::Transfer(transfer) = &mut self.kind {
+                transfer.close_stderr(cx, &mut self.common.record);
+            }
             self.common.results.end_job(cx, &mut self.common.record);
             if let Some(seals) = &self.common.seals {
                 seals.delete(cx, self.common.record.id);

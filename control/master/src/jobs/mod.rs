@@ -12,6 +12,7 @@ mod seals;
 mod stored;
 mod swarm;
 mod table;
+mod tails;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -202,6 +203,18 @@ impl Jobs {
         }
     }
 
+    /// Stops a job on some of its hosts, and returns how many of those had not ended.
+    pub(crate) fn cancel_on(
+        &mut self,
+        cx: &mut Context,
+        hosts: &Hosts,
+        id: JobId,
+        some: &[HostId],
+        reason: &StopReason,
+    ) -> usize {
+        self.update(cx, hosts, id, |job, cx| job.common.stop_some(cx, some, reason)).unwrap_or(0)
+    }
+
     /// Starts no more of a job's hosts, and returns how many that holds back.
     pub(crate) fn hold(&mut self, cx: &mut Context, hosts: &Hosts, id: JobId) -> usize {
         self.update(cx, hosts, id, |job, _| job.hold()).unwrap_or(0)
@@ -375,6 +388,9 @@ impl Jobs {
             JobEvent::Cancel { host, discard } => cx.send(host, Down::Cancel { job: id, discard }),
             JobEvent::StartEndpoint => {
                 _ = self.update_transfer(cx, hosts, id, |job, cx| job.start_endpoint(cx, hosts))
+            }
+            JobEvent::FinishStream => {
+                _ = self.update_transfer(cx, hosts, id, |job, cx| job.finish_stream(cx))
             }
             JobEvent::Recorded => _ = self.update(cx, hosts, id, Job::publish_recorded),
             JobEvent::Acknowledge(host) => cx.send(host, Down::Recorded { job: id }),

@@ -95,6 +95,7 @@ impl Results {
     pub(super) fn end_job(&self, cx: &mut Context, job: &mut JobRecord) {
         tracing::info!(job = %job.id, "ended: {}", self.counts);
         job.size_bytes += self.stored_bytes + u64::from(job.hosts) * OTHER_BYTES_PER_HOST;
+        job.stopped_hosts.clear();
         cx.stage(UNFINISHED_JOBS.delete(job.id));
         store_summary(cx, job, self.counts);
     }

@@ -381,7 +381,8 @@ fn a_retry_refuses_a_changed_source_also_if_the_leader_changed_during_the_push()
     (1..=3).for_each(|number| fleet.connect(host(number)));
     fleet.finish(host(2), job, Outcome::ok());
     fleet.finish(host(3), job, Outcome::failed("no"));
-    let retry = fleet.submit(crate::retry_request(&fleet.store, &admin(), job, false).unwrap());
+    let retry = fleet
+        .submit(crate::retry_request(&fleet.store, &admin(), job, Default::default()).unwrap());
     fleet.say(host(1), ready(retry, 6));
     assert!(fleet.record(retry).stop.unwrap().error.contains("the source has changed since"));
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use covey_api_types::InputState;
 use covey_hosts::Selection;
+use covey_report::TransferProgress;
 use covey_types::JobId;
 
 use crate::api::request::{AttachEndpoint, FollowJob};
@@ -29,6 +30,7 @@ pub(super) fn show(state: &Subsystems, cx: &Context, id: JobId) -> Result<LiveJo
         running,
         waiting,
         waiting_for,
+        progress: state.jobs.within(id).filter_map(Job::progress).reduce(TransferProgress::plus),
         input: input_state(state, cx, id)?,
         is_paused: is_paused(state, id),
     })

@@ -10,7 +10,7 @@ use crate::store::read_file;
 
 /// Returns the warnings of the rules that match and do not block.
 pub(super) fn check_dangers(env: &JobEnv, operation: &Operation) -> Result<Vec<String>, ApiError> {
-    let Operation::Exec(exec) = operation else { return Ok(Vec::new()) };
+    let Some(exec) = operation.command() else { return Ok(Vec::new()) };
     let script = match &exec.program {
         Program::Script(script, _) => {
             read_file(&*env.cx.store, (*script.blake3).into(), 0, MAX_SCRIPT_BYTES)?

@@ -1,5 +1,6 @@
 //! What a request takes from an earlier job: its input, its list of files, or all of it, for a retry.
 
+use covey_api_types::RetryRequest;
 use covey_spec::{JobKind, JobRequest};
 use covey_types::JobId;
 use covey_wire::InputEnd;
@@ -21,7 +22,7 @@ pub fn retry_request(
     store: &dyn Store,
     caller: &Caller,
     id: JobId,
-    include_lost: bool,
+    RetryRequest { include_lost, hosts }: RetryRequest,
 ) -> Result<JobRequest, ApiError> {
     let refuse = |why: &str| Err(ApiError::conflict(format!("job {id} {why}")));
     let record = store.get(JOBS, id)?.ok_or_else(|| ApiError::no_such_job(id))?;
@@ -47,7 +48,14 @@ pub fn retry_request(
             _ => "has only lost hosts left, where it may have run; give include_lost",
         });
     }
-    Ok(request.into_retry(id, include_lost))
+    let retry = request.into_retry(id, include_lost);
+    match hosts {
+        Some(_) if retry.kind() == JobKind::Flow => {
+            refuse("is a flow, which is resumed on all its hosts")
+        }
+        Some(set) => Ok(retry.retried_only_on(&set)),
+        None => Ok(retry),
+    }
 }
 
 pub(super) fn stored_input(

@@ -192,6 +192,7 @@ fn new_record(
         timeouts: *timeouts,
         endpoint: spec.operation.endpoint_host(),
         is_on_master: request.is_on_master(),
+        has_producer: request.as_push().is_some_and(|push| push.from_exec.is_some()),
         ..JobRecord::new(spec.id, request.kind(), caller.name(), cx.now.wall)
     };
     match origin {
@@ -224,7 +225,11 @@ fn needs_approval(
     // A program that is only staged, and is read from no host, changes nothing. The restart into it is what waits.
     let only_stages =
         validated.request.as_push().is_some_and(|push| push.for_upgrade) && endpoint.is_none();
-    if validated.request.kind() == JobKind::Ping || only_stages {
+    // Without a diff, a comparison changes nothing and shows no file's content.
+    let only_compares =
+        validated.request.as_push().is_some_and(|push| push.only_compares() && !push.diff)
+            && !user.limits.needs_approval;
+    if validated.request.kind() == JobKind::Ping || only_stages || only_compares {
         return false;
     }
     let rules = &env.access.rules;

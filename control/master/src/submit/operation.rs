@@ -43,8 +43,16 @@ pub(super) fn build(
         }
         JobAction::Push(request) => {
             let path = request.source_path().map_err(ApiError::invalid)?;
+            check_can_serve(
+                viewer,
+                path,
+                "upload the source and give on_master (in a step, --on-master)",
+            )?;
             let source = endpoint(env, viewer, path, request.source_user.as_ref().or(run_as))?;
-            let push = request.to_push(source).map_err(ApiError::invalid)?;
+            let mut push = request.to_push(source).map_err(ApiError::invalid)?;
+            if let Some(exec) = &mut push.producer {
+                exec.rules = env.access.rules.dangerous().rules();
+            }
             // A flow's client lists a step's files only once the step has begun.
             if !candidate.is_step {
                 request.require_shape().map_err(ApiError::invalid)?;
@@ -53,12 +61,34 @@ pub(super) fn build(
         }
         JobAction::Pull(request) => {
             let path = request.sink_path().map_err(ApiError::invalid)?;
+            let instead = if candidate.is_step {
+                "pull in a job of its own, with on_master"
+            } else {
+                "give on_master"
+            };
+            check_can_serve(viewer, path, instead)?;
+            if request.is_to_stdout() && candidate.hosts_in_one_job > 1 {
+                return Err(ApiError::invalid(format!(
+                    "only one host's file can go to stdout, and {} hosts are chosen",
+                    candidate.hosts_in_one_job
+                )));
+            }
             let pull =
                 request.to_pull(endpoint(env, viewer, path, run_as)?).map_err(ApiError::invalid)?;
             check_destinations_differ(env.hosts, &pull, candidate)?;
             Ok(Operation::Pull(pull))
         }
     }
+}
+
+/// A caller with a bearer token has no key with which to be a transfer's source or sink.
+fn check_can_serve(viewer: &Viewer, path: EndpointPath, instead: &str) -> Result<(), ApiError> {
+    if matches!(path, EndpointPath::Client(_)) && viewer.caller.key.is_none() {
+        return Err(ApiError::invalid(format!(
+            "with a bearer token, {instead}, or write this end as HOST:PATH"
+        )));
+    }
+    Ok(())
 }
 
 /// Finds who is at the other end of a transfer. `user` is who it runs as, if it is a host.
@@ -70,12 +100,11 @@ fn endpoint(
 ) -> Result<Endpoint, ApiError> {
     match path {
         EndpointPath::Master(_) => Ok(Endpoint { key: env.cx.config.key, host: None, user: None }),
-        EndpointPath::Client(_) => match viewer.caller.key {
-            Some(key) => Ok(Endpoint { key, host: None, user: None }),
-            None => Err(ApiError::invalid(
-                "with a bearer token, give on_master, or write this end as HOST:PATH",
-            )),
-        },
+        EndpointPath::Client(_) => {
+            let key =
+                viewer.caller.key.ok_or_else(|| ApiError::internal("the caller has no key"))?;
+            Ok(Endpoint { key, host: None, user: None })
+        }
         EndpointPath::Host { name, written, .. } => {
             let with_hint = |error: ApiError| {
                 error.with_hint(format_args!("if {written:?} is a local path, write ./ before it"))

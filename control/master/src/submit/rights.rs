@@ -1,7 +1,7 @@
 //! Whether a user has the rights for a job, on its targets and on a transfer's endpoint.
 
 use covey_access::{Ability, Scope};
-use covey_spec::{Endpoint, JobSpec, Operation};
+use covey_spec::{Endpoint, JobSpec, Operation, WriteOptions};
 use covey_types::{HostId, cbor};
 
 use crate::error::ApiError;
@@ -41,7 +41,25 @@ pub(super) fn check_rights(
         }
         Operation::Exec(_) => on_targets(Ability::Exec),
         Operation::Push(push) => {
-            on_targets(Ability::Push).and(on_endpoint(Ability::Pull, &push.from))
+            match &push.write_options {
+                // The diff shows what the hosts' files hold.
+                WriteOptions { diff: true, verify: true, .. } => on_targets(Ability::Pull)?,
+                WriteOptions { diff: true, .. } => {
+                    on_targets(Ability::Push).and(on_targets(Ability::Pull))?
+                }
+                WriteOptions { verify: true, .. } => {
+                    on_targets(Ability::Push).or(on_targets(Ability::Pull))?
+                }
+                _ => on_targets(Ability::Push)?,
+            }
+            let on_source = |ability| on_endpoint(ability, &push.from);
+            match &push.producer {
+                Some(exec) if exec.allow_dangerous => {
+                    on_source(Ability::Exec).and(on_source(Ability::Dangerous))
+                }
+                Some(_) => on_source(Ability::Exec),
+                None => on_source(Ability::Pull),
+            }
         }
         Operation::Pull(pull) => {
             on_targets(Ability::Pull).and(on_endpoint(Ability::Push, &pull.to))

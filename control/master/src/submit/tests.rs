@@ -109,13 +109,14 @@ fn a_retry_runs_only_where_the_job_was_not_ok() {
     let job = fleet.submit(exec("web[1-2]"));
     fleet.finish(host(1), job, Outcome::ok());
     assert!(
-        retry_request(&fleet.store, &admin(), job, false)
+        retry_request(&fleet.store, &admin(), job, Default::default())
             .unwrap_err()
             .message()
             .contains("still running")
     );
     fleet.finish(host(2), job, Outcome::failed("no"));
-    let retry = fleet.submit(retry_request(&fleet.store, &admin(), job, false).unwrap());
+    let retry =
+        fleet.submit(retry_request(&fleet.store, &admin(), job, Default::default()).unwrap());
     assert_eq!(
         (fleet.take_grants(host(1)), fleet.take_grants(host(2))),
         (vec![job], vec![job, retry])

@@ -42,7 +42,9 @@ pub(crate) fn validate(
     if request.options.run_as.is_none() {
         let default_user =
             ability_to_run_as(&request).and_then(|ability| viewer.scope.default_user(ability));
-        request.options.run_as = default_user.map(Into::into);
+        let is_verify = request.as_push().is_some_and(|push| push.verify);
+        let of_reader = || viewer.scope.default_user(Ability::Pull).filter(|_| is_verify);
+        request.options.run_as = default_user.or_else(of_reader).map(Into::into);
     }
     request.check()?;
     let operation =

@@ -298,12 +298,37 @@ impl Rollout {
     }
 
     pub fn handle_stop(&mut self, now: MonoTime, reason: &StopReason) {
-        let status =
-            if reason.status == Status::Cancelled { Status::Skipped } else { reason.status };
-        self.end_all_waiting(&StopReason { status, ..reason.clone() });
+        self.end_all_waiting(&reason.before_start());
         for host in Vec::from_iter(self.running()) {
             self.handle_stop_host(now, host, reason.clone());
         }
+    }
+
+    /// Stops the job on those of these hosts that have not ended, and returns them.
+    pub fn handle_stop_some(
+        &mut self,
+        now: MonoTime,
+        hosts: &[HostId],
+        reason: &StopReason,
+    ) -> Vec<HostId> {
+        let outcome = self.outcome_of_waiting(&reason.before_start());
+        let mut stopped = Vec::new();
+        for &host in hosts {
+            if self.waiting.remove(host) {
+                self.actions.push_back(RolloutAction::End {
+                    host,
+                    outcome: outcome.clone(),
+                    took_ms: 0,
+                });
+            } else if self.is_running(host) {
+                self.handle_stop_host(now, host, reason.clone());
+            } else {
+                continue;
+            }
+            stopped.push(host);
+        }
+        self.start_more(now);
+        stopped
     }
 
     pub fn handle_stop_host(&mut self, now: MonoTime, host: HostId, reason: StopReason) {
@@ -443,7 +468,13 @@ impl Rollout {
     }
 
     fn end_waiting(&mut self, presence: Presence, reason: &StopReason) {
-        let outcome = if self.is_inherited && !self.timeouts.read_only {
+        let outcome = self.outcome_of_waiting(reason);
+        let end = |host| RolloutAction::End { host, outcome: outcome.clone(), took_ms: 0 };
+        self.actions.extend(self.waiting.take(presence, usize::MAX).into_iter().map(end));
+    }
+
+    fn outcome_of_waiting(&self, reason: &StopReason) -> Outcome {
+        if self.is_inherited && !self.timeouts.read_only {
             let error = format!(
                 "{}, but it may have run before the master was restored or promoted",
                 reason.error
@@ -451,9 +482,7 @@ impl Rollout {
             Outcome::not_ok(Status::Lost, error).with_code(Reason::HostLost)
         } else {
             reason.to_outcome()
-        };
-        let end = |host| RolloutAction::End { host, outcome: outcome.clone(), took_ms: 0 };
-        self.actions.extend(self.waiting.take(presence, usize::MAX).into_iter().map(end));
+        }
     }
 }
 

@@ -33,7 +33,7 @@ pub use self::ping::PingRequest;
 pub use self::pull::PullRequest;
 pub use self::push::PushRequest;
 pub use self::stored::StoredRequest;
-pub use self::transfer::{EndpointPath, TransferRequestError};
+pub use self::transfer::{EndpointPath, MIN_BYTES_PER_SECOND, TransferRequestError};
 pub use self::upgrade::{UpgradeRequest, UpgradeRequestError};
 use crate::{JobSecrets, Pace, SecretsSummary};
 
@@ -195,6 +195,13 @@ impl JobRequest {
         self
     }
 
+    /// Narrows a retry to those of its hosts that are in `set`.
+    pub fn retried_only_on(mut self, set: &str) -> Self {
+        // A set's operators apply from left to right, so `set` may have any of its own.
+        self.selection.hosts.iter_mut().for_each(|retried| *retried = format!("{set}&{retried}"));
+        self
+    }
+
     /// Tells whether two uses of an idempotency key asked for the same job. Masters store this hash,
     /// so it must stay the same for the same request in every version.
     pub fn idempotency_hash(&self) -> blake3::Hash {
@@ -210,7 +217,7 @@ impl JobRequest {
     /// The hash that a user's transfers share if the later one supersedes the earlier. Masters store it.
     pub fn supersession_hash(&self, user: &str) -> blake3::Hash {
         let (source, dest, dry_run_on_hosts) = match &self.action {
-            JobAction::Push(push) => (&push.source, &push.dest, push.dry_run_on_hosts),
+            JobAction::Push(push) => (&push.source, &push.dest, push.only_compares()),
             JobAction::Pull(pull) => (&pull.source, &pull.dest, false),
             _ => (&None, &None, false),
         };

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::kind::KindRules;
 use super::transfer::{self, EndpointPath, TransferRequestError};
 use super::{JobAction, JobRequest, RequestError};
-use crate::{Endpoint, Pace, Pull, ReadOptions};
+use crate::{Endpoint, Pace, Pull, ReadOptions, STANDARD_STREAM};
 
 /// How many hosts one sink downloads from at once. Each costs the sink a few threads and buffers.
 const DEFAULT_FANOUT: u32 = 32;
@@ -20,7 +20,7 @@ pub struct PullRequest {
     pub source: Option<String>,
     /// Further sources, on the same machine as `source`. They all land in the folder `dest`.
     pub more_sources: Vec<String>,
-    /// `HOST:PATH`, or else a path of the submitter's.
+    /// `HOST:PATH`, or else a path of the submitter's, where `-` is its stdout.
     pub dest: Option<String>,
     /// The pull takes no `dest`, and the master keeps its files for the submitter to download.
     pub on_master: bool,
@@ -41,8 +41,12 @@ impl PullRequest {
         Ok(EndpointPath::parse(dest, self.on_master))
     }
 
+    pub fn is_to_stdout(&self) -> bool {
+        self.dest.as_deref() == Some(STANDARD_STREAM)
+    }
+
     pub fn read_options(&self) -> ReadOptions {
-        ReadOptions { archive: self.archive, numeric_ids: self.numeric_ids }
+        ReadOptions { archive: self.archive, numeric_ids: self.numeric_ids, live: false }
     }
 
     /// What hosts receive. `to` is the endpoint that [`Self::sink_path`] stands for.
@@ -60,6 +64,7 @@ impl PullRequest {
             bytes_per_second: self.bytes_per_second,
             rehash: self.rehash,
             read_options: self.read_options(),
+            to_stdout: self.is_to_stdout(),
         })
     }
 
@@ -100,7 +105,14 @@ impl KindRules for PullRequest {
         self.sink_path()?;
         self.source()?;
         transfer::check_size(&self.more_sources)?;
-        Ok(())
+        let unfit = transfer::first_given([
+            ("further source", !self.more_sources.is_empty()),
+            ("--archive", self.archive),
+        ]);
+        match unfit.filter(|_| self.is_to_stdout()) {
+            Some(name) => Err(TransferRequestError::NotForStdout(name).into()),
+            None => Ok(()),
+        }
     }
 
     fn adjust_pace(&self, pace: &mut Pace) {

@@ -1,5 +1,7 @@
 //! A push: files go from one source to each host.
 
+use std::collections::BTreeMap;
+
 use covey_chunking::{FilterRules, PayloadDescriptor};
 use covey_types::{JobId, parse_mode};
 use schemars::JsonSchema;
@@ -7,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::kind::KindRules;
 use super::transfer::{self, EndpointPath, TransferRequestError};
-use super::{JobAction, JobRequest, RequestError, shorten};
-use crate::{Endpoint, PathTemplate, Push, ReadOptions, WriteOptions};
+use super::{ExecRequest, JobAction, JobRequest, RequestError, shorten};
+use crate::{Endpoint, Exec, PathTemplate, Push, ReadOptions, WriteOptions, split_host};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -54,12 +56,54 @@ pub struct PushRequest {
     /// Each host only says what the push would do.
     #[serde(rename = "rehearse")]
     pub dry_run_on_hosts: bool,
+    /// Like `rehearse`, but both ends read every byte, and a host that differs fails.
+    pub verify: bool,
+    /// With `rehearse` or `verify`, each change to a text file has a unified diff. It needs the right `pull`.
+    pub diff: bool,
+    /// Files may change or vanish while they are read.
+    pub live: bool,
+    /// Writes into each file that is there, once all of its new content has been verified.
+    pub inplace: bool,
+    /// `HOST:COMMAND`, in place of `source`. The command's stdout is sent, and lands only if it exits with 0.
+    pub from_exec: Option<String>,
+    /// Variables for the command.
+    pub env: BTreeMap<String, String>,
+    /// The command runs even if a rule for dangerous commands blocks it.
+    pub allow_dangerous: bool,
 }
 
 impl PushRequest {
+    /// For `from_exec`, the path is the command.
     pub fn source_path(&self) -> Result<EndpointPath<'_>, TransferRequestError> {
+        if let Some(written) = &self.from_exec {
+            return match split_host(written) {
+                (Some(name), path) if self.source.is_none() && written.ends_with(path) => {
+                    Ok(EndpointPath::Host { name, path, written })
+                }
+                _ => Err(TransferRequestError::BadFromExec),
+            };
+        }
         let source = self.source.as_deref().ok_or(TransferRequestError::MissingPath)?;
         Ok(EndpointPath::parse(source, self.on_master))
+    }
+
+    pub fn is_stream(&self) -> bool {
+        self.from_exec.is_some() || self.shape.as_ref().is_some_and(|shape| shape.is_stream)
+    }
+
+    /// Whether the source reads each piece only once.
+    pub fn has_window(&self) -> bool {
+        self.is_stream() || self.live
+    }
+
+    /// Whether the push is a dry run or a `verify`, and so changes nothing.
+    pub fn only_compares(&self) -> bool {
+        self.dry_run_on_hosts || self.verify
+    }
+
+    /// Whether both ends read every byte.
+    pub fn rehashes(&self) -> bool {
+        self.rehash || self.verify
     }
 
     pub fn write_options(&self) -> Result<WriteOptions, TransferRequestError> {
@@ -74,7 +118,10 @@ impl PushRequest {
             mode: mode.map_err(TransferRequestError::Mode)?,
             basis: self.basis.clone(),
             link_dest: self.link_dest.clone(),
-            dry_run: self.dry_run_on_hosts,
+            dry_run: self.only_compares(),
+            verify: self.verify,
+            diff: self.diff,
+            in_place: self.inplace,
         };
         options.check()?;
         Ok(options)
@@ -92,7 +139,7 @@ impl PushRequest {
     }
 
     pub fn read_options(&self) -> ReadOptions {
-        ReadOptions { archive: self.archive, numeric_ids: self.numeric_ids }
+        ReadOptions { archive: self.archive, numeric_ids: self.numeric_ids, live: self.live }
     }
 
     /// What hosts receive. `from` is the endpoint that [`Self::source_path`] stands for.
@@ -106,10 +153,55 @@ impl PushRequest {
             dest: transfer::target_path(self.dest()?)?,
             write_options: self.write_options()?,
             bytes_per_second: self.bytes_per_second,
-            rehash: self.rehash,
+            rehash: self.rehashes(),
             read_options: self.read_options(),
             for_upgrade: self.for_upgrade,
+            producer: self.producer()?.map(Box::new),
         })
+    }
+
+    /// The command of `from_exec`, as a request of its own would have it.
+    fn producer_request(&self) -> Result<Option<ExecRequest>, TransferRequestError> {
+        if self.from_exec.is_none() {
+            let given =
+                [("--env", !self.env.is_empty()), ("--allow-dangerous", self.allow_dangerous)];
+            return transfer::first_given(given)
+                .map_or(Ok(None), |name| Err(TransferRequestError::NeedsFromExec(name)));
+        }
+        Ok(Some(ExecRequest {
+            command: Some(self.source_path()?.path().into()),
+            env: self.env.clone(),
+            allow_dangerous: self.allow_dangerous,
+            ..ExecRequest::default()
+        }))
+    }
+
+    fn producer(&self) -> Result<Option<Exec>, TransferRequestError> {
+        let exec = self.producer_request()?.map(|request| request.to_exec(None, 1));
+        exec.transpose().map_err(|error| TransferRequestError::Producer(error.to_string()))
+    }
+
+    /// Fails if a stream has a setting that only files can have.
+    pub fn check_stream(&self) -> Result<(), TransferRequestError> {
+        let unfit = transfer::first_given([
+            ("further source", !self.more_sources.is_empty()),
+            ("filter", self.filter != FilterRules::default()),
+            ("--archive", self.archive),
+            ("--delete", self.delete),
+            ("--atomic", self.atomic),
+            ("--link-dest", self.link_dest.is_some()),
+            ("--live", self.live),
+            ("--dry-run or `verify`", self.only_compares()),
+            ("on_master", self.on_master),
+            ("for_upgrade", self.for_upgrade),
+        ]);
+        match (unfit, self.dest()?) {
+            (Some(name), _) => Err(TransferRequestError::NotForStream(name)),
+            (None, dest) if dest.ends_with(['/', '\\']) => {
+                Err(TransferRequestError::StreamIntoFolder(dest.into()))
+            }
+            (None, _) => Ok(()),
+        }
     }
 
     fn dest(&self) -> Result<&str, TransferRequestError> {
@@ -144,6 +236,7 @@ impl PushRequest {
     /// The source's path if a host is the source. Hosts are not told the client's or the master's paths.
     fn source_for_hosts(&self) -> Result<String, TransferRequestError> {
         match (self.source_path()?, &self.shape) {
+            (_, None) if self.from_exec.is_some() => Ok(String::new()),
             (EndpointPath::Host { path, .. }, None) => {
                 path.parse::<PathTemplate>()?;
                 Ok(path.into())
@@ -180,6 +273,9 @@ impl KindRules for PushRequest {
     fn describe(&self) -> String {
         let flags = [
             (self.dry_run_on_hosts, "--dry-run "),
+            (self.diff, "--diff "),
+            (self.live, "--live "),
+            (self.inplace, "--inplace "),
             (self.archive, "--archive "),
             (self.delete, "--delete "),
             (self.atomic, "--atomic "),
@@ -189,7 +285,9 @@ impl KindRules for PushRequest {
         let paths = self.source.iter().chain(&self.more_sources).chain(&self.dest);
         let paths = transfer::describe_paths(paths, &self.filter);
         let purpose = if self.for_upgrade { ", for an upgrade" } else { "" };
-        format!("push {flags}{paths}{purpose}")
+        let verb = if self.verify { "verify" } else { "push" };
+        let producer = self.from_exec.as_ref().map(|it| format!(" --from-exec {it}"));
+        format!("{verb} {flags}{paths}{purpose}{}", producer.unwrap_or_default())
     }
 
     fn inapplicable_field(&self, request: &JobRequest) -> Option<&'static str> {
@@ -199,19 +297,32 @@ impl KindRules for PushRequest {
         request.secret_field()
     }
 
-    fn check(&self, _request: &JobRequest) -> Result<(), RequestError> {
+    fn check(&self, request: &JobRequest) -> Result<(), RequestError> {
         transfer::check_filter_and_rate(&self.filter, self.bytes_per_second)?;
         transfer::check_read_options(self.read_options(), self.on_master || self.for_upgrade)?;
         self.dest()?;
         if self.for_upgrade && self.write_options()? != WriteOptions::default() {
             return Err(TransferRequestError::WriteOptionsForUpgrade.into());
         }
+        if self.is_stream() {
+            self.check_stream()?;
+        }
+        if self.has_window() && request.options.pace().takes_turns() {
+            return Err(TransferRequestError::WindowWithTurns.into());
+        }
+        if let Some(producer) = self.producer_request()? {
+            producer.check(request)?;
+        }
         self.more_sources_for_hosts()?;
         Ok(())
     }
 
     fn default_lost_after_ms(&self) -> u64 {
-        transfer::DEFAULT_LOST_AFTER_MS
+        if self.has_window() {
+            transfer::WINDOW_LOST_AFTER_MS
+        } else {
+            transfer::DEFAULT_LOST_AFTER_MS
+        }
     }
 
     fn endpoint_path(&self) -> Option<EndpointPath<'_>> {
@@ -236,11 +347,21 @@ impl KindRules for PushRequest {
         let note = |(label, value): (&str, &Option<String>)| {
             Some(format!("{label} {}", shorten(value.as_ref()?)))
         };
-        settings.into_iter().filter_map(note).collect()
+        let producer = self.producer_request().into_iter().flatten();
+        let of_producer = producer.flat_map(|exec| exec.audited_settings());
+        settings.into_iter().filter_map(note).chain(of_producer).collect()
+    }
+
+    fn audited_content(&self) -> Vec<String> {
+        self.producer_request()
+            .into_iter()
+            .flatten()
+            .flat_map(|exec| exec.audited_content())
+            .collect()
     }
 
     fn prepare_retry(&mut self, earlier: JobId, _include_lost: bool) {
-        // A shape already pins the files.
-        self.same_source_as = self.shape.is_none().then_some(earlier);
+        // A shape already pins the files, and a source with a window is never the same twice.
+        self.same_source_as = (self.shape.is_none() && !self.has_window()).then_some(earlier);
     }
 }

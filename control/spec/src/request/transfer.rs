@@ -6,9 +6,11 @@ use crate::{PathTemplate, ReadOptions, TemplateError, WriteOptionsError, split_h
 
 /// A transfer may be out of touch ten times as long as a command.
 pub(super) const DEFAULT_LOST_AFTER_MS: u64 = 600_000;
+/// A host that has died holds a stream or a live push up on all the others, until it is given up.
+pub(super) const WINDOW_LOST_AFTER_MS: u64 = 30_000;
 /// Sources on hosts go in the job, which must fit one message.
 const MAX_SOURCES_BYTES: usize = 64 << 10;
-const MIN_BYTES_PER_SECOND: u64 = 1000;
+pub const MIN_BYTES_PER_SECOND: u64 = 1000;
 
 /// Where a push's source or a pull's sink is, and the path there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,6 +82,22 @@ pub enum TransferRequestError {
     NeitherHostNorShape,
     #[error("a source user is for a source like HOST:PATH")]
     SourceUserWithoutHost,
+    #[error("a stream is one file with no name or rights of its own, and takes no {0}")]
+    NotForStream(&'static str),
+    #[error("a stream has no name, so DEST must name a file, and {0:?} names a folder")]
+    StreamIntoFolder(String),
+    #[error(
+        "a stream or a --live source is read once for all hosts, so they cannot take turns by -f or --batch"
+    )]
+    WindowWithTurns,
+    #[error("write --from-exec as HOST:COMMAND, and give no other source")]
+    BadFromExec,
+    #[error("{0} is for the command of --from-exec")]
+    NeedsFromExec(&'static str),
+    #[error("the command of --from-exec cannot be run: {0}")]
+    Producer(String),
+    #[error("only one file can go to stdout, so the pull takes no {0}")]
+    NotForStdout(&'static str),
     #[error(transparent)]
     Template(#[from] TemplateError),
     #[error(transparent)]
@@ -97,13 +115,20 @@ pub(super) fn check_filter_and_rate(
     Ok(())
 }
 
+/// The name of the first setting that is given.
+pub(super) fn first_given<const N: usize>(
+    settings: [(&'static str, bool); N],
+) -> Option<&'static str> {
+    settings.into_iter().find(|&(_, is_given)| is_given).map(|(name, _)| name)
+}
+
 pub(super) fn check_size(sources: &[String]) -> Result<(), TransferRequestError> {
     let size_bytes: usize = sources.iter().map(|path| path.len() + 1).sum();
     if size_bytes > MAX_SOURCES_BYTES { Err(TransferRequestError::TooManySources) } else { Ok(()) }
 }
 
 pub(super) fn check_read_options(
-    ReadOptions { archive, numeric_ids }: ReadOptions,
+    ReadOptions { archive, numeric_ids, .. }: ReadOptions,
     has_no_owners: bool,
 ) -> Result<(), TransferRequestError> {
     match (archive, numeric_ids) {

@@ -1,12 +1,14 @@
 //! Commands: passes messages between the core and each command's supervisor.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::path::PathBuf;
 
+use anyhow::Context;
 use covey_access::Policy;
 use covey_agent_core::{CommandEffect, CommandEvent, Input, Prepared, Remains};
 use covey_base::disk;
-use covey_spec::Exec;
+use covey_spec::{Exec, Push};
 use covey_types::JobId;
 
 use super::EventSender;
@@ -84,6 +86,31 @@ impl Commands {
         None
     }
 
+    /// Starts a push's producer. Returns the two ends of the pipe that is its stdout.
+    pub(super) fn start_producer(
+        &mut self,
+        prepared: Prepared<Push>,
+    ) -> anyhow::Result<(File, File)> {
+        let Prepared { spec, operation: push, secrets, epoch } = prepared;
+        let exec = *push.producer.context("the push has no command")?;
+        let job = spec.id;
+        let supervisor = self.pool.take()?;
+        let (pipe, ends) = match self.pool.make_stream_pipe(&supervisor) {
+            Ok(made) => made,
+            Err(error) => {
+                self.pool.dismiss(supervisor);
+                return Err(error).context("cannot take a command's stdout as a stream");
+            }
+        };
+        tracing::info!(%job, "running a command for its stdout");
+        self.assign(job, supervisor);
+        let mut assignment = self.assignment(Prepared { spec, operation: exec, secrets, epoch });
+        assignment.run_as = push.from.user;
+        assignment.stream_pipe = Some(pipe);
+        self.send(job, ToSupervisor::Run(assignment));
+        Ok(ends)
+    }
+
     /// Translates a supervisor's report for the core. `None` stands for the supervisor's exit.
     pub(super) fn handle_report(
         &mut self,
@@ -154,6 +181,7 @@ impl Commands {
             limit_ms: spec.limit_ms,
             lost_after_ms: spec.lost_after_ms,
             segment_bytes: self.segment_bytes,
+            stream_pipe: None,
         })
     }
 }

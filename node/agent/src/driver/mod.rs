@@ -239,7 +239,9 @@ impl Driver {
                 ControlFlow::Break(()) => self.exit = Some(Exit::Upgrade),
             },
             Effect::Endpoint { job, effect } => {
-                self.endpoints.carry_out(&self.transfers, job, effect)
+                let message =
+                    self.endpoints.carry_out(&self.transfers, &mut self.commands, job, effect)?;
+                return Some(Input::Endpoint { job, message });
             }
             Effect::Bridge { job, ticket, message } => {
                 self.transfers.steer_bridge(job, ticket, message)

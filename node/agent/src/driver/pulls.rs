@@ -36,6 +36,7 @@ impl Pulls {
                 let [done_bytes, total_bytes] = self.0.get(&job)?.provider.progress();
                 return Some(PullEvent::Progress { done_bytes, total_bytes });
             }
+            PullEffect::SetRate(rate) => self.0.get(&job)?.provider.set_rate(rate),
             PullEffect::Stop => _ = self.0.remove(&job),
         }
         None
@@ -80,5 +81,8 @@ fn offer(transfers: &Transfers, prepared: Prepared<Pull>) -> Offer {
         cap: transfers.cap.clone(),
         hash_index: transfers.hash_index.for_job(pull.rehash),
     };
-    Offer { provider: Provider::new(transfers.identity.clone(), send, source), sink: pull.to.key }
+    Offer {
+        provider: Provider::new(transfers.identity.clone(), send, source, pull.to_stdout),
+        sink: pull.to.key,
+    }
 }

@@ -50,6 +50,7 @@ impl Pushes {
                 self.offer(job, ReceiverInput::Uploaders { ticket, uploaders: routed.collect() });
             }
             PushEffect::BanPeer(host) => self.offer(job, ReceiverInput::BanPeer { host }),
+            PushEffect::SetRate(rate) => self.receivers.get(&job)?.set_rate(rate),
             PushEffect::ReadProgress => {
                 return Some(PushEvent::Progress { done_bytes: self.done_bytes(job) });
             }
@@ -69,6 +70,7 @@ impl Pushes {
     pub(super) fn handle_event(&mut self, job: JobId, event: ReceiverEvent) -> Option<PushEvent> {
         match event {
             ReceiverEvent::Replace(uploader) => Some(PushEvent::ReplaceUploader(uploader)),
+            ReceiverEvent::Stored(pieces) => Some(PushEvent::Stored(pieces)),
             ReceiverEvent::Starved => Some(PushEvent::Starved { done_bytes: self.done_bytes(job) }),
             ReceiverEvent::Finished { outcome, .. } => {
                 self.unfinished.remove(&job);
@@ -104,6 +106,8 @@ fn spawn_receiver(transfers: &Transfers, prepared: Prepared<Push>) -> anyhow::Re
     tracing::info!(%job, "receiving into {:?}", push.dest);
     let receive = ReceiveJob {
         id: job,
+        has_window: push.has_window(),
+        to_stdout: false,
         descriptor: push.shape.context("the job does not say what it sends")?,
         source_key: PublicKey(*push.from.key),
         run_as,
@@ -122,7 +126,14 @@ fn spawn_receiver(transfers: &Transfers, prepared: Prepared<Push>) -> anyhow::Re
     let events = transfers.events.clone();
     let user = spec.run_as.clone();
     let watch = StagingWatch::default();
-    let report = move |event| {
+    let spool = transfers.spool_folder(job);
+    let report = move |mut event| {
+        if let ReceiverEvent::Finished { stdout, outcome, .. } = &mut event
+            && !stdout.is_empty()
+            && let Err(error) = crate::spool::store_stdout(&spool, &std::mem::take(stdout))
+        {
+            **outcome = Outcome::failed(format!("cannot keep the list of changes: {error}"));
+        }
         if let Some((path, exists)) = watch.handle(&event) {
             events.send(Event::Staging(Staging { user: user.clone(), path, exists }));
         }

@@ -25,6 +25,7 @@ pub(super) struct Transfers {
     /// Where the agent reaches its own port, at which its routes to other zones start.
     pub(super) own_address: String,
     pub(super) programs: Programs,
+    data: PathBuf,
     workdir: Option<PathBuf>,
     history: CommitHistory,
     staging_gc: StagingGc,
@@ -51,6 +52,7 @@ impl Transfers {
             events,
             own_address,
             programs: Programs::of(&config.data),
+            data: config.data.clone(),
             workdir: config.workdir.clone(),
             history: CommitHistory::open(config.data.join(HISTORY_FOLDER))?,
             staging_gc: StagingGc::open(&config.data, config.staging_keep)?,
@@ -61,6 +63,10 @@ impl Transfers {
     pub(super) fn run_as<T>(&self, prepared: &Prepared<T>, user: &Option<String>) -> RunAs {
         let password = os::logon_password(&prepared.secrets);
         RunAs { user: user.clone(), password, workdir: self.workdir.clone() }
+    }
+
+    pub(super) fn spool_folder(&self, job: JobId) -> PathBuf {
+        crate::spool::job_folder(&self.data, job)
     }
 
     pub(super) fn history(&self, epoch: u64) -> CommitHistory {

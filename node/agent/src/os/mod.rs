@@ -34,6 +34,9 @@ pub(crate) struct Launch {
     pub(crate) env: BTreeMap<String, OsString>,
     pub(crate) limits: Limits,
     pub(crate) stdin: bool,
+    /// A named pipe that takes stdout, in place of the supervisor.
+    #[cfg_attr(windows, expect(dead_code, reason = "it has no such pipes"))]
+    pub(crate) stdout: Option<PathBuf>,
 }
 
 pub(crate) enum Call {

@@ -63,6 +63,12 @@ pub(crate) fn job_folder(data: &Path, job: JobId) -> PathBuf {
     data.join(FOLDER).join(job.to_string())
 }
 
+/// Stores all of a job's stdout at once.
+pub(crate) fn store_stdout(folder: &Path, bytes: &[u8]) -> std::io::Result<()> {
+    std::fs::create_dir_all(folder)?;
+    std::fs::write(segment_path(folder, Stream::Stdout, 0), bytes)
+}
+
 fn segment_path(folder: &Path, stream: Stream, start: u64) -> PathBuf {
     folder.join(format!("{stream}.{start}"))
 }

@@ -29,3 +29,8 @@ pub(super) fn result(run: RunId) -> PathBuf {
 pub(super) fn unused_marker(run: RunId) -> PathBuf {
     socket(run).with_extension(format!("{}.unused", run.number))
 }
+
+/// The named pipe by which a producer's stdout reaches the agent.
+pub(super) fn stream_pipe(run: RunId) -> PathBuf {
+    socket(run).with_extension("stream")
+}

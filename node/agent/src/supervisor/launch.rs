@@ -50,6 +50,7 @@ pub(super) fn start(
         env: env.collect(),
         limits: exec.limits,
         stdin: exec.stdin,
+        stdout: assignment.stream_pipe.clone(),
     };
     processes.spawn(launch).map_err(|SpawnError(step, error)| match step {
         Step::Process => anyhow!("cannot start a process: {error}"),

@@ -99,9 +99,23 @@ impl SupervisorPool {
     pub(crate) fn dismiss(&self, supervisor: Supervisor) {
         supervisor.send(ToSupervisor::Done);
         let run = supervisor.run;
-        for path in [files::socket(run), files::result(run), files::unused_marker(run)] {
+        for path in [
+            files::socket(run),
+            files::result(run),
+            files::unused_marker(run),
+            files::stream_pipe(run),
+        ] {
             _ = fs::remove_file(self.data.join(path));
         }
+    }
+
+    /// Makes a named pipe for a producer's stdout. Returns its path as the supervisor sees it, and its two ends.
+    pub(crate) fn make_stream_pipe(
+        &self,
+        supervisor: &Supervisor,
+    ) -> std::io::Result<(PathBuf, (fs::File, fs::File))> {
+        let path = files::stream_pipe(supervisor.run);
+        crate::os::make_named_pipe(&self.data.join(&path)).map(|ends| (path, ends))
     }
 
     pub(crate) fn stored_result(&self, run: RunId) -> Option<StoredResult> {

@@ -70,6 +70,9 @@ pub(crate) struct Assignment {
     pub(crate) limit_ms: Option<u64>,
     pub(crate) lost_after_ms: u64,
     pub(crate) segment_bytes: u64,
+    /// The task is a push's producer. It writes its stdout to this named pipe, and ends with the agent that reads it.
+    #[serde(default)]
+    pub(crate) stream_pipe: Option<PathBuf>,
 }
 
 /// What a supervisor leaves on disk when no agent is there to take the result.

@@ -275,6 +275,7 @@ impl Task<'_> {
             tokio::select! {
                 event = self.agent.next() => match event {
                     AgentEvent::Message(ToSupervisor::Cancel) => return TaskEvent::Cancelled,
+                    AgentEvent::Gone if self.assignment.stream_pipe.is_some() => return TaskEvent::Cancelled,
                     event => self.handle(event),
                 },
                 () = self.processes.changed() => return TaskEvent::ChildEnded,

@@ -1,9 +1,6 @@
-//! `--dry-run`: what the master would do with a request, and which files a push would send.
+//! `--dry-run`: what the master would do with a request.
 
 use covey_api::{DryRunStep, Submitted};
-use covey_chunking::{Kind, Manifest};
-use covey_report::plain_text;
-use indicatif::DecimalBytes;
 
 use crate::common::output::{Format, host_count};
 
@@ -30,25 +27,4 @@ fn describe_step(
     let indent = "  ".repeat(*depth as usize);
     let text = if text.is_empty() { "{ … }" } else { text };
     format!("{line:>4}  {indent}{label}{text}{hosts}")
-}
-
-/// Prints what a push would do with each entry of a folder.
-pub(super) fn print_files(manifest: &Manifest, format: Format) -> anyhow::Result<()> {
-    for id in manifest.ids().skip(1) {
-        let path = String::from_utf8_lossy(&manifest.path(id)).into_owned();
-        let (kind, verb, remark) = match manifest.entry(id).kind {
-            Kind::Folder { .. } => ("folder", "send", "/".into()),
-            Kind::File { size_bytes } => {
-                ("file", "send", format!(" ({})", DecimalBytes(size_bytes)))
-            }
-            Kind::Symlink { .. } => ("symlink", "send", " (a symlink)".into()),
-            Kind::HardLink { .. } => ("hard_link", "send", " (a hard link)".into()),
-            Kind::Special(_) => ("special", "send", " (a socket, device or FIFO)".into()),
-            Kind::Skipped(_) => ("skipped", "skip", ": it is a socket, device or FIFO".into()),
-        };
-        let entry =
-            serde_json::json!({"path": path, "kind": kind, "size_bytes": manifest.size(id)});
-        format.print(&entry, format_args!("would {verb} {}{remark}", plain_text(&path)))?;
-    }
-    Ok(())
 }

@@ -8,7 +8,7 @@ use anyhow::{Context, ensure};
 use covey_api::{Client, ClientError, JobKind, JobRequest, Submitted};
 use covey_args::{JobFlags, ShowFlags};
 use covey_report::Event;
-use covey_spec::{JobOptions, JobSecrets};
+use covey_spec::{JobOptions, JobSecrets, PullRequest, PushRequest};
 use covey_transfer::Source;
 use covey_types::JobId;
 
@@ -22,7 +22,7 @@ use crate::common::output::{Format, note};
 use crate::common::prompt::{Interrupted, keyboard, read_answer};
 use crate::exit::Exit;
 use crate::os::Signals;
-use crate::view::{Style, View};
+use crate::view::{Comparison, Style, View};
 
 /// On a terminal, a change to more hosts than this asks first.
 const ASK_ABOVE_HOSTS: u32 = 100;
@@ -36,7 +36,9 @@ pub(super) enum Attachment {
     None,
     /// The files of a push.
     Source(Box<Source>),
-    /// The folder that a pull writes to.
+    /// Stdin, as a push's one file.
+    Stream,
+    /// The folder that a pull writes to, or stdout.
     Sink,
     Stdin,
     /// Whatever a flow's steps need. If the flow resumes another, `first_run` is the first of them.
@@ -93,19 +95,21 @@ impl Launch {
         if job.detach {
             self.check_detachable()?;
         }
+        self.check_standard_streams(job)?;
         let key = self.idempotency_key(job);
         if self.request.dry_run {
             self.print_dry_run(&key, job).await?;
             return Ok(Exit::Ok.into());
         }
-        let changes_hosts = self.request.kind() != JobKind::Ping && !self.is_dry_run_on_hosts();
+        let changes_hosts = self.request.kind() != JobKind::Ping
+            && !self.request.as_push().is_some_and(PushRequest::only_compares);
         if changes_hosts && !job.yes {
             confirm_if_large(&self.client, &self.request, &key).await?;
         }
         let view = View::open(self.style(job, step_server.as_ref()))?;
 
         let mut signals = Signals::catch()?;
-        let has_stdin = matches!(self.attachment, Attachment::Stdin);
+        let has_stdin = matches!(self.attachment, Attachment::Stdin | Attachment::Stream);
         let stdin_signals = if has_stdin { Some(Signals::catch()?) } else { None };
         let submitted = match self.submit(&key, reconnect_for, &mut signals).await? {
             Ok(submitted) => submitted,
@@ -127,6 +131,13 @@ impl Launch {
         if job.detach {
             self.detach(id, &submitted, job).await?;
             return Ok(Exit::Ok.into());
+        }
+        // The first client has read the source, and a second reading would not give the same bytes.
+        if submitted.repeat
+            && job.idempotency_key.is_some()
+            && self.request.as_push().is_some_and(PushRequest::has_window)
+        {
+            self.attachment = Attachment::None;
         }
         let subscriber = Subscriber::new(self.client.clone(), id, view, job.json, reconnect_for)
             .with_largest_code(self.show.largest_code);
@@ -170,13 +181,34 @@ impl Launch {
 
     fn check_detachable(&self) -> anyhow::Result<()> {
         ensure!(
-            !matches!(self.attachment, Attachment::Source(_) | Attachment::Sink),
-            "a transfer cannot be detached while its files are at this end; use HOST:PATH"
+            !matches!(
+                self.attachment,
+                Attachment::Source(_) | Attachment::Stream | Attachment::Sink
+            ),
+            "a transfer cannot be detached while its files are at this end; use HOST:PATH, or --from-exec"
         );
         ensure!(
             self.show.output.outdir.is_none(),
             "a detached job saves no output here; give --outdir to `covey job watch` instead"
         );
+        Ok(())
+    }
+
+    /// Fails if a flag needs stdin or stdout while a transfer has it.
+    fn check_standard_streams(&self, job: &JobFlags) -> anyhow::Result<()> {
+        if matches!(self.attachment, Attachment::Stream) {
+            ensure!(
+                !secrets::are_read_from_stdin(job),
+                "stdin is the stream, and cannot also hold the password"
+            );
+        }
+        if self.is_pull_to_stdout() {
+            ensure!(!job.json, "stdout has the file, and so no room for --json");
+            ensure!(
+                job.idempotency_key.is_none(),
+                "a repeat of a pull to stdout would print nothing, so it takes no --idempotency-key"
+            );
+        }
         Ok(())
     }
 
@@ -190,14 +222,9 @@ impl Launch {
     }
 
     async fn print_dry_run(&self, key: &str, job: &JobFlags) -> anyhow::Result<()> {
-        let format = Format { json: job.json };
         let answer = self.client.submit(&self.request, key).await?;
         self.print_notes(&answer, job);
-        dry_run::print_answer(answer, format)?;
-        if let Attachment::Source(source) = &self.attachment {
-            dry_run::print_files(source.manifest(), format)?;
-        }
-        Ok(())
+        dry_run::print_answer(answer, Format { json: job.json })
     }
 
     fn style(&self, job: &JobFlags, step_server: Option<&StepServer>) -> Style {
@@ -205,9 +232,12 @@ impl Launch {
         Style {
             json: job.json,
             quiet: job.quiet,
-            lists_results: Style::lists_results_of(self.request.kind()),
-            is_dry_run: self.is_dry_run_on_hosts(),
-            size_bytes: descriptor.map(|descriptor| descriptor.data_bytes),
+            lists_results: Style::lists_results_of(self.request.kind())
+                && !self.is_pull_to_stdout(),
+            comparison: self.request.as_push().and_then(Comparison::of),
+            size_bytes: descriptor
+                .filter(|it| !it.is_stream)
+                .map(|descriptor| descriptor.data_bytes),
             output: self.show.output.clone(),
             lists_steps: false,
             steps: step_server.map(StepServer::step_styles).unwrap_or_default(),
@@ -311,10 +341,18 @@ impl Launch {
         stdin_signals: Option<Signals>,
     ) -> anyhow::Result<Exit> {
         let Self { client, request, attachment, .. } = self;
+        let mut stdin_signals = stdin_signals.filter(|_| !matches!(attachment, Attachment::None));
         let mut endpoint = match attachment {
             Attachment::Source(source) => {
                 let push = request.as_push().context("only a push has a source")?;
                 Some(ClientEndpoint::source(client.clone(), id, push, *source))
+            }
+            Attachment::Stream => {
+                let (push, signals) = request
+                    .as_push()
+                    .zip(stdin_signals.take())
+                    .context("only a push has a stream")?;
+                Some(ClientEndpoint::stream(client.clone(), id, push, signals))
             }
             Attachment::Sink => {
                 let dest = request.client_path().context("a pull needs a dest")?;
@@ -343,6 +381,10 @@ impl Launch {
 
     fn is_dry_run_on_hosts(&self) -> bool {
         self.request.as_push().is_some_and(|push| push.dry_run_on_hosts)
+    }
+
+    fn is_pull_to_stdout(&self) -> bool {
+        self.request.as_pull().is_some_and(PullRequest::is_to_stdout)
     }
 
     fn sends_stdin(&self) -> bool {

@@ -1,10 +1,11 @@
 //! `covey job`: what has run, and what is running.
 
-use covey_api::{Client, EventsRequest, JobInfo, JobKind};
+use covey_api::{Client, EventsRequest, JobInfo, JobKind, JobRequest, JobSettings};
 use covey_args::{OutputFlags, SelectionFlags, ShowFlags};
 use covey_hosts::Selection;
-use covey_report::{Event, Tagged};
-use covey_types::JobId;
+use covey_report::{Event, Tagged, TransferProgress};
+use covey_types::{JobId, format_duration, parse_rate};
+use indicatif::DecimalBytes;
 
 use super::approvals::{self, PendingArgs};
 use super::attached::follow::Subscriber;
@@ -13,7 +14,7 @@ use crate::common::connect::ClientFlags;
 use crate::common::output::{self, Format, host_count};
 use crate::common::selection;
 use crate::exit::Exit;
-use crate::view::{self, Style, View};
+use crate::view::{self, Comparison, Style, View};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum JobCommand {
@@ -26,7 +27,7 @@ pub(crate) enum JobCommand {
         #[command(flatten)]
         format: Format,
     },
-    /// Print a job's results so far
+    /// Print a job's results so far, and a running transfer's bytes, rate and time left
     #[command(after_help = "Example:\n  covey job show 1a0c2f9e41b7d305 --json")]
     Show(OneJob),
     /// Follow a job to its end, and exit as it would have. Leaving does not stop it
@@ -75,7 +76,24 @@ pub(crate) enum JobCommand {
         /// Also stop a flow's `finally`
         #[arg(long)]
         force: bool,
+        /// Only on the hosts of this set. The job goes on on the others
+        #[arg(short = 'w', value_name = "SET", conflicts_with = "force")]
+        set: Option<String>,
     },
+    /// Change the rate limit of a push or a pull that is running
+    #[command(after_help = "Example:\n  covey job set 1a0c2f9e41b7d305 --limit-rate 20MB/s")]
+    Set {
+        #[command(flatten)]
+        job: OneJob,
+        /// At most this much for each host and direction, like 50MB/s, or `none`
+        #[arg(long, value_name = "RATE", value_parser = parse_limit)]
+        limit_rate: JobSettings,
+    },
+}
+
+fn parse_limit(text: &str) -> anyhow::Result<JobSettings> {
+    let bytes_per_second = if text == "none" { None } else { Some(parse_rate(text)?) };
+    Ok(JobSettings { bytes_per_second })
 }
 
 #[derive(clap::Args)]
@@ -114,8 +132,17 @@ pub(crate) async fn manage(flags: &ClientFlags, command: JobCommand) -> anyhow::
             let rejected = client.reject(id).await?;
             format.print(&rejected, format_args!("rejected {}", approvals::describe(&rejected)))?;
         }
-        JobCommand::Cancel { job, force } => {
-            cancel(&client, job, force).await?;
+        JobCommand::Cancel { job, set: Some(set), .. } => cancel_on(&client, job, &set).await?,
+        JobCommand::Cancel { job, force, set: None } => cancel(&client, job, force).await?,
+        JobCommand::Set { job: OneJob { id, format }, limit_rate } => {
+            let affected = client.set_job(id, &limit_rate).await?;
+            let limit = limit_rate
+                .bytes_per_second
+                .map_or("no limit".into(), |rate| format!("a limit of {}/s", DecimalBytes(rate)));
+            format.print(
+                &affected,
+                format_args!("job {id} now has {limit}, on {}", host_count(affected.hosts)),
+            )?;
         }
     }
     Ok(Exit::Ok)
@@ -134,6 +161,19 @@ async fn cancel(client: &Client, OneJob { id, format }: OneJob, force: bool) -> 
     format.print(&stopped, text)
 }
 
+async fn cancel_on(
+    client: &Client,
+    OneJob { id, format }: OneJob,
+    set: &str,
+) -> anyhow::Result<()> {
+    let stopped = client.cancel_on(id, set).await?;
+    let text = match stopped.hosts {
+        0 => format!("job {id} has nothing running or waiting on {set}"),
+        count => format!("cancelling job {id} on {}", host_count(count)),
+    };
+    format.print(&stopped, text)
+}
+
 /// How `covey job watch` shows a job.
 #[derive(Default)]
 pub(super) struct WatchOptions {
@@ -148,8 +188,11 @@ pub(super) async fn watch(
     id: JobId,
     WatchOptions { json, quiet, show }: WatchOptions,
 ) -> anyhow::Result<Exit> {
-    let lists_results = Style::lists_results_of(client.job(id).await?.kind);
-    let style = Style { json, quiet, lists_results, output: show.output, ..Style::default() };
+    let job = client.job(id).await?;
+    let lists_results = Style::lists_results_of(job.kind);
+    let comparison = comparison_of(&job);
+    let style =
+        Style { json, quiet, lists_results, comparison, output: show.output, ..Style::default() };
     let subscriber =
         Subscriber::new(client.into(), id, View::open(style)?, json, flags.reconnect_for);
     subscriber.with_largest_code(show.largest_code).follow().await
@@ -190,12 +233,16 @@ async fn show(client: &Client, OneJob { id, format }: OneJob) -> anyhow::Result<
         json: format.json,
         lists_results: job.kind != JobKind::Flow,
         lists_steps: true,
+        comparison: comparison_of(&job),
         ..Style::default()
     })?;
     let request = EventsRequest { follow: false, output: false, ..EventsRequest::default() };
     replay(client, id, &request, &mut view, Some).await?;
     if let Some(set) = job.running.as_ref().filter(|_| !format.json) {
         output::line(format_args!("{set}: running"))?;
+    }
+    if let Some(progress) = job.progress {
+        format.print(&Event::Transfer(progress), describe_progress(progress))?;
     }
     for waiting in &job.waiting_for {
         let text = covey_report::plain_text(&waiting.message);
@@ -278,6 +325,24 @@ async fn replay(
             view.show(slot, event, bytes);
         }
     }
+}
+
+fn comparison_of(job: &JobInfo) -> Option<Comparison> {
+    let request = serde_json::from_value::<JobRequest>(job.request.clone()?).ok()?;
+    Comparison::of(request.as_push()?)
+}
+
+fn describe_progress(progress: TransferProgress) -> String {
+    let TransferProgress { done_bytes, total_bytes, bytes_per_second, seconds_left } = progress;
+    let total = total_bytes.map(|bytes| format!(" of {}", DecimalBytes(bytes))).unwrap_or_default();
+    let left = seconds_left
+        .map(|seconds| format!(", {} left", format_duration(seconds.saturating_mul(1000))));
+    format!(
+        "on all hosts: {}{total}, at {}/s{}",
+        DecimalBytes(done_bytes),
+        DecimalBytes(bytes_per_second),
+        left.unwrap_or_default()
+    )
 }
 
 fn state(job: &JobInfo) -> &'static str {

@@ -93,10 +93,10 @@ impl StepTree {
     pub(super) fn handle_progress(&mut self, job: JobId, event: &Event) {
         let open = || self.0.iter().position(|it| it.tag.job == Some(job));
         match event {
-            Event::Progress { host, done_bytes, total_bytes } if let Some(at) = open() => {
-                self.0[at]
-                    .progress
-                    .insert(host.clone(), *done_bytes as f64 / (*total_bytes).max(1) as f64);
+            Event::Progress { host, done_bytes, total_bytes: total_bytes @ 1.. }
+                if let Some(at) = open() =>
+            {
+                self.0[at].progress.insert(host.clone(), *done_bytes as f64 / *total_bytes as f64);
             }
             Event::Result(result) if let Some(at) = open() => {
                 self.0[at].progress.remove(&result.host);

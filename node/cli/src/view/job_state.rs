@@ -6,6 +6,7 @@ use covey_args::OutputFlags;
 use covey_report::Tag;
 use covey_types::JobId;
 
+use super::changes::{Changes, Comparison};
 use super::failures::FailureSummary;
 use super::gather::Gather;
 use super::outdir::Outdir;
@@ -15,6 +16,8 @@ pub(super) struct JobState {
     /// The job's id, if it is a flow's step.
     pub(super) job: Option<JobId>,
     pub(super) gather: Option<Gather>,
+    /// Present if the job may be one that only compares.
+    pub(super) changes: Option<Changes>,
     pub(super) outdir: Option<Outdir>,
     pub(super) failures: FailureSummary,
     pub(super) labels: bool,
@@ -26,6 +29,7 @@ impl JobState {
         Ok(Self {
             job: None,
             gather: output.gather.then(Gather::default),
+            changes: None,
             outdir: output.outdir.as_deref().map(Outdir::create).transpose()?,
             failures: FailureSummary::default(),
             labels: !output.no_labels,
@@ -34,7 +38,7 @@ impl JobState {
     }
 
     /// A step has its own flags, and the flow's. The flow's `--outdir` has a folder for each step.
-    pub(super) fn of_step(style: &Style, tag: &Tag, is_exec: bool) -> anyhow::Result<Self> {
+    pub(super) fn of_step(style: &Style, tag: &Tag, kind: &str) -> anyhow::Result<Self> {
         let StepStyle { output: own, quiet } =
             style.steps.get(&tag.step).cloned().unwrap_or_default();
         let folder =
@@ -48,7 +52,7 @@ impl JobState {
             covey_hosts::check_name("host name", host)?;
         }
         let outdir = match (&own.outdir, &style.output.outdir) {
-            _ if !is_exec => None,
+            _ if kind != "exec" => None,
             (Some(own), _) => Some(own.join(tag.each.as_deref().unwrap_or_default())),
             (None, Some(flows)) => Some(flows.join(folder)),
             (None, None) => None,
@@ -58,7 +62,13 @@ impl JobState {
             no_labels: own.no_labels || style.output.no_labels,
             outdir,
         };
-        Ok(Self { job: tag.job, ..Self::new(&output, quiet || style.quiet)? })
+        // A push has changes, or stdout, only as a dry run.
+        let changes = match kind {
+            "push" => Some(Changes::new(Comparison::DryRun)),
+            "verify" => Some(Changes::new(Comparison::Verify)),
+            _ => None,
+        };
+        Ok(Self { job: tag.job, changes, ..Self::new(&output, quiet || style.quiet)? })
     }
 
     /// The key for a host's lines in this job: their label and, after a NUL, what tells apart two steps

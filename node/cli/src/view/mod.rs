@@ -1,6 +1,7 @@
 //! Shows a job. The view has a thread of its own, so a stdout that blocks holds up nothing but the events.
 
 mod buffer;
+mod changes;
 mod failures;
 mod flow_steps;
 mod gather;
@@ -25,6 +26,7 @@ use covey_report::Tagged;
 use covey_spec::JobKind;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
+pub(crate) use self::changes::Comparison;
 pub(crate) use self::failures::{FailureSummary, describe, format_seconds};
 use self::screen::Screen;
 use crate::common::output::{self, StdoutClosed};
@@ -42,8 +44,8 @@ pub(crate) struct Style {
     pub(crate) quiet: bool,
     /// Each host's result is a line of stdout.
     pub(crate) lists_results: bool,
-    /// The job is a dry run on the hosts, so their notices of what they would do go to stdout.
-    pub(crate) is_dry_run: bool,
+    /// Present if the job only compares, so that its changes go to stdout.
+    pub(crate) comparison: Option<Comparison>,
     /// A transfer's size on each host, where it is known before any progress.
     pub(crate) size_bytes: Option<u64>,
     pub(crate) output: OutputFlags,
@@ -149,7 +151,7 @@ fn run(screen: &mut Screen, queue: &mpsc::Receiver<Message>) -> anyhow::Result<(
         let began = Instant::now();
         while let Some(message) = next.take() {
             match message {
-                Message::Event(event, bytes, _slot) => screen.show(&event, &bytes)?,
+                Message::Event(event, bytes, _slot) => screen.show(*event, &bytes)?,
                 Message::Note(text) => screen.note(&text),
                 Message::Finish => return screen.finish(),
             }

@@ -11,6 +11,8 @@ const REDRAW_EVERY: Duration = Duration::from_millis(100);
 const TOTAL_STYLE: &str =
     "{prefix:>18!} [{wide_bar}] {percent:>3}% {decimal_bytes_per_sec:>12} eta {eta:4}";
 const HOST_STYLE: &str = "{prefix:>18!} [{wide_bar}] {percent:>3}% {decimal_bytes:>12}         ";
+/// A stream has no known length.
+const STREAM_STYLE: &str = "{prefix:>18!} {decimal_bytes:>12} {decimal_bytes_per_sec:>12}";
 
 pub(super) struct ProgressDisplay {
     /// `None` where nothing is drawn.
@@ -118,8 +120,11 @@ impl ProgressDisplay {
         keep_first(screen, &mut self.bars, slowest.len() + 1);
         for (at, Row { label, done, length }) in rows.enumerate() {
             if at == self.bars.len() {
-                let style =
-                    ProgressStyle::with_template(if at == 0 { TOTAL_STYLE } else { HOST_STYLE });
+                let style = ProgressStyle::with_template(match at {
+                    _ if size_bytes == 0 => STREAM_STYLE,
+                    0 => TOTAL_STYLE,
+                    _ => HOST_STYLE,
+                });
                 let style = style.expect("the templates are valid").progress_chars("=> ");
                 self.bars.push(screen.add(ProgressBar::new(length).with_style(style)));
                 self.bars[at].enable_steady_tick(REDRAW_EVERY * 2);

@@ -12,6 +12,7 @@ use covey_report::{
 use covey_types::{JobId, format_duration};
 
 use super::Style;
+use super::changes::Changes;
 use super::failures::describe;
 use super::flow_steps::StepTree;
 use super::host_lines::HostLines;
@@ -56,6 +57,8 @@ impl Screen {
             let terminal = file.is_terminal();
             Sink::new(file, terminal)
         };
+        let changes = style.comparison.map(Changes::new);
+        let state = JobState { changes, ..JobState::new(&style.output, style.quiet)? };
         Ok(Self {
             id: JobId(0),
             lines: HostLines::new(
@@ -63,7 +66,7 @@ impl Screen {
                 (!is_one_file).then(|| sink(stderr)),
                 !style.output.no_labels,
             ),
-            jobs: [(None, JobState::new(&style.output, style.quiet)?)].into(),
+            jobs: [(None, state)].into(),
             tree: None,
             bars: ProgressDisplay::new(!style.json && !style.quiet, style.size_bytes),
             delayed_failures: Vec::new(),
@@ -71,16 +74,25 @@ impl Screen {
         })
     }
 
-    pub(super) fn show(&mut self, tagged: &Tagged, bytes: &[u8]) -> anyhow::Result<()> {
+    pub(super) fn show(&mut self, mut tagged: Tagged, bytes: &[u8]) -> anyhow::Result<()> {
         let job = tagged.tag.as_ref().and_then(|tag| tag.job);
         if let (Event::Step(step), Some(tag)) = (&tagged.event, &tagged.tag) {
             self.show_step(tag, step)?;
+        }
+        match (&mut tagged.event, self.jobs.get_mut(&job).and_then(|state| state.changes.as_mut()))
+        {
+            (Event::Output(Output { host, stream: Stream::Stdout, .. }), Some(changes)) => {
+                changes.push_stdout(host, bytes);
+                return Ok(());
+            }
+            (Event::Result(result), Some(changes)) => changes.complete(result),
+            _ => {}
         }
         if self.style.json
             && !matches!(tagged.event, Event::Unknown)
             && !(self.style.quiet && matches!(tagged.event, Event::Progress { .. }))
         {
-            self.lines.sink(Stream::Stdout).line(&serde_json::to_string(tagged)?);
+            self.lines.sink(Stream::Stdout).line(&serde_json::to_string(&tagged)?);
         }
         // A job's state is out of the map while it is in use.
         let Some(mut state) = self.jobs.remove(&job) else { return Ok(()) };
@@ -124,6 +136,7 @@ impl Screen {
             }
             Event::Progress { .. }
             | Event::Waiting(_)
+            | Event::Transfer(_)
             | Event::Step(_)
             | Event::Keepalive
             | Event::Unknown => {}
@@ -185,7 +198,7 @@ impl Screen {
         let mut remarks = Vec::new();
         self.lines.is_single_host = false;
         if tag.job.is_some() && step.status.is_running() {
-            self.jobs.insert(tag.job, JobState::of_step(&self.style, tag, step.kind == "exec")?);
+            self.jobs.insert(tag.job, JobState::of_step(&self.style, tag, &step.kind)?);
         } else if let Some(mut state) = tag.job.and_then(|job| self.jobs.remove(&Some(job))) {
             self.delayed_failures.retain(|failure| failure.job != tag.job);
             self.print_gathered(&mut state)?;
@@ -224,12 +237,11 @@ impl Screen {
         flow_outcome: Option<&FlowOutcome>,
     ) -> anyhow::Result<()> {
         self.delayed_failures.clear();
-        let to = if self.style.is_dry_run { Stream::Stdout } else { Stream::Stderr };
-        for notice in state.failures.notices() {
-            self.lines.sink(to).line(&notice);
-        }
         self.finish()?;
         self.print_gathered(state)?;
+        for notice in state.failures.notices() {
+            self.note(&notice);
+        }
         let (ending, failures) = match flow_outcome {
             Some(FlowOutcome { flow, error }) => (
                 flow.to_string(),
@@ -247,6 +259,10 @@ impl Screen {
     }
 
     fn print_gathered(&mut self, state: &mut JobState) -> anyhow::Result<()> {
+        if let Some(changes) = &mut state.changes {
+            let sink = self.lines.sink(Stream::Stdout);
+            self.bars.suspend(|| changes.print(sink, state.quiet))?;
+        }
         let Some(gather) = state.gather.as_mut().map(std::mem::take) else { return Ok(()) };
         let silent = gather.silent();
         let sink = self.lines.sink(Stream::Stdout);
@@ -266,9 +282,9 @@ impl Screen {
             gather.finish(host, result.outcome.exit_code.is_some())?;
         }
         let new_cause = state.failures.add(result);
-        let is_worth_a_line = result.outcome.notices.is_empty() || !self.style.is_dry_run;
-        if self.style.lists_results
-            && (result.outcome.status != Status::Ok || (!state.quiet && is_worth_a_line))
+        if let Some(changes) = state.changes.as_mut().filter(|_| result.outcome.changes.is_some()) {
+            changes.add(result);
+        } else if self.style.lists_results && (result.outcome.status != Status::Ok || !state.quiet)
         {
             self.lines.sink(Stream::Stdout).line(&describe(result));
         } else if new_cause && !state.quiet {

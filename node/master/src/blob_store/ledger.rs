@@ -4,7 +4,7 @@ use covey_base::wall_time;
 use covey_master_core::ApiError;
 use covey_types::Timestamp;
 
-use super::{BlobStore, KEEP, files_in};
+use super::{BlobStore, KEEP, leaves_in};
 use crate::raft::Peers;
 use crate::store::{Database, FIRST_MASTER, ReadTables, StoreError, UPLOADS, UploadRecord};
 
@@ -64,19 +64,27 @@ impl UploadLedger<'_> {
             return Ok(());
         }
         let root = self.blob_store.root.join("uploads");
-        for file in files_in(&root) {
-            let Some((user, path)) = file.path.split_once('/') else { continue };
+        for leaf in leaves_in(&root) {
+            let name = leaf.strip_prefix(&root).unwrap_or(&leaf).to_string_lossy();
+            let Some((user, path)) = name.split_once('/') else { continue };
             let Ok(user) = user.parse() else { continue };
-            let record = self.store.get(UPLOADS, UploadRecord::key_of(user, path))?;
-            if record.is_none_or(|it| it.master != self.peers.own.number)
-                && let Err(error) =
-                    self.blob_store.remove_with_empty_parents(&root.join(&file.path))
+            if self.record_of(user, path)?.is_none_or(|it| it.master != self.peers.own.number)
+                && let Err(error) = self.blob_store.remove_with_empty_parents(&leaf)
             {
                 tracing::error!("cannot remove the outdated upload {path:?}: {error}");
             }
         }
         self.blob_store.recount();
         Ok(())
+    }
+
+    /// Returns a file's own record, or else that of the tar in which it came.
+    fn record_of(&self, user: u32, path: &str) -> Result<Option<UploadRecord>, StoreError> {
+        let upwards = std::iter::successors(Some(path), |path| Some(path.rsplit_once('/')?.0));
+        upwards
+            .map(|path| self.store.get(UPLOADS, UploadRecord::key_of(user, path)))
+            .find_map(Result::transpose)
+            .transpose()
     }
 }
 

@@ -1,14 +1,15 @@
 //! The files that this master holds for callers who serve none: their uploads, and what they have pulled.
 //! They are not replicated, and go after a day.
 //!
-//! Uploads are only ever plain files and folders. What is pulled may hold a host's symlinks, so no job
+//! An upload has no symlink that leads out of it. What is pulled may hold a host's symlinks, so no job
 //! reads from there, and no download follows one.
 
 mod ledger;
+mod unpack;
 
 use std::convert::Infallible;
 use std::fs::{self, File, Metadata};
-use std::io::{self, Write};
+use std::io::{self, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -20,6 +21,7 @@ use covey_base::disk;
 use covey_master_core::ApiError;
 use covey_report::ProblemCode;
 use covey_types::{JobId, format_size};
+use rustix::fs::{CWD, RenameFlags};
 use tempfile::NamedTempFile;
 
 pub(crate) use self::ledger::UploadLedger;
@@ -94,29 +96,20 @@ impl BlobStore {
         &self,
         user: u32,
         path: &str,
+        mode: u32,
         upload: Upload,
     ) -> Result<FileInfo, ApiError> {
         check_path(path)?;
         let Upload { file, hasher, mut reservation } = upload;
         let place = self.uploads_of(user).join(path);
         let replaced = if place.is_file() { cost_of(&place) } else { 0 };
-        os::make_plain(file.as_file())
+        os::set_upload_mode(file.path(), mode)
             .and_then(|()| file.as_file().sync_all())
             .map_err(cannot_store)?;
-        let placed = fs::create_dir_all(place.parent().expect("it is in a folder"))
-            .and_then(|()| Ok(file.persist(&place)?));
-        match placed.as_ref().map_err(io::Error::kind) {
-            Err(
-                io::ErrorKind::IsADirectory
-                | io::ErrorKind::NotADirectory
-                | io::ErrorKind::AlreadyExists,
-            ) => {
-                return Err(ApiError::conflict(format!(
-                    "{path:?} clashes with another upload, as a file and a folder"
-                )));
-            }
-            _ => placed.map_err(cannot_store)?,
-        };
+        let placed = os::make_folders(place.parent().expect("it is in a folder"));
+        placed
+            .and_then(|()| Ok(file.persist(&place)?))
+            .map_err(|error| cannot_place(path, error))?;
         // The new file keeps its room, and that of the file which it replaces is given back.
         reservation.bytes = replaced;
         Ok(FileInfo {
@@ -124,6 +117,30 @@ impl BlobStore {
             size_bytes: hasher.count(),
             blake3: Some(hasher.finalize().to_string()),
         })
+    }
+
+    /// Unpacks an upload that is a tar. The folder takes the place of any at `path`, whole and at once.
+    pub(crate) fn end_tar_upload(
+        &self,
+        user: u32,
+        path: &str,
+        upload: Upload,
+    ) -> Result<FileInfo, ApiError> {
+        check_path(path)?;
+        let Upload { mut file, hasher, mut reservation } = upload;
+        let place = self.uploads_of(user).join(path);
+        let incoming = tempfile::tempdir_in(self.make_folder("incoming")?).map_err(cannot_store)?;
+        let folder = incoming.path().join("folder");
+        file.rewind().and_then(|()| os::make_folders(&folder)).map_err(cannot_store)?;
+        let size_bytes = unpack::unpack(file.as_file(), &folder, &mut reservation)?;
+        let is_replacing = place.symlink_metadata().is_ok_and(|it| it.is_dir());
+        let flags = if is_replacing { RenameFlags::EXCHANGE } else { RenameFlags::NOREPLACE };
+        os::make_folders(place.parent().expect("it is in a folder"))
+            .and_then(|()| Ok(rustix::fs::renameat_with(CWD, &folder, CWD, &place, flags)?))
+            .map_err(|error| cannot_place(path, error))?;
+        drop((file, incoming, reservation));
+        self.recount();
+        Ok(FileInfo { path: path.into(), size_bytes, blake3: Some(hasher.finalize().to_string()) })
     }
 
     /// Finds an uploaded file or folder. A slash at the end of `path` is kept.
@@ -208,15 +225,13 @@ impl BlobStore {
     fn tidy(&self) {
         let now = std::time::UNIX_EPOCH + Duration::from_millis(covey_base::wall_time().as_ms());
         let is_old = |path: &Path| {
-            path.metadata()
+            path.symlink_metadata()
                 .and_then(|it| it.modified())
                 .is_ok_and(|modified| now.duration_since(modified).is_ok_and(|age| age > KEEP))
         };
         let uploads = self.root.join("uploads");
-        for path in
-            files_in(&uploads).iter().map(|it| uploads.join(&it.path)).filter(|it| is_old(it))
-        {
-            _ = self.remove_with_empty_parents(&path);
+        for path in leaves_in(&uploads).iter().filter(|it| is_old(it)) {
+            _ = self.remove_with_empty_parents(path);
         }
         let pulled = self.root.join("pulled").read_dir().into_iter().flatten().flatten();
         for folder in pulled.map(|it| it.path()).filter(|it| is_old(it)) {
@@ -266,6 +281,16 @@ fn cannot_store(error: io::Error) -> ApiError {
     ApiError::internal(format!("the master cannot store the file: {error}"))
 }
 
+fn cannot_place(path: &str, error: io::Error) -> ApiError {
+    use io::ErrorKind::{AlreadyExists, IsADirectory, NotADirectory};
+    match error.kind() {
+        IsADirectory | NotADirectory | AlreadyExists => ApiError::conflict(format!(
+            "{path:?} clashes with another upload, as a file and a folder"
+        )),
+        _ => cannot_store(error),
+    }
+}
+
 /// Makes sure that a path can only lead down.
 pub(crate) fn check_path(path: &str) -> Result<(), ApiError> {
     let is_name = |name: &str| {
@@ -296,6 +321,16 @@ fn files_in(root: &Path) -> Vec<FileInfo> {
     walk(root).filter(|(_, it)| it.is_file()).map(describe).collect()
 }
 
+/// The files, symlinks and empty folders below `root`.
+fn leaves_in(root: &Path) -> Vec<PathBuf> {
+    let is_empty = |folder: &Path| folder.read_dir().is_ok_and(|mut it| it.next().is_none());
+    walk(root)
+        .skip(1)
+        .filter(|(path, it)| !it.is_dir() || is_empty(path))
+        .map(|(path, _)| path)
+        .collect()
+}
+
 /// Yields `root` and all below it, and follows no symlink.
 fn walk(root: &Path) -> impl Iterator<Item = (PathBuf, Metadata)> {
     let mut unread = vec![root.to_owned()];
@@ -320,7 +355,7 @@ mod tests {
         let blob_store = BlobStore::open(data.path(), Some(1 << 20)).unwrap();
         let upload = |path| {
             let mut upload = blob_store.begin_upload()?;
-            upload.write(&[1; 600_000]).and_then(|()| blob_store.end_upload(1, path, upload))
+            upload.write(&[1; 600_000]).and_then(|()| blob_store.end_upload(1, path, 0o644, upload))
         };
         let _stalled = blob_store.begin_upload().unwrap();
         File::create(blob_store.make_folder("pulled").unwrap().join("hole"))

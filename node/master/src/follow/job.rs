@@ -10,12 +10,13 @@ use covey_master_core::{ApiError, Caller, JobUpdate};
 use covey_output::{Fetch, FetchReply, OutputReader, ReaderEvent};
 use covey_report::{Cut, Event, HostResult, Paused, Status, Stream, Summary, plain_text};
 use covey_types::{HostId, JobId};
+use covey_wire::tree::MASTER;
 use tokio::sync::broadcast::error::{RecvError, TryRecvError};
 use tokio::sync::mpsc;
 
 use super::{Encoder, EventSources, Sink};
 use crate::leader::{Attachment, FetchAnswers, JobSubscription};
-use crate::store::{LEFT_OUT, LOST, RESULTS, ReadTables, ResultRecord, StoreError};
+use crate::store::{HOSTS, LEFT_OUT, LOST, RESULTS, ReadTables, ResultRecord, StoreError};
 
 /// The most results that wait for their hosts' output.
 const MAX_HELD_RESULTS: usize = 512;
@@ -37,7 +38,10 @@ pub(crate) struct JobSubscriber<S> {
     attachment: Option<Arc<Attachment>>,
     /// Whose output is wanted, if not everyone's.
     wanted: Option<BTreeSet<HostId>>,
-    reader: OutputReader<HostResult>,
+    /// A push's producer has output, and an end, but no result.
+    reader: OutputReader<Option<HostResult>>,
+    /// The host that runs the job's producer.
+    producer: Option<HostId>,
     /// The names of the hosts whose output `reader` has.
     names: HashMap<HostId, Arc<str>>,
     fetch_answers: FetchAnswers,
@@ -73,7 +77,8 @@ impl<S: Sink> JobSubscriber<S> {
         request: EventsRequest,
         sink: S,
     ) -> Result<Self, ApiError> {
-        let hosts_in_job = sources.store.job(id)?.hosts;
+        let record = sources.store.job(id)?;
+        let hosts_in_job = record.hosts;
         let left_out = sources.store.get(LEFT_OUT, id)?.map(|it| it.set);
         let (seen_names, seen_sizes): (Vec<_>, Vec<_>) =
             request.seen().map_err(ApiError::invalid)?.into_iter().unzip();
@@ -102,6 +107,7 @@ impl<S: Sink> JobSubscriber<S> {
             attachment,
             wanted,
             reader: OutputReader::new(request.follow),
+            producer: record.endpoint.filter(|_| record.has_producer),
             names: HashMap::new(),
             fetch_answers,
             fetched,
@@ -216,7 +222,9 @@ impl<S: Sink> JobSubscriber<S> {
                     if let Some(attachment) = &self.attachment {
                         attachment.note_ended(self.id, host);
                     }
-                    self.sink.event(&Event::Result(result));
+                    if let Some(result) = result {
+                        self.sink.event(&Event::Result(result));
+                    }
                 }
             }
         }
@@ -276,7 +284,9 @@ impl<S: Sink> JobSubscriber<S> {
 
     fn handle_live(&mut self, update: JobUpdate) {
         match update {
-            JobUpdate::Progress { host, event } if !self.reader.has_ended(host) => {
+            JobUpdate::Progress { host, event }
+                if !self.reader.has_ended(self.target_key(host)) =>
+            {
                 self.sink.event(&event)
             }
             JobUpdate::Output { host, name, chunk }
@@ -308,23 +318,49 @@ impl<S: Sink> JobSubscriber<S> {
         let store = self.sources.store.clone();
         let room = MAX_HELD_RESULTS - self.reader.held_results();
         // The summary is read first. It is committed with the last result, so none can come after it.
-        self.summary = store.job(self.id)?.summary;
+        let record = store.job(self.id)?;
+        self.summary = record.summary;
+        if let Some((host, stderr_bytes)) = self.producer.zip(record.producer_stderr_bytes)
+            && !self.reader.has_ended(host)
+        {
+            let name = store.get(HOSTS, host)?.map(|it| it.name).unwrap_or_default();
+            self.end_output(host, &name, [0, stderr_bytes], None);
+        }
         let mut count = 0;
         for row in store.rows_of(RESULTS, self.id, self.next_result).take(room) {
             let ResultRecord { id: host, result, .. } = row?;
-            let sizes = if self.wants(host) { self.output_sizes(host, &result)? } else { [0; 2] };
-            if self.reader.lacks(host, sizes) {
-                self.names.entry(host).or_insert_with(|| result.host.as_str().into());
-                for chunk in self.sources.tails.get(self.id, host) {
-                    self.reader.handle_chunk(host, &chunk);
-                }
-            }
-            self.reader.handle_result(host, sizes, result);
+            let sizes =
+                if self.producer.is_some() { [0; 2] } else { self.output_sizes(host, &result)? };
+            self.end_output(self.target_key(host), &result.host.clone(), sizes, Some(result));
             count += 1;
         }
         self.next_result += count as u32;
         self.may_have_unread_results = count == room;
         Ok(())
+    }
+
+    /// Tells the reader how much output a host has in all, and what to show after that.
+    fn end_output(
+        &mut self,
+        host: HostId,
+        name: &str,
+        sizes: [u64; 2],
+        result: Option<HostResult>,
+    ) {
+        let sizes = if self.wants(host) { sizes } else { [0; 2] };
+        if self.reader.lacks(host, sizes) {
+            self.names.entry(host).or_insert_with(|| name.into());
+            for chunk in self.sources.tails.get(self.id, host) {
+                self.reader.handle_chunk(host, &chunk);
+            }
+        }
+        self.reader.handle_result(host, sizes, result);
+    }
+
+    /// The reader's key for a target. One that also runs the producer has that role under its own id, and
+    /// as a target borrows the master's, which no target has.
+    fn target_key(&self, host: HostId) -> HostId {
+        if self.producer == Some(host) { MASTER } else { host }
     }
 
     /// A lost host may have written more than was known when it was given up.

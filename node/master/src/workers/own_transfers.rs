@@ -74,12 +74,14 @@ fn start_endpoint(
     let identity = node.certificates.identity.clone();
     let report = move |message| _ = reports.send(message);
     if let Some(push) = request.as_push() {
-        let path = node.blob_store.find_upload(user, push.source.as_deref().unwrap_or_default())?;
+        let upload = push.source.as_deref().unwrap_or_default();
+        node.upload_ledger().check_complete(user, upload)?;
+        let path = node.blob_store.find_upload(user, upload)?;
         let source = HostSource {
             run_as: RunAs::default(),
             paths: vec![path.to_string_lossy().into()],
             filter: push.filter.clone(),
-            read_options: Default::default(),
+            read_options: push.read_options(),
         };
         let job = SendJob {
             id,
@@ -109,6 +111,7 @@ fn start_endpoint(
         history: CommitHistory::default(),
         hash_index: HashIndex::default(),
         archive: false,
+        to_stdout: false,
         room: Some(node.blob_store.room()),
     };
     Ok(Endpoint::Sink(Collector::new(identity, job, report, |_, _| ()).into()))

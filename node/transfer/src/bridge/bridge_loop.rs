@@ -10,7 +10,9 @@ use covey_base::frame;
 use covey_chunking::{Compressor, expand_within};
 use covey_link::Link;
 use covey_pki::{Identity, PublicKey};
-use covey_swarm::{Bridge, Form, HashBook, LinkId, Request, Serve, Span, ToDownloader, ToUploader};
+use covey_swarm::{
+    Bridge, Form, HashBook, LinkId, Request, Serve, Span, ToDownloader, ToUploader, Window,
+};
 use covey_types::JobId;
 use covey_wire::{BridgeTicket, FromEndpoint, PayloadHello, ToEndpoint};
 use tokio::sync::mpsc;
@@ -55,15 +57,16 @@ impl BridgeLoop {
     pub(super) fn new(
         identity: Arc<Identity>,
         job: JobId,
-        &BridgeTicket { source, piece_count, listing_pieces, piece_bytes, .. }: &BridgeTicket,
+        &BridgeTicket { source, piece_count, listing_pieces, piece_bytes, is_stream, .. }: &BridgeTicket,
         cache: Arc<CacheLimits>,
     ) -> anyhow::Result<Self> {
         let source = PublicKey(*source);
+        let piece_count = (!is_stream).then_some(piece_count);
         let span = Span { piece_count, listing_pieces, piece_bytes };
         let verifier = source.verifier().context("the source's key is not valid")?;
         let book =
             Arc::new(HashBook::new(piece_count, piece_bytes, &job.0.to_be_bytes(), verifier));
-        let ring = Ring::new(cache, piece_count, piece_bytes);
+        let ring = Ring::new(cache, piece_count.unwrap_or(Window::OF_STREAM.pieces), piece_bytes);
         let bridge = Bridge::new(span, ring.slots());
         Ok(Self {
             downloaders: Downloaders::new(bridge, book.clone(), None, RateLimit::new(None, None)),
@@ -193,7 +196,7 @@ impl BridgeLoop {
         let bridge = &mut self.downloaders.serve;
         match delivery {
             Delivery::Page => self.count_pages(),
-            Delivery::Trailer => bridge.handle_trailer(),
+            Delivery::Trailer => bridge.handle_trailer(self.book.piece_count()),
             Delivery::Distance(distance) => bridge.handle_distance(distance),
             Delivery::Answer { piece, is_recipe, wire } => {
                 bridge.handle_answer(link, piece, is_recipe)?;

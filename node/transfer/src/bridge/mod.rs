@@ -111,7 +111,10 @@ impl Bridges {
     fn start(&self, job: JobId, ticket: &[u8]) -> anyhow::Result<mpsc::Sender<Input>> {
         let Shared { identity, cache, emit, .. } = &*self.0;
         let ticket = self.open(job, ticket, Key::new(identity.key().public().0))?;
-        let size_bytes = u64::from(ticket.piece_count) * u64::from(ticket.piece_bytes);
+        let size_bytes = match ticket.is_stream {
+            true => runtime::STREAM_BYTES,
+            false => u64::from(ticket.piece_count) * u64::from(ticket.piece_bytes),
+        };
         let bridge = BridgeLoop::new(identity.clone(), job, &ticket, cache.clone())?;
         let (sender, inputs) = mpsc::channel(MAX_QUEUED);
         let emit = emit.clone();

@@ -11,18 +11,18 @@ use covey_swarm::HashBook;
 use super::errors::MOUNTED_FILE;
 use super::history::Committing;
 use super::notices::Notices;
-use super::remove::{Removal, is_gone, is_not_empty, remove_all};
+use super::remove::{Removal, Report, is_gone, is_not_empty, remove_all};
 use super::staging::{CommitLock, random_name};
 use super::written_paths::{Superseded, WrittenPaths, path_names};
 use super::{
-    BLOCKED, Destination, LATER_MODE, LATER_OWNER, LEFT_OUT, LINKS, OTHER_DEVICE, STAGED,
-    WRONG_RIGHTS,
+    BLOCKED, Destination, EXISTS, LATER_MODE, LATER_OWNER, LEFT_OUT, LINKS, OTHER_DEVICE, STAGED,
+    VANISHED, WRONG_RIGHTS,
 };
 use crate::cursor::Cursor;
 use crate::error::TransferError;
 use crate::hash_index::Renames;
 use crate::os::{self, Folder, Type};
-use crate::trailer::{FileProblem, Trailer};
+use crate::trailer::{FileProblem, LiveChanges, Trailer};
 
 impl Destination {
     pub(crate) fn commit(&self, trailer: &Trailer, book: &HashBook) -> anyhow::Result<Outcome> {
@@ -37,13 +37,22 @@ impl Destination {
         let is_superseded = failures.count() > 0;
         self.leave_out_bad_files(trailer, &mut notices, &mut failures)?;
         self.recheck_destination(book)?;
+        // A root that is staged in a temporary folder would be given its mode there, for anyone to read.
+        anyhow::ensure!(
+            !self.staging.is_elsewhere()
+                || self.is_in_place(0)
+                || (self.is(0, EXISTS) && !self.manifest().is_one_file()),
+            "cannot write {}: it was removed or replaced during the transfer",
+            self.display_path(0)
+        );
         for id in self.manifest().ids().filter(|&id| !self.may_stay(id)) {
             self.hash_index.distrust(id);
         }
-        self.name_blockers(&mut notices)?;
+        self.name_blockers(Report::Notices(&mut notices))?;
         let mut changed = self.manifest().ids().any(|id| self.changes(id));
         if let Some(everything) = self.removal_filter() {
-            changed |= self.remove_extras(&everything, Removal::ListOnly, &mut notices)?;
+            changed |=
+                self.remove_extras(&everything, Removal::ListOnly, Report::Notices(&mut notices))?;
         }
         self.note_what_is_missing(&mut notices);
         let switches = self.write_options.atomic && (changed || self.staging.made().is_some());
@@ -172,7 +181,7 @@ impl Destination {
     }
 
     /// Names what the source could not send, and takes any bytes of it out of staging.
-    fn leave_out_bad_files(
+    pub(super) fn leave_out_bad_files(
         &self,
         trailer: &Trailer,
         notices: &mut Notices,
@@ -196,6 +205,9 @@ impl Destination {
             failures.add("left out", &path(id), remark);
             self.leave_out(id)?;
         }
+        if let Some(live) = &trailer.live {
+            self.take_live_changes(live, notices)?;
+        }
         for id in manifest.ids() {
             match manifest.entry(id).kind {
                 Kind::Skipped(Skip::Special) => {
@@ -204,10 +216,37 @@ impl Destination {
                 Kind::Skipped(Skip::Unreadable) => {
                     failures.add("left out", &path(id), ": it cannot be read")
                 }
+                Kind::HardLink { to } if self.is(to, VANISHED) => {
+                    notices.add(
+                        "left out",
+                        &path(id),
+                        ": it is a hard link to a file that vanished",
+                    );
+                    self.set(id, LEFT_OUT);
+                }
                 Kind::HardLink { to } if self.is(to, LEFT_OUT) => self.set(id, LEFT_OUT),
                 _ => {}
             }
         }
+        Ok(())
+    }
+
+    /// Names the files of a live source that have changed, and leaves out those that have vanished.
+    fn take_live_changes(&self, live: &LiveChanges, notices: &mut Notices) -> anyhow::Result<()> {
+        let ids = self.manifest().ids();
+        for id in live
+            .vanished
+            .iter()
+            .flat_map(|&(first, last)| first..last.saturating_add(1).min(ids.end))
+        {
+            notices.add("left out", &self.notice_path(id), ": it vanished before it was read");
+            self.set(id, VANISHED);
+            self.leave_out(id)?;
+        }
+        for &id in live.changed.iter().filter(|id| ids.contains(id)) {
+            notices.add("changed during the push:", &self.notice_path(id), "");
+        }
+        notices.add_unnamed("changed during the push:", live.more_changed as usize);
         Ok(())
     }
 
@@ -292,12 +331,13 @@ impl Destination {
             // A first deletion is recorded before it is made, like any other change.
             let is_recorded = self.history.has_changed();
             if is_recorded
-                || self.remove_extras(&self.filter, Removal::ListOnly, &mut Notices::default())?
+                || self.remove_extras(&self.filter, Removal::ListOnly, Report::Nothing)?
             {
                 if !is_recorded {
                     committing.announce(committing.record(self.written(), true), true);
                 }
-                deleted = self.remove_extras(&self.filter, Removal::Delete, notices)?;
+                deleted =
+                    self.remove_extras(&self.filter, Removal::Delete, Report::Notices(notices))?;
             }
         }
         // The lock may be inside the root, whose time its removal would move.
@@ -321,6 +361,13 @@ impl Destination {
         renames: &mut Renames,
         notices: &mut Notices,
     ) -> io::Result<bool> {
+        if self.is_in_place(id) {
+            renames.release_all();
+            self.hash_index.distrust(id);
+            return self
+                .write_in_place(id, &self.reopen_finished(id, staged)?, dest, notices)
+                .map(|()| false);
+        }
         let from = staged.locate(id)?;
         if self.is(id, BLOCKED) || self.is(self.manifest().entry(id).parent, OTHER_DEVICE) {
             renames.release_all();

@@ -62,7 +62,9 @@ impl Destination {
         // clone fails.
         let may_share = |id| self.payload.is_large(id) && self.is(id, EXISTS | BASIS);
         let new = files().filter(|&id| !self.is(id, KEEPABLE | PREFILLED) && !may_share(id));
-        self.check_space(0, new.map(|id| self.needed_bytes(id)).fold(0, u64::saturating_add))?;
+        if !self.write_options.verify {
+            self.check_space(0, new.map(|id| self.needed_bytes(id)).fold(0, u64::saturating_add))?;
+        }
         if self.write_options.dry_run {
             return Ok(());
         }
@@ -127,9 +129,11 @@ impl Destination {
         let owner = self.wanted().owner_of(id);
         let mut meta = self.wanted().meta(id);
         let kind = manifest.entry(id).kind;
-        let clears = id > 0
+        let is_cleared = id > 0
             && self.wanted().is_sent(manifest.entry(id).parent)
             && (write_options.atomic || (write_options.delete && self.filter.is_empty()));
+        // What would be in a push's way is only one more difference to a `verify`.
+        let clears = is_cleared || write_options.verify;
         let is_mount = |(folder, name): (&Folder, &[u8])| folder.is_mount(name);
         let mut ownership = self.compare_ownership(id, &old, dest)?;
         if ownership & PLANTED == 0 && self.keeps_mask(id, &old, dest)? {

@@ -1,33 +1,33 @@
 //! Makes pieces out of an older file's bytes, wherever in it they are. Each is verified like any other.
 
 use std::fs::File;
-use std::io;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicI64, AtomicU32};
 
 use covey_chunking::{Anchors, Chunker, EntryId, PieceIndex, Recipe, Segment};
 
+use super::old_file::{INDEX_BLOCK_BYTES, OldFile};
 use super::{BASIS, Destination, EXISTS};
 use crate::cursor::Cursor;
-use crate::os;
 
 /// A smaller piece is fetched whole: its recipe would cost a round trip to save a packet or two.
-const MIN_RECIPE_BYTES: usize = 8 << 10;
+const MIN_RECIPE_BYTES: u64 = 8 << 10;
 /// After this many recipes in a row have found nothing, only one piece in `PROBE_EVERY` gets one.
 const MAX_FRUITLESS: u32 = 32;
 const PROBE_EVERY: u32 = 8;
-const WINDOW_BYTES: u64 = 256 << 10;
-const INDEX_BLOCK_BYTES: u64 = 4 << 20;
 
 /// The destination, and the basis if there is one.
 pub(super) type OldVersions<'a> = (Cursor<'a>, Option<Cursor<'a>>);
 
 impl Destination {
     pub(crate) fn wants_recipe(&self, piece: PieceIndex) -> bool {
+        if self.is_dry_run() {
+            return !self.write_options.diff;
+        }
         let old_version =
             self.payload.segments(piece).into_iter().filter(|it| self.is(it.entry, EXISTS | BASIS));
-        old_version.map(|segment| segment.length).sum::<usize>() >= MIN_RECIPE_BYTES
-            && (self.fruitless.load(Relaxed) < MAX_FRUITLESS || piece.is_multiple_of(PROBE_EVERY))
+        self.recipes.is_worth_asking(piece, old_version.map(|segment| segment.length as u64).sum())
     }
 
     /// Fills what it can of a piece, and gives the ranges that are still missing.
@@ -40,15 +40,11 @@ impl Destination {
         let mut old_versions = self.old_versions();
         let mut filled = Vec::new();
         for segment @ Segment { entry, offset, .. } in self.payload.segments(piece) {
-            let Some(mut old) = self
-                .old_version(entry, &mut old_versions)
-                .and_then(|file| Window::new(self, entry, file))
-            else {
-                continue;
-            };
+            let Some(file) = self.old_version(entry, &mut old_versions) else { continue };
+            let mut old = self.old_file(entry, &file);
             let is_large = self.payload.is_large(entry);
-            let mut shift = if is_large { self.shift.load(Relaxed) } else { 0 };
-            let mut rebuild = |anchors: Option<&Anchors>, old: &mut Window| {
+            let mut shift = if is_large { self.recipes.shift.load(Relaxed) } else { 0 };
+            let mut rebuild = |anchors: Option<&Anchors>, old: &mut OldFile| {
                 recipe.rebuild(bytes, segment.within(), offset, anchors, &mut shift, |to, from| {
                     old.read(to, from)
                 })
@@ -57,18 +53,14 @@ impl Destination {
             let mut found = rebuild(anchors.as_deref(), &mut old);
             let is_whole = found.iter().map(Range::len).sum::<usize>() == segment.length;
             if !is_large && !is_whole && old.size_bytes <= INDEX_BLOCK_BYTES {
-                found = rebuild(Some(&self.index(entry, &old.file, &|| false)), &mut old);
+                found = rebuild(Some(&self.index(entry, &file, &|| false)), &mut old);
             }
             if is_large {
-                self.shift.store(shift, Relaxed);
+                self.recipes.shift.store(shift, Relaxed);
             }
             filled.extend(found);
         }
-        if filled.is_empty() {
-            self.fruitless.fetch_add(1, Relaxed);
-        } else {
-            self.fruitless.store(0, Relaxed);
-        }
+        self.recipes.note(&filled);
         Recipe::missing(bytes.len(), &filled)
     }
 
@@ -88,87 +80,37 @@ impl Destination {
 
     pub(super) fn index(&self, id: EntryId, file: &File, is_stopped: &dyn Fn() -> bool) -> Anchors {
         let descriptor = self.payload.descriptor();
-        let size = os::Stat::of(file).map_or(0, |it| it.size_bytes);
         let chunker = Chunker::for_pieces_of(descriptor.listing.piece_bytes());
         let total_bytes = if self.payload.is_large(id) { descriptor.data_bytes } else { 0 };
-        let mut anchors = Anchors::new(chunker, total_bytes);
-        let mut block = Vec::new();
-        for data in os::data_in(file, 0..size) {
-            let mut offset = data.start;
-            while offset < data.end && !is_stopped() {
-                block.resize((data.end - offset).min(INDEX_BLOCK_BYTES) as usize, 0);
-                if self.read_old_version(id, file, &mut block, offset).is_err() {
-                    break;
-                }
-                // The chunk that the block's end has cut off begins the next block.
-                let is_last = offset + block.len() as u64 == data.end;
-                let start = offset;
-                for (at, hash) in
-                    chunker.chunks(&block).filter(|(at, _)| is_last || at.end < block.len())
-                {
-                    anchors.add(hash, start + at.start as u64);
-                    offset = start + at.end as u64;
-                }
-            }
-        }
-        anchors.sorted()
+        self.old_file(id, file).index(chunker, total_bytes, is_stopped)
     }
 
-    fn read_old_version(
-        &self,
-        entry: EntryId,
-        file: &File,
-        bytes: &mut [u8],
-        offset: u64,
-    ) -> io::Result<()> {
-        crate::read_segment(
-            &self.payload,
-            file,
-            Segment { entry, offset, at: 0, length: bytes.len() },
-            bytes,
-        )
-        .map(drop)
+    fn old_file<'a>(&self, id: EntryId, file: &'a File) -> OldFile<'a> {
+        OldFile::new(file, crate::is_huge(&self.payload, id))
     }
 }
 
-/// Turns many small reads of an older file, mostly in order, into a few large ones.
-struct Window<'a> {
-    destination: &'a Destination,
-    entry: EntryId,
-    file: File,
-    size_bytes: u64,
-    start: u64,
-    bytes: Vec<u8>,
+/// How recipes have fared in one transfer.
+#[derive(Default)]
+pub(super) struct RecipeHistory {
+    /// How far from their new place older bytes were last found.
+    pub(super) shift: AtomicI64,
+    /// How many pieces in a row have gained nothing from a recipe.
+    fruitless: AtomicU32,
 }
 
-impl<'a> Window<'a> {
-    fn new(destination: &'a Destination, entry: EntryId, file: File) -> Option<Self> {
-        let size_bytes = os::Stat::of(&file).ok()?.size_bytes;
-        Some(Self { destination, entry, file, size_bytes, start: 0, bytes: Vec::new() })
+impl RecipeHistory {
+    /// Whether to ask for a piece's recipe, where `old_bytes` of it have an older version.
+    pub(super) fn is_worth_asking(&self, piece: PieceIndex, old_bytes: u64) -> bool {
+        old_bytes >= MIN_RECIPE_BYTES
+            && (self.fruitless.load(Relaxed) < MAX_FRUITLESS || piece.is_multiple_of(PROBE_EVERY))
     }
 
-    fn read(&mut self, to: &mut [u8], from: u64) -> bool {
-        let end = from.saturating_add(to.len() as u64);
-        if end > self.size_bytes {
-            return false;
+    pub(super) fn note(&self, filled: &[Range<usize>]) {
+        if filled.is_empty() {
+            self.fruitless.fetch_add(1, Relaxed);
+        } else {
+            self.fruitless.store(0, Relaxed);
         }
-        if from < self.start || end > self.start + self.bytes.len() as u64 {
-            // A jump reads only what was asked for, since it is often a guess that fails.
-            let follows_on = (self.start..=self.start + self.bytes.len() as u64).contains(&from);
-            let length =
-                if follows_on { WINDOW_BYTES.min(self.size_bytes - from) as usize } else { 0 };
-            self.start = from;
-            self.bytes.resize(length.max(to.len()), 0);
-            if self
-                .destination
-                .read_old_version(self.entry, &self.file, &mut self.bytes, from)
-                .is_err()
-            {
-                self.bytes.clear();
-                return false;
-            }
-        }
-        to.copy_from_slice(&self.bytes[(from - self.start) as usize..][..to.len()]);
-        true
     }
 }

@@ -13,10 +13,13 @@ use crate::os::{self, Folder, Stat};
 
 pub(super) const NO_INODES: &str = "its file system has no inodes left; remove some files there";
 pub(super) const MOUNTED_FILE: &str = "it is a mount point, which a rename cannot replace; \
-     push to the file that is mounted there, or mount its folder instead";
+     give --inplace, push to the file that is mounted there, or mount its folder instead";
 
 impl Destination {
     pub(super) fn cannot_write(&self, id: EntryId, error: io::Error) -> anyhow::Error {
+        if self.write_options.verify {
+            return anyhow!("cannot read {}: {error}", self.display_path(id));
+        }
         let data_bytes = self.payload.descriptor().data_bytes;
         let cause = match error.kind() {
             ErrorKind::StorageFull if self.staging.home().is_out_of_inodes() => NO_INODES.into(),
@@ -25,7 +28,10 @@ impl Destination {
                 let what = if self.manifest().is_one_file() { "file" } else { "folder" };
                 format!("the disk filled up; the {what} needs {}", decimal_size(data_bytes))
             }
-            ErrorKind::PermissionDenied if let Some(folder) = self.closed_folder(id) => {
+            ErrorKind::PermissionDenied
+                if !self.is_in_place(id)
+                    && let Some(folder) = self.closed_folder(id) =>
+            {
                 return self.folder_is_closed(id, folder);
             }
             _ if self.staging.is_lost() => return self.lost_from_staging(0),
@@ -56,7 +62,7 @@ impl Destination {
     pub(super) fn folder_is_closed(&self, id: EntryId, folder: PathBuf) -> anyhow::Error {
         anyhow!(
             "cannot write {}: Permission denied: this user may not create files in the folder {}, \
-             where it would be staged or renamed; open that folder, or run as another user",
+             where it would be staged or renamed; open that folder, run as another user, or give --inplace if the file is there",
             self.display_path(id),
             folder.display()
         )

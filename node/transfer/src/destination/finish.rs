@@ -30,7 +30,7 @@ impl Destination {
             let needed = match manifest.entry(id).kind {
                 Kind::Skipped(_) => false,
                 Kind::File { .. } => whole || self.is(id, STAGED | LINKS) || !self.is(id, KEEPABLE),
-                Kind::HardLink { to } if self.is(to, STAGED) => true,
+                Kind::HardLink { to } if self.is(to, STAGED) && !self.is_in_place(to) => true,
                 _ => whole || !self.is(id, EXISTS),
             };
             self.note_lost_rights(id, whole, notices);
@@ -89,7 +89,7 @@ impl Destination {
             Kind::HardLink { to } => {
                 let mut first = self
                     .in_staging()
-                    .filter(|_| self.is(to, STAGED))
+                    .filter(|_| self.is(to, STAGED) && !self.is_in_place(to))
                     .unwrap_or_else(|| self.at_dest());
                 let (folder, name) = first.locate(to)?;
                 folder.link(name, self.ensure_parent(id, staged)?)?;
@@ -149,7 +149,7 @@ impl Destination {
         dest: &mut Cursor,
         notices: &mut Notices,
     ) -> io::Result<()> {
-        let old = self.old_rights(id, dest)?;
+        let old = if self.is_in_place(id) { None } else { self.old_rights(id, dest)? };
         let is_finished = self.is(id, STAGED) && id > 0 && !self.payload.is_large(id);
         if is_finished {
             if let Some(old) = old {
@@ -167,7 +167,10 @@ impl Destination {
         } else {
             self.create_staged(id, staged)?
         };
-        self.finish_replacement(id, &file, staged.locate(id)?, old, notices)?;
+        // A file that is only to be copied from stays private.
+        if !self.is_in_place(id) {
+            self.finish_replacement(id, &file, staged.locate(id)?, old, notices)?;
+        }
         self.mark_finished(id, Stat::of(&file)?);
         // The root is in no private folder, so its mode cannot be lifted later to sync it.
         if id == 0 && self.wanted().meta(0).mode & 0o400 == 0 {

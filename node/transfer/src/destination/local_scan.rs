@@ -9,6 +9,8 @@ use covey_chunking::{EntryId, PieceHash, PieceIndex, Segment, VerifiedPiece};
 use covey_swarm::HashBook;
 
 use super::delta::OldVersions;
+use super::diff::MAX_DIFF_BYTES;
+use super::held::MAX_HELD_BYTES;
 use super::{BASIS, DIFFERS, Destination, EXISTS, KEEPABLE, PREFILLED, SAME_SIZE, STAGED};
 use crate::hash_ahead::HashAhead;
 use crate::os;
@@ -28,6 +30,8 @@ pub(crate) struct LocalScan<'a> {
     misses: u32,
     /// Whether the last piece was found by its distance from the end.
     is_past_last_edit: bool,
+    /// How much a dry run has chosen to fetch.
+    fetched_bytes: usize,
 }
 
 impl Destination {
@@ -39,6 +43,7 @@ impl Destination {
             ahead: HashAhead::new(&self.payload),
             misses: 0,
             is_past_last_edit: false,
+            fetched_bytes: 0,
         }
     }
 
@@ -126,23 +131,23 @@ impl LocalScan<'_> {
             return false;
         };
         // A file that differs mostly does so at its start, which then costs no reading ahead.
-        if offset == 0 || !destination.may_stay(entry) {
+        let is_candidate = match destination.is_dry_run() {
+            true => destination.may_match(entry),
+            false => destination.may_stay(entry),
+        };
+        if offset == 0 || !is_candidate {
             return false;
         }
         let open = || destination.open_old(entry, &mut destination.old_versions());
         self.ahead.hash(piece, open).is_some_and(|it| Some(it) == self.book.hash(piece))
     }
 
-    /// Whether a dry run can do without the piece. A dry run fetches only a pack that differs,
-    /// since a pack's hash does not tell which of its files differ.
+    /// Whether a dry run can do without the piece. It needs a pack that differs, since a pack's hash does not tell
+    /// which of its files do, and with `--diff` any piece of a small file that differs.
     fn dry_run(&mut self, piece: PieceIndex) -> bool {
         let destination = self.destination;
         let entries = Vec::from_iter(destination.payload.segments(piece).iter().map(|it| it.entry));
-        let may_match =
-            |&id: &EntryId| destination.is(id, SAME_SIZE) && !destination.is(id, DIFFERS);
-        if !entries.iter().any(may_match) {
-            return true;
-        }
+        let may_match = |&id: &EntryId| destination.may_match(id);
         let mut old = destination.old_versions();
         let open = |id| destination.tree_of_old(id, &mut old).read(id).ok();
         if entries.iter().all(may_match) && self.load(piece, open).is_some() {
@@ -151,7 +156,13 @@ impl LocalScan<'_> {
         if let [only] = entries[..] {
             destination.set(only, DIFFERS);
         }
-        entries.len() == 1
+        let length = destination.payload.length(piece);
+        let is_for_diff = destination.write_options.diff
+            && self.fetched_bytes + length <= MAX_HELD_BYTES
+            && entries.iter().any(|&id| destination.manifest().size(id) <= MAX_DIFF_BYTES);
+        let is_needed = is_for_diff || entries.iter().any(may_match);
+        self.fetched_bytes += if is_needed { length } else { 0 };
+        !is_needed
     }
 
     /// Looks first where the last piece was.

@@ -7,19 +7,24 @@
 mod commit;
 mod compare;
 mod delta;
+mod diff;
 mod dry_run;
 mod errors;
 mod finish;
+mod held;
 mod history;
+mod in_place;
 mod inherit;
 mod link_dest;
 mod local_scan;
 mod location;
 mod notices;
+mod old_file;
 mod permissions;
 mod recheck;
 mod remove;
 mod staging;
+mod stream;
 mod sync;
 mod wanted;
 mod written_paths;
@@ -28,7 +33,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
-use std::sync::atomic::{AtomicI64, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, RwLock};
 
 use anyhow::{anyhow, bail, ensure};
@@ -40,13 +45,14 @@ use covey_pki::PublicKey;
 use covey_spec::WriteOptions;
 use covey_types::JobId;
 
-use self::delta::OldVersions;
-use self::dry_run::HeldPacks;
+use self::delta::{OldVersions, RecipeHistory};
+use self::held::HeldPieces;
 pub use self::history::CommitHistory;
 pub(crate) use self::history::HistoryEntry;
 use self::location::{Location, Privacy};
 use self::staging::Staging;
 pub use self::staging::remove_abandoned;
+pub(crate) use self::stream::{StreamBasis, StreamFile};
 use self::wanted::Wanted;
 use crate::archive::{Holder, LocalAccounts};
 use crate::cursor::{Cursor, display_path, is_staging};
@@ -106,6 +112,8 @@ const LATER_OWNER: State = 1 << 20;
 const KEEPS_MASK: State = 1 << 21;
 /// The file that may stay is in the snapshot of `--link-dest`, and the destination is to get a hard link to it.
 const LINKS: State = 1 << 22;
+/// The file is left out, since it was gone from a live source before it had been read.
+const VANISHED: State = 1 << 23;
 
 const BLOCK_BYTES: usize = 4096;
 const WRITE_LOCKS: usize = 16;
@@ -146,13 +154,10 @@ pub(crate) struct Destination {
     making_folder: Mutex<()>,
     /// The kernel lets one thread at a time write to a file, and the others spin. Here they sleep.
     writing: [Mutex<()>; WRITE_LOCKS],
-    held_packs: HeldPacks,
+    held: HeldPieces,
     write_behind: WriteBehind,
     anchors: RwLock<HashMap<EntryId, Arc<Anchors>>>,
-    /// How far from their new place older bytes were last found.
-    shift: AtomicI64,
-    /// How many pieces in a row have gained nothing from a recipe.
-    fruitless: AtomicU32,
+    recipes: RecipeHistory,
 }
 
 /// The ids of the user that the transfer runs as.
@@ -247,11 +252,10 @@ impl Destination {
             history,
             making_folder: Mutex::default(),
             writing: Default::default(),
-            held_packs: HeldPacks::default(),
+            held: HeldPieces::default(),
             write_behind: WriteBehind::default(),
             anchors: RwLock::default(),
-            shift: 0.into(),
-            fruitless: 0.into(),
+            recipes: RecipeHistory::default(),
         };
         destination.history.set_root(&written_paths::path_names(&destination.location.real));
         destination.check_not_superseded()?;
@@ -264,7 +268,7 @@ impl Destination {
 
     pub(crate) fn write(&self, piece: &VerifiedPiece) -> anyhow::Result<()> {
         if self.write_options.dry_run {
-            self.compare_pack(piece);
+            self.compare_piece(piece);
             return Ok(());
         }
         if let Some(segment) = self.payload.range(piece.index()) {
@@ -284,12 +288,13 @@ impl Destination {
 
     /// Reads a piece that has been written or kept, before, during or after the commit.
     pub(crate) fn read(&self, piece: PieceIndex, bytes: &mut [u8]) -> anyhow::Result<()> {
-        if self.write_options.dry_run && self.held_packs.read(piece, bytes) {
+        if self.write_options.dry_run && self.held.read(piece, bytes) {
             return Ok(());
         }
         let mut old = self.old_versions();
         let mut staged = self.in_staging();
         for segment @ Segment { entry, .. } in self.payload.segments(piece) {
+            ensure!(!self.is(entry, VANISHED), "{} was left out", self.display_path(entry));
             let from_staging = staged
                 .as_mut()
                 .filter(|_| self.is(entry, STAGED))

@@ -10,15 +10,15 @@ const MAX_PATH_BYTES: usize = 200;
 
 #[derive(Default)]
 pub(super) struct Notices {
-    notice_path: Vec<String>,
+    named: Vec<String>,
     unnamed: BTreeMap<&'static str, usize>,
     warning: Option<String>,
 }
 
 impl Notices {
     pub(super) fn add(&mut self, verb: &'static str, path: &[u8], remark: &str) {
-        if self.notice_path.len() >= MAX_NAMED {
-            return *self.unnamed.entry(verb).or_default() += 1;
+        if self.named.len() >= MAX_NAMED {
+            return self.add_unnamed(verb, 1);
         }
         let end = &path[path.len().saturating_sub(MAX_PATH_BYTES)..];
         let start = if end.len() < path.len() {
@@ -28,7 +28,13 @@ impl Notices {
         } else {
             ""
         };
-        self.notice_path.push(format!("{verb} {start}{}{remark}", String::from_utf8_lossy(end)));
+        self.named.push(format!("{verb} {start}{}{remark}", String::from_utf8_lossy(end)));
+    }
+
+    pub(super) fn add_unnamed(&mut self, verb: &'static str, count: usize) {
+        if count > 0 {
+            *self.unnamed.entry(verb).or_default() += count;
+        }
     }
 
     /// Sets a warning, which is shown however many notices there are.
@@ -37,11 +43,11 @@ impl Notices {
     }
 
     pub(super) fn count(&self) -> usize {
-        self.notice_path.len() + self.unnamed.values().sum::<usize>()
+        self.named.len() + self.unnamed.values().sum::<usize>()
     }
 
     pub(super) fn into_lines(self) -> Vec<String> {
         let more = self.unnamed.iter().map(|(verb, count)| format!("{verb} {count} more"));
-        self.notice_path.into_iter().chain(more).chain(self.warning).collect()
+        self.named.into_iter().chain(more).chain(self.warning).collect()
     }
 }

@@ -131,8 +131,9 @@ impl Destination {
 
     /// Reads these files again, and gives one whose bytes are not the source's.
     fn find_wrong(&self, files: &BTreeSet<EntryId>, book: &HashBook) -> Option<EntryId> {
-        if files.is_empty() {
-            return None;
+        // A stream's hashes have been forgotten, so nothing could show that its file is still right.
+        if files.is_empty() || self.payload.descriptor().is_stream {
+            return files.first().copied();
         }
         let mut bytes = Vec::new();
         self.payload.data_pieces().find_map(|piece| {

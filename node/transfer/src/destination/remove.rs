@@ -9,7 +9,7 @@ use covey_chunking::{EntryId, Filter, Kind, Manifest};
 
 use super::errors::stays_closed;
 use super::notices::Notices;
-use super::{BLOCKED, Destination, EXISTS, LEFT_OUT};
+use super::{BLOCKED, Destination, EXISTS, LEFT_OUT, VANISHED};
 use crate::cursor::{fold_case, is_staging, join};
 use crate::os::{self, Folder, Type};
 
@@ -24,7 +24,8 @@ pub(super) fn remove_all(folder: &Folder, name: &[u8]) -> io::Result<()> {
     let mut remover = Remover {
         spares: &|_, _| false,
         spares_folders: false,
-        notices: None,
+        report: Report::Nothing,
+        has_removed: false,
         removal: Removal::Delete,
         checks_access: false,
     };
@@ -79,18 +80,27 @@ pub(super) enum Removal {
     ListOnly,
 }
 
-struct Remover<'a> {
+/// Where removals are reported.
+pub(super) enum Report<'a> {
+    Nothing,
+    /// A folder that goes whole gets one notice.
+    Notices(&'a mut Notices),
+    /// Every entry's path.
+    Paths(&'a mut Vec<Vec<u8>>),
+}
+
+struct Remover<'a, 'b> {
     /// Takes a path, and whether it is a folder's.
     spares: &'a dyn Fn(&[u8], bool) -> bool,
     spares_folders: bool,
-    /// Where to report removals, and the verb to use. A folder that goes whole gets one notice.
-    notices: Option<(&'a mut Notices, &'static str)>,
+    report: Report<'b>,
+    has_removed: bool,
     removal: Removal,
     /// For a dry run: fail where this user would not be allowed to remove an entry.
     checks_access: bool,
 }
 
-impl Remover<'_> {
+impl Remover<'_, '_> {
     /// Removes an entry. If it is gone, returns how many entries went, itself included. `path` is
     /// its folder's.
     fn remove(
@@ -152,6 +162,10 @@ impl Remover<'_> {
                 _ => {}
             }
         }
+        self.has_removed |= gone;
+        if gone && let Report::Paths(paths) = &mut self.report {
+            paths.push(path.clone());
+        }
         path.truncate(parent_bytes);
         Ok(gone.then(|| 1 + inside.iter().map(|(_, count)| count).sum::<u64>()))
     }
@@ -191,27 +205,27 @@ impl Remover<'_> {
     }
 
     fn report(&mut self, folder: &[u8], name: &[u8], count: u64) {
-        let Some((notices, verb)) = &mut self.notices else { return };
+        let Report::Notices(notices) = &mut self.report else { return };
         let remark = match count {
             0 => return,
             1 => String::new(),
             2 => " and the entry in it".into(),
             _ => format!(" and the {} entries in it", count - 1),
         };
-        notices.add(verb, &join(folder, name), &remark);
+        notices.add("deleted", &join(folder, name), &remark);
     }
 }
 
 impl Destination {
     /// Names what must go because an entry of another kind takes its name.
-    pub(super) fn name_blockers(&self, notices: &mut Notices) -> anyhow::Result<()> {
+    pub(super) fn name_blockers(&self, report: Report) -> anyhow::Result<()> {
         let manifest = self.manifest();
         let mut dest = self.at_dest();
-        let notices = Some((notices, self.delete_verb()));
         let mut remover = Remover {
             spares: &|_, _| false,
             spares_folders: false,
-            notices,
+            report,
+            has_removed: false,
             removal: Removal::ListOnly,
             checks_access: false,
         };
@@ -229,7 +243,7 @@ impl Destination {
         &self,
         filter: &Filter,
         removal: Removal,
-        notices: &mut Notices,
+        report: Report,
     ) -> anyhow::Result<bool> {
         // With no filter, an extra folder goes whole, with any staging in it: an earlier job has been
         // superseded there, and a later one starts over.
@@ -238,13 +252,16 @@ impl Destination {
                 || (!filter.is_empty()
                     && path.rsplit(|&byte| byte == b'/').next().is_some_and(is_staging))
         };
-        let before = notices.count();
         let mut remover = Remover {
             spares: &spares,
             spares_folders: filter.picks_files(),
-            notices: Some((notices, self.delete_verb())),
-            removal, // An atomic switch succeeds even if the old folder cannot be removed afterwards.
-            checks_access: self.write_options.dry_run && !self.write_options.atomic,
+            report,
+            has_removed: false,
+            removal,
+            // An atomic switch succeeds even if the old folder cannot be removed afterwards.
+            checks_access: self.is_dry_run()
+                && !self.write_options.verify
+                && !self.write_options.atomic,
         };
         let manifest = self.manifest();
         let mut dest = self.at_dest();
@@ -255,8 +272,16 @@ impl Destination {
         };
         for id in manifest.ids().filter(is_old_folder) {
             let failed = |error| anyhow!("cannot delete from {}: {error}", self.display_path(id));
-            let folder = dest.enter(id).map_err(failed)?;
-            for name in extras(manifest, id, folder).map_err(failed)? {
+            let listed =
+                dest.enter(id).and_then(|folder| Ok((extras(manifest, id, folder)?, folder)));
+            let (extras, folder) = match listed {
+                // A host that shares the file system has switched first, and is removing the old folder.
+                Err(error) if is_gone(&error) && self.write_options.atomic => continue,
+                listed => listed.map_err(failed)?,
+            };
+            let vanished = manifest.children(id).filter(|&child| self.is(child, VANISHED));
+            let vanished = vanished.map(|child| manifest.name(child).to_vec());
+            for name in extras.into_iter().chain(vanished) {
                 if is_staging(&name) {
                     continue;
                 }
@@ -272,10 +297,6 @@ impl Destination {
                     .and(removed)?;
             }
         }
-        Ok(before != notices.count())
-    }
-
-    fn delete_verb(&self) -> &'static str {
-        if self.write_options.dry_run { "would delete" } else { "deleted" }
+        Ok(remover.has_removed)
     }
 }

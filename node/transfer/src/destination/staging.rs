@@ -20,6 +20,7 @@ use covey_chunking::Manifest;
 use covey_pki::PublicKey;
 use covey_spec::WriteOptions;
 
+use super::errors::stays_closed;
 use super::inherit::Inheritance;
 use super::location::Location;
 use super::permissions::is_shared;
@@ -46,6 +47,8 @@ pub(super) struct Staging {
     /// Whether the staging is inside the destination itself, which may have been sent as a
     /// read-only folder.
     is_inside: bool,
+    /// The staging is in a temporary folder, since `--inplace` has found the destination's closed.
+    is_elsewhere: bool,
     usual_name: Vec<u8>,
     format_1_name: Vec<u8>,
     commit_lock_name: Vec<u8>,
@@ -100,6 +103,18 @@ impl Staging {
                 (beside, parent_path.clone(), &root_entry.name[..])
             }
         };
+        let is_closed = || if is_inside { stays_closed(&home) } else { home.is_closed() };
+        let is_there = || root_entry.folder.stat(&root_entry.name).is_ok_and(|it| it.is_some());
+        let is_elsewhere = write_options.in_place && !is_missing && is_closed() && is_there();
+        let (home, home_path, name) = if is_elsewhere {
+            let temporary = temporary_folder();
+            let opened = Folder::open(&temporary).with_context(|| {
+                format!("{}: cannot stage it in {}", cannot_write(), temporary.display())
+            })?;
+            (opened, temporary, real.as_os_str().as_encoded_bytes())
+        } else {
+            (home, home_path, name)
+        };
         let location = [name, &os::own_uid().to_le_bytes()].concat();
         // A client's key is its user's, who may work on several machines. A staging is of no use once
         // its home passes on other rights than it has inherited.
@@ -110,7 +125,8 @@ impl Staging {
             device: Stat::of(home.file()).with_context(cannot_write)?.id.0,
             home,
             home_path,
-            is_inside,
+            is_inside: is_inside && !is_elsewhere,
+            is_elsewhere,
             usual_name: name_for(&blake3::derive_key(FORMAT, &own_place)),
             format_1_name: name_for(&blake3::derive_key(FORMAT_1, &location)),
             commit_lock_name: name_for(&blake3::derive_key(COMMIT_LOCK, &location)),
@@ -189,6 +205,10 @@ impl Staging {
 
     pub(super) fn is_inside(&self) -> bool {
         self.is_inside
+    }
+
+    pub(super) fn is_elsewhere(&self) -> bool {
+        self.is_elsewhere
     }
 
     pub(super) fn path(&self) -> PathBuf {
@@ -296,6 +316,15 @@ impl Drop for CommitLock<'_> {
     fn drop(&mut self) {
         let Staging { home, commit_lock_name, .. } = self.staging;
         _ = self.staging.change_home(|| home.remove(commit_lock_name));
+    }
+}
+
+/// `/tmp` is often in memory, and a staging may be large.
+fn temporary_folder() -> PathBuf {
+    if cfg!(unix) && std::env::var_os("TMPDIR").is_none() {
+        "/var/tmp".into()
+    } else {
+        std::env::temp_dir()
     }
 }
 

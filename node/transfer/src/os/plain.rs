@@ -128,3 +128,5 @@ pub(crate) fn dirty_bytes() -> Option<u64> {
 pub(crate) fn threads_wait_for_cores() -> Option<bool> {
     None
 }
+
+pub(crate) fn widen_pipe(_: &File) {}

@@ -1,8 +1,12 @@
 //! The receiving end of a transfer, and its handle.
 
 mod core_watch;
+mod file_target;
 mod piece_store;
 mod scan_thread;
+mod stdout_target;
+mod stream_target;
+mod target;
 mod transfer;
 mod uploaders;
 
@@ -21,6 +25,7 @@ use covey_wire::Peer;
 use tokio::sync::{mpsc, watch};
 
 pub(crate) use self::piece_store::PieceStore;
+use crate::rate_limit::JobRate;
 use crate::{CommitHistory, HashIndex, RateCap, RunAs};
 
 #[derive(Clone)]
@@ -33,6 +38,10 @@ pub struct ReceiveJob {
     pub is_pull: bool,
     /// Whether the job has `--archive`. A manifest that says otherwise is refused.
     pub archive: bool,
+    /// The source holds each piece until every host has reported it as [`ReceiverEvent::Stored`].
+    pub has_window: bool,
+    /// The one file goes to this process's stdout, whatever `dest` says.
+    pub to_stdout: bool,
     pub run_as: RunAs,
     /// The destination, with its macros expanded. So is the basis in `write_options`.
     pub dest: String,
@@ -72,6 +81,8 @@ pub enum ReceiverEvent {
     Replace(HostId),
     /// No pieces are arriving.
     Starved,
+    /// In a push with a window: the host has this many of the first pieces.
+    Stored(u32),
     /// The link to the source has ended.
     SourceLost,
     /// A pull is fast enough to use one more link.
@@ -84,6 +95,8 @@ pub enum ReceiverEvent {
         outcome: Box<Outcome>,
         /// The staging has been left for a later transfer.
         is_staging_kept: bool,
+        /// A dry run's whole list of changes, if the outcome has no room for it.
+        stdout: Vec<u8>,
     },
 }
 
@@ -111,12 +124,14 @@ pub struct Receiver {
     /// Set on a cancel, to whether the staging should be removed too.
     cancel: watch::Sender<Option<bool>>,
     done_bytes: Arc<AtomicU64>,
+    rate: JobRate,
 }
 
 struct Inbox {
     inputs: mpsc::Receiver<ReceiverInput>,
     cancel: watch::Receiver<Option<bool>>,
     done_bytes: Arc<AtomicU64>,
+    rate: JobRate,
     report: Arc<dyn Fn(ReceiverEvent) + Send + Sync>,
 }
 
@@ -131,19 +146,25 @@ impl Receiver {
         let cancel = watch::channel(None);
         let done_bytes = Arc::<AtomicU64>::default();
         let report = Arc::new(report);
+        let rate = JobRate::new(job.bytes_per_second);
         let inbox = Inbox {
             inputs: inputs.1,
             cancel: cancel.1,
             done_bytes: done_bytes.clone(),
+            rate: rate.clone(),
             report: report.clone(),
         };
         std::thread::Builder::new().name("transfer".into()).spawn(move || {
             if let Err(error) = transfer::receive(identity, job, inbox) {
                 let outcome = Outcome::from(error).into();
-                report(ReceiverEvent::Finished { outcome, is_staging_kept: false });
+                report(ReceiverEvent::Finished {
+                    outcome,
+                    is_staging_kept: false,
+                    stdout: Vec::new(),
+                });
             }
         })?;
-        Ok(Self { inputs: inputs.0, cancel: cancel.0, done_bytes })
+        Ok(Self { inputs: inputs.0, cancel: cancel.0, done_bytes, rate })
     }
 
     /// An input that finds the queue full is dropped. The peer that needed it then asks the tracker
@@ -156,6 +177,10 @@ impl Receiver {
     /// left so that a later transfer can resume.
     pub fn cancel(&self, discard: bool) {
         self.cancel.send_replace(Some(discard));
+    }
+
+    pub fn set_rate(&self, bytes_per_second: Option<u64>) {
+        self.rate.set(bytes_per_second);
     }
 
     pub fn done_bytes(&self) -> u64 {

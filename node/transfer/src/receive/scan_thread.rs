@@ -1,5 +1,4 @@
-//! The thread that opens the destination, and then stays ahead of the download, looking for each
-//! piece among the host's own bytes.
+//! The thread that opens the target, and then stays ahead of the download, saying which pieces are to be asked for.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
@@ -12,9 +11,9 @@ use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
 use super::PieceStore;
-use crate::destination::{Destination, DestinationOptions};
+use crate::destination::DestinationOptions;
 
-pub(super) enum ScanEvent {
+pub(crate) enum ScanEvent {
     NeedsHashes,
     /// The host does not remember the hashes that a summary of these pages stands for.
     NeedsPages(Range<u32>),
@@ -36,6 +35,12 @@ pub(super) struct ScanThread {
     thread: Option<JoinHandle<()>>,
 }
 
+/// The scan's own end of a [`ScanThread`].
+pub(crate) struct Scan {
+    shared: Arc<Shared>,
+    sender: mpsc::Sender<ScanEvent>,
+}
+
 #[derive(Default)]
 struct Shared {
     stopped: AtomicBool,
@@ -55,8 +60,9 @@ impl ScanThread {
         let shared = self.shared.clone();
         self.thread = self.options.take().map(|options| {
             tokio::task::spawn_blocking(move || {
-                let emit = |event| _ = sender.blocking_send(event);
-                emit(ScanEvent::Ended(shared.run(&store, options, &emit)));
+                let scan = Scan { shared, sender };
+                let ended = store.open_target(options).and_then(|target| target.scan(&scan));
+                scan.emit(ScanEvent::Ended(ended));
             })
         });
     }
@@ -83,76 +89,33 @@ impl ScanThread {
     }
 }
 
-impl Shared {
-    fn run(
-        &self,
-        store: &PieceStore,
-        options: DestinationOptions,
-        emit: &dyn Fn(ScanEvent),
-    ) -> anyhow::Result<()> {
-        let destination = store.open_destination(options)?;
-        let pieces = store.descriptor.listing_pieces()..store.descriptor.piece_count;
-        let mut local_scan = destination.local_scan(&store.book);
-        let is_stopped = || self.stopped.load(Relaxed);
-        let mut wanted = pieces.clone().filter(|&piece| destination.may_have(piece)).peekable();
-        if wanted.peek().is_some() {
-            emit(ScanEvent::NeedsHashes);
-        }
-        let mut gate = pieces.start;
-        let mut asked_for = None;
-        while let Some(first) = wanted.next() {
-            if first != gate {
-                emit(ScanEvent::Passed { gate: first, reused: 0 });
-            }
-            while let Some(pages) = self.wait_for_page(&store.book, first, asked_for.as_ref()) {
-                emit(take_summary(destination, &store.book, pages.clone()));
-                asked_for = Some(pages);
-            }
-            if is_stopped() {
-                return Ok(());
-            }
-            gate = first + 1;
-            if !local_scan.scan(first, &is_stopped)? {
-                emit(ScanEvent::Passed { gate, reused: 0 });
-                continue;
-            }
-            // Pieces that need no reading share one event, and so one message to each peer.
-            while wanted.next_if(|&next| next == gate && local_scan.take_remembered(next)).is_some()
-            {
-                gate += 1;
-            }
-            emit(ScanEvent::Passed { gate, reused: gate - first });
-        }
-        emit(ScanEvent::Passed { gate: pieces.end, reused: 0 });
-        Ok(())
+impl Scan {
+    pub(super) fn emit(&self, event: ScanEvent) {
+        _ = self.sender.blocking_send(event);
+    }
+
+    pub(super) fn is_stopped(&self) -> bool {
+        self.shared.stopped.load(Relaxed)
     }
 
     /// Waits until the book has a piece's hash, or the scan is stopped. Returns early with the pages of
     /// the piece's summary, unless those have been `asked_for`.
-    fn wait_for_page(
+    pub(super) fn wait_for_page(
         &self,
         book: &HashBook,
         piece: PieceIndex,
         asked_for: Option<&Range<u32>>,
     ) -> Option<Range<u32>> {
-        let mut awaits_page = self.awaits_page.lock().expect("no holder panics");
-        while book.hash(piece).is_none() && !self.stopped.load(Relaxed) {
+        let mut awaits_page = self.shared.awaits_page.lock().expect("no holder panics");
+        while book.hash(piece).is_none() && !self.is_stopped() {
             let summary = book.unexpanded(book.page_number(piece));
             if summary.is_some() && summary.as_ref() != asked_for {
                 return summary;
             }
             *awaits_page = true;
-            awaits_page = self.page_came.wait(awaits_page).expect("no holder panics");
+            awaits_page = self.shared.page_came.wait(awaits_page).expect("no holder panics");
             *awaits_page = false;
         }
         None
-    }
-}
-
-fn take_summary(destination: &Destination, book: &HashBook, pages: Range<u32>) -> ScanEvent {
-    if book.fill_summary(pages.start, |piece| destination.remembered(piece)) {
-        ScanEvent::FilledSummary
-    } else {
-        ScanEvent::NeedsPages(pages)
     }
 }

@@ -7,25 +7,24 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::Context;
-use covey_base::frame;
-use covey_chunking::{FileTree, PieceIndex};
+use covey_chunking::PieceIndex;
 use covey_pki::Identity;
 use covey_report::{Outcome, Status};
-use covey_swarm::{HashBook, Serve, Upload};
+use covey_swarm::{HashBook, Serve, Upload, Window};
 use covey_types::format_duration;
 use tokio::time::{Instant, sleep_until};
 
 use super::scan_thread::{ScanEvent, ScanThread};
+use super::target::Committed;
 use super::uploaders::{Gain, Uploaders};
 use super::{Inbox, PieceStore, ReceiveJob, ReceiverEvent, ReceiverInput};
-use crate::destination::{CommitHistory, Destination, DestinationOptions, HistoryEntry};
+use crate::destination::{CommitHistory, DestinationOptions, HistoryEntry};
 use crate::error::TransferError;
 use crate::link_end::LinkEnd;
 use crate::piece_cache::{PieceCache, PieceSource};
 use crate::rate_limit::RateLimit;
 use crate::run_as::UserPaths;
 use crate::runtime;
-use crate::trailer::Trailer;
 use crate::upload::{DownloaderId, Downloaders};
 
 /// However short `--lost-after` is, finding new uploaders may take this long.
@@ -57,7 +56,7 @@ pub(super) fn receive(
     loop {
         let transfer = Transfer::new(identity.clone(), job.clone(), run);
         let attempt = transfer.map_err(TransferError::source_failed)?.run();
-        let ran = runtime::run(job.descriptor.data_bytes, attempt);
+        let ran = runtime::run(runtime::expected_bytes(&job.descriptor), attempt);
         match ran.context("cannot run the transfer").map_err(TransferError::cannot_start)? {
             Some(again) => run = again,
             None => return Ok(()),
@@ -86,6 +85,8 @@ struct Transfer {
     staged_at: Arc<OnceLock<PathBuf>>,
     listing_missing: u32,
     is_scanned: bool,
+    /// How many pieces the master has been told of, in a push with a window.
+    reported_prefix: u32,
     gained_at: Duration,
 }
 
@@ -103,7 +104,7 @@ impl Transfer {
         let report = run.inbox.report.clone();
         let verifier = job.source_key.verifier().context("the source's key is not valid")?;
         let book = Arc::new(HashBook::new(
-            descriptor.piece_count,
+            descriptor.known_piece_count(),
             descriptor.listing.piece_bytes(),
             &job.id.0.to_be_bytes(),
             verifier,
@@ -125,26 +126,29 @@ impl Transfer {
                 report(ReceiverEvent::Staging(noted.get_or_init(|| path).clone()))
             }),
         };
-        let store = Arc::new(PieceStore::new(book.clone(), descriptor.clone()));
+        let store = Arc::new(PieceStore::new(book.clone(), descriptor.clone(), job.to_stdout));
         let cache = Arc::new(PieceCache::new(store.clone(), &descriptor, CACHE_BYTES));
-        let rate_limit = |cap: &Option<_>| RateLimit::new(job.bytes_per_second, cap.clone());
+        let rate_limit = |own: &Arc<covey_base::TokenBucket>, cap: &Option<_>| {
+            RateLimit::new(Some(own.clone()), cap.clone())
+        };
         Ok(Self {
             downloaders: Downloaders::new(
-                Upload::new(descriptor.piece_count),
+                Upload::new(descriptor.known_piece_count()),
                 book,
                 Some(cache.clone()),
-                rate_limit(&job.cap.up),
+                rate_limit(&run.inbox.rate.up, &job.cap.up),
             ),
             uploaders: Uploaders::new(
                 identity,
                 &job,
                 store.clone(),
                 cache,
-                rate_limit(&job.cap.down),
+                rate_limit(&run.inbox.rate.down, &job.cap.down),
             ),
             scan: ScanThread::new(options),
             listing_missing: descriptor.listing_pieces(),
             is_scanned: false,
+            reported_prefix: 0,
             gained_at: run.began.elapsed(),
             job,
             run,
@@ -163,36 +167,40 @@ impl Transfer {
         self.run.received_bytes += self.uploaders.received_bytes();
         self.run.peer_bytes += self.uploaders.peer_bytes();
         let worth_it = self.run.inbox.done_bytes.load(Ordering::Relaxed) >= WORTH_RESUMING_BYTES
-            || self.store.destination().is_some_and(Destination::is_resumed);
+            || self.store.target().is_some_and(|it| it.is_resumed());
         let keep = worth_it && matches!(fetched, Err(Stop::Interrupted(..)));
         let ended = match fetched {
             Ok(()) => self.commit().await,
-            Err(Stop::Interrupted(outcome)) => Ok(*outcome),
-            Err(Stop::Discarded) => Ok(Outcome::cancelled()),
+            Err(Stop::Interrupted(outcome)) => Ok((*outcome).into()),
+            Err(Stop::Discarded) => Ok(Outcome::cancelled().into()),
             Err(Stop::Failed(error)) => Err(error),
         };
-        let mut outcome = match ended {
-            Ok(outcome) => outcome,
-            Err(_) if self.take_invalidation().await => return Some(self.start_over()),
+        let Committed { mut outcome, stdout } = match ended {
+            Ok(committed) => committed,
+            // A stream cannot be had a second time.
+            Err(_) if !self.job.descriptor.is_stream && self.take_invalidation().await => {
+                return Some(self.start_over());
+            }
             Err(error) => {
                 // If a later job has removed the staging, report that job, and not the missing
                 // staging.
-                let superseded =
-                    self.store.destination().and_then(|it| it.check_not_superseded().err());
-                superseded.unwrap_or(error).into()
+                let superseded = self.store.target().and_then(|it| it.check_not_superseded().err());
+                Outcome::from(superseded.unwrap_or(error)).into()
             }
         };
         self.run.history.end();
         let left_at_opening = || self.staged_at.get().is_some_and(|path| path.exists());
-        let kept = self.store.destination().map_or_else(left_at_opening, |it| it.close(keep));
+        let kept = self.store.target().map_or_else(left_at_opening, |it| it.close(keep));
         outcome.received_bytes = Some(self.run.received_bytes);
         let committed = outcome.status == Status::Ok;
         outcome.peer_bytes = Some(self.run.peer_bytes).filter(|&it| it > 0);
+        let stream_bytes = self.store.book.stream_layout().size_bytes;
         outcome.size_bytes = (committed && !self.job.write_options.dry_run)
-            .then_some(self.job.descriptor.data_bytes);
+            .then_some(stream_bytes.unwrap_or(self.job.descriptor.data_bytes));
         (self.run.inbox.report)(ReceiverEvent::Finished {
             outcome: outcome.into(),
             is_staging_kept: kept,
+            stdout,
         });
         if committed {
             self.upload_until_dropped().await;
@@ -209,8 +217,8 @@ impl Transfer {
     /// and a pull's sink dials again when it hears that the source is lost.
     fn start_over(self) -> Run {
         tracing::info!(job = %self.job.id, "starting over: an earlier job has changed the place");
-        if let Some(destination) = self.store.destination() {
-            destination.close(true);
+        if let Some(target) = self.store.target() {
+            target.close(true);
         }
         self.run.inbox.done_bytes.store(0, Ordering::Relaxed);
         (self.run.inbox.report)(ReceiverEvent::SourceLost);
@@ -272,8 +280,19 @@ impl Transfer {
             };
             self.uploaders.flush(self.run.began.elapsed(), &report);
             self.downloaders.flush();
+            self.report_stored();
         }
+        self.downloaders.serve.announce_all();
         Ok(())
+    }
+
+    fn report_stored(&mut self) {
+        let window = Window::for_pieces_of(self.job.descriptor.listing.piece_bytes());
+        let stored = self.uploaders.download.stored_prefix();
+        if self.job.has_window && window.is_report_due(self.reported_prefix, stored) {
+            self.reported_prefix = stored;
+            (self.run.inbox.report)(ReceiverEvent::Stored(stored));
+        }
     }
 
     fn handle_timeout(&mut self) -> Result<(), Stop> {
@@ -283,14 +302,14 @@ impl Transfer {
         }
         // A page may have come on a link that ended before it could say so.
         self.handle_hashes();
-        if self.scan.is_busy() || self.uploaders.has_received_more() {
+        // A source with a window may wait for any time, for its producer or for a slower host.
+        if self.job.has_window || self.scan.is_busy() || self.uploaders.has_received_more() {
             self.gained_at = now;
         }
         let awaiting_trailer =
-            self.store.destination().filter(|_| self.uploaders.download.has_every_piece());
+            self.store.target().filter(|_| self.uploaders.download.has_every_piece());
         let idle_limit = self.job.idle_limit.max(MIN_IDLE_LIMIT)
-            + awaiting_trailer
-                .map_or(Duration::ZERO, |it| Trailer::time_allowed(it.payload.manifest()));
+            + awaiting_trailer.map_or(Duration::ZERO, |it| it.time_for_trailer());
         if now >= self.gained_at + idle_limit {
             let idle = format_duration(idle_limit.as_millis() as u64);
             let outcome =
@@ -356,13 +375,10 @@ impl Transfer {
     }
 
     fn handle_stored(&mut self, now: Duration, piece: PieceIndex) {
-        let is_data = self.store.is_data(piece);
-        if !is_data
-            || self.store.destination().is_none_or(|destination| destination.can_serve(piece))
-        {
+        if self.store.target_of(piece).is_none_or(|target| target.can_serve(piece)) {
             self.downloaders.serve.handle_stored(now, piece);
         }
-        if is_data {
+        if self.store.is_data(piece) {
             self.run.inbox.done_bytes.fetch_add(self.store.length(piece) as u64, Ordering::Relaxed);
         } else {
             self.listing_missing -= 1;
@@ -372,10 +388,11 @@ impl Transfer {
         }
     }
 
-    async fn commit(&mut self) -> Result<Outcome, TransferError> {
+    async fn commit(&mut self) -> Result<Committed, TransferError> {
         let store = self.store.clone();
-        let dry_run = self.job.write_options.dry_run;
-        let committing = tokio::task::spawn_blocking(move || commit(&store, dry_run));
+        let committing = tokio::task::spawn_blocking(move || {
+            store.target().context("the destination was never opened")?.commit()
+        });
         let uploading = async {
             self.upload_until_dropped().await;
             std::future::pending::<Infallible>().await
@@ -407,27 +424,6 @@ impl Transfer {
             }
         }
     }
-}
-
-fn commit(store: &PieceStore, dry_run: bool) -> anyhow::Result<Outcome> {
-    let mismatch = || {
-        let message =
-            "the source changed during the transfer: its trailer does not match its hashes";
-        TransferError::SourceFailed(message.into())
-    };
-    let destination = store.destination().context("the destination was never opened")?;
-    let trailer: Trailer = frame::decode(store.book.trailer_body().ok_or_else(mismatch)?)
-        .map_err(TransferError::source_failed)?;
-    if dry_run {
-        return destination.dry_run();
-    }
-    // Only the source hashes holes, so for a sparse file the trailer's hash cannot be checked here.
-    let folded = FileTree::of(&destination.payload)
-        .and_then(|tree| tree.fold(|it| store.book.hash(it), &[]));
-    if folded.is_some_and(|hash| Some(hash.0) != trailer.blake3.map(|it| *it)) {
-        return Err(mismatch().into());
-    }
-    destination.commit(&trailer, &store.book)
 }
 
 fn log_downloader_end(end: Option<(DownloaderId, LinkEnd)>) {

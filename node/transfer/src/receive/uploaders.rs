@@ -96,7 +96,7 @@ impl Uploaders {
         let descriptor = &job.descriptor;
         Self {
             events,
-            download: Download::new(Time::ZERO, descriptor.piece_count, seed)
+            download: Download::new(Time::ZERO, descriptor.known_piece_count(), seed)
                 .gated_from(descriptor.listing_pieces()),
             identity,
             job: job.id,
@@ -213,11 +213,12 @@ impl Uploaders {
             // Pieces, pages and the trailer count even if their link has since been closed.
             DownloadEvent::Piece { piece, stored } => {
                 self.download.handle_piece(now, id, piece, stored);
+                self.context.store.slide_to(self.download.stored_prefix());
                 return Ok(stored.then_some(Gain::Piece(piece)));
             }
             DownloadEvent::Page => return Ok(Some(Gain::Page)),
             DownloadEvent::Trailer => {
-                self.download.handle_trailer();
+                self.download.handle_trailer(self.context.store.book.piece_count());
                 return Ok(Some(Gain::Trailer));
             }
             DownloadEvent::Ended(LinkEnd::File(error)) => {

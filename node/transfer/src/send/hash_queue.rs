@@ -111,7 +111,7 @@ mod tests {
     #[test]
     fn only_whole_pages_inside_one_remembered_file_are_summarized() {
         // A page has 8 pieces.
-        let book = HashBook::for_source(100, 1 << 20, b"job", SecretKey::generate().signer());
+        let book = HashBook::for_source(Some(100), 1 << 20, b"job", SecretKey::generate().signer());
         let queue = HashQueue::new(book.into(), 100);
         queue.set_horizon(0);
         let run = |piece| [6..81, 81..100].into_iter().find(|run| run.contains(&piece));

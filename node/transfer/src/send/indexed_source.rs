@@ -4,17 +4,21 @@
 use std::ops::Range;
 
 use anyhow::bail;
+use bytes::Bytes;
 use covey_chunking::{PieceHash, PieceIndex, Segment};
-use covey_swarm::HashBook;
+use covey_swarm::{HashBook, Window};
 
+use super::window::HeldWindow;
 use crate::hash_index::TreeIndex;
-use crate::piece_cache::PieceSource;
+use crate::piece_cache::{Expired, PieceSource};
 use crate::source::Purpose;
 use crate::{HashIndex, Source};
 
 pub(super) struct IndexedSource {
     pub(super) source: Source,
     index: TreeIndex,
+    /// Present for a live source, whose files may not have the same bytes at a second reading.
+    pub(super) window: Option<HeldWindow>,
 }
 
 pub(super) struct Hashed {
@@ -25,7 +29,16 @@ pub(super) struct Hashed {
 
 impl IndexedSource {
     pub(super) fn new(source: Source, index: &HashIndex) -> Self {
-        Self { index: source.look_up(index), source }
+        if source.purpose() != Purpose::LivePush {
+            return Self { index: source.look_up(index), source, window: None };
+        }
+        // A remembered piece would be read only when a host asks for it, and might have changed by then.
+        let size = Window::for_pieces_of(source.descriptor().listing.piece_bytes());
+        Self {
+            index: source.look_up(&HashIndex::default()),
+            source,
+            window: Some(HeldWindow::new(size)),
+        }
     }
 
     /// The hash that the index has for a piece, which the source then relies on.
@@ -91,7 +104,14 @@ impl PieceSource for IndexedSource {
     }
 
     fn read(&self, piece: PieceIndex, bytes: &mut [u8]) -> anyhow::Result<()> {
+        if self.window.is_some() && self.source.payload().data_pieces().contains(&piece) {
+            return Err(Expired.into());
+        }
         self.source.read(piece, bytes, &|_, _| ())?;
         self.check_remembered(piece, bytes)
+    }
+
+    fn held(&self, piece: PieceIndex) -> Option<Bytes> {
+        self.window.as_ref()?.get(piece)
     }
 }

@@ -1,10 +1,14 @@
 //! The sending ends: a push's source, and a host that is pulled from.
 
+mod feed;
 mod hash_queue;
 mod hasher;
 mod indexed_source;
 mod seeder;
+mod stream_feed;
+mod window;
 
+use std::fs::File;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -18,11 +22,16 @@ use covey_link::Link;
 use covey_pki::Identity;
 use covey_report::short_error;
 use covey_spec::{ReadOptions, WriteOptions};
+use covey_swarm::HashBook;
 use covey_types::JobId;
 use covey_wire::{FromEndpoint, ToEndpoint};
 use tokio::sync::mpsc;
 
+use self::feed::Feed;
+use self::hasher::Hasher;
 use self::seeder::{Downloader, Seeder};
+use self::stream_feed::StreamFeed;
+use crate::rate_limit::JobRate;
 use crate::source::Purpose;
 use crate::{HashIndex, RateCap, RunAs, Source, runtime};
 
@@ -32,6 +41,44 @@ pub struct SendJob {
     pub bytes_per_second: Option<u64>,
     pub cap: RateCap,
     pub hash_index: HashIndex,
+}
+
+/// What a source has opened.
+enum Input {
+    Files(Box<Source>),
+    Stream(File),
+}
+
+impl Input {
+    /// Serves the input until `downloaders` is closed, on threads of its own.
+    fn serve(
+        self,
+        (identity, job, rate): (Arc<Identity>, SendJob, JobRate),
+        downloaders: mpsc::Receiver<Downloader>,
+        offered_bytes: Arc<AtomicU64>,
+        report: impl Fn(FromEndpoint) -> bool + Send + Sync + 'static,
+    ) -> anyhow::Result<()> {
+        let book = |descriptor: &PayloadDescriptor| {
+            Arc::new(HashBook::for_source(
+                descriptor.known_piece_count(),
+                descriptor.listing.piece_bytes(),
+                &job.id.0.to_be_bytes(),
+                identity.key().signer(),
+            ))
+        };
+        let feed: Arc<dyn Feed> = match self {
+            Self::Files(source) => {
+                let book = book(source.descriptor());
+                Arc::new(Hasher::new(*source, &job.hash_index, book))
+            }
+            Self::Stream(input) => {
+                Arc::new(StreamFeed::new(input, book(&PayloadDescriptor::stream())))
+            }
+        };
+        let size_bytes = runtime::expected_bytes(&feed.descriptor());
+        let seeder = Seeder::new(identity, job, &rate, feed);
+        runtime::run(size_bytes, seeder.run(downloaders, offered_bytes, report))?
+    }
 }
 
 /// Files on a host, which are listed and read as the user in `run_as`.
@@ -57,7 +104,10 @@ impl HostSource {
 }
 
 /// The handle of a push's source. Dropping it stops the source.
-pub struct Sender(mpsc::Sender<Downloader>);
+pub struct Sender {
+    downloaders: mpsc::Sender<Downloader>,
+    rate: JobRate,
+}
 
 impl Sender {
     pub fn spawn(
@@ -66,7 +116,22 @@ impl Sender {
         source: Source,
         emit: impl Fn(FromEndpoint) + Send + Sync + 'static,
     ) -> Self {
-        Self::start(identity, job, |_| Ok(source), emit)
+        Self::start(identity, job, |_| Ok(Input::Files(source.into())), emit)
+    }
+
+    /// Starts a source that sends all that it can read from `input`, which is stdin by default. At the end it says
+    /// [`FromEndpoint::Produced`], and lets the stream land only after [`ToEndpoint::Finish`].
+    pub fn spawn_stream(
+        identity: Arc<Identity>,
+        job: SendJob,
+        input: Option<File>,
+        emit: impl Fn(FromEndpoint) + Send + Sync + 'static,
+    ) -> Self {
+        let open = move |_: &dyn Fn(FromEndpoint)| {
+            let input = input.map_or_else(|| crate::os::unbuffered(io::stdin()), Ok);
+            Ok(Input::Stream(input.context("cannot read stdin")?))
+        };
+        Self::start(identity, job, open, emit)
     }
 
     /// Starts a source that first lists its files, and reports them with [`FromEndpoint::Ready`].
@@ -80,24 +145,29 @@ impl Sender {
         let open = move |emit: &dyn Fn(FromEndpoint)| {
             Source::for_push(&origin.assume()?, &origin.filter, origin.read_options, &write_options)
                 .inspect(|it| emit(FromEndpoint::Ready { shape: it.descriptor().clone() }))
+                .map(|source| Input::Files(source.into()))
         };
         Self::start(identity, job, open, emit)
     }
 
     /// The tracker names far fewer downloaders at once than the queue holds.
     pub fn handle(&self, order: ToEndpoint) {
-        _ = self.0.try_send(Downloader::Ordered(order));
+        match order {
+            ToEndpoint::SetRate { bytes_per_second } => self.rate.set(bytes_per_second),
+            order => _ = self.downloaders.try_send(Downloader::Ordered(order)),
+        }
     }
 
     fn start(
         identity: Arc<Identity>,
         job: SendJob,
-        open: impl FnOnce(&dyn Fn(FromEndpoint)) -> anyhow::Result<Source> + Send + 'static,
+        open: impl FnOnce(&dyn Fn(FromEndpoint)) -> anyhow::Result<Input> + Send + 'static,
         emit: impl Fn(FromEndpoint) + Send + Sync + 'static,
     ) -> Self {
         let (sender, downloaders) = mpsc::channel(256);
         let emit = Arc::new(emit);
-        let on_loss = emit.clone();
+        let rate = JobRate::new(job.bytes_per_second);
+        let sending = (identity, job, rate.clone());
         let on_failure = emit.clone();
         let fail = move |error| {
             on_failure(FromEndpoint::Failed {
@@ -106,16 +176,11 @@ impl Sender {
             })
         };
         let run = move || {
-            let source = open(&*emit)?;
-            let lost = move |event| {
-                on_loss(event);
+            let input = open(&*emit)?;
+            input.serve(sending, downloaders, Arc::default(), move |event| {
+                emit(event);
                 true
-            };
-            let size_bytes = source.descriptor().data_bytes;
-            runtime::run(
-                size_bytes,
-                Seeder::new(identity, job, source).run(downloaders, Arc::default(), lost),
-            )?
+            })
         };
         let thread = std::thread::Builder::new().name("source".into());
         let fail_there = fail.clone();
@@ -123,7 +188,7 @@ impl Sender {
         if let Err(error) = spawned.context("cannot start the source") {
             fail(error);
         }
-        Self(sender)
+        Self { downloaders: sender, rate }
     }
 }
 
@@ -136,14 +201,22 @@ pub struct Provider {
     identity: Arc<Identity>,
     job: SendJob,
     origin: HostSource,
+    purpose: Purpose,
+    rate: JobRate,
     current: Option<mpsc::Sender<Downloader>>,
     /// The bytes that have been offered, and the bytes that there are.
     progress: [Arc<AtomicU64>; 2],
 }
 
 impl Provider {
-    pub fn new(identity: Arc<Identity>, job: SendJob, origin: HostSource) -> Self {
-        Self { identity, job, origin, current: None, progress: Default::default() }
+    pub fn new(identity: Arc<Identity>, job: SendJob, origin: HostSource, to_stdout: bool) -> Self {
+        let purpose = if to_stdout { Purpose::PullToStdout } else { Purpose::Pull };
+        let rate = JobRate::new(job.bytes_per_second);
+        Self { identity, job, origin, purpose, rate, current: None, progress: Default::default() }
+    }
+
+    pub fn set_rate(&self, bytes_per_second: Option<u64>) {
+        self.rate.set(bytes_per_second);
     }
 
     pub fn progress(&self) -> [u64; 2] {
@@ -159,8 +232,8 @@ impl Provider {
 
     /// The caller has checked that the link is the sink's.
     pub fn serve(&mut self, mut link: Box<Link>) -> io::Result<()> {
-        let identity = self.identity.clone();
-        let job = self.job.clone();
+        let sending = (self.identity.clone(), self.job.clone(), self.rate.clone());
+        let purpose = self.purpose;
         let origin = self.origin.clone();
         let (sender, downloaders) = mpsc::channel(runtime::MAX_WORKERS);
         let [offered_bytes, total_bytes] = self.progress.clone();
@@ -169,7 +242,7 @@ impl Provider {
         self.current = Some(sender);
         let run = move || {
             let source = origin.assume().and_then(|paths| {
-                Source::open(&paths, &origin.filter, origin.read_options, Purpose::Pull)
+                Source::open(&paths, &origin.filter, origin.read_options, purpose)
             });
             let descriptor = source.as_ref().map(|it| it.descriptor().clone());
             let offer: Offer = descriptor.map_err(|error| short_error(format!("{error:#}")));
@@ -179,11 +252,7 @@ impl Provider {
             if let Some(sink) = sink.upgrade() {
                 _ = sink.try_send(Downloader::Accepted(link));
             }
-            let size_bytes = source.descriptor().data_bytes;
-            runtime::run(
-                size_bytes,
-                Seeder::new(identity, job, source).run(downloaders, offered_bytes, |_| false),
-            )?
+            Input::Files(source.into()).serve(sending, downloaders, offered_bytes, |_| false)
         };
         let logged = move || {
             run().unwrap_or_else(|error: anyhow::Error| {

@@ -5,26 +5,21 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use covey_link::Link;
 use covey_pki::Identity;
-use covey_swarm::{HashBook, Seed, Serve};
+use covey_swarm::{Seed, Serve};
 use covey_types::HostId;
 use covey_wire::{FromEndpoint, PayloadHello, ToEndpoint};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
 use super::SendJob;
-use super::hash_queue::HashQueue;
-use super::hasher::Hasher;
-use super::indexed_source::IndexedSource;
+use super::feed::{Feed, FeedEvent};
 use crate::link_end::LinkEnd;
-use crate::piece_cache::PieceCache;
-use crate::rate_limit::RateLimit;
+use crate::rate_limit::{JobRate, RateLimit};
 use crate::upload::{Downloaders, loss};
-use crate::{Source, runtime};
 
 /// How far hashing may run ahead of sending. Within this, a piece is still in the page cache or in
 /// the piece cache.
 const HASH_AHEAD_BYTES: u32 = 16 << 20;
-const CACHE_BYTES: isize = 40 << 20;
 /// A pull has one downloader, which need not be a host.
 const SINK: HostId = HostId(0);
 
@@ -40,87 +35,79 @@ pub(super) enum Downloader {
 pub(super) struct Seeder {
     identity: Arc<Identity>,
     job: SendJob,
-    hasher: Arc<Hasher>,
+    feed: Arc<dyn Feed>,
     downloaders: Downloaders<Seed>,
+    /// The master has said that the stream may land.
+    may_finish: bool,
 }
 
 impl Seeder {
-    pub(super) fn new(identity: Arc<Identity>, job: SendJob, source: Source) -> Self {
-        let descriptor = source.descriptor().clone();
-        let files = Arc::new(IndexedSource::new(source, &job.hash_index));
-        let book = Arc::new(HashBook::for_source(
-            descriptor.piece_count,
-            descriptor.listing.piece_bytes(),
-            &job.id.0.to_be_bytes(),
-            identity.key().signer(),
-        ));
-        let cache = Arc::new(PieceCache::new(files.clone(), &descriptor, CACHE_BYTES));
-        let seed = Seed::new(descriptor.piece_count).with_listing(descriptor.listing_pieces());
-        let queue = HashQueue::new(book.clone(), descriptor.piece_count);
-        Self {
-            identity,
-            downloaders: Downloaders::new(
-                seed,
-                book.clone(),
-                Some(cache.clone()),
-                RateLimit::new(job.bytes_per_second, job.cap.up.clone()),
-            ),
-            hasher: Arc::new(Hasher { files, book, cache, queue }),
-            job,
-        }
+    pub(super) fn new(
+        identity: Arc<Identity>,
+        job: SendJob,
+        rate: &JobRate,
+        feed: Arc<dyn Feed>,
+    ) -> Self {
+        let descriptor = feed.descriptor();
+        let seed =
+            Seed::new(descriptor.known_piece_count()).with_listing(descriptor.listing_pieces());
+        let rate_limit = RateLimit::new(Some(rate.up.clone()), job.cap.up.clone());
+        let downloaders = Downloaders::new(seed, feed.book(), Some(feed.cache()), rate_limit);
+        Self { identity, job, feed, downloaders, may_finish: false }
     }
 
-    /// Runs until `downloaders` is closed. `lost` hears of each link's end, and says whether to go on.
+    /// Runs until `downloaders` is closed. `report` hears of each link's end and of a stream's, and says whether to go on.
     pub(super) async fn run(
         mut self,
         mut downloaders: mpsc::Receiver<Downloader>,
         offered_bytes: Arc<AtomicU64>,
-        lost: impl Fn(FromEndpoint) -> bool,
+        report: impl Fn(FromEndpoint) -> bool,
     ) -> anyhow::Result<()> {
         let began = Instant::now();
-        let descriptor = self.hasher.files.source.descriptor().clone();
-        let (progress, mut hashed) = mpsc::unbounded_channel();
-        for _ in 0..runtime::threads_for(descriptor.data_bytes) {
-            let (hasher, progress) = (self.hasher.clone(), progress.clone());
-            tokio::task::spawn_blocking(move || {
-                let ended = hasher.hash_pieces(|| _ = progress.send(Ok(())));
-                _ = progress.send(ended);
-            });
-        }
+        let descriptor = self.feed.descriptor();
+        let book = self.feed.book();
+        let (sender, mut feed_events) = mpsc::unbounded_channel();
+        self.feed.clone().start(sender);
         let mut signing = None;
         let mut pages = 0;
+        let mut awaits_finish = false;
         loop {
-            if self.downloaders.serve.wants_trailer() && signing.is_none() {
-                let hasher = self.hasher.clone();
-                signing = Some(tokio::task::spawn_blocking(move || hasher.sign_trailer()));
+            let is_trailer_due =
+                self.downloaders.serve.wants_trailer() || (awaits_finish && self.may_finish);
+            if is_trailer_due && signing.is_none() {
+                awaits_finish = false;
+                let feed = self.feed.clone();
+                signing = Some(tokio::task::spawn_blocking(move || feed.sign_trailer()));
             }
             let seed = &self.downloaders.serve;
             let ahead = HASH_AHEAD_BYTES / descriptor.listing.piece_bytes();
             let due = seed.poll_timeout();
-            self.hasher.queue.set_horizon(seed.horizon(ahead));
+            self.feed.set_horizon(seed.horizon(ahead));
             offered_bytes.store(
                 descriptor.listing.offset(seed.offered()).min(descriptor.data_bytes),
                 Ordering::Relaxed,
             );
             tokio::select! {
                 downloader = downloaders.recv() => match downloader {
-                    Some(downloader) => _ = self.add(downloader).map_err(&lost),
+                    Some(downloader) => _ = self.add(downloader).map_err(&report),
                     None => return Ok(()),
                 },
-                Some(result) = hashed.recv() => {
-                    result?;
-                    pages = self.hasher.book.next_missing_page(pages);
-                    self.downloaders.handle_hashes();
-                    self.downloaders.serve.handle_hashed(self.hasher.book.pieces_in(pages));
-                }
+                Some(event) = feed_events.recv() => match event? {
+                    FeedEvent::Signed => {
+                        pages = book.next_missing_page(pages);
+                        self.downloaders.handle_hashes();
+                        self.downloaders.serve.handle_hashed(book.pieces_in(pages));
+                    }
+                    FeedEvent::StreamEnded => awaits_finish = report(FromEndpoint::Produced),
+                },
                 Some(signed) = async { Some(signing.as_mut()?.await) } => {
                     signed??;
                     signing = None;
-                    self.downloaders.serve.handle_trailer();
+                    self.downloaders.serve.handle_trailer(book.piece_count());
                 }
                 Some((id, event)) = self.downloaders.events.recv() => match self.downloaders.handle(began.elapsed(), id, event) {
                     Some((_, LinkEnd::File(error))) => return Err(error),
-                    Some((who, end)) if !lost(loss(who, &end)) => return Ok(()),
+                    Some((who, end)) if !report(loss(who, &end)) => return Ok(()),
                     _ => {}
                 },
                 () = sleep_until(began + due.unwrap_or_default()), if due.is_some() => {
@@ -144,6 +131,10 @@ impl Seeder {
                 PayloadHello::UploadToBridge { job, ticket: None },
             )?,
             Downloader::Ordered(ToEndpoint::Forget { host }) => self.downloaders.ban_peer(host),
+            Downloader::Ordered(ToEndpoint::Delivered { pieces }) => {
+                self.feed.window().inspect(|window| window.release(pieces));
+            }
+            Downloader::Ordered(ToEndpoint::Finish) => self.may_finish = true,
             Downloader::Ordered(_) => {}
             Downloader::Accepted(link) => self.downloaders.accept(SINK, *link),
             Downloader::Parallel(link) => self.downloaders.accept_parallel(SINK, *link),
@@ -154,6 +145,6 @@ impl Seeder {
 
 impl Drop for Seeder {
     fn drop(&mut self) {
-        self.hasher.queue.stop();
+        self.feed.stop();
     }
 }

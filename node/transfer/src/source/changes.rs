@@ -13,12 +13,12 @@ use crate::cursor::{Cursor, RootEntry, display_path};
 use crate::hash_index::Version;
 use crate::os::{self, Stat};
 use crate::stat_ahead::StatAhead;
-use crate::trailer::{FileProblem, Trailer};
+use crate::trailer::{FileProblem, LiveChanges, Trailer};
 
 /// What shows a change, besides the size and time that the manifest has.
 #[derive(Clone, Copy)]
 pub(super) struct Stamp {
-    inode: u64,
+    pub(super) inode: u64,
     changed_ns: i64,
     /// The count of hard links. Only a difference matters, so the low bits are enough.
     links: u16,
@@ -60,6 +60,7 @@ impl Source {
             Root::Folder(root_entry) => Some(StatAhead::new(root_entry, self.manifest())),
         };
         let mut grew = false;
+        let mut live = LiveChanges::default();
         for id in self.manifest().ids() {
             let watched = match self.manifest().entry(id).kind {
                 Kind::File { .. } => true,
@@ -79,9 +80,16 @@ impl Source {
             match (stat.map_or(Change::Other, |stat| self.change(id, stat)), self.purpose) {
                 (Change::None, _) => {}
                 (_, Purpose::Push) => return Err(self.changed(id)),
+                (_, Purpose::LivePush) => self.note_live_change(id, &mut live),
                 (Change::Grew, _) if self.prefix_holds(id, book) => grew = true,
-                (_, Purpose::Pull) => self.mark_bad(id, FileProblem::Changed),
+                (_, Purpose::Pull | Purpose::PullToStdout) => {
+                    self.mark_bad(id, FileProblem::Changed)
+                }
             }
+        }
+        if self.purpose == Purpose::LivePush {
+            live.vanished = self.vanished_runs()?;
+            return Ok(Trailer { live: Some(live), ..Trailer::default() });
         }
         if self.purpose == Purpose::Push && !self.filter.is_empty() {
             self.check_nothing_is_new()?;
@@ -90,7 +98,7 @@ impl Source {
             Vec::from_iter(self.bad_files.lock().expect("no holder panics").clone());
         let unnamed = bad_files.len().saturating_sub(Trailer::MAX_BAD_FILES) as u32;
         bad_files.truncate(Trailer::MAX_BAD_FILES);
-        Ok(Trailer { blake3: None, grew, bad_files, unnamed })
+        Ok(Trailer { blake3: None, grew, bad_files, unnamed, live: None })
     }
 
     fn check_nothing_is_new(&self) -> anyhow::Result<()> {

@@ -181,9 +181,7 @@ impl<'a> LookUp<'a> {
     fn content(&self, folder: &Folder, name: &[u8], stat: Stat) -> io::Result<Content> {
         match stat.kind {
             Type::Folder => Ok(Content::Folder),
-            Type::File if self.purpose == Purpose::Pull => {
-                Ok(self.open_file(&folder.read(name)?, stat))
-            }
+            Type::File if self.purpose.is_pull() => Ok(self.open_file(&folder.read(name)?, stat)),
             Type::File => {
                 if !self.reads_everything {
                     folder.check_readable(name)?;
@@ -197,8 +195,8 @@ impl<'a> LookUp<'a> {
 
     fn open_file(&self, file: &File, stat: Stat) -> Content {
         let edge_digest = match self.purpose {
-            Purpose::Pull => edge_digest(file, stat.size_bytes),
-            Purpose::Push => 0,
+            Purpose::Pull | Purpose::PullToStdout => edge_digest(file, stat.size_bytes),
+            Purpose::Push | Purpose::LivePush => 0,
         };
         Content::File { edge_digest }
     }

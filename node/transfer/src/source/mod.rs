@@ -1,6 +1,7 @@
 //! The files that a transfer sends.
 
 mod changes;
+mod live;
 mod look_up;
 mod several;
 mod walk;
@@ -31,6 +32,16 @@ pub(crate) enum Purpose {
     Push,
     /// A file may grow, and one that otherwise changes fails alone.
     Pull,
+    /// Files may change or vanish, and are sent as they are found.
+    LivePush,
+    /// A file may grow, and one that otherwise changes ends the transfer before any changed byte is sent.
+    PullToStdout,
+}
+
+impl Purpose {
+    fn is_pull(self) -> bool {
+        matches!(self, Self::Pull | Self::PullToStdout)
+    }
 }
 
 pub struct Source {
@@ -107,7 +118,8 @@ impl Source {
         read_options: ReadOptions,
         write_options: &WriteOptions,
     ) -> anyhow::Result<Self> {
-        let source = Self::open(paths, rules, read_options, Purpose::Push)?;
+        let purpose = if read_options.live { Purpose::LivePush } else { Purpose::Push };
+        let source = Self::open(paths, rules, read_options, purpose)?;
         let manifest = source.manifest();
         let shown = shown(&source.path);
         ensure!(
@@ -204,7 +216,7 @@ impl Source {
         tree
     }
 
-    /// The files of a pull that have changed or could not be read, so far.
+    /// The files of a pull that have changed or could not be read, or of a live push that have vanished, so far.
     pub(crate) fn bad_files(&self) -> Vec<EntryId> {
         self.bad_files.lock().expect("no holder panics").keys().copied().collect()
     }
@@ -227,9 +239,15 @@ impl Source {
         let mut cold = false;
         for segment @ Segment { entry, .. } in self.payload.segments(piece) {
             let bytes = &mut bytes[segment.within()];
+            if self.purpose == Purpose::LivePush {
+                self.read_live(&mut cursor, segment, bytes)?;
+                continue;
+            }
             match (self.read_segment(&mut cursor, segment, bytes, before_read), self.purpose) {
                 (Ok((Change::None, was_cold)), _)
-                | (Ok((Change::Grew, was_cold)), Purpose::Pull) => cold |= was_cold,
+                | (Ok((Change::Grew, was_cold)), Purpose::Pull | Purpose::PullToStdout) => {
+                    cold |= was_cold
+                }
                 (read, Purpose::Pull) => {
                     bytes.fill(0);
                     self.mark_bad(
@@ -237,20 +255,20 @@ impl Source {
                         if read.is_ok() { FileProblem::Changed } else { FileProblem::Unreadable },
                     );
                 }
-                (Ok(_), Purpose::Push) => return Err(self.changed(entry)),
-                (Err(error), Purpose::Push) => {
-                    return Err(error).with_context(|| {
-                        format!("cannot read the source {}", self.display_path(entry).display())
-                    });
-                }
+                (Ok(_), _) => return Err(self.changed(entry)),
+                (Err(error), _) => return Err(error).with_context(|| self.cannot_read(entry)),
             }
         }
-        Ok(cold || self.purpose == Purpose::Pull || self.payload.range(piece).is_none())
+        Ok(cold || self.purpose.is_pull() || self.payload.range(piece).is_none())
     }
 
     fn cursor(&self) -> Option<Cursor<'_>> {
         let Root::Folder(root_entry) = &self.root else { return None };
         Some(Cursor::new(root_entry, self.manifest()))
+    }
+
+    fn cannot_read(&self, id: EntryId) -> String {
+        format!("cannot read the source {}", self.display_path(id).display())
     }
 
     pub(crate) fn display_path(&self, id: EntryId) -> PathBuf {

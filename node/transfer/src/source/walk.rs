@@ -124,7 +124,7 @@ impl<'a> Walk<'a> {
                 // No folder's time would show that it has gone.
                 let is_there = !folder.stat(name).is_ok_and(|it| it.is_none());
                 ensure!(
-                    is_there || self.purpose == Purpose::Pull,
+                    is_there || self.purpose != Purpose::Push,
                     "{}: it has just been removed",
                     cannot_read()
                 );
@@ -268,10 +268,10 @@ impl<'a> Walk<'a> {
             return Ok(());
         }
         match self.purpose {
-            Purpose::Push => {
+            Purpose::Push | Purpose::LivePush => {
                 Err(error).with_context(|| self.cannot_read(&join(parent.path, entry.sent_name())))
             }
-            Purpose::Pull => {
+            Purpose::Pull | Purpose::PullToStdout => {
                 self.list(parent.depth, entry, Rights::default(), Item::Skipped(Skip::Unreadable))
             }
         }

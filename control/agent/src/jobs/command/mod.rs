@@ -14,7 +14,7 @@ use covey_types::{JobId, MonoTime};
 use covey_wire::{InputChunk, InputRequest, ReadRequest, Up};
 
 use super::Liveness;
-use super::prepared::{Prepared, expand_path};
+use super::prepared::{Prepared, add_variables, expand_path};
 use crate::admission::Admitted;
 use crate::context::{Context, cannot_start, lost};
 use crate::defect::Defect;
@@ -117,13 +117,7 @@ impl Command {
         if let Some(cwd) = &mut exec.cwd {
             *cwd = expand_path(cx, spec, cwd).map_err(cannot_start)?;
         }
-        let variables = [
-            ("COVEY_HOST", cx.config.name.clone()),
-            ("COVEY_IP", cx.session.ip().into()),
-            ("COVEY_ZONE", cx.session.zone().into()),
-            ("COVEY_JOB", spec.outermost_id().to_string()),
-        ];
-        exec.env.extend(variables.map(|(name, value)| (name.into(), value)));
+        add_variables(cx, spec, &mut exec);
         let job = spec.id;
         let progress_every_ms = spec.lost_after_ms / REPORTS_BEFORE_LOST;
         let state = State::Reserving(Prepared::new(cx, admitted, exec));

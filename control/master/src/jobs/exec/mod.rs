@@ -1,7 +1,6 @@
 //! What only a command has: its output on the way up, and its script and stdin on the way down.
 
 mod inputs;
-mod tails;
 
 use covey_api_types::InputState;
 use covey_report::{OutputChunk, Reason};
@@ -12,9 +11,9 @@ use covey_wire::{InputEnd, InputRequest};
 
 use self::inputs::JobInputs;
 pub(super) use self::inputs::refuse_given_up;
-use self::tails::Tails;
 use super::common::Common;
-use crate::api::{Effect, JobUpdate, OpenInput};
+use super::tails::Tails;
+use crate::api::OpenInput;
 use crate::context::Context;
 use crate::hosts::Hosts;
 use crate::store::JobRecord;
@@ -57,9 +56,7 @@ impl ExecJob<'_> {
         chunk: OutputChunk,
     ) {
         if self.job.hear_from(cx, host) {
-            let chunk = self.exec.tails.absorb(host, chunk);
-            let update = JobUpdate::Output { host, name: hosts.name(host).into(), chunk };
-            cx.effect(Effect::JobUpdate(self.job.record.id, update));
+            self.exec.tails.publish(cx, hosts, self.job.record.id, host, chunk);
         }
     }
 

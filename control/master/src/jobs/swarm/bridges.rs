@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use covey_spec::Capability;
 use covey_tree::{RelayProbe, choose};
 use covey_types::{HostId, JobId, MonoTime};
 use covey_wire::ToEndpoint;
@@ -21,6 +22,8 @@ const PASSED_OVER_MS: u64 = 60_000;
 
 pub(super) struct Bridges {
     job: JobId,
+    /// Only newer relays can bridge a payload with a window.
+    has_window: bool,
     by_zone: BTreeMap<usize, Bridge>,
     /// The relays whose bridges have failed, each with when it may be tried again.
     passed_over: BTreeMap<HostId, MonoTime>,
@@ -50,8 +53,14 @@ impl Bridge {
 }
 
 impl Bridges {
-    pub(super) fn new(job: JobId) -> Self {
-        Self { job, by_zone: BTreeMap::new(), passed_over: BTreeMap::new(), restarted: Vec::new() }
+    pub(super) fn new(job: JobId, has_window: bool) -> Self {
+        Self {
+            job,
+            has_window,
+            by_zone: BTreeMap::new(),
+            passed_over: BTreeMap::new(),
+            restarted: Vec::new(),
+        }
     }
 
     pub(super) fn uploaders(&self) -> impl Iterator<Item = Uploader> {
@@ -218,7 +227,7 @@ impl Bridges {
         let on_the_way = routes
             .hops_to_master(source_hop)
             .find(|hop| candidates.iter().any(|(relay, _)| relay == hop));
-        let gateway = routes.gateway(zone).filter(|&relay| self.may_use(now, relay));
+        let gateway = routes.gateway(zone).filter(|&relay| self.may_use(now, routes, relay));
         let drawn = || {
             let probes = Vec::from_iter(
                 candidates
@@ -229,7 +238,7 @@ impl Bridges {
             let draw = self.job.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) as f64 / u64::MAX as f64;
             choose(&probes, draw).map(|index| candidates[index].0)
         };
-        let master = (zone == 0 && self.may_use(now, MASTER)).then_some(MASTER);
+        let master = (zone == 0 && self.may_use(now, routes, MASTER)).then_some(MASTER);
         on_the_way.or(gateway).or_else(drawn).or(master)
     }
 
@@ -238,12 +247,13 @@ impl Bridges {
         routes
             .usable_relays(zone)
             .into_iter()
-            .filter(|&(relay, _)| self.may_use(now, relay))
+            .filter(|&(relay, _)| self.may_use(now, routes, relay))
             .collect()
     }
 
-    fn may_use(&self, now: MonoTime, relay: HostId) -> bool {
-        self.passed_over.get(&relay).is_none_or(|&until| until <= now)
+    fn may_use(&self, now: MonoTime, routes: Routes, relay: HostId) -> bool {
+        let is_too_old = self.has_window && routes.0.lacks(relay, Capability::Streams);
+        !is_too_old && self.passed_over.get(&relay).is_none_or(|&until| until <= now)
     }
 
     fn stop(&mut self, cx: &mut Context, routes: Routes, uploaders: &mut Uploaders, relay: HostId) {

@@ -35,6 +35,7 @@ pub(super) struct Swarm {
     uploaders: Uploaders,
     /// A lone target takes straight from the source, wherever it is.
     uses_bridges: bool,
+    has_window: bool,
 }
 
 struct ZoneTracker {
@@ -62,15 +63,16 @@ pub(crate) enum SwarmMessage {
 }
 
 impl Swarm {
-    pub(super) fn new(job: JobId, targets: u32) -> Self {
+    pub(super) fn new(job: JobId, targets: u32, has_window: bool) -> Self {
         Self {
             job,
             trackers: BTreeMap::new(),
             members: BTreeMap::new(),
             banned: Vec::new(),
-            bridges: Bridges::new(job),
+            bridges: Bridges::new(job, has_window),
             uploaders: Uploaders::new(job),
             uses_bridges: targets > 1,
+            has_window,
         }
     }
 
@@ -105,7 +107,13 @@ impl Swarm {
             });
             member.is_complete |= is_complete;
             by_zone.entry(member.zone).or_default().push((host.0, rack_of(routes, host)));
-            let new_tracker = || ZoneTracker { tracker: Tracker::new(self.job.0), uploader: None };
+            let new_tracker = || {
+                let tracker = Tracker::new(self.job.0);
+                ZoneTracker {
+                    tracker: if self.has_window { tracker.with_window() } else { tracker },
+                    uploader: None,
+                }
+            };
             self.trackers.entry(member.zone).or_insert_with(new_tracker);
         }
         if self.trackers.len() > known_zones {
@@ -256,6 +264,7 @@ impl Swarm {
             }
             FromEndpoint::Alive => self.bridges.handle_alive(cx.now.steady, from),
             FromEndpoint::Ready { .. }
+            | FromEndpoint::Produced
             | FromEndpoint::Failed { .. }
             | FromEndpoint::Collected { .. } => {}
         }

@@ -81,7 +81,8 @@ impl Uploaders {
         let ticket = BridgeTicket {
             ticket: Ticket::new(cx.now.wall, job, holder),
             source,
-            piece_count,
+            is_stream: piece_count.is_none(),
+            piece_count: piece_count.unwrap_or(0),
             listing_pieces,
             piece_bytes,
         };

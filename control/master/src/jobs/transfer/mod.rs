@@ -1,22 +1,26 @@
 //! What the master does for a push or a pull: it keeps in touch with the endpoint, which is the source or
 //! the sink, and introduces the targets to it or to each other.
 
+mod delivery;
 mod endpoint;
+mod progress;
 mod state;
 
-use covey_report::Reason;
+use covey_report::{OutputChunk, Reason};
 use covey_rollout::StopReason;
+use covey_spec::Capability;
 use covey_types::HostId;
-use covey_wire::FromEndpoint;
+use covey_wire::{Down, FromEndpoint, ToEndpoint};
 
 use self::state::EndpointOutcome;
 pub(super) use self::state::Transfer;
 use super::common::Common;
 use super::swarm::SwarmMessage;
 use crate::api::{Caller, ClientId};
-use crate::context::Context;
+use crate::context::{Context, JobEvent};
 use crate::error::ApiError;
 use crate::hosts::Hosts;
+use crate::store::RateChange;
 
 /// A live job that pushes or pulls.
 pub(crate) struct TransferJob<'a> {
@@ -34,7 +38,7 @@ impl TransferJob<'_> {
     ) -> Result<(), ApiError> {
         self.check_is_endpoint(caller)?;
         self.transfer.attach_client(client, caller.via)?;
-        self.transfer.resend_orders(cx, hosts, &self.job.rollout);
+        self.resend_orders(cx, hosts);
         Ok(())
     }
 
@@ -85,6 +89,61 @@ impl TransferJob<'_> {
         self.transfer.handle_swarm(cx, hosts, from, message);
     }
 
+    pub(crate) fn handle_stored(&mut self, cx: &mut Context, host: HostId, pieces: u32) {
+        if self.job.rollout.is_running(host) {
+            self.transfer.handle_stored(cx, host, pieces, self.job.open_hosts());
+        }
+    }
+
+    /// Only a push's producer has output while its job runs.
+    pub(crate) fn handle_output(
+        &mut self,
+        cx: &mut Context,
+        hosts: &Hosts,
+        host: HostId,
+        chunk: OutputChunk,
+    ) {
+        if let Some(stderr) = &mut self.transfer.stderr
+            && self.job.record.endpoint == Some(host)
+        {
+            stderr.publish(cx, hosts, self.job.record.id, host, chunk);
+        }
+    }
+
+    /// Fails if a host that takes part would keep its old limit.
+    pub(crate) fn check_rate_can_change(&self, hosts: &Hosts) -> Result<(), ApiError> {
+        let taking_part = self.sending_hosts().chain(self.job.rollout.waiting());
+        match hosts.fold(taking_part.filter(|&host| hosts.lacks(host, Capability::SetRate))) {
+            Some(set) => Err(ApiError::conflict(format!(
+                "the agents of {set} are too old to change a running transfer's rate; cancel the job, and retry it with --limit-rate"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// Returns how many hosts have not ended.
+    pub(crate) fn set_rate(&mut self, cx: &mut Context, bytes_per_second: Option<u64>) -> usize {
+        self.job.record.rate_change = Some(RateChange { bytes_per_second });
+        self.job.save(cx);
+        self.send_rate(cx, self.sending_hosts().collect());
+        self.transfer.tell_endpoint(cx, ToEndpoint::SetRate { bytes_per_second });
+        self.job.open_hosts() as usize
+    }
+
+    /// A grant has the rate of the submission, so each host that gets one, or may have missed a change, is told.
+    pub(super) fn send_rate(&self, cx: &mut Context, hosts: Vec<HostId>) {
+        if let Some(RateChange { bytes_per_second }) = self.job.record.rate_change {
+            cx.send_all(hosts, Down::SetRate { job: self.job.record.id, bytes_per_second });
+        }
+    }
+
+    /// Lets a stream land, unless the job has been stopped.
+    pub(super) fn finish_stream(&self, cx: &mut Context) {
+        if self.job.record.stop.is_none() {
+            self.transfer.tell_endpoint(cx, ToEndpoint::Finish);
+        }
+    }
+
     /// Grants the job to the host that is its endpoint, if that host is online.
     pub(super) fn start_endpoint(&mut self, cx: &mut Context, hosts: &Hosts) {
         let Some(host) =
@@ -101,13 +160,25 @@ impl TransferJob<'_> {
         }
         self.job.send_seals(cx, &[host]);
         self.job.grants.send_to_endpoint(cx, host);
-        self.transfer.resend_orders(cx, hosts, &self.job.rollout);
+        self.resend_orders(cx, hosts);
     }
 
     pub(super) fn handle_timeout(&mut self, cx: &mut Context, hosts: &Hosts) {
+        self.transfer.repeat_delivered(cx, self.job.open_hosts());
         if let Some(reason) = self.transfer.check(cx, hosts, &self.job.record, self.job.is_held()) {
             self.job.stop(cx, reason);
         }
+    }
+
+    fn sending_hosts(&self) -> impl Iterator<Item = HostId> {
+        self.job.rollout.running().chain(self.transfer.serving_hosts())
+    }
+
+    fn resend_orders(&mut self, cx: &mut Context, hosts: &Hosts) {
+        if let Some(RateChange { bytes_per_second }) = self.job.record.rate_change {
+            self.transfer.tell_endpoint(cx, ToEndpoint::SetRate { bytes_per_second });
+        }
+        self.transfer.resend_orders(cx, hosts, &self.job.rollout);
     }
 
     fn check_is_endpoint(&self, caller: &Caller) -> Result<(), ApiError> {
@@ -131,7 +202,15 @@ impl TransferJob<'_> {
                 self.job.start_if_ready(cx);
             }
             EndpointOutcome::Collected(host, outcome) => self.job.end_host(cx, host, *outcome),
-            EndpointOutcome::Failed(reason) => _ = self.job.stop(cx, reason),
+            EndpointOutcome::Produced => {
+                self.transfer.close_stderr(cx, &mut self.job.record);
+                self.job.save(cx);
+                self.job.after_commit(cx, JobEvent::FinishStream);
+            }
+            EndpointOutcome::Failed(reason) => {
+                self.transfer.close_stderr(cx, &mut self.job.record);
+                self.job.stop(cx, reason);
+            }
         }
     }
 }

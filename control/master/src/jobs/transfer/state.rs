@@ -1,20 +1,23 @@
 //! A transfer's own state: its endpoint, a push's swarm, and the targets' progress.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use covey_chunking::PayloadDescriptor;
-use covey_report::{Event as ReportEvent, Outcome, Reason, Status, plain_text};
+use covey_report::{Event as ReportEvent, Outcome, Reason, Status, TransferProgress, plain_text};
 use covey_rollout::{Rollout, StopReason};
 use covey_spec::{Pull, Push};
 use covey_types::{HostId, JobId, Key, MonoTime};
 use covey_wire::{Down, FromEndpoint, Peer, ToEndpoint};
 
+use super::delivery::Delivery;
 use super::endpoint::EndpointLink;
+use super::progress::{HostProgress, Progress};
 use crate::api::{AuditAction, ClientId, Effect, JobUpdate};
 use crate::context::{Context, Event, JobEvent};
 use crate::error::ApiError;
 use crate::hosts::{Hosts, Routes};
 use crate::jobs::swarm::{Swarm, SwarmMessage, SwarmNotice};
+use crate::jobs::tails::Tails;
 use crate::store::JobRecord;
 use crate::text::host_actor;
 
@@ -26,8 +29,9 @@ pub(in crate::jobs) struct Transfer {
     /// `None` for a pull.
     push: Option<PushState>,
     next_check: MonoTime,
-    /// How much each running target has.
-    done_bytes: BTreeMap<HostId, u64>,
+    progress: Progress,
+    /// The stderr of a push's producer, until that has ended.
+    pub(in crate::jobs) stderr: Option<Tails>,
 }
 
 struct PushState {
@@ -36,6 +40,9 @@ struct PushState {
     swarm: Swarm,
     /// The targets that have ended `ok`, and go on uploading to the others.
     complete: BTreeSet<HostId>,
+    is_stream: bool,
+    /// Present if the source has a window.
+    delivery: Option<Delivery>,
 }
 
 /// What a message from the endpoint means for the job.
@@ -43,6 +50,8 @@ pub(in crate::jobs) enum EndpointOutcome {
     Nothing,
     /// A push's source has described its payload for the first time.
     Listed(PayloadDescriptor),
+    /// A stream has come to its end, and may land once the store shows that the job has not been stopped.
+    Produced,
     /// A pull's sink has finished with one host.
     Collected(HostId, Box<Outcome>),
     Failed(StopReason),
@@ -50,12 +59,27 @@ pub(in crate::jobs) enum EndpointOutcome {
 
 impl Transfer {
     pub(in crate::jobs) fn push(cx: &Context, job: &JobRecord, push: &Push) -> Self {
-        let mut swarm = Swarm::new(job.id, job.hosts);
+        let mut swarm = Swarm::new(job.id, job.hosts, push.has_window());
         if let Some(payload) = &push.shape {
             swarm.describe(push.from.key, payload);
         }
-        let state = PushState { payload: push.shape.clone(), swarm, complete: BTreeSet::new() };
-        Self::new(cx, job.id, EndpointLink::new(cx.now.steady, job.id, &push.from), Some(state))
+        let state = PushState {
+            payload: push.shape.clone(),
+            swarm,
+            complete: BTreeSet::new(),
+            is_stream: push.is_stream(),
+            delivery: push.has_window().then(Delivery::default),
+        };
+        let producer = push.producer.as_ref().filter(|_| job.producer_stderr_bytes.is_none());
+        Self {
+            stderr: producer.map(|exec| Tails::new(exec.output_budget.tail_bytes)),
+            ..Self::new(
+                cx,
+                job.id,
+                EndpointLink::new(cx.now.steady, job.id, &push.from),
+                Some(state),
+            )
+        }
     }
 
     pub(in crate::jobs) fn pull(cx: &Context, job: &JobRecord, pull: &Pull) -> Self {
@@ -63,7 +87,14 @@ impl Transfer {
     }
 
     fn new(cx: &Context, job: JobId, endpoint: EndpointLink, push: Option<PushState>) -> Self {
-        Self { job, endpoint, push, next_check: cx.now.steady, done_bytes: BTreeMap::new() }
+        Self {
+            job,
+            endpoint,
+            push,
+            next_check: cx.now.steady,
+            progress: Progress::default(),
+            stderr: None,
+        }
     }
 
     /// Takes the results that an earlier leader recorded. That leader may well have met the endpoint.
@@ -73,7 +104,54 @@ impl Transfer {
             push.complete.extend(
                 results.iter().filter(|(_, status)| *status == Status::Ok).map(|&(host, _)| host),
             );
+            for &host in &push.complete {
+                self.progress.handle_complete(host, push.size_bytes());
+            }
         }
+    }
+
+    pub(in crate::jobs) fn progress(&self, open_hosts: u32) -> TransferProgress {
+        self.progress.summary(open_hosts)
+    }
+
+    pub(super) fn tell_endpoint(&self, cx: &mut Context, message: ToEndpoint) {
+        self.endpoint.send(cx, message);
+    }
+
+    pub(super) fn handle_stored(
+        &mut self,
+        cx: &mut Context,
+        host: HostId,
+        pieces: u32,
+        open_hosts: u32,
+    ) {
+        if let Some(delivery) = self.delivery() {
+            delivery.handle_stored(host, pieces);
+            if delivery.advance(open_hosts) {
+                self.repeat_delivered(cx, open_hosts);
+            }
+        }
+    }
+
+    /// Tells a source with a window how much it may let go of. That also grows when a slow host ends.
+    pub(super) fn repeat_delivered(&mut self, cx: &mut Context, open_hosts: u32) {
+        let Some(delivery) = self.delivery() else { return };
+        delivery.advance(open_hosts);
+        if let pieces @ 1.. = delivery.delivered() {
+            self.endpoint.send(cx, ToEndpoint::Delivered { pieces });
+        }
+    }
+
+    /// Keeps what a producer has written to stderr, and notes its size in `job`, which the caller must save.
+    pub(in crate::jobs) fn close_stderr(&mut self, cx: &mut Context, job: &mut JobRecord) {
+        if let Some((mut stderr, host)) = self.stderr.take().zip(job.endpoint) {
+            let [_, size_bytes] = stderr.save(cx, job.id, host, Outcome::ok()).output_bytes();
+            job.producer_stderr_bytes = Some(size_bytes);
+        }
+    }
+
+    fn delivery(&mut self) -> Option<&mut Delivery> {
+        self.push.as_mut()?.delivery.as_mut()
     }
 
     pub(in crate::jobs) fn endpoint_key(&self) -> Key {
@@ -170,7 +248,13 @@ impl Transfer {
         host: HostId,
         status: Status,
     ) {
-        self.done_bytes.remove(&host);
+        if status == Status::Ok {
+            self.progress.handle_complete(host, self.push.as_ref().and_then(PushState::size_bytes));
+        }
+        self.progress.remove(host);
+        if let Some(delivery) = self.delivery() {
+            delivery.remove(host);
+        }
         match &mut self.push {
             Some(push) if status == Status::Ok => {
                 push.complete.insert(host);
@@ -194,17 +278,19 @@ impl Transfer {
         done_bytes: u64,
         total_bytes: u64,
     ) {
+        let report = match self.push.as_ref().map_or(Some(total_bytes), PushState::size_bytes) {
+            Some(total_bytes) => {
+                HostProgress { done_bytes: done_bytes.min(total_bytes), total_bytes }
+            }
+            None => HostProgress { done_bytes, total_bytes: 0 },
+        };
         // Hosts that are still gaining from each other have no need of the source.
-        if self.done_bytes.insert(host, done_bytes).unwrap_or(0) < done_bytes {
+        if self.progress.handle_report(host, report) {
             self.endpoint.restart_timeout(cx.now.steady);
         }
-        let payload = self.push.as_ref().and_then(|push| push.payload.as_ref());
-        let total_bytes = payload.map_or(total_bytes, |payload| payload.data_bytes);
-        let event = ReportEvent::Progress {
-            host: hosts.name(host).into(),
-            done_bytes: done_bytes.min(total_bytes),
-            total_bytes,
-        };
+        let HostProgress { done_bytes, total_bytes } = report;
+        let event =
+            ReportEvent::Progress { host: hosts.name(host).into(), done_bytes, total_bytes };
         cx.effect(Effect::JobUpdate(self.job, JobUpdate::Progress { host, event: event.into() }));
     }
 
@@ -228,6 +314,7 @@ impl Transfer {
             (FromEndpoint::Ready { shape }, Some(push)) => push
                 .take_payload(self.endpoint.key(), job, shape)
                 .unwrap_or_else(|error| failed(&error)),
+            (FromEndpoint::Produced, Some(push)) if push.is_stream => EndpointOutcome::Produced,
             (
                 message @ (FromEndpoint::DownloaderLost { .. } | FromEndpoint::BridgeLost { .. }),
                 Some(push),
@@ -262,6 +349,7 @@ impl Transfer {
         is_held: bool,
     ) -> Option<StopReason> {
         self.next_check = cx.now.steady.plus_ms(CHECK_EVERY_MS);
+        self.progress.sample(cx.now.steady);
         if let Some(push) = &mut self.push {
             push.swarm.tick(cx, Routes(hosts));
         }
@@ -351,6 +439,11 @@ impl Transfer {
 }
 
 impl PushState {
+    /// `None` for a stream, and until the source has listed its files.
+    fn size_bytes(&self) -> Option<u64> {
+        self.payload.as_ref().filter(|_| !self.is_stream).map(|payload| payload.data_bytes)
+    }
+
     /// The error says why the source cannot be used.
     fn take_payload(
         &mut self,
@@ -361,6 +454,9 @@ impl PushState {
         match &self.payload {
             Some(known) if *known == payload => return Ok(EndpointOutcome::Nothing),
             Some(_) => return Err("the source changed during the push".into()),
+            None if payload.is_stream != self.is_stream => {
+                return Err("the source does not send what the job asks for".into());
+            }
             None => payload.check().map_err(|error| error.to_string())?,
         }
         let listing = payload.listing_hash();

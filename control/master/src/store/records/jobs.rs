@@ -74,6 +74,30 @@ pub struct JobRecord {
     pub resumed_by: Option<JobId>,
     #[serde(default, rename = "verdict", skip_serializing_if = "Option::is_none")]
     pub flow_outcome: Option<FlowOutcome>,
+    /// A transfer's limit, if it has been changed since the submission.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rate_change: Option<RateChange>,
+    /// The hosts on which a job that goes on elsewhere has been cancelled.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stopped_hosts: Vec<StoppedHosts>,
+    /// The job is a push whose `endpoint` runs a command, and sends its stdout.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_producer: bool,
+    /// How much that command has written to stderr, once it has ended.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub producer_stderr_bytes: Option<u64>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct RateChange {
+    /// `None` lifts the limit.
+    pub bytes_per_second: Option<u64>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct StoppedHosts {
+    pub hosts: Vec<HostId>,
+    pub reason: StopReason,
 }
 
 impl JobRecord {
@@ -107,6 +131,10 @@ impl JobRecord {
             resumes: None,
             resumed_by: None,
             flow_outcome: None,
+            rate_change: None,
+            stopped_hosts: Vec::new(),
+            has_producer: false,
+            producer_stderr_bytes: None,
         }
     }
 

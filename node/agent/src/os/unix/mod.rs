@@ -19,7 +19,9 @@ pub(crate) use self::kernel::{
     has_blocked_reader, has_busy_filter, own_program, pam, reserve_ahead, share_one_heap,
     tie_to_parent, trim_heap,
 };
-pub(crate) use self::pipes::{Input, Output, input_of, readers_gone, unread_bytes};
+pub(crate) use self::pipes::{
+    Input, Output, input_of, make_named_pipe, readers_gone, unread_bytes,
+};
 pub(crate) use self::process::is_unknown_format;
 pub(crate) use self::program::*;
 pub(crate) use self::supervisor::*;

@@ -1,9 +1,12 @@
-//! The supervisor's ends of a task's pipes.
+//! The supervisor's and the agent's ends of a task's pipes.
 
+use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::AsFd;
+use std::path::Path;
 use std::task::{Context, Poll, ready};
 
+use rustix::fs::{Mode, OFlags};
 use tokio::io::Interest;
 use tokio::net::unix::pipe;
 
@@ -21,6 +24,27 @@ pub(crate) fn input_of(pipe: PipeWriter) -> io::Result<Input> {
 /// Completes once no process has the pipe open for reading.
 pub(crate) async fn readers_gone(input: &Input) {
     _ = input.ready(Interest::ERROR).await;
+}
+
+/// Makes a named pipe, and returns its end for reading and an end for writing.
+pub(crate) fn make_named_pipe(path: &Path) -> io::Result<(File, File)> {
+    _ = std::fs::remove_file(path);
+    nix::unistd::mkfifo(path, nix::sys::stat::Mode::S_IRWXU)?;
+    Ok((open_at_once(path, OFlags::RDONLY)?.into(), open_at_once(path, OFlags::WRONLY)?.into()))
+}
+
+/// Opens a named pipe for writing, and takes its name away. It fails if no one reads the pipe.
+pub(super) fn open_named_pipe(path: &Path) -> io::Result<PipeWriter> {
+    let writer = open_at_once(path, OFlags::WRONLY)?;
+    std::fs::remove_file(path)?;
+    Ok(writer.into())
+}
+
+/// Opens a named pipe without waiting for its other end. Reads and writes then wait as usual.
+fn open_at_once(path: &Path, access: OFlags) -> io::Result<std::os::fd::OwnedFd> {
+    let end = rustix::fs::open(path, access | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
+    rustix::fs::fcntl_setfl(&end, OFlags::empty())?;
+    Ok(end)
 }
 
 pub(crate) fn unread_bytes(pipe: impl AsFd) -> usize {

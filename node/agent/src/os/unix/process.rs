@@ -30,7 +30,11 @@ pub(super) fn spawn(
     // The user owns each pipe, or it could not open /dev/stdout.
     let pipe = || io::pipe().and_then(|ends| launch.account.give(&ends.0).map(|()| ends));
     let output = || pipe().and_then(|(reader, writer)| Ok((Output::new(reader)?, writer)));
-    let stdout = output().map_err(process_error)?;
+    let mut stdout = output().map_err(process_error)?;
+    if let Some(path) = &launch.stdout {
+        stdout.1 = super::pipes::open_named_pipe(path).map_err(process_error)?;
+        launch.account.give(&stdout.1).map_err(process_error)?;
+    }
     let stderr = output().map_err(process_error)?;
     let stdin = launch.stdin.then(pipe).transpose().map_err(process_error)?;
     let (mut failures, mut failed) = io::pipe().map_err(process_error)?;

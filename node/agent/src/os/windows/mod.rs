@@ -42,6 +42,12 @@ pub(crate) fn become_program(_: &Path, _: impl IntoIterator<Item = OsString>) ->
     io::ErrorKind::Unsupported.into()
 }
 
+pub(crate) fn make_named_pipe(_: &Path) -> io::Result<(std::fs::File, std::fs::File)> {
+    Err(io::Error::other(
+        "a Windows host cannot be the source of --from-exec; pipe the command into `covey push -` there",
+    ))
+}
+
 pub(crate) fn tie_to_parent(_: &mut std::process::Command) {}
 
 pub(crate) fn reap_inherited() {}

@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
 use covey_api::{Client, ClientError, JobRequest, ProblemCode};
 use covey_spec::{JobAction, PathTemplate, Pull, PushRequest};
 use covey_transfer::{
@@ -16,12 +15,16 @@ use covey_wire::{FromEndpoint, ToEndpoint};
 use tokio::sync::mpsc;
 
 use super::RETRY_EVERY;
+use super::stdin::was_interrupted;
 use crate::common::output::note;
+use crate::os::Signals;
 
 /// How long an interrupted pull's staging waits to be resumed.
 const KEEP_STAGING: Duration = Duration::from_secs(86_400);
 /// How long a sink's transfers have to put their staging in order when the command ends.
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
+/// How often the end of a stream is reported, since a new leader must hear of it too.
+const REPEAT_END_EVERY: Duration = Duration::from_secs(1);
 
 pub(in crate::job) struct ClientEndpoint {
     client: Arc<Client>,
@@ -29,6 +32,8 @@ pub(in crate::job) struct ClientEndpoint {
     role: Role,
     /// Messages for the master. Each answers something that the master has said, which bounds this queue.
     outbox: mpsc::UnboundedReceiver<FromEndpoint>,
+    /// For a stream from stdin: the signals that may have ended its producer too.
+    signals: Option<Signals>,
 }
 
 enum Role {
@@ -47,7 +52,24 @@ impl ClientEndpoint {
         let (send, outbox) = new_outbox();
         let job = send_job(id, request);
         let role = Role::Source(Sender::spawn(client.identity(), job, source, send));
-        Self { client, id, role, outbox }
+        Self { client, id, role, outbox, signals: None }
+    }
+
+    /// A source that sends stdin. `signals` must have been caught before the job began.
+    pub(in crate::job) fn stream(
+        client: Arc<Client>,
+        id: JobId,
+        request: &PushRequest,
+        signals: Signals,
+    ) -> Self {
+        let (send, outbox) = new_outbox();
+        let role = Role::Source(Sender::spawn_stream(
+            client.identity(),
+            send_job(id, request),
+            None,
+            send,
+        ));
+        Self { client, id, role, outbox, signals: Some(signals) }
     }
 
     /// A source that first lists the files at `paths`, and tells the master what it has found.
@@ -67,7 +89,7 @@ impl ClientEndpoint {
         let (send, outbox) = new_outbox();
         let job = send_job(id, request);
         let sender = Sender::spawn_on_host(client.identity(), job, origin, write_options, send);
-        Ok(Self { client, id, role: Role::Source(sender), outbox })
+        Ok(Self { client, id, role: Role::Source(sender), outbox, signals: None })
     }
 
     /// `outermost_id` is the job whose id and time fill the macros in `dest`: for a step, its flow.
@@ -91,16 +113,17 @@ impl ClientEndpoint {
                 matches!(&request.action, JobAction::Pull(pull) if pull.rehash),
             ),
             archive: request.as_pull().is_some_and(|pull| pull.archive),
+            to_stdout: request.as_pull().is_some_and(|pull| pull.is_to_stdout()),
             room: None,
         };
         let (send, outbox) = new_outbox();
         let role = Role::Sink(Collector::new(client.identity(), job, send, remove_old_staging));
-        Ok(Self { client, id, role, outbox })
+        Ok(Self { client, id, role, outbox, signals: None })
     }
 
     /// Exchanges messages with the master for as long as the job needs this endpoint.
     pub(in crate::job) async fn serve(&mut self) {
-        let Self { client, id, role, outbox } = self;
+        let Self { client, id, role, outbox, signals } = self;
         let receive = async {
             loop {
                 match receive_messages(client, *id, role).await {
@@ -114,7 +137,22 @@ impl ClientEndpoint {
             }
         };
         let send = async {
-            while let Some(message) = outbox.recv().await {
+            let mut is_produced = false;
+            loop {
+                let mut message = tokio::select! {
+                    message = outbox.recv() => match message {
+                        Some(message) => message,
+                        None => return,
+                    },
+                    () = tokio::time::sleep(REPEAT_END_EVERY), if is_produced => FromEndpoint::Produced,
+                };
+                if let Some(mut signals) = signals.take_if(|_| message == FromEndpoint::Produced) {
+                    is_produced = !was_interrupted(&mut signals).await;
+                    if !is_produced {
+                        let error = "the stream was interrupted".into();
+                        message = FromEndpoint::Failed { error, is_denial: false };
+                    }
+                }
                 while let Err(error) = client.send_from_endpoint(*id, &message).await
                     && error.is_retryable()
                 {
@@ -143,7 +181,7 @@ fn send_job(id: JobId, request: &PushRequest) -> SendJob {
         id,
         bytes_per_second: request.bytes_per_second,
         cap: RateCap::default(),
-        hash_index: own_hash_index(request.rehash),
+        hash_index: own_hash_index(request.rehashes()),
     }
 }
 
@@ -187,7 +225,5 @@ pub(in crate::job) fn absolute_template(path: &str) -> anyhow::Result<String> {
     if Path::new(path).has_root() || path.is_empty() {
         return Ok(path.into());
     }
-    let here = std::env::current_dir()?;
-    let here = here.to_str().context("the name of the current folder is not UTF-8")?;
-    Ok(format!("{}/{path}", PathTemplate::quote(here)))
+    Ok(format!("{}/{path}", PathTemplate::quote_os(std::env::current_dir()?.as_os_str())))
 }

@@ -103,7 +103,7 @@ impl StepServer {
             return;
         }
         let secrets = self.secrets.get(&tag.step).cloned();
-        let is_transfer = matches!(step.kind.as_str(), "push" | "pull");
+        let is_transfer = matches!(step.kind.as_str(), "push" | "verify" | "pull");
         let endpoint =
             if is_transfer { self.open_endpoint(flow_id, job, tag, step) } else { Ok(None) };
         if secrets.is_none() && matches!(endpoint, Ok(None)) {

@@ -44,6 +44,11 @@ pub(in crate::job) async fn abort(client: &Client, id: JobId) {
     _ = client.abort_input(id).await;
 }
 
+/// Call it at the end of stdin. Ctrl-C also kills the producer, whose pipe then ends just as if it had finished.
+pub(super) async fn was_interrupted(signals: &mut Signals) -> bool {
+    tokio::time::timeout(SIGNAL_DELAY, signals.next()).await.is_ok()
+}
+
 async fn try_send(client: &Client, id: JobId, mut signals: Signals) -> anyhow::Result<()> {
     let (sender, mut reads) = mpsc::channel(READS_PER_REQUEST);
     std::thread::Builder::new().name("stdin".into()).spawn(move || read_stdin(&sender))?;
@@ -66,8 +71,7 @@ async fn try_send(client: &Client, id: JobId, mut signals: Signals) -> anyhow::R
                 joined.extend_from_slice(&part);
             }
             unsent = joined.freeze();
-            // Ctrl-C also kills the producer, whose pipe then ends just as if it had finished.
-            if end && tokio::time::timeout(SIGNAL_DELAY, signals.next()).await.is_ok() {
+            if end && was_interrupted(&mut signals).await {
                 return Err(Interrupted.into());
             }
         }

@@ -18,6 +18,9 @@ use crate::job::launch::{Attachment, Launch};
 #[derive(clap::Args)]
 pub(crate) struct RetryArgs {
     id: JobId,
+    /// Only those of the hosts that are in this set
+    #[arg(short = 'w', value_name = "SET")]
+    set: Option<String>,
     /// Also the hosts that were lost, where it may already have run
     #[arg(long)]
     include_lost: bool,
@@ -34,7 +37,7 @@ pub(crate) struct RetryArgs {
 }
 
 pub(crate) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Result<Exit> {
-    let RetryArgs { id, include_lost, no_stdin, limit_rate, show, job } = args;
+    let RetryArgs { id, set, include_lost, no_stdin, limit_rate, show, job } = args;
     let client = flags.client()?;
     let old = client.job(id).await?;
     let running = || format!("job {id} is still running; let it end, or cancel it");
@@ -47,6 +50,7 @@ pub(crate) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Resul
             limit_rate.is_none(),
             "a flow is resumed as it was written, and takes no --limit-rate"
         );
+        ensure!(set.is_none(), "a flow is resumed on all its hosts, and takes no -w");
         if job.dry_run {
             note("covey: this is the whole flow; the steps that passed will not run again");
         }
@@ -77,9 +81,14 @@ pub(crate) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Resul
     }
 
     request = request.into_retry(id, include_lost);
+    if let Some(set) = &set {
+        request = request.retried_only_on(set);
+    }
     let attachment = match &mut request.action {
         JobAction::Push(push) => {
             push.bytes_per_second = limit_rate.or(push.bytes_per_second);
+            push.dry_run_on_hosts |=
+                job.dry_run && !push.is_stream() && !push.verify && !push.for_upgrade;
             attach_same_source(push, id)?
         }
         JobAction::Pull(pull) => {
@@ -99,10 +108,17 @@ pub(crate) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Resul
 /// Lists a source at the client again, which must be as it was for the job `earlier`.
 fn attach_same_source(push: &mut PushRequest, earlier: JobId) -> anyhow::Result<Attachment> {
     let EndpointPath::Client(path) = push.source_path()? else { return Ok(Attachment::None) };
+    if push.is_stream() {
+        ensure!(
+            crate::os::is_stdin_piped() && !crate::os::is_stdin_empty(),
+            "job {earlier} sent its stdin, which no one has kept; pipe the stream to this command"
+        );
+        return Ok(Attachment::Stream);
+    }
     let path = path.to_owned();
     let paths = Vec::from_iter([&path].into_iter().chain(&push.more_sources).map(PathBuf::from));
     // A flow's step has no shape, since its client listed the files only when the step began.
-    let earlier_shape = push.shape.take();
+    let earlier_shape = push.shape.take().filter(|_| !push.live && !push.verify);
     let source = attach_source(&paths, push)?;
     ensure!(
         earlier_shape.is_none() || push.shape == earlier_shape,

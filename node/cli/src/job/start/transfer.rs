@@ -1,10 +1,11 @@
-//! `covey push` and `covey pull`.
+//! `covey push`, `covey verify` and `covey pull`.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use covey_args::{ExcludeFiles, PullArgs, PushArgs, parse_exclude_file};
-use covey_spec::{JobRequest, PullRequest, PushRequest, split_host};
+use covey_args::{CopyArgs, ExcludeFiles, PullArgs, PushArgs, parse_exclude_file};
+use covey_chunking::PayloadDescriptor;
+use covey_spec::{EndpointPath, JobRequest, PushRequest, STANDARD_STREAM, split_host};
 use covey_transfer::Source;
 
 use crate::common::connect::ClientFlags;
@@ -14,40 +15,55 @@ use crate::job::attached::endpoint::absolute_template;
 use crate::job::launch::{Attachment, Launch};
 
 pub(crate) async fn push(flags: &ClientFlags, args: PushArgs) -> anyhow::Result<Exit> {
+    let request = args.request(&read_exclude_files(args.copy.transfer.patterns.files())?);
+    launch_push(flags, request, args.copy).await
+}
+
+pub(crate) async fn verify(flags: &ClientFlags, args: CopyArgs) -> anyhow::Result<Exit> {
+    let request = args.verify_request(&read_exclude_files(args.transfer.patterns.files())?);
+    launch_push(flags, request, args).await
+}
+
+async fn launch_push(
+    flags: &ClientFlags,
+    mut push: PushRequest,
+    args: CopyArgs,
+) -> anyhow::Result<Exit> {
     let sources = args.sources();
-    ensure!(args.dest().to_str().is_some(), "DEST is not UTF-8: {}", args.dest().display());
     ensure!(sources.iter().all(|it| !it.as_os_str().is_empty()), "a source is empty");
-    let is_remote = |path: &Path| path.to_str().is_some_and(|path| split_host(path).0.is_some());
-    let in_request = |path: &PathBuf| {
-        let path = if is_remote(path) { path.clone() } else { absolute(path)? };
-        anyhow::Ok(path.to_string_lossy().into_owned())
-    };
-    let exclude_files = read_exclude_files(args.transfer.patterns.files())?;
-    let mut push = PushRequest {
-        source: Some(in_request(&sources[0])?),
-        more_sources: sources[1..].iter().map(in_request).collect::<Result<_, _>>()?,
-        // Only the hosts know what they would delete.
-        dry_run_on_hosts: args.job.dry_run && (args.push.delete || args.push.atomic),
-        ..args.request(&exclude_files)
-    };
     let selection = selection::from_flags(args.selection)?;
     let client = flags.client()?;
-    let attachment = if sources.iter().any(|it| is_remote(it)) {
+    let is_remote = |path: &String| split_host(path).0.is_some();
+    let is_local = matches!(push.source_path()?, EndpointPath::Client(_))
+        && !push.more_sources.iter().any(is_remote);
+    let attachment = if !is_local {
         Attachment::None
+    } else if sources.iter().any(|it| it.as_os_str() == STANDARD_STREAM) {
+        push.shape = Some(PayloadDescriptor::stream());
+        Attachment::Stream
     } else {
+        for (in_request, path) in push.source.iter_mut().chain(&mut push.more_sources).zip(&sources)
+        {
+            *in_request = absolute(path)?.to_string_lossy().into();
+        }
         attach_source(&sources, &mut push)?
     };
+    // A stream cannot be read without using it up, so only the master checks its dry run.
+    push.dry_run_on_hosts &= !push.is_stream();
     let request = JobRequest::new(push).with_selection(selection).with_rsync_patterns();
     Launch::new(client, request, attachment).run(flags, &args.job).await
 }
 
 pub(crate) async fn pull(flags: &ClientFlags, args: PullArgs) -> anyhow::Result<Exit> {
-    let (dest, attachment) = match split_host(args.dest()) {
-        (Some(_), _) => (args.dest().into(), Attachment::None),
-        _ => (absolute_template(args.dest())?, Attachment::Sink),
+    let mut pull = args.request(&read_exclude_files(args.transfer.patterns.files())?);
+    let attachment = match pull.sink_path()? {
+        _ if pull.is_to_stdout() => Attachment::Sink,
+        EndpointPath::Client(dest) => {
+            pull.dest = Some(absolute_template(dest)?);
+            Attachment::Sink
+        }
+        EndpointPath::Master(_) | EndpointPath::Host { .. } => Attachment::None,
     };
-    let exclude_files = read_exclude_files(args.transfer.patterns.files())?;
-    let pull = PullRequest { dest: Some(dest), ..args.request(&exclude_files) };
     let request = JobRequest::new(pull)
         .with_selection(selection::from_flags(args.selection)?)
         .with_rsync_patterns();

@@ -7,8 +7,10 @@ use covey_api::{FileInfo, Page};
 use covey_master_core::ApiError;
 use covey_master_core::request::{ForgetUploads, RecordUpload};
 use covey_report::ProblemCode;
-use covey_types::JobId;
+use covey_types::{JobId, parse_mode};
 use futures_util::StreamExt;
+use schemars::JsonSchema;
+use serde::Deserialize;
 use tokio::task::block_in_place;
 use tokio_util::io::ReaderStream;
 
@@ -19,14 +21,46 @@ use crate::http::paging::Paging;
 use crate::http::responses::{Created, Download};
 
 const READ_BYTES: usize = 256 << 10;
+const DEFAULT_MODE: u16 = 0o644;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct UploadQuery {
+    /// The file's mode in octal, up to 777. The default is 644.
+    mode: Option<String>,
+    /// The body is an archive of this kind, and the path names the folder that it fills.
+    unpack: Option<ArchiveKind>,
+}
+
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum ArchiveKind {
+    Tar,
+}
+
+impl UploadQuery {
+    fn mode(&self) -> Result<u32, ApiError> {
+        match self.mode.as_deref().map(parse_mode).transpose().map_err(ApiError::invalid)? {
+            Some(_) if self.unpack.is_some() => {
+                Err(ApiError::invalid("a tar has its own modes, and takes no mode"))
+            }
+            Some(mode) if mode & !0o377 != 0o400 => Err(ApiError::invalid(
+                "an upload's mode must be from 400 to 777; for any other, give the push a mode",
+            )),
+            mode => Ok(mode.unwrap_or(DEFAULT_MODE).into()),
+        }
+    }
+}
 
 pub(crate) async fn upload(
     context: Shared,
     Extension(caller): Authenticated,
     Path(path): Path<String>,
+    Query(query): Query<UploadQuery>,
     body: Body,
 ) -> Result<Created<FileInfo>, HttpError> {
     blob_store::check_path(&path)?;
+    let mode = query.mode()?;
     let blob_store = &context.node.blob_store;
     let mut upload = blob_store.begin_upload()?;
     let mut body = body.into_data_stream();
@@ -35,7 +69,17 @@ pub(crate) async fn upload(
             bytes.map_err(|error| ApiError::invalid(format!("the upload broke off: {error}")))?;
         block_in_place(|| upload.write(&bytes))?;
     }
-    let file = block_in_place(|| blob_store.end_upload(caller.user.id, &path, upload))?;
+    let user = caller.user.id;
+    let file = match query.unpack {
+        None => block_in_place(|| blob_store.end_upload(user, &path, mode, upload))?,
+        Some(ArchiveKind::Tar) => {
+            let folder = block_in_place(|| blob_store.end_tar_upload(user, &path, upload))?;
+            let replaced = context.node.upload_ledger().records_at(user, &path)?;
+            let uploads = replaced.into_iter().map(|it| (it.user, it.path)).collect();
+            context.leader.ask(ForgetUploads { uploads }).await?;
+            folder
+        }
+    };
     let hash = file.blake3.as_deref().unwrap_or_default();
     let detail = format!("uploaded {} bytes, {hash}: {path}", file.size_bytes);
     context.leader.ask(RecordUpload { caller, path, detail }).await?;

@@ -4,15 +4,16 @@ use std::collections::BTreeSet;
 
 use axum::extract::{Path, Query};
 use axum::{Extension, Json};
-use covey_api::{Affected, JobInfo, JobKind, Page};
-use covey_master_core::request::{ControlJob, PausedJobs, ShowJob};
-use covey_master_core::{JobControl, rfc3339};
+use covey_api::{Affected, JobInfo, JobKind, JobSettings, Page};
+use covey_master_core::request::{CancelHosts, ControlJob, PausedJobs, SetRate, ShowJob};
+use covey_master_core::{ApiError, JobControl, rfc3339};
 use covey_types::{HostId, JobId};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::task::block_in_place;
 
 use crate::http::context::{Answer, Authenticated, Shared};
+use crate::http::json_body::JsonBody;
 use crate::store::{Approval, JOBS, JobRecord, LOST, REQUESTS, ReadTables, left_out_hosts};
 
 const DEFAULT_PAGE: usize = 100;
@@ -48,6 +49,8 @@ pub(crate) struct CancelQuery {
     /// Also stops a flow's `finally`.
     #[serde(default)]
     force: bool,
+    /// Stops the job, or a flow's running steps, only on the hosts of this set.
+    hosts: Option<String>,
 }
 
 impl ListQuery {
@@ -110,6 +113,7 @@ pub(crate) async fn show(context: Shared, Path(id): Path<JobId>) -> Answer<JobIn
         job.running = live.running;
         job.waiting = live.waiting;
         job.waiting_for = live.waiting_for;
+        job.progress = live.progress;
         job.paused = live.is_paused;
     }
     if job.kind != JobKind::Flow || job.summary.is_some() {
@@ -126,9 +130,26 @@ pub(crate) async fn cancel(
     context: Shared,
     Extension(caller): Authenticated,
     Path(job): Path<JobId>,
-    Query(CancelQuery { force }): Query<CancelQuery>,
+    Query(CancelQuery { force, hosts }): Query<CancelQuery>,
 ) -> Answer<Affected> {
-    context.answer(ControlJob { caller, job, control: JobControl::Cancel { force } }).await
+    match hosts {
+        Some(_) if force => {
+            Err(ApiError::invalid("force stops a whole flow, and takes no hosts").into())
+        }
+        Some(set) => context.answer(CancelHosts { caller, job, set }).await,
+        None => {
+            context.answer(ControlJob { caller, job, control: JobControl::Cancel { force } }).await
+        }
+    }
+}
+
+pub(crate) async fn set(
+    context: Shared,
+    Extension(caller): Authenticated,
+    Path(job): Path<JobId>,
+    JsonBody(JobSettings { bytes_per_second }): JsonBody<JobSettings>,
+) -> Answer<Affected> {
+    context.answer(SetRate { caller, job, bytes_per_second }).await
 }
 
 pub(crate) async fn hold(
@@ -168,6 +189,7 @@ fn describe(job: JobRecord) -> JobInfo {
         waiting: None,
         waiting_for: Vec::new(),
         left_out: None,
+        progress: None,
         input: None,
         request: None,
         late_results: Vec::new(),

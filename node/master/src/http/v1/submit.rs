@@ -50,9 +50,9 @@ pub(crate) async fn retry(
     Extension(caller): Authenticated,
     Path(id): Path<JobId>,
     key: IdempotencyKey,
-    JsonBody(RetryRequest { include_lost }): JsonBody<RetryRequest>,
+    JsonBody(retry): JsonBody<RetryRequest>,
 ) -> Result<Created<Submitted>, HttpError> {
-    let request = retry_request(&context.store, &caller, id, include_lost)?;
+    let request = retry_request(&context.store, &caller, id, retry)?;
     Ok(Created(pass_to_core(&context, caller, request, key).await?))
 }
 

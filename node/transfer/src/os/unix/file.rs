@@ -2,10 +2,12 @@
 
 use std::fs::{File, OpenOptions, Permissions, TryLockError};
 use std::io;
+use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use covey_chunking::{Meta, Special};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{self, FileType, Timespec, Timestamps};
 
 use super::{Folder, kernel, own_uid};
@@ -52,6 +54,19 @@ impl From<fs::Stat> for Stat {
 /// Opens a file to read. Unlike a plain open, it does not wait on a FIFO.
 pub(crate) fn open_source(path: &Path) -> io::Result<File> {
     OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)
+}
+
+/// Stdin or stdout, without the buffer that the standard library puts before it.
+pub(crate) fn unbuffered(stream: impl AsFd) -> io::Result<File> {
+    stream.as_fd().try_clone_to_owned().map(File::from)
+}
+
+/// Waits until a non-blocking file has something to read, or a signal comes.
+pub(crate) fn wait_readable(file: &File) -> io::Result<()> {
+    match poll(&mut [PollFd::new(file, PollFlags::IN)], None) {
+        Ok(_) | Err(rustix::io::Errno::INTR) => Ok(()),
+        Err(errno) => Err(errno.into()),
+    }
 }
 
 pub(crate) fn read_at(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<()> {

@@ -61,6 +61,11 @@ fn cached_pages(file: &File, offset: u64, length: usize) -> Option<Vec<u8>> {
     }
 }
 
+/// Lets a producer write further ahead, so that it and its reader wake each other less. Only a pipe is changed.
+pub(crate) fn widen_pipe(file: &File) {
+    _ = rustix::pipe::fcntl_setpipe_size(file, 1 << 20);
+}
+
 /// How much of the page cache has yet to reach a disk, on the whole machine.
 pub(crate) fn dirty_bytes() -> Option<u64> {
     let text = std::fs::read_to_string("/proc/meminfo").ok()?;

@@ -37,7 +37,7 @@ pub(crate) use self::{
         attribute, attribute_names, attribute_names_of, attribute_of, set_attribute,
         set_attribute_at,
     },
-    linux_cache::{WriteBehind, check_written, dirty_bytes, read_quietly},
+    linux_cache::{WriteBehind, check_written, dirty_bytes, read_quietly, widen_pipe},
     linux_ctime::{Lease, boot_id, file_clock_ns, flush, has_no_writer},
 };
 

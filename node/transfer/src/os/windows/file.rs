@@ -179,3 +179,13 @@ impl Lock {
         Ok(Some(Self { _claim: claim.ok_or(ErrorKind::WouldBlock)? }))
     }
 }
+
+/// Stdin or stdout, without the buffer that the standard library puts before it.
+pub(crate) fn unbuffered(stream: impl std::os::windows::io::AsHandle) -> io::Result<File> {
+    stream.as_handle().try_clone_to_owned().map(File::from)
+}
+
+/// A read of a pipe always waits here.
+pub(crate) fn wait_readable(_: &File) -> io::Result<()> {
+    Err(io::ErrorKind::WouldBlock.into())
+}

@@ -13,7 +13,7 @@ use crate::hosts::Hosts;
 /// A task that waits for its client says so every 5 s, so it counts as waiting for a little over twice that.
 const WAITING_SHOWN_MS: u64 = 11_000;
 
-pub(in crate::jobs) struct Tails {
+pub(super) struct Tails {
     /// The most bytes of one stream.
     limit: usize,
     /// The tail of each host's stdout and stderr.
@@ -23,12 +23,28 @@ pub(in crate::jobs) struct Tails {
 }
 
 impl Tails {
-    pub(in crate::jobs) fn new(limit: usize) -> Self {
+    pub(super) fn new(limit: usize) -> Self {
         Self { limit, tails: BTreeMap::new(), waiting_for_client: BTreeMap::new() }
     }
 
+    /// Keeps the end of a chunk, and passes it on to the job's subscribers.
+    pub(super) fn publish(
+        &mut self,
+        cx: &mut Context,
+        hosts: &Hosts,
+        job: JobId,
+        host: HostId,
+        chunk: OutputChunk,
+    ) {
+        let chunk = self.absorb(host, chunk);
+        cx.effect(Effect::JobUpdate(
+            job,
+            JobUpdate::Output { host, name: hosts.name(host).into(), chunk },
+        ));
+    }
+
     /// Returns the part of the chunk to pass on to subscribers.
-    pub(in crate::jobs) fn absorb(&mut self, host: HostId, chunk: OutputChunk) -> OutputChunk {
+    fn absorb(&mut self, host: HostId, chunk: OutputChunk) -> OutputChunk {
         let tail = &mut self.tails.entry(host).or_default()[chunk.stream as usize];
         tail.absorb(chunk.offset, &chunk.bytes, self.limit);
         // A host may send more than its share after a restart, or because it is hostile.
@@ -38,7 +54,7 @@ impl Tails {
         chunk
     }
 
-    pub(in crate::jobs) fn replay(&self, hosts: &Hosts) -> Vec<JobUpdate> {
+    pub(super) fn replay(&self, hosts: &Hosts) -> Vec<JobUpdate> {
         let mut updates = Vec::new();
         for (&host, tails) in &self.tails {
             let name = Arc::<str>::from(hosts.name(host));
@@ -52,7 +68,7 @@ impl Tails {
     }
 
     /// Hands an ended host's tails to the driver, and makes sure that its outcome has their sizes.
-    pub(in crate::jobs) fn save(
+    pub(super) fn save(
         &mut self,
         cx: &mut Context,
         job: JobId,
@@ -66,18 +82,14 @@ impl Tails {
         outcome.with_output_bytes([0, 1].map(|stream| reported[stream].max(tails[stream].size())))
     }
 
-    pub(in crate::jobs) fn note_waiting_for_client(
-        &mut self,
-        host: HostId,
-        since: Option<MonoTime>,
-    ) {
+    pub(super) fn note_waiting_for_client(&mut self, host: HostId, since: Option<MonoTime>) {
         match since {
             Some(since) => self.waiting_for_client.insert(host, since),
             None => self.waiting_for_client.remove(&host),
         };
     }
 
-    pub(in crate::jobs) fn is_waiting_for_client(&self, now: MonoTime, host: HostId) -> bool {
+    pub(super) fn is_waiting_for_client(&self, now: MonoTime, host: HostId) -> bool {
         self.waiting_for_client
             .get(&host)
             .is_some_and(|&since| now.ms_since(since) < WAITING_SHOWN_MS)
