@@ -27,10 +27,17 @@ case $1 in
             echo "this cluster has tablespaces, which the flow would leave out" >&2
             exit 1
         fi
+        served=$(psql -XAtc 'show data_directory')
+        if [ "$(realpath "$served")" != "$(realpath "$pgdata")" ]; then
+            echo "pgdata is $pgdata, but the server at ${PGHOST:-the default socket} has its data in $served" >&2
+            exit 1
+        fi
         folder=$(mktemp -d)
         cd "$folder"
         mkfifo commands
-        psql -XAtq -v ON_ERROR_STOP=1 <>commands >log 2>&1 &
+        # A FIFO drops what it holds when no one has it open, so it is opened before psql starts.
+        exec 3<>commands
+        psql -XAtq -v ON_ERROR_STOP=1 <&3 >log 2>&1 &
         echo $! >pid
         trap close EXIT
         trap 'exit 1' TERM

@@ -109,5 +109,18 @@ fn both_are_steps_of_a_flow() {
     {
         assert_says(&ended.stdout, line);
     }
+    assert_says(&ended.stderr, "ok        verify -a source/ copy");
     fleet.flow("exec -a --dry-run -- true", &[]).refuses("cannot have --dry-run");
+}
+
+#[test]
+fn a_diff_comes_also_when_the_job_runs_as_another_user() {
+    let mut fleet = Fleet::start(1);
+    if !fleet.give_accounts(1, "auth = 'fleet'") {
+        return;
+    }
+    make_folder(&fleet.workdir(1), &[("copy", "old\n")]);
+    make_folder(&fleet.path(""), &[("source", "new\n")]);
+    let verify = ["verify", "-a", "-l", "user00", "source", "copy", "--diff"];
+    assert_says(&fleet.run(&verify).exits(1).stdout, "-old\n+new\n");
 }

@@ -12,7 +12,10 @@ fn files_may_change_or_vanish_only_in_a_live_push() {
     // The first file is longer than the window, so the others are read only once the gates open.
     let first = random_bytes(64 * MIB);
     for (flags, code) in [(&[][..], 1), (&["--live"], 0)] {
-        make_folder(&source, &[("d-gone", "gone"), ("e-same", "same")]);
+        make_folder(
+            &source,
+            &[("d-gone", "gone"), ("e-same", "same"), ("f-replaced", "a = 1"), ("g-linked", "g")],
+        );
         fs::write(source.join("a-first"), &first).unwrap();
         for name in ["b-rewritten", "c-cut"] {
             fs::write(source.join(name), vec![1; 4 * MIB]).unwrap();
@@ -24,19 +27,26 @@ fn files_may_change_or_vanish_only_in_a_live_push() {
         open("b-rewritten").write_all_at(&[2; 8], 100).unwrap();
         open("c-cut").set_len(10).unwrap();
         fs::remove_file(source.join("d-gone")).unwrap();
+        fs::write(source.join("new"), "a = 1000").unwrap();
+        fs::rename(source.join("new"), source.join("f-replaced")).unwrap();
+        if code == 0 {
+            fs::remove_file(source.join("g-linked")).unwrap();
+            std::os::unix::fs::symlink("e-same", source.join("g-linked")).unwrap();
+        }
         fleet.open_gates();
         let ended = push.wait().exits(code);
         if code == 1 {
             assert!(!fleet.workdir(1).join("copy").exists());
             continue;
         }
-        for name in ["b-rewritten", "c-cut", "d-gone"] {
+        for name in ["b-rewritten", "c-cut", "d-gone", "f-replaced", "g-linked"] {
             assert_says(&ended.results()["h1"]["notices"].to_string(), name);
         }
     }
     let [one, two] = [1, 2].map(|host| fleet.workdir(host).join("copy"));
     assert_eq!(describe_folder(&one), describe_folder(&two));
-    assert_eq!(names_in(&one), ["a-first", "b-rewritten", "c-cut", "e-same"]);
+    assert_eq!(names_in(&one), ["a-first", "b-rewritten", "c-cut", "e-same", "f-replaced"]);
+    assert_eq!(fs::read(one.join("f-replaced")).unwrap(), b"a = 1");
     assert!(fs::read(one.join("a-first")).unwrap() == first);
     assert!(
         fs::read(one.join("b-rewritten")).unwrap() == fs::read(source.join("b-rewritten")).unwrap()
@@ -84,5 +94,35 @@ fn a_bind_mount_and_a_file_in_a_closed_folder_need_inplace() {
         assert_says(&fleet.run(&push[..6]).exits(1).stdout, "--inplace");
         fleet.run(&push).exits(0);
         assert!(fs::read(fleet.workdir(1).join(written)).unwrap() == bytes, "{dest}");
+    }
+}
+
+#[test]
+fn a_live_source_that_is_removed_whole_fails_and_deletes_nothing() {
+    let fleet = Fleet::start(1);
+    make_folder(&fleet.path("source"), &[("b", "new")]);
+    fs::write(fleet.path("source/a"), random_bytes(64 * MIB)).unwrap();
+    make_folder(&fleet.workdir(1), &[("copy/b", "old")]);
+    fleet.gate(1).allow(MIB);
+    let push = fleet.spawn(&["push", "-a", "--live", "--delete", "source/", "copy"]);
+    fleet.gate(1).wait_until_shut();
+    fs::remove_dir_all(fleet.path("source")).unwrap();
+    fleet.open_gates();
+    let ended = push.wait().exits(1);
+    assert_says(&(ended.stdout + &ended.stderr), "was removed during the push");
+    assert_eq!(fs::read(fleet.workdir(1).join("copy/b")).unwrap(), b"old");
+}
+
+#[test]
+fn two_files_that_share_an_inode_on_the_host_are_not_written_in_place() {
+    let fleet = Fleet::start(1);
+    let copy = fleet.workdir(1).join("copy");
+    for contents in [["one", "two"], ["old", "two"], ["one", "old"]] {
+        _ = fs::remove_dir_all(&copy);
+        make_folder(&copy, &[("a", "old")]);
+        fs::hard_link(copy.join("a"), copy.join("b")).unwrap();
+        make_folder(&fleet.path("source"), &[("a", contents[0]), ("b", contents[1])]);
+        fleet.run(&["push", "-a", "--inplace", "source/", "copy"]).exits(0);
+        assert_eq!(["a", "b"].map(|it| fs::read_to_string(copy.join(it)).unwrap()), contents);
     }
 }

@@ -231,3 +231,32 @@ fn one_file_of_one_host_can_be_pulled_to_stdout() {
     fleet.run(&["pull", "-a", "dump.sql", "-"]).refuses("only one host's file");
     fleet.run(&["pull", "-w", "h1", "dump.sql", "-", "--json"]).refuses("--json");
 }
+
+#[test]
+fn an_empty_stdin_does_not_replace_a_file_that_has_bytes() {
+    let fleet = Fleet::start(2);
+    give_old_copies(&fleet, &[1]);
+    let (push, stdin) = push_stdin(&fleet, &[]);
+    drop(stdin);
+    let ended = push.wait().exits(1);
+    assert_eq!(ended.statuses(), "h1 failed, h2 ok");
+    assert_says(&ended.error_of("h1"), "stdin was empty");
+    fleet.assert_holds(1, b"old");
+    push_output(&fleet, "h1", "true", &[]).wait().exits(0);
+    fleet.assert_holds(1, b"");
+}
+
+#[test]
+fn a_producers_background_process_is_part_of_it() {
+    let fleet = Fleet::start(2);
+    let late = push_output(&fleet, "h2", "(sleep 1; echo late; echo warning >&2) &", &[]);
+    assert_eq!(late.wait().exits(0).output("h1", "stderr"), b"warning\n");
+    fleet.assert_holds(2, b"late\n");
+
+    let push =
+        push_output(&fleet, "h2", "sh -c 'sleep 1; echo $$ >../trace; exec sleep 600' &", &[]);
+    let pid = wait_for("the process", || Some(fleet.trace()).filter(|it| !it.is_empty()));
+    fleet.run(&["job", "cancel", &push.job_id()]).exits(0);
+    push.wait().exits(1);
+    wait_for("the process to end", || (!is_alive(&pid)).then_some(()));
+}

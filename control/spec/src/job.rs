@@ -120,6 +120,7 @@ impl Operation {
                             in_place,
                             verify: _,
                             diff: _,
+                            is_from_stdin: _,
                             atomic: _,
                             owner: _,
                             mode: _,

@@ -101,6 +101,9 @@ pub struct WriteOptions {
     /// A file that is there is written into, and not replaced.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub in_place: bool,
+    /// The source is a pipe, which does not show whether its writer has failed.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_from_stdin: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

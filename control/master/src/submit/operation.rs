@@ -48,7 +48,11 @@ pub(super) fn build(
                 path,
                 "upload the source and give on_master (in a step, --on-master)",
             )?;
-            let source = endpoint(env, viewer, path, request.source_user.as_ref().or(run_as))?;
+            let source = endpoint(env, viewer, path, request.source_user.as_ref().or(run_as));
+            let source = source.map_err(|error| match request.from_exec {
+                Some(_) => error,
+                None => with_local_path_hint(error, path),
+            })?;
             let mut push = request.to_push(source).map_err(ApiError::invalid)?;
             if let Some(exec) = &mut push.producer {
                 exec.rules = env.access.rules.dangerous().rules();
@@ -73,8 +77,9 @@ pub(super) fn build(
                     candidate.hosts_in_one_job
                 )));
             }
-            let pull =
-                request.to_pull(endpoint(env, viewer, path, run_as)?).map_err(ApiError::invalid)?;
+            let sink = endpoint(env, viewer, path, run_as)
+                .map_err(|error| with_local_path_hint(error, path))?;
+            let pull = request.to_pull(sink).map_err(ApiError::invalid)?;
             check_destinations_differ(env.hosts, &pull, candidate)?;
             Ok(Operation::Pull(pull))
         }
@@ -92,6 +97,11 @@ fn check_can_serve(viewer: &Viewer, path: EndpointPath, instead: &str) -> Result
 }
 
 /// Finds who is at the other end of a transfer. `user` is who it runs as, if it is a host.
+fn with_local_path_hint(error: ApiError, path: EndpointPath) -> ApiError {
+    let EndpointPath::Host { written, .. } = path else { return error };
+    error.with_hint(format_args!("if {written:?} is a local path, write ./ before it"))
+}
+
 fn endpoint(
     env: &mut JobEnv,
     viewer: &Viewer,
@@ -105,13 +115,9 @@ fn endpoint(
                 viewer.caller.key.ok_or_else(|| ApiError::internal("the caller has no key"))?;
             Ok(Endpoint { key, host: None, user: None })
         }
-        EndpointPath::Host { name, written, .. } => {
-            let with_hint = |error: ApiError| {
-                error.with_hint(format_args!("if {written:?} is a local path, write ./ before it"))
-            };
-            let selected = Selector::new(env.cx, &env.hosts.registry)
-                .select(viewer, &Selection::of(name))
-                .map_err(with_hint)?;
+        EndpointPath::Host { name, .. } => {
+            let selected =
+                Selector::new(env.cx, &env.hosts.registry).select(viewer, &Selection::of(name))?;
             let host = selected
                 .first()
                 .and_then(|&host| env.hosts.registry.get(host))

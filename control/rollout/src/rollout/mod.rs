@@ -22,6 +22,7 @@ use crate::{StopReason, Timeouts};
 const MIN_SCAN_INTERVAL_MS: u64 = 100;
 
 #[derive(Debug, PartialEq, Eq)]
+#[expect(clippy::large_enum_variant, reason = "nearly every action is an `End`")]
 pub enum RolloutAction {
     /// Record that these hosts may have started, and only then send their grants.
     Start(Vec<HostId>),

@@ -122,6 +122,7 @@ impl PushRequest {
             verify: self.verify,
             diff: self.diff,
             in_place: self.inplace,
+            is_from_stdin: self.is_stream() && self.from_exec.is_none(),
         };
         options.check()?;
         Ok(options)
@@ -183,6 +184,9 @@ impl PushRequest {
 
     /// Fails if a stream has a setting that only files can have.
     pub fn check_stream(&self) -> Result<(), TransferRequestError> {
+        if self.verify || self.diff {
+            return Err(TransferRequestError::StreamCompared);
+        }
         let unfit = transfer::first_given([
             ("further source", !self.more_sources.is_empty()),
             ("filter", self.filter != FilterRules::default()),
@@ -191,7 +195,7 @@ impl PushRequest {
             ("--atomic", self.atomic),
             ("--link-dest", self.link_dest.is_some()),
             ("--live", self.live),
-            ("--dry-run or `verify`", self.only_compares()),
+            ("--dry-run", self.dry_run_on_hosts),
             ("on_master", self.on_master),
             ("for_upgrade", self.for_upgrade),
         ]);

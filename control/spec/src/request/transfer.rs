@@ -84,6 +84,8 @@ pub enum TransferRequestError {
     SourceUserWithoutHost,
     #[error("a stream is one file with no name or rights of its own, and takes no {0}")]
     NotForStream(&'static str),
+    #[error("`verify` and --diff compare files, and not a stream; save it to a file first")]
+    StreamCompared,
     #[error("a stream has no name, so DEST must name a file, and {0:?} names a folder")]
     StreamIntoFolder(String),
     #[error(

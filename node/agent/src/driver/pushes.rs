@@ -1,6 +1,7 @@
 //! Pushes: each is a receiver on threads of its own.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -127,17 +128,35 @@ fn spawn_receiver(transfers: &Transfers, prepared: Prepared<Push>) -> anyhow::Re
     let user = spec.run_as.clone();
     let watch = StagingWatch::default();
     let spool = transfers.spool_folder(job);
-    let report = move |mut event| {
-        if let ReceiverEvent::Finished { stdout, outcome, .. } = &mut event
-            && !stdout.is_empty()
-            && let Err(error) = crate::spool::store_stdout(&spool, &std::mem::take(stdout))
-        {
-            **outcome = Outcome::failed(format!("cannot keep the list of changes: {error}"));
-        }
+    let runtime = tokio::runtime::Handle::current();
+    let report = move |event| {
         if let Some((path, exists)) = watch.handle(&event) {
             events.send(Event::Staging(Staging { user: user.clone(), path, exists }));
         }
-        events.send(Event::Receiver { job, event });
+        if !matches!(&event, ReceiverEvent::Finished { stdout, .. } if !stdout.is_empty()) {
+            return events.send(Event::Receiver { job, event });
+        }
+        // A receiver's threads act as the job's user, who may not write to the spool. A thread that
+        // one of them started would too, so this goes by way of the agent's own.
+        let (events, spool) = (events.clone(), spool.clone());
+        runtime.spawn(async move {
+            tokio::task::spawn_blocking(move || {
+                events.send(Event::Receiver { job, event: spool_changes(&spool, event) });
+            });
+        });
     };
     Receiver::spawn(transfers.identity.clone(), receive, report).context("cannot start a thread")
+}
+
+/// Moves a dry run's whole list of changes from its last event to the spool.
+fn spool_changes(spool: &Path, mut event: ReceiverEvent) -> ReceiverEvent {
+    if let ReceiverEvent::Finished { stdout, outcome, .. } = &mut event
+        && let Err(error) = crate::spool::store_stdout(spool, &std::mem::take(stdout))
+    {
+        outcome.stdout_bytes = None;
+        outcome
+            .notices
+            .insert(0, format!("cannot keep the whole list of changes, or any diff: {error}"));
+    }
+    event
 }

@@ -20,6 +20,7 @@ use crate::os::{self, Account, Exit, ProcessTree, ScriptFolder, Shutdown, Stop};
 const GRACE: Duration = Duration::from_secs(3);
 /// A process may have forked just as the last KILL went round.
 const KILL_EVERY: Duration = Duration::from_millis(50);
+const LOOK_FOR_END_EVERY: Duration = Duration::from_millis(20);
 const RETRY_REPORT_AFTER: Duration = Duration::from_millis(20);
 /// Stragglers are the processes that outlive a task's first one, as in `exec > >(tee log)`. They may write
 /// until they have been quiet for the first of these times, and for the second in all.
@@ -107,6 +108,9 @@ impl Task<'_> {
                 if let Some(stopped) = self.pass_input_to_stragglers().await {
                     break stopped;
                 }
+                if self.assignment.stream_pipe.is_some() && outcome.status == Status::Ok {
+                    break self.wait_for_stragglers().await.unwrap_or(outcome);
+                }
                 break self.drain_stragglers().await.unwrap_or(outcome);
             }
             if let Some(stopped) = self.stop_for(event).await {
@@ -151,6 +155,18 @@ impl Task<'_> {
             }
             let event =
                 self.next(Some(self.limit_at.map_or(quiet_at, |at| at.min(quiet_at)))).await;
+            if let Some(stopped) = self.stop_for(event).await {
+                return Some(stopped);
+            }
+        }
+        None
+    }
+
+    /// Waits until no straggler of a stream's producer has its stderr open. They may still be writing the
+    /// stream, so a cancel must reach them. Returns an outcome if they had to be stopped.
+    async fn wait_for_stragglers(&mut self) -> Option<Outcome> {
+        while self.capture.is_open() {
+            let event = self.next(Some(Instant::now() + LOOK_FOR_END_EVERY)).await;
             if let Some(stopped) = self.stop_for(event).await {
                 return Some(stopped);
             }

@@ -91,7 +91,8 @@ pub(crate) enum JobCommand {
     },
 }
 
-fn parse_limit(text: &str) -> anyhow::Result<JobSettings> {
+pub(super) fn parse_limit(text: &str) -> anyhow::Result<JobSettings> {
+    anyhow::ensure!(text != "0", "`none` lifts the limit");
     let bytes_per_second = if text == "none" { None } else { Some(parse_rate(text)?) };
     Ok(JobSettings { bytes_per_second })
 }

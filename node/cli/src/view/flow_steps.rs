@@ -129,7 +129,8 @@ impl StepEntry {
     }
 
     fn is_block(&self) -> bool {
-        !["exec", "push", "pull", "ping", "wait", "confirm", "abort"].contains(&&*self.step.kind)
+        !["exec", "push", "pull", "verify", "ping", "wait", "confirm", "abort"]
+            .contains(&&*self.step.kind)
     }
 
     fn describe(&self) -> String {

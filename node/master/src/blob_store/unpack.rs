@@ -1,8 +1,10 @@
 //! Unpacks an uploaded tar into a folder, from which nothing in it can lead out.
 
+use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use covey_master_core::ApiError;
 use tar::{Archive, Entry, EntryType};
@@ -10,16 +12,28 @@ use tar::{Archive, Entry, EntryType};
 use super::{LEAST_BYTES, Reservation, cannot_store, check_path, walk};
 use crate::os;
 
+/// The room for all that comes before an entry's bytes: its long names, its attributes and its map of holes.
+const MAX_HEADER_BYTES: u64 = 4 << 20;
+const PATH_MAX: usize = 4096;
+const MAX_SHOWN_CHARS: usize = 200;
+
 /// Fills `root`, which is empty, and returns the sum of its files' sizes. Their room is taken from `reservation`.
 pub(super) fn unpack(
     tar: &File,
     root: &Path,
     reservation: &mut Reservation,
 ) -> Result<u64, ApiError> {
-    let mut unpacker = Unpacker { root, reservation, symlinks: Vec::new(), size_bytes: 0 };
-    let mut archive = Archive::new(BufReader::new(tar));
+    let mut unpacker = Unpacker { root, reservation, symlinks: BTreeMap::new(), size_bytes: 0 };
+    let left_bytes = Cell::new(MAX_HEADER_BYTES);
+    let mut archive = Archive::new(Limited { tar: BufReader::new(tar), left_bytes: &left_bytes });
     for entry in archive.entries().map_err(not_a_tar)? {
-        unpacker.add(entry.map_err(not_a_tar)?)?;
+        let entry = entry.map_err(|_| match left_bytes.get() {
+            0 => not_a_tar("an entry has over 4 MiB of headers"),
+            _ => not_a_tar("it has a header that is cut short or not valid"),
+        })?;
+        left_bytes.set(u64::MAX);
+        unpacker.add(entry)?;
+        left_bytes.set(MAX_HEADER_BYTES);
     }
     // The crate reads the first of the two blocks of zeros that end a tar, but does not miss them.
     let mut last_block = [0; 512];
@@ -39,11 +53,28 @@ pub(super) fn unpack(
     Ok(unpacker.size_bytes)
 }
 
+/// Bounds what the `tar` crate reads into memory.
+struct Limited<'a> {
+    tar: BufReader<&'a File>,
+    left_bytes: &'a Cell<u64>,
+}
+
+impl Read for Limited<'_> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        if self.left_bytes.get() == 0 {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        let length = self.tar.by_ref().take(self.left_bytes.get()).read(bytes)?;
+        self.left_bytes.set(self.left_bytes.get() - length as u64);
+        Ok(length)
+    }
+}
+
 struct Unpacker<'a> {
     root: &'a Path,
     reservation: &'a mut Reservation,
-    /// The name and the target of each.
-    symlinks: Vec<(String, PathBuf)>,
+    /// The target of each, by its name.
+    symlinks: BTreeMap<String, String>,
     size_bytes: u64,
 }
 
@@ -54,6 +85,13 @@ impl Unpacker<'_> {
             return Ok(());
         }
         let name = plain_name(&entry.path_bytes())?;
+        // The crate would take such a file's map of holes for its bytes.
+        let mut records =
+            entry.pax_extensions().map_err(not_a_tar)?.into_iter().flatten().flatten();
+        if records.any(|it| it.key_bytes().starts_with(b"GNU.sparse.")) {
+            let cause = "it is a sparse file in the pax format; make the tar with --format=gnu, or with no --sparse";
+            return Err(cannot_unpack(&name, cause));
+        }
         let path = self.root.join(&name);
         let mode = entry.header().mode().map_err(not_a_tar)?;
         let new_entries = path.ancestors().take_while(|it| !it.exists()).count().max(1) as u64;
@@ -75,21 +113,27 @@ impl Unpacker<'_> {
                 os::set_upload_mode(&path, mode).map_err(failed)
             }
             EntryType::Link => {
-                fs::hard_link(self.root.join(plain_name(&target)?), &path).map_err(failed)
-            }
-            EntryType::Symlink => {
-                let target = String::from_utf8_lossy(&target).into_owned();
-                if !stays_inside(&name, &target) {
-                    return Err(cannot_unpack(
-                        &name,
-                        format!("it is a symlink to {target:?}, which may lead out of the folder"),
-                    ));
+                let first_name = plain_name(&target)?;
+                match self.symlinks.get(&first_name) {
+                    Some(target) => self.add_symlink(&name, target.clone().as_bytes()),
+                    None => fs::hard_link(self.root.join(first_name), &path).map_err(failed),
                 }
-                self.symlinks.push((name, target.into()));
-                Ok(())
             }
+            EntryType::Symlink => self.add_symlink(&name, &target),
             _ => Err(cannot_unpack(&name, "it is not a file, a folder or a link")),
         }
+    }
+
+    fn add_symlink(&mut self, name: &str, target: &[u8]) -> Result<(), ApiError> {
+        let target = str::from_utf8(target).ok().filter(|it| it.len() < PATH_MAX);
+        let target =
+            target.ok_or_else(|| cannot_unpack(name, "its target is too long, or not UTF-8"))?;
+        if !stays_inside(name, target) {
+            let cause = format!("it is a symlink to {target:?}, which may lead out of the folder");
+            return Err(cannot_unpack(name, cause));
+        }
+        self.symlinks.insert(name.into(), target.into());
+        Ok(())
     }
 }
 
@@ -100,6 +144,9 @@ fn plain_name(bytes: &[u8]) -> Result<String, ApiError> {
     let name = name.trim_start_matches("./").trim_end_matches('/');
     if matches!(name, "" | ".") {
         return Ok(String::new());
+    }
+    if name.len() >= PATH_MAX {
+        return Err(cannot_unpack(name, "its name is too long"));
     }
     check_path(name).map(|()| name.into())
 }
@@ -119,6 +166,7 @@ fn not_a_tar(cause: impl ToString) -> ApiError {
 }
 
 fn cannot_unpack(name: &str, cause: impl std::fmt::Display) -> ApiError {
+    let name = String::from_iter(name.chars().take(MAX_SHOWN_CHARS));
     ApiError::invalid(format!("cannot unpack {name:?}: {cause}"))
 }
 

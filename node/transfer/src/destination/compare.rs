@@ -1,6 +1,7 @@
 //! Compares the manifest with the destination before any piece is requested, and prepares the
 //! staging.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 
@@ -13,8 +14,8 @@ use super::permissions::{is_planted, is_shared};
 use super::remove::{pair_up, remove_all};
 use super::{
     BASIS, BLOCK_BYTES, BLOCKED, DIFFERS, Destination, EXISTS, IN_PLANTED, KEEPABLE, KEEPS_MASK,
-    MADE, OTHER_DEVICE, OTHER_OWNER, PLANTED, PREFILLED, SAME_SIZE, SHARED, STAGED, State,
-    WRONG_METADATA, WRONG_RIGHTS, is_zeros,
+    MADE, OTHER_DEVICE, OTHER_OWNER, PLANTED, PREFILLED, SAME_SIZE, SHARED, SHARES_INODE, STAGED,
+    State, WRONG_METADATA, WRONG_RIGHTS, is_zeros,
 };
 use crate::cursor::Cursor;
 use crate::error::TransferError;
@@ -27,6 +28,7 @@ impl Destination {
         let manifest = self.manifest();
         let mut dest = self.at_dest();
         let mut ahead = StatAhead::new(&self.location.root_entry, manifest);
+        let mut file_by_inode = HashMap::new();
         let mut id = if self.location.is_missing { manifest.ids().end } else { 0 };
         while manifest.ids().contains(&id) {
             let failed = |error| self.cannot_write(id, error);
@@ -35,6 +37,13 @@ impl Destination {
             self.set(id, state);
             if let Some(old) = old.filter(|_| state & SAME_SIZE != 0) {
                 self.hash_index.list(id, Version::of(&old));
+            }
+            if let Some(old) = old.filter(|old| self.write_options.in_place && old.links > 1)
+                && matches!(manifest.entry(id).kind, Kind::File { .. })
+                && let Some(other) = file_by_inode.insert(old.id, id)
+            {
+                self.set(id, SHARES_INODE);
+                self.set(other, SHARES_INODE);
             }
             id = if state & EXISTS == 0 { manifest.after(id) } else { id + 1 };
         }
@@ -169,7 +178,14 @@ impl Destination {
                 let device = if old.id.0 == self.staging.device() { 0 } else { OTHER_DEVICE };
                 EXISTS | shared | device
             }
-            (_, Type::Folder) if !clears => return Err(io::Error::other("a folder has that name")),
+            (_, Type::Folder) if !clears => {
+                let advice = if id > 0 && !write_options.delete {
+                    "; remove it, or give --delete"
+                } else {
+                    ""
+                };
+                return Err(io::Error::other(format!("a folder has that name{advice}")));
+            }
             (Kind::Folder { .. }, _) | (_, Type::Folder) => return Ok(BLOCKED),
             (Kind::HardLink { to }, _) => {
                 let is_linked =

@@ -104,6 +104,7 @@ fn unified(path: &str, old: Option<&[u8]>, new: &[u8]) -> Option<String> {
     // Only a line feed ends a line, as in `diff` and `patch`.
     let lines = |bytes| Some(Vec::from_iter(text(bytes)?.split_inclusive('\n')));
     let (old_lines, new_lines) = (lines(old.unwrap_or_default())?, lines(new)?);
+    let path = covey_report::plain_text(path);
     let old_name = if old.is_some() { format!("a/{path}") } else { "/dev/null".into() };
     let mut config = TextDiff::configure();
     let diff =
@@ -125,6 +126,7 @@ mod tests {
             unified("f", None, b"a\n").unwrap(),
             "--- /dev/null\n+++ b/f\n@@ -0,0 +1 @@\n+a\n"
         );
+        assert!(unified("f\n+x", None, b"a\n").unwrap().contains("+++ b/f\\n+x\n"));
         assert_eq!([unified("f", Some(b"\0"), b"a"), unified("f", None, b"\xff")], [None, None]);
     }
 }

@@ -130,7 +130,7 @@ impl Destination {
     pub(super) fn change_path(&self, id: EntryId) -> String {
         match id {
             0 if !self.manifest().is_one_file() => ".".into(),
-            _ => String::from_utf8_lossy(&self.notice_path(id)).into(),
+            _ => spell_path(&self.notice_path(id)),
         }
     }
 
@@ -144,7 +144,7 @@ impl Destination {
         }
         paths.sort_unstable();
         let deletion = |path: Vec<u8>| Change {
-            path: String::from_utf8_lossy(&path).into(),
+            path: spell_path(&path),
             change: ChangeKind::Delete,
             diff: None,
         };
@@ -234,5 +234,23 @@ impl Destination {
             Kind::File { .. } => !self.is(id, KEEPABLE) || self.is(id, DIFFERS),
             _ => !self.is(id, EXISTS),
         }
+    }
+}
+
+/// Writes a byte that is not UTF-8 as DEST takes it, so that no two such names look alike.
+fn spell_path(path: &[u8]) -> String {
+    let mut text = String::new();
+    for chunk in path.utf8_chunks() {
+        text += chunk.valid();
+        text.extend(chunk.invalid().iter().map(|byte| format!("{{byte:{byte:02X}}}")));
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn bytes_that_are_not_utf8_are_spelled_out() {
+        assert_eq!(super::spell_path(b"caf\xe9/caf\xc3\xa9"), "caf{byte:E9}/café");
     }
 }

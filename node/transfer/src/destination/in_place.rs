@@ -7,7 +7,7 @@ use covey_chunking::{EntryId, Kind};
 
 use super::notices::Notices;
 use super::old_file::read_at;
-use super::{DIFFERS, Destination, EXISTS, PLANTED};
+use super::{DIFFERS, Destination, EXISTS, PLANTED, SHARES_INODE};
 use crate::cursor::Cursor;
 use crate::os::{self, Folder, Owner, Stat, Type};
 
@@ -21,7 +21,7 @@ impl Destination {
         self.write_options.in_place
             && matches!(self.manifest().entry(id).kind, Kind::File { .. })
             && self.is(id, EXISTS)
-            && !self.is(id, PLANTED)
+            && !self.is(id, PLANTED | SHARES_INODE)
     }
 
     pub(super) fn write_in_place(

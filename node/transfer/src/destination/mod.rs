@@ -114,6 +114,8 @@ const KEEPS_MASK: State = 1 << 21;
 const LINKS: State = 1 << 22;
 /// The file is left out, since it was gone from a live source before it had been read.
 const VANISHED: State = 1 << 23;
+/// The old file is also that of another of the source's files, so writing into it would change both.
+const SHARES_INODE: State = 1 << 24;
 
 const BLOCK_BYTES: usize = 4096;
 const WRITE_LOCKS: usize = 16;

@@ -121,6 +121,13 @@ impl StreamFile {
         let writer = self.writer.lock().expect("no holder panics").take();
         let writer = writer.context("the stream has been closed")?;
         let mut destination = self.destination.write().expect("no holder panics");
+        ensure!(
+            size_bytes > 0
+                || !destination.write_options.is_from_stdin
+                || !destination.has_old_bytes(),
+            "stdin was empty, as after a command that has failed, so {} stays as it is",
+            destination.display_path(0)
+        );
         destination
             .take_size(writer, &self.reader, size_bytes)
             .map_err(|error| destination.cannot_stage(0, error))?;
@@ -151,6 +158,10 @@ impl Writer {
 }
 
 impl Destination {
+    fn has_old_bytes(&self) -> bool {
+        self.at_dest().stat(0).is_ok_and(|old| old.is_some_and(|it| it.size_bytes > 0))
+    }
+
     /// Puts the stream that is in staging in place of the manifest's empty file. It keeps the mode of a file that it replaces.
     fn take_size(&mut self, writer: Writer, staged: &File, size_bytes: u64) -> io::Result<()> {
         writer.check_untouched()?;

@@ -27,7 +27,6 @@ pub(crate) enum Type {
     File,
     Folder,
     Symlink,
-    #[cfg_attr(windows, expect(dead_code, reason = "it has no such files"))]
     Special(Special),
 }
 

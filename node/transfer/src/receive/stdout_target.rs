@@ -103,7 +103,7 @@ impl Target for StdoutTarget {
     fn scan(&self, scan: &Scan) -> anyhow::Result<()> {
         let written = crate::os::unbuffered(io::stdout())
             .and_then(|mut stdout| self.write_in_order(scan, &mut stdout));
-        written.context("cannot write to stdout")
+        written.context("the client cannot write to its stdout")
     }
 
     fn commit(&self) -> anyhow::Result<Committed> {

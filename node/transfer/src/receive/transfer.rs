@@ -177,11 +177,14 @@ impl Transfer {
         };
         let Committed { mut outcome, stdout } = match ended {
             Ok(committed) => committed,
-            // A stream cannot be had a second time.
-            Err(_) if !self.job.descriptor.is_stream && self.take_invalidation().await => {
-                return Some(self.start_over());
-            }
             Err(error) => {
+                let error = match self.take_invalidation().await {
+                    true if !self.job.has_window => return Some(self.start_over()),
+                    true => TransferError::Stalled(
+                        "an earlier job has written to the same place meanwhile, and this source is read only once; push again".into(),
+                    ),
+                    false => error,
+                };
                 // If a later job has removed the staging, report that job, and not the missing
                 // staging.
                 let superseded = self.store.target().and_then(|it| it.check_not_superseded().err());

@@ -88,6 +88,7 @@ impl Source {
             }
         }
         if self.purpose == Purpose::LivePush {
+            self.check_root_remains()?;
             live.vanished = self.vanished_runs()?;
             return Ok(Trailer { live: Some(live), ..Trailer::default() });
         }

@@ -2,22 +2,55 @@
 //!
 //! Each file is sent at the size that was listed: what it has gained since is left off, and what it has lost is sent as
 //! zeros. PostgreSQL's own `pg_basebackup` does the same, and the log that is replayed afterwards mends both.
+//! No log mends a small file that is replaced whole, as settings are, so those are also copied as soon as they are listed.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 
 use anyhow::{Context, ensure};
-use covey_chunking::{EntryId, Segment};
+use covey_chunking::{EntryId, Kind, Segment};
 
 use super::{Root, Source};
 use crate::cursor::Cursor;
-use crate::os::{Stat, Type};
+use crate::os::{self, Stat, Type};
 use crate::trailer::{FileProblem, LiveChanges};
 
 /// How often a read may find its file shorter than it was a moment before.
 const MAX_SHORT_READS: usize = 100;
 
+/// The largest file of which an early copy is kept, and the room for all of them.
+const MAX_COPY_BYTES: u64 = 64 << 10;
+const MAX_COPIES_BYTES: u64 = 16 << 20;
+
+/// Small files as they were when they were listed.
+pub(super) type EarlyCopies = BTreeMap<EntryId, Vec<u8>>;
+
 impl Source {
+    /// Those nearest the root come first, since that is where settings are.
+    pub(super) fn copy_small_files(&self) -> EarlyCopies {
+        let manifest = self.manifest();
+        let Some(mut cursor) = self.cursor() else { return EarlyCopies::new() };
+        let is_small = |&id: &EntryId| {
+            matches!(manifest.entry(id).kind, Kind::File { size_bytes: 1..=MAX_COPY_BYTES })
+        };
+        let parent = |&id: &EntryId| (id > 0).then(|| manifest.entry(id).parent);
+        let mut small = Vec::from_iter(manifest.ids().filter(is_small));
+        small.sort_by_cached_key(|&id| std::iter::successors(Some(id), parent).count());
+        let mut total_bytes = 0;
+        let fitting = small.into_iter().take_while(|&id| {
+            total_bytes += manifest.size(id);
+            total_bytes <= MAX_COPIES_BYTES
+        });
+        let copy = |id| {
+            let file = cursor.read(id).ok()?;
+            let mut bytes = vec![0; manifest.size(id) as usize];
+            os::read_at(&file, &mut bytes, 0).ok()?;
+            (Stat::of(&file).ok()?.size_bytes == manifest.size(id)).then_some((id, bytes))
+        };
+        fitting.filter_map(copy).collect()
+    }
+
     pub(super) fn read_live(
         &self,
         cursor: &mut Option<Cursor>,
@@ -25,35 +58,40 @@ impl Source {
         bytes: &mut [u8],
     ) -> anyhow::Result<()> {
         let read = match (cursor, &self.root) {
-            (Some(cursor), _) => self.reopen(cursor, segment.entry).and_then(|file| match file {
-                Some(file) => self.read_padded(&file, segment, bytes),
-                None => {
-                    bytes.fill(0);
-                    self.mark_bad(segment.entry, FileProblem::Changed);
-                    Ok(())
-                }
-            }),
+            (Some(cursor), _) => self.read_by_name(cursor, segment, bytes),
             (None, Root::File(file)) => self.read_padded(file, segment, bytes),
             (None, Root::Folder(_)) => unreachable!("a folder has a cursor"),
         };
         read.with_context(|| self.cannot_read(segment.entry))
     }
 
-    /// `None` if the file that was listed has vanished. Another file under its name will do only if it has the same
-    /// size, since one that was cut or padded would be neither the old nor the new.
-    fn reopen(&self, cursor: &mut Cursor, id: EntryId) -> io::Result<Option<File>> {
-        let file = match cursor.read(id) {
-            Err(error)
-                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
-            {
-                return Ok(None);
-            }
-            opened => opened?,
+    fn read_by_name(
+        &self,
+        cursor: &mut Cursor,
+        segment: Segment,
+        bytes: &mut [u8],
+    ) -> io::Result<()> {
+        let id = segment.entry;
+        let Some((file, now)) = reopen(cursor, id)? else {
+            bytes.fill(0);
+            self.mark_bad(id, FileProblem::Changed);
+            return Ok(());
         };
-        let now = Stat::of(&file)?;
-        let fits = now.id.1 == self.stamps[id as usize].inode
-            || now.size_bytes == self.manifest().size(id);
-        Ok((now.kind == Type::File && fits).then_some(file))
+        match self.early_copies.get(&id) {
+            Some(copy) if now.size_bytes != copy.len() as u64 => {
+                bytes.copy_from_slice(&copy[segment.offset as usize..][..bytes.len()]);
+                Ok(())
+            }
+            _ => self.read_padded(&file, segment, bytes),
+        }
+    }
+
+    /// A source that has been removed whole would otherwise pass for one whose files have all vanished.
+    pub(super) fn check_root_remains(&self) -> anyhow::Result<()> {
+        let is_removed =
+            matches!(self.root, Root::Folder(_)) && Stat::of(self.root.file())?.links == 0;
+        ensure!(!is_removed, "{} was removed during the push", super::shown(&self.path));
+        Ok(())
     }
 
     fn read_padded(&self, file: &File, segment: Segment, bytes: &mut [u8]) -> io::Result<()> {
@@ -92,5 +130,20 @@ impl Source {
             vanished.len()
         );
         Ok(runs)
+    }
+}
+
+/// The regular file that has an entry's name now, if any has.
+fn reopen(cursor: &mut Cursor, id: EntryId) -> io::Result<Option<(File, Stat)>> {
+    let is_gone =
+        |error: &io::Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory);
+    match cursor.read(id) {
+        Ok(file) => Stat::of(&file).map(|now| (now.kind == Type::File).then_some((file, now))),
+        Err(error) if is_gone(&error) => Ok(None),
+        // Opening a symlink or a socket fails with an error that has no kind of its own.
+        Err(error) => match cursor.stat(id)? {
+            Some(now) if now.kind == Type::File => Err(error),
+            _ => Ok(None),
+        },
     }
 }

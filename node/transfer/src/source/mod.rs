@@ -19,6 +19,7 @@ use covey_chunking::{
 use covey_spec::{ReadOptions, WriteOptions};
 
 use self::changes::{Change, Stamp, edge_digest};
+use self::live::EarlyCopies;
 use self::walk::Walk;
 use crate::archive;
 use crate::cursor::{Cursor, RootEntry, display_path};
@@ -57,6 +58,7 @@ pub struct Source {
     rules: FilterRules,
     filter: Filter,
     bad_files: Mutex<BTreeMap<EntryId, FileProblem>>,
+    early_copies: EarlyCopies,
 }
 
 enum Root {
@@ -175,7 +177,7 @@ impl Source {
         ensure!(filter.is_empty() || taken, "the filter matches nothing in {shown}{hint}");
         let (payload, listing) =
             Payload::of(manifest).with_context(|| format!("cannot send {shown}"))?;
-        Ok(Self {
+        let mut source = Self {
             path: path.into(),
             index_path: paths[0].canonicalize().unwrap_or_else(|_| paths[0].clone()),
             root,
@@ -186,7 +188,12 @@ impl Source {
             rules: rules.clone(),
             filter,
             bad_files: Mutex::default(),
-        })
+            early_copies: EarlyCopies::new(),
+        };
+        if purpose == Purpose::LivePush {
+            source.early_copies = source.copy_small_files();
+        }
+        Ok(source)
     }
 
     pub fn descriptor(&self) -> &PayloadDescriptor {

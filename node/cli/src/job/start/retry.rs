@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
-use covey_api::{InputState, JobKind, JobRequest};
+use covey_api::{InputState, JobKind, JobRequest, JobSettings};
 use covey_args::{JobFlags, ShowFlags};
 use covey_spec::{EndpointPath, ExecRequest, JobAction, PushRequest};
-use covey_types::{JobId, parse_rate};
+use covey_types::JobId;
 
 use super::transfer::attach_source;
 use crate::common::connect::ClientFlags;
@@ -14,6 +14,7 @@ use crate::common::output::{host_count, note};
 use crate::exit::Exit;
 use crate::job::attached::secrets;
 use crate::job::launch::{Attachment, Launch};
+use crate::job::manage::parse_limit;
 
 #[derive(clap::Args)]
 pub(crate) struct RetryArgs {
@@ -27,9 +28,9 @@ pub(crate) struct RetryArgs {
     /// Give the command no input, whatever it had the first time
     #[arg(short = 'n')]
     no_stdin: bool,
-    /// Give a transfer this limit for each host and direction, like 50MB/s
-    #[arg(long, value_name = "RATE", value_parser = parse_rate)]
-    limit_rate: Option<u64>,
+    /// Give a transfer this limit for each host and direction, like 50MB/s, or `none`
+    #[arg(long, value_name = "RATE", value_parser = parse_limit)]
+    limit_rate: Option<JobSettings>,
     #[command(flatten)]
     show: ShowFlags,
     #[command(flatten)]
@@ -86,19 +87,21 @@ pub(crate) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Resul
     }
     let attachment = match &mut request.action {
         JobAction::Push(push) => {
-            push.bytes_per_second = limit_rate.or(push.bytes_per_second);
+            push.bytes_per_second =
+                limit_rate.map_or(push.bytes_per_second, |it| it.bytes_per_second);
             push.dry_run_on_hosts |=
                 job.dry_run && !push.is_stream() && !push.verify && !push.for_upgrade;
             attach_same_source(push, id)?
         }
         JobAction::Pull(pull) => {
-            pull.bytes_per_second = limit_rate.or(pull.bytes_per_second);
+            pull.bytes_per_second =
+                limit_rate.map_or(pull.bytes_per_second, |it| it.bytes_per_second);
             match pull.sink_path()? {
                 EndpointPath::Client(_) => Attachment::Sink,
                 EndpointPath::Master(_) | EndpointPath::Host { .. } => Attachment::None,
             }
         }
-        _ if limit_rate.is_some() => bail!("this kind of job takes no bytes_per_second"),
+        _ if limit_rate.is_some() => bail!("only a push or a pull takes --limit-rate"),
         JobAction::Exec(exec) => attach_input(exec, id, old.input.filter(|_| !no_stdin), &job)?,
         _ => Attachment::None,
     };
