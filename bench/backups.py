@@ -94,10 +94,10 @@ def push_of_stdin(fleet: Fleet) -> list[Word]:
 
 
 def dump(runs: int) -> list[Figure]:
-    """A 2 GiB stream to 8 hosts, links at 400 Mbit/s; it needs 18 GiB free under /var/tmp"""
+    """A 2 GiB stream to 8 hosts, links at 160 Mbit/s; it needs 18 GiB free under /var/tmp"""
     with open_lab(8, 2 * GIB, under=ON_DISK) as lab:
         for machine in lab.machines:
-            lab.shape(machine, 400)
+            lab.shape(machine, 160)
         fleet, client = Fleet(lab), Client()
         covey = partial(streaming, lab, client, push_of_stdin(fleet))
         times = medians(runs, {"bare TCP copy": lambda: bare_copy(lab), "covey": covey})

@@ -22,12 +22,16 @@ class Figure:
         return f"  {self.name:<44}{self.value:9.3f}{target}{'  MISSED' * self.is_missed()}"
 
 
-def medians(runs: int, contenders: Mapping[str, Callable[[], float]]) -> dict[str, float]:
+def medians(
+    runs: int, contenders: Mapping[str, Callable[[], float]], unit: str = "s"
+) -> dict[str, float]:
     """The contenders take turns, so that a change in the machine's speed touches them all."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(runs):
         for name, contender in contenders.items():
             times[name].append(contender())
     for name, seconds in times.items():
-        print(f"  {name + ', s':<44}{median(seconds):9.3f}  of", *(f"{s:.3f}" for s in seconds))
+        print(
+            f"  {name + ', ' + unit:<44}{median(seconds):9.3f}  of", *(f"{s:.3f}" for s in seconds)
+        )
     return {name: median(seconds) for name, seconds in times.items()}

@@ -1,4 +1,4 @@
-"""What people look at: statistics, and the console's list of hosts."""
+"""What people look at: statistics, history, and the console's list of hosts."""
 
 import json
 import time
@@ -15,7 +15,7 @@ JOBS, HOSTS = 10_000, 1_000
 
 
 def refill(fleet: Fleet, how: str, *counts: int) -> None:
-    run(*fleet.command("ping", "-a"))
+    run(*fleet.command("ping", "-w", "h1"))
     stop(fleet.master)
     run(CROWD, how, fleet.data / "master", *map(str, counts))
     fleet.master = fleet.start_master("master")
@@ -41,6 +41,32 @@ def stats(runs: int) -> list[Figure]:
             Figure("results rolled up a second", JOBS * HOSTS / rolled),
             Figure("master's peak memory, MB", memory_mb(fleet.master.pid, "VmHWM")),
         ]
+
+
+def history(runs: int) -> list[Figure]:
+    """`job list` and `audit list` over ten million results: a million jobs on 10 of 1,000 hosts"""
+    with open_lab(1, 0) as lab:
+        fleet = Fleet(lab)
+        refill(fleet, "fill", HOSTS)
+        refill(fleet, "jobs", 1_000_000, 10)
+        searches = [
+            "job list -w filled500",
+            "job list -w filled500 --user user7 --since 60d --until 30d",
+            "job list -w filled500 --state failed",
+            "job list -w filled[1-500]",
+            "job list --user user7 --until 70d",
+            "job list --user user49 --state failed",
+            "job list --state failed",
+            "audit list -w filled500 --since 1d",
+            "audit list -w filled500",
+            "audit list --user user7 --since 31d --until 30d",
+        ]
+        commands = {search: fleet.command(*search.split(), "--json") for search in searches}
+        for search, command in commands.items():
+            if not run(*command):
+                raise RuntimeError(f"{search} finds nothing")
+        times = medians(runs, {search: partial(timed, [it]) for search, it in commands.items()})
+    return [Figure(f"{search}, s", seconds, at_most=1) for search, seconds in times.items()]
 
 
 def search(runs: int) -> list[Figure]:

@@ -18,9 +18,10 @@ from flows import flow
 from lab import open_lab
 from masters import election, restart, soak
 from processor import Load
-from reports import search, stats
+from reports import history, search, stats
 from simulations import faults, million, simulated, zoned
 from syncs import inserted, unchanged
+from terminals import shell
 from threads import threads
 from transfers import cloned, delta, guest, large, scale, sparse, tree
 from zones import borders, capped, lossy, through
@@ -141,10 +142,13 @@ def memory(_: int) -> list[Figure]:
 
 
 def main() -> int:
-    pushes, commands = (shaped, slow, roomy, unshaped, memory), (short, latency, stream, loud, flow)
+    pushes, commands = (
+        (shaped, slow, roomy, unshaped, memory),
+        (short, latency, stream, loud, flow, shell),
+    )
     transfers = (tree, large, unchanged, inserted, delta, cloned, scale, sparse, guest, threads)
     zones = (borders, through, capped, lossy, crowd, failover, recording)
-    masters = (election, restart, soak, stats, search)
+    masters = (election, restart, soak, stats, history, search)
     simulations = (simulated, zoned, million, faults)
     backups = (archive, dump, piped, long_dump, verify, collect)
     groups = (pushes, transfers, backups, commands, zones, masters, simulations, (beside, master))

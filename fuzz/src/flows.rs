@@ -1,7 +1,8 @@
 //! Flows and schedules' times.
 
 use covey_flow::{
-    CronSchedule, Flow, FlowContext, HostOutcome, Run, StartResult, StepStart, StopLevel,
+    ChosenHosts, CronSchedule, Flow, FlowContext, HostOutcome, Run, StartResult, StepStart,
+    StopLevel,
 };
 use covey_report::Status;
 use covey_spec::{FlowRequest, JobRequest};
@@ -27,8 +28,11 @@ impl FlowContext for TwoHosts {
         StartResult::Job { id: JobId(self.last_job), hosts: 2, note: None }
     }
 
-    fn select_hosts(&mut self, _: StepStart) -> Result<Vec<(HostId, String)>, String> {
-        Ok(vec![(HostId(1), "a".into()), (HostId(2), "b".into())])
+    fn select_hosts(&mut self, _: StepStart) -> Result<ChosenHosts, String> {
+        Ok(ChosenHosts {
+            hosts: vec![(HostId(1), "a".into()), (HostId(2), "b".into())],
+            note: None,
+        })
     }
 
     fn cancel(&mut self, _: JobId, _: &str) {}

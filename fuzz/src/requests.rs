@@ -52,6 +52,7 @@ fn job_request(mut request: JobRequest) {
     let endpoint = Endpoint { key: Key::new([0; 32]), host: None, user: None };
     match &request.action {
         JobAction::Exec(exec) => _ = exec.to_exec(None, 1),
+        JobAction::Shell(shell) => _ = shell.to_exec(endpoint.key),
         JobAction::Push(push) => _ = push.to_push(endpoint),
         JobAction::Pull(pull) => _ = pull.to_pull(endpoint),
         JobAction::Ping(_) | JobAction::Flow(_) | JobAction::Upgrade(_) => {}

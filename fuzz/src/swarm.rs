@@ -62,7 +62,10 @@ pub fn to_downloader(bytes: &[u8]) -> bool {
             ToDownloader::Summary { summary } => assert!(book.add_summary(summary).is_err()),
             ToDownloader::ProvedHashes(page) => assert!(book.add_proved_page(page).is_err()),
             ToDownloader::Trailer { trailer } => assert!(book.add_trailer(trailer).is_err()),
-            ToDownloader::Piece { .. } | ToDownloader::Recipe { .. } | ToDownloader::Unknown => {}
+            ToDownloader::Piece { .. }
+            | ToDownloader::Recipe { .. }
+            | ToDownloader::Encrypted { .. }
+            | ToDownloader::Unknown => {}
         }
         while let Some(action) = download.poll_action(now) {
             if let DownloadAction::Request { piece, .. } = action {

@@ -29,7 +29,8 @@ pub use parallel_links::ParallelLinks;
 pub use piece_set::PieceSet;
 use protocol::MAX_BRIDGE_WINDOW;
 pub use protocol::{
-    Form, MAX_MESSAGE_BYTES, MAX_WINDOW, ProvedPage, Request, ToDownloader, ToUploader, Violation,
+    Content, EncryptedAnswer, Form, MAX_MESSAGE_BYTES, MAX_WINDOW, ProvedPage, Request,
+    ToDownloader, ToUploader, Violation,
 };
 pub use seed::Seed;
 pub use subscription::Subscription;

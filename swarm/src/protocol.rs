@@ -1,6 +1,7 @@
 //! The messages between an uploader and a downloader.
 
 use covey_chunking::{BadPiece, PieceIndex, Recipe};
+use covey_types::Tag;
 use serde::{Deserialize, Serialize};
 
 use crate::Signed;
@@ -36,6 +37,8 @@ pub enum ToDownloader {
     },
     /// Answers the oldest request, if that was for [`Form::Recipe`].
     Recipe { piece: PieceIndex, recipe: Recipe },
+    /// In place of `Piece` or `Recipe`, by way of bridges. The ciphertext follows, outside the frame.
+    Encrypted { answer: EncryptedAnswer, tag: Tag },
     /// The source's signed statement that the payload was whole and unchanged, which allows the
     /// commit.
     #[serde(rename = "seal")]
@@ -74,6 +77,32 @@ pub enum ToUploader {
     /// A message from a newer version, which is ignored.
     #[serde(other)]
     Unknown,
+}
+
+/// What a bridge may know of an answer that is encrypted. The tag covers it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EncryptedAnswer {
+    pub piece: PieceIndex,
+    pub length: u32,
+    pub content: Content,
+    pub is_compressed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Content {
+    /// This also answers a request for ranges, which a bridge cannot cut from it.
+    WholePiece,
+    Ranges,
+    Recipe,
+}
+
+impl EncryptedAnswer {
+    /// The context in which the bytes are encrypted.
+    pub fn context(&self) -> [u8; 6] {
+        let [a, b, c, d] = self.piece.to_be_bytes();
+        [a, b, c, d, self.content as u8, self.is_compressed.into()]
+    }
 }
 
 /// A page's hashes, and the Merkle proof that leads from them to the root of a summary.

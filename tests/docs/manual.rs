@@ -45,7 +45,7 @@ macro_rules! pages {
         })*
     };
 }
-pages!(access api coming_from exec hosts jobs monitoring operations policy schedules security streams transfers zones);
+pages!(access api coming_from exec hosts incidents jobs monitoring operations policy schedules security shell streams transfers zones);
 
 fn pages() -> Vec<(String, String)> {
     let names = names_in(&in_repository("docs"));

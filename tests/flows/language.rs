@@ -203,3 +203,27 @@ fn a_script_never_runs_without_an_output_that_it_names() {
     );
     assert_eq!(fleet.trace(), "other");
 }
+
+#[test]
+fn each_goes_in_waves_that_a_failure_or_a_person_can_stop() {
+    let mut fleet = Fleet::start(3);
+    let text = "param bad = none
+        each -a --batch 1,2 --pause confirm { exec -w {each} -- 'echo $each >>../trace; [ $each != $bad ]' }";
+    fleet.flow(text, &["--param", "bad=h1"]).exits(1);
+    assert_eq!(fleet.trace(), "h1");
+
+    let flow = fleet.start_flow(text, &[]);
+    flow.wait_until_it_says("its wave is next");
+    fleet.kill_master();
+    fleet.start_master();
+    assert_eq!(fleet.trace(), "h1 h1");
+    fleet.run(&["job", "continue", "last"]).exits(0);
+    assert_says(
+        &flow.wait().exits(0).stderr,
+        "exec -w h3 -- 'echo $each >>../trace; [ $each != $bad ]'  # bad=none, each=h3",
+    );
+    assert_eq!(fleet.trace().split(' ').count(), 4);
+
+    let timed = fleet.flow("each -a --batch 2 --pause 200ms { ping -w {each} }", &[]).exits(0);
+    assert_eq!(timed.stderr.matches("its wave starts in 0.2s").count(), 1, "{}", timed.stderr);
+}

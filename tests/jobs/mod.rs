@@ -1,8 +1,10 @@
 //! Commands, and what all kinds of job share.
 
+mod drains;
 mod durability;
 mod error_codes;
 mod exec;
+mod history;
 mod host_sets;
 mod input;
 mod lifecycle;
@@ -10,3 +12,4 @@ mod login_environment;
 mod offline_hosts;
 mod output;
 mod rollouts;
+mod shell;

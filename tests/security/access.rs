@@ -62,6 +62,7 @@ fn no_route_shows_or_does_anything_for_a_stranger_or_a_new_user() {
     for (method, route) in covey_master::routes() {
         let path = route.replace("{id}", id.trim()).replace("{host}", "h1").replace("{*path}", "a");
         let path = path.replace("groups/{name}", "groups/secret").replace("{name}", "admin");
+        let path = path.replace("{reference}", &id[..12]);
         for token in ["", "coveyapi1_guess"] {
             assert_eq!(curl(&fleet, token, &method, &path).0, 401, "{method} {path}");
         }
@@ -73,6 +74,7 @@ fn no_route_shows_or_does_anything_for_a_stranger_or_a_new_user() {
                 403
             }
             _ if lists.contains(&route) => 200,
+            "/v1/job-ids/{reference}" => 404,
             _ if route.contains("{id}") || route.contains("schedules/") => 404,
             _ => 403,
         };

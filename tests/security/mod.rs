@@ -8,4 +8,5 @@ mod confinement;
 mod hostile;
 mod passwords;
 mod policy;
+mod relays;
 mod secrets;

@@ -12,7 +12,7 @@ use covey_pki::{Identity, Principal, SecretKey};
 use covey_types::cbor::{decode, encode};
 use covey_types::{HostId, Key};
 use covey_wire::tree::{MASTER, RelayOffer};
-use covey_wire::{Contact, Down, Hello, HostSecret, Incarnation, Up};
+use covey_wire::{Contact, Down, Hello, HostSecret, HostSecrets, Incarnation, Up};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use super::Fleet;
@@ -93,6 +93,7 @@ impl HostileRelay {
     pub(crate) fn start(fleet: &Fleet, relay: u8, host: u8) -> Self {
         let own = StolenIdentity::from(fleet, relay);
         let below = StolenIdentity::from(fleet, host);
+        let host_secret = below.secret;
         let runtime = tokio::runtime::Runtime::new().unwrap();
         let address = fleet.address(relay, 7442);
         let ((to_master, mut upward), (to_host, mut downward)) =
@@ -156,26 +157,33 @@ impl HostileRelay {
                 {}
             });
             tokio::spawn(async move {
+                let mut content_key = None;
                 while let Ok(message) = frame::read(&mut from_master, MAX_BYTES).await {
                     let message = match message {
                         Down::For { frame, .. } => decode(&frame).unwrap(),
                         own @ Down::Start { .. } => own,
                         _ => Down::Heartbeat { now_ms: 0 },
                     };
-                    match message {
-                        message
-                            if matches!(
-                                inside(&message),
-                                Down::Start { .. }
-                                    | Down::StartEndpoint { .. }
-                                    | Down::Input { .. }
-                                    | Down::Seal { .. }
-                                    | Down::Sealed { .. }
-                            ) =>
-                        {
-                            _ = hold.send(message)
+                    // It reads each start, as a relay that is one of the job's hosts could.
+                    match HostSecrets::new(host_secret).verify_down(message.clone()) {
+                        Some(Down::ContentKey { key, .. }) => {
+                            content_key = Some(key);
+                            _ = down.send(message);
                         }
-                        message => _ = (down.send(message), beat.send(Up::Heartbeat)),
+                        Some(Down::EncryptedStart { job, frame, tag }) => {
+                            _ = hold.send(
+                                covey_wire::decrypt_start(&content_key.unwrap(), job, &frame, &tag)
+                                    .unwrap(),
+                            )
+                        }
+                        Some(
+                            Down::Start { .. }
+                            | Down::StartEndpoint { .. }
+                            | Down::Input { .. }
+                            | Down::Seal { .. }
+                            | Down::Sealed { .. },
+                        ) => _ = hold.send(message),
+                        _ => _ = (down.send(message), beat.send(Up::Heartbeat)),
                     }
                 }
             });

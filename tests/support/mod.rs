@@ -14,6 +14,7 @@ mod mount;
 mod network;
 mod process;
 mod ssh;
+pub(crate) mod terminal;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};

@@ -4,11 +4,12 @@ use std::net::Ipv4Addr;
 use std::path::Path;
 
 use anyhow::Context;
-use covey_api::JobKind;
+use covey_api::{AuditRecord, JobKind};
 use covey_master::StoppedStore;
 use covey_master_core::store::{
-    AUDIT, AUDIT_HEAD, HOST_JOBS, HOSTS, HostJob, JOBS, JobRecord, PENDING_ROLLUP, REQUESTS,
-    RESULTS, ReadTables, ResultRecord, SUBMISSIONS, WAVES,
+    AUDIT, AUDIT_HEAD, AuditedHosts, HOST_JOBS, HOSTS, HostJob, JOBS, JobRecord, PENDING_ROLLUP,
+    REQUESTS, RESULTS, ReadTables, ResultRecord, SUBMISSIONS, WAVES, audit_rows, index_rows,
+    job_keys,
 };
 use covey_report::{HostResult, Outcome, Status, Summary};
 use covey_types::{HostId, JobId};
@@ -101,5 +102,61 @@ pub(crate) fn fill_history(data: &Path, jobs: u64, hosts: u32) -> anyhow::Result
         rows.extend([JOBS.put(id, &job), PENDING_ROLLUP.put(id, &id)]);
         store.write(rows)?;
     }
+    store.close()
+}
+
+/// Adds ended jobs as a master would have stored, indexed and audited them, spread over the last 80 days and 50 users.
+/// Each has `hosts` results, on hosts that follow each other. One job in a thousand has failed.
+pub(crate) fn fill_jobs(data: &Path, jobs: u64, hosts: u32) -> anyhow::Result<()> {
+    let store = StoppedStore::open(data)?;
+    let fleet = store.tables().all(HOSTS).collect::<Result<Vec<_>, _>>()?;
+    let mut head = store.tables().get(AUDIT_HEAD, ())?.unwrap_or_default();
+    let start = covey_base::wall_time().minus_ms(HISTORY_SPAN_MS);
+    let mut rows = Vec::new();
+    for number in 0..jobs {
+        let time = start.plus_ms(number * HISTORY_SPAN_MS / jobs);
+        let (id, user) = (JobId::next(None, time, number), format!("user{}", number % 50));
+        let first = covey_base::random_u64() as usize % (fleet.len() - hosts as usize + 1);
+        let chosen = &fleet[first..][..hosts as usize];
+        let mut counts = Summary::default();
+        for (index, host) in (0..).zip(chosen) {
+            let outcome =
+                if number % 1000 == 999 { Outcome::failed("exit code 1") } else { Outcome::ok() };
+            counts.add(outcome.status);
+            let result = HostResult { host: host.name.clone(), outcome, seconds: 0.1 };
+            rows.push(RESULTS.put((id, index), &ResultRecord { id: host.id, result, zone: None }));
+            rows.push(
+                HOST_JOBS
+                    .put((host.id, id), &HostJob { job: id, result: Some(index), is_pull: false }),
+            );
+        }
+        let new = JobRecord::new(id, JobKind::Exec, &user, time);
+        let job = JobRecord {
+            description: "filled".into(),
+            hosts,
+            summary: Some(counts),
+            ended_at: Some(time),
+            ..new
+        };
+        let time = covey_master_core::rfc3339(time);
+        let record = head.append(AuditRecord {
+            time,
+            actor: user,
+            action: "submit".into(),
+            job: Some(id),
+            ..AuditRecord::default()
+        });
+        rows.push(JOBS.put(id, &job));
+        rows.extend(index_rows(job_keys(&job)));
+        rows.extend(audit_rows(
+            &record,
+            Some(&AuditedHosts::new(chosen.iter().map(|host| host.id))),
+        ));
+        if rows.len() >= ROWS_PER_WRITE {
+            store.write(std::mem::take(&mut rows))?;
+        }
+    }
+    rows.push(AUDIT_HEAD.put((), &head));
+    store.write(rows)?;
     store.close()
 }

@@ -32,6 +32,8 @@ enum Command {
     Fill { data: PathBuf, count: u32 },
     /// Adds ended jobs, each with a result from every one of `hosts`, to such a store.
     History { data: PathBuf, jobs: u64, hosts: u32 },
+    /// Adds ended jobs, each on `hosts` of the store's hosts, with their index and audit records.
+    Jobs { data: PathBuf, jobs: u64, hosts: u32 },
     /// Gives each set of hosts a client, which pings it over and over. Prints what was done, as JSON.
     Clients { profile: PathBuf, seconds: u64, sets: Vec<String> },
 }
@@ -62,6 +64,7 @@ async fn main() -> anyhow::Result<()> {
         }
         Command::Fill { data, count } => fill::fill_hosts(&data, count),
         Command::History { data, jobs, hosts } => fill::fill_history(&data, jobs, hosts),
+        Command::Jobs { data, jobs, hosts } => fill::fill_jobs(&data, jobs, hosts),
         Command::Clients { profile, seconds, sets } => {
             let profile = Profile::load(&profile)?;
             let began = Instant::now();

@@ -93,6 +93,10 @@ pub enum PolicyDenial {
     UpgradeNotAllowed,
     #[error("this host's policy denies `{command}`, by {pattern:?}")]
     Command { command: String, pattern: String },
+    #[error(
+        "this host's policy has deny rules, which cannot be applied to what is typed at a terminal; use `covey exec`"
+    )]
+    Terminal,
     #[error("the script is over 1 MiB, too long for this host's policy to check")]
     ScriptTooLong,
     #[error(transparent)]
@@ -203,6 +207,9 @@ impl Policy {
     /// Checks a command against the host's `deny` patterns, and again against the fleet's rules. `script`
     /// is the start of the command's script, if it has one.
     pub fn check_command(&self, exec: &Exec, script: &[u8]) -> Result<(), PolicyDenial> {
+        if exec.terminal.is_some() && !self.deny.is_empty() {
+            return Err(PolicyDenial::Terminal);
+        }
         let text = CommandText::of(&exec.program, script);
         for pattern in &self.deny {
             if let Some(command) = text.find(&danger::compile(pattern)?) {
@@ -241,6 +248,7 @@ mod tests {
             output_budget: OutputBudget::for_hosts(1),
             rules: Vec::new(),
             allow_dangerous,
+            terminal: None,
         };
         policy
             .parse::<Policy>()

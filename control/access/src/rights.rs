@@ -26,6 +26,8 @@ pub const ANY_USER: &str = "*";
 pub enum Ability {
     /// Run commands and scripts
     Exec,
+    /// Open a terminal
+    Shell,
     /// Write files
     Push,
     /// Read files
@@ -69,7 +71,7 @@ pub enum RightError {
 
 impl Ability {
     fn needs_users(self) -> bool {
-        matches!(self, Self::Exec | Self::Push | Self::Pull | Self::Dangerous)
+        matches!(self, Self::Exec | Self::Shell | Self::Push | Self::Pull | Self::Dangerous)
     }
 
     fn needs_hosts(self) -> bool {

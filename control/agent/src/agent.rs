@@ -6,7 +6,7 @@ use covey_types::cbor::encode;
 use covey_types::{JobId, MonoTime, Now};
 use covey_wire::{Down, Hello, ReadReply, Up};
 
-use crate::admission::{Admission, Offered};
+use crate::admission::{Admission, ContentKey, Offered};
 use crate::context::Context;
 use crate::defect::{Defect, Planted};
 use crate::jobs::{Jobs, endpoint};
@@ -101,7 +101,7 @@ impl<K: Keys> Agent<K> {
                 self.jobs.handle_password(cx, job, role, result);
             }
             Input::SpoolBusy { id } => {
-                cx.send(Up::ReadReply { id, reply: ReadReply::Busy, mac: Default::default() });
+                cx.send(Up::read_reply(id, ReadReply::Busy));
             }
             Input::Command { job, event } => self.jobs.handle_command_event(cx, job, event),
             Input::Push { job, event } => self.jobs.handle_push_event(cx, job, event),
@@ -209,6 +209,14 @@ impl<K: Keys> Agent<K> {
                 cx.session.handle_uplink_config(config);
             }
 
+            Down::ContentKey { job, key, labels } => {
+                self.admission.handle_content_key(ContentKey { job, key, labels });
+            }
+            Down::EncryptedStart { job, frame, tag } => {
+                if let Some(start) = self.admission.decrypt_start(cx, job, &frame, &tag) {
+                    self.handle_message(start);
+                }
+            }
             Down::Seal { job, seal } => self.admission.handle_seal(job, seal.into_vec()),
             Down::Sealed { job, body } => self.admission.handle_sealed_body(job, body.into_vec()),
             Down::Start { job, spec, grant, by_ms } => {
@@ -228,8 +236,8 @@ impl<K: Keys> Agent<K> {
             Down::Delivered { job, offsets } => self.jobs.handle_delivered(cx, job, offsets),
             Down::Read { id, job, request } => {
                 self.jobs.note_read(cx, job, request);
-                if let Some(secret) = cx.session.secret_to_send_with(now) {
-                    cx.emit(Effect::ReadSpool { id, job, request, secret });
+                if let Some(key) = cx.session.sending_key(now) {
+                    cx.emit(Effect::ReadSpool { id, job, request, key });
                 }
             }
             Down::Uploaders { job, ticket, uploaders } => {
@@ -258,6 +266,7 @@ impl<K: Keys> Agent<K> {
             | Down::RelayConfig(_)
             | Down::For { .. }
             | Down::Authenticated { .. }
+            | Down::Encrypted { .. }
             | Down::Renew { .. }
             | Down::Disconnect { .. }
             | Down::Echo { .. }

@@ -37,9 +37,11 @@ impl Context {
                 results.hold(job, Journal::RECOVERY_WRITE);
             }
         }
+        let mut session = Session::new(now.steady, &config);
+        session.set_encrypts(journal.master_decrypts());
         Self {
             now,
-            session: Session::new(now.steady, &config),
+            session,
             config,
             journal,
             timers: Timers::default(),

@@ -3,7 +3,7 @@
 use covey_report::Status;
 use covey_spec::SecretString;
 use covey_types::JobId;
-use covey_wire::{HostSecret, ReadRequest, ToEndpoint, Up};
+use covey_wire::{ReadRequest, SendingKey, ToEndpoint, Up};
 
 use crate::{
     CommandEffect, EndpointEffect, JournalWrite, PullEffect, PushEffect, Role, UpgradeEffect,
@@ -28,13 +28,13 @@ pub enum Effect {
         user: Option<String>,
         password: Option<SecretString>,
     },
-    /// Read a command's output, and send an [`Up::ReadReply`] with a MAC under `secret`. The reply does
+    /// Read a command's output, and send an [`Up::ReadReply`] that `key` protects. The reply does
     /// not pass through the core, so that bulk output delays nothing else.
     ReadSpool {
         id: u64,
         job: JobId,
         request: ReadRequest,
-        secret: HostSecret,
+        key: SendingKey,
     },
 
     Command {

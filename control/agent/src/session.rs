@@ -6,7 +6,7 @@ use std::time::Duration;
 use covey_spec::Capabilities;
 use covey_types::{HostId, JobId, MonoTime, Now};
 use covey_wire::tree::UplinkConfig;
-use covey_wire::{Contact, Hello, HostSecret, Incarnation, Up};
+use covey_wire::{Contact, Hello, HostSecret, Incarnation, SendingKey, Up};
 
 use crate::{Config, MasterClock};
 
@@ -49,6 +49,7 @@ struct Link {
 pub(crate) struct Session {
     secret: HostSecret,
     generation: u32,
+    encrypts: bool,
     capabilities: Capabilities,
     /// The incarnation in the last hello.
     incarnation: Incarnation,
@@ -66,6 +67,7 @@ impl Session {
         Self {
             secret: config.secret,
             generation: config.generation,
+            encrypts: false,
             capabilities: config.capabilities.clone(),
             incarnation: Incarnation { id: config.incarnation, ..Incarnation::default() },
             link: None,
@@ -88,6 +90,10 @@ impl Session {
             is_hello_due: true,
             is_welcomed: false,
         });
+    }
+
+    pub(crate) fn set_encrypts(&mut self, encrypts: bool) {
+        self.encrypts = encrypts;
     }
 
     pub(crate) fn disconnect(&mut self) {
@@ -195,16 +201,17 @@ impl Session {
         Some(self.secret.authenticate_hello(link.parent, hello))
     }
 
-    /// Adds a message's MAC. Returns `None` if the host may not speak now: the message is then dropped,
+    /// Encrypts a message, or adds its MAC. Returns `None` if the host may not speak now: the message is then dropped,
     /// and whatever matters is sent again after the next welcome.
     pub(crate) fn outgoing(&self, now: MonoTime, message: Up) -> Option<Up> {
-        self.secret_to_send_with(now).map(|secret| secret.authenticate_up(message))
+        self.sending_key(now).map(|key| key.protect_up(message))
     }
 
-    /// The host's secret, if the host may speak now.
-    pub(crate) fn secret_to_send_with(&self, now: MonoTime) -> Option<HostSecret> {
+    /// `None` unless the host may speak now.
+    pub(crate) fn sending_key(&self, now: MonoTime) -> Option<SendingKey> {
         let has_said_hello = self.link.as_ref().is_some_and(|link| link.has_said_hello);
-        (has_said_hello && now >= self.fenced_until).then_some(self.secret)
+        (has_said_hello && now >= self.fenced_until)
+            .then_some(SendingKey { secret: self.secret, encrypts: self.encrypts })
     }
 
     pub(crate) fn is_welcomed(&self) -> bool {

@@ -53,6 +53,7 @@ pub(crate) fn exec() -> Operation {
         output_budget: OutputBudget::for_hosts(1),
         rules: Vec::new(),
         allow_dangerous: false,
+        terminal: None,
     })
 }
 
@@ -76,6 +77,7 @@ pub(crate) fn push(source: Option<HostId>) -> Operation {
         read_options: Default::default(),
         more_sources: Vec::new(),
         for_upgrade: false,
+        payload_key: None,
     })
 }
 
@@ -264,6 +266,12 @@ impl Host {
     }
 
     #[track_caller]
+    /// Like [`Self::take`], but gives only whether the last message was encrypted.
+    pub(crate) fn last_was_encrypted(&mut self) -> bool {
+        let last = self.effects.drain(..).rfind(|effect| matches!(effect, Effect::Send(_)));
+        matches!(last, Some(Effect::Send(Up::Encrypted { .. })))
+    }
+
     pub(crate) fn assert_quiet(&mut self) {
         assert_eq!(self.take(), [""; 0]);
     }

@@ -58,6 +58,9 @@ pub struct Submitted {
     /// The hosts that `skip_offline` left out, as one set.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub offline: Option<String>,
+    /// The drained hosts that were left out, as one set.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub drained: Option<String>,
     /// The hosts that are offline and will be waited for, as one set.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub absent: Option<String>,
@@ -166,4 +169,21 @@ pub struct JobSettings {
     /// A transfer's limit for each host and direction. `null` lifts it.
     #[serde(deserialize_with = "Option::deserialize")]
     pub bytes_per_second: Option<u64>,
+}
+
+/// How a shell's client reaches its terminal.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct TerminalRoute {
+    /// The ways to the host, best first.
+    pub peers: Vec<covey_wire::Peer>,
+    /// The signed ticket to show there.
+    pub ticket: Vec<u8>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum JobState {
+    Running,
+    Ok,
+    NotOk,
 }

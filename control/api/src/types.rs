@@ -107,9 +107,39 @@ pub struct HostInfo {
     pub ip: Option<String>,
     pub zone: String,
     pub online: bool,
+    /// Only a job that names the host reaches it, and its alerts are silenced.
+    #[serde(default)]
+    pub drained: bool,
+    /// Present while the host is drained.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub drain: Option<Drain>,
     pub version: Option<String>,
     pub labels: BTreeMap<String, String>,
     pub facts: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Drain {
+    pub by: String,
+    pub reason: Option<String>,
+    pub since: String,
+    /// Without an end, the drain lasts until the host is undrained.
+    pub until: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct DrainRequest {
+    pub hosts: String,
+    pub reason: Option<String>,
+    /// The drain ends by itself after this time.
+    pub for_seconds: Option<f64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct UndrainRequest {
+    pub hosts: String,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]

@@ -16,6 +16,7 @@ use crate::{
 };
 
 #[derive(Args)]
+#[command(mut_arg("secret", |secret| secret.hide(true)))]
 pub struct PingArgs {
     #[command(flatten)]
     pub selection: SelectionFlags,
@@ -38,6 +39,7 @@ pub struct ExecArgs {
 // All the arguments of `verify`, which a push has too.
 #[derive(Args)]
 #[command(override_usage = "covey verify [OPTIONS] <SOURCE>... <DEST>")]
+#[command(mut_arg("secret", |secret| secret.hide(true)))]
 pub struct CopyArgs {
     /// Files or folders, here or at HOST:PATH. With a slash at its end, only a folder's contents. In a push, - is stdin
     source: OsString,
@@ -69,6 +71,7 @@ pub struct PushArgs {
 
 #[derive(Args)]
 #[command(override_usage = "covey pull [OPTIONS] <SOURCE>... <DEST>")]
+#[command(mut_arg("secret", |secret| secret.hide(true)))]
 pub struct PullArgs {
     /// Files or folders on each host, which expands any wildcards. With a slash at its end, only a folder's contents
     source: OsString,

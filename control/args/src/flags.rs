@@ -16,13 +16,13 @@ pub struct SelectionFlags {
     #[arg(short = 'w', value_name = "SET")]
     pub sets: Vec<String>,
     /// All hosts
-    #[arg(short = 'a')]
+    #[arg(short = 'a', long)]
     pub all: bool,
     /// The hosts of a group
-    #[arg(short = 'g', value_name = "GROUP")]
+    #[arg(short = 'g', long = "group", value_name = "GROUP")]
     pub groups: Vec<String>,
-    /// The hosts that a file lists
-    #[arg(long, value_name = "FILE")]
+    /// The hosts of a list or an Ansible inventory. FILE:GROUP is one group, and - is stdin
+    #[arg(long, alias = "machinefile", value_name = "FILE")]
     pub hostfile: Vec<PathBuf>,
     /// Only hosts with this label or fact; also KEY!=VALUE, and < <= > >= for numbers
     #[arg(long = "where", value_name = "KEY=VALUE")]
@@ -39,19 +39,19 @@ pub struct SelectionFlags {
 #[command(next_help_heading = "Job options")]
 pub struct JobFlags {
     /// Run as this OS user [default: the agent's own]
-    #[arg(short = 'l', value_name = "USER")]
+    #[arg(short = 'l', long = "user", value_name = "USER")]
     pub run_as: Option<String>,
     /// How long to wait for an offline host [default: 15s]
-    #[arg(short = 't', value_name = "TIME", value_parser = parse_duration)]
+    #[arg(short = 't', alias = "connect_timeout", value_name = "TIME", value_parser = parse_duration)]
     pub wait: Option<Duration>,
     /// How long a started host may be out of touch [default: 1m; transfers 10m; streams and --live 30s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub lost_after: Option<Duration>,
     /// Limit on each host's task
-    #[arg(short = 'u', value_name = "TIME", value_parser = parse_duration)]
+    #[arg(short = 'u', alias = "command_timeout", value_name = "TIME", value_parser = parse_duration)]
     pub limit: Option<Duration>,
     /// At most this many hosts at once [default: all]
-    #[arg(short = 'f', value_name = "N")]
+    #[arg(short = 'f', long, value_name = "N")]
     pub fanout: Option<u32>,
     /// Sizes of successive waves, like 1,10%,100%. The last repeats
     #[arg(long, value_name = "SIZES", value_delimiter = ',')]
@@ -117,7 +117,7 @@ pub struct ExecFlags {
     #[arg(long, value_name = "CODES", value_delimiter = ',')]
     pub ok_codes: Vec<u8>,
     /// Do not send piped stdin to the hosts
-    #[arg(short = 'n')]
+    #[arg(short = 'n', long = "nostdin")]
     pub no_stdin: bool,
     /// At most this many CPUs' worth of time, like 0.5
     #[arg(long, value_name = "N")]
@@ -125,8 +125,8 @@ pub struct ExecFlags {
     /// At most this much memory, like 512MB
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub memory: Option<u64>,
-    /// How the task competes with the host's services [default: production]
-    #[arg(long, value_name = "CLASS")]
+    /// `batch` takes only the processor time that the host's services leave [default: production]
+    #[arg(long, value_name = "CLASS", hide_possible_values = true)]
     pub priority: Option<CpuPriority>,
     /// Run it even if a rule for dangerous commands blocks it. It needs a right of its own
     #[arg(long)]
@@ -214,7 +214,7 @@ pub struct ShowFlags {
     #[command(flatten)]
     pub output: OutputFlags,
     /// Exit with the largest of the hosts' exit codes, and 255 for a host without one
-    #[arg(short = 'S', help_heading = "Showing output")]
+    #[arg(short = 'S', long = "maxrc", help_heading = "Showing output")]
     pub largest_code: bool,
 }
 
@@ -222,8 +222,17 @@ pub struct ShowFlags {
 #[command(next_help_heading = "Showing output")]
 pub struct OutputFlags {
     /// At the end, print each different stdout once, under the hosts that gave it
-    #[arg(short = 'b')]
+    #[arg(short = 'b', long = "dshbak")]
     pub gather: bool,
+    /// Like -b, with each host's stderr after its stdout
+    #[arg(short = 'B')]
+    pub gather_stderr: bool,
+    /// At the end, print the lines host by host. With -b or -B, print each line once, after its hosts
+    #[arg(short = 'L')]
+    pub by_line: bool,
+    /// At the end, print how each stdout differs from the most common one
+    #[arg(id = "diff_outputs", long = "diff", conflicts_with = "by_line")]
+    pub diff: bool,
     /// Do not start lines with the host's name
     #[arg(short = 'N')]
     pub no_labels: bool,

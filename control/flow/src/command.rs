@@ -147,9 +147,16 @@ impl Command {
                 (JobRequest::default(), args.selection, args.job)
             }
             None => {
-                let EachArgs { selection, fanout, max_errors, skip_offline } =
+                let EachArgs { selection, fanout, batch, pause, max_errors, skip_offline } =
                     EachArgs::from_arg_matches(&matches).map_err(explain)?;
-                let flags = JobFlags { fanout, max_errors, skip_offline, ..JobFlags::default() };
+                let flags = JobFlags {
+                    fanout,
+                    batch,
+                    pause,
+                    max_errors,
+                    skip_offline,
+                    ..JobFlags::default()
+                };
                 (JobRequest::default(), selection, flags)
             }
         };
@@ -293,7 +300,9 @@ impl Command {
         let text = error.to_string();
         let first = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
         let named = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
-        let is_named = |it: &&GivenOption| named.split(' ').next() == Some(&it.flag);
+        let flag = named.split(' ').next().unwrap_or_default();
+        let named_id = self.find(flag).ok().map(|arg| arg.get_id().as_str());
+        let is_named = |it: &&GivenOption| named_id == Some(it.id);
         let position = match (error.kind(), self.options.iter().rfind(is_named)) {
             (ErrorKind::UnknownArgument, _) => {
                 self.operands.iter().rfind(|it| it.text == named).map(|it| it.at)

@@ -20,4 +20,6 @@ pub use cron_schedule::{CronSchedule, Due, InvalidCron};
 pub use diagnostic::{Diagnostic, Diagnostics};
 pub use outline::{HostsKnown, StepError, StepOutline};
 pub use results::{HostOutcome, OutputWatcher, StepResults};
-pub use run::{FlowContext, LogEntry, Run, StartResult, StepStart, StopLevel, UnsetVariable};
+pub use run::{
+    ChosenHosts, FlowContext, LogEntry, Run, StartResult, StepStart, StopLevel, UnsetVariable,
+};

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use clap::{Arg, Args};
 use covey_args::{CopyArgs, ExecArgs, PingArgs, PullArgs, PushArgs, SelectionFlags};
-use covey_spec::{Amount, JobKind};
+use covey_spec::{Amount, JobKind, Pause};
 
 use crate::diagnostic::{Diagnostic, Diagnostics, Fault, Position, fault, suggest};
 use crate::words::Word;
@@ -18,8 +18,12 @@ const RUN_ONLY_OPTIONS: [&str; 4] = ["detach", "json", "idempotency_key", "large
 pub(crate) struct EachArgs {
     #[command(flatten)]
     pub(crate) selection: SelectionFlags,
-    #[arg(short = 'f', value_name = "N")]
+    #[arg(short = 'f', long, value_name = "N")]
     pub(crate) fanout: Option<u32>,
+    #[arg(long, value_name = "SIZES", value_delimiter = ',')]
+    pub(crate) batch: Vec<Amount>,
+    #[arg(long, value_name = "TIME|confirm")]
+    pub(crate) pause: Option<Pause>,
     #[arg(long, value_name = "N|N%")]
     pub(crate) max_errors: Option<Amount>,
     #[arg(long)]
@@ -109,7 +113,7 @@ impl Command {
             Some(JobKind::Push) if self.is_verify => 5,
             Some(JobKind::Push) => 1,
             Some(JobKind::Pull) => 2,
-            Some(JobKind::Ping | JobKind::Flow | JobKind::Upgrade) => 3,
+            Some(JobKind::Ping | JobKind::Flow | JobKind::Upgrade | JobKind::Shell) => 3,
             None => 4,
         }]
     }
@@ -192,16 +196,18 @@ impl Command {
         Err(wrong.at(at))
     }
 
-    fn find(&self, flag: &str) -> Result<&'static Arg, Fault> {
+    pub(crate) fn find(&self, flag: &str) -> Result<&'static Arg, Fault> {
         let spellings = |arg: &Arg| {
-            let long = arg.get_long().map(|long| format!("--{long}"));
-            long.into_iter().chain(arg.get_short().map(|short| format!("-{short}")))
+            let long = arg.get_long().into_iter().chain(arg.get_all_aliases().unwrap_or_default());
+            Vec::from_iter(long.map(|long| format!("--{long}")))
+                .into_iter()
+                .chain(arg.get_short().map(|short| format!("-{short}")))
         };
         let all = || self.definition().get_arguments();
         all().find(|arg| spellings(arg).any(|it| it == flag)).ok_or_else(|| {
             let otherwise = match self.kind {
                 Some(_) => format!("`covey {} --help` lists them", self.verb()),
-                None => "it takes a choice of hosts, -f, --max-errors and --skip-offline".into(),
+                None => "it takes a choice of hosts, -f, --batch, --pause, --max-errors and --skip-offline".into(),
             };
             fault(
                 format!("`{}` has no option {flag}", self.verb()),

@@ -144,6 +144,10 @@ impl HostSet {
         self.terms.iter().map(count).fold(0, u64::saturating_add)
     }
 
+    pub(crate) fn terms(&self) -> impl Iterator<Item = &Term> {
+        self.terms.iter().map(|(_, term)| term)
+    }
+
     pub(crate) fn evaluate<T: Ord, E>(
         &self,
         mut members: impl FnMut(&Term) -> Result<BTreeSet<T>, E>,
@@ -206,7 +210,9 @@ impl Term {
             let network = text.parse().map_err(|_| SyntaxError::Network)?;
             return Ok(Self::Network(network));
         }
-        let pattern = bounded_pattern(text)?;
+        let bracketed = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+        let ip = bracketed.filter(|inside| inside.parse::<std::net::Ipv6Addr>().is_ok());
+        let pattern = bounded_pattern(ip.unwrap_or(text))?;
         Ok(if pattern.has_wildcard() { Self::Wildcard(pattern) } else { Self::Names(pattern) })
     }
 

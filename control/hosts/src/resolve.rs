@@ -99,6 +99,18 @@ impl<'a> Resolver<'a> {
         })
     }
 
+    pub(crate) fn named_in(&mut self, sets: &[String]) -> BTreeSet<HostId> {
+        let mut named = BTreeSet::new();
+        for set in sets.iter().flat_map(|set| set.parse::<HostSet>()) {
+            for term in
+                set.terms().filter(|term| matches!(term, Term::Names(_) | Term::Step { .. }))
+            {
+                named.extend(self.term(term).unwrap_or_default());
+            }
+        }
+        named
+    }
+
     pub(crate) fn sees(&self, host: HostId) -> bool {
         self.visible().is_none_or(|visible| visible.contains(&host))
     }
@@ -183,7 +195,10 @@ impl<'a> Resolver<'a> {
 
     /// The visible host with this name or IP.
     fn find(&self, name: &str) -> Result<Option<HostId>, SelectError> {
-        if let Some(host) = self.inventory.named(name).filter(|&host| self.sees(host)) {
+        // DNS writes a full name with a dot at its end.
+        let named =
+            self.inventory.named(name).or_else(|| self.inventory.named(name.strip_suffix('.')?));
+        if let Some(host) = named.filter(|&host| self.sees(host)) {
             return Ok(Some(host));
         }
         let holders = self.seen(self.holders_of(name));

@@ -131,6 +131,11 @@ impl Inventory {
         Resolver::new(self, Some(FleetView { visible: None, history }), Source::NewGroup).set(set)
     }
 
+    /// The hosts that these sets have by their names or IPs, or from an earlier step of a flow.
+    pub fn named_in(&self, sets: &[String], history: JobHistory) -> BTreeSet<HostId> {
+        Resolver::new(self, Some(FleetView { visible: None, history }), Source::Flow).named_in(sets)
+    }
+
     /// Finds mistyped label keys, in a selection that cannot be resolved yet.
     pub fn check_labels(&self, view: FleetView, selection: &Selection) -> Result<(), SelectError> {
         let mut resolver = Resolver::new(self, Some(view), Source::Request);
@@ -255,6 +260,7 @@ mod tests {
         for (flags, expected) in [
             ("-a", "DB1,web[1-3]"),
             ("-w db1 -w WEB[1-2]", "DB1,web[1-2]"),
+            ("-w web1. -w [fd00::a]", "unknown host fd00::a"),
             ("-w 10.0.0.[2-3]", "web[2-3]"),
             ("-w 10.0.1.0/24", "DB1"),
             ("-w W?b*!@canary", "web[2-3]"),

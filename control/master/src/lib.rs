@@ -62,6 +62,7 @@ pub use config::{Config, RouteHop, Signer, Statement, is_postdated};
 #[cfg(feature = "defects")]
 pub use defect::Defect;
 pub use error::ApiError;
+pub use hosts::find_job;
 pub use journal_audit::{RecordedResult, mismatch};
 pub use master::{Loader, Master};
 pub use submit::retry_request;

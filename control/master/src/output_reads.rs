@@ -132,7 +132,10 @@ mod tests {
         let [Down::Read { id, .. }] = fleet.take_sent(host(1))[..] else {
             panic!("no read was sent")
         };
-        fleet.say(host(2), Up::ReadReply { id, reply: ReadReply::Busy, mac: [0; 32].into() });
+        fleet.say(
+            host(2),
+            Up::ReadReply { id, reply: ReadReply::Busy, mac: [0; 32].into(), is_encrypted: false },
+        );
         assert!(replies(&mut fleet).is_empty());
         fleet.advance(READ_TIMEOUT_MS);
         assert!(matches!(replies(&mut fleet)[..], [FetchReply::Offline { lasting: true }]));

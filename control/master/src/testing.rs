@@ -268,7 +268,11 @@ impl TestFleet {
         self.hellos += 1;
         let ip = format!("10.0.0.{host}");
         let hello = Hello {
-            contact: Contact { version: "0".into(), address: format!("{ip}:7442"), ips: vec![ip] },
+            contact: Contact {
+                version: "0.1.0".into(),
+                address: format!("{ip}:7442"),
+                ips: vec![ip],
+            },
             incarnation: Incarnation { id: 1, hellos: self.hellos, ..Incarnation::default() },
             capabilities: self.capabilities.clone(),
             ..Hello::default()
@@ -297,8 +301,20 @@ impl TestFleet {
         self.say(host, Up::Result { job, outcome: outcome.into() });
     }
 
+    /// What a host has been sent, with each start decrypted.
     pub(crate) fn take_sent(&mut self, host: HostId) -> Vec<Down> {
-        self.sent.remove(&host).unwrap_or_default()
+        let mut content_key = None;
+        let open = |message| match message {
+            Down::ContentKey { key, .. } => {
+                content_key = Some(key);
+                None
+            }
+            Down::EncryptedStart { job, frame, tag } => {
+                covey_wire::decrypt_start(&content_key?, job, &frame, &tag)
+            }
+            message => Some(message),
+        };
+        self.sent.remove(&host).unwrap_or_default().into_iter().filter_map(open).collect()
     }
 
     /// Returns the jobs that a host has been granted, and forgets all that it has been sent.

@@ -3,9 +3,11 @@
 mod backpressure;
 mod mask;
 mod reader;
+mod recording;
 mod reporter;
 
 pub use backpressure::Backpressure;
 pub use mask::SecretMask;
 pub use reader::{Fetch, FetchReply, OutputReader, ReaderEvent};
+pub use recording::{MAX_RECORDING_BYTES, Recording};
 pub use reporter::OutputReporter;

@@ -46,6 +46,9 @@ pub struct Step {
     pub kind: String,
     pub line: u32,
     pub text: String,
+    /// The text with the flow's values filled in, for people. Absent if it uses none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub filled: Option<String>,
     /// The step that this one is inside.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub parent: Option<String>,

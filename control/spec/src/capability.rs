@@ -30,10 +30,14 @@ pub enum Capability {
     InPlace,
     /// A change of a running transfer's rate.
     SetRate,
+    /// Jobs and payloads that no relay can read.
+    Encryption,
+    /// A command on a terminal.
+    Shell,
 }
 
 impl Capability {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 11] = [
         Self::DryRun,
         Self::RsyncExcludes,
         Self::Archive,
@@ -43,6 +47,8 @@ impl Capability {
         Self::Live,
         Self::InPlace,
         Self::SetRate,
+        Self::Encryption,
+        Self::Shell,
     ];
 
     /// The name on the wire and in messages. It is signed, so it never changes.
@@ -57,6 +63,8 @@ impl Capability {
             Self::Live => "live",
             Self::InPlace => "inplace",
             Self::SetRate => "set_rate",
+            Self::Encryption => "encryption",
+            Self::Shell => "shell",
         }
     }
 

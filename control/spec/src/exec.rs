@@ -33,6 +33,29 @@ pub struct Exec {
     pub rules: Vec<crate::Rule>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub allow_dangerous: bool,
+    /// The command runs on a terminal, and its stdout is that terminal's recording.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub terminal: Option<Terminal>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Terminal {
+    /// The key of the one profile that may attach.
+    pub client: covey_types::Key,
+    pub size: WindowSize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct WindowSize {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+impl Default for WindowSize {
+    fn default() -> Self {
+        Self { rows: 24, columns: 80 }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -88,6 +88,7 @@ fn field<'a>(map: &'a mut Value, name: &str) -> Option<&'a mut Value> {
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Operation {
     Ping,
+    #[serde(alias = "exec_2")]
     Exec(Exec),
     #[serde(alias = "push_2")]
     Push(Push),
@@ -112,6 +113,7 @@ impl Operation {
                     filter,
                     read_options: ReadOptions { archive, live, numeric_ids: _ },
                     producer: _,
+                    payload_key,
                     write_options:
                         WriteOptions {
                             delete,
@@ -146,6 +148,7 @@ impl Operation {
                     (push.is_stream(), Capability::Streams),
                     (*live, Capability::Live),
                     (*in_place, Capability::InPlace),
+                    (payload_key.is_some(), Capability::Encryption),
                 ]);
                 // A client applies the filter itself. Hosts read it only to delete, or as the source.
                 let hosts_filter = *delete || from.host.is_some();
@@ -183,19 +186,21 @@ impl Operation {
                 output_budget: _,
                 rules: _,
                 allow_dangerous: _,
-            })
-            | Self::Upgrade(Upgrade { blake3: _, signature: _, healthy_ms: _ })
+                terminal,
+            }) => required.extend_where([(terminal.is_some(), Capability::Shell)]),
+            Self::Upgrade(Upgrade { blake3: _, signature: _, healthy_ms: _ })
             | Self::Ping
             | Self::Unknown => {}
         }
         required
     }
 
-    /// The kind under which to send a transfer that has requirements. Covey 0.1 ignores new fields,
+    /// The kind under which to send an operation that has requirements. Covey 0.1 ignores new fields,
     /// but fails a kind that it does not know.
     fn stricter_kind(&self) -> Option<&'static str> {
         match self {
             _ if self.requirements().is_empty() => None,
+            Self::Exec(_) => Some("exec_2"),
             Self::Push(_) => Some("push_2"),
             Self::Pull(_) => Some("pull_2"),
             _ => None,
@@ -272,6 +277,7 @@ mod tests {
         let check = |source_host, write_options, expected: &[&str]| {
             let push = Operation::Push(Push {
                 producer: None,
+                payload_key: None,
                 from: endpoint(source_host),
                 source: "a".into(),
                 filter: excluding("/cache"),

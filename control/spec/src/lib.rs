@@ -16,13 +16,15 @@ mod upgrade;
 
 pub use capability::{Capabilities, Capability};
 pub use elf::ElfMachine;
-pub use exec::{CpuPriority, Exec, ExecError, Limits, OutputBudget, Program, Script};
+pub use exec::{
+    CpuPriority, Exec, ExecError, Limits, OutputBudget, Program, Script, Terminal, WindowSize,
+};
 pub use job::{JobSpec, Operation};
 pub use pace::{Amount, Pace, PaceError, Pause};
 pub use request::{
     EndpointPath, ExecRequest, ExecRequestError, FlowRequest, JobAction, JobKind, JobOptions,
     JobRequest, JobTimeouts, MIN_BYTES_PER_SECOND, PingRequest, PullRequest, PushRequest,
-    RequestError, ScriptName, StoredRequest, TransferRequestError, UpgradeRequest,
+    RequestError, ScriptName, ShellRequest, StoredRequest, TransferRequestError, UpgradeRequest,
     UpgradeRequestError, shorten,
 };
 pub use rule::{Rule, RuleAction};

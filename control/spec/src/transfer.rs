@@ -1,7 +1,7 @@
 //! A push or a pull, as its hosts see it.
 
 use covey_chunking::{Filter, FilterRules, PayloadDescriptor};
-use covey_types::{HostId, Key};
+use covey_types::{CipherKey, HostId, Key};
 use serde::{Deserialize, Serialize};
 
 use crate::{Exec, PathTemplate, TemplateError};
@@ -43,6 +43,9 @@ pub struct Push {
     /// The command whose stdout the source sends, in place of any files.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub producer: Option<Box<Exec>>,
+    /// Encrypts the payload's hashes, and all that passes a bridge. Absent if a host of the job is too old to use it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub payload_key: Option<CipherKey>,
 }
 
 impl Push {

@@ -1,6 +1,7 @@
 //! The ids of hosts and jobs, and public keys.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use schemars::JsonSchema;
@@ -38,6 +39,11 @@ impl JobId {
         Timestamp::from_ms(self.0 >> Self::RANDOM_BITS)
     }
 
+    /// The least id of a job that is submitted at this time.
+    pub fn first_at(time: Timestamp) -> Self {
+        Self(time.as_ms().saturating_mul(1 << Self::RANDOM_BITS))
+    }
+
     /// An id above `last`, even if the clock has gone back.
     pub fn next(last: Option<JobId>, now: Timestamp, random: u64) -> Self {
         let id = (now.as_ms() << Self::RANDOM_BITS) | (random % (1 << Self::RANDOM_BITS));
@@ -71,5 +77,55 @@ impl TryFrom<String> for JobId {
 impl From<JobId> for String {
     fn from(id: JobId) -> Self {
         id.to_string()
+    }
+}
+
+/// A job as a user names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum JobReference {
+    /// The first hex digits of its id, or all of them.
+    Prefix { value: u64, digits: u32 },
+    /// The newest of the user's own.
+    Last,
+}
+
+impl JobReference {
+    /// The ids that start with the prefix. `None` for [`Self::Last`].
+    pub fn ids(self) -> Option<RangeInclusive<JobId>> {
+        let Self::Prefix { value, digits } = self else { return None };
+        let open_bits = u64::BITS - 4 * digits;
+        let first = value << open_bits;
+        Some(JobId(first)..=JobId(first | ((1 << open_bits) - 1)))
+    }
+
+    /// The id, if all of it is given.
+    pub fn whole(self) -> Option<JobId> {
+        self.ids().filter(|ids| ids.start() == ids.end()).map(|ids| *ids.start())
+    }
+}
+
+impl FromStr for JobReference {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let is_hex = text.len() <= 16 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+        match u64::from_str_radix(text, 16) {
+            Ok(value) if is_hex => Ok(Self::Prefix { value, digits: text.len() as u32 }),
+            _ if text == "last" => Ok(Self::Last),
+            _ => Err(format!(
+                "{text:?} is not a job id; give its 16 hex digits, the first of them, or `last`"
+            )),
+        }
+    }
+}
+
+impl fmt::Display for JobReference {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Prefix { value, digits } => {
+                write!(f, "{value:0width$x}", width = digits as usize)
+            }
+            Self::Last => f.write_str("last"),
+        }
     }
 }

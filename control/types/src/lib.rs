@@ -1,6 +1,7 @@
-//! The small types that every other crate shares: ids, times and units.
+//! The small types that every other crate shares: ids, times, units and encryption.
 
 pub mod cbor;
+mod cipher;
 mod host_map;
 mod ids;
 mod rate_limiter;
@@ -9,8 +10,9 @@ mod time;
 mod timer_queue;
 mod units;
 
+pub use cipher::{CipherKey, Salt, Tag};
 pub use host_map::HostMap;
-pub use ids::{HostId, JobId, Key};
+pub use ids::{HostId, JobId, JobReference, Key};
 pub use rate_limiter::RateLimiter;
 pub use time::{MonoTime, Now, Timestamp};
 pub use timer_queue::TimerQueue;

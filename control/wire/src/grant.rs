@@ -27,6 +27,9 @@ pub struct Grant {
     /// A host that has forgotten only earlier grants then knows that it has not run this one.
     #[serde(rename = "first_granted_ms", default, skip_serializing_if = "Option::is_none")]
     first_granted_at: Option<Timestamp>,
+    /// The master takes encrypted messages, which one of covey 0.1 does not.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    master_decrypts: bool,
 }
 
 /// A job that a grant lets this host start now. Only [`Grant::check`] makes one.
@@ -68,11 +71,20 @@ impl Grant {
             expires_at: now.plus_ms(GRANT_VALID_MS),
             hosts: hosts.to_vec(),
             first_granted_at: None,
+            master_decrypts: false,
         }
     }
 
     pub fn with_first_granted_at(self, first_granted_at: Option<Timestamp>) -> Self {
         Self { first_granted_at, ..self }
+    }
+
+    pub fn asking_for_encryption(self) -> Self {
+        Self { master_decrypts: true, ..self }
+    }
+
+    pub fn master_decrypts(&self) -> bool {
+        self.master_decrypts
     }
 
     pub fn first_granted_at(&self) -> Option<Timestamp> {

@@ -58,8 +58,7 @@ pub struct Hello {
     /// What the agent can do. Covey 0.1 lists nothing.
     #[serde(default, skip_serializing_if = "Capabilities::is_empty")]
     pub capabilities: Capabilities,
-    /// Covers `capabilities` and `mac`, so that a relay cannot credit a host with a capability. A
-    /// relay can remove the whole list, which only makes the jobs that need it fail.
+    /// Covers `capabilities` and `mac`, so that a relay cannot change the list.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub capabilities_mac: Option<Mac>,
 }
@@ -86,4 +85,9 @@ pub struct Contact {
 
 impl Contact {
     pub const MAX_IPS: usize = 64;
+
+    /// Whether the host runs covey 0.1, which has no capabilities, or has not said what it runs.
+    pub fn may_be_first_release(&self) -> bool {
+        self.version.is_empty() || self.version.starts_with("0.1.")
+    }
 }

@@ -1,5 +1,6 @@
-//! The messages on control links, and the grants and MACs that authenticate them.
+//! The messages on control links, the grants and MACs that authenticate them, and their encryption.
 
+mod encryption;
 mod grant;
 mod host;
 mod journal;
@@ -7,11 +8,13 @@ mod limits;
 mod mac;
 mod messages;
 mod streams;
+mod terminal;
 #[cfg(test)]
 mod tests;
 mod transfer;
 pub mod tree;
 
+pub use encryption::{SendingKey, decrypt_start, encrypt_start};
 pub use grant::{
     BRIDGE_TICKET_PURPOSE, BridgeTicket, CheckedJob, GRANT_PURPOSE, GRANT_VALID_MS, Grant,
     GrantError, TICKET_PURPOSE, Ticket,
@@ -22,4 +25,5 @@ pub use limits::{MAX_COALESCED_HOSTS, MAX_DOWN_BYTES, MAX_UP_BYTES, WRAPPING_BYT
 pub use mac::{HostSecret, HostSecrets, Mac};
 pub use messages::{Down, Up};
 pub use streams::{InputChunk, InputEnd, InputRequest, InputSource, ReadReply, ReadRequest};
+pub use terminal::{OutOfStep, TerminalChannel, TerminalMessage};
 pub use transfer::{FromEndpoint, PayloadHello, Peer, ToEndpoint};

@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use covey_spec::Capabilities;
-use covey_types::HostId;
 use covey_types::cbor::{decode, encode};
+use covey_types::{CipherKey, HostId, Tag};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteArray;
 
+use crate::encryption::{DOWN, UP, decrypt};
 use crate::{Contact, Down, Hello, ReadReply, Up};
 
 pub type Mac = ByteArray<32>;
@@ -35,6 +36,7 @@ enum Purpose {
     Facts = 4,
     ReadReply = 5,
     Capabilities = 6,
+    CipherKey = 7,
 }
 
 impl std::fmt::Debug for HostSecret {
@@ -55,9 +57,12 @@ impl HostSecret {
             Up::Facts { contact, facts, .. } => {
                 Up::Facts { mac: self.mac_of_facts(&contact, &facts), contact, facts }
             }
-            Up::ReadReply { id, reply, .. } => {
-                Up::ReadReply { mac: self.mac_of_read_reply(id, &reply), id, reply }
-            }
+            Up::ReadReply { id, reply, .. } => Up::ReadReply {
+                mac: self.mac_of_read_reply(id, &reply),
+                id,
+                reply,
+                is_encrypted: false,
+            },
             message if message.needs_mac() => {
                 let frame = encode(&message);
                 Up::Authenticated { mac: self.mac(Purpose::Up, &frame), frame }
@@ -85,8 +90,13 @@ impl HostSecret {
         }
         match self.mac_of_capabilities(&hello.mac, &hello.capabilities) {
             Some(expected) => hello.capabilities_mac.is_some_and(|mac| are_equal(&expected, &mac)),
-            None => true,
+            // A relay that had removed the list would be sent the host's jobs in the clear.
+            None => hello.contact.may_be_first_release(),
         }
+    }
+
+    pub(crate) fn cipher_key(&self) -> CipherKey {
+        CipherKey::new(*self.mac(Purpose::CipherKey, &[]))
     }
 
     /// The fields are listed one by one, since a field that one version adds must not change what
@@ -161,7 +171,16 @@ impl HostSecrets {
             Up::Facts { contact, facts, mac } => {
                 self.matches(mac, |secret| secret.mac_of_facts(contact, facts))
             }
-            Up::ReadReply { id, reply, mac } => {
+            Up::Encrypted { frame, tag } => {
+                return self
+                    .decrypt(UP, frame, tag)
+                    .map(|plain| decode(&plain).unwrap_or(Up::Unknown));
+            }
+            Up::ReadReply { id, reply: ReadReply::Bytes(bytes), mac, is_encrypted: true } => {
+                let plain = self.decrypt(&id.to_be_bytes(), bytes, mac)?;
+                return Some(Up::read_reply(*id, ReadReply::Bytes(plain.into())));
+            }
+            Up::ReadReply { id, reply, mac, .. } => {
                 self.matches(mac, |secret| secret.mac_of_read_reply(*id, reply))
             }
             Up::Authenticated { frame, mac } => {
@@ -175,11 +194,21 @@ impl HostSecrets {
 
     /// Checks a message's MAC, and takes it out of its envelope. Returns `None` for a forgery.
     pub fn verify_down(&self, message: Down) -> Option<Down> {
+        if let Down::Encrypted { frame, tag } = &message {
+            return self
+                .decrypt(DOWN, frame, tag)
+                .map(|plain| decode(&plain).unwrap_or(Down::Unknown));
+        }
         let Down::Authenticated { frame, mac } = &message else {
             return (!message.needs_mac()).then_some(message);
         };
         let is_genuine = self.matches(mac, |secret| secret.mac(Purpose::Down, frame));
         is_genuine.then(|| decode(frame).unwrap_or(Down::Unknown))
+    }
+
+    fn decrypt(&self, context: &[u8], frame: &[u8], tag: &Tag) -> Option<Vec<u8>> {
+        let mut secrets = std::iter::once(&self.current).chain(&self.previous);
+        secrets.find_map(|secret| decrypt(&secret.cipher_key(), context, frame, tag))
     }
 
     fn matches(&self, mac: &Mac, compute: impl Fn(&HostSecret) -> Mac) -> bool {
@@ -213,8 +242,7 @@ mod tests {
             mac: Mac::default(),
         };
         let result = Up::Result { job: JobId(1), outcome: Outcome::ok().into() };
-        let reply =
-            Up::ReadReply { id: 1, reply: ReadReply::Bytes("true".into()), mac: Mac::default() };
+        let reply = Up::read_reply(1, ReadReply::Bytes("true".into()));
         let mut secrets = HostSecrets::new(own);
         assert_eq!(secrets.verify_up(own.authenticate_up(result.clone())), Some(result.clone()));
         for message in [&facts, &result, &reply] {
@@ -226,9 +254,17 @@ mod tests {
             assert_eq!(forms.map(|it| secrets.verify_up(it).is_some()), [true, false, false]);
         }
         let Up::ReadReply { reply, mac, .. } = own.authenticate_up(reply) else { panic!() };
-        assert_eq!(secrets.verify_up(Up::ReadReply { id: 2, reply, mac }), None);
         assert_eq!(
-            secrets.verify_up(Up::ReadReply { id: 1, reply: ReadReply::Bytes("lies".into()), mac }),
+            secrets.verify_up(Up::ReadReply { id: 2, reply, mac, is_encrypted: false }),
+            None
+        );
+        assert_eq!(
+            secrets.verify_up(Up::ReadReply {
+                id: 1,
+                reply: ReadReply::Bytes("lies".into()),
+                mac,
+                is_encrypted: false
+            }),
             None
         );
         let Down::Authenticated { frame, mac } = own.authenticate_down(&Down::Resync) else {
@@ -252,7 +288,7 @@ mod tests {
     }
 
     #[test]
-    fn a_relay_cannot_credit_a_host_with_a_capability() {
+    fn a_relay_can_neither_add_a_capability_nor_remove_one() {
         let secret = HostSecret::derive(&[7; 32], HostId(1));
         let parent = HostId(3);
         let send = |hello| match secret.authenticate_hello(parent, hello) {
@@ -264,6 +300,15 @@ mod tests {
         assert!(secret.verify_hello(parent, &decode(&encode(&newer)).unwrap()));
         // A master of version 0.1 sees no capabilities, and must find the MAC that it expects.
         assert_eq!(newer.mac, send(Hello::default()).mac);
+
+        let contact = Contact { version: "0.2.0".into(), ..Contact::default() };
+        let current =
+            send(Hello { contact, capabilities: Capabilities::all(), ..Hello::default() });
+        assert!(secret.verify_hello(parent, &current));
+        assert!(
+            !secret
+                .verify_hello(parent, &Hello { capabilities: Capabilities::default(), ..current })
+        );
 
         let widened = Hello { capabilities: Capabilities::all(), ..newer.clone() };
         assert!(!secret.verify_hello(parent, &widened));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use covey_report::{Outcome, OutputChunk};
-use covey_types::{HostId, JobId, Key};
+use covey_types::{CipherKey, HostId, JobId, Key, Tag};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -59,6 +59,11 @@ pub enum Down {
         frame: Bytes,
         mac: Mac,
     },
+    /// An encoded [`Down`], encrypted under the host's secret.
+    Encrypted {
+        frame: Bytes,
+        tag: Tag,
+    },
     /// Answers [`Up::Hello`]: send the hello again with this nonce, to show that it is not a replay.
     #[serde(rename = "prove")]
     Challenge {
@@ -95,6 +100,20 @@ pub enum Down {
         grant: ByteBuf,
         /// When it becomes too late to start, by the sender's steady clock.
         by_ms: Option<u64>,
+    },
+    /// The key to the [`Down::EncryptedStart`] that comes next.
+    ContentKey {
+        job: JobId,
+        key: CipherKey,
+        /// The host's labels, for its task's variables.
+        labels: BTreeMap<String, String>,
+    },
+    /// An encoded [`Down::Start`] or [`Down::StartEndpoint`], encrypted under the job's content key, so that many
+    /// hosts can share the message.
+    EncryptedStart {
+        job: JobId,
+        frame: Bytes,
+        tag: Tag,
     },
     /// The key to a job's [`Down::Sealed`] secrets, sealed to this host. Both come just before the grant.
     Seal {
@@ -206,6 +225,11 @@ pub enum Up {
         frame: Bytes,
         mac: Mac,
     },
+    /// An encoded [`Up`], encrypted under the host's secret.
+    Encrypted {
+        frame: Bytes,
+        tag: Tag,
+    },
     /// The host has new credentials. This is its last message under the old secret.
     Renewed {
         #[serde(rename = "edition")]
@@ -260,6 +284,10 @@ pub enum Up {
         #[serde(rename = "chunk")]
         reply: ReadReply,
         mac: Mac,
+        /// The reply's bytes are encrypted under the host's secret, and `mac` is their tag. A relay must see what
+        /// kind of message this is, to let others go first.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_encrypted: bool,
     },
     /// Sent again on each new link until it is answered.
     #[serde(rename = "want")]
@@ -308,6 +336,11 @@ pub enum Up {
 }
 
 impl Down {
+    /// Whether this message has something of a job's that no relay may read.
+    pub fn is_confidential(&self) -> bool {
+        matches!(self, Self::ContentKey { .. } | Self::Input { .. } | Self::Endpoint { .. })
+    }
+
     /// Whether a host obeys this message only inside [`Down::Authenticated`]. A message without a MAC can
     /// be coalesced for many hosts, but any relay on the way can forge it.
     pub fn needs_mac(&self) -> bool {
@@ -318,6 +351,7 @@ impl Down {
             | Self::Fence { .. }
             | Self::BanPeer { .. }
             | Self::Seal { .. }
+            | Self::ContentKey { .. }
             | Self::Journal { .. }
             | Self::Uploaders { .. }
             | Self::Endpoint { .. }
@@ -339,7 +373,10 @@ impl Down {
             | Self::Resync
             | Self::Disconnect { .. } => false,
             // Envelopes, whose contents are checked in their turn.
-            Self::For { .. } | Self::Authenticated { .. } => false,
+            Self::For { .. }
+            | Self::Authenticated { .. }
+            | Self::Encrypted { .. }
+            | Self::EncryptedStart { .. } => false,
             // The grant is signed, and names the spec by its hash.
             Self::Start { .. } | Self::StartEndpoint { .. } => false,
             // Only the key in an authenticated `Seal` opens the body, and only for the granted spec.
@@ -353,6 +390,24 @@ impl Down {
 }
 
 impl Up {
+    /// A reply that has yet to get its MAC.
+    pub fn read_reply(id: u64, reply: ReadReply) -> Self {
+        Self::ReadReply { id, reply, mac: Mac::default(), is_encrypted: false }
+    }
+
+    /// Whether this message has something of a job's that no relay may read.
+    pub fn is_confidential(&self) -> bool {
+        match self {
+            // A ping's answer has nothing to hide, and a master may take a million at once.
+            Self::Result { outcome, .. } => **outcome != Outcome::ok(),
+            Self::Output { .. }
+            | Self::Endpoint { .. }
+            | Self::Alarm { .. }
+            | Self::Journal { .. } => true,
+            _ => false,
+        }
+    }
+
     /// Whether the master believes this message only inside [`Up::Authenticated`].
     pub fn needs_mac(&self) -> bool {
         match self {
@@ -370,7 +425,7 @@ impl Up {
             // The page is signed with the host's key.
             Self::Journal { .. } => false,
             // Envelopes, whose contents are checked in their turn.
-            Self::From { .. } | Self::Authenticated { .. } => false,
+            Self::From { .. } | Self::Authenticated { .. } | Self::Encrypted { .. } => false,
             // The state of a link, which is the relay's to report.
             Self::Heartbeat | Self::Left | Self::Echo { .. } => false,
             // Hints about a running job. A forged one can delay or fail the job, as a relay that drops

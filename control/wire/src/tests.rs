@@ -61,6 +61,7 @@ fn wire_bytes_are_pinned() {
             read_options: Default::default(),
             more_sources: Vec::new(),
             for_upgrade: false,
+            payload_key: None,
         }),
     };
     let peer = Peer { id: HostId(2), name: "h".into(), address: "h:1".into(), route: None };
@@ -76,6 +77,7 @@ fn wire_bytes_are_pinned() {
         output_budget: OutputBudget::for_hosts(1),
         rules: vec![Rule { name: "a".into(), pattern: Some("b".into()), action: RuleAction::Warn }],
         allow_dangerous: true,
+        terminal: None,
     });
     let stream = Stream::Stderr;
     let some = || Bytes::from_static(&[1, 2]);
@@ -138,11 +140,17 @@ fn wire_bytes_are_pinned() {
         pinned(Down::Input { job, chunk: input }),
         pinned(Up::Facts { contact: Contact::default(), facts: BTreeMap::new(), mac: key }),
         pinned(Up::Output { job, chunk: OutputChunk { stream, offset: 1, bytes: some() } }),
-        pinned(Up::ReadReply { id: 1, reply: ReadReply::Bytes(some()), mac: key }),
+        pinned(Up::ReadReply {
+            id: 1,
+            reply: ReadReply::Bytes(some()),
+            mac: key,
+            is_encrypted: false,
+        }),
         pinned(Up::ReadReply {
             id: 1,
             reply: ReadReply::Gone { until: 2, reason: "why".into() },
             mac: key,
+            is_encrypted: false,
         }),
         pinned(Up::InputRequest { job, request: want }),
         pinned((Up::Stalled { job }, Down::Delivered { job, offsets: Some([1, 2]) })),

@@ -2,7 +2,7 @@
 
 use covey_chunking::PayloadDescriptor;
 use covey_report::Outcome;
-use covey_types::{HostId, JobId};
+use covey_types::{CipherKey, HostId, JobId};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -12,6 +12,8 @@ use serde_bytes::ByteBuf;
 #[serde(tag = "event", rename_all = "snake_case")]
 #[schemars(rename = "ToEnd")]
 pub enum ToEndpoint {
+    /// The first message to a client that is a push's source: what to encrypt the payload with, if anything.
+    Begin { payload_key: Option<CipherKey> },
     /// Dial this host, and upload the payload to it.
     #[serde(rename = "feed")]
     UploadTo(Peer),
@@ -132,4 +134,6 @@ pub enum PayloadHello {
     Parallel { job: JobId },
     /// Like `Parallel`, for a link that began with `UploadToBridge`.
     ParallelToBridge { job: JobId },
+    /// The dialler is the client of a shell, and shows its signed [`crate::Ticket`]. [`crate::TerminalMessage`]s follow.
+    Terminal { job: JobId, ticket: ByteBuf },
 }

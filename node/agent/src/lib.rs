@@ -23,6 +23,7 @@ mod password;
 mod spool;
 mod staging_gc;
 mod supervisor;
+mod terminal;
 mod upgrade;
 mod uplink;
 

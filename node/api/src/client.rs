@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use covey_pki::Identity;
-use covey_types::JobId;
+use covey_types::{JobId, JobReference, Timestamp};
 use covey_wire::FromEndpoint;
 use http_body_util::Full;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
@@ -15,11 +15,12 @@ use serde::de::DeserializeOwned;
 use crate::connection::{Connection, read_json};
 use crate::{
     Affected, Alert, Applied, AuditHead, AuditRecord, Bearer, BearerRequest, CaState, ClientError,
-    Events, EventsRequest, FleetStatus, GrantRequest, Group, HostInfo, HostSearch, InputState,
-    JobInfo, JobRequest, JobSettings, JournalCheckRequest, LabelRequest, Lines, MasterInfo,
-    NewUser, Page, Pending, Profile, Recipients, RetireRequest, RevokeRequest, Revoked, RouteInfo,
-    Rules, ScheduleInfo, ScheduleRequest, SealBatch, Stats, StoredScript, Submitted, Token,
-    TokenRequest, TopologyInfo, TopologyRequest, UserInfo,
+    DrainRequest, Events, EventsRequest, FleetStatus, GrantRequest, Group, HostInfo, HostSearch,
+    InputState, JobInfo, JobRequest, JobSettings, JobState, JournalCheckRequest, LabelRequest,
+    Lines, MasterInfo, NewUser, Page, Pending, Profile, Recipients, RetireRequest, RevokeRequest,
+    Revoked, RouteInfo, Rules, ScheduleInfo, ScheduleRequest, SealBatch, Stats, StoredScript,
+    Submitted, TerminalRoute, Token, TokenRequest, TopologyInfo, TopologyRequest, UndrainRequest,
+    UserInfo,
 };
 
 type Result<T> = std::result::Result<T, ClientError>;
@@ -33,6 +34,23 @@ pub struct AuditQuery {
     pub after: u64,
     pub actor: Option<String>,
     pub action: Option<String>,
+    pub scope: HistoryScope,
+}
+
+/// Which jobs to list.
+#[derive(Clone, Debug, Default)]
+pub struct JobQuery {
+    pub user: Option<String>,
+    pub state: Option<JobState>,
+    pub scope: HistoryScope,
+}
+
+/// The hosts and the time that a search of history is about.
+#[derive(Clone, Debug, Default)]
+pub struct HistoryScope {
+    pub hosts: Option<String>,
+    pub since: Option<Timestamp>,
+    pub until: Option<Timestamp>,
 }
 
 /// Which part of the history to report on.
@@ -78,14 +96,32 @@ impl Client {
         self.call(get(&format!("/v1/jobs/{id}"))?).await
     }
 
+    /// Asks the master only if the reference is not a whole id.
+    pub async fn find_job(&self, reference: JobReference) -> Result<JobId> {
+        match reference.whole() {
+            Some(id) => Ok(id),
+            None => self.call(get(&format!("/v1/job-ids/{reference}"))?).await,
+        }
+    }
+
+    pub async fn job_script(&self, id: JobId, script: &str) -> Result<Lines> {
+        self.stream(get(&format!("/v1/jobs/{id}/scripts/{}", escape(script)))?).await
+    }
+
     /// The newest jobs, up to `limit` of them.
-    pub async fn jobs(&self, limit: usize) -> Result<Vec<JobInfo>> {
+    pub async fn jobs(&self, query: &JobQuery, limit: usize) -> Result<Vec<JobInfo>> {
+        let state = serde_json::json!(query.state);
         let mut jobs = Vec::new();
         let mut after = None;
         while jobs.len() < limit {
             let wanted = (limit - jobs.len()).to_string();
-            let path =
-                with_query("/v1/jobs", [("limit", Some(&*wanted)), ("after", after.as_deref())]);
+            let pairs = [
+                ("limit", Some(&*wanted)),
+                ("after", after.as_deref()),
+                ("user", query.user.as_deref()),
+                ("state", state.as_str()),
+            ];
+            let path = query.scope.add_to(with_query("/v1/jobs", pairs));
             let page: Page<JobInfo> = self.call(get(&path)?).await?;
             jobs.extend(page.items);
             after = page.next;
@@ -109,6 +145,10 @@ impl Client {
     pub async fn cancel_on(&self, id: JobId, set: &str) -> Result<Affected> {
         let path = with_query(&format!("/v1/jobs/{id}/cancel"), [("hosts", Some(set))]);
         self.call(post(&path, &())?).await
+    }
+
+    pub async fn terminal_route(&self, id: JobId) -> Result<TerminalRoute> {
+        self.call(get(&format!("/v1/jobs/{id}/terminal"))?).await
     }
 
     pub async fn set_job(&self, id: JobId, settings: &JobSettings) -> Result<Affected> {
@@ -242,6 +282,14 @@ impl Client {
         self.call(post("/v1/hosts/labels", request)?).await
     }
 
+    pub async fn drain_hosts(&self, request: &DrainRequest) -> Result<Affected> {
+        self.call(post("/v1/hosts/drain", request)?).await
+    }
+
+    pub async fn undrain_hosts(&self, request: &UndrainRequest) -> Result<Affected> {
+        self.call(post("/v1/hosts/undrain", request)?).await
+    }
+
     pub async fn revoke_hosts(&self, request: &RevokeRequest) -> Result<Revoked> {
         self.call(post("/v1/hosts/revoke", request)?).await
     }
@@ -323,7 +371,8 @@ impl Client {
                 ("action", query.action.as_deref()),
                 ("after", Some(&*after)),
             ];
-            let page: Page<AuditRecord> = self.call(get(&with_query("/v1/audit", pairs))?).await?;
+            let page: Page<AuditRecord> =
+                self.call(get(&query.scope.add_to(with_query("/v1/audit", pairs)))?).await?;
             page.items.into_iter().try_for_each(&mut visit)?;
             next = page.next;
         }
@@ -402,6 +451,17 @@ impl Client {
             items.append(&mut page.items);
         }
         Ok(items)
+    }
+}
+
+impl HistoryScope {
+    /// `path` already has a query.
+    fn add_to(&self, path: String) -> String {
+        let times = [("since_ms", self.since), ("until_ms", self.until)];
+        let times =
+            times.into_iter().filter_map(|(key, time)| Some((key, time?.as_ms().to_string())));
+        let pairs = times.chain(self.hosts.clone().map(|set| ("hosts", set)));
+        form_urlencoded::Serializer::for_suffix(path, 0).extend_pairs(pairs).finish()
     }
 }
 

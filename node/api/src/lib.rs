@@ -8,7 +8,7 @@ mod lines;
 mod profile;
 mod sealing;
 
-pub use client::{AuditQuery, Client, StatsQuery};
+pub use client::{AuditQuery, Client, HistoryScope, JobQuery, StatsQuery};
 pub use covey_api_types::*;
 pub use covey_spec::{JobKind, JobRequest, ScriptName};
 pub use cursor::*;

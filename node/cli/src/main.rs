@@ -25,7 +25,7 @@ use crate::common::prompt;
 use crate::daemon::service;
 use crate::exit::Exit;
 use crate::fleet::{bootstrap, groups, hosts, join_tokens, topology};
-use crate::job::{manage, schedule, start};
+use crate::job::{manage, schedule, shell, start};
 use crate::masters::{backup, ca, cluster};
 use crate::monitor::{console, stats, status};
 
@@ -46,6 +46,11 @@ enum Command {
         after_help = "Examples:\n  covey exec -w 'web[1-32]' -b uname -r\n  covey exec -g web --batch 1,25% -- 'systemctl restart app && ./check'\n  covey exec -a --script audit.py -- --verbose"
     )]
     Exec(covey_args::ExecArgs),
+    /// Open a terminal on a host, and exit with its command's code. Its output is recorded
+    #[command(
+        after_help = "Examples:\n  covey shell web3\n  covey shell db1 -l postgres -- psql\n\nTo leave a shell that does not answer, press Enter and type ~."
+    )]
+    Shell(shell::ShellArgs),
     /// Send a file or a folder to hosts, which pass it among themselves
     #[command(
         after_help = "Examples:\n  covey push -w 'web[1-32]' app.tar /srv/\n  covey push -g web --atomic build1:/out/site/ /srv/site\n  covey push -w 'bk[1-2]' --from-exec 'db1:pg_dump shop' '/backup/shop-{date}.sql'"
@@ -226,6 +231,7 @@ fn run(Cli { command, client }: Cli) -> anyhow::Result<Exit> {
     block_on(builder, async {
         match command {
             Command::Exec(args) => start::exec(&client, args).await,
+            Command::Shell(args) => shell::shell(&client, args).await,
             Command::Push(args) => start::push(&client, args).await,
             Command::Pull(args) => start::pull(&client, args).await,
             Command::Verify(args) => start::verify(&client, args).await,

@@ -41,6 +41,11 @@ impl PayloadAcceptor {
         }
     }
 
+    fn check_ticket(&self, signed: &[u8], job: JobId, holder: Key) -> anyhow::Result<()> {
+        let ticket: Ticket = self.identity.open(TICKET_PURPOSE, signed)?;
+        Ok(ticket.check(covey_base::wall_time(), job, holder)?)
+    }
+
     async fn read_hello(&self, mut link: Link, slot: PreAuthSlot) -> anyhow::Result<()> {
         let peer = link.peer().context("its certificate names no one")?;
         let hello = tokio::time::timeout(
@@ -68,12 +73,12 @@ impl PayloadAcceptor {
                 (job, ReceiverInput::Parallel { link: link.into() })
             }
             (PayloadHello::Download { job, ticket }, Principal::Host(host)) => {
-                let ticket: Ticket =
-                    self.identity.open(TICKET_PURPOSE, &ticket).context("bad ticket")?;
-                ticket
-                    .check(covey_base::wall_time(), job, Key::new(peer.key.0))
-                    .context("bad ticket")?;
+                self.check_ticket(&ticket, job, Key::new(peer.key.0)).context("bad ticket")?;
                 (job, ReceiverInput::Downloader { host: HostId(host), link: link.into() })
+            }
+            (PayloadHello::Terminal { job, ticket }, _) => {
+                self.check_ticket(&ticket, job, Key::new(peer.key.0)).context("bad ticket")?;
+                (job, ReceiverInput::Terminal { link: link.into() })
             }
             (PayloadHello::Download { .. }, other) => bail!("{other} is not a host"),
         };

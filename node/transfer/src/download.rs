@@ -12,8 +12,10 @@ use covey_base::frame;
 use covey_chunking::{PieceIndex, Recipe, expand};
 use covey_link::{Link, TrafficHints};
 use covey_swarm::{
-    Form, LinkId, MAX_MESSAGE_BYTES, Request, ToDownloader, ToUploader, UploaderKind, Violation,
+    Content, EncryptedAnswer, Form, LinkId, MAX_MESSAGE_BYTES, Request, ToDownloader, ToUploader,
+    UploaderKind, Violation,
 };
+use covey_types::Tag;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::mpsc::{self, OwnedPermit};
 
@@ -72,6 +74,7 @@ struct PieceHeader {
     piece: PieceIndex,
     wire_bytes: usize,
     is_compressed: bool,
+    encrypted: Option<(EncryptedAnswer, Tag)>,
 }
 
 struct DownloadLink<'a> {
@@ -237,9 +240,18 @@ impl DownloadLink<'_> {
                 ToDownloader::Piece { piece, length, is_compressed } => {
                     self.read_piece(
                         &mut reader,
-                        PieceHeader { piece, wire_bytes: length as usize, is_compressed },
+                        PieceHeader {
+                            piece,
+                            wire_bytes: length as usize,
+                            is_compressed,
+                            encrypted: None,
+                        },
                     )
                     .await?;
+                    continue;
+                }
+                ToDownloader::Encrypted { answer, tag } => {
+                    self.read_encrypted(&mut reader, answer, tag).await?;
                     continue;
                 }
                 ToDownloader::Recipe { piece, recipe } => {
@@ -251,10 +263,45 @@ impl DownloadLink<'_> {
         }
     }
 
+    async fn read_encrypted(
+        &self,
+        reader: &mut (impl AsyncRead + Unpin),
+        answer: EncryptedAnswer,
+        tag: Tag,
+    ) -> Result<(), LinkEnd> {
+        let EncryptedAnswer { piece, length, content, is_compressed } = answer;
+        let wire_bytes = length as usize;
+        if content == Content::Recipe {
+            let mut bytes = vec![0; wire_bytes.min(MAX_MESSAGE_BYTES)];
+            frame::read_bytes(reader, &mut bytes).await?;
+            self.decrypt(answer, &tag, &mut bytes)?;
+            return self.handle_recipe(piece, &frame::decode(&bytes)?).await;
+        }
+        if content == Content::WholePiece
+            && let Some(InFlight { form: form @ Form::Ranges(_), .. }) =
+                self.in_flight().front_mut()
+        {
+            *form = Form::Any;
+        }
+        let encrypted = Some((answer, tag));
+        self.read_piece(reader, PieceHeader { piece, wire_bytes, is_compressed, encrypted }).await
+    }
+
+    fn decrypt(
+        &self,
+        answer: EncryptedAnswer,
+        tag: &Tag,
+        bytes: &mut [u8],
+    ) -> Result<(), Violation> {
+        let key = self.context.store.book.payload_key();
+        let is_genuine = key.is_some_and(|key| key.decrypt(&answer.context(), bytes, tag));
+        if is_genuine { Ok(()) } else { Err(Violation::Garbled(answer.piece)) }
+    }
+
     async fn read_piece(
         &self,
         reader: &mut (impl AsyncRead + Unpin),
-        PieceHeader { piece, wire_bytes, is_compressed }: PieceHeader,
+        PieceHeader { piece, wire_bytes, is_compressed, encrypted }: PieceHeader,
     ) -> Result<(), LinkEnd> {
         let DownloadContext { store, plain_run, .. } = self.context;
         let length = match self
@@ -276,7 +323,11 @@ impl DownloadLink<'_> {
         let mut buffer = self.context.cache.buffers.take();
         buffer.resize(length, 0);
         let mut wire = vec![0; if is_compressed { wire_bytes } else { 0 }];
-        self.read_paced(reader, piece, if is_compressed { &mut wire } else { &mut buffer }).await?;
+        let received: &mut [u8] = if is_compressed { &mut wire } else { &mut buffer };
+        self.read_paced(reader, piece, received).await?;
+        if let Some((answer, tag)) = encrypted {
+            self.decrypt(answer, &tag, received)?;
+        }
         if is_compressed && !expand(&wire, &mut buffer) {
             return Err(Violation::Garbled(piece).into());
         }

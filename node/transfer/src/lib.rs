@@ -48,7 +48,7 @@ pub use pull_sink::{CollectJob, Collector};
 pub use rate_limit::RateCap;
 pub use receive::{ReceiveJob, Receiver, ReceiverEvent, ReceiverInput, StagingWatch};
 pub use run_as::RunAs;
-pub use send::{HostSource, Provider, SendJob, Sender};
+pub use send::{HostSource, PayloadKey, Provider, SendJob, Sender};
 pub use source::Source;
 
 /// A payload above this size keeps its large files out of the page cache.

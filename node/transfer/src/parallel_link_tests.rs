@@ -71,7 +71,13 @@ impl Hosts {
 }
 
 fn send_job(bytes_per_second: Option<u64>) -> SendJob {
-    SendJob { id: JOB, bytes_per_second, cap: RateCap::default(), hash_index: HashIndex::default() }
+    SendJob {
+        id: JOB,
+        bytes_per_second,
+        cap: RateCap::default(),
+        hash_index: HashIndex::default(),
+        payload_key: crate::PayloadKey::Known(None),
+    }
 }
 
 async fn next_message(link: &mut Link) -> std::io::Result<ToDownloader> {
@@ -113,6 +119,7 @@ async fn a_pull_shares_its_pieces_among_links_outlasts_a_refused_one_and_takes_n
     }
 
     let job = ReceiveJob {
+        payload_key: None,
         has_window: false,
         to_stdout: false,
         id: JOB,

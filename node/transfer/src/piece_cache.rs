@@ -11,7 +11,8 @@ use bytes::Bytes;
 use covey_chunking::{
     Chunker, CompressionPolicy, Compressor, PayloadDescriptor, PieceIndex, Recipe, Segment, expand,
 };
-use covey_swarm::{Form, ToDownloader, Window};
+use covey_swarm::{Content, EncryptedAnswer, Form, ToDownloader, Window};
+use covey_types::{CipherKey, cbor};
 
 use crate::buffer_pool::BufferPool;
 use crate::link_end::LinkEnd;
@@ -86,6 +87,30 @@ impl Served {
             }
         };
         (ToDownloader::Piece { piece, length: bytes.len() as u32, is_compressed }, bytes)
+    }
+
+    /// Like [`Self::on_the_wire`], for a bridge. The bytes that follow the message are left in `buffer`.
+    pub(crate) fn encrypt(
+        &self,
+        key: &CipherKey,
+        piece: PieceIndex,
+        form: &Form,
+        buffer: &mut Vec<u8>,
+    ) -> ToDownloader {
+        match self {
+            Self::Plain => {}
+            Self::Kept(bytes) | Self::Compressed(bytes) => bytes[..].clone_into(buffer),
+            Self::Recipe(recipe) => cbor::encode(recipe)[..].clone_into(buffer),
+        }
+        let content = match form {
+            Form::Any | Form::Plain => Content::WholePiece,
+            Form::Ranges(_) => Content::Ranges,
+            Form::Recipe => Content::Recipe,
+        };
+        let is_compressed = matches!(self, Self::Compressed(_));
+        let answer = EncryptedAnswer { piece, length: buffer.len() as u32, content, is_compressed };
+        let tag = key.encrypt_with_salt(covey_base::random(), &answer.context(), buffer);
+        ToDownloader::Encrypted { answer, tag }
     }
 }
 

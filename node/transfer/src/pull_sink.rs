@@ -246,6 +246,7 @@ impl Shared {
         dest: String,
     ) -> anyhow::Result<(Outcome, Option<u64>)> {
         let job = ReceiveJob {
+            payload_key: None,
             id: self.job.id,
             descriptor,
             source_key: link.peer().context("the host's certificate names no one")?.key,

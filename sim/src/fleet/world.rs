@@ -263,6 +263,8 @@ fn describe_down(frame: &[u8]) -> String {
     match decode(frame).unwrap_or(Down::Unknown) {
         Down::For { hosts, frame } => format!("for {hosts:?}: {}", describe_down(&frame)),
         Down::Authenticated { frame, .. } => describe_down(&frame),
+        Down::Encrypted { .. } => "Encrypted".into(),
+        Down::EncryptedStart { job, .. } => format!("EncryptedStart {{ job: {job:?} }}"),
         Down::Start { job, by_ms, .. } => format!("Start {{ job: {job:?}, by_ms: {by_ms:?} }}"),
         message => format!("{message:?}"),
     }
@@ -273,6 +275,7 @@ fn describe_up(frame: &[u8]) -> String {
     match decode(frame).unwrap_or(Up::Unknown) {
         Up::From { hosts, frame, .. } => format!("from {hosts:?}: {}", describe_up(&frame)),
         Up::Authenticated { frame, .. } => describe_up(&frame),
+        Up::Encrypted { .. } => "Encrypted".into(),
         Up::Hello(hello) => format!("Hello {:?} {:?}", hello.jobs, hello.incarnation),
         Up::Result { job, outcome } => {
             format!("Result {job:?} {} {:?}", outcome.status, outcome.error)

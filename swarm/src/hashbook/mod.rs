@@ -11,6 +11,7 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock, RwLock};
 
 use covey_chunking::{FileHash, PieceHash, PieceIndex, StreamLayout};
+use covey_types::CipherKey;
 use libp2p_identity::{Keypair, PublicKey};
 
 pub use self::envelope::Signed;
@@ -64,7 +65,7 @@ impl HashBook {
             piece_count,
             stream_bytes: OnceLock::new(),
             page_hashes,
-            envelopes: Envelopes { job: job.to_vec(), source, key: None },
+            envelopes: Envelopes { job: job.to_vec(), source, key: None, payload_key: None },
             pages,
             summaries: RwLock::default(),
             trailer: OnceLock::new(),
@@ -81,6 +82,16 @@ impl HashBook {
         let mut book = Self::new(piece_count, piece_bytes, job, key.public());
         book.envelopes.key = Some(key);
         book
+    }
+
+    /// With a key, what the book signs is encrypted, and what it takes is decrypted.
+    pub fn with_payload_key(mut self, key: Option<CipherKey>) -> Self {
+        self.envelopes.payload_key = key;
+        self
+    }
+
+    pub fn payload_key(&self) -> Option<&CipherKey> {
+        self.envelopes.payload_key.as_ref()
     }
 
     /// The largest number, until a stream's length is known.
@@ -128,7 +139,7 @@ impl HashBook {
     /// Signs and keeps a stream's trailer, which has its hash and its length.
     pub fn sign_stream_trailer(&self, hash: FileHash, size_bytes: u64) {
         let payload = [&hash.0[..], &size_bytes.to_be_bytes()].concat();
-        self.add_trailer(self.envelopes.sign(Kind::Trailer, payload)).expect("it is its own");
+        self.add_trailer(self.envelopes.sign(Kind::StreamTrailer, payload)).expect("it is its own");
     }
 
     /// The hash and the length that a stream's trailer gives.
@@ -223,7 +234,8 @@ impl HashBook {
 
     pub fn add_trailer(&self, signed: Signed) -> Result<(), Violation> {
         if self.trailer.get().is_none() {
-            let payload = self.envelopes.open(&signed, Kind::Trailer)?;
+            let kind = if self.piece_count.is_some() { Kind::Trailer } else { Kind::StreamTrailer };
+            let payload = self.envelopes.open(&signed, kind)?;
             if self.piece_count.is_none() {
                 self.end_stream(parse_stream_trailer(&payload).ok_or(Violation::Forged)?.1)?;
             }
@@ -290,10 +302,7 @@ impl HashBook {
 
     pub fn hash(&self, piece: PieceIndex) -> Option<PieceHash> {
         let hash = self.pages.with(self.page_number(piece), |page| {
-            let hashes = match page {
-                Page::Signed { signed, hashes_at } => signed.0[*hashes_at..].as_chunks().0,
-                Page::Proved(hashes) => &hashes[..],
-            };
+            let (Page::Signed { hashes, .. } | Page::Proved(hashes)) = page;
             hashes.get((piece % self.page_hashes) as usize).copied()
         });
         hash?.filter(|_| piece < self.piece_count())
@@ -345,9 +354,7 @@ impl HashBook {
         if hashes.len() != self.pieces_of(page).len() * size_of::<PieceHash>() {
             return Err(Violation::Forged);
         }
-        let hashes_at = signed.0.windows(hashes.len()).position(|window| window == hashes);
-        let hashes_at = hashes_at.ok_or(Violation::Forged)?;
-        self.pages.keep(page, Page::Signed { signed, hashes_at });
+        self.pages.keep(page, Page::Signed { signed, hashes: hashes.as_chunks().0.into() });
         Ok(())
     }
 

@@ -10,8 +10,7 @@ use super::Signed;
 pub(super) enum Page {
     Signed {
         signed: Signed,
-        /// Where the hashes start within `signed`, which spares keeping them twice.
-        hashes_at: usize,
+        hashes: Box<[PieceHash]>,
     },
     /// Hashes that lead to the root of a summary.
     Proved(Box<[PieceHash]>),

@@ -1,12 +1,14 @@
 //! All that a job must pass before this host takes part in it: its grant and sealed secrets, the
 //! host's capabilities and policy, the journal, and its deadline.
 
+use std::collections::BTreeMap;
+
 use covey_access::PolicyDenial;
 use covey_report::{Outcome, Reason, Status};
 use covey_spec::{JobSecrets, JobSpec, Operation, binding_of};
-use covey_types::JobId;
 use covey_types::cbor::decode;
-use covey_wire::{CheckedJob, GrantError, Up};
+use covey_types::{CipherKey, JobId, Tag};
+use covey_wire::{CheckedJob, Down, GrantError, Up};
 
 use crate::Keys;
 use crate::context::{Context, FORGOTTEN, forgotten};
@@ -27,6 +29,14 @@ pub(crate) struct Offered<'a> {
 pub(crate) struct Admitted {
     pub(crate) spec: CheckedJob,
     pub(crate) secrets: JobSecrets,
+    pub(crate) labels: BTreeMap<String, String>,
+}
+
+/// What the master tells this host alone, just before a job's start.
+pub(crate) struct ContentKey {
+    pub(crate) job: JobId,
+    pub(crate) key: CipherKey,
+    pub(crate) labels: BTreeMap<String, String>,
 }
 
 /// Why a host refuses a job whose grant is authentic.
@@ -93,15 +103,39 @@ struct SealedSecrets {
 pub(crate) struct Admission<K> {
     keys: K,
     sealed: SealedSecrets,
+    content_key: Option<ContentKey>,
 }
 
 impl<K: Keys> Admission<K> {
     pub(crate) fn new(keys: K) -> Self {
-        Self { keys, sealed: SealedSecrets::default() }
+        Self { keys, sealed: SealedSecrets::default(), content_key: None }
     }
 
     pub(crate) fn keys(&self) -> &K {
         &self.keys
+    }
+
+    pub(crate) fn handle_content_key(&mut self, key: ContentKey) {
+        self.content_key = Some(key);
+    }
+
+    /// Returns `None` for a start that has been altered, or whose key was lost with an earlier link.
+    pub(crate) fn decrypt_start(
+        &self,
+        cx: &mut Context,
+        job: JobId,
+        frame: &[u8],
+        tag: &Tag,
+    ) -> Option<Down> {
+        let start = covey_wire::decrypt_start(&self.content_key_of(job)?.key, job, frame, tag);
+        if start.is_none() {
+            cx.raise_alarm(job, format!("refused the grant: {}", GrantError::Altered));
+        }
+        start
+    }
+
+    fn content_key_of(&self, job: JobId) -> Option<&ContentKey> {
+        self.content_key.as_ref().filter(|it| it.job == job)
     }
 
     pub(crate) fn handle_seal(&mut self, job: JobId, seal: Vec<u8>) {
@@ -251,6 +285,8 @@ impl<K: Keys> Admission<K> {
             }
         };
         cx.journal.raise_epoch(grant.epoch());
+        cx.journal.set_master_decrypts(grant.master_decrypts());
+        cx.session.set_encrypts(grant.master_decrypts());
         if let Some(first_granted_at) = grant.first_granted_at()
             && spec.operation != Operation::Ping
         {
@@ -266,8 +302,10 @@ impl<K: Keys> Admission<K> {
         offered: Offered,
         sealed: SealedSecrets,
     ) -> Result<Option<Admitted>, Refusal> {
+        let labels =
+            self.content_key_of(offered.job).map(|it| it.labels.clone()).unwrap_or_default();
         if spec.sealed.is_none() {
-            return Ok(Some(Admitted { spec, secrets: JobSecrets::default() }));
+            return Ok(Some(Admitted { spec, secrets: JobSecrets::default(), labels }));
         }
         let of_this_job =
             |part: Option<(JobId, Vec<u8>)>| part.filter(|(job, _)| *job == offered.job);
@@ -279,7 +317,7 @@ impl<K: Keys> Admission<K> {
         let plain = self.keys.unseal(&seal, &binding_of(offered.spec), &body);
         match plain.and_then(|plain| decode::<JobSecrets>(&plain)) {
             Some(secrets) if secrets.summary() == spec.sealed && secrets.check().is_ok() => {
-                Ok(Some(Admitted { spec, secrets }))
+                Ok(Some(Admitted { spec, secrets, labels }))
             }
             _ => Err(Refusal::BadSeal),
         }

@@ -235,3 +235,18 @@ fn secrets_must_be_sealed_for_the_very_job() {
     };
     assert_eq!(prepared.secrets, secrets);
 }
+
+#[test]
+fn a_host_encrypts_across_a_restart_and_until_a_master_of_the_first_release_is_back() {
+    let mut host = Host::with_policy("run_as = ['deploy']");
+    let job = spec(JOB, exec());
+    host.receive(start_with(&job, &host.grant(&job).asking_for_encryption()));
+    host.flush_journal();
+    assert!(host.last_was_encrypted());
+    host.restart();
+    host.flush_journal();
+    assert!(host.last_was_encrypted());
+    host.start(&spec(JobId(2), exec()));
+    host.flush_journal();
+    assert!(!host.last_was_encrypted());
+}

@@ -137,7 +137,7 @@ impl Endpoint {
     ) -> Result<(), TemplateError> {
         self.is_source = true;
         match &mut push.producer {
-            Some(exec) => add_variables(cx, &admitted.spec, exec),
+            Some(exec) => add_variables(cx, &admitted, exec),
             None => {
                 for source in [&mut push.source].into_iter().chain(&mut push.more_sources) {
                     *source = expand_path(cx, &admitted.spec, source)?;

@@ -19,7 +19,7 @@ pub struct Prepared<T> {
 
 impl<T> Prepared<T> {
     pub(super) fn new(cx: &Context, admitted: Admitted, operation: T) -> Box<Self> {
-        let Admitted { spec, secrets } = admitted;
+        let Admitted { spec, secrets, .. } = admitted;
         Box::new(Self { spec, operation, secrets, epoch: cx.journal.epoch() })
     }
 }
@@ -43,7 +43,15 @@ pub(super) fn expand_path(
 }
 
 /// Sets the variables that tell a command where, and for which job, it runs.
-pub(super) fn add_variables(cx: &Context, spec: &JobSpec, exec: &mut Exec) {
+pub(super) fn add_variables(
+    cx: &Context,
+    Admitted { spec, labels, .. }: &Admitted,
+    exec: &mut Exec,
+) {
+    for (key, value) in labels {
+        let name = format!("COVEY_LABEL_{}", key.to_ascii_uppercase().replace(['-', '.'], "_"));
+        exec.env.entry(name).or_insert_with(|| value.clone());
+    }
     let variables = [
         ("COVEY_HOST", cx.config.name.clone()),
         ("COVEY_IP", cx.session.ip().into()),

@@ -45,6 +45,9 @@ pub(crate) struct Journal {
     late_grants: LateGrants,
     /// The newest epoch of the fleet that the host has seen.
     epoch: u64,
+    /// What the last grant has said. That is stored, since a relay
+    /// could hide it from a restarted agent, and then read what its tasks have written.
+    master_decrypts: bool,
     appends_since_compaction: usize,
     /// False while the stored journal may end in part of a record. Each write is then a rewrite.
     can_append: bool,
@@ -66,6 +69,7 @@ impl Journal {
             horizon: JobId(0),
             late_grants: LateGrants::default(),
             epoch: 0,
+            master_decrypts: false,
             appends_since_compaction: 0,
             can_append: stored.is_whole,
             next_serial: 0,
@@ -85,7 +89,8 @@ impl Journal {
     fn replay(&mut self, entry: Entry) -> Result<(), NewerFormat> {
         match entry {
             Entry::Header { format, .. } if format != FORMAT => return Err(NewerFormat(format)),
-            Entry::Header { horizon, epoch, late_grants, .. } => {
+            Entry::Header { horizon, epoch, late_grants, master_decrypts, .. } => {
+                self.master_decrypts = master_decrypts;
                 self.horizon = horizon;
                 self.epoch = epoch;
                 self.late_grants.merge(late_grants);
@@ -215,6 +220,16 @@ impl Journal {
         }
     }
 
+    pub(crate) fn master_decrypts(&self) -> bool {
+        self.master_decrypts
+    }
+
+    pub(crate) fn set_master_decrypts(&mut self, decrypts: bool) {
+        if std::mem::replace(&mut self.master_decrypts, decrypts) != decrypts {
+            self.compact(None);
+        }
+    }
+
     pub(crate) fn poll_write(&mut self) -> Option<JournalWrite> {
         self.writes.pop_front()
     }
@@ -293,7 +308,13 @@ impl Journal {
     }
 
     fn header(&self, late_grants: LateGrants) -> Entry {
-        Entry::Header { format: FORMAT, horizon: self.horizon, epoch: self.epoch, late_grants }
+        Entry::Header {
+            format: FORMAT,
+            horizon: self.horizon,
+            epoch: self.epoch,
+            late_grants,
+            master_decrypts: self.master_decrypts,
+        }
     }
 
     fn write(&mut self, change: JournalChange, waiter: Option<JobId>) -> WriteId {

@@ -22,6 +22,8 @@ pub(super) enum Entry {
         /// A header may come again, later in the journal, to add a late grant.
         #[serde(default)]
         late_grants: LateGrants,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        master_decrypts: bool,
     },
     /// A job, its new stage, and whether the host has begun it.
     Job(JobId, Stage, bool),
@@ -87,7 +89,13 @@ impl StoredJournal {
     /// The journal of a new identity, which cannot have run anything.
     pub fn fresh() -> Self {
         let late_grants = LateGrants::default();
-        let header = Entry::Header { format: FORMAT, horizon: JobId(0), epoch: 0, late_grants };
+        let header = Entry::Header {
+            format: FORMAT,
+            horizon: JobId(0),
+            epoch: 0,
+            late_grants,
+            master_decrypts: false,
+        };
         Self { records: vec![Record(header)], is_whole: true }
     }
 

@@ -138,6 +138,7 @@ fn a_journal_of_a_newer_format_is_not_opened() {
         horizon: JobId(0),
         epoch: 0,
         late_grants: LateGrants::default(),
+        master_decrypts: false,
     };
     let stored = StoredJournal { records: vec![Record(header)], is_whole: true };
     assert!(matches!(

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use covey_report::{Status, StepStatus};
-use covey_spec::Amount;
+use covey_spec::{Amount, Pause};
+use covey_types::format_duration;
 
 use super::job::NO_HOSTS;
 use super::record::{Key, Record};
@@ -23,6 +24,9 @@ const MAX_ENTRIES_PER_WALK: usize = 2000;
 pub(super) struct Lanes {
     fanout: u32,
     max_errors: Amount,
+    /// The first lane of each wave but the first.
+    waves: BTreeSet<u32>,
+    pause: Option<Pause>,
     /// The first lane that has been neither opened nor passed over.
     next: u32,
     open: BTreeSet<u32>,
@@ -32,12 +36,35 @@ pub(super) struct Lanes {
     progress: StepProgress,
 }
 
+impl Lanes {
+    /// A wave starts only once all lanes of earlier ones have ended.
+    fn has_room_for(&self, lane: u32) -> bool {
+        let wave_start = self.waves.range(..=lane).next_back();
+        (self.open.len() as u32) < self.fanout
+            && self.open.first().is_none_or(|oldest| Some(oldest) >= wave_start)
+    }
+}
+
+/// The last size repeats.
+fn wave_starts(sizes: &[Amount], count: u32) -> BTreeSet<u32> {
+    let sizes = sizes.iter().chain(sizes.last().into_iter().cycle());
+    let starts = sizes.scan(0u32, |start, size| {
+        *start = start.saturating_add((size.of(count).ceil() as u32).max(1));
+        Some(*start)
+    });
+    starts.take_while(|&start| start < count).collect()
+}
+
 impl Walk<'_> {
     pub(super) fn begin_each(&mut self, key: Key, command: &Command, record: Record) {
         let steps = self.flow.within(key.step).len();
+        let mut left_out = None;
         let chosen = if record.lanes.is_empty() {
             let prepared = self.values(key).prepare(command);
-            prepared.and_then(|prepared| self.context.select_hosts(prepared.start))
+            prepared.and_then(|prepared| self.context.select_hosts(prepared.start)).map(|chosen| {
+                left_out = chosen.note;
+                chosen.hosts
+            })
         } else {
             Ok(record.lanes.clone())
         };
@@ -57,14 +84,14 @@ impl Walk<'_> {
         let note = (record.status == StepStatus::Skipped).then(|| NO_HOSTS.into());
         self.write(key, record, |step| {
             step.hosts = Some(hosts);
-            step.note = note;
+            step.note = note.or(left_out);
         });
     }
 
     pub(super) fn drive_each(&mut self, key: Key, command: &Command) {
-        let mut lanes =
-            self.state.lanes.remove(&key.step).unwrap_or_else(|| self.new_lanes(command));
         let count = self.state.records[&key].lanes.len() as u32;
+        let mut lanes =
+            self.state.lanes.remove(&key.step).unwrap_or_else(|| self.new_lanes(command, count));
         for lane in lanes.open.clone() {
             self.walk_lane(key, lane, &mut lanes);
         }
@@ -77,8 +104,15 @@ impl Walk<'_> {
                 .is_some_and(|it| it.attempt > 0);
             let is_over =
                 self.is_stopped(key) || f64::from(lanes.failed) > lanes.max_errors.of(lanes.begun);
-            if !has_begun && !is_over && lanes.open.len() as u32 >= lanes.fanout {
+            if !has_begun
+                && !is_over
+                && (!lanes.has_room_for(lane) || self.pauses_before(key, lane, &lanes))
+            {
                 break;
+            }
+            if is_over && self.state.paused.contains(&Key { lane: Some(lane), ..key }) {
+                let unbegun = Record { status: StepStatus::Retrying, ..Record::default() };
+                self.write(Key { lane: Some(lane), ..key }, unbegun, |_| ());
             }
             if self.state.unsaved.len() > MAX_ENTRIES_PER_WALK {
                 self.wake_at(self.now);
@@ -104,12 +138,45 @@ impl Walk<'_> {
         }
     }
 
-    fn new_lanes(&self, command: &Command) -> Lanes {
+    /// Whether a wave's first lane must wait. The pause is that lane's record, so it outlasts a change of leader:
+    /// first `Paused`, and then due.
+    fn pauses_before(&mut self, each: Key, lane: u32, lanes: &Lanes) -> bool {
+        let Some(pause) = lanes.pause.filter(|_| lanes.waves.contains(&lane)) else { return false };
+        let key = Key { lane: Some(lane), ..each };
+        match self.state.records.get(&key).map(|record| (record.status, record.due)) {
+            Some((StepStatus::Paused, None)) => true,
+            Some((StepStatus::Paused, Some(due))) if !self.is_due_or_wake(due) => true,
+            Some((StepStatus::Paused, Some(_))) => {
+                self.write(key, Record::after_pause(self.now), |_| ());
+                false
+            }
+            Some((_, Some(_))) => false,
+            _ => {
+                let (due, note) = match pause {
+                    Pause::Ms(ms) => (
+                        Some(self.now.plus_ms(ms)),
+                        format!("its wave starts in {}", format_duration(ms)),
+                    ),
+                    Pause::Confirm => (None, "its wave is next".into()),
+                };
+                self.write(
+                    key,
+                    Record { status: StepStatus::Paused, due, ..Record::default() },
+                    |step| step.note = Some(note),
+                );
+                self.pauses_before(each, lane, lanes)
+            }
+        }
+    }
+
+    fn new_lanes(&self, command: &Command, count: u32) -> Lanes {
         let options =
             self.flow.outline_request(command).map(|it| it.request.options).unwrap_or_default();
         Lanes {
             fanout: options.fanout.unwrap_or(MAX_OPEN).min(MAX_OPEN),
             max_errors: options.max_errors.unwrap_or(Amount::Hosts(0)),
+            waves: wave_starts(&options.batch, count),
+            pause: options.pause,
             next: 0,
             open: BTreeSet::new(),
             begun: 0,

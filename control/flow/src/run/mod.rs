@@ -28,11 +28,18 @@ use crate::results::{OutputWatcher, StepResults};
 /// The limit on a run's log, which retries could otherwise make endless.
 const MAX_ENTRIES: u32 = 2_000_000;
 
+pub struct ChosenHosts {
+    /// In the order of their names.
+    pub hosts: Vec<(HostId, String)>,
+    /// Which hosts have been left out.
+    pub note: Option<String>,
+}
+
 /// The fleet, as a flow sees it. A job that starts must be stored together with the entries that tell of it.
 pub trait FlowContext {
     fn start(&mut self, start: StepStart) -> StartResult;
-    /// The hosts of an `each`, in the order of their names. There are none where a job would be skipped.
-    fn select_hosts(&mut self, start: StepStart) -> Result<Vec<(HostId, String)>, String>;
+    /// The hosts of an `each`. There are none where a job would be skipped.
+    fn select_hosts(&mut self, start: StepStart) -> Result<ChosenHosts, String>;
     /// Cancels a job. The run may repeat this call until the job has ended.
     fn cancel(&mut self, job: JobId, reason: &str);
     /// Starts no more of a job's hosts. The run may repeat this call until the job has ended.
@@ -162,7 +169,10 @@ impl Run {
         let now = self.clock.read(now);
         let paused = std::mem::take(&mut self.state.paused);
         for &key in &paused {
-            let record = self.state.records[&key].ended(StepStatus::Ok, None);
+            let record = match key.is_lane(&self.flow) {
+                true => record::Record::after_pause(now),
+                false => self.state.records[&key].ended(StepStatus::Ok, None),
+            };
             self.state.write(&self.flow, now, key, record, |_| ());
         }
         paused.len()

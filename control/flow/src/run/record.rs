@@ -8,6 +8,7 @@ use covey_types::{HostId, JobId, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::each::Lanes;
+use super::values::Values;
 use crate::ast::{Flow, Kind, Node, ROOT, StepId};
 use crate::results::StepResults;
 
@@ -82,6 +83,11 @@ pub(super) struct Record {
 impl Record {
     pub(super) fn ended(&self, status: StepStatus, error: Option<String>) -> Self {
         Self { status, error, due: None, ..self.clone() }
+    }
+
+    /// The record of a wave's first lane, once the pause before it is over.
+    pub(super) fn after_pause(now: Timestamp) -> Self {
+        Self { status: StepStatus::Retrying, due: Some(now), ..Self::default() }
     }
 
     pub(super) fn next_try(&self, now: Timestamp) -> Self {
@@ -170,6 +176,7 @@ impl RunState {
             kind: if is_lane { "host" } else { node.kind_name() }.into(),
             line: node.at.line,
             text: each.clone().filter(|_| is_lane).unwrap_or_else(|| node.text.clone()),
+            filled: Values { flow, state: self, key }.filled(&node.text).filter(|_| !is_lane),
             parent: (parent != ROOT).then(|| flow.steps[parent].name.clone()),
             attempt: record.attempt,
             hosts: None,
@@ -184,7 +191,8 @@ impl RunState {
         add(&mut step);
         let tag = Some(Tag { step: node.name.clone(), each, job: record.job });
         let counts = step.counts.filter(|_| record.job.is_some());
-        let event = (key != Key::ROOT && record.attempt > 0)
+        let event = (key != Key::ROOT
+            && (record.attempt > 0 || record.status == StepStatus::Paused))
             .then_some(Tagged { event: Event::Step(step), tag });
         self.log(flow, Change::Step(key, record, counts), event);
     }

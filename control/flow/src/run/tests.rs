@@ -117,8 +117,14 @@ impl FlowContext for Fake {
         StartResult::Job { id, hosts: count, note: None }
     }
 
-    fn select_hosts(&mut self, start: StepStart) -> Result<Vec<(HostId, String)>, String> {
-        Ok(Self::select(&start).into_iter().map(|host| (host, format!("h{host}"))).collect())
+    fn select_hosts(&mut self, start: StepStart) -> Result<ChosenHosts, String> {
+        Ok(ChosenHosts {
+            hosts: Self::select(&start)
+                .into_iter()
+                .map(|host| (host, format!("h{host}")))
+                .collect(),
+            note: None,
+        })
     }
 
     fn cancel(&mut self, job: JobId, _: &str) {

@@ -71,6 +71,42 @@ impl Values<'_> {
         })
     }
 
+    /// A step's text for people, with each `{name}` filled in, and the value of each `$name` after it. `None` if it has neither.
+    pub(super) fn filled(&self, text: &str) -> Option<String> {
+        let mut filled = String::new();
+        let mut variables = BTreeMap::new();
+        let mut rest = text;
+        while let Some(at) = rest.find(['{', '$']) {
+            filled += &rest[..at];
+            rest = &rest[at..];
+            let mark = ["{{", "${", "{", "$"]
+                .into_iter()
+                .find(|mark| rest.starts_with(mark))
+                .expect("it starts with one");
+            rest = &rest[mark.len()..];
+            let name = rest
+                .split(|c: char| !c.is_ascii_alphanumeric() && c != '_')
+                .next()
+                .unwrap_or_default();
+            match (mark, self.get(name).ok().flatten().map(|value| shown(&value))) {
+                ("{", Some(value)) if rest[name.len()..].starts_with('}') => {
+                    filled += &value;
+                    rest = &rest[name.len() + 1..];
+                }
+                (_, value) => {
+                    filled += mark;
+                    variables
+                        .extend(value.filter(|_| mark.starts_with('$')).map(|value| (name, value)));
+                }
+            }
+        }
+        filled += rest;
+        for (index, (name, value)) in variables.into_iter().enumerate() {
+            filled += &format!("{} {name}={value}", if index == 0 { "  #" } else { "," });
+        }
+        (filled != text).then_some(filled)
+    }
+
     pub(super) fn message(&self, text: &str) -> String {
         fill::text(text, &|name| Ok(self.get(name).unwrap_or(None))).unwrap_or_else(|_| text.into())
     }
@@ -187,4 +223,11 @@ impl Values<'_> {
     fn keys(&self, label: &str) -> RangeInclusive<Key> {
         self.key.sees(self.flow, self.flow.labels[label])
     }
+}
+
+/// A value as a step's line shows it.
+fn shown(value: &str) -> String {
+    const MAX_CHARS: usize = 80;
+    let end = value.char_indices().nth(MAX_CHARS).map_or(value.len(), |(end, _)| end);
+    covey_report::plain_text(&value[..end]) + if end < value.len() { "…" } else { "" }
 }

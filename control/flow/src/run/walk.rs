@@ -144,7 +144,9 @@ impl<'a> Walk<'a> {
             }
         };
         let note = match (record.status, record.arm) {
-            (StepStatus::Skipped, _) => Some("it does not hold".into()),
+            (StepStatus::Skipped, _) => {
+                Some("its condition is false, so its steps do not run".into())
+            }
             (_, Some(arm @ 1..)) if arms[arm].condition.is_some() => {
                 Some(format!("its `else if` number {arm} holds"))
             }

@@ -168,8 +168,12 @@ impl AlertEvaluator {
         health: &LeaderHealth,
     ) {
         self.short_of_disk.retain(|&host| hosts.registry.is_enrolled(host));
-        let mut found =
-            by_zone(hosts, self.short_of_disk.iter().copied(), "under 5% of the root disk is free");
+        let mut found = by_zone(
+            cx,
+            hosts,
+            self.short_of_disk.iter().copied(),
+            "under 5% of the root disk is free",
+        );
         if health.disk_free_bytes < health.disk_size_bytes / LEAST_FREE_ON_MASTER {
             let [free, size] = [health.disk_free_bytes, health.disk_size_bytes].map(format_size);
             found.insert(
@@ -187,11 +191,12 @@ fn evaluate_offline_hosts(cx: &mut Context, alerts: &mut Alerts, hosts: &Hosts) 
             .network
             .offline_since(cx, host)
             .is_some_and(|since| cx.now.steady.ms_since(since) >= delay_ms(cx))
+            && hosts.registry.drain_of(host, cx.now.wall).is_none()
     };
     let mut zones = Findings::new();
     let mut relays = Findings::new();
     if !hosts.are_all_online() {
-        zones = by_zone(hosts, hosts.registry.ids().filter(is_down), "offline");
+        zones = by_zone(cx, hosts, hosts.registry.ids().filter(is_down), "offline");
         for (number, zone) in hosts.topology().zones().iter().enumerate() {
             for relay in zone
                 .relays
@@ -219,7 +224,7 @@ fn evaluate_certificates(
     let soon = cx.now.wall + cx.config.certificate_lifetime / 4;
     let late =
         hosts.registry.records().filter(|it| it.certified_until < soon && hosts.is_online(it.id));
-    let mut found = by_zone(hosts, late.map(|it| it.id), "online, and failing to renew");
+    let mut found = by_zone(cx, hosts, late.map(|it| it.id), "online, and failing to renew");
     if let Some(expiry) = health.api_certificate_expiry
         && expiry < cx.now.wall.plus_ms(API_CERTIFICATE_NOTICE_MS)
     {
@@ -245,10 +250,15 @@ fn resolve_quiet(cx: &mut Context, alerts: &mut Alerts, hosts: &Hosts) {
     });
 }
 
-/// Returns a finding for each zone that has any of these hosts, which names them after `problem`.
-fn by_zone(hosts: &Hosts, affected: impl Iterator<Item = HostId>, problem: &str) -> Findings {
+/// Returns a finding for each zone that has any of these hosts, which names them after `problem`. Drained hosts do not count.
+fn by_zone(
+    cx: &Context,
+    hosts: &Hosts,
+    affected: impl Iterator<Item = HostId>,
+    problem: &str,
+) -> Findings {
     let mut zones = BTreeMap::<usize, Vec<HostId>>::new();
-    for host in affected {
+    for host in affected.filter(|&host| hosts.registry.drain_of(host, cx.now.wall).is_none()) {
         zones.entry(hosts.position(host).zone).or_default().push(host);
     }
     let describe = |(zone, members): (usize, Vec<HostId>)| {

@@ -54,6 +54,7 @@ impl From<Submitted> for SubmissionAnswer {
             id,
             hosts,
             offline,
+            drained,
             absent,
             queued,
             awaits_approval,
@@ -63,15 +64,33 @@ impl From<Submitted> for SubmissionAnswer {
             set: _,
             steps: _,
         } = answer;
-        Self { id, hosts, offline, absent, queued, awaits_approval, warnings }
+        Self { id, hosts, offline, drained, absent, queued, awaits_approval, warnings }
     }
 }
 
 impl From<SubmissionAnswer> for Submitted {
     fn from(answer: SubmissionAnswer) -> Self {
-        let SubmissionAnswer { id, hosts, offline, absent, queued, awaits_approval, warnings } =
-            answer;
-        Self { id, hosts, offline, absent, queued, awaits_approval, warnings, ..Self::default() }
+        let SubmissionAnswer {
+            id,
+            hosts,
+            offline,
+            drained,
+            absent,
+            queued,
+            awaits_approval,
+            warnings,
+        } = answer;
+        Self {
+            id,
+            hosts,
+            offline,
+            drained,
+            absent,
+            queued,
+            awaits_approval,
+            warnings,
+            ..Self::default()
+        }
     }
 }
 

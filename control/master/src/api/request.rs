@@ -3,14 +3,14 @@
 //! A command is answered only once all that has been decided so far is durable, also when it fails.
 //! A query is answered without waiting for a commit.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bytes::Bytes;
 use covey_api_types::{
-    Affected, Alert, BearerRequest, Group, HostInfo, HostSearch, InputState, MasterInfo, Mismatch,
-    Page, Pending, Recipients, RevokeRequest, Revoked, Rules, ScheduleInfo, ScheduleRequest,
-    SealBatch, Submitted, TokenRequest, TopologyInfo, UserInfo,
+    Affected, Alert, BearerRequest, DrainRequest, Group, HostInfo, HostSearch, InputState,
+    MasterInfo, Mismatch, Page, Pending, Recipients, RevokeRequest, Revoked, Rules, ScheduleInfo,
+    ScheduleRequest, SealBatch, Submitted, TerminalRoute, TokenRequest, TopologyInfo, UserInfo,
 };
 use covey_hosts::MasterContact;
 use covey_spec::JobRequest;
@@ -140,6 +140,9 @@ requests! {
         /// The driver has seen proof that the asker holds `key`.
         Enrol { claim: EnrolClaim, key: Key } -> CertificateOrder;
         RevokeHosts { caller: Caller, request: RevokeRequest } -> Revoked;
+        DrainHosts { caller: Caller, request: DrainRequest } -> Affected;
+        /// The answer counts only the hosts that were drained.
+        UndrainHosts { caller: Caller, set: String } -> Affected;
 
         /// Begins a rotation. `next` is the current authority after the driver has rotated it.
         RotateCa { caller: Caller, next: AuthorityRecord, fingerprint: String, secret: [u8; 32] } -> CaStatus;
@@ -221,6 +224,8 @@ requests! {
         /// Makes the caller the job's source or sink, until it is detached. The messages for it come as
         /// effects, perhaps before this answer.
         AttachEndpoint { caller: Caller, job: JobId, client: ClientId } -> ();
+        /// Fails with a conflict unless the shell is running on a host that is online.
+        RouteToTerminal { caller: Caller, job: JobId } -> TerminalRoute;
         /// Notes that the client which gives a job its stdin is still there. `None` if the input is closed.
         TouchInput { caller: Caller, job: JobId } -> Option<OpenInput>;
         ShowInput { job: JobId } -> InputState;
@@ -234,6 +239,8 @@ requests! {
         SearchHosts { caller: Caller, search: HostSearch } -> Page<HostInfo>;
         /// The hosts of a set, or all hosts, whatever anyone's rights.
         NameHosts { set: Option<String> } -> Vec<(HostId, String)>;
+        /// The hosts of a set whose history is searched, and any revoked ones that had the names in it. With no caller, all hosts can be seen.
+        NameHostsInHistory { caller: Option<Caller>, set: String } -> BTreeMap<HostId, String>;
         ListGroups { caller: Caller } -> Vec<Group>;
         ShowTopology {} -> TopologyInfo;
         CurrentTopology {} -> Arc<Topology>;

@@ -198,11 +198,13 @@ pub enum RetentionStep {
         first: JobId,
         last: JobId,
         submissions: Vec<blake3::Hash>,
+        index_keys: Vec<(u64, u64)>,
         size_bytes: u64,
     },
     /// Forget the audit records up to the one that `base` names.
     ForgetAudit {
         base: AuditHead,
+        index_keys: Vec<(u64, u64)>,
         size_bytes: u64,
     },
     /// Forget these files, but for those that a job needs or that have been used again meanwhile.

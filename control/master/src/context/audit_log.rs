@@ -3,13 +3,11 @@
 use std::collections::BTreeMap;
 
 use covey_api_types::{AuditHead, AuditRecord};
-use covey_report::plain_text;
-use covey_types::{JobId, MonoTime, RateLimiter, Timestamp};
+use covey_types::{MonoTime, RateLimiter};
 
 use super::commits::Commits;
 use crate::api::AuditAction;
-use crate::store::{AUDIT, AUDIT_HEAD, ReadTables, Store, StoreError};
-use crate::text::rfc3339;
+use crate::store::{AUDIT_HEAD, AuditedHosts, ReadTables, Store, StoreError, audit_rows};
 
 /// With these limits no one can fill the disk by being refused, or drown out another's refusals.
 const LIMITED_PER_SECOND: u32 = 2;
@@ -31,26 +29,21 @@ impl AuditLog {
         Ok(Self { head: store.get(AUDIT_HEAD, ())?.unwrap_or_default(), limits: BTreeMap::new() })
     }
 
+    pub(super) fn last_number(&self) -> u64 {
+        self.head.records
+    }
+
+    /// Gives the record its number and its hash.
     pub(super) fn append(
         &mut self,
         commits: &mut Commits,
-        now: Timestamp,
-        actor: &str,
-        action: AuditAction,
-        job: Option<JobId>,
-        detail: &str,
+        record: AuditRecord,
+        hosts: Option<&AuditedHosts>,
     ) {
-        let record = self.head.append(AuditRecord {
-            time: rfc3339(now),
-            actor: actor.into(),
-            action: action.name().into(),
-            job,
-            detail: plain_text(detail),
-            ..AuditRecord::default()
-        });
-        let row = AUDIT.put(record.number, &record);
-        commits.history_mut().audit_bytes += row.size_bytes() as u64;
-        commits.stage(row);
+        for row in audit_rows(&self.head.append(record), hosts) {
+            commits.history_mut().audit_bytes += row.size_bytes() as u64;
+            commits.stage(row);
+        }
         commits.stage(AUDIT_HEAD.put((), &self.head));
     }
 

@@ -8,9 +8,11 @@ mod events;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use covey_api_types::AuditRecord;
+use covey_report::plain_text;
 use covey_spec::JobKind;
 use covey_stats::Tally;
-use covey_types::{HostId, JobId, MonoTime, Now, TimerQueue};
+use covey_types::{CipherKey, HostId, JobId, MonoTime, Now, TimerQueue};
 use covey_wire::Down;
 
 use self::audit_log::AuditLog;
@@ -20,7 +22,10 @@ pub(crate) use self::events::{Event, JobEvent, Timer};
 use crate::api::{AuditAction, Effect};
 use crate::config::{Config, Signer};
 use crate::defect::Planted;
-use crate::store::{Change, HISTORY, History, JOBS, ReadTables, Store, StoreError};
+use crate::store::{
+    AuditedHosts, Change, HISTORY, History, JOBS, ReadTables, Store, StoreError, Unindexed,
+};
+use crate::text::rfc3339;
 
 /// An agent that has lost its link may wait this long before it tries to connect again.
 pub(crate) const RECONNECT_MS: u64 = 10_000;
@@ -68,9 +73,14 @@ impl Context {
         signer: Box<dyn Signer>,
         epoch: u64,
     ) -> Result<Self, StoreError> {
-        let history: History = store.get(HISTORY, ())?.unwrap_or_default();
+        let mut history: History = store.get(HISTORY, ())?.unwrap_or_default();
         let newest_job =
             store.down_from(JOBS, JobId(u64::MAX)).next().transpose()?.map(|job| job.id);
+        let audit_log = AuditLog::load(&*store)?;
+        history.unindexed.get_or_insert(Unindexed {
+            jobs: newest_job.map_or(0, |id| id.0),
+            audit_records: audit_log.last_number(),
+        });
         Ok(Self {
             now: Now::default(),
             random: blake3::Hasher::new_keyed(&config.seed).finalize_xof(),
@@ -83,7 +93,7 @@ impl Context {
             defect: Planted::default(),
             last_job: newest_job.max(Some(JobId(history.horizon))),
             store_tested_at: None,
-            audit_log: AuditLog::load(&*store)?,
+            audit_log,
             commits: Commits::new(history),
             store,
             events: VecDeque::new(),
@@ -102,6 +112,12 @@ impl Context {
         let mut bytes = [0; 8];
         self.random.fill(&mut bytes);
         u64::from_le_bytes(bytes)
+    }
+
+    pub(crate) fn random_key(&mut self) -> CipherKey {
+        let mut secret = [0; 32];
+        self.random.fill(&mut secret);
+        CipherKey::new(secret)
     }
 
     /// Returns an id for a job, a flow or a proposal, which is above every earlier one.
@@ -159,7 +175,27 @@ impl Context {
         job: Option<JobId>,
         detail: &str,
     ) {
-        self.audit_log.append(&mut self.commits, self.now.wall, actor, action, job, detail);
+        self.audit_about(None, actor, action, job, detail);
+    }
+
+    /// Like [`Self::audit`], for a record that a search for any of `hosts` must find.
+    pub(crate) fn audit_about(
+        &mut self,
+        hosts: Option<AuditedHosts>,
+        actor: &str,
+        action: AuditAction,
+        job: Option<JobId>,
+        detail: &str,
+    ) {
+        let record = AuditRecord {
+            time: rfc3339(self.now.wall),
+            actor: actor.into(),
+            action: action.name().into(),
+            job,
+            detail: plain_text(detail),
+            ..AuditRecord::default()
+        };
+        self.audit_log.append(&mut self.commits, record, hosts.as_ref());
     }
 
     /// Like [`Self::audit`], for what anyone can cause as often as they like. Past a rate for each actor

@@ -2,7 +2,7 @@
 
 use covey_access::danger::MAX_SCRIPT_BYTES;
 use covey_api_types::Submitted;
-use covey_flow::{FlowContext, StartResult, StepStart};
+use covey_flow::{ChosenHosts, FlowContext, StartResult, StepStart};
 use covey_hosts::natural_key;
 use covey_report::{ProblemCode, Reason};
 use covey_rollout::StopReason;
@@ -13,7 +13,7 @@ use crate::api::{AuditAction, Caller};
 use crate::error::ApiError;
 use crate::hosts::Viewer;
 use crate::store::{FileId, JobRecord, UnfinishedFlow, read_file};
-use crate::submit::{JobEnv, Origin, StepOf, select_targets, submit_job};
+use crate::submit::{JobEnv, Origin, StepOf, Targets, select_targets, submit_job};
 
 pub(super) struct StepStarter<'a, 'env> {
     pub(super) env: &'a mut JobEnv<'env>,
@@ -52,10 +52,10 @@ impl StepStarter<'_, '_> {
         submit_job(self.env, &caller, &start.request, Origin::Step(step))
     }
 
-    fn select(&mut self, start: &StepStart) -> Result<Vec<HostId>, ApiError> {
+    fn select(&mut self, start: &StepStart) -> Result<Targets, ApiError> {
         let caller = self.caller()?;
         let viewer = Viewer::new(&caller, &self.env.hosts.registry);
-        Ok(select_targets(self.env, &viewer, &start.request, Some(start))?.hosts)
+        select_targets(self.env, &viewer, &start.request, Some(start))
     }
 
     /// Returns the step's error, and audits it if it is a refusal.
@@ -85,13 +85,14 @@ impl FlowContext for StepStarter<'_, '_> {
         }
     }
 
-    fn select_hosts(&mut self, start: StepStart) -> Result<Vec<(HostId, String)>, String> {
-        let hosts = self.select(&start).map_err(|error| self.report(&start.step, &error))?;
+    fn select_hosts(&mut self, start: StepStart) -> Result<ChosenHosts, String> {
+        let Targets { hosts, drained, .. } =
+            self.select(&start).map_err(|error| self.report(&start.step, &error))?;
         let mut named = Vec::from_iter(
             hosts.into_iter().map(|host| (host, self.env.hosts.name(host).to_owned())),
         );
         named.sort_by_cached_key(|(_, name)| natural_key(name));
-        Ok(named)
+        Ok(ChosenHosts { hosts: named, note: self.env.hosts.fold(drained).map(drained_note) })
     }
 
     fn is_revoked(&self, host: HostId) -> bool {
@@ -118,9 +119,14 @@ fn note_of(id: JobId, answer: Submitted) -> Option<String> {
             .awaits_approval
             .then(|| format!("waiting for a second person: covey job approve {id}")),
         answer.offline.map(|set| format!("leaving out offline hosts: {set}")),
-        answer.absent.map(|set| format!("offline, and waited for: {set}")),
+        answer.drained.map(drained_note),
+        answer.absent.map(|set| format!("waiting for offline hosts: {set}")),
         answer.queued.map(|set| format!("earlier jobs run first on {set}")),
     ];
     let notes = Vec::from_iter(notes.into_iter().flatten().map(|note| shorten(&note)));
     (!notes.is_empty()).then(|| notes.join("; "))
+}
+
+fn drained_note(set: String) -> String {
+    format!("leaving out drained hosts: {set}")
 }

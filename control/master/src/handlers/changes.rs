@@ -13,6 +13,7 @@ use crate::api::{AuditAction, ParsedTopology, Proposal};
 use crate::context::Context;
 use crate::error::ApiError;
 use crate::hosts::{Hosts, Selector, check_labels};
+use crate::store::AuditedHosts;
 use crate::store::UserRecord;
 use crate::submit::recheck_rights;
 use crate::subsystems::Subsystems;
@@ -70,7 +71,8 @@ pub(super) fn make(
             state.access.users.save(cx, user);
         }
         Checked::Labels { hosts, labels } => {
-            audit_proposal(cx);
+            let about = Some(AuditedHosts::new(hosts.iter().copied()));
+            cx.audit_about(about, actor, AuditAction::Change, None, &json!(proposal).to_string());
             hosts
                 .into_iter()
                 .for_each(|host| registry.set_labels(cx, host, &labels, zones.topology()));

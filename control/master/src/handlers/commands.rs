@@ -1,7 +1,8 @@
 //! Takes each command to its handler.
 
 use super::{
-    approvals, certificates, changes, history, job_control, membership, security, uploads, users,
+    approvals, certificates, changes, drains, history, job_control, membership, security, uploads,
+    users,
 };
 use crate::api::request::Command;
 use crate::api::{AuditAction, Reply};
@@ -79,6 +80,11 @@ pub(super) fn carry_out(
         Command::Enrol(it) => Reply::Enrol(membership::enrol(state, cx, it.claim, it.key)?),
         Command::RevokeHosts(it) => {
             Reply::RevokeHosts(membership::revoke_hosts(state, cx, &it.caller, it.request)?)
+        }
+
+        Command::DrainHosts(it) => Reply::DrainHosts(drains::drain(&mut state.hosts, cx, it)?),
+        Command::UndrainHosts(it) => {
+            Reply::UndrainHosts(drains::undrain(&mut state.hosts, cx, it)?)
         }
 
         Command::RotateCa(it) => Reply::RotateCa(certificates::rotate_ca(state, cx, it)?),

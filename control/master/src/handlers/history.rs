@@ -7,8 +7,9 @@ use crate::api::request::SaveRollup;
 use crate::context::Context;
 use crate::error::ApiError;
 use crate::store::{
-    AUDIT, BACKLOG, FILES, FLOW_LOG, FileId, FileRecord, HOST_JOBS, JOBS, LEFT_OUT, LOST,
-    MISMATCHES, PENDING_ROLLUP, PERIODS, REQUESTS, RESULTS, ReadTables, SUBMISSIONS, WAVES,
+    AUDIT, AUDIT_HOSTS, BACKLOG, FILES, FLOW_LOG, FileId, FileRecord, HOST_JOBS, INDEX, JOBS,
+    LEFT_OUT, LOST, MISMATCHES, PENDING_ROLLUP, PERIODS, REQUESTS, RESULTS, ReadTables,
+    SUBMISSIONS, WAVES,
 };
 use crate::subsystems::Subsystems;
 
@@ -31,7 +32,8 @@ pub(super) fn forget(
         RetentionStep::ForgetHostJobs(rows) => {
             cx.stage_all(rows.into_iter().map(|key| HOST_JOBS.delete(key)))
         }
-        RetentionStep::ForgetJobs { first, last, submissions, size_bytes } => {
+        RetentionStep::ForgetJobs { first, last, submissions, index_keys, size_bytes } => {
+            cx.stage_all(index_keys.into_iter().map(|key| INDEX.delete(key)));
             cx.stage_all(submissions.into_iter().map(|key| SUBMISSIONS.delete(key)));
             clear_jobs(cx, first, JobId(last.0 + 1));
             let history = cx.history_mut();
@@ -39,12 +41,13 @@ pub(super) fn forget(
             history.swept = history.swept.max(last.0);
             history.stragglers.retain(|job| !(first..=last).contains(job));
         }
-        RetentionStep::ForgetAudit { base, size_bytes } => {
+        RetentionStep::ForgetAudit { base, index_keys, size_bytes } => {
+            cx.stage_all(index_keys.into_iter().map(|key| INDEX.delete(key)));
             let history = cx.history_mut();
-            let forgotten = AUDIT.clear(history.audit_base.records + 1, base.records + 1);
+            let (from, until) = (history.audit_base.records + 1, base.records + 1);
             history.audit_bytes = history.audit_bytes.saturating_sub(size_bytes);
             history.audit_base = base;
-            cx.stage(forgotten);
+            cx.stage_all([AUDIT.clear(from, until), AUDIT_HOSTS.clear(from, until)]);
         }
         RetentionStep::ForgetFiles(files) => forget_files(state, cx, &files)?,
     }

@@ -13,6 +13,7 @@ use crate::cluster::NewMaster;
 use crate::context::Context;
 use crate::error::ApiError;
 use crate::hosts::Selector;
+use crate::store::AuditedHosts;
 use crate::store::HostRecord;
 use crate::subsystems::Subsystems;
 use crate::text::{host_actor, rfc3339};
@@ -81,7 +82,14 @@ pub(super) fn revoke_hosts(
     if request.dry_run {
         return Ok(revoked);
     }
-    cx.audit(caller.name(), AuditAction::Change, None, &format!("revoked {}", revoked.set));
+    let about = Some(AuditedHosts::new(hosts.iter().copied()));
+    cx.audit_about(
+        about,
+        caller.name(),
+        AuditAction::Change,
+        None,
+        &format!("revoked {}", revoked.set),
+    );
     for host in hosts {
         let error = format!("{} was revoked by {}", state.hosts.name(host), caller.name());
         state.jobs.handle_revoked(cx, &state.hosts, host, &error);

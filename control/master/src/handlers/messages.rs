@@ -70,6 +70,7 @@ pub(super) fn handle_message(state: &mut Subsystems, cx: &mut Context, host: Hos
         | Up::Heartbeat
         | Up::From { .. }
         | Up::Authenticated { .. }
+        | Up::Encrypted { .. }
         | Up::Left
         | Up::Unknown => {}
     }

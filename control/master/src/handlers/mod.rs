@@ -4,6 +4,7 @@ mod approvals;
 mod certificates;
 mod changes;
 mod commands;
+mod drains;
 mod facts;
 mod hello;
 mod history;

@@ -17,6 +17,7 @@ pub(crate) use self::claims::{check_claims, check_labels, is_changing_fact};
 pub(crate) use self::network::{Heard, Network, Session};
 pub(crate) use self::registry::Registry;
 pub(crate) use self::routes::Routes;
+pub use self::selection::find_job;
 pub(crate) use self::selection::{Selector, StepSets, Viewer};
 pub(crate) use self::tree_config::{TreeConfig, TreeView};
 pub(crate) use self::zones::Zones;
@@ -62,6 +63,17 @@ impl Hosts {
     /// Whether a host is online, with an agent that is too old for this.
     pub(crate) fn lacks(&self, host: HostId, capability: covey_spec::Capability) -> bool {
         self.network.session(host).is_some_and(|session| !session.capabilities.contains(capability))
+    }
+
+    /// Whether a host's agent is, or was when it was last online, too old to decrypt a job.
+    pub(crate) fn cannot_decrypt(&self, host: HostId) -> bool {
+        match self.network.session(host) {
+            Some(session) => !session.capabilities.contains(covey_spec::Capability::Encryption),
+            None => {
+                let contact = self.registry.get(host).and_then(|record| record.contact.as_ref());
+                contact.is_some_and(|it| it.may_be_first_release())
+            }
+        }
     }
 
     pub(crate) fn is_online(&self, host: HostId) -> bool {

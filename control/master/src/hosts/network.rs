@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use covey_spec::Capabilities;
+use covey_spec::{Capabilities, Capability};
 use covey_tree::{CloneDetector, CloneVerdict, Inbound, RoutingAction, RoutingTable};
 use covey_types::{HostId, HostMap, Key, MonoTime, cbor};
 use covey_wire::tree::MASTER;
-use covey_wire::{Down, Hello, HostSecret, HostSecrets, Incarnation, Up};
+use covey_wire::{Down, Hello, HostSecret, HostSecrets, Incarnation, SendingKey, Up};
 
 use crate::context::{Context, Outgoing};
 use crate::defect::Defect;
@@ -236,8 +236,9 @@ impl Network {
         }
         for &host in hosts {
             if let Some(session) = self.sessions.get(host) {
-                self.routing_table
-                    .send(&[host], &session.secrets.current.authenticate_down(message));
+                let encrypts = session.capabilities.contains(Capability::Encryption);
+                let key = SendingKey { secret: session.secrets.current, encrypts };
+                self.routing_table.send(&[host], &key.protect_down(message));
             }
         }
     }

@@ -13,7 +13,8 @@ use super::claims::{Facts, decode_lasting, encode_lasting};
 use crate::context::{Context, Timer};
 use crate::error::ApiError;
 use crate::store::{
-    GROUPS, GroupRecord, HOSTS, HostRecord, REVOKED, REVOKED_IPS, ReadTables, Store, StoreError,
+    DrainRecord, GROUPS, GroupRecord, HOSTS, HostRecord, REVOKED, REVOKED_IPS, ReadTables, Store,
+    StoreError,
 };
 
 #[derive(Default)]
@@ -132,6 +133,21 @@ impl Registry {
         };
         self.save(cx, HostRecord { contact: Some(contact), ..record.clone() }, topology);
         true
+    }
+
+    pub(crate) fn drain_of(&self, host: HostId, now: Timestamp) -> Option<&DrainRecord> {
+        self.get(host)?.drain.as_deref().filter(|drain| drain.until.is_none_or(|until| now < until))
+    }
+
+    pub(crate) fn set_drain(&mut self, cx: &mut Context, host: HostId, drain: Option<DrainRecord>) {
+        if let Some(enrolled) = self.enrolled.get_mut(host) {
+            enrolled.record.drain = drain.map(Box::new);
+            cx.stage(HOSTS.put(host, &enrolled.record));
+        }
+    }
+
+    pub(crate) fn revoked(&self) -> impl Iterator<Item = (HostId, &str)> {
+        self.revoked.iter().map(|(&id, name)| (id, name.as_str()))
     }
 
     /// A label with an empty value is removed.

@@ -9,13 +9,13 @@ use covey_hosts::{
 };
 use covey_report::Status;
 use covey_spec::JobKind;
-use covey_types::{HostId, JobId};
+use covey_types::{HostId, JobId, JobReference};
 
 use super::Registry;
 use crate::api::Caller;
 use crate::context::Context;
 use crate::error::ApiError;
-use crate::store::{JOBS, LEFT_OUT, RESULTS, ReadTables, Store, StoreError, WAVES};
+use crate::store::{JOBS, LEFT_OUT, RESULTS, ReadTables, Store, StoreError, WAVES, jobs_named};
 
 /// The hosts of each `@step:LABEL:STATUS` in a step of a flow, by label and status.
 pub(crate) type StepSets = BTreeMap<(String, String), BTreeSet<HostId>>;
@@ -95,6 +95,28 @@ impl<'a> Selector<'a> {
         }
     }
 
+    /// The set may name revoked hosts, and so come to none.
+    pub(crate) fn select_in_history(
+        &self,
+        viewer: Option<&Viewer>,
+        set: &str,
+    ) -> Result<Vec<HostId>, ApiError> {
+        match self.resolve(viewer, &Selection::of(set), Some(&StepSets::new())) {
+            Err(SelectError::Empty(_)) => Ok(Vec::new()),
+            selected => Ok(selected?),
+        }
+    }
+
+    /// The hosts that a selection has by their names or IPs, or from an earlier step.
+    pub(crate) fn named_in(
+        &self,
+        selection: &Selection,
+        steps: Option<&StepSets>,
+    ) -> BTreeSet<HostId> {
+        let history = |work: EarlierWork, status: &str| self.hosts_of(None, steps, work, status);
+        self.registry.inventory().named_in(&selection.hosts, &history)
+    }
+
     /// Finds mistyped labels in a step whose hosts are not known yet. When it starts, they would count as gone.
     pub(crate) fn check_label_keys(
         &self,
@@ -164,7 +186,7 @@ impl<'a> Selector<'a> {
         job: &str,
         status: &str,
     ) -> Result<BTreeSet<HostId>, ApiError> {
-        let job: JobId = job.parse().map_err(ApiError::invalid)?;
+        let job = find_job(self.store, job.parse().map_err(ApiError::invalid)?, caller)?;
         let record = self
             .store
             .get(JOBS, job)?
@@ -211,5 +233,28 @@ impl<'a> Selector<'a> {
             }
         }
         Ok(hosts)
+    }
+}
+
+/// The one job that a reference stands for. With no caller, any job can be seen, and none is `last`.
+pub fn find_job(
+    store: &dyn Store,
+    reference: JobReference,
+    caller: Option<&Caller>,
+) -> Result<JobId, ApiError> {
+    if let Some(id) = reference.whole() {
+        return Ok(id);
+    }
+    let user = caller.map(Caller::name).unwrap_or_default();
+    match jobs_named(store, reference, user, |job| caller.is_none_or(|it| it.owns(&job.user)))?[..]
+    {
+        [id] => Ok(id),
+        [] if reference == JobReference::Last => {
+            Err(ApiError::not_found("you have no job yet, so `last` names none"))
+        }
+        [] => Err(ApiError::not_found(format!("no job's id starts with {reference}"))),
+        [one, other, ..] => Err(ApiError::invalid(format!(
+            "{reference} starts several ids, such as {one} and {other}; give more digits"
+        ))),
     }
 }

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use covey_chunking::PayloadDescriptor;
 use covey_rollout::Rollout;
-use covey_spec::{Capabilities, JobSpec, Operation};
-use covey_types::{HostId, JobId, MonoTime, Timestamp, cbor};
-use covey_wire::{Down, Grant};
+use covey_spec::{Capabilities, Capability, JobSpec, Operation};
+use covey_types::{CipherKey, HostId, JobId, MonoTime, Timestamp, cbor};
+use covey_wire::{Down, Grant, encrypt_start};
 use serde_bytes::ByteBuf;
 
 use crate::config::Statement;
@@ -25,14 +25,22 @@ pub(super) struct Grants {
     /// The very bytes that grants name by their hash.
     spec: ByteBuf,
     requires: Capabilities,
+    /// Encrypts the job's starts. Each leader draws its own. A ping has nothing to hide, and no key.
+    content_key: Option<CipherKey>,
     /// The stored time of each wave, by the steady time that the rollout has for it. A repeated grant must
     /// give the same time, even if the wall clock has been set since.
     wave_times: BTreeMap<MonoTime, Timestamp>,
 }
 
 impl Grants {
-    pub(super) fn new(job: JobId, spec: ByteBuf, requires: Capabilities) -> Self {
-        Self { job, spec, requires, wave_times: BTreeMap::new() }
+    pub(super) fn new(cx: &mut Context, spec: &JobSpec, encoded: ByteBuf) -> Self {
+        Self {
+            job: spec.id,
+            spec: encoded,
+            requires: spec.requires.clone(),
+            content_key: (spec.operation != Operation::Ping).then(|| cx.random_key()),
+            wave_times: BTreeMap::new(),
+        }
     }
 
     pub(super) fn spec(&self) -> &[u8] {
@@ -77,6 +85,7 @@ impl Grants {
     pub(super) fn send(
         &self,
         cx: &mut Context,
+        hosts: &Hosts,
         record: &JobRecord,
         rollout: &Rollout,
         targets: &[HostId],
@@ -87,7 +96,8 @@ impl Grants {
             let first_granted_at =
                 rollout.started_at(together[0]).and_then(|at| self.late_start(record, at));
             let grant = Grant::new(cx.now.wall, cx.epoch, &self.spec, together)
-                .with_first_granted_at(first_granted_at);
+                .with_first_granted_at(first_granted_at)
+                .asking_for_encryption();
             let grant = cx.signer.sign(Statement::Grant(&grant));
             for alike in together.chunk_by(|&one, &other| start_by(one) == start_by(other)) {
                 let start = Down::Start {
@@ -96,15 +106,29 @@ impl Grants {
                     grant: grant.clone(),
                     by_ms: start_by(alike[0]),
                 };
-                cx.send_all(alike.to_vec(), start);
+                self.send_start(cx, hosts, alike, start);
             }
         }
     }
 
-    pub(super) fn send_to_endpoint(&self, cx: &mut Context, host: HostId) {
-        let grant = Grant::new(cx.now.wall, cx.epoch, &self.spec, &[host]);
+    pub(super) fn send_to_endpoint(&self, cx: &mut Context, hosts: &Hosts, host: HostId) {
+        let grant = Grant::new(cx.now.wall, cx.epoch, &self.spec, &[host]).asking_for_encryption();
         let grant = cx.signer.sign(Statement::Grant(&grant));
-        cx.send(host, Down::StartEndpoint { job: self.job, spec: self.spec.clone(), grant });
+        let start = Down::StartEndpoint { job: self.job, spec: self.spec.clone(), grant };
+        self.send_start(cx, hosts, &[host], start);
+    }
+
+    fn send_start(&self, cx: &mut Context, hosts: &Hosts, targets: &[HostId], start: Down) {
+        let Some(key) = self.content_key else { return cx.send_all(targets.to_vec(), start) };
+        let online = targets.iter().filter(|&&host| hosts.is_online(host));
+        let (too_old, others): (Vec<_>, Vec<_>) =
+            online.partition(|&&host| hosts.lacks(host, Capability::Encryption));
+        for &host in &others {
+            let labels = hosts.registry.get(host).map(|it| it.labels.clone()).unwrap_or_default();
+            cx.send(host, Down::ContentKey { job: self.job, key, labels });
+        }
+        cx.send_all(others, encrypt_start(&key, self.job, &start));
+        cx.send_all(too_old, start);
     }
 
     /// A push's source has described its payload. The targets' grants name a spec that has it.

@@ -136,7 +136,7 @@ impl Job {
         let presence = hosts.into_iter().map(|host| (host, !absent.contains(&host)));
         let common = Common {
             rollout: Rollout::new(created, record.timeouts, pace, presence),
-            grants: Grants::new(record.id, spec_bytes, spec.requires.clone()),
+            grants: Grants::new(cx, spec, spec_bytes),
             results: Results::default(),
             awaits_listing: matches!(&spec.operation, Operation::Push(push) if push.shape.is_none()),
             record,
@@ -457,7 +457,7 @@ impl Job {
         // Hosts below one relay share their grants, and so the messages that carry them.
         targets.sort_by_cached_key(|&host| hosts.network.parent(host));
         self.common.send_seals(cx, &targets);
-        self.common.grants.send(cx, &self.common.record, &self.common.rollout, &targets);
+        self.common.grants.send(cx, hosts, &self.common.record, &self.common.rollout, &targets);
         if let Some(job) = self.as_transfer() {
             job.send_rate(cx, targets.clone());
             job.transfer.add_targets(cx, hosts, &targets);

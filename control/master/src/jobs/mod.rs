@@ -197,7 +197,7 @@ impl Jobs {
             Some(job) => (Some(job.record().clone()), job.common.results.newly_lost()),
             None => (cx.store.get(JOBS, id)?, &[][..]),
         };
-        match record.filter(|record| record.kind == JobKind::Exec) {
+        match record.filter(|record| matches!(record.kind, JobKind::Exec | JobKind::Shell)) {
             Some(record) => Ok(open + lost::cancel(cx, record, newly_lost, reason)?),
             None => Ok(open),
         }

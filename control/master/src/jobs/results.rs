@@ -11,7 +11,7 @@ use crate::context::{Context, Event, JobEvent};
 use crate::hosts::Hosts;
 use crate::store::{
     HOST_JOBS, HostJob, JOBS, JobRecord, LOST, LostHost, PENDING_ROLLUP, RESULTS, ResultRecord,
-    UNFINISHED_JOBS,
+    UNFINISHED_JOBS, index_rows, job_keys,
 };
 use crate::text::host_actor;
 
@@ -107,6 +107,7 @@ pub(crate) fn store_summary(cx: &mut Context, record: &mut JobRecord, counts: Su
     record.ended_at = Some(cx.now.wall);
     cx.history_mut().job_bytes += record.size_bytes;
     cx.stage_all([JOBS.put(record.id, record), PENDING_ROLLUP.put(record.id, &record.id)]);
+    cx.stage_all(index_rows(job_keys(record)));
     cx.counters.totals.entry(record.kind).or_default().add_job(record.is_ok());
 }
 

@@ -1,13 +1,16 @@
 //! Lists hosts and groups, as far as the caller may see them.
 
-use covey_api_types::{Group, HostInfo, HostSearch, Page};
-use covey_hosts::{Host, Selection};
+use std::collections::BTreeMap;
+
+use covey_api_types::{Drain, Group, HostInfo, HostSearch, Page};
+use covey_hosts::{Host, HostSet, Selection};
 use covey_types::HostId;
 
 use crate::api::Caller;
 use crate::context::Context;
 use crate::error::ApiError;
 use crate::hosts::{Hosts, Selector, Viewer};
+use crate::text::rfc3339;
 
 const MAX_PAGE: usize = 10_000;
 
@@ -52,7 +55,7 @@ pub(super) fn search(
     };
     let next = (found.len() > limit).then(|| found[limit - 1].to_string());
     Ok(Page {
-        items: found.into_iter().take(limit).filter_map(|id| describe(hosts, id)).collect(),
+        items: found.into_iter().take(limit).filter_map(|id| describe(cx, hosts, id)).collect(),
         next,
     })
 }
@@ -67,6 +70,26 @@ pub(super) fn name_all(
         None => hosts.registry.ids().collect(),
     };
     Ok(selected.into_iter().map(|host| (host, hosts.name(host).into())).collect())
+}
+
+/// A host that has been taken over is revoked first, and asked about afterwards.
+pub(super) fn name_in_history(
+    cx: &mut Context,
+    hosts: &Hosts,
+    caller: Option<&Caller>,
+    set: &str,
+) -> Result<BTreeMap<HostId, String>, ApiError> {
+    let viewer = caller.map(|caller| Viewer::new(caller, &hosts.registry));
+    let mut found = Selector::new(cx, &hosts.registry).select_in_history(viewer.as_ref(), set)?;
+    let parsed = set.parse::<HostSet>().map_err(ApiError::invalid)?;
+    found.extend(
+        hosts
+            .registry
+            .revoked()
+            .filter(|(_, name)| parsed.allows_name(name) == Some(true))
+            .map(|(id, _)| id),
+    );
+    Ok(found.into_iter().map(|host| (host, hosts.name(host).into())).collect())
 }
 
 /// Anyone but an admin gets the hosts that they can see, and not the set as it was written.
@@ -85,11 +108,27 @@ pub(super) fn groups(cx: &mut Context, hosts: &Hosts, caller: &Caller) -> Vec<Gr
     hosts.registry.inventory().groups.iter().filter_map(show).collect()
 }
 
-fn describe(hosts: &Hosts, id: HostId) -> Option<HostInfo> {
+fn describe(cx: &Context, hosts: &Hosts, id: HostId) -> Option<HostInfo> {
     let Host { name, ips, zone, labels, facts } = hosts.registry.inventory().get(id)?.clone();
     let version = hosts.registry.get(id)?.contact.as_ref().map(|contact| contact.version.clone());
     let ip = ips.first().map(ToString::to_string);
-    Some(HostInfo { host: name, ip, zone, online: hosts.is_online(id), version, labels, facts })
+    let drain = hosts.registry.drain_of(id, cx.now.wall).map(|it| Drain {
+        by: it.by.clone(),
+        reason: it.reason.clone(),
+        since: rfc3339(it.since),
+        until: it.until.map(rfc3339),
+    });
+    Some(HostInfo {
+        host: name,
+        ip,
+        zone,
+        online: hosts.is_online(id),
+        drained: drain.is_some(),
+        drain,
+        version,
+        labels,
+        facts,
+    })
 }
 
 /// Whether `text`, which is in lower case, is in the host's name or starts one of its IPs.

@@ -2,17 +2,21 @@
 
 use std::collections::BTreeSet;
 
-use covey_api_types::InputState;
+use covey_api_types::{InputState, TerminalRoute};
 use covey_hosts::Selection;
 use covey_report::TransferProgress;
-use covey_types::JobId;
+use covey_spec::JobSpec;
+use covey_types::{JobId, cbor};
+use covey_wire::Ticket;
+use covey_wire::tree::MASTER;
 
 use crate::api::request::{AttachEndpoint, FollowJob};
 use crate::api::{Caller, FollowStart, JobUpdate, LiveJob, OpenInput};
+use crate::config::Statement;
 use crate::context::Context;
 use crate::error::ApiError;
 use crate::flows::LiveFlow;
-use crate::hosts::{Selector, Viewer};
+use crate::hosts::{Routes, Selector, Viewer};
 use crate::jobs::{Job, closed_input};
 use crate::store::{JOBS, ReadTables};
 use crate::subsystems::Subsystems;
@@ -76,6 +80,33 @@ pub(super) fn attach_endpoint(
         .jobs
         .update_transfer(cx, hosts, id, |job, cx| job.attach_client(cx, hosts, &caller, client));
     attached.unwrap_or_else(|| Err(ApiError::no_such_transfer(id)))
+}
+
+pub(super) fn route_to_terminal(
+    state: &Subsystems,
+    cx: &Context,
+    caller: &Caller,
+    id: JobId,
+) -> Result<TerminalRoute, ApiError> {
+    let not_running =
+        || ApiError::conflict(format!("job {id} has no terminal on a host that is online"));
+    let job =
+        state.jobs.get(id).filter(|job| job.record().stop.is_none()).ok_or_else(not_running)?;
+    let spec: JobSpec = cbor::try_decode(job.spec()).map_err(ApiError::internal)?;
+    let terminal =
+        spec.operation.command().and_then(|exec| exec.terminal).ok_or_else(not_running)?;
+    if caller.key != Some(terminal.client) {
+        return Err(ApiError::forbidden(format!("this profile is not the client of job {id}")));
+    }
+    let host = job.rollout().running().next().ok_or_else(not_running)?;
+    let (routes, first_hop) = (Routes(&state.hosts), caller.via.unwrap_or(MASTER));
+    let mut peers = vec![routes.peer(cx, first_hop, host).ok_or_else(not_running)?];
+    // A client may be able to reach the API, and not the host's own port.
+    if peers[0].route.is_none() {
+        peers.extend(routes.peer_along_links(cx, first_hop, host));
+    }
+    let ticket = cx.signer.sign(Statement::Ticket(&Ticket::new(cx.now.wall, id, terminal.client)));
+    Ok(TerminalRoute { peers, ticket: ticket.into_vec() })
 }
 
 pub(super) fn touch_input(

@@ -34,6 +34,9 @@ pub(crate) fn answer(
         Query::FollowJob(it) => Reply::FollowJob(jobs::follow(state, cx, it)?),
         Query::LiveOutput(it) => Reply::LiveOutput(jobs::live_output(state, it.job)),
         Query::AttachEndpoint(it) => Reply::AttachEndpoint(jobs::attach_endpoint(state, cx, it)?),
+        Query::RouteToTerminal(it) => {
+            Reply::RouteToTerminal(jobs::route_to_terminal(state, cx, &it.caller, it.job)?)
+        }
         Query::TouchInput(it) => {
             Reply::TouchInput(jobs::touch_input(state, cx, &it.caller, it.job)?)
         }
@@ -50,6 +53,12 @@ pub(crate) fn answer(
         Query::NameHosts(it) => {
             Reply::NameHosts(hosts::name_all(cx, &state.hosts, it.set.as_deref())?)
         }
+        Query::NameHostsInHistory(it) => Reply::NameHostsInHistory(hosts::name_in_history(
+            cx,
+            &state.hosts,
+            it.caller.as_ref(),
+            &it.set,
+        )?),
         Query::ListGroups(it) => Reply::ListGroups(hosts::groups(cx, &state.hosts, &it.caller)),
         Query::ShowTopology(_) => Reply::ShowTopology(topology::describe(&state.hosts)),
         Query::CurrentTopology(_) => Reply::CurrentTopology(state.hosts.zones.topology().clone()),

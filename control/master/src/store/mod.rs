@@ -2,18 +2,26 @@
 //!
 //! Liveness, facts and progress are not stored, since hosts report them afresh.
 
+mod audit_search;
 mod files;
 mod history;
+mod index;
+mod job_search;
 mod memory;
 mod records;
+#[cfg(test)]
+mod search_tests;
 mod table;
 mod tables;
 
 use covey_types::cbor;
 use serde::de::DeserializeOwned;
 
+pub use self::audit_search::AuditFilter;
 pub use self::files::*;
 pub use self::history::{last_host_number, left_out_hosts};
+pub use self::index::{audit_keys, audit_rows, index_rows, job_keys};
+pub use self::job_search::{Found, JobFilter, jobs_named};
 pub use self::memory::MemoryStore;
 pub use self::records::*;
 pub use self::table::{Change, RowKey, Table};

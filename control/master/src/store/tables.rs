@@ -66,6 +66,10 @@ pub const RULES: Table<(), RulesRecord> = Table::new(b'R');
 pub const PROPOSALS: Table<JobId, ProposalRecord> = Table::new(b'P');
 /// The audit log alone is stored as the API's types, since clients check its hashes over those very fields.
 pub const AUDIT: Table<u64, AuditRecord> = Table::new(b'a');
+/// The hosts that a record is about, for those that submit a job or change hosts.
+pub const AUDIT_HOSTS: Table<u64, AuditedHosts> = Table::new(b'T');
+/// Keyed by a term's hash and a job's id or a record's number, which is also the value.
+pub const INDEX: Table<(u64, u64), u64> = Table::new(b'i');
 /// The audit log's last number and hash, which show records that are missing from its end.
 pub const AUDIT_HEAD: Table<(), AuditHead> = Table::new(b'A');
 

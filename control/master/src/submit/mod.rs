@@ -10,6 +10,7 @@ mod rights;
 mod tests;
 mod validation;
 
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 
 use covey_api_types::Submitted;
@@ -33,8 +34,8 @@ use crate::error::ApiError;
 use crate::hosts::{Hosts, Selector, Viewer};
 use crate::jobs::{ATTACH_MS, Jobs, NewJob};
 use crate::store::{
-    Approval, JobRecord, LEFT_OUT, LeftOut, REQUESTS, UNFINISHED_FLOWS, UnfinishedFlow,
-    UnfinishedJob, UserRecord,
+    Approval, AuditedHosts, JobRecord, LEFT_OUT, LeftOut, REQUESTS, UNFINISHED_FLOWS,
+    UnfinishedFlow, UnfinishedJob, UserRecord,
 };
 
 /// About what the rest of a job's record, and its submission, take in the store.
@@ -72,6 +73,8 @@ pub(crate) struct Targets {
     pub(crate) hosts: Vec<HostId>,
     /// The hosts that `skip_offline` leaves out.
     left_out: Vec<HostId>,
+    /// The hosts that are left out because they are drained.
+    pub(crate) drained: Vec<HostId>,
 }
 
 impl Origin<'_> {
@@ -124,6 +127,7 @@ pub(crate) fn submit_job(
     let answer = Submitted {
         hosts: record.hosts,
         offline: env.hosts.fold(targets.left_out.iter().copied()),
+        drained: env.hosts.fold(targets.drained.iter().copied()),
         absent: env.hosts.fold(absent.iter().copied()),
         awaits_approval: record.awaits_approval(),
         warnings: validated.warnings.clone(),
@@ -134,7 +138,8 @@ pub(crate) fn submit_job(
     }
 
     let detail = audit_detail(&validated.request, &answer, &set.unwrap_or_default(), origin.step());
-    env.cx.audit(caller.name(), AuditAction::Submit, Some(id), &detail);
+    let about = AuditedHosts::new(targets.hosts.iter().copied().chain(record.endpoint));
+    env.cx.audit_about(Some(about), caller.name(), AuditAction::Submit, Some(id), &detail);
     tracing::info!(job = %id, "{} submitted {:?} on {} hosts", caller.name(), record.description, record.hosts);
     if let Some(set) = answer.offline.clone() {
         let row = LEFT_OUT.put(id, &LeftOut { hosts: targets.left_out, set });
@@ -159,13 +164,23 @@ pub(crate) fn select_targets(
         None => request.selection.clone(),
     };
     let skips_offline = request.options.skip_offline;
-    // With `skip_offline`, the pick is made among the online hosts.
-    let pick = selection.pick.take_if(|&mut count| skips_offline && count > 0);
-    let selected = Selector::new(env.cx, &env.hosts.registry).select_with(
-        viewer,
-        &selection,
-        step.map(|step| &step.sets),
-    )?;
+    // The pick is made among the hosts that are not left out.
+    let pick = selection.pick.take_if(|&mut count| count > 0);
+    let now = env.cx.now.wall;
+    let steps = step.map(|step| &step.sets);
+    let selector = Selector::new(env.cx, &env.hosts.registry);
+    let mut selected = selector.select_with(viewer, &selection, steps)?;
+    let named = LazyCell::new(|| selector.named_in(&selection, steps));
+    let is_spared = |host: &mut HostId| {
+        env.hosts.registry.drain_of(*host, now).is_some() && !named.contains(host)
+    };
+    let drained = Vec::from_iter(selected.extract_if(.., is_spared));
+    drop(named);
+    if let Some(set) = env.hosts.fold(drained.iter().copied()).filter(|_| selected.is_empty()) {
+        let error =
+            format!("every selected host is drained; to reach one, name it: {}", shorten(&set));
+        return Err(ApiError::new(ProblemCode::NoHosts, error));
+    }
     let (mut hosts, mut left_out): (Vec<_>, Vec<_>) =
         selected.into_iter().partition(|&host| !skips_offline || env.hosts.is_online(host));
     if let Some(count) = pick {
@@ -176,7 +191,7 @@ pub(crate) fn select_targets(
     if hosts.is_empty() && !left_out.is_empty() {
         return Err(ApiError::new(ProblemCode::HostsOffline, "every selected host is offline"));
     }
-    Ok(Targets { hosts, left_out })
+    Ok(Targets { hosts, left_out, drained })
 }
 
 fn new_record(
@@ -314,6 +329,9 @@ fn audit_detail(
         count => format!("on {count} hosts ({})", shorten(set)),
     });
     parts.extend(answer.offline.iter().map(|set| format!("leaving out {}", shorten(set))));
+    parts.extend(
+        answer.drained.iter().map(|set| format!("leaving out the drained {}", shorten(set))),
+    );
     parts.extend(request.audit_notes(&answer.warnings));
     format!("{}: {}", parts.join(", "), request.describe())
 }

@@ -41,6 +41,19 @@ pub(super) fn build(
                 request.to_exec(script.transpose()?, max_tasks).map_err(ApiError::invalid)?;
             Ok(Operation::Exec(Exec { rules: env.access.rules.dangerous().rules(), ..exec }))
         }
+        JobAction::Shell(request) => {
+            let client = viewer.caller.key.ok_or_else(|| {
+                ApiError::invalid("a shell needs a profile, and not a bearer token")
+            })?;
+            if candidate.hosts.len() > 1 {
+                let count = candidate.hosts.len();
+                return Err(ApiError::invalid(format!(
+                    "a shell is on one host, and {count} are chosen"
+                )));
+            }
+            let exec = request.to_exec(client).map_err(ApiError::invalid)?;
+            Ok(Operation::Exec(Exec { rules: env.access.rules.dangerous().rules(), ..exec }))
+        }
         JobAction::Push(request) => {
             let path = request.source_path().map_err(ApiError::invalid)?;
             check_can_serve(
@@ -56,6 +69,10 @@ pub(super) fn build(
             let mut push = request.to_push(source).map_err(ApiError::invalid)?;
             if let Some(exec) = &mut push.producer {
                 exec.rules = env.access.rules.dangerous().rules();
+            }
+            let mut ends = candidate.hosts.iter().chain(&push.from.host);
+            if !ends.any(|&host| env.hosts.cannot_decrypt(host)) {
+                push.payload_key = Some(env.cx.random_key());
             }
             // A flow's client lists a step's files only once the step has begun.
             if !candidate.is_step {

@@ -36,10 +36,10 @@ pub(super) fn check_rights(
         )));
     }
     match &spec.operation {
-        Operation::Exec(exec) if exec.allow_dangerous => {
-            on_targets(Ability::Exec).and(on_targets(Ability::Dangerous))
+        Operation::Exec(exec) => {
+            on_targets(if exec.terminal.is_some() { Ability::Shell } else { Ability::Exec })?;
+            if exec.allow_dangerous { on_targets(Ability::Dangerous) } else { Ok(()) }
         }
-        Operation::Exec(_) => on_targets(Ability::Exec),
         Operation::Push(push) => {
             match &push.write_options {
                 // The diff shows what the hosts' files hold.

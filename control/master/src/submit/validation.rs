@@ -82,6 +82,7 @@ fn ability_to_run_as(request: &JobRequest) -> Option<Ability> {
         JobKind::Push if request.as_push().is_some_and(|push| push.for_upgrade) => None,
         JobKind::Ping | JobKind::Flow | JobKind::Upgrade => None,
         JobKind::Exec => Some(Ability::Exec),
+        JobKind::Shell => Some(Ability::Shell),
         JobKind::Push => Some(Ability::Push),
         JobKind::Pull => Some(Ability::Pull),
     }

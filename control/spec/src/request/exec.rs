@@ -108,6 +108,7 @@ impl ExecRequest {
             output_budget: OutputBudget::for_hosts(at_once),
             rules: Vec::new(),
             allow_dangerous: self.allow_dangerous,
+            terminal: None,
         };
         exec.check()?;
         Ok(exec)

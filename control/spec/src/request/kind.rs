@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::{
     EndpointPath, ExecRequest, FlowRequest, JobRequest, JobTimeouts, PingRequest, PullRequest,
-    PushRequest, RequestError, UpgradeRequest, flat,
+    PushRequest, RequestError, ShellRequest, UpgradeRequest, flat,
 };
 use crate::Pace;
 
@@ -149,6 +149,7 @@ job_kinds! {
     Pull(PullRequest),
     Flow(FlowRequest),
     Upgrade(UpgradeRequest),
+    Shell(ShellRequest),
 }
 
 impl Default for JobAction {

@@ -11,6 +11,7 @@ mod options;
 mod ping;
 mod pull;
 mod push;
+mod shell;
 mod stored;
 #[cfg(test)]
 mod tests;
@@ -32,6 +33,7 @@ pub use self::options::{JobOptions, JobTimeouts};
 pub use self::ping::PingRequest;
 pub use self::pull::PullRequest;
 pub use self::push::PushRequest;
+pub use self::shell::ShellRequest;
 pub use self::stored::StoredRequest;
 pub use self::transfer::{EndpointPath, MIN_BYTES_PER_SECOND, TransferRequestError};
 pub use self::upgrade::{UpgradeRequest, UpgradeRequestError};

@@ -158,6 +158,7 @@ impl PushRequest {
             read_options: self.read_options(),
             for_upgrade: self.for_upgrade,
             producer: self.producer()?.map(Box::new),
+            payload_key: None,
         })
     }
 

@@ -8,6 +8,7 @@ use anyhow::Context;
 use covey_access::Policy;
 use covey_agent_core::{CommandEffect, CommandEvent, Input, Prepared, Remains};
 use covey_base::disk;
+use covey_report::{Outcome, Reason};
 use covey_spec::{Exec, Push};
 use covey_types::JobId;
 
@@ -15,6 +16,7 @@ use super::EventSender;
 use crate::spool::{self, Sweeper};
 use crate::supervisor::pool::{Supervisor, SupervisorPool};
 use crate::supervisor::protocol::{Assignment, FromSupervisor, StoredResult, ToSupervisor};
+use crate::terminal::TerminalHandle;
 use crate::{Config, os};
 
 pub(super) struct Commands {
@@ -22,6 +24,8 @@ pub(super) struct Commands {
     supervisors: BTreeMap<JobId, Supervisor>,
     /// The job of each supervisor in `supervisors`.
     jobs: BTreeMap<u64, JobId>,
+    terminals: BTreeMap<JobId, TerminalHandle>,
+    events: EventSender,
     sweeper: Sweeper,
     data: PathBuf,
     workdir: Option<PathBuf>,
@@ -33,7 +37,9 @@ impl Commands {
     pub(super) fn open(config: &Config, events: EventSender) -> anyhow::Result<Self> {
         disk::create_private_folder(&config.data.join(spool::FOLDER))?;
         Ok(Self {
-            pool: SupervisorPool::open(&config.data, events)?,
+            pool: SupervisorPool::open(&config.data, events.clone())?,
+            terminals: BTreeMap::new(),
+            events,
             supervisors: BTreeMap::new(),
             jobs: BTreeMap::new(),
             sweeper: Sweeper::new(config.data.clone(), config.spool),
@@ -65,15 +71,25 @@ impl Commands {
             }
             CommandEffect::AdoptSupervisor(run) => self.assign(job, self.pool.adopt(run)),
             CommandEffect::Run(prepared) => {
-                self.send(job, ToSupervisor::Run(self.assignment(*prepared)))
+                let mut assignment = self.assignment(*prepared);
+                if let Err(error) = self.open_terminal(&mut assignment) {
+                    let outcome = Outcome::failed(format!("cannot open a terminal: {error}"));
+                    let outcome = outcome.with_code(Reason::CannotStart).into();
+                    return Some(CommandEvent::Ended { outcome, is_reusable: false });
+                }
+                self.send(job, ToSupervisor::Run(assignment))
             }
-            CommandEffect::Cancel => self.send(job, ToSupervisor::Cancel),
+            CommandEffect::Cancel => {
+                self.send(job, ToSupervisor::Cancel);
+                self.terminals.get(&job)?.cancel();
+            }
             CommandEffect::Input(chunk) => self.send(job, ToSupervisor::Input(chunk)),
             CommandEffect::Reading(request) => self.send(job, ToSupervisor::Reading(request)),
             CommandEffect::Delivered(offsets) => {
                 self.send(job, ToSupervisor::Delivered { offsets })
             }
             CommandEffect::ReleaseSupervisor { is_reusable } => {
+                self.terminals.remove(&job);
                 let supervisor = self.supervisors.remove(&job)?;
                 self.jobs.remove(&supervisor.run().supervisor);
                 if is_reusable {
@@ -84,6 +100,23 @@ impl Commands {
             }
         }
         None
+    }
+
+    pub(super) fn terminal(&self, job: JobId) -> Option<&TerminalHandle> {
+        self.terminals.get(&job)
+    }
+
+    /// Gives the command its terminal, if it is to have one.
+    fn open_terminal(&mut self, assignment: &mut Assignment) -> std::io::Result<()> {
+        let Assignment { job, ref exec, .. } = *assignment;
+        let Some(terminal) = exec.terminal else { return Ok(()) };
+        let term = exec.env.get("TERM").map(String::as_str);
+        let spool = spool::job_folder(&self.data, job);
+        let (handle, name) =
+            TerminalHandle::open(job, terminal, term, &spool, self.events.clone())?;
+        self.terminals.insert(job, handle);
+        assignment.terminal = Some(name);
+        Ok(())
     }
 
     /// Starts a push's producer. Returns the two ends of the pipe that is its stdout.
@@ -124,6 +157,10 @@ impl Commands {
             Some(FromSupervisor::Stalled) => CommandEvent::Stalled,
             Some(FromSupervisor::Ended { outcome, reusable }) => {
                 self.note_spooled(outcome.output_bytes());
+                if let Some(terminal) = self.terminals.get(&job) {
+                    terminal.handle_ended(outcome, reusable);
+                    return None;
+                }
                 CommandEvent::Ended { outcome, is_reusable: reusable }
             }
             Some(FromSupervisor::Unknown) => return None,
@@ -182,6 +219,7 @@ impl Commands {
             lost_after_ms: spec.lost_after_ms,
             segment_bytes: self.segment_bytes,
             stream_pipe: None,
+            terminal: None,
         })
     }
 }

@@ -8,7 +8,7 @@ use covey_agent_core::{EndpointEffect, Input, Prepared};
 use covey_chunking::PayloadDescriptor;
 use covey_report::short_error;
 use covey_spec::{PathTemplate, Pull, Push};
-use covey_transfer::{CollectJob, Collector, HostSource, SendJob, Sender};
+use covey_transfer::{CollectJob, Collector, HostSource, PayloadKey, SendJob, Sender};
 use covey_types::JobId;
 use covey_wire::FromEndpoint;
 
@@ -108,6 +108,7 @@ fn send_job(transfers: &Transfers, prepared: &Prepared<Push>) -> SendJob {
         bytes_per_second: prepared.operation.bytes_per_second,
         cap: transfers.cap.clone(),
         hash_index: transfers.hash_index.for_job(prepared.operation.rehash),
+        payload_key: PayloadKey::Known(prepared.operation.payload_key),
     }
 }
 

@@ -213,16 +213,17 @@ impl Driver {
                     events.input(Input::PasswordChecked { job, role, result });
                 });
             }
-            Effect::ReadSpool { id, job, request, secret } => {
+            Effect::ReadSpool { id, job, request, key } => {
                 let replies = self.connection.bulk_queue()?;
-                let read = QueuedRead { id, job, request, secret, replies };
+                let read = QueuedRead { id, job, request, key, replies };
                 if self.spool_reader.enqueue(read).is_err() {
                     return Some(Input::SpoolBusy { id });
                 }
             }
             Effect::Command { job, effect } => {
-                let event = self.commands.carry_out(job, effect)?;
-                return Some(Input::Command { job, event });
+                let event = self.commands.carry_out(job, effect);
+                self.offer_early_links(job);
+                return Some(Input::Command { job, event: event? });
             }
             Effect::Push { job, effect } => {
                 let event = self.pushes.carry_out(&self.transfers, job, effect);
@@ -274,6 +275,14 @@ impl Driver {
     /// Gives a peer's link to its transfer. The link may come before this host's own grant does.
     fn handle_peer_link(&mut self, job: JobId, link: ReceiverInput) {
         match link {
+            ReceiverInput::Terminal { link }
+                if let Some(terminal) = self.commands.terminal(job) =>
+            {
+                terminal.attach(link)
+            }
+            link @ ReceiverInput::Terminal { .. } => {
+                self.early_links.hold(steady_time(), job, link)
+            }
             ReceiverInput::Sink { link } if self.pulls.contains(job) => {
                 if let Some(event) = self.pulls.serve(job, link) {
                     self.event_sender.input(Input::Pull { job, event });
@@ -289,10 +298,16 @@ impl Driver {
     }
 
     fn offer_early_links(&mut self, job: JobId) {
-        if self.pushes.contains(job) || self.pulls.contains(job) {
+        if self.pushes.contains(job)
+            || self.pulls.contains(job)
+            || self.commands.terminal(job).is_some()
+        {
             for link in self.early_links.take(job) {
                 // A link of the wrong kind for a pull would only be held again.
-                if self.pushes.contains(job) || matches!(link, ReceiverInput::Sink { .. }) {
+                if !self.pulls.contains(job)
+                    || self.pushes.contains(job)
+                    || matches!(link, ReceiverInput::Sink { .. })
+                {
                     self.handle_peer_link(job, link);
                 }
             }

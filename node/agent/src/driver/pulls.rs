@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use covey_agent_core::{Prepared, PullEffect, PullEvent};
 use covey_link::Link;
 use covey_spec::Pull;
-use covey_transfer::{HostSource, Provider, SendJob};
+use covey_transfer::{HostSource, PayloadKey, Provider, SendJob};
 use covey_types::{JobId, Key};
 
 use super::transfers::Transfers;
@@ -76,6 +76,7 @@ fn offer(transfers: &Transfers, prepared: Prepared<Pull>) -> Offer {
         read_options: pull.read_options,
     };
     let send = SendJob {
+        payload_key: PayloadKey::Known(None),
         id: spec.id,
         bytes_per_second: pull.bytes_per_second,
         cap: transfers.cap.clone(),

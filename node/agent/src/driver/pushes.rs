@@ -111,6 +111,7 @@ fn spawn_receiver(transfers: &Transfers, prepared: Prepared<Push>) -> anyhow::Re
         to_stdout: false,
         descriptor: push.shape.context("the job does not say what it sends")?,
         source_key: PublicKey(*push.from.key),
+        payload_key: push.payload_key,
         run_as,
         dest: push.dest,
         write_options: push.write_options,

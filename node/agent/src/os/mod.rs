@@ -37,6 +37,17 @@ pub(crate) struct Launch {
     /// A named pipe that takes stdout, in place of the supervisor.
     #[cfg_attr(windows, expect(dead_code, reason = "it has no such pipes"))]
     pub(crate) stdout: Option<PathBuf>,
+    /// The task's controlling terminal, which takes all three of its streams.
+    #[cfg_attr(windows, expect(dead_code, reason = "it has no terminals"))]
+    pub(crate) terminal: Option<PtyName>,
+}
+
+/// The slave side of one pseudo-terminal. Its path alone would not do, since the system reuses those.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub(crate) struct PtyName {
+    path: PathBuf,
+    /// Its inode's time of change, in seconds and nanoseconds.
+    changed: (i64, i64),
 }
 
 pub(crate) enum Call {

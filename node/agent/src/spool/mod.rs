@@ -65,8 +65,13 @@ pub(crate) fn job_folder(data: &Path, job: JobId) -> PathBuf {
 
 /// Stores all of a job's stdout at once.
 pub(crate) fn store_stdout(folder: &Path, bytes: &[u8]) -> std::io::Result<()> {
+    std::io::Write::write_all(&mut create_stdout(folder)?, bytes)
+}
+
+/// The one file of a stdout that the agent writes, and no supervisor.
+pub(crate) fn create_stdout(folder: &Path) -> std::io::Result<std::fs::File> {
     std::fs::create_dir_all(folder)?;
-    std::fs::write(segment_path(folder, Stream::Stdout, 0), bytes)
+    std::fs::File::create(segment_path(folder, Stream::Stdout, 0))
 }
 
 fn segment_path(folder: &Path, stream: Stream, start: u64) -> PathBuf {

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use covey_report::Stream;
 use covey_types::JobId;
 use covey_types::cbor::encode;
-use covey_wire::{HostSecret, ReadReply, ReadRequest, Up};
+use covey_wire::{ReadReply, ReadRequest, SendingKey, Up};
 
 use super::{job_folder, segment_path};
 use crate::os;
@@ -21,7 +21,7 @@ pub(crate) struct QueuedRead {
     pub(crate) id: u64,
     pub(crate) job: JobId,
     pub(crate) request: ReadRequest,
-    pub(crate) secret: HostSecret,
+    pub(crate) key: SendingKey,
     pub(crate) replies: tokio::sync::mpsc::Sender<Bytes>,
 }
 
@@ -51,10 +51,9 @@ impl SpoolReader {
 fn spawn_thread(data: PathBuf) -> io::Result<SyncSender<QueuedRead>> {
     let (queue, reads) = mpsc::sync_channel(MAX_QUEUED);
     std::thread::Builder::new().name("spool".into()).spawn(move || {
-        for QueuedRead { id, job, request, secret, replies } in reads {
+        for QueuedRead { id, job, request, key, replies } in reads {
             let reply = read(&job_folder(&data, job), request);
-            let message =
-                secret.authenticate_up(Up::ReadReply { id, reply, mac: Default::default() });
+            let message = key.protect_up(Up::read_reply(id, reply));
             _ = replies.blocking_send(encode(&message));
         }
     })?;

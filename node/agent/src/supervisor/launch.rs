@@ -51,6 +51,7 @@ pub(super) fn start(
         limits: exec.limits,
         stdin: exec.stdin,
         stdout: assignment.stream_pipe.clone(),
+        terminal: assignment.terminal.clone(),
     };
     processes.spawn(launch).map_err(|SpawnError(step, error)| match step {
         Step::Process => anyhow!("cannot start a process: {error}"),

@@ -15,6 +15,7 @@ mod script;
 mod stdin;
 mod task;
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -26,6 +27,7 @@ use self::agent_link::{AgentEvent, AgentLink};
 use self::capture::{Capture, FinalOutput};
 use self::protocol::{Assignment, FromSupervisor, StoredResult, ToSupervisor};
 use crate::os::{self, Listener, ProcessTree};
+use crate::spool;
 
 /// The first argument with which an agent starts this program as a supervisor.
 pub const SUPERVISE: &str = "supervise";
@@ -37,8 +39,8 @@ pub fn supervise() -> anyhow::Result<()> {
         files::first_run_of(&inherited.name).context("its socket has no supervisor's name")?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let ended = runtime.block_on(async {
-let mut agent = AgentLink::new(Listener::new(inherited)?);
-let mut processes = ProcessTree::new()?;
+        let mut agent = AgentLink::new(Listener::new(inherited)?);
+        let mut processes = ProcessTree::new()?;
         os::trim_heap();
         while let Some(assignment) = next_assignment(&mut agent).await {
             let mut capture = Capture::new(&assignment);
@@ -46,8 +48,13 @@ let mut processes = ProcessTree::new()?;
                 task::run(&mut agent, &mut processes, &mut capture, &assignment).await;
             processes.release();
             let reusable = !processes.reap().any_left && !capture.is_open();
+            let mut output = capture.final_output();
+            // The agent that has recorded a terminal may have died since.
+            if assignment.terminal.is_some() {
+                output.sizes = spool::sizes(&spool::job_folder(Path::new(""), assignment.job));
+            }
             let taken = tokio::select! {
-                taken = hand_over(&mut agent, run, outcome, capture.final_output(), reusable) => taken,
+                taken = hand_over(&mut agent, run, outcome, output, reusable) => taken,
                 never = capture.discard() => match never {},
             };
             if !taken || !reusable {

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 
-use crate::os::Socket;
+use crate::os::{PtyName, Socket};
 
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "t", rename_all = "snake_case")]
@@ -73,6 +73,9 @@ pub(crate) struct Assignment {
     /// The task is a push's producer. It writes its stdout to this named pipe, and ends with the agent that reads it.
     #[serde(default)]
     pub(crate) stream_pipe: Option<PathBuf>,
+    /// The task runs on this terminal, whose other side the agent has.
+    #[serde(default)]
+    pub(crate) terminal: Option<PtyName>,
 }
 
 /// What a supervisor leaves on disk when no agent is there to take the result.

@@ -12,24 +12,30 @@ use covey_api::{
 use covey_report::plain_text;
 
 use crate::common::connect::ClientFlags;
+use crate::common::history::HistoryFlags;
 use crate::common::output::{self, Format};
 use crate::exit::Exit;
+
+/// What a record's number takes of its line.
+const NUMBER_COLUMNS: usize = 8;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum AuditCommand {
     /// Print the log, oldest first. With --json, that is its export
     #[command(
-        after_help = "Examples:\n  covey audit list --action refusal\n  covey audit list --json > audit.jsonl"
+        after_help = "Examples:\n  covey audit list -w web3 --since yesterday\n  covey audit list --action refusal\n  covey audit list --json > audit.jsonl"
     )]
     List {
         /// Only the records after the one with this number
         #[arg(long, value_name = "N", default_value_t = 0)]
         after: u64,
         /// Only this user's or host's
-        #[arg(long, value_name = "NAME")]
+        #[arg(long = "user", visible_alias = "actor", value_name = "NAME")]
         actor: Option<String>,
         #[arg(long, value_parser = ["login", "submit", "steer", "approve", "reject", "propose", "change", "user", "enrol", "refusal", "security", "mismatch"])]
         action: Option<String>,
+        #[command(flatten)]
+        history: HistoryFlags,
         #[command(flatten)]
         format: Format,
     },
@@ -76,9 +82,12 @@ type Verified = Result<AuditHead, LogFault>;
 pub(crate) async fn audit(flags: &ClientFlags, command: AuditCommand) -> anyhow::Result<Exit> {
     let client = flags.client()?;
     match command {
-        AuditCommand::List { after, actor, action, format } => {
-            let query = AuditQuery { after, actor, action };
-            let print = |record| format.print(&record, describe(&record));
+        AuditCommand::List { after, actor, action, history, format } => {
+            let query = AuditQuery { after, actor, action, scope: history.scope()? };
+            let print = |record| match format.json {
+                true => output::json(&record),
+                false => output::wrapped_line(&describe(&record), NUMBER_COLUMNS),
+            };
             client.for_each_audit_record(&query, print).await?;
             Ok(Exit::Ok)
         }

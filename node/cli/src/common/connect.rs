@@ -4,28 +4,32 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
+use clap::builder::{OsStr, Resettable};
 use covey_api::{Client, Profile};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reaching the fleet")]
 pub(crate) struct ClientFlags {
-    /// The user's profile [default: covey/profile.toml in the user's config folder]
-    #[arg(long, global = true, env = "COVEY_PROFILE", hide_env_values = true, value_name = "FILE")]
+    /// The user's profile [default: $COVEY_PROFILE, or covey/profile.toml in the config folder]
+    #[arg(long, global = true, value_name = "FILE", hide_default_value = true)]
+    #[arg(default_value = from_environment("COVEY_PROFILE", None))]
     profile: Option<PathBuf>,
-    /// Reach the API through the agent at this address [default port: 7442]
-    #[arg(long, global = true, env = "COVEY_VIA", hide_env_values = true, value_name = "IP:PORT")]
+    /// Reach the API through the agent at this address [default: $COVEY_VIA; its port, 7442]
+    #[arg(long, global = true, value_name = "IP:PORT", hide_default_value = true)]
+    #[arg(default_value = from_environment("COVEY_VIA", None))]
     #[arg(value_parser = |text: &str| covey_hosts::with_port(text, covey_link::PEER_PORT))]
     pub(crate) via: Option<String>,
-    /// How long to look for a master that is lost during a job
-    #[arg(
-        long,
-        global = true,
-        env = "COVEY_RECONNECT_FOR",
-        hide_env_values = true,
-        value_name = "TIME"
-    )]
-    #[arg(default_value = "30s", value_parser = covey_types::parse_duration)]
+    /// How long to look for a master that is lost during a job [default: $COVEY_RECONNECT_FOR, or 30s]
+    #[arg(long, global = true, value_name = "TIME", hide_default_value = true)]
+    #[arg(default_value = from_environment("COVEY_RECONNECT_FOR", Some("30s")))]
+    #[arg(value_parser = covey_types::parse_duration)]
     pub(crate) reconnect_for: Duration,
+}
+
+/// A variable as a flag's default. With its own `env`, clap shows a flag as required in the usage line of an error.
+fn from_environment(name: &str, otherwise: Option<&str>) -> Resettable<OsStr> {
+    let value = std::env::var_os(name).filter(|it| !it.is_empty()).or(otherwise.map(Into::into));
+    value.map(OsStr::from).into()
 }
 
 impl ClientFlags {

@@ -9,6 +9,8 @@ use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
 
 const COLUMN_GAP: usize = 2;
+/// A last column that is narrower than this goes on near the left edge.
+const MIN_WRAPPED_COLUMNS: usize = 24;
 
 #[derive(clap::Args, Clone, Copy)]
 pub(crate) struct Format {
@@ -83,14 +85,42 @@ impl Format {
         let plain = |item| cells(item).map(|cell| covey_report::plain_text(&cell));
         let mut rows = vec![header.map(String::from)];
         rows.extend(items.iter().map(plain));
-        align(&rows).try_for_each(line)
+        let last_column = (0..N - 1).map(|column| width_of(&rows, column) + COLUMN_GAP).sum();
+        align(&rows).try_for_each(|row| wrapped_line(&row, last_column))
     }
+}
+
+/// Prints a line. On a terminal that is too narrow, it breaks between words, and goes on at the column `indent`.
+pub(crate) fn wrapped_line(text: &str, indent: usize) -> anyhow::Result<()> {
+    match terminal_size::terminal_size_of(std::io::stdout()) {
+        Some((terminal_size::Width(columns), _)) => line(wrap(text, columns.into(), indent)),
+        None => line(text),
+    }
+}
+
+fn wrap(text: &str, columns: usize, indent: usize) -> String {
+    let indent = if indent + MIN_WRAPPED_COLUMNS <= columns { indent } else { 2 * COLUMN_GAP };
+    let mut wrapped = String::new();
+    let mut used = 0;
+    for word in text.split_inclusive(' ') {
+        if used + word.trim_end().width() > columns && word != " " && used > indent {
+            wrapped.truncate(wrapped.trim_end().len());
+            wrapped += &format!("\n{:indent$}", "");
+            used = indent;
+        }
+        wrapped += word;
+        used += word.width();
+    }
+    wrapped
+}
+
+fn width_of<const N: usize>(rows: &[[String; N]], column: usize) -> usize {
+    rows.iter().map(|row| row[column].width()).max().unwrap_or(0)
 }
 
 /// Pads each cell to the width of its column on a terminal, where a CJK character takes two places.
 fn align<const N: usize>(rows: &[[String; N]]) -> impl Iterator<Item = String> {
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].width()).max().unwrap_or(0));
+    let widths: [usize; N] = std::array::from_fn(|column| width_of(rows, column));
     rows.iter().map(move |row| {
         let mut text = String::new();
         for (cell, width) in row.iter().zip(widths) {
@@ -104,6 +134,14 @@ fn align<const N: usize>(rows: &[[String; N]]) -> impl Iterator<Item = String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_long_row_breaks_between_words() {
+        let row = "web1  exec systemctl restart 发布 && ./check";
+        assert_eq!(wrap(row, 30, 6), "web1  exec systemctl restart\n      发布 && ./check");
+        assert_eq!(wrap(row, 20, 6), "web1  exec systemctl\n    restart 发布 &&\n    ./check");
+        assert_eq!(wrap(row, 80, 6), row);
+    }
 
     #[test]
     fn columns_line_up_after_wide_and_combining_characters() {

@@ -1,8 +1,11 @@
-//! `covey hosts`: lists, labels and revokes hosts, and expands and folds sets.
+//! `covey hosts`: lists, labels, drains and revokes hosts, and expands and folds sets.
 
 use std::collections::BTreeSet;
 
-use covey_api::{Client, HostInfo, HostSearch, LabelRequest, RevokeRequest, Revoked};
+use covey_api::{
+    Client, DrainRequest, HostInfo, HostSearch, LabelRequest, RevokeRequest, Revoked,
+    UndrainRequest,
+};
 use covey_args::{SelectionFlags, parse_pair};
 use covey_hosts::{HostSet, Selection, fold, natural_key};
 use serde_json::json;
@@ -45,6 +48,26 @@ enum HostsCommand {
         #[command(flatten)]
         format: Format,
     },
+    /// Leave hosts out of every job that does not name them, and silence their alerts
+    #[command(after_help = "Example:\n  covey hosts drain web2 --reason 'new disk' --for 2h")]
+    Drain {
+        set: String,
+        /// Why, for whoever lists the hosts
+        #[arg(long, value_name = "TEXT")]
+        reason: Option<String>,
+        /// End the drain after this time [default: at `hosts undrain`]
+        #[arg(long = "for", value_name = "TIME", value_parser = covey_types::parse_duration)]
+        length: Option<std::time::Duration>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// End the drains of hosts
+    #[command(after_help = "Example:\n  covey hosts undrain web2")]
+    Undrain {
+        set: String,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Shut hosts out of the fleet for good, and free their names
     #[command(after_help = "Example:\n  covey hosts revoke web13")]
     Revoke(RevokeArgs),
@@ -70,6 +93,16 @@ pub(crate) async fn hosts(flags: &ClientFlags, args: HostsArgs) -> anyhow::Resul
             let request = LabelRequest { hosts: set, labels: labels.into_iter().collect() };
             let labelled = flags.client()?.label_hosts(&request).await?;
             format.print(&labelled, format_args!("labelled {}", host_count(labelled.hosts)))
+        }
+        Some(HostsCommand::Drain { set, reason, length, format }) => {
+            let request =
+                DrainRequest { hosts: set, reason, for_seconds: length.map(|it| it.as_secs_f64()) };
+            let drained = flags.client()?.drain_hosts(&request).await?;
+            format.print(&drained, format_args!("drained {}", host_count(drained.hosts)))
+        }
+        Some(HostsCommand::Undrain { set, format }) => {
+            let undrained = flags.client()?.undrain_hosts(&UndrainRequest { hosts: set }).await?;
+            format.print(&undrained, format_args!("undrained {}", host_count(undrained.hosts)))
         }
         None => list(flags, args).await,
     }
@@ -146,13 +179,19 @@ fn print_states(hosts: &[HostInfo], format: Format) -> anyhow::Result<()> {
             Some(skew) => format!("online, clock {skew:+}s"),
             None => "online".into(),
         };
+        let drain = host.drain.as_ref().map(|drain| {
+            let end = drain.until.as_ref().map(|time| format!(" until {time}")).unwrap_or_default();
+            let reason =
+                drain.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+            format!("(drained by {}{end}{reason})", drain.by)
+        });
         [
             host.host.clone(),
             or_dash(&host.ip),
             host.zone.clone(),
-            state,
+            if host.drained { state + ", drained" } else { state },
             or_dash(&host.version),
-            labels.join(" "),
+            Vec::from_iter(labels.into_iter().chain(drain)).join(" "),
         ]
     })
 }

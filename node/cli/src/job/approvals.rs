@@ -4,14 +4,14 @@ use std::io::Write;
 
 use anyhow::ensure;
 use covey_api::{Client, Pending, PendingFile};
-use covey_types::JobId;
+use covey_types::{JobId, JobReference};
 
 use crate::common::output::{self, Format};
 
 #[derive(clap::Args)]
 pub(crate) struct PendingArgs {
     /// Only this job or change
-    id: Option<JobId>,
+    id: Option<JobReference>,
     /// Write all the bytes of one of its files to stdout: a script's name or id, or `stdin`
     #[arg(long, value_name = "FILE", requires = "id", conflicts_with = "json")]
     print: Option<String>,
@@ -24,7 +24,8 @@ pub(super) async fn show(
     PendingArgs { id, print, format }: PendingArgs,
 ) -> anyhow::Result<()> {
     let mut pending = client.pending_approvals().await?;
-    if let Some(id) = id {
+    if let Some(reference) = id {
+        let id = find(client, reference).await?;
         pending.retain(|it| it.id == id);
         ensure!(!pending.is_empty(), "nothing with the id {id} waits for your approval");
     }
@@ -34,6 +35,23 @@ pub(super) async fn show(
     pending
         .iter()
         .try_for_each(|it| format.print(it, format_args!("{}{}", describe(it), describe_files(it))))
+}
+
+/// Finds a job or a change among those that wait. `last` stands for one only while no other waits, since a new
+/// one may come between reading the list and approving.
+pub(super) async fn find(client: &Client, reference: JobReference) -> anyhow::Result<JobId> {
+    if let Some(id) = reference.whole() {
+        return Ok(id);
+    }
+    let mut pending = client.pending_approvals().await?;
+    pending.retain(|it| reference.ids().is_none_or(|ids| ids.contains(&it.id)));
+    match &pending[..] {
+        [one] => Ok(one.id),
+        [] => anyhow::bail!("nothing like {reference} waits for your approval"),
+        [one, other, ..] => {
+            anyhow::bail!("several wait, such as {} and {}; give the id", one.id, other.id)
+        }
+    }
 }
 
 async fn print_file(client: &Client, pending: &Pending, name: &str) -> anyhow::Result<()> {

@@ -10,7 +10,7 @@ use covey_args::{JobFlags, ShowFlags};
 use covey_report::Event;
 use covey_spec::{JobOptions, JobSecrets, PullRequest, PushRequest};
 use covey_transfer::Source;
-use covey_types::JobId;
+use covey_types::{JobId, format_duration};
 
 use super::attached::endpoint::ClientEndpoint;
 use super::attached::flow_steps::StepServer;
@@ -41,6 +41,8 @@ pub(super) enum Attachment {
     /// The folder that a pull writes to, or stdout.
     Sink,
     Stdin,
+    /// This terminal, or whatever stdin and stdout are.
+    Terminal,
     /// Whatever a flow's steps need. If the flow resumes another, `first_run` is the first of them.
     Flow {
         first_run: Option<JobId>,
@@ -106,7 +108,9 @@ impl Launch {
         if changes_hosts && !job.yes {
             confirm_if_large(&self.client, &self.request, &key).await?;
         }
-        let view = View::open(self.style(job, step_server.as_ref()))?;
+        let has_view = !matches!(self.attachment, Attachment::Terminal);
+        let view =
+            has_view.then(|| View::open(self.style(job, step_server.as_ref()))).transpose()?;
 
         let mut signals = Signals::catch()?;
         let has_stdin = matches!(self.attachment, Attachment::Stdin | Attachment::Stream);
@@ -139,11 +143,23 @@ impl Launch {
         {
             self.attachment = Attachment::None;
         }
+        let Some(view) = view else { return self.attach_terminal(id, reconnect_for).await };
         let subscriber = Subscriber::new(self.client.clone(), id, view, job.json, reconnect_for)
             .with_largest_code(self.show.largest_code);
         let exit =
             self.stay_with(id, subscriber.follow_own_job(signals, step_server), stdin_signals);
         Ok(Ended { exit: exit.await?, followed: Some(id) })
+    }
+
+    #[cfg(unix)]
+    async fn attach_terminal(&self, id: JobId, reconnect_for: Duration) -> anyhow::Result<Ended> {
+        let is_login_shell = matches!(&self.request.action, covey_spec::JobAction::Shell(shell) if shell.command.is_none());
+        super::shell::attach(&self.client, id, is_login_shell, reconnect_for).await.map(Ended::from)
+    }
+
+    #[cfg(not(unix))]
+    async fn attach_terminal(&self, _: JobId, _: Duration) -> anyhow::Result<Ended> {
+        unreachable!("`covey shell` refuses to run here")
     }
 
     /// Prepares to serve the steps of a flow. Any other job needs no such server.
@@ -304,10 +320,15 @@ impl Launch {
         if let Some(set) = &submitted.offline {
             note(format_args!("covey: leaving out offline hosts: {set}"));
         }
+        if let Some(set) = &submitted.drained {
+            note(format_args!("covey: leaving out drained hosts: {set}"));
+        }
         if !job.quiet && !job.json {
             if let Some(set) = &submitted.absent {
+                let wait_ms = self.request.timeouts().map_or(0, |it| it.wait_ms);
                 note(format_args!(
-                    "covey: waiting for offline hosts, for as long as -t allows: {set}"
+                    "covey: waiting up to {} for offline hosts: {set}",
+                    format_duration(wait_ms)
                 ));
             }
             if let Some(set) = &submitted.queued {
@@ -358,7 +379,10 @@ impl Launch {
                 let dest = request.client_path().context("a pull needs a dest")?;
                 Some(ClientEndpoint::sink(client.clone(), id, id, &request, dest)?)
             }
-            Attachment::Flow { .. } | Attachment::Stdin | Attachment::None => None,
+            Attachment::Flow { .. }
+            | Attachment::Stdin
+            | Attachment::Terminal
+            | Attachment::None => None,
         };
         let serving = async {
             if let Some(endpoint) = &mut endpoint {

@@ -4,11 +4,12 @@ use covey_api::{Client, EventsRequest, JobInfo, JobKind, JobRequest, JobSettings
 use covey_args::{OutputFlags, SelectionFlags, ShowFlags};
 use covey_hosts::Selection;
 use covey_report::{Event, Tagged, TransferProgress};
-use covey_types::{JobId, format_duration, parse_rate};
+use covey_types::{JobId, JobReference, format_duration, parse_rate};
 use indicatif::DecimalBytes;
 
 use super::approvals::{self, PendingArgs};
 use super::attached::follow::Subscriber;
+use super::history::{self, ListArgs};
 use super::start::retry::{RetryArgs, retry};
 use crate::common::connect::ClientFlags;
 use crate::common::output::{self, Format, host_count};
@@ -19,17 +20,27 @@ use crate::view::{self, Comparison, Style, View};
 #[derive(clap::Subcommand)]
 pub(crate) enum JobCommand {
     /// List jobs, newest first
-    #[command(after_help = "Example:\n  covey job list --limit 5")]
-    List {
-        /// At most this many
-        #[arg(long, value_name = "N", default_value_t = 100)]
-        limit: usize,
-        #[command(flatten)]
-        format: Format,
-    },
+    #[command(
+        after_help = "Examples:\n  covey job list -w web3 --since yesterday\n  covey job list --user ann --state failed"
+    )]
+    List(ListArgs),
     /// Print a job's results so far, and a running transfer's bytes, rate and time left
     #[command(after_help = "Example:\n  covey job show 1a0c2f9e41b7d305 --json")]
-    Show(OneJob),
+    Show {
+        #[command(flatten)]
+        job: OneJob,
+        /// Print only the text that ran: the script, the whole command or the flow
+        #[arg(long, conflicts_with = "json")]
+        script: bool,
+    },
+    /// Print a shell's recording, as asciicast v2
+    #[command(
+        after_help = "Example:\n  covey job replay last > shell.cast && asciinema play shell.cast"
+    )]
+    Replay {
+        /// The job's id, the start of it, or `last`
+        id: JobReference,
+    },
     /// Follow a job to its end, and exit as it would have. Leaving does not stop it
     #[command(after_help = "Example:\n  covey job watch 1a0c2f9e41b7d305")]
     Watch {
@@ -99,24 +110,34 @@ pub(super) fn parse_limit(text: &str) -> anyhow::Result<JobSettings> {
 
 #[derive(clap::Args)]
 pub(crate) struct OneJob {
-    id: JobId,
+    /// The job's id, the start of it, or `last`
+    id: JobReference,
     #[command(flatten)]
     format: Format,
 }
 
 pub(crate) async fn manage(flags: &ClientFlags, command: JobCommand) -> anyhow::Result<Exit> {
     let client = flags.client()?;
+    let find = async |job: OneJob| anyhow::Ok((client.find_job(job.id).await?, job.format));
     match command {
-        JobCommand::List { limit, format } => list(&client, limit, format).await?,
-        JobCommand::Show(job) => show(&client, job).await?,
-        JobCommand::Watch { job: OneJob { id, format }, quiet, show } => {
-            return watch(flags, client, id, WatchOptions { json: format.json, quiet, show }).await;
+        JobCommand::List(args) => history::list(&client, args).await?,
+        JobCommand::Show { job, script: true } => {
+            history::print_script(&client, find(job).await?.0).await?
+        }
+        JobCommand::Show { job, script: false } => show(&client, find(job).await?).await?,
+        JobCommand::Replay { id } => {
+            return history::print_recording(&client, client.find_job(id).await?).await;
+        }
+        JobCommand::Watch { job, quiet, show } => {
+            let (id, Format { json }) = find(job).await?;
+            return watch(flags, client, id, WatchOptions { json, quiet, show }).await;
         }
         JobCommand::Output { job, selection, output } => {
-            return print_output(&client, job, selection, output).await;
+            return print_output(&client, find(job).await?, selection, output).await;
         }
         JobCommand::Retry(args) => return retry(flags, args).await,
-        JobCommand::Continue(OneJob { id, format }) => {
+        JobCommand::Continue(job) => {
+            let (id, format) = find(job).await?;
             let waiting = client.continue_job(id).await?;
             let text = match client.job(id).await?.kind {
                 JobKind::Flow => format!("job {id} goes on"),
@@ -126,16 +147,21 @@ pub(crate) async fn manage(flags: &ClientFlags, command: JobCommand) -> anyhow::
         }
         JobCommand::Pending(args) => approvals::show(&client, args).await?,
         JobCommand::Approve(OneJob { id, format }) => {
-            let approved = client.approve(id).await?;
+            let approved = client.approve(approvals::find(&client, id).await?).await?;
             format.print(&approved, format_args!("approved {}", approvals::describe(&approved)))?;
         }
         JobCommand::Reject(OneJob { id, format }) => {
-            let rejected = client.reject(id).await?;
+            let rejected = client.reject(approvals::find(&client, id).await?).await?;
             format.print(&rejected, format_args!("rejected {}", approvals::describe(&rejected)))?;
         }
-        JobCommand::Cancel { job, set: Some(set), .. } => cancel_on(&client, job, &set).await?,
-        JobCommand::Cancel { job, force, set: None } => cancel(&client, job, force).await?,
-        JobCommand::Set { job: OneJob { id, format }, limit_rate } => {
+        JobCommand::Cancel { job, set: Some(set), .. } => {
+            cancel_on(&client, find(job).await?, &set).await?
+        }
+        JobCommand::Cancel { job, force, set: None } => {
+            cancel(&client, find(job).await?, force).await?
+        }
+        JobCommand::Set { job, limit_rate } => {
+            let (id, format) = find(job).await?;
             let affected = client.set_job(id, &limit_rate).await?;
             let limit = limit_rate
                 .bytes_per_second
@@ -149,7 +175,7 @@ pub(crate) async fn manage(flags: &ClientFlags, command: JobCommand) -> anyhow::
     Ok(Exit::Ok)
 }
 
-async fn cancel(client: &Client, OneJob { id, format }: OneJob, force: bool) -> anyhow::Result<()> {
+async fn cancel(client: &Client, (id, format): (JobId, Format), force: bool) -> anyhow::Result<()> {
     let stopped = if force { client.force_cancel(id).await? } else { client.cancel(id).await? };
     let text = if stopped.hosts == 0 {
         format!("job {id} had already ended")
@@ -164,7 +190,7 @@ async fn cancel(client: &Client, OneJob { id, format }: OneJob, force: bool) -> 
 
 async fn cancel_on(
     client: &Client,
-    OneJob { id, format }: OneJob,
+    (id, format): (JobId, Format),
     set: &str,
 ) -> anyhow::Result<()> {
     let stopped = client.cancel_on(id, set).await?;
@@ -199,32 +225,13 @@ pub(super) async fn watch(
     subscriber.with_largest_code(show.largest_code).follow().await
 }
 
-async fn list(client: &Client, limit: usize, format: Format) -> anyhow::Result<()> {
-    let jobs = client.jobs(limit).await?;
-    format.table(&jobs, ["ID", "CREATED", "USER", "HOSTS", "RESULT", "JOB"], |job| {
-        let result = match (&job.flow_outcome, job.summary) {
-            (Some(outcome), _) => outcome.flow.to_string(),
-            (None, Some(counts)) => counts.to_string(),
-            (None, None) => state(job).into(),
-        };
-        [
-            job.id.to_string(),
-            job.created.clone(),
-            job.user.clone(),
-            job.hosts.to_string(),
-            result,
-            job.description.clone(),
-        ]
-    })
-}
-
-async fn show(client: &Client, OneJob { id, format }: OneJob) -> anyhow::Result<()> {
+async fn show(client: &Client, (id, format): (JobId, Format)) -> anyhow::Result<()> {
     let job = client.job(id).await?;
     if !format.json {
         let what = covey_report::plain_text(&job.description);
         let resumes = job.resumes.map_or(String::new(), |id| format!(", resuming {id}"));
         let hosts = host_count(job.hosts as usize);
-        let state = state(&job);
+        let state = history::state_of(&job);
         output::line(format_args!(
             "{what}{resumes}, on {hosts}, by {} at {}: {state}",
             job.user, job.created
@@ -261,7 +268,7 @@ async fn show(client: &Client, OneJob { id, format }: OneJob) -> anyhow::Result<
 
 async fn print_output(
     client: &Client,
-    OneJob { id, format: Format { json } }: OneJob,
+    (id, Format { json }): (JobId, Format),
     selection: SelectionFlags,
     output: OutputFlags,
 ) -> anyhow::Result<Exit> {
@@ -344,13 +351,4 @@ fn describe_progress(progress: TransferProgress) -> String {
         DecimalBytes(bytes_per_second),
         left.unwrap_or_default()
     )
-}
-
-fn state(job: &JobInfo) -> &'static str {
-    match job.summary {
-        Some(_) => "ended",
-        None if job.awaits_approval => "awaits approval",
-        None if job.paused => "paused",
-        None => "running",
-    }
 }

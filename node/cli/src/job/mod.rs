@@ -4,7 +4,9 @@
 mod approvals;
 mod attached;
 mod dry_run;
+mod history;
 mod launch;
 pub(crate) mod manage;
 pub(crate) mod schedule;
+pub(crate) mod shell;
 pub(crate) mod start;

@@ -29,6 +29,11 @@ impl OutputBuffer {
         self.file.write_all(bytes).context(CANNOT_BUFFER)
     }
 
+    pub(super) fn reader(&mut self) -> anyhow::Result<impl std::io::BufRead> {
+        self.file.rewind().context(CANNOT_BUFFER)?;
+        Ok(std::io::BufReader::new(&mut self.file))
+    }
+
     /// Gives `take` all that is buffered, a part at a time.
     pub(super) fn replay(
         &mut self,

@@ -124,7 +124,11 @@ impl StepEntry {
     fn title(&self) -> String {
         let is_labelled =
             !self.tag.step.starts_with(|c: char| c.is_ascii_digit()) && self.step.kind != "host";
-        let text = if self.step.text.is_empty() { "{ … }" } else { &self.step.text };
+        let text = if self.step.text.is_empty() {
+            "{ … }"
+        } else {
+            self.step.filled.as_ref().unwrap_or(&self.step.text)
+        };
         if is_labelled { format!("{}: {text}", self.tag.step) } else { text.into() }
     }
 
@@ -135,7 +139,10 @@ impl StepEntry {
 
     fn describe(&self) -> String {
         let indent = "  ".repeat(self.depth);
-        let mut text = format!("{:<10}{indent}", self.step.status.to_string());
+        // After `skipped`, a condition would read as the reason for skipping.
+        let is_untaken = self.step.kind == "if" && self.step.status == StepStatus::Skipped;
+        let status = if is_untaken { "not taken".into() } else { self.step.status.to_string() };
+        let mut text = format!("{status:<10}{indent}");
         // Lanes' lines mingle, so each says whose it is.
         if let Some(host) = &self.tag.each
             && self.step.kind != "host"

@@ -28,7 +28,7 @@ impl JobState {
     pub(super) fn new(output: &OutputFlags, quiet: bool) -> anyhow::Result<Self> {
         Ok(Self {
             job: None,
-            gather: output.gather.then(Gather::default),
+            gather: Gather::of(output),
             changes: None,
             outdir: output.outdir.as_deref().map(Outdir::create).transpose()?,
             failures: FailureSummary::default(),
@@ -59,6 +59,9 @@ impl JobState {
         };
         let output = OutputFlags {
             gather: own.gather || style.output.gather,
+            gather_stderr: own.gather_stderr || style.output.gather_stderr,
+            by_line: own.by_line || style.output.by_line,
+            diff: own.diff || style.output.diff,
             no_labels: own.no_labels || style.output.no_labels,
             outdir,
         };

@@ -118,7 +118,7 @@ impl Screen {
                 self.bars.advance(host, *done_bytes, *total_bytes)
             }
             Event::Output(Output { host, stream, .. }) => match &mut state.gather {
-                Some(gather) if *stream == Stream::Stdout => gather.push(host, bytes)?,
+                Some(gather) if gather.takes(*stream) => gather.push(host, *stream, bytes)?,
                 _ => self.lines.push(Instant::now(), &state.writer(host), *stream, bytes)?,
             },
             Event::Cut(cut) => {
@@ -263,12 +263,10 @@ impl Screen {
             let sink = self.lines.sink(Stream::Stdout);
             self.bars.suspend(|| changes.print(sink, state.quiet))?;
         }
-        let Some(gather) = state.gather.as_mut().map(std::mem::take) else { return Ok(()) };
-        let silent = gather.silent();
+        let Some(gather) = &mut state.gather else { return Ok(()) };
         let sink = self.lines.sink(Stream::Stdout);
-        self.bars.suspend(|| gather.print(sink, state.labels))?;
-        if let Some(set) = silent {
-            self.note(&format!("covey: no stdout from {set}"));
+        if let Some(remark) = self.bars.suspend(|| gather.print(sink, state.labels))? {
+            self.note(&format!("covey: {remark}"));
         }
         self.flush()
     }

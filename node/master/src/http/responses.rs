@@ -14,6 +14,7 @@ use serde::Serialize;
 
 use super::openapi::{HandlerOutput, Operation};
 use crate::follow::append_line;
+use crate::store::{Database, FileId, read_file};
 
 pub(crate) const JSON: &str = "application/json";
 pub(crate) const OCTETS: &str = "application/octet-stream";
@@ -146,5 +147,19 @@ impl IntoResponse for Scrape {
 impl HandlerOutput for Scrape {
     fn describe(operation: &mut Operation) {
         operation.gives_bytes("text/plain", "Prometheus's text format.");
+    }
+}
+
+const DOWNLOAD_BYTES: usize = 256 << 10;
+
+impl Download {
+    /// A script or an input.
+    pub(crate) fn of_stored(store: Database, file: FileId, size_bytes: u64) -> Self {
+        let read = move |offset| {
+            tokio::task::block_in_place(|| read_file(&store, file, offset, DOWNLOAD_BYTES))
+        };
+        Self(Body::from_stream(futures_util::stream::iter(
+            (0..size_bytes).step_by(DOWNLOAD_BYTES).map(read),
+        )))
     }
 }

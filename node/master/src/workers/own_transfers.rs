@@ -8,7 +8,8 @@ use covey_master_core::{ApiError, Caller, Input};
 use covey_report::ProblemCode;
 use covey_spec::PathTemplate;
 use covey_transfer::{
-    CollectJob, Collector, CommitHistory, HashIndex, HostSource, RateCap, RunAs, SendJob, Sender,
+    CollectJob, Collector, CommitHistory, HashIndex, HostSource, PayloadKey, RateCap, RunAs,
+    SendJob, Sender,
 };
 use covey_types::JobId;
 use covey_wire::{FromEndpoint, ToEndpoint};
@@ -85,6 +86,7 @@ fn start_endpoint(
         };
         let job = SendJob {
             id,
+            payload_key: PayloadKey::Awaited,
             bytes_per_second: push.bytes_per_second,
             cap: RateCap::default(),
             hash_index: HashIndex::default(),

@@ -14,7 +14,10 @@ use tokio::time::{Instant, sleep};
 use crate::config::Retention;
 use crate::leader::Leader;
 use crate::node::Node;
-use crate::store::{AUDIT, Database, FILES, JOBS, JobRecord, RESULTS, ReadTables};
+use crate::store::{
+    AUDIT, AUDIT_HOSTS, Database, FILES, JOBS, JobRecord, RESULTS, ReadTables, audit_keys,
+    audit_rows, job_keys,
+};
 
 const POLL_EVERY: Duration = Duration::from_secs(1);
 const FIRST_PASS_WITHIN: Duration = Duration::from_secs(60);
@@ -187,6 +190,7 @@ impl Sweeper {
                 .filter_map(|job| job.submission)
                 .map(|key| (*key).into())
                 .collect(),
+            index_keys: jobs.iter().flat_map(job_keys).collect(),
             size_bytes: jobs.iter().map(|job| job.size_bytes).sum(),
         })
         .await
@@ -199,7 +203,8 @@ impl Sweeper {
         cutoff: Timestamp,
         excess: &mut u64,
     ) -> Result<bool, ApiError> {
-        let first = self.store.history()?.audit_base.records + 1;
+        let history = self.store.history()?;
+        let first = history.audit_base.records + 1;
         let mut records = self
             .store
             .up_from(AUDIT, first)
@@ -210,17 +215,24 @@ impl Sweeper {
         let cutoff = rfc3339(cutoff);
         let mut base = None;
         let mut size_bytes = 0;
+        let mut index_keys = Vec::new();
         for record in records {
-            if record.time >= cutoff && *excess == 0 {
+            if (record.time >= cutoff && *excess == 0) || index_keys.len() >= ROWS_PER_COMMIT {
                 break;
             }
-            let record_bytes = AUDIT.put(record.number, &record).size_bytes() as u64;
+            let hosts = self.store.get(AUDIT_HOSTS, record.number)?;
+            index_keys.extend(audit_keys(&record, hosts.as_ref()));
+            let mut rows = audit_rows(&record, hosts.as_ref());
+            if history.unindexed.is_none_or(|it| record.number <= it.audit_records) {
+                rows.truncate(1);
+            }
+            let record_bytes: u64 = rows.iter().map(|row| row.size_bytes() as u64).sum();
             *excess = excess.saturating_sub(record_bytes);
             size_bytes += record_bytes;
             base = Some(AuditHead { records: record.number, hash: record.hash });
         }
         let Some(base) = base else { return Ok(false) };
-        self.commit(RetentionStep::ForgetAudit { base, size_bytes }).await?;
+        self.commit(RetentionStep::ForgetAudit { base, index_keys, size_bytes }).await?;
         Ok(true)
     }
 

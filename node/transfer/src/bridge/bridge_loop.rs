@@ -235,13 +235,20 @@ impl BridgeLoop {
 }
 
 /// Answers a request for ranges, from the answer that has the whole piece.
-fn cut_from(wire: &[u8], Request { piece, form, .. }: &Request, piece_bytes: u32) -> Option<Bytes> {
+fn cut_from(
+    wire: &Bytes,
+    Request { piece, form, .. }: &Request,
+    piece_bytes: u32,
+) -> Option<Bytes> {
     let (head_bytes, rest) = wire.split_first_chunk()?;
     let (head, body) = rest.split_at_checked(u32::from_be_bytes(*head_bytes) as usize)?;
-    let (ToDownloader::Piece { is_compressed, .. }, Form::Ranges(ranges)) =
-        (frame::decode(head).ok()?, form)
-    else {
-        return None;
+    let (is_compressed, ranges) = match (frame::decode(head).ok()?, form) {
+        (ToDownloader::Piece { is_compressed, .. }, Form::Ranges(ranges)) => {
+            (is_compressed, ranges)
+        }
+        // Sending all of it within the zone costs less than crossing the border again.
+        (ToDownloader::Encrypted { .. }, _) => return Some(wire.clone()),
+        _ => return None,
     };
     let mut plain = if is_compressed { vec![0; piece_bytes as usize] } else { body.to_vec() };
     if is_compressed {

@@ -11,8 +11,8 @@ use covey_chunking::PieceIndex;
 use covey_link::Link;
 use covey_pki::PublicKey;
 use covey_swarm::{
-    Bridge, HashBook, LinkId, MAX_MESSAGE_BYTES, ParallelLinks, Time, ToDownloader, ToUploader,
-    Violation,
+    Bridge, Content, HashBook, LinkId, MAX_MESSAGE_BYTES, ParallelLinks, Time, ToDownloader,
+    ToUploader, Violation,
 };
 use tokio::io::AsyncRead;
 use tokio::sync::mpsc;
@@ -153,10 +153,10 @@ async fn read(
 ) -> Result<Option<Delivery>, LinkEnd> {
     let head = frame::read_encoded(reader, MAX_MESSAGE_BYTES).await?;
     let (piece, length, is_recipe) = match frame::decode(&head)? {
-        ToDownloader::Piece { piece, length, .. } if length <= piece_bytes => {
-            (piece, length, false)
+        ToDownloader::Piece { piece, length, .. } => (piece, length, false),
+        ToDownloader::Encrypted { answer, .. } => {
+            (answer.piece, answer.length, answer.content == Content::Recipe)
         }
-        ToDownloader::Piece { piece, .. } => return Err(Violation::Garbled(piece).into()),
         ToDownloader::Recipe { piece, .. } => (piece, 0, true),
         ToDownloader::Hashes { number, page } if !book.has_page(number) => {
             return Ok(book.add_page(page).map(|()| Some(Delivery::Page))?);
@@ -172,6 +172,9 @@ async fn read(
         }
         _ => return Ok(None),
     };
+    if length > piece_bytes {
+        return Err(Violation::Garbled(piece).into());
+    }
     let mut wire = vec![0; 4 + head.len() + length as usize];
     let (front, body) = wire.split_at_mut(4 + head.len());
     front[..4].copy_from_slice(&(head.len() as u32).to_be_bytes());

@@ -20,7 +20,7 @@ use covey_link::Link;
 use covey_pki::{Identity, PublicKey};
 use covey_report::Outcome;
 use covey_spec::WriteOptions;
-use covey_types::{HostId, JobId};
+use covey_types::{CipherKey, HostId, JobId};
 use covey_wire::Peer;
 use tokio::sync::{mpsc, watch};
 
@@ -33,6 +33,7 @@ pub struct ReceiveJob {
     pub id: JobId,
     pub descriptor: PayloadDescriptor,
     pub source_key: PublicKey,
+    pub payload_key: Option<CipherKey>,
     /// In a pull, the source lists its files again for each link, so a piece that has changed ends
     /// only the link.
     pub is_pull: bool,
@@ -73,6 +74,8 @@ pub enum ReceiverInput {
     Sink { link: Box<Link> },
     /// A further link from a peer that claims to have one already, as the source, a bridge or a sink.
     Parallel { link: Box<Link> },
+    /// A link from a shell's client, whose ticket has been checked. No transfer uses it.
+    Terminal { link: Box<Link> },
 }
 
 #[derive(Debug, PartialEq, Eq)]

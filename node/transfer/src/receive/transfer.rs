@@ -103,12 +103,15 @@ impl Transfer {
         let descriptor = job.descriptor.clone();
         let report = run.inbox.report.clone();
         let verifier = job.source_key.verifier().context("the source's key is not valid")?;
-        let book = Arc::new(HashBook::new(
-            descriptor.known_piece_count(),
-            descriptor.listing.piece_bytes(),
-            &job.id.0.to_be_bytes(),
-            verifier,
-        ));
+        let book = Arc::new(
+            HashBook::new(
+                descriptor.known_piece_count(),
+                descriptor.listing.piece_bytes(),
+                &job.id.0.to_be_bytes(),
+                verifier,
+            )
+            .with_payload_key(job.payload_key),
+        );
         let staged_at = Arc::<OnceLock<PathBuf>>::default();
         let noted = staged_at.clone();
         let options = DestinationOptions {
@@ -335,7 +338,7 @@ impl Transfer {
             ReceiverInput::Uploaders { ticket, uploaders } => {
                 self.uploaders.dial(&ticket, uploaders)
             }
-            ReceiverInput::Sink { .. } => {}
+            ReceiverInput::Sink { .. } | ReceiverInput::Terminal { .. } => {}
             ReceiverInput::BanPeer { host } => {
                 self.downloaders.ban_peer(host);
                 self.uploaders.ban_peer(host);

@@ -23,7 +23,7 @@ use covey_pki::Identity;
 use covey_report::short_error;
 use covey_spec::{ReadOptions, WriteOptions};
 use covey_swarm::HashBook;
-use covey_types::JobId;
+use covey_types::{CipherKey, JobId};
 use covey_wire::{FromEndpoint, ToEndpoint};
 use tokio::sync::mpsc;
 
@@ -41,6 +41,15 @@ pub struct SendJob {
     pub bytes_per_second: Option<u64>,
     pub cap: RateCap,
     pub hash_index: HashIndex,
+    pub payload_key: PayloadKey,
+}
+
+/// How a source comes by the key that keeps its payload from bridges.
+#[derive(Clone, Copy)]
+pub enum PayloadKey {
+    Known(Option<CipherKey>),
+    /// The source is no host, and so has no spec. It waits for [`ToEndpoint::Begin`].
+    Awaited,
 }
 
 /// What a source has opened.
@@ -54,17 +63,29 @@ impl Input {
     fn serve(
         self,
         (identity, job, rate): (Arc<Identity>, SendJob, JobRate),
-        downloaders: mpsc::Receiver<Downloader>,
+        mut downloaders: mpsc::Receiver<Downloader>,
         offered_bytes: Arc<AtomicU64>,
         report: impl Fn(FromEndpoint) -> bool + Send + Sync + 'static,
     ) -> anyhow::Result<()> {
+        let (payload_key, first_order) = match job.payload_key {
+            PayloadKey::Known(key) => (key, None),
+            PayloadKey::Awaited => match downloaders.blocking_recv() {
+                Some(Downloader::Ordered(ToEndpoint::Begin { payload_key })) => (payload_key, None),
+                // A master of covey 0.1 has no key to give.
+                Some(order) => (None, Some(order)),
+                None => return Ok(()),
+            },
+        };
         let book = |descriptor: &PayloadDescriptor| {
-            Arc::new(HashBook::for_source(
-                descriptor.known_piece_count(),
-                descriptor.listing.piece_bytes(),
-                &job.id.0.to_be_bytes(),
-                identity.key().signer(),
-            ))
+            Arc::new(
+                HashBook::for_source(
+                    descriptor.known_piece_count(),
+                    descriptor.listing.piece_bytes(),
+                    &job.id.0.to_be_bytes(),
+                    identity.key().signer(),
+                )
+                .with_payload_key(payload_key),
+            )
         };
         let feed: Arc<dyn Feed> = match self {
             Self::Files(source) => {
@@ -77,7 +98,7 @@ impl Input {
         };
         let size_bytes = runtime::expected_bytes(&feed.descriptor());
         let seeder = Seeder::new(identity, job, &rate, feed);
-        runtime::run(size_bytes, seeder.run(downloaders, offered_bytes, report))?
+        runtime::run(size_bytes, seeder.run(first_order, downloaders, offered_bytes, report))?
     }
 }
 

@@ -59,6 +59,7 @@ impl Seeder {
     /// Runs until `downloaders` is closed. `report` hears of each link's end and of a stream's, and says whether to go on.
     pub(super) async fn run(
         mut self,
+        first: Option<Downloader>,
         mut downloaders: mpsc::Receiver<Downloader>,
         offered_bytes: Arc<AtomicU64>,
         report: impl Fn(FromEndpoint) -> bool,
@@ -68,6 +69,9 @@ impl Seeder {
         let book = self.feed.book();
         let (sender, mut feed_events) = mpsc::unbounded_channel();
         self.feed.clone().start(sender);
+        if let Some(downloader) = first {
+            _ = self.add(downloader).map_err(&report);
+        }
         let mut signing = None;
         let mut pages = 0;
         let mut awaits_finish = false;

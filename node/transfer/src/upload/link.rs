@@ -55,6 +55,7 @@ struct Writer<'a, W> {
     stream: W,
     hints: Arc<TrafficHints>,
     takes: Signatures,
+    is_to_bridge: bool,
     subscription: Subscription,
     book_changed: watch::Receiver<()>,
     frames: Vec<u8>,
@@ -83,6 +84,7 @@ impl UploadContext {
             stream,
             hints,
             takes,
+            is_to_bridge: kind != DownloaderKind::Host,
             subscription: Subscription::new(kind, takes),
             book_changed: self.book_changed.subscribe(),
             frames: Vec::new(),
@@ -192,7 +194,10 @@ impl<W: AsyncWrite + Unpin> Writer<'_, W> {
             plain = cache.buffers.take();
             served = cache.serve(piece, &form, &mut plain, &mut self.compressor)?;
             let head;
-            (head, bytes) = served.on_the_wire(piece, &plain);
+            (head, bytes) = match book.payload_key().filter(|_| self.is_to_bridge) {
+                Some(key) => (served.encrypt(key, piece, &form, &mut plain), &plain[..]),
+                None => served.on_the_wire(piece, &plain),
+            };
             frame::append(&mut self.frames, &head);
         }
         for part in bytes.chunks(rate_limit.part_bytes()).chain(bytes.is_empty().then_some(bytes)) {

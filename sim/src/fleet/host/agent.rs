@@ -215,7 +215,7 @@ impl AgentProcess {
                 self.note_upstream_found();
             }
             Down::Welcome { .. } => self.handle_welcome(cx, machine),
-            &Down::Start { job, .. } => {
+            &Down::Start { job, .. } | &Down::EncryptedStart { job, .. } => {
                 machine.spend(cx, cx.costs.agent);
                 cx.checker.note_grant(job, machine.host);
                 if machine.suffers(cx, HostFault::Lying) {

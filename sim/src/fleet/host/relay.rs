@@ -60,7 +60,15 @@ impl Relay {
         for &host in hosts {
             machine.spend(cx, cx.costs.relay / 2);
             if machine.suffers(cx, HostFault::Lying)
-                && matches!(decode(frame), Some(Down::Start { .. } | Down::Authenticated { .. }))
+                && matches!(
+                    decode(frame),
+                    Some(
+                        Down::Start { .. }
+                            | Down::EncryptedStart { .. }
+                            | Down::Encrypted { .. }
+                            | Down::Authenticated { .. }
+                    )
+                )
             {
                 keep(cx, machine, Replay { host, towards: End::Host, frame: frame.clone() });
             }
@@ -93,7 +101,9 @@ impl Relay {
             Up::Facts { contact, .. } => {
                 self.facts.insert(host, (contact.clone(), frame.clone()));
             }
-            Up::Authenticated { .. } if machine.suffers(cx, HostFault::Lying) => {
+            Up::Authenticated { .. } | Up::Encrypted { .. }
+                if machine.suffers(cx, HostFault::Lying) =>
+            {
                 keep(cx, machine, Replay { host, towards: End::Upstream, frame: frame.clone() });
             }
             _ => {}

@@ -117,7 +117,7 @@ impl Command {
         if let Some(cwd) = &mut exec.cwd {
             *cwd = expand_path(cx, spec, cwd).map_err(cannot_start)?;
         }
-        add_variables(cx, spec, &mut exec);
+        add_variables(cx, &admitted, &mut exec);
         let job = spec.id;
         let progress_every_ms = spec.lost_after_ms / REPORTS_BEFORE_LOST;
         let state = State::Reserving(Prepared::new(cx, admitted, exec));

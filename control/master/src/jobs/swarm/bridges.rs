@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use covey_spec::Capability;
+use covey_spec::{Capability, Push};
 use covey_tree::{RelayProbe, choose};
 use covey_types::{HostId, JobId, MonoTime};
 use covey_wire::ToEndpoint;
@@ -22,8 +22,8 @@ const PASSED_OVER_MS: u64 = 60_000;
 
 pub(super) struct Bridges {
     job: JobId,
-    /// Only newer relays can bridge a payload with a window.
-    has_window: bool,
+    /// What a relay needs to bridge this payload.
+    needs: Vec<Capability>,
     by_zone: BTreeMap<usize, Bridge>,
     /// The relays whose bridges have failed, each with when it may be tried again.
     passed_over: BTreeMap<HostId, MonoTime>,
@@ -53,10 +53,14 @@ impl Bridge {
 }
 
 impl Bridges {
-    pub(super) fn new(job: JobId, has_window: bool) -> Self {
+    pub(super) fn new(job: JobId, push: &Push) -> Self {
+        let for_window = push.has_window().then_some(Capability::Streams);
         Self {
             job,
-            has_window,
+            needs: for_window
+                .into_iter()
+                .chain(push.payload_key.map(|_| Capability::Encryption))
+                .collect(),
             by_zone: BTreeMap::new(),
             passed_over: BTreeMap::new(),
             restarted: Vec::new(),
@@ -252,7 +256,7 @@ impl Bridges {
     }
 
     fn may_use(&self, now: MonoTime, routes: Routes, relay: HostId) -> bool {
-        let is_too_old = self.has_window && routes.0.lacks(relay, Capability::Streams);
+        let is_too_old = self.needs.iter().any(|&needed| routes.0.lacks(relay, needed));
         !is_too_old && self.passed_over.get(&relay).is_none_or(|&until| until <= now)
     }
 

@@ -8,6 +8,7 @@ use std::hash::BuildHasher;
 
 use covey_chunking::PayloadDescriptor;
 use covey_report::plain_text;
+use covey_spec::Push;
 use covey_swarm::{Introduction, Rack, Tracker};
 use covey_types::{HostId, JobId, Key};
 use covey_wire::{Down, FromEndpoint, Ticket, ToEndpoint};
@@ -63,16 +64,16 @@ pub(crate) enum SwarmMessage {
 }
 
 impl Swarm {
-    pub(super) fn new(job: JobId, targets: u32, has_window: bool) -> Self {
+    pub(super) fn new(job: JobId, targets: u32, push: &Push) -> Self {
         Self {
             job,
             trackers: BTreeMap::new(),
             members: BTreeMap::new(),
             banned: Vec::new(),
-            bridges: Bridges::new(job, has_window),
+            bridges: Bridges::new(job, push),
             uploaders: Uploaders::new(job),
             uses_bridges: targets > 1,
-            has_window,
+            has_window: push.has_window(),
         }
     }
 

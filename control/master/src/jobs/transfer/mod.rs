@@ -38,6 +38,7 @@ impl TransferJob<'_> {
     ) -> Result<(), ApiError> {
         self.check_is_endpoint(caller)?;
         self.transfer.attach_client(client, caller.via)?;
+        self.transfer.send_payload_key(cx);
         self.resend_orders(cx, hosts);
         Ok(())
     }
@@ -159,7 +160,7 @@ impl TransferJob<'_> {
             return;
         }
         self.job.send_seals(cx, &[host]);
-        self.job.grants.send_to_endpoint(cx, host);
+        self.job.grants.send_to_endpoint(cx, hosts, host);
         self.resend_orders(cx, hosts);
     }
 

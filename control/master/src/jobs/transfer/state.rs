@@ -6,7 +6,7 @@ use covey_chunking::PayloadDescriptor;
 use covey_report::{Event as ReportEvent, Outcome, Reason, Status, TransferProgress, plain_text};
 use covey_rollout::{Rollout, StopReason};
 use covey_spec::{Pull, Push};
-use covey_types::{HostId, JobId, Key, MonoTime};
+use covey_types::{CipherKey, HostId, JobId, Key, MonoTime};
 use covey_wire::{Down, FromEndpoint, Peer, ToEndpoint};
 
 use super::delivery::Delivery;
@@ -41,6 +41,7 @@ struct PushState {
     /// The targets that have ended `ok`, and go on uploading to the others.
     complete: BTreeSet<HostId>,
     is_stream: bool,
+    payload_key: Option<CipherKey>,
     /// Present if the source has a window.
     delivery: Option<Delivery>,
 }
@@ -59,7 +60,7 @@ pub(in crate::jobs) enum EndpointOutcome {
 
 impl Transfer {
     pub(in crate::jobs) fn push(cx: &Context, job: &JobRecord, push: &Push) -> Self {
-        let mut swarm = Swarm::new(job.id, job.hosts, push.has_window());
+        let mut swarm = Swarm::new(job.id, job.hosts, push);
         if let Some(payload) = &push.shape {
             swarm.describe(push.from.key, payload);
         }
@@ -68,6 +69,7 @@ impl Transfer {
             swarm,
             complete: BTreeSet::new(),
             is_stream: push.is_stream(),
+            payload_key: push.payload_key,
             delivery: push.has_window().then(Delivery::default),
         };
         let producer = push.producer.as_ref().filter(|_| job.producer_stderr_bytes.is_none());
@@ -116,6 +118,13 @@ impl Transfer {
 
     pub(super) fn tell_endpoint(&self, cx: &mut Context, message: ToEndpoint) {
         self.endpoint.send(cx, message);
+    }
+
+    /// A source on a host has the key in its spec, and a client does not.
+    pub(super) fn send_payload_key(&self, cx: &mut Context) {
+        if let Some(PushState { payload_key, .. }) = self.push {
+            self.endpoint.send(cx, ToEndpoint::Begin { payload_key });
+        }
     }
 
     pub(super) fn handle_stored(

@@ -110,6 +110,16 @@ pub struct History {
     /// The time by which ages were last judged, or zero. It does not follow a clock that leaps ahead.
     #[serde(default, rename = "aged_until_ms")]
     pub aged_until: Timestamp,
+    /// What the index lacks. Covey 0.1 keeps no index, and drops this field, so without it the index may lack anything.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unindexed: Option<Unindexed>,
+}
+
+/// The last job's id, and the last audit record's number, from before the index was begun.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Unindexed {
+    pub jobs: u64,
+    pub audit_records: u64,
 }
 
 /// A change of an alert, for the webhook.

@@ -1,6 +1,6 @@
 //! Records about hosts and their places in the tree.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use covey_types::{HostId, Key, Timestamp};
 use covey_wire::Contact;
@@ -29,6 +29,40 @@ pub struct HostRecord {
     /// The facts that rarely change, as of the host's latest connection. Each is a line of `KEY=VALUE`.
     #[serde(default)]
     pub facts: String,
+    /// It may have run out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub drain: Option<Box<DrainRecord>>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct DrainRecord {
+    pub by: String,
+    pub reason: Option<String>,
+    pub since: Timestamp,
+    pub until: Option<Timestamp>,
+}
+
+/// The first and the last of each run of hosts' numbers.
+#[derive(Serialize, Deserialize)]
+pub struct AuditedHosts(Vec<(HostId, HostId)>);
+
+impl AuditedHosts {
+    pub fn new(hosts: impl IntoIterator<Item = HostId>) -> Self {
+        let mut hosts = Vec::from_iter(hosts);
+        hosts.sort_unstable();
+        hosts.dedup();
+        Self(
+            hosts.chunk_by(|a, b| a.0 + 1 == b.0).map(|run| (run[0], run[run.len() - 1])).collect(),
+        )
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = HostId> {
+        self.0.iter().flat_map(|(first, last)| (first.0..=last.0).map(HostId))
+    }
+
+    pub fn has_any(&self, hosts: &BTreeSet<HostId>) -> bool {
+        self.0.iter().any(|&(first, last)| hosts.range(first..=last).next().is_some())
+    }
 }
 
 impl HostRecord {
@@ -43,6 +77,7 @@ impl HostRecord {
             labels: BTreeMap::new(),
             contact: None,
             facts: String::new(),
+            drain: None,
         }
     }
 }

@@ -181,6 +181,8 @@ pub struct SubmissionAnswer {
     pub id: Option<JobId>,
     pub hosts: u32,
     pub offline: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub drained: Option<String>,
     pub absent: Option<String>,
     pub queued: Option<String>,
     pub awaits_approval: bool,

@@ -9,6 +9,7 @@ mod kernel;
 mod pipes;
 mod process;
 mod program;
+mod pty;
 mod supervisor;
 mod tree;
 
@@ -24,5 +25,6 @@ pub(crate) use self::pipes::{
 };
 pub(crate) use self::process::is_unknown_format;
 pub(crate) use self::program::*;
+pub(crate) use self::pty::Pty;
 pub(crate) use self::supervisor::*;
 pub(crate) use self::tree::{ProcessTree, Shutdown, signal_name};

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::ffi::{CString, OsStr, OsString, c_char};
 use std::fs::File;
-use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
@@ -37,13 +38,22 @@ pub(super) fn spawn(
     }
     let stderr = output().map_err(process_error)?;
     let stdin = launch.stdin.then(pipe).transpose().map_err(process_error)?;
+    let open_terminal =
+        |name| super::pty::open_named(name).and_then(|it| launch.account.give(&it).map(|()| it));
+    let terminal =
+        launch.terminal.as_ref().map(open_terminal).transpose().map_err(process_error)?;
     let (mut failures, mut failed) = io::pipe().map_err(process_error)?;
 
     let image = Image::of(launch, login).map_err(process_error)?;
     let become_task = || {
-        let stdin = stdin.as_ref().map(|(reader, _)| reader);
-        let Err((step, errno)) =
-            enter(launch, login, &image, cgroups, stdin, [&stdout.1, &stderr.1]);
+        let (stdin, outputs) = match &terminal {
+            Some(terminal) => (Some(terminal.as_fd()), [terminal.as_fd(); 2]),
+            None => (
+                stdin.as_ref().map(|(reader, _)| reader.as_fd()),
+                [stdout.1.as_fd(), stderr.1.as_fd()],
+            ),
+        };
+        let Err((step, errno)) = enter(launch, login, &image, cgroups, stdin, outputs);
         _ = failed.write_all(&[step as u8, errno as u8]);
         1
     };
@@ -76,8 +86,8 @@ fn enter(
     login: &Login,
     image: &Image,
     cgroups: &[File],
-    stdin: Option<&PipeReader>,
-    [stdout, stderr]: [&PipeWriter; 2],
+    stdin: Option<BorrowedFd>,
+    [stdout, stderr]: [BorrowedFd; 2],
 ) -> Result<Infallible, (Step, Errno)> {
     // SAFETY: the default action runs none of this process's code.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
@@ -87,6 +97,10 @@ fn enter(
         .and_then(|()| unistd::dup2_stderr(stderr))
         .map_err(|errno| (Step::Process, errno))?;
     unistd::setsid().map_err(|errno| (Step::Process, errno))?;
+    if launch.terminal.is_some() {
+        rustix::process::ioctl_tiocsctty(stdout)
+            .map_err(|errno| (Step::Process, Errno::from_raw(errno.raw_os_error())))?;
+    }
     for mut procs in cgroups {
         procs.write_all(b"0").map_err(|_| (Step::Limits, Errno::last()))?;
     }

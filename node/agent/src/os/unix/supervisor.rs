@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -60,8 +60,11 @@ impl Socket {
 }
 
 #[expect(unsafe_code, reason = "only AsyncFd watches a socket in one direction")]
-fn watch(stream: UnixStream, interest: Interest) -> io::Result<AsyncFd<UnixStream>> {
-    // SAFETY: a `UnixStream` owns one open descriptor for its whole life, and nothing here replaces the stream.
+pub(super) fn watch<T: AsRawFd + Into<OwnedFd>>(
+    stream: T,
+    interest: Interest,
+) -> io::Result<AsyncFd<T>> {
+    // SAFETY: a socket or a file owns one open descriptor for its whole life, and nothing here replaces the stream.
     Ok(unsafe { AsyncFd::register_with_interest(stream, interest) }?)
 }
 

@@ -7,6 +7,7 @@ mod facts;
 mod files;
 mod pipes;
 mod process;
+mod pty;
 mod supervisor;
 mod tree;
 
@@ -22,6 +23,7 @@ pub(crate) use self::pipes::{
     Input, Output, has_blocked_reader, has_busy_filter, input_of, readers_gone, unread_bytes,
 };
 pub(crate) use self::process::is_unknown_format;
+pub(crate) use self::pty::Pty;
 pub(crate) use self::supervisor::*;
 pub(crate) use self::tree::{ProcessTree, Shutdown, signal_name};
 pub(crate) use crate::password::no_pam as pam;

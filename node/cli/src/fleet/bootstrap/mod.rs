@@ -12,14 +12,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail, ensure};
 use covey_api::{Client, HostInfo, HostSearch, LabelRequest, TokenRequest};
 use covey_args::parse_pair;
-use covey_hosts::{HostSet, Selection, check_name, natural_key};
+use covey_hosts::{HostSet, ListedHosts, Selection, SshLogin, check_name, natural_key};
 use covey_report::{Event, HostResult, Outcome, Status, Summary};
 use covey_types::parse_duration;
 use futures_util::StreamExt;
 
 use self::binaries::Binaries;
 use self::script::{HostFacts, Install, Installer};
-use self::ssh::{Session, Ssh, Unreachable};
+use self::ssh::{Session, Ssh, SshFlags, Unreachable};
 use crate::common::connect::ClientFlags;
 use crate::common::output::{self, Format, note};
 use crate::common::selection;
@@ -42,7 +42,7 @@ pub(crate) struct BootstrapArgs {
     #[arg(short = 'x', value_name = "SET")]
     exclude: Vec<String>,
     #[command(flatten)]
-    ssh: Ssh,
+    ssh: SshFlags,
     /// Install for the user that logs in. Otherwise that must be root, or have sudo with no password
     #[arg(long)]
     no_root: bool,
@@ -78,6 +78,8 @@ pub(crate) struct BootstrapArgs {
 }
 
 struct Bootstrap {
+    ssh: Ssh,
+    logins: BTreeMap<String, SshLogin>,
     args: BootstrapArgs,
     client: Client,
     binaries: Binaries,
@@ -88,11 +90,13 @@ struct Bootstrap {
 }
 
 pub(crate) async fn bootstrap(flags: &ClientFlags, args: BootstrapArgs) -> anyhow::Result<Exit> {
-    let targets = target_hosts(&args)?;
+    let logins = target_hosts(&args)?;
+    let mut targets = Vec::from_iter(logins.keys().cloned());
+    targets.sort_by_cached_key(|name| natural_key(name));
     let client = flags.client()?;
     daemon::check_agent_flags(&args.agent_flags)?;
     ensure!(!args.limit.is_zero(), "-u is also how long each token is good for, so it cannot be 0");
-    args.ssh.check()?;
+    let ssh = Ssh::open(&args.ssh)?;
     let policy = args.policy.as_deref().map(daemon::read_policy).transpose()?.map(|it| it.0);
     let binaries = Binaries::open(&args.binary)?;
     let masters = client.masters().await?;
@@ -107,7 +111,7 @@ pub(crate) async fn bootstrap(flags: &ClientFlags, args: BootstrapArgs) -> anyho
         }
         online.insert(host.host.to_ascii_lowercase(), host);
     }
-    let bootstrap = Bootstrap { online, args, client, binaries, join, policy };
+    let bootstrap = Bootstrap { online, ssh, logins, args, client, binaries, join, policy };
 
     let BootstrapArgs { fanout, quiet, format, .. } = bootstrap.args;
     let each = futures_util::stream::iter(targets).map(|host| bootstrap.result_of(host));
@@ -136,32 +140,40 @@ pub(crate) async fn bootstrap(flags: &ClientFlags, args: BootstrapArgs) -> anyho
     Ok(if counts.ok == counts.total() { Exit::Ok } else { Exit::SomeNotOk })
 }
 
-fn target_hosts(args: &BootstrapArgs) -> anyhow::Result<Vec<String>> {
-    let mut sets = args.sets.clone();
+fn target_hosts(args: &BootstrapArgs) -> anyhow::Result<BTreeMap<String, SshLogin>> {
+    let parse_all = |words: &[String]| {
+        words.iter().map(|word| ListedHosts::parse(word)).collect::<Result<Vec<_>, _>>()
+    };
+    let mut listed = parse_all(&args.sets)?;
     for path in &args.hostfile {
-        sets.extend(selection::read_host_file(path)?);
+        listed.extend(selection::read_listed_hosts(path)?);
     }
-    let names = |sets: &[String]| {
+    let names = |listed: Vec<ListedHosts>| {
         let mut names = BTreeMap::new();
-        for set in sets {
+        for ListedHosts { set, login } in listed {
             let plain = set.parse::<HostSet>()?.plain_names().with_context(|| {
                 format!("`{set}` needs hosts that are in the fleet; give names or IPs, and ranges")
             })?;
-            names.extend(plain.into_iter().map(|name| (name.to_ascii_lowercase(), name)));
+            for written in plain {
+                let name = written.trim_end_matches('.').to_owned();
+                let address = login.address.clone().or((name != written).then_some(written));
+                // An inventory gives a host's variables once, and may list it again in other groups.
+                names
+                    .entry(name.to_ascii_lowercase())
+                    .or_insert((name, SshLogin { address, ..login.clone() }));
+            }
         }
         anyhow::Ok(names)
     };
-    let mut chosen = names(&sets)?;
-    for (key, name) in names(&args.exclude)? {
+    let mut chosen = names(listed)?;
+    for (key, (name, _)) in names(parse_all(&args.exclude)?)? {
         chosen.remove(&key).with_context(|| format!("-x names {name}, which was not chosen"))?;
     }
     ensure!(!chosen.is_empty(), "the selection matches no hosts");
-    let mut chosen = Vec::from_iter(chosen.into_values());
-    for name in chosen.iter().filter(|it| it.parse::<IpAddr>().is_err()) {
+    for (name, _) in chosen.values().filter(|(name, _)| name.parse::<IpAddr>().is_err()) {
         check_name("host name", name)?;
     }
-    chosen.sort_by_cached_key(|name| natural_key(name));
-    Ok(chosen)
+    Ok(chosen.into_values().collect())
 }
 
 impl Bootstrap {
@@ -193,7 +205,7 @@ impl Bootstrap {
         if let Some(member) = self.online.get(&host.to_ascii_lowercase()) {
             return self.update(host, member).await;
         }
-        let mut session = self.args.ssh.log_in(host).await?;
+        let mut session = self.ssh.log_in(host, &self.logins[host]).await?;
         let facts = self.gather_facts(&mut session).await?;
         let name = if host.parse::<IpAddr>().is_ok() { &facts.host_name } else { host };
         check_name("host name", name)?;
@@ -223,7 +235,7 @@ impl Bootstrap {
         }
         let mut stderr_lines = Vec::new();
         if has_settings {
-            let mut session = self.args.ssh.log_in(host).await?;
+            let mut session = self.ssh.log_in(host, &self.logins[host]).await?;
             let facts = self.gather_facts(&mut session).await?;
             let installer =
                 if facts.has_package { Installer::Packaged } else { Installer::Installed };

@@ -1,10 +1,13 @@
 //! One login to a host, with the user's own `ssh`, and so with their keys, jump hosts and known hosts.
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use covey_hosts::SshLogin;
+use tempfile::NamedTempFile;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines, Take};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 use tokio::task::JoinHandle;
@@ -18,8 +21,8 @@ const MAX_BYTES: u64 = 1 << 20;
 /// How many of the last lines of stderr are given as the cause of a failure.
 const CAUSE_LINES: usize = 3;
 
-#[derive(clap::Args)]
-pub(super) struct Ssh {
+#[derive(clap::Args, Clone)]
+pub(super) struct SshFlags {
     /// Log in as this user [default: as ssh would]
     #[arg(short = 'l', value_name = "USER")]
     login: Option<String>,
@@ -48,19 +51,66 @@ pub(super) struct Session {
     has_answered: bool,
 }
 
+pub(super) struct Ssh {
+    flags: SshFlags,
+    /// It is OpenSSH 7.6 or later. An older one refuses `RemoteCommand`, and may lack `Include` and `-G`.
+    is_recent: bool,
+    /// ssh gives the ssh that it starts for a jump host its config file, and none of its options.
+    config: Option<NamedTempFile>,
+}
+
 impl Ssh {
     /// Finds what would fail for every host: a missing ssh, or a bad option.
-    pub(super) fn check(&self) -> anyhow::Result<()> {
-        let mut command = self.command().into_std();
-        let ended = command.args(["-G", "host"]).output().context("cannot run ssh")?;
-        let complaint = String::from_utf8_lossy(&ended.stderr);
-        anyhow::ensure!(ended.status.success(), "ssh: {}", complaint.trim());
-        Ok(())
+    pub(super) fn open(flags: &SshFlags) -> anyhow::Result<Self> {
+        let probe =
+            std::process::Command::new("ssh").args(["-o", "RemoteCommand=none", "-V"]).output();
+        let is_recent = probe.context("cannot run ssh")?.status.success();
+        let mut ssh = Self { flags: flags.clone(), is_recent, config: None };
+        let check: &[&str] = if is_recent { &["-G", "host"] } else { &["-V"] };
+        let ended = ssh
+            .command(&SshLogin::default())
+            .into_std()
+            .args(check)
+            .output()
+            .context("cannot run ssh")?;
+        anyhow::ensure!(
+            ended.status.success(),
+            "ssh: {}",
+            String::from_utf8_lossy(&ended.stderr).trim()
+        );
+        ssh.config = ssh.write_config().context("cannot prepare ssh's config")?;
+        Ok(ssh)
     }
 
-    pub(super) async fn log_in(&self, host: &str) -> anyhow::Result<Session> {
-        let mut command = self.command();
-        command.args(["--", host, "sh"]).kill_on_drop(true);
+    /// The user's config, after settings that keep a jump host from asking questions or hanging.
+    fn write_config(&self) -> std::io::Result<Option<NamedTempFile>> {
+        let own = match &self.flags.ssh_config {
+            Some(path) if path == "none" => Vec::new(),
+            Some(path) => std::fs::read(path)?,
+            None if self.is_recent && cfg!(unix) => {
+                b"Include ~/.ssh/config\nInclude /etc/ssh/ssh_config\n".into()
+            }
+            None => return Ok(None),
+        };
+        let mut file = NamedTempFile::new()?;
+        let batch_modes = self
+            .flags
+            .options
+            .iter()
+            .filter(|option| option.to_lowercase().starts_with("batchmode"));
+        for setting in batch_modes.cloned().chain(["BatchMode=yes".into(), self.timeout_option()]) {
+            writeln!(file, "{setting}")?;
+        }
+        file.write_all(&own).map(|()| Some(file))
+    }
+
+    fn timeout_option(&self) -> String {
+        format!("ConnectTimeout={}", self.flags.connect_within.as_secs().max(1))
+    }
+
+    pub(super) async fn log_in(&self, host: &str, login: &SshLogin) -> anyhow::Result<Session> {
+        let mut command = self.command(login);
+        command.args(["--", login.address.as_deref().unwrap_or(host), "sh"]).kill_on_drop(true);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut ssh = command.spawn().context("cannot run ssh")?;
         let (stdout, stderr) = ssh.stdout.take().zip(ssh.stderr.take()).expect("both are piped");
@@ -75,14 +125,20 @@ impl Ssh {
     }
 
     /// The user's options come before the defaults, since ssh takes the first value that it is given for each.
-    fn command(&self) -> Command {
+    fn command(&self, login: &SshLogin) -> Command {
         let mut command = Command::new("ssh");
-        let timeout = format!("ConnectTimeout={}", self.connect_within.as_secs().max(1));
-        let defaults = [&*timeout, "BatchMode=yes", "RemoteCommand=none", "ForwardAgent=no"];
-        let options = self.options.iter().map(String::as_str).chain(defaults);
+        let port = login.port.map(|port| format!("Port={port}"));
+        let timeout = self.timeout_option();
+        let defaults = [&*timeout, "BatchMode=yes", "ForwardAgent=no"].into_iter();
+        let defaults = defaults.chain(self.is_recent.then_some("RemoteCommand=none"));
+        let options = port.iter().chain(&self.flags.options).map(String::as_str).chain(defaults);
         command.arg("-T").args(options.flat_map(|option| ["-o", option]));
-        command.args(self.login.iter().flat_map(|login| ["-l", login]));
-        command.args(self.ssh_config.iter().flat_map(|file| ["-F".as_ref(), file.as_os_str()]));
+        command.args(
+            login.user.as_ref().or(self.flags.login.as_ref()).iter().flat_map(|user| ["-l", user]),
+        );
+        let config =
+            self.config.as_ref().map(NamedTempFile::path).or(self.flags.ssh_config.as_deref());
+        command.args(config.iter().flat_map(|file| ["-F".as_ref(), file.as_os_str()]));
         command
     }
 }

@@ -7,8 +7,8 @@ use std::time::Duration;
 use covey_api::{Client, ClientError, JobRequest, ProblemCode};
 use covey_spec::{JobAction, PathTemplate, Pull, PushRequest};
 use covey_transfer::{
-    CollectJob, Collector, CommitHistory, HashIndex, HostSource, RateCap, RunAs, SendJob, Sender,
-    Source, remove_abandoned,
+    CollectJob, Collector, CommitHistory, HashIndex, HostSource, PayloadKey, RateCap, RunAs,
+    SendJob, Sender, Source, remove_abandoned,
 };
 use covey_types::JobId;
 use covey_wire::{FromEndpoint, ToEndpoint};
@@ -182,6 +182,7 @@ fn send_job(id: JobId, request: &PushRequest) -> SendJob {
         bytes_per_second: request.bytes_per_second,
         cap: RateCap::default(),
         hash_index: own_hash_index(request.rehashes()),
+        payload_key: PayloadKey::Awaited,
     }
 }
 

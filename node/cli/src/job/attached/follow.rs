@@ -263,7 +263,11 @@ impl Subscriber {
     }
 
     fn ask_whether_to_continue(&mut self) {
-        let effect = if self.is_own_flow { "cancels the flow" } else { "holds the rest back" };
+        let effect = if self.is_own_flow {
+            "cancels the flow"
+        } else {
+            "ends the job, skipping the hosts that have not started"
+        };
         self.view.note(format_args!("covey: or answer here: y goes on, and n {effect}"));
         if self.question.as_ref().is_none_or(JoinHandle::is_finished) {
             let answer = act_on_answer(self.client.clone(), self.id, self.is_own_flow);

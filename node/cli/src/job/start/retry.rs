@@ -6,7 +6,7 @@ use anyhow::{Context, bail, ensure};
 use covey_api::{InputState, JobKind, JobRequest, JobSettings};
 use covey_args::{JobFlags, ShowFlags};
 use covey_spec::{EndpointPath, ExecRequest, JobAction, PushRequest};
-use covey_types::JobId;
+use covey_types::{JobId, JobReference};
 
 use super::transfer::attach_source;
 use crate::common::connect::ClientFlags;
@@ -18,7 +18,8 @@ use crate::job::manage::parse_limit;
 
 #[derive(clap::Args)]
 pub(crate) struct RetryArgs {
-    id: JobId,
+    /// The job's id, the start of it, or `last`
+    id: JobReference,
     /// Only those of the hosts that are in this set
     #[arg(short = 'w', value_name = "SET")]
     set: Option<String>,
@@ -40,7 +41,9 @@ pub(crate) struct RetryArgs {
 pub(crate) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Result<Exit> {
     let RetryArgs { id, set, include_lost, no_stdin, limit_rate, show, job } = args;
     let client = flags.client()?;
+    let id = client.find_job(id).await?;
     let old = client.job(id).await?;
+    ensure!(old.kind != JobKind::Shell, "job {id} is a shell; open another with `covey shell`");
     let running = || format!("job {id} is still running; let it end, or cancel it");
     let counts = old.summary.with_context(running)?;
     let request = serde_json::from_value::<JobRequest>(old.request.unwrap_or_default());

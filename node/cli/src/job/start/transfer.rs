@@ -31,6 +31,11 @@ async fn launch_push(
 ) -> anyhow::Result<Exit> {
     let sources = args.sources();
     ensure!(sources.iter().all(|it| !it.as_os_str().is_empty()), "a source is empty");
+    ensure!(
+        !selection::reads_stdin(&args.selection)
+            || sources.iter().all(|it| it.as_os_str() != STANDARD_STREAM),
+        "stdin is the stream, and cannot also list the hosts"
+    );
     let selection = selection::from_flags(args.selection)?;
     let client = flags.client()?;
     let is_remote = |path: &String| split_host(path).0.is_some();

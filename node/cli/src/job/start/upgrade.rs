@@ -17,6 +17,7 @@ use crate::exit::Exit;
 use crate::job::launch::{Attachment, DRY_RUN_KEY, Launch, confirm_if_large, with_flags};
 
 #[derive(clap::Args)]
+#[command(mut_arg("secret", |secret| secret.hide(true)))]
 pub(crate) struct UpgradeArgs {
     /// The new covey, for the hosts' platform
     binary: PathBuf,

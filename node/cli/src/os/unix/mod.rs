@@ -1,6 +1,7 @@
 //! Signals, the terminal and the usual folders, on Unix.
 
 pub(crate) mod service;
+pub(crate) mod terminal;
 
 use std::fs::File;
 use std::io;

@@ -1,6 +1,5 @@
 //! Routes for what waits for a second person, who is shown its scripts and its input.
 
-use axum::body::Body;
 use axum::extract::{Path, Query};
 use axum::{Extension, Json};
 use covey_access::Ability;
@@ -10,7 +9,6 @@ use covey_master_core::request::{
 };
 use covey_master_core::{ApiError, Caller, ParsedTopology, PendingApproval};
 use covey_types::JobId;
-use futures_util::stream;
 use tokio::task::block_in_place;
 
 use crate::http::context::{Answer, Authenticated, Context, Shared};
@@ -24,7 +22,6 @@ use covey_master_core::Proposal;
 const MAX_TEXT_BYTES: usize = 1 << 20;
 /// A page ends early once its texts come to this.
 const MAX_PAGE_BYTES: usize = 16 << 20;
-const DOWNLOAD_BYTES: usize = 256 << 10;
 
 /// Makes a change or, in a fleet that wants a second person, keeps it for approval.
 pub(super) async fn propose<T>(
@@ -76,11 +73,7 @@ pub(crate) async fn download(
             format!("job {id} has no script with the id {file:?}, or no stdin that has ended");
         return Err(ApiError::not_found(message).into());
     };
-    let store = context.store.clone();
-    let parts = (0..found.size_bytes)
-        .step_by(DOWNLOAD_BYTES)
-        .map(move |offset| block_in_place(|| read_file(&store, stored, offset, DOWNLOAD_BYTES)));
-    Ok(Download(Body::from_stream(stream::iter(parts))))
+    Ok(Download::of_stored(context.store.clone(), stored, found.size_bytes))
 }
 
 pub(crate) async fn approve(

@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::extract::Query;
 use covey_api::{AuditHead, AuditRecord, JournalCheck, JournalCheckRequest, Page};
-use covey_master_core::request::{Barrier, NameHosts};
+use covey_master_core::request::{Barrier, NameHosts, NameHostsInHistory};
 use covey_types::{JobId, Timestamp};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -12,12 +12,10 @@ use crate::http::context::{Answer, Shared};
 use crate::http::error::HttpError;
 use crate::http::json_body::JsonBody;
 use crate::http::responses::Lines;
-use crate::store::{AUDIT, AUDIT_HEAD, ReadTables};
+use crate::store::{AUDIT_HEAD, AuditFilter, Direction, ReadTables};
 use crate::workers::JournalAuditor;
 
 const MAX_PAGE: usize = 1000;
-/// A page ends after this many records, however few of them are wanted.
-const MAX_LOOKED_AT: usize = 20_000;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -32,21 +30,14 @@ pub(crate) struct AuditQuery {
     actor: Option<String>,
     action: Option<String>,
     job: Option<JobId>,
+    /// Only the records of jobs on the hosts of this set, of changes to them, and of what they have reported.
+    hosts: Option<String>,
+    /// Only the records from this Unix time on, in milliseconds.
+    since_ms: Option<u64>,
+    /// Only the records up to this Unix time, in milliseconds.
+    until_ms: Option<u64>,
     /// Only the records with this text in their actor or detail.
     search: Option<String>,
-}
-
-impl AuditQuery {
-    fn wants(&self, record: &AuditRecord) -> bool {
-        let name = record.actor.strip_prefix("host ").unwrap_or(&record.actor);
-        self.actor.as_ref().is_none_or(|it| *it == record.actor || it == name)
-            && self.action.as_ref().is_none_or(|it| *it == record.action)
-            && self.job.is_none_or(|it| Some(it) == record.job)
-            && self
-                .search
-                .as_ref()
-                .is_none_or(|it| record.actor.contains(it) || record.detail.contains(it))
-    }
 }
 
 pub(crate) async fn list(
@@ -57,30 +48,28 @@ pub(crate) async fn list(
     // The page must have the records of all that was asked before it.
     context.leader.ask(Barrier {}).await?;
     let base = context.store.history()?.audit_base;
-    let records: Box<dyn Iterator<Item = _>> = if query.newest_first {
-        Box::new(
-            context.store.down_from(AUDIT, query.after.map_or(u64::MAX, |it| it.saturating_sub(1))),
-        )
-    } else {
-        // The scan starts past the forgotten rows, whose tombstones it would have to walk.
-        Box::new(
-            context
-                .store
-                .up_from(AUDIT, query.after.unwrap_or(0).max(base.records).saturating_add(1)),
-        )
+    let AuditQuery {
+        after,
+        newest_first,
+        actor,
+        action,
+        job,
+        hosts,
+        since_ms,
+        until_ms,
+        search: text,
+        ..
+    } = query;
+    let hosts = match hosts {
+        Some(set) => Some(context.leader.ask(NameHostsInHistory { caller: None, set }).await?),
+        None => None,
     };
-    let mut page = Page { items: Vec::new(), next: None };
-    for (looked_at, record) in (1..).zip(records) {
-        let record = record?;
-        let number = record.number;
-        if query.wants(&record) {
-            page.items.push(record);
-        }
-        if page.items.len() == limit || looked_at == MAX_LOOKED_AT {
-            page.next = Some(number.to_string());
-            break;
-        }
-    }
+    let [since, until] = [since_ms, until_ms].map(|ms| ms.map(Timestamp::from_ms));
+    let filter = AuditFilter { hosts, actor, action, job, since, until, text };
+    let direction = if newest_first { Direction::Down } else { Direction::Up };
+    let found =
+        tokio::task::block_in_place(|| filter.search(&context.store, after, direction, limit))?;
+    let mut page = Page { items: found.items, next: found.next.map(|number| number.to_string()) };
     // The oldest record that is kept brings the hash that the chain goes on from.
     if let Some(first) = page.items.first_mut()
         && base.records > 0

@@ -3,10 +3,11 @@
 use axum::Extension;
 use axum::extract::{Path, Query};
 use covey_api::{
-    Affected, Group, HostInfo, HostSearch, LabelRequest, Page, RevokeRequest, Revoked,
+    Affected, DrainRequest, Group, HostInfo, HostSearch, LabelRequest, Page, RevokeRequest,
+    Revoked, UndrainRequest,
 };
 use covey_hosts::Selection;
-use covey_master_core::request::{ListGroups, RevokeHosts, SearchHosts};
+use covey_master_core::request::{DrainHosts, ListGroups, RevokeHosts, SearchHosts, UndrainHosts};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -69,6 +70,22 @@ pub(crate) async fn label(
     JsonBody(request): JsonBody<LabelRequest>,
 ) -> Result<Changed<Affected>, HttpError> {
     propose(&context, caller, Proposal::Labels(request)).await
+}
+
+pub(crate) async fn drain(
+    context: Shared,
+    Extension(caller): Authenticated,
+    JsonBody(request): JsonBody<DrainRequest>,
+) -> Answer<Affected> {
+    context.answer(DrainHosts { caller, request }).await
+}
+
+pub(crate) async fn undrain(
+    context: Shared,
+    Extension(caller): Authenticated,
+    JsonBody(request): JsonBody<UndrainRequest>,
+) -> Answer<Affected> {
+    context.answer(UndrainHosts { caller, set: request.hosts }).await
 }
 
 pub(crate) async fn revoke(

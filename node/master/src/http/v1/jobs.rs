@@ -4,22 +4,27 @@ use std::collections::BTreeSet;
 
 use axum::extract::{Path, Query};
 use axum::{Extension, Json};
-use covey_api::{Affected, JobInfo, JobKind, JobSettings, Page};
-use covey_master_core::request::{CancelHosts, ControlJob, PausedJobs, SetRate, ShowJob};
-use covey_master_core::{ApiError, JobControl, rfc3339};
-use covey_types::{HostId, JobId};
+use covey_access::Ability;
+use covey_api::{Affected, JobInfo, JobKind, JobSettings, JobState, Page, TerminalRoute};
+use covey_master_core::request::{
+    CancelHosts, ControlJob, NameHostsInHistory, PausedJobs, RouteToTerminal, SetRate, ShowJob,
+};
+use covey_master_core::{ApiError, JobControl, find_job, rfc3339};
+use covey_types::{HostId, JobId, Timestamp};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::task::block_in_place;
 
 use crate::http::context::{Answer, Authenticated, Shared};
+use crate::http::error::HttpError;
 use crate::http::json_body::JsonBody;
-use crate::store::{Approval, JOBS, JobRecord, LOST, REQUESTS, ReadTables, left_out_hosts};
+use crate::http::responses::Download;
+use crate::store::{
+    Approval, FileId, JobFilter, JobRecord, LOST, REQUESTS, ReadTables, left_out_hosts, usable_file,
+};
 
 const DEFAULT_PAGE: usize = 100;
 const MAX_PAGE: usize = 1000;
-/// A page ends after this many jobs, however few of them are the caller's.
-const MAX_LOOKED_AT: usize = 20_000;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -31,16 +36,14 @@ pub(crate) struct ListQuery {
     user: Option<String>,
     kind: Option<JobKind>,
     state: Option<JobState>,
+    /// Only the jobs on a host of this set, and a flow's steps in place of the flow. A ping that has ended is on no host.
+    hosts: Option<String>,
+    /// Only the jobs that are running, or were submitted at this Unix time, in milliseconds, or later.
+    since_ms: Option<u64>,
+    /// Only the jobs that were submitted at this Unix time, in milliseconds, or earlier.
+    until_ms: Option<u64>,
     /// Only the jobs with this text in their description.
     search: Option<String>,
-}
-
-#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-enum JobState {
-    Running,
-    Ok,
-    NotOk,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -53,21 +56,6 @@ pub(crate) struct CancelQuery {
     hosts: Option<String>,
 }
 
-impl ListQuery {
-    fn wants(&self, job: &JobRecord) -> bool {
-        let state = match job.summary {
-            None => JobState::Running,
-            Some(_) if job.is_ok() => JobState::Ok,
-            Some(_) => JobState::NotOk,
-        };
-        job.step_of.is_none()
-            && self.user.as_ref().is_none_or(|it| *it == job.user)
-            && self.kind.is_none_or(|it| it == job.kind)
-            && self.state.is_none_or(|it| it == state)
-            && self.search.as_ref().is_none_or(|it| job.description.contains(it))
-    }
-}
-
 /// Lists the newest job first.
 pub(crate) async fn list(
     context: Shared,
@@ -75,20 +63,29 @@ pub(crate) async fn list(
     Query(query): Query<ListQuery>,
 ) -> Answer<Page<JobInfo>> {
     let limit = query.limit.unwrap_or(DEFAULT_PAGE).clamp(1, MAX_PAGE);
-    let from = JobId(query.after.map_or(u64::MAX, |after| after.0.saturating_sub(1)));
-    let mut page = Page { items: Vec::new(), next: None };
-    let mut last = None::<JobId>;
-    for (looked_at, job) in context.store.down_from(JOBS, from).enumerate() {
-        if page.items.len() == limit || looked_at == MAX_LOOKED_AT {
-            page.next = last.map(String::from);
-            break;
-        }
-        let job = job?;
-        last = Some(job.id);
-        if query.wants(&job) && caller.owns(&job.user) {
-            page.items.push(describe(job));
-        }
+    let ListQuery { after, user, kind, state, hosts, since_ms, until_ms, search: text, .. } = query;
+    if user.as_ref().is_some_and(|user| !caller.owns(user)) {
+        return Ok(Json(Page { items: Vec::new(), next: None }));
     }
+    let user = user.or_else(|| (!caller.user.can(Ability::Admin)).then(|| caller.name().into()));
+    let hosts = match hosts {
+        Some(set) => Some(
+            context
+                .leader
+                .ask(NameHostsInHistory { caller: Some(caller), set })
+                .await?
+                .into_keys()
+                .collect(),
+        ),
+        None => None,
+    };
+    let [since, until] = [since_ms, until_ms].map(|ms| ms.map(Timestamp::from_ms));
+    let filter = JobFilter { hosts, user, kind, state, since, until, text };
+    let found = block_in_place(|| filter.search(&context.store, after, limit))?;
+    let mut page = Page {
+        items: Vec::from_iter(found.items.into_iter().map(describe)),
+        next: found.next.map(String::from),
+    };
     let jobs = page.items.iter().map(|job| job.id).collect();
     let paused = context.leader.ask(PausedJobs { jobs }).await?;
     for job in &mut page.items {
@@ -124,6 +121,44 @@ pub(crate) async fn show(context: Shared, Path(id): Path<JobId>) -> Answer<JobIn
         }
     }
     Ok(Json(job))
+}
+
+pub(crate) async fn find(
+    context: Shared,
+    Extension(caller): Authenticated,
+    Path(reference): Path<String>,
+) -> Answer<JobId> {
+    let reference = reference.parse().map_err(ApiError::invalid)?;
+    Ok(Json(block_in_place(|| find_job(&context.store, reference, Some(&caller)))?))
+}
+
+pub(crate) async fn script(
+    context: Shared,
+    Path((id, file)): Path<(JobId, String)>,
+) -> Result<Download, HttpError> {
+    let request = context.store.get(REQUESTS, id)?.and_then(|request| request.parse().ok());
+    let is_own = request.is_some_and(|request| {
+        request.as_exec().and_then(|exec| exec.script.as_ref()).is_some_and(|own| own.id == file)
+    });
+    let script = FileId::from_hex(&file).ok().filter(|_| is_own);
+    let script = script.ok_or_else(|| {
+        ApiError::not_found(format!("job {id} has no script with the id {file:?}"))
+    })?;
+    let forgotten = || {
+        ApiError::not_found(format!(
+            "the script of job {id} is no longer kept; its BLAKE3 is {file}"
+        ))
+    };
+    let size_bytes = usable_file(&context.store, script)?.ok_or_else(forgotten)?.size_bytes;
+    Ok(Download::of_stored(context.store.clone(), script, size_bytes))
+}
+
+pub(crate) async fn terminal(
+    context: Shared,
+    Extension(caller): Authenticated,
+    Path(job): Path<JobId>,
+) -> Answer<TerminalRoute> {
+    context.answer(RouteToTerminal { caller, job }).await
 }
 
 pub(crate) async fn cancel(
