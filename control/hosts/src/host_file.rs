@@ -70,6 +70,12 @@ pub enum LineError {
     Port(String),
     #[error("[{0}] is not a range like [1:5], [1:9:2] or [a:f], or has too many names")]
     Range(String),
+    #[error(
+        "#include takes one file, in quotes if its name has spaces; for a comment, put a space after the #"
+    )]
+    Include,
+    #[error("there is no group named {0}")]
+    Child(String),
     #[error("it heads several columns; save only the column of hosts")]
     Columns,
     #[error(
@@ -94,12 +100,14 @@ pub fn parse_host_file(
     let mut items = Vec::new();
     let mut children = BTreeMap::<&str, Vec<&str>>::new();
     let mut logins = BTreeMap::<&str, SshLogin>::new();
+    let mut child_lines = Vec::new();
     for (number, line) in (1..).zip(text.lines().flat_map(|line| line.split('\r'))) {
         let at_line = |error| HostFileError::Line(number, error);
         // Files that were joined have a byte order mark at each joint.
         let line = line.trim_matches(is_space);
-        if let Some(path) = included(line) {
-            items.push((None, HostFileItem::Include(path.into())));
+        if let Some(path) = included(line).map_err(at_line)? {
+            let group = if let Section::Hosts(name) = section { name } else { None };
+            items.push((group, HostFileItem::Include(path.into())));
         }
         let line = line.split('#').next().unwrap_or_default().trim_matches(is_space);
         if line.is_empty() || line.starts_with(';') || line.starts_with("sep=") {
@@ -112,8 +120,15 @@ pub fn parse_host_file(
             }
             continue;
         }
+        // As in Ansible, a semicolon after a space starts a comment. In a plain list it separates hosts.
+        let is_inventory = section != Section::Hosts(None) || line.contains('=');
+        let line =
+            line.split_once(" ;").filter(|_| is_inventory).map_or(line, |(own, _)| own.trim_end());
         match section {
-            Section::Children(parent) => children.entry(parent).or_default().push(line),
+            Section::Children(parent) => {
+                children.entry(parent).or_default().push(line);
+                child_lines.push((number, line));
+            }
             Section::Variables(name) => {
                 let (key, value) = line.split_once('=').unwrap_or_default();
                 logins.entry(name).or_default().set(key.trim(), value.trim()).map_err(at_line)?
@@ -129,21 +144,47 @@ pub fn parse_host_file(
             ),
         }
     }
+    if let Some(&(number, child)) =
+        child_lines.iter().find(|(_, child)| !children.contains_key(child))
+    {
+        return Err(HostFileError::Line(number, LineError::Child(child.into())));
+    }
+    complete_logins(&mut items, &children, &logins);
     if let Some(group) = group.filter(|&group| group != "all") {
         let groups =
             descendants(&children, group).ok_or_else(|| HostFileError::NoGroup(group.into()))?;
         items.retain(|(name, _)| name.is_some_and(|name| groups.contains(name)));
     }
-    for (name, item) in &mut items {
-        let HostFileItem::Hosts(hosts) = item else { continue };
-        let parents =
-            children.iter().filter(|(_, own)| name.is_some_and(|name| own.contains(&name)));
-        let groups = name.iter().chain(parents.map(|(parent, _)| parent)).chain(&["all"]);
-        groups
-            .filter_map(|name| logins.get(name))
-            .for_each(|defaults| hosts.login.fill_from(defaults));
-    }
     Ok(items.into_iter().map(|(_, item)| item).collect())
+}
+
+/// Gives each mention of a host the variables of all its mentions, and then those of its groups, the nearest first.
+fn complete_logins(
+    items: &mut [(Option<&str>, HostFileItem)],
+    children: &BTreeMap<&str, Vec<&str>>,
+    of_groups: &BTreeMap<&str, SshLogin>,
+) {
+    // A group has fewer descendants than its parent.
+    let mut defaults = Vec::from_iter(
+        of_groups.iter().filter_map(|(name, login)| Some((descendants(children, name)?, login))),
+    );
+    defaults.sort_by_key(|(groups, _)| groups.len());
+    let mut mentions = BTreeMap::<String, (SshLogin, BTreeSet<&str>)>::new();
+    for (group, item) in &*items {
+        let HostFileItem::Hosts(hosts) = item else { continue };
+        let (login, groups) = mentions.entry(hosts.set.clone()).or_default();
+        login.fill_from(&hosts.login);
+        groups.extend(group);
+    }
+    for (_, item) in items {
+        let HostFileItem::Hosts(hosts) = item else { continue };
+        let (login, groups) = &mentions[&hosts.set];
+        let inherited =
+            defaults.iter().filter(|(own, _)| !own.is_disjoint(groups)).map(|(_, login)| *login);
+        for other in [login].into_iter().chain(inherited).chain(of_groups.get("all")) {
+            hosts.login.fill_from(other);
+        }
+    }
 }
 
 impl ListedHosts {
@@ -184,6 +225,7 @@ impl SshLogin {
     fn fill_from(&mut self, defaults: &Self) {
         self.user = self.user.take().or_else(|| defaults.user.clone());
         self.port = self.port.or(defaults.port);
+        self.address = self.address.take().or_else(|| defaults.address.clone());
     }
 }
 
@@ -195,11 +237,15 @@ fn parse_port(text: &str) -> Result<u16, LineError> {
     text.parse().map_err(|_| LineError::Port(text.into()))
 }
 
-/// A line with more words after `#include` is a comment.
-fn included(line: &str) -> Option<&str> {
-    let path = line.strip_prefix("#include")?.strip_prefix(is_space)?.split('#').next()?.trim();
+fn included(line: &str) -> Result<Option<&str>, LineError> {
+    let rest =
+        line.strip_prefix("#include").filter(|rest| !rest.starts_with(char::is_alphanumeric));
+    let Some(path) = rest.and_then(|rest| rest.split('#').next()).map(str::trim) else {
+        return Ok(None);
+    };
     let quoted = path.strip_prefix(['"', '<']).and_then(|rest| rest.strip_suffix(['"', '>']));
-    quoted.or((!path.is_empty() && !path.contains(is_space)).then_some(path))
+    let plain = (!path.is_empty() && !path.contains(is_space)).then_some(path);
+    quoted.or(plain).map(Some).ok_or(LineError::Include)
 }
 
 fn section_of(line: &str) -> Option<Section<'_>> {
@@ -239,10 +285,7 @@ fn is_heading(line: &str) -> Result<bool, LineError> {
 fn hosts_on(line: &str) -> Result<Vec<ListedHosts>, LineError> {
     let mut hosts = Vec::new();
     let mut has_variables = false;
-    // As in Ansible, a semicolon after a space starts a comment.
-    for word in
-        split_outside_brackets(line.split(" ;").next().unwrap_or(line), |c| is_space(c) || c == ';')
-    {
+    for word in split_outside_brackets(line, |c| is_space(c) || c == ';') {
         if let Some((key, value)) = word.split_once('=').filter(|_| !hosts.is_empty()) {
             has_variables = true;
             hosts.iter_mut().try_for_each(|it: &mut ListedHosts| it.login.set(key, value))?;
@@ -371,7 +414,15 @@ ansible_port = 22022
             ("@role:web\nweb*,db1!@rack:7", "@role:web | web*,db1!@rack:7"),
             ("sep=;\n\"Host name\";\n\"web1\";\n;\nweb2;", "heading | web1 | web2"),
             ("server\nweb1", "server | web1"),
-            ("#include more\n#include the rest later\nweb[1:9:2]", "<more> | web[1-9/2]"),
+            (
+                "#include more\n#includes all\n#include\"a b\"\nweb[1:9:2]",
+                "<more> | <a b> | web[1-9/2]",
+            ),
+            ("web1 ; web2 ; web3", "web1 | web2 | web3"),
+            (
+                "[web]\nweb1\n[prod:children]\nweb ; front\nwbe",
+                "line 5: there is no group named wbe",
+            ),
             (INVENTORY, "lb1 | web[01-03] deploy 22022 | db-a 2222 | db-b 2222"),
             (
                 "Host,Owner\nweb1,ann",
@@ -383,11 +434,14 @@ ansible_port = 22022
             assert_eq!(check(text, None), expected, "{text}");
         }
         assert!(check("all:\n  hosts:", None).contains("YAML"));
+        assert!(check("#include my hosts", None).contains("in quotes"));
     }
 
     #[test]
     fn a_group_has_its_childrens_hosts() {
         assert_eq!(check(INVENTORY, Some("prod")), "web[01-03] deploy 22022");
+        let nested = "web1 ansible_user=ann\n[web]\nweb1\n[eu:children]\nweb\n[prod:children]\neu\n[prod:vars]\nansible_port=2";
+        assert_eq!(check(nested, Some("web")), "web1 ann 2");
         assert_eq!(check(INVENTORY, Some("test")), "it has no group named test");
     }
 }

@@ -14,8 +14,8 @@ use crate::context::Context;
 use crate::error::ApiError;
 use crate::hosts::{Selector, StepSets, Viewer};
 use crate::store::{
-    Approval, FLOW_LOG, JOBS, JobRecord, REQUESTS, ReadTables, UNFINISHED_FLOWS, UnfinishedFlow,
-    left_out_hosts,
+    Approval, AuditedHosts, FLOW_LOG, JOBS, JobRecord, REQUESTS, ReadTables, UNFINISHED_FLOWS,
+    UnfinishedFlow, left_out_hosts,
 };
 use crate::submit::{Candidate, JobEnv, OTHER_BYTES_PER_JOB, check_quota, validate};
 
@@ -101,7 +101,8 @@ pub(super) fn admit(
     let set = shorten(&set.unwrap_or_default());
     let detail =
         format!("on {} hosts ({set}), text {text_hash}{resuming}: {description}", answer.hosts);
-    cx.audit(caller.name(), AuditAction::Submit, Some(id), &detail);
+    let about = AuditedHosts::new(named.iter().copied());
+    cx.audit_about(Some(about), caller.name(), AuditAction::Submit, Some(id), &detail);
 
     let mut record = JobRecord {
         description: shorten(&description),

@@ -15,9 +15,13 @@ pub(super) fn handle_facts(
     state: &mut Subsystems,
     cx: &mut Context,
     host: HostId,
-    contact: Contact,
+    mut contact: Contact,
     facts: BTreeMap<String, String>,
 ) {
+    // A relay can repeat the facts from before an upgrade, so only a hello can change the version.
+    if let Some(known) = state.hosts.registry.get(host).and_then(|it| it.contact.as_ref()) {
+        contact.version.clone_from(&known.version);
+    }
     match check_claims(&contact, &facts) {
         Ok(()) => record_facts(state, cx, host, contact, facts),
         Err(reason) => disconnect(state, cx, host, Some(Down::Refused { reason })),

@@ -432,8 +432,11 @@ fn ids<'a>(jobs: impl Iterator<Item = &'a Job>) -> Vec<JobId> {
 
 /// A host has a job in which the master expects nothing more of it.
 fn release_unwanted(cx: &mut Context, host: HostId, job: JobId, is_live: bool) {
-    if let Ok(Some(JobRecord { stop: Some(stop), .. })) = cx.store.get(JOBS, job) {
-        cx.send(host, Down::Cancel { job, discard: stop.discard });
+    // A shell that went on after it was given up as lost would outlast its user's rights.
+    if let Ok(Some(JobRecord { stop, kind, .. })) = cx.store.get(JOBS, job)
+        && (stop.is_some() || kind == JobKind::Shell)
+    {
+        cx.send(host, Down::Cancel { job, discard: stop.is_some_and(|stop| stop.discard) });
     }
     cx.send(host, Down::Release { job });
     if !is_live {

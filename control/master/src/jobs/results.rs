@@ -129,7 +129,8 @@ fn note_lost(cx: &mut Context, job: &JobRecord, host: HostId, took_ms: u64) {
     cx.stage(LOST.put((job.id, host), &lost));
     cx.send(host, Down::Release { job: job.id });
     // The lost master may have started this host. If so, a cancel makes it stop and say what it has done.
-    if job.is_inherited && job.stop.is_some() {
+    // A shell is cancelled, since nothing could end it once its job has ended.
+    if (job.is_inherited && job.stop.is_some()) || job.kind == JobKind::Shell {
         cx.emit_after_commit(Event::Job(job.id, JobEvent::Cancel { host, discard: false }));
     }
 }

@@ -16,6 +16,9 @@ use super::{
 /// A record about more hosts than this is filed under their blocks, so that a million hosts take 4,000 rows.
 const MAX_HOST_TERMS: usize = 16;
 const HOSTS_PER_BLOCK: u32 = 256;
+pub(super) const HOUR_MS: u64 = 3_600_000;
+/// A year of hours, which bounds the rows of a job across which the clock has jumped.
+const MAX_HOURS: usize = 366 * 24;
 
 /// The variants' names are stored, in their hashes.
 #[derive(Clone, Copy, Serialize, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,6 +27,8 @@ pub(super) enum Term<'a> {
     EndedJob {
         is_ok: bool,
     },
+    /// A job that was submitted before this hour of Unix time began, and ended after that.
+    RunningAtHour(u64),
     /// A user's or a host's name.
     Actor(&'a str),
     Action(&'a str),
@@ -59,10 +64,17 @@ impl<'a> Term<'a> {
     }
 }
 
-/// The index's keys for a job that has ended. A step has none, since only a search by host lists it.
+/// The index's keys for a job that has ended. A step has none for its user or its state, since only a search by host lists it.
 pub fn job_keys(job: &JobRecord) -> impl Iterator<Item = (u64, u64)> {
     let terms = [Term::JobOfUser(&job.user), Term::EndedJob { is_ok: job.is_ok() }];
-    terms.into_iter().filter(|_| job.step_of.is_none()).map(|term| (term.hash(), job.id.0))
+    let [first, last] =
+        [job.created_at, job.ended_at.unwrap_or(job.created_at)].map(|time| time.as_ms() / HOUR_MS);
+    let hours = (first + 1..=last).take(MAX_HOURS).map(Term::RunningAtHour);
+    terms
+        .into_iter()
+        .filter(|_| job.step_of.is_none())
+        .chain(hours)
+        .map(|term| (term.hash(), job.id.0))
 }
 
 pub fn audit_keys(record: &AuditRecord, hosts: Option<&AuditedHosts>) -> Vec<(u64, u64)> {

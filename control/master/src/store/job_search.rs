@@ -6,7 +6,7 @@ use covey_api_types::JobState;
 use covey_spec::JobKind;
 use covey_types::{HostId, JobId, JobReference, Timestamp};
 
-use super::index::{Numbers, Term, merge};
+use super::index::{HOUR_MS, Numbers, Term, merge};
 use super::{
     Direction, HISTORY, HOST_JOBS, JOBS, JobRecord, RESULTS, ReadTables, Store, StoreError,
     UNFINISHED_FLOWS, UNFINISHED_JOBS,
@@ -24,7 +24,7 @@ pub struct JobFilter {
     pub user: Option<String>,
     pub kind: Option<JobKind>,
     pub state: Option<JobState>,
-    /// A job that is still running is found however long ago it was submitted.
+    /// A job that had not ended by then is found however long before that it was submitted.
     pub since: Option<Timestamp>,
     pub until: Option<Timestamp>,
     pub text: Option<String>,
@@ -49,17 +49,21 @@ impl JobFilter {
         let from = before.map_or(u64::MAX, |id| id.0.saturating_sub(1));
         // Those that are running are read first, so that one which ends meanwhile is in the index.
         let running = self.running(store)?;
-        let oldest = self.since.map_or(0, |time| JobId::first_at(time).0);
+        let first_hour = self.since.map_or(0, |time| time.as_ms() / HOUR_MS);
+        let oldest = JobId::first_at(Timestamp::from_ms(first_hour * HOUR_MS)).0;
         let ended = self
             .ended(store, from)?
             .take_while(move |id| !id.as_ref().is_ok_and(|&id| id < oldest));
-        let lists: Vec<Numbers> =
-            vec![Box::new(running.range(..=from).rev().map(|&id| Ok(id))), Box::new(ended)];
+        let lists: Vec<Numbers> = vec![
+            Box::new(running.range(..=from).rev().map(|&id| Ok(id))),
+            Box::new(ended),
+            Term::RunningAtHour(first_hour).scan(store, from, Direction::Down),
+        ];
         let mut found = Found { items: Vec::new(), next: None };
         for (looked_at, id) in (1..).zip(merge(lists, Direction::Down)) {
             let id = JobId(id?);
             if let Some(job) = store.get(JOBS, id)?.filter(|job| self.wants(job))
-                && (running.contains(&id.0) || self.has_a_host(store, &job)?)
+                && (running.contains(&id.0) || self.has_a_host(store, &job, id.0 >= oldest)?)
             {
                 found.items.push(job);
             }
@@ -78,6 +82,9 @@ impl JobFilter {
             Some(_) => JobState::NotOk,
         };
         (job.step_of.is_none() || self.hosts.is_some())
+            && self.since.is_none_or(|it| {
+                job.summary.is_none() || job.ended_at.unwrap_or(job.created_at) >= it
+            })
             && self.user.as_ref().is_none_or(|it| *it == job.user)
             && self.kind.is_none_or(|it| it == job.kind)
             && self.state.is_none_or(|it| it == state)
@@ -131,9 +138,17 @@ impl JobFilter {
         ))
     }
 
-    fn has_a_host(&self, store: &dyn Store, job: &JobRecord) -> Result<bool, StoreError> {
+    /// With `is_from_ended`, the job has come from [`Self::ended`], which looks at the hosts itself if they are few.
+    fn has_a_host(
+        &self,
+        store: &dyn Store,
+        job: &JobRecord,
+        is_from_ended: bool,
+    ) -> Result<bool, StoreError> {
         match &self.hosts {
-            Some(hosts) if hosts.len() > MAX_MERGED_HOSTS => has_ended_on(store, job, hosts),
+            Some(hosts) if !is_from_ended || hosts.len() > MAX_MERGED_HOSTS => {
+                has_ended_on(store, job, hosts)
+            }
             _ => Ok(true),
         }
     }

@@ -40,7 +40,13 @@ fn history(random: &mut fastrand::Rng) -> (MemoryStore, Vec<Past>) {
         let mut counts = Summary::default();
         counts.add([Status::Ok, Status::Failed][random.usize(..2)]);
         let new = JobRecord::new(id, JobKind::Exec, user, time_of(number));
-        let record = JobRecord { hosts: hosts.len() as u32, summary: Some(counts), ..new };
+        let minutes = if number > UNINDEXED_JOBS { [0, 0, 5, 70][random.usize(..4)] } else { 0 };
+        let record = JobRecord {
+            hosts: hosts.len() as u32,
+            ended_at: Some(time_of(number + minutes)),
+            summary: Some(counts),
+            ..new
+        };
         for (index, &host) in (0..).zip(&hosts) {
             let result = HostResult { host: String::new(), outcome: Outcome::ok(), seconds: 0.0 };
             rows.push(RESULTS.put((id, index), &ResultRecord { id: host, result, zone: None }));
@@ -94,12 +100,12 @@ fn every_search_finds_just_what_a_scan_would() {
         let hosts = random.bool().then(|| some_hosts(&mut random));
         let user = random.bool().then(|| "ann".to_owned());
         let [since, until] =
-            [0, 60].map(|least| random.bool().then(|| time_of(least + random.u64(..60))));
+            [0, 80].map(|least| random.bool().then(|| time_of(least + random.u64(..80))));
         let state = random.bool().then_some(JobState::NotOk);
         let wanted = Vec::from_iter(jobs.iter().filter(|job| {
             hosts.as_ref().is_none_or(|hosts| !hosts.is_disjoint(&job.hosts))
                 && user.as_ref().is_none_or(|user| *user == job.record.user)
-                && since.is_none_or(|time| job.record.created_at >= time)
+                && job.record.ended_at >= since
                 && until.is_none_or(|time| job.record.created_at <= time)
         }));
         found_count += wanted.len();
@@ -114,7 +120,12 @@ fn every_search_finds_just_what_a_scan_would() {
             until,
             ..AuditFilter::default()
         };
-        let mut expected = Vec::from_iter(wanted.iter().map(|job| job.record.id));
+        let mut expected = Vec::from_iter(
+            wanted
+                .iter()
+                .filter(|job| Some(job.record.created_at) >= since)
+                .map(|job| job.record.id),
+        );
         for direction in [Direction::Up, Direction::Down] {
             let records = all_pages(|after| filter.search(&store, after, direction, 25));
             assert_eq!(Vec::from_iter(records.iter().flat_map(|record| record.job)), expected);

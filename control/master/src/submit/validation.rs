@@ -2,12 +2,14 @@
 
 use covey_access::{Ability, is_user_name};
 use covey_rollout::Timeouts;
-use covey_spec::{JobKind, JobRequest, JobSpec, JobTimeouts, Pace, SecretsSummary};
+use covey_spec::{
+    JobKind, JobRequest, JobSpec, JobTimeouts, Operation, Pace, SecretsSummary, shorten,
+};
 use covey_types::{HostId, JobId};
 
 use super::{JobEnv, dangerous_commands, operation, rights};
 use crate::error::ApiError;
-use crate::hosts::Viewer;
+use crate::hosts::{Hosts, Viewer};
 
 /// A request, with the hosts that it would run on.
 #[derive(Clone, Copy)]
@@ -72,8 +74,23 @@ pub(crate) fn validate(
         flow: None,
     };
     rights::check_rights(env.hosts, viewer.caller.name(), &viewer.scope, &spec, candidate.hosts)?;
-    let warnings = dangerous_commands::check_dangers(env, &spec.operation)?;
+    let mut warnings = dangerous_commands::check_dangers(env, &spec.operation)?;
+    warnings.extend(warn_of_plaintext(env.hosts, &spec.operation, candidate.hosts));
     Ok(Validated { request, spec, warnings, pace, timeouts, max_tasks })
+}
+
+/// One old agent takes the encryption from all of a push, which matters if the push passes a relay.
+fn warn_of_plaintext(hosts: &Hosts, operation: &Operation, targets: &[HostId]) -> Option<String> {
+    let Operation::Push(push) = operation else { return None };
+    let ends = || targets.iter().chain(&push.from.host).copied();
+    if push.payload_key.is_some()
+        || push.for_upgrade
+        || ends().all(|host| hosts.position(host).zone == 0)
+    {
+        return None;
+    }
+    let set = shorten(&hosts.fold(ends().filter(|&host| hosts.cannot_decrypt(host)))?);
+    Some(format!("relays can read this push, since the agents of {set} are too old to decrypt it"))
 }
 
 /// The ability whose right gives a job its default user. `None` for a job that runs as the agent does.

@@ -224,6 +224,7 @@ impl Sweeper {
             index_keys.extend(audit_keys(&record, hosts.as_ref()));
             let mut rows = audit_rows(&record, hosts.as_ref());
             if history.unindexed.is_none_or(|it| record.number <= it.audit_records) {
+                // Only the record itself, which comes first, was counted when it was stored.
                 rows.truncate(1);
             }
             let record_bytes: u64 = rows.iter().map(|row| row.size_bytes() as u64).sum();

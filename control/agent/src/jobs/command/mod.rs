@@ -82,6 +82,8 @@ pub(super) struct Command {
     job: JobId,
     state: State,
     progress_every: Duration,
+    /// A shell ends after this long without the master, which alone could say that its user has been revoked.
+    hang_up_after: Option<Duration>,
 }
 
 enum State {
@@ -120,8 +122,10 @@ impl Command {
         add_variables(cx, &admitted, &mut exec);
         let job = spec.id;
         let progress_every_ms = spec.lost_after_ms / REPORTS_BEFORE_LOST;
+        let hang_up_after =
+            exec.terminal.as_ref().map(|_| Duration::from_millis(spec.lost_after_ms));
         let state = State::Reserving(Prepared::new(cx, admitted, exec));
-        let command = Self::new(cx, job, state, progress_every_ms);
+        let command = Self { hang_up_after, ..Self::new(cx, job, state, progress_every_ms) };
         command.emit(cx, CommandEffect::ReserveSupervisor);
         Ok(command)
     }
@@ -136,7 +140,7 @@ impl Command {
     fn new(cx: &mut Context, job: JobId, state: State, progress_every_ms: u64) -> Self {
         let progress_every = Duration::from_millis(progress_every_ms).max(PROGRESS_EVERY);
         cx.timers.set(Timer::Job(job), cx.now.steady + progress_every);
-        Self { job, state, progress_every }
+        Self { job, state, progress_every, hang_up_after: None }
     }
 
     pub(super) fn handle_event(&mut self, cx: &mut Context, event: CommandEvent) -> Liveness {
@@ -203,7 +207,14 @@ impl Command {
     }
 
     /// Tells the master that the command is alive.
-    pub(super) fn report_progress(&self, cx: &mut Context) {
+    pub(super) fn report_progress(&mut self, cx: &mut Context) {
+        if self
+            .hang_up_after
+            .take_if(|after| cx.now.steady >= cx.session.last_heard_at() + *after)
+            .is_some()
+        {
+            self.cancel(cx);
+        }
         cx.timers.set(Timer::Job(self.job), cx.now.steady + self.progress_every);
         cx.send(Up::Progress { job: self.job, done_bytes: 0, total_bytes: 0 });
     }

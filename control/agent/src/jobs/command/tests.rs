@@ -158,3 +158,22 @@ fn a_supervisor_hears_of_a_reader_once_for_each_half_segment_or_second() {
     });
     assert_eq!(told, [true, false, true, true]);
 }
+
+#[test]
+fn a_shell_ends_once_the_master_has_been_silent_for_too_long() {
+    let covey_spec::Operation::Exec(plain) = exec() else { unreachable!() };
+    let terminal = Some(covey_spec::Terminal { client: [0; 32].into(), size: Default::default() });
+    let shell = spec(JOB, covey_spec::Operation::Exec(Exec { terminal, ..plain }));
+    let mut host = Host::new();
+    host.start(&shell);
+    host.command(JOB, CommandEvent::Reserved(Ok(RunId::first(1))));
+    host.flush_journal();
+    let is_cancelled_within = |host: &mut Host, ms| {
+        host.wait(ms);
+        host.take().contains(&"command Cancel".into())
+    };
+    assert!(!is_cancelled_within(&mut host, shell.lost_after_ms - 1));
+    host.receive(Down::Heartbeat { now_ms: 1 });
+    assert!(!is_cancelled_within(&mut host, shell.lost_after_ms - 1));
+    assert!(is_cancelled_within(&mut host, shell.lost_after_ms));
+}

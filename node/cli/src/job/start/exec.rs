@@ -9,6 +9,7 @@ use covey_api::StoredScript;
 use covey_args::{ExecArgs, SelectionFlags, warn_of_quotes};
 use covey_spec::JobRequest;
 
+use super::interactive::is_interactive;
 use crate::common::connect::ClientFlags;
 use crate::common::output::{note, quote};
 use crate::common::selection;
@@ -25,32 +26,6 @@ const SAFETY_FLAGS: [&str; 6] = [
     "--password-file",
     "--ask-password",
     "--allow-dangerous",
-];
-
-/// Programs that need a terminal whatever their arguments.
-const FULL_SCREEN: [&str; 12] = [
-    "vi", "vim", "nvim", "nano", "emacs", "less", "more", "htop", "watch", "passwd", "visudo",
-    "top",
-];
-/// Programs that take commands from a terminal, and with no input end at once, as if all were well.
-const INTERPRETERS: [&str; 17] = [
-    "psql",
-    "mysql",
-    "mariadb",
-    "sqlite3",
-    "redis-cli",
-    "mongosh",
-    "sh",
-    "bash",
-    "zsh",
-    "fish",
-    "su",
-    "python",
-    "python3",
-    "node",
-    "irb",
-    "tmux",
-    "screen",
 ];
 
 pub(crate) async fn exec(flags: &ClientFlags, args: ExecArgs) -> anyhow::Result<Exit> {
@@ -87,41 +62,6 @@ pub(crate) async fn exec(flags: &ClientFlags, args: ExecArgs) -> anyhow::Result<
     Launch::new(client, request, attachment).shown_as(show).run(flags, &job).await
 }
 
-/// Whether a command looks like one that waits for a person.
-fn is_interactive(words: &[String]) -> bool {
-    let text = words.join(" ");
-    let words = Vec::from_iter(text.split_whitespace());
-    // The program may come after `sudo` and its flags.
-    let mut candidates = words.iter().take(if words.first() == Some(&"sudo") { 5 } else { 1 });
-    let name_of = |word: &str| word.rsplit('/').next().unwrap_or(word).to_owned();
-    let Some(at) = candidates
-        .position(|word| FULL_SCREEN.iter().chain(&INTERPRETERS).any(|it| *it == name_of(word)))
-    else {
-        return matches!(words[..], ["sudo", "-i" | "-s"]);
-    };
-    let (program, arguments) = (name_of(words[at]), &words[at + 1..]);
-    let has_flag = |flags: &[&str]| {
-        arguments.iter().any(|word| flags.iter().any(|flag| word.starts_with(flag)))
-    };
-    match &*program {
-        _ if text.contains(['|', '<']) => false,
-        "top" => !has_flag(&["-b"]),
-        "psql" | "mysql" | "mariadb" => !has_flag(&[
-            "-c",
-            "-f",
-            "-e",
-            "-l",
-            "-A",
-            "-t",
-            "--command",
-            "--file",
-            "--execute",
-            "--version",
-        ]),
-        program => FULL_SCREEN.contains(&program) || arguments.is_empty(),
-    }
-}
-
 /// Looks among the command's words for flags that were probably meant for covey.
 fn check_misplaced_flags(words: &[String], selection: &SelectionFlags) -> anyhow::Result<()> {
     let chooses_hosts = words.iter().any(|word| ["-w", "-a", "-g"].contains(&word.as_str()));
@@ -147,33 +87,4 @@ pub(super) fn read_script(path: &Path) -> anyhow::Result<Vec<u8>> {
         .with_context(|| format!("cannot read the script {}", path.display()))?;
     ensure!(bytes.len() as u64 <= StoredScript::MAX_BYTES, StoredScript::TOO_LARGE);
     Ok(bytes)
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn only_a_command_that_waits_for_a_person_counts_as_interactive() {
-        let is_interactive = |command: &str| super::is_interactive(&[command.into()]);
-        for command in [
-            "psql",
-            "sudo -u postgres psql shop",
-            "/usr/bin/vim /etc/hosts",
-            "bash",
-            "top",
-            "sudo -i",
-        ] {
-            assert!(is_interactive(command), "{command}");
-        }
-        for command in [
-            "psql -c 'select 1'",
-            "psql <dump",
-            "bash deploy.sh",
-            "top -bn1",
-            "which psql",
-            "uptime",
-            "",
-        ] {
-            assert!(!is_interactive(command), "{command}");
-        }
-    }
 }

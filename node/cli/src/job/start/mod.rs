@@ -2,6 +2,7 @@
 
 mod exec;
 pub(super) mod flow;
+mod interactive;
 pub(super) mod retry;
 mod transfer;
 mod upgrade;

@@ -38,7 +38,7 @@ pub(crate) struct ListQuery {
     state: Option<JobState>,
     /// Only the jobs on a host of this set, and a flow's steps in place of the flow. A ping that has ended is on no host.
     hosts: Option<String>,
-    /// Only the jobs that are running, or were submitted at this Unix time, in milliseconds, or later.
+    /// Only the jobs that had not ended before this Unix time, in milliseconds.
     since_ms: Option<u64>,
     /// Only the jobs that were submitted at this Unix time, in milliseconds, or earlier.
     until_ms: Option<u64>,
