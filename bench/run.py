@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import median
 
 import peers
+from artifacts import artifact, idle, registry, switch
 from backups import archive, collect, dump, long_dump, piped, verify
 from builds import beside, master
 from commands import latency, loud, short, stream
@@ -19,7 +20,7 @@ from lab import open_lab
 from masters import election, restart, soak
 from processor import Load
 from reports import history, search, stats
-from simulations import faults, million, simulated, zoned
+from simulations import faults, million, simulated, staggered, zoned
 from syncs import inserted, unchanged
 from terminals import shell
 from threads import threads
@@ -149,9 +150,10 @@ def main() -> int:
     transfers = (tree, large, unchanged, inserted, delta, cloned, scale, sparse, guest, threads)
     zones = (borders, through, capped, lossy, crowd, failover, recording)
     masters = (election, restart, soak, stats, history, search)
-    simulations = (simulated, zoned, million, faults)
+    simulations = (simulated, zoned, staggered, million, faults)
     backups = (archive, dump, piped, long_dump, verify, collect)
-    groups = (pushes, transfers, backups, commands, zones, masters, simulations, (beside, master))
+    artifacts, builds = (artifact, switch, idle, registry), (beside, master)
+    groups = (pushes, transfers, backups, artifacts, commands, zones, masters, simulations, builds)
     cases = {case.__name__: case for group in groups for case in group}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(cases)}")
@@ -160,7 +162,7 @@ def main() -> int:
     chosen = args.cases or list(cases)
     if unknown := set(chosen) - set(cases):
         parser.error(f"there is no case named {', '.join(unknown)}")
-    if os.geteuid() != 0 and not set(chosen) <= {"simulated", "zoned", "faults"}:
+    if os.geteuid() != 0 and not set(chosen) <= {"simulated", "zoned", "staggered", "faults"}:
         parser.error("making network namespaces needs root")
 
     missed = False

@@ -38,6 +38,13 @@ def zoned(_: int) -> list[Figure]:
     ]
 
 
+def staggered(_: int) -> list[Figure]:
+    """Simulated: the same, with the hosts beginning at random over a minute"""
+    fleet = {"hosts": 10_000, "zones": 20, "source_bytes_per_second": 3e9}
+    it = simulate("push", **fleet, size_bytes=10**9, begin_within_seconds=60)
+    return [Figure("simulated copies on the busiest border", it["border_copies"], at_most=1.1)]
+
+
 def million(runs: int) -> list[Figure]:
     """Simulated: 1,000,000 hosts in 200 zones, at the costs of a real ping of 10,000"""
     with open_lab(1, 0) as lab:

@@ -1,6 +1,7 @@
 //! End-to-end tests of real `covey` processes, on loopback.
 
 mod api;
+mod artifacts;
 mod cluster;
 mod docs;
 mod flows;

@@ -101,8 +101,24 @@ impl Recipe {
         offset: u64,
         anchors: Option<&Anchors>,
         shift: &mut i64,
-        mut read: impl FnMut(&mut [u8], u64) -> bool,
+        read: impl FnMut(&mut [u8], u64) -> bool,
     ) -> Vec<Range<usize>> {
+        self.locate(piece, part, offset, anchors, shift, read)
+            .into_iter()
+            .map(|(at, _)| at)
+            .collect()
+    }
+
+    /// Like [`Self::rebuild`], and gives with each range where in the old file it was found.
+    pub fn locate(
+        &self,
+        piece: &mut [u8],
+        part: Range<usize>,
+        offset: u64,
+        anchors: Option<&Anchors>,
+        shift: &mut i64,
+        mut read: impl FnMut(&mut [u8], u64) -> bool,
+    ) -> Vec<(Range<usize>, u64)> {
         let inside = |(at, _): &(Range<usize>, u64)| at.start >= part.start && at.end <= part.end;
         let chunks = Vec::from_iter(self.chunks().filter(inside));
         let file_offset = |at: &Range<usize>| (offset + (at.start - part.start) as u64) as i64;
@@ -123,7 +139,11 @@ impl Recipe {
             found[at - 1] =
                 found[at - 1].or_else(|| found[at].filter(|&next| is_at(&chunks[at - 1], next)));
         }
-        chunks.into_iter().zip(found).filter_map(|((at, _), found)| found.map(|_| at)).collect()
+        let place = |((at, _), shift): ((Range<usize>, u64), Option<i64>)| {
+            let from = (file_offset(&at) + shift?) as u64;
+            Some((at, from))
+        };
+        chunks.into_iter().zip(found).filter_map(place).collect()
     }
 
     /// The ranges of a piece of this length that `filled` does not cover. `filled` must be in

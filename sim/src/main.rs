@@ -52,6 +52,9 @@ struct PushArgs {
     /// How many hosts die half way; the figures leave them out
     #[arg(long, default_value_t = 0)]
     killed: usize,
+    /// The hosts begin at random within this time, as those that fetch an artifact do
+    #[arg(long, default_value_t = 0.0)]
+    begin_within_seconds: f64,
     #[arg(long, default_value_t = 1)]
     seed: u64,
 }
@@ -103,6 +106,7 @@ struct FaultsArgs {
 enum Simulation {
     Push,
     Fleet,
+    Releases,
 }
 
 fn main() -> Result<(), String> {
@@ -131,6 +135,7 @@ fn push(args: PushArgs) -> Result<Value, Box<dyn Error>> {
         source_bytes_per_second: args.source_bytes_per_second.unwrap_or(args.bytes_per_second),
         delay: Duration::from_micros(args.delay_us),
         rack_size: args.rack_size,
+        begin_within: Duration::try_from_secs_f64(args.begin_within_seconds)?,
         borders: (0..args.zones).map(border).collect(),
         faults: vec![Fault::Slow(0.1); args.slow],
         ..push::Scenario::flat(args.seed, layout, args.hosts, args.bytes_per_second)
@@ -190,12 +195,17 @@ fn faults(args: &FaultsArgs) -> Result<Value, Box<dyn Error>> {
 }
 
 fn check_seed(args: &FaultsArgs, seed: u64) -> Result<(), String> {
-    if args.only != Some(Simulation::Fleet) {
+    let is_chosen = |simulation| args.only.is_none_or(|only| only == simulation);
+    if is_chosen(Simulation::Push) {
         let scenario = push::Scenario::random(seed);
         scenario.run().map_err(|broken| format!("breaks {broken}, in {scenario:?}"))?;
     }
-    if args.only != Some(Simulation::Push) {
-        let scenario = fleet::Scenario { is_traced: args.trace, ..fleet::Scenario::random(seed) };
+    let fleets = [
+        (Simulation::Fleet, fleet::Scenario::random(seed)),
+        (Simulation::Releases, fleet::Scenario::random_releases(seed)),
+    ];
+    for (_, scenario) in fleets.into_iter().filter(|&(simulation, _)| is_chosen(simulation)) {
+        let scenario = fleet::Scenario { is_traced: args.trace, ..scenario };
         if args.trace {
             eprintln!("{scenario:?}");
         }

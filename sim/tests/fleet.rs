@@ -4,21 +4,27 @@ use std::time::Duration;
 
 use covey_agent_core::Defect as AgentDefect;
 use covey_master_core::Defect as MasterDefect;
-use covey_sim::fleet::{Defect, Invariant, Scenario, run};
+use covey_sim::fleet::{Defect, Fault, HostFault, Invariant, Scenario, ScheduledFault, run};
+use covey_types::HostId;
 
 /// `covey-sim faults` runs more.
 const QUICK_SEEDS: u64 = 300;
 /// A search ends at its first find, so this limit costs nothing while the tests pass.
 const SEARCHED_SEEDS: u64 = 50_000;
 
-/// Searches for a seed that breaks the invariant with the defect, and breaks none without it.
 #[track_caller]
 fn assert_caught(defect: Defect, invariant: Invariant) {
+    assert_caught_in(Scenario::random, defect, invariant);
+}
+
+/// Searches for a seed that breaks the invariant with the defect, and breaks none without it.
+#[track_caller]
+fn assert_caught_in(scenario_of: fn(u64) -> Scenario, defect: Defect, invariant: Invariant) {
     let is_broken = |sound: &Scenario| {
         let flawed = Scenario { defect: Some(defect), ..sound.clone() };
         run(&flawed).is_err_and(|violation| violation.invariant == invariant)
     };
-    let Some(sound) = (0..SEARCHED_SEEDS).map(Scenario::random).find(is_broken) else {
+    let Some(sound) = (0..SEARCHED_SEEDS).map(scenario_of).find(is_broken) else {
         panic!("with {defect:?}, no seed breaks \"{invariant}\"");
     };
     println!("seed {} shows {defect:?}", sound.seed);
@@ -30,6 +36,17 @@ fn no_mix_of_faults_breaks_an_invariant() {
     for seed in 0..QUICK_SEEDS {
         if let Err(violation) = run(&Scenario::random(seed)) {
             panic!("{violation}; `covey-sim faults --seed {seed} --seeds 1 --trace` replays it");
+        }
+    }
+}
+
+#[test]
+fn no_mix_of_faults_keeps_a_sync_from_converging_or_loses_an_artifact() {
+    for seed in 0..QUICK_SEEDS / 3 {
+        if let Err(violation) = run(&Scenario::random_releases(seed)) {
+            panic!(
+                "{violation}; `covey-sim faults --only releases --seed {seed} --seeds 1 --trace` replays it"
+            );
         }
     }
 }
@@ -71,7 +88,25 @@ fn an_agent_that_forgets_a_refusal_makes_it_untrue() {
 
 #[test]
 fn an_agent_that_reports_a_refusal_before_its_sync_makes_it_untrue() {
-    assert_caught(Defect::Agent(AgentDefect::RefusalsAreSentEarly), Invariant::TrueResult);
+    // It needs a refusal, a loss of power before the sync, and a repeated grant, which few seeds bring together.
+    let with_refusals = |seed| {
+        let mut scenario = Scenario::random(seed);
+        let faults = [HostFault::Flapping, HostFault::Lying, HostFault::Skewed { seconds: 600 }];
+        for host in (1..=scenario.relays() + scenario.hosts).map(HostId) {
+            scenario.faults.extend(faults.into_iter().zip([60, 120, 10]).map(
+                |(fault, seconds)| ScheduledFault {
+                    fault: Fault::Host(host, fault),
+                    during: Duration::ZERO..Duration::from_secs(seconds),
+                },
+            ));
+        }
+        scenario
+    };
+    assert_caught_in(
+        with_refusals,
+        Defect::Agent(AgentDefect::RefusalsAreSentEarly),
+        Invariant::TrueResult,
+    );
 }
 
 #[test]
@@ -140,4 +175,31 @@ fn the_masters_idle_traffic_grows_with_zones_and_not_with_hosts() {
     let few = traffic(2, 800);
     assert!((0.9..1.1).contains(&(traffic(2, 4000) / few)));
     assert!((1.8..2.2).contains(&(traffic(4, 1600) / few)));
+}
+
+#[test]
+fn a_master_that_trusts_a_repeated_install_leaves_a_command_unrun() {
+    assert_caught_in(
+        Scenario::random_releases,
+        Defect::Master(MasterDefect::ForgetsOwedCommands),
+        Invariant::Completion,
+    );
+}
+
+#[test]
+fn a_master_that_lets_keepers_go_too_soon_loses_an_artifact() {
+    assert_caught_in(
+        Scenario::random_releases,
+        Defect::Master(MasterDefect::ReleasesCopiesEarly),
+        Invariant::ArtifactIsKept,
+    );
+}
+
+#[test]
+fn a_master_that_treats_every_waiting_host_as_late_takes_one_back() {
+    assert_caught_in(
+        Scenario::random_releases,
+        Defect::Master(MasterDefect::CatchesUpFromUnpassed),
+        Invariant::VersionWasAskedFor,
+    );
 }

@@ -105,3 +105,12 @@ fn a_bridge_that_is_never_replaced_is_caught() {
     let run = Scenario { defect: Some(Defect::BridgesAreNotReplaced), ..mended }.run();
     assert_eq!(run, Err(Broken::Completion(1)));
 }
+
+#[test]
+fn hosts_that_begin_at_random_bring_one_copy_over_each_border() {
+    let scenario = Scenario { begin_within: Duration::from_secs(120), ..zoned(1024) };
+    let size = scenario.layout.size_bytes();
+    assert!(
+        scenario.run().unwrap().crossed_bytes.iter().all(|&crossed| crossed < size + size / 10)
+    );
+}

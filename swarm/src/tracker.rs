@@ -94,6 +94,13 @@ impl Tracker {
         self.add_downloaders();
     }
 
+    /// Adds hosts that hold the whole file, and so only upload.
+    pub fn handle_join_complete(&mut self, hosts: &[(Member, Option<Rack>)]) {
+        self.complete.extend(hosts.iter().map(|&(host, _)| host));
+        self.handle_join(hosts);
+        hosts.iter().for_each(|&(host, _)| self.handle_complete(host));
+    }
+
     /// Removes a host that has failed or gone. Its downloaders ask for another uploader when they
     /// notice.
     pub fn handle_leave(&mut self, host: Member) {

@@ -254,7 +254,7 @@ fn the_ca_is_retired_only_once_every_master_has_the_new_one_and_then_another_can
 }
 
 #[test]
-fn a_push_never_sends_an_outdated_upload_or_half_of_a_folder() {
+fn uploads_outlive_their_leader_and_none_comes_back_once_it_is_replaced_or_deleted() {
     if !has_curl() {
         return;
     }
@@ -278,17 +278,29 @@ fn a_push_never_sends_an_outdated_upload_or_half_of_a_folder() {
     let second = fleet.leader();
     fleet.start_nth_master(1, &[]).wait_until_it_says("agents join at");
     upload(&fleet, "a", "new\n");
-    assert_says(&push(&fleet).1, r#"site/b\" was uploaded to m1, which no longer leads"#);
+    assert_eq!(push(&fleet).0, 201);
+    assert_eq!(["site/a", "site/b"].map(|name| fleet.written(1, name)), ["new\n", "old\n"]);
+    fs::remove_dir_all(fleet.workdir(1).join("site")).unwrap();
     assert_eq!(ask(&fleet, "/v1/files/site/b", &["-XDELETE"]).0, 200);
 
     for other in [5 - second, second] {
         fleet.wait_for_voters(if other == second { 2 } else { 3 });
+        let keeps_one =
+            |keeper: &serde_json::Value| keeper["name"] == "m1" && keeper["artifacts"] == 1;
+        if other == second {
+            wait_for("m1's copy", || {
+                fleet
+                    .run(&["artifact", "keepers", "--json"])
+                    .json()
+                    .iter()
+                    .any(keeps_one)
+                    .then_some(())
+            });
+        }
         fleet.run(&["cluster", "remove", &format!("m{other}")]).exits(0);
     }
     fleet.wait_for_roles("m1 leader");
-    assert_says(&push(&fleet).1, &format!("was uploaded to master {second}"));
-    upload(&fleet, "a", "newest\n");
     assert_eq!(push(&fleet).0, 201);
-    assert_eq!(fleet.written(1, "site/a"), "newest\n");
+    assert_eq!(fleet.written(1, "site/a"), "new\n");
     assert!(!fleet.workdir(1).join("site/b").exists());
 }

@@ -28,7 +28,7 @@ fn words_go_to_a_shell_unless_they_are_argv() {
     );
     let dropped = fleet.run(&["exec", "-a", "echo", "a  b"]).exits(0);
     assert_eq!(dropped.stdout, "h1: a b\n");
-    assert_says(&dropped.stderr, "use --argv");
+    assert_says(&dropped.stderr, "give `exec` --argv");
     assert!(!fleet.run(&["exec", "-a", "echo 'a  b'"]).stderr.contains("warning"));
     fleet.run(&["exec", "-a", " "]).refuses("the command is empty");
     fleet.run(&["exec", "-a", &"x".repeat(110_000)]).refuses("use a script");

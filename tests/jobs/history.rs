@@ -111,3 +111,16 @@ fn help_is_short_and_shows_only_what_a_command_takes() {
     assert!(!fleet.run(&["push", "--help"]).exits(0).stdout.contains("--secret"));
     assert!(!fleet.run(&["job", "show"]).exits(2).stderr.contains("--profile"));
 }
+
+#[test]
+fn a_list_by_host_says_how_each_job_has_ended_on_that_host() {
+    let fleet = Fleet::start(2);
+    fleet.run(&["exec", "-a", "[ $COVEY_HOST = h1 ]"]).exits(1);
+    for (host, state, other) in [("h1", "ok", "failed"), ("h2", "failed", "ok")] {
+        let list =
+            |state| fleet.run(&["job", "list", "-w", host, "--state", state]).exits(0).stdout;
+        assert_says(&list(state), &format!("1 {state} "));
+        assert!(!list(state).contains(&format!("1 {other}")));
+        assert!(!list(other).contains("exec"));
+    }
+}

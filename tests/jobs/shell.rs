@@ -97,6 +97,19 @@ fn a_shell_needs_its_right_obeys_the_policy_and_ends_with_its_user() {
         "denied: this host's policy has deny rules",
     );
 
+    assert_says(
+        &fleet.run(&["shell", "h1", "-u", "1s", "--", "sleep 60"]).exits(255).stderr,
+        "timeout",
+    );
+    fleet.run(&["shell", "root@h1"]).refuses("-l root");
+
+    let mut terminal = open(&fleet, "h1", &["--profile", "bob.toml"]);
+    fleet
+        .run(&["user", "grant", "bob", "--replace", "--can", "exec", "--hosts", "h*", "--as", "*"])
+        .exits(0);
+    terminal.wait_to_show("\x1b[?25h");
+    assert_eq!(terminal.exit_code(), Some(255));
+    fleet.run(&["user", "grant", "bob", "--can", "shell", "--hosts", "h*", "--as", "*"]).exits(0);
     let mut terminal = open(&fleet, "h1", &["--profile", "bob.toml"]);
     fleet.run(&["user", "revoke", "bob"]).exits(0);
     assert_eq!(terminal.exit_code(), Some(255));

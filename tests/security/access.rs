@@ -37,6 +37,9 @@ fn no_route_shows_or_does_anything_for_a_stranger_or_a_new_user() {
     let fleet = Fleet::start(1);
     fleet.run(&["group", "set", "secret", "h1"]).exits(0);
     fleet.run(&["user", "add", "boss", "--can", "admin"]).exits(0);
+    fleet.write_source(10);
+    fleet.run(&["artifact", "put", "secret:1", "source"]).exits(0);
+    fleet.run(&["sync", "add", "admin", "-a", "artifact://secret:1", "copy"]).exits(0);
     fleet.run(&["user", "grant", "admin", "--needs-approval"]).exits(0);
     let id = fleet.run(&["exec", "-a", "--detach", "echo secret"]).exits(0).stdout;
     fs::write(fleet.path("flow"), "abort secret").unwrap();
@@ -56,26 +59,41 @@ fn no_route_shows_or_does_anything_for_a_stranger_or_a_new_user() {
         "/v1/rules",
         "/v1/schedules",
         "/v1/alerts",
+        "/v1/artifacts",
+        "/v1/syncs",
         "/v1/stats",
         "/v1/stats/results",
     ];
     for (method, route) in covey_master::routes() {
         let path = route.replace("{id}", id.trim()).replace("{host}", "h1").replace("{*path}", "a");
         let path = path.replace("groups/{name}", "groups/secret").replace("{name}", "admin");
-        let path = path.replace("{reference}", &id[..12]);
+        let is_about_a_name = ["/versions", "/share"].iter().any(|it| route.ends_with(it));
+        let artifact = if is_about_a_name { "secret" } else { "secret:1" };
+        let path = path
+            .replace("artifacts/{reference}", &format!("artifacts/{artifact}"))
+            .replace("{reference}", &id[..12]);
         for token in ["", "coveyapi1_guess"] {
             assert_eq!(curl(&fleet, token, &method, &path).0, 401, "{method} {path}");
         }
         let (status, body) = curl(&fleet, &token, &method, &path);
         let expected = match route {
             "/v1/jobs" | "/v1/schedules" | "/v1/groups" | "/v1/users" | "/v1/rules"
+            | "/v1/syncs"
                 if method == "POST" =>
             {
                 403
             }
             _ if lists.contains(&route) => 200,
             "/v1/job-ids/{reference}" => 404,
-            _ if route.contains("{id}") || route.contains("schedules/") => 404,
+            _ if ["{id}", "schedules/", "syncs/", "/ticket"]
+                .iter()
+                .any(|it| route.contains(it)) =>
+            {
+                404
+            }
+            _ if route.contains("artifacts/") && method == "GET" && !route.ends_with("/upload") => {
+                404
+            }
             _ => 403,
         };
         assert_eq!(status, expected, "{method} {path}: {body}");

@@ -85,9 +85,10 @@ fn a_relay_has_nothing_of_a_job_that_only_passes_it() {
         .for_each(|block| block[..MARKER.len()].copy_from_slice(MARKER.as_bytes()));
     fs::write(fleet.path("source"), &bytes).unwrap();
     let push =
-        Process::spawn(&mut run(&["push", "--json", "--limit-rate", "4MB/s", "source", "copy"]));
+        Process::spawn(&mut run(&["push", "--json", "--limit-rate", "1MB/s", "source", "copy"]));
     let id = push.job_id();
     wait_for("the bridge's cache", || (holdings_of(relay)[1].len() > 2 * MIB).then_some(()));
+    fleet.run(&["job", "set", &id, "--limit-rate", "100kB/s"]).exits(0);
     assert_blind("a large file");
     fleet.run(&["job", "set", &id, "--limit-rate", "none"]).exits(0);
     push.wait().exits(0);

@@ -5,6 +5,8 @@
 use anyhow::{Context, bail};
 use covey_agent::{Config, Connection, FACTS_EVERY};
 use covey_agent_core::{Agent, Effect, HostFacts, Input, JournalWritten, StoredJournal};
+use covey_agent_core::{PushEffect, PushEvent};
+use covey_report::Outcome;
 use tokio::time::{Instant, interval_at};
 
 pub(crate) async fn run(mut config: Config) -> anyhow::Result<()> {
@@ -34,7 +36,18 @@ pub(crate) async fn run(mut config: Config) -> anyhow::Result<()> {
                 Effect::WriteJournal(write) => {
                     Some(Input::JournalWritten(JournalWritten::ok(write.id)))
                 }
-                Effect::TrimHeap | Effect::Log(_) | Effect::ReadSpool { .. } => None,
+                // A stand-in has no disk, and says that each artifact is in place already.
+                Effect::Push { job, effect: PushEffect::Start(push) }
+                    if push.operation.artifact.is_some() =>
+                {
+                    let outcome = Outcome { changed: Some(false), ..Outcome::ok() };
+                    Some(Input::Push { job, event: PushEvent::Finished(outcome.into()) })
+                }
+                Effect::Push { effect: PushEffect::Stop, .. }
+                | Effect::ReportStore
+                | Effect::TrimHeap
+                | Effect::Log(_)
+                | Effect::ReadSpool { .. } => None,
                 other => bail!("a stand-in cannot carry out {other:?}"),
             };
         }

@@ -32,6 +32,8 @@ pub enum Ability {
     Push,
     /// Read files
     Pull,
+    /// Put artifacts, and tag, share and remove one's own
+    Publish,
     /// Use --allow-dangerous
     Dangerous,
     /// Approve other people's jobs

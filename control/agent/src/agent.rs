@@ -109,6 +109,7 @@ impl<K: Keys> Agent<K> {
             Input::Upgrade { job, event } => self.jobs.handle_upgrade_event(cx, job, event),
             Input::Endpoint { job, message } => self.jobs.handle_endpoint_event(cx, job, message),
             Input::Bridge { job, message } => cx.send(Up::Bridge { job, message }),
+            Input::Store(message) => cx.send(Up::Store { message }),
         }
     }
 
@@ -179,6 +180,7 @@ impl<K: Keys> Agent<K> {
                 }
                 cx.resend_results();
                 self.jobs.resend_requests(cx);
+                cx.emit(Effect::ReportStore);
                 cx.emit(Effect::TrimHeap);
             }
             Down::Refused { reason } => cx.emit(Effect::Log(LogEvent::HostRefused { reason })),
@@ -251,6 +253,10 @@ impl<K: Keys> Agent<K> {
             Down::Bridge { job, ticket, message } => {
                 self.has_worked = true;
                 cx.emit(Effect::Bridge { job, ticket: ticket.into_vec(), message });
+            }
+            Down::Store { message } => {
+                self.has_worked = true;
+                cx.emit(Effect::Store(message));
             }
             Down::Journal { id, after } => {
                 self.has_worked = true;

@@ -3,7 +3,7 @@
 use covey_report::Status;
 use covey_spec::SecretString;
 use covey_types::JobId;
-use covey_wire::{ReadRequest, SendingKey, ToEndpoint, Up};
+use covey_wire::{ReadRequest, SendingKey, ToEndpoint, ToStore, Up};
 
 use crate::{
     CommandEffect, EndpointEffect, JournalWrite, PullEffect, PushEffect, Role, UpgradeEffect,
@@ -64,6 +64,10 @@ pub enum Effect {
         message: ToEndpoint,
     },
 
+    /// Pass this message to the host's store of artifacts.
+    Store(Box<ToStore>),
+    /// The master may know nothing of that store. Unless it is empty, have it report.
+    ReportStore,
     /// This program is on trial, and has held its link for long enough. Tell its guard.
     ReportHealthy,
     /// The agent has gone idle after some work: a good time to return memory to the system.

@@ -1,7 +1,7 @@
 //! Everything that a driver tells the core.
 
 use covey_types::JobId;
-use covey_wire::{Down, FromEndpoint, HostSecret, RelayLoad};
+use covey_wire::{Down, FromEndpoint, FromStore, HostSecret, RelayLoad};
 
 use crate::{
     CommandEvent, HostFacts, JournalWritten, LinkInfo, PullEvent, PushEvent, Role, UpgradeEvent,
@@ -65,6 +65,8 @@ pub enum Input {
         job: JobId,
         message: FromEndpoint,
     },
+    /// From the host's store of artifacts.
+    Store(Box<FromStore>),
     /// From a bridge that this host runs as a relay.
     Bridge {
         job: JobId,

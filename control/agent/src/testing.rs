@@ -78,6 +78,7 @@ pub(crate) fn push(source: Option<HostId>) -> Operation {
         more_sources: Vec::new(),
         for_upgrade: false,
         payload_key: None,
+        artifact: None,
     })
 }
 
@@ -190,7 +191,7 @@ impl Host {
                     let facts = HostFacts { own_user: Some("root".into()), ..HostFacts::default() };
                     self.agent.handle(self.now, Input::Facts(facts));
                 }
-                Effect::Log(_) | Effect::TrimHeap => {}
+                Effect::Log(_) | Effect::ReportStore | Effect::TrimHeap => {}
                 effect => self.effects.push(effect),
             }
         }

@@ -107,6 +107,9 @@ pub struct JobInfo {
     pub hosts: u32,
     /// The counts of the results, once the job has ended.
     pub summary: Option<Summary>,
+    /// In a list by `hosts`, the counts of an ended job's results on those hosts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub on_hosts: Option<Summary>,
     /// Once the job has ended: whether every host was `ok`, or a flow reached its end.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ok: Option<bool>,

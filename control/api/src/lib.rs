@@ -1,6 +1,7 @@
 //! The bodies of the REST API's requests and responses.
 
 mod access;
+mod artifacts;
 mod audit;
 mod cluster;
 mod files;
@@ -12,6 +13,7 @@ mod topology;
 mod types;
 
 pub use access::*;
+pub use artifacts::*;
 pub use audit::*;
 pub use cluster::*;
 pub use covey_report::ProblemCode;

@@ -41,7 +41,7 @@ pub struct ExecArgs {
 #[command(override_usage = "covey verify [OPTIONS] <SOURCE>... <DEST>")]
 #[command(mut_arg("secret", |secret| secret.hide(true)))]
 pub struct CopyArgs {
-    /// Files or folders, here or at HOST:PATH. With a slash at its end, only a folder's contents. In a push, - is stdin
+    /// Files or folders, here or at HOST:PATH, or artifact://NAME:VERSION. With a slash at its end, only a folder's contents. In a push, - is stdin
     source: OsString,
     /// A folder, or one file's name. It may hold {host}, {ip}, {zone}, {job}, {random} and {date}
     // Any further sources, and then DEST. Were those part of SOURCE, clap would allow no flag between the paths.
@@ -242,7 +242,7 @@ pub fn warn_of_quotes(words: &[String]) -> Option<String> {
     loses_quotes(words).map(|word| {
         format!(
             "the words are joined with spaces for the host's shell, so the quotes around {word:?} \
-             are dropped; quote the whole command, or use --argv"
+             are dropped; quote the whole command, or give `exec` --argv"
         )
     })
 }

@@ -1,9 +1,11 @@
 //! The command-line arguments that start a job, which the CLI and flows share.
 
+mod artifacts;
 mod command;
 mod flags;
 mod patterns;
 
+pub use artifacts::{PutArgs, SyncWaitArgs, TagArgs};
 pub use command::{
     CopyArgs, CpusNotFinite, ExecArgs, PingArgs, PullArgs, PushArgs, warn_of_quotes,
 };

@@ -5,20 +5,21 @@ use std::path::PathBuf;
 use clap::FromArgMatches;
 use clap::error::{ContextKind, ErrorKind};
 use covey_args::{
-    CopyArgs, ExcludeFiles, ExecArgs, JobFlags, OutputFlags, PingArgs, PullArgs, PushArgs,
-    SelectionFlags,
+    CopyArgs, ExcludeFiles, ExecArgs, JobFlags, OutputFlags, PingArgs, PullArgs, PushArgs, PutArgs,
+    SelectionFlags, SyncWaitArgs, TagArgs,
 };
 use covey_chunking::{Filter, FilterError, FilterRules};
 use covey_hosts::{HostSet, Selection};
 use covey_spec::{
-    JobKind, JobOptions, JobRequest, PathTemplate, STANDARD_STREAM, SecretsSummary, split_host,
+    ARTIFACT_SCHEME, ArtifactReference, JobKind, JobOptions, JobRequest, PathTemplate,
+    STANDARD_STREAM, SecretsSummary, split_host,
 };
 
 use crate::ast::Flow;
 use crate::condition::regex_cause;
 use crate::diagnostic::{Diagnostic, Fault, fault};
 use crate::fill::{self, Lookup};
-use crate::options::{Command, EachArgs, GivenOption};
+use crate::options::{Command, EachArgs, GivenOption, Verb};
 use crate::words::Word;
 
 /// The options whose value is a host set.
@@ -42,7 +43,16 @@ pub(crate) const LATE_OPTIONS: [&str; 11] = [
 #[derive(Default)]
 pub struct StepRequest {
     pub request: JobRequest,
+    /// With an action, the step starts no job, and `request` means nothing.
+    pub action: Option<StepAction>,
     pub client: ClientNeeds,
+}
+
+/// What the master does by itself.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum StepAction {
+    Tag { reference: String, tag: String },
+    WaitForSync { name: String, limit_ms: Option<u64> },
 }
 
 /// What a step needs of the client.
@@ -58,6 +68,7 @@ pub struct ClientNeeds {
 
 /// A step's words as clap has read them.
 struct ParsedArgs {
+    action: Option<StepAction>,
     request: JobRequest,
     selection: SelectionFlags,
     client: ClientNeeds,
@@ -70,7 +81,7 @@ impl Command {
         flow: &Flow,
         lookup: Lookup,
     ) -> Result<StepRequest, Diagnostic> {
-        let ParsedArgs { mut request, selection, client } =
+        let ParsedArgs { mut request, action, selection, client } =
             self.parse_args(&flow.source().exclude_files, lookup)?;
         let defaults = match self.kind {
             Some(_) => flow.request.options.clone(),
@@ -81,7 +92,9 @@ impl Command {
             },
         };
         request.options = client.flags.options_over(defaults);
-        request.selection = self.selection(&selection, flow)?;
+        if self.verb.has_hosts() {
+            request.selection = self.selection(&selection, flow)?;
+        }
         request.sealed = self.sealed(&client.flags, flow)?;
         if let Some(script) = request.as_exec_mut().and_then(|exec| exec.script.as_mut())
             && let Some(path) = &client.script
@@ -90,7 +103,7 @@ impl Command {
             script.id.clone_from(id);
         }
         self.check_request(&request)?;
-        Ok(StepRequest { request, client })
+        Ok(StepRequest { request, action, client })
     }
 
     /// The words of the command line that the step stands for, with their values filled in.
@@ -117,16 +130,44 @@ impl Command {
         let words = self.fill_words(lookup)?;
         let matches = self.definition().clone().try_get_matches_from(words).map_err(explain)?;
         let mut client = ClientNeeds::default();
-        let (request, selection, flags) = match self.kind {
-            Some(JobKind::Exec) => {
+        let mut action = None;
+        let (request, selection, flags) = match self.verb {
+            Verb::Put => {
+                let args = PutArgs::from_arg_matches(&matches).map_err(explain)?;
+                client.exclude_files.extend(args.patterns.files().map(String::from));
+                (
+                    JobRequest::new(args.request(exclude_files)),
+                    SelectionFlags::default(),
+                    JobFlags::default(),
+                )
+            }
+            Verb::Tag => {
+                let TagArgs { reference, tag } =
+                    TagArgs::from_arg_matches(&matches).map_err(explain)?;
+                ArtifactReference::split(&reference)
+                    .and_then(|_| ArtifactReference::check_label(&tag))
+                    .map_err(|error| self.refuse(error))?;
+                action = Some(StepAction::Tag { reference, tag });
+                Default::default()
+            }
+            Verb::SyncWait => {
+                let SyncWaitArgs { name, limit } =
+                    SyncWaitArgs::from_arg_matches(&matches).map_err(explain)?;
+                action = Some(StepAction::WaitForSync {
+                    name,
+                    limit_ms: limit.map(|it| it.as_millis() as u64),
+                });
+                Default::default()
+            }
+            Verb::Exec => {
                 let args = ExecArgs::from_arg_matches(&matches).map_err(explain)?;
                 let exec = args.request().map_err(|error| self.refuse(error))?;
                 client.script = args.exec.script;
                 client.output = args.show.output;
                 (JobRequest::new(exec), args.selection, args.job)
             }
-            Some(JobKind::Push) => {
-                let (push, args) = if self.is_verify {
+            Verb::Push | Verb::Verify => {
+                let (push, args) = if self.verb == Verb::Verify {
                     let args = CopyArgs::from_arg_matches(&matches).map_err(explain)?;
                     (args.verify_request(exclude_files), args)
                 } else {
@@ -136,17 +177,16 @@ impl Command {
                 client.exclude_files.extend(args.transfer.patterns.files().map(String::from));
                 (JobRequest::new(push), args.selection, args.job)
             }
-            Some(JobKind::Pull) => {
+            Verb::Pull => {
                 let args = PullArgs::from_arg_matches(&matches).map_err(explain)?;
                 client.exclude_files.extend(args.transfer.patterns.files().map(String::from));
                 (JobRequest::new(args.request(exclude_files)), args.selection, args.job)
             }
-            // The parser makes a step of no other kind than these and a ping.
-            Some(_) => {
+            Verb::Ping => {
                 let args = PingArgs::from_arg_matches(&matches).map_err(explain)?;
                 (JobRequest::default(), args.selection, args.job)
             }
-            None => {
+            Verb::Each => {
                 let EachArgs { selection, fanout, batch, pause, max_errors, skip_offline } =
                     EachArgs::from_arg_matches(&matches).map_err(explain)?;
                 let flags = JobFlags {
@@ -162,7 +202,7 @@ impl Command {
         };
         client.flags = flags;
         client.hostfiles.clone_from(&selection.hostfile);
-        Ok(ParsedArgs { request, selection, client })
+        Ok(ParsedArgs { request, action, selection, client })
     }
 
     /// The word that names a push's source or a pull's sink.
@@ -172,7 +212,7 @@ impl Command {
 
     fn endpoint_index(&self) -> Option<usize> {
         match self.kind? {
-            JobKind::Push => Some(0),
+            JobKind::Push => Some(usize::from(self.verb == Verb::Put)),
             JobKind::Pull => Some(self.dest_index()),
             _ => None,
         }
@@ -189,6 +229,21 @@ impl Command {
         word: &Word,
         lookup: Lookup,
     ) -> Result<String, Diagnostic> {
+        // A reference is checked whole once it is filled in, so a value can make it nothing else.
+        let is_put_source = self.verb == Verb::Put && index == 1;
+        let is_artifact = self.kind == Some(JobKind::Push)
+            && index == 0
+            && word.text.starts_with(ARTIFACT_SCHEME);
+        if is_artifact || (!self.verb.has_hosts() && !is_put_source) {
+            return fill::text(&word.text, lookup).map_err(|fault| fault.at(word.at));
+        }
+        if is_put_source && ["oci:", "docker://"].iter().any(|it| word.text.starts_with(it)) {
+            return Err(fault(
+                "a step cannot read a registry, or take oci:",
+                "give the folder of an OCI layout, as `skopeo copy` writes one",
+            )
+            .at(word.at));
+        }
         let Some(endpoint) = self.endpoint_index() else { return Ok(word.text.clone()) };
         let mut filled =
             fill::host_and_path(&word.text, lookup).map_err(|fault| fault.at(word.at))?;
@@ -196,11 +251,11 @@ impl Command {
         if filled == STANDARD_STREAM && word.text != STANDARD_STREAM {
             filled.insert_str(0, "./");
         }
-        let is_source = index < self.dest_index();
+        let is_source = is_put_source || index < self.dest_index();
         if is_source {
             fill::check_source(&word.text, lookup).map_err(|fault| fault.at(word.at))?;
         }
-        let is_endpoint = is_source == (endpoint == 0);
+        let is_endpoint = is_put_source || is_source == (endpoint == 0);
         let (host, path) = split_host(&filled);
         let template = check_path(path).map_err(|fault| fault.at(word.at))?;
         let wrong = match host {
@@ -273,7 +328,9 @@ impl Command {
             if push.source_user.is_some() && request.client_path().is_some() {
                 return Err(self.refuse("--source-user is for a source like HOST:PATH"));
             }
-            push.write_options().map_err(|error| self.refuse(error))?;
+            push.write_options()
+                .and_then(|_| push.check_artifact())
+                .map_err(|error| self.refuse(error))?;
             if push.is_stream() {
                 push.source_path()
                     .and_then(|_| push.check_stream())
@@ -288,9 +345,9 @@ impl Command {
     }
 
     fn with_help(&self, error: impl ToString) -> Fault {
-        let hint = match self.kind {
-            Some(_) => format!("see `covey {} --help`", self.verb()),
-            None => "write it like `each -w SET -f 2 { … }`".into(),
+        let hint = match self.verb {
+            Verb::Each => "write it like `each -w SET -f 2 { … }`".into(),
+            _ => format!("see `covey {} --help`", self.verb()),
         };
         fault(error.to_string(), hint)
     }

@@ -15,7 +15,7 @@ mod run;
 mod words;
 
 pub use ast::{Flow, MAX_FLOW_BYTES};
-pub use command::{ClientNeeds, StepRequest};
+pub use command::{ClientNeeds, StepAction, StepRequest};
 pub use cron_schedule::{CronSchedule, Due, InvalidCron};
 pub use diagnostic::{Diagnostic, Diagnostics};
 pub use outline::{HostsKnown, StepError, StepOutline};

@@ -5,7 +5,10 @@ use std::collections::VecDeque;
 use std::sync::LazyLock;
 
 use clap::{Arg, Args};
-use covey_args::{CopyArgs, ExecArgs, PingArgs, PullArgs, PushArgs, SelectionFlags};
+use covey_args::{
+    CopyArgs, ExecArgs, PingArgs, PullArgs, PushArgs, PutArgs, SelectionFlags, SyncWaitArgs,
+    TagArgs,
+};
 use covey_spec::{Amount, JobKind, Pause};
 
 use crate::diagnostic::{Diagnostic, Diagnostics, Fault, Position, fault, suggest};
@@ -30,12 +33,42 @@ pub(crate) struct EachArgs {
     pub(crate) skip_offline: bool,
 }
 
+/// What a step does, as its first words say.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Verb {
+    Exec,
+    Push,
+    Pull,
+    Ping,
+    Each,
+    Verify,
+    Put,
+    Tag,
+    SyncWait,
+}
+
+impl Verb {
+    /// The kind of the job that the step starts, if it starts one.
+    fn kind(self) -> Option<JobKind> {
+        match self {
+            Self::Exec => Some(JobKind::Exec),
+            Self::Push | Self::Verify | Self::Put => Some(JobKind::Push),
+            Self::Pull => Some(JobKind::Pull),
+            Self::Ping => Some(JobKind::Ping),
+            Self::Each | Self::Tag | Self::SyncWait => None,
+        }
+    }
+
+    pub(crate) fn has_hosts(self) -> bool {
+        !matches!(self, Self::Put | Self::Tag | Self::SyncWait)
+    }
+}
+
 #[derive(Clone)]
 pub(crate) struct Command {
-    /// `None` for an `each`.
+    pub(crate) verb: Verb,
+    /// `None` for a step that starts no job.
     pub(crate) kind: Option<JobKind>,
-    /// The step is a `verify`, whose job is a push that only compares.
-    pub(crate) is_verify: bool,
     pub(crate) at: Position,
     pub(crate) options: Vec<GivenOption>,
     pub(crate) operands: Vec<Word>,
@@ -53,12 +86,11 @@ pub(crate) struct GivenOption {
 }
 
 impl Command {
-    pub(crate) fn new(kind: Option<JobKind>, verb: &Word) -> Self {
-        let is_verify = verb.text == "verify";
+    pub(crate) fn new(verb: Verb, at: Position) -> Self {
         Self {
-            kind,
-            is_verify,
-            at: verb.at,
+            verb,
+            kind: verb.kind(),
+            at,
             options: Vec::new(),
             operands: Vec::new(),
             is_faulty: false,
@@ -98,7 +130,8 @@ impl Command {
             command.build();
             command
         }
-        static ALL: LazyLock<[clap::Command; 6]> = LazyLock::new(|| {
+        // They are in the order of `Verb`.
+        static ALL: LazyLock<[clap::Command; 9]> = LazyLock::new(|| {
             [
                 define::<ExecArgs>("exec"),
                 define::<PushArgs>("push"),
@@ -106,16 +139,12 @@ impl Command {
                 define::<PingArgs>("ping"),
                 define::<EachArgs>("each"),
                 define::<CopyArgs>("verify"),
+                define::<PutArgs>("artifact put"),
+                define::<TagArgs>("artifact tag"),
+                define::<SyncWaitArgs>("sync wait"),
             ]
         });
-        &ALL[match self.kind {
-            Some(JobKind::Exec) => 0,
-            Some(JobKind::Push) if self.is_verify => 5,
-            Some(JobKind::Push) => 1,
-            Some(JobKind::Pull) => 2,
-            Some(JobKind::Ping | JobKind::Flow | JobKind::Upgrade | JobKind::Shell) => 3,
-            None => 4,
-        }]
+        &ALL[self.verb as usize]
     }
 
     pub(crate) fn has(&self, id: &str) -> bool {

@@ -32,6 +32,8 @@ pub enum HostsKnown {
     /// The step runs on the hosts of the `each` that it is in, one by one.
     OfEach,
     Later,
+    /// The step acts on the master alone.
+    None,
 }
 
 /// Why a step's request cannot be made while the flow runs.
@@ -143,6 +145,7 @@ impl Flow {
                 .is_some_and(|it| it.steps().next().is_some())
         };
         match words[..] {
+            _ if !command.verb.has_hosts() => HostsKnown::None,
             [word] if word.text == "{each}" && command.has("sets") && !command.has("hostfile") => {
                 HostsKnown::OfEach
             }

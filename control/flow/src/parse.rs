@@ -2,19 +2,19 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use covey_spec::{JobKind, JobRequest, PathTemplate};
+use covey_spec::{JobRequest, PathTemplate};
 use covey_types::parse_duration;
 
 use crate::ast::{Arm, Block, Flow, Kind, MAX_DEPTH, MAX_STEPS, Node, ROOT, Retry, StepId};
 use crate::condition::Condition;
 use crate::diagnostic::{Diagnostic, Diagnostics, Position, fault, suggest};
 use crate::fill::{self, is_name};
-use crate::options::Command;
+use crate::options::{Command, Verb};
 use crate::words::{self, Token, Word};
 
-const KEYWORDS: [&str; 16] = [
-    "exec", "push", "pull", "verify", "ping", "parallel", "each", "if", "else", "wait", "confirm",
-    "abort", "finally", "param", "try", "retry",
+const KEYWORDS: [&str; 18] = [
+    "artifact", "sync", "exec", "push", "pull", "verify", "ping", "parallel", "each", "if", "else",
+    "wait", "confirm", "abort", "finally", "param", "try", "retry",
 ];
 /// The variables that decide what a command runs. No parameter may have one of these names.
 const UNSAFE_VARIABLES: [&str; 7] = ["PATH", "HOME", "SHELL", "IFS", "ENV", "BASH_ENV", "ZDOTDIR"];
@@ -174,7 +174,7 @@ impl Parser<'_> {
                 Err(fault("an `each` cannot be inside another", hint).at(at))
             }
             "each" => {
-                let command = Command::new(None, &first).scan(head.words, self.diagnostics);
+                let command = Command::new(Verb::Each, first.at).scan(head.words, self.diagnostics);
                 self.flow.steps[id].kind = Kind::Each(command.clone(), Block::default());
                 Ok(Kind::Each(command, self.body(id, at)?))
             }
@@ -189,12 +189,26 @@ impl Parser<'_> {
         }
     }
 
-    fn job(&mut self, verb: &Word, head: Head) -> Parsed<Kind> {
-        let kind = match verb.text.as_str() {
-            "exec" => JobKind::Exec,
-            "push" | "verify" => JobKind::Push,
-            "pull" => JobKind::Pull,
-            "ping" => JobKind::Ping,
+    fn job(&mut self, verb: &Word, mut head: Head) -> Parsed<Kind> {
+        let known = match verb.text.as_str() {
+            "exec" => Verb::Exec,
+            "push" => Verb::Push,
+            "verify" => Verb::Verify,
+            "pull" => Verb::Pull,
+            "ping" => Verb::Ping,
+            first @ ("artifact" | "sync") => {
+                match (first, head.words.pop_front().as_ref().map(|it| it.text.as_str())) {
+                    ("artifact", Some("put")) => Verb::Put,
+                    ("artifact", Some("tag")) => Verb::Tag,
+                    ("sync", Some("wait")) => Verb::SyncWait,
+                    _ => {
+                        let hint = "the steps are `artifact put`, `artifact tag` and `sync wait`";
+                        return Err(
+                            fault(format!("this `{first}` is not a step"), hint).at(verb.at)
+                        );
+                    }
+                }
+            }
             other => {
                 let hint = match other {
                     "covey" => "leave `covey` out".into(),
@@ -211,7 +225,7 @@ impl Parser<'_> {
                 return Err(fault(format!("`{other}` is not a step"), hint).at(verb.at));
             }
         };
-        Ok(Kind::Job(Command::new(Some(kind), verb).scan(head.words, self.diagnostics)))
+        Ok(Kind::Job(Command::new(known, verb.at).scan(head.words, self.diagnostics)))
     }
 
     fn wait(&mut self, id: StepId, at: Position, mut head: Head) -> Parsed<Kind> {

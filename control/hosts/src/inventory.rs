@@ -35,6 +35,8 @@ pub struct Inventory {
     pub groups: BTreeMap<String, String>,
     /// The declared zones, which may have no hosts yet.
     pub zones: BTreeSet<String>,
+    /// It has only some of the fleet's hosts, so a name that it lacks is no mistake.
+    pub(crate) is_partial: bool,
 }
 
 impl Inventory {
@@ -44,6 +46,20 @@ impl Inventory {
         self.names.insert(host.name.to_ascii_lowercase(), id);
         self.ips.extend(host.ips.iter().map(|&ip| (ip, id)));
         self.hosts.insert(id, host);
+    }
+
+    /// A copy with only these hosts. It shows which of them a stored selection has, at a cost that the fleet's size has no part in.
+    pub fn only(&self, hosts: impl IntoIterator<Item = HostId>) -> Self {
+        let mut part = Self {
+            groups: self.groups.clone(),
+            zones: self.zones.clone(),
+            is_partial: true,
+            ..Self::default()
+        };
+        for (id, host) in hosts.into_iter().filter_map(|id| Some((id, self.get(id)?))) {
+            part.insert(id, host.clone());
+        }
+        part
     }
 
     pub fn remove(&mut self, id: HostId) {

@@ -148,6 +148,13 @@ impl<'a> Resolver<'a> {
         let is_right = self.source == Source::Right;
         match term {
             Term::Names(pattern) if is_right => self.granted_names(pattern),
+            Term::Names(pattern)
+                if inventory.is_partial
+                    && !pattern.may_spell_an_ip()
+                    && self.is_quicker_to_scan(pattern) =>
+            {
+                self.scan(pattern)
+            }
             Term::Names(pattern) => self.names(pattern),
             Term::Wildcard(pattern) if self.is_quicker_to_scan(pattern) => self.scan(pattern),
             Term::Wildcard(pattern) => self.each(pattern, Self::wildcard),
@@ -217,7 +224,9 @@ impl<'a> Resolver<'a> {
     /// Whether the set goes on without a name that no visible host has.
     fn may_lack(&self, name: &str) -> bool {
         let is_hidden = self.inventory.named(name).is_some() || !self.holders_of(name).is_empty();
-        if is_hidden {
+        if self.inventory.is_partial {
+            true
+        } else if is_hidden {
             self.source == Source::Group
         } else {
             self.source.outlives_revoked_hosts() && self.inventory.was_revoked(name)

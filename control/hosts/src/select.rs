@@ -149,6 +149,25 @@ impl Inventory {
         Ok(())
     }
 
+    /// The hosts that a selection has now, if it was checked when it was stored. It may have none, and it takes no `pick`.
+    pub fn members(&self, selection: &Selection) -> Resolved {
+        let view = FleetView {
+            visible: None,
+            history: &|_, _| Err("a selection that follows the fleet cannot name a job".into()),
+        };
+        let mut resolver = Resolver::new(self, Some(view), Source::Flow);
+        let mut hosts = if selection.hosts.is_empty() {
+            self.matching(|_| true)
+        } else {
+            resolver.union(&selection.hosts)?
+        };
+        for text in &selection.filters {
+            let filter = Filter::parse(text)?;
+            hosts.retain(|&id| self.get(id).is_some_and(|host| filter.passes(host)));
+        }
+        Ok(&hosts - &resolver.union(&selection.exclude)?)
+    }
+
     /// Like [`Self::select`], for someone who may not see every host.
     pub fn select_for(
         &self,

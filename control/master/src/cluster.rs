@@ -50,6 +50,10 @@ impl Cluster {
         self.meta.last_master > FIRST_MASTER
     }
 
+    pub(crate) fn masters(&self) -> &BTreeMap<u32, MasterRecord> {
+        &self.masters
+    }
+
     /// The addresses at which hosts look for the leader.
     pub(crate) fn join_addresses(&self) -> Vec<String> {
         self.masters.values().map(|master| master.contact.join.clone()).collect()

@@ -24,6 +24,12 @@ pub enum Defect {
     ForgetsIdempotencyKeys,
     /// A message's MAC is not checked. A relay can make up its hosts' results.
     BelievesForgeries,
+    /// An install that its agent has lost is believed when it says that nothing changed. A sync's command may never run.
+    ForgetsOwedCommands,
+    /// A keeper may let go of a copy as soon as the artifact is stored.
+    ReleasesCopiesEarly,
+    /// A host that waits for its turn is given the last release that passed, even if it has a later one.
+    CatchesUpFromUnpassed,
 }
 
 /// The defect that has been planted, if any. Without the feature `defects` there can be none.

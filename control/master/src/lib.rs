@@ -22,7 +22,10 @@
 //! | `access` | Users, their tokens, join tokens, and the fleet's rules |
 //! | `alerts`, `utilization` | What is wrong, and how busy relays are |
 //! | `scripts`, `output_reads` | Which scripts are being stored, and which reads of output await a host |
+//! | `swarm` | Who downloads a payload from whom |
 //! | `jobs` | The life of each job, from its first grant to its last result |
+//! | `artifacts` | Which artifacts there are, who keeps them, and how they are fetched |
+//! | `syncs` | Which jobs each sync needs |
 //! | `submit` | Whether a request becomes a job |
 //! | `flows`, `schedules` | When a flow's steps start, and when a scheduled flow does |
 //! | `proposals` | Which changes wait for a second person |
@@ -32,6 +35,7 @@
 mod access;
 mod alerts;
 mod api;
+mod artifacts;
 mod cluster;
 mod config;
 mod context;
@@ -52,6 +56,8 @@ mod scripts;
 pub mod store;
 mod submit;
 mod subsystems;
+mod swarm;
+mod syncs;
 #[cfg(test)]
 mod testing;
 mod text;

@@ -4,6 +4,7 @@ use covey_types::JobId;
 
 use crate::access::Access;
 use crate::alerts::{AlertEvaluator, Alerts};
+use crate::artifacts::Artifacts;
 use crate::cluster::Cluster;
 use crate::context::Context;
 use crate::flows::Flows;
@@ -15,6 +16,7 @@ use crate::schedules::{ScheduleEnv, Schedules};
 use crate::scripts::Scripts;
 use crate::store::StoreError;
 use crate::submit::{JobEnv, Submissions};
+use crate::syncs::{SyncView, Syncs};
 use crate::utilization::UtilizationLog;
 
 pub(crate) struct Subsystems {
@@ -28,6 +30,8 @@ pub(crate) struct Subsystems {
     pub(crate) output_reads: OutputReads,
     pub(crate) scripts: Scripts,
     pub(crate) jobs: Jobs,
+    pub(crate) artifacts: Artifacts,
+    pub(crate) syncs: Syncs,
     pub(crate) submissions: Submissions,
     pub(crate) flows: Flows,
     pub(crate) schedules: Schedules,
@@ -42,8 +46,19 @@ impl Subsystems {
     ) -> Result<Self, StoreError> {
         let access = Access::load(&*cx.store)?;
         let mut jobs = Jobs::load(cx, &hosts)?;
-        let flows =
-            Flows::load(&mut JobEnv { cx, hosts: &hosts, access: &access, jobs: &mut jobs })?;
+        let mut artifacts = Artifacts::load(cx, &cluster)?;
+        let syncs = Syncs::load(
+            cx,
+            SyncView { hosts: &hosts, access: &access, catalog: &artifacts.catalog },
+        )?;
+        let flows = Flows::load(&mut JobEnv {
+            cx,
+            hosts: &hosts,
+            access: &access,
+            jobs: &mut jobs,
+            artifacts: &mut artifacts,
+            syncs: &syncs,
+        })?;
         Ok(Self {
             cluster,
             hosts,
@@ -54,6 +69,8 @@ impl Subsystems {
             utilization: UtilizationLog::default(),
             output_reads: OutputReads::new(cx),
             jobs,
+            artifacts,
+            syncs,
             scripts: Scripts::default(),
             submissions: Submissions::default(),
             flows,
@@ -74,11 +91,30 @@ impl Subsystems {
         (&mut self.tree_config, TreeView { hosts: &self.hosts, cluster: &self.cluster })
     }
 
+    pub(crate) fn job_env<'a>(&'a mut self, cx: &'a mut Context) -> JobEnv<'a> {
+        self.flows(cx).1
+    }
+
+    /// Returns the syncs with what they depend on.
+    pub(crate) fn syncs(&mut self) -> (&mut Syncs, SyncView<'_>) {
+        (
+            &mut self.syncs,
+            SyncView { hosts: &self.hosts, access: &self.access, catalog: &self.artifacts.catalog },
+        )
+    }
+
     /// Returns the flows with what they act on.
     pub(crate) fn flows<'a>(&'a mut self, cx: &'a mut Context) -> (&'a mut Flows, JobEnv<'a>) {
         (
             &mut self.flows,
-            JobEnv { cx, hosts: &self.hosts, access: &self.access, jobs: &mut self.jobs },
+            JobEnv {
+                cx,
+                hosts: &self.hosts,
+                access: &self.access,
+                jobs: &mut self.jobs,
+                artifacts: &mut self.artifacts,
+                syncs: &self.syncs,
+            },
         )
     }
 
@@ -87,7 +123,14 @@ impl Subsystems {
         &'a mut self,
         cx: &'a mut Context,
     ) -> (&'a mut Schedules, ScheduleEnv<'a>) {
-        let jobs = JobEnv { cx, hosts: &self.hosts, access: &self.access, jobs: &mut self.jobs };
+        let jobs = JobEnv {
+            cx,
+            hosts: &self.hosts,
+            access: &self.access,
+            jobs: &mut self.jobs,
+            artifacts: &mut self.artifacts,
+            syncs: &self.syncs,
+        };
         (
             &mut self.schedules,
             ScheduleEnv { jobs, flows: &mut self.flows, alerts: &mut self.alerts },

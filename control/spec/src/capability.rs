@@ -34,10 +34,12 @@ pub enum Capability {
     Encryption,
     /// A command on a terminal.
     Shell,
+    /// Fetching, keeping and serving artifacts, and being the source of one.
+    Artifacts,
 }
 
 impl Capability {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::DryRun,
         Self::RsyncExcludes,
         Self::Archive,
@@ -49,6 +51,7 @@ impl Capability {
         Self::SetRate,
         Self::Encryption,
         Self::Shell,
+        Self::Artifacts,
     ];
 
     /// The name on the wire and in messages. It is signed, so it never changes.
@@ -65,6 +68,7 @@ impl Capability {
             Self::SetRate => "set_rate",
             Self::Encryption => "encryption",
             Self::Shell => "shell",
+            Self::Artifacts => "artifacts",
         }
     }
 

@@ -111,7 +111,8 @@ impl Operation {
                 push @ Push {
                     from,
                     filter,
-                    read_options: ReadOptions { archive, live, numeric_ids: _ },
+                    read_options: ReadOptions { archive, live, contents_only, numeric_ids: _ },
+                    artifact,
                     producer: _,
                     payload_key,
                     write_options:
@@ -149,6 +150,7 @@ impl Operation {
                     (*live, Capability::Live),
                     (*in_place, Capability::InPlace),
                     (payload_key.is_some(), Capability::Encryption),
+                    (artifact.is_some() || *contents_only, Capability::Artifacts),
                 ]);
                 // A client applies the filter itself. Hosts read it only to delete, or as the source.
                 let hosts_filter = *delete || from.host.is_some();
@@ -158,7 +160,7 @@ impl Operation {
             }
             Self::Pull(Pull {
                 filter,
-                read_options: ReadOptions { archive, numeric_ids: _, live: _ },
+                read_options: ReadOptions { archive, numeric_ids: _, live: _, contents_only: _ },
                 to_stdout,
                 source,
                 more_sources,
@@ -278,6 +280,7 @@ mod tests {
             let push = Operation::Push(Push {
                 producer: None,
                 payload_key: None,
+                artifact: None,
                 from: endpoint(source_host),
                 source: "a".into(),
                 filter: excluding("/cache"),

@@ -1,9 +1,11 @@
 //! What a job is: the request that a user submits, and the spec that its hosts receive.
 
+mod artifact;
 mod capability;
 mod elf;
 mod exec;
 mod job;
+pub mod oci;
 mod pace;
 mod request;
 mod rule;
@@ -14,6 +16,9 @@ mod template;
 mod transfer;
 mod upgrade;
 
+pub use artifact::{
+    ARTIFACT_SCHEME, ArtifactContent, ArtifactId, ArtifactReference, ArtifactSource, ReferenceError,
+};
 pub use capability::{Capabilities, Capability};
 pub use elf::ElfMachine;
 pub use exec::{
@@ -23,9 +28,9 @@ pub use job::{JobSpec, Operation};
 pub use pace::{Amount, Pace, PaceError, Pause};
 pub use request::{
     EndpointPath, ExecRequest, ExecRequestError, FlowRequest, JobAction, JobKind, JobOptions,
-    JobRequest, JobTimeouts, MIN_BYTES_PER_SECOND, PingRequest, PullRequest, PushRequest,
-    RequestError, ScriptName, ShellRequest, StoredRequest, TransferRequestError, UpgradeRequest,
-    UpgradeRequestError, shorten,
+    JobRequest, JobTimeouts, MAX_COPIES, MIN_BYTES_PER_SECOND, PingRequest, PullRequest,
+    PushRequest, RequestError, ScriptName, ShellRequest, StoredRequest, TransferRequestError,
+    UpgradeRequest, UpgradeRequestError, shorten,
 };
 pub use rule::{Rule, RuleAction};
 pub use script::{Runner, ScriptError, clean_script, script_needs_cleaning};

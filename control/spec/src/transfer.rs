@@ -4,7 +4,7 @@ use covey_chunking::{Filter, FilterRules, PayloadDescriptor};
 use covey_types::{CipherKey, HostId, Key};
 use serde::{Deserialize, Serialize};
 
-use crate::{Exec, PathTemplate, TemplateError};
+use crate::{ArtifactContent, ArtifactSource, Exec, PathTemplate, TemplateError};
 
 /// The one end of a transfer that is not among its targets: a push's source, or a pull's sink.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,9 +46,18 @@ pub struct Push {
     /// Encrypts the payload's hashes, and all that passes a bridge. Absent if a host of the job is too old to use it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub payload_key: Option<CipherKey>,
+    /// With this, each host fetches the payload into its cache, and `from` has only the key that has signed it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub artifact: Option<ArtifactSource>,
 }
 
 impl Push {
+    pub fn artifact_content(&self) -> Option<ArtifactContent> {
+        let &ArtifactSource { id, family, .. } = self.artifact.as_ref()?;
+        let (shape, payload_key) = self.shape.clone().zip(self.payload_key)?;
+        Some(ArtifactContent { id, family, shape, signer: self.from.key, payload_key })
+    }
+
     pub fn is_stream(&self) -> bool {
         self.producer.is_some() || self.shape.as_ref().is_some_and(|shape| shape.is_stream)
     }
@@ -70,6 +79,9 @@ pub struct ReadOptions {
     /// Files may change or vanish while they are read.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub live: bool,
+    /// A folder stands for its contents, with or without a slash at its end.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub contents_only: bool,
 }
 
 impl ReadOptions {

@@ -41,6 +41,10 @@ impl<T: Copy + Ord> TimerQueue<T> {
         }
     }
 
+    pub fn get(&self, timer: T) -> Option<MonoTime> {
+        self.deadlines.get(&timer).copied()
+    }
+
     pub fn earliest(&self) -> Option<MonoTime> {
         self.queue.first().map(|&(deadline, _)| deadline)
     }

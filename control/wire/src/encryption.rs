@@ -28,7 +28,11 @@ impl SendingKey {
                 let mac = self.secret.cipher_key().encrypt(&id.to_be_bytes(), &mut bytes);
                 Up::ReadReply { id, reply: ReadReply::Bytes(bytes.into()), mac, is_encrypted: true }
             }
-            message if self.encrypts && message.is_confidential() => {
+            // Any master that knows of artifacts can decrypt.
+            message
+                if (self.encrypts && message.is_confidential())
+                    || matches!(message, Up::Store { .. }) =>
+            {
                 let (frame, tag) = encrypt(&self.secret.cipher_key(), UP, &message);
                 Up::Encrypted { frame, tag }
             }

@@ -1,5 +1,6 @@
 //! The messages on control links, the grants and MACs that authenticate them, and their encryption.
 
+mod artifacts;
 mod encryption;
 mod grant;
 mod host;
@@ -14,6 +15,7 @@ mod tests;
 mod transfer;
 pub mod tree;
 
+pub use artifacts::{FromStore, HeldCopy, ImageFile, ToStore};
 pub use encryption::{SendingKey, decrypt_start, encrypt_start};
 pub use grant::{
     BRIDGE_TICKET_PURPOSE, BridgeTicket, CheckedJob, GRANT_PURPOSE, GRANT_VALID_MS, Grant,

@@ -10,8 +10,8 @@ use serde_bytes::ByteBuf;
 
 use crate::tree::{RelayConfig, RelayOffer, UplinkConfig};
 use crate::{
-    Contact, FromEndpoint, Hello, Incarnation, InputChunk, InputRequest, Mac, Peer, ReadReply,
-    ReadRequest, RelayLoad, ToEndpoint,
+    Contact, FromEndpoint, FromStore, Hello, Incarnation, InputChunk, InputRequest, Mac, Peer,
+    ReadReply, ReadRequest, RelayLoad, ToEndpoint, ToStore,
 };
 
 /// From a master or relay to a host.
@@ -158,6 +158,9 @@ pub enum Down {
         ticket: ByteBuf,
         #[serde(rename = "order")]
         message: ToEndpoint,
+    },
+    Store {
+        message: Box<ToStore>,
     },
     /// End the job, and report a result even if it never began.
     Cancel {
@@ -330,15 +333,31 @@ pub enum Up {
         job: JobId,
         outcome: Box<Outcome>,
     },
+    /// It is always encrypted.
+    Store {
+        message: Box<FromStore>,
+    },
     /// From a newer version, and ignored.
     #[serde(other)]
     Unknown,
 }
 
+impl From<ToStore> for Down {
+    fn from(message: ToStore) -> Self {
+        Self::Store { message: message.into() }
+    }
+}
+
 impl Down {
     /// Whether this message has something of a job's that no relay may read.
     pub fn is_confidential(&self) -> bool {
-        matches!(self, Self::ContentKey { .. } | Self::Input { .. } | Self::Endpoint { .. })
+        matches!(
+            self,
+            Self::ContentKey { .. }
+                | Self::Input { .. }
+                | Self::Endpoint { .. }
+                | Self::Store { .. }
+        )
     }
 
     /// Whether a host obeys this message only inside [`Down::Authenticated`]. A message without a MAC can
@@ -358,6 +377,7 @@ impl Down {
             | Self::Bridge { .. }
             | Self::Cancel { .. }
             | Self::SetRate { .. }
+            | Self::Store { .. }
             | Self::Read { .. }
             | Self::Input { .. }
             | Self::Delivered { .. }
@@ -403,6 +423,7 @@ impl Up {
             Self::Output { .. }
             | Self::Endpoint { .. }
             | Self::Alarm { .. }
+            | Self::Store { .. }
             | Self::Journal { .. } => true,
             _ => false,
         }
@@ -418,6 +439,7 @@ impl Up {
             | Self::InputRequest { .. }
             | Self::Stalled { .. }
             | Self::Stored { .. }
+            | Self::Store { .. }
             | Self::Alarm { .. }
             | Self::Result { .. } => true,
             // Relays read these messages, so each has a MAC in a field of its own instead of an envelope.

@@ -62,6 +62,7 @@ fn wire_bytes_are_pinned() {
             more_sources: Vec::new(),
             for_upgrade: false,
             payload_key: None,
+            artifact: None,
         }),
     };
     let peer = Peer { id: HostId(2), name: "h".into(), address: "h:1".into(), route: None };

@@ -8,6 +8,7 @@
 //! | `supervisor`, `spool` | Runs commands in processes that outlive the agent, and keeps their output |
 //! | `password` | Checks a user's password with PAM, LDAP or Windows |
 //! | `upgrade` | Checks, tries and adopts a new program |
+//! | `registry` | Serves container images from the store of artifacts |
 //! | `staging_gc` | Removes what interrupted transfers have left |
 //! | `facts`, `doctor` | Describes the host, to the master and to an operator |
 //! | `os` | The calls that differ between operating systems |
@@ -20,6 +21,7 @@ mod facts;
 mod journal_file;
 mod os;
 mod password;
+mod registry;
 mod spool;
 mod staging_gc;
 mod supervisor;
@@ -35,6 +37,7 @@ use anyhow::{Context, ensure};
 pub use covey_access::{Policy, PolicyError};
 use covey_base::disk;
 use covey_link::{Listener, PEER_PORT};
+use covey_transfer::StoreLimits;
 use futures_util::future::LocalBoxFuture;
 
 pub use crate::connection::{Connection, HostKeys, LinkLost};
@@ -75,6 +78,9 @@ pub struct Config {
     pub relay_cache_bytes: Option<u64>,
     /// Where to serve metrics.
     pub metrics: Option<SocketAddr>,
+    pub artifacts: StoreLimits,
+    /// Where to serve container images. It must be a loopback address.
+    pub registry: Option<SocketAddr>,
 }
 
 /// Becomes the program that an upgrade has left in this data folder, if any. Call it before settings are
@@ -107,6 +113,8 @@ async fn run_until(mut config: Config, stop: impl Future<Output = ()>) -> anyhow
     os::reap_inherited();
     let metrics_listener =
         config.metrics.map(|address| Listener::bind(Some(address), 0)).transpose()?;
+    let registry_listener =
+        config.registry.map(|address| Listener::bind(Some(address), 0)).transpose()?;
     let listener = Listener::bind(config.listen, PEER_PORT)?;
     let address = PeerAddress::new(listener.address(), config.advertise.as_deref())?;
 
@@ -124,6 +132,9 @@ async fn run_until(mut config: Config, stop: impl Future<Output = ()>) -> anyhow
         tokio::spawn(driver.serve_metrics(listener));
     }
 
+    if let Some(listener) = registry_listener {
+        tokio::spawn(driver.serve_registry(listener));
+    }
     programs.count_start()?;
     let lasting_programs = programs.clone();
     tokio::spawn(async move {

@@ -14,13 +14,14 @@ use serde::de::DeserializeOwned;
 
 use crate::connection::{Connection, read_json};
 use crate::{
-    Affected, Alert, Applied, AuditHead, AuditRecord, Bearer, BearerRequest, CaState, ClientError,
-    DrainRequest, Events, EventsRequest, FleetStatus, GrantRequest, Group, HostInfo, HostSearch,
-    InputState, JobInfo, JobRequest, JobSettings, JobState, JournalCheckRequest, LabelRequest,
-    Lines, MasterInfo, NewUser, Page, Pending, Profile, Recipients, RetireRequest, RevokeRequest,
-    Revoked, RouteInfo, Rules, ScheduleInfo, ScheduleRequest, SealBatch, Stats, StoredScript,
-    Submitted, TerminalRoute, Token, TokenRequest, TopologyInfo, TopologyRequest, UndrainRequest,
-    UserInfo,
+    Affected, Alert, Applied, ArtifactInfo, ArtifactTicket, AuditHead, AuditRecord, Bearer,
+    BearerRequest, CaState, ClientError, DrainRequest, Events, EventsRequest, FleetStatus,
+    GrantRequest, Group, HostInfo, HostSearch, InputState, JobInfo, JobRequest, JobSettings,
+    JobState, JournalCheckRequest, KeeperInfo, KeepersRequest, LabelRequest, Lines, MasterInfo,
+    NewUser, Page, Pending, Profile, Recipients, RetireRequest, RevokeRequest, Revoked, RouteInfo,
+    Rules, ScheduleInfo, ScheduleRequest, SealBatch, Sharing, Stats, StoredScript, Submitted,
+    SyncHost, SyncInfo, SyncRequest, TagRequest, TerminalRoute, Token, TokenRequest, TopologyInfo,
+    TopologyRequest, UndrainRequest, UserInfo,
 };
 
 type Result<T> = std::result::Result<T, ClientError>;
@@ -261,6 +262,80 @@ impl Client {
 
     pub async fn remove_schedule(&self, name: &str) -> Result<ScheduleInfo> {
         self.call(delete(&format!("/v1/schedules/{}", escape(name)))?).await
+    }
+
+    // Artifacts and syncs
+
+    pub async fn artifacts(&self, name: Option<&str>) -> Result<Vec<ArtifactInfo>> {
+        self.list(&name.map_or("/v1/artifacts".into(), |name| {
+            format!("/v1/artifacts/{}/versions", escape(name))
+        }))
+        .await
+    }
+
+    pub async fn artifact(&self, reference: &str) -> Result<ArtifactInfo> {
+        self.call(get(&format!("/v1/artifacts/{}", escape(reference)))?).await
+    }
+
+    pub async fn tag_artifact(&self, reference: &str, tag: String) -> Result<ArtifactInfo> {
+        self.call(post(&format!("/v1/artifacts/{}/tags", escape(reference)), &TagRequest { tag })?)
+            .await
+    }
+
+    pub async fn sharing(&self, name: &str) -> Result<Sharing> {
+        self.call(get(&format!("/v1/artifacts/{}/share", escape(name)))?).await
+    }
+
+    pub async fn share_artifact(&self, name: &str, sharing: &Sharing) -> Result<Sharing> {
+        self.call(post(&format!("/v1/artifacts/{}/share", escape(name)), sharing)?).await
+    }
+
+    /// Returns the versions that have gone, of which there are none if the reference is a tag.
+    pub async fn remove_artifact(&self, reference: &str) -> Result<Vec<ArtifactInfo>> {
+        self.call(delete(&format!("/v1/artifacts/{}", escape(reference)))?).await
+    }
+
+    pub async fn artifact_ticket(&self, reference: &str) -> Result<ArtifactTicket> {
+        self.call(post(&format!("/v1/artifacts/{}/ticket", escape(reference)), &())?).await
+    }
+
+    pub async fn keepers(&self) -> Result<Vec<KeeperInfo>> {
+        self.list("/v1/keepers").await
+    }
+
+    pub async fn set_keepers(&self, request: &KeepersRequest) -> Result<Vec<KeeperInfo>> {
+        self.call(post("/v1/keepers", request)?).await
+    }
+
+    pub async fn syncs(&self) -> Result<Vec<SyncInfo>> {
+        self.list("/v1/syncs").await
+    }
+
+    /// While the sync is rolling, the master waits up to `wait` before it answers.
+    pub async fn sync(&self, name: &str, wait: std::time::Duration) -> Result<SyncInfo> {
+        self.call(get(&format!("/v1/syncs/{}?wait_ms={}", escape(name), wait.as_millis()))?).await
+    }
+
+    pub async fn sync_hosts(&self, name: &str) -> Result<Vec<SyncHost>> {
+        self.list(&format!("/v1/syncs/{}/hosts", escape(name))).await
+    }
+
+    pub async fn add_sync(&self, sync: &SyncRequest) -> Result<SyncInfo> {
+        let mut body = serde_json::json!(sync);
+        body["job"] = sync.job.to_json();
+        self.call(post("/v1/syncs", &body)?).await
+    }
+
+    pub async fn pause_sync(&self, name: &str) -> Result<SyncInfo> {
+        self.call(post(&format!("/v1/syncs/{}/pause", escape(name)), &())?).await
+    }
+
+    pub async fn resume_sync(&self, name: &str) -> Result<SyncInfo> {
+        self.call(post(&format!("/v1/syncs/{}/resume", escape(name)), &())?).await
+    }
+
+    pub async fn remove_sync(&self, name: &str) -> Result<SyncInfo> {
+        self.call(delete(&format!("/v1/syncs/{}", escape(name)))?).await
     }
 
     // Hosts, groups and zones

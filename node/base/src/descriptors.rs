@@ -45,6 +45,14 @@ impl FilePressure {
     }
 }
 
+/// Whether an error comes of the process's or the system's lack of descriptors or memory.
+pub fn is_out_of_resources(error: &std::io::Error) -> bool {
+    /// `ENFILE` and `EMFILE`, which have these numbers on every Unix.
+    const TOO_MANY_FILES: [i32; 2] = [23, 24];
+    error.kind() == std::io::ErrorKind::OutOfMemory
+        || (cfg!(unix) && error.raw_os_error().is_some_and(|code| TOO_MANY_FILES.contains(&code)))
+}
+
 #[cfg(test)]
 mod tests {
     use super::FilePressure::{self, *};

@@ -1,6 +1,7 @@
 //! The one binary, `covey`: the list of its commands, and the function that runs each.
 
 mod access;
+mod artifact;
 mod common;
 mod daemon;
 #[cfg(feature = "master")]
@@ -77,6 +78,15 @@ enum Command {
     /// Run flows by the clock
     #[command(subcommand, after_help = "Example:\n  covey schedule list")]
     Schedule(schedule::ScheduleCommand),
+    /// Publish files, folders and container images, and tag, share or fetch them
+    #[command(subcommand, after_help = "Example:\n  covey artifact put app:1.4 build/")]
+    Artifact(Box<artifact::ArtifactCommand>),
+    /// Keep hosts' copies equal to an artifact's tag, also on hosts that come later
+    #[command(
+        subcommand,
+        after_help = "Example:\n  covey sync add app -g web artifact://app:prod /srv/app"
+    )]
+    Sync(Box<artifact::SyncCommand>),
     /// List the alerts that fire, and those that were resolved in the last day
     #[command(after_help = "Example:\n  covey alerts --json")]
     Alerts(output::Format),
@@ -109,7 +119,7 @@ enum Command {
     /// List the masters, or take one out
     #[command(subcommand, after_help = "Example:\n  covey cluster list")]
     Cluster(cluster::ClusterCommand),
-    /// Save all that the masters hold, the fleet's keys included
+    /// Save the masters' state, with the fleet's keys and without the bytes of artifacts
     #[command(after_help = "Example:\n  covey backup /backups/covey.backup")]
     Backup(backup::BackupArgs),
     /// Show or replace the fleet's certificate authority
@@ -238,6 +248,8 @@ fn run(Cli { command, client }: Cli) -> anyhow::Result<Exit> {
             Command::Ping(args) => start::ping(&client, args).await,
             Command::Run(args) => start::run(&client, args).await,
             Command::Schedule(command) => schedule::schedule(&client, command).await,
+            Command::Artifact(command) => artifact::artifact(&client, *command).await,
+            Command::Sync(command) => artifact::sync(&client, *command).await,
             Command::Alerts(format) => status::alerts(&client, format).await.map(done),
             Command::Job(command) => manage::manage(&client, command).await,
             Command::Hosts(args) => hosts::hosts(&client, args).await.map(done),

@@ -30,6 +30,7 @@ pub struct Config {
     pub api_certificate: Option<(PathBuf, PathBuf)>,
     /// The disk that uploaded and pulled files may use.
     pub files_bytes: Option<u64>,
+    pub artifacts: covey_transfer::StoreLimits,
     /// Where to serve this master's metrics, to anyone.
     pub metrics: Option<SocketAddr>,
     /// How long trouble must last to raise an alert.

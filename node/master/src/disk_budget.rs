@@ -11,6 +11,7 @@ use std::time::Duration;
 use covey_link::Link;
 use covey_master_core::ApiError;
 use covey_report::ProblemCode;
+use covey_transfer::ArtifactStore;
 use covey_types::format_size;
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
@@ -125,13 +126,14 @@ impl DiskBudget {
         self.own.borrow().iter().chain(&*self.others.borrow()).find(|it| test(it)).cloned()
     }
 
-    /// Measures this master's disk for as long as the master runs, and makes `blob_store` keep clear of the reserve.
+    /// Measures this master's disk for as long as the master runs, and makes files and artifacts keep clear of the reserve.
     pub(crate) async fn watch_own(
         &self,
         name: &str,
         data: &Path,
         store: &Database,
         blob_store: &BlobStore,
+        artifacts: &ArtifactStore,
     ) -> Infallible {
         let mut admitted_bytes = 0;
         loop {
@@ -139,6 +141,7 @@ impl DiskBudget {
             let room = DiskRoom::measure(data, store).await;
             if let Some(room) = room {
                 blob_store.keep_free(room.reserve_bytes, room.spare_bytes());
+                artifacts.keep_free(room.reserve_bytes);
             }
             self.own.send_replace(room.map(|room| Measurement {
                 master: name.into(),

@@ -13,11 +13,13 @@
 //! | `disk_budget`, `blob_store` | Room on the masters' disks, and the files that users upload or pull |
 //! | `node` | The parts above, together, for as long as the process runs |
 //! | `leader` | The loop that drives the core, and the handle by which tasks talk to it |
+//! | `artifacts` | Making an artifact of what has arrived, and keeping the API's uploads as artifacts |
 //! | `follow`, `metrics` | Readers of a job's events, and of the master's figures |
 //! | `workers` | The leader's background tasks |
 //! | `http` | The API and the console |
 //! | `server` | Whether this master leads, and what serves each link that comes in |
 
+mod artifacts;
 mod blob_store;
 mod bootstrap;
 mod config;

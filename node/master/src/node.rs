@@ -3,6 +3,9 @@
 use std::sync::Arc;
 
 use covey_link::Router;
+use covey_transfer::{ArtifactStore, ReceiverInput};
+use covey_types::JobId;
+use tokio::sync::{Mutex, mpsc};
 
 use crate::blob_store::{BlobStore, UploadLedger};
 use crate::config::Config;
@@ -25,6 +28,11 @@ pub(crate) struct Node {
     pub(crate) store: Database,
     pub(crate) tails: Tails,
     pub(crate) blob_store: Arc<BlobStore>,
+    pub(crate) artifacts: ArtifactStore,
+    /// Takes the payload links that are for `artifacts`.
+    pub(crate) payload_links: mpsc::Sender<(JobId, ReceiverInput)>,
+    /// Held while uploads are made again from their artifacts, or change places.
+    pub(crate) uploads_lock: Mutex<()>,
     pub(crate) disk_budget: DiskBudget,
 }
 

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use covey_base::frame;
 use covey_link::{Link, PreAuthLimiter, PreAuthSlot};
 use covey_pki::{Identity, Principal};
@@ -23,14 +23,14 @@ type ReceiverInputs = mpsc::Sender<(JobId, ReceiverInput)>;
 #[derive(Clone)]
 pub struct PayloadAcceptor {
     identity: Arc<Identity>,
-    bridges: Bridges,
-    /// `None` on a master, which receives no transfers of its own.
-    inputs: Option<ReceiverInputs>,
+    /// `None` on a master that does not lead.
+    bridges: Option<Bridges>,
+    inputs: ReceiverInputs,
     awaiting_hello: PreAuthLimiter,
 }
 
 impl PayloadAcceptor {
-    pub fn new(identity: Arc<Identity>, bridges: Bridges, inputs: Option<ReceiverInputs>) -> Self {
+    pub fn new(identity: Arc<Identity>, bridges: Option<Bridges>, inputs: ReceiverInputs) -> Self {
         Self { identity, bridges, inputs, awaiting_hello: PreAuthLimiter::new(MAX_AWAITING_HELLO) }
     }
 
@@ -53,15 +53,16 @@ impl PayloadAcceptor {
             slot.hold(frame::read(&mut link.stream, MAX_HELLO_BYTES)),
         );
         let hello = hello.await.context("it said nothing")??;
+        let bridges = || self.bridges.as_ref().context("this master does not lead");
         let input = match (hello, peer.principal) {
             (PayloadHello::UploadToBridge { job, ticket }, _) => {
-                return self.bridges.supply(job, ticket.as_ref().map(|it| &it[..]), link).await;
+                return bridges()?.supply(job, ticket.as_ref().map(|it| &it[..]), link).await;
             }
             (PayloadHello::ParallelToBridge { job }, _) => {
-                return self.bridges.supply_in_parallel(job, link);
+                return bridges()?.supply_in_parallel(job, link);
             }
             (PayloadHello::Upload { job, ticket: Some(ticket) }, _) => {
-                self.bridges.check(job, &ticket, &link)?;
+                bridges()?.check(job, &ticket, &link)?;
                 (job, ReceiverInput::Bridge { link: link.into() })
             }
             // The transfer compares the link's key with the one that its job names.
@@ -72,7 +73,13 @@ impl PayloadAcceptor {
             (PayloadHello::Parallel { job }, _) => {
                 (job, ReceiverInput::Parallel { link: link.into() })
             }
-            (PayloadHello::Download { job, ticket }, Principal::Host(host)) => {
+            (PayloadHello::Download { job, ticket }, principal) => {
+                // A master or a client that downloads an artifact gets a number that no host has.
+                let host = if let Principal::Host(host) = principal {
+                    host
+                } else {
+                    covey_base::random_u64() as u32 | 1 << 31
+                };
                 self.check_ticket(&ticket, job, Key::new(peer.key.0)).context("bad ticket")?;
                 (job, ReceiverInput::Downloader { host: HostId(host), link: link.into() })
             }
@@ -80,9 +87,8 @@ impl PayloadAcceptor {
                 self.check_ticket(&ticket, job, Key::new(peer.key.0)).context("bad ticket")?;
                 (job, ReceiverInput::Terminal { link: link.into() })
             }
-            (PayloadHello::Download { .. }, other) => bail!("{other} is not a host"),
         };
-        _ = self.inputs.as_ref().context("a master is no host")?.send(input).await;
+        _ = self.inputs.send(input).await;
         Ok(())
     }
 }
@@ -108,7 +114,7 @@ mod tests {
         let (sender, mut inputs) = mpsc::channel(1);
         let cache = crate::CacheLimits::new(std::env::temp_dir(), Some(0));
         let bridges = Bridges::new(uploader.clone(), address.clone(), cache, |_, _| ());
-        let acceptor = PayloadAcceptor::new(uploader.clone(), bridges, Some(sender));
+        let acceptor = PayloadAcceptor::new(uploader.clone(), Some(bridges), sender);
         Router::open(listener, uploader, move |link, from| {
             acceptor.clone().serve(link, from.address)
         })

@@ -26,6 +26,12 @@ pub(crate) enum TransferError {
     Superseded(String),
 }
 
+/// Whether writing has failed because a disk is full.
+pub fn is_lack_of_space(error: &anyhow::Error) -> bool {
+    let of_io = error.downcast_ref().map(|cause| TransferError::of_write(cause, String::new()));
+    matches!(of_io.as_ref().or(error.downcast_ref()), Some(TransferError::NoSpace(_)))
+}
+
 impl TransferError {
     pub(crate) fn cannot_start(error: impl Into<anyhow::Error>) -> Self {
         Self::CannotStart(format!("{:#}", error.into()))

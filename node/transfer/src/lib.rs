@@ -7,6 +7,7 @@
 
 mod acceptor;
 mod archive;
+mod artifacts;
 mod bridge;
 mod buffer_pool;
 mod cursor;
@@ -39,8 +40,13 @@ use covey_pki::Identity;
 use covey_wire::{PayloadHello, Peer};
 
 pub use acceptor::PayloadAcceptor;
+pub use artifacts::{
+    ArtifactReader, ArtifactStore, InstallJob, Lease, NewArtifact, Put, Sealed, StoreLimits,
+    install, put_local,
+};
 pub use bridge::{Bridges, CacheLimits};
 pub use destination::{CommitHistory, remove_abandoned};
+pub use error::is_lack_of_space;
 pub use hash_index::HashIndex;
 #[cfg(windows)]
 pub use os::windows_names::check_name;

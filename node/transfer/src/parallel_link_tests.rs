@@ -41,7 +41,7 @@ impl Hosts {
         let own = identities[0].clone();
         let cache = CacheLimits::new(std::env::temp_dir(), Some(0));
         let bridges = Bridges::new(own.clone(), address.clone(), cache, |_, _| ());
-        let acceptor = PayloadAcceptor::new(own.clone(), bridges.clone(), Some(sender));
+        let acceptor = PayloadAcceptor::new(own.clone(), Some(bridges.clone()), sender);
         Router::open(listener, own, move |link, from| acceptor.clone().serve(link, from.address))
             .unwrap();
         let first = Peer { id: HostId(1), name: "h1".into(), address, route: None };

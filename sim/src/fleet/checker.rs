@@ -38,6 +38,7 @@ pub(super) struct JobState {
     pub(super) tag: Option<u32>,
     pub(super) step_of: Option<JobId>,
     pub(super) is_flow: bool,
+    pub(super) is_of_sync: bool,
     pub(super) hosts: u32,
     pub(super) awaits_approval: bool,
     pub(super) is_approved: bool,
@@ -144,6 +145,17 @@ impl Checker {
         self.asks.push(ask);
     }
 
+    /// A sync runs this command by itself.
+    pub(super) fn note_sync_command(&mut self, command: Command) {
+        self.commands.insert(
+            command.tag,
+            AskedCommand {
+                request: usize::MAX,
+                step: Step { command, is_tried: false, retries: 0 },
+            },
+        );
+    }
+
     pub(super) fn note_accepted(&mut self, request: usize, job: JobId) {
         if !self.jobs.contains_key(&job) {
             let evidence = format!("a user was told of {job} before its commit");
@@ -212,7 +224,7 @@ impl Checker {
         if self.runs.insert((id, host), Run { exit: None, is_acknowledged: false }).is_some() {
             self.fail(Invariant::AtMostOneRun, format!("m{host} has run {id} twice"));
         }
-        let ask = &self.asks[self.commands[&tag].request];
+        let Some(ask) = self.asks.get(self.commands[&tag].request) else { return };
         let outermost = self.job(id).and_then(|state| state.step_of).unwrap_or(id);
         let is_approved = self.job(outermost).is_some_and(|state| state.is_approved);
         if ask.needs_approval && !(ask.is_approval_sent && is_approved) {
@@ -233,7 +245,10 @@ impl Checker {
     /// Makes the checks that need every job to have ended, and every message to have arrived.
     pub(super) fn check_final_state(&self) -> Result<(), Violation> {
         for (&id, job) in &self.jobs {
-            if job.state.step_of.is_none() && !self.asks.iter().any(|ask| ask.job == Some(id)) {
+            if job.state.step_of.is_none()
+                && !job.state.is_of_sync
+                && !self.asks.iter().any(|ask| ask.job == Some(id))
+            {
                 let evidence = format!("no user was told of {id}");
                 return Err(Violation { invariant: Invariant::OneJobForEachRequest, evidence });
             }

@@ -8,6 +8,7 @@ use covey_swarm::Time;
 use super::checker::Checker;
 use super::layout::Layout;
 use super::network::Network;
+use super::releases::Releases;
 use super::scenario::{Costs, Scenario};
 use super::schedule::Schedule;
 
@@ -17,6 +18,7 @@ pub(super) struct Context<'a> {
     pub(super) schedule: Schedule,
     pub(super) network: Network,
     pub(super) checker: Checker,
+    pub(super) releases: Releases,
     /// The scenario's costs, from the moment at which requests may begin. They are those of a job's
     /// messages, so they are not charged for hellos and facts.
     pub(super) costs: Costs,
@@ -35,6 +37,7 @@ impl<'a> Context<'a> {
             schedule: Schedule::new(scenario.seed),
             network: Network::default(),
             checker: Checker::new(scenario.approve_above),
+            releases: Releases::default(),
             costs: Costs::default(),
             last_replay_at: Time::ZERO,
             skew_passed_at: Time::ZERO,

@@ -20,7 +20,11 @@ pub enum Invariant {
     DurableBeforeAction,
     #[error("the master hears how each command has ended")]
     EveryEndIsReported,
-    #[error("every job and flow ends once the faults stop, and the fleet works again")]
+    #[error("a host never goes to a version that was not asked for")]
+    VersionWasAskedFor,
+    #[error("no artifact is lost while one copy lives")]
+    ArtifactIsKept,
+    #[error("every job and flow ends, and every sync converges, once the faults stop")]
     Completion,
 }
 

@@ -21,6 +21,7 @@ mod layout;
 mod masters;
 mod network;
 mod random;
+mod releases;
 mod scenario;
 mod schedule;
 mod users;
@@ -30,6 +31,7 @@ mod world;
 use std::time::Duration;
 
 pub use self::invariant::{Invariant, Violation};
+pub use self::releases::ReleasePlan;
 #[cfg(feature = "defects")]
 pub use self::scenario::Defect;
 pub use self::scenario::{Costs, Delays, Fault, HostFault, LeaderFault, Scenario, ScheduledFault};

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use covey_types::HostId;
 
+use super::releases::ReleasePlan;
 use super::work::{Request, Work};
 
 /// The most that a new leader's wall clock is off, for as long as it leads.
@@ -30,6 +31,7 @@ pub struct Scenario {
     pub idle: Duration,
     pub requests: Vec<Request>,
     pub faults: Vec<ScheduledFault>,
+    pub releases: Option<ReleasePlan>,
     #[cfg(feature = "defects")]
     pub defect: Option<Defect>,
     /// Whether to print every event to stderr.
@@ -139,12 +141,25 @@ impl Scenario {
             idle: Duration::ZERO,
             requests: Vec::new(),
             faults: Vec::new(),
+            releases: None,
             #[cfg(feature = "defects")]
             defect: None,
             is_traced: false,
         };
         scenario.ping(hosts);
         scenario
+    }
+
+    /// The fleet and the faults of [`Self::random`], with a sync in place of the requests.
+    pub fn random_releases(seed: u64) -> Self {
+        let scenario = Self::random(seed);
+        let span = scenario.faults.iter().map(|it| it.during.end).max().unwrap_or_default();
+        let plan = ReleasePlan::random(
+            &mut fastrand::Rng::with_seed(!seed),
+            scenario.host_numbers().len() as u32,
+            span,
+        );
+        Self { releases: Some(plan), requests: Vec::new(), approve_above: None, ..scenario }
     }
 
     /// Makes the only request a ping of this many of the hosts that are not relays.

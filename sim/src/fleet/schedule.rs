@@ -31,6 +31,9 @@ pub(super) enum Event {
         skew_ms: i64,
     },
     User(UserEvent),
+    /// The publisher acts, and fetches and installs go on. The time is that at which requests could begin.
+    Release(Time),
+    CopiesLost(HostId),
 }
 
 pub(super) struct Schedule {

@@ -3,6 +3,8 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
+use covey_agent_core::Input;
+use covey_master_core::store::StoreId;
 use covey_swarm::Time;
 use covey_types::HostId;
 use covey_types::cbor::decode;
@@ -14,6 +16,7 @@ use super::host::{Host, HostEvent};
 use super::invariant::{Invariant, Violation};
 use super::masters::{LeaderEvent, Masters};
 use super::network::{Arrival, End, Upstream};
+use super::releases::{self, ReleasePlan};
 use super::scenario::{Fault, MAX_LEADER_SKEW, ScheduledFault};
 use super::schedule::Event;
 use super::users::Users;
@@ -65,6 +68,13 @@ impl<'a> World<'a> {
         }
         for fault in &scenario.faults {
             self.schedule_fault(origin, fault);
+        }
+        if let Some(plan) = &scenario.releases {
+            self.cx.checker.note_sync_command(ReleasePlan::command());
+            self.cx.schedule.at(origin, Event::Release(origin));
+            plan.losses
+                .iter()
+                .for_each(|&(at, host)| self.cx.schedule.at(origin + at, Event::CopiesLost(host)));
         }
         let last_end = scenario.faults.iter().map(|fault| fault.during.end).max();
         self.pass_until(origin + last_end.unwrap_or_default())?;
@@ -156,6 +166,12 @@ impl<'a> World<'a> {
         if !self.masters.is_stable() {
             return Some("the lead is changing".into());
         }
+        let (scenario, committed) = (self.cx.scenario, self.masters.committed());
+        if let Some(left) = scenario.releases.as_ref().and_then(|plan| {
+            self.cx.releases.unfinished(plan, committed, scenario.host_numbers().map(HostId))
+        }) {
+            return Some(left);
+        }
         let busy = self.hosts.iter().position(|host| !host.is_at_rest())?;
         Some(format!("m{} is offline or busy", busy + 1))
     }
@@ -212,7 +228,7 @@ impl<'a> World<'a> {
 
     fn handle(&mut self, event: Event) {
         let cx = &mut self.cx;
-        if !matches!(event, Event::Arrival(_) | Event::Dial(_)) {
+        if !matches!(event, Event::Arrival(_) | Event::Dial(_) | Event::Release(_)) {
             cx.trace(format_args!("{event:?}"));
         }
         match event {
@@ -223,7 +239,39 @@ impl<'a> World<'a> {
             Event::LeaderFault { fault, until } => self.masters.begin_fault(cx, fault, until),
             Event::Election { skew_ms } => self.masters.elect(cx, skew_ms),
             Event::User(event) => self.users.handle(cx, &self.masters, event),
+            Event::Release(origin) => self.advance_releases(origin),
+            Event::CopiesLost(host) => cx.releases.stores.lose_copies(StoreId::Host(host)),
         }
+        for (store, message) in self.cx.releases.stores.take_messages() {
+            let event = match store {
+                StoreId::Host(host) => Some(Event::Host(
+                    host,
+                    HostEvent::FromStore(Input::Store(message.into()).into()),
+                )),
+                StoreId::Master(_) => self
+                    .masters
+                    .rightful()
+                    .map(|term| Event::Leader(term, LeaderEvent::FromStore(message))),
+            };
+            event.into_iter().for_each(|event| self.cx.schedule.after(Duration::ZERO, event));
+        }
+    }
+
+    fn advance_releases(&mut self, origin: Time) {
+        let (cx, now) = (&mut self.cx, Duration::ZERO);
+        match cx.releases.advance(self.masters.committed(), cx.schedule.now) {
+            Ok(inputs) => inputs.into_iter().for_each(|(host, input)| {
+                cx.schedule.after(now, Event::Host(host, HostEvent::FromStore(input.into())))
+            }),
+            Err(Violation { invariant, evidence }) => cx.checker.fail(invariant, evidence),
+        }
+        if let Some(term) =
+            self.masters.rightful().filter(|term| self.masters.answering(cx).contains(term))
+        {
+            cx.schedule
+                .after(now, Event::Leader(term, LeaderEvent::Publish(cx.schedule.now - origin)));
+        }
+        cx.schedule.after(releases::LOOK_EVERY, Event::Release(origin));
     }
 
     fn deliver(&mut self, arrival: Arrival) {

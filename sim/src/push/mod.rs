@@ -24,6 +24,8 @@ pub struct Scenario {
     pub delay: Duration,
     /// How many hosts share a rack, if racks are labelled.
     pub rack_size: Option<u32>,
+    /// The hosts begin at random within this time.
+    pub begin_within: Duration,
     /// The border of each zone from 1 on. Those zones share the hosts; with none, all hosts are in the source's.
     pub borders: Vec<Border>,
     /// How many pieces a bridge keeps.
@@ -96,6 +98,7 @@ impl Scenario {
             source_bytes_per_second: bytes_per_second,
             delay: Duration::from_micros(100),
             rack_size: None,
+            begin_within: Duration::ZERO,
             borders: Vec::new(),
             cache_slots: (1 << 30) / layout.piece_bytes() as usize,
             faults: Vec::new(),
@@ -129,7 +132,7 @@ impl Scenario {
     /// Runs until every host that is not slow, killed or stalled has finished, which may take 100
     /// times one copy and a minute.
     pub fn run(&self) -> Result<Outcome, Broken> {
-        World::new(self).run(self.one_copy() * 100 + Duration::from_secs(60))
+        World::new(self).run(self.one_copy() * 100 + self.begin_within + Duration::from_secs(60))
     }
 
     /// The time of one copy over the slowest link, which nothing can beat.

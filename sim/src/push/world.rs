@@ -74,7 +74,7 @@ impl<'a> World<'a> {
     pub(super) fn new(scenario: &'a Scenario) -> Self {
         let (count, zones) = (scenario.hosts as usize, scenario.borders.len() + 1);
         let (mut rates, mut queue) = (vec![scenario.bytes_per_second; count], Queue::new());
-        let mut first = Vec::new();
+        let (mut first, mut rng) = (Vec::new(), fastrand::Rng::with_seed(scenario.seed));
         for (host, rate) in rates.iter_mut().enumerate() {
             use Fault::*;
             match scenario.faults.get(host) {
@@ -84,6 +84,13 @@ impl<'a> World<'a> {
                 }
                 Some(Late(at)) => {
                     queue.push(*at, Event::Join(vec![host as Member]));
+                    continue;
+                }
+                None if !scenario.begin_within.is_zero() => {
+                    queue.push(
+                        scenario.begin_within.mul_f64(rng.f64()),
+                        Event::Join(vec![host as Member]),
+                    );
                     continue;
                 }
                 Some(Lying) | None => {}

@@ -244,6 +244,16 @@ impl HashBook {
         Ok(())
     }
 
+    /// Every page as it was signed, for a book that is to be stored. `None` if one is missing, or came with a summary.
+    pub fn signed_pages(&self) -> Option<Vec<Signed>> {
+        let signed = |page: &Page| {
+            if let Page::Signed { signed, .. } = page { Some(signed.clone()) } else { None }
+        };
+        (0..self.piece_count?.div_ceil(self.page_hashes))
+            .map(|number| self.pages.with(number, signed)?)
+            .collect()
+    }
+
     pub fn has_page(&self, number: u32) -> bool {
         self.pages.with(number, |_| ()).is_some()
     }

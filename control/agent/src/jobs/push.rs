@@ -68,6 +68,8 @@ pub(super) struct Push {
     stored_pieces: Option<u32>,
     /// An earlier agent began this push, whose source has a window and may have let go of what this host lacks.
     is_interrupted: bool,
+    /// The payload is an artifact, which the host's store serves to peers.
+    is_of_artifact: bool,
 }
 
 enum State {
@@ -127,6 +129,7 @@ impl Push {
             && push.from.host != Some(cx.config.host)
             && cx.journal.stage(job) == Some(&Stage::Repeatable);
         let cancel = is_interrupted.then_some(push.is_stream());
+        let is_of_artifact = push.artifact.is_some();
         let pending = Pending {
             prepared: Prepared::new(cx, admitted, push),
             write: cx.journal.set_durable(job, Stage::Receiving),
@@ -140,6 +143,7 @@ impl Push {
             state: State::Journalling(pending.into()),
             stored_pieces: None,
             is_interrupted,
+            is_of_artifact,
         };
         if cx.defect.is(Defect::StartsBeforeJournal) {
             _ = push.start_transfer(cx);
@@ -185,7 +189,7 @@ impl Push {
             PushEvent::Finished(outcome) => {
                 let has_landed = outcome.status == Status::Ok;
                 cx.finish(job, *outcome);
-                if !has_landed {
+                if !has_landed || self.is_of_artifact {
                     return self.stop(cx);
                 }
                 self.state = State::Uploading;

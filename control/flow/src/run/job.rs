@@ -9,6 +9,7 @@ use super::record::{Key, Record, RunState, StopLevel};
 use super::values::PreparedStep;
 use super::walk::Walk;
 use super::{StartResult, StepStart};
+use crate::StepAction;
 use crate::ast::{Flow, Retry};
 use crate::options::Command;
 use crate::results::StepResults;
@@ -60,6 +61,10 @@ impl Walk<'_> {
                     step.note = Some(NO_HOSTS.into())
                 })
             }
+            StartResult::Done { note } => {
+                self.write(key, record.ended(StepStatus::Ok, None), |step| step.note = Some(note))
+            }
+            StartResult::Waiting { note } => self.write(key, record, |step| step.note = Some(note)),
             StartResult::Busy => self.wake_at(self.now.plus_ms(BUSY_RETRY_MS)),
             StartResult::Refused(error) => {
                 self.write(key, record.ended(StepStatus::Failed, Some(error)), |_| ())
@@ -69,7 +74,9 @@ impl Walk<'_> {
 
     /// Cancels or holds a step's running job, if the run is stopped or the step's time is up.
     pub(super) fn drive_job(&mut self, key: Key) {
-        let Record { job: Some(job), began, .. } = self.state.records[&key] else { return };
+        let Record { job: Some(job), began, .. } = self.state.records[&key] else {
+            return self.drive_action(key);
+        };
         let node = self.node(key);
         if let Some(reason) = self.state.stop_for(node, StopLevel::Cancel) {
             self.context.cancel(job, reason);
@@ -80,6 +87,31 @@ impl Walk<'_> {
         } else if self.state.stop_for(node, StopLevel::Hold).is_some() {
             self.context.hold(job);
         }
+    }
+
+    /// Asks again whether what a step waits for has come about.
+    fn drive_action(&mut self, key: Key) {
+        let record = self.state.records[&key].clone();
+        let Some(command) = self.node(key).command() else { return };
+        let Ok(PreparedStep { start, .. }) = self.values(key).prepare(command) else { return };
+        let Some(StepAction::WaitForSync { limit_ms, .. }) = start.action else { return };
+        if self.is_stopped(key) {
+            return self.write(key, record.ended(StepStatus::Cancelled, None), |_| ());
+        }
+        let error = match (self.context.start(start), limit_ms) {
+            (StartResult::Done { note }, _) => {
+                return self
+                    .write(key, record.ended(StepStatus::Ok, None), |step| step.note = Some(note));
+            }
+            (StartResult::Refused(error), _) => error,
+            (StartResult::Waiting { note }, Some(limit_ms))
+                if self.now >= record.began.plus_ms(limit_ms) =>
+            {
+                format!("it was not current within {}: {note}", format_duration(limit_ms))
+            }
+            _ => return self.wake_at(self.now.plus_ms(BUSY_RETRY_MS)),
+        };
+        self.write(key, record.ended(StepStatus::Failed, Some(error)), |_| ());
     }
 }
 

@@ -50,6 +50,8 @@ pub trait FlowContext {
 pub struct StepStart {
     pub step: String,
     pub request: JobRequest,
+    /// What the master is to do in place of `request`.
+    pub action: Option<crate::StepAction>,
     /// On a further try, the hosts to run on in place of the request's selection.
     pub only: Option<Vec<HostId>>,
     /// The hosts of each `@step:LABEL:STATUS` in the request, by label and status.
@@ -92,6 +94,14 @@ pub enum StartResult {
     },
     /// The selection names earlier steps' hosts, and there are none.
     NoHosts,
+    /// The step's action has been carried out.
+    Done {
+        note: String,
+    },
+    /// What the step's action waits for has yet to come about.
+    Waiting {
+        note: String,
+    },
     /// The user's quota is used up for now, so the step is tried again shortly.
     Busy,
     Refused(String),

@@ -36,7 +36,8 @@ impl Values<'_> {
     /// Fills in a step's values, and makes the request for its job.
     pub(super) fn prepare(&self, command: &Command) -> Result<PreparedStep, String> {
         let filled = command.to_request(self.flow, &|name| self.get(name));
-        let mut request = filled.map_err(|error| error.to_string())?.request;
+        let crate::StepRequest { mut request, action, .. } =
+            filled.map_err(|error| error.to_string())?;
         let mut client_values = BTreeMap::new();
         if request.client_path().is_some() {
             for (_, name) in command.words().flat_map(|word| fill::names(&word.text)) {
@@ -66,7 +67,7 @@ impl Values<'_> {
         }
         let step = self.flow.steps[self.key.step].name.clone();
         Ok(PreparedStep {
-            start: StepStart { step, sets, request, only: None, unset },
+            start: StepStart { step, sets, request, action, only: None, unset },
             client_values,
         })
     }

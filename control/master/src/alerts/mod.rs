@@ -33,10 +33,12 @@ pub(crate) enum AlertKind {
     Refusals,
     Mismatch,
     Schedule,
+    Artifact,
+    Sync,
 }
 
 impl AlertKind {
-    const ALL: [Self; 11] = [
+    const ALL: [Self; 13] = [
         Self::HostsDown,
         Self::RelayDown,
         Self::Quorum,
@@ -48,6 +50,8 @@ impl AlertKind {
         Self::Refusals,
         Self::Mismatch,
         Self::Schedule,
+        Self::Artifact,
+        Self::Sync,
     ];
 
     fn name(self) -> &'static str {
@@ -63,6 +67,8 @@ impl AlertKind {
             Self::Refusals => "refusals",
             Self::Mismatch => "mismatch",
             Self::Schedule => "schedule",
+            Self::Artifact => "artifact",
+            Self::Sync => "sync",
         }
     }
 }
@@ -157,7 +163,7 @@ impl Alerts {
     }
 
     /// `is_over` gets each firing alert's subject, and when its cause last came.
-    fn resolve_where(
+    pub(crate) fn resolve_where(
         &mut self,
         cx: &mut Context,
         kind: AlertKind,

@@ -7,8 +7,8 @@ use covey_flow::OutputWatcher;
 use covey_output::{Fetch, FetchReply};
 use covey_report::{Event, OutputChunk, Paused};
 use covey_types::{HostId, JobId, MonoTime};
-use covey_wire::ToEndpoint;
 use covey_wire::tree::Child;
+use covey_wire::{Down, ToEndpoint, ToStore};
 use serde_bytes::ByteBuf;
 
 use super::caller::Directory;
@@ -74,6 +74,13 @@ pub enum Effect {
     },
     /// Act as this transfer's source or sink, as a client would, under the master's own key.
     ServeTransfer(JobId),
+    /// A message for the master as the one target of a job that puts an artifact. It answers as a host would, by [`super::Input::FromSelf`].
+    ToSelf(Down),
+    /// Pass to a master's store of artifacts, which may be this master's own. Drop it if that is out of touch.
+    ToStore {
+        master: u32,
+        message: Box<ToStore>,
+    },
     /// Pass to the bridge that runs in the master's own process.
     ToOwnBridge {
         job: JobId,

@@ -4,7 +4,7 @@ use covey_api_types::MasterInfo;
 use covey_flow::StepResults;
 use covey_output::Fetch;
 use covey_types::{HostId, JobId, Key, Timestamp};
-use covey_wire::{FromEndpoint, RelayLoad, Up};
+use covey_wire::{FromEndpoint, FromStore, RelayLoad, Up};
 
 use super::request::Request;
 
@@ -75,6 +75,17 @@ pub enum Input {
         message: FromEndpoint,
     },
 
+    /// Answers [`super::Effect::ToSelf`].
+    FromSelf(Up),
+    /// A master's store of artifacts has come into touch, or gone out of it. This master's own counts too.
+    StoreLink {
+        master: u32,
+        is_open: bool,
+    },
+    FromStore {
+        master: u32,
+        message: FromStore,
+    },
     /// This master has a new certificate, so what it signed with the old one must be signed again.
     CertificateRenewed,
     /// Answers [`super::Effect::ReportHealth`].

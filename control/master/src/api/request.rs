@@ -8,12 +8,13 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use covey_api_types::{
-    Affected, Alert, BearerRequest, DrainRequest, Group, HostInfo, HostSearch, InputState,
-    MasterInfo, Mismatch, Page, Pending, Recipients, RevokeRequest, Revoked, Rules, ScheduleInfo,
-    ScheduleRequest, SealBatch, Submitted, TerminalRoute, TokenRequest, TopologyInfo, UserInfo,
+    Affected, Alert, ArtifactInfo, ArtifactTicket, BearerRequest, DrainRequest, Group, HostInfo,
+    HostSearch, InputState, KeeperInfo, MasterInfo, Mismatch, Page, Pending, Recipients,
+    RevokeRequest, Revoked, Rules, ScheduleInfo, ScheduleRequest, SealBatch, Sharing, Submitted,
+    SyncHost, SyncInfo, SyncRequest, TerminalRoute, TokenRequest, TopologyInfo, UserInfo,
 };
 use covey_hosts::MasterContact;
-use covey_spec::JobRequest;
+use covey_spec::{ArtifactContent, ArtifactId, JobRequest};
 use covey_stats::Period;
 use covey_tree::topology::Topology;
 use covey_types::{HostId, JobId, Key};
@@ -25,7 +26,7 @@ use super::effect::JobUpdate;
 use super::input::ClientId;
 use super::parsed_topology::ParsedTopology;
 use super::values::*;
-use crate::store::{AuthorityRecord, FileId, PeriodKey, UserRecord};
+use crate::store::{AuthorityRecord, FileId, PeriodKey, SealedArtifact, UserRecord};
 
 /// Ties a request to the type of its answer, so that a driver can offer one typed call for all of them.
 pub trait Ask: Into<Request> {
@@ -122,6 +123,23 @@ requests! {
         PauseSchedule { caller: Caller, name: String, is_paused: bool } -> ScheduleInfo;
         RunSchedule { caller: Caller, name: String } -> Submitted;
 
+        /// Checks that the caller may put this, and draws what a new artifact needs.
+        BeginPut { caller: Caller, target: PutTarget } -> PutKeys;
+        /// The artifact is whole in this master's store. The answer is the one to ask [`CountCopies`] about, and then to finish or abandon.
+        OfferPut { caller: Caller, target: PutTarget, sealed: SealedArtifact } -> ArtifactId;
+        FinishPut { caller: Caller, id: ArtifactId } -> ArtifactInfo;
+        /// Changes nothing if the put has been finished.
+        AbandonPut { id: ArtifactId } -> ();
+        TagArtifact { caller: Caller, reference: String, tag: String } -> ArtifactInfo;
+        ShareArtifact { caller: Caller, name: String, sharing: Sharing } -> Sharing;
+        /// Removes a tag, a version, or a name with all its versions. The answer has the versions that have gone.
+        RemoveArtifact { caller: Caller, reference: String } -> Vec<ArtifactInfo>;
+        /// Without a set, the masters are the keepers.
+        SetKeepers { caller: Caller, set: Option<String> } -> Vec<KeeperInfo>;
+        AddSync { caller: Caller, request: SyncRequest } -> SyncInfo;
+        RemoveSync { caller: Caller, name: String } -> SyncInfo;
+        PauseSync { caller: Caller, name: String, is_paused: bool } -> SyncInfo;
+
         /// With a `key`, which the driver has found valid, it also orders the user's certificate.
         AddUser { caller: Caller, name: String, key: Option<Key> } -> (UserInfo, Option<CertificateOrder>);
         RevokeUser { caller: Caller, name: String } -> UserInfo;
@@ -163,9 +181,11 @@ requests! {
         /// Checks that the caller may take a backup, and audits it.
         AuthorizeBackup { caller: Caller } -> ();
 
-        /// Notes that this master has one of the caller's uploads. `detail` is for the audit log.
-        RecordUpload { caller: Caller, path: String, detail: String } -> ();
-        /// Forgets where these uploads are. Each is a user's number and a path.
+        /// Finishes the put of an upload. Without an artifact, this master alone has it. `detail` is for the audit log.
+        RecordUpload { caller: Caller, path: String, artifact: Option<ArtifactId>, detail: String } -> ();
+        /// This master has made an upload's files again, from its artifact.
+        AdoptUpload { user: u32, path: String } -> ();
+        /// Forgets these uploads, and their artifacts. Each is a user's number and a path.
         ForgetUploads { uploads: Vec<(u32, String)> } -> ();
 
         /// A connection's first request as this user.
@@ -235,6 +255,18 @@ requests! {
         ShowPending { caller: Caller, id: JobId } -> PendingApproval;
         ListSchedules { caller: Caller } -> Vec<ScheduleInfo>;
         ShowSchedule { caller: Caller, name: String } -> ScheduleInfo;
+
+        /// Each version comes with the key to page by.
+        ListArtifacts { caller: Caller, name: Option<String> } -> Vec<(String, ArtifactInfo)>;
+        ShowArtifact { caller: Caller, reference: String } -> (ArtifactInfo, ArtifactContent);
+        ShowSharing { caller: Caller, name: String } -> Sharing;
+        /// The driver must hold the artifact for as long as the ticket's holder downloads it.
+        IssueArtifactTicket { caller: Caller, reference: String } -> ArtifactTicket;
+        CountCopies { id: ArtifactId } -> Copies;
+        ListKeepers {} -> Vec<KeeperInfo>;
+        ListSyncs { caller: Caller } -> Vec<SyncInfo>;
+        ShowSync { caller: Caller, name: String } -> SyncInfo;
+        ListSyncHosts { caller: Caller, name: String } -> Vec<SyncHost>;
 
         SearchHosts { caller: Caller, search: HostSearch } -> Page<HostInfo>;
         /// The hosts of a set, or all hosts, whatever anyone's rights.

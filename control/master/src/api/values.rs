@@ -7,9 +7,9 @@ use covey_api_types::{
 };
 use covey_hosts::MasterContact;
 use covey_report::{Paused, TransferProgress, Waiting};
-use covey_spec::JobKind;
+use covey_spec::{ArtifactId, JobKind};
 use covey_stats::Tally;
-use covey_types::{HostId, JobId, Key, Timestamp};
+use covey_types::{CipherKey, HostId, JobId, Key, Timestamp};
 use covey_wire::HostSecret;
 use serde::Serialize;
 
@@ -181,6 +181,36 @@ pub struct JournalAsked {
     /// The jobs in which the host had no result yet. The store has its result in any other.
     pub open: BTreeSet<JobId>,
     pub last_job: Option<JobId>,
+}
+
+#[derive(Clone, Debug)]
+pub enum PutTarget {
+    /// `reference` is `NAME:VERSION`.
+    Version { reference: String, copies: Option<u32> },
+    /// One of the caller's uploads by the API.
+    Upload { path: String },
+}
+
+/// What the leader has drawn for an artifact that is about to be put.
+#[derive(Clone, Copy, Debug)]
+pub struct PutKeys {
+    pub id: ArtifactId,
+    pub family: u64,
+    pub payload_key: CipherKey,
+}
+
+/// How an artifact stands with its keepers.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Copies {
+    Enough,
+    /// A keeper is making a copy.
+    Coming,
+    /// With `is_final`, there would be too few even if every keeper were in touch.
+    Short {
+        copies: u32,
+        cause: String,
+        is_final: bool,
+    },
 }
 
 /// One step of forgetting old history. A worker chooses the steps by reading the store.

@@ -1,9 +1,11 @@
 //! What subsystems tell each other, and themselves once a commit is durable or a time has come.
 
 use covey_report::{FlowOutcome, Outcome};
+use covey_spec::ArtifactId;
 use covey_types::{HostId, JobId};
 
 use crate::api::Effect;
+use crate::store::{StoreId, SyncJob};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Timer {
@@ -18,6 +20,9 @@ pub(crate) enum Timer {
     /// Hosts have had their time to follow a change of the topology.
     SettleTree,
     EvaluateAlerts,
+    /// The swarm of this artifact.
+    Fetch(ArtifactId),
+    Sync(JobId),
 }
 
 pub(crate) enum Event {
@@ -25,8 +30,16 @@ pub(crate) enum Event {
     Effect(Box<Effect>),
     /// A job goes on with something that waited for a commit.
     Job(JobId, JobEvent),
-    /// A job's summary is durable. `flow` is the flow of which it was a step.
-    JobEnded { job: JobId, flow: Option<JobId> },
+    /// A job's summary is durable. `flow` is the flow of which it was a step, and `sync` the sync that started it.
+    JobEnded { job: JobId, flow: Option<JobId>, sync: Option<JobId> },
+    /// It is handled in the commit that has the result.
+    SyncResult(Box<SyncResult>),
+    /// A tag or a version of this name has come to stand for another artifact.
+    ArtifactMoved(String),
+    /// The store shows that this daemon is not counted on to keep this artifact.
+    KeeperReleased(ArtifactId, StoreId),
+    /// The store no longer has this artifact, of which these daemons have copies.
+    ArtifactRemoved(ArtifactId, Vec<StoreId>),
     /// A flow has ended, and its summary is staged.
     FlowEnded { flow: JobId, schedule: Option<String>, outcome: FlowOutcome },
     /// A flow's summary is durable.
@@ -41,6 +54,15 @@ pub(crate) enum Event {
     TopologyStored,
     /// Hosts may be in other zones now, and zones may have other numbers or relays.
     ZonesChanged,
+}
+
+/// A host's result in a job that a sync has started.
+pub(crate) struct SyncResult {
+    pub(crate) job: JobId,
+    pub(crate) part: SyncJob,
+    pub(crate) artifact: Option<ArtifactId>,
+    pub(crate) host: HostId,
+    pub(crate) outcome: Outcome,
 }
 
 pub(crate) enum JobEvent {

@@ -18,7 +18,7 @@ use covey_wire::Down;
 use self::audit_log::AuditLog;
 pub(crate) use self::commits::{CommitStart, Urgency};
 use self::commits::{Commits, Deferred};
-pub(crate) use self::events::{Event, JobEvent, Timer};
+pub(crate) use self::events::{Event, JobEvent, SyncResult, Timer};
 use crate::api::{AuditAction, Effect};
 use crate::config::{Config, Signer};
 use crate::defect::Planted;
@@ -253,6 +253,12 @@ impl Context {
         let outer = std::mem::replace(&mut self.commits.urgency, urgency);
         work(self);
         self.commits.urgency = outer;
+    }
+
+    /// Sets a timer, unless it is set for sooner.
+    pub(crate) fn wake_within(&mut self, timer: Timer, ms: u64) {
+        let at = self.now.steady.plus_ms(ms);
+        self.timers.set(timer, self.timers.get(timer).map_or(at, |set| set.min(at)));
     }
 
     /// The next deadline of a timer or of a commit.

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use covey_access::Ability;
 use covey_api_types::{DryRunStep, Submitted};
-use covey_flow::{Flow, HostsKnown, Run, StepOutline, StepRequest};
+use covey_flow::{Flow, HostsKnown, Run, StepAction, StepOutline, StepRequest};
 use covey_report::{ProblemCode, StepStatus};
 use covey_spec::{FlowRequest, JobKind, JobRequest, shorten};
 use covey_types::{HostId, JobId};
@@ -33,12 +34,16 @@ struct Preflight<'a> {
     viewer: Viewer<'a>,
     /// The flow's sets were checked when its schedule was added, or when it first ran.
     is_stored: bool,
+    is_dry_run: bool,
+    drained: BTreeSet<HostId>,
     targets: BTreeSet<HostId>,
     /// The sources and sinks of its transfers.
     endpoints: BTreeSet<HostId>,
     /// The hosts of the last `each`.
     each_hosts: Vec<HostId>,
     changes_hosts: bool,
+    /// An earlier step puts or tags an artifact, which a later one may name before it exists.
+    publishes: bool,
     steps: Vec<DryRunStep>,
     warnings: Vec<String>,
 }
@@ -75,16 +80,18 @@ pub(super) fn admit(
         Viewer::new(caller, &env.hosts.registry),
         schedule.is_some() || earlier.is_some(),
     );
+    preflight.is_dry_run = request.dry_run;
     for step in flow.outline() {
         let line = step.line;
         preflight.check_step(env, step).map_err(|error| error.at(format_args!("line {line}")))?;
     }
-    let Preflight { targets, endpoints, changes_hosts, steps, warnings, .. } = preflight;
+    let Preflight { targets, drained, endpoints, changes_hosts, steps, warnings, .. } = preflight;
     let named = &targets | &endpoints;
     let awaits_approval = changes_hosts
         && (env.access.rules.is_large(named.len()) || caller.user.limits.needs_approval);
     let answer = Submitted {
         hosts: targets.len() as u32,
+        drained: env.hosts.fold(drained),
         awaits_approval,
         warnings,
         ..Submitted::default()
@@ -160,10 +167,13 @@ impl<'a> Preflight<'a> {
             id,
             viewer,
             is_stored,
+            is_dry_run: false,
+            drained: BTreeSet::new(),
             targets: BTreeSet::new(),
             endpoints: BTreeSet::new(),
             each_hosts: Vec::new(),
             changes_hosts: false,
+            publishes: false,
             steps: Vec::new(),
             warnings: Vec::new(),
         }
@@ -200,7 +210,15 @@ impl<'a> Preflight<'a> {
         outline: &StepOutline,
         job: StepRequest,
     ) -> Result<Vec<HostId>, ApiError> {
-        let StepRequest { mut request, client, .. } = job;
+        let StepRequest { mut request, client, action } = job;
+        let is_tag = matches!(action, Some(StepAction::Tag { .. }));
+        if (is_tag || request.is_put()) && !self.viewer.caller.user.can(Ability::Publish) {
+            return Err(ApiError::forbidden(format!(
+                "{} lacks the right `publish`",
+                self.viewer.caller.name()
+            )));
+        }
+        self.publishes |= is_tag || request.is_put();
         let script = request.as_exec().and_then(|exec| exec.script.as_ref());
         if let Some(path) = &client.script
             && script.is_some_and(|script| script.id.is_empty())
@@ -212,21 +230,37 @@ impl<'a> Preflight<'a> {
         // Who is offline, and who is picked, is decided when the step starts.
         let picks = request.selection.pick.take().is_some();
         let skips_offline = std::mem::take(&mut request.options.skip_offline);
+        let now = env.cx.now.wall;
         let selector = Selector::new(env.cx, &env.hosts.registry);
         let hosts = match outline.hosts {
-            HostsKnown::Now => selector.select_with(
-                &self.viewer,
-                &request.selection,
-                self.is_stored.then(StepSets::new).as_ref(),
-            )?,
+            HostsKnown::Now => {
+                let steps = self.is_stored.then(StepSets::new);
+                let mut hosts =
+                    selector.select_with(&self.viewer, &request.selection, steps.as_ref())?;
+                // A drain may end before the step starts, so only a dry run leaves such hosts out.
+                if self.is_dry_run {
+                    self.drained.extend(selector.take_drained(
+                        &mut hosts,
+                        &request.selection,
+                        steps.as_ref(),
+                        now,
+                    ));
+                }
+                hosts
+            }
             HostsKnown::OfEach => self.each_hosts.clone(),
+            HostsKnown::None => Vec::new(),
             HostsKnown::Later if self.is_stored => Vec::new(),
             HostsKnown::Later => {
                 selector.check_label_keys(&self.viewer, &request.selection)?;
                 Vec::new()
             }
         };
-        if outline.is_each || outline.has_late_end {
+        let artifact = request.as_push().and_then(|push| push.artifact());
+        let is_yet_to_come = artifact.is_some_and(|it| {
+            self.publishes && env.artifacts.catalog.find(&self.viewer.caller.user, it).is_err()
+        });
+        if outline.is_each || outline.has_late_end || action.is_some() || is_yet_to_come {
             return Ok(hosts);
         }
 

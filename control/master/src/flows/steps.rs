@@ -1,8 +1,8 @@
 //! Starts a flow's steps for the interpreter, each with the rights that the submitter has at that moment.
 
 use covey_access::danger::MAX_SCRIPT_BYTES;
-use covey_api_types::Submitted;
-use covey_flow::{ChosenHosts, FlowContext, StartResult, StepStart};
+use covey_api_types::{Submitted, SyncState};
+use covey_flow::{ChosenHosts, FlowContext, StartResult, StepAction, StepStart};
 use covey_hosts::natural_key;
 use covey_report::{ProblemCode, Reason};
 use covey_rollout::StopReason;
@@ -14,6 +14,7 @@ use crate::error::ApiError;
 use crate::hosts::Viewer;
 use crate::store::{FileId, JobRecord, UnfinishedFlow, read_file};
 use crate::submit::{JobEnv, Origin, StepOf, Targets, select_targets, submit_job};
+use crate::syncs::SyncView;
 
 pub(super) struct StepStarter<'a, 'env> {
     pub(super) env: &'a mut JobEnv<'env>,
@@ -52,6 +53,28 @@ impl StepStarter<'_, '_> {
         submit_job(self.env, &caller, &start.request, Origin::Step(step))
     }
 
+    fn act(&mut self, action: &StepAction) -> Result<StartResult, ApiError> {
+        let caller = self.caller()?;
+        let JobEnv { cx, hosts, access, artifacts, syncs, .. } = self.env;
+        match action {
+            StepAction::Tag { reference, tag } => {
+                artifacts.catalog.tag(cx, &caller.user, reference, tag)?;
+                Ok(StartResult::Done { note: format!("{reference} has the tag {tag}") })
+            }
+            StepAction::WaitForSync { name, .. } => {
+                let view = SyncView { hosts, access, catalog: &artifacts.catalog };
+                let info = syncs.find_visible(view.catalog, &caller, name)?.describe(cx, view);
+                Ok(match info.state {
+                    SyncState::Current => StartResult::Done { note: info.summary() },
+                    SyncState::Rolling => StartResult::Waiting { note: info.summary() },
+                    SyncState::Failed | SyncState::Halted | SyncState::Paused => {
+                        StartResult::Refused(info.summary())
+                    }
+                })
+            }
+        }
+    }
+
     fn select(&mut self, start: &StepStart) -> Result<Targets, ApiError> {
         let caller = self.caller()?;
         let viewer = Viewer::new(&caller, &self.env.hosts.registry);
@@ -75,6 +98,11 @@ impl StepStarter<'_, '_> {
 
 impl FlowContext for StepStarter<'_, '_> {
     fn start(&mut self, start: StepStart) -> StartResult {
+        if let Some(action) = &start.action {
+            return self
+                .act(action)
+                .unwrap_or_else(|error| StartResult::Refused(self.report(&start.step, &error)));
+        }
         match self.submit(&start) {
             Ok(answer) => match answer.id {
                 Some(id) => StartResult::Job { id, hosts: answer.hosts, note: note_of(id, answer) },

@@ -4,6 +4,9 @@
 use covey_access::{Ability, Scope};
 use covey_api_types::{Affected, Applied, GrantRequest, TopologyRequest, UserInfo};
 use covey_report::ProblemCode;
+use covey_report::Reason;
+use covey_rollout::StopReason;
+use covey_spec::JobKind;
 use covey_types::HostId;
 use serde_json::{Value, json};
 
@@ -65,6 +68,9 @@ pub(super) fn make(
     let Hosts { registry, zones, .. } = &mut state.hosts;
     let audit_proposal =
         |cx: &mut Context| cx.audit(actor, AuditAction::Change, None, &json!(proposal).to_string());
+    if !matches!(checked, Checked::Labels { .. } | Checked::Rules(_)) {
+        registry.note_all_changed();
+    }
     match checked {
         Checked::User(user) => {
             cx.audit(actor, AuditAction::User, None, &format!("granted {answer}"));
@@ -170,7 +176,7 @@ fn describe_topology_change(hosts: &Hosts, parsed: &ParsedTopology) -> Applied {
     }
 }
 
-/// Starts no more hosts of a job whose submitter has lost the right to them. An admin loses none.
+/// Starts no more hosts of a job whose submitter has lost the right to them, and ends such a shell. An admin loses none.
 fn hold_unpermitted_jobs(state: &mut Subsystems, cx: &mut Context) {
     let Subsystems { access, hosts, jobs, .. } = state;
     for user in access
@@ -182,7 +188,9 @@ fn hold_unpermitted_jobs(state: &mut Subsystems, cx: &mut Context) {
     {
         let mut unstarted = jobs
             .of_user(&user.name)
-            .filter(|job| job.rollout().waiting().next().is_some())
+            .filter(|job| {
+                job.record().kind == JobKind::Shell || job.rollout().waiting().next().is_some()
+            })
             .peekable();
         if unstarted.peek().is_none() {
             continue;
@@ -195,13 +203,14 @@ fn hold_unpermitted_jobs(state: &mut Subsystems, cx: &mut Context) {
         for (id, refusal) in
             refused.into_iter().filter(|(_, error)| error.code() == ProblemCode::Forbidden)
         {
-            jobs.hold(cx, hosts, id);
-            cx.audit(
-                THE_MASTER,
-                AuditAction::Control,
-                Some(id),
-                &format!("held it back: {refusal}"),
-            );
+            let done = if jobs.get(id).is_some_and(|job| job.record().kind == JobKind::Shell) {
+                jobs.stop(cx, hosts, id, StopReason::cancelled(Reason::Revoked, refusal.message()));
+                "ended it"
+            } else {
+                jobs.hold(cx, hosts, id);
+                "held it back"
+            };
+            cx.audit(THE_MASTER, AuditAction::Control, Some(id), &format!("{done}: {refusal}"));
         }
     }
 }

@@ -1,8 +1,8 @@
 //! Takes each command to its handler.
 
 use super::{
-    approvals, certificates, changes, drains, history, job_control, membership, security, uploads,
-    users,
+    approvals, artifacts, certificates, changes, drains, history, job_control, membership,
+    security, syncs, uploads, users,
 };
 use crate::api::request::Command;
 use crate::api::{AuditAction, Reply};
@@ -56,6 +56,24 @@ pub(super) fn carry_out(
         Command::RunSchedule(it) => {
             let (schedules, mut env) = state.schedules(cx);
             Reply::RunSchedule(schedules.run_now(&mut env, &it.caller, &it.name)?)
+        }
+
+        Command::BeginPut(it) => Reply::BeginPut(artifacts::begin_put(state, cx, it)?),
+        Command::OfferPut(it) => Reply::OfferPut(artifacts::offer_put(state, cx, it)?),
+        Command::FinishPut(it) => {
+            Reply::FinishPut(artifacts::finish_put(state, cx, &it.caller, it.id)?)
+        }
+        Command::AbandonPut(it) => Reply::AbandonPut(artifacts::abandon_put(state, cx, it.id)),
+        Command::TagArtifact(it) => Reply::TagArtifact(artifacts::tag(state, cx, it)?),
+        Command::ShareArtifact(it) => Reply::ShareArtifact(artifacts::share(state, cx, it)?),
+        Command::RemoveArtifact(it) => Reply::RemoveArtifact(artifacts::remove(state, cx, it)?),
+        Command::SetKeepers(it) => Reply::SetKeepers(artifacts::set_keepers(state, cx, it)?),
+        Command::AddSync(it) => Reply::AddSync(syncs::add(state, cx, &it.caller, it.request)?),
+        Command::RemoveSync(it) => {
+            Reply::RemoveSync(syncs::remove(state, cx, &it.caller, &it.name)?)
+        }
+        Command::PauseSync(it) => {
+            Reply::PauseSync(syncs::set_paused(state, cx, &it.caller, &it.name, it.is_paused)?)
         }
 
         Command::AddUser(it) => Reply::AddUser(users::add_user(state, cx, it)?),
@@ -115,9 +133,12 @@ pub(super) fn carry_out(
             ))
         }
 
-        Command::RecordUpload(it) => Reply::RecordUpload(uploads::record_upload(cx, it)),
+        Command::RecordUpload(it) => Reply::RecordUpload(uploads::record_upload(state, cx, it)?),
+        Command::AdoptUpload(it) => {
+            Reply::AdoptUpload(uploads::adopt_upload(cx, it.user, &it.path)?)
+        }
         Command::ForgetUploads(it) => {
-            Reply::ForgetUploads(uploads::forget_uploads(cx, &it.uploads))
+            Reply::ForgetUploads(uploads::forget_uploads(state, cx, &it.uploads))
         }
 
         Command::AuditLogin(it) => Reply::AuditLogin(security::audit_login(cx, it)),

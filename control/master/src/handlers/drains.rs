@@ -74,7 +74,10 @@ fn change(
         );
     }
     for &host in chosen {
-        hosts.registry.set_drain(cx, host, drain.clone());
+        // A drain that is only made longer keeps its reason.
+        let earlier = hosts.registry.drain_of(host, cx.now.wall).and_then(|it| it.reason.clone());
+        let drain = drain.clone().map(|it| DrainRecord { reason: it.reason.or(earlier), ..it });
+        hosts.registry.set_drain(cx, host, drain);
     }
     Affected { hosts: chosen.len() }
 }

@@ -11,6 +11,7 @@ use super::offline::handle_offline;
 use super::{certificates, security};
 use crate::context::Context;
 use crate::hosts::{Session, check_claims};
+use crate::store::StoreId;
 use crate::subsystems::Subsystems;
 
 pub(super) const REVOKED: &str = "it has been revoked; enrol it again with an empty data folder";
@@ -91,6 +92,8 @@ pub(super) fn handle_hello(
         state.hosts.registry.len(),
     );
     state.jobs.handle_online(cx, &state.hosts, host, &jobs);
+    state.artifacts.handle_online(cx, StoreId::Host(host));
+    state.syncs.handle_online(cx, host, &jobs);
 }
 
 /// Checks that a hello comes from the one machine that should have this host's key, and returns the host's secret.

@@ -93,6 +93,7 @@ pub(super) fn revoke_hosts(
     for host in hosts {
         let error = format!("{} was revoked by {}", state.hosts.name(host), caller.name());
         state.jobs.handle_revoked(cx, &state.hosts, host, &error);
+        state.artifacts.handle_revoked(cx, &state.hosts, host);
         offline::disconnect(state, cx, host, Some(Down::Refused { reason: hello::REVOKED.into() }));
         state.hosts.network.forget(host);
         state.hosts.registry.revoke(cx, host);

@@ -3,15 +3,17 @@
 use covey_types::{HostId, JobId};
 use covey_wire::{Down, Up};
 
-use super::{certificates, facts, security};
+use super::{artifacts, certificates, facts, security};
 use crate::api::{Effect, HostAnswer};
 use crate::context::Context;
-use crate::jobs::SwarmMessage;
+use crate::store::StoreId;
 use crate::subsystems::Subsystems;
+use crate::swarm::SwarmMessage;
 
 pub(super) fn handle_message(state: &mut Subsystems, cx: &mut Context, host: HostId, message: Up) {
     let Subsystems { hosts, jobs, .. } = state;
     let hosts = &*hosts;
+    let is_for_artifact = matches!(message, Up::Bridge { job, .. } if jobs.get(job).is_none());
     let mut tell_swarm = |job, message| {
         _ = jobs
             .update_transfer(cx, hosts, job, |job, cx| job.handle_swarm(cx, hosts, host, message))
@@ -19,6 +21,12 @@ pub(super) fn handle_message(state: &mut Subsystems, cx: &mut Context, host: Hos
     match message {
         Up::ReplaceUploader { job, uploader } => tell_swarm(job, SwarmMessage::Replace(uploader)),
         Up::Starved { job, done_bytes } => tell_swarm(job, SwarmMessage::Starved { done_bytes }),
+        Up::Store { message } => {
+            artifacts::handle_store_message(state, cx, StoreId::Host(host), *message)
+        }
+        Up::Bridge { job, message } if is_for_artifact => {
+            state.artifacts.handle_bridge(cx, hosts, job, host, message)
+        }
         Up::Bridge { job, message } => tell_swarm(job, SwarmMessage::FromBridge(message)),
         Up::Result { job, outcome } => jobs.handle_result(cx, hosts, job, host, *outcome),
         Up::Output { job, chunk } if jobs.get(job).is_some_and(|job| job.record().has_producer) => {

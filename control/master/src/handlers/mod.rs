@@ -1,6 +1,7 @@
 //! Takes each input, timer and event to the subsystems that it concerns. Handlers keep no state.
 
 mod approvals;
+mod artifacts;
 mod certificates;
 mod changes;
 mod commands;
@@ -13,18 +14,22 @@ mod membership;
 mod messages;
 mod offline;
 mod security;
+mod syncs;
 mod uploads;
 mod users;
 
-use covey_wire::Down;
 use covey_wire::tree::MASTER;
+use covey_wire::{Down, Up};
 
 use crate::alerts::AlertEvaluator;
 use crate::api::{Effect, Input, Request};
 use crate::context::{Context, Event, Timer};
 use crate::hosts::Heard;
-use crate::jobs::SwarmMessage;
+use crate::syncs::SyncView;
+
+use crate::artifacts::Artifacts;
 use crate::queries;
+use crate::store::StoreId;
 use crate::subsystems::Subsystems;
 
 /// The first thing that a new leader does.
@@ -81,10 +86,18 @@ pub(crate) fn handle_input(state: &mut Subsystems, cx: &mut Context, input: Inpu
         Input::OwnEndpointFailed { job, error } => {
             state.jobs.update_transfer(cx, hosts, job, |job, cx| job.handle_own_failure(cx, error));
         }
+        Input::FromSelf(message) => messages::handle_message(state, cx, MASTER, message),
+        Input::StoreLink { master, is_open: true } => {
+            state.artifacts.handle_online(cx, StoreId::Master(master))
+        }
+        Input::StoreLink { master, is_open: false } => {
+            state.artifacts.handle_offline(cx, hosts, StoreId::Master(master))
+        }
+        Input::FromStore { master, message } => {
+            artifacts::handle_store_message(state, cx, StoreId::Master(master), message)
+        }
         Input::OwnBridge { job, message } => {
-            state.jobs.update_transfer(cx, hosts, job, |job, cx| {
-                job.handle_swarm(cx, hosts, MASTER, SwarmMessage::FromBridge(message))
-            });
+            messages::handle_message(state, cx, MASTER, Up::Bridge { job, message })
         }
         Input::CertificateRenewed => {
             let (tree_config, view) = state.tree();
@@ -92,8 +105,13 @@ pub(crate) fn handle_input(state: &mut Subsystems, cx: &mut Context, input: Inpu
         }
         Input::Health(health) => {
             state.alert_evaluator.evaluate(cx, &mut state.alerts, hosts, &health);
-            if AlertEvaluator::knows_the_hosts(cx, hosts) {
+            let knows_the_hosts = AlertEvaluator::knows_the_hosts(cx, hosts);
+            state.artifacts.evaluate(cx, hosts, knows_the_hosts.then_some(&mut state.alerts));
+            if knows_the_hosts {
                 certificates::renew_postdated(cx, hosts);
+                let view =
+                    SyncView { hosts, access: &state.access, catalog: &state.artifacts.catalog };
+                state.syncs.evaluate(cx, view, &mut state.alerts);
             }
         }
         Input::OwnLoad(load) => state.utilization.record(cx, hosts, MASTER, &load),
@@ -123,6 +141,8 @@ pub(crate) fn handle_timer(state: &mut Subsystems, cx: &mut Context, timer: Time
         }
         Timer::SettleTree => offline::disconnect_misplaced(state, cx),
         Timer::EvaluateAlerts => cx.effect(Effect::ReportHealth),
+        Timer::Fetch(id) => state.artifacts.handle_timeout(cx, hosts, id),
+        Timer::Sync(id) => syncs::reconcile(state, cx, id),
     }
     drain(state, cx);
 }
@@ -131,7 +151,22 @@ fn handle_event(state: &mut Subsystems, cx: &mut Context, event: Event) {
     match event {
         Event::Effect(effect) => cx.effect(*effect),
         Event::Job(id, event) => state.jobs.handle_event(cx, &state.hosts, id, event),
-        Event::JobEnded { job, flow: Some(flow) } => state.flows.handle_step_ended(cx, flow, job),
+        Event::SyncResult(result) => {
+            let is_last = state.jobs.get(result.job).is_none_or(|job| job.open_hosts() == 0);
+            state.syncs.handle_result(cx, *result, is_last);
+        }
+        Event::ArtifactMoved(name) => {
+            let (syncs, view) = state.syncs();
+            syncs.handle_artifact_moved(cx, view, &name);
+        }
+        Event::KeeperReleased(id, store) => state.artifacts.handle_released(cx, id, store),
+        Event::ArtifactRemoved(id, copies) => Artifacts::handle_removed(cx, id, copies),
+        Event::JobEnded { sync: Some(id), .. } => {
+            state.syncs.get(id).into_iter().for_each(|sync| sync.wake(cx))
+        }
+        Event::JobEnded { job, flow: Some(flow), .. } => {
+            state.flows.handle_step_ended(cx, flow, job)
+        }
         Event::FlowEnded { flow, schedule: Some(name), outcome } => {
             let (schedules, mut env) = state.schedules(cx);
             schedules.handle_run_ended(&mut env, &name, flow, &outcome);
@@ -143,6 +178,7 @@ fn handle_event(state: &mut Subsystems, cx: &mut Context, event: Event) {
         }
         Event::SubmissionStored(key) => state.submissions.handle_stored(key),
         Event::MastersStored => {
+            state.artifacts.handle_masters_changed(&state.cluster);
             cx.effect(Effect::RenewOwnCertificate);
             cx.timers.set(Timer::RefreshTree, cx.now.steady);
         }
@@ -151,7 +187,10 @@ fn handle_event(state: &mut Subsystems, cx: &mut Context, event: Event) {
             certificates::renew_all_behind(cx, &state.hosts, &state.cluster);
         }
         Event::TopologyStored => cx.timers.set(Timer::RefreshTree, cx.now.steady),
-        Event::ZonesChanged => state.jobs.handle_zones_changed(cx, &state.hosts),
+        Event::ZonesChanged => {
+            state.jobs.handle_zones_changed(cx, &state.hosts);
+            state.artifacts.handle_zones_changed(cx, &state.hosts);
+        }
     }
 }
 
@@ -162,6 +201,10 @@ fn drain(state: &mut Subsystems, cx: &mut Context) {
         if let Some(event) = cx.poll_event() {
             handle_event(state, cx, event);
             continue;
+        }
+        if let Some(changed) = state.hosts.registry.take_changed() {
+            let (syncs, view) = state.syncs();
+            syncs.handle_hosts_changed(cx, view, &changed);
         }
         match state.hosts.network.poll_heard(cx) {
             Some(Heard::Hello { host, parent, key, hello }) => {

@@ -5,6 +5,7 @@ use covey_wire::Down;
 use covey_wire::tree::MASTER;
 
 use crate::context::Context;
+use crate::store::StoreId;
 use crate::subsystems::Subsystems;
 
 pub(super) fn handle_offline(state: &mut Subsystems, cx: &mut Context, host: HostId) {
@@ -12,6 +13,8 @@ pub(super) fn handle_offline(state: &mut Subsystems, cx: &mut Context, host: Hos
     state.tree_config.handle_offline(host);
     state.output_reads.handle_offline(cx, host);
     state.jobs.handle_offline(cx, &state.hosts, host);
+    state.artifacts.handle_offline(cx, &state.hosts, StoreId::Host(host));
+    state.syncs.handle_offline(cx, host);
 }
 
 /// Ends an online host's link after this message, and takes it and the hosts below it offline at once.

@@ -42,6 +42,7 @@ pub(super) fn revoke_user(
     let user = state.access.users.revoke(cx, name)?;
     state.proposals.remove_all_of(cx, &user.name);
     state.schedules.pause_all_of(cx, &user.name);
+    state.syncs.pause_all_of(cx, &user.name);
     let error = format!("{} was revoked by {}", user.name, caller.name());
     for id in Vec::from_iter(state.jobs.of_user(&user.name).map(|job| job.record().id)) {
         state.jobs.stop(cx, &state.hosts, id, StopReason::cancelled(Reason::Revoked, &error));

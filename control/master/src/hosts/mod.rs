@@ -12,10 +12,11 @@ mod zones;
 
 use covey_tree::topology::{Topology, TreePosition};
 use covey_types::HostId;
+use covey_wire::tree::MASTER;
 
 pub(crate) use self::claims::{check_claims, check_labels, is_changing_fact};
 pub(crate) use self::network::{Heard, Network, Session};
-pub(crate) use self::registry::Registry;
+pub(crate) use self::registry::{Changed, Registry};
 pub(crate) use self::routes::Routes;
 pub use self::selection::find_job;
 pub(crate) use self::selection::{Selector, StepSets, Viewer};
@@ -76,8 +77,9 @@ impl Hosts {
         }
     }
 
+    /// The master, which is the one target of a put, is always online.
     pub(crate) fn is_online(&self, host: HostId) -> bool {
-        self.network.is_online(host)
+        host == MASTER || self.network.is_online(host)
     }
 
     pub(crate) fn are_all_online(&self) -> bool {

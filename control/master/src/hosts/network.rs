@@ -8,6 +8,7 @@ use covey_types::{HostId, HostMap, Key, MonoTime, cbor};
 use covey_wire::tree::MASTER;
 use covey_wire::{Down, Hello, HostSecret, HostSecrets, Incarnation, SendingKey, Up};
 
+use crate::api::Effect;
 use crate::context::{Context, Outgoing};
 use crate::defect::Defect;
 
@@ -208,6 +209,10 @@ impl Network {
     pub(crate) fn route_outgoing(&mut self, cx: &mut Context) {
         while let Some(outgoing) = cx.poll_outgoing() {
             match outgoing {
+                Outgoing::ToOne(MASTER, message) => cx.effect(Effect::ToSelf(message)),
+                Outgoing::ToMany(hosts, message) if hosts == [MASTER] => {
+                    cx.effect(Effect::ToSelf(message))
+                }
                 Outgoing::ToOne(host, message) => self.route(&[host], &message),
                 Outgoing::ToMany(hosts, message) => self.route(&hosts, &message),
             }

@@ -1,6 +1,6 @@
 //! The enrolled hosts with their labels, facts and groups, and the hosts that have been revoked.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use covey_api_types::Group;
@@ -8,6 +8,7 @@ use covey_hosts::{Host, Inventory};
 use covey_tree::topology::{Topology, TreePosition};
 use covey_types::{HostId, HostMap, Timestamp};
 use covey_wire::Contact;
+use covey_wire::tree::MASTER;
 
 use super::claims::{Facts, decode_lasting, encode_lasting};
 use crate::context::{Context, Timer};
@@ -24,6 +25,13 @@ pub(crate) struct Registry {
     enrolled: HostMap<Box<Enrolled>>,
     /// The name that each revoked host had.
     revoked: BTreeMap<HostId, String>,
+    changed: Option<Changed>,
+}
+
+/// The hosts that may have come into a stored selection, or left one.
+pub(crate) enum Changed {
+    Hosts(BTreeSet<HostId>),
+    All,
 }
 
 struct Enrolled {
@@ -92,7 +100,7 @@ impl Registry {
     /// A revoked host still has its name.
     pub(crate) fn name(&self, host: HostId) -> &str {
         let name = self.get(host).map(|record| &record.name).or_else(|| self.revoked.get(&host));
-        name.map_or("an unknown host", String::as_str)
+        name.map_or(if host == MASTER { "master" } else { "an unknown host" }, String::as_str)
     }
 
     /// The master, and a host that is not enrolled, count as plain hosts of the root zone.
@@ -111,7 +119,23 @@ impl Registry {
         last.map_or(first_free, |last| HostId(last.0 + 1).max(first_free))
     }
 
+    pub(crate) fn take_changed(&mut self) -> Option<Changed> {
+        self.changed.take()
+    }
+
+    /// Call it after a change of groups, zones or rights.
+    pub(crate) fn note_all_changed(&mut self) {
+        self.changed = Some(Changed::All);
+    }
+
+    fn note_changed(&mut self, host: HostId) {
+        if let Changed::Hosts(hosts) = self.changed.get_or_insert(Changed::Hosts(BTreeSet::new())) {
+            hosts.insert(host);
+        }
+    }
+
     pub(crate) fn save(&mut self, cx: &mut Context, record: HostRecord, topology: &Topology) {
+        self.note_changed(record.id);
         cx.stage(HOSTS.put(record.id, &record));
         if self.index(record, topology).is_relay {
             cx.timers.set(Timer::RefreshTree, cx.now.steady);
@@ -143,6 +167,7 @@ impl Registry {
         if let Some(enrolled) = self.enrolled.get_mut(host) {
             enrolled.record.drain = drain.map(Box::new);
             cx.stage(HOSTS.put(host, &enrolled.record));
+            self.note_changed(host);
         }
     }
 
@@ -178,6 +203,7 @@ impl Registry {
         {
             record.facts = lasting;
             cx.stage(HOSTS.put(host, record));
+            self.note_changed(host);
         }
     }
 
@@ -213,6 +239,7 @@ impl Registry {
             REVOKED_IPS.put(host, &ips),
         ]);
         self.revoked.insert(host, record.name);
+        self.note_changed(host);
     }
 
     pub(crate) fn find_group(&self, name: &str) -> Result<Group, ApiError> {

@@ -1,5 +1,6 @@
 //! Turns a selection into hosts, as far as the one who asks may see them.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use covey_access::Scope;
@@ -9,7 +10,7 @@ use covey_hosts::{
 };
 use covey_report::Status;
 use covey_spec::JobKind;
-use covey_types::{HostId, JobId, JobReference};
+use covey_types::{HostId, JobId, JobReference, Timestamp};
 
 use super::Registry;
 use crate::api::Caller;
@@ -107,14 +108,22 @@ impl<'a> Selector<'a> {
         }
     }
 
-    /// The hosts that a selection has by their names or IPs, or from an earlier step.
-    pub(crate) fn named_in(
+    /// Takes the drained hosts out of `selected`, but for those that the selection has by their names or IPs, or from an earlier step.
+    pub(crate) fn take_drained(
         &self,
+        selected: &mut Vec<HostId>,
         selection: &Selection,
         steps: Option<&StepSets>,
-    ) -> BTreeSet<HostId> {
+        now: Timestamp,
+    ) -> Vec<HostId> {
         let history = |work: EarlierWork, status: &str| self.hosts_of(None, steps, work, status);
-        self.registry.inventory().named_in(&selection.hosts, &history)
+        let named =
+            LazyCell::new(|| self.registry.inventory().named_in(&selection.hosts, &history));
+        selected
+            .extract_if(.., |host| {
+                self.registry.drain_of(*host, now).is_some() && !named.contains(host)
+            })
+            .collect()
     }
 
     /// Finds mistyped labels in a step whose hosts are not known yet. When it starts, they would count as gone.

@@ -6,6 +6,7 @@ use covey_chunking::PayloadDescriptor;
 use covey_rollout::Rollout;
 use covey_spec::{Capabilities, Capability, JobSpec, Operation};
 use covey_types::{CipherKey, HostId, JobId, MonoTime, Timestamp, cbor};
+use covey_wire::tree::MASTER;
 use covey_wire::{Down, Grant, encrypt_start};
 use serde_bytes::ByteBuf;
 
@@ -90,6 +91,17 @@ impl Grants {
         rollout: &Rollout,
         targets: &[HostId],
     ) {
+        if targets == [MASTER] {
+            return cx.send(
+                MASTER,
+                Down::Start {
+                    job: self.job,
+                    spec: self.spec.clone(),
+                    grant: ByteBuf::new(),
+                    by_ms: None,
+                },
+            );
+        }
         let soonest = cx.now.steady.plus_ms(DELIVERY_MS);
         let start_by = |host| rollout.start_by(host).map(|by| by.max(soonest).as_ms());
         for together in targets.chunks(Grant::MAX_HOSTS) {

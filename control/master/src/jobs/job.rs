@@ -17,7 +17,7 @@ use super::results::Results;
 use super::seals::Seals;
 use super::transfer::{Transfer, TransferJob};
 use crate::api::{Effect, JobUpdate, REATTACH_MS};
-use crate::context::{Context, JobEvent, RECONNECT_MS, Urgency};
+use crate::context::{Context, Event, JobEvent, RECONNECT_MS, SyncResult, Urgency};
 use crate::defect::Defect;
 use crate::error::ApiError;
 use crate::hosts::Hosts;
@@ -480,6 +480,11 @@ impl Job {
             KindState::Transfer(transfer) => {
                 transfer.handle_result(cx, hosts, host, outcome.status)
             }
+        }
+        if let JobRecord { id, sync: Some(part), artifact, .. } = self.common.record {
+            cx.emit(Event::SyncResult(
+                SyncResult { job: id, part, artifact, host, outcome: outcome.clone() }.into(),
+            ));
         }
         self.common.results.record(cx, hosts, &self.common.record, host, outcome, took_ms);
         if self.common.results.count() == self.common.record.hosts {

@@ -10,7 +10,7 @@ mod lost;
 mod results;
 mod seals;
 mod stored;
-mod swarm;
+
 mod table;
 mod tails;
 #[cfg(test)]
@@ -22,6 +22,7 @@ use covey_report::{Outcome, Reason, Status, Waiting};
 use covey_rollout::StopReason;
 use covey_spec::JobKind;
 use covey_types::{HostId, JobId};
+use covey_wire::tree::MASTER;
 use covey_wire::{Down, InputRequest, ToEndpoint};
 
 use self::exec::ExecJob;
@@ -29,7 +30,7 @@ pub(crate) use self::exec::closed_input;
 use self::host_order::HostOrder;
 pub(crate) use self::job::{ATTACH_MS, Job, NewJob};
 pub(crate) use self::results::store_summary;
-pub(crate) use self::swarm::SwarmMessage;
+
 use self::table::JobTable;
 use self::transfer::{Transfer, TransferJob};
 use crate::api::{Effect, JobUpdate};
@@ -57,7 +58,13 @@ impl Jobs {
             let job = stored::load(cx, &mut jobs.order, unfinished?)?;
             let id = job.record().id;
             jobs.table.insert(job);
-            jobs.update(cx, hosts, id, |_, _| ());
+            jobs.update(cx, hosts, id, |job, cx| {
+                // A put begins again on each new leader.
+                if job.concerned_hosts().any(|host| host == MASTER) {
+                    job.common.hear_from(cx, MASTER);
+                    job.handle_online(cx, MASTER, false);
+                }
+            });
         }
         Ok(jobs)
     }
@@ -413,7 +420,11 @@ impl Jobs {
             JobEvent::Ended => {
                 let Some(job) = self.table.remove(id) else { return };
                 cx.timers.cancel(Timer::Job(id));
-                cx.emit(Event::JobEnded { job: id, flow: job.record().step_of });
+                cx.emit(Event::JobEnded {
+                    job: id,
+                    flow: job.record().step_of,
+                    sync: job.record().sync.map(|it| it.sync),
+                });
                 job.close(cx, hosts);
                 cx.effect(Effect::JobUpdate(id, JobUpdate::Ended));
             }

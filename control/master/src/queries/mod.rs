@@ -1,11 +1,13 @@
 //! Answers the requests that need wait for no commit.
 
+mod artifacts;
 mod fleet;
 mod hosts;
 mod jobs;
 mod pending;
 mod topology;
 
+pub(crate) use self::artifacts::describe_sharing;
 pub(crate) use self::fleet::{ca_status, hosts_behind};
 pub(crate) use self::jobs::input_state;
 pub(crate) use self::pending::find_pending;
@@ -47,6 +49,36 @@ pub(crate) fn answer(
         Query::ListSchedules(it) => Reply::ListSchedules(state.schedules.list(&it.caller)),
         Query::ShowSchedule(it) => Reply::ShowSchedule(state.schedules.show(&it.caller, &it.name)?),
 
+        Query::ListArtifacts(it) => {
+            Reply::ListArtifacts(artifacts::list(state, cx, &it.caller, it.name.as_deref())?)
+        }
+        Query::ShowArtifact(it) => {
+            let record = state.artifacts.catalog.find(&it.caller.user, &it.reference)?;
+            Reply::ShowArtifact((
+                state.artifacts.describe(cx, &state.hosts, record),
+                record.sealed.content.clone(),
+            ))
+        }
+        Query::ShowSharing(it) => Reply::ShowSharing(describe_sharing(
+            state.artifacts.catalog.find_name(&it.caller.user, &it.name)?,
+        )),
+        Query::IssueArtifactTicket(it) => {
+            Reply::IssueArtifactTicket(artifacts::ticket(state, cx, &it.caller, &it.reference)?)
+        }
+        Query::CountCopies(it) => {
+            Reply::CountCopies(state.artifacts.count_copies(cx, &state.hosts, it.id)?)
+        }
+        Query::ListKeepers(_) => Reply::ListKeepers(state.artifacts.describe_keepers(&state.hosts)),
+        Query::ListSyncs(it) => Reply::ListSyncs(artifacts::list_syncs(state, cx, &it.caller)),
+        Query::ShowSync(it) => {
+            let (syncs, view) = state.syncs();
+            Reply::ShowSync(
+                syncs.find_visible(view.catalog, &it.caller, &it.name)?.describe(cx, view),
+            )
+        }
+        Query::ListSyncHosts(it) => Reply::ListSyncHosts(
+            state.syncs.find_own(&it.caller, &it.name)?.describe_hosts(&state.hosts),
+        ),
         Query::SearchHosts(it) => {
             Reply::SearchHosts(hosts::search(cx, &state.hosts, &it.caller, &it.search)?)
         }

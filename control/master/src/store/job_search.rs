@@ -1,5 +1,6 @@
 //! Finds jobs by host, user, time and state, and by the start of their ids.
 
+use covey_report::Summary;
 use std::collections::BTreeSet;
 
 use covey_api_types::JobState;
@@ -64,6 +65,7 @@ impl JobFilter {
             let id = JobId(id?);
             if let Some(job) = store.get(JOBS, id)?.filter(|job| self.wants(job))
                 && (running.contains(&id.0) || self.has_a_host(store, &job, id.0 >= oldest)?)
+                && self.has_state(store, &job)?
             {
                 found.items.push(job);
             }
@@ -75,19 +77,58 @@ impl JobFilter {
         Ok(found)
     }
 
-    fn wants(&self, job: &JobRecord) -> bool {
+    /// The counts of an ended job's results on the filter's hosts. `None` if it has none there.
+    pub fn results_on_hosts(
+        &self,
+        store: &dyn Store,
+        job: &JobRecord,
+    ) -> Result<Option<Summary>, StoreError> {
+        let Some(hosts) = self.hosts.as_ref().filter(|_| job.summary.is_some()) else {
+            return Ok(None);
+        };
+        let mut counts = Summary::default();
+        if job.hosts as usize > hosts.len() {
+            for &host in hosts {
+                if let Some(number) = store.get(HOST_JOBS, (host, job.id))?.and_then(|it| it.result)
+                    && let Some(row) = store.get(RESULTS, (job.id, number))?
+                {
+                    counts.add(row.result.outcome.status);
+                }
+            }
+        } else {
+            for row in store.rows_of(RESULTS, job.id, 0) {
+                let row = row?;
+                if hosts.contains(&row.id) {
+                    counts.add(row.result.outcome.status);
+                }
+            }
+        }
+        Ok((counts.total() > 0).then_some(counts))
+    }
+
+    /// With hosts, a job has failed only if it has on one of them.
+    fn has_state(&self, store: &dyn Store, job: &JobRecord) -> Result<bool, StoreError> {
+        let Some(wanted) = self.state else { return Ok(true) };
         let state = match job.summary {
             None => JobState::Running,
-            Some(_) if job.is_ok() => JobState::Ok,
+            Some(_)
+                if job.is_ok()
+                    || self.results_on_hosts(store, job)?.is_some_and(|it| it.ok == it.total()) =>
+            {
+                JobState::Ok
+            }
             Some(_) => JobState::NotOk,
         };
+        Ok(state == wanted)
+    }
+
+    fn wants(&self, job: &JobRecord) -> bool {
         (job.step_of.is_none() || self.hosts.is_some())
             && self.since.is_none_or(|it| {
                 job.summary.is_none() || job.ended_at.unwrap_or(job.created_at) >= it
             })
             && self.user.as_ref().is_none_or(|it| *it == job.user)
             && self.kind.is_none_or(|it| it == job.kind)
-            && self.state.is_none_or(|it| it == state)
             && self.text.as_ref().is_none_or(|it| job.description.contains(it))
     }
 
@@ -176,6 +217,9 @@ pub(super) fn has_ended_on(
     Ok(job.endpoint.is_some_and(|host| hosts.contains(&host)))
 }
 
+/// How far back `last` looks.
+const MOST_SYNC_JOBS_PASSED: usize = 1000;
+
 /// Up to two of the jobs that a reference may stand for, newest first. `last` is the newest job of `user`.
 pub fn jobs_named(
     store: &dyn Store,
@@ -185,7 +229,14 @@ pub fn jobs_named(
 ) -> Result<Vec<JobId>, StoreError> {
     let Some(ids) = reference.ids() else {
         let own = JobFilter { user: Some(user.into()), ..JobFilter::default() };
-        return Ok(own.search(store, None, 1)?.items.iter().map(|job| job.id).collect());
+        // A sync's jobs are the user's too, but come unasked.
+        let newest = own.search(store, None, MOST_SYNC_JOBS_PASSED)?.items;
+        return Ok(newest
+            .iter()
+            .filter(|job| job.sync.is_none())
+            .map(|job| job.id)
+            .take(1)
+            .collect());
     };
     let mut found = Vec::new();
     for job in store.down_from(JOBS, *ids.end()) {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use covey_api_types::{AuditHead, AuditRecord, JobState};
-use covey_report::{HostResult, Outcome, Status, Summary};
+use covey_report::{HostResult, Outcome, Summary};
 use covey_spec::JobKind;
 use covey_types::{HostId, JobId, Timestamp};
 
@@ -38,7 +38,8 @@ fn history(random: &mut fastrand::Rng) -> (MemoryStore, Vec<Past>) {
             ["ann", "bob"][random.usize(..2)],
         );
         let mut counts = Summary::default();
-        counts.add([Status::Ok, Status::Failed][random.usize(..2)]);
+        let outcome = if random.bool() { Outcome::ok() } else { Outcome::failed("no") };
+        counts.add(outcome.status);
         let new = JobRecord::new(id, JobKind::Exec, user, time_of(number));
         let minutes = if number > UNINDEXED_JOBS { [0, 0, 5, 70][random.usize(..4)] } else { 0 };
         let record = JobRecord {
@@ -48,7 +49,7 @@ fn history(random: &mut fastrand::Rng) -> (MemoryStore, Vec<Past>) {
             ..new
         };
         for (index, &host) in (0..).zip(&hosts) {
-            let result = HostResult { host: String::new(), outcome: Outcome::ok(), seconds: 0.0 };
+            let result = HostResult { host: String::new(), outcome: outcome.clone(), seconds: 0.0 };
             rows.push(RESULTS.put((id, index), &ResultRecord { id: host, result, zone: None }));
             rows.push(
                 HOST_JOBS

@@ -48,15 +48,22 @@ pub const SEALS: Table<(JobId, HostId), SealRecord> = Table::new(b's');
 pub const HOST_JOBS: Table<(HostId, JobId), HostJob> = Table::new(b'W');
 /// The mismatches between journals and the store that the audit log already has.
 pub const MISMATCHES: Table<(JobId, HostId), ()> = Table::new(b'M');
-/// Which master has each upload, keyed by the user and the hash of the path. The files are not
-/// replicated. Without this table, a master that leads again would push an upload that has since been
-/// replaced, and a new leader would push half of a folder.
+/// Each upload's artifact, and which master has it as a file, keyed by the user and the hash of the path. Without this
+/// table, a master that leads again would push an upload that has since been replaced.
 pub const UPLOADS: Table<(u32, Hash), UploadRecord> = Table::new(b'D');
 
 pub const UNFINISHED_FLOWS: Table<JobId, UnfinishedFlow> = Table::new(b'L');
 pub const FLOW_LOG: Table<(JobId, u32), LogEntry> = Table::new(b'e');
 /// Keyed by the hash of the name.
 pub const SCHEDULES: Table<Hash, ScheduleRecord> = Table::new(b'S');
+
+/// Keyed by the hash of the name.
+pub const ARTIFACT_NAMES: Table<Hash, ArtifactName> = Table::new(b'Y');
+pub const ARTIFACTS: Table<JobId, ArtifactRecord> = Table::new(b'V');
+/// The hosts that keep artifacts. With none, the masters do.
+pub const KEEPERS: Table<(), Vec<HostId>> = Table::new(b'K');
+pub const SYNCS: Table<JobId, SyncRecord> = Table::new(b'y');
+pub const SYNC_HOSTS: Table<(JobId, HostId), SyncHostRecord> = Table::new(b'Z');
 
 pub const USERS: Table<u32, UserRecord> = Table::new(b'U');
 /// Keyed by the hash of the token, which itself is kept nowhere.

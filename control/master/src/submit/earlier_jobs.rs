@@ -36,6 +36,9 @@ pub fn retry_request(
     if let Some(flow) = record.step_of.filter(|_| !left_hosts_out) {
         return refuse(&format!("is a step; retry its flow, {flow}"));
     }
+    if record.sync.is_some() {
+        return refuse("is a sync's; `covey sync resume` tries its failed hosts again");
+    }
     if request.client_path().is_some() || request.sealed.is_some() {
         return refuse("needs its client's files or secrets; use `covey job retry`");
     }

@@ -10,33 +10,35 @@ mod rights;
 mod tests;
 mod validation;
 
-use std::cell::LazyCell;
 use std::collections::BTreeSet;
 
 use covey_api_types::Submitted;
 use covey_flow::StepStart;
 use covey_hosts::{Selection, natural_key};
 use covey_report::ProblemCode;
-use covey_spec::{JobKind, JobRequest, Pace, shorten};
-use covey_types::{HostId, MonoTime};
+use covey_spec::{JobKind, JobRequest, Operation, Pace, shorten};
+use covey_types::{HostId, JobId, MonoTime};
 use covey_wire::InputEnd;
+use covey_wire::tree::MASTER;
 
 pub use self::earlier_jobs::retry_request;
 pub(crate) use self::idempotency::Submissions;
-pub(crate) use self::quota::check_quota;
+pub(crate) use self::quota::{check_quota, room_in_quota};
 pub(crate) use self::rights::recheck_rights;
 use self::validation::Validated;
 pub(crate) use self::validation::{Candidate, validate};
 use crate::access::Access;
 use crate::api::{AuditAction, Caller};
+use crate::artifacts::Artifacts;
 use crate::context::Context;
 use crate::error::ApiError;
 use crate::hosts::{Hosts, Selector, Viewer};
 use crate::jobs::{ATTACH_MS, Jobs, NewJob};
 use crate::store::{
-    Approval, AuditedHosts, JobRecord, LEFT_OUT, LeftOut, REQUESTS, UNFINISHED_FLOWS,
-    UnfinishedFlow, UnfinishedJob, UserRecord,
+    Approval, AuditedHosts, JobRecord, LEFT_OUT, LeftOut, REQUESTS, SyncJob, SyncTask,
+    UNFINISHED_FLOWS, UnfinishedFlow, UnfinishedJob, UserRecord,
 };
+use crate::syncs::Syncs;
 
 /// About what the rest of a job's record, and its submission, take in the store.
 pub(crate) const OTHER_BYTES_PER_JOB: u64 = 500;
@@ -47,6 +49,8 @@ pub(crate) struct JobEnv<'a> {
     pub(crate) hosts: &'a Hosts,
     pub(crate) access: &'a Access,
     pub(crate) jobs: &'a mut Jobs,
+    pub(crate) artifacts: &'a mut Artifacts,
+    pub(crate) syncs: &'a Syncs,
 }
 
 /// Where a job's request comes from.
@@ -58,6 +62,16 @@ pub(crate) enum Origin<'a> {
         upload_error: Option<String>,
     },
     Step(StepOf<'a>),
+    Sync(SyncOf<'a>),
+}
+
+/// What a job has from the sync that starts it.
+pub(crate) struct SyncOf<'a> {
+    pub(crate) part: SyncJob,
+    pub(crate) name: &'a str,
+    pub(crate) hosts: &'a [HostId],
+    /// One approval is for a whole release, however small its waves.
+    pub(crate) needs_approval: bool,
 }
 
 /// What a job has from the flow of which it is a step.
@@ -69,6 +83,7 @@ pub(crate) struct StepOf<'a> {
     pub(crate) client_expected_until: MonoTime,
 }
 
+#[derive(Default)]
 pub(crate) struct Targets {
     pub(crate) hosts: Vec<HostId>,
     /// The hosts that `skip_offline` leaves out.
@@ -83,6 +98,26 @@ impl Origin<'_> {
     }
 }
 
+impl SyncOf<'_> {
+    fn describe(&self) -> String {
+        let purpose = match self.part.task {
+            SyncTask::Prefetch => ", fetching for",
+            SyncTask::Install | SyncTask::Command | SyncTask::Check => "",
+        };
+        format!("sync {}{purpose}", self.name)
+    }
+}
+
+/// Hosts remember a sync's files under this, so a sync that is removed and added again goes on tidying them.
+fn key_on_hosts(user: &str, sync: &str) -> JobId {
+    JobId(u64::from_le_bytes(
+        *blake3::hash(format!("{user} {sync}").as_bytes())
+            .as_bytes()
+            .first_chunk()
+            .expect("a hash has 32 bytes"),
+    ))
+}
+
 /// A step that comes to no hosts gets no id. One that must wait for its user's quota fails as busy.
 pub(crate) fn submit_job(
     env: &mut JobEnv,
@@ -92,7 +127,11 @@ pub(crate) fn submit_job(
 ) -> Result<Submitted, ApiError> {
     let caller = &env.access.users.refreshed(caller)?;
     let viewer = Viewer::new(caller, &env.hosts.registry);
-    let targets = select_targets(env, &viewer, request, origin.step().map(|step| step.start))?;
+    let targets = match &origin {
+        Origin::Sync(sync) => Targets { hosts: sync.hosts.into(), ..Targets::default() },
+        _ if request.is_put() => Targets { hosts: vec![MASTER], ..Targets::default() },
+        _ => select_targets(env, &viewer, request, origin.step().map(|step| step.start))?,
+    };
     if targets.hosts.is_empty() {
         return Ok(Submitted::default());
     }
@@ -106,7 +145,13 @@ pub(crate) fn submit_job(
         hosts_in_one_job: targets.hosts.len(),
         is_step,
     };
-    let validated = validate(env, &viewer, candidate)?;
+    let mut validated = validate(env, &viewer, candidate)?;
+    if let (Origin::Sync(sync), Operation::Push(push)) = (&origin, &mut validated.spec.operation)
+        && let Some(artifact) = &mut push.artifact
+    {
+        artifact.is_prefetch = sync.part.task == SyncTask::Prefetch;
+        artifact.sync = Some(key_on_hosts(caller.name(), sync.name));
+    }
     if let Origin::Api { upload_error: Some(error), .. } = &origin {
         return Err(ApiError::invalid(error));
     }
@@ -137,7 +182,7 @@ pub(crate) fn submit_job(
         return Ok(Submitted { set, ..answer });
     }
 
-    let detail = audit_detail(&validated.request, &answer, &set.unwrap_or_default(), origin.step());
+    let detail = audit_detail(&validated.request, &answer, &set.unwrap_or_default(), &origin);
     let about = AuditedHosts::new(targets.hosts.iter().copied().chain(record.endpoint));
     env.cx.audit_about(Some(about), caller.name(), AuditAction::Submit, Some(id), &detail);
     tracing::info!(job = %id, "{} submitted {:?} on {} hosts", caller.name(), record.description, record.hosts);
@@ -170,12 +215,7 @@ pub(crate) fn select_targets(
     let steps = step.map(|step| &step.sets);
     let selector = Selector::new(env.cx, &env.hosts.registry);
     let mut selected = selector.select_with(viewer, &selection, steps)?;
-    let named = LazyCell::new(|| selector.named_in(&selection, steps));
-    let is_spared = |host: &mut HostId| {
-        env.hosts.registry.drain_of(*host, now).is_some() && !named.contains(host)
-    };
-    let drained = Vec::from_iter(selected.extract_if(.., is_spared));
-    drop(named);
+    let drained = selector.take_drained(&mut selected, &selection, steps, now);
     if let Some(set) = env.hosts.fold(drained.iter().copied()).filter(|_| selected.is_empty()) {
         let error =
             format!("every selected host is drained; to reach one, name it: {}", shorten(&set));
@@ -215,6 +255,13 @@ fn new_record(
             record.submission = submission.map(|key| (*key.as_bytes()).into())
         }
         Origin::Step(step) => record.step_of = Some(step.flow.id),
+        Origin::Sync(sync) => {
+            record.sync = Some(sync.part);
+            record.description = shorten(&format!("{}: {}", sync.describe(), request.describe()));
+        }
+    }
+    if let Operation::Push(push) = &spec.operation {
+        record.artifact = push.artifact.as_ref().map(|it| it.id);
     }
     if let Some(earlier) = request.as_exec().and_then(|exec| exec.stdin_of) {
         let input = earlier_jobs::stored_input(&*cx.store, caller, earlier)?;
@@ -236,10 +283,15 @@ fn needs_approval(
     targets: &[HostId],
     origin: &mut Origin,
 ) -> bool {
+    if let Origin::Sync(sync) = origin {
+        return sync.needs_approval;
+    }
     let endpoint = validated.spec.operation.endpoint_host();
     // A program that is only staged, and is read from no host, changes nothing. The restart into it is what waits.
+    // So it is with an artifact that is only put.
     let only_stages =
-        validated.request.as_push().is_some_and(|push| push.for_upgrade) && endpoint.is_none();
+        validated.request.as_push().is_some_and(|push| push.for_upgrade || push.publish.is_some())
+            && endpoint.is_none();
     // Without a diff, a comparison changes nothing and shows no file's content.
     let only_compares =
         validated.request.as_push().is_some_and(|push| push.only_compares() && !push.diff)
@@ -315,15 +367,14 @@ fn put_in_order(fleet: &Hosts, kind: JobKind, hosts: &mut Vec<HostId>, pace: &mu
 }
 
 /// The command comes last, since a long record is cut short.
-fn audit_detail(
-    request: &JobRequest,
-    answer: &Submitted,
-    set: &str,
-    step: Option<&StepOf>,
-) -> String {
-    let mut parts = Vec::from_iter(
-        step.map(|step| format!("step {} of the flow {}", step.start.step, step.flow.id)),
-    );
+fn audit_detail(request: &JobRequest, answer: &Submitted, set: &str, origin: &Origin) -> String {
+    let mut parts = Vec::from_iter(match origin {
+        Origin::Api { .. } => None,
+        Origin::Step(step) => {
+            Some(format!("step {} of the flow {}", step.start.step, step.flow.id))
+        }
+        Origin::Sync(sync) => Some(sync.describe()),
+    });
     parts.push(match answer.hosts {
         1 => format!("on {}", shorten(set)),
         count => format!("on {count} hosts ({})", shorten(set)),

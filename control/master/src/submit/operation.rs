@@ -6,8 +6,8 @@ use covey_access::Ability;
 use covey_hosts::Selection;
 use covey_report::plain_text;
 use covey_spec::{
-    Endpoint, EndpointPath, Exec, JobAction, Operation, PathTemplate, PathVariables, Pull, Runner,
-    Script, ScriptName,
+    ArtifactContent, ArtifactSource, Endpoint, EndpointPath, Exec, JobAction, Operation,
+    PathTemplate, PathVariables, Pull, Push, Runner, Script, ScriptName,
 };
 use covey_types::Timestamp;
 
@@ -53,6 +53,21 @@ pub(super) fn build(
             }
             let exec = request.to_exec(client).map_err(ApiError::invalid)?;
             Ok(Operation::Exec(Exec { rules: env.access.rules.dangerous().rules(), ..exec }))
+        }
+        JobAction::Push(request) if let Some(reference) = request.artifact() => {
+            let content =
+                env.artifacts.catalog.find(&viewer.caller.user, reference)?.sealed.content.clone();
+            let ArtifactContent { id, family, shape, signer, payload_key } = content;
+            let push = request
+                .to_push(Endpoint { key: signer, host: None, user: None })
+                .map_err(ApiError::invalid)?;
+            let artifact = Some(ArtifactSource { id, family, is_prefetch: false, sync: None });
+            Ok(Operation::Push(Push {
+                artifact,
+                shape: Some(shape),
+                payload_key: Some(payload_key),
+                ..push
+            }))
         }
         JobAction::Push(request) => {
             let path = request.source_path().map_err(ApiError::invalid)?;
@@ -113,12 +128,12 @@ fn check_can_serve(viewer: &Viewer, path: EndpointPath, instead: &str) -> Result
     Ok(())
 }
 
-/// Finds who is at the other end of a transfer. `user` is who it runs as, if it is a host.
 fn with_local_path_hint(error: ApiError, path: EndpointPath) -> ApiError {
     let EndpointPath::Host { written, .. } = path else { return error };
     error.with_hint(format_args!("if {written:?} is a local path, write ./ before it"))
 }
 
+/// Finds who is at the other end of a transfer. `user` is who it runs as, if it is a host.
 fn endpoint(
     env: &mut JobEnv,
     viewer: &Viewer,
@@ -126,6 +141,9 @@ fn endpoint(
     user: Option<&String>,
 ) -> Result<Endpoint, ApiError> {
     match path {
+        EndpointPath::Artifact(_) => {
+            Err(ApiError::invalid(covey_spec::TransferRequestError::PullIntoArtifact))
+        }
         EndpointPath::Master(_) => Ok(Endpoint { key: env.cx.config.key, host: None, user: None }),
         EndpointPath::Client(_) => {
             let key =

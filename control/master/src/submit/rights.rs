@@ -1,7 +1,7 @@
 //! Whether a user has the rights for a job, on its targets and on a transfer's endpoint.
 
 use covey_access::{Ability, Scope};
-use covey_spec::{Endpoint, JobSpec, Operation, WriteOptions};
+use covey_spec::{Endpoint, JobKind, JobSpec, Operation, WriteOptions};
 use covey_types::{HostId, cbor};
 
 use crate::error::ApiError;
@@ -69,10 +69,12 @@ pub(super) fn check_rights(
     }
 }
 
-/// Checks a job's waiting hosts against the rights that its submitter has now, which `scope` has.
+/// Checks a job's waiting hosts, and that of a shell which is open, against the rights that its submitter has now, which `scope` has.
 pub(crate) fn recheck_rights(hosts: &Hosts, scope: &Scope, job: &Job) -> Result<(), ApiError> {
     let spec = cbor::try_decode(job.spec()).map_err(ApiError::internal)?;
-    let waiting =
-        Vec::from_iter(job.rollout().waiting().filter(|&host| hosts.registry.is_enrolled(host)));
+    let open_shells = job.rollout().running().filter(|_| job.record().kind == JobKind::Shell);
+    let waiting = Vec::from_iter(
+        job.rollout().waiting().chain(open_shells).filter(|&host| hosts.registry.is_enrolled(host)),
+    );
     check_rights(hosts, &job.record().user, scope, &spec, &waiting)
 }

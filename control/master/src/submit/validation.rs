@@ -1,9 +1,11 @@
 //! Makes every check of a job that does not depend on what else is running.
 
 use covey_access::{Ability, is_user_name};
+use covey_hosts::Selection;
 use covey_rollout::Timeouts;
 use covey_spec::{
-    JobKind, JobRequest, JobSpec, JobTimeouts, Operation, Pace, SecretsSummary, shorten,
+    ARTIFACT_SCHEME, JobKind, JobRequest, JobSpec, JobTimeouts, Operation, Pace, SecretsSummary,
+    shorten,
 };
 use covey_types::{HostId, JobId};
 
@@ -49,6 +51,22 @@ pub(crate) fn validate(
         request.options.run_as = default_user.or_else(of_reader).map(Into::into);
     }
     request.check()?;
+    let is_put = request.is_put();
+    let has_hosts = request.selection != Selection::default();
+    if let Some(push) = request.as_push_mut() {
+        if let Some(reference) = &push.publish {
+            if has_hosts {
+                return Err(ApiError::invalid("a put goes to the keepers, and takes no hosts"));
+            }
+            env.artifacts.catalog.check_may_put(&viewer.caller.user, reference)?;
+            env.artifacts.check_copies(env.hosts, push.copies)?;
+        }
+        // The stored request names the version, so that a retry sends the same whatever the tag names by then.
+        if let Some(reference) = push.artifact() {
+            let found = env.artifacts.catalog.find(&viewer.caller.user, reference)?;
+            push.source = Some(format!("{ARTIFACT_SCHEME}{}:{}", found.name, found.version));
+        }
+    }
     let operation =
         operation::build(env, viewer, Candidate { request: &request, ..candidate }, max_tasks)?;
 
@@ -73,7 +91,13 @@ pub(crate) fn validate(
         operation,
         flow: None,
     };
-    rights::check_rights(env.hosts, viewer.caller.name(), &viewer.scope, &spec, candidate.hosts)?;
+    rights::check_rights(
+        env.hosts,
+        viewer.caller.name(),
+        &viewer.scope,
+        &spec,
+        if is_put { &[] } else { candidate.hosts },
+    )?;
     let mut warnings = dangerous_commands::check_dangers(env, &spec.operation)?;
     warnings.extend(warn_of_plaintext(env.hosts, &spec.operation, candidate.hosts));
     Ok(Validated { request, spec, warnings, pace, timeouts, max_tasks })

@@ -75,7 +75,8 @@ macro_rules! job_kinds {
         /// What a job does, with the fields that only its kind has.
         #[derive(Clone, Debug, PartialEq, Serialize)]
         #[serde(tag = "kind", rename_all = "snake_case")]
-        pub enum JobAction {
+        #[expect(clippy::large_enum_variant, reason = "few requests are in memory at once")]
+pub enum JobAction {
             $($kind($request),)*
         }
 

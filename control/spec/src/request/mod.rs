@@ -35,7 +35,7 @@ pub use self::pull::PullRequest;
 pub use self::push::PushRequest;
 pub use self::shell::ShellRequest;
 pub use self::stored::StoredRequest;
-pub use self::transfer::{EndpointPath, MIN_BYTES_PER_SECOND, TransferRequestError};
+pub use self::transfer::{EndpointPath, MAX_COPIES, MIN_BYTES_PER_SECOND, TransferRequestError};
 pub use self::upgrade::{UpgradeRequest, UpgradeRequestError};
 use crate::{JobSecrets, Pace, SecretsSummary};
 
@@ -136,7 +136,7 @@ impl JobRequest {
     pub fn client_path(&self) -> Option<&str> {
         match self.endpoint_path()? {
             EndpointPath::Client(path) => Some(path),
-            EndpointPath::Master(_) | EndpointPath::Host { .. } => None,
+            EndpointPath::Master(_) | EndpointPath::Artifact(_) | EndpointPath::Host { .. } => None,
         }
     }
 
@@ -186,7 +186,7 @@ impl JobRequest {
     /// Turns the request of the ended job `id` into that of its retry: the same job on the hosts where
     /// it did not succeed or, for a flow, the same flow from where it failed.
     pub fn into_retry(mut self, id: JobId, include_lost: bool) -> Self {
-        if self.kind() != JobKind::Flow {
+        if self.kind() != JobKind::Flow && !self.is_put() {
             let is_retried =
                 |&status: &Status| status != Status::Ok && (include_lost || status != Status::Lost);
             let statuses = Status::ALL.into_iter().filter(is_retried);

@@ -46,7 +46,12 @@ impl PullRequest {
     }
 
     pub fn read_options(&self) -> ReadOptions {
-        ReadOptions { archive: self.archive, numeric_ids: self.numeric_ids, live: false }
+        ReadOptions {
+            archive: self.archive,
+            numeric_ids: self.numeric_ids,
+            live: false,
+            contents_only: false,
+        }
     }
 
     /// What hosts receive. `to` is the endpoint that [`Self::sink_path`] stands for.

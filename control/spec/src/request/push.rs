@@ -10,12 +10,14 @@ use serde::{Deserialize, Serialize};
 use super::kind::KindRules;
 use super::transfer::{self, EndpointPath, TransferRequestError};
 use super::{ExecRequest, JobAction, JobRequest, RequestError, shorten};
-use crate::{Endpoint, Exec, PathTemplate, Push, ReadOptions, WriteOptions, split_host};
+use crate::{
+    ArtifactReference, Endpoint, Exec, PathTemplate, Push, ReadOptions, WriteOptions, split_host,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct PushRequest {
-    /// A push's `source` and a pull's `dest` are `HOST:PATH`, or else are the submitter's, who must then
+    /// A push's `source` may be `artifact://NAME:VERSION`. Otherwise it and a pull's `dest` are `HOST:PATH`, or else are the submitter's, who must then
     /// serve the job with its certificate's key.
     pub source: Option<String>,
     /// Further sources, on the same machine as `source`. They all land in the folder `dest`.
@@ -70,6 +72,10 @@ pub struct PushRequest {
     pub env: BTreeMap<String, String>,
     /// The command runs even if a rule for dangerous commands blocks it.
     pub allow_dangerous: bool,
+    /// `NAME:VERSION`. The push takes no hosts and no `dest`, and its source becomes that artifact.
+    pub publish: Option<String>,
+    /// With `publish`, how many keepers must have it. The default is two, or one where there is one keeper.
+    pub copies: Option<u32>,
 }
 
 impl PushRequest {
@@ -140,7 +146,12 @@ impl PushRequest {
     }
 
     pub fn read_options(&self) -> ReadOptions {
-        ReadOptions { archive: self.archive, numeric_ids: self.numeric_ids, live: self.live }
+        ReadOptions {
+            archive: self.archive,
+            numeric_ids: self.numeric_ids,
+            live: self.live,
+            contents_only: self.publish.is_some(),
+        }
     }
 
     /// What hosts receive. `from` is the endpoint that [`Self::source_path`] stands for.
@@ -159,6 +170,7 @@ impl PushRequest {
             for_upgrade: self.for_upgrade,
             producer: self.producer()?.map(Box::new),
             payload_key: None,
+            artifact: None,
         })
     }
 
@@ -209,8 +221,56 @@ impl PushRequest {
         }
     }
 
+    /// The reference of the artifact that the push installs, if it does.
+    pub fn artifact(&self) -> Option<&str> {
+        if let Ok(EndpointPath::Artifact(reference)) = self.source_path() {
+            Some(reference)
+        } else {
+            None
+        }
+    }
+
+    /// Fails if a push of an artifact, or into one, has a setting that it cannot have.
+    pub fn check_artifact(&self) -> Result<(), TransferRequestError> {
+        let for_neither = transfer::first_given([
+            ("further source", !self.more_sources.is_empty()),
+            ("--archive", self.archive),
+            ("--live", self.live),
+            ("stream", self.is_stream()),
+            ("for_upgrade", self.for_upgrade),
+        ]);
+        if let Some(reference) = self.artifact() {
+            ArtifactReference::split(reference)?;
+            let unfit = transfer::first_given([
+                ("shape", self.shape.is_some()),
+                ("publish", self.publish.is_some()),
+            ]);
+            if let Some(name) = for_neither.or(unfit) {
+                return Err(TransferRequestError::NotForArtifact(name));
+            }
+        }
+        let Some(reference) = &self.publish else {
+            return self
+                .copies
+                .map_or(Ok(()), |_| Err(TransferRequestError::NeedsPublish("copies")));
+        };
+        ArtifactReference::split(reference)?;
+        let has_write_options = self.write_options()? != WriteOptions::default();
+        let has_wildcard = self.source.as_deref().is_some_and(crate::has_star_or_question_mark);
+        match for_neither.or(transfer::first_given([
+            ("setting for a destination", has_write_options),
+            ("wildcard", has_wildcard),
+        ])) {
+            Some(name) => Err(TransferRequestError::NotForPut(name)),
+            None if self.copies.is_some_and(|it| !(1..=transfer::MAX_COPIES).contains(&it)) => {
+                Err(TransferRequestError::Copies)
+            }
+            None => Ok(()),
+        }
+    }
+
     fn dest(&self) -> Result<&str, TransferRequestError> {
-        transfer::given_dest(self.dest.as_deref(), self.for_upgrade)
+        transfer::given_dest(self.dest.as_deref(), self.for_upgrade || self.publish.is_some())
     }
 
     /// The paths of `more_sources` if a host is the source. One empty path stands for a client's. Fails unless they are where `source` is.
@@ -253,7 +313,8 @@ impl PushRequest {
                 Ok(()) => Ok(String::new()),
                 Err(error) => Err(TransferRequestError::BadShape(error.to_string())),
             },
-            (EndpointPath::Client(_) | EndpointPath::Master(_), None) => Ok(String::new()),
+            (EndpointPath::Client(_) | EndpointPath::Master(_), None)
+            | (EndpointPath::Artifact(_), _) => Ok(String::new()),
         }
     }
 }
@@ -264,6 +325,11 @@ impl JobRequest {
             JobAction::Push(push) => Some(push),
             _ => None,
         }
+    }
+
+    /// Whether the job puts an artifact, and so has the master as its one target.
+    pub fn is_put(&self) -> bool {
+        self.as_push().is_some_and(|push| push.publish.is_some())
     }
 
     pub fn as_push_mut(&mut self) -> Option<&mut PushRequest> {
@@ -289,6 +355,9 @@ impl KindRules for PushRequest {
             String::from_iter(flags.iter().filter_map(|&(is_set, it)| is_set.then_some(it)));
         let paths = self.source.iter().chain(&self.more_sources).chain(&self.dest);
         let paths = transfer::describe_paths(paths, &self.filter);
+        if let Some(reference) = &self.publish {
+            return format!("artifact put {reference} {paths}");
+        }
         let purpose = if self.for_upgrade { ", for an upgrade" } else { "" };
         let verb = if self.verify { "verify" } else { "push" };
         let producer = self.from_exec.as_ref().map(|it| format!(" --from-exec {it}"));
@@ -305,6 +374,7 @@ impl KindRules for PushRequest {
     fn check(&self, request: &JobRequest) -> Result<(), RequestError> {
         transfer::check_filter_and_rate(&self.filter, self.bytes_per_second)?;
         transfer::check_read_options(self.read_options(), self.on_master || self.for_upgrade)?;
+        self.check_artifact()?;
         self.dest()?;
         if self.for_upgrade && self.write_options()? != WriteOptions::default() {
             return Err(TransferRequestError::WriteOptionsForUpgrade.into());
@@ -366,7 +436,8 @@ impl KindRules for PushRequest {
     }
 
     fn prepare_retry(&mut self, earlier: JobId, _include_lost: bool) {
-        // A shape already pins the files, and a source with a window is never the same twice.
-        self.same_source_as = (self.shape.is_none() && !self.has_window()).then_some(earlier);
+        // A shape or a version already pins the files, and a source with a window is never the same twice.
+        let is_pinned = self.shape.is_some() || self.artifact().is_some();
+        self.same_source_as = (!is_pinned && !self.has_window()).then_some(earlier);
     }
 }

@@ -2,7 +2,10 @@
 
 use covey_chunking::{Filter, FilterError, FilterRules};
 
-use crate::{PathTemplate, ReadOptions, TemplateError, WriteOptionsError, split_host};
+use crate::{
+    ARTIFACT_SCHEME, PathTemplate, ReadOptions, ReferenceError, TemplateError, WriteOptionsError,
+    split_host,
+};
 
 /// A transfer may be out of touch ten times as long as a command.
 pub(super) const DEFAULT_LOST_AFTER_MS: u64 = 600_000;
@@ -11,6 +14,7 @@ pub(super) const WINDOW_LOST_AFTER_MS: u64 = 30_000;
 /// Sources on hosts go in the job, which must fit one message.
 const MAX_SOURCES_BYTES: usize = 64 << 10;
 pub const MIN_BYTES_PER_SECOND: u64 = 1000;
+pub const MAX_COPIES: u32 = 100;
 
 /// Where a push's source or a pull's sink is, and the path there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +23,8 @@ pub enum EndpointPath<'a> {
     Client(&'a str),
     /// The master, which stands in for the submitter.
     Master(&'a str),
+    /// An artifact, by its reference.
+    Artifact(&'a str),
     /// A host of the fleet, which the request gave as `written`.
     Host { name: &'a str, path: &'a str, written: &'a str },
 }
@@ -27,6 +33,7 @@ impl<'a> EndpointPath<'a> {
     pub(super) fn parse(written: &'a str, on_master: bool) -> Self {
         match split_host(written) {
             _ if on_master => Self::Master(written),
+            _ if written.starts_with(ARTIFACT_SCHEME) => Self::Artifact(written),
             (Some(name), path) => Self::Host { name, path, written },
             (None, _) => Self::Client(written),
         }
@@ -34,7 +41,10 @@ impl<'a> EndpointPath<'a> {
 
     pub fn path(self) -> &'a str {
         match self {
-            Self::Client(path) | Self::Master(path) | Self::Host { path, .. } => path,
+            Self::Client(path)
+            | Self::Master(path)
+            | Self::Artifact(path)
+            | Self::Host { path, .. } => path,
         }
     }
 }
@@ -100,6 +110,18 @@ pub enum TransferRequestError {
     Producer(String),
     #[error("only one file can go to stdout, so the pull takes no {0}")]
     NotForStdout(&'static str),
+    #[error("a push of an artifact takes no {0}")]
+    NotForArtifact(&'static str),
+    #[error("an artifact is one file or folder that stays as it is, so putting one takes no {0}")]
+    NotForPut(&'static str),
+    #[error("{0} is for a push with publish")]
+    NeedsPublish(&'static str),
+    #[error("an artifact has from 1 to {MAX_COPIES} copies")]
+    Copies,
+    #[error("a pull cannot go into an artifact; use `covey artifact put NAME:VERSION HOST:PATH`")]
+    PullIntoArtifact,
+    #[error(transparent)]
+    Reference(#[from] ReferenceError),
     #[error(transparent)]
     Template(#[from] TemplateError),
     #[error(transparent)]

@@ -22,6 +22,7 @@ use covey_link::Listener;
 use covey_report::Status;
 use covey_transfer::{PayloadAcceptor, ReceiverInput};
 use covey_types::{JobId, MonoTime};
+use covey_wire::ToStore;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, MissedTickBehavior};
 
@@ -39,6 +40,7 @@ use crate::enrol::Enrolment;
 use crate::facts::PeerAddress;
 use crate::journal_file::{self, JournalWriter};
 use crate::password::Passwords;
+use crate::registry::{self, Lookups};
 use crate::spool::{QueuedRead, SpoolReader};
 use crate::{Config, FACTS_EVERY, os, upgrade};
 
@@ -71,6 +73,7 @@ pub(crate) struct Driver {
     pulls: Pulls,
     endpoints: Endpoints,
     upgrades: Upgrades,
+    lookups: Lookups,
     metrics: AgentMetrics,
     /// The host's policy names the users that jobs may act as, so the core needs the agent's own.
     limits_users: bool,
@@ -103,7 +106,10 @@ impl Driver {
         let transfers =
             Transfers::open(config, identity.clone(), address.own(), event_sender.clone())?;
         let acceptor =
-            PayloadAcceptor::new(identity.clone(), transfers.bridges(), Some(peer_link_sender));
+            PayloadAcceptor::new(identity.clone(), Some(transfers.bridges()), peer_link_sender);
+        let lookup_events = event_sender.clone();
+        let lookups =
+            Lookups::new(move |message| lookup_events.input(Input::Store(message.into())));
         Ok(Self {
             core,
             connection: Connection::start(config, listener, address, enrolment, Some(acceptor))?,
@@ -119,6 +125,7 @@ impl Driver {
             pulls: Pulls::default(),
             endpoints: Endpoints::default(),
             upgrades: Upgrades::new(config, event_sender.clone()),
+            lookups,
             metrics: AgentMetrics::new(identity, config.data.clone()),
             event_sender,
             limits_users: config.policy.limits_users(),
@@ -128,6 +135,10 @@ impl Driver {
 
     pub(crate) fn serve_metrics(&self, listener: Listener) -> impl Future<Output = ()> + use<> {
         metrics::serve(listener, self.event_sender.clone())
+    }
+
+    pub(crate) fn serve_registry(&self, listener: Listener) -> impl Future<Output = ()> + use<> {
+        registry::serve(listener, self.transfers.artifacts.clone(), self.lookups.clone())
     }
 
     pub(crate) async fn run(mut self, stop: impl Future<Output = ()>) -> Exit {
@@ -247,6 +258,14 @@ impl Driver {
             Effect::Bridge { job, ticket, message } => {
                 self.transfers.steer_bridge(job, ticket, message)
             }
+            Effect::Store(message) => match *message {
+                answer @ (ToStore::Image { request, .. } | ToStore::Images { request, .. }) => {
+                    self.lookups.handle_answer(request, answer)
+                }
+                order => self.transfers.artifacts.handle(order),
+            },
+            Effect::ReportStore if self.transfers.artifacts.is_empty() => {}
+            Effect::ReportStore => self.transfers.artifacts.handle(ToStore::Report),
             Effect::ReportHealthy => upgrade::report_health(),
             Effect::TrimHeap => os::trim_heap(),
             Effect::Log(event) => self.log(event),
@@ -274,6 +293,7 @@ impl Driver {
 
     /// Gives a peer's link to its transfer. The link may come before this host's own grant does.
     fn handle_peer_link(&mut self, job: JobId, link: ReceiverInput) {
+        let Some(link) = self.transfers.artifacts.offer_link(job, link) else { return };
         match link {
             ReceiverInput::Terminal { link }
                 if let Some(terminal) = self.commands.terminal(job) =>

@@ -8,8 +8,10 @@ use anyhow::Context;
 use covey_agent_core::{Prepared, PushEffect, PushEvent};
 use covey_pki::PublicKey;
 use covey_report::{Outcome, Reason};
-use covey_spec::Push;
-use covey_transfer::{ReceiveJob, Receiver, ReceiverEvent, ReceiverInput, StagingWatch};
+use covey_spec::{ArtifactSource, Push};
+use covey_transfer::{
+    InstallJob, ReceiveJob, Receiver, ReceiverEvent, ReceiverInput, StagingWatch,
+};
 use covey_types::JobId;
 
 use super::Event;
@@ -105,6 +107,7 @@ fn spawn_receiver(transfers: &Transfers, prepared: Prepared<Push>) -> anyhow::Re
     }
     let job = spec.id;
     tracing::info!(%job, "receiving into {:?}", push.dest);
+    let artifact = push.artifact_content().zip(push.artifact.take());
     let receive = ReceiveJob {
         id: job,
         has_window: push.has_window(),
@@ -146,7 +149,18 @@ fn spawn_receiver(transfers: &Transfers, prepared: Prepared<Push>) -> anyhow::Re
             });
         });
     };
-    Receiver::spawn(transfers.identity.clone(), receive, report).context("cannot start a thread")
+    let spawned = match artifact {
+        Some((content, ArtifactSource { is_prefetch, sync, .. })) => {
+            let sync = sync.map(|key| (key, transfers.syncs_folder()));
+            covey_transfer::install(
+                &transfers.artifacts,
+                InstallJob { receive, content, is_prefetch, sync },
+                report,
+            )
+        }
+        None => Receiver::spawn(transfers.identity.clone(), receive, report),
+    };
+    spawned.context("cannot start a thread")
 }
 
 /// Moves a dry run's whole list of changes from its last event to the spool.

@@ -1,11 +1,13 @@
-//! What all of a host's transfers share: its identity and rate cap, its staging, and a relay's bridges.
+//! What all of a host's transfers share: its identity and rate cap, its staging, its artifacts, and a relay's bridges.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use covey_agent_core::{Input, Prepared};
 use covey_pki::Identity;
-use covey_transfer::{Bridges, CacheLimits, CommitHistory, HashIndex, RateCap, RunAs};
+use covey_transfer::{
+    ArtifactStore, Bridges, CacheLimits, CommitHistory, HashIndex, RateCap, RunAs,
+};
 use covey_types::JobId;
 use covey_wire::ToEndpoint;
 
@@ -16,11 +18,14 @@ use crate::{Config, os};
 
 const HISTORY_FOLDER: &str = "commits";
 const HASH_INDEX_FOLDER: &str = "hash-index";
+const ARTIFACTS_FOLDER: &str = "artifacts";
+const SYNCS_FOLDER: &str = "syncs";
 
 pub(super) struct Transfers {
     pub(super) identity: Arc<Identity>,
     pub(super) cap: RateCap,
     pub(super) hash_index: HashIndex,
+    pub(super) artifacts: ArtifactStore,
     pub(super) events: EventSender,
     /// Where the agent reaches its own port, at which its routes to other zones start.
     pub(super) own_address: String,
@@ -45,9 +50,20 @@ impl Transfers {
             Bridges::new(identity.clone(), own_address.clone(), cache, move |job, message| {
                 bridge_events.input(Input::Bridge { job, message });
             });
+        let cap = RateCap::new(config.bytes_per_second);
+        let artifacts = ArtifactStore::open(
+            config.data.join(ARTIFACTS_FOLDER),
+            config.artifacts,
+            identity.clone(),
+            own_address.clone(),
+            cap.clone(),
+        );
+        let store_events = events.clone();
+        artifacts.report_to(move |message| store_events.input(Input::Store(message.into())));
         Ok(Self {
             identity,
-            cap: RateCap::new(config.bytes_per_second),
+            cap,
+            artifacts,
             hash_index: HashIndex::open(config.data.join(HASH_INDEX_FOLDER)),
             events,
             own_address,
@@ -67,6 +83,11 @@ impl Transfers {
 
     pub(super) fn spool_folder(&self, job: JobId) -> PathBuf {
         crate::spool::job_folder(&self.data, job)
+    }
+
+    /// Where the paths that each sync has written are remembered.
+    pub(super) fn syncs_folder(&self) -> PathBuf {
+        self.data.join(SYNCS_FOLDER)
     }
 
     pub(super) fn history(&self, epoch: u64) -> CommitHistory {

@@ -12,7 +12,7 @@ use covey_wire::tree::parse_proxy;
 use serde::{Deserialize, Serialize};
 
 use super::log::{LogFile, read_level};
-use super::{NO_DATA, become_daemon, parse_flag, read_config};
+use super::{NO_DATA, become_daemon, parse_flag, read_config, store_limits};
 
 #[derive(clap::Args, Clone, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
@@ -62,6 +62,18 @@ pub(crate) struct AgentArgs {
     /// The disk that pushes may use on their way between zones [default: 1GiB]
     #[arg(long, env = "COVEY_RELAY_CACHE", value_name = "SIZE")]
     relay_cache: Option<String>,
+    /// The disk that artifacts may use, besides those that are kept or in use [default: 10GB]
+    #[arg(long, env = "COVEY_CACHE_SIZE", value_name = "SIZE")]
+    cache_size: Option<String>,
+    /// The disk that kept artifacts may use, if this host is a keeper [default: 100GB]
+    #[arg(long, env = "COVEY_KEEPER_SIZE", value_name = "SIZE")]
+    keeper_size: Option<String>,
+    /// How often each kept artifact is read and verified [default: 7d]
+    #[arg(long, env = "COVEY_SCRUB_EVERY", value_name = "TIME")]
+    scrub_every: Option<String>,
+    /// Serve the container images that are shared with this host there, on a loopback address
+    #[arg(long, env = "COVEY_REGISTRY", value_name = "IP:PORT")]
+    registry: Option<SocketAddr>,
     /// Serve Prometheus metrics there, over plain HTTP and to anyone
     #[arg(long, env = "COVEY_METRICS", value_name = "IP:PORT")]
     metrics: Option<SocketAddr>,
@@ -105,7 +117,7 @@ impl AgentArgs {
             };
         }
         Ok(first_given!(data join proxy token name listen advertise workdir policy spool_size
-            spool_total spool_keep limit_rate staging_keep relay_cache metrics log log_file))
+            spool_total spool_keep limit_rate staging_keep relay_cache cache_size keeper_size scrub_every registry metrics log log_file))
     }
 
     /// The text of a config file that means the same in any folder, and has no token.
@@ -121,6 +133,10 @@ impl AgentArgs {
     pub(crate) fn into_config(self) -> anyhow::Result<covey_agent::Config> {
         read_level(self.log)?;
         let data = self.data.context(NO_DATA)?;
+        anyhow::ensure!(
+            self.registry.is_none_or(|it| it.ip().is_loopback()),
+            "--registry asks no one who they are, so it must be a loopback address, like 127.0.0.1:5000"
+        );
         Ok(covey_agent::Config {
             join: self.join,
             proxy: parse_flag("--proxy", self.proxy, parse_proxy)?,
@@ -131,6 +147,8 @@ impl AgentArgs {
             relay_cache_bytes: parse_flag("--relay-cache", self.relay_cache, parse_size)?,
             workdir: self.workdir,
             metrics: self.metrics,
+            registry: self.registry,
+            artifacts: store_limits(self.cache_size, self.keeper_size, self.scrub_every)?,
             spool: SpoolLimits::new(
                 parse_flag("--spool-size", self.spool_size, parse_size)?,
                 parse_flag("--spool-total", self.spool_total, parse_size)?,

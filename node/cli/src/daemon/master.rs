@@ -71,6 +71,15 @@ pub(crate) struct MasterArgs {
     /// The disk that the API's uploads and downloads may use [default: 10GB]
     #[arg(long, env = "COVEY_FILES_SIZE", value_name = "SIZE")]
     files_size: Option<String>,
+    /// The disk that artifacts may use, besides those that are kept or in use [default: 10GB]
+    #[arg(long, env = "COVEY_CACHE_SIZE", value_name = "SIZE")]
+    cache_size: Option<String>,
+    /// The disk that kept artifacts may use [default: 100GB]
+    #[arg(long, env = "COVEY_KEEPER_SIZE", value_name = "SIZE")]
+    keeper_size: Option<String>,
+    /// How often each kept artifact is read and verified [default: 7d]
+    #[arg(long, env = "COVEY_SCRUB_EVERY", value_name = "TIME")]
+    scrub_every: Option<String>,
     /// How long trouble must last to raise an alert [default: 1m]
     #[arg(long, env = "COVEY_ALERT_AFTER", value_name = "TIME")]
     alert_after: Option<String>,
@@ -108,6 +117,11 @@ pub(crate) async fn master(args: MasterArgs) -> anyhow::Result<()> {
             "--api-cert and --api-key",
             args.api_cert.or(file.api_cert),
             args.api_key.or(file.api_key),
+        )?,
+        artifacts: super::store_limits(
+            args.cache_size.or(file.cache_size),
+            args.keeper_size.or(file.keeper_size),
+            args.scrub_every.or(file.scrub_every),
         )?,
         files_bytes: parse_flag("--files-size", args.files_size.or(file.files_size), parse_size)?,
         alert_after: parse_flag(

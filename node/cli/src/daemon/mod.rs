@@ -8,6 +8,8 @@ mod log;
 mod master;
 pub(crate) mod service;
 
+use covey_transfer::StoreLimits;
+use covey_types::{parse_duration, parse_size};
 use std::path::Path;
 
 use anyhow::Context;
@@ -55,4 +57,23 @@ fn become_daemon(
         signals.next().await;
         tracing::info!("stopping");
     }))
+}
+
+/// Reads `--cache-size`, `--keeper-size` and `--scrub-every`, which agents and masters share.
+fn store_limits(
+    cache_size: Option<String>,
+    keeper_size: Option<String>,
+    scrub_every: Option<String>,
+) -> anyhow::Result<StoreLimits> {
+    let default = StoreLimits::default();
+    let scrub_every =
+        parse_flag("--scrub-every", scrub_every, parse_duration)?.unwrap_or(default.scrub_every);
+    anyhow::ensure!(scrub_every.as_secs() >= 1, "--scrub-every must be at least 1s");
+    Ok(StoreLimits {
+        cache_bytes: parse_flag("--cache-size", cache_size, parse_size)?
+            .unwrap_or(default.cache_bytes),
+        kept_bytes: parse_flag("--keeper-size", keeper_size, parse_size)?
+            .unwrap_or(default.kept_bytes),
+        scrub_every,
+    })
 }

@@ -47,7 +47,7 @@ pub(super) async fn list(
     let has_more = jobs.len() > limit;
     jobs.truncate(limit);
     format.table(&jobs, ["ID", "CREATED", "USER", "HOSTS", "RESULT", "JOB"], |job| {
-        let result = match (&job.flow_outcome, job.summary) {
+        let result = match (&job.flow_outcome, job.on_hosts.or(job.summary)) {
             (Some(outcome), _) => outcome.flow.to_string(),
             (None, Some(counts)) => counts.to_string(),
             (None, None) => state_of(job).into(),
@@ -63,7 +63,7 @@ pub(super) async fn list(
         ]
     })?;
     // A list that is cut must not pass for all that ran in a time.
-    if has_more && (query.scope.since.is_some() || query.scope.hosts.is_some()) {
+    if has_more && (!format.json || query.scope.since.is_some() || query.scope.hosts.is_some()) {
         note(format_args!("covey: these are the newest {limit}; --limit shows more"));
     }
     Ok(())
@@ -80,8 +80,13 @@ pub(super) fn state_of(job: &JobInfo) -> &'static str {
 
 /// Prints a job's script as it was sent, or else its whole command or flow.
 pub(super) async fn print_script(client: &Client, id: JobId) -> anyhow::Result<()> {
-    let request =
-        serde_json::from_value::<JobRequest>(client.job(id).await?.request.unwrap_or_default());
+    let JobInfo { request, input, .. } = client.job(id).await?;
+    if let Some(bytes @ 1..) = input.map(|it| it.bytes) {
+        note(format_args!(
+            "covey: the job was also given {bytes} bytes on stdin, which are not shown"
+        ));
+    }
+    let request = serde_json::from_value::<JobRequest>(request.unwrap_or_default());
     let text =
         match request.with_context(|| format!("this covey is too old to read job {id}"))?.action {
             JobAction::Exec(ExecRequest { script: Some(script), .. }) => {

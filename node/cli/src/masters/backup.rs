@@ -1,4 +1,4 @@
-//! `covey backup`: saves all that the masters hold to one file.
+//! `covey backup`: saves the masters' state to one file.
 
 use std::path::{Path, PathBuf};
 
@@ -8,7 +8,7 @@ use covey_base::disk::AtomicFile;
 use indicatif::DecimalBytes;
 
 use crate::common::connect::ClientFlags;
-use crate::common::output::Format;
+use crate::common::output::{Format, note};
 use crate::common::prompt::Interrupted;
 use crate::os::Signals;
 
@@ -31,7 +31,14 @@ pub(crate) async fn backup(
         _ = signals.next() => return Err(Interrupted.into()),
     };
     let saved = serde_json::json!({"file": file.to_string_lossy(), "size_bytes": size_bytes});
-    format.print(&saved, format_args!("wrote {} to {}", DecimalBytes(size_bytes), file.display()))
+    format
+        .print(&saved, format_args!("wrote {} to {}", DecimalBytes(size_bytes), file.display()))?;
+    if client.keepers().await.is_ok_and(|keepers| keepers.iter().any(|it| it.artifacts > 0)) {
+        note(
+            "covey: it has the names, versions and tags of artifacts, but not their bytes; for those, copy `artifacts` from the data folder of each of `covey artifact keepers`",
+        );
+    }
+    Ok(())
 }
 
 /// Writes a backup, and gives its size. Only the file's owner can read it, since it holds the CA's key.

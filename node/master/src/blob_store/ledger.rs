@@ -1,7 +1,7 @@
 //! Compares this master's uploads with the replicated record of which master has each.
 
 use covey_base::wall_time;
-use covey_master_core::ApiError;
+
 use covey_types::Timestamp;
 
 use super::{BlobStore, KEEP, leaves_in};
@@ -15,7 +15,7 @@ pub(crate) struct UploadLedger<'a> {
 }
 
 impl UploadLedger<'_> {
-    /// Returns the records of a file, or of the files in a folder, whichever masters have them.
+    /// Returns the records of a file, or of the files in a folder, whichever masters have them. An empty path stands for all.
     pub(crate) fn records_at(
         &self,
         user: u32,
@@ -28,7 +28,7 @@ impl UploadLedger<'_> {
             if record
                 .path
                 .strip_prefix(path)
-                .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+                .is_some_and(|rest| path.is_empty() || rest.is_empty() || rest.starts_with('/'))
             {
                 found.push(record);
             }
@@ -36,19 +36,21 @@ impl UploadLedger<'_> {
         Ok(found)
     }
 
-    /// Fails unless this master has all of the file or folder.
-    pub(crate) fn check_complete(&self, user: u32, path: &str) -> Result<(), ApiError> {
-        let now = wall_time();
-        let mut elsewhere = self.records_at(user, path)?;
-        elsewhere.retain(|it| it.master != self.peers.own.number && !has_expired(it, now));
-        if let Some(UploadRecord { path, master, .. }) = elsewhere.iter().min_by_key(|it| &it.path)
-        {
-            return Err(ApiError::conflict(format!(
-                "{path:?} was uploaded to {}, which no longer leads; upload it again, or delete it",
-                self.peers.name_of(*master)
-            )));
-        }
-        self.blob_store.find_upload(user, path).map(drop)
+    /// Returns the record of the uploaded folder that a path is in.
+    pub(crate) fn record_above(
+        &self,
+        user: u32,
+        path: &str,
+    ) -> Result<Option<UploadRecord>, StoreError> {
+        let Some((parent, _)) = path.trim_end_matches('/').rsplit_once('/') else {
+            return Ok(None);
+        };
+        Ok(self.record_of(user, parent)?.filter(|it| !has_expired(it, wall_time())))
+    }
+
+    /// Whether an upload is still wanted, and its files are with another master.
+    pub(crate) fn is_elsewhere(&self, record: &UploadRecord) -> bool {
+        record.master != self.peers.own.number && !has_expired(record, wall_time())
     }
 
     /// Returns the records of the uploads whose day is over.

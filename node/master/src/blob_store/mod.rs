@@ -1,10 +1,11 @@
 //! The files that this master holds for callers who serve none: their uploads, and what they have pulled.
-//! They are not replicated, and go after a day.
+//! They go after a day. The keepers of artifacts have copies of the uploads.
 //!
 //! An upload has no symlink that leads out of it. What is pulled may hold a host's symlinks, so no job
 //! reads from there, and no download follows one.
 
 mod ledger;
+mod partial;
 mod unpack;
 
 use std::convert::Infallible;
@@ -22,9 +23,10 @@ use covey_master_core::ApiError;
 use covey_report::ProblemCode;
 use covey_types::{JobId, format_size};
 use rustix::fs::{CWD, RenameFlags};
-use tempfile::NamedTempFile;
+use tempfile::TempDir;
 
 pub(crate) use self::ledger::UploadLedger;
+pub(crate) use self::partial::Resumable;
 use crate::os;
 
 const DEFAULT_BYTES: u64 = 10_000_000_000;
@@ -44,11 +46,28 @@ pub(crate) struct BlobStore {
     reserve_bytes: AtomicU64,
 }
 
-/// A file on its way in. If it is dropped before [`BlobStore::end_upload`], nothing of it is left.
+/// A file on its way in.
 pub(crate) struct Upload {
-    file: NamedTempFile,
-    hasher: blake3::Hasher,
+    file: File,
+    path: PathBuf,
+    size_bytes: u64,
+    /// How much of it an earlier request has brought.
+    resumed_at: u64,
+    /// The room for it. Unless it is resumable, it is in this folder too, and so goes when it is dropped.
+    staged: Staged,
+}
+
+/// A place for a file or a folder that is not yet anyone's upload. All that is there goes when this is dropped.
+pub(crate) struct Staged {
+    folder: TempDir,
+    name: String,
     reservation: Reservation,
+}
+
+/// What an upload's bytes are.
+pub(crate) enum Contents<'a> {
+    File { name: &'a str, mode: u32 },
+    Tar,
 }
 
 /// Room that is given back when it is dropped.
@@ -81,66 +100,47 @@ impl BlobStore {
         }
     }
 
-    pub(crate) fn begin_upload(&self) -> Result<Upload, ApiError> {
-        let folder = self.make_folder("incoming")?;
+    pub(crate) fn stage(&self, size_bytes: u64) -> Result<Staged, ApiError> {
+        let folder = tempfile::tempdir_in(self.make_folder("incoming")?).map_err(cannot_store)?;
         let mut reservation = Reservation { room: self.room.clone(), bytes: 0 };
-        reservation.grow_to(LEAST_BYTES)?;
+        reservation.grow_to(size_bytes.max(LEAST_BYTES))?;
+        Ok(Staged { folder, name: "upload".into(), reservation })
+    }
+
+    pub(crate) fn begin_upload(&self) -> Result<Upload, ApiError> {
+        let staged = self.stage(0)?;
+        let path = staged.folder.path().join("body");
         Ok(Upload {
-            file: NamedTempFile::new_in(folder).map_err(cannot_store)?,
-            hasher: blake3::Hasher::new(),
-            reservation,
+            file: File::create_new(&path).map_err(cannot_store)?,
+            path,
+            size_bytes: 0,
+            resumed_at: 0,
+            staged,
         })
     }
 
-    pub(crate) fn end_upload(
-        &self,
-        user: u32,
-        path: &str,
-        mode: u32,
-        upload: Upload,
-    ) -> Result<FileInfo, ApiError> {
+    /// A folder takes the place of any at `path`, whole and at once, and a file that of any file.
+    pub(crate) fn place(&self, user: u32, path: &str, mut staged: Staged) -> Result<(), ApiError> {
         check_path(path)?;
-        let Upload { file, hasher, mut reservation } = upload;
-        let place = self.uploads_of(user).join(path);
-        let replaced = if place.is_file() { cost_of(&place) } else { 0 };
-        os::set_upload_mode(file.path(), mode)
-            .and_then(|()| file.as_file().sync_all())
-            .map_err(cannot_store)?;
-        let placed = os::make_folders(place.parent().expect("it is in a folder"));
-        placed
-            .and_then(|()| Ok(file.persist(&place)?))
-            .map_err(|error| cannot_place(path, error))?;
-        // The new file keeps its room, and that of the file which it replaces is given back.
-        reservation.bytes = replaced;
-        Ok(FileInfo {
-            path: path.into(),
-            size_bytes: hasher.count(),
-            blake3: Some(hasher.finalize().to_string()),
-        })
-    }
-
-    /// Unpacks an upload that is a tar. The folder takes the place of any at `path`, whole and at once.
-    pub(crate) fn end_tar_upload(
-        &self,
-        user: u32,
-        path: &str,
-        upload: Upload,
-    ) -> Result<FileInfo, ApiError> {
-        check_path(path)?;
-        let Upload { mut file, hasher, mut reservation } = upload;
-        let place = self.uploads_of(user).join(path);
-        let incoming = tempfile::tempdir_in(self.make_folder("incoming")?).map_err(cannot_store)?;
-        let folder = incoming.path().join("folder");
-        file.rewind().and_then(|()| os::make_folders(&folder)).map_err(cannot_store)?;
-        let size_bytes = unpack::unpack(file.as_file(), &folder, &mut reservation)?;
-        let is_replacing = place.symlink_metadata().is_ok_and(|it| it.is_dir());
-        let flags = if is_replacing { RenameFlags::EXCHANGE } else { RenameFlags::NOREPLACE };
+        let (new, place) = (staged.path(), self.uploads_of(user).join(path));
+        let (is_folder, was_folder) =
+            (new.is_dir(), place.symlink_metadata().is_ok_and(|it| it.is_dir()));
+        let flags = match (is_folder, was_folder) {
+            (true, true) => RenameFlags::EXCHANGE,
+            (true, false) => RenameFlags::NOREPLACE,
+            (false, _) => RenameFlags::empty(),
+        };
+        let replaced_bytes = cost_of(&place);
         os::make_folders(place.parent().expect("it is in a folder"))
-            .and_then(|()| Ok(rustix::fs::renameat_with(CWD, &folder, CWD, &place, flags)?))
+            .and_then(|()| Ok(rustix::fs::renameat_with(CWD, &new, CWD, &place, flags)?))
             .map_err(|error| cannot_place(path, error))?;
-        drop((file, incoming, reservation));
-        self.recount();
-        Ok(FileInfo { path: path.into(), size_bytes, blake3: Some(hasher.finalize().to_string()) })
+        // The new upload keeps its room, and that of the one which it replaces is given back.
+        staged.reservation.bytes = replaced_bytes;
+        if is_folder {
+            drop(staged);
+            self.recount();
+        }
+        Ok(())
     }
 
     /// Finds an uploaded file or folder. A slash at the end of `path` is kept.
@@ -233,6 +233,9 @@ impl BlobStore {
         for path in leaves_in(&uploads).iter().filter(|it| is_old(it)) {
             _ = self.remove_with_empty_parents(path);
         }
+        for path in leaves_in(&self.root.join(partial::FOLDER)).iter().filter(|it| is_old(it)) {
+            _ = fs::remove_file(path);
+        }
         let pulled = self.root.join("pulled").read_dir().into_iter().flatten().flatten();
         for folder in pulled.map(|it| it.path()).filter(|it| is_old(it)) {
             _ = fs::remove_dir_all(folder);
@@ -251,9 +254,44 @@ impl BlobStore {
 }
 
 impl Upload {
+    pub(crate) fn size_bytes(&self) -> u64 {
+        self.size_bytes
+    }
+
     pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<(), ApiError> {
-        self.reservation.grow_to(self.hasher.update(bytes).count())?;
+        self.size_bytes += bytes.len() as u64;
+        self.staged.reservation.grow_to(self.size_bytes - self.resumed_at)?;
         self.file.write_all(bytes).map_err(cannot_store)
+    }
+
+    /// Also returns the size of the file or of the folder's files, and the BLAKE3 of the bytes that came.
+    pub(crate) fn end(self, contents: Contents) -> Result<(Staged, u64, blake3::Hash), ApiError> {
+        let Self { mut file, path, mut size_bytes, mut staged, .. } = self;
+        let body = staged.folder.path().join("body");
+        fs::rename(path, &body).and_then(|()| file.rewind()).map_err(cannot_store)?;
+        let hash = blake3::Hasher::new().update_reader(&file).map_err(cannot_store)?.finalize();
+        match contents {
+            Contents::File { name, mode } => {
+                staged.name = name.into();
+                os::set_upload_mode(&body, mode)
+                    .and_then(|()| file.sync_all())
+                    .and_then(|()| fs::rename(&body, staged.path()))
+                    .map_err(cannot_store)?;
+            }
+            Contents::Tar => {
+                file.rewind()
+                    .and_then(|()| os::make_folders(&staged.path()))
+                    .map_err(cannot_store)?;
+                size_bytes = unpack::unpack(&file, &staged.path(), &mut staged.reservation)?;
+            }
+        }
+        Ok((staged, size_bytes, hash))
+    }
+}
+
+impl Staged {
+    pub(crate) fn path(&self) -> PathBuf {
+        self.folder.path().join(&self.name)
     }
 }
 
@@ -355,7 +393,8 @@ mod tests {
         let blob_store = BlobStore::open(data.path(), Some(1 << 20)).unwrap();
         let upload = |path| {
             let mut upload = blob_store.begin_upload()?;
-            upload.write(&[1; 600_000]).and_then(|()| blob_store.end_upload(1, path, 0o644, upload))
+            upload.write(&[1; 600_000])?;
+            blob_store.place(1, path, upload.end(Contents::File { name: "f", mode: 0o644 })?.0)
         };
         let _stalled = blob_store.begin_upload().unwrap();
         File::create(blob_store.make_folder("pulled").unwrap().join("hole"))

@@ -9,6 +9,7 @@ use covey_master_core::{Ask, Caller};
 use covey_types::RateLimiter;
 
 use super::error::HttpError;
+use crate::artifacts::Uploads;
 use crate::leader::Leader;
 use crate::node::Node;
 use crate::store::Database;
@@ -31,6 +32,10 @@ pub(crate) struct Context {
 impl Context {
     pub(crate) fn new(node: Arc<Node>, leader: Leader, rollup: Rollup) -> Self {
         Self { store: node.store.clone(), node, leader, rollup, rate_limiters: Mutex::default() }
+    }
+
+    pub(crate) fn uploads<'a>(&'a self, caller: &'a Caller) -> Uploads<'a> {
+        Uploads { node: &self.node, leader: &self.leader, caller }
     }
 
     /// Passes a request to the core, whose answer is the whole of the response.

@@ -235,4 +235,4 @@ macro_rules! describe_handlers {
     )*};
 }
 
-describe_handlers!((A), (A, B), (A, B, C), (A, B, C, D), (A, B, C, D, E));
+describe_handlers!((A), (A, B), (A, B, C), (A, B, C, D), (A, B, C, D, E), (A, B, C, D, E, G));

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use axum::handler::Handler;
 use axum::http::Method;
 use axum::routing::{MethodFilter, MethodRouter, on};
-use covey_access::Ability::{Admin, Audit, Exec, Push};
+use covey_access::Ability::{Admin, Audit, Exec, Publish, Push};
 
 use super::auth::Needs::{self, JobOwner, Login, Right, User};
 use super::context::Context;
 use super::openapi::{Described, Operation};
 use super::v1::{
-    approvals, audit, ca, cluster, events, files, hosts, input, jobs, monitoring, schedules,
-    scripts, seals, submit, tokens, topology, users,
+    approvals, artifacts, audit, ca, cluster, events, files, hosts, input, jobs, monitoring,
+    schedules, scripts, seals, submit, syncs, tokens, topology, users,
 };
 
 pub(super) struct Route {
@@ -85,6 +85,28 @@ pub(super) fn all() -> Vec<Route> {
         route(get, "/v1/files", Right(Push), files::uploads, "Lists this user's uploads."),
         route(put, "/v1/files/{*path}", Right(Push), files::upload, "Stores a file, or a folder from a tar, for a push with `on_master`.").staying_open(),
         route(delete, "/v1/files/{*path}", Right(Push), files::remove_upload, "Removes an uploaded file, or a folder of them."),
+        route(get, "/v1/artifacts", User, artifacts::list, "Lists the versions that the caller may read."),
+        route(get, "/v1/artifacts/{reference}", User, artifacts::show, "The version that `NAME:VERSION` or `NAME:TAG` stands for."),
+        route(put, "/v1/artifacts/{reference}", Right(Publish), artifacts::put, "Makes a version of a file, or of a folder from a tar.").staying_open(),
+        route(delete, "/v1/artifacts/{reference}", Right(Publish), artifacts::remove, "Removes a tag, a version, or a name with all its versions."),
+        route(get, "/v1/artifacts/{reference}/upload", Right(Publish), artifacts::show_upload, "How much has come of an upload that broke off."),
+        route(get, "/v1/artifacts/{reference}/content", User, artifacts::content, "The file, or the folder as a tar.").staying_open(),
+        route(post, "/v1/artifacts/{reference}/ticket", User, artifacts::ticket, "The way to download a version in verified pieces. It needs a profile.").staying_open(),
+        route(post, "/v1/artifacts/{reference}/tags", Right(Publish), artifacts::tag, "Moves a tag to this version."),
+        route(get, "/v1/artifacts/{reference}/versions", User, artifacts::versions, "Lists the versions of a name, oldest first."),
+        route(get, "/v1/artifacts/{reference}/share", User, artifacts::sharing, "Who may read a name."),
+        route(post, "/v1/artifacts/{reference}/share", Right(Publish), artifacts::share, "Says who may read a name."),
+        route(get, "/v1/keepers", Right(Publish), artifacts::keepers, "Lists the keepers of artifacts."),
+        route(post, "/v1/keepers", Right(Admin), artifacts::set_keepers, "Names the keepers of artifacts."),
+
+        route(get, "/v1/syncs", User, syncs::list, "Lists syncs."),
+        route(post, "/v1/syncs", Right(Push), syncs::add, "Adds a sync."),
+        route(get, "/v1/syncs/{name}", User, syncs::show, "How a sync stands."),
+        route(delete, "/v1/syncs/{name}", User, syncs::remove, "Removes a sync, and leaves its hosts' files as they are."),
+        route(get, "/v1/syncs/{name}/hosts", User, syncs::hosts, "How each of a sync's hosts stands."),
+        route(post, "/v1/syncs/{name}/pause", User, syncs::pause, "Starts no jobs for a sync until it is resumed."),
+        route(post, "/v1/syncs/{name}/resume", User, syncs::resume, "Ends a pause, and tries failed hosts again."),
+
         route(get, "/v1/schedules", User, schedules::list, "Lists schedules."),
         route(post, "/v1/schedules", User, schedules::add, "Adds a schedule."),
         route(get, "/v1/schedules/{name}", User, schedules::show, "One schedule, with its flow."),

@@ -7,6 +7,7 @@ use covey_master_core::{Directory, Effect, Input, LeaderHealth, Master};
 use covey_relay::LinkEvent;
 use covey_transfer::Bridges;
 use covey_types::JobId;
+use covey_wire::{Down, ToStore};
 use futures_util::FutureExt;
 use futures_util::future::Fuse;
 use tokio::sync::{mpsc, watch};
@@ -49,6 +50,8 @@ pub(super) struct Outputs {
     pub(super) api_addresses: watch::Sender<Option<String>>,
     pub(super) gather: mpsc::UnboundedSender<GatherRequest>,
     pub(super) own_transfers: mpsc::UnboundedSender<JobId>,
+    pub(super) puts: mpsc::UnboundedSender<Down>,
+    pub(super) stores: mpsc::UnboundedSender<(u32, Box<ToStore>)>,
 }
 
 impl Driver {
@@ -176,6 +179,8 @@ impl Driver {
                 }
             }
             Effect::ServeTransfer(job) => _ = outputs.own_transfers.send(job),
+            Effect::ToSelf(message) => _ = outputs.puts.send(message),
+            Effect::ToStore { master, message } => _ = outputs.stores.send((master, message)),
             Effect::ToOwnBridge { job, ticket, message } => {
                 outputs.bridges.handle(job, ticket.into_vec(), message)
             }

@@ -54,6 +54,11 @@ impl Leader {
         _ = self.inbox.send(Message::Input(input.into())).await;
     }
 
+    /// Like [`Self::notify`], for code that cannot wait. Such inputs keep their order among themselves.
+    pub(crate) fn notify_at_once(&self, input: Input) {
+        _ = self.urgent.send(input.into());
+    }
+
     /// Asks `FollowJob` or `TouchInput`, and subscribes to the job's updates from that moment. There is no
     /// subscription if the job, or its input, has ended. `hosts` is how many the job has.
     pub(crate) async fn ask_and_subscribe<R: Ask>(

@@ -7,6 +7,7 @@ use covey_master_core::{Config, Input, Loader, Master};
 use covey_relay::Acceptor;
 use covey_transfer::{Bridges, CacheLimits, PayloadAcceptor};
 use covey_types::JobId;
+use covey_wire::{Down, ToStore};
 use tokio::sync::{mpsc, watch};
 
 use super::driver::{Driver, Inboxes, Outputs};
@@ -29,11 +30,15 @@ pub(crate) struct Loaded {
     pub(crate) queues: WorkQueues,
 }
 
-/// What the core leaves to workers. Each queue has at most one entry for each job.
+/// What the core leaves to workers. Each queue has a few entries at most for each job or artifact.
 pub(crate) struct WorkQueues {
     pub(crate) gather: mpsc::UnboundedReceiver<GatherRequest>,
     /// The transfers whose source or sink is this master.
     pub(crate) own_transfers: mpsc::UnboundedReceiver<JobId>,
+    /// The messages for this master as the target of a put.
+    pub(crate) puts: mpsc::UnboundedReceiver<Down>,
+    /// Each message is for the store of the master with that number.
+    pub(crate) stores: mpsc::UnboundedReceiver<(u32, Box<ToStore>)>,
 }
 
 /// Asks for the results of a step's job, which has ended.
@@ -52,11 +57,16 @@ pub(crate) fn load(node: Arc<Node>) -> Result<Loaded, StoreError> {
     let (urgent, urgent_inputs) = mpsc::unbounded_channel();
     let (gather, gather_queue) = mpsc::unbounded_channel();
     let (own_transfers, transfer_queue) = mpsc::unbounded_channel();
+    let (puts, put_queue) = mpsc::unbounded_channel();
+    let (stores, store_queue) = mpsc::unbounded_channel();
     let (links, control_acceptor, link_events) =
         ControlLinks::open(node.router.clone(), core.epoch());
     let bridges = open_bridges(&node, urgent.clone());
-    let payload_acceptor =
-        PayloadAcceptor::new(node.certificates.identity.clone(), bridges.clone(), None);
+    let payload_acceptor = PayloadAcceptor::new(
+        node.certificates.identity.clone(),
+        Some(bridges.clone()),
+        node.payload_links.clone(),
+    );
 
     let outputs = Outputs {
         links,
@@ -66,6 +76,8 @@ pub(crate) fn load(node: Arc<Node>) -> Result<Loaded, StoreError> {
         api_addresses: watch::Sender::default(),
         gather,
         own_transfers,
+        puts,
+        stores,
     };
     let leader = Leader {
         inbox,
@@ -75,7 +87,12 @@ pub(crate) fn load(node: Arc<Node>) -> Result<Loaded, StoreError> {
         api_addresses: outputs.api_addresses.subscribe(),
     };
     let driver = Driver::new(node, core, Inboxes { messages, urgent_inputs, link_events }, outputs);
-    let queues = WorkQueues { gather: gather_queue, own_transfers: transfer_queue };
+    let queues = WorkQueues {
+        gather: gather_queue,
+        own_transfers: transfer_queue,
+        puts: put_queue,
+        stores: store_queue,
+    };
     Ok(Loaded { driver, leader, control_acceptor, payload_acceptor, queues })
 }
 

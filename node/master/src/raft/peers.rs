@@ -35,6 +35,8 @@ pub(crate) enum PeerRequest {
     ResetAdmin,
     /// Asks how much room the other master's disk has.
     DiskRoom,
+    /// After an empty answer, the link carries the messages between the leader and the other master's store of artifacts.
+    Store,
 }
 
 /// What each end of a link says first.

@@ -49,6 +49,9 @@ pub(super) async fn serve(server: &Server, mut link: Link, origin: Origin) {
         (Role::Leader(state), _) if origin.is_for_api => {
             http::serve(link, origin, state.api.clone(), pre_auth).boxed()
         }
+        (_, Some(Protocol::Payload)) => {
+            server.payload_acceptor.clone().serve(link, origin.address).boxed()
+        }
         (role, Some(Protocol::Control)) => {
             let message = match role {
                 Role::Follower { address, .. } => Down::Redirect { address },

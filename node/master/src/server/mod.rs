@@ -14,6 +14,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use covey_base::disk;
 use covey_link::{API_PORT, Listener, MASTER_PORT, PreAuthLimiter, Router, own_address};
+use covey_transfer::{ArtifactStore, PayloadAcceptor, RateCap};
 use tokio::sync::watch;
 
 use self::role::{Role, Roles};
@@ -38,6 +39,8 @@ struct Server {
     pre_auth: PreAuthLimiter,
     /// This channel has a receiver for as long as the thread of the leader's loop runs.
     loop_thread: watch::Sender<()>,
+    /// Serves artifacts while this master does not lead.
+    payload_acceptor: PayloadAcceptor,
 }
 
 pub(crate) async fn run(config: Config, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
@@ -95,7 +98,20 @@ async fn start(config: Config) -> anyhow::Result<Arc<Server>> {
     certificates.renew(&store, &router)?;
     router.open_api(api);
 
+    let artifacts = ArtifactStore::open(
+        config.data.join("artifacts"),
+        config.artifacts,
+        certificates.identity.clone(),
+        own_address.clone(),
+        RateCap::default(),
+    );
+    let payload_links = crate::artifacts::accept_links(artifacts.clone());
+    let payload_acceptor =
+        PayloadAcceptor::new(certificates.identity.clone(), None, payload_links.clone());
     let node = Arc::new(Node {
+        artifacts,
+        payload_links,
+        uploads_lock: Default::default(),
         tails: Tails::open(&config.data.join(store::FOLDER).join("tails"), config.retention.jobs)?,
         blob_store: BlobStore::open(&config.data, config.files_bytes)?.into(),
         disk_budget: DiskBudget::default(),
@@ -116,6 +132,7 @@ async fn start(config: Config) -> anyhow::Result<Arc<Server>> {
             http::MAX_ANONYMOUS.min(covey_base::file_limit() / 2) as usize
         ),
         loop_thread: watch::Sender::default(),
+        payload_acceptor,
         node,
     });
     _ = slot.set(Arc::downgrade(&server));
@@ -144,7 +161,7 @@ async fn run_until_failure(server: &Server) -> anyhow::Error {
         Err(error) = server.election.run() => store_failed(error),
         Err(error) = node.replica.reclaim_room() => store_failed(error),
         Err(error) = renewal::keep_files_current(server) => error,
-        never = node.disk_budget.watch_own(node.name(), &node.config.data, &node.store, &node.blob_store) => match never {},
+        never = node.disk_budget.watch_own(node.name(), &node.config.data, &node.store, &node.blob_store, &node.artifacts) => match never {},
         never = node.blob_store.clone().keep_tidy() => match never {},
     }
 }

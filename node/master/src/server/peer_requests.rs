@@ -53,6 +53,10 @@ async fn answer_requests(server: &Server, number: u32, mut link: Link) -> anyhow
             PeerRequest::DiskRoom => {
                 frame::encode(&DiskRoom::measure(&node.config.data, &node.store).await)
             }
+            PeerRequest::Store => {
+                anyhow::ensure!(server.election.own_term().is_none(), "this master leads");
+                return crate::artifacts::serve_leader(&node.artifacts, link).await;
+            }
             PeerRequest::ResetAdmin => {
                 let leader = server.roles.leader().context("this master does not lead")?;
                 frame::encode(&renewal::reset_admin(&leader).await?)

@@ -5,8 +5,10 @@ mod journal_audit;
 mod masters;
 mod own_load;
 mod own_transfers;
+mod puts;
 mod retention;
 mod rollup;
+mod stores;
 mod webhook;
 
 use std::sync::Arc;
@@ -38,6 +40,8 @@ pub(crate) fn all(
         masters::watch_disks(node.clone()).boxed(),
         own_load::run(node.router.clone(), leader.clone()).boxed(),
         own_transfers::run(node.clone(), leader.clone(), queues.own_transfers).boxed(),
+        puts::run(node.clone(), leader.clone(), queues.puts).boxed(),
+        stores::run(node.clone(), leader.clone(), queues.stores).boxed(),
         retention::run(node.clone(), leader.clone()).boxed(),
         rollup.run().boxed(),
     ];

@@ -6,7 +6,7 @@ use std::time::Duration;
 use covey_master_core::request::{EndpointMessage, FindUser};
 use covey_master_core::{ApiError, Caller, Input};
 use covey_report::ProblemCode;
-use covey_spec::PathTemplate;
+use covey_spec::{JobRequest, PathTemplate};
 use covey_transfer::{
     CollectJob, Collector, CommitHistory, HashIndex, HostSource, PayloadKey, RateCap, RunAs,
     SendJob, Sender,
@@ -16,6 +16,7 @@ use covey_wire::{FromEndpoint, ToEndpoint};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
+use crate::artifacts::Uploads;
 use crate::leader::Leader;
 use crate::node::Node;
 use crate::store::{REQUESTS, ReadTables};
@@ -50,7 +51,12 @@ async fn serve(node: &Node, leader: &Leader, job: JobId) -> Result<(), ApiError>
     let caller = Caller { user, key: Some(key), via: None };
     let mut client = leader.attach_endpoint(caller.clone(), job).await?;
     let (sender, mut reports) = mpsc::unbounded_channel();
-    let mut endpoint = start_endpoint(node, job, caller.user.id, sender)?;
+    let request =
+        node.store.get(REQUESTS, job)?.ok_or_else(|| ApiError::no_such_job(job))?.parse()?;
+    if let Some(path) = request.as_push().and_then(|push| push.source.as_deref()) {
+        Uploads { node, leader, caller: &caller }.make_complete(path).await?;
+    }
+    let mut endpoint = start_endpoint(node, job, &request, caller.user.id, sender)?;
     loop {
         tokio::select! {
             order = client.next() => match (order, &mut endpoint) {
@@ -67,16 +73,15 @@ async fn serve(node: &Node, leader: &Leader, job: JobId) -> Result<(), ApiError>
 fn start_endpoint(
     node: &Node,
     id: JobId,
+    request: &JobRequest,
     user: u32,
     reports: mpsc::UnboundedSender<FromEndpoint>,
 ) -> Result<Endpoint, ApiError> {
-    let request =
-        node.store.get(REQUESTS, id)?.ok_or_else(|| ApiError::no_such_job(id))?.parse()?;
     let identity = node.certificates.identity.clone();
     let report = move |message| _ = reports.send(message);
     if let Some(push) = request.as_push() {
         let upload = push.source.as_deref().unwrap_or_default();
-        node.upload_ledger().check_complete(user, upload)?;
+
         let path = node.blob_store.find_upload(user, upload)?;
         let source = HostSource {
             run_as: RunAs::default(),

@@ -92,7 +92,7 @@ impl Destination {
 
 /// How recipes have fared in one transfer.
 #[derive(Default)]
-pub(super) struct RecipeHistory {
+pub(crate) struct RecipeHistory {
     /// How far from their new place older bytes were last found.
     pub(super) shift: AtomicI64,
     /// How many pieces in a row have gained nothing from a recipe.
@@ -101,12 +101,12 @@ pub(super) struct RecipeHistory {
 
 impl RecipeHistory {
     /// Whether to ask for a piece's recipe, where `old_bytes` of it have an older version.
-    pub(super) fn is_worth_asking(&self, piece: PieceIndex, old_bytes: u64) -> bool {
+    pub(crate) fn is_worth_asking(&self, piece: PieceIndex, old_bytes: u64) -> bool {
         old_bytes >= MIN_RECIPE_BYTES
             && (self.fruitless.load(Relaxed) < MAX_FRUITLESS || piece.is_multiple_of(PROBE_EVERY))
     }
 
-    pub(super) fn note(&self, filled: &[Range<usize>]) {
+    pub(crate) fn note(&self, filled: &[Range<usize>]) {
         if filled.is_empty() {
             self.fruitless.fetch_add(1, Relaxed);
         } else {

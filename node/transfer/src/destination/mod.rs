@@ -29,7 +29,7 @@ mod sync;
 mod wanted;
 mod written_paths;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
@@ -45,7 +45,8 @@ use covey_pki::PublicKey;
 use covey_spec::WriteOptions;
 use covey_types::JobId;
 
-use self::delta::{OldVersions, RecipeHistory};
+use self::delta::OldVersions;
+pub(crate) use self::delta::RecipeHistory;
 use self::held::HeldPieces;
 pub use self::history::CommitHistory;
 pub(crate) use self::history::HistoryEntry;
@@ -142,6 +143,8 @@ pub(crate) struct Destination {
     write_options: WriteOptions,
     rules: FilterRules,
     filter: Filter,
+    /// The only paths that `--delete` may remove, if it may not remove all that the source lacks.
+    removable: Option<BTreeSet<Vec<u8>>>,
     /// The owner that `--owner` gives.
     owner: Owner,
     /// Present if the source has sent an archive.
@@ -247,6 +250,7 @@ impl Destination {
             write_options,
             rules,
             filter,
+            removable: None,
             owner,
             archive,
             user: User { uid: os::own_uid(), gid: os::own_gid() },
@@ -266,6 +270,11 @@ impl Destination {
             return Err(error);
         }
         Ok(destination)
+    }
+
+    /// Of what the source lacks, only these paths are deleted.
+    pub(crate) fn remove_only(&mut self, paths: BTreeSet<Vec<u8>>) {
+        self.removable = Some(paths);
     }
 
     pub(crate) fn write(&self, piece: &VerifiedPiece) -> anyhow::Result<()> {

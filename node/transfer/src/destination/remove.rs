@@ -249,6 +249,7 @@ impl Destination {
         // superseded there, and a later one starts over.
         let spares = |path: &[u8], is_folder| {
             !filter.takes(path, is_folder)
+                || self.removable.as_ref().is_some_and(|only| !only.contains(path))
                 || (!filter.is_empty()
                     && path.rsplit(|&byte| byte == b'/').next().is_some_and(is_staging))
         };

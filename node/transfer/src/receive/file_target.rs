@@ -14,9 +14,9 @@ use crate::error::TransferError;
 use crate::piece_cache::PieceSource;
 use crate::trailer::Trailer;
 
-pub(super) struct FileTarget {
-    pub(super) destination: Destination,
-    pub(super) book: Arc<HashBook>,
+pub(crate) struct FileTarget {
+    pub(crate) destination: Destination,
+    pub(crate) book: Arc<HashBook>,
 }
 
 impl FileTarget {

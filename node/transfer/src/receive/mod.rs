@@ -19,12 +19,17 @@ use covey_chunking::{FilterRules, PayloadDescriptor};
 use covey_link::Link;
 use covey_pki::{Identity, PublicKey};
 use covey_report::Outcome;
-use covey_spec::WriteOptions;
+use covey_spec::{ArtifactContent, WriteOptions};
 use covey_types::{CipherKey, HostId, JobId};
 use covey_wire::Peer;
 use tokio::sync::{mpsc, watch};
 
+pub(crate) use self::file_target::FileTarget;
 pub(crate) use self::piece_store::PieceStore;
+pub(crate) use self::scan_thread::{Scan, ScanEvent};
+pub(crate) use self::target::{Committed, Opener, Target};
+pub(crate) use self::transfer::upload_to_peers;
+use crate::error::TransferError;
 use crate::rate_limit::JobRate;
 use crate::{CommitHistory, HashIndex, RateCap, RunAs};
 
@@ -56,6 +61,47 @@ pub struct ReceiveJob {
     pub cap: RateCap,
     pub history: CommitHistory,
     pub hash_index: HashIndex,
+}
+
+impl ReceiveJob {
+    /// A plain push of this payload, as this process's own user, and so far to nowhere.
+    pub fn new(
+        id: JobId,
+        descriptor: PayloadDescriptor,
+        source_key: PublicKey,
+        payload_key: Option<CipherKey>,
+    ) -> Self {
+        Self {
+            id,
+            descriptor,
+            source_key,
+            payload_key,
+            is_pull: false,
+            archive: false,
+            has_window: false,
+            to_stdout: false,
+            run_as: RunAs::default(),
+            dest: String::new(),
+            write_options: WriteOptions::default(),
+            filter: FilterRules::default(),
+            limit: None,
+            idle_limit: Duration::ZERO,
+            bytes_per_second: None,
+            cap: RateCap::default(),
+            history: CommitHistory::default(),
+            hash_index: HashIndex::default(),
+        }
+    }
+
+    /// Like [`Self::new`], for a download from those who hold an artifact.
+    pub fn of_artifact(content: &ArtifactContent) -> Self {
+        Self::new(
+            content.id,
+            content.shape.clone(),
+            PublicKey(*content.signer),
+            Some(content.payload_key),
+        )
+    }
 }
 
 /// What a running transfer is told of: new peers and links, and peers to drop.
@@ -130,12 +176,22 @@ pub struct Receiver {
     rate: JobRate,
 }
 
-struct Inbox {
-    inputs: mpsc::Receiver<ReceiverInput>,
-    cancel: watch::Receiver<Option<bool>>,
-    done_bytes: Arc<AtomicU64>,
-    rate: JobRate,
-    report: Arc<dyn Fn(ReceiverEvent) + Send + Sync>,
+/// Gives a receiver its inputs, and does not keep it running.
+pub(crate) struct Offerer(mpsc::WeakSender<ReceiverInput>);
+
+/// A transfer's own end of its [`Receiver`].
+pub(crate) struct Inbox {
+    pub(crate) inputs: mpsc::Receiver<ReceiverInput>,
+    pub(crate) cancel: watch::Receiver<Option<bool>>,
+    pub(crate) done_bytes: Arc<AtomicU64>,
+    pub(crate) rate: JobRate,
+    pub(crate) report: Arc<dyn Fn(ReceiverEvent) + Send + Sync>,
+}
+
+impl Offerer {
+    pub(crate) fn offer(&self, input: ReceiverInput) {
+        _ = self.0.upgrade().map(|inputs| inputs.try_send(input).is_ok());
+    }
 }
 
 impl Receiver {
@@ -145,11 +201,34 @@ impl Receiver {
         job: ReceiveJob,
         report: impl Fn(ReceiverEvent) + Send + Sync + 'static,
     ) -> std::io::Result<Self> {
+        Self::spawn_with(JobRate::new(job.bytes_per_second), report, |inbox| {
+            transfer::receive(identity, job, None, inbox)
+        })
+    }
+
+    /// Like [`Self::spawn`], into a target of the caller's own. Once that is complete, the thread ends when it has no downloaders.
+    pub(crate) fn spawn_into(
+        identity: Arc<Identity>,
+        job: ReceiveJob,
+        opener: Opener,
+        rate: JobRate,
+        report: impl Fn(ReceiverEvent) + Send + Sync + 'static,
+    ) -> std::io::Result<Self> {
+        Self::spawn_with(rate, report, |inbox| {
+            transfer::receive(identity, job, Some(opener), inbox)
+        })
+    }
+
+    /// An error from `run` is reported as the result.
+    pub(crate) fn spawn_with(
+        rate: JobRate,
+        report: impl Fn(ReceiverEvent) + Send + Sync + 'static,
+        run: impl FnOnce(Inbox) -> Result<(), TransferError> + Send + 'static,
+    ) -> std::io::Result<Self> {
         let inputs = mpsc::channel(64);
         let cancel = watch::channel(None);
         let done_bytes = Arc::<AtomicU64>::default();
         let report = Arc::new(report);
-        let rate = JobRate::new(job.bytes_per_second);
         let inbox = Inbox {
             inputs: inputs.1,
             cancel: cancel.1,
@@ -158,7 +237,7 @@ impl Receiver {
             report: report.clone(),
         };
         std::thread::Builder::new().name("transfer".into()).spawn(move || {
-            if let Err(error) = transfer::receive(identity, job, inbox) {
+            if let Err(error) = run(inbox) {
                 let outcome = Outcome::from(error).into();
                 report(ReceiverEvent::Finished {
                     outcome,
@@ -168,6 +247,14 @@ impl Receiver {
             }
         })?;
         Ok(Self { inputs: inputs.0, cancel: cancel.0, done_bytes, rate })
+    }
+
+    pub(crate) fn offerer(&self) -> Offerer {
+        Offerer(self.inputs.downgrade())
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.inputs.is_closed()
     }
 
     /// An input that finds the queue full is dropped. The peer that needed it then asks the tracker

@@ -9,7 +9,7 @@ use covey_swarm::{HashBook, PieceSet, Violation};
 use super::file_target::FileTarget;
 use super::stdout_target::StdoutTarget;
 use super::stream_target::StreamTarget;
-use super::target::Target;
+use super::target::{Opener, Target};
 use crate::destination::{Destination, DestinationOptions};
 use crate::error::TransferError;
 use crate::piece_cache::PieceSource;
@@ -19,6 +19,7 @@ pub(crate) struct PieceStore {
     pub(crate) descriptor: PayloadDescriptor,
     listing: RwLock<Vec<u8>>,
     is_for_stdout: bool,
+    opener: Option<Opener>,
     target: OnceLock<Box<dyn Target>>,
     /// The pieces that a link has written, or is writing.
     claimed: Mutex<PieceSet>,
@@ -32,12 +33,14 @@ impl PieceStore {
         book: Arc<HashBook>,
         descriptor: PayloadDescriptor,
         is_for_stdout: bool,
+        opener: Option<Opener>,
     ) -> Self {
         let unfilled = || vec![0; descriptor.listing.size_bytes() as usize];
         Self {
             book,
             listing: descriptor.inline_listing().map_or_else(unfilled, Vec::from).into(),
             is_for_stdout,
+            opener,
             target: OnceLock::new(),
             claimed: PieceSet::new(descriptor.known_piece_count()).into(),
             is_open: true.into(),
@@ -53,7 +56,9 @@ impl PieceStore {
             let payload = Payload::from_listing(&self.descriptor, &listing);
             payload.context("the source is at fault").map_err(TransferError::source_failed)
         };
-        let target: Box<dyn Target> = if self.is_for_stdout {
+        let target: Box<dyn Target> = if let Some(open) = &self.opener {
+            open(payload()?, self.listing.read().expect("no holder panics").clone(), book)?
+        } else if self.is_for_stdout {
             Box::new(StdoutTarget::open(payload()?, book)?)
         } else if self.descriptor.is_stream && !options.is_pull {
             Box::new(StreamTarget::open(book, options)?)

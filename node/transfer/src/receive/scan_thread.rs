@@ -90,17 +90,17 @@ impl ScanThread {
 }
 
 impl Scan {
-    pub(super) fn emit(&self, event: ScanEvent) {
+    pub(crate) fn emit(&self, event: ScanEvent) {
         _ = self.sender.blocking_send(event);
     }
 
-    pub(super) fn is_stopped(&self) -> bool {
+    pub(crate) fn is_stopped(&self) -> bool {
         self.shared.stopped.load(Relaxed)
     }
 
     /// Waits until the book has a piece's hash, or the scan is stopped. Returns early with the pages of
     /// the piece's summary, unless those have been `asked_for`.
-    pub(super) fn wait_for_page(
+    pub(crate) fn wait_for_page(
         &self,
         book: &HashBook,
         piece: PieceIndex,

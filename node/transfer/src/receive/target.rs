@@ -1,13 +1,19 @@
-//! Where a transfer's pieces go: to files, to the one file of a stream, or to stdout.
+//! Where a transfer's pieces go: to files, to the one file of a stream, to stdout, or into the store of artifacts.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use covey_chunking::{BadPiece, PieceHash, PieceIndex, Recipe, VerifiedPiece};
+use covey_chunking::{BadPiece, Payload, PieceHash, PieceIndex, Recipe, VerifiedPiece};
 use covey_report::Outcome;
+use covey_swarm::HashBook;
 
 use super::scan_thread::Scan;
 use crate::error::TransferError;
 use crate::piece_cache::PieceSource;
+
+/// Opens a target of the caller's own, from the payload, its manifest's bytes and its hashes.
+pub(crate) type Opener =
+    Arc<dyn Fn(Payload, Vec<u8>, Arc<HashBook>) -> anyhow::Result<Box<dyn Target>> + Send + Sync>;
 
 /// The defaults are those of a target with no older version and no staging.
 pub(crate) trait Target: PieceSource {

@@ -12,10 +12,11 @@ use covey_pki::Identity;
 use covey_report::{Outcome, Status};
 use covey_swarm::{HashBook, Serve, Upload, Window};
 use covey_types::format_duration;
+use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
 use super::scan_thread::{ScanEvent, ScanThread};
-use super::target::Committed;
+use super::target::{Committed, Opener};
 use super::uploaders::{Gain, Uploaders};
 use super::{Inbox, PieceStore, ReceiveJob, ReceiverEvent, ReceiverInput};
 use crate::destination::{CommitHistory, DestinationOptions, HistoryEntry};
@@ -29,6 +30,7 @@ use crate::upload::{DownloaderId, Downloaders};
 
 /// However short `--lost-after` is, finding new uploaders may take this long.
 const MIN_IDLE_LIMIT: Duration = Duration::from_secs(60);
+const IDLE_UPLOAD_LIMIT: Duration = Duration::from_secs(3);
 /// The size of the piece cache. Peers lag by some tens of pieces.
 const CACHE_BYTES: isize = 24 << 20;
 /// An interrupted transfer that has less than this leaves nothing behind.
@@ -37,6 +39,7 @@ const WORTH_RESUMING_BYTES: u64 = 4 << 20;
 pub(super) fn receive(
     identity: Arc<Identity>,
     job: ReceiveJob,
+    opener: Option<Opener>,
     inbox: Inbox,
 ) -> Result<(), TransferError> {
     job.descriptor
@@ -47,6 +50,7 @@ pub(super) fn receive(
     let mut run = Run {
         history: Arc::new(history.begin(job.id, &job.dest)),
         user_paths: job.run_as.assume().map_err(TransferError::cannot_start)?,
+        opener,
         inbox,
         began: Instant::now(),
         received_bytes: 0,
@@ -68,6 +72,8 @@ pub(super) fn receive(
 struct Run {
     history: Arc<HistoryEntry>,
     user_paths: UserPaths,
+    /// Present for an artifact, whose receiver no master releases.
+    opener: Option<Opener>,
     inbox: Inbox,
     began: Instant,
     /// Received by the attempts that have ended.
@@ -129,7 +135,12 @@ impl Transfer {
                 report(ReceiverEvent::Staging(noted.get_or_init(|| path).clone()))
             }),
         };
-        let store = Arc::new(PieceStore::new(book.clone(), descriptor.clone(), job.to_stdout));
+        let store = Arc::new(PieceStore::new(
+            book.clone(),
+            descriptor.clone(),
+            job.to_stdout,
+            run.opener.clone(),
+        ));
         let cache = Arc::new(PieceCache::new(store.clone(), &descriptor, CACHE_BYTES));
         let rate_limit = |own: &Arc<covey_base::TokenBucket>, cap: &Option<_>| {
             RateLimit::new(Some(own.clone()), cap.clone())
@@ -209,7 +220,7 @@ impl Transfer {
             stdout,
         });
         if committed {
-            self.upload_until_dropped().await;
+            self.upload(self.run.opener.is_some()).await;
         }
         None
     }
@@ -400,7 +411,7 @@ impl Transfer {
             store.target().context("the destination was never opened")?.commit()
         });
         let uploading = async {
-            self.upload_until_dropped().await;
+            self.upload(false).await;
             std::future::pending::<Infallible>().await
         };
         tokio::select! {
@@ -412,22 +423,38 @@ impl Transfer {
         }
     }
 
-    /// Uploads to others until the handle is dropped.
-    async fn upload_until_dropped(&mut self) {
-        // A page may have come with no event left to say so.
-        self.downloaders.handle_hashes();
-        loop {
-            self.downloaders.flush();
-            tokio::select! {
-                input = self.run.inbox.inputs.recv() => match input {
-                    Some(input @ (ReceiverInput::Downloader { .. } | ReceiverInput::BanPeer { .. })) => self.handle_input(input),
-                    Some(_) => {}
-                    None => return,
-                },
-                Some((id, event)) = self.downloaders.events.recv() => {
-                    log_downloader_end(self.downloaders.handle(self.run.began.elapsed(), id, event));
-                }
-            }
+    async fn upload(&mut self, ends_when_idle: bool) {
+        upload_to_peers(
+            &mut self.downloaders,
+            &mut self.run.inbox.inputs,
+            self.run.began,
+            ends_when_idle,
+        )
+        .await;
+    }
+}
+
+/// Uploads to others until the handle is dropped or, with `ends_when_idle`, until none has downloaded for a while.
+pub(crate) async fn upload_to_peers(
+    downloaders: &mut Downloaders<Upload>,
+    inputs: &mut mpsc::Receiver<ReceiverInput>,
+    began: Instant,
+    ends_when_idle: bool,
+) {
+    // A page may have come with no event left to say so.
+    downloaders.handle_hashes();
+    loop {
+        downloaders.flush();
+        let is_idle = ends_when_idle && downloaders.is_empty();
+        tokio::select! {
+            input = inputs.recv() => match input {
+                Some(ReceiverInput::Downloader { host, link }) => downloaders.accept(host, *link),
+                Some(ReceiverInput::BanPeer { host }) => downloaders.ban_peer(host),
+                Some(_) => {}
+                None => return,
+            },
+            Some((id, event)) = downloaders.events.recv() => log_downloader_end(downloaders.handle(began.elapsed(), id, event)),
+            () = async { tokio::time::sleep(IDLE_UPLOAD_LIMIT).await }, if is_idle => return,
         }
     }
 }

@@ -10,12 +10,14 @@ use super::window::HeldWindow;
 use crate::piece_cache::PieceCache;
 
 /// Reads and hashes a payload, on threads of its own, and signs its pages in the book.
-pub(super) trait Feed: Send + Sync {
+pub(crate) trait Feed: Send + Sync {
     fn descriptor(&self) -> PayloadDescriptor;
     fn book(&self) -> Arc<HashBook>;
     fn cache(&self) -> Arc<PieceCache>;
     /// Present if each piece is read only once.
-    fn window(&self) -> Option<&HeldWindow>;
+    fn window(&self) -> Option<&HeldWindow> {
+        None
+    }
     fn start(self: Arc<Self>, events: mpsc::UnboundedSender<anyhow::Result<FeedEvent>>);
     /// Hashes are needed up to this piece.
     fn set_horizon(&self, horizon: PieceIndex);
@@ -24,7 +26,7 @@ pub(super) trait Feed: Send + Sync {
     fn stop(&self);
 }
 
-pub(super) enum FeedEvent {
+pub(crate) enum FeedEvent {
     /// The book may have gained a page or a summary.
     Signed,
     StreamEnded,

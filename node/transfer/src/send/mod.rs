@@ -27,7 +27,7 @@ use covey_types::{CipherKey, JobId};
 use covey_wire::{FromEndpoint, ToEndpoint};
 use tokio::sync::mpsc;
 
-use self::feed::Feed;
+pub(crate) use self::feed::{Feed, FeedEvent};
 use self::hasher::Hasher;
 use self::seeder::{Downloader, Seeder};
 use self::stream_feed::StreamFeed;
@@ -56,6 +56,8 @@ pub enum PayloadKey {
 enum Input {
     Files(Box<Source>),
     Stream(File),
+    /// A payload that was hashed and signed earlier, under another key.
+    Signed(Arc<dyn Feed>),
 }
 
 impl Input {
@@ -92,6 +94,7 @@ impl Input {
                 let book = book(source.descriptor());
                 Arc::new(Hasher::new(*source, &job.hash_index, book))
             }
+            Self::Signed(feed) => feed,
             Self::Stream(input) => {
                 Arc::new(StreamFeed::new(input, book(&PayloadDescriptor::stream())))
             }
@@ -169,6 +172,21 @@ impl Sender {
                 .map(|source| Input::Files(source.into()))
         };
         Self::start(identity, job, open, emit)
+    }
+
+    pub(crate) fn spawn_signed(
+        identity: Arc<Identity>,
+        job: SendJob,
+        open: impl FnOnce() -> anyhow::Result<Arc<dyn Feed>> + Send + 'static,
+        emit: impl Fn(FromEndpoint) + Send + Sync + 'static,
+    ) -> Self {
+        Self::start(identity, job, |_| open().map(Input::Signed), emit)
+    }
+
+    /// A source whose own key has not signed the payload shows its downloaders a bridge's ticket.
+    pub(crate) fn handle_with_ticket(&self, order: ToEndpoint, ticket: serde_bytes::ByteBuf) {
+        _ = self.downloaders.try_send(Downloader::Ticket(ticket));
+        self.handle(order);
     }
 
     /// The tracker names far fewer downloaders at once than the queue holds.

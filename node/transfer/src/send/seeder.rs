@@ -8,6 +8,7 @@ use covey_pki::Identity;
 use covey_swarm::{Seed, Serve};
 use covey_types::HostId;
 use covey_wire::{FromEndpoint, PayloadHello, ToEndpoint};
+use serde_bytes::ByteBuf;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
@@ -26,6 +27,8 @@ const SINK: HostId = HostId(0);
 pub(super) enum Downloader {
     /// A downloader that the master has told the source to dial.
     Ordered(ToEndpoint),
+    /// The signed ticket to show the downloaders that are dialled from now on.
+    Ticket(ByteBuf),
     /// A pull's sink, which has dialled in.
     Accepted(Box<Link>),
     /// A further link from a pull's sink.
@@ -39,6 +42,7 @@ pub(super) struct Seeder {
     downloaders: Downloaders<Seed>,
     /// The master has said that the stream may land.
     may_finish: bool,
+    ticket: Option<ByteBuf>,
 }
 
 impl Seeder {
@@ -53,7 +57,7 @@ impl Seeder {
             Seed::new(descriptor.known_piece_count()).with_listing(descriptor.listing_pieces());
         let rate_limit = RateLimit::new(Some(rate.up.clone()), job.cap.up.clone());
         let downloaders = Downloaders::new(seed, feed.book(), Some(feed.cache()), rate_limit);
-        Self { identity, job, feed, downloaders, may_finish: false }
+        Self { identity, job, feed, downloaders, may_finish: false, ticket: None }
     }
 
     /// Runs until `downloaders` is closed. `report` hears of each link's end and of a stream's, and says whether to go on.
@@ -124,15 +128,16 @@ impl Seeder {
 
     fn add(&mut self, downloader: Downloader) -> Result<(), FromEndpoint> {
         let identity = &self.identity;
-        let job = self.job.id;
+        let (job, ticket) = (self.job.id, self.ticket.clone());
         match downloader {
+            Downloader::Ticket(ticket) => self.ticket = Some(ticket),
             Downloader::Ordered(ToEndpoint::UploadTo(peer)) => {
-                self.downloaders.dial(identity, peer, PayloadHello::Upload { job, ticket: None })?
+                self.downloaders.dial(identity, peer, PayloadHello::Upload { job, ticket })?
             }
             Downloader::Ordered(ToEndpoint::UploadToBridge(peer)) => self.downloaders.dial(
                 identity,
                 peer,
-                PayloadHello::UploadToBridge { job, ticket: None },
+                PayloadHello::UploadToBridge { job, ticket },
             )?,
             Downloader::Ordered(ToEndpoint::Forget { host }) => self.downloaders.ban_peer(host),
             Downloader::Ordered(ToEndpoint::Delivered { pieces }) => {

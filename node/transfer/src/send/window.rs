@@ -7,7 +7,7 @@ use bytes::Bytes;
 use covey_chunking::PieceIndex;
 use covey_swarm::Window;
 
-pub(super) struct HeldWindow {
+pub(crate) struct HeldWindow {
     size: Window,
     state: Mutex<State>,
     moved: Condvar,

@@ -158,8 +158,8 @@ impl Source {
             _ => (Path::new(""), Root::of_several(paths)?),
         };
         let shown = shown(path);
-        let name = sent_name(path);
         let is_folder = matches!(root, Root::Folder(_));
+        let name = if is_folder && read_options.contents_only { b"" } else { sent_name(path) };
         let filter = Filter::new(rules)?.in_folder(if is_folder { name } else { b"" })?;
         let walk = Walk::new(path, &filter, read_options, purpose);
         let stat = Stat::of(root.file())?;

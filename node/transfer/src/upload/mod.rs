@@ -105,6 +105,10 @@ impl<S: Serve> Downloaders<S> {
         self.context.book_changed.send_replace(());
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.links.is_empty()
+    }
+
     /// The first link on which a host downloads its own copy.
     fn link_to(&self, host: HostId) -> Option<LinkId> {
         self.links.iter().find(|(_, it)| it.who == DownloaderId::host(host)).map(|(&id, _)| id)

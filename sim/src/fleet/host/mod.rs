@@ -9,9 +9,11 @@ mod supervisors;
 use std::time::Duration;
 
 use covey_agent_core::{CommandEvent, Effect, Input};
+use covey_master_core::store::StoreId;
 use covey_swarm::Time;
 use covey_types::HostId;
 use covey_types::cbor::decode;
+use covey_wire::ToStore;
 
 use self::agent::AgentProcess;
 use self::disk::{Disk, DiskWork};
@@ -45,6 +47,8 @@ pub(super) enum HostEvent {
     },
     /// A relay is free to send what its hosts have said.
     PassUp,
+    /// From the store of artifacts, or from an install.
+    FromStore(Box<Input>),
     Replay(Replay),
     /// An idle host reports its facts.
     IdleReport,
@@ -139,6 +143,7 @@ impl Host {
     pub(super) fn handle(&mut self, cx: &mut Context, event: HostEvent) {
         match event {
             HostEvent::Start => self.start_agent(cx),
+            HostEvent::FromStore(input) => self.tell_agent(cx, *input),
             HostEvent::Fault { fault, until } => self.begin_fault(cx, fault, until),
             HostEvent::ClockCorrected => self.machine.clock.skew_ms = 0,
             HostEvent::Thaw => {
@@ -212,9 +217,21 @@ impl Host {
                         agent.input(cx, &self.machine, Input::Command { job, event });
                     }
                 }
+                Effect::Push { job, effect } => {
+                    if let Some(event) = cx.releases.carry_out(host, job, effect) {
+                        agent.input(cx, &self.machine, Input::Push { job, event });
+                    }
+                }
+                Effect::Store(order) => cx.releases.stores.handle(StoreId::Host(host), *order),
+                Effect::ReportStore if cx.scenario.releases.is_some() => {
+                    cx.releases.stores.handle(StoreId::Host(host), ToStore::Report)
+                }
+                Effect::Bridge { job, message, .. } => {
+                    cx.releases.stores.handle_upload_order(job, &message)
+                }
                 Effect::Log(event) => cx.trace(format_args!("m{host} logs {event:?}")),
-                Effect::TrimHeap => {}
-                effect => unreachable!("users submit only pings and commands, and not {effect:?}"),
+                Effect::ReportStore | Effect::TrimHeap => {}
+                effect => unreachable!("no simulated user's job leads to {effect:?}"),
             }
         }
         if !self.is_disk_busy
@@ -241,6 +258,7 @@ impl Host {
         }
         self.run += 1;
         self.machine.clock = Clock::start(self.machine.clock.skew_ms);
+        cx.releases.handle_agent_started(self.machine.host);
         self.agent = Some(AgentProcess::start(cx, &self.machine, self.disk.open()));
         self.carry_out_effects(cx);
     }

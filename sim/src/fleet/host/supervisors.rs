@@ -110,6 +110,7 @@ impl Supervisors {
             (&State::Receiving { tag, limit, is_cancelled }, SupervisorEvent::Receives) => {
                 supervisor.state = State::Running;
                 cx.checker.note_run(job, host, tag);
+                cx.releases.note_run(host, tag);
                 let (takes, status) = draw_end(cx, tag, limit);
                 tell(cx, host, number, takes, SupervisorEvent::Exits(status));
                 if is_cancelled {

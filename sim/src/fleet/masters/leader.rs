@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use covey_flow::OutputWatcher;
+use covey_master_core::Copies;
 use covey_master_core::request::{Approve, ControlJob, Reject, Submit};
 use covey_master_core::store::{Change, FIRST_MASTER, HOSTS, MemoryStore, ReadTables};
 use covey_master_core::{
@@ -23,7 +24,9 @@ use super::{LeaderEvent, Term, rows};
 use crate::fleet::context::Context;
 use crate::fleet::layout::key_of;
 use crate::fleet::network::{Arrival, Downlinks, End};
+use crate::fleet::releases::{MASTERS_STORE, Releases};
 use crate::fleet::schedule::{Alarm, Clock, Event};
+use crate::fleet::users::Person;
 use crate::fleet::users::{Action, Answer, Call, UserEvent};
 
 /// The time from one turn to the next, if a deadline has already passed.
@@ -73,6 +76,7 @@ enum CallKind {
     Submission,
     Approval(JobId),
     Interruption,
+    Publishing,
     /// The user learns what came of the call by looking at the job.
     Unheeded,
 }
@@ -116,6 +120,9 @@ impl Leader {
             frozen_until: Time::ZERO,
             backlog: VecDeque::new(),
         };
+        if cx.scenario.releases.is_some() {
+            leader.input(cx, Input::StoreLink { master: FIRST_MASTER, is_open: true });
+        }
         leader.end_turn(cx);
         leader
     }
@@ -171,6 +178,10 @@ impl Leader {
                 if self.alarm.take_due(cx.schedule.now) {
                     self.end_turn(cx);
                 }
+            }
+            LeaderEvent::Publish(elapsed) => self.publish(cx, elapsed),
+            LeaderEvent::FromStore(message) => {
+                self.input(cx, Input::FromStore { master: FIRST_MASTER, message })
             }
             LeaderEvent::Committed => self.input(cx, Input::Committed),
             LeaderEvent::StepRead(job) => {
@@ -230,6 +241,24 @@ impl Leader {
         self.input(cx, Input::Request { id: Some(id), request: request.into() });
     }
 
+    fn publish(&mut self, cx: &mut Context, elapsed: Duration) {
+        let Some(plan) = &cx.scenario.releases else { return };
+        let caller = Caller {
+            user: self.directory.users[&rows::user_id(Person::Admin)].clone(),
+            key: None,
+            via: None,
+        };
+        let Releases { publisher, stores, .. } = &mut cx.releases;
+        if let Some(request) =
+            publisher.next_request(plan, elapsed, self.term, caller, &self.store, stores)
+        {
+            self.last_call += 1;
+            let id = RequestId(self.last_call);
+            self.calls.insert(id, OpenCall { request: 0, kind: CallKind::Publishing });
+            self.input(cx, Input::Request { id: Some(id), request: request.into() });
+        }
+    }
+
     /// The inputs of one moment share a turn.
     fn input(&mut self, cx: &mut Context, input: Input) {
         self.core.handle(self.clock.read(cx.schedule.now), input);
@@ -272,6 +301,7 @@ impl Leader {
                 let read_at = cx.schedule.now + cx.schedule.up_to(cx.scenario.delays.commit);
                 self.schedule(cx, read_at, LeaderEvent::StepRead(job));
             }
+            Effect::ToStore { message, .. } => cx.releases.stores.handle(MASTERS_STORE, *message),
             Effect::DirectoryChanged(directory) => self.directory = directory,
             Effect::ReportHealth => self.input(cx, Input::Health(LeaderHealth::default())),
             // The rest concern subscribers, output, transfers and certificates, which are not simulated.
@@ -287,6 +317,9 @@ impl Leader {
             }
             (CallKind::Submission, Err(error)) => Answer::SubmissionRefused(error.to_string()),
             (CallKind::Approval(job), Ok(_)) => Answer::Approved(job),
+            (CallKind::Publishing, Ok(Reply::CountCopies(Copies::Enough))) => {
+                return cx.releases.publisher.handle_enough_copies(self.term);
+            }
             (CallKind::Interruption, _) => Answer::Interrupted,
             _ => return,
         };

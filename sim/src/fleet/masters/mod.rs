@@ -10,6 +10,7 @@ use std::time::Duration;
 use covey_master_core::store::{Change, MemoryStore};
 use covey_swarm::Time;
 use covey_types::JobId;
+use covey_wire::FromStore;
 
 use self::leader::Leader;
 use super::checker::Committed;
@@ -32,6 +33,9 @@ pub(super) struct Term(u32);
 pub(super) enum LeaderEvent {
     Arrival(Arrival),
     Call(Call),
+    /// The publisher looks at what is left to do, this long after requests could begin.
+    Publish(Duration),
+    FromStore(FromStore),
     /// Inputs or a deadline call for the end of a turn.
     EndTurn,
     /// The commit in flight reaches a majority, unless the leader has been deposed.
@@ -87,6 +91,15 @@ impl Masters {
     /// Whether one master leads, and no other thinks that it does.
     pub(super) fn is_stable(&self) -> bool {
         self.rightful.is_some() && self.leaders.len() == 1
+    }
+
+    pub(super) fn committed(&self) -> &MemoryStore {
+        &self.store
+    }
+
+    /// The leader that has a majority.
+    pub(super) fn rightful(&self) -> Option<Term> {
+        self.rightful
     }
 
     pub(super) fn last_result_at(&self) -> Time {
@@ -146,6 +159,9 @@ impl Masters {
             cx.checker.note_commit(committed);
         }
         self.store.apply(changes);
+        if cx.scenario.releases.is_some() {
+            cx.releases.note_commit(&self.store);
+        }
     }
 
     fn stop(&mut self, cx: &mut Context, term: Term) {

@@ -132,6 +132,7 @@ fn state_of(record: &JobRecord) -> JobState {
         tag: Command::tag_in(&record.description),
         step_of: record.step_of,
         is_flow: record.kind == JobKind::Flow,
+        is_of_sync: record.sync.is_some(),
         hosts: record.hosts,
         awaits_approval: record.awaits_approval(),
         is_approved: matches!(record.approval, Some(Approval::By(_))),

@@ -15,12 +15,13 @@ use covey_wire::{Down, FromEndpoint, ToEndpoint};
 use self::state::EndpointOutcome;
 pub(super) use self::state::Transfer;
 use super::common::Common;
-use super::swarm::SwarmMessage;
+
 use crate::api::{Caller, ClientId};
 use crate::context::{Context, JobEvent};
 use crate::error::ApiError;
 use crate::hosts::Hosts;
 use crate::store::RateChange;
+use crate::swarm::SwarmMessage;
 
 /// A live job that pushes or pulls.
 pub(crate) struct TransferJob<'a> {

@@ -16,9 +16,9 @@ use crate::api::{AuditAction, ClientId, Effect, JobUpdate};
 use crate::context::{Context, Event, JobEvent};
 use crate::error::ApiError;
 use crate::hosts::{Hosts, Routes};
-use crate::jobs::swarm::{Swarm, SwarmMessage, SwarmNotice};
 use crate::jobs::tails::Tails;
 use crate::store::JobRecord;
+use crate::swarm::{Swarm, SwarmMessage, SwarmNotice};
 use crate::text::host_actor;
 
 const CHECK_EVERY_MS: u64 = 500;
@@ -28,6 +28,8 @@ pub(in crate::jobs) struct Transfer {
     endpoint: EndpointLink,
     /// `None` for a pull.
     push: Option<PushState>,
+    /// The push has no source, and its own swarm stays empty: hosts fetch the artifact in the artifact's.
+    is_of_artifact: bool,
     next_check: MonoTime,
     progress: Progress,
     /// The stderr of a push's producer, until that has ended.
@@ -60,7 +62,7 @@ pub(in crate::jobs) enum EndpointOutcome {
 
 impl Transfer {
     pub(in crate::jobs) fn push(cx: &Context, job: &JobRecord, push: &Push) -> Self {
-        let mut swarm = Swarm::new(job.id, job.hosts, push);
+        let mut swarm = Swarm::of_push(job.id, job.hosts, push);
         if let Some(payload) = &push.shape {
             swarm.describe(push.from.key, payload);
         }
@@ -74,6 +76,7 @@ impl Transfer {
         };
         let producer = push.producer.as_ref().filter(|_| job.producer_stderr_bytes.is_none());
         Self {
+            is_of_artifact: push.artifact.is_some(),
             stderr: producer.map(|exec| Tails::new(exec.output_budget.tail_bytes)),
             ..Self::new(
                 cx,
@@ -93,6 +96,7 @@ impl Transfer {
             job,
             endpoint,
             push,
+            is_of_artifact: false,
             next_check: cx.now.steady,
             progress: Progress::default(),
             stderr: None,
@@ -103,11 +107,9 @@ impl Transfer {
     pub(in crate::jobs) fn restore(&mut self, results: &[(HostId, Status)]) {
         self.endpoint.note_in_touch();
         if let Some(push) = &mut self.push {
-            push.complete.extend(
-                results.iter().filter(|(_, status)| *status == Status::Ok).map(|&(host, _)| host),
-            );
-            for &host in &push.complete {
+            for &(host, _) in results.iter().filter(|(_, status)| *status == Status::Ok) {
                 self.progress.handle_complete(host, push.size_bytes());
+                push.complete.extend((!self.is_of_artifact).then_some(host));
             }
         }
     }
@@ -168,7 +170,7 @@ impl Transfer {
     }
 
     pub(in crate::jobs) fn is_abandoned(&self) -> bool {
-        self.endpoint.is_abandoned()
+        !self.is_of_artifact && self.endpoint.is_abandoned()
     }
 
     /// Returns the endpoint's host, and the targets that have the whole payload.
@@ -226,6 +228,9 @@ impl Transfer {
         hosts: &Hosts,
         targets: &[HostId],
     ) {
+        if self.is_of_artifact {
+            return;
+        }
         if let Some(push) = &mut self.push {
             return push.swarm.join(cx, Routes(hosts), targets, false);
         }
@@ -265,6 +270,7 @@ impl Transfer {
             delivery.remove(host);
         }
         match &mut self.push {
+            Some(_) if self.is_of_artifact => {}
             Some(push) if status == Status::Ok => {
                 push.complete.insert(host);
                 push.swarm.join(cx, Routes(hosts), &[host], true);
@@ -359,6 +365,9 @@ impl Transfer {
     ) -> Option<StopReason> {
         self.next_check = cx.now.steady.plus_ms(CHECK_EVERY_MS);
         self.progress.sample(cx.now.steady);
+        if self.is_of_artifact {
+            return None;
+        }
         if let Some(push) = &mut self.push {
             push.swarm.tick(cx, Routes(hosts));
         }

@@ -153,6 +153,9 @@ pub struct UploadRecord {
     pub master: u32,
     #[serde(rename = "uploaded_ms")]
     pub uploaded_at: Timestamp,
+    /// Absent for an upload to covey 0.1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub artifact: Option<JobId>,
 }
 
 impl UploadRecord {

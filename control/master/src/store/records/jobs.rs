@@ -86,6 +86,11 @@ pub struct JobRecord {
     /// How much that command has written to stderr, once it has ended.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub producer_stderr_bytes: Option<u64>,
+    /// The artifact that a push installs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub artifact: Option<JobId>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sync: Option<super::SyncJob>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -135,6 +140,8 @@ impl JobRecord {
             stopped_hosts: Vec::new(),
             has_producer: false,
             producer_stderr_bytes: None,
+            artifact: None,
+            sync: None,
         }
     }
 

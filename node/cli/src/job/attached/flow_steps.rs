@@ -103,7 +103,7 @@ impl StepServer {
             return;
         }
         let secrets = self.secrets.get(&tag.step).cloned();
-        let is_transfer = matches!(step.kind.as_str(), "push" | "verify" | "pull");
+        let is_transfer = matches!(step.kind.as_str(), "push" | "verify" | "pull" | "artifact put");
         let endpoint =
             if is_transfer { self.open_endpoint(flow_id, job, tag, step) } else { Ok(None) };
         if secrets.is_none() && matches!(endpoint, Ok(None)) {
@@ -207,7 +207,7 @@ async fn read_step_secrets(
     // A person is asked once for each OS user's password.
     let mut typed_passwords = HashMap::new();
     for step in flow.outline() {
-        let Some(StepRequest { mut request, client: needs }) = step.job else { continue };
+        let Some(StepRequest { mut request, client: needs, .. }) = step.job else { continue };
         let Some(wanted) = request.sealed.take() else { continue };
         let mut flags = needs.flags;
         let user = request.options.run_as.clone();

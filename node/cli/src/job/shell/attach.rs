@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::time::Duration;
 
 use covey_api::Client;
-use covey_report::{Outcome, Reason, plain_text};
+use covey_report::{Outcome, Reason, Status, plain_text};
 use covey_types::JobId;
 use tokio::time::timeout;
 
@@ -32,6 +32,9 @@ pub(in crate::job) async fn attach(
 ) -> anyhow::Result<Exit> {
     let mut session = Session::new(is_login_shell)?;
     let end = run(client, id, &mut session, reconnect_for).await;
+    if !matches!(&end, End::Exited(outcome) if outcome.exit_code.is_some()) {
+        session.reset_screen();
+    }
     let has_host_heard = session.hang_up().await;
     if !has_host_heard && !matches!(end, End::Exited(_)) {
         _ = timeout(SETTLE_TIMEOUT, client.cancel(id)).await;
@@ -105,7 +108,9 @@ async fn run(client: &Client, id: JobId, session: &mut Session, reconnect_for: D
 }
 
 fn exit_of(outcome: &Outcome) -> Exit {
-    if !matches!(outcome.code, None | Some(Reason::Exited | Reason::Signalled)) {
+    if outcome.status != Status::Ok
+        && !matches!(outcome.code, Some(Reason::Exited | Reason::Signalled))
+    {
         note(format_args!("covey: {}", plain_text(&describe(outcome))));
     }
     let code = outcome.exit_code.or(outcome.signal.map(|signal| 128 + signal));

@@ -69,6 +69,9 @@ pub(crate) async fn shell(flags: &ClientFlags, args: ShellArgs) -> anyhow::Resul
         cfg!(unix),
         "`covey shell` does not run on Windows; use `covey exec`, or run it from WSL"
     );
+    if let Some((user, host)) = host.split_once('@').filter(|(user, _)| !user.is_empty()) {
+        anyhow::bail!("give the OS user by a flag: covey shell {host} -l {user}");
+    }
     if let Some(warning) = warn_of_quotes(&words) {
         note(format_args!("covey: warning: {warning}"));
     }

@@ -1,6 +1,6 @@
 //! Moves keys and output between this terminal and a shell's, over one link after another.
 
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -19,6 +19,9 @@ use crate::os::terminal::{RawMode, StandardStream, TerminalSignal, TerminalSigna
 const SILENT_AFTER: Duration = Duration::from_secs(4);
 const REPEAT_END_OF_FILE_EVERY: Duration = Duration::from_millis(200);
 const HANG_UP_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Turns off the alternate screen, mouse reports, bracketed paste, the application keypad and colours, and shows the cursor.
+const RESET_SCREEN: &[u8] = b"\x1b[?1047l\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1006l\x1b[?2004l\x1b[?1l\x1b>\x1b[m\x1b[?25h";
 
 pub(super) enum SessionEvent {
     /// The host has answered on a new link.
@@ -88,6 +91,14 @@ impl Session {
     /// Cancel-safe.
     pub(super) async fn next(&mut self) -> SessionEvent {
         std::future::poll_fn(|task| self.poll(task)).await
+    }
+
+    /// Undoes the modes that a program has set, if it could not do so itself.
+    pub(super) fn reset_screen(&self) {
+        let mut stdout = io::stdout();
+        if self.raw_mode.is_some() && stdout.is_terminal() {
+            _ = stdout.write_all(RESET_SCREEN).and_then(|()| stdout.flush());
+        }
     }
 
     /// Restores the terminal, and tells the host that no client will come. Returns whether the host has heard.

@@ -12,7 +12,7 @@ use covey_args::PingArgs;
 
 pub(crate) use self::exec::exec;
 pub(crate) use self::flow::{RunArgs, run};
-pub(crate) use self::transfer::{pull, push, verify};
+pub(crate) use self::transfer::{pull, push, put, read_exclude_files, verify};
 pub(crate) use self::upgrade::{UpgradeArgs, upgrade};
 use super::launch::{Attachment, Launch};
 use crate::common::connect::ClientFlags;

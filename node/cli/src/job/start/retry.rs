@@ -101,7 +101,9 @@ pub(crate) async fn retry(flags: &ClientFlags, args: RetryArgs) -> anyhow::Resul
                 limit_rate.map_or(pull.bytes_per_second, |it| it.bytes_per_second);
             match pull.sink_path()? {
                 EndpointPath::Client(_) => Attachment::Sink,
-                EndpointPath::Master(_) | EndpointPath::Host { .. } => Attachment::None,
+                EndpointPath::Master(_) | EndpointPath::Artifact(_) | EndpointPath::Host { .. } => {
+                    Attachment::None
+                }
             }
         }
         _ if limit_rate.is_some() => bail!("only a push or a pull takes --limit-rate"),

@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use covey_args::{CopyArgs, ExcludeFiles, PullArgs, PushArgs, parse_exclude_file};
+use covey_args::{
+    CopyArgs, ExcludeFiles, JobFlags, PullArgs, PushArgs, PutArgs, parse_exclude_file,
+};
 use covey_chunking::PayloadDescriptor;
 use covey_spec::{EndpointPath, JobRequest, PushRequest, STANDARD_STREAM, split_host};
 use covey_transfer::Source;
@@ -59,6 +61,34 @@ async fn launch_push(
     Launch::new(client, request, attachment).run(flags, &args.job).await
 }
 
+/// `local` stands in for the source of `args`, if that is an image.
+pub(crate) async fn put(
+    flags: &ClientFlags,
+    args: &PutArgs,
+    local: Option<&Path>,
+    job: &JobFlags,
+) -> anyhow::Result<Exit> {
+    ensure!(!args.source.is_empty(), "the source is empty");
+    ensure!(
+        args.source != STANDARD_STREAM,
+        "an artifact is a file or a folder, and cannot be read from stdin"
+    );
+    let mut push = args.request(&read_exclude_files(args.patterns.files())?);
+    push.check_artifact()?;
+    let attachment = match local {
+        Some(layout) => attach_source(&[layout.into()], &mut push)
+            .inspect(|_| push.source = Some(format!("./{}", args.source.display())))?,
+        None if matches!(push.source_path()?, EndpointPath::Client(_)) => {
+            push.source = Some(absolute(args.source.as_ref())?.to_string_lossy().into());
+            attach_source(&[args.source.clone().into()], &mut push)?
+        }
+        None => Attachment::None,
+    };
+    Launch::new(flags.client()?, JobRequest::new(push).with_rsync_patterns(), attachment)
+        .run(flags, job)
+        .await
+}
+
 pub(crate) async fn pull(flags: &ClientFlags, args: PullArgs) -> anyhow::Result<Exit> {
     let mut pull = args.request(&read_exclude_files(args.transfer.patterns.files())?);
     let attachment = match pull.sink_path()? {
@@ -67,7 +97,9 @@ pub(crate) async fn pull(flags: &ClientFlags, args: PullArgs) -> anyhow::Result<
             pull.dest = Some(absolute_template(dest)?);
             Attachment::Sink
         }
-        EndpointPath::Master(_) | EndpointPath::Host { .. } => Attachment::None,
+        EndpointPath::Master(_) | EndpointPath::Artifact(_) | EndpointPath::Host { .. } => {
+            Attachment::None
+        }
     };
     let request = JobRequest::new(pull)
         .with_selection(selection::from_flags(args.selection)?)
@@ -75,7 +107,7 @@ pub(crate) async fn pull(flags: &ClientFlags, args: PullArgs) -> anyhow::Result<
     Launch::new(flags.client()?, request, attachment).run(flags, &args.job).await
 }
 
-pub(super) fn read_exclude_files<'a>(
+pub(crate) fn read_exclude_files<'a>(
     paths: impl Iterator<Item = &'a str>,
 ) -> anyhow::Result<ExcludeFiles> {
     let read = |path: &str| {

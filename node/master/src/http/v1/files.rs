@@ -5,8 +5,7 @@ use axum::extract::{Path, Query};
 use axum::{Extension, Json};
 use covey_api::{FileInfo, Page};
 use covey_master_core::ApiError;
-use covey_master_core::request::{ForgetUploads, RecordUpload};
-use covey_report::ProblemCode;
+
 use covey_types::{JobId, parse_mode};
 use futures_util::StreamExt;
 use schemars::JsonSchema;
@@ -14,7 +13,7 @@ use serde::Deserialize;
 use tokio::task::block_in_place;
 use tokio_util::io::ReaderStream;
 
-use crate::blob_store;
+use crate::blob_store::{self, Contents, Upload};
 use crate::http::context::{Answer, Authenticated, Context, Shared};
 use crate::http::error::HttpError;
 use crate::http::paging::Paging;
@@ -34,22 +33,34 @@ pub(crate) struct UploadQuery {
 
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-enum ArchiveKind {
+pub(super) enum ArchiveKind {
     Tar,
 }
 
-impl UploadQuery {
-    fn mode(&self) -> Result<u32, ApiError> {
-        match self.mode.as_deref().map(parse_mode).transpose().map_err(ApiError::invalid)? {
-            Some(_) if self.unpack.is_some() => {
-                Err(ApiError::invalid("a tar has its own modes, and takes no mode"))
-            }
-            Some(mode) if mode & !0o377 != 0o400 => Err(ApiError::invalid(
-                "an upload's mode must be from 400 to 777; for any other, give the push a mode",
-            )),
-            mode => Ok(mode.unwrap_or(DEFAULT_MODE).into()),
-        }
+/// What a body is, by the `mode` and `unpack` of its request. `name` is for a file.
+pub(super) fn contents_of<'a>(
+    name: &'a str,
+    mode: Option<&str>,
+    unpack: Option<ArchiveKind>,
+) -> Result<Contents<'a>, ApiError> {
+    match (mode.map(parse_mode).transpose().map_err(ApiError::invalid)?, unpack) {
+        (Some(_), Some(_)) => Err(ApiError::invalid("a tar has its own modes, and takes no mode")),
+        (None, Some(ArchiveKind::Tar)) => Ok(Contents::Tar),
+        (Some(mode), None) if mode & !0o377 != 0o400 => Err(ApiError::invalid(
+            "an upload's mode must be from 400 to 777; for any other, give the push a mode",
+        )),
+        (mode, None) => Ok(Contents::File { name, mode: mode.unwrap_or(DEFAULT_MODE).into() }),
     }
+}
+
+pub(super) async fn receive(upload: &mut Upload, body: Body) -> Result<(), ApiError> {
+    let mut body = body.into_data_stream();
+    while let Some(bytes) = body.next().await {
+        let bytes =
+            bytes.map_err(|error| ApiError::invalid(format!("the upload broke off: {error}")))?;
+        block_in_place(|| upload.write(&bytes))?;
+    }
+    Ok(())
 }
 
 pub(crate) async fn upload(
@@ -60,39 +71,23 @@ pub(crate) async fn upload(
     body: Body,
 ) -> Result<Created<FileInfo>, HttpError> {
     blob_store::check_path(&path)?;
-    let mode = query.mode()?;
-    let blob_store = &context.node.blob_store;
-    let mut upload = blob_store.begin_upload()?;
-    let mut body = body.into_data_stream();
-    while let Some(bytes) = body.next().await {
-        let bytes =
-            bytes.map_err(|error| ApiError::invalid(format!("the upload broke off: {error}")))?;
-        block_in_place(|| upload.write(&bytes))?;
-    }
-    let user = caller.user.id;
-    let file = match query.unpack {
-        None => block_in_place(|| blob_store.end_upload(user, &path, mode, upload))?,
-        Some(ArchiveKind::Tar) => {
-            let folder = block_in_place(|| blob_store.end_tar_upload(user, &path, upload))?;
-            let replaced = context.node.upload_ledger().records_at(user, &path)?;
-            let uploads = replaced.into_iter().map(|it| (it.user, it.path)).collect();
-            context.leader.ask(ForgetUploads { uploads }).await?;
-            folder
-        }
-    };
-    let hash = file.blake3.as_deref().unwrap_or_default();
-    let detail = format!("uploaded {} bytes, {hash}: {path}", file.size_bytes);
-    context.leader.ask(RecordUpload { caller, path, detail }).await?;
-    Ok(Created(file))
+    let contents = contents_of("upload", query.mode.as_deref(), query.unpack)?;
+    let mut upload = context.node.blob_store.begin_upload()?;
+    receive(&mut upload, body).await?;
+    let (staged, size_bytes, hash) = block_in_place(|| upload.end(contents))?;
+    context
+        .uploads(&caller)
+        .add(&path, staged, format!("uploaded {size_bytes} bytes, {hash}: {path}"))
+        .await?;
+    Ok(Created(FileInfo { path, size_bytes, blake3: Some(hash.to_string()) }))
 }
 
 pub(crate) async fn uploads(
     context: Shared,
     Extension(caller): Authenticated,
     Query(paging): Query<Paging>,
-) -> Json<Page<FileInfo>> {
-    let files = block_in_place(|| context.node.blob_store.uploads(caller.user.id));
-    paging.page(files, |it| it.path.clone())
+) -> Answer<Page<FileInfo>> {
+    Ok(paging.page(context.uploads(&caller).list().await?, |it| it.path.clone()))
 }
 
 pub(crate) async fn remove_upload(
@@ -100,18 +95,7 @@ pub(crate) async fn remove_upload(
     Extension(caller): Authenticated,
     Path(path): Path<String>,
 ) -> Answer<FileInfo> {
-    let records = context.node.upload_ledger().records_at(caller.user.id, &path)?;
-    let removed =
-        match block_in_place(|| context.node.blob_store.remove_upload(caller.user.id, &path)) {
-            // The upload's files are all on a master that no longer leads.
-            Err(error) if error.code() == ProblemCode::NotFound && !records.is_empty() => {
-                FileInfo { path, size_bytes: 0, blake3: None }
-            }
-            removed => removed?,
-        };
-    let uploads = records.into_iter().map(|it| (it.user, it.path)).collect();
-    context.leader.ask(ForgetUploads { uploads }).await?;
-    Ok(Json(removed))
+    Ok(Json(context.uploads(&caller).remove(&path).await?))
 }
 
 pub(crate) async fn pulled(

@@ -1,5 +1,6 @@
 //! Routes that list, show and control jobs.
 
+use crate::store::StoreError;
 use std::collections::BTreeSet;
 
 use axum::extract::{Path, Query};
@@ -82,8 +83,13 @@ pub(crate) async fn list(
     let [since, until] = [since_ms, until_ms].map(|ms| ms.map(Timestamp::from_ms));
     let filter = JobFilter { hosts, user, kind, state, since, until, text };
     let found = block_in_place(|| filter.search(&context.store, after, limit))?;
+    let with_results = |job| {
+        Ok(JobInfo { on_hosts: filter.results_on_hosts(&context.store, &job)?, ..describe(job) })
+    };
     let mut page = Page {
-        items: Vec::from_iter(found.items.into_iter().map(describe)),
+        items: block_in_place(|| {
+            found.items.into_iter().map(with_results).collect::<Result<_, StoreError>>()
+        })?,
         next: found.next.map(String::from),
     };
     let jobs = page.items.iter().map(|job| job.id).collect();
@@ -216,6 +222,7 @@ fn describe(job: JobRecord) -> JobInfo {
         created: rfc3339(job.created_at),
         hosts: job.hosts,
         summary: job.summary,
+        on_hosts: None,
         flow_outcome: job.flow_outcome,
         resumes: job.resumes,
         step_of: job.step_of,

@@ -1,6 +1,7 @@
 //! The handlers of the API's routes, a module for each resource.
 
 pub(crate) mod approvals;
+pub(crate) mod artifacts;
 pub(crate) mod audit;
 pub(crate) mod ca;
 pub(crate) mod cluster;
@@ -14,6 +15,7 @@ pub(crate) mod schedules;
 pub(crate) mod scripts;
 pub(crate) mod seals;
 pub(crate) mod submit;
+pub(crate) mod syncs;
 pub(crate) mod tokens;
 pub(crate) mod topology;
 pub(crate) mod users;

@@ -11,7 +11,6 @@ use covey_master_core::{ApiError, Caller, retry_request};
 use covey_spec::EndpointPath;
 use covey_types::JobId;
 use serde_json::json;
-use tokio::task::block_in_place;
 
 use super::seals::seal_for_caller;
 use crate::http::context::{Authenticated, Context, Shared};
@@ -65,8 +64,7 @@ async fn pass_to_core(
     let mut upload_error = None;
     if let Some(push) = request.as_push()
         && let Ok(EndpointPath::Master(path)) = push.source_path()
-        && let Err(error) =
-            block_in_place(|| context.node.upload_ledger().check_complete(caller.user.id, path))
+        && let Err(error) = context.uploads(&caller).make_complete(path).await
     {
         upload_error = Some(error.to_string());
     }

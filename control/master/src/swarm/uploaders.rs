@@ -7,6 +7,7 @@ use covey_swarm::Span;
 use covey_types::{HostId, JobId, Key};
 use covey_wire::tree::MASTER;
 use covey_wire::{BridgeTicket, Down, Ticket, ToEndpoint};
+use serde_bytes::ByteBuf;
 
 use crate::api::Effect;
 use crate::config::Statement;
@@ -20,7 +21,7 @@ pub(super) enum Uploader {
     Bridge(HostId),
 }
 
-/// What a swarm leaves to its job.
+/// What a swarm leaves to its owner.
 pub(crate) enum SwarmNotice {
     ForSource(ToEndpoint),
     /// No pieces can reach this host. `error` is from the last try of its zone's uploader.
@@ -75,23 +76,27 @@ impl Uploaders {
         } else {
             routes.0.registry.get(relay).map(|it| it.key)
         };
-        let Some((holder, (source, span))) = holder.zip(self.payload) else { return };
-        let Span { piece_count, listing_pieces, piece_bytes } = span;
+        let Some(ticket) = holder.and_then(|key| self.bridge_ticket(cx, key)) else { return };
         let job = self.job;
+        if relay == MASTER {
+            cx.effect(Effect::ToOwnBridge { job, ticket, message });
+        } else {
+            cx.send(relay, Down::Bridge { job, ticket, message });
+        }
+    }
+
+    /// `None` until the payload has been described.
+    pub(super) fn bridge_ticket(&self, cx: &Context, holder: Key) -> Option<ByteBuf> {
+        let (source, Span { piece_count, listing_pieces, piece_bytes }) = self.payload?;
         let ticket = BridgeTicket {
-            ticket: Ticket::new(cx.now.wall, job, holder),
+            ticket: Ticket::new(cx.now.wall, self.job, holder),
             source,
             is_stream: piece_count.is_none(),
             piece_count: piece_count.unwrap_or(0),
             listing_pieces,
             piece_bytes,
         };
-        let ticket = cx.signer.sign(Statement::BridgeTicket(&ticket));
-        if relay == MASTER {
-            cx.effect(Effect::ToOwnBridge { job, ticket, message });
-        } else {
-            cx.send(relay, Down::Bridge { job, ticket, message });
-        }
+        Some(cx.signer.sign(Statement::BridgeTicket(&ticket)))
     }
 
     pub(super) fn report_cut_off(&mut self, host: HostId, error: String) {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use covey_spec::{Capability, Push};
+use covey_spec::Capability;
 use covey_tree::{RelayProbe, choose};
 use covey_types::{HostId, JobId, MonoTime};
 use covey_wire::ToEndpoint;
@@ -53,14 +53,10 @@ impl Bridge {
 }
 
 impl Bridges {
-    pub(super) fn new(job: JobId, push: &Push) -> Self {
-        let for_window = push.has_window().then_some(Capability::Streams);
+    pub(super) fn new(job: JobId, needs: Vec<Capability>) -> Self {
         Self {
             job,
-            needs: for_window
-                .into_iter()
-                .chain(push.payload_key.map(|_| Capability::Encryption))
-                .collect(),
+            needs,
             by_zone: BTreeMap::new(),
             passed_over: BTreeMap::new(),
             restarted: Vec::new(),

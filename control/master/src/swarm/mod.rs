@@ -1,4 +1,4 @@
-//! One push's swarm: a tracker for each zone that has targets, and the carrying of their introductions.
+//! The swarm of one push or one artifact: a tracker for each zone that has targets, and the carrying of their introductions.
 
 mod bridges;
 mod uploaders;
@@ -8,14 +8,15 @@ use std::hash::BuildHasher;
 
 use covey_chunking::PayloadDescriptor;
 use covey_report::plain_text;
-use covey_spec::Push;
+use covey_spec::{ArtifactContent, Capability, Push};
 use covey_swarm::{Introduction, Rack, Tracker};
 use covey_types::{HostId, JobId, Key};
-use covey_wire::{Down, FromEndpoint, Ticket, ToEndpoint};
+use covey_wire::{Down, FromEndpoint, Ticket, ToEndpoint, ToStore};
 use rustc_hash::FxBuildHasher;
+use serde_bytes::ByteBuf;
 
 use self::bridges::Bridges;
-pub(super) use self::uploaders::SwarmNotice;
+pub(crate) use self::uploaders::SwarmNotice;
 use self::uploaders::{Uploader, Uploaders};
 use crate::config::Statement;
 use crate::context::Context;
@@ -24,7 +25,7 @@ use crate::hosts::Routes;
 /// The label by which swarms keep neighbours close.
 const RACK_LABEL: &str = "rack";
 
-pub(super) struct Swarm {
+pub(crate) struct Swarm {
     job: JobId,
     /// By zone.
     trackers: BTreeMap<usize, ZoneTracker>,
@@ -37,6 +38,8 @@ pub(super) struct Swarm {
     /// A lone target takes straight from the source, wherever it is.
     uses_bridges: bool,
     has_window: bool,
+    /// The members are hosts' stores, and any that holds the payload is preferred to the source.
+    is_of_artifact: bool,
 }
 
 struct ZoneTracker {
@@ -64,33 +67,59 @@ pub(crate) enum SwarmMessage {
 }
 
 impl Swarm {
-    pub(super) fn new(job: JobId, targets: u32, push: &Push) -> Self {
+    pub(crate) fn of_push(job: JobId, targets: u32, push: &Push) -> Self {
+        let needs = [
+            push.has_window().then_some(Capability::Streams),
+            push.payload_key.map(|_| Capability::Encryption),
+        ];
+        Self {
+            uses_bridges: targets > 1,
+            has_window: push.has_window(),
+            ..Self::new(job, needs.into_iter().flatten().collect())
+        }
+    }
+
+    pub(crate) fn of_artifact(content: &ArtifactContent) -> Self {
+        let mut swarm =
+            Self { is_of_artifact: true, ..Self::new(content.id, vec![Capability::Encryption]) };
+        swarm.describe(content.signer, &content.shape);
+        swarm
+    }
+
+    /// A relay must have the capabilities in `needs` to be a bridge.
+    fn new(job: JobId, needs: Vec<Capability>) -> Self {
         Self {
             job,
             trackers: BTreeMap::new(),
             members: BTreeMap::new(),
             banned: Vec::new(),
-            bridges: Bridges::new(job, push),
+            bridges: Bridges::new(job, needs),
             uploaders: Uploaders::new(job),
-            uses_bridges: targets > 1,
-            has_window: push.has_window(),
+            uses_bridges: true,
+            has_window: false,
+            is_of_artifact: false,
         }
     }
 
+    /// What a source shows its downloaders, if its own key has not signed the payload.
+    pub(crate) fn ticket_for_source(&self, cx: &Context, holder: Key) -> Option<ByteBuf> {
+        self.uploaders.bridge_ticket(cx, holder)
+    }
+
     /// Call it before any host joins.
-    pub(super) fn describe(&mut self, source: Key, payload: &PayloadDescriptor) {
+    pub(crate) fn describe(&mut self, source: Key, payload: &PayloadDescriptor) {
         self.uploaders.describe(source, payload);
     }
 
     /// The source has come, or come again. Its routes start at the daemon `first_hop`.
-    pub(super) fn attach_source(&mut self, cx: &mut Context, routes: Routes, first_hop: HostId) {
+    pub(crate) fn attach_source(&mut self, cx: &mut Context, routes: Routes, first_hop: HostId) {
         self.uploaders.set_source_hop(first_hop);
         self.bridges.forget_orders_of(Uploader::Source);
         self.tick(cx, routes);
     }
 
     /// Adds those of `hosts` that are online. Hosts that are complete only upload.
-    pub(super) fn join(
+    pub(crate) fn join(
         &mut self,
         cx: &mut Context,
         routes: Routes,
@@ -121,42 +150,43 @@ impl Swarm {
             self.tick(cx, routes);
         }
         for &host in &self.banned {
-            cx.send_all(hosts.to_vec(), Down::BanPeer { job: self.job, host });
+            cx.send_all(hosts.to_vec(), self.ban_message(host));
         }
         for (zone, joined) in by_zone {
             self.track(cx, routes, zone, |tracker| {
-                tracker.handle_join(&joined);
                 if is_complete {
-                    joined.iter().for_each(|&(host, _)| tracker.handle_complete(host));
+                    tracker.handle_join_complete(&joined)
+                } else {
+                    tracker.handle_join(&joined)
                 }
             });
         }
     }
 
-    pub(super) fn leave(&mut self, cx: &mut Context, routes: Routes, host: HostId) {
+    pub(crate) fn leave(&mut self, cx: &mut Context, routes: Routes, host: HostId) {
         if let Some(member) = self.members.remove(&host) {
             self.track(cx, routes, member.zone, |tracker| tracker.handle_leave(host.0));
         }
     }
 
-    pub(super) fn handle_offline(&mut self, cx: &mut Context, routes: Routes, host: HostId) {
+    pub(crate) fn handle_offline(&mut self, cx: &mut Context, routes: Routes, host: HostId) {
         self.bridges.remove(host);
         self.forget_restarted_uploaders();
         self.leave(cx, routes, host);
     }
 
     /// Has everyone who may upload to a revoked host, or download from it, drop it.
-    pub(super) fn ban(&mut self, cx: &mut Context, routes: Routes, host: HostId) {
+    pub(crate) fn ban(&mut self, cx: &mut Context, routes: Routes, host: HostId) {
         if self.members.contains_key(&host) {
             self.banned.push(host);
         }
-        cx.send_all(self.members.keys().copied().collect(), Down::BanPeer { job: self.job, host });
+        cx.send_all(self.members.keys().copied().collect(), self.ban_message(host));
         for uploader in self.bridges.uploaders().chain([Uploader::Source]) {
             self.uploaders.order(cx, routes, uploader, ToEndpoint::Forget { host });
         }
     }
 
-    pub(super) fn handle_source(
+    pub(crate) fn handle_source(
         &mut self,
         cx: &mut Context,
         routes: Routes,
@@ -165,7 +195,7 @@ impl Swarm {
         self.handle_uploader(cx, routes, Uploader::Source, message);
     }
 
-    pub(super) fn handle_message(
+    pub(crate) fn handle_message(
         &mut self,
         cx: &mut Context,
         routes: Routes,
@@ -188,7 +218,7 @@ impl Swarm {
 
     /// Opens the bridges that are missing, mends their supplies, and gives each zone its uploader. Call it
     /// about twice a second.
-    pub(super) fn tick(&mut self, cx: &mut Context, routes: Routes) {
+    pub(crate) fn tick(&mut self, cx: &mut Context, routes: Routes) {
         self.bridges.drop_failing(cx, routes, &mut self.uploaders);
         let home = self.uploaders.first_hop(Uploader::Source).and_then(|hop| routes.zone_of(hop));
         let Some(home) = home else { return self.forget_restarted_uploaders() };
@@ -212,7 +242,7 @@ impl Swarm {
     }
 
     /// Call it after a change of the topology, which numbers the zones anew.
-    pub(super) fn regroup(&mut self, cx: &mut Context, routes: Routes) {
+    pub(crate) fn regroup(&mut self, cx: &mut Context, routes: Routes) {
         self.bridges.regroup(cx, routes, &mut self.uploaders);
         self.forget_restarted_uploaders();
         if self.members.iter().all(|(&host, member)| routes.zone_of(host) == Some(member.zone)) {
@@ -226,16 +256,27 @@ impl Swarm {
         }
     }
 
-    pub(super) fn poll_notice(&mut self) -> Option<SwarmNotice> {
+    pub(crate) fn poll_notice(&mut self) -> Option<SwarmNotice> {
         self.uploaders.poll_notice()
     }
 
     /// Tells the bridges, and the hosts that are still uploading, to stop.
-    pub(super) fn close(mut self, cx: &mut Context, routes: Routes) {
+    pub(crate) fn close(mut self, cx: &mut Context, routes: Routes) {
         for bridge in self.bridges.uploaders() {
             self.uploaders.order(cx, routes, bridge, ToEndpoint::Stop);
         }
-        cx.send_all(self.members.into_keys().collect(), Down::Release { job: self.job });
+        // A store stops uploading by itself.
+        if !self.is_of_artifact {
+            cx.send_all(self.members.into_keys().collect(), Down::Release { job: self.job });
+        }
+    }
+
+    fn ban_message(&self, host: HostId) -> Down {
+        if self.is_of_artifact {
+            ToStore::BanPeer { id: self.job, host }.into()
+        } else {
+            Down::BanPeer { job: self.job, host }
+        }
     }
 
     /// About a downloader, only its own zone's uploader is believed.
@@ -292,7 +333,7 @@ impl Swarm {
         else {
             return;
         };
-        tracker.set_remote(uploader != Some(Uploader::Source));
+        tracker.set_remote(self.is_of_artifact || uploader != Some(Uploader::Source));
         tell(tracker);
         for introduction in Vec::from_iter(std::iter::from_fn(|| tracker.poll_introduction())) {
             self.introduce(cx, routes, uploader, introduction);
@@ -320,7 +361,12 @@ impl Swarm {
                     .into_iter()
                     .filter_map(|peer| routes.peer(cx, host, HostId(peer)))
                     .collect();
-                cx.send(host, Down::Uploaders { job: self.job, ticket, uploaders });
+                let message = if self.is_of_artifact {
+                    ToStore::Uploaders { id: self.job, ticket, uploaders }.into()
+                } else {
+                    Down::Uploaders { job: self.job, ticket, uploaders }
+                };
+                cx.send(host, message);
             }
             Introduction::Downloader { host } => {
                 if let Some(uploader) = zone_uploader

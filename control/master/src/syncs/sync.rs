@@ -1,0 +1,607 @@
+//! One sync: which jobs it needs now, and how it stands.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use covey_access::Scope;
+use covey_api_types::{SyncHost, SyncHostState, SyncInfo, SyncState};
+use covey_hosts::Inventory;
+use covey_report::Status;
+use covey_spec::{ArtifactReference, JobRequest, Pace};
+use covey_types::{HostId, JobId, MonoTime, Timestamp};
+
+use super::SyncView;
+use super::members::Members;
+use super::rollout::{self, Step, Tally};
+use crate::api::Caller;
+use crate::artifacts::Catalog;
+use crate::context::{Context, RECONNECT_MS, SyncResult, Timer};
+use crate::defect::Defect;
+use crate::error::ApiError;
+use crate::hosts::Hosts;
+use crate::store::{
+    JobRecord, Prefetch, Release, SYNCS, SyncHostRecord, SyncRecord, SyncRollout, SyncTask,
+};
+
+pub(crate) struct Sync {
+    record: SyncRecord,
+    request: JobRequest,
+    pace: Pace,
+    /// The artifact's name, and the tag or version that is followed.
+    name: String,
+    label: String,
+    pub(super) members: Members,
+    /// Why the selection can no longer be worked out, as when its group has been removed. The members then stay as they were.
+    selection_error: Option<String>,
+    next_check: Option<MonoTime>,
+    /// Since when some host has not been current, as of the last evaluation of alerts.
+    behind_since: Option<MonoTime>,
+}
+
+/// A job that a sync needs.
+pub(crate) struct JobOrder {
+    pub(crate) task: SyncTask,
+    pub(crate) release: Release,
+    pub(crate) hosts: Vec<HostId>,
+}
+
+impl Sync {
+    pub(super) fn new(
+        cx: &mut Context,
+        record: SyncRecord,
+        rows: Vec<SyncHostRecord>,
+    ) -> Result<Self, ApiError> {
+        let request = record.job.parse()?;
+        let reference = request.as_push().and_then(|push| push.artifact()).unwrap_or_default();
+        let (name, label) = ArtifactReference::split(reference).map_err(ApiError::invalid)?;
+        let mut sync = Self {
+            members: Members::new(record.id, record.target.artifact, record.then.is_some(), rows),
+            pace: request.pace()?,
+            next_check: record.every_ms.map(|ms| cx.now.steady.plus_ms(ms.min(RECONNECT_MS))),
+            selection_error: None,
+            behind_since: None,
+            record,
+            request,
+            name,
+            label,
+        };
+        if sync.record.epoch != cx.epoch {
+            sync.record.epoch = cx.epoch;
+            for host in Vec::from_iter(sync.members.all().map(|row| row.host)) {
+                sync.members.update(cx, host, |row| (row.is_installed, row.job) = (false, None));
+            }
+            sync.pause(cx, "the master was restored or promoted, and hosts may be ahead of it; check the tag, and then resume the sync".into());
+        }
+        sync.wake(cx);
+        Ok(sync)
+    }
+
+    pub(crate) fn record(&self) -> &SyncRecord {
+        &self.record
+    }
+
+    pub(crate) fn request(&self) -> &JobRequest {
+        &self.request
+    }
+
+    pub(crate) fn artifact_name(&self) -> &str {
+        &self.name
+    }
+
+    pub(crate) fn follows(&self, name: &str, label: &str) -> bool {
+        self.name == name && self.label == label
+    }
+
+    pub(crate) fn has_member(&self, host: HostId) -> bool {
+        self.members.get(host).is_some()
+    }
+
+    pub(crate) fn is_visible_to(&self, catalog: &Catalog, caller: &Caller) -> bool {
+        caller.owns(&self.record.user)
+            || catalog.name(&self.name).is_some_and(|it| it.owner == caller.name())
+    }
+
+    pub(super) fn releases(&self) -> impl Iterator<Item = &Release> {
+        let SyncRecord { target, passed, .. } = &self.record;
+        [target].into_iter().chain(passed.iter().filter(|it| it.artifact != target.artifact))
+    }
+
+    /// A release waits for a second person if it goes to many hosts, or if its publisher's or the sync's owner's jobs do.
+    pub(crate) fn needs_approval(&self, view: SyncView) -> bool {
+        let users = [Some(&self.record.user), view.catalog.name(&self.name).map(|it| &it.owner)];
+        let is_watched = |name: &String| {
+            view.access.users.named(name).is_ok_and(|user| user.limits.needs_approval)
+        };
+        view.access.rules.is_large(self.members.all().len())
+            || users.into_iter().flatten().any(is_watched)
+    }
+
+    /// Whether a live job of this sync is for a release that no host should go to any more.
+    pub(crate) fn is_obsolete(&self, job: &JobRecord) -> bool {
+        match job.sync.map(|it| it.task) {
+            _ if job.is_inherited => true,
+            Some(SyncTask::Prefetch) => self
+                .record
+                .rollout
+                .as_ref()
+                .is_none_or(|it| it.prefetch != Prefetch::Running(job.id)),
+            Some(SyncTask::Install | SyncTask::Check) => {
+                self.releases().all(|it| Some(it.artifact) != job.artifact)
+            }
+            Some(SyncTask::Command) | None => false,
+        }
+    }
+
+    pub(crate) fn wake(&self, cx: &mut Context) {
+        cx.wake_within(Timer::Sync(self.record.id), 0);
+    }
+
+    /// Jobs that have begun go on.
+    pub(crate) fn pause(&mut self, cx: &mut Context, why: String) {
+        self.record.pause = Some(why);
+        self.save(cx);
+    }
+
+    /// Also ends a pause between waves, and tries again whatever has failed or been refused.
+    pub(crate) fn resume(&mut self, cx: &mut Context) {
+        let was_paused = self.record.pause.take().is_some();
+        if let Some(rollout) = &mut self.record.rollout {
+            if matches!(rollout.prefetch, Prefetch::Refused(_)) {
+                rollout.prefetch = Prefetch::Due;
+            }
+            if rollout.wave_ended_at.is_some() && !was_paused {
+                rollout::open_wave(rollout, &self.pace, self.members.all().len());
+            }
+        }
+        self.members.forget_failures(cx);
+        self.save(cx);
+        self.wake(cx);
+    }
+
+    pub(super) fn follow_tag(&mut self, cx: &mut Context, view: SyncView) {
+        if let Some(named) = view
+            .catalog
+            .resolve(&self.name, &self.label)
+            .filter(|it| it.id() != self.record.target.artifact)
+        {
+            self.record.target = Release {
+                number: self.record.target.number + 1,
+                artifact: named.id(),
+                version: named.version.clone(),
+            };
+            self.members.set_target(named.id());
+            self.behind_since = None;
+            self.begin_rollout(cx, view);
+        }
+    }
+
+    /// A release with no waves, no limit on errors and no need of approval has passed at once.
+    pub(super) fn begin_rollout(&mut self, cx: &mut Context, view: SyncView) {
+        let SyncRecord { target, passed, .. } = &self.record;
+        let is_rollback = passed.as_ref().is_some_and(|it| it.artifact == target.artifact);
+        let needs_prefetch =
+            !is_rollback && (!self.pace.batch.is_empty() || self.needs_approval(view));
+        if needs_prefetch || self.pace.max_errors.is_some() {
+            let prefetch = if needs_prefetch { Prefetch::Due } else { Prefetch::Done };
+            self.record.rollout = Some(SyncRollout { prefetch, ..SyncRollout::default() });
+            self.save(cx);
+        } else {
+            self.pass(cx);
+        }
+        self.wake(cx);
+    }
+
+    /// Works the selection out again, for the hosts of `among` or for all. Returns whether any of those is, or was, a member.
+    ///
+    /// A member that its owner can no longer see stays one, so that it shows as failed and does not just vanish.
+    pub(super) fn choose_members(
+        &mut self,
+        cx: &mut Context,
+        inventory: &Inventory,
+        owner: &Scope,
+        among: Option<&BTreeSet<HostId>>,
+    ) -> bool {
+        let selected = inventory.members(&self.request.selection);
+        if among.is_none() {
+            self.selection_error = selected.as_ref().err().map(ToString::to_string);
+        }
+        let still_enrolled = |_| {
+            self.members
+                .all()
+                .map(|row| row.host)
+                .filter(|&host| inventory.get(host).is_some())
+                .collect()
+        };
+        let mut selected = selected.unwrap_or_else(still_enrolled);
+        selected.retain(|&host| {
+            self.has_member(host) || owner.visible().is_none_or(|it| it.contains(&host))
+        });
+        let before = match among {
+            Some(hosts) => {
+                BTreeSet::from_iter(hosts.iter().copied().filter(|&host| self.has_member(host)))
+            }
+            None => self.members.all().map(|row| row.host).collect(),
+        };
+        before.difference(&selected).for_each(|&host| self.members.remove(cx, host));
+        selected.difference(&before).for_each(|&host| self.members.insert(host));
+        !before.is_empty() || !selected.is_empty()
+    }
+
+    /// The sync's prefetch, if it waits for one to end.
+    pub(crate) fn running_prefetch(&self) -> Option<JobId> {
+        if let Prefetch::Running(job) = self.record.rollout.as_ref()?.prefetch {
+            Some(job)
+        } else {
+            None
+        }
+    }
+
+    pub(crate) fn set_prefetch(&mut self, cx: &mut Context, prefetch: Prefetch) {
+        if let Some(rollout) = &mut self.record.rollout {
+            rollout.prefetch = prefetch;
+            self.save(cx);
+        }
+    }
+
+    /// Takes the rollout as far as it can go, and returns the jobs to start. The caller reports on each by
+    /// [`Self::handle_started`] or [`Self::handle_refused`].
+    pub(crate) fn plan(
+        &mut self,
+        cx: &mut Context,
+        hosts: &Hosts,
+        is_checking: bool,
+    ) -> Vec<JobOrder> {
+        if self.record.pause.is_some() {
+            return Vec::new();
+        }
+        let mut orders = Vec::from_iter(self.advance_rollout(cx, hosts));
+        orders.extend(self.plan_hosts(cx, hosts));
+        if let Some((due, every_ms)) = self.next_check.zip(self.record.every_ms) {
+            if due <= cx.now.steady {
+                self.next_check = Some(cx.now.steady.plus_ms(every_ms));
+                orders.extend(
+                    self.releases()
+                        .filter(|_| !is_checking)
+                        .filter_map(|it| self.plan_check(cx, hosts, it)),
+                );
+            }
+            cx.wake_within(
+                Timer::Sync(self.record.id),
+                self.next_check.map_or(every_ms, |at| at.ms_since(cx.now.steady)),
+            );
+        }
+        orders
+    }
+
+    pub(crate) fn handle_started(&mut self, cx: &mut Context, order: &JobOrder, job: JobId) {
+        match order.task {
+            SyncTask::Prefetch => self.set_prefetch(cx, Prefetch::Running(job)),
+            SyncTask::Install | SyncTask::Command => order
+                .hosts
+                .iter()
+                .for_each(|&host| self.members.update(cx, host, |row| row.job = Some(job))),
+            SyncTask::Check => {}
+        }
+    }
+
+    pub(crate) fn handle_refused(
+        &mut self,
+        cx: &mut Context,
+        task: SyncTask,
+        hosts: &[HostId],
+        error: &str,
+    ) {
+        for &host in hosts.iter().filter(|_| task != SyncTask::Prefetch) {
+            // A host that can no longer be checked is not known to be current.
+            self.members.update(cx, host, |row| row.is_installed &= task != SyncTask::Check);
+            self.members.handle_refused(cx, host, error);
+        }
+        self.wake(cx);
+    }
+
+    pub(super) fn handle_result(
+        &mut self,
+        cx: &mut Context,
+        SyncResult { job, part, artifact, host, outcome }: SyncResult,
+    ) {
+        let Some(row) = self.members.get(host) else { return };
+        let may_have_drifted = outcome.changed == Some(true)
+            || matches!(outcome.status, Status::Failed | Status::Denied);
+        match part.task {
+            SyncTask::Install if row.job == Some(job) => {
+                let version = self
+                    .releases()
+                    .find(|it| Some(it.artifact) == artifact)
+                    .map(|it| it.version.clone());
+                self.members.handle_installed(cx, host, job, version, &outcome);
+            }
+            SyncTask::Command if row.job == Some(job) => {
+                self.members.handle_command_ended(cx, host, job, &outcome)
+            }
+            SyncTask::Check if may_have_drifted && artifact.is_some_and(|it| row.is_at(it)) => {
+                self.members.update(cx, host, |row| row.is_installed = false)
+            }
+            _ => {}
+        }
+    }
+
+    /// How long some host that is not drained has not been current.
+    pub(super) fn time_behind(&mut self, cx: &Context, hosts: &Hosts) -> Option<Duration> {
+        let is_behind = self.selection_error.is_some()
+            || self
+                .members
+                .unsettled()
+                .any(|row| hosts.registry.drain_of(row.host, cx.now.wall).is_none());
+        self.behind_since = is_behind.then(|| self.behind_since.unwrap_or(cx.now.steady));
+        Some(cx.now.steady.since(self.behind_since?))
+    }
+
+    pub(crate) fn describe(&self, cx: &Context, view: SyncView) -> SyncInfo {
+        let SyncRecord { name, user, then, every_ms, target, passed, .. } = self.record.clone();
+        let tally = Tally::of(&self.members, &self.record, view.hosts, cx.now.wall);
+        let (state, note) = self.state(cx, view, &tally);
+        SyncInfo {
+            artifact: format!("{}:{}", self.name, self.label),
+            dest: self.request.as_push().and_then(|push| push.dest.clone()).unwrap_or_default(),
+            every_seconds: every_ms.map(|ms| ms as f64 / 1000.0),
+            version: target.version,
+            passed_version: passed.map(|it| it.version),
+            hosts: self.members.all().len() as u32,
+            current: self.members.count_current() as u32,
+            failed: tally.failed,
+            name,
+            user,
+            then,
+            state,
+            note,
+        }
+    }
+
+    pub(crate) fn describe_hosts(&self, hosts: &Hosts) -> Vec<SyncHost> {
+        let describe = |row: &SyncHostRecord| SyncHost {
+            host: hosts.name(row.host).into(),
+            version: row.version.clone(),
+            state: match &row.failure {
+                _ if !hosts.is_online(row.host) => SyncHostState::Offline,
+                _ if row.is_at(self.record.target.artifact) => SyncHostState::Current,
+                Some(_) => SyncHostState::Failed,
+                None => SyncHostState::Behind,
+            },
+            error: row.failure.as_ref().map(|it| it.error.clone()),
+            job: row.job.or(row.failure.as_ref().and_then(|it| it.job)),
+        };
+        self.members.all().map(describe).collect()
+    }
+
+    fn state(&self, cx: &Context, view: SyncView, tally: &Tally) -> (SyncState, Option<String>) {
+        let halted = |why: String| (SyncState::Halted, Some(why));
+        let rolling = |why: &str| (SyncState::Rolling, Some(why.into()));
+        let resume = format!("`covey sync resume {}`", self.record.name);
+        if let Some(why) = &self.record.pause {
+            return (SyncState::Paused, Some(why.clone()));
+        }
+        if let Some(error) = &self.selection_error {
+            return halted(format!("its hosts cannot be worked out: {error}"));
+        }
+        // A flow asks in the very turn in which it has moved the tag.
+        if view
+            .catalog
+            .resolve(&self.name, &self.label)
+            .is_some_and(|it| it.id() != self.record.target.artifact)
+        {
+            return rolling("the tag has just moved");
+        }
+        if let Some(rollout) = &self.record.rollout {
+            match (
+                &rollout.prefetch,
+                rollout::next_step(rollout, &self.pace, tally, false, cx.now.wall),
+            ) {
+                (Prefetch::Refused(why), _) => {
+                    return halted(format!("{why}; {resume} tries again"));
+                }
+                (Prefetch::Running(job), _) if self.needs_approval(view) => {
+                    return rolling(&format!(
+                        "job {job} fetches the version first, once a second person has approved it"
+                    ));
+                }
+                (Prefetch::Running(job), _) => {
+                    return rolling(&format!("job {job} fetches the version first"));
+                }
+                // The hosts that are offline may only be finding a new leader.
+                (_, Step::Halt) if tally.failed == 0 && view.hosts.may_be_reconnecting(cx) => {
+                    return rolling("hosts are reconnecting");
+                }
+                (_, Step::Halt) => {
+                    let Tally { errors, .. } = tally;
+                    return halted(format!(
+                        "{errors} of the {} hosts that have had their turn have failed or gone offline; move the tag, or mend them and run {resume}",
+                        rollout.started
+                    ));
+                }
+                (_, Step::AwaitResume) => {
+                    return rolling(&format!(
+                        "wave {} has ended, and {resume} starts the next",
+                        rollout.waves
+                    ));
+                }
+                (_, Step::PauseUntil(_)) => {
+                    return rolling(&format!("pausing after wave {}", rollout.waves));
+                }
+                _ => {}
+            }
+        }
+        if tally.under_way > 0 || !tally.waiting.is_empty() {
+            (SyncState::Rolling, None)
+        } else if tally.failed > 0 {
+            (SyncState::Failed, None)
+        } else if tally.offline > 0 && view.hosts.may_be_reconnecting(cx) {
+            rolling("hosts may still be reconnecting")
+        } else if self.members.count_current() == 0 {
+            rolling("none of its hosts is online and undrained")
+        } else if self.record.rollout.is_some() {
+            (SyncState::Rolling, None)
+        } else {
+            (SyncState::Current, None)
+        }
+    }
+
+    /// Gives the target to the hosts whose turn it is. Returns the prefetch, if that is due.
+    fn advance_rollout(&mut self, cx: &mut Context, hosts: &Hosts) -> Option<JobOrder> {
+        let now = cx.now.wall;
+        loop {
+            let mut rollout = self.record.rollout.clone()?;
+            match rollout.prefetch {
+                Prefetch::Due => {
+                    return self.order(SyncTask::Prefetch, &self.record.target, |row| {
+                        is_available(hosts, row, now)
+                    });
+                }
+                Prefetch::Running(_) | Prefetch::Refused(_) => return None,
+                Prefetch::Done => {}
+            }
+            let tally = Tally::of(&self.members, &self.record, hosts, now);
+            let may_be_reconnecting = tally.offline > 0 && hosts.may_be_reconnecting(cx);
+            if may_be_reconnecting {
+                cx.wake_within(
+                    Timer::Sync(self.record.id),
+                    cx.lead_began.plus_ms(RECONNECT_MS).ms_since(cx.now.steady),
+                );
+            }
+            let may_pass = self.members.count_current() > 0 && !may_be_reconnecting;
+            match rollout::next_step(&rollout, &self.pace, &tally, may_pass, now) {
+                Step::Halt | Step::AwaitHosts | Step::AwaitResume => return None,
+                Step::PauseUntil(end) => {
+                    self.wake_at(cx, end);
+                    return None;
+                }
+                Step::Pass => {
+                    self.pass(cx);
+                    return None;
+                }
+                Step::OpenWave => {
+                    rollout::open_wave(&mut rollout, &self.pace, self.members.all().len())
+                }
+                Step::BeginPause => rollout.wave_ended_at = Some(now),
+                Step::Admit(count) => {
+                    let room = self.pace.fanout.map_or(count, |most| {
+                        (most as usize)
+                            .saturating_sub(tally.busy.max(tally.under_way as usize))
+                            .min(count)
+                    });
+                    let chosen =
+                        rollout::next_in_turn(&tally, &self.members, &self.record, hosts, room);
+                    if chosen.is_empty() {
+                        return None;
+                    }
+                    rollout.started += chosen.len() as u32;
+                    chosen
+                        .into_iter()
+                        .for_each(|host| self.members.assign(cx, host, &self.record.target));
+                }
+            }
+            self.record.rollout = Some(rollout);
+            self.save(cx);
+        }
+    }
+
+    /// Orders the installs and commands of the hosts that have had their turn, and of those that are catching up.
+    fn plan_hosts(&mut self, cx: &mut Context, hosts: &Hosts) -> Vec<JobOrder> {
+        let now = cx.now.wall;
+        // No more hosts catch up at once than the last wave has.
+        let at_once = rollout::wave_size(&self.pace, usize::MAX, self.members.all().len())
+            .min(self.pace.fanout.unwrap_or(u32::MAX));
+        let mut room = (at_once as usize)
+            .saturating_sub(Tally::of(&self.members, &self.record, hosts, now).busy);
+        let mut orders = BTreeMap::new();
+        for host in Vec::from_iter(
+            self.members
+                .unsettled()
+                .filter(|row| row.job.is_none() && hosts.is_online(row.host))
+                .map(|row| row.host),
+        ) {
+            let Some((row, release)) = self
+                .members
+                .get(host)
+                .and_then(|row| Some((row, self.release_for(cx, row)?.clone())))
+            else {
+                continue;
+            };
+            let is_new = row.release != release.number;
+            let held_until = match (hosts.registry.drain_of(host, now), &row.failure) {
+                _ if row.is_at(release.artifact) => continue,
+                (Some(drain), _) => Some(drain.until),
+                (None, Some(failure)) if !is_new => {
+                    failure.retry_at.map_or(Some(None), |at| (now < at).then_some(Some(at)))
+                }
+                (None, _) => None,
+            };
+            if let Some(until) = held_until {
+                until.into_iter().for_each(|time| self.wake_at(cx, time));
+                continue;
+            }
+            let is_installed = row.is_installed && row.artifact == Some(release.artifact);
+            let has_turn = self.record.rollout.is_some() && release == self.record.target;
+            if !is_installed && !has_turn {
+                let Some(left) = room.checked_sub(1) else { continue };
+                room = left;
+            }
+            if is_new {
+                self.members.assign(cx, host, &release);
+            }
+            let task = if is_installed { SyncTask::Command } else { SyncTask::Install };
+            orders
+                .entry((task, release.number))
+                .or_insert_with(|| JobOrder { task, release, hosts: Vec::new() })
+                .hosts
+                .push(host);
+        }
+        orders.into_values().collect()
+    }
+
+    fn plan_check(&self, cx: &Context, hosts: &Hosts, release: &Release) -> Option<JobOrder> {
+        self.order(SyncTask::Check, release, |row| {
+            row.is_at(release.artifact) && is_available(hosts, row, cx.now.wall)
+        })
+    }
+
+    /// The release that a host should be at. `None` if it must wait for its turn as it is.
+    fn release_for(&self, cx: &Context, row: &SyncHostRecord) -> Option<&Release> {
+        let SyncRecord { target, passed, .. } = &self.record;
+        if row.release == target.number {
+            Some(target)
+        } else {
+            passed.as_ref().filter(|it| {
+                row.release <= it.number || cx.defect.is(Defect::CatchesUpFromUnpassed)
+            })
+        }
+    }
+
+    fn order(
+        &self,
+        task: SyncTask,
+        release: &Release,
+        is_chosen: impl Fn(&SyncHostRecord) -> bool,
+    ) -> Option<JobOrder> {
+        let hosts =
+            Vec::from_iter(self.members.all().filter(|row| is_chosen(row)).map(|row| row.host));
+        (!hosts.is_empty()).then(|| JobOrder { task, release: release.clone(), hosts })
+    }
+
+    fn pass(&mut self, cx: &mut Context) {
+        self.record.passed = Some(self.record.target.clone());
+        self.record.rollout = None;
+        self.save(cx);
+    }
+
+    fn wake_at(&self, cx: &mut Context, time: Timestamp) {
+        cx.wake_within(Timer::Sync(self.record.id), time.ms_since(cx.now.wall).max(1));
+    }
+
+    fn save(&self, cx: &mut Context) {
+        cx.stage(SYNCS.put(self.record.id, &self.record));
+    }
+}
+
+fn is_available(hosts: &Hosts, row: &SyncHostRecord, now: Timestamp) -> bool {
+    hosts.is_online(row.host) && hosts.registry.drain_of(row.host, now).is_none()
+}

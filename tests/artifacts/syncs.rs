@@ -1,0 +1,158 @@
+//! `covey sync`.
+
+use std::fs;
+
+use crate::support::*;
+
+/// Each run of the command leaves a line in the host's file `runs`.
+const NOTE_RUN: &str = "echo $COVEY_VERSION >>runs";
+
+impl Fleet {
+    /// Publishes the first version, and adds the sync `app` of its tag `prod`.
+    #[track_caller]
+    fn add_sync(&self, flags: &str, then: &str) {
+        self.put_version("1");
+        self.covey("artifact tag app:1 prod").exits(0);
+        let add = format!("sync add app artifact://app:prod app {flags} --then");
+        self.run(&Vec::from_iter(add.split(' ').chain([then]))).exits(0);
+    }
+
+    #[track_caller]
+    fn release_version(&self, version: &str) {
+        self.put_version(version);
+        self.covey(&format!("artifact tag app:{version} prod")).exits(0);
+    }
+
+    fn sync_hosts(&self) -> String {
+        let hosts = self.covey("sync show app --json").exits(0).json();
+        let text = |value: &serde_json::Value| value.as_str().unwrap_or("-").to_owned();
+        Vec::from_iter(
+            hosts.iter().map(|it| ["host", "version", "state"].map(|key| text(&it[key])).join(" ")),
+        )
+        .join(", ")
+    }
+
+    #[track_caller]
+    fn wait_for_sync_hosts(&self, expected: &str) {
+        wait_for(expected, || (self.sync_hosts() == expected).then_some(()));
+    }
+
+    fn runs_on(&self, host: u8) -> String {
+        fs::read_to_string(self.workdir(host).join("runs")).unwrap_or_default().replace('\n', " ")
+    }
+}
+
+#[test]
+fn hosts_that_return_or_gain_the_label_catch_up_and_skip_versions() {
+    let mut fleet = Fleet::start(3);
+    fleet.covey("hosts label h[1-2] role=web").exits(0);
+    fleet.add_sync("--where role=web", NOTE_RUN);
+    assert_says(&fleet.covey("sync wait app").exits(0).stdout, "2 of 2 hosts have version 1");
+    fs::write(fleet.workdir(2).join("app/own.log"), "").unwrap();
+    fleet.kill_agent(2);
+    for version in ["2", "3"] {
+        fleet.release_version(version);
+        fleet.wait_for_sync_hosts(&format!("h1 {version} current, h2 1 offline"));
+    }
+    fleet.covey("artifact remove app:2").exits(0);
+    fleet.covey("artifact remove app:prod").refuses("the sync app follows");
+    fleet.start_agent(2);
+    fleet.covey("hosts label h3 role=web").exits(0);
+    fleet.wait_for_sync_hosts("h1 3 current, h2 3 current, h3 3 current");
+    assert_eq!([1, 2, 3].map(|host| fleet.runs_on(host)), ["1 2 3 ", "1 3 ", "3 "]);
+    assert_eq!(paths_in(&fleet.workdir(2).join("app")), "lib lib/only-in-3 own.log version");
+
+    fleet.covey("sync pause app").exits(0);
+    fleet.covey("artifact tag app:1 prod").exits(0);
+    assert_says(&fleet.covey("sync wait app").exits(1).stdout, "is paused");
+    fleet.covey("sync resume app").exits(0);
+    fleet.covey("sync wait app").exits(0);
+    assert_eq!([1, 2, 3].map(|host| fleet.version_on(host)), ["1"; 3]);
+    assert_says(&fleet.audited("submit"), "admin: sync app, on 3 hosts");
+}
+
+#[test]
+fn a_bad_release_stops_at_its_first_wave_and_late_hosts_get_the_one_before() {
+    let mut fleet = Fleet::start_with(3, &["--alert-after", "1s"]);
+    fleet.covey("hosts drain h3").exits(0);
+    fleet.add_sync("-a --atomic --batch 1", &format!("{NOTE_RUN}; [ $COVEY_VERSION != bad ]"));
+    fleet.covey("sync wait app").exits(0);
+    fleet.release_version("bad");
+    let halted = fleet.covey("sync wait app").exits(1);
+    assert_says(&halted.stdout, "is halted");
+    assert_says(&halted.stderr, "h1: --then: ");
+    wait_for("an alert", || fleet.covey("alerts").stdout.contains("app is halted").then_some(()));
+    fleet.kill_master();
+    fleet.start_master();
+    fleet.covey("hosts undrain h3").exits(0);
+    fleet.wait_for_sync_hosts("h1 bad failed, h2 1 behind, h3 1 behind");
+    fleet.covey("artifact remove app:1").refuses("the sync app uses it");
+
+    fleet.covey("artifact tag app:1 prod").exits(0);
+    fleet.covey("sync wait app").exits(0);
+    assert_eq!([1, 2, 3].map(|host| fleet.runs_on(host)), ["1 bad 1 ", "1 ", "1 "]);
+}
+
+#[test]
+fn the_command_runs_once_across_a_crash_of_the_agent_and_of_the_master() {
+    let mut fleet = Fleet::start(1);
+    fleet.add_sync("-a", &format!("{NOTE_RUN}; {HOLD}"));
+    wait_for("the command", || (fleet.runs_on(1) == "1 ").then_some(()));
+    fleet.kill_master();
+    fleet.restart_agent_alone(1);
+    fleet.start_master();
+    fleet.wait_for_sync_hosts("h1 1 behind");
+    fleet.release();
+    fleet.covey("sync wait app").exits(0);
+    assert_eq!(fleet.runs_on(1), "1 ");
+}
+
+#[test]
+fn drift_is_mended_with_the_rights_that_the_owner_has_then() {
+    let fleet = Fleet::start(2);
+    fleet.add_user("ann", &["--hosts", "h*", "--as", "*", "--can", "push,exec"]);
+    fleet.put_version("1");
+    fleet.covey("artifact share app --users ann").exits(0);
+    fleet
+        .run_as(
+            "ann",
+            &[
+                "sync",
+                "add",
+                "app",
+                "-a",
+                "artifact://app:1",
+                "app",
+                "--every",
+                "1s",
+                "--then",
+                NOTE_RUN,
+            ],
+        )
+        .exits(0);
+    fleet.covey("sync wait app").exits(0);
+    fleet
+        .covey("sync add again -w h1 artifact://app:1 app/")
+        .refuses("already keeps that destination");
+    fleet.covey("sync add again -a --pick 1 artifact://app:1 other").refuses("takes no --pick");
+    fleet.covey("sync add again -a build-1 other").refuses("a sync's source is an artifact");
+
+    fleet.covey("user grant ann --replace --hosts h1 --as * --can push,exec").exits(0);
+    (1..=2).for_each(|host| fs::write(fleet.workdir(host).join("app/version"), "x").unwrap());
+    wait_for("the mending", || (fleet.runs_on(1) == "1 1 ").then_some(()));
+    fleet.wait_for_sync_hosts("h1 1 current, h2 1 failed");
+    assert_says(&fleet.covey("sync show app").stdout, "ann lacks the right `push`");
+    assert_eq!([1, 2].map(|host| fleet.version_on(host)), ["1", "x"]);
+}
+
+#[test]
+fn a_flow_puts_tags_and_waits() {
+    let fleet = Fleet::start(2);
+    fleet.add_sync("-a --batch 1", "[ $COVEY_VERSION != 3 ]");
+    make_folder(&fleet.path("build"), &[("version", "2")]);
+    let flow = "param v\nartifact put app:{v} build\nartifact tag app:{v} prod\nsync wait app -u 1m\nverify -a artifact://app:{v} app";
+    assert_eq!(fleet.flow(flow, &["--json", "--param", "v=2"]).exits(0).flow_outcome(), "ok");
+    assert_eq!(fleet.version_on(2), "2");
+    fs::write(fleet.path("build/version"), "3").unwrap();
+    assert_says(&fleet.flow(flow, &["--json", "--param", "v=3"]).exits(1).stdout, "app is halted");
+}
