@@ -1,12 +1,14 @@
 //! Container images, with Debian's `skopeo` and `docker-registry`.
 
 use std::fs;
-use std::net::TcpStream;
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::process::Command;
 
 use serde_json::{Value, json};
 
+use super::received_bytes;
 use crate::support::*;
 
 /// `ann`, with the password `secret`, as `htpasswd -B` writes it and as `docker login` does.
@@ -159,4 +161,60 @@ fn an_image_with_a_wrong_blob_is_refused_and_a_registry_stays_on_loopback() {
     Process::spawn(fleet.agent(1).args(["--registry", "0.0.0.0:5000"]))
         .wait()
         .refuses("must be a loopback address");
+}
+
+/// Gives every request the same answer, and returns the lines of those that have come.
+fn answer_always(listener: TcpListener, head: String) -> std::sync::mpsc::Receiver<String> {
+    let (sender, lines) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        for mut socket in listener.incoming().flatten() {
+            let mut request = BufReader::new(&socket);
+            // A client tries TLS first.
+            if request.fill_buf().is_ok_and(|it| it.starts_with(b"GET")) {
+                let lines = request.lines().map_while(Result::ok).take_while(|it| !it.is_empty());
+                lines.for_each(|line| _ = sender.send(line));
+                _ = write!(
+                    socket,
+                    "HTTP/1.1 {head}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+                );
+            }
+        }
+    });
+    lines
+}
+
+#[test]
+fn a_server_that_the_registry_redirects_to_gets_no_credentials() {
+    let fleet = Fleet::start(0);
+    let [registry, other] = [8, 9].map(|machine| fleet.address(machine, 5000));
+    let serve = |address, head| answer_always(TcpListener::bind(address).unwrap(), head);
+    serve(registry, format!("307 Moved\r\nLocation: http://{other}/blob"));
+    let lines =
+        serve(other, format!("401 No\r\nWWW-Authenticate: Bearer realm=\"http://{other}/token\""));
+    let config = json!({"auths": {registry.to_string(): {"auth": LOGIN}}});
+    fs::write(fleet.path("config.json"), config.to_string()).unwrap();
+    let mut put =
+        fleet.client(&["artifact", "put", "app:1", &format!("docker://{registry}/app:1")]);
+    Process::spawn(put.env("DOCKER_CONFIG", fleet.path(""))).wait().refuses("401");
+    let lines = String::from_iter(lines.try_iter());
+    assert!(lines.contains("/blob") && !lines.contains(LOGIN), "{lines}");
+}
+
+#[test]
+fn an_image_that_is_larger_than_the_cache_stays_between_requests() {
+    let (Some(_), mut fleet) = (tool("skopeo"), Fleet::start(1)) else { return };
+    let registry = fleet.address(1, 5000).to_string();
+    fleet.restart_agent(1, &["--registry", &registry, "--cache-size", "1KB"]);
+    write_layout(&fleet.path("layout"));
+    fleet.covey("artifact put app:1 oci:layout").exits(0);
+    fleet.covey("artifact share app --hosts h1").exits(0);
+    skopeo(
+        &fleet,
+        &format!("copy --all --src-tls-verify=false docker://{registry}/app:1 oci:pulled"),
+    )
+    .exits(0);
+    assert_eq!(
+        received_bytes(&fleet.covey("push -a --json artifact://app:1 copy").exits(0), "h1"),
+        0
+    );
 }

@@ -9,6 +9,10 @@ use std::fs;
 
 use crate::support::*;
 
+fn received_bytes(ended: &Ended, host: &str) -> usize {
+    ended.results()[host]["received_bytes"].as_u64().unwrap() as usize
+}
+
 impl Fleet {
     /// Runs a command whose words have no spaces.
     #[track_caller]

@@ -2,10 +2,12 @@
 
 use std::fs;
 use std::os::unix::fs::FileExt;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
+use super::received_bytes;
 use crate::support::*;
 
 fn keepers_of(fleet: &Fleet, reference: &str) -> Vec<String> {
@@ -23,10 +25,6 @@ fn packs_in(data: &Path) -> Vec<PathBuf> {
         Vec::from_iter(files.filter(|it| it.extension().is_some_and(|it| it == "pack")));
     packs.sort_by_key(|it| std::cmp::Reverse(it.metadata().map_or(0, |it| it.len())));
     packs
-}
-
-fn received_bytes(ended: &Ended, host: &str) -> usize {
-    ended.results()[host]["received_bytes"].as_u64().unwrap() as usize
 }
 
 #[test]
@@ -47,6 +45,11 @@ fn a_version_never_changes_and_a_new_one_moves_only_what_differs() {
     assert_eq!(
         fleet.covey("artifact put app:1 source --json").exits(0).results()["master"]["changed"],
         false
+    );
+    fs::set_permissions(fleet.path("source"), fs::Permissions::from_mode(0o751)).unwrap();
+    assert_says(
+        &fleet.covey("artifact put app:1 source --json").exits(1).error_of("master"),
+        "already exists with the mode",
     );
     bytes.splice(1000..1000, *b"inserted");
     fs::write(fleet.path("source"), &bytes).unwrap();

@@ -156,3 +156,100 @@ fn a_flow_puts_tags_and_waits() {
     fs::write(fleet.path("build/version"), "3").unwrap();
     assert_says(&fleet.flow(flow, &["--json", "--param", "v=3"]).exits(1).stdout, "app is halted");
 }
+
+#[test]
+fn a_file_takes_a_folders_name_only_if_the_sync_has_written_all_that_is_in_it() {
+    let fleet = Fleet::start(2);
+    fleet.add_sync("-a", "true");
+    fleet.covey("sync wait app").exits(0);
+    fs::write(fleet.workdir(2).join("app/lib/own.db"), "").unwrap();
+    make_folder(&fleet.path("flat"), &[("lib", "")]);
+    fleet.covey("artifact put app:2 flat").exits(0);
+    fleet.covey("artifact tag app:2 prod").exits(0);
+    assert_says(&fleet.covey("sync wait app").exits(1).stderr, "a folder has that name");
+    assert_eq!(paths_in(&fleet.workdir(1).join("app")), "lib");
+    assert_eq!(paths_in(&fleet.workdir(2).join("app")), "lib lib/only-in-1 lib/own.db version");
+}
+
+#[test]
+fn a_file_with_a_new_name_replaces_the_version_before_it() {
+    let fleet = Fleet::start(1);
+    make_folder(&fleet.workdir(1).join("app"), &[("own.log", "")]);
+    make_folder(&fleet.path("jars"), &[("a-1.jar", "1"), ("a-2.jar", "2")]);
+    for version in [1, 2] {
+        fleet.covey(&format!("artifact put app:{version} jars/a-{version}.jar")).exits(0);
+    }
+    fleet.covey("artifact tag app:1 prod").exits(0);
+    fleet
+        .covey("sync add app -a artifact://app:prod app/ --delete")
+        .refuses("--delete needs a folder");
+    fleet.covey("sync add app -a artifact://app:prod app/").exits(0);
+    fleet.covey("sync wait app").exits(0);
+    fleet.covey("artifact tag app:2 prod").exits(0);
+    fleet.covey("sync wait app").exits(0);
+    assert_eq!(paths_in(&fleet.workdir(1).join("app")), "a-2.jar own.log");
+    fleet.put_version("3");
+    fleet.covey("artifact tag app:3 prod").refuses("between a file and a folder");
+}
+
+#[test]
+fn a_failed_command_is_still_owed_after_the_host_or_the_sync_has_been_away() {
+    let fleet = Fleet::start(1);
+    fleet.covey("hosts label h1 role=web").exits(0);
+    let then = format!("{NOTE_RUN}; [ -e mended ]");
+    fleet.add_sync("--where role=web", &then);
+    fleet.covey("sync wait app").exits(1);
+    for role in ["db", "web"] {
+        fleet.covey(&format!("hosts label h1 role={role}")).exits(0);
+    }
+    fleet.covey("sync wait app").exits(1);
+    fleet.covey("sync remove app").exits(0);
+    fs::write(fleet.workdir(1).join("mended"), "").unwrap();
+    fleet
+        .run(&["sync", "add", "app", "-a", "artifact://app:prod", "app", "--then", &then])
+        .exits(0);
+    fleet.covey("sync wait app").exits(0);
+    assert_eq!(fleet.runs_on(1), "1 1 1 ");
+}
+
+#[test]
+fn a_host_that_comes_into_two_syncs_of_one_destination_stays_with_the_first() {
+    let fleet = Fleet::start(2);
+    fleet.covey("hosts label h2 role=web").exits(0);
+    fleet.add_sync("--where role=web", "true");
+    fleet.put_version("2");
+    fleet.covey("sync add other -w h1 artifact://app:2 ./app").exits(0);
+    fleet.covey("sync wait other").exits(0);
+    fleet.covey("hosts label h1 role=web").exits(0);
+    assert_says(&fleet.covey("sync wait app").exits(1).stderr, "the sync other already keeps");
+    assert_eq!([1, 2].map(|host| fleet.version_on(host)), ["2", "1"]);
+}
+
+#[test]
+fn a_release_in_waves_begins_when_the_drain_of_its_hosts_runs_out() {
+    let fleet = Fleet::start(1);
+    fleet.covey("hosts drain h1 --for 2s").exits(0);
+    fleet.add_sync("-w h1 --batch 1", "true");
+    fleet.covey("sync wait app -u 20s").exits(0);
+}
+
+#[test]
+fn an_approver_sees_the_command_and_every_host_of_a_release() {
+    let mut fleet = Fleet::start(2);
+    fleet
+        .add_user("ann", &["--hosts", "h*", "--as", "*", "--can", "push,exec", "--needs-approval"]);
+    fleet.put_version("1");
+    fleet.covey("artifact share app --users ann").exits(0);
+    fleet.kill_agent(2);
+    fleet
+        .run_as(
+            "ann",
+            &["sync", "add", "app", "-a", "artifact://app:1", "app", "--then", "touch restarted"],
+        )
+        .exits(0);
+    let shown = wait_for("the release", || {
+        Some(fleet.covey("job pending").stdout).filter(|it| !it.is_empty())
+    });
+    assert_says(&shown, "on h[1-2]");
+    assert_says(&shown, "touch restarted");
+}

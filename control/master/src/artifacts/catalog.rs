@@ -157,15 +157,18 @@ impl Catalog {
         &self,
         new: &ArtifactRecord,
     ) -> Result<Option<&ArtifactRecord>, ApiError> {
-        match self.resolve(&new.name, &new.version).filter(|_| !new.is_upload()) {
-            Some(old) if old.sealed.blake3 != new.sealed.blake3 => {
-                Err(ApiError::conflict(format!(
-                    "{}:{} already exists with other content, and a version never changes; put this under a new version",
-                    new.name, new.version
-                )))
-            }
-            same => Ok(same),
-        }
+        let Some(old) = self.resolve(&new.name, &new.version).filter(|_| !new.is_upload()) else {
+            return Ok(None);
+        };
+        let difference = match old.sealed.file_mode {
+            _ if old.sealed.blake3 != new.sealed.blake3 => "other content".into(),
+            Some(mode) if new.sealed.file_mode != Some(mode) => format!("the mode {mode:o}"),
+            _ => return Ok(Some(old)),
+        };
+        Err(ApiError::conflict(format!(
+            "{}:{} already exists with {difference}, and a version never changes; put this under a new version",
+            new.name, new.version
+        )))
     }
 
     pub(super) fn add_pending(&mut self, record: ArtifactRecord) -> ArtifactId {
@@ -248,6 +251,13 @@ impl Catalog {
         if self.stored.get(&name.name).is_some_and(|it| it.contains_key(tag)) {
             return Err(ApiError::conflict(format!(
                 "{}:{tag} is a version, and so cannot be a tag",
+                name.name
+            )));
+        }
+        // A file and a folder land differently at one destination, so a sync could not replace one with the other.
+        if self.resolve(&name.name, tag).is_some_and(|old| old.is_folder() != record.is_folder()) {
+            return Err(ApiError::conflict(format!(
+                "a tag cannot move between a file and a folder; use another tag, or first run `covey artifact remove {}:{tag}`",
                 name.name
             )));
         }

@@ -76,7 +76,7 @@ impl Artifacts {
             keepers,
             owner: name.map(|it| it.owner.clone()).unwrap_or_default(),
             created: rfc3339(record.created_at),
-            is_folder: record.sealed.is_folder,
+            is_folder: record.is_folder(),
             image_digest: record.sealed.image.as_ref().map(|it| it.digest.clone()),
         }
     }

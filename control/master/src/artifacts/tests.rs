@@ -14,14 +14,14 @@ const KEEPERS: [HostId; 3] = [host(1), host(2), host(3)];
 
 impl TestFleet {
     /// Returns the id of `app:VERSION`, which awaits its copies.
-    fn offer(&mut self, version: u8) -> ArtifactId {
+    fn offer(&mut self, version: u8, id: ArtifactId) -> ArtifactId {
         let mut builder = Builder::default();
         builder
             .push(0, b"app", Meta::default(), Item::File { size_bytes: 1, extents: None })
             .unwrap();
         let (payload, _) = Payload::of(builder.finish().unwrap()).unwrap();
         let content = ArtifactContent {
-            id: JobId(version.into()),
+            id,
             family: 1,
             shape: payload.descriptor().clone(),
             signer: [0; 32].into(),
@@ -31,7 +31,7 @@ impl TestFleet {
             content,
             blake3: [version; 32].into(),
             size_bytes: 1,
-            is_folder: false,
+            file_mode: Some(0o644),
             image: None,
         };
         let target = PutTarget::Version { reference: format!("app:{version}"), copies: None };
@@ -39,7 +39,11 @@ impl TestFleet {
     }
 
     pub(crate) fn put(&mut self, version: u8) -> ArtifactId {
-        let id = self.offer(version);
+        self.put_as(version, JobId(version.into()))
+    }
+
+    pub(crate) fn put_as(&mut self, version: u8, id: ArtifactId) -> ArtifactId {
+        let id = self.offer(version, id);
         self.ask(FinishPut { caller: admin(), id }).unwrap();
         id
     }
@@ -79,7 +83,7 @@ fn with_keepers() -> TestFleet {
 #[test]
 fn a_put_has_enough_copies_only_once_two_keepers_have_it_and_a_full_one_is_passed_over() {
     let mut fleet = with_keepers();
-    let id = fleet.offer(1);
+    let id = fleet.offer(1, JobId(1));
     let [first, full] = fleet.ordered_to_keep()[..] else { panic!("two keepers are asked") };
     fleet.keep(first, id);
     fleet.store_says(full, FromStore::CannotKeep { id, error: "it is full".into() });

@@ -20,7 +20,7 @@ use crate::store::{
 };
 use crate::submit::{Origin, SyncOf, room_in_quota, submit_job};
 use crate::subsystems::Subsystems;
-use crate::syncs::{JobOrder, Sync};
+use crate::syncs::{JobOrder, Place, Sync};
 
 const MAX_SYNCS_EACH: usize = 2000;
 /// How soon a sync looks again for room in its owner's quota.
@@ -51,6 +51,7 @@ pub(super) fn add(
         .map(|seconds| seconds_to_ms("--every (every_seconds)", seconds, 1.0))
         .transpose()?;
     let named = state.artifacts.catalog.find(&caller.user, &reference)?;
+    let place = Place::of(&job, (!named.is_folder()).then_some(&named.name));
     let record = SyncRecord {
         target: Release { number: 1, artifact: named.id(), version: named.version.clone() },
         id: cx.next_job_id(),
@@ -80,7 +81,7 @@ pub(super) fn add(
             Origin::Api { submission: None, upload_error: None },
         )?;
     }
-    check_is_alone(state, cx, caller, &job)?;
+    check_is_alone(state, cx, caller, &job, &place)?;
 
     let then =
         record.then.as_ref().map(|command| format!(", and then {command}")).unwrap_or_default();
@@ -152,6 +153,12 @@ pub(super) fn reconcile(state: &mut Subsystems, cx: &mut Context, id: JobId) {
     }
     let orders = state.syncs.update(cx, id, |sync, cx| sync.plan(cx, &state.hosts, is_checking));
     for mut order in orders.into_iter().flatten() {
+        if order.task == SyncTask::Install {
+            leave_out_clashes(state, cx, id, &mut order);
+            if order.hosts.is_empty() {
+                continue;
+            }
+        }
         match submit(state, cx, id, &mut order) {
             Ok(Some(job)) => {
                 _ = state.syncs.update(cx, id, |sync, cx| sync.handle_started(cx, &order, job))
@@ -173,7 +180,8 @@ fn submit(
     let sync = syncs.get(id).ok_or_else(|| ApiError::internal("the sync is gone"))?;
     let caller =
         Caller { user: view.access.users.active(&sync.record().user)?, key: None, via: None };
-    let (mut request, name) = (request_for(sync, order), sync.record().name.clone());
+    let (mut request, name, key) =
+        (request_for(sync, order), sync.record().name.clone(), sync.record().key());
     let needs_approval = order.task == SyncTask::Prefetch && sync.needs_approval(view);
 
     let ability = if order.task == SyncTask::Command { Ability::Exec } else { Ability::Push };
@@ -192,6 +200,7 @@ fn submit(
     let origin = SyncOf {
         part: SyncJob { sync: id, task: order.task },
         name: &name,
+        key,
         hosts: &order.hosts,
         needs_approval,
     };
@@ -307,40 +316,39 @@ fn check_is_alone(
     cx: &mut Context,
     caller: &Caller,
     job: &JobRequest,
+    place: &Place,
 ) -> Result<(), ApiError> {
-    let place = |job: &JobRequest| {
-        let dest = job.as_push()?.dest.as_deref()?;
-        Some((
-            dest.trim_end_matches('/').to_owned(),
-            job.options.run_as.clone().filter(|_| !dest.starts_with('/')),
-        ))
-    };
-    let is_folder = |sync: &Sync| {
-        state
-            .artifacts
-            .catalog
-            .get(sync.record().target.artifact)
-            .is_some_and(|it| it.sealed.is_folder)
-    };
-    let is_into_folder = |job: &JobRequest| {
-        job.as_push().and_then(|push| push.dest.as_ref()).is_some_and(|dest| dest.ends_with('/'))
-    };
     let registry = &state.hosts.registry;
     let hosts =
         Selector::new(cx, registry).select(&Viewer::new(caller, registry), &job.selection)?;
-    // Single files may well share a folder.
-    for other in state.syncs.iter().filter(|it| {
-        place(it.request()) == place(job) && (is_folder(it) || !is_into_folder(it.request()))
-    }) {
+    for other in state.syncs.clashing_with(place) {
         if let Some(&host) = hosts.iter().find(|&&host| other.has_member(host)) {
             return Err(ApiError::conflict(format!(
-                "the sync {} already keeps that destination on {}",
-                other.record().name,
+                "{} on {}",
+                describe_clash(other),
                 registry.name(host)
             )));
         }
     }
     Ok(())
+}
+
+/// A host may have come into the selections of two syncs of one destination. The first to write there keeps it.
+fn leave_out_clashes(state: &mut Subsystems, cx: &mut Context, id: JobId, order: &mut JobOrder) {
+    let Some(sync) = state.syncs.get(id) else { return };
+    let mut clashes = Vec::new();
+    for other in state.syncs.clashing_with(sync.place()).filter(|it| it.record().id != id) {
+        let taken = Vec::from_iter(order.hosts.extract_if(.., |&mut host| other.occupies(host)));
+        clashes.extend((!taken.is_empty()).then(|| (taken, describe_clash(other))));
+    }
+    for (hosts, error) in clashes {
+        state.syncs.update(cx, id, |sync, cx| sync.handle_refused(cx, order.task, &hosts, &error));
+    }
+}
+
+fn describe_clash(other: &Sync) -> String {
+    let dest = other.request().as_push().and_then(|push| push.dest.as_deref()).unwrap_or_default();
+    format!("the sync {} already keeps that destination, at {dest}", other.record().name)
 }
 
 fn live_jobs<'a>(state: &'a Subsystems, sync: &'a Sync) -> impl Iterator<Item = &'a JobRecord> {

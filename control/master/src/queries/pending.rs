@@ -1,7 +1,7 @@
 //! Describes what waits for a second person, to its author and to those who could approve it.
 
 use covey_access::Ability;
-use covey_api_types::{Pending, PendingFile};
+use covey_api_types::{Pending, PendingFile, SyncRequest};
 use covey_spec::JobRequest;
 use covey_types::{HostId, JobId};
 use serde_json::json;
@@ -12,7 +12,9 @@ use crate::api::{Caller, PendingApproval};
 use crate::context::Context;
 use crate::error::ApiError;
 use crate::hosts::{Hosts, Viewer};
-use crate::store::{FileId, JobRecord, REQUESTS, ReadTables, input_of, receipt_of, usable_file};
+use crate::store::{
+    FileId, JobRecord, REQUESTS, ReadTables, SyncRecord, input_of, receipt_of, usable_file,
+};
 use crate::subsystems::Subsystems;
 use crate::text::rfc3339;
 
@@ -61,11 +63,16 @@ fn describe(
             stored: Vec::new(),
         }));
     }
-    let (record, targets) = match (state.jobs.get(id), state.flows.get(id)) {
+    let (record, mut targets) = match (state.jobs.get(id), state.flows.get(id)) {
         (Some(job), _) => (job.record(), Vec::from_iter(job.rollout().waiting())),
         (_, Some(flow)) => (flow.record(), flow.named_hosts().collect()),
         (None, None) => return Ok(None),
     };
+    // To approve a sync's prefetch is to approve the whole release, also on the hosts that are offline or drained now.
+    let sync = record.sync.and_then(|it| state.syncs.get(it.sync));
+    if let Some(sync) = sync {
+        targets = sync.member_hosts().collect();
+    }
     if !record.awaits_approval()
         || !may_see(
             &state.hosts,
@@ -90,11 +97,23 @@ fn describe(
         ));
     }
     let (files, stored) = files.into_iter().unzip();
+    let mut request = request.to_json();
+    if let Some(sync) = sync {
+        let SyncRecord { name, then, allow_dangerous, every_ms, .. } = sync.record();
+        let every_seconds = every_ms.map(|ms| ms as f64 / 1000.0);
+        request["sync"] = json!(SyncRequest {
+            name: name.clone(),
+            job: sync.request().clone(),
+            then: then.clone(),
+            allow_dangerous: *allow_dangerous,
+            every_seconds,
+        });
+    }
     let pending = Pending {
         hosts: state.hosts.fold(targets),
         files,
         input,
-        ..bare(id, &record.user, request.to_json())
+        ..bare(id, &record.user, request)
     };
     Ok(Some(PendingApproval { pending, stored }))
 }

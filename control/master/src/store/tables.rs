@@ -64,6 +64,8 @@ pub const ARTIFACTS: Table<JobId, ArtifactRecord> = Table::new(b'V');
 pub const KEEPERS: Table<(), Vec<HostId>> = Table::new(b'K');
 pub const SYNCS: Table<JobId, SyncRecord> = Table::new(b'y');
 pub const SYNC_HOSTS: Table<(JobId, HostId), SyncHostRecord> = Table::new(b'Z');
+/// The hosts that have left a sync, or whose sync was removed, before its command had succeeded. Keyed by [`SyncRecord::key`].
+pub const OWED_COMMANDS: Table<(JobId, HostId), HostId> = Table::new(b'd');
 
 pub const USERS: Table<u32, UserRecord> = Table::new(b'U');
 /// Keyed by the hash of the token, which itself is kept nowhere.

@@ -67,6 +67,8 @@ pub(crate) enum Origin<'a> {
 
 /// What a job has from the sync that starts it.
 pub(crate) struct SyncOf<'a> {
+    /// Hosts remember the sync's files under this.
+    pub(crate) key: JobId,
     pub(crate) part: SyncJob,
     pub(crate) name: &'a str,
     pub(crate) hosts: &'a [HostId],
@@ -108,16 +110,6 @@ impl SyncOf<'_> {
     }
 }
 
-/// Hosts remember a sync's files under this, so a sync that is removed and added again goes on tidying them.
-fn key_on_hosts(user: &str, sync: &str) -> JobId {
-    JobId(u64::from_le_bytes(
-        *blake3::hash(format!("{user} {sync}").as_bytes())
-            .as_bytes()
-            .first_chunk()
-            .expect("a hash has 32 bytes"),
-    ))
-}
-
 /// A step that comes to no hosts gets no id. One that must wait for its user's quota fails as busy.
 pub(crate) fn submit_job(
     env: &mut JobEnv,
@@ -150,7 +142,7 @@ pub(crate) fn submit_job(
         && let Some(artifact) = &mut push.artifact
     {
         artifact.is_prefetch = sync.part.task == SyncTask::Prefetch;
-        artifact.sync = Some(key_on_hosts(caller.name(), sync.name));
+        artifact.sync = Some(sync.key);
     }
     if let Origin::Api { upload_error: Some(error), .. } = &origin {
         return Err(ApiError::invalid(error));

@@ -55,12 +55,17 @@ pub(super) fn build(
             Ok(Operation::Exec(Exec { rules: env.access.rules.dangerous().rules(), ..exec }))
         }
         JobAction::Push(request) if let Some(reference) = request.artifact() => {
-            let content =
-                env.artifacts.catalog.find(&viewer.caller.user, reference)?.sealed.content.clone();
-            let ArtifactContent { id, family, shape, signer, payload_key } = content;
+            let record = env.artifacts.catalog.find(&viewer.caller.user, reference)?;
+            let ArtifactContent { id, family, shape, signer, payload_key } =
+                record.sealed.content.clone();
             let push = request
                 .to_push(Endpoint { key: signer, host: None, user: None })
                 .map_err(ApiError::invalid)?;
+            if push.write_options.delete && !record.is_folder() {
+                return Err(ApiError::invalid(format!(
+                    "--delete needs a folder, and {reference} is a file"
+                )));
+            }
             let artifact = Some(ArtifactSource { id, family, is_prefetch: false, sync: None });
             Ok(Operation::Push(Push {
                 artifact,

@@ -8,7 +8,10 @@ use covey_types::{HostId, JobId};
 
 use crate::context::Context;
 use crate::defect::Defect;
-use crate::store::{Release, SYNC_HOSTS, SyncFailure, SyncHostRecord};
+use crate::store::{
+    OWED_COMMANDS, ReadTables, Release, SYNC_HOSTS, StoreError, SyncFailure, SyncHostRecord,
+    SyncRecord,
+};
 
 /// The wait before a failed install is tried again, which doubles with each try.
 const FIRST_RETRY_MS: u64 = 1000;
@@ -16,10 +19,13 @@ const MAX_RETRY_MS: u64 = 300_000;
 
 pub(super) struct Members {
     sync: JobId,
+    key: JobId,
     /// The artifact that the sync's tag names.
     target: ArtifactId,
     has_command: bool,
     rows: BTreeMap<HostId, SyncHostRecord>,
+    /// The former members that would owe the command if they came back.
+    owing: BTreeSet<HostId>,
     /// The hosts that are not at `target`.
     unsettled: BTreeSet<HostId>,
     /// The hosts that have left `unsettled` or come into it, each with whether it is now settled.
@@ -27,23 +33,23 @@ pub(super) struct Members {
 }
 
 impl Members {
-    pub(super) fn new(
-        sync: JobId,
-        target: ArtifactId,
-        has_command: bool,
-        rows: Vec<SyncHostRecord>,
-    ) -> Self {
-        let rows = rows.into_iter().map(|row| (row.host, row)).collect();
+    pub(super) fn load(cx: &Context, record: &SyncRecord) -> Result<Self, StoreError> {
+        let rows = cx.store.rows_of(SYNC_HOSTS, record.id, HostId(0));
         let mut members = Self {
-            sync,
-            target,
-            has_command,
-            rows,
+            sync: record.id,
+            key: record.key(),
+            target: record.target.artifact,
+            has_command: record.then.is_some(),
+            rows: rows.map(|row| row.map(|row| (row.host, row))).collect::<Result<_, _>>()?,
+            owing: cx
+                .store
+                .rows_of(OWED_COMMANDS, record.key(), HostId(0))
+                .collect::<Result<_, _>>()?,
             unsettled: BTreeSet::new(),
             changes: Vec::new(),
         };
-        members.set_target(target);
-        members
+        members.set_target(members.target);
+        Ok(members)
     }
 
     pub(super) fn get(&self, host: HostId) -> Option<&SyncHostRecord> {
@@ -73,18 +79,51 @@ impl Members {
         }
     }
 
-    /// A new member's record is stored only once the host is given something.
-    pub(super) fn insert(&mut self, host: HostId) {
+    /// The same content has been put again, under another id.
+    pub(super) fn replace_artifact(&mut self, cx: &mut Context, old: ArtifactId, new: ArtifactId) {
+        if self.target == old {
+            self.set_target(new);
+        }
+        for host in
+            Vec::from_iter(self.all().filter(|row| row.artifact == Some(old)).map(|row| row.host))
+        {
+            self.update(cx, host, |row| row.artifact = Some(new));
+        }
+    }
+
+    /// A new member's record is stored only once the host is given something, or owes the command.
+    pub(super) fn insert(&mut self, cx: &mut Context, host: HostId) {
         self.rows.entry(host).or_insert_with(|| SyncHostRecord::new(host));
+        if self.forget_owed_command(cx, host) && self.has_command {
+            self.update(cx, host, |row| row.owes_command = true);
+        }
         self.classify(host);
     }
 
     /// The host's files stay as they are.
     pub(super) fn remove(&mut self, cx: &mut Context, host: HostId) {
+        self.remember_owed_command(cx, host);
         if self.rows.remove(&host).is_some() {
             cx.stage(SYNC_HOSTS.delete((self.sync, host)));
             self.classify(host);
         }
+    }
+
+    /// If the host came back, its install would change nothing, and so would not bring the command after it.
+    pub(super) fn remember_owed_command(&mut self, cx: &mut Context, host: HostId) {
+        if self.has_command
+            && self.get(host).is_some_and(|row| row.owes_command || row.job.is_some())
+        {
+            self.owing.insert(host);
+            cx.stage(OWED_COMMANDS.put((self.key, host), &host));
+        }
+    }
+
+    /// Returns whether this former member owed it.
+    pub(super) fn forget_owed_command(&mut self, cx: &mut Context, host: HostId) -> bool {
+        let has_owed = self.owing.remove(&host);
+        cx.stage_all(has_owed.then(|| OWED_COMMANDS.delete((self.key, host))));
+        has_owed
     }
 
     pub(super) fn update(

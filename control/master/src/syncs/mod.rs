@@ -7,10 +7,12 @@
 //! | Module | Decides |
 //! |---|---|
 //! | `members` | How each host stands, and what a result means for it |
+//! | `place` | Whether two syncs would undo each other's work |
 //! | `rollout` | Whose turn it is, and when a release has passed |
 //! | `sync` | Which jobs one sync needs now, and how it stands |
 
 mod members;
+mod place;
 mod rollout;
 mod sync;
 #[cfg(test)]
@@ -24,6 +26,8 @@ use covey_hosts::Inventory;
 use covey_spec::ArtifactId;
 use covey_types::{HostId, JobId};
 
+use self::members::Members;
+pub(crate) use self::place::Place;
 pub(crate) use self::sync::{JobOrder, Sync};
 use crate::access::Access;
 use crate::alerts::{AlertKind, Alerts};
@@ -63,9 +67,9 @@ impl Syncs {
         let (mut syncs, store) = (Self::default(), cx.store.clone());
         for record in store.all(SYNCS) {
             let record = record?;
-            let rows = store.rows_of(SYNC_HOSTS, record.id, HostId(0)).collect::<Result<_, _>>()?;
+            let members = Members::load(cx, &record)?;
             let name = record.name.clone();
-            match Sync::new(cx, record, rows) {
+            match Sync::new(cx, record, members, view.catalog) {
                 Ok(sync) => syncs.insert(cx, view, sync),
                 Err(error) => tracing::error!("this master cannot run the sync {name}: {error}"),
             }
@@ -100,6 +104,11 @@ impl Syncs {
         self.find(name, |sync| sync.is_visible_to(catalog, caller))
     }
 
+    /// The syncs that would undo the work of one at this place, on any host that they shared.
+    pub(crate) fn clashing_with(&self, place: &Place) -> impl Iterator<Item = &Sync> {
+        self.iter().filter(|sync| sync.place().clashes_with(place))
+    }
+
     /// Returns a sync that has hosts on this artifact, or may yet put some on it.
     pub(crate) fn user_of(&self, artifact: ArtifactId) -> Option<&Sync> {
         self.iter().find(|sync| sync.releases().any(|it| it.artifact == artifact))
@@ -111,17 +120,20 @@ impl Syncs {
         view: SyncView,
         record: SyncRecord,
     ) -> Result<(), ApiError> {
-        let id = record.id;
-        let sync = Sync::new(cx, record, Vec::new())?;
+        let (id, members) = (record.id, Members::load(cx, &record)?);
+        let sync = Sync::new(cx, record, members, view.catalog)?;
         self.insert(cx, view, sync);
         self.update(cx, id, |sync, cx| sync.begin_rollout(cx, view));
         Ok(())
     }
 
     pub(crate) fn remove(&mut self, cx: &mut Context, id: JobId) {
-        let Some(sync) = self.all.remove(&id) else { return };
+        let Some(mut sync) = self.all.remove(&id) else { return };
         self.by_name.remove(&sync.record().name);
-        sync.members.unsettled().for_each(|row| self.unsettled.remove(row.host, id));
+        for host in Vec::from_iter(sync.members.unsettled().map(|row| row.host)) {
+            self.unsettled.remove(host, id);
+            sync.members.remember_owed_command(cx, host);
+        }
         cx.timers.cancel(Timer::Sync(id));
         cx.stage_all([SYNCS.delete(id), SYNC_HOSTS.clear(id, JobId(id.0 + 1))]);
     }

@@ -1,5 +1,6 @@
 //! One sync: which jobs it needs now, and how it stands.
 
+use super::place::Place;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -27,6 +28,7 @@ pub(crate) struct Sync {
     record: SyncRecord,
     request: JobRequest,
     pace: Pace,
+    place: Place,
     /// The artifact's name, and the tag or version that is followed.
     name: String,
     label: String,
@@ -49,13 +51,16 @@ impl Sync {
     pub(super) fn new(
         cx: &mut Context,
         record: SyncRecord,
-        rows: Vec<SyncHostRecord>,
+        members: Members,
+        catalog: &Catalog,
     ) -> Result<Self, ApiError> {
         let request = record.job.parse()?;
         let reference = request.as_push().and_then(|push| push.artifact()).unwrap_or_default();
         let (name, label) = ArtifactReference::split(reference).map_err(ApiError::invalid)?;
+        let is_file = catalog.get(record.target.artifact).is_some_and(|it| !it.is_folder());
         let mut sync = Self {
-            members: Members::new(record.id, record.target.artifact, record.then.is_some(), rows),
+            members,
+            place: Place::of(&request, is_file.then_some(&name)),
             pace: request.pace()?,
             next_check: record.every_ms.map(|ms| cx.now.steady.plus_ms(ms.min(RECONNECT_MS))),
             selection_error: None,
@@ -67,7 +72,7 @@ impl Sync {
         };
         if sync.record.epoch != cx.epoch {
             sync.record.epoch = cx.epoch;
-            for host in Vec::from_iter(sync.members.all().map(|row| row.host)) {
+            for host in Vec::from_iter(sync.member_hosts()) {
                 sync.members.update(cx, host, |row| (row.is_installed, row.job) = (false, None));
             }
             sync.pause(cx, "the master was restored or promoted, and hosts may be ahead of it; check the tag, and then resume the sync".into());
@@ -84,6 +89,10 @@ impl Sync {
         &self.request
     }
 
+    pub(crate) fn place(&self) -> &Place {
+        &self.place
+    }
+
     pub(crate) fn artifact_name(&self) -> &str {
         &self.name
     }
@@ -94,6 +103,15 @@ impl Sync {
 
     pub(crate) fn has_member(&self, host: HostId) -> bool {
         self.members.get(host).is_some()
+    }
+
+    pub(crate) fn member_hosts(&self) -> impl Iterator<Item = HostId> {
+        self.members.all().map(|row| row.host)
+    }
+
+    /// Whether this sync has begun to write its destination on the host.
+    pub(crate) fn occupies(&self, host: HostId) -> bool {
+        self.members.get(host).is_some_and(|row| row.version.is_some() || row.job.is_some())
     }
 
     pub(crate) fn is_visible_to(&self, catalog: &Catalog, caller: &Caller) -> bool {
@@ -159,6 +177,7 @@ impl Sync {
     }
 
     pub(super) fn follow_tag(&mut self, cx: &mut Context, view: SyncView) {
+        self.follow_repeated_puts(cx, view.catalog);
         if let Some(named) = view
             .catalog
             .resolve(&self.name, &self.label)
@@ -172,6 +191,25 @@ impl Sync {
             self.members.set_target(named.id());
             self.behind_since = None;
             self.begin_rollout(cx, view);
+        }
+    }
+
+    /// A version whose copies were all lost has another id once it is put again. That is no new release.
+    fn follow_repeated_puts(&mut self, cx: &mut Context, catalog: &Catalog) {
+        let SyncRecord { target, passed, .. } = &mut self.record;
+        let mut has_changed = false;
+        for release in [target].into_iter().chain(passed) {
+            if let Some(new) = catalog
+                .resolve(&self.name, &release.version)
+                .filter(|it| it.id() != release.artifact)
+            {
+                self.members.replace_artifact(cx, release.artifact, new.id());
+                (release.artifact, has_changed) = (new.id(), true);
+            }
+        }
+        if has_changed {
+            self.save(cx);
+            self.wake(cx);
         }
     }
 
@@ -205,13 +243,8 @@ impl Sync {
         if among.is_none() {
             self.selection_error = selected.as_ref().err().map(ToString::to_string);
         }
-        let still_enrolled = |_| {
-            self.members
-                .all()
-                .map(|row| row.host)
-                .filter(|&host| inventory.get(host).is_some())
-                .collect()
-        };
+        let still_enrolled =
+            |_| self.member_hosts().filter(|&host| inventory.get(host).is_some()).collect();
         let mut selected = selected.unwrap_or_else(still_enrolled);
         selected.retain(|&host| {
             self.has_member(host) || owner.visible().is_none_or(|it| it.contains(&host))
@@ -220,10 +253,10 @@ impl Sync {
             Some(hosts) => {
                 BTreeSet::from_iter(hosts.iter().copied().filter(|&host| self.has_member(host)))
             }
-            None => self.members.all().map(|row| row.host).collect(),
+            None => self.member_hosts().collect(),
         };
         before.difference(&selected).for_each(|&host| self.members.remove(cx, host));
-        selected.difference(&before).for_each(|&host| self.members.insert(host));
+        selected.difference(&before).for_each(|&host| self.members.insert(cx, host));
         !before.is_empty() || !selected.is_empty()
     }
 
@@ -256,6 +289,11 @@ impl Sync {
         }
         let mut orders = Vec::from_iter(self.advance_rollout(cx, hosts));
         orders.extend(self.plan_hosts(cx, hosts));
+        let drain_ends = self
+            .members
+            .unsettled()
+            .filter_map(|row| hosts.registry.drain_of(row.host, cx.now.wall)?.until);
+        drain_ends.min().into_iter().for_each(|time| self.wake_at(cx, time));
         if let Some((due, every_ms)) = self.next_check.zip(self.record.every_ms) {
             if due <= cx.now.steady {
                 self.next_check = Some(cx.now.steady.plus_ms(every_ms));
@@ -304,6 +342,9 @@ impl Sync {
         cx: &mut Context,
         SyncResult { job, part, artifact, host, outcome }: SyncResult,
     ) {
+        if part.task == SyncTask::Command && outcome.status == Status::Ok {
+            self.members.forget_owed_command(cx, host);
+        }
         let Some(row) = self.members.get(host) else { return };
         let may_have_drifted = outcome.changed == Some(true)
             || matches!(outcome.status, Status::Failed | Status::Denied);
@@ -527,16 +568,13 @@ impl Sync {
                 continue;
             };
             let is_new = row.release != release.number;
-            let held_until = match (hosts.registry.drain_of(host, now), &row.failure) {
-                _ if row.is_at(release.artifact) => continue,
-                (Some(drain), _) => Some(drain.until),
-                (None, Some(failure)) if !is_new => {
-                    failure.retry_at.map_or(Some(None), |at| (now < at).then_some(Some(at)))
-                }
-                (None, _) => None,
-            };
-            if let Some(until) = held_until {
-                until.into_iter().for_each(|time| self.wake_at(cx, time));
+            if row.is_at(release.artifact) || hosts.registry.drain_of(host, now).is_some() {
+                continue;
+            }
+            if let Some(failure) =
+                row.failure.as_ref().filter(|it| !is_new && it.retry_at.is_none_or(|at| now < at))
+            {
+                failure.retry_at.into_iter().for_each(|time| self.wake_at(cx, time));
                 continue;
             }
             let is_installed = row.is_installed && row.artifact == Some(release.artifact);

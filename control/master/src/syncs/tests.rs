@@ -1,5 +1,6 @@
 use covey_api_types::{SyncRequest, SyncState};
 use covey_report::Outcome;
+use covey_types::JobId;
 use serde_json::{Value, json};
 
 use crate::api::request::{AddSync, PauseSync, ShowSync, TagArtifact};
@@ -106,6 +107,14 @@ fn a_current_sync_gives_no_job_to_a_host_that_returns_nor_under_a_new_leader() {
     fleet.change_leader();
     (1..=HOSTS).for_each(|number| fleet.connect(host(number)));
     fleet.advance(60_000);
+    assert_eq!(run_jobs(&mut fleet, &Outcome::ok()), "");
+    assert_eq!(state(&mut fleet), SyncState::Current);
+}
+
+#[test]
+fn a_lost_version_that_is_put_again_is_no_new_release() {
+    let mut fleet = with_sync(&json!({"batch": [1], "pause": "confirm"}));
+    assert_eq!(fleet.put_as(1, JobId(9)), JobId(9));
     assert_eq!(run_jobs(&mut fleet, &Outcome::ok()), "");
     assert_eq!(state(&mut fleet), SyncState::Current);
 }

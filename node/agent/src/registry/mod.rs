@@ -13,7 +13,7 @@ use anyhow::Context;
 use bytes::Bytes;
 use covey_link::Listener;
 use covey_spec::{ArtifactReference, oci};
-use covey_transfer::ArtifactStore;
+use covey_transfer::{ArtifactStore, Lease};
 use covey_wire::{FromStore, ImageFile, ToStore};
 use http_body_util::combinators::BoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
@@ -32,6 +32,8 @@ use self::request::{Resource, Unsatisfiable, parse_range};
 /// Each may hold a thread, which waits for the swarm.
 const MAX_CONNECTIONS: usize = 128;
 const IDLE_LIMIT: Duration = Duration::from_secs(30);
+/// An image is held this long after each read, or one that is larger than the cache would be fetched again for each layer.
+const HOLD_FOR: Duration = Duration::from_secs(60);
 const READ_BYTES: u64 = 256 << 10;
 /// That of a SHA-512 digest.
 const MAX_REFERENCE_BYTES: usize = 135;
@@ -182,11 +184,17 @@ impl Registry {
         // The fetch must go on between the runtime's requests.
         self.store.handle(ToStore::Cache { content: file.content.clone() });
         let (store, (sender, mut parts)) = (self.store.clone(), mpsc::channel(2));
-        tokio::task::spawn_blocking(move || {
-            if let Err(error) =
-                read_blob(&store, &file, range, |bytes| sender.blocking_send(Ok(bytes)).is_ok())
-            {
-                _ = sender.blocking_send(Err(io::Error::other(format!("{error:#}"))));
+        let reading = tokio::task::spawn_blocking(move || {
+            let send = |bytes| sender.blocking_send(Ok(bytes)).is_ok();
+            let read = |lease| read_blob(&lease, &file, range, send).map(|()| lease);
+            let report = |error: anyhow::Error| {
+                sender.blocking_send(Err(io::Error::other(format!("{error:#}"))))
+            };
+            store.lease(&file.content).and_then(read).map_err(report).ok()
+        });
+        tokio::spawn(async move {
+            if let Ok(Some(_lease)) = reading.await {
+                tokio::time::sleep(HOLD_FOR).await;
             }
         });
         let mut first = parts.recv().await.transpose().map_err(Refusal::unavailable)?;
@@ -200,12 +208,11 @@ impl Registry {
 
 /// `send` returns false once the client has gone.
 fn read_blob(
-    store: &ArtifactStore,
+    lease: &Lease,
     file: &ImageFile,
     range: Range<u64>,
     send: impl Fn(Bytes) -> bool,
 ) -> anyhow::Result<()> {
-    let lease = store.lease(&file.content)?;
     let mut reader = lease.reader()?;
     let entry =
         reader.find_file(&oci::blob_path(&file.digest)?).context("the artifact lacks that blob")?;

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::net::IpAddr;
-
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
@@ -14,7 +13,7 @@ use serde::Deserialize;
 use ureq::http::header::{ACCEPT, AUTHORIZATION, WWW_AUTHENTICATE};
 use ureq::http::{Response, StatusCode, Uri};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
-use ureq::{Agent, Body};
+use ureq::{Agent, Body, ResponseExt};
 
 use super::credentials::{self, DOCKER_HUB};
 
@@ -96,11 +95,12 @@ impl Registry {
         Ok(self.get(&format!("{kind}/{}", blob.digest))?.into_reader())
     }
 
-    /// A redirect, as to a store of blobs, gets no credentials.
+    /// A server that the registry redirects to, such as a store of blobs, gets no credentials, even if it asks.
     fn get(&mut self, path: &str) -> anyhow::Result<Body> {
         let mut response = self.get_once(path)?;
         // A token may also have expired during a long copy.
         if response.status() == StatusCode::UNAUTHORIZED
+            && is_same_origin(response.get_uri(), &self.base.parse()?)
             && let Some(challenge) = response.headers().get(WWW_AUTHENTICATE)
         {
             self.authorization = self.answer(challenge.to_str()?)?;
@@ -198,8 +198,13 @@ fn new_agent(is_local: bool) -> Agent {
     config
         .timeout_connect(Some(ANSWER_WITHIN))
         .timeout_send_request(Some(ANSWER_WITHIN))
+        .timeout_per_read(Some(ANSWER_WITHIN))
         .build()
         .into()
+}
+
+fn is_same_origin(one: &Uri, other: &Uri) -> bool {
+    one.scheme() == other.scheme() && one.authority() == other.authority()
 }
 
 fn is_loopback(uri: &Uri) -> bool {

@@ -124,18 +124,18 @@ impl Drop for Offered {
 }
 
 fn examine(
-    Sealed { content, blake3, size_bytes, is_folder, lease }: Sealed,
+    Sealed { content, blake3, size_bytes, file_mode, lease }: Sealed,
     is_upload: bool,
 ) -> anyhow::Result<(SealedArtifact, Lease)> {
     let mut image = None;
-    if is_folder && !is_upload {
+    if file_mode.is_none() && !is_upload {
         let mut reader = lease.reader()?;
         // A sync with --delete would empty every host's folder.
         ensure!(reader.manifest().ids().len() > 1, "the folder is empty");
         image = image::inspect(&mut reader)
             .context("the folder is an OCI image layout, but not a sound one")?;
     }
-    Ok((SealedArtifact { content, blake3: blake3.into(), size_bytes, is_folder, image }, lease))
+    Ok((SealedArtifact { content, blake3: blake3.into(), size_bytes, file_mode, image }, lease))
 }
 
 fn code_of(error: &anyhow::Error) -> ProblemCode {

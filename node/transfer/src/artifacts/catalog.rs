@@ -45,8 +45,8 @@ pub(super) struct Entry {
     /// Each file's size. A pack has the same name in every entry that shares it.
     files: Vec<(String, u64)>,
     used_at: SystemTime,
-    /// A prefetched artifact awaits its wave until then.
-    pub(super) held_until: Option<Instant>,
+    /// It is not evicted before then.
+    held_until: Option<Instant>,
 }
 
 pub(super) struct Catalog {
@@ -109,6 +109,17 @@ impl Catalog {
 
     pub(super) fn whole(&mut self, id: ArtifactId) -> Option<&mut Entry> {
         self.entries.iter_mut().find(|it| it.id == id && it.is_whole)
+    }
+
+    pub(super) fn hold(&mut self, id: ArtifactId, until: Instant) {
+        self.whole(id).into_iter().for_each(|entry| entry.held_until = Some(until));
+    }
+
+    /// A later version may be awaiting its wave, and stays held.
+    pub(super) fn end_holds_up_to(&mut self, id: ArtifactId, family: u64) {
+        for entry in self.entries.iter_mut().filter(|it| it.family == family && it.id <= id) {
+            entry.held_until = None;
+        }
     }
 
     /// The version that a new one of this family is likeliest to share bytes with: the newest before it, or else the oldest after.

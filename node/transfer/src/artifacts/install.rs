@@ -25,8 +25,8 @@ use crate::rate_limit::JobRate;
 use crate::receive::{Committed, FileTarget, Inbox, Target};
 use crate::{CommitHistory, ReceiveJob, Receiver, ReceiverEvent};
 
-/// A prefetched artifact is not evicted for this long, unless it is installed first.
-const HOLD_PREFETCHED_FOR: Duration = Duration::from_secs(3600);
+/// An artifact that a sync has prefetched or checked is needed again, so it is not evicted for this long.
+const HOLD_FOR: Duration = Duration::from_secs(3600);
 
 pub struct InstallJob {
     /// Its descriptor and keys are not used.
@@ -105,13 +105,13 @@ impl Install {
             self.write(lease, content, history)?
         };
         let Outcome { received_bytes, peer_bytes, .. } = lease.wait_for_end(&|| false)?;
-        let held_until = self.job.is_prefetch.then(|| Instant::now() + HOLD_PREFETCHED_FOR);
-        self.store
-            .lock()
-            .catalog
-            .whole(lease.id)
-            .into_iter()
-            .for_each(|entry| entry.held_until = held_until);
+        let is_check = self.job.sync.is_some() && self.job.receive.write_options.dry_run;
+        let ArtifactContent { id, family, .. } = self.job.content;
+        if self.job.is_prefetch || is_check {
+            self.store.lock().catalog.hold(id, Instant::now() + HOLD_FOR);
+        } else if self.job.sync.is_some() {
+            self.store.lock().catalog.end_holds_up_to(id, family);
+        }
         committed.outcome = Outcome { received_bytes, peer_bytes, ..committed.outcome };
         Ok(committed)
     }
@@ -147,12 +147,14 @@ impl Install {
             None => Pieces::Whole(lease, content),
         };
         let payload = pieces.payload()?;
-        let remembers = !write_options.removes() && !payload.manifest().is_one_file();
+        let remembers = !write_options.removes() || payload.manifest().is_one_file();
         let sync = self.job.sync.as_ref().filter(|_| remembers);
         let installed = sync
-            .map(|(sync, folder)| InstalledPaths::begin(folder, *sync, dest, payload.manifest()))
+            .map(|(sync, folder)| InstalledPaths::read(folder, *sync, dest, payload.manifest()))
             .transpose()?;
-        let stale = installed.as_ref().map(|it| it.stale.clone()).unwrap_or_default();
+        let stale = installed.as_ref().map(|it| it.stale.clone());
+        let installed = installed.filter(|_| !write_options.dry_run);
+        installed.as_ref().map(InstalledPaths::begin).transpose()?;
         // The store's files are open by now, and the job's user could not have opened them.
         let as_user = || self.write_as_user(&mut pieces, payload, stale, history);
         let committed = std::thread::scope(|scope| {
@@ -176,13 +178,13 @@ impl Install {
         &self,
         pieces: &mut Pieces,
         payload: Payload,
-        stale: Paths,
+        stale: Option<Paths>,
         history: &Arc<HistoryEntry>,
     ) -> anyhow::Result<Committed> {
         let job = &self.job.receive;
         let report = self.inbox.report.clone();
         let size_bytes = payload.descriptor().data_bytes;
-        let mut options = DestinationOptions {
+        let options = DestinationOptions {
             job: job.id,
             key: self.store.0.identity.key().public(),
             history: history.clone(),
@@ -193,13 +195,10 @@ impl Install {
             rules: job.filter.clone(),
             archive: false,
             is_pull: false,
+            stale,
             staged_at: Box::new(move |path| report(ReceiverEvent::Staging(path))),
         };
-        options.write_options.delete |= !stale.is_empty();
-        let mut destination = Destination::open(payload, options)?;
-        if !stale.is_empty() {
-            destination.remove_only(stale);
-        }
+        let destination = Destination::open(payload, options)?;
         let target = FileTarget { destination, book: pieces.book() };
         let committed = self.fill(&target, pieces).and_then(|()| target.commit());
         let committed = committed

@@ -15,13 +15,13 @@ pub(super) type Paths = BTreeSet<Vec<u8>>;
 pub(super) struct InstalledPaths {
     file: PathBuf,
     new: Paths,
+    adds_paths: bool,
     /// The paths of earlier versions that the new one lacks.
     pub(super) stale: Paths,
 }
 
 impl InstalledPaths {
-    /// Adds the new version's paths durably, before any of them is written.
-    pub(super) fn begin(
+    pub(super) fn read(
         folder: &Path,
         sync: JobId,
         dest: &str,
@@ -35,13 +35,21 @@ impl InstalledPaths {
         let old = Paths::from_iter(
             bytes.split(|&byte| byte == 0).filter(|path| !path.is_empty()).map(Vec::from),
         );
-        let new = Paths::from_iter(manifest.ids().skip(1).map(|id| manifest.path(id)));
-        let paths = Self { file, stale: &old - &new, new };
-        if !paths.new.is_subset(&old) {
-            disk::create_private_folder(folder)?;
-            paths.write(paths.new.union(&paths.stale))?;
+        let new = if manifest.is_one_file() {
+            Paths::from([manifest.name(0).to_vec()])
+        } else {
+            manifest.ids().skip(1).map(|id| manifest.path(id)).collect()
+        };
+        Ok(Self { file, stale: &old - &new, adds_paths: !new.is_subset(&old), new })
+    }
+
+    /// Adds the new version's paths durably, before any of them is written.
+    pub(super) fn begin(&self) -> anyhow::Result<()> {
+        if self.adds_paths {
+            self.file.parent().map(disk::create_private_folder).transpose()?;
+            self.write(self.new.union(&self.stale))?;
         }
-        Ok(paths)
+        Ok(())
     }
 
     /// Forgets the stale paths, once they have been removed.

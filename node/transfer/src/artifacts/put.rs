@@ -37,7 +37,8 @@ pub struct Sealed {
     pub content: ArtifactContent,
     pub blake3: [u8; 32],
     pub size_bytes: u64,
-    pub is_folder: bool,
+    /// Absent for a folder.
+    pub file_mode: Option<u16>,
     pub lease: Lease,
 }
 
@@ -190,13 +191,18 @@ fn seal(
             ArtifactContent { id, family, shape, signer: key.public().0.into(), payload_key };
         arrived.save(&folder, content.clone(), &book).context("cannot store the artifact")?;
         let size_bytes = manifest.ids().map(|id| manifest.size(id)).sum();
-        anyhow::Ok((content, blake3, size_bytes, !manifest.is_one_file()))
+        anyhow::Ok((
+            content,
+            blake3,
+            size_bytes,
+            manifest.is_one_file().then(|| manifest.entry(0).meta.mode),
+        ))
     };
     let finished = finish();
     lease.store.lock().catalog.add(folder);
-    let (content, blake3, size_bytes, is_folder) = finished?;
+    let (content, blake3, size_bytes, file_mode) = finished?;
     lease.arrivals.end(covey_report::Outcome::ok());
-    Ok(Sealed { content, blake3, size_bytes, is_folder, lease })
+    Ok(Sealed { content, blake3, size_bytes, file_mode, lease })
 }
 
 fn check(manifest: &Manifest) -> anyhow::Result<()> {

@@ -326,7 +326,7 @@ impl Destination {
             drop(staged);
             self.remove_staging(notices);
         }
-        let mut deleted = false;
+        let mut deleted = self.remove_stale_files(notices)?;
         if self.write_options.delete {
             // A first deletion is recorded before it is made, like any other change.
             let is_recorded = self.history.has_changed();

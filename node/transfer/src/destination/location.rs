@@ -32,6 +32,8 @@ pub(super) struct Location {
     pub(super) is_in_planted: bool,
     /// The root is a folder that the user named and that was there, so its mode stays.
     pub(super) is_given: bool,
+    /// The root is one file, and DEST is its name and not its folder.
+    pub(super) is_file_name: bool,
     /// Only in a dry run: the folder for the root is missing, and `root_entry` is somewhere above it.
     pub(super) is_missing: bool,
     pub(super) basis: Option<RootEntry>,
@@ -118,7 +120,17 @@ impl Location {
             );
         }
         let is_in_planted = plain.ancestors().any(is_planted_at);
-        Ok(Self { path, real, root_entry, parent_path, is_in_planted, is_given, is_missing, basis })
+        Ok(Self {
+            path,
+            real,
+            root_entry,
+            parent_path,
+            is_in_planted,
+            is_given,
+            is_file_name,
+            is_missing,
+            basis,
+        })
     }
 
     /// Fails if the root's folder has been moved. That folder stays open, so files would otherwise

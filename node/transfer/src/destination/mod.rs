@@ -133,6 +133,8 @@ pub(crate) struct DestinationOptions {
     pub(crate) rules: FilterRules,
     pub(crate) archive: bool,
     pub(crate) is_pull: bool,
+    /// For a sync, the paths that its earlier versions have left. They are deleted, and nothing else is.
+    pub(crate) stale: Option<BTreeSet<Vec<u8>>>,
     /// Called with the staging's path, once there is one.
     pub(crate) staged_at: Box<dyn Fn(std::path::PathBuf) + Send + Sync>,
 }
@@ -143,8 +145,8 @@ pub(crate) struct Destination {
     write_options: WriteOptions,
     rules: FilterRules,
     filter: Filter,
-    /// The only paths that `--delete` may remove, if it may not remove all that the source lacks.
-    removable: Option<BTreeSet<Vec<u8>>>,
+    /// If present, the only paths that may be deleted.
+    stale: Option<BTreeSet<Vec<u8>>>,
     /// The owner that `--owner` gives.
     owner: Owner,
     /// Present if the source has sent an archive.
@@ -205,9 +207,12 @@ impl Destination {
             rules,
             archive,
             is_pull,
+            stale,
             staged_at,
         } = options;
         write_options.atomic &= !payload.manifest().is_one_file();
+        write_options.delete |=
+            !payload.manifest().is_one_file() && stale.as_ref().is_some_and(|it| !it.is_empty());
         ensure!(
             !write_options.atomic || !payload.manifest().has_several_sources(),
             "--atomic needs one folder"
@@ -250,7 +255,7 @@ impl Destination {
             write_options,
             rules,
             filter,
-            removable: None,
+            stale,
             owner,
             archive,
             user: User { uid: os::own_uid(), gid: os::own_gid() },
@@ -270,11 +275,6 @@ impl Destination {
             return Err(error);
         }
         Ok(destination)
-    }
-
-    /// Of what the source lacks, only these paths are deleted.
-    pub(crate) fn remove_only(&mut self, paths: BTreeSet<Vec<u8>>) {
-        self.removable = Some(paths);
     }
 
     pub(crate) fn write(&self, piece: &VerifiedPiece) -> anyhow::Result<()> {
@@ -584,6 +584,7 @@ mod tests {
             rules: FilterRules::default(),
             archive: is_archive_wanted,
             is_pull: true,
+            stale: None,
             staged_at: Box::new(drop),
         };
         let error = Destination::open(payload, options).err().unwrap();

@@ -1,5 +1,6 @@
 //! Removes what a destination has and its source does not.
 
+use super::location::Location;
 use std::collections::{HashMap, HashSet};
 use std::io::{self, ErrorKind};
 use std::path::Path;
@@ -10,7 +11,7 @@ use covey_chunking::{EntryId, Filter, Kind, Manifest};
 use super::errors::stays_closed;
 use super::notices::Notices;
 use super::{BLOCKED, Destination, EXISTS, LEFT_OUT, VANISHED};
-use crate::cursor::{fold_case, is_staging, join};
+use crate::cursor::{Cursor, fold_case, is_staging, join};
 use crate::os::{self, Folder, Type};
 
 /// Anyone may have made folders that nest deeper than a thread's stack allows.
@@ -21,14 +22,7 @@ const MAX_PASSES: usize = 16;
 /// Removes an entry and all that is in it. A symlink is removed, and never followed, and a mount
 /// point is an error.
 pub(super) fn remove_all(folder: &Folder, name: &[u8]) -> io::Result<()> {
-    let mut remover = Remover {
-        spares: &|_, _| false,
-        spares_folders: false,
-        report: Report::Nothing,
-        has_removed: false,
-        removal: Removal::Delete,
-        checks_access: false,
-    };
+    let mut remover = Remover::new(&|_, _| false, Removal::Delete, Report::Nothing);
     remover.remove_with_retries(folder, name, &mut Vec::new()).map(drop)
 }
 
@@ -100,7 +94,18 @@ struct Remover<'a, 'b> {
     checks_access: bool,
 }
 
-impl Remover<'_, '_> {
+impl<'a, 'b> Remover<'a, 'b> {
+    fn new(spares: &'a dyn Fn(&[u8], bool) -> bool, removal: Removal, report: Report<'b>) -> Self {
+        Self {
+            spares,
+            spares_folders: false,
+            report,
+            has_removed: false,
+            removal,
+            checks_access: false,
+        }
+    }
+
     /// Removes an entry. If it is gone, returns how many entries went, itself included. `path` is
     /// its folder's.
     fn remove(
@@ -217,18 +222,35 @@ impl Remover<'_, '_> {
 }
 
 impl Destination {
+    /// Whether the folder that has this entry's name holds nothing but what a sync's earlier versions have left.
+    pub(super) fn holds_only_stale(&self, id: EntryId, dest: &mut Cursor) -> io::Result<bool> {
+        let Some(stale) = self.stale.as_ref().filter(|_| id > 0) else { return Ok(false) };
+        let manifest = self.manifest();
+        let (own_path, mut parent) = (manifest.path(id), manifest.path(manifest.entry(id).parent));
+        let spares = |path: &[u8], _| path != own_path && !stale.contains(path);
+        let (folder, name) = dest.locate(id)?;
+        let mut remover = Remover::new(&spares, Removal::ListOnly, Report::Nothing);
+        Ok(remover.remove(folder, name, &mut parent, 0)?.is_some())
+    }
+
+    /// Removes a sync's earlier versions of one file, which had other names in DEST. Returns whether there were any.
+    pub(super) fn remove_stale_files(&self, notices: &mut Notices) -> anyhow::Result<bool> {
+        let Location { root_entry, parent_path, is_file_name, .. } = &self.location;
+        let mut remover =
+            Remover::new(&|_, is_folder| is_folder, Removal::Delete, Report::Notices(notices));
+        if self.manifest().is_one_file() && !is_file_name {
+            for name in self.stale.iter().flatten().filter(|name| !name.contains(&b'/')) {
+                remover.remove_and_report(&root_entry.folder, name, parent_path, Vec::new())?;
+            }
+        }
+        Ok(remover.has_removed)
+    }
+
     /// Names what must go because an entry of another kind takes its name.
     pub(super) fn name_blockers(&self, report: Report) -> anyhow::Result<()> {
         let manifest = self.manifest();
         let mut dest = self.at_dest();
-        let mut remover = Remover {
-            spares: &|_, _| false,
-            spares_folders: false,
-            report,
-            has_removed: false,
-            removal: Removal::ListOnly,
-            checks_access: false,
-        };
+        let mut remover = Remover::new(&|_, _| false, Removal::ListOnly, report);
         for id in manifest.ids().filter(|&id| self.is(id, BLOCKED) && !self.is(id, LEFT_OUT)) {
             let (folder, name) = dest.locate(id).map_err(|error| self.cannot_write(id, error))?;
             let parent = manifest.path(manifest.entry(id).parent);
@@ -249,7 +271,7 @@ impl Destination {
         // superseded there, and a later one starts over.
         let spares = |path: &[u8], is_folder| {
             !filter.takes(path, is_folder)
-                || self.removable.as_ref().is_some_and(|only| !only.contains(path))
+                || self.stale.as_ref().is_some_and(|only| !only.contains(path))
                 || (!filter.is_empty()
                     && path.rsplit(|&byte| byte == b'/').next().is_some_and(is_staging))
         };

@@ -131,6 +131,7 @@ impl Transfer {
             rules: job.filter.clone(),
             archive: job.archive,
             is_pull: job.is_pull,
+            stale: None,
             staged_at: Box::new(move |path| {
                 report(ReceiverEvent::Staging(noted.get_or_init(|| path).clone()))
             }),

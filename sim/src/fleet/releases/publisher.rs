@@ -150,5 +150,11 @@ fn sealed(id: ArtifactId, reference: &str) -> SealedArtifact {
         payload_key: CipherKey::new([0; 32]),
     };
     let blake3 = std::array::from_fn(|at| reference.as_bytes().get(at).copied().unwrap_or(0));
-    SealedArtifact { content, blake3: blake3.into(), size_bytes: 1, is_folder: false, image: None }
+    SealedArtifact {
+        content,
+        blake3: blake3.into(),
+        size_bytes: 1,
+        file_mode: Some(0o644),
+        image: None,
+    }
 }

@@ -57,7 +57,8 @@ pub struct SealedArtifact {
     pub content: ArtifactContent,
     pub blake3: ByteArray<32>,
     pub size_bytes: u64,
-    pub is_folder: bool,
+    /// Absent for a folder, whose `blake3` covers its modes.
+    pub file_mode: Option<u16>,
     pub image: Option<ImageRecord>,
 }
 
@@ -91,6 +92,10 @@ impl ArtifactRecord {
     /// The name under which a user's uploads are kept.
     pub fn name_of_uploads(user: u32) -> String {
         format!("uploads of {user}")
+    }
+
+    pub fn is_folder(&self) -> bool {
+        self.sealed.file_mode.is_none()
     }
 
     pub fn is_upload(&self) -> bool {

@@ -108,6 +108,14 @@ pub struct SyncJob {
     pub task: SyncTask,
 }
 
+impl SyncRecord {
+    /// What a sync leaves unfinished is remembered under this, so one that is removed and added again finishes it.
+    pub fn key(&self) -> JobId {
+        let hash = blake3::hash(format!("{} {}", self.user, self.name).as_bytes());
+        JobId(u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash has 32 bytes")))
+    }
+}
+
 impl SyncHostRecord {
     pub fn new(host: HostId) -> Self {
         Self {
