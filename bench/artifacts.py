@@ -71,6 +71,20 @@ def artifact(runs: int) -> list[Figure]:
     ]
 
 
+def roomy_artifact(runs: int) -> list[Figure]:
+    """That artifact beside that push, on links so slow (20 Mbit/s) that the cores have room"""
+    with open_lab(32, SIZE_BYTES) as lab:
+        fleet = Fleet(lab)
+        names = [put(fleet, lab.payload) for _ in range(runs)]
+        shape_all(lab, 20)
+        contenders = {
+            "push": lambda: fleet.push(lab.hosts),
+            "artifact": lambda: push(fleet, names.pop(), lab.hosts),
+        }
+        times = medians(runs, contenders)
+    return [Figure("artifact / push", times["artifact"] / times["push"], at_most=1.03)]
+
+
 def switch(runs: int) -> list[Figure]:
     """A small sync on 32 hosts: a switch between versions that they hold, and a host's return"""
     with open_lab(32, 0) as lab:
@@ -139,7 +153,7 @@ def idle(_: int) -> list[Figure]:
             first = number % 50 * 200 + 1
             hosts = "s*" if number < 10 else f"s[{first}-{first + 199}]"
             words = [f"s{number}", "-w", hosts, f"artifact://{name}:1", f"/srv/{number}"]
-            run(*fleet.command("sync", "add", *words))
+            run(*fleet.command("sync", "add", "-l", "stand-in", *words))
             if number < 10:
                 run(*fleet.command("sync", "wait", f"s{number}", "--json"))
         wait_for("the syncs", are_current, seconds=600)

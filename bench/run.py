@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 
 import peers
-from artifacts import artifact, idle, registry, switch
+from artifacts import artifact, idle, registry, roomy_artifact, switch
 from backups import archive, collect, dump, long_dump, piped, verify
 from builds import beside, master
 from commands import latency, loud, short, stream
@@ -152,7 +152,7 @@ def main() -> int:
     masters = (election, restart, soak, stats, history, search)
     simulations = (simulated, zoned, staggered, million, faults)
     backups = (archive, dump, piped, long_dump, verify, collect)
-    artifacts, builds = (artifact, switch, idle, registry), (beside, master)
+    artifacts, builds = (artifact, roomy_artifact, switch, idle, registry), (beside, master)
     groups = (pushes, transfers, backups, artifacts, commands, zones, masters, simulations, builds)
     cases = {case.__name__: case for group in groups for case in group}
     parser = argparse.ArgumentParser(description=__doc__)

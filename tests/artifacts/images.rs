@@ -97,6 +97,10 @@ fn an_image_goes_from_a_private_registry_to_the_hosts_that_it_is_shared_with() {
     put("1", &[]).exits(0);
     put("arm", &["--platform", "linux/s390x"]).refuses("no image for linux/s390x");
     put("arm", &["--platform", "linux/arm64"]).exits(0);
+    skopeo(&fleet, "copy --override-arch amd64 oci:layout oci:single").exits(0);
+    fleet
+        .covey("artifact put team/app:one oci:single --platform linux/arm64")
+        .refuses("no image for linux/arm64");
     fleet.covey("artifact put team/app:1 oci:layout").exits(0);
     fleet.covey("artifact tag team/app:1 stable").exits(0);
     fleet.covey("artifact share team/app --hosts h1").exits(0);

@@ -222,6 +222,11 @@ fn a_host_that_comes_into_two_syncs_of_one_destination_stays_with_the_first() {
     fleet.covey("sync wait other").exits(0);
     fleet.covey("hosts label h1 role=web").exits(0);
     assert_says(&fleet.covey("sync wait app").exits(1).stderr, "the sync other already keeps");
+    let inside = fleet.workdir(1).join("app");
+    fleet
+        .run(&["sync", "add", "third", "-w", "h1", "artifact://app:1", inside.to_str().unwrap()])
+        .exits(0);
+    assert_says(&fleet.covey("sync wait third").exits(1).stderr, "the sync other already keeps");
     assert_eq!([1, 2].map(|host| fleet.version_on(host)), ["2", "1"]);
 }
 
@@ -252,4 +257,17 @@ fn an_approver_sees_the_command_and_every_host_of_a_release() {
     });
     assert_says(&shown, "on h[1-2]");
     assert_says(&shown, "touch restarted");
+}
+
+#[test]
+fn a_wait_fails_if_someone_moves_the_tag_back() {
+    let fleet = Fleet::start(1);
+    fleet.add_sync("-a", &format!("[ $COVEY_VERSION = 1 ] || {{ {NOTE_RUN}; {HOLD}; }}"));
+    fleet.covey("sync wait app").exits(0);
+    fleet.release_version("2");
+    let flow = "sync wait app --for 1";
+    assert_says(&fleet.flow(flow, &["--json"]).exits(1).stdout, "names version 2 now");
+    fleet.covey("artifact tag app:1 prod").exits(0);
+    fleet.release();
+    assert_says(&fleet.covey("sync wait app --for 2").exits(1).stderr, "names version 1 now");
 }

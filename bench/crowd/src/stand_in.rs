@@ -1,6 +1,6 @@
 //! An agent that is light enough for thousands to share a process. It has the real agent's link and
 //! core, so it enrols, moves between relays and checks its grants as any agent does. Its policy denies
-//! every job but a ping, and its journal is kept nowhere.
+//! every job but a ping and those as `stand-in`, and its journal is kept nowhere.
 
 use anyhow::{Context, bail};
 use covey_agent::{Config, Connection, FACTS_EVERY};
@@ -10,7 +10,7 @@ use covey_report::Outcome;
 use tokio::time::{Instant, interval_at};
 
 pub(crate) async fn run(mut config: Config) -> anyhow::Result<()> {
-    config.policy = "run_as = []".parse()?;
+    config.policy = "run_as = ['stand-in']".parse()?;
     let (mut connection, core_config, keys) = Connection::open(&config).await?;
     let mut core = Agent::new(covey_base::now(), core_config, keys, StoredJournal::fresh())?;
     let mut facts_due = interval_at(Instant::now() + FACTS_EVERY, FACTS_EVERY);

@@ -157,6 +157,14 @@ impl std::fmt::Display for SyncHostState {
 }
 
 impl SyncInfo {
+    /// Why a wait for another version has failed.
+    pub fn tag_has_moved(&self) -> String {
+        format!(
+            "{} names version {} now, which is not the one that was waited for",
+            self.artifact, self.version
+        )
+    }
+
     /// How the sync stands, in words.
     pub fn summary(&self) -> String {
         let Self { name, state, current, hosts, version, failed, .. } = self;

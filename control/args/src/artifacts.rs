@@ -42,6 +42,9 @@ pub struct TagArgs {
 #[derive(Args)]
 pub struct SyncWaitArgs {
     pub name: String,
+    /// Fail unless the tag names this version [default: the one that it names when the wait begins]
+    #[arg(long = "for", value_name = "VERSION")]
+    pub version: Option<String>,
     /// Fail if it is not current within this time [default: no limit]
     #[arg(short = 'u', value_name = "TIME", value_parser = covey_types::parse_duration)]
     pub limit: Option<std::time::Duration>,

@@ -52,7 +52,7 @@ pub struct StepRequest {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum StepAction {
     Tag { reference: String, tag: String },
-    WaitForSync { name: String, limit_ms: Option<u64> },
+    WaitForSync { name: String, version: Option<String>, limit_ms: Option<u64> },
 }
 
 /// What a step needs of the client.
@@ -151,10 +151,11 @@ impl Command {
                 Default::default()
             }
             Verb::SyncWait => {
-                let SyncWaitArgs { name, limit } =
+                let SyncWaitArgs { name, version, limit } =
                     SyncWaitArgs::from_arg_matches(&matches).map_err(explain)?;
                 action = Some(StepAction::WaitForSync {
                     name,
+                    version,
                     limit_ms: limit.map(|it| it.as_millis() as u64),
                 });
                 Default::default()

@@ -1,5 +1,6 @@
 //! An artifact: how users name one, and what a daemon needs in order to fetch one.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
@@ -39,6 +40,8 @@ pub struct ArtifactSource {
     pub is_prefetch: bool,
     /// The sync that has made the push. Hosts remove what that sync's earlier pushes have left, and this one lacks.
     pub sync: Option<JobId>,
+    /// The names of the other syncs on these hosts, by their keys. Only a host can tell whether two destinations are one.
+    pub other_syncs: BTreeMap<JobId, String>,
 }
 
 /// `NAME:VERSION`, `NAME:TAG`, or `NAME` alone.

@@ -45,7 +45,7 @@ pub struct Platform {
 pub struct Manifest {
     #[serde(default)]
     pub manifests: Vec<Descriptor>,
-    config: Option<Descriptor>,
+    pub config: Option<Descriptor>,
     layers: Option<Vec<Descriptor>>,
 }
 

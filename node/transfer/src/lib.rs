@@ -42,7 +42,7 @@ use covey_wire::{PayloadHello, Peer};
 pub use acceptor::PayloadAcceptor;
 pub use artifacts::{
     ArtifactReader, ArtifactStore, InstallJob, Lease, NewArtifact, Put, Sealed, StoreLimits,
-    install, put_local,
+    SyncOnHost, install, put_local,
 };
 pub use bridge::{Bridges, CacheLimits};
 pub use destination::{CommitHistory, remove_abandoned};

@@ -64,7 +64,11 @@ impl Walk<'_> {
             StartResult::Done { note } => {
                 self.write(key, record.ended(StepStatus::Ok, None), |step| step.note = Some(note))
             }
-            StartResult::Waiting { note } => self.write(key, record, |step| step.note = Some(note)),
+            StartResult::Waiting { note, version } => {
+                self.write(key, Record { awaited: Some(version), ..record }, |step| {
+                    step.note = Some(note)
+                })
+            }
             StartResult::Busy => self.wake_at(self.now.plus_ms(BUSY_RETRY_MS)),
             StartResult::Refused(error) => {
                 self.write(key, record.ended(StepStatus::Failed, Some(error)), |_| ())
@@ -98,13 +102,16 @@ impl Walk<'_> {
         if self.is_stopped(key) {
             return self.write(key, record.ended(StepStatus::Cancelled, None), |_| ());
         }
-        let error = match (self.context.start(start), limit_ms) {
+        let error = match (
+            self.context.start(StepStart { awaited: record.awaited.clone(), ..start }),
+            limit_ms,
+        ) {
             (StartResult::Done { note }, _) => {
                 return self
                     .write(key, record.ended(StepStatus::Ok, None), |step| step.note = Some(note));
             }
             (StartResult::Refused(error), _) => error,
-            (StartResult::Waiting { note }, Some(limit_ms))
+            (StartResult::Waiting { note, .. }, Some(limit_ms))
                 if self.now >= record.began.plus_ms(limit_ms) =>
             {
                 format!("it was not current within {}: {note}", format_duration(limit_ms))

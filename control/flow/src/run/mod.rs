@@ -52,6 +52,8 @@ pub struct StepStart {
     pub request: JobRequest,
     /// What the master is to do in place of `request`.
     pub action: Option<crate::StepAction>,
+    /// The version that the action waits for, if it is being asked again.
+    pub awaited: Option<String>,
     /// On a further try, the hosts to run on in place of the request's selection.
     pub only: Option<Vec<HostId>>,
     /// The hosts of each `@step:LABEL:STATUS` in the request, by label and status.
@@ -101,6 +103,7 @@ pub enum StartResult {
     /// What the step's action waits for has yet to come about.
     Waiting {
         note: String,
+        version: String,
     },
     /// The user's quota is used up for now, so the step is tried again shortly.
     Busy,

@@ -68,6 +68,9 @@ pub(super) struct Record {
     pub(super) due: Option<Timestamp>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) job: Option<JobId>,
+    /// The version that the step's action waits for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) awaited: Option<String>,
     /// The index of the arm that an `if` has chosen.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) arm: Option<usize>,

@@ -67,7 +67,7 @@ impl Values<'_> {
         }
         let step = self.flow.steps[self.key.step].name.clone();
         Ok(PreparedStep {
-            start: StepStart { step, sets, request, action, only: None, unset },
+            start: StepStart { step, sets, request, action, awaited: None, only: None, unset },
             client_values,
         })
     }

@@ -53,7 +53,11 @@ impl StepStarter<'_, '_> {
         submit_job(self.env, &caller, &start.request, Origin::Step(step))
     }
 
-    fn act(&mut self, action: &StepAction) -> Result<StartResult, ApiError> {
+    fn act(
+        &mut self,
+        action: &StepAction,
+        awaited: Option<&String>,
+    ) -> Result<StartResult, ApiError> {
         let caller = self.caller()?;
         let JobEnv { cx, hosts, access, artifacts, syncs, .. } = self.env;
         match action {
@@ -61,12 +65,16 @@ impl StepStarter<'_, '_> {
                 artifacts.catalog.tag(cx, &caller.user, reference, tag)?;
                 Ok(StartResult::Done { note: format!("{reference} has the tag {tag}") })
             }
-            StepAction::WaitForSync { name, .. } => {
+            StepAction::WaitForSync { name, version, .. } => {
                 let view = SyncView { hosts, access, catalog: &artifacts.catalog };
                 let info = syncs.find_visible(view.catalog, &caller, name)?.describe(cx, view);
+                let has_moved = version.as_ref().or(awaited).is_some_and(|it| *it != info.version);
                 Ok(match info.state {
+                    _ if has_moved => StartResult::Refused(info.tag_has_moved()),
                     SyncState::Current => StartResult::Done { note: info.summary() },
-                    SyncState::Rolling => StartResult::Waiting { note: info.summary() },
+                    SyncState::Rolling => {
+                        StartResult::Waiting { note: info.summary(), version: info.version }
+                    }
                     SyncState::Failed | SyncState::Halted | SyncState::Paused => {
                         StartResult::Refused(info.summary())
                     }
@@ -100,7 +108,7 @@ impl FlowContext for StepStarter<'_, '_> {
     fn start(&mut self, start: StepStart) -> StartResult {
         if let Some(action) = &start.action {
             return self
-                .act(action)
+                .act(action, start.awaited.as_ref())
                 .unwrap_or_else(|error| StartResult::Refused(self.report(&start.step, &error)));
         }
         match self.submit(&start) {

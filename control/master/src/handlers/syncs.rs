@@ -54,6 +54,7 @@ pub(super) fn add(
     let place = Place::of(&job, (!named.is_folder()).then_some(&named.name));
     let record = SyncRecord {
         target: Release { number: 1, artifact: named.id(), version: named.version.clone() },
+
         id: cx.next_job_id(),
         name: name.clone(),
         user: caller.name().into(),
@@ -93,7 +94,7 @@ pub(super) fn add(
     cx.audit(caller.name(), AuditAction::Change, None, &detail);
     let (syncs, view) = state.syncs();
     syncs.add(cx, view, record)?;
-    Ok(syncs.find_own(caller, &name)?.describe(cx, view))
+    Ok(syncs.find_own(view.catalog, caller, &name)?.describe(cx, view))
 }
 
 /// The hosts' files stay as they are.
@@ -104,7 +105,7 @@ pub(super) fn remove(
     name: &str,
 ) -> Result<SyncInfo, ApiError> {
     let (syncs, view) = state.syncs();
-    let sync = syncs.find_own(caller, name)?;
+    let sync = syncs.find_own(view.catalog, caller, name)?;
     let (id, info) = (sync.record().id, sync.describe(cx, view));
     stop_jobs(state, cx, id, "its sync was removed", |_, job| {
         job.sync.is_some_and(|it| it.task != SyncTask::Command)
@@ -123,7 +124,7 @@ pub(super) fn set_paused(
     is_paused: bool,
 ) -> Result<SyncInfo, ApiError> {
     let (syncs, view) = state.syncs();
-    let SyncRecord { id, user, .. } = syncs.find_own(caller, name)?.record();
+    let SyncRecord { id, user, .. } = syncs.find_own(view.catalog, caller, name)?.record();
     if is_paused {
         syncs.update(cx, *id, |sync, cx| sync.pause(cx, format!("by {}", caller.name())));
     } else {
@@ -132,7 +133,7 @@ pub(super) fn set_paused(
     }
     let verb = if is_paused { "paused" } else { "resumed" };
     cx.audit(caller.name(), AuditAction::Change, None, &format!("{verb} the sync {name}"));
-    Ok(syncs.find_own(caller, name)?.describe(cx, view))
+    Ok(syncs.find_own(view.catalog, caller, name)?.describe(cx, view))
 }
 
 /// Stops the jobs that a sync no longer wants, and starts those that it needs.

@@ -77,7 +77,10 @@ pub(crate) fn answer(
             )
         }
         Query::ListSyncHosts(it) => Reply::ListSyncHosts(
-            state.syncs.find_own(&it.caller, &it.name)?.describe_hosts(&state.hosts),
+            state
+                .syncs
+                .find_own(&state.artifacts.catalog, &it.caller, &it.name)?
+                .describe_hosts(&state.hosts),
         ),
         Query::SearchHosts(it) => {
             Reply::SearchHosts(hosts::search(cx, &state.hosts, &it.caller, &it.search)?)

@@ -143,6 +143,12 @@ pub(crate) fn submit_job(
     {
         artifact.is_prefetch = sync.part.task == SyncTask::Prefetch;
         artifact.sync = Some(sync.key);
+        let others = env
+            .syncs
+            .iter()
+            .filter(|it| it.record().id != sync.part.sync && it.occupies_any(sync.hosts));
+        artifact.other_syncs =
+            others.map(|it| (it.record().key(), it.record().name.clone())).collect();
     }
     if let Origin::Api { upload_error: Some(error), .. } = &origin {
         return Err(ApiError::invalid(error));

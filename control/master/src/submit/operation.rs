@@ -66,7 +66,13 @@ pub(super) fn build(
                     "--delete needs a folder, and {reference} is a file"
                 )));
             }
-            let artifact = Some(ArtifactSource { id, family, is_prefetch: false, sync: None });
+            let artifact = Some(ArtifactSource {
+                id,
+                family,
+                is_prefetch: false,
+                sync: None,
+                other_syncs: Default::default(),
+            });
             Ok(Operation::Push(Push {
                 artifact,
                 shape: Some(shape),

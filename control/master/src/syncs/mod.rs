@@ -90,8 +90,19 @@ impl Syncs {
     }
 
     /// Finds a sync that the caller may change, and whose hosts they may see.
-    pub(crate) fn find_own(&self, caller: &Caller, name: &str) -> Result<&Sync, ApiError> {
-        self.find(name, |sync| caller.owns(&sync.record().user))
+    pub(crate) fn find_own(
+        &self,
+        catalog: &Catalog,
+        caller: &Caller,
+        name: &str,
+    ) -> Result<&Sync, ApiError> {
+        match self.find_visible(catalog, caller, name)? {
+            sync if caller.owns(&sync.record().user) => Ok(sync),
+            sync => Err(ApiError::forbidden(format!(
+                "only {} or an admin may change the sync {name}, or see its hosts",
+                sync.record().user
+            ))),
+        }
     }
 
     /// Like [`Self::find_own`], and the publisher of its artifact may see how it stands too.
@@ -101,7 +112,12 @@ impl Syncs {
         caller: &Caller,
         name: &str,
     ) -> Result<&Sync, ApiError> {
-        self.find(name, |sync| sync.is_visible_to(catalog, caller))
+        let missing = ApiError::not_found(format!("there is no sync named {name}"));
+        match self.named(name) {
+            Some(sync) if sync.is_visible_to(catalog, caller) => Ok(sync),
+            Some(_) => Err(missing.masking("it is another user's")),
+            None => Err(missing),
+        }
     }
 
     /// The syncs that would undo the work of one at this place, on any host that they shared.
@@ -247,19 +263,11 @@ impl Syncs {
         self.update(cx, id, |sync, cx| {
             let rights =
                 view.access.users.named(&sync.record().user).map_or(&[][..], |user| &user.rights);
+            sync.note_errors(cx, view.hosts, among);
             if sync.choose_members(cx, inventory, &Scope::new(rights, inventory), among) {
                 wake_soon(cx, sync);
             }
         });
-    }
-
-    fn find(&self, name: &str, may_see: impl Fn(&Sync) -> bool) -> Result<&Sync, ApiError> {
-        let missing = ApiError::not_found(format!("there is no sync named {name}"));
-        match self.named(name) {
-            Some(sync) if may_see(sync) => Ok(sync),
-            Some(_) => Err(missing.masking("it is another user's")),
-            None => Err(missing),
-        }
     }
 
     fn ids_where(&self, test: impl Fn(&Sync) -> bool) -> Vec<JobId> {

@@ -20,7 +20,7 @@ pub(super) struct Tally {
     pub(super) under_way: u32,
     /// Given the target, and failed or offline.
     pub(super) errors: u32,
-    /// Online hosts that have failed, whatever they were given.
+    /// Online hosts that have failed, whatever they were given, and those that have left as errors.
     pub(super) failed: u32,
     /// Online hosts that are installing or running the command, whatever they were given.
     pub(super) busy: usize,
@@ -47,7 +47,12 @@ impl Tally {
         hosts: &Hosts,
         now: Timestamp,
     ) -> Self {
-        let mut tally = Self::default();
+        let departed = record.rollout.iter().flat_map(|it| &it.departed_errors);
+        let is_away = |&&host: &&HostId| {
+            members.get(host).is_none() || hosts.registry.drain_of(host, now).is_some()
+        };
+        let departed = departed.filter(is_away).count() as u32;
+        let mut tally = Self { errors: departed, failed: departed, ..Self::default() };
         for row in
             members.unsettled().filter(|row| hosts.registry.drain_of(row.host, now).is_none())
         {

@@ -114,6 +114,15 @@ impl Sync {
         self.members.get(host).is_some_and(|row| row.version.is_some() || row.job.is_some())
     }
 
+    pub(crate) fn occupies_any(&self, hosts: &[HostId]) -> bool {
+        let mut own = self.member_hosts();
+        if hosts.len() <= self.members.all().len() {
+            hosts.iter().any(|&host| self.occupies(host))
+        } else {
+            own.any(|host| hosts.binary_search(&host).is_ok() && self.occupies(host))
+        }
+    }
+
     pub(crate) fn is_visible_to(&self, catalog: &Catalog, caller: &Caller) -> bool {
         caller.owns(&self.record.user)
             || catalog.name(&self.name).is_some_and(|it| it.owner == caller.name())
@@ -167,6 +176,7 @@ impl Sync {
             if matches!(rollout.prefetch, Prefetch::Refused(_)) {
                 rollout.prefetch = Prefetch::Due;
             }
+            rollout.departed_errors.clear();
             if rollout.wave_ended_at.is_some() && !was_paused {
                 rollout::open_wave(rollout, &self.pace, self.members.all().len());
             }
@@ -189,6 +199,7 @@ impl Sync {
                 version: named.version.clone(),
             };
             self.members.set_target(named.id());
+
             self.behind_since = None;
             self.begin_rollout(cx, view);
         }
@@ -227,6 +238,37 @@ impl Sync {
             self.pass(cx);
         }
         self.wake(cx);
+    }
+
+    /// To set a failed host aside must not let the release go on to the next one. Call it before hosts leave the selection.
+    pub(super) fn note_errors(
+        &mut self,
+        cx: &mut Context,
+        hosts: &Hosts,
+        among: Option<&BTreeSet<HostId>>,
+    ) {
+        let SyncRecord { rollout: Some(rollout), target, .. } = &mut self.record else { return };
+        let is_error = |row: &&SyncHostRecord| {
+            row.release == target.number
+                && !row.is_at(target.artifact)
+                && (row.failure.is_some() || !hosts.is_online(row.host))
+        };
+        let count = rollout.departed_errors.len();
+        match among {
+            Some(among) => rollout.departed_errors.extend(
+                among
+                    .iter()
+                    .filter_map(|&host| self.members.get(host))
+                    .filter(is_error)
+                    .map(|row| row.host),
+            ),
+            None => rollout
+                .departed_errors
+                .extend(self.members.unsettled().filter(is_error).map(|row| row.host)),
+        }
+        if rollout.departed_errors.len() > count {
+            self.save(cx);
+        }
     }
 
     /// Works the selection out again, for the hosts of `among` or for all. Returns whether any of those is, or was, a member.
@@ -385,7 +427,11 @@ impl Sync {
             artifact: format!("{}:{}", self.name, self.label),
             dest: self.request.as_push().and_then(|push| push.dest.clone()).unwrap_or_default(),
             every_seconds: every_ms.map(|ms| ms as f64 / 1000.0),
-            version: target.version,
+            // A flow asks in the very turn in which it has moved the tag.
+            version: view
+                .catalog
+                .resolve(&self.name, &self.label)
+                .map_or(target.version, |it| it.version.clone()),
             passed_version: passed.map(|it| it.version),
             hosts: self.members.all().len() as u32,
             current: self.members.count_current() as u32,
@@ -417,7 +463,7 @@ impl Sync {
     fn state(&self, cx: &Context, view: SyncView, tally: &Tally) -> (SyncState, Option<String>) {
         let halted = |why: String| (SyncState::Halted, Some(why));
         let rolling = |why: &str| (SyncState::Rolling, Some(why.into()));
-        let resume = format!("`covey sync resume {}`", self.record.name);
+        let resume = format!("`covey sync resume {}` as {}", self.record.name, self.record.user);
         if let Some(why) = &self.record.pause {
             return (SyncState::Paused, Some(why.clone()));
         }

@@ -1,9 +1,9 @@
-use covey_api_types::{SyncRequest, SyncState};
+use covey_api_types::{DrainRequest, SyncRequest, SyncState};
 use covey_report::Outcome;
 use covey_types::JobId;
 use serde_json::{Value, json};
 
-use crate::api::request::{AddSync, PauseSync, ShowSync, TagArtifact};
+use crate::api::request::{AddSync, DrainHosts, PauseSync, ShowSync, TagArtifact};
 use crate::store::SyncTask;
 use crate::testing::*;
 
@@ -117,4 +117,18 @@ fn a_lost_version_that_is_put_again_is_no_new_release() {
     assert_eq!(fleet.put_as(1, JobId(9)), JobId(9));
     assert_eq!(run_jobs(&mut fleet, &Outcome::ok()), "");
     assert_eq!(state(&mut fleet), SyncState::Current);
+}
+
+#[test]
+fn to_drain_the_failed_host_does_not_lift_a_halt() {
+    let mut fleet = with_sync(&json!({"batch": [1]}));
+    release(&mut fleet, 2);
+    run_jobs(&mut fleet, &Outcome::ok());
+    run_jobs(&mut fleet, &Outcome::failed("it is broken"));
+    let request = DrainRequest { hosts: "web1".into(), reason: None, for_seconds: None };
+    fleet.ask(DrainHosts { caller: admin(), request }).unwrap();
+    assert_eq!(run_jobs(&mut fleet, &Outcome::ok()), "");
+    assert_eq!(state(&mut fleet), SyncState::Halted);
+    resume(&mut fleet);
+    assert_eq!(run_jobs(&mut fleet, &Outcome::ok()), "web2 installs 2");
 }

@@ -10,7 +10,7 @@ use covey_pki::PublicKey;
 use covey_report::{Outcome, Reason};
 use covey_spec::{ArtifactSource, Push};
 use covey_transfer::{
-    InstallJob, ReceiveJob, Receiver, ReceiverEvent, ReceiverInput, StagingWatch,
+    InstallJob, ReceiveJob, Receiver, ReceiverEvent, ReceiverInput, StagingWatch, SyncOnHost,
 };
 use covey_types::JobId;
 
@@ -150,8 +150,12 @@ fn spawn_receiver(transfers: &Transfers, prepared: Prepared<Push>) -> anyhow::Re
         });
     };
     let spawned = match artifact {
-        Some((content, ArtifactSource { is_prefetch, sync, .. })) => {
-            let sync = sync.map(|key| (key, transfers.syncs_folder()));
+        Some((content, ArtifactSource { is_prefetch, sync, other_syncs, .. })) => {
+            let sync = sync.map(|key| SyncOnHost {
+                key,
+                others: other_syncs,
+                folder: transfers.syncs_folder(),
+            });
             covey_transfer::install(
                 &transfers.artifacts,
                 InstallJob { receive, content, is_prefetch, sync },

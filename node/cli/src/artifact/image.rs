@@ -80,6 +80,7 @@ fn copy_blobs(
         &to.join(oci::INDEX_FILE),
         json!({"schemaVersion": 2, "manifests": [root]}).to_string().as_bytes(),
     )?;
+    let root_path = to.join(oci::blob_path(&root.digest)?);
     let (mut copied, mut uncopied) = (BTreeSet::new(), vec![root]);
     while let Some(blob) = uncopied.pop() {
         if !copied.insert(blob.digest.clone()) {
@@ -120,6 +121,14 @@ fn copy_blobs(
             );
         }
     }
+    // An image that is no index has its platform in its configuration.
+    if let Some(config) = read_manifest(&root_path)?.config.filter(|_| !platforms.is_empty()) {
+        let own: oci::Platform = read_json(&to.join(oci::blob_path(&config.digest)?))
+            .context("it does not say what its platform is")?;
+        if let Some(missing) = platforms.iter().find(|wanted| !own.is(wanted)) {
+            bail!("it has no image for {missing}");
+        }
+    }
     Ok(())
 }
 
@@ -140,6 +149,10 @@ impl Origin {
 }
 
 fn read_manifest(path: &Path) -> anyhow::Result<Manifest> {
+    read_json(path)
+}
+
+fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
     let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
     serde_json::from_reader(io::BufReader::new(file.take(oci::MAX_MANIFEST_BYTES)))
         .with_context(|| format!("{} is not a manifest", path.display()))

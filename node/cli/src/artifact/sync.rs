@@ -217,7 +217,7 @@ async fn show(client: &Client, OneSync { name, format }: OneSync) -> anyhow::Res
 
 async fn wait(
     client: &Client,
-    SyncWaitArgs { name, limit }: SyncWaitArgs,
+    SyncWaitArgs { name, mut version, limit }: SyncWaitArgs,
     format: Format,
     reconnect_for: Duration,
 ) -> anyhow::Result<Exit> {
@@ -226,8 +226,15 @@ async fn wait(
     let (mut last_answer, mut last_report) = (began, String::new());
     let info = loop {
         let left = limit.map_or(Duration::MAX, |limit| limit.saturating_sub(began.elapsed()));
-        match client.sync(&name, left.min(REPORT_EVERY)).await {
-            Ok(info) if info.state != SyncState::Rolling || left <= REPORT_EVERY => break info,
+        let wait = if version.is_some() { left.min(REPORT_EVERY) } else { Duration::ZERO };
+        match client.sync(&name, wait).await {
+            Ok(info) if *version.get_or_insert_with(|| info.version.clone()) != info.version => {
+                print(&info, format)?;
+                note(plain_text(&format!("covey: {}", info.tag_has_moved())));
+                return Ok(Exit::SomeNotOk);
+            }
+            Ok(info) if info.state != SyncState::Rolling || left <= wait => break info,
+            Ok(_) if wait.is_zero() => {}
             Ok(info) => {
                 last_answer = Instant::now();
                 if !format.json
@@ -247,16 +254,20 @@ async fn wait(
         }
     };
     print(&info, format)?;
+    if info.state == SyncState::Rolling {
+        note("covey: the time of -u is up, and the sync goes on");
+    }
     // The artifact's publisher may see how a sync stands, and not its hosts.
     if info.failed > 0
         && let Ok(hosts) = hosts_of(client, &name).await
     {
-        for SyncHost { host, error, .. } in hosts
+        for SyncHost { host, error, job, .. } in hosts
             .into_iter()
             .filter(|it| it.state == SyncHostState::Failed)
             .take(MAX_FAILURES_SHOWN)
         {
-            note(plain_text(&format!("{host}: {}", error.unwrap_or_default())));
+            let hint = job.map(|job| format!("; see `covey job output {job}`")).unwrap_or_default();
+            note(plain_text(&format!("{host}: {}{hint}", error.unwrap_or_default())));
         }
     }
     Ok(if info.state == SyncState::Current { Exit::Ok } else { Exit::SomeNotOk })

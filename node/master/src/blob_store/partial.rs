@@ -56,6 +56,25 @@ impl Resumable<'_> {
         })
     }
 
+    /// Remembers the hash that a part has declared for the whole, and returns the one that holds. Call it after [`Self::open_at`].
+    pub(crate) fn declared_hash(
+        &self,
+        offset: u64,
+        given: Option<String>,
+    ) -> Result<Option<String>, ApiError> {
+        let path = self.path()?.with_extension("blake3");
+        match &given {
+            Some(hash) => std::fs::write(
+                &path,
+                hash.chars().take(2 * blake3::OUT_LEN + 1).collect::<String>(),
+            )
+            .map_err(cannot_store)?,
+            None if offset == 0 => _ = std::fs::remove_file(&path),
+            None => return Ok(std::fs::read_to_string(&path).ok()),
+        }
+        Ok(given)
+    }
+
     fn path(&self) -> Result<PathBuf, ApiError> {
         Ok(self.blob_store.make_folder(FOLDER)?.join(format!(
             "{}-{}",

@@ -1,6 +1,6 @@
 //! Writes an artifact to a destination, as a push would, while the store may still be fetching it.
 
-use std::path::PathBuf;
+use super::claims::{Claim, SyncOnHost};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -10,7 +10,6 @@ use covey_chunking::{Payload, PieceIndex, VerifiedPiece};
 use covey_report::{Outcome, Status};
 use covey_spec::ArtifactContent;
 use covey_swarm::HashBook;
-use covey_types::JobId;
 
 use super::content::Content;
 use super::installed::{InstalledPaths, Paths};
@@ -33,8 +32,8 @@ pub struct InstallJob {
     pub receive: ReceiveJob,
     pub content: ArtifactContent,
     pub is_prefetch: bool,
-    /// The sync whose push this is, and the folder in which syncs' paths are remembered.
-    pub sync: Option<(JobId, PathBuf)>,
+    /// The sync whose push this is.
+    pub sync: Option<SyncOnHost>,
 }
 
 struct Install {
@@ -150,14 +149,15 @@ impl Install {
         let remembers = !write_options.removes() || payload.manifest().is_one_file();
         let sync = self.job.sync.as_ref().filter(|_| remembers);
         let installed = sync
-            .map(|(sync, folder)| InstalledPaths::read(folder, *sync, dest, payload.manifest()))
+            .map(|sync| InstalledPaths::read(&sync.folder, sync.key, dest, payload.manifest()))
             .transpose()?;
         let stale = installed.as_ref().map(|it| it.stale.clone());
         let installed = installed.filter(|_| !write_options.dry_run);
         installed.as_ref().map(InstalledPaths::begin).transpose()?;
         // The store's files are open by now, and the job's user could not have opened them.
-        let as_user = || self.write_as_user(&mut pieces, payload, stale, history);
-        let committed = std::thread::scope(|scope| {
+        let claims = self.job.sync.iter().flat_map(SyncOnHost::claims_of_others).collect();
+        let as_user = || self.write_as_user(&mut pieces, payload, stale, claims, history);
+        let (committed, claim) = std::thread::scope(|scope| {
             let thread =
                 std::thread::Builder::new().name("install".into()).spawn_scoped(scope, as_user);
             thread
@@ -166,6 +166,9 @@ impl Install {
                 .ok()
                 .context("the install has crashed")?
         })?;
+        if let Some(sync) = self.job.sync.as_ref().filter(|_| !write_options.dry_run) {
+            sync.record(&claim)?;
+        }
         if let Some(Err(error)) =
             installed.filter(|_| committed.outcome.status == Status::Ok).map(InstalledPaths::finish)
         {
@@ -179,8 +182,9 @@ impl Install {
         pieces: &mut Pieces,
         payload: Payload,
         stale: Option<Paths>,
+        claims: Vec<(&str, Claim)>,
         history: &Arc<HistoryEntry>,
-    ) -> anyhow::Result<Committed> {
+    ) -> anyhow::Result<(Committed, Claim)> {
         let job = &self.job.receive;
         let report = self.inbox.report.clone();
         let size_bytes = payload.descriptor().data_bytes;
@@ -199,8 +203,12 @@ impl Install {
             staged_at: Box::new(move |path| report(ReceiverEvent::Staging(path))),
         };
         let destination = Destination::open(payload, options)?;
+        let claim = Claim::new(destination.real_path(), destination.removes_all_else());
         let target = FileTarget { destination, book: pieces.book() };
-        let committed = self.fill(&target, pieces).and_then(|()| target.commit());
+        let committed = claim
+            .check_against(&claims)
+            .and_then(|()| self.fill(&target, pieces))
+            .and_then(|()| target.commit());
         let committed = committed
             .map_err(|error| target.check_not_superseded().err().map_or(error, Into::into));
         target.close(false);
@@ -208,7 +216,7 @@ impl Install {
         committed.outcome.size_bytes = (committed.outcome.status == Status::Ok
             && !job.write_options.dry_run)
             .then_some(size_bytes);
-        Ok(committed)
+        Ok((committed, claim))
     }
 
     /// Compares the destination, and then stages what it lacks.

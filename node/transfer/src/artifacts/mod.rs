@@ -15,6 +15,7 @@
 
 mod base;
 mod catalog;
+mod claims;
 mod content;
 mod fetch;
 mod install;
@@ -32,6 +33,7 @@ mod tests;
 mod writer;
 
 pub use self::catalog::StoreLimits;
+pub use self::claims::SyncOnHost;
 pub use self::install::{InstallJob, install};
 pub use self::lease::Lease;
 pub use self::put::{NewArtifact, Put, Sealed, put_local};

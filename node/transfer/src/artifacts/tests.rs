@@ -68,7 +68,11 @@ impl Daemon {
             receive,
             content: content.clone(),
             is_prefetch: false,
-            sync: Some((JobId(1), self.path("syncs"))),
+            sync: Some(SyncOnHost {
+                key: JobId(1),
+                others: Default::default(),
+                folder: self.path("syncs"),
+            }),
         };
         let (sender, ends) = mpsc::channel();
         let report = move |event| {

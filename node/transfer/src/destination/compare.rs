@@ -138,10 +138,9 @@ impl Destination {
         let owner = self.wanted().owner_of(id);
         let mut meta = self.wanted().meta(id);
         let kind = manifest.entry(id).kind;
-        let deletes_all = write_options.delete && self.stale.is_none();
-        let is_cleared = id > 0
-            && self.wanted().is_sent(manifest.entry(id).parent)
-            && (write_options.atomic || (deletes_all && self.filter.is_empty()));
+
+        let is_cleared =
+            id > 0 && self.wanted().is_sent(manifest.entry(id).parent) && self.removes_all_else();
         // What would be in a push's way is only one more difference to a `verify`.
         let clears = is_cleared || write_options.verify;
         let is_mount = |(folder, name): (&Folder, &[u8])| folder.is_mount(name);
@@ -180,8 +179,11 @@ impl Destination {
                 EXISTS | shared | device
             }
             (_, Type::Folder) if !clears && !self.holds_only_stale(id, dest)? => {
-                let advice =
-                    if id > 0 && !deletes_all { "; remove it, or give --delete" } else { "" };
+                let advice = if id > 0 && (!write_options.delete || self.stale.is_some()) {
+                    "; remove it, or give --delete"
+                } else {
+                    ""
+                };
                 return Err(io::Error::other(format!("a folder has that name{advice}")));
             }
             (Kind::Folder { .. }, _) | (_, Type::Folder) => return Ok(BLOCKED),

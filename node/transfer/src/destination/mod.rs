@@ -277,6 +277,17 @@ impl Destination {
         Ok(destination)
     }
 
+    /// Where the root lands, with no symlink in the path.
+    pub(crate) fn real_path(&self) -> &std::path::Path {
+        &self.location.real
+    }
+
+    /// Whether the commit removes all that the source lacks, and spares nothing.
+    pub(crate) fn removes_all_else(&self) -> bool {
+        self.write_options.atomic
+            || (self.write_options.delete && self.stale.is_none() && self.filter.is_empty())
+    }
+
     pub(crate) fn write(&self, piece: &VerifiedPiece) -> anyhow::Result<()> {
         if self.write_options.dry_run {
             self.compare_piece(piece);

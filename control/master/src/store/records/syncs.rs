@@ -3,6 +3,7 @@
 use covey_spec::{ArtifactId, StoredRequest};
 use covey_types::{HostId, JobId, Timestamp};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SyncRecord {
@@ -44,6 +45,8 @@ pub struct SyncRollout {
     pub allowed: u32,
     /// How many hosts have had their turn.
     pub started: u32,
+    /// The hosts that have counted as errors, and have since been drained or have left the selection. They go on counting.
+    pub departed_errors: BTreeSet<HostId>,
     /// Present during the pause after a wave.
     #[serde(rename = "wave_ended_ms")]
     pub wave_ended_at: Option<Timestamp>,

@@ -111,7 +111,9 @@ pub(crate) async fn put(
     };
     let target = PutTarget::Version { reference: reference.clone(), copies: query.copies };
     let publisher = Publisher::begin(&context.node, &context.leader, caller, target).await?;
-    let mut upload = block_in_place(|| resumable.open_at(part.map_or(0, |it| it.first)))?;
+    let offset = part.map_or(0, |it| it.first);
+    let mut upload = block_in_place(|| resumable.open_at(offset))?;
+    let declared = block_in_place(|| resumable.declared_hash(offset, query.blake3))?;
     receive(&mut upload, body).await?;
     match part.map(|it| it.total_bytes) {
         Some(total_bytes) if upload.size_bytes() < total_bytes => {
@@ -123,7 +125,7 @@ pub(crate) async fn put(
         _ => {}
     }
     let (staged, _, hash) = block_in_place(|| upload.end(contents))?;
-    if query.blake3.is_some_and(|wanted| !wanted.eq_ignore_ascii_case(&hash.to_hex())) {
+    if declared.is_some_and(|wanted| !wanted.eq_ignore_ascii_case(&hash.to_hex())) {
         return Err(ApiError::invalid(format!("the bytes that came have the BLAKE3 {hash}, and not the one given; upload them again from the start")).into());
     }
     Ok(Uploaded::Whole(publisher.replicate_local(staged.path()).await?.publish().await?.into()))
