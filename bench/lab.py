@@ -147,6 +147,9 @@ class Lab:
             raise RuntimeError("a copy differs from the payload")
         shutil.rmtree(self.folder / "copies")
 
+    def namespace_ids(self) -> set[int]:
+        return {Path("/run/netns", self._namespace(it)).stat().st_ino for it in self.machines}
+
     def _namespace(self, machine: str) -> str:
         return f"{self.folder.name}-{machine}"
 

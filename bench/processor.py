@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import median
 
@@ -34,3 +34,12 @@ class Load:
 
     def median_share(self) -> float:
         return median(self.shares)
+
+
+def processes_of(program: Path) -> list[int]:
+    pids = []
+    for exe in Path("/proc").glob("[0-9]*/exe"):
+        with suppress(OSError):
+            if exe.samefile(program):
+                pids.append(int(exe.parent.name))
+    return pids

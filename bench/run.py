@@ -20,6 +20,7 @@ from lab import open_lab
 from masters import election, restart, soak
 from processor import Load
 from reports import history, search, stats
+from services import cold, packing, placements, serving, start
 from simulations import faults, million, simulated, staggered, zoned
 from syncs import inserted, unchanged
 from terminals import shell
@@ -153,8 +154,9 @@ def main() -> int:
     simulations = (simulated, zoned, staggered, million, faults)
     backups = (archive, dump, piped, long_dump, verify, collect)
     artifacts, builds = (artifact, roomy_artifact, switch, idle, registry), (beside, master)
-    groups = (pushes, transfers, backups, artifacts, commands, zones, masters, simulations, builds)
-    cases = {case.__name__: case for group in groups for case in group}
+    services = (start, cold, serving, placements, packing)
+    groups = (pushes, transfers, backups, artifacts, services, commands, zones, masters)
+    cases = {case.__name__: case for group in (*groups, simulations, builds) for case in group}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(cases)}")
     parser.add_argument("--runs", type=int, default=3, help="how many runs a median is of")
@@ -162,7 +164,8 @@ def main() -> int:
     chosen = args.cases or list(cases)
     if unknown := set(chosen) - set(cases):
         parser.error(f"there is no case named {', '.join(unknown)}")
-    if os.geteuid() != 0 and not set(chosen) <= {"simulated", "zoned", "staggered", "faults"}:
+    unprivileged = {"simulated", "zoned", "staggered", "faults", "placements", "packing"}
+    if os.geteuid() != 0 and not set(chosen) <= unprivileged:
         parser.error("making network namespaces needs root")
 
     missed = False

@@ -9,3 +9,4 @@ mod jobs;
 mod security;
 mod support;
 mod transfers;
+mod workloads;

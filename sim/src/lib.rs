@@ -2,5 +2,6 @@
 //! the pure crates, and model only what lies outside them.
 
 pub mod fleet;
+pub mod packing;
 pub mod push;
 mod queue;

@@ -1,6 +1,8 @@
 //! Runs one simulation, and prints its figures as JSON.
 
+use covey_sim::packing::{Policy, Trace};
 use std::error::Error;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Parser;
@@ -17,6 +19,10 @@ enum Command {
     Job(JobArgs),
     /// Small pushes, commands and flows, with faults that each seed decides, against the invariants.
     Faults(FaultsArgs),
+    /// Services on a large fleet: what placing them costs the real master's core, and keeping them.
+    Services(ServicesArgs),
+    /// How many machines the real scheduler needs for a trace, beside best fit.
+    Pack(PackArgs),
 }
 
 #[derive(clap::Args)]
@@ -94,7 +100,7 @@ struct FaultsArgs {
     seed: u64,
     #[arg(long, default_value_t = 10_000)]
     seeds: u64,
-    /// Run only one of each seed's two simulations
+    /// Run only one of each seed's simulations
     #[arg(long)]
     only: Option<Simulation>,
     /// Print the fleet's scenario and its every event to stderr
@@ -102,11 +108,33 @@ struct FaultsArgs {
     trace: bool,
 }
 
+#[derive(clap::Args)]
+struct ServicesArgs {
+    #[arg(long, default_value_t = 10_000)]
+    hosts: u32,
+    #[arg(long, default_value_t = 100)]
+    workloads: u32,
+    /// The instances of each
+    #[arg(long, default_value_t = 1000)]
+    count: u32,
+}
+
+#[derive(clap::Args)]
+struct PackArgs {
+    /// `openb_node_list_all_node.csv`
+    nodes: PathBuf,
+    /// `openb_pod_list_default.csv`
+    pods: PathBuf,
+    #[arg(long, default_value_t = 11)]
+    seeds: u64,
+}
+
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Simulation {
     Push,
     Fleet,
     Releases,
+    Services,
 }
 
 fn main() -> Result<(), String> {
@@ -114,6 +142,8 @@ fn main() -> Result<(), String> {
         Command::Push(args) => push(args),
         Command::Job(args) => job(args),
         Command::Faults(args) => faults(&args),
+        Command::Services(args) => services(&args),
+        Command::Pack(args) => pack(&args),
     };
     let mut figures = figures.map_err(|error| error.to_string())?;
     figures["simulated"] = true.into();
@@ -178,6 +208,54 @@ fn job(args: JobArgs) -> Result<Value, Box<dyn Error>> {
     }))
 }
 
+fn services(
+    &ServicesArgs { hosts, workloads, count }: &ServicesArgs,
+) -> Result<Value, Box<dyn Error>> {
+    let service = |number: u32| fleet::Service {
+        name: format!("s{number}"),
+        count: Some(count),
+        millicpus: 100 + u64::from(number % 4) * 100,
+        is_exclusive: false,
+        batch: 1,
+        release: 1,
+        crashes: false,
+    };
+    let plan = fleet::ServicePlan {
+        host_millicpus: 64_000,
+        deploys: (0..workloads).map(|number| (Duration::ZERO, service(number))).collect(),
+    };
+    let costs = fleet::measure_services(&fleet::Scenario {
+        services: Some(plan),
+        requests: Vec::new(),
+        ..fleet::Scenario::flat(1, 10, hosts)
+    })?;
+    Ok(json!({
+        "instances": costs.instances,
+        "placing_seconds": costs.placing.as_secs_f64(),
+        "until_healthy_seconds": costs.until_healthy.as_secs_f64(),
+        "idle_bytes": costs.idle_bytes,
+        "idle_seconds": costs.idle_work.map(|it| it.as_secs_f64()),
+        "restarts_under_new_leader": costs.restarts_under_new_leader,
+    }))
+}
+
+/// Gives the number of machines for each seed.
+#[expect(clippy::disallowed_methods, reason = "the program reads what the library is given")]
+fn pack(args: &PackArgs) -> Result<Value, Box<dyn Error>> {
+    let read = |path: &PathBuf| {
+        std::fs::read_to_string(path)
+            .map_err(|error| format!("cannot read {}: {error}", path.display()))
+    };
+    let trace = Trace::of_openb(&read(&args.nodes)?, &read(&args.pods)?)?;
+    let measure = |trace: &Trace| {
+        let each = |count: &dyn Fn(&Trace) -> usize| {
+            Vec::from_iter((0..args.seeds).map(|seed| count(&trace.shuffled(seed))))
+        };
+        json!({"covey": each(&|it| it.machines_needed(Policy::Covey)), "best_fit": each(&|it| it.machines_needed(Policy::BestFit)), "lower_bound": each(&Trace::lower_bound)})
+    };
+    Ok(json!({"with_gpus": measure(&trace), "without_gpus": measure(&trace.without_named())}))
+}
+
 /// Runs every seed, and names each that fails, since one fault often shows in several ways.
 fn faults(args: &FaultsArgs) -> Result<Value, Box<dyn Error>> {
     let mut failures = 0;
@@ -203,6 +281,7 @@ fn check_seed(args: &FaultsArgs, seed: u64) -> Result<(), String> {
     let fleets = [
         (Simulation::Fleet, fleet::Scenario::random(seed)),
         (Simulation::Releases, fleet::Scenario::random_releases(seed)),
+        (Simulation::Services, fleet::Scenario::random_services(seed)),
     ];
     for (_, scenario) in fleets.into_iter().filter(|&(simulation, _)| is_chosen(simulation)) {
         let scenario = fleet::Scenario { is_traced: args.trace, ..scenario };

@@ -52,6 +52,17 @@ fn no_mix_of_faults_keeps_a_sync_from_converging_or_loses_an_artifact() {
 }
 
 #[test]
+fn no_mix_of_faults_overcommits_a_host_or_keeps_services_from_converging() {
+    for seed in 0..QUICK_SEEDS / 6 {
+        if let Err(violation) = run(&Scenario::random_services(seed)) {
+            panic!(
+                "{violation}; `covey-sim faults --only services --seed {seed} --seeds 1 --trace` replays it"
+            );
+        }
+    }
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     // Each hash map of the standard library has other keys, also in one thread.
     let digests =
@@ -201,5 +212,41 @@ fn a_master_that_treats_every_waiting_host_as_late_takes_one_back() {
         Scenario::random_releases,
         Defect::Master(MasterDefect::CatchesUpFromUnpassed),
         Invariant::VersionWasAskedFor,
+    );
+}
+
+#[test]
+fn a_master_that_forgets_its_promises_overcommits_a_host() {
+    assert_caught_in(
+        Scenario::random_services,
+        Defect::Master(MasterDefect::ForgetsPromises),
+        Invariant::NoOvercommit,
+    );
+}
+
+#[test]
+fn a_master_that_ignores_leases_runs_an_exclusive_instance_twice() {
+    assert_caught_in(
+        Scenario::random_services,
+        Defect::Master(MasterDefect::IgnoresLeases),
+        Invariant::OneLiveCopy,
+    );
+}
+
+#[test]
+fn an_agent_that_ignores_leases_runs_an_exclusive_instance_twice() {
+    assert_caught_in(
+        Scenario::random_services,
+        Defect::Agent(AgentDefect::LeasesAreIgnored),
+        Invariant::OneLiveCopy,
+    );
+}
+
+#[test]
+fn a_master_that_does_not_wait_for_health_takes_a_service_down() {
+    assert_caught_in(
+        Scenario::random_services,
+        Defect::Master(MasterDefect::SkipsHealthGate),
+        Invariant::EnoughAreHealthy,
     );
 }

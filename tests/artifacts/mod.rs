@@ -14,15 +14,9 @@ fn received_bytes(ended: &Ended, host: &str) -> usize {
 }
 
 impl Fleet {
-    /// Runs a command whose words have no spaces.
-    #[track_caller]
-    fn covey(&self, words: &str) -> Ended {
-        self.run(&Vec::from_iter(words.split(' ')))
-    }
-
     /// Publishes a folder whose file `version` says which it is.
     #[track_caller]
-    fn put_version(&self, version: &str) {
+    pub(crate) fn put_version(&self, version: &str) {
         let folder = format!("build-{version}");
         make_folder(
             &self.path(&folder),

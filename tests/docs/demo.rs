@@ -16,6 +16,8 @@ fn the_demo_pushes_checks_runs_a_command_and_leaves_nothing() {
     let said = demo(temp.path(), &[]).stdout;
     assert_says(&said, &hash.to_string());
     assert_says(&said, "h2: I am h2");
+    assert_says(&said, "hello is healthy at version 2");
+    assert_says(&said, "h2 greeter: bonjour from h2");
     assert_eq!(
         (names_in(temp.path()).len(), processes_naming(temp.path().to_str().unwrap())),
         (0, 0)

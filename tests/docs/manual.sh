@@ -70,7 +70,7 @@ number=0
 for host in web{1..3} db{1,2} lb1 build1 files1 config1 game1 sz-relay1 sz-web7; do
     mkdir -p "work/$host" && cp bin/* app.log "work/$host"
     daemon "$host" "$real" agent --data "$host" --name "$host" --workdir "work/$host" \
-        --join master1 --token "$COVEY_TOKEN" --listen "127.0.2.$((++number)):7442"
+        --resource cpus=4 --join master1 --token "$COVEY_TOKEN" --listen "127.0.2.$((++number)):7442"
 done
 unset COVEY_TOKEN
 until_it covey ping -w 'web[1-3],db[1-2],lb1,build1,files1,config1,game1,sz-relay1,sz-web7'

@@ -35,6 +35,10 @@ fn no_route_shows_or_does_anything_for_a_stranger_or_a_new_user() {
         return;
     }
     let fleet = Fleet::start(1);
+    let file = "name = 'secret'\nhosts = 'h1'\ncount = 0\ntask.a.command = 'true'";
+    fs::write(fleet.path("w.toml"), file).unwrap();
+    fleet.covey("deploy w.toml").exits(0);
+
     fleet.run(&["group", "set", "secret", "h1"]).exits(0);
     fleet.run(&["user", "add", "boss", "--can", "admin"]).exits(0);
     fleet.write_source(10);
@@ -48,6 +52,7 @@ fn no_route_shows_or_does_anything_for_a_stranger_or_a_new_user() {
     fleet.add_user("new", &[]);
     let token = token_of(&fleet, "new", &[]);
     let changes = fleet.audited("change") + &fleet.audited("user");
+
     let lists = [
         "/v1/status",
         "/v1/hosts",
@@ -61,11 +66,14 @@ fn no_route_shows_or_does_anything_for_a_stranger_or_a_new_user() {
         "/v1/alerts",
         "/v1/artifacts",
         "/v1/syncs",
+        "/v1/workloads",
+        "/v1/discovery",
         "/v1/stats",
         "/v1/stats/results",
     ];
     for (method, route) in covey_master::routes() {
         let path = route.replace("{id}", id.trim()).replace("{host}", "h1").replace("{*path}", "a");
+        let path = path.replace("workloads/{name}", "workloads/secret");
         let path = path.replace("groups/{name}", "groups/secret").replace("{name}", "admin");
         let is_about_a_name = ["/versions", "/share"].iter().any(|it| route.ends_with(it));
         let artifact = if is_about_a_name { "secret" } else { "secret:1" };
@@ -78,7 +86,7 @@ fn no_route_shows_or_does_anything_for_a_stranger_or_a_new_user() {
         let (status, body) = curl(&fleet, &token, &method, &path);
         let expected = match route {
             "/v1/jobs" | "/v1/schedules" | "/v1/groups" | "/v1/users" | "/v1/rules"
-            | "/v1/syncs"
+            | "/v1/syncs" | "/v1/workloads"
                 if method == "POST" =>
             {
                 403
@@ -94,6 +102,7 @@ fn no_route_shows_or_does_anything_for_a_stranger_or_a_new_user() {
             _ if route.contains("artifacts/") && method == "GET" && !route.ends_with("/upload") => {
                 404
             }
+            _ if route.contains("workloads/") && method == "GET" => 404,
             _ => 403,
         };
         assert_eq!(status, expected, "{method} {path}: {body}");

@@ -211,6 +211,12 @@ impl Fleet {
         self.spawn(args).wait()
     }
 
+    /// Runs a command whose words have no spaces.
+    #[track_caller]
+    pub(crate) fn covey(&self, words: &str) -> Ended {
+        self.run(&Vec::from_iter(words.split(' ')))
+    }
+
     /// Adds a user, whose profile is `NAME.toml`.
     #[track_caller]
     pub(crate) fn add_user(&self, name: &str, flags: &[&str]) {

@@ -25,6 +25,9 @@ pub struct Policy {
     /// for this, and may be of a version that refuses a policy with a key that it does not know.
     #[serde(skip_serializing)]
     downgrade: Option<bool>,
+    /// Whether the host takes workloads. A supervisor is not told of this either.
+    #[serde(skip_serializing)]
+    workloads: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -87,6 +90,8 @@ pub enum PolicyError {
 pub enum PolicyDenial {
     #[error("this host's policy allows jobs as {allowed}, and not as {user}")]
     User { user: String, allowed: String },
+    #[error("this host's policy takes no workloads")]
+    Workloads,
     #[error("this host's policy has upgrade = false")]
     UpgradeForbidden,
     #[error("this host's policy limits jobs, and has neither upgrade = true nor upgrade_keys")]
@@ -192,6 +197,29 @@ impl Policy {
         }
     }
 
+    /// A workload has no password, so a host that asks for one must say that it takes them.
+    pub fn check_workloads(&self) -> Result<(), PolicyDenial> {
+        if self.workloads.unwrap_or(!self.needs_password()) {
+            Ok(())
+        } else {
+            Err(PolicyDenial::Workloads)
+        }
+    }
+
+    /// Checks a program against the host's `deny` patterns. `script` is the start of its script, if it has one.
+    pub fn check_program(&self, program: &Program, script: &[u8]) -> Result<(), PolicyDenial> {
+        self.check_text(&CommandText::of(program, script))
+    }
+
+    fn check_text(&self, text: &CommandText) -> Result<(), PolicyDenial> {
+        for pattern in &self.deny {
+            if let Some(command) = text.find(&danger::compile(pattern)?) {
+                return Err(PolicyDenial::Command { command, pattern: pattern.clone() });
+            }
+        }
+        Ok(())
+    }
+
     pub fn upgrade_keys(&self) -> Vec<PublicKey> {
         self.upgrade_keys.iter().flat_map(|key| PublicKey::from_base64(key)).collect()
     }
@@ -211,11 +239,7 @@ impl Policy {
             return Err(PolicyDenial::Terminal);
         }
         let text = CommandText::of(&exec.program, script);
-        for pattern in &self.deny {
-            if let Some(command) = text.find(&danger::compile(pattern)?) {
-                return Err(PolicyDenial::Command { command, pattern: pattern.clone() });
-            }
-        }
+        self.check_text(&text)?;
         if let Program::Script(script, _) = &exec.program
             && matches!(script.runner, Runner::Interpreter { .. })
             && script.size_bytes > MAX_SCRIPT_BYTES as u64

@@ -34,6 +34,8 @@ pub enum Ability {
     Pull,
     /// Put artifacts, and tag, share and remove one's own
     Publish,
+    /// Deploy workloads, and change one's own
+    Deploy,
     /// Use --allow-dangerous
     Dangerous,
     /// Approve other people's jobs
@@ -73,7 +75,10 @@ pub enum RightError {
 
 impl Ability {
     fn needs_users(self) -> bool {
-        matches!(self, Self::Exec | Self::Shell | Self::Push | Self::Pull | Self::Dangerous)
+        matches!(
+            self,
+            Self::Exec | Self::Shell | Self::Push | Self::Pull | Self::Deploy | Self::Dangerous
+        )
     }
 
     fn needs_hosts(self) -> bool {

@@ -1,5 +1,6 @@
 //! The core's interface, which hands each input to the subsystem that it concerns.
 
+use crate::workloads::Workloads;
 use std::time::Duration;
 
 use covey_types::cbor::encode;
@@ -25,6 +26,7 @@ pub struct Agent<K> {
     cx: Context,
     admission: Admission<K>,
     jobs: Jobs,
+    workloads: Workloads,
     /// The agent has done some work since it last returned memory to the system.
     has_worked: bool,
 }
@@ -64,7 +66,13 @@ impl<K: Keys> Agent<K> {
         let journal = Journal::recover(now.wall, stored, config.remembered_jobs)?;
         let mut cx = Context::new(now, config, journal, defect);
         let jobs = Jobs::recover(&mut cx);
-        Ok(Self { cx, admission: Admission::new(keys), jobs, has_worked: false })
+        Ok(Self {
+            cx,
+            admission: Admission::new(keys),
+            jobs,
+            workloads: Workloads::default(),
+            has_worked: false,
+        })
     }
 
     pub fn handle(&mut self, now: Now, input: Input) {
@@ -110,6 +118,7 @@ impl<K: Keys> Agent<K> {
             Input::Endpoint { job, message } => self.jobs.handle_endpoint_event(cx, job, message),
             Input::Bridge { job, message } => cx.send(Up::Bridge { job, message }),
             Input::Store(message) => cx.send(Up::Store { message }),
+            Input::Workloads(event) => self.workloads.handle_event(cx, *event),
         }
     }
 
@@ -143,6 +152,9 @@ impl<K: Keys> Agent<K> {
             match timer {
                 Timer::TrialHealth => cx.emit(Effect::ReportHealthy),
                 Timer::Job(job) => self.jobs.handle_timeout(cx, job),
+                Timer::Instance(id) => self.workloads.handle_instance_due(cx, id),
+                Timer::Report => self.workloads.report(cx),
+                Timer::Lease => self.workloads.ask_for_lease(cx),
             }
         }
     }
@@ -180,6 +192,7 @@ impl<K: Keys> Agent<K> {
                 }
                 cx.resend_results();
                 self.jobs.resend_requests(cx);
+                self.workloads.handle_welcome(cx);
                 cx.emit(Effect::ReportStore);
                 cx.emit(Effect::TrimHeap);
             }
@@ -258,6 +271,7 @@ impl<K: Keys> Agent<K> {
                 self.has_worked = true;
                 cx.emit(Effect::Store(message));
             }
+            Down::Workloads { message } => self.workloads.handle_message(cx, *message),
             Down::Journal { id, after } => {
                 self.has_worked = true;
                 let page = encode(&cx.journal.page(id, cx.config.host, after)).to_vec();

@@ -4,6 +4,7 @@ use covey_access::Policy;
 use covey_spec::Capabilities;
 use covey_types::HostId;
 use covey_wire::{Grant, HostSecret, JournalPage};
+use std::collections::BTreeMap;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -30,6 +31,10 @@ pub struct Config {
     pub can_upgrade: bool,
     /// This program is on trial for an upgrade, and must show that it can hold a link.
     pub is_on_trial: bool,
+    /// How many units of each named resource the host offers to workloads.
+    pub named_resources: BTreeMap<String, u32>,
+    /// The agent serves DNS, and so needs every endpoint.
+    pub watches_names: bool,
 }
 
 impl Config {
@@ -49,6 +54,8 @@ impl Config {
             logon_needs_password: false,
             can_upgrade: true,
             is_on_trial: false,
+            named_resources: BTreeMap::new(),
+            watches_names: false,
         }
     }
 }

@@ -22,6 +22,8 @@ pub enum Defect {
     LatenessIsIgnored,
     /// A result is sent once only. A broken link can lose it.
     ResultsAreNotResent,
+    /// An exclusive instance starts with no lease, and runs on without one. Two copies can be live.
+    LeasesAreIgnored,
 }
 
 /// The defect that has been planted, if any. Without the feature `defects` there can be none.

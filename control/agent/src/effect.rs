@@ -1,5 +1,6 @@
 //! Everything that the core asks of a driver.
 
+use crate::workloads::WorkloadEffect;
 use covey_report::Status;
 use covey_spec::SecretString;
 use covey_types::JobId;
@@ -68,6 +69,7 @@ pub enum Effect {
     Store(Box<ToStore>),
     /// The master may know nothing of that store. Unless it is empty, have it report.
     ReportStore,
+    Workloads(WorkloadEffect),
     /// This program is on trial, and has held its link for long enough. Tell its guard.
     ReportHealthy,
     /// The agent has gone idle after some work: a good time to return memory to the system.

@@ -1,5 +1,6 @@
 //! Everything that a driver tells the core.
 
+use crate::workloads::WorkloadEvent;
 use covey_types::JobId;
 use covey_wire::{Down, FromEndpoint, FromStore, HostSecret, RelayLoad};
 
@@ -67,6 +68,7 @@ pub enum Input {
     },
     /// From the host's store of artifacts.
     Store(Box<FromStore>),
+    Workloads(Box<WorkloadEvent>),
     /// From a bridge that this host runs as a relay.
     Bridge {
         job: JobId,

@@ -32,6 +32,7 @@
 //! | `journal` | What is stored of each job, and what is forgotten |
 //! | `jobs` | The life of each job that is live, with a module for each kind |
 //! | `results` | Which results and output to send again |
+//! | `workloads` | When the instances of the host's assignment start, restart and stop |
 //! | `timers` | Every deadline |
 
 mod admission;
@@ -49,6 +50,7 @@ mod session;
 #[cfg(test)]
 mod testing;
 mod timers;
+mod workloads;
 
 pub use agent::Agent;
 pub use config::{Config, Keys};
@@ -67,3 +69,6 @@ pub use journal::{
 };
 pub use master_clock::MasterClock;
 pub use session::{HostFacts, LinkInfo};
+pub use workloads::{
+    StoredInstance, StoredWorkloads, TaskEvent, TaskId, TaskStart, WorkloadEffect, WorkloadEvent,
+};

@@ -214,6 +214,11 @@ impl Session {
             .then_some(SendingKey { secret: self.secret, encrypts: self.encrypts })
     }
 
+    /// That of the last hello.
+    pub(crate) fn incarnation(&self) -> Incarnation {
+        self.incarnation
+    }
+
     pub(crate) fn is_welcomed(&self) -> bool {
         self.link.as_ref().is_some_and(|link| link.is_welcomed)
     }

@@ -13,6 +13,11 @@ pub(crate) enum Timer {
     TrialHealth,
     /// A live job's own deadline, of which it has one at a time.
     Job(JobId),
+    /// An instance's next restart or stop.
+    Instance(covey_workload::InstanceId),
+    /// Instances' statuses have changed.
+    Report,
+    Lease,
 }
 
 #[derive(Default)]

@@ -11,6 +11,7 @@ mod seals;
 mod stats;
 mod topology;
 mod types;
+mod workloads;
 
 pub use access::*;
 pub use artifacts::*;
@@ -24,3 +25,4 @@ pub use seals::*;
 pub use stats::*;
 pub use topology::*;
 pub use types::*;
+pub use workloads::*;

@@ -4,6 +4,7 @@ mod artifacts;
 mod command;
 mod flags;
 mod patterns;
+mod workloads;
 
 pub use artifacts::{PutArgs, SyncWaitArgs, TagArgs};
 pub use command::{
@@ -14,3 +15,4 @@ pub use flags::{
     TransferFlags, parse_pair,
 };
 pub use patterns::{BadExcludeFile, ExcludeFiles, PatternFlags, parse_exclude_file};
+pub use workloads::DeployArgs;

@@ -1,12 +1,13 @@
 //! Turns a step's words, with their values, into the request for its job.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use clap::FromArgMatches;
 use clap::error::{ContextKind, ErrorKind};
 use covey_args::{
-    CopyArgs, ExcludeFiles, ExecArgs, JobFlags, OutputFlags, PingArgs, PullArgs, PushArgs, PutArgs,
-    SelectionFlags, SyncWaitArgs, TagArgs,
+    CopyArgs, DeployArgs, ExcludeFiles, ExecArgs, JobFlags, OutputFlags, PingArgs, PullArgs,
+    PushArgs, PutArgs, SelectionFlags, SyncWaitArgs, TagArgs,
 };
 use covey_chunking::{Filter, FilterError, FilterRules};
 use covey_hosts::{HostSet, Selection};
@@ -25,7 +26,8 @@ use crate::words::Word;
 /// The options whose value is a host set.
 pub(crate) const SET_OPTIONS: [&str; 3] = ["sets", "groups", "exclude"];
 /// The options that may take a value which is known only while the flow runs.
-pub(crate) const LATE_OPTIONS: [&str; 11] = [
+pub(crate) const LATE_OPTIONS: [&str; 12] = [
+    "params",
     "sets",
     "groups",
     "exclude",
@@ -51,8 +53,21 @@ pub struct StepRequest {
 /// What the master does by itself.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum StepAction {
-    Tag { reference: String, tag: String },
-    WaitForSync { name: String, version: Option<String>, limit_ms: Option<u64> },
+    Tag {
+        reference: String,
+        tag: String,
+    },
+    WaitForSync {
+        name: String,
+        version: Option<String>,
+        limit_ms: Option<u64>,
+    },
+    /// `file` is a key of the flow's `workloads`.
+    Deploy {
+        file: String,
+        params: BTreeMap<String, String>,
+        allow_dangerous: bool,
+    },
 }
 
 /// What a step needs of the client.
@@ -62,6 +77,7 @@ pub struct ClientNeeds {
     pub script: Option<PathBuf>,
     pub hostfiles: Vec<PathBuf>,
     pub exclude_files: Vec<String>,
+    pub workload: Option<String>,
     pub flags: JobFlags,
     pub output: OutputFlags,
 }
@@ -157,6 +173,20 @@ impl Command {
                     name,
                     version,
                     limit_ms: limit.map(|it| it.as_millis() as u64),
+                });
+                Default::default()
+            }
+            Verb::Deploy => {
+                let DeployArgs { file, params, allow_dangerous } =
+                    DeployArgs::from_arg_matches(&matches).map_err(explain)?;
+                if self.operands.iter().any(|word| !fill::names(&word.text).is_empty()) {
+                    return Err(self.refuse("the file is read before the flow starts, so its name takes no {value}; use --param"));
+                }
+                client.workload = Some(file.clone());
+                action = Some(StepAction::Deploy {
+                    file,
+                    params: params.into_iter().collect(),
+                    allow_dangerous,
                 });
                 Default::default()
             }
@@ -407,7 +437,7 @@ pub(crate) fn fill_option(id: &str, word: &Word, lookup: Lookup) -> Result<Strin
             check_filter(&rules, "it takes a glob, like '*.tmp'")?;
             Ok(rule)
         }
-        "env" | "secret" | "filters" => {
+        "env" | "secret" | "filters" | "params" => {
             let value_at = text
                 .find(['=', '<', '>'])
                 .ok_or_else(|| fault(format!("`{text}` has no value"), "write it as KEY=VALUE"))?;

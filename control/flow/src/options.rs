@@ -6,8 +6,8 @@ use std::sync::LazyLock;
 
 use clap::{Arg, Args};
 use covey_args::{
-    CopyArgs, ExecArgs, PingArgs, PullArgs, PushArgs, PutArgs, SelectionFlags, SyncWaitArgs,
-    TagArgs,
+    CopyArgs, DeployArgs, ExecArgs, PingArgs, PullArgs, PushArgs, PutArgs, SelectionFlags,
+    SyncWaitArgs, TagArgs,
 };
 use covey_spec::{Amount, JobKind, Pause};
 
@@ -45,6 +45,7 @@ pub(crate) enum Verb {
     Put,
     Tag,
     SyncWait,
+    Deploy,
 }
 
 impl Verb {
@@ -55,12 +56,12 @@ impl Verb {
             Self::Push | Self::Verify | Self::Put => Some(JobKind::Push),
             Self::Pull => Some(JobKind::Pull),
             Self::Ping => Some(JobKind::Ping),
-            Self::Each | Self::Tag | Self::SyncWait => None,
+            Self::Each | Self::Tag | Self::SyncWait | Self::Deploy => None,
         }
     }
 
     pub(crate) fn has_hosts(self) -> bool {
-        !matches!(self, Self::Put | Self::Tag | Self::SyncWait)
+        !matches!(self, Self::Put | Self::Tag | Self::SyncWait | Self::Deploy)
     }
 }
 
@@ -131,7 +132,7 @@ impl Command {
             command
         }
         // They are in the order of `Verb`.
-        static ALL: LazyLock<[clap::Command; 9]> = LazyLock::new(|| {
+        static ALL: LazyLock<[clap::Command; 10]> = LazyLock::new(|| {
             [
                 define::<ExecArgs>("exec"),
                 define::<PushArgs>("push"),
@@ -142,6 +143,7 @@ impl Command {
                 define::<PutArgs>("artifact put"),
                 define::<TagArgs>("artifact tag"),
                 define::<SyncWaitArgs>("sync wait"),
+                define::<DeployArgs>("deploy"),
             ]
         });
         &ALL[self.verb as usize]
@@ -234,9 +236,9 @@ impl Command {
         };
         let all = || self.definition().get_arguments();
         all().find(|arg| spellings(arg).any(|it| it == flag)).ok_or_else(|| {
-            let otherwise = match self.kind {
-                Some(_) => format!("`covey {} --help` lists them", self.verb()),
-                None => "it takes a choice of hosts, -f, --batch, --pause, --max-errors and --skip-offline".into(),
+            let otherwise = match self.verb {
+                Verb::Each => "it takes a choice of hosts, -f, --batch, --pause, --max-errors and --skip-offline".into(),
+_ => format!("`covey {} --help` lists them", self.verb()),
             };
             fault(
                 format!("`{}` has no option {flag}", self.verb()),

@@ -23,6 +23,8 @@ pub struct StepOutline {
     pub hosts: HostsKnown,
     /// The step is a transfer, and its source or sink is a host that a later value names.
     pub has_late_end: bool,
+    /// A parameter of its workload has a placeholder, since its value is not known yet.
+    pub has_late_values: bool,
 }
 
 /// When a step's hosts are known.
@@ -60,6 +62,7 @@ impl Flow {
                 is_each: false,
                 hosts: HostsKnown::Now,
                 has_late_end: false,
+                has_late_values: false,
             };
             let parent = &self.steps[node.parent];
             if let Kind::If(arms) = &parent.kind
@@ -77,6 +80,9 @@ impl Flow {
                 is_each: matches!(node.kind, Kind::Each(..)),
                 hosts: command.map_or(HostsKnown::Now, |it| self.hosts_of(it)),
                 has_late_end: endpoint_host.is_some_and(|host| self.is_late(host)),
+                has_late_values: command.is_some_and(|it| {
+                    it.values_of(&["params"]).any(|word| self.is_late(&word.text))
+                }),
                 ..plain(&node.name, depth, &node.text)
             });
         }

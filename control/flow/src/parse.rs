@@ -12,9 +12,9 @@ use crate::fill::{self, is_name};
 use crate::options::{Command, Verb};
 use crate::words::{self, Token, Word};
 
-const KEYWORDS: [&str; 18] = [
-    "artifact", "sync", "exec", "push", "pull", "verify", "ping", "parallel", "each", "if", "else",
-    "wait", "confirm", "abort", "finally", "param", "try", "retry",
+const KEYWORDS: [&str; 19] = [
+    "deploy", "artifact", "sync", "exec", "push", "pull", "verify", "ping", "parallel", "each",
+    "if", "else", "wait", "confirm", "abort", "finally", "param", "try", "retry",
 ];
 /// The variables that decide what a command runs. No parameter may have one of these names.
 const UNSAFE_VARIABLES: [&str; 7] = ["PATH", "HOME", "SHELL", "IFS", "ENV", "BASH_ENV", "ZDOTDIR"];
@@ -196,6 +196,7 @@ impl Parser<'_> {
             "verify" => Verb::Verify,
             "pull" => Verb::Pull,
             "ping" => Verb::Ping,
+            "deploy" => Verb::Deploy,
             first @ ("artifact" | "sync") => {
                 match (first, head.words.pop_front().as_ref().map(|it| it.text.as_str())) {
                     ("artifact", Some("put")) => Verb::Put,

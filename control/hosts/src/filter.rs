@@ -18,6 +18,15 @@ enum Test<'a> {
     Compares(f64, fn(Ordering) -> bool),
 }
 
+pub fn check_filter(text: &str) -> Result<(), SelectError> {
+    Filter::parse(text).map(drop)
+}
+
+/// No host passes a text that is not a filter.
+pub fn passes_filter(text: &str, host: &Host) -> bool {
+    Filter::parse(text).is_ok_and(|filter| filter.passes(host))
+}
+
 impl<'a> Filter<'a> {
     pub(crate) fn parse(text: &'a str) -> Result<Self, SelectError> {
         let bad = || SelectError::BadFilter(text.into());
@@ -38,8 +47,7 @@ impl<'a> Filter<'a> {
     }
 
     pub(crate) fn value_of<'h>(&self, host: &'h Host) -> Option<&'h String> {
-        let zone = (self.key == "zone").then_some(&host.zone);
-        zone.or(host.labels.get(self.key)).or(host.facts.get(self.key))
+        host.value(self.key)
     }
 
     /// A host that lacks the key never passes, so a mistyped one cannot choose every host.

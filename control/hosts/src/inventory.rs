@@ -23,6 +23,13 @@ pub struct Host {
     pub facts: BTreeMap<String, String>,
 }
 
+impl Host {
+    /// The host's zone, or its label of this key, or else its fact.
+    pub fn value(&self, key: &str) -> Option<&String> {
+        (key == "zone").then_some(&self.zone).or(self.labels.get(key)).or(self.facts.get(key))
+    }
+}
+
 #[derive(Default)]
 pub struct Inventory {
     hosts: BTreeMap<HostId, Host>,

@@ -11,6 +11,7 @@ mod resolve;
 mod select;
 
 pub use address::{InvalidAddress, MasterContact, PEER_PORT, with_port};
+pub use filter::{check_filter, passes_filter};
 pub use fold::{fold, natural_key};
 pub use host_file::{
     HostFileError, HostFileItem, LineError, ListedHosts, SshLogin, parse_host_file,

@@ -30,6 +30,12 @@ pub enum Defect {
     ReleasesCopiesEarly,
     /// A host that waits for its turn is given the last release that passed, even if it has a later one.
     CatchesUpFromUnpassed,
+    /// A placement takes none of its host's room. Hosts are promised more than they have.
+    ForgetsPromises,
+    /// A silent host's exclusive instance is replaced without waiting out its lease. Two copies can be live.
+    IgnoresLeases,
+    /// A new instance counts as proven at once. An update takes down more than it may.
+    SkipsHealthGate,
 }
 
 /// The defect that has been planted, if any. Without the feature `defects` there can be none.

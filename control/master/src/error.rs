@@ -89,6 +89,11 @@ impl ApiError {
         Self { message: format!("{place}: {}", self.message), ..self }
     }
 
+    /// Adds another mistake in the same request, on a line of its own.
+    pub(crate) fn followed_by(self, other: &Self) -> Self {
+        Self { message: format!("{}\n{}", self.message, other.message), ..self }
+    }
+
     pub(crate) fn with_hint(self, hint: impl Display) -> Self {
         Self { message: format!("{}; {hint}", self.message), ..self }
     }

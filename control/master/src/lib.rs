@@ -26,7 +26,9 @@
 //! | `jobs` | The life of each job, from its first grant to its last result |
 //! | `artifacts` | Which artifacts there are, who keeps them, and how they are fetched |
 //! | `syncs` | Which jobs each sync needs |
+//! | `workloads` | Where instances run, and how updates go on |
 //! | `submit` | Whether a request becomes a job |
+//! | `deploys` | Whether a change of a workload may be made |
 //! | `flows`, `schedules` | When a flow's steps start, and when a scheduled flow does |
 //! | `proposals` | Which changes wait for a second person |
 //! | `handlers`, `queries` | Which subsystems an input concerns, and in what order |
@@ -40,6 +42,7 @@ mod cluster;
 mod config;
 mod context;
 mod defect;
+mod deploys;
 mod error;
 mod flows;
 mod handlers;
@@ -62,6 +65,7 @@ mod syncs;
 mod testing;
 mod text;
 mod utilization;
+mod workloads;
 
 pub use api::*;
 pub use config::{Config, RouteHop, Signer, Statement, is_postdated};

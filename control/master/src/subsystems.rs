@@ -1,5 +1,6 @@
 //! All the subsystems, for the handlers and queries that span several. No subsystem sees this struct.
 
+use crate::workloads::{WorkloadView, Workloads};
 use covey_types::JobId;
 
 use crate::access::Access;
@@ -32,6 +33,7 @@ pub(crate) struct Subsystems {
     pub(crate) jobs: Jobs,
     pub(crate) artifacts: Artifacts,
     pub(crate) syncs: Syncs,
+    pub(crate) workloads: Workloads,
     pub(crate) submissions: Submissions,
     pub(crate) flows: Flows,
     pub(crate) schedules: Schedules,
@@ -51,6 +53,10 @@ impl Subsystems {
             cx,
             SyncView { hosts: &hosts, access: &access, catalog: &artifacts.catalog },
         )?;
+        let mut workloads = Workloads::load(
+            cx,
+            WorkloadView { hosts: &hosts, access: &access, artifacts: &artifacts },
+        )?;
         let flows = Flows::load(&mut JobEnv {
             cx,
             hosts: &hosts,
@@ -58,6 +64,7 @@ impl Subsystems {
             jobs: &mut jobs,
             artifacts: &mut artifacts,
             syncs: &syncs,
+            workloads: &mut workloads,
         })?;
         Ok(Self {
             cluster,
@@ -71,6 +78,7 @@ impl Subsystems {
             jobs,
             artifacts,
             syncs,
+            workloads,
             scripts: Scripts::default(),
             submissions: Submissions::default(),
             flows,
@@ -103,6 +111,14 @@ impl Subsystems {
         )
     }
 
+    /// Returns the workloads with what they depend on.
+    pub(crate) fn workloads(&mut self) -> (&mut Workloads, WorkloadView<'_>) {
+        (
+            &mut self.workloads,
+            WorkloadView { hosts: &self.hosts, access: &self.access, artifacts: &self.artifacts },
+        )
+    }
+
     /// Returns the flows with what they act on.
     pub(crate) fn flows<'a>(&'a mut self, cx: &'a mut Context) -> (&'a mut Flows, JobEnv<'a>) {
         (
@@ -114,6 +130,7 @@ impl Subsystems {
                 jobs: &mut self.jobs,
                 artifacts: &mut self.artifacts,
                 syncs: &self.syncs,
+                workloads: &mut self.workloads,
             },
         )
     }
@@ -130,6 +147,7 @@ impl Subsystems {
             jobs: &mut self.jobs,
             artifacts: &mut self.artifacts,
             syncs: &self.syncs,
+            workloads: &mut self.workloads,
         };
         (
             &mut self.schedules,

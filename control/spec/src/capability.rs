@@ -36,10 +36,12 @@ pub enum Capability {
     Shell,
     /// Fetching, keeping and serving artifacts, and being the source of one.
     Artifacts,
+    /// Running the instances of workloads.
+    Workloads,
 }
 
 impl Capability {
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 13] = [
         Self::DryRun,
         Self::RsyncExcludes,
         Self::Archive,
@@ -52,6 +54,7 @@ impl Capability {
         Self::Encryption,
         Self::Shell,
         Self::Artifacts,
+        Self::Workloads,
     ];
 
     /// The name on the wire and in messages. It is signed, so it never changes.
@@ -69,6 +72,7 @@ impl Capability {
             Self::Encryption => "encryption",
             Self::Shell => "shell",
             Self::Artifacts => "artifacts",
+            Self::Workloads => "workloads",
         }
     }
 

@@ -28,10 +28,10 @@ impl SendingKey {
                 let mac = self.secret.cipher_key().encrypt(&id.to_be_bytes(), &mut bytes);
                 Up::ReadReply { id, reply: ReadReply::Bytes(bytes.into()), mac, is_encrypted: true }
             }
-            // Any master that knows of artifacts can decrypt.
+            // Any master that knows of artifacts or workloads can decrypt.
             message
                 if (self.encrypts && message.is_confidential())
-                    || matches!(message, Up::Store { .. }) =>
+                    || matches!(message, Up::Store { .. } | Up::Workloads { .. }) =>
             {
                 let (frame, tag) = encrypt(&self.secret.cipher_key(), UP, &message);
                 Up::Encrypted { frame, tag }

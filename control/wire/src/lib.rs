@@ -14,6 +14,7 @@ mod terminal;
 mod tests;
 mod transfer;
 pub mod tree;
+mod workloads;
 
 pub use artifacts::{FromStore, HeldCopy, ImageFile, ToStore};
 pub use encryption::{SendingKey, decrypt_start, encrypt_start};
@@ -29,3 +30,7 @@ pub use messages::{Down, Up};
 pub use streams::{InputChunk, InputEnd, InputRequest, InputSource, ReadReply, ReadRequest};
 pub use terminal::{OutOfStep, TerminalChannel, TerminalMessage};
 pub use transfer::{FromEndpoint, PayloadHello, Peer, ToEndpoint};
+pub use workloads::{
+    Assigned, Assignment, FromWorkloads, Generation, Goal, LogChunk, LogRequest, LogStart,
+    NameChange, NameChanges, Report, Revision, ToWorkloads,
+};

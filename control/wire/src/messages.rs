@@ -1,5 +1,6 @@
 //! Every message on a control link, by its direction.
 
+use crate::workloads::{FromWorkloads, ToWorkloads};
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
@@ -161,6 +162,9 @@ pub enum Down {
     },
     Store {
         message: Box<ToStore>,
+    },
+    Workloads {
+        message: Box<ToWorkloads>,
     },
     /// End the job, and report a result even if it never began.
     Cancel {
@@ -337,6 +341,10 @@ pub enum Up {
     Store {
         message: Box<FromStore>,
     },
+    /// It is always encrypted.
+    Workloads {
+        message: Box<FromWorkloads>,
+    },
     /// From a newer version, and ignored.
     #[serde(other)]
     Unknown,
@@ -345,6 +353,18 @@ pub enum Up {
 impl From<ToStore> for Down {
     fn from(message: ToStore) -> Self {
         Self::Store { message: message.into() }
+    }
+}
+
+impl From<ToWorkloads> for Down {
+    fn from(message: ToWorkloads) -> Self {
+        Self::Workloads { message: message.into() }
+    }
+}
+
+impl From<FromWorkloads> for Up {
+    fn from(message: FromWorkloads) -> Self {
+        Self::Workloads { message: message.into() }
     }
 }
 
@@ -357,6 +377,7 @@ impl Down {
                 | Self::Input { .. }
                 | Self::Endpoint { .. }
                 | Self::Store { .. }
+                | Self::Workloads { .. }
         )
     }
 
@@ -378,6 +399,7 @@ impl Down {
             | Self::Cancel { .. }
             | Self::SetRate { .. }
             | Self::Store { .. }
+            | Self::Workloads { .. }
             | Self::Read { .. }
             | Self::Input { .. }
             | Self::Delivered { .. }
@@ -424,6 +446,7 @@ impl Up {
             | Self::Endpoint { .. }
             | Self::Alarm { .. }
             | Self::Store { .. }
+            | Self::Workloads { .. }
             | Self::Journal { .. } => true,
             _ => false,
         }
@@ -440,6 +463,7 @@ impl Up {
             | Self::Stalled { .. }
             | Self::Stored { .. }
             | Self::Store { .. }
+            | Self::Workloads { .. }
             | Self::Alarm { .. }
             | Self::Result { .. } => true,
             // Relays read these messages, so each has a MAC in a field of its own instead of an envelope.

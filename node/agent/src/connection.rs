@@ -1,5 +1,6 @@
 //! Joins the core to its fleet: the host's keys, and its link to the master or a relay.
 
+use covey_spec::Capability;
 use std::sync::Arc;
 
 use anyhow::bail;
@@ -139,6 +140,12 @@ pub(crate) fn core_config(
         logon_needs_password: cfg!(windows),
         can_upgrade: os::CAN_UPGRADE,
         is_on_trial: upgrade::is_on_trial(),
+        capabilities: Capability::ALL
+            .into_iter()
+            .filter(|&it| it != Capability::Workloads || crate::workloads::IS_SUPPORTED)
+            .collect(),
+        named_resources: config.resources.named.clone(),
+        watches_names: config.dns.is_some(),
         ..covey_agent_core::Config::new(HostId(host), enrolment.name.clone(), enrolment.secret)
     })
 }

@@ -6,6 +6,7 @@
 //! | `enrol`, `uplink`, `connection` | Gets a certificate, and keeps a link to the master or a relay |
 //! | `journal_file` | Stores the core's journal |
 //! | `supervisor`, `spool` | Runs commands in processes that outlive the agent, and keeps their output |
+//! | `workloads`, `dns` | Runs the instances of workloads, and answers for their names |
 //! | `password` | Checks a user's password with PAM, LDAP or Windows |
 //! | `upgrade` | Checks, tries and adopts a new program |
 //! | `registry` | Serves container images from the store of artifacts |
@@ -14,6 +15,7 @@
 //! | `os` | The calls that differ between operating systems |
 
 mod connection;
+mod dns;
 mod doctor;
 mod driver;
 mod enrol;
@@ -28,6 +30,8 @@ mod supervisor;
 mod terminal;
 mod upgrade;
 mod uplink;
+#[cfg_attr(not(target_os = "linux"), path = "no_workloads.rs")]
+mod workloads;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -50,9 +54,21 @@ pub use crate::spool::SpoolLimits;
 pub use crate::supervisor::{SUPERVISE, supervise};
 use crate::upgrade::Programs;
 pub use crate::upgrade::{GUARD, guard};
+pub use crate::workloads::supervise_tasks;
 
 /// How often an agent sends the master its facts.
 pub const FACTS_EVERY: Duration = Duration::from_secs(15);
+
+/// The first argument with which an agent starts this program to supervise the tasks of workloads.
+pub const SUPERVISE_TASKS: &str = "supervise-tasks";
+
+/// Exactly what a host offers to workloads. What is absent is measured.
+#[derive(Clone, Default)]
+pub struct OfferedResources {
+    pub millicpus: Option<u64>,
+    pub memory_bytes: Option<u64>,
+    pub named: std::collections::BTreeMap<String, u32>,
+}
 
 #[derive(Default)]
 pub struct Config {
@@ -81,6 +97,11 @@ pub struct Config {
     pub artifacts: StoreLimits,
     /// Where to serve container images. It must be a loopback address.
     pub registry: Option<SocketAddr>,
+    pub resources: OfferedResources,
+    /// The cap on the log of each of a workload's tasks.
+    pub log_bytes: u64,
+    /// Where to serve DNS for workloads' endpoints.
+    pub dns: Option<SocketAddr>,
 }
 
 /// Becomes the program that an upgrade has left in this data folder, if any. Call it before settings are
@@ -92,7 +113,7 @@ pub fn hand_over(data: &std::path::Path) {
 /// Runs an agent until `stop` completes. It needs only a single-threaded runtime.
 ///
 /// The program must call [`supervise`] when its first argument is [`SUPERVISE`], [`check_password`]
-/// when that is [`CHECK_PASSWORD`], and [`guard`] when it is [`GUARD`]. An upgrade puts another program
+/// when that is [`CHECK_PASSWORD`], [`supervise_tasks`] for [`SUPERVISE_TASKS`], and [`guard`] when it is [`GUARD`]. An upgrade puts another program
 /// in this process's place, with the same arguments.
 pub fn run(
     config: Config,

@@ -15,13 +15,14 @@ use serde::de::DeserializeOwned;
 use crate::connection::{Connection, read_json};
 use crate::{
     Affected, Alert, Applied, ArtifactInfo, ArtifactTicket, AuditHead, AuditRecord, Bearer,
-    BearerRequest, CaState, ClientError, DrainRequest, Events, EventsRequest, FleetStatus,
-    GrantRequest, Group, HostInfo, HostSearch, InputState, JobInfo, JobRequest, JobSettings,
-    JobState, JournalCheckRequest, KeeperInfo, KeepersRequest, LabelRequest, Lines, MasterInfo,
-    NewUser, Page, Pending, Profile, Recipients, RetireRequest, RevokeRequest, Revoked, RouteInfo,
-    Rules, ScheduleInfo, ScheduleRequest, SealBatch, Sharing, Stats, StoredScript, Submitted,
-    SyncHost, SyncInfo, SyncRequest, TagRequest, TerminalRoute, Token, TokenRequest, TopologyInfo,
-    TopologyRequest, UndrainRequest, UserInfo,
+    BearerRequest, CaState, ClientError, DeployRequest, Deployed, DrainRequest, Endpoints, Events,
+    EventsRequest, FleetStatus, GrantRequest, Group, HostInfo, HostSearch, InputState,
+    InstanceInfo, JobInfo, JobRequest, JobSettings, JobState, JournalCheckRequest, KeeperInfo,
+    KeepersRequest, LabelRequest, Lines, MasterInfo, NewUser, Page, Pending, Profile, Recipients,
+    RestartRequest, RetireRequest, RevokeRequest, Revoked, RollbackRequest, RouteInfo, Rules,
+    ScaleRequest, ScheduleInfo, ScheduleRequest, SealBatch, Sharing, Stats, StoredScript,
+    Submitted, SyncHost, SyncInfo, SyncRequest, TagRequest, TerminalRoute, Token, TokenRequest,
+    TopologyInfo, TopologyRequest, UndrainRequest, UserInfo, VersionInfo, Why, WorkloadInfo,
 };
 
 type Result<T> = std::result::Result<T, ClientError>;
@@ -338,6 +339,105 @@ impl Client {
         self.call(delete(&format!("/v1/syncs/{}", escape(name)))?).await
     }
 
+    // Workloads
+
+    pub async fn deploy(&self, request: &DeployRequest) -> Result<Deployed> {
+        self.call(post("/v1/workloads", request)?).await
+    }
+
+    pub async fn workloads(&self) -> Result<Vec<WorkloadInfo>> {
+        self.list("/v1/workloads").await
+    }
+
+    pub async fn workload(&self, name: &str) -> Result<WorkloadInfo> {
+        self.call(get(&workload_path(name, ""))?).await
+    }
+
+    /// While the change that made `version` current goes on, the master waits up to `wait` before it answers.
+    pub async fn wait_for_workload(
+        &self,
+        name: &str,
+        version: u32,
+        wait: std::time::Duration,
+    ) -> Result<WorkloadInfo> {
+        self.call(get(&workload_path(
+            name,
+            &format!("?version={version}&wait_ms={}", wait.as_millis()),
+        ))?)
+        .await
+    }
+
+    pub async fn instances(&self, name: &str) -> Result<Vec<InstanceInfo>> {
+        self.list(&workload_path(name, "/instances")).await
+    }
+
+    pub async fn workload_versions(&self, name: &str) -> Result<Vec<VersionInfo>> {
+        self.call(get(&workload_path(name, "/versions"))?).await
+    }
+
+    pub async fn why(&self, name: &str) -> Result<Why> {
+        self.call(get(&workload_path(name, "/why"))?).await
+    }
+
+    /// The body has a [`crate::LogLine`] on each line.
+    pub async fn workload_logs(
+        &self,
+        name: &str,
+        index: Option<u32>,
+        tail: Option<u32>,
+        follow: bool,
+    ) -> Result<Lines> {
+        let [index, tail] = [index, tail].map(|it| it.map(|number| number.to_string()));
+        let path = with_query(
+            &workload_path(name, "/logs"),
+            [
+                ("index", index.as_deref()),
+                ("tail", tail.as_deref()),
+                ("follow", follow.then_some("true")),
+            ],
+        );
+        self.stream(get(&path)?).await
+    }
+
+    /// While the endpoints have the tag `after`, the master waits up to `wait` before it answers.
+    pub async fn endpoints(
+        &self,
+        name: &str,
+        after: Option<&str>,
+        wait: std::time::Duration,
+    ) -> Result<Endpoints> {
+        let wait_ms = wait.as_millis().to_string();
+        self.call(get(&with_query(
+            &workload_path(name, "/endpoints"),
+            [("after", after), ("wait_ms", Some(&wait_ms))],
+        ))?)
+        .await
+    }
+
+    pub async fn scale(&self, name: &str, count: u32) -> Result<Deployed> {
+        self.call(post(&workload_path(name, "/scale"), &ScaleRequest { count })?).await
+    }
+
+    pub async fn rollback(&self, name: &str, version: Option<u32>) -> Result<Deployed> {
+        self.call(post(&workload_path(name, "/rollback"), &RollbackRequest { version })?).await
+    }
+
+    pub async fn restart(&self, name: &str, index: Option<u32>) -> Result<Deployed> {
+        self.call(post(&workload_path(name, "/restart"), &RestartRequest { index })?).await
+    }
+
+    pub async fn stop_workload(&self, name: &str) -> Result<Deployed> {
+        self.call(post(&workload_path(name, "/stop"), &())?).await
+    }
+
+    pub async fn promote(&self, name: &str) -> Result<WorkloadInfo> {
+        self.call(post(&workload_path(name, "/promote"), &())?).await
+    }
+
+    pub async fn remove_workload(&self, name: &str) -> Result<WorkloadInfo> {
+        self.call(delete(&workload_path(name, ""))?).await
+    }
+
     // Hosts, groups and zones
 
     /// All the pages of the hosts that a search finds.
@@ -584,6 +684,10 @@ fn with_query<const N: usize>(path: &str, pairs: [(&str, Option<&str>); N]) -> S
 /// Makes a name one segment of a path. Only a query may have `+` for a space.
 fn escape(name: &str) -> String {
     String::from_iter(form_urlencoded::byte_serialize(name.as_bytes())).replace('+', "%20")
+}
+
+fn workload_path(name: &str, rest: &str) -> String {
+    format!("/v1/workloads/{}{rest}", escape(name))
 }
 
 #[cfg(test)]

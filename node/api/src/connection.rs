@@ -27,6 +27,9 @@ const LEADERLESS_DELAY: Duration = Duration::from_millis(100);
 const MAX_BODY_BYTES: usize = 256 << 20;
 /// HTTP/2's default of 16 KiB would cut output into four times the frames.
 const MAX_FRAME_BYTES: u32 = 256 << 10;
+/// Each stream's own window bounds the memory. `h2` ends a connection whose unread small frames outweigh half of this
+/// one, at 256 bytes each, which a slow reader of short lines must never reach.
+const CONNECTION_WINDOW_BYTES: u32 = 1 << 30;
 
 pub(crate) struct Connection {
     profile: std::sync::Mutex<Profile>,
@@ -150,6 +153,7 @@ impl Connection {
         let (sender, connection) = Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
             .max_frame_size(MAX_FRAME_BYTES)
+            .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
             .keep_alive_interval(KEEPALIVE)
             .keep_alive_timeout(KEEPALIVE * 2)
             .handshake(TokioIo::new(link.stream))

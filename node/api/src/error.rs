@@ -33,6 +33,11 @@ impl ClientError {
         }
     }
 
+    /// The id under which a change waits for a second person, if that is why it was not made.
+    pub fn pending(&self) -> Option<covey_types::JobId> {
+        if let Self::Refused(problem) = self { problem.pending } else { None }
+    }
+
     /// Whether the same request might succeed later.
     pub fn is_retryable(&self) -> bool {
         match self {

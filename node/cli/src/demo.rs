@@ -1,4 +1,4 @@
-//! `covey demo`: a real fleet of processes on loopback, with a real push to it and a real command.
+//! `covey demo`: a real fleet of processes on loopback, with a real push to it, a real command and a real service.
 
 use std::fs::File;
 use std::os::unix::process::CommandExt;
@@ -18,6 +18,17 @@ use crate::os::Signals;
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 const ANY_PORT: &str = "127.0.0.1:0";
+const SERVICE: &str = r#"name = "hello"
+hosts = "h*"
+count = 3
+
+[task.greeter]
+command = 'echo {greeting} from $COVEY_HOST; touch ready; exec sleep 86400'
+health = { command = "test -e ready" }
+
+[update]
+healthy_for = "200ms"
+"#;
 
 #[derive(clap::Args)]
 pub(crate) struct DemoArgs {
@@ -96,7 +107,18 @@ impl DemoFleet {
             "echo \"I am $COVEY_HOST, with $(wc -c <bin/covey) bytes\"",
         ])
         .await?;
-        self.run(&["exec", "--yes", "-a", "-b", "uname", "-sr"]).await
+        self.run(&["exec", "--yes", "-a", "-b", "uname", "-sr"]).await?;
+        self.show_service().await
+    }
+
+    async fn show_service(&self) -> anyhow::Result<()> {
+        std::fs::write(self.folder.path().join("hello.toml"), SERVICE)?;
+        line(format_args!("\n$ cat hello.toml\n{}", SERVICE.trim_end()))?;
+        self.run(&["deploy", "hello.toml", "--param", "greeting=hello"]).await?;
+        self.run(&["deploy", "hello.toml", "--param", "greeting=bonjour"]).await?;
+        self.run(&["workload", "show", "hello"]).await?;
+        self.run(&["workload", "logs", "hello"]).await?;
+        self.run(&["workload", "stop", "hello"]).await
     }
 
     async fn start(&mut self, names: &[String]) -> anyhow::Result<()> {
@@ -127,7 +149,7 @@ impl DemoFleet {
             Vec::from_iter(args.iter().map(|arg| quote(arg))).join(" ")
         ))?;
         let mut command = self.command(args);
-        command.env("COVEY_PROFILE", self.profile());
+        command.env("COVEY_PROFILE", self.profile()).current_dir(&self.folder);
         let status = tokio::task::spawn_blocking(move || command.status()).await??;
         ensure!(status.success(), "`covey {}` failed ({status})", args[0]);
         Ok(())

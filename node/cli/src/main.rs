@@ -14,6 +14,7 @@ mod monitor;
 mod os;
 mod reference;
 mod view;
+mod workload;
 
 use std::process::ExitCode;
 
@@ -87,6 +88,17 @@ enum Command {
         after_help = "Example:\n  covey sync add app -g web artifact://app:prod /srv/app"
     )]
     Sync(Box<artifact::SyncCommand>),
+    /// Say what should run, from a workload's file, and follow until it is healthy or has failed
+    #[command(
+        after_help = "Examples:\n  covey deploy web.toml --dry-run\n  covey deploy web.toml --param version=1.4"
+    )]
+    Deploy(workload::DeployArgs),
+    /// List, show, scale, roll back or stop workloads, and read their logs
+    #[command(subcommand, after_help = "Example:\n  covey workload show web")]
+    Workload(workload::WorkloadCommand),
+    /// List the addresses of a workload's healthy instances
+    #[command(after_help = "Example:\n  covey endpoints web --watch --json")]
+    Endpoints(workload::EndpointsArgs),
     /// List the alerts that fire, and those that were resolved in the last day
     #[command(after_help = "Example:\n  covey alerts --json")]
     Alerts(output::Format),
@@ -188,6 +200,9 @@ fn main() -> ExitCode {
 fn dispatch() -> Exit {
     let ended = match std::env::args_os().nth(1) {
         Some(word) if word == covey_agent::SUPERVISE => covey_agent::supervise().map(|()| Exit::Ok),
+        Some(word) if word == covey_agent::SUPERVISE_TASKS => {
+            covey_agent::supervise_tasks().map(|()| Exit::Ok)
+        }
         Some(word) if word == covey_agent::CHECK_PASSWORD => {
             covey_agent::check_password().map(|()| Exit::Ok)
         }
@@ -250,6 +265,9 @@ fn run(Cli { command, client }: Cli) -> anyhow::Result<Exit> {
             Command::Schedule(command) => schedule::schedule(&client, command).await,
             Command::Artifact(command) => artifact::artifact(&client, *command).await,
             Command::Sync(command) => artifact::sync(&client, *command).await,
+            Command::Deploy(args) => workload::deploy(&client, args).await,
+            Command::Workload(command) => workload::workload(&client, command).await,
+            Command::Endpoints(args) => workload::endpoints(&client, args).await,
             Command::Alerts(format) => status::alerts(&client, format).await.map(done),
             Command::Job(command) => manage::manage(&client, command).await,
             Command::Hosts(args) => hosts::hosts(&client, args).await.map(done),

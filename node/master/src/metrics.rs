@@ -51,6 +51,7 @@ pub(crate) async fn collect(node: &Node, leadership: Leadership) -> Metrics {
         add_zones(&mut metrics, &fleet);
         add_alerts(&mut metrics, &fleet);
         add_jobs(&mut metrics, &fleet);
+        add_workloads(&mut metrics, &fleet);
     }
     metrics
 }
@@ -86,6 +87,18 @@ fn add_alerts(metrics: &mut Metrics, fleet: &FleetMetrics) {
     for (kind, count) in &fleet.alerts {
         metrics.add(&[("alert", kind)], count);
     }
+}
+
+fn add_workloads(metrics: &mut Metrics, fleet: &FleetMetrics) {
+    let mut add = |name, help, value_of: fn(&covey_api::WorkloadInfo) -> u32| {
+        metrics.gauge(name, help);
+        fleet.workloads.iter().for_each(|it| metrics.add(&[("workload", &it.name)], value_of(it)));
+    };
+    add("covey_workload_instances_wanted", "How many instances a workload should have.", |it| {
+        it.count
+    });
+    add("covey_workload_instances_healthy", "How many of those are healthy.", |it| it.healthy);
+    add("covey_workload_version", "The version of a workload that should run.", |it| it.version);
 }
 
 fn add_jobs(metrics: &mut Metrics, fleet: &FleetMetrics) {

@@ -45,7 +45,7 @@ pub use artifacts::{
     SyncOnHost, install, put_local,
 };
 pub use bridge::{Bridges, CacheLimits};
-pub use destination::{CommitHistory, remove_abandoned};
+pub use destination::{CommitHistory, remove_abandoned, remove_tree};
 pub use error::is_lack_of_space;
 pub use hash_index::HashIndex;
 #[cfg(windows)]

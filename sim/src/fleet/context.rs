@@ -1,5 +1,6 @@
 //! What every simulated machine and user acts on.
 
+use super::services::Services;
 use std::fmt;
 use std::time::Duration;
 
@@ -19,6 +20,9 @@ pub(super) struct Context<'a> {
     pub(super) network: Network,
     pub(super) checker: Checker,
     pub(super) releases: Releases,
+    pub(super) services: Services,
+    /// The real time that leaders' cores have taken.
+    pub(super) leader_work: Duration,
     /// The scenario's costs, from the moment at which requests may begin. They are those of a job's
     /// messages, so they are not charged for hellos and facts.
     pub(super) costs: Costs,
@@ -38,6 +42,8 @@ impl<'a> Context<'a> {
             network: Network::default(),
             checker: Checker::new(scenario.approve_above),
             releases: Releases::default(),
+            services: Services::default(),
+            leader_work: Duration::ZERO,
             costs: Costs::default(),
             last_replay_at: Time::ZERO,
             skew_passed_at: Time::ZERO,

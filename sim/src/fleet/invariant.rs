@@ -24,7 +24,13 @@ pub enum Invariant {
     VersionWasAskedFor,
     #[error("no artifact is lost while one copy lives")]
     ArtifactIsKept,
-    #[error("every job and flow ends, and every sync converges, once the faults stop")]
+    #[error("no host runs more than it offers")]
+    NoOvercommit,
+    #[error("an exclusive instance never has two live copies, and no task runs twice on a host")]
+    OneLiveCopy,
+    #[error("an update leaves as many instances healthy as its waves promise")]
+    EnoughAreHealthy,
+    #[error("every job and flow ends, and every sync and workload converges, once the faults stop")]
     Completion,
 }
 

@@ -10,6 +10,7 @@
 //! | `host` | An agent's driver, with its disk, its supervisors and a relay's links |
 //! | `masters` | A leader's driver, Raft's commit, and changes of leader |
 //! | `users` | Clients |
+//! | `releases`, `services` | Artifacts and a sync; workloads |
 //! | `checker`, `invariant` | What must hold |
 
 mod checker;
@@ -24,6 +25,7 @@ mod random;
 mod releases;
 mod scenario;
 mod schedule;
+mod services;
 mod users;
 mod work;
 mod world;
@@ -35,6 +37,7 @@ pub use self::releases::ReleasePlan;
 #[cfg(feature = "defects")]
 pub use self::scenario::Defect;
 pub use self::scenario::{Costs, Delays, Fault, HostFault, LeaderFault, Scenario, ScheduledFault};
+pub use self::services::{Service, ServicePlan};
 pub use self::work::{Block, Command, Interruption, Request, Review, Step, Submitter, Work};
 use self::world::World;
 
@@ -53,4 +56,22 @@ pub struct Outcome {
 /// Runs a scenario. The same scenario always gives the same result.
 pub fn run(scenario: &Scenario) -> Result<Outcome, Violation> {
     World::new(scenario).run()
+}
+
+/// What a plan of services costs the master. The times are real ones, spent in its core and its scheduler.
+#[derive(Clone, Debug)]
+pub struct ServiceCosts {
+    pub instances: u64,
+    /// Until every instance is placed and that is durable, and until every workload is healthy.
+    pub placing: Duration,
+    pub until_healthy: Duration,
+    /// In an idle minute before the deploys, and in one after them.
+    pub idle_bytes: [u64; 2],
+    pub idle_work: [Duration; 2],
+    pub restarts_under_new_leader: u64,
+}
+
+/// Runs a scenario that has services and no faults, and then changes the leader.
+pub fn measure_services(scenario: &Scenario) -> Result<ServiceCosts, Violation> {
+    World::new(scenario).measure_services()
 }

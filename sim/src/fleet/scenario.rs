@@ -1,5 +1,6 @@
 //! What to simulate: a fleet, what its users ask of it, and what goes wrong.
 
+use super::services::ServicePlan;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -32,6 +33,7 @@ pub struct Scenario {
     pub requests: Vec<Request>,
     pub faults: Vec<ScheduledFault>,
     pub releases: Option<ReleasePlan>,
+    pub services: Option<ServicePlan>,
     #[cfg(feature = "defects")]
     pub defect: Option<Defect>,
     /// Whether to print every event to stderr.
@@ -142,6 +144,7 @@ impl Scenario {
             requests: Vec::new(),
             faults: Vec::new(),
             releases: None,
+            services: None,
             #[cfg(feature = "defects")]
             defect: None,
             is_traced: false,
@@ -160,6 +163,30 @@ impl Scenario {
             span,
         );
         Self { releases: Some(plan), requests: Vec::new(), approve_above: None, ..scenario }
+    }
+
+    /// The fleet and the faults of [`Self::random`], with workloads in place of the requests.
+    pub fn random_services(seed: u64) -> Self {
+        let mut scenario = Self::random(seed);
+        let span = scenario.faults.iter().map(|it| it.during.end).max().unwrap_or_default()
+            + Duration::from_secs(60);
+        // Only while no task is killed can it be told whether an update has taken down too many.
+        let kills = |fault| {
+            matches!(
+                fault,
+                Fault::Host(
+                    _,
+                    HostFault::PowerLoss | HostFault::Flapping | HostFault::SupervisorsKilled
+                )
+            )
+        };
+        scenario.faults.retain(|it| seed.is_multiple_of(2) || !kills(it.fault));
+        let plan = ServicePlan::random(
+            &mut fastrand::Rng::with_seed(!seed),
+            scenario.host_numbers().len() as u32,
+            span,
+        );
+        Self { services: Some(plan), requests: Vec::new(), approve_above: None, ..scenario }
     }
 
     /// Makes the only request a ping of this many of the hosts that are not relays.

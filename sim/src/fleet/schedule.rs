@@ -34,6 +34,8 @@ pub(super) enum Event {
     /// The publisher acts, and fetches and installs go on. The time is that at which requests could begin.
     Release(Time),
     CopiesLost(HostId),
+    /// The deployer acts. The time is that at which requests could begin.
+    Deploy(Time),
 }
 
 pub(super) struct Schedule {

@@ -1,5 +1,7 @@
 //! One run: the fleet comes up, gets its requests and faults, comes to rest, and is checked.
 
+use super::{LeaderFault, ServiceCosts};
+use covey_master_core::store::{INSTANCES, ReadTables};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
@@ -29,6 +31,7 @@ const RESTS_WITHIN: Duration = Duration::from_secs(3600);
 const LINKS_SETTLE_IN: Duration = Duration::from_secs(25);
 /// How often to look whether the fleet has come to rest.
 const LOOK_EVERY: Duration = Duration::from_secs(5);
+const DEPLOY_EVERY: Duration = Duration::from_secs(2);
 /// An agent reports its facts this often.
 const FACTS_EVERY: Duration = Duration::from_secs(15);
 
@@ -76,6 +79,9 @@ impl<'a> World<'a> {
                 .iter()
                 .for_each(|&(at, host)| self.cx.schedule.at(origin + at, Event::CopiesLost(host)));
         }
+        if scenario.services.is_some() {
+            self.cx.schedule.at(origin, Event::Deploy(origin));
+        }
         let last_end = scenario.faults.iter().map(|fault| fault.during.end).max();
         self.pass_until(origin + last_end.unwrap_or_default())?;
         self.come_to_rest()?;
@@ -89,6 +95,53 @@ impl<'a> World<'a> {
         self.cx.checker.check_final_state()?;
         let digest = self.traffic.finish();
         Ok(Outcome { job_time, idle_bytes_per_second, busiest_relay_links, digest })
+    }
+
+    pub(super) fn measure_services(mut self) -> Result<ServiceCosts, Violation> {
+        let scenario = self.cx.scenario;
+        let instances = scenario
+            .services
+            .iter()
+            .flat_map(|plan| &plan.deploys)
+            .filter_map(|(_, it)| it.count)
+            .map(u64::from)
+            .sum();
+        self.start_agents()?;
+        let before = self.measure_idle_minute()?;
+        let (origin, work) = (self.cx.schedule.now, self.cx.leader_work);
+        self.cx.schedule.at(origin, Event::Deploy(origin));
+        while (self.masters.committed().all(INSTANCES).count() as u64) < instances
+            && self.cx.schedule.now < origin + LOOK_EVERY
+        {
+            self.pass_until(self.cx.schedule.now + scenario.delays.commit * 5)?;
+        }
+        let placing = self.cx.leader_work - work;
+        self.pass_while(Self::unfinished_work)?;
+        let until_healthy = self.cx.leader_work - work;
+        let (after, starts) = (self.measure_idle_minute()?, self.cx.services.tasks.starts);
+        let fault = LeaderFault::Deposed { lingers: Duration::ZERO, skew_ms: 0 };
+        self.cx.schedule.after(
+            Duration::ZERO,
+            Event::LeaderFault { fault, until: self.cx.schedule.now + Duration::from_secs(2) },
+        );
+        self.come_to_rest()?;
+        self.pass_until(self.cx.schedule.now + 4 * FACTS_EVERY)?;
+        let restarts_under_new_leader = self.cx.services.tasks.starts - starts;
+        Ok(ServiceCosts {
+            instances,
+            placing,
+            until_healthy,
+            idle_bytes: [before.0, after.0],
+            idle_work: [before.1, after.1],
+            restarts_under_new_leader,
+        })
+    }
+
+    /// Returns the bytes on the leader's links, and the real time that its core takes.
+    fn measure_idle_minute(&mut self) -> Result<(u64, Duration), Violation> {
+        let (bytes, work) = (self.cx.network.leader_bytes, self.cx.leader_work);
+        (0..4).try_for_each(|_| self.idle(self.cx.scenario.host_numbers().end - 1, FACTS_EVERY))?;
+        Ok((self.cx.network.leader_bytes - bytes, self.cx.leader_work - work))
     }
 
     /// The relays start first, so that hosts can choose among all of them.
@@ -172,6 +225,11 @@ impl<'a> World<'a> {
         }) {
             return Some(left);
         }
+        if let Some(left) = scenario.services.as_ref().and_then(|plan| {
+            self.cx.services.tasks.unfinished(plan, committed, self.hosts.len() as u32)
+        }) {
+            return Some(left);
+        }
         let busy = self.hosts.iter().position(|host| !host.is_at_rest())?;
         Some(format!("m{} is offline or busy", busy + 1))
     }
@@ -222,13 +280,17 @@ impl<'a> World<'a> {
         while let Some(event) = self.cx.schedule.next_until(time) {
             self.handle(event);
             self.cx.checker.result()?;
+            self.cx.services.tasks.violation.take().map_or(Ok(()), Err)?;
         }
         Ok(())
     }
 
     fn handle(&mut self, event: Event) {
         let cx = &mut self.cx;
-        if !matches!(event, Event::Arrival(_) | Event::Dial(_) | Event::Release(_)) {
+        if !matches!(
+            event,
+            Event::Arrival(_) | Event::Dial(_) | Event::Release(_) | Event::Deploy(_)
+        ) {
             cx.trace(format_args!("{event:?}"));
         }
         match event {
@@ -240,6 +302,18 @@ impl<'a> World<'a> {
             Event::Election { skew_ms } => self.masters.elect(cx, skew_ms),
             Event::User(event) => self.users.handle(cx, &self.masters, event),
             Event::Release(origin) => self.advance_releases(origin),
+            Event::Deploy(origin) => {
+                cx.services.tasks.note_commits(self.masters.committed());
+                if let Some(term) =
+                    self.masters.rightful().filter(|term| self.masters.answering(cx).contains(term))
+                {
+                    cx.schedule.after(
+                        Duration::ZERO,
+                        Event::Leader(term, LeaderEvent::Deploy(cx.schedule.now - origin)),
+                    );
+                }
+                cx.schedule.after(DEPLOY_EVERY, Event::Deploy(origin));
+            }
             Event::CopiesLost(host) => cx.releases.stores.lose_copies(StoreId::Host(host)),
         }
         for (store, message) in self.cx.releases.stores.take_messages() {

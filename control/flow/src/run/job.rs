@@ -98,7 +98,11 @@ impl Walk<'_> {
         let record = self.state.records[&key].clone();
         let Some(command) = self.node(key).command() else { return };
         let Ok(PreparedStep { start, .. }) = self.values(key).prepare(command) else { return };
-        let Some(StepAction::WaitForSync { limit_ms, .. }) = start.action else { return };
+        let limit_ms = match start.action {
+            Some(StepAction::WaitForSync { limit_ms, .. }) => limit_ms,
+            Some(StepAction::Deploy { .. }) => None,
+            Some(StepAction::Tag { .. }) | None => return,
+        };
         if self.is_stopped(key) {
             return self.write(key, record.ended(StepStatus::Cancelled, None), |_| ());
         }

@@ -35,10 +35,12 @@ pub(crate) enum AlertKind {
     Schedule,
     Artifact,
     Sync,
+    Workload,
+    CrashLoop,
 }
 
 impl AlertKind {
-    const ALL: [Self; 13] = [
+    const ALL: [Self; 15] = [
         Self::HostsDown,
         Self::RelayDown,
         Self::Quorum,
@@ -52,6 +54,8 @@ impl AlertKind {
         Self::Schedule,
         Self::Artifact,
         Self::Sync,
+        Self::Workload,
+        Self::CrashLoop,
     ];
 
     fn name(self) -> &'static str {
@@ -69,6 +73,8 @@ impl AlertKind {
             Self::Schedule => "schedule",
             Self::Artifact => "artifact",
             Self::Sync => "sync",
+            Self::Workload => "workload",
+            Self::CrashLoop => "crash_loop",
         }
     }
 }

@@ -134,4 +134,6 @@ pub enum HostAnswer {
     Echo { has_quic: bool },
     /// Answers [`super::request::AskForJournal`], with an encoded `JournalPage` and the host's signature.
     Journal { page: ByteBuf, signature: ByteBuf },
+    /// Answers [`super::request::AskForLog`].
+    Log(covey_wire::LogChunk),
 }

@@ -115,6 +115,7 @@ impl From<Proposal> for ChangeRecord {
             Proposal::RemoveGroup(name) => Self::RemoveGroup(name),
             Proposal::Topology(TopologyRequest { text, dry_run: _ }) => Self::Topology { text },
             Proposal::Rules(rules) => Self::Rules(rules.into()),
+            Proposal::Workload(change) => Self::Workload(change),
         }
     }
 }
@@ -134,6 +135,7 @@ impl From<ChangeRecord> for Proposal {
             ChangeRecord::RemoveGroup(name) => Self::RemoveGroup(name),
             ChangeRecord::Topology { text } => Self::Topology(TopologyRequest { text, dry_run }),
             ChangeRecord::Rules(rules) => Self::Rules(rules.into()),
+            ChangeRecord::Workload(change) => Self::Workload(change),
         }
     }
 }

@@ -3,6 +3,10 @@
 //! A command is answered only once all that has been decided so far is durable, also when it fails.
 //! A query is answered without waiting for a commit.
 
+use super::values::{LogSource, WorkloadControl};
+use covey_api_types::{
+    DeployRequest, Deployed, Endpoints, InstanceInfo, VersionInfo, Why, WorkloadInfo,
+};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -140,6 +144,12 @@ requests! {
         RemoveSync { caller: Caller, name: String } -> SyncInfo;
         PauseSync { caller: Caller, name: String, is_paused: bool } -> SyncInfo;
 
+        /// This and the next fail with the code `awaiting_approval` if the change is kept for a second person.
+        Deploy { caller: Caller, request: DeployRequest } -> Deployed;
+        ControlWorkload { caller: Caller, name: String, control: WorkloadControl } -> Deployed;
+        PromoteWorkload { caller: Caller, name: String } -> WorkloadInfo;
+        RemoveWorkload { caller: Caller, name: String } -> WorkloadInfo;
+
         /// With a `key`, which the driver has found valid, it also orders the user's certificate.
         AddUser { caller: Caller, name: String, key: Option<Key> } -> (UserInfo, Option<CertificateOrder>);
         RevokeUser { caller: Caller, name: String } -> UserInfo;
@@ -267,6 +277,18 @@ requests! {
         ListSyncs { caller: Caller } -> Vec<SyncInfo>;
         ShowSync { caller: Caller, name: String } -> SyncInfo;
         ListSyncHosts { caller: Caller, name: String } -> Vec<SyncHost>;
+
+        ListWorkloads { caller: Caller } -> Vec<WorkloadInfo>;
+        ShowWorkload { caller: Caller, name: String } -> WorkloadInfo;
+        /// It ends with the index at which it reaches `most`.
+        ListInstances { caller: Caller, name: String, from_index: u32, most: usize } -> Vec<InstanceInfo>;
+        ListVersions { caller: Caller, name: String } -> Vec<VersionInfo>;
+        ExplainWorkload { caller: Caller, name: String } -> Why;
+        /// `None` if the endpoints still have the tag `unless`.
+        ListEndpoints { caller: Caller, name: String, unless: Option<String> } -> Option<Endpoints>;
+        ListLogs { caller: Caller, name: String, index: Option<u32> } -> Vec<LogSource>;
+        /// False if the host is offline. The chunk comes as an effect under `id`. The driver has the host from [`ListLogs`].
+        AskForLog { host: HostId, id: u64, request: covey_wire::LogRequest } -> bool;
 
         SearchHosts { caller: Caller, search: HostSearch } -> Page<HostInfo>;
         /// The hosts of a set, or all hosts, whatever anyone's rights.

@@ -20,12 +20,17 @@ use crate::store::{AuthorityRecord, FileId, FileRecord};
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Proposal {
-    Grant { user: String, request: GrantRequest },
+    Grant {
+        user: String,
+        request: GrantRequest,
+    },
     Labels(LabelRequest),
     Group(Group),
     RemoveGroup(String),
     Topology(TopologyRequest),
     Rules(Rules),
+    /// It is not proposed as such: a change of a workload becomes one if it needs a second person.
+    Workload(crate::store::WorkloadChange),
 }
 
 /// The kinds of audit record.
@@ -252,6 +257,7 @@ pub struct FleetMetrics {
     pub security_events: u64,
     /// Every kind of alert, with how many fire.
     pub alerts: Vec<(&'static str, usize)>,
+    pub workloads: Vec<covey_api_types::WorkloadInfo>,
 }
 
 #[derive(Clone, Debug)]
@@ -280,3 +286,23 @@ pub struct FleetCounts {
 
 /// How long tasks wait for a client whose connection has broken. A client tries to reconnect for as long by default.
 pub const REATTACH_MS: u64 = 30_000;
+
+/// What a user asks to have done to a workload that exists.
+#[derive(Clone, Copy, Debug)]
+pub enum WorkloadControl {
+    Scale(u32),
+    Rollback(Option<u32>),
+    Restart(Option<u32>),
+    Stop,
+}
+
+/// The log of one task of one instance.
+#[derive(Clone, Debug)]
+pub struct LogSource {
+    pub instance: JobId,
+    pub task: String,
+    pub index: u32,
+    pub host: HostId,
+    pub host_name: String,
+    pub has_ended: bool,
+}

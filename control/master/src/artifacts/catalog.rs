@@ -82,6 +82,12 @@ impl Catalog {
         self.get(*self.stored.get(name)?.get(version)?)
     }
 
+    /// `reference` is `NAME:VERSION`.
+    pub(crate) fn by_reference(&self, reference: &str) -> Option<&ArtifactRecord> {
+        let (name, version) = reference.split_once(':')?;
+        self.get(*self.stored.get(name)?.get(version)?)
+    }
+
     pub(crate) fn may_read(&self, user: &UserRecord, name: &str) -> bool {
         self.name(name).is_some_and(|it| {
             it.owner == user.name || it.users.contains(&user.name) || user.can(Ability::Admin)

@@ -144,6 +144,10 @@ impl Artifacts {
         Ok(id)
     }
 
+    pub(crate) fn is_held_by(&self, id: ArtifactId, host: HostId) -> bool {
+        self.stores.holds(id, StoreId::Host(host))
+    }
+
     pub(crate) fn count_copies(
         &self,
         cx: &Context,

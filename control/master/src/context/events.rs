@@ -23,6 +23,13 @@ pub(crate) enum Timer {
     /// The swarm of this artifact.
     Fetch(ArtifactId),
     Sync(JobId),
+    Workload(JobId),
+    /// Room has come free that waiting workloads may use.
+    RetryPlacements,
+    /// The drain of a host that some workload could use has run out.
+    DrainEnded,
+    /// Hosts are to be told of their instances, leases or names.
+    Assignments,
 }
 
 pub(crate) enum Event {
@@ -40,6 +47,8 @@ pub(crate) enum Event {
     KeeperReleased(ArtifactId, StoreId),
     /// The store no longer has this artifact, of which these daemons have copies.
     ArtifactRemoved(ArtifactId, Vec<StoreId>),
+    /// What these messages say is durable, so they may go to these hosts.
+    ToWorkloads(Vec<(Vec<HostId>, covey_wire::ToWorkloads)>),
     /// A flow has ended, and its summary is staged.
     FlowEnded { flow: JobId, schedule: Option<String>, outcome: FlowOutcome },
     /// A flow's summary is durable.

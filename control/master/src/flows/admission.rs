@@ -1,5 +1,8 @@
 //! Takes a flow in, once each step that can be judged beforehand has passed the checks of a job.
 
+use super::steps::deploy_request;
+use crate::deploys;
+use covey_api_types::DeployRequest;
 use std::collections::BTreeSet;
 
 use covey_access::Ability;
@@ -83,7 +86,9 @@ pub(super) fn admit(
     preflight.is_dry_run = request.dry_run;
     for step in flow.outline() {
         let line = step.line;
-        preflight.check_step(env, step).map_err(|error| error.at(format_args!("line {line}")))?;
+        preflight
+            .check_step(env, step, source)
+            .map_err(|error| error.at(format_args!("line {line}")))?;
     }
     let Preflight { targets, drained, endpoints, changes_hosts, steps, warnings, .. } = preflight;
     let named = &targets | &endpoints;
@@ -179,10 +184,24 @@ impl<'a> Preflight<'a> {
         }
     }
 
-    fn check_step(&mut self, env: &mut JobEnv, mut outline: StepOutline) -> Result<(), ApiError> {
+    fn check_step(
+        &mut self,
+        env: &mut JobEnv,
+        mut outline: StepOutline,
+        source: &FlowRequest,
+    ) -> Result<(), ApiError> {
         let mut set = None;
         if let Some(job) = outline.job.take() {
-            let hosts = self.check_job(env, &outline, job)?;
+            let deploy = job
+                .action
+                .as_ref()
+                .map(|action| deploy_request(&source.workloads, action))
+                .transpose()?
+                .flatten();
+            let hosts = match deploy {
+                Some(request) => self.check_deploy(env, &outline, &request)?,
+                None => self.check_job(env, &outline, job)?,
+            };
             if outline.hosts == HostsKnown::Now {
                 set = env.hosts.fold(hosts.iter().copied());
             }
@@ -201,6 +220,27 @@ impl<'a> Preflight<'a> {
             hosts_come_later: hosts == HostsKnown::Later,
         });
         Ok(())
+    }
+
+    /// Returns the hosts that the workload may use. Its artifacts may be put by an earlier step, so they are checked when this one starts.
+    fn check_deploy(
+        &mut self,
+        env: &mut JobEnv,
+        outline: &StepOutline,
+        request: &DeployRequest,
+    ) -> Result<Vec<HostId>, ApiError> {
+        self.changes_hosts = true;
+        if !self.viewer.caller.user.can(Ability::Deploy) {
+            return Err(ApiError::forbidden(format!(
+                "{} lacks the right `deploy`",
+                self.viewer.caller.name()
+            )));
+        }
+        match deploys::parse(request) {
+            Ok(parsed) => deploys::select(env, &self.viewer, &parsed.spec),
+            Err(_) if outline.has_late_values => Ok(Vec::new()),
+            Err(error) => Err(error),
+        }
     }
 
     /// Returns the hosts that the step is known to reach.

@@ -160,7 +160,10 @@ impl LiveFlow {
             }
             _ => {
                 let now = env.cx.now;
+                let workloads =
+                    self.run.request().as_flow().map(|it| it.workloads.clone()).unwrap_or_default();
                 let mut starter = StepStarter {
+                    workloads: &workloads,
                     env,
                     flow: &self.record,
                     unfinished: &mut self.unfinished,

@@ -1,6 +1,9 @@
 //! Starts a flow's steps for the interpreter, each with the rights that the submitter has at that moment.
 
+use crate::deploys;
+use crate::store::Approval;
 use covey_access::danger::MAX_SCRIPT_BYTES;
+use covey_api_types::{DeployRequest, Deployed};
 use covey_api_types::{Submitted, SyncState};
 use covey_flow::{ChosenHosts, FlowContext, StartResult, StepAction, StepStart};
 use covey_hosts::natural_key;
@@ -8,6 +11,7 @@ use covey_report::{ProblemCode, Reason};
 use covey_rollout::StopReason;
 use covey_spec::shorten;
 use covey_types::{HostId, JobId, MonoTime};
+use std::collections::BTreeMap;
 
 use crate::api::{AuditAction, Caller};
 use crate::error::ApiError;
@@ -20,6 +24,8 @@ pub(super) struct StepStarter<'a, 'env> {
     pub(super) env: &'a mut JobEnv<'env>,
     pub(super) flow: &'a JobRecord,
     pub(super) unfinished: &'a mut UnfinishedFlow,
+    /// The text of each file that a `deploy` step names.
+    pub(super) workloads: &'a BTreeMap<String, String>,
     pub(super) client_expected_until: MonoTime,
 }
 
@@ -65,6 +71,24 @@ impl StepStarter<'_, '_> {
                 artifacts.catalog.tag(cx, &caller.user, reference, tag)?;
                 Ok(StartResult::Done { note: format!("{reference} has the tag {tag}") })
             }
+            StepAction::Deploy { .. } => {
+                let awaited = awaited
+                    .and_then(|it| it.split_once(':'))
+                    .and_then(|(name, version)| Some((name.to_owned(), version.parse().ok()?)));
+                let (name, version) = match awaited {
+                    Some(awaited) => awaited,
+                    None => self.deploy(&caller, action)?,
+                };
+                let info = self.env.workloads.find_own(&caller, &name)?.describe();
+                Ok(match info.verdict(version) {
+                    Some(Ok(())) => StartResult::Done { note: info.summary() },
+                    Some(Err(error)) => StartResult::Refused(error.replace('\n', "; ")),
+                    None => StartResult::Waiting {
+                        note: info.summary(),
+                        version: format!("{name}:{version}"),
+                    },
+                })
+            }
             StepAction::WaitForSync { name, version, .. } => {
                 let view = SyncView { hosts, access, catalog: &artifacts.catalog };
                 let info = syncs.find_visible(view.catalog, &caller, name)?.describe(cx, view);
@@ -81,6 +105,21 @@ impl StepStarter<'_, '_> {
                 })
             }
         }
+    }
+
+    /// Returns the workload's name, and the version to wait for.
+    fn deploy(&mut self, caller: &Caller, action: &StepAction) -> Result<(String, u32), ApiError> {
+        let request = deploy_request(self.workloads, action)?
+            .ok_or_else(|| ApiError::internal("the step is no deploy"))?;
+        let change = deploys::read(self.env, caller, &request)?;
+        let checked = deploys::check(self.env, caller, &change, false)?;
+        if checked.needs_approval && !matches!(self.flow.approval, Some(Approval::By(_))) {
+            return Err(ApiError::forbidden(
+                "this deploy needs a second person, which was not known when the flow began; run `covey deploy`",
+            ));
+        }
+        let Deployed { name, version, .. } = deploys::apply(self.env, caller, &change, checked);
+        Ok((name, version))
     }
 
     fn select(&mut self, start: &StepStart) -> Result<Targets, ApiError> {
@@ -165,4 +204,22 @@ fn note_of(id: JobId, answer: Submitted) -> Option<String> {
 
 fn drained_note(set: String) -> String {
     format!("leaving out drained hosts: {set}")
+}
+
+/// `None` unless the action is a deploy.
+pub(super) fn deploy_request(
+    files: &BTreeMap<String, String>,
+    action: &StepAction,
+) -> Result<Option<DeployRequest>, ApiError> {
+    let StepAction::Deploy { file, params, allow_dangerous } = action else { return Ok(None) };
+    let text = files
+        .get(file)
+        .ok_or_else(|| ApiError::invalid(format!("the request's workloads lack {file:?}")))?;
+    Ok(Some(DeployRequest {
+        file: text.clone(),
+        file_name: Some(file.clone()),
+        params: params.clone(),
+        dry_run: false,
+        allow_dangerous: *allow_dangerous,
+    }))
 }

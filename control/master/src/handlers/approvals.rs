@@ -1,5 +1,6 @@
 //! A second person approves or rejects a job, a flow or a change.
 
+use crate::api::Proposal;
 use covey_access::{Ability, Scope};
 use covey_api_types::Pending;
 use covey_report::Reason;
@@ -36,11 +37,20 @@ pub(super) fn approve(
     }
 
     if let Some(ProposalRecord { change, .. }) = state.proposals.remove(cx, id) {
-        if !state.access.users.active(author)?.can(Ability::Admin) {
+        let proposal = Proposal::from(change);
+        if !matches!(proposal, Proposal::Workload(_))
+            && !state.access.users.active(author)?.can(Ability::Admin)
+        {
             return Err(ApiError::conflict(format!("{author} is no longer an admin")));
         }
         cx.audit(caller.name(), AuditAction::Approve, Some(id), &format!("a change by {author}"));
-        if let Err(error) = changes::make(state, cx, author, &change.into(), topology) {
+        let made = match &proposal {
+            Proposal::Workload(change) => {
+                super::workloads::make_approved(state, cx, author, change)
+            }
+            _ => changes::make(state, cx, author, &proposal, topology).map(drop),
+        };
+        if let Err(error) = made {
             cx.audit(
                 author,
                 AuditAction::Refusal,

@@ -28,14 +28,15 @@ pub(super) fn handle_store_message(
     from: StoreId,
     message: FromStore,
 ) {
-    let Subsystems { artifacts, hosts, jobs, access, .. } = state;
+    let Subsystems { artifacts, hosts, jobs, access, workloads, .. } = state;
     let needs_share = !matches!(message, FromStore::Want { .. });
     artifacts.handle_message(cx, hosts, from, message, |catalog, host, record| {
         let is_granted = || {
             jobs.on_host(host)
                 .any(|job| job.record().artifact == Some(record.id()) && job.is_running_on(host))
         };
-        (!needs_share && is_granted()) || is_shared_with(hosts, access, catalog, host, record)
+        (!needs_share && (is_granted() || workloads.is_assigned(host, &record.reference())))
+            || is_shared_with(hosts, access, catalog, host, record)
     });
 }
 
@@ -257,6 +258,8 @@ fn check_is_unused(state: &Subsystems, record: &ArtifactRecord) -> Result<(), Ap
         )
     } else if let Some(sync) = state.syncs.user_of(record.id()) {
         format!("the sync {} uses it", sync.record().name)
+    } else if let Some(workload) = state.workloads.user_of(&record.reference()) {
+        format!("the workload {} uses it", workload.record().name)
     } else if let Some(job) = jobs.find(|job| job.artifact == Some(record.id()) && !job.has_ended())
     {
         format!("job {} is pushing it", job.id)

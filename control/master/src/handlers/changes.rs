@@ -139,6 +139,9 @@ fn check(
         Proposal::RemoveGroup(name) => {
             (Checked::RemoveGroup(name.clone()), json!(registry.find_group(name)?))
         }
+        Proposal::Workload(_) => {
+            return Err(ApiError::invalid("a workload is changed by a deploy"));
+        }
         Proposal::Rules(rules) => {
             let checked = FleetRules::new(rules.clone(), state.access.users.count_approvers())?;
             (Checked::Rules(checked.into()), json!(rules))

@@ -1,5 +1,6 @@
 //! Takes each command to its handler.
 
+use super::workloads;
 use super::{
     approvals, artifacts, certificates, changes, drains, history, job_control, membership,
     security, syncs, uploads, users,
@@ -74,6 +75,17 @@ pub(super) fn carry_out(
         }
         Command::PauseSync(it) => {
             Reply::PauseSync(syncs::set_paused(state, cx, &it.caller, &it.name, it.is_paused)?)
+        }
+
+        Command::Deploy(it) => {
+            Reply::Deploy(workloads::deploy(state, cx, &it.caller, &it.request)?)
+        }
+        Command::ControlWorkload(it) => Reply::ControlWorkload(workloads::control(state, cx, it)?),
+        Command::PromoteWorkload(it) => {
+            Reply::PromoteWorkload(workloads::promote(state, cx, &it.caller, &it.name)?)
+        }
+        Command::RemoveWorkload(it) => {
+            Reply::RemoveWorkload(workloads::remove(state, cx, &it.caller, &it.name)?)
         }
 
         Command::AddUser(it) => Reply::AddUser(users::add_user(state, cx, it)?),

@@ -45,4 +45,6 @@ pub(super) fn record_facts(
     }
     state.alert_evaluator.note_facts(host, &facts);
     state.hosts.registry.set_facts(host, facts);
+    let (workloads, view) = state.workloads();
+    workloads.handle_facts(cx, view, host);
 }

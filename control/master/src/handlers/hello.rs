@@ -60,14 +60,24 @@ pub(super) fn handle_hello(
         return;
     }
     tracing::info!("{} is online", state.hosts.name(host));
-    let Hello { contact, facts, jobs, uplink_digest, dialled, generation, capabilities, .. } =
-        hello;
+    let Hello {
+        contact,
+        facts,
+        jobs,
+        uplink_digest,
+        dialled,
+        generation,
+        capabilities,
+        incarnation,
+        ..
+    } = hello;
     let session = Session {
         address: contact.address.clone(),
         since: cx.now.steady,
         generation,
         secrets: HostSecrets::new(secret),
         capabilities: capabilities.only_known(),
+        incarnation,
     };
     state.hosts.network.begin_session(cx, host, session);
     state.tree_config.handle_online(host, uplink_digest);
@@ -94,6 +104,8 @@ pub(super) fn handle_hello(
     state.jobs.handle_online(cx, &state.hosts, host, &jobs);
     state.artifacts.handle_online(cx, StoreId::Host(host));
     state.syncs.handle_online(cx, host, &jobs);
+    let (workloads, view) = state.workloads();
+    workloads.handle_online(cx, view, host);
 }
 
 /// Checks that a hello comes from the one machine that should have this host's key, and returns the host's secret.

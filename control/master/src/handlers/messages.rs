@@ -24,6 +24,7 @@ pub(super) fn handle_message(state: &mut Subsystems, cx: &mut Context, host: Hos
         Up::Store { message } => {
             artifacts::handle_store_message(state, cx, StoreId::Host(host), *message)
         }
+        Up::Workloads { message } => super::workloads::handle_message(state, cx, host, *message),
         Up::Bridge { job, message } if is_for_artifact => {
             state.artifacts.handle_bridge(cx, hosts, job, host, message)
         }

@@ -17,7 +17,9 @@ mod security;
 mod syncs;
 mod uploads;
 mod users;
+mod workloads;
 
+use crate::workloads::WorkloadView;
 use covey_wire::tree::MASTER;
 use covey_wire::{Down, Up};
 
@@ -112,6 +114,7 @@ pub(crate) fn handle_input(state: &mut Subsystems, cx: &mut Context, input: Inpu
                 let view =
                     SyncView { hosts, access: &state.access, catalog: &state.artifacts.catalog };
                 state.syncs.evaluate(cx, view, &mut state.alerts);
+                state.workloads.evaluate(cx, &mut state.alerts);
             }
         }
         Input::OwnLoad(load) => state.utilization.record(cx, hosts, MASTER, &load),
@@ -121,6 +124,7 @@ pub(crate) fn handle_input(state: &mut Subsystems, cx: &mut Context, input: Inpu
 
 pub(crate) fn handle_timer(state: &mut Subsystems, cx: &mut Context, timer: Timer) {
     let hosts = &state.hosts;
+    let view = WorkloadView { hosts, access: &state.access, artifacts: &state.artifacts };
     match timer {
         Timer::Job(id) => {
             _ = state.jobs.update(cx, hosts, id, |job, cx| job.handle_timeout(cx, hosts))
@@ -143,6 +147,10 @@ pub(crate) fn handle_timer(state: &mut Subsystems, cx: &mut Context, timer: Time
         Timer::EvaluateAlerts => cx.effect(Effect::ReportHealth),
         Timer::Fetch(id) => state.artifacts.handle_timeout(cx, hosts, id),
         Timer::Sync(id) => syncs::reconcile(state, cx, id),
+        Timer::Workload(id) => state.workloads.reconcile(cx, view, id),
+        Timer::RetryPlacements => state.workloads.retry_blocked(cx, view),
+        Timer::DrainEnded => state.workloads.handle_drain_ended(cx, view),
+        Timer::Assignments => state.workloads.flush(cx, view),
     }
     drain(state, cx);
 }
@@ -158,6 +166,9 @@ fn handle_event(state: &mut Subsystems, cx: &mut Context, event: Event) {
         Event::ArtifactMoved(name) => {
             let (syncs, view) = state.syncs();
             syncs.handle_artifact_moved(cx, view, &name);
+        }
+        Event::ToWorkloads(messages) => {
+            messages.into_iter().for_each(|(hosts, message)| cx.send_all(hosts, message.into()))
         }
         Event::KeeperReleased(id, store) => state.artifacts.handle_released(cx, id, store),
         Event::ArtifactRemoved(id, copies) => Artifacts::handle_removed(cx, id, copies),
@@ -205,6 +216,8 @@ fn drain(state: &mut Subsystems, cx: &mut Context) {
         if let Some(changed) = state.hosts.registry.take_changed() {
             let (syncs, view) = state.syncs();
             syncs.handle_hosts_changed(cx, view, &changed);
+            let (workloads, view) = state.workloads();
+            workloads.handle_hosts_changed(cx, view, &changed);
         }
         match state.hosts.network.poll_heard(cx) {
             Some(Heard::Hello { host, parent, key, hello }) => {

@@ -15,6 +15,7 @@ pub(super) fn handle_offline(state: &mut Subsystems, cx: &mut Context, host: Hos
     state.jobs.handle_offline(cx, &state.hosts, host);
     state.artifacts.handle_offline(cx, &state.hosts, StoreId::Host(host));
     state.syncs.handle_offline(cx, host);
+    state.workloads.handle_offline(cx, host);
 }
 
 /// Ends an online host's link after this message, and takes it and the hosts below it offline at once.

@@ -30,6 +30,8 @@ pub(crate) struct Session {
     pub(crate) generation: u32,
     pub(crate) secrets: HostSecrets,
     pub(crate) capabilities: Capabilities,
+    /// That of the hello which has begun the session.
+    pub(crate) incarnation: Incarnation,
 }
 
 /// What has come up the tree. A [`Heard::Message`] has passed its check of authenticity.

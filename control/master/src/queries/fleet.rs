@@ -56,6 +56,7 @@ pub(super) fn metrics(state: &Subsystems, cx: &Context) -> FleetMetrics {
         refusals: cx.counters.refusals,
         security_events: cx.counters.security_events,
         alerts: state.alerts.count_firing(),
+        workloads: state.workloads.iter().map(|it| it.describe()).collect(),
     }
 }
 

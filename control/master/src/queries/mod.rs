@@ -6,6 +6,7 @@ mod hosts;
 mod jobs;
 mod pending;
 mod topology;
+mod workloads;
 
 pub(crate) use self::artifacts::describe_sharing;
 pub(crate) use self::fleet::{ca_status, hosts_behind};
@@ -82,6 +83,32 @@ pub(crate) fn answer(
                 .find_own(&state.artifacts.catalog, &it.caller, &it.name)?
                 .describe_hosts(&state.hosts),
         ),
+        Query::ListWorkloads(it) => Reply::ListWorkloads(
+            state.workloads.visible_to(&it.caller).map(|it| it.describe()).collect(),
+        ),
+        Query::ShowWorkload(it) => {
+            Reply::ShowWorkload(state.workloads.find_visible(&it.caller, &it.name)?.describe())
+        }
+        Query::ListInstances(it) => Reply::ListInstances(
+            workloads::own(state, &it.caller, &it.name)?.instances(it.from_index, it.most),
+        ),
+        Query::ListVersions(it) => {
+            Reply::ListVersions(workloads::own(state, &it.caller, &it.name)?.history())
+        }
+        Query::ExplainWorkload(it) => {
+            Reply::ExplainWorkload(workloads::why(state, cx, &it.caller, &it.name)?)
+        }
+        Query::ListEndpoints(it) => Reply::ListEndpoints(workloads::endpoints(state, it)?),
+        Query::ListLogs(it) => {
+            Reply::ListLogs(workloads::own(state, &it.caller, &it.name)?.log_sources(it.index))
+        }
+        Query::AskForLog(it) => {
+            cx.send(
+                it.host,
+                covey_wire::ToWorkloads::ReadLog { id: it.id, request: it.request }.into(),
+            );
+            Reply::AskForLog(state.hosts.is_online(it.host))
+        }
         Query::SearchHosts(it) => {
             Reply::SearchHosts(hosts::search(cx, &state.hosts, &it.caller, &it.search)?)
         }

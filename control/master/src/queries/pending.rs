@@ -1,6 +1,8 @@
 //! Describes what waits for a second person, to its author and to those who could approve it.
 
-use covey_access::Ability;
+use std::collections::BTreeSet;
+
+use covey_access::{Ability, Scope};
 use covey_api_types::{Pending, PendingFile, SyncRequest};
 use covey_spec::JobRequest;
 use covey_types::{HostId, JobId};
@@ -13,7 +15,8 @@ use crate::context::Context;
 use crate::error::ApiError;
 use crate::hosts::{Hosts, Viewer};
 use crate::store::{
-    FileId, JobRecord, REQUESTS, ReadTables, SyncRecord, input_of, receipt_of, usable_file,
+    ChangeRecord, FileId, JobRecord, REQUESTS, ReadTables, SyncRecord, WorkloadChange, input_of,
+    receipt_of, usable_file,
 };
 use crate::subsystems::Subsystems;
 use crate::text::rfc3339;
@@ -56,10 +59,22 @@ fn describe(
     id: JobId,
 ) -> Result<Option<PendingApproval>, ApiError> {
     if let Some(record) = state.proposals.get(id) {
-        // A change may concern any host.
-        let is_visible = may_see(&state.hosts, viewer, &record.user, state.hosts.registry.ids());
+        // Any other change than a workload's may concern any host.
+        let concerned = match &record.change {
+            ChangeRecord::Workload(change) => hosts_of(state, &record.user, change),
+            _ => None,
+        };
+        let hosts = concerned
+            .iter()
+            .flatten()
+            .copied()
+            .chain(state.hosts.registry.ids().filter(|_| concerned.is_none()));
+        let is_visible = may_see(&state.hosts, viewer, &record.user, hosts);
         return Ok(is_visible.then(|| PendingApproval {
-            pending: bare(id, &record.user, json!(Proposal::from(record.change.clone()))),
+            pending: Pending {
+                hosts: concerned.and_then(|it| state.hosts.fold(it)),
+                ..bare(id, &record.user, json!(Proposal::from(record.change.clone())))
+            },
             stored: Vec::new(),
         }));
     }
@@ -116,6 +131,23 @@ fn describe(
         ..bare(id, &record.user, request)
     };
     Ok(Some(PendingApproval { pending, stored }))
+}
+
+/// The hosts that the workload has or would have, of those on which its owner has any right.
+fn hosts_of(state: &Subsystems, author: &str, change: &WorkloadChange) -> Option<BTreeSet<HostId>> {
+    let new = if let WorkloadChange::Version(new) = change { Some(&new.spec) } else { None };
+    let (inventory, user) =
+        (state.hosts.registry.inventory(), state.access.users.named(author).ok()?);
+    let mut hosts = BTreeSet::new();
+    for spec in new.into_iter().chain(state.workloads.named(change.name()).map(|it| it.spec())) {
+        hosts.append(&mut inventory.members(&spec.constraints.selection()).ok()?);
+    }
+    Some(
+        Scope::new(&user.rights, inventory)
+            .visible()
+            .map(|visible| &hosts & visible)
+            .unwrap_or(hosts),
+    )
 }
 
 fn may_see(

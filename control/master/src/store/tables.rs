@@ -67,6 +67,11 @@ pub const SYNC_HOSTS: Table<(JobId, HostId), SyncHostRecord> = Table::new(b'Z');
 /// The hosts that have left a sync, or whose sync was removed, before its command had succeeded. Keyed by [`SyncRecord::key`].
 pub const OWED_COMMANDS: Table<(JobId, HostId), HostId> = Table::new(b'd');
 
+pub const WORKLOADS: Table<WorkloadId, WorkloadRecord> = Table::new(b'G');
+pub const VERSIONS: Table<(WorkloadId, u32), VersionRecord> = Table::new(b'E');
+pub const INSTANCES: Table<JobId, InstanceRecord> = Table::new(b'I');
+pub const ASSIGNMENT_LEAD: Table<(), AssignmentLead> = Table::new(b'J');
+
 pub const USERS: Table<u32, UserRecord> = Table::new(b'U');
 /// Keyed by the hash of the token, which itself is kept nowhere.
 pub const BEARERS: Table<Hash, BearerRecord> = Table::new(b'B');

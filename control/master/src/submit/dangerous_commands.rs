@@ -17,8 +17,18 @@ pub(super) fn check_dangers(env: &JobEnv, operation: &Operation) -> Result<Vec<S
         }
         Program::Shell(_) | Program::Argv(_) => Vec::new(),
     };
-    let matches = env.access.rules.dangerous().check(&CommandText::of(&exec.program, &script));
-    match matches.iter().find(|it| it.action == RuleAction::Block && !exec.allow_dangerous) {
+    check_program(env, &exec.program, &script, exec.allow_dangerous)
+}
+
+/// Like [`check_dangers`]. `script` is the start of the program's script, if it has one.
+pub(crate) fn check_program(
+    env: &JobEnv,
+    program: &Program,
+    script: &[u8],
+    allow_dangerous: bool,
+) -> Result<Vec<String>, ApiError> {
+    let matches = env.access.rules.dangerous().check(&CommandText::of(program, script));
+    match matches.iter().find(|it| it.action == RuleAction::Block && !allow_dangerous) {
         Some(blocked) => Err(ApiError::new(
             ProblemCode::DangerousCommand,
             format!("{blocked}; if it is meant, give --allow-dangerous"),

@@ -10,6 +10,7 @@ mod rights;
 mod tests;
 mod validation;
 
+use crate::workloads::Workloads;
 use std::collections::BTreeSet;
 
 use covey_api_types::Submitted;
@@ -21,6 +22,7 @@ use covey_types::{HostId, JobId, MonoTime};
 use covey_wire::InputEnd;
 use covey_wire::tree::MASTER;
 
+pub(crate) use self::dangerous_commands::check_program;
 pub use self::earlier_jobs::retry_request;
 pub(crate) use self::idempotency::Submissions;
 pub(crate) use self::quota::{check_quota, room_in_quota};
@@ -51,6 +53,7 @@ pub(crate) struct JobEnv<'a> {
     pub(crate) jobs: &'a mut Jobs,
     pub(crate) artifacts: &'a mut Artifacts,
     pub(crate) syncs: &'a Syncs,
+    pub(crate) workloads: &'a mut Workloads,
 }
 
 /// Where a job's request comes from.

@@ -25,6 +25,9 @@ pub struct FlowRequest {
     pub hostfiles: BTreeMap<String, Vec<String>>,
     /// The patterns that each `--exclude-from` in the flow holds, by its path.
     pub exclude_files: BTreeMap<String, Vec<String>>,
+    /// The text of each file that a `deploy` step names, by its path.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub workloads: BTreeMap<String, String>,
     /// The submitter stays, to serve the steps that need its files or its secrets.
     pub attended: bool,
     /// An earlier run of the same flow, whose passed steps are not run again.

@@ -40,6 +40,10 @@ impl EventSender {
         _ = self.0.send(event);
     }
 
+    pub(crate) fn workloads(&self, event: covey_agent_core::WorkloadEvent) {
+        self.input(Input::Workloads(event.into()));
+    }
+
     pub(crate) fn input(&self, input: Input) {
         self.send(Event::Input(input));
     }

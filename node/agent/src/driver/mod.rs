@@ -11,6 +11,10 @@ mod pushes;
 mod transfers;
 mod upgrades;
 
+use crate::dns::DnsServer;
+use crate::workloads::Workloads;
+use covey_agent_core::{HostFacts, WorkloadEffect};
+use covey_workload::Offer;
 use std::ops::ControlFlow;
 use std::pin::pin;
 use std::time::Duration;
@@ -33,7 +37,7 @@ pub(crate) use self::event::{Event, EventSender};
 use self::metrics::AgentMetrics;
 use self::pulls::Pulls;
 use self::pushes::Pushes;
-use self::transfers::Transfers;
+pub(crate) use self::transfers::Transfers;
 use self::upgrades::Upgrades;
 use crate::connection::{Connection, HostKeys, core_config};
 use crate::enrol::Enrolment;
@@ -74,6 +78,8 @@ pub(crate) struct Driver {
     endpoints: Endpoints,
     upgrades: Upgrades,
     lookups: Lookups,
+    workloads: Workloads,
+    dns: Option<DnsServer>,
     metrics: AgentMetrics,
     /// The host's policy names the users that jobs may act as, so the core needs the agent's own.
     limits_users: bool,
@@ -92,8 +98,10 @@ impl Driver {
         let stored = journal_file::read(&config.data)?;
         let is_whole = stored.is_whole;
         let keys = HostKeys(identity.clone());
-        let core = Agent::new(covey_base::now(), core_config(config, &enrolment)?, keys, stored)
-            .map_err(|error| anyhow!("{} {error}", journal_file::path(&config.data).display()))?;
+        let mut core =
+            Agent::new(covey_base::now(), core_config(config, &enrolment)?, keys, stored).map_err(
+                |error| anyhow!("{} {error}", journal_file::path(&config.data).display()),
+            )?;
 
         let (event_sender, events) = EventSender::channel();
         let (peer_link_sender, peer_links) = mpsc::channel(MAX_QUEUED_PEER_LINKS);
@@ -107,6 +115,8 @@ impl Driver {
             Transfers::open(config, identity.clone(), address.own(), event_sender.clone())?;
         let acceptor =
             PayloadAcceptor::new(identity.clone(), Some(transfers.bridges()), peer_link_sender);
+        let (workloads, restored) = Workloads::open(config, event_sender.clone())?;
+        core.handle(covey_base::now(), Input::Workloads(restored.into()));
         let lookup_events = event_sender.clone();
         let lookups =
             Lookups::new(move |message| lookup_events.input(Input::Store(message.into())));
@@ -126,6 +136,8 @@ impl Driver {
             endpoints: Endpoints::default(),
             upgrades: Upgrades::new(config, event_sender.clone()),
             lookups,
+            workloads,
+            dns: config.dns.map(|address| DnsServer::start(address, &config.data)).transpose()?,
             metrics: AgentMetrics::new(identity, config.data.clone()),
             event_sender,
             limits_users: config.policy.limits_users(),
@@ -209,7 +221,7 @@ impl Driver {
             }
             Effect::Reconnect => self.connection.reconnect(),
             Effect::ReadFacts => {
-                let mut facts = self.connection.read_facts()?;
+                let mut facts = self.read_facts()?;
                 if self.limits_users {
                     facts.own_user = os::Account::find(None).ok().map(|account| account.name);
                 }
@@ -266,6 +278,12 @@ impl Driver {
             },
             Effect::ReportStore if self.transfers.artifacts.is_empty() => {}
             Effect::ReportStore => self.transfers.artifacts.handle(ToStore::Report),
+            Effect::Workloads(WorkloadEffect::Names(changes)) => self.dns.as_ref()?.apply(changes),
+            Effect::Workloads(effect) => {
+                return Some(Input::Workloads(
+                    self.workloads.carry_out(&self.transfers, effect)?.into(),
+                ));
+            }
             Effect::ReportHealthy => upgrade::report_health(),
             Effect::TrimHeap => os::trim_heap(),
             Effect::Log(event) => self.log(event),
@@ -334,8 +352,15 @@ impl Driver {
         }
     }
 
+    fn read_facts(&mut self) -> Option<HostFacts> {
+        let mut read = self.connection.read_facts()?;
+        read.facts
+            .extend(self.workloads.offer().map(|offer| (Offer::FACT.into(), offer.to_string())));
+        Some(read)
+    }
+
     fn run_housekeeping(&mut self) {
-        if let Some(facts) = self.connection.read_facts() {
+        if let Some(facts) = self.read_facts() {
             self.handle(Input::Facts(facts));
         }
         if let Some(router) = self.connection.relay_router() {

@@ -21,12 +21,12 @@ const HASH_INDEX_FOLDER: &str = "hash-index";
 const ARTIFACTS_FOLDER: &str = "artifacts";
 const SYNCS_FOLDER: &str = "syncs";
 
-pub(super) struct Transfers {
+pub(crate) struct Transfers {
     pub(super) identity: Arc<Identity>,
     pub(super) cap: RateCap,
     pub(super) hash_index: HashIndex,
-    pub(super) artifacts: ArtifactStore,
-    pub(super) events: EventSender,
+    pub(crate) artifacts: ArtifactStore,
+    pub(crate) events: EventSender,
     /// Where the agent reaches its own port, at which its routes to other zones start.
     pub(super) own_address: String,
     pub(super) programs: Programs,
@@ -79,6 +79,37 @@ impl Transfers {
     pub(super) fn run_as<T>(&self, prepared: &Prepared<T>, user: &Option<String>) -> RunAs {
         let password = os::logon_password(&prepared.secrets);
         RunAs { user: user.clone(), password, workdir: self.workdir.clone() }
+    }
+
+    /// The install of an artifact for an instance of a workload. The caller gives it its destination.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn unpacking(
+        &self,
+        id: JobId,
+        content: covey_spec::ArtifactContent,
+        user: Option<String>,
+    ) -> covey_transfer::InstallJob {
+        let receive = covey_transfer::ReceiveJob {
+            id,
+            descriptor: content.shape.clone(),
+            source_key: covey_pki::PublicKey(*content.signer),
+            payload_key: Some(content.payload_key),
+            is_pull: false,
+            archive: false,
+            has_window: false,
+            to_stdout: false,
+            run_as: RunAs { user, password: None, workdir: None },
+            dest: String::new(),
+            write_options: Default::default(),
+            filter: Default::default(),
+            limit: None,
+            idle_limit: std::time::Duration::MAX,
+            bytes_per_second: None,
+            cap: self.cap.clone(),
+            history: CommitHistory::default(),
+            hash_index: HashIndex::default(),
+        };
+        covey_transfer::InstallJob { receive, content, is_prefetch: false, sync: None }
     }
 
     pub(super) fn spool_folder(&self, job: JobId) -> PathBuf {

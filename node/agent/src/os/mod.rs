@@ -40,6 +40,17 @@ pub(crate) struct Launch {
     /// The task's controlling terminal, which takes all three of its streams.
     #[cfg_attr(windows, expect(dead_code, reason = "it has no terminals"))]
     pub(crate) terminal: Option<PtyName>,
+    #[cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "only Linux runs workloads"))]
+    pub(crate) service: Option<Service>,
+}
+
+/// What sets a workload's task apart. Its stderr goes with its stdout, and it dies with its supervisor.
+#[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only Linux runs workloads"))]
+pub(crate) struct Service {
+    /// It ends the names of the task's cgroups.
+    pub(crate) tag: String,
+    /// The task's weight when CPUs are contended. Otherwise it may use all that are idle.
+    pub(crate) share_millicpus: u64,
 }
 
 /// The slave side of one pseudo-terminal. Its path alone would not do, since the system reuses those.
@@ -81,6 +92,17 @@ pub(crate) enum Exit {
     Code(i32),
     #[cfg_attr(windows, expect(dead_code, reason = "it has no signals"))]
     Signal(i32),
+}
+
+impl std::fmt::Display for Exit {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match *self {
+            // Windows' faults are known by their hexadecimal codes.
+            Self::Code(code @ ..0) => write!(f, "exited with code {code} ({code:#X})"),
+            Self::Code(code) => write!(f, "exited with code {code}"),
+            Self::Signal(signal) => write!(f, "killed by signal {}", signal_name(signal)),
+        }
+    }
 }
 
 pub(crate) struct Reaped {

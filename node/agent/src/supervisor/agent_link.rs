@@ -1,29 +1,34 @@
 //! A supervisor's link to its agent, which may die and come back.
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use std::marker::PhantomData;
 use std::time::Duration;
 
 use super::protocol::{Channel, FromSupervisor, ToSupervisor};
 use crate::os::Listener;
 
-pub(super) struct AgentLink {
+/// `In` and `Out` are the messages that it receives and sends.
+pub(crate) struct AgentLink<In = ToSupervisor, Out = FromSupervisor> {
+    messages: PhantomData<fn(Out) -> In>,
     listener: Listener,
     channel: Option<Channel>,
 }
 
-pub(super) enum AgentEvent {
+pub(crate) enum AgentEvent<In = ToSupervisor> {
     /// An agent has connected. It may be a new one, which knows only that the task is running.
     Connected,
-    Message(ToSupervisor),
+    Message(In),
     Gone,
 }
 
-impl AgentLink {
-    pub(super) fn new(listener: Listener) -> Self {
-        Self { listener, channel: None }
+impl<In: DeserializeOwned, Out: Serialize> AgentLink<In, Out> {
+    pub(crate) fn new(listener: Listener) -> Self {
+        Self { messages: PhantomData, listener, channel: None }
     }
 
     /// Waits for an agent, or for its next message. Cancel-safe.
-    pub(super) async fn next(&mut self) -> AgentEvent {
+    pub(crate) async fn next(&mut self) -> AgentEvent<In> {
         loop {
             if let Some(channel) = &mut self.channel {
                 if let Some(message) = channel.receive().await {
@@ -43,17 +48,17 @@ impl AgentLink {
     }
 
     /// The report is dropped while there is no agent.
-    pub(super) fn send(&mut self, report: &FromSupervisor) {
+    pub(crate) fn send(&mut self, report: &Out) {
         if let Some(channel) = &mut self.channel {
             channel.send(report);
         }
     }
 
-    pub(super) fn is_connected(&self) -> bool {
+    pub(crate) fn is_connected(&self) -> bool {
         self.channel.is_some()
     }
 
-    pub(super) fn is_backed_up(&self) -> bool {
+    pub(crate) fn is_backed_up(&self) -> bool {
         self.channel.as_ref().is_some_and(Channel::is_backed_up)
     }
 }

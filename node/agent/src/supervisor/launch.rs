@@ -21,13 +21,6 @@ pub(super) fn start(
     let secrets = secrets.iter().map(|(name, value)| (name, &value.0));
     let env = exec.env.iter().chain(secrets).map(|(name, value)| (name.clone(), value.into()));
     let call = call_of(&exec.program, script)?;
-    let names = match &call {
-        Call::Shell(_) => "the shell".into(),
-        Call::Program { names, .. } => {
-            names.join(OsStr::new(" or ")).to_string_lossy().into_owned()
-        }
-    };
-
     let base = workdir.as_ref().unwrap_or(&account.home);
     if workdir.is_some() {
         _ = std::fs::create_dir_all(base);
@@ -41,8 +34,6 @@ pub(super) fn start(
         // Fall back to the root, as a login does: a service's account often has no home.
         (None, None) => vec![base.clone(), "/".into()],
     };
-    let user = account.name.clone();
-    let folder = folders[0].clone();
     let launch = Launch {
         account,
         folders,
@@ -52,17 +43,34 @@ pub(super) fn start(
         stdin: exec.stdin,
         stdout: assignment.stream_pipe.clone(),
         terminal: assignment.terminal.clone(),
+        service: None,
     };
-    processes.spawn(launch).map_err(|SpawnError(step, error)| match step {
+    spawn(&exec.program, launch, |launch| processes.spawn(launch))
+}
+
+/// Lets `start` make the process, and puts its error into words.
+pub(crate) fn spawn(
+    program: &Program,
+    launch: Launch,
+    start: impl FnOnce(Launch) -> Result<Child, SpawnError>,
+) -> anyhow::Result<Child> {
+    let names = match &launch.call {
+        Call::Shell(_) => "the shell".into(),
+        Call::Program { names, .. } => {
+            names.join(OsStr::new(" or ")).to_string_lossy().into_owned()
+        }
+    };
+    let (user, folder) = (launch.account.name.clone(), launch.folders[0].clone());
+    start(launch).map_err(|SpawnError(step, error)| match step {
         Step::Process => anyhow!("cannot start a process: {error}"),
         Step::Limits => anyhow!("cannot enforce the limits: {error}"),
         Step::User => anyhow!("cannot run as {user}: {error}"),
         Step::Folder => anyhow!("{user} cannot enter the folder {}: {error}", folder.display()),
-        Step::Program => anyhow!(cannot_run(&exec.program, &names, &error)),
+        Step::Program => anyhow!(cannot_run(program, &names, &error)),
     })
 }
 
-fn call_of(program: &Program, script: &Path) -> anyhow::Result<Call> {
+pub(crate) fn call_of(program: &Program, script: &Path) -> anyhow::Result<Call> {
     let all = |words: &[String]| Vec::from_iter(words.iter().map(OsString::from));
     let (names, arguments) = match program {
         Program::Shell(text) => return Ok(Call::Shell(text.clone())),

@@ -5,10 +5,10 @@
 //!
 //! `pool` is the agent's side, and `protocol` and `files` are shared. The rest runs in the supervisor.
 
-mod agent_link;
+pub(crate) mod agent_link;
 mod capture;
 mod files;
-mod launch;
+pub(crate) mod launch;
 pub(crate) mod pool;
 pub(crate) mod protocol;
 mod script;

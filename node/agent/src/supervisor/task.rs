@@ -364,14 +364,8 @@ impl Task<'_> {
             Exit::Code(code) if exec.ok_codes.iter().any(|&ok| i32::from(ok) == code) => {
                 Outcome::ok()
             }
-            // Windows' faults are known by their hexadecimal codes.
-            Exit::Code(code @ ..0) => {
-                failed(Reason::Exited, format!("exited with code {code} ({code:#X})"))
-            }
-            Exit::Code(code) => failed(Reason::Exited, format!("exited with code {code}")),
-            Exit::Signal(signal) => {
-                failed(Reason::Signalled, format!("killed by signal {}", os::signal_name(signal)))
-            }
+            Exit::Code(_) => failed(Reason::Exited, exit.to_string()),
+            Exit::Signal(_) => failed(Reason::Signalled, exit.to_string()),
         };
         match exit {
             Exit::Code(code) => Outcome { exit_code: Some(code), ..outcome },

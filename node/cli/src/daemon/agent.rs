@@ -14,6 +14,9 @@ use serde::{Deserialize, Serialize};
 use super::log::{LogFile, read_level};
 use super::{NO_DATA, become_daemon, parse_flag, read_config, store_limits};
 
+const DEFAULT_LOG_BYTES: u64 = 16_000_000;
+const MIN_LOG_BYTES: u64 = 4096;
+
 #[derive(clap::Args, Clone, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub(crate) struct AgentArgs {
@@ -74,6 +77,15 @@ pub(crate) struct AgentArgs {
     /// Serve the container images that are shared with this host there, on a loopback address
     #[arg(long, env = "COVEY_REGISTRY", value_name = "IP:PORT")]
     registry: Option<SocketAddr>,
+    /// Exactly what this host offers to workloads, like cpus=4, memory=8GB or gpu=2 [default: the CPUs and memory that are not in use]
+    #[arg(long, env = "COVEY_RESOURCE", value_name = "NAME=AMOUNT", value_delimiter = ',')]
+    resource: Option<Vec<String>>,
+    /// How much of the output of each of a workload's tasks is kept [default: 16MB]
+    #[arg(long, env = "COVEY_LOG_SIZE", value_name = "SIZE")]
+    log_size: Option<String>,
+    /// Serve DNS for workloads' endpoints there, to anyone
+    #[arg(long, env = "COVEY_DNS", value_name = "IP:PORT")]
+    dns: Option<SocketAddr>,
     /// Serve Prometheus metrics there, over plain HTTP and to anyone
     #[arg(long, env = "COVEY_METRICS", value_name = "IP:PORT")]
     metrics: Option<SocketAddr>,
@@ -117,7 +129,7 @@ impl AgentArgs {
             };
         }
         Ok(first_given!(data join proxy token name listen advertise workdir policy spool_size
-            spool_total spool_keep limit_rate staging_keep relay_cache cache_size keeper_size scrub_every registry metrics log log_file))
+            spool_total spool_keep limit_rate staging_keep relay_cache cache_size keeper_size scrub_every registry resource log_size dns metrics log log_file))
     }
 
     /// The text of a config file that means the same in any folder, and has no token.
@@ -148,6 +160,12 @@ impl AgentArgs {
             workdir: self.workdir,
             metrics: self.metrics,
             registry: self.registry,
+            resources: offered_resources(&self.resource.unwrap_or_default())
+                .context("--resource")?,
+            log_bytes: parse_flag("--log-size", self.log_size, parse_size)?
+                .unwrap_or(DEFAULT_LOG_BYTES)
+                .max(MIN_LOG_BYTES),
+            dns: self.dns,
             artifacts: store_limits(self.cache_size, self.keeper_size, self.scrub_every)?,
             spool: SpoolLimits::new(
                 parse_flag("--spool-size", self.spool_size, parse_size)?,
@@ -161,6 +179,17 @@ impl AgentArgs {
             data,
         })
     }
+}
+
+fn offered_resources(words: &[String]) -> anyhow::Result<covey_agent::OfferedResources> {
+    let mut given = covey_workload::Resources::default();
+    words.iter().try_for_each(|word| given.assign(word))?;
+    let has = |prefix: &str| words.iter().any(|word| word.starts_with(prefix));
+    Ok(covey_agent::OfferedResources {
+        millicpus: has("cpus=").then_some(given.millicpus),
+        memory_bytes: has("memory=").then_some(given.memory_bytes),
+        named: given.named,
+    })
 }
 
 /// Refuses a flag that no agent takes, or that `covey bootstrap` itself gives.

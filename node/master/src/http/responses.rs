@@ -18,6 +18,7 @@ use crate::store::{Database, FileId, read_file};
 
 pub(crate) const JSON: &str = "application/json";
 pub(crate) const OCTETS: &str = "application/octet-stream";
+const LINES_PER_FRAME: usize = 256;
 const JSON_LINES: &str = "application/x-ndjson";
 
 pub(crate) struct Created<T>(pub(super) T);
@@ -45,12 +46,12 @@ pub(crate) struct Download(pub(super) Body);
 
 pub(crate) struct Scrape(pub(super) String);
 
-impl<T: Serialize> Lines<T> {
+impl<T: Serialize + Send + 'static> Lines<T> {
     pub(crate) fn of(values: impl Stream<Item = T> + Send + 'static) -> Self {
-        let body = values.map(|value| {
-            let mut line = Vec::new();
-            append_line(&mut line, &value);
-            Ok::<_, Infallible>(line)
+        let body = values.ready_chunks(LINES_PER_FRAME).map(|values| {
+            let mut lines = Vec::new();
+            values.iter().for_each(|value| append_line(&mut lines, value));
+            Ok::<_, Infallible>(lines)
         });
         Self::encoded(Body::from_stream(body))
     }

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use axum::handler::Handler;
 use axum::http::Method;
 use axum::routing::{MethodFilter, MethodRouter, on};
-use covey_access::Ability::{Admin, Audit, Exec, Publish, Push};
+use covey_access::Ability::{Admin, Audit, Deploy, Exec, Publish, Push};
 
 use super::auth::Needs::{self, JobOwner, Login, Right, User};
 use super::context::Context;
 use super::openapi::{Described, Operation};
 use super::v1::{
     approvals, artifacts, audit, ca, cluster, events, files, hosts, input, jobs, monitoring,
-    schedules, scripts, seals, submit, syncs, tokens, topology, users,
+    schedules, scripts, seals, submit, syncs, tokens, topology, users, workload_logs, workloads,
 };
 
 pub(super) struct Route {
@@ -106,6 +106,22 @@ pub(super) fn all() -> Vec<Route> {
         route(get, "/v1/syncs/{name}/hosts", User, syncs::hosts, "How each of a sync's hosts stands."),
         route(post, "/v1/syncs/{name}/pause", User, syncs::pause, "Starts no jobs for a sync until it is resumed."),
         route(post, "/v1/syncs/{name}/resume", User, syncs::resume, "Ends a pause, and tries failed hosts again."),
+
+        route(get, "/v1/workloads", User, workloads::list, "Lists workloads."),
+        route(post, "/v1/workloads", Right(Deploy), workloads::deploy, "Deploys a workload's file, as its next version."),
+        route(get, "/v1/workloads/{name}", User, workloads::show, "How a workload stands."),
+        route(delete, "/v1/workloads/{name}", Right(Deploy), workloads::remove, "Forgets a stopped workload, and frees its name."),
+        route(get, "/v1/workloads/{name}/instances", User, workloads::instances, "How each of a workload's instances stands."),
+        route(get, "/v1/workloads/{name}/versions", User, workloads::versions, "A workload's versions, oldest first."),
+        route(get, "/v1/workloads/{name}/why", User, workloads::why, "Why hosts cannot take a workload's instances."),
+        route(get, "/v1/workloads/{name}/logs", User, workload_logs::logs, "The output of a workload's tasks.").staying_open(),
+        route(get, "/v1/workloads/{name}/endpoints", User, workloads::endpoints, "The addresses of a workload's healthy instances."),
+        route(post, "/v1/workloads/{name}/scale", Right(Deploy), workloads::scale, "Changes a service's count."),
+        route(post, "/v1/workloads/{name}/promote", Right(Deploy), workloads::promote, "Starts the next wave of an update that has paused."),
+        route(post, "/v1/workloads/{name}/rollback", Right(Deploy), workloads::rollback, "Deploys an earlier version again."),
+        route(post, "/v1/workloads/{name}/restart", Right(Deploy), workloads::restart, "Replaces one instance, or all in waves."),
+        route(post, "/v1/workloads/{name}/stop", Right(Deploy), workloads::stop, "Stops all of a workload's instances."),
+        route(get, "/v1/discovery", User, workloads::discovery, "Workloads' endpoints, for Prometheus's HTTP service discovery."),
 
         route(get, "/v1/schedules", User, schedules::list, "Lists schedules."),
         route(post, "/v1/schedules", User, schedules::add, "Adds a schedule."),

@@ -51,6 +51,7 @@ use self::held::HeldPieces;
 pub use self::history::CommitHistory;
 pub(crate) use self::history::HistoryEntry;
 use self::location::{Location, Privacy};
+pub use self::remove::remove_tree;
 use self::staging::Staging;
 pub use self::staging::remove_abandoned;
 pub(crate) use self::stream::{StreamBasis, StreamFile};

@@ -26,6 +26,12 @@ pub(super) fn remove_all(folder: &Folder, name: &[u8]) -> io::Result<()> {
     remover.remove_with_retries(folder, name, &mut Vec::new()).map(drop)
 }
 
+/// Like `rm -rf`, also for folders that their owner may not write in. It follows no symlink, and crosses no mount point.
+pub fn remove_tree(path: &Path) -> io::Result<()> {
+    let (folder, name) = path.parent().zip(path.file_name()).ok_or(ErrorKind::InvalidInput)?;
+    remove_all(&Folder::open(folder)?, name.as_encoded_bytes())
+}
+
 /// POSIX allows two errors for a folder that is not empty. XFS gives one, and ext4 the other.
 pub(super) fn is_not_empty(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::DirectoryNotEmpty | ErrorKind::AlreadyExists)

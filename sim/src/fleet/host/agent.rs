@@ -1,5 +1,6 @@
 //! One run of an agent's process: the real core, with its uplink and, on a relay, its downlinks.
 
+use covey_workload::Offer;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -62,6 +63,8 @@ pub(super) struct AgentProcess {
     backoff: Duration,
     dial_at: Option<Time>,
     alarm: Alarm,
+    /// Its core has deadlines for as long as it has exclusive instances.
+    runs_services: bool,
 }
 
 struct Uplink {
@@ -100,7 +103,9 @@ impl AgentProcess {
             backoff: FIRST_BACKOFF,
             dial_at: None,
             alarm: Alarm::default(),
+            runs_services: cx.scenario.services.is_some(),
         };
+        process.input(cx, machine, Input::Workloads(cx.services.tasks.restore(host).into()));
         process.dial_after(cx, machine, Duration::ZERO);
         process
     }
@@ -115,7 +120,8 @@ impl AgentProcess {
 
     /// Whether the core has no live job, and so no deadline.
     pub(super) fn is_idle(&self) -> bool {
-        self.core.poll_timeout().is_none() && self.core.live_counts() == Default::default()
+        (self.runs_services || self.core.poll_timeout().is_none())
+            && self.core.live_counts() == Default::default()
     }
 
     pub(super) fn input(&mut self, cx: &Context, machine: &Machine, input: Input) {
@@ -308,7 +314,10 @@ impl AgentProcess {
         // Facts are only weighed in the measurement of an idle fleet. Elsewhere they would cost time.
         let count = if cx.scenario.idle.is_zero() { 0 } else { FACTS };
         let fact = |number| (format!("fact_{number:04}"), "a fact".to_owned());
-        let facts = BTreeMap::from_iter((0..count).map(fact));
+        let offer = cx.scenario.services.as_ref().map(|plan| {
+            (Offer::FACT.into(), format!("cpus={}", plan.host_millicpus as f64 / 1000.0))
+        });
+        let facts = BTreeMap::from_iter((0..count).map(fact).chain(offer));
         let contact = cx.layout.contact(machine.host);
         self.input(cx, machine, Input::Facts(HostFacts { contact, facts, own_user: None }));
     }

@@ -6,6 +6,7 @@ mod machine;
 mod relay;
 mod supervisors;
 
+use super::services::{Place, TaskHappening, Tasks};
 use std::time::Duration;
 
 use covey_agent_core::{CommandEvent, Effect, Input};
@@ -49,6 +50,7 @@ pub(super) enum HostEvent {
     PassUp,
     /// From the store of artifacts, or from an install.
     FromStore(Box<Input>),
+    Task(TaskHappening),
     Replay(Replay),
     /// An idle host reports its facts.
     IdleReport,
@@ -144,6 +146,14 @@ impl Host {
         match event {
             HostEvent::Start => self.start_agent(cx),
             HostEvent::FromStore(input) => self.tell_agent(cx, *input),
+            HostEvent::Task(happening) => {
+                let run = if self.agent.is_some() { self.run } else { 0 };
+                if let Some(Some(event)) = act_on_tasks(cx, &self.machine, run, |tasks, place| {
+                    tasks.handle(place, happening)
+                }) {
+                    self.tell_agent(cx, Input::Workloads(event.into()));
+                }
+            }
             HostEvent::Fault { fault, until } => self.begin_fault(cx, fault, until),
             HostEvent::ClockCorrected => self.machine.clock.skew_ms = 0,
             HostEvent::Thaw => {
@@ -222,6 +232,15 @@ impl Host {
                         agent.input(cx, &self.machine, Input::Push { job, event });
                     }
                 }
+                Effect::Workloads(effect) => {
+                    if let Some(Some(event)) =
+                        act_on_tasks(cx, &self.machine, self.run, |tasks, place| {
+                            tasks.carry_out(place, effect)
+                        })
+                    {
+                        agent.input(cx, &self.machine, Input::Workloads(event.into()));
+                    }
+                }
                 Effect::Store(order) => cx.releases.stores.handle(StoreId::Host(host), *order),
                 Effect::ReportStore if cx.scenario.releases.is_some() => {
                     cx.releases.stores.handle(StoreId::Host(host), ToStore::Report)
@@ -296,6 +315,7 @@ impl Host {
                     cx.network.vanish(&mut cx.schedule, link, end);
                 }
                 self.machine.boots += 1;
+                act_on_tasks(cx, &self.machine, self.run, Tasks::kill_all);
                 self.disk.lose_power(&mut cx.schedule.rng);
                 self.supervisors.lose_power(&mut cx.schedule.rng);
                 self.supervisors.handle_agent_gone();
@@ -307,6 +327,11 @@ impl Host {
                 self.schedule(cx, until, HostEvent::Thaw);
             }
             (HostFault::SupervisorsKilled, _) => {
+                for event in
+                    act_on_tasks(cx, &self.machine, self.run, Tasks::kill_all).into_iter().flatten()
+                {
+                    self.tell_agent(cx, Input::Workloads(event.into()));
+                }
                 for job in self.supervisors.kill_all() {
                     let event = CommandEvent::SupervisorGone(supervisors::nothing());
                     self.tell_agent(cx, Input::Command { job, event });
@@ -337,4 +362,21 @@ impl Host {
     fn schedule(&self, cx: &mut Context, time: Time, event: HostEvent) {
         cx.schedule.at(time, Event::Host(self.machine.host, event));
     }
+}
+
+/// `None` in a scenario that has no services.
+fn act_on_tasks<T>(
+    cx: &mut Context,
+    machine: &Machine,
+    agent_run: u32,
+    act: impl FnOnce(&mut Tasks, &mut Place) -> T,
+) -> Option<T> {
+    let mut place = Place {
+        plan: cx.scenario.services.as_ref()?,
+        schedule: &mut cx.schedule,
+        host: machine.host,
+        clock: machine.clock,
+        agent_run,
+    };
+    Some(act(&mut cx.services.tasks, &mut place))
 }

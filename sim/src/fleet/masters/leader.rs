@@ -1,8 +1,9 @@
 //! One leader's process: the real core, with its links, its commit in flight and its users' calls.
 
+use covey_master_core::request::Deploy;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use covey_flow::OutputWatcher;
@@ -77,6 +78,8 @@ enum CallKind {
     Approval(JobId),
     Interruption,
     Publishing,
+    /// With its place in the plan.
+    Deploy(usize),
     /// The user learns what came of the call by looking at the job.
     Unheeded,
 }
@@ -180,6 +183,7 @@ impl Leader {
                 }
             }
             LeaderEvent::Publish(elapsed) => self.publish(cx, elapsed),
+            LeaderEvent::Deploy(elapsed) => self.deploy(cx, elapsed),
             LeaderEvent::FromStore(message) => {
                 self.input(cx, Input::FromStore { master: FIRST_MASTER, message })
             }
@@ -235,38 +239,54 @@ impl Leader {
             Action::Hold(job) => (CallKind::Interruption, control(job, JobControl::Hold)),
             Action::Continue(job) => (CallKind::Unheeded, control(job, JobControl::Continue)),
         };
-        self.last_call += 1;
-        let id = RequestId(self.last_call);
-        self.calls.insert(id, OpenCall { request: call.request, kind });
-        self.input(cx, Input::Request { id: Some(id), request: request.into() });
+        self.call(cx, OpenCall { request: call.request, kind }, request);
     }
 
     fn publish(&mut self, cx: &mut Context, elapsed: Duration) {
         let Some(plan) = &cx.scenario.releases else { return };
-        let caller = Caller {
-            user: self.directory.users[&rows::user_id(Person::Admin)].clone(),
-            key: None,
-            via: None,
-        };
+        let caller = self.admin();
         let Releases { publisher, stores, .. } = &mut cx.releases;
         if let Some(request) =
             publisher.next_request(plan, elapsed, self.term, caller, &self.store, stores)
         {
-            self.last_call += 1;
-            let id = RequestId(self.last_call);
-            self.calls.insert(id, OpenCall { request: 0, kind: CallKind::Publishing });
-            self.input(cx, Input::Request { id: Some(id), request: request.into() });
+            self.call(cx, OpenCall { request: 0, kind: CallKind::Publishing }, request);
         }
+    }
+
+    fn deploy(&mut self, cx: &mut Context, elapsed: Duration) {
+        let Some(plan) = &cx.scenario.services else { return };
+        for (place, request) in cx.services.deployer.due(plan, elapsed, &self.store) {
+            self.call(
+                cx,
+                OpenCall { request: 0, kind: CallKind::Deploy(place) },
+                Deploy { caller: self.admin(), request }.into(),
+            );
+        }
+    }
+
+    fn admin(&self) -> Caller {
+        Caller {
+            user: self.directory.users[&rows::user_id(Person::Admin)].clone(),
+            key: None,
+            via: None,
+        }
+    }
+
+    fn call(&mut self, cx: &mut Context, call: OpenCall, request: Request) {
+        self.last_call += 1;
+        let id = RequestId(self.last_call);
+        self.calls.insert(id, call);
+        self.input(cx, Input::Request { id: Some(id), request: request.into() });
     }
 
     /// The inputs of one moment share a turn.
     fn input(&mut self, cx: &mut Context, input: Input) {
-        self.core.handle(self.clock.read(cx.schedule.now), input);
+        cx.leader_work += timed(|| self.core.handle(self.clock.read(cx.schedule.now), input));
         self.wake_at(cx, cx.schedule.now);
     }
 
     fn end_turn(&mut self, cx: &mut Context) {
-        self.core.end_turn(self.clock.read(cx.schedule.now));
+        cx.leader_work += timed(|| self.core.end_turn(self.clock.read(cx.schedule.now)));
         while let Some(effect) = self.core.poll_effect() {
             self.carry_out(cx, effect);
         }
@@ -320,6 +340,8 @@ impl Leader {
             (CallKind::Publishing, Ok(Reply::CountCopies(Copies::Enough))) => {
                 return cx.releases.publisher.handle_enough_copies(self.term);
             }
+            (CallKind::Deploy(place), Ok(_)) => return cx.services.deployer.confirm(place),
+            (CallKind::Deploy(_), Err(error)) => panic!("a deploy was refused: {error}"),
             (CallKind::Interruption, _) => Answer::Interrupted,
             _ => return,
         };
@@ -351,4 +373,11 @@ impl Leader {
 
 fn recipients(frame: &[u8]) -> usize {
     if let Some(Down::For { hosts, .. }) = decode(frame) { hosts.len() } else { 1 }
+}
+
+#[expect(clippy::disallowed_methods, reason = "the time is reported, and decides nothing")]
+fn timed(work: impl FnOnce()) -> Duration {
+    let began = Instant::now();
+    work();
+    began.elapsed()
 }

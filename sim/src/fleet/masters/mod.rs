@@ -35,6 +35,8 @@ pub(super) enum LeaderEvent {
     Call(Call),
     /// The publisher looks at what is left to do, this long after requests could begin.
     Publish(Duration),
+    /// The deployer does the same.
+    Deploy(Duration),
     FromStore(FromStore),
     /// Inputs or a deadline call for the end of a turn.
     EndTurn,

@@ -108,6 +108,7 @@ pub enum ChangeRecord {
         text: String,
     },
     Rules(RulesRecord),
+    Workload(super::WorkloadChange),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -94,6 +94,10 @@ impl ArtifactRecord {
         format!("uploads of {user}")
     }
 
+    pub fn reference(&self) -> String {
+        format!("{}:{}", self.name, self.version)
+    }
+
     pub fn is_folder(&self) -> bool {
         self.sealed.file_mode.is_none()
     }

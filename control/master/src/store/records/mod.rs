@@ -7,6 +7,7 @@ mod flows;
 mod hosts;
 mod jobs;
 mod syncs;
+mod workloads;
 
 pub use self::access::*;
 pub use self::artifacts::*;
@@ -15,3 +16,4 @@ pub use self::flows::*;
 pub use self::hosts::*;
 pub use self::jobs::*;
 pub use self::syncs::*;
+pub use self::workloads::*;

@@ -70,7 +70,7 @@ impl Account {
     }
 
     /// Makes this user the owner of a file or pipe.
-    pub(super) fn give(&self, file: impl AsFd) -> io::Result<()> {
+    pub(crate) fn give(&self, file: impl AsFd) -> io::Result<()> {
         if self.is_another() {
             std::os::unix::fs::fchown(file, Some(self.uid.into()), Some(self.gid.into()))
         } else {
@@ -99,7 +99,7 @@ impl Account {
         }
     }
 
-    pub(super) fn is_another(&self) -> bool {
+    pub(crate) fn is_another(&self) -> bool {
         self.uid != unistd::geteuid()
     }
 }

@@ -16,6 +16,11 @@ mod tree;
 pub(crate) use self::account::Account;
 pub(crate) use self::facts::{boot_id, facts};
 pub(crate) use self::files::*;
+#[cfg(target_os = "linux")]
+pub(crate) use self::kernel::{
+    ForkServer, Forked, available_memory_bytes, boot_time_ms, can_limit_memory, cpu_time_in,
+    kill_tagged, memory_bytes_in, serve_forks,
+};
 pub(crate) use self::kernel::{
     has_blocked_reader, has_busy_filter, own_program, pam, reserve_ahead, share_one_heap,
     tie_to_parent, trim_heap,

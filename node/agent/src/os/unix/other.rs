@@ -78,7 +78,7 @@ pub(super) fn descendants() -> Vec<rustix::process::Pid> {
 pub(super) struct Cgroups(());
 
 impl Cgroups {
-    pub(super) fn create(limits: Limits) -> anyhow::Result<Self> {
+    pub(super) fn create(limits: Limits, _: Option<&crate::os::Service>) -> anyhow::Result<Self> {
         let is_limited = limits.millicpus.or(limits.memory_bytes).is_some();
         ensure!(!is_limited, "this system has no cgroups");
         Ok(Self(()))

@@ -50,7 +50,10 @@ pub(super) fn spawn(
             Some(terminal) => (Some(terminal.as_fd()), [terminal.as_fd(); 2]),
             None => (
                 stdin.as_ref().map(|(reader, _)| reader.as_fd()),
-                [stdout.1.as_fd(), stderr.1.as_fd()],
+                [
+                    stdout.1.as_fd(),
+                    if launch.service.is_some() { stdout.1.as_fd() } else { stderr.1.as_fd() },
+                ],
             ),
         };
         let Err((step, errno)) = enter(launch, login, &image, cgroups, stdin, outputs);
@@ -109,6 +112,12 @@ fn enter(
         kernel::yield_to_others();
     }
     launch.account.assume().map_err(|errno| (Step::User, errno))?;
+    // A change of user would clear this.
+    #[cfg(target_os = "linux")]
+    if launch.service.is_some() {
+        nix::sys::prctl::set_pdeathsig(nix::sys::signal::SIGKILL)
+            .map_err(|errno| (Step::Process, errno))?;
+    }
     let entered = launch.folders.iter().any(|folder| unistd::chdir(folder).is_ok());
     entered.then_some(()).ok_or_else(|| (Step::Folder, Errno::last()))?;
 

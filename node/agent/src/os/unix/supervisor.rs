@@ -82,13 +82,17 @@ impl Sockets {
     /// Starts a supervisor, with its listener as stdin. The agent connects first, so that the supervisor sees the
     /// agent's death however soon that comes.
     pub(crate) fn start(&self, subcommand: &str, data: &Path, name: &str) -> io::Result<Socket> {
-        let listener = UnixListener::bind(self.path.join(name))?;
-        let socket = self.connect(name)?;
+        let (listener, socket) = self.listen(name)?;
         let mut command = own_command(subcommand);
         command.current_dir(data).stdin(OwnedFd::from(listener)).stdout(Stdio::null());
         let mut child = command.spawn()?;
         tokio::spawn(async move { child.wait().await });
         Ok(socket)
+    }
+
+    /// Returns a supervisor's listener, and the agent's connection to it.
+    pub(crate) fn listen(&self, name: &str) -> io::Result<(UnixListener, Socket)> {
+        Ok((UnixListener::bind(self.path.join(name))?, self.connect(name)?))
     }
 
     pub(crate) fn connect(&self, name: &str) -> io::Result<Socket> {

@@ -14,6 +14,8 @@ pub(crate) struct ProcessTree {
     children: unix::Signal,
     /// The latest task's first process, which also names its group.
     first: Option<Pid>,
+    /// A further process in the task's cgroups, such as a health check, and how it has ended.
+    helper: Option<(Pid, Option<Exit>)>,
     cgroups: Cgroups,
     logins: Logins,
 }
@@ -21,21 +23,32 @@ pub(crate) struct ProcessTree {
 impl ProcessTree {
     pub(crate) fn new() -> io::Result<Self> {
         let children = unix::signal(SignalKind::child())?;
-        Ok(Self { children, first: None, cgroups: Cgroups::default(), logins: Logins::default() })
+        Ok(Self {
+            children,
+            first: None,
+            helper: None,
+            cgroups: Cgroups::default(),
+            logins: Logins::default(),
+        })
     }
 
     /// The caller must have no other thread.
     pub(crate) fn spawn(&mut self, launch: Launch) -> Result<Child, SpawnError> {
-        let limits_error = |error| SpawnError(Step::Limits, io::Error::other(format!("{error:#}")));
-        self.cgroups = Cgroups::create(launch.limits).map_err(limits_error)?;
+        self.cgroups =
+            Cgroups::create(launch.limits, launch.service.as_ref()).map_err(limits_error)?;
+        let (id, child) = self.spawn_in_cgroups(&launch)?;
+        self.first = id;
+        Ok(child)
+    }
+
+    fn spawn_in_cgroups(&mut self, launch: &Launch) -> Result<(Option<Pid>, Child), SpawnError> {
         let login = self.logins.login_of(&launch.account);
         let (id, child) = super::process::spawn(
-            &launch,
+            launch,
             &login,
             &self.cgroups.procs_files().map_err(limits_error)?,
         )?;
-        self.first = Pid::from_raw(id);
-        Ok(child)
+        Ok((Pid::from_raw(id), child))
     }
 
     /// Completes when a process may have ended. Cancel-safe.
@@ -48,11 +61,18 @@ impl ProcessTree {
         let mut exit = None;
         loop {
             match process::wait(WaitOptions::NOHANG) {
-                Ok(Some((pid, status))) if Some(pid) == self.first => {
-                    let signal = status.terminating_signal().map(Exit::Signal);
-                    exit = status.exit_status().map(Exit::Code).or(signal);
+                Ok(Some((pid, status))) => {
+                    let ended = status
+                        .exit_status()
+                        .map(Exit::Code)
+                        .or(status.terminating_signal().map(Exit::Signal));
+                    match &mut self.helper {
+                        _ if Some(pid) == self.first => exit = ended,
+                        Some((helper, its_exit)) if *helper == pid => *its_exit = ended,
+                        _ => {}
+                    }
                 }
-                Ok(Some(_)) | Err(Errno::INTR) => {}
+                Err(Errno::INTR) => {}
                 rest => {
                     let has_members = |it| process::test_kill_process_group(it).is_ok();
                     let any_left = rest.is_ok() || self.group().is_some_and(has_members);
@@ -93,6 +113,35 @@ impl ProcessTree {
     fn group(&self) -> Option<Pid> {
         self.first.filter(|_| cfg!(not(target_os = "linux")))
     }
+}
+
+#[cfg(target_os = "linux")]
+impl ProcessTree {
+    /// Like [`Self::spawn`], for a process beside the task's own.
+    pub(crate) fn spawn_helper(&mut self, launch: Launch) -> Result<Child, SpawnError> {
+        let (id, child) = self.spawn_in_cgroups(&launch)?;
+        self.helper = id.map(|id| (id, None));
+        Ok(child)
+    }
+
+    /// How the helper has ended, once [`Self::reap`] has found that it has.
+    pub(crate) fn take_helper_exit(&mut self) -> Option<Exit> {
+        self.helper.take_if(|(_, exit)| exit.is_some())?.1
+    }
+
+    pub(crate) fn kill_helper(&mut self) {
+        if let Some((id, None)) = self.helper.take() {
+            _ = process::kill_process_group(id, Signal::KILL);
+        }
+    }
+
+    pub(crate) fn cgroup_folders(&self) -> Vec<std::path::PathBuf> {
+        self.cgroups.folders().into()
+    }
+}
+
+fn limits_error(error: anyhow::Error) -> SpawnError {
+    SpawnError(Step::Limits, io::Error::other(format!("{error:#}")))
 }
 
 /// Catches the signal that a host's shutdown sends to all. Dying of it would leave the task beyond

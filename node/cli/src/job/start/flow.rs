@@ -145,6 +145,11 @@ pub(in crate::job) async fn read_files(
             let sets = selection::read_host_file(path).context(position.clone())?;
             request.hostfiles.insert(key(path), sets);
         }
+        if let Some(path) = &needs.workload {
+            let text = crate::common::read_text(path.as_ref())
+                .with_context(|| format!("{position}: cannot read {path}"))?;
+            request.workloads.insert(path.clone(), text);
+        }
         let exclude_files = read_exclude_files(needs.exclude_files.iter().map(String::as_str));
         request.exclude_files.extend(exclude_files.context(position.clone())?);
         if let Some(path) = needs.script

@@ -19,3 +19,5 @@ pub(crate) mod syncs;
 pub(crate) mod tokens;
 pub(crate) mod topology;
 pub(crate) mod users;
+pub(crate) mod workload_logs;
+pub(crate) mod workloads;

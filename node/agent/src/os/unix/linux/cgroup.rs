@@ -1,5 +1,6 @@
 //! Limits on a task, through cgroups v2 or, for a controller that is not there, v1.
 
+use crate::os::Service;
 use std::fs::{self, File, OpenOptions};
 use std::io::Write;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -18,6 +19,8 @@ const SYSTEMD_V1: &str = "name=systemd";
 const ANY_V2: &str = "v2";
 const V1_OOM_CONTROL: &str = "memory.oom_control";
 const PERIOD_US: u64 = 100_000;
+/// The share of a workload's task that asks for no CPUs.
+const DEFAULT_SHARE_MILLICPUS: u64 = 100;
 
 /// The cgroups of one task. Dropping it removes those that are empty.
 #[derive(Default)]
@@ -25,6 +28,12 @@ pub(crate) struct Cgroups {
     folders: Vec<PathBuf>,
     /// Becomes readable when the task runs out of memory, on a kernel that does not count its kills.
     oom_alarm: Option<OwnedFd>,
+}
+
+#[derive(Clone, Copy)]
+struct Controls<'a> {
+    limits: Limits,
+    service: Option<&'a Service>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -38,11 +47,28 @@ struct Hierarchy {
 }
 
 impl Cgroups {
-    /// Makes no cgroup if there is nothing to limit.
-    pub(crate) fn create(limits: Limits) -> anyhow::Result<Self> {
-        let cpu = limits.millicpus.is_some() || limits.priority == CpuPriority::Batch;
+    /// Makes no cgroup for a command that has nothing to limit. A workload's task goes without if it has no limit on
+    /// memory and the agent may make none, since its share of the CPUs is no limit.
+    pub(crate) fn create(limits: Limits, service: Option<&Service>) -> anyhow::Result<Self> {
+        match Self::create_all(Controls { limits, service }) {
+            Err(_) if service.is_some() && limits.memory_bytes.is_none() => Ok(Self::default()),
+            made => made,
+        }
+    }
+
+    pub(crate) fn folders(&self) -> &[PathBuf] {
+        &self.folders
+    }
+
+    fn create_all(controls @ Controls { limits, service }: Controls) -> anyhow::Result<Self> {
+        let cpu = limits.millicpus.is_some()
+            || limits.priority == CpuPriority::Batch
+            || service.is_some();
+        let memory = limits.memory_bytes.is_some() || service.is_some();
+        // In v1, CPU time is counted by a controller of its own.
+        let accounting = service.is_some() && Hierarchy::of("cpuacct").is_ok();
         let mut groups: Vec<(Hierarchy, Vec<&str>)> = Vec::new();
-        for (controller, wanted) in [("cpu", cpu), ("memory", limits.memory_bytes.is_some())] {
+        for (controller, wanted) in [("cpu", cpu), ("memory", memory), ("cpuacct", accounting)] {
             if wanted {
                 let hierarchy = Hierarchy::of(controller)?;
                 match groups.iter_mut().find(|(known, _)| *known == hierarchy) {
@@ -62,9 +88,9 @@ impl Cgroups {
         for (hierarchy, controllers) in groups {
             let folder = match &subtree {
                 Some(path) => {
-                    hierarchy.create_in(&hierarchy.mount.join(path), &controllers, limits)
+                    hierarchy.create_in(&hierarchy.mount.join(path), &controllers, controls)
                 }
-                None => hierarchy.create_nearby(&controllers, limits),
+                None => hierarchy.create_nearby(&controllers, controls),
             }?;
             made.folders.push(folder.clone());
             // Linux has counted the kills since 4.13.
@@ -92,6 +118,26 @@ impl Cgroups {
             .flat_map(|it| ["memory.events", V1_OOM_CONTROL].map(|name| it.join(name)));
         files.filter_map(|file| oom_kills(&fs::read_to_string(file).ok()?)).any(|kills| kills > 0)
     }
+}
+
+/// Whether this process could give a task a limit on memory. Root can wherever it can write to the controller, and anyone else only below a cgroup of their own.
+pub(crate) fn can_limit_memory() -> bool {
+    let is_writable =
+        |folder: &Path| rustix::fs::access(folder, rustix::fs::Access::WRITE_OK).is_ok();
+    Hierarchy::of("memory").is_ok_and(|it| {
+        it.own.ancestors().filter(|folder| folder.starts_with(&it.mount)).any(is_writable)
+    })
+}
+
+/// One CPU weighs what any other cgroup does by default.
+fn share(unified: bool, millicpus: u64) -> (&'static str, String, Need) {
+    let millicpus = if millicpus == 0 { DEFAULT_SHARE_MILLICPUS } else { millicpus };
+    let (file, weight) = if unified {
+        ("cpu.weight", (millicpus / 10).clamp(1, 10_000))
+    } else {
+        ("cpu.shares", (millicpus * 1024 / 1000).clamp(2, 262_144))
+    };
+    (file, weight.to_string(), Need::Always)
 }
 
 fn oom_kills(counters: &str) -> Option<u64> {
@@ -183,15 +229,15 @@ impl Hierarchy {
 
     /// Makes a cgroup as near to the agent's own as it can be, so that any limit on the agent
     /// holds too. A batch task's cgroup goes as high as it can, since a weight counts only among siblings.
-    fn create_nearby(&self, controllers: &[&str], limits: Limits) -> anyhow::Result<PathBuf> {
+    fn create_nearby(&self, controllers: &[&str], controls: Controls) -> anyhow::Result<PathBuf> {
         let mut parents =
             Vec::from_iter(self.own.ancestors().filter(|it| it.starts_with(&self.mount)));
-        if limits.priority == CpuPriority::Batch && controllers.contains(&"cpu") {
+        if controls.limits.priority == CpuPriority::Batch && controllers.contains(&"cpu") {
             parents.reverse();
         }
         let mut failure = anyhow!("this process is in no cgroup");
         for parent in parents {
-            match self.create_in(parent, controllers, limits) {
+            match self.create_in(parent, controllers, controls) {
                 Ok(folder) => return Ok(folder),
                 Err(error) => failure = error,
             }
@@ -203,7 +249,7 @@ impl Hierarchy {
         &self,
         parent: &Path,
         controllers: &[&str],
-        limits: Limits,
+        Controls { limits, service }: Controls,
     ) -> anyhow::Result<PathBuf> {
         if self.unified && !controllers.is_empty() {
             // Only the true root, which has no type, may have both processes and limited children.
@@ -215,15 +261,18 @@ impl Hierarchy {
             }
         }
         remove_abandoned(parent);
-        let folder = parent.join(format!(
-            "{PREFIX}{}-{:08x}",
-            std::process::id(),
-            u32::from_ne_bytes(covey_base::random())
-        ));
+        let suffix = service.map_or_else(
+            || format!("{:08x}", u32::from_ne_bytes(covey_base::random())),
+            |it| it.tag.clone(),
+        );
+        let folder = parent.join(format!("{PREFIX}{}-{suffix}", std::process::id()));
         fs::create_dir(&folder)
             .with_context(|| format!("cannot make a cgroup in {}", parent.display()))?;
         let mut made = Cgroups { folders: vec![folder], oom_alarm: None };
-        for (file, value, need) in settings(self.unified, limits) {
+        for (file, value, need) in settings(self.unified, limits)
+            .into_iter()
+            .chain(service.map(|it| share(self.unified, it.share_millicpus)))
+        {
             let path = made.folders[0].join(file);
             let ours = controllers.iter().any(|it| file.split('.').next() == Some(it));
             if ours && (need == Need::Always || path.exists()) {

@@ -2,11 +2,13 @@
 
 mod cgroup;
 mod delegation;
+mod fork_server;
 mod login;
 mod memory;
 pub(crate) mod pam;
 mod process;
 mod readers;
+mod usage;
 
 use std::fs::File;
 use std::io;
@@ -16,11 +18,16 @@ use std::path::{Path, PathBuf};
 use rustix::fs::FallocateFlags;
 
 pub(super) use self::cgroup::Cgroups;
+pub(crate) use self::cgroup::can_limit_memory;
+pub(crate) use self::fork_server::{ForkServer, Forked, serve_forks};
 pub(super) use self::login::{Login, Logins};
 pub(crate) use self::memory::{share_one_heap, trim_heap};
 pub(crate) use self::process::tie_to_parent;
 pub(super) use self::process::{adopt_orphans, descendants, fork, yield_to_others};
 pub(crate) use self::readers::{has_blocked_reader, has_busy_filter};
+pub(crate) use self::usage::{
+    available_memory_bytes, boot_time_ms, cpu_time_in, kill_tagged, memory_bytes_in,
+};
 
 pub(super) const OPEN_FILES: &str = "/proc/self/fd";
 

@@ -1,0 +1,395 @@
+//! Checks a change of a workload, as a job is checked, and makes it.
+
+use std::collections::BTreeSet;
+
+use covey_access::{Ability, is_user_name};
+use covey_api_types::{DeployRequest, Deployed, WorkloadState};
+use covey_hosts::Selection;
+use covey_report::ProblemCode;
+use covey_spec::shorten;
+use covey_types::HostId;
+use covey_workload::{Kind, MAX_COUNT, Mistake, ParsedFile, WorkloadSpec, parse_file};
+
+use crate::api::{AuditAction, Caller, WorkloadControl};
+use crate::error::ApiError;
+use crate::hosts::{Selector, Viewer, is_changing_fact};
+use crate::store::{AuditedHosts, NewVersion, VersionOutcome, WorkloadChange};
+use crate::submit::{JobEnv, check_program};
+use crate::workloads::{Workload, WorkloadView};
+
+const MAX_WORKLOADS_EACH: usize = 2000;
+
+/// A change that may be made.
+pub(crate) struct Checked {
+    pub(crate) answer: Deployed,
+    /// The hosts on which it may start or stop something.
+    pub(crate) hosts: Vec<HostId>,
+    pub(crate) needs_approval: bool,
+}
+
+/// The version that a file stands for. Each tag is resolved now.
+pub(crate) fn read(
+    env: &mut JobEnv,
+    caller: &Caller,
+    request: &DeployRequest,
+) -> Result<WorkloadChange, ApiError> {
+    let ParsedFile { mut spec, lines } = parse(request)?;
+    let viewer = Viewer::new(caller, &env.hosts.registry);
+    let mut errors = Vec::new();
+    let mut refuse = |key: &str, error: ApiError| {
+        errors.push(error.at(format_args!(
+            "{}:{}: {key}",
+            name_of(request),
+            lines.get(key).unwrap_or(&1)
+        )))
+    };
+    if let Err(error) = select(env, &viewer, &spec) {
+        refuse("hosts", error);
+    }
+    if let Some(filter) = spec.constraints.filters.iter().find(|it| is_changing_fact(it)) {
+        refuse(
+            "where",
+            ApiError::invalid(format!(
+                "{filter} keeps changing, and so cannot say where a workload runs; ask for `cpus` or `memory`"
+            )),
+        );
+    }
+    if let Some(user) = spec.instance.user.as_ref().filter(|user| !is_user_name(user)) {
+        refuse("user", ApiError::invalid(format!("{user:?} is not a user name")));
+    }
+    for (name, task) in &mut spec.instance.tasks {
+        match task.artifact.as_ref().map(|it| env.artifacts.catalog.find(&caller.user, it)) {
+            Some(Ok(record)) => task.artifact = Some(record.reference()),
+            Some(Err(error)) => refuse(&format!("task.{name}.artifact"), error),
+            None => {}
+        }
+    }
+    if let Some(error) = errors.into_iter().reduce(|all, next| all.followed_by(&next)) {
+        return Err(error);
+    }
+    spec.instance.user =
+        spec.instance.user.or_else(|| viewer.scope.default_user(Ability::Deploy).map(Into::into));
+    let follows = env.workloads.named(&spec.name).map(|it| it.record().current);
+    Ok(WorkloadChange::Version(
+        NewVersion {
+            spec,
+            cause: "deploy".into(),
+            allow_dangerous: request.allow_dangerous,
+            restarts: false,
+            follows,
+        }
+        .into(),
+    ))
+}
+
+pub(crate) fn parse(request: &DeployRequest) -> Result<ParsedFile, ApiError> {
+    let explain = |Mistake { line, message }| format!("{}:{line}: {message}", name_of(request));
+    parse_file(&request.file, &request.params).map_err(|mistakes| {
+        ApiError::invalid(Vec::from_iter(mistakes.into_iter().map(explain)).join("\n"))
+    })
+}
+
+pub(crate) fn change_for(
+    workload: &Workload,
+    control: WorkloadControl,
+) -> Result<WorkloadChange, ApiError> {
+    let (name, current) = (workload.record().name.clone(), &workload.current().record);
+    let like = |spec: &WorkloadSpec, allow_dangerous, cause: String| NewVersion {
+        spec: spec.clone(),
+        cause,
+        allow_dangerous,
+        restarts: false,
+        follows: Some(current.number),
+    };
+    let new = match control {
+        WorkloadControl::Stop => return Ok(WorkloadChange::Stop { name }),
+        WorkloadControl::Restart(Some(index)) => {
+            return Ok(WorkloadChange::RestartInstance { name, index });
+        }
+        WorkloadControl::Restart(None) => NewVersion {
+            restarts: true,
+            ..like(&current.spec, current.allow_dangerous, "restart".into())
+        },
+        WorkloadControl::Scale(_) if current.spec.kind == Kind::System => {
+            return Err(ApiError::invalid(format!(
+                "{name} is a system workload, and has one instance on each host"
+            )));
+        }
+        WorkloadControl::Scale(count @ 0..=MAX_COUNT) => like(
+            &WorkloadSpec { count, ..current.spec.clone() },
+            current.allow_dangerous,
+            format!("scale to {count}"),
+        ),
+        WorkloadControl::Scale(_) => {
+            return Err(ApiError::invalid(format!("a workload can have {MAX_COUNT} instances")));
+        }
+        WorkloadControl::Rollback(number) => {
+            let earlier = || {
+                workload.versions().rev().map(|it| &it.record).filter(|it| {
+                    it.number < current.number && it.outcome == VersionOutcome::Healthy
+                })
+            };
+            let found = match number {
+                Some(number) => workload.version(number).map(|it| &it.record),
+                None => earlier()
+                    .find(|it| it.spec.instance != current.spec.instance)
+                    .or(earlier().find(|it| it.spec != current.spec)),
+            };
+            let which = number.map_or("earlier version that was healthy".into(), |number| {
+                format!("version {number}")
+            });
+            let old = found.ok_or_else(|| {
+                ApiError::not_found(format!(
+                    "{name} has no {which}; see `covey workload history {name}`"
+                ))
+            })?;
+            like(&old.spec, old.allow_dangerous, format!("rollback to {}", old.number))
+        }
+    };
+    Ok(WorkloadChange::Version(new.into()))
+}
+
+/// A dry run's answer also says where the instances would go.
+pub(crate) fn check(
+    env: &mut JobEnv,
+    caller: &Caller,
+    change: &WorkloadChange,
+    is_dry_run: bool,
+) -> Result<Checked, ApiError> {
+    let name = change.name();
+    if !caller.user.can(Ability::Deploy) {
+        return Err(ApiError::forbidden(format!("{} lacks the right `deploy`", caller.name())));
+    }
+    let known = env.workloads.named(name).map(|it| (it.record().clone(), it.spec().clone()));
+    if let Some((record, _)) = known.as_ref().filter(|(record, _)| !caller.owns(&record.owner)) {
+        return Err(ApiError::forbidden(format!(
+            "the name {name} belongs to {}, who deployed it first",
+            record.owner
+        )));
+    }
+    let view = WorkloadView { hosts: env.hosts, access: env.access, artifacts: env.artifacts };
+    let running_on = known
+        .as_ref()
+        .map(|(record, _)| env.workloads.described(view, record.id).hosts())
+        .unwrap_or_default();
+    let (answer, hosts, count) = match (change, known) {
+        (WorkloadChange::Version(new), known) => {
+            if new.follows != known.as_ref().map(|(record, _)| record.current) {
+                return Err(ApiError::conflict(format!(
+                    "{name} has changed since this was asked for; ask again"
+                )));
+            }
+            if let Some((_, old)) = known.filter(|(_, old)| old.kind != new.spec.kind) {
+                return Err(ApiError::conflict(format!(
+                    "{name} is of the kind {}; to change that, stop it and remove it first",
+                    old.kind
+                )));
+            }
+            let (answer, hosts) = check_version(env, caller, new, is_dry_run)?;
+            let count = if new.spec.kind == Kind::System {
+                hosts.len()
+            } else {
+                hosts.len().min(new.spec.count as usize)
+            };
+            (answer, hosts, count.max(running_on.len()))
+        }
+        (_, None) => return Err(ApiError::not_found(format!("there is no workload named {name}"))),
+        (WorkloadChange::Stop { .. }, Some((record, _))) => (
+            Deployed {
+                name: name.into(),
+                version: record.current,
+                changed: !record.is_stopped,
+                ..Deployed::default()
+            },
+            Vec::new(),
+            running_on.len(),
+        ),
+        (&WorkloadChange::RestartInstance { index, .. }, Some((record, _))) => {
+            if !env.workloads.described(view, record.id).has_instance(index) {
+                return Err(ApiError::not_found(format!(
+                    "{name} has no instance {index} on any host; see `covey workload show {name}`"
+                )));
+            }
+            (
+                Deployed {
+                    name: name.into(),
+                    version: record.current,
+                    changed: true,
+                    restarts: true,
+                    ..Deployed::default()
+                },
+                Vec::new(),
+                1,
+            )
+        }
+    };
+    let needs_approval =
+        answer.changed && (caller.user.limits.needs_approval || env.access.rules.is_large(count));
+    Ok(Checked {
+        answer,
+        hosts: BTreeSet::from_iter(hosts.into_iter().chain(running_on)).into_iter().collect(),
+        needs_approval,
+    })
+}
+
+pub(crate) fn apply(
+    env: &mut JobEnv,
+    caller: &Caller,
+    change: &WorkloadChange,
+    Checked { answer, hosts, .. }: Checked,
+) -> Deployed {
+    let view = WorkloadView { hosts: env.hosts, access: env.access, artifacts: env.artifacts };
+    let (name, id) = (change.name(), env.workloads.named(change.name()).map(|it| it.record().id));
+    let detail = match (change, id) {
+        (WorkloadChange::Version(new), _) if answer.changed => {
+            env.workloads.deploy(env.cx, view, caller.name(), new);
+            let differences =
+                String::from_iter(answer.differences.iter().map(|it| format!("; {it}")));
+            format!("{}: version {} of the workload {name}{differences}", new.cause, answer.version)
+        }
+        (&WorkloadChange::RestartInstance { index, .. }, Some(id)) => {
+            env.workloads.restart_instance(env.cx, view, id, index);
+            format!("restarted the instance {name}/{index}")
+        }
+        (WorkloadChange::Stop { .. }, Some(id)) if answer.changed => {
+            env.workloads.stop(env.cx, view, id);
+            format!("stopped the workload {name}")
+        }
+        _ => {
+            id.into_iter().for_each(|id| env.workloads.expect_health(env.cx, view, id));
+            return answer;
+        }
+    };
+    env.cx.audit_about(
+        Some(AuditedHosts::new(hosts)),
+        caller.name(),
+        AuditAction::Change,
+        None,
+        &detail,
+    );
+    answer
+}
+
+pub(crate) fn check_is_removable(workload: &Workload) -> Result<(), ApiError> {
+    let name = &workload.record().name;
+    match workload.state() {
+        WorkloadState::Stopped => Ok(()),
+        state => Err(ApiError::conflict(format!(
+            "{name} is {state}; first run `covey workload stop {name}`"
+        ))),
+    }
+}
+
+/// The hosts of the spec's set that the viewer can see. A name that no host has is a mistake, and a set that has no hosts yet is none.
+pub(crate) fn select(
+    env: &mut JobEnv,
+    viewer: &Viewer,
+    spec: &WorkloadSpec,
+) -> Result<Vec<HostId>, ApiError> {
+    let mut hosts = match Selector::new(env.cx, &env.hosts.registry)
+        .select(viewer, &Selection::of(&spec.constraints.hosts))
+    {
+        Err(error) if error.code() == ProblemCode::NoHosts => Vec::new(),
+        selected => selected?,
+    };
+    let members = env.hosts.registry.inventory().members(&spec.constraints.selection())?;
+    hosts.retain(|host| members.contains(host));
+    Ok(hosts)
+}
+
+fn check_version(
+    env: &mut JobEnv,
+    caller: &Caller,
+    new: &NewVersion,
+    is_dry_run: bool,
+) -> Result<(Deployed, Vec<HostId>), ApiError> {
+    let (spec, viewer) = (&new.spec, Viewer::new(caller, &env.hosts.registry));
+    let is_new = env.workloads.named(&spec.name).is_none();
+    if is_new
+        && env.workloads.iter().filter(|it| it.record().owner == caller.name()).count()
+            >= MAX_WORKLOADS_EACH
+    {
+        return Err(ApiError::over_quota(format!(
+            "a user can have {MAX_WORKLOADS_EACH} workloads"
+        )));
+    }
+    let mut hosts =
+        Vec::from_iter(env.hosts.registry.inventory().members(&spec.constraints.selection())?);
+    hosts.retain(|host| viewer.scope.visible().is_none_or(|it| it.contains(host)));
+    let user = spec.instance.user.as_deref();
+    for ability in
+        [Ability::Deploy].into_iter().chain(new.allow_dangerous.then_some(Ability::Dangerous))
+    {
+        let denied = env.hosts.fold(viewer.scope.denied_hosts(ability, user, &hosts));
+        if denied.is_some() || !caller.user.can(ability) {
+            let place = denied.map(|set| format!(" on {}", shorten(&set))).unwrap_or_default();
+            return Err(ApiError::forbidden(format!(
+                "{} lacks the right `{ability}` as {}{place}",
+                caller.name(),
+                user.unwrap_or("the agent's own user")
+            )));
+        }
+    }
+    spec.instance
+        .artifacts()
+        .try_for_each(|it| env.artifacts.catalog.find(&caller.user, it).map(drop))?;
+    let mut warnings = Vec::new();
+    for program in spec.instance.programs() {
+        warnings.extend(check_program(env, &program, &[], new.allow_dangerous)?);
+    }
+    check_order(env, spec)?;
+    warnings.extend(warn_of_typos(env, spec, hosts.is_empty()));
+    let view = WorkloadView { hosts: env.hosts, access: env.access, artifacts: env.artifacts };
+    let is_shown = |host| viewer.scope.visible().is_none_or(|it| it.contains(&host));
+    let answer =
+        env.workloads.preview(env.cx, view, caller.name(), new, is_dry_run.then_some(&is_shown));
+    Ok((Deployed { warnings, ..answer }, hosts))
+}
+
+fn check_order(env: &JobEnv, spec: &WorkloadSpec) -> Result<(), ApiError> {
+    let (mut seen, mut unvisited) = (BTreeSet::new(), Vec::from_iter(&spec.after));
+    while let Some(name) = unvisited.pop() {
+        if *name == spec.name {
+            return Err(ApiError::invalid(format!("by `after`, {name} would wait for itself")));
+        }
+        unvisited.extend(
+            env.workloads
+                .named(name)
+                .filter(|_| seen.insert(name))
+                .into_iter()
+                .flat_map(|it| &it.spec().after),
+        );
+    }
+    Ok(())
+}
+
+fn warn_of_typos(env: &JobEnv, spec: &WorkloadSpec, has_no_hosts: bool) -> Vec<String> {
+    let registry = &env.hosts.registry;
+    let is_known = |key: &str| {
+        registry
+            .ids()
+            .any(|host| registry.inventory().get(host).is_some_and(|it| it.value(key).is_some()))
+    };
+    let keys = spec
+        .constraints
+        .prefer
+        .iter()
+        .chain(&spec.constraints.spread)
+        .filter_map(|it| it.split(['=', '!', '<', '>']).next())
+        .map(str::trim);
+    let keys = keys
+        .filter(|key| !is_known(key))
+        .map(|key| format!("no host has a label or fact named {key}"));
+    let others = spec
+        .after
+        .iter()
+        .filter(|name| env.workloads.named(name).is_none())
+        .map(|name| format!("there is no workload named {name} yet"));
+    keys.chain(others)
+        .chain(has_no_hosts.then(|| "no host is in `hosts` and passes `where`".into()))
+        .collect()
+}
+
+fn name_of(request: &DeployRequest) -> &str {
+    request.file_name.as_deref().unwrap_or("the file")
+}

@@ -1,0 +1,336 @@
+//! One workload: its versions, which of them should run, and how its last reconciliation left it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use covey_api_types::{VersionInfo, VersionState, WorkloadInfo, WorkloadState};
+use covey_scheduler::Demand;
+use covey_types::{HostId, MonoTime};
+use covey_workload::{Kind, RevisionId, WorkloadSpec};
+
+use super::instances::Shape;
+use super::update::Progress;
+use crate::api::AuditAction;
+use crate::context::{Context, Timer};
+use crate::store::{
+    UpdateRecord, VERSIONS, VersionOutcome, VersionRecord, WORKLOADS, WorkloadRecord,
+};
+use crate::text::{THE_MASTER, rfc3339};
+
+/// Older versions are forgotten, unless an instance still has one.
+const VERSIONS_KEPT: usize = 50;
+/// Reports that come within this time share a reconciliation.
+const GATHER_MS: u64 = 2;
+/// A reconciliation visits each index that is not settled. With a rest of 1 ms for this many, that takes a small share of the time.
+const INDICES_PER_MS_OF_REST: usize = 200;
+
+#[derive(Clone)]
+pub(crate) struct Version {
+    pub(crate) record: VersionRecord,
+    pub(super) shape: Arc<Shape>,
+}
+
+pub(crate) struct Workload {
+    pub(super) record: WorkloadRecord,
+    versions: BTreeMap<u32, Version>,
+    /// The indices that the next reconciliation looks at. A system workload's index is its host's number.
+    pub(super) unsettled: BTreeSet<u32>,
+    /// The indices that should run, and have an instance among the endpoints.
+    pub(super) serving: BTreeSet<u32>,
+    /// The hosts whose policies have refused a revision, until their agents connect again.
+    pub(super) refusals: BTreeSet<(RevisionId, HostId)>,
+    pub(super) progress: Option<Progress>,
+    pub(super) standing: Standing,
+    /// Since when it has been short of instances, as of the last evaluation of alerts.
+    pub(super) short_since: Option<MonoTime>,
+}
+
+#[derive(Default)]
+pub(super) struct Standing {
+    /// The indices that should run, and have no instance among the endpoints.
+    pub(super) unavailable: u32,
+    /// The indices that need a new instance, for which no host has been found.
+    pub(super) pending: u32,
+    pub(super) stopping: u32,
+    /// What is wrong with one index, or what it waits for.
+    pub(super) trouble: Option<String>,
+    /// What is wrong with an instance that keeps failing.
+    pub(super) crash_loop: Option<String>,
+    /// What all placements wait for.
+    pub(super) waits_for: Option<String>,
+}
+
+impl Version {
+    pub(super) fn new(record: VersionRecord) -> Self {
+        let WorkloadSpec { name, instance, .. } = &record.spec;
+        let shape = Shape {
+            revision: record.revision,
+            workload: name.clone(),
+            spec: instance.clone(),
+            demand: Demand::of(instance),
+        };
+        Self { record, shape: shape.into() }
+    }
+
+    pub(super) fn describe(&self) -> VersionInfo {
+        let VersionRecord { number, by, created_at, cause, outcome, .. } = &self.record;
+        let (outcome, error) = match outcome {
+            VersionOutcome::Updating => (VersionState::Updating, None),
+            VersionOutcome::Healthy => (VersionState::Healthy, None),
+            VersionOutcome::Failed(error) => (VersionState::Failed, Some(error.clone())),
+            VersionOutcome::RolledBack(error) => (VersionState::RolledBack, Some(error.clone())),
+            VersionOutcome::Superseded => (VersionState::Superseded, None),
+        };
+        VersionInfo {
+            version: *number,
+            user: by.clone(),
+            created: rfc3339(*created_at),
+            cause: cause.clone(),
+            outcome,
+            error,
+            differences: Vec::new(),
+        }
+    }
+}
+
+impl Workload {
+    /// `versions` must have the record's current one by the time that anything else is asked.
+    pub(super) fn new(record: WorkloadRecord, versions: Vec<VersionRecord>) -> Self {
+        Self {
+            record,
+            versions: versions.into_iter().map(|it| (it.number, Version::new(it))).collect(),
+            unsettled: BTreeSet::new(),
+            serving: BTreeSet::new(),
+            refusals: BTreeSet::new(),
+            progress: None,
+            standing: Standing::default(),
+            short_since: None,
+        }
+    }
+
+    pub(crate) fn record(&self) -> &WorkloadRecord {
+        &self.record
+    }
+
+    pub(crate) fn current(&self) -> &Version {
+        &self.versions[&self.record.current]
+    }
+
+    pub(crate) fn spec(&self) -> &WorkloadSpec {
+        &self.current().record.spec
+    }
+
+    pub(crate) fn stable(&self) -> Option<&Version> {
+        self.version(self.record.stable?)
+    }
+
+    pub(crate) fn version(&self, number: u32) -> Option<&Version> {
+        self.versions.get(&number)
+    }
+
+    /// Oldest first.
+    pub(crate) fn versions(&self) -> impl DoubleEndedIterator<Item = &Version> {
+        self.versions.values()
+    }
+
+    /// The version that an instance of this revision counts as.
+    pub(super) fn version_of(&self, revision: RevisionId) -> Option<&Version> {
+        [self.current()]
+            .into_iter()
+            .chain(self.stable())
+            .chain(self.versions().rev())
+            .find(|it| it.record.revision == revision)
+    }
+
+    /// The revision that a spec would keep, so that instances which have it need no restart.
+    pub(super) fn revision_for(&self, spec: &WorkloadSpec) -> Option<RevisionId> {
+        let known = self.versions.get(&self.record.current).into_iter().chain(self.stable());
+        known
+            .map(|it| &it.record)
+            .find(|it| it.spec.instance == spec.instance)
+            .map(|it| it.revision)
+    }
+
+    pub(super) fn next_number(&self) -> u32 {
+        self.versions.keys().next_back().map_or(1, |last| last + 1)
+    }
+
+    pub(super) fn refusing(&self, revision: RevisionId) -> BTreeSet<HostId> {
+        self.refusals.iter().filter(|it| it.0 == revision).map(|it| it.1).collect()
+    }
+
+    pub(super) fn count(&self) -> u32 {
+        match self.spec().kind {
+            _ if self.record.is_stopped => 0,
+            Kind::Service => self.spec().count,
+            Kind::System => self.serving.len() as u32 + self.standing.unavailable,
+        }
+    }
+
+    pub(crate) fn state(&self) -> WorkloadState {
+        let is_whole = self.standing.unavailable == 0
+            && (self.spec().kind == Kind::Service || !self.serving.is_empty());
+        match &self.record.update {
+            _ if self.record.is_stopped && self.standing.stopping > 0 => WorkloadState::Stopping,
+            _ if self.record.is_stopped => WorkloadState::Stopped,
+            Some(update) if update.is_rollback => WorkloadState::RollingBack,
+            Some(update) if update.wave_ended_at.is_some() && !update.is_promoted => {
+                WorkloadState::Paused
+            }
+            Some(_) => WorkloadState::Updating,
+            None if matches!(self.current().record.outcome, VersionOutcome::Failed(_)) => {
+                WorkloadState::Failed
+            }
+            None if is_whole => WorkloadState::Healthy,
+            None => WorkloadState::Degraded,
+        }
+    }
+
+    pub(crate) fn describe(&self) -> WorkloadInfo {
+        let WorkloadRecord { name, owner, current, update, .. } = &self.record;
+        let (state, waves) = (self.state(), update.as_ref().map_or(0, |it| it.waves));
+        let note = match (&self.standing.waits_for, &self.current().record.outcome) {
+            _ if state == WorkloadState::Paused => Some(format!(
+                "wave {waves} has ended, and `covey workload promote {name}` starts the next"
+            )),
+            (_, VersionOutcome::Failed(error)) if state == WorkloadState::Failed => {
+                Some(error.clone())
+            }
+            (Some(what), _) => Some(format!("it waits for {what}")),
+            (None, _) => self.standing.trouble.clone(),
+        };
+        WorkloadInfo {
+            name: name.clone(),
+            kind: self.spec().kind,
+            user: owner.clone(),
+            priority: self.spec().priority,
+            version: *current,
+            state,
+            note,
+            count: self.count(),
+            healthy: self.serving.len() as u32,
+            newest: self.versions().next_back().unwrap_or(self.current()).describe(),
+        }
+    }
+
+    /// `in_use` has the revisions of its instances.
+    pub(super) fn add_version(
+        &mut self,
+        cx: &mut Context,
+        record: VersionRecord,
+        in_use: &BTreeSet<RevisionId>,
+    ) {
+        let is_same_revision = self
+            .versions
+            .get(&self.record.current)
+            .is_some_and(|it| it.record.revision == record.revision);
+        let under_way = self.record.update.take().filter(|it| is_same_revision && !it.is_rollback);
+        let has_waves = !self.record.is_stopped
+            && self.stable().is_some_and(|it| it.record.revision != record.revision);
+        let awaits_others =
+            !record.spec.after.is_empty() && (!is_same_revision || self.record.is_stopped);
+        self.supersede(cx);
+        cx.stage(VERSIONS.put((self.record.id, record.number), &record));
+        (self.record.current, self.record.is_stopped) = (record.number, false);
+        self.versions.insert(record.number, Version::new(record));
+        self.begin_update(
+            cx,
+            under_way.unwrap_or(UpdateRecord {
+                has_waves,
+                awaits_others,
+                ..UpdateRecord::default()
+            }),
+        );
+
+        let old = Vec::from_iter(self.versions.keys().rev().skip(VERSIONS_KEPT).copied());
+        for number in old {
+            let revision = self.versions[&number].record.revision;
+            let is_needed = in_use.contains(&revision)
+                && self.version_of(revision).is_some_and(|it| it.record.number == number);
+            if !is_needed && self.record.stable != Some(number) {
+                self.versions.remove(&number);
+                cx.stage(VERSIONS.delete((self.record.id, number)));
+            }
+        }
+    }
+
+    /// Starts an update to the current version, unless one is under way, so that a client can follow it to a verdict.
+    pub(super) fn expect_health(&mut self, cx: &mut Context) {
+        if self.record.update.is_none() {
+            self.begin_update(cx, UpdateRecord::default());
+        }
+    }
+
+    pub(super) fn stop(&mut self, cx: &mut Context) {
+        self.supersede(cx);
+        (self.record.is_stopped, self.record.update) = (true, None);
+        self.save(cx);
+    }
+
+    pub(super) fn succeed(&mut self, cx: &mut Context) {
+        (self.record.stable, self.record.update) = (Some(self.record.current), None);
+        self.set_outcome(cx, VersionOutcome::Healthy);
+        self.save(cx);
+    }
+
+    /// Goes back to the stable version, if that has other tasks.
+    pub(super) fn fail(&mut self, cx: &mut Context, error: String) {
+        let current = &self.current().record;
+        let fallback = self
+            .stable()
+            .map(|it| &it.record)
+            .filter(|it| it.revision != current.revision)
+            .map(|it| it.number);
+        let going_back = fallback
+            .map(|number| format!(", and goes back to version {number}"))
+            .unwrap_or_default();
+        let detail = format!(
+            "version {} of the workload {} has failed{going_back}: {error}",
+            current.number, self.record.name
+        );
+        cx.audit(THE_MASTER, AuditAction::Control, None, &detail);
+        self.record.update = None;
+        if let Some(number) = fallback {
+            self.set_outcome(cx, VersionOutcome::RolledBack(error));
+            self.record.current = number;
+            self.begin_update(cx, UpdateRecord { is_rollback: true, ..UpdateRecord::default() });
+        } else {
+            self.set_outcome(cx, VersionOutcome::Failed(error));
+            self.save(cx);
+        }
+    }
+
+    pub(super) fn wake_soon(&self, cx: &mut Context) {
+        cx.wake_within(Timer::Workload(self.record.id), self.rest_ms());
+    }
+
+    pub(super) fn rest_ms(&self) -> u64 {
+        GATHER_MS.max((self.unsettled.len() / INDICES_PER_MS_OF_REST) as u64)
+    }
+
+    pub(super) fn save(&self, cx: &mut Context) {
+        cx.stage(WORKLOADS.put(self.record.id, &self.record));
+    }
+
+    fn begin_update(&mut self, cx: &mut Context, update: UpdateRecord) {
+        (self.record.update, self.progress) = (Some(update), None);
+        self.save(cx);
+    }
+
+    fn supersede(&mut self, cx: &mut Context) {
+        if self
+            .versions
+            .get(&self.record.current)
+            .is_some_and(|it| it.record.outcome == VersionOutcome::Updating)
+        {
+            self.set_outcome(cx, VersionOutcome::Superseded);
+        }
+    }
+
+    fn set_outcome(&mut self, cx: &mut Context, outcome: VersionOutcome) {
+        if let Some(Version { record, .. }) = self.versions.get_mut(&self.record.current) {
+            record.outcome = outcome;
+            cx.stage(VERSIONS.put((self.record.id, record.number), record));
+        }
+    }
+}

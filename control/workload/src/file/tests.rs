@@ -1,0 +1,71 @@
+use covey_spec::Program;
+
+use super::*;
+use crate::differences;
+
+const LEAST: &str = "name = 'web'\nhosts = 'h*'\n[task.server]\n";
+
+fn parse(text: &str, params: &[(&str, &str)]) -> Result<WorkloadSpec, String> {
+    let params = params.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+    let explain = |mistakes: Vec<Mistake>| {
+        Vec::from_iter(mistakes.iter().map(|it| format!("{}: {}", it.line, it.message))).join("\n")
+    };
+    parse_file(text, &params).map(|it| it.spec).map_err(explain)
+}
+
+#[test]
+fn every_mistake_is_named_with_its_line() {
+    let text = "name = 'Web'\ncuont = 2\nhosts = 'h[1'\nwhere = [\n'arch']\n[task.a]\nmemory = 256\nports = [80]\nhealth = { tcp = 'db' }\n[update]\nbatch = 0";
+    let found = parse(text, &[]).unwrap_err();
+    let places = Vec::from_iter(
+        found.lines().map(|line| line.splitn(3, ": ").take(2).collect::<Vec<_>>().join(" ")),
+    );
+    let expected = [
+        "1 name",
+        "2 cuont",
+        "3 hosts",
+        "5 where",
+        "6 task.a",
+        "7 task.a.memory",
+        "8 task.a.ports",
+        "9 task.a.health.tcp",
+        "11 update.batch",
+    ];
+    assert_eq!(places, expected, "{found}");
+    assert!(parse("name = 'a'\nname = 'b'", &[]).unwrap_err().starts_with("2: duplicate key"));
+    assert_eq!(parse("", &[]).unwrap_err().lines().count(), 3);
+}
+
+#[test]
+fn a_parameter_stays_text() {
+    let text = format!(
+        "count = '{{n}}'\n{LEAST}command = 'run {{v}} ${{v}} {{print}}'\nenv.NOTE = '{{note}}'\n[params]\nn = 2"
+    );
+    let spec = parse(&text, &[("v", "1.4"), ("note", "'\ncount = {n}")]).unwrap();
+    let task = &spec.instance.tasks["server"];
+    assert_eq!((spec.count, &*task.env["NOTE"]), (2, "'\ncount = {n}"));
+    assert_eq!(task.program, Program::Shell("run 1.4 ${v} {print}".into()));
+    assert!(parse(&text, &[("v", "1; reboot")]).unwrap_err().contains("not one plain word"));
+    assert!(parse(&text, &[("typo", "1")]).unwrap_err().contains("has no {typo}"));
+}
+
+#[test]
+fn only_what_differs_is_shown() {
+    let old =
+        parse(&format!("{LEAST}argv = ['sleep', 9]\nenv.A = 1\nmemory = '1GB'"), &[]).unwrap();
+    let new = parse(
+        &format!("count = 3\n{LEAST}argv = ['sleep', '9']\nports = ['http']\nmemory = '1001MB'"),
+        &[],
+    )
+    .unwrap();
+    let lines = Vec::from_iter(differences(Some(&old), &new).iter().map(ToString::to_string));
+    assert_eq!(
+        lines,
+        [
+            "~ count = 1 -> 3",
+            "- task.server.env.A = \"1\"",
+            "~ task.server.memory = 1 GB -> 1001000000",
+            "+ task.server.ports.http = any"
+        ]
+    );
+}

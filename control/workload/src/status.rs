@@ -1,0 +1,94 @@
+//! How an instance stands.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use covey_types::JobId;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// One placement of one of a workload's indices. It is drawn as a job's id is, so a later one is greater.
+pub type InstanceId = JobId;
+/// Names an [`crate::InstanceSpec`]. Versions that differ in nothing that needs a restart have the same.
+pub type RevisionId = JobId;
+pub type Ports = BTreeMap<String, u16>;
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum InstanceState {
+    /// It has no host yet.
+    Pending,
+    #[default]
+    Starting,
+    Running,
+    Stopping,
+    /// It keeps failing, or its host is lost.
+    Failed,
+    Stopped,
+}
+
+/// Why an instance is pending, or has last ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum InstanceReason {
+    NoFit,
+    /// It waits for the workloads of `after`, for its wave, or for hosts to reconnect.
+    Waiting,
+    Exited,
+    Unhealthy,
+    OutOfMemory,
+    CannotStart,
+    PolicyDenied,
+    LeaseExpired,
+    HostLost,
+    /// From a newer version.
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cause {
+    pub reason: InstanceReason,
+    pub error: String,
+}
+
+/// What a host says of an instance.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct InstanceStatus {
+    pub state: InstanceState,
+    /// Its folder has its artifacts, and it has its ports.
+    pub is_prepared: bool,
+    pub is_healthy: bool,
+    pub keeps_failing: bool,
+    pub restarts: u32,
+    pub ports: Ports,
+    /// Why a task is not healthy, or else why one has last ended.
+    pub cause: Option<Box<Cause>>,
+}
+
+impl Cause {
+    const MAX_CHARS: usize = 300;
+
+    /// A long error is cut.
+    pub fn new(reason: InstanceReason, error: impl fmt::Display) -> Self {
+        let error = error.to_string();
+        let plain =
+            error.chars().take(Self::MAX_CHARS).map(|c| if c.is_control() { ' ' } else { c });
+        Self { reason, error: plain.collect() }
+    }
+}
+
+impl fmt::Display for InstanceState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl fmt::Display for InstanceReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
