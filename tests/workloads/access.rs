@@ -11,7 +11,8 @@ fn a_deploy_needs_the_right_on_its_hosts_and_a_name_has_one_owner() {
     fleet.write_workload("w", "count = 2", SLEEP, "");
     fleet.run_as("bob", &["deploy", "w.toml"]).refuses("deploy");
     fleet.run_as("ann", &["deploy", "w.toml"]).exits(0);
-    assert_eq!(fleet.shown("w", "host"), "h1, h1");
+    fleet.covey("workload scale w 3 --wait").exits(0);
+    assert_eq!(fleet.shown("w", "host"), "h1, h1, h1");
     fleet.run_as("cy", &["deploy", "w.toml"]).refuses("belongs to ann");
     for command in ["logs", "show", "stop", "history"] {
         fleet.run_as("cy", &["workload", command, "w"]).refuses("there is no workload named w");
@@ -46,9 +47,17 @@ fn an_approver_sees_the_change_before_anything_starts() {
 fn a_hosts_policy_keeps_workloads_off_it() {
     let mut fleet = Fleet::start(2);
     let policy = fleet.path("policy.toml").display().to_string();
+    fleet.deploy("w", "count = 2", SLEEP).exits(0);
+    fs::write(&policy, "deny = ['sleep 1000']").unwrap();
+    fleet.restart_agent(1, &["--policy", &policy]);
+    fleet.wait_to_show("w", "host healthy", "h2 true, h2 true");
+    assert_eq!(fleet.pids(3).iter().filter(|pid| is_alive(pid)).count(), 2);
+    fleet.deploy("each", "kind = 'system'", SLEEP).exits(0);
+    assert_eq!(fleet.shown("each", "host"), "h2");
+
     fs::write(&policy, "workloads = false").unwrap();
     fleet.restart_agent(1, &["--policy", &policy]);
-    fleet.deploy("w", "count = 2", SLEEP).exits(0);
+    fleet.deploy("w", "count = 2", "command = 'sleep 999'").exits(0);
     assert_eq!(fleet.shown("w", "host"), "h2, h2");
     assert_says(&fleet.covey("workload why w").stdout, "policy");
 }
@@ -67,4 +76,17 @@ fn a_task_runs_as_its_user_in_a_folder_of_theirs() {
     fleet.covey("workload stop w").exits(0);
     fleet.covey("workload remove w").exits(0);
     wait_for("the folder to go", || (!std::path::Path::new(folder).exists()).then_some(()));
+}
+
+#[test]
+fn an_auditor_learns_neither_what_a_task_prints_nor_its_variables() {
+    let fleet = Fleet::start(1);
+    fleet.add_user("aud", &["--can", "audit"]);
+    let task = "command = 'sleep 1000'\nenv.KEY = 'hunter2'\nhealth.command = 'echo $KEY; false'";
+    fleet.write_workload("w", "", task, "within = '2s'");
+    assert_says(&fleet.covey("deploy w.toml").exits(1).stderr, "hunter2");
+    for command in [["workload", "list", "--json"], ["audit", "list", "--json"]] {
+        let said = fleet.run_as("aud", &command).exits(0).stdout;
+        assert!(said.contains("its check") && !said.contains("hunter2"), "{said}");
+    }
 }

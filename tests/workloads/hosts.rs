@@ -72,3 +72,34 @@ fn a_system_workload_follows_its_hosts() {
     assert_eq!(fleet.pids(3).iter().filter(|pid| is_alive(pid)).count(), 1);
     fleet.covey("workload scale w 2").refuses("one instance on each host");
 }
+
+#[test]
+fn a_system_workload_leaves_hosts_in_waves_and_never_all_of_them() {
+    let fleet = Fleet::start(3);
+    fleet.deploy("w", "kind = 'system'", SLEEP).exits(0);
+    fleet.deploy("w", "kind = 'system'\nwhere = ['arch=x86-64']", SLEEP).refuses("no host is in");
+    fleet.write_workload(
+        "w",
+        "kind = 'system'\nhosts = 'h1'",
+        SLEEP,
+        "batch = 1\npause = 'confirm'",
+    );
+    let deploy = fleet.spawn(&["deploy", "w.toml"]);
+    deploy.wait_until_it_says("promote");
+    assert_eq!(fleet.shown("w", "healthy"), "true, true");
+    fleet.covey("workload promote w").exits(0);
+    deploy.wait().exits(0);
+    assert_eq!(fleet.shown("w", "host"), "h1");
+    fleet.pids(3);
+}
+
+#[test]
+fn a_stop_is_not_complete_while_a_host_is_offline() {
+    let mut fleet = Fleet::start(1);
+    fleet.deploy("w", "", SLEEP).exits(0);
+    fleet.kill_agent(1);
+    assert_says(&fleet.covey("workload stop w").exits(1).stdout, "h1 is offline, and may run w/0");
+    fleet.covey("workload remove w").exits(0);
+    fleet.start_agent(1);
+    wait_until_dead(&fleet.pids(1)[0]);
+}

@@ -97,3 +97,40 @@ fn logs_stay_within_their_cap_and_are_followed_on_all_instances() {
     wait_for("both instances' lines", || has_all(follower.stdout()).then_some(()));
     assert!(!follower.stdout().contains('\x1b'));
 }
+
+#[test]
+fn a_task_and_its_children_die_with_their_supervisor_even_with_no_agent() {
+    let mut fleet = Fleet::start(1);
+    fleet.deploy("w", "", "command = 'sleep 1000 & echo x 0 $PPID >$FLEET/starts; echo x 0 $! >>$FLEET/starts; wait'").exits(0);
+    let pids = fleet.pids(2);
+    fleet.stop_agent(1);
+    kill(&pids[0]);
+    wait_until_dead(&pids[1]);
+}
+
+#[test]
+fn a_check_may_print_more_than_a_pipe_holds() {
+    let fleet = Fleet::start(1);
+    fleet
+        .deploy("w", "", &format!("{SLEEP}\nhealth.command = 'head -c 300000 /dev/zero'"))
+        .exits(0);
+}
+
+#[test]
+fn two_tasks_artifacts_share_the_folder_unless_they_differ_in_a_file() {
+    let fleet = Fleet::start(1);
+    for (name, own) in [("a", "a"), ("b", "b"), ("c", "a")] {
+        make_folder(&fleet.path(name), &[("LICENSE", "the same"), (&format!("bin/{own}"), name)]);
+        fleet.covey(&format!("artifact put {name}:1 {name}")).exits(0);
+    }
+    let deploy = |other: &str| {
+        let task = format!(
+            "artifact = 'a:1'\ncommand = 'cat bin/*; exec sleep 1000'\n[task.side]\nartifact = '{other}:1'\n{SLEEP}"
+        );
+        fleet.write_workload("w", "", &task.replace("$FLEET", "."), "within = '3s'");
+        fleet.covey("deploy w.toml")
+    };
+    deploy("b").exits(0);
+    assert_eq!(fleet.covey("workload logs w").stdout, "w/0 h1 main: ab\n");
+    assert_says(&deploy("c").exits(1).stderr, "both have bin/a");
+}

@@ -116,5 +116,89 @@ fn a_flow_deploys_and_fails_with_its_deploy() {
     let flow =
         fleet.flow("deploy w.toml --param program=false\nexec -w h1 true", &["--json"]).exits(1);
     assert_says(&flow.flow_outcome(), "rolled back");
+    fleet
+        .flow("deploy w.toml --param program=a?b", &["--check"])
+        .refuses("w.toml:6: task.main.command");
     assert_eq!(fleet.shown("w", "version healthy"), "1 true");
+}
+
+#[test]
+fn a_version_that_was_never_whole_is_replaced_in_waves_and_comes_back_with_its_last_count() {
+    let fleet = Fleet::offering(2, &[]);
+    let deploy = |count: u32, task: &str| {
+        fleet.write_workload(
+            "w",
+            &format!("count = {count}"),
+            &format!("{task}\ncpus = 3"),
+            "within = '1s'\nbatch = 1",
+        );
+        fleet.covey("deploy w.toml")
+    };
+    let broken = "command = 'sleep 1000'\nhealth.command = 'false'";
+    deploy(3, SLEEP).exits(1);
+    assert_says(&deploy(2, broken).exits(1).stderr, "was rolled back");
+    fleet.wait_to_show("w", "healthy", "true, true, false");
+    assert!(fleet.pids(3)[..2].iter().any(|pid| is_alive(pid)));
+
+    // Tasks that have had no instance are not ones to go back to.
+    deploy(1, SLEEP).exits(0);
+    deploy(0, broken).exits(0);
+    assert_says(&fleet.covey("workload scale w 2 --wait").exits(1).stderr, "was rolled back");
+    assert_eq!(fleet.shown("w", "healthy"), "true, true");
+}
+
+#[test]
+fn a_deploy_during_an_update_leaves_each_index_its_version_until_its_turn() {
+    let fleet = Fleet::start(1);
+    for (mode, shown) in [(1, "1, 1, 1"), (2, "2, 1, 1"), (0, "2, 2, 1"), (3, "3, 2, 1")] {
+        fleet.write_workload(
+            "w",
+            "count = 3",
+            &format!("{SLEEP}\nenv.MODE = {mode}"),
+            "batch = 1\npause = 'confirm'",
+        );
+        fleet
+            .covey(if mode == 0 { "workload promote w" } else { "deploy w.toml --detach" })
+            .exits(0);
+        fleet.wait_to_show("w", "version", shown);
+        wait_for("the wave to end", || {
+            (!fleet.covey("workload list").stdout.contains("updating")).then_some(())
+        });
+    }
+    fleet.pids(6);
+}
+
+#[test]
+fn the_running_version_heals_while_the_next_waits_for_another_workload() {
+    let fleet = Fleet::start(2);
+    fleet.deploy("w", "", SLEEP).exits(0);
+    fleet.write_workload("w", "after = ['db']", "command = 'false'", "");
+    fleet.covey("deploy w.toml --detach").exits(0);
+    let host = fleet.host_of("w");
+    fleet.covey(&format!("hosts drain h{host}")).exits(0);
+    fleet.wait_to_show("w", "host version healthy", &format!("h{} 1 true", 3 - host));
+}
+
+#[test]
+fn after_holds_a_deploy_only_for_its_time_and_never_a_rollback() {
+    let fleet = Fleet::start(1);
+    let deploy = |mode: u32| {
+        fleet.write_workload(
+            "w",
+            "after = ['db']",
+            &format!("{SLEEP}\nenv.MODE = {mode}"),
+            "within = '3s'",
+        );
+        fleet.covey("deploy w.toml")
+    };
+    assert_says(&deploy(1).exits(1).stderr, "it waits for db to be healthy");
+    assert_eq!(fleet.shown("w", "state reason"), "pending waiting");
+    fleet.deploy("db", "", "command = 'sleep 1000'").exits(0);
+    deploy(1).exits(0);
+    deploy(2).exits(0);
+    fleet.covey("workload stop db").exits(0);
+    fleet.covey("workload scale db 2").refuses("is stopped");
+    fleet.covey("workload rollback w --wait").exits(0);
+    assert_says(&deploy(3).exits(1).stderr, "was rolled back");
+    fleet.pids(3);
 }

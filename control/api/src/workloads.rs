@@ -100,6 +100,11 @@ pub struct WorkloadInfo {
     /// How many instances there should be, and how many of those are healthy, of any version.
     pub count: u32,
     pub healthy: u32,
+    /// How many instances an update has yet to start or replace, and see healthy.
+    pub remaining: u32,
+    /// Once a stop waits for nothing else: how many instances may still run, on hosts that are offline.
+    pub unconfirmed: u32,
+    /// The last version that a user has made.
     pub newest: VersionInfo,
 }
 
@@ -127,7 +132,7 @@ pub struct VersionInfo {
     pub cause: String,
     pub outcome: VersionState,
     pub error: Option<String>,
-    /// From the version before it. Only a workload's history has these.
+    /// From the version that ran before it. Only a workload's history has these.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub differences: Vec<Difference>,
 }
@@ -256,8 +261,14 @@ impl WorkloadInfo {
             WorkloadState::Failed => "has failed at".into(),
             state => format!("is {state} at"),
         };
+        let remaining = match self.state {
+            WorkloadState::Updating | WorkloadState::Paused if self.remaining > 0 => {
+                format!(" and {} to go", self.remaining)
+            }
+            _ => String::new(),
+        };
         format!(
-            "{name} {state} version {version}, with {healthy} of {count} instances healthy{note}"
+            "{name} {state} version {version}, with {healthy} of {count} instances healthy{remaining}{note}"
         )
     }
 }

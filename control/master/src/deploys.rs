@@ -3,17 +3,17 @@
 use std::collections::BTreeSet;
 
 use covey_access::{Ability, is_user_name};
-use covey_api_types::{DeployRequest, Deployed, WorkloadState};
+use covey_api_types::{DeployRequest, Deployed, WorkloadInfo, WorkloadState};
 use covey_hosts::Selection;
 use covey_report::ProblemCode;
 use covey_spec::shorten;
 use covey_types::HostId;
-use covey_workload::{Kind, MAX_COUNT, Mistake, ParsedFile, WorkloadSpec, parse_file};
+use covey_workload::{Difference, Kind, MAX_COUNT, Mistake, ParsedFile, WorkloadSpec, parse_file};
 
 use crate::api::{AuditAction, Caller, WorkloadControl};
 use crate::error::ApiError;
 use crate::hosts::{Selector, Viewer, is_changing_fact};
-use crate::store::{AuditedHosts, NewVersion, VersionOutcome, WorkloadChange};
+use crate::store::{AuditedHosts, NewVersion, VersionOutcome, VersionRecord, WorkloadChange};
 use crate::submit::{JobEnv, check_program};
 use crate::workloads::{Workload, WorkloadView};
 
@@ -76,6 +76,7 @@ pub(crate) fn read(
             cause: "deploy".into(),
             allow_dangerous: request.allow_dangerous,
             restarts: false,
+            deployer: None,
             follows,
         }
         .into(),
@@ -94,11 +95,12 @@ pub(crate) fn change_for(
     control: WorkloadControl,
 ) -> Result<WorkloadChange, ApiError> {
     let (name, current) = (workload.record().name.clone(), &workload.current().record);
-    let like = |spec: &WorkloadSpec, allow_dangerous, cause: String| NewVersion {
-        spec: spec.clone(),
+    let like = |old: &VersionRecord, cause: String| NewVersion {
+        spec: old.spec.clone(),
         cause,
-        allow_dangerous,
+        allow_dangerous: old.allow_dangerous,
         restarts: false,
+        deployer: Some(old.deployer.clone()),
         follows: Some(current.number),
     };
     let new = match control {
@@ -106,20 +108,23 @@ pub(crate) fn change_for(
         WorkloadControl::Restart(Some(index)) => {
             return Ok(WorkloadChange::RestartInstance { name, index });
         }
-        WorkloadControl::Restart(None) => NewVersion {
-            restarts: true,
-            ..like(&current.spec, current.allow_dangerous, "restart".into())
-        },
+        WorkloadControl::Restart(None) => {
+            NewVersion { restarts: true, ..like(current, "restart".into()) }
+        }
+        _ if workload.record().is_stopped => {
+            return Err(ApiError::conflict(format!(
+                "{name} is stopped; deploy or restart it first"
+            )));
+        }
         WorkloadControl::Scale(_) if current.spec.kind == Kind::System => {
             return Err(ApiError::invalid(format!(
                 "{name} is a system workload, and has one instance on each host"
             )));
         }
-        WorkloadControl::Scale(count @ 0..=MAX_COUNT) => like(
-            &WorkloadSpec { count, ..current.spec.clone() },
-            current.allow_dangerous,
-            format!("scale to {count}"),
-        ),
+        WorkloadControl::Scale(count @ 0..=MAX_COUNT) => NewVersion {
+            spec: WorkloadSpec { count, ..current.spec.clone() },
+            ..like(current, format!("scale to {count}"))
+        },
         WorkloadControl::Scale(_) => {
             return Err(ApiError::invalid(format!("a workload can have {MAX_COUNT} instances")));
         }
@@ -143,7 +148,7 @@ pub(crate) fn change_for(
                     "{name} has no {which}; see `covey workload history {name}`"
                 ))
             })?;
-            like(&old.spec, old.allow_dangerous, format!("rollback to {}", old.number))
+            like(old, format!("rollback to {}", old.number))
         }
     };
     Ok(WorkloadChange::Version(new.into()))
@@ -179,18 +184,24 @@ pub(crate) fn check(
                     "{name} has changed since this was asked for; ask again"
                 )));
             }
-            if let Some((_, old)) = known.filter(|(_, old)| old.kind != new.spec.kind) {
+            if let Some((_, old)) = known.as_ref().filter(|(_, old)| old.kind != new.spec.kind) {
                 return Err(ApiError::conflict(format!(
                     "{name} is of the kind {}; to change that, stop it and remove it first",
                     old.kind
                 )));
             }
             let (answer, hosts) = check_version(env, caller, new, is_dry_run)?;
-            let count = if new.spec.kind == Kind::System {
-                hosts.len()
-            } else {
-                hosts.len().min(new.spec.count as usize)
-            };
+            let has_other_hosts = known.is_some_and(|(_, old)| {
+                old.constraints.selection() != new.spec.constraints.selection()
+            });
+            if hosts.is_empty() && has_other_hosts && !running_on.is_empty() {
+                return Err(ApiError::invalid(format!(
+                    "no host is in `hosts` and passes `where`, and {name} is running; to end it, use `covey workload stop {name}`"
+                )));
+            }
+            // Hosts may come later, so a service counts as having one for each instance.
+            let count =
+                if new.spec.kind == Kind::System { hosts.len() } else { new.spec.count as usize };
             (answer, hosts, count.max(running_on.len()))
         }
         (_, None) => return Err(ApiError::not_found(format!("there is no workload named {name}"))),
@@ -243,8 +254,7 @@ pub(crate) fn apply(
     let detail = match (change, id) {
         (WorkloadChange::Version(new), _) if answer.changed => {
             env.workloads.deploy(env.cx, view, caller.name(), new);
-            let differences =
-                String::from_iter(answer.differences.iter().map(|it| format!("; {it}")));
+            let differences = audited_differences(&answer);
             format!("{}: version {} of the workload {name}{differences}", new.cause, answer.version)
         }
         (&WorkloadChange::RestartInstance { index, .. }, Some(id)) => {
@@ -270,10 +280,20 @@ pub(crate) fn apply(
     answer
 }
 
+/// The audit log is kept for good, so it has only the names of variables.
+pub(crate) fn audited_differences(answer: &Deployed) -> String {
+    let describe = |it: &Difference| match it.key.split('.').nth(2) {
+        Some("env") => format!("; ~ {}", it.key),
+        _ => format!("; {it}"),
+    };
+    answer.differences.iter().map(describe).collect()
+}
+
 pub(crate) fn check_is_removable(workload: &Workload) -> Result<(), ApiError> {
-    let name = &workload.record().name;
-    match workload.state() {
+    let WorkloadInfo { name, state, unconfirmed, .. } = workload.describe();
+    match state {
         WorkloadState::Stopped => Ok(()),
+        WorkloadState::Stopping if unconfirmed > 0 => Ok(()),
         state => Err(ApiError::conflict(format!(
             "{name} is {state}; first run `covey workload stop {name}`"
         ))),

@@ -15,4 +15,5 @@ pub use spec::{
 };
 pub use status::{
     Cause, InstanceId, InstanceReason, InstanceState, InstanceStatus, Ports, RevisionId,
+    with_output, without_output,
 };

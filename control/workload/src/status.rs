@@ -69,6 +69,22 @@ pub struct InstanceStatus {
     pub cause: Option<Box<Cause>>,
 }
 
+/// Whatever an error quotes of a task's output comes last, and after this.
+const OUTPUT_MARK: &str = ", and printed: ";
+
+/// Adds the last line of `output` to an error.
+pub fn with_output(error: String, output: &[u8]) -> String {
+    match String::from_utf8_lossy(output).lines().map(str::trim).rfind(|line| !line.is_empty()) {
+        Some(line) => format!("{error}{OUTPUT_MARK}{line}"),
+        None => error,
+    }
+}
+
+/// A text that ends with such an error, for those who may not read the task's log.
+pub fn without_output(text: &str) -> &str {
+    text.split_once(OUTPUT_MARK).map_or(text, |(before, _)| before)
+}
+
 impl Cause {
     const MAX_CHARS: usize = 300;
 

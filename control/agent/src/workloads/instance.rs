@@ -28,6 +28,8 @@ pub(super) struct Instance {
     /// What the master was last told.
     pub(super) reported: Option<InstanceStatus>,
     is_preparing: bool,
+    /// Its tasks are an earlier agent's, and this one's policy has yet to be asked.
+    is_adopted: bool,
     preparation: Backoff,
     tasks: Vec<Task>,
     stop_at: Option<MonoTime>,
@@ -71,6 +73,7 @@ impl Instance {
             awaited_write: 0,
             reported: None,
             is_preparing: false,
+            is_adopted: false,
             preparation: Backoff::default(),
             stop_at: None,
             last_cause: None,
@@ -82,7 +85,11 @@ impl Instance {
         stored: StoredInstance,
         revision: Arc<Revision>,
     ) -> Self {
-        let mut instance = Self { stored: stored.clone(), ..Self::new(stored.assigned, revision) };
+        let mut instance = Self {
+            stored: stored.clone(),
+            is_adopted: true,
+            ..Self::new(stored.assigned, revision)
+        };
         for number in (0..instance.tasks.len()).filter(|_| stored.units.is_some()) {
             instance.tasks[number].phase = Phase::Starting;
             emit(cx, WorkloadEffect::Adopt(instance.task_id(number)));
@@ -153,6 +160,9 @@ impl Instance {
         let now = cx.now.steady;
         if self.goal() == Goal::Stop {
             return self.stop(cx);
+        }
+        if std::mem::take(&mut self.is_adopted) && !self.is_allowed(cx, host) {
+            self.stop_tasks(cx);
         }
         let lease_until =
             self.lease_until(host).filter(|_| !cx.defect.is(Defect::LeasesAreIgnored));
@@ -271,13 +281,17 @@ impl Instance {
         if cx.now.steady < stop_at {
             return Some(stop_at);
         }
+        self.stop_tasks(cx);
+        None
+    }
+
+    fn stop_tasks(&mut self, cx: &mut Context) {
         for number in 0..self.tasks.len() {
             if !matches!(self.tasks[number].phase, Phase::Idle | Phase::Stopping) {
                 self.tasks[number].phase = Phase::Stopping;
                 emit(cx, WorkloadEffect::Stop(self.task_id(number)));
             }
         }
-        None
     }
 
     /// Asks the host's policy, and notes a denial.

@@ -3,7 +3,6 @@
 use covey_api_types::{DeployRequest, Deployed, WorkloadInfo, WorkloadState};
 use covey_types::HostId;
 use covey_wire::FromWorkloads;
-use serde_json::json;
 
 use crate::api::request::ControlWorkload;
 use crate::api::{AuditAction, Caller, Effect, HostAnswer, Proposal};
@@ -118,9 +117,17 @@ fn make_or_propose(
     if !checked.needs_approval {
         return Ok(deploys::apply(&mut state.job_env(cx), caller, &change, checked));
     }
-    let proposal = Proposal::Workload(change);
-    let detail = json!(proposal).to_string();
-    let id = state.proposals.add(cx, caller.name(), proposal)?;
+    let what = match &change {
+        WorkloadChange::Version(new) => new.cause.clone(),
+        WorkloadChange::RestartInstance { index, .. } => format!("restart of the instance {index}"),
+        WorkloadChange::Stop { .. } => "stop".into(),
+    };
+    let detail = format!(
+        "{what}: the workload {}{}",
+        change.name(),
+        deploys::audited_differences(&checked.answer)
+    );
+    let id = state.proposals.add(cx, caller.name(), Proposal::Workload(change))?;
     cx.audit(caller.name(), AuditAction::Propose, Some(id), &detail);
     Err(ApiError::awaiting_approval(id))
 }

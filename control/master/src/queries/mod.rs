@@ -84,11 +84,15 @@ pub(crate) fn answer(
                 .describe_hosts(&state.hosts),
         ),
         Query::ListWorkloads(it) => Reply::ListWorkloads(
-            state.workloads.visible_to(&it.caller).map(|it| it.describe()).collect(),
+            state
+                .workloads
+                .visible_to(&it.caller)
+                .map(|workload| workload.describe_to(&it.caller))
+                .collect(),
         ),
-        Query::ShowWorkload(it) => {
-            Reply::ShowWorkload(state.workloads.find_visible(&it.caller, &it.name)?.describe())
-        }
+        Query::ShowWorkload(it) => Reply::ShowWorkload(
+            state.workloads.find_visible(&it.caller, &it.name)?.describe_to(&it.caller),
+        ),
         Query::ListInstances(it) => Reply::ListInstances(
             workloads::own(state, &it.caller, &it.name)?.instances(it.from_index, it.most),
         ),

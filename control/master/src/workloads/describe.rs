@@ -17,6 +17,7 @@ use super::workload::{Version, Workload};
 use super::{Fleet, WorkloadView};
 use crate::api::LogSource;
 use crate::context::Context;
+use crate::store::VersionOutcome;
 
 /// A workload, with all that its descriptions are made from.
 pub(crate) struct Described<'a> {
@@ -108,8 +109,17 @@ impl Described<'_> {
     }
 
     pub(crate) fn history(&self) -> Vec<VersionInfo> {
-        let before =
-            |it: &Version| self.workload.version(it.record.number - 1).map(|it| &it.record.spec);
+        let before = |later: &Version| {
+            let earlier = self
+                .workload
+                .versions()
+                .map(|it| &it.record)
+                .filter(|it| it.number < later.record.number);
+            earlier
+                .rev()
+                .find(|it| !matches!(it.outcome, VersionOutcome::RolledBack(_)))
+                .map(|it| &it.spec)
+        };
         self.workload
             .versions()
             .map(|it| VersionInfo {

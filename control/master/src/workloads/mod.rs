@@ -33,7 +33,7 @@ use std::sync::Arc;
 use covey_api_types::{Deployed, WorkloadState};
 use covey_types::{HostId, JobId};
 use covey_wire::{Goal, Report};
-use covey_workload::{Cause, InstanceStatus, Kind, differences};
+use covey_workload::{Cause, InstanceStatus, Kind, differences, without_output};
 
 use self::assignments::Assignments;
 pub(crate) use self::describe::Described;
@@ -41,6 +41,7 @@ use self::instances::{Instance, Instances, Key};
 use self::pools::Pools;
 use self::reconcile::Reconciler;
 use self::silence::Silence;
+use self::workload::InUse;
 pub(crate) use self::workload::{Version, Workload};
 use crate::access::Access;
 use crate::alerts::{AlertKind, Alerts};
@@ -224,16 +225,16 @@ impl Workloads {
         let unborn = Workload::new(new_record(JobId(0), by, new), Vec::new());
         let known = self.by_name.get(&new.spec.name).and_then(|id| self.all.get(id));
         let workload = known.unwrap_or(&unborn);
+        let record = version_record(cx, workload, by, new);
         // Another user's rights may place what those of the last could not.
         let takes_over = |it: &Workload| {
-            it.current().record.by != by
-                && (it.standing.pending > 0
-                    || view.access.users.active(&it.current().record.by).is_err())
+            let deployer = &it.current().record.deployer;
+            *deployer != record.deployer
+                && (it.standing.pending > 0 || view.access.users.active(deployer).is_err())
         };
         let changed = new.restarts
             || known
                 .is_none_or(|it| it.record.is_stopped || *it.spec() != new.spec || takes_over(it));
-        let record = version_record(cx, workload, by, new);
         let mut answer = Deployed {
             name: new.spec.name.clone(),
             version: if changed { record.number } else { workload.record.current },
@@ -263,9 +264,12 @@ impl Workloads {
             .all
             .entry(id)
             .or_insert_with(|| Workload::new(new_record(id, by, new), Vec::new()));
-        let (mut in_use, mut hosts) = (BTreeSet::new(), BTreeSet::new());
+        let (mut in_use, mut hosts) = (InUse::default(), BTreeSet::new());
         for instance in self.fleet.instances.of(id) {
-            in_use.insert(instance.record.revision);
+            let revision = instance.record.revision;
+            in_use.any.insert(revision);
+            in_use.active.extend(instance.is_active().then_some(revision));
+            in_use.serving.extend(instance.listed_at.map(|_| revision));
             hosts.insert(instance.record.host);
         }
         // A task that restarts sees the new count.
@@ -276,7 +280,7 @@ impl Workloads {
             self.fleet.instances.news.hosts.append(&mut hosts);
         }
         let record = version_record(cx, workload, by, new);
-        workload.add_version(cx, record, &in_use);
+        workload.add_version(cx, record, new.deployer.is_none(), &in_use);
         self.system.extend((new.spec.kind == Kind::System).then_some(id));
         self.reconcile_all_of(cx, view, id);
     }
@@ -399,7 +403,7 @@ impl Workloads {
         if self.fleet.instances.on(host).next().is_some() {
             self.fleet.instances.news.hosts.insert(host);
         }
-        for id in &self.blocked {
+        for id in self.blocked.union(&self.system) {
             self.all
                 .get_mut(id)
                 .into_iter()
@@ -498,11 +502,11 @@ impl Workloads {
                     AlertKind::Workload,
                     name,
                     Some(owner),
-                    &workload.describe().summary(),
+                    without_output(&workload.describe().summary()),
                 );
             }
             if let Some(detail) = &workload.standing.crash_loop {
-                alerts.fire(cx, AlertKind::CrashLoop, name, Some(owner), detail);
+                alerts.fire(cx, AlertKind::CrashLoop, name, Some(owner), without_output(detail));
             }
         }
         alerts.resolve_where(cx, AlertKind::Workload, |_, last_cause| last_cause < now);
@@ -615,6 +619,8 @@ fn new_record(id: WorkloadId, by: &str, new: &NewVersion) -> WorkloadRecord {
         owner: by.into(),
         current: 0,
         stable: None,
+        scaled_to: None,
+        awaits_others: false,
         is_stopped: false,
         update: None,
     }
@@ -634,6 +640,12 @@ fn version_record(
             .unwrap_or_else(|| cx.next_job_id()),
         spec: new.spec.clone(),
         by: by.into(),
+        // An admin who scales another's workload does not lend it an admin's rights.
+        deployer: new
+            .deployer
+            .clone()
+            .filter(|_| by != workload.record.owner)
+            .unwrap_or_else(|| by.into()),
         created_at: cx.now.wall,
         cause: new.cause.clone(),
         allow_dangerous: new.allow_dangerous,

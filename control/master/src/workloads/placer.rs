@@ -33,7 +33,8 @@ impl<'a> Placer<'a> {
         pool: &'a [HostId],
         refusing: BTreeSet<HostId>,
     ) -> Self {
-        let user = view.access.users.named(&version.record.by).ok().filter(|user| !user.revoked);
+        let user =
+            view.access.users.named(&version.record.deployer).ok().filter(|user| !user.revoked);
         let scope =
             Scope::new(user.map_or(&[], |user| &user.rights), view.hosts.registry.inventory());
         Self { view, now, version, pool, refusing, scope }

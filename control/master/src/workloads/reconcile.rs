@@ -80,11 +80,11 @@ impl<'a> Reconciler<'a> {
 
     /// `unhealthy_dependency` is one of the workloads of `after`, unless all are healthy.
     pub(super) fn run(mut self, unhealthy_dependency: Option<String>) {
-        if let Some(update) = self.workload.record.update.as_mut().filter(|it| it.awaits_others) {
+        if self.workload.record.awaits_others {
             self.standing.waits_for =
                 unhealthy_dependency.map(|name| format!("{name} to be healthy"));
             if self.standing.waits_for.is_none() {
-                update.awaits_others = false;
+                (self.workload.record.awaits_others, self.workload.progress) = (false, None);
                 self.workload.save(self.cx);
             }
         }
@@ -94,17 +94,24 @@ impl<'a> Reconciler<'a> {
         unsettled.retain(|&index| !self.reconcile_index(index, &current, stable.as_ref()));
         self.workload.unsettled = unsettled;
         self.take_down(&current);
+        let (in_turn, others) =
+            std::mem::take(&mut self.vacancies).into_iter().partition(|it| it.has_turn);
         if self.standing.waits_for.is_none() {
-            let (in_turn, others) =
-                std::mem::take(&mut self.vacancies).into_iter().partition(|it| it.has_turn);
             self.fill(in_turn, &current);
-            self.fill(others, stable.as_ref().unwrap_or(&current));
         }
+        self.fill(others, stable.as_ref().unwrap_or(&current));
         if let Err(error) = &current.pool {
             self.standing.trouble = Some(format!("its hosts cannot be worked out: {error}"));
         }
+        self.standing.remaining = self.tally.waiting.len() as u32 + self.tally.unproven;
+        if self.workload.record.awaits_others {
+            // This wait too has only the time of `within`.
+            self.tally = Tally { unproven: 1, unhealthy: 1, ..Tally::default() };
+            self.standing.trouble =
+                self.standing.waits_for.as_ref().map(|it| format!("it waits for {it}"));
+        }
         self.workload.standing = std::mem::take(&mut self.standing);
-        if self.workload.standing.waits_for.is_none() {
+        if self.workload.standing.waits_for.is_none() || self.workload.record.awaits_others {
             self.advance_update(&current);
         }
         if self.wake_at != MonoTime::NEVER {
@@ -131,27 +138,25 @@ impl<'a> Reconciler<'a> {
         let keys = Vec::from_iter(
             self.fleet.instances.at(id, index).filter(|it| !it.has_ended()).map(Instance::key),
         );
-        let is_wanted = self.is_wanted(index, current);
         let has_turn = self.has_turn(index, current);
         let target =
             if has_turn { Some(current) } else { stable.filter(|it| self.is_wanted(index, it)) };
         let occupants = Vec::from_iter(
-            keys.into_iter().filter_map(|key| self.observe(key, target.unwrap_or(current))),
+            keys.into_iter()
+                .filter_map(|key| self.observe(key, has_turn, target.unwrap_or(current))),
         );
         let key = |instance: InstanceId| Key { workload: id, index, id: instance };
         let stopping = occupants.iter().any(|it| it.goal == Goal::Stop && it.is_online);
-        if !is_wanted {
-            occupants.iter().for_each(|it| self.set_goal(key(it.id), Goal::Stop));
-            self.workload.serving.remove(&index);
-            let is_stopping = occupants.iter().any(|it| it.is_online);
-            self.standing.stopping += u32::from(is_stopping);
-            self.tally.busy += u32::from(is_stopping);
-            if !self.workload.record.is_stopped {
-                let ended =
-                    self.fleet.instances.at(id, index).find(|it| it.has_ended()).map(Instance::key);
-                ended.into_iter().for_each(|key| self.fleet.instances.remove(self.cx, key));
-            }
-            return !is_stopping;
+        let is_system = current.version.record.spec.kind == Kind::System;
+        // A system instance leaves a host that the new version does not have only in its wave.
+        let stays_for_now = is_system
+            && !has_turn
+            && target.is_some()
+            && occupants.iter().any(|it| it.goal != Goal::Stop);
+        if !stays_for_now
+            && (!self.is_wanted(index, current) || (is_system && self.is_refused(index, current)))
+        {
+            return self.vacate(index, &occupants);
         }
 
         let plan = slot::plan(&occupants);
@@ -168,7 +173,6 @@ impl<'a> Reconciler<'a> {
         let keeper = occupants.iter().find(|it| Some(it.id) == plan.keeper);
         let is_in_wave =
             self.workload.record.update.as_ref().is_some_and(|it| it.wave.contains(&index));
-        let is_system = current.version.record.spec.kind == Kind::System;
         if is_system && !is_in_wave && !self.view.hosts.is_online(HostId(index)) {
             return !is_listed;
         }
@@ -212,6 +216,51 @@ impl<'a> Reconciler<'a> {
         is_done && has_turn
     }
 
+    /// Stops an index that should not run. Returns whether it is settled.
+    fn vacate(&mut self, index: u32, occupants: &[Occupant]) -> bool {
+        let (id, hosts) = (self.workload.record.id, self.view.hosts);
+        occupants
+            .iter()
+            .for_each(|it| self.set_goal(Key { workload: id, index, id: it.id }, Goal::Stop));
+        self.workload.serving.remove(&index);
+        let mut is_stopping = occupants.iter().any(|it| it.is_online);
+        let mut silent_host = None;
+        if self.workload.record.is_stopped {
+            for it in occupants.iter().filter(|it| !(it.is_exclusive && it.has_lapsed)) {
+                match self.fleet.silence.since(self.cx, hosts, it.host) {
+                    Some(since) if self.has_come(since.plus_ms(RECONNECT_MS)) => {
+                        silent_host = Some(it.host)
+                    }
+                    _ => is_stopping = true,
+                }
+            }
+        } else {
+            let ended =
+                self.fleet.instances.at(id, index).find(|it| it.has_ended()).map(Instance::key);
+            ended.into_iter().for_each(|key| self.fleet.instances.remove(self.cx, key));
+        }
+        if let Some(host) = silent_host {
+            self.standing.unconfirmed += 1;
+            self.standing.trouble = Some(format!(
+                "{} is offline, and may run {}/{index} until it returns",
+                hosts.name(host),
+                self.workload.record.name
+            ));
+        }
+        self.standing.stopping += u32::from(is_stopping);
+        self.tally.busy += u32::from(is_stopping);
+        !is_stopping && silent_host.is_none()
+    }
+
+    /// Whether a system workload passes over a host for its policy. If an older version runs there, the update fails instead.
+    fn is_refused(&self, index: u32, current: &Target) -> bool {
+        let revision = current.version.record.revision;
+        let mut instances = self.fleet.instances.at(self.workload.record.id, index);
+        self.workload.refusals.contains(&(revision, HostId(index)))
+            && !instances
+                .any(|it| it.is_active() && it.record.revision != revision && !is_denied(it))
+    }
+
     fn is_wanted(&mut self, index: u32, target: &Target) -> bool {
         let (spec, host) = (&target.version.record.spec, HostId(index));
         match spec.kind {
@@ -229,8 +278,11 @@ impl<'a> Reconciler<'a> {
         let Some(update) = self.workload.record.update.as_ref().filter(|it| it.has_waves) else {
             return true;
         };
-        let is_new =
-            |it: &Instance| it.is_active() && it.record.revision == current.version.record.revision;
+        let is_new = |it: &Instance| {
+            it.is_active()
+                && it.record.revision == current.version.record.revision
+                && pools::may_have(&current.pool, it.record.host)
+        };
         update.wave.contains(&index)
             || self.fleet.instances.at(self.workload.record.id, index).any(is_new)
     }
@@ -245,7 +297,7 @@ impl<'a> Reconciler<'a> {
     }
 
     /// Brings an instance's record up to date with its host's silence. `None` if that has removed it.
-    fn observe(&mut self, key: Key, target: &Target) -> Option<Occupant> {
+    fn observe(&mut self, key: Key, has_turn: bool, target: &Target) -> Option<Occupant> {
         let (hosts, spec) = (self.view.hosts, &target.version.record.spec);
         let instance = self.fleet.instances.get(key)?;
         let (
@@ -286,9 +338,12 @@ impl<'a> Reconciler<'a> {
         } else {
             SECOND_MOVE_MS.saturating_mul(1 << (moves - 1).min(16)).min(MAX_MOVE_MS)
         };
+        // Until its turn, an index keeps whichever version works there.
+        let is_outdated = revision != target.version.record.revision
+            && (has_turn || goal == Goal::Prepare || keeps_failing);
         let objection = if is_misplaced {
             Some(Objection::Misplaced)
-        } else if is_condemned || revision != target.version.record.revision {
+        } else if is_condemned || is_outdated {
             Some(Objection::Outdated)
         } else {
             let may_move = keeps_failing && !is_listed && spec.kind == Kind::Service;

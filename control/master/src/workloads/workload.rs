@@ -6,11 +6,11 @@ use std::sync::Arc;
 use covey_api_types::{VersionInfo, VersionState, WorkloadInfo, WorkloadState};
 use covey_scheduler::Demand;
 use covey_types::{HostId, MonoTime};
-use covey_workload::{Kind, RevisionId, WorkloadSpec};
+use covey_workload::{Kind, RevisionId, WorkloadSpec, without_output};
 
 use super::instances::Shape;
 use super::update::Progress;
-use crate::api::AuditAction;
+use crate::api::{AuditAction, Caller};
 use crate::context::{Context, Timer};
 use crate::store::{
     UpdateRecord, VERSIONS, VersionOutcome, VersionRecord, WORKLOADS, WorkloadRecord,
@@ -51,13 +51,25 @@ pub(super) struct Standing {
     pub(super) unavailable: u32,
     /// The indices that need a new instance, for which no host has been found.
     pub(super) pending: u32,
+    /// The indices that an update has yet to bring to a proven instance.
+    pub(super) remaining: u32,
     pub(super) stopping: u32,
+    /// The indices of a stopped workload that may still run, on a host that is offline.
+    pub(super) unconfirmed: u32,
     /// What is wrong with one index, or what it waits for.
     pub(super) trouble: Option<String>,
     /// What is wrong with an instance that keeps failing.
     pub(super) crash_loop: Option<String>,
     /// What all placements wait for.
     pub(super) waits_for: Option<String>,
+}
+
+/// The revisions of a workload's instances: of all, of those that are to run, and of its endpoints.
+#[derive(Default)]
+pub(super) struct InUse {
+    pub(super) any: BTreeSet<RevisionId>,
+    pub(super) active: BTreeSet<RevisionId>,
+    pub(super) serving: BTreeSet<RevisionId>,
 }
 
 impl Version {
@@ -171,7 +183,11 @@ impl Workload {
         let is_whole = self.standing.unavailable == 0
             && (self.spec().kind == Kind::Service || !self.serving.is_empty());
         match &self.record.update {
-            _ if self.record.is_stopped && self.standing.stopping > 0 => WorkloadState::Stopping,
+            _ if self.record.is_stopped
+                && self.standing.stopping + self.standing.unconfirmed > 0 =>
+            {
+                WorkloadState::Stopping
+            }
             _ if self.record.is_stopped => WorkloadState::Stopped,
             Some(update) if update.is_rollback => WorkloadState::RollingBack,
             Some(update) if update.wave_ended_at.is_some() && !update.is_promoted => {
@@ -209,43 +225,67 @@ impl Workload {
             note,
             count: self.count(),
             healthy: self.serving.len() as u32,
-            newest: self.versions().next_back().unwrap_or(self.current()).describe(),
+            remaining: self.standing.remaining,
+            unconfirmed: if self.standing.stopping == 0 { self.standing.unconfirmed } else { 0 },
+            newest: self
+                .versions()
+                .rfind(|it| it.record.by != THE_MASTER)
+                .unwrap_or(self.current())
+                .describe(),
         }
     }
 
-    /// `in_use` has the revisions of its instances.
+    /// Only those who may read its logs are told what its tasks have printed.
+    pub(crate) fn describe_to(&self, caller: &Caller) -> WorkloadInfo {
+        let mut info = self.describe();
+        if !caller.owns(&self.record.owner) {
+            for text in info.note.iter_mut().chain(&mut info.newest.error) {
+                text.truncate(without_output(text).len());
+            }
+        }
+        info
+    }
+
     pub(super) fn add_version(
         &mut self,
         cx: &mut Context,
         record: VersionRecord,
-        in_use: &BTreeSet<RevisionId>,
+        is_from_file: bool,
+        in_use: &InUse,
     ) {
-        let is_same_revision = self
-            .versions
-            .get(&self.record.current)
-            .is_some_and(|it| it.record.revision == record.revision);
-        let under_way = self.record.update.take().filter(|it| is_same_revision && !it.is_rollback);
-        let has_waves = !self.record.is_stopped
-            && self.stable().is_some_and(|it| it.record.revision != record.revision);
-        let awaits_others =
-            !record.spec.after.is_empty() && (!is_same_revision || self.record.is_stopped);
+        let previous = self.versions.get(&self.record.current).map(|it| &it.record);
+        let is_same_revision = previous.is_some_and(|it| it.revision == record.revision);
+        if is_same_revision && previous.is_some_and(|it| it.spec.count != record.spec.count) {
+            self.record.scaled_to = Some(record.spec.count);
+        }
+        // A version that has never been whole is still worth going back to, if it serves.
+        if self.record.stable.is_none() && !is_same_revision {
+            self.record.stable =
+                previous.filter(|it| in_use.serving.contains(&it.revision)).map(|it| it.number);
+            self.record.scaled_to = None;
+        }
+        let goes_on = previous.is_some_and(|it| !replaces(it, &record));
+        let under_way = self.record.update.take().filter(|it| goes_on && !it.is_rollback);
+        let has_waves = in_use.serving.iter().any(|&it| it != record.revision)
+            || self.stable().is_some_and(|it| {
+                replaces(&it.record, &record) && in_use.active.contains(&it.record.revision)
+            });
+        // A release that has taken a dependency down must still be able to go back.
+        let begins = self.record.is_stopped || (is_from_file && !is_same_revision);
+        self.record.awaits_others = !record.spec.after.is_empty()
+            && (begins || (is_same_revision && self.record.awaits_others));
         self.supersede(cx);
-        cx.stage(VERSIONS.put((self.record.id, record.number), &record));
-        (self.record.current, self.record.is_stopped) = (record.number, false);
-        self.versions.insert(record.number, Version::new(record));
+        self.record.is_stopped = false;
+        self.make_current(cx, record);
         self.begin_update(
             cx,
-            under_way.unwrap_or(UpdateRecord {
-                has_waves,
-                awaits_others,
-                ..UpdateRecord::default()
-            }),
+            under_way.unwrap_or(UpdateRecord { has_waves, ..UpdateRecord::default() }),
         );
 
         let old = Vec::from_iter(self.versions.keys().rev().skip(VERSIONS_KEPT).copied());
         for number in old {
             let revision = self.versions[&number].record.revision;
-            let is_needed = in_use.contains(&revision)
+            let is_needed = in_use.any.contains(&revision)
                 && self.version_of(revision).is_some_and(|it| it.record.number == number);
             if !is_needed && self.record.stable != Some(number) {
                 self.versions.remove(&number);
@@ -268,31 +308,48 @@ impl Workload {
     }
 
     pub(super) fn succeed(&mut self, cx: &mut Context) {
-        (self.record.stable, self.record.update) = (Some(self.record.current), None);
+        // With no instance, new tasks have shown nothing.
+        let current = &self.current().record;
+        if current.spec.count > 0 || self.stable().is_some_and(|it| !replaces(&it.record, current))
+        {
+            (self.record.stable, self.record.scaled_to) = (Some(self.record.current), None);
+        }
+        self.record.update = None;
         self.set_outcome(cx, VersionOutcome::Healthy);
         self.save(cx);
     }
 
-    /// Goes back to the stable version, if that has other tasks.
+    /// Goes back to the stable version, if that has other tasks or hosts.
     pub(super) fn fail(&mut self, cx: &mut Context, error: String) {
         let current = &self.current().record;
-        let fallback = self
-            .stable()
-            .map(|it| &it.record)
-            .filter(|it| it.revision != current.revision)
-            .map(|it| it.number);
+        let fallback =
+            self.stable().map(|it| &it.record).filter(|it| replaces(it, current)).cloned();
         let going_back = fallback
-            .map(|number| format!(", and goes back to version {number}"))
+            .as_ref()
+            .map(|it| format!(", and goes back to version {}", it.number))
             .unwrap_or_default();
         let detail = format!(
             "version {} of the workload {} has failed{going_back}: {error}",
             current.number, self.record.name
         );
-        cx.audit(THE_MASTER, AuditAction::Control, None, &detail);
+        cx.audit(THE_MASTER, AuditAction::Control, None, without_output(&detail));
         self.record.update = None;
-        if let Some(number) = fallback {
+        if let Some(old) = fallback {
             self.set_outcome(cx, VersionOutcome::RolledBack(error));
-            self.record.current = number;
+            (self.record.current, self.record.awaits_others) =
+                (old.number, self.record.awaits_others && self.serving.is_empty());
+            if let Some(count) = self.record.scaled_to.filter(|&count| count != old.spec.count) {
+                let scaled = VersionRecord {
+                    number: self.next_number(),
+                    spec: WorkloadSpec { count, ..old.spec },
+                    by: THE_MASTER.into(),
+                    created_at: cx.now.wall,
+                    cause: format!("rollback to {}, scaled to {count}", old.number),
+                    outcome: VersionOutcome::Updating,
+                    ..old
+                };
+                self.make_current(cx, scaled);
+            }
             self.begin_update(cx, UpdateRecord { is_rollback: true, ..UpdateRecord::default() });
         } else {
             self.set_outcome(cx, VersionOutcome::Failed(error));
@@ -310,6 +367,12 @@ impl Workload {
 
     pub(super) fn save(&self, cx: &mut Context) {
         cx.stage(WORKLOADS.put(self.record.id, &self.record));
+    }
+
+    fn make_current(&mut self, cx: &mut Context, record: VersionRecord) {
+        cx.stage(VERSIONS.put((self.record.id, record.number), &record));
+        self.record.current = record.number;
+        self.versions.insert(record.number, Version::new(record));
     }
 
     fn begin_update(&mut self, cx: &mut Context, update: UpdateRecord) {
@@ -333,4 +396,10 @@ impl Workload {
             cx.stage(VERSIONS.put((self.record.id, record.number), record));
         }
     }
+}
+
+/// Whether to go from one version to the other may replace instances.
+fn replaces(one: &VersionRecord, other: &VersionRecord) -> bool {
+    one.revision != other.revision
+        || one.spec.constraints.selection() != other.spec.constraints.selection()
 }

@@ -47,7 +47,9 @@ pub fn parse_file(
     if text.len() > MAX_FILE_BYTES {
         return Err(vec![whole("the file is over 64 KiB".into())]);
     }
-    let mut reader = Reader::new(text);
+    // TOML keeps the carriage returns in a string of several lines.
+    let text = text.replace("\r\n", "\n");
+    let mut reader = Reader::new(&text);
     let Some(mut top) = reader.document() else { return Err(reader.mistakes) };
     let defaults = reader.entries(top.take("params"));
     reader.params = defaults

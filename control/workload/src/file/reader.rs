@@ -119,7 +119,15 @@ impl<'a> Reader<'a> {
         convert: impl FnOnce(&str) -> Result<T, E>,
     ) -> Option<T> {
         let text = self.fill(field, |_| true)?;
-        convert(&text).map_or_else(|error| self.refuse(field, error), Some)
+        let unfilled = text.split_once('{').and_then(|(_, rest)| rest.split_once('}'));
+        match (convert(&text), unfilled) {
+            (Ok(value), _) => Some(value),
+            (Err(error), None) => self.refuse(field, error),
+            (Err(error), Some((name, _))) => self.refuse(
+                field,
+                format_args!("give --param {name}=VALUE if {{{name}}} is a parameter; {error}"),
+            ),
+        }
     }
 
     /// Like [`Self::parse`], for a key that may be absent.

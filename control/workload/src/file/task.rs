@@ -23,7 +23,10 @@ pub(super) fn read_tasks<'a>(
     reader: &mut Reader<'a>,
     top: &mut Table<'a>,
 ) -> BTreeMap<String, TaskSpec> {
-    let fields = reader.entries(top.take("task"));
+    let mut fields = reader.entries(top.take("task"));
+    if fields.values().any(|it| !it.value.is_table()) {
+        fields.clear();
+    }
     if !(1..=MAX_TASKS).contains(&fields.len()) {
         reader.refuse_table::<()>(
             top,
@@ -49,21 +52,23 @@ fn read_task<'a>(
     let artifact = reader.optional(&mut table, "artifact", |text| {
         ArtifactReference::split(text).map(|(name, label)| format!("{name}:{label}"))
     });
-    let program = match (table.take("command"), table.take("argv")) {
-        (Some(command), None) => reader.command(&command).map(Program::Shell),
-        (None, Some(argv)) if !argv.value.is_array() => {
-            reader.refuse(&argv, "this must be a list of words; for a shell's text, use `command`")
-        }
-        (None, argv @ Some(_)) => match Vec::from_iter(
-            reader.items(argv).iter().filter_map(|word| reader.parse(word, any_text)),
-        ) {
-            words if words.first().is_none_or(String::is_empty) => {
-                reader.refuse_table(&table, "argv names no program")
-            }
-            words => Some(Program::Argv(words)),
-        },
-        _ => reader.refuse_table(&table, "a task needs either `command` or `argv`"),
-    };
+    let program =
+        match (table.take("command"), table.take("argv")) {
+            (Some(command), None) if command.value.is_array() => reader
+                .refuse(&command, "this must be a shell's text; for a list of words, use `argv`"),
+            (Some(command), None) => reader.command(&command).map(Program::Shell),
+            (None, Some(argv)) if !argv.value.is_array() => reader
+                .refuse(&argv, "this must be a list of words; for a shell's text, use `command`"),
+            (None, argv @ Some(_)) => match Vec::from_iter(
+                reader.items(argv).iter().filter_map(|word| reader.parse(word, any_text)),
+            ) {
+                words if words.first().is_none_or(String::is_empty) => {
+                    reader.refuse_table(&table, "argv names no program")
+                }
+                words => Some(Program::Argv(words)),
+            },
+            _ => reader.refuse_table(&table, "a task needs either `command` or `argv`"),
+        };
     let resources = read_resources(reader, &mut table);
     let ports = read_ports(reader, table.take("ports"), all_ports);
     let mut env = BTreeMap::new();
@@ -132,7 +137,7 @@ fn read_ports<'a>(
         }
     } else {
         for field in reader.items(field) {
-            let name = if field.value.is_str() {
+            let name = if field.value.as_str().is_some_and(|it| it.parse::<u16>().is_err()) {
                 reader.parse(&field, check_label)
             } else {
                 reader.refuse(&field, "write ports = [\"http\"], or ports = { http = 8080 }")

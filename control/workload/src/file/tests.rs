@@ -69,3 +69,18 @@ fn only_what_differs_is_shown() {
         ]
     );
 }
+
+#[test]
+fn line_ends_make_no_difference_and_common_slips_get_their_remedy() {
+    let text = format!("{LEAST}command = '''\necho one\nexec sleep 1\n'''");
+    assert_eq!(parse(&text.replace('\n', "\r\n"), &[]).unwrap(), parse(&text, &[]).unwrap());
+    for (text, remedy) in [
+        (format!("{LEAST}command = 'x'\nartifact = 'web:{{version}}'"), "give --param version="),
+        (format!("{LEAST}command = ['sleep', '1']"), "use `argv`"),
+        (format!("{LEAST}command = 'x'\nports = ['8080']"), "ports = { http = 8080 }"),
+        ("name = 'w'\nhosts = 'h*'\n[task]\ncommand = 'x'".into(), "like [task.server]"),
+    ] {
+        let error = parse(&text, &[]).unwrap_err();
+        assert!(error.contains(remedy) && error.lines().count() == 1, "{error}");
+    }
+}

@@ -6,7 +6,7 @@ use std::io::ErrorKind;
 use std::net::{Ipv4Addr, TcpListener};
 use std::ops::Range;
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, DirEntryExt, PermissionsExt, symlink};
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -73,10 +73,22 @@ impl Preparations {
                 make_folder(&layout, instance, revision.spec.user.as_deref())
             })
             .await??;
-            for (reference, job) in installs {
+            for (number, (reference, job)) in installs.into_iter().enumerate() {
+                let list = |folder: PathBuf| {
+                    spawn_blocking(
+                        move || if number == 0 { BTreeSet::new() } else { files_in(&folder) },
+                    )
+                };
+                let earlier = list(folder.clone()).await?;
                 unpack(&store, job, &folder)
                     .await
                     .with_context(|| format!("cannot unpack {reference}"))?;
+                if let Some((path, _)) = earlier.difference(&list(folder.clone()).await?).next() {
+                    bail!(
+                        "{reference} and another task's artifact both have {}, and tasks share a folder",
+                        path.strip_prefix(&folder)?.display()
+                    );
+                }
             }
             anyhow::Ok(ports)
         };
@@ -178,6 +190,21 @@ async fn unpack(store: &ArtifactStore, mut job: InstallJob, folder: &Path) -> an
         outcome if outcome.status == Status::Ok => Ok(()),
         outcome => bail!("{}", outcome.error.unwrap_or_default()),
     }
+}
+
+/// Each with its inode, which an install changes when it replaces the file.
+fn files_in(root: &Path) -> BTreeSet<(PathBuf, u64)> {
+    let (mut files, mut folders) = (BTreeSet::new(), vec![root.to_owned()]);
+    while let Some(folder) = folders.pop() {
+        for entry in folder.read_dir().into_iter().flatten().flatten() {
+            if entry.file_type().is_ok_and(|it| it.is_dir()) {
+                folders.push(entry.path());
+            } else {
+                files.insert((entry.path(), entry.ino()));
+            }
+        }
+    }
+    files
 }
 
 fn remove_folder(own: &Path) {

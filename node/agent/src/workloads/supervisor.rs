@@ -14,7 +14,7 @@ use anyhow::Context;
 use covey_agent_core::TaskEvent;
 use covey_spec::{Limits, Program};
 use covey_types::{format_duration, format_size};
-use covey_workload::{Cause, InstanceReason, Ports, Probe, Resources, TaskSpec};
+use covey_workload::{Cause, InstanceReason, Ports, Probe, Resources, TaskSpec, with_output};
 use futures_util::future::LocalBoxFuture;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep_until};
@@ -104,8 +104,28 @@ enum Check {
     /// A command runs, and fails at this time.
     Running {
         until: Instant,
-        output: Output,
+        output: Option<Output>,
+        tail: Vec<u8>,
     },
+}
+
+impl Check {
+    /// Returns a probe's result. Meanwhile it reads what a command prints, which would else block it. Cancel-safe.
+    async fn probed(&mut self) -> Result<(), String> {
+        match self {
+            Self::Probing(probe) => return probe.await,
+            Self::Running { output, tail, .. } => {
+                while let Some(open) = output {
+                    let mut bytes = Vec::new();
+                    let is_open = poll_fn(|task| open.poll_read(task, &mut bytes)).await;
+                    extend_tail(tail, &bytes);
+                    output.take_if(|_| !is_open);
+                }
+            }
+            Self::None | Self::Due(_) => {}
+        }
+        pending().await
+    }
 }
 
 /// Forks a supervisor for each listener that the agent sends. Call it before anything is opened, and before any thread is started.
@@ -181,7 +201,7 @@ impl<'a> Task<'a> {
         }
         cause.map(|cause| {
             if cause.reason == InstanceReason::Exited {
-                Cause::new(cause.reason, with_last_line(cause.error, &self.tail))
+                Cause::new(cause.reason, with_output(cause.error, &self.tail))
             } else {
                 cause
             }
@@ -223,7 +243,7 @@ impl<'a> Task<'a> {
                     self.output.take_if(|_| !is_open);
                     self.note_output(&buffer);
                 }
-                result = async { if let Check::Probing(probe) = &mut self.check { probe.await } else { pending().await } } => self.note_check(result),
+                result = self.check.probed() => self.note_check(result),
                 () = async { if let Some(time) = look_at { sleep_until(time).await } else { pending().await } } => {}
             }
             let reaped = self.processes.reap();
@@ -297,10 +317,14 @@ impl<'a> Task<'a> {
         match (&mut self.check, self.processes.take_helper_exit()) {
             (Check::Due(time), _) if now >= *time => self.begin_check(now),
             (Check::Running { .. }, Some(Exit::Code(0))) => self.note_check(Ok(())),
-            (Check::Running { output, .. }, Some(exit)) => {
-                let mut text = Vec::new();
-                output.read_rest(&mut text).await;
-                self.note_check(Err(with_last_line(format!("its check {exit}"), &text)));
+            (Check::Running { output, tail, .. }, Some(exit)) => {
+                if let Some(output) = output {
+                    let mut bytes = Vec::new();
+                    output.read_rest(&mut bytes).await;
+                    extend_tail(tail, &bytes);
+                }
+                let error = with_output(format!("its check {exit}"), tail);
+                self.note_check(Err(error));
             }
             (Check::Running { until, .. }, None) if now >= *until => {
                 self.processes.kill_helper();
@@ -327,7 +351,8 @@ impl<'a> Task<'a> {
                 });
                 child.map(|os::Child { outputs: [output, _], .. }| Check::Running {
                     until: now + Duration::from_millis(check.timeout_ms),
-                    output,
+                    output: Some(output),
+                    tail: Vec::new(),
                 })
             }
         };
@@ -443,8 +468,7 @@ impl<'a> Task<'a> {
 
     fn note_output(&mut self, bytes: &[u8]) {
         self.log.write(bytes);
-        self.tail.extend(&bytes[bytes.len().saturating_sub(TAIL_BYTES)..]);
-        self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES));
+        extend_tail(&mut self.tail, bytes);
     }
 
     fn report(&mut self, event: TaskEvent) {
@@ -463,9 +487,7 @@ impl<'a> Task<'a> {
     }
 }
 
-fn with_last_line(error: String, output: &[u8]) -> String {
-    match String::from_utf8_lossy(output).lines().map(str::trim).rfind(|line| !line.is_empty()) {
-        Some(line) => format!("{error}: {line}"),
-        None => error,
-    }
+fn extend_tail(tail: &mut Vec<u8>, bytes: &[u8]) {
+    tail.extend(&bytes[bytes.len().saturating_sub(TAIL_BYTES)..]);
+    tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
 }

@@ -62,7 +62,7 @@ pub(crate) enum WorkloadCommand {
         #[command(flatten)]
         change: ChangeFlags,
     },
-    /// Replace one instance, or all of them in waves
+    /// Replace one instance, or all of them in waves. Each new one has a new folder
     #[command(after_help = "Example:\n  covey workload restart web/0")]
     Restart {
         #[arg(value_name = "NAME[/INDEX]")]
@@ -70,7 +70,7 @@ pub(crate) enum WorkloadCommand {
         #[command(flatten)]
         change: ChangeFlags,
     },
-    /// Stop all of a workload's instances, and wait until they have. A deploy starts it again
+    /// Stop all of a workload's instances, and remove their folders. A deploy starts it again
     #[command(after_help = "Example:\n  covey workload stop web")]
     Stop(One),
     /// Forget a stopped workload, and free its name
@@ -134,7 +134,7 @@ pub(crate) async fn workload(
         WorkloadCommand::List(format) => return list(&client, format).await.map(ok),
         WorkloadCommand::Show(one) => return show(&client, one).await.map(ok),
         WorkloadCommand::History(one) => return history(&client, one).await.map(ok),
-        WorkloadCommand::Stop(one) => return stop(&client, one).await.map(ok),
+        WorkloadCommand::Stop(one) => return stop(&client, one).await,
         WorkloadCommand::Why(One { name, format }) => {
             let why = client.why(&name).await?;
             return if format.json { format.print(&why, "") } else { print_why(&why) }.map(ok);
@@ -211,14 +211,21 @@ async fn history(client: &Client, One { name, format }: One) -> anyhow::Result<(
     Ok(())
 }
 
-async fn stop(client: &Client, One { name, format }: One) -> anyhow::Result<()> {
+async fn stop(client: &Client, One { name, format }: One) -> anyhow::Result<Exit> {
     client.stop_workload(&name).await?;
     loop {
         match client.workload(&name).await? {
-            info if info.state == WorkloadState::Stopping => {
+            info if info.state == WorkloadState::Stopping && info.unconfirmed == 0 => {
                 tokio::time::sleep(LOOK_FOR_STOP_EVERY).await
             }
-            info => return format.print(&info, plain_text(&info.summary())),
+            info => {
+                format.print(&info, plain_text(&info.summary()))?;
+                return Ok(if info.state == WorkloadState::Stopped {
+                    Exit::Ok
+                } else {
+                    Exit::SomeNotOk
+                });
+            }
         }
     }
 }

@@ -19,7 +19,11 @@ pub struct WorkloadRecord {
     pub current: u32,
     /// The last version that became healthy, to which a failed update goes back.
     pub stable: Option<u32>,
+    /// The count that was last asked for without a change of tasks, if `stable` lacks it. A rollback keeps it.
+    pub scaled_to: Option<u32>,
     pub is_stopped: bool,
+    /// The workloads of `after` have yet to be seen healthy.
+    pub awaits_others: bool,
     /// Present until `current` has become healthy, or has failed to.
     pub update: Option<UpdateRecord>,
 }
@@ -29,8 +33,7 @@ pub struct UpdateRecord {
     /// Without waves, every index has its turn at once.
     pub has_waves: bool,
     pub is_rollback: bool,
-    /// The workloads of `after` have yet to be seen healthy.
-    pub awaits_others: bool,
+
     /// How many waves have begun, and the indices in the last.
     pub waves: u32,
     pub wave: BTreeSet<u32>,
@@ -45,8 +48,9 @@ pub struct VersionRecord {
     pub number: u32,
     pub revision: RevisionId,
     pub spec: WorkloadSpec,
-    /// Its instances are placed with this user's rights of the moment.
     pub by: String,
+    /// Its instances are placed with this user's rights of the moment.
+    pub deployer: String,
     #[serde(rename = "created_ms")]
     pub created_at: Timestamp,
     /// What made it, like `scale to 5`.
@@ -111,6 +115,8 @@ pub struct NewVersion {
     pub allow_dangerous: bool,
     /// Its instances are replaced, even if nothing of them has changed.
     pub restarts: bool,
+    /// That of the version which it repeats, if it comes from no file.
+    pub deployer: Option<String>,
     /// The version that was current when this one was asked for, if there was any.
     pub follows: Option<u32>,
 }

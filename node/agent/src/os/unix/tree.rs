@@ -18,6 +18,8 @@ pub(crate) struct ProcessTree {
     helper: Option<(Pid, Option<Exit>)>,
     cgroups: Cgroups,
     logins: Logins,
+    #[cfg(target_os = "linux")]
+    tether: Option<kernel::Tether>,
 }
 
 impl ProcessTree {
@@ -29,6 +31,8 @@ impl ProcessTree {
             helper: None,
             cgroups: Cgroups::default(),
             logins: Logins::default(),
+            #[cfg(target_os = "linux")]
+            tether: None,
         })
     }
 
@@ -38,6 +42,10 @@ impl ProcessTree {
             Cgroups::create(launch.limits, launch.service.as_ref()).map_err(limits_error)?;
         let (id, child) = self.spawn_in_cgroups(&launch)?;
         self.first = id;
+        #[cfg(target_os = "linux")]
+        if let Some(group) = id.filter(|_| launch.service.is_some()) {
+            self.tether = kernel::Tether::new(group).ok();
+        }
         Ok(child)
     }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail, ensure};
 use covey_api::Client;
 use covey_args::{JobFlags, ShowFlags, parse_pair};
-use covey_flow::{Flow, MAX_FLOW_BYTES, StepRequest};
+use covey_flow::{Flow, MAX_FLOW_BYTES, StepAction, StepRequest};
 use covey_spec::{FlowRequest, JobOptions, JobRequest};
 
 use super::exec;
@@ -139,7 +139,7 @@ pub(in crate::job) async fn read_files(
 ) -> anyhow::Result<()> {
     let key = |path: &Path| path.to_string_lossy().into_owned();
     for step in flow.outline() {
-        let Some(StepRequest { client: needs, .. }) = step.job else { continue };
+        let Some(StepRequest { client: needs, action, .. }) = step.job else { continue };
         let position = format!("{}:{}", request.file_name(), step.line);
         for path in &needs.hostfiles {
             let sets = selection::read_host_file(path).context(position.clone())?;
@@ -148,6 +148,13 @@ pub(in crate::job) async fn read_files(
         if let Some(path) = &needs.workload {
             let text = crate::common::read_text(path.as_ref())
                 .with_context(|| format!("{position}: cannot read {path}"))?;
+            if let Some(StepAction::Deploy { params, .. }) =
+                action.filter(|_| !step.has_late_values)
+                && let Err(mistakes) = covey_workload::parse_file(&text, &params)
+            {
+                let lines = mistakes.iter().map(|it| format!("{path}:{}: {}", it.line, it.message));
+                bail!("{position}: {}", Vec::from_iter(lines).join("\n"));
+            }
             request.workloads.insert(path.clone(), text);
         }
         let exclude_files = read_exclude_files(needs.exclude_files.iter().map(String::as_str));

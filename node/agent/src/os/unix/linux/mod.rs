@@ -8,8 +8,10 @@ mod memory;
 pub(crate) mod pam;
 mod process;
 mod readers;
+mod tether;
 mod usage;
 
+pub(super) use self::tether::Tether;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
